@@ -1,0 +1,3 @@
+# Batches of one size.
+defaults:
+  - /datamod_batch_sampler_fixed@_here_

@@ -1,0 +1,3 @@
+# Keeps fields as lists with an entry for each sample.
+defaults:
+  - /datamod_collate_list@_here_

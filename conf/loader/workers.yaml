@@ -1,0 +1,3 @@
+# Four persistent worker processes, for datasets that decode or augment.
+defaults:
+  - /datamod_loader_workers@_here_

@@ -1,0 +1,3 @@
+# Every training row once, in order.
+defaults:
+  - /datamod_sampler_sequential@_here_

@@ -1,0 +1,3 @@
+# Some of the training rows, shuffled.
+defaults:
+  - /datamod_sampler_subset@_here_

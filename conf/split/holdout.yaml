@@ -1,0 +1,3 @@
+# Random rows, stratified where there are class labels.
+defaults:
+  - /datamod_split_holdout@_here_

@@ -1,0 +1,3 @@
+# One fold of a cross-validation.
+defaults:
+  - /datamod_split_kfold@_here_

@@ -1,0 +1,3 @@
+# Samples as they are, unless train or eval is set.
+defaults:
+  - /datamod_transform_none@_here_

@@ -1,0 +1,259 @@
+"""Batch samplers that regroup any inner sampler's draws by length or by class.
+
+Each reshuffles every epoch and has the same `len()` in every epoch, which Lightning relies on.
+If the inner sampler gives the same rows each epoch, none is lost. If its rows vary, as with
+replacement, the number of steps stays fixed and the number of draws may vary.
+"""
+
+import heapq
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch.utils import data
+
+from datamod.errors import ConfigError, require_count, require_flag
+from datamod.generators import HeldGenerators
+from datamod.orders import Indices, permutation, shuffled
+from datamod.plain import digest
+from datamod.ragged import Ragged, spans
+from datamod.samplers import as_array_sampler
+from datamod.seeding import derive, draw_seed
+
+__all__ = ["BucketBatchSampler", "PerClassBatchSampler", "TokenBudgetBatchSampler"]
+
+_POOL_BATCHES = 100
+_MIXING_ROUNDS = 4
+
+
+class ArrayBatchSampler(data.BatchSampler):
+    """Lightning can rebuild only subclasses of torch's BatchSampler that take `sampler`."""
+
+    sampler: Any
+
+    def __iter__(self) -> Iterator[list[int]]:
+        batches = self._regroup(np.fromiter(self.sampler, np.int64), draw_seed())
+        return (batches[step].tolist() for step in range(len(batches)))
+
+    def _batches(self, key: int) -> Ragged:
+        """The epoch that belongs to `key`, a row for each batch."""
+        return self._regroup(self._draws(key), derive(key, "batches"))
+
+    def _draws(self, key: int) -> Indices:
+        if (ours := as_array_sampler(self.sampler)) is not None:
+            return ours._order(key)[:]
+        with HeldGenerators(sampler=self.sampler).seeded(key, restore=True):
+            return np.fromiter(self.sampler, np.int64)
+
+    def _regroup(self, draws: Indices, key: int) -> Ragged:
+        raise NotImplementedError
+
+    def _describe(self) -> str:
+        """Everything but the key and the inner sampler that decides the batches."""
+        raise NotImplementedError
+
+    def _refuse_sharded_draws(self) -> None:
+        if getattr(self.sampler, "num_replicas", 1) > 1:
+            raise ConfigError(
+                f"{type(self).__name__} over a DistributedSampler would give the ranks unequal "
+                "step counts, and hang them.\nGive it the unsharded sampler, and pass rank and "
+                "world_size to datamod.DataLoader, or use datamod.DataModule."
+            )
+
+
+class BucketBatchSampler(ArrayBatchSampler):
+    """Batches of `batch_size` rows of similar length, sorted within pools of 100 batches."""
+
+    def __init__(
+        self, sampler: Iterable[int], lengths: Any, batch_size: int, drop_last: bool = False
+    ) -> None:
+        self.sampler, self.lengths = sampler, _as_lengths(lengths)
+        self.batch_size = require_count("batch_size", batch_size)
+        self.drop_last = require_flag("drop_last", drop_last)
+
+    def _regroup(self, draws: Indices, key: int) -> Ragged:
+        draws, size = shuffled(draws, derive(key, "rows")), self.batch_size
+        if self.drop_last:  # before sorting, or the longest rows would always be the ones dropped
+            draws = draws[: len(draws) // size * size]
+        pools = np.arange(len(draws)) // (size * _POOL_BATCHES)
+        rows = draws[np.lexsort((_look_up(self.lengths, draws, "lengths"), pools))]
+        return _shuffled_batches(rows, np.r_[0 : len(rows) : size, len(rows)], key)
+
+    def _describe(self) -> str:
+        return f"bucket({self.batch_size}, {self.drop_last}, lengths {digest(self.lengths)})"
+
+
+class TokenBudgetBatchSampler(ArrayBatchSampler):
+    """Batches of similar length whose rows × longest row stay within `max_tokens`.
+
+    `lengths` are what the collate will pad to, so apply its truncation and rounding to them.
+    With `shuffle=False` the draws are cut as they come, which suits evaluation. `drop_last`
+    matters on several ranks only, where it drops batches instead of repeating some.
+    """
+
+    def __init__(
+        self,
+        sampler: Iterable[int],
+        lengths: Any,
+        max_tokens: int,
+        drop_last: bool = False,
+        shuffle: bool = True,
+    ) -> None:
+        self.sampler, self.lengths, self.shuffle = sampler, _as_lengths(lengths), shuffle
+        self.max_tokens = require_count("max_tokens", max_tokens)
+        self.drop_last = require_flag("drop_last", drop_last)
+        if shuffle:
+            self._refuse_sharded_draws()
+        check_budget(self.lengths, self.max_tokens)
+
+    def __len__(self) -> int:
+        return self._steps
+
+    @cached_property
+    def _steps(self) -> int:
+        return len(self._cut(self._draws(0), 0)[1]) - 1
+
+    def _cut(self, draws: Indices, key: int) -> tuple[Indices, Indices]:
+        if self.shuffle:
+            # Sorting the whole epoch makes the cuts depend on the lengths alone, not on the draw.
+            draws = shuffled(draws, derive(key, "rows"))
+            draws = draws[np.argsort(-_look_up(self.lengths, draws, "lengths"), kind="stable")]
+        lengths, bounds = np.maximum(_look_up(self.lengths, draws, "lengths"), 1), [0]
+        while (start := bounds[-1]) < len(draws):
+            window = np.maximum.accumulate(lengths[start:][: self.max_tokens // lengths[start]])
+            padded = window * np.arange(1, len(window) + 1)
+            bounds.append(start + int(np.searchsorted(padded, self.max_tokens, side="right")))
+        return draws, np.array(bounds)
+
+    def _regroup(self, draws: Indices, key: int) -> Ragged:
+        rows, bounds = self._cut(draws, key)
+        bounds = _split_largest(bounds, len(self))
+        if self.shuffle:
+            return _shuffled_batches(rows, bounds, key, len(self))
+        return Ragged.from_flat(rows[: bounds[len(self)]], np.diff(bounds[: len(self) + 1]))
+
+    def _describe(self) -> str:
+        settings = f"{self.max_tokens}, {self.drop_last}, {self.shuffle}"
+        return f"token_budget({settings}, lengths {digest(self.lengths)})"
+
+
+class PerClassBatchSampler(ArrayBatchSampler):
+    """Batches of `classes` different classes with `rows` rows each, for metric learning.
+
+    Rows of small classes repeat as far as it takes to fill the batches around the large ones.
+    `drop_last` matters on several ranks only, where it drops batches instead of repeating some.
+    """
+
+    def __init__(
+        self, sampler: Iterable[int], labels: Any, classes: int, rows: int, drop_last: bool = False
+    ) -> None:
+        self.sampler, self.drop_last = sampler, require_flag("drop_last", drop_last)
+        self.classes, self.rows = require_count("classes", classes), require_count("rows", rows)
+        self.batch_size = self.classes * self.rows
+        self._codes = np.unique(np.asarray(labels), return_inverse=True)[1].astype(np.int64)
+        self._refuse_sharded_draws()
+        self._require_classes(self._codes.max(initial=-1) + 1)
+
+    def __len__(self) -> int:
+        return self._steps
+
+    @cached_property
+    def _steps(self) -> int:
+        chunks = -(-np.bincount(_look_up(self._codes, self._draws(0), "labels")) // self.rows)
+        return int(max(-(-chunks.sum() // self.classes), chunks.max()))
+
+    def _require_classes(self, count: int) -> None:
+        if count < self.classes:
+            raise ConfigError(
+                f"classes={self.classes} are wanted in each batch, but the sampler's rows have "
+                f"only {count}.\nLower classes, or draw more rows."
+            )
+
+    def _regroup(self, draws: Indices, key: int) -> Ragged:
+        draws = shuffled(draws, derive(key, "rows"))
+        codes = _look_up(self._codes, draws, "labels")
+        by_class, counts = draws[np.argsort(codes, kind="stable")], np.bincount(codes)
+        counts = counts[counts > 0]
+        self._require_classes(len(counts))
+        grid = self._grid(self._chunk_counts(counts, key), key).ravel()  # a class for each chunk
+        # The n-th chunk of a class takes its next `rows` rows, and starts over when they run out.
+        order = np.argsort(grid, kind="stable")
+        nth = np.empty_like(grid)
+        nth[order] = np.arange(len(grid)) - np.searchsorted(grid[order], grid[order])
+        offsets = (nth[:, None] * self.rows + np.arange(self.rows)) % counts[grid, None]
+        rows = by_class[(counts.cumsum() - counts)[grid, None] + offsets]
+        return Ragged.from_flat(rows.ravel(), np.full(len(self), self.batch_size))
+
+    def _chunk_counts(self, counts: Indices, key: int) -> Indices:
+        """How many batches each class appears in: enough for its rows, and in all just enough."""
+        steps = len(self)
+        chunks = np.minimum(-(-counts // self.rows), steps)
+        order = permutation(len(chunks), derive(key, "fill"))[:]
+        while missing := steps * self.classes - int(chunks.sum()):
+            movable = order[(chunks < steps if missing > 0 else chunks > 0)[order]]
+            chunks[movable[: abs(missing)]] += np.sign(missing)
+        return chunks
+
+    def _grid(self, chunks: Indices, key: int) -> Indices:
+        """[steps, classes], with no class twice in a row of the grid."""
+        steps, order = len(self), permutation(len(chunks), derive(key, "classes"))[:]
+        # Filled column by column, a class with at most `steps` chunks cannot meet itself.
+        grid = order.repeat(chunks[order]).reshape(self.classes, steps).T.copy()
+        for swap in range(_MIXING_ROUNDS * self.classes):  # or it would always meet the same ones
+            pairs = permutation(steps, derive(key, "pairs", swap))[: steps // 2 * 2]
+            (a, b), i = pairs.reshape(2, -1), swap % self.classes
+            j = derive(key, "column", swap) % self.classes
+            free = ~((grid[a] == grid[b, j, None]) | (grid[b] == grid[a, i, None])).any(axis=1)
+            a, b = a[free], b[free]
+            grid[a, i], grid[b, j] = grid[b, j], grid[a, i]
+        return shuffled(grid, derive(key, "steps"))
+
+    def _describe(self) -> str:
+        settings = f"{self.classes}, {self.rows}, {self.drop_last}"
+        return f"per_class({settings}, labels {digest(self._codes)})"
+
+
+def check_budget(lengths: Indices, max_tokens: int) -> None:
+    if len(long := np.flatnonzero(lengths > max_tokens)):
+        raise ConfigError(
+            f"Row {long[0]} is {lengths[long[0]]} long, which is over max_tokens={max_tokens} "
+            f"({len(long)} rows are; the longest is {lengths.max()}).\nRaise max_tokens, or "
+            "truncate: batch_sampler.truncate=true in config, or Pad(max_length=...) and "
+            "lengths cut to match."
+        )
+
+
+def _as_lengths(lengths: Any) -> Indices:
+    values = np.asarray(lengths)
+    if values.ndim != 1 or values.dtype.kind not in "iu" or values.min(initial=0) < 0:
+        raise ConfigError("lengths must be one whole number of 0 or more for each row.")
+    return values.astype(np.int64, copy=False)
+
+
+def _look_up(values: Indices, draws: Indices, name: str) -> Indices:
+    if draws.max(initial=-1) >= len(values):
+        raise ConfigError(
+            f"The sampler drew row {draws.max()}, but there are {name} for {len(values)} rows.\n"
+            f"Give {name} for every row of the dataset."
+        )
+    return values[draws]
+
+
+def _shuffled_batches(rows: Indices, bounds: Indices, key: int, count: int | None = None) -> Ragged:
+    chosen = permutation(len(bounds) - 1, key)[:count]
+    sizes = np.diff(bounds)[chosen]
+    return Ragged.from_flat(rows[spans(bounds[chosen], sizes)], sizes)
+
+
+def _split_largest(bounds: Indices, count: int) -> Indices:
+    """Halve the largest batches until there are `count`."""
+    if len(bounds) > count:
+        return bounds
+    heap = sorted(zip((-np.diff(bounds)).tolist(), bounds.tolist()))
+    while len(heap) < count and heap[0][0] < -1:
+        negative_size, start = heapq.heappop(heap)
+        half = -negative_size // 2
+        heapq.heappush(heap, (-half, start))
+        heapq.heappush(heap, (negative_size + half, start + half))
+    return np.array([*sorted(start for _, start in heap), bounds[-1]])

@@ -1,0 +1,114 @@
+"""Stacking the values of one field, with torch's results."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data._utils import collate as torch_collate
+
+from datamod.collate.structure import Path, blame, name, odd_one
+
+# Users extend torch's collate through this registry, so ours obeys it too.
+REGISTRY = torch_collate.default_collate_fn_map
+
+
+class _Destination(threading.local):
+    """Where batches are built. A worker points `allocate` at its shared memory."""
+
+    allocate: Callable[[int], np.ndarray | None] | None = None
+
+
+destination = _Destination()
+
+
+def reserve(nbytes: int) -> np.ndarray | None:
+    return destination.allocate(nbytes) if destination.allocate else None
+
+
+def stack_tensors(values: Sequence[Any], **_: Any) -> torch.Tensor:
+    first, out = values[0], None
+    if first.is_nested or first.layout != torch.strided:
+        raise RuntimeError("nested and sparse tensors cannot be stacked; use collate.AsList")
+    if destination.allocate and first.is_cpu and not first.is_quantized:
+        dtype = first.dtype
+        if all(type(v) is torch.Tensor and v.dtype is dtype for v in values):
+            room = None if first.requires_grad else reserve(first.nbytes * len(values))
+            if room is not None:
+                out = torch.from_numpy(room).view(dtype).view(len(values), *first.shape)
+    return torch.stack(tuple(values), out=out)
+
+
+def stack_arrays(values: Sequence[Any], **_: Any) -> torch.Tensor:
+    dtype, shape = values[0].dtype, values[0].shape
+    if dtype.kind in "OSU":
+        raise TypeError(f"arrays of {dtype} cannot become tensors; use collate.AsList")
+    if not shape or not all(
+        isinstance(v, np.ndarray) and v.dtype == dtype and v.shape == shape for v in values
+    ):
+        return stack_tensors([torch.as_tensor(value) for value in values])
+    room = reserve(values[0].nbytes * len(values))
+    out = np.empty(values[0].size * len(values), dtype) if room is None else room.view(dtype)
+    np.concatenate(values, out=out.reshape(len(values) * shape[0], *shape[1:]))
+    return torch.from_numpy(out.reshape(len(values), *shape))
+
+
+_OURS: dict[Any, Callable[..., Any]] = {
+    torch_collate.collate_tensor_fn: stack_tensors,
+    torch_collate.collate_numpy_array_fn: stack_arrays,
+}
+
+
+def stacker(kind: type) -> Callable[..., Any] | None:
+    """What stacks values of this type, or None if it is a container or unknown."""
+    found = REGISTRY.get(kind)
+    if found is None and kind not in (tuple, dict, list):
+        found = next((each for base, each in REGISTRY.items() if issubclass(kind, base)), None)
+    return _OURS.get(found, found)
+
+
+def stacks_as_usual() -> bool:
+    """False if a user has registered their own way to stack tensors, arrays or their items."""
+    return all(
+        function is stack_tensors or function.__module__ == torch_collate.__name__
+        for kinds, function in REGISTRY.items()
+        for kind in (kinds if isinstance(kinds, tuple) else [kinds])
+        if kind in (torch.Tensor, np.ndarray, np.memmap) or issubclass(kind, np.generic)
+    )
+
+
+def stack(values: Sequence[Any], path: Path) -> Any:
+    """Stack one field. A failure keeps torch's exception type, and names the field."""
+    if (function := stacker(type(values[0]))) is None:
+        error = TypeError(
+            f"Cannot batch {name(path)}, which is a {type(values[0]).__name__}.\nUse collate.auto "
+            "for dataclasses and None, or collate.AsList (collate=list) to keep it as a list."
+        )
+        raise blame(error, values, type)
+    try:
+        return function(values, collate_fn_map=REGISTRY)
+    except Exception as error:
+        if isinstance(error, RuntimeError) and (other := odd_one(values, _shape)) is not None:
+            raise mismatch(values, path, other, _shape) from None
+        error.add_note(f"Raised while batching {name(path)}.")
+        raise blame(error, values, type)  # noqa: B904  (it is the same error)
+
+
+def mismatch(
+    values: Sequence[Any], path: Path, other: int, size: Callable[[Any], Any]
+) -> Exception:
+    error = RuntimeError(
+        f"Cannot stack {name(path)}: its size is {size(values[0])} in one sample and "
+        f"{size(values[other])} in another, and stacking needs an equal size.\nPad it with "
+        "collate.Pad (collate=pad), or keep it as a list with collate.AsList (collate=list)."
+    )
+    return blame(error, values, size)
+
+
+def _shape(value: Any) -> list[int] | None:
+    return list(value.shape) if hasattr(value, "shape") and not _is_nested(value) else None
+
+
+def _is_nested(value: Any) -> bool:
+    return getattr(value, "is_nested", False)

@@ -1,0 +1,225 @@
+"""Collates for fields whose first axis varies in length."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from datamod.collate.stacking import Collate, Field
+from datamod.collate.structure import Path, blame, dotted, name, require_fields, selection
+from datamod.errors import ConfigError, require_count
+from datamod.orders import Indices
+from datamod.ragged import Flat, flatten, spans
+
+Fields = Sequence[str | int] | str | int | None
+
+
+class Padded(NamedTuple):
+    """Stands in a padded field's place when a mask or lengths were asked for."""
+
+    values: torch.Tensor  # [batch, width, ...]
+    mask: torch.Tensor | None  # [batch, width], True on real items
+    lengths: torch.Tensor | None  # [batch]
+
+
+class Packed(NamedTuple):
+    """A field's sequences end to end, as variable-length attention takes them."""
+
+    values: torch.Tensor  # [total, ...]
+    offsets: torch.Tensor  # [batch + 1], int32: sample i is values[offsets[i]:offsets[i + 1]]
+    position_ids: torch.Tensor  # [total], from 0 in each sample
+    max_length: int
+
+
+class SequenceCollate(Collate):
+    """Finds the sequence fields, flattens and truncates them, and stacks the other fields.
+
+    The engine passes `_combine` gathered fields too: a stacked tensor, or a `Flat`.
+    """
+
+    _tuples = tuple
+
+    def __init__(self, fields: Fields, max_length: int | None) -> None:
+        self.fields = selection(fields)
+        self.max_length = None if max_length is None else require_count("max_length", max_length)
+
+    def _lay_out(self, sequences: dict[Path, Flat]) -> dict[Path, Any]:
+        raise NotImplementedError
+
+    def _chooses(self, path: Path) -> bool:
+        return self.fields is None or dotted(path) in self.fields
+
+    def _is_whole(self, path: Path, values: Sequence[Any]) -> bool:
+        first = values[0]
+        if not isinstance(first, list | tuple | range) or hasattr(first, "_fields"):
+            return False
+        item = next((value[0] for value in values if value), 0)
+        if not path:  # the sample itself: a tuple holds fields, and so does a list of non-numbers
+            return not isinstance(first, tuple) and all(map(_is_number, first))
+        if isinstance(first, tuple):
+            return self._chooses(path) and set(map(type, first)) <= {int, float, bool}
+        return isinstance(item, str | bytes) or (self._chooses(path) and _holds_numbers(item))
+
+    def _combine(self, fields: list[Field]) -> list[Any]:
+        require_fields(self.fields or (), (path for path, _ in fields))
+        sequences: dict[Path, Flat] = {}
+        others: dict[Path, Any] = {}
+        for path, values in fields:
+            if isinstance(values, torch.Tensor):
+                if values.ndim > 1 and self._chooses(path):
+                    lengths = np.full(len(values), values.shape[1], np.int64)
+                    sequences[path] = Flat(values.flatten(0, 1), lengths)
+                else:
+                    others[path] = values
+            elif isinstance(values, Flat):
+                sequences[path] = values
+            elif _is_words(values):
+                others[path] = list(values)
+            elif self._chooses(path) and _is_sequence(values[0]):
+                sequences[path] = _flatten(values, path)
+            else:
+                others[path] = self._stack(values, path)
+        others |= self._lay_out({path: self._truncate(flat) for path, flat in sequences.items()})
+        return [others[path] for path, _ in fields]
+
+    def _truncate(self, flat: Flat) -> Flat:
+        if self.max_length is None or flat.lengths.max() <= self.max_length:
+            return flat
+        kept = np.minimum(flat.lengths, self.max_length)
+        return Flat(flat.values[spans(flat.lengths.cumsum() - flat.lengths, kept)], kept)
+
+
+class Pad(SequenceCollate):
+    """Pads the first axis of list, array and tensor fields to the longest in the batch.
+
+    Args:
+        side: where the padding goes.
+        value: what it is filled with; or a mapping from field to value, with 0 for the rest.
+        shared: one width for all sequence fields.
+        multiple_of: round the width up to a multiple of this.
+        max_length: cut longer sequences at their end. The width never exceeds it.
+        mask, lengths: with either, each padded field becomes a `Padded`.
+        fields: the names or positions of the fields to pad. By default, all that have an axis.
+    """
+
+    def __init__(
+        self,
+        side: Literal["left", "right"] = "right",
+        value: float | Mapping[Any, float] = 0,
+        *,
+        shared: bool = False,
+        multiple_of: int = 1,
+        max_length: int | None = None,
+        mask: bool = False,
+        lengths: bool = False,
+        fields: Fields = None,
+    ) -> None:
+        super().__init__(fields, max_length)
+        if side not in ("left", "right"):
+            raise ConfigError(f"side={side} must be left or right.")
+        self.side, self.shared, self.mask, self.lengths = side, shared, mask, lengths
+        self.value = {str(k): v for k, v in value.items()} if isinstance(value, Mapping) else value
+        self.multiple_of = require_count("multiple_of", multiple_of)
+
+    def _lay_out(self, sequences: dict[Path, Flat]) -> dict[Path, Any]:
+        if isinstance(self.value, dict):
+            require_fields(self.value, sequences)
+        longest = {path: int(flat.lengths.max()) for path, flat in sequences.items()}
+        return {
+            path: self._pad(path, flat, max(longest.values()) if self.shared else longest[path])
+            for path, flat in sequences.items()
+        }
+
+    def _pad(self, path: Path, flat: Flat, longest: int) -> Any:
+        values, lengths = flat
+        width = -(-longest // self.multiple_of) * self.multiple_of
+        width = min(width, self.max_length or width)
+        places = np.arange(width) if self.side == "right" else np.arange(width - 1, -1, -1)
+        real = places < lengths[:, None]
+        shape, fill = (*real.shape, *values.shape[1:]), self._fill(path, values)
+        if isinstance(values, np.ndarray):
+            array = np.full(shape, fill, values.dtype)
+            array[real] = values
+            padded = torch.from_numpy(array)
+        else:
+            padded = values.new_full(shape, fill)
+            padded[torch.from_numpy(real).to(values.device)] = values
+        if not (self.mask or self.lengths):
+            return padded
+        return Padded(
+            padded,
+            torch.from_numpy(real) if self.mask else None,
+            torch.from_numpy(lengths) if self.lengths else None,
+        )
+
+    def _fill(self, path: Path, values: Any) -> float:
+        fill = self.value.get(dotted(path), 0) if isinstance(self.value, dict) else self.value
+        dtype = torch.as_tensor(values[:0]).dtype if fill else None
+        if dtype and not (dtype.is_floating_point or dtype.is_complex):
+            limits = None if dtype == torch.bool else torch.iinfo(dtype)
+            low, high = (limits.min, limits.max) if limits else (0, 1)
+            if not low <= fill <= high or fill != int(fill):
+                raise ConfigError(
+                    f"The padding value {fill} does not fit {name(path)}, which is {dtype}.\n"
+                    "Choose another value, give one for each field, or widen the field's dtype."
+                )
+        return fill
+
+
+class Pack(SequenceCollate):
+    """Joins each sequence field end to end into a `Packed`, with no padding.
+
+    `max_length` and `fields` mean what they do for `Pad`.
+    """
+
+    def __init__(self, *, max_length: int | None = None, fields: Fields = None) -> None:
+        super().__init__(fields, max_length)
+
+    def _lay_out(self, sequences: dict[Path, Flat]) -> dict[Path, Any]:
+        return {path: _pack(*flat) for path, flat in sequences.items()}
+
+
+def _pack(values: Any, lengths: Indices) -> Packed:
+    offsets = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
+    positions = torch.from_numpy(spans(np.zeros_like(lengths), lengths))
+    return Packed(torch.as_tensor(values), torch.from_numpy(offsets), positions, int(lengths.max()))
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Number | np.bool_)
+
+
+def _holds_numbers(item: Any) -> bool:
+    if isinstance(item, list | tuple):
+        return not item or _holds_numbers(item[0])
+    return _is_number(item) or isinstance(item, np.ndarray | torch.Tensor)
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+
+
+def _is_words(values: Sequence[Any]) -> bool:
+    return isinstance(values[0], list) and any(
+        isinstance(value[0], str | bytes) for value in values if value
+    )
+
+
+def _flatten(values: Sequence[Any], path: Path) -> Flat:
+    try:
+        flat = flatten(values)
+        if isinstance(flat.values, np.ndarray) and flat.values.dtype.kind not in "biufc":
+            raise TypeError(f"it holds {flat.values.dtype}, not numbers")
+        return flat
+    except (TypeError, ValueError, RuntimeError) as cause:
+        error = RuntimeError(
+            f"Cannot join {name(path)} along its first axis: {cause}\nOnly that axis may vary. "
+            "Name the sequence fields with `fields`, or use collate.AsList (collate=list)."
+        )
+        raise blame(error, values, _trailing_shape) from None
+
+
+def _trailing_shape(value: Any) -> Any:
+    return tuple(value.shape[1:]) if hasattr(value, "shape") else type(value)

@@ -1,0 +1,133 @@
+"""The walk that every collate shares, and the collates that only stack."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from datamod.collate import leaves
+from datamod.collate.structure import (
+    Path,
+    blame,
+    dotted,
+    is_dataclass_instance,
+    keys_of,
+    name,
+    odd_one,
+    part_of,
+    rebuild,
+    require_fields,
+    selection,
+)
+
+Field = tuple[Path, Any]
+Assemble = Callable[[Iterator[Any]], Any]
+
+
+class Collate:
+    """Takes samples apart into fields, combines each field, and puts the containers back."""
+
+    _like_torch = False  # drop extra keys unseen, and refuse dataclasses and None
+    _tuples: type = list  # what a batch of plain tuples comes as
+
+    def __call__(self, samples: Sequence[Any]) -> Any:
+        fields: list[Field] = []
+        assemble = self._take_apart(samples, (), fields)
+        return assemble(iter(self._combine(fields)))
+
+    def _is_whole(self, path: Path, values: Sequence[Any]) -> bool:
+        """Whether this field is combined as it is, although it may be a container."""
+        return False
+
+    def _combine(self, fields: list[Field]) -> list[Any]:
+        return [self._stack(values, path) for path, values in fields]
+
+    def _stack(self, values: Sequence[Any], path: Path) -> Any:
+        if not self._like_torch and (absent := sum(value is None for value in values)):
+            if absent == len(values):
+                return None
+            error = TypeError(
+                f"Cannot batch {name(path)}: it is None in some samples only.\nFill it in, keep "
+                "it as a list with collate=list, or leave out None samples with on_error=skip."
+            )
+            raise blame(error, values, lambda value: value is None)
+        return leaves.stack(values, path)
+
+    def _take_apart(self, values: Sequence[Any], path: Path, fields: list[Field]) -> Assemble:
+        first = values[0]
+        keys = None if leaves.stacker(type(first)) else keys_of(first)
+        if self._like_torch and is_dataclass_instance(first) and not isinstance(first, Mapping):
+            keys = None
+        if keys is None or self._is_whole(path, values):
+            fields.append((path, values))
+            return next
+        parts = [
+            self._take_apart(column, (*path, key), fields)
+            for key, column in zip(keys, self._columns(values, keys, path))
+        ]
+        if isinstance(first, tuple) and not hasattr(first, "_fields"):
+            return lambda combined: self._tuples([part(combined) for part in parts])
+        return lambda combined: rebuild(first, keys, [part(combined) for part in parts])
+
+    def _columns(self, values: Sequence[Any], keys: Sequence[Any], path: Path) -> Sequence[Any]:
+        first = values[0]
+        try:
+            if isinstance(first, Mapping):
+                if not self._like_torch and len(set(map(len, values))) > 1:
+                    raise KeyError
+                return [[value[key] for value in values] for key in keys]
+            if is_dataclass_instance(first):
+                return [[part_of(value, key) for value in values] for key in keys]
+            if len(set(map(len, values))) == 1:
+                return list(zip(*values))
+        except KeyError:
+            other = values[odd_one(values, set) or 0]
+            error = KeyError(
+                f"The keys of {name(path)} differ: only some samples have "
+                f"{sorted(set(first) ^ set(other), key=str)}. Give every sample the same keys."
+            )
+            raise blame(error, values, set) from None
+        except (TypeError, AttributeError) as error:
+            error.add_note(f"Raised while batching {name(path)}, whose type varies.")
+            raise blame(error, values, type)  # noqa: B904  (it is the same error)
+        raise leaves.mismatch(values, path, odd_one(values, len) or 0, len)
+
+
+class _LikeTorch(Collate):
+    _like_torch = True
+
+
+_DEFAULT, _AUTO = _LikeTorch(), Collate()
+
+
+def default(samples: Sequence[Any]) -> Any:
+    """What `torch.utils.data.default_collate` returns, with errors that name the field."""
+    return _DEFAULT(samples)
+
+
+def auto(samples: Sequence[Any]) -> Any:
+    """Like `default`, but it also batches dataclasses and None, and refuses differing keys."""
+    return _AUTO(samples)
+
+
+class AsList(Collate):
+    """Keeps `fields` as lists with one entry for each sample, and stacks the others.
+
+    With no `fields`, every top-level field is kept as a list.
+    """
+
+    _tuples = tuple
+
+    def __init__(self, fields: Sequence[str | int] | str | int | None = None) -> None:
+        self.fields = selection(fields)
+
+    def _is_whole(self, path: Path, values: Sequence[Any]) -> bool:
+        if self.fields is None:
+            return bool(path) or isinstance(values[0], list)
+        return dotted(path) in self.fields
+
+    def _combine(self, fields: list[Field]) -> list[Any]:
+        require_fields(self.fields or (), (path for path, _ in fields))
+        return [
+            list(values) if self.fields is None or dotted(path) in self.fields
+            else self._stack(values, path)
+            for path, values in fields
+        ]  # fmt: skip

@@ -1,0 +1,96 @@
+"""Taking samples apart into fields, and putting a batch together in the same containers."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, MutableSequence, Sequence
+from typing import Any, TypeVar
+
+from datamod.errors import ConfigError, suggest
+
+Path = tuple[Any, ...]
+E = TypeVar("E", bound=BaseException)
+
+
+def keys_of(container: Any) -> Sequence[Any] | None:
+    """The keys of a mapping, dataclass or sequence, and None for anything else."""
+    if isinstance(container, tuple):
+        return getattr(container, "_fields", None) or range(len(container))
+    if isinstance(container, Mapping):
+        return list(container)
+    if is_dataclass_instance(container):
+        return [field.name for field in dataclasses.fields(container)]
+    if isinstance(container, Sequence) and not isinstance(container, str | bytes):
+        return range(len(container))
+    return None
+
+
+def part_of(container: Any, key: Any) -> Any:
+    by_name = isinstance(key, str) and not isinstance(container, Mapping)
+    return getattr(container, key) if by_name else container[key]
+
+
+def rebuild(like: Any, keys: Sequence[Any], parts: list[Any]) -> Any:
+    """A container like `like` that holds `parts`; a plain one if its type cannot be rebuilt."""
+    kind = type(like)
+    if kind is tuple or kind is list:
+        return kind(parts)
+    if kind is dict:
+        return dict(zip(keys, parts))
+    if isinstance(like, tuple) and hasattr(like, "_fields"):
+        return kind(*parts)
+    if is_dataclass_instance(like) and not isinstance(like, Mapping):
+        clone = copy.copy(like)  # not __init__, whose checks are meant for a single sample
+        for key, part in zip(keys, parts):
+            object.__setattr__(clone, key, part)
+        return clone
+    plain = dict(zip(keys, parts)) if isinstance(like, Mapping) else parts
+    try:
+        if not isinstance(like, MutableMapping | MutableSequence):
+            return kind(plain)
+        clone = copy.copy(like)  # keeps a subclass's attributes
+        if isinstance(clone, MutableMapping):
+            clone.update(plain)
+        else:
+            for key, part in zip(keys, parts):
+                clone[key] = part
+        return clone
+    except TypeError:
+        return plain
+
+
+def is_dataclass_instance(value: Any) -> bool:
+    return hasattr(type(value), "__dataclass_fields__")
+
+
+def dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def name(path: Path) -> str:
+    return f"field {dotted(path)!r}" if path else "the sample"
+
+
+def blame(error: E, values: Sequence[Any], trait: Callable[[Any], Any]) -> E:
+    """Record which two samples differ in `trait`, for the loader to name by their indices."""
+    if (other := odd_one(values, trait)) is not None:
+        error.batch_positions = (0, other)  # type: ignore[attr-defined]
+    return error
+
+
+def odd_one(values: Sequence[Any], trait: Callable[[Any], Any]) -> int | None:
+    usual = trait(values[0])
+    return next((at for at, value in enumerate(values) if trait(value) != usual), None)
+
+
+def selection(fields: Any) -> tuple[str, ...] | None:
+    """Field names or positions, one or many, as dotted paths."""
+    if fields is None:
+        return None
+    return tuple(map(str, [fields] if isinstance(fields, str | int) else fields))
+
+
+def require_fields(wanted: Iterable[str], paths: Iterable[Path]) -> None:
+    known = [dotted(path) for path in paths]
+    for field in wanted:
+        if field not in known:
+            raise ConfigError(f"The samples have no field {field!r}.\n{suggest(field, known)}")

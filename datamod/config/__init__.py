@@ -1,0 +1,1 @@
+"""From settings to objects. Only `compose` is public, as `datamod.compose`."""

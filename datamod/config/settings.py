@@ -1,0 +1,171 @@
+"""Reading what a user gave, in YAML or Python, into the schema's options."""
+
+import dataclasses
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from datamod.config import schema
+from datamod.config.kinds import expected, fits
+from datamod.errors import ConfigError, Faults, show, suggest
+
+_ELSEWHERE = {
+    "loader.dataset": "Use the dataset group.",
+    "loader.sampler": "Use the sampler group, as in sampler=weighted.",
+    "loader.batch_sampler": "Use the batch_sampler group, as in batch_sampler=fixed.",
+    "loader.collate_fn": "Use the collate group, as in collate=pad.",
+    "loader.generator": "The root key seed decides the order.",
+    "loader.training": "Each split's loader sets it.",
+}
+
+
+@dataclass
+class Settings:
+    """Each group's option, as an instance of its class in the schema."""
+
+    seed: int
+    dataset: Any
+    split: Any
+    sampler: Any
+    batch_sampler: Any
+    collate: Any
+    transform: schema.Transform
+    loader: schema.Loader
+
+
+def to_plain(value: Any) -> Any:
+    """`value` with no OmegaConf containers in it. Users' own objects stay the same objects."""
+    if isinstance(value, DictConfig | ListConfig):
+        try:
+            return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+        except OmegaConfBaseException as error:
+            problem = str(error).splitlines()[0]
+            raise ConfigError(f"{error.full_key} cannot be resolved: {problem}") from None
+    if type(value) is dict and len(value) < 1000:
+        return {key: to_plain(item) for key, item in value.items()}
+    return value
+
+
+def read_settings(given: Mapping[str, Any], faults: Faults) -> Settings:
+    """A faulty value is replaced by its default, so that the checks can go on."""
+    seed = fill(schema.Root, "", {"seed": given.get("seed", 0)}, faults).seed
+    options = {g: read_option(g, given.get(g), faults) for g in schema.DATA_GROUPS}
+    batching = options["batch_sampler"]
+    if hasattr(batching, "sampler"):
+        batching.sampler = read_option("sampler", batching.sampler, faults, "batch_sampler.sampler")
+    return Settings(seed, **options)
+
+
+def read_option(group: str, value: Any, faults: Faults, key: str | None = None) -> Any:
+    """`value` is an option's name, a mapping of its keys, or an object."""
+    options, key = schema.GROUPS[group], key or group
+    keys = _as_keys(group, key, value, faults)
+    name = (None if group == "model" else keys.pop("name", None)) or _infer(
+        group, key, keys, faults
+    )
+    if not isinstance(name, str) or name not in options:
+        faults.append(unknown_option(key, name, options))
+        name, keys = next(iter(options)), {}
+    option = fill(options[name], key, schema.PRESETS.get((group, name), {}) | keys, faults, name)
+    option.name = name
+    return option
+
+
+def unknown_option(key: str, name: Any, options: Any) -> str:
+    return f"{key}={show(name)} is not an option.\n{suggest(name, options, f'{key}=')}"
+
+
+def _as_keys(group: str, key: str, value: Any, faults: Faults) -> dict[str, Any]:
+    options = schema.GROUPS[group]
+    if value is None or isinstance(value, str):
+        return {"name": value} if group != "model" else {}
+    if isinstance(value, Mapping):
+        if "_target_" in value and "name" not in value and "custom" in options:
+            return {"name": "custom", "source": value}
+        if group == "dataset" and "train" in value and set(value) <= {"train", "val", "test"}:
+            parts = {"source": value["train"], "val_source": value.get("val")}
+            return {"name": "custom", **parts, "test_source": value.get("test")}
+        return dict(value)
+    if "custom" in options:
+        return {"name": "custom", "source": value}
+    if group == "split" and isinstance(value, int | float):
+        return {"val": value}
+    first_keys = ", ".join(keys_of(next(iter(options.values())))[:2])
+    faults.append(
+        f"{key}={show(value)} must be an option's name, or a mapping of keys such as {first_keys}."
+    )
+    return {}
+
+
+def _infer(group: str, key: str, keys: dict[str, Any], faults: Faults) -> str:
+    """The option that a mapping without a name means."""
+    options = schema.GROUPS[group]
+    default = next(iter(options))
+    fitting = [name for name, kind in options.items() if set(keys) <= set(keys_of(kind))]
+    if default in fitting or not fitting:
+        return max(options, key=lambda name: len(set(keys) & set(keys_of(options[name]))))
+    if len(fitting) > 1 and not all(issubclass(options[n], options[fitting[0]]) for n in fitting):
+        faults.append(
+            f"{key} has the keys {', '.join(keys)}, which fit {' and '.join(fitting)}.\n"
+            f"Say which with {key}.name."
+        )
+    return fitting[0]
+
+
+def keys_of(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]
+
+
+def defaults_of(group: str, name: str) -> dict[str, Any]:
+    kind: Any = schema.GROUPS[group][name]
+    values = dataclasses.asdict(kind()) | schema.PRESETS.get((group, name), {})
+    if "sampler" in values:
+        values["sampler"] = {"name": "auto"}
+    return values if issubclass(kind, schema.Open) else {"name": name, **values}
+
+
+def fill(kind: Any, key: str, given: Mapping[str, Any], faults: Faults, name: str = "") -> Any:
+    kinds = {field.name: field.type for field in dataclasses.fields(kind)}
+    prefix, values, extras = f"{key}." if key else "", {}, {}
+    for field, value in given.items():
+        value = value.item() if isinstance(value, np.number | np.bool_) else value
+        if field in kinds and fits(value, kinds[field]):
+            values[field] = value
+        elif field in kinds:
+            faults.append(wrong_value(f"{prefix}{field}", value, kinds[field]))
+        elif issubclass(kind, schema.Open):
+            extras[field] = value
+        else:
+            hint = _hint(key, name, str(field), list(kinds))
+            faults.append(f"Unknown key: {prefix}{field}={show(value)}.\n{hint}")
+    option = kind(**values)
+    if isinstance(option, schema.Open):
+        option.extras = extras
+    return option
+
+
+def wrong_value(key: str, value: Any, kind: Any) -> str:
+    return f"Wrong value: {key}={show(value)}.\nSet it to {expected(kind)}."
+
+
+def _hint(key: str, name: str, field: str, known: list[str]) -> str:
+    if f"{key}.{field}" in _ELSEWHERE:
+        return _ELSEWHERE[f"{key}.{field}"]
+    group, prefix = key.rpartition(".")[2], f"{key}." if key else ""
+    siblings = schema.GROUPS.get(group, {})
+    if owners := [f"{key}={other}" for other, kind in siblings.items() if field in keys_of(kind)]:
+        return f"{key}={name} does not have it. Use {' or '.join(owners)}."
+    if not key:
+        known = [*known, *schema.GROUPS]
+    if not difflib.get_close_matches(field, known, cutoff=0.75):
+        for other, options in reversed(schema.DATA_GROUPS.items()):
+            if any(field in keys_of(kind) for kind in options.values()):
+                return f"Did you mean {other}.{field}?"
+        if field in keys_of(schema.Trainer) + keys_of(schema.Root):
+            return f"Did you mean {'trainer.' * (field in keys_of(schema.Trainer))}{field}?"
+    return suggest(field, known, prefix) if known else f"{key}={name} has no keys."

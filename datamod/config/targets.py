@@ -1,0 +1,87 @@
+"""Users' own classes and functions, named in config by `_target_`."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+
+from datamod.errors import ConfigError
+
+
+def locate(key: str, path: Any) -> Any:
+    from hydra._internal.utils import _locate  # get_object would also log a traceback
+
+    if not isinstance(path, str):
+        return path
+    try:
+        return _locate(path)
+    except (ImportError, ValueError) as error:
+        cause = str(error.__cause__ or error).splitlines()[0]
+        raise ConfigError(
+            f"Cannot import {key}={path}: {cause}\nGive the full path, as in my_module.MyClass, "
+            "of something that is installed or in the current folder."
+        ) from error
+
+
+def targets_in(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping) and "_target_" in value:
+        yield f"{key}._target_", value["_target_"]
+        for name, item in value.items():
+            for each in item if isinstance(item, list) else [item]:
+                yield from targets_in(f"{key}.{name}", each)
+
+
+def is_spec(value: Any) -> bool:
+    return isinstance(value, Mapping) and "_target_" in value
+
+
+def open_parameters(key: str, spec: Mapping[str, Any]) -> dict[str, inspect.Parameter]:
+    """The parameters of a spec's target that the spec does not fill."""
+    try:
+        parameters = inspect.signature(locate(f"{key}._target_", spec["_target_"])).parameters
+    except (TypeError, ValueError) as error:
+        if isinstance(error, ConfigError):
+            raise
+        return {}
+    named = [p for p in parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return {p.name: p for p in named[len(spec.get("_args_", ())) :] if p.name not in spec}
+
+
+def required(key: str, spec: Mapping[str, Any]) -> list[str]:
+    return [name for name, p in open_parameters(key, spec).items() if p.default is p.empty]
+
+
+def build(key: str, value: Any, **arguments: Any) -> Any:
+    """The object that a spec describes; anything else as it is. `arguments` reach it untouched."""
+    if not is_spec(value):
+        return value
+    try:
+        make = instantiate({**value, "_partial_": True}, _convert_="all")
+    except InstantiationException as error:
+        raise ConfigError(f"Cannot build {key}: {error}") from error
+    if value.get("_partial_"):
+        return make
+    try:
+        inspect.signature(make).bind(**arguments)
+    except (TypeError, ValueError) as error:
+        if "no signature found" not in str(error):
+            raise ConfigError(
+                f"{key}._target_={value['_target_']} does not fit its arguments: "
+                f"{error.__cause__ or error}\nGive each one as {key}.NAME=VALUE."
+            ) from None
+    return make(**arguments)
+
+
+def build_callable(key: str, value: Any) -> Any:
+    """As `build`, but a function that still needs an argument is the callable itself."""
+    if is_spec(value):
+        is_class = inspect.isclass(locate(f"{key}._target_", value["_target_"]))
+        value = build(
+            key, value if is_class or not required(key, value) else {**value, "_partial_": True}
+        )
+    value = locate(key, value)
+    if value is not None and not callable(value):
+        raise ConfigError(f"{key} gives a {type(value).__name__}, which cannot be called.")
+    return value

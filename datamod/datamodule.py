@@ -1,0 +1,191 @@
+"""`datamod.DataModule`."""
+
+import warnings
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import lightning
+from lightning.pytorch.trainer.states import TrainerFn
+
+from datamod.config import schema
+from datamod.config.factory import Factory, batch_size_of
+from datamod.config.info import Info, describe_data
+from datamod.config.rules import check_data_config
+from datamod.config.settings import to_plain
+from datamod.datasets.row_files import save_split
+from datamod.engine.loader import DataLoader
+from datamod.engine.state import require_version
+from datamod.errors import ConfigError, DataWarning, require_count, suggest
+from datamod.orders import Indices
+from datamod.splits import PARTS
+from datamod.trainer_cursor import TrainerCursor
+
+STATE_VERSION = 1
+
+
+class DataModule(lightning.LightningDataModule):
+    """Training, validation, test and prediction loaders over one dataset.
+
+    Each group takes an option's name, a mapping of its keys, or an object. Settings are checked
+    here; the data is read in `setup`, or at first use.
+
+    Args:
+        dataset: a dataset, an option of the dataset group, or {"train": ..., "val": ...}.
+        seed: decides the order and the random draws. Only the split's own seed moves the split.
+        label, shard: short for the dataset group's keys of those names.
+        **loader_keys: short for the loader group's keys, such as `batch_size=64`.
+    """
+
+    def __init__(
+        self,
+        dataset: Any = None,
+        *,
+        split: Any = None,
+        sampler: Any = None,
+        batch_sampler: Any = None,
+        collate: Any = None,
+        transform: Any = None,
+        loader: Any = None,
+        seed: int = 0,
+        label: Any = None,
+        shard: bool | None = None,
+        **loader_keys: Any,
+    ) -> None:
+        super().__init__()
+        if collate is None:
+            collate = loader_keys.pop("collate_fn", None)
+        loader = to_plain(loader)
+        if loader is None or isinstance(loader, str | Mapping):
+            keys = loader if isinstance(loader, Mapping) else {"name": loader}
+            loader = {**keys, **loader_keys}
+        given = dataset, split, sampler, batch_sampler, collate, transform, loader
+        config = to_plain({"seed": seed, **dict(zip(schema.DATA_GROUPS, given))})
+        self._settings = check_data_config(config)
+        for key, value in (("label", label), ("shard", shard)):
+            if value is not None:
+                setattr(self._settings.dataset, key, to_plain(value))
+        self._built: Factory | None = None
+        self._info: Info | None = None
+        self._cursor = TrainerCursor()
+        self._loaders: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        """From a config with the root key `seed` and our groups, as `datamod.compose` gives."""
+        groups = [*schema.DATA_GROUPS, "seed"]
+        ours: dict[str, Any] = {
+            key: to_plain(config[key]) if key in groups else None for key in config
+        }
+        check_data_config(ours)
+        return cls(**{key: ours[key] for key in groups if key in ours})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_loaders": None}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        self.__dict__.update(attributes, _loaders=weakref.WeakSet())
+
+    @property
+    def info(self) -> Info:
+        """Sizes, shapes and classes."""
+        if self._info is None:
+            self._info = describe_data(self._factory)
+        return self._info
+
+    @property
+    def batch_size(self) -> int | None:
+        """Rows in a batch on each rank. Lightning's batch-size tuner sets it."""
+        return batch_size_of(self._settings)
+
+    @batch_size.setter
+    def batch_size(self, size: int) -> None:
+        batching = self._settings.batch_sampler
+        owner = self._settings.loader if batching.name == "none" else batching
+        if not hasattr(owner, "batch_size"):
+            raise ConfigError(f"batch_sampler={batching.name} has no batch size to set.")
+        owner.batch_size = require_count("batch_size", size)
+        if self._built is not None:
+            self._built.rebatch()
+
+    def indices(self, split: str) -> Indices:
+        """The source's row numbers in "train", "val", "test" or "predict", in ascending order."""
+        if self._factory.is_stream:
+            raise ConfigError("An IterableDataset has no row numbers.")
+        if split not in (rows := self._factory.rows):
+            raise ConfigError(f"There is no split {split!r}.\n{suggest(split, rows)}")
+        return rows[split].copy()
+
+    def save_split(self, path: str | Path) -> None:
+        """Write the split to a file that `split=given split.path=...` reads."""
+        parts = {part: self.indices(part) for part in PARTS}
+        save_split(Path(path), parts, len(self._factory.dataset))
+
+    def setup(self, stage: str | None = None) -> None:
+        if self._built is None:
+            self._built = Factory(self._settings)
+
+    def teardown(self, stage: str | None = None) -> None:
+        for loader in list(self._loaders):
+            loader.close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown()
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        return self._loader("train")
+
+    def val_dataloader(self) -> Any:
+        """An empty list if there is no validation split, which makes Lightning skip validation."""
+        return self._loader("val") if self._factory.has("val") else []
+
+    def test_dataloader(self) -> DataLoader[Any]:
+        if not self._factory.has("test"):
+            raise ConfigError(
+                "The test split is empty.\nHold out rows with split.test=0.1, or give "
+                "dataset.test_source."
+            )
+        return self._loader("test")
+
+    def predict_dataloader(self) -> DataLoader[Any]:
+        """Every row of the dataset, in order, so that prediction i belongs to row i."""
+        return self._loader("predict")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": STATE_VERSION, "train": self._loader("train").state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        require_version(state_dict, STATE_VERSION, "DataModule")
+        loader, saved = self._loader("train"), state_dict.get("train", {})
+        task = self.trainer.state.fn if self.trainer else None
+        if task in (None, TrainerFn.FITTING) or self.trainer.state.stopped:  # type: ignore[union-attr]
+            loader.load_state_dict(saved)
+            return
+        # Evaluating a model on other data is fine, but not on other rows of the same data.
+        then, now = saved["fingerprint"], loader.state_dict()["fingerprint"]
+        same_data = then["dataset length"] == now["dataset length"]
+        if task != TrainerFn.PREDICTING and same_data and then["split"] != now["split"]:
+            warnings.warn(
+                "The checkpoint was trained with another split, so rows that it was trained on may "
+                "be evaluated.\nUse that run's split settings, or split=given with its split.npz.",
+                DataWarning,
+                stacklevel=2,
+            )
+
+    @property
+    def _factory(self) -> Factory:
+        if self._built is None:
+            DataModule.setup(self)
+        assert self._built is not None
+        return self._built
+
+    def _loader(self, split: str) -> DataLoader[Any]:
+        trainer = self.trainer
+        ranks = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
+        loader = self._factory.loader(split, *ranks)
+        if split == "train":
+            self._cursor.follow(trainer)
+            loader._use_cursor(self._cursor)
+        self._loaders.add(loader)
+        return loader

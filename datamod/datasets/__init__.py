@@ -1,0 +1,1 @@
+"""Datasets that config can name, and finding the fields of any dataset."""

@@ -1,0 +1,247 @@
+"""A field's value in every row: from arrays or attributes where possible, else by one scan."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from datamod.collate.structure import Path, dotted, keys_of, part_of
+from datamod.engine.loader import DataLoader
+from datamod.engine.state import length_of
+from datamod.errors import ConfigError, suggest
+from datamod.layout import NotArrays, as_indices, columns_of, flat_columns, reads_like
+from datamod.orders import Indices
+from datamod.sources import ArrayDataset, Ragged, Transformed
+
+LABEL_NAMES = ("label", "labels", "target", "targets", "y")
+
+
+class Fields:
+    """`reading` holds the loader arguments that a scan should use."""
+
+    def __init__(self, dataset: Any, **reading: Any) -> None:
+        self.dataset, self._reading = dataset, reading
+        self._scans: dict[tuple[Any, ...], np.ndarray] = {}
+
+    def first_of(self, dataset: Any) -> Any:
+        """One sample, read without touching anyone's generators."""
+        on_error = self._reading.get("on_error", "raise")
+        loader = DataLoader[Any](
+            dataset,
+            batch_size=None,
+            collate_fn=_unchanged,
+            seed=0,
+            on_error=on_error,
+            training=False,
+        )
+        for sample in islice(loader, 1):
+            return sample
+        raise ConfigError("The dataset has no usable samples.\nCheck its path and its arguments.")
+
+    @cached_property
+    def _first(self) -> Any:
+        return self.first_of(self.dataset)
+
+    @property
+    def sample(self) -> dict[str, Any]:
+        """The first sample's values by dotted name."""
+        return named_values(self._first)
+
+    @cached_property
+    def ragged(self) -> list[str]:
+        return sorted(_ragged_fields(self.dataset))
+
+    @cached_property
+    def label(self) -> str | None:
+        """The field that is the label unless the user names another."""
+        names = [*self.sample]
+        lowered = {name.lower(): name for name in names}
+        by_name = next((lowered[name] for name in LABEL_NAMES if name in lowered), None)
+        is_sequence = isinstance(self._first, tuple | list)
+        return by_name or (names[1] if is_sequence and len(names) > 1 else None)
+
+    def offered_labels(self) -> np.ndarray | None:
+        """The labels, if the dataset lists them, as torchvision's do in `targets`."""
+        return _offered(self.dataset, _targets)
+
+    def column(self, key: str, field: Any) -> np.ndarray:
+        """`field` names a field or an attribute of the dataset, or is itself the values."""
+        if not isinstance(field, str | int):
+            values = _to_array(field)
+            if len(values) != len(self.dataset):
+                raise ConfigError(
+                    f"{key} has {len(values)} values, but the dataset has {len(self.dataset)} "
+                    "rows.\nGive one for each row, or name a field."
+                )
+            return values
+        offered = _offered(self.dataset, partial(_named_column, str(field)))
+        if offered is None and not self.has(str(field)):
+            offered = _offered(self.dataset, partial(_attribute, str(field)))
+        return self._scan(key, str(field), _scalar) if offered is None else offered
+
+    def lengths(self, key: str, field: Any) -> Indices:
+        """Each row's length in `field`, or by default in its longest sequence field."""
+        if field is not None and not isinstance(field, str | int):
+            return self.column(key, field)
+        with suppress(NotArrays):
+            columns = {dotted(path): each for path, each in flat_columns(columns_of(self.dataset))}
+            names = self.ragged if field is None else [str(field)]
+            measures = [columns[name].lengths for name in names if name in columns]
+            if measures and all(measures):
+                return np.max([measure() for measure in measures if measure], axis=0)
+        if field is None:
+            offered = _offered(self.dataset, partial(_attribute, "lengths"))
+            return self._scan(key, None, _longest) if offered is None else offered
+        if np.ndim(self.sample.get(str(field), 0)) == 0:
+            return self.column(key, field)  # it holds the lengths themselves
+        return self._scan(key, str(field), len)
+
+    def has(self, field: str) -> bool:
+        return field in self.sample
+
+    def _scan(self, key: str, field: str | None, measure: Callable[[Any], Any]) -> np.ndarray:
+        if field is not None and not self.has(field):
+            raise ConfigError(
+                f"{key}={field} is not a field of the dataset.\n{suggest(field, self.sample)}"
+            )
+        if (field, measure) not in self._scans:
+            from rich.console import Console
+            from rich.progress import track
+
+            probe = _Probe(self.dataset, partial(_measure_field, field, measure))
+            found: dict[int, Any] = {}
+            console, text = Console(stderr=True), f"Reading every sample for {key}"
+            with DataLoader[Any](
+                probe, 64, collate_fn=_unchanged, seed=0, training=False, **self._reading
+            ) as loader:
+                for batch in track(loader, text, console=console, transient=True):
+                    found.update(batch)
+            # Rows that were skipped will be skipped in training too, so any value will do.
+            filler = next(iter(found.values()))
+            self._scans[field, measure] = _to_array(
+                [found.get(n, filler) for n in range(len(probe))]
+            )
+        return self._scans[field, measure]
+
+
+class _Probe(Transformed):
+    __getitems__ = None
+
+    def __getitem__(self, index: Any) -> Any:
+        value = super().__getitem__(index)
+        return None if value is None else (index, value[0])
+
+
+def _measure_field(field: str | None, measure: Callable[[Any], Any], sample: Any) -> list[Any]:
+    return [measure(sample if field is None else named_values(sample)[field])]
+
+
+def named_values(sample: Any) -> dict[str, Any]:
+    return {dotted(path): value for path, value in _leaves(sample, ())}
+
+
+def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    keys = keys_of(value)
+    if keys is None or (isinstance(value, list) and (path or all(map(np.isscalar, value)))):
+        yield path, value
+    else:
+        for key in keys:
+            yield from _leaves(part_of(value, key), (*path, key))
+
+
+def _offered(dataset: Any, read: Callable[[Any], Any]) -> np.ndarray | None:
+    """What `read` finds on the datasets under any Subset and ConcatDataset, in row order."""
+    if reads_like(dataset, data.Subset):
+        values, rows = _offered(dataset.dataset, read), as_indices(dataset.indices)
+        return None if values is None or rows is None else values[rows]
+    if reads_like(dataset, data.ConcatDataset):
+        parts = [_offered(part, read) for part in dataset.datasets]
+        return None if any(part is None for part in parts) else np.concatenate(parts)  # type: ignore[arg-type]
+    values = read(dataset)
+    if values is None or isinstance(values, str | dict) or length_of(values) != len(dataset):
+        return None
+    with suppress(TypeError, ValueError):
+        return _to_array(values)
+    return None
+
+
+def _targets(dataset: Any) -> Any:
+    if getattr(dataset, "target_transform", None) is not None:
+        return None
+    listed = _attribute("targets", dataset)
+    return _attribute("labels", dataset) if listed is None else listed
+
+
+def _attribute(name: str, dataset: Any) -> Any:
+    return getattr(dataset, name, None)
+
+
+def _named_column(name: str, dataset: Any) -> Any:
+    if name in (getattr(dataset, "column_names", None) or ()):  # Hugging Face's
+        return dataset[name][:]
+    if not name and isinstance(dataset, np.ndarray | torch.Tensor):
+        return dataset
+    first, _, rest = name.partition(".")
+    for kind, attribute in _COLUMN_HOLDERS:
+        if reads_like(dataset, kind):
+            held = getattr(dataset, attribute)
+            by_name = held if isinstance(held, dict) else {str(n): c for n, c in enumerate(held)}
+            if first in by_name and kind is data.StackDataset:
+                return _offered(by_name[first], partial(_named_column, rest))
+            return by_name.get(name)
+    return None
+
+
+_COLUMN_HOLDERS = (
+    (ArrayDataset, "columns"),
+    (data.TensorDataset, "tensors"),
+    (data.StackDataset, "datasets"),
+)
+
+
+def _ragged_fields(dataset: Any) -> set[str]:
+    if isinstance(dataset, Ragged):
+        return {""}
+    if reads_like(dataset, data.Subset):
+        return _ragged_fields(dataset.dataset)
+    if reads_like(dataset, data.ConcatDataset):
+        return set().union(*map(_ragged_fields, dataset.datasets))
+    for kind, attribute in _COLUMN_HOLDERS:
+        if reads_like(dataset, kind):
+            held = getattr(dataset, attribute)
+            parts = held.items() if isinstance(held, dict) else enumerate(held)
+            return {f"{key}.{rest}".rstrip(".") for key, c in parts for rest in _ragged_fields(c)}
+    return set()
+
+
+def _to_array(values: Any) -> np.ndarray:
+    if isinstance(values, torch.Tensor):
+        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    array = np.asarray(values)
+    return array.reshape(len(array)) if array.ndim > 1 and array.size == len(array) else array
+
+
+def _scalar(value: Any) -> Any:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return value.item() if np.prod(value.shape) == 1 else value.tolist()
+    return value
+
+
+def _longest(sample: Any) -> int:
+    values = named_values(sample).values()
+    lengths = [len(v) for v in values if isinstance(v, list) or getattr(v, "shape", None)]
+    if not lengths:
+        raise ConfigError(
+            "The samples have no list, array or tensor field to take a length from.\n"
+            "Name the field, or the lengths, with batch_sampler.by."
+        )
+    return max(lengths)
+
+
+def _unchanged(value: Any) -> Any:
+    return value

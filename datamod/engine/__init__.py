@@ -1,0 +1,1 @@
+"""The loader's machinery. Only `DataLoader` is public, as `datamod.DataLoader`."""

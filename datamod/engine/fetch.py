@@ -1,0 +1,187 @@
+"""Reading and collating one batch of a map-style dataset."""
+
+from collections.abc import MutableSequence, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
+
+import numpy as np
+from torch.utils import data
+
+from datamod import collate as collates
+from datamod.engine.gather import compile_gather
+from datamod.engine.job import Fetched, Job, Nothing, Report, Setup
+from datamod.errors import SkipLimitError
+from datamod.generators import HeldGenerators
+from datamod.layout import NotArrays, as_indices, reads_like
+from datamod.seeding import derive
+from datamod.sources import Transformed
+
+NO_SAMPLE = -1
+_LISTED = 64
+
+
+class Fetcher:
+    """What map-style and stream fetchers share.
+
+    `place` is "inline", "thread" or "process". `note[0]` always holds the position in the batch
+    of the sample being read, so that someone else can name it after a crash or a stall.
+    """
+
+    def __init__(self, job: Job, place: str, note: MutableSequence[int] | None = None) -> None:
+        self.job, self.place = job, place
+        self.note = [NO_SAMPLE] if note is None else note
+        self.collate = collates.default if job.collate is data.default_collate else job.collate
+
+    def begin(self, setup: Setup) -> None:
+        self.setup = setup
+        self.generators = None
+        if self.job.seed is not None and self.place != "thread":  # threads share the generators
+            self.generators = HeldGenerators(dataset=self.job.dataset, collate_fn=self.collate)
+
+    def fetch(self, indices: Any, position: int) -> Fetched:
+        raise NotImplementedError
+
+    def randomness(self, *place: int) -> AbstractContextManager[None]:
+        if self.generators is None:
+            return nullcontext()
+        key = derive(self.job.seed or 0, "batch", self.setup.epoch, self.job.seed_rank, *place)
+        return self.generators.seeded(key, restore=self.place == "inline")
+
+
+class MapFetcher(Fetcher):
+    def begin(self, setup: Setup) -> None:
+        super().begin(setup)
+        self.gather = None
+        with suppress(NotArrays):
+            self.gather = compile_gather(self.job).batch
+        self.source, self.subsets = unwrap_subsets(self.job.dataset)
+
+    def fetch(self, indices: Any, position: int) -> Fetched:
+        if self.gather is not None:
+            exact = type(indices) is np.ndarray and indices.dtype == np.int64
+            rows = indices if exact else as_indices(indices)
+            if rows is not None and len(rows):
+                try:
+                    return self.gather(rows), None
+                except Exception:
+                    pass  # reading them one by one finds the sample at fault, and names it
+        with self.randomness(position):
+            report = Report() if self.job.skips else None
+            batch = self._load(indices, report)
+            if report and batch is Nothing.EMPTIED and self.setup.spares:
+                batch = self._stand_in(position, report)
+            return batch, report
+
+    def _load(self, indices: Any, report: Report | None) -> Any:
+        keys: Sequence[Any]
+        if not self.job.batched:
+            keys = [indices]
+        elif type(indices) is np.ndarray and self.job.plain_keys:
+            keys = indices.tolist()
+        else:
+            keys = indices if hasattr(indices, "__len__") else list(indices)
+        try:
+            keys, samples = self._read(keys, report)
+        finally:
+            self.note[0] = NO_SAMPLE
+        if report and not len(keys):
+            return Nothing.EMPTIED
+        try:
+            return self.collate(samples if self.job.batched else samples[0])
+        except Exception as error:
+            # A user's collate may have reordered the samples before it passed them to ours.
+            if hasattr(error, "batch_positions") and _is_our_collate(self.collate):
+                keys = [keys[at] for at in error.batch_positions]
+            error.add_note(f"Raised while collating {describe(self.job.dataset, keys)}.")
+            raise
+
+    def _read(self, keys: Sequence[Any], report: Report | None) -> tuple[Sequence[Any], Any]:
+        """The keys that gave a sample, and their samples."""
+        if report:
+            report.tried += len(keys)
+        source, subsets, note = self.source, self.subsets, self.note
+        read_many = getattr(source, "__getitems__", None) if self.job.batched else None
+        if read_many:
+            try:
+                samples = self.job.dataset.__getitems__(keys)
+                if not (report and isinstance(samples, list) and any(s is None for s in samples)):
+                    return keys, samples
+            except Exception as error:
+                if not report:
+                    error.add_note(f"Raised while loading {describe(self.job.dataset, keys)}.")
+                    raise
+        if not self.job.batched:
+            source, subsets = self.job.dataset, []  # a Subset reads a list as one key its own way
+        one_by_one = read_many and not _has_getitem(source)
+        kept, samples = [], []
+        for note[0], key in enumerate(keys):
+            try:
+                row = key
+                for rows in subsets:
+                    row = rows[row]
+                sample = read_many([row])[0] if read_many and one_by_one else source[row]
+            except Exception as error:
+                where = describe(self.job.dataset, [key])
+                if not report:
+                    error.add_note(f"Raised while loading {where}.")
+                    raise
+                report.skipped.append(f"{where}: {type(error).__name__}: {error}")
+                continue
+            if report and sample is None:
+                report.skipped.append(f"{describe(self.job.dataset, [key])}: it is None")
+            else:
+                kept.append(key)
+                samples.append(sample)
+        return kept, samples
+
+    def _stand_in(self, position: int, report: Report) -> Any:
+        spares = self.setup.spares
+        first = derive("spare", self.setup.epoch, self.job.seed_rank, position)
+        for attempt in range(len(spares)):
+            trial = Report()
+            batch = self._load(spares[(first + attempt) % len(spares)], trial)
+            if batch is not Nothing.EMPTIED:
+                report.replaced = trial.tried - len(trial.skipped)
+                return batch
+        raise SkipLimitError(
+            f"Every sample of a batch was bad, and so were those of {len(spares)} other batches "
+            f"tried in its place. The first was {report.skipped[0]}\n"
+            "Use on_error=raise to see the traceback."
+        )
+
+
+def _is_our_collate(collate: Any) -> bool:
+    return getattr(collate, "__module__", "").startswith(collates.__name__)
+
+
+def _has_getitem(dataset: Any) -> bool:
+    return getattr(type(dataset), "__getitem__", None) not in (None, data.Dataset.__getitem__)
+
+
+def unwrap_subsets(dataset: Any) -> tuple[Any, list[Any]]:
+    """The dataset under any Subsets, and their indices, outermost first."""
+    subsets = []
+    while reads_like(dataset, data.Subset):
+        subsets.append(dataset.indices)
+        dataset = dataset.dataset
+    return dataset, subsets
+
+
+def describe(dataset: Any, keys: Sequence[Any]) -> str:
+    """Samples by the numbers that the user knows them by: those of the dataset under a Subset."""
+    source, subsets = unwrap_subsets(dataset)
+    source = source.dataset if isinstance(source, Transformed) else source
+    shown = list(keys)[:_LISTED]
+    rows = shown
+    try:
+        for indices in subsets:
+            rows = [indices[row] for row in rows]
+    except (IndexError, TypeError):
+        source, subsets, rows = dataset, [], shown
+    noun, more = "sample" if len(shown) == 1 else "samples", ", ..." * (len(keys) > _LISTED)
+    text = f"{noun} {_spell(rows)}{more} of {type(source).__name__}"
+    return f"{text} (at {_spell(shown)}{more} in its subset)" if subsets else text
+
+
+def _spell(keys: list[Any]) -> str:
+    return ", ".join(repr(key.tolist() if hasattr(key, "tolist") else key) for key in keys)

@@ -1,0 +1,58 @@
+"""What a seeded loader shows as its `sampler`.
+
+Lightning and Fabric tell the epoch to `loader.sampler` only, and shard every loader again unless
+that is a DistributedSampler.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils import data
+
+from datamod.engine.cursor import Cursor
+from datamod.marks import Mark
+from datamod.plan import Plan
+
+
+class SamplerHandle(data.Sampler[Any]):
+    """Iterates the indices of the loader's next pass on this rank, without using that pass up."""
+
+    def __init__(self, sampler: Any, plan: Plan | None, cursor: Cursor) -> None:
+        self.sampler, self._plan, self._cursor = sampler, plan, cursor
+
+    def set_epoch(self, epoch: int) -> None:
+        self._cursor.announce(epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._plan is None:
+            yield from self.sampler
+            return
+        for indices, _ in self._plan.tasks(Mark(self._cursor.upcoming())):
+            if not self._plan.batched:
+                yield indices
+            else:
+                yield from indices.tolist() if hasattr(indices, "tolist") else indices
+
+    def __len__(self) -> int:
+        plan = self._plan
+        if plan is None:
+            return len(self.sampler)
+        if plan.batched and plan.batch_size is None:
+            return sum(1 for _ in self)
+        draws = len(plan.source)
+        if plan.drop_last:
+            return len(plan) * (plan.batch_size or 1)
+        return len(range(0 if plan.training else plan.rank, draws, plan.world_size))
+
+    def __getattr__(self, name: str) -> Any:
+        # Not the state methods: the sampler's state says nothing of the handle's order.
+        if name.startswith("_") or name in ("sampler", "state_dict", "load_state_dict"):
+            raise AttributeError(name)
+        return getattr(self.sampler, name)
+
+
+class ShardHandle(SamplerHandle, data.DistributedSampler[Any]):
+    def __init__(self, sampler: Any, plan: Plan, cursor: Cursor) -> None:
+        super().__init__(sampler, plan, cursor)
+        self.rank = plan.seed_rank
+        self.num_replicas = getattr(plan.samplers[-1], "num_replicas", plan.world_size)

@@ -1,0 +1,74 @@
+"""What the parent and its workers tell each other."""
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+@dataclass(frozen=True)
+class Job:
+    """How to turn indices into batches. Workers get it once, when they start."""
+
+    dataset: Any
+    collate: Callable[[Any], Any]
+    batched: bool
+    plain_keys: bool  # index arrays are the plan's, and the dataset expects Python ints
+    skips: bool
+    seed: int | None
+    seed_rank: int
+    batch_size: int | None  # None also where a batch sampler does not say
+    # The rest is for streams, which have no plan to do their batching and sharding.
+    stream: bool
+    drop_last: bool
+    rank: int
+    world_size: int
+    training: bool
+
+    @property
+    def stream_width(self) -> int:
+        """Samples that all ranks together take at each step."""
+        return (self.batch_size or 1) * self.world_size
+
+
+class Lane(NamedTuple):
+    """How far one worker's copy of a stream has come."""
+
+    batches: int = 0
+    ended: bool = False
+    own: Any = None  # the stream's own state ...
+    at: int = 0  # ... as it was after this many batches
+
+
+class Setup(NamedTuple):
+    """What a worker needs to begin an epoch."""
+
+    epoch: int
+    dataset_epochs: Sequence[int | None] = ()
+    spares: Sequence[Any] = ()
+    lanes: Sequence[Lane] = ()
+    pipe_seed: int | None = None
+
+
+class Nothing(enum.Enum):
+    """Stands in for a batch, which may itself be None."""
+
+    EMPTIED = enum.auto()  # every sample was skipped
+    ENDED = enum.auto()  # the stream has no more
+
+
+@dataclass
+class Report:
+    """What came with a batch. Most batches have none."""
+
+    tried: int = 0
+    skipped: list[str] = field(default_factory=list)
+    replaced: int = 0
+    cloned_generators: list[str] = field(default_factory=list)
+    worker: int = 0
+    lane: Lane | None = None
+    asked_worker_id: bool = False
+    digest: bytes | None = None  # of a stream's first batch
+
+
+Fetched = tuple[Any, Report | None]

@@ -1,0 +1,271 @@
+"""`datamod.DataLoader`."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, Literal, Self, TypeVar
+
+import torch
+from torch.utils import data
+
+from datamod.engine import state
+from datamod.engine.arguments import AssertedError, check_arguments, needs_workers, weights_fault
+from datamod.engine.cursor import Cursor
+from datamod.engine.delivery import can_pin
+from datamod.engine.handles import SamplerHandle, ShardHandle
+from datamod.engine.iterator import Batches, Memory, Settings
+from datamod.engine.job import Job
+from datamod.engine.route import Route, choose_route
+from datamod.engine.skipping import Skips
+from datamod.engine.traps import Traps
+from datamod.engine.watch import EpochRelay
+from datamod.errors import ConfigError, DataWarning
+from datamod.plan import Plan, count_steps
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class DataLoader(data.DataLoader[T_co]):
+    """torch's DataLoader, with its arguments and its results, on a faster engine.
+
+    It subclasses torch's because Lightning and Fabric shard and rebuild nothing else.
+
+    Args:
+        seed: makes the order, and every random draw in the dataset and the collate, a function
+            of (seed, epoch, rank, step) alone. The caller's generators are left untouched.
+        backend: where batches are made when there are workers. "auto" is "process", except for
+            small batches of array data, which are faster "inline".
+        on_error: "skip" leaves out samples that raise or are None.
+        rank, world_size: give this process its share of each epoch. They imply `seed=0`.
+        training: True evens out the ranks' step counts by repeating a few rows. False never
+            repeats a row, and makes every pass the same. By default, ranks are evened out unless
+            the loader is sequential.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        seed: int | None = None,
+        backend: Literal["auto", "inline", "thread", "process"] = "auto",
+        on_error: Literal["raise", "skip"] = "raise",
+        rank: int | None = None,
+        world_size: int | None = None,
+        training: bool | None = None,
+    ) -> None:
+        check_arguments(dict(locals()))
+        super().__init__(
+            dataset,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+            num_workers=num_workers,
+            collate_fn=collate_fn,
+            pin_memory=pin_memory,
+            drop_last=drop_last,
+            timeout=timeout,
+            worker_init_fn=worker_init_fn,
+            multiprocessing_context=multiprocessing_context,
+            generator=generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        self.seed = None if seed is None and world_size is None else int(seed or 0)
+        self.backend, self.on_error, self.training = backend, on_error, training
+        self.rank, self.world_size = rank, world_size
+        self._is_stream = isinstance(dataset, data.IterableDataset)
+        self._live: weakref.WeakSet[Batches] = weakref.WeakSet()
+        self._seeded_plan: Plan | None = None
+        plan = self._plan()
+        if plan is not None:
+            self._check_weights(plan)
+        epochs = plan.sampler_epochs() if plan is not None else []
+        self._memory = Memory(Cursor(), EpochRelay(dataset), Skips(), Traps(), epochs)
+        if self.seed is not None:
+            self._seeded_plan = plan
+            self._show_handle(plan, own_batching=batch_sampler is None)
+
+    def __iter__(self) -> Batches:  # type: ignore[override]
+        if self.timeout and not self.num_workers:
+            raise AssertedError(needs_workers("timeout", self.timeout))
+        settings = self._settings()
+        # As in torch, persistent workers belong to one iterator, which each iter() restarts.
+        batches: Any = self._iterator
+        if batches is not None and not batches.is_closed and settings.persistent:
+            batches.restart(settings)
+            return batches
+        batches = Batches(settings)
+        self._live.add(batches)
+        self._iterator = batches if settings.persistent else None
+        return batches
+
+    def __len__(self) -> int:
+        return self._measure(self._job(), self._plan())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_iterator": None, "_live": None}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        self.__dict__.update(attributes, _live=weakref.WeakSet())
+
+    @property
+    def skipped(self) -> int:
+        """Samples that `on_error="skip"` has left out on this rank, over all passes."""
+        return self._memory.skips.skipped
+
+    @property
+    def replaced(self) -> int:
+        """Rows that were delivered in place of batches that skipping had emptied."""
+        return self._memory.skips.replaced
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass this epoch. Later passes count on from it."""
+        self._memory.cursor.set_epoch(int(epoch))
+        if self.seed is None and (plan := self._plan()) is not None:
+            plan.tell_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last delivered batch, as plain data that is equal on all ranks."""
+        mark = self._memory.cursor.mark(sized=state.length_of(self) is not None)
+        return state.dump(mark, *self._identity())
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Make the next pass continue from there. State of a different loader is refused."""
+        mark = state.parse(state_dict, *self._identity())
+        plan = self._plan()
+        if plan is not None and plan.seeks and mark.position:
+            # On another world size, the rows that are left make another number of steps.
+            left = 0 if mark.over else plan.steps_in(len(plan.source) - mark.position)
+            mark = mark._replace(step=len(plan) - left, over=not left)
+        self._memory.cursor.load(mark)
+
+    def close(self) -> None:
+        """End all workers now. The loader stays usable, and starts new ones when needed."""
+        for batches in list(self._live):
+            batches.close()
+        self._iterator = None
+
+    def explain(self) -> str:
+        """The path that this loader takes, and why."""
+        job, plan = self._job(), self._plan()
+        route = self._route(job)
+        workers = "" if route.backend == "inline" else f", {self.num_workers} workers"
+        if self.seed is None:
+            order = "as in torch, from its generator"
+        elif plan is not None and plan.seeks:
+            order = f"computed from seed {self.seed}; a resume is a seek"
+        else:
+            order = f"its own, under seed {self.seed}; a resume loads its state or replays it"
+        lines = [f"reading: {route.reading}", f"backend: {route.backend}{workers} ({route.why})"]
+        lines.append(f"order:   {order}")
+        if plan is not None and plan.presharded:
+            lines.append("ranks:   sharded by its DistributedSampler")
+        elif job.world_size > 1:
+            rule = "equal steps on all ranks" if job.training else "no row repeated"
+            lines.append(f"ranks:   rank {job.rank} of {job.world_size}, {rule}")
+        return "\n".join(lines)
+
+    def _check_weights(self, plan: Plan) -> None:
+        if fault := weights_fault(plan.samplers[-1], state.length_of(self.dataset)):
+            if fault[1] or self.seed is not None:
+                raise ConfigError(fault[0])
+            warnings.warn(fault[0], DataWarning, stacklevel=3)  # torch lets it run, so we must
+
+    def _show_handle(self, plan: Plan | None, own_batching: bool) -> None:
+        handle = SamplerHandle(self.sampler, plan, self._memory.cursor)
+        if plan is not None and (self.world_size is not None or plan.presharded):
+            handle = ShardHandle(self.sampler, plan, self._memory.cursor)
+        object.__setattr__(self, "sampler", handle)  # past torch's guard
+        if own_batching and self.batch_size is not None:
+            batching = data.BatchSampler(handle, self.batch_size, self.drop_last)
+            object.__setattr__(self, "batch_sampler", batching)
+
+    def _use_cursor(self, cursor: Cursor) -> None:
+        self._memory.cursor = self.sampler._cursor = cursor  # type: ignore[attr-defined]
+
+    def _plan(self) -> Plan | None:
+        if self._is_stream or self._seeded_plan is not None:
+            return self._seeded_plan
+        ranks = self.rank or 0, self.world_size or 1
+        return Plan(self._index_sampler, self._auto_collation, self.seed, *ranks, self.training)
+
+    def _job(self) -> Job:
+        plan, batch_size = self._plan(), getattr(self.batch_sampler, "batch_size", None)
+        return Job(
+            dataset=self.dataset,
+            collate=self.collate_fn,
+            batched=self._auto_collation,
+            plain_keys=plan is not None and (plan.ours is not None or plan.regroups),
+            skips=self.on_error == "skip",
+            seed=self.seed,
+            # Ranks that share out one stream must all read it in the same order.
+            seed_rank=plan.seed_rank if plan is not None else 0,
+            stream=self._is_stream,
+            batch_size=batch_size if isinstance(batch_size, int) else None,
+            drop_last=self.drop_last,
+            rank=self.rank or 0,
+            world_size=self.world_size or 1,
+            training=plan.training if plan is not None else self.training is not False,
+        )
+
+    def _identity(self) -> tuple[dict[str, Any], dict[str, int]]:
+        job, plan = self._job(), self._plan()
+        workers = 0 if self.backend == "inline" else self.num_workers
+        return state.fingerprint(job, plan), state.layout(job, plan, workers)
+
+    def _route(self, job: Job) -> Route:
+        return choose_route(job, self.backend, self.num_workers, self.worker_init_fn)
+
+    @staticmethod
+    def _measure(job: Job, plan: Plan | None) -> int:
+        if plan is not None:
+            return len(plan)
+        first = 0 if job.training else job.rank
+        return count_steps(len(job.dataset), job.stream_width, job.drop_last, first)
+
+    def _settings(self) -> Settings:
+        job, plan = self._job(), self._plan()
+        backend = self._route(job).backend if self.num_workers else "inline"
+        return Settings(
+            job=job,
+            plan=plan,
+            memory=self._memory,
+            backend=backend,
+            workers=self.num_workers,
+            prefetch=self.prefetch_factor or 2,
+            persistent=self.persistent_workers and self.num_workers > 0,
+            timeout=self.timeout,
+            in_order=self.in_order or self.seed is not None or backend == "inline",
+            pins=self.pin_memory and can_pin(self.pin_memory_device),
+            evaluates=self.training is False,
+            init=self.worker_init_fn,
+            context=self.multiprocessing_context,
+            generator=self.generator,
+            length=partial(self._measure, job, plan),
+        )

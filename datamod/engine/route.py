@@ -1,0 +1,44 @@
+"""Choosing where and how batches are made."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from datamod.engine.gather import compile_gather
+from datamod.engine.job import Job
+from datamod.layout import NotArrays
+
+# Below this, gathering a batch costs the consumer less than receiving it from a worker.
+_INLINE_GATHER_BYTES = 1 << 20
+_USUAL_BATCH = 64
+
+
+class Route(NamedTuple):
+    backend: str
+    why: str
+    reading: str
+
+
+def choose_route(job: Job, backend: str, workers: int, init: Callable[[int], Any] | None) -> Route:
+    try:
+        gather = compile_gather(job)
+        reading = "gather: whole batches are taken from the arrays, with no Python for each row"
+    except NotArrays as reason:
+        gather, reading = None, f"sample by sample, because {reason}"
+    if not workers:
+        return Route("inline", "num_workers=0", reading)
+    if backend != "auto":
+        return Route(backend, f"backend={backend}", reading)
+    if gather is None:
+        return Route("process", f"num_workers={workers}", reading)
+    # Lightning's own function only seeds generators, and a gather draws from none.
+    if init is not None and not _is_lightnings(init):
+        return Route("process", "worker_init_fn must run", reading)
+    if gather.on_disk:
+        return Route("process", "memory-mapped data may have to wait for the disk", reading)
+    if gather.row_bytes * (job.batch_size or _USUAL_BATCH) > _INLINE_GATHER_BYTES:
+        return Route("process", "batches are large enough to be worth gathering ahead", reading)
+    return Route("inline", "gathering a batch this small is faster than any hand-over", reading)
+
+
+def _is_lightnings(init: Any) -> bool:
+    return getattr(getattr(init, "func", init), "__name__", "") == "pl_worker_init_function"

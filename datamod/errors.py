@@ -1,0 +1,102 @@
+"""What datamod raises and warns with, and the helpers that word its messages."""
+
+import difflib
+import numbers
+import reprlib
+import textwrap
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+__all__ = ["ConfigError", "DataWarning", "SkipLimitError", "StateError", "WorkerError"]
+
+
+class ConfigError(ValueError):
+    """Settings that are wrong, conflict, or do not fit the data. `faults` lists every one."""
+
+    @property
+    def faults(self) -> list[str]:
+        return list(self.args)
+
+    def __str__(self) -> str:
+        if len(self.args) == 1:
+            return str(self.args[0])
+        items = (
+            f"{number:>2}. " + textwrap.indent(fault, "    ").lstrip()
+            for number, fault in enumerate(self.args, 1)
+        )
+        return "\n".join([f"{len(self.args)} faults in the settings:", *items])
+
+
+class StateError(ValueError):
+    """Saved state that does not belong to this loader, or that this release cannot read."""
+
+
+class WorkerError(RuntimeError):
+    """A worker timed out, or died and could not be replaced."""
+
+
+class SkipLimitError(RuntimeError):
+    """`on_error="skip"` met too many bad samples to go on."""
+
+
+class DataWarning(UserWarning):
+    """Loading goes on, but probably not as intended."""
+
+
+class Faults(list[str]):
+    """Gathers faults, so that the user sees all of them in one run."""
+
+    @contextmanager
+    def collect(self) -> Iterator[None]:
+        try:
+            yield
+        except ConfigError as error:
+            self.extend(error.faults)
+
+    def raise_if_any(self) -> None:
+        if self:
+            raise ConfigError(*dict.fromkeys(self))
+
+
+def conflict(clash: str, way_out: str) -> str:
+    return f"Conflicting settings: {clash}.\n{way_out}."
+
+
+def suggest(word: object, known: Iterable[object], prefix: str = "") -> str:
+    """A sentence that offers the nearest of `known`, or else lists them."""
+    names = [str(name) for name in known]
+    if near := difflib.get_close_matches(str(word).lower(), names, n=1):
+        return f"Did you mean {prefix}{near[0]}?"
+    if not names:
+        return "There are none to choose from."
+    return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}."
+
+
+def show(value: object) -> str:
+    """A value as the user would type it on the command line, kept short."""
+    if value is None:
+        return "null"
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, str | numbers.Number):
+        return str(value)
+    if isinstance(value, list | tuple | dict | range):
+        return reprlib.repr(value)
+    return getattr(value, "__name__", type(value).__name__)
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def require_count(name: str, value: Any) -> int:
+    if not is_integer(value) or value < 1:
+        raise ConfigError(f"{name}={show(value)} must be a whole number of 1 or more.")
+    return int(value)
+
+
+def require_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigError(f"{name}={value!r} must be True or False.")
+    return value

@@ -1,0 +1,219 @@
+"""Seeing through known dataset classes to the arrays inside them.
+
+A class counts as known only while the methods that read it are the original ones, so a subclass
+that changes its samples is never bypassed.
+"""
+
+import mmap
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from datamod.collate.leaves import reserve
+from datamod.collate.structure import Path
+from datamod.orders import Indices
+from datamod.ragged import Flat, Ragged, spans
+from datamod.sources import ArrayDataset, ShardedStream, Transformed
+
+_NUMBERS = frozenset(map(np.dtype, "?bhilqBHIefdFD"))  # whose scalars torch's collate can stack
+
+
+@dataclass(frozen=True)
+class Column:
+    """One field of every sample. `take` gives a new tensor, or a `Flat` if the field is ragged."""
+
+    take: Callable[[Indices], Any]
+    kind: tuple[Any, ...]  # equal for columns whose rows can share a batch
+    row_bytes: float
+    on_disk: bool = False
+    lengths: Callable[[], Indices] | None = None  # of all rows, if ragged
+
+
+Tree = Column | tuple["Tree", ...] | dict[Any, "Tree"]
+
+
+class NotArrays(Exception):
+    """The dataset must be read a sample at a time. The message says why."""
+
+
+def reads_like(dataset: Any, kind: type) -> bool:
+    if not isinstance(dataset, kind) or "__getitems__" in getattr(dataset, "__dict__", ()):
+        return False
+    methods = ("__getitem__", "__getitems__")
+    return all(getattr(type(dataset), m, None) is getattr(kind, m, None) for m in methods)
+
+
+def wrapped(dataset: Any) -> list[Any]:
+    """The datasets directly inside one of torch's or our wrappers."""
+    if isinstance(dataset, data.Subset | Transformed | ShardedStream):
+        return [dataset.dataset]
+    if isinstance(dataset, data.ConcatDataset | data.StackDataset | data.ChainDataset):
+        parts = dataset.datasets
+        if isinstance(parts, dict | list | tuple):
+            return list(parts.values() if isinstance(parts, dict) else parts)
+    return []
+
+
+def columns_of(dataset: Any) -> Tree:
+    """The dataset's columns, nested as its samples are."""
+    if type(dataset) is torch.Tensor:
+        return _tensor_column(dataset)
+    if type(dataset) in (np.ndarray, np.memmap):
+        return _array_column(dataset)
+    if reads_like(dataset, Ragged):
+        return _ragged_column(dataset)
+    if reads_like(dataset, data.TensorDataset):
+        return _each(dataset.tensors)
+    if reads_like(dataset, ArrayDataset):
+        return _each(dataset.columns)
+    if reads_like(dataset, data.StackDataset):
+        return _each(dataset.datasets)
+    if reads_like(dataset, data.Subset):
+        tree, rows = columns_of(dataset.dataset), as_indices(dataset.indices)
+        if rows is None:
+            raise NotArrays("the Subset's indices are not integers")
+        return _zip([tree], lambda columns: _subset_column(columns[0], rows))
+    if reads_like(dataset, data.ConcatDataset):
+        starts = np.array([0, *dataset.cumulative_sizes])
+        trees = [columns_of(part) for part in dataset.datasets]
+        return _zip(trees, lambda columns: _concat_column(columns, starts))
+    raise NotArrays(f"{type(dataset).__name__} has its own __getitem__")
+
+
+def flat_columns(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Column]]:
+    if isinstance(tree, Column):
+        yield path, tree
+    else:
+        for key, branch in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from flat_columns(branch, (*path, key))
+
+
+def as_indices(keys: Any) -> Indices | None:
+    """`keys` as a flat int64 array, or None if they are anything but integers."""
+    if isinstance(keys, range):
+        return np.arange(keys.start, keys.stop, keys.step)
+    try:
+        rows = keys.cpu().numpy() if isinstance(keys, torch.Tensor) else np.asarray(keys)
+    except (TypeError, ValueError):
+        return None
+    if rows.ndim != 1 or (rows.dtype.kind not in "iu" and len(rows)):
+        return None
+    return rows.astype(np.int64, copy=False)
+
+
+def _each(parts: Any) -> Tree:
+    if isinstance(parts, dict):
+        return {key: columns_of(part) for key, part in parts.items()}
+    return tuple(map(columns_of, parts))
+
+
+def _zip(trees: list[Any], join: Callable[[list[Column]], Column]) -> Tree:
+    first = trees[0]
+    if any(type(tree) is not type(first) for tree in trees):
+        raise NotArrays("the concatenated datasets differ in their fields")
+    if isinstance(first, Column):
+        return join(trees)
+    keys = [list(tree if isinstance(tree, dict) else range(len(tree))) for tree in trees]
+    if any(own != keys[0] for own in keys):
+        raise NotArrays("the concatenated datasets differ in their fields")
+    joined = {key: _zip([tree[key] for tree in trees], join) for key in keys[0]}
+    return joined if isinstance(first, dict) else tuple(joined.values())
+
+
+def _array_column(source: np.ndarray) -> Column:
+    if source.dtype not in _NUMBERS or not source.ndim:
+        raise NotArrays(f"a column holds {source.dtype}")
+    array, shape = np.asarray(source), source.shape[1:]
+    row_bytes = array[:1].nbytes
+
+    def take(rows: Indices) -> torch.Tensor:
+        if (room := reserve(row_bytes * len(rows))) is None:
+            return torch.from_numpy(array.take(rows, axis=0))
+        if rows.min() < -len(array) or rows.max() >= len(array):
+            raise IndexError
+        # Only with a mode that skips the bounds check does NumPy write to `out` directly.
+        out = room.view(array.dtype).reshape(len(rows), *shape)
+        return torch.from_numpy(array.take(rows, axis=0, out=out, mode="wrap"))
+
+    def index(rows: Indices) -> torch.Tensor:
+        return torch.from_numpy(np.ascontiguousarray(array[rows]))
+
+    # `take` would first copy the whole of an array that is not contiguous and aligned.
+    direct = array.flags.c_contiguous and array.flags.aligned
+    return Column(take if direct else index, (array.dtype, shape), row_bytes, _is_mapped(source))
+
+
+def _tensor_column(tensor: torch.Tensor) -> Column:
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise NotArrays("a column is a sparse, nested or quantized tensor")
+    if not tensor.ndim or tensor.requires_grad:
+        raise NotArrays("a column is a scalar or requires gradients")
+    try:
+        return _array_column(tensor.numpy())
+    except (TypeError, RuntimeError):  # bfloat16, on a GPU, a conjugate view
+        return Column(
+            lambda rows: tensor[torch.tensor(rows)].contiguous(),
+            (tensor.dtype, tensor.shape[1:], tensor.device),
+            tensor[:1].nbytes,
+        )
+
+
+def _ragged_column(ragged: Ragged) -> Column:
+    values, starts, ends = np.asarray(ragged.values), ragged.offsets[:-1], ragged.offsets[1:]
+
+    def take(rows: Indices) -> Flat:
+        first = starts[rows]
+        lengths = ends[rows] - first
+        return Flat(values[spans(first, lengths)], lengths)
+
+    kind, row_bytes = (values.dtype, None, values.shape[1:]), values.nbytes / max(len(ragged), 1)
+    return Column(take, kind, row_bytes, _is_mapped(ragged.values), lambda: ragged.lengths)
+
+
+def _subset_column(column: Column, chosen: Indices) -> Column:
+    take, lengths = column.take, column.lengths
+    return Column(
+        lambda rows: take(chosen[rows]),
+        column.kind,
+        column.row_bytes,
+        column.on_disk,
+        (lambda: lengths()[chosen]) if lengths else None,
+    )
+
+
+def _concat_column(parts: list[Column], starts: Indices) -> Column:
+    if len({part.kind for part in parts}) > 1:
+        raise NotArrays("the concatenated datasets differ in dtype or shape")
+
+    def take(rows: Indices) -> Any:
+        rows = np.where(rows < 0, rows + starts[-1], rows)
+        if rows.min() < 0 or rows.max() >= starts[-1]:
+            raise IndexError
+        owners = np.searchsorted(starts, rows, side="right") - 1
+        pieces = [parts[n].take(rows[owners == n] - starts[n]) for n in sorted({*owners.tolist()})]
+        if len(pieces) == 1:
+            return pieces[0]
+        back = owners.argsort(kind="stable").argsort()  # each row's place among the pieces
+        if not isinstance(pieces[0], Flat):
+            return torch.cat(pieces).index_select(0, torch.as_tensor(back, device=pieces[0].device))
+        values, lengths = (np.concatenate(each) for each in zip(*pieces))
+        return Flat(values[spans((lengths.cumsum() - lengths)[back], lengths[back])], lengths[back])
+
+    measures = [part.lengths for part in parts if part.lengths]
+    return Column(
+        take,
+        parts[0].kind,
+        max(part.row_bytes for part in parts),
+        any(part.on_disk for part in parts),
+        (lambda: np.concatenate([measure() for measure in measures])) if measures else None,
+    )
+
+
+def _is_mapped(array: Any) -> bool:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return isinstance(array, mmap.mmap)

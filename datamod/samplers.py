@@ -1,0 +1,318 @@
+"""Samplers that work on index arrays, with torch's constructor arguments.
+
+In a loader with a `seed`, a sampler's epoch is a pure function of that seed and the epoch, so
+ranks agree on it and a resume can seek in it. Anywhere else, torch's loader included, it draws
+from its `generator` or the global one and gives the same indices as its torch namesake.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from datamod import orders
+from datamod.errors import ConfigError, is_integer, require_count, require_flag
+from datamod.orders import Floats, Indices, Order
+from datamod.plain import digest
+from datamod.seeding import derive, draw_seed
+
+__all__ = [
+    "BatchSampler",
+    "MixtureSampler",
+    "RandomSampler",
+    "SequentialSampler",
+    "SubsetRandomSampler",
+    "WeightedRandomSampler",
+]
+
+
+class ArraySampler(data.Sampler[int]):
+    """What the engine needs in order to plan an epoch with no Python work for each row."""
+
+    generator: torch.Generator | None = None
+
+    def __iter__(self) -> Iterator[int]:
+        for block in self._blocks():
+            yield from block.tolist()
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def _order(self, key: int) -> Order:
+        """The epoch that belongs to `key`."""
+        raise NotImplementedError
+
+    def _blocks(self) -> Iterator[Indices]:
+        """An epoch drawn from torch's generator, in the amounts and at the times torch draws."""
+        yield from self._order(draw_seed(self.generator)).blocks()
+
+    def _describe(self) -> str:
+        """Everything but the key that decides the order. Saved state holds this text."""
+        raise NotImplementedError
+
+
+class SequentialSampler(ArraySampler, data.SequentialSampler):
+    """Every row once, in order."""
+
+    def __init__(self, data_source: Sized) -> None:
+        self.data_source = data_source
+
+    def __len__(self) -> int:
+        return len(self.data_source)
+
+    def _order(self, key: int) -> Order:
+        return Order(len(self), lambda positions: positions)
+
+    def _blocks(self) -> Iterator[Indices]:
+        yield from self._order(0).blocks()
+
+    def _describe(self) -> str:
+        return f"sequential({len(self)})"
+
+
+class RandomSampler(ArraySampler, data.RandomSampler):
+    """Rows in a new shuffle each epoch, or drawn independently if `replacement` is set."""
+
+    def __init__(
+        self,
+        data_source: Sized,
+        replacement: bool = False,
+        num_samples: int | None = None,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        if not isinstance(replacement, bool):
+            raise TypeError(f"replacement={replacement!r} must be True or False.")
+        if num_samples is None and not len(data_source):
+            raise ConfigError("There is nothing to shuffle: the dataset is empty (num_samples=0).")
+        self.data_source, self.replacement, self.generator = data_source, replacement, generator
+        self._num_samples = num_samples
+        if num_samples is not None:
+            self._num_samples = require_count("num_samples", num_samples)
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+    def _order(self, key: int) -> Order:
+        count = len(self.data_source)
+        if not self.replacement:
+            return orders.cycled_permutations(count, len(self), key)
+        return Order(
+            len(self), lambda at: (orders.random_bits(key, at) % np.uint64(count)).view(np.int64)
+        )
+
+    def _blocks(self) -> Iterator[Indices]:
+        count, draws = len(self.data_source), len(self)
+        generator = self.generator or torch.Generator().manual_seed(draw_seed())
+        if self.replacement:
+            # Others may draw from a given generator meanwhile, so there torch's pace matters.
+            pace = 32 if self.generator else orders.BLOCK
+            for first in range(0, draws, pace):
+                size = (min(pace, draws - first),)
+                yield torch.randint(count, size, generator=generator, device="cpu").numpy()
+            return
+        for lap in range(draws // count + 1):
+            wanted = min(count, draws - lap * count)
+            if wanted or self.generator:  # torch spends one shuffle more, even if it uses none
+                shuffle = torch.randperm(count, generator=generator, device=generator.device)
+                yield from Order.of(shuffle[:wanted].cpu().numpy()).blocks()
+
+    def _describe(self) -> str:
+        return f"random({len(self)} of {len(self.data_source)}, replacement={self.replacement})"
+
+
+class SubsetRandomSampler(ArraySampler, data.SubsetRandomSampler):
+    """The given indices, in a new shuffle each epoch."""
+
+    def __init__(self, indices: Any, generator: torch.Generator | None = None) -> None:
+        self.indices, self.generator = indices, generator
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def _keys(self) -> Indices:
+        indices = self.indices
+        if isinstance(indices, np.ndarray | torch.Tensor) or all(map(is_integer, indices)):
+            keys = np.asarray(indices)
+            if keys.ndim == 1 and keys.dtype.kind in "iu":
+                return keys.astype(np.int64, copy=False)
+        return np.fromiter(indices, dtype=object, count=len(self))  # a dataset may take any key
+
+    def _order(self, key: int) -> Order:
+        keys, shuffle = self._keys(), orders.permutation(len(self), key)
+        return Order(len(self), lambda positions: keys[shuffle.at(positions)])
+
+    def _blocks(self) -> Iterator[Indices]:
+        shuffle = torch.randperm(len(self), generator=self.generator).cpu().numpy()
+        yield from Order.of(self._keys()[shuffle]).blocks()
+
+    def _describe(self) -> str:
+        return f"subset({len(self)}, indices {digest(self._keys())})"
+
+
+class WeightedRandomSampler(ArraySampler, data.WeightedRandomSampler):
+    """Row i is drawn in proportion to `weights[i]`. A zero weight is never drawn."""
+
+    def __init__(
+        self,
+        weights: Sequence[float] | np.ndarray | torch.Tensor,
+        num_samples: int,
+        replacement: bool = True,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        self.num_samples = require_count("num_samples", num_samples)
+        self.replacement = require_flag("replacement", replacement)
+        self.weights, self.generator = torch.from_numpy(_as_floats(weights)), generator
+        self._checked_weights()
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+    def _checked_weights(self) -> Floats:
+        # Checked again each epoch, because curricula change `weights` as they go.
+        weights = check_weights(self.weights)
+        if not self.replacement and len(self) > (drawable := np.count_nonzero(weights)):
+            raise ConfigError(
+                f"num_samples={len(self)} cannot be drawn with replacement=false: only {drawable} "
+                f"rows have a weight above zero.\nLower num_samples, or set replacement=true."
+            )
+        return weights
+
+    def _order(self, key: int) -> Order:
+        weights = self._checked_weights()
+        if self.replacement:
+            return orders.weighted_draws(weights, len(self), lambda at: orders.uniform(key, at))
+        return orders.weighted_race(weights, len(self), orders.exponential(key, len(weights)))
+
+    def _blocks(self) -> Iterator[Indices]:
+        weights = self._checked_weights()
+        noise = torch.empty(len(self) if self.replacement else len(weights), dtype=torch.float64)
+        if self.replacement:
+            chances = noise.uniform_(generator=self.generator).cpu().numpy()
+            yield from orders.weighted_draws(weights, len(self), chances.take).blocks()
+        else:
+            waits = noise.exponential_(generator=self.generator).cpu().numpy()
+            yield from orders.weighted_race(weights, len(self), waits).blocks()
+
+    def _describe(self) -> str:
+        # In float32, so that a last-bit difference between two machines' pow() is no mismatch.
+        weights = digest(_as_floats(self.weights).astype(np.float32))
+        return f"weighted({len(self)}, replacement={self.replacement}, weights {weights})"
+
+
+class MixtureSampler(ArraySampler):
+    """Mixes the datasets of a ConcatDataset, giving each its share of the epoch by weight.
+
+    `datasets` is the ConcatDataset, or the sizes of its parts. Within an epoch, a dataset gives
+    all of its rows before it gives one twice.
+    """
+
+    def __init__(
+        self,
+        datasets: data.ConcatDataset | Sequence[int],
+        weights: Sequence[float],
+        num_samples: int | None = None,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        if isinstance(datasets, data.ConcatDataset):
+            datasets = np.diff([0, *datasets.cumulative_sizes]).tolist()
+        self.sizes, self.weights = [int(size) for size in datasets], check_weights(weights)
+        if len(self.weights) != len(self.sizes):
+            raise ConfigError(
+                f"There are {len(self.weights)} weights for {len(self.sizes)} datasets.\n"
+                "Give one weight for each dataset."
+            )
+        for number, (size, weight) in enumerate(zip(self.sizes, self.weights)):
+            if weight and not size:
+                raise ConfigError(f"Dataset {number} has no rows to draw.\nSet its weight to 0.")
+        draws = sum(self.sizes) if num_samples is None else num_samples
+        self.num_samples, self.generator = require_count("num_samples", draws), generator
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+    def _order(self, key: int) -> Order:
+        # Rounding from a random offset gives even a tiny share its due over the epochs.
+        ends = np.cumsum(self.weights / self.weights.max())
+        offset = orders.uniform(derive(key, "rounding"), np.arange(1))
+        bounds = np.r_[0, np.floor(ends / ends[-1] * len(self) + offset)].astype(np.int64)
+        bounds = np.minimum(bounds, len(self))
+        starts, slots = np.cumsum([0, *self.sizes]), orders.permutation(len(self), key)
+        parts = [
+            orders.cycled_permutations(size, int(draws), derive(key, "part", number))
+            for number, (size, draws) in enumerate(zip(self.sizes, np.diff(bounds)))
+        ]
+
+        def at(positions: Indices) -> Indices:
+            slot, rows = slots.at(positions), np.empty_like(positions)
+            owners = np.searchsorted(bounds, slot, side="right") - 1
+            for owner in np.unique(owners):
+                chosen = owners == owner
+                rows[chosen] = starts[owner] + parts[owner].at(slot[chosen] - bounds[owner])
+            return rows
+
+        return Order(len(self), at)
+
+    def _describe(self) -> str:
+        return f"mixture({len(self)} of {self.sizes}, weights {self.weights.tolist()})"
+
+
+class BatchSampler(data.BatchSampler):
+    """Cuts any iterable of indices into lists of `batch_size`."""
+
+    def __init__(self, sampler: Iterable[Any], batch_size: int, drop_last: bool) -> None:
+        self.sampler = sampler
+        self.batch_size = require_count("batch_size", batch_size)
+        self.drop_last = require_flag("drop_last", drop_last)
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        draws = iter(self.sampler)
+        while batch := list(islice(draws, self.batch_size)):
+            if len(batch) == self.batch_size or not self.drop_last:
+                yield batch
+
+
+def _as_floats(weights: Any) -> Floats:
+    if isinstance(weights, torch.Tensor):
+        weights = weights.detach().to("cpu", torch.float64).numpy()
+    try:
+        return np.require(weights, np.float64, ["C", "W", "E"])
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"weights must be a flat list of numbers ({error}).") from None
+
+
+def check_weights(weights: Any, name: str = "weights") -> Floats:
+    values = _as_floats(weights)
+    if values.ndim != 1 or not len(values):
+        raise ConfigError(f"{name} must be a flat list of numbers, not of shape {values.shape}.")
+    smallest, largest = values.min(), values.max()
+    if not (smallest >= 0 and largest < np.inf):  # NaN fails both
+        bad = np.flatnonzero(~np.isfinite(values) | (values < 0))
+        raise ConfigError(
+            f"{name} must not be negative, NaN or infinite, but entry {bad[0]} is "
+            f"{values[bad[0]]} ({len(bad)} in all).\nUse 0 for rows that should never be drawn."
+        )
+    if not largest:
+        raise ConfigError(f"{name} are all zero, so nothing can be drawn.\nRaise at least one.")
+    return values
+
+
+def as_array_sampler(sampler: Any, seeded: bool = True) -> ArraySampler | None:
+    """`sampler` if it is ours, our twin if it is torch's, and None if its iteration is custom."""
+    kind = type(sampler)
+    if isinstance(sampler, ArraySampler):
+        return sampler if kind.__iter__ is ArraySampler.__iter__ else None
+    if kind is data.SequentialSampler:
+        return SequentialSampler(sampler.data_source)
+    if kind is data.RandomSampler:
+        return RandomSampler(
+            sampler.data_source, sampler.replacement, sampler._num_samples, sampler.generator
+        )
+    # Without a seed these two keep their quirks: tensor keys, and drawing zero weights.
+    if seeded and kind is data.SubsetRandomSampler:
+        return SubsetRandomSampler(sampler.indices)
+    if seeded and kind is data.WeightedRandomSampler:
+        return WeightedRandomSampler(sampler.weights, sampler.num_samples, sampler.replacement)
+    return None

@@ -1,0 +1,1 @@
+"""What `train.py` and `datamod train` run."""
