@@ -127,26 +127,27 @@ def weighted_draws(weights: Floats, draws: int, chances: Callable[[Indices], Flo
 
 def weighted_race(weights: Floats, draws: int, waits: Floats) -> Order:
     """Without replacement: rows in order of exponential wait / weight. Overwrites `waits`."""
-    largest = weights.max()
+    # Positive floats sort as their bits do, so each row rides in the last bits of its wait, and
+    # the order takes no memory of its own.
+    largest, tagged = weights.max(), waits.view(np.int64)
+    row_mask = (1 << len(waits).bit_length()) - 1
     with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
         for first in range(0, len(waits), BLOCK):
-            wait, weight = waits[first : first + BLOCK], weights[first : first + BLOCK]
+            wait, weight, tag = (each[first : first + BLOCK] for each in (waits, weights, tagged))
             wait /= weight / largest
             np.fmin(wait, np.finfo(np.float64).max, out=wait)  # the tiniest weight beats a zero
             wait[weight == 0] = np.inf
-
-    @cache
-    def fastest(count: int) -> Indices:
-        if count * 16 > len(waits):
-            return np.argsort(waits)
-        # A cut-off that lets a few more than `count` through, estimated from every 64th wait.
-        rank = min(count // 32 + 16, (len(waits) - 1) // 64)
-        rows = np.flatnonzero(waits <= np.partition(waits[::64], rank)[rank])
-        return rows[np.argsort(waits[rows])] if len(rows) >= count else np.argsort(waits)
+            tag &= ~row_mask
+            tag |= np.arange(first, first + len(tag))
+    # The first batches need not wait for the whole sort.
+    tagged.partition(min(BLOCK, len(tagged) - 1))
+    tagged[:BLOCK].sort()
+    sort_the_rest = cache(tagged[BLOCK:].sort)
 
     def at(positions: Indices) -> Indices:
-        # The first batches need not wait for the whole sort.
-        return fastest(min(BLOCK, draws) if positions.max(initial=0) < BLOCK else draws)[positions]
+        if positions.max(initial=0) >= BLOCK:
+            sort_the_rest()
+        return tagged[positions] & row_mask
 
     return Order(draws, at)
 

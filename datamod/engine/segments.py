@@ -45,6 +45,7 @@ def receive_segment(connection: Any, size: int) -> mmap.mmap:
 
 
 def _anonymous_file(size: int) -> Any:
+    file: Any
     try:
         file = open(os.memfd_create("datamod"), "r+b", buffering=0)  # noqa: SIM115
     except (AttributeError, OSError):
