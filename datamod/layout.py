@@ -16,7 +16,7 @@ from torch.utils import data
 from datamod.collate.leaves import reserve
 from datamod.collate.structure import Path
 from datamod.orders import Indices
-from datamod.ragged import Flat, Ragged, spans
+from datamod.ragged import Flat, Ragged, prefer_numpy, spans
 from datamod.sources import ArrayDataset, ShardedStream, Transformed
 
 _NUMBERS = frozenset(map(np.dtype, "?bhilqBHIefdFD"))  # whose scalars torch's collate can stack
@@ -152,14 +152,13 @@ def _tensor_column(tensor: torch.Tensor) -> Column:
         raise NotArrays("a column is a sparse, nested or quantized tensor")
     if not tensor.ndim or tensor.requires_grad:
         raise NotArrays("a column is a scalar or requires gradients")
-    try:
-        return _array_column(tensor.numpy())
-    except (TypeError, RuntimeError):  # bfloat16, on a GPU, a conjugate view
-        return Column(
-            lambda rows: tensor[torch.tensor(rows)].contiguous(),
-            (tensor.dtype, tensor.shape[1:], tensor.device),
-            tensor[:1].nbytes,
-        )
+    if isinstance(array := prefer_numpy(tensor), np.ndarray):
+        return _array_column(array)
+    return Column(  # bfloat16, on a GPU, or a conjugate view
+        lambda rows: tensor[torch.tensor(rows)].contiguous(),
+        (tensor.dtype, tensor.shape[1:], tensor.device),
+        tensor[:1].nbytes,
+    )
 
 
 def _ragged_column(ragged: Ragged) -> Column:
@@ -199,7 +198,7 @@ def _concat_column(parts: list[Column], starts: Indices) -> Column:
             return pieces[0]
         back = owners.argsort(kind="stable").argsort()  # each row's place among the pieces
         if not isinstance(pieces[0], Flat):
-            return torch.cat(pieces).index_select(0, torch.as_tensor(back, device=pieces[0].device))
+            return torch.as_tensor(prefer_numpy(torch.cat(pieces))[back])
         values, lengths = (np.concatenate(each) for each in zip(*pieces))
         return Flat(values[spans((lengths.cumsum() - lengths)[back], lengths[back])], lengths[back])
 

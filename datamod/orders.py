@@ -133,7 +133,8 @@ def weighted_race(weights: Floats, draws: int, waits: Floats) -> Order:
     row_mask = (1 << len(waits).bit_length()) - 1
     with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
         for first in range(0, len(waits), BLOCK):
-            wait, weight, tag = (each[first : first + BLOCK] for each in (waits, weights, tagged))
+            span = slice(first, first + BLOCK)
+            wait, weight, tag = waits[span], weights[span], tagged[span]
             wait /= weight / largest
             np.fmin(wait, np.finfo(np.float64).max, out=wait)  # the tiniest weight beats a zero
             wait[weight == 0] = np.inf

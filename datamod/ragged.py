@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -36,6 +37,14 @@ def flatten(rows: Sequence[Any]) -> Flat:
     if all(issubclass(kind, np.ndarray) for kind in kinds):
         return Flat(np.concatenate(filled), lengths)
     return Flat(torch.cat([torch.as_tensor(row) for row in filled]), lengths)
+
+
+def prefer_numpy(values: Any) -> Any:
+    """NumPy indexes small arrays faster than torch, and knows uint16, the usual type of tokens."""
+    if type(values) is torch.Tensor and values.is_cpu and not values.requires_grad:
+        with suppress(TypeError, RuntimeError):
+            return values.numpy()
+    return values
 
 
 def spans(starts: Indices, lengths: Indices) -> Indices:

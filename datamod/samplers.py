@@ -188,8 +188,9 @@ class WeightedRandomSampler(ArraySampler, data.WeightedRandomSampler):
 
     def _blocks(self) -> Iterator[Indices]:
         weights = self._checked_weights()
-        noise = torch.empty(len(self) if self.replacement else len(weights), dtype=torch.float64)
-        if self.replacement:
+        races = not self.replacement or len(self) == 1  # torch makes a single draw that way too
+        noise = torch.empty(len(weights) if races else len(self), dtype=torch.float64)
+        if not races:
             chances = noise.uniform_(generator=self.generator).cpu().numpy()
             yield from orders.weighted_draws(weights, len(self), chances.take).blocks()
         else:

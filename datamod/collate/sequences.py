@@ -11,7 +11,7 @@ from datamod.collate.stacking import Collate, Field
 from datamod.collate.structure import Path, blame, dotted, name, require_fields, selection
 from datamod.errors import ConfigError, require_count
 from datamod.orders import Indices
-from datamod.ragged import Flat, flatten, spans
+from datamod.ragged import Flat, flatten, prefer_numpy, spans
 
 Fields = Sequence[str | int] | str | int | None
 
@@ -85,6 +85,7 @@ class SequenceCollate(Collate):
         return [others[path] for path, _ in fields]
 
     def _truncate(self, flat: Flat) -> Flat:
+        flat = Flat(prefer_numpy(flat.values), flat.lengths)
         if self.max_length is None or flat.lengths.max() <= self.max_length:
             return flat
         kept = np.minimum(flat.lengths, self.max_length)

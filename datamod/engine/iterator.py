@@ -124,6 +124,8 @@ class Batches:
             if plan is not None and plan.batch_size is None and not waits:
                 iter(plan.source)  # torch opens it once more before it starts workers
             self._base_seed = draw_seed(settings.generator)
+            if self._pipe_seed is not None and settings.workers:
+                draw_seed(settings.generator)  # and draws a second shared seed, which it never uses
         if not waits:
             self._begin()
 

@@ -1,0 +1,232 @@
+"""Datasets and checks that several test modules use. Spawned workers import them from here."""
+
+import dataclasses
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from collections import namedtuple
+from collections.abc import Mapping
+from pathlib import Path
+
+import lightning
+import numpy as np
+import psutil
+import torch
+from torch.utils import data
+
+ROOT = Path(__file__).resolve().parents[1]
+Pair = namedtuple("Pair", "x y")
+
+
+@dataclasses.dataclass
+class Record:
+    x: object
+    y: object = None
+
+
+class Apply(data.Dataset):
+    """Sample i is function(i)."""
+
+    def __init__(self, rows, function=int):
+        self.rows, self.function = rows, function
+
+    def __len__(self):
+        return self.rows
+
+    def __getitem__(self, index):
+        if not 0 <= index < self.rows:
+            raise IndexError(index)
+        return self.function(index)
+
+
+def noisy(index):
+    """The index, and a draw from each global generator."""
+    return np.array([index, random.random(), np.random.rand(), torch.rand(1).item()])
+
+
+class Stream(data.IterableDataset):
+    """Shards itself between workers, unless told not to."""
+
+    def __init__(self, rows, function=int, shards=True):
+        self.rows, self.function, self.shards = rows, function, shards
+
+    def __iter__(self):
+        info = data.get_worker_info() if self.shards else None
+        first, step = (info.id, info.num_workers) if info else (0, 1)
+        return map(self.function, range(first, self.rows, step))
+
+
+class SizedStream(Stream):
+    def __len__(self):
+        return self.rows
+
+
+class StatefulStream(Stream):
+    """Carries on from its position, and rewinds when it has run out."""
+
+    position = reads = 0
+
+    def __iter__(self):
+        info = data.get_worker_info()
+        mine = range(info.id, self.rows, info.num_workers) if info else range(self.rows)
+        while self.position < len(mine):
+            self.position += 1
+            self.reads += 1
+            yield self.function(mine[self.position - 1])
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+class StatefulSampler(data.Sampler):
+    """Its order follows a lap count of its own, so only its state can bring it back."""
+
+    def __init__(self, rows):
+        self.rows, self.lap, self.position = len(rows), 0, 0
+
+    def __len__(self):
+        return self.rows
+
+    def __iter__(self):
+        order = np.random.default_rng(self.lap).permutation(self.rows).tolist()
+        while self.position < self.rows:
+            self.position += 1
+            yield order[self.position - 1]
+        self.lap, self.position = self.lap + 1, 0
+
+    def state_dict(self):
+        return {"place": np.array([self.lap, self.position])}
+
+    def load_state_dict(self, state):
+        self.lap, self.position = state["place"].tolist()
+
+
+class GlobalShuffle(data.Sampler):
+    """A user's sampler that draws from a global generator."""
+
+    def __init__(self, rows):
+        self.rows = len(rows)
+
+    def __len__(self):
+        return self.rows
+
+    def __iter__(self):
+        return iter(np.random.permutation(self.rows).tolist())
+
+
+class Recorder(lightning.LightningModule):
+    """Learns from batches of `noisy` rows, and notes what it is given."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(3, dtype=torch.float64))
+        self.trained, self.validated, self.validations = [], [], 0
+
+    def training_step(self, batch, index):
+        self.trained.append(batch.tolist())
+        return ((batch[:, 1:] @ self.weight - batch[:, 0]) ** 2).mean()
+
+    def validation_step(self, batch, index):
+        self.validated += batch[:, 0].long().tolist()
+        self.log("val", batch[:, 0].mean(), sync_dist=True, batch_size=len(batch))
+
+    def on_validation_end(self):
+        self.validations += 1
+
+    def predict_step(self, batch, index):
+        return batch[:, 0].long()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01, momentum=0.5)
+
+
+def trainer(**arguments):
+    quiet = {
+        "accelerator": "cpu",
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "num_sanity_val_steps": 0,
+    }
+    return lightning.Trainer(**quiet | arguments)
+
+
+def flat(batches):
+    return [item for batch in batches for item in batch.tolist()]
+
+
+def lists(batches):
+    return [batch.tolist() for batch in batches]
+
+
+def assert_same(ours, theirs):
+    """Equal in containers, dtypes, shapes and values."""
+    assert type(ours) is type(theirs)
+    if isinstance(ours, torch.Tensor):
+        assert ours.requires_grad == theirs.requires_grad
+        if ours.is_nested:
+            assert_same(ours.unbind(), theirs.unbind())
+        else:
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+    elif isinstance(ours, np.ndarray):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+    elif isinstance(ours, Mapping):
+        assert_same(list(ours.items()), list(theirs.items()))
+    elif isinstance(ours, list | tuple):
+        assert len(ours) == len(theirs)
+        for one, other in zip(ours, theirs):
+            assert_same(one, other)
+    elif dataclasses.is_dataclass(ours):
+        assert_same(vars(ours), vars(theirs))
+    else:
+        assert ours == theirs
+
+
+def text_of(error):
+    return "\n".join([str(error), *getattr(error, "__notes__", [])])
+
+
+def workers_alive():
+    """Child processes, less multiprocessing's own helpers, which stay for the whole run."""
+    helpers = ("resource_tracker", "forkserver", "loky")
+    children = [c for c in psutil.Process().children() if c.status() != psutil.STATUS_ZOMBIE]
+    return {c.pid for c in children if not any(h in " ".join(c.cmdline()) for h in helpers)}
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    assert condition()
+
+
+def kill_once(marker):
+    if not marker.exists():
+        marker.touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def environment(**extra):
+    return os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"} | extra
+
+
+def run(*arguments, status=0, env=None):
+    """Run Python in the current folder, and return its stdout and stderr together."""
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=env or environment(),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=280,
+    )
+    assert done.returncode == status, done.stdout
+    return done.stdout

@@ -1,0 +1,179 @@
+"""A run that resumes from any checkpoint sees the data, and ends with the weights, of one that never stopped."""
+
+import warnings
+from pathlib import Path
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from datamod import DataLoader, DataModule
+from datamod.errors import DataWarning, StateError
+from tests.support import (
+    Apply,
+    GlobalShuffle,
+    Recorder,
+    SizedStream,
+    StatefulSampler,
+    StatefulStream,
+    Stream,
+    noisy,
+    trainer,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::datamod.errors.DataWarning")
+
+
+class SaveEverywhere(lightning.Callback):
+    def __init__(self):
+        self.saved = []
+
+    def save(self, trainer, module):
+        trainer.save_checkpoint(path := Path(f"{len(self.saved)}.ckpt"))
+        self.saved.append((path, len(module.trained)))
+
+    def on_train_batch_end(self, trainer, module, *_):
+        # Lightning does not save gradients, so only a step's end can be resumed exactly.
+        if not trainer.fit_loop._should_accumulate():
+            self.save(trainer, module)
+
+    on_train_epoch_end = on_validation_end = save
+
+
+class Peek(lightning.Callback):
+    """Reads the training loader whenever it can, as logging callbacks do."""
+
+    def on_fit_start(self, trainer, module):
+        assert trainer.estimated_stepping_batches
+        next(iter(trainer.datamodule.train_dataloader()))
+
+    def peek(self, trainer, *_):
+        next(iter(trainer.train_dataloader))
+
+    on_train_start = on_train_epoch_start = on_train_batch_end = peek
+
+
+def module(**arguments):
+    return lambda **more: DataModule(
+        Apply(14, noisy), **{"split": {"val": 3}, "batch_size": 3} | arguments | more
+    )
+
+
+def stream(kind):
+    return lambda **more: DataModule(
+        {"train": kind(11, noisy), "val": kind(3, noisy)}, batch_size=3
+    )
+
+
+def standalone(**arguments):
+    return lambda **more: DataLoader(Apply(11, noisy), 3, seed=0, **arguments, **more)
+
+
+EPOCHS, STEPS = {"max_epochs": 3}, {"max_steps": 10}
+RUNS = {
+    "max_epochs": (module(), EPOCHS),
+    "max_steps": (module(sampler={"replacement": True, "name": "random"}), STEPS),
+    "accumulation": (module(), EPOCHS | {"accumulate_grad_batches": 3}),
+    "limit": (module(), EPOCHS | {"limit_train_batches": 2}),
+    "limit, max_steps": (module(), {"max_steps": 5, "limit_train_batches": 0.5}),
+    "mid-epoch validation": (
+        module(),
+        EPOCHS | {"val_check_interval": 2, "num_sanity_val_steps": 1},
+    ),
+    "no validation": (module(split={"val": 0}, drop_last=True), STEPS),
+    "reloading": (module(), EPOCHS | {"reload_dataloaders_every_n_epochs": 1}),
+    "reloading, max_steps": (module(), STEPS | {"reload_dataloaders_every_n_epochs": 1}),
+    "peeking": (module(), EPOCHS | {"callbacks": [Peek()]}),
+    "peeking, max_steps": (module(), STEPS | {"callbacks": [Peek()]}),
+    "batch sampler": (
+        module(batch_size=None, batch_sampler={"name": "token_budget", "max_tokens": 12}),
+        EPOCHS,
+    ),
+    "own sampler": (module(sampler=GlobalShuffle), EPOCHS),
+    "stateful sampler": (module(sampler=StatefulSampler), EPOCHS),
+    "stateful sampler, max_steps": (module(sampler=StatefulSampler), STEPS),
+    "stateful sampler, limit": (
+        module(sampler=StatefulSampler, batch_size=2),
+        {"max_epochs": 2, "limit_train_batches": 3},
+    ),
+    "stream": (stream(Stream), EPOCHS),
+    "stream, max_steps": (stream(Stream), STEPS),
+    "stream, limit": (stream(Stream), EPOCHS | {"limit_train_batches": 2}),
+    "sized stream": (stream(SizedStream), EPOCHS),
+    "stateful stream": (stream(StatefulStream), EPOCHS),
+    "loader alone": (standalone(shuffle=True), EPOCHS),
+    "loader alone, max_steps": (standalone(shuffle=True), STEPS),
+    "loader alone, limit": (standalone(shuffle=True), {"max_steps": 5, "limit_train_batches": 2}),
+    "stream loader alone": (lambda **_: DataLoader(Stream(11, noisy), 3, seed=0), EPOCHS),
+}
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_resume_from_every_checkpoint(name):
+    make, arguments = RUNS[name]
+    unbroken, saver = Recorder(), SaveEverywhere()
+    trainer(**arguments | {"callbacks": [*arguments.get("callbacks", []), saver]}).fit(
+        unbroken, make()
+    )
+    assert len({str(batch) for batch in unbroken.trained}) == len(unbroken.trained)
+    for number, (path, done) in enumerate(saver.saved):
+        if done < len(unbroken.trained):
+            resumed = Recorder()
+            trainer(**arguments).fit(
+                resumed, make(num_workers=2 * (number == 1)), ckpt_path=path, weights_only=True
+            )
+            assert resumed.trained == unbroken.trained[done:], (
+                f"checkpoint {number}, after {done} batches"
+            )
+            assert torch.equal(resumed.weight, unbroken.weight)
+
+
+def test_peeking_does_not_change_a_run():
+    plain, peeked = Recorder(), Recorder()
+    trainer(**EPOCHS).fit(plain, module()())
+    trainer(**EPOCHS, callbacks=[Peek()]).fit(peeked, module()())
+    assert peeked.trained == plain.trained
+
+
+@pytest.mark.parametrize("make", [module(), standalone(shuffle=True)])
+@pytest.mark.parametrize("goal", [{"max_steps": 12}, EPOCHS])
+@pytest.mark.parametrize("stop", [2, 4, 5])
+@pytest.mark.parametrize("saved", ["by the callback", "after fit"])
+def test_a_stopped_run_resumes_exactly_or_says_that_it_cannot(make, goal, stop, saved, tmp_path):
+    unbroken, resumed = Recorder(), Recorder()
+    trainer(**goal).fit(unbroken, make())
+    checkpoints = ModelCheckpoint(tmp_path, "stop", save_on_train_epoch_end=True)
+    (first := trainer(max_steps=stop, callbacks=[checkpoints], enable_checkpointing=True)).fit(
+        Recorder(), make()
+    )
+    if saved == "after fit":
+        first.save_checkpoint("stop.ckpt")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer(**goal).fit(resumed, make(), ckpt_path="stop.ckpt", weights_only=True)
+    if any(each.category is DataWarning for each in caught):
+        assert stop % 4 and "max_steps" not in goal
+        assert resumed.trained == unbroken.trained[-(-stop // 4) * 4 :]
+    else:
+        assert resumed.trained == unbroken.trained[stop:]
+
+
+@pytest.mark.parametrize(
+    "change", [{"split": {"val": 3, "seed": 1}}, {"sampler": "sequential"}, {"batch_size": 2}]
+)
+def test_a_checkpoint_of_other_data_is_refused(change):
+    (first := trainer(max_epochs=1)).fit(Recorder(), module()())
+    first.save_checkpoint("end.ckpt")
+    with pytest.raises(StateError, match=next(iter(change))[:5]):
+        trainer(max_epochs=2).fit(Recorder(), module(**change)(), ckpt_path="end.ckpt")
+
+
+def test_validating_a_checkpoint_on_another_split_warns():
+    (first := trainer(max_epochs=1)).fit(Recorder(), module()())
+    first.save_checkpoint("end.ckpt")
+    trainer().validate(Recorder(), module(batch_size=9)(), ckpt_path="end.ckpt", verbose=False)
+    with pytest.warns(DataWarning, match="another split"):
+        trainer().validate(
+            Recorder(), module(split={"val": 5})(), ckpt_path="end.ckpt", verbose=False
+        )
