@@ -15,12 +15,13 @@ from datamod.config.info import Info, describe_data
 from datamod.config.rules import check_data_config
 from datamod.config.settings import to_plain
 from datamod.datasets.row_files import save_split
+from datamod.engine.cursor import Cursor
 from datamod.engine.loader import DataLoader
 from datamod.engine.state import require_version
 from datamod.errors import ConfigError, DataWarning, require_count, suggest
+from datamod.exact_means import use_exact_means
 from datamod.orders import Indices
 from datamod.splits import PARTS
-from datamod.trainer_cursor import TrainerCursor
 
 STATE_VERSION = 1
 
@@ -68,7 +69,7 @@ class DataModule(lightning.LightningDataModule):
                 setattr(self._settings.dataset, key, to_plain(value))
         self._built: Factory | None = None
         self._info: Info | None = None
-        self._cursor = TrainerCursor()
+        self._cursor = Cursor()  # outlives the training loaders, which Lightning may ask for anew
         self._loaders: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
 
     @classmethod
@@ -160,7 +161,7 @@ class DataModule(lightning.LightningDataModule):
         loader, saved = self._loader("train"), state_dict.get("train", {})
         task = self.trainer.state.fn if self.trainer else None
         if task in (None, TrainerFn.FITTING) or self.trainer.state.stopped:  # type: ignore[union-attr]
-            loader.load_state_dict(saved)
+            self._cursor.load(loader._parse(saved), for_fit=True)
             return
         # Evaluating a model on other data is fine, but not on other rows of the same data.
         then, now = saved["fingerprint"], loader.state_dict()["fingerprint"]
@@ -185,7 +186,8 @@ class DataModule(lightning.LightningDataModule):
         ranks = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
         loader = self._factory.loader(split, *ranks)
         if split == "train":
-            self._cursor.follow(trainer)
             loader._use_cursor(self._cursor)
+        elif trainer and trainer.world_size > 1:
+            use_exact_means(trainer.strategy)
         self._loaders.add(loader)
         return loader

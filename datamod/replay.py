@@ -5,7 +5,7 @@ import zlib
 from array import array
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -50,7 +50,7 @@ class Replay:
         else:
             # torch opens a sampler at the first batch, or at once if it does no batching itself.
             lazily = plan.batch_size or plan.seed is not None or self.saved
-            draws = chain.from_iterable([plan.source]) if lazily else iter(plan.source)
+            draws = chain.from_iterable([plan.source]) if lazily else opened(plan.source)
             self.pulls = iter(lambda: list(islice(draws, plan.width)), [])
 
     def groups(self) -> Iterator[Group]:
@@ -121,6 +121,11 @@ class Replay:
                 f"{problem}\nMake its order follow set_epoch, or give it state_dict and "
                 "load_state_dict."
             )
+
+
+def opened(iterable: Any) -> Iterator[Any]:
+    """Its iterator, hidden from further iter() calls, at which some start over."""
+    return map(next, repeat(iter(iterable)))
 
 
 @contextmanager

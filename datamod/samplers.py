@@ -6,7 +6,7 @@ from its `generator` or the global one and gives the same indices as its torch n
 """
 
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -269,7 +269,7 @@ class BatchSampler(data.BatchSampler):
         self.drop_last = require_flag("drop_last", drop_last)
 
     def __iter__(self) -> Iterator[list[Any]]:
-        draws = iter(self.sampler)
+        draws = chain(self.sampler)  # hides it from islice's iter(), at which some start over
         while batch := list(islice(draws, self.batch_size)):
             if len(batch) == self.batch_size or not self.drop_last:
                 yield batch

@@ -1,4 +1,4 @@
-"""A run that resumes from any checkpoint sees the data, and ends with the weights, of one that never stopped."""
+"""A resumed run sees the data, and ends with the weights, of one that never stopped."""
 
 import warnings
 from pathlib import Path
@@ -45,8 +45,9 @@ class Peek(lightning.Callback):
     """Reads the training loader whenever it can, as logging callbacks do."""
 
     def on_fit_start(self, trainer, module):
-        assert trainer.estimated_stepping_batches
-        next(iter(trainer.datamodule.train_dataloader()))
+        if trainer.datamodule is not None:
+            assert trainer.estimated_stepping_batches
+            next(iter(trainer.datamodule.train_dataloader()))
 
     def peek(self, trainer, *_):
         next(iter(trainer.train_dataloader))
@@ -105,21 +106,29 @@ RUNS = {
     "loader alone": (standalone(shuffle=True), EPOCHS),
     "loader alone, max_steps": (standalone(shuffle=True), STEPS),
     "loader alone, limit": (standalone(shuffle=True), {"max_steps": 5, "limit_train_batches": 2}),
+    "loader alone, peeking": (standalone(shuffle=True), STEPS | {"callbacks": [Peek()]}),
+    "stream, peeking": (stream(Stream), STEPS | {"callbacks": [Peek()]}),
+    "stream, reloading": (stream(Stream), EPOCHS | {"reload_dataloaders_every_n_epochs": 1}),
     "stream loader alone": (lambda **_: DataLoader(Stream(11, noisy), 3, seed=0), EPOCHS),
 }
 
 
+class NoValidation(Recorder):
+    validation_step = lightning.LightningModule.validation_step
+
+
+@pytest.mark.parametrize("model", [Recorder, NoValidation])
 @pytest.mark.parametrize("name", RUNS)
-def test_resume_from_every_checkpoint(name):
+def test_resume_from_every_checkpoint(name, model):
     make, arguments = RUNS[name]
-    unbroken, saver = Recorder(), SaveEverywhere()
+    unbroken, saver = model(), SaveEverywhere()
     trainer(**arguments | {"callbacks": [*arguments.get("callbacks", []), saver]}).fit(
         unbroken, make()
     )
     assert len({str(batch) for batch in unbroken.trained}) == len(unbroken.trained)
     for number, (path, done) in enumerate(saver.saved):
         if done < len(unbroken.trained):
-            resumed = Recorder()
+            resumed = model()
             trainer(**arguments).fit(
                 resumed, make(num_workers=2 * (number == 1)), ckpt_path=path, weights_only=True
             )

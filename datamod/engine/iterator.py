@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from torch.utils.data import IterDataPipe
 
-from datamod.engine import datapipes
+from datamod.engine import datapipes, host
 from datamod.engine.cursor import Cursor, Progress
 from datamod.engine.delivery import pin
 from datamod.engine.executors import Inline, Pool
-from datamod.engine.host import fit_loop
 from datamod.engine.job import Job, Nothing, Report, Setup
 from datamod.engine.processes import ProcessWorker
 from datamod.engine.skipping import Skips
@@ -141,8 +140,13 @@ class Batches:
         self._knows_epoch = settings.job.seed is not None or memory.cursor.was_asked
         if settings.evaluates and not memory.cursor.was_asked and memory.cursor.loaded is None:
             memory.cursor.set_epoch(0)
-        progress, left, self._may_move_on = memory.cursor.begin()
-        if left is not None:
+        if (opening := memory.cursor.begin()) is None:
+            self._progress, self._finished = Progress(Mark(0)), True
+            return
+        progress, left, restored, self._may_move_on = opening
+        # A sampler runs ahead of an epoch that is left early, by as much as is prefetched.
+        rewinds = plan is not None and settings.job.seed is not None and left and not left.over
+        if left is not None and (restored or rewinds):
             self._settle(left)
         self._open(progress)
 
@@ -173,7 +177,7 @@ class Batches:
             tasks, first_worker = repeat((None, start)), self._tracker.turn
             length = length_of(job.dataset) if workers > 1 else None
             memory.traps.begin_epoch(workers, length)
-        elif job.skips and ((plan.training and plan.has_peers) or fit_loop() is not None):
+        elif job.skips and ((plan.training and plan.has_peers) or host.caller().fetches):
             tasks, spares = plan.with_spares(start)
             setup = setup._replace(spares=spares)
         else:

@@ -21,6 +21,7 @@ from datamod.engine.skipping import Skips
 from datamod.engine.traps import Traps
 from datamod.engine.watch import EpochRelay
 from datamod.errors import ConfigError, DataWarning
+from datamod.marks import Mark
 from datamod.plan import Plan, count_steps
 
 T_co = TypeVar("T_co", covariant=True)
@@ -152,18 +153,11 @@ class DataLoader(data.DataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last delivered batch, as plain data that is equal on all ranks."""
-        mark = self._memory.cursor.mark(sized=state.length_of(self) is not None)
-        return state.dump(mark, *self._identity())
+        return state.dump(self._memory.cursor.mark(), *self._identity())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next pass continue from there. State of a different loader is refused."""
-        mark = state.parse(state_dict, *self._identity())
-        plan = self._plan()
-        if plan is not None and plan.seeks and mark.position:
-            # On another world size, the rows that are left make another number of steps.
-            left = 0 if mark.over else plan.steps_in(len(plan.source) - mark.position)
-            mark = mark._replace(step=len(plan) - left, over=not left)
-        self._memory.cursor.load(mark)
+        self._memory.cursor.load(self._parse(state_dict))
 
     def close(self) -> None:
         """End all workers now. The loader stays usable, and starts new ones when needed."""
@@ -190,6 +184,15 @@ class DataLoader(data.DataLoader[T_co]):
             rule = "equal steps on all ranks" if job.training else "no row repeated"
             lines.append(f"ranks:   rank {job.rank} of {job.world_size}, {rule}")
         return "\n".join(lines)
+
+    def _parse(self, state_dict: dict[str, Any]) -> Mark:
+        mark = state.parse(state_dict, *self._identity())
+        plan = self._plan()
+        if plan is not None and plan.seeks and mark.position:
+            # On another world size, the rows that are left make another number of steps.
+            left = 0 if mark.over else plan.steps_in(len(plan.source) - mark.position)
+            mark = mark._replace(step=len(plan) - left, over=not left)
+        return mark
 
     def _check_weights(self, plan: Plan) -> None:
         if fault := weights_fault(plan.samplers[-1], state.length_of(self.dataset)):

@@ -13,6 +13,7 @@ from datamod.engine.fetch import Fetcher
 from datamod.engine.job import Fetched, Job, Lane, Nothing, Report, Setup
 from datamod.marks import Mark, process_rank
 from datamod.plan import even_out
+from datamod.replay import opened
 
 log = logging.getLogger("datamod")
 
@@ -35,7 +36,7 @@ class StreamFetcher(Fetcher):
         if self.target.own is not None:
             dataset.load_state_dict(plain.decode(self.target.own))
         with self.randomness(self.worker):
-            self.samples: Iterator[Any] = iter(dataset)
+            self.samples: Iterator[Any] = opened(dataset)
 
     def fetch(self, indices: Any, position: int) -> Fetched:
         while self.lane.batches < self.target.batches and not self.lane.ended:

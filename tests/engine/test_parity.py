@@ -115,6 +115,22 @@ def test_streams(rows, size, drop_last, workers, persistent):
     assert len(sized[0]) == len(sized[1])
 
 
+class OwnIterator(data.IterableDataset):
+    def __iter__(self):
+        self.left = [3, 1, 2]
+        return self
+
+    def __next__(self):
+        if not self.left:
+            raise StopIteration
+        return self.left.pop()
+
+
+def test_iterables_that_are_their_own_iterator():
+    both(lambda kind: kind(OwnIterator(), 2), stop=5)
+    both(lambda kind: kind(range(4), None, sampler=OwnIterator()), stop=5)
+
+
 def test_a_stream_without_a_length_gives_a_loader_without_one():
     with pytest.raises(TypeError):
         len(DataLoader(Stream(3)))

@@ -1,0 +1,171 @@
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from datamod.config import schema
+from tests.support import ROOT, environment, run
+
+TRAIN = ROOT / "train.py"
+
+
+def metrics(folder):
+    return json.loads(Path(folder, "metrics.json").read_text())
+
+
+@pytest.mark.parametrize("overrides", [[], ["sampler=weighted", "loader.batch_size=64"]])
+def test_the_main_job(overrides):
+    output = run(TRAIN, *overrides)
+    (folder,) = Path("outputs").glob("*/*")
+    assert metrics(folder)["val/acc"] >= 0.95 and metrics(folder)["val/balanced_acc"] >= 0.95
+    assert 0 < metrics(folder)["val/loss"] < 0.3
+    assert "gather" in output and "val/acc" in output and "Warning" not in output
+    config = yaml.safe_load((folder / "config.yaml").read_text())
+    assert config["sampler"]["name"] == ("weighted" if overrides else "auto")
+    assert "val/acc" in (folder / "train.log").read_text()
+    assert all(
+        (folder / name).exists()
+        for name in ("split.npz", "checkpoints/last.ckpt", "logs/metrics.csv")
+    )
+
+
+def test_a_sweep():
+    run(
+        TRAIN,
+        "-m",
+        "sampler=random,weighted",
+        "loader.batch_size=32,64",
+        "trainer.max_epochs=1",
+        "hydra.sweep.dir=s",
+    )
+    assert len({metrics(f"s/{job}")["val/loss"] for job in range(4)}) == 4
+
+
+def test_help_lists_the_groups():
+    output = run(TRAIN, "--help")
+    assert all(
+        f"{group}: {', '.join(sorted(options))}" in output
+        for group, options in schema.GROUPS.items()
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (
+            "sampler=weighted loader.shuffle=true loader.batchsize=1 loader.num_workers=many",
+            "3 faults",
+        ),
+        ("-m sampler=auto,weighted loader.shuffle=true", "sampler=weighted decides the order"),
+        ("loader.batch_size=32,64", "--multirun"),
+        ("split.val=5000", "training split empty"),
+    ],
+)
+def test_faults_end_with_a_message_and_no_traceback(arguments, words):
+    output = run(TRAIN, *arguments.split(), status=2)
+    assert words in output and "Traceback" not in output
+    assert not Path("multirun").exists()
+
+
+MINE = """
+import lightning, numpy as np, torch
+from datamod.datasets.digits import load_digits
+
+class Noisy:
+    def __init__(self):
+        self.digits = load_digits()
+    def __len__(self):
+        return 300
+    def __getitem__(self, index):
+        image, label = self.digits[index]
+        return image + np.random.rand(8, 8).astype("f") + torch.rand(1).item(), label
+
+class KillAt(lightning.Callback):
+    def __init__(self, step):
+        self.step = step
+    def on_before_backward(self, trainer, *_):
+        if trainer.global_step == self.step:
+            import os, signal
+            os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_a_killed_run_resumes_to_identical_weights_with_another_worker_count():
+    Path("mine.py").write_text(MINE)
+    job = [
+        TRAIN,
+        "dataset=custom",
+        "dataset.source._target_=mine.Noisy",
+        "sampler=weighted",
+        "trainer.max_epochs=3",
+        "checkpoint_every=3",
+    ]
+    run(*job, "hydra.run.dir=whole")
+    run(
+        *job,
+        "hydra.run.dir=killed",
+        "loader.num_workers=2",
+        "trainer.callbacks=[{_target_:mine.KillAt,step:14}]",
+        status=-9,
+    )
+    assert torch.load("killed/checkpoints/last.ckpt", weights_only=True)["global_step"] == 12
+    run(
+        *job,
+        "hydra.run.dir=resumed",
+        "loader.num_workers=1",
+        "ckpt_path=killed/checkpoints/last.ckpt",
+    )
+    whole, resumed = (
+        torch.load(f"{name}/checkpoints/last.ckpt", weights_only=True)
+        for name in ("whole", "resumed")
+    )
+    assert whole["global_step"] == resumed["global_step"] == 24
+    torch.testing.assert_close(resumed["state_dict"], whole["state_dict"], rtol=0, atol=0)
+
+
+def test_two_devices_need_no_other_flag_and_give_the_same_metrics():
+    untrained = [
+        "lr=0",
+        "trainer.max_epochs=1",
+        "split.test=101",
+        "sampler=weighted",
+        "trainer.accelerator=cpu",
+    ]
+    run(TRAIN, *untrained, "hydra.run.dir=one")
+    run("-m", "datamod", "train", *untrained, "hydra.run.dir=two", "trainer.devices=2")
+    one, two = (
+        {k: v for k, v in metrics(name).items() if k != "train/loss"} for name in ("one", "two")
+    )
+    assert two == pytest.approx(one, rel=1e-5) and len(one) == 6
+
+
+@pytest.mark.parametrize("how", ["wheel", "git"])
+def test_the_installed_package_works_from_any_folder(how, tmp_path):
+    source = tmp_path / "source"
+    for name in ("datamod", "conf"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    if how == "wheel":
+        run("-m", "build", "--no-isolation", "--outdir", "dist", source)
+        (requirement,) = Path("dist").glob("*.whl")
+    else:
+        git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+        for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "test"]):
+            subprocess.run([*git, *step], check=True)
+        requirement = f"git+{source.as_uri()}"
+    run(
+        "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", "site", requirement
+    )
+    shutil.rmtree(source)
+    env = environment(PYTHONPATH=str(tmp_path / "site"))
+    assert Path("site/datamod/py.typed").exists()
+    where = run("-c", "from datamod.config.composition import conf_dir; print(conf_dir())", env=env)
+    assert Path(where.strip()) == tmp_path / "site/datamod/conf"
+    command = ["site/bin/datamod"] if how == "wheel" else ["-m", "datamod"]
+    run(*command, "train", "sampler=weighted", "trainer.max_epochs=2", "hydra.run.dir=run", env=env)
+    assert metrics("run")["val/acc"] > 0.8

@@ -1,0 +1,320 @@
+import copy
+import json
+import pickle
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from torch.utils import data
+
+from datamod import DataModule, collate
+from datamod.errors import ConfigError, DataWarning
+from datamod.sources import ArrayDataset, Ragged
+from tests.support import Apply, GlobalShuffle, Record, Stream, flat, lists, noisy
+
+LABELS = (np.arange(100) % 10 == 0).astype(np.int64)  # 90 and 10
+SKEWED = ArrayDataset(np.arange(100), LABELS)
+
+
+def rows(loader):
+    return [row for batch in loader for row in batch[0].tolist()]
+
+
+def test_the_splits_share_one_dataset_and_cover_it():
+    module = DataModule(SKEWED, split={"val": 0.2, "test": 10}, batch_size=7, drop_last=True)
+    train, val, test = (module.indices(part).tolist() for part in ("train", "val", "test"))
+    assert sorted(train + val + test) == list(range(100))
+    assert module.info.sizes == {"train": 70, "val": 20, "test": 10}
+    assert sorted(rows(module.train_dataloader())) == train
+    assert (rows(module.val_dataloader()), rows(module.test_dataloader())) == (val, test)
+    assert rows(module.predict_dataloader()) == list(range(100))
+    for loader in (module.train_dataloader(), module.val_dataloader()):
+        assert loader.dataset.dataset is SKEWED and "gather" in loader.explain()
+
+
+def test_the_defaults():
+    module = DataModule()
+    assert (module.info.input_shape, module.info.num_classes, module.info.label) == (
+        (1, 8, 8),
+        10,
+        "1",
+    )
+    assert next(iter(module.train_dataloader()))[0].shape == (32, 1, 8, 8)
+    with pytest.raises(ConfigError, match=r"split\.test"):
+        module.test_dataloader()
+    with pytest.raises(ConfigError, match="Did you mean val"):
+        module.indices("valid")
+    assert DataModule(split={"val": 0}).val_dataloader() == []
+
+
+def test_shuffle_and_batching_can_be_turned_off():
+    module = DataModule(SKEWED, shuffle=False, batch_size="none")
+    assert [int(row) for row, _ in module.train_dataloader()] == module.indices("train").tolist()
+
+
+def test_a_plain_loop_gets_new_epochs_and_can_resume():
+    first, second = DataModule(SKEWED), DataModule(SKEWED)
+    assert rows(first.train_dataloader()) != rows(first.train_dataloader())
+    next(batches := iter(first.train_dataloader()))
+    second.load_state_dict(json.loads(json.dumps(first.state_dict())))
+    assert rows(second.train_dataloader()) == rows(batches)
+    assert rows(second.train_dataloader()) == rows(first.train_dataloader())
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))]
+)
+def test_it_can_be_copied(clone):
+    module = DataModule(SKEWED, sampler="weighted", num_workers=1)
+    list(module.train_dataloader())
+    assert rows(clone(module).train_dataloader()) == rows(module.train_dataloader())
+
+
+class EveryRowTwice(data.Sampler):
+    def __len__(self):
+        return 200
+
+    def __iter__(self):
+        return iter(np.random.permutation(200) // 2)
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        {"sampler": "weighted"},
+        {"sampler": {"name": "random", "replacement": True}},
+        {"sampler": {"share": 0.5}},
+        {"sampler": GlobalShuffle},
+        {"sampler": lambda train: range(len(train))},
+        {"sampler": EveryRowTwice()},
+        {"sampler": data.RandomSampler(SKEWED)},
+        {"sampler": data.SequentialSampler(SKEWED)},
+        {"sampler": data.WeightedRandomSampler([1] * 100, 100)},
+        {"sampler": data.WeightedRandomSampler([1] * 100, 100, replacement=False)},
+        {"batch_sampler": {"name": "fixed", "sampler": "weighted"}},
+        {"batch_sampler": {"name": "per_class", "classes": 2, "rows": 2}},
+        {"batch_sampler": data.BatchSampler(EveryRowTwice(), 8, False)},
+        {"batch_sampler": [list(range(n, n + 2)) for n in range(0, 100, 2)]},
+    ],
+)
+def test_case_3_any_sampler_draws_training_rows_only_and_keeps_its_length(order):
+    module = DataModule(SKEWED, **order)
+    loader, seen = module.train_dataloader(), set()
+    for _ in range(15):
+        batches = list(loader)
+        assert len(batches) == len(loader)
+        seen |= set(rows(batches))
+    assert seen <= set(module.indices("train")) and len(seen) >= 40
+
+
+def minority_share(dataset=SKEWED, label=None, **keys):
+    module = DataModule(
+        dataset,
+        label=label,
+        sampler={"name": "weighted", "num_samples": 10_000, **keys},
+        batch_size=1000,
+    )
+    return LABELS[list(module.indices("train")[list(module.train_dataloader().sampler)])].mean()
+
+
+@pytest.mark.parametrize(
+    ("keys", "share"),
+    [
+        ({}, 0.5),
+        ({"power": 0.5}, 0.25),
+        ({"power": 0}, 0.1),
+        ({"weights": [1, 27]}, 0.75),
+        ({"weights": {1: 9}}, 0.5),
+        ({"weights": 1 + 8 * LABELS}, 0.5),
+        ({"weights": torch.tensor(LABELS), "power": 0}, 1),
+        ({"weights": 1}, 1),
+        ({"by": LABELS}, 0.5),
+    ],
+)
+def test_case_2_weighted_balances_classes_or_follows_its_weights(keys, share):
+    assert minority_share(**keys) == pytest.approx(share, abs=0.02)
+
+
+def test_weights_come_from_the_training_rows_only():
+    labels = np.array([0, 0, 0, 1] + [1] * 50)
+    module = DataModule(
+        ArrayDataset(labels, labels),
+        split={"name": "given", "val": range(4, 54)},
+        sampler="weighted",
+    )
+    assert module.train_dataloader().sampler.weights.tolist() == pytest.approx([1 / 3] * 3 + [1])
+
+
+@pytest.mark.parametrize(
+    ("sample", "label"),
+    [
+        (lambda n: (noisy(n), int(LABELS[n])), None),
+        (lambda n: [noisy(n), torch.tensor([LABELS[n]]), "more"], None),
+        (lambda n: {"x": n, "label": ["cat", "dog"][LABELS[n]]}, None),
+        (lambda n: Record(n, float(LABELS[n])), None),
+        (lambda n: {"x": n, "meta": {"rare": bool(LABELS[n])}}, "meta.rare"),
+    ],
+)
+def test_labels_are_found_in_any_sample(sample, label):
+    assert minority_share(Apply(100, sample), label) == pytest.approx(0.5, abs=0.02)
+
+
+def test_offered_labels_spare_the_decoding_and_a_scan_happens_once():
+    reads = Counter()
+    dataset = Apply(100, lambda n: reads.update([n]) or (n, int(LABELS[n])))
+    DataModule(dataset, sampler="weighted").setup()
+    assert reads == Counter([0, *range(100)])
+    reads.clear()
+    dataset.targets, dataset.classes = LABELS.tolist(), ["common", "rare"]
+    assert minority_share(dataset, weights={"rare": 9}) == pytest.approx(0.5, abs=0.02)
+    module = DataModule(data.Subset(dataset, range(50)), sampler="weighted")
+    module.setup()
+    assert not reads and module.info.classes == ["common", "rare"]
+    dataset.targets = (1 - LABELS).tolist()
+    with pytest.warns(DataWarning, match="dataset.label=1"):
+        assert DataModule(dataset).info
+
+
+def test_a_scan_names_a_bad_sample_or_skips_it():
+    dataset = Apply(100, lambda n: (1 / (n - 73), n % 2))
+    with pytest.raises(ZeroDivisionError, match="sample 73 of Apply"):
+        DataModule(dataset).setup()
+    assert DataModule(dataset, on_error="skip", num_workers=2).info.num_classes == 2
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes"),
+    [
+        ([1, 3] * 20, [0, 1, 2, 3]),
+        ([-1, 1] * 20, [-1, 1]),
+        (["b", "a"] * 20, ["a", "b"]),
+        (np.linspace(0, 1, 40), None),
+        (range(40), None),
+    ],
+)
+def test_which_labels_are_classes(labels, classes):
+    dataset = ArrayDataset(np.ones((40, 3)), labels)
+    assert DataModule(dataset).info.classes == classes
+    if classes is None:
+        with pytest.raises(ConfigError, match="needs class labels"):
+            DataModule(dataset, sampler="weighted").setup()
+
+
+def test_case_5_a_subset_sets_the_epochs_length():
+    loader = DataModule(
+        SKEWED, split={"val": 0}, sampler={"indices": range(20)}, batch_size=10
+    ).train_dataloader()
+    assert (len(loader), len(loader.sampler), sorted(rows(loader))) == (2, 20, list(range(20)))
+    share = DataModule(SKEWED, sampler={"share": 0.25}).train_dataloader()
+    assert sorted(first := rows(share)) == sorted(rows(share)) and len(set(first)) == 20
+
+
+def test_a_subsets_held_out_rows_are_left_out_with_a_warning():
+    module = DataModule(
+        SKEWED, split={"name": "given", "val": [1, 2]}, sampler={"indices": [0, 1, 2, 50]}
+    )
+    with pytest.warns(DataWarning, match="2 of the 4 rows"):
+        assert sorted(rows(module.train_dataloader())) == [0, 50]
+
+
+def test_a_mixture_of_datasets_by_share():
+    both = data.ConcatDataset([np.zeros(900, int), np.ones(100, int)])
+    module = DataModule(both, sampler={"shares": [1, 3]})
+    assert Counter(flat(module.train_dataloader())) == {0: 200, 1: 600}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_case_14_each_split_has_its_own_transform(workers):
+    transform = {"train": lambda tag: tag + "A", "eval": lambda tag: tag + "B", "field": 1}
+    module = DataModule(
+        Apply(10, lambda n: (n, "")), transform=transform, batch_size=1, num_workers=workers
+    )
+    pairs = list(zip(module.train_dataloader(), module.val_dataloader()))
+    assert [(train[1], val[1]) for train, val in pairs] == [(("A",), ("B",))] * 2
+
+
+def test_validation_repeats_exactly_and_is_not_augmented():
+    module = DataModule(Apply(20, noisy), transform={"train": np.negative})
+    loader = module.val_dataloader()
+    assert lists(loader) == lists(loader) == lists(module.val_dataloader())
+    assert min(map(min, flat(loader))) >= 0 >= max(map(max, flat(module.train_dataloader())))
+
+
+def test_datasets_get_python_ints():
+    module = DataModule(Apply(5, lambda n: type(n).__name__))
+    assert {name for batch in module.train_dataloader() for name in batch} == {"int"}
+
+
+TEXTS = ArrayDataset(
+    ids=Ragged([[7] * (1 + n % 20) for n in range(200)]),
+    extra=np.ones((200, 3)),
+    label=np.arange(200) % 2,
+)
+
+
+def test_auto_pads_ragged_columns_on_the_fast_path():
+    module = DataModule(TEXTS, shuffle=False, batch_size=4, split={"val": 0})
+    batch = next(iter(loader := module.train_dataloader()))
+    assert (batch["ids"].shape, batch["extra"].shape) == ((4, 4), (4, 3))
+    assert "gather" in loader.explain() and module.info.shapes == {
+        "ids": (None,),
+        "extra": (3,),
+        "label": (),
+    }
+
+
+@pytest.mark.parametrize(
+    "dataset", [TEXTS, Apply(200, lambda n: {"ids": [7] * (1 + n % 20), "label": n % 2})]
+)
+def test_the_token_budget_covers_the_collates_rounding_and_validation(dataset):
+    batching = {"name": "token_budget", "max_tokens": 50, "sampler": "weighted"}
+    module = DataModule(dataset, batch_sampler=batching, collate={"name": "pad", "multiple_of": 8})
+    validation = list(module.val_dataloader())
+    assert all(batch["ids"].numel() <= 50 for batch in [*module.train_dataloader(), *validation])
+    assert (
+        flat(batch["ids"].count_nonzero(1) for batch in validation)
+        == (1 + module.indices("val") % 20).tolist()
+    )
+
+
+def test_a_sample_over_the_budget_is_named_or_truncated():
+    with pytest.raises(ConfigError, match=r"(?s)Row \d*[13579]9 is 20 long.*truncate=true"):
+        DataModule(TEXTS, batch_sampler={"max_tokens": 19}).setup()
+    module = DataModule(TEXTS, batch_sampler={"max_tokens": 9, "truncate": True})
+    assert max(batch["ids"].numel() for batch in module.train_dataloader()) == 9
+
+
+def test_a_collate_may_be_an_object():
+    for given in ({"collate": collate.AsList()}, {"collate_fn": collate.AsList()}):
+        assert type(next(iter(DataModule(SKEWED, **given).val_dataloader()))[0]) is list
+
+
+def test_a_datasets_own_parts_are_kept():
+    module = DataModule({"train": np.arange(50), "test": np.arange(100, 105)})
+    assert module.info.sizes == {"train": 40, "val": 10, "test": 5}
+    assert (
+        flat(module.test_dataloader()) == list(range(100, 105))
+        and max(flat(module.val_dataloader())) < 50
+    )
+    with pytest.raises(ConfigError, match="its own test part"):
+        DataModule({"train": range(50), "test": range(5)}, split={"test": 0.1}).setup()
+
+
+def test_streams():
+    module = DataModule(
+        {"train": Stream(6), "val": Stream(3)},
+        transform={"train": lambda n: -n},
+        num_workers=2,
+        batch_size=2,
+    )
+    assert sorted(flat(module.train_dataloader())) == list(range(-5, 1))
+    assert sorted(flat(module.val_dataloader())) == [0, 1, 2]
+    assert module.info.sizes == {"train": None, "val": None, "test": 0}
+    with pytest.raises(ConfigError, match=r"dataset\.shard"):
+        DataModule(Stream(6), rank=0, world_size=2).train_dataloader()
+    for shard, expected in ((True, [1, 3, 5]), (False, list(range(6)))):
+        assert (
+            flat(DataModule(Stream(6), rank=1, world_size=2, shard=shard).train_dataloader())
+            == expected
+        )

@@ -1,0 +1,96 @@
+from pathlib import Path
+
+import lightning
+import numpy as np
+import pytest
+import torch
+
+import datamod
+from datamod.errors import ConfigError
+from datamod.sources import ArrayDataset, Ragged
+from datamod.training.run import fit
+from datamod.training.task import ClassCounts
+
+HERE = "tests.training.test_run"
+X = np.random.default_rng(0).normal(size=(400, 2))
+
+
+def train(*overrides):
+    quick = ["trainer.max_epochs=4", "trainer.enable_progress_bar=false", "trainer.accelerator=cpu"]
+    return fit(datamod.compose([*quick, *overrides]), Path("run"))
+
+
+def custom(function):
+    return "dataset=custom", f"dataset.source._target_={HERE}.{function}"
+
+
+def named_classes():
+    return ArrayDataset(label=np.where(X[:, 0] > 0, "right", "left"), point=X)
+
+
+def quantities():
+    return ArrayDataset(X, X.sum(axis=1))
+
+
+def sequences():
+    return ArrayDataset(Ragged([[1], [1, 2]] * 9), [0, 1] * 9)
+
+
+class Net(torch.nn.Sequential):
+    def __init__(self, num_classes, width):
+        super().__init__(torch.nn.Flatten(), torch.nn.Linear(width, num_classes))
+
+
+class Own(lightning.LightningModule):
+    def __init__(self, info):
+        super().__init__()
+        self.weight, self.classes = torch.nn.Parameter(torch.ones(1)), info.num_classes
+
+    def training_step(self, batch, index):
+        self.log("classes", float(self.classes))
+        return self.weight.sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+
+def test_a_users_network_is_sized_from_the_data():
+    assert train(f"model._target_={HERE}.Net", "model.width=64", "lr=0.02")["val/acc"] > 0.85
+
+
+@pytest.mark.filterwarnings("ignore:You passed in a `val_dataloader`")
+def test_a_users_lightning_module_runs_as_it_is():
+    assert train(f"model._target_={HERE}.Own", "trainer.max_epochs=1") == {"classes": 10}
+
+
+def test_text_labels_and_regression():
+    assert train(*custom("named_classes"))["val/acc"] > 0.9
+    assert train(*custom("quantities"), "hydra.run.dir=other")["val/rmse"] < 0.3
+
+
+def test_metrics_are_those_of_the_final_weights():
+    one_epoch, into_the_next = (
+        train(f"trainer.max_steps={steps}")["val/loss"] for steps in (45, 60)
+    )
+    assert into_the_next < one_epoch
+
+
+def test_balanced_accuracy_is_the_mean_recall_of_the_classes_present():
+    counts = ClassCounts(3)
+    counts.update(torch.tensor([0, 0, 2, 0, 1]), torch.tensor([0, 0, 0, 0, 1]))
+    assert counts.compute() == {"acc": pytest.approx(0.8), "balanced_acc": pytest.approx(0.875)}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (custom("sequences"), "needs in_features"),
+        ([f"model._target_={HERE}.Net"], "'width'"),
+        (["model._target_=builtins.dict"], "nn.Module"),
+        (["ckpt_path=absent.ckpt"], "not a file"),
+        (["trainer.precision=7"], "Lightning refuses"),
+    ],
+)
+def test_faults(overrides, message):
+    with pytest.raises(ConfigError, match=message):
+        train(*overrides)
