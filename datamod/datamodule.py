@@ -13,7 +13,7 @@ from datamod.config import schema
 from datamod.config.factory import Factory, batch_size_of
 from datamod.config.info import Info, describe_data
 from datamod.config.rules import check_data_config
-from datamod.config.settings import to_plain
+from datamod.config.settings import data_groups, to_plain
 from datamod.datasets.row_files import save_split
 from datamod.engine.cursor import Cursor
 from datamod.engine.loader import DataLoader
@@ -75,12 +75,9 @@ class DataModule(lightning.LightningDataModule):
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
         """From a config with the root key `seed` and our groups, as `datamod.compose` gives."""
-        groups = [*schema.DATA_GROUPS, "seed"]
-        ours: dict[str, Any] = {
-            key: to_plain(config[key]) if key in groups else None for key in config
-        }
-        check_data_config(ours)
-        return cls(**{key: ours[key] for key in groups if key in ours})
+        ours = data_groups(config)
+        check_data_config(dict.fromkeys(config) | ours)
+        return cls(**ours)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_loaders": None}

@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from datamod.config import schema
 from datamod.config.rules import check_run_config
-from datamod.config.settings import defaults_of, to_plain, unknown_option
+from datamod.config.settings import defaults_of, keys_of, to_plain, unknown_option
 from datamod.errors import ConfigError, Faults
 
 _ABSENT = object()
@@ -47,10 +47,9 @@ def compose(overrides: Iterable[str] = ()) -> DictConfig:
     given = [overrides] if isinstance(overrides, str) else list(overrides)
     accepted = composer.accept(given, faults)
     config = composer.compose(accepted)
-    # The schema decides on keys that Hydra alone would have refused, unless the user forced them.
-    if faults or any(
-        new.startswith("+") > old.startswith("+") for old, new in zip(given, accepted)
-    ):
+    # The schema decides on keys that Hydra alone would have refused, and on added root keys.
+    forced = any(new.startswith("+") > old.startswith("+") for old, new in zip(given, accepted))
+    if faults or forced or set(config) - {*schema.GROUPS, *keys_of(schema.Root)}:
         check_run_config(to_plain(config), faults)
     return config
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, Node, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from datamod.config import schema
@@ -49,6 +49,19 @@ def to_plain(value: Any) -> Any:
     if type(value) is dict and len(value) < 1000:
         return {key: to_plain(item) for key, item in value.items()}
     return value
+
+
+def data_groups(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The seed and our groups as plain values. Other keys are not resolved: they may be unset."""
+    ours = [key for key in (*schema.DATA_GROUPS, "seed") if key in config]
+    if not isinstance(config, DictConfig):
+        return {key: to_plain(config[key]) for key in ours}
+    view = OmegaConf.masked_copy(config, ours)
+    for key in ours:  # interpolations may point at the keys that were masked
+        node = view._get_node(key)
+        assert isinstance(node, Node)
+        node._set_parent(config)
+    return dict(to_plain(view))
 
 
 def read_settings(given: Mapping[str, Any], faults: Faults) -> Settings:

@@ -58,7 +58,13 @@ def build(key: str, value: Any, **arguments: Any) -> Any:
     if not is_spec(value):
         return value
     try:
-        make = instantiate({**value, "_partial_": True}, _convert_="all")
+        # Hydra would look a bare callable up again by its name, which a lambda does not have.
+        is_bare = len(value) == 1 and callable(value["_target_"])
+        make = (
+            value["_target_"]
+            if is_bare
+            else instantiate({**value, "_partial_": True}, _convert_="all")
+        )
     except InstantiationException as error:
         raise ConfigError(f"Cannot build {key}: {error}") from error
     if value.get("_partial_"):

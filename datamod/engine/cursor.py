@@ -23,6 +23,7 @@ class Opening(NamedTuple):
     left: Mark | None = None  # where the epoch before this one stopped
     restored: bool = False  # `left` or the start comes from saved state
     may_move_on: bool = True  # to the next epoch, if the restored one has nothing left
+    is_a_look: bool = False  # a callback's, beside the pass that Lightning trains on
 
 
 class Fit(NamedTuple):
@@ -82,7 +83,7 @@ class Cursor:
         if caller.fetches:
             return self._begin_training(caller)
         if caller.in_trainer and (self._fit or (self.loaded and self._awaits_fit)):
-            return Opening(Progress(Mark(self.upcoming())))  # a callback's look uses nothing up
+            return Opening(Progress(Mark(self.upcoming())), is_a_look=True)
         self._fit = None
         return self._open(self.upcoming())
 

@@ -45,10 +45,11 @@ class Inline:
         elif not self._drawn:
             return None
         indices, mark = self._drawn.popleft()
-        return mark, self._fetcher.fetch(indices, mark.position)
-
-    def close(self) -> None:
-        pass
+        fetched = self._fetcher.fetch(indices, mark.position)
+        if fetched[0] is Nothing.ENDED:
+            self._tasks = iter(())
+            self._drawn.clear()
+        return mark, fetched
 
 
 class Pool:

@@ -11,12 +11,14 @@ from torch.utils import data
 
 from datamod.engine import state
 from datamod.engine.arguments import AssertedError, check_arguments, needs_workers, weights_fault
+from datamod.engine.crew import Crew
 from datamod.engine.cursor import Cursor
 from datamod.engine.delivery import can_pin
 from datamod.engine.handles import SamplerHandle, ShardHandle
-from datamod.engine.iterator import Batches, Memory, Settings
+from datamod.engine.iterator import Batches
 from datamod.engine.job import Job
 from datamod.engine.route import Route, choose_route
+from datamod.engine.settings import Memory, Settings
 from datamod.engine.skipping import Skips
 from datamod.engine.traps import Traps
 from datamod.engine.watch import EpochRelay
@@ -95,7 +97,7 @@ class DataLoader(data.DataLoader[T_co]):
         self.backend, self.on_error, self.training = backend, on_error, training
         self.rank, self.world_size = rank, world_size
         self._is_stream = isinstance(dataset, data.IterableDataset)
-        self._live: weakref.WeakSet[Batches] = weakref.WeakSet()
+        self._crews: weakref.WeakSet[Crew] = weakref.WeakSet()
         self._seeded_plan: Plan | None = None
         plan = self._plan()
         if plan is not None:
@@ -110,13 +112,13 @@ class DataLoader(data.DataLoader[T_co]):
         if self.timeout and not self.num_workers:
             raise AssertedError(needs_workers("timeout", self.timeout))
         settings = self._settings()
-        # As in torch, persistent workers belong to one iterator, which each iter() restarts.
-        batches: Any = self._iterator
-        if batches is not None and not batches.is_closed and settings.persistent:
-            batches.restart(settings)
-            return batches
-        batches = Batches(settings)
-        self._live.add(batches)
+        latest: Any = self._iterator
+        crew = Crew() if latest is None or latest.crew.is_closed else latest.crew
+        self._crews.add(crew)
+        if latest is not None and crew is latest.crew and self.seed is None:
+            latest.restart(settings)  # torch has one iterator for its persistent workers
+            return latest
+        batches: Any = Batches(settings, crew)
         self._iterator = batches if settings.persistent else None
         return batches
 
@@ -130,10 +132,10 @@ class DataLoader(data.DataLoader[T_co]):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_iterator": None, "_live": None}
+        return {**self.__dict__, "_iterator": None, "_crews": None}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        self.__dict__.update(attributes, _live=weakref.WeakSet())
+        self.__dict__.update(attributes, _crews=weakref.WeakSet())
 
     @property
     def skipped(self) -> int:
@@ -161,8 +163,8 @@ class DataLoader(data.DataLoader[T_co]):
 
     def close(self) -> None:
         """End all workers now. The loader stays usable, and starts new ones when needed."""
-        for batches in list(self._live):
-            batches.close()
+        for crew in list(self._crews):
+            crew.close()
         self._iterator = None
 
     def explain(self) -> str:

@@ -96,10 +96,7 @@ class StreamTracker:
         self.mark, self.lanes, self.turn = start, [Lane()] * max(workers, 1), 0
         self.to_discard = 0
         if start.step and start.detail["rank"] == self.rank:
-            self.lanes, self.turn = (
-                [Lane(*lane) for lane in start.detail["lanes"]],
-                start.detail["turn"],
-            )
+            self.lanes, self.turn = self.lanes_at(start), start.detail["turn"]
         elif start.step:
             # Lightning hands rank 0's state to every rank; only its count of batches fits this one.
             self.mark, self.to_discard = Mark(start.epoch), start.step
@@ -111,6 +108,10 @@ class StreamTracker:
                 replayed,
                 type(job.dataset).__name__,
             )
+
+    @staticmethod
+    def lanes_at(mark: Mark) -> list[Lane]:
+        return [Lane(*lane) for lane in mark.detail["lanes"]]
 
     def advance(self, report: Report, delivered: bool) -> Mark:
         assert report.lane is not None

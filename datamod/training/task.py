@@ -5,12 +5,12 @@ from typing import Any
 
 import lightning
 import torch
-import torchmetrics
 from torch import nn
 
 from datamod.config.info import Info
 from datamod.config.targets import build, open_parameters
 from datamod.errors import ConfigError
+from datamod.training.scores import Scores
 
 
 class Supervised(lightning.LightningModule):
@@ -29,9 +29,7 @@ class Supervised(lightning.LightningModule):
         self._codes = (
             None if labels == list(range(len(labels))) else {v: n for n, v in enumerate(labels)}
         )
-        # Sums over rows, joined once at the end: the same result on any number of ranks.
-        self.mean_loss = torchmetrics.MeanMetric(nan_strategy="disable")
-        self.counts = ClassCounts(len(labels))
+        self.scores = Scores(len(labels))
 
     def forward(self, inputs: Any) -> Any:
         return self.network(inputs)
@@ -42,10 +40,7 @@ class Supervised(lightning.LightningModule):
         return loss
 
     def validation_step(self, batch: Any, batch_index: int) -> None:
-        loss, outputs, targets = self._score(batch)
-        self.mean_loss.update(loss, len(targets))
-        if self.info.classes:
-            self.counts.update(outputs.argmax(dim=1), targets)
+        self.scores.update(*self._score(batch))
 
     test_step = validation_step
 
@@ -71,11 +66,7 @@ class Supervised(lightning.LightningModule):
         return nn.functional.cross_entropy(outputs, targets), outputs, targets
 
     def _report(self, split: str) -> None:
-        loss = self.mean_loss.compute()
-        metrics = {"loss": loss} | (
-            self.counts.compute() if self.info.classes else {"rmse": loss.sqrt()}
-        )
-        for name, value in metrics.items():
+        for name, value in self.scores.compute().items():
             # Equal on all ranks already; "max" says so to Lightning without rounding it.
             self.log(
                 f"{split}/{name}",
@@ -84,28 +75,7 @@ class Supervised(lightning.LightningModule):
                 sync_dist=True,
                 reduce_fx="max",
             )
-        self.mean_loss.reset()
-        self.counts.reset()
-
-
-class ClassCounts(torchmetrics.Metric):
-    """Accuracy, and the mean recall over the classes that occur among the targets."""
-
-    rows: torch.Tensor
-    hits: torch.Tensor
-
-    def __init__(self, classes: int) -> None:
-        super().__init__()
-        for name in ("rows", "hits"):
-            self.add_state(name, torch.zeros(classes, dtype=torch.long), dist_reduce_fx="sum")
-
-    def update(self, predictions: torch.Tensor, targets: torch.Tensor) -> None:
-        self.rows += targets.bincount(minlength=len(self.rows))
-        self.hits += targets[predictions == targets].bincount(minlength=len(self.rows))
-
-    def compute(self) -> dict[str, torch.Tensor]:
-        recalls = (self.hits / self.rows)[self.rows > 0]
-        return {"acc": self.hits.sum() / self.rows.sum(), "balanced_acc": recalls.mean()}
+        self.scores.reset()
 
 
 def _field(batch: Any, name: str | None) -> Any:

@@ -185,15 +185,20 @@ def test_case_37_worker_settings_are_harmless_without_workers():
     assert inline == workers and len(inline) == 7
 
 
+def two_parts():
+    return Apply(2) + Apply(3)
+
+
 NEEDS = {
     "dataset=custom": "dataset.source._target_=datamod.datasets.digits.load_digits",
     "split=group": "split.by=1",
     "split=time": "split.by=1",
     "split=given": "split.val=[1,2]",
     "sampler=subset": "sampler.share=0.5",
-    "sampler=mixture": "dataset=custom dataset.source={_target_:torch.utils.data.ConcatDataset,datasets:[[1,2],[3,4,5]]}",
+    "sampler=mixture": "dataset=custom dataset.source._target_=tests.config.test_rules.two_parts",
     "sampler=custom": "sampler.source._target_=tests.support.GlobalShuffle",
-    "batch_sampler=custom": "batch_sampler.source={_target_:torch.utils.data.BatchSampler,batch_size:4,drop_last:false}",
+    "batch_sampler=custom": "batch_sampler.source._target_=torch.utils.data.BatchSampler "
+    "batch_sampler.source.batch_size=4 batch_sampler.source.drop_last=false",
     "collate=custom": "collate.source._target_=torch.utils.data.default_collate",
 }
 FILES = sorted(f"{path.parent.name}={path.stem}" for path in conf_dir().glob("*/*.yaml"))
@@ -242,7 +247,10 @@ def test_users_classes_get_plain_containers_and_may_share_the_config():
             "split.val=0",
         ]
     )
-    config = OmegaConf.create({**config, "wandb": "???"})
+    config = OmegaConf.create(
+        {**config, "wandb": "???", "run": {"number": 5}, "seed": "${run.number}"}
+    )
+    assert DataModule.from_config(config).train_dataloader().seed == 5
     sample = DataModule.from_config(config).train_dataloader().dataset[0]
     assert type(sample) is dict and type(sample["a"]) is list
 

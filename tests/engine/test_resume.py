@@ -119,6 +119,17 @@ def test_cases_22_and_23_resume_from_every_step_with_another_worker_count(order)
     resumes_everywhere(make(2), make(0))
 
 
+@pytest.mark.parametrize("dataset", [Apply(8, noisy), Stream(8, noisy)])
+def test_seeded_iterators_share_persistent_workers_and_keep_their_own_places(dataset):
+    shared, separate = (
+        DataLoader(dataset, 2, num_workers=2, persistent_workers=keep, seed=0)
+        for keep in (True, False)
+    )
+    assert [lists(pair) for pair in zip(shared, shared)] == [
+        lists(pair) for pair in zip(separate, separate)
+    ]
+
+
 def test_resume_into_persistent_workers():
     def make(**arguments):
         return lambda: DataLoader(Apply(8, noisy), 3, True, seed=1, **arguments)

@@ -9,7 +9,7 @@ import datamod
 from datamod.errors import ConfigError
 from datamod.sources import ArrayDataset, Ragged
 from datamod.training.run import fit
-from datamod.training.task import ClassCounts
+from datamod.training.scores import Scores
 
 HERE = "tests.training.test_run"
 X = np.random.default_rng(0).normal(size=(400, 2))
@@ -75,10 +75,12 @@ def test_metrics_are_those_of_the_final_weights():
     assert into_the_next < one_epoch
 
 
-def test_balanced_accuracy_is_the_mean_recall_of_the_classes_present():
-    counts = ClassCounts(3)
-    counts.update(torch.tensor([0, 0, 2, 0, 1]), torch.tensor([0, 0, 0, 0, 1]))
-    assert counts.compute() == {"acc": pytest.approx(0.8), "balanced_acc": pytest.approx(0.875)}
+def test_scores_weigh_rows_equally_and_average_the_recall_of_the_classes_present():
+    scores = Scores(3)
+    scores.update(torch.tensor(1.0), torch.eye(3)[[0, 0, 2, 0]], torch.tensor([0, 0, 0, 0]))
+    scores.update(torch.tensor(6.0), torch.eye(3)[[1]], torch.tensor([1]))
+    found = {name: float(value) for name, value in scores.compute().items()}
+    assert found == pytest.approx({"loss": 2, "acc": 0.8, "balanced_acc": 0.875})
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,46 @@
+"""What a loader hands to its iterators."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from datamod.engine.cursor import Cursor
+from datamod.engine.job import Job
+from datamod.engine.skipping import Skips
+from datamod.engine.traps import Traps
+from datamod.engine.watch import EpochRelay
+from datamod.plan import Plan
+
+
+@dataclass
+class Memory:
+    """What a loader keeps between passes."""
+
+    cursor: Cursor
+    relay: EpochRelay
+    skips: Skips
+    traps: Traps
+    sampler_epochs: list[Any]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A loader's attributes at `iter()`. Not the loader itself, so dropping that ends workers."""
+
+    job: Job
+    plan: Plan | None
+    memory: Memory
+    backend: str
+    workers: int
+    prefetch: int
+    persistent: bool
+    timeout: float
+    in_order: bool
+    pins: bool
+    evaluates: bool
+    init: Callable[[int], None] | None
+    context: Any
+    generator: torch.Generator | None
+    length: Callable[[], int]

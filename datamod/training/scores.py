@@ -1,0 +1,35 @@
+"""Evaluation metrics from sums over rows, so that they are the same on any number of ranks."""
+
+import torch
+import torchmetrics
+
+
+class Scores(torchmetrics.Metric):
+    """Loss, with accuracy and the mean recall of the classes present, or else with RMSE."""
+
+    loss_sum: torch.Tensor
+    rows: torch.Tensor  # for each class
+    hits: torch.Tensor
+
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        self.classes = classes
+        self.add_state("loss_sum", torch.zeros(()), dist_reduce_fx="sum")
+        for name in ("rows", "hits"):
+            self.add_state(name, torch.zeros(classes or 1, dtype=torch.long), dist_reduce_fx="sum")
+
+    def update(self, mean_loss: torch.Tensor, outputs: torch.Tensor, targets: torch.Tensor) -> None:
+        self.loss_sum += mean_loss * len(targets)
+        if self.classes:
+            self.rows += targets.bincount(minlength=self.classes)
+            self.hits += targets[outputs.argmax(dim=1) == targets].bincount(minlength=self.classes)
+        else:
+            self.rows += len(targets)
+
+    def compute(self) -> dict[str, torch.Tensor]:
+        loss = self.loss_sum / self.rows.sum()
+        if not self.classes:
+            return {"loss": loss, "rmse": loss.sqrt()}
+        recalls = (self.hits / self.rows)[self.rows > 0]
+        accuracy = self.hits.sum() / self.rows.sum()
+        return {"loss": loss, "acc": accuracy, "balanced_acc": recalls.mean()}
