@@ -21,7 +21,7 @@ TABLE = ArrayDataset(x=np.arange(30), label=np.arange(30) % 3, group=np.arange(3
 
 
 def loader(dataset=None, **arguments):
-    return lambda: DataLoader(dataset or range(ROWS), **{"seed": 1} | arguments)
+    return lambda: DataLoader(dataset or Apply(ROWS, np.int64), **{"seed": 1} | arguments)
 
 
 SEEDED = {
