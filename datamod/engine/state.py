@@ -1,6 +1,7 @@
 """The saved form of a loader's place, and the check that it fits the loader it is given to."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -44,7 +45,7 @@ def layout(job: Job, plan: Plan | None, workers: int) -> dict[str, int]:
 
 
 def dump(mark: Mark, identity: dict[str, Any], shape: dict[str, int]) -> dict[str, Any]:
-    place = mark._replace(detail=plain.encode(mark.detail))._asdict()
+    place = mark._replace(detail=_converted(mark.detail, plain.encode))._asdict()
     return {"version": VERSION, **place, "fingerprint": identity, "layout": shape}
 
 
@@ -59,8 +60,8 @@ def parse(state: Any, identity: dict[str, Any], shape: dict[str, int]) -> Mark:
             saved, here = saved | state["layout"], here | shape
         elif state["layout"] != shape:
             mark = mark._replace(detail=None)
-        mark = mark._replace(detail=plain.decode(mark.detail))
-    except (KeyError, TypeError, ValueError) as error:
+        mark = mark._replace(detail=_converted(mark.detail, plain.decode))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise StateError(f"This loader state is damaged ({error!r}).") from None
     differences = [
         f"  {name}: saved with {saved.get(name)}, but now {value}"
@@ -74,6 +75,14 @@ def parse(state: Any, identity: dict[str, Any], shape: dict[str, int]) -> Mark:
             "model's weights and start a new run."
         )
     return mark
+
+
+def _converted(detail: Any, convert: Callable[[Any], Any]) -> Any:
+    """A copy of `detail`. Only the generator's state is not plain data all along."""
+    return detail and {
+        key: convert(value) if key == "generator" else copy.deepcopy(value)
+        for key, value in detail.items()
+    }
 
 
 def require_version(state: Any, newest: int, what: str) -> None:
