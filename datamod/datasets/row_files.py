@@ -18,6 +18,8 @@ from datamod.splits import PARTS, Parts
 SPLIT_VERSION = 1
 # Spreadsheets add quotes, ".0" and empty cells. "1.000" might be a thousand, so it does not pass.
 _ROW = re.compile(r"""["']?([+-]?\d{1,18})(?:[.,]0{1,2})?["']?""")
+# Words, but not those that stand for a missing number.
+_HEADER = re.compile(r"""["']?(?!(?:nan?|n/a|null|none|inf|infinity)\b)[^\W\d]\D*""", re.IGNORECASE)
 _UNREADABLE = (OSError, ValueError, EOFError, KeyError, RecursionError, zipfile.BadZipFile)
 
 
@@ -44,17 +46,20 @@ def _read(path: Path) -> Any:
     text = raw.decode(json.detect_encoding(raw), errors="replace")
     if text.lstrip().startswith("["):
         return json.loads(text)
-    rows: list[int] = []
-    lines = [line.strip().strip(",;\t ") for line in text.splitlines()]
-    for number, line in enumerate(lines, 1):
+    cells = (
+        (number, line.strip().strip(",;\t ")) for number, line in enumerate(text.splitlines(), 1)
+    )
+    lines = [(number, line) for number, line in cells if line and not line.startswith("# ")]
+    rows = []
+    for place, (number, line) in enumerate(lines):
         if match := _ROW.fullmatch(line):
             rows.append(int(match[1]))
-        elif line and not line.startswith("#") and (rows or not line.lstrip("\"'")[:1].isalpha()):
+        elif place or not _HEADER.fullmatch(line):
             raise ValueError(
                 f"line {number} is {line[:40]!r}.\nPut one whole row number on each line, with no "
-                "other columns; a header above them is fine."
+                "other columns; one line of header above them is fine."
             )
-    if not rows and any(lines):
+    if not rows:
         raise ValueError("it holds no row numbers.\nUse .npy, a JSON list, or one number a line.")
     return rows
 
