@@ -17,7 +17,7 @@ from datamod.config.settings import data_groups, to_plain
 from datamod.datasets.row_files import save_split
 from datamod.engine.cursor import Cursor
 from datamod.engine.loader import DataLoader
-from datamod.engine.state import require_version
+from datamod.engine.state import length_of, require_version
 from datamod.errors import ConfigError, DataWarning, require_count, suggest
 from datamod.exact_means import use_exact_means
 from datamod.orders import Indices
@@ -158,7 +158,7 @@ class DataModule(lightning.LightningDataModule):
         loader, saved = self._loader("train"), state_dict.get("train", {})
         task = self.trainer.state.fn if self.trainer else None
         if task in (None, TrainerFn.FITTING) or self.trainer.state.stopped:  # type: ignore[union-attr]
-            self._cursor.load(loader._parse(saved), for_fit=True)
+            loader._load(saved, for_fit=True)
             return
         # Evaluating a model on other data is fine, but not on other rows of the same data.
         then, now = saved["fingerprint"], loader.state_dict()["fingerprint"]
@@ -178,6 +178,16 @@ class DataModule(lightning.LightningDataModule):
         assert self._built is not None
         return self._built
 
+    def _require_a_batch_for_each_rank(self, split: str, world_size: int) -> None:
+        # Lightning would raise on the empty rank alone, and leave the others waiting.
+        if split == "predict" or self.allow_zero_length_dataloader_with_multiple_devices:
+            return
+        if length_of(self._factory.loader(split, world_size - 1, world_size)) == 0:
+            raise ConfigError(
+                f"The {split} split is too small to give each of {world_size} ranks a batch.\n"
+                f"Raise split.{split}, lower batch_sampler.max_tokens, or use fewer devices."
+            )
+
     def _loader(self, split: str) -> DataLoader[Any]:
         trainer = self.trainer
         ranks = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
@@ -186,5 +196,6 @@ class DataModule(lightning.LightningDataModule):
             loader._use_cursor(self._cursor)
         elif trainer and trainer.world_size > 1:
             use_exact_means(trainer.strategy)
+            self._require_a_batch_for_each_rank(split, trainer.world_size)
         self._loaders.add(loader)
         return loader

@@ -59,6 +59,11 @@ class Faults(list[str]):
             raise ConfigError(*dict.fromkeys(self))
 
 
+def annotate(error: BaseException, note: str) -> None:
+    """`add_note`, also for exceptions that are frozen dataclasses."""
+    vars(error).setdefault("__notes__", []).append(note)
+
+
 def conflict(clash: str, way_out: str) -> str:
     return f"Conflicting settings: {clash}.\n{way_out}."
 

@@ -52,6 +52,12 @@ class HeldGenerators:
     def copies(self) -> dict[str, Any]:
         return {path: _clone(generator) for path, generator in self.by_path.items()}
 
+    def keep_unchanged(self, copies: dict[str, Any]) -> None:
+        self.by_path = {p: now for p, now in self.by_path.items() if not _moved(copies[p], now)}
+
+    def any_moved(self, copies: dict[str, Any]) -> bool:
+        return any(_moved(copies[path], now) for path, now in self.by_path.items())
+
     def drawn_on_from(self, copies: dict[str, Any]) -> list[str]:
         """Paths of the generators that were used since `copies`, and not seeded anew."""
         return [path for path, now in self.by_path.items() if _continues(copies[path], now)]
@@ -97,12 +103,17 @@ def _reseed(generator: Any, key: int) -> None:
         generator.manual_seed(key)
 
 
-def _continues(before: Any, now: Any) -> bool:
+def _moved(before: Any, now: Any) -> bool:
     if isinstance(now, torch.Generator):
-        moved = not torch.equal(before.get_state(), now.get_state())
-        return moved and before.initial_seed() == now.initial_seed()
-    if pickle.dumps(_state(before)) == pickle.dumps(_state(now)):
+        return not torch.equal(before.get_state(), now.get_state())
+    return pickle.dumps(_state(before)) != pickle.dumps(_state(now))
+
+
+def _continues(before: Any, now: Any) -> bool:
+    if not _moved(before, now):
         return False
+    if isinstance(now, torch.Generator):
+        return bool(before.initial_seed() == now.initial_seed())
     return _next_words(_clone(now), 4) in _next_words(_clone(before), _SEARCH_WORDS)
 
 

@@ -6,6 +6,7 @@ that changes its samples is never bypassed.
 
 import mmap
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from datamod.collate.leaves import reserve
 from datamod.collate.structure import Path
 from datamod.orders import Indices
 from datamod.ragged import Flat, Ragged, prefer_numpy, spans
-from datamod.sources import ArrayDataset, ShardedStream, Transformed
+from datamod.sources import ArrayDataset, PackedList, ShardedStream, Transformed
 
 _NUMBERS = frozenset(map(np.dtype, "?bhilqBHIefdFD"))  # whose scalars torch's collate can stack
 
@@ -34,6 +35,12 @@ class Column:
 
 
 Tree = Column | tuple["Tree", ...] | dict[Any, "Tree"]
+Guard = Callable[[], bool]
+COLUMN_HOLDERS = (
+    (ArrayDataset, "columns"),
+    (data.TensorDataset, "tensors"),
+    (data.StackDataset, "datasets"),
+)
 
 
 class NotArrays(Exception):
@@ -43,8 +50,12 @@ class NotArrays(Exception):
 def reads_like(dataset: Any, kind: type) -> bool:
     if not isinstance(dataset, kind) or "__getitems__" in getattr(dataset, "__dict__", ()):
         return False
-    methods = ("__getitem__", "__getitems__")
-    return all(getattr(type(dataset), m, None) is getattr(kind, m, None) for m in methods)
+    for name in ("__getitem__", "__getitems__"):
+        method = getattr(type(dataset), name, None)
+        is_patched = method is not None and getattr(method, "__module__", None) != kind.__module__
+        if method is not getattr(kind, name, None) or is_patched:
+            return False
+    return True
 
 
 def wrapped(dataset: Any) -> list[Any]:
@@ -58,29 +69,37 @@ def wrapped(dataset: Any) -> list[Any]:
     return []
 
 
-def columns_of(dataset: Any) -> Tree:
-    """The dataset's columns, nested as its samples are."""
+def columns_of(dataset: Any, guards: list[Guard] | None = None) -> Tree:
+    """The dataset's columns, nested as its samples are. They hold while all `guards` are true."""
+    checks = [] if guards is None else guards
+
+    def watched(name: str) -> Any:
+        value = getattr(dataset, name)
+        checks.append(lambda: getattr(dataset, name) is value)
+        return value
+
     if type(dataset) is torch.Tensor:
-        return _tensor_column(dataset)
+        return _tensor_column(dataset, checks)
     if type(dataset) in (np.ndarray, np.memmap):
         return _array_column(dataset)
     if reads_like(dataset, Ragged):
         return _ragged_column(dataset)
-    if reads_like(dataset, data.TensorDataset):
-        return _each(dataset.tensors)
-    if reads_like(dataset, ArrayDataset):
-        return _each(dataset.columns)
-    if reads_like(dataset, data.StackDataset):
-        return _each(dataset.datasets)
+    for kind, attribute in COLUMN_HOLDERS:
+        if reads_like(dataset, kind):
+            if isinstance(parts := watched(attribute), dict):
+                return {key: columns_of(part, checks) for key, part in parts.items()}
+            return tuple(columns_of(part, checks) for part in parts)
     if reads_like(dataset, data.Subset):
-        tree, rows = columns_of(dataset.dataset), as_indices(dataset.indices)
+        tree, rows = columns_of(watched("dataset"), checks), as_indices(watched("indices"))
         if rows is None:
             raise NotArrays("the Subset's indices are not integers")
         return _zip([tree], lambda columns: _subset_column(columns[0], rows))
     if reads_like(dataset, data.ConcatDataset):
-        starts = np.array([0, *dataset.cumulative_sizes])
-        trees = [columns_of(part) for part in dataset.datasets]
+        starts = np.array([0, *watched("cumulative_sizes")])
+        trees = [columns_of(part, checks) for part in watched("datasets")]
         return _zip(trees, lambda columns: _concat_column(columns, starts))
+    if isinstance(dataset, PackedList):
+        raise NotArrays("a column holds text or objects")
     raise NotArrays(f"{type(dataset).__name__} has its own __getitem__")
 
 
@@ -97,18 +116,12 @@ def as_indices(keys: Any) -> Indices | None:
     if isinstance(keys, range):
         return np.arange(keys.start, keys.stop, keys.step)
     try:
-        rows = keys.cpu().numpy() if isinstance(keys, torch.Tensor) else np.asarray(keys)
+        rows = keys.cpu().clone().numpy() if isinstance(keys, torch.Tensor) else np.asarray(keys)
     except (TypeError, ValueError):
         return None
     if rows.ndim != 1 or (rows.dtype.kind not in "iu" and len(rows)):
         return None
     return rows.astype(np.int64, copy=False)
-
-
-def _each(parts: Any) -> Tree:
-    if isinstance(parts, dict):
-        return {key: columns_of(part) for key, part in parts.items()}
-    return tuple(map(columns_of, parts))
 
 
 def _zip(trees: list[Any], join: Callable[[list[Column]], Column]) -> Tree:
@@ -147,14 +160,20 @@ def _array_column(source: np.ndarray) -> Column:
     return Column(take if direct else index, (array.dtype, shape), row_bytes, _is_mapped(source))
 
 
-def _tensor_column(tensor: torch.Tensor) -> Column:
+def _tensor_column(tensor: torch.Tensor, guards: list[Guard]) -> Column:
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise NotArrays("a column is a sparse, nested or quantized tensor")
     if not tensor.ndim or tensor.requires_grad:
         raise NotArrays("a column is a scalar or requires gradients")
-    if isinstance(array := prefer_numpy(tensor), np.ndarray):
-        return _array_column(array)
-    return Column(  # bfloat16, on a GPU, or a conjugate view
+    if tensor.is_conj() or tensor.is_neg():
+        raise NotArrays("a column is a conjugate view")
+    if tensor.is_cpu:
+        with suppress(TypeError, RuntimeError, BufferError):
+            # Not numpy(), after which the user's tensor could never be resized.
+            column, address = _array_column(np.from_dlpack(tensor)), tensor.data_ptr()
+            guards.append(lambda: tensor.data_ptr() == address)  # share_memory_() frees that memory
+            return column
+    return Column(  # bfloat16, or on a GPU
         lambda rows: tensor[torch.tensor(rows)].contiguous(),
         (tensor.dtype, tensor.shape[1:], tensor.device),
         tensor[:1].nbytes,

@@ -62,6 +62,8 @@ _DECODERS: dict[str, Any] = {
 
 def is_stateful(owner: Any) -> bool:
     """Whether `owner` has `load_state_dict`, and a `state_dict` that needs no arguments."""
+    if getattr(type(owner), "state_dict", None) is torch.nn.Module.state_dict:
+        return False  # those are weights, not a place
     try:
         inspect.signature(owner.state_dict).bind()
     except (AttributeError, TypeError, ValueError):
@@ -73,5 +75,5 @@ def snapshot(owner: Any) -> Any:
     """`owner.state_dict()` as plain data, or None if there is none, so that a resume replays."""
     try:
         return encode(owner.state_dict())
-    except (TypeError, NotImplementedError):
+    except Exception:
         return None

@@ -22,8 +22,18 @@ _SPARES = 32
 
 
 def is_plain_batching(batch_sampler: Any) -> bool:
-    method = getattr(type(batch_sampler), "__iter__", None)
-    return method in (data.BatchSampler.__iter__, BatchSampler.__iter__)
+    kind = type(batch_sampler)
+    cuts = getattr(kind, "__iter__", None) in (data.BatchSampler.__iter__, BatchSampler.__iter__)
+    return cuts and kind.__len__ is data.BatchSampler.__len__
+
+
+def replicas_of(sampler: Any) -> int:
+    """The number of ranks that a sampler shards itself over, or 0 if it does not."""
+    if isinstance(sampler, data.DistributedSampler):
+        return getattr(sampler, "num_replicas", 1)
+    counts = (getattr(sampler, name, None) for name in ("num_replicas", "world_size"))
+    count = next((each for each in counts if isinstance(each, int)), 0)
+    return count if count > 1 and isinstance(getattr(sampler, "rank", None), int) else 0
 
 
 class Plan:
@@ -52,11 +62,11 @@ class Plan:
             self.ours = None
         self.seeks = seed is not None and self.ours is not None
 
-        sharder = next((s for s in self.samplers if isinstance(s, data.DistributedSampler)), None)
+        sharder = next(filter(replicas_of, self.samplers), None)
         self.rank, self.world_size = (0, 1) if sharder is not None else (rank, world_size)
         self.presharded = sharder is not None
-        self.seed_rank = rank if sharder is None else sharder.rank
-        self.has_peers = max(world_size, getattr(sharder, "num_replicas", 1)) > 1
+        self.seed_rank = getattr(sharder, "rank", rank)
+        self.replicas = replicas_of(sharder) or world_size
         if training is None:
             in_order = isinstance(self.ours, SequentialSampler) and not draws_batches
             training = self.drop_last or not (in_order or getattr(sharder, "shuffle", 1) is False)
@@ -105,10 +115,10 @@ class Plan:
 
     def settle(self, left: Mark) -> None:
         """Put a sampler's own state where the epoch that ended at `left` had put it."""
-        if left.detail and ("own" in left.detail or "generator" in left.detail):
-            tasks = self.tasks(left._replace(detail=left.detail | {"check": None}))
-            for _ in tasks if left.over else ():
-                pass
+        if left.detail and not (self.seeks or self.regroups):
+            if self.seed is not None:
+                self.tell_epoch(left.epoch)
+            Replay(self, left).settle()
 
     def _order(self, epoch: int) -> Order:
         key = derive(self.seed or 0, "order", epoch)

@@ -1,5 +1,10 @@
-"""Drawing from a sampler that cannot seek, in a way that can still be resumed."""
+"""Drawing from a sampler that cannot seek, in a way that can still be resumed.
 
+Users' samplers keep their state in many styles, so none is trusted: each way back to the saved
+position is checked against checksums of what was drawn there.
+"""
+
+import copy
 import warnings
 import zlib
 from array import array
@@ -23,91 +28,94 @@ if TYPE_CHECKING:
     from datamod.plan import Plan
 
 _NOTHING = nullcontext()
+_UNREAD: Any = object()
 
 
 class Replay:
-    """The groups of a sampler that cannot seek. It resumes from its own state, or from the top."""
-
     def __init__(self, plan: "Plan", start: Mark) -> None:
         self.plan, self.start = plan, start
-        self.head: list[Any] = []
-        self.rank = process_rank()[0] if plan.world_size == 1 else 0
+        self.head: list[Any] = []  # the epoch's first draws, if a resume will find them again
+        rank = process_rank()[0] if plan.world_size == 1 else 0
         # Lightning hands rank 0's state to every rank, where its details may not apply.
-        self.saved = start.detail if start.detail and start.detail["rank"] == self.rank else {}
+        self.saved = start.detail if start.detail and start.detail["rank"] == rank else {}
+        self.detail = self.saved or {"rank": rank}
         self.owner = next(filter(plain.is_stateful, plan.samplers), None)
-        self.position = 0
-        if "own" in self.saved and self.owner is not None:
-            self.owner.load_state_dict(plain.decode(self.saved["own"]))
-            self.position = self.saved["at"]
-        elif plan.seed is not None and self.owner is None:
-            HeldGenerators(sampler=plan.source).seed(derive(plan.seed, "sampler", start.epoch))
-        self.detail = {"rank": self.rank} | {
-            key: self.saved[key] for key in ("own", "at") if key in self.saved
-        }
-        self.pulls: Iterator[Any]
-        if plan.ours is not None and plan.batch_size:
-            self.pulls = regroup(plan.ours._blocks(), plan.width)
-        else:
-            # torch opens a sampler at the first batch, or at once if it does no batching itself.
-            lazily = plan.batch_size or plan.seed is not None or self.saved
-            draws = chain.from_iterable([plan.source]) if lazily else opened(plan.source)
-            self.pulls = iter(lambda: list(islice(draws, plan.width)), [])
+        self._reader = None if start.position else self._from_the_top()
 
     def groups(self) -> Iterator[Group]:
-        groups = self._from_start()
-        if self.plan.seed is None:
-            return ((group, False, detail) for group, detail in groups)
-        return self._with_last(groups)
-
-    def _with_last(self, groups: Iterator[tuple[Any, Any]]) -> Iterator[Group]:
-        # One step ahead, so that the sampler runs to its end with or without prefetching.
-        shortest = self.plan.width if self.plan.drop_last else 1
-        current = next(groups, None)
-        while current is not None:
-            following = next(groups, None)
-            yield current[0], following is None or len(following[0]) < shortest, current[1]
-            current = following
-
-    def _from_start(self) -> Iterator[tuple[Any, Any]]:
-        check, target = 0, self.start.position
-        while True:
-            with self._randomness():
-                group = next(self.pulls, None)
-            if group is None:
-                break
-            if not self.position and self.owner is None:
-                self.head += list(group[: self.plan.world_size])
-            self.position += len(group)
-            check = _checksum(group, check, self.plan.batch_size is None and self.plan.batched)
-            if self.owner is None:
-                self.detail = self.detail | {"check": check}
+        plan, reader = self.plan, self._reader or self._find_the_place()
+        shortest = plan.width if plan.drop_last else 1
+        while (group := reader.read()) is not None:
+            detail = self.detail | {"check": reader.check}
             # A short group has run the sampler to its end, where it may have rewound itself.
-            elif len(group) == self.plan.width and (own := plain.snapshot(self.owner)) is not None:
-                self.detail = self.detail | {"own": own, "at": self.position}
-            if self.position > target:
-                yield group, self.detail
-            elif self.position == target and self.saved.get("check") not in (None, check):
-                self._complain()
-        if self.position < target and not self.start.over:
-            self._complain()
+            if self.owner is not None and len(group) == plan.width:
+                detail |= {"own": plain.snapshot(self.owner), "at": reader.position}
+            last = False
+            if plan.seed is not None:  # one step ahead, so it runs to its end even with no prefetch
+                following = reader.peek()
+                last = following is None or len(following) < shortest
+                if self.owner is not None:
+                    detail["next"] = reader.checksum(following)
+            self.detail = detail
+            yield group, last, detail
 
-    def _randomness(self) -> AbstractContextManager[Any]:
-        plan = self.plan
-        if plan.seed is not None:
-            return private_globals(derive(plan.seed, "sampler", self.start.epoch, self.position))
-        if self.position or isinstance(plan.ours, SequentialSampler):
-            return _NOTHING
-        # Without a seed, the order follows from the state of torch's generator at this moment.
-        own = getattr(plan.samplers[-1], "generator", None)
-        generator = own if isinstance(own, torch.Generator) else torch.default_generator
-        state = self.saved.get("generator", generator.get_state())
-        self.detail["generator"] = state
-        if "generator" not in self.saved:
-            return _NOTHING
-        if generator is not torch.default_generator:
-            generator.set_state(state)
-            return _NOTHING
-        return _borrowed(state)
+    def settle(self) -> None:
+        """Leave the sampler as the epoch that stopped at `start` had left it."""
+        if not self.start.over:
+            self._load("own")
+        elif self.saved:
+            reader = self._find_the_place(complains=False)
+            while self.saved.get("check") == reader.check and reader.read() is not None:
+                pass
+
+    def _from_the_top(self, epoch: int | None = None) -> "_Reader":
+        reader = _Reader(self, self.start.epoch if epoch is None else epoch, 0)
+        if self.owner is not None and "first" not in self.detail:
+            self.detail = self.detail | {"first": plain.snapshot(self.owner)}
+        return reader
+
+    def _find_the_place(self, complains: bool = True) -> "_Reader":
+        for reader, by_own_state in self._ways_back():
+            while reader.position < self.start.position and reader.read() is not None:
+                pass
+            if by_own_state:
+                reader.check = self.saved["check"]
+                found = "next" not in self.saved or self.saved["next"] == reader.checksum(
+                    reader.peek()
+                )
+            else:
+                found = self.saved.get("check", reader.check) == reader.check
+            if found and reader.position >= self.start.position:
+                return reader
+        if complains:
+            self._complain()
+        return reader
+
+    def _ways_back(self) -> Iterator[tuple["_Reader", bool]]:
+        plan, epoch = self.plan, self.start.epoch
+        pristine = [_attributes(sampler) for sampler in plan.samplers]
+        if self.saved.get("own") is not None and self.owner is not None:
+            reader = _Reader(self, epoch, self.saved["at"])
+            self._load("own")
+            yield reader, True
+        reader = self._from_the_top()
+        self._load("first")
+        yield reader, False
+        # Its order may follow from its earlier passes, as when it shuffles a list in place.
+        if plan.seed is not None and self.owner is None and hasattr(plan.source, "__len__"):
+            for sampler, attributes in zip(plan.samplers, pristine):
+                getattr(sampler, "__dict__", {}).update(attributes)
+            for earlier in range(epoch):
+                plan.tell_epoch(earlier)
+                reader = self._from_the_top(earlier)
+                while reader.position <= len(plan.source) and reader.read() is not None:
+                    pass
+            plan.tell_epoch(epoch)
+            yield self._from_the_top(), False
+
+    def _load(self, key: str) -> None:
+        if self.owner is not None and self.saved.get(key) is not None:
+            self.owner.load_state_dict(plain.decode(self.saved[key]))
 
     def _complain(self) -> None:
         problem = (
@@ -123,9 +131,81 @@ class Replay:
             )
 
 
+class _Reader:
+    """One run through the sampler, a group at a time."""
+
+    def __init__(self, replay: Replay, epoch: int, position: int) -> None:
+        self._replay, self._epoch, plan = replay, epoch, replay.plan
+        self.position, self.check, self._peeked = position, 0, _UNREAD
+        self._draws_batches = plan.batched and plan.batch_size is None
+        if plan.seed is not None:
+            HeldGenerators(sampler=plan.source).seed(derive(plan.seed, "sampler", epoch))
+        self._groups: Iterator[Any]
+        if plan.ours is not None and plan.batch_size:
+            self._groups = regroup(plan.ours._blocks(), plan.width)
+            return
+        # torch opens a sampler at the first batch, or at once if it does no batching itself.
+        lazily = plan.batch_size or plan.seed is not None or replay.start.position
+        draws = chain.from_iterable([plan.source]) if lazily else opened(plan.source)
+        draws = draws if plan.batch_size else map(_detached, draws)
+        self._groups = iter(lambda: list(islice(draws, plan.width)), [])
+
+    def peek(self) -> Any:
+        if self._peeked is _UNREAD:
+            with self._randomness():
+                self._peeked = next(self._groups, None)
+        return self._peeked
+
+    def read(self) -> Any:
+        group, self._peeked = self.peek(), _UNREAD
+        if group is not None:
+            if not self.position and self._replay.owner is None:
+                self._replay.head[:] = group[: self._replay.plan.world_size]
+            self.position += len(group)
+            self.check = self.checksum(group, self.check)
+        return group
+
+    def checksum(self, group: Any, running: int = 0) -> int:
+        if group is None:
+            return -1
+        if isinstance(group, np.ndarray) and group.dtype != object:
+            return zlib.crc32(np.ascontiguousarray(group).data, running)
+        with suppress(TypeError, OverflowError):  # other keys may have no stable spelling
+            for indices in group if self._draws_batches else [group]:
+                if hasattr(indices, "__len__"):  # reading a generator would use it up
+                    running = zlib.crc32(array("q", indices), running)
+        return running
+
+    def _randomness(self) -> AbstractContextManager[Any]:
+        replay, plan = self._replay, self._replay.plan
+        if plan.seed is not None:
+            return private_globals(derive(plan.seed, "sampler", self._epoch, self.position))
+        if self.position or isinstance(plan.ours, SequentialSampler):
+            return _NOTHING
+        # Without a seed, the order follows from the state of torch's generator at this moment.
+        own = getattr(plan.samplers[-1], "generator", None)
+        generator = own if isinstance(own, torch.Generator) else torch.default_generator
+        if (state := replay.saved.get("generator")) is None:
+            replay.detail = replay.detail | {"generator": generator.get_state()}
+        elif generator is torch.default_generator:
+            return _borrowed(state)
+        else:
+            generator.set_state(state)
+        return _NOTHING
+
+
 def opened(iterable: Any) -> Iterator[Any]:
     """Its iterator, hidden from further iter() calls, at which some start over."""
     return map(next, repeat(iter(iterable)))
+
+
+def _detached(value: Any) -> Any:
+    """A copy of a container that the sampler may go on to change."""
+    return copy.copy(value) if isinstance(value, list | dict | np.ndarray) else value
+
+
+def _attributes(sampler: Any) -> dict[str, Any]:
+    return {name: _detached(value) for name, value in getattr(sampler, "__dict__", {}).items()}
 
 
 @contextmanager
@@ -133,13 +213,3 @@ def _borrowed(state: torch.Tensor) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.set_rng_state(state)
         yield
-
-
-def _checksum(group: Any, running: int, of_batches: bool) -> int:
-    if isinstance(group, np.ndarray) and group.dtype != object:
-        return zlib.crc32(np.ascontiguousarray(group), running)  # type: ignore[arg-type]
-    with suppress(TypeError, OverflowError):  # other keys may have no stable spelling
-        for indices in group if of_batches else [group]:
-            if hasattr(indices, "__len__"):  # reading a generator would use it up
-                running = zlib.crc32(array("q", indices), running)
-    return running

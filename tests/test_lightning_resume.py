@@ -6,7 +6,8 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.utilities import CombinedLoader
 
 from datamod import DataLoader, DataModule
 from datamod.errors import DataWarning, StateError
@@ -186,3 +187,67 @@ def test_validating_a_checkpoint_on_another_split_warns():
         trainer().validate(
             Recorder(), module(split={"val": 5})(), ckpt_path="end.ckpt", verbose=False
         )
+
+
+@pytest.mark.parametrize("name", ["max_epochs", "max_steps", "stream", "loader alone"])
+def test_resuming_again_and_again(name):
+    make, arguments = RUNS[name]
+    trainer(**arguments).fit(unbroken := Recorder(), make())
+    checkpoint = None
+    for done in range(len(unbroken.trained)):
+        resumed, saver = (
+            Recorder(),
+            ModelCheckpoint(f"run{done}", "{step}", every_n_train_steps=1, save_top_k=-1),
+        )
+        trainer(**arguments, callbacks=[saver], enable_checkpointing=True).fit(
+            resumed, make(), ckpt_path=checkpoint
+        )
+        assert resumed.trained == unbroken.trained[done:], f"after {done} batches"
+        checkpoint = f"run{done}/step={done + 1}.ckpt"
+
+
+@pytest.mark.parametrize("name", ["max_epochs", "stream"])
+@pytest.mark.parametrize(
+    ("hook", "step"),
+    [("on_train_batch_start", 5), ("on_train_batch_start", 3), ("on_train_epoch_start", 4)],
+)
+def test_resume_from_a_checkpoint_saved_on_an_exception(name, hook, step):
+    def crash(trainer, *_):
+        if trainer.global_step == step:
+            raise ZeroDivisionError
+
+    make, arguments = RUNS[name]
+    trainer(**arguments).fit(unbroken := Recorder(), make())
+    callbacks = [LambdaCallback(**{hook: crash}), OnExceptionCheckpoint(".", "crash")]
+    with pytest.raises(ZeroDivisionError):
+        trainer(**arguments, callbacks=callbacks, enable_checkpointing=True).fit(Recorder(), make())
+    trainer(**arguments).fit(resumed := Recorder(), make(), ckpt_path="crash.ckpt")
+    assert resumed.trained == unbroken.trained[step:]
+
+
+class TwoLoaders(NoValidation):
+    def training_step(self, batch, index):
+        return super().training_step(torch.cat([part for part in batch if part is not None]), index)
+
+
+@pytest.mark.parametrize("mode", ["max_size_cycle", "max_size", "min_size"])
+def test_training_loaders_of_unequal_length(mode):
+    def make():
+        return CombinedLoader([DataLoader(Apply(n, noisy), 3, True, seed=n) for n in (15, 6)], mode)
+
+    unbroken, saver = TwoLoaders(), SaveEverywhere()
+    trainer(**EPOCHS, callbacks=[saver]).fit(unbroken, make())
+    for path, done in saver.saved[:-2]:
+        trainer(**EPOCHS).fit(resumed := TwoLoaders(), make(), ckpt_path=path)
+        assert resumed.trained == unbroken.trained[done:], f"{path}, after {done} batches"
+
+
+def test_a_look_before_an_epoch_costs_a_stateful_sampler_nothing():
+    def look(trainer, _):
+        next(iter(trainer.train_dataloader))
+
+    plain, looked = Recorder(), Recorder()
+    trainer(**EPOCHS).fit(plain, module(sampler=StatefulSampler)())
+    callback = LambdaCallback(on_train_start=look, on_train_epoch_start=look)
+    trainer(**EPOCHS, callbacks=[callback]).fit(looked, module(sampler=StatefulSampler)())
+    assert looked.trained == plain.trained

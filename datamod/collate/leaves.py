@@ -9,6 +9,7 @@ import torch
 from torch.utils.data._utils import collate as torch_collate
 
 from datamod.collate.structure import Path, blame, name, odd_one
+from datamod.errors import annotate
 
 # Users extend torch's collate through this registry, so ours obeys it too.
 REGISTRY = torch_collate.default_collate_fn_map
@@ -91,7 +92,7 @@ def stack(values: Sequence[Any], path: Path) -> Any:
     except Exception as error:
         if isinstance(error, RuntimeError) and (other := odd_one(values, _shape)) is not None:
             raise mismatch(values, path, other, _shape) from None
-        error.add_note(f"Raised while batching {name(path)}.")
+        annotate(error, f"Raised while batching {name(path)}.")
         raise blame(error, values, type)  # noqa: B904  (it is the same error)
 
 

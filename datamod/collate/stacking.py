@@ -17,6 +17,7 @@ from datamod.collate.structure import (
     require_fields,
     selection,
 )
+from datamod.errors import annotate
 
 Field = tuple[Path, Any]
 Assemble = Callable[[Iterator[Any]], Any]
@@ -86,7 +87,7 @@ class Collate:
             )
             raise blame(error, values, set) from None
         except (TypeError, AttributeError) as error:
-            error.add_note(f"Raised while batching {name(path)}, whose type varies.")
+            annotate(error, f"Raised while batching {name(path)}, whose type varies.")
             raise blame(error, values, type)  # noqa: B904  (it is the same error)
         raise leaves.mismatch(values, path, odd_one(values, len) or 0, len)
 

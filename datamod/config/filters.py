@@ -9,6 +9,7 @@ from datamod import plain
 from datamod.errors import ConfigError
 from datamod.generators import HeldGenerators
 from datamod.orders import Indices
+from datamod.plan import replicas_of
 
 
 class TrainingRowsOnly:
@@ -19,7 +20,7 @@ class TrainingRowsOnly:
     """
 
     def __init__(self, key: str, source: Any, positions: Indices) -> None:
-        if hasattr(source, "num_replicas"):
+        if replicas_of(source):
             raise ConfigError(
                 f"{key} is sharded already, so without the held-out rows the ranks would take "
                 "unequal steps.\nGive the unsharded sampler: the DataModule shards it."

@@ -14,9 +14,16 @@ from datamod.collate.structure import Path, dotted, keys_of, part_of
 from datamod.engine.loader import DataLoader
 from datamod.engine.state import length_of
 from datamod.errors import ConfigError, suggest
-from datamod.layout import NotArrays, as_indices, columns_of, flat_columns, reads_like
+from datamod.layout import (
+    COLUMN_HOLDERS,
+    NotArrays,
+    as_indices,
+    columns_of,
+    flat_columns,
+    reads_like,
+)
 from datamod.orders import Indices
-from datamod.sources import ArrayDataset, Ragged, Transformed
+from datamod.sources import Ragged, Transformed
 
 LABEL_NAMES = ("label", "labels", "target", "targets", "y")
 
@@ -187,7 +194,7 @@ def _named_column(name: str, dataset: Any) -> Any:
     if not name and isinstance(dataset, np.ndarray | torch.Tensor):
         return dataset
     first, _, rest = name.partition(".")
-    for kind, attribute in _COLUMN_HOLDERS:
+    for kind, attribute in COLUMN_HOLDERS:
         if reads_like(dataset, kind):
             held = getattr(dataset, attribute)
             by_name = held if isinstance(held, dict) else {str(n): c for n, c in enumerate(held)}
@@ -197,13 +204,6 @@ def _named_column(name: str, dataset: Any) -> Any:
     return None
 
 
-_COLUMN_HOLDERS = (
-    (ArrayDataset, "columns"),
-    (data.TensorDataset, "tensors"),
-    (data.StackDataset, "datasets"),
-)
-
-
 def _ragged_fields(dataset: Any) -> set[str]:
     if isinstance(dataset, Ragged):
         return {""}
@@ -211,7 +211,7 @@ def _ragged_fields(dataset: Any) -> set[str]:
         return _ragged_fields(dataset.dataset)
     if reads_like(dataset, data.ConcatDataset):
         return set().union(*map(_ragged_fields, dataset.datasets))
-    for kind, attribute in _COLUMN_HOLDERS:
+    for kind, attribute in COLUMN_HOLDERS:
         if reads_like(dataset, kind):
             held = getattr(dataset, attribute)
             parts = held.items() if isinstance(held, dict) else enumerate(held)

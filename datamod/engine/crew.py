@@ -9,7 +9,7 @@ from datamod.engine.executors import Inline, Pool
 from datamod.engine.processes import ProcessWorker
 from datamod.engine.settings import Settings
 from datamod.engine.threads import ThreadWorker
-from datamod.engine.watch import Snapshot
+from datamod.engine.watch import Snapshot, Told
 from datamod.engine.worker import Identity
 from datamod.marks import process_rank
 
@@ -39,16 +39,15 @@ class Crew:
             self._pool = self._hire(settings)
         return self._pool
 
-    def pass_epoch(self, settings: Settings, epoch: int | None) -> list[int | None]:
+    def pass_epoch(self, settings: Settings, epoch: int | None) -> list[Told | None]:
         """Tell the dataset the epoch, and return what running workers must tell their copies."""
         dataset, memory = settings.job.dataset, settings.memory
         changes = self._snapshot.changes(Snapshot(dataset)) if self._snapshot else []
         epochs = memory.relay.advance(epoch)
         if settings.persistent and settings.backend == "process":
             self._snapshot = Snapshot(dataset)
-            # What changed along with an epoch attribute was presumably set_epoch's doing.
-            forwarded = any(each is not None for each in epochs)
-            if not (forwarded and any(path.lower().endswith("epoch") for path in changes)):
+            # What changed along with the user's set_epoch was presumably its doing.
+            if not memory.relay.user_told:
                 memory.traps.check_changes(changes)
         return epochs
 

@@ -2,6 +2,8 @@
 
 import warnings
 import weakref
+from collections import deque
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from datamod.engine import host
@@ -10,12 +12,14 @@ from datamod.marks import Mark
 
 
 class Progress:
-    """What one pass has delivered."""
-
-    __slots__ = ("last", "previous", "start")
+    """What one pass has delivered. Lightning may be two batches behind it."""
 
     def __init__(self, start: Mark) -> None:
-        self.start = self.previous = self.last = start
+        self.start, self.marks = start, deque([start], maxlen=3)
+
+    @property
+    def last(self) -> Mark:
+        return self.marks[-1]
 
 
 class Opening(NamedTuple):
@@ -26,23 +30,27 @@ class Opening(NamedTuple):
     is_a_look: bool = False  # a callback's, beside the pass that Lightning trains on
 
 
-class Fit(NamedTuple):
+@dataclass
+class Fit:
     """The pass that Lightning trains on."""
 
     loop: weakref.ref[Any]
     progress: Progress
-    trained_before: int
     origin: Mark | None  # the saved state that it began from
+    trained_before: int
+    is_early: bool  # begun before Lightning's counters were sure to be restored
 
 
 class Cursor:
     def __init__(self) -> None:
         self.loaded: Mark | None = None
+        self._shift = 0  # the loaded step on this world size, less the one that was saved
+        self._awaits_fit = False  # `loaded` is for a Trainer that has yet to read
         self._progress: Progress | None = None
         self._fit: Fit | None = None
+        self._look: tuple[Progress, Any] | None = None  # the first since that batch of training
         self._asked: int | None = None  # by set_epoch
         self._announced: int | None = None
-        self._awaits_fit = False  # `loaded` is for a Trainer that has yet to read
         self._offset = 0  # our epoch less the announced one
 
     def __getstate__(self) -> dict[str, Any]:
@@ -56,16 +64,21 @@ class Cursor:
         self._asked, self._offset = epoch, 0
 
     def announce(self, epoch: int) -> None:
-        """A framework's epoch number, which after a resume may be off by a constant."""
-        self._announced = epoch
-        loop = host.caller().loop if self.loaded is not None else None
-        if loop is not None and self.loaded and host.trained_in_epoch(loop):
-            # On another world size the rest of the epoch is another number of steps.
-            host.move_to_step(loop, self.loaded.step)
+        """The epoch as told to a sampler. After a resume, a framework's is off by a constant."""
+        self._announced, caller = epoch, host.caller()
+        if (loop := caller.loop) is not None:
+            host.mend_counters(loop)
+            host.shift_step(loop, self._shift)
+            self._shift = 0
+            if self._fit is not None and self._fit.is_early:
+                self._fit.trained_before, self._fit.is_early = host.trained_in_all(loop), False
+        elif self.loaded and self.loaded.epoch == epoch and not caller.in_fabric:
+            self.set_epoch(epoch)
 
-    def load(self, mark: Mark, for_fit: bool = False) -> None:
-        self.loaded, self._awaits_fit = mark, for_fit or host.caller().loop is not None
-        self._asked = self._announced = self._progress = self._fit = None
+    def load(self, mark: Mark, shift: int = 0, for_fit: bool = False) -> None:
+        self.loaded, self._shift = mark, shift
+        self._awaits_fit = for_fit or host.caller().loop is not None
+        self._asked = self._announced = self._progress = self._fit = self._look = None
 
     def upcoming(self) -> int:
         """The epoch of the next pass."""
@@ -83,16 +96,20 @@ class Cursor:
         if caller.fetches:
             return self._begin_training(caller)
         if caller.in_trainer and (self._fit or (self.loaded and self._awaits_fit)):
-            return Opening(Progress(Mark(self.upcoming())), is_a_look=True)
-        self._fit = None
-        return self._open(self.upcoming())
+            opening = Opening(Progress(Mark(self.upcoming())), is_a_look=True)
+        else:
+            self._fit = None
+            opening = self._open(self.upcoming())
+        if caller.in_trainer and (self._look is None or self._look[1] is not self._last_fetched()):
+            self._look = opening.progress, self._last_fetched()
+        return opening
 
     def move_on(self, progress: Progress) -> Progress:
         """Go on to the next epoch, as the restored one had nothing left."""
         self._offset += 1
         self._progress = Progress(Mark(progress.start.epoch + 1))
         if self._fit is not None:
-            self._fit = self._fit._replace(progress=self._progress)
+            self._fit.progress = self._progress
         return self._progress
 
     def mark(self) -> Mark:
@@ -104,14 +121,17 @@ class Cursor:
             return last
         return last if last and last.over and last.epoch + 1 == self._asked else Mark(self._asked)
 
+    def _last_fetched(self) -> Mark | None:
+        return self._fit.progress.last if self._fit else None
+
     def _last_used(self) -> Mark | None:
-        progress, loop = self._progress, self._fit and self._fit.loop()
-        if progress is None or self._fit is None or not loop:
+        progress, fit = self._progress, self._fit
+        if progress is None or fit is None or (loop := fit.loop()) is None:
             return progress.last if progress else None
-        if host.trained_in_all(loop) == self._fit.trained_before:
-            return self._fit.origin or progress.start
-        step = host.trained_in_epoch(loop)
-        return progress.previous if progress.previous.step == step else progress.last
+        if not (trained := host.trained_in_all(loop) - fit.trained_before):
+            return fit.origin or progress.start
+        step = progress.start.step + trained
+        return next((mark for mark in progress.marks if mark.step == step), progress.last)
 
     def _open(self, epoch: int) -> Opening:
         loaded, exact = self.loaded, self._asked is not None
@@ -128,6 +148,7 @@ class Cursor:
     def _begin_training(self, caller: host.Caller) -> Opening | None:
         """Lightning's epoch numbers skip after a resume, so they only say where to start."""
         loop, fit = caller.loop, self._fit
+        look = self._look[0] if self._look and self._look[1] is self._last_fetched() else None
         if fit is None or fit.loop() is not loop:
             self._progress = None
             epoch = host.epoch_number(loop) if self.loaded else self._epoch_after_restart(loop)
@@ -136,32 +157,52 @@ class Cursor:
         else:
             epoch = fit.progress.start.epoch + 1
         if (loaded := self.loaded) is not None:
-            trained, limit = host.trained_in_epoch(loop), host.epoch_limit(loop)
-            if not caller.sets_up and trained >= limit:
-                return None  # it would train on one batch more, and then end the epoch
-            is_spent = loaded.over or loaded.step >= limit
-            starts_afresh = bool(loaded.step and not trained and not caller.sets_up)
-            if starts_afresh and not is_spent:
-                _warn_of_lost_rest(loaded, _COUNTED_AS_FINISHED, _RESUME_MID_EPOCH)
-            epoch = loaded.epoch + (is_spent or starts_afresh)
+            moves_on = _is_spent(loop, loaded) if caller.sets_up else _moves_on(loop, loaded)
+            if moves_on is None:
+                return None
+            epoch = loaded.epoch + moves_on
         opening = self._open(epoch if self._asked is None else self._asked)
-        self._fit = Fit(weakref.ref(loop), opening.progress, host.trained_in_all(loop), loaded)
+        trained, self._look = host.trained_in_all(loop), None
+        self._fit = Fit(weakref.ref(loop), opening.progress, loaded, trained, caller.sets_up)
+        if loaded is None and look and "first" in (detail := look.last.detail or {}):
+            before_the_look = Mark(epoch, detail=detail | {"own": detail["first"]})
+            return opening._replace(left=before_the_look, restored=True)
         return opening
 
     def _epoch_after_restart(self, loop: Any) -> int:
-        state = host.withheld_state(loop)
-        if not isinstance(state, dict) or state.get("fingerprint", {}).get("seed") is None:
+        state = host.withheld_state(loop, self._belongs_to)
+        if state is None or state.get("fingerprint", {}).get("seed") is None:
             return host.epoch_number(loop)
         saved = Mark(*(state[name] for name in Mark._fields))
-        if saved.step < host.epoch_limit(loop):
-            _warn_of_lost_rest(saved, _COUNTED_AS_FINISHED, _RESUME_MID_EPOCH)
+        _warn_if_stopped(loop, saved)
         return saved.epoch + 1
 
+    def _belongs_to(self, loader: Any) -> bool:
+        return getattr(getattr(loader, "_memory", None), "cursor", None) is self
 
-_COUNTED_AS_FINISHED = "Lightning counts an epoch that was stopped as finished"
-_RESUME_MID_EPOCH = (
-    "\nResume with max_steps set, or from a checkpoint that was written during the epoch."
-)
+
+def _is_spent(loop: Any, saved: Mark) -> bool:
+    return saved.over or saved.step >= host.epoch_limit(loop)
+
+
+def _moves_on(loop: Any, saved: Mark) -> bool | None:
+    """Whether Lightning has begun a new epoch; None if it is finishing an empty one."""
+    host.mend_counters(loop)
+    if not (trained := host.trained_in_epoch(loop)):
+        _warn_if_stopped(loop, saved)
+        return bool(saved.step) or saved.over
+    if trained >= host.epoch_limit(loop) or (saved.over and host.lets_loaders_run_out(loop)):
+        return None
+    return saved.over
+
+
+def _warn_if_stopped(loop: Any, saved: Mark) -> None:
+    if saved.step and not _is_spent(loop, saved) and host.has_one_loader(loop):
+        _warn_of_lost_rest(
+            saved,
+            "Lightning counts an epoch that was stopped as finished",
+            "\nResume with max_steps set, or from a checkpoint that was written during the epoch.",
+        )
 
 
 def _warn_of_lost_rest(saved: Mark, reason: str, way_out: str = "") -> None:

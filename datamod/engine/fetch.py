@@ -2,6 +2,7 @@
 
 from collections.abc import MutableSequence, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from operator import call
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch.utils import data
 from datamod import collate as collates
 from datamod.engine.gather import compile_gather
 from datamod.engine.job import Fetched, Job, Nothing, Report, Setup
-from datamod.errors import SkipLimitError
+from datamod.errors import SkipLimitError, annotate
 from datamod.generators import HeldGenerators
 from datamod.layout import NotArrays, as_indices, reads_like
 from datamod.seeding import derive
@@ -36,7 +37,11 @@ class Fetcher:
         self.setup = setup
         self.generators = None
         if self.job.seed is not None and self.place != "thread":  # threads share the generators
-            self.generators = HeldGenerators(dataset=self.job.dataset, collate_fn=self.collate)
+            self.generators = HeldGenerators(dataset=self._augmenter(), collate_fn=self.collate)
+
+    def _augmenter(self) -> Any:
+        """The part of the dataset whose generators are seeded for each batch."""
+        return self.job.dataset
 
     def fetch(self, indices: Any, position: int) -> Fetched:
         raise NotImplementedError
@@ -51,12 +56,17 @@ class Fetcher:
 class MapFetcher(Fetcher):
     def begin(self, setup: Setup) -> None:
         super().begin(setup)
-        self.gather = None
+        self._compile()
+
+    def _compile(self) -> None:
+        self.gather, self.guards = None, []
         with suppress(NotArrays):
-            self.gather = compile_gather(self.job).batch
-        self.source, self.subsets = unwrap_subsets(self.job.dataset)
+            compiled = compile_gather(self.job)
+            self.gather, self.guards = compiled.batch, compiled.guards
 
     def fetch(self, indices: Any, position: int) -> Fetched:
+        if not all(map(call, self.guards)):
+            self._compile()
         if self.gather is not None:
             exact = type(indices) is np.ndarray and indices.dtype == np.int64
             rows = indices if exact else as_indices(indices)
@@ -92,14 +102,14 @@ class MapFetcher(Fetcher):
             # A user's collate may have reordered the samples before it passed them to ours.
             if hasattr(error, "batch_positions") and _is_our_collate(self.collate):
                 keys = [keys[at] for at in error.batch_positions]
-            error.add_note(f"Raised while collating {describe(self.job.dataset, keys)}.")
+            annotate(error, f"Raised while collating {describe(self.job.dataset, keys)}.")
             raise
 
     def _read(self, keys: Sequence[Any], report: Report | None) -> tuple[Sequence[Any], Any]:
         """The keys that gave a sample, and their samples."""
         if report:
             report.tried += len(keys)
-        source, subsets, note = self.source, self.subsets, self.note
+        (source, subsets), note = unwrap_subsets(self.job.dataset), self.note
         read_many = getattr(source, "__getitems__", None) if self.job.batched else None
         if read_many:
             try:
@@ -108,7 +118,7 @@ class MapFetcher(Fetcher):
                     return keys, samples
             except Exception as error:
                 if not report:
-                    error.add_note(f"Raised while loading {describe(self.job.dataset, keys)}.")
+                    annotate(error, f"Raised while loading {describe(self.job.dataset, keys)}.")
                     raise
         if not self.job.batched:
             source, subsets = self.job.dataset, []  # a Subset reads a list as one key its own way
@@ -123,7 +133,7 @@ class MapFetcher(Fetcher):
             except Exception as error:
                 where = describe(self.job.dataset, [key])
                 if not report:
-                    error.add_note(f"Raised while loading {where}.")
+                    annotate(error, f"Raised while loading {where}.")
                     raise
                 report.skipped.append(f"{where}: {type(error).__name__}: {error}")
                 continue

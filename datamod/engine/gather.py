@@ -9,7 +9,7 @@ from torch.utils.data import default_collate
 from datamod import collate as collates
 from datamod.collate.leaves import stacks_as_usual
 from datamod.engine.job import Job
-from datamod.layout import Column, NotArrays, Tree, columns_of, flat_columns
+from datamod.layout import Column, Guard, NotArrays, Tree, columns_of, flat_columns
 from datamod.orders import Indices
 
 
@@ -18,13 +18,15 @@ class Gather:
     batch: Callable[[Indices], Any]
     row_bytes: float
     on_disk: bool
+    guards: list[Guard]
 
 
 def compile_gather(job: Job) -> Gather:
     """Raises `NotArrays` wherever gathering could skip a user's code or change the result."""
     if job.stream or not job.batched:
         raise NotArrays("the dataset is a stream" if job.stream else "batching is off")
-    tree, collate = columns_of(job.dataset), job.collate
+    guards: list[Guard] = []
+    tree, collate = columns_of(job.dataset, guards), job.collate
     paths, columns = zip(*flat_columns(tree)) if tree else ((), ())
     ragged = [path for path, column in zip(paths, columns) if column.lengths]
     if not stacks_as_usual():
@@ -44,7 +46,7 @@ def compile_gather(job: Job) -> Gather:
     else:
         raise NotArrays("the collate function is custom")
     row_bytes = sum(column.row_bytes for column in columns)
-    return Gather(batch, row_bytes, any(column.on_disk for column in columns))
+    return Gather(batch, row_bytes, any(column.on_disk for column in columns), guards)
 
 
 def _reader(tree: Tree, tuples: type, leaf: Callable[[Column], Any]) -> Callable[[Any], Any]:

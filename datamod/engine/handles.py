@@ -4,7 +4,7 @@ Lightning and Fabric tell the epoch to `loader.sampler` only, and shard every lo
 that is a DistributedSampler.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils import data
@@ -17,24 +17,24 @@ from datamod.plan import Plan
 class SamplerHandle(data.Sampler[Any]):
     """Iterates the indices of the loader's next pass on this rank, without using that pass up."""
 
-    def __init__(self, sampler: Any, plan: Plan | None, cursor: Cursor) -> None:
-        self.sampler, self._plan, self._cursor = sampler, plan, cursor
+    def __init__(self, sampler: Any, make_plan: Callable[[], Plan | None], cursor: Cursor) -> None:
+        vars(self).update(sampler=sampler, _make_plan=make_plan, _cursor=cursor)
 
     def set_epoch(self, epoch: int) -> None:
         self._cursor.announce(epoch)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._plan is None:
+        if (plan := self._make_plan()) is None:
             yield from self.sampler
             return
-        for indices, _ in self._plan.tasks(Mark(self._cursor.upcoming())):
-            if not self._plan.batched:
+        for indices, _ in plan.tasks(Mark(self._cursor.upcoming())):
+            if not plan.batched:
                 yield indices
             else:
                 yield from indices.tolist() if hasattr(indices, "tolist") else indices
 
     def __len__(self) -> int:
-        plan = self._plan
+        plan = self._make_plan()
         if plan is None:
             return len(self.sampler)
         if plan.batched and plan.batch_size is None:
@@ -50,9 +50,15 @@ class SamplerHandle(data.Sampler[Any]):
             raise AttributeError(name)
         return getattr(self.sampler, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.sampler, name, value)
+
 
 class ShardHandle(SamplerHandle, data.DistributedSampler[Any]):
-    def __init__(self, sampler: Any, plan: Plan, cursor: Cursor) -> None:
-        super().__init__(sampler, plan, cursor)
-        self.rank = plan.seed_rank
-        self.num_replicas = getattr(plan.samplers[-1], "num_replicas", plan.world_size)
+    def __init__(self, sampler: Any, make_plan: Callable[[], Any], cursor: Cursor) -> None:
+        super().__init__(sampler, make_plan, cursor)
+        plan = make_plan()
+        vars(self).update(rank=plan.seed_rank, num_replicas=plan.replicas)

@@ -51,8 +51,7 @@ class Batches:
             if self._tracker and self._tracker.to_discard:
                 self._tracker.to_discard -= 1
                 continue
-            progress = self._progress
-            progress.previous, progress.last = progress.last, mark
+            self._progress.marks.append(mark)
             if batch is not Nothing.EMPTIED:
                 return pin(batch) if self._settings.pins else batch
         raise StopIteration
@@ -67,7 +66,8 @@ class Batches:
             return  # Lightning announces the epoch after iter(), so wait for next()
         if isinstance(job.dataset, IterDataPipe):
             self._pipe_seed = datapipes.shared_seed(settings.generator)
-        waits = settings.memory.cursor.loaded is not None or (plan is not None and plan.wants_epoch)
+        announces_late = plan is not None and plan.wants_epoch and host.caller().fetches
+        waits = settings.memory.cursor.loaded is not None or announces_late
         if crew.base_seed is None and (waits or settings.workers):
             if plan is not None and plan.batch_size is None and not waits:
                 iter(plan.source)  # torch opens it once more before it starts workers
@@ -76,6 +76,10 @@ class Batches:
                 draw_seed(settings.generator)  # and draws a second shared seed, which it never uses
         if not waits:
             self._begin()
+
+    def _shutdown_workers(self) -> None:
+        """Private in torch, yet programs call it."""
+        self.crew.close()
 
     def _begin(self) -> None:
         settings = self._settings
@@ -146,7 +150,7 @@ class Batches:
         if start.position and not start.over and not settings.in_order:
             message = "With in_order=False a resumed epoch may repeat or lose a few batches."
             warnings.warn(f"{message}\nGive the loader a seed.", DataWarning, stacklevel=5)
-        if self._needs_spares or (job.skips and plan.training and plan.has_peers):
+        if self._needs_spares or (job.skips and plan.training and plan.replicas > 1):
             tasks, spares = plan.with_spares(start)
         else:
             tasks, spares = plan.tasks(start), []
@@ -173,7 +177,7 @@ class Batches:
         ):
             self._progress = memory.cursor.move_on(progress)  # it was saved after its last batch
             return
-        progress.last, self._finished = progress.last._replace(over=True), True
+        progress.marks[-1], self._finished = progress.last._replace(over=True), True
         memory.skips.end_epoch()
         if not self._settings.persistent:
             self.crew.close()

@@ -44,7 +44,7 @@ class Setup(NamedTuple):
     """What a worker needs to begin an epoch."""
 
     epoch: int
-    dataset_epochs: Sequence[int | None] = ()
+    dataset_epochs: Sequence[Any] = ()
     spares: Sequence[Any] = ()
     lanes: Sequence[Lane] = ()
     pipe_seed: int | None = None

@@ -4,7 +4,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import torch
 from torch.utils import data
@@ -23,10 +23,28 @@ from datamod.engine.skipping import Skips
 from datamod.engine.traps import Traps
 from datamod.engine.watch import EpochRelay
 from datamod.errors import ConfigError, DataWarning
-from datamod.marks import Mark
 from datamod.plan import Plan, count_steps
 
 T_co = TypeVar("T_co", covariant=True)
+
+
+class _Extras(NamedTuple):
+    seed: int | None
+    backend: str
+    on_error: str
+    rank: int | None
+    world_size: int | None
+    training: bool | None
+
+
+class _SkipCount:
+    """Like a property, but a subclass may assign to its name."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, loader: Any, owner: type) -> int:
+        return 0 if loader is None else int(getattr(loader._memory.skips, self.name))
 
 
 class DataLoader(data.DataLoader[T_co]):
@@ -45,6 +63,9 @@ class DataLoader(data.DataLoader[T_co]):
             repeats a row, and makes every pass the same. By default, ranks are evened out unless
             the loader is sequential.
     """
+
+    skipped = _SkipCount()  # samples that on_error="skip" has left out on this rank, in all passes
+    replaced = _SkipCount()  # rows that were delivered in place of batches that it had emptied
 
     def __init__(
         self,
@@ -93,37 +114,35 @@ class DataLoader(data.DataLoader[T_co]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
-        self.seed = None if seed is None and world_size is None else int(seed or 0)
-        self.backend, self.on_error, self.training = backend, on_error, training
-        self.rank, self.world_size = rank, world_size
-        self._is_stream = isinstance(dataset, data.IterableDataset)
+        seed = None if seed is None and world_size is None else int(seed or 0)
+        self._extras = _Extras(seed, backend, on_error, rank, world_size, training)
+        # Shown for Lightning to rebuild from. A subclass may have these names for its own use.
+        for name, value in self._extras._asdict().items():
+            if not hasattr(self, name):
+                setattr(self, name, value)
         self._crews: weakref.WeakSet[Crew] = weakref.WeakSet()
-        self._seeded_plan: Plan | None = None
-        plan = self._plan()
-        if plan is not None:
+        self._own_sampler = self._index_sampler  # as it was before a handle took its place
+        self._batches_itself = batch_sampler is None and batch_size is not None
+        if (plan := self._plan()) is not None:
             self._check_weights(plan)
         epochs = plan.sampler_epochs() if plan is not None else []
         self._memory = Memory(Cursor(), EpochRelay(dataset), Skips(), Traps(), epochs)
-        if self.seed is not None:
-            self._seeded_plan = plan
-            self._show_handle(plan, own_batching=batch_sampler is None)
+        if seed is not None:
+            self._show_handle(plan)
 
-    def __iter__(self) -> Batches:  # type: ignore[override]
-        if self.timeout and not self.num_workers:
-            raise AssertedError(needs_workers("timeout", self.timeout))
-        settings = self._settings()
+    def __iter__(self) -> Any:
         latest: Any = self._iterator
-        crew = Crew() if latest is None or latest.crew.is_closed else latest.crew
-        self._crews.add(crew)
-        if latest is not None and crew is latest.crew and self.seed is None:
-            latest.restart(settings)  # torch has one iterator for its persistent workers
+        is_reusable = isinstance(latest, Batches) and not latest.crew.is_closed
+        if is_reusable and self._extras.seed is None:
+            latest.restart(self._settings())  # torch has one iterator for its persistent workers
             return latest
-        batches: Any = Batches(settings, crew)
-        self._iterator = batches if settings.persistent else None
+        batches = self._get_iterator()
+        self._iterator = batches if self.persistent_workers else None
         return batches
 
     def __len__(self) -> int:
-        return self._measure(self._job(), self._plan())
+        plan = self._plan()
+        return self._measure(self._job(plan), plan)
 
     def __enter__(self) -> Self:
         return self
@@ -137,20 +156,10 @@ class DataLoader(data.DataLoader[T_co]):
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         self.__dict__.update(attributes, _crews=weakref.WeakSet())
 
-    @property
-    def skipped(self) -> int:
-        """Samples that `on_error="skip"` has left out on this rank, over all passes."""
-        return self._memory.skips.skipped
-
-    @property
-    def replaced(self) -> int:
-        """Rows that were delivered in place of batches that skipping had emptied."""
-        return self._memory.skips.replaced
-
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. Later passes count on from it."""
         self._memory.cursor.set_epoch(int(epoch))
-        if self.seed is None and (plan := self._plan()) is not None:
+        if self._extras.seed is None and (plan := self._plan()) is not None:
             plan.tell_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -159,7 +168,7 @@ class DataLoader(data.DataLoader[T_co]):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next pass continue from there. State of a different loader is refused."""
-        self._memory.cursor.load(self._parse(state_dict))
+        self._load(state_dict, for_fit=False)
 
     def close(self) -> None:
         """End all workers now. The loader stays usable, and starts new ones when needed."""
@@ -169,15 +178,15 @@ class DataLoader(data.DataLoader[T_co]):
 
     def explain(self) -> str:
         """The path that this loader takes, and why."""
-        job, plan = self._job(), self._plan()
+        job = self._job(plan := self._plan())
         route = self._route(job)
         workers = "" if route.backend == "inline" else f", {self.num_workers} workers"
-        if self.seed is None:
+        if self._extras.seed is None:
             order = "as in torch, from its generator"
         elif plan is not None and plan.seeks:
-            order = f"computed from seed {self.seed}; a resume is a seek"
+            order = f"computed from seed {job.seed}; a resume is a seek"
         else:
-            order = f"its own, under seed {self.seed}; a resume loads its state or replays it"
+            order = f"its own, under seed {job.seed}; a resume loads its state or replays it"
         lines = [f"reading: {route.reading}", f"backend: {route.backend}{workers} ({route.why})"]
         lines.append(f"order:   {order}")
         if plan is not None and plan.presharded:
@@ -187,65 +196,81 @@ class DataLoader(data.DataLoader[T_co]):
             lines.append(f"ranks:   rank {job.rank} of {job.world_size}, {rule}")
         return "\n".join(lines)
 
-    def _parse(self, state_dict: dict[str, Any]) -> Mark:
-        mark = state.parse(state_dict, *self._identity())
+    def _get_iterator(self) -> Any:
+        if self.timeout and not self.num_workers:
+            raise AssertedError(needs_workers("timeout", self.timeout))
+        crew = getattr(self._iterator, "crew", None)
+        crew = Crew() if crew is None or crew.is_closed else crew
+        self._crews.add(crew)
+        return Batches(self._settings(), crew)
+
+    def _load(self, state_dict: dict[str, Any], for_fit: bool) -> None:
+        saved = mark = state.parse(state_dict, *self._identity())
         plan = self._plan()
         if plan is not None and plan.seeks and mark.position:
             # On another world size, the rows that are left make another number of steps.
             left = 0 if mark.over else plan.steps_in(len(plan.source) - mark.position)
             mark = mark._replace(step=len(plan) - left, over=not left)
-        return mark
+        self._memory.cursor.load(mark, mark.step - saved.step, for_fit)
 
     def _check_weights(self, plan: Plan) -> None:
         if fault := weights_fault(plan.samplers[-1], state.length_of(self.dataset)):
-            if fault[1] or self.seed is not None:
+            if fault[1] or self._extras.seed is not None:
                 raise ConfigError(fault[0])
             warnings.warn(fault[0], DataWarning, stacklevel=3)  # torch lets it run, so we must
 
-    def _show_handle(self, plan: Plan | None, own_batching: bool) -> None:
-        handle = SamplerHandle(self.sampler, plan, self._memory.cursor)
-        if plan is not None and (self.world_size is not None or plan.presharded):
-            handle = ShardHandle(self.sampler, plan, self._memory.cursor)
+    def _show_handle(self, plan: Plan | None) -> None:
+        shards = plan is not None and (self._extras.world_size is not None or plan.presharded)
+        kind = ShardHandle if shards else SamplerHandle
+        handle = kind(self.sampler, self._planner(), self._memory.cursor)
         object.__setattr__(self, "sampler", handle)  # past torch's guard
-        if own_batching and self.batch_size is not None:
-            batching = data.BatchSampler(handle, self.batch_size, self.drop_last)
+        if self._batches_itself:
+            batching = data.BatchSampler(handle, self.batch_size or 1, self.drop_last)
             object.__setattr__(self, "batch_sampler", batching)
 
     def _use_cursor(self, cursor: Cursor) -> None:
         self._memory.cursor = self.sampler._cursor = cursor  # type: ignore[attr-defined]
 
-    def _plan(self) -> Plan | None:
-        if self._is_stream or self._seeded_plan is not None:
-            return self._seeded_plan
-        ranks = self.rank or 0, self.world_size or 1
-        return Plan(self._index_sampler, self._auto_collation, self.seed, *ranks, self.training)
+    def _planner(self) -> Callable[[], Plan | None]:
+        """Plans are made anew for each pass, since samplers get changed between epochs."""
+        if isinstance(self.dataset, data.IterableDataset):
+            return type(None)
+        extras = self._extras
+        source = self._index_sampler if extras.seed is None else self._own_sampler
+        if self._batches_itself and extras.seed is not None:
+            source.batch_size = self._index_sampler.batch_size
+        ranks = extras.rank or 0, extras.world_size or 1
+        return partial(Plan, source, self._auto_collation, extras.seed, *ranks, extras.training)
 
-    def _job(self) -> Job:
-        plan, batch_size = self._plan(), getattr(self.batch_sampler, "batch_size", None)
+    def _plan(self) -> Plan | None:
+        return self._planner()()
+
+    def _job(self, plan: Plan | None) -> Job:
+        batch_size = getattr(self.batch_sampler, "batch_size", None)
         return Job(
             dataset=self.dataset,
             collate=self.collate_fn,
             batched=self._auto_collation,
             plain_keys=plan is not None and (plan.ours is not None or plan.regroups),
-            skips=self.on_error == "skip",
-            seed=self.seed,
+            skips=self._extras.on_error == "skip",
+            seed=self._extras.seed,
             # Ranks that share out one stream must all read it in the same order.
             seed_rank=plan.seed_rank if plan is not None else 0,
-            stream=self._is_stream,
+            stream=plan is None,
             batch_size=batch_size if isinstance(batch_size, int) else None,
             drop_last=self.drop_last,
-            rank=self.rank or 0,
-            world_size=self.world_size or 1,
-            training=plan.training if plan is not None else self.training is not False,
+            rank=self._extras.rank or 0,
+            world_size=self._extras.world_size or 1,
+            training=plan.training if plan is not None else self._extras.training is not False,
         )
 
     def _identity(self) -> tuple[dict[str, Any], dict[str, int]]:
-        job, plan = self._job(), self._plan()
-        workers = 0 if self.backend == "inline" else self.num_workers
+        job = self._job(plan := self._plan())
+        workers = 0 if self._extras.backend == "inline" else self.num_workers
         return state.fingerprint(job, plan), state.layout(job, plan, workers)
 
     def _route(self, job: Job) -> Route:
-        return choose_route(job, self.backend, self.num_workers, self.worker_init_fn)
+        return choose_route(job, self._extras.backend, self.num_workers, self.worker_init_fn)
 
     @staticmethod
     def _measure(job: Job, plan: Plan | None) -> int:
@@ -255,7 +280,7 @@ class DataLoader(data.DataLoader[T_co]):
         return count_steps(len(job.dataset), job.stream_width, job.drop_last, first)
 
     def _settings(self) -> Settings:
-        job, plan = self._job(), self._plan()
+        job = self._job(plan := self._plan())
         backend = self._route(job).backend if self.num_workers else "inline"
         return Settings(
             job=job,
@@ -266,9 +291,9 @@ class DataLoader(data.DataLoader[T_co]):
             prefetch=self.prefetch_factor or 2,
             persistent=self.persistent_workers and self.num_workers > 0,
             timeout=self.timeout,
-            in_order=self.in_order or self.seed is not None or backend == "inline",
+            in_order=self.in_order or self._extras.seed is not None or backend == "inline",
             pins=self.pin_memory and can_pin(self.pin_memory_device),
-            evaluates=self.training is False,
+            evaluates=self._extras.training is False,
             init=self.worker_init_fn,
             context=self.multiprocessing_context,
             generator=self.generator,

@@ -78,7 +78,7 @@ def _tensor(raw: Any, dtype: str, shape: Any, axes: Any, device: Any, grad: bool
         tensor = tensor.permute(axes)
     if device:
         tensor = tensor.to(device)
-    return tensor.detach().requires_grad_() if grad else tensor
+    return tensor.detach().requires_grad_(grad)  # detached, or it would count as a view
 
 
 def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:

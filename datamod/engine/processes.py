@@ -15,16 +15,19 @@ from typing import Any
 
 import numpy as np
 
+from datamod.engine import pickling
 from datamod.engine.fetch import NO_SAMPLE
 from datamod.engine.job import Job, Setup
 from datamod.engine.segments import receive_segment
-from datamod.engine.transport import Inbox
+from datamod.engine.transport import Inbox, forking_a_worker
 from datamod.engine.worker import Identity, serve
+from datamod.errors import annotate
 
 # Unanswered requests must fit in the pipe's buffer, or a stuck worker would block the parent too.
 _PIPE_BYTES = 96 * 1024 if sys.platform == "linux" else 6 * 1024
 _MESSAGE_OVERHEAD = 1024
 _GRACE_SECONDS = 1.0
+_FINISH_SECONDS = 5.0  # as in torch: a worker that is killed in mid-sample may hold a lock
 
 # A worker learns that its parent is gone when the parent's pipe ends close, so no other child
 # may keep them open.
@@ -59,12 +62,14 @@ class ProcessWorker:
                 daemon=True,
             )
             try:
-                self._process.start()
+                with forking_a_worker():
+                    self._process.start()
             except (TypeError, AttributeError, pickle.PicklingError) as error:
-                error.add_note(
+                annotate(
+                    error,
                     "With this start method the dataset, collate_fn and worker_init_fn must "
                     "pickle. Define them at the top of a module, or use "
-                    "multiprocessing_context='fork'."
+                    "multiprocessing_context='fork'.",
                 )
                 raise
         self._inbox = Inbox(self._connection)
@@ -78,7 +83,7 @@ class ProcessWorker:
 
     def submit(self, setup: Setup | None, indices: Any, position: int) -> None:
         request = setup, indices, position, self._inbox.released()
-        self._unsent.append(pickle.dumps(request, 5))
+        self._unsent.append(pickling.dumps(request, keep_inside=lambda _: True))
         self._flush()
 
     def _flush(self) -> None:
@@ -166,7 +171,7 @@ class ProcessWorker:
         workers = [worker for worker in workers if worker._parent == os.getpid()]
         for worker in workers:
             worker._connection.close()
-        deadline = time.monotonic() + _GRACE_SECONDS * patient
+        deadline = time.monotonic() + _FINISH_SECONDS * patient
         try:
             for worker in workers:
                 worker._process.join(max(deadline - time.monotonic(), 0))

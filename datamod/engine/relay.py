@@ -28,8 +28,8 @@ class Failure:
         error = _unpickled(self.whole)
         if not isinstance(error, BaseException) or _text(error) != self.text:
             error = self._from_parts()
-        error.__notes__ = self.notes
-        error.__cause__ = WorkerTraceback(self.trace)
+        vars(error)["__notes__"] = self.notes
+        BaseException.__setattr__(error, "__cause__", WorkerTraceback(self.trace))
         return error
 
     def _from_parts(self) -> BaseException:
@@ -37,7 +37,7 @@ class Failure:
             with suppress(Exception):
                 error = kind.__new__(kind)
                 exact = kind.__name__ == self.name
-                error.args = (exact and _unpickled(self.args)) or (self.text,)
+                BaseException.__init__(error, *(exact and _unpickled(self.args)) or [self.text])
                 vars(error).update({name: _unpickled(raw) for name, raw in self.attributes.items()})
                 if not exact:
                     self.notes.append(f"It was a {self.name}, which cannot leave the worker.")

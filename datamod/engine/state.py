@@ -103,4 +103,5 @@ def length_of(sized: Any) -> int | None:
 
 
 def _custom(sampler: Any) -> str:
-    return f"{type(sampler).__name__}({length_of(sampler)})"
+    # The length of one with its own state may be what is left of its epoch.
+    return f"{type(sampler).__name__}({'' if plain.is_stateful(sampler) else length_of(sampler)})"

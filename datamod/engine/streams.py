@@ -1,6 +1,7 @@
 """Reading an IterableDataset, and keeping track of how far each worker's copy has come."""
 
 import logging
+import warnings
 from collections.abc import Iterator, MutableSequence
 from itertools import islice
 from typing import Any
@@ -11,9 +12,13 @@ from datamod import plain
 from datamod.engine import datapipes
 from datamod.engine.fetch import Fetcher
 from datamod.engine.job import Fetched, Job, Lane, Nothing, Report, Setup
+from datamod.errors import DataWarning, annotate
+from datamod.generators import HeldGenerators
 from datamod.marks import Mark, process_rank
 from datamod.plan import even_out
 from datamod.replay import opened
+from datamod.seeding import derive
+from datamod.sources import Transformed
 
 log = logging.getLogger("datamod")
 
@@ -25,10 +30,27 @@ class StreamFetcher(Fetcher):
         super().__init__(job, place, note)
         self.worker, self.width = worker, job.stream_width
         self.stateful = plain.is_stateful(job.dataset)
+        stream = job.dataset.dataset if isinstance(job.dataset, Transformed) else job.dataset
+        self._held = HeldGenerators(dataset=stream)
+        self._before_init: dict[str, Any] | None = (
+            self._held.copies() if job.seed is not None else None
+        )
+
+    def _augmenter(self) -> Any:
+        return self.job.dataset.transform if isinstance(self.job.dataset, Transformed) else None
+
+    def _seed_held_generators(self, epoch: int) -> None:
+        """Once an epoch, and alike in all workers: they may shuffle with them and then shard."""
+        if self._before_init is not None:  # those that worker_init_fn has seeded are the user's
+            self._held.keep_unchanged(self._before_init)
+            self._before_init = None
+        if self.job.seed is not None:
+            self._held.seed(derive(self.job.seed, "stream", epoch))
 
     def begin(self, setup: Setup) -> None:
         super().begin(setup)
         dataset = self.job.dataset
+        self._seed_held_generators(setup.epoch)
         if isinstance(dataset, IterDataPipe) and setup.pipe_seed is not None:
             datapipes.seed(dataset, setup.pipe_seed)
         self.target = setup.lanes[self.worker] if setup.lanes else Lane()
@@ -51,7 +73,7 @@ class StreamFetcher(Fetcher):
             try:
                 return self.collate(samples if self.job.batched else samples[0]), report
             except Exception as error:
-                error.add_note(f"Raised while collating {self._where(self.lane.batches - 1)}.")
+                annotate(error, f"Raised while collating {self._where(self.lane.batches - 1)}.")
                 raise
 
     def _read(self, report: Report) -> list[Any]:
@@ -63,7 +85,7 @@ class StreamFetcher(Fetcher):
             samples = self._usable(report) if job.skips else self.samples
             group = list(islice(samples, self.width))
         except Exception as error:
-            error.add_note(f"Raised while loading {self._where(lane.batches)}.")
+            annotate(error, f"Raised while loading {self._where(lane.batches)}.")
             raise
         report.tried, ended = len(group) + len(report.skipped), len(group) < self.width
         self.lane = lane._replace(batches=lane.batches + bool(group), ended=ended)
@@ -100,6 +122,14 @@ class StreamTracker:
         elif start.step:
             # Lightning hands rank 0's state to every rank; only its count of batches fits this one.
             self.mark, self.to_discard = Mark(start.epoch), start.step
+            if start.epoch and plain.is_stateful(job.dataset):
+                warnings.warn(
+                    f"The checkpoint has the state of rank 0's stream only, so rank {self.rank} "
+                    "reads this epoch again from the top. That is wrong for a stream that goes on "
+                    "from one epoch to the next.\nLet the loader shard it: dataset.shard=true.",
+                    DataWarning,
+                    stacklevel=2,
+                )
         if replayed := self.to_discard or sum(lane.batches - lane.at for lane in self.lanes):
             log.log(
                 logging.WARNING if replayed > len(self.lanes) else logging.DEBUG,

@@ -7,10 +7,13 @@ again only when both of those arrays are gone.
 
 import hashlib
 import mmap
+import os
 import pickle
+import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -27,6 +30,29 @@ _ALIGNMENT = 64
 _KEPT_PER_WORKER = 8
 _KEPT_PER_PROCESS = 48
 _kept: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+# A process that the user forks may go on reading a batch that the parent has dropped, so the slots
+# that are held at that moment are never written again.
+_inboxes: weakref.WeakSet["Inbox"] = weakref.WeakSet()
+_own_fork = threading.local()
+
+
+@contextmanager
+def forking_a_worker() -> Iterator[None]:
+    _own_fork.active = True
+    try:
+        yield
+    finally:
+        _own_fork.active = False
+
+
+def _retire_held_slots() -> None:
+    if not getattr(_own_fork, "active", False):
+        for inbox in list(_inboxes):
+            inbox.retire_held_slots()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_retire_held_slots)
 
 
 class _Slot:
@@ -54,7 +80,12 @@ class Outbox:
         self._used = 0
 
     def release(self, numbers: list[int]) -> None:
-        self._free += numbers
+        """A number's complement means that the slot is to be given up."""
+        for number in numbers:
+            if number < 0:
+                del self._slots[~number]
+            else:
+                self._free.append(number)
 
     def allocate(self, nbytes: int) -> np.ndarray | None:
         """Room in the current slot for a collate to write to, if there is any."""
@@ -139,7 +170,7 @@ class Outbox:
                 slot = self._slots[idle[-1]]
         self._slot, self._memory, self._used = slot, None, 0
         if slot is None or outgrown or slot.segment.size < nbytes:
-            number = len(self._slots) if slot is None else slot.number
+            number = max(self._slots, default=-1) + 1 if slot is None else slot.number
             try:
                 size = _aligned(nbytes + nbytes // 4, mmap.PAGESIZE)
                 self._slot = slot = self._slots[number] = _Slot(number, size)
@@ -156,6 +187,13 @@ class Inbox:
         self._connection = connection
         self._memories: dict[int, mmap.mmap] = {}
         self._leases: dict[int, Callable[[], Any]] = {}
+        self._retired: set[int] = set()
+        _inboxes.add(self)
+
+    def retire_held_slots(self) -> None:
+        self._retired |= {
+            slot for slot, lease in self._leases.copy().items() if lease() is not None
+        }
 
     def read(self) -> Any:
         """Take one message off the pipe. It raises only if the pipe is broken."""
@@ -186,7 +224,11 @@ class Inbox:
         free = [slot for slot, lease in self._leases.items() if lease() is None]
         for slot in free:
             del self._leases[slot]
-        return free
+        retired = self._retired.intersection(free)
+        for slot in retired:
+            self._retired.remove(slot)
+            del self._memories[slot]
+        return [~slot if slot in retired else slot for slot in free]
 
 
 _warned = False

@@ -5,12 +5,48 @@ import warnings
 from itertools import islice
 from typing import Any
 
+from torch.utils.data import IterDataPipe
+
 from datamod.attributes import walk
-from datamod.engine.job import Report
+from datamod.engine.job import Job, Report
 from datamod.errors import DataWarning
+from datamod.generators import HeldGenerators
+from datamod.sources import Transformed
 
 _HUGE_BYTES = 32 << 20
 _SAMPLED = 200
+_WATCHED_BATCHES = 100
+
+
+class CloneWatch:
+    """In one worker, looks for held generators that are drawn from as the parent left them."""
+
+    def __init__(self, job: Job, worker: int, workers: int, persistent: bool) -> None:
+        if job.stream:  # DataPipes are seeded alike on purpose
+            repeats = workers > 1 and not isinstance(job.dataset, IterDataPipe)
+        else:
+            repeats = job.seed is None and (workers > 1 or not persistent)
+        owners = {"dataset": job.dataset} if repeats and worker == 0 else {}
+        if owners and job.seed is None:
+            owners["collate_fn"] = job.collate
+        elif owners and isinstance(job.dataset, Transformed):
+            owners["dataset"] = job.dataset.dataset  # the transform's are seeded for each batch
+        self._held, self._is_stream, self._batches = HeldGenerators(**owners), job.stream, 0
+        self._copies = self._held.copies()
+
+    def after_init(self) -> None:
+        self._held.keep_unchanged(self._copies)
+
+    def after_batch(self) -> list[str]:
+        self._batches += 1
+        if not self._held.by_path or self._batches > _WATCHED_BATCHES:
+            return []
+        if self._is_stream and self._batches == 1:
+            self._copies = self._held.copies()  # to shuffle before it shards, it must draw alike
+        elif self._held.any_moved(self._copies):
+            self._batches = _WATCHED_BATCHES
+            return self._held.drawn_on_from(self._copies)
+        return []
 
 
 class Traps:
@@ -58,19 +94,20 @@ class Traps:
                 "generator",
                 f"{', '.join(report.cloned_generators)} is a random generator that every worker "
                 "starts from a copy of, so the same draws repeat across workers and epochs.\n"
-                "Give the loader a seed, which reseeds it for each batch, or reseed it in "
-                "worker_init_fn.",
+                "Reseed it in worker_init_fn"
+                + (", or give the loader a seed." if report.lane is None else "."),
             )
         if report.lane is None or self._workers < 2 or report.asked_worker_id or not delivered:
             return
         self._streamed += report.tried
         too_long = self._stream_length is not None and self._streamed > self._stream_length
         if too_long or report.digest in self._digests:
+            sign = "more samples than its length" if too_long else "the same batch from two workers"
             self.warn(
                 "stream",
-                f"Each of the {self._workers} workers reads the whole stream, so every sample is "
-                "duplicated.\nWrap it in datamod.sources.ShardedStream, split it by "
-                "torch.utils.data.get_worker_info(), or use at most one worker.",
+                f"The stream gave {sign}: each of the {self._workers} workers reads all of it, "
+                "so samples are duplicated.\nWrap it in datamod.sources.ShardedStream, split "
+                "it by torch.utils.data.get_worker_info(), or use at most one worker.",
             )
         if report.digest:
             self._digests.append(report.digest)

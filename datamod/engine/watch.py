@@ -1,11 +1,15 @@
 """Following a dataset from epoch to epoch, for the sake of workers that hold an old copy."""
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from datamod.attributes import walk
-from datamod.errors import is_integer
 from datamod.layout import wrapped
+
+EPOCH_NAMES = ("epoch", "_epoch", "current_epoch", "_current_epoch", "cur_epoch")
+Told = tuple[int, int | None]  # the argument for set_epoch, and the number that it stores
 
 
 def epoch_aware(dataset: Any) -> Iterator[Any]:
@@ -22,25 +26,40 @@ class EpochRelay:
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
-        self._seen = [_epoch_attributes(each) for each in epoch_aware(dataset)]
+        self._seen = [_stored_epoch(each) for each in epoch_aware(dataset)]
+        self.user_told = False
+        self._latest: list[Told | None] = [None] * len(self._seen)
 
-    def advance(self, epoch: int | None) -> list[int | None]:
-        """The epoch that running workers should set on each of their datasets, if any."""
-        datasets, epochs = list(epoch_aware(self._dataset)), []
-        for dataset, seen in zip(datasets, self._seen):
-            now = _epoch_attributes(dataset)
-            users = [value for name, value in now.items() if seen.get(name) != value]
-            if not users and epoch is not None:
+    def advance(self, epoch: int | None) -> list[Told | None]:
+        """What workers must tell their copies of each dataset, if anything."""
+        self.user_told = False
+        for number, dataset in zip(range(len(self._seen)), epoch_aware(self._dataset)):
+            stored = _stored_epoch(dataset)
+            if stored is not None and stored != self._seen[number]:
+                self._latest[number], self.user_told = (stored, stored), True
+            elif epoch is not None:
                 dataset.set_epoch(epoch)
-            epochs.append(users[0] if users else epoch)
-        self._seen = [_epoch_attributes(each) for each in datasets]
-        return epochs
+                self._latest[number] = epoch, _stored_epoch(dataset)
+            self._seen[number] = _stored_epoch(dataset)
+        return list(self._latest)
 
 
-def _epoch_attributes(dataset: Any) -> dict[str, int]:
-    held = getattr(dataset, "__dict__", {})
-    names = [name for name in held if name.lower().endswith("epoch") and is_integer(held[name])]
-    return {name: held[name] for name in sorted(names, key=len)}
+def pass_on_epochs(dataset: Any, epochs: Sequence[Told | None]) -> None:
+    for each, told in zip(epoch_aware(dataset), epochs):
+        if told is not None:
+            epoch, expected = told
+            each.set_epoch(epoch)
+            stored = _stored_epoch(each)
+            if stored is not None and expected is not None and stored != expected:
+                each.set_epoch(epoch + expected - stored)  # it keeps its number with an offset
+
+
+def _stored_epoch(dataset: Any) -> int | None:
+    for name in EPOCH_NAMES:
+        value: Any = getattr(dataset, name, None)
+        with suppress(TypeError):
+            return operator.index(getattr(value, "value", value))  # also a shared Value or tensor
+    return None
 
 
 class Snapshot:
@@ -62,6 +81,8 @@ class Snapshot:
 
 
 def _differs(old: Any, old_length: int | None, new: Any, new_length: int | None) -> bool:
+    if old is None and not (callable(new) or isinstance(new, int | float | str)):
+        return False  # a file or connection that is opened on first use
     if old is new:
         return old_length != new_length
     return not (isinstance(old, int | float | str) and type(old) is type(new) and old == new)

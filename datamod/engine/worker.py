@@ -11,6 +11,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,8 +26,9 @@ from datamod.engine.relay import Failure
 from datamod.engine.segments import Segment
 from datamod.engine.streams import StreamFetcher
 from datamod.engine.transport import Outbox
-from datamod.engine.watch import epoch_aware
-from datamod.generators import HeldGenerators
+from datamod.engine.traps import CloneWatch
+from datamod.engine.watch import pass_on_epochs
+from datamod.errors import annotate
 from datamod.seeding import derive
 
 
@@ -99,16 +101,14 @@ class _Worker:
             else MapFetcher(job, "process", note)
         )
         self.failure: Failure | None = None
-        self.started = self.is_first_batch = False
-        self.watched: tuple[HeldGenerators, dict[str, Any]] | None = None
+        self.is_first_batch = False
+        self.clones = CloneWatch(job, identity.id, identity.workers, identity.persistent)
+        self.failure_at_start = self._attempt(self._start)
 
     def answer(self, setup: Setup | None, indices: Any, position: int, free: list[int]) -> None:
         self.outbox.release(free)
         if setup is not None:
-            try:
-                self._begin(setup)
-            except Exception as error:
-                self.failure = Failure(error, self.identity.id)
+            self.failure = self.failure_at_start or self._attempt(partial(self._begin, setup))
         try:
             message = self.outbox.prepare(self.failure) if self.failure else None
             message = message or self._prepare(self._fetch(indices, position), indices)
@@ -116,39 +116,33 @@ class _Worker:
             message = self.outbox.prepare(Failure(error, self.identity.id))
         self.outbox.send(*message)
 
-    def _begin(self, setup: Setup) -> None:
-        job, identity = self.job, self.identity
-        if job.seed is not None:
-            self._publish(base_seed_for(job, setup.epoch))
-        if not self.started:
-            self._start(setup)
-        else:
-            for dataset, epoch in zip(epoch_aware(job.dataset), setup.dataset_epochs):
-                if epoch is not None:
-                    dataset.set_epoch(epoch)
-        self.fetcher.begin(setup)
-        self.is_first_batch = identity.workers > 1 and job.stream and not setup.lanes
-        self.failure = None
+    def _attempt(self, step: Callable[[], None]) -> Failure | None:
+        try:
+            step()
+        except Exception as error:
+            return Failure(error, self.identity.id)
+        return None
 
-    def _start(self, setup: Setup) -> None:
-        job, identity = self.job, self.identity
-        if job.seed is None:
-            self._publish(identity.base_seed)
+    def _start(self) -> None:
+        identity = self.identity
+        self._publish(identity.base_seed)
         # Seeded exactly as torch seeds its workers.
         random.seed(identity.base_seed + identity.id)
         torch.manual_seed(identity.base_seed + identity.id)
         np.random.seed(torch_worker._generate_state(identity.base_seed, identity.id))
-        if (
-            job.seed is None
-            and identity.id == 0
-            and (identity.workers > 1 or not identity.persistent)
-        ):
-            held = HeldGenerators(dataset=job.dataset, collate_fn=job.collate)
-            self.watched = held, held.copies()
-        datapipes.shard(job.dataset, identity.ranks, identity.id, identity.workers)
+        datapipes.shard(self.job.dataset, identity.ranks, identity.id, identity.workers)
         if identity.init is not None:
             identity.init(identity.id)
-        self.started = True
+        self.clones.after_init()
+
+    def _begin(self, setup: Setup) -> None:
+        job = self.job
+        if job.seed is not None:
+            self._publish(base_seed_for(job, setup.epoch))
+        if self.identity.persistent:
+            pass_on_epochs(job.dataset, setup.dataset_epochs)
+        self.fetcher.begin(setup)
+        self.is_first_batch = self.identity.workers > 1 and job.stream and not setup.lanes
 
     def _publish(self, base_seed: int) -> None:
         me = self.identity
@@ -158,11 +152,9 @@ class _Worker:
 
     def _fetch(self, indices: Any, position: int) -> Fetched:
         batch, report = self.fetcher.fetch(indices, position)
-        if self.watched:
-            (held, copies), self.watched = self.watched, None
-            if cloned := held.drawn_on_from(copies):
-                report = report or Report()
-                report.cloned_generators = cloned
+        if cloned := self.clones.after_batch():
+            report = report or Report()
+            report.cloned_generators = cloned
         if self.job.stream and report:
             report.asked_worker_id = _WorkerInfo.id_was_read
             if self.is_first_batch and not report.asked_worker_id:
@@ -177,9 +169,10 @@ class _Worker:
         except Exception as error:
             keys = indices if self.job.batched else [indices]
             where = "a batch" if self.job.stream else describe(self.job.dataset, keys)
-            error.add_note(
+            annotate(
+                error,
                 f"Raised while pickling {where} to send it from the worker. Return only what can "
-                "be pickled, or load with backend=thread or num_workers=0."
+                "be pickled, or load with backend=thread or num_workers=0.",
             )
             raise
 
@@ -192,6 +185,7 @@ def _share_note(connection: Any) -> Any:
         return [NO_SAMPLE]
     note = memoryview(segment.memory).cast("q")
     note[0] = NO_SAMPLE
-    connection.send(segment.size)
-    segment.send(connection)
+    with suppress(ConnectionError):  # even if the epoch is over already, worker_init_fn must run
+        connection.send(segment.size)
+        segment.send(connection)
     return note

@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import gc
 import logging
 import os
@@ -312,3 +313,18 @@ def test_memory_stays_flat_over_1000_epochs():
     assert (
         late[0] - early[0] < 100_000 and late[1] - early[1] < 4 * 2**20 and late[2] <= early[2] + 2
     )
+
+
+@dataclasses.dataclass(frozen=True)
+class FrozenError(Exception):
+    code: int
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_frozen_exception_keeps_its_type(workers):
+    def fail():
+        raise FrozenError(3)
+
+    with pytest.raises(FrozenError) as caught:
+        list(DataLoader(failing(0, fail), num_workers=workers))
+    assert caught.value.code == 3 and "sample 0" in text_of(caught.value)

@@ -1,3 +1,4 @@
+import cProfile
 import io
 
 import numpy as np
@@ -94,13 +95,15 @@ def test_gathered_padding_is_that_of_the_samples(make, rows, pad):
     gathers_like_torch(make(rows), 3, pad)
 
 
-def test_case_24_no_python_runs_for_each_row(monkeypatch):
+def test_case_24_no_python_runs_for_each_row():
     dataset = data.TensorDataset(torch.rand(50_000, 16), torch.arange(50_000))
     torch.manual_seed(0)
     expected = list(data.DataLoader(dataset, 256, shuffle=True))
-    monkeypatch.setattr(data.TensorDataset, "__getitem__", None)
     torch.manual_seed(0)
-    assert_same(list(DataLoader(dataset, 256, shuffle=True)), expected)
+    with cProfile.Profile() as profile:
+        batches = list(DataLoader(dataset, 256, shuffle=True))
+    assert_same(batches, expected)
+    assert sum(entry.callcount for entry in profile.getstats()) < len(dataset) / 2
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -172,3 +175,24 @@ def test_an_index_out_of_range_is_named(arguments):
     with pytest.raises(IndexError) as caught:
         list(DataLoader(torch.ones(4, 5000), 2, sampler=[0, 77], **arguments))
     assert "sample 77" in text_of(caught.value)
+
+
+def test_tensors_may_move_or_be_replaced_during_an_epoch():
+    x = torch.arange(2000.0).view(-1, 10).clone()
+    dataset = data.TensorDataset(x)
+    subset = data.Subset(dataset, range(200))
+    batches = iter(DataLoader(subset, 2))
+    next(batches)
+    x.share_memory_()
+    litter = [torch.full((200, 10), -1.0) for _ in range(8)]
+    assert next(batches)[0][:, 0].tolist() == [20, 30] and litter
+    dataset.tensors = (-x,)
+    assert next(batches)[0][:, 0].tolist() == [-40, -50]
+    subset.indices = [1] * 200
+    assert next(batches)[0][:, 0].tolist() == [-10, -10]
+    dataset.tensors[0].resize_(9999)
+
+
+def test_a_patched_class_is_not_bypassed(monkeypatch):
+    monkeypatch.setattr(data.TensorDataset, "__getitem__", lambda self, index: 7)
+    assert next(iter(DataLoader(data.TensorDataset(torch.ones(1))))).tolist() == [7]

@@ -351,3 +351,78 @@ def test_pin_memory_without_an_accelerator_warns_and_goes_on():
 
 def test_inside_joblib_jobs():
     assert run("-m", "tests.programs.in_joblib").split() == ["4", "4", "4"]
+
+
+def test_a_subclass_keeps_its_own_names_and_overrides():
+    def build(kind):
+        class Mine(kind):
+            def __init__(self):
+                self.seed = 3
+                super().__init__(Apply(8), 2, sampler=range(0, 8, 2))
+                self.rank, self.world_size, self.skipped = 0, 2, "mine"
+
+            def _get_iterator(self):
+                return ((batch, self.seed, self.skipped) for batch in super()._get_iterator())
+
+        return Mine()
+
+    both(build)
+
+
+class Reused:
+    def __iter__(self):
+        batch = []
+        for first in range(0, 8, 2):
+            batch[:] = first, first + 1
+            yield batch
+
+
+@pytest.mark.parametrize("arguments", [{}, {"seed": 0}, {"num_workers": 2}])
+def test_a_batch_sampler_may_reuse_its_list(arguments):
+    assert flat(DataLoader(np.arange(8), batch_sampler=Reused(), **arguments)) == list(range(8))
+
+
+def test_a_batch_samplers_own_length_counts():
+    class Endless(data.BatchSampler):
+        def __len__(self):
+            return 100
+
+    assert len(DataLoader(range(3), batch_sampler=Endless(itertools.count(), 2, False))) == 100
+
+
+def test_iter_fixes_the_epoch_for_workers():
+    def orders(kind):
+        sampler, opened = data.DistributedSampler(range(12), 1, 0), []
+        loader = kind(Apply(12), 3, sampler=sampler, num_workers=1)
+        for epoch in (0, 1):
+            sampler.set_epoch(epoch)
+            opened.append(iter(loader))
+        return list(map(lists, opened))
+
+    assert orders(DataLoader) == orders(data.DataLoader)
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_samplers_may_be_changed_between_epochs(seed):
+    sampler = data.WeightedRandomSampler([1, 0, 0, 0], 4)
+    loader = DataLoader(Apply(4), 4, sampler=sampler, seed=seed)
+    assert lists(loader) == [[0] * 4]
+    sampler.weights = torch.eye(4, dtype=torch.float64)[3]
+    assert lists(loader) == [[3] * 4]
+    loader.sampler.weights, loader.batch_sampler.batch_size = sampler.weights.flip(0), 2
+    assert lists(loader) == [[0, 0]] * 2
+
+
+def test_workers_without_a_task_still_run_their_init(tmp_path):
+    list(DataLoader(Apply(1), num_workers=3, worker_init_fn=lambda n: (tmp_path / str(n)).touch()))
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_a_streams_unusable_state_dict_does_no_harm():
+    class Grumpy(Stream):
+        load_state_dict = None
+
+        def state_dict(self):
+            raise RuntimeError("not now")
+
+    both(lambda kind: kind(Grumpy(5), 2))

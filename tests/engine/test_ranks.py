@@ -12,7 +12,7 @@ from torch.utils import data
 
 from datamod import DataLoader, samplers
 from datamod.errors import SkipLimitError
-from tests.engine.test_resume import ORDERS, ROWS, SEEKING
+from tests.engine.test_resume import ORDERS, ROWS, SEEKING, StyledWithState
 from tests.support import Apply, SizedStream, flat, lists
 
 
@@ -140,3 +140,25 @@ def test_streams_are_shared_out_too(workers, training):
     assert len(set(map(len, ranks))) == 1 if training else rows_in(ranks).total() == 14
     if not workers:
         assert [len(make(rank=rank, world_size=3)) for rank in range(3)] == list(map(len, ranks))
+
+
+def test_a_sampler_that_shards_itself_is_not_sharded_again():
+    class Strided(data.Sampler):
+        def __init__(self, rank, world_size):
+            self.rank, self.world_size = rank, world_size
+
+        def __iter__(self):
+            return iter(range(self.rank, 12, self.world_size))
+
+    ranks = on_ranks(2, lambda **r: DataLoader(range(12), 2, sampler=Strided(**r), **r))
+    assert rows_in(ranks) == Counter(range(12))
+
+
+def test_ranks_agree_on_a_sampler_with_an_unseeded_generator():
+    ranks = on_ranks(
+        2,
+        lambda **r: DataLoader(
+            range(ROWS), sampler=StyledWithState("generator"), training=False, **r
+        ),
+    )
+    assert rows_in(ranks) == Counter(range(ROWS))

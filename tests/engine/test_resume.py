@@ -310,3 +310,73 @@ def test_foreign_damaged_and_newer_state_is_refused():
     ]:
         with pytest.raises(StateError, match=message):
             loader.load_state_dict(state)
+
+
+class Styled(data.Sampler):
+    """Ways in which people write samplers, each of which defeats a simple resume."""
+
+    def __init__(self, style):
+        self.style, self.rows, self.passes = style, list(range(ROWS)), 0
+        self.position, self.resuming, self.rng = 0, False, np.random.default_rng()
+
+    def __len__(self):
+        return ROWS
+
+    def __iter__(self):
+        self.passes += 1
+        if self.style == "in place":
+            random.shuffle(self.rows)
+        order = {
+            "pass count": np.roll(self.rows, self.passes).tolist(),
+            "generator": self.rng.permutation(ROWS).tolist(),
+            "global generator": torch.randperm(ROWS).tolist(),
+        }.get(self.style, self.rows)
+        if self.style in ("generator", "no position") or (
+            self.style == "flag" and not self.resuming
+        ):
+            self.position = 0
+        self.resuming = False
+        for row in order[self.position :]:
+            self.position += self.style != "counts late"
+            yield row
+            self.position += self.style == "counts late"
+        self.position *= self.style == "flag"
+
+
+class StyledWithState(Styled):
+    def state_dict(self):
+        return {"position": self.position, "rng": self.rng.bit_generator.state}
+
+    def load_state_dict(self, state):
+        self.position, self.rng.bit_generator.state = state["position"], state["rng"]
+        self.resuming = True
+
+
+@pytest.mark.parametrize(
+    "style",
+    [
+        "in place",
+        "pass count",
+        "generator",
+        "global generator",
+        "counts late",
+        "no position",
+        "flag",
+    ],
+)
+def test_samplers_of_any_style_resume(style):
+    def make():
+        kind = Styled if style in ("in place", "pass count") else StyledWithState
+        return DataLoader(np.arange(ROWS), 3, sampler=kind(style), seed=0)
+
+    resumes_everywhere(make, make)
+
+
+def test_a_loop_that_tells_the_sampler_resumes_after_a_last_batch():
+    saver, resumer = (DataLoader(np.arange(4), 2, True, seed=0) for _ in range(2))
+    list(islice(saver, 2))
+    resumer.load_state_dict(saver.state_dict())
+    resumer.sampler.set_epoch(0)
+    assert lists(resumer) == []
+    resumer.sampler.set_epoch(1)
+    assert lists(resumer) == lists(saver)

@@ -1,5 +1,6 @@
 import errno
 import gc
+import multiprocessing
 import os
 import warnings
 
@@ -10,7 +11,7 @@ import torch
 from torch.utils import data
 
 from datamod import DataLoader
-from datamod.engine import segments, transport
+from datamod.engine import pickling, segments, transport
 from datamod.errors import DataWarning
 from tests.support import Apply, Pair, Record, assert_same, text_of
 
@@ -198,3 +199,22 @@ def test_requests_larger_than_the_pipe_do_not_deadlock():
     assert_same(torch.cat(list(loader)), torch.arange(10**6))
     many = DataLoader(Apply(3000, lambda n: "x" * 30_000), num_workers=1, prefetch_factor=2000)
     assert sum(1 for _ in many) == 3000
+
+
+def test_a_batch_stays_intact_for_a_process_that_the_user_forks():
+    context = multiprocessing.get_context("fork")
+    finished, batches = context.Event(), iter(DataLoader(Apply(40, filled), num_workers=1))
+    child = context.Process(
+        target=lambda b: finished.wait() and os._exit(int(b[0, 0])), args=[next(batches).detach_()]
+    )
+    child.start()
+    assert [int(batch[0, 0]) for batch in batches] == list(range(1, 40))
+    finished.set()
+    child.join()
+    assert child.exitcode == 0
+
+
+def test_tensor_indices_travel_without_their_storage():
+    request = list(torch.arange(10**6)[:64])
+    assert len(pickling.dumps(request, lambda _: True)) < 10_000
+    assert len(next(iter(DataLoader(Apply(64), 64, sampler=request, num_workers=1)))) == 64

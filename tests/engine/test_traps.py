@@ -137,3 +137,56 @@ def test_a_huge_list_is_named_only_where_workers_would_copy_it():
     assert not warnings_of(DataLoader(dataset))
     dataset.paths, dataset.targets = PackedList(dataset.paths), [n % 10 for n in range(2_000_000)]
     assert not warnings_of(DataLoader(dataset, num_workers=1))
+
+
+class SharedShuffle(data.IterableDataset):
+    def __init__(self, noise):
+        self.rng, self.noise = np.random.default_rng(0), noise
+
+    def __iter__(self):
+        info = data.get_worker_info()
+        for row in self.rng.permutation(12)[info.id :: info.num_workers]:
+            yield row + (self.rng.random() if self.noise else 0)
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_a_stream_may_shuffle_alike_in_all_workers_but_repeated_noise_is_named(seed):
+    loader = DataLoader(SharedShuffle(noise=False), 2, num_workers=2, seed=seed)
+    first, second = flat(loader), flat(loader)
+    assert sorted(first) == sorted(second) == list(range(12)) and (first != second) == (seed == 0)
+    (warning,) = warnings_of(DataLoader(SharedShuffle(noise=True), 2, num_workers=2, seed=seed))
+    assert "dataset.rng" in warning
+
+
+def test_a_generator_that_is_seldom_used_is_named_too():
+    dataset = Apply(20)
+    dataset.function = lambda n: dataset.rng.random() if n > 9 else 0.0
+    dataset.rng = np.random.default_rng(0)
+    assert len(warnings_of(DataLoader(dataset, num_workers=2))) == 1
+
+
+def test_epochs_stored_with_an_offset_and_look_alike_attributes():
+    class Ahead(Curriculum):
+        samples_per_epoch = 1
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch + 1
+
+    dataset, seen = Ahead(), []
+    dataset.samples_per_epoch = 1
+    loader = DataLoader(dataset, 2, num_workers=1, persistent_workers=True)
+    for epoch in range(3):
+        dataset.set_epoch(epoch)
+        seen += flat(loader)[:1]
+    dataset.samples_per_epoch = 500
+    with pytest.warns(DataWarning, match="samples_per_epoch"):
+        assert seen + flat(loader)[:1] == [1, 2, 3, 3]
+
+
+def test_a_file_opened_on_first_use_is_no_change():
+    dataset = Apply(2)
+    dataset.handle = None
+    loader = DataLoader(dataset, num_workers=1, persistent_workers=True)
+    list(loader)
+    dataset.handle = object()
+    assert not warnings_of(loader)
