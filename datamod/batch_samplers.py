@@ -5,10 +5,11 @@ If the inner sampler gives the same rows each epoch, none is lost. If its rows v
 replacement, the number of steps stays fixed and the number of draws may vary.
 """
 
+import copy
 import heapq
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from torch.utils import data
@@ -39,6 +40,15 @@ class ArrayBatchSampler(data.BatchSampler):
     def _batches(self, key: int) -> Ragged:
         """The epoch that belongs to `key`, a row for each batch."""
         return self._regroup(self._draws(key), derive(key, "batches"))
+
+    def _over(self, rows: Indices, sampler: Any) -> Self:
+        """The same batching for a view of `rows`, in which `sampler` draws."""
+        narrowed = copy.copy(self)
+        vars(narrowed).pop("_steps", None)
+        for name in {"lengths", "_codes"} & set(vars(self)):
+            setattr(narrowed, name, _look_up(getattr(self, name), rows, "values"))
+        narrowed.sampler = sampler
+        return narrowed
 
     def _draws(self, key: int) -> Indices:
         if (ours := as_array_sampler(self.sampler)) is not None:

@@ -67,6 +67,7 @@ def _checked(arguments: list[str]) -> list[str]:
         sweeps = parsed.multirun or any(each.lower() == "hydra.mode=multirun" for each in overrides)
         for point in composer.points(overrides) if sweeps else [overrides]:
             with faults.collect():
-                check_run_config(to_plain(composer.compose(point)))
+                check_run_config(to_plain(composer.compose(point, as_a_job=True)))
     faults.raise_if_any()
-    return [*overrides, *(each for each in arguments if each not in parsed.overrides)]
+    flags = [each for each in arguments if each not in parsed.overrides]
+    return [*overrides, *flags, *([f"--config-path={folder}"] if folder else [])]

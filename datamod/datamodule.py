@@ -35,7 +35,7 @@ class DataModule(lightning.LightningDataModule):
     Args:
         dataset: a dataset, an option of the dataset group, or {"train": ..., "val": ...}.
         seed: decides the order and the random draws. Only the split's own seed moves the split.
-        label, shard: short for the dataset group's keys of those names.
+        label, num_classes, shard: short for the dataset group's keys of those names.
         **loader_keys: short for the loader group's keys, such as `batch_size=64`.
     """
 
@@ -51,6 +51,7 @@ class DataModule(lightning.LightningDataModule):
         loader: Any = None,
         seed: int = 0,
         label: Any = None,
+        num_classes: int | None = None,
         shard: bool | None = None,
         **loader_keys: Any,
     ) -> None:
@@ -63,10 +64,9 @@ class DataModule(lightning.LightningDataModule):
             loader = {**keys, **loader_keys}
         given = dataset, split, sampler, batch_sampler, collate, transform, loader
         config = to_plain({"seed": seed, **dict(zip(schema.DATA_GROUPS, given))})
-        self._settings = check_data_config(config)
-        for key, value in (("label", label), ("shard", shard)):
-            if value is not None:
-                setattr(self._settings.dataset, key, to_plain(value))
+        short = {"label": label, "shard": shard, "num_classes": num_classes}
+        extra = {key: to_plain(value) for key, value in short.items() if value is not None}
+        self._settings = check_data_config(config, dataset_keys=extra)
         self._built: Factory | None = None
         self._info: Info | None = None
         self._cursor = Cursor()  # outlives the training loaders, which Lightning may ask for anew
@@ -170,6 +170,10 @@ class DataModule(lightning.LightningDataModule):
                 DataWarning,
                 stacklevel=2,
             )
+
+    def _set_hparams(self, hp: Any) -> None:
+        # A subclass's save_hyperparameters() ends here. Config objects would not load weights-only.
+        super()._set_hparams(to_plain(hp))
 
     @property
     def _factory(self) -> Factory:

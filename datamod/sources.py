@@ -19,6 +19,7 @@ from datamod.seeding import derive, private_globals
 __all__ = ["ArrayDataset", "PackedList", "Ragged", "ShardedStream"]
 
 _SAMPLES_PER_SEED = 8
+_MAX_FIELDS = 16  # a longer list is a sequence of values
 
 
 class PackedList(Sequence[Any]):
@@ -155,7 +156,17 @@ class Transformed(Dataset[Any]):
         return None
 
     def _apply(self, sample: Any) -> Any:
-        return None if sample is None else self.transform(sample)
+        return None if sample is None else self.transform(_without_views(sample))
+
+
+def _without_views(sample: Any) -> Any:
+    """TensorDataset and its like give views, through which a transform would change the source."""
+    if type(sample) in (tuple, list) and len(sample) <= _MAX_FIELDS:
+        return type(sample)(map(_without_views, sample))
+    if type(sample) is dict:
+        return {key: _without_views(value) for key, value in sample.items()}
+    is_view = sample._is_view() if type(sample) is torch.Tensor else isinstance(sample, np.ndarray)
+    return _own(sample) if is_view else sample
 
 
 class TransformedStream(Transformed, IterableDataset[Any]):

@@ -58,7 +58,11 @@ def at_random(seed: int, labels: Indices | None = None, must_stratify: bool = Fa
                 splitter = StratifiedShuffleSplit(
                     1, test_size=count, random_state=_state(seed, part)
                 )
-                return shared[next(splitter.split(shared, labels[shared]))[1]]
+                kept, held = (shared[at] for at in next(splitter.split(shared, labels[shared])))
+                if must_stratify:
+                    _give_every_class(held, kept, labels)
+                    _give_every_class(kept, held, labels)
+                return held
             if must_stratify:
                 raise ConfigError(
                     f"split.stratify=true needs a row of every class on both sides, but {count} of "
@@ -70,13 +74,29 @@ def at_random(seed: int, labels: Indices | None = None, must_stratify: bool = Fa
     return cut
 
 
+def _give_every_class(side: Indices, other: Indices, labels: Indices) -> None:
+    """Trade rows of `side`'s largest class for one of each class that it lacks."""
+    for lacking in np.setdiff1d(labels[other], labels[side]):
+        give = np.argmax(labels[side] == np.bincount(labels[side]).argmax())
+        take = np.argmax(labels[other] == lacking)
+        side[give], other[take] = other[take], side[give]
+
+
 def by_group(seed: int, groups: Indices) -> Cut:
-    """Whole groups, in random order, up to the size that is nearest to the one asked for."""
+    """Whole groups in random order, passing over those that would overshoot."""
 
     def cut(rows: Indices, count: int, part: str) -> Indices:
-        present, codes = np.unique(groups[rows], return_inverse=True)
-        places = permutation(len(present), derive(seed, "split", part))[:]
-        return _top(rows, places[codes], count, part, "groups")
+        _, codes, sizes = np.unique(groups[rows], return_inverse=True, return_counts=True)
+        _require_two(len(sizes), "groups", part)
+        chosen: list[int] = []
+        missing = count
+        for group in permutation(len(sizes), derive(seed, "split", part))[:].tolist():
+            if missing <= 0 or len(chosen) == len(sizes) - 1:
+                break
+            if sizes[group] < 2 * missing:  # it brings the size nearer
+                chosen.append(group)
+                missing -= sizes[group]
+        return rows[np.isin(codes, chosen or [sizes.argmin()])]
 
     return cut
 
@@ -86,7 +106,7 @@ def by_time(times: np.ndarray, cutoffs: dict[str, Any]) -> Cut:
 
     def cut(rows: Indices, count: int, part: str) -> Indices:
         if (cutoff := cutoffs.get(part)) is None:
-            return _top(rows, times[rows], count, part, "distinct times")
+            return _latest(rows, times[rows], count, part)
         late = rows[times[rows] >= cutoff]
         if not 0 < len(late) < len(rows):
             raise ConfigError(
@@ -99,16 +119,19 @@ def by_time(times: np.ndarray, cutoffs: dict[str, Any]) -> Cut:
     return cut
 
 
-def _top(rows: Indices, keys: np.ndarray, count: int, part: str, what: str) -> Indices:
-    """About `count` rows with the highest keys, never parting rows with the same key."""
-    values, sizes = np.unique(keys, return_counts=True)
-    if len(values) < 2:
+def _latest(rows: Indices, times: np.ndarray, count: int, part: str) -> Indices:
+    values, sizes = np.unique(times, return_counts=True)
+    _require_two(len(values), "distinct times", part)
+    after_each = (len(rows) - sizes.cumsum())[:-1]
+    return rows[times > values[np.abs(after_each - count).argmin()]]
+
+
+def _require_two(found: int, what: str, part: str) -> None:
+    if found < 2:
         raise ConfigError(
             f"split.by has too few {what} to fill both the training and the {part} split.\n"
             "Choose another column, or use split=holdout."
         )
-    from_each_on = (len(rows) - sizes.cumsum())[:-1]
-    return rows[keys > values[np.abs(from_each_on - count).argmin()]]
 
 
 def one_fold(

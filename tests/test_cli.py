@@ -71,6 +71,14 @@ def test_faults_end_with_a_message_and_no_traceback(arguments, words):
     assert not Path("multirun").exists()
 
 
+@pytest.mark.parametrize("route", [["--config-dir", "mine"], ["hydra.searchpath=[file://mine]"]])
+def test_users_own_config_files_and_hydras_interpolations(route):
+    Path("mine/experiment").mkdir(parents=True)
+    Path("mine/experiment/e.yaml").write_text("# @package _global_\nloader: {shuffle: true}")
+    overrides = ["+experiment=e", "sampler=weighted", "ckpt_path=${hydra:runtime.cwd}/x"]
+    assert run(TRAIN, *overrides, *route, status=2).startswith("Conflicting settings")
+
+
 MINE = """
 import lightning, numpy as np, torch
 from datamod.datasets.digits import load_digits
@@ -127,7 +135,8 @@ def test_a_killed_run_resumes_to_identical_weights_with_another_worker_count():
     torch.testing.assert_close(resumed["state_dict"], whole["state_dict"], rtol=0, atol=0)
 
 
-def test_two_devices_need_no_other_flag_and_give_the_same_metrics():
+@pytest.mark.parametrize("strategy", [[], ["trainer.strategy=ddp_spawn"]])
+def test_two_devices_need_no_other_flag_and_give_the_same_metrics(strategy):
     untrained = [
         "lr=0",
         "trainer.max_epochs=1",
@@ -136,7 +145,7 @@ def test_two_devices_need_no_other_flag_and_give_the_same_metrics():
         "trainer.accelerator=cpu",
     ]
     run(TRAIN, *untrained, "hydra.run.dir=one")
-    run("-m", "datamod", "train", *untrained, "hydra.run.dir=two", "trainer.devices=2")
+    run("-m", "datamod", "train", *untrained, "hydra.run.dir=two", "trainer.devices=2", *strategy)
     one, two = (
         {k: v for k, v in metrics(name).items() if k != "train/loss"} for name in ("one", "two")
     )

@@ -2,13 +2,14 @@ import copy
 import json
 import pickle
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch.utils import data
 
-from datamod import DataModule, collate
+from datamod import DataModule, batch_samplers, collate
 from datamod.errors import ConfigError, DataWarning
 from datamod.sources import ArrayDataset, Ragged
 from tests.support import Apply, GlobalShuffle, Record, Stream, flat, lists, noisy
@@ -153,6 +154,7 @@ def test_weights_come_from_the_training_rows_only():
         (lambda n: [noisy(n), torch.tensor([LABELS[n]]), "more"], None),
         (lambda n: {"x": n, "label": ["cat", "dog"][LABELS[n]]}, None),
         (lambda n: Record(n, float(LABELS[n])), None),
+        (lambda n: ({"ids": n, "mask": n % 2}, int(LABELS[n])), None),
         (lambda n: {"x": n, "meta": {"rare": bool(LABELS[n])}}, "meta.rare"),
     ],
 )
@@ -189,6 +191,8 @@ def test_a_scan_names_a_bad_sample_or_skips_it():
         ([1, 3] * 20, [0, 1, 2, 3]),
         ([-1, 1] * 20, [-1, 1]),
         (["b", "a"] * 20, ["a", "b"]),
+        (np.array(["b", "a"] * 20, object), ["a", "b"]),
+        (np.array([1, 0] * 20, object), [0, 1]),
         (np.linspace(0, 1, 40), None),
         (range(40), None),
     ],
@@ -318,3 +322,86 @@ def test_streams():
             flat(DataModule(Stream(6), rank=1, world_size=2, shard=shard).train_dataloader())
             == expected
         )
+
+
+def test_num_classes_overrules_the_guess():
+    x = np.ones((40, 2))
+    assert DataModule(ArrayDataset(x, np.arange(40.0) % 3), num_classes=4).info.classes == [
+        0,
+        1,
+        2,
+        3,
+    ]
+    assert DataModule(ArrayDataset(x, np.arange(40) % 3), num_classes=0).info.classes is None
+    with pytest.raises(ConfigError, match="Row 2 has the label 2"):
+        DataModule(ArrayDataset(x, np.arange(40) % 3), num_classes=2).setup()
+
+
+@pytest.mark.parametrize("test", [ArrayDataset(np.arange(5)), ArrayDataset(np.arange(5), [-1] * 5)])
+def test_a_test_part_needs_no_labels(test):
+    assert DataModule({"train": SKEWED, "test": test}, sampler="weighted").info.classes == [0, 1]
+
+
+def test_labels_from_an_attribute_leave_the_samples_label_in_place():
+    dataset = Apply(100, lambda n: (n, int(LABELS[n])))
+    dataset.kinds = np.array(["common", "rare"])[LABELS]
+    info = DataModule(dataset, label="kinds").info
+    assert (info.label, info.classes, info.labels) == ("1", ["common", "rare"], [0, 1])
+
+
+class OneClassAtATime:
+    def __init__(self, sampler, labels):
+        self.sampler, self.labels = sampler, labels
+
+    def __iter__(self):
+        return iter([[row for row in self.sampler if self.labels[row] == k] for k in (0, 1)])
+
+
+def test_batch_samplers_per_row_arguments_follow_the_training_rows():
+    spec = {"_target_": "tests.test_datamodule.OneClassAtATime", "labels": LABELS.tolist()}
+    assert [
+        set(y.tolist()) for _, y in DataModule(SKEWED, batch_sampler=spec).train_dataloader()
+    ] == [{0}, {1}]
+    ready = batch_samplers.PerClassBatchSampler(data.RandomSampler(SKEWED), LABELS, 2, 4)
+    module = DataModule(SKEWED, batch_sampler=ready)
+    assert {(len(y), int(y.sum())) for _, y in module.train_dataloader()} == {(8, 4)}
+    assert set(rows(module.train_dataloader())) == set(module.indices("train"))
+
+
+def framed(sample):
+    ids = [101, *sample["ids"], 102]
+    return {"input_ids": ids, "mask": [1] * len(ids), "extra": sample["extra"]}
+
+
+def test_padding_and_the_budget_follow_the_transform():
+    module = DataModule(TEXTS, batch_sampler={"max_tokens": 44}, transform={"train": framed})
+    assert max(batch["input_ids"].numel() for batch in module.train_dataloader()) == 44
+    assert max(batch["ids"].numel() for batch in module.val_dataloader()) <= 44
+    batch = next(iter(DataModule(TEXTS, transform={"train": framed}).train_dataloader()))
+    assert batch["mask"].shape == batch["input_ids"].shape
+
+
+def test_the_budget_covers_a_shared_width_and_never_cuts_features():
+    pairs = Apply(50, lambda n: ([1] * (1 + n % 4), [2] * (9 + n % 5)))
+    module = DataModule(pairs, batch_sampler={"max_tokens": 30, "by": 0}, collate={"shared": True})
+    assert max(first.numel() for first, _ in module.train_dataloader()) <= 30
+    features = Apply(50, lambda n: {"ids": [1] * (1 + n), "embedding": torch.zeros(99)})
+    for batch in DataModule(
+        features, batch_sampler={"max_tokens": 20, "truncate": True}
+    ).train_dataloader():
+        assert batch["embedding"].shape[1] == 99 and batch["ids"].numel() <= 20
+
+
+def test_a_transform_that_works_in_place_does_not_change_the_source():
+    x = torch.zeros(10, 2)
+    module = DataModule(data.TensorDataset(x), transform={"train": lambda t: t.add_(1), "field": 0})
+    assert all(batch[0].eq(1).all() for batch in module.train_dataloader()) and not x.any()
+
+
+def test_a_rank_without_a_validation_batch_is_refused_on_every_rank():
+    module = DataModule(SKEWED, split={"val": 1})
+    module.trainer = SimpleNamespace(
+        global_rank=0, world_size=2, strategy=SimpleNamespace(reduce=None)
+    )
+    with pytest.raises(ConfigError, match="each of 2 ranks"):
+        module.val_dataloader()

@@ -120,6 +120,7 @@ def test_a_second_trainer_starts_from_the_beginning():
 class Subclass(DataModule):
     def __init__(self, val):
         super().__init__(Apply(9, noisy), split={"name": "given", "val": val})
+        self.save_hyperparameters()
 
 
 def test_case_36_config_lists_do_not_reach_the_checkpoint():

@@ -154,3 +154,19 @@ def test_a_saved_split_reloads():
     assert parts(SKEWED, name="given", path="run/split.npz") == original
     with pytest.raises(ConfigError, match="made for 100 rows"):
         parts(range(5), name="given", path="run/split.npz")
+
+
+@pytest.mark.parametrize("val", [0.1, 0.9])
+def test_stratify_true_puts_every_class_on_both_sides(val):
+    train, held, _ = parts(ArrayDataset(range(100), np.arange(100) // 97), val=val, stratify=True)
+    assert max(train) >= 97 and max(held) >= 97 and len(held) == val * 100
+
+
+@given(st.integers(0, 99))
+def test_a_huge_group_does_not_upset_the_size(seed):
+    for groups, expected in (
+        ([0] * 200 + [1 + n // 10 for n in range(100)], 60),
+        ([0] * 270 + [1] * 30, 30),
+    ):
+        split = {"name": "group", "by": groups, "seed": seed}
+        assert len(DataModule(range(300), split=split).indices("val")) == expected

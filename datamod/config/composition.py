@@ -7,7 +7,9 @@ from pathlib import Path
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, OverrideType
 from hydra.core.utils import setup_globals
@@ -62,12 +64,17 @@ class Composer:
     ) -> None:
         register_defaults()
         setup_globals()
-        search_path = create_config_search_path(str(folder or conf_dir()))
+        self._search_path = create_config_search_path(str(folder or conf_dir()))
+        self._name, self._loader = name, ConfigLoaderImpl(self._search_path)
         if extra_folder is not None:
-            search_path.append("command-line", f"file://{Path(extra_folder).resolve()}")
-        self._name, self._loader = name, ConfigLoaderImpl(search_path)
+            self._search(f"file://{Path(extra_folder).resolve()}")
 
-    def compose(self, overrides: list[str]) -> DictConfig:
+    def _search(self, path: str) -> None:
+        self._search_path.prepend("user", path, anchor=SearchPathQuery(provider="schema"))
+        self._loader = ConfigLoaderImpl(self._search_path)
+
+    def compose(self, overrides: list[str], as_a_job: bool = False) -> DictConfig:
+        """`as_a_job` lets `${hydra:...}` resolve before there is a job, with stand-in values."""
         try:
             config = self._loader.load_configuration(self._name, overrides, RunMode.RUN)
         except HydraException as error:
@@ -75,13 +82,23 @@ class Composer:
             raise ConfigError(
                 f"{str(error).split('Config search path')[0].strip()}{cause}"
             ) from None
+        if as_a_job:
+            config.hydra.runtime.output_dir, config.hydra.job.id, config.hydra.job.num = ".", "0", 0
+            HydraConfig.instance().set_config(config)
         with open_dict(config):
             del config["hydra"]
         return config
 
     def accept(self, overrides: list[str], faults: Faults) -> list[str]:
         """The overrides as Hydra will take them: any key may be set without a `+`."""
-        parsed = [each for each in self._parse(overrides) if self._is_known(each, faults)]
+        parsed = self._parse(overrides)
+        for each in parsed:
+            if each.key_or_group == "hydra.searchpath" and isinstance(paths := each.value(), list):
+                for path in paths:
+                    self._search(str(path))
+        unknown = [each.key_or_group for each in parsed if not self._is_known(each, faults)]
+        # The keys of a misspelt option would only add faults that are none.
+        parsed = [each for each in parsed if each.key_or_group.split(".")[0] not in unknown]
         choices = [str(each.input_line) for each in parsed if self._is_group(each)]
         bases = [self.compose(point) for point in self.points(choices)]
         return [self._forced(each, bases) for each in parsed]

@@ -1,15 +1,14 @@
 """Building the dataset, its splits and their loaders from checked settings."""
 
 from collections.abc import Callable
-from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from torch.utils import data
 
-from datamod import collate
 from datamod.config import rules, schema
+from datamod.config.collating import Collating
 from datamod.config.sampling import Sampling
 from datamod.config.settings import Settings
 from datamod.config.splitting import make_split
@@ -21,7 +20,6 @@ from datamod.datasets.views import OnField, split_view
 from datamod.engine.loader import DataLoader
 from datamod.engine.state import length_of
 from datamod.errors import ConfigError, Faults, conflict
-from datamod.orders import Indices
 from datamod.samplers import SequentialSampler
 from datamod.splits import PARTS, Parts
 
@@ -48,25 +46,26 @@ class Factory:
         parts = list(self.sources.values())
         self.dataset = parts[0] if self.is_stream or len(parts) == 1 else data.ConcatDataset(parts)
         self._init = build_callable("loader.worker_init_fn", settings.loader.worker_init_fn)
-        reading = self._worker_arguments() | {"on_error": settings.loader.on_error}
-        self.fields = Fields(self.dataset, num_workers=settings.loader.num_workers, **reading)
+        self.fields = self._fields_of(self.dataset)
         self._transforms = {kind: self._transform(kind) for kind in ("train", "eval")}
+        self._views: dict[str, Any] = {}
+        self._collatings: dict[Any, Collating] = {}
         self.rows: Parts = {}
         if not self.is_stream:
-            self.rows = make_split(
-                settings.split, self._own_parts(), self.fields, lambda: self.classes
-            )
-            self.rows = {part: np.sort(rows) for part, rows in self.rows.items()}
+            rows = make_split(settings.split, self._own_parts(), self.fields, lambda: self.classes)
+            self.rows = {part: np.sort(each) for part, each in rows.items()}
             self.rows["predict"] = np.arange(len(self.dataset))
-        self._views: dict[str, Any] = {}
-        with faults.collect():
-            self.collate = self._collate()
-            self._check_first_epoch()
-        faults.raise_if_any()
+        self._check_first_epoch()
 
     @cached_property
     def classes(self) -> Classes | None:
-        return None if self.is_stream else find_classes(self.fields, self.settings.dataset.label)
+        if self.is_stream:
+            return None
+        fields, option = self.fields, self.settings.dataset
+        if "test" in self.sources and isinstance(option.label, str | int | None):
+            # A test part often has no labels, or stand-ins such as -1.
+            fields = self._fields_of(data.ConcatDataset(list(self.sources.values())[:-1]))
+        return find_classes(fields, option.label, option.num_classes)
 
     @property
     def seed(self) -> int:
@@ -80,10 +79,20 @@ class Factory:
 
     def view(self, split: str) -> Any:
         if split not in self._views:
-            transform = self._transforms["train" if split == "train" else "eval"]
             source = self.sources.get(split, self.dataset) if self.is_stream else self.dataset
-            self._views[split] = split_view(source, self.rows.get(split), transform)
+            self._views[split] = split_view(source, self.rows.get(split), self._transform_of(split))
         return self._views[split]
+
+    def collating(self, split: str) -> Collating:
+        transform = self._transform_of(split)
+        if (key := None if transform is None else split == "train") not in self._collatings:
+            seen = (
+                self._fields_of(split_view(self.dataset, None, transform))
+                if transform
+                else self.fields
+            )
+            self._collatings[key] = Collating(self.settings, self.fields, seen)
+        return self._collatings[key]
 
     def loader(self, split: str, rank: int, world_size: int) -> DataLoader[Any]:
         option, training = self.settings.loader, split == "train"
@@ -100,7 +109,7 @@ class Factory:
         )
         return DataLoader(
             self.view(split),
-            collate_fn=self.collate if batched else None,
+            collate_fn=self.collating(split).collate if batched else None,
             seed=self.seed,
             training=training,
             **arguments,
@@ -109,6 +118,18 @@ class Factory:
     def rebatch(self) -> None:
         """Take up a changed batch size."""
         self.__dict__.pop("_batch_sampler", None)
+
+    def _fields_of(self, dataset: Any) -> Fields:
+        option = self.settings.loader
+        return Fields(
+            dataset,
+            num_workers=option.num_workers,
+            on_error=option.on_error,
+            **self._worker_arguments(),
+        )
+
+    def _transform_of(self, split: str) -> Callable[[Any], Any] | None:
+        return self._transforms["train" if split == "train" else "eval"]
 
     def _worker_arguments(self) -> dict[str, Any]:
         # With no workers these are dropped, not refused, so that a sweep over num_workers runs.
@@ -145,7 +166,7 @@ class Factory:
     def _batch_sampler(self) -> Any:
         shuffle = self.settings.loader.shuffle is not False
         return self._sampling("train").batch_sampler(
-            self.settings.batch_sampler, self._padded, shuffle
+            self.settings.batch_sampler, self.collating("train"), shuffle
         )
 
     def _training_order(self) -> dict[str, Any]:
@@ -163,7 +184,7 @@ class Factory:
             return {"batch_size": batch_size_of(self.settings)}
         in_order = SequentialSampler(self.rows[split])
         batches = self._sampling(split).token_budget(
-            option, in_order, self._padded, False, shuffle=False
+            option, in_order, self.collating(split), False, shuffle=False
         )
         return {"batch_sampler": batches}
 
@@ -184,41 +205,6 @@ class Factory:
         return (
             OnField(option.field, function) if function and option.field is not None else function
         )
-
-    def _collate(self) -> Callable[[Any], Any]:
-        option, batching = self.settings.collate, self.settings.batch_sampler
-        truncates = getattr(batching, "truncate", False)
-        if option.name == "auto" and (
-            self.fields.ragged or batching.name in ("bucket", "token_budget")
-        ):
-            option = schema.Pad(fields=[*self.fields.ragged] or None)
-            option.name = "pad"
-        if truncates:
-            if not isinstance(option, schema.Pack):
-                clash = (
-                    "batch_sampler.truncate=true needs a collate that can cut, but "
-                    f"collate={option.name} cannot"
-                )
-                raise ConfigError(conflict(clash, "Use collate=pad or collate=pack"))
-            option = replace(
-                option,
-                max_length=min(option.max_length or batching.max_tokens, batching.max_tokens),
-            )
-        if isinstance(option, schema.Pack):
-            return (collate.Pad if isinstance(option, schema.Pad) else collate.Pack)(
-                **asdict(option)
-            )
-        if option.name == "list":
-            return collate.AsList(option.fields)
-        if option.name == "custom":
-            return build_callable("collate.source", option.source)  # type: ignore[no-any-return]
-        return collate.auto if option.name == "auto" else collate.default
-
-    def _padded(self, lengths: Indices) -> Indices:
-        multiple = self.collate.multiple_of if isinstance(self.collate, collate.Pad) else 1
-        cuts = isinstance(self.collate, collate.Pad | collate.Pack) and self.collate.max_length
-        rounded = -(-lengths // multiple) * multiple
-        return np.minimum(rounded, cuts) if cuts else rounded
 
 
 def batch_size_of(settings: Settings) -> int | None:
@@ -243,6 +229,11 @@ def _load(option: Any) -> dict[str, Any]:
     streams = isinstance(sources["train"], data.IterableDataset)
     for part, source in sources.items():
         what = f"dataset.{keys[part]} is a {type(source).__name__}"
+        if isinstance(source, tuple) and len(source) == 2 and getattr(source[0], "shape", None):
+            raise ConfigError(
+                f"{what} of arrays, which would each be one sample.\nIf they are columns, use "
+                "datamod.sources.ArrayDataset(x, y)."
+            )
         if isinstance(source, data.IterableDataset) != streams:
             raise ConfigError(f"{what}, unlike dataset.source.\nMake all parts streams, or none.")
         if not streams and (not hasattr(source, "__getitem__") or length_of(source) is None):

@@ -1,47 +1,64 @@
 """What a model needs to know about the data."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 
 from datamod.config.factory import Factory
 from datamod.datasets.fields import named_values
 from datamod.datasets.labels import class_names
 from datamod.engine.state import length_of
-from datamod.errors import DataWarning
+from datamod.errors import ConfigError, DataWarning, suggest
 from datamod.splits import PARTS
 
+Shape = tuple[int | None, ...]
 
-@dataclass(frozen=True)
+
+@dataclass
 class Info:
     """Fields go by their keys, or in a tuple by their positions: "0", "1", ..."""
 
     sizes: dict[str, int | None]  # rows in train, val and test; None for a stream of unknown length
-    shapes: dict[str, tuple[int | None, ...]]  # of one training sample; None for a ragged axis
-    input: str | None  # the first field that is not the label
+    shapes: dict[str, Shape]  # of one training sample; None for an axis that varies
+    input: str | None
     label: str | None
     classes: list[Any] | None  # their names, or else their labels
     labels: list[Any] | None  # what each class is in the samples
+    version: int = field(default=1, repr=False)  # checkpoints may hold it, under this module's name
 
     @property
     def num_classes(self) -> int | None:
         return None if self.classes is None else len(self.classes)
 
     @property
-    def input_shape(self) -> tuple[int | None, ...] | None:
-        return None if self.input is None else self.shapes[self.input]
+    def input_shape(self) -> Shape | None:
+        return self.shapes.get(self.input) if self.input is not None else None
+
+
+torch.serialization.add_safe_globals([Info])  # models keep it among their hyperparameters
 
 
 def describe_data(factory: Factory) -> Info:
-    fields, classes, named = factory.fields, factory.classes, factory.settings.dataset.label
+    option, fields, classes = factory.settings.dataset, factory.fields, factory.classes
     values = named_values(fields.first_of(factory.view("train")))
-    shapes = {name: _shape(value, name in fields.ragged) for name, value in values.items()}
-    label = str(named) if isinstance(named, str | int) else fields.label
-    if classes is not None and named is None and label is not None:
+    varying = {*factory.collating("train").varying, *fields.ragged}
+    shapes = {name: _shape(value, name in varying) for name, value in values.items()}
+    names_a_field = isinstance(option.label, str | int) and fields.has(str(option.label))
+    label = str(option.label) if names_a_field else fields.label
+    labels = classes.values if classes else None
+    if (
+        classes
+        and not names_a_field
+        and label in fields.sample
+        and np.ndim(fields.sample[label]) == 0
+    ):
         listed, read = classes.values[classes.codes[0]], fields.sample[label]
-        if fields.offered_labels() is not None and np.ndim(read) == 0 and listed != read:
+        if isinstance(listed, str) and not isinstance(read, str) and classes.codes[0] == read:
+            labels = list(range(len(classes.values)))  # it lists names, and gives their numbers
+        elif option.label is None and fields.offered_labels() is not None and listed != read:
             warnings.warn(
                 f"The dataset lists {listed!r} as its first label, but the sample has {read!r}, so "
                 f"classes and weights may be wrong.\nSet dataset.label={label} to read the "
@@ -49,16 +66,30 @@ def describe_data(factory: Factory) -> Info:
                 DataWarning,
                 stacklevel=2,
             )
+    if factory.is_stream and option.num_classes:
+        labels = list(range(option.num_classes))
     return Info(
         sizes={part: length_of(factory.view(part)) if factory.has(part) else 0 for part in PARTS},
         shapes=shapes,
-        input=next((name for name in shapes if name != label), None),
+        input=_input(option.input, shapes, label),
         label=label,
-        classes=class_names(factory.sources["train"], classes) if classes else None,
-        labels=classes.values if classes else None,
+        classes=class_names(factory.sources["train"], classes) if classes else labels,
+        labels=labels,
     )
 
 
-def _shape(value: Any, ragged: bool) -> tuple[int | None, ...]:
+def _input(named: Any, shapes: dict[str, Shape], label: str | None) -> str | None:
+    """By default the first field beside the label that has an axis, so not an id or a path."""
+    others = [name for name in shapes if label not in (name, name.split(".")[0])]
+    if named is None:
+        chosen = next((name for name in others if shapes[name]), next(iter(others), None))
+        holds_label = chosen and label and chosen.split(".")[0] == label.split(".")[0]
+        return chosen if chosen is None or holds_label else chosen.split(".")[0]
+    if not any(f"{name}.".startswith(f"{named}.") for name in shapes):
+        raise ConfigError(f"dataset.input={named} is not a field.\n{suggest(named, others)}")
+    return str(named)
+
+
+def _shape(value: Any, varies: bool) -> Shape:
     shape = tuple(getattr(value, "shape", (len(value),) if isinstance(value, list) else ()))
-    return (None, *shape[1:]) if ragged else shape
+    return (None, *shape[1:]) if varies else shape

@@ -15,7 +15,11 @@ from datamod.config.targets import is_spec, locate, targets_in
 from datamod.errors import Faults, conflict, show, suggest
 
 
-def check_data_config(config: Mapping[str, Any], faults: Faults | None = None) -> Settings:
+def check_data_config(
+    config: Mapping[str, Any],
+    faults: Faults | None = None,
+    dataset_keys: Mapping[str, Any] | None = None,
+) -> Settings:
     """Other root keys may be the user's own, so only near misses of ours are faults."""
     faults = Faults() if faults is None else faults
     ours = [*schema.GROUPS, *keys_of(schema.Root)]
@@ -26,6 +30,9 @@ def check_data_config(config: Mapping[str, Any], faults: Faults | None = None) -
     }
     fill(schema.Root, "", misspelt, faults)
     settings = read_settings(config, faults)
+    if dataset_keys:
+        keys = {**vars(settings.dataset), **dataset_keys}
+        settings.dataset = read_option("dataset", keys, faults)
     check(settings, faults)
     faults.raise_if_any()
     return settings
@@ -39,11 +46,13 @@ def check_run_config(config: Mapping[str, Any], faults: Faults | None = None) ->
     if model._target_ != schema.Model._target_ or model.extras:
         with faults.collect():
             faults.extend(
-                _argument_faults("model", locate("model._target_", model._target_), model)
+                _argument_faults("model", locate("model._target_", model._target_), model.extras)
             )
     trainer = read_option("trainer", config.get("trainer"), faults)
     if trainer.extras:  # imported only now, so that other faults are reported without the wait
-        faults.extend(_argument_faults("trainer", import_module("lightning").Trainer, trainer))
+        faults.extend(
+            _argument_faults("trainer", import_module("lightning").Trainer, trainer.extras)
+        )
     check_data_config(config, faults)
 
 
@@ -54,6 +63,11 @@ def check(settings: Settings, faults: Faults, stream: bool | None = None) -> Non
     for key, path in _imports(settings):
         with faults.collect():
             locate(key, path)
+    for key, spec in vars(settings.dataset).items():
+        if is_spec(spec):
+            with faults.collect():
+                target = locate(f"dataset.{key}._target_", spec["_target_"])
+                faults.extend(_argument_faults(f"dataset.{key}", target, spec, checks_types=False))
     with faults.collect():
         if _is_stream(settings.dataset) if stream is None else stream:
             faults.extend(_stream_conflicts(settings))
@@ -93,7 +107,8 @@ def _order_conflicts(settings: Settings) -> Iterator[str]:
     }
     for key, (wish, inner_key, value) in moves.items():
         if wish:
-            movable = hasattr(settings.batch_sampler, inner_key) and value != "none"
+            has_own = key == "loader.shuffle" and settings.batch_sampler.sampler.name != "auto"
+            movable = hasattr(settings.batch_sampler, inner_key) and value != "none" and not has_own
             yield conflict(
                 f"batch_sampler={batching} makes the batches, so {key}={show(wish)} has no effect",
                 f"Remove {key}" + f", and use batch_sampler.{inner_key}={show(value)}" * movable,
@@ -209,19 +224,21 @@ def _imports(settings: Settings) -> Iterator[tuple[str, Any]]:
                 yield f"{group}.{name}", value
 
 
-def _argument_faults(group: str, target: Any, option: schema.Open) -> Iterator[str]:
+def _argument_faults(
+    group: str, target: Any, arguments: Mapping[str, Any], checks_types: bool = True
+) -> Iterator[str]:
     try:
         parameters = inspect.signature(target).parameters
     except (TypeError, ValueError):
         return
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    for name, value in option.extras.items():
+    for name, value in arguments.items():
         if name not in parameters and not takes_any and not name.startswith("_"):
             yield (
                 f"Unknown key: {group}.{name}={show(value)}.\n"
                 f"{suggest(name, parameters, f'{group}.')}"
             )
-        elif name in parameters and isinstance(value, str):
+        elif checks_types and name in parameters and isinstance(value, str | float):
             kind = parameters[name].annotation
             plain = set(typing.get_args(kind) or [kind]) <= {int, float, bool, type(None)}
             if plain and not fits(value, kind):

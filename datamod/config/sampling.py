@@ -14,6 +14,7 @@ import numpy as np
 from torch.utils import data
 
 from datamod import batch_samplers, samplers
+from datamod.config.collating import Collating
 from datamod.config.filters import TrainingBatchesOnly, TrainingRowsOnly
 from datamod.config.targets import build, is_spec, open_parameters, required
 from datamod.datasets.fields import Fields
@@ -22,7 +23,7 @@ from datamod.datasets.row_files import row_numbers
 from datamod.errors import ConfigError, DataWarning, conflict, show, suggest
 from datamod.orders import Indices, permutation
 from datamod.plan import is_plain_batching
-from datamod.seeding import derive
+from datamod.seeding import derive, private_globals
 from datamod.splits import index_faults
 
 
@@ -62,21 +63,18 @@ class Sampling:
                 return self._mixture(key, option)
         return self._custom(key, option.source)
 
-    def batch_sampler(
-        self, option: Any, padded: Callable[[Indices], Indices], shuffle: bool
-    ) -> Any:
-        """`padded` says what the collate makes of a length."""
+    def batch_sampler(self, option: Any, collating: Collating, shuffle: bool) -> Any:
         inner = self.sampler("batch_sampler.sampler", option.sampler, shuffle)
         match option.name:
             case "fixed":
                 return samplers.BatchSampler(inner, option.batch_size, option.drop_last)
             case "bucket":
-                lengths = self.fields.lengths("batch_sampler.by", option.by)[self.rows]
+                lengths = collating.lengths()[self.rows]
                 return batch_samplers.BucketBatchSampler(
                     inner, lengths, option.batch_size, option.drop_last
                 )
             case "token_budget":
-                return self.token_budget(option, inner, padded, option.drop_last, shuffle=True)
+                return self.token_budget(option, inner, collating, option.drop_last, shuffle=True)
             case "per_class":
                 codes = self._classes("batch_sampler=per_class", "batch_sampler", option.by).codes[
                     self.rows
@@ -90,11 +88,11 @@ class Sampling:
         self,
         option: Any,
         inner: Any,
-        padded: Callable[[Indices], Indices],
+        collating: Collating,
         drop_last: bool,
         shuffle: bool,
     ) -> Any:
-        lengths = padded(self.fields.lengths("batch_sampler.by", option.by))
+        lengths = collating.padded_lengths()
         # Checked on the source's rows, so that the message has the row number that the user knows.
         batch_samplers.check_budget(np.where(self.positions < 0, 0, lengths), option.max_tokens)
         return batch_samplers.TokenBudgetBatchSampler(
@@ -122,7 +120,7 @@ class Sampling:
             return np.bincount(codes)[codes] ** -float(option.power)
         if isinstance(given, Mapping):
             weights = self._by_class(key, option.by, given)
-        elif len(given) in (total, count) and option.by is None:
+        elif len(given) in (total, count):
             weights = samplers.check_weights(given, name)
             weights = weights[self.rows] if len(given) == total else weights
         else:
@@ -144,6 +142,7 @@ class Sampling:
         aliases = [*map(str, class_names(self.source, classes))] if by is None else names
         weights = np.ones(len(names))
         for label, weight in given.items():
+            label = int(label) if isinstance(label, bool) and "True" not in names else label
             known = next((each for each in (names, aliases) if str(label) in each), None)
             if known is None:
                 raise ConfigError(
@@ -249,10 +248,24 @@ class Sampling:
             raise ConfigError(conflict(clash, "Remove it, or give the class a `sampler` argument"))
         if sees_view or len(self.rows) == len(self.positions):
             return source
+        if isinstance(source, batch_samplers.ArrayBatchSampler):
+            return source._over(self.rows, self._custom("batch_sampler", source.sampler))
         if is_plain_batching(source):
             rows = self._custom("batch_sampler", source.sampler)
             return samplers.BatchSampler(rows, source.batch_size, source.drop_last)
         return TrainingBatchesOnly("batch_sampler", source, self.positions)
+
+    def _for_training_rows(self, spec: Mapping[str, Any]) -> dict[str, Any]:
+        """Arguments with a value for each source row, cut down to match the training view."""
+        total, rows = len(self.positions), self.rows.tolist()
+
+        def cut(value: Any) -> Any:
+            is_listed = isinstance(value, list | tuple) or getattr(value, "shape", None)
+            if not is_listed or len(value) != total:
+                return value
+            return [value[row] for row in rows] if isinstance(value, list | tuple) else value[rows]
+
+        return {name: value if name.startswith("_") else cut(value) for name, value in spec.items()}
 
     def _make(self, key: str, source: Any, offers: dict[str, Any]) -> tuple[Any, bool]:
         """The user's sampler, and whether it was built over the training view."""
@@ -269,7 +282,9 @@ class Sampling:
             }
             needed = [name for name in required(key, source) if name not in arguments]
             arguments |= dict.fromkeys(needed[:1], self.view)
-            source = build(key, source, **arguments)
+            spec = self._for_training_rows(source) if arguments else source
+            with private_globals(derive(self.seed, "sampler")):  # it may shuffle as it is built
+                source = build(key, spec, **arguments)
         if isinstance(source, Iterator) or not hasattr(source, "__iter__"):
             raise ConfigError(
                 f"{key} is a {type(source).__name__}, which cannot be iterated anew in each "

@@ -20,6 +20,7 @@ FieldList = Field | list[Field] | None
 
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_VAL_SHARE = 0.2
+DEFAULT_EPOCHS = 15  # unless max_steps is set
 
 
 class Option:
@@ -35,20 +36,24 @@ class Open(Option):
 
 
 @dataclass
-class Digits(Option):
-    """scikit-learn's 1,797 handwritten digits; no download."""
-
+class Dataset(Option):
+    input: Field | None = None
     label: Column | None = None
+    num_classes: Whole | None = None
 
 
 @dataclass
-class CustomDataset(Option):
+class Digits(Dataset):
+    """scikit-learn's 1,797 handwritten digits; no download."""
+
+
+@dataclass
+class CustomDataset(Dataset):
     """Any map-style or iterable dataset."""
 
     source: Target = None
     val_source: Target = None
     test_source: Target = None
-    label: Column | None = None
     shard: bool | None = None
 
 
@@ -296,7 +301,7 @@ class Model(Open):
 class Trainer(Open):
     """Lightning's Trainer; it takes any of its arguments."""
 
-    max_epochs: Annotated[int, Rule(lambda n: n >= -1, "-1 or more")] | None = 15
+    max_epochs: Annotated[int, Rule(lambda n: n >= -1, "-1 or more")] | None = None
     max_steps: Annotated[int, Rule(lambda n: n >= -1, "-1 or more")] = -1
     accelerator: str = "auto"
     devices: int | str | list[int] = 1

@@ -54,6 +54,11 @@ def to_plain(value: Any) -> Any:
 def data_groups(config: Mapping[str, Any]) -> dict[str, Any]:
     """The seed and our groups as plain values. Other keys are not resolved: they may be unset."""
     ours = [key for key in (*schema.DATA_GROUPS, "seed") if key in config]
+    if config and not set(ours) - {"seed"}:
+        raise ConfigError(
+            f"The config has none of datamod's groups, only {', '.join(map(str, config))}.\n"
+            "Pass the part of it that holds dataset, split, sampler and the others."
+        )
     if not isinstance(config, DictConfig):
         return {key: to_plain(config[key]) for key in ours}
     view = OmegaConf.masked_copy(config, ours)
@@ -100,9 +105,19 @@ def _as_keys(group: str, key: str, value: Any, faults: Faults) -> dict[str, Any]
     if isinstance(value, Mapping):
         if "_target_" in value and "name" not in value and "custom" in options:
             return {"name": "custom", "source": value}
-        if group == "dataset" and "train" in value and set(value) <= {"train", "val", "test"}:
+        if group == "dataset" and "train" in value:
+            for part in set(value) - {"train", "val", "test"}:
+                faults.append(
+                    f"The dataset has a part {part!r}.\nName its parts train, val and test."
+                )
             parts = {"source": value["train"], "val_source": value.get("val")}
             return {"name": "custom", **parts, "test_source": value.get("test")}
+        if group == "split" and isinstance(value.get("train"), float):
+            faults.append(
+                f"split.train={value['train']} is a share, but training gets whatever is left.\n"
+                "Remove it."
+            )
+            return {name: item for name, item in value.items() if name != "train"}
         return dict(value)
     if "custom" in options:
         return {"name": "custom", "source": value}

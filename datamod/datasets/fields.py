@@ -1,6 +1,6 @@
 """A field's value in every row: from arrays or attributes where possible, else by one scan."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import islice
@@ -13,7 +13,7 @@ from torch.utils import data
 from datamod.collate.structure import Path, dotted, keys_of, part_of
 from datamod.engine.loader import DataLoader
 from datamod.engine.state import length_of
-from datamod.errors import ConfigError, suggest
+from datamod.errors import ConfigError, show, suggest
 from datamod.layout import (
     COLUMN_HOLDERS,
     NotArrays,
@@ -22,10 +22,11 @@ from datamod.layout import (
     flat_columns,
     reads_like,
 )
-from datamod.orders import Indices
+from datamod.orders import Indices, permutation
 from datamod.sources import Ragged, Transformed
 
 LABEL_NAMES = ("label", "labels", "target", "targets", "y")
+_COMPARED = 64
 
 
 class Fields:
@@ -36,19 +37,23 @@ class Fields:
         self._scans: dict[tuple[Any, ...], np.ndarray] = {}
 
     def first_of(self, dataset: Any) -> Any:
-        """One sample, read without touching anyone's generators."""
+        for sample in self._read(dataset, 1):
+            return sample
+        raise ConfigError("The dataset has no usable samples.\nCheck its path and its arguments.")
+
+    def _read(self, dataset: Any, count: int, rows: list[int] | None = None) -> list[Any]:
+        """A few samples, read without touching anyone's generators."""
         on_error = self._reading.get("on_error", "raise")
         loader = DataLoader[Any](
             dataset,
-            batch_size=None,
+            None,
+            sampler=rows,
             collate_fn=_unchanged,
             seed=0,
             on_error=on_error,
             training=False,
         )
-        for sample in islice(loader, 1):
-            return sample
-        raise ConfigError("The dataset has no usable samples.\nCheck its path and its arguments.")
+        return list(islice(loader, count))
 
     @cached_property
     def _first(self) -> Any:
@@ -63,14 +68,33 @@ class Fields:
     def ragged(self) -> list[str]:
         return sorted(_ragged_fields(self.dataset))
 
+    @property
+    def sequences(self) -> list[str]:
+        values = self.sample.items()
+        return [name for name, v in values if isinstance(v, list) or getattr(v, "shape", None)]
+
+    @cached_property
+    def varying(self) -> list[str]:
+        """The ragged columns, or else the sequences whose length differs among a few samples."""
+        if self.ragged:
+            return self.ragged
+        rows = None
+        if not isinstance(self.dataset, data.IterableDataset):
+            rows = permutation(len(self.dataset), 0)[:_COMPARED].tolist()
+        samples = list(map(named_values, self._read(self.dataset, _COMPARED, rows)))
+        return [name for name in self.sequences if len({len(s.get(name, ())) for s in samples}) > 1]
+
     @cached_property
     def label(self) -> str | None:
         """The field that is the label unless the user names another."""
-        names = [*self.sample]
+        names = [str(key) for key in keys_of(self._first) or ()] if "" not in self.sample else []
         lowered = {name.lower(): name for name in names}
         by_name = next((lowered[name] for name in LABEL_NAMES if name in lowered), None)
         is_sequence = isinstance(self._first, tuple | list)
         return by_name or (names[1] if is_sequence and len(names) > 1 else None)
+
+    def offered_lengths(self) -> np.ndarray | None:
+        return _offered(self.dataset, partial(_attribute, "lengths"))
 
     def offered_labels(self) -> np.ndarray | None:
         """The labels, if the dataset lists them, as torchvision's do in `targets`."""
@@ -89,38 +113,53 @@ class Fields:
         offered = _offered(self.dataset, partial(_named_column, str(field)))
         if offered is None and not self.has(str(field)):
             offered = _offered(self.dataset, partial(_attribute, str(field)))
-        return self._scan(key, str(field), _scalar) if offered is None else offered
+        return self._scan(key, (str(field),), _scalar) if offered is None else offered
 
     def lengths(self, key: str, field: Any) -> Indices:
-        """Each row's length in `field`, or by default in its longest sequence field."""
-        if field is not None and not isinstance(field, str | int):
-            return self.column(key, field)
+        """Each row's length: in `field`, or by default in the longest of those that vary."""
+        if field is None:
+            offered = self.offered_lengths()
+            found = (
+                self.longest(key, self.varying or self.sequences) if offered is None else offered
+            )
+        elif isinstance(field, str | int) and str(field) in self.sequences:
+            found = self.longest(key, [str(field)])
+        else:
+            found = self.column(key, field)
+        if found.ndim != 1 or found.dtype.kind not in "iu":
+            raise ConfigError(
+                f"{key}={show(field)} holds {found.dtype}, not lengths.\n"
+                "Name a field of lists or arrays, or a column of whole numbers."
+            )
+        return found
+
+    def longest(self, key: str, names: Sequence[str]) -> Indices:
+        if not names:
+            raise ConfigError(
+                "The samples have no list, array or tensor field to take a length from.\n"
+                f"Give the lengths with {key}."
+            )
         with suppress(NotArrays):
             columns = {dotted(path): each for path, each in flat_columns(columns_of(self.dataset))}
-            names = self.ragged if field is None else [str(field)]
             measures = [columns[name].lengths for name in names if name in columns]
-            if measures and all(measures):
+            if len(measures) == len(names) and all(measures):
                 return np.max([measure() for measure in measures if measure], axis=0)
-        if field is None:
-            offered = _offered(self.dataset, partial(_attribute, "lengths"))
-            return self._scan(key, None, _longest) if offered is None else offered
-        if np.ndim(self.sample.get(str(field), 0)) == 0:
-            return self.column(key, field)  # it holds the lengths themselves
-        return self._scan(key, str(field), len)
+        return self._scan(key, tuple(names), len).reshape(len(self.dataset), -1).max(axis=1)
 
     def has(self, field: str) -> bool:
         return field in self.sample
 
-    def _scan(self, key: str, field: str | None, measure: Callable[[Any], Any]) -> np.ndarray:
-        if field is not None and not self.has(field):
-            raise ConfigError(
-                f"{key}={field} is not a field of the dataset.\n{suggest(field, self.sample)}"
-            )
-        if (field, measure) not in self._scans:
+    def _scan(self, key: str, names: tuple[str, ...], measure: Callable[[Any], Any]) -> np.ndarray:
+        for name in names:
+            if not self.has(name):
+                raise ConfigError(
+                    f"{key}={name} is not a field of the dataset.\n{suggest(name, self.sample)}"
+                )
+        if (names, measure) not in self._scans:
             from rich.console import Console
             from rich.progress import track
 
-            probe = _Probe(self.dataset, partial(_measure_field, field, measure))
+            probe = _Probe(self.dataset, partial(_measure_fields, names, measure))
             found: dict[int, Any] = {}
             console, text = Console(stderr=True), f"Reading every sample for {key}"
             with DataLoader[Any](
@@ -130,10 +169,10 @@ class Fields:
                     found.update(batch)
             # Rows that were skipped will be skipped in training too, so any value will do.
             filler = next(iter(found.values()))
-            self._scans[field, measure] = _to_array(
+            self._scans[names, measure] = _to_array(
                 [found.get(n, filler) for n in range(len(probe))]
             )
-        return self._scans[field, measure]
+        return self._scans[names, measure]
 
 
 class _Probe(Transformed):
@@ -141,11 +180,12 @@ class _Probe(Transformed):
 
     def __getitem__(self, index: Any) -> Any:
         value = super().__getitem__(index)
-        return None if value is None else (index, value[0])
+        return None if value is None else (index, value)
 
 
-def _measure_field(field: str | None, measure: Callable[[Any], Any], sample: Any) -> list[Any]:
-    return [measure(sample if field is None else named_values(sample)[field])]
+def _measure_fields(names: Sequence[str], measure: Callable[[Any], Any], sample: Any) -> list[Any]:
+    values = named_values(sample)
+    return [measure(values[name]) for name in names]
 
 
 def named_values(sample: Any) -> dict[str, Any]:
@@ -221,8 +261,11 @@ def _ragged_fields(dataset: Any) -> set[str]:
 
 def _to_array(values: Any) -> np.ndarray:
     if isinstance(values, torch.Tensor):
+        values = values.clone()  # numpy() would stop the user's tensor from being resized
         values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
     array = np.asarray(values)
+    if array.dtype == object and len({isinstance(item, str) for item in array.flat}) == 1:
+        array = np.array(array.tolist())  # as pandas gives text, and numbers after a merge
     return array.reshape(len(array)) if array.ndim > 1 and array.size == len(array) else array
 
 
@@ -230,17 +273,6 @@ def _scalar(value: Any) -> Any:
     if isinstance(value, torch.Tensor | np.ndarray):
         return value.item() if np.prod(value.shape) == 1 else value.tolist()
     return value
-
-
-def _longest(sample: Any) -> int:
-    values = named_values(sample).values()
-    lengths = [len(v) for v in values if isinstance(v, list) or getattr(v, "shape", None)]
-    if not lengths:
-        raise ConfigError(
-            "The samples have no list, array or tensor field to take a length from.\n"
-            "Name the field, or the lengths, with batch_sampler.by."
-        )
-    return max(lengths)
 
 
 def _unchanged(value: Any) -> Any:

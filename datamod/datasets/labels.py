@@ -34,30 +34,48 @@ class Classes:
         return cls(codes.astype(np.int64), values.tolist())
 
 
-def find_classes(fields: Fields, label: Any) -> Classes | None:
-    """The dataset's classes; None if it has no label, or one that is a quantity or an id."""
-    column = fields.offered_labels() if label is None else None
-    if column is None:
-        field = fields.label if label is None else label
-        is_named = isinstance(field, str | int) and fields.has(str(field))
-        if field is None or (is_named and not _may_be_class(fields.sample[str(field)])):
-            return None
-        column = fields.column("dataset.label", field)
-    kind = column.dtype.kind
-    if (
-        column.ndim != 1
-        or kind not in "biufUS"
-        or (kind == "f" and not np.isin(column, (0, 1)).all())
-    ):
+def find_classes(fields: Fields, label: Any, count: int | None) -> Classes | None:
+    """The dataset's classes; None if it has no label, or one that is a quantity or an id.
+
+    `count` overrules the guess: 0 for none, or the number of classes.
+    """
+    column = None if count == 0 else _label_column(fields, label, is_guess=count is None)
+    if column is None or column.ndim != 1:
+        if count:
+            raise ConfigError(
+                f"dataset.num_classes={count} needs one label for each row.\nName it with "
+                "dataset.label."
+            )
         return None
-    classes = Classes.of("dataset.label", column if kind in "US" else column.astype(np.int64))
-    count = len(classes.values)
-    if count > max(20, len(column) // 2):
+    is_text = column.dtype.kind in "US"
+    if count and not is_text:
+        if len(wrong := np.flatnonzero(~np.isin(column, np.arange(count)))):
+            raise ConfigError(
+                f"Row {wrong[0]} has the label {column[wrong[0]]}, which does not fit "
+                f"dataset.num_classes={count}.\nLabels must be whole numbers from 0 to {count - 1}."
+            )
+        return Classes(column.astype(np.int64), list(range(count)))
+    if not (is_text or column.dtype.kind in "biu" or np.isin(column, (0, 1)).all()):
+        return None
+    classes = Classes.of("dataset.label", column if is_text else column.astype(np.int64))
+    found = len(classes.values)
+    if not count and found > max(20, len(column) // 2):
         return None
     # Whole labels are class numbers as they stand, so a model needs an output for the gaps too.
-    if kind not in "US" and classes.values[0] >= 0 and classes.values[-1] < 1000 + 2 * count:
+    if not is_text and classes.values[0] >= 0 and classes.values[-1] < 1000 + 2 * found:
         return Classes(column.astype(np.int64), list(range(classes.values[-1] + 1)))
     return classes
+
+
+def _label_column(fields: Fields, label: Any, is_guess: bool) -> np.ndarray | None:
+    if label is None and (offered := fields.offered_labels()) is not None:
+        return offered
+    if label is None and not fields.has(label := fields.label):  # type: ignore[arg-type]
+        return None
+    is_field = isinstance(label, str | int) and fields.has(str(label))
+    if is_guess and is_field and not _may_be_class(fields.sample[str(label)]):
+        return None  # known without a scan
+    return fields.column("dataset.label", label)
 
 
 def class_names(dataset: Any, classes: Classes) -> list[Any]:

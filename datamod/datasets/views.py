@@ -15,10 +15,11 @@ from datamod.sources import Transformed, TransformedStream
 def split_view(dataset: Any, rows: Indices | None, transform: Callable[[Any], Any] | None) -> Any:
     """A view, not a subset sampler, so even a sampler that Lightning swaps in stays inside."""
     if rows is None:
-        return dataset if transform is None else TransformedStream(dataset, transform)
+        kind = TransformedStream if isinstance(dataset, data.IterableDataset) else Transformed
+        return dataset if transform is None else kind(dataset, transform)
     # Packed like an ndarray, but its items are Python ints, which is what datasets expect.
     numbers = array("q", rows.astype("q").tobytes())
-    return data.Subset(dataset if transform is None else Transformed(dataset, transform), numbers)
+    return data.Subset(split_view(dataset, None, transform), numbers)
 
 
 class OnField:

@@ -2,7 +2,10 @@
 
 import json
 import logging
+import traceback
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +18,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 from omegaconf import DictConfig, OmegaConf
 
+from datamod.config.schema import DEFAULT_EPOCHS
 from datamod.config.settings import to_plain
 from datamod.config.targets import build
 from datamod.datamodule import DataModule
@@ -40,50 +44,95 @@ class SeedEachStep(lightning.Callback):
             torch.manual_seed(key)
 
 
-class LastValidation(lightning.Callback):
-    """Tells whether the logged validation metrics are those of the final weights."""
+class FinalStep(lightning.Callback):
+    """Leaves the step count, and whether validation has seen the final weights, among the metrics.
 
-    step: int | None = None
+    Only those come back from spawned processes.
+    """
+
+    validated_at: int | None = None
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         if not trainer.sanity_checking:
-            self.step = trainer.global_step
+            self.validated_at = trainer.global_step
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        step = trainer.global_step
+        trainer.callback_metrics.update(
+            _steps=torch.tensor(step), _validated=torch.tensor(self.validated_at == step)
+        )
 
 
 def fit(config: DictConfig, folder: Path) -> dict[str, float]:
     """Train as `config` says, and return the last metrics."""
     plain = to_plain(config)
-    checkpoint, validation = plain["ckpt_path"], LastValidation()
-    if checkpoint is not None and "://" not in checkpoint and not Path(checkpoint).is_file():
-        raise ConfigError(
-            f"ckpt_path={checkpoint} is not a file.\nA run keeps its own in checkpoints/last.ckpt."
-        )
+    if (checkpoint := plain["ckpt_path"]) is not None and "://" not in checkpoint:
+        _check_checkpoint(checkpoint)
     with warnings.catch_warnings():
         _quiet_lightning()
-        trainer = _build_trainer(plain, folder, validation)
+        trainer = _build_trainer(plain, folder)
         data = DataModule.from_config(plain)
         seed_globals(derive(plain["seed"], "weights"))
-        model = build_model(plain["model"], data.info, plain["lr"])
+        model = build_model(plain["model"], data, plain["lr"])
         _record_setup(plain, data, folder)
-        trainer.fit(model, data, ckpt_path=checkpoint, weights_only=True)
+        with _as_config_errors(plain):
+            trainer.fit(model, data, ckpt_path=checkpoint, weights_only=True)
         metrics: dict[str, Any] = dict(trainer.callback_metrics)
-        if data.info.sizes["val"] != 0 and validation.step != trainer.global_step:
+        steps, validated = (
+            metrics.pop("_steps", trainer.global_step),
+            metrics.pop("_validated", False),
+        )
+        if data.info.sizes["val"] != 0 and not validated:
             metrics |= _evaluate(trainer.validate, model, "validation_step", data)
         if data.info.sizes["test"] != 0:
             metrics |= _evaluate(trainer.test, model, "test_step", data)
-    results = {name: float(value) for name, value in metrics.items()}
-    _record_results(results, trainer.global_step, folder)
+    results = {name: float(value) for name, value in metrics.items() if not name.startswith("_")}
+    _record_results(results, int(steps), folder)
     return results
 
 
-def _build_trainer(
-    config: dict[str, Any], folder: Path, watcher: lightning.Callback
-) -> lightning.Trainer:
+def _check_checkpoint(path: str) -> None:
+    way_out = "A run keeps its own in checkpoints/last.ckpt."
+    if not Path(path).is_file():
+        raise ConfigError(f"ckpt_path={path} is not a file.\n{way_out}")
+    try:
+        torch.load(path, "cpu", weights_only=True, mmap=True)["optimizer_states"]
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"[:600]
+        raise ConfigError(
+            f"ckpt_path={path} is not a checkpoint to resume ({cause}).\n{way_out}"
+        ) from None
+
+
+@contextmanager
+def _as_config_errors(config: dict[str, Any]) -> Iterator[None]:
+    """Lightning's own refusals are about the settings. Users' errors keep their tracebacks."""
+    try:
+        yield
+    except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if "in loading state_dict" in str(error):
+            raise ConfigError(
+                f"ckpt_path={config['ckpt_path']} does not fit the model: {error}\nUse that run's "
+                "model settings."
+            ) from None
+        if frame.f_globals["__name__"].startswith("lightning") and not isinstance(
+            error, RuntimeError
+        ):
+            raise ConfigError(f"Lightning refuses trainer={config['trainer']}:\n{error}") from error
+        raise
+
+
+def _build_trainer(config: dict[str, Any], folder: Path) -> lightning.Trainer:
     given = {key: _built(f"trainer.{key}", value) for key, value in config["trainer"].items()}
+    if given["max_epochs"] is None:
+        given["max_epochs"] = DEFAULT_EPOCHS if given["max_steps"] < 0 else -1
     listed = given.pop("callbacks", None) or []
+    if isinstance(listed, dict):  # by name, as in many Hydra projects
+        listed = [build(f"trainer.callbacks.{name}", spec) for name, spec in listed.items()]
     callbacks = [
         SeedEachStep(config["seed"]),
-        watcher,
+        FinalStep(),
         *(listed if isinstance(listed, list) else [listed]),
     ]
     has_own = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
@@ -100,10 +149,8 @@ def _build_trainer(
         "enable_model_summary": False,
         "log_every_n_steps": 10,
     }
-    try:
+    with _as_config_errors(config):
         return lightning.Trainer(**(defaults | given), callbacks=callbacks)
-    except (MisconfigurationException, ValueError, TypeError) as error:
-        raise ConfigError(f"Lightning refuses trainer={config['trainer']}:\n{error}") from error
 
 
 def _built(key: str, value: Any) -> Any:
@@ -142,8 +189,9 @@ def _record_setup(config: dict[str, Any], data: DataModule, folder: Path) -> Non
         data.save_split(folder / "split.npz")
     info = data.info
     sizes = ", ".join(f"{size:,} {part}" for part, size in info.sizes.items() if size)
-    classes = f"; {info.num_classes} classes" if info.classes else ""
-    log.info("data:    %s; input %s%s", sizes or "a stream", info.input_shape, classes)
+    classes = f"{info.num_classes} classes" if info.classes else "no classes"
+    fields = f"input {info.input!r} {info.input_shape or ''}; label {info.label!r}, {classes}"
+    log.info("data:    %s; %s", sizes or "a stream", fields)
     for line in data.train_dataloader().explain().splitlines():
         log.info("%s", line)
 

@@ -19,12 +19,15 @@ class Scores(torchmetrics.Metric):
             self.add_state(name, torch.zeros(classes or 1, dtype=torch.long), dist_reduce_fx="sum")
 
     def update(self, mean_loss: torch.Tensor, outputs: torch.Tensor, targets: torch.Tensor) -> None:
-        self.loss_sum += mean_loss * len(targets)
+        # Not in place: under ddp_spawn these start out in memory that all ranks share.
+        self.loss_sum = self.loss_sum + mean_loss * len(targets)
         if self.classes:
-            self.rows += targets.bincount(minlength=self.classes)
-            self.hits += targets[outputs.argmax(dim=1) == targets].bincount(minlength=self.classes)
+            self.rows = self.rows + targets.bincount(minlength=self.classes)
+            self.hits = self.hits + targets[outputs.argmax(dim=1) == targets].bincount(
+                minlength=self.classes
+            )
         else:
-            self.rows += len(targets)
+            self.rows = self.rows + len(targets)
 
     def compute(self) -> dict[str, torch.Tensor]:
         loss = self.loss_sum / self.rows.sum()

@@ -7,8 +7,10 @@ import lightning
 import torch
 from torch import nn
 
+from datamod.collate.structure import keys_of, part_of
 from datamod.config.info import Info
 from datamod.config.targets import build, open_parameters
+from datamod.datamodule import DataModule
 from datamod.errors import ConfigError
 from datamod.training.scores import Scores
 
@@ -79,20 +81,14 @@ class Supervised(lightning.LightningModule):
 
 
 def _field(batch: Any, name: str | None) -> Any:
-    for key in str(name).split("."):
-        by_position = isinstance(batch, list | tuple) and key.isdigit()
-        batch = (
-            batch[int(key)]
-            if by_position
-            else batch[key]
-            if hasattr(batch, "keys")
-            else getattr(batch, key)
-        )
+    for key in str(name).split(".") if name else ():
+        batch = part_of(batch, next(each for each in keys_of(batch) or () if str(each) == key))
     return batch
 
 
-def build_model(spec: dict[str, Any], info: Info, lr: float) -> lightning.LightningModule:
+def build_model(spec: dict[str, Any], data: DataModule, lr: float) -> lightning.LightningModule:
     """The model gets whichever facts about the data its constructor names."""
+    info = data.info
     wanted, shape = open_parameters("model", spec), info.input_shape
     facts = {
         "info": info,
@@ -115,4 +111,11 @@ def build_model(spec: dict[str, Any], info: Info, lr: float) -> lightning.Lightn
             f"model._target_={spec['_target_']} gives a {type(model).__name__}.\n"
             "Name an nn.Module or a LightningModule."
         )
-    return model if isinstance(model, lightning.LightningModule) else Supervised(model, info, lr)
+    if isinstance(model, lightning.LightningModule):
+        return model
+    if data._factory.is_stream and data._settings.dataset.num_classes is None:
+        raise ConfigError(
+            "A stream cannot be scanned for its classes.\nSet dataset.num_classes, or to 0 for "
+            "regression."
+        )
+    return Supervised(model, info, lr)

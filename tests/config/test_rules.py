@@ -64,6 +64,8 @@ def build(overrides):
         ("trainer.max_epoch=1", "Did you mean trainer.max_epochs"),
         ("model.hiden=1", "Did you mean model.hidden"),
         ("seed=abc", "seed=abc"),
+        ("sampler=weigted sampler.power=0.5", "Did you mean sampler=weighted"),
+        (f"{STREAM} dataset.source.shard=true", "Did you mean dataset.source.shards"),
         ("seed=${nope}", "seed cannot be resolved"),
         ("sampler=subset", "sampler.indices"),
         ("sampler=subset sampler.share=0.5 sampler.indices=[1]", "both choose"),
@@ -107,6 +109,14 @@ def test_python_raises_the_same_errors():
         DataModule(Stream(3), shuffle=True)
     with pytest.raises(ConfigError, match=r"sampler\.name"):
         DataModule(Apply(9), sampler={"num_samples": 3})
+    with pytest.raises(ConfigError, match=r"dataset\.label=1\.5"):
+        DataModule(Apply(9), label=1.5)
+    with pytest.raises(ConfigError, match="none of datamod's groups"):
+        DataModule.from_config({"data": datamod.compose()})
+    with pytest.raises(ConfigError, match="whatever is left"):
+        DataModule(Apply(9), split={"train": 0.8, "val": 0.2})
+    with pytest.raises(ConfigError, match="'validation'"):
+        DataModule({"train": Apply(9), "validation": Apply(2)})
     with pytest.raises(ConfigError, match="train, eval"):
         DataModule(Apply(9), transform=abs)
 

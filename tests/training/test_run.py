@@ -10,6 +10,7 @@ from datamod.errors import ConfigError
 from datamod.sources import ArrayDataset, Ragged
 from datamod.training.run import fit
 from datamod.training.scores import Scores
+from tests.support import Apply, Stream
 
 HERE = "tests.training.test_run"
 X = np.random.default_rng(0).normal(size=(400, 2))
@@ -36,6 +37,18 @@ def sequences():
     return ArrayDataset(Ragged([[1], [1, 2]] * 9), [0, 1] * 9)
 
 
+def lists():
+    return Apply(20, lambda n: ([1] * (1 + n % 3), n % 2))
+
+
+def stream():
+    return Stream(400, lambda n: (X[n], int(X[n, 0] > 0)))
+
+
+def with_ids():
+    return Apply(400, lambda n: {"id": n, "path": "a.png", "x": X[n], "label": int(X[n, 0] > 0)})
+
+
 class Net(torch.nn.Sequential):
     def __init__(self, num_classes, width):
         super().__init__(torch.nn.Flatten(), torch.nn.Linear(width, num_classes))
@@ -44,6 +57,7 @@ class Net(torch.nn.Sequential):
 class Own(lightning.LightningModule):
     def __init__(self, info):
         super().__init__()
+        self.save_hyperparameters(logger=False)
         self.weight, self.classes = torch.nn.Parameter(torch.ones(1)), info.num_classes
 
     def training_step(self, batch, index):
@@ -61,6 +75,25 @@ def test_a_users_network_is_sized_from_the_data():
 @pytest.mark.filterwarnings("ignore:You passed in a `val_dataloader`")
 def test_a_users_lightning_module_runs_as_it_is():
     assert train(f"model._target_={HERE}.Own", "trainer.max_epochs=1") == {"classes": 10}
+    assert train(
+        f"model._target_={HERE}.Own", "trainer.max_epochs=2", "ckpt_path=run/checkpoints/last.ckpt"
+    )
+
+
+def test_the_input_is_not_an_id_and_a_stream_takes_its_class_count():
+    assert train(*custom("with_ids"))["val/acc"] > 0.9
+    held_out = f"dataset.val_source._target_={HERE}.stream"
+    assert train(*custom("stream"), held_out, "dataset.num_classes=2")["val/acc"] > 0.9
+
+
+def test_max_steps_alone_is_reached_and_callbacks_may_be_named():
+    overrides = [
+        "trainer.max_steps=40",
+        "loader.batch_size=999",
+        "trainer.callbacks.timer._target_=lightning.pytorch.callbacks.Timer",
+    ]
+    train("trainer.max_epochs=null", *overrides)
+    assert torch.load("run/checkpoints/last.ckpt", weights_only=True)["global_step"] == 40
 
 
 def test_text_labels_and_regression():
@@ -91,6 +124,13 @@ def test_scores_weigh_rows_equally_and_average_the_recall_of_the_classes_present
         (["model._target_=builtins.dict"], "nn.Module"),
         (["ckpt_path=absent.ckpt"], "not a file"),
         (["trainer.precision=7"], "Lightning refuses"),
+        (["trainer.val_check_interval=100"], "Lightning refuses"),
+        ([f"ckpt_path={__file__}"], "not a checkpoint"),
+        (["model.hidden=2.5"], "whole number"),
+        (["model.dropout=2"], "model.dropout=2"),
+        (["collate=list"], "one tensor"),
+        (custom("stream"), "dataset.num_classes"),
+        ([*custom("lists"), "collate=pad"], "needs in_features"),
     ],
 )
 def test_faults(overrides, message):
