@@ -1,5 +1,6 @@
 """The command line: `datamod train`, `python -m datamod train` and `train.py`."""
 
+import argparse
 import os
 import sys
 from pathlib import Path
@@ -36,6 +37,8 @@ def train(arguments: list[str]) -> None:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # for users' own modules
     os.environ.setdefault("HYDRA_FULL_ERROR", "1")  # Hydra would print our errors as tracebacks
+    if sys.version_info >= (3, 14):  # its check of help texts refuses one of Hydra 1.3's
+        argparse.ArgumentParser._check_help = lambda *_: None
     typed = sys.argv
 
     def job(config: DictConfig) -> None:
