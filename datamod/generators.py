@@ -49,6 +49,13 @@ class HeldGenerators:
             for generator, state in saved:
                 _set_state(generator, state)
 
+    def states(self) -> dict[str, Any]:
+        return {path: _state(generator) for path, generator in self.by_path.items()}
+
+    def restore(self, states: dict[str, Any]) -> None:
+        for path in states.keys() & self.by_path.keys():
+            _set_state(self.by_path[path], states[path])
+
     def copies(self) -> dict[str, Any]:
         return {path: _clone(generator) for path, generator in self.by_path.items()}
 

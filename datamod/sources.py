@@ -156,17 +156,16 @@ class Transformed(Dataset[Any]):
         return None
 
     def _apply(self, sample: Any) -> Any:
-        return None if sample is None else self.transform(_without_views(sample))
+        return None if sample is None else self.transform(_copied(sample))
 
 
-def _without_views(sample: Any) -> Any:
-    """TensorDataset and its like give views, through which a transform would change the source."""
+def _copied(sample: Any) -> Any:
+    """Datasets often give out their own memory, which a transform may go on to change in place."""
     if type(sample) in (tuple, list) and len(sample) <= _MAX_FIELDS:
-        return type(sample)(map(_without_views, sample))
+        return type(sample)(map(_copied, sample))
     if type(sample) is dict:
-        return {key: _without_views(value) for key, value in sample.items()}
-    is_view = sample._is_view() if type(sample) is torch.Tensor else isinstance(sample, np.ndarray)
-    return _own(sample) if is_view else sample
+        return {key: _copied(value) for key, value in sample.items()}
+    return sample.copy() if type(sample) in (list, np.ndarray) else _own(sample)
 
 
 class TransformedStream(Transformed, IterableDataset[Any]):

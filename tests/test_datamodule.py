@@ -392,9 +392,12 @@ def test_the_budget_covers_a_shared_width_and_never_cuts_features():
         assert batch["embedding"].shape[1] == 99 and batch["ids"].numel() <= 20
 
 
-def test_a_transform_that_works_in_place_does_not_change_the_source():
+@pytest.mark.parametrize(
+    "wrap", [data.TensorDataset, lambda x: [(torch.from_numpy(r.numpy()),) for r in x]]
+)
+def test_a_transform_that_works_in_place_does_not_change_the_source(wrap):
     x = torch.zeros(10, 2)
-    module = DataModule(data.TensorDataset(x), transform={"train": lambda t: t.add_(1), "field": 0})
+    module = DataModule(wrap(x), transform={"train": lambda t: t.add_(1), "field": 0})
     assert all(batch[0].eq(1).all() for batch in module.train_dataloader()) and not x.any()
 
 
@@ -405,3 +408,70 @@ def test_a_rank_without_a_validation_batch_is_refused_on_every_rank():
     )
     with pytest.raises(ConfigError, match="each of 2 ranks"):
         module.val_dataloader()
+
+
+def test_listed_names_are_matched_to_the_samples_numbers_and_other_columns_are_no_label():
+    dataset = Apply(30, lambda n: (noisy(n), n % 3))
+    dataset.labels, dataset.grade = ["cat", "zebra", "dog"] * 10, np.arange(30) % 5
+    info = DataModule(dataset).info
+    assert dict(zip(info.classes, info.labels)) == {"cat": 0, "zebra": 1, "dog": 2}
+    info = DataModule(dataset, label="grade").info
+    assert (info.input, info.label, info.num_classes) == ("0", None, 5)
+
+
+def test_the_label_is_found_after_a_transform_renames_it():
+    info = DataModule(SKEWED, transform={"train": lambda pair: {"y": pair[1], "x": pair[0]}}).info
+    assert (info.input, info.label) == ("x", "y")
+
+
+@pytest.mark.parametrize("collate_option", ["auto", "pad"])
+def test_a_field_that_is_seldom_long_is_padded_and_budgeted(collate_option):
+    dataset = Apply(
+        1000,
+        lambda n: {
+            "ids": [1] * (1 + n % 9),
+            "tags": np.ones(60 if n == 777 else 1),
+            "pair": [0, 1],
+        },
+    )
+    module = DataModule(
+        dataset, split={"val": 0}, batch_sampler={"max_tokens": 64}, collate=collate_option
+    )
+    batches = list(module.train_dataloader())
+    assert max(field.numel() for batch in batches for field in (batch["ids"], batch["tags"])) <= 64
+    assert all(batch["pair"].shape == (len(batch["ids"]), 2) for batch in batches)
+
+
+def test_lengths_come_from_the_tokenised_samples():
+    texts = Apply(400, lambda n: {"text": "a " * (1 + n % 20), "features": np.ones(50)})
+
+    def tokenise(sample):
+        return {"ids": [1] * len(sample["text"].split()), "features": sample["features"]}
+
+    keys = {"transform": {"train": tokenise}, "split": {"val": 0}}
+    bucketed = DataModule(texts, batch_sampler={"name": "bucket", "batch_size": 20}, **keys)
+    assert all(batch["ids"].all() for batch in bucketed.train_dataloader())
+    texts.lengths = [1] * 400
+    budgeted = DataModule(texts, batch_sampler={"max_tokens": 40}, **keys)
+    assert max(batch["ids"].numel() for batch in budgeted.train_dataloader()) == 40
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"sampler": data.WeightedRandomSampler(LABELS, 100)},
+        {"sampler": {"weights": LABELS}},
+        {"sampler": {"weights": {0: 0}}, "label": LABELS},
+        {"sampler": {"weights": 1}, "split": {"name": "group", "by": np.arange(100) // 10}},
+    ],
+)
+def test_per_row_settings_are_for_the_source_alone(keys):
+    module = DataModule({"train": SKEWED, "test": ArrayDataset(np.arange(5))}, **keys)
+    assert {row % 10 for row in rows(module.train_dataloader())} == {0}
+
+
+def test_per_row_arguments_may_come_from_a_target_beside_a_test_part():
+    labels = {"_target_": "numpy.array", "_args_": [LABELS.tolist()]}
+    spec = {"_target_": "tests.test_datamodule.OneClassAtATime", "labels": labels}
+    module = DataModule({"train": SKEWED, "test": SKEWED}, batch_sampler=spec)
+    assert [set(y.tolist()) for _, y in module.train_dataloader()] == [{0}, {1}]

@@ -47,12 +47,17 @@ class Factory:
         self.dataset = parts[0] if self.is_stream or len(parts) == 1 else data.ConcatDataset(parts)
         self._init = build_callable("loader.worker_init_fn", settings.loader.worker_init_fn)
         self.fields = self._fields_of(self.dataset)
+        # Per-row settings are about the source, unless split=given may take rows from any part.
+        is_whole = len(parts) == 1 or self.is_stream or settings.split.name == "given"
+        self._source_fields = self.fields if is_whole else self._fields_of(parts[0])
         self._transforms = {kind: self._transform(kind) for kind in ("train", "eval")}
         self._views: dict[str, Any] = {}
         self._collatings: dict[Any, Collating] = {}
         self.rows: Parts = {}
         if not self.is_stream:
-            rows = make_split(settings.split, self._own_parts(), self.fields, lambda: self.classes)
+            rows = make_split(
+                settings.split, self._own_parts(), self._source_fields, lambda: self.classes
+            )
             self.rows = {part: np.sort(each) for part, each in rows.items()}
             self.rows["predict"] = np.arange(len(self.dataset))
         self._check_first_epoch()
@@ -62,7 +67,9 @@ class Factory:
         if self.is_stream:
             return None
         fields, option = self.fields, self.settings.dataset
-        if "test" in self.sources and isinstance(option.label, str | int | None):
+        if not isinstance(option.label, str | int | None):
+            fields = self._source_fields
+        elif "test" in self.sources:
             # A test part often has no labels, or stand-ins such as -1.
             fields = self._fields_of(data.ConcatDataset(list(self.sources.values())[:-1]))
         return find_classes(fields, option.label, option.num_classes)
@@ -153,9 +160,8 @@ class Factory:
 
     def _sampling(self, split: str) -> Sampling:
         view, source = self.view(split), self.sources["train"]
-        return Sampling(
-            self.rows[split], view, source, self.fields, lambda: self.classes, self.seed
-        )
+        fields = self._source_fields if split == "train" else self.fields
+        return Sampling(self.rows[split], view, source, fields, lambda: self.classes, self.seed)
 
     @cached_property
     def _sampler(self) -> Any:

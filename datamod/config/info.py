@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from datamod.config.factory import Factory
-from datamod.datasets.fields import named_values
-from datamod.datasets.labels import class_names
+from datamod.datasets.fields import Fields, label_field, named_values
+from datamod.datasets.labels import Classes, class_names
 from datamod.engine.state import length_of
 from datamod.errors import ConfigError, DataWarning, suggest
 from datamod.splits import PARTS
@@ -43,39 +43,55 @@ torch.serialization.add_safe_globals([Info])  # models keep it among their hyper
 
 def describe_data(factory: Factory) -> Info:
     option, fields, classes = factory.settings.dataset, factory.fields, factory.classes
-    values = named_values(fields.first_of(factory.view("train")))
+    sample = fields.first_of(factory.view("train"))
     varying = {*factory.collating("train").varying, *fields.ragged}
-    shapes = {name: _shape(value, name in varying) for name, value in values.items()}
-    names_a_field = isinstance(option.label, str | int) and fields.has(str(option.label))
-    label = str(option.label) if names_a_field else fields.label
-    labels = classes.values if classes else None
-    if (
-        classes
-        and not names_a_field
-        and label in fields.sample
-        and np.ndim(fields.sample[label]) == 0
-    ):
-        listed, read = classes.values[classes.codes[0]], fields.sample[label]
-        if isinstance(listed, str) and not isinstance(read, str) and classes.codes[0] == read:
-            labels = list(range(len(classes.values)))  # it lists names, and gives their numbers
-        elif option.label is None and fields.offered_labels() is not None and listed != read:
-            warnings.warn(
-                f"The dataset lists {listed!r} as its first label, but the sample has {read!r}, so "
-                f"classes and weights may be wrong.\nSet dataset.label={label} to read the "
-                "samples.",
-                DataWarning,
-                stacklevel=2,
-            )
+    shapes = {name: _shape(value, name in varying) for name, value in named_values(sample).items()}
+    # A transform may have renamed it.
+    label = (
+        str(option.label)
+        if isinstance(option.label, str | int) and str(option.label) in shapes
+        else label_field(sample)
+    )
+    chosen_input, labels = _input(option.input, shapes, label), classes.values if classes else None
+    if classes and not (isinstance(option.label, str | int) and fields.has(str(option.label))):
+        labels = _labels_in_samples(fields, classes, is_named=option.label is not None)
+        label = label if labels else None
     if factory.is_stream and option.num_classes:
         labels = list(range(option.num_classes))
     return Info(
         sizes={part: length_of(factory.view(part)) if factory.has(part) else 0 for part in PARTS},
         shapes=shapes,
-        input=_input(option.input, shapes, label),
+        input=chosen_input,
         label=label,
         classes=class_names(factory.sources["train"], classes) if classes else labels,
         labels=labels,
     )
+
+
+def _labels_in_samples(fields: Fields, classes: Classes, is_named: bool) -> list[Any] | None:
+    """The samples' label for each class that an attribute lists; None if they are unrelated."""
+    field, values = fields.label, classes.values
+    if field not in fields.sample or field is None or np.ndim(fields.sample[field]):
+        return None if is_named else values
+    if not is_named and (
+        fields.offered_labels() is None or values[classes.codes[0]] == fields.sample[field]
+    ):
+        return values
+    present, firsts = np.unique(classes.codes, return_index=True)
+    lasts = len(classes.codes) - 1 - np.unique(classes.codes[::-1], return_index=True)[1]
+    read, again = (fields.values_at(field, rows.tolist()) for rows in (firsts, lasts))
+    if read == [values[code] for code in present] == again:
+        return values
+    if read == again and len(set(read)) == len(values) and (is_named or isinstance(values[0], str)):
+        return read
+    if not is_named:
+        warnings.warn(
+            "The labels that the dataset lists are not those of its samples, so classes and "
+            f"weights may be wrong.\nSet dataset.label={field} to read the samples.",
+            DataWarning,
+            stacklevel=2,
+        )
+    return None if is_named else values
 
 
 def _input(named: Any, shapes: dict[str, Shape], label: str | None) -> str | None:

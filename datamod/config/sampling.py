@@ -94,7 +94,9 @@ class Sampling:
     ) -> Any:
         lengths = collating.padded_lengths()
         # Checked on the source's rows, so that the message has the row number that the user knows.
-        batch_samplers.check_budget(np.where(self.positions < 0, 0, lengths), option.max_tokens)
+        batch_samplers.check_budget(
+            np.where(self.positions < 0, 0, lengths[: len(self.positions)]), option.max_tokens
+        )
         return batch_samplers.TokenBudgetBatchSampler(
             inner, lengths[self.rows], option.max_tokens, drop_last, shuffle
         )
@@ -233,9 +235,10 @@ class Sampling:
         if isinstance(ours, samplers.SubsetRandomSampler):
             return self._subset(key, ours.indices)
         if isinstance(ours, samplers.RandomSampler) and len(ours.data_source) == total:
-            return samplers.RandomSampler(
-                range(len(self.rows)), ours.replacement, ours._num_samples
-            )
+            draws = None if len(ours) == total else len(ours)
+            return samplers.RandomSampler(range(len(self.rows)), ours.replacement, draws)
+        if isinstance(ours, samplers.SequentialSampler) and len(ours) == total:
+            return samplers.SequentialSampler(range(len(self.rows)))
         return source if len(self.rows) == total else TrainingRowsOnly(key, source, self.positions)
 
     def _custom_batches(self, option: Any, inner: Any) -> Any:
@@ -255,7 +258,7 @@ class Sampling:
             return samplers.BatchSampler(rows, source.batch_size, source.drop_last)
         return TrainingBatchesOnly("batch_sampler", source, self.positions)
 
-    def _for_training_rows(self, spec: Mapping[str, Any]) -> dict[str, Any]:
+    def _for_training_rows(self, key: str, spec: Mapping[str, Any]) -> dict[str, Any]:
         """Arguments with a value for each source row, cut down to match the training view."""
         total, rows = len(self.positions), self.rows.tolist()
 
@@ -265,7 +268,10 @@ class Sampling:
                 return value
             return [value[row] for row in rows] if isinstance(value, list | tuple) else value[rows]
 
-        return {name: value if name.startswith("_") else cut(value) for name, value in spec.items()}
+        return {
+            name: value if name.startswith("_") else cut(build(f"{key}.{name}", value))
+            for name, value in spec.items()
+        }
 
     def _make(self, key: str, source: Any, offers: dict[str, Any]) -> tuple[Any, bool]:
         """The user's sampler, and whether it was built over the training view."""
@@ -282,7 +288,7 @@ class Sampling:
             }
             needed = [name for name in required(key, source) if name not in arguments]
             arguments |= dict.fromkeys(needed[:1], self.view)
-            spec = self._for_training_rows(source) if arguments else source
+            spec = self._for_training_rows(key, source) if arguments else source
             with private_globals(derive(self.seed, "sampler")):  # it may shuffle as it is built
                 source = build(key, spec, **arguments)
         if isinstance(source, Iterator) or not hasattr(source, "__iter__"):

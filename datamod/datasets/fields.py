@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from datamod.collate.structure import Path, dotted, keys_of, part_of
+from datamod.collate.structure import Path, dotted, keys_of, part_of, require_fields
 from datamod.engine.loader import DataLoader
 from datamod.engine.state import length_of
-from datamod.errors import ConfigError, show, suggest
+from datamod.errors import ConfigError, suggest
 from datamod.layout import (
     COLUMN_HOLDERS,
+    Column,
     NotArrays,
     as_indices,
     columns_of,
@@ -73,11 +74,13 @@ class Fields:
         values = self.sample.items()
         return [name for name, v in values if isinstance(v, list) or getattr(v, "shape", None)]
 
-    @cached_property
-    def varying(self) -> list[str]:
-        """The ragged columns, or else the sequences whose length differs among a few samples."""
-        if self.ragged:
+    def varying(self, key: str, scans: bool) -> list[str]:
+        """The ragged columns, or else the sequences whose length differs: in all rows, or a few."""
+        if self.ragged or not self.sequences or self._columns:
             return self.ragged
+        if scans:
+            table = self._sequence_lengths(key)
+            return [name for name, lengths in table.items() if lengths.min() < lengths.max()]
         rows = None
         if not isinstance(self.dataset, data.IterableDataset):
             rows = permutation(len(self.dataset), 0)[:_COMPARED].tolist()
@@ -86,12 +89,13 @@ class Fields:
 
     @cached_property
     def label(self) -> str | None:
-        """The field that is the label unless the user names another."""
-        names = [str(key) for key in keys_of(self._first) or ()] if "" not in self.sample else []
-        lowered = {name.lower(): name for name in names}
-        by_name = next((lowered[name] for name in LABEL_NAMES if name in lowered), None)
-        is_sequence = isinstance(self._first, tuple | list)
-        return by_name or (names[1] if is_sequence and len(names) > 1 else None)
+        return label_field(self._first)
+
+    def values_at(self, field: str, rows: list[int]) -> list[Any]:
+        """Fewer than `rows`, if samples are skipped."""
+        return [
+            _scalar(named_values(each)[field]) for each in self._read(self.dataset, len(rows), rows)
+        ]
 
     def offered_lengths(self) -> np.ndarray | None:
         return _offered(self.dataset, partial(_attribute, "lengths"))
@@ -115,36 +119,28 @@ class Fields:
             offered = _offered(self.dataset, partial(_attribute, str(field)))
         return self._scan(key, (str(field),), _scalar) if offered is None else offered
 
-    def lengths(self, key: str, field: Any) -> Indices:
-        """Each row's length: in `field`, or by default in the longest of those that vary."""
-        if field is None:
-            offered = self.offered_lengths()
-            found = (
-                self.longest(key, self.varying or self.sequences) if offered is None else offered
-            )
-        elif isinstance(field, str | int) and str(field) in self.sequences:
-            found = self.longest(key, [str(field)])
-        else:
-            found = self.column(key, field)
-        if found.ndim != 1 or found.dtype.kind not in "iu":
-            raise ConfigError(
-                f"{key}={show(field)} holds {found.dtype}, not lengths.\n"
-                "Name a field of lists or arrays, or a column of whole numbers."
-            )
-        return found
-
     def longest(self, key: str, names: Sequence[str]) -> Indices:
         if not names:
             raise ConfigError(
                 "The samples have no list, array or tensor field to take a length from.\n"
                 f"Give the lengths with {key}."
             )
+        measures = [self._columns[name].lengths for name in names if name in self._columns]
+        if len(measures) == len(names) and all(measures):
+            return np.max([measure() for measure in measures if measure], axis=0)
+        require_fields(names, [(name,) for name in self.sequences])
+        table = self._sequence_lengths(key)
+        return np.max([table[name] for name in names], axis=0)
+
+    @cached_property
+    def _columns(self) -> dict[str, Column]:
         with suppress(NotArrays):
-            columns = {dotted(path): each for path, each in flat_columns(columns_of(self.dataset))}
-            measures = [columns[name].lengths for name in names if name in columns]
-            if len(measures) == len(names) and all(measures):
-                return np.max([measure() for measure in measures if measure], axis=0)
-        return self._scan(key, tuple(names), len).reshape(len(self.dataset), -1).max(axis=1)
+            return {dotted(path): each for path, each in flat_columns(columns_of(self.dataset))}
+        return {}
+
+    def _sequence_lengths(self, key: str) -> dict[str, Indices]:
+        found = self._scan(key, tuple(self.sequences), len).reshape(len(self.dataset), -1)
+        return dict(zip(self.sequences, found.T))
 
     def has(self, field: str) -> bool:
         return field in self.sample
@@ -186,6 +182,14 @@ class _Probe(Transformed):
 def _measure_fields(names: Sequence[str], measure: Callable[[Any], Any], sample: Any) -> list[Any]:
     values = named_values(sample)
     return [measure(values[name]) for name in names]
+
+
+def label_field(sample: Any) -> str | None:
+    """The field that is the label unless the user names another."""
+    names = [str(key) for key in keys_of(sample) or ()] if "" not in named_values(sample) else []
+    lowered = {name.lower(): name for name in names}
+    by_name = next((lowered[name] for name in LABEL_NAMES if name in lowered), None)
+    return by_name or (names[1] if isinstance(sample, tuple | list) and len(names) > 1 else None)
 
 
 def named_values(sample: Any) -> dict[str, Any]:

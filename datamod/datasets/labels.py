@@ -59,6 +59,10 @@ def find_classes(fields: Fields, label: Any, count: int | None) -> Classes | Non
         return None
     classes = Classes.of("dataset.label", column if is_text else column.astype(np.int64))
     found = len(classes.values)
+    if count and found != count:
+        raise ConfigError(
+            f"dataset.num_classes={count}, but the labels name {found} classes.\nRemove it."
+        )
     if not count and found > max(20, len(column) // 2):
         return None
     # Whole labels are class numbers as they stand, so a model needs an output for the gaps too.

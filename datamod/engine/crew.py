@@ -1,5 +1,6 @@
 """The workers behind an iterator. Persistent ones pass from one iterator to the next."""
 
+import re
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +10,7 @@ from datamod.engine.executors import Inline, Pool
 from datamod.engine.processes import ProcessWorker
 from datamod.engine.settings import Settings
 from datamod.engine.threads import ThreadWorker
-from datamod.engine.watch import Snapshot, Told
+from datamod.engine.watch import Snapshot, Told, touched_by_set_epoch
 from datamod.engine.worker import Identity
 from datamod.marks import process_rank
 
@@ -46,9 +47,10 @@ class Crew:
         epochs = memory.relay.advance(epoch)
         if settings.persistent and settings.backend == "process":
             self._snapshot = Snapshot(dataset)
-            # What changed along with the user's set_epoch was presumably its doing.
-            if not memory.relay.user_told:
-                memory.traps.check_changes(changes)
+            forwarded = touched_by_set_epoch(dataset) if any(epochs) else set()
+            memory.traps.check_changes(
+                [path for path in changes if forwarded.isdisjoint(re.findall(r"\w+", path)[1:])]
+            )
         return epochs
 
     def _hire(self, settings: Settings) -> Pool:

@@ -38,6 +38,7 @@ class Lane(NamedTuple):
     ended: bool = False
     own: Any = None  # the stream's own state ...
     at: int = 0  # ... as it was after this many batches
+    generators: Any = None  # and that of the generators it holds
 
 
 class Setup(NamedTuple):

@@ -54,7 +54,8 @@ class StreamFetcher(Fetcher):
         if isinstance(dataset, IterDataPipe) and setup.pipe_seed is not None:
             datapipes.seed(dataset, setup.pipe_seed)
         self.target = setup.lanes[self.worker] if setup.lanes else Lane()
-        self.lane = Lane(self.target.at, False, self.target.own, self.target.at)
+        self.lane = self.target._replace(batches=self.target.at, ended=False)
+        self._held.restore(plain.decode(self.target.generators or {}))
         if self.target.own is not None:
             dataset.load_state_dict(plain.decode(self.target.own))
         with self.randomness(self.worker):
@@ -91,7 +92,8 @@ class StreamFetcher(Fetcher):
         self.lane = lane._replace(batches=lane.batches + bool(group), ended=ended)
         # At its end a stream may rewind itself, so the state from before that is the one to keep.
         if self.stateful and not ended and (own := plain.snapshot(job.dataset)) is not None:
-            self.lane = self.lane._replace(own=own, at=self.lane.batches)
+            held = plain.encode(self._held.states()) if job.seed is not None else None
+            self.lane = self.lane._replace(own=own, at=self.lane.batches, generators=held)
         if ended and job.drop_last:
             return []
         if ended and job.training:

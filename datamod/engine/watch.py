@@ -27,16 +27,14 @@ class EpochRelay:
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
         self._seen = [_stored_epoch(each) for each in epoch_aware(dataset)]
-        self.user_told = False
         self._latest: list[Told | None] = [None] * len(self._seen)
 
     def advance(self, epoch: int | None) -> list[Told | None]:
         """What workers must tell their copies of each dataset, if anything."""
-        self.user_told = False
         for number, dataset in zip(range(len(self._seen)), epoch_aware(self._dataset)):
             stored = _stored_epoch(dataset)
             if stored is not None and stored != self._seen[number]:
-                self._latest[number], self.user_told = (stored, stored), True
+                self._latest[number] = stored, stored
             elif epoch is not None:
                 dataset.set_epoch(epoch)
                 self._latest[number] = epoch, _stored_epoch(dataset)
@@ -52,6 +50,19 @@ def pass_on_epochs(dataset: Any, epochs: Sequence[Told | None]) -> None:
             stored = _stored_epoch(each)
             if stored is not None and expected is not None and stored != expected:
                 each.set_epoch(epoch + expected - stored)  # it keeps its number with an offset
+
+
+def touched_by_set_epoch(dataset: Any) -> set[str]:
+    """The names in the code of each `set_epoch`, and of the methods that it calls."""
+    names: set[str] = set()
+    for each in epoch_aware(dataset):
+        unread, read = ["set_epoch"], set()
+        while unread:
+            read.add(name := unread.pop())
+            code = getattr(getattr(type(each), name, None), "__code__", None)
+            unread += set(code.co_names if code else ()) - read
+        names |= read
+    return names
 
 
 def _stored_epoch(dataset: Any) -> int | None:

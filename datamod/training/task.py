@@ -23,7 +23,7 @@ class Supervised(lightning.LightningModule):
         if info.input is None or info.label is None:
             raise ConfigError(
                 f"Training needs an input and a label, but the samples' fields are "
-                f"{list(info.shapes)}.\nName the label with dataset.label, or give a "
+                f"{list(info.shapes)}.\nName one of them with dataset.label, or give a "
                 "LightningModule as model._target_."
             )
         self.network, self.info, self.lr = network, info, lr

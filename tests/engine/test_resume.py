@@ -226,6 +226,19 @@ def test_streams_resume_from_every_step(kind, rows, workers):
     resumes_everywhere(make, make)
 
 
+class StreamWithNoise(StatefulStream):
+    def __init__(self):
+        super().__init__(7, lambda n: n + self.rng.random() + self.other.random())
+        self.rng, self.other = np.random.default_rng(), random.Random()
+
+
+def test_a_stateful_streams_generators_resume_with_it():
+    def make():
+        return DataLoader(StreamWithNoise(), 2, seed=0)
+
+    resumes_everywhere(make, make)
+
+
 def test_a_stateful_stream_is_not_read_again():
     saver, resumer = (DataLoader(StatefulStream(10), 2) for _ in range(2))
     list(islice(saver, 3))

@@ -190,3 +190,15 @@ def test_a_file_opened_on_first_use_is_no_change():
     list(loader)
     dataset.handle = object()
     assert not warnings_of(loader)
+
+
+def test_a_change_beside_set_epoch_is_still_named():
+    dataset = Curriculum()
+    dataset.size = 1
+    loader = DataLoader(dataset, num_workers=1, persistent_workers=True)
+    dataset.set_epoch(1)
+    list(loader)
+    dataset.set_epoch(2)
+    dataset.size = 2
+    (warning,) = warnings_of(loader)
+    assert warning.startswith("dataset.size changed")
