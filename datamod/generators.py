@@ -36,7 +36,7 @@ class HeldGenerators:
     @contextmanager
     def seeded(self, key: int, restore: bool) -> Iterator[None]:
         """Seed these and the global generators; with `restore`, only inside the block."""
-        saved = [(each, _state(each)) for each in self.by_path.values()] if restore else []
+        saved = self.states() if restore else {}
         self.seed(key)
         if not restore:
             seed_globals(key)
@@ -46,8 +46,7 @@ class HeldGenerators:
             with private_globals(key):
                 yield
         finally:
-            for generator, state in saved:
-                _set_state(generator, state)
+            self.restore(saved)
 
     def states(self) -> dict[str, Any]:
         return {path: _state(generator) for path, generator in self.by_path.items()}

@@ -24,3 +24,8 @@ def process_rank() -> tuple[int, int]:
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return 0, 1
+
+
+def detail_rank(world_size: int) -> int:
+    """The rank that a mark's detail is for. Ranks that the loader shards all draw as rank 0."""
+    return process_rank()[0] if world_size == 1 else 0

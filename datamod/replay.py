@@ -19,7 +19,7 @@ import torch
 from datamod import plain
 from datamod.errors import DataWarning, StateError
 from datamod.generators import HeldGenerators
-from datamod.marks import Group, Mark, process_rank
+from datamod.marks import Group, Mark, detail_rank
 from datamod.orders import regroup
 from datamod.samplers import SequentialSampler
 from datamod.seeding import derive, private_globals
@@ -35,7 +35,7 @@ class Replay:
     def __init__(self, plan: "Plan", start: Mark) -> None:
         self.plan, self.start = plan, start
         self.head: list[Any] = []  # the epoch's first draws, if a resume will find them again
-        rank = process_rank()[0] if plan.world_size == 1 else 0
+        rank = detail_rank(plan.world_size)
         # Lightning hands rank 0's state to every rank, where its details may not apply.
         self.saved = start.detail if start.detail and start.detail["rank"] == rank else {}
         self.detail = self.saved or {"rank": rank}

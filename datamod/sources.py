@@ -171,3 +171,7 @@ def _copied(sample: Any) -> Any:
 class TransformedStream(Transformed, IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         return map(self._apply, self.dataset)
+
+
+def untransformed(dataset: Any) -> Any:
+    return dataset.dataset if isinstance(dataset, Transformed) else dataset

@@ -37,7 +37,7 @@ class Collating:
         seen, by = self._seen, self._batching.by
         if getattr(self.collate, "shared", False):
             return seen.longest(_BY, getattr(self.collate, "fields", None) or seen.sequences)
-        return seen.longest(_BY, self._varying or seen.sequences if by is None else [str(by)])
+        return seen.longest(_BY, (self._varying or seen.sequences) if by is None else [str(by)])
 
     def padded_lengths(self) -> Indices:
         """The width that each row alone would give a batch."""

@@ -15,7 +15,7 @@ from datamod.errors import SkipLimitError, annotate
 from datamod.generators import HeldGenerators
 from datamod.layout import NotArrays, as_indices, reads_like
 from datamod.seeding import derive
-from datamod.sources import Transformed
+from datamod.sources import untransformed
 
 NO_SAMPLE = -1
 _LISTED = 64
@@ -180,7 +180,7 @@ def unwrap_subsets(dataset: Any) -> tuple[Any, list[Any]]:
 def describe(dataset: Any, keys: Sequence[Any]) -> str:
     """Samples by the numbers that the user knows them by: those of the dataset under a Subset."""
     source, subsets = unwrap_subsets(dataset)
-    source = source.dataset if isinstance(source, Transformed) else source
+    source = untransformed(source)
     shown = list(keys)[:_LISTED]
     rows = shown
     try:

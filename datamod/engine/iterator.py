@@ -112,8 +112,9 @@ class Batches:
         if plan is not None:
             plan.settle(left)
         elif left.detail and self._settings.backend == "inline":
-            lanes, reader = StreamTracker.lanes_at(left), Inline(replace(job, collate=len), 0)
+            lanes = StreamTracker.lanes_at(left)
             if lanes[0].own is not None:
+                reader = Inline(replace(job, collate=len), 0)
                 reader.start(Setup(left.epoch, lanes=lanes), repeat((None, left)))
                 while left.over and reader.next():
                     pass

@@ -164,7 +164,7 @@ class DataLoader(data.DataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last delivered batch, as plain data that is equal on all ranks."""
-        return state.dump(self._memory.cursor.mark(), *self._identity())
+        return state.dump(self._memory.cursor.mark(), *self._identity(self._plan()))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next pass continue from there. State of a different loader is refused."""
@@ -205,8 +205,8 @@ class DataLoader(data.DataLoader[T_co]):
         return Batches(self._settings(), crew)
 
     def _load(self, state_dict: dict[str, Any], for_fit: bool) -> None:
-        saved = mark = state.parse(state_dict, *self._identity())
         plan = self._plan()
+        saved = mark = state.parse(state_dict, *self._identity(plan))
         if plan is not None and plan.seeks and mark.position:
             # On another world size, the rows that are left make another number of steps.
             left = 0 if mark.over else plan.steps_in(len(plan.source) - mark.position)
@@ -264,8 +264,8 @@ class DataLoader(data.DataLoader[T_co]):
             training=plan.training if plan is not None else self._extras.training is not False,
         )
 
-    def _identity(self) -> tuple[dict[str, Any], dict[str, int]]:
-        job = self._job(plan := self._plan())
+    def _identity(self, plan: Plan | None) -> tuple[dict[str, Any], dict[str, int]]:
+        job = self._job(plan)
         workers = 0 if self._extras.backend == "inline" else self.num_workers
         return state.fingerprint(job, plan), state.layout(job, plan, workers)
 

@@ -14,11 +14,11 @@ from datamod.engine.fetch import Fetcher
 from datamod.engine.job import Fetched, Job, Lane, Nothing, Report, Setup
 from datamod.errors import DataWarning, annotate
 from datamod.generators import HeldGenerators
-from datamod.marks import Mark, process_rank
+from datamod.marks import Mark, detail_rank
 from datamod.plan import even_out
 from datamod.replay import opened
 from datamod.seeding import derive
-from datamod.sources import Transformed
+from datamod.sources import Transformed, untransformed
 
 log = logging.getLogger("datamod")
 
@@ -30,8 +30,7 @@ class StreamFetcher(Fetcher):
         super().__init__(job, place, note)
         self.worker, self.width = worker, job.stream_width
         self.stateful = plain.is_stateful(job.dataset)
-        stream = job.dataset.dataset if isinstance(job.dataset, Transformed) else job.dataset
-        self._held = HeldGenerators(dataset=stream)
+        self._held = HeldGenerators(dataset=untransformed(job.dataset))
         self._before_init: dict[str, Any] | None = (
             self._held.copies() if job.seed is not None else None
         )
@@ -116,7 +115,7 @@ class StreamTracker:
     """Turns the workers' reports into marks, and a mark back into a place for each worker."""
 
     def __init__(self, job: Job, workers: int, start: Mark) -> None:
-        self.rank = process_rank()[0] if job.world_size == 1 else 0
+        self.rank = detail_rank(job.world_size)
         self.mark, self.lanes, self.turn = start, [Lane()] * max(workers, 1), 0
         self.to_discard = 0
         if start.step and start.detail["rank"] == self.rank:

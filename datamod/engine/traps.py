@@ -11,7 +11,7 @@ from datamod.attributes import walk
 from datamod.engine.job import Job, Report
 from datamod.errors import DataWarning
 from datamod.generators import HeldGenerators
-from datamod.sources import Transformed
+from datamod.sources import untransformed
 
 _HUGE_BYTES = 32 << 20
 _SAMPLED = 200
@@ -29,8 +29,8 @@ class CloneWatch:
         owners = {"dataset": job.dataset} if repeats and worker == 0 else {}
         if owners and job.seed is None:
             owners["collate_fn"] = job.collate
-        elif owners and isinstance(job.dataset, Transformed):
-            owners["dataset"] = job.dataset.dataset  # the transform's are seeded for each batch
+        elif owners:  # a transform's are seeded for each batch
+            owners["dataset"] = untransformed(job.dataset)
         self._held, self._is_stream, self._batches = HeldGenerators(**owners), job.stream, 0
         self._copies = self._held.copies()
 
