@@ -6,6 +6,7 @@ import reprlib
 import textwrap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 __all__ = ["ConfigError", "DataWarning", "SkipLimitError", "StateError", "WorkerError"]
@@ -89,6 +90,19 @@ def show(value: object) -> str:
     if isinstance(value, list | tuple | dict | range):
         return reprlib.repr(value)
     return getattr(value, "__name__", type(value).__name__)
+
+
+def import_extra(module: str, extra: str, wish: str) -> Any:
+    """A module of an optional dependency. `wish` is the setting that needs it."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != (package := module.partition(".")[0]):
+            raise
+        raise ConfigError(
+            f"{wish} needs the package {package}.\nIn datamod's folder, run: "
+            f'pip install ".[{extra}]"'
+        ) from None
 
 
 def is_integer(value: object) -> bool:

@@ -16,6 +16,7 @@ from torch.utils import data
 
 from datamod.collate.leaves import reserve
 from datamod.collate.structure import Path
+from datamod.mapped import Cast, Mapped
 from datamod.orders import Indices
 from datamod.ragged import Flat, Ragged, prefer_numpy, spans
 from datamod.sources import ArrayDataset, PackedList, ShardedStream, Transformed
@@ -80,8 +81,10 @@ def columns_of(dataset: Any, guards: list[Guard] | None = None) -> Tree:
 
     if type(dataset) is torch.Tensor:
         return _tensor_column(dataset, checks)
-    if type(dataset) in (np.ndarray, np.memmap):
+    if type(dataset) in (np.ndarray, np.memmap, Mapped):
         return _array_column(dataset)
+    if type(dataset) is Cast:
+        return _cast_column(np.asarray(dataset.stored), dataset.dtype)
     if reads_like(dataset, Ragged):
         return _ragged_column(dataset)
     for kind, attribute in COLUMN_HOLDERS:
@@ -158,6 +161,15 @@ def _array_column(source: np.ndarray) -> Column:
     # `take` would first copy the whole of an array that is not contiguous and aligned.
     direct = array.flags.c_contiguous and array.flags.aligned
     return Column(take if direct else index, (array.dtype, shape), row_bytes, _is_mapped(source))
+
+
+def _cast_column(stored: np.ndarray, dtype: np.dtype) -> Column:
+    return Column(
+        lambda rows: torch.from_numpy(stored[rows].astype(dtype, order="C")),
+        (dtype, stored.shape[1:]),
+        stored[:1].size * dtype.itemsize,
+        _is_mapped(stored),
+    )
 
 
 def _tensor_column(tensor: torch.Tensor, guards: list[Guard]) -> Column:

@@ -13,6 +13,7 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
 from datamod.errors import ConfigError
+from datamod.mapped import Cast
 from datamod.ragged import Ragged, row_number
 from datamod.seeding import derive, private_globals
 
@@ -84,7 +85,7 @@ class ArrayDataset(Dataset[Any]):
 def _as_column(key: Any, column: Any) -> Any:
     if not hasattr(column, "__len__") or getattr(column, "ndim", 1) == 0:
         raise ConfigError(f"Column {key!r} is a {type(column).__name__} with no rows to index.")
-    if isinstance(column, np.ndarray | torch.Tensor | Ragged | PackedList):
+    if isinstance(column, np.ndarray | torch.Tensor | Ragged | PackedList | Cast | ArrayDataset):
         return column
     try:
         values = np.asarray(column) if not isinstance(next(iter(column), 0), str) else None

@@ -19,3 +19,4 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DATAMOD_CACHE", str(tmp_path / ".cache"))

@@ -7,32 +7,23 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Annotated, Any, Literal
 
-from datamod.config.kinds import Callback, Rows, Rule, Target, Values
-
-Count = Annotated[int, Rule(lambda n: n >= 1, "1 or more")]
-Whole = Annotated[int, Rule(lambda n: n >= 0, "0 or more")]
-NonNegative = Annotated[float, Rule(lambda n: 0 <= n < float("inf"), "0 or more")]
-Share = Annotated[float, Rule(lambda n: 0 <= n < 1, "a share from 0 to below 1")]
-Size = Whole | Share
-Field = str | int
-Column = Field | Values  # a field's name or position, or the values themselves
-FieldList = Field | list[Field] | None
+from datamod.config.kinds import Callback, Rows, Rule, Target
+from datamod.config.schema import arrays, images, tables, texts
+from datamod.config.schema.base import (
+    Column,
+    Count,
+    Field,
+    FieldList,
+    NonNegative,
+    Open,
+    Option,
+    Size,
+    Whole,
+)
 
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_VAL_SHARE = 0.2
 DEFAULT_EPOCHS = 15  # unless max_steps is set
-
-
-class Option:
-    """One choice within a group."""
-
-    name: str
-
-
-class Open(Option):
-    """An option that passes keys it does not list on to a constructor."""
-
-    extras: dict[str, Any]
 
 
 @dataclass
@@ -319,7 +310,17 @@ class Root(Option):
 
 # The first option of each group is its default.
 DATA_GROUPS: dict[str, dict[str, type[Option]]] = {
-    "dataset": {"digits": Digits, "custom": CustomDataset},
+    "dataset": {
+        "digits": Digits,
+        "mnist": arrays.Mnist,
+        "fashion_mnist": arrays.FashionMnist,
+        "image_folder": images.ImageFolder,
+        "table": tables.Table,
+        "text": texts.Text,
+        "arrays": arrays.Arrays,
+        "huggingface": arrays.HuggingFace,
+        "custom": CustomDataset,
+    },
     "split": {"holdout": Holdout, "group": Group, "time": Time, "kfold": KFold, "given": Given},
     "sampler": {
         "auto": AutoSampler,

@@ -1,0 +1,33 @@
+"""The CPUs that this process may use."""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+def usable_cpus() -> int:
+    """The least of the affinity mask and any container's quota."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    count = len(affinity(0)) if affinity else os.cpu_count() or 1
+    return max(1, min([count, *(math.ceil(quota) for quota in _quotas())]))
+
+
+def _quotas() -> list[float]:
+    """Those of this process's cgroups and of all that are above them, in either version."""
+    own = ["/"]
+    with suppress(OSError):
+        own += [line.split(":", 2)[-1] for line in _OWN_CGROUPS.read_text().splitlines()]
+    groups = {each.relative_to("/") for path in own for each in (Path(path), *Path(path).parents)}
+    quotas = []
+    for group in groups:
+        with suppress(OSError, ValueError):  # "max" is no limit
+            quota, period = (_CGROUPS / group / "cpu.max").read_text().split()
+            quotas.append(int(quota) / int(period))
+        with suppress(OSError, ValueError):
+            folder = _CGROUPS / "cpu" / group
+            quota, period = ((folder / f"cpu.cfs_{n}_us").read_text() for n in ("quota", "period"))
+            quotas.append(int(quota) / int(period))
+    return [quota for quota in quotas if quota > 0]
