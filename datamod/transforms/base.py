@@ -1,0 +1,88 @@
+"""What all image transforms share."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from datamod.errors import ConfigError, show
+from datamod.transforms.edit import Edit
+from datamod.transforms.render import render
+
+_MAX_COLOURS = 4
+
+
+class ImageTransform:
+    """Takes a batch [B, C, H, W] or one image [C, H, W], and gives a new contiguous tensor."""
+
+    @property
+    def resizes(self) -> bool:
+        """Whether images of any size come out in one size."""
+        return False
+
+    def extend(self, edit: Edit) -> Edit:
+        """`edit`, followed by this step."""
+        raise NotImplementedError
+
+    def __call__(self, images: torch.Tensor | np.ndarray) -> torch.Tensor:
+        images = _checked(type(self).__name__, images)
+        if images.ndim == 3:  # it has yet to be collated, so it is not what a worker sends
+            return render(self.extend(Edit.of(images[None])))[0]
+        return render(self.extend(Edit.of(images)), outgoing=True)
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{key}={value}" for key, value in vars(self).items())
+        return f"{type(self).__name__}({settings})"
+
+
+class Compose(ImageTransform):
+    """Steps in order. A crop or resize, a flip and Normalize that follow each other are fused."""
+
+    def __init__(self, steps: Iterable[ImageTransform]) -> None:
+        if not isinstance(steps, Iterable) or isinstance(steps, str):
+            raise ConfigError(
+                f"Compose takes a list of steps, not {show(steps)}.\nPut it in square brackets."
+            )
+        self.steps: list[ImageTransform] = []
+        for step in steps:
+            if not isinstance(step, ImageTransform):
+                raise ConfigError(
+                    f"Compose cannot take the step {show(step)}.\nUse instances of the classes in "
+                    "datamod.transforms. To mix in others, call them from a function of your own."
+                )
+            self.steps += step.steps if type(step) is Compose else [step]
+
+    @property
+    def resizes(self) -> bool:
+        return any(step.resizes for step in self.steps)
+
+    def extend(self, edit: Edit) -> Edit:
+        for step in self.steps:
+            edit = step.extend(edit)
+        return edit
+
+
+def _checked(who: str, images: Any) -> torch.Tensor:
+    if isinstance(images, np.ndarray) and images.dtype.kind in "biuf":
+        shareable = images.flags.writeable and min(images.strides, default=0) >= 0
+        images = torch.from_numpy(images if shareable else images.copy())
+    if not isinstance(images, torch.Tensor):
+        raise ConfigError(
+            f"{who} takes a tensor or an array of images, not a {type(images).__name__}.\n"
+            "Give it the image field alone, as [B, C, H, W] or [C, H, W]."
+        )
+    if images.dtype != torch.uint8 and not images.is_floating_point():
+        raise ConfigError(
+            f"{who} takes uint8 or floating-point images, not {images.dtype}.\nConvert them first."
+        )
+    shape = list(images.shape)
+    if len(shape) not in (3, 4) or 0 in shape[-3:]:
+        way_out = "Give grey images a channel dimension of 1, and leave out empty ones."
+    elif shape[-3] > _MAX_COLOURS >= shape[-1]:
+        way_out = "Its channels seem to come last; move them with movedim(-1, -3)."
+    elif len(shape) == 3 and shape[0] > _MAX_COLOURS:  # a batch would get one draw for all
+        way_out = "For a batch of grey images pass x[:, None]; for one of many channels, x[None]."
+    else:
+        return images
+    raise ConfigError(f"{who} takes [B, C, H, W] or [C, H, W], not the shape {shape}.\n{way_out}")

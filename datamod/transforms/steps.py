@@ -1,0 +1,205 @@
+"""The transforms. Their geometry and their distributions are torchvision's."""
+
+import math
+from collections.abc import Iterable, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from datamod.errors import ConfigError, is_integer, show
+from datamod.transforms.base import ImageTransform
+from datamod.transforms.edit import Edit, Size
+from datamod.transforms.render import settled
+
+_ATTEMPTS = 10
+_MAX_PIXELS = 2**28
+
+
+class Resize(ImageTransform):
+    """Bilinear with antialiasing. A number is the shorter side; a pair is [height, width]."""
+
+    def __init__(self, size: int | Sequence[int]) -> None:
+        pair = _size(self, size)
+        self.size: int | Size = pair[0] if len(_listed(size)) == 1 else pair
+
+    @property
+    def resizes(self) -> bool:
+        return not isinstance(self.size, int)
+
+    def extend(self, edit: Edit) -> Edit:
+        (height, width), size = edit.size, self.size
+        if isinstance(size, int):
+            shorter = min(height, width)
+            size = size * height // shorter, size * width // shorter
+        if size == edit.size:
+            return edit
+        if math.prod(size) > _MAX_PIXELS:
+            raise ConfigError(
+                f"{self} would turn {height}x{width} pixels into {size[0]}x{size[1]}, past the "
+                f"limit of {_MAX_PIXELS:,}.\nGive it a smaller [height, width]."
+            )
+        return _cut(edit, size, 0, 0, height, width)
+
+
+class _Crop(ImageTransform):
+    def __init__(self, size: int | Sequence[int]) -> None:
+        self.size = _size(self, size)
+
+    @property
+    def resizes(self) -> bool:
+        return True
+
+
+class CenterCrop(_Crop):
+    """The middle of each image. One that is too small is padded with zeros."""
+
+    def extend(self, edit: Edit) -> Edit:
+        rows, columns = (max(0, wanted - has) for wanted, has in zip(self.size, edit.size))
+        edit = _padded(edit, columns // 2, (columns + 1) // 2, rows // 2, (rows + 1) // 2)
+        top, left = (round((has - wanted) / 2) for wanted, has in zip(self.size, edit.size))
+        return _cut(edit, self.size, top, left, *self.size)
+
+
+class RandomCrop(_Crop):
+    """A crop at a random place, after `padding` zeros are added on every side."""
+
+    def __init__(self, size: int | Sequence[int], padding: int = 0) -> None:
+        super().__init__(size)
+        if not is_integer(padding) or padding < 0:
+            raise _bad(self, "padding", padding, "a whole number of 0 or more")
+        self.padding = int(padding)
+
+    def extend(self, edit: Edit) -> Edit:
+        places = np.subtract(edit.size, self.size) + 2 * self.padding + 1
+        if places.min() < 1:
+            raise ConfigError(
+                f"{self} does not fit into images of {edit.size[0]}x{edit.size[1]} pixels.\n"
+                "Lower its size, raise its padding, or put Resize before it."
+            )
+        top, left = (_draw(edit, 2) * places).T
+        return _cut(_padded(edit, *[self.padding] * 4), self.size, top, left, *self.size)
+
+
+class RandomResizedCrop(_Crop):
+    """A crop with a share of the area in `scale` and width / height in `ratio`, resized."""
+
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        scale: Sequence[float] = (0.08, 1.0),
+        ratio: Sequence[float] = (3 / 4, 4 / 3),
+    ) -> None:
+        super().__init__(size)
+        self.scale, self.ratio = _span(self, "scale", scale), _span(self, "ratio", ratio)
+        if self.scale[0] > 1:
+            raise _bad(self, "scale", scale, "shares of the area, such as [0.08, 1.0]")
+
+    def extend(self, edit: Edit) -> Edit:
+        (height, width), draws = edit.size, _draw(edit, 2 * _ATTEMPTS + 2)
+        (least, most), (narrowest, widest) = self.scale, self.ratio
+        areas = height * width * (least + (most - least) * draws[:, :_ATTEMPTS])
+        ratios = narrowest * (widest / narrowest) ** draws[:, _ATTEMPTS:-2]
+        heights, widths = np.rint(np.sqrt(areas / ratios)), np.rint(np.sqrt(areas * ratios))
+        fits = (heights > 0) & (heights <= height) & (widths > 0) & (widths <= width)
+        first = np.arange(len(draws)), fits.argmax(axis=1)
+        # If no attempt fits, take the largest middle part that has an allowed ratio.
+        found = fits[first]
+        tall = np.where(found, heights[first], max(1, min(height, round(width / narrowest))))
+        wide = np.where(found, widths[first], max(1, min(width, round(height * widest))))
+        top = np.where(found, draws[:, -2] * (height - tall + 1), (height - tall) / 2)
+        left = np.where(found, draws[:, -1] * (width - wide + 1), (width - wide) / 2)
+        return _cut(edit, self.size, top, left, tall, wide)
+
+
+class RandomHorizontalFlip(ImageTransform):
+    """Mirrors each image with probability `p`."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        if not _is_number(p) or not 0 <= p <= 1:
+            raise _bad(self, "p", p, "a probability from 0 to 1")
+        self.p = float(p)
+
+    def extend(self, edit: Edit) -> Edit:
+        flips = _draw(edit, 1)[:, 0] < self.p
+        return edit._replace(flips=flips if edit.flips is None else flips ^ edit.flips)
+
+
+class Normalize(ImageTransform):
+    """(x - mean) / std in float32, with one value or one for each channel. uint8 is 0 to 1."""
+
+    def __init__(self, mean: float | Sequence[float], std: float | Sequence[float]) -> None:
+        means, stds = _listed(mean), _listed(std)
+        if not means or not all(map(_is_number, means)):
+            raise _bad(self, "mean", mean, "a number, or a list with one for each channel")
+        if not stds or not all(_is_number(value) and value > 0 for value in stds):
+            raise _bad(self, "std", std, "a number above 0, or a list with one for each channel")
+        if len({len(means), len(stds)} - {1}) > 1:
+            raise _bad(self, "std", std, f"one number, or {len(means)} as in mean")
+        self.mean, self.std = tuple(map(float, means)), tuple(map(float, stds))
+
+    def extend(self, edit: Edit) -> Edit:
+        channels, given = edit.images.shape[1], max(len(self.mean), len(self.std))
+        if given not in (1, channels):
+            raise ConfigError(
+                f"{self} has values for {given} channels, but the images have {channels}.\n"
+                "Give one value, or one for each channel."
+            )
+        if edit.affine is not None:
+            edit = settled(edit)
+        white = 255 if edit.dtype == torch.uint8 else 1
+        if white == 255 and min(self.mean) > 1:
+            raise ConfigError(
+                f"{self} is meant for values up to 255, but uint8 is read as 0 to 1.\n"
+                "Divide mean and std by 255."
+            )
+        affine = np.empty((2, channels), np.float32)
+        affine[0], affine[1] = np.divide(1 / white, self.std), -np.divide(self.mean, self.std)
+        return edit._replace(affine=affine[..., None, None])
+
+
+def _draw(edit: Edit, count: int) -> np.ndarray:
+    """[B, count] from 0 to below 1. Drawn on the CPU, they are the same for every device."""
+    return torch.rand(len(edit.images), count, dtype=torch.float64, device="cpu").numpy()
+
+
+def _cut(edit: Edit, size: Size, *box: Any) -> Edit:
+    """Each part of `box` is one number or one for each image, and is rounded down."""
+    boxes = np.empty((len(edit.images), 4), np.int64)
+    boxes[:, 0], boxes[:, 1], boxes[:, 2], boxes[:, 3] = box
+    return Edit(settled(edit).images, size, boxes)
+
+
+def _padded(edit: Edit, *sides: int) -> Edit:
+    return Edit.of(functional.pad(settled(edit).images, sides)) if any(sides) else edit
+
+
+def _listed(value: Any) -> list[Any]:
+    value = value.tolist() if isinstance(value, np.ndarray | torch.Tensor) else value
+    return list(value) if isinstance(value, Iterable) else [value]
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _size(step: ImageTransform, size: Any) -> Size:
+    sides = _listed(size)
+    if len(sides) not in (1, 2) or not all(is_integer(side) and side > 0 for side in sides):
+        raise _bad(step, "size", size, "a whole number of 1 or more, or [height, width]")
+    if int(sides[0]) * int(sides[-1]) > _MAX_PIXELS:
+        raise _bad(step, "size", size, f"a size of at most {_MAX_PIXELS:,} pixels")
+    return int(sides[0]), int(sides[-1])
+
+
+def _span(step: ImageTransform, key: str, span: Any) -> tuple[float, float]:
+    ends = _listed(span)
+    if len(ends) != 2 or not all(map(_is_number, ends)) or not 0 < ends[0] <= ends[1]:
+        raise _bad(step, key, span, "[lowest, highest], both above 0")
+    return float(ends[0]), float(ends[1])
+
+
+def _bad(step: ImageTransform, key: str, value: Any, wanted: str) -> ConfigError:
+    return ConfigError(f"{type(step).__name__} cannot take {key}={show(value)}.\nGive {wanted}.")
