@@ -8,7 +8,7 @@ defaults:
   - collate: auto
   - transform: none
   - loader: default
-  - model: mlp
+  - model: auto
   - trainer: default
   - _self_
 

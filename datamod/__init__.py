@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from datamod import batch_samplers, collate, errors, models, samplers, sources
+    from datamod import batch_samplers, collate, errors, models, samplers, sources, transforms
     from datamod.config.composition import compose
     from datamod.datamodule import DataModule
     from datamod.engine.loader import DataLoader
@@ -22,6 +22,7 @@ __all__ = [
     "models",
     "samplers",
     "sources",
+    "transforms",
 ]
 
 _HOMES = {

@@ -1,5 +1,7 @@
 """`datamod.DataModule`."""
 
+import copy
+import logging
 import warnings
 import weakref
 from collections.abc import Mapping
@@ -8,6 +10,7 @@ from typing import Any, Self
 
 import lightning
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.rank_zero import rank_zero_only
 
 from datamod.config import schema
 from datamod.config.factory import Factory, batch_size_of
@@ -24,6 +27,8 @@ from datamod.orders import Indices
 from datamod.splits import PARTS
 
 STATE_VERSION = 1
+
+log = logging.getLogger("datamod")
 
 
 class DataModule(lightning.LightningDataModule):
@@ -69,6 +74,9 @@ class DataModule(lightning.LightningDataModule):
         self._settings = check_data_config(config, dataset_keys=extra)
         self._built: Factory | None = None
         self._info: Info | None = None
+        self._fitted: dict[str, Any] | None = None  # from a checkpoint
+        self._unloaded: dict[str, Any] | None = None  # state that waits for a training loader
+        self._has_trained = False
         self._cursor = Cursor()  # outlives the training loaders, which Lightning may ask for anew
         self._loaders: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
 
@@ -109,20 +117,21 @@ class DataModule(lightning.LightningDataModule):
 
     def indices(self, split: str) -> Indices:
         """The source's row numbers in "train", "val", "test" or "predict", in ascending order."""
-        if self._factory.is_stream:
+        if self._factory.data.is_stream:
             raise ConfigError("An IterableDataset has no row numbers.")
-        if split not in (rows := self._factory.rows):
-            raise ConfigError(f"There is no split {split!r}.\n{suggest(split, rows)}")
-        return rows[split].copy()
+        if split not in (known := (*PARTS, "predict")):
+            raise ConfigError(f"There is no split {split!r}.\n{suggest(split, known)}")
+        return self._factory.rows(split).copy()
 
     def save_split(self, path: str | Path) -> None:
         """Write the split to a file that `split=given split.path=...` reads."""
         parts = {part: self.indices(part) for part in PARTS}
-        save_split(Path(path), parts, len(self._factory.dataset))
+        save_split(Path(path), parts, len(self._factory.data.dataset))
 
     def setup(self, stage: str | None = None) -> None:
-        if self._built is None:
-            self._built = Factory(self._settings)
+        # Lightning loads a checkpoint after this, and what that has fitted decides how to read.
+        if not (self.trainer and stage not in (None, "fit") and self._settings.reads_files):
+            self._build()
 
     def teardown(self, stage: str | None = None) -> None:
         for loader in list(self._loaders):
@@ -132,6 +141,7 @@ class DataModule(lightning.LightningDataModule):
         self.teardown()
 
     def train_dataloader(self) -> DataLoader[Any]:
+        self._has_trained = True
         return self._loader("train")
 
     def val_dataloader(self) -> Any:
@@ -148,22 +158,33 @@ class DataModule(lightning.LightningDataModule):
 
     def predict_dataloader(self) -> DataLoader[Any]:
         """Every row of the dataset, in order, so that prediction i belongs to row i."""
+        if self.trainer and not self._has_trained:
+            self._warn_if_refitted()
         return self._loader("predict")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, "train": self._loader("train").state_dict()}
+        state = {"version": STATE_VERSION, "train": self._loader("train").state_dict()}
+        files = self._factory.files
+        return state | {"dataset": copy.deepcopy(files.record)} if files else state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         require_version(state_dict, STATE_VERSION, "DataModule")
-        loader, saved = self._loader("train"), state_dict.get("train", {})
-        task = self.trainer.state.fn if self.trainer else None
+        saved, task = state_dict.get("train", {}), self.trainer.state.fn if self.trainer else None
+        if self._settings.reads_files and "dataset" in state_dict:
+            self._restore(state_dict["dataset"])
+            if task is None:  # it may be for predicting on another file
+                self._unloaded = saved
+                return
+        if task == TrainerFn.PREDICTING and not self.trainer.state.stopped:  # type: ignore[union-attr]
+            return
+        loader = self._loader("train")
         if task in (None, TrainerFn.FITTING) or self.trainer.state.stopped:  # type: ignore[union-attr]
             loader._load(saved, for_fit=True)
             return
         # Evaluating a model on other data is fine, but not on other rows of the same data.
         then, now = saved["fingerprint"], loader.state_dict()["fingerprint"]
         same_data = then["dataset length"] == now["dataset length"]
-        if task != TrainerFn.PREDICTING and same_data and then["split"] != now["split"]:
+        if same_data and then["split"] != now["split"]:
             warnings.warn(
                 "The checkpoint was trained with another split, so rows that it was trained on may "
                 "be evaluated.\nUse that run's split settings, or split=given with its split.npz.",
@@ -177,10 +198,35 @@ class DataModule(lightning.LightningDataModule):
 
     @property
     def _factory(self) -> Factory:
+        return self._built or self._build()
+
+    def _build(self) -> Factory:
         if self._built is None:
-            DataModule.setup(self)
-        assert self._built is not None
+            factory = Factory(self._settings, self._fitted)
+            if not (factory.files and factory.files.is_restored):  # it may only have to predict
+                factory.check_first_epoch()
+            for note in factory.files.notes if factory.files else ():
+                rank_zero_only(log.warning)("%s", note)
+            self._built = factory
         return self._built
+
+    def _restore(self, fitted: dict[str, Any]) -> None:
+        files = self._built.files if self._built else None
+        if files is not None and files.record == fitted:
+            files.is_restored = True
+        else:
+            self._fitted, self._built, self._info = fitted, None, None
+
+    def _warn_if_refitted(self) -> None:
+        files = self._factory.files
+        if files and files.source.kind in ("table", "text") and not files.is_restored:
+            warnings.warn(
+                "The scaling, categories or vocabulary were fitted on the file to be predicted, "
+                "so they may not be the model's.\nPass ckpt_path to trainer.predict, or set "
+                "dataset.fitted to the checkpoint.",
+                DataWarning,
+                stacklevel=3,
+            )
 
     def _require_a_batch_for_each_rank(self, split: str, world_size: int) -> None:
         # Lightning would raise on the empty rank alone, and leave the others waiting.
@@ -198,6 +244,9 @@ class DataModule(lightning.LightningDataModule):
         loader = self._factory.loader(split, *ranks)
         if split == "train":
             loader._use_cursor(self._cursor)
+            if self._unloaded is not None:
+                loader._load(self._unloaded, for_fit=True)
+                self._unloaded = None
         elif trainer and trainer.world_size > 1:
             use_exact_means(trainer.strategy)
             self._require_a_batch_for_each_rank(split, trainer.world_size)

@@ -1,36 +1,146 @@
 """Small reference models, for trying a data set-up end to end."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 import torch
 from torch import nn
 
+from datamod.collate import Packed, Padded
 from datamod.errors import ConfigError, require_count
 
-__all__ = ["MLP"]
+__all__ = ["CNN", "MLP", "BagOfTokens", "auto"]
+
+_CATEGORY_WIDTH = 8
+
+
+def auto(
+    info: Any = None,
+    in_features: int | None = None,
+    out_features: int = 1,
+    hidden: int = 256,
+    dropout: float = 0.1,
+) -> nn.Module:
+    """The CNN for built-in image datasets, the bag of tokens for text, and otherwise the MLP."""
+    kind = getattr(info, "kind", None)
+    if kind == "image":
+        return CNN(info.input_shape[0], out_features, hidden, dropout)
+    if kind in ("text", "windows"):
+        sizes = info.vocab_size, out_features, hidden, dropout
+        return BagOfTokens(*sizes, pad_id=info.pad_id, pools=kind == "text")
+    if in_features is None:
+        raise ConfigError(
+            "The MLP needs in_features, which the data does not give: its fields have the shapes "
+            f"{getattr(info, 'shapes', {})}.\nSet model.in_features, or choose another model."
+        )
+    return MLP(in_features, out_features, hidden, dropout, getattr(info, "categories", ()))
 
 
 class MLP(nn.Module):
-    """Flattens each sample, and passes it through one hidden layer. uint8 is read as 0 to 1."""
+    """Flattens each sample, and passes it through one hidden layer. uint8 is read as 0 to 1.
+
+    It also takes a table's features. `categories` counts the codes of each categorical column.
+    """
 
     def __init__(
-        self, in_features: int, out_features: int, hidden: int = 256, dropout: float = 0.1
+        self,
+        in_features: int,
+        out_features: int,
+        hidden: int = 256,
+        dropout: float = 0.1,
+        categories: Sequence[int] = (),
     ) -> None:
         super().__init__()
-        require_count("model.hidden", hidden)
-        if not 0 <= dropout < 1:
-            raise ConfigError(f"model.dropout={dropout} must be from 0 to below 1.")
-        self.layers = nn.Sequential(
-            nn.Linear(in_features, hidden),
+        self.embeddings = nn.ModuleList(_embedding(n, _CATEGORY_WIDTH) for n in categories)
+        width = in_features + _CATEGORY_WIDTH * len(categories)
+        self.layers = _head(width, hidden, dropout, out_features)
+
+    def forward(self, inputs: Any) -> torch.Tensor:
+        dtype = self.layers[0].weight.dtype
+        if isinstance(inputs, Mapping) and inputs.keys() == {"numeric", "categorical"}:
+            codes = inputs["categorical"].unbind(1)
+            vectors = [embed(column) for embed, column in zip(self.embeddings, codes)]
+            return self.layers(torch.cat([inputs["numeric"].to(dtype), *vectors], 1))
+        return self.layers(_as_floats("MLP", inputs, dtype).reshape(len(inputs), -1))
+
+
+class CNN(nn.Module):
+    """Two convolutions and one hidden layer, for images of any size. uint8 is read as 0 to 1."""
+
+    def __init__(
+        self, channels: int, out_features: int, hidden: int = 256, dropout: float = 0.1
+    ) -> None:
+        super().__init__()
+        self.convolutions = nn.Sequential(
+            nn.Conv2d(channels, 16, 5, stride=2, padding=2),
             nn.ReLU(),
-            nn.Dropout(dropout),
-            nn.Linear(hidden, out_features),
+            nn.Conv2d(16, 32, 3, stride=2, padding=1),
+            nn.ReLU(),
+            nn.AdaptiveAvgPool2d(7),
+            nn.Flatten(),
+        )
+        self.layers = _head(32 * 7 * 7, hidden, dropout, out_features)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.layers(
+            self.convolutions(_as_floats("CNN", images, self.layers[0].weight.dtype))
         )
 
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        if not isinstance(inputs, torch.Tensor):
-            raise ConfigError(
-                f"The MLP takes one tensor, but the batch's input is a {type(inputs).__name__}.\n"
-                "Return arrays from the dataset, choose a field with dataset.input, or name your "
-                "own model with model._target_."
-            )
-        values = inputs.reshape(len(inputs), -1).to(next(self.parameters()).dtype)
-        return self.layers(values / 255 if inputs.dtype == torch.uint8 else values)
+
+class BagOfTokens(nn.Module):
+    """Averages each text's token vectors, and passes the mean through one hidden layer.
+
+    Padding on either side is left out: by the mask or the offsets if the batch has them, and
+    otherwise by `pad_id`. Without `pools` each token gives an output, as a language model needs.
+    """
+
+    def __init__(
+        self,
+        vocab_size: int,
+        out_features: int,
+        hidden: int = 256,
+        dropout: float = 0.1,
+        pad_id: int | None = 0,
+        pools: bool = True,
+    ) -> None:
+        super().__init__()
+        self.pad_id, self.pools, width = pad_id, pools, 64
+        self.embedding = _embedding(vocab_size, width)
+        self.layers = _head(width, hidden, dropout, out_features)
+
+    def forward(self, tokens: Any) -> torch.Tensor:
+        if not self.pools:
+            ids = tokens.values if isinstance(tokens, Padded) else tokens
+            return self.layers(self.embedding(ids.long()))
+        if isinstance(tokens, Packed):
+            ids, starts = tokens.values, tokens.offsets[:-1]
+        else:
+            ids, real = tokens[:2] if isinstance(tokens, Padded) else (tokens, None)
+            real = ids != (-1 if self.pad_id is None else self.pad_id) if real is None else real
+            ids, starts = ids[real], real.sum(1).cumsum(0) - real.sum(1)
+        means = nn.functional.embedding_bag(ids.long(), self.embedding.weight, starts.long())
+        return self.layers(means)
+
+
+def _head(width: int, hidden: int, dropout: float, out_features: int) -> Any:
+    require_count("model.hidden", hidden)
+    if not 0 <= dropout < 1:
+        raise ConfigError(f"model.dropout={dropout} must be from 0 to below 1.")
+    return nn.Sequential(
+        nn.Linear(width, hidden), nn.ReLU(), nn.Dropout(dropout), nn.Linear(hidden, out_features)
+    )
+
+
+def _embedding(count: int, width: int) -> nn.Embedding:
+    # Small at first, so that a code which training never sees says next to nothing.
+    return nn.Embedding(count, width, _weight=torch.randn(count, width) * 0.02)
+
+
+def _as_floats(model: str, inputs: Any, dtype: Any) -> torch.Tensor:
+    if not isinstance(inputs, torch.Tensor):
+        raise ConfigError(
+            f"The {model} takes one tensor, but the batch's input is a {type(inputs).__name__}.\n"
+            "Return arrays from the dataset, choose a field with dataset.input, or name your "
+            "own model with model._target_."
+        )
+    return inputs.to(dtype) / 255 if inputs.dtype == torch.uint8 else inputs.to(dtype)

@@ -1,3 +1,3 @@
-# One hidden layer, sized from the data. model._target_ names your own.
+# One hidden layer, for tables and arrays.
 defaults:
   - /datamod_model_mlp@_here_

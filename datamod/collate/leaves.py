@@ -1,7 +1,8 @@
 """Stacking the values of one field, with torch's results."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,15 @@ destination = _Destination()
 
 def reserve(nbytes: int) -> np.ndarray | None:
     return destination.allocate(nbytes) if destination.allocate else None
+
+
+@contextmanager
+def private_memory() -> Iterator[None]:
+    allocate, destination.allocate = destination.allocate, None
+    try:
+        yield
+    finally:
+        destination.allocate = allocate
 
 
 def stack_tensors(values: Sequence[Any], **_: Any) -> torch.Tensor:

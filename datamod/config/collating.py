@@ -20,9 +20,9 @@ _BY = "batch_sampler.by"
 class Collating:
     """`raw` are the dataset's fields, and `seen` those that the collate gets after a transform."""
 
-    def __init__(self, settings: Settings, raw: Fields, seen: Fields) -> None:
+    def __init__(self, settings: Settings, raw: Fields, seen: Fields, pad_id: int | None) -> None:
         self._option, self._batching = settings.collate, settings.batch_sampler
-        self._raw, self._seen = raw, seen
+        self._raw, self._seen, self._pad_id = raw, seen, pad_id
         self._by_length = self._batching.name in ("bucket", "token_budget")
         self.collate = self._build()
 
@@ -94,6 +94,8 @@ class Collating:
             keys["max_length"] = min(keys.get("max_length") or limit, limit)
         if keys.get("fields") is None and (pads_unasked or limit < np.inf):
             keys["fields"] = self._fields_to_pad(limit)
+        if kind is collate.Pad and keys.get("value") is None:
+            keys["value"] = self._pad_id or 0
         if kind is not None:
             return kind(**keys)  # type: ignore[no-any-return]
         if option.name == "list":

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from datamod.collate import Pad
 from datamod.config.factory import Factory
 from datamod.datasets.fields import Fields, label_field, named_values
 from datamod.datasets.labels import Classes, class_names
+from datamod.engine.loader import DataLoader
 from datamod.engine.state import length_of
 from datamod.errors import ConfigError, DataWarning, suggest
 from datamod.splits import PARTS
@@ -27,6 +29,11 @@ class Info:
     label: str | None
     classes: list[Any] | None  # their names, or else their labels
     labels: list[Any] | None  # what each class is in the samples
+    # The rest is known for built-in datasets only.
+    kind: str | None = None  # "image", "text", "windows" or "table"
+    categories: tuple[int, ...] = ()  # the number of codes in each categorical column
+    vocab_size: int | None = None
+    pad_id: int | None = None  # what texts are padded with
     version: int = field(default=1, repr=False)  # checkpoints may hold it, under this module's name
 
     @property
@@ -42,10 +49,28 @@ torch.serialization.add_safe_globals([Info])  # models keep it among their hyper
 
 
 def describe_data(factory: Factory) -> Info:
-    option, fields, classes = factory.settings.dataset, factory.fields, factory.classes
+    data, option = factory.data, factory.settings.dataset
+    fields, classes = data.fields, data.classes
     sample = fields.first_of(factory.view("train"))
     varying = {*factory.collating("train").varying, *fields.ragged}
     shapes = {name: _shape(value, name in varying) for name, value in named_values(sample).items()}
+    if factory.stages("train").batch:
+        shapes |= _shapes_in_a_batch(factory, sample, shapes.keys() - varying)
+    sizes = {part: length_of(factory.view(part)) if factory.has(part) else 0 for part in PARTS}
+    if files := factory.files:
+        source, names = files.source, files.record["classes"]
+        return Info(
+            sizes,
+            shapes,
+            input=source.input or _input(None, shapes, source.label),
+            label=source.label if source.label in shapes else None,
+            classes=names,
+            labels=list(range(len(names))) if names else None,
+            kind=source.kind,
+            categories=tuple(files.facts.categories),
+            vocab_size=files.facts.vocab_size,
+            pad_id=_pad_id(factory.collating("train").collate, source.input),
+        )
     # A transform may have renamed it.
     label = (
         str(option.label)
@@ -56,16 +81,36 @@ def describe_data(factory: Factory) -> Info:
     if classes and not (isinstance(option.label, str | int) and fields.has(str(option.label))):
         labels = _labels_in_samples(fields, classes, is_named=option.label is not None)
         label = label if labels else None
-    if factory.is_stream and option.num_classes:
+    if data.is_stream and option.num_classes:
         labels = list(range(option.num_classes))
     return Info(
-        sizes={part: length_of(factory.view(part)) if factory.has(part) else 0 for part in PARTS},
+        sizes=sizes,
         shapes=shapes,
         input=chosen_input,
         label=label,
-        classes=class_names(factory.sources["train"], classes) if classes else labels,
+        classes=class_names(data.parts["train"], classes) if classes else labels,
         labels=labels,
     )
+
+
+def _shapes_in_a_batch(factory: Factory, sample: Any, names: set[str]) -> dict[str, Shape]:
+    """A transform of whole batches may change them."""
+    loader = DataLoader[Any](
+        [sample, sample],
+        batch_size=2,
+        collate_fn=factory.collating("train").collate,
+        batch_transform=factory.stages("train").batch,
+        seed=0,
+    )
+    batch = named_values(next(iter(loader))).items()
+    return {n: tuple(v.shape[1:]) for n, v in batch if n in names and getattr(v, "ndim", 0) > 2}
+
+
+def _pad_id(collate: Any, field: str | None) -> int | None:
+    if not isinstance(collate, Pad):
+        return None
+    value: Any = collate.value
+    return int(value.get(field, 0) if isinstance(value, dict) else value)
 
 
 def _labels_in_samples(fields: Fields, classes: Classes, is_named: bool) -> list[Any] | None:

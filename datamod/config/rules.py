@@ -123,6 +123,9 @@ def _missing_keys(settings: Settings) -> Iterator[str]:
             yield f"{key}=custom needs its source.\nAdd {key}.source._target_=my_module.MyClass."
         if option.name == "subset" and option.indices is None and option.share is None:
             yield f"{key}=subset needs rows.\nAdd {key}.indices=[0,1,2] or {key}.share=0.1."
+    name = settings.dataset.name
+    if settings.reads_files and settings.dataset.path is None and not name.endswith("mnist"):
+        yield f"dataset={name} needs its files.\nSay where they are with dataset.path."
     if split.name in ("group", "time") and split.by is None:
         yield (
             f"split={split.name} needs a column.\nName the one with the {split.name}s in split.by."
@@ -215,13 +218,12 @@ def _imports(settings: Settings) -> Iterator[tuple[str, Any]]:
     options = {group: getattr(settings, group) for group in schema.DATA_GROUPS}
     for group, option in (options | samplers_of(settings)).items():
         for name, value in vars(option).items():
-            yield from targets_in(f"{group}.{name}", value)
-            if (
-                name != "name"
-                and isinstance(value, str)
-                and option.__dataclass_fields__[name].type is schema.Callback
-            ):
-                yield f"{group}.{name}", value
+            kind = getattr(option.__dataclass_fields__.get(name), "type", None)
+            is_callback = kind is schema.Callback or schema.Callback in typing.get_args(kind)
+            for each in value if is_callback and isinstance(value, list) else [value]:
+                yield from targets_in(f"{group}.{name}", each)
+                if is_callback and isinstance(each, str):
+                    yield f"{group}.{name}", each
 
 
 def _argument_faults(

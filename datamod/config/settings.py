@@ -12,6 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from datamod.config import schema
 from datamod.config.kinds import expected, fits
+from datamod.config.schema.base import Files
 from datamod.errors import ConfigError, Faults, show, suggest
 
 _ELSEWHERE = {
@@ -36,6 +37,10 @@ class Settings:
     collate: Any
     transform: schema.Transform
     loader: schema.Loader
+
+    @property
+    def reads_files(self) -> bool:
+        return isinstance(self.dataset, Files)
 
 
 def to_plain(value: Any) -> Any:

@@ -29,7 +29,7 @@ def make_split(
 ) -> Parts:
     """`own` holds the dataset's own parts. Only its training part is ever cut."""
     if option.name == "given":
-        return _given(option, own, fields)
+        return {part: np.sort(rows) for part, rows in _given(option, own, fields).items()}
     sizes: dict[str, Any] = {}
     for part, default in (("val", DEFAULT_VAL_SHARE), ("test", 0)):
         size = 1 if _cutoff(option, part) is not None else getattr(option, part, None)
@@ -37,7 +37,8 @@ def make_split(
         if len(own[part]) and (size or is_fold):
             wish = "split=kfold" if is_fold else f"split.{part}={show(getattr(option, part))}"
             clash = f"the dataset has its own {part} part, but {wish} would cut another"
-            raise ConfigError(conflict(clash, f"Remove one of {wish} and dataset.{part}_source"))
+            way_out = f"Remove {wish}, or that part (of a custom dataset, dataset.{part}_source)"
+            raise ConfigError(conflict(clash, way_out))
         sizes[part] = 0 if len(own[part]) or is_fold else default if size is None else size
 
     groups = labels = None
@@ -57,7 +58,7 @@ def make_split(
         parts |= splits.one_fold(
             parts["train"], option.folds, option.fold, option.seed, labels, groups
         )
-    return {part: parts[part] if len(parts[part]) else own[part] for part in PARTS}
+    return {part: np.sort(parts[part] if len(parts[part]) else own[part]) for part in PARTS}
 
 
 def _labels(stratify: bool | None, classes: Callable[[], Classes | None]) -> Indices | None:
@@ -77,7 +78,7 @@ def _given(option: Any, own: Parts, fields: Fields) -> Parts:
         parts = load_split(option.path, total)
     elif option.by is not None:
         parts = _from_column(fields.column("split.by", option.by))
-    elif listed or len(own["train"]) < total:
+    elif listed or len(own["val"]) or len(own["test"]):
         parts = own | {part: row_numbers(f"split.{part}", rows) for part, rows in listed.items()}
         if "train" not in listed:
             parts["train"] = np.setdiff1d(own["train"], np.r_[parts["val"], parts["test"]])

@@ -104,6 +104,10 @@ class Fields:
         """The labels, if the dataset lists them, as torchvision's do in `targets`."""
         return _offered(self.dataset, _targets)
 
+    def at_hand(self, field: str) -> np.ndarray | None:
+        """The field's value in every row, if it is held in an array."""
+        return _offered(self.dataset, partial(_named_column, field))
+
     def column(self, key: str, field: Any) -> np.ndarray:
         """`field` names a field or an attribute of the dataset, or is itself the values."""
         if not isinstance(field, str | int):
@@ -114,7 +118,7 @@ class Fields:
                     "rows.\nGive one for each row, or name a field."
                 )
             return values
-        offered = _offered(self.dataset, partial(_named_column, str(field)))
+        offered = self.at_hand(str(field))
         if offered is None and not self.has(str(field)):
             offered = _offered(self.dataset, partial(_attribute, str(field)))
         return self._scan(key, (str(field),), _scalar) if offered is None else offered

@@ -1,6 +1,6 @@
 """Reading and collating one batch of a map-style dataset."""
 
-from collections.abc import MutableSequence, Sequence
+from collections.abc import Callable, MutableSequence, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from operator import call
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 from torch.utils import data
 
 from datamod import collate as collates
+from datamod.collate import leaves
 from datamod.engine.gather import compile_gather
 from datamod.engine.job import Fetched, Job, Nothing, Report, Setup
 from datamod.errors import SkipLimitError, annotate
@@ -37,7 +38,11 @@ class Fetcher:
         self.setup = setup
         self.generators = None
         if self.job.seed is not None and self.place != "thread":  # threads share the generators
-            self.generators = HeldGenerators(dataset=self._augmenter(), collate_fn=self.collate)
+            self.generators = HeldGenerators(
+                dataset=self._augmenter(),
+                collate_fn=self.collate,
+                batch_transform=self.job.transform,
+            )
 
     def _augmenter(self) -> Any:
         """The part of the dataset whose generators are seeded for each batch."""
@@ -45,6 +50,22 @@ class Fetcher:
 
     def fetch(self, indices: Any, position: int) -> Fetched:
         raise NotImplementedError
+
+    def make(self, function: Callable[[Any], Any], argument: Any) -> Any:
+        """A batch that a transform will replace is kept out of the memory that is handed over."""
+        if self.job.transform is None:
+            return function(argument)
+        with leaves.private_memory():
+            return function(argument)
+
+    def transformed(self, batch: Any) -> Any:
+        if self.job.transform is None or batch is Nothing.EMPTIED:
+            return batch
+        try:
+            return self.job.transform(batch)
+        except Exception as error:
+            annotate(error, "Raised by the batch transform.")
+            raise
 
     def randomness(self, *place: int) -> AbstractContextManager[None]:
         if self.generators is None:
@@ -72,15 +93,20 @@ class MapFetcher(Fetcher):
             rows = indices if exact else as_indices(indices)
             if rows is not None and len(rows):
                 try:
-                    return self.gather(rows), None
+                    if self.job.transform is None:
+                        return self.gather(rows), None
+                    batch = self.make(self.gather, rows)
                 except Exception:
                     pass  # reading them one by one finds the sample at fault, and names it
+                else:
+                    with self.randomness(position):
+                        return self.transformed(batch), None
         with self.randomness(position):
             report = Report() if self.job.skips else None
             batch = self._load(indices, report)
             if report and batch is Nothing.EMPTIED and self.setup.spares:
                 batch = self._stand_in(position, report)
-            return batch, report
+            return self.transformed(batch), report
 
     def _load(self, indices: Any, report: Report | None) -> Any:
         keys: Sequence[Any]
@@ -91,13 +117,14 @@ class MapFetcher(Fetcher):
         else:
             keys = indices if hasattr(indices, "__len__") else list(indices)
         try:
-            keys, samples = self._read(keys, report)
+            with leaves.private_memory() if self.place == "process" else nullcontext():
+                keys, samples = self._read(keys, report)
         finally:
             self.note[0] = NO_SAMPLE
         if report and not len(keys):
             return Nothing.EMPTIED
         try:
-            return self.collate(samples if self.job.batched else samples[0])
+            return self.make(self.collate, samples if self.job.batched else samples[0])
         except Exception as error:
             # A user's collate may have reordered the samples before it passed them to ours.
             if hasattr(error, "batch_positions") and _is_our_collate(self.collate):

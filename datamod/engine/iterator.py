@@ -114,7 +114,7 @@ class Batches:
         elif left.detail and self._settings.backend == "inline":
             lanes = StreamTracker.lanes_at(left)
             if lanes[0].own is not None:
-                reader = Inline(replace(job, collate=len), 0)
+                reader = Inline(replace(job, collate=len, transform=None), 0)
                 reader.start(Setup(left.epoch, lanes=lanes), repeat((None, left)))
                 while left.over and reader.next():
                     pass

@@ -12,6 +12,7 @@ class Job:
 
     dataset: Any
     collate: Callable[[Any], Any]
+    transform: Callable[[Any], Any] | None  # of each batch, after the collate
     batched: bool
     plain_keys: bool  # index arrays are the plan's, and the dataset expects Python ints
     skips: bool

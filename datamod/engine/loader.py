@@ -35,6 +35,7 @@ class _Extras(NamedTuple):
     rank: int | None
     world_size: int | None
     training: bool | None
+    batch_transform: Callable[[Any], Any] | None = None
 
 
 class _SkipCount:
@@ -62,6 +63,7 @@ class DataLoader(data.DataLoader[T_co]):
         training: True evens out the ranks' step counts by repeating a few rows. False never
             repeats a row, and makes every pass the same. By default, ranks are evened out unless
             the loader is sequential.
+        batch_transform: is called with each collated batch. Array data stays on the fast path.
     """
 
     skipped = _SkipCount()  # samples that on_error="skip" has left out on this rank, in all passes
@@ -93,6 +95,7 @@ class DataLoader(data.DataLoader[T_co]):
         rank: int | None = None,
         world_size: int | None = None,
         training: bool | None = None,
+        batch_transform: Callable[[Any], Any] | None = None,
     ) -> None:
         check_arguments(dict(locals()))
         super().__init__(
@@ -115,7 +118,7 @@ class DataLoader(data.DataLoader[T_co]):
             in_order=in_order,
         )
         seed = None if seed is None and world_size is None else int(seed or 0)
-        self._extras = _Extras(seed, backend, on_error, rank, world_size, training)
+        self._extras = _Extras(seed, backend, on_error, rank, world_size, training, batch_transform)
         # Shown for Lightning to rebuild from. A subclass may have these names for its own use.
         for name, value in self._extras._asdict().items():
             if not hasattr(self, name):
@@ -250,6 +253,7 @@ class DataLoader(data.DataLoader[T_co]):
         return Job(
             dataset=self.dataset,
             collate=self.collate_fn,
+            transform=self._extras.batch_transform,
             batched=self._auto_collation,
             plain_keys=plan is not None and (plan.ours is not None or plan.regroups),
             skips=self._extras.on_error == "skip",

@@ -30,6 +30,8 @@ def choose_route(job: Job, backend: str, workers: int, init: Callable[[int], Any
         return Route(backend, f"backend={backend}", reading)
     if gather is None:
         return Route("process", f"num_workers={workers}", reading)
+    if job.transform is not None:
+        return Route("process", "the batch transform can run ahead", reading)
     # Lightning's own function only seeds generators, and a gather draws from none.
     if init is not None and not _is_lightnings(init):
         return Route("process", "worker_init_fn must run", reading)

@@ -71,10 +71,11 @@ class StreamFetcher(Fetcher):
             if not samples:
                 return Nothing.ENDED, report
             try:
-                return self.collate(samples if self.job.batched else samples[0]), report
+                batch = self.make(self.collate, samples if self.job.batched else samples[0])
             except Exception as error:
                 annotate(error, f"Raised while collating {self._where(self.lane.batches - 1)}.")
                 raise
+            return self.transformed(batch), report
 
     def _read(self, report: Report) -> list[Any]:
         """This rank's samples for the next batch. Every rank reads them all, so that all agree."""

@@ -28,7 +28,7 @@ class CloneWatch:
             repeats = job.seed is None and (workers > 1 or not persistent)
         owners = {"dataset": job.dataset} if repeats and worker == 0 else {}
         if owners and job.seed is None:
-            owners["collate_fn"] = job.collate
+            owners |= {"collate_fn": job.collate, "batch_transform": job.transform}
         elif owners:  # a transform's are seeded for each batch
             owners["dataset"] = untransformed(job.dataset)
         self._held, self._is_stream, self._batches = HeldGenerators(**owners), job.stream, 0

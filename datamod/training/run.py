@@ -185,7 +185,7 @@ def _is_news(record: logging.LogRecord) -> bool:
 @rank_zero_only
 def _record_setup(config: dict[str, Any], data: DataModule, folder: Path) -> None:
     write_atomically(folder / "config.yaml", OmegaConf.to_yaml(config).encode())
-    if not data._factory.is_stream:
+    if not data._factory.data.is_stream:
         data.save_split(folder / "split.npz")
     info = data.info
     sizes = ", ".join(f"{size:,} {part}" for part, size in info.sizes.items() if size)

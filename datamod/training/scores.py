@@ -10,11 +10,14 @@ class Scores(torchmetrics.Metric):
     loss_sum: torch.Tensor
     rows: torch.Tensor  # for each class
     hits: torch.Tensor
+    baseline_sum: torch.Tensor
 
-    def __init__(self, classes: int) -> None:
+    def __init__(self, classes: int, mean: torch.Tensor | None = None) -> None:
+        """`mean` is that of the training labels. The baseline is to predict it for every row."""
         super().__init__()
-        self.classes = classes
-        self.add_state("loss_sum", torch.zeros(()), dist_reduce_fx="sum")
+        self.classes, self.mean = classes, mean
+        for name in ("loss_sum", "baseline_sum"):
+            self.add_state(name, torch.zeros(()), dist_reduce_fx="sum")
         for name in ("rows", "hits"):
             self.add_state(name, torch.zeros(classes or 1, dtype=torch.long), dist_reduce_fx="sum")
 
@@ -28,11 +31,15 @@ class Scores(torchmetrics.Metric):
             )
         else:
             self.rows = self.rows + len(targets)
+        if self.mean is not None:
+            errors = targets.float() - self.mean.to(targets.device)
+            self.baseline_sum = self.baseline_sum + errors.square().mean() * len(targets)
 
     def compute(self) -> dict[str, torch.Tensor]:
         loss = self.loss_sum / self.rows.sum()
         if not self.classes:
-            return {"loss": loss, "rmse": loss.sqrt()}
+            baseline = {"baseline_rmse": (self.baseline_sum / self.rows.sum()).sqrt()}
+            return {"loss": loss, "rmse": loss.sqrt()} | ({} if self.mean is None else baseline)
         recalls = (self.hits / self.rows)[self.rows > 0]
         accuracy = self.hits.sum() / self.rows.sum()
         return {"loss": loss, "acc": accuracy, "balanced_acc": recalls.mean()}

@@ -3,7 +3,7 @@ from omegaconf import OmegaConf
 
 import datamod
 from datamod import DataModule
-from datamod.config import factory, schema
+from datamod.config import loading, schema
 from datamod.config.composition import conf_dir
 from datamod.errors import ConfigError
 from tests.support import Apply, Stream, flat, run
@@ -83,7 +83,7 @@ def build(overrides):
     ],
 )
 def test_faults_are_found_before_any_data_is_read(overrides, words, monkeypatch):
-    monkeypatch.setattr(factory, "_load", None)
+    monkeypatch.setattr(loading, "_load", None)
     with pytest.raises(ValueError) as caught:
         build(overrides)
     assert isinstance(caught.value, ConfigError) and len(caught.value.faults) == 1

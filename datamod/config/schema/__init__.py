@@ -228,7 +228,7 @@ class Pad(Pack):
     """Pads sequences to the longest in the batch."""
 
     side: Literal["left", "right"] = "right"
-    value: float | dict[Any, float] = 0
+    value: float | dict[Any, float] | None = None  # the tokenizer's padding id, or else 0
     shared: bool = False
     multiple_of: Count = 1
     mask: bool = False
@@ -253,9 +253,24 @@ class CustomCollate(Option):
 class Transform(Option):
     """Samples as they are, unless train or eval is set."""
 
-    train: Callback = None
-    eval: Callback = None
+    train: Callback | list[Callback] = None
+    eval: Callback | list[Callback] = None
     field: Field | None = None
+    per: Literal["auto", "sample", "batch"] = "auto"
+
+
+@dataclass
+class ImageNet(Transform):
+    """Random resized crops and flips, normalised as for ImageNet; centre crops to evaluate."""
+
+    size: Count = 224
+
+
+@dataclass
+class Cifar(Transform):
+    """Small shifts and flips for small images, normalised."""
+
+    size: Count = 32
 
 
 @dataclass
@@ -285,7 +300,7 @@ class Loader(Option):
 class Model(Open):
     """A network or a LightningModule; other keys are its arguments."""
 
-    _target_: str = "datamod.models.MLP"
+    _target_: str = "datamod.models.auto"
 
 
 @dataclass
@@ -347,12 +362,12 @@ DATA_GROUPS: dict[str, dict[str, type[Option]]] = {
         "list": AsList,
         "custom": CustomCollate,
     },
-    "transform": {"none": Transform},
+    "transform": {"none": Transform, "imagenet": ImageNet, "cifar": Cifar},
     "loader": {"default": Loader, "debug": Loader, "workers": Loader},
 }
 GROUPS: dict[str, dict[str, type[Option]]] = {
     **DATA_GROUPS,
-    "model": {"mlp": Model},
+    "model": dict.fromkeys(["auto", "mlp", "cnn", "text"], Model),
     "trainer": {"default": Trainer},
 }
 
@@ -360,4 +375,7 @@ GROUPS: dict[str, dict[str, type[Option]]] = {
 PRESETS: dict[tuple[str, str], dict[str, Any]] = {
     ("loader", "debug"): {"backend": "inline", "shuffle": False},
     ("loader", "workers"): {"num_workers": 4},
+    ("model", "mlp"): {"_target_": "datamod.models.MLP"},
+    ("model", "cnn"): {"_target_": "datamod.models.CNN"},
+    ("model", "text"): {"_target_": "datamod.models.BagOfTokens"},
 }
