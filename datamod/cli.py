@@ -2,7 +2,10 @@
 
 import argparse
 import os
+import pkgutil
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,26 +19,45 @@ from datamod.config.rules import check_run_config
 from datamod.config.settings import to_plain
 from datamod.errors import ConfigError, Faults, StateError, suggest
 
-_USAGE = """usage: datamod train [overrides]
+_USAGE = """usage: datamod COMMAND [--help]
 
-  train    fit a model on the configured data; `datamod train --help` lists the groups
+  train      fit a model on the configured data; `datamod train --help` lists the groups
+  predict    write a finished run's predictions for another file
+  cache      list or clear what dataset.cache=true has stored
 """
+_COMMANDS = {
+    "train": "datamod.cli:train",
+    "predict": "datamod.training.predict:main",
+    "cache": "datamod.datasets.cache.command:main",
+}
 
 
 def main() -> None:
     command = sys.argv[1] if len(sys.argv) > 1 else "--help"
     if command in ("-h", "--help"):
         print(_USAGE)
-    elif command == "train":
-        train(sys.argv[2:])
+    elif command in _COMMANDS:
+        with _as_a_command():
+            pkgutil.resolve_name(_COMMANDS[command])(sys.argv[2:])
     else:
-        sys.exit(f"{command!r} is not a command. {suggest(command, ['train'])}\n\n{_USAGE}")
+        sys.exit(f"{command!r} is not a command. {suggest(command, _COMMANDS)}\n\n{_USAGE}")
 
 
-def train(arguments: list[str]) -> None:
-    """Compose, check, and fit. A fault in the settings ends it with a message and status 2."""
+@contextmanager
+def _as_a_command() -> Iterator[None]:
+    """A fault in the settings ends it with a message and status 2."""
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # for users' own modules
+    try:
+        yield
+    except (ConfigError, StateError) as error:
+        print(error, *getattr(error, "__notes__", []), sep="\n", file=sys.stderr)
+        sys.exit(2)
+
+
+@_as_a_command()
+def train(arguments: list[str]) -> None:
+    """Compose, check, and fit."""
     os.environ.setdefault("HYDRA_FULL_ERROR", "1")  # Hydra would print our errors as tracebacks
     if sys.version_info >= (3, 14):  # its check of help texts refuses one of Hydra 1.3's
         argparse.ArgumentParser._check_help = lambda *_: None
@@ -51,9 +73,6 @@ def train(arguments: list[str]) -> None:
         register_defaults()
         sys.argv = [typed[0], *_checked(arguments)]
         hydra.main(str(conf_dir()), "config", version_base="1.3")(job)()
-    except (ConfigError, StateError) as error:
-        print(error, *getattr(error, "__notes__", []), sep="\n", file=sys.stderr)
-        sys.exit(2)
     finally:
         sys.argv = typed
 
