@@ -1,0 +1,150 @@
+"""Reading text as numbers and booleans. The functions take a column's distinct texts."""
+
+import re
+import unicodedata
+from collections.abc import Collection
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+TEXT = pa.large_string()
+# Missing in any column. Words such as "none" may be a category, and are missing only in numbers.
+MISSING = frozenset(["", "NA", "?", "\\N", "NaT", "NaN", "nan", "NAN", "null", "NULL", "Null"]) | {
+    *("N/A", "n/a", "N/a", "#N/A", "<NA>")
+}
+NO_VALUE = {word.lower() for word in MISSING} | {
+    *"none nil missing n.a. n.a n.d. -nan - -- --- – — . .. #na".split(),
+    *"#div/0! #value! #ref! #num! #name? #null! #nv".split(),
+}
+_PAIRS = ["true false", "yes no", "wahr falsch", "vrai faux", "t f", "y n"]
+_TRUE, _FALSE = zip(*map(str.split, _PAIRS))
+_UNIT = r"^(?P<before>[$€£¥₹]?) ?(?P<number>[+-]?[\d.,' ]*\d)(?P<after> ?[%€$£]| [^\d\s]{1,8}|)$"
+_TIGHT_UNIT = r"^(?P<before>)(?P<number>[+-]?[\d.,]*\d)(?P<after>[kcm]?[gml]|lbs?|°[CF]?|m?s)$"
+
+
+class Unclear(Exception):
+    """A text that cannot be read, or can be read in two ways. The sheet adds its row."""
+
+    def __init__(self, place: int, fault: str, way_out: str = "") -> None:
+        self.place, self.fault, self.way_out = int(place), fault, way_out
+
+
+def mask(flags: pa.Array) -> np.ndarray:
+    return np.array(pc.fill_null(flags, False), bool)
+
+
+def matches(texts: pa.Array, pattern: str) -> np.ndarray:
+    return mask(pc.match_substring_regex(texts, f"^(?:{pattern})$"))
+
+
+def among(texts: pa.Array, words: Collection[str]) -> np.ndarray:
+    return mask(pc.is_in(texts, pa.array(list(words), TEXT)))
+
+
+def blanked(values: pa.Array, where: np.ndarray) -> pa.Array:
+    return pc.if_else(where, pa.scalar(None, values.type), values) if where.any() else values
+
+
+def normalised(texts: pa.Array, form: str) -> pa.Array:
+    """Through Python, as Arrow's own function does not compose accents in every release."""
+    if not (foreign := mask(pc.invert(pc.string_is_ascii(texts)))).any():
+        return texts
+    mended = [
+        unicodedata.normalize(form, text).replace("\xa0", " ")  # type: ignore[arg-type]
+        for text in texts.filter(foreign).to_pylist()
+    ]
+    return pc.replace_with_mask(texts, pa.array(foreign), pa.array(mended, TEXT))
+
+
+def booleans(texts: pa.Array, declared: bool) -> pa.Array | None:
+    words = pc.utf8_lower(texts)
+    true = among(words, [*_TRUE, "1", "1.0", "on"])
+    false = among(words, [*_FALSE, "0", "0.0", "off"])
+    stray = ~true & ~false & mask(texts.is_valid())
+    if declared and stray.any():
+        raise Unclear(stray.argmax(), "is neither true nor false")
+    if not declared:
+        seen = set() if stray.any() else set(words.drop_null().to_pylist())
+        # A lone F or N is more likely a category's letter.
+        if not (seen & {*_TRUE[:4], *_FALSE[:4]} or seen in ({"t", "f"}, {"y", "n"})):
+            return None
+    return pa.array(true, mask=~true & ~false)
+
+
+def _number(mark: str) -> str:
+    group = "[,' ’]" if mark == "." else "[.' ’]"
+    whole = rf"\d+|[1-9]\d{{0,2}}(?:{group}\d{{3}})+|[1-9]\d?(?:{group}\d\d)+{group}\d{{3}}"
+    return rf"[+-]?(?:(?:(?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?|{_INFINITY})"
+
+
+_INFINITY = "(?i:inf|infinity)"
+
+
+def numbers(
+    texts: pa.Array, counts: np.ndarray, decimal: str | None, hints: frozenset[str], declared: bool
+) -> pa.Array | None:
+    """None for a column of something else. `counts` says how often each text occurs."""
+    texts = _without_unit(pc.replace_substring(texts, "−", "-"))
+    present = mask(texts.is_valid())
+    fits = {mark: matches(texts, _number(mark)) for mark in decimal or ".,"}
+    mark = max(fits, key=lambda mark: counts[fits[mark]].sum())
+    if not declared and matches(texts, r"0\d+|\d{20,}").any():
+        return None  # ids
+    if (stray := present & ~fits[mark]).any():
+        alike = matches(texts, f"{_number('.')}|{_number(',')}")
+        if not (declared or is_mostly(alike, present, counts)):
+            return None
+        if alike[place := stray.argmax()]:
+            raise Unclear(
+                place,
+                f"is not a number with a decimal {'point' if mark == '.' else 'comma'}",
+                "Use one decimal mark in the column, and name it with dataset.decimal=point or "
+                "dataset.decimal=comma.",
+            )
+        raise Unclear(place, "is not a number")
+    if not decimal and (fits["."] == fits[","]).all():
+        mark = _settle(texts, hints)
+    bare = pc.replace_substring_regex(texts, rf"^\+|[{',' if mark == '.' else '.'}' ’]", "")
+    if (matches(bare, r"-?\d+") == present).all():
+        try:
+            return bare.cast(pa.int64())
+        except pa.ArrowInvalid:
+            if not declared:
+                return None  # ids that a float would round
+    return pc.replace_substring(bare, ",", ".").cast(pa.float64())
+
+
+def is_mostly(fits: np.ndarray, present: np.ndarray, counts: np.ndarray) -> bool:
+    """Whether the texts that do not fit are slips, and not a sign of another kind of column."""
+    share = counts[fits].sum() / max(counts[present].sum(), 1)
+    return bool(share >= 0.8 or (share >= 0.5 and (present & ~fits).sum() <= 2))
+
+
+def _settle(texts: pa.Array, hints: frozenset[str]) -> str:
+    """The decimal mark of a column such as 1,234 and 5,678, from the rest of the file."""
+    commas, points = matches(texts, ".*,.*"), matches(texts, r".*\..*")
+    if len(hints) == 1:
+        return next(iter(hints))
+    if not commas.any() and not (points.any() and hints):
+        return "."
+    text = texts[place := int((commas | points).argmax())].as_py()
+    raise Unclear(
+        place,
+        f"may be {text.replace(',', '.')} or {re.sub('[.,]', '', text)}",
+        "Name the decimal mark with dataset.decimal=point or dataset.decimal=comma.",
+    )
+
+
+def _without_unit(texts: pa.Array) -> pa.Array:
+    """Takes off a currency or a unit, if every text has the same one."""
+    first = texts.drop_null()[:1]
+    for pattern in (_UNIT, _TIGHT_UNIT):
+        if matches(first, pattern).any() and not matches(first, r"[^$€£¥₹]*\d").any():
+            parts = pc.extract_regex(texts, pattern)
+            before, number, after = parts.flatten()
+            if parts.null_count == texts.null_count and all(
+                pc.count_distinct(unit).as_py() == 1 for unit in (before, after)
+            ):
+                return number
+    return texts

@@ -1,0 +1,250 @@
+"""CSV and its relatives, read as columns of text."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from datamod.datasets.tables import layout
+from datamod.datasets.tables.cells import TEXT, mask
+from datamod.datasets.tables.files import MAX_ROW_BYTES, Page, check_row_lengths, check_width
+from datamod.errors import ConfigError
+
+if TYPE_CHECKING:
+    from datamod.config.schema.tables import Tabular
+
+_TOTAL = re.compile(r"(?i)((grand |sub-?)?totals?|sum|summe|gesamt|totaal|totale|average|mean):?")
+_REMARK = re.compile(r"#|```|\x1a|\(\d+ rows?( affected)?\)")
+
+
+def read_delimited(data: bytes, path: Path, suffix: str, option: "Tabular") -> Page:
+    check_row_lengths(data, path)
+    with _long_cells():
+        return _Reader(data, path, suffix, option).page()
+
+
+@contextmanager
+def _long_cells() -> Iterator[None]:
+    before = csv.field_size_limit(2 * MAX_ROW_BYTES)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(before)
+
+
+class _Reader:
+    def __init__(self, data: bytes, path: Path, suffix: str, option: "Tabular") -> None:
+        self.data, self.path, self.option = data, path, option
+        self.notes: list[str] = []
+        head, self.start = _head(data, option.skip_rows or 0), option.skip_rows or 0
+        self.delimiter = layout.DELIMITERS.get(option.delimiter or "", option.delimiter or "")
+        if hint := re.match(r'"?sep=([ -~\t])"?[,;\t]*[\r\n]', head):
+            self.delimiter, self.start = self.delimiter or hint[1], max(self.start, 1)
+        self.delimiter = self.delimiter or layout.find_delimiter(head, suffix, self.start)
+        self.quoted = self._is_quoted() if option.quoted is None else option.quoted
+        self.head = layout.first_rows(head, self.delimiter, self.quoted, self.start)
+
+    def page(self) -> Page:
+        names = self._header()
+        check_width(len(names), self.path)
+        table = self._through_arrow(len(names))
+        if table is None:
+            table, rows = self._through_python(len(names))
+        else:
+            rows = np.arange(len(table)) + self.start + 1
+        keep = ~_rows_equal(table, [""] * len(names))
+        if self.option.header is not False and len(names) > 1:
+            if (repeats := _rows_equal(table, names)).any():
+                self._note(f"left out {repeats.sum()} repeats of the header")
+            keep &= ~repeats
+        body = np.flatnonzero(keep)
+        keep[body[max(0, len(body) - self._footer(table, rows, body)) :]] = False
+        if not keep.all():
+            table, rows = table.filter(keep), rows[keep]
+        marks = layout.decimal_marks(self.head, self.delimiter)
+        return Page(self.path, names, table.columns, rows, self.notes, marks)
+
+    def _note(self, text: str) -> None:
+        self.notes.append(f"{self.path.name}: {text}.")
+
+    def _header(self) -> list[str]:
+        """The names. Moves `start` to the row after them."""
+        if not any(map(any, self.head)):
+            return []
+        place = next(place for place, row in enumerate(self.head) if any(row))
+        if self.option.skip_rows is None and self.option.header is not False:
+            place = layout.find_header(self.head)
+            if titles := [row for row in self.head[:place] if any(row)]:
+                self._note(
+                    f"took row {self.start + place + 1} as the header, and left out what is above "
+                    f"it, such as {next(filter(None, titles[0]))[:40]!r} (dataset.skip_rows)"
+                )
+        self.start, self.head = self.start + place, self.head[place:]
+        if self.option.header is False:
+            return [str(place) for place in range(len(self.head[0]))]
+        self.start += 1
+        if self.option.header is None:
+            layout.require_names(self.head, self.path, self.start)
+        return self.head[0]
+
+    def _pattern(self, padding: str) -> str:
+        """Matches a row in which every quote that opens a cell also closes it."""
+        mark = f"\\x{ord(self.delimiter):02x}"
+        cell = rf'(?:{padding}"(?:[^"]|"")*"{padding}| *(?:[^" {mark}\r\n][^{mark}\r\n]*)?)'
+        return rf"{cell}(?:{mark}{cell})*"
+
+    def _all_rows_match(self, padding: str) -> bool:
+        row, whole = self._pattern(padding), pa.array([self.data], pa.large_binary())
+        return pc.match_substring_regex(whole, rf"\A(?:{row}[\r\n])*{row}\z")[0].as_py()
+
+    def _is_quoted(self) -> bool:
+        """Many TSV files know no quoting, and their cells may start with a quotation mark."""
+        if self.delimiter != "\t" or b'"' not in self.data:
+            return True
+        if not self._all_rows_match(" *"):
+            return False
+        tabs = {line.count(b"\t") for line in self.data.splitlines() if line}
+        is_open = re.search(rb'(?m)(?:^|\t)"[^"\n]*$', self.data)
+        return not (is_open and len(tabs) == 1 and tabs != {0})
+
+    def _through_arrow(self, width: int) -> pa.Table | None:
+        """None unless the file is regular, as Arrow passes over faults in the quoting."""
+        has_quotes = self.quoted and b'"' in self.data
+        if has_quotes and not self._all_rows_match(""):
+            return None
+        if not width or f"{self.delimiter} ".encode() in self.data[:200].partition(b"\n")[0]:
+            return None
+        lines = list(islice(re.finditer(rb"\r\n?|\n", self.data), self.start))
+        offset = lines[-1].end() if lines else 0
+        if len(lines) < self.start or any(self.data.count(b'"', 0, m.end()) % 2 for m in lines):
+            return None  # a line break inside a name
+        names = [str(place) for place in range(width)]
+        try:
+            return pyarrow.csv.read_csv(
+                pa.BufferReader(pa.py_buffer(self.data)[offset:]),
+                pyarrow.csv.ReadOptions(column_names=names, block_size=max(1 << 22, width << 12)),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self.delimiter,
+                    quote_char=has_quotes and '"',
+                    newlines_in_values=has_quotes,
+                    ignore_empty_lines=False,
+                ),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+            )
+        except pa.ArrowInvalid:
+            return None
+
+    def _through_python(self, width: int) -> tuple[pa.Table, np.ndarray]:
+        schema = pa.schema([(str(place), TEXT) for place in range(width)])
+        records, tables, numbers = self._even_rows(width), [schema.empty_table()], []
+        while width and (chunk := list(islice(records, 1 + 500_000 // width))):
+            numbers += [number for number, _ in chunk]
+            cells = zip(*(row for _, row in chunk))
+            tables.append(pa.table([pa.array(column, TEXT) for column in cells], schema=schema))
+        return pa.concat_tables(tables), np.array(numbers, np.int64)
+
+    def _records(self) -> Iterator[tuple[int, list[str]]]:
+        # Spaces after a closing quote are harmless, but a strict reader would stop at them.
+        is_sound = not self.quoted or self._all_rows_match(" *")
+        reader = csv.reader(
+            io.TextIOWrapper(io.BytesIO(self.data), "utf-8", newline=""),
+            delimiter=self.delimiter,
+            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+            skipinitialspace=True,
+            strict=not is_sound,
+        )
+        number = 0
+        try:
+            for number, row in enumerate(reader, 1):
+                if number > self.start:
+                    yield number, row
+        except csv.Error:
+            raise ConfigError(
+                f"{self.path}, row {number + 1} has a quote that opens a cell but does not end it."
+                '\nWrite a quote inside a quoted cell as "", or set dataset.quoted=false.'
+            ) from None
+
+    def _even_rows(self, width: int) -> Iterator[tuple[int, list[str]]]:
+        """Rows of `width` cells. Others must be empty, or else part of the footer."""
+        odd: tuple[int, list[str]] | None = None
+        since, last = 0, self.start  # rows from the odd one on; the last row with content
+        for number, row in self._records():
+            if not "".join(row).strip():
+                continue
+            is_even = len(row) == width or (len(row) > width and not "".join(row[width:]).strip())
+            if odd is None and not is_even:
+                odd = number, row
+                is_remark = len(row) == 1 and (number > last + 1 or bool(_REMARK.match(row[0])))
+            if odd is not None:
+                since += 1
+                if self.option.skip_footer is None and is_remark and len(row) == 1:
+                    continue
+                if since > (self.option.skip_footer or 0):
+                    raise self._ragged(*odd, width)
+            last = number
+            yield number, row if len(row) == width else (row + [""] * width)[:width]
+        if odd and self.option.skip_footer is None:
+            self._note(f"left out the remarks from row {odd[0]} on, such as {odd[1][0][:40]!r}")
+
+    def _ragged(self, number: int, row: list[str], width: int) -> ConfigError:
+        return ConfigError(
+            f"{self.path}, row {number} has {len(row)} cells where {width} are expected: "
+            f"{self.delimiter.join(row)[:80]!r}.\nMend the row, and quote cells that hold "
+            f"{self.delimiter!r}; or set dataset.delimiter, dataset.skip_rows for rows above the "
+            "header, or dataset.skip_footer for rows below the data."
+        )
+
+    def _footer(self, table: pa.Table, rows: np.ndarray, body: np.ndarray) -> int:
+        """How many of the last rows are totals or remarks."""
+        if self.option.skip_footer is not None:
+            return self.option.skip_footer
+        count = 0
+        for place in body[:1:-1][:10]:
+            cells = [column[place].as_py().strip() for column in table.columns]
+            at, word = next((at, cell) for at, cell in enumerate(cells) if cell)
+            rest = list(filter(None, cells[at + 1 :]))
+            is_total = (
+                _TOTAL.fullmatch(word)
+                and (rest or len(cells) > 2)
+                and all(re.search(r"\d", cell) for cell in rest)
+                and mask(pc.equal(table.column(at), word)).sum() == 1
+            )
+            # Spreadsheets fill a remark's row up with empty cells.
+            is_remark = not rest and len(cells) > 2 and " " in word and not word[0].isdigit()
+            is_apart = rows[place] > rows[body[-count - 2]] + 1
+            if not (is_total or (is_remark and at == 0 and is_apart)):
+                break
+            self._note(
+                f"left out row {rows[place]}, {word[:40]!r}, as a footer; dataset.skip_footer=0 "
+                "keeps it"
+            )
+            count += 1
+        return count
+
+
+def _head(data: bytes, skip: int) -> str:
+    """Whole lines from the start: enough to show the layout."""
+    end = 0
+    for count, line in enumerate(re.finditer(rb"\r\n?|\n|\Z", data)):
+        end = line.end()
+        if count > skip + 400 or (count > skip + 5 and end > 1 << 20):
+            break
+    return data[:end].decode()
+
+
+def _rows_equal(table: pa.Table, cells: list[str]) -> np.ndarray:
+    same = np.ones(len(table), bool)
+    for column, cell in zip(table.columns, cells):
+        if not same.any():
+            break
+        same &= mask(pc.equal(pc.utf8_trim(column, " \t\r\n\xa0\ufeff"), cell))
+    return same

@@ -1,0 +1,290 @@
+"""The rows of one or more files as named columns, each typed when it is first asked for."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from datamod.datasets.source import Labels
+from datamod.datasets.tables import files, records
+from datamod.datasets.tables.cells import TEXT, Unclear, blanked, mask
+from datamod.datasets.tables.columns import Kind, Spelling, kind_of, plain, typed
+from datamod.datasets.tables.delimited import read_delimited
+from datamod.datasets.tables.files import Page
+from datamod.errors import ConfigError, is_integer, suggest
+
+if TYPE_CHECKING:
+    from datamod.config.schema.tables import Tabular
+
+UNNAMED = "unnamed_"
+_DECLARING: dict[str, Kind] = {
+    "categorical": "categorical",
+    "numeric": "numeric",
+    "boolean": "boolean",
+    "dates": "date",
+}
+
+
+def read_sheet(path: Any, option: "Tabular") -> "Sheet":
+    """`path` is a file, a glob or a folder, or a list of files."""
+    found = path if isinstance(path, list) else files.table_files(path)
+    pages = [_named(_read_page(Path(file), option)) for file in found]
+    if not any(len(page.rows) for page in pages):
+        raise ConfigError(f"{path} has no rows.\nCheck the export, or name another dataset.path.")
+    return Sheet([page for page in pages if len(page.rows)], option)
+
+
+def _read_page(path: Path, option: "Tabular") -> Page:
+    data, suffix = files.read_bytes(path)
+    if data.startswith(records.BINARY_STARTS) or suffix in files.BINARY_SUFFIXES:
+        return records.read_binary(data, path)
+    notes: list[str] = []
+    data = files.as_utf8(data, path, option.encoding, notes)
+    if suffix in files.JSON_SUFFIXES or re.match(rb'\s*(\[\s*)?\{\s*"', data):
+        page = records.read_json(data, path)
+    else:
+        page = read_delimited(data, path, suffix, option)
+    page.notes[:0] = notes
+    return page
+
+
+def folded(name: object) -> str:
+    """What stays of a name whatever its letter case and spacing."""
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", str(name)).casefold())
+
+
+def listed(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _named(page: Page) -> Page:
+    """Gives each column a name of its own."""
+    columns: dict[str, pa.ChunkedArray] = {}
+    for place, (name, column) in enumerate(zip(page.names, page.columns)):
+        name = " ".join(unicodedata.normalize("NFC", name).replace("\ufeff", "").split())
+        if re.fullmatch(r"|Unnamed: \d+|__index_level_\d+__", name):
+            if kind_of(text := plain(column)) == "categorical" and not (
+                pc.any(pc.match_substring_regex(text, r"\S")).as_py()
+            ):
+                continue
+            name = f"{UNNAMED}{place}"
+        if name in columns:
+            if column.equals(columns[name]):
+                page.notes.append(f"{page.path.name}: left out a copy of the column {name}.")
+                continue
+            first, name = name, f"{name}_{place}"
+            while name in columns or name in page.names:
+                name += "_"
+            page.notes.append(f"{page.path.name}: a further column {first} is called {name}.")
+        columns[name] = column
+    page.names, page.columns = list(columns), list(columns.values())
+    return page
+
+
+class Names:
+    """Finds columns by the names that users type."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names, self._exact = list(names), set(names)
+        self._alike: dict[str, list[str]] = {}
+        for name in names:
+            self._alike.setdefault(folded(name), []).append(name)
+
+    def get(self, name: object) -> str | None:
+        if str(name) in self._exact:
+            return str(name)
+        alike = self._alike.get(folded(name), [])
+        return alike[0] if len(alike) == 1 else None
+
+    def find(self, key: str, name: Any) -> str:
+        """The real name. A number that is no column's name is a position."""
+        if (found := self.get(name)) is not None:
+            return found
+        if is_integer(name) and -len(self.names) <= name < len(self.names):
+            return self.names[name]
+        if alike := self._alike.get(folded(name)):
+            raise ConfigError(f"{key}={name} may be {' or '.join(alike)}.\nWrite it exactly.")
+        lowered = {each.lower(): each for each in self.names}
+        near = suggest(name, lowered).removeprefix("Did you mean ").removesuffix("?")
+        advice = f"Did you mean {lowered[near]}?" if near in lowered else suggest("", self.names)
+        raise ConfigError(f"{key}={name} is not a column.\n{advice}")
+
+
+class Sheet(Names):
+    def __init__(self, pages: list[Page], option: "Tabular") -> None:
+        super().__init__(pages[0].names)
+        self._pages = pages
+        self._pieces = [self._aligned(page) for page in pages]
+        self._starts = np.cumsum([0, *(len(page.rows) for page in pages)])
+        self._typed: dict[tuple[str, Kind | None], pa.Array] = {}
+        self.notes = [note for page in pages for note in page.notes]
+        self._spelling = Spelling(
+            None if option.missing is None else [str(word) for word in listed(option.missing)],
+            {"point": ".", "comma": ",", None: None}[option.decimal],
+            frozenset().union(*(page.decimals for page in pages)),
+            option.date_format,
+        )
+        self._option = option
+        self.declared: dict[str, Kind] = {}
+        for key, kind in _DECLARING.items():
+            for name in listed(getattr(option, key, None)):
+                name = self.find(f"dataset.{key}", name)
+                if self.declared.setdefault(name, kind) != kind:
+                    raise ConfigError(
+                        f"The column {name} is declared both {self.declared[name]} and {kind}.\n"
+                        f"Remove it from dataset.{key}."
+                    )
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def _aligned(self, page: Page) -> dict[str, pa.ChunkedArray]:
+        pieces = {self.get(name) or name: piece for name, piece in zip(page.names, page.columns)}
+        if pieces.keys() != self._exact or len(pieces) != len(page.names):
+            lacks = [name for name in self.names if name not in pieces]
+            adds = [name for name in page.names if name not in self._exact and not self.get(name)]
+            raise ConfigError(
+                f"{page.path} has other columns than {self._pages[0].path}: it lacks {lacks[:10]} "
+                f"and adds {adds[:10]}.\nGive all files the same columns, or narrow dataset.path."
+            )
+        return pieces
+
+    def where(self, row: int) -> str:
+        place = int(np.searchsorted(self._starts, row, "right")) - 1
+        page = self._pages[place]
+        is_clear = Counter(each.path.name for each in self._pages)[page.path.name] == 1
+        name = page.path.name if is_clear else page.path
+        return f"{name}, row {page.rows[row - self._starts[place]]}"
+
+    def _raw(self, name: str) -> pa.Array:
+        pieces = [plain(page[name]) for page in self._pieces]
+        try:
+            tables = [pa.table({name: piece}) for piece in pieces]
+            whole = pa.concat_tables(tables, promote_options="permissive").column(0)
+        except pa.ArrowException:  # the files disagree on the type
+            chunks = [chunk for piece in pieces for chunk in _as_text(piece, name).chunks]
+            whole = pa.chunked_array(chunks, TEXT)
+        return whole.combine_chunks()
+
+    def text(self, name: str) -> pa.Array:
+        """Strings as they are written; null where the cell is empty."""
+        texts = _as_text(self._raw(name), name)
+        return blanked(texts, mask(pc.equal(texts, "")))
+
+    def cell(self, name: str, row: int) -> str:
+        place = int(np.searchsorted(self._starts, row, "right")) - 1
+        value = self._pieces[place][name][int(row - self._starts[place])].as_py()
+        return "" if value is None else str(value)
+
+    def values(self, name: str, kind: Kind | None = None) -> pa.Array:
+        """Numbers, booleans, timestamps, strings or lists; null where a value is missing."""
+        if (key := (name, kind or self.declared.get(name))) not in self._typed:
+            self._typed[key] = self.read(*key)
+        return self._typed[key]
+
+    def read(self, name: str, kind: Kind | None) -> pa.Array:
+        """As `values`, without keeping the result."""
+        try:
+            return typed(self._raw(name), kind, self._spelling)
+        except Unclear as error:
+            shown = name if re.fullmatch(r"\w+", name, re.ASCII) else f'"{name}"'
+            way_out = error.way_out or (
+                "Mend the cell, list it in dataset.missing if it stands for no value, or read the "
+                f"column as categories with dataset.categorical=[{shown}]."
+            )
+            raise ConfigError(
+                f"{self.where(error.place)}: {self.cell(name, error.place)[:60]!r} in the column "
+                f"{name} {error.fault}.\n{way_out}"
+            ) from None
+
+    def column(self, key: str, name: Any) -> np.ndarray:
+        """Numbers, text or datetime64. Gaps are NaN, NaT, or None in an array of objects."""
+        return as_numpy(self._single(key, self.find(key, name), None))
+
+    def _single(self, key: str, name: str, kind: Kind | None) -> pa.Array:
+        if kind_of(values := self.values(name, kind)) is None:
+            raise ConfigError(
+                f"{key}={name} holds {values.type}, not one value for each row.\n"
+                "Choose another column."
+            )
+        return values
+
+    def labels(self, name: str, count: int | None, known: list[Any] | None) -> Labels:
+        name = self.find("dataset.label", name)
+        is_named = bool(known) and all(isinstance(each, str) for each in known or ())
+        values = self._single("dataset.label", name, "categorical" if is_named else None)
+        if values.null_count == len(values):
+            if known is None and count != 0:
+                raise ConfigError(
+                    f"dataset.label={name} has no value in any row.\nChoose another column."
+                )
+            values = pa.nulls(len(values), pa.float64())
+        if kind_of(values) == "date":
+            raise ConfigError(
+                f"dataset.label={name} holds dates.\nChoose another column, or read them as "
+                f"classes with dataset.categorical=[{name}]."
+            )
+        if kind_of(values) == "boolean" and known is None:
+            words = self.values(name, "categorical")
+            if (
+                set(pc.utf8_lower(distinct := words.drop_null().unique()).to_pylist())
+                in (
+                    {"yes", "no"},
+                    {"y", "n"},
+                )
+                and len(distinct) == 2
+            ):
+                values = words  # the classes keep their names
+        absent = mask(values.is_null())
+        if kind_of(values) == "numeric":
+            column = np.array(values.fill_null(0))
+            if (wild := np.abs(column) > np.finfo(np.float32).max).any():
+                row = int(wild.argmax())
+                raise ConfigError(
+                    f"{self.where(row)}: the label {self.cell(name, row)} is infinite or too "
+                    "large.\nMend the cell, or list it in dataset.missing."
+                )
+        elif kind_of(values) == "boolean":
+            column = mask(values)
+        else:
+            column = as_numpy(values)
+            self.notes += near_duplicates(name, values.drop_null().unique())
+        return Labels.of(column, count, known, absent)
+
+
+def near_duplicates(name: str, distinct: pa.Array) -> list[str]:
+    """A note on categories that are probably one, typed in two ways."""
+    seen: dict[str, str] = {}
+    for word in distinct[:10_000].to_pylist():
+        bare = " ".join(unicodedata.normalize("NFKC", word).casefold().rstrip(".").split())
+        if seen.setdefault(bare, word) != word:
+            return [f"The column {name} has both {seen[bare]!r} and {word!r}, which stay apart."]
+    return []
+
+
+def _as_text(column: Any, name: str) -> Any:
+    try:
+        return column.cast(TEXT)
+    except pa.ArrowException:
+        raise ConfigError(
+            f"The column {name} holds {column.type}, which is not text.\nChoose another column."
+        ) from None
+
+
+def as_numpy(values: pa.Array) -> np.ndarray:
+    if values.type == TEXT:  # equal texts share one object
+        encoded = values.dictionary_encode()
+        words = np.array([*encoded.dictionary.to_pylist(), None], object)
+        return words[np.array(encoded.indices.fill_null(-1))]
+    if values.null_count and values.type == pa.bool_():
+        values = values.cast(pa.float64())
+    elif values.null_count and pa.types.is_integer(values.type):
+        if np.abs(np.array(values.drop_null(), float)).max(initial=0) >= 2**53:
+            return np.array(values.to_pylist(), object)  # floats would merge ids
+    return np.array(values.to_numpy(zero_copy_only=False))
