@@ -20,7 +20,7 @@ BINARY_STARTS = (b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff")
 
 
 def read_binary(data: bytes, path: Path) -> Page:
-    import pyarrow.parquet
+    from pyarrow import parquet
 
     try:
         if data.startswith(b"ARROW1"):
@@ -28,7 +28,7 @@ def read_binary(data: bytes, path: Path) -> Page:
         elif data.startswith(b"\xff\xff\xff\xff"):
             table = pa.ipc.open_stream(data).read_all()
         else:
-            table = pyarrow.parquet.ParquetFile(pa.BufferReader(data)).read()
+            table = parquet.ParquetFile(pa.BufferReader(data)).read()
         table.validate(full=True)
     except (pa.ArrowException, OSError) as error:
         raise ConfigError(
