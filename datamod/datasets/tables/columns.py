@@ -1,6 +1,7 @@
 """Giving one column its type."""
 
 import math
+import unicodedata
 from dataclasses import dataclass
 from typing import Literal
 
@@ -105,3 +106,20 @@ def _read(texts: pa.Array, counts: np.ndarray, kind: Kind | None, spelling: Spel
             return typed(found, None, spelling)
     found = dates(texts, counts, spelling.date_format, bool(kind))
     return words if found is None else found
+
+
+def has_long_numbers(values: pa.Array) -> bool:
+    """Whole numbers that floats would round, such as ids."""
+    if not pa.types.is_integer(values.type):
+        return False
+    return any(abs(end.as_py() or 0) >= 2**53 for end in pc.min_max(values).values())
+
+
+def near_duplicates(name: str, words: list[str]) -> list[str]:
+    """A note on categories that are probably one, typed in two ways."""
+    seen: dict[str, str] = {}
+    for word in words[:10_000]:
+        bare = " ".join(unicodedata.normalize("NFKC", word).casefold().rstrip(".").split())
+        if seen.setdefault(bare, word) != word:
+            return [f"The column {name} has both {seen[bare]!r} and {word!r}, which stay apart."]
+    return []

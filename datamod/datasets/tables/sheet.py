@@ -1,9 +1,7 @@
 """The rows of one or more files as named columns, each typed when it is first asked for."""
 
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,16 +12,24 @@ import pyarrow.compute as pc
 from datamod.datasets.source import Labels
 from datamod.datasets.tables import files, records
 from datamod.datasets.tables.cells import TEXT, Unclear, blanked, mask
-from datamod.datasets.tables.columns import Kind, Spelling, kind_of, plain, typed
+from datamod.datasets.tables.columns import (
+    Kind,
+    Spelling,
+    has_long_numbers,
+    kind_of,
+    near_duplicates,
+    plain,
+    typed,
+)
 from datamod.datasets.tables.delimited import read_delimited
 from datamod.datasets.tables.files import Page
-from datamod.errors import ConfigError, is_integer, suggest
+from datamod.datasets.tables.names import Names, listed, typed_name, with_own_names
+from datamod.errors import ConfigError
 
 if TYPE_CHECKING:
     from datamod.config.schema.tables import Tabular
 
-UNNAMED = "unnamed_"
-_DECLARING: dict[str, Kind] = {
+DECLARING: dict[str, Kind] = {
     "categorical": "categorical",
     "numeric": "numeric",
     "boolean": "boolean",
@@ -34,9 +40,11 @@ _DECLARING: dict[str, Kind] = {
 def read_sheet(path: Any, option: "Tabular") -> "Sheet":
     """`path` is a file, a glob or a folder, or a list of files."""
     found = path if isinstance(path, list) else files.table_files(path)
-    pages = [_named(_read_page(Path(file), option)) for file in found]
+    pages = [with_own_names(_read_page(Path(file), option)) for file in found]
     if not any(len(page.rows) for page in pages):
-        raise ConfigError(f"{path} has no rows.\nCheck the export, or name another dataset.path.")
+        raise ConfigError(
+            f"{found[0]} has no rows.\nCheck the export, or name another dataset.path."
+        )
     return Sheet([page for page in pages if len(page.rows)], option)
 
 
@@ -54,68 +62,6 @@ def _read_page(path: Path, option: "Tabular") -> Page:
     return page
 
 
-def folded(name: object) -> str:
-    """What stays of a name whatever its letter case and spacing."""
-    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", str(name)).casefold())
-
-
-def listed(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _named(page: Page) -> Page:
-    """Gives each column a name of its own."""
-    columns: dict[str, pa.ChunkedArray] = {}
-    for place, (name, column) in enumerate(zip(page.names, page.columns)):
-        name = " ".join(unicodedata.normalize("NFC", name).replace("\ufeff", "").split())
-        if re.fullmatch(r"|Unnamed: \d+|__index_level_\d+__", name):
-            if kind_of(text := plain(column)) == "categorical" and not (
-                pc.any(pc.match_substring_regex(text, r"\S")).as_py()
-            ):
-                continue
-            name = f"{UNNAMED}{place}"
-        if name in columns:
-            if column.equals(columns[name]):
-                page.notes.append(f"{page.path.name}: left out a copy of the column {name}.")
-                continue
-            first, name = name, f"{name}_{place}"
-            while name in columns or name in page.names:
-                name += "_"
-            page.notes.append(f"{page.path.name}: a further column {first} is called {name}.")
-        columns[name] = column
-    page.names, page.columns = list(columns), list(columns.values())
-    return page
-
-
-class Names:
-    """Finds columns by the names that users type."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self.names, self._exact = list(names), set(names)
-        self._alike: dict[str, list[str]] = {}
-        for name in names:
-            self._alike.setdefault(folded(name), []).append(name)
-
-    def get(self, name: object) -> str | None:
-        if str(name) in self._exact:
-            return str(name)
-        alike = self._alike.get(folded(name), [])
-        return alike[0] if len(alike) == 1 else None
-
-    def find(self, key: str, name: Any) -> str:
-        """The real name. A number that is no column's name is a position."""
-        if (found := self.get(name)) is not None:
-            return found
-        if is_integer(name) and -len(self.names) <= name < len(self.names):
-            return self.names[name]
-        if alike := self._alike.get(folded(name)):
-            raise ConfigError(f"{key}={name} may be {' or '.join(alike)}.\nWrite it exactly.")
-        lowered = {each.lower(): each for each in self.names}
-        near = suggest(name, lowered).removeprefix("Did you mean ").removesuffix("?")
-        advice = f"Did you mean {lowered[near]}?" if near in lowered else suggest("", self.names)
-        raise ConfigError(f"{key}={name} is not a column.\n{advice}")
-
-
 class Sheet(Names):
     def __init__(self, pages: list[Page], option: "Tabular") -> None:
         super().__init__(pages[0].names)
@@ -130,9 +76,8 @@ class Sheet(Names):
             frozenset().union(*(page.decimals for page in pages)),
             option.date_format,
         )
-        self._option = option
         self.declared: dict[str, Kind] = {}
-        for key, kind in _DECLARING.items():
+        for key, kind in DECLARING.items():
             for name in listed(getattr(option, key, None)):
                 name = self.find(f"dataset.{key}", name)
                 if self.declared.setdefault(name, kind) != kind:
@@ -193,10 +138,9 @@ class Sheet(Names):
         try:
             return typed(self._raw(name), kind, self._spelling)
         except Unclear as error:
-            shown = name if re.fullmatch(r"\w+", name, re.ASCII) else f'"{name}"'
             way_out = error.way_out or (
                 "Mend the cell, list it in dataset.missing if it stands for no value, or read the "
-                f"column as categories with dataset.categorical=[{shown}]."
+                f"column as categories with dataset.categorical=[{typed_name(name)}]."
             )
             raise ConfigError(
                 f"{self.where(error.place)}: {self.cell(name, error.place)[:60]!r} in the column "
@@ -228,7 +172,7 @@ class Sheet(Names):
         if kind_of(values) == "date":
             raise ConfigError(
                 f"dataset.label={name} holds dates.\nChoose another column, or read them as "
-                f"classes with dataset.categorical=[{name}]."
+                f"classes with dataset.categorical=[{typed_name(name)}]."
             )
         if kind_of(values) == "boolean" and known is None:
             words = self.values(name, "categorical")
@@ -254,18 +198,8 @@ class Sheet(Names):
             column = mask(values)
         else:
             column = as_numpy(values)
-            self.notes += near_duplicates(name, values.drop_null().unique())
+            self.notes += near_duplicates(name, values.drop_null().unique().to_pylist())
         return Labels.of(column, count, known, absent)
-
-
-def near_duplicates(name: str, distinct: pa.Array) -> list[str]:
-    """A note on categories that are probably one, typed in two ways."""
-    seen: dict[str, str] = {}
-    for word in distinct[:10_000].to_pylist():
-        bare = " ".join(unicodedata.normalize("NFKC", word).casefold().rstrip(".").split())
-        if seen.setdefault(bare, word) != word:
-            return [f"The column {name} has both {seen[bare]!r} and {word!r}, which stay apart."]
-    return []
 
 
 def _as_text(column: Any, name: str) -> Any:
@@ -284,7 +218,6 @@ def as_numpy(values: pa.Array) -> np.ndarray:
         return words[np.array(encoded.indices.fill_null(-1))]
     if values.null_count and values.type == pa.bool_():
         values = values.cast(pa.float64())
-    elif values.null_count and pa.types.is_integer(values.type):
-        if np.abs(np.array(values.drop_null(), float)).max(initial=0) >= 2**53:
-            return np.array(values.to_pylist(), object)  # floats would merge ids
+    elif values.null_count and has_long_numbers(values):
+        return np.array(values.to_pylist(), object)
     return np.array(values.to_numpy(zero_copy_only=False))

@@ -1,0 +1,117 @@
+"""Fitting each kind of column to the training rows, and encoding all rows with what was fitted."""
+
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from datamod.orders import Indices
+
+Fit = dict[str, Any]  # of one column; JSON values only
+MAX_SCORE = 100.0  # scaled numbers are clipped to this
+_DAY = 86_400e6  # in microseconds
+_CYCLES = {"day": _DAY, "week": 7 * _DAY, "year": 365.2425 * _DAY}
+_HUGE = 1e300  # differences of such numbers are still finite
+
+
+class Parsed(NamedTuple):
+    """One column of the file."""
+
+    name: str
+    kind: str
+    stored: np.ndarray
+    is_whole: bool = False
+    words: list[str] = []  # noqa: RUF012  (never changed)
+
+    @property
+    def numbers(self) -> np.ndarray:
+        """NaN for gaps. Dates are microseconds."""
+        if self.kind == "date":
+            return np.where(np.isnat(self.stored.view("datetime64[us]")), np.nan, self.stored)
+        values = self.stored.view(np.float64)
+        return np.where(np.isfinite(values), values.clip(-_HUGE, _HUGE), np.nan)
+
+    @property
+    def gaps(self) -> np.ndarray:
+        return self.stored < 0 if self.kind == "categorical" else np.isnan(self.numbers)
+
+
+def fit(column: Parsed, rows: Indices) -> Fit:
+    fitted: Fit = {"name": column.name, "kind": column.kind}
+    if column.kind == "categorical":
+        seen = np.unique(column.stored[rows])
+        words = {_category(column.words[code]) for code in seen[seen >= 0]}
+        return fitted | {"categories": sorted(words)}
+    values = column.numbers[rows]
+    values = values[~np.isnan(values)]
+    values = values if len(values) else np.zeros(1)
+    if column.kind == "boolean":
+        return fitted | {"fill": float(values.mean())}
+    if column.kind == "date":
+        first, last = float(values.min()), float(values.max())
+        # Beyond the part of a cycle that training has seen, a model would only guess.
+        cycles = [c for c, span in _CYCLES.items() if last - first >= 0.99 * span]
+        if not np.ptp(values % _DAY) and "day" in cycles:
+            cycles.remove("day")
+        return fitted | {"first": first, "last": last, "cycles": cycles}
+    return fitted | _scaling(values)
+
+
+def _scaling(values: np.ndarray) -> Fit:
+    low, median, high = np.quantile(values, [0.05, 0.5, 0.95], method="nearest").tolist()
+    if values.min() == values.max():
+        return {"fill": median, "centre": median, "scale": 0.0}
+    if high > low:  # one wild value must not flatten all the others
+        reach = MAX_SCORE * (high - low)
+        values = values[np.abs(values - median) <= reach]
+    size = np.abs(values).max()  # keeps the squares in range
+    centre, scale = (values / size).mean() * size, (values / size).std() * size
+    return {"fill": median, "centre": float(centre), "scale": float(scale)}
+
+
+def _category(word: str) -> str:
+    """pandas writes 3 as 3.0 once its column has a gap."""
+    return word[:-2] if word.endswith(".0") and re.fullmatch(r"-?\d+", word[:-2]) else word
+
+
+def codes(column: Parsed, fitted: Fit) -> np.ndarray:
+    """0 is for a gap, and for a category that training has not seen."""
+    known = {word: code for code, word in enumerate(fitted["categories"], 1)}
+    return np.array([*(known.get(_category(word), 0) for word in column.words), 0])[column.stored]
+
+
+def width(fitted: Fit) -> int:
+    """How many of the numeric features come from this column."""
+    return 0 if fitted["kind"] == "categorical" else 1 + 2 * len(fitted.get("cycles", ()))
+
+
+def numbers(column: Parsed, fitted: Fit) -> list[np.ndarray]:
+    values = column.numbers
+    if column.kind == "date":
+        first, last = fitted["first"], fitted["last"]
+        # Later dates stay at the end of the trend, which a network would otherwise run on with.
+        trend = (2 * values.clip(first, last) - first - last) / max(last - first, 1)
+        angles = [2 * np.pi * (values / _CYCLES[cycle] % 1) for cycle in fitted["cycles"]]
+        waves = [wave(angle) for angle in angles for wave in (np.sin, np.cos)]
+        return [np.nan_to_num(feature) for feature in (trend, *waves)]
+    values = np.where(np.isnan(values), fitted["fill"], values)
+    if column.kind == "boolean":
+        return [values]
+    if not fitted["scale"]:  # training has shown nothing about this column
+        return [np.zeros_like(values)]
+    with np.errstate(over="ignore"):
+        return [((values - fitted["centre"]) / fitted["scale"]).clip(-MAX_SCORE, MAX_SCORE)]
+
+
+def in_words(fitted: Fit) -> str:
+    if fitted["kind"] == "categorical":
+        return f"{len(fitted['categories']):,} categories"
+    if fitted["kind"] == "boolean":
+        return f"0 or 1; gaps are {fitted['fill']:.2g}"
+    if fitted["kind"] == "date":
+        first, last = (np.datetime64(int(fitted[end] // _DAY), "D") for end in ("first", "last"))
+        cycles = f"; place in the {', '.join(fitted['cycles'])}" * bool(fitted["cycles"])
+        return f"trend from {first} to {last}{cycles}"
+    if not fitted["scale"]:
+        return "always 0, as the training rows do not differ"
+    return "mean {centre:.4g}, deviation {scale:.4g}; gaps are {fill:.4g}".format_map(fitted)

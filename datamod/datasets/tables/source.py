@@ -1,0 +1,129 @@
+"""dataset=table: each row as numeric features, category codes and a label."""
+
+import copy
+import dataclasses
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from datamod.datasets.cache import arrays_of
+from datamod.datasets.source import Context, Facts, Fitted, Labels, Source
+from datamod.datasets.tables import features, parsing
+from datamod.datasets.tables.features import Parsed
+from datamod.datasets.tables.files import table_files
+from datamod.datasets.tables.names import Names
+from datamod.datasets.tables.sheet import DECLARING, Sheet, read_sheet
+from datamod.orders import Indices
+from datamod.sources import ArrayDataset
+from datamod.splits import Parts
+
+if TYPE_CHECKING:
+    from datamod.config.schema.tables import Table
+
+
+class TableSource(Source):
+    kind = "table"
+    input = "features"
+
+    def __init__(self, option: "Table", context: Context) -> None:
+        self._option = option = copy.copy(option)
+        if context.fitted:  # the kinds are settled, and the new file may lack declared columns
+            for key in DECLARING:
+                setattr(option, key, None)
+        self._files = table_files(option.path)
+        entry = arrays_of(
+            option.cache,
+            "table",
+            option.path or "",
+            self._files,
+            _cache_key(option, context),
+            lambda: parsing.parse(self._sheet, option, context),
+        )
+        self._cells, self._meta = entry.arrays["cells"], entry.meta
+        self.size = self._cells.shape[1]
+        self.column_names, self.notes = self._meta["names"], self._meta["notes"]
+        if self._meta["label"] is None:
+            self.label = None
+        else:
+            values, missing = (np.array(entry.arrays[name]) for name in ("labels", "missing"))
+            self.labels = Labels(values, self._meta["classes"], missing)
+
+    @cached_property
+    def _sheet(self) -> Sheet:
+        return read_sheet(self._files, self._option)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_sheet"}
+
+    @property
+    def _columns(self) -> list[Parsed]:
+        pairs = zip(self._meta["columns"], np.asarray(self._cells))
+        return [Parsed(stored=stored, **column) for column, stored in pairs]
+
+    def column(self, key: str, name: str) -> np.ndarray:
+        name = Names(self.column_names).find(key, name)
+        # A feature is at hand, so that a cached table is not read again for split.by.
+        column = next((column for column in self._columns if column.name == name), None)
+        if column is None or column.kind == "boolean":
+            return self._sheet.column(key, name)
+        if column.kind == "categorical":
+            if column.words and all(word.isdecimal() for word in column.words):
+                return self._sheet.column(key, name)  # long numbers keep their order
+            return np.array([*column.words, None], object)[column.stored]
+        if column.kind == "date":
+            return np.array(column.stored.view("datetime64[us]"))
+        values = column.stored.view(np.float64)
+        if column.is_whole and (np.abs(values) >= 2**53).any():
+            return self._sheet.column(key, name)
+        return values.astype(np.int64 if column.is_whole and not column.gaps.any() else float)
+
+    def fit(self, rows: Indices) -> Fitted:
+        columns = [features.fit(column, rows) for column in self._columns]
+        return {"label": self._meta["label"], "columns": columns}
+
+    def dataset(self, fitted: Fitted) -> ArrayDataset:
+        vars(self).pop("_sheet", None)  # the split is made, and the text is larger than the arrays
+        fits = fitted["columns"]
+        numeric = np.empty((self.size, sum(map(features.width, fits))), np.float32)
+        categorical = np.empty((self.size, len(self.facts(fitted).categories)), np.int64)
+        numbers_into, codes_into = iter(numeric.T), iter(categorical.T)
+        for column, fit in zip(self._columns, fits, strict=True):
+            if column.kind == "categorical":
+                next(codes_into)[:] = features.codes(column, fit)
+            else:
+                for feature in features.numbers(column, fit):
+                    next(numbers_into)[:] = feature
+        label = {"label": self.labels.values} if self.labels else {}
+        return ArrayDataset(
+            features=ArrayDataset(numeric=numeric, categorical=categorical), **label
+        )
+
+    def facts(self, fitted: Fitted) -> Facts:
+        fits = (fit for fit in fitted["columns"] if fit["kind"] == "categorical")
+        return Facts(categories=tuple(len(fit["categories"]) + 1 for fit in fits))
+
+    def readable(self, row: int) -> dict[str, str]:
+        return {name: self._sheet.cell(name, row) for name in self.column_names}
+
+    def summary(self, fitted: Fitted, parts: Parts) -> list[dict[str, Any]]:
+        lines = []
+        for column, fit in zip(self._columns, fitted["columns"]):
+            gaps, unseen = column.gaps, {}
+            if column.kind == "categorical":
+                is_new = (features.codes(column, fit) == 0) & ~gaps
+                unseen = {part: int(is_new[rows].sum()) for part, rows in parts.items()}
+            line = {"name": column.name, "kind": column.kind, "missing": int(gaps.sum())}
+            lines.append(line | {"unseen": unseen, "fitted": features.in_words(fit)})
+        return lines
+
+
+def _cache_key(option: "Table", context: Context) -> dict[str, Any]:
+    keys = {field.name for field in dataclasses.fields(option)} - {"path", "cache", "fitted"}
+    fitted = context.fitted
+    return {key: repr(getattr(option, key)) for key in keys} | {
+        "version": parsing.VERSION,
+        "reserved": sorted(context.reserved),
+        "classes": context.classes,
+        "fitted": fitted and [fitted["label"], [(c["name"], c["kind"]) for c in fitted["columns"]]],
+    }
