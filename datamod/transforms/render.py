@@ -9,7 +9,7 @@ from datamod.transforms.at_once import render_at_once
 from datamod.transforms.edit import Edit
 from datamod.transforms.one_by_one import render_one_by_one
 
-_SMALL = 64 * 64  # up to here, Python for each image costs more than the CPU's cache saves
+_SMALL = 48 * 48  # up to here, Python for each image costs more than the CPU's cache saves
 
 
 def render(edit: Edit, outgoing: bool = False) -> torch.Tensor:

@@ -1,9 +1,13 @@
 """The keys of the image folder."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
-from datamod.config.schema.base import Count
+from datamod.config.kinds import Rule
+from datamod.config.schema.base import Count, Field, Location
 from datamod.config.schema.tables import Tabular
+
+Channels = Annotated[int, Rule(lambda n: n in (1, 3), "1 or 3")]
 
 
 @dataclass
@@ -11,3 +15,6 @@ class ImageFolder(Tabular):
     """Images in class folders, or listed in a manifest table."""
 
     size: Count | list[Count] | None = None
+    channels: Channels | None = None  # 3, or what a checkpoint was trained on
+    image: Field | None = None  # a manifest's column of paths
+    root: Location | None = None  # where those paths start, if not beside the manifest

@@ -1,0 +1,131 @@
+"""From a file to uint8 [C, H, W]."""
+
+import errno
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from datamod.datasets.images.formats import readable_formats
+from datamod.errors import ConfigError, annotate
+from datamod.transforms.edit import Size
+from datamod.transforms.resampling import resize_image
+
+MAX_PIXELS = 150_000_000
+
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_SIDEWAYS = (5, 6, 7, 8)
+# These say nothing about the file, so the cache must not remember it as damaged.
+_PASSING = (errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE, errno.ETIMEDOUT)
+
+
+class BadImage(ConfigError):
+    """A file that is missing, damaged, too large or no image."""
+
+
+def decode(path: str, channels: int, size: Size | None) -> np.ndarray:
+    """With a `size`, the largest middle part of that shape is resized to it."""
+    with _opened(path) as image:
+        if size and image.format in ("JPEG", "MPO"):
+            # The decoder can shrink by 2, 4 or 8 for less than the cost of a full decode.
+            share = max(wanted / has for wanted, has in zip(size, _upright_size(image)))
+            image.draft(None, (math.ceil(image.width * share), math.ceil(image.height * share)))
+        image.load()
+        turn = _UPRIGHT.get(_orientation(image))
+        image = _in_mode(image, "L" if channels == 1 else "RGB")
+        pixels = np.asarray(image if turn is None else image.transpose(turn))
+    planes = np.atleast_3d(pixels).transpose(2, 0, 1)
+    if size and planes.shape[1:] != size:
+        planes = resize_image(_middle(planes, size), size)
+    return np.array(planes, order="C")
+
+
+def read_size(path: str) -> Size:
+    with _opened(path) as image:
+        return _upright_size(image)
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path, formats=readable_formats()) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+    except Exception as error:  # decoders raise all kinds
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) in _PASSING:
+            annotate(error, f"Raised while reading {path}.")
+            raise
+        raise BadImage(
+            f"Cannot read the image {path}: {_cause(path, error)}.\nReplace or remove it, or "
+            "leave such files out with loader.on_error=skip."
+        ) from None
+
+
+def _cause(path: str, error: Exception) -> str:
+    if isinstance(error, Image.DecompressionBombError):
+        limit = min(MAX_PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
+        return f"it is past the limit of {limit:,} pixels"
+    if not isinstance(error, UnidentifiedImageError):
+        return str(getattr(error, "strerror", None) or error).rstrip(".") or type(error).__name__
+    with open(path, "rb") as file:
+        start = file.read(32)
+    if not start:
+        return "the file is empty"
+    if start[4:11] in (b"ftyphei", b"ftyphev", b"ftypmif"):
+        return "it is HEIC, which Pillow cannot read"
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer, which `git lfs pull` replaces with the image"
+    return f"it is damaged, or none of {', '.join(readable_formats())}"
+
+
+def _orientation(image: Image.Image) -> int:
+    if image.format == "TIFF":  # Pillow turns these itself
+        return 1
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # viewers, too, show a picture whose metadata is broken as it is stored
+        return 1
+
+
+def _upright_size(image: Image.Image) -> Size:
+    width, height = image.size
+    return (width, height) if _orientation(image) in _SIDEWAYS else (height, width)
+
+
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    if image.mode[0] in "IF":  # Pillow's own conversion would clip these at 255
+        image = Image.fromarray(_to_8_bits(np.asarray(image)))
+    elif image.has_transparency_data:  # what lies under transparent pixels is arbitrary
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    elif image.mode == "LAB":
+        image = image.convert("RGB")
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _to_8_bits(values: np.ndarray) -> np.ndarray:
+    least, most, is_float = values.min(), values.max(), values.dtype.kind == "f"
+    # Floats that end a little above 1 could be on either scale.
+    white = 65535 if not is_float else 1 if most < 2 else 255
+    if not 0 <= least <= most <= white:
+        known = "0 to 1, or 0 to 255" if is_float else "0 to 65535"
+        raise ValueError(f"its values run from {least:g} to {most:g}, not from {known}")
+    return np.rint(values * np.float32(255 / white)).astype(np.uint8)
+
+
+def _middle(planes: np.ndarray, shape: Size) -> np.ndarray:
+    height, width = planes.shape[1:]
+    step = min(height / shape[0], width / shape[1])
+    tall, wide = (max(1, round(side * step)) for side in shape)
+    top, left = round((height - tall) / 2), round((width - wide) / 2)
+    return planes[:, top : top + tall, left : left + wide]

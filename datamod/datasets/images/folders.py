@@ -1,0 +1,140 @@
+"""Reading classes and parts from the names of folders."""
+
+import os
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from datamod.datasets.images.listing import Listing, some
+from datamod.datasets.images.walking import Folder, spelling, walk
+from datamod.datasets.source import Context, Labels
+from datamod.errors import ConfigError, conflict, show
+from datamod.sources import PackedList
+from datamod.splits import PARTS
+
+if TYPE_CHECKING:
+    from datamod.config.schema.images import ImageFolder
+
+_PART_OF = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+def list_folder(root: str, option: "ImageFolder", context: Context) -> Listing:
+    _refuse_manifest_keys(option)
+    found, notes = walk(root)
+    if not found:
+        way_out = "Point it at a folder of class folders, or at a manifest table."
+        raise ConfigError(
+            f"dataset.path={option.path} has no images.\n" + " ".join([*notes, way_out])
+        )
+    part_of = _part_folders(root, found, notes)
+    if part_of and (outside := [each for each in found if not each or each[0] not in part_of]):
+        count = sum(len(found.pop(folder)) for folder in outside)
+        places = some(dict.fromkeys(folder[0] if folder else "." for folder in outside))
+        notes.append(f"Left out {count:,} images outside {some(part_of)}, in: {places}.")
+    depth = 1 if part_of else 0
+    classes = [spelling(folder[depth]) if len(folder) > depth else "" for folder in found]
+    counts = [len(files) for files in found.values()]
+    parts = None
+    if part_of:
+        homes = [part_of[folder[0]] for folder in found]
+        classes = _across_parts(classes, homes, notes)
+        parts = {
+            p: np.flatnonzero(np.repeat(np.equal(homes, p), counts)) for p in PARTS if p in homes
+        }
+    names = PackedList("/".join((*folder, file)) for folder in found for file in found[folder])
+    labels = _labels(classes, counts, option, context, notes)
+    if labels and context.fitted is None and len(set(classes) - {""}) == 1:
+        inner = [folder for folder, name in zip(found, classes) if name]
+        if len({folder[depth + 1] for folder in inner if len(folder) > depth + 1}) > 1:
+            raise ConfigError(
+                f"dataset.path={option.path} has only one class folder, {inner[0][depth]}, with "
+                f"more folders in it.\nIf those are the classes, use "
+                f"dataset.path={os.path.join(root, *inner[0][: depth + 1])}"
+            )
+        notes.append(f"There is only one class folder, {inner[0][depth]}.")
+    return Listing(root, names, labels, notes, parts)
+
+
+def _refuse_manifest_keys(option: "ImageFolder") -> None:
+    for key in ("image", "root", "label"):
+        value = getattr(option, key)
+        if value is not None and not (key == "label" and value in ("label", "folder")):
+            raise ConfigError(
+                conflict(
+                    f"dataset.{key}={show(value)} is for a manifest table, but "
+                    f"dataset.path={option.path} is a folder",
+                    f"Remove dataset.{key}, or point dataset.path at the table",
+                )
+            )
+
+
+def _part_folders(root: str, found: Collection[Folder], notes: list[str]) -> dict[str, str]:
+    """The part that each top folder holds. There are none if "train" is a class, like "bus"."""
+    tops = dict.fromkeys(folder[0] for folder in found if folder)
+    part_of = {name: _PART_OF[name.lower()] for name in tops if name.lower() in _PART_OF}
+    nested = [folder[0] for folder in found if len(folder) > 1 and folder[0] in part_of]
+    if len(part_of) < len(tops) and not (nested and len(part_of) > 1):
+        if nested:
+            notes.append(
+                f"{nested[0]} is read as a class, like the folders beside it. If it holds the "
+                f"classes, use dataset.path={os.path.join(root, nested[0])}"
+            )
+        return {}
+    for part in PARTS:
+        if len(names := [name for name in part_of if part_of[name] == part]) > 1:
+            raise ConfigError(
+                f"The folders {' and '.join(names)} in {root} both name the {part} part.\n"
+                "Merge them, or move one away."
+            )
+    return part_of
+
+
+def _across_parts(classes: list[str], homes: list[str], notes: list[str]) -> list[str]:
+    """Each folder's class, once the other parts have been compared with the training part."""
+    held = {part: {c for c, home in zip(classes, homes) if c and home == part} for part in PARTS}
+    trained = {name.casefold(): name for name in held["train"]}
+    for part in ("val", "test") if trained else ():
+        new = sorted(held[part] - held["train"])
+        if twin := next((name for name in new if name.casefold() in trained), None):
+            raise ConfigError(
+                f"The class folder {twin} of the {part} part is spelled {trained[twin.casefold()]} "
+                "in the train part.\nRename one of them."
+            )
+        if len(new) == len(held[part]) == 1:  # such as test/unknown or test/images
+            notes.append(f"The {part} part is read as unlabelled: {new[0]} is no class in train.")
+            classes = ["" if home == part else name for name, home in zip(classes, homes)]
+        elif new:
+            notes.append(f"The {part} part has classes that the train part lacks: {some(new)}.")
+    return classes
+
+
+def _labels(
+    classes: list[str], counts: list[int], option: "ImageFolder", context: Context, notes: list[str]
+) -> Labels | None:
+    """`classes` and `counts` have an entry for each folder; "" is no class."""
+    distinct = sorted(set(classes) - {""})
+    if not distinct:
+        if context.fitted is None:
+            notes.append(
+                "The images have no labels, as there are no class folders. To train on them, "
+                "sort them into such folders or list them in a manifest table."
+            )
+        return None
+    known = context.classes
+    spelled = [str(name) for name in known or ()]  # a manifest's classes may be numbers
+    if context.fitted is not None and set(spelled).isdisjoint(distinct):
+        notes.append(f"The folders are not read as labels; none is a class: {some(distinct)}.")
+        return None
+    if option.num_classes not in (None, len(known or distinct)):
+        raise ConfigError(
+            f"dataset.num_classes={option.num_classes}, but there are {len(known or distinct)} "
+            f"classes: {some(spelled or distinct)}.\nRemove it. For quantities, use a manifest."
+        )
+    column = np.repeat(np.array(classes, object), counts)
+    labels = Labels.of(column, known=spelled or distinct, absent=column == "")
+    return Labels(labels.values, known or distinct, labels.missing)

@@ -1,0 +1,28 @@
+"""Which files count as images."""
+
+import os
+from functools import cache
+
+from PIL import Image
+
+# Pillow is only ever offered these. Of its other formats, EPS starts Ghostscript.
+_RASTER = "JPEG PNG WEBP BMP GIF TIFF PPM JPEG2000 AVIF QOI TGA"
+_SUFFIXES = (
+    ".jpg .jpeg .jpe .jfif .mpo .png .apng .webp .bmp .gif .tif .tiff .pbm .pgm .ppm .pnm .pfm "
+    ".jp2 .j2k .avif .qoi .tga"
+)
+SUFFIXES = frozenset(_SUFFIXES.split())
+UNREADABLE = frozenset(
+    ".heic .heif .hif .jxl .svg .eps .ps .pdf .psd .exr .hdr .dcm .nii .dng .cr2 .cr3 .nef .arw "
+    ".raf .orf .rw2".split()
+)
+
+
+@cache
+def readable_formats() -> tuple[str, ...]:
+    Image.init()
+    return tuple(name for name in _RASTER.split() if name in Image.OPEN)
+
+
+def suffix(name: str) -> str:
+    return os.path.splitext(name)[1].lower()

@@ -1,0 +1,29 @@
+"""What a folder or a manifest says about its images."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from datamod.datasets.source import Labels
+from datamod.datasets.tables import Sheet
+from datamod.sources import PackedList
+from datamod.splits import Parts
+
+
+@dataclass
+class Listing:
+    root: str
+    names: PackedList  # paths from `root`, with forward slashes
+    labels: Labels | None
+    notes: list[str] = field(default_factory=list)
+    parts: Parts | None = None
+    sheet: Sheet | None = None
+    label_column: str | None = None
+
+    def paths(self) -> PackedList:
+        return PackedList(os.path.join(self.root, name) for name in self.names)
+
+
+def some(names: Iterable[str]) -> str:
+    listed = list(names)
+    return ", ".join(listed[:5]) + (f" and {len(listed) - 5:,} more" if len(listed) > 5 else "")

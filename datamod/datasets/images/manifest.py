@@ -1,0 +1,95 @@
+"""A table with a row for each image."""
+
+import os
+from typing import TYPE_CHECKING
+
+from datamod.datasets.images.formats import SUFFIXES, UNREADABLE, suffix
+from datamod.datasets.images.listing import Listing, some
+from datamod.datasets.source import Context
+from datamod.datasets.tables import Sheet, read_sheet, table_files
+from datamod.datasets.tables.names import UNNAMED
+from datamod.errors import ConfigError
+from datamod.sources import PackedList
+
+if TYPE_CHECKING:
+    from datamod.config.schema.images import ImageFolder
+
+_LOOKED_AT = 100  # rows
+
+
+def list_manifest(path: str, option: "ImageFolder", context: Context) -> Listing:
+    sheet = read_sheet(path, option)
+    notes = list(sheet.notes)
+    column = _path_column(sheet, option)
+    names = [(name or "").strip().replace("\\", "/") for name in sheet.text(column).to_pylist()]
+    if "" in names:
+        raise ConfigError(
+            f"{sheet.where(names.index(''))} has no path in the column {column}.\n"
+            "Fill it in, or remove the row."
+        )
+    root = _root(path, option)
+    sample = names[:: max(1, len(names) // _LOOKED_AT)]
+    if names and not any(os.path.exists(os.path.join(root, name)) for name in sample):
+        raise ConfigError(
+            f"{sheet.where(0)} names {names[0]}, but there is no {os.path.join(root, names[0])}.\n"
+            "Set dataset.root to the folder that the paths start from. They need their extensions."
+        )
+    label = _label_column(sheet, column, option, context, notes)
+    labels = None
+    if label is not None:
+        was_quantity = context.fitted is not None and context.classes is None
+        labels = sheet.labels(label, 0 if was_quantity else option.num_classes, context.classes)
+    return Listing(root, PackedList(names), labels, notes, sheet=sheet, label_column=label)
+
+
+def _root(path: str, option: "ImageFolder") -> str:
+    if option.root is not None:
+        return os.path.abspath(os.path.expanduser(option.root))
+    folders = sorted({os.path.dirname(os.path.abspath(file)) for file in table_files(path)})
+    if len(folders) > 1:
+        raise ConfigError(
+            f"dataset.path={option.path} has manifests in several folders: {some(folders)}.\n"
+            "Set dataset.root to the folder that their paths start from."
+        )
+    return folders[0]
+
+
+def _path_column(sheet: Sheet, option: "ImageFolder") -> str:
+    if option.image is not None:
+        return sheet.find("dataset.image", option.image)
+    fitting = [name for name in sheet.names if _holds_paths(sheet, name)]
+    if len(fitting) != 1:
+        raise ConfigError(
+            f"dataset.path={option.path} has {len(fitting) or 'no'} columns of image paths.\n"
+            f"Name one with dataset.image, out of: {some(fitting or sheet.names)}."
+        )
+    return fitting[0]
+
+
+def _holds_paths(sheet: Sheet, name: str) -> bool:
+    try:
+        cells = sheet.text(name)[:_LOOKED_AT].drop_null().to_pylist()
+    except ConfigError:  # such as a column of lists
+        return False
+    return any(suffix(cell.strip()) in SUFFIXES | UNREADABLE for cell in cells)
+
+
+def _label_column(
+    sheet: Sheet, paths: str, option: "ImageFolder", context: Context, notes: list[str]
+) -> str | None:
+    if context.fitted is not None:
+        given = None if option.label is None else sheet.get(option.label)
+        return given or sheet.get(context.fitted.get("label") or "label")
+    if option.label is not None:
+        return sheet.find("dataset.label", option.label)
+    if named := sheet.get("label"):
+        return named
+    taken = {paths, *map(sheet.get, context.reserved)}
+    others = [name for name in sheet.names if name not in taken and not name.startswith(UNNAMED)]
+    if len(others) > 1:
+        raise ConfigError(
+            f"dataset.path={option.path} has no column called label.\n"
+            f"Name one with dataset.label, out of: {some(others)}."
+        )
+    notes.append(f"The label is the column {others[0]}." if others else "There is no label column.")
+    return others[0] if others else None

@@ -1,0 +1,244 @@
+import os
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import datamod
+from datamod.config.schema.images import ImageFolder
+from datamod.datasets.images.source import ImageFolderSource
+from datamod.datasets.source import Context
+from datamod.errors import ConfigError
+
+
+def make(*names, size=(6, 8)):
+    for seed, name in enumerate(names):
+        path = Path("data", name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        pixels = np.random.default_rng(seed).integers(0, 256, (*size, 3), np.uint8)
+        Image.fromarray(pixels).save(path)
+
+
+def read(path="data", context=None, **keys):
+    return ImageFolderSource(ImageFolder(path=path, **keys), context or Context())
+
+
+def dataset(source):
+    return source.dataset(source.fit(np.arange(source.size)))
+
+
+def paths(source):
+    return source.column("key", "path").tolist()
+
+
+def noted(source):
+    return "\n".join(source.notes)
+
+
+def test_class_folders():
+    make("dog/b.PNG", "dog/A.JpEg", "cat/z.png", "cat/kitten/a.png", "loose.png")
+    source = read()
+    assert paths(source) == [
+        "loose.png",
+        "cat/z.png",
+        "cat/kitten/a.png",
+        "dog/A.JpEg",
+        "dog/b.PNG",
+    ]
+    assert source.column("key", "folder").tolist() == ["", "cat", "cat/kitten", "dog", "dog"]
+    assert (source.labels.classes, source.labels.missing.tolist()) == (["cat", "dog"], [0])
+    sample = dataset(source)[4]
+    assert np.array_equal(sample["image"].transpose(1, 2, 0), Image.open("data/dog/b.PNG"))
+    assert (sample["label"], sample["label"].dtype) == (1, np.int64)
+    assert source.parts is None and not source.notes
+
+
+def test_stray_files_are_passed_over_and_others_counted():
+    make("a/1.png", "b/1.png", "__MACOSX/a/1.png", "a/.ipynb_checkpoints/1.png")
+    for name in (".DS_Store", "a/._1.png", "a/Thumbs.db"):
+        Path("data", name).touch()
+    assert (read().size, read().notes) == (2, [])
+    Path("data/c").mkdir()
+    for name in ("a/1.txt", "b/1.txt", "b/2.HEIC"):
+        Path("data", name).touch()
+    for expected in ("not images: 2 .txt.", "or PNG): 1 .heic.", "without images: c."):
+        assert expected in noted(read())
+
+
+def test_links_are_followed_but_not_in_circles():
+    make("a/1.png", "../elsewhere/1.png")
+    os.symlink("../elsewhere", "data/b")
+    os.symlink("..", "data/a/up")
+    os.symlink("../..", "data/a/further")
+    os.symlink("1.png", "data/a/2.png")
+    os.symlink("self", "data/a/self")
+    assert paths(read()) == ["a/1.png", "a/2.png", "b/1.png"]
+    assert "a/further, a/up" in noted(read())
+
+
+def test_a_maze_of_links_is_refused():
+    make(*(f"{n}/1.png" for n in range(30)))
+    for n in range(29):
+        for name in "xy":
+            os.symlink(f"../{n + 1}", f"data/{n}/{name}")
+    with pytest.raises(ConfigError, match="more than 100 ways"):
+        read()
+
+
+@pytest.mark.parametrize("test", ["TEST/1.png", "test/unknown/1.png"])
+def test_parts(test):
+    make("Train/a/1.png", "Train/b/1.png", "valid/b/1.png", test, "extra/1.png")
+    source = read()
+    held = {part: [paths(source)[row] for row in rows] for part, rows in source.parts.items()}
+    assert held == {
+        "train": ["Train/a/1.png", "Train/b/1.png"],
+        "val": ["valid/b/1.png"],
+        "test": [test],
+    }
+    assert source.labels.classes == ["a", "b"]
+    assert source.labels.values[source.parts["val"]].tolist() == [1]
+    assert source.labels.missing.tolist() == source.parts["test"].tolist()
+    assert "in: extra" in noted(source)
+
+
+def test_train_can_be_a_class():
+    make("bus/1.png", "train/1.png")
+    assert (read().parts, read().labels.classes) == (None, ["bus", "train"])
+
+
+def test_accents_name_one_class_however_they_are_stored():
+    make("train/caf\xe9/1.png", "train/tea/1.png", "val/cafe\u0301/1.png")
+    assert read().labels.values.tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("names", "keys", "message"),
+    [
+        ([], {}, "does not exist"),
+        (["a/1.pdf"], {}, r"(?s)has no images.*1 \.pdf"),
+        (["1.png"], {"path": "data/1.png"}, "neither a folder nor a table"),
+        (["pets/cat/1.png", "pets/dog/1.png"], {}, r"use dataset.path=.*pets"),
+        (["train/a/1.png", "val/a/1.png", "valid/a/1.png"], {}, "both name the val part"),
+        (["train/cat/1.png", "val/Cat/1.png"], {}, "is spelled cat"),
+        (["a/1.png", "b/1.png"], {"num_classes": 3}, "there are 2 classes"),
+        (["a/1.png"], {"label": "breed"}, "for a manifest"),
+        (["a/1.png"], {"size": [1, 2, 3]}, "dataset.size="),
+    ],
+)
+def test_faults_are_named(names, keys, message):
+    make(*names)
+    with pytest.raises(ConfigError, match=message):
+        read(**keys)
+
+
+def test_predicting_reuses_size_channels_and_classes():
+    make("a/1.png", "b/1.png", "../flat/1.png", "../some/b/1.png", "../other/monday/1.png")
+    context = Context(fitted=read(size=[4, 5], channels=1).fit([0]), classes=["a", "b"])
+    for folder in ("flat", "other"):
+        source = read(folder, context)
+        assert source.labels is None and source.label is None
+        assert {key: value.shape for key, value in dataset(source)[0].items()} == {
+            "image": (1, 4, 5)
+        }
+    assert dataset(read("some", context))[0]["label"] == 1
+
+
+def test_the_size_when_none_is_set():
+    make("a/1.png")
+    assert dataset(read())[0]["image"].shape == (3, 6, 8)
+    make("b/1.png", size=(9, 7))
+    assert dataset(read())[0]["image"].shape == (3, 256, 256) and "256x256" in noted(read())
+    free = read(context=Context(resizes=True))
+    assert free.mixed_sizes and dataset(free)[1]["image"].shape == (3, 9, 7)
+    assert not read(context=Context(resizes=True), cache=True).mixed_sizes
+
+
+def test_manifest():
+    make("x/1.png", "x/2.png", "y/3.png")
+    Path("data/m.csv").write_text("File;Kind;site\nx\\2.png;dog;7\n y/3.png;cat;8\nx/1.png;;7\n")
+    source = read("data/m.csv", label="kind")
+    assert paths(source) == ["x/2.png", "y/3.png", "x/1.png"]
+    assert source.column("key", "site").tolist() == [7, 8, 7]
+    assert (source.labels.values[:2].tolist(), source.labels.missing.tolist()) == ([1, 0], [2])
+    image = dataset(source)[0]["image"]
+    assert np.array_equal(image.transpose(1, 2, 0), Image.open("data/x/2.png"))
+    assert read("data/m.csv", Context(reserved=("site",))).labels.classes == ["cat", "dog"]
+    with pytest.raises(ConfigError, match="out of: Kind, site"):
+        read("data/m.csv")
+    Path("data/new.csv").write_text("File,site\nx/1.png,7\n")
+    trained = Context(fitted=source.fit([0]), classes=source.labels.classes)
+    assert read("data/new.csv", trained, label="kind").labels is None
+
+
+def test_manifest_with_quantities_and_a_root():
+    make("1.png", "2.png")
+    Path("m.csv").write_text("photo,mask,label\n1.png,2.png,0.5\n2.png,1.png,2.25\n")
+    with pytest.raises(ConfigError, match="out of: photo, mask"):
+        read("m.csv")
+    with pytest.raises(ConfigError, match=r"Set dataset\.root"):
+        read("m.csv", image="photo")
+    label = dataset(read("m.csv", image="photo", root="data"))[1]["label"]
+    assert (label, label.dtype) == (2.25, np.float32)
+    Path("m.csv").write_text("photo,label\n1.png,a\n,b\n")
+    with pytest.raises(ConfigError, match=r"m\.csv, row \d has no path"):
+        read("m.csv", root="data")
+
+
+def test_the_cache_gives_the_same_samples_and_follows_the_files():
+    make(*(f"a/{n}.jpg" for n in range(40)), size=(90, 70))
+    make("b/1.png")
+    for _ in range(2):
+        plain, stored = dataset(read(size=20)), dataset(read(size=20, cache=True))
+        assert "gather" in str(datamod.DataLoader(stored, 4).explain())
+        assert len(packed := pickle.dumps(stored)) < 3000
+        for a, b in zip(pickle.loads(pickle.dumps(plain)), pickle.loads(packed), strict=True):
+            assert np.array_equal(a["image"], b["image"]) and a["label"] == b["label"]
+        make("b/1.png", size=(30, 31))
+
+
+def module(cache, on_error="raise"):
+    keys = {"name": "image_folder", "path": "data", "cache": cache}
+    made = datamod.DataModule(keys, split={"val": 0}, loader={"on_error": on_error})
+    made.setup("fit")
+    return made
+
+
+@pytest.mark.parametrize("cache", [False, True])
+def test_a_damaged_image_is_named_or_skipped(cache):
+    make("a/1.png", "a/2.png", "b/1.png", "b/bad.png")
+    Path("data/b/bad.png").write_bytes(Path("data/b/bad.png").read_bytes()[:80])
+    for _ in range(2):  # the second time, the cache has an entry
+        with pytest.raises(ConfigError, match=r"bad\.png"):
+            list(module(cache).train_dataloader())
+        (batch,) = module(cache, "skip").train_dataloader()
+        assert sorted(batch["label"].tolist()) == [0, 0, 1]
+    predicting = Context(fitted={}, classes=["a", "b"], skips=True)
+    with pytest.raises(ConfigError, match=r"bad\.png"):
+        dataset(read(context=predicting, cache=cache))[3]
+
+
+def test_the_cache_does_not_skip_without_end():
+    make("a/good.png")
+    for n in range(101):
+        Path(f"data/a/{n}.png").touch()
+    with pytest.raises(ConfigError, match="101 of 102 images"):
+        read(context=Context(skips=True), cache=True)
+
+
+@pytest.mark.parametrize("cache", [False, True])
+def test_mixed_sizes_through_a_recipe_are_the_same_with_workers(cache):
+    make("a/1.jpg", "a/2.jpg", size=(90, 70))
+    make("b/1.png")
+    keys = {"name": "image_folder", "path": "data", "cache": cache}
+    images = []
+    for workers in (0, 1):
+        made = datamod.DataModule(
+            keys, split={"val": 0}, transform="imagenet", loader={"num_workers": workers}
+        )
+        made.setup("fit")
+        images += [batch["image"] for batch in made.train_dataloader()]
+    assert images[0].shape == (3, 3, 224, 224) and images[1].is_contiguous()
+    assert torch.equal(*images)
