@@ -1,13 +1,22 @@
 """The keys of datasets that come as arrays, or from Hugging Face."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
-from datamod.config.schema.base import Files
+from datamod.config.kinds import Rule
+from datamod.config.schema.base import Count, Field, FieldList, Files, Location
+
+Url = Annotated[
+    str, Rule(lambda url: url.startswith(("http://", "https://")), "an http:// or https:// address")
+]
+Channels = Annotated[int, Rule(lambda n: n in (1, 3), "1 or 3")]
 
 
 @dataclass
 class Mnist(Files):
     """70,000 handwritten digits of 28×28; downloaded if absent."""
+
+    url: Url | None = None
 
 
 @dataclass
@@ -19,7 +28,18 @@ class FashionMnist(Mnist):
 class Arrays(Files):
     """Arrays in .npy, .npz, safetensors or .pt files."""
 
+    path: Location | dict[str, Location] | None = None  # type: ignore[assignment]
+    input: Field | None = None
+    drop: FieldList = None
+
 
 @dataclass
 class HuggingFace(Files):
     """A Hugging Face dataset, by name or from disk."""
+
+    subset: str | None = None
+    revision: str | None = None
+    input: Field | None = None
+    drop: FieldList = None
+    channels: Channels | None = None
+    size: Count | None = None

@@ -1,7 +1,7 @@
 """Arrays that are computed once from files, and shared by epochs, ranks and sweep jobs."""
 
-from datamod.datasets.cache.building import cached
+from datamod.datasets.cache.building import arrays_of, cached
 from datamod.datasets.cache.entries import Draft, Entry
 from datamod.datasets.cache.places import cache_folder
 
-__all__ = ["Draft", "Entry", "cache_folder", "cached"]
+__all__ = ["Draft", "Entry", "arrays_of", "cache_folder", "cached"]

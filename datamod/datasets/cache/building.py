@@ -13,6 +13,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
+import numpy as np
 from filelock import Timeout
 
 from datamod.datasets.cache.entries import VERSION, Draft, Entry, open_entry
@@ -69,6 +70,26 @@ def cached(
         with suppress(OSError):
             place.drop_draft()
         place.lock.release()
+
+
+def arrays_of(
+    wanted: bool,
+    kind: str,
+    label: str | os.PathLike[str],
+    files: Files,
+    settings: Mapping[str, Any],
+    read: Callable[[], tuple[dict[str, np.ndarray], dict[str, Any]]],
+    nbytes: int = 0,
+) -> Entry:
+    """The arrays and metadata that `read` makes in memory: through the cache, if it is `wanted`."""
+
+    def build(draft: Draft) -> dict[str, Any]:
+        arrays, meta = read()
+        for name, array in arrays.items():
+            draft.save(name, array)
+        return meta
+
+    return cached(kind, label, files, settings, build, nbytes) if wanted else Entry(*read())
 
 
 def _stamp(files: Files) -> tuple[str, int]:

@@ -1,0 +1,182 @@
+"""The arrays in .npy, .npz, safetensors and .pt files, memory-mapped wherever they can be."""
+
+import json
+import math
+import pickle
+import re
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+from datamod.datasets.cache import arrays_of
+from datamod.errors import ConfigError
+from datamod.mapped import map_file
+
+SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth")
+MAX_ARRAYS = 1000  # in one file
+# An array is opened only when it is asked for, so that one that is dropped cannot be a fault.
+Openers = dict[str, Callable[[], Any]]
+_UNREADABLE = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
+_SAFETENSORS = {"BOOL": "?", "F16": "<f2", "F32": "<f4", "F64": "<f8"} | {
+    f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)
+}
+
+
+def open_arrays(path: Path, cache: bool) -> Openers:
+    """By key; the key is empty if the file is one bare array. They give ndarrays or tensors."""
+    suffix = path.suffix.lower()
+    if suffix not in SUFFIXES:
+        raise ConfigError(
+            f"{path} is not a file of arrays.\nUse {', '.join(SUFFIXES)}; for CSV or Parquet, "
+            "use dataset=table."
+        )
+    with _reading(path):
+        if suffix == ".npy":
+            return {"": partial(open_npy, path)}
+        if suffix == ".npz":
+            with zipfile.ZipFile(path) as archive:
+                members = [each for each in archive.infolist() if each.filename.endswith(".npy")]
+            return {m.filename[:-4]: partial(_open_member, path, m, cache) for m in members}
+        return _safetensors(path) if suffix == ".safetensors" else _torch_file(path)
+
+
+@contextmanager
+def _reading(what: object) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError:
+        raise
+    except _UNREADABLE as error:
+        raise ConfigError(
+            f"Cannot read {what}: {str(error).partition(chr(10))[0] or 'it ends too soon'}\n"
+            "Check that it is whole and of the format that its name says, or save it again."
+        ) from None
+
+
+def open_npy(path: Path) -> np.ndarray:
+    with _reading(path), path.open("rb") as file:
+        dtype, shape, order = _npy_header(file, path.stat().st_size, path)
+        return map_file(path, dtype, shape, file.tell(), order)
+
+
+def _npy_header(file: IO[bytes], size: int, what: object) -> tuple[Any, tuple[int, ...], str]:
+    npy = np.lib.format
+    is_first_version = npy.read_magic(file) == (1, 0)
+    read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    shape, is_fortran, dtype = read(file)
+    if dtype.hasobject:
+        raise ConfigError(
+            f"{what} holds pickled Python objects, which could run code when they are read.\n"
+            "Save it as numbers or text, as with array.astype('float32') or array.astype(str), or "
+            "leave it out with dataset.drop. For rows that differ in length, use dataset=text."
+        )
+    if (needed := file.tell() + math.prod(shape) * dtype.itemsize) != size:
+        fault = "it is cut short" if size < needed else "something follows its first array"
+        raise ValueError(f"{fault}: shape {shape} takes {needed:,} bytes, and it has {size:,}.")
+    return dtype, shape, "F" if is_fortran else "C"
+
+
+def _open_member(path: Path, member: zipfile.ZipInfo, cache: bool) -> np.ndarray:
+    what = f"{member.filename[:-4]} in {path}"
+
+    def unpack() -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        with zipfile.ZipFile(path) as archive, archive.open(member.filename) as file:
+            return {"array": np.lib.format.read_array(file, allow_pickle=False)}, {}
+
+    with _reading(what):
+        with zipfile.ZipFile(path) as archive, archive.open(member) as file:
+            dtype, shape, order = _npy_header(file, member.file_size, what)
+            header_size = file.tell()
+        if member.compress_type != zipfile.ZIP_STORED:
+            settings = {"layout": 1, "member": member.filename}
+            wanted = cache and dtype.kind != "V"
+            entry = arrays_of(wanted, "arrays", path, [path], settings, unpack, member.file_size)
+            return entry.arrays["array"]
+        with path.open("rb") as raw:
+            raw.seek(member.header_offset + 26)  # the sizes of the name and extras that follow
+            start = sum(struct.unpack("<HH", raw.read(4))) + raw.tell()
+        return map_file(path, dtype, shape, start + header_size, order)
+
+
+def _safetensors(path: Path) -> Openers:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        checked = safe_open(path, "pt")
+    except SafetensorError as error:
+        raise ValueError(str(error)) from None
+    with path.open("rb") as file:  # the library does not tell where the tensors lie
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+    header.pop("__metadata__", None)
+
+    def open_tensor(key: str) -> Any:
+        if (dtype := _SAFETENSORS.get(header[key]["dtype"])) is None:  # such as bfloat16
+            return checked.get_tensor(key)
+        offset = start + header[key]["data_offsets"][0]
+        return map_file(path, dtype, tuple(header[key]["shape"]), offset)
+
+    return {key: partial(open_tensor, key) for key in sorted(header)}
+
+
+def _torch_file(path: Path) -> Openers:
+    try:
+        content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:
+        if not (culprit := re.search(r"GLOBAL (\S+)", str(error))):
+            raise ValueError("it is not a file that torch.save wrote with its defaults.") from None
+        raise ConfigError(
+            f"{path} holds a pickled {culprit[1]}, which could run code when it is read.\n"
+            "Save tensors alone, as with torch.save({'x': x, 'y': y}, path)."
+        ) from None
+    except (KeyError, IndexError, struct.error):
+        raise ValueError("it is not a file that torch.save wrote.") from None
+    found: Openers = {}
+    for key, value in _leaves(content, ""):
+        if key in found or len(found) == MAX_ARRAYS:
+            fault = f"two arrays named {key}" if key in found else f"over {MAX_ARRAYS} arrays"
+            raise ConfigError(
+                f"{path} holds {fault}.\nSave one tensor for each field, with a row for each "
+                "sample, as torch.stack makes it."
+            )
+        found[key] = partial(_as_array, value, f"{key or 'The content'} of {path}")
+    return found
+
+
+def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    is_group = isinstance(value, list | tuple) and any(
+        isinstance(item, torch.Tensor | Mapping | tuple) for item in value[:1]
+    )
+    if is_group and isinstance(value, list) and (name or len(value) > 3):
+        yield name, value  # a sample or a row each, rather than a field each
+    elif is_group or isinstance(value, Mapping):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _leaves(item, f"{name}_{key}" if name else str(key))
+    else:
+        yield name, value
+
+
+def _as_array(value: Any, what: str) -> Any:
+    if isinstance(value, torch.Tensor):
+        if value.layout == torch.strided and not (value.is_nested or value.is_quantized):
+            with suppress(TypeError):  # NumPy has no bfloat16
+                return value.numpy(force=True)
+            return value.detach()
+    elif not isinstance(value, list | tuple):
+        return np.array(0)  # a setting or the like, which has no rows
+    elif not any(isinstance(item, torch.Tensor | tuple) for item in value[:1]):
+        with suppress(ValueError):
+            if not (array := np.array(value)).dtype.hasobject:
+                return array
+    raise ConfigError(
+        f"{what} is neither a dense tensor nor a list of numbers or texts.\nSave one tensor for "
+        "each field, as torch.stack or to_dense() makes it, or leave it out with dataset.drop."
+    )

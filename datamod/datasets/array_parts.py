@@ -1,0 +1,109 @@
+"""Naming the arrays of one or more files, and sorting them into train, val and test."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from datamod.datasets.array_files import SUFFIXES, Openers, open_arrays
+from datamod.datasets.naming import PART_NAMES, listed, named
+from datamod.errors import ConfigError
+from datamod.splits import PARTS
+
+if TYPE_CHECKING:
+    from datamod.config.schema.arrays import Arrays
+
+Fields = dict[str, Any]  # ndarrays, or tensors of a dtype that NumPy lacks
+_PART = "|".join(sorted(PART_NAMES, key=len, reverse=True))
+_TAGGED = re.compile(rf"(?:(.*)[-_. ])?({_PART})(?:[-_. ](.*))?", re.IGNORECASE)
+
+
+def read_parts(option: "Arrays", notes: list[str]) -> dict[str, Fields]:
+    """Each part's fields, in the order of PARTS. Without parts, the one key is empty."""
+    openers = _openers(option)
+    fields = {name: _split_name(name)[1] for name in openers}
+    choices = list(dict.fromkeys([*openers, *fields.values()]))
+    dropped = {named("dataset.drop", each, choices) for each in listed(option.drop)}
+    arrays = {n: read() for n, read in openers.items() if not dropped & {n, fields[n]}}
+    if scalars := [name for name, array in arrays.items() if not array.ndim]:
+        notes.append(f"Left out, as they have no rows: {', '.join(scalars)}.")
+    arrays = {name: array for name, array in arrays.items() if array.ndim}
+    if not any(map(len, arrays.values())):
+        raise ConfigError(
+            f"dataset.path={option.path} holds no array with rows.\nGive a file that ends in "
+            f"{', '.join(SUFFIXES)}, or a folder of them."
+        )
+    for name, array in arrays.items():
+        if isinstance(array, np.ndarray) and array.dtype.kind == "V":
+            raise ConfigError(
+                f"{name} is an array of records, {array.dtype}.\nSave each field by itself: "
+                "numpy.savez(path, **{name: array[name] for name in array.dtype.names})."
+            )
+    return _by_part(arrays)
+
+
+def _files(path: Any) -> Iterator[tuple[Path, str, bool]]:
+    """Each file, its name, and whether that name goes before the keys that the file has."""
+    places = path.items() if isinstance(path, Mapping) else [("", path)]
+    for name, given in places:
+        if not (place := Path(given).expanduser()).exists():
+            key = f"dataset.path.{name}" if name else "dataset.path"
+            raise ConfigError(f"{key}={given} does not exist.\nGive a file of arrays or a folder.")
+        if not place.is_dir():
+            yield place, str(name) or place.stem, bool(name)
+            continue
+        for file in sorted(place.iterdir()):
+            is_part = file.stem.lower() in PART_NAMES
+            own = f"{name}_{file.stem}" if name else file.stem
+            if file.is_dir() and is_part and not name:
+                yield from _files({own: file})
+            elif file.suffix.lower() in SUFFIXES and not file.name.startswith("."):
+                yield file, own, is_part or bool(name)
+
+
+def _openers(option: "Arrays") -> Openers:
+    found: Openers = {}
+    for file, name, is_prefix in _files(option.path):
+        inside = open_arrays(file, option.cache)
+        is_one_field = is_prefix and len(inside) == 1 and name.lower() not in PART_NAMES
+        for key, opener in inside.items():
+            full = name if not key or is_one_field else f"{name}_{key}" if is_prefix else key
+            if full in found:
+                raise ConfigError(
+                    f"{file} holds {full}, and so does another file.\nName the files with a "
+                    "mapping, as in dataset.path='{train: a.npz, test: b.npz}'."
+                )
+            found[full] = opener
+    return found
+
+
+def _split_name(name: str) -> tuple[str, str]:
+    """The part and the field of x_train, train_x and the like."""
+    if not (match := _TAGGED.fullmatch(name)):
+        return "", name
+    return PART_NAMES[match[2].lower()], "_".join(filter(None, match.group(1, 3))) or "x"
+
+
+def _by_part(arrays: Fields) -> dict[str, Fields]:
+    places = {name: _split_name(name) for name in arrays}
+    parts = {part for part, _ in places.values()}
+    if "" in parts or len(set(places.values())) < len(places):
+        row_count(arrays)
+        return {"": arrays}
+    grouped: dict[str, Fields] = {part: {} for part in PARTS if part in parts}
+    for name, (part, field) in places.items():
+        grouped[part][field] = arrays[name]
+    # One part alone, such as x_test to predict on, is the whole dataset.
+    return {"": grouped[parts.pop()]} if len(parts) == 1 else grouped
+
+
+def row_count(fields: Fields) -> int:
+    if len(counts := set(map(len, fields.values()))) > 1:
+        found = ", ".join(f"{name} has {len(array):,}" for name, array in fields.items())
+        raise ConfigError(
+            f"The arrays differ in their number of rows: {found}.\nSave them with one row for "
+            "each sample on the first axis, or leave some out with dataset.drop."
+        )
+    return counts.pop()

@@ -1,0 +1,70 @@
+"""Loading a Hugging Face dataset, and joining its splits into one run of rows."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from datamod.datasets.naming import PART_NAMES, is_hub_name
+from datamod.errors import ConfigError
+from datamod.splits import PARTS, Parts
+
+if TYPE_CHECKING:
+    from datamod.config.schema.arrays import HuggingFace
+
+
+def load_splits(library: Any, option: "HuggingFace") -> dict[str, Any]:
+    path = Path(option.path or "").expanduser()
+    is_name = is_hub_name(option.path)
+    is_saved = any((path / name).is_file() for name in ("state.json", "dataset_dict.json"))
+    if not is_name and not path.is_dir():
+        raise ConfigError(
+            f"dataset.path={option.path} is not a folder.\nGive one that save_to_disk wrote, or a "
+            "name such as org/dataset. For one file, use dataset=table or dataset=text."
+        )
+    if is_saved and (option.subset or option.revision):
+        raise ConfigError(
+            f"{path} was written by save_to_disk, and has no subsets or revisions.\n"
+            "Remove dataset.subset and dataset.revision."
+        )
+    try:
+        if is_saved:
+            found = library.load_from_disk(str(path))
+        else:
+            where = option.path if is_name else str(path)
+            found = library.load_dataset(where, option.subset, revision=option.revision)
+    except Exception as error:  # the library raises all kinds
+        way_out = (
+            "No folder has that name either. Check the name, dataset.subset and the network."
+            if is_name
+            else "Check that the folder is whole, or save it again."
+        )
+        raise ConfigError(f"Cannot load dataset.path={option.path}: {error}\n{way_out}") from None
+    splits = found if isinstance(found, dict) else {"train": found}
+    if not (filled := {str(name): rows for name, rows in splits.items() if len(rows)}):
+        raise ConfigError(f"dataset.path={option.path} has no rows.\nCheck how it was made.")
+    return filled
+
+
+def join_splits(library: Any, splits: dict[str, Any], notes: list[str]) -> tuple[Any, Parts | None]:
+    """Train, val and test end to end, still memory-mapped; and each one's rows."""
+    if len(splits) == 1:
+        return next(iter(splits.values())).with_format(None), None
+    names = {PART_NAMES.get(name.lower()): name for name in reversed(splits)}
+    if "train" not in names:
+        raise ConfigError(
+            f"The dataset has the splits {', '.join(splits)}, and none is called train.\n"
+            "Rename them, or give the folder of one of them."
+        )
+    chosen = {part: names[part] for part in PARTS if part in names}
+    if others := [name for name in splits if name not in chosen.values()]:
+        notes.append(f"Left out, as they are not train, val or test: {', '.join(others)}.")
+    try:
+        rows = library.concatenate_datasets([splits[n].with_format(None) for n in chosen.values()])
+    except (ValueError, TypeError) as error:
+        raise ConfigError(
+            f"The splits differ in their columns: {error}\nGive them the same features, as with "
+            "cast()."
+        ) from None
+    ends = np.cumsum([len(splits[chosen[part]]) if part in chosen else 0 for part in PARTS])
+    return rows, dict(zip(PARTS, np.split(np.arange(ends[-1]), ends[:-1])))

@@ -1,0 +1,218 @@
+"""A Hugging Face Dataset or DatasetDict, by name or from disk."""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from datamod.datasets import naming
+from datamod.datasets.arrow_rows import GREY_MODES, ArrowRows, ImageCell
+from datamod.datasets.hub_loading import join_splits, load_splits
+from datamod.datasets.images.decoding import BadImage
+from datamod.datasets.naming import named, usual
+from datamod.datasets.source import Context, Facts, Fitted, Labels, Source
+from datamod.datasets.texts import ids
+from datamod.errors import ConfigError, import_extra
+from datamod.orders import Indices
+
+if TYPE_CHECKING:
+    from datamod.config.schema.arrays import HuggingFace
+
+_PROBED = 64
+_PLAIN = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
+
+
+class HuggingFaceSource(Source):
+    input: str
+
+    def __init__(self, option: "HuggingFace", context: Context) -> None:
+        library = import_extra("datasets", "huggingface", "dataset=huggingface")
+        self._option, self._context = option, context
+        self.notes: list[str] = []
+        self._rows, self.parts = join_splits(library, load_splits(library, option), self.notes)
+        self.size, self.column_names = len(self._rows), self._rows.column_names
+        dropped = [named("dataset.drop", n, self.column_names) for n in naming.listed(option.drop)]
+        kept = {name: kind for name, kind in self._rows.features.items() if name not in dropped}
+        self.label = self._choose_label(list(kept))
+        if self.label is not None and not _is_sequence(self._arrow(self.label).type):
+            self.labels = self._read_labels(self.label, kept.pop(self.label))
+        self._images = [name for name, kind in kept.items() if isinstance(kind, library.Image)]
+        self._numbers = [name for name in kept if _holds_numbers(self._arrow(name).type)]
+        self.input = self._choose_input([name for name in kept if name != self.label])
+        for name in list(self._numbers):
+            self._check_gaps(name)
+        self._facts: dict[str, Any] = {}
+        self._lengths = None
+        if self.input in self._images:
+            self.kind = "image"
+        elif self._is_tokens(self.input):
+            self._read_tokens()
+        if option.cache:
+            self.notes.append("dataset.cache has no effect: the rows are memory-mapped already.")
+
+    def column(self, key: str, name: str) -> np.ndarray:
+        values = self._arrow(name := named(key, name, self.column_names))
+        if pa.types.is_nested(values.type) or _is_sequence(values.type):
+            raise ConfigError(f"{key}={name} is not one value a row.\nChoose another column.")
+        if names := getattr(self._rows.features[name], "names", None):
+            return np.array([*names, None], object)[values.fill_null(-1).to_numpy()]
+        return values.to_numpy()
+
+    def fit(self, rows: Indices) -> Fitted:
+        channels = {name: self._channels(name) for name in self._images}
+        return {"input": self.input, "label": self.label, "channels": channels, **self._facts}
+
+    def dataset(self, fitted: Fitted) -> ArrowRows:
+        option = self._option
+        images = {n: fitted["channels"].get(n) or self._channels(n) for n in self._images}
+        labels = (self.label, self.labels.values) if self.label and self.labels else None
+        dataset = ArrowRows(self._rows, self._numbers, images, labels)
+        dataset.lengths, dataset.converts = self._lengths, option.channels is not None
+        if option.size is not None:
+            dataset.size = (option.size, option.size)
+        elif self.kind == "image" and not self._context.resizes:
+            sizes = sorted({size for _, size in self._headers(self.input)})
+            if len(sizes) > 1:
+                raise ConfigError(
+                    f"The images in {self.input} differ in size, from {sizes[0]} to {sizes[-1]}.\n"
+                    "Set dataset.size, or use a transform that resizes, such as transform=imagenet."
+                )
+        return dataset
+
+    def facts(self, fitted: Fitted) -> Facts:
+        return Facts(vocab_size=fitted.get("vocab_size"), pad_id=fitted.get("pad_id"))
+
+    def readable(self, row: int) -> dict[str, str]:
+        names = [n for n in self.column_names if not pa.types.is_nested(self._arrow(n).type)]
+        return {name: str(self._arrow(name)[int(row)].as_py()) for name in names}
+
+    def _arrow(self, name: str) -> pa.ChunkedArray:
+        return self._rows.data.column(name)
+
+    def _choose_label(self, names: list[str]) -> str | None:
+        wish, fitted = self._option.label, self._context.fitted
+        if fitted is not None:
+            return usual([str(each).lower() for each in (wish, fitted["label"]) if each], names)
+        if wish is not None:
+            return named("dataset.label", wish, names)
+        classes = [name for name in names if hasattr(self._rows.features[name], "names")]
+        if found := usual(naming.LABEL_NAMES, names):
+            return found
+        if len(classes) > 1:
+            raise ConfigError(
+                f"{' and '.join(classes)} could each be the label.\nChoose with dataset.label."
+            )
+        return classes[0] if classes else None
+
+    def _read_labels(self, name: str, feature: Any) -> Labels:
+        values, known = self._arrow(name), self._context.classes
+        count = naming.class_count(self._option, self._context)
+        if (names := getattr(feature, "names", None)) and count != 0:
+            if count not in (None, len(names)):
+                raise ConfigError(
+                    f"dataset.num_classes={count}, but {name} has {len(names)} classes.\nRemove it."
+                )
+            codes = values.fill_null(-1).to_numpy()
+            absent = codes < 0
+            if known in (None, names):
+                return Labels(np.where(absent, 0, codes), list(names), np.flatnonzero(absent))
+            return Labels.of(np.array(names)[codes], count, known, absent)
+        column, absent = self.column("dataset.label", name), np.array(values.is_null())
+        if names:  # read as a quantity
+            column = values.fill_null(-1).to_numpy()
+            absent = column < 0
+        if column.dtype.kind in "mM":
+            raise ConfigError(f"dataset.label={name} holds dates.\nChoose another column.")
+        if pa.types.is_boolean(values.type):
+            column = values.fill_null(False).to_numpy()
+        elif pa.types.is_integer(values.type) and count != 0:
+            # -1 stands in for a hidden label, unless training has it too, as in -1 and 1.
+            train = column[self.parts["train"]] if self.parts else column
+            if -1 not in (train if known is None else known):
+                absent |= column == -1
+        return Labels.of(column, count, known, absent)
+
+    def _choose_input(self, names: list[str]) -> str:
+        wish = self._option.input or (self._context.fitted or {}).get("input")
+        free = [name for name in names if name not in self._context.reserved]
+        numbers = [name for name in free if name in self._numbers]
+        wide = [name for name in numbers if _is_sequence(self._arrow(name).type)]
+        texts = [name for name in free if "string" in str(self._arrow(name).type)]
+        if wish is not None:
+            name = named("dataset.input", wish, names)
+        elif images := [name for name in free if name in self._images]:
+            name = usual(naming.INPUT_NAMES, images) or images[0]
+        elif found := usual([*naming.TOKEN_NAMES, *naming.INPUT_NAMES], numbers):
+            name = found
+        elif len(wide) == 1 or (len(numbers) == 1 and not texts):
+            name = (wide or numbers)[0]
+        elif texts and not wide and len(numbers) <= 1:
+            name = texts[0]
+        else:
+            raise ConfigError(
+                f"It is not clear which of {', '.join(self.column_names)} is the input.\nName it "
+                "with dataset.input. For a table's columns, use to_parquet() and dataset=table."
+            )
+        if name not in (*self._images, *self._numbers):
+            raise ConfigError(
+                f"The input {name} holds {self._arrow(name).type}, not images, token ids or "
+                "numbers.\nFor raw text, save it with to_parquet() and use dataset=text, which "
+                "tokenises it. Otherwise name another column with dataset.input."
+            )
+        return name
+
+    def _check_gaps(self, name: str) -> None:
+        if not (values := self._arrow(name)).null_count:
+            return
+        row = pc.index(values.is_null(), True).as_py()
+        if name == self.input:
+            raise ConfigError(
+                f"The input {name} has no value in row {row}.\nFill it in, or filter such rows out."
+            )
+        self._numbers.remove(name)
+        self.label = None if name == self.label else self.label
+        self.notes.append(f"{name} is not in the samples, as row {row} has no value for it.")
+
+    def _is_tokens(self, name: str) -> bool:
+        kind = (lists := self._arrow(name)).type
+        if not ids.is_list(kind) or not pa.types.is_integer(kind.value_type):
+            return False
+        return bool(usual(naming.TOKEN_NAMES, [name])) or name.lower().endswith("ids") or (
+            pc.count_distinct(pc.list_value_length(lists)).as_py() > 1
+        )  # fmt: skip
+
+    def _read_tokens(self) -> None:
+        lowest, highest, lengths, start = 1, 0, [], 0
+        for chunk in self._arrow(self.input).chunks:
+            values, counts = ids.flat_ids(self.input, chunk, lambda n, s=start: f"Row {s + n}")  # type: ignore[misc]
+            lowest, highest = values.min(initial=lowest), values.max(initial=highest)
+            lengths.append(counts)
+            start += len(chunk)
+        fitted = self._context.fitted or {}
+        self.kind, self._lengths = "text", np.concatenate(lengths)
+        self._facts = ids.id_facts(int(lowest), int(highest), fitted.get("vocab_size"))
+        ids.require_within(int(highest), self._facts["vocab_size"], is_restored=True)
+        self.notes += ids.padding_notes(fitted or self._facts)
+
+    def _headers(self, name: str) -> list[tuple[str, tuple[int, int]]]:
+        found, cells = [], self._arrow(name)
+        for row in np.linspace(0, self.size - 1, min(self.size, _PROBED), dtype=int).tolist():
+            with suppress(BadImage):  # it is reported when it is read
+                found.append(ImageCell(name, row, cells[row].as_py()).header())
+        return found
+
+    def _channels(self, name: str) -> int:
+        modes = {mode for mode, _ in self._headers(name)}
+        return self._option.channels or (1 if modes and modes <= set(GREY_MODES) else 3)
+
+
+def _is_sequence(kind: pa.DataType) -> bool:
+    return ids.is_list(getattr(kind, "storage_type", kind))
+
+
+def _holds_numbers(kind: pa.DataType) -> bool:
+    while ids.is_list(kind := getattr(kind, "storage_type", kind)):
+        kind = kind.value_type
+    return any(is_kind(kind) for is_kind in _PLAIN)

@@ -1,0 +1,114 @@
+"""Hugging Face tokenizers. They run once, before training, and no dataset holds one."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from datamod.datasets.naming import is_hub_name
+from datamod.datasets.texts.words import in_chunks
+from datamod.errors import ConfigError, import_extra
+
+_PAD_TOKENS = ("[PAD]", "<pad>", "<PAD>", "<|pad|>", "<|padding|>")
+_WAY_OUT = (
+    "Give a tokenizer.json, a folder that has one, or the name of a model on the Hugging Face Hub."
+)
+
+
+class Pretrained:
+    """Its own padding, truncation and dropout are off; only `max_length` cuts a text."""
+
+    def __init__(self, name: str | os.PathLike[str], max_length: int | None) -> None:
+        self._name = name
+        self._library = import_extra("tokenizers", "tokenizers", f"dataset.tokenizer={name}")
+        with self._blamed("load"):
+            spec = json.loads(self._load().to_str())
+            padding = spec.get("padding")
+            spec |= {"padding": None, "truncation": None}
+            if spec["model"].get("dropout"):
+                spec["model"]["dropout"] = None
+            self._tokenizer = self._built(spec)
+            added = len(self._tokenizer.encode("").ids)
+        if max_length is not None and max_length <= added:
+            raise ConfigError(
+                f"dataset.max_length={max_length} leaves no room beside the {added} tokens that "
+                f"{name} adds.\nRaise it."
+            )
+        if max_length is not None:  # the tokenizer cuts, so that its closing token stays
+            cut = {"direction": "Right", "strategy": "LongestFirst", "stride": 0}
+            spec["truncation"] = cut | {"max_length": max_length}
+            self._tokenizer = self._built(spec)
+        vocabulary = self._tokenizer.get_vocab()
+        self.digest = _digest(spec)
+        pads = (vocabulary[token] for token in _PAD_TOKENS if token in vocabulary)
+        self.facts = {
+            "vocab_size": max(vocabulary.values()) + 1,
+            "pad_id": padding["pad_id"] if padding else next(pads, None),
+            "unknown_id": vocabulary.get(
+                spec["model"].get("unk_token"), spec["model"].get("unk_id")
+            ),
+            # Unlike `digest`, it does not change with the library's release.
+            "fingerprint": _digest(vocabulary),
+        }
+
+    def encode(self, texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+        """All ids end to end, and each text's length."""
+        with self._blamed("use"), self._without_its_threads():
+            ids, lengths = zip(*in_chunks(self._encode, texts))
+        return np.concatenate(ids), np.concatenate(lengths)
+
+    def _encode(self, texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+        rows = [encoding.ids for encoding in self._tokenizer.encode_batch(texts.to_pylist())]
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+        return np.fromiter(chain.from_iterable(rows), np.int32, lengths.sum()), lengths
+
+    def _load(self) -> Any:
+        path = Path(self._name).expanduser()
+        if is_hub_name(self._name):
+            return self._library.Tokenizer.from_pretrained(self._name)
+        file = path / "tokenizer.json" if path.is_dir() else path
+        return self._library.Tokenizer.from_str(file.read_text("utf-8-sig"))
+
+    def _built(self, spec: dict[str, Any]) -> Any:
+        built = self._library.Tokenizer.from_str(json.dumps(spec))
+        return built.compile() if hasattr(built, "compile") else built  # from tokenizers 1.0 on
+
+    @contextmanager
+    def _blamed(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the library raises plain Exceptions
+            cause = str(error).strip().partition("\n")[0]
+            raise ConfigError(
+                f"Cannot {verb} dataset.tokenizer={self._name}: {cause}\n{_WAY_OUT}"
+            ) from None
+
+    @contextmanager
+    def _without_its_threads(self) -> Iterator[None]:
+        """The library's own pool would outlive the call, and is not there in a forked worker."""
+        if hasattr(self._library, "set_max_threads"):
+            threads = self._library.get_max_threads()
+            self._library.set_max_threads(1)
+            try:
+                yield
+            finally:
+                self._library.set_max_threads(threads)
+            return
+        before = os.environ.get(key := "TOKENIZERS_PARALLELISM")
+        os.environ[key] = "false"
+        try:
+            yield
+        finally:
+            del os.environ[key]
+            os.environ.update({} if before is None else {key: before})
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]

@@ -1,0 +1,129 @@
+"""Finding the texts and the labels in a table, or in files of lines."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from datamod.datasets.naming import LABEL_NAMES, TOKEN_NAMES
+from datamod.datasets.source import Context
+from datamod.datasets.tables import Sheet, is_table, read_sheet, table_files
+from datamod.datasets.tables.files import Page, as_utf8, check_row_lengths, read_bytes, suffix
+from datamod.datasets.texts.ids import is_list, parsed_lists
+from datamod.errors import ConfigError, suggest
+
+if TYPE_CHECKING:
+    from datamod.config.schema.texts import Text
+
+_TEXT_NAMES = ("text", "texts", "sentence", "review", "content", "body", "message", "document")
+_LABEL_NAMES = (*LABEL_NAMES, "category", "sentiment")
+
+
+def text_files(path: object) -> list[Path]:
+    """As for tables; and a folder that has no table means the .txt files directly in it."""
+    if (folder := Path(str(path)).expanduser()).is_dir():
+        inside = sorted(f for f in folder.iterdir() if f.is_file() and not f.name.startswith("."))
+        if not any(map(is_table, inside)) and (lines := list(filter(_is_txt, inside))):
+            return lines
+    return table_files(path)
+
+
+def _are_lines(files: list[Path], option: "Text") -> bool:
+    return option.delimiter is None and all(map(_is_txt, files))
+
+
+def _is_txt(path: Path) -> bool:
+    return suffix(path) in (".txt", ".text")
+
+
+def read_texts(files: list[Path], option: "Text") -> Sheet:
+    if not _are_lines(files, option):
+        return read_sheet(files[0] if len(files) == 1 else files, option)
+    if not (pages := [page for file in files if len((page := _lines(file, option)).rows)]):
+        raise ConfigError(f"{option.path} has no text.\nPut one text on each line.")
+    return Sheet(pages, option)
+
+
+def _lines(path: Path, option: "Text") -> Page:
+    notes: list[str] = []
+    data = as_utf8(read_bytes(path)[0], path, option.encoding, notes)
+    if b"\0" in data:
+        raise ConfigError(
+            f"{path} holds zero bytes, which no text has.\nSet dataset.encoding if it is text; a "
+            "flat file of token ids must end in .bin."
+        )
+    check_row_lengths(data, path)
+    data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n").removesuffix(b"\n")
+    lines = pc.split_pattern(pa.array([data], pa.large_string()), "\n").flatten()
+    start = option.skip_rows or 0
+    lines = lines[start : max(start, len(lines) - (option.skip_footer or 0))]
+    is_filled = pc.greater(pc.binary_length(pc.utf8_trim_whitespace(lines)), 0)
+    texts = lines.filter(is_filled)
+    if blank := len(lines) - len(texts):
+        notes.append(f"{path.name}: left out {blank:,} blank lines.")
+    if len(texts) > 1 and pc.all(pc.match_substring_regex(texts, r"\S *\t *\S")).as_py():
+        notes.append(f"{path.name} has a tab in each line. For a table, set dataset.delimiter=tab.")
+    names = pa.DictionaryArray.from_arrays(np.zeros(len(texts), np.int8), [str(path)])
+    rows = np.flatnonzero(np.array(is_filled)) + start + 1
+    columns = [pa.chunked_array([texts]), pa.chunked_array([names])]
+    return Page(path, ["text", "file"], columns, rows, notes)
+
+
+def choose_columns(
+    files: list[Path], sheet: Sheet, option: "Text", context: Context
+) -> tuple[str, str | None]:
+    """The names of the text's column, and of the label's if there is one."""
+    fitted, is_restored = context.fitted or {}, context.fitted is not None
+    if _are_lines(files, option):
+        if not is_restored and (option.text is not None or option.label not in (None, "none")):
+            raise ConfigError(
+                f"{option.path} is read as one text a line, so it has no columns.\nRemove "
+                "dataset.text and dataset.label, or read it as a table with dataset.delimiter."
+            )
+        return "text", None
+    text = None if option.text is None else sheet.find("dataset.text", option.text)
+    others = [name for name in sheet.names if name != text]
+    if option.label == "none" and not sheet.get("none"):
+        label = None
+    elif option.label is not None and not is_restored:
+        label = sheet.find("dataset.label", option.label)
+    elif is_restored:
+        label = _first(sheet, others, option.label, fitted["label"])
+    else:
+        label = _first(sheet, others, *_LABEL_NAMES)
+    others = [name for name in others if name != label]
+    text = text or _first(sheet, others, fitted.get("text"), *_TEXT_NAMES, *TOKEN_NAMES)
+    if text is None and len(others) != 1:
+        raise ConfigError(
+            f"No column of {option.path} is named like a text.\nName it with dataset.text. "
+            f"{suggest('', sheet.names)}"
+        )
+    text = text or others[0]
+    if label is None and option.label is None and not is_restored and set(others) - {text}:
+        raise ConfigError(
+            f"No column of {option.path} is named like a label.\nName it with dataset.label, or "
+            f"set dataset.label=none. {suggest('', sheet.names)}"
+        )
+    if text == label:
+        raise ConfigError(f"The column {text} is both the text and the label.\nChoose two columns.")
+    return text, label
+
+
+def _first(sheet: Sheet, among: list[str], *names: object) -> str | None:
+    found = (sheet.get(name) for name in names if name is not None)
+    return next((name for name in found if name in among), None)
+
+
+def contents(sheet: Sheet, name: str) -> pa.Array:
+    """Strings, or lists of token ids."""
+    try:
+        texts = sheet.text(name)
+    except ConfigError:
+        if not is_list((lists := sheet.values(name)).type):
+            raise
+        return lists
+    if texts.null_count == len(texts):
+        raise ConfigError(f"The column {name} is empty in every row.\nChoose another dataset.text.")
+    return parsed_lists(name, texts, sheet.where)

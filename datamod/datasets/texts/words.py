@@ -1,0 +1,85 @@
+"""Cutting texts into words, and numbering the words that the training rows have."""
+
+import unicodedata
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from datamod.machine import usable_cpus
+from datamod.progress import progress_bar
+
+PAD, UNKNOWN, RESERVED = 0, 1, 2
+# Punctuation, symbols, and the characters of scripts that put no spaces between words. Each keeps
+# the accents and vowel signs that follow it.
+_STANDS_ALONE = (
+    r"[^\pL\pN\pM\p{Cf}_\s]\pM*"
+    r"|[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]\pM*"
+)
+_CHUNK_BYTES = 1 << 19
+Result = TypeVar("Result")
+
+
+def in_chunks(work: Callable[[pa.Array], Result], texts: pa.Array) -> Iterator[Result]:
+    """Runs `work` on runs of texts, on threads that have ended before any worker is forked."""
+    ends = np.cumsum(pc.binary_length(texts).fill_null(0).to_numpy() + 16)
+    cuts = np.searchsorted(ends, np.arange(_CHUNK_BYTES, ends[-1], _CHUNK_BYTES))
+    spans = list(pairwise(np.unique([0, *cuts, len(texts)]).tolist()))
+
+    def run(span: tuple[int, int]) -> Result:
+        return work(texts[span[0] : span[1]].cast(pa.large_string()).fill_null(""))
+
+    with ThreadPoolExecutor(usable_cpus()) as pool, progress_bar("Tokenising", len(texts)) as move:
+        for (start, stop), result in zip(spans, pool.map(run, spans)):
+            move(stop - start)
+            yield result
+
+
+def split_words(
+    texts: pa.Array, lowercase: bool, max_length: int | None
+) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """All words end to end, as places in a sorted list; each text's length; and that list.
+
+    An empty text has one empty word, since attention over no tokens gives NaN.
+    """
+    chunks, lengths = zip(*in_chunks(lambda chunk: _split(chunk, max_length), texts))
+    chunks = pa.chunked_array(chunks).unify_dictionaries().chunks
+    spellings = chunks[0].dictionary.to_pylist()
+    plain = [unicodedata.normalize("NFC", w.lower() if lowercase else w) for w in spellings]
+    words = sorted(set(plain))
+    places = _places(plain, words).to_numpy()
+    codes = np.concatenate([places[chunk.indices.to_numpy()] for chunk in chunks])
+    return codes, np.concatenate(lengths), words
+
+
+def _split(texts: pa.Array, max_length: int | None) -> tuple[pa.Array, np.ndarray]:
+    spaced = pc.replace_substring_regex(texts, _STANDS_ALONE, r" \0 ")
+    lists = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(spaced))
+    words, lengths = lists.flatten(), pc.list_value_length(lists).to_numpy().astype(np.int64)
+    if max_length is not None and lengths.max() > max_length:
+        positions = np.arange(len(words)) - np.repeat(lengths.cumsum() - lengths, lengths)
+        words, lengths = words.filter(positions < max_length), np.minimum(lengths, max_length)
+    return words.dictionary_encode(), lengths
+
+
+def choose_vocabulary(words: list[str], codes: np.ndarray, size: int, min_count: int) -> list[str]:
+    """The commonest words among `codes`, commonest first; ties go in the order of `words`."""
+    counts = np.zeros(len(words), np.int64)
+    for start in range(0, len(codes), step := max(len(words), 1 << 20)):  # bincount widens a copy
+        counts += np.bincount(codes[start : start + step], minlength=len(words))
+    counts[0] *= bool(words[0])  # the empty word stays unknown
+    order = np.argsort(-counts, kind="stable")[: size - RESERVED]
+    return [words[place] for place in order[counts[order] >= min_count].tolist()]
+
+
+def ids_of(words: list[str], vocabulary: list[str]) -> np.ndarray:
+    places = _places(words, vocabulary).fill_null(UNKNOWN - RESERVED)
+    return (places.to_numpy() + RESERVED).astype(np.int32)
+
+
+def _places(words: list[str], among: list[str]) -> pa.Array:
+    return pc.index_in(pa.array(words, pa.large_string()), pa.array(among, pa.large_string()))
