@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from PIL import Image
 from torch.utils.data import Dataset
 
 from datamod.datasets.images.decoding import BadImage, decode
 from datamod.datasets.images.formats import readable_formats
-from datamod.ragged import row_number
+from datamod.datasets.texts.ids import is_list
+from datamod.ragged import Ragged, row_number
 
 GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "F")
 
@@ -62,6 +65,20 @@ class ArrowRows(Dataset[dict[str, Any]]):
                 "Set dataset.channels=3, or dataset.channels=1 to make it grey."
             )
         return torch.from_numpy(decode(file, channels, self.size))  # type: ignore[arg-type]
+
+
+def in_memory(column: pa.ChunkedArray) -> np.ndarray | Ragged | None:
+    """Numbers or flat lists of them, in the dtypes that `ArrowRows` gives; otherwise None."""
+    values = pc.list_flatten(column) if is_list(column.type) else column
+    if not pa.types.is_primitive(values.type):
+        return None
+    array = values.to_numpy()
+    array = array.astype(
+        {"i": np.int64, "u": np.int64, "f": np.float32}.get(array.dtype.kind, bool)
+    )
+    if values is column:
+        return array
+    return Ragged.from_flat(array, pc.list_value_length(column).to_numpy())
 
 
 class ImageCell(io.BytesIO):

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamod.datasets import naming
-from datamod.datasets.arrow_rows import GREY_MODES, ArrowRows, ImageCell
+from datamod.datasets.arrow_rows import GREY_MODES, ArrowRows, ImageCell, in_memory
 from datamod.datasets.hub_loading import join_splits, load_splits
 from datamod.datasets.images.decoding import BadImage
 from datamod.datasets.naming import named, usual
@@ -16,10 +16,12 @@ from datamod.datasets.source import Context, Facts, Fitted, Labels, Source
 from datamod.datasets.texts import ids
 from datamod.errors import ConfigError, import_extra
 from datamod.orders import Indices
+from datamod.sources import ArrayDataset
 
 if TYPE_CHECKING:
     from datamod.config.schema.arrays import HuggingFace
 
+MAX_HELD_TOKENS = 1 << 25
 _PROBED = 64
 _PLAIN = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
 
@@ -64,10 +66,14 @@ class HuggingFaceSource(Source):
         channels = {name: self._channels(name) for name in self._images}
         return {"input": self.input, "label": self.label, "channels": channels, **self._facts}
 
-    def dataset(self, fitted: Fitted) -> ArrowRows:
+    def dataset(self, fitted: Fitted) -> ArrowRows | ArrayDataset:
         option = self._option
         images = {n: fitted["channels"].get(n) or self._channels(n) for n in self._images}
         labels = (self.label, self.labels.values) if self.label and self.labels else None
+        if self._lengths is not None and self._lengths.sum() <= MAX_HELD_TOKENS and not images:
+            columns = {name: in_memory(self._arrow(name)) for name in self._numbers}
+            if all(column is not None for column in columns.values()):  # the engine gathers these
+                return ArrayDataset(**columns, **dict([labels] if labels else []))
         dataset = ArrowRows(self._rows, self._numbers, images, labels)
         dataset.lengths, dataset.converts = self._lengths, option.channels is not None
         if option.size is not None:

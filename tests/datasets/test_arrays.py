@@ -1,0 +1,213 @@
+import pickle
+import tracemalloc
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import save_file
+
+from datamod import DataLoader, DataModule
+from datamod.config.schema.arrays import Arrays
+from datamod.datasets.arrays import ArraysSource
+from datamod.datasets.source import Context
+from datamod.errors import ConfigError
+
+X = np.arange(120, dtype=np.float32).reshape(20, 2, 3)
+Y = np.arange(20) % 2
+TENSORS = {"x": torch.from_numpy(X), "y": torch.from_numpy(Y)}
+
+
+def read(path, context=None, **keys):
+    return ArraysSource(Arrays(path=path, **keys), context or Context())
+
+
+def whole(source):
+    loader = DataLoader(pickle.loads(pickle.dumps(source.dataset({}))), batch_size=source.size)
+    assert "gather" in loader.explain()
+    return next(iter(loader))
+
+
+def folder(name="data", **arrays):
+    Path(name).mkdir(parents=True, exist_ok=True)
+    for key, array in arrays.items():
+        np.save(f"{name}/{key}.npy", array)
+    return name
+
+
+def npz(**arrays):
+    np.savez("data.npz", **arrays)
+    return "data.npz"
+
+
+SAVERS = {
+    "data": lambda path: folder(path, x=X, y=Y),
+    "a.npz": lambda path: np.savez(path, data=X, labels=Y),
+    "positions.npz": lambda path: np.savez(path, X, Y),
+    "packed.npz": lambda path: np.savez_compressed(path, X=X, Y=Y[:, None]),
+    "big_endian.npz": lambda path: np.savez(path, x=X.astype(">f4"), y=Y.astype(">i2")),
+    "fortran.npz": lambda path: np.savez(path, x=np.asfortranarray(X), y=Y.astype(float)),
+    "one_hot.npz": lambda path: np.savez(path, x=X, y=np.eye(2)[Y], seed=3),
+    "a.safetensors": lambda path: save_file(TENSORS, path, {"by": "me"}),
+    "half.safetensors": lambda path: save_file({k: v.bfloat16() for k, v in TENSORS.items()}, path),
+    "dict.pt": lambda path: torch.save({**TENSORS, "epoch": 3, "note": "hi"}, path),
+    "tuple.PT": lambda path: torch.save(tuple(TENSORS.values()), path),
+    "old.pth": lambda path: torch.save(TENSORS, path, _use_new_zipfile_serialization=False),
+}
+
+
+@pytest.mark.parametrize("cache", [False, True])
+@pytest.mark.parametrize("path", SAVERS)
+def test_every_format_gives_the_same_batch(path, cache):
+    SAVERS[path](path)
+    batch = whole(source := read(path, cache=cache))
+    assert len(batch) == 2 and source.labels.classes == [0, 1]
+    assert np.array_equal(batch[source.input].float(), X)
+    assert torch.equal(batch[source.label], TENSORS["y"])
+
+
+@settings(max_examples=25)
+@given(
+    st.sampled_from("? u1 u2 u4 i1 i2 i8 f2 f4 f8 g c8".split()),
+    st.sampled_from("<>"),
+    st.sampled_from("CF"),
+    st.sampled_from([(5,), (5, 1), (5, 2, 3)]),
+)
+def test_values_survive_any_dtype_and_order(dtype, endian, order, shape):
+    array = np.arange(np.prod(shape)).reshape(shape).astype(endian + dtype, order=order)
+    np.save("a.npy", array)
+    source = read("a.npy")
+    assert np.array_equal(whole(source)["a"], array)
+    assert np.array_equal(source.dataset({})[3]["a"], array[3])
+
+
+def test_a_mapping_names_the_fields():
+    folder(a=X, b=Y)
+    data = DataModule({"name": "arrays", "path": {"x": "data/a.npy", "y": "data/b.npy"}})
+    assert set(next(iter(data.train_dataloader()))) == {"x", "y"} and data.info.num_classes == 2
+
+
+@pytest.mark.parametrize("dtype", ["<f4", ">f4"])
+def test_a_large_file_is_neither_read_nor_pickled(dtype):
+    folder(y=np.arange(1000) % 2)
+    np.lib.format.open_memmap("data/x.npy", "w+", dtype, (1000, 100_000))
+    tracemalloc.start()
+    source = read("data")
+    sent = pickle.dumps((source, source.dataset({})))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(sent) < 50_000 and peak < 5_000_000
+
+
+@pytest.mark.parametrize("layout", ["keys", "files", "folders", "nested"])
+def test_named_parts_are_kept(layout):
+    train, test = {"x": X[:15], "y": Y[:15]}, {"x": X[15:].astype("f8"), "y": Y[15:]}
+    path = folder()
+    if layout == "keys":
+        path = npz(x_test=test["x"], y_test=test["y"], x_train=train["x"], y_train=train["y"])
+    elif layout == "files":
+        np.savez("data/train.npz", **train), np.savez("data/test.npz", **test)
+    elif layout == "folders":
+        folder("data/Training", **train), folder("data/test", **test)
+    else:
+        parts = {"train": train, "test": test}
+        pairs = {part: tuple(map(torch.tensor, each.values())) for part, each in parts.items()}
+        torch.save(pairs, path := "data.pt")
+    source = read(path)
+    assert [len(rows) for rows in source.parts.values()] == [15, 0, 5]
+    assert np.array_equal(whole(source)[source.input], X)
+    assert DataModule({"name": "arrays", "path": path}).indices("test").tolist()[0] == 15
+
+
+def test_rows_without_a_label_are_listed():
+    source = read(npz(x_train=X[:3], y_train=[0, np.nan, 1], x_test=X[3:5]))
+    assert source.labels.missing.tolist() == [1, 3, 4]
+    assert np.isnan(source.column("split.by", "y")).tolist() == [False, True, False, True, True]
+
+
+def test_texts_and_dates_are_columns_but_not_fields():
+    days = np.arange("2024-01-01", "2024-01-21", dtype="M8[D]")[::-1]
+    path = npz(x=X, y=np.array([b"cat", b"dog"])[Y], who=np.array(list("abcd") * 5), day=days)
+    source = read(path)
+    assert set(whole(source)) == {"x", "y"} and source.labels.classes == ["cat", "dog"]
+    assert source.readable(1) == {"y": "dog", "who": "b", "day": "2024-01-19"}
+    split = {"name": "time", "by": "day", "val": 2}
+    assert DataModule({"name": "arrays", "path": path}, split=split).indices("val").tolist() == [
+        0,
+        1,
+    ]
+
+
+def test_wide_labels_stay_in_their_file():
+    source = read(npz(x=X, mask=X > 9), label="mask")
+    assert source.labels is None and np.array_equal(whole(source)["mask"], X > 9)
+
+
+def test_a_checkpoint_decides_the_classes_and_needs_no_label():
+    fitted = read(npz(x=X, kind=Y), label="kind").fit(None)
+    source = read(npz(x=X, kind=Y + 1), Context(fitted, [0, 1, 2]))
+    assert source.labels.values.tolist() == (Y + 1).tolist()
+    assert read(npz(x=X, kind=Y), Context(fitted, None)).labels.classes is None
+    assert read(npz(x=X), Context(fitted, [0, 1]), label="kind").label is None
+
+
+@pytest.mark.parametrize(
+    ("arrays", "keys", "message"),
+    [
+        ({"x": X, "y": Y[:9]}, {}, "x has 20, y has 9"),
+        ({"x": X, "y": np.array([{}] * 20)}, {}, r"y in data.npz holds pickled.*\n.*astype"),
+        ({"x": np.zeros(3, "i4,f4")}, {}, "array of records"),
+        ({"x": 3}, {}, "no array with rows"),
+        ({"x": X[:0]}, {}, "no array with rows"),
+        ({"a": X, "b": X}, {}, "dataset.input"),
+        ({"x": X, "labels": Y}, {"label": "lables"}, "Did you mean labels"),
+        ({"x": X, "y": Y}, {"input": "y", "label": "y"}, "is the label"),
+        ({"x": X, "y": Y.astype("M8[D]")}, {}, "holds datetime64"),
+        ({"x_train": X, "x_test": X[:, :1]}, {}, r"\(2, 3\) in train.*\(1, 3\) in test"),
+        ({"x_train": X, "w_train": Y, "x_test": X}, {}, "test part has no array for w"),
+        ({"x": X, "id": np.full(20, 2**63, np.uint64)}, {}, "too large"),
+    ],
+)
+def test_unusable_arrays_are_refused(arrays, keys, message):
+    with pytest.raises(ConfigError, match=message):
+        read(npz(**arrays), **keys).dataset({})
+
+
+def test_dropped_arrays_are_not_opened():
+    path = npz(x=X, y=Y, names=["a", "b"], settings=np.array([{}]))
+    assert set(whole(read(path, drop=["names", "settings"]))) == {"x", "y"}
+
+
+@pytest.mark.parametrize("keep", [0, 5, 0.5, 0.99])
+@pytest.mark.parametrize("path", ["data", "a.npz", "a.safetensors", "dict.pt", "old.pth"])
+def test_a_cut_file_is_named(path, keep):
+    SAVERS[path](path)
+    content = (file := Path("data/x.npy" if path == "data" else path)).read_bytes()
+    file.write_bytes(content[: int(keep * len(content)) if keep < 1 else keep])
+    with pytest.raises(ConfigError, match=f"Cannot read .*{file.name}"):
+        read(path)
+
+
+def test_arrays_saved_one_after_another_are_not_half_read():
+    with open("a.npy", "wb") as file:
+        np.save(file, X), np.save(file, X)
+    with pytest.raises(ConfigError, match="follows its first array"):
+        read("a.npy")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"x": Fraction(1, 2)}, "pickled fractions.Fraction"),
+        ({"x": torch.eye(3).to_sparse()}, "dense tensor"),
+        (list(TENSORS["x"]), "torch.stack"),
+        (list(zip(*TENSORS.values())), "torch.stack"),
+    ],
+)
+def test_a_torch_file_must_hold_plain_tensors(content, message):
+    torch.save(content, "a.pt")
+    with pytest.raises(ConfigError, match=message):
+        read("a.pt")

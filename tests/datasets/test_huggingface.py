@@ -1,0 +1,194 @@
+import io
+import pickle
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from datamod import DataLoader, DataModule
+from datamod.config.schema.arrays import HuggingFace
+from datamod.datasets.huggingface import HuggingFaceSource
+from datamod.datasets.source import Context
+from datamod.errors import ConfigError
+
+datasets = pytest.importorskip("datasets")
+PETS = datasets.ClassLabel(names=["dog", "cat"])
+
+
+@pytest.fixture(autouse=True)
+def no_hub(monkeypatch):
+    monkeypatch.setattr(datasets, "load_dataset", None)
+
+
+def rows(kinds=None, **columns):
+    dataset = datasets.Dataset.from_dict(columns)
+    return dataset.cast(datasets.Features({**dataset.features, **kinds})) if kinds else dataset
+
+
+def read(dataset, context=None, **keys):
+    path = f"data{len(list(Path().glob('data*')))}"
+    dataset.save_to_disk(path)
+    return HuggingFaceSource(HuggingFace(path=path, **keys), context or Context())
+
+
+def samples(source):
+    return source.dataset(source.fit(None))
+
+
+def picture(mode="RGB", size=(4, 3), colour=(1, 2, 3)):
+    Image.new(mode, size, colour).save(content := io.BytesIO(), "PNG")
+    return {"bytes": content.getvalue(), "path": None}
+
+
+def pictures(*cells):
+    features = datasets.Features({"img": datasets.Image(), "label": PETS})
+    return datasets.Dataset.from_dict({"img": cells, "label": [0] * len(cells)}, features)
+
+
+def test_splits_become_parts_and_hidden_labels_are_missing():
+    def part(*labels):
+        return rows({"label": PETS}, x=[[1.0, label] for label in labels], label=labels)
+
+    parts = {"test": part(-1, -1), "validation": part(1), "train": part(0, 1, 1), "extra": part(0)}
+    source = read(datasets.DatasetDict(parts))
+    assert [each.tolist() for each in source.parts.values()] == [[0, 1, 2], [3], [4, 5]]
+    assert source.labels.classes == ["dog", "cat"] and source.labels.missing.tolist() == [4, 5]
+    assert source.column("split.by", "label").tolist() == ["dog", "cat", "cat", "cat", None, None]
+    assert "extra" in source.notes[0]
+    (batch,) = DataModule({"name": "huggingface", "path": "data0"}).val_dataloader()
+    assert batch["x"].tolist() == [[1, 1]] and batch["label"].tolist() == [1]
+
+
+def test_minus_one_is_a_class_if_training_has_it():
+    assert read(rows(x=[0.5] * 4, y=[-1, 1] * 2)).labels.classes == [-1, 1]
+    parts = {"train": rows(x=[0.5] * 2, y=[0, 1]), "test": rows(x=[0.5], y=[-1])}
+    assert read(datasets.DatasetDict(parts)).labels.missing.tolist() == [2]
+
+
+def test_a_batch_is_one_read_and_rows_stay_on_disk(monkeypatch):
+    dataset = samples(read(rows(x=np.arange(80_000.0).reshape(80, -1), who=["a"] * 80)))
+    sent = pickle.dumps(dataset)
+    assert len(sent) < 20_000
+    reads, original = [], datasets.Dataset.__getitem__
+    monkeypatch.setattr(
+        datasets.Dataset, "__getitem__", lambda self, key: reads.append(key) or original(self, key)
+    )
+    first, _ = DataLoader(pickle.loads(sent), 40)
+    assert len(reads) == 2 and set(first) == {"x"} and first["x"][3, 0] == 3000
+
+
+@pytest.mark.parametrize("held", [0, 100])
+def test_token_lists_are_padded_and_batched_by_length(monkeypatch, held):
+    monkeypatch.setattr("datamod.datasets.huggingface.MAX_HELD_TOKENS", held)
+    tokens = [[n + 1] * n for n in range(6)]
+    source = read(rows(text=["a"] * 6, input_ids=tokens, label=[0, 1] * 3))
+    assert (source.kind, source.facts(source.fit(None))) == ("text", ((), 7, 0))
+    for batching in (None, {"name": "token_budget", "max_tokens": 10}):
+        dataset = {"name": "huggingface", "path": "data0"}
+        data = DataModule(dataset, split={"val": 0}, batch_sampler=batching, collate="pad")
+        batches = [batch["input_ids"] for batch in data.train_dataloader()]
+        assert sorted(row[row > 0].tolist() for batch in batches for row in batch) == tokens
+        assert {batch.dtype for batch in batches} == {torch.int64}
+
+
+def test_token_lists_are_gathered_with_no_settings():
+    read(rows(input_ids=[[5], [6, 7]], attention_mask=[[1], [1, 1]], label=[0, 1]))
+    data = DataModule({"name": "huggingface", "path": "data0"}, split={"val": 0}, shuffle=False)
+    (batch,) = loader = data.train_dataloader()
+    assert batch["input_ids"].tolist() == [[5, 0], [6, 7]] and "gather" in loader.explain()
+    assert batch["attention_mask"].tolist() == [[1, 0], [1, 1]]
+
+
+def test_images_are_uint8_with_channels_first():
+    source = read(pictures(picture(), picture("L", colour=9), picture("RGBA", colour=(0,) * 4)))
+    (batch,) = DataLoader(samples(source), 3)
+    assert source.kind == "image" and batch["img"].dtype == torch.uint8
+    assert batch["img"].shape == (3, 3, 3, 4)
+    assert batch["img"][:, :, 0, 0].tolist() == [[1, 2, 3], [9] * 3, [255] * 3]
+
+
+def test_colour_is_not_lost_unasked():
+    fitted = read(pictures(picture("L", colour=9))).fit(None)
+    context = Context(fitted, PETS.names)
+    with pytest.raises(ConfigError, match="row 0 of the column img is in colour"):
+        read(pictures(picture()), context).dataset(fitted)[0]
+    assert read(pictures(picture()), context, channels=1).dataset(fitted)[0]["img"].shape[0] == 1
+
+
+def test_mixed_sizes_need_a_size_or_a_transform():
+    mixed = pictures(picture(), picture(size=(9, 9)))
+    with pytest.raises(ConfigError, match=r"dataset.size"):
+        samples(read(mixed))
+    assert samples(read(mixed, size=5))[0]["img"].shape == (3, 5, 5)
+    assert samples(read(mixed, Context(resizes=True)))[1]["img"].shape == (3, 9, 9)
+
+
+@pytest.mark.parametrize("content", [b"<html>", picture()["bytes"][:45], None], ids=range(3))
+def test_a_bad_image_is_named(content):
+    dataset = samples(read(pictures(picture(), content and {"bytes": content, "path": None})))
+    with pytest.raises(ConfigError, match="Cannot read the image in row 1 of the column img"):
+        dataset[1]
+
+
+def test_a_checkpoints_classes_keep_their_numbers():
+    fitted = read(data := rows({"label": PETS}, x=[0.5, 1], label=[0, 1])).fit(None)
+    context = Context(fitted, ["cat", "dog"])
+    assert read(data, context).labels.values.tolist() == [1, 0]
+    assert read(rows(x=[0.5]), context, label="label").label is None
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"sentence": ["a"], "label": [0], "idx": [0]}, "dataset=text"),
+        ({"a": [0.5], "b": [0.5], "label": [0]}, "dataset=table"),
+        ({"x": [[0.5], None]}, "no value in row 1"),
+        ({"input_ids": [[1], [-1]]}, "Row 1: input_ids holds -1"),
+    ],
+)
+def test_unusable_columns_are_refused(columns, message):
+    with pytest.raises(ConfigError, match=message):
+        read(rows(**columns))
+
+
+def test_a_name_goes_to_the_library_and_a_wrong_path_does_not(monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        datasets, "load_dataset", lambda *a, **k: asked.append((a, k)) or {"train": rows(x=[0.5])}
+    )
+    option = HuggingFace(path="org/name", subset="small", revision="v1")
+    assert HuggingFaceSource(option, Context()).size == 1
+    with pytest.raises(ConfigError, match="is not a folder"):
+        HuggingFaceSource(HuggingFace(path="./gone"), Context())
+    assert asked == [(("org/name", "small"), {"revision": "v1"})]
+
+
+def test_a_cut_folder_is_named():
+    rows(x=[0.5]).save_to_disk("data")
+    (file,) = Path("data").glob("*.arrow")
+    file.write_bytes(file.read_bytes()[:100])
+    with pytest.raises(ConfigError, match=r"Cannot load dataset.path=data"):
+        HuggingFaceSource(HuggingFace(path="data"), Context())
+
+
+def shards(urls):
+    import webdataset
+
+    return webdataset.WebDataset(urls, shardshuffle=False).decode().to_tuple("npy", "cls")
+
+
+def test_webdataset_shards_arrive_once_through_two_workers():
+    pytest.importorskip("webdataset")
+    for shard in range(4):
+        with tarfile.open(f"shard-{shard}.tar", "w") as archive:
+            for number in range(5 * shard, 5 * shard + 5):
+                np.save(f"{number}.npy", np.float32([number]))
+                Path(f"{number}.cls").write_text(str(number % 2))
+                archive.add(f"{number}.npy"), archive.add(f"{number}.cls")
+    source = {"_target_": f"{__name__}.shards", "urls": "shard-{0..3}.tar"}
+    data = DataModule({"name": "custom", "source": source}, batch_size=4, num_workers=2)
+    seen = torch.cat([inputs for inputs, _ in data.train_dataloader()])
+    assert sorted(seen.flatten().tolist()) == list(range(20))

@@ -1,0 +1,165 @@
+import gzip
+import hashlib
+import multiprocessing
+import struct
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from datamod import DataModule
+from datamod.datasets import mnist
+from datamod.datasets.cache import cache_folder
+from datamod.datasets.download import download
+from datamod.errors import ConfigError
+
+IMAGES = np.random.default_rng(0).integers(256, size=(60, 28, 28), dtype=np.uint8)
+LABELS = np.arange(60, dtype=np.uint8) % 10
+
+
+def idx(array):
+    return struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape) + array.tobytes()
+
+
+def write(folder, spell="{}.gz".format, pack=gzip.compress):
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for name, array in zip(mnist.FILES, (IMAGES[:50], LABELS[:50], IMAGES[50:], LABELS[50:])):
+        Path(folder, spell(name)).write_bytes(pack(idx(array)))
+
+
+def load(name="fashion_mnist", **keys):
+    data = DataModule({"name": name, **keys}, batch_size=10)
+    data.setup("fit")
+    return data
+
+
+@pytest.fixture(autouse=True)
+def server(monkeypatch):
+    """Stands in for the publishers, in every test."""
+
+    class Handler(SimpleHTTPRequestHandler):
+        def log_request(self, *args):
+            host.asked.append(self.path)
+
+        def log_error(self, *args):
+            pass
+
+    write("served")
+    host = ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory="served"))
+    host.asked, host.url = [], f"http://127.0.0.1:{host.server_port}"
+    files = [Path(f"served/{name}.gz") for name in mnist.FILES]
+    host.sums = {file.name: hashlib.md5(file.read_bytes()).hexdigest() for file in files}
+    for name, edition in mnist.EDITIONS.items():
+        local = edition._replace(url=host.url, checksums=tuple(host.sums.values()))
+        monkeypatch.setitem(mnist.EDITIONS, name, local)
+    monkeypatch.setenv("no_proxy", "*")
+    threading.Thread(target=host.serve_forever, args=(0.01,), daemon=True).start()
+    with host:
+        yield host
+        host.shutdown()
+
+
+def assert_is_the_data(data):
+    (batch,) = data.test_dataloader()
+    assert batch["image"].dtype == torch.uint8
+    assert np.array_equal(batch["image"], IMAGES[50:, None])
+    assert batch["label"].tolist() == LABELS[50:].tolist()
+    assert sorted([*data.indices("train"), *data.indices("val")]) == list(range(50))
+
+
+@pytest.mark.parametrize(
+    ("folder", "spell", "pack"),
+    [
+        ("data", "{}.gz".format, gzip.compress),
+        ("data", "{}.gz".format, bytes),
+        ("data", lambda name: name.replace("-idx", ".idx"), bytes),
+        ("data/FashionMNIST/raw", str, bytes),
+        ("data/raw", str, gzip.compress),
+    ],
+)
+def test_the_usual_layouts_are_read(server, folder, spell, pack):
+    write(folder, spell, pack)
+    assert_is_the_data(data := load(path="data"))
+    assert "gather" in data.train_dataloader().explain() and not server.asked
+    assert data.info.classes[9] == "Ankle boot"
+
+
+def test_it_can_be_cached():
+    for _ in range(2):
+        assert_is_the_data(load("mnist", path="served", cache=True))
+    assert len(list(cache_folder().glob("entries/*.entry"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("which", "content", "cause"),
+    [
+        (0, idx(IMAGES[:50])[:-1], "cut short"),
+        (0, idx(IMAGES[:50]) + b"x", "has more than"),
+        (0, gzip.compress(idx(IMAGES[:50]))[:-20], "ended before"),
+        (0, struct.pack(">4I", 0x803, 2**32 - 1, 28, 28), "cut short"),
+        (0, idx(IMAGES[:50, :20]), "20×28"),
+        (1, b"<html>", "not an IDX file of labels"),
+        (1, b"", "not an IDX file"),
+        (3, idx(LABELS[:9]), "9 labels"),
+        (3, idx(LABELS[:10] + 1), "the label 10"),
+    ],
+    ids=range(9),
+)
+def test_a_damaged_file_is_named(which, content, cause):
+    Path(f"served/{mnist.FILES[which]}.gz").write_bytes(content)
+    with pytest.raises(ConfigError, match=f"{mnist.FILES[which]}.*{cause}"):
+        load(path="served")
+
+
+def test_one_edition_is_not_taken_for_the_other():
+    labels = np.r_[mnist.EDITIONS["fashion_mnist"].first_labels, LABELS[:40]].astype(np.uint8)
+    Path("served", mnist.FILES[1]).write_bytes(idx(labels))
+    with pytest.raises(ConfigError, match="Use dataset=fashion_mnist"):
+        load("mnist", path="served")
+
+
+def test_absent_files_are_downloaded_once(server):
+    assert_is_the_data(load())
+    assert_is_the_data(load())
+    assert len(server.asked) == 4
+    (cache_folder() / "downloads/FashionMNIST/raw" / f"{mnist.FILES[2]}.gz").unlink()
+    assert_is_the_data(load())
+    assert server.asked[4:] == [f"/{mnist.FILES[2]}.gz"]
+
+
+def test_a_mirror_can_be_named(server):
+    write("served/mirror", pack=lambda content: b"")
+    for name in server.sums:
+        Path("served", name).replace(Path("served/mirror", name))
+    assert_is_the_data(load(path="data", url=f"{server.url}/mirror"))
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+def test_one_of_several_ranks_downloads(server):
+    arguments, fork = (server.url, server.sums, Path("data")), multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=download, args=arguments) for _ in range(3)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+    assert [rank.exitcode for rank in ranks] == [0] * 3 and len(server.asked) == 4
+
+
+def test_a_wrong_download_is_not_kept():
+    Path(f"served/{mnist.FILES[0]}.gz").write_bytes(b"<html>Sign in</html>")
+    with pytest.raises(ConfigError, match="checksum"):
+        load(path="data")
+    assert not list(Path("data").rglob("*ubyte*"))
+
+
+def test_offline_the_message_says_what_to_put_where(server):
+    server.shutdown()
+    server.server_close()
+    with pytest.raises(ConfigError) as caught:
+        load(path="data")
+    way_out = str(caught.value).splitlines()[1]
+    assert all(name in way_out for name in (*server.sums, str(Path("data/FashionMNIST/raw"))))
