@@ -32,7 +32,7 @@ def walk(root: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _parts(value: Any) -> list[tuple[str, Any]]:
-    if isinstance(value, _OPAQUE) or _is_outside(type(value).__mro__):
+    if isinstance(value, _OPAQUE) or is_outside(type(value).__mro__):
         return []
     if isinstance(value, list | tuple | dict):
         if len(value) > _MAX_ITEMS:
@@ -51,5 +51,5 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
 
 
 @functools.lru_cache(maxsize=512)
-def _is_outside(bases: tuple[type, ...]) -> bool:
+def is_outside(bases: tuple[type, ...]) -> bool:
     return any(str(base.__module__).startswith(_OUTSIDE) for base in bases)

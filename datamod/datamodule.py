@@ -23,6 +23,7 @@ from datamod.engine.loader import DataLoader
 from datamod.engine.state import length_of, require_version
 from datamod.errors import ConfigError, DataWarning, require_count, suggest
 from datamod.exact_means import use_exact_means
+from datamod.machine import cpus_per_rank
 from datamod.orders import Indices
 from datamod.splits import PARTS
 
@@ -240,8 +241,13 @@ class DataModule(lightning.LightningDataModule):
 
     def _loader(self, split: str) -> DataLoader[Any]:
         trainer = self.trainer
-        ranks = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
-        loader = self._factory.loader(split, *ranks)
+        if trainer is None:
+            loader = self._factory.loader(split)
+        else:
+            place = trainer.global_rank, trainer.world_size, trainer.strategy.root_device
+            loader = self._factory.loader(split, *place)
+            if loader._tunes:
+                loader.num_workers = cpus_per_rank(trainer.num_devices)
         if split == "train":
             loader._use_cursor(self._cursor)
             if self._unloaded is not None:

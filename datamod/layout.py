@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from datamod.collate.leaves import reserve
+from datamod.collate.leaves import destination, reserve
 from datamod.collate.structure import Path
 from datamod.mapped import Cast, Mapped
 from datamod.orders import Indices
@@ -33,6 +33,13 @@ class Column:
     row_bytes: float
     on_disk: bool = False
     lengths: Callable[[], Indices] | None = None  # of all rows, if ragged
+    # If it is ragged and in one buffer: that buffer, and some rows' starts and lengths in it.
+    buffer: np.ndarray | None = None
+    locate: Callable[[Indices], tuple[Indices, Indices]] | None = None
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.lengths is None and not len(self.kind[1])
 
 
 Tree = Column | tuple["Tree", ...] | dict[Any, "Tree"]
@@ -106,6 +113,20 @@ def columns_of(dataset: Any, guards: list[Guard] | None = None) -> Tree:
     raise NotArrays(f"{type(dataset).__name__} has its own __getitem__")
 
 
+def columns_and_rows(dataset: Any, guards: list[Guard]) -> tuple[Tree, Indices | None]:
+    """The columns under a Subset and its rows, so that those are looked up once for all columns."""
+    if not reads_like(dataset, data.Subset) or (rows := as_indices(dataset.indices)) is None:
+        return columns_of(dataset, guards), None
+    inner, indices = dataset.dataset, dataset.indices
+    guards.append(lambda: dataset.dataset is inner and dataset.indices is indices)
+    tree, outer = columns_and_rows(inner, guards)
+    if outer is None:
+        return tree, rows
+    with suppress(IndexError):
+        return tree, outer[rows]
+    return columns_of(dataset, guards), None
+
+
 def flat_columns(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Column]]:
     if isinstance(tree, Column):
         yield path, tree
@@ -147,8 +168,8 @@ def _array_column(source: np.ndarray) -> Column:
     row_bytes = array[:1].nbytes
 
     def take(rows: Indices) -> torch.Tensor:
-        if (room := reserve(row_bytes * len(rows))) is None:
-            return torch.from_numpy(array.take(rows, axis=0))
+        if destination.allocate is None or (room := reserve(row_bytes * len(rows))) is None:
+            return torch.from_numpy(array.take(rows, 0))
         if rows.min() < -len(array) or rows.max() >= len(array):
             raise IndexError
         # Only with a mode that skips the bounds check does NumPy write to `out` directly.
@@ -195,13 +216,16 @@ def _tensor_column(tensor: torch.Tensor, guards: list[Guard]) -> Column:
 def _ragged_column(ragged: Ragged) -> Column:
     values, starts, ends = np.asarray(ragged.values), ragged.offsets[:-1], ragged.offsets[1:]
 
-    def take(rows: Indices) -> Flat:
+    def locate(rows: Indices) -> tuple[Indices, Indices]:
         first = starts[rows]
-        lengths = ends[rows] - first
+        return first, ends[rows] - first
+
+    def take(rows: Indices) -> Flat:
+        first, lengths = locate(rows)
         return Flat(values[spans(first, lengths)], lengths)
 
     kind, row_bytes = (values.dtype, None, values.shape[1:]), values.nbytes / max(len(ragged), 1)
-    return Column(take, kind, row_bytes, _is_mapped(ragged.values), lambda: ragged.lengths)
+    return Column(take, kind, row_bytes, _is_mapped(values), lambda: ragged.lengths, values, locate)
 
 
 def _subset_column(column: Column, chosen: Indices) -> Column:

@@ -15,6 +15,14 @@ def usable_cpus() -> int:
     return max(1, min([count, *(math.ceil(quota) for quota in _quotas())]))
 
 
+def cpus_per_rank(local_ranks: int | None = None) -> int:
+    """This process's share, if `local_ranks` run on the machine; by default, as torchrun says."""
+    usable, named = usable_cpus(), os.environ.get("LOCAL_WORLD_SIZE", "")
+    if (slurms := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdigit() and not named:
+        return max(min(usable, int(slurms)), 1)  # Slurm has shared them out already
+    return max(usable // max(int(named) if named.isdigit() else local_ranks or 1, 1), 1)
+
+
 def _quotas() -> list[float]:
     """Those of this process's cgroups and of all that are above them, in either version."""
     own = ["/"]

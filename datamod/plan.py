@@ -149,7 +149,7 @@ class Plan:
             if size is None:
                 group = group[0] if isinstance(group, list) else group.tolist()[0]
             step += 1
-            yield group, Mark(epoch, step, position, last, detail)
+            yield group, tuple.__new__(Mark, (epoch, step, position, last, detail))  # half the time
 
 
 def count_steps(draws: int, width: int, drop_last: bool, first: int) -> int:

@@ -1,3 +1,3 @@
-# No workers, which is fastest for data that is held in arrays.
+# Times the first batches, and starts workers only where they help.
 defaults:
   - /datamod_loader_default@_here_

@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ class _Destination(threading.local):
     """Where batches are built. A worker points `allocate` at its shared memory."""
 
     allocate: Callable[[int], np.ndarray | None] | None = None
+    staged: Sequence[tuple[Any, list[Any]]] = ()  # batches that are filled already, and their rows
 
 
 destination = _Destination()
@@ -30,8 +32,8 @@ def reserve(nbytes: int) -> np.ndarray | None:
 
 
 @contextmanager
-def private_memory() -> Iterator[None]:
-    allocate, destination.allocate = destination.allocate, None
+def built_in(memory: Callable[[int], np.ndarray | None] | None) -> Iterator[None]:
+    allocate, destination.allocate = destination.allocate, memory
     try:
         yield
     finally:
@@ -39,6 +41,8 @@ def private_memory() -> Iterator[None]:
 
 
 def stack_tensors(values: Sequence[Any], **_: Any) -> torch.Tensor:
+    if destination.staged and (staged := _staged(values)) is not None:
+        return staged
     first, out = values[0], None
     if first.is_nested or first.layout != torch.strided:
         raise RuntimeError("nested and sparse tensors cannot be stacked; use collate.AsList")
@@ -52,6 +56,8 @@ def stack_tensors(values: Sequence[Any], **_: Any) -> torch.Tensor:
 
 
 def stack_arrays(values: Sequence[Any], **_: Any) -> torch.Tensor:
+    if destination.staged and (staged := _staged(values)) is not None:
+        return staged
     dtype, shape = values[0].dtype, values[0].shape
     if dtype.kind in "OSU":
         raise TypeError(f"arrays of {dtype} cannot become tensors; use collate.AsList")
@@ -65,7 +71,23 @@ def stack_arrays(values: Sequence[Any], **_: Any) -> torch.Tensor:
     return torch.from_numpy(out.reshape(len(values), *shape))
 
 
+def stack_ints(values: Sequence[Any], **_: Any) -> torch.Tensor:
+    # NumPy is five times as fast at this, but knows of no default device.
+    if set(map(type, values)) == {int} and not torch.overrides.has_torch_function_unary(0):
+        with suppress(OverflowError):
+            return torch.from_numpy(np.array(values, np.int64))
+    return torch.tensor(values)
+
+
+def _staged(values: Sequence[Any]) -> torch.Tensor | None:
+    for batch, rows in destination.staged:
+        if len(values) == len(rows) == len(batch) and all(map(is_, values, rows)):
+            return batch.detach() if isinstance(batch, torch.Tensor) else torch.from_numpy(batch)
+    return None
+
+
 _OURS: dict[Any, Callable[..., Any]] = {
+    torch_collate.collate_int_fn: stack_ints,
     torch_collate.collate_tensor_fn: stack_tensors,
     torch_collate.collate_numpy_array_fn: stack_arrays,
 }

@@ -133,10 +133,13 @@ class Pad(SequenceCollate):
             for path, flat in sequences.items()
         }
 
+    def _width(self, longest: int) -> int:
+        width = longest + -longest % self.multiple_of
+        return min(width, self.max_length) if self.max_length else width
+
     def _pad(self, path: Path, flat: Flat, longest: int) -> Any:
         values, lengths = flat
-        width = -(-longest // self.multiple_of) * self.multiple_of
-        width = min(width, self.max_length or width)
+        width = self._width(longest)
         places = np.arange(width) if self.side == "right" else np.arange(width - 1, -1, -1)
         real = places < lengths[:, None]
         shape, fill = (*real.shape, *values.shape[1:]), self._fill(path, values)

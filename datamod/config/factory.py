@@ -31,7 +31,14 @@ _WORKER_KEYS = (
     "multiprocessing_context",
     "backend",
 )
-_SHARED_KEYS = ("num_workers", "in_order", "on_error", "pin_memory", "pin_memory_device")
+_SHARED_KEYS = (
+    "num_workers",
+    "in_order",
+    "on_error",
+    "pin_memory",
+    "pin_memory_device",
+    "resident",
+)
 
 
 class Factory:
@@ -52,7 +59,9 @@ class Factory:
         faults = Faults()
         rules.check(settings, faults, self.data.is_stream)
         faults.raise_if_any()
-        batched, one_size = batch_size_of(settings) is not None, _has_one_size(self.data)
+        batched = batch_size_of(settings) is not None
+        is_sized = self.files is not None and not getattr(self.files.source, "mixed_sizes", True)
+        one_size = is_sized or self.has_arrays
         self._stages = {k: transforming.stages(k, batched, one_size) for k in ("train", "eval")}
         self._views: dict[str, Any] = {}
         self._collatings: dict[Any, Collating] = {}
@@ -60,6 +69,12 @@ class Factory:
     @property
     def files(self) -> FileData | None:
         return self.data if isinstance(self.data, FileData) else None
+
+    @property
+    def has_arrays(self) -> bool:
+        with suppress(NotArrays):
+            return columns_of(self.data.dataset) is not None
+        return False
 
     @property
     def seed(self) -> int:
@@ -96,7 +111,10 @@ class Factory:
             self._collatings[key] = Collating(self.settings, raw, seen, pad_id)
         return self._collatings[key]
 
-    def loader(self, split: str, rank: int = 0, world_size: int = 1) -> DataLoader[Any]:
+    def loader(
+        self, split: str, rank: int = 0, world_size: int = 1, device: Any = "auto"
+    ) -> DataLoader[Any]:
+        """`device` is the Trainer's, which loader.device=auto stands for."""
         option, training = self.settings.loader, split == "train"
         if option.rank is not None and option.world_size is not None:
             rank, world_size = option.rank, option.world_size
@@ -113,6 +131,7 @@ class Factory:
             self.view(split),
             collate_fn=self.collating(split).collate if batched else None,
             batch_transform=self.stages(split).batch,
+            device=device if option.device == "auto" else option.device,
             seed=self.seed,
             training=training,
             **arguments,
@@ -194,10 +213,3 @@ def batch_size_of(settings: Settings) -> int | None:
         return int(batching.classes * batching.rows)
     size = getattr(batching, "batch_size", None) or settings.loader.batch_size
     return None if size == "none" else size or schema.DEFAULT_BATCH_SIZE
-
-
-def _has_one_size(data: Data) -> bool:
-    """Whether the images are sure to stack as they are."""
-    with suppress(NotArrays):
-        return columns_of(data.dataset) is not None
-    return isinstance(data, FileData) and not getattr(data.source, "mixed_sizes", True)

@@ -102,9 +102,13 @@ def _as_tensor(image: Any) -> torch.Tensor:
 def _through_albumentations(transform: Any, image: Any) -> Any:
     """It takes arrays with the channels last, and by keyword."""
     if getattr(image, "ndim", 3) == 4:
-        return torch.stack([_through_albumentations(transform, each) for each in image])
+        return torch.stack([_through_albumentations(transform, each) for each in image]).to(
+            image.device
+        )
     pixels = image if isinstance(image, torch.Tensor) else _as_tensor(image)
-    result = transform(image=np.ascontiguousarray(pixels.permute(1, 2, 0).numpy()))["image"]
+    result = transform(image=np.ascontiguousarray(pixels.permute(1, 2, 0).numpy(force=True)))[
+        "image"
+    ]
     if isinstance(result, torch.Tensor):
         return result
     return torch.from_numpy(np.ascontiguousarray(np.atleast_3d(result).transpose(2, 0, 1)))

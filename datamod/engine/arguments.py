@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch.utils import data
 
 from datamod.errors import ConfigError, Faults, conflict, is_integer, show, suggest
@@ -16,6 +17,13 @@ class AssertedError(ConfigError, AssertionError):
 
 
 def check_arguments(given: dict[str, Any]) -> None:
+    if isinstance(workers := given["num_workers"], str):
+        if workers != "auto":
+            raise ConfigError(f'num_workers={workers!r} must be a number, or "auto".')
+        if given["seed"] is None and given["world_size"] is None:
+            clash = "without a seed, random draws would depend on what num_workers=auto chooses"
+            raise ConfigError(conflict(clash, "Give a seed, or a number of workers"))
+        given = given | {"num_workers": 1}
     faults = Faults([*_order_faults(given), *_worker_faults(given), *_extra_faults(given)])
     if given["prefetch_factor"] == 0 and given["num_workers"] > 0:
         faults.append("prefetch_factor=0 must be 1 or more.")
@@ -90,6 +98,11 @@ def _extra_faults(given: dict[str, Any]) -> list[str]:
     if given["backend"] == "thread" and isinstance(given["dataset"], data.IterableDataset):
         clash = "an IterableDataset needs a copy for each worker, but backend=thread shares one"
         faults.append(conflict(clash, "Use backend=process or backend=inline"))
+    if given["batch_transform"] is not None and not callable(given["batch_transform"]):
+        faults.append(f"batch_transform={show(given['batch_transform'])} cannot be called.")
+    if given["resident"] and given["device"] is None:
+        faults.append(conflict("resident=true needs a device to keep the data on", "Set device"))
+    faults += _device_faults(given["device"])
     rank, world_size = given["rank"], given["world_size"]
     valid = is_integer(rank) and is_integer(world_size) and 0 <= rank < world_size
     if not valid and (rank, world_size) != (None, None):
@@ -98,6 +111,19 @@ def _extra_faults(given: dict[str, Any]) -> list[str]:
             "with 0 <= rank < world_size."
         )
     return faults
+
+
+def _device_faults(device: Any) -> list[str]:
+    if device is None or device == "auto":
+        return []
+    way_out = "Use device=auto, which takes a GPU only if there is one."
+    try:
+        kind = torch.device(device).type
+    except (RuntimeError, TypeError):
+        return [f"device={show(device)} is not a device, such as cuda or cuda:1.\n{way_out}"]
+    if kind == "cuda" and not torch.cuda.is_available():
+        return [f"device={device}, but CUDA is not available.\n{way_out}"]
+    return []
 
 
 def weights_fault(sampler: Any, rows: int | None) -> tuple[str, bool] | None:

@@ -3,13 +3,17 @@
 import re
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from datamod.engine.devices import OnDevice, OnDeviceAhead, has_streams
 from datamod.engine.executors import Inline, Pool
+from datamod.engine.job import Job
 from datamod.engine.processes import ProcessWorker
 from datamod.engine.settings import Settings
 from datamod.engine.threads import ThreadWorker
+from datamod.engine.tuning import Tuned
 from datamod.engine.watch import Snapshot, Told, touched_by_set_epoch
 from datamod.engine.worker import Identity
 from datamod.marks import process_rank
@@ -21,6 +25,7 @@ class Crew:
         self.serves: object = None  # the pass whose tasks it has
         self._pool: Pool | None = None
         self._snapshot: Snapshot | None = None
+        self._checksum: int | None = None
         self._closed = False
 
     @property
@@ -32,12 +37,35 @@ class Crew:
         if self._pool is not None:
             self._pool.close()
 
-    def executor(self, settings: Settings) -> Inline | Pool:
-        job = settings.job
-        if settings.backend == "inline":
+    def executor(self, settings: Settings) -> Any:
+        job, device = settings.job, settings.device
+        if device is None:
+            return self._reader(settings, job)
+        kind = OnDeviceAhead if has_streams(device) and not job.resident else OnDevice
+        return kind(self._reader(settings, replace(job, transform=None)), job, device)
+
+    def fresh_pool(self, checksum: int | None, hire: Callable[[], Pool]) -> Pool:
+        """Workers whose copy of the dataset is sure to be as it is now."""
+        if self._pool is None or checksum is None or checksum != self._checksum:
+            self.dismiss()
+            self._pool, self._checksum = hire(), checksum
+        return self._pool
+
+    def dismiss(self) -> None:
+        pool, self._pool = self._pool, None
+        if pool is not None:
+            pool.close()
+
+    def _reader(self, settings: Settings, job: Job) -> Inline | Pool | Tuned:
+        choice = settings.memory.choice
+        if settings.backend == "inline" or (settings.backend == "tuned" and choice.is_inline):
             return Inline(job, settings.prefetch * settings.workers if job.seed is None else 0)
+        if settings.backend == "tuned":
+            return Tuned(job, choice, settings.workers, self, partial(self._hire, settings, job))
         if self._pool is None:
-            self._pool = self._hire(settings)
+            if settings.backend == "process":
+                settings.memory.traps.check_size(job.dataset)
+            self._pool = self._hire(settings, job, settings.workers)
         return self._pool
 
     def pass_epoch(self, settings: Settings, epoch: int | None) -> list[Told | None]:
@@ -53,21 +81,13 @@ class Crew:
             )
         return epochs
 
-    def _hire(self, settings: Settings) -> Pool:
-        job = settings.job
+    def _hire(self, settings: Settings, job: Job, count: int) -> Pool:
         hire: Callable[[Identity], Any]
         if settings.backend == "thread":
             hire = partial(ThreadWorker, job, answered=threading.Condition())
         else:
-            settings.memory.traps.check_size(job.dataset)
             hire = partial(ProcessWorker, job, context=settings.context)
         assert self.base_seed is not None
-        shared = (
-            settings.workers,
-            self.base_seed,
-            settings.init,
-            process_rank(),
-            settings.persistent,
-        )
-        identities = [Identity(number, *shared) for number in range(settings.workers)]
+        shared = count, self.base_seed, settings.init, process_rank(), settings.persistent
+        identities = [Identity(number, *shared) for number in range(count)]
         return Pool(job, hire, identities, settings.prefetch, settings.timeout, settings.in_order)

@@ -1,6 +1,7 @@
 """The last step before a batch reaches the consumer."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,11 +29,16 @@ def can_pin(pin_memory_device: str) -> bool:
 
 def pin(batch: Any) -> Any:
     """`batch` in the same containers, with `pin_memory()` called on whatever has it."""
-    if hasattr(batch, "pin_memory"):
-        return batch.pin_memory()
+    return map_leaves(batch, "pin_memory", lambda leaf: leaf.pin_memory())
+
+
+def map_leaves(batch: Any, method: str, change: Callable[[Any], Any]) -> Any:
+    """`batch` in the same containers, with `change` applied to whatever has `method`."""
+    if callable(getattr(batch, method, None)):
+        return change(batch)
     if (keys := keys_of(batch)) is None:
         return batch
     parts = batch if isinstance(batch, list | tuple) else [part_of(batch, key) for key in keys]
     if set(map(type, parts)) <= _PLAIN:
         return batch
-    return rebuild(batch, keys, [pin(part) for part in parts])
+    return rebuild(batch, keys, [map_leaves(part, method, change) for part in parts])

@@ -32,6 +32,7 @@ class Inline:
 
     def __init__(self, job: Job, ahead: int) -> None:
         self._fetcher = (StreamFetcher if job.stream else MapFetcher)(job, "inline")
+        self._fetch = self._fetcher.fetch if job.transform is not None else self._fetcher.collated
         self._ahead = ahead
         datapipes.shard(job.dataset, process_rank())
 
@@ -40,12 +41,14 @@ class Inline:
         self._tasks, self._drawn = tasks, deque(islice(tasks, self._ahead))
 
     def next(self) -> tuple[Mark, Fetched] | None:
-        if (task := next(self._tasks, None)) is not None:
-            self._drawn.append(task)
-        elif not self._drawn:
+        task = next(self._tasks, None)
+        if self._drawn:
+            self._drawn.extend([task] if task else [])
+            task = self._drawn.popleft()
+        if task is None:
             return None
-        indices, mark = self._drawn.popleft()
-        fetched = self._fetcher.fetch(indices, mark.position)
+        indices, mark = task
+        fetched = self._fetch(indices, mark.position)
         if fetched[0] is Nothing.ENDED:
             self._tasks = iter(())
             self._drawn.clear()
@@ -68,14 +71,19 @@ class Pool:
         in_order: bool,
     ) -> None:
         self._job, self._hire = job, hire
-        self._prefetch, self._timeout, self._in_order = prefetch, timeout, in_order
+        self._prefetch, self.timeout, self._in_order = prefetch, timeout, in_order
         self._workers: list[Any] = []
         self._pending: deque[tuple[int, Task]] = deque()  # worker and task, oldest first
         self._deaths = [0] * len(identities)  # since each worker's last answer
-        self._hired = 0
+        self._hired = self._answers = 0
         self.close = weakref.finalize(self, _stop, self._workers)
         for identity in identities:
             self._workers.append(hire(identity))
+
+    @property
+    def is_warm(self) -> bool:
+        """Whether the workers have used all the memory that they will take turns in."""
+        return self._answers > (self._prefetch + 2) * len(self._workers)
 
     def start(self, setup: Setup, tasks: Iterator[Task], first_worker: int = 0) -> None:
         self._drop_pending()
@@ -95,7 +103,7 @@ class Pool:
                 break
             except Died as death:
                 self._recover(number, str(death))
-        self._deaths[number] = 0
+        self._deaths[number], self._answers = 0, self._answers + 1
         _, mark = self._take_oldest(number)
         try:
             fetched = answer()
@@ -119,6 +127,8 @@ class Pool:
         self._uninformed.discard(number)
 
     def _take_oldest(self, number: int) -> Task:
+        if self._pending[0][0] == number:
+            return self._pending.popleft()[1]
         at = next(at for at, (owner, _) in enumerate(self._pending) if owner == number)
         task = self._pending[at][1]
         del self._pending[at]
@@ -126,16 +136,20 @@ class Pool:
 
     def _wait(self) -> int:
         """The number of a worker whose answer is due, once it has one or has died."""
-        numbers = [self._pending[0][0]] if self._in_order else [n for n, _ in self._pending]
-        workers = [self._workers[number] for number in dict.fromkeys(numbers)]
-        began, waited, limit = time.monotonic(), 0.0, self._timeout or STALL_SECONDS
+        if self._in_order:
+            numbers = [self._pending[0][0]]
+            workers = [self._workers[numbers[0]]]
+        else:
+            numbers = [number for number, _ in self._pending]
+            workers = [self._workers[number] for number in dict.fromkeys(numbers)]
+        began, waited, limit = time.monotonic(), 0.0, self.timeout or STALL_SECONDS
         while (worker := workers[0].ready(workers, min(limit - waited, _POLL_SECONDS))) is None:
             if (waited := time.monotonic() - began) < limit:
                 continue
             stuck = f"Worker {numbers[0]} is {self._activity(numbers[0])}:\n{workers[0].stack()}"
-            if self._timeout:
+            if self.timeout:
                 raise WorkerError(
-                    f"DataLoader timed out after {self._timeout} seconds. {stuck}\n"
+                    f"DataLoader timed out after {self.timeout} seconds. {stuck}\n"
                     "Mend that sample, or raise timeout."
                 )
             log.warning("No batch for %.0f seconds. %s", waited, stuck)

@@ -1,6 +1,6 @@
 """Reading and collating one batch of a map-style dataset."""
 
-from collections.abc import Callable, MutableSequence, Sequence
+from collections.abc import MutableSequence, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from operator import call
 from typing import Any
@@ -12,14 +12,39 @@ from datamod import collate as collates
 from datamod.collate import leaves
 from datamod.engine.gather import compile_gather
 from datamod.engine.job import Fetched, Job, Nothing, Report, Setup
-from datamod.errors import SkipLimitError, annotate
+from datamod.engine.staging import Stage
+from datamod.errors import ConfigError, SkipLimitError, annotate
 from datamod.generators import HeldGenerators
-from datamod.layout import NotArrays, as_indices, reads_like
+from datamod.layout import Guard, NotArrays, as_indices, reads_like
 from datamod.seeding import derive
 from datamod.sources import untransformed
 
 NO_SAMPLE = -1
 _LISTED = 64
+_INT64 = np.dtype(np.int64)
+
+
+class BatchTransform:
+    """Its draws have a key of their own, so they are the same on a worker and on a device."""
+
+    def __init__(self, job: Job, place: str, epoch: int) -> None:
+        self._job, self._place, self._epoch = job, place, epoch
+        is_seeded = job.transform is not None and job.seed is not None and place != "thread"
+        self._generators = HeldGenerators(batch_transform=job.transform) if is_seeded else None
+
+    def __call__(self, batch: Any, position: int, report: Report | None) -> Any:
+        job = self._job
+        if job.transform is None or isinstance(batch, Nothing):
+            return batch
+        step = (report.worker, report.lane.batches) if report and report.lane else (position,)
+        key = derive(job.seed or 0, "transform", self._epoch, job.seed_rank, *step)
+        held = self._generators
+        try:
+            with held.seeded(key, restore=self._place == "inline") if held else nullcontext():
+                return job.transform(batch)
+        except Exception as error:
+            annotate(error, "Raised by the batch transform.")
+            raise
 
 
 class Fetcher:
@@ -36,36 +61,24 @@ class Fetcher:
 
     def begin(self, setup: Setup) -> None:
         self.setup = setup
+        self.transform = BatchTransform(self.job, self.place, setup.epoch)
         self.generators = None
         if self.job.seed is not None and self.place != "thread":  # threads share the generators
-            self.generators = HeldGenerators(
-                dataset=self._augmenter(),
-                collate_fn=self.collate,
-                batch_transform=self.job.transform,
-            )
+            self.generators = HeldGenerators(dataset=self._augmenter(), collate_fn=self.collate)
 
     def _augmenter(self) -> Any:
         """The part of the dataset whose generators are seeded for each batch."""
         return self.job.dataset
 
     def fetch(self, indices: Any, position: int) -> Fetched:
-        raise NotImplementedError
-
-    def make(self, function: Callable[[Any], Any], argument: Any) -> Any:
-        """A batch that a transform will replace is kept out of the memory that is handed over."""
         if self.job.transform is None:
-            return function(argument)
-        with leaves.private_memory():
-            return function(argument)
+            return self.collated(indices, position)
+        with leaves.built_in(None):  # only what the transform makes of it is handed over
+            batch, report = self.collated(indices, position)
+        return self.transform(batch, position, report), report
 
-    def transformed(self, batch: Any) -> Any:
-        if self.job.transform is None or batch is Nothing.EMPTIED:
-            return batch
-        try:
-            return self.job.transform(batch)
-        except Exception as error:
-            annotate(error, "Raised by the batch transform.")
-            raise
+    def collated(self, indices: Any, position: int) -> Fetched:
+        raise NotImplementedError
 
     def randomness(self, *place: int) -> AbstractContextManager[None]:
         if self.generators is None:
@@ -78,35 +91,37 @@ class MapFetcher(Fetcher):
     def begin(self, setup: Setup) -> None:
         super().begin(setup)
         self._compile()
+        stacks = self.collate is collates.default or self.collate is collates.auto
+        self._stages = stacks and self.job.batched and leaves.stacks_as_usual()
 
     def _compile(self) -> None:
-        self.gather, self.guards = None, []
-        with suppress(NotArrays):
-            compiled = compile_gather(self.job)
+        self.gather = None
+        self.guards: list[Guard] = []
+        with suppress(NotArrays, ConfigError):  # the collate will say what is wrong with it
+            resident = self.job.resident
+            is_current = resident and all(map(call, resident.guards))
+            compiled = resident if is_current else compile_gather(self.job)
             self.gather, self.guards = compiled.batch, compiled.guards
 
-    def fetch(self, indices: Any, position: int) -> Fetched:
-        if not all(map(call, self.guards)):
-            self._compile()
+    def collated(self, indices: Any, position: int) -> Fetched:
+        for holds in self.guards:
+            if not holds():
+                self._compile()
+                break
         if self.gather is not None:
-            exact = type(indices) is np.ndarray and indices.dtype == np.int64
+            exact = type(indices) is np.ndarray and indices.dtype is _INT64
             rows = indices if exact else as_indices(indices)
             if rows is not None and len(rows):
                 try:
-                    if self.job.transform is None:
-                        return self.gather(rows), None
-                    batch = self.make(self.gather, rows)
+                    return self.gather(rows), None
                 except Exception:
                     pass  # reading them one by one finds the sample at fault, and names it
-                else:
-                    with self.randomness(position):
-                        return self.transformed(batch), None
         with self.randomness(position):
             report = Report() if self.job.skips else None
             batch = self._load(indices, report)
             if report and batch is Nothing.EMPTIED and self.setup.spares:
                 batch = self._stand_in(position, report)
-            return self.transformed(batch), report
+            return batch, report
 
     def _load(self, indices: Any, report: Report | None) -> Any:
         keys: Sequence[Any]
@@ -117,14 +132,14 @@ class MapFetcher(Fetcher):
         else:
             keys = indices if hasattr(indices, "__len__") else list(indices)
         try:
-            with leaves.private_memory() if self.place == "process" else nullcontext():
-                keys, samples = self._read(keys, report)
+            keys, samples, stage = self._read(keys, report)
         finally:
             self.note[0] = NO_SAMPLE
         if report and not len(keys):
             return Nothing.EMPTIED
         try:
-            return self.make(self.collate, samples if self.job.batched else samples[0])
+            with stage or nullcontext():
+                return self.collate(samples if self.job.batched else samples[0])
         except Exception as error:
             # A user's collate may have reordered the samples before it passed them to ours.
             if hasattr(error, "batch_positions") and _is_our_collate(self.collate):
@@ -132,8 +147,8 @@ class MapFetcher(Fetcher):
             annotate(error, f"Raised while collating {describe(self.job.dataset, keys)}.")
             raise
 
-    def _read(self, keys: Sequence[Any], report: Report | None) -> tuple[Sequence[Any], Any]:
-        """The keys that gave a sample, and their samples."""
+    def _read(self, keys: Sequence[Any], report: Report | None) -> tuple[Sequence[Any], Any, Any]:
+        """The keys that gave a sample, their samples, and the `Stage` that holds large ones."""
         if report:
             report.tried += len(keys)
         (source, subsets), note = unwrap_subsets(self.job.dataset), self.note
@@ -142,7 +157,7 @@ class MapFetcher(Fetcher):
             try:
                 samples = self.job.dataset.__getitems__(keys)
                 if not (report and isinstance(samples, list) and any(s is None for s in samples)):
-                    return keys, samples
+                    return keys, samples, None
             except Exception as error:
                 if not report:
                     annotate(error, f"Raised while loading {describe(self.job.dataset, keys)}.")
@@ -150,7 +165,8 @@ class MapFetcher(Fetcher):
         if not self.job.batched:
             source, subsets = self.job.dataset, []  # a Subset reads a list as one key its own way
         one_by_one = read_many and not _has_getitem(source)
-        kept, samples = [], []
+        kept: list[Any] = []
+        samples, stage = [], None
         for note[0], key in enumerate(keys):
             try:
                 row = key
@@ -167,9 +183,12 @@ class MapFetcher(Fetcher):
             if report and sample is None:
                 report.skipped.append(f"{describe(self.job.dataset, [key])}: it is None")
             else:
+                if self._stages and not kept:
+                    stage = Stage(sample, len(keys))
+                    self._stages = bool(stage.batches)
                 kept.append(key)
-                samples.append(sample)
-        return kept, samples
+                samples.append(stage.put(sample) if stage and self._stages else sample)
+        return kept, samples, stage
 
     def _stand_in(self, position: int, report: Report) -> Any:
         spares = self.setup.spares

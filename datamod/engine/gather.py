@@ -4,13 +4,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import default_collate
+import numpy as np
+import torch
+from torch.utils import data
 
 from datamod import collate as collates
 from datamod.collate.leaves import stacks_as_usual
+from datamod.collate.structure import Path, dotted
+from datamod.collate.windows import window_padder
 from datamod.engine.job import Job
-from datamod.layout import Column, Guard, NotArrays, Tree, columns_of, flat_columns
+from datamod.errors import ConfigError, conflict
+from datamod.layout import Column, Guard, NotArrays, Tree, columns_and_rows, flat_columns
 from datamod.orders import Indices
+
+_UPLOAD_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -23,38 +30,115 @@ class Gather:
 
 def compile_gather(job: Job) -> Gather:
     """Raises `NotArrays` wherever gathering could skip a user's code or change the result."""
+    guards: list[Guard] = []
+    tree, chosen = _layout(job, guards)
+    collate, columns = job.collate, dict(flat_columns(tree))
+    if _stacks(collate):
+        read = _reader(tree, list, lambda path, column: column.take)
+    elif _pads_each_alone(collate, columns):
+        read = _reader(tree, tuple, lambda path, column: _padder(collate, path, column))
+    else:
+        assemble = _reader(tree, tuple, lambda path, column: next)
+
+        def read(rows: Indices) -> Any:
+            fields = [(path, column.take(rows)) for path, column in columns.items()]
+            return assemble(iter(collate._combine(fields)))  # type: ignore[attr-defined]
+
+    return Gather(
+        read if chosen is None else lambda rows: read(chosen[rows]),
+        sum(column.row_bytes for column in columns.values()),
+        any(column.on_disk for column in columns.values()),
+        guards,
+    )
+
+
+def compile_resident(job: Job, device: torch.device) -> Gather:
+    """A gather from a copy of the dataset's rows on `device`."""
+    guards: list[Guard] = []
+    try:
+        tree, chosen = _layout(job, guards)
+        if not _stacks(job.collate):
+            raise NotArrays("the collate pads or packs")
+    except NotArrays as reason:
+        clash = f"resident=true needs arrays that are only stacked, but {reason}"
+        raise ConfigError(conflict(clash, "Remove resident")) from None
+    rows = np.arange(len(job.dataset)) if chosen is None else chosen
+    row_bytes = sum(column.row_bytes for _, column in flat_columns(tree))
+    if device.type == "cuda" and row_bytes * len(rows) > (
+        free := torch.cuda.mem_get_info(device)[0]
+    ):
+        clash = (
+            f"resident=true needs {row_bytes * len(rows) / 2**30:.1f} GiB on {device}, but "
+            f"{free / 2**30:.1f} GiB are free"
+        )
+        raise ConfigError(conflict(clash, "Remove resident"))
+
+    def upload(path: Path, column: Column) -> Callable[[torch.Tensor], torch.Tensor]:
+        like, step = column.take(rows[:0]), max(int(_UPLOAD_BYTES // (column.row_bytes or 1)), 1)
+        held = like.new_empty((len(rows), *like.shape[1:]), device=device)
+        for start in range(0, len(rows), step):
+            held[start : start + step] = column.take(rows[start : start + step])
+        return lambda index: held.index_select(0, index)
+
+    read = _reader(tree, list, upload)
+
+    def batch(wanted: Indices) -> Any:
+        if wanted.view(np.uint64).max() >= len(rows):  # on a GPU it would end the process
+            raise IndexError
+        return read(torch.from_numpy(wanted).to(device, non_blocking=True))
+
+    return Gather(batch, row_bytes, False, guards)
+
+
+def _layout(job: Job, guards: list[Guard]) -> tuple[Tree, Indices | None]:
     if job.stream or not job.batched:
         raise NotArrays("the dataset is a stream" if job.stream else "batching is off")
-    guards: list[Guard] = []
-    tree, collate = columns_of(job.dataset, guards), job.collate
-    paths, columns = zip(*flat_columns(tree)) if tree else ((), ())
-    ragged = [path for path, column in zip(paths, columns) if column.lengths]
+    (tree, chosen), collate = columns_and_rows(job.dataset, guards), job.collate
+    ragged = [path for path, column in flat_columns(tree) if column.lengths]
     if not stacks_as_usual():
         raise NotArrays("torch's default_collate_fn_map has been changed")
-    if any(collate is known for known in (default_collate, collates.default, collates.auto)):
+    if _stacks(collate):
         if ragged:
             raise NotArrays("a ragged column needs collate.Pad or collate.Pack")
-        batch = _reader(tree, list, lambda column: column.take)
-    elif type(collate) is collates.Pad or type(collate) is collates.Pack:
-        if not all(map(collate._chooses, ragged)):
-            raise NotArrays("a ragged column is not among the collate's fields")
-        assemble = _reader(tree, tuple, lambda column: next)
-
-        def batch(rows: Indices) -> Any:
-            fields = [(path, column.take(rows)) for path, column in zip(paths, columns)]
-            return assemble(iter(collate._combine(fields)))
-    else:
+    elif type(collate) is not collates.Pad and type(collate) is not collates.Pack:
         raise NotArrays("the collate function is custom")
-    row_bytes = sum(column.row_bytes for column in columns)
-    return Gather(batch, row_bytes, any(column.on_disk for column in columns), guards)
+    elif not all(map(collate._chooses, ragged)):
+        raise NotArrays("a ragged column is not among the collate's fields")
+    return tree, chosen
 
 
-def _reader(tree: Tree, tuples: type, leaf: Callable[[Column], Any]) -> Callable[[Any], Any]:
+def _stacks(collate: Any) -> bool:
+    return any(collate is each for each in (data.default_collate, collates.default, collates.auto))
+
+
+def _pads_each_alone(collate: Any, columns: dict[Path, Column]) -> bool:
+    """Whether each field is either left as it is, or is ragged and padded to its own width."""
+    if type(collate) is not collates.Pad or collate.shared:
+        return False
+    padded = {p: c for p, c in columns.items() if collate._chooses(p) and not c.is_scalar}
+    named = {*(collate.fields or ()), *(collate.value if isinstance(collate.value, dict) else ())}
+    return named <= set(map(dotted, padded)) and all(
+        column.buffer is not None and column.buffer.ndim == 1 for column in padded.values()
+    )
+
+
+def _padder(pad: Any, path: Path, column: Column) -> Callable[[Indices], Any]:
+    if column.buffer is None or column.locate is None:
+        return column.take
+    return window_padder(pad, path, column.buffer, column.locate)
+
+
+def _reader(
+    tree: Tree, tuples: type, leaf: Callable[[Path, Column], Any], path: Path = ()
+) -> Callable[[Any], Any]:
     """A function that passes its argument to every leaf, and nests the results like `tree`."""
     if isinstance(tree, Column):
-        return leaf(tree)
+        return leaf(path, tree)
     if isinstance(tree, dict):
-        named = [(key, _reader(branch, tuples, leaf)) for key, branch in tree.items()]
+        named = [(key, _reader(part, tuples, leaf, (*path, key))) for key, part in tree.items()]
         return lambda argument: {key: read(argument) for key, read in named}
-    readers = [_reader(branch, tuples, leaf) for branch in tree]
+    readers = [_reader(part, tuples, leaf, (*path, at)) for at, part in enumerate(tree)]
+    if len(readers) == 2 and tuples is list:  # the usual sample, without the cost of a loop
+        first, second = readers
+        return lambda argument: [first(argument), second(argument)]
     return lambda argument: tuples([read(argument) for read in readers])

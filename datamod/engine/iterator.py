@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import repeat
+from time import perf_counter
 from typing import Any
 
 from torch.utils.data import IterDataPipe
@@ -37,6 +38,7 @@ class Batches:
         raise NotImplementedError("An iterator cannot be pickled; use the loader's state_dict().")
 
     def __next__(self) -> Any:
+        began = perf_counter()
         if not self._begun:
             self._begin()
         while not self._finished:
@@ -53,7 +55,9 @@ class Batches:
                 continue
             self._progress.marks.append(mark)
             if batch is not Nothing.EMPTIED:
-                return pin(batch) if self._settings.pins else batch
+                batch = pin(batch) if self._settings.pins else batch
+                self._settings.memory.waited += perf_counter() - began
+                return batch
         raise StopIteration
 
     def restart(self, settings: Settings) -> None:

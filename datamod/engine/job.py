@@ -25,6 +25,7 @@ class Job:
     rank: int
     world_size: int
     training: bool
+    resident: Any = None  # a gather from a copy of the data on a device
 
     @property
     def stream_width(self) -> int:

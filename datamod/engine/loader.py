@@ -1,8 +1,11 @@
 """`datamod.DataLoader`."""
 
+import multiprocessing
+import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
@@ -14,15 +17,19 @@ from datamod.engine.arguments import AssertedError, check_arguments, needs_worke
 from datamod.engine.crew import Crew
 from datamod.engine.cursor import Cursor
 from datamod.engine.delivery import can_pin
+from datamod.engine.devices import resolve_device
+from datamod.engine.gather import compile_resident
 from datamod.engine.handles import SamplerHandle, ShardHandle
 from datamod.engine.iterator import Batches
 from datamod.engine.job import Job
-from datamod.engine.route import Route, choose_route
+from datamod.engine.route import Route, choose_route, tuned_route
 from datamod.engine.settings import Memory, Settings
 from datamod.engine.skipping import Skips
 from datamod.engine.traps import Traps
 from datamod.engine.watch import EpochRelay
 from datamod.errors import ConfigError, DataWarning
+from datamod.machine import cpus_per_rank
+from datamod.marks import process_rank
 from datamod.plan import Plan, count_steps
 
 T_co = TypeVar("T_co", covariant=True)
@@ -36,6 +43,8 @@ class _Extras(NamedTuple):
     world_size: int | None
     training: bool | None
     batch_transform: Callable[[Any], Any] | None = None
+    device: Any = None
+    resident: bool = False
 
 
 class _SkipCount:
@@ -54,6 +63,8 @@ class DataLoader(data.DataLoader[T_co]):
     It subclasses torch's because Lightning and Fabric shard and rebuild nothing else.
 
     Args:
+        num_workers: as in torch, or "auto", which times the first batches and then takes none or
+            as many as help. That needs a seed, and the attribute is then the most that it may take.
         seed: makes the order, and every random draw in the dataset and the collate, a function
             of (seed, epoch, rank, step) alone. The caller's generators are left untouched.
         backend: where batches are made when there are workers. "auto" is "process", except for
@@ -64,8 +75,11 @@ class DataLoader(data.DataLoader[T_co]):
             repeats a row, and makes every pass the same. By default, ranks are evened out unless
             the loader is sequential.
         batch_transform: is called with each collated batch. Array data stays on the fast path.
+        device: deliver batches there, and run `batch_transform` there. "auto" is CUDA, if any.
+        resident: keep a copy of the dataset's arrays on `device`, and gather batches from that.
     """
 
+    _tunes = False
     skipped = _SkipCount()  # samples that on_error="skip" has left out on this rank, in all passes
     replaced = _SkipCount()  # rows that were delivered in place of batches that it had emptied
 
@@ -76,7 +90,7 @@ class DataLoader(data.DataLoader[T_co]):
         shuffle: bool | None = None,
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[Any] | None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -96,15 +110,18 @@ class DataLoader(data.DataLoader[T_co]):
         world_size: int | None = None,
         training: bool | None = None,
         batch_transform: Callable[[Any], Any] | None = None,
+        device: torch.device | str | int | None = None,
+        resident: bool = False,
     ) -> None:
         check_arguments(dict(locals()))
+        self._tunes = num_workers == "auto"
         super().__init__(
             dataset,
             batch_size=batch_size,
             shuffle=shuffle,
             sampler=sampler,
             batch_sampler=batch_sampler,
-            num_workers=num_workers,
+            num_workers=cpus_per_rank(process_rank()[1]) if num_workers == "auto" else num_workers,
             collate_fn=collate_fn,
             pin_memory=pin_memory,
             drop_last=drop_last,
@@ -118,7 +135,9 @@ class DataLoader(data.DataLoader[T_co]):
             in_order=in_order,
         )
         seed = None if seed is None and world_size is None else int(seed or 0)
-        self._extras = _Extras(seed, backend, on_error, rank, world_size, training, batch_transform)
+        self._extras = _Extras(
+            seed, backend, on_error, rank, world_size, training, batch_transform, device, resident
+        )
         # Shown for Lightning to rebuild from. A subclass may have these names for its own use.
         for name, value in self._extras._asdict().items():
             if not hasattr(self, name):
@@ -183,15 +202,21 @@ class DataLoader(data.DataLoader[T_co]):
         """The path that this loader takes, and why."""
         job = self._job(plan := self._plan())
         route = self._route(job)
-        workers = "" if route.backend == "inline" else f", {self.num_workers} workers"
+        backend, count = route.backend, self.num_workers
+        if backend == "tuned":
+            backend = "process" if (count := self._memory.choice.workers) else "inline"
+        workers = "" if backend == "inline" else f", {count} workers"
         if self._extras.seed is None:
             order = "as in torch, from its generator"
         elif plan is not None and plan.seeks:
             order = f"computed from seed {job.seed}; a resume is a seek"
         else:
             order = f"its own, under seed {job.seed}; a resume loads its state or replays it"
-        lines = [f"reading: {route.reading}", f"backend: {route.backend}{workers} ({route.why})"]
+        lines = [f"reading: {route.reading}", f"backend: {backend}{workers} ({route.why})"]
         lines.append(f"order:   {order}")
+        if (device := resolve_device(self._extras.device)) is not None:
+            how = "holds a copy of the arrays" if self._extras.resident else "gets each batch"
+            lines.append(f"device:  {device} {how}")
         if plan is not None and plan.presharded:
             lines.append("ranks:   sharded by its DistributedSampler")
         elif job.world_size > 1:
@@ -270,11 +295,36 @@ class DataLoader(data.DataLoader[T_co]):
 
     def _identity(self, plan: Plan | None) -> tuple[dict[str, Any], dict[str, int]]:
         job = self._job(plan)
-        workers = 0 if self._extras.backend == "inline" else self.num_workers
+        workers = 0 if self._extras.backend == "inline" or self._tunes else self.num_workers
         return state.fingerprint(job, plan), state.layout(job, plan, workers)
 
     def _route(self, job: Job) -> Route:
-        return choose_route(job, self._extras.backend, self.num_workers, self.worker_init_fn)
+        backend, device = self._extras.backend, resolve_device(self._extras.device)
+        if device is not None:
+            backend, job = (
+                "inline" if self._extras.resident else backend,
+                replace(job, transform=None),
+            )
+        route = choose_route(job, backend, self.num_workers, self.worker_init_fn)
+        if self._tunes and (backend == "auto" or job.stream):
+            return tuned_route(
+                route, job, self._memory.choice, self._context(tuned=True) is not None
+            )
+        return route
+
+    def _context(self, tuned: bool) -> Any:
+        """Unasked, workers are only forked: other ways run the main script again in each one."""
+        if tuned and self.multiprocessing_context is None and sys.platform == "linux":
+            return multiprocessing.get_context("fork")
+        return self.multiprocessing_context
+
+    def _with_resident(self, job: Job, device: torch.device | None) -> Job:
+        if device is None or not self._extras.resident:
+            return job
+        memory = self._memory
+        if memory.resident is None or not all(holds() for holds in memory.resident.guards):
+            memory.resident = compile_resident(job, device)
+        return replace(job, resident=memory.resident)
 
     @staticmethod
     def _measure(job: Job, plan: Plan | None) -> int:
@@ -286,8 +336,9 @@ class DataLoader(data.DataLoader[T_co]):
     def _settings(self) -> Settings:
         job = self._job(plan := self._plan())
         backend = self._route(job).backend if self.num_workers else "inline"
+        device = resolve_device(self._extras.device)
         return Settings(
-            job=job,
+            job=self._with_resident(job, device),
             plan=plan,
             memory=self._memory,
             backend=backend,
@@ -296,10 +347,11 @@ class DataLoader(data.DataLoader[T_co]):
             persistent=self.persistent_workers and self.num_workers > 0,
             timeout=self.timeout,
             in_order=self.in_order or self._extras.seed is not None or backend == "inline",
-            pins=self.pin_memory and can_pin(self.pin_memory_device),
+            pins=self.pin_memory and device is None and can_pin(self.pin_memory_device),
+            device=device,
             evaluates=self._extras.training is False,
             init=self.worker_init_fn,
-            context=self.multiprocessing_context,
+            context=self._context(backend == "tuned"),
             generator=self.generator,
             length=partial(self._measure, job, plan),
         )

@@ -3,7 +3,6 @@
 import copyreg
 import io
 import pickle
-from collections import ChainMap
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -12,19 +11,31 @@ import numpy as np
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
-_REDUCERS: Any = ChainMap(vars(ForkingPickler)["_extra_reducers"], copyreg.dispatch_table)
+_REGISTERED: Any = vars(ForkingPickler)["_extra_reducers"]
+
+
+def dump_request(setup: Any, indices: Any, position: int, free: list[int]) -> bytes:
+    is_packed = type(indices) is np.ndarray and indices.dtype == np.int64 and indices.ndim == 1
+    if is_packed and setup is None:  # as most are; NumPy's own pickling takes ten times as long
+        return pickle.dumps((True, None, bytearray(indices.tobytes()), position, free), 5)
+    return dumps((False, setup, indices, position, free), keep_inside=lambda _: True)
+
+
+def load_request(raw: bytes) -> tuple[Any, Any, int, list[int]]:
+    is_packed, setup, indices, position, free = pickle.loads(raw)
+    return setup, np.frombuffer(indices, np.int64) if is_packed else indices, position, free
 
 
 def dumps(value: Any, keep_inside: Callable[[pickle.PickleBuffer], bool]) -> bytes:
     file = io.BytesIO()
-    _Pickler(file, protocol=5, buffer_callback=keep_inside).dump(value)
+    pickler = _Pickler(file, protocol=5, buffer_callback=keep_inside)
+    # Types that users registered with multiprocessing cross as they would in torch's loader.
+    pickler.dispatch_table = copyreg.dispatch_table | _REGISTERED
+    pickler.dump(value)
     return file.getvalue()
 
 
 class _Pickler(pickle.Pickler):
-    # Types that users registered with multiprocessing cross as they would in torch's loader.
-    dispatch_table = _REDUCERS
-
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return _reduce_tensor(value)
@@ -39,6 +50,18 @@ class _Pickler(pickle.Pickler):
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    if type(tensor) is torch.Tensor and not tensor.__dict__:
+        try:  # it refuses all but the usual kind, which is quicker than asking
+            array = tensor.numpy()
+        except (TypeError, RuntimeError):
+            pass
+        else:
+            if array.size and array.flags.c_contiguous:
+                return _usual_tensor, (
+                    pickle.PickleBuffer(array.data),
+                    array.dtype.char,
+                    array.shape,
+                )
     if tensor.requires_grad and not tensor.is_leaf:
         raise RuntimeError(
             "A batch holds a tensor that was computed with gradients, which cannot leave the "
@@ -67,6 +90,10 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
     )
     arguments = raw, str(tensor.dtype)[6:], tuple(values.shape), axes, device, tensor.requires_grad
     return _tensor, arguments, tensor.__dict__ or None, None, None, _set_attributes
+
+
+def _usual_tensor(raw: Any, dtype: str, shape: Any) -> torch.Tensor:
+    return torch.from_numpy(np.ndarray(shape, dtype, raw))
 
 
 def _tensor(raw: Any, dtype: str, shape: Any, axes: Any, device: Any, grad: bool) -> torch.Tensor:

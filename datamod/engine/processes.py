@@ -3,12 +3,13 @@
 import multiprocessing
 import os
 import pickle
+import select
 import signal
 import sys
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
 from typing import Any
@@ -28,6 +29,8 @@ _PIPE_BYTES = 96 * 1024 if sys.platform == "linux" else 6 * 1024
 _MESSAGE_OVERHEAD = 1024
 _GRACE_SECONDS = 1.0
 _FINISH_SECONDS = 5.0  # as in torch: a worker that is killed in mid-sample may hold a lock
+# None of them starts CUDA or a thread when it is imported.
+_SLOW_IMPORTS = ("torch", "torchvision", "lightning", "datamod.engine.loader", "datamod.datamodule")
 
 # A worker learns that its parent is gone when the parent's pipe ends close, so no other child
 # may keep them open.
@@ -55,6 +58,7 @@ class ProcessWorker:
         self._lifeline, their_lifeline = multiprocessing.Pipe()
         _parent_ends.update([self._connection, self._lifeline])
         with theirs, their_lifeline, _ordinary_start_method():
+            _preload(context or multiprocessing)
             self._process = (context or multiprocessing).Process(
                 target=serve,
                 args=(theirs, their_lifeline, job, identity),
@@ -73,6 +77,7 @@ class ProcessWorker:
                 )
                 raise
         self._inbox = Inbox(self._connection)
+        self._poll, self._is_readable = _poller(self._connection), False
         self._note: Sequence[int] | None = None
         self._unsent: deque[bytes] = deque()
         self._unanswered: deque[int] = deque()
@@ -82,8 +87,7 @@ class ProcessWorker:
         return self._note is not None
 
     def submit(self, setup: Setup | None, indices: Any, position: int) -> None:
-        request = setup, indices, position, self._inbox.released()
-        self._unsent.append(pickling.dumps(request, keep_inside=lambda _: True))
+        self._unsent.append(pickling.dump_request(setup, indices, position, self._inbox.released()))
         self._flush()
 
     def _flush(self) -> None:
@@ -92,15 +96,21 @@ class ProcessWorker:
             if self._unanswered and sum(self._unanswered) + size > _PIPE_BYTES:
                 return
             self._unanswered.append(size)
-            with self._whole_or_killed(), suppress(OSError):  # a death shows when we next read
-                self._connection.send_bytes(self._unsent.popleft())
+            try:
+                self._whole_or_killed(self._connection.send_bytes, self._unsent.popleft())
+            except OSError:
+                continue  # a death shows when we next read
 
     @staticmethod
     def ready(workers: Sequence["ProcessWorker"], seconds: float) -> "ProcessWorker | None":
         """A worker that has an answer or has died, if one does in time."""
-        readable = wait([worker._connection for worker in workers], seconds)
+        if len(workers) == 1 and (poll := workers[0]._poll):  # a fifth of the cost of `wait`
+            readable: Any = poll(max(seconds, 0) * 1000) and [workers[0]._connection]
+        else:
+            readable = wait([worker._connection for worker in workers], seconds)
         for worker in workers:
-            if worker._connection in readable:
+            worker._is_readable = worker._connection in readable
+            if worker._is_readable:
                 if worker._note is not None or not worker._greet():
                     return worker
             # Its own children may hold its pipe open after its death.
@@ -109,32 +119,28 @@ class ProcessWorker:
         return None
 
     def _greet(self) -> bool:
-        with self._whole_or_killed(), suppress(EOFError, OSError):
-            size = self._connection.recv()
-            page = receive_segment(self._connection, size) if size else None
+        with suppress(EOFError, OSError):
+            size = self._whole_or_killed(self._connection.recv)
+            page = self._whole_or_killed(receive_segment, self._connection, size) if size else None
             self._note = [NO_SAMPLE] if page is None else np.frombuffer(page, np.int64)  # type: ignore[assignment]
         return self._note is not None
 
     def receive(self) -> Any:
         """The answer to the oldest request. Call it only on a worker that is ready."""
         try:
-            if self._note is None or not (
-                self._process.exitcode is None or self._connection.poll()
-            ):
+            if self._note is None or not (self._is_readable or self._connection.poll()):
                 raise EOFError
-            with self._whole_or_killed():
-                message = self._inbox.read()
+            message = self._whole_or_killed(self._inbox.read)
         except (EOFError, OSError):
             raise Died(self._cause_of_death()) from None
         self._unanswered.popleft()
         self._flush()
         return lambda: self._inbox.open(message)
 
-    @contextmanager
-    def _whole_or_killed(self) -> Iterator[None]:
+    def _whole_or_killed(self, transfer: Callable[..., Any], *arguments: Any) -> Any:
         """After Ctrl-C in mid-message the pipe is useless; a new worker redoes the work."""
         try:
-            yield
+            return transfer(*arguments)
         except (EOFError, OSError):
             raise
         except BaseException:
@@ -184,6 +190,24 @@ class ProcessWorker:
                 with suppress(ValueError):  # someone else has reaped it
                     worker._process.close()
                 del worker._inbox
+
+
+def _poller(connection: Any) -> Any:
+    if sys.platform != "linux":
+        return None
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
+    return poller.poll
+
+
+def _preload(context: Any) -> None:
+    """Have a fork server that is yet to start import, once, what every worker would import."""
+    if sys.platform == "linux" and context.get_start_method(allow_none=False) == "forkserver":
+        from multiprocessing import forkserver
+
+        listed = getattr(forkserver._forkserver, "_preload_modules", [])  # type: ignore[attr-defined]
+        wanted = [name for name in _SLOW_IMPORTS if name in sys.modules]
+        forkserver.set_forkserver_preload(list(dict.fromkeys([*listed, *wanted])))
 
 
 @contextmanager

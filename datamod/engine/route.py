@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from datamod.engine.gather import compile_gather
 from datamod.engine.job import Job
+from datamod.engine.tuning import Choice
+from datamod.errors import ConfigError
 from datamod.layout import NotArrays
 
 # Below this, gathering a batch costs the consumer less than receiving it from a worker.
@@ -22,7 +24,7 @@ def choose_route(job: Job, backend: str, workers: int, init: Callable[[int], Any
     try:
         gather = compile_gather(job)
         reading = "gather: whole batches are taken from the arrays, with no Python for each row"
-    except NotArrays as reason:
+    except (NotArrays, ConfigError) as reason:
         gather, reading = None, f"sample by sample, because {reason}"
     if not workers:
         return Route("inline", "num_workers=0", reading)
@@ -40,6 +42,20 @@ def choose_route(job: Job, backend: str, workers: int, init: Callable[[int], Any
     if gather.row_bytes * (job.batch_size or _USUAL_BATCH) > _INLINE_GATHER_BYTES:
         return Route("process", "batches are large enough to be worth gathering ahead", reading)
     return Route("inline", "gathering a batch this small is faster than any hand-over", reading)
+
+
+def tuned_route(route: Route, job: Job, choice: Choice, can_start: bool) -> Route:
+    """Where a fixed number of workers would be processes, `num_workers="auto"` measures first."""
+    if job.stream:
+        return Route("inline", "a stream's batches would depend on the worker count", route.reading)
+    if route.backend != "process":
+        return route
+    if not can_start:
+        why = "num_workers=auto starts workers on this system only with multiprocessing_context"
+        return Route("inline", why, route.reading)
+    return Route(
+        "tuned", f"num_workers=auto: {choice.why or 'it will time batches'}", route.reading
+    )
 
 
 def _is_lightnings(init: Any) -> bool:

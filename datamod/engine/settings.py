@@ -1,15 +1,17 @@
 """What a loader hands to its iterators."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from datamod.engine.cursor import Cursor
+from datamod.engine.gather import Gather
 from datamod.engine.job import Job
 from datamod.engine.skipping import Skips
 from datamod.engine.traps import Traps
+from datamod.engine.tuning import Choice
 from datamod.engine.watch import EpochRelay
 from datamod.plan import Plan
 
@@ -23,6 +25,12 @@ class Memory:
     skips: Skips
     traps: Traps
     sampler_epochs: list[Any]
+    choice: Choice = field(default_factory=Choice)  # of num_workers="auto"
+    resident: Gather | None = None
+    waited: float = 0  # seconds that the consumer has spent in next()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "resident": None}
 
 
 @dataclass(frozen=True)
@@ -32,13 +40,14 @@ class Settings:
     job: Job
     plan: Plan | None
     memory: Memory
-    backend: str
+    backend: str  # "inline", "thread", "process" or "tuned"
     workers: int
     prefetch: int
     persistent: bool
     timeout: float
     in_order: bool
     pins: bool
+    device: torch.device | None
     evaluates: bool
     init: Callable[[int], None] | None
     context: Any

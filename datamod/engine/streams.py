@@ -60,7 +60,7 @@ class StreamFetcher(Fetcher):
         with self.randomness(self.worker):
             self.samples: Iterator[Any] = opened(dataset)
 
-    def fetch(self, indices: Any, position: int) -> Fetched:
+    def collated(self, indices: Any, position: int) -> Fetched:
         while self.lane.batches < self.target.batches and not self.lane.ended:
             with self.randomness(self.worker, self.lane.batches):
                 self._read(Report())
@@ -71,11 +71,10 @@ class StreamFetcher(Fetcher):
             if not samples:
                 return Nothing.ENDED, report
             try:
-                batch = self.make(self.collate, samples if self.job.batched else samples[0])
+                return self.collate(samples if self.job.batched else samples[0]), report
             except Exception as error:
                 annotate(error, f"Raised while collating {self._where(self.lane.batches - 1)}.")
                 raise
-            return self.transformed(batch), report
 
     def _read(self, report: Report) -> list[Any]:
         """This rank's samples for the next batch. Every rank reads them all, so that all agree."""

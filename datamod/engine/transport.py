@@ -5,6 +5,7 @@ side the slot is reached through a fresh array that every view keeps alive, so a
 again only when both of those arrays are gone.
 """
 
+import ctypes
 import hashlib
 import mmap
 import os
@@ -58,6 +59,7 @@ if hasattr(os, "register_at_fork"):
 class _Slot:
     def __init__(self, number: int, size: int) -> None:
         self.number, self.segment = number, Segment(size)
+        self.address = _address(self.segment.memory)
         self.owner: Callable[[], Any] = lambda: None
 
     def open(self) -> np.ndarray:
@@ -150,7 +152,7 @@ class Outbox:
     def _offset(self, buffer: np.ndarray) -> int | None:
         if self._memory is None:
             return None
-        offset = buffer.ctypes.data - self._memory.ctypes.data
+        offset = _address(buffer) - self._slot.address  # type: ignore[union-attr]
         return offset if 0 <= offset < len(self._memory) else None
 
     def _take(self, nbytes: int) -> np.ndarray | None:
@@ -245,6 +247,12 @@ def _warn_of_no_memory(nbytes: int) -> None:
             DataWarning,
             stacklevel=2,
         )
+
+
+def _address(buffer: Any) -> int:
+    if getattr(buffer, "flags", None) and not buffer.flags.writeable:
+        return int(buffer.ctypes.data)
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))  # a fifth of the time
 
 
 def _aligned(size: int, unit: int = _ALIGNMENT) -> int:

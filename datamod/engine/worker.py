@@ -3,7 +3,6 @@
 import gc
 import mmap
 import os
-import pickle
 import random
 import signal
 import sys
@@ -19,7 +18,7 @@ import torch
 from torch.utils.data._utils import worker as torch_worker
 
 from datamod.collate import leaves
-from datamod.engine import datapipes
+from datamod.engine import datapipes, pickling
 from datamod.engine.fetch import NO_SAMPLE, Fetcher, MapFetcher, describe
 from datamod.engine.job import Fetched, Job, Report, Setup
 from datamod.engine.relay import Failure
@@ -66,7 +65,7 @@ def serve(connection: Any, lifeline: Any, job: Job, identity: Identity) -> None:
     with suppress(EOFError, ConnectionError):
         worker = _Worker(connection, job, identity)
         while True:
-            worker.answer(*pickle.loads(connection.recv_bytes()))
+            worker.answer(*pickling.load_request(connection.recv_bytes()))
 
 
 def _follow_parent(lifeline: Any) -> None:

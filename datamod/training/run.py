@@ -26,6 +26,7 @@ from datamod.errors import ConfigError
 from datamod.files import write_atomically
 from datamod.seeding import derive, seed_globals
 from datamod.training.task import build_model
+from datamod.training.waiting import DataWait
 
 log = logging.getLogger("datamod")
 
@@ -133,6 +134,7 @@ def _build_trainer(config: dict[str, Any], folder: Path) -> lightning.Trainer:
     callbacks = [
         SeedEachStep(config["seed"]),
         FinalStep(),
+        DataWait(),
         *(listed if isinstance(listed, list) else [listed]),
     ]
     has_own = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)

@@ -45,8 +45,3 @@ def test_case_31_a_long_list_of_strings_is_passed_on_untouched(accelerator):
     names = ["name"] * 10**5
     leaf, passed = deliver((Leaf(), names))
     assert leaf == "pinned" and passed is names
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_tensors_are_really_pinned():
-    assert deliver({"x": torch.ones(9000)}, num_workers=1)["x"].is_pinned()

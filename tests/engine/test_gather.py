@@ -196,3 +196,25 @@ def test_tensors_may_move_or_be_replaced_during_an_epoch():
 def test_a_patched_class_is_not_bypassed(monkeypatch):
     monkeypatch.setattr(data.TensorDataset, "__getitem__", lambda self, index: 7)
     assert next(iter(DataLoader(data.TensorDataset(torch.ones(1))))).tolist() == [7]
+
+
+@given(
+    lengths=st.lists(st.integers(0, 9), min_size=1, max_size=30),
+    size=st.integers(1, 5),
+    dtype=st.sampled_from([np.int64, np.float32, np.uint16]),
+    pad=st.builds(
+        collate.Pad,
+        side=st.sampled_from(["left", "right"]),
+        value=st.sampled_from([0, 7, {"ids": 3}]),
+        multiple_of=st.integers(1, 4),
+        max_length=st.none() | st.integers(1, 8),
+        mask=st.booleans(),
+        lengths=st.booleans(),
+    ),
+)
+def test_padding_from_the_buffer_shows_nothing_of_the_neighbours(lengths, size, dtype, pad):
+    ids = Ragged.from_flat(np.arange(10, 10 + sum(lengths)).astype(dtype), lengths)
+    dataset = data.Subset(ArrayDataset(ids=ids, row=np.arange(len(ids))), range(len(ids))[::-1])
+    ours, theirs = (kind(dataset, size, collate_fn=pad) for kind in (DataLoader, data.DataLoader))
+    assert_same(list(ours), list(theirs))
+    assert all(torch.as_tensor(b["ids"][0]).is_contiguous() for b in ours)

@@ -2,6 +2,7 @@ import errno
 import gc
 import multiprocessing
 import os
+import sys
 import warnings
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch.utils import data
 from datamod import DataLoader
 from datamod.engine import pickling, segments, transport
 from datamod.errors import DataWarning
-from tests.support import Apply, Pair, Record, assert_same, text_of
+from tests.support import ROOT, Apply, Pair, Record, assert_same, run, text_of
 
 
 class Tagged(torch.Tensor):
@@ -218,3 +219,8 @@ def test_tensor_indices_travel_without_their_storage():
     request = list(torch.arange(10**6)[:64])
     assert len(pickling.dumps(request, lambda _: True)) < 10_000
     assert len(next(iter(DataLoader(Apply(64), 64, sampler=request, num_workers=1)))) == 64
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="preloads on Linux only")
+def test_a_fork_server_imports_torch_once_for_all_workers():
+    assert run(ROOT / "tests/programs/forkserver.py").strip() == "True"

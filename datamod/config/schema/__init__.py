@@ -275,12 +275,12 @@ class Cifar(Transform):
 
 @dataclass
 class Loader(Option):
-    """No workers, which is fastest for data that is held in arrays."""
+    """Times the first batches, and starts workers only where they help."""
 
     batch_size: Count | Literal["none"] | None = None
     shuffle: bool | None = None
     drop_last: bool | None = None
-    num_workers: Whole = 0
+    num_workers: Whole | Literal["auto"] = "auto"
     prefetch_factor: Count | None = None
     persistent_workers: bool = True
     timeout: NonNegative = 0
@@ -291,6 +291,8 @@ class Loader(Option):
     on_error: Literal["raise", "skip"] = "raise"
     pin_memory: bool = False
     pin_memory_device: str = ""
+    device: Any = None
+    resident: bool = False
     seed: int | None = None
     rank: Whole | None = None
     world_size: Count | None = None
@@ -363,7 +365,7 @@ DATA_GROUPS: dict[str, dict[str, type[Option]]] = {
         "custom": CustomCollate,
     },
     "transform": {"none": Transform, "imagenet": ImageNet, "cifar": Cifar},
-    "loader": {"default": Loader, "debug": Loader, "workers": Loader},
+    "loader": dict.fromkeys(["default", "debug", "workers", "gpu"], Loader),
 }
 GROUPS: dict[str, dict[str, type[Option]]] = {
     **DATA_GROUPS,
@@ -375,6 +377,7 @@ GROUPS: dict[str, dict[str, type[Option]]] = {
 PRESETS: dict[tuple[str, str], dict[str, Any]] = {
     ("loader", "debug"): {"backend": "inline", "shuffle": False},
     ("loader", "workers"): {"num_workers": 4},
+    ("loader", "gpu"): {"device": "auto"},
     ("model", "mlp"): {"_target_": "datamod.models.MLP"},
     ("model", "cnn"): {"_target_": "datamod.models.CNN"},
     ("model", "text"): {"_target_": "datamod.models.BagOfTokens"},
