@@ -26,7 +26,7 @@ _TIGHT_UNIT = r"^(?P<before>)(?P<number>[+-]?[\d.,]*\d)(?P<after>[kcm]?[gml]|lbs
 class Unclear(Exception):
     """A text that cannot be read, or can be read in two ways. The sheet adds its row."""
 
-    def __init__(self, place: int, fault: str, way_out: str = "") -> None:
+    def __init__(self, place: int | np.integer, fault: str, way_out: str = "") -> None:
         self.place, self.fault, self.way_out = int(place), fault, way_out
 
 
@@ -89,7 +89,8 @@ def numbers(
     present = mask(texts.is_valid())
     fits = {mark: matches(texts, _number(mark)) for mark in decimal or ".,"}
     mark = max(fits, key=lambda mark: counts[fits[mark]].sum())
-    if not declared and matches(texts, r"0\d+|\d{20,}").any():
+    has_fractions = matches(texts, r"[+-]?\d*[.,]\d+").any()
+    if not declared and not has_fractions and matches(texts, r"0\d+|\d{20,}").any():
         return None  # ids
     if (stray := present & ~fits[mark]).any():
         alike = matches(texts, f"{_number('.')}|{_number(',')}")
@@ -138,6 +139,7 @@ def _settle(texts: pa.Array, hints: frozenset[str]) -> str:
 
 def _without_unit(texts: pa.Array) -> pa.Array:
     """Takes off a currency or a unit, if every text has the same one."""
+    texts = pc.replace_substring_regex(texts, r"^-([$€£¥₹])", r"\1-")
     first = texts.drop_null()[:1]
     for pattern in (_UNIT, _TIGHT_UNIT):
         if matches(first, pattern).any() and not matches(first, r"[^$€£¥₹]*\d").any():

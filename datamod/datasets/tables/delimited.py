@@ -17,12 +17,12 @@ import pyarrow.csv
 from datamod.datasets.tables import layout
 from datamod.datasets.tables.cells import TEXT, mask
 from datamod.datasets.tables.files import MAX_ROW_BYTES, Page, check_row_lengths, check_width
+from datamod.datasets.tables.footers import find_footer
 from datamod.errors import ConfigError
 
 if TYPE_CHECKING:
     from datamod.config.schema.tables import Tabular
 
-_TOTAL = re.compile(r"(?i)((grand |sub-?)?totals?|sum|summe|gesamt|totaal|totale|average|mean):?")
 _REMARK = re.compile(r"#|```|\x1a|\(\d+ rows?( affected)?\)")
 
 
@@ -66,12 +66,15 @@ class _Reader:
             if (repeats := _rows_equal(table, names)).any():
                 self._note(f"left out {repeats.sum()} repeats of the header")
             keep &= ~repeats
-        body = np.flatnonzero(keep)
-        keep[body[max(0, len(body) - self._footer(table, rows, body)) :]] = False
         if not keep.all():
             table, rows = table.filter(keep), rows[keep]
+        footer = self.option.skip_footer
+        if footer is None:
+            footer = find_footer(table, rows, self.path, self.notes)
+        size = max(0, len(rows) - footer)
+        table, rows = table[:size], rows[:size]
         marks = layout.decimal_marks(self.head, self.delimiter)
-        return Page(self.path, names, table.columns, rows, self.notes, marks)
+        return Page(self.path, names, table.columns, rows, self.notes, decimals=marks)
 
     def _note(self, text: str) -> None:
         self.notes.append(f"{self.path.name}: {text}.")
@@ -94,6 +97,9 @@ class _Reader:
         self.start += 1
         if self.option.header is None:
             layout.require_names(self.head, self.path, self.start)
+            if layout.has_units(self.head):
+                self.start += 1
+                self._note(f"left out row {self.start} as units; dataset.header=true keeps it")
         return self.head[0]
 
     def _pattern(self, padding: str) -> str:
@@ -113,8 +119,15 @@ class _Reader:
         if not self._all_rows_match(" *"):
             return False
         tabs = {line.count(b"\t") for line in self.data.splitlines() if line}
-        is_open = re.search(rb'(?m)(?:^|\t)"[^"\n]*$', self.data)
-        return not (is_open and len(tabs) == 1 and tabs != {0})
+        is_open = re.search(rb'(?m)(?:^|\t)"(?:[^"\n]|"")*+$', self.data)
+        if is_open and len(tabs) == 1 and tabs != {0}:
+            line = self.data.count(b"\n", 0, is_open.start()) + 1
+            raise ConfigError(
+                f"{self.path}, line {line} has a quote that may join it with the next lines, or "
+                "be part of the text.\nSet dataset.quoted=true if quotes enclose cells, or else "
+                "dataset.quoted=false."
+            )
+        return True
 
     def _through_arrow(self, width: int) -> pa.Table | None:
         """None unless the file is regular, as Arrow passes over faults in the quoting."""
@@ -146,7 +159,7 @@ class _Reader:
     def _through_python(self, width: int) -> tuple[pa.Table, np.ndarray]:
         schema = pa.schema([(str(place), TEXT) for place in range(width)])
         records, tables, numbers = self._even_rows(width), [schema.empty_table()], []
-        while width and (chunk := list(islice(records, 1 + 500_000 // width))):
+        while width and (chunk := list(islice(records, 200 + 20_000 // width))):
             numbers += [number for number, _ in chunk]
             cells = zip(*(row for _, row in chunk))
             tables.append(pa.table([pa.array(column, TEXT) for column in cells], schema=schema))
@@ -202,33 +215,6 @@ class _Reader:
             f"{self.delimiter!r}; or set dataset.delimiter, dataset.skip_rows for rows above the "
             "header, or dataset.skip_footer for rows below the data."
         )
-
-    def _footer(self, table: pa.Table, rows: np.ndarray, body: np.ndarray) -> int:
-        """How many of the last rows are totals or remarks."""
-        if self.option.skip_footer is not None:
-            return self.option.skip_footer
-        count = 0
-        for place in body[:1:-1][:10]:
-            cells = [column[place].as_py().strip() for column in table.columns]
-            at, word = next((at, cell) for at, cell in enumerate(cells) if cell)
-            rest = list(filter(None, cells[at + 1 :]))
-            is_total = (
-                _TOTAL.fullmatch(word)
-                and (rest or len(cells) > 2)
-                and all(re.search(r"\d", cell) for cell in rest)
-                and mask(pc.equal(table.column(at), word)).sum() == 1
-            )
-            # Spreadsheets fill a remark's row up with empty cells.
-            is_remark = not rest and len(cells) > 2 and " " in word and not word[0].isdigit()
-            is_apart = rows[place] > rows[body[-count - 2]] + 1
-            if not (is_total or (is_remark and at == 0 and is_apart)):
-                break
-            self._note(
-                f"left out row {rows[place]}, {word[:40]!r}, as a footer; dataset.skip_footer=0 "
-                "keeps it"
-            )
-            count += 1
-        return count
 
 
 def _head(data: bytes, skip: int) -> str:

@@ -41,6 +41,7 @@ class Page:
     columns: list[pa.ChunkedArray]
     rows: np.ndarray  # each row's number, as a spreadsheet or an editor counts it
     notes: list[str] = field(default_factory=list)
+    is_sparse: bool = False  # a column that it lacks is empty, as in JSON
     decimals: frozenset[str] = frozenset()  # the decimal marks that the file gives reason to expect
 
 

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from itertools import islice, pairwise
 from pathlib import Path
+from typing import Any
 
 from datamod.datasets.tables.cells import NO_VALUE
 from datamod.errors import ConfigError
@@ -17,7 +18,7 @@ _FIGURE = re.compile(r"[+-]?[.,]?\d[\d.,:/T Z+-]*([eE][+-]?\d+)?")  # a number o
 
 
 def first_rows(head: str, delimiter: str, quoted: bool | None, skip: int = 0) -> Rows:
-    quoting = csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL
     lines = io.StringIO(head, newline="")
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True)
     return [[cell.strip() for cell in row] for row in islice(reader, skip, skip + _HEAD_ROWS)]
@@ -101,6 +102,17 @@ def require_names(rows: Rows, path: Path, number: int) -> None:
             "Set dataset.header=false if the file has no header, dataset.header=true if these are "
             "the names, or dataset.skip_rows to the number of rows above the header."
         )
+
+
+def has_units(rows: Rows) -> bool:
+    """Whether the row below the header has words over the figures, and nothing elsewhere."""
+    figures = set(_figure_columns([row for row in rows[2:] if any(row)]))
+    units = {place: cell for place, cell in enumerate(rows[1] if figures else ()) if cell}
+    return len(units) > 1 and all(
+        cell == "-"
+        or (place in figures and cell.lower() not in NO_VALUE and not re.search(r"\b\d", cell))
+        for place, cell in units.items()
+    )
 
 
 def decimal_marks(rows: Rows, delimiter: str) -> frozenset[str]:

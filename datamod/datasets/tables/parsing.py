@@ -11,7 +11,7 @@ from datamod.datasets.source import Context, Labels
 from datamod.datasets.tables.cells import mask
 from datamod.datasets.tables.columns import Kind, has_long_numbers, kind_of, near_duplicates
 from datamod.datasets.tables.names import UNNAMED, listed, typed_name
-from datamod.datasets.tables.sheet import Sheet
+from datamod.datasets.tables.sheet import Sheet, abridged
 from datamod.errors import ConfigError, Faults, suggest
 
 if TYPE_CHECKING:
@@ -37,7 +37,8 @@ def parse(
     wanted = (
         _as_fitted(sheet, context) if context.fitted else _chosen(sheet, label, option, context)
     )
-    cells, columns, faults = np.empty((len(wanted), len(sheet)), np.int64), [], Faults()
+    cells, faults = np.empty((len(wanted), len(sheet)), np.int64), Faults()
+    columns: list[dict[str, Any]] = []
     for name, kind in wanted.items():
         with faults.collect():
             values = _values(sheet, name, kind)
@@ -55,10 +56,10 @@ def parse(
             f"dataset.path={option.path} has no column left to learn from, of {sheet.names[:10]}.\n"
             "Check dataset.columns, dataset.drop and dataset.delimiter."
         )
-    if len(notes) > 20:
-        notes[20:] = [f"{len(notes) - 20:,} more notes on columns are not shown."]
     meta = {"names": sheet.names, "label": label, "classes": classes, "columns": columns}
-    return arrays | {"cells": cells[: len(columns)]}, meta | {"notes": sheet.notes + notes}
+    return arrays | {"cells": cells[: len(columns)]}, meta | {
+        "notes": sheet.notes + abridged(notes)
+    }
 
 
 def _label(sheet: Sheet, option: "Table", context: Context) -> str | None:

@@ -35,7 +35,7 @@ def read_binary(data: bytes, path: Path) -> Page:
             f"{path} is not a whole Parquet or Arrow file: {str(error).strip()}\n"
             "Copy or export it again."
         ) from None
-    return _page(path, table, np.arange(1, len(table) + 1))
+    return _page(path, table, np.arange(1, len(table) + 1), is_sparse=False)
 
 
 def read_json(data: bytes, path: Path) -> Page:
@@ -51,7 +51,16 @@ def read_json(data: bytes, path: Path) -> Page:
     rows = np.flatnonzero([bool(line.strip()) for line in lines]) + 1
     table = _through_arrow(data, max(map(len, lines), default=0))
     if table is None or len(table) != len(rows):
-        table = _from_records([_parse(lines[row - 1], path, row) for row in rows], rows, path)
+        table = _from_records(
+            [_parse(lines[row - 1], path, row) for row in rows.tolist()], rows, path
+        )
+    if len(table) == 1 and table.num_columns and all(map(pa.types.is_struct, table.schema.types)):
+        first = table.schema.types[0]
+        if first.num_fields and first[0].name.isdecimal():
+            raise ConfigError(
+                f"{path} holds one object of columns, not a record for each row.\n"
+                'From pandas, save it with orient="records".'
+            )
     return _page(path, table, rows)
 
 
@@ -150,8 +159,8 @@ def _check_keys(data: bytes, path: Path) -> None:
         )
 
 
-def _page(path: Path, table: pa.Table, rows: np.ndarray) -> Page:
+def _page(path: Path, table: pa.Table, rows: np.ndarray, is_sparse: bool = True) -> Page:
     while any(pa.types.is_struct(field.type) for field in table.schema):
         table = table.flatten()
     check_width(table.num_columns, path)
-    return Page(path, table.column_names, table.columns, rows, decimals=frozenset("."))
+    return Page(path, table.column_names, table.columns, rows, is_sparse=is_sparse)

@@ -65,11 +65,14 @@ def _read_page(path: Path, option: "Tabular") -> Page:
 class Sheet(Names):
     def __init__(self, pages: list[Page], option: "Tabular") -> None:
         super().__init__(pages[0].names)
+        if all(page.is_sparse for page in pages):
+            names = (self.get(name) or name for page in pages for name in page.names)
+            super().__init__(list(dict.fromkeys(names)))
         self._pages = pages
         self._pieces = [self._aligned(page) for page in pages]
         self._starts = np.cumsum([0, *(len(page.rows) for page in pages)])
         self._typed: dict[tuple[str, Kind | None], pa.Array] = {}
-        self.notes = [note for page in pages for note in page.notes]
+        self.notes = abridged([note for page in pages for note in page.notes])
         self._spelling = Spelling(
             None if option.missing is None else [str(word) for word in listed(option.missing)],
             {"point": ".", "comma": ",", None: None}[option.decimal],
@@ -91,7 +94,11 @@ class Sheet(Names):
 
     def _aligned(self, page: Page) -> dict[str, pa.ChunkedArray]:
         pieces = {self.get(name) or name: piece for name, piece in zip(page.names, page.columns)}
-        if pieces.keys() != self._exact or len(pieces) != len(page.names):
+        is_whole = len(pieces) == len(page.names)
+        if page.is_sparse and (lacks := [name for name in self.names if name not in pieces]):
+            pieces |= dict.fromkeys(lacks, pa.chunked_array([pa.nulls(len(page.rows))]))
+            page.notes.append(f"{page.path.name} has no values for {', '.join(lacks[:10])}.")
+        if pieces.keys() != self._exact or not is_whole:
             lacks = [name for name in self.names if name not in pieces]
             adds = [name for name in page.names if name not in self._exact and not self.get(name)]
             raise ConfigError(
@@ -200,6 +207,11 @@ class Sheet(Names):
             column = as_numpy(values)
             self.notes += near_duplicates(name, values.drop_null().unique().to_pylist())
         return Labels.of(column, count, known, absent)
+
+
+def abridged(notes: list[str], limit: int = 20) -> list[str]:
+    more = len(notes) - limit
+    return [*notes[:limit], f"{more:,} more such notes are not shown."] if more > 0 else notes
 
 
 def _as_text(column: Any, name: str) -> Any:
