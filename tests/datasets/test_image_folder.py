@@ -193,7 +193,8 @@ def test_the_cache_gives_the_same_samples_and_follows_the_files():
     for _ in range(2):
         plain, stored = dataset(read(size=20)), dataset(read(size=20, cache=True))
         assert "gather" in str(datamod.DataLoader(stored, 4).explain())
-        assert len(packed := pickle.dumps(stored)) < 3000
+        packed = pickle.dumps(stored)
+        assert len(packed) < 3000
         for a, b in zip(pickle.loads(pickle.dumps(plain)), pickle.loads(packed), strict=True):
             assert np.array_equal(a["image"], b["image"]) and a["label"] == b["label"]
         make("b/1.png", size=(30, 31))

@@ -43,11 +43,10 @@ def decode(path: str, channels: int, size: Size | None) -> np.ndarray:
         image.load()
         turn = _UPRIGHT.get(_orientation(image))
         image = _in_mode(image, "L" if channels == 1 else "RGB")
-        pixels = np.asarray(image if turn is None else image.transpose(turn))
-    planes = np.atleast_3d(pixels).transpose(2, 0, 1)
+        planes = _planes(image if turn is None else image.transpose(turn))
     if size and planes.shape[1:] != size:
         planes = resize_image(_middle(planes, size), size)
-    return np.array(planes, order="C")
+    return np.ascontiguousarray(planes)
 
 
 def read_size(path: str) -> Size:
@@ -121,6 +120,12 @@ def _to_8_bits(values: np.ndarray) -> np.ndarray:
         known = "0 to 1, or 0 to 255" if is_float else "0 to 65535"
         raise ValueError(f"its values run from {least:g} to {most:g}, not from {known}")
     return np.rint(values * np.float32(255 / white)).astype(np.uint8)
+
+
+def _planes(image: Image.Image) -> np.ndarray:
+    """Band by band, which is faster than taking whole pixels and moving the channels after."""
+    bands = bytearray().join(image.tobytes("raw", band) for band in image.getbands())
+    return np.frombuffer(bands, np.uint8).reshape(-1, image.height, image.width)
 
 
 def _middle(planes: np.ndarray, shape: Size) -> np.ndarray:
