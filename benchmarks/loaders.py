@@ -1,157 +1,156 @@
-"""Samples a second through datamod's loader and torch's, measured side by side.
+"""datamod's loader beside torch's and other peers, and beside the machine's limit.
 
     python benchmarks/loaders.py [workload ...]
 
-Every contender first shows that it gives torch's batches. Then warm epochs of all contenders
-alternate, and the median counts. torch's figure is that of its best worker count.
+Each row runs in a process of its own. Each peer's settings are tried briefly, and its best stays.
+Every contender then shows that it gives equivalent batches. Then their warm epochs alternate, and
+the median counts. A missed goal is reported; wrong batches or a crash also fail the command.
 """
 
 import argparse
+import json
 import os
-import statistics
+import platform
+import subprocess
+import sys
+import tempfile
 import time
-import zlib
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import asdict
+from importlib import metadata
+from importlib.util import find_spec
+from itertools import product
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from torch.nn.utils.rnn import pad_sequence
-from torch.utils import data
+from suite import report, startup
+from suite.jobs import in_fresh_process
+from suite.results import Row
 
-import datamod
-from datamod.collate import Pad
-from datamod.sources import Ragged
+from datamod.machine import usable_cpus
 
-
-class Opaque(data.Dataset):
-    """Makes a new tensor for each sample, as a decoder would, but at almost no cost of its own."""
-
-    def __init__(self, rows: int, shape: tuple[int, ...]) -> None:
-        self.rows, self.templates = rows, torch.rand(8, *shape)
-
-    def __len__(self) -> int:
-        return self.rows
-
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        return self.templates[index % 8].clone(), index
+VERSION = 1  # of the JSON file
+WORKLOADS = "arrays tokens small inline large jpeg cached startup fit memory".split()
+PACKAGES = "torch numpy pillow torchvision lightning torchdata spdl grain tensordict".split()
+QUICK_SCALE = 0.05
 
 
-def pad_with_torch(rows: list[torch.Tensor]) -> torch.Tensor:
-    return pad_sequence(rows, batch_first=True)
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("workloads", nargs="*", help=f"by default all of: {', '.join(WORKLOADS)}")
+    add("--epochs", type=int, help="timed turns for each contender; by default 5, or 3 if slow")
+    add("--photos", type=Path, metavar="FOLDER", help="JPEGs in class folders; else generated")
+    add("--quick", action="store_true", help="a smoke test at small sizes")
+    add("--json", type=Path, metavar="FILE", help="save the figures")
+    add("--load", type=Path, metavar="FILE", help="show saved figures, and measure nothing")
+    add("--chart", type=Path, metavar="FILE.svg", help="draw the ratios")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.workloads if name not in WORKLOADS]:
+        parser.error(f"there is no workload {unknown[0]}; choose from {', '.join(WORKLOADS)}")
+    if arguments.epochs is not None and arguments.epochs < 1:
+        parser.error(f"--epochs {arguments.epochs} must be at least 1")
+    if arguments.photos and not arguments.photos.is_dir():
+        parser.error(f"--photos {arguments.photos} is not a folder")
+    for path in filter(None, (arguments.json, arguments.chart)):
+        if not path.parent.is_dir():
+            parser.error(f"the folder of {path} does not exist")
+    for package, is_needed in ("psutil", not arguments.load), ("matplotlib", arguments.chart):
+        if is_needed and not find_spec(package):
+            parser.error(f"{package} is missing: pip install {package}")
+    return arguments
 
 
-@dataclass
-class Workload:
-    title: str
-    dataset: Any
-    batch_size: int
-    workers: int  # ours
-    collate: Callable[[Any], Any] | None = None
-    torch_dataset: Any = None
-    torch_collate: Callable[[Any], Any] | None = None
-    torch_workers: tuple[int, ...] = (0, 1, 2)
+def machine() -> str:
+    versions = [f"{usable_cpus()} CPUs, {platform.system()}, Python {platform.python_version()}"]
+    for package in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions.append(f"{package} {metadata.version(package)}")
+    return ", ".join(versions)
 
 
-def arrays() -> Workload:
-    images = torch.randint(256, (60_000, 28, 28), dtype=torch.uint8)
-    dataset = data.TensorDataset(images, torch.randint(10, (60_000,)))
-    return Workload("60,000 28×28 uint8 in a TensorDataset, batch 64", dataset, 64, 0)
+def measure_row(name: str, quick: bool, photos: str, rounds: int | None) -> Row:
+    settings = {"scale": QUICK_SCALE if quick else 1, "rounds": rounds or (1 if quick else None)}
+    if name == "startup":
+        return startup.measure(quick)
+    if name == "fit":
+        return Row.from_json(in_fresh_process("fit.measure", **settings))
+    found = in_fresh_process("throughput.measure", name=name, photos=photos, **settings)
+    return Row.from_json(found)
 
 
-def tokens() -> Workload:
-    lengths = np.random.default_rng(0).geometric(1 / 13, 117_000)
-    rows = list(torch.randint(30_000, (int(lengths.sum()),)).split(lengths.tolist()))
-    title = "117,000 token rows of about 13, padded, batch 64"
-    return Workload(title, Ragged(rows), 64, 0, Pad(), rows, pad_with_torch)
+def measure_memory(quick: bool, photos: str) -> list[dict[str, Any]]:
+    names = ["small"] if quick else ["small", "large", *["jpeg"] * bool(photos)]
+    cases = []
+    for name, workers in product(names, (2, 8)):
+        # With eight workers, the JPEG row's own epoch would end before all had prefetched.
+        scale = QUICK_SCALE if quick else 3 if name == "jpeg" else 1
+        case = {"name": name, "workers": workers, "scale": scale}
+        sides = {
+            side: in_fresh_process("memory.measure", **case, photos=photos, ours=side == "ours")
+            for side in ("torch", "ours")
+        }
+        cases.append(case | sides)
+    return cases
 
 
-def large() -> Workload:
-    title = "opaque 3×224×224 float32, batch 64, two workers"
-    return Workload(title, Opaque(4096, (3, 224, 224)), 64, 2)
+def measure(arguments: argparse.Namespace, scratch: str) -> dict[str, Any]:
+    names, quick = arguments.workloads or WORKLOADS, arguments.quick
+    title = machine() + ". A quick run: its times mean nothing." * quick
+    figures = {"version": VERSION, "machine": title, "rows": [], "memory": [], "failed": []}
+    print(title, flush=True)
+    photos = ""
+    if find_spec("torchvision") and {"jpeg", "cached", "memory"} & set(names):
+        photos = os.path.abspath(arguments.photos or scratch)
+        if not arguments.photos:
+            in_fresh_process("photos.generate", folder=scratch, scale=QUICK_SCALE if quick else 1)
+    for name in names:
+        began = time.perf_counter()
+        try:
+            if name in ("jpeg", "cached") and not photos:
+                print(f"\n{name}: torchvision is missing: pip install torchvision")
+            elif name == "memory" and sys.platform != "linux":
+                print("\nmemory: PSS is known only on Linux")
+            elif name == "memory":
+                figures["memory"] = measure_memory(quick, photos)
+                print(report.describe_memory(figures["memory"]))
+            else:
+                row = measure_row(name, quick, photos, arguments.epochs)
+                figures["rows"].append(asdict(row))
+                print(report.describe(row))
+        except subprocess.CalledProcessError:
+            figures["failed"].append(name)
+            print(f"\n{name}: FAILED, for the reason above")
+        print(f"  (took {time.perf_counter() - began:.0f} s)", flush=True)
+        if arguments.json:
+            arguments.json.write_text(json.dumps(figures, indent=1))
+    return figures
 
 
-def small() -> Workload:
-    title = "opaque 28×28 float32, batch 32, two workers each"
-    return Workload(title, Opaque(30_000, (28, 28)), 32, 2, torch_workers=(2,))
-
-
-def inline() -> Workload:
-    title = "opaque 28×28 float32, batch 32, no workers"
-    return Workload(title, Opaque(30_000, (28, 28)), 32, 0, torch_workers=(0,))
-
-
-WORKLOADS = {make.__name__: make for make in (arrays, tokens, large, small, inline)}
-
-
-def contenders(load: Workload) -> dict[str, Any]:
-    def settings(workers: int) -> dict[str, Any]:
-        keep = {"persistent_workers": True} if workers else {}
-        return {"batch_size": load.batch_size, "shuffle": True, "num_workers": workers, **keep}
-
-    theirs = load.dataset if load.torch_dataset is None else load.torch_dataset
-    loaders = {
-        f"torch, {count} workers": data.DataLoader(
-            theirs, collate_fn=load.torch_collate, **settings(count)
-        )
-        for count in load.torch_workers
-    }
-    ours = {"collate_fn": load.collate, **settings(load.workers)}
-    module = datamod.DataModule(load.dataset, split={"val": 0}, **ours)
-    return loaders | {
-        "datamod": datamod.DataLoader(load.dataset, **ours),
-        "datamod, DataModule (seeded)": module.train_dataloader(),
-    }
-
-
-def check_against_torch(load: Workload, loader: Any) -> None:
-    """A seeded loader shows its order; the others must follow torch's for the same seed."""
-    dataset = load.dataset if load.torch_dataset is None else load.torch_dataset
-    order = {"sampler": list(loader.sampler)} if getattr(loader, "seed", None) is not None else None
-    oracle = data.DataLoader(
-        dataset, load.batch_size, collate_fn=load.torch_collate, **(order or {"shuffle": True})
+def load(path: Path) -> dict[str, Any]:
+    figures = json.loads(path.read_text())
+    if figures.get("version") != VERSION:
+        raise SystemExit(f"{path} does not hold figures of version {VERSION}.")
+    print(
+        figures["machine"], *(report.describe(Row.from_json(r)) for r in figures["rows"]), sep="\n"
     )
-
-    def checksums(batches: Iterable[Any]) -> list[Any]:
-        torch.manual_seed(0)
-        fields = ([batch] if torch.is_tensor(batch) else batch for batch in batches)
-        return [[(f.dtype, f.shape, zlib.crc32(f.numpy())) for f in batch] for batch in fields]
-
-    if checksums(loader) != checksums(oracle):
-        raise SystemExit(f"{type(loader)} gave other batches than torch on: {load.title}")
-
-
-def samples_per_second(loader: Iterable[Any]) -> float:
-    began, count = time.perf_counter(), 0
-    for batch in loader:
-        count += (batch if torch.is_tensor(batch) else batch[0]).shape[0]
-    return count / (time.perf_counter() - began)
-
-
-def measure(load: Workload, epochs: int) -> None:
-    loaders = contenders(load)
-    for loader in loaders.values():
-        check_against_torch(load, loader)  # and it warms them up
-    rates: dict[str, list[float]] = {name: [] for name in loaders}
-    for _ in range(epochs):
-        for name, loader in loaders.items():
-            rates[name].append(samples_per_second(loader))
-    best = max(statistics.median(rates[name]) for name in rates if name.startswith("torch"))
-    print(f"\n{load.title}")
-    for name, found in rates.items():
-        median, spread = statistics.median(found), f"{min(found):,.0f} to {max(found):,.0f}"
-        print(f"  {name:<30}{median:>12,.0f} /s {median / best:>6.1f}×   ({spread})", flush=True)
+    if figures["memory"]:
+        print(report.describe_memory(figures["memory"]))
+    return figures
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
-    parser.add_argument("--epochs", type=int, default=7)
-    arguments = parser.parse_args()
-    print(f"torch {torch.__version__}, NumPy {np.__version__}, {os.cpu_count()} CPUs")
-    for name in arguments.workloads or WORKLOADS:
-        measure(WORKLOADS[name](), arguments.epochs)
+    arguments = parse()
+    with tempfile.TemporaryDirectory() as scratch:
+        figures = load(arguments.load) if arguments.load else measure(arguments, scratch)
+    if rows := [Row.from_json(row) for row in figures["rows"]]:
+        print(report.summarise(rows))
+        if arguments.chart:
+            from suite.chart import draw
+
+            draw(rows, arguments.chart)
+    if figures["failed"]:
+        raise SystemExit(f"Failed: {', '.join(figures['failed'])}")
 
 
 if __name__ == "__main__":

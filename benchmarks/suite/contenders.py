@@ -1,0 +1,119 @@
+"""torch's loader, ours, and the limit."""
+
+import multiprocessing
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils import data
+
+import datamod
+from datamod.machine import usable_cpus
+from suite.limits import Fill
+from suite.results import AUTO, BARE, LIMIT, MODULE, TORCH, workers_label
+from suite.timing import Feed
+from suite.workloads import Workload
+
+MODULE_WORKERS = (0, 1, 2, AUTO)
+
+
+class Contender(NamedTuple):
+    family: str
+    setting: str
+    start: Callable[[], Feed]
+    dataset: Any = None  # where torch's settings differ in it
+
+
+def torch_settings(load: Workload, workers: int) -> dict[str, Any]:
+    return {
+        "batch_size": load.batch_size,
+        "shuffle": True,
+        "num_workers": workers,
+        "persistent_workers": workers > 0,
+        "collate_fn": load.collate,
+    }
+
+
+def like_torch(load: Workload, kind: Any, workers: int) -> Feed:
+    return Feed(load, kind(load.dataset, **torch_settings(load, workers)))
+
+
+def torchs(load: Workload) -> list[Contender]:
+    def start(dataset: Any, workers: int) -> Feed:
+        return Feed(load, data.DataLoader(dataset, **torch_settings(load, workers)))
+
+    return [
+        Contender(TORCH, f"{workers_label(n)}, {name}".strip(", "), partial(start, rows, n), rows)
+        for name, rows in (load.variants or {"": load.dataset}).items()
+        for n in load.torch_workers
+    ]
+
+
+def ours(load: Workload) -> list[Contender]:
+    modules = [
+        Contender(MODULE, workers_label(n), partial(module, load, n)) for n in MODULE_WORKERS
+    ]
+    drop_in = Contender(BARE, workers_label(load.workers), partial(bare, load))
+    return [drop_in, *modules] if load.has_peers else modules
+
+
+def bare(load: Workload) -> Feed:
+    settings = torch_settings(load, load.workers) | {"collate_fn": load.our_collate}
+    loader = datamod.DataLoader(_our_dataset(load), **settings)
+    return Feed(load, loader, loader.close)
+
+
+def module(load: Workload, workers: int | str) -> Feed:
+    given = load.module or {"dataset": _our_dataset(load), "collate": load.our_collate}
+    settings = {"split": {"val": 0}, "batch_size": load.batch_size, "num_workers": workers}
+    loader = datamod.DataModule(**given, **settings).train_dataloader()
+    return Feed(load, loader, loader.close)
+
+
+def limit(load: Workload) -> Contender:
+    cores = usable_cpus() if load.workers else 1
+    return Contender(LIMIT, f"{cores} core{'s' * (cores > 1)}", partial(BareLoop, load, cores))
+
+
+def shuffled_batches(rows: int, batch_size: int) -> list[np.ndarray]:
+    order = np.random.default_rng().permutation(rows)
+    return [order[start : start + batch_size] for start in range(0, rows, batch_size)]
+
+
+class BareLoop(Feed):
+    """On several cores, each process makes its share of the batches and delivers nothing."""
+
+    def __init__(self, load: Workload, cores: int) -> None:
+        self._fill, self._cores, self._pool = load.limit(), cores, None
+        if cores > 1:
+            self._pool = multiprocessing.get_context("fork").Pool(cores, _adopt, [self._fill])
+        super().__init__(load, None, self._pool and self._pool.terminate)
+
+    def epoch(self, steps: int | None = None) -> Iterable[Any]:
+        return map(self._fill, shuffled_batches(len(self.load), self.load.batch_size)[:steps])
+
+    def time(self, steps: int | None = None) -> tuple[int, float]:
+        if self._pool is None:
+            return super().time(steps)
+        began = time.perf_counter()
+        shares = np.array_split(np.random.default_rng().permutation(len(self.load)), self._cores)
+        self._pool.map(partial(_fill_all, batch_size=self.load.batch_size), shares, chunksize=1)
+        return len(self.load), time.perf_counter() - began
+
+
+def _adopt(fill: Fill) -> None:
+    global _worker_fill
+    _worker_fill = fill
+    torch.set_num_threads(1)
+
+
+def _fill_all(rows: np.ndarray, batch_size: int) -> None:
+    for start in range(0, len(rows), batch_size):
+        _worker_fill(rows[start : start + batch_size])
+
+
+def _our_dataset(load: Workload) -> Any:
+    return load.dataset if load.our_dataset is None else load.our_dataset

@@ -1,0 +1,102 @@
+"""The JPEG rows."""
+
+import atexit
+import os
+import shutil
+import tempfile
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
+from torchvision.io import decode_image
+from torchvision.transforms import v2
+
+from suite import limits
+from suite.limits import CACHED_SIDE, MEAN, SIDE, STD
+from suite.workloads import Workload
+
+_IMAGES, _FEWEST, _CLASSES = 640, 128, 8
+
+
+def workload(photos: str, scale: float, cache: bool) -> Workload:
+    folder = _selection(photos, max(_FEWEST, round(_IMAGES * scale)))
+    variants = _torchvision_datasets(folder)
+    dataset = variants["v2, decode_image"]
+    kilobytes = np.mean([os.path.getsize(path) for path, _ in dataset.samples]) / 1e3
+    notes = [f"The files have {kilobytes:.0f} kB on average."]
+    if cache:
+        notes.append(
+            f"Ours crops from a copy of one size ({CACHED_SIDE}² where sizes differ), and torch "
+            "from the original. No peer has such a cache; the jpeg row has their figures."
+        )
+    else:
+        notes.append("datamod.DataLoader is given torchvision's dataset here, as a drop-in.")
+    source = {"name": "image_folder", "path": folder, "cache": cache}
+    return Workload(
+        f"{len(dataset):,} JPEGs to normalised {SIDE}² crops, batch 64, two workers"
+        + ", with dataset.cache" * cache,
+        dataset,
+        batch_size=64,
+        workers=2,
+        goal=20 if cache else 1.5,
+        limit=partial(limits.crop_decoded if cache else limits.decode, dataset.samples, 64),
+        torch_workers=(2,),
+        variants=variants,
+        module={"dataset": source, "transform": "imagenet"},
+        is_random=True,
+        has_peers=not cache,
+        trial=4,
+        rounds=3,
+        notes=notes,
+    )
+
+
+def generate(folder: str, scale: float) -> None:
+    """Writes images with a photograph's spectrum, and a tint for each class."""
+    rng = np.random.default_rng(0)
+    frequency = np.hypot(np.fft.fftfreq(1024)[:, None], np.fft.rfftfreq(1024)) + 1 / 256
+    for label in range(_CLASSES):
+        noise = np.fft.irfft2(np.fft.rfft2(rng.normal(size=(4, 1024, 1024))) / frequency**1.3)
+        noise /= noise.std()
+        scene = (45 * noise[0] + 12 * noise[1:]).transpose(1, 2, 0) + rng.uniform(70, 180, 3)
+        pixels = scene.clip(0, 255).astype(np.uint8)
+        (place := Path(folder, f"class{label}")).mkdir(parents=True)
+        for number in range(max(_FEWEST, round(_IMAGES * scale)) // _CLASSES):
+            top, left, height, width = rng.integers([0, 0, 335, 450], [600, 470, 415, 550])
+            image = Image.fromarray(pixels[top : top + height, left : left + width])
+            image.save(place / f"{number}.jpg", quality=95)
+
+
+def _selection(photos: str, count: int) -> str:
+    """A folder of `count` of the JPEGs, which repeats them if there are fewer."""
+    files = sorted(p for p in Path(photos).glob("*/**/*") if p.suffix.lower() in (".jpg", ".jpeg"))
+    if not files:
+        raise SystemExit(f"--photos {photos} has no JPEGs in class folders.")
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    for number, row in enumerate(islice(cycle(np.random.default_rng(0).permutation(files)), count)):
+        target = Path(folder, row.relative_to(photos).parts[0], f"{number}.jpg")
+        target.parent.mkdir(exist_ok=True)
+        target.symlink_to(row.resolve())
+    return folder
+
+
+def _torchvision_datasets(folder: str) -> dict[str, Any]:
+    def crop(library: Any) -> list[Any]:
+        return [library.RandomResizedCrop(SIDE), library.RandomHorizontalFlip()]
+
+    old = [*crop(transforms), transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
+    new = [*crop(v2), v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
+    return {
+        "v1": ImageFolder(folder, transforms.Compose(old)),
+        "v2": ImageFolder(folder, v2.Compose([v2.PILToTensor(), *new])),
+        "v2, decode_image": ImageFolder(
+            folder, v2.Compose(new), loader=partial(decode_image, mode="RGB")
+        ),
+    }

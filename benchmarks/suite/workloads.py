@@ -1,0 +1,161 @@
+"""The rows whose data is made in memory."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils import data
+
+from datamod.collate import Pad
+from datamod.sources import Ragged
+from suite import limits
+from suite.results import BEST_PEER, TORCH
+
+
+@dataclass
+class Workload:
+    title: str
+    dataset: Any  # as a user of torch holds it
+    batch_size: int
+    workers: int  # ours, for the goal
+    goal: float
+    limit: Callable[[], limits.Fill]
+    against: str = TORCH
+    torch_workers: tuple[int, ...] = (0, 1, 2)
+    collate: Callable[[Any], Any] | None = None
+    variants: dict[str, Any] = field(default_factory=dict)  # named ways to write torch's dataset
+    our_dataset: Any = None
+    our_collate: Callable[[Any], Any] | None = None
+    module: dict[str, Any] | None = None  # the DataModule's arguments, if it reads the files itself
+    numpy_dataset: Any = None  # for the peers that work in NumPy
+    numpy_collate: Callable[[Any], Any] | None = None
+    is_random: bool = False
+    has_peers: bool = True
+    trial: int = 100  # batches that are enough to tell a peer's settings apart
+    rounds: int = 5
+    notes: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    @property
+    def steps(self) -> int:
+        return -(-len(self) // self.batch_size)
+
+
+class Opaque(data.Dataset):
+    """Makes a new tensor for each sample, as a decoder would, but at almost no cost of its own."""
+
+    def __init__(self, rows: int, shape: tuple[int, ...]) -> None:
+        self.rows, self.templates = rows, torch.rand(8, *shape)
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        return self.templates[index % 8].clone(), index
+
+
+class Zipped:
+    def __init__(self, *columns: np.ndarray) -> None:
+        self.columns = columns
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, ...]:
+        return tuple([column[index] for column in self.columns])
+
+
+def pad_with_torch(rows: list[torch.Tensor]) -> torch.Tensor:
+    return pad_sequence(rows, batch_first=True)
+
+
+def pad_with_numpy(rows: Sequence[np.ndarray]) -> np.ndarray:
+    batch = np.zeros((len(rows), max(map(len, rows))), np.int64)
+    for number, row in enumerate(rows):
+        batch[number, : len(row)] = row
+    return batch
+
+
+def arrays(scale: float) -> Workload:
+    rows = round(60_000 * scale)
+    images = torch.randint(256, (rows, 28, 28), dtype=torch.uint8)
+    labels = torch.randint(10, (rows,))
+    return Workload(
+        f"{rows:,} 28×28 uint8 in a TensorDataset, batch 64",
+        data.TensorDataset(images, labels),
+        batch_size=64,
+        workers=0,
+        goal=15,
+        limit=partial(limits.gather, images.numpy(), labels.numpy()),
+        numpy_dataset=Zipped(images.numpy(), labels.numpy()),
+    )
+
+
+def tokens(scale: float) -> Workload:
+    lengths = np.random.default_rng(0).geometric(1 / 13, round(117_000 * scale))
+    values = torch.randint(30_000, (int(lengths.sum()),))
+    rows = list(values.split(lengths.tolist()))
+    return Workload(
+        f"{len(rows):,} token rows of about 13, padded, batch 64",
+        rows,
+        batch_size=64,
+        workers=0,
+        goal=10,
+        limit=partial(limits.pad, values.numpy(), lengths),
+        collate=pad_with_torch,
+        our_dataset=Ragged(rows),
+        our_collate=Pad(),
+        numpy_dataset=np.split(values.numpy(), lengths.cumsum()[:-1]),
+        numpy_collate=pad_with_numpy,
+        notes=["Ours holds the rows in a Ragged; the others in a list."],
+    )
+
+
+def small(scale: float) -> Workload:
+    return _small("two workers each", scale, workers=2, goal=8)
+
+
+def inline(scale: float) -> Workload:
+    return _small("no workers", scale, workers=0, goal=1)
+
+
+def _small(title: str, scale: float, workers: int, goal: float) -> Workload:
+    dataset = Opaque(round(30_000 * scale), (28, 28))
+    return Workload(
+        f"opaque 28×28 float32, batch 32, {title}",
+        dataset,
+        batch_size=32,
+        workers=workers,
+        goal=goal,
+        limit=partial(limits.stack, dataset, 32),
+        torch_workers=(workers,),
+    )
+
+
+def large(scale: float) -> Workload:
+    dataset = Opaque(round(4096 * scale), (3, 224, 224))
+    return Workload(
+        "opaque 3×224×224 float32, batch 64, two workers",
+        dataset,
+        batch_size=64,
+        workers=2,
+        goal=5,
+        against=BEST_PEER,
+        limit=partial(limits.copy_each, dataset, 64),
+        trial=10,
+    )
+
+
+def make(name: str, scale: float, photos: str) -> Workload:
+    torch.manual_seed(0)
+    if name in ("jpeg", "cached"):
+        from suite.photos import workload
+
+        return workload(photos, scale, cache=name == "cached")
+    return {each.__name__: each for each in (arrays, tokens, small, inline, large)}[name](scale)

@@ -1,0 +1,88 @@
+import json
+import os
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils import data
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+PEERS = ["torchdata", "spdl", "grain", "tensordict"]
+
+
+@pytest.fixture
+def suite(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    return import_module("suite.checks"), import_module("suite.workloads")
+
+
+def repeat_a_row(batches):
+    for field in batches[1]:
+        field[0] = field[1]
+
+
+def corrupt_a_value(batches):
+    batches[1][0].view(-1)[3] += 1
+
+
+def change_the_dtype(batches):
+    batches[1][0] = batches[1][0].double()
+
+
+def add_a_column(batches):
+    batches[1][0] = torch.nn.functional.pad(batches[1][0], (0, 1))
+
+
+@pytest.mark.parametrize("name", ["arrays", "tokens", "inline"])
+@pytest.mark.parametrize(
+    "fault", [repeat_a_row, corrupt_a_value, change_the_dtype, add_a_column, list.pop]
+)
+def test_the_check_rejects_wrong_batches(suite, name, fault):
+    checks, workloads = suite
+    load = workloads.make(name, 0.005, photos="")
+    checker = checks.Checker(load)
+    loader = data.DataLoader(load.dataset, load.batch_size, shuffle=True, collate_fn=load.collate)
+    batches = [checks.fields_of(batch) for batch in loader]
+    checker.equivalent(checker.read(batches))
+    fault(batches)
+    with pytest.raises(checks.NotEquivalent):
+        checker.equivalent(checker.read(batches))
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda images, labels: (images * 0.5, labels),
+        lambda images, labels: (images.flip(1), labels),
+        lambda images, labels: (images, labels.roll(1)),
+    ],
+)
+def test_the_check_of_random_crops_rejects_wrong_pixels_and_labels(suite, fault):
+    checks, workloads = suite
+    torch.manual_seed(0)
+    labels = torch.arange(256) % 4
+    tints = torch.randn(4, 3, 1, 1)[labels]
+
+    def crops():
+        return data.TensorDataset(tints + torch.randn(256, 3, 32, 32), labels)
+
+    checker = checks.Checker(workloads.Workload("", crops(), 64, 0, 1, None, is_random=True))
+    batches = list(data.DataLoader(crops(), 64, shuffle=True))
+    checker.equivalent(checker.read(batches))
+    with pytest.raises(checks.NotEquivalent):
+        checker.equivalent(checker.read(fault(*batch) for batch in batches))
+
+
+def test_a_quick_run_needs_no_peer(tmp_path):
+    for peer in PEERS:  # hides those that are installed
+        (tmp_path / f"{peer}.py").write_text("raise ModuleNotFoundError")
+    paths = os.pathsep.join([str(tmp_path), str(BENCHMARKS.parent)])
+    command = [sys.executable, BENCHMARKS / "loaders.py", "--quick", "arrays", "--json", "out.json"]
+    text = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": paths}, text=True)
+    assert all(f"is missing: pip install {peer}" in text for peer in PEERS)
+    (row,) = json.loads(Path("out.json").read_text())["rows"]
+    timed = {entry["family"] for entry in row["entries"] if entry["values"]}
+    assert timed == {"torch", "index loop", "datamod.DataLoader", "DataModule, seeded", "limit"}
