@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
@@ -71,7 +72,10 @@ def _npy_header(file: IO[bytes], size: int, what: object) -> tuple[Any, tuple[in
     npy = np.lib.format
     is_first_version = npy.read_magic(file) == (1, 0)
     read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-    shape, is_fortran, dtype = read(file)
+    try:
+        shape, is_fortran, dtype = read(file)
+    except (TokenError, SyntaxError, TypeError):
+        raise ValueError("its header is damaged.") from None
     if dtype.hasobject:
         raise ConfigError(
             f"{what} holds pickled Python objects, which could run code when they are read.\n"
@@ -137,7 +141,7 @@ def _torch_file(path: Path) -> Openers:
             f"{path} holds a pickled {culprit[1]}, which could run code when it is read.\n"
             "Save tensors alone, as with torch.save({'x': x, 'y': y}, path)."
         ) from None
-    except (KeyError, IndexError, struct.error):
+    except (LookupError, AssertionError, AttributeError, TypeError, struct.error):
         raise ValueError("it is not a file that torch.save wrote.") from None
     found: Openers = {}
     for key, value in _leaves(content, ""):

@@ -191,6 +191,13 @@ def test_a_cut_file_is_named(path, keep):
         read(path)
 
 
+def test_a_damaged_header_is_named():
+    np.save("a.npy", X)
+    Path("a.npy").write_bytes(Path("a.npy").read_bytes().replace(b"}", b"(", 1))
+    with pytest.raises(ConfigError, match=r"Cannot read a\.npy"):
+        read("a.npy")
+
+
 def test_arrays_saved_one_after_another_are_not_half_read():
     with open("a.npy", "wb") as file:
         np.save(file, X), np.save(file, X)

@@ -77,6 +77,7 @@ def test_words_are_found_in_any_script():
         "我爱NLP。": "我 爱 nlp 。",
         "नमस्ते दुनिया": "नमस्ते दुनिया",
         " it's\t3.5🙂\n": "it ' s 3 . 5 🙂",
+        "“it’s”": '" it \' s "',
         "NA": "na",
         "007": "007",
     }

@@ -20,6 +20,7 @@ _STANDS_ALONE = (
     r"[^\pL\pN\pM\p{Cf}_\s]\pM*"
     r"|[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]\pM*"
 )
+_STRAIGHT_QUOTES = str.maketrans("‘’‚“”„", "'''" + '"""')
 _CHUNK_BYTES = 1 << 19
 Result = TypeVar("Result")
 
@@ -49,11 +50,18 @@ def split_words(
     chunks, lengths = zip(*in_chunks(lambda chunk: _split(chunk, max_length), texts))
     chunks = pa.chunked_array(chunks).unify_dictionaries().chunks
     spellings = chunks[0].dictionary.to_pylist()
-    plain = [unicodedata.normalize("NFC", w.lower() if lowercase else w) for w in spellings]
+    plain = [_plain(word.lower() if lowercase else word) for word in spellings]
     words = sorted(set(plain))
     places = _places(plain, words).to_numpy()
     codes = np.concatenate([places[chunk.indices.to_numpy()] for chunk in chunks])
     return codes, np.concatenate(lengths), words
+
+
+def _plain(word: str) -> str:
+    """One spelling, whichever keyboard or editor wrote it."""
+    if word.isascii():
+        return word
+    return unicodedata.normalize("NFC", word).translate(_STRAIGHT_QUOTES)
 
 
 def _split(texts: pa.Array, max_length: int | None) -> tuple[pa.Array, np.ndarray]:
