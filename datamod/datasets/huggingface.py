@@ -46,7 +46,7 @@ class HuggingFaceSource(Source):
         for name in list(self._numbers):
             self._check_gaps(name)
         self._facts: dict[str, Any] = {}
-        self._lengths = None
+        self._lengths: np.ndarray | None = None
         if self.input in self._images:
             self.kind = "image"
         elif self._is_tokens(self.input):
