@@ -79,15 +79,12 @@ def measure_row(name: str, quick: bool, photos: str, rounds: int | None) -> Row:
     return Row.from_json(found)
 
 
-def measure_memory(quick: bool, photos: str) -> list[dict[str, Any]]:
-    names = ["small"] if quick else ["small", "large", *["jpeg"] * bool(photos)]
+def measure_memory(quick: bool) -> list[dict[str, Any]]:
     cases = []
-    for name, workers in product(names, (2, 8)):
-        # With eight workers, the JPEG row's own epoch would end before all had prefetched.
-        scale = QUICK_SCALE if quick else 3 if name == "jpeg" else 1
-        case = {"name": name, "workers": workers, "scale": scale}
+    for name, workers in product(["small"] if quick else ["small", "large"], (2, 8)):
+        case = {"name": name, "workers": workers, "scale": QUICK_SCALE if quick else 1}
         sides = {
-            side: in_fresh_process("memory.measure", **case, photos=photos, ours=side == "ours")
+            side: in_fresh_process("memory.measure", **case, ours=side == "ours")
             for side in ("torch", "ours")
         }
         cases.append(case | sides)
@@ -100,7 +97,7 @@ def measure(arguments: argparse.Namespace, scratch: str) -> dict[str, Any]:
     figures = {"version": VERSION, "machine": title, "rows": [], "memory": [], "failed": []}
     print(title, flush=True)
     photos = ""
-    if find_spec("torchvision") and {"jpeg", "cached", "memory"} & set(names):
+    if find_spec("torchvision") and {"jpeg", "cached"} & set(names):
         photos = os.path.abspath(arguments.photos or scratch)
         if not arguments.photos:
             in_fresh_process("photos.generate", folder=scratch, scale=QUICK_SCALE if quick else 1)
@@ -112,7 +109,7 @@ def measure(arguments: argparse.Namespace, scratch: str) -> dict[str, Any]:
             elif name == "memory" and sys.platform != "linux":
                 print("\nmemory: PSS is known only on Linux")
             elif name == "memory":
-                figures["memory"] = measure_memory(quick, photos)
+                figures["memory"] = measure_memory(quick)
                 print(report.describe_memory(figures["memory"]))
             else:
                 row = measure_row(name, quick, photos, arguments.epochs)

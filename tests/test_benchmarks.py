@@ -42,7 +42,7 @@ def add_a_column(batches):
 )
 def test_the_check_rejects_wrong_batches(suite, name, fault):
     checks, workloads = suite
-    load = workloads.make(name, 0.005, photos="")
+    load = workloads.make(name, 0.005)
     checker = checks.Checker(load)
     loader = data.DataLoader(load.dataset, load.batch_size, shuffle=True, collate_fn=load.collate)
     batches = [checks.fields_of(batch) for batch in loader]

@@ -91,6 +91,7 @@ class BareLoop(Feed):
         if cores > 1:
             self._pool = multiprocessing.get_context("fork").Pool(cores, _adopt, [self._fill])
         super().__init__(load, None, self._pool and self._pool.terminate)
+        self.time()  # checking its batches does not warm the pool
 
     def epoch(self, steps: int | None = None) -> Iterable[Any]:
         return map(self._fill, shuffled_batches(len(self.load), self.load.batch_size)[:steps])

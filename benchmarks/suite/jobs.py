@@ -1,6 +1,7 @@
 """Calling a function in a fresh Python, so that no measurement inherits another's state."""
 
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -25,6 +26,7 @@ def in_fresh_process(target: str, **arguments: Any) -> Any:
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "This DataLoader will create|'set_vital' is deprecated")
+    logging.getLogger("datamod").setLevel(logging.ERROR)
     module, function = sys.argv[1].split(".")
     found = getattr(import_module(f"suite.{module}"), function)(**json.loads(sys.argv[2]))
     Path(sys.argv[3]).write_text(json.dumps(found, default=asdict))

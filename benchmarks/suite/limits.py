@@ -63,9 +63,10 @@ def copy_each(dataset: Any, batch_size: int) -> Fill:
 
 
 def decode(samples: list[tuple[str, int]], batch_size: int) -> Fill:
+    from torchvision.io import decode_image
+
     def crop(row: int) -> torch.Tensor:
-        with Image.open(samples[row][0]) as image:
-            return _random_crop(np.array(image if image.mode == "RGB" else image.convert("RGB")))
+        return _random_crop(decode_image(samples[row][0], mode="RGB").permute(1, 2, 0).numpy())
 
     return _crops(crop, samples, batch_size)
 

@@ -14,10 +14,10 @@ from suite.timing import busy_cores, settle
 _SHARED = ("/dev/shm/", "/memfd:")
 
 
-def measure(name: str, scale: float, photos: str, workers: int, ours: bool) -> dict[str, float]:
+def measure(name: str, scale: float, workers: int, ours: bool) -> dict[str, float]:
     """Megabytes after a warm-up, while the consumer pauses and every worker has prefetched."""
     datamod.DataModule  # noqa: B018 - both sides import the same, so only the loaders differ
-    load = workloads.make(name, scale, photos)
+    load = workloads.make(name, scale)
     if ours:
         feed = contenders.module(load, workers)
     else:

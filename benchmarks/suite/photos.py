@@ -21,7 +21,7 @@ from suite import limits
 from suite.limits import CACHED_SIDE, MEAN, SIDE, STD
 from suite.workloads import Workload
 
-_IMAGES, _FEWEST, _CLASSES = 640, 128, 8
+_IMAGES, _FEWEST, _CLASSES = 512, 128, 8
 
 
 def workload(photos: str, scale: float, cache: bool) -> Workload:

@@ -53,6 +53,7 @@ def describe_memory(cases: list[dict[str, Any]]) -> str:
     verdicts.append(Verdict("waiting workers use no CPU", f"{idle:.0%}", idle <= _IDLE_CORES))
     notes = [
         "Ours is the DataModule. Both sides import the same modules, in a fresh process each.",
+        "Any other process that has torch loaded takes a share of the PSS, so run this alone.",
         "Unmapped is shared memory that PSS omits. Idle is the workers' share of one core.",
     ]
     title = "memory: PSS of the parent and its workers in MB, while the consumer pauses"

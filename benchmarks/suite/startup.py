@@ -9,7 +9,7 @@ from suite.results import BARE, LIMIT, MODULE, PRELOADED, TORCH, Entry, Row
 
 _KINDS = {TORCH: "torch", PRELOADED: "torch", BARE: "DataLoader", MODULE: "DataModule"}
 _CONTENDERS = [  # the family, the start method, and whether workers persist
-    (TORCH, "spawn", False),
+    (TORCH, "spawn", True),
     (TORCH, "forkserver", False),
     (TORCH, "forkserver", True),
     (PRELOADED, "forkserver", False),

@@ -21,7 +21,7 @@ from suite.timing import Feed, busy_cores, settle
 from suite.workloads import Workload
 
 _TURN = 0.2  # seconds: shorter epochs are repeated within a turn
-_PEER_TURN = 0.7  # seconds: a peer's longer epochs are cut short
+_PEER_TURN = 0.5  # seconds: a peer's longer epochs are cut short
 _CLOSE = 0.8  # torch's runner-up stays in the race above this share, since a trial is noisy
 _AUTO_WARMING = 2.5  # seconds
 

@@ -135,6 +135,7 @@ def _small(title: str, scale: float, workers: int, goal: float) -> Workload:
         goal=goal,
         limit=partial(limits.stack, dataset, 32),
         torch_workers=(workers,),
+        rounds=3 if workers else 5,
     )
 
 
@@ -149,10 +150,11 @@ def large(scale: float) -> Workload:
         against=BEST_PEER,
         limit=partial(limits.copy_each, dataset, 64),
         trial=10,
+        rounds=3,
     )
 
 
-def make(name: str, scale: float, photos: str) -> Workload:
+def make(name: str, scale: float, photos: str = "") -> Workload:
     torch.manual_seed(0)
     if name in ("jpeg", "cached"):
         from suite.photos import workload
