@@ -20,6 +20,7 @@ _LABELS = {
     "fit": "Lightning fit",
 }
 _OURS, _PEER, _INK = "#1f6feb", "#aab2bd", "#24292f"
+_BACKING = {"facecolor": "white", "linewidth": 0, "pad": 0}
 
 
 def draw(rows: list[Row], path: Path) -> None:
@@ -37,7 +38,9 @@ def draw(rows: list[Row], path: Path) -> None:
                 ratio = row.ratio(entry, base)
                 marks[label] = axes.barh(place + shift, ratio, 0.34, color=colour)
                 text = f"{ratio:.1f}×" + ("" if entry.is_ours else f" {entry.family}")
-                axes.bar_label(marks[label], [text], padding=3, fontsize=8, color=_INK)
+                axes.bar_label(
+                    marks[label], [text], padding=3, fontsize=8, color=_INK, bbox=_BACKING
+                )
         if limit := row.best(LIMIT):
             share = f"{row.ratio(limit, base):.1f}×"
             where = axes.get_yaxis_transform()

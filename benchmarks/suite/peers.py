@@ -91,7 +91,7 @@ class Grain(Feed):
             stream = stream.mp_prefetch(options, worker_init_fn=_use_one_thread)
         iterator = iter(stream)
         self._first = iterator.get_state()
-        self._ahead = threads + 3 * workers  # a worker's are made, queued and received
+        self._ahead = threads + 4 * workers  # the batches that it holds ready, as measured
         super().__init__(load, iterator, iterator.close)
 
     def epoch(self, steps: int | None = None) -> Iterable[Any]:
