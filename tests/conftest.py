@@ -14,6 +14,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or it asks the network when it is imported
 
 
 @pytest.fixture(autouse=True)

@@ -18,7 +18,10 @@ _BY = "batch_sampler.by"
 
 
 class Collating:
-    """`raw` are the dataset's fields, and `seen` those that the collate gets after a transform."""
+    """`raw` are the dataset's fields, and `seen` those that the collate gets after a transform.
+
+    `pad_id` is None for texts in which any id may be a real token.
+    """
 
     def __init__(self, settings: Settings, raw: Fields, seen: Fields, pad_id: int | None) -> None:
         self._option, self._batching = settings.collate, settings.batch_sampler
@@ -96,6 +99,8 @@ class Collating:
             keys["fields"] = self._fields_to_pad(limit)
         if kind is collate.Pad and keys.get("value") is None:
             keys["value"] = self._pad_id or 0
+        if pads_unasked and self._pad_id is None:
+            keys["mask"] = True
         if kind is not None:
             return kind(**keys)  # type: ignore[no-any-return]
         if option.name == "list":

@@ -62,7 +62,10 @@ class Factory:
         batched = batch_size_of(settings) is not None
         is_sized = self.files is not None and not getattr(self.files.source, "mixed_sizes", True)
         one_size = is_sized or self.has_arrays
-        self._stages = {k: transforming.stages(k, batched, one_size) for k in ("train", "eval")}
+        self._stages = {
+            kind: transforming.stages(kind, batched, one_size, settings.reads_files)
+            for kind in ("train", "eval")
+        }
         self._views: dict[str, Any] = {}
         self._collatings: dict[Any, Collating] = {}
 
@@ -106,7 +109,8 @@ class Factory:
         transform, raw = self.stages(split).sample, self.data.fields
         if (key := None if transform is None else split == "train") not in self._collatings:
             view = split_view(self.data.dataset, None, transform)
-            pad_id = self.files.facts.pad_id if self.files else None
+            files = self.files
+            pad_id = files.facts.pad_id if files and files.source.kind == "text" else 0
             seen = self._fields_of(view) if transform else raw
             self._collatings[key] = Collating(self.settings, raw, seen, pad_id)
         return self._collatings[key]

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from datamod import transforms
 from datamod.config.targets import build_callable
-from datamod.datasets.views import Chain, OnField, OnImage, library_of
+from datamod.datasets.views import Chain, OnField, OnImage, as_tensors, library_of
 from datamod.transforms.base import ImageTransform
+from datamod.transforms.steps import GreyToColour
 
 Step = Callable[[Any], Any]
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -29,7 +30,8 @@ class Transforming:
             not all(map(_is_ours, steps)) or _sizing_steps(steps) for steps in self._steps.values()
         )
 
-    def stages(self, kind: str, batched: bool, one_size: bool) -> Stages:
+    def stages(self, kind: str, batched: bool, one_size: bool, to_tensors: bool) -> Stages:
+        """With `to_tensors` a sample's arrays become tensors first, as they would in a batch."""
         steps, per = self._steps[kind], self._option.per
         cut = 0 if per == "batch" else len(steps)
         if per == "auto" and batched:
@@ -39,7 +41,9 @@ class Transforming:
                 cut -= 1
             if cut or not one_size:
                 cut += _sizing_steps(steps[cut:end])
-        return Stages(self._joined(steps[:cut]), self._joined(steps[cut:]))
+        each = self._joined(steps[:cut])
+        each = Chain([as_tensors, each]) if to_tensors and each is not None else each
+        return Stages(each, self._joined(steps[cut:]))
 
     def _joined(self, steps: list[Any]) -> Step | None:
         runs: list[Any] = []
@@ -68,10 +72,10 @@ def _steps(option: Any, kind: str) -> list[Any]:
 def _recipe(option: Any, training: bool) -> list[Any]:
     t = transforms
     if option.name == "imagenet":
-        size = option.size
+        size, colours = option.size, [GreyToColour(), t.Normalize(*_IMAGENET)]
         if training:
-            return [t.RandomResizedCrop(size), t.RandomHorizontalFlip(), t.Normalize(*_IMAGENET)]
-        return [t.Resize(round(size * 256 / 224)), t.CenterCrop(size), t.Normalize(*_IMAGENET)]
+            return [t.RandomResizedCrop(size), t.RandomHorizontalFlip(), *colours]
+        return [t.Resize(round(size * 256 / 224)), t.CenterCrop(size), *colours]
     if option.name == "cifar":
         size = option.size
         moves = [t.RandomCrop(size, padding=size // 8), t.RandomHorizontalFlip()]

@@ -80,6 +80,12 @@ class Chain:
         return value
 
 
+def as_tensors(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: as_tensors(part) for key, part in value.items()}
+    return torch.from_numpy(value) if isinstance(value, np.ndarray) and value.ndim else value
+
+
 def library_of(transform: Any) -> str | None:
     """Told by name, since neither library need be installed."""
     module = type(transform).__module__

@@ -16,10 +16,14 @@ class AssertedError(ConfigError, AssertionError):
     """For the faults that torch finds with an assertion."""
 
 
+class WrongTypeError(ConfigError, TypeError):
+    """For the faults that torch meets as a TypeError."""
+
+
 def check_arguments(given: dict[str, Any]) -> None:
     if isinstance(workers := given["num_workers"], str):
         if workers != "auto":
-            raise ConfigError(f'num_workers={workers!r} must be a number, or "auto".')
+            raise WrongTypeError(f'num_workers={workers!r} must be a number, or "auto".')
         if given["seed"] is None and given["world_size"] is None:
             clash = "without a seed, random draws would depend on what num_workers=auto chooses"
             raise ConfigError(conflict(clash, "Give a seed, or a number of workers"))

@@ -192,7 +192,8 @@ def _record_setup(config: dict[str, Any], data: DataModule, folder: Path) -> Non
     info = data.info
     sizes = ", ".join(f"{size:,} {part}" for part, size in info.sizes.items() if size)
     classes = f"{info.num_classes} classes" if info.classes else "no classes"
-    fields = f"input {info.input!r} {info.input_shape or ''}; label {info.label!r}, {classes}"
+    shape = f" {info.input_shape}" if info.input_shape else ""
+    fields = f"input {info.input!r}{shape}; label {info.label!r}, {classes}"
     log.info("data:    %s; %s", sizes or "a stream", fields)
     for line in data.train_dataloader().explain().splitlines():
         log.info("%s", line)

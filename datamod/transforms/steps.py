@@ -127,6 +127,16 @@ class RandomHorizontalFlip(ImageTransform):
         return edit._replace(flips=flips if edit.flips is None else flips ^ edit.flips)
 
 
+class GreyToColour(ImageTransform):
+    """For recipes whose statistics are of three channels."""
+
+    def extend(self, edit: Edit) -> Edit:
+        if edit.images.shape[1] != 1:
+            return edit
+        edit = edit if edit.affine is None else settled(edit)
+        return edit._replace(images=edit.images.expand(-1, 3, -1, -1))
+
+
 class Normalize(ImageTransform):
     """(x - mean) / std in float32, with one value or one for each channel. uint8 is 0 to 1."""
 

@@ -6,6 +6,7 @@ from datamod import DataModule
 from datamod.config import loading, schema
 from datamod.config.composition import conf_dir
 from datamod.errors import ConfigError
+from tests import samples
 from tests.support import Apply, Stream, flat, run
 
 STREAM = "dataset=custom dataset.source._target_=tests.support.Stream dataset.source.rows=4"
@@ -74,6 +75,8 @@ def build(overrides):
         ("split=kfold split.fold=5", "split.fold=5|0 to 4"),
         ("split=group", "split.by"),
         ("dataset=custom", "dataset.source._target_"),
+        ("dataset=table", "dataset.path"),
+        ("transform.train=[no.such.function]", "Cannot import transform.train"),
         (
             "dataset=custom dataset.source._target_=no.such.Thing",
             "Cannot import dataset.source._target_=no.such.Thing",
@@ -223,7 +226,9 @@ def test_conf_has_a_file_for_each_option():
 
 @pytest.mark.parametrize("choice", FILES)
 def test_every_option_builds(choice):
-    module = build(f"{choice} {NEEDS.get(choice, '')}")
+    group, name = choice.split("=")
+    write = samples.WRITERS.get(name) if group == "dataset" else None
+    module = build(f"{choice} {write() if write else NEEDS.get(choice, '')}")
     for loader in (module.train_dataloader(), module.val_dataloader()):
         assert sum(1 for _ in loader) == len(loader) > 0
     module.teardown()

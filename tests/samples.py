@@ -1,0 +1,87 @@
+"""Small files for each built-in dataset, which a model can learn from."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+ROWS = 60
+
+
+def pictures(size=28):
+    """Class n is bright in its n-th third."""
+    labels = np.arange(ROWS) % 3
+    images = np.random.default_rng(0).integers(0, 60, (ROWS, size, size), dtype=np.uint8)
+    for image, label in zip(images, labels):
+        image[label * size // 3 : (label + 1) * size // 3] += 150
+    return images, labels
+
+
+def mnist():
+    Path("idx").mkdir()
+    for part in ("train", "t10k"):
+        for kind, array in zip(("images-idx3", "labels-idx1"), pictures()):
+            head = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
+            Path(f"idx/{part}-{kind}-ubyte").write_bytes(head + array.astype(np.uint8).tobytes())
+    return "dataset.path=idx"
+
+
+def image_folder(sizes=(28,)):
+    for row, (image, label) in enumerate(zip(*pictures())):
+        (folder := Path("images", "abc"[label])).mkdir(parents=True, exist_ok=True)
+        side = sizes[row % len(sizes)]
+        Image.fromarray(image).resize((side + row % 2 * (len(sizes) > 1), side)).save(
+            folder / f"{row:02}.png"
+        )
+    return "dataset.path=images"
+
+
+def write_csv(path, header, rows):
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([header, *rows])
+
+
+def table():
+    """Rows 5 and 6 have no price."""
+    rows = [
+        (
+            n % 7 + 0.5,
+            "xyz"[n % 3],
+            f"2024-03-{n // 3 + 1:02}",
+            "ab"[n % 7 > 3],
+            1e5 + n % 7 * 1000.5,
+        )
+        for n in range(ROWS)
+    ]
+    rows = [(*row[:4], "") if n in (5, 6) else row for n, row in enumerate(rows)]
+    write_csv("table.csv", ["size", "town", "day", "label", "price"], rows)
+    return "dataset.path=table.csv"
+
+
+def text():
+    rows = [("the " * (n % 5) + ["good fine", "bad"][n % 2], "pn"[n % 2]) for n in range(ROWS)]
+    write_csv("texts.csv", ["text", "label"], rows)
+    return "dataset.path=texts.csv"
+
+
+def arrays():
+    np.savez("arrays.npz", **dict(zip("xy", pictures())))
+    return "dataset.path=arrays.npz"
+
+
+def huggingface():
+    import datasets
+
+    images, labels = pictures(6)
+    columns = {"x": (images.reshape(ROWS, -1) / 255).tolist(), "label": labels.tolist()}
+    datasets.Dataset.from_dict(columns).save_to_disk("saved")
+    return "dataset.path=saved"
+
+
+# Each writes its files to the current folder, and returns the override that names them.
+WRITERS = {
+    "mnist": mnist,
+    "fashion_mnist": mnist,
+    **{write.__name__: write for write in (image_folder, table, text, arrays, huggingface)},
+}
