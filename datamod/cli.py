@@ -22,11 +22,13 @@ from datamod.errors import ConfigError, Faults, StateError, suggest
 _USAGE = """usage: datamod COMMAND [--help]
 
   train      fit a model on the configured data; `datamod train --help` lists the groups
+  inspect    show what a config will feed the model, and check it, without training
   predict    write a finished run's predictions for another file
   cache      list or clear what dataset.cache=true has stored
 """
 _COMMANDS = {
     "train": "datamod.cli:train",
+    "inspect": "datamod.inspection.command:main",
     "predict": "datamod.training.predict:main",
     "cache": "datamod.datasets.cache.command:main",
 }

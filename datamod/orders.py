@@ -62,9 +62,15 @@ def permutation(count: int, key: int) -> Order:
     if count > 1 << _SORTED_BITS:
         return computed_permutation(count, key)
     # Each row rides in the low bits of its random number, so a plain sort does an argsort's work.
-    rows, width = np.arange(count, dtype=np.uint64), np.uint64(_SORTED_BITS)
-    tagged = np.sort(random_bits(key, rows) << width | rows)
-    return Order.of(tagged.view(np.int64) & ((1 << _SORTED_BITS) - 1))
+    tagged = np.arange(count, dtype=np.uint64)
+    for first in range(0, count, BLOCK):
+        rows = tagged[first : first + BLOCK]
+        rows |= random_bits(key, rows) << np.uint64(_SORTED_BITS)
+    # A radix sort by the top bits leaves little to do. On some CPUs that halves the time.
+    tagged = tagged[(tagged >> np.uint64(48)).astype(np.uint16).argsort(kind="stable")]
+    tagged.sort(kind="stable")
+    tagged &= np.uint64((1 << _SORTED_BITS) - 1)
+    return Order.of(tagged.view(np.int64))
 
 
 def computed_permutation(count: int, key: int) -> Order:

@@ -80,6 +80,12 @@ class Plan:
         return count_steps(draws, self.width, self.drop_last, 0 if self.training else self.rank)
 
     @property
+    def is_settled(self) -> bool:
+        """Whether batches are of one size, and nobody could tell if they were drawn early."""
+        is_private = self.seed is not None or getattr(self.ours, "generator", None) is None
+        return self.ours is not None and self.batch_size is not None and is_private
+
+    @property
     def wants_epoch(self) -> bool:
         return any(hasattr(sampler, "set_epoch") for sampler in self.samplers)
 

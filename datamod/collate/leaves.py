@@ -1,5 +1,6 @@
 """Stacking the values of one field, with torch's results."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -29,6 +30,20 @@ destination = _Destination()
 
 def reserve(nbytes: int) -> np.ndarray | None:
     return destination.allocate(nbytes) if destination.allocate else None
+
+
+def large_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Empty, in the memory that is handed over or else from NumPy.
+
+    NumPy asks for huge pages, which are several times as fast to fill for the first time.
+    """
+    nbytes = math.prod(shape) * dtype.itemsize
+    room = reserve(nbytes)
+    return (
+        torch.from_numpy(np.empty(nbytes, np.uint8) if room is None else room)
+        .view(dtype)
+        .view(*shape)
+    )
 
 
 @contextmanager

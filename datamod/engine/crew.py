@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from datamod.engine.devices import OnDevice, OnDeviceAhead, has_streams
-from datamod.engine.executors import Inline, Pool
+from datamod.engine.executors import Gathering, Inline, Pool
 from datamod.engine.job import Job
 from datamod.engine.processes import ProcessWorker
 from datamod.engine.settings import Settings
@@ -59,6 +59,8 @@ class Crew:
     def _reader(self, settings: Settings, job: Job) -> Inline | Pool | Tuned:
         choice = settings.memory.choice
         if settings.backend == "inline" or (settings.backend == "tuned" and choice.is_inline):
+            if settings.gathers_in_runs and job.transform is None:
+                return Gathering(job, 0)
             return Inline(job, settings.prefetch * settings.workers if job.seed is None else 0)
         if settings.backend == "tuned":
             return Tuned(job, choice, settings.workers, self, partial(self._hire, settings, job))

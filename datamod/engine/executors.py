@@ -22,8 +22,10 @@ from datamod.seeding import derive
 
 log = logging.getLogger("datamod")
 
+ENDED_WORKERS = "This iterator's workers have ended. Call iter() on the loader."
 STALL_SECONDS = 60.0
 _ATTEMPTS = 3
+_RUN = 32
 _POLL_SECONDS = 1.0
 
 
@@ -53,6 +55,26 @@ class Inline:
             self._tasks = iter(())
             self._drawn.clear()
         return mark, fetched
+
+
+class Gathering(Inline):
+    """Inline, for an order that is the same however early it is drawn: it takes tasks in runs."""
+
+    def start(self, setup: Setup, tasks: Iterator[Task], first_worker: int = 0) -> None:
+        super().start(setup, tasks)
+        self._run: Iterator[tuple[Mark, Fetched]] = iter(())
+
+    def next(self) -> tuple[Mark, Fetched] | None:
+        if (delivery := next(self._run, None)) is None:
+            self._drawn.extend(islice(self._tasks, _RUN - len(self._drawn)))
+            if not self._drawn:
+                return None
+            self._run = self._fetcher.in_a_run(list(self._drawn))  # type: ignore[union-attr]
+            if (delivery := next(self._run, None)) is None:
+                indices, mark = self._drawn.popleft()
+                return mark, self._fetch(indices, mark.position)
+        self._drawn.popleft()
+        return delivery
 
 
 class Pool:
@@ -94,6 +116,8 @@ class Pool:
             self._assign((first_worker + turn) % count)
 
     def next(self) -> tuple[Mark, Fetched] | None:
+        if not self._workers:
+            raise WorkerError(ENDED_WORKERS)
         if not self._pending:
             return None
         while True:

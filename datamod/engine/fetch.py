@@ -1,6 +1,6 @@
 """Reading and collating one batch of a map-style dataset."""
 
-from collections.abc import MutableSequence, Sequence
+from collections.abc import Iterator, MutableSequence, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from operator import call
 from typing import Any
@@ -16,6 +16,7 @@ from datamod.engine.staging import Stage
 from datamod.errors import ConfigError, SkipLimitError, annotate
 from datamod.generators import HeldGenerators
 from datamod.layout import Guard, NotArrays, as_indices, reads_like
+from datamod.marks import Mark, Task
 from datamod.seeding import derive
 from datamod.sources import untransformed
 
@@ -95,13 +96,27 @@ class MapFetcher(Fetcher):
         self._stages = stacks and self.job.batched and leaves.stacks_as_usual()
 
     def _compile(self) -> None:
-        self.gather = None
+        self.gather = self._run = None
         self.guards: list[Guard] = []
         with suppress(NotArrays, ConfigError):  # the collate will say what is wrong with it
             resident = self.job.resident
             is_current = resident and all(map(call, resident.guards))
             compiled = resident if is_current else compile_gather(self.job)
-            self.gather, self.guards = compiled.batch, compiled.guards
+            self.gather, self._run, self.guards = compiled.batch, compiled.run, compiled.guards
+
+    def in_a_run(self, tasks: list[Task]) -> Iterator[tuple[Mark, Fetched]]:
+        """As many of the tasks as can be gathered together. It stops short at any trouble."""
+        rows = [indices for indices, _ in tasks]
+        if self._run is None or self.job.transform is not None or type(rows[0]) is not np.ndarray:
+            return
+        count = next((n for n, each in enumerate(rows) if len(each) != len(rows[0])), len(rows))
+        with suppress(Exception):
+            batches, guards = self._run(np.array(rows[:count])), self.guards
+            for _, mark in tasks[:count]:
+                for holds in guards:
+                    if not holds():
+                        return
+                yield mark, (next(batches), None)
 
     def collated(self, indices: Any, position: int) -> Fetched:
         for holds in self.guards:

@@ -1,7 +1,8 @@
 """The fast path: a batch of array-backed data, read with one call for each column."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,8 @@ from torch.utils import data
 
 from datamod import collate as collates
 from datamod.collate.leaves import stacks_as_usual
+from datamod.collate.runs import padded_run
 from datamod.collate.structure import Path, dotted
-from datamod.collate.windows import window_padder
 from datamod.engine.job import Job
 from datamod.errors import ConfigError, conflict
 from datamod.layout import Column, Guard, NotArrays, Tree, columns_and_rows, flat_columns
@@ -26,6 +27,8 @@ class Gather:
     row_bytes: float
     on_disk: bool
     guards: list[Guard]
+    # The batches of [batches, batch size] rows. Each is still read only when it is asked for.
+    run: Callable[[Indices], Iterator[Any]] | None = None
 
 
 def compile_gather(job: Job) -> Gather:
@@ -33,10 +36,10 @@ def compile_gather(job: Job) -> Gather:
     guards: list[Guard] = []
     tree, chosen = _layout(job, guards)
     collate, columns = job.collate, dict(flat_columns(tree))
+    run: Callable[[Indices], Iterator[Any]] | None = None
     if _stacks(collate):
         read = _reader(tree, list, lambda path, column: column.take)
-    elif _pads_each_alone(collate, columns):
-        read = _reader(tree, tuple, lambda path, column: _padder(collate, path, column))
+        run = _runner(tree, list, lambda path, column: partial(map, column.take))
     else:
         assemble = _reader(tree, tuple, lambda path, column: next)
 
@@ -44,12 +47,19 @@ def compile_gather(job: Job) -> Gather:
             fields = [(path, column.take(rows)) for path, column in columns.items()]
             return assemble(iter(collate._combine(fields)))  # type: ignore[attr-defined]
 
+        if _pads_each_alone(collate, columns):
+            run = _runner(tree, tuple, partial(_padder, collate))
     return Gather(
-        read if chosen is None else lambda rows: read(chosen[rows]),
+        _through(chosen, read),
         sum(column.row_bytes for column in columns.values()),
         any(column.on_disk for column in columns.values()),
         guards,
+        _through(chosen, run) if run and columns else None,
     )
+
+
+def _through(chosen: Indices | None, read: Callable[[Indices], Any]) -> Callable[[Indices], Any]:
+    return read if chosen is None else lambda rows: read(chosen[rows])
 
 
 def compile_resident(job: Job, device: torch.device) -> Gather:
@@ -124,8 +134,8 @@ def _pads_each_alone(collate: Any, columns: dict[Path, Column]) -> bool:
 
 def _padder(pad: Any, path: Path, column: Column) -> Callable[[Indices], Any]:
     if column.buffer is None or column.locate is None:
-        return column.take
-    return window_padder(pad, path, column.buffer, column.locate)
+        return partial(map, column.take)
+    return partial(padded_run, pad, path, column.buffer, column.locate)
 
 
 def _reader(
@@ -138,7 +148,16 @@ def _reader(
         named = [(key, _reader(part, tuples, leaf, (*path, key))) for key, part in tree.items()]
         return lambda argument: {key: read(argument) for key, read in named}
     readers = [_reader(part, tuples, leaf, (*path, at)) for at, part in enumerate(tree)]
-    if len(readers) == 2 and tuples is list:  # the usual sample, without the cost of a loop
-        first, second = readers
-        return lambda argument: [first(argument), second(argument)]
     return lambda argument: tuples([read(argument) for read in readers])
+
+
+def _runner(
+    tree: Tree, tuples: type, leaf: Callable[[Path, Column], Any], path: Path = ()
+) -> Callable[[Indices], Iterator[Any]]:
+    """As `_reader`, for leaves that give an iterator of batches."""
+    if isinstance(tree, Column):
+        return leaf(path, tree)  # type: ignore[no-any-return]
+    keys = list(tree) if isinstance(tree, dict) else range(len(tree))
+    runs = [_runner(tree[key], tuples, leaf, (*path, key)) for key in keys]
+    nest = (lambda parts: dict(zip(keys, parts))) if isinstance(tree, dict) else tuples
+    return lambda rows: map(nest, zip(*[run(rows) for run in runs]) if runs else [()] * len(rows))

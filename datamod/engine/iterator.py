@@ -12,8 +12,8 @@ from torch.utils.data import IterDataPipe
 from datamod.engine import datapipes, host
 from datamod.engine.crew import Crew
 from datamod.engine.delivery import pin
-from datamod.engine.executors import Inline
-from datamod.engine.job import Fetched, Nothing, Report, Setup
+from datamod.engine.executors import ENDED_WORKERS, Inline
+from datamod.engine.job import Nothing, Report, Setup
 from datamod.engine.settings import Settings
 from datamod.engine.state import length_of
 from datamod.engine.streams import StreamTracker
@@ -21,6 +21,8 @@ from datamod.engine.worker import base_seed_for
 from datamod.errors import DataWarning, WorkerError
 from datamod.marks import Mark, Task
 from datamod.seeding import derive, draw_seed
+
+_ENDED, _EMPTIED = Nothing.ENDED, Nothing.EMPTIED  # an enum's members are slow to look up
 
 
 class Batches:
@@ -42,19 +44,26 @@ class Batches:
         if not self._begun:
             self._begin()
         while not self._finished:
-            if (delivery := self._receive()) is None:
+            if self.crew.serves is not self._progress:
+                self._open()  # another iterator has had the persistent workers in between
+            try:
+                delivery = self._executor.next()
+            except StopIteration as stop:
+                self._warn_of_early_end(stop)
+                delivery = None
+            if delivery is None:
                 self._end()
                 continue
             mark, (batch, report) = delivery
             if report is not None:
                 mark = self._read(report, mark, batch)
-            if batch is Nothing.ENDED:
+            if batch is _ENDED:
                 continue
             if self._tracker and self._tracker.to_discard:
                 self._tracker.to_discard -= 1
                 continue
             self._progress.marks.append(mark)
-            if batch is not Nothing.EMPTIED:
+            if batch is not _EMPTIED:
                 batch = pin(batch) if self._settings.pins else batch
                 self._settings.memory.waited += perf_counter() - began
                 return batch
@@ -128,7 +137,7 @@ class Batches:
         settings, start, crew = self._settings, self._progress.last, self.crew
         job, memory = settings.job, settings.memory
         if crew.is_closed:
-            raise WorkerError("This iterator's workers have ended. Call iter() on the loader.")
+            raise WorkerError(ENDED_WORKERS)
         epochs = crew.pass_epoch(settings, start.epoch if self._tells_epoch else None)
         setup, tasks = self._work(Setup(start.epoch, epochs), start)
         if job.skips:
@@ -162,16 +171,11 @@ class Batches:
         memory.sampler_epochs = plan.sampler_epochs()
         return setup._replace(spares=spares), tasks
 
-    def _receive(self) -> tuple[Mark, Fetched] | None:
-        if self.crew.serves is not self._progress or self.crew.is_closed:
-            self._open()  # another iterator has had the persistent workers in between
-        try:
-            return self._executor.next()
-        except StopIteration as stop:  # as in torch, but not in silence
-            where = " ".join(getattr(stop, "__notes__", []))
-            message = f"StopIteration from the dataset ended the epoch early. {where}"
-            self._settings.memory.traps.warn("stop", message)
-            return None
+    def _warn_of_early_end(self, stop: StopIteration) -> None:
+        """As in torch, but not in silence."""
+        where = " ".join(getattr(stop, "__notes__", []))
+        message = f"StopIteration from the dataset ended the epoch early. {where}"
+        self._settings.memory.traps.warn("stop", message)
 
     def _end(self) -> None:
         progress, memory = self._progress, self._settings.memory

@@ -335,13 +335,14 @@ class DataLoader(data.DataLoader[T_co]):
 
     def _settings(self) -> Settings:
         job = self._job(plan := self._plan())
-        backend = self._route(job).backend if self.num_workers else "inline"
+        backend = (route := self._route(job)).backend
         device = resolve_device(self._extras.device)
         return Settings(
             job=self._with_resident(job, device),
             plan=plan,
             memory=self._memory,
             backend=backend,
+            gathers_in_runs=route.gathers and plan is not None and plan.is_settled,
             workers=self.num_workers,
             prefetch=self.prefetch_factor or 2,
             persistent=self.persistent_workers and self.num_workers > 0,

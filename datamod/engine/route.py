@@ -19,6 +19,10 @@ class Route(NamedTuple):
     why: str
     reading: str
 
+    @property
+    def gathers(self) -> bool:
+        return self.reading.startswith("gather")
+
 
 def choose_route(job: Job, backend: str, workers: int, init: Callable[[int], Any] | None) -> Route:
     try:

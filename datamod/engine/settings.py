@@ -41,6 +41,7 @@ class Settings:
     plan: Plan | None
     memory: Memory
     backend: str  # "inline", "thread", "process" or "tuned"
+    gathers_in_runs: bool
     workers: int
     prefetch: int
     persistent: bool

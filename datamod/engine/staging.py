@@ -68,9 +68,8 @@ def _form(value: Any) -> tuple[Any, Any]:
 
 
 def _room(like: Any, count: int) -> Any:
-    shape, room = (count, *like.shape), leaves.reserve(like.nbytes * count)
-    if isinstance(like, np.ndarray):
-        return np.empty(shape, like.dtype) if room is None else room.view(like.dtype).reshape(shape)
-    if room is None:
-        return like.new_empty(shape)
-    return torch.from_numpy(room).view(like.dtype).view(shape)
+    shape = (count, *like.shape)
+    if isinstance(like, torch.Tensor):
+        return leaves.large_tensor(shape, like.dtype)
+    room = leaves.reserve(like.nbytes * count)
+    return np.empty(shape, like.dtype) if room is None else room.view(like.dtype).reshape(shape)

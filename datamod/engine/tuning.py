@@ -20,6 +20,8 @@ log = logging.getLogger("datamod")
 
 TIMED_SECONDS = 0.25  # of reading, so a job that reads less than this never starts a worker
 _TIMED_BATCHES = 4
+_TRIAL_SECONDS = 1.0
+_SLOWER = 0.9  # only a clear loss counts, as workers gain more once their pages are their own
 _NOTICEABLE = 0.05  # share of each step that reading must take for workers to be tried
 _HANDOVER_SECONDS = 100e-6
 _MAX_WORKERS = 32
@@ -34,6 +36,7 @@ class Choice:
     reads: list[float] = field(default_factory=list)  # seconds for a batch, inline
     rests: list[float] = field(default_factory=list)  # seconds that the consumer took after one
     spent: float = 0
+    tried: float = 0
     trial: list[float] = field(default_factory=list)  # seconds for a whole step, with workers
 
     @property
@@ -140,11 +143,12 @@ class Tuned:
         # A worker's first batches pay for its memory, and those of a pass for filling the queue.
         if self._steps > choice.workers and pool.is_warm:
             choice.trial.append(now - self._returned)
+            choice.tried += now - self._returned
         self._returned = now
-        if len(choice.trial) >= 4 * choice.workers and sum(choice.trial) >= TIMED_SECONDS:
-            inline = statistics.median(choice.reads) + statistics.median(choice.rests)
+        if len(choice.trial) >= 4 * choice.workers and choice.tried >= _TRIAL_SECONDS:
+            inline = statistics.fmean(sorted(choice.reads)[:-1]) + statistics.median(choice.rests)
             gain = inline / statistics.fmean(choice.trial)
-            if gain >= 1:
+            if gain >= _SLOWER:
                 choice.settle(choice.workers, f"{gain:.1f} times as fast as none")
             else:
                 self._give_up(f"{choice.workers} workers were {1 - gain:.0%} slower")

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from datamod.collate.leaves import reserve
+from datamod.collate.leaves import large_tensor
 from datamod.transforms.at_once import render_at_once
 from datamod.transforms.edit import Edit
 from datamod.transforms.one_by_one import render_one_by_one
@@ -17,11 +17,10 @@ def render(edit: Edit, outgoing: bool = False) -> torch.Tensor:
     images = edit.images
     shape = (*images.shape[:2], *edit.size)
     is_plain = images.is_cpu and not images.requires_grad
-    room = reserve(math.prod(shape) * edit.dtype.itemsize) if outgoing and is_plain else None
-    if room is None:
-        out = torch.empty(shape, dtype=edit.dtype, device=images.device)
+    if outgoing and is_plain and len(images):
+        out = large_tensor(shape, edit.dtype)
     else:
-        out = torch.from_numpy(room).view(edit.dtype).view(shape)
+        out = torch.empty(shape, dtype=edit.dtype, device=images.device)
     is_large = max(math.prod(images.shape[2:]), math.prod(edit.size)) > _SMALL
     if is_plain and is_large and images.dtype in (torch.uint8, torch.float32):
         render_one_by_one(edit, out)

@@ -1,0 +1,1 @@
+"""What a config will feed the model, found without training."""
