@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import lightning
 from lightning.pytorch.trainer.states import TrainerFn
@@ -26,6 +26,9 @@ from datamod.exact_means import use_exact_means
 from datamod.machine import cpus_per_rank
 from datamod.orders import Indices
 from datamod.splits import PARTS
+
+if TYPE_CHECKING:
+    from datamod.inspection.report import Report
 
 STATE_VERSION = 1
 
@@ -128,6 +131,17 @@ class DataModule(lightning.LightningDataModule):
         """Write the split to a file that `split=given split.path=...` reads."""
         parts = {part: self.indices(part) for part in PARTS}
         save_split(Path(path), parts, len(self._factory.data.dataset))
+
+    def inspect(self, world_size: int = 1, **columns: Any) -> "Report":
+        """What this config will feed the model, found without training.
+
+        Args:
+            world_size: the number of ranks to report on.
+            **columns: `group=` and `time=` name columns to check for overlap between the splits.
+        """
+        from datamod.inspection.report import inspect_data
+
+        return inspect_data(self._factory, world_size, **columns)
 
     def setup(self, stage: str | None = None) -> None:
         # Lightning loads a checkpoint after this, and what that has fitted decides how to read.
