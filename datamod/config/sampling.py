@@ -5,7 +5,7 @@ speak in the source's row numbers, which are turned into positions in that view 
 """
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,16 +14,14 @@ import numpy as np
 from torch.utils import data
 
 from datamod import batch_samplers, samplers
+from datamod.config.adapting import Adapter
 from datamod.config.collating import Collating
-from datamod.config.filters import TrainingBatchesOnly, TrainingRowsOnly
-from datamod.config.targets import build, is_spec, open_parameters, required
 from datamod.datasets.fields import Fields
 from datamod.datasets.labels import Classes, class_names
 from datamod.datasets.row_files import row_numbers
 from datamod.errors import ConfigError, DataWarning, conflict, show, suggest
 from datamod.orders import Indices, permutation
-from datamod.plan import is_plain_batching
-from datamod.seeding import derive, private_globals
+from datamod.seeding import derive
 from datamod.splits import index_faults
 
 
@@ -56,12 +54,12 @@ class Sampling:
                 return samplers.RandomSampler(everything, option.replacement, option.num_samples)
             case "weighted":
                 weights = self._weights(key, option)
-                return self._weighted(key, weights, option.num_samples, option.replacement)
+                return self.weighted(key, weights, option.num_samples, option.replacement)
             case "subset":
-                return self._subset(key, option.share if option.indices is None else option.indices)
+                return self.subset(key, option.share if option.indices is None else option.indices)
             case "mixture":
                 return self._mixture(key, option)
-        return self._custom(key, option.source)
+        return Adapter(self).sampler(key, option.source)
 
     def batch_sampler(self, option: Any, collating: Collating, shuffle: bool) -> Any:
         inner = self.sampler("batch_sampler.sampler", option.sampler, shuffle)
@@ -82,7 +80,7 @@ class Sampling:
                 return batch_samplers.PerClassBatchSampler(
                     inner, codes, option.classes, option.rows, option.drop_last
                 )
-        return self._custom_batches(option, inner)
+        return Adapter(self).batch_sampler(option, inner)
 
     def token_budget(
         self,
@@ -153,7 +151,7 @@ class Sampling:
             weights[known.index(str(label))] = weight
         return samplers.check_weights(weights, f"{key}.weights")[classes.codes[self.rows]]
 
-    def _weighted(self, key: str, weights: np.ndarray, draws: int | None, replacement: bool) -> Any:
+    def weighted(self, key: str, weights: np.ndarray, draws: int | None, replacement: bool) -> Any:
         drawable = int(np.count_nonzero(weights))
         if draws is None:
             draws = len(weights) if replacement else drawable
@@ -165,7 +163,7 @@ class Sampling:
             raise ConfigError(conflict(clash, f"Lower {key}.num_samples, or allow replacement"))
         return samplers.WeightedRandomSampler(weights, draws, replacement)
 
-    def _subset(self, key: str, wanted: Any) -> Any:
+    def subset(self, key: str, wanted: Any) -> Any:
         if isinstance(wanted, int | float):
             if not (count := round(wanted * len(self.rows))):
                 raise ConfigError(
@@ -174,9 +172,9 @@ class Sampling:
             return samplers.SubsetRandomSampler(
                 np.sort(permutation(len(self.rows), derive(self.seed, "subset"))[:count])
             )
-        return samplers.SubsetRandomSampler(self._training_positions(f"{key}.indices", wanted))
+        return samplers.SubsetRandomSampler(self.training_positions(f"{key}.indices", wanted))
 
-    def _training_positions(self, key: str, listed: Any) -> Indices:
+    def training_positions(self, key: str, listed: Any) -> Indices:
         rows = row_numbers(key, listed)
         if faults := index_faults(key, rows, len(self.positions)):
             raise ConfigError(*faults)
@@ -209,92 +207,3 @@ class Sampling:
         sizes = np.diff(np.searchsorted(self.rows, [0, *dataset.cumulative_sizes]))
         shares = [1.0] * len(sizes) if option.shares is None else option.shares
         return samplers.MixtureSampler(sizes.tolist(), shares, option.num_samples)
-
-    def _custom(self, key: str, source: Any) -> Any:
-        source, sees_view = self._make(f"{key}.source", source, {})
-        if sees_view:
-            return source
-        if isinstance(source, list | tuple | range | np.ndarray):
-            return self._training_positions(key, source).tolist()
-        ours, total = samplers.as_array_sampler(source), len(self.positions)
-        if isinstance(ours, samplers.WeightedRandomSampler):
-            weights = ours.weights.numpy()
-            if len(weights) not in (total, len(self.rows)):
-                raise ConfigError(
-                    f"The {key} has {len(weights)} weights, but the dataset has {total} rows.\n"
-                    "Give one for each row, or use sampler=weighted, which also takes class "
-                    "weights."
-                )
-            draws = None if len(ours) == total else len(ours)
-            return self._weighted(
-                key,
-                weights[self.rows] if len(weights) == total else weights,
-                draws,
-                ours.replacement,
-            )
-        if isinstance(ours, samplers.SubsetRandomSampler):
-            return self._subset(key, ours.indices)
-        if isinstance(ours, samplers.RandomSampler) and len(ours.data_source) == total:
-            draws = None if len(ours) == total else len(ours)
-            return samplers.RandomSampler(range(len(self.rows)), ours.replacement, draws)
-        if isinstance(ours, samplers.SequentialSampler) and len(ours) == total:
-            return samplers.SequentialSampler(range(len(self.rows)))
-        return source if len(self.rows) == total else TrainingRowsOnly(key, source, self.positions)
-
-    def _custom_batches(self, option: Any, inner: Any) -> Any:
-        source, sees_view = self._make("batch_sampler.source", option.source, {"sampler": inner})
-        if option.sampler.name != "auto" and getattr(source, "sampler", None) is not inner:
-            clash = (
-                "batch_sampler.source takes no sampler, so "
-                f"batch_sampler.sampler={option.sampler.name} has no effect"
-            )
-            raise ConfigError(conflict(clash, "Remove it, or give the class a `sampler` argument"))
-        if sees_view or len(self.rows) == len(self.positions):
-            return source
-        if isinstance(source, batch_samplers.ArrayBatchSampler):
-            return source._over(self.rows, self._custom("batch_sampler", source.sampler))
-        if is_plain_batching(source):
-            rows = self._custom("batch_sampler", source.sampler)
-            return samplers.BatchSampler(rows, source.batch_size, source.drop_last)
-        return TrainingBatchesOnly("batch_sampler", source, self.positions)
-
-    def _for_training_rows(self, key: str, spec: Mapping[str, Any]) -> dict[str, Any]:
-        """Arguments with a value for each source row, cut down to match the training view."""
-        total, rows = len(self.positions), self.rows.tolist()
-
-        def cut(value: Any) -> Any:
-            is_listed = isinstance(value, list | tuple) or getattr(value, "shape", None)
-            if not is_listed or len(value) != total:
-                return value
-            return [value[row] for row in rows] if isinstance(value, list | tuple) else value[rows]
-
-        return {
-            name: value if name.startswith("_") else cut(build(f"{key}.{name}", value))
-            for name, value in spec.items()
-        }
-
-    def _make(self, key: str, source: Any, offers: dict[str, Any]) -> tuple[Any, bool]:
-        """The user's sampler, and whether it was built over the training view."""
-        if (
-            not is_spec(source)
-            and callable(source)
-            and (isinstance(source, type) or not hasattr(source, "__iter__"))
-        ):
-            source = {"_target_": source}
-        arguments = {}
-        if is_spec(source):
-            arguments = {
-                name: offers[name] for name in open_parameters(key, source) if name in offers
-            }
-            needed = [name for name in required(key, source) if name not in arguments]
-            arguments |= dict.fromkeys(needed[:1], self.view)
-            spec = self._for_training_rows(key, source) if arguments else source
-            with private_globals(derive(self.seed, "sampler")):  # it may shuffle as it is built
-                source = build(key, spec, **arguments)
-        if isinstance(source, Iterator) or not hasattr(source, "__iter__"):
-            raise ConfigError(
-                f"{key} is a {type(source).__name__}, which cannot be iterated anew in each "
-                "epoch.\n"
-                "Give a list, or an object with __iter__."
-            )
-        return source, bool(arguments)
