@@ -1,0 +1,82 @@
+"""Each column's gaps, its values that training has not seen, and what was fitted to it."""
+
+from typing import Any
+
+import numpy as np
+
+from datamod.inspection.findings import CannotTell, override
+from datamod.inspection.hashing import as_array
+from datamod.inspection.subject import Subject, blocks
+from datamod.layout import Column
+from datamod.orders import Indices
+from datamod.ragged import Flat
+
+_MOSTLY, _NOTABLY = 0.5, 0.05
+_GAPPY = 0.2
+
+
+def describe_columns(subject: Subject) -> list[dict[str, Any]]:
+    """`unseen` is a share for each held-out split: of its rows, or for text of its tokens."""
+    files = subject.factory.files
+    if files is None or not (lines := files.source.summary(files.record["fitted"], subject.rows)):
+        return _array_columns(subject)
+    for line in lines:
+        line["unseen"] = {
+            split: amount if line["kind"] == "text" else amount / len(subject.rows[split])
+            for split, amount in line["unseen"].items()
+            if split != "train" or files.is_restored
+        }
+        _judge(subject, line, files.source.size)
+    return lines
+
+
+def _judge(subject: Subject, line: dict[str, Any], size: int) -> None:
+    name, is_text = line["name"], line["kind"] == "text"
+    drop = f"Leave it out with {override('dataset.drop', name)}."
+    if line["missing"] > _GAPPY * size:
+        message = f"{name!r} is empty in {line['missing']:,} of {size:,} rows."
+        subject.log.remark("missing_values", message, "" if is_text else drop)
+    for split, share in line["unseen"].items():
+        what = f"{share:.0%} of {split}'s {'tokens' if is_text else 'rows'}"
+        message = f"In {name!r}, {what} have a value that was not fitted, and are read as unknown."
+        way_out = "Raise dataset.vocab_size, or use a dataset.tokenizer." if is_text else drop
+        if share > _MOSTLY:
+            subject.log.finding("mostly_unseen", message, way_out)
+        elif share > _NOTABLY:
+            subject.log.remark("unseen_values", message, way_out)
+
+
+def _array_columns(subject: Subject) -> list[dict[str, Any]]:
+    if not subject.columns:
+        if subject.settings.dataset.name == "image_folder":
+            return []
+        raise CannotTell("the samples are not arrays, so only the first batches were searched")
+    floats = {name: each for name, each in subject.columns.items() if "float" in str(each.kind[0])}
+    rows = subject.scanned_rows("missing values", sum(each.row_bytes for each in floats.values()))
+    lines = []
+    for name, column in subject.columns.items():
+        bad = _not_finite(column, rows) if name in floats else rows[:0]
+        kind = str(column.kind[0]).removeprefix("torch.")
+        lines.append({"name": name, "kind": kind, "missing": len(bad), "unseen": {}, "fitted": ""})
+        if len(bad):
+            message = (
+                f"{name or 'The sample'!r} holds NaN or infinity in {len(bad):,} rows, such as "
+                f"row {bad[0]}."
+            )
+            if any(subject.factory.stages("train")) or subject.settings.collate.name == "custom":
+                subject.log.remark("missing_values", message, "See that a transform fills them in.")
+            else:
+                way_out = "Fill those values in, or leave their rows out."
+                subject.log.finding("not_finite", message, way_out)
+    return lines
+
+
+def _not_finite(column: Column, rows: Indices) -> Indices:
+    found = [rows[:0]]
+    for block in blocks(rows, column.row_bytes):
+        taken = column.take(block)
+        is_ragged = isinstance(taken, Flat)
+        if not (finite := np.isfinite(as_array(taken.values if is_ragged else taken))).all():
+            owners = block.repeat(taken.lengths) if is_ragged else block
+            found.append(np.unique(owners[~finite.reshape(len(owners), -1).all(axis=1)]))
+    return np.concatenate(found)

@@ -1,0 +1,207 @@
+"""A report's figures as titled tables of text, which the terminal and the page both show."""
+
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any, NamedTuple
+
+Facts = dict[str, Any]
+SHOWN_CLASSES, _SHOWN_ROWS = 20, 60
+# Control codes, marks that reorder text, and the surrogates that stand for a path's odd bytes.
+_UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Table(NamedTuple):
+    head: list[str]  # empty for pairs of a name and a value
+    rows: list[list[str]]
+    numeric: tuple[int, ...] = ()  # the columns to set flush right
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def headline(facts: Facts) -> str:
+    chosen = [f"{group}={name}" for group, name in facts["settings"].items()]
+    return "  ".join(
+        chosen[:1] + [f"dataset.path={facts['path']}"] * bool(facts["path"]) + chosen[1:]
+    )
+
+
+def verdict(facts: Facts) -> str:
+    count = len(facts["findings"])
+    return f"{count} finding{'s' * (count > 1)}" if count else "No findings"
+
+
+def sections(facts: Facts) -> dict[str, list[Table]]:
+    makers = {
+        "Splits": _splits,
+        "Sampling": _sampling,
+        "Batches": _batches,
+        "Ranks": _ranks,
+        "Columns": _columns,
+        "Engine": _engine,
+        "Checks": _checks,
+        "Not fully checked": _gaps,
+    }
+    made = {title: [_cut(t) for t in make(facts) if t.rows] for title, make in makers.items()}
+    return {title: tables for title, tables in made.items() if tables}
+
+
+def shown_classes(facts: Facts) -> list[int]:
+    """All of a few; of many, the most and the least frequent in training."""
+    counts = facts["splits"]["train"]["classes"] or []
+    if len(counts) <= SHOWN_CLASSES:
+        return list(range(len(counts)))
+    ranked = sorted(range(len(counts)), key=lambda code: -counts[code])
+    return ranked[: SHOWN_CLASSES // 2] + ranked[-SHOWN_CLASSES // 2 :]
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "?"
+    return f"{value:,.0f}" if value == int(value) or abs(value) >= 100 else f"{value:.3g}"
+
+
+def _cut(table: Table) -> Table:
+    if (rest := len(table.rows) - _SHOWN_ROWS) <= 0:
+        return table
+    more = [f"({rest:,} more)"] + [""] * (len(table.rows[0]) - 1)
+    return table._replace(rows=[*table.rows[:_SHOWN_ROWS], more])
+
+
+def _share(part: float, whole: float) -> str:
+    return f"{part / whole:.1%}" if whole else "-"
+
+
+def _splits(facts: Facts) -> Iterator[Table]:
+    splits = facts["splits"]
+    sizes = [each["rows"] for each in splits.values()]
+    total = 0 if None in sizes else sum(sizes)
+    rows = [[name, number(size), _share(size, total)] for name, size in zip(splits, sizes)]
+    yield Table(["split", "rows", "share"], rows, (1, 2))
+    rows = [
+        [each["of"], each["by"] or "", " and ".join(each["between"]), number(each["rows"])]
+        for each in facts["overlap"]
+    ]
+    yield Table(["overlap of", "by", "between", "rows"], rows, (3,))
+
+
+def _sampling(facts: Facts) -> Iterator[Table]:
+    drawn = facts["sampling"] or {}
+    if drawn:
+        distinct = drawn["distinct_rows"]
+        yield Table(
+            [],
+            [
+                ["draws in an epoch", number(drawn["draws"])],
+                ["distinct rows", f"{distinct:,} ({_share(distinct, drawn['rows'])} of train)"],
+                ["most repeats of a row", number(drawn["most_repeats"])],
+            ],
+        )
+    counts = {name: each["classes"] for name, each in facts["splits"].items() if each["classes"]}
+    mixes = {"before": drawn.get("classes_before"), "after": drawn.get("classes_after")}
+    mixes = {f"{name} sampling": mix for name, mix in mixes.items() if mix}
+    totals = [sum(mix or ()) for mix in mixes.values()]
+    rows = [
+        [facts["classes"][code]]
+        + [number(each[code]) for each in counts.values()]
+        + [_share(mix[code], total) for mix, total in zip(mixes.values(), totals) if mix]
+        for code in shown_classes(facts)
+    ]
+    head = ["class", *counts, *mixes]
+    if rows and (rest := len(facts["classes"]) - len(rows)):
+        rows.insert(len(rows) // 2, [f"({rest:,} more)"] + [""] * (len(head) - 1))
+    yield Table(head, rows, tuple(range(1, len(head))))
+
+
+def _batches(facts: Facts) -> Iterator[Table]:
+    structure, padding, largest = (facts["batches"][k] for k in ("structure", "padding", "largest"))
+    rows = [
+        [
+            f"{split} ({each['container']})" * (place == 0),
+            field["name"] or "(the batch)",
+            field["dtype"],
+            _shape(field["shape"], field["varies"]),
+            " to ".join(map(number, field["range"] or ())),
+        ]
+        for split, each in (structure or {}).items()
+        for place, field in enumerate(each["fields"])
+    ]
+    yield Table(["first batches", "field", "dtype", "shape (~ varies)", "values"], rows)
+    pairs = []
+    if padding:
+        ends = (number(padding[key]) for key in ("shortest", "longest", "median"))
+        pairs.append(["lengths", "{} to {}, median {}".format(*ends)])
+        if padding["waste"] is not None:
+            pairs.append(["padding", f"{padding['waste']:.1%} of all places"])
+            pairs.append(["most places in a batch", number(padding["most_tokens"])])
+    if largest:
+        shapes = [f"{name} {_shape(shape)}" for name, shape in largest["shapes"].items()]
+        size = f"{largest['rows']:,} rows, {_bytes(largest['bytes'])}"
+        pairs.append(["largest batch", "; ".join([size, *shapes[:4]])])
+    yield Table([], pairs)
+
+
+def _shape(shape: list[int], varies: Any = ()) -> str:
+    return f"[{', '.join('~' * (axis in varies) + str(size) for axis, size in enumerate(shape))}]"
+
+
+def _bytes(count: float) -> str:
+    for unit in ("bytes", "KiB", "MiB"):
+        if count < 1024:
+            return f"{number(count)} {unit}"
+        count /= 1024
+    return f"{number(count)} GiB"
+
+
+def _ranks(facts: Facts) -> Iterator[Table]:
+    rows = []
+    for split, each in facts["ranks"]["splits"].items():
+        steps = each["steps"] or [None] * facts["ranks"]["world_size"]
+        totals = [number(each["dropped"]), number(each["repeated"])]
+        for count, run in groupby(range(len(steps)), steps.__getitem__):
+            first, *rest = run
+            ranks = f"{first} to {rest[-1]}" if rest else str(first)
+            rows.append(
+                [split * (first == 0), ranks, number(count), *(t * (first == 0) for t in totals)]
+            )
+    yield Table(["split", "ranks", "steps", "rows dropped", "rows repeated"], rows, (2, 3, 4))
+
+
+def _columns(facts: Facts) -> Iterator[Table]:
+    rows = [
+        [
+            each["name"] or "(the sample)",
+            each["kind"],
+            number(each["missing"]),
+            ", ".join(f"{split} {share:.2%}" for split, share in each["unseen"].items()),
+            each["fitted"],
+        ]
+        for each in facts["columns"] or ()
+    ]
+    width = 5 if any(row[4] for row in rows) else 3
+    head = ["column", "kind", "missing", "unseen", "fitted"]
+    yield Table(head[:width], [row[:width] for row in rows], (2,))
+
+
+def _engine(facts: Facts) -> Iterator[Table]:
+    if engine := facts["engine"]:
+        speed = (
+            f"{number(engine['samples_per_second'])} samples/s with no model; the first batch "
+            f"took {engine['first_batch_seconds']:.2g} s"
+        )
+        advice = [["to go faster" * (not n), each] for n, each in enumerate(engine["advice"])]
+        yield Table([], [*map(list, engine["path"].items()), ["measured", speed], *advice])
+
+
+def _checks(facts: Facts) -> Iterator[Table]:
+    rows = [
+        [name.replace("_", " "), each["status"], each["detail"]]
+        for name, each in facts["checks"].items()
+    ]
+    yield Table(["check", "result", "on"], rows)
+
+
+def _gaps(facts: Facts) -> Iterator[Table]:
+    yield Table([], [[each["what"], each["why"]] for each in facts["incomplete"]])

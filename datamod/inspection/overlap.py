@@ -1,0 +1,160 @@
+"""The splits: their sizes and classes, and the rows, groups and times that they share."""
+
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from torch.utils import data
+
+from datamod.config.splitting import _as_times
+from datamod.engine.state import length_of
+from datamod.errors import ConfigError
+from datamod.inspection.findings import CannotTell, override, some
+from datamod.inspection.subject import Subject
+from datamod.layout import as_indices, reads_like
+from datamod.orders import Indices
+from datamod.splits import Parts
+
+Overlap = dict[str, Any]  # `of`, `by`, `between`, and how many `rows` of the later split
+
+
+def describe_splits(subject: Subject) -> dict[str, Any]:
+    counts = {split: subject.class_counts(rows) for split, rows in subject.rows.items()}
+    if (trained := counts.get("train")) is not None:
+        for split in subject.splits[1:]:
+            if (held := counts[split]) is not None:
+                _compare_classes(subject, split, trained, held)
+    return {
+        split: {"rows": length_of(subject.factory.view(split)), "classes": counts.get(split)}
+        for split in subject.splits
+    }
+
+
+def _compare_classes(subject: Subject, split: str, trained: Indices, held: Indices) -> None:
+    names = np.array(subject.class_names, object)
+    if unknown := names[(trained == 0) & (held > 0)].tolist():
+        subject.log.finding(
+            "class_not_in_train",
+            f"{split} has classes that no training row has: {some(unknown)}.",
+            "Use split=holdout with split.stratify=true, or merge or remove those classes.",
+        )
+    if untested := names[(trained > 0) & (held == 0)].tolist():
+        subject.log.remark(
+            "class_not_evaluated",
+            f"{split} has no rows of the classes {some(untested)}.",
+            f"Raise split.{split}, or stratify the split.",
+        )
+
+
+def shared_rows(subject: Subject) -> list[Overlap]:
+    """A split never shares rows, but parts that are Subsets of one dataset may."""
+    if subject.data.is_stream:
+        raise CannotTell("a stream has no row numbers")
+    origins, found = _origins(subject.data.dataset, {}), []
+    for first, second in combinations(subject.splits, 2):
+        count = int(np.isin(origins[subject.rows[second]], origins[subject.rows[first]]).sum())
+        found.append({"of": "rows", "by": None, "between": [first, second], "rows": count})
+        if count:
+            subject.log.finding(
+                "shared_rows",
+                f"{count:,} rows of {second} are also rows of {first}.",
+                "Give each part its own indices, or give one dataset and let split cut it.",
+            )
+    return found
+
+
+def _origins(dataset: Any, starts: dict[int | None, int]) -> Indices:
+    """A number for each row, equal for those that are one row of one dataset."""
+    if reads_like(dataset, data.Subset) and (rows := as_indices(dataset.indices)) is not None:
+        return _origins(dataset.dataset, starts)[rows]
+    if reads_like(dataset, data.ConcatDataset):
+        return np.concatenate([_origins(part, starts) for part in dataset.datasets])
+    if id(dataset) not in starts:
+        starts[id(dataset)] = starts.get(None, 0)
+        starts[None] = starts[id(dataset)] + len(dataset)
+    return starts[id(dataset)] + np.arange(len(dataset))
+
+
+def shared_groups(subject: Subject, named: Any) -> list[Overlap]:
+    name, values, parts = _column(subject, "group", named, ("group", "kfold"))
+    codes, found = _codes(values), []
+    for first, second in combinations(parts, 2):
+        shared = parts[second][np.isin(codes[parts[second]], codes[parts[first]])]
+        found.append({"of": "groups", "by": name, "between": [first, second], "rows": len(shared)})
+        if len(shared):
+            subject.log.finding(
+                "shared_groups",
+                f"{len(np.unique(codes[shared])):,} groups of {name!r}, such as "
+                f"{str(values[shared[0]])!r}, are in both {first} and {second}. They hold "
+                f"{len(shared):,} of {second}'s {len(parts[second]):,} rows.",
+                f"Use split=group {override('split.by', name)}.",
+            )
+    return found
+
+
+def shared_time(subject: Subject, named: Any) -> list[Overlap]:
+    name, values, parts = _column(subject, "time", named, ("time",))
+    known = np.concatenate(list(parts.values()))
+    filled = np.full(len(values), known[0])
+    filled[known] = known
+    times, found = _as_times("--time", values[filled]), []
+    for split in [each for each in parts if each != "train" and "train" in parts]:
+        latest, held = times[parts["train"]].max(), times[parts[split]]
+        count = int((held < latest).sum())
+        found.append({"of": "time", "by": name, "between": ["train", split], "rows": count})
+        if count:
+            subject.log.finding(
+                "shared_time",
+                f"{count:,} of {split}'s {len(held):,} rows are earlier than training rows: by "
+                f"{name!r} it starts at {_moment(held.min())}, and train ends at "
+                f"{_moment(latest)}.",
+                f"Use split=time {override('split.by', name)}.",
+            )
+    return found
+
+
+def _column(
+    subject: Subject, kind: str, named: Any, splitters: tuple[str, ...]
+) -> tuple[str, np.ndarray, Parts]:
+    """The column's name and values, and each split's rows that have a value."""
+    split, files, key = subject.settings.split, subject.factory.files, f"--{kind}"
+    by = split.by if named is None and split.name in splitters else named
+    if by is None:
+        raise CannotTell(f"no column is named; if the data has one, give {key} COLUMN")
+    if subject.data.is_stream:
+        raise ConfigError(f"{key}={by} needs rows, and the dataset is a stream.\nRemove it.")
+    is_name = isinstance(by, str | int)
+    if files and is_name and str(by) != files.source.label:
+        values = files.source.column(key, str(by))
+    else:
+        fields = subject.data.own_fields if files or named is None else subject.data.fields
+        with subject.borrowed():
+            values = fields.column(key, by)
+    if values.ndim != 1:
+        raise ConfigError(
+            f"{key}={by} has the shape {values.shape}.\nName a column with one value for each row."
+        )
+    has_value = np.zeros(len(subject.data.dataset), bool)
+    has_value[: len(values)] = (values == values) & (values != None)  # noqa: E711  (elementwise)
+    parts = {split: rows[has_value[rows]] for split, rows in subject.rows.items()}
+    if lacking := sum(map(len, subject.rows.values())) - sum(map(len, parts.values())):
+        subject.log.gap(f"shared {kind}", f"Partial: {lacking:,} rows have no value to compare.")
+    if not (parts := {split: rows for split, rows in parts.items() if len(rows)}):
+        raise CannotTell("no row has a value")
+    return str(by) if is_name else "the given values", values, parts
+
+
+def _codes(values: np.ndarray) -> Indices:
+    if values.dtype != object:
+        return np.unique(values, return_inverse=True)[1]
+    try:
+        texts = pa.array(values, pa.large_string())
+    except (pa.ArrowException, UnicodeError):
+        return _codes(values.astype(str))
+    return np.asarray(texts.dictionary_encode().indices.fill_null(-1))
+
+
+def _moment(value: Any) -> str:
+    is_date = isinstance(value, np.datetime64)
+    return str(np.datetime_as_string(value, "auto") if is_date else value)

@@ -1,0 +1,153 @@
+"""`inspect_data`, and the report that it gives."""
+
+import copy
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from datamod.config import schema
+from datamod.config.factory import Factory
+from datamod.errors import DataWarning, require_count
+from datamod.inspection import batches, overlap, page, terminal, twins
+from datamod.inspection.checks import run_checks
+from datamod.inspection.columns import describe_columns
+from datamod.inspection.epochs import plan_epoch
+from datamod.inspection.examples import Examples, gather_examples
+from datamod.inspection.findings import CannotTell, Finding
+from datamod.inspection.ranks import describe_ranks
+from datamod.inspection.sampling import describe_sampling
+from datamod.inspection.speed import describe_engine
+from datamod.inspection.subject import Subject
+from datamod.seeding import private_globals
+
+VERSION = 1
+T = TypeVar("T")
+
+
+class Report:
+    """What a config will feed the model. It prints as tables, and shows as a page in a notebook."""
+
+    def __init__(self, facts: dict[str, Any], examples: Examples | None) -> None:
+        self._facts, self._examples = facts, examples
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The faults, each with `code`, `message` and `way_out`."""
+        return [Finding(**each) for each in self._facts["findings"]]
+
+    @property
+    def remarks(self) -> list[Finding]:
+        """What is worth knowing, but may be intended."""
+        return [Finding(**each) for each in self._facts["remarks"]]
+
+    def to_dict(self) -> dict[str, Any]:
+        """All but the samples, as JSON values."""
+        return copy.deepcopy(self._facts)
+
+    def to_html(self) -> str:
+        """One page that needs no other file, and runs no script."""
+        return page.render(self._facts, self._examples)
+
+    def __repr__(self) -> str:
+        return terminal.render(self._facts)
+
+    def _repr_html_(self) -> str:
+        return page.framed(self.to_html())
+
+
+def inspect_data(
+    factory: Factory,
+    world_size: int = 1,
+    *,
+    group: Any = None,
+    time: Any = None,
+    examples: bool = True,
+) -> Report:
+    """`group` and `time` name columns that the splits must keep apart; by default `split.by`."""
+    world_size = require_count("world_size", world_size)
+    if factory.settings.loader.rank is not None:  # such a loader ignores the Trainer's
+        world_size = factory.settings.loader.world_size or world_size
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with (
+        private_globals(factory.seed % 2**63),
+        torch.random.fork_rng(gpus),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always", DataWarning)
+        subject = Subject(factory)
+        try:
+            facts, shown = _inspect(subject, world_size, group, time, examples)
+        finally:
+            subject.rewind()
+    log = subject.log
+    for each in caught:
+        if issubclass(each.category, DataWarning):
+            message, _, way_out = str(each.message).partition("\n")
+            log.finding("loader_warning", message, way_out or "Mend the dataset.")
+    for note in factory.files.notes if factory.files else ():
+        log.remark("files", note)
+    said = {"findings": log.findings, "remarks": log.remarks, "incomplete": log.gaps}
+    entries = {key: [each._asdict() for each in listed] for key, listed in said.items()}  # type: ignore[attr-defined]
+    return Report(_as_json({"version": VERSION, **entries, **facts}), shown)
+
+
+def _inspect(
+    subject: Subject, world_size: int, group: Any, time: Any, examples: bool
+) -> tuple[dict[str, Any], Examples | None]:
+    def attempt(what: str, look: Callable[..., T], *arguments: Any) -> T | None:
+        with subject.log.reading(what):
+            return look(subject, *arguments)
+        return None
+
+    def by_column(what: str, look: Callable[..., list[T]], column: Any) -> list[T]:
+        try:  # a wrong name is a fault in the arguments, and not a finding
+            return look(subject, column)
+        except CannotTell as reason:
+            subject.log.gap(what, f"Skipped: {reason}.")
+            return []
+
+    settings, splits = subject.settings, overlap.describe_splits(subject)
+    shared = [
+        *(attempt("shared rows", overlap.shared_rows) or ()),
+        *by_column("shared group", overlap.shared_groups, group),
+        *by_column("shared time", overlap.shared_time, time),
+        *(attempt(twins.WHAT, twins.identical_samples) or ()),
+    ]
+    epoch = attempt("sampling", plan_epoch, world_size)
+    padding = attempt("padding", batches.describe_padding, epoch)
+    largest = padding.pop("largest") if padding else None
+    facts = {
+        "settings": {name: getattr(settings, name).name for name in schema.DATA_GROUPS},
+        "path": getattr(settings.dataset, "path", None),
+        "classes": subject.class_names or None,
+        "splits": splits,
+        "overlap": shared,
+        "sampling": epoch and attempt("sampling", describe_sampling, epoch),
+        "batches": {
+            "structure": attempt("batches", batches.describe_structure),
+            "padding": padding,
+            "largest": attempt("the largest batch", batches.describe_largest, epoch, largest),
+        },
+        "ranks": describe_ranks(subject, world_size, epoch),
+        "columns": attempt("missing values", describe_columns),
+        "checks": run_checks(subject),
+        "engine": attempt("speed", describe_engine, epoch),
+    }
+    return facts, attempt("samples", gather_examples, epoch) if examples else None
+
+
+def _as_json(value: Any) -> Any:
+    """JSON has no NaN and no infinity."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, int | str) else str(value)
