@@ -404,7 +404,10 @@ def test_a_transform_that_works_in_place_does_not_change_the_source(wrap):
 def test_a_rank_without_a_validation_batch_is_refused_on_every_rank():
     module = DataModule(SKEWED, split={"val": 1})
     module.trainer = SimpleNamespace(
-        global_rank=0, world_size=2, strategy=SimpleNamespace(reduce=None)
+        global_rank=0,
+        world_size=2,
+        num_devices=2,
+        strategy=SimpleNamespace(reduce=None, root_device="cpu"),
     )
     with pytest.raises(ConfigError, match="each of 2 ranks"):
         module.val_dataloader()

@@ -23,9 +23,17 @@ class Collating:
     `pad_id` is None for texts in which any id may be a real token.
     """
 
-    def __init__(self, settings: Settings, raw: Fields, seen: Fields, pad_id: int | None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        raw: Fields,
+        seen: Fields,
+        pad_id: int | None,
+        column: Callable[[str, Any], np.ndarray],
+    ) -> None:
         self._option, self._batching = settings.collate, settings.batch_sampler
         self._raw, self._seen, self._pad_id = raw, seen, pad_id
+        self._column = column
         self._by_length = self._batching.name in ("bucket", "token_budget")
         self.collate = self._build()
 
@@ -60,7 +68,7 @@ class Collating:
         elif isinstance(by, str | int) and str(by) in self._seen.sequences:
             stated = None
         else:
-            stated = self._raw.column(_BY, by)
+            stated = self._column(_BY, by)
         if stated is not None and (stated.ndim != 1 or stated.dtype.kind not in "iu"):
             raise ConfigError(
                 f"{_BY}={show(by)} holds {stated.dtype}, not lengths.\n"

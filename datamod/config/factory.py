@@ -47,7 +47,7 @@ class Factory:
     def __init__(self, settings: Settings, fitted: Mapping[str, Any] | None = None) -> None:
         self.settings = settings
         self._init = build_callable("loader.worker_init_fn", settings.loader.worker_init_fn)
-        transforming = Transforming(settings.transform)
+        transforming = Transforming(settings.transform, settings.reads_files)
         keys = ("num_workers", "on_error")
         reading = {key: getattr(settings.loader, key) for key in keys} | self._worker_arguments()
         self._fields_of: Callable[[Any], Fields] = partial(Fields, **reading)
@@ -63,8 +63,7 @@ class Factory:
         is_sized = self.files is not None and not getattr(self.files.source, "mixed_sizes", True)
         one_size = is_sized or self.has_arrays
         self._stages = {
-            kind: transforming.stages(kind, batched, one_size, settings.reads_files)
-            for kind in ("train", "eval")
+            kind: transforming.stages(kind, batched, one_size) for kind in ("train", "eval")
         }
         self._views: dict[str, Any] = {}
         self._collatings: dict[Any, Collating] = {}
@@ -112,7 +111,7 @@ class Factory:
             files = self.files
             pad_id = files.facts.pad_id if files and files.source.kind == "text" else 0
             seen = self._fields_of(view) if transform else raw
-            self._collatings[key] = Collating(self.settings, raw, seen, pad_id)
+            self._collatings[key] = Collating(self.settings, raw, seen, pad_id, self.data.column)
         return self._collatings[key]
 
     def loader(
@@ -126,6 +125,8 @@ class Factory:
         arguments |= self._worker_arguments() | (
             self._training_order() if training else self._eval_order(split)
         )
+        if split == "predict" and self.files:  # its samples have no id to be told apart by
+            arguments["on_error"] = "raise"
         if world_size > 1 and self._shards():
             arguments |= {"rank": rank, "world_size": world_size}
         batched = (

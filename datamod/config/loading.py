@@ -28,6 +28,10 @@ class Data:
     classes: Classes | None
     rows: Parts  # empty for streams
 
+    def column(self, key: str, field: Any) -> np.ndarray:
+        """A value for each row of `dataset`."""
+        return self.fields.column(key, field)
+
     @property
     def is_stream(self) -> bool:
         return isinstance(self.dataset, data.IterableDataset)

@@ -87,6 +87,11 @@ class FileData(Data):
         parts = make_split(self._split, own, self.own_fields, lambda: self.classes)
         return {part: rows[self._labelled[rows]] for part, rows in parts.items()}
 
+    def column(self, key: str, field: Any) -> np.ndarray:
+        whole = _SourceFields(self.source, self._labelled, self.source.size)
+        whole.samples = self.fields
+        return whole.column(key, field)
+
     @property
     def notes(self) -> list[str]:
         count = np.count_nonzero(~self._labelled)

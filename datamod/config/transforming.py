@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from datamod import transforms
 from datamod.config.targets import build_callable
-from datamod.datasets.views import Chain, OnField, OnImage, as_tensors, library_of
+from datamod.transforms import placing
 from datamod.transforms.base import ImageTransform
 from datamod.transforms.steps import GreyToColour
 
@@ -19,46 +19,53 @@ class Stages(NamedTuple):
 
 
 class Transforming:
-    def __init__(self, option: Any) -> None:
-        self._option = option
+    """`reads_files` says that the samples are ours: dicts of arrays, not of what a step expects."""
+
+    def __init__(self, option: Any, reads_files: bool) -> None:
+        self._option, self._reads_files = option, reads_files
         self._steps = {kind: _steps(option, kind) for kind in ("train", "eval")}
 
     @property
     def resizes(self) -> bool:
         """Whether images may come in any size. Others' transforms are trusted to see to that."""
         return self._option.per != "batch" and all(
-            not all(map(_is_ours, steps)) or _sizing_steps(steps) for steps in self._steps.values()
+            _sizing_steps(steps) or not all(_is_ours(s) or placing.mixes_samples(s) for s in steps)
+            for steps in self._steps.values()
         )
 
-    def stages(self, kind: str, batched: bool, one_size: bool, to_tensors: bool) -> Stages:
-        """With `to_tensors` a sample's arrays become tensors first, as they would in a batch."""
+    def stages(self, kind: str, batched: bool, one_size: bool) -> Stages:
         steps, per = self._steps[kind], self._option.per
         cut = 0 if per == "batch" else len(steps)
         if per == "auto" and batched:
-            cut = next((n for n, step in enumerate(steps) if _needs_batches(step)), cut)
-            end = cut
+            cut = next((n for n, step in enumerate(steps) if placing.mixes_samples(step)), cut)
             while cut and _is_ours(steps[cut - 1]):
                 cut -= 1
             if cut or not one_size:
-                cut += _sizing_steps(steps[cut:end])
+                cut += _sizing_steps(steps[cut:])
         each = self._joined(steps[:cut])
-        each = Chain([as_tensors, each]) if to_tensors and each is not None else each
+        if self._reads_files and each is not None:
+            each = placing.Chain([placing.as_tensors, each])
         return Stages(each, self._joined(steps[cut:]))
 
     def _joined(self, steps: list[Any]) -> Step | None:
         runs: list[Any] = []
         for step in steps:  # ours are composed again, since Compose fuses them
             if _is_ours(step) and runs and _is_ours(runs[-1]):
-                step = transforms.Compose([*_flat(runs.pop()), step])
+                step = transforms.Compose([runs.pop(), step])
             runs.append(step)
         placed = list(map(self._placed, runs))
-        return Chain(placed) if len(placed) > 1 else next(iter(placed), None)
+        return placing.Chain(placed) if len(placed) > 1 else next(iter(placed), None)
 
     def _placed(self, step: Any) -> Step:
-        field = self._option.field
-        if _is_ours(step) or library_of(step) in ("albumentations", "torchvision v1"):
-            return OnImage(field, step)
-        return step if field is None else OnField(field, step)  # type: ignore[no-any-return]
+        field, library = self._option.field, placing.library_of(step)
+        # Of a user's own samples torchvision's v2 may move several fields, as it is meant to.
+        takes_sample = library == "torchvision v2" and (
+            placing.mixes_samples(step) or not self._reads_files
+        )
+        if _is_ours(step) or (library and not takes_sample):
+            return placing.OnImage(field, step)
+        is_whole = field is None or placing.mixes_samples(step)
+        return step if is_whole else placing.OnField(field, step)  # type: ignore[no-any-return]
 
 
 def _steps(option: Any, kind: str) -> list[Any]:
@@ -84,20 +91,17 @@ def _recipe(option: Any, training: bool) -> list[Any]:
 
 
 def _flat(step: Any) -> list[Any]:
-    if type(step) is not transforms.Compose:
-        return [step]
-    return [inner for each in step.steps for inner in _flat(each)]
+    if type(step) is transforms.Compose:
+        return list(step.steps)
+    if type(step).__name__ == "Compose" and placing.mixes_samples(step):
+        return [inner for each in step.transforms for inner in _flat(each)]
+    return [step]
 
 
 def _is_ours(step: Any) -> bool:
     return isinstance(step, ImageTransform)
 
 
-def _needs_batches(step: Any) -> bool:
-    return library_of(step) == "torchvision v2" and type(step).__name__ in ("MixUp", "CutMix")
-
-
 def _sizing_steps(steps: Sequence[Any]) -> int:
-    """How many of the first steps it takes to bring any image to one size; 0 if they never do."""
-    counts = range(1, len(steps) + 1)
-    return next((n for n in counts if transforms.Compose(list(steps[:n])).resizes), 0)
+    """How many of the first steps it takes to bring any image to one size; 0 if ours never do."""
+    return next((n for n, step in enumerate(steps, 1) if _is_ours(step) and step.resizes), 0)

@@ -5,27 +5,37 @@ import os
 import pickle
 import socket
 import stat
+import sys
+import sysconfig
 import types
 import zlib
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from datamod.attributes import is_outside, walk
+from datamod.attributes import walk
 
-_ARRAY_BYTES = 64 << 20
+_ARRAY_BYTES = 32 << 20
 _OBJECT_BYTES = 16 << 20
 _CONNECTIONS = ("sqlite3", "h5py", "lmdb", "tables", "netCDF4", "psycopg", "psycopg2", "pymongo")
+_TRAINING = ("lightning.", "pytorch_lightning.")
+_LIBRARIES = (sysconfig.get_path("stdlib"), os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
 class Unshareable(Exception):
     """Workers would not give what this process gives. The message says why."""
 
 
-def checksum(value: Any, whole: bool = False) -> int | None:
-    """Of all that `value` holds; None if that is too much to read, or is not its own.
+class Checksum(NamedTuple):
+    total: int
+    is_complete: bool  # False if there was too much to read
+
+
+def checksum(value: Any, whole: bool = False) -> Checksum:
+    """Of all that `value` holds, with the globals and class attributes that users' code names.
 
     With `whole` there is no limit, and equal values agree whichever of their parts are shared.
     """
@@ -33,12 +43,12 @@ def checksum(value: Any, whole: bool = False) -> int | None:
     try:
         summer.dump(value)
     except (_TooMuch, RecursionError):
-        return None
+        summer.is_complete = False
     except Unshareable:
         raise
     except Exception as error:
-        raise Unshareable(f"it holds what may not survive a fork ({error})") from None
-    return summer.sink.total if summer.is_complete else None
+        raise Unshareable(f"it uses what may not survive a fork ({error})") from None
+    return Checksum(summer.sink.total, summer.is_complete)
 
 
 def require_no_handles(dataset: Any) -> None:
@@ -50,19 +60,30 @@ def require_no_handles(dataset: Any) -> None:
             raise Unshareable(f"{path} is an open {kind.__name__}, which workers would share")
 
 
-def file_positions() -> dict[str, int]:
+def file_positions() -> set[tuple[str, int]]:
     """Where this process is in each file that it reads. Forked workers would move each other's."""
-    positions = {}
-    with suppress(OSError):
-        import fcntl
-
-        for descriptor in map(int, os.listdir("/proc/self/fd")):
-            with suppress(OSError):
-                reads = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
-                if reads and stat.S_ISREG(os.fstat(descriptor).st_mode):
-                    name = os.readlink(f"/proc/self/fd/{descriptor}")
-                    positions[name] = os.lseek(descriptor, 0, os.SEEK_CUR)
+    positions = set()
+    for descriptor, mode in _descriptors():
+        link = f"/proc/self/fd/{descriptor}"
+        with suppress(OSError):
+            if stat.S_ISREG(mode) and os.lstat(link).st_mode & stat.S_IRUSR:
+                positions.add((os.readlink(link), os.lseek(descriptor, 0, os.SEEK_CUR)))
     return positions
+
+
+def cut_inherited_sockets(keep: list[int]) -> None:
+    """Using one of the parent's connections then raises, where it would have swapped answers."""
+    with open(os.devnull, "rb") as nothing:
+        for descriptor, mode in _descriptors():
+            if stat.S_ISSOCK(mode) and descriptor not in keep:
+                os.dup2(nothing.fileno(), descriptor)
+
+
+def _descriptors() -> Iterator[tuple[int, int]]:
+    for name in os.listdir("/proc/self/fd") if sys.platform == "linux" else ():
+        with suppress(OSError):
+            if int(name) > 2:
+                yield int(name), os.fstat(int(name)).st_mode
 
 
 class _TooMuch(Exception):
@@ -91,40 +112,84 @@ class _Summer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if value is list:
             return NotImplemented
-        if isinstance(value, type | types.ModuleType):
+        if isinstance(value, type | types.FunctionType):
+            return _as_list(id(value), *(() if self.fast else _used_by(value)))
+        if isinstance(value, types.ModuleType):
             return _as_list(id(value))
-        if isinstance(value, types.FunctionType):
-            cells = [cell for cell in value.__closure__ or () if cell != types.CellType()]
-            return _as_list(id(value), *(cell.cell_contents for cell in cells))
         if isinstance(value, torch.Tensor):
             return self._tensor(value)
         if isinstance(value, np.memmap) and not value.flags.writeable:
             return _as_list(value.filename, value.ctypes.data, value.shape)
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            return _as_list(value.dtype.str, value.shape, self._sum(value))
-        if is_outside(type(value).__mro__):
-            self.is_complete = False
-            return _as_list()
+            return _as_list(value.dtype.str, value.shape, self._fits(value) and _sum(value))
+        homes = [str(base.__module__) for base in type(value).__mro__]
+        if any(home.startswith(_TRAINING) for home in homes):
+            raise Unshareable(f"it holds the {type(value).__name__}, which changes at every step")
+        if homes[0].startswith(("multiprocessing.sharedctypes", "multiprocessing.synchronize")):
+            return _as_list(id(value))  # made to be shared
         return NotImplemented
 
     def _tensor(self, tensor: torch.Tensor) -> Any:
         if not tensor.is_cpu:
             raise Unshareable(f"it holds tensors on {tensor.device}")
         is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-        if not is_dense or tensor.nbytes > self._room:
-            self.is_complete = False
+        self.is_complete &= is_dense
+        if not is_dense or not self._fits(tensor):
             return _as_list()
-        # A clone, since numpy() would stop the user's tensor from being resized.
-        flat = tensor.detach().clone(memory_format=torch.contiguous_format).view(-1)
-        total = self._sum(flat.view(torch.uint8).numpy())
-        return _as_list(str(tensor.dtype), tuple(tensor.shape), total)
+        flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
+        raw = flat.as_strided([flat.numel()], [1]).view(torch.uint8).as_subclass(torch.Tensor)
+        # Not numpy(), after which the user's tensor could never be resized.
+        return _as_list(str(tensor.dtype), tuple(tensor.shape), _sum(np.from_dlpack(raw)))
 
-    def _sum(self, array: np.ndarray) -> int:
-        self._room -= array.nbytes
-        self.is_complete &= self._room >= 0
-        if not self.is_complete:
-            return 0
-        return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    def _fits(self, array: Any) -> bool:
+        fits = bool(array.nbytes <= self._room)
+        self._room -= array.nbytes * fits
+        self.is_complete &= fits
+        return fits
+
+
+def _used_by(code: Any) -> list[Any]:
+    """What a class or function reads from outside its arguments. Libraries are trusted."""
+    cells = [cell for cell in getattr(code, "__closure__", None) or () if cell != types.CellType()]
+    used = [cell.cell_contents for cell in cells] if isinstance(code, types.FunctionType) else []
+    if not _is_users(sys.modules.get(str(code.__module__))):
+        return used
+    if isinstance(code, type):
+        members = [(name, _unwrapped(member)) for name, member in vars(code).items()]
+        return [*code.__bases__, *(each for name, each in members if _is_state(name, each))]
+    names = sorted(_names_in(code.__code__))
+    used += [code.__globals__[name] for name in names if name in code.__globals__]
+    for module in [each for each in used if isinstance(each, types.ModuleType) and _is_users(each)]:
+        used += [vars(module)[name] for name in names if name in vars(module)]
+    return used
+
+
+def _is_users(module: Any) -> bool:
+    path = getattr(module, "__file__", None)
+    if path is None:  # a notebook's, or built in
+        return getattr(module, "__name__", None) == "__main__"
+    return not (path.startswith(_LIBRARIES) or "site-packages" in path or "dist-packages" in path)
+
+
+def _unwrapped(member: Any) -> Any:
+    if isinstance(member, staticmethod | classmethod):
+        return member.__func__
+    return member.fget if isinstance(member, property) else member
+
+
+def _is_state(name: str, member: Any) -> bool:
+    if isinstance(member, types.FunctionType):
+        return name != "__init__"  # it has run already
+    return not (name.startswith(("__", "_abc_")) or hasattr(type(member), "__get__"))
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    inner = [_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
+    return set(code.co_names).union(*inner)
+
+
+def _sum(array: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
 
 def _as_list(*items: Any) -> Any:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from datamod.engine.audit import Checksum
 from datamod.engine.devices import OnDevice, OnDeviceAhead, has_streams
 from datamod.engine.executors import Gathering, Inline, Pool
 from datamod.engine.job import Job
@@ -25,7 +26,7 @@ class Crew:
         self.serves: object = None  # the pass whose tasks it has
         self._pool: Pool | None = None
         self._snapshot: Snapshot | None = None
-        self._checksum: int | None = None
+        self._checksum: Checksum | None = None
         self._closed = False
 
     @property
@@ -44,9 +45,9 @@ class Crew:
         kind = OnDeviceAhead if has_streams(device) and not job.resident else OnDevice
         return kind(self._reader(settings, replace(job, transform=None)), job, device)
 
-    def fresh_pool(self, checksum: int | None, hire: Callable[[], Pool]) -> Pool:
+    def fresh_pool(self, checksum: Checksum, hire: Callable[[], Pool]) -> Pool:
         """Workers whose copy of the dataset is sure to be as it is now."""
-        if self._pool is None or checksum is None or checksum != self._checksum:
+        if self._pool is None or not checksum.is_complete or checksum != self._checksum:
             self.dismiss()
             self._pool, self._checksum = hire(), checksum
         return self._pool
@@ -59,9 +60,10 @@ class Crew:
     def _reader(self, settings: Settings, job: Job) -> Inline | Pool | Tuned:
         choice = settings.memory.choice
         if settings.backend == "inline" or (settings.backend == "tuned" and choice.is_inline):
-            if settings.gathers_in_runs and job.transform is None:
-                return Gathering(job, 0)
-            return Inline(job, settings.prefetch * settings.workers if job.seed is None else 0)
+            in_runs = settings.gathers_in_runs and job.transform is None and not job.resident
+            return (Gathering if in_runs else Inline)(
+                job, settings.prefetch * settings.workers if job.seed is None else 0
+            )
         if settings.backend == "tuned":
             return Tuned(job, choice, settings.workers, self, partial(self._hire, settings, job))
         if self._pool is None:
@@ -73,10 +75,14 @@ class Crew:
     def pass_epoch(self, settings: Settings, epoch: int | None) -> list[Told | None]:
         """Tell the dataset the epoch, and return what running workers must tell their copies."""
         dataset, memory = settings.job.dataset, settings.memory
-        changes = self._snapshot.changes(Snapshot(dataset)) if self._snapshot else []
+        changes = (
+            self._snapshot.changes(Snapshot(dataset, settings.job.transform))
+            if self._snapshot
+            else []
+        )
         epochs = memory.relay.advance(epoch)
         if settings.persistent and settings.backend == "process":
-            self._snapshot = Snapshot(dataset)
+            self._snapshot = Snapshot(dataset, settings.job.transform)
             forwarded = touched_by_set_epoch(dataset) if any(epochs) else set()
             memory.traps.check_changes(
                 [path for path in changes if forwarded.isdisjoint(re.findall(r"\w+", path)[1:])]
@@ -91,5 +97,8 @@ class Crew:
             hire = partial(ProcessWorker, job, context=settings.context)
         assert self.base_seed is not None
         shared = count, self.base_seed, settings.init, process_rank(), settings.persistent
-        identities = [Identity(number, *shared) for number in range(count)]
+        identities = [
+            Identity(number, *shared, unasked=settings.backend == "tuned")
+            for number in range(count)
+        ]
         return Pool(job, hire, identities, settings.prefetch, settings.timeout, settings.in_order)

@@ -39,7 +39,11 @@ class OnDevice:
 
     def start(self, setup: Setup, tasks: Iterator[Task], first_worker: int = 0) -> None:
         self._executor.start(setup, tasks, first_worker)
-        self._transform = BatchTransform(self._job, "inline", setup.epoch)
+        generator = None
+        if self._device.type == "cuda":
+            torch.cuda.init()
+            generator = torch.cuda.default_generators[self._device.index]
+        self._transform = BatchTransform(self._job, "inline", setup.epoch, generator)
 
     def next(self) -> Delivery:
         if (delivery := self._fetch()) is None or isinstance(delivery[1][0], Nothing):

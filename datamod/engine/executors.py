@@ -29,6 +29,10 @@ _RUN = 32
 _POLL_SECONDS = 1.0
 
 
+class Stalled(Exception):
+    """A worker has taken longer than the pool's patience."""
+
+
 class Inline:
     """`ahead` tasks are drawn early, so that a sampler runs just as it would for workers."""
 
@@ -56,6 +60,9 @@ class Inline:
             self._drawn.clear()
         return mark, fetched
 
+    def run(self, task: Task) -> tuple[Mark, Fetched]:
+        return task[1], self._fetch(task[0], task[1].position)
+
 
 class Gathering(Inline):
     """Inline, for an order that is the same however early it is drawn: it takes tasks in runs."""
@@ -66,13 +73,12 @@ class Gathering(Inline):
 
     def next(self) -> tuple[Mark, Fetched] | None:
         if (delivery := next(self._run, None)) is None:
-            self._drawn.extend(islice(self._tasks, _RUN - len(self._drawn)))
+            self._drawn.extend(islice(self._tasks, max(_RUN - len(self._drawn), 0)))
             if not self._drawn:
                 return None
             self._run = self._fetcher.in_a_run(list(self._drawn))  # type: ignore[union-attr]
             if (delivery := next(self._run, None)) is None:
-                indices, mark = self._drawn.popleft()
-                return mark, self._fetch(indices, mark.position)
+                return self.run(self._drawn.popleft())
         self._drawn.popleft()
         return delivery
 
@@ -93,19 +99,15 @@ class Pool:
         in_order: bool,
     ) -> None:
         self._job, self._hire = job, hire
-        self._prefetch, self.timeout, self._in_order = prefetch, timeout, in_order
+        self._prefetch, self._timeout, self._in_order = prefetch, timeout, in_order
         self._workers: list[Any] = []
         self._pending: deque[tuple[int, Task]] = deque()  # worker and task, oldest first
         self._deaths = [0] * len(identities)  # since each worker's last answer
-        self._hired = self._answers = 0
+        self._hired = 0
+        self.patience = float("inf")  # seconds; it applies if the user has set no timeout
         self.close = weakref.finalize(self, _stop, self._workers)
         for identity in identities:
             self._workers.append(hire(identity))
-
-    @property
-    def is_warm(self) -> bool:
-        """Whether the workers have used all the memory that they will take turns in."""
-        return self._answers > (self._prefetch + 2) * len(self._workers)
 
     def start(self, setup: Setup, tasks: Iterator[Task], first_worker: int = 0) -> None:
         self._drop_pending()
@@ -127,7 +129,7 @@ class Pool:
                 break
             except Died as death:
                 self._recover(number, str(death))
-        self._deaths[number], self._answers = 0, self._answers + 1
+        self._deaths[number] = 0
         _, mark = self._take_oldest(number)
         try:
             fetched = answer()
@@ -166,14 +168,16 @@ class Pool:
         else:
             numbers = [number for number, _ in self._pending]
             workers = [self._workers[number] for number in dict.fromkeys(numbers)]
-        began, waited, limit = time.monotonic(), 0.0, self.timeout or STALL_SECONDS
+        began, waited, limit = time.monotonic(), 0.0, self._timeout or STALL_SECONDS
         while (worker := workers[0].ready(workers, min(limit - waited, _POLL_SECONDS))) is None:
-            if (waited := time.monotonic() - began) < limit:
+            if (waited := time.monotonic() - began) > self.patience and not self._timeout:
+                raise Stalled(f"a worker was stuck {self._activity(numbers[0])}")
+            if waited < limit:
                 continue
             stuck = f"Worker {numbers[0]} is {self._activity(numbers[0])}:\n{workers[0].stack()}"
-            if self.timeout:
+            if self._timeout:
                 raise WorkerError(
-                    f"DataLoader timed out after {self.timeout} seconds. {stuck}\n"
+                    f"DataLoader timed out after {self._timeout} seconds. {stuck}\n"
                     "Mend that sample, or raise timeout."
                 )
             log.warning("No batch for %.0f seconds. %s", waited, stuck)

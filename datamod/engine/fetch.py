@@ -28,10 +28,13 @@ _INT64 = np.dtype(np.int64)
 class BatchTransform:
     """Its draws have a key of their own, so they are the same on a worker and on a device."""
 
-    def __init__(self, job: Job, place: str, epoch: int) -> None:
+    def __init__(self, job: Job, place: str, epoch: int, generator: Any = None) -> None:
+        """`generator` is the global one of the device that it runs on."""
         self._job, self._place, self._epoch = job, place, epoch
         is_seeded = job.transform is not None and job.seed is not None and place != "thread"
         self._generators = HeldGenerators(batch_transform=job.transform) if is_seeded else None
+        if self._generators and generator is not None:
+            self._generators.by_path["device"] = generator
 
     def __call__(self, batch: Any, position: int, report: Report | None) -> Any:
         job = self._job

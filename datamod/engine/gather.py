@@ -74,9 +74,7 @@ def compile_resident(job: Job, device: torch.device) -> Gather:
         raise ConfigError(conflict(clash, "Remove resident")) from None
     rows = np.arange(len(job.dataset)) if chosen is None else chosen
     row_bytes = sum(column.row_bytes for _, column in flat_columns(tree))
-    if device.type == "cuda" and row_bytes * len(rows) > (
-        free := torch.cuda.mem_get_info(device)[0]
-    ):
+    if device.type == "cuda" and row_bytes * len(rows) > (free := _free_bytes(device)):
         clash = (
             f"resident=true needs {row_bytes * len(rows) / 2**30:.1f} GiB on {device}, but "
             f"{free / 2**30:.1f} GiB are free"
@@ -98,6 +96,11 @@ def compile_resident(job: Job, device: torch.device) -> Gather:
         return read(torch.from_numpy(wanted).to(device, non_blocking=True))
 
     return Gather(batch, row_bytes, False, guards)
+
+
+def _free_bytes(device: torch.device) -> int:
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def _layout(job: Job, guards: list[Guard]) -> tuple[Tree, Indices | None]:

@@ -14,6 +14,7 @@ from torch.utils import data
 
 from datamod.engine import state
 from datamod.engine.arguments import AssertedError, check_arguments, needs_workers, weights_fault
+from datamod.engine.choice import Auto
 from datamod.engine.crew import Crew
 from datamod.engine.cursor import Cursor
 from datamod.engine.delivery import can_pin
@@ -79,7 +80,6 @@ class DataLoader(data.DataLoader[T_co]):
         resident: keep a copy of the dataset's arrays on `device`, and gather batches from that.
     """
 
-    _tunes = False
     skipped = _SkipCount()  # samples that on_error="skip" has left out on this rank, in all passes
     replaced = _SkipCount()  # rows that were delivered in place of batches that it had emptied
 
@@ -114,14 +114,15 @@ class DataLoader(data.DataLoader[T_co]):
         resident: bool = False,
     ) -> None:
         check_arguments(dict(locals()))
-        self._tunes = num_workers == "auto"
         super().__init__(
             dataset,
             batch_size=batch_size,
             shuffle=shuffle,
             sampler=sampler,
             batch_sampler=batch_sampler,
-            num_workers=cpus_per_rank(process_rank()[1]) if num_workers == "auto" else num_workers,
+            num_workers=Auto(cpus_per_rank(process_rank()[1]))
+            if num_workers == "auto"
+            else num_workers,
             collate_fn=collate_fn,
             pin_memory=pin_memory,
             drop_last=drop_last,
@@ -223,6 +224,10 @@ class DataLoader(data.DataLoader[T_co]):
             rule = "equal steps on all ranks" if job.training else "no row repeated"
             lines.append(f"ranks:   rank {job.rank} of {job.world_size}, {rule}")
         return "\n".join(lines)
+
+    @property
+    def _tunes(self) -> bool:
+        return isinstance(self.num_workers, Auto)
 
     def _get_iterator(self) -> Any:
         if self.timeout and not self.num_workers:
@@ -342,7 +347,7 @@ class DataLoader(data.DataLoader[T_co]):
             plan=plan,
             memory=self._memory,
             backend=backend,
-            gathers_in_runs=route.gathers and plan is not None and plan.is_settled,
+            gathers_in_runs=route.obstacle is None and plan is not None and plan.is_settled,
             workers=self.num_workers,
             prefetch=self.prefetch_factor or 2,
             persistent=self.persistent_workers and self.num_workers > 0,

@@ -29,6 +29,7 @@ _PIPE_BYTES = 96 * 1024 if sys.platform == "linux" else 6 * 1024
 _MESSAGE_OVERHEAD = 1024
 _GRACE_SECONDS = 1.0
 _FINISH_SECONDS = 5.0  # as in torch: a worker that is killed in mid-sample may hold a lock
+_RESEEDER = "datamod.engine.preloaded"
 # None of them starts CUDA or a thread when it is imported.
 _SLOW_IMPORTS = ("torch", "torchvision", "lightning", "datamod.engine.loader", "datamod.datamodule")
 
@@ -207,7 +208,7 @@ def _preload(context: Any) -> None:
 
         listed = getattr(forkserver._forkserver, "_preload_modules", [])  # type: ignore[attr-defined]
         wanted = [name for name in _SLOW_IMPORTS if name in sys.modules]
-        forkserver.set_forkserver_preload(list(dict.fromkeys([*listed, *wanted])))
+        forkserver.set_forkserver_preload(list(dict.fromkeys([*listed, *wanted, _RESEEDER])))
 
 
 @contextmanager

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from datamod.engine.choice import Choice
 from datamod.engine.gather import compile_gather
 from datamod.engine.job import Job
-from datamod.engine.tuning import Choice
 from datamod.errors import ConfigError
 from datamod.layout import NotArrays
 
@@ -17,48 +17,51 @@ _USUAL_BATCH = 64
 class Route(NamedTuple):
     backend: str
     why: str
-    reading: str
+    obstacle: str | None  # to gathering
 
     @property
-    def gathers(self) -> bool:
-        return self.reading.startswith("gather")
+    def reading(self) -> str:
+        if self.obstacle is not None:
+            return f"sample by sample, because {self.obstacle}"
+        return "gather: whole batches are taken from the arrays, with no Python for each row"
 
 
 def choose_route(job: Job, backend: str, workers: int, init: Callable[[int], Any] | None) -> Route:
     try:
-        gather = compile_gather(job)
-        reading = "gather: whole batches are taken from the arrays, with no Python for each row"
+        gather, obstacle = compile_gather(job), None
     except (NotArrays, ConfigError) as reason:
-        gather, reading = None, f"sample by sample, because {reason}"
+        gather, obstacle = None, str(reason)
     if not workers:
-        return Route("inline", "num_workers=0", reading)
+        return Route("inline", "num_workers=0", obstacle)
     if backend != "auto":
-        return Route(backend, f"backend={backend}", reading)
+        return Route(backend, f"backend={backend}", obstacle)
     if gather is None:
-        return Route("process", f"num_workers={workers}", reading)
+        return Route("process", f"num_workers={workers}", obstacle)
     if job.transform is not None:
-        return Route("process", "the batch transform can run ahead", reading)
+        return Route("process", "the batch transform can run ahead", obstacle)
     # Lightning's own function only seeds generators, and a gather draws from none.
     if init is not None and not _is_lightnings(init):
-        return Route("process", "worker_init_fn must run", reading)
+        return Route("process", "worker_init_fn must run", obstacle)
     if gather.on_disk:
-        return Route("process", "memory-mapped data may have to wait for the disk", reading)
+        return Route("process", "memory-mapped data may have to wait for the disk", obstacle)
     if gather.row_bytes * (job.batch_size or _USUAL_BATCH) > _INLINE_GATHER_BYTES:
-        return Route("process", "batches are large enough to be worth gathering ahead", reading)
-    return Route("inline", "gathering a batch this small is faster than any hand-over", reading)
+        return Route("process", "batches are large enough to be worth gathering ahead", obstacle)
+    return Route("inline", "gathering a batch this small is faster than any hand-over", obstacle)
 
 
 def tuned_route(route: Route, job: Job, choice: Choice, can_start: bool) -> Route:
     """Where a fixed number of workers would be processes, `num_workers="auto"` measures first."""
     if job.stream:
-        return Route("inline", "a stream's batches would depend on the worker count", route.reading)
+        return Route(
+            "inline", "a stream's batches would depend on the worker count", route.obstacle
+        )
     if route.backend != "process":
         return route
     if not can_start:
         why = "num_workers=auto starts workers on this system only with multiprocessing_context"
-        return Route("inline", why, route.reading)
+        return Route("inline", why, route.obstacle)
     return Route(
-        "tuned", f"num_workers=auto: {choice.why or 'it will time batches'}", route.reading
+        "tuned", f"num_workers=auto: {choice.why or 'it will time batches'}", route.obstacle
     )
 
 

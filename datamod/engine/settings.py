@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from datamod.engine.choice import Choice
 from datamod.engine.cursor import Cursor
 from datamod.engine.gather import Gather
 from datamod.engine.job import Job
 from datamod.engine.skipping import Skips
 from datamod.engine.traps import Traps
-from datamod.engine.tuning import Choice
 from datamod.engine.watch import EpochRelay
 from datamod.plan import Plan
 

@@ -1,51 +1,48 @@
 """`num_workers="auto"`: time some batches inline, then try workers, and keep what is faster."""
 
-import logging
-import math
-import statistics
 import time
+import warnings
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
 from datamod.engine import audit
-from datamod.engine.executors import Inline, Pool
+from datamod.engine.audit import Unshareable
+from datamod.engine.choice import Choice
+from datamod.engine.executors import Inline, Pool, Stalled
 from datamod.engine.job import Fetched, Job, Setup
-from datamod.errors import WorkerError
+from datamod.errors import DataWarning, WorkerError
 from datamod.marks import Mark, Task
 
-log = logging.getLogger("datamod")
-
-TIMED_SECONDS = 0.25  # of reading, so a job that reads less than this never starts a worker
-_TIMED_BATCHES = 4
-_TRIAL_SECONDS = 1.0
-_SLOWER = 0.9  # only a clear loss counts, as workers gain more once their pages are their own
-_NOTICEABLE = 0.05  # share of each step that reading must take for workers to be tried
-_HANDOVER_SECONDS = 100e-6
-_MAX_WORKERS = 32
+Delivery = tuple[Mark, Fetched] | None
+_WATCH_SECONDS = 0.5  # between looks at the dataset, or 100 times what a look takes
 
 
-@dataclass
-class Choice:
-    """What a loader has found out so far. It lasts from pass to pass."""
+class _Tasks:
+    """The plan's tasks. Those that were drawn and not delivered can be drawn again."""
 
-    workers: int = 0
-    why: str | None = None  # None until it is settled
-    reads: list[float] = field(default_factory=list)  # seconds for a batch, inline
-    rests: list[float] = field(default_factory=list)  # seconds that the consumer took after one
-    spent: float = 0
-    tried: float = 0
-    trial: list[float] = field(default_factory=list)  # seconds for a whole step, with workers
+    def __init__(self, tasks: Iterator[Task]) -> None:
+        self._tasks = tasks
+        self._again: deque[Task] = deque()
+        self.drawn: deque[Task] = deque()
+        self.has_failed = False
 
-    @property
-    def is_inline(self) -> bool:
-        return self.why is not None and not self.workers
+    def __iter__(self) -> "_Tasks":
+        return self
 
-    def settle(self, workers: int, why: str) -> None:
-        self.workers, self.why, self.reads, self.rests, self.trial = workers, why, [], [], []
-        log.info("num_workers=auto: %s (%s)", f"{workers} workers" if workers else "none", why)
+    def __next__(self) -> Task:
+        try:
+            self.drawn.append(self._again.popleft() if self._again else next(self._tasks))
+        except Exception as error:
+            self.has_failed |= not isinstance(error, StopIteration)
+            raise
+        return self.drawn[-1]
+
+    def take_back(self) -> None:
+        self._again.extendleft(reversed(self.drawn))
+        self.drawn.clear()
 
 
 class Tuned:
@@ -55,136 +52,123 @@ class Tuned:
     workers, any doubt about that, and any error in one, brings the work back here.
     """
 
-    def __init__(self, job: Job, choice: Choice, most: int, crew: Any, hire: Any) -> None:
-        self._job, self._choice, self._most = job, choice, min(most, _MAX_WORKERS)
+    def __init__(
+        self, job: Job, choice: Choice, most: int, crew: Any, hire: Callable[[int], Pool]
+    ) -> None:
+        self._job, self._choice, self._most = job, choice, most
         self._crew, self._hire, self._inline = crew, hire, Inline(job, 0)
         self._pool: Pool | None = None
 
     def start(self, setup: Setup, tasks: Iterator[Task], first_worker: int = 0) -> None:
-        self._setup, self._tasks, self._returned, self._steps = setup, tasks, 0.0, 0
-        self._issued: deque[Task] = deque()  # given to workers, and not yet delivered
-        self._sampler_failed = False
-        self._read_inline()
+        began, self._setup, self._tasks = time.perf_counter(), setup, _Tasks(tasks)
+        self._returned: float | None = None
+        self._audited: tuple[audit.Checksum, Task, audit.Checksum] | None = None
+        self._inline.start(setup, iter(()))
         if self._choice.workers:
-            self._attempt(self._use_workers)
+            with self._or_inline():
+                self._use_workers(self._checksum())
+        self._owed = time.perf_counter() - began  # short passes must pay for their start
 
-    def next(self) -> tuple[Mark, Fetched] | None:
-        if self._pool is not None:
-            return self._from_workers(self._pool)
-        return self._timed() if self._choice.why is None else self._inline.next()
-
-    def _timed(self) -> tuple[Mark, Fetched] | None:
-        choice, began = self._choice, time.perf_counter()
-        if self._returned:
-            choice.rests.append(began - self._returned)
-        if choice.spent >= TIMED_SECONDS and len(choice.rests) >= _TIMED_BATCHES:
-            read, rest = statistics.median(choice.reads), statistics.median(choice.rests)
-            if read > _NOTICEABLE * (read + rest):
-                wanted = math.ceil(1.5 * read / (rest + _HANDOVER_SECONDS))
-                return self._audited(min(wanted, self._most))
-            choice.settle(0, f"reading takes {read / (read + rest):.1%} of each step")
-        delivery = self._inline.next()
-        self._returned = time.perf_counter()
+    def next(self) -> Delivery:
+        began, choice = time.perf_counter(), self._choice
+        if choice.why is None and self._pool is None:
+            if self._audited is not None:
+                self._try_workers(*self._audited)
+            elif choice.workers_to_try(self._most):
+                return self._audit()
+        delivery = self._from_workers(self._pool) if self._pool else self._read_inline()
         if delivery is not None and choice.why is None:
-            choice.reads.append(self._returned - began)
-            choice.spent += self._returned - began
+            rest = None if self._returned is None else began - self._returned
+            self._returned = time.perf_counter()
+            record = choice.judge if self._pool else choice.inline.add
+            record(self._returned - began + self._owed, rest)
+            self._owed = 0
+            if choice.is_inline:
+                self._dismiss()
         return delivery
 
-    def _audited(self, workers: int) -> tuple[Mark, Fetched] | None:
-        """Read one batch here and once more in a worker, to see that nothing tells them apart."""
+    def _read_inline(self) -> Delivery:
         if (task := next(self._tasks, None)) is None:
             return None
-        self._issued.append(task)
-        before: list[Any] = []
-        if not self._attempt(lambda: before.extend([self._checksum(), audit.file_positions()])):
-            return self._inline.next()
-        self._read_inline()
-        delivery: Any = self._inline.next()
+        self._tasks.drawn.clear()
+        return self._inline.run(task)
 
-        def compare() -> None:
-            for name, _ in audit.file_positions().items() - before[1].items():
-                raise audit.Unshareable(f"it keeps {name} open, which workers would share")
-            if self._checksum() != before[0]:
-                raise audit.Unshareable("it changes as it is read")
-            expected, self._choice.workers = audit.checksum(delivery[1][0], whole=True), workers
-            pool = self._use_workers(task)
-            patience, pool.timeout = pool.timeout, 10 + 20 * max(self._choice.reads)
-            again: Any = pool.next()
-            pool.timeout = patience
-            if expected is None or audit.checksum(again[1][0], whole=True) != expected:
-                raise audit.Unshareable("a batch came out differently when it was read again")
-
-        self._attempt(compare)
-        self._returned, self._steps = 0, 0
-        return delivery  # type: ignore[no-any-return]
-
-    def _use_workers(self, *first: Task) -> Pool:
-        pool = self._crew.fresh_pool(self._checksum(), lambda: self._hire(self._choice.workers))
-        self._pool = pool
-        pool.start(self._setup, chain(first, self._issue()))
-        return pool  # type: ignore[no-any-return]
-
-    def _from_workers(self, pool: Pool) -> tuple[Mark, Fetched] | None:
-        try:
-            delivery = pool.next()
-        except Exception as error:
-            if self._sampler_failed or isinstance(error, WorkerError):
-                raise
-            self._give_up(f"a worker raised {type(error).__name__}")
-            return self._inline.next()
-        if delivery is not None:
-            self._issued.popleft()
-            if self._choice.why is None:
-                self._judge(pool)
+    def _audit(self) -> Delivery:
+        """Read a batch here, and note what a worker must make of it."""
+        with self._or_inline():
+            state, positions = self._checksum(), audit.file_positions()
+        if (task := next(self._tasks, None)) is None:
+            return None
+        self._tasks.drawn.clear()
+        delivery = self._inline.run(task)
+        if self._choice.why is None:
+            with self._or_inline():
+                if moved := audit.file_positions() - positions:
+                    raise Unshareable(f"it keeps {min(moved)[0]} open, which workers would share")
+                self._audited = state, task, audit.checksum(delivery[1][0], whole=True)
         return delivery
 
-    def _judge(self, pool: Pool) -> None:
-        choice, now, self._steps = self._choice, time.perf_counter(), self._steps + 1
-        # A worker's first batches pay for its memory, and those of a pass for filling the queue.
-        if self._steps > choice.workers and pool.is_warm:
-            choice.trial.append(now - self._returned)
-            choice.tried += now - self._returned
-        self._returned = now
-        if len(choice.trial) >= 4 * choice.workers and choice.tried >= _TRIAL_SECONDS:
-            inline = statistics.fmean(sorted(choice.reads)[:-1]) + statistics.median(choice.rests)
-            gain = inline / statistics.fmean(choice.trial)
-            if gain >= _SLOWER:
-                choice.settle(choice.workers, f"{gain:.1f} times as fast as none")
-            else:
-                self._give_up(f"{choice.workers} workers were {1 - gain:.0%} slower")
+    def _try_workers(self, state: audit.Checksum, task: Task, batch: audit.Checksum) -> None:
+        """The consumer has taken a step since the audit, so its changes to the dataset show too."""
+        with self._or_inline():
+            if self._checksum() != state:
+                raise Unshareable("it changes from batch to batch")
+            self._choice.workers = self._choice.workers_to_try(self._most)
+            again: Any = self._use_workers(state, task).next()
+            if audit.checksum(again[1][0], whole=True) != batch:
+                raise Unshareable("a batch came out differently when it was read again")
 
-    def _attempt(self, step: Any) -> bool:
+    def _use_workers(self, state: audit.Checksum, *first: Task) -> Pool:
+        pool: Pool = self._crew.fresh_pool(state, lambda: self._hire(self._choice.workers))
+        self._pool, self._state, pool.patience = pool, state, self._choice.patience
+        pool.start(self._setup, chain(first, self._tasks))
+        return pool
+
+    def _from_workers(self, pool: Pool) -> Delivery:
+        with self._or_inline(WorkerError):
+            if time.perf_counter() > self._next_look and self._checksum() != self._state:
+                warnings.warn(
+                    "The dataset changed in mid-epoch, and the last batches came from workers "
+                    "with the old one.\nSet num_workers=0 if each change must show at once.",
+                    DataWarning,
+                    stacklevel=2,
+                )
+                raise Unshareable("it changed in mid-epoch")
+            if (delivery := pool.next()) is not None:
+                if (report := delivery[1][1]) and report.skipped:
+                    here = self._inline.run(self._tasks.drawn[0])[1][1]
+                    if here is None or len(here.skipped) != len(report.skipped):
+                        raise Unshareable("a worker skipped a sample that can be read here")
+                self._tasks.drawn.popleft()
+            return delivery
+        return self._read_inline()
+
+    @contextmanager
+    def _or_inline(self, *passes: type) -> Iterator[None]:
         try:
-            step()
+            yield
         except Exception as error:
-            if self._sampler_failed:
+            # Going on after the sampler's error would end the epoch in silence.
+            if self._tasks.has_failed or isinstance(error, (DataWarning, *passes)):
                 raise
-            doubt = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-            doubt = str(error) if isinstance(error, audit.Unshareable) else doubt
-            self._give_up(f"the dataset may not suit workers: {doubt}; set num_workers if it does")
-            return False
-        return True
+            doubt = str(error).partition("\n")[0]
+            if not isinstance(error, Unshareable | Stalled):
+                doubt = f"they raised {type(error).__name__}: {doubt}"
+            self._choice.doubts = True
+            self._choice.settle(0, f"the dataset may not suit workers: {doubt}")
+            self._dismiss()
 
-    def _give_up(self, why: str) -> None:
+    def _dismiss(self) -> None:
         self._crew.dismiss()
-        self._choice.settle(0, why)
-        self._read_inline()
+        self._tasks.take_back()
+        self._pool = None
 
-    def _read_inline(self) -> None:
-        self._tasks, self._pool = chain([*self._issued], self._tasks), None
-        self._issued.clear()
-        self._inline.start(self._setup, self._tasks)
-
-    def _issue(self) -> Iterator[Task]:
-        try:
-            for task in self._tasks:
-                self._issued.append(task)
-                yield task
-        except Exception:
-            self._sampler_failed = True  # going on inline would end the epoch in silence
-            raise
-
-    def _checksum(self) -> int | None:
-        job = self._job
+    def _checksum(self) -> audit.Checksum:
+        began, job = time.perf_counter(), self._job
         audit.require_no_handles(job.dataset)
-        return audit.checksum((job.dataset, job.collate, job.transform))
+        state, ended = (
+            audit.checksum((job.dataset, job.collate, job.transform)),
+            time.perf_counter(),
+        )
+        self._next_look = ended + max(_WATCH_SECONDS, 100 * (ended - began))
+        return state

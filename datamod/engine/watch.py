@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 from datamod.attributes import walk
@@ -76,10 +77,10 @@ def _stored_epoch(dataset: Any) -> int | None:
 class Snapshot:
     """A dataset's public attributes, as they were when workers copied it."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, transform: Any) -> None:
         self._values = {
             path: (value, len(value) if isinstance(value, list) else None)
-            for path, value in walk(dataset, "dataset")
+            for path, value in chain(walk(dataset, "dataset"), walk(transform, "batch_transform"))
             if "._" not in path
         }
 

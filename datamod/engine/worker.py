@@ -19,6 +19,7 @@ from torch.utils.data._utils import worker as torch_worker
 
 from datamod.collate import leaves
 from datamod.engine import datapipes, pickling
+from datamod.engine.audit import cut_inherited_sockets
 from datamod.engine.fetch import NO_SAMPLE, Fetcher, MapFetcher, describe
 from datamod.engine.job import Fetched, Job, Report, Setup
 from datamod.engine.relay import Failure
@@ -38,6 +39,7 @@ class Identity(NamedTuple):
     init: Callable[[int], None] | None
     ranks: tuple[int, int]  # of the parent, for DataPipes
     persistent: bool
+    unasked: bool  # started by num_workers="auto"
 
 
 def base_seed_for(job: Job, epoch: int) -> int:
@@ -60,6 +62,8 @@ def serve(connection: Any, lifeline: Any, job: Job, identity: Identity) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a forked trainer's handler would ignore it
     threading.Thread(target=_follow_parent, args=(lifeline,), daemon=True).start()
+    if identity.unasked:
+        cut_inherited_sockets(keep=[connection.fileno(), lifeline.fileno()])
     gc.freeze()  # the collector would write to, and so copy, every page shared with the parent
     torch.set_num_threads(1)
     with suppress(EOFError, ConnectionError):

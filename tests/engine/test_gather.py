@@ -218,3 +218,11 @@ def test_padding_from_the_buffer_shows_nothing_of_the_neighbours(lengths, size, 
     ours, theirs = (kind(dataset, size, collate_fn=pad) for kind in (DataLoader, data.DataLoader))
     assert_same(list(ours), list(theirs))
     assert all(torch.as_tensor(b["ids"][0]).is_contiguous() for b in ours)
+
+
+def test_gathering_inline_for_workers_draws_the_order_at_iter_as_torch_does():
+    def passes(kind):
+        torch.manual_seed(0)
+        return list(zip(*[kind(torch.arange(12), 4, True, num_workers=1) for _ in range(2)]))
+
+    assert_same(passes(DataLoader), passes(data.DataLoader))

@@ -223,4 +223,4 @@ def test_tensor_indices_travel_without_their_storage():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads on Linux only")
 def test_a_fork_server_imports_torch_once_for_all_workers():
-    assert run(ROOT / "tests/programs/forkserver.py").strip() == "True"
+    assert run(ROOT / "tests/programs/forkserver.py").split() == ["True", "True"]

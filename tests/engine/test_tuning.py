@@ -1,8 +1,10 @@
 """num_workers="auto". The engine's clock is replaced, so no result depends on the machine."""
 
 import os
+import socket
 import sqlite3
 import sys
+import time
 import types
 from pathlib import Path
 
@@ -12,8 +14,9 @@ import torch
 
 from datamod import DataLoader, DataModule, machine
 from datamod.engine import executors, loader, tuning
-from datamod.errors import ConfigError
-from tests.support import Apply, Stream, flat, lists, noisy, workers_alive
+from datamod.engine.choice import Choice
+from datamod.errors import ConfigError, DataWarning
+from tests.support import Apply, Recorder, Stream, flat, lists, noisy, trainer, workers_alive
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks")
 PARENT = os.getpid()
@@ -25,16 +28,18 @@ def clock(monkeypatch):
     """A batch takes `inline` seconds to read here, and `handed` seconds to get from a worker."""
     clock = types.SimpleNamespace(now=1.0, inline=0.1, handed=0.05, from_workers=0)
 
-    def timed(kind, cost):
-        def next_batch(self, original=kind.next):
+    def timed(kind, method, cost):
+        original = getattr(kind, method)
+
+        def next_batch(self, *task):
             clock.now += getattr(clock, cost)
             clock.from_workers += cost == "handed"
-            return original(self)
+            return original(self, *task)
 
-        monkeypatch.setattr(kind, "next", next_batch)
+        monkeypatch.setattr(kind, method, next_batch)
 
-    timed(executors.Inline, "inline")
-    timed(executors.Pool, "handed")
+    timed(executors.Inline, "run", "inline")
+    timed(executors.Pool, "next", "handed")
     monkeypatch.setattr(tuning, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
     monkeypatch.setattr(loader, "cpus_per_rank", lambda ranks: 2)
     return clock
@@ -103,6 +108,20 @@ def from_a_shared_generator(index):
     return SHARED["generator"].random()
 
 
+def from_a_hidden_file(index):
+    return os.lseek(types.hidden["file"].fileno(), index, os.SEEK_SET)
+
+
+def from_a_hidden_generator(index):
+    return types.hidden["generator"].random()
+
+
+def from_a_hidden_socket(index):
+    near, far = types.hidden["sockets"]
+    near.send(bytes([index]))
+    return far.recv(1)[0]
+
+
 def only_in_the_parent(index):
     assert index < 40 or os.getpid() == PARENT
     return index
@@ -111,21 +130,30 @@ def only_in_the_parent(index):
 @pytest.mark.parametrize(
     ("dataset", "words"),
     [
-        (lambda: Counting(80), "changes as it is read"),
+        (lambda: Counting(80), "changes from batch to batch"),
         (lambda: Connected(80), "dataset.connection is an open Connection"),
-        (lambda: Apply(80, from_a_shared_file), "bytes open"),
-        (lambda: Apply(80, from_a_shared_generator), "came out differently"),
-        (lambda: Apply(80, only_in_the_parent), "a worker raised AssertionError"),
+        (lambda: Apply(80, from_a_shared_file), "may not survive a fork"),
+        (lambda: Apply(80, from_a_shared_generator), "changes from batch to batch"),
+        (lambda: Apply(80, only_in_the_parent), "they raised AssertionError"),
+        (lambda: Apply(80, from_a_hidden_file), "bytes open"),
+        (lambda: Apply(80, from_a_hidden_generator), "came out differently"),
+        (lambda: Apply(80, from_a_hidden_socket), "they raised OSError"),
     ],
 )
-def test_what_workers_would_change_stays_inline(dataset, words):
+def test_what_workers_would_change_stays_inline(dataset, words, monkeypatch):
     Path("bytes").write_bytes(bytes(range(80)))
 
     def make():
-        SHARED.update(file=file, generator=np.random.default_rng(0))
+        SHARED.update(
+            generator=np.random.default_rng(0), **{"file": file} if "fork" in words else {}
+        )
+        hidden = {"file": file, "generator": np.random.default_rng(0), "sockets": sockets}
+        monkeypatch.setattr(types, "hidden", hidden, raising=False)  # as inside a library
         return dataset()
 
-    with open("bytes", "rb", buffering=0) as file:
+    SHARED.clear()
+    sockets = socket.socketpair()
+    with open("bytes", "r+b", buffering=0) as file, sockets[0], sockets[1]:
         path = assert_as_inline(make)
     assert "backend: inline" in path and words in path
 
@@ -145,6 +173,74 @@ def test_workers_are_kept_until_the_dataset_changes_even_in_place(values):
         assert not any(flat(tuned)) and workers_alive() == workers and len(workers) == 2
         values[79] = 5
         assert flat(tuned)[79] == 5 and workers_alive().isdisjoint(workers)
+
+
+class Scaled(Apply):
+    factor = 1
+
+    def __getitem__(self, index):
+        return self.factor * LEVEL
+
+
+LEVEL = 1
+
+
+def test_workers_follow_globals_and_class_attributes(monkeypatch):
+    with auto(Scaled(80)) as tuned:
+        assert set(flat(tuned)) == {1} and workers_alive()
+        monkeypatch.setattr(Scaled, "factor", 2)
+        assert set(flat(tuned)) == {2}
+        monkeypatch.setitem(globals(), "LEVEL", 3)
+        assert set(flat(tuned)) == {6} and workers_alive()
+
+
+def test_a_dataset_that_the_consumer_changes_at_every_step_stays_inline():
+    dataset = Scaled(80)
+    dataset.ballast = np.zeros(40 << 20, np.uint8)
+    for step, batch in enumerate(auto(dataset), 1):
+        assert batch.tolist() == [step, step]
+        dataset.factor += 1
+
+
+def test_a_later_change_in_mid_epoch_is_reported_and_ends_the_workers():
+    dataset = Scaled(160)
+    with auto(dataset) as tuned, pytest.warns(DataWarning, match="mid-epoch"):
+        found = flat(
+            batch for n, batch in enumerate(tuned) if not setattr(dataset, "factor", 1 + (n > 30))
+        )
+        assert not workers_alive()
+    assert len(found) == 160 and set(found[100:]) == {2}
+
+
+def stuck_in_workers(index):
+    if index == 60 and os.getpid() != PARENT:
+        time.sleep(2)
+    return index
+
+
+def test_no_row_is_lost_to_a_hang_or_a_skip_that_only_workers_have(monkeypatch):
+    monkeypatch.setattr(Choice, "patience", 0.5)
+    assert "stuck loading sample 60" in assert_as_inline(lambda: Apply(80, stuck_in_workers))
+    assert "skipped" in assert_as_inline(lambda: Apply(80, only_in_the_parent), on_error="skip")
+
+
+def test_one_long_pause_of_the_consumer_does_not_count_against_workers(clock):
+    with auto(Apply(80)) as tuned:
+        for step, _ in enumerate(tuned):
+            clock.now += 60 * (step == 18)
+        assert "2 workers" in tuned.explain()
+
+
+def test_a_dropped_loader_ends_its_workers():
+    batches = iter(auto(Apply(80)))
+    assert [next(batches) for _ in range(20)] and workers_alive()
+    del batches
+    assert not workers_alive()
+
+
+def test_lightnings_rebuild_keeps_it_automatic():
+    predicted = trainer().predict(Recorder(), DataModule(Stream(6, noisy)).predict_dataloader())
+    assert flat(predicted) == list(range(6))
 
 
 def test_errors_of_the_dataset_and_the_sampler_are_not_swallowed():

@@ -85,3 +85,11 @@ def test_a_resume_counts_delivered_batches_not_copied_ones():
     next(batches)
     second.load_state_dict(first.state_dict())
     assert [batch.tolist() for batch in second] == [batch.tolist() for batch in batches]
+
+
+def test_draws_on_the_gpu_follow_the_seed_and_leave_the_models_generator_alone():
+    settings = {"seed": 0, "device": "cuda", "batch_transform": torch.randn_like}
+    before = torch.cuda.get_rng_state()
+    first, again = (torch.cat([*DataLoader(torch.zeros(8), 2, **settings)]) for _ in range(2))
+    assert torch.equal(first, again) and len(first.unique()) == 8
+    assert torch.equal(torch.cuda.get_rng_state(), before)

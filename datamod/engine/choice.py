@@ -1,0 +1,91 @@
+"""What `num_workers="auto"` has measured, and what follows from it."""
+
+import logging
+import math
+from dataclasses import dataclass, field
+from statistics import fmean, median
+
+log = logging.getLogger("datamod")
+
+_TIMED_SECONDS = 0.25  # of reading, so a job that reads less than this never starts a worker
+_TIMED_BATCHES = 4
+_TRIAL_SECONDS = 1.0
+_WARM_UP = 4  # batches for each worker, which pay for its memory
+_NOTICEABLE = 0.05  # share of each step that reading must take for workers to be tried
+_SLOWER = 0.9  # only a clear loss counts, as workers gain more once their pages are their own
+_HANDOVER_SECONDS = 100e-6
+_MAX_WORKERS = 32
+
+
+class Auto(int):
+    """The most workers to take. It is a number, since Lightning compares and copies it."""
+
+
+@dataclass
+class Timings:
+    waits: list[float] = field(default_factory=list)  # seconds for a batch
+    rests: list[float] = field(default_factory=list)  # seconds that the consumer took before it
+    waited: float = 0
+    rested: float = 0
+
+    def add(self, wait: float, rest: float | None) -> None:
+        self.waits.append(wait)
+        self.waited += wait
+        if rest is not None:
+            self.rests.append(rest)
+            self.rested += rest
+
+    @property
+    def rest(self) -> float:
+        """The median, since a checkpoint or a validation may fall between two batches."""
+        return median(self.rests or [0])
+
+
+@dataclass
+class Choice:
+    """It lasts from pass to pass."""
+
+    workers: int = 0
+    why: str | None = None  # None until it is settled
+    doubts: bool = False  # it is inline for safety, not for speed
+    inline: Timings = field(default_factory=Timings)
+    trial: Timings = field(default_factory=Timings)
+    _warmed: int = 0
+
+    @property
+    def is_inline(self) -> bool:
+        return self.why is not None and not self.workers
+
+    @property
+    def patience(self) -> float:
+        """Seconds after which a worker counts as stuck."""
+        return 10 + 20 * max(self.inline.waits)
+
+    def workers_to_try(self, most: int) -> int:
+        """0 while it is too early to say, or if they could not help."""
+        timings = self.inline
+        if timings.waited < _TIMED_SECONDS or len(timings.waits) < _TIMED_BATCHES:
+            return 0
+        read, rest = median(timings.waits), timings.rest
+        if read <= _NOTICEABLE * (read + rest):
+            self.settle(0, f"reading takes {read / (read + rest):.1%} of each step")
+            return 0
+        return min(math.ceil(1.5 * read / (rest + _HANDOVER_SECONDS)), most, _MAX_WORKERS)
+
+    def judge(self, wait: float, rest: float | None) -> None:
+        """Take in one batch from the workers, and settle once there have been enough."""
+        self._warmed, trial = self._warmed + 1, self.trial
+        if self._warmed <= _WARM_UP * self.workers:
+            return
+        trial.add(wait, rest)
+        if len(trial.waits) >= 4 * self.workers and trial.waited + trial.rested >= _TRIAL_SECONDS:
+            before = fmean(sorted(self.inline.waits)[:-1]) + self.inline.rest
+            gain = before / (fmean(trial.waits) + trial.rest)
+            if gain >= _SLOWER:
+                self.settle(self.workers, f"{gain:.1f} times as fast as none")
+            else:
+                self.settle(0, f"workers were {1 - gain:.0%} slower")
+
+    def settle(self, workers: int, why: str) -> None:
+        self.workers, self.why, self.trial = workers, why, Timings()
+        log.info("num_workers=auto takes %s: %s", workers or "none", why)

@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+import torch
+
+from datamod import DataModule, transforms
+from datamod.errors import ConfigError
+from tests import samples
+
+PIXELS = np.random.default_rng(0).integers(256, size=(10, 3, 8, 8), dtype=np.uint8)
+IMAGES = {"name": "image_folder", "path": "images"}
+
+
+def evaluated(dataset, step, **transform):
+    data = DataModule(dataset, transform={"eval": step, **transform})
+    return next(iter(data.predict_dataloader()))
+
+
+def arrays(**fields):
+    np.savez("data.npz", **fields)
+    return {"name": "arrays", "path": "data.npz"}
+
+
+@pytest.mark.parametrize("per", ["sample", "batch"])
+def test_an_image_with_a_mask_is_not_moved_on_a_guess(per):
+    dataset = arrays(mask=PIXELS[:, 0], x=PIXELS) | {"label": "mask"}
+    flip = transforms.RandomHorizontalFlip(1)
+    with pytest.raises(ConfigError, match=r"transform\.field"):
+        evaluated(dataset, flip, per=per)
+    batch = evaluated(dataset, flip, per=per, field="x")
+    assert np.array_equal(batch["x"], PIXELS[..., ::-1]) and np.array_equal(
+        batch["mask"], PIXELS[:, 0]
+    )
+
+
+@pytest.mark.parametrize("stored", [PIXELS, PIXELS.transpose(0, 2, 3, 1)])
+def test_albumentations_mirrors_in_either_layout(stored):
+    import albumentations
+
+    batch = evaluated(arrays(x=stored, y=np.arange(10) % 2), albumentations.HorizontalFlip(p=1))
+    assert np.array_equal(batch["x"], PIXELS[..., ::-1])
+
+
+def test_a_nested_field():
+    samples.table()
+    batch = evaluated(
+        {"name": "table", "path": "table.csv"}, torch.zeros_like, field="features.numeric"
+    )
+    assert not batch["features"]["numeric"].any() and batch["features"]["categorical"].any()
+
+
+@pytest.mark.filterwarnings("ignore:.*ToTensor")
+@pytest.mark.parametrize("version", ["", ".v2"])
+def test_torchvisions_pipelines_for_pillow_give_floats(version):
+    vision = pytest.importorskip(f"torchvision.transforms{version}")
+    samples.image_folder((30, 40))
+    images = evaluated(IMAGES, vision.Compose([vision.Resize((9, 9)), vision.ToTensor()]))["image"]
+    assert images.shape == (32, 3, 9, 9) and 0.5 < images.max() <= 1
+
+
+def test_mixing_inside_torchvisions_containers_runs_on_batches():
+    v2 = pytest.importorskip("torchvision.transforms.v2")
+    samples.image_folder((30, 40))
+    mix = v2.RandomChoice([v2.CutMix(num_classes=3), v2.MixUp(num_classes=3)])
+    batch = evaluated(IMAGES, v2.Compose([v2.Resize((9, 9)), v2.ToDtype(torch.float32, True), mix]))
+    assert (batch["image"].shape, batch["label"].shape) == ((32, 3, 9, 9), (32, 3))
