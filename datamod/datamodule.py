@@ -15,9 +15,11 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_only
 from datamod.config import schema
 from datamod.config.factory import Factory, batch_size_of
 from datamod.config.info import Info, describe_data
+from datamod.config.lightning_cli import spelt_out
 from datamod.config.rules import check_data_config
-from datamod.config.settings import data_groups, to_plain
+from datamod.config.settings import data_groups, keys_of, to_plain
 from datamod.datasets.row_files import save_split
+from datamod.engine.choice import Auto
 from datamod.engine.cursor import Cursor
 from datamod.engine.loader import DataLoader
 from datamod.engine.state import length_of, require_version
@@ -44,10 +46,12 @@ class DataModule(lightning.LightningDataModule):
     Args:
         dataset: a dataset, an option of the dataset group, or {"train": ..., "val": ...}.
         seed: decides the order and the random draws. Only the split's own seed moves the split.
+            None means 0.
         label, num_classes, shard: short for the dataset group's keys of those names.
-        **loader_keys: short for the loader group's keys, such as `batch_size=64`.
+        **loader_keys: short for the loader group's keys, such as `batch_size=64`. None is unset.
     """
 
+    @spelt_out
     def __init__(
         self,
         dataset: Any = None,
@@ -58,7 +62,7 @@ class DataModule(lightning.LightningDataModule):
         collate: Any = None,
         transform: Any = None,
         loader: Any = None,
-        seed: int = 0,
+        seed: int | None = 0,
         label: Any = None,
         num_classes: int | None = None,
         shard: bool | None = None,
@@ -70,7 +74,9 @@ class DataModule(lightning.LightningDataModule):
         loader = to_plain(loader)
         if loader is None or isinstance(loader, str | Mapping):
             keys = loader if isinstance(loader, Mapping) else {"name": loader}
-            loader = {**keys, **loader_keys}
+            known = keys_of(schema.Loader)  # LightningCLI passes all of them, None where unset
+            unset = [key for key in known if loader_keys.get(key) is None]
+            loader = {**keys, **{key: v for key, v in loader_keys.items() if key not in unset}}
         given = dataset, split, sampler, batch_sampler, collate, transform, loader
         config = to_plain({"seed": seed, **dict(zip(schema.DATA_GROUPS, given))})
         short = {"label": label, "shard": shard, "num_classes": num_classes}
@@ -261,7 +267,7 @@ class DataModule(lightning.LightningDataModule):
             place = trainer.global_rank, trainer.world_size, trainer.strategy.root_device
             loader = self._factory.loader(split, *place)
             if loader._tunes:
-                loader.num_workers = cpus_per_rank(trainer.num_devices)
+                loader.num_workers = Auto(cpus_per_rank(trainer.num_devices))
         if split == "train":
             loader._use_cursor(self._cursor)
             if self._unloaded is not None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import difflib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,9 @@ _ELSEWHERE = {
     "loader.collate_fn": "Use the collate group, as in collate=pad.",
     "loader.generator": "The root key seed decides the order.",
     "loader.training": "Each split's loader sets it.",
+    "loader._target_": "The loader is always datamod's. Give only its keys, such as batch_size.",
+    "split._target_": "Give your own rows with split=given.",
+    "transform._target_": "Put it under transform.train, transform.eval or both.",
 }
 
 
@@ -76,7 +79,8 @@ def data_groups(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def read_settings(given: Mapping[str, Any], faults: Faults) -> Settings:
     """A faulty value is replaced by its default, so that the checks can go on."""
-    seed = fill(schema.Root, "", {"seed": given.get("seed", 0)}, faults).seed
+    root = {} if given.get("seed") is None else {"seed": given["seed"]}
+    seed = fill(schema.Root, "", root, faults).seed
     options = {g: read_option(g, given.get(g), faults) for g in schema.DATA_GROUPS}
     batching = options["batch_sampler"]
     if hasattr(batching, "sampler"):
@@ -88,7 +92,7 @@ def read_option(group: str, value: Any, faults: Faults, key: str | None = None) 
     """`value` is an option's name, a mapping of its keys, or an object."""
     options, key = schema.GROUPS[group], key or group
     keys = _as_keys(group, key, value, faults)
-    name = (None if group == "model" else keys.pop("name", None)) or _infer(
+    name = (None if group == "model" else keys.pop("name", None)) or infer_option(
         group, key, keys, faults
     )
     if not isinstance(name, str) or name not in options:
@@ -108,7 +112,8 @@ def _as_keys(group: str, key: str, value: Any, faults: Faults) -> dict[str, Any]
     if value is None or isinstance(value, str):
         return {"name": value} if group != "model" else {}
     if isinstance(value, Mapping):
-        if "_target_" in value and "name" not in value and "custom" in options:
+        # A name that is no option is one of the target's arguments.
+        if "_target_" in value and "custom" in options and str(value.get("name")) not in options:
             return {"name": "custom", "source": value}
         if group == "dataset" and "train" in value:
             for part in set(value) - {"train", "val", "test"}:
@@ -135,7 +140,7 @@ def _as_keys(group: str, key: str, value: Any, faults: Faults) -> dict[str, Any]
     return {}
 
 
-def _infer(group: str, key: str, keys: dict[str, Any], faults: Faults) -> str:
+def infer_option(group: str, key: str, keys: Collection[str], faults: Faults) -> str:
     """The option that a mapping without a name means."""
     options = schema.GROUPS[group]
     default = next(iter(options))

@@ -1,0 +1,5 @@
+defaults:
+  - datamod  # datamod's groups, at the root
+  - _self_
+
+seed: 0  # datamod.seed follows it
