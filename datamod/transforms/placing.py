@@ -122,7 +122,7 @@ def _axes(value: Any) -> int:
 
 
 def _has_channels_last(image: Any) -> bool:
-    shape = getattr(image, "shape", ())
+    shape: Any = getattr(image, "shape", ())
     return len(shape) != 3 or shape[2] <= _MAX_COLOURS < shape[0]
 
 
