@@ -1,4 +1,4 @@
-# Keys and defaults are defined in datamod/config/schema.py, and described in docs/config.md.
+# Keys and defaults are defined in datamod/config/schema/, and described in docs/config.md.
 defaults:
   - datamod_root
   - dataset: digits
@@ -10,12 +10,15 @@ defaults:
   - loader: default
   - model: auto
   - trainer: default
+  - sweep: null
   - _self_
 
 hydra:
   job:
     name: train
     chdir: false
+  sweeper:
+    params: {}
   job_logging:
     formatters:
       bare:
@@ -30,6 +33,7 @@ hydra:
 
         python train.py sampler=weighted loader.batch_size=64
         python train.py -m sampler=random,weighted loader.batch_size=32,64
+        python train.py sweep=optuna metric=val/acc "lr=tag(log,interval(1e-4,1e-1))"
 
       == Groups (group=option) ==
       $APP_CONFIG_GROUPS

@@ -11,6 +11,15 @@ from datamod.config import schema
 from tests.support import ROOT, environment, run
 
 TRAIN = ROOT / "train.py"
+WITHOUT_TORCH = """
+import contextlib, sys
+from datamod.cli import main
+for command in sys.argv[1:]:
+    sys.argv = ["datamod", *command.split()]
+    with contextlib.suppress(SystemExit):
+        main()
+    assert "torch" not in sys.modules, command
+"""
 
 
 def metrics(folder):
@@ -33,16 +42,20 @@ def test_the_main_job(overrides):
     )
 
 
-def test_a_sweep():
-    run(
-        TRAIN,
-        "-m",
-        "sampler=random,weighted",
-        "loader.batch_size=32,64",
-        "trainer.max_epochs=1",
-        "hydra.sweep.dir=s",
-    )
-    assert len({metrics(f"s/{job}")["val/loss"] for job in range(4)}) == 4
+def test_help_and_config_errors_do_not_import_torch():
+    attempts = {
+        "--help": "usage: datamod",
+        "train --help": "sweep: joblib, optuna, slurm, submitit_local",
+        "train trainer.precison=16": "Did you mean trainer.precision?",
+        "train trainer.log_every_n_steps=often": "Wrong value: trainer.log_every_n_steps",
+        "train model=mlp model.hiden=3": "Did you mean model.hidden?",
+        "train sweep=joblib trainer.precision=32 sampler=auto,weighted loader.shuffle=true": (
+            "Conflicting settings"
+        ),
+        "train sweep=optuna lr=0.1,0.2 metric=val/ac": "val/balanced_acc",
+    }
+    output = run("-c", WITHOUT_TORCH, *attempts)
+    assert all(words in output for words in attempts.values()), output
 
 
 def test_help_lists_the_groups():
@@ -144,18 +157,19 @@ def test_two_devices_need_no_other_flag_and_give_the_same_metrics(strategy):
         "sampler=weighted",
         "trainer.accelerator=cpu",
     ]
-    run(TRAIN, *untrained, "hydra.run.dir=one")
-    run("-m", "datamod", "train", *untrained, "hydra.run.dir=two", "trainer.devices=2", *strategy)
-    one, two = (
-        {k: v for k, v in metrics(name).items() if k != "train/loss"} for name in ("one", "two")
-    )
+    untrained.append("hydra.run.dir=outputs/${now:today}/noon")  # as if in the same second
+    run(TRAIN, *untrained)
+    run("-m", "datamod", "train", *untrained, "trainer.devices=2", *strategy)
+    folders = sorted(Path("outputs").glob("*/*"))
+    assert [folder.name for folder in folders] == ["noon", "noon_2"]
+    one, two = ({k: v for k, v in metrics(name).items() if k != "train/loss"} for name in folders)
     assert two == pytest.approx(one, rel=1e-5) and len(one) == 6
 
 
 @pytest.mark.parametrize("how", ["wheel", "git"])
 def test_the_installed_package_works_from_any_folder(how, tmp_path):
     source = tmp_path / "source"
-    for name in ("datamod", "conf"):
+    for name in ("datamod", "conf", "hydra_plugins"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)

@@ -5,12 +5,12 @@ import inspect
 import multiprocessing
 import typing
 from collections.abc import Iterator, Mapping
-from importlib import import_module
 from typing import Any
 
 from datamod.config import schema
 from datamod.config.kinds import fits
 from datamod.config.settings import Settings, fill, keys_of, read_option, read_settings, wrong_value
+from datamod.config.signatures import stand_in
 from datamod.config.targets import is_spec, locate, targets_in
 from datamod.errors import Faults, conflict, show, suggest
 
@@ -45,14 +45,12 @@ def check_run_config(config: Mapping[str, Any], faults: Faults | None = None) ->
     model = read_option("model", config.get("model"), faults)
     if model._target_ != schema.Model._target_ or model.extras:
         with faults.collect():
-            faults.extend(
-                _argument_faults("model", locate("model._target_", model._target_), model.extras)
-            )
+            target = stand_in("model._target_", model._target_)
+            faults.extend(_argument_faults("model", target, model.extras))
     trainer = read_option("trainer", config.get("trainer"), faults)
-    if trainer.extras:  # imported only now, so that other faults are reported without the wait
-        faults.extend(
-            _argument_faults("trainer", import_module("lightning").Trainer, trainer.extras)
-        )
+    if trainer.extras:
+        target = stand_in("trainer", "lightning.Trainer")
+        faults.extend(_argument_faults("trainer", target, trainer.extras))
     check_data_config(config, faults)
 
 
@@ -146,6 +144,12 @@ def _clashing_keys(settings: Settings) -> Iterator[str]:
         if all(getattr(option, name) is not None for name in (first, second)):
             one, other = (f"{key}.{name}={show(getattr(option, name))}" for name in (first, second))
             yield conflict(f"{one} and {other} both choose the rows", "Remove one of them")
+    for key, option in samplers_of(settings).items():
+        if option.name == "mixture" and settings.reads_files:
+            yield conflict(
+                f"{key}=mixture mixes several datasets, but dataset={settings.dataset.name} is one",
+                "Use dataset=custom with a ConcatDataset, or sampler=weighted with a column",
+            )
     if split.name == "kfold" and split.fold >= split.folds:
         yield conflict(
             f"split.fold={split.fold} does not exist with split.folds={split.folds}",

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ from datamod.config.targets import build
 from datamod.datamodule import DataModule
 from datamod.errors import ConfigError
 from datamod.files import write_atomically
+from datamod.machine import cpus_per_rank
 from datamod.seeding import derive, seed_globals
 from datamod.training.task import build_model
 from datamod.training.waiting import DataWait
@@ -64,14 +66,16 @@ class FinalStep(lightning.Callback):
         )
 
 
-def fit(config: DictConfig, folder: Path) -> dict[str, float]:
-    """Train as `config` says, and return the last metrics."""
+def fit(config: DictConfig | dict[str, Any], folder: Path, jobs: int = 1) -> dict[str, float]:
+    """Train as `config` says, and return the last metrics. `jobs` runs share the machine."""
     plain = to_plain(config)
     if (checkpoint := plain["ckpt_path"]) is not None and "://" not in checkpoint:
         _check_checkpoint(checkpoint)
     with warnings.catch_warnings():
         _quiet_lightning()
         trainer = _build_trainer(plain, folder)
+        if jobs > 1:
+            _share_cpus(jobs * trainer.num_devices)
         data = DataModule.from_config(plain)
         seed_globals(derive(plain["seed"], "weights"))
         model = build_model(plain["model"], data, plain["lr"])
@@ -90,6 +94,14 @@ def fit(config: DictConfig, folder: Path) -> dict[str, float]:
     results = {name: float(value) for name, value in metrics.items() if not name.startswith("_")}
     _record_results(results, int(steps), folder)
     return results
+
+
+def _share_cpus(processes: int) -> None:
+    """For `num_workers=auto` and torch's threads, here and in the ranks that this starts."""
+    os.environ["LOCAL_WORLD_SIZE"] = str(processes)
+    if "OMP_NUM_THREADS" not in os.environ:
+        os.environ["OMP_NUM_THREADS"] = str(cpus_per_rank())
+        torch.set_num_threads(cpus_per_rank())
 
 
 def _check_checkpoint(path: str) -> None:

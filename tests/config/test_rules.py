@@ -214,7 +214,11 @@ NEEDS = {
     "batch_sampler.source.batch_size=4 batch_sampler.source.drop_last=false",
     "collate=custom": "collate.source._target_=torch.utils.data.default_collate",
 }
-FILES = sorted(f"{path.parent.name}={path.stem}" for path in conf_dir().glob("*/*.yaml"))
+FILES = sorted(
+    f"{path.parent.name}={path.stem}"
+    for path in conf_dir().glob("*/*.yaml")
+    if path.parent.name != "sweep"  # these set up Hydra, and have no keys of their own
+)
 
 
 def test_conf_has_a_file_for_each_option():

@@ -323,6 +323,8 @@ class Root(Option):
     ckpt_path: str | None = None
     lr: NonNegative = 0.003
     checkpoint_every: Count | None = None
+    metric: str | None = None  # what a sweep ranks by; val/loss by default
+    direction: Literal["minimize", "maximize"] | None = None  # for a metric of the user's own
 
 
 # The first option of each group is its default.

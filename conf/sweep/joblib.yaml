@@ -1,0 +1,13 @@
+# @package _global_
+# Several jobs at a time on this machine. Needs the extra `joblib`.
+defaults:
+  - override /hydra/launcher: joblib
+
+trainer:
+  enable_progress_bar: false  # the jobs share one terminal
+
+hydra:
+  mode: MULTIRUN
+  launcher:
+    n_jobs: 2
+    batch_size: 1

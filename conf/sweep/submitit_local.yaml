@@ -1,0 +1,10 @@
+# @package _global_
+# Tries out submitit without a cluster. It starts all jobs at once. Needs the extra `slurm`.
+defaults:
+  - override /hydra/launcher: submitit_local
+
+trainer:
+  enable_progress_bar: false
+
+hydra:
+  mode: MULTIRUN

@@ -1,0 +1,40 @@
+"""A folder of its own for each run and sweep, even if several start in one second."""
+
+import itertools
+from pathlib import Path
+
+from hydra.core.override_parser.types import Quote, QuotedString
+from omegaconf import DictConfig, OmegaConf
+
+from datamod.errors import ConfigError
+
+
+def claim_folder(config: DictConfig, key: str) -> tuple[Path, list[str]]:
+    """The folder for `key`, such as hydra.run.dir, and the overrides that make Hydra use it.
+
+    A folder that is not named after the time is the user's choice, and may be used again.
+    """
+    section, _, name = key.rpartition(".")
+    written = OmegaConf.to_container(OmegaConf.select(config, section))[name]  # type: ignore
+    wish = str(OmegaConf.select(config, key))
+    if "${now:" not in str(written):
+        return Path(wish), []
+    try:
+        folder = _first_free(Path(wish))
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot make {key}={wish}: {error}\nSet it to a folder that you may write to."
+        ) from None
+    return folder, [f"{key}={QuotedString(str(folder), Quote.single).with_quotes()}"]
+
+
+def _first_free(wish: Path) -> Path:
+    wish.parent.mkdir(parents=True, exist_ok=True)
+    folder, numbers = wish, itertools.count(2)
+    while True:
+        try:
+            folder.mkdir()  # succeeds for one process only
+        except FileExistsError:
+            folder = wish.with_name(f"{wish.name}_{next(numbers)}")
+        else:
+            return folder

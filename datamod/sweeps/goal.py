@@ -1,0 +1,52 @@
+"""The metric that a sweep ranks its runs by, and which way is better."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from datamod.errors import ConfigError, conflict
+
+_SCORES = {"loss": "minimize", "acc": "maximize", "balanced_acc": "maximize", "rmse": "minimize"}
+_KNOWN = {
+    **{f"{split}/{name}": way for split in ("val", "test") for name, way in _SCORES.items()},
+    "train/loss": "minimize",
+}
+
+
+@dataclass(frozen=True)
+class Goal:
+    metric: str
+    direction: str
+    is_required: bool  # a grid that names no metric may hold runs without validation
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any], searches: bool) -> "Goal":
+        metric, given = str(config.get("metric") or "val/loss"), config.get("direction")
+        direction = _KNOWN.get(metric, given)
+        if direction is None:
+            raise ConfigError(
+                f"metric={metric} is not one of datamod's.\nChoose from: {', '.join(_KNOWN)}. For "
+                "one that your own code logs, add direction=maximize or direction=minimize."
+            )
+        if given not in (None, direction):
+            raise ConfigError(
+                conflict(
+                    f"metric={metric} is one to {direction}, but direction={given}",
+                    "Remove direction, or name your own metric",
+                )
+            )
+        return cls(metric, direction, searches or config.get("metric") is not None)
+
+    def fault_in(self, metrics: Mapping[str, float | None]) -> str | None:
+        """Why a finished run cannot be ranked."""
+        if self.metric in metrics:
+            return f"{self.metric} is NaN or infinite" if metrics[self.metric] is None else None
+        if self.is_required:
+            return f"The run has no metric={self.metric}. It has: {', '.join(metrics) or 'none'}"
+        return None
+
+    def badness(self, metrics: Mapping[str, float | None]) -> float:
+        value = metrics.get(self.metric)
+        if value is None:
+            return float("inf")
+        return -value if self.direction == "maximize" else value

@@ -1,0 +1,124 @@
+"""What a launcher calls for each job.
+
+Training runs in a process of its own. So a crash ends one job only, nothing is left over for the
+next, and the ranks of a job never see the sweeper.
+"""
+
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from datamod.config.settings import to_plain
+from datamod.sweeps.plan import Plan
+from datamod.sweeps.process import describe_job, lead
+from datamod.sweeps.records import Records, Run
+
+_GRACE_SECONDS = 10  # for a job that has failed or been interrupted to end by itself
+_PRELOADED = ["lightning", "torch._dynamo", "datamod.training.run", "datamod.sweeps.process"]
+
+
+class TrialFailed(RuntimeError):
+    """Makes Optuna mark the trial as failed. A NaN would end the study."""
+
+
+@dataclass(frozen=True)
+class Job:
+    plan: Plan
+    records: Records
+    import_path: list[str]  # the command's, where users' modules are
+
+    def __call__(self, config: DictConfig) -> float | None:
+        hydra, goal = HydraConfig.get(), self.plan.goal
+        run = Run(hydra.job.num, self.plan.settings_in(list(hydra.overrides.task)))
+        sys.path.extend([each for each in self.import_path if each not in sys.path])
+        if self.plan.searches and self._metric_never_comes():
+            run.cause = f"An earlier trial had no metric={goal.metric}"
+        else:
+            run.status, run.folder = "unfinished", hydra.runtime.output_dir
+            self._save(run)
+            self._train(run, config)
+        self._save(run)
+        if self.plan.searches and run.status != "done":
+            raise TrialFailed(run.cause)
+        return run.metrics.get(goal.metric)  # a failure raised here would end a grid
+
+    def _metric_never_comes(self) -> bool:
+        reported = [run.metrics for run in self.records.runs() if run.metrics]
+        return bool(reported) and not any(self.plan.goal.metric in each for each in reported)
+
+    def _save(self, run: Run) -> None:
+        if _is_first_task():
+            self.records.save(run)
+
+    def _train(self, run: Run, config: DictConfig) -> None:
+        began = time.monotonic()
+        try:
+            file = self.records.config_file(run.number)
+            describe_job(file, to_plain(config), self.plan.jobs_at_once)
+            if status := self._supervise(run.number):
+                self.records.blame(run.number, _ending(status))
+            elif _is_first_task():
+                run.metrics = json.loads(Path(run.folder, "metrics.json").read_bytes())
+        except Exception as error:  # such as submitit's, when the time is up
+            self.records.blame(run.number, f"{type(error).__name__}: {error}")
+        run.cause = self.records.cause(run.number) or self.plan.goal.fault_in(run.metrics) or ""
+        run.status, run.seconds = "failed" if run.cause else "done", time.monotonic() - began
+
+    def _supervise(self, number: int) -> int | None:
+        arguments = self.records.config_file(number), dict(os.environ)
+        process = _context().Process(target=lead, args=arguments)
+        process.start()
+        try:
+            while process.is_alive() and not self.records.cause(number):
+                process.join(1)
+            process.join(_GRACE_SECONDS)  # it may be waiting for a rank that has failed
+        except KeyboardInterrupt:
+            _signal_group(process, signal.SIGINT)
+            process.join(_GRACE_SECONDS)
+            raise
+        finally:
+            process.kill()
+            _signal_group(process, getattr(signal, "SIGKILL", 0))
+            process.join()
+        return process.exitcode
+
+
+def _is_first_task() -> bool:
+    """Slurm calls the job once for each rank."""
+    return os.environ.get("SLURM_PROCID", "0") == "0"
+
+
+def _context() -> Any:
+    methods = multiprocessing.get_all_start_methods()
+    if multiprocessing.get_start_method() not in methods:  # joblib's, which children cannot load
+        multiprocessing.set_start_method(methods[0], force=True)
+    if sys.platform != "linux":
+        return multiprocessing.get_context("spawn")
+    # The server imports torch once for all jobs. Unlike this process, it has run none of the
+    # user's code, which may have started CUDA or threads that do not survive a fork.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    return context
+
+
+def _signal_group(process: Any, number: int) -> None:
+    if sys.platform != "win32":
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, number)
+
+
+def _ending(status: int) -> str:
+    if status > 0:
+        return f"The process ended with status {status}"
+    hint = ", as when memory runs out" * (status == -9)
+    return f"The process was ended by signal {-status} ({signal.strsignal(-status)}){hint}"

@@ -1,0 +1,109 @@
+"""What Hydra's launchers and sweepers need, and what they do with the machine."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from datamod.errors import ConfigError, conflict, show
+from datamod.machine import usable_cpus
+from datamod.sweeps.goal import Goal
+
+_PACKAGES = {
+    "hydra/launcher/joblib": ("hydra-joblib-launcher", "joblib"),
+    "hydra/launcher/submitit_local": ("hydra-submitit-launcher", "slurm"),
+    "hydra/launcher/submitit_slurm": ("hydra-submitit-launcher", "slurm"),
+    "hydra/sweeper/optuna": ("hydra-optuna-sweeper", "optuna"),
+}
+
+
+@contextmanager
+def naming_missing_plugins() -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        for option, (package, extra) in _PACKAGES.items():
+            if f"Could not find '{option}'" in str(error):
+                raise ConfigError(
+                    f"{'='.join(option.rsplit('/', 1))} needs the package {package}.\n"
+                    f'In datamod\'s folder, run: pip install ".[{extra}]"'
+                ) from None
+        raise
+
+
+def kind_of(plugin: Any) -> str:
+    return str(plugin._target_).rpartition(".")[2]
+
+
+def is_search(sweeper: Any) -> bool:
+    if kind_of(sweeper) not in ("BasicSweeper", "OptunaSweeper"):
+        raise ConfigError(
+            f"hydra.sweeper._target_={sweeper._target_} cannot be told which way the metric is "
+            "better.\nUse a grid, or sweep=optuna."
+        )
+    return kind_of(sweeper) == "OptunaSweeper"
+
+
+def optuna_overrides(sweeper: Any, goal: Goal, typed: set[str]) -> list[str]:
+    """`typed` are the keys on the command line, where even a default value is a wish."""
+    direction = getattr(sweeper.direction, "name", sweeper.direction)
+    is_chosen = direction != "minimize" or "hydra.sweeper.direction" in typed
+    if is_chosen and direction != goal.direction:
+        raise ConfigError(
+            conflict(
+                f"metric={goal.metric} is one to {goal.direction}, but "
+                f"hydra.sweeper.direction={direction}",
+                "Remove hydra.sweeper.direction, and choose with metric",
+            )
+        )
+    has_limit = sweeper.max_failure_rate or "hydra.sweeper.max_failure_rate" in typed
+    no_limit = ["hydra.sweeper.max_failure_rate=1.0"] * (not has_limit)
+    return [f"hydra.sweeper.direction={goal.direction}", *no_limit]
+
+
+def jobs_at_once(hydra: Any, points: int) -> int:
+    """How many jobs share this machine."""
+    sweeper, launcher = hydra.sweeper, hydra.launcher
+    if is_search(sweeper):
+        batch = min(sweeper.n_jobs, sweeper.n_trials)
+    else:
+        batch = min(sweeper.max_batch_size or points, points)
+    if kind_of(launcher) == "JoblibLauncher":
+        limit = launcher.n_jobs
+        return max(min(batch, limit if limit > 0 else usable_cpus() + 1 + limit), 1)
+    return max(batch, 1) if kind_of(launcher) == "LocalLauncher" else 1
+
+
+def launcher_faults(launcher: Any) -> Iterator[str]:
+    for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"):
+        if (count := os.environ.get(name, "")).isdigit() and int(count) > 1:
+            yield (
+                f"{name}={count} says that this is one of several ranks, each of which would run "
+                "a sweep of its own.\nStart the sweep once, without torchrun or srun, and set "
+                "trainer.devices; for several nodes, add sweep=slurm."
+            )
+    if kind_of(launcher) == "LocalLauncher" and launcher.tasks_per_node != 1:
+        yield (
+            f"hydra.launcher.tasks_per_node={launcher.tasks_per_node} would run each job that many "
+            "times, as only Slurm makes ranks of tasks.\nRemove it, and set trainer.devices."
+        )
+
+
+def rank_faults(launcher: Any, trainer: Mapping[str, Any]) -> Iterator[str]:
+    """Ranks that nobody would start, and that the others would wait for."""
+    nodes, devices = trainer.get("num_nodes", 1), trainer.get("devices", 1)
+    if kind_of(launcher) != "SlurmLauncher":
+        if nodes != 1 and kind_of(launcher) in ("BasicLauncher", "JoblibLauncher", "LocalLauncher"):
+            yield conflict(
+                f"trainer.num_nodes={show(nodes)}, but this sweep's jobs run on one machine",
+                "Remove trainer.num_nodes, or add sweep=slurm",
+            )
+        return
+    count = len(devices) if isinstance(devices, list) else devices
+    for key, wish, name in (("num_nodes", nodes, "nodes"), ("devices", count, "tasks_per_node")):
+        if isinstance(wish, int) and wish > 0 and wish != launcher[name]:
+            yield conflict(
+                f"trainer.{key}={show(trainer.get(key, 1))}, but Slurm is asked for "
+                f"hydra.launcher.{name}={launcher[name]}",
+                "Make them equal; the jobs of one sweep all get the same resources",
+            )

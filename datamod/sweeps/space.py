@@ -1,0 +1,71 @@
+"""The overrides of a sweep, and the points that they span."""
+
+import math
+import random
+from collections.abc import Iterable
+from itertools import product
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, QuotedString
+from hydra.errors import HydraException
+
+from datamod.config.composition import Composer
+from datamod.errors import ConfigError
+
+_MAX_PROBES = 100
+
+
+def parse(line: str) -> Override:
+    try:
+        return OverridesParser.create().parse_overrides([line])[0]
+    except HydraException as error:
+        raise ConfigError(
+            f"Cannot read {line}: {str(error).splitlines()[0]}\nWrite values as in 1,2 or "
+            "interval(0,1), and quote those with spaces, commas or brackets."
+        ) from None
+
+
+def key_of(line: str) -> str:
+    return line.partition("=")[0].lstrip("+~")
+
+
+def value_of(line: str) -> str:
+    """As it was typed, but without quotes."""
+    value = parse(line).value()
+    return value.text if isinstance(value, QuotedString) else line.partition("=")[2]
+
+
+def swept(lines: Iterable[str]) -> list[str]:
+    return [line for line in lines if parse(line).is_sweep_override()]
+
+
+def grid_points(composer: Composer, lines: list[str]) -> list[list[str]]:
+    for line in swept(lines):
+        if not parse(line).is_discrete_sweep():
+            raise ConfigError(
+                f"{line.lstrip('+')} has no values for a grid to go through.\n"
+                "List them, or add sweep=optuna."
+            )
+    return list(composer.points(lines))
+
+
+def probes(composer: Composer, lines: list[str]) -> list[list[str]]:
+    """Points that stand for a search: its choices, and the ends of its ranges."""
+    axes = [_landmarks(composer, line) for line in lines]
+    if math.prod(map(len, axes)) <= _MAX_PROBES:
+        return [list(point) for point in product(*axes)]
+    draws = random.Random(0)
+    return [[draws.choice(axis) for axis in axes] for _ in range(_MAX_PROBES)]
+
+
+def _landmarks(composer: Composer, line: str) -> list[str]:
+    override, key = parse(line), line.partition("=")[0]
+    if not override.is_sweep_override():
+        return [line]
+    span = vars(override.value())
+    if override.is_interval_sweep():
+        return [f"{key}={span[end]}" for end in ("start", "end")]
+    if override.is_range_sweep() and not span["shuffle"]:  # Optuna includes the stop
+        last = span["stop"] - (span["stop"] - span["start"]) % span["step"]
+        return [f"{key}={value}" for value in (span["start"], last)]
+    return [choice for (choice,) in composer.points([line])]

@@ -1,0 +1,50 @@
+"""Running a planned sweep to its table, however it ends."""
+
+import signal
+import sys
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+from rich.console import Console
+
+from datamod.files import write_atomically
+from datamod.sweeps.job import Job, TrialFailed
+from datamod.sweeps.plan import Plan
+from datamod.sweeps.records import Records, Run
+from datamod.sweeps.table import as_csv, ranked, show_table
+
+_INTERRUPTED = 130
+
+
+def run_sweep(plan: Plan, folder: Path, launch: Callable[[Job], None]) -> int:
+    """`launch` hands the job to Hydra. Returns the exit status."""
+    # Named at random, so that an earlier sweep's jobs in the same folder are never counted.
+    records = Records(folder.resolve() / ".jobs" / uuid.uuid4().hex[:12])
+    on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        launch(Job(plan, records, list(sys.path)))
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except TrialFailed:  # more than hydra.sweeper.max_failure_rate allows
+        pass
+    except ValueError as error:
+        if "No trials are completed" not in str(error):  # Optuna's, in search of the best
+            raise
+    finally:
+        signal.signal(signal.SIGTERM, on_terminate)
+        runs = _report(plan, records, folder / "results.csv")
+    return int(not runs or any(run.status != "done" for run in runs))
+
+
+def _report(plan: Plan, records: Records, file: Path) -> list[Run]:
+    planned = {n: Run(n, plan.settings_in(point)) for n, point in enumerate(plan.grid)}
+    begun = {run.number: run for run in records.runs()}
+    runs = ranked(list((planned | begun).values()), plan.goal)
+    write_atomically(file, as_csv(runs, plan.goal))
+    # A log file has no width to fold the table into.
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    show_table(runs, plan.goal, console)
+    done = sum(run.status == "done" for run in runs)
+    print(f"{done} of {len(runs)} jobs done, best {plan.goal.metric} first. Saved: {file}")
+    return runs

@@ -1,0 +1,87 @@
+"""The table of a sweep's runs, for the terminal and for spreadsheets."""
+
+import csv
+import io
+import re
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from datamod.sweeps.goal import Goal
+from datamod.sweeps.records import Run
+
+_STATUSES = ("done", "unfinished", "not run", "failed")
+_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
+_MAX_CAUSE = 300  # characters in the terminal
+
+
+def ranked(runs: list[Run], goal: Goal) -> list[Run]:
+    """Best first, and failures last."""
+    return sorted(
+        runs, key=lambda r: (_STATUSES.index(r.status), goal.badness(r.metrics), r.number)
+    )
+
+
+def as_csv(runs: list[Run], goal: Goal) -> bytes:
+    keys, metrics = _columns(runs, goal)
+    rows: list[list[Any]] = [["job", "status", *keys, *metrics, "seconds", "folder", "cause"]]
+    for run in runs:
+        values = [*map(run.settings.get, keys), *map(run.metrics.get, metrics)]
+        seconds = None if run.seconds is None else round(run.seconds, 1)
+        rows.append([run.number, run.status, *values, seconds, run.folder, run.cause])
+    text = io.StringIO()
+    # With every text in quotes, a ";" cannot start a cell where that is the separator.
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerows([_inert(cell) for cell in row] for row in rows)
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+def show_table(runs: list[Run], goal: Goal, console: Console) -> None:
+    keys, metrics = _columns(runs, goal)
+    metrics = [goal.metric, *[name for name in metrics[1:] if name.startswith("val/")][:2]]
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for name in ("job", *keys, *metrics, "status"):
+        is_number = name == "job" or name in metrics
+        table.add_column(_text(name), justify="right" if is_number else "left", overflow="fold")
+    for run in runs:
+        scores = [run.metrics.get(name) for name in metrics]
+        cells = [
+            str(run.number),
+            *(_short(run.settings.get(key, "")) for key in keys),
+            *("" if score is None else f"{score:.5g}" for score in scores),
+            run.status,
+        ]
+        table.add_row(*map(_text, cells), style="red" if run.status == "failed" else None)
+    console.print(table)
+    for run in runs:
+        if run.status == "failed":
+            cause = " ".join(run.cause.split())
+            cause = cause[:_MAX_CAUSE] + "..." * (len(cause) > _MAX_CAUSE)
+            console.print(_text(f"job {run.number} failed: {cause}"), soft_wrap=True)
+
+
+def _columns(runs: list[Run], goal: Goal) -> tuple[list[str], list[str]]:
+    keys = dict.fromkeys(key for run in runs for key in run.settings)
+    metrics = dict.fromkeys([goal.metric, *(name for run in runs for name in run.metrics)])
+    return list(keys), list(metrics)
+
+
+def _short(value: str) -> str:
+    """Optuna draws numbers with 17 digits."""
+    is_long = len(value) > 12 and "." in value and _NUMBER.fullmatch(value)
+    return f"{float(value):.5g}" if is_long else value
+
+
+def _text(value: str) -> Text:
+    """Neither rich's markup nor the terminal's escape codes."""
+    return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in value))
+
+
+def _inert(cell: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell):
+        return cell if _NUMBER.fullmatch(cell) else f"'{cell}"
+    return cell

@@ -1,0 +1,131 @@
+import inspect
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import lightning
+import pytest
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import OmegaConf
+
+from datamod import models
+from datamod.config.composition import Composer
+from datamod.config.signatures import stand_in
+from datamod.errors import ConfigError, Faults
+from datamod.sweeps.command import main
+from datamod.sweeps.folders import claim_folder
+from datamod.sweeps.plan import plan_sweep, shared_config
+from datamod.sweeps.space import parse
+
+
+@pytest.fixture(autouse=True)
+def outside_hydra(monkeypatch):
+    monkeypatch.setattr(HydraConfig.instance(), "cfg", None)
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
+
+
+def plan(overrides):
+    composer, faults = Composer(), Faults()
+    return plan_sweep(composer, composer.accept(overrides.split(), faults), faults)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("-m sampler=auto,weighted loader.shuffle=true", "decides the order"),
+        ("--config-dir=. +experiment=grid loader.shuffle=true", "decides the order"),
+        ("-m +hydra.sweeper.params.sampler='auto,wieghted'", "sampler=weighted?"),
+        ("-m lr=interval(0,1)", "add sweep=optuna"),
+        ("-m metric=val/acc,val/loss", "cannot be ranked"),
+        ("-m metric=val/acc direction=minimize", "Remove direction"),
+        ("-m sweep=joblib,optuna", "sweep=[optuna,joblib]"),
+        ("-m trainer.num_nodes=2", "add sweep=slurm"),
+        ("-m hydra.sweep.dir=${nowhere}", "cannot be resolved"),
+        ("sweep=optuna", "nothing to search"),
+        ("sweep=optuna lr=0,1 metric=val/accuracy", "val/loss, val/acc, val/balanced_acc"),
+        ("sweep=optuna lr=interval(-1,1)", "Wrong value: lr=-1"),
+        ("sweep=optuna loader.batch_size=interval(1,9)", "Wrong value: loader.batch_size=1.0"),
+        ("sweep=optuna split=kfold split.fold=range(0,5)", "split.fold=5 does not exist"),
+        ("sweep=optuna lr=0,1 hydra.sweeper.direction=maximize", "one to minimize"),
+        ("sweep=submitit_local hydra.launcher.tasks_per_node=2", "set trainer.devices"),
+        ("sweep=slurm trainer.devices=1,2", "tasks_per_node=1"),
+    ],
+)
+def test_faults_are_reported_before_anything_starts(arguments, words):
+    Path("experiment").mkdir()
+    Path("experiment/grid.yaml").write_text(
+        "# @package _global_\n"
+        "hydra: {mode: MULTIRUN, sweeper: {params: {sampler: 'auto,weighted'}}}"
+    )
+    with pytest.raises(ConfigError) as caught:
+        main(arguments.split())
+    assert words in str(caught.value)
+    assert [path.name for path in Path().iterdir()] == ["experiment"]
+
+
+def test_a_sweep_is_refused_as_one_of_several_ranks(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ConfigError, match="without torchrun"):
+        plan("lr=0,1")
+
+
+@pytest.mark.parametrize(
+    ("choice", "group", "option", "extra"),
+    [
+        ("sweep=joblib", "launcher", "joblib", "joblib"),
+        ("sweep=optuna", "sweeper", "optuna", "optuna"),
+        ("hydra/launcher=submitit_slurm", "launcher", "submitit_slurm", "slurm"),
+    ],
+)
+def test_a_missing_plugin_names_its_install_command(choice, group, option, extra, monkeypatch):
+    Composer()  # finds the plugins
+    monkeypatch.delitem(ConfigStore.instance().repo["hydra"][group], f"{option}.yaml")
+    with pytest.raises(ConfigError, match=rf'pip install "\.\[{extra}\]"'):
+        main(["-m", choice])
+
+
+def test_the_direction_follows_from_the_metric():
+    for metric, direction in {"null": "minimize", "test/balanced_acc": "maximize"}.items():
+        overrides = plan(f"sweep=optuna lr=0,1 metric={metric}").overrides
+        assert f"hydra.sweeper.direction={direction}" in overrides
+
+
+@pytest.mark.parametrize(
+    ("overrides", "jobs"),
+    [
+        ("", 1),
+        ("sweep=joblib hydra.launcher.n_jobs=8", 3),
+        ("sweep=[optuna,joblib]", 2),
+        ("sweep=submitit_local hydra.sweeper.max_batch_size=2", 2),
+        ("sweep=[optuna,slurm] trainer.devices=4 trainer.num_nodes=2", 1),
+    ],
+)
+def test_how_many_jobs_share_the_machine(overrides, jobs):
+    assert plan(f"lr=0,1,2 {overrides}").jobs_at_once == jobs
+
+
+def test_slurm_is_asked_for_a_task_for_each_rank():
+    overrides = ["sweep=slurm", "trainer.devices=4", "trainer.num_nodes=2"]
+    launcher = shared_config(Composer(), overrides).hydra.launcher
+    assert (launcher.nodes, launcher.tasks_per_node) == (2, 4)
+
+
+@pytest.mark.parametrize(("key", "top"), [("run", "outputs"), ("sweep", "multirun")])
+def test_runs_of_one_second_get_their_own_folders(key, top):
+    config, key = shared_config(Composer(), []), f"hydra.{key}.dir"
+    OmegaConf.select(config, key)  # which fixes the time
+    with ThreadPoolExecutor(4) as pool:
+        claims = list(pool.map(lambda _: claim_folder(config, key), range(4)))
+    assert sorted(folder for folder, _ in claims) == sorted(Path(top).glob("*/*"))
+    assert all(Path(parse(line).value()) == folder for folder, (line,) in claims)
+    assert claim_folder(shared_config(Composer(), [f"{key}=mine"]), key) == (Path("mine"), [])
+
+
+@pytest.mark.parametrize(
+    "real", [lightning.Trainer, models.auto, models.MLP, models.CNN, models.BagOfTokens]
+)
+def test_signatures_read_from_source_are_the_real_ones(real):
+    module = "lightning" if real is lightning.Trainer else real.__module__
+    read = stand_in("key", f"{module}.{real.__name__}")
+    assert read is not real
+    assert list(inspect.signature(read).parameters) == list(inspect.signature(real).parameters)
