@@ -1,7 +1,9 @@
 """Promises that are checked by really reading: repeated validation, new epochs, exact resumes."""
 
 import copy
-from collections.abc import Callable, Iterable
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -61,7 +63,7 @@ def _validation_repeats(subject: Subject) -> Outcome:
             subject.rewind()  # it would carry on from where this pass was left
         repeats = _hashes(loader) == first
         loader.set_epoch(1)
-        is_random = repeats and not subject.data.is_stream and _hashes(loader) != first
+        is_random = repeats and not subject.data.is_stream and _hashes(loader, 1) != first[:1]
     if is_random:
         subject.log.remark(
             "random_validation",
@@ -86,6 +88,8 @@ def _epochs_differ(subject: Subject) -> Outcome:
             "Make the dataset's or the sampler's __iter__ start anew at each call.",
         )
         return Outcome("failed", detail)
+    if plain.is_stateful(subject.data.dataset) and subject.data.is_stream and first != second:
+        raise CannotTell("the stream carries on from where a pass is left")
     if not subject.data.is_stream:
         differ, draws = _orders_differ(subject, differ)
         if not differ and draws < _FEWEST_TO_SHUFFLE:
@@ -126,7 +130,7 @@ def _resume_is_exact(subject: Subject) -> Outcome:
         state = copy.deepcopy(loader.state_dict())
         expected = _hashes(chain(batches, loader))
     problem = "A resumed loader gave other batches than one that never stopped."
-    with subject.loader("train") as loader:
+    with subject.loader("train") as loader, _without_resume_notes():
         try:
             loader.load_state_dict(state)
             is_exact = _hashes(chain(loader, loader), len(expected)) == expected
@@ -137,3 +141,17 @@ def _resume_is_exact(subject: Subject) -> Outcome:
         subject.log.finding("resume_differs", problem, way_out)
     detail = f"{len(expected)} batches after a stop at step {done}"
     return Outcome("passed" if is_exact else "failed", detail)
+
+
+@contextmanager
+def _without_resume_notes() -> Iterator[None]:
+    """The loader says how it resumes a stream, which here would read as if a run had begun."""
+
+    def keeps(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith("Resuming")
+
+    (log := logging.getLogger("datamod")).addFilter(keeps)
+    try:
+        yield
+    finally:
+        log.removeFilter(keeps)

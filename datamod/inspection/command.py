@@ -81,9 +81,9 @@ def _settings(parsed: argparse.Namespace) -> Settings:
 def _inspect(settings: Settings, parsed: argparse.Namespace) -> "Report":
     from datamod.config.factory import Factory
     from datamod.inspection.report import inspect_data
-    from datamod.seeding import seed_globals
+    from datamod.seeding import derive, seed_globals
 
-    seed_globals(settings.seed % 2**63)  # a dataset may draw as it is built
+    seed_globals(derive(settings.seed, "weights"))  # as in training, for a dataset that draws
     factory = Factory(settings)
     factory.check_first_epoch()
     columns = {"group": parsed.group, "time": parsed.time}

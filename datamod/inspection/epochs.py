@@ -41,11 +41,11 @@ def plan_epoch(subject: Subject, world_size: int) -> Epoch:
     with subject.borrowed():
         plan = subject.factory.loader("train", 0, world_size)._plan()
         assert plan is not None
-        width, ranks = plan.width, plan.world_size
+        width, ranks, drops = plan.width, plan.world_size, plan.drop_last
         draws, is_whole = draws_of(plan, 0, MAX_DRAWS)
     # The arithmetic of `Plan.tasks`, for all ranks at once.
     count = len(draws)
-    kept = count // width * width if plan.drop_last or not is_whole else count
+    kept = count // width * width if drops or not is_whole else count
     order = np.r_[np.arange(kept), np.arange(-kept % ranks) % max(min(count, ranks), 1)]
     full = len(order) // width * width
     by_rank = np.r_[

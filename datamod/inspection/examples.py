@@ -9,14 +9,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from datamod.attributes import walk
 from datamod.config.factory import batch_size_of
 from datamod.datasets.fields import named_values
-from datamod.datasets.texts import words
 from datamod.inspection.batches import leaves
 from datamod.inspection.epochs import Epoch
 from datamod.inspection.hashing import as_array
-from datamod.inspection.subject import Subject
+from datamod.inspection.subject import Subject, normalisers
 from datamod.orders import Indices
 
 _PICTURES, _ROWS = 24, 10
@@ -91,8 +89,8 @@ def _displayable(subject: Subject, images: list[np.ndarray]) -> tuple[list[np.nd
     if images[0].dtype == np.uint8:
         return images, ""
     how, images = "", [np.nan_to_num(i.astype(np.float32), posinf=0, neginf=0) for i in images]
-    steps = [s for stage in subject.factory.stages("train") for s in _normalisers(stage)]
-    for step in reversed(steps or _normalisers(subject.data.parts["train"])[:1]):
+    steps = [s for stage in subject.factory.stages("train") for s in normalisers(stage)]
+    for step in reversed(steps or normalisers(subject.data.parts["train"])[:1]):
         mean, std = (as_array(value).reshape(-1) for value in (step.mean, step.std))
         if {len(mean), len(std)} <= {1, images[0].shape[2]}:
             images, how = [image * std + mean for image in images], ", with Normalize undone"
@@ -101,12 +99,6 @@ def _displayable(subject: Subject, images: list[np.ndarray]) -> tuple[list[np.nd
         images = [(image - low) / ((high - low) or 1) for image in images]
         how += f", with {low:.3g} as black and {high:.3g} as white"
     return [(image.clip(0, 1) * 255).round().astype(np.uint8) for image in images], how
-
-
-def _normalisers(holder: Any) -> list[Any]:
-    """Ours, torchvision's and Albumentations' are named alike."""
-    named = (value for _, value in walk(holder, "") if type(value).__name__ == "Normalize")
-    return [s for s in named if all(getattr(s, key, None) is not None for key in ("mean", "std"))]
 
 
 def _png(pixels: np.ndarray) -> bytes:
@@ -128,7 +120,7 @@ def _rows(subject: Subject, positions: Indices | None) -> list[dict[str, str]]:
     files, lines = subject.factory.files, []
     held = dict(vars(files.source)) if files else {}
     vocabulary = files.record["fitted"].get("vocabulary") if files else None
-    known = ["<pad>", "<unknown>"][: words.RESERVED] + (vocabulary or [])
+    known = ["<pad>", "<unknown>", *(vocabulary or ())]
     for at, sample in subject.samples(subject.factory.view("train"), positions, _ROWS, 1.0):
         row = at if positions is None else int(subject.rows["train"][at])
         fields = named_values(sample)

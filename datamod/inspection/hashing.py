@@ -4,6 +4,7 @@ import hashlib
 import numbers
 import pickle
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -52,10 +53,12 @@ def mix(words: np.ndarray) -> np.ndarray:
 def as_array(value: Any) -> np.ndarray:
     if not isinstance(value, torch.Tensor):
         return np.asarray(value)
+    # Not numpy(), after which the user's tensor could never be resized.
+    with suppress(TypeError, RuntimeError, BufferError):
+        return np.from_dlpack(value)
     dense = value.dequantize() if value.is_quantized else value.to_dense()
     dense = dense.to_padded_tensor(0) if dense.is_nested else dense
     is_exotic = dense.is_floating_point() and dense.element_size() < 4
-    # A copy, since numpy() would stop the user's tensor from being resized.
     return (dense.float() if is_exotic else dense.clone()).numpy(force=True)
 
 

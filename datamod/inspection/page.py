@@ -34,6 +34,7 @@ th, td { padding: 3px 18px 3px 0; text-align: left; vertical-align: top; max-wid
   overflow-wrap: break-word }
 th { color: var(--dim); font-weight: 500; white-space: nowrap }
 thead th { border-bottom: 1px solid var(--line) } .number { text-align: right }
+.cells { width: max-content }
 .cells td { border-bottom: 1px solid var(--line); max-width: 420px }
 .entry { margin: 10px 0 0; padding-left: 12px; border-left: 3px solid; overflow-wrap: anywhere }
 .entry div { color: var(--ink) } .entry p { margin: 0 }

@@ -11,7 +11,7 @@ _NOTABLE_SHARE = 0.05
 
 
 def describe_ranks(subject: Subject, world_size: int, epoch: Epoch | None) -> dict[str, Any]:
-    splits = {}
+    splits: dict[str, dict[str, Any]] = {}
     for split in subject.splits:
         steps = _steps(subject, split, world_size)
         is_known = not subject.data.is_stream

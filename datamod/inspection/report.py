@@ -18,11 +18,12 @@ from datamod.inspection.columns import describe_columns
 from datamod.inspection.epochs import plan_epoch
 from datamod.inspection.examples import Examples, gather_examples
 from datamod.inspection.findings import CannotTell, Finding
+from datamod.inspection.padding import describe_padding
 from datamod.inspection.ranks import describe_ranks
 from datamod.inspection.sampling import describe_sampling
 from datamod.inspection.speed import describe_engine
 from datamod.inspection.subject import Subject
-from datamod.seeding import private_globals
+from datamod.seeding import derive, private_globals
 
 VERSION = 1
 T = TypeVar("T")
@@ -73,7 +74,7 @@ def inspect_data(
         world_size = factory.settings.loader.world_size or world_size
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with (
-        private_globals(factory.seed % 2**63),
+        private_globals(derive(factory.seed, "inspect")),
         torch.random.fork_rng(gpus),
         warnings.catch_warnings(record=True) as caught,
     ):
@@ -118,7 +119,7 @@ def _inspect(
         *(attempt(twins.WHAT, twins.identical_samples) or ()),
     ]
     epoch = attempt("sampling", plan_epoch, world_size)
-    padding = attempt("padding", batches.describe_padding, epoch)
+    padding = attempt("padding", describe_padding, epoch)
     largest = padding.pop("largest") if padding else None
     facts = {
         "settings": {name: getattr(settings, name).name for name in schema.DATA_GROUPS},

@@ -16,6 +16,7 @@ from datamod.attributes import is_outside, walk
 from datamod.generators import HeldGenerators
 
 _ARRAY_BYTES = 16 << 20  # enough for an order of rows; larger arrays are taken to be data
+_ALL_ARRAYS_BYTES = 128 << 20
 _LIVE = ("threading", "queue", "concurrent", "asyncio")  # they change without being read
 
 
@@ -28,7 +29,12 @@ class Rewinder:
         self.obstacle: str | None = None  # the path of something that cannot be put back
         held = {id(v): (path, v) for name, each in owners.items() for path, v in walk(each, name)}
         self._steps: list[Callable[[], Any]] = []
+        room = _ALL_ARRAYS_BYTES
         for path, value in held.values():
+            if _may_be_state(value) and value.nbytes <= room:
+                room -= value.nbytes
+                saved = value.clone() if isinstance(value, torch.Tensor) else value.copy()
+                self._steps.append(partial(_refill_array, value, saved))
             self._steps += _ways_back(value)
             if _runs_out(value):
                 self.obstacle = self.obstacle or path
@@ -41,11 +47,7 @@ class Rewinder:
 
 def _ways_back(value: Any) -> Iterator[Callable[[], Any]]:
     kind = type(value)
-    if issubclass(kind, np.ndarray | torch.Tensor):
-        if _may_be_state(value):
-            saved = value.clone() if isinstance(value, torch.Tensor) else value.copy()
-            yield partial(_refill_array, value, saved)
-    elif issubclass(kind, io.IOBase):
+    if issubclass(kind, io.IOBase):
         with suppress(OSError, ValueError):
             yield partial(_seek, value, value.tell())
     elif kind.__module__ == "multiprocessing.sharedctypes" and hasattr(value, "value"):
@@ -69,15 +71,22 @@ def _runs_out(value: Any) -> bool:
 
 
 def _may_be_state(array: Any) -> bool:
+    if not issubclass(type(array), np.ndarray | torch.Tensor):
+        return False
     if isinstance(array, torch.Tensor):
         is_plain = array.layout == torch.strided and not (array.is_nested or array.requires_grad)
     else:
-        is_plain = array.flags.writeable and array.dtype.kind in "biuf"
+        is_plain = array.flags.writeable and not isinstance(array, np.memmap)
+        is_plain = is_plain and array.dtype.kind in "biuf"
     return is_plain and array.nbytes <= _ARRAY_BYTES
 
 
 def _refill_array(array: Any, saved: Any) -> None:
-    if array.shape == saved.shape and (array != saved).any():
+    """Only if it has changed. NaN that is still NaN has not."""
+    if (
+        array.shape == saved.shape
+        and ((array != saved) & ((array == array) | (saved == saved))).any()
+    ):
         array[...] = saved
 
 

@@ -17,7 +17,7 @@ _EPOCHS = 3
 
 
 def describe_engine(subject: Subject, epoch: Epoch | None) -> dict[str, Any]:
-    with subject.loader("train") as loader:
+    with subject.loader("train", tunes=True) as loader:
         is_tuned = loader._route(loader._job(loader._plan())).backend == "tuned"
         choice, began = loader._memory.choice, perf_counter()
         batches = _epochs_of(loader)
@@ -27,6 +27,7 @@ def describe_engine(subject: Subject, epoch: Epoch | None) -> dict[str, Any]:
             raise CannotTell("training has no batch") from None
         start = now = perf_counter()
         waited, steps, is_settling = start - began, 0, is_tuned
+        rate = 1 / waited
         for _ in batches:
             steps, now = steps + 1, perf_counter()
             rate = steps / (now - start)
@@ -34,7 +35,6 @@ def describe_engine(subject: Subject, epoch: Epoch | None) -> dict[str, Any]:
                 start, steps, is_settling = now, 0, False
             elif now - start > (_SETTLING_SECONDS if is_settling else _SECONDS):
                 break
-        rate = rate if now > began + waited else 1 / waited
         if is_settling:
             subject.log.gap(
                 "speed",

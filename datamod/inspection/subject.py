@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from datamod.attributes import walk
 from datamod.collate.structure import dotted
 from datamod.config.factory import Factory
-from datamod.datasets.labels import class_names
+from datamod.datasets.labels import Classes, class_names
 from datamod.engine.loader import DataLoader
 from datamod.inspection.findings import CannotTell, Log
 from datamod.inspection.rewinding import Rewinder
@@ -57,8 +58,10 @@ class Subject:
             self.rewind()
 
     @contextmanager
-    def loader(self, split: str) -> Iterator[DataLoader[Any]]:
+    def loader(self, split: str, tunes: bool = False) -> Iterator[DataLoader[Any]]:
         with self.borrowed(), self.factory.loader(split) as loader:
+            if not tunes:  # num_workers=auto would start workers, for a few equal batches
+                loader._memory.choice.why = "only a few batches are read"
             yield loader
             if loader.skipped:
                 self.log.remark(
@@ -120,8 +123,17 @@ class Subject:
         return self.label is not None and f"{field}.".startswith(f"{self.label}.")
 
     @cached_property
+    def classes(self) -> Classes | None:
+        with self.log.reading("classes"):  # a dataset that does not list its labels is scanned
+            try:
+                return self.data.classes
+            finally:
+                self.rewind()
+        return None
+
+    @cached_property
     def class_names(self) -> list[str]:
-        if (classes := self.data.classes) is None:
+        if (classes := self.classes) is None:
             return []
         own = (
             classes.values if self.factory.files else class_names(self.data.parts["train"], classes)
@@ -130,7 +142,7 @@ class Subject:
 
     def classes_of(self, rows: Indices) -> Indices | None:
         """None also for a test part whose labels are not read."""
-        classes = self.data.classes
+        classes = self.classes
         if classes is None or rows.max(initial=0) >= len(classes.codes):
             return None
         return np.asarray(classes.codes)[rows]
@@ -152,6 +164,12 @@ class Subject:
 def blocks(rows: Indices, row_bytes: float) -> Iterable[Indices]:
     size = max(int(_BLOCK_BYTES / max(row_bytes, 8)), 1)
     return (rows[start : start + size] for start in range(0, len(rows), size))
+
+
+def normalisers(holder: Any) -> list[Any]:
+    """The Normalize steps in it. Ours, torchvision's and Albumentations' are named alike."""
+    named = (value for _, value in walk(holder, "") if type(value).__name__ == "Normalize")
+    return [s for s in named if all(getattr(s, key, None) is not None for key in ("mean", "std"))]
 
 
 class _Numbered(Transformed):

@@ -10,11 +10,14 @@ import torch
 
 from datamod.datasets.fields import named_values
 from datamod.datasets.images.source import ImageFolderSource
+from datamod.datasets.texts.source import TextSource
 from datamod.inspection.findings import CannotTell
 from datamod.inspection.hashing import as_array, hash_file, hash_rows, hash_value, mix
 from datamod.inspection.overlap import Overlap
 from datamod.inspection.subject import SCANNED_BYTES, Subject, blocks
+from datamod.layout import columns_of
 from datamod.orders import Indices, permutation
+from datamod.ragged import Ragged
 
 WHAT = "identical samples"
 READ_SAMPLES, _READ_SECONDS = 20_000, 3.0
@@ -77,7 +80,10 @@ def _by_split(subject: Subject, hashes: Hashes) -> dict[str, Hashes]:
 
 
 def _of_arrays(subject: Subject, fields: list[str]) -> dict[str, Hashes]:
-    columns = [subject.columns[name] for name in fields]
+    columns: list[Any] = [subject.columns[name] for name in fields]
+    if subject.factory.files and isinstance(source := subject.factory.files.source, TextSource):
+        # Before the vocabulary, which makes texts equal that differ in rare words only.
+        columns = [columns_of(Ragged.from_flat(source._codes, source._lengths))]
     rows = subject.scanned_rows(WHAT, sum(column.row_bytes for column in columns))
     values = np.zeros(len(rows), np.uint64)
     for column in columns:
@@ -108,14 +114,17 @@ def _of_files(subject: Subject, paths: Any) -> Hashes:
 
 
 def _of_samples(subject: Subject, fields: list[str]) -> dict[str, Hashes]:
-    parts, count = {}, len(subject.splits)
+    def hashes(dataset: Any, rows: Indices | None) -> dict[int, int]:
+        read = subject.samples(dataset, rows, READ_SAMPLES, _READ_SECONDS / len(subject.splits))
+        return {row: hash_value([*map(named_values(each).get, fields)]) for row, each in read}
+
+    parts = {}
     for split in subject.splits:
         dataset, rows = _source_of(subject, split)
-        hashed = {
-            row: hash_value([values.get(name) for name in fields])
-            for row, sample in subject.samples(dataset, rows, READ_SAMPLES, _READ_SECONDS / count)
-            for values in [named_values(sample)]
-        }
+        # Random crops hide copies, and make different images equal where they are blank.
+        if rows is not None and hashes(dataset, rows[:8]) != hashes(dataset, rows[:8][::-1]):
+            raise CannotTell("a row's sample differs from read to read, so copies would too")
+        hashed = hashes(dataset, rows)
         parts[split] = Hashes(np.array([*hashed], int), np.array([*hashed.values()], np.uint64))
     read = sum(len(part.rows) for part in parts.values())
     if subject.data.is_stream:
@@ -132,7 +141,7 @@ def _source_of(subject: Subject, split: str) -> tuple[Any, Indices | None]:
     if subject.data.is_stream:
         return subject.data.parts[split], None
     rows = subject.rows[split]
-    return subject.data.dataset, rows[permutation(len(rows), 0)]
+    return subject.data.dataset, rows[permutation(len(rows), 0)[:READ_SAMPLES]]
 
 
 def _excuse(subject: Subject, fields: list[str], split: str, hashes: Hashes, share: float) -> str:
