@@ -21,7 +21,8 @@ TRAIN = ROOT / "train.py"
 QUICK = [
     "trainer.max_steps=4",
     "trainer.accelerator=cpu",
-    "split.val=40",
+    "dataset=custom",
+    "dataset.source._target_=rows.points",
     "trainer.enable_progress_bar=false",
     "trainer.callbacks.witness._target_=mine.Witness",
 ]
@@ -29,8 +30,9 @@ FATE, FATES = "trainer.callbacks.witness.fate", "trainer.callbacks.witness.fates
 
 
 @pytest.fixture(autouse=True)
-def users_module(in_scratch_folder):
-    shutil.copy(Path(__file__).with_name("mine.py"), "mine.py")
+def users_modules(in_scratch_folder):
+    for name in ("mine.py", "rows.py"):
+        shutil.copy(Path(__file__).with_name(name), name)
 
 
 def sweep(*overrides, status=0):
@@ -87,10 +89,8 @@ def test_a_grid_is_ranked_and_outlives_errors_and_crashes():
 
 
 def test_joblib_jobs_have_workers_and_share_the_cache_the_split_and_the_cpus():
-    Path("rows.py").write_text(ROWS)
     _, rows = sweep(
         "sweep=joblib",
-        "dataset=custom",
         "dataset.source._target_=rows.five",
         "split.val=1",
         "loader.batch_size=1",
@@ -103,22 +103,6 @@ def test_joblib_jobs_have_workers_and_share_the_cache_the_split_and_the_cpus():
     assert by_workers["auto"]["workers"] <= max(usable_cpus() // 2, 1)
     assert len({Path(row["folder"], "split.npz").read_bytes() for row in rows}) == 1
     assert len(rows) == 3 and Path("builds").read_text() == "once"
-
-
-ROWS = """
-import numpy as np
-from datamod.datasets.cache import cached
-from datamod.sources import ArrayDataset
-
-def build(draft):
-    with open("builds", "a") as file:
-        file.write("once")
-    draft.save("x", np.eye(5, dtype="f"))
-    return {}
-
-def five():
-    return ArrayDataset(cached("arrays", "five", [], {}, build, nbytes=100).arrays["x"], np.ones(5))
-"""
 
 
 def test_optuna_follows_the_metric_and_outlives_failed_and_nan_trials():
