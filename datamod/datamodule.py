@@ -83,6 +83,7 @@ class DataModule(lightning.LightningDataModule):
         extra = {key: to_plain(value) for key, value in short.items() if value is not None}
         self._settings = check_data_config(config, dataset_keys=extra)
         self._built: Factory | None = None
+        self._predicting: Factory | None = None  # stands in for `_built`, and needs no labels
         self._info: Info | None = None
         self._fitted: dict[str, Any] | None = None  # from a checkpoint
         self._unloaded: dict[str, Any] | None = None  # state that waits for a training loader
@@ -98,7 +99,9 @@ class DataModule(lightning.LightningDataModule):
         return cls(**ours)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_loaders": None}
+        attributes = {**self.__dict__, "_loaders": None}
+        self._has_trained = True  # spawned ranks train on copies, and send no word of it back
+        return attributes
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         self.__dict__.update(attributes, _loaders=weakref.WeakSet())
@@ -151,7 +154,8 @@ class DataModule(lightning.LightningDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         # Lightning loads a checkpoint after this, and what that has fitted decides how to read.
-        if not (self.trainer and stage not in (None, "fit") and self._settings.reads_files):
+        waits = stage == "predict" or (self.trainer and stage not in (None, "fit"))
+        if not (waits and self._settings.reads_files):
             self._build()
 
     def teardown(self, stage: str | None = None) -> None:
@@ -179,8 +183,6 @@ class DataModule(lightning.LightningDataModule):
 
     def predict_dataloader(self) -> DataLoader[Any]:
         """Every row of the dataset, in order, so that prediction i belongs to row i."""
-        if self.trainer and not self._has_trained:
-            self._warn_if_refitted()
         return self._loader("predict")
 
     def state_dict(self) -> dict[str, Any]:
@@ -200,11 +202,13 @@ class DataModule(lightning.LightningDataModule):
             return
         loader = self._loader("train")
         if task in (None, TrainerFn.FITTING) or self.trainer.state.stopped:  # type: ignore[union-attr]
-            loader._load(saved, for_fit=True)
+            self._resume(loader, saved)
             return
         # Evaluating a model on other data is fine, but not on other rows of the same data.
         then, now = saved["fingerprint"], loader.state_dict()["fingerprint"]
         same_data = then["dataset length"] == now["dataset length"]
+        if files := self._factory.files:
+            same_data = files.is_training_data
         if same_data and then["split"] != now["split"]:
             warnings.warn(
                 "The checkpoint was trained with another split, so rows that it was trained on may "
@@ -221,33 +225,45 @@ class DataModule(lightning.LightningDataModule):
     def _factory(self) -> Factory:
         return self._built or self._build()
 
+    def _factory_for(self, split: str) -> Factory:
+        is_fitted = self._fitted or getattr(self._settings.dataset, "fitted", None)
+        if split != "predict" or self._built or not is_fitted:
+            return self._factory
+        self._predicting = self._predicting or self._read(predicts=True)
+        return self._predicting
+
     def _build(self) -> Factory:
-        if self._built is None:
-            factory = Factory(self._settings, self._fitted)
-            if not (factory.files and factory.files.is_restored):  # it may only have to predict
-                factory.check_first_epoch()
-            for note in factory.files.notes if factory.files else ():
-                rank_zero_only(log.warning)("%s", note)
-            self._built = factory
+        self._built = self._built or self._read(predicts=False)
         return self._built
+
+    def _read(self, predicts: bool) -> Factory:
+        factory = Factory(self._settings, self._fitted, predicts)
+        if not (factory.files and factory.files.is_restored):  # it may only have to predict
+            factory.check_first_epoch()
+        for note in factory.files.notes if factory.files else ():
+            rank_zero_only(log.warning)("%s", note)
+        return factory
 
     def _restore(self, fitted: dict[str, Any]) -> None:
         files = self._built.files if self._built else None
         if files is not None and files.record == fitted:
-            files.is_restored = True
+            files.confirm()
         else:
-            self._fitted, self._built, self._info = fitted, None, None
+            self._fitted, self._has_trained = fitted, False
+            self._built = self._predicting = self._info = None
 
-    def _warn_if_refitted(self) -> None:
-        files = self._factory.files
-        if files and files.source.kind in ("table", "text") and not files.is_restored:
-            warnings.warn(
-                "The scaling, categories or vocabulary were fitted on the file to be predicted, "
-                "so they may not be the model's.\nPass ckpt_path to trainer.predict, or set "
-                "dataset.fitted to the checkpoint.",
-                DataWarning,
-                stacklevel=3,
-            )
+    def _resume(self, loader: DataLoader[Any], saved: dict[str, Any]) -> None:
+        if files := self._factory.files:
+            files.require_training_data()
+        loader._load(saved, for_fit=True)
+
+    def _warn_of_doubts(self, split: str, trainer: lightning.Trainer) -> None:
+        files, launcher = self._factory_for(split).files, trainer.strategy.launcher
+        if not files or self._has_trained or trainer.state.fn == TrainerFn.FITTING:
+            return
+        was_forked = getattr(launcher, "_already_fit", False) and not files.is_restored
+        if not was_forked and (doubt := files.doubt(split)):
+            warnings.warn(doubt, DataWarning, stacklevel=4)
 
     def _require_a_batch_for_each_rank(self, split: str, world_size: int) -> None:
         # Lightning would raise on the empty rank alone, and leave the others waiting.
@@ -262,16 +278,18 @@ class DataModule(lightning.LightningDataModule):
     def _loader(self, split: str) -> DataLoader[Any]:
         trainer = self.trainer
         if trainer is None:
-            loader = self._factory.loader(split)
+            loader = self._factory_for(split).loader(split)
         else:
+            if split != "train":
+                self._warn_of_doubts(split, trainer)
             place = trainer.global_rank, trainer.world_size, trainer.strategy.root_device
-            loader = self._factory.loader(split, *place)
+            loader = self._factory_for(split).loader(split, *place)
             if loader._tunes:
                 loader.num_workers = Auto(cpus_per_rank(trainer.num_devices))
         if split == "train":
             loader._use_cursor(self._cursor)
             if self._unloaded is not None:
-                loader._load(self._unloaded, for_fit=True)
+                self._resume(loader, self._unloaded)
                 self._unloaded = None
         elif trainer and trainer.world_size > 1:
             use_exact_means(trainer.strategy)

@@ -108,6 +108,54 @@ def test_a_new_file_is_encoded_as_in_training():
         DataModule({"name": "text", "path": "new.csv", "fitted": "last.ckpt"}).setup()
 
 
+def test_predictions_name_their_rows_and_are_scored(capsys, caplog):
+    samples.table()
+    Path("table.csv").write_text(Path("table.csv").read_text() + "made by us\nin March\n")
+    train("dataset=table dataset.path=table.csv dataset.drop=price dataset.skip_footer=2")
+    assert len(predictions()) == samples.ROWS
+    assert "60 labelled rows, the training rows among them" in capsys.readouterr().out
+    rows = [(0.5, "x", "", "a"), ("",) * 4, (0.5, "x", "", "b"), (6.5, "y", "", "")]
+    samples.write_csv("new.csv", ["size", "town", "day", "label"], rows)
+    found = predictions("dataset.path=new.csv")
+    assert [(row["file_row"], row["label"]) for row in found] == [("2", "a"), ("4", "b"), ("5", "")]
+    assert "acc 0.5000 on 2 labelled rows\n" in capsys.readouterr().out
+    assert "new.csv: left out 1 empty row." in caplog.text and "dropped" not in caplog.text
+    samples.write_csv("new.csv", ["size", "town", "day", "label"], [(1, "x", "", "unknown")])
+    assert "label" not in predictions("dataset.path=new.csv")[0]
+    assert "The labels are not used. The label 'unknown'" in caplog.text
+
+
+def test_a_manifests_run_predicts_a_folder_or_one_image(capsys):
+    samples.image_folder()
+    files = sorted(Path("images").rglob("*.png"))
+    samples.write_csv("m.csv", ["file", "age"], [(file, n / 2) for n, file in enumerate(files)])
+    train("dataset=image_folder dataset.path=m.csv dataset.label=age trainer.max_epochs=1")
+    errors = [float(row["prediction"]) - float(row["label"]) for row in predictions()]
+    printed = float(capsys.readouterr().out.split("rmse ")[-1].split()[0])
+    assert printed == pytest.approx(np.sqrt(np.mean(np.square(errors))), abs=1e-3)
+    assert len(predictions("dataset.path=images")) == samples.ROWS
+    assert [row["path"] for row in predictions(f"dataset.path={files[0]}")] == ["00.png"]
+
+
+def test_a_text_over_the_token_budget_is_predicted():
+    budget = "batch_sampler=token_budget batch_sampler.max_tokens=20 collate=pad"
+    settings = f"dataset=text {samples.text()} {budget} trainer.max_epochs=1"
+    fit(datamod.compose([*settings.split(), QUIET.split()[0]]), Path("run"))
+    Path("new.txt").write_text("bad " * 50 + "\n\ngood\n")
+    assert [row["file_row"] for row in predictions("dataset.path=new.txt")] == ["1", "3"]
+
+
+def test_predict_refuses_what_it_cannot_answer():
+    np.savez("a.npz", x=np.ones((20, 2), np.float32), y=np.arange(20) % 2)
+    train("dataset=arrays dataset.path=a.npz trainer.max_epochs=1")
+    np.save("new.npy", np.array([[0, 1], [np.nan, 1]]))
+    with pytest.raises(ConfigError, match="1 of 2 rows, first for row 1"):
+        predictions("dataset.path=new.npy")
+    torch.save({}, "run/checkpoints/last.ckpt")
+    with pytest.raises(ConfigError, match="LightningModule of your own, or an earlier datamod"):
+        predictions()
+
+
 def test_a_resumed_run_on_files_ends_with_the_same_weights():
     settings = f"dataset=image_folder {samples.image_folder()} transform=cifar"
     train(f"{settings} trainer.max_epochs=2")

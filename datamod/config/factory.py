@@ -1,5 +1,6 @@
 """Building each split's view of the data, and its loader, from checked settings."""
 
+import copy
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
@@ -44,7 +45,9 @@ _SHARED_KEYS = (
 class Factory:
     """Reads the data. `fitted` is what an earlier run fitted to a built-in dataset."""
 
-    def __init__(self, settings: Settings, fitted: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, settings: Settings, fitted: Mapping[str, Any] | None = None, predicts: bool = False
+    ) -> None:
         self.settings = settings
         self._init = build_callable("loader.worker_init_fn", settings.loader.worker_init_fn)
         transforming = Transforming(settings.transform, settings.reads_files)
@@ -52,7 +55,7 @@ class Factory:
         reading = {key: getattr(settings.loader, key) for key in keys} | self._worker_arguments()
         self._fields_of: Callable[[Any], Fields] = partial(Fields, **reading)
         self.data: Data = (
-            FileData(settings, self._fields_of, transforming.resizes, fitted)
+            FileData(settings, self._fields_of, transforming.resizes, fitted, predicts)
             if settings.reads_files
             else GivenData(settings, self._fields_of)
         )
@@ -127,6 +130,7 @@ class Factory:
         )
         if split == "predict" and self.files:  # its samples have no id to be told apart by
             arguments["on_error"] = "raise"
+            self.files.source.require_every_row()
         if world_size > 1 and self._shards():
             arguments |= {"rank": rank, "world_size": world_size}
         batched = (
@@ -204,6 +208,9 @@ class Factory:
         option = self.settings.batch_sampler
         if option.name != "token_budget":
             return {"batch_size": batch_size_of(self.settings)}
+        if split == "predict":  # every row gets a prediction, however long it is
+            option, longest = copy.copy(option), self.collating(split).padded_lengths().max()
+            option.max_tokens = max(option.max_tokens, int(longest))
         in_order = SequentialSampler(self.rows(split))
         batches = self._sampling(split).token_budget(
             option, in_order, self.collating(split), False, shuffle=False

@@ -2,39 +2,39 @@
 
 import pkgutil
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
+from datamod.config import records
 from datamod.config.loading import Data
 from datamod.config.rules import samplers_of
 from datamod.config.settings import Settings
 from datamod.config.splitting import make_split
 from datamod.datasets.fields import Fields
 from datamod.datasets.labels import Classes
-from datamod.datasets.source import Context, Source
-from datamod.engine.state import require_version
-from datamod.errors import ConfigError, StateError, show
+from datamod.datasets.naming import Names
+from datamod.datasets.source import Context, Labels, Source
+from datamod.errors import ConfigError, StateError
 from datamod.splits import PARTS, Parts
 
-FITTED_VERSION = 1
 _SOURCES = {
     "mnist": "mnist:MnistSource",
     "fashion_mnist": "mnist:MnistSource",
     "image_folder": "images.source:ImageFolderSource",
     "table": "tables.source:TableSource",
     "text": "texts.source:TextSource",
-    "arrays": "arrays:ArraysSource",
-    "huggingface": "huggingface:HuggingFaceSource",
+    "arrays": "arrays.source:ArraysSource",
+    "huggingface": "huggingface.source:HuggingFaceSource",
 }
 
 
 class FileData(Data):
-    """`saved` is an earlier run's `record`. With it nothing is fitted, and the split can wait."""
+    """`saved` is an earlier run's `record`. With it nothing is fitted, and the split can wait.
+
+    With it and `predicts`, the labels may be unusable, so the data must not be split at all.
+    """
 
     def __init__(
         self,
@@ -42,35 +42,40 @@ class FileData(Data):
         fields_of: Callable[[Any], Fields],
         resizes: bool,
         saved: Mapping[str, Any] | None,
+        predicts: bool = False,
     ) -> None:
         option, self._split = settings.dataset, settings.split
         if saved is None and option.fitted is not None:
-            saved = _record_in(option.fitted)
+            saved = records.record_in(option.fitted)
+        reader = pkgutil.resolve_name(f"datamod.datasets.{_SOURCES[option.name]}")
         if saved is not None:
-            _check_record(saved, option.name)
+            option = records.as_recorded(option, saved, reader.settled)
+        self._option, self._predicts = option, predicts
         context = Context(
             fitted=saved["fitted"] if saved else None,
             classes=saved["classes"] if saved else None,
-            skips=settings.loader.on_error == "skip",
+            skips=settings.loader.on_error == "skip" and not predicts,
             resizes=resizes,
             reserved=_reserved_columns(settings),
+            predicts=predicts,
         )
-        source: Source = pkgutil.resolve_name(f"datamod.datasets.{_SOURCES[option.name]}")(
-            option, context
-        )
+        source: Source = reader(option, context)
         self.source, labels, self.is_restored = source, source.labels, saved is not None
+        if saved is None and option.num_classes and not (labels and labels.classes):
+            raise ConfigError(
+                f"dataset.num_classes={option.num_classes} has no effect, as there is not one "
+                "label for each row.\nRemove it, or name such a label with dataset.label. A mask "
+                "stays as it is stored, and needs a LightningModule of your own."
+            )
         self._labelled = np.ones(source.size, bool)
         self._labelled[labels.missing if labels else []] = False
         self._own = {part: np.arange(source.size * (part == "train")) for part in PARTS}
         self._own |= source.parts or {}
         self.classes = Classes(labels.values, labels.classes) if labels and labels.classes else None
         self.own_fields = _SourceFields(source, self._labelled, self._own_size())
-        self.record = dict(saved) if saved else {
-            "version": FITTED_VERSION,
-            "dataset": option.name,
-            "classes": labels.classes if labels else None,
-            "fitted": source.fit(self.rows["train"]),
-        }  # fmt: skip
+        record = saved or records.new_record(option, source, source.fit(self.rows["train"]))
+        self.record = {**record, "data": records.identity(option, source)}
+        self._trained_on = record.get("data", self.record["data"])
         self.dataset = source.dataset(self.record["fitted"])
         self.parts, self.fields = {"train": self.dataset}, fields_of(self.dataset)
         self.own_fields.samples = self.fields
@@ -96,7 +101,51 @@ class FileData(Data):
     def notes(self) -> list[str]:
         count = np.count_nonzero(~self._labelled)
         dropped = f"{count:,} of {self.source.size:,} rows have no label and are dropped."
-        return [dropped] * bool(count) + list(self.source.notes)
+        notes = [dropped] * bool(count and not self._predicts) + list(self.source.notes)
+        labels, is_open = self.source.labels, self._option.num_classes is None
+        if labels and is_open and self.source.guesses_classes and not self.is_restored:
+            notes += _guess_notes(labels, self._labelled)
+        return notes
+
+    def confirm(self) -> None:
+        """A checkpoint has turned out to hold this very record."""
+        self.is_restored, self._trained_on = True, self.record["data"]
+
+    @property
+    def is_training_data(self) -> bool:
+        """Whether the record was made for these very rows."""
+        return self._trained_on["digest"] == self.record["data"]["digest"]
+
+    def require_training_data(self) -> None:
+        if not self.is_training_data:
+            then, now = self._trained_on, self.record["data"]
+            raise StateError(
+                f"The checkpoint was trained on other data ({then['name']}, {then['rows']:,} rows) "
+                f"than {now['name']} holds now ({now['rows']:,} rows), so resuming would mix up "
+                "training and validation rows.\nRestore that data; or start a new run with the "
+                "model's weights, and set dataset.fitted to the checkpoint."
+            )
+
+    def doubt(self, split: str) -> str | None:
+        """Why a model that was not trained through this object may be misled by the split."""
+        if self.is_restored:
+            name = self.record["data"]["name"]
+            if split == "predict" or self.is_training_data or name != self._trained_on["name"]:
+                return None
+            return (
+                f"{name} has changed since the checkpoint was trained on it, so rows that it was "
+                "trained on may be evaluated.\nRestore it; or if it has only new rows, give it "
+                "another name."
+            )
+        classes = (self.record["classes"] or []) if self.source.guesses_classes else []
+        is_renumbered = split != "predict" and classes != list(range(len(classes)))
+        if not (self.source.learns_inputs or is_renumbered):
+            return None
+        what = "scaling, categories or vocabulary" if self.source.learns_inputs else "class numbers"
+        return (
+            f"The {what} were fitted anew on these files, so they may not be the model's.\n"
+            "Pass ckpt_path to the trainer, or set dataset.fitted to the checkpoint."
+        )
 
     def _own_size(self) -> int:
         """Per-row settings are about the training part, where it comes first."""
@@ -117,6 +166,8 @@ class _SourceFields(Fields):
     def column(self, key: str, field: Any) -> np.ndarray:
         if not isinstance(field, str | int):
             return super().column(key, field)
+        if isinstance(field, int):
+            field = Names(self._source.column_names).get(field) or field
         values, kept = self._named(key, str(field))[: len(self.dataset)], self._labelled
         # Gaps in rows that are dropped anyway must not be refused.
         return values[np.where(kept, np.arange(len(kept)), kept.argmax())]
@@ -130,42 +181,21 @@ class _SourceFields(Fields):
         return source.column(key, name)
 
 
-def _reserved_columns(settings: Settings) -> tuple[str, ...]:
+def _guess_notes(labels: Labels, labelled: np.ndarray) -> list[str]:
+    """Whole numbers may be classes or a quantity."""
+    start = "The label's whole numbers are taken as"
+    if labels.classes:
+        other = "dataset.num_classes=0 makes them a quantity"
+        is_whole = type(labels.classes[0]) is int
+        return [f"{start} {len(labels.classes):,} classes; {other}."] * is_whole
+    values = labels.values[labelled]
+    if values.ndim != 1 or (values != values.round()).any():
+        return []
+    return [f"{start} a quantity; dataset.num_classes={len(np.unique(values))} makes them classes."]
+
+
+def _reserved_columns(settings: Settings) -> tuple[str | int, ...]:
     named = [getattr(option, "weights", None) for option in samplers_of(settings).values()]
     if settings.split.name != "time":
         named.append(getattr(settings.split, "by", None))
-    return tuple(name for name in named if isinstance(name, str))
-
-
-def _record_in(path: Any) -> Mapping[str, Any]:
-    found: Any = None
-    try:
-        checkpoint = torch.load(Path(path).expanduser(), "cpu", weights_only=True, mmap=True)
-    except Exception as error:
-        raise ConfigError(
-            f"Cannot read dataset.fitted={show(str(path))}: {str(error)[:300]}\n"
-            "Give a run's checkpoints/last.ckpt."
-        ) from None
-    with suppress(AttributeError):
-        # Lightning files a DataModule's state under its class's name.
-        states = [checkpoint, *checkpoint.values()]
-        found = next((s["dataset"] for s in states if _is_state(s)), None)
-    if found is None:
-        raise ConfigError(
-            f"dataset.fitted={path} holds nothing that datamod has fitted.\n"
-            "Give the checkpoint of a run on one of the built-in datasets."
-        )
-    return found  # type: ignore[no-any-return]
-
-
-def _is_state(value: Any) -> bool:
-    return isinstance(value, dict) and {"version", "train", "dataset"} <= value.keys()
-
-
-def _check_record(record: Mapping[str, Any], name: str) -> None:
-    require_version(record, FITTED_VERSION, "dataset")
-    if record["dataset"] != name:
-        raise StateError(
-            f"The checkpoint was trained on dataset={record['dataset']}, but now dataset={name}.\n"
-            "Use that dataset, or load only the model's weights."
-        )
+    return tuple(name for name in named if isinstance(name, str | int))

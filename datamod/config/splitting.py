@@ -1,6 +1,7 @@
 """The split group: from an option and the data to each part's rows."""
 
 import datetime
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,18 +11,11 @@ from datamod import splits
 from datamod.config.schema import DEFAULT_VAL_SHARE
 from datamod.datasets.fields import Fields
 from datamod.datasets.labels import Classes
+from datamod.datasets.naming import PART_NAMES, bare_number, loosely
 from datamod.datasets.row_files import load_split, row_numbers
-from datamod.errors import ConfigError, conflict, show
+from datamod.errors import ConfigError, DataWarning, conflict, show
 from datamod.orders import Indices
 from datamod.splits import PARTS, Parts
-
-_SPELLINGS = {
-    "training": "train",
-    "valid": "val",
-    "validation": "val",
-    "dev": "val",
-    "testing": "test",
-}
 
 
 def make_split(
@@ -43,7 +37,7 @@ def make_split(
 
     groups = labels = None
     if option.name in ("group", "kfold") and option.by is not None:
-        groups = Classes.of("split.by", fields.column("split.by", option.by)).codes
+        groups = _groups(fields.column("split.by", option.by))
     if option.name == "kfold" or (option.name == "holdout" and any(sizes.values())):
         labels = _labels(option.stratify, classes)
     if option.name == "time":
@@ -59,6 +53,21 @@ def make_split(
             parts["train"], option.folds, option.fold, option.seed, labels, groups
         )
     return {part: np.sort(parts[part] if len(parts[part]) else own[part]) for part in PARTS}
+
+
+def _groups(column: np.ndarray) -> Indices:
+    groups = Classes.of("split.by", column)
+    seen: dict[str, str] = {}
+    for name in groups.values if isinstance(groups.values[0], str) else ():
+        if (twin := seen.setdefault(bare_number(loosely(name)), name)) != name:
+            warnings.warn(
+                f"split.by has both {twin!r} and {name!r}, which are two groups and may be in "
+                "different splits.\nIf they are one, spell them alike.",
+                DataWarning,
+                stacklevel=2,
+            )
+            break
+    return groups.codes
 
 
 def _labels(stratify: bool | None, classes: Callable[[], Classes | None]) -> Indices | None:
@@ -97,7 +106,7 @@ def _given(option: Any, own: Parts, fields: Fields) -> Parts:
 def _from_column(column: np.ndarray) -> Parts:
     found = Classes.of("split.by", column)
     names = [str(value).strip().lower() for value in found.values]
-    names = [_SPELLINGS.get(name, name) for name in names]
+    names = [PART_NAMES.get(name, name) for name in names]
     for code, name in enumerate(names):
         if name not in PARTS:
             raise ConfigError(

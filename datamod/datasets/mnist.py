@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 import numpy as np
 
 from datamod.datasets.cache import arrays_of, cache_folder
+from datamod.datasets.digests import spread
 from datamod.datasets.download import DownloadError, download
 from datamod.datasets.source import Context, Fitted, Labels, Source
 from datamod.errors import ConfigError
@@ -68,6 +69,7 @@ class MnistSource(Source):
     kind = "image"
     input = "image"
     column_names = ("label",)
+    guesses_classes = False
     labels: Labels
 
     def __init__(self, option: "Mnist", context: Context) -> None:
@@ -97,6 +99,9 @@ class MnistSource(Source):
 
     def dataset(self, fitted: Fitted) -> ArrayDataset:
         return ArrayDataset(image=self._images, label=self.labels.values)
+
+    def content(self) -> list[bytes]:
+        return [self._images[spread(self.size, 64)].tobytes()]  # whether gzipped or not
 
     def readable(self, row: int) -> dict[str, str]:
         return {"label": str(self._names[row])}

@@ -7,12 +7,15 @@ It is built in steps, because whatever is fitted has to wait for the split:
     dataset = source.dataset(fitted)
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from datamod.datasets.digests import file_samples
 from datamod.errors import ConfigError, suggest
 from datamod.orders import Indices
 from datamod.splits import Parts
@@ -28,7 +31,22 @@ class Context:
     classes: list[Any] | None = None  # from that checkpoint
     skips: bool = False  # loader.on_error=skip
     resizes: bool = False  # the transform brings images to one size
-    reserved: tuple[str, ...] = ()  # columns that assign rows to splits or weigh them
+    reserved: tuple[str | int, ...] = ()  # columns that assign rows to splits or weigh them
+    predicts: bool = False  # the files are read only for a checkpoint's predictions
+
+    def class_count(self, given: int | None) -> int | None:
+        """dataset.num_classes, or 0 if the checkpoint was trained on quantities."""
+        return 0 if self.fitted is not None and self.classes is None else given
+
+    @contextmanager
+    def reading_labels(self, notes: list[str]) -> Iterator[None]:
+        """Predictions need no labels, so for them a fault in the labels only ends the block."""
+        try:
+            yield
+        except ConfigError as error:
+            if not self.predicts:
+                raise
+            notes.append(f"The labels are not used. {str(error).splitlines()[0]}")
 
 
 class Facts(NamedTuple):
@@ -52,17 +70,23 @@ class Labels:
         count: int | None = None,
         known: list[Any] | None = None,
         absent: np.ndarray | None = None,
+        parts: Parts | None = None,
     ) -> "Labels":
         """Classes or quantities, whichever the values look like, unless `count` or `known` says.
 
         `count` is dataset.num_classes, and `known` are a checkpoint's classes. `absent` marks the
-        rows that have no label; NaN does so too.
+        rows that have no label; NaN does so too, and so does -1 where training lacks it.
         """
         absent = np.zeros(len(column), bool) if absent is None else absent
         if column.dtype.kind == "f":
             absent = absent | np.isnan(column).reshape(len(column), -1).any(axis=1)
+        hidden = _hidden(column, known, parts) & ~absent
+        classes = _classes(column[~absent & ~hidden], count) if known is None else known
+        if classes is None:  # a quantity may well be -1, but not in every row of a part
+            for rows in (parts or {}).values():
+                hidden[rows] &= (hidden | absent)[rows].all()
+        absent = absent | hidden
         present, missing = column[~absent], np.flatnonzero(absent)
-        classes = _classes(present, count) if known is None else known
         values = np.zeros(column.shape, np.float32 if classes is None else np.int64)
         values[~absent] = present if classes is None else _codes(present, classes)
         return cls(values, classes, missing)
@@ -79,6 +103,10 @@ class Source:
     parts: Parts | None = None  # the train, val and test parts that the files come in
     column_names: Sequence[str] = ()
     notes: Sequence[str] = ()  # what the user should know about how the files were read
+    files: Sequence[Path] = ()  # those that hold the rows
+    settled: tuple[str, ...] = ()  # keys beside the label's that a checkpoint has settled
+    guesses_classes = True  # whether whole numbers might be classes or quantities
+    learns_inputs = False  # whether `fit` decides how the inputs are encoded
 
     def column(self, key: str, name: str) -> np.ndarray:
         """A value for each row, for the setting `key`: numbers, text or datetime64.
@@ -101,6 +129,17 @@ class Source:
         """A row as the user knows it: its text, its cells or its file's name."""
         return {}
 
+    def places(self) -> dict[str, Sequence[Any]]:
+        """Columns by which the user finds each row in the files."""
+        return {}
+
+    def content(self) -> Iterable[bytes]:
+        """Enough to tell these inputs from others, and the same for a copy on any machine."""
+        return file_samples(self.files)
+
+    def require_every_row(self) -> None:
+        """Raises if a row that no split has could not be read, as prediction takes them all."""
+
     def summary(self, fitted: Fitted, parts: Parts) -> list[dict[str, Any]]:
         """For each column: `name`, `kind`, `missing`, `unseen` by part, and `fitted` in words."""
         return []
@@ -108,6 +147,14 @@ class Source:
 
 _MANY_CLASSES = 20
 MAX_CLASSES = 1_000_000
+
+
+def _hidden(column: np.ndarray, known: list[Any] | None, parts: Parts | None) -> np.ndarray:
+    """-1 stands in for a hidden label, unless training has it too, as in -1 and 1."""
+    trained = known or (column[parts["train"]] if parts and "train" in parts else column)
+    if column.dtype.kind in "if" and column.ndim == 1 and -1 not in trained:
+        return column == -1
+    return np.zeros(len(column), bool)
 
 
 def _classes(labels: np.ndarray, count: int | None) -> list[Any] | None:

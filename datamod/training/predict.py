@@ -3,15 +3,19 @@
 import argparse
 import csv
 import io
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from omegaconf import OmegaConf
 
 from datamod.config.settings import to_plain
 from datamod.errors import ConfigError
 from datamod.files import write_atomically
+
+if TYPE_CHECKING:
+    from datamod.config.reading import FileData
+
+_LAYOUT_KEYS = ("skip_rows", "skip_footer", "encoding", "quoted")  # they describe one file
 
 
 def main(arguments: list[str]) -> None:
@@ -24,11 +28,10 @@ def main(arguments: list[str]) -> None:
     config = _config_of(given.run, given.overrides)
     if (source := config["dataset"].get("path")) and Path(str(source)).resolve() == out.resolve():
         raise ConfigError(f"--out {out} is the file to be predicted.\nChoose another name.")
-    text = io.StringIO()
-    rows = list(_predict(config, given.run / "checkpoints" / "last.ckpt"))
-    csv.writer(text, lineterminator="\n").writerows(rows)
+    columns, text = _predict(config, given.run / "checkpoints" / "last.ckpt"), io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([list(columns), *zip(*columns.values())])
     write_atomically(out, text.getvalue().encode(errors="surrogateescape"))
-    print(f"saved:   {len(rows) - 1:,} predictions in {out}")
+    print(f"saved:   {len(columns['row']):,} predictions in {out}")
 
 
 def _config_of(run: Path, overrides: list[str]) -> dict[str, Any]:
@@ -42,14 +45,25 @@ def _config_of(run: Path, overrides: list[str]) -> dict[str, Any]:
                 f"Cannot read the override {override}.\nThe run's options stay as they are; set "
                 "their keys, as in dataset.path=new.csv."
             )
-    config = to_plain(OmegaConf.merge(config, OmegaConf.from_dotlist(overrides)))
+    changes = OmegaConf.from_dotlist(overrides)
+    if (path := OmegaConf.select(changes, "dataset.path")) is not None:
+        _leave_the_file(config["dataset"], path)
+    config = to_plain(OmegaConf.merge(config, changes))
     # A skipped or reordered row would give the rows after it their neighbours' predictions.
     config["loader"] |= {"on_error": "raise", "rank": None, "world_size": None}
     return config  # type: ignore[no-any-return]
 
 
-def _predict(config: dict[str, Any], checkpoint: Path) -> Iterator[list[Any]]:
-    """The header, and then each row's number and prediction."""
+def _leave_the_file(dataset: dict[str, Any], path: Any) -> None:
+    """Unsets what was said about the run's own file, unless `path` is that file."""
+    old, new = (Path(str(each)).expanduser().resolve() for each in (dataset.get("path"), path))
+    if old != new:
+        keys = ("path", *_LAYOUT_KEYS, *["delimiter"] * (old.suffix != new.suffix))
+        dataset.update({key: None for key in keys if key in dataset})
+
+
+def _predict(config: dict[str, Any], checkpoint: Path) -> dict[str, Any]:
+    """The columns to write."""
     import torch
 
     from datamod.config.info import Info
@@ -59,8 +73,9 @@ def _predict(config: dict[str, Any], checkpoint: Path) -> Iterator[list[Any]]:
     saved = torch.load(checkpoint, "cpu", weights_only=True)
     if INFO_KEY not in saved:
         raise ConfigError(
-            f"{checkpoint} does not say what its outputs mean, as for a LightningModule of your "
-            "own.\nUse trainer.predict(model, data, ckpt_path=...) in Python."
+            f"{checkpoint} does not say what its outputs mean: its model is a LightningModule of "
+            "your own, or an earlier datamod saved it.\nUse trainer.predict(model, data, "
+            "ckpt_path=...) in Python; or, for an earlier run, resume it for one more step."
         )
     info = Info(**saved[INFO_KEY])
     if info.kind == "windows":
@@ -76,15 +91,47 @@ def _predict(config: dict[str, Any], checkpoint: Path) -> Iterator[list[Any]]:
         outputs = torch.cat([model.predict_step(batch, 0).flatten(1) for batch in loader])
 
     columns: dict[str, Any] = {"row": range(len(outputs))}
-    if (files := data._factory.files) and config["dataset"]["name"] == "image_folder":
-        columns["path"] = files.source.column("dataset.path", "path").tolist()
+    if files := data._factory_for("predict").files:
+        columns |= files.source.places()
+    if len(wild := (~outputs.isfinite().all(1)).nonzero()):
+        place = ", ".join(f"{name} {values[int(wild[0])]}" for name, values in columns.items())
+        raise ConfigError(
+            f"The model's output is not a number for {len(wild):,} of {len(outputs):,} rows, first "
+            f"for {place}.\nLook for NaN or infinity in the input; if it has none, training has "
+            "diverged."
+        )
     if info.classes:
         chances, codes = outputs.softmax(1).max(1)
         columns["prediction"] = [info.classes[code] for code in codes.tolist()]
         columns["probability"] = [f"{chance:.4f}" for chance in chances.tolist()]
     else:
-        for number, values in enumerate(outputs.T.tolist()):
-            name = "prediction" if outputs.shape[1] == 1 else f"prediction_{number}"
-            columns[name] = [f"{value:.7g}" for value in values]
-    yield list(columns)
-    yield from map(list, zip(*columns.values()))
+        columns |= _quantities("prediction", outputs.numpy())
+    return columns | (_compare(outputs.numpy(), files) if files else {})
+
+
+def _quantities(name: str, values: Any) -> dict[str, list[str]]:
+    return {
+        name if values.shape[1] == 1 else f"{name}_{number}": [f"{value:.7g}" for value in column]
+        for number, column in enumerate(values.T.tolist())
+    }
+
+
+def _compare(outputs: Any, files: "FileData") -> dict[str, list[Any]]:
+    """Prints the score on the rows that have a label, and returns the labels' columns."""
+    import numpy as np
+
+    if (labels := files.source.labels) is None or len(labels.missing) == len(outputs):
+        return {}
+    has = np.isin(np.arange(len(outputs)), labels.missing, invert=True)
+    if labels.classes:
+        score = f"acc {np.mean(outputs.argmax(1)[has] == labels.values[has]):.4f}"
+        columns = {"label": [labels.classes[code] for code in labels.values.tolist()]}
+    else:
+        values = labels.values.reshape(len(outputs), -1)
+        if values.shape != outputs.shape:
+            return {}
+        score = f"rmse {np.sqrt(np.mean((outputs[has].astype(float) - values[has]) ** 2)):.4f}"
+        columns = _quantities("label", values)
+    caveat = ", the training rows among them" * files.is_training_data
+    print(f"result:  {score} on {has.sum():,} labelled rows{caveat}")
+    return {name: [v if h else "" for v, h in zip(cells, has)] for name, cells in columns.items()}

@@ -110,7 +110,13 @@ class Supervised(lightning.LightningModule):
 
 def _field(batch: Any, name: str | None) -> Any:
     for key in str(name).split(".") if name else ():
-        batch = part_of(batch, next(each for each in keys_of(batch) or () if str(each) == key))
+        keys = {str(each): each for each in keys_of(batch) or ()}
+        if key not in keys:
+            raise ConfigError(
+                f"The model needs the field {name}, but the batch has {list(keys)}.\nGive it data "
+                "with the fields that it was built for, and keep them in transforms and collates."
+            )
+        batch = part_of(batch, keys[key])
     return batch
 
 

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from datamod import DataLoader, DataModule
 from datamod.config.schema.arrays import Arrays
-from datamod.datasets.arrays import ArraysSource
+from datamod.datasets.arrays.source import ArraysSource
 from datamod.datasets.source import Context
 from datamod.errors import ConfigError
 

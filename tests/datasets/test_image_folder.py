@@ -165,7 +165,9 @@ def test_manifest():
     assert (source.labels.values[:2].tolist(), source.labels.missing.tolist()) == ([1, 0], [2])
     image = dataset(source)[0]["image"]
     assert np.array_equal(image.transpose(1, 2, 0), Image.open("data/x/2.png"))
-    assert read("data/m.csv", Context(reserved=("site",))).labels.classes == ["cat", "dog"]
+    with pytest.raises(ConfigError, match=r"out of: Kind\.$"):  # it might as well be an id
+        read("data/m.csv", Context(reserved=("site",)))
+    assert read("data/m.csv", label="none").labels is None
     with pytest.raises(ConfigError, match="out of: Kind, site"):
         read("data/m.csv")
     Path("data/new.csv").write_text("File,site\nx/1.png,7\n")
@@ -216,9 +218,8 @@ def test_a_damaged_image_is_named_or_skipped(cache):
             list(module(cache).train_dataloader())
         (batch,) = module(cache, "skip").train_dataloader()
         assert sorted(batch["label"].tolist()) == [0, 0, 1]
-    predicting = Context(fitted={}, classes=["a", "b"], skips=True)
     with pytest.raises(ConfigError, match=r"bad\.png"):
-        dataset(read(context=predicting, cache=cache))[3]
+        list(module(cache, "skip").predict_dataloader())
 
 
 def test_the_cache_does_not_skip_without_end():

@@ -109,7 +109,7 @@ def test_declared_kinds():
     ("content", "keys", "message"),
     [
         ("a,b\nx,u\n", {}, "(?s)dataset.label is not set.*a, b"),
-        ("class,y\nx,u\n", {}, "the columns class and y"),
+        ("class,y\nx,u\n", {}, "y and class could each be the label"),
         (ROWS, {"drop": "color"}, "Did you mean colour"),
         (ROWS, {"numeric": "ok", "boolean": "ok"}, "declared both"),
         (ROWS, {"label": "day"}, "holds dates"),
@@ -132,7 +132,7 @@ def test_the_limit_on_categories(monkeypatch):
 def test_notes():
     rows = "".join(f"{n},u{n},{'Male' if n else 'male'},{n % 3}\n" for n in range(30))
     notes = "\n".join(source_of("n,user,sex,y\n" + rows).notes)
-    for part in ("n looks like an id", "user looks like an id", "'male' and 'Male'", "3 classes"):
+    for part in ("n looks like an id", "user looks like an id", "'male' and 'Male'"):
         assert part in notes
     assert not source_of().notes
     assert source_of("x,y\n" + "5,0\n6,1\n" * 2, num_classes=0).labels.classes is None

@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from datamod.config.kinds import Rule
-from datamod.config.schema.base import Count, Field, FieldList, Files, Location
+from datamod.config.schema.base import Channels, Count, Field, FieldList, Files, Location
 
 Url = Annotated[
     str, Rule(lambda url: url.startswith(("http://", "https://")), "an http:// or https:// address")
 ]
-Channels = Annotated[int, Rule(lambda n: n in (1, 3), "1 or 3")]
 
 
 @dataclass

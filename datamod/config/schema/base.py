@@ -10,6 +10,7 @@ Count = Annotated[int, Rule(lambda n: n >= 1, "1 or more")]
 Whole = Annotated[int, Rule(lambda n: n >= 0, "0 or more")]
 NonNegative = Annotated[float, Rule(lambda n: 0 <= n < float("inf"), "0 or more")]
 Share = Annotated[float, Rule(lambda n: 0 <= n < 1, "a share from 0 to below 1")]
+Channels = Annotated[int, Rule(lambda n: n in (1, 3), "1 or 3")]
 Size = Whole | Share
 Field = str | int
 Column = Field | Values  # a field's name or position, or the values themselves

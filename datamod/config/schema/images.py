@@ -1,13 +1,9 @@
 """The keys of the image folder."""
 
 from dataclasses import dataclass
-from typing import Annotated
 
-from datamod.config.kinds import Rule
-from datamod.config.schema.base import Count, Field, Location
+from datamod.config.schema.base import Channels, Count, Field, Location
 from datamod.config.schema.tables import Tabular
-
-Channels = Annotated[int, Rule(lambda n: n in (1, 3), "1 or 3")]
 
 
 @dataclass

@@ -66,8 +66,8 @@ def _opened(path: str) -> Iterator[Image.Image]:
             annotate(error, f"Raised while reading {path}.")
             raise
         raise BadImage(
-            f"Cannot read the image {path}: {_cause(path, error)}.\nReplace or remove it, or "
-            "leave such files out with loader.on_error=skip."
+            f"Cannot read the image {path}: {_cause(path, error)}.\nReplace or remove it. In "
+            "training, but not in prediction, loader.on_error=skip leaves such files out."
         ) from None
 
 

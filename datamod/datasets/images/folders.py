@@ -8,6 +8,7 @@ import numpy as np
 
 from datamod.datasets.images.listing import Listing, some
 from datamod.datasets.images.walking import Folder, spelling, walk
+from datamod.datasets.naming import PART_NAMES
 from datamod.datasets.source import Context, Labels
 from datamod.errors import ConfigError, conflict, show
 from datamod.sources import PackedList
@@ -16,15 +17,10 @@ from datamod.splits import PARTS
 if TYPE_CHECKING:
     from datamod.config.schema.images import ImageFolder
 
-_PART_OF = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-
 
 def list_folder(root: str, option: "ImageFolder", context: Context) -> Listing:
-    _refuse_manifest_keys(option)
+    if context.fitted is None:  # a run on a manifest may go on to predict a folder
+        _refuse_manifest_keys(option)
     found, notes = walk(root)
     if not found:
         way_out = "Point it at a folder of class folders, or at a manifest table."
@@ -47,7 +43,9 @@ def list_folder(root: str, option: "ImageFolder", context: Context) -> Listing:
             p: np.flatnonzero(np.repeat(np.equal(homes, p), counts)) for p in PARTS if p in homes
         }
     names = PackedList("/".join((*folder, file)) for folder in found for file in found[folder])
-    labels = _labels(classes, counts, option, context, notes)
+    labels = None
+    with context.reading_labels(notes):
+        labels = _labels(classes, counts, option, context, notes)
     if labels and context.fitted is None and len(set(classes) - {""}) == 1:
         inner = [folder for folder, name in zip(found, classes) if name]
         if len({folder[depth + 1] for folder in inner if len(folder) > depth + 1}) > 1:
@@ -76,7 +74,7 @@ def _refuse_manifest_keys(option: "ImageFolder") -> None:
 def _part_folders(root: str, found: Collection[Folder], notes: list[str]) -> dict[str, str]:
     """The part that each top folder holds. There are none if "train" is a class, like "bus"."""
     tops = dict.fromkeys(folder[0] for folder in found if folder)
-    part_of = {name: _PART_OF[name.lower()] for name in tops if name.lower() in _PART_OF}
+    part_of = {name: PART_NAMES[name.lower()] for name in tops if name.lower() in PART_NAMES}
     nested = [folder[0] for folder in found if len(folder) > 1 and folder[0] in part_of]
     if len(part_of) < len(tops) and not (nested and len(part_of) > 1):
         if nested:

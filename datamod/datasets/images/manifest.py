@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from datamod.datasets.images.formats import SUFFIXES, UNREADABLE, suffix
 from datamod.datasets.images.listing import Listing, some
+from datamod.datasets.naming import choose_label
 from datamod.datasets.source import Context
 from datamod.datasets.tables import Sheet, read_sheet, table_files
 from datamod.datasets.tables.names import UNNAMED
@@ -18,8 +19,7 @@ _LOOKED_AT = 100  # rows
 
 
 def list_manifest(path: str, option: "ImageFolder", context: Context) -> Listing:
-    sheet = read_sheet(path, option)
-    notes = list(sheet.notes)
+    sheet = read_sheet(path, option, context)
     column = _path_column(sheet, option)
     names = [(name or "").strip().replace("\\", "/") for name in sheet.text(column).to_pylist()]
     if "" in names:
@@ -34,12 +34,12 @@ def list_manifest(path: str, option: "ImageFolder", context: Context) -> Listing
             f"{sheet.where(0)} names {names[0]}, but there is no {os.path.join(root, names[0])}.\n"
             "Set dataset.root to the folder that the paths start from. They need their extensions."
         )
-    label = _label_column(sheet, column, option, context, notes)
-    labels = None
+    label, labels = _label_column(sheet, column, option, context), None
     if label is not None:
-        was_quantity = context.fitted is not None and context.classes is None
-        labels = sheet.labels(label, 0 if was_quantity else option.num_classes, context.classes)
-    return Listing(root, PackedList(names), labels, notes, sheet=sheet, label_column=label)
+        with context.reading_labels(sheet.notes):
+            labels = sheet.labels(label, context.class_count(option.num_classes), context.classes)
+    parts = sheet.origins().parts()
+    return Listing(root, PackedList(names), labels, list(sheet.notes), parts, sheet, label)
 
 
 def _root(path: str, option: "ImageFolder") -> str:
@@ -74,22 +74,15 @@ def _holds_paths(sheet: Sheet, name: str) -> bool:
     return any(suffix(cell.strip()) in SUFFIXES | UNREADABLE for cell in cells)
 
 
-def _label_column(
-    sheet: Sheet, paths: str, option: "ImageFolder", context: Context, notes: list[str]
-) -> str | None:
-    if context.fitted is not None:
-        given = None if option.label is None else sheet.get(option.label)
-        return given or sheet.get(context.fitted.get("label") or "label")
-    if option.label is not None:
-        return sheet.find("dataset.label", option.label)
-    if named := sheet.get("label"):
-        return named
+def _label_column(sheet: Sheet, paths: str, option: "ImageFolder", context: Context) -> str | None:
+    label = choose_label(sheet, option.label, context, unless=paths)
+    if label is not None or option.label is not None or context.fitted is not None:
+        return label
     taken = {paths, *map(sheet.get, context.reserved)}
-    others = [name for name in sheet.names if name not in taken and not name.startswith(UNNAMED)]
-    if len(others) > 1:
+    if others := [n for n in sheet.names if n not in taken and not n.startswith(UNNAMED)]:
         raise ConfigError(
-            f"dataset.path={option.path} has no column called label.\n"
-            f"Name one with dataset.label, out of: {some(others)}."
+            f"No column of dataset.path={option.path} is named like a label.\nSet "
+            f"dataset.label=none, or name one with dataset.label, out of: {some(others)}."
         )
-    notes.append(f"The label is the column {others[0]}." if others else "There is no label column.")
-    return others[0] if others else None
+    sheet.notes.append("There is no label column.")
+    return None

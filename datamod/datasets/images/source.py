@@ -3,6 +3,7 @@
 import math
 import os
 import posixpath
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -10,11 +11,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch.utils.data import Dataset
 
+from datamod.datasets.digests import spread
 from datamod.datasets.images.caching import cached_pixels
 from datamod.datasets.images.decoding import MAX_PIXELS, BadImage, decode, read_size
 from datamod.datasets.images.folders import list_folder
+from datamod.datasets.images.formats import SUFFIXES, suffix
 from datamod.datasets.images.listing import Listing, some
 from datamod.datasets.images.manifest import list_manifest
+from datamod.datasets.images.walking import spelling
 from datamod.datasets.source import Context, Fitted, Source
 from datamod.datasets.tables import is_table
 from datamod.errors import ConfigError, show
@@ -26,6 +30,7 @@ if TYPE_CHECKING:
     from datamod.config.schema.images import ImageFolder
 
 _PROBED = 128
+_DIGESTED, _DIGESTED_BYTES = 32, 16 << 10
 _COMMON_SIZE = (256, 256)
 _OWN_COLUMNS = ("path", "folder")
 
@@ -37,7 +42,8 @@ class ImageFolderSource(Source):
     def __init__(self, option: "ImageFolder", context: Context) -> None:
         listing = _list(option, context)
         self._names, self._paths, self._sheet = listing.names, listing.paths(), listing.sheet
-        self._label_column = listing.label_column
+        self._label_column = listing.label_column or ("label" if listing.labels else None)
+        self._styles = self._sheet.styles() if self._sheet is not None else {}
         self.size, self.labels, self.parts = len(listing.names), listing.labels, listing.parts
         self.label = "label" if self.labels else None
         self.notes: list[str] = listing.notes
@@ -48,6 +54,7 @@ class ImageFolderSource(Source):
         self._image_size = self._choose_size(option, context)
         self.mixed_sizes = self._image_size is None
         self._pixels: np.ndarray | None = None
+        self._bad: Sequence[int] = ()  # rows that are black in the cache
         if option.cache and self._image_size:
             self._load_cache(str(option.path), self._image_size, context)
 
@@ -62,7 +69,12 @@ class ImageFolderSource(Source):
 
     def fit(self, rows: Indices) -> Fitted:
         size = list(self._image_size) if self._image_size else None
-        return {"size": size, "channels": self._channels, "label": self._label_column}
+        return {
+            "size": size,
+            "channels": self._channels,
+            "label": self._label_column,
+            "styles": self._styles,
+        }
 
     def dataset(self, fitted: Fitted) -> Any:
         labels = {"label": self.labels.values} if self.labels else {}
@@ -72,6 +84,23 @@ class ImageFolderSource(Source):
 
     def readable(self, row: int) -> dict[str, str]:
         return {"path": self._names[row]}
+
+    def places(self) -> dict[str, Sequence[Any]]:
+        return {"path": self._names}
+
+    def content(self) -> Iterator[bytes]:
+        yield spelling("\n".join(self._names)).encode(errors="surrogatepass")
+        for row in spread(self.size, _DIGESTED):
+            with suppress(OSError, ValueError), open(self._paths[row], "rb") as file:
+                yield file.read(_DIGESTED_BYTES)
+
+    def require_every_row(self) -> None:
+        if self._bad:
+            decode(self._paths[self._bad[0]], self._channels, self._image_size)  # gives the cause
+            raise BadImage(
+                f"The image {self._paths[self._bad[0]]} could not be read when it was cached.\n"
+                "Make a new DataModule."
+            )
 
     def _choose_size(self, option: "ImageFolder", context: Context) -> Size | None:
         if option.size is not None:
@@ -106,10 +135,9 @@ class ImageFolderSource(Source):
             return
         names = some(self._names[row] for row in bad)
         self.notes.append(f"{len(bad):,} images cannot be read and count as unlabelled: {names}.")
-        # Prediction keeps the rows without a label. There the files are read, to raise again.
-        if self.labels and context.skips and context.fitted is None:
+        if self.labels and context.skips:  # otherwise the files are read, to raise or be skipped
             self.labels = replace(self.labels, missing=np.union1d(self.labels.missing, bad))
-            self._pixels = pixels
+            self._pixels, self._bad = pixels, bad.tolist()
 
 
 class ImageFiles(Dataset[dict[str, Any]]):
@@ -134,6 +162,9 @@ def _list(option: "ImageFolder", context: Context) -> Listing:
         return list_folder(os.path.abspath(path), option, context)
     if is_table(path):
         return list_manifest(path, option, context)
+    if context.fitted is not None and suffix(path) in SUFFIXES and os.path.isfile(path):
+        root, name = os.path.split(os.path.abspath(path))
+        return Listing(root, PackedList([name]), None)
     fault = "is neither a folder nor a table" if os.path.exists(path) else "does not exist"
     raise ConfigError(
         f"dataset.path={option.path} {fault}.\nPoint it at an unpacked folder of images, or at a "

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Collection
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +29,15 @@ class Unclear(Exception):
 
     def __init__(self, place: int | np.integer, fault: str, way_out: str = "") -> None:
         self.place, self.fault, self.way_out = int(place), fault, way_out
+
+
+@dataclass
+class Style:
+    """How a column is written. Reading fills it in, and a checkpoint takes it to other files."""
+
+    unit: str | None = None  # "" for bare numbers
+    decimal: str | None = None
+    order: str | None = None  # of day, month and year
 
 
 def mask(flags: pa.Array) -> np.ndarray:
@@ -82,10 +92,15 @@ _INFINITY = "(?i:inf|infinity)"
 
 
 def numbers(
-    texts: pa.Array, counts: np.ndarray, decimal: str | None, hints: frozenset[str], declared: bool
+    texts: pa.Array,
+    counts: np.ndarray,
+    decimal: str | None,
+    hints: frozenset[str],
+    declared: bool,
+    style: Style,
 ) -> pa.Array | None:
     """None for a column of something else. `counts` says how often each text occurs."""
-    texts = _without_unit(pc.replace_substring(texts, "−", "-"))
+    texts, unit = _without_unit(pc.replace_substring(texts, "−", "-"))
     present = mask(texts.is_valid())
     fits = {mark: matches(texts, _number(mark)) for mark in decimal or ".,"}
     mark = max(fits, key=lambda mark: counts[fits[mark]].sum())
@@ -104,8 +119,18 @@ def numbers(
                 "dataset.decimal=comma.",
             )
         raise Unclear(place, "is not a number")
+    if unit and style.unit not in (None, unit):
+        trained = f"was in {style.unit}" if style.unit else "had no unit"
+        raise Unclear(
+            present.argmax(),
+            f"is in {unit}, but in training the column {trained}",
+            "Write the values as in training, or as bare numbers on that scale.",
+        )
+    style.unit = unit if style.unit is None else style.unit
     if not decimal and (fits["."] == fits[","]).all():
-        mark = _settle(texts, hints)
+        mark = _settle(texts, hints, style.decimal)
+    if decimal or len(hints) == 1 or matches(texts, ".*[.,].*").any():
+        style.decimal = mark
     bare = pc.replace_substring_regex(texts, rf"^\+|[{',' if mark == '.' else '.'}' ’]", "")
     if (matches(bare, r"-?\d+") == present).all():
         try:
@@ -122,10 +147,12 @@ def is_mostly(fits: np.ndarray, present: np.ndarray, counts: np.ndarray) -> bool
     return bool(share >= 0.8 or (share >= 0.5 and (present & ~fits).sum() <= 2))
 
 
-def _settle(texts: pa.Array, hints: frozenset[str]) -> str:
-    """The decimal mark of a column such as 1,234 and 5,678, from the rest of the file."""
+def _settle(texts: pa.Array, hints: frozenset[str], trained: str | None) -> str:
+    """The decimal mark of a column such as 1,234 and 5,678, from the file or from training."""
     commas, points = matches(texts, ".*,.*"), matches(texts, r".*\..*")
-    if len(hints) == 1:
+    if trained and (trained in hints or not hints):
+        return trained
+    if len(hints) == 1 and not (trained and (commas | points).any()):
         return next(iter(hints))
     if not commas.any() and not (points.any() and hints):
         return "."
@@ -137,7 +164,7 @@ def _settle(texts: pa.Array, hints: frozenset[str]) -> str:
     )
 
 
-def _without_unit(texts: pa.Array) -> pa.Array:
+def _without_unit(texts: pa.Array) -> tuple[pa.Array, str]:
     """Takes off a currency or a unit, if every text has the same one."""
     texts = pc.replace_substring_regex(texts, r"^-([$€£¥₹])", r"\1-")
     first = texts.drop_null()[:1]
@@ -148,5 +175,6 @@ def _without_unit(texts: pa.Array) -> pa.Array:
             if parts.null_count == texts.null_count and all(
                 pc.count_distinct(unit).as_py() == 1 for unit in (before, after)
             ):
-                return number
-    return texts
+                row = pc.index(texts.is_valid(), True).as_py()
+                return number, (before[row].as_py() + after[row].as_py()).strip()
+    return texts, ""

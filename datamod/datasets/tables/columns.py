@@ -1,7 +1,6 @@
 """Giving one column its type."""
 
 import math
-import unicodedata
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from datamod.datasets.naming import loosely
 from datamod.datasets.tables import cells
-from datamod.datasets.tables.cells import TEXT, Unclear, among, blanked, mask
+from datamod.datasets.tables.cells import TEXT, Style, Unclear, among, blanked, mask
 from datamod.datasets.tables.dates import STAMP, dates
 
 Kind = Literal["numeric", "boolean", "date", "categorical"]
@@ -53,7 +53,7 @@ def plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return column
 
 
-def typed(column: pa.Array, kind: Kind | None, spelling: Spelling) -> pa.Array:
+def typed(column: pa.Array, kind: Kind | None, spelling: Spelling, style: Style) -> pa.Array:
     """The column as `kind`, or else as what it looks like. `Unclear.place` is a row."""
     if pa.types.is_null(column.type):
         column = column.cast(TEXT)
@@ -70,7 +70,7 @@ def typed(column: pa.Array, kind: Kind | None, spelling: Spelling) -> pa.Array:
     places = encoded.indices
     counts = np.bincount(np.array(places.drop_null()), minlength=len(encoded.dictionary))
     try:
-        return _read(encoded.dictionary, counts, kind, spelling).take(places)
+        return _read(encoded.dictionary, counts, kind, spelling, style).take(places)
     except Unclear as error:
         error.place = pc.index(places, error.place).as_py()
         raise
@@ -86,7 +86,9 @@ def _codes_for_missing(spelling: Spelling) -> list[float]:
     return [number(text) for text in spelling.missing or ()]
 
 
-def _read(texts: pa.Array, counts: np.ndarray, kind: Kind | None, spelling: Spelling) -> pa.Array:
+def _read(
+    texts: pa.Array, counts: np.ndarray, kind: Kind | None, spelling: Spelling, style: Style
+) -> pa.Array:
     texts = pc.utf8_trim_whitespace(pc.utf8_trim(texts, "\0\ufeff\u200b"))
     missing = cells.MISSING if spelling.missing is None else ["", *spelling.missing]
     words = cells.normalised(blanked(texts, among(texts, missing)), "NFC")
@@ -101,10 +103,12 @@ def _read(texts: pa.Array, counts: np.ndarray, kind: Kind | None, spelling: Spel
         # Beside yes and no, "none" is a third answer.
         return found if kind or texts.null_count == words.null_count else words
     if kind in (None, "numeric"):
-        found = cells.numbers(texts, counts, spelling.decimal, spelling.decimal_hints, bool(kind))
+        found = cells.numbers(
+            texts, counts, spelling.decimal, spelling.decimal_hints, bool(kind), style
+        )
         if found is not None:
-            return typed(found, None, spelling)
-    found = dates(texts, counts, spelling.date_format, bool(kind))
+            return typed(found, None, spelling, style)
+    found = dates(texts, counts, spelling.date_format, bool(kind), style)
     return words if found is None else found
 
 
@@ -119,7 +123,7 @@ def near_duplicates(name: str, words: list[str]) -> list[str]:
     """A note on categories that are probably one, typed in two ways."""
     seen: dict[str, str] = {}
     for word in words[:10_000]:
-        bare = " ".join(unicodedata.normalize("NFKC", word).casefold().rstrip(".").split())
+        bare = loosely(word)
         if seen.setdefault(bare, word) != word:
             return [f"The column {name} has both {seen[bare]!r} and {word!r}, which stay apart."]
     return []

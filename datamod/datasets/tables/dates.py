@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.datasets.tables.cells import TEXT, Unclear, is_mostly, mask, matches
+from datamod.datasets.tables.cells import TEXT, Style, Unclear, is_mostly, mask, matches
 
 STAMP = pa.timestamp("us")
 _MONTHS = "january february march april may june july august september october november december"
@@ -23,10 +23,12 @@ _DATE = (
 )
 # Versions such as 1.2.10, and telephone numbers.
 _NO_DATE = r"\d+\.\d+\.\d|(\d\.\d+|\d+\.\d)\.\d\d|\d+ \d+ \d+|(.*\D)?\d{3}(\D\d+)*"
-_ORDERS = {"ymd": "%Y/%m/%d", "dmy": "%d/%m/%Y", "mdy": "%m/%d/%Y"}
+_ORDERS = {"dmy": "%d/%m/%Y", "mdy": "%m/%d/%Y", "ymd": "%Y/%m/%d"}
 
 
-def dates(texts: pa.Array, counts: np.ndarray, form: str | None, declared: bool) -> pa.Array | None:
+def dates(
+    texts: pa.Array, counts: np.ndarray, form: str | None, declared: bool, style: Style
+) -> pa.Array | None:
     """None for a column of something else. `form` is dataset.date_format."""
     present = mask(texts.is_valid())
     if form and any(_parse(text, form) for text in texts.drop_null()[:5].to_pylist()):
@@ -45,6 +47,8 @@ def dates(texts: pa.Array, counts: np.ndarray, form: str | None, declared: bool)
     readings = {order: _days(fields, order) for order in _orders(form)}
     valid = {order: alike & ~np.isnat(days) for order, days in readings.items()}
     best = max(valid, key=lambda order: counts[valid[order]].sum())
+    if style.order in valid and valid[style.order][present].all():
+        best, readings = style.order, {style.order: readings[style.order]}
     time, is_time = _time(fields)
     if (stray := present & ~(valid[best] & is_time)).any():
         if not declared and counts[valid[best]].sum() < counts[present].sum() / 2:
@@ -59,6 +63,8 @@ def dates(texts: pa.Array, counts: np.ndarray, form: str | None, declared: bool)
                 f"Give the order, as in dataset.date_format={_ORDERS[best]} or "
                 f"dataset.date_format={_ORDERS[order]}.",
             )
+    if any((days != readings[best])[present].any() for days in readings.values()):
+        style.order = best
     return pa.array(readings[best] + time, STAMP, mask=~present)
 
 

@@ -45,6 +45,7 @@ class _Reader:
     def __init__(self, data: bytes, path: Path, suffix: str, option: "Tabular") -> None:
         self.data, self.path, self.option = data, path, option
         self.notes: list[str] = []
+        self.empty = 0  # rows that were left out as such
         head, self.start = _head(data, option.skip_rows or 0), option.skip_rows or 0
         self.delimiter = layout.DELIMITERS.get(option.delimiter or "", option.delimiter or "")
         if hint := re.match(r'"?sep=([ -~\t])"?[,;\t]*[\r\n]', head):
@@ -62,6 +63,7 @@ class _Reader:
         else:
             rows = np.arange(len(table)) + self.start + 1
         keep = ~_rows_equal(table, [""] * len(names))
+        self._note_empty_rows(self.empty + int(np.sum(~keep)))
         if self.option.header is not False and len(names) > 1:
             if (repeats := _rows_equal(table, names)).any():
                 self._note(f"left out {repeats.sum()} repeats of the header")
@@ -78,6 +80,12 @@ class _Reader:
 
     def _note(self, text: str) -> None:
         self.notes.append(f"{self.path.name}: {text}.")
+
+    def _note_empty_rows(self, count: int) -> None:
+        end = self.data[-1000:]
+        line_ends = len(end[len(end.rstrip(b"\r\n")) :].splitlines())
+        if (count := count - max(line_ends - 1, 0)) > 0:  # blank lines at the end are no rows
+            self._note(f"left out {count:,} empty {'row' if count == 1 else 'rows'}")
 
     def _header(self) -> list[str]:
         """The names. Moves `start` to the row after them."""
@@ -192,6 +200,7 @@ class _Reader:
         since, last = 0, self.start  # rows from the odd one on; the last row with content
         for number, row in self._records():
             if not "".join(row).strip():
+                self.empty += 1
                 continue
             is_even = len(row) == width or (len(row) > width and not "".join(row[width:]).strip())
             if odd is None and not is_even:

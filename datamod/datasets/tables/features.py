@@ -1,10 +1,12 @@
 """Fitting each kind of column to the training rows, and encoding all rows with what was fitted."""
 
 import re
+from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from datamod.datasets.naming import bare_number
 from datamod.orders import Indices
 
 Fit = dict[str, Any]  # of one column; JSON values only
@@ -77,7 +79,12 @@ def _category(word: str) -> str:
 def codes(column: Parsed, fitted: Fit) -> np.ndarray:
     """0 is for a gap, and for a category that training has not seen."""
     known = {word: code for code, word in enumerate(fitted["categories"], 1)}
-    return np.array([*(known.get(_category(word), 0) for word in column.words), 0])[column.stored]
+    found = [known.get(_category(word), 0) for word in column.words]
+    if not all(found):  # 7 is 007, unless training has 07 too
+        spellings = Counter(bare := list(map(bare_number, known)))
+        known = {word: code for code, word in enumerate(bare, 1) if spellings[word] == 1}
+        found = [code or known.get(bare_number(word), 0) for code, word in zip(found, column.words)]
+    return np.array([*found, 0])[column.stored]
 
 
 def width(fitted: Fit) -> int:

@@ -43,6 +43,7 @@ class Page:
     notes: list[str] = field(default_factory=list)
     is_sparse: bool = False  # a column that it lacks is empty, as in JSON
     decimals: frozenset[str] = frozenset()  # the decimal marks that the file gives reason to expect
+    part: str = ""  # train, val or test, if the files come in parts
 
 
 def suffix(path: Any) -> str:

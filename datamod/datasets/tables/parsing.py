@@ -7,19 +7,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.datasets.source import Context, Labels
+from datamod.datasets.naming import choose_label, listed
+from datamod.datasets.source import Context
 from datamod.datasets.tables.cells import mask
 from datamod.datasets.tables.columns import Kind, has_long_numbers, kind_of, near_duplicates
-from datamod.datasets.tables.names import UNNAMED, listed, typed_name
+from datamod.datasets.tables.names import UNNAMED, typed_name
 from datamod.datasets.tables.sheet import Sheet, abridged
 from datamod.errors import ConfigError, Faults, suggest
 
 if TYPE_CHECKING:
     from datamod.config.schema.tables import Table
 
-VERSION = 1  # of the arrays, and of how cells are read into them
+VERSION = 2  # of the arrays, and of how cells are read into them
 MAX_CATEGORIES = 1_000_000
-_LABEL_NAMES = ("label", "target", "class", "y")
 _MAX_FAULTS = 10
 
 
@@ -29,11 +29,13 @@ def parse(
     """`cells` has a row for each feature: float64 numbers, or int64 codes or microseconds."""
     notes: list[str] = []
     label = _label(sheet, option, context)
-    arrays: dict[str, np.ndarray] = {}
-    classes = None
+    origins = sheet.origins()
+    arrays, classes = {"rows": origins.rows}, None
     if label is not None:
-        labels = _labels(sheet, label, option, context, notes)
-        arrays, classes = {"labels": labels.values, "missing": labels.missing}, labels.classes
+        with context.reading_labels(notes):
+            labels = sheet.labels(label, context.class_count(option.num_classes), context.classes)
+            arrays |= {"labels": labels.values, "missing": labels.missing}
+            classes = labels.classes
     wanted = (
         _as_fitted(sheet, context) if context.fitted else _chosen(sheet, label, option, context)
     )
@@ -56,38 +58,21 @@ def parse(
             f"dataset.path={option.path} has no column left to learn from, of {sheet.names[:10]}.\n"
             "Check dataset.columns, dataset.drop and dataset.delimiter."
         )
-    meta = {"names": sheet.names, "label": label, "classes": classes, "columns": columns}
+    meta: dict[str, Any] = {"names": sheet.names, "label": label, "classes": classes}
+    meta |= {"columns": columns, "files": origins.files, "styles": sheet.styles()}
     return arrays | {"cells": cells[: len(columns)]}, meta | {
         "notes": sheet.notes + abridged(notes)
     }
 
 
 def _label(sheet: Sheet, option: "Table", context: Context) -> str | None:
-    if context.fitted:  # a position would mean another column in a file without the label
-        named = sheet.get(option.label) if isinstance(option.label, str) else None
-        return named or sheet.get(context.fitted["label"])
-    if option.label is not None:
-        return sheet.find("dataset.label", option.label)
-    found = [name for name in map(sheet.get, _LABEL_NAMES) if name is not None]
-    if len(found) == 1 or sheet.get("label"):
-        return found[0]
-    raise ConfigError(
-        f"dataset.label is not set, and {option.path} has "
-        + (f"the columns {' and '.join(found)}" if found else "no column label, target, class or y")
-        + f".\nSet it to the column to predict. {suggest('', sheet.names)}"
-    )
-
-
-def _labels(sheet: Sheet, name: str, option: "Table", context: Context, notes: list[str]) -> Labels:
-    was_quantity = context.fitted and context.classes is None
-    labels = sheet.labels(name, 0 if was_quantity else option.num_classes, context.classes)
-    is_guess = option.num_classes is None and not context.fitted
-    if is_guess and labels.classes and type(labels.classes[0]) is int:
-        notes.append(
-            f"The whole numbers in {name} are taken as {len(labels.classes)} classes; "
-            "dataset.num_classes=0 makes them a quantity."
+    label = choose_label(sheet, option.label, context)
+    if label is None and option.label is None and not context.fitted:
+        raise ConfigError(
+            f"dataset.label is not set, and {option.path} has no column label, target, class or y."
+            f"\nSet it to the column to predict. {suggest('', sheet.names)}"
         )
-    return labels
+    return label
 
 
 def _chosen(
@@ -119,6 +104,7 @@ def _as_fitted(sheet: Sheet, context: Context) -> dict[str, Kind | None]:
 
 
 def _values(sheet: Sheet, name: str, kind: Kind | None) -> pa.Array:
+    sheet.require_in_all_parts(name)
     values = sheet.read(name, kind)
     if kind_of(values) is None:
         raise ConfigError(

@@ -2,6 +2,8 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,9 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.datasets.source import Labels
+from datamod.datasets.naming import Names, listed
+from datamod.datasets.source import Context, Labels
 from datamod.datasets.tables import files, records
-from datamod.datasets.tables.cells import TEXT, Unclear, blanked, mask
+from datamod.datasets.tables.cells import TEXT, Style, Unclear, blanked, mask
 from datamod.datasets.tables.columns import (
     Kind,
     Spelling,
@@ -23,7 +26,8 @@ from datamod.datasets.tables.columns import (
 )
 from datamod.datasets.tables.delimited import read_delimited
 from datamod.datasets.tables.files import Page
-from datamod.datasets.tables.names import Names, listed, typed_name, with_own_names
+from datamod.datasets.tables.names import typed_name, with_own_names
+from datamod.datasets.tables.origins import Origins, short_names, sort_into_parts
 from datamod.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -37,15 +41,23 @@ DECLARING: dict[str, Kind] = {
 }
 
 
-def read_sheet(path: Any, option: "Tabular") -> "Sheet":
+def read_sheet(path: Any, option: "Tabular", context: Context | None = None) -> "Sheet":
     """`path` is a file, a glob or a folder, or a list of files."""
-    found = path if isinstance(path, list) else files.table_files(path)
-    pages = [with_own_names(_read_page(Path(file), option)) for file in found]
-    if not any(len(page.rows) for page in pages):
+    found = list(map(Path, path)) if isinstance(path, list) else files.table_files(path)
+    if not (pages := read_pages(found, lambda file: with_own_names(_read_page(file, option)))):
         raise ConfigError(
             f"{found[0]} has no rows.\nCheck the export, or name another dataset.path."
         )
-    return Sheet([page for page in pages if len(page.rows)], option)
+    return Sheet(pages, option, context or Context())
+
+
+def read_pages(found: list[Path], read: Callable[[Path], Page]) -> list[Page]:
+    """Those that have rows, part after part."""
+    notes: list[str] = []
+    pages = [replace(read(file), part=part) for file, part in sort_into_parts(found, notes).items()]
+    if pages := [page for page in pages if len(page.rows)]:
+        pages[0].notes += notes
+    return pages
 
 
 def _read_page(path: Path, option: "Tabular") -> Page:
@@ -63,12 +75,18 @@ def _read_page(path: Path, option: "Tabular") -> Page:
 
 
 class Sheet(Names):
-    def __init__(self, pages: list[Page], option: "Tabular") -> None:
+    def __init__(self, pages: list[Page], option: "Tabular", context: Context) -> None:
         super().__init__(pages[0].names)
         if all(page.is_sparse for page in pages):
-            names = (self.get(name) or name for page in pages for name in page.names)
+            names = (
+                self.get(name) or name
+                for page in pages
+                if not _is_held_out(page)
+                for name in page.names
+            )
             super().__init__(list(dict.fromkeys(names)))
         self._pages = pages
+        self._lacking: dict[str, Path] = {}  # columns that a held-out part is without
         self._pieces = [self._aligned(page) for page in pages]
         self._starts = np.cumsum([0, *(len(page.rows) for page in pages)])
         self._typed: dict[tuple[str, Kind | None], pa.Array] = {}
@@ -79,10 +97,11 @@ class Sheet(Names):
             frozenset().union(*(page.decimals for page in pages)),
             option.date_format,
         )
+        trained = (context.fitted or {}).get("styles", {})
+        self._styles = {self.get(name) or name: Style(**each) for name, each in trained.items()}
         self.declared: dict[str, Kind] = {}
         for key, kind in DECLARING.items():
-            for name in listed(getattr(option, key, None)):
-                name = self.find(f"dataset.{key}", name)
+            for name in self.find_all(f"dataset.{key}", getattr(option, key, None), context):
                 if self.declared.setdefault(name, kind) != kind:
                     raise ConfigError(
                         f"The column {name} is declared both {self.declared[name]} and {kind}.\n"
@@ -95,6 +114,12 @@ class Sheet(Names):
     def _aligned(self, page: Page) -> dict[str, pa.ChunkedArray]:
         pieces = {self.get(name) or name: piece for name, piece in zip(page.names, page.columns)}
         is_whole = len(pieces) == len(page.names)
+        if _is_held_out(page):  # it may lack the label, and its further columns are of no use
+            gaps = pa.chunked_array([pa.nulls(len(page.rows))])
+            self._lacking |= {
+                n: page.path for n in self.names if not (n in pieces or page.is_sparse)
+            }
+            pieces = {name: pieces.get(name, gaps) for name in self.names}
         if page.is_sparse and (lacks := [name for name in self.names if name not in pieces]):
             pieces |= dict.fromkeys(lacks, pa.chunked_array([pa.nulls(len(page.rows))]))
             page.notes.append(f"{page.path.name} has no values for {', '.join(lacks[:10])}.")
@@ -106,6 +131,22 @@ class Sheet(Names):
                 f"and adds {adds[:10]}.\nGive all files the same columns, or narrow dataset.path."
             )
         return pieces
+
+    def require_in_all_parts(self, name: str) -> None:
+        if name in self._lacking:
+            raise ConfigError(
+                f"{self._lacking[name]} lacks the column {name}.\nAdd it; of the columns that are "
+                "used, a val or test file may lack only the label."
+            )
+
+    def origins(self) -> Origins:
+        names = short_names([page.path for page in self._pages])
+        counted = [[name, page.part, len(page.rows)] for name, page in zip(names, self._pages)]
+        return Origins(np.concatenate([page.rows for page in self._pages]), counted)
+
+    def styles(self) -> dict[str, Any]:
+        """How the columns that have been read are written, for a checkpoint."""
+        return {name: asdict(style) for name, style in self._styles.items() if style != Style()}
 
     def where(self, row: int) -> str:
         place = int(np.searchsorted(self._starts, row, "right")) - 1
@@ -143,7 +184,9 @@ class Sheet(Names):
     def read(self, name: str, kind: Kind | None) -> pa.Array:
         """As `values`, without keeping the result."""
         try:
-            return typed(self._raw(name), kind, self._spelling)
+            return typed(
+                self._raw(name), kind, self._spelling, self._styles.setdefault(name, Style())
+            )
         except Unclear as error:
             way_out = error.way_out or (
                 "Mend the cell, list it in dataset.missing if it stands for no value, or read the "
@@ -206,7 +249,11 @@ class Sheet(Names):
         else:
             column = as_numpy(values)
             self.notes += near_duplicates(name, values.drop_null().unique().to_pylist())
-        return Labels.of(column, count, known, absent)
+        return Labels.of(column, count, known, absent, self.origins().parts())
+
+
+def _is_held_out(page: Page) -> bool:
+    return page.part in ("val", "test")
 
 
 def abridged(notes: list[str], limit: int = 20) -> list[str]:

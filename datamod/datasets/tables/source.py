@@ -1,19 +1,20 @@
 """dataset=table: each row as numeric features, category codes and a label."""
 
-import copy
 import dataclasses
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from datamod.datasets.cache import arrays_of
+from datamod.datasets.naming import Names
 from datamod.datasets.source import Context, Facts, Fitted, Labels, Source
 from datamod.datasets.tables import features, parsing
 from datamod.datasets.tables.features import Parsed
 from datamod.datasets.tables.files import table_files
-from datamod.datasets.tables.names import Names
-from datamod.datasets.tables.sheet import DECLARING, Sheet, read_sheet
+from datamod.datasets.tables.origins import Origins, sort_into_parts
+from datamod.datasets.tables.sheet import DECLARING, Sheet, abridged, read_sheet
 from datamod.orders import Indices
 from datamod.sources import ArrayDataset
 from datamod.splits import Parts
@@ -25,13 +26,13 @@ if TYPE_CHECKING:
 class TableSource(Source):
     kind = "table"
     input = "features"
+    settled = ("columns", "drop", *DECLARING)
+    learns_inputs = True
 
     def __init__(self, option: "Table", context: Context) -> None:
-        self._option = option = copy.copy(option)
-        if context.fitted:  # the kinds are settled, and the new file may lack declared columns
-            for key in DECLARING:
-                setattr(option, key, None)
+        self._option, self._context = option, context
         self._files = table_files(option.path)
+        self.files = list(sort_into_parts(self._files, []))
         entry = arrays_of(
             option.cache,
             "table",
@@ -43,7 +44,11 @@ class TableSource(Source):
         self._cells, self._meta = entry.arrays["cells"], entry.meta
         self.size = self._cells.shape[1]
         self.column_names, self.notes = self._meta["names"], self._meta["notes"]
-        if self._meta["label"] is None:
+        self._origins = Origins(entry.arrays["rows"], self._meta["files"])
+        self.parts = self._origins.parts()
+        if context.fitted:
+            self.notes = [*self.notes, *abridged(self._unseen(context.fitted))]
+        if "labels" not in entry.arrays:
             self.label = None
         else:
             values, missing = (np.array(entry.arrays[name]) for name in ("labels", "missing"))
@@ -51,7 +56,7 @@ class TableSource(Source):
 
     @cached_property
     def _sheet(self) -> Sheet:
-        return read_sheet(self._files, self._option)
+        return read_sheet(self._files, self._option, self._context)
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_sheet"}
@@ -80,7 +85,7 @@ class TableSource(Source):
 
     def fit(self, rows: Indices) -> Fitted:
         columns = [features.fit(column, rows) for column in self._columns]
-        return {"label": self._meta["label"], "columns": columns}
+        return {"label": self._meta["label"], "columns": columns, "styles": self._meta["styles"]}
 
     def dataset(self, fitted: Fitted) -> ArrayDataset:
         vars(self).pop("_sheet", None)  # the split is made, and the text is larger than the arrays
@@ -106,6 +111,17 @@ class TableSource(Source):
     def readable(self, row: int) -> dict[str, str]:
         return {name: self._sheet.cell(name, row) for name in self.column_names}
 
+    def places(self) -> dict[str, Sequence[Any]]:
+        return self._origins.places()
+
+    def _unseen(self, fitted: Fitted) -> list[str]:
+        return [
+            f"The column {line['name']} has a category that training has not seen in {count:,} of "
+            f"{self.size:,} rows ({count / self.size:.0%})."
+            for line in self.summary(fitted, {"all": np.arange(self.size)})
+            if (count := line["unseen"].get("all"))
+        ]
+
     def summary(self, fitted: Fitted, parts: Parts) -> list[dict[str, Any]]:
         lines = []
         for column, fit in zip(self._columns, fitted["columns"]):
@@ -123,7 +139,9 @@ def _cache_key(option: "Table", context: Context) -> dict[str, Any]:
     fitted = context.fitted
     return {key: repr(getattr(option, key)) for key in keys} | {
         "version": parsing.VERSION,
-        "reserved": sorted(context.reserved),
+        "reserved": sorted(map(repr, context.reserved)),
+        "predicts": context.predicts,
+        "styles": fitted and fitted["styles"],
         "classes": context.classes,
         "fitted": fitted and [fitted["label"], [(c["name"], c["kind"]) for c in fitted["columns"]]],
     }

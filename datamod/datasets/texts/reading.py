@@ -7,10 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.datasets.naming import LABEL_NAMES, TOKEN_NAMES
+from datamod.datasets.naming import TOKEN_NAMES, Names, choose_label
 from datamod.datasets.source import Context
 from datamod.datasets.tables import Sheet, is_table, read_sheet, table_files
 from datamod.datasets.tables.files import Page, as_utf8, check_row_lengths, read_bytes, suffix
+from datamod.datasets.tables.sheet import read_pages
 from datamod.datasets.texts.ids import is_list, parsed_lists
 from datamod.errors import ConfigError, suggest
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from datamod.config.schema.texts import Text
 
 _TEXT_NAMES = ("text", "texts", "sentence", "review", "content", "body", "message", "document")
-_LABEL_NAMES = (*LABEL_NAMES, "category", "sentiment")
+_LABEL_NAMES = ("category", "sentiment")  # beside the usual ones
 
 
 def text_files(path: object) -> list[Path]:
@@ -38,12 +39,12 @@ def _is_txt(path: Path) -> bool:
     return suffix(path) in (".txt", ".text")
 
 
-def read_texts(files: list[Path], option: "Text") -> Sheet:
+def read_texts(files: list[Path], option: "Text", context: Context) -> Sheet:
     if not _are_lines(files, option):
-        return read_sheet(files[0] if len(files) == 1 else files, option)
-    if not (pages := [page for file in files if len((page := _lines(file, option)).rows)]):
+        return read_sheet(files, option, context)
+    if not (pages := read_pages(files, lambda file: _lines(file, option))):
         raise ConfigError(f"{option.path} has no text.\nPut one text on each line.")
-    return Sheet(pages, option)
+    return Sheet(pages, option, context)
 
 
 def _lines(path: Path, option: "Text") -> Page:
@@ -84,17 +85,9 @@ def choose_columns(
             )
         return "text", None
     text = None if option.text is None else sheet.find("dataset.text", option.text)
-    others = [name for name in sheet.names if name != text]
-    if option.label == "none" and not sheet.get("none"):
-        label = None
-    elif option.label is not None and not is_restored:
-        label = sheet.find("dataset.label", option.label)
-    elif is_restored:
-        label = _first(sheet, others, option.label, fitted["label"])
-    else:
-        label = _first(sheet, others, *_LABEL_NAMES)
-    others = [name for name in others if name != label]
-    text = text or _first(sheet, others, fitted.get("text"), *_TEXT_NAMES, *TOKEN_NAMES)
+    label = choose_label(sheet, option.label, context, unless=text, also=_LABEL_NAMES)
+    others = [name for name in sheet.names if name not in (text, label)]
+    text = text or Names(others).first(fitted.get("text"), *_TEXT_NAMES, *TOKEN_NAMES)
     if text is None and len(others) != 1:
         raise ConfigError(
             f"No column of {option.path} is named like a text.\nName it with dataset.text. "
@@ -108,12 +101,8 @@ def choose_columns(
         )
     if text == label:
         raise ConfigError(f"The column {text} is both the text and the label.\nChoose two columns.")
+    sheet.require_in_all_parts(text)
     return text, label
-
-
-def _first(sheet: Sheet, among: list[str], *names: object) -> str | None:
-    found = (sheet.get(name) for name in names if name is not None)
-    return next((name for name in found if name in among), None)
 
 
 def contents(sheet: Sheet, name: str) -> pa.Array:

@@ -1,5 +1,6 @@
 """Texts, tokenised once into one ragged array."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -8,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from datamod.datasets.cache import arrays_of
-from datamod.datasets.naming import class_count
 from datamod.datasets.source import Context, Facts, Fitted, Labels, Source
 from datamod.datasets.tables import Sheet
+from datamod.datasets.tables.origins import Origins, sort_into_parts
 from datamod.datasets.texts import ids, windows, words
 from datamod.datasets.texts.pretrained import Pretrained
 from datamod.datasets.texts.reading import choose_columns, read_texts, text_files
@@ -24,7 +25,7 @@ from datamod.splits import Parts
 if TYPE_CHECKING:
     from datamod.config.schema.texts import Text
 
-LAYOUT = 1
+LAYOUT = 2
 DEFAULT_VOCAB_SIZE = 50_000
 _DEFAULTS = {"min_count": 1, "lowercase": True}
 # Each form of the data: how messages call it, and the keys that apply to it.
@@ -41,6 +42,7 @@ class TextSource(Source):
 
     kind = "text"
     input = "tokens"
+    settled = ("vocab_size", "min_count", "lowercase")
 
     def __new__(cls, option: Any = None, context: Any = None) -> Any:
         if option is None or Path(option.path).suffix.lower() not in windows.SUFFIXES:
@@ -82,7 +84,10 @@ class TextSource(Source):
         self._codes, self._lengths = arrays["codes"], np.asarray(arrays["lengths"])
         self.size, self.column_names = len(self._lengths), meta["names"]
         self.notes = list(meta["notes"])
-        if meta["label"] is None:
+        self._origins = Origins(arrays["rows"], meta["files"])
+        self.files, self.parts = list(sort_into_parts(self._files, [])), self._origins.parts()
+        self.learns_inputs = meta["form"] == "words"
+        if "labels" not in arrays:
             self.label = None
         else:
             self.labels = Labels(arrays["labels"], meta["classes"], np.array(arrays["missing"]))
@@ -104,7 +109,7 @@ class TextSource(Source):
 
     def fit(self, rows: Indices) -> Fitted:
         option, meta = self._option, self._meta
-        fitted = {key: meta[key] for key in ("form", "text", "label")} | self._cutting
+        fitted = {key: meta[key] for key in ("form", "text", "label", "styles")} | self._cutting
         if meta["form"] != "words":
             return fitted | self._facts | {"tokenizer": _portable(option.tokenizer)}
         size = option.vocab_size or DEFAULT_VOCAB_SIZE
@@ -129,6 +134,9 @@ class TextSource(Source):
         names = filter(None, (self._meta["text"], self._meta["label"]))
         return {name: self._sheet.cell(name, row) for name in names}
 
+    def places(self) -> dict[str, Sequence[Any]]:
+        return self._origins.places()
+
     def summary(self, fitted: Fitted, parts: Parts) -> list[dict[str, Any]]:
         unknown_id = fitted.get("unknown_id")
         is_unknown = self._ids(fitted) == (-1 if unknown_id is None else unknown_id)
@@ -152,7 +160,7 @@ class TextSource(Source):
     @cached_property
     def _sheet(self) -> Sheet:
         """With a cache entry, the files are read only if another column is asked for."""
-        return read_texts(self._files, self._option)
+        return read_texts(self._files, self._option, self._context)
 
     def _settings(self, tokenizer: Pretrained | None) -> dict[str, Any]:
         option, context = self._option, self._context
@@ -161,7 +169,8 @@ class TextSource(Source):
         return keys | self._cutting | {
             "layout": LAYOUT,
             "tokenizer": tokenizer and tokenizer.digest,
-            "restored": context.fitted and [context.fitted.get(key) for key in ("text", "label")],
+            "restored": context.fitted and [*map(context.fitted.get, ("text", "label", "styles"))],
+            "predicts": context.predicts,
             "classes": context.classes,
         }  # fmt: skip
 
@@ -169,12 +178,17 @@ class TextSource(Source):
         sheet, option, context = self._sheet, self._option, self._context
         text, label = choose_columns(self._files, sheet, option, context)
         lowercase, max_length = self._cutting["lowercase"], self._cutting["max_length"]
-        labels = label and sheet.labels(label, class_count(option, context), context.classes)
+        labels, origins = None, sheet.origins()
+        if label is not None:
+            count = context.class_count(option.num_classes)
+            with context.reading_labels(sheet.notes):
+                labels = sheet.labels(label, count, context.classes)
         arrays, meta = tokenise(sheet, text, tokenizer, lowercase, max_length)
         if labels:
             arrays |= {"labels": labels.values, "missing": labels.missing}
             meta["classes"] = labels.classes
-        return arrays, meta | {"text": text, "label": label, "names": sheet.names}
+        meta |= {"text": text, "label": label, "names": sheet.names, "styles": sheet.styles()}
+        return arrays | {"rows": origins.rows}, meta | {"files": origins.files}
 
     def _words(self) -> list[str]:
         return self._arrays["words"].tobytes().decode().split("\n")

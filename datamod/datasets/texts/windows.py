@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from datamod.datasets.array_files import open_npy
+from datamod.datasets.arrays.files import open_npy
 from datamod.datasets.cache import arrays_of
 from datamod.datasets.source import Context, Facts, Fitted, Source
 from datamod.datasets.texts.ids import MAX_ID, require_within
@@ -30,12 +30,14 @@ class WindowSource(Source):
     kind = "windows"
     input = "tokens"
     column_names = ("start",)
+    settled = ("vocab_size",)
 
     def __init__(self, option: "Text", context: Context) -> None:
         path, fitted = Path(option.path or "").expanduser(), context.fitted or {}
         self._window = window = option.window or fitted.get("window", DEFAULT_WINDOW)
         self._dtype = option.dtype or fitted.get("dtype")
         self._tokens = tokens = _open(path, option.dtype, self._dtype)
+        self.files = [path]
         self.size = (len(tokens) - 1) // window
         if self.size < 1:
             raise ConfigError(

@@ -1,13 +1,14 @@
 """A dataset whose fields are arrays in files."""
 
+import re
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch.utils.data import ConcatDataset
 
-from datamod.datasets.array_parts import read_parts, row_count
-from datamod.datasets.naming import INPUT_NAMES, LABEL_NAMES, class_count, listed, named, usual
+from datamod.datasets.arrays.parts import array_files, read_parts, row_count
+from datamod.datasets.naming import INPUT_NAMES, Names, choose_label
 from datamod.datasets.source import Context, Fitted, Labels, Source
 from datamod.errors import ConfigError
 from datamod.mapped import Cast
@@ -22,28 +23,40 @@ _MAX_LABEL_WIDTH = 1000  # wider labels, such as masks, stay in their files
 
 
 class ArraysSource(Source):
+    input: str
+
     def __init__(self, option: "Arrays", context: Context) -> None:
         self.notes: list[str] = []
-        self._parts = read_parts(option, self.notes)
+        self._parts = read_parts(option, context, self.notes)
+        self.files = array_files(option.path)
         self._sizes = [row_count(fields) for fields in self._parts.values()]
         self.size, self.column_names = sum(self._sizes), list(next(iter(self._parts.values())))
         if list(self._parts) != [""]:
             owners = np.repeat(list(map(PARTS.index, self._parts)), self._sizes)
             self.parts = {part: np.flatnonzero(owners == n) for n, part in enumerate(PARTS)}
-        self.label = self._choose_label(option, context)
-        if self.label is not None:
-            self.labels = self._read_labels(
-                self.label, class_count(option, context), context.classes
-            )
+        self.label = None
+        unnamed = ("arr_1", "1") if len(self.column_names) == 2 else ()
+        if label := choose_label(self._names, option.label, context, option.input, unnamed):
+            with context.reading_labels(self.notes):
+                count = context.class_count(option.num_classes)
+                self.labels, self.label = self._read_labels(label, count, context.classes), label
+            if self.label is None:
+                self._rename({label: None})
         for name in {name: 0 for fields in self._parts.values() for name in fields}:
             if name != self.label or self.labels is None:
                 self._require_in_all_parts(name)
         self.input = self._choose_input(option, context)
-        if self.label is None and context.fitted is None and len(self.column_names) > 1:
+        if context.fitted is not None:
+            self._match(context.fitted, context.resizes)
+        elif self.label is None and option.label is None and len(self.column_names) > 1:
             self.notes.append("No array is named like a label; dataset.label would choose one.")
 
+    @property
+    def _names(self) -> Names:
+        return Names(self.column_names, "in the dataset")
+
     def column(self, key: str, name: str) -> np.ndarray:
-        name = named(key, name, self.column_names)
+        name = self._names.find(key, name)
         pieces = [_values(fields[name]) for fields in self._parts.values() if name in fields]
         if len(pieces) == len(self._parts):
             return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
@@ -54,7 +67,7 @@ class ArraysSource(Source):
         return column
 
     def fit(self, rows: Indices) -> Fitted:
-        return {"input": self.input, "label": self.label}
+        return {"input": self.input, "label": self.label, **self._form()}
 
     def dataset(self, fitted: Fitted) -> Any:
         pieces, start = [], 0
@@ -101,30 +114,51 @@ class ArraysSource(Source):
             )
             raise ConfigError(f"The rows of {name} are {', '.join(found)}.\nSave them alike.")
 
-    def _choose_label(self, option: "Arrays", context: Context) -> str | None:
-        names = self.column_names
-        if context.fitted and context.fitted.get("label") and option.label is None:
-            return usual([context.fitted["label"].lower(), *LABEL_NAMES], names)
-        if option.label is None:
-            found = usual([*LABEL_NAMES, *(("arr_1", "1") if len(names) == 2 else ())], names)
-            return None if found == option.input else found
-        if context.fitted is not None:
-            return usual([str(option.label).lower()], names)
-        return named("dataset.label", option.label, names)
+    def _form(self) -> dict[str, Any]:
+        arrays = self._arrays(self.input)
+        is_torch = any(isinstance(each, torch.Tensor) for each in arrays)
+        dtype = arrays[0].dtype if is_torch else np.result_type(*(a.dtype for a in arrays)).name
+        return {"dtype": str(dtype).removeprefix("torch."), "shape": list(arrays[0].shape[1:])}
+
+    def _match(self, fitted: Fitted, resizes: bool) -> None:
+        """Checks the input against the checkpoint's, and gives the fields the names they had."""
+        now = self._form()
+        is_resized = resizes and len(now["shape"]) == len(fitted["shape"])
+        has_shape = is_resized or now["shape"] == fitted["shape"]
+        if not has_shape or _meaning(now["dtype"]) != _meaning(fitted["dtype"]):
+            found, trained = (f"{f['dtype']} of shape {tuple(f['shape'])}" for f in (now, fitted))
+            raise ConfigError(
+                f"The rows of {self.input} are {found}, but the checkpoint was trained on "
+                f"{trained}.\nSave them alike and on the same scale, with the rows on the first "
+                "axis."
+            )
+        names = {self.input: fitted["input"]} | (
+            {self.label: fitted["label"]} if self.label else {}
+        )
+        self._rename(dict.fromkeys(names.values()) | names)
+        self.input, self.label = fitted["input"], self.label and fitted["label"]
+
+    def _rename(self, names: dict[str, Any]) -> None:
+        """An array whose new name is None is left out."""
+        for part, fields in self._parts.items():
+            renamed = ((names.get(name, name), array) for name, array in fields.items())
+            self._parts[part] = {name: array for name, array in renamed if name is not None}
+        self.column_names = list(next(iter(self._parts.values())))
 
     def _choose_input(self, option: "Arrays", context: Context) -> str:
         first = next(iter(self._parts.values()))
         numeric = [name for name in first if name != self.label and _holds_numbers(first[name])]
         if option.input is not None:
-            name = named("dataset.input", option.input, self.column_names)
+            name = self._names.find("dataset.input", option.input)
             if name in numeric:
                 return name
             fault = "is the label" if name == self.label else f"holds {first[name].dtype}"
             raise ConfigError(f"dataset.input={name} {fault}.\nName another array of numbers.")
-        free = [name for name in numeric if name not in context.reserved]
+        reserved = set() if context.predicts else set(map(self._names.get, context.reserved))
+        free = [name for name in numeric if name not in reserved]
         wide = [name for name in free if first[name].ndim > 1] or free
         known = (context.fitted or {}).get("input")
-        if found := usual([*map(str.lower, listed(known)), *INPUT_NAMES, "arr_0", "0"], free):
+        if found := Names(free).first(known, *INPUT_NAMES, "arr_0", "0"):
             return found
         if len(wide) == 1:
             return wide[0]
@@ -153,7 +187,13 @@ class ArraysSource(Source):
             values, count = values.argmax(axis=1), count or values.shape[1]
         column, has = np.zeros((self.size, *values.shape[1:]), values.dtype), self._has(name)
         column[has] = values
-        return Labels.of(column, count, known, column == "" if column.dtype.kind == "U" else ~has)
+        absent = column == "" if column.dtype.kind == "U" else ~has
+        return Labels.of(column, count, known, absent, self.parts)
+
+
+def _meaning(dtype: str) -> str:
+    """The width of a number changes nothing, except that uint8 is read as pixels."""
+    return dtype if dtype == "uint8" else re.sub(r"^(?:u(?=int)|b(?=float))|\d.*", "", dtype)
 
 
 def _holds_numbers(array: Any) -> bool:

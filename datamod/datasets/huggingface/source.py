@@ -1,5 +1,6 @@
 """A Hugging Face Dataset or DatasetDict, by name or from disk."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -7,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.datasets import naming
-from datamod.datasets.arrow_rows import GREY_MODES, ArrowRows, ImageCell, in_memory
-from datamod.datasets.hub_loading import join_splits, load_splits
+from datamod.datasets.digests import spread
+from datamod.datasets.huggingface.loading import join_splits, load_splits
+from datamod.datasets.huggingface.rows import GREY_MODES, ArrowRows, ImageCell, in_memory
 from datamod.datasets.images.decoding import BadImage
-from datamod.datasets.naming import named, usual
+from datamod.datasets.naming import INPUT_NAMES, TOKEN_NAMES, Names, choose_label, only_label
 from datamod.datasets.source import Context, Facts, Fitted, Labels, Source
 from datamod.datasets.texts import ids
 from datamod.errors import ConfigError, import_extra
@@ -34,12 +35,16 @@ class HuggingFaceSource(Source):
         self._option, self._context = option, context
         self.notes: list[str] = []
         self._rows, self.parts = join_splits(library, load_splits(library, option), self.notes)
+        if context.fitted is not None and option.input is not None:
+            self._rename(option.input, context.fitted["input"])
         self.size, self.column_names = len(self._rows), self._rows.column_names
-        dropped = [named("dataset.drop", n, self.column_names) for n in naming.listed(option.drop)]
+        dropped = Names(self.column_names).find_all("dataset.drop", option.drop, context)
         kept = {name: kind for name, kind in self._rows.features.items() if name not in dropped}
         self.label = self._choose_label(list(kept))
         if self.label is not None and not _is_sequence(self._arrow(self.label).type):
-            self.labels = self._read_labels(self.label, kept.pop(self.label))
+            with context.reading_labels(self.notes):
+                self.labels = self._read_labels(self.label, kept.pop(self.label))
+            self.label = self.label if self.labels else None
         self._images = [name for name, kind in kept.items() if isinstance(kind, library.Image)]
         self._numbers = [name for name in kept if _holds_numbers(self._arrow(name).type)]
         self.input = self._choose_input([name for name in kept if name != self.label])
@@ -55,7 +60,7 @@ class HuggingFaceSource(Source):
             self.notes.append("dataset.cache has no effect: the rows are memory-mapped already.")
 
     def column(self, key: str, name: str) -> np.ndarray:
-        values = self._arrow(name := named(key, name, self.column_names))
+        values = self._arrow(name := Names(self.column_names).find(key, name))
         if pa.types.is_nested(values.type) or _is_sequence(values.type):
             raise ConfigError(f"{key}={name} is not one value a row.\nChoose another column.")
         if names := getattr(self._rows.features[name], "names", None):
@@ -94,27 +99,30 @@ class HuggingFaceSource(Source):
         names = [n for n in self.column_names if not pa.types.is_nested(self._arrow(n).type)]
         return {name: str(self._arrow(name)[int(row)].as_py()) for name in names}
 
+    def content(self) -> Iterator[bytes]:
+        for row in spread(self.size, _PROBED):
+            cell = self._arrow(self.input)[row].as_py()
+            yield (cell["bytes"] or b"") if isinstance(cell, dict) else repr(cell).encode()
+
+    def _rename(self, wish: Any, trained: str) -> None:
+        """The model asks for its input by the name that it had in training."""
+        if (name := Names(self._rows.column_names).find("dataset.input", wish)) != trained:
+            displaced = [each for each in self._rows.column_names if each == trained]
+            self._rows = self._rows.remove_columns(displaced).rename_column(name, trained)
+
     def _arrow(self, name: str) -> pa.ChunkedArray:
         return self._rows.data.column(name)
 
     def _choose_label(self, names: list[str]) -> str | None:
-        wish, fitted = self._option.label, self._context.fitted
-        if fitted is not None:
-            return usual([str(each).lower() for each in (wish, fitted["label"]) if each], names)
-        if wish is not None:
-            return named("dataset.label", wish, names)
-        classes = [name for name in names if hasattr(self._rows.features[name], "names")]
-        if found := usual(naming.LABEL_NAMES, names):
-            return found
-        if len(classes) > 1:
-            raise ConfigError(
-                f"{' and '.join(classes)} could each be the label.\nChoose with dataset.label."
-            )
-        return classes[0] if classes else None
+        option, context = self._option, self._context
+        label = choose_label(Names(names), option.label, context, unless=option.input)
+        if label is None and option.label is None and context.fitted is None:
+            return only_label([n for n in names if hasattr(self._rows.features[n], "names")])
+        return label
 
     def _read_labels(self, name: str, feature: Any) -> Labels:
         values, known = self._arrow(name), self._context.classes
-        count = naming.class_count(self._option, self._context)
+        count = self._context.class_count(self._option.num_classes)
         if (names := getattr(feature, "names", None)) and count != 0:
             if count not in (None, len(names)):
                 raise ConfigError(
@@ -133,24 +141,20 @@ class HuggingFaceSource(Source):
             raise ConfigError(f"dataset.label={name} holds dates.\nChoose another column.")
         if pa.types.is_boolean(values.type):
             column = values.fill_null(False).to_numpy()
-        elif pa.types.is_integer(values.type) and count != 0:
-            # -1 stands in for a hidden label, unless training has it too, as in -1 and 1.
-            train = column[self.parts["train"]] if self.parts else column
-            if -1 not in (train if known is None else known):
-                absent |= column == -1
-        return Labels.of(column, count, known, absent)
+        return Labels.of(column, count, known, absent, self.parts)
 
     def _choose_input(self, names: list[str]) -> str:
-        wish = self._option.input or (self._context.fitted or {}).get("input")
-        free = [name for name in names if name not in self._context.reserved]
+        wish = (self._context.fitted or {}).get("input", self._option.input)
+        reserved = set(map(Names(self.column_names).get, self._context.reserved))
+        free = [name for name in names if name not in reserved]
         numbers = [name for name in free if name in self._numbers]
         wide = [name for name in numbers if _is_sequence(self._arrow(name).type)]
         texts = [name for name in free if "string" in str(self._arrow(name).type)]
         if wish is not None:
-            name = named("dataset.input", wish, names)
+            name = Names(names).find("dataset.input", wish)
         elif images := [name for name in free if name in self._images]:
-            name = usual(naming.INPUT_NAMES, images) or images[0]
-        elif found := usual([*naming.TOKEN_NAMES, *naming.INPUT_NAMES], numbers):
+            name = Names(images).first(*INPUT_NAMES) or images[0]
+        elif found := Names(numbers).first(*TOKEN_NAMES, *INPUT_NAMES):
             name = found
         elif len(wide) == 1 or (len(numbers) == 1 and not texts):
             name = (wide or numbers)[0]
@@ -185,7 +189,7 @@ class HuggingFaceSource(Source):
         kind = (lists := self._arrow(name)).type
         if not ids.is_list(kind) or not pa.types.is_integer(kind.value_type):
             return False
-        return bool(usual(naming.TOKEN_NAMES, [name])) or name.lower().endswith("ids") or (
+        return bool(Names([name]).first(*TOKEN_NAMES)) or name.lower().endswith("ids") or (
             pc.count_distinct(pc.list_value_length(lists)).as_py() > 1
         )  # fmt: skip
 

@@ -1,14 +1,14 @@
 """Naming the arrays of one or more files, and sorting them into train, val and test."""
 
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from datamod.datasets.array_files import SUFFIXES, Openers, open_arrays
-from datamod.datasets.naming import PART_NAMES, listed, named
+from datamod.datasets.arrays.files import SUFFIXES, Openers, open_arrays
+from datamod.datasets.naming import PART_NAMES, Names, split_part
+from datamod.datasets.source import Context
 from datamod.errors import ConfigError
 from datamod.splits import PARTS
 
@@ -16,16 +16,14 @@ if TYPE_CHECKING:
     from datamod.config.schema.arrays import Arrays
 
 Fields = dict[str, Any]  # ndarrays, or tensors of a dtype that NumPy lacks
-_PART = "|".join(sorted(PART_NAMES, key=len, reverse=True))
-_TAGGED = re.compile(rf"(?:(.*)[-_. ])?({_PART})(?:[-_. ](.*))?", re.IGNORECASE)
 
 
-def read_parts(option: "Arrays", notes: list[str]) -> dict[str, Fields]:
+def read_parts(option: "Arrays", context: Context, notes: list[str]) -> dict[str, Fields]:
     """Each part's fields, in the order of PARTS. Without parts, the one key is empty."""
     openers = _openers(option)
     fields = {name: _split_name(name)[1] for name in openers}
-    choices = list(dict.fromkeys([*openers, *fields.values()]))
-    dropped = {named("dataset.drop", each, choices) for each in listed(option.drop)}
+    choices = Names(dict.fromkeys([*openers, *fields.values()]), "in the dataset")
+    dropped = set(choices.find_all("dataset.drop", option.drop, context))
     arrays = {n: read() for n, read in openers.items() if not dropped & {n, fields[n]}}
     if scalars := [name for name, array in arrays.items() if not array.ndim]:
         notes.append(f"Left out, as they have no rows: {', '.join(scalars)}.")
@@ -42,6 +40,10 @@ def read_parts(option: "Arrays", notes: list[str]) -> dict[str, Fields]:
                 "numpy.savez(path, **{name: array[name] for name in array.dtype.names})."
             )
     return _by_part(arrays)
+
+
+def array_files(path: Any) -> list[Path]:
+    return [file for file, _, _ in _files(path)]
 
 
 def _files(path: Any) -> Iterator[tuple[Path, str, bool]]:
@@ -81,9 +83,8 @@ def _openers(option: "Arrays") -> Openers:
 
 def _split_name(name: str) -> tuple[str, str]:
     """The part and the field of x_train, train_x and the like."""
-    if not (match := _TAGGED.fullmatch(name)):
-        return "", name
-    return PART_NAMES[match[2].lower()], "_".join(filter(None, match.group(1, 3))) or "x"
+    part, field = split_part(name)
+    return part, field or "x"
 
 
 def _by_part(arrays: Fields) -> dict[str, Fields]:

@@ -111,6 +111,6 @@ class ImageCell(io.BytesIO):
 
     def _unreadable(self, cause: object) -> BadImage:
         return BadImage(
-            f"Cannot read the image {self}: {cause}.\nReplace or remove it, or leave such rows "
-            "out with loader.on_error=skip."
+            f"Cannot read the image {self}: {cause}.\nReplace or remove it. In training, but "
+            "not in prediction, loader.on_error=skip leaves such rows out."
         )

@@ -1,0 +1,1 @@
+"""Arrays in .npy, .npz, safetensors and .pt files."""
