@@ -258,11 +258,11 @@ class DataModule(lightning.LightningDataModule):
         loader._load(saved, for_fit=True)
 
     def _warn_of_doubts(self, split: str, trainer: lightning.Trainer) -> None:
-        files, launcher = self._factory_for(split).files, trainer.strategy.launcher
+        files = self._factory_for(split).files
         if not files or self._has_trained or trainer.state.fn == TrainerFn.FITTING:
             return
-        was_forked = getattr(launcher, "_already_fit", False) and not files.is_restored
-        if not was_forked and (doubt := files.doubt(split)):
+        has_forked = getattr(trainer.strategy.launcher, "_already_fit", False)
+        if (files.is_restored or not has_forked) and (doubt := files.doubt(split)):
             warnings.warn(doubt, DataWarning, stacklevel=4)
 
     def _require_a_batch_for_each_rank(self, split: str, world_size: int) -> None:
