@@ -265,3 +265,24 @@ def test_torchvision():
     assert (batch["image"].shape, batch["label"].shape) == ((32, 1, 20, 20), (32, 10))
     model = build_model({"_target_": "datamod.models.auto"}, data, 0.01)
     trainer(max_epochs=1).fit(model, data)
+
+
+def test_a_resume_in_place_keeps_the_first_runs_files_and_a_refused_one_changes_none():
+    settings = f"dataset=table {samples.table()}"
+    train(f"{settings} trainer.max_epochs=1")
+    kept = {
+        name: Path("run", name).read_bytes()
+        for name in ("config.yaml", "split.npz", "logs/metrics.csv")
+    }
+    settings += " trainer.max_epochs=2 ckpt_path=run/checkpoints/last.ckpt"
+    with pytest.raises(StateError):
+        train(f"{settings} split.seed=1")
+    assert kept == {name: Path("run", name).read_bytes() for name in kept}
+    train(settings)
+    assert Path("run/logs/metrics.csv").read_bytes() == kept["logs/metrics.csv"]
+    assert Path("run/logs_2/metrics.csv").exists() and "ckpt" in Path("run/config.yaml").read_text()
+
+
+def test_semicolons_inside_quoted_cells_are_no_delimiter():
+    samples.write_csv("odd.csv", ['"a;', "label"], [(f'"{n};', n % 2) for n in range(10)])
+    assert DataModule({"name": "table", "path": "odd.csv"}).info.num_classes == 2

@@ -12,7 +12,10 @@ import numpy as np
 import pytest
 
 from datamod import DataLoader, DataModule, samplers
+from datamod import transforms as T
+from datamod.datasets.fields import named_values
 from datamod.sources import ArrayDataset
+from tests import samples
 from tests.engine.test_resume import LENGTHS, ORDERS, ROWS
 from tests.support import Apply, StatefulStream, Stream, lists, noisy
 
@@ -87,6 +90,55 @@ def test_version_1_state_still_resumes(name):
     owner, saved = RESUMED[name](), GOLDEN["state, version 1"][name]
     owner.load_state_dict(saved["state"])
     assert lists(batches_of(owner)) == saved["rest"] != []
+
+
+FILES = {
+    "table": {"path": "table.csv", "label": "price"},
+    "text": {"path": "texts.csv"},
+    "arrays": {"path": "arrays.npz"},
+    "image_folder": {"path": "images", "size": 2},
+}
+
+
+def module_of(name, **settings):
+    samples.WRITERS[name]()
+    return DataModule({"name": name, **FILES[name]}, batch_size=2, **settings)
+
+
+def values_in(batch):
+    """The first few of each field."""
+    return [
+        value for field in named_values(batch).values() for value in field.flatten()[:16].tolist()
+    ]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_what_version_1_fitted_still_encodes_alike(name):
+    saved = GOLDEN["fitted, version 1"][name]
+    module = module_of(name, split={"val": 0.9, "seed": 5})  # which would fit something else
+    module.load_state_dict(saved["state"])
+    assert values_in(next(iter(module.predict_dataloader()))) == pytest.approx(
+        saved["first"], abs=1e-5
+    )
+
+
+@pytest.mark.parametrize("name", ["table", "text"])  # whose files have the same bytes everywhere
+def test_version_1_state_of_a_dataset_of_files_still_resumes(name):
+    module, saved = module_of(name), GOLDEN["fitted, version 1"][name]
+    module.load_state_dict(saved["state"])
+    assert values_in(next(iter(module.train_dataloader()))) == pytest.approx(
+        saved["next"], abs=1e-5
+    )
+
+
+def transformed():
+    images = np.arange(4 * 36, dtype=np.uint8).reshape(4, 1, 6, 6)
+    steps = [T.RandomCrop(4, 1), T.RandomHorizontalFlip(), T.RandomResizedCrop(2)]
+    return lists(DataLoader(images, 2, seed=1, batch_transform=T.Compose(steps)))
+
+
+def test_a_seed_keeps_the_draws_of_the_transforms():
+    np.testing.assert_allclose(transformed(), GOLDEN["seeded transforms"], atol=1)
 
 
 def test_a_version_1_split_file_still_opens():

@@ -23,7 +23,7 @@ from datamod.engine.gather import compile_resident
 from datamod.engine.handles import SamplerHandle, ShardHandle
 from datamod.engine.iterator import Batches
 from datamod.engine.job import Job
-from datamod.engine.route import Route, choose_route, tuned_route
+from datamod.engine.route import Route, choose_route, describe_path, tuned_route
 from datamod.engine.settings import Memory, Settings
 from datamod.engine.skipping import Skips
 from datamod.engine.traps import Traps
@@ -202,28 +202,12 @@ class DataLoader(data.DataLoader[T_co]):
     def explain(self) -> str:
         """The path that this loader takes, and why."""
         job = self._job(plan := self._plan())
-        route = self._route(job)
-        backend, count = route.backend, self.num_workers
-        if backend == "tuned":
-            backend = "process" if (count := self._memory.choice.workers) else "inline"
-        workers = "" if backend == "inline" else f", {count} workers"
-        if self._extras.seed is None:
-            order = "as in torch, from its generator"
-        elif plan is not None and plan.seeks:
-            order = f"computed from seed {job.seed}; a resume is a seek"
-        else:
-            order = f"its own, under seed {job.seed}; a resume loads its state or replays it"
-        lines = [f"reading: {route.reading}", f"backend: {backend}{workers} ({route.why})"]
-        lines.append(f"order:   {order}")
-        if (device := resolve_device(self._extras.device)) is not None:
-            how = "holds a copy of the arrays" if self._extras.resident else "gets each batch"
-            lines.append(f"device:  {device} {how}")
-        if plan is not None and plan.presharded:
-            lines.append("ranks:   sharded by its DistributedSampler")
-        elif job.world_size > 1:
-            rule = "equal steps on all ranks" if job.training else "no row repeated"
-            lines.append(f"ranks:   rank {job.rank} of {job.world_size}, {rule}")
-        return "\n".join(lines)
+        route, count = self._route(job), self.num_workers
+        if route.backend == "tuned":
+            count = self._memory.choice.workers
+            route = route._replace(backend="process" if count else "inline")
+        device = resolve_device(self._extras.device)
+        return describe_path(route, count, job, plan, device, self._extras.resident)
 
     @property
     def _tunes(self) -> bool:
@@ -306,15 +290,12 @@ class DataLoader(data.DataLoader[T_co]):
     def _route(self, job: Job) -> Route:
         backend, device = self._extras.backend, resolve_device(self._extras.device)
         if device is not None:
-            backend, job = (
-                "inline" if self._extras.resident else backend,
-                replace(job, transform=None),
-            )
+            backend = "inline" if self._extras.resident else backend
+            job = replace(job, transform=None)  # it runs on the device
         route = choose_route(job, backend, self.num_workers, self.worker_init_fn)
         if self._tunes and (backend == "auto" or job.stream):
-            return tuned_route(
-                route, job, self._memory.choice, self._context(tuned=True) is not None
-            )
+            can_start = self._context(tuned=True) is not None
+            return tuned_route(route, job, self._memory.choice, can_start)
         return route
 
     def _context(self, tuned: bool) -> Any:

@@ -8,6 +8,7 @@ from datamod.engine.gather import compile_gather
 from datamod.engine.job import Job
 from datamod.errors import ConfigError
 from datamod.layout import NotArrays
+from datamod.plan import Plan
 
 # Below this, gathering a batch costs the consumer less than receiving it from a worker.
 _INLINE_GATHER_BYTES = 1 << 20
@@ -63,6 +64,29 @@ def tuned_route(route: Route, job: Job, choice: Choice, can_start: bool) -> Rout
     return Route(
         "tuned", f"num_workers=auto: {choice.why or 'it will time batches'}", route.obstacle
     )
+
+
+def describe_path(
+    route: Route, workers: int, job: Job, plan: Plan | None, device: Any, resident: bool
+) -> str:
+    if job.seed is None:
+        order = "as in torch, from its generator"
+    elif plan is not None and plan.seeks:
+        order = f"computed from seed {job.seed}; a resume is a seek"
+    else:
+        order = f"its own, under seed {job.seed}; a resume loads its state or replays it"
+    count = "" if route.backend == "inline" else f", {workers} workers"
+    lines = [f"reading: {route.reading}", f"backend: {route.backend}{count} ({route.why})"]
+    lines.append(f"order:   {order}")
+    if device is not None:
+        how = "holds a copy of the arrays" if resident else "gets each batch"
+        lines.append(f"device:  {device} {how}")
+    if plan is not None and plan.presharded:
+        lines.append("ranks:   sharded by its DistributedSampler")
+    elif job.world_size > 1:
+        rule = "equal steps on all ranks" if job.training else "no row repeated"
+        lines.append(f"ranks:   rank {job.rank} of {job.world_size}, {rule}")
+    return "\n".join(lines)
 
 
 def _is_lightnings(init: Any) -> bool:

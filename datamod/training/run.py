@@ -3,67 +3,25 @@
 import json
 import logging
 import os
-import traceback
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import lightning
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 from omegaconf import DictConfig, OmegaConf
 
-from datamod.config.schema import DEFAULT_EPOCHS
 from datamod.config.settings import to_plain
-from datamod.config.targets import build
 from datamod.datamodule import DataModule
 from datamod.errors import ConfigError
 from datamod.files import write_atomically
 from datamod.machine import cpus_per_rank
 from datamod.seeding import derive, seed_globals
 from datamod.training.task import build_model
-from datamod.training.waiting import DataWait
+from datamod.training.trainers import as_config_errors, build_trainer, quiet_lightning
 
 log = logging.getLogger("datamod")
-
-
-class SeedEachStep(lightning.Callback):
-    """Makes dropout a function of the step, so that a resumed run needs no generator state."""
-
-    def __init__(self, seed: int) -> None:
-        self.seed = seed
-
-    def on_train_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
-        step = trainer.fit_loop.epoch_loop.batch_progress.total.processed
-        key = derive(self.seed, "model", trainer.global_rank, step)
-        seed_globals(key)
-        if module.device.type != "cpu":
-            torch.manual_seed(key)
-
-
-class FinalStep(lightning.Callback):
-    """Leaves the step count, and whether validation has seen the final weights, among the metrics.
-
-    Only those come back from spawned processes.
-    """
-
-    validated_at: int | None = None
-
-    def on_validation_end(self, trainer: Any, module: Any) -> None:
-        if not trainer.sanity_checking:
-            self.validated_at = trainer.global_step
-
-    def on_train_end(self, trainer: Any, module: Any) -> None:
-        step = trainer.global_step
-        trainer.callback_metrics.update(
-            _steps=torch.tensor(step), _validated=torch.tensor(self.validated_at == step)
-        )
 
 
 def fit(config: DictConfig | dict[str, Any], folder: Path, jobs: int = 1) -> dict[str, float]:
@@ -72,16 +30,23 @@ def fit(config: DictConfig | dict[str, Any], folder: Path, jobs: int = 1) -> dic
     if (checkpoint := plain["ckpt_path"]) is not None and "://" not in checkpoint:
         _check_checkpoint(checkpoint)
     with warnings.catch_warnings():
-        _quiet_lightning()
-        trainer = _build_trainer(plain, folder)
+        quiet_lightning()
+        trainer = build_trainer(plain, folder)
         if jobs > 1:
             _share_cpus(jobs * trainer.num_devices)
         data = DataModule.from_config(plain)
         seed_globals(derive(plain["seed"], "weights"))
         model = build_model(plain["model"], data, plain["lr"])
-        _record_setup(plain, data, folder)
-        with _as_config_errors(plain):
+        _describe(data)
+        # A resume may yet be refused, and the first run's files must then stay as they are.
+        if not (in_place := checkpoint is not None and (folder / "config.yaml").exists()):
+            _record_setup(plain, data, folder)
+        with as_config_errors(plain):
             trainer.fit(model, data, ckpt_path=checkpoint, weights_only=True)
+        if in_place:
+            _record_setup(plain, data, folder)
+        if "logger" not in plain["trainer"] and hasattr(trainer.strategy.launcher, "_start_method"):
+            trainer.loggers = []  # newly spawned ranks would erase the log of the training
         metrics: dict[str, Any] = dict(trainer.callback_metrics)
         steps, validated = (
             metrics.pop("_steps", trainer.global_step),
@@ -117,83 +82,10 @@ def _check_checkpoint(path: str) -> None:
         ) from None
 
 
-@contextmanager
-def _as_config_errors(config: dict[str, Any]) -> Iterator[None]:
-    """Lightning's own refusals are about the settings. Users' errors keep their tracebacks."""
-    try:
-        yield
-    except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
-        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        if "in loading state_dict" in str(error):
-            raise ConfigError(
-                f"ckpt_path={config['ckpt_path']} does not fit the model: {error}\nUse that run's "
-                "model settings."
-            ) from None
-        if frame.f_globals["__name__"].startswith("lightning") and not isinstance(
-            error, RuntimeError
-        ):
-            raise ConfigError(f"Lightning refuses trainer={config['trainer']}:\n{error}") from error
-        raise
-
-
-def _build_trainer(config: dict[str, Any], folder: Path) -> lightning.Trainer:
-    given = {key: _built(f"trainer.{key}", value) for key, value in config["trainer"].items()}
-    if given["max_epochs"] is None:
-        given["max_epochs"] = DEFAULT_EPOCHS if given["max_steps"] < 0 else -1
-    listed = given.pop("callbacks", None) or []
-    if isinstance(listed, dict):  # by name, as in many Hydra projects
-        listed = [build(f"trainer.callbacks.{name}", spec) for name, spec in listed.items()]
-    callbacks = [
-        SeedEachStep(config["seed"]),
-        FinalStep(),
-        DataWait(),
-        *(listed if isinstance(listed, list) else [listed]),
-    ]
-    has_own = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
-    if given.get("enable_checkpointing", True) and not has_own:
-        save = partial(
-            ModelCheckpoint, folder / "checkpoints", "last", enable_version_counter=False
-        )
-        callbacks.append(save())
-        if config["checkpoint_every"]:
-            callbacks.append(save(every_n_train_steps=config["checkpoint_every"]))
-    defaults: dict[str, Any] = {
-        "default_root_dir": folder,
-        "logger": CSVLogger(folder, name="", version="logs"),
-        "enable_model_summary": False,
-        "log_every_n_steps": 10,
-    }
-    with _as_config_errors(config):
-        return lightning.Trainer(**(defaults | given), callbacks=callbacks)
-
-
-def _built(key: str, value: Any) -> Any:
-    return [build(key, item) for item in value] if isinstance(value, list) else build(key, value)
-
-
 def _evaluate(run: Any, model: Any, step: str, data: DataModule) -> dict[str, float]:
     if getattr(type(model), step) is getattr(lightning.LightningModule, step):
         return {}
     return next(iter(run(model, data, verbose=False)), {})
-
-
-def _quiet_lightning() -> None:
-    """Drop advice that does not apply to our loader, or that the user cannot act on."""
-    for message in (
-        ".*does not have many workers",
-        ".*smaller than the logging interval",
-        r".*isinstance\(treespec, LeafSpec\)",
-    ):
-        warnings.filterwarnings("ignore", message)
-    logging.getLogger("lightning").handlers.clear()  # Hydra's handlers print its lines already
-    logging.getLogger("lightning").propagate = True
-    banner = logging.getLogger("lightning.pytorch.utilities.rank_zero")
-    banner.addFilter(_is_news)
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    text = record.getMessage()
-    return not ("Tip:" in text or "available: False" in text or "`Trainer.fit` stopped" in text)
 
 
 @rank_zero_only
@@ -201,6 +93,10 @@ def _record_setup(config: dict[str, Any], data: DataModule, folder: Path) -> Non
     write_atomically(folder / "config.yaml", OmegaConf.to_yaml(config).encode())
     if not data._factory.data.is_stream:
         data.save_split(folder / "split.npz")
+
+
+@rank_zero_only
+def _describe(data: DataModule) -> None:
     info = data.info
     sizes = ", ".join(f"{size:,} {part}" for part, size in info.sizes.items() if size)
     classes = f"{info.num_classes} classes" if info.classes else "no classes"

@@ -32,12 +32,23 @@ def find_delimiter(head: str, suffix: str, skip: int) -> str:
         width, count = max(Counter(w for w in widths if w > 1).items(), key=_last, default=(1, 0))
         share = count / max(len(widths), 1)
         # A header that is not cut belongs to one column, whose cells hold the character.
-        return share - 0.3 * (widths[0] < width) if count else 0
+        doubt = 0.3 * (widths[0] < width) + 0.1 * _splits_quotes(head, delimiter)
+        return share - doubt if count else 0
 
     usual = "\t" if suffix in (".tsv", ".tab") else ","
     scores = {delimiter: evenness(delimiter) for delimiter in "\t;,|"}
     best = max(scores, key=scores.__getitem__)  # in a tie, commas are the likelier to be in cells
     return best if scores[best] > (0.2 if scores[usual] or usual == "," else 0.7) else usual
+
+
+def _splits_quotes(head: str, delimiter: str) -> bool:
+    """With the wrong delimiter, a quoted cell is followed by more text."""
+    try:
+        rows = csv.reader(io.StringIO(head, newline=""), delimiter=delimiter, strict=True)
+        list(islice(rows, _HEAD_ROWS))
+    except csv.Error as error:
+        return "expected after" in str(error)
+    return False
 
 
 def _last(pair: tuple[int, int]) -> tuple[int, int]:

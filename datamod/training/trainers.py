@@ -1,0 +1,139 @@
+"""Building Lightning's Trainer from the trainer group."""
+
+import logging
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain, count
+from pathlib import Path
+from typing import Any
+
+import lightning
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from datamod.config.schema import DEFAULT_EPOCHS
+from datamod.config.targets import build
+from datamod.errors import ConfigError
+from datamod.seeding import derive, seed_globals
+from datamod.training.waiting import DataWait
+
+
+class SeedEachStep(lightning.Callback):
+    """Makes dropout a function of the step, so that a resumed run needs no generator state."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+
+    def on_train_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
+        step = trainer.fit_loop.epoch_loop.batch_progress.total.processed
+        key = derive(self.seed, "model", trainer.global_rank, step)
+        seed_globals(key)
+        if module.device.type != "cpu":
+            torch.manual_seed(key)
+
+
+class FinalStep(lightning.Callback):
+    """Leaves the step count, and whether validation has seen the final weights, among the metrics.
+
+    Only those come back from spawned processes.
+    """
+
+    validated_at: int | None = None
+
+    def on_validation_end(self, trainer: Any, module: Any) -> None:
+        if not trainer.sanity_checking:
+            self.validated_at = trainer.global_step
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        step = trainer.global_step
+        trainer.callback_metrics.update(
+            _steps=torch.tensor(step), _validated=torch.tensor(self.validated_at == step)
+        )
+
+
+@contextmanager
+def as_config_errors(config: dict[str, Any]) -> Iterator[None]:
+    """Lightning's own refusals are about the settings. Users' errors keep their tracebacks."""
+    try:
+        yield
+    except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if "in loading state_dict" in str(error):
+            raise ConfigError(
+                f"ckpt_path={config['ckpt_path']} does not fit the model: {error}\nUse that run's "
+                "model settings."
+            ) from None
+        if frame.f_globals["__name__"].startswith("lightning") and not isinstance(
+            error, RuntimeError
+        ):
+            raise ConfigError(f"Lightning refuses trainer={config['trainer']}:\n{error}") from error
+        raise
+
+
+def build_trainer(config: dict[str, Any], folder: Path) -> lightning.Trainer:
+    given = {key: _built(f"trainer.{key}", value) for key, value in config["trainer"].items()}
+    if given["max_epochs"] is None:
+        given["max_epochs"] = DEFAULT_EPOCHS if given["max_steps"] < 0 else -1
+    listed = given.pop("callbacks", None) or []
+    if isinstance(listed, dict):  # by name, as in many Hydra projects
+        listed = [build(f"trainer.callbacks.{name}", spec) for name, spec in listed.items()]
+    callbacks = [
+        SeedEachStep(config["seed"]),
+        FinalStep(),
+        DataWait(),
+        *(listed if isinstance(listed, list) else [listed]),
+    ]
+    has_own = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
+    if given.get("enable_checkpointing", True) and not has_own:
+        save = partial(
+            ModelCheckpoint, folder / "checkpoints", "last", enable_version_counter=False
+        )
+        callbacks.append(save())
+        if config["checkpoint_every"]:
+            callbacks.append(save(every_n_train_steps=config["checkpoint_every"]))
+    defaults: dict[str, Any] = {
+        "default_root_dir": folder,
+        "logger": CSVLogger(
+            folder, name="", version=_log_folder(folder, resumes=config["ckpt_path"] is not None)
+        ),
+        "enable_model_summary": False,
+        "log_every_n_steps": 10,
+    }
+    with as_config_errors(config):
+        return lightning.Trainer(**(defaults | given), callbacks=callbacks)
+
+
+def _log_folder(folder: Path, resumes: bool) -> str:
+    """The logger would erase the metrics that a run wrote before it was resumed in place."""
+    names = chain(["logs"], (f"logs_{number}" for number in count(2)))
+    return next(
+        name for name in names if not (resumes and (folder / name / "metrics.csv").exists())
+    )
+
+
+def _built(key: str, value: Any) -> Any:
+    return [build(key, item) for item in value] if isinstance(value, list) else build(key, value)
+
+
+def quiet_lightning() -> None:
+    """Drop advice that does not apply to our loader, or that the user cannot act on."""
+    for message in (
+        ".*does not have many workers",
+        ".*smaller than the logging interval",
+        r".*isinstance\(treespec, LeafSpec\)",
+    ):
+        warnings.filterwarnings("ignore", message)
+    logging.getLogger("lightning").handlers.clear()  # Hydra's handlers print its lines already
+    logging.getLogger("lightning").propagate = True
+    banner = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    banner.addFilter(_is_news)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    text = record.getMessage()
+    return not ("Tip:" in text or "available: False" in text or "`Trainer.fit` stopped" in text)
