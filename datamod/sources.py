@@ -157,7 +157,10 @@ class Transformed(Dataset[Any]):
         return None
 
     def _apply(self, sample: Any) -> Any:
-        return None if sample is None else self.transform(_copied(sample))
+        if sample is None:
+            return None
+        is_own = getattr(type(self.dataset), "_gives_copies", False)
+        return self.transform(sample if is_own else _copied(sample))
 
 
 def _copied(sample: Any) -> Any:

@@ -55,7 +55,7 @@ class Factory:
         reading = {key: getattr(settings.loader, key) for key in keys} | self._worker_arguments()
         self._fields_of: Callable[[Any], Fields] = partial(Fields, **reading)
         self.data: Data = (
-            FileData(settings, self._fields_of, transforming.resizes, fitted, predicts)
+            FileData(settings, self._fields_of, transforming, fitted, predicts)
             if settings.reads_files
             else GivenData(settings, self._fields_of)
         )

@@ -12,6 +12,7 @@ from datamod.config.loading import Data
 from datamod.config.rules import samplers_of
 from datamod.config.settings import Settings
 from datamod.config.splitting import make_split
+from datamod.config.transforming import Transforming
 from datamod.datasets.fields import Fields
 from datamod.datasets.labels import Classes
 from datamod.datasets.naming import Names
@@ -40,7 +41,7 @@ class FileData(Data):
         self,
         settings: Settings,
         fields_of: Callable[[Any], Fields],
-        resizes: bool,
+        transforming: Transforming,
         saved: Mapping[str, Any] | None,
         predicts: bool = False,
     ) -> None:
@@ -55,7 +56,8 @@ class FileData(Data):
             fitted=saved["fitted"] if saved else None,
             classes=saved["classes"] if saved else None,
             skips=settings.loader.on_error == "skip" and not predicts,
-            resizes=resizes,
+            resizes=transforming.resizes,
+            resamples=transforming.resamples,
             reserved=_reserved_columns(settings),
             predicts=predicts,
         )

@@ -33,6 +33,11 @@ class Transforming:
             for steps in self._steps.values()
         )
 
+    @property
+    def resamples(self) -> bool:
+        kinds = transforms.Resize, transforms.RandomResizedCrop
+        return all(steps and type(steps[0]) in kinds for steps in self._steps.values())
+
     def stages(self, kind: str, batched: bool, one_size: bool) -> Stages:
         steps, per = self._steps[kind], self._option.per
         cut = 0 if per == "batch" else len(steps)

@@ -31,6 +31,7 @@ class Context:
     classes: list[Any] | None = None  # from that checkpoint
     skips: bool = False  # loader.on_error=skip
     resizes: bool = False  # the transform brings images to one size
+    resamples: bool = False  # and begins with a resize of ours, which takes any memory layout
     reserved: tuple[str | int, ...] = ()  # columns that assign rows to splits or weigh them
     predicts: bool = False  # the files are read only for a checkpoint's predictions
 

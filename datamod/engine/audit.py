@@ -6,7 +6,6 @@ import pickle
 import socket
 import stat
 import sys
-import sysconfig
 import types
 import zlib
 from collections.abc import Iterator
@@ -17,12 +16,12 @@ import numpy as np
 import torch
 
 from datamod.attributes import walk
+from datamod.engine.user_code import used_by
 
 _ARRAY_BYTES = 32 << 20
 _OBJECT_BYTES = 16 << 20
 _CONNECTIONS = ("sqlite3", "h5py", "lmdb", "tables", "netCDF4", "psycopg", "psycopg2", "pymongo")
 _TRAINING = ("lightning.", "pytorch_lightning.")
-_LIBRARIES = (sysconfig.get_path("stdlib"), os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
 class Unshareable(Exception):
@@ -113,7 +112,7 @@ class _Summer(pickle.Pickler):
         if value is list:
             return NotImplemented
         if isinstance(value, type | types.FunctionType):
-            return _as_list(id(value), *(() if self.fast else _used_by(value)))
+            return _as_list(id(value), *(() if self.fast else used_by(value)))
         if isinstance(value, types.ModuleType):
             return _as_list(id(value))
         if isinstance(value, torch.Tensor):
@@ -146,46 +145,6 @@ class _Summer(pickle.Pickler):
         self._room -= array.nbytes * fits
         self.is_complete &= fits
         return fits
-
-
-def _used_by(code: Any) -> list[Any]:
-    """What a class or function reads from outside its arguments. Libraries are trusted."""
-    cells = [cell for cell in getattr(code, "__closure__", None) or () if cell != types.CellType()]
-    used = [cell.cell_contents for cell in cells] if isinstance(code, types.FunctionType) else []
-    if not _is_users(sys.modules.get(str(code.__module__))):
-        return used
-    if isinstance(code, type):
-        members = [(name, _unwrapped(member)) for name, member in vars(code).items()]
-        return [*code.__bases__, *(each for name, each in members if _is_state(name, each))]
-    names = sorted(_names_in(code.__code__))
-    used += [code.__globals__[name] for name in names if name in code.__globals__]
-    for module in [each for each in used if isinstance(each, types.ModuleType) and _is_users(each)]:
-        used += [vars(module)[name] for name in names if name in vars(module)]
-    return used
-
-
-def _is_users(module: Any) -> bool:
-    path = getattr(module, "__file__", None)
-    if path is None:  # a notebook's, or built in
-        return getattr(module, "__name__", None) == "__main__"
-    return not (path.startswith(_LIBRARIES) or "site-packages" in path or "dist-packages" in path)
-
-
-def _unwrapped(member: Any) -> Any:
-    if isinstance(member, staticmethod | classmethod):
-        return member.__func__
-    return member.fget if isinstance(member, property) else member
-
-
-def _is_state(name: str, member: Any) -> bool:
-    if isinstance(member, types.FunctionType):
-        return name != "__init__"  # it has run already
-    return not (name.startswith(("__", "_abc_")) or hasattr(type(member), "__get__"))
-
-
-def _names_in(code: types.CodeType) -> set[str]:
-    inner = [_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
-    return set(code.co_names).union(*inner)
 
 
 def _sum(array: np.ndarray) -> int:

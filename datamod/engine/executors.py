@@ -162,6 +162,9 @@ class Pool:
 
     def _wait(self) -> int:
         """The number of a worker whose answer is due, once it has one or has died."""
+        for worker in self._workers:
+            if worker.has_deferred:  # the consumer may have let go of a batch
+                worker.flush()
         if self._in_order:
             numbers = [self._pending[0][0]]
             workers = [self._workers[numbers[0]]]

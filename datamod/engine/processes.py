@@ -21,6 +21,7 @@ from datamod.engine.fetch import NO_SAMPLE
 from datamod.engine.job import Job, Setup
 from datamod.engine.segments import receive_segment
 from datamod.engine.transport import Inbox, forking_a_worker
+from datamod.engine.user_code import imported_by_users
 from datamod.engine.worker import Identity, serve
 from datamod.errors import annotate
 
@@ -31,7 +32,7 @@ _GRACE_SECONDS = 1.0
 _FINISH_SECONDS = 5.0  # as in torch: a worker that is killed in mid-sample may hold a lock
 _RESEEDER = "datamod.engine.preloaded"
 # None of them starts CUDA or a thread when it is imported.
-_SLOW_IMPORTS = ("torch", "torchvision", "lightning", "datamod.engine.loader", "datamod.datamodule")
+_SLOW_IMPORTS = {"torchvision", "lightning", "pytorch_lightning", "datamod.datamodule"}
 
 # A worker learns that its parent is gone when the parent's pipe ends close, so no other child
 # may keep them open.
@@ -81,17 +82,30 @@ class ProcessWorker:
         self._poll, self._is_readable = _poller(self._connection), False
         self._note: Sequence[int] | None = None
         self._unsent: deque[bytes] = deque()
+        self._deferred: deque[tuple[Setup | None, Any, int]] = deque()
         self._unanswered: deque[int] = deque()
 
     @property
     def has_started(self) -> bool:
         return self._note is not None
 
-    def submit(self, setup: Setup | None, indices: Any, position: int) -> None:
-        self._unsent.append(pickling.dump_request(setup, indices, position, self._inbox.released()))
-        self._flush()
+    @property
+    def has_deferred(self) -> bool:
+        return bool(self._deferred)
 
-    def _flush(self) -> None:
+    def submit(self, setup: Setup | None, indices: Any, position: int) -> None:
+        self._deferred.append((setup, indices, position))
+        self.flush()
+
+    def flush(self) -> None:
+        # While the worker has a task, the next can wait for the slot that the consumer is reading.
+        # That saves one large slot in three.
+        while self._deferred and not (self._unanswered and self._inbox.holds_a_large_batch()):
+            request = pickling.dump_request(*self._deferred.popleft(), self._inbox.released())
+            self._unsent.append(request)
+            self._send()
+
+    def _send(self) -> None:
         while self._unsent:
             size = len(self._unsent[0]) + _MESSAGE_OVERHEAD
             if self._unanswered and sum(self._unanswered) + size > _PIPE_BYTES:
@@ -135,7 +149,7 @@ class ProcessWorker:
         except (EOFError, OSError):
             raise Died(self._cause_of_death()) from None
         self._unanswered.popleft()
-        self._flush()
+        self._send()  # not flush(): until the message is opened, its slot looks free
         return lambda: self._inbox.open(message)
 
     def _whole_or_killed(self, transfer: Callable[..., Any], *arguments: Any) -> Any:
@@ -207,7 +221,9 @@ def _preload(context: Any) -> None:
         from multiprocessing import forkserver
 
         listed = getattr(forkserver._forkserver, "_preload_modules", [])  # type: ignore[attr-defined]
-        wanted = [name for name in _SLOW_IMPORTS if name in sys.modules]
+        if _RESEEDER in listed:
+            return
+        wanted = ["torch", "datamod.engine.loader", *sorted(imported_by_users() & _SLOW_IMPORTS)]
         forkserver.set_forkserver_preload(list(dict.fromkeys([*listed, *wanted, _RESEEDER])))
 
 

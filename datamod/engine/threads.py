@@ -14,7 +14,7 @@ _GRACE_SECONDS = 1.0
 
 
 class ThreadWorker:
-    has_started = True
+    has_started, has_deferred = True, False
 
     def __init__(self, job: Job, identity: Identity, answered: threading.Condition) -> None:
         self.identity, self._answered = identity, answered

@@ -25,6 +25,7 @@ from datamod.errors import DataWarning
 
 # Smaller things go through the pipe, so that keeping a batch's labels does not hold its slot.
 _SMALL = 16 * 1024
+_LARGE = 8 << 20
 _ALIGNMENT = 64
 # Past these numbers of batches kept by the consumer, more are copied out: each slot costs a file
 # descriptor, and outlives its worker.
@@ -196,6 +197,12 @@ class Inbox:
         self._retired |= {
             slot for slot, lease in self._leases.copy().items() if lease() is not None
         }
+
+    def holds_a_large_batch(self) -> bool:
+        leases = self._leases.items()
+        return any(
+            len(self._memories[slot]) > _LARGE and lease() is not None for slot, lease in leases
+        )
 
     def read(self) -> Any:
         """Take one message off the pipe. It raises only if the pipe is broken."""

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import as_strided
 from torch.nn import functional
 
 from datamod.transforms.edit import Size
@@ -12,21 +13,30 @@ def resize_image(image: np.ndarray, size: Size) -> np.ndarray:
     channels = len(image)
     if image.dtype != np.uint8 or channels > 4 or 1 in (*image.shape[1:], *size):
         return resize_batch(torch.from_numpy(image.copy())[None], size).numpy()[0]
-    if channels == 3 and image.strides[0] == 1:
+    is_packed = image.strides[::2] == (1, 4) and not (image.ctypes.data | image.strides[1]) % 4
+    if channels == 3 and image.strides[0] == 1 and not is_packed:
         return _resize_pixels(image.transpose(1, 2, 0).copy(), size).transpose(2, 0, 1)
     # torch's uint8 kernel wants four bytes for each pixel. Shifts pack and unpack them with SIMD,
     # which makes the whole three times as fast as leaving that to torch.
-    packed = image[-1].astype("<u4", order="C")
-    for plane in image[-2::-1]:
-        packed <<= 8
-        packed |= plane
-    packed = _resize_pixels(packed[..., None].view(np.uint8), size).view("<u4")[..., 0]
+    if is_packed:  # whole aligned words, so the spare byte is there to read
+        pixels = as_strided(image[0], (*image.shape[1:], 4), (image.strides[1], 4, 1)).copy()
+    else:
+        pixels = _packed(image)
+    packed = _resize_pixels(pixels, size).view("<u4")[..., 0]
     planes = np.empty((channels, *size), np.uint8)
     planes[0] = packed
     for plane in planes[1:]:
         packed >>= 8
         plane[...] = packed
     return planes
+
+
+def _packed(image: np.ndarray) -> np.ndarray:
+    packed = image[-1].astype("<u4", order="C")
+    for plane in image[-2::-1]:
+        packed <<= 8
+        packed |= plane
+    return packed[..., None].view(np.uint8)
 
 
 def _resize_pixels(pixels: np.ndarray, size: Size) -> np.ndarray:

@@ -1,6 +1,9 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from datamod import DataModule, transforms
 from datamod.errors import ConfigError
@@ -63,3 +66,16 @@ def test_mixing_inside_torchvisions_containers_runs_on_batches():
     mix = v2.RandomChoice([v2.CutMix(num_classes=3), v2.MixUp(num_classes=3)])
     batch = evaluated(IMAGES, v2.Compose([v2.Resize((9, 9)), v2.ToDtype(torch.float32, True), mix]))
     assert (batch["image"].shape, batch["label"].shape) == ((32, 3, 9, 9), (32, 3))
+
+
+def test_decoding_for_a_resize_gives_the_pixels_of_the_plain_way():
+    samples.image_folder((70, 90))
+    for path in Path("images").glob("*/*.png"):
+        colours = np.random.default_rng(0).integers(256, size=(*Image.open(path).size, 3))
+        Image.fromarray(colours.astype(np.uint8)).save(path)
+    resize = transforms.Resize([60, 60])
+    batches = [
+        next(iter(DataModule(IMAGES, transform={"train": steps, "eval": steps}).val_dataloader()))
+        for steps in ([resize], [dict, resize])
+    ]
+    assert torch.equal(batches[0]["image"], batches[1]["image"])

@@ -224,3 +224,30 @@ def test_tensor_indices_travel_without_their_storage():
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads on Linux only")
 def test_a_fork_server_imports_torch_once_for_all_workers():
     assert run(ROOT / "tests/programs/forkserver.py").split() == ["True", "True"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("keeps", [False, True])
+def test_large_batches_take_two_slots_for_each_worker(keeps):
+    dataset, kept = Apply(18, lambda index: filled(index, 2 << 20)), []
+    with DataLoader(dataset, num_workers=3, persistent_workers=True) as loader:
+        for step, batch in enumerate(loader):
+            assert batch[0, -1] == step
+            kept += [batch] * keeps
+        maps = psutil.Process().memory_maps(grouped=False)
+    assert [batch[0, 0] for batch in kept] == list(range(18 * keeps))
+    assert sum("memfd:datamod" in each.path and each.size > 8 << 20 for each in maps) == (
+        18 if keeps else 6
+    )
+
+
+@pytest.mark.parametrize("in_order", [True, False])
+@pytest.mark.parametrize("workers", [1, 2])
+def test_an_epoch_of_large_batches_can_be_left_early(workers, in_order):
+    dataset = Apply(9, lambda index: filled(index, 2 << 20))
+    settings = {"persistent_workers": True, "prefetch_factor": 3, "in_order": in_order}
+    with DataLoader(dataset, num_workers=workers, timeout=60, **settings) as loader:
+        held = next(iter(loader))
+        first = held[0, 0].item()
+        assert sorted(batch[0, -1].item() for batch in loader) == list(range(9))
+    assert (held == first).all()

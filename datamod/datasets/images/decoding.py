@@ -33,8 +33,11 @@ class BadImage(ConfigError):
     """A file that is missing, damaged, too large or no image."""
 
 
-def decode(path: str, channels: int, size: Size | None) -> np.ndarray:
-    """With a `size`, the largest middle part of that shape is resized to it."""
+def decode(path: str, channels: int, size: Size | None, resamples: bool = False) -> np.ndarray:
+    """With a `size`, the largest middle part of that shape is resized to it.
+
+    If the caller `resamples` it next, it need not be contiguous.
+    """
     with _opened(path) as image:
         if size and image.format in ("JPEG", "MPO"):
             # The decoder can shrink by 2, 4 or 8 for less than the cost of a full decode.
@@ -43,10 +46,10 @@ def decode(path: str, channels: int, size: Size | None) -> np.ndarray:
         image.load()
         turn = _UPRIGHT.get(_orientation(image))
         image = _in_mode(image, "L" if channels == 1 else "RGB")
-        planes = _planes(image if turn is None else image.transpose(turn))
-    if size and planes.shape[1:] != size:
-        planes = resize_image(_middle(planes, size), size)
-    return np.ascontiguousarray(planes)
+        image = image if turn is None else image.transpose(turn)
+        if size and (image.height, image.width) != size:
+            return np.ascontiguousarray(resize_image(_middle(_in_place(image), size), size))
+        return _in_place(image) if resamples and not size else _planes(image)
 
 
 def read_size(path: str) -> Size:
@@ -126,6 +129,14 @@ def _planes(image: Image.Image) -> np.ndarray:
     """Band by band, which is faster than taking whole pixels and moving the channels after."""
     bands = bytearray().join(image.tobytes("raw", band) for band in image.getbands())
     return np.frombuffer(bands, np.uint8).reshape(-1, image.height, image.width)
+
+
+def _in_place(image: Image.Image) -> np.ndarray:
+    """Planes that are a view of four bytes for each pixel, which is how resizing takes them."""
+    if image.mode != "RGB":
+        return _planes(image)
+    pixels = np.frombuffer(bytearray(image.tobytes("raw", "RGBX")), np.uint8)
+    return pixels.reshape(image.height, image.width, 4).transpose(2, 0, 1)[:3]
 
 
 def _middle(planes: np.ndarray, shape: Size) -> np.ndarray:

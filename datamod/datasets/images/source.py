@@ -53,6 +53,7 @@ class ImageFolderSource(Source):
         self._channels = option.channels or (context.fitted or {}).get("channels", 3)
         self._image_size = self._choose_size(option, context)
         self.mixed_sizes = self._image_size is None
+        self._resamples = context.resamples
         self._pixels: np.ndarray | None = None
         self._bad: Sequence[int] = ()  # rows that are black in the cache
         if option.cache and self._image_size:
@@ -80,7 +81,7 @@ class ImageFolderSource(Source):
         labels = {"label": self.labels.values} if self.labels else {}
         if self._pixels is not None:
             return ArrayDataset(image=self._pixels, **labels)
-        return ImageFiles(self._paths, self._channels, self._image_size, labels)
+        return ImageFiles(self._paths, self._channels, self._image_size, labels, self._resamples)
 
     def readable(self, row: int) -> dict[str, str]:
         return {"path": self._names[row]}
@@ -143,16 +144,24 @@ class ImageFolderSource(Source):
 class ImageFiles(Dataset[dict[str, Any]]):
     """Decodes each image when it is asked for."""
 
+    _gives_copies = True  # so a transform need not be given another
+
     def __init__(
-        self, paths: PackedList, channels: int, size: Size | None, columns: dict[str, np.ndarray]
+        self,
+        paths: PackedList,
+        channels: int,
+        size: Size | None,
+        columns: dict[str, np.ndarray],
+        resamples: bool = False,
     ) -> None:
+        self._resamples = resamples
         self._paths, self._channels, self._size, self._columns = paths, channels, size, columns
 
     def __len__(self) -> int:
         return len(self._paths)
 
     def __getitem__(self, row: int) -> dict[str, Any]:
-        image = decode(self._paths[row], self._channels, self._size)
+        image = decode(self._paths[row], self._channels, self._size, self._resamples)
         return {"image": image} | {key: values[row].copy() for key, values in self._columns.items()}
 
 
