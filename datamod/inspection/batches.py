@@ -65,14 +65,26 @@ def _field(subject: Subject, split: str, name: str, values: list[Any]) -> dict[s
     if arrays := [array for array in arrays if array.size and array.dtype.kind in "biuf"]:
         ends = np.array([(array.min(), array.max()) for array in arrays])
         entry["range"] = [ends.min().item(), ends.max().item()]
-        is_mask = "mask" in name.lower() and not np.isnan(ends).any()  # -inf is usual there
-        if not (np.isfinite(ends).all() or is_mask):
-            subject.log.finding(
-                "not_finite",
-                f"Batches of {split} hold NaN or infinity in {name or 'the sample'!r}.",
-                "Fill those values in, or leave their rows out.",
-            )
+    if holds_not_finite(name, values):
+        subject.log.finding(
+            "not_finite",
+            f"Batches of {split} hold NaN or infinity in {name or 'the sample'!r}.",
+            "Fill those values in, or leave their rows out.",
+        )
     return entry
+
+
+def is_not_finite(name: str, array: np.ndarray) -> Any:
+    """For each value. Infinity is usual in a mask."""
+    return np.isnan(array) if "mask" in name.lower() else ~np.isfinite(array)
+
+
+def holds_not_finite(name: str, value: Any) -> bool:
+    if isinstance(value, torch.Tensor | np.ndarray | np.floating | float):
+        array = as_array(value)
+        return array.dtype.kind == "f" and bool(is_not_finite(name, array).any())
+    keys = keys_of(value) or ()
+    return any(holds_not_finite(f"{name}.{key}", part_of(value, key)) for key in keys)
 
 
 def _shape(value: Any) -> list[int]:
@@ -97,18 +109,23 @@ def _compare_dtypes(subject: Subject, found: dict[str, Any]) -> None:
 
 
 def _compare_scaling(subject: Subject) -> None:
-    def scaling(split: str) -> list[Any]:
-        steps = [step for stage in subject.factory.stages(split) for step in normalisers(stage)]
+    def figures(holder: Any) -> list[Any]:
         return [
-            [as_array(v).astype(float).ravel().round(4).tolist() for v in (s.mean, s.std)]
-            for s in steps
+            tuple(tuple(as_array(v).astype(float).ravel().round(4)) for v in (s.mean, s.std))
+            for s in normalisers(holder)
         ]
 
-    if len(subject.splits) > 1 and scaling("train") != scaling("val"):
+    def scaling(split: str) -> list[Any]:
+        parts = subject.data.parts
+        # A dataset may hold one step under several names, as torchvision's do.
+        own = sorted(set(figures(parts.get(split, parts["train"]))))
+        return own + [each for stage in subject.factory.stages(split) for each in figures(stage)]
+
+    if differing := [split for split in subject.splits[1:] if scaling(split) != scaling("train")]:
         subject.log.finding(
             "scaling_differs",
-            "transform.train and transform.eval do not have the same Normalize.",
-            "Give both the same mean and std.",
+            f"train does not have the same Normalize as {' and '.join(differing)}.",
+            "Use one mean and std in transform.train, transform.eval and each part's transform.",
         )
 
 

@@ -23,6 +23,7 @@ _UNSEEDED = (
     "Draw from the global generators or one that the dataset holds, and keep no other state "
     "between samples"
 )
+_BUILD_ANEW = "If the dataset changes itself as it is read, build it anew before you train."
 
 
 class Outcome(NamedTuple):
@@ -72,7 +73,7 @@ def _validation_repeats(subject: Subject) -> Outcome:
         )
     if not repeats:
         message = f"Two passes over {split} gave different batches."
-        subject.log.finding("validation_varies", message, f"{_UNSEEDED}.")
+        subject.log.finding("validation_varies", message, f"{_UNSEEDED}. {_BUILD_ANEW}")
     detail = f"two passes over the first {len(first)} batches of {split}"
     return Outcome("passed" if repeats else "failed", detail)
 
@@ -138,7 +139,7 @@ def _resume_is_exact(subject: Subject) -> Outcome:
             is_exact, problem = False, f"A resume is refused: {str(error).splitlines()[0]}"
     if not is_exact:
         way_out = f"{_UNSEEDED}, or give the sampler or stream state_dict and load_state_dict."
-        subject.log.finding("resume_differs", problem, way_out)
+        subject.log.finding("resume_differs", problem, f"{way_out} {_BUILD_ANEW}")
     detail = f"{len(expected)} batches after a stop at step {done}"
     return Outcome("passed" if is_exact else "failed", detail)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from datamod.inspection.batches import holds_not_finite, is_not_finite, leaves
 from datamod.inspection.findings import CannotTell, override
 from datamod.inspection.hashing import as_array
 from datamod.inspection.subject import Subject, blocks
@@ -13,6 +14,7 @@ from datamod.ragged import Flat
 
 _MOSTLY, _NOTABLY = 0.5, 0.05
 _GAPPY = 0.2
+_TRIED_ROWS = 8
 
 
 def describe_columns(subject: Subject) -> list[dict[str, Any]]:
@@ -55,7 +57,7 @@ def _array_columns(subject: Subject) -> list[dict[str, Any]]:
     rows = subject.scanned_rows("missing values", sum(each.row_bytes for each in floats.values()))
     lines = []
     for name, column in subject.columns.items():
-        bad = _not_finite(column, rows) if name in floats else rows[:0]
+        bad = _not_finite(name, column, rows) if name in floats else rows[:0]
         kind = str(column.kind[0]).removeprefix("torch.")
         lines.append({"name": name, "kind": kind, "missing": len(bad), "unseen": {}, "fitted": ""})
         if len(bad):
@@ -63,7 +65,7 @@ def _array_columns(subject: Subject) -> list[dict[str, Any]]:
                 f"{name or 'The sample'!r} holds NaN or infinity in {len(bad):,} rows, such as "
                 f"row {bad[0]}."
             )
-            if any(subject.factory.stages("train")) or subject.settings.collate.name == "custom":
+            if not any(_reaches_model(subject, split, name, bad) for split in subject.splits):
                 subject.log.remark("missing_values", message, "See that a transform fills them in.")
             else:
                 way_out = "Fill those values in, or leave their rows out."
@@ -71,12 +73,25 @@ def _array_columns(subject: Subject) -> list[dict[str, Any]]:
     return lines
 
 
-def _not_finite(column: Column, rows: Indices) -> Indices:
+def _reaches_model(subject: Subject, split: str, name: str, bad: Indices) -> bool:
+    """A transform or a collate may fill the values in, so a few such rows are put through them."""
+    if not len(positions := np.flatnonzero(np.isin(subject.rows[split], bad))):
+        return False
+    if not any(subject.factory.stages(split)) and subject.settings.collate.name != "custom":
+        return True
+    with subject.log.reading("missing values"):
+        # Repeated if they are few, since a step that mixes rows may refuse a single one.
+        batch = subject.batch_of(np.resize(positions, _TRIED_ROWS), split)
+        return holds_not_finite(name, dict(leaves(batch)).get(name, batch))
+    return False
+
+
+def _not_finite(name: str, column: Column, rows: Indices) -> Indices:
     found = [rows[:0]]
     for block in blocks(rows, column.row_bytes):
         taken = column.take(block)
         is_ragged = isinstance(taken, Flat)
-        if not (finite := np.isfinite(as_array(taken.values if is_ragged else taken))).all():
+        if (bad := is_not_finite(name, as_array(taken.values if is_ragged else taken))).any():
             owners = block.repeat(taken.lengths) if is_ragged else block
-            found.append(np.unique(owners[~finite.reshape(len(owners), -1).all(axis=1)]))
+            found.append(np.unique(owners[bad.reshape(len(owners), -1).any(axis=1)]))
     return np.concatenate(found)

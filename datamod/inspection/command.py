@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from datamod.config.composition import Composer
 from datamod.config.rules import check_data_config, check_run_config
@@ -24,11 +24,14 @@ FINDINGS_STATUS = 3  # 1 is a crash, and 2 a fault in the settings
 
 def main(arguments: list[str]) -> None:
     parsed = _parser().parse_intermixed_args(arguments)
-    require_count("--world-size", parsed.world_size)
+    if parsed.multirun:
+        raise _one_point_only("--multirun")
+    if parsed.world_size is not None:
+        require_count("--world-size", parsed.world_size)
     if parsed.html is not None and parsed.html.is_dir():
         raise ConfigError(f"--html {parsed.html} is a folder.\nName a file, such as report.html.")
     with _stdout_to_stderr():
-        report = _inspect(_settings(parsed), parsed)
+        report = _inspect(*_settings(parsed), parsed)
         gc.collect()  # a dataset may also print as it goes
     if parsed.html is not None:
         _save(report, parsed.html)
@@ -53,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("overrides", nargs="*", metavar="KEY=VALUE", help="as for datamod train")
-    add("--world-size", type=int, default=1, metavar="N", help="plan the epoch for N ranks")
+    add("--world-size", type=int, metavar="N", help="ranks to plan for; by default the trainer's")
     add("--group", metavar="COLUMN", help="no group of this column may be in two splits")
     add("--time", metavar="COLUMN", help="held-out rows must be the latest by this column")
     add("--json", action="store_true", help="print JSON instead of tables")
@@ -62,23 +65,46 @@ def _parser() -> argparse.ArgumentParser:
     add("--config-dir", "-cd", metavar="FOLDER", help="a further folder of configs")
     add("--config-path", "-cp", type=Path, metavar="FOLDER", help="in place of datamod's conf/")
     add("--config-name", "-cn", default="config", metavar="NAME", help="the config to start from")
+    add("--multirun", "-m", action="store_true", help=argparse.SUPPRESS)
     return parser
 
 
-def _settings(parsed: argparse.Namespace) -> Settings:
+def _one_point_only(sweep: str) -> ConfigError:
+    return ConfigError(
+        f"{sweep} asks for a sweep, but datamod inspect takes one point.\n"
+        "Give each key one value, and inspect the points one by one."
+    )
+
+
+def _settings(parsed: argparse.Namespace) -> tuple[Settings, int]:
+    """And the number of ranks."""
     if parsed.config_dir is not None and not Path(parsed.config_dir).is_dir():
         raise ConfigError(f"--config-dir {parsed.config_dir} is not a folder.\nCheck its path.")
     folder = parsed.config_path.resolve() if parsed.config_path else None
     composer, faults = Composer(parsed.config_name, folder, parsed.config_dir), Faults()
+    for each in composer._parse(parsed.overrides):
+        if each.is_sweep_override():
+            raise _one_point_only(str(each.input_line))
     overrides = composer.accept(parsed.overrides, faults)
     with faults.collect():
         config = to_plain(composer.compose(overrides, as_a_job=True))
         check_run_config(config)
     faults.raise_if_any()
-    return check_data_config(data_groups(config))
+    settings = check_data_config(data_groups(config))
+    return settings, parsed.world_size or _ranks_of(config.get("trainer") or {})
 
 
-def _inspect(settings: Settings, parsed: argparse.Namespace) -> "Report":
+def _ranks_of(trainer: dict[str, Any]) -> int:
+    """`auto` and -1 depend on the machine that trains, and count as one."""
+
+    def count(value: Any) -> int:
+        value = len(value) if isinstance(value, list) else value
+        return max(value, 1) if isinstance(value, int) else 1
+
+    return count(trainer.get("devices")) * count(trainer.get("num_nodes"))
+
+
+def _inspect(settings: Settings, world_size: int, parsed: argparse.Namespace) -> "Report":
     from datamod.config.factory import Factory
     from datamod.inspection.report import inspect_data
     from datamod.seeding import derive, seed_globals
@@ -87,7 +113,7 @@ def _inspect(settings: Settings, parsed: argparse.Namespace) -> "Report":
     factory = Factory(settings)
     factory.check_first_epoch()
     columns = {"group": parsed.group, "time": parsed.time}
-    return inspect_data(factory, parsed.world_size, **columns, examples=parsed.html is not None)
+    return inspect_data(factory, world_size, **columns, examples=parsed.html is not None)
 
 
 def _save(report: "Report", path: Path) -> None:

@@ -27,7 +27,7 @@ class Epoch:
     sizes: Indices  # of each batch
     draws: int  # rows or whole batches, as the sampler gave them
     dropped: int  # rows, by drop_last
-    repeated: int  # rows, to even out the ranks
+    repeated: int | None  # rows, to even out the ranks; unknown if the sampler shards itself
     is_whole: bool
 
     @property
@@ -59,7 +59,13 @@ def plan_epoch(subject: Subject, world_size: int) -> Epoch:
         last = [(len(order) - full) // ranks] * ranks * (len(order) > full)
         sizes = np.r_[np.full(full // plan.batch_size, plan.batch_size), last].astype(np.int64)
     dropped, repeated = int(lengths[kept:].sum()) * is_whole, int(lengths[order[kept:]].sum())
-    return Epoch(rows, sizes, count, dropped, repeated, is_whole)
+    if is_one_share := plan.presharded and plan.replicas > 1:
+        subject.log.gap(
+            "sampling",
+            f"Partial: the sampler shards itself, so the draws, padding and dropped rows are those "
+            f"of rank {plan.seed_rank} alone, out of {plan.replicas}.",
+        )
+    return Epoch(rows, sizes, count, dropped, None if is_one_share else repeated, is_whole)
 
 
 def draws_of(plan: Plan, epoch: int, most: int) -> tuple[Ragged, bool]:

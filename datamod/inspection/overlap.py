@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from torch.utils import data
 
+from datamod.attributes import walk
 from datamod.config.splitting import _as_times
 from datamod.engine.state import length_of
 from datamod.errors import ConfigError
@@ -17,6 +18,7 @@ from datamod.orders import Indices
 from datamod.splits import Parts
 
 Overlap = dict[str, Any]  # `of`, `by`, `between`, and how many `rows` of the later split
+Bases = dict[int, tuple[int, Any]]  # by id: the number of a dataset's first row, and the dataset
 
 
 def describe_splits(subject: Subject) -> dict[str, Any]:
@@ -25,6 +27,11 @@ def describe_splits(subject: Subject) -> dict[str, Any]:
         for split in subject.splits[1:]:
             if (held := counts[split]) is not None:
                 _compare_classes(subject, split, trained, held)
+            else:
+                subject.log.gap(
+                    f"classes of {split}",
+                    "Skipped: its labels are not read, so a class that train lacks is not found.",
+                )
     return {
         split: {"rows": length_of(subject.factory.view(split)), "classes": counts.get(split)}
         for split in subject.splits
@@ -51,10 +58,25 @@ def shared_rows(subject: Subject) -> list[Overlap]:
     """A split never shares rows, but parts that are Subsets of one dataset may."""
     if subject.data.is_stream:
         raise CannotTell("a stream has no row numbers")
-    origins, found = _origins(subject.data.dataset, {}), []
+    bases: Bases = {}
+    origins, found = _origins(subject.data.dataset, bases), []
+    starts = [start for start, _ in bases.values()]
+    used = {
+        split: set(np.unique(np.searchsorted(starts, origins[rows], "right") - 1).tolist())
+        for split, rows in subject.rows.items()
+    }
+    related = _related([dataset for _, dataset in bases.values()])
     for first, second in combinations(subject.splits, 2):
         count = int(np.isin(origins[subject.rows[second]], origins[subject.rows[first]]).sum())
-        found.append({"of": "rows", "by": None, "between": [first, second], "rows": count})
+        sides = ((each & used[first], each & used[second]) for each in related)
+        if is_hidden := any(one and other and len(one | other) > 1 for one, other in sides):
+            subject.log.gap(
+                "shared rows",
+                f"Partial: {first} and {second} read one dataset through a wrapper, which hides "
+                "the rows that they take.",
+            )
+        known = None if is_hidden and not count else count
+        found.append({"of": "rows", "by": None, "between": [first, second], "rows": known})
         if count:
             subject.log.finding(
                 "shared_rows",
@@ -64,16 +86,27 @@ def shared_rows(subject: Subject) -> list[Overlap]:
     return found
 
 
-def _origins(dataset: Any, starts: dict[int | None, int]) -> Indices:
+def _origins(dataset: Any, bases: Bases) -> Indices:
     """A number for each row, equal for those that are one row of one dataset."""
     if reads_like(dataset, data.Subset) and (rows := as_indices(dataset.indices)) is not None:
-        return _origins(dataset.dataset, starts)[rows]
+        return _origins(dataset.dataset, bases)[rows]
     if reads_like(dataset, data.ConcatDataset):
-        return np.concatenate([_origins(part, starts) for part in dataset.datasets])
-    if id(dataset) not in starts:
-        starts[id(dataset)] = starts.get(None, 0)
-        starts[None] = starts[id(dataset)] + len(dataset)
-    return starts[id(dataset)] + np.arange(len(dataset))
+        return np.concatenate([_origins(part, bases) for part in dataset.datasets])
+    if id(dataset) not in bases:
+        start, last = next(reversed(bases.values()), (0, ()))
+        bases[id(dataset)] = start + len(last), dataset
+    return bases[id(dataset)][0] + np.arange(len(dataset))
+
+
+def _related(datasets: list[Any]) -> list[set[int]]:
+    """The places of those that are, or hold, one and the same dataset."""
+    holders: dict[int, set[int]] = {}
+    for place, dataset in enumerate(datasets):
+        held = [each for _, each in walk(dataset, "") if issubclass(type(each), data.Dataset)]
+        under = [each.dataset for each in held if isinstance(each, data.Subset)]
+        for each in (dataset, *held, *under):
+            holders.setdefault(id(each), set()).add(place)
+    return [places for places in holders.values() if len(places) > 1]
 
 
 def shared_groups(subject: Subject, named: Any) -> list[Overlap]:

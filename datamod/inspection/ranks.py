@@ -66,14 +66,14 @@ def _add_epoch(subject: Subject, entry: dict[str, Any], epoch: Epoch | None, ran
         return
     entry.update(dropped=epoch.dropped, repeated=epoch.repeated)
     entry["steps"] = entry["steps"] or [len(epoch.sizes) // ranks] * ranks
-    total = len(epoch.rows) + epoch.dropped - epoch.repeated
+    total = len(epoch.rows) + epoch.dropped - (epoch.repeated or 0)
     if len(epoch.rows) and epoch.dropped > _NOTABLE_SHARE * total:
         subject.log.remark(
             "rows_dropped",
             f"drop_last leaves out {epoch.dropped:,} of {total:,} rows in each epoch.",
             "Lower the batch size, or remove drop_last.",
         )
-    if epoch.repeated > _NOTABLE_SHARE * total:
+    if epoch.repeated and epoch.repeated > _NOTABLE_SHARE * total:
         subject.log.remark(
             "rows_repeated",
             f"{epoch.repeated:,} of {total:,} rows are repeated to give all ranks equal steps.",

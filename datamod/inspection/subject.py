@@ -70,14 +70,14 @@ class Subject:
                     "Run with loader.on_error=raise to see why.",
                 )
 
-    def batch_of(self, positions: Indices) -> Any:
-        """These training rows as one batch, as the model would get it."""
-        with self.loader("train") as real:
+    def batch_of(self, positions: Indices, split: str = "train") -> Any:
+        """These rows of the split as one batch, as the model would get it."""
+        with self.loader(split) as real:
             loader = DataLoader[Any](
                 real.dataset,
                 batch_sampler=[positions.tolist()],
                 collate_fn=real.collate_fn,
-                batch_transform=self.factory.stages("train").batch,
+                batch_transform=self.factory.stages(split).batch,
                 on_error=self.settings.loader.on_error,
                 seed=self.factory.seed,
             )

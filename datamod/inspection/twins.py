@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from itertools import combinations
+from itertools import combinations, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,7 +52,7 @@ def identical_samples(subject: Subject) -> list[Overlap]:
         total = len(subject.rows.get(second, other.rows))
         message = (
             f"{len(twins):,} of {second}'s {total:,} samples are identical to one in {first}, such "
-            f"as rows {names[1]} and {names[0]}."
+            f"as rows {names[1]} and {names[0]}. Compared: {by}."
         )
         share = len(twins) / (total if fields is None else len(other.rows))
         if excuse := fields and _excuse(subject, fields, first, one, share):
@@ -64,14 +64,31 @@ def identical_samples(subject: Subject) -> list[Overlap]:
 
 
 def _inputs(subject: Subject) -> list[str]:
-    """Not the label, nor single values beside arrays, which are mostly ids and paths."""
+    """Not the label. Beside arrays, single values other than floats are mostly ids and paths."""
     with subject.borrowed():
         sample, sequences = subject.data.fields.sample, subject.data.fields.sequences
     sequences += [name for name, value in sample.items() if hasattr(value, "getbands")]
     others = [name for name in sample if not subject.is_label(name)]
     named = getattr(subject.settings.dataset, "input", None)
     chosen = [name for name in others if named is not None and f"{name}.".startswith(f"{named}.")]
-    return chosen or [name for name in others if name in sequences] or others or list(sample)
+    if chosen or not (arrays := [name for name in others if name in sequences]):
+        return chosen or others or list(sample)
+    arrays = [name for name in arrays if not _is_id(subject, name, sample[name])] or arrays
+    return [name for name in others if name in arrays or _is_float(sample[name])]
+
+
+def _is_float(value: Any) -> bool:
+    is_numeric = isinstance(value, float | np.generic | np.ndarray | torch.Tensor)
+    return is_numeric and as_array(value).dtype.kind == "f"
+
+
+def _is_id(subject: Subject, name: str, value: Any) -> bool:
+    """An array of one whole number, which no other row has."""
+    if _is_text(subject, name, value) or _is_float(value) or as_array(value).size != 1:
+        return False
+    read = subject.samples(*_source_of(subject, "train"), _PROBED_ROWS, 1.0)
+    hashes = [hash_value(named_values(sample).get(name)) for _, sample in read]
+    return len(set(hashes)) == len(hashes)
 
 
 def _by_split(subject: Subject, hashes: Hashes) -> dict[str, Hashes]:
@@ -153,9 +170,16 @@ def _excuse(subject: Subject, fields: list[str], split: str, hashes: Hashes, sha
     if is_text and share < _COMMON_IN_TEXT:
         return "So few are usual in text."
     few_kinds = 5 * len(np.unique(hashes.values)) <= len(hashes.values) and len(distinct[0]) < 8
+    few_kinds = few_kinds and _are_combinations(distinct)
     if few_kinds or len(hashes.values) * _chance_of_a_match(distinct) >= share / 10:
         return "The samples can take few values, so chance explains that."
     return ""
+
+
+def _are_combinations(distinct: list[tuple[Any, ...]]) -> bool:
+    """Of a few values at each place. Copied measurements have as many values as samples."""
+    varying = [count for place in zip_longest(*distinct) if (count := len(set(place))) > 1]
+    return len(varying) < 2 or 2 * max(varying) <= len(distinct)
 
 
 def _is_text(subject: Subject, name: str, value: Any) -> bool:
