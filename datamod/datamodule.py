@@ -75,7 +75,8 @@ class DataModule(lightning.LightningDataModule):
         if loader is None or isinstance(loader, str | Mapping):
             keys = loader if isinstance(loader, Mapping) else {"name": loader}
             known = keys_of(schema.Loader)  # LightningCLI passes all of them, None where unset
-            unset = [key for key in known if loader_keys.get(key) is None]
+            from_cli = set(known) - {"seed"} <= set(loader_keys)
+            unset = [k for k in known if loader_keys.get(k) is None and (from_cli or k not in keys)]
             loader = {**keys, **{key: v for key, v in loader_keys.items() if key not in unset}}
         given = dataset, split, sampler, batch_sampler, collate, transform, loader
         config = to_plain({"seed": seed, **dict(zip(schema.DATA_GROUPS, given))})

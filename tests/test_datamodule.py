@@ -478,3 +478,7 @@ def test_per_row_arguments_may_come_from_a_target_beside_a_test_part():
     spec = {"_target_": "tests.test_datamodule.OneClassAtATime", "labels": labels}
     module = DataModule({"train": SKEWED, "test": SKEWED}, batch_sampler=spec)
     assert [set(y.tolist()) for _, y in module.train_dataloader()] == [{0}, {1}]
+
+
+def test_a_short_key_wins_over_the_loaders_own_also_when_it_unsets_it():
+    assert DataModule(loader={"batch_size": 8}, batch_size=None).batch_size == 32

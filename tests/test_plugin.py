@@ -373,3 +373,28 @@ def test_a_bare_checkout_needs_no_installation():
     assert "name: weighted" in python()(ROOT / "train.py", "sampler=weighted", "--cfg", "job")
     code = "import datamod; print(datamod.compose(['sampler=weighted']).sampler.name)"
     assert python(ROOT)("-c", code) == "weighted\n"
+
+
+@pytest.mark.parametrize(
+    ("body", "overrides", "message"),
+    [
+        (
+            "data: {sampler: {name: weighted}}",
+            ["data/sampler=random"],
+            "override /data/sampler: weighted",
+        ),
+        ("data: {dataset: {_target_: a.B}}", [], "override /data/dataset: custom"),
+        ("data: {batch_size: 7}", ["data.loader.batch_size=64"], "has no effect"),
+    ],
+)
+def test_a_value_in_yaml_does_not_overrule_a_choice_in_silence(body, overrides, message):
+    with pytest.raises(Exception, match=message):
+        compose("data/datamod", *overrides, body=body)
+
+
+def test_the_inner_samplers_keys_need_no_plus():
+    inner = "data.batch_sampler.sampler"
+    config = compose(
+        "data/datamod", "data/batch_sampler=fixed", f"{inner}=weighted", f"{inner}.power=0.5"
+    )
+    assert config.data.batch_sampler.sampler == {"name": "weighted", "power": 0.5}

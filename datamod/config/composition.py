@@ -20,7 +20,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from datamod.config import schema
 from datamod.config.rules import check_run_config
 from datamod.config.settings import defaults_of, keys_of, to_plain, unknown_option
-from datamod.errors import ConfigError, Faults
+from datamod.errors import ConfigError, Faults, conflict
 
 _ABSENT = object()
 
@@ -56,6 +56,18 @@ def compose(overrides: Iterable[str] = ()) -> DictConfig:
     return config
 
 
+def _require_the_chosen_options(config: DictConfig, overrides: list[str]) -> None:
+    """A file that sets a group's `name` would overrule a choice in silence."""
+    typed = [line.lstrip("+").partition("=")[0] for line in overrides]
+    for group, options in schema.DATA_GROUPS.items():
+        chosen = config.hydra.runtime.choices.get(group)
+        named = OmegaConf.select(config, f"{group}.name", throw_on_resolution_failure=False)
+        is_overruled = group in typed and f"{group}.name" not in typed and chosen in options
+        if is_overruled and named in options and named != chosen:
+            clash = f"{group}={chosen} is chosen, but a config file sets {group}.name={named}"
+            raise ConfigError(conflict(clash, f"In that file, use: - override /{group}: {named}"))
+
+
 class Composer:
     """It leaves Hydra's global instance alone, so it also works inside a user's Hydra app."""
 
@@ -82,6 +94,7 @@ class Composer:
             raise ConfigError(
                 f"{str(error).split('Config search path')[0].strip()}{cause}"
             ) from None
+        _require_the_chosen_options(config, overrides)
         if as_a_job:
             config.hydra.runtime.output_dir, config.hydra.job.id, config.hydra.job.num = ".", "0", 0
             HydraConfig.instance().set_config(config)

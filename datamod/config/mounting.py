@@ -16,7 +16,7 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import DictConfig, OmegaConf
 
 from datamod.config import schema
-from datamod.config.settings import defaults_of, infer_option
+from datamod.config.settings import defaults_of, infer_option, keys_of
 from datamod.errors import Faults
 
 _NAME = "datamod"
@@ -50,8 +50,12 @@ class Mounts:
             inner = _key(folder, "batch_sampler.sampler")
             spellings[inner] = f"++{inner}.name"
 
+        inner_keys = tuple(_key(folder, "batch_sampler.sampler.") for folder in self.folders)
+
         def respelt(override: str) -> str:
             found = re.fullmatch(r"\+*([^=]+)=(?!\s*\{)(.*)", override)
+            if found and found[1].startswith(inner_keys):  # the chosen file lists none of them
+                return f"++{override.lstrip('+')}"
             is_slip = found and found[1] in spellings
             return f"{spellings[found[1]]}={found[2]}" if found and is_slip else override
 
@@ -64,6 +68,8 @@ class Mounts:
                 for group in schema.DATA_GROUPS:
                     if fault := _fault_in(composed, folder, group):
                         raise ConfigCompositionException(fault)
+                if fault := _hidden_loader_key(composed, folder):
+                    raise ConfigCompositionException(fault)
         return composed
 
 
@@ -86,11 +92,33 @@ def _fault_in(config: DictConfig, folder: str, group: str) -> str | None:
     options = schema.DATA_GROUPS[group]
     if isinstance(node, DictConfig) and chosen in options:
         keys = [str(name) for name in node]
+        named = "custom" if {"_target_", "name"} <= set(keys) else node.get("name", chosen)
+        if named != chosen and node.get("name") in options:
+            how = f"{key}._target_" if "_target_" in keys else f"{key}.name={named}"
+            return (
+                f"{how} is set as a value, but the chosen option is {path}={chosen}.\n"
+                f"Remove it, and end the defaults list with: - override /{path}: {named}"
+            )
         read = infer_option(group, key, keys, Faults())
         if not {"name", "_target_"} & set(keys) and options[read] is not options[chosen]:
             return (
                 f"Your {path}/{chosen}.yaml replaces datamod's, and its keys would be read as "
                 f"{group}={read}.\nAdd name: {chosen} to it, or give the file another name."
+            )
+    return None
+
+
+def _hidden_loader_key(config: DictConfig, folder: str) -> str | None:
+    """The DataModule's short keys win over the loader's, also over one on the command line."""
+    lines: Any = OmegaConf.to_container(config.hydra.overrides.task)  # unresolved
+    typed = dict(line.lstrip("+").partition("=")[::2] for line in lines)
+    for name in keys_of(schema.Loader):
+        short, long = _key(folder or _NAME, name), _key(folder, f"loader.{name}")
+        value = OmegaConf.select(config, short, throw_on_resolution_failure=False)
+        if name != "seed" and long in typed and value is not None:
+            return (
+                f"{long}={typed[long]} has no effect, since {short}={value} is set too.\n"
+                f"Set {short} instead, or move it under {_key(folder, 'loader')}."
             )
     return None
 

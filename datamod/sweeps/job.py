@@ -4,7 +4,7 @@ Training runs in a process of its own. So a crash ends one job only, nothing is 
 next, and the ranks of a job never see the sweeper.
 """
 
-import json
+import logging
 import multiprocessing
 import os
 import signal
@@ -12,7 +12,6 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
@@ -45,6 +44,7 @@ class Job:
             run.cause = f"An earlier trial had no metric={goal.metric}"
         else:
             run.status, run.folder = "unfinished", hydra.runtime.output_dir
+            self._warn_of_a_shared_folder(run)
             self._save(run)
             self._train(run, config)
         self._save(run)
@@ -55,6 +55,16 @@ class Job:
     def _metric_never_comes(self) -> bool:
         reported = [run.metrics for run in self.records.runs() if run.metrics]
         return bool(reported) and not any(self.plan.goal.metric in each for each in reported)
+
+    def _warn_of_a_shared_folder(self, run: Run) -> None:
+        others = [each for each in self.records.runs() if each.number != run.number]
+        if any(each.folder == run.folder for each in others):
+            logging.getLogger("datamod").warning(
+                "Job %d overwrites another job's files in %s.\nPut ${hydra.job.num} in "
+                "hydra.sweep.subdir.",
+                run.number,
+                run.folder,
+            )
 
     def _save(self, run: Run) -> None:
         if _is_first_task():
@@ -68,7 +78,7 @@ class Job:
             if status := self._supervise(run.number):
                 self.records.blame(run.number, _ending(status))
             elif _is_first_task():
-                run.metrics = json.loads(Path(run.folder, "metrics.json").read_bytes())
+                run.metrics = self.records.metrics(run.number)
         except Exception as error:  # such as submitit's, when the time is up
             self.records.blame(run.number, f"{type(error).__name__}: {error}")
         run.cause = self.records.cause(run.number) or self.plan.goal.fault_in(run.metrics) or ""

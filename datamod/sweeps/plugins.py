@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib import metadata
 from typing import Any
 
 from datamod.errors import ConfigError, conflict, show
@@ -55,6 +56,11 @@ def optuna_overrides(sweeper: Any, goal: Goal, typed: set[str]) -> list[str]:
                 f"hydra.sweeper.direction={direction}",
                 "Remove hydra.sweeper.direction, and choose with metric",
             )
+        )
+    if sweeper.storage and int(metadata.version("sqlalchemy").partition(".")[0]) >= 2:
+        raise ConfigError(
+            "hydra.sweeper.storage needs an SQLAlchemy older than 2, as Hydra's Optuna does.\n"
+            'Run: pip install "sqlalchemy<2"'
         )
     has_limit = sweeper.max_failure_rate or "hydra.sweeper.max_failure_rate" in typed
     no_limit = ["hydra.sweeper.max_failure_rate=1.0"] * (not has_limit)

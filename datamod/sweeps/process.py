@@ -61,9 +61,12 @@ def _train(file: Path) -> int:
         job: Any = OmegaConf.to_container(OmegaConf.load(file))
         os.chdir(job["cwd"])
         hydra = _enter_hydra(job)
+        from lightning.pytorch.utilities import rank_zero_only
+
         from datamod.training.run import fit
 
-        fit(job["config"], Path(hydra.runtime.output_dir), job["jobs"])
+        metrics = fit(job["config"], Path(hydra.runtime.output_dir), job["jobs"])
+        rank_zero_only(Records(file.parent).report)(int(file.stem), metrics)
     except BaseException as error:
         is_ours = isinstance(error, ConfigError | StateError)
         cause = str(error) if is_ours else f"{type(error).__name__}: {error}"

@@ -35,6 +35,7 @@ def plan(overrides):
         ("-m sampler=auto,weighted loader.shuffle=true", "decides the order"),
         ("--config-dir=. +experiment=grid loader.shuffle=true", "decides the order"),
         ("-m +hydra.sweeper.params.sampler='auto,wieghted'", "sampler=weighted?"),
+        ("--config-dir=. +experiment=named -m sampler=random,weighted", "sampler.name=weighted"),
         ("-m lr=interval(0,1)", "add sweep=optuna"),
         ("-m metric=val/acc,val/loss", "cannot be ranked"),
         ("-m metric=val/acc direction=minimize", "Remove direction"),
@@ -53,6 +54,7 @@ def plan(overrides):
 )
 def test_faults_are_reported_before_anything_starts(arguments, words):
     Path("experiment").mkdir()
+    Path("experiment/named.yaml").write_text("# @package _global_\nsampler: {name: weighted}")
     Path("experiment/grid.yaml").write_text(
         "# @package _global_\n"
         "hydra: {mode: MULTIRUN, sweeper: {params: {sampler: 'auto,weighted'}}}"
