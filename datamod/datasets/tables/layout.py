@@ -32,8 +32,10 @@ def find_delimiter(head: str, suffix: str, skip: int) -> str:
         width, count = max(Counter(w for w in widths if w > 1).items(), key=_last, default=(1, 0))
         share = count / max(len(widths), 1)
         # A header that is not cut belongs to one column, whose cells hold the character.
+        if not count:
+            return 0
         doubt = 0.3 * (widths[0] < width) + 0.1 * _splits_quotes(head, delimiter)
-        return share - doubt if count else 0
+        return share - doubt
 
     usual = "\t" if suffix in (".tsv", ".tab") else ","
     scores = {delimiter: evenness(delimiter) for delimiter in "\t;,|"}
