@@ -3,11 +3,14 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+import numpy as np
 
 from datamod.datasets.source import Context
 from datamod.errors import ConfigError, is_integer, suggest
+from datamod.splits import PARTS, Parts
 
 PART_NAMES = {
     "train": "train",
@@ -31,6 +34,13 @@ def split_part(name: str) -> tuple[str, str]:
     if not (match := _TAGGED.fullmatch(name)):
         return "", name
     return PART_NAMES[match[2].lower()], "_".join(filter(None, match.group(1, 3)))
+
+
+def rows_by_part(homes: Sequence[str], counts: Sequence[int]) -> Parts | None:
+    """Of runs of rows end to end, each with its part and its length. None if none has a part."""
+    if not any(homes):
+        return None
+    return {part: np.flatnonzero(np.repeat(np.equal(homes, part), counts)) for part in PARTS}
 
 
 def folded(name: object) -> str:

@@ -68,6 +68,18 @@ def test_minus_one_is_a_class_if_training_has_it():
     assert read(datasets.DatasetDict(parts)).labels.missing.tolist() == [2]
 
 
+def test_an_empty_text_is_no_label_unless_the_checkpoint_has_it_as_a_class():
+    source = read(data := rows(x=[0.5] * 4, label=["a", "", None, "b"]))
+    assert (source.labels.classes, source.labels.missing.tolist()) == (["a", "b"], [1, 2])
+    assert read(data, Context(source.fit(None), ["", "a", "b"])).labels.missing.tolist() == [2]
+
+
+def test_any_negative_class_number_is_a_hidden_label():
+    source = read(rows({"label": PETS}, x=[0.5] * 4, label=[0, -2, -100, 1]))
+    assert source.labels.missing.tolist() == [1, 2]
+    assert source.column("split.by", "label").tolist() == ["dog", None, None, "cat"]
+
+
 def test_a_batch_is_one_read_and_rows_stay_on_disk(monkeypatch):
     dataset = samples(read(rows(x=np.arange(80_000.0).reshape(80, -1), who=["a"] * 80)))
     sent = pickle.dumps(dataset)

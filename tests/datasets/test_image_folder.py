@@ -244,3 +244,13 @@ def test_mixed_sizes_through_a_recipe_are_the_same_with_workers(cache):
         images += [batch["image"] for batch in made.train_dataloader()]
     assert images[0].shape == (3, 3, 224, 224) and images[1].is_contiguous()
     assert torch.equal(*images)
+
+
+@pytest.mark.parametrize("parts", [["test"], ["val", "test"]])
+def test_held_out_folders_alone_are_evaluated_but_not_trained_on(parts):
+    make(*(f"{part}/{name}/1.png" for part in parts for name in "ab"))
+    with pytest.raises(ConfigError, match=r"no train folder.\n.*dataset.path=.*test"):
+        read()
+    source = read(context=Context({}, ["a", "b"]))
+    assert [paths(source)[row] for row in source.parts["test"]] == ["test/a/1.png", "test/b/1.png"]
+    assert "no train folder" in noted(source)

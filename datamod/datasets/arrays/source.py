@@ -8,13 +8,12 @@ import torch
 from torch.utils.data import ConcatDataset
 
 from datamod.datasets.arrays.parts import array_files, read_parts, row_count
-from datamod.datasets.naming import INPUT_NAMES, Names, choose_label
+from datamod.datasets.naming import INPUT_NAMES, Names, choose_label, rows_by_part
 from datamod.datasets.source import Context, Fitted, Labels, Source
 from datamod.errors import ConfigError
 from datamod.mapped import Cast
 from datamod.orders import Indices
 from datamod.sources import ArrayDataset
-from datamod.splits import PARTS
 
 if TYPE_CHECKING:
     from datamod.config.schema.arrays import Arrays
@@ -31,9 +30,7 @@ class ArraysSource(Source):
         self.files = array_files(option.path)
         self._sizes = [row_count(fields) for fields in self._parts.values()]
         self.size, self.column_names = sum(self._sizes), list(next(iter(self._parts.values())))
-        if list(self._parts) != [""]:
-            owners = np.repeat(list(map(PARTS.index, self._parts)), self._sizes)
-            self.parts = {part: np.flatnonzero(owners == n) for n, part in enumerate(PARTS)}
+        self.parts = rows_by_part(list(self._parts), self._sizes)
         self.label = None
         unnamed = ("arr_1", "1") if len(self.column_names) == 2 else ()
         if label := choose_label(self._names, option.label, context, option.input, unnamed):
@@ -42,7 +39,7 @@ class ArraysSource(Source):
                 self.labels, self.label = self._read_labels(label, count, context.classes), label
             if self.label is None:
                 self._rename({label: None})
-        for name in {name: 0 for fields in self._parts.values() for name in fields}:
+        for name in dict.fromkeys(name for fields in self._parts.values() for name in fields):
             if name != self.label or self.labels is None:
                 self._require_in_all_parts(name)
         self.input = self._choose_input(option, context)
@@ -132,10 +129,11 @@ class ArraysSource(Source):
                 f"{trained}.\nSave them alike and on the same scale, with the rows on the first "
                 "axis."
             )
-        names = {self.input: fitted["input"]} | (
-            {self.label: fitted["label"]} if self.label else {}
-        )
-        self._rename(dict.fromkeys(names.values()) | names)
+        names = {self.input: fitted["input"]}
+        if self.label:
+            names[self.label] = fitted["label"]
+        displaced = dict.fromkeys(names.values())  # other arrays that have those names now
+        self._rename(displaced | names)
         self.input, self.label = fitted["input"], self.label and fitted["label"]
 
     def _rename(self, names: dict[str, Any]) -> None:

@@ -3,9 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from datamod.datasets.naming import PART_NAMES, is_hub_name
+from datamod.datasets.naming import PART_NAMES, is_hub_name, rows_by_part
 from datamod.errors import ConfigError
 from datamod.splits import PARTS, Parts
 
@@ -66,5 +64,4 @@ def join_splits(library: Any, splits: dict[str, Any], notes: list[str]) -> tuple
             f"The splits differ in their columns: {error}\nGive them the same features, as with "
             "cast()."
         ) from None
-    ends = np.cumsum([len(splits[chosen[part]]) if part in chosen else 0 for part in PARTS])
-    return rows, dict(zip(PARTS, np.split(np.arange(ends[-1]), ends[:-1])))
+    return rows, rows_by_part(list(chosen), [len(splits[name]) for name in chosen.values()])

@@ -64,7 +64,7 @@ class HuggingFaceSource(Source):
         if pa.types.is_nested(values.type) or _is_sequence(values.type):
             raise ConfigError(f"{key}={name} is not one value a row.\nChoose another column.")
         if names := getattr(self._rows.features[name], "names", None):
-            return np.array([*names, None], object)[values.fill_null(-1).to_numpy()]
+            return np.array([*names, None], object)[_class_numbers(values)]
         return values.to_numpy()
 
     def fit(self, rows: Indices) -> Fitted:
@@ -123,24 +123,25 @@ class HuggingFaceSource(Source):
     def _read_labels(self, name: str, feature: Any) -> Labels:
         values, known = self._arrow(name), self._context.classes
         count = self._context.class_count(self._option.num_classes)
-        if (names := getattr(feature, "names", None)) and count != 0:
+        if names := getattr(feature, "names", None):
+            codes = _class_numbers(values)
+            absent = codes < 0
+            if count == 0:
+                return Labels.of(codes, count, known, absent, self.parts)
             if count not in (None, len(names)):
                 raise ConfigError(
                     f"dataset.num_classes={count}, but {name} has {len(names)} classes.\nRemove it."
                 )
-            codes = values.fill_null(-1).to_numpy()
-            absent = codes < 0
             if known in (None, names):
                 return Labels(np.where(absent, 0, codes), list(names), np.flatnonzero(absent))
             return Labels.of(np.array(names)[codes], count, known, absent)
         column, absent = self.column("dataset.label", name), np.array(values.is_null())
-        if names:  # read as a quantity
-            column = values.fill_null(-1).to_numpy()
-            absent = column < 0
         if column.dtype.kind in "mM":
             raise ConfigError(f"dataset.label={name} holds dates.\nChoose another column.")
         if pa.types.is_boolean(values.type):
             column = values.fill_null(False).to_numpy()
+        elif column.dtype == object and "" not in (known or ()):
+            absent |= column == ""
         return Labels.of(column, count, known, absent, self.parts)
 
     def _choose_input(self, names: list[str]) -> str:
@@ -189,9 +190,9 @@ class HuggingFaceSource(Source):
         kind = (lists := self._arrow(name)).type
         if not ids.is_list(kind) or not pa.types.is_integer(kind.value_type):
             return False
-        return bool(Names([name]).first(*TOKEN_NAMES)) or name.lower().endswith("ids") or (
-            pc.count_distinct(pc.list_value_length(lists)).as_py() > 1
-        )  # fmt: skip
+        if Names([name]).first(*TOKEN_NAMES) or name.lower().endswith("ids"):
+            return True
+        return pc.count_distinct(pc.list_value_length(lists)).as_py() > 1
 
     def _read_tokens(self) -> None:
         lowest, highest, lengths, start = 1, 0, [], 0
@@ -208,7 +209,7 @@ class HuggingFaceSource(Source):
 
     def _headers(self, name: str) -> list[tuple[str, tuple[int, int]]]:
         found, cells = [], self._arrow(name)
-        for row in np.linspace(0, self.size - 1, min(self.size, _PROBED), dtype=int).tolist():
+        for row in spread(self.size, _PROBED):
             with suppress(BadImage):  # it is reported when it is read
                 found.append(ImageCell(name, row, cells[row].as_py()).header())
         return found
@@ -216,6 +217,11 @@ class HuggingFaceSource(Source):
     def _channels(self, name: str) -> int:
         modes = {mode for mode, _ in self._headers(name)}
         return self._option.channels or (1 if modes and modes <= set(GREY_MODES) else 3)
+
+
+def _class_numbers(values: pa.ChunkedArray) -> np.ndarray:
+    """Of a ClassLabel. -1 is for every way to hide one: null, -1, or torch's -100."""
+    return np.maximum(values.fill_null(-1).to_numpy(), -1)
 
 
 def _is_sequence(kind: pa.DataType) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from datamod.datasets.naming import split_part
+from datamod.datasets.naming import rows_by_part, split_part
 from datamod.splits import PARTS, Parts
 
 
@@ -41,9 +41,7 @@ class Origins(NamedTuple):
 
     def parts(self) -> Parts | None:
         _, homes, counts = zip(*self.files)
-        if not any(homes):
-            return None
-        return {part: np.flatnonzero(np.repeat(np.equal(homes, part), counts)) for part in PARTS}
+        return rows_by_part(homes, counts)
 
     def places(self) -> dict[str, Sequence[Any]]:
         names = [name for name, _, count in self.files for _ in range(count)]
