@@ -255,6 +255,11 @@ def test_refusals_name_the_cause(content, name, message):
         read(content, name)
 
 
+@pytest.mark.parametrize("form", ["{}", "[{}]"])
+def test_a_key_with_a_dot_does_not_replace_a_nested_one(form):
+    assert read(form.format('{"a": {"b": 1}, "a.b": 2}'), "t.json") == {"a.b": [1], "a.b_1": [2]}
+
+
 def test_size_limits(monkeypatch):
     monkeypatch.setattr(files, "MAX_UNPACKED", 20)
     with pytest.raises(ConfigError, match="unpacks to more than"):

@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -144,14 +144,15 @@ class _Reader:
             return None
         if not width or f"{self.delimiter} ".encode() in self.data[:200].partition(b"\n")[0]:
             return None
-        lines = list(islice(re.finditer(rb"\r\n?|\n", self.data), self.start))
-        offset = lines[-1].end() if lines else 0
-        if len(lines) < self.start or any(self.data.count(b'"', 0, m.end()) % 2 for m in lines):
+        breaks = islice(re.finditer(rb"\r\n?|\n", self.data), self.start)
+        starts = [0, *(each.end() for each in breaks)]  # of the lines, up to the first with data
+        is_open = any(self.data.count(b'"', *line) % 2 for line in pairwise(starts))
+        if is_open or len(starts) <= self.start:
             return None  # a line break inside a name
         names = [str(place) for place in range(width)]
         try:
             return pyarrow.csv.read_csv(
-                pa.BufferReader(pa.py_buffer(self.data)[offset:]),
+                pa.BufferReader(pa.py_buffer(self.data)[starts[-1] :]),
                 pyarrow.csv.ReadOptions(column_names=names, block_size=max(1 << 22, width << 12)),
                 pyarrow.csv.ParseOptions(
                     delimiter=self.delimiter,

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -109,14 +110,15 @@ def _from_records(records: list[Any], rows: np.ndarray, path: Path) -> pa.Table:
                 'Write each row as {"column": value, ...}.'
             )
     try:
-        return pa.table(dict(_columns(records, "")))
+        columns = list(_columns(records, ""))  # no dict: "a.b" may stand beside a nested a.b
+        return pa.table([values for _, values in columns], [name for name, _ in columns])
     except UnicodeError as error:
         raise ConfigError(
             f"{path} holds half of a character: {error}.\nRemove that \\u escape."
         ) from None
 
 
-def _columns(records: list[dict[str, Any]], prefix: str) -> Any:
+def _columns(records: list[dict[str, Any]], prefix: str) -> Iterator[tuple[str, pa.Array]]:
     for name in dict.fromkeys(name for record in records for name in record):
         values = [record.get(name) for record in records]
         kinds = set(map(type, values)) - {type(None)}
