@@ -98,20 +98,23 @@ class RandomResizedCrop(_Crop):
             raise _bad(self, "scale", scale, "shares of the area, such as [0.08, 1.0]")
 
     def extend(self, edit: Edit) -> Edit:
-        (height, width), draws = edit.size, _draw(edit, 2 * _ATTEMPTS + 2)
+        draws = _draw(edit, 2 * _ATTEMPTS + 2).tolist()
+        boxes = np.array([self._box(*edit.size, own) for own in draws], np.int64)
+        return Edit(settled(edit).images, self.size, boxes.reshape(-1, 4))
+
+    def _box(self, height: int, width: int, draws: list[float]) -> tuple[float, float, int, int]:
+        """Without NumPy, whose calls would cost a tenth of a JPEG's time when they come singly."""
         (least, most), (narrowest, widest) = self.scale, self.ratio
-        areas = height * width * (least + (most - least) * draws[:, :_ATTEMPTS])
-        ratios = narrowest * (widest / narrowest) ** draws[:, _ATTEMPTS:-2]
-        heights, widths = np.rint(np.sqrt(areas / ratios)), np.rint(np.sqrt(areas * ratios))
-        fits = (heights > 0) & (heights <= height) & (widths > 0) & (widths <= width)
-        first = np.arange(len(draws)), fits.argmax(axis=1)
-        # If no attempt fits, take the largest middle part that has an allowed ratio.
-        found = fits[first]
-        tall = np.where(found, heights[first], max(1, min(height, round(width / narrowest))))
-        wide = np.where(found, widths[first], max(1, min(width, round(height * widest))))
-        top = np.where(found, draws[:, -2] * (height - tall + 1), (height - tall) / 2)
-        left = np.where(found, draws[:, -1] * (width - wide + 1), (width - wide) / 2)
-        return _cut(edit, self.size, top, left, tall, wide)
+        for attempt in range(_ATTEMPTS):
+            area = height * width * (least + (most - least) * draws[attempt])
+            ratio = narrowest * (widest / narrowest) ** draws[_ATTEMPTS + attempt]
+            tall, wide = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+            if 0 < tall <= height and 0 < wide <= width:
+                return draws[-2] * (height - tall + 1), draws[-1] * (width - wide + 1), tall, wide
+        # The largest middle part that has an allowed ratio.
+        tall = max(1, min(height, round(width / narrowest)))
+        wide = max(1, min(width, round(height * widest)))
+        return (height - tall) / 2, (width - wide) / 2, tall, wide
 
 
 class RandomHorizontalFlip(ImageTransform):

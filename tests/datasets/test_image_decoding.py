@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
+from datamod.datasets.images import decoding, quick_jpeg
 from datamod.datasets.images.decoding import BadImage, decode, read_size
 
 ROWS, COLUMNS = np.mgrid[:24, :40]
@@ -148,3 +149,70 @@ def test_the_pixel_limit_is_taken_from_the_header(side):
     Path("a.png").write_bytes(data)
     with pytest.raises(BadImage, match="limit of 150,000,000 pixels"):
         decode("a.png", 3, None)
+
+
+def by_both_decoders(path):
+    """What the extra `jpeg` gives, and what Pillow gives."""
+    return decode(path, 3, None, resamples=True), decode(path, 3, None)
+
+
+@given(
+    st.integers(1, 70),
+    st.integers(1, 70),
+    st.sampled_from(["RGB", "L"]),
+    st.sampled_from(["4:4:4", "4:2:2", "4:2:0"]),
+    st.integers(5, 100),
+    st.booleans(),
+)
+def test_the_quick_decoder_gives_pillows_pixels(height, width, mode, chroma, quality, progressive):
+    noise = np.random.default_rng(quality).integers(256, size=(height, width, 3), dtype=np.uint8)
+    image = Image.fromarray(noise).convert(mode)
+    image.save("a.jpg", quality=quality, subsampling=chroma, progressive=progressive)
+    quick = quick_jpeg.decode(quick_jpeg.read("a.jpg", 10**6))
+    assert quick.flags.writeable
+    assert np.array_equal(quick, decode("a.jpg", 3, None))
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_the_quick_decoder_obeys_exif(orientation):
+    (exif := Image.Exif())[0x0112] = orientation
+    Image.fromarray(COLOUR).save("a.jpg", exif=exif)
+    assert np.array_equal(*by_both_decoders("a.jpg"))
+
+
+@pytest.mark.parametrize(
+    ("mode", "settings"),
+    [
+        ("RGB", {"format": "JPEG", "xmp": b'<x tiff:Orientation="6"/>'}),
+        ("RGB", {"format": "JPEG", "keep_rgb": True}),
+        ("RGB", {"format": "MPO", "save_all": True, "append_images": [Image.new("RGB", (8, 8))]}),
+        ("CMYK", {"format": "JPEG"}),
+        ("RGBA", {"format": "PNG"}),
+    ],
+)
+def test_unusual_files_come_out_alike_with_the_quick_decoder(mode, settings):
+    Image.fromarray(COLOUR).convert(mode).save("a.jpg", **settings)
+    assert np.array_equal(*by_both_decoders("a.jpg"))
+
+
+@pytest.mark.parametrize("share", [0, 0.01, 0.5, 0.9])
+def test_the_quick_decoder_hides_no_damage(share):
+    Image.fromarray(COLOUR).save("a.jpg", quality=100)
+    whole = Path("a.jpg").read_bytes()
+    Path("a.jpg").write_bytes(whole[: int(len(whole) * share)])
+    for name in ("a.jpg", "missing.jpg"):
+        with pytest.raises(BadImage, match=name):
+            decode(name, 3, None, resamples=True)
+
+
+def test_the_quick_decoder_keeps_the_pixel_limit(monkeypatch):
+    Image.fromarray(COLOUR).save("a.jpg")
+    monkeypatch.setattr(decoding, "MAX_PIXELS", 100)
+    with pytest.raises(BadImage, match="past the limit of 100 pixels"):
+        decode("a.jpg", 3, None, resamples=True)
+
+
+def test_without_the_extra_pillow_decodes(monkeypatch):
+    Image.fromarray(COLOUR).save("a.jpg")
+    monkeypatch.setattr(quick_jpeg, "simplejpeg", None)
+    assert np.array_equal(*by_both_decoders("a.jpg"))

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from datamod.datasets.images import quick_jpeg
 from datamod.datasets.images.formats import readable_formats
 from datamod.errors import ConfigError, annotate
 from datamod.transforms.edit import Size
@@ -38,6 +39,8 @@ def decode(path: str, channels: int, size: Size | None, resamples: bool = False)
 
     If the caller `resamples` it next, it need not be contiguous.
     """
+    if resamples and not size and channels == 3 and (planes := _by_quick_jpeg(path)) is not None:
+        return planes
     with _opened(path) as image:
         if size and image.format in ("JPEG", "MPO"):
             # The decoder can shrink by 2, 4 or 8 for less than the cost of a full decode.
@@ -55,6 +58,15 @@ def decode(path: str, channels: int, size: Size | None, resamples: bool = False)
 def read_size(path: str) -> Size:
     with _opened(path) as image:
         return _upright_size(image)
+
+
+def _by_quick_jpeg(path: str) -> np.ndarray | None:
+    """None leaves the file to Pillow, which also names any fault."""
+    raw = quick_jpeg.read(path, min(MAX_PIXELS, Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
+    if raw is not None and quick_jpeg.may_be_turned(raw):
+        with _opened(path) as image:
+            raw = None if _orientation(image) in _UPRIGHT else raw
+    return None if raw is None else quick_jpeg.decode(raw)
 
 
 @contextmanager

@@ -1,0 +1,41 @@
+"""Ordinary JPEGs through simplejpeg, the extra `jpeg`: Pillow's pixels, without its overhead."""
+
+import os
+from contextlib import suppress
+
+import numpy as np
+
+try:
+    import simplejpeg
+except ImportError:
+    simplejpeg = None
+
+_START = b"\xff\xd8\xff"
+_MAX_BYTES = 64 << 20  # it needs the whole file in memory
+
+
+def read(path: str, max_pixels: float) -> bytes | None:
+    """The file, if it is a JPEG that `decode` may be given."""
+    if simplejpeg is None:
+        return None
+    with suppress(OSError, ValueError, KeyError), open(path, "rb", buffering=0) as file:
+        if os.fstat(file.fileno()).st_size <= _MAX_BYTES and file.read(3) == _START:
+            file.seek(0)
+            height, width, colours, _ = simplejpeg.decode_jpeg_header(raw := file.readall())
+            # The two libraries convert CMYK differently.
+            if height * width <= max_pixels and colours in ("YCbCr", "RGB", "Gray"):
+                return raw
+    return None
+
+
+def may_be_turned(raw: bytes) -> bool:
+    return b"Exif\0\0" in raw or b"tiff:Orientation" in raw
+
+
+def decode(raw: bytes) -> np.ndarray | None:
+    """[3, H, W] as a view of four bytes for each pixel, or None at the slightest damage."""
+    try:
+        pixels: np.ndarray = simplejpeg.decode_jpeg(raw, "RGBX", strict=True)
+    except ValueError:
+        return None
+    return pixels.transpose(2, 0, 1)[:3]
