@@ -11,22 +11,15 @@ import torch
 from torch.utils import data
 
 from datamod.collate.structure import Path, dotted, keys_of, part_of, require_fields
+from datamod.datasets import offered
 from datamod.engine.loader import DataLoader
-from datamod.engine.state import length_of
 from datamod.errors import ConfigError, suggest
-from datamod.layout import (
-    COLUMN_HOLDERS,
-    Column,
-    NotArrays,
-    as_indices,
-    columns_of,
-    flat_columns,
-    reads_like,
-)
+from datamod.layout import Column, NotArrays, columns_of, flat_columns
 from datamod.orders import Indices, permutation
-from datamod.sources import Ragged, Transformed
+from datamod.progress import progress_bar
+from datamod.sources import Transformed
 
-LABEL_NAMES = ("label", "labels", "target", "targets", "y")
+LABEL_NAMES = ("label", "labels", "target", "targets", "y")  # the first that a sample has
 _COMPARED = 64
 
 
@@ -67,7 +60,7 @@ class Fields:
 
     @cached_property
     def ragged(self) -> list[str]:
-        return sorted(_ragged_fields(self.dataset))
+        return sorted(offered.ragged_fields(self.dataset))
 
     @property
     def sequences(self) -> list[str]:
@@ -98,30 +91,29 @@ class Fields:
         ]
 
     def offered_lengths(self) -> np.ndarray | None:
-        return _offered(self.dataset, partial(_attribute, "lengths"))
+        return offered.attribute(self.dataset, "lengths")
 
     def offered_labels(self) -> np.ndarray | None:
-        """The labels, if the dataset lists them, as torchvision's do in `targets`."""
-        return _offered(self.dataset, _targets)
+        return offered.labels(self.dataset)
 
     def at_hand(self, field: str) -> np.ndarray | None:
         """The field's value in every row, if it is held in an array."""
-        return _offered(self.dataset, partial(_named_column, field))
+        return offered.column(self.dataset, field)
 
     def column(self, key: str, field: Any) -> np.ndarray:
         """`field` names a field or an attribute of the dataset, or is itself the values."""
         if not isinstance(field, str | int):
-            values = _to_array(field)
+            values = offered.to_array(field)
             if len(values) != len(self.dataset):
                 raise ConfigError(
                     f"{key} has {len(values)} values, but the dataset has {len(self.dataset)} "
                     "rows.\nGive one for each row, or name a field."
                 )
             return values
-        offered = self.at_hand(str(field))
-        if offered is None and not self.has(str(field)):
-            offered = _offered(self.dataset, partial(_attribute, str(field)))
-        return self._scan(key, (str(field),), _scalar) if offered is None else offered
+        found = self.at_hand(name := str(field))
+        if found is None and not self.has(name):
+            found = offered.attribute(self.dataset, name)
+        return self._scan(key, (name,), _scalar) if found is None else found
 
     def longest(self, key: str, names: Sequence[str]) -> Indices:
         if not names:
@@ -156,26 +148,27 @@ class Fields:
                     f"{key}={name} is not a field of the dataset.\n{suggest(name, self.sample)}"
                 )
         if (names, measure) not in self._scans:
-            from rich.console import Console
-            from rich.progress import track
-
             probe = _Probe(self.dataset, partial(_measure_fields, names, measure))
             found: dict[int, Any] = {}
-            console, text = Console(stderr=True), f"Reading every sample for {key}"
-            with DataLoader[Any](
-                probe, 64, collate_fn=_unchanged, seed=0, training=False, **self._reading
-            ) as loader:
-                for batch in track(loader, text, console=console, transient=True):
+            with (
+                DataLoader[Any](
+                    probe, 64, collate_fn=_unchanged, seed=0, training=False, **self._reading
+                ) as loader,
+                progress_bar(f"Reading every sample for {key}", len(probe)) as advance,
+            ):
+                for batch in loader:
                     found.update(batch)
+                    advance(len(batch))
             # Rows that were skipped will be skipped in training too, so any value will do.
             filler = next(iter(found.values()))
-            self._scans[names, measure] = _to_array(
-                [found.get(n, filler) for n in range(len(probe))]
-            )
+            rows = [found.get(row, filler) for row in range(len(probe))]
+            self._scans[names, measure] = offered.to_array(rows)
         return self._scans[names, measure]
 
 
 class _Probe(Transformed):
+    """Each value comes with its row, as skipped samples leave no gap in a batch."""
+
     __getitems__ = None
 
     def __getitem__(self, index: Any) -> Any:
@@ -207,74 +200,6 @@ def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     else:
         for key in keys:
             yield from _leaves(part_of(value, key), (*path, key))
-
-
-def _offered(dataset: Any, read: Callable[[Any], Any]) -> np.ndarray | None:
-    """What `read` finds on the datasets under any Subset and ConcatDataset, in row order."""
-    if reads_like(dataset, data.Subset):
-        values, rows = _offered(dataset.dataset, read), as_indices(dataset.indices)
-        return None if values is None or rows is None else values[rows]
-    if reads_like(dataset, data.ConcatDataset):
-        parts = [_offered(part, read) for part in dataset.datasets]
-        return None if any(part is None for part in parts) else np.concatenate(parts)  # type: ignore[arg-type]
-    values = read(dataset)
-    if values is None or isinstance(values, str | dict) or length_of(values) != len(dataset):
-        return None
-    with suppress(TypeError, ValueError):
-        return _to_array(values)
-    return None
-
-
-def _targets(dataset: Any) -> Any:
-    if getattr(dataset, "target_transform", None) is not None:
-        return None
-    listed = _attribute("targets", dataset)
-    return _attribute("labels", dataset) if listed is None else listed
-
-
-def _attribute(name: str, dataset: Any) -> Any:
-    return getattr(dataset, name, None)
-
-
-def _named_column(name: str, dataset: Any) -> Any:
-    if name in (getattr(dataset, "column_names", None) or ()):  # Hugging Face's
-        return dataset[name][:]
-    if not name and isinstance(dataset, np.ndarray | torch.Tensor):
-        return dataset
-    first, _, rest = name.partition(".")
-    for kind, attribute in COLUMN_HOLDERS:
-        if reads_like(dataset, kind):
-            held = getattr(dataset, attribute)
-            by_name = held if isinstance(held, dict) else {str(n): c for n, c in enumerate(held)}
-            if first in by_name and kind is data.StackDataset:
-                return _offered(by_name[first], partial(_named_column, rest))
-            return by_name.get(name)
-    return None
-
-
-def _ragged_fields(dataset: Any) -> set[str]:
-    if isinstance(dataset, Ragged):
-        return {""}
-    if reads_like(dataset, data.Subset):
-        return _ragged_fields(dataset.dataset)
-    if reads_like(dataset, data.ConcatDataset):
-        return set().union(*map(_ragged_fields, dataset.datasets))
-    for kind, attribute in COLUMN_HOLDERS:
-        if reads_like(dataset, kind):
-            held = getattr(dataset, attribute)
-            parts = held.items() if isinstance(held, dict) else enumerate(held)
-            return {f"{key}.{rest}".rstrip(".") for key, c in parts for rest in _ragged_fields(c)}
-    return set()
-
-
-def _to_array(values: Any) -> np.ndarray:
-    if isinstance(values, torch.Tensor):
-        values = values.clone()  # numpy() would stop the user's tensor from being resized
-        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-    array = np.asarray(values)
-    if array.dtype == object and len({isinstance(item, str) for item in array.flat}) == 1:
-        array = np.array(array.tolist())  # as pandas gives text, and numbers after a merge
-    return array.reshape(len(array)) if array.ndim > 1 and array.size == len(array) else array
 
 
 def _scalar(value: Any) -> Any:

@@ -28,9 +28,8 @@ class Classes:
                 f"{key} has no value in row {missing[0]} ({len(missing)} rows in all).\n"
                 "Fill those in, or leave the rows out."
             )
-        values, codes = np.unique(
-            column.astype(str) if column.dtype == object else column, False, True
-        )
+        sortable = column.astype(str) if column.dtype == object else column
+        values, codes = np.unique(sortable, return_inverse=True)
         return cls(codes.astype(np.int64), values.tolist())
 
 
