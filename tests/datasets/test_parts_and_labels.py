@@ -46,6 +46,13 @@ def test_files_that_are_named_after_parts_are_parts(name, cache, caplog):
         DataModule(keys).setup()
 
 
+def test_a_key_that_a_held_out_file_lacks_gets_a_note(caplog):
+    Path("train.jsonl").write_text('{"mass": 1.5, "label": "a"}\n' * 10)
+    Path("test.jsonl").write_text('{"weight": 1.5, "label": "a"}\n')
+    DataModule({"name": "table", "path": "*.jsonl"}).setup()
+    assert "test.jsonl has no values for mass" in caplog.text
+
+
 def test_files_of_lines_come_in_parts_too():
     Path("wiki.train.txt").write_text("a b\n" * 10)
     Path("wiki.dev.txt").write_text("c\n" * 3)

@@ -8,6 +8,7 @@ from datamod.datasets.images.listing import Listing, some
 from datamod.datasets.naming import choose_label
 from datamod.datasets.source import Context
 from datamod.datasets.tables import Sheet, read_sheet, table_files
+from datamod.datasets.tables.labels import read_labels
 from datamod.datasets.tables.names import UNNAMED
 from datamod.errors import ConfigError
 from datamod.sources import PackedList
@@ -34,10 +35,8 @@ def list_manifest(path: str, option: "ImageFolder", context: Context) -> Listing
             f"{sheet.where(0)} names {names[0]}, but there is no {os.path.join(root, names[0])}.\n"
             "Set dataset.root to the folder that the paths start from. They need their extensions."
         )
-    label, labels = _label_column(sheet, column, option, context), None
-    if label is not None:
-        with context.reading_labels(sheet.notes):
-            labels = sheet.labels(label, context.class_count(option.num_classes), context.classes)
+    label = _label_column(sheet, column, option, context)
+    labels = read_labels(sheet, label, option, context)
     parts = sheet.origins().parts()
     return Listing(root, PackedList(names), labels, list(sheet.notes), parts, sheet, label)
 

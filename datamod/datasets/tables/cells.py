@@ -20,6 +20,7 @@ NO_VALUE = {word.lower() for word in MISSING} | {
 }
 _PAIRS = ["true false", "yes no", "wahr falsch", "vrai faux", "t f", "y n"]
 _TRUE, _FALSE = zip(*map(str.split, _PAIRS))
+_INFINITY = "(?i:inf|infinity)"
 _UNIT = r"^(?P<before>[$€£¥₹]?) ?(?P<number>[+-]?[\d.,' ]*\d)(?P<after> ?[%€$£]| [^\d\s]{1,8}|)$"
 _TIGHT_UNIT = r"^(?P<before>)(?P<number>[+-]?[\d.,]*\d)(?P<after>[kcm]?[gml]|lbs?|°[CF]?|m?s)$"
 
@@ -86,9 +87,6 @@ def _number(mark: str) -> str:
     group = "[,' ’]" if mark == "." else "[.' ’]"
     whole = rf"\d+|[1-9]\d{{0,2}}(?:{group}\d{{3}})+|[1-9]\d?(?:{group}\d\d)+{group}\d{{3}}"
     return rf"[+-]?(?:(?:(?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?|{_INFINITY})"
-
-
-_INFINITY = "(?i:inf|infinity)"
 
 
 def numbers(

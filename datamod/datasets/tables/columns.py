@@ -112,6 +112,19 @@ def _read(
     return words if found is None else found
 
 
+def as_numpy(values: pa.Array) -> np.ndarray:
+    """Gaps are NaN, NaT, or None in an array of objects."""
+    if values.type == TEXT:  # equal texts share one object
+        encoded = values.dictionary_encode()
+        words = np.array([*encoded.dictionary.to_pylist(), None], object)
+        return words[np.array(encoded.indices.fill_null(-1))]
+    if values.null_count and values.type == pa.bool_():
+        values = values.cast(pa.float64())
+    elif values.null_count and has_long_numbers(values):
+        return np.array(values.to_pylist(), object)
+    return np.array(values.to_numpy(zero_copy_only=False))
+
+
 def has_long_numbers(values: pa.Array) -> bool:
     """Whole numbers that floats would round, such as ids."""
     if not pa.types.is_integer(values.type):

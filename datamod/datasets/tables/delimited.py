@@ -18,6 +18,7 @@ from datamod.datasets.tables import layout
 from datamod.datasets.tables.cells import TEXT, mask
 from datamod.datasets.tables.files import MAX_ROW_BYTES, Page, check_row_lengths, check_width
 from datamod.datasets.tables.footers import find_footer
+from datamod.datasets.tables.quoting import is_quoted, quotes_pair_up
 from datamod.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -46,12 +47,15 @@ class _Reader:
         self.data, self.path, self.option = data, path, option
         self.notes: list[str] = []
         self.empty = 0  # rows that were left out as such
-        head, self.start = _head(data, option.skip_rows or 0), option.skip_rows or 0
+        self.start = option.skip_rows or 0  # the rows above `head`, and later above the data
+        head = layout.first_lines(data, self.start)
         self.delimiter = layout.DELIMITERS.get(option.delimiter or "", option.delimiter or "")
         if hint := re.match(r'"?sep=([ -~\t])"?[,;\t]*[\r\n]', head):
             self.delimiter, self.start = self.delimiter or hint[1], max(self.start, 1)
         self.delimiter = self.delimiter or layout.find_delimiter(head, suffix, self.start)
-        self.quoted = self._is_quoted() if option.quoted is None else option.quoted
+        self.quoted = (
+            is_quoted(data, self.delimiter, path) if option.quoted is None else option.quoted
+        )
         self.head = layout.first_rows(head, self.delimiter, self.quoted, self.start)
 
     def page(self) -> Page:
@@ -110,37 +114,10 @@ class _Reader:
                 self._note(f"left out row {self.start} as units; dataset.header=true keeps it")
         return self.head[0]
 
-    def _pattern(self, padding: str) -> str:
-        """Matches a row in which every quote that opens a cell also closes it."""
-        mark = f"\\x{ord(self.delimiter):02x}"
-        cell = rf'(?:{padding}"(?:[^"]|"")*"{padding}| *(?:[^" {mark}\r\n][^{mark}\r\n]*)?)'
-        return rf"{cell}(?:{mark}{cell})*"
-
-    def _all_rows_match(self, padding: str) -> bool:
-        row, whole = self._pattern(padding), pa.array([self.data], pa.large_binary())
-        return pc.match_substring_regex(whole, rf"\A(?:{row}[\r\n])*{row}\z")[0].as_py()
-
-    def _is_quoted(self) -> bool:
-        """Many TSV files know no quoting, and their cells may start with a quotation mark."""
-        if self.delimiter != "\t" or b'"' not in self.data:
-            return True
-        if not self._all_rows_match(" *"):
-            return False
-        tabs = {line.count(b"\t") for line in self.data.splitlines() if line}
-        is_open = re.search(rb'(?m)(?:^|\t)"(?:[^"\n]|"")*+$', self.data)
-        if is_open and len(tabs) == 1 and tabs != {0}:
-            line = self.data.count(b"\n", 0, is_open.start()) + 1
-            raise ConfigError(
-                f"{self.path}, line {line} has a quote that may join it with the next lines, or "
-                "be part of the text.\nSet dataset.quoted=true if quotes enclose cells, or else "
-                "dataset.quoted=false."
-            )
-        return True
-
     def _through_arrow(self, width: int) -> pa.Table | None:
         """None unless the file is regular, as Arrow passes over faults in the quoting."""
         has_quotes = self.quoted and b'"' in self.data
-        if has_quotes and not self._all_rows_match(""):
+        if has_quotes and not quotes_pair_up(self.data, self.delimiter, padded=False):
             return None
         if not width or f"{self.delimiter} ".encode() in self.data[:200].partition(b"\n")[0]:
             return None
@@ -176,7 +153,7 @@ class _Reader:
 
     def _records(self) -> Iterator[tuple[int, list[str]]]:
         # Spaces after a closing quote are harmless, but a strict reader would stop at them.
-        is_sound = not self.quoted or self._all_rows_match(" *")
+        is_sound = not self.quoted or quotes_pair_up(self.data, self.delimiter, padded=True)
         reader = csv.reader(
             io.TextIOWrapper(io.BytesIO(self.data), "utf-8", newline=""),
             delimiter=self.delimiter,
@@ -225,16 +202,6 @@ class _Reader:
             f"{self.delimiter!r}; or set dataset.delimiter, dataset.skip_rows for rows above the "
             "header, or dataset.skip_footer for rows below the data."
         )
-
-
-def _head(data: bytes, skip: int) -> str:
-    """Whole lines from the start: enough to show the layout."""
-    end = 0
-    for count, line in enumerate(re.finditer(rb"\r\n?|\n|\Z", data)):
-        end = line.end()
-        if count > skip + 400 or (count > skip + 5 and end > 1 << 20):
-            break
-    return data[:end].decode()
 
 
 def _rows_equal(table: pa.Table, cells: list[str]) -> np.ndarray:

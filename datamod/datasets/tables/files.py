@@ -30,6 +30,8 @@ BINARY_SUFFIXES = (".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
 SUFFIXES = (".csv", ".tsv", ".tab", *JSON_SUFFIXES, *BINARY_SUFFIXES)
 _PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
+# Bytes that Windows-1252 lacks, a word in another script, or a letter in UTF-8.
+_NOT_WESTERN = re.compile(rb"[\x00\x81\x8d\x8f\x90\x9d]|[\x80-\xff]{3}|[\xc2\xc3][\x80-\xbf]")
 
 
 @dataclass
@@ -171,10 +173,6 @@ def as_utf8(data: bytes, path: Path, encoding: str | None, notes: list[str]) -> 
         f"{path}, line {line} is not {chosen} text.\nSave the file as UTF-8, or set "
         "dataset.encoding, such as cp1252, cp1251, shift_jis or gbk."
     )
-
-
-# Bytes that Windows-1252 lacks, a word in another script, or a letter in UTF-8.
-_NOT_WESTERN = re.compile(rb"[\x00\x81\x8d\x8f\x90\x9d]|[\x80-\xff]{3}|[\xc2\xc3][\x80-\xbf]")
 
 
 def check_row_lengths(data: bytes, path: Path) -> None:

@@ -17,6 +17,16 @@ _HEAD_ROWS = 200
 _FIGURE = re.compile(r"[+-]?[.,]?\d[\d.,:/T Z+-]*([eE][+-]?\d+)?")  # a number or a date
 
 
+def first_lines(data: bytes, skip: int) -> str:
+    """Whole lines from the start: enough to show the layout."""
+    end = 0
+    for count, line in enumerate(re.finditer(rb"\r\n?|\n|\Z", data)):
+        end = line.end()
+        if count > skip + 400 or (count > skip + 5 and end > 1 << 20):
+            break
+    return data[:end].decode()
+
+
 def first_rows(head: str, delimiter: str, quoted: bool | None, skip: int = 0) -> Rows:
     quoting: Any = csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL
     lines = io.StringIO(head, newline="")
@@ -29,13 +39,12 @@ def find_delimiter(head: str, suffix: str, skip: int) -> str:
 
     def evenness(delimiter: str) -> float:
         widths = [len(row) for row in first_rows(head, delimiter, None, skip) if any(row)]
-        width, count = max(Counter(w for w in widths if w > 1).items(), key=_last, default=(1, 0))
-        share = count / max(len(widths), 1)
-        # A header that is not cut belongs to one column, whose cells hold the character.
-        if not count:
+        if not (counts := Counter(width for width in widths if width > 1)):
             return 0
+        count, width = max((count, width) for width, count in counts.items())
+        # A header that is not cut belongs to one column, whose cells hold the character.
         doubt = 0.3 * (widths[0] < width) + 0.1 * _splits_quotes(head, delimiter)
-        return share - doubt
+        return count / len(widths) - doubt
 
     usual = "\t" if suffix in (".tsv", ".tab") else ","
     scores = {delimiter: evenness(delimiter) for delimiter in "\t;,|"}
@@ -51,10 +60,6 @@ def _splits_quotes(head: str, delimiter: str) -> bool:
     except csv.Error as error:
         return "expected after" in str(error)
     return False
-
-
-def _last(pair: tuple[int, int]) -> tuple[int, int]:
-    return pair[::-1]
 
 
 def find_header(rows: Rows) -> int:
@@ -78,7 +83,7 @@ def find_header(rows: Rows) -> int:
         row = rows[place]
         is_apart = not filled[place - 1] and filled[place] >= filled[first] and row != rows[first]
         is_fuller = place == first + 1 and filled[place] > filled[first]
-        if (is_apart or is_fuller) and figures and _names(row, figures):
+        if (is_apart or is_fuller) and figures and _has_names(row, figures):
             return place
     return first
 
@@ -94,7 +99,7 @@ def _figure_columns(rows: Rows) -> list[int]:
     return sorted(place for place, vote in votes.items() if vote > 0)
 
 
-def _names(row: list[str], figures: list[int]) -> bool:
+def _has_names(row: list[str], figures: list[int]) -> bool:
     cells = [row[place] if place < len(row) else "" for place in figures if place or row[0]]
     return bool(cells) and not any(c.lower() in NO_VALUE or _FIGURE.fullmatch(c) for c in cells)
 

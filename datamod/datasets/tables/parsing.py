@@ -11,8 +11,10 @@ from datamod.datasets.naming import choose_label, listed
 from datamod.datasets.source import Context
 from datamod.datasets.tables.cells import mask
 from datamod.datasets.tables.columns import Kind, has_long_numbers, kind_of, near_duplicates
+from datamod.datasets.tables.labels import read_labels
 from datamod.datasets.tables.names import UNNAMED, typed_name
 from datamod.datasets.tables.sheet import Sheet, abridged
+from datamod.datasets.tables.sheet_source import Contents, sheet_contents
 from datamod.errors import ConfigError, Faults, suggest
 
 if TYPE_CHECKING:
@@ -21,21 +23,14 @@ if TYPE_CHECKING:
 VERSION = 2  # of the arrays, and of how cells are read into them
 MAX_CATEGORIES = 1_000_000
 _MAX_FAULTS = 10
+_MEASURE = re.compile(r"[$€£]\s?[\d.,]+\w?|[\d.,]+ [^\d\s]{1,4}")
 
 
-def parse(
-    sheet: Sheet, option: "Table", context: Context
-) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+def parse(sheet: Sheet, option: "Table", context: Context) -> Contents:
     """`cells` has a row for each feature: float64 numbers, or int64 codes or microseconds."""
     notes: list[str] = []
     label = _label(sheet, option, context)
-    origins = sheet.origins()
-    arrays, classes = {"rows": origins.rows}, None
-    if label is not None:
-        with context.reading_labels(notes):
-            labels = sheet.labels(label, context.class_count(option.num_classes), context.classes)
-            arrays |= {"labels": labels.values, "missing": labels.missing}
-            classes = labels.classes
+    labels = read_labels(sheet, label, option, context)
     wanted = (
         _as_fitted(sheet, context) if context.fitted else _chosen(sheet, label, option, context)
     )
@@ -58,11 +53,9 @@ def parse(
             f"dataset.path={option.path} has no column left to learn from, of {sheet.names[:10]}.\n"
             "Check dataset.columns, dataset.drop and dataset.delimiter."
         )
-    meta: dict[str, Any] = {"names": sheet.names, "label": label, "classes": classes}
-    meta |= {"columns": columns, "files": origins.files, "styles": sheet.styles()}
-    return arrays | {"cells": cells[: len(columns)]}, meta | {
-        "notes": sheet.notes + abridged(notes)
-    }
+    arrays, meta = sheet_contents(sheet, label, labels)
+    meta |= {"columns": columns, "notes": sheet.notes + abridged(notes)}
+    return arrays | {"cells": cells[: len(columns)]}, meta
 
 
 def _label(sheet: Sheet, option: "Table", context: Context) -> str | None:
@@ -170,6 +163,3 @@ def _remarks(column: dict[str, Any], values: pa.Array, is_new: bool) -> list[str
         if column["is_whole"] and is_id and count > 10 and len(values.unique()) == len(values):
             return [f"The column {name} looks like an id, and is used as numbers; {drop}."]
     return []
-
-
-_MEASURE = re.compile(r"[$€£]\s?[\d.,]+\w?|[\d.,]+ [^\d\s]{1,4}")

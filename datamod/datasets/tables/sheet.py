@@ -1,9 +1,6 @@
 """The rows of one or more files as named columns, each typed when it is first asked for."""
 
-import re
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,22 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamod.datasets.naming import Names, listed
-from datamod.datasets.source import Context, Labels
-from datamod.datasets.tables import files, records
+from datamod.datasets.source import Context
 from datamod.datasets.tables.cells import TEXT, Style, Unclear, blanked, mask
-from datamod.datasets.tables.columns import (
-    Kind,
-    Spelling,
-    has_long_numbers,
-    kind_of,
-    near_duplicates,
-    plain,
-    typed,
-)
-from datamod.datasets.tables.delimited import read_delimited
+from datamod.datasets.tables.columns import Kind, Spelling, as_numpy, kind_of, plain, typed
 from datamod.datasets.tables.files import Page
-from datamod.datasets.tables.names import typed_name, with_own_names
-from datamod.datasets.tables.origins import Origins, short_names, sort_into_parts
+from datamod.datasets.tables.names import typed_name
+from datamod.datasets.tables.origins import Origins, short_names
 from datamod.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -39,39 +26,6 @@ DECLARING: dict[str, Kind] = {
     "boolean": "boolean",
     "dates": "date",
 }
-
-
-def read_sheet(path: Any, option: "Tabular", context: Context | None = None) -> "Sheet":
-    """`path` is a file, a glob or a folder, or a list of files."""
-    found = list(map(Path, path)) if isinstance(path, list) else files.table_files(path)
-    if not (pages := read_pages(found, lambda file: with_own_names(_read_page(file, option)))):
-        raise ConfigError(
-            f"{found[0]} has no rows.\nCheck the export, or name another dataset.path."
-        )
-    return Sheet(pages, option, context or Context())
-
-
-def read_pages(found: list[Path], read: Callable[[Path], Page]) -> list[Page]:
-    """Those that have rows, part after part."""
-    notes: list[str] = []
-    pages = [replace(read(file), part=part) for file, part in sort_into_parts(found, notes).items()]
-    if pages := [page for page in pages if len(page.rows)]:
-        pages[0].notes += notes
-    return pages
-
-
-def _read_page(path: Path, option: "Tabular") -> Page:
-    data, suffix = files.read_bytes(path)
-    if data.startswith(records.BINARY_STARTS) or suffix in files.BINARY_SUFFIXES:
-        return records.read_binary(data, path)
-    notes: list[str] = []
-    data = files.as_utf8(data, path, option.encoding, notes)
-    if suffix in files.JSON_SUFFIXES or re.match(rb'\s*(\[\s*)?\{\s*"', data):
-        page = records.read_json(data, path)
-    else:
-        page = read_delimited(data, path, suffix, option)
-    page.notes[:0] = notes
-    return page
 
 
 class Sheet(Names):
@@ -114,17 +68,15 @@ class Sheet(Names):
     def _aligned(self, page: Page) -> dict[str, pa.ChunkedArray]:
         pieces = {self.get(name) or name: piece for name, piece in zip(page.names, page.columns)}
         is_whole = len(pieces) == len(page.names)
-        if _is_held_out(page):  # it may lack the label, and its further columns are of no use
-            gaps = pa.chunked_array([pa.nulls(len(page.rows))])
-            self._lacking |= {
-                n: page.path for n in self.names if not (n in pieces or page.is_sparse)
-            }
-            pieces = {name: pieces.get(name, gaps) for name in self.names}
-        if page.is_sparse and (lacks := [name for name in self.names if name not in pieces]):
-            pieces |= dict.fromkeys(lacks, pa.chunked_array([pa.nulls(len(page.rows))]))
+        gaps = pa.chunked_array([pa.nulls(len(page.rows))])
+        lacks = [name for name in self.names if name not in pieces]
+        if page.is_sparse and lacks:
             page.notes.append(f"{page.path.name} has no values for {', '.join(lacks[:10])}.")
+            pieces, lacks = pieces | dict.fromkeys(lacks, gaps), []
+        if _is_held_out(page):  # it may lack the label, and its further columns are of no use
+            self._lacking |= dict.fromkeys(lacks, page.path)
+            pieces, lacks = {name: pieces.get(name, gaps) for name in self.names}, []
         if pieces.keys() != self._exact or not is_whole:
-            lacks = [name for name in self.names if name not in pieces]
             adds = [name for name in page.names if name not in self._exact and not self.get(name)]
             raise ConfigError(
                 f"{page.path} has other columns than {self._pages[0].path}: it lacks {lacks[:10]} "
@@ -148,12 +100,16 @@ class Sheet(Names):
         """How the columns that have been read are written, for a checkpoint."""
         return {name: asdict(style) for name, style in self._styles.items() if style != Style()}
 
+    def _locate(self, row: int) -> tuple[int, int]:
+        """The page that has the row, and the row's place in it."""
+        number = int(np.searchsorted(self._starts, row, "right")) - 1
+        return number, int(row - self._starts[number])
+
     def where(self, row: int) -> str:
-        place = int(np.searchsorted(self._starts, row, "right")) - 1
-        page = self._pages[place]
-        is_clear = Counter(each.path.name for each in self._pages)[page.path.name] == 1
-        name = page.path.name if is_clear else page.path
-        return f"{name}, row {page.rows[row - self._starts[place]]}"
+        number, place = self._locate(row)
+        page = self._pages[number]
+        is_clear = sum(each.path.name == page.path.name for each in self._pages) == 1
+        return f"{page.path.name if is_clear else page.path}, row {page.rows[place]}"
 
     def _raw(self, name: str) -> pa.Array:
         pieces = [plain(page[name]) for page in self._pieces]
@@ -171,8 +127,8 @@ class Sheet(Names):
         return blanked(texts, mask(pc.equal(texts, "")))
 
     def cell(self, name: str, row: int) -> str:
-        place = int(np.searchsorted(self._starts, row, "right")) - 1
-        value = self._pieces[place][name][int(row - self._starts[place])].as_py()
+        number, place = self._locate(row)
+        value = self._pieces[number][name][place].as_py()
         return "" if value is None else str(value)
 
     def values(self, name: str, kind: Kind | None = None) -> pa.Array:
@@ -199,57 +155,16 @@ class Sheet(Names):
 
     def column(self, key: str, name: Any) -> np.ndarray:
         """Numbers, text or datetime64. Gaps are NaN, NaT, or None in an array of objects."""
-        return as_numpy(self._single(key, self.find(key, name), None))
+        return as_numpy(self.single(key, self.find(key, name)))
 
-    def _single(self, key: str, name: str, kind: Kind | None) -> pa.Array:
+    def single(self, key: str, name: str, kind: Kind | None = None) -> pa.Array:
+        """As `values`, for a setting that has no use for lists."""
         if kind_of(values := self.values(name, kind)) is None:
             raise ConfigError(
                 f"{key}={name} holds {values.type}, not one value for each row.\n"
                 "Choose another column."
             )
         return values
-
-    def labels(self, name: str, count: int | None, known: list[Any] | None) -> Labels:
-        name = self.find("dataset.label", name)
-        is_named = bool(known) and all(isinstance(each, str) for each in known or ())
-        values = self._single("dataset.label", name, "categorical" if is_named else None)
-        if values.null_count == len(values):
-            if known is None and count != 0:
-                raise ConfigError(
-                    f"dataset.label={name} has no value in any row.\nChoose another column."
-                )
-            values = pa.nulls(len(values), pa.float64())
-        if kind_of(values) == "date":
-            raise ConfigError(
-                f"dataset.label={name} holds dates.\nChoose another column, or read them as "
-                f"classes with dataset.categorical=[{typed_name(name)}]."
-            )
-        if kind_of(values) == "boolean" and known is None:
-            words = self.values(name, "categorical")
-            if (
-                set(pc.utf8_lower(distinct := words.drop_null().unique()).to_pylist())
-                in (
-                    {"yes", "no"},
-                    {"y", "n"},
-                )
-                and len(distinct) == 2
-            ):
-                values = words  # the classes keep their names
-        absent = mask(values.is_null())
-        if kind_of(values) == "numeric":
-            column = np.array(values.fill_null(0))
-            if (wild := np.abs(column) > np.finfo(np.float32).max).any():
-                row = int(wild.argmax())
-                raise ConfigError(
-                    f"{self.where(row)}: the label {self.cell(name, row)} is infinite or too "
-                    "large.\nMend the cell, or list it in dataset.missing."
-                )
-        elif kind_of(values) == "boolean":
-            column = mask(values)
-        else:
-            column = as_numpy(values)
-            self.notes += near_duplicates(name, values.drop_null().unique().to_pylist())
-        return Labels.of(column, count, known, absent, self.origins().parts())
 
 
 def _is_held_out(page: Page) -> bool:
@@ -268,15 +183,3 @@ def _as_text(column: Any, name: str) -> Any:
         raise ConfigError(
             f"The column {name} holds {column.type}, which is not text.\nChoose another column."
         ) from None
-
-
-def as_numpy(values: pa.Array) -> np.ndarray:
-    if values.type == TEXT:  # equal texts share one object
-        encoded = values.dictionary_encode()
-        words = np.array([*encoded.dictionary.to_pylist(), None], object)
-        return words[np.array(encoded.indices.fill_null(-1))]
-    if values.null_count and values.type == pa.bool_():
-        values = values.cast(pa.float64())
-    elif values.null_count and has_long_numbers(values):
-        return np.array(values.to_pylist(), object)
-    return np.array(values.to_numpy(zero_copy_only=False))

@@ -1,20 +1,19 @@
 """dataset=table: each row as numeric features, category codes and a label."""
 
 import dataclasses
-from collections.abc import Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from datamod.datasets.cache import arrays_of
 from datamod.datasets.naming import Names
-from datamod.datasets.source import Context, Facts, Fitted, Labels, Source
+from datamod.datasets.source import Context, Facts, Fitted
 from datamod.datasets.tables import features, parsing
 from datamod.datasets.tables.features import Parsed
 from datamod.datasets.tables.files import table_files
-from datamod.datasets.tables.origins import Origins, sort_into_parts
-from datamod.datasets.tables.sheet import DECLARING, Sheet, abridged, read_sheet
+from datamod.datasets.tables.reading import read_sheet
+from datamod.datasets.tables.sheet import DECLARING, Sheet, abridged
+from datamod.datasets.tables.sheet_source import SheetSource
 from datamod.orders import Indices
 from datamod.sources import ArrayDataset
 from datamod.splits import Parts
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
     from datamod.config.schema.tables import Table
 
 
-class TableSource(Source):
+class TableSource(SheetSource):
     kind = "table"
     input = "features"
     settled = ("columns", "drop", *DECLARING)
@@ -32,7 +31,6 @@ class TableSource(Source):
     def __init__(self, option: "Table", context: Context) -> None:
         self._option, self._context = option, context
         self._files = table_files(option.path)
-        self.files = list(sort_into_parts(self._files, []))
         entry = arrays_of(
             option.cache,
             "table",
@@ -41,25 +39,13 @@ class TableSource(Source):
             _cache_key(option, context),
             lambda: parsing.parse(self._sheet, option, context),
         )
-        self._cells, self._meta = entry.arrays["cells"], entry.meta
-        self.size = self._cells.shape[1]
-        self.column_names, self.notes = self._meta["names"], self._meta["notes"]
-        self._origins = Origins(entry.arrays["rows"], self._meta["files"])
-        self.parts = self._origins.parts()
+        self._adopt(entry, self._files)
+        self._cells = entry.arrays["cells"]
         if context.fitted:
-            self.notes = [*self.notes, *abridged(self._unseen(context.fitted))]
-        if "labels" not in entry.arrays:
-            self.label = None
-        else:
-            values, missing = (np.array(entry.arrays[name]) for name in ("labels", "missing"))
-            self.labels = Labels(values, self._meta["classes"], missing)
+            self.notes += abridged(self._unseen(context.fitted))
 
-    @cached_property
-    def _sheet(self) -> Sheet:
+    def _read_sheet(self) -> Sheet:
         return read_sheet(self._files, self._option, self._context)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_sheet"}
 
     @property
     def _columns(self) -> list[Parsed]:
@@ -110,9 +96,6 @@ class TableSource(Source):
 
     def readable(self, row: int) -> dict[str, str]:
         return {name: self._sheet.cell(name, row) for name in self.column_names}
-
-    def places(self) -> dict[str, Sequence[Any]]:
-        return self._origins.places()
 
     def _unseen(self, fitted: Fitted) -> list[str]:
         return [

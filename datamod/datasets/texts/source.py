@@ -1,17 +1,16 @@
 """Texts, tokenised once into one ragged array."""
 
-from collections.abc import Sequence
 from dataclasses import asdict
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from datamod.datasets.cache import arrays_of
-from datamod.datasets.source import Context, Facts, Fitted, Labels, Source
+from datamod.datasets.source import Context, Facts, Fitted
 from datamod.datasets.tables import Sheet
-from datamod.datasets.tables.origins import Origins, sort_into_parts
+from datamod.datasets.tables.labels import read_labels
+from datamod.datasets.tables.sheet_source import Contents, SheetSource, sheet_contents
 from datamod.datasets.texts import ids, windows, words
 from datamod.datasets.texts.pretrained import Pretrained
 from datamod.datasets.texts.reading import choose_columns, read_texts, text_files
@@ -37,7 +36,7 @@ _FORMS = {
 }
 
 
-class TextSource(Source):
+class TextSource(SheetSource):
     """Tokenising does not depend on the split. `fit` only chooses which words get an id."""
 
     kind = "text"
@@ -79,18 +78,11 @@ class TextSource(Source):
             lambda: self._tokenise(tokenizer),
             nbytes=sum(file.stat().st_size for file in self._files),
         )
-        self._arrays, self._meta = arrays, meta = entry.arrays, entry.meta
+        self._adopt(entry, self._files)
+        self._arrays, meta = entry.arrays, entry.meta
         _check_form(meta["form"], option, context)
-        self._codes, self._lengths = arrays["codes"], np.asarray(arrays["lengths"])
-        self.size, self.column_names = len(self._lengths), meta["names"]
-        self.notes = list(meta["notes"])
-        self._origins = Origins(arrays["rows"], meta["files"])
-        self.files, self.parts = list(sort_into_parts(self._files, [])), self._origins.parts()
+        self._codes, self._lengths = entry.arrays["codes"], np.asarray(entry.arrays["lengths"])
         self.learns_inputs = meta["form"] == "words"
-        if "labels" not in arrays:
-            self.label = None
-        else:
-            self.labels = Labels(arrays["labels"], meta["classes"], np.array(arrays["missing"]))
         self._facts = tokenizer.facts if tokenizer else {}
         if meta["form"] == "ids":
             size = fitted.get("vocab_size", option.vocab_size)
@@ -98,9 +90,6 @@ class TextSource(Source):
             ids.require_within(meta["highest"], self._facts["vocab_size"], bool(fitted))
         if meta["form"] != "words":
             self.notes += ids.padding_notes(fitted or self._facts)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_sheet"}
 
     def column(self, key: str, name: str) -> np.ndarray:
         if name == "length" and self._sheet.get(name) is None:
@@ -134,9 +123,6 @@ class TextSource(Source):
         names = filter(None, (self._meta["text"], self._meta["label"]))
         return {name: self._sheet.cell(name, row) for name in names}
 
-    def places(self) -> dict[str, Sequence[Any]]:
-        return self._origins.places()
-
     def summary(self, fitted: Fitted, parts: Parts) -> list[dict[str, Any]]:
         unknown_id = fitted.get("unknown_id")
         is_unknown = self._ids(fitted) == (-1 if unknown_id is None else unknown_id)
@@ -157,9 +143,7 @@ class TextSource(Source):
             }
         ]
 
-    @cached_property
-    def _sheet(self) -> Sheet:
-        """With a cache entry, the files are read only if another column is asked for."""
+    def _read_sheet(self) -> Sheet:
         return read_texts(self._files, self._option, self._context)
 
     def _settings(self, tokenizer: Pretrained | None) -> dict[str, Any]:
@@ -174,21 +158,14 @@ class TextSource(Source):
             "classes": context.classes,
         }  # fmt: skip
 
-    def _tokenise(self, tokenizer: Pretrained | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _tokenise(self, tokenizer: Pretrained | None) -> Contents:
         sheet, option, context = self._sheet, self._option, self._context
         text, label = choose_columns(self._files, sheet, option, context)
         lowercase, max_length = self._cutting["lowercase"], self._cutting["max_length"]
-        labels, origins = None, sheet.origins()
-        if label is not None:
-            count = context.class_count(option.num_classes)
-            with context.reading_labels(sheet.notes):
-                labels = sheet.labels(label, count, context.classes)
-        arrays, meta = tokenise(sheet, text, tokenizer, lowercase, max_length)
-        if labels:
-            arrays |= {"labels": labels.values, "missing": labels.missing}
-            meta["classes"] = labels.classes
-        meta |= {"text": text, "label": label, "names": sheet.names, "styles": sheet.styles()}
-        return arrays | {"rows": origins.rows}, meta | {"files": origins.files}
+        labels = read_labels(sheet, label, option, context)
+        tokens, about_tokens = tokenise(sheet, text, tokenizer, lowercase, max_length)
+        arrays, meta = sheet_contents(sheet, label, labels)
+        return arrays | tokens, meta | about_tokens | {"text": text}
 
     def _words(self) -> list[str]:
         return self._arrays["words"].tobytes().decode().split("\n")

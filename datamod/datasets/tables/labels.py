@@ -1,0 +1,67 @@
+"""A sheet's column as labels."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from datamod.datasets.source import Context, Labels
+from datamod.datasets.tables.cells import mask
+from datamod.datasets.tables.columns import as_numpy, kind_of, near_duplicates
+from datamod.datasets.tables.names import typed_name
+from datamod.datasets.tables.sheet import Sheet
+from datamod.errors import ConfigError
+
+if TYPE_CHECKING:
+    from datamod.config.schema.tables import Tabular
+
+
+def read_labels(
+    sheet: Sheet, name: str | None, option: "Tabular", context: Context
+) -> Labels | None:
+    """None if there is no label, or if it is unusable and the rows are only predicted."""
+    if name is not None:
+        count, known = context.class_count(option.num_classes), context.classes
+        with context.reading_labels(sheet.notes):
+            values = _typed(sheet, name, count, known)
+            column, absent = _as_column(sheet, name, values), mask(values.is_null())
+            return Labels.of(column, count, known, absent, sheet.origins().parts())
+    return None
+
+
+def _typed(sheet: Sheet, name: str, count: int | None, known: list[Any] | None) -> pa.Array:
+    is_named = bool(known) and all(isinstance(each, str) for each in known or ())
+    values = sheet.single("dataset.label", name, "categorical" if is_named else None)
+    if values.null_count == len(values):
+        if known is None and count != 0:
+            raise ConfigError(
+                f"dataset.label={name} has no value in any row.\nChoose another column."
+            )
+        return pa.nulls(len(values), pa.float64())
+    if kind_of(values) == "date":
+        raise ConfigError(
+            f"dataset.label={name} holds dates.\nChoose another column, or read them as "
+            f"classes with dataset.categorical=[{typed_name(name)}]."
+        )
+    if kind_of(values) == "boolean" and known is None:
+        words = sheet.values(name, "categorical")
+        answers = sorted(word.lower() for word in words.drop_null().unique().to_pylist())
+        if answers in (["no", "yes"], ["n", "y"]):
+            return words  # the classes keep their names
+    return values
+
+
+def _as_column(sheet: Sheet, name: str, values: pa.Array) -> np.ndarray:
+    if kind_of(values) == "boolean":
+        return mask(values)
+    if kind_of(values) == "categorical":
+        sheet.notes += near_duplicates(name, values.drop_null().unique().to_pylist())
+        return as_numpy(values)
+    column = np.array(values.fill_null(0))
+    if (wild := np.abs(column) > np.finfo(np.float32).max).any():
+        row = int(wild.argmax())
+        raise ConfigError(
+            f"{sheet.where(row)}: the label {sheet.cell(name, row)} is infinite or too large.\n"
+            "Mend the cell, or list it in dataset.missing."
+        )
+    return column
