@@ -10,11 +10,12 @@ import torch
 from datamod.collate.structure import Path, dotted, keys_of, part_of
 from datamod.config.factory import batch_size_of
 from datamod.inspection.epochs import Epoch
-from datamod.inspection.findings import CannotTell
+from datamod.inspection.findings import CannotTell, some
 from datamod.inspection.hashing import as_array
 from datamod.inspection.subject import Subject, normalisers
 
 LOOKED_AT = 3  # batches, in each pass that really reads
+FILL_IN = "Fill those values in, or leave their rows out."
 _MAX_FIELDS = 16  # a longer list is a sequence of values
 
 
@@ -30,8 +31,8 @@ def leaves(value: Any, path: Path = ()) -> Iterator[tuple[str, Any]]:
 
 
 def describe_structure(subject: Subject) -> dict[str, Any]:
-    """Of the first batches of each split. An axis that differs between them is None."""
-    found = {}
+    """Of the first batches of each split. `varies` lists the axes that differ between them."""
+    found, not_finite = {}, {}
     for split in subject.splits:
         with subject.loader(split) as loader:
             batches = list(islice(loader, LOOKED_AT))
@@ -43,14 +44,16 @@ def describe_structure(subject: Subject) -> dict[str, Any]:
             fields.setdefault(name, []).append(value)
         found[split] = {
             "container": type(batches[0]).__name__,
-            "fields": [_field(subject, split, name, values) for name, values in fields.items()],
+            "fields": [_field(name, values) for name, values in fields.items()],
         }
+        not_finite[split] = [name for name in fields if holds_not_finite(name, fields[name])]
+    _report_not_finite(subject, not_finite)
     _compare_dtypes(subject, found)
     _compare_scaling(subject)
     return found
 
 
-def _field(subject: Subject, split: str, name: str, values: list[Any]) -> dict[str, Any]:
+def _field(name: str, values: list[Any]) -> dict[str, Any]:
     first = values[0]
     is_array = isinstance(first, torch.Tensor | np.ndarray)
     shapes = [_shape(value) for value in values]
@@ -65,13 +68,18 @@ def _field(subject: Subject, split: str, name: str, values: list[Any]) -> dict[s
     if arrays := [array for array in arrays if array.size and array.dtype.kind in "biuf"]:
         ends = np.array([(array.min(), array.max()) for array in arrays])
         entry["range"] = [ends.min().item(), ends.max().item()]
-    if holds_not_finite(name, values):
-        subject.log.finding(
-            "not_finite",
-            f"Batches of {split} hold NaN or infinity in {name or 'the sample'!r}.",
-            "Fill those values in, or leave their rows out.",
-        )
     return entry
+
+
+def _report_not_finite(subject: Subject, fields: dict[str, list[str]]) -> None:
+    """Once, since a collate that does not stack makes a field of each place in the batch."""
+    if known := subject.not_finite_columns:  # a field that is no column may be made of these
+        others = subject.columns.keys() - known
+        fields = {split: [n for n in names if n in others] for split, names in fields.items()}
+    if splits := [split for split in fields if fields[split]]:
+        names = list(dict.fromkeys(name or "the sample" for s in splits for name in fields[s]))
+        message = f"Batches of {' and '.join(splits)} hold NaN or infinity in {some(names)}."
+        subject.log.finding("not_finite", message, FILL_IN)
 
 
 def is_not_finite(name: str, array: np.ndarray) -> Any:
@@ -95,17 +103,19 @@ def _shape(value: Any) -> list[int]:
 
 def _compare_dtypes(subject: Subject, found: dict[str, Any]) -> None:
     """A transform that was given for training only."""
-    trained = {field["name"]: field for field in found.get("train", {}).get("fields", ())}
-    for split in [each for each in found if each != "train"]:
-        for field in found[split]["fields"]:
-            own = trained.get(field["name"])
-            if own is None or own["dtype"] == field["dtype"] or subject.is_label(own["name"]):
-                continue
-            subject.log.finding(
-                "dtype_differs",
-                f"{own['name']!r} is {own['dtype']} in train, but {field['dtype']} in {split}.",
-                "Give transform.eval the conversion and scaling that transform.train has.",
-            )
+    dtypes = {s: {field["name"]: field["dtype"] for field in found[s]["fields"]} for s in found}
+    trained = dtypes.pop("train", {})
+    differing: dict[tuple[str, str, str], list[str]] = {}
+    for split, fields in dtypes.items():
+        for name, dtype in fields.items():
+            if trained.get(name, dtype) != dtype and not subject.is_label(name):
+                differing.setdefault((trained[name], dtype, split), []).append(name)
+    for (own, other, split), names in differing.items():
+        subject.log.finding(
+            "dtype_differs",
+            f"{some(names)} {'are' if names[1:] else 'is'} {own} in train, but {other} in {split}.",
+            "Give transform.eval the conversion and scaling that transform.train has.",
+        )
 
 
 def _compare_scaling(subject: Subject) -> None:
@@ -137,9 +147,7 @@ def describe_largest(subject: Subject, epoch: Epoch | None, place: int | None) -
     place = int(sizes.argmax()) if place is None else place
     rows = epoch.rows[starts[place] :][: sizes[place]]
     if batch_size_of(subject.settings) is None:
-        batch = next(
-            iter(dict(subject.samples(subject.factory.view("train"), rows, 1, 1)).values())
-        )
+        batch = dict(subject.samples(subject.factory.view("train"), rows, 1, 1)).get(rows[0])
     else:
         batch = subject.batch_of(rows)
     arrays = dict(_arrays(batch))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from datamod.inspection.batches import holds_not_finite, is_not_finite, leaves
+from datamod.inspection.batches import FILL_IN, holds_not_finite, is_not_finite, leaves
 from datamod.inspection.findings import CannotTell, override
 from datamod.inspection.hashing import as_array
 from datamod.inspection.subject import Subject, blocks
@@ -68,8 +68,8 @@ def _array_columns(subject: Subject) -> list[dict[str, Any]]:
             if not any(_reaches_model(subject, split, name, bad) for split in subject.splits):
                 subject.log.remark("missing_values", message, "See that a transform fills them in.")
             else:
-                way_out = "Fill those values in, or leave their rows out."
-                subject.log.finding("not_finite", message, way_out)
+                subject.log.finding("not_finite", message, FILL_IN)
+                subject.not_finite_columns.add(name)
     return lines
 
 

@@ -41,10 +41,13 @@ def describe_splits(subject: Subject) -> dict[str, Any]:
 def _compare_classes(subject: Subject, split: str, trained: Indices, held: Indices) -> None:
     names = np.array(subject.class_names, object)
     if unknown := names[(trained == 0) & (held > 0)].tolist():
+        way_out = "Use split=holdout with split.stratify=true, or merge or remove those classes."
+        if subject.guesses_label:
+            way_out += f" If field {subject.label!r} is not the label, set dataset.label."
         subject.log.finding(
             "class_not_in_train",
             f"{split} has classes that no training row has: {some(unknown)}.",
-            "Use split=holdout with split.stratify=true, or merge or remove those classes.",
+            way_out,
         )
     if untested := names[(trained > 0) & (held == 0)].tolist():
         subject.log.remark(

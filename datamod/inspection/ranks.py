@@ -13,17 +13,15 @@ _NOTABLE_SHARE = 0.05
 def describe_ranks(subject: Subject, world_size: int, epoch: Epoch | None) -> dict[str, Any]:
     splits: dict[str, dict[str, Any]] = {}
     for split in subject.splits:
+        none = None if subject.data.is_stream else 0
         steps = _steps(subject, split, world_size)
-        is_known = not subject.data.is_stream
-        splits[split] = {"steps": steps} | dict.fromkeys(
-            ["dropped", "repeated"], 0 if is_known else None
-        )
+        splits[split] = {"steps": steps, "dropped": none, "repeated": none}
         if split == "train":
             _add_epoch(subject, splits[split], epoch, world_size)
         if idle := (splits[split]["steps"] or []).count(0):
-            way_out = "Lower the batch size, or remove drop_last" if split == "train" else (
-                f"Raise split.{split}"
-            )  # fmt: skip
+            way_out = f"Raise split.{split}"
+            if split == "train":
+                way_out = "Lower the batch size, or remove drop_last"
             subject.log.finding(
                 "empty_rank",
                 f"{idle} of {world_size} ranks get no batch of {split}.",

@@ -91,8 +91,12 @@ def inspect_data(
             log.finding("loader_warning", message, way_out or "Mend the dataset.")
     for note in factory.files.notes if factory.files else ():
         log.remark("files", note)
-    said = {"findings": log.findings, "remarks": log.remarks, "incomplete": log.gaps}
-    entries = {key: [each._asdict() for each in listed] for key, listed in said.items()}  # type: ignore[attr-defined]
+    said: dict[str, Any] = {
+        "findings": log.findings,
+        "remarks": log.remarks,
+        "incomplete": log.gaps,
+    }
+    entries = {key: [each._asdict() for each in listed] for key, listed in said.items()}
     return Report(_as_json({"version": VERSION, **entries, **facts}), shown)
 
 
@@ -121,6 +125,8 @@ def _inspect(
     epoch = attempt("sampling", plan_epoch, world_size)
     padding = attempt("padding", describe_padding, epoch)
     largest = padding.pop("largest") if padding else None
+    # Before the batches, so that NaN is reported with its row where that is known.
+    columns = attempt("missing values", describe_columns)
     facts = {
         "settings": {name: getattr(settings, name).name for name in schema.DATA_GROUPS},
         "path": getattr(settings.dataset, "path", None),
@@ -134,7 +140,7 @@ def _inspect(
             "largest": attempt("the largest batch", batches.describe_largest, epoch, largest),
         },
         "ranks": describe_ranks(subject, world_size, epoch),
-        "columns": attempt("missing values", describe_columns),
+        "columns": columns,
         "checks": run_checks(subject),
         "engine": attempt("speed", describe_engine, epoch),
     }

@@ -12,14 +12,16 @@ from datamod.attributes import walk
 from datamod.collate.structure import dotted
 from datamod.config.factory import Factory
 from datamod.datasets.labels import Classes, class_names
+from datamod.datasets.naming import LABEL_NAMES
 from datamod.engine.loader import DataLoader
 from datamod.inspection.findings import CannotTell, Log
 from datamod.inspection.rewinding import Rewinder
 from datamod.layout import Column, NotArrays, columns_of, flat_columns
-from datamod.orders import Indices
+from datamod.orders import Indices, permutation
 from datamod.sources import Transformed
 from datamod.splits import PARTS, Parts
 
+READ_SAMPLES = 20_000  # of each split, where they must be read one by one
 SCANNED_BYTES = 2 << 30  # of arrays or files, for each check that goes through them
 _BLOCK_BYTES = 1 << 19  # stays in the CPU's cache
 
@@ -28,6 +30,7 @@ class Subject:
     def __init__(self, factory: Factory) -> None:
         self.factory, self.data, self.settings = factory, factory.data, factory.settings
         self.log = Log()
+        self.not_finite_columns: set[str] = set()  # those that have been reported
         self.splits = [split for split in PARTS if factory.has(split)]
         self.rows: Parts = {} if self.data.is_stream else {s: factory.rows(s) for s in self.splits}
         owners = {"dataset": self.data.dataset}
@@ -103,6 +106,13 @@ class Subject:
                 if (count := count + len(batch)) >= most or time.monotonic() > deadline:
                     return
 
+    def untransformed(self, split: str) -> tuple[Any, Indices | None]:
+        """The split's dataset and rows, in an order of which any start is a fair sample."""
+        if self.data.is_stream:
+            return self.data.parts[split], None
+        rows = self.rows[split]
+        return self.data.dataset, rows[permutation(len(rows), 0)[:READ_SAMPLES]]
+
     @cached_property
     def columns(self) -> dict[str, Column]:
         """Empty unless the data is arrays."""
@@ -118,6 +128,14 @@ class Subject:
         with self.borrowed():
             is_field = isinstance(named, str | int) and fields.has(str(named))
             return str(named) if is_field else fields.label
+
+    @cached_property
+    def guesses_label(self) -> bool:
+        """The second of over two fields is often an input, as in (user, item, rating)."""
+        if self.factory.files or self.settings.dataset.label is not None or self.label is None:
+            return False
+        width = len({name.partition(".")[0] for name in self.data.fields.sample})
+        return width > 2 and self.label.lower() not in LABEL_NAMES
 
     def is_label(self, field: str) -> bool:
         return self.label is not None and f"{field}.".startswith(f"{self.label}.")

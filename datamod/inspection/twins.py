@@ -2,32 +2,35 @@
 
 import os
 from contextlib import suppress
-from itertools import combinations, zip_longest
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from datamod.datasets.fields import named_values
 from datamod.datasets.images.source import ImageFolderSource
 from datamod.datasets.texts.source import TextSource
-from datamod.inspection.findings import CannotTell
-from datamod.inspection.hashing import as_array, hash_file, hash_rows, hash_value, mix
+from datamod.inspection.chance import excuse
+from datamod.inspection.compared import Compared, compared_fields
+from datamod.inspection.findings import CannotTell, some
+from datamod.inspection.hashing import hash_file, hash_rows, hash_value, mix
 from datamod.inspection.overlap import Overlap
-from datamod.inspection.subject import SCANNED_BYTES, Subject, blocks
+from datamod.inspection.subject import READ_SAMPLES, SCANNED_BYTES, Subject, blocks
 from datamod.layout import columns_of
-from datamod.orders import Indices, permutation
+from datamod.orders import Indices
 from datamod.ragged import Ragged
 
 WHAT = "identical samples"
-READ_SAMPLES, _READ_SECONDS = 20_000, 3.0
-_COMMON_IN_TEXT = 0.02  # short sentences recur in any corpus
-_PROBED_ROWS, _PROBED_VALUES = 256, 512
+_READ_SECONDS = 3.0
+_WAY_OUT = "Remove the copies, or keep them on one side with split=group."
 
 
 class Hashes(NamedTuple):
     rows: Indices
-    values: np.ndarray
+    contents: np.ndarray
+    values: np.ndarray  # of the contents and the floats beside them
 
 
 def identical_samples(subject: Subject) -> list[Overlap]:
@@ -35,78 +38,77 @@ def identical_samples(subject: Subject) -> list[Overlap]:
         raise CannotTell("there is only one split")
     source = subject.factory.files.source if subject.factory.files else None
     if isinstance(source, ImageFolderSource):
-        fields, parts = None, _by_split(subject, _of_files(subject, source._paths))
+        compared, parts = None, _by_split(subject, _of_files(subject, source._paths))
     else:
-        fields = _inputs(subject)
-        parts = (_of_arrays if subject.columns else _of_samples)(subject, fields)
+        compared = compared_fields(subject)
+        parts = (_of_arrays if subject.columns else _of_samples)(subject, compared)
     found = []
-    by = "file contents" if fields is None else ", ".join(fields) or "the sample"
+    by = "file contents" if compared is None else ", ".join(compared.fields) or "the sample"
     for first, second in combinations(subject.splits, 2):
         one, other = parts[first], parts[second]
-        twins = np.flatnonzero(np.isin(other.values, one.values))
+        twins = _among(other.values, one.values)
         found.append({"of": "samples", "by": by, "between": [first, second], "rows": len(twins)})
         if not len(twins):
+            if compared and compared.floats:
+                _compare_contents(subject, compared, parts, first, second)
             continue
         pair = one.rows[np.argmax(one.values == other.values[twins[0]])], other.rows[twins[0]]
-        names = [repr(source.readable(r)["path"]) if source and not fields else r for r in pair]
+        names = [repr(source.readable(r)["path"]) if source and not compared else r for r in pair]
         total = len(subject.rows.get(second, other.rows))
         message = (
             f"{len(twins):,} of {second}'s {total:,} samples are identical to one in {first}, such "
             f"as rows {names[1]} and {names[0]}. Compared: {by}."
         )
-        share = len(twins) / (total if fields is None else len(other.rows))
-        if excuse := fields and _excuse(subject, fields, first, one, share):
-            subject.log.remark("equal_samples", f"{message} {excuse}")
+        share = len(twins) / len(other.rows)
+        if reason := compared and excuse(subject, compared.fields, first, one.values, share):
+            subject.log.remark("equal_samples", f"{message} {reason}")
         else:
-            way_out = "Remove the copies, or keep them on one side with split=group."
-            subject.log.finding("identical_samples", message, way_out)
+            subject.log.finding("identical_samples", message, _WAY_OUT)
     return found
 
 
-def _inputs(subject: Subject) -> list[str]:
-    """Not the label. Beside arrays, single values other than floats are mostly ids and paths."""
-    with subject.borrowed():
-        sample, sequences = subject.data.fields.sample, subject.data.fields.sequences
-    sequences += [name for name, value in sample.items() if hasattr(value, "getbands")]
-    others = [name for name in sample if not subject.is_label(name)]
-    named = getattr(subject.settings.dataset, "input", None)
-    chosen = [name for name in others if named is not None and f"{name}.".startswith(f"{named}.")]
-    if chosen or not (arrays := [name for name in others if name in sequences]):
-        return chosen or others or list(sample)
-    arrays = [name for name in arrays if not _is_id(subject, name, sample[name])] or arrays
-    return [name for name in others if name in arrays or _is_float(sample[name])]
+def _compare_contents(
+    subject: Subject, compared: Compared, parts: dict[str, Hashes], first: str, second: str
+) -> None:
+    """Only the user knows whether a float is an input, or a time stamp that hides copies."""
+    one, other = parts[first].contents, parts[second].contents
+    count = len(_among(other, one))
+    if count and not excuse(subject, compared.contents, first, one, count / len(other)):
+        subject.log.remark(
+            "equal_samples",
+            f"{count:,} samples of {second} differ from one in {first} only in "
+            f"{some(compared.floats)}.",
+            f"If the model does not read that, they are copies. {_WAY_OUT}",
+        )
 
 
-def _is_float(value: Any) -> bool:
-    is_numeric = isinstance(value, float | np.generic | np.ndarray | torch.Tensor)
-    return is_numeric and as_array(value).dtype.kind == "f"
-
-
-def _is_id(subject: Subject, name: str, value: Any) -> bool:
-    """An array of one whole number, which no other row has."""
-    if _is_text(subject, name, value) or _is_float(value) or as_array(value).size != 1:
-        return False
-    read = subject.samples(*_source_of(subject, "train"), _PROBED_ROWS, 1.0)
-    hashes = [hash_value(named_values(sample).get(name)) for _, sample in read]
-    return len(set(hashes)) == len(hashes)
+def _among(hashes: np.ndarray, others: np.ndarray) -> Indices:
+    """The places of the `hashes` that are in `others`. np.isin takes ten times as long."""
+    return np.flatnonzero(pc.is_in(pa.array(hashes), pa.array(others)))
 
 
 def _by_split(subject: Subject, hashes: Hashes) -> dict[str, Hashes]:
     inside = {split: np.isin(hashes.rows, rows) for split, rows in subject.rows.items()}
-    return {split: Hashes(hashes.rows[mask], hashes.values[mask]) for split, mask in inside.items()}
+    return {split: Hashes(*(each[mask] for each in hashes)) for split, mask in inside.items()}
 
 
-def _of_arrays(subject: Subject, fields: list[str]) -> dict[str, Hashes]:
-    columns: list[Any] = [subject.columns[name] for name in fields]
+def _of_arrays(subject: Subject, compared: Compared) -> dict[str, Hashes]:
+    contents: list[Any] = [subject.columns[name] for name in compared.contents]
+    floats = [subject.columns[name] for name in compared.floats]
     if subject.factory.files and isinstance(source := subject.factory.files.source, TextSource):
         # Before the vocabulary, which makes texts equal that differ in rare words only.
-        columns = [columns_of(Ragged.from_flat(source._codes, source._lengths))]
-    rows = subject.scanned_rows(WHAT, sum(column.row_bytes for column in columns))
-    values = np.zeros(len(rows), np.uint64)
-    for column in columns:
-        hashed = [hash_rows(column.take(block)) for block in blocks(rows, column.row_bytes)]
-        values = mix(values) + np.concatenate(hashed)
-    return _by_split(subject, Hashes(rows, values))
+        contents = [columns_of(Ragged.from_flat(source._codes, source._lengths))]
+    rows = subject.scanned_rows(WHAT, sum(column.row_bytes for column in contents + floats))
+
+    def hashes(columns: list[Any]) -> np.ndarray:
+        values = np.zeros(len(rows), np.uint64)
+        for column in columns:
+            hashed = [hash_rows(column.take(block)) for block in blocks(rows, column.row_bytes)]
+            values = mix(values) + np.concatenate(hashed)
+        return values
+
+    of_contents = hashes(contents)
+    return _by_split(subject, Hashes(rows, of_contents, of_contents + mix(hashes(floats))))
 
 
 def _of_files(subject: Subject, paths: Any) -> Hashes:
@@ -127,22 +129,25 @@ def _of_files(subject: Subject, paths: Any) -> Hashes:
             WHAT,
             f"Partial: {len(rows):,} of the {len(alike):,} files that may be copies were read.",
         )
-    return Hashes(rows, np.array([hash_file(paths[row]) for row in rows], np.uint64))
+    hashes = np.array([hash_file(paths[row]) for row in rows], np.uint64)
+    return Hashes(rows, hashes, hashes)
 
 
-def _of_samples(subject: Subject, fields: list[str]) -> dict[str, Hashes]:
-    def hashes(dataset: Any, rows: Indices | None) -> dict[int, int]:
+def _of_samples(subject: Subject, compared: Compared) -> dict[str, Hashes]:
+    def hashes(dataset: Any, rows: Indices | None) -> dict[int, list[int]]:
         read = subject.samples(dataset, rows, READ_SAMPLES, _READ_SECONDS / len(subject.splits))
-        return {row: hash_value([*map(named_values(each).get, fields)]) for row, each in read}
+        named = ((row, named_values(sample)) for row, sample in read)
+        return {row: [hash_value([*map(each.get, of)]) for of in compared] for row, each in named}
 
     parts = {}
     for split in subject.splits:
-        dataset, rows = _source_of(subject, split)
+        dataset, rows = subject.untransformed(split)
         # Random crops hide copies, and make different images equal where they are blank.
         if rows is not None and hashes(dataset, rows[:8]) != hashes(dataset, rows[:8][::-1]):
             raise CannotTell("a row's sample differs from read to read, so copies would too")
         hashed = hashes(dataset, rows)
-        parts[split] = Hashes(np.array([*hashed], int), np.array([*hashed.values()], np.uint64))
+        contents, floats = np.array([*hashed.values()], np.uint64).reshape(-1, 2).T
+        parts[split] = Hashes(np.array([*hashed], int), contents, contents + floats)
     read = sum(len(part.rows) for part in parts.values())
     if subject.data.is_stream:
         subject.log.gap(WHAT, f"Partial: the streams' first {read:,} samples were compared.")
@@ -151,56 +156,3 @@ def _of_samples(subject: Subject, fields: list[str]) -> dict[str, Hashes]:
             WHAT, f"Partial: {read:,} of {total:,} samples were compared, as each has to be read."
         )
     return parts
-
-
-def _source_of(subject: Subject, split: str) -> tuple[Any, Indices | None]:
-    """The split before any transform, in an order of which any start is a fair sample."""
-    if subject.data.is_stream:
-        return subject.data.parts[split], None
-    rows = subject.rows[split]
-    return subject.data.dataset, rows[permutation(len(rows), 0)[:READ_SAMPLES]]
-
-
-def _excuse(subject: Subject, fields: list[str], split: str, hashes: Hashes, share: float) -> str:
-    """Why `share` of the rows may have a twin among `hashes` without having been copied."""
-    read = subject.samples(*_source_of(subject, split), _PROBED_ROWS, 1.0)
-    samples = [[named_values(sample).get(name) for name in fields] for _, sample in read]
-    distinct = list({tuple(t for value in each for t in _traits(value)) for each in samples})
-    is_text = any(_is_text(subject, name, value) for name, value in zip(fields, samples[0]))
-    if is_text and share < _COMMON_IN_TEXT:
-        return "So few are usual in text."
-    few_kinds = 5 * len(np.unique(hashes.values)) <= len(hashes.values) and len(distinct[0]) < 8
-    few_kinds = few_kinds and _are_combinations(distinct)
-    if few_kinds or len(hashes.values) * _chance_of_a_match(distinct) >= share / 10:
-        return "The samples can take few values, so chance explains that."
-    return ""
-
-
-def _are_combinations(distinct: list[tuple[Any, ...]]) -> bool:
-    """Of a few values at each place. Copied measurements have as many values as samples."""
-    varying = [count for place in zip_longest(*distinct) if (count := len(set(place))) > 1]
-    return len(varying) < 2 or 2 * max(varying) <= len(distinct)
-
-
-def _is_text(subject: Subject, name: str, value: Any) -> bool:
-    return isinstance(value, str | list) or name in subject.data.fields.ragged
-
-
-def _traits(value: Any) -> list[Any]:
-    if isinstance(value, torch.Tensor | np.ndarray) or hasattr(value, "getbands"):
-        flat = as_array(value).reshape(-1)
-        return list(map(repr, flat[:: len(flat) // _PROBED_VALUES + 1].tolist()))
-    items = value.split() if isinstance(value, str) else value
-    return list(map(hash_value, items[:_PROBED_VALUES] if isinstance(items, list) else [items]))
-
-
-def _chance_of_a_match(samples: list[tuple[Any, ...]]) -> float:
-    """That two unrelated samples are equal, from how often they agree at each place."""
-    if (count := len(samples)) < 2:
-        return 0.0
-    chance = 1.0
-    for place in range(max(map(len, samples))):
-        values = [str(each[place]) if place < len(each) else "" for each in samples]
-        counts = np.unique(values, return_counts=True)[1]
-        chance *= (counts * (counts - 1)).sum() / (count * (count - 1))
-    return float(chance ** (2 / 3))  # allows for places that depend on each other

@@ -11,7 +11,6 @@ from torch.utils import data
 from datamod import transforms
 from datamod.errors import ConfigError
 from datamod.inspection import subject
-from datamod.inspection import twins as twins_module
 from datamod.sources import ArrayDataset, Ragged
 from tests import samples
 from tests.inspection.support import (
@@ -199,7 +198,7 @@ def test_samples_that_are_equal_by_chance_are_only_a_remark(width):
 
 def test_partial_comparisons_say_so(monkeypatch):
     monkeypatch.setattr(subject, "SCANNED_BYTES", 2400)
-    monkeypatch.setattr(twins_module, "READ_SAMPLES", 32)
+    monkeypatch.setattr(subject, "READ_SAMPLES", 32)
     assert "100 of 200 rows" in gaps(inspect(arrays()))["identical samples"]
     assert "64 of 200 samples" in gaps(inspect(Opaque(arrays())))["identical samples"]
 

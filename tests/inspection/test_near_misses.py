@@ -10,7 +10,17 @@ from torch.utils import data
 from datamod import transforms
 from datamod.errors import ConfigError
 from datamod.inspection.command import main
-from tests.inspection.support import ROWS, Opaque, arrays, codes, features, gaps, inspect, remarks
+from tests.inspection.support import (
+    ROWS,
+    Opaque,
+    arrays,
+    codes,
+    features,
+    gaps,
+    inspect,
+    remarks,
+    twins,
+)
 
 
 def test_many_copies_of_short_rows_are_no_chance():
@@ -25,7 +35,96 @@ def test_copies_are_found_beside_a_column_of_ids():
 
 def test_a_float_tells_samples_apart():
     rows = [{"tok": torch.arange(12) + n % 100, "price": n * 1.1} for n in range(ROWS)]
-    assert not inspect(rows).findings
+    report = inspect(rows)
+    assert not report.findings and "only in 'price'" in report.remarks[0].message
+
+
+COPIED = np.tile(features(ROWS // 2), (2, 1))
+HALVES = {"name": "given", "val": list(range(ROWS // 2, ROWS))}
+WITH_AN_ID = {
+    "whole floats": lambda: arrays(COPIED, number=np.arange(ROWS, dtype=np.float32)),
+    "a column of floats": lambda: arrays(COPIED, number=np.arange(float(ROWS))[:, None]),
+    "named": lambda: Opaque(arrays(COPIED, row_id=features(seed=1)[:, 0])),
+    "tuples": lambda: [(x, n / 7, float(n)) for n, x in enumerate(COPIED)],
+    "single values": lambda: [dict(zip("abcdef", x), n=float(n)) for n, x in enumerate(COPIED)],
+    "text": lambda: [{"text": f"it is text {n % 100}", "id": f"t{n}"} for n in range(ROWS)],
+}
+
+
+@pytest.mark.parametrize("case", WITH_AN_ID)
+def test_an_id_hides_no_copies(case):
+    report = inspect(WITH_AN_ID[case](), split=HALVES)
+    assert twins(report) == [100] and codes(report) == {"identical_samples"}
+
+
+def test_copies_with_a_time_stamp_are_a_remark():
+    report = inspect(arrays(COPIED, time=np.arange(ROWS) + 0.5), split=HALVES)
+    assert not report.findings and remarks(report) == {"equal_samples"}
+    assert not inspect(arrays(time=np.arange(ROWS) + 0.5)).remarks
+
+
+MASK, NUMBERS = np.ones((ROWS, 12), int), np.arange(ROWS)
+
+
+@pytest.mark.parametrize(
+    ("columns", "counts", "expected"),
+    [
+        ({}, [], set()),
+        ({"user": NUMBERS}, [0], set()),
+        ({"town": NUMBERS % 3}, [100], set()),
+        ({"label": features()}, [0], set()),
+        ({"label": COPIED}, [100], {"identical_samples"}),
+    ],
+)
+def test_a_constant_field_makes_no_copies(columns, counts, expected):
+    report = inspect(arrays(MASK, **columns), split=HALVES)
+    assert (twins(report), codes(report)) == (counts, expected)
+    assert "constant_input" in remarks(report)
+    assert ("identical samples" in gaps(report)) == (not counts)
+
+
+def test_one_sample_in_every_row_is_a_finding():
+    assert codes(inspect(arrays(MASK, label=NUMBERS * 0))) == {"identical_samples"}
+
+
+def test_the_second_of_three_fields_is_compared():
+    ratings = [(n % 100, n, n % 100 / 7) for n in range(ROWS)]
+    pairs = [(x, other, n % 2) for n, (x, other) in enumerate(zip(COPIED, features(seed=1)))]
+    for rows in (ratings, pairs):
+        report = inspect(rows, split=HALVES)
+        assert twins(report) == [0] and not report.findings
+    assert codes(inspect(ratings[:100] * 2, split=HALVES)) == {"identical_samples"}
+
+
+def test_a_guessed_label_is_named_in_the_way_out():
+    ratings = [(n, n // 10, n / 7) for n in range(ROWS)]
+    (finding,) = inspect(ratings, split=HALVES).findings
+    assert finding.code == "class_not_in_train" and "set dataset.label" in finding.way_out
+    assert not inspect(ratings, split=HALVES, label=2).findings
+
+
+def zipped(samples):
+    return tuple(zip(*samples))
+
+
+@pytest.mark.parametrize("wrap", [lambda dataset: dataset, Opaque])
+@pytest.mark.parametrize("collate", [zipped, "auto"])
+def test_one_fault_is_one_finding(wrap, collate):
+    x = torch.as_tensor(features())
+    x[:, 2] = torch.nan
+    dataset = wrap(data.TensorDataset(x, torch.arange(ROWS) % 2))
+    doubled = {"train": lambda sample: (sample[0].double(), sample[1])}
+    report = inspect(dataset, collate=collate, batch_size=8, transform=doubled)
+    assert sorted(each.code for each in report.findings) == ["dtype_differs", "not_finite"]
+
+
+def test_nan_from_a_transform_is_found_beside_a_column_of_nan():
+    def spoilt(sample):
+        return sample | {"other": sample["other"] * np.nan}
+
+    dataset = arrays(weight=np.full(ROWS, np.nan), other=features(seed=1))
+    column, batches = inspect(dataset, transform={"train": spoilt}).findings
+    assert "'weight'" in column.message and batches.message.endswith("infinity in 'other'.")
 
 
 def filled(sample):
