@@ -16,7 +16,7 @@ from datamod.config import schema
 from datamod.config.factory import Factory, batch_size_of
 from datamod.config.info import Info, describe_data
 from datamod.config.lightning_cli import spelt_out
-from datamod.config.rules import check_data_config
+from datamod.config.rules import check_data_config, misspelt_groups
 from datamod.config.settings import data_groups, keys_of, to_plain
 from datamod.datasets.row_files import save_split
 from datamod.engine.choice import Auto
@@ -71,13 +71,7 @@ class DataModule(lightning.LightningDataModule):
         super().__init__()
         if collate is None:
             collate = loader_keys.pop("collate_fn", None)
-        loader = to_plain(loader)
-        if loader is None or isinstance(loader, str | Mapping):
-            keys = loader if isinstance(loader, Mapping) else {"name": loader}
-            known = keys_of(schema.Loader)  # LightningCLI passes all of them, None where unset
-            from_cli = set(known) - {"seed"} <= set(loader_keys)
-            unset = [k for k in known if loader_keys.get(k) is None and (from_cli or k not in keys)]
-            loader = {**keys, **{key: v for key, v in loader_keys.items() if key not in unset}}
+        loader = _with_short_keys(to_plain(loader), loader_keys)
         given = dataset, split, sampler, batch_sampler, collate, transform, loader
         config = to_plain({"seed": seed, **dict(zip(schema.DATA_GROUPS, given))})
         short = {"label": label, "shard": shard, "num_classes": num_classes}
@@ -95,9 +89,11 @@ class DataModule(lightning.LightningDataModule):
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
         """From a config with the root key `seed` and our groups, as `datamod.compose` gives."""
-        ours = data_groups(config)
-        check_data_config(dict.fromkeys(config) | ours)
-        return cls(**ours)
+        ours, faults = data_groups(config), misspelt_groups(config)
+        with faults.collect():
+            module = cls(**ours)
+        faults.raise_if_any()
+        return module
 
     def __getstate__(self) -> dict[str, Any]:
         attributes = {**self.__dict__, "_loaders": None}
@@ -193,30 +189,17 @@ class DataModule(lightning.LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         require_version(state_dict, STATE_VERSION, "DataModule")
-        saved, task = state_dict.get("train", {}), self.trainer.state.fn if self.trainer else None
+        saved, running = state_dict.get("train", {}), self.trainer.state if self.trainer else None
+        task = running.fn if running else None
         if self._settings.reads_files and "dataset" in state_dict:
             self._restore(state_dict["dataset"])
             if task is None:  # it may be for predicting on another file
                 self._unloaded = saved
                 return
-        if task == TrainerFn.PREDICTING and not self.trainer.state.stopped:  # type: ignore[union-attr]
-            return
-        loader = self._loader("train")
-        if task in (None, TrainerFn.FITTING) or self.trainer.state.stopped:  # type: ignore[union-attr]
-            self._resume(loader, saved)
-            return
-        # Evaluating a model on other data is fine, but not on other rows of the same data.
-        then, now = saved["fingerprint"], loader.state_dict()["fingerprint"]
-        same_data = then["dataset length"] == now["dataset length"]
-        if files := self._factory.files:
-            same_data = files.is_training_data
-        if same_data and then["split"] != now["split"]:
-            warnings.warn(
-                "The checkpoint was trained with another split, so rows that it was trained on may "
-                "be evaluated.\nUse that run's split settings, or split=given with its split.npz.",
-                DataWarning,
-                stacklevel=2,
-            )
+        if running is None or running.stopped or task in (None, TrainerFn.FITTING):
+            self._resume(self._loader("train"), saved)
+        elif task != TrainerFn.PREDICTING:
+            self._warn_of_another_split(saved["fingerprint"])
 
     def _set_hparams(self, hp: Any) -> None:
         # A subclass's save_hyperparameters() ends here. Config objects would not load weights-only.
@@ -224,7 +207,7 @@ class DataModule(lightning.LightningDataModule):
 
     @property
     def _factory(self) -> Factory:
-        return self._built or self._build()
+        return self._build()
 
     def _factory_for(self, split: str) -> Factory:
         is_fitted = self._fitted or getattr(self._settings.dataset, "fitted", None)
@@ -257,6 +240,18 @@ class DataModule(lightning.LightningDataModule):
         if files := self._factory.files:
             files.require_training_data()
         loader._load(saved, for_fit=True)
+
+    def _warn_of_another_split(self, then: dict[str, Any]) -> None:
+        """Evaluating a model on other data is fine, but not on other rows of the same data."""
+        now, files = self._loader("train").state_dict()["fingerprint"], self._factory.files
+        same_length = then["dataset length"] == now["dataset length"]
+        if (files.is_training_data if files else same_length) and then["split"] != now["split"]:
+            warnings.warn(
+                "The checkpoint was trained with another split, so rows that it was trained on may "
+                "be evaluated.\nUse that run's split settings, or split=given with its split.npz.",
+                DataWarning,
+                stacklevel=3,
+            )
 
     def _warn_of_doubts(self, split: str, trainer: lightning.Trainer) -> None:
         files = self._factory_for(split).files
@@ -297,3 +292,14 @@ class DataModule(lightning.LightningDataModule):
             self._require_a_batch_for_each_rank(split, trainer.world_size)
         self._loaders.add(loader)
         return loader
+
+
+def _with_short_keys(loader: Any, short: dict[str, Any]) -> Any:
+    """None unsets a key of `loader`, except from LightningCLI, which passes every key."""
+    if loader is not None and not isinstance(loader, str | Mapping):
+        return loader  # the rules refuse it
+    keys = loader if isinstance(loader, Mapping) else {"name": loader}
+    known = keys_of(schema.Loader)
+    from_cli = set(known) - {"seed"} <= set(short)
+    unset = [key for key in known if short.get(key) is None and (from_cli or key not in keys)]
+    return {**keys, **{key: value for key, value in short.items() if key not in unset}}

@@ -99,9 +99,8 @@ class Adapter:
             needed = [name for name in required(key, source) if name not in arguments]
             arguments |= dict.fromkeys(needed[:1], self._sampling.view)
             spec = self._for_training_rows(key, source) if arguments else source
-            with private_globals(
-                derive(self._sampling.seed, "sampler")
-            ):  # it may shuffle as it is built
+            # It may shuffle as it is built.
+            with private_globals(derive(self._sampling.seed, "sampler")):
                 source = build(key, spec, **arguments)
         if isinstance(source, Iterator) or not hasattr(source, "__iter__"):
             raise ConfigError(

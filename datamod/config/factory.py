@@ -59,12 +59,10 @@ class Factory:
             if settings.reads_files
             else GivenData(settings, self._fields_of)
         )
-        faults = Faults()
-        rules.check(settings, faults, self.data.is_stream)
-        faults.raise_if_any()
+        if self.data.is_stream:  # of a function's result, the rules could not know that
+            Faults(rules.stream_conflicts(settings)).raise_if_any()
         batched = batch_size_of(settings) is not None
-        is_sized = self.files is not None and not getattr(self.files.source, "mixed_sizes", True)
-        one_size = is_sized or self.has_arrays
+        one_size = (self.files is not None and not self.files.source.mixed_sizes) or self.has_arrays
         self._stages = {
             kind: transforming.stages(kind, batched, one_size) for kind in ("train", "eval")
         }
@@ -109,7 +107,8 @@ class Factory:
 
     def collating(self, split: str) -> Collating:
         transform, raw = self.stages(split).sample, self.data.fields
-        if (key := None if transform is None else split == "train") not in self._collatings:
+        key = None if transform is None else split == "train"  # so that splits share their scans
+        if key not in self._collatings:
             view = split_view(self.data.dataset, None, transform)
             files = self.files
             pad_id = files.facts.pad_id if files and files.source.kind == "text" else 0
@@ -125,12 +124,13 @@ class Factory:
         if option.rank is not None and option.world_size is not None:
             rank, world_size = option.rank, option.world_size
         arguments = {key: getattr(option, key) for key in _SHARED_KEYS}
-        arguments |= self._worker_arguments() | (
-            self._training_order() if training else self._eval_order(split)
-        )
-        if split == "predict" and self.files:  # its samples have no id to be told apart by
-            arguments["on_error"] = "raise"
-            self.files.source.require_every_row()
+        arguments |= self._worker_arguments()
+        if training:
+            arguments |= self._training_order()
+        elif split == "predict":
+            arguments |= self._prediction_arguments()
+        else:
+            arguments |= self._eval_order(split, self.settings.batch_sampler)
         if world_size > 1 and self._shards():
             arguments |= {"rank": rank, "world_size": world_size}
         batched = (
@@ -155,7 +155,7 @@ class Factory:
             raise ConfigError(conflict(clash, "Lower the batch size, or remove drop_last"))
         if self.settings.batch_sampler.name == "token_budget":
             for split in filter(self.has, ("val", "test")):
-                self._eval_order(split)
+                self._eval_order(split, self.settings.batch_sampler)  # refuses rows over it
 
     def rebatch(self) -> None:
         """Take up a changed batch size."""
@@ -204,16 +204,24 @@ class Factory:
         }
         return order if self.data.is_stream else order | {"sampler": self._sampler}
 
-    def _eval_order(self, split: str) -> dict[str, Any]:
+    def _prediction_arguments(self) -> dict[str, Any]:
+        """Every row gets a prediction, however long it is."""
         option = self.settings.batch_sampler
+        if option.name == "token_budget":
+            option, longest = copy.copy(option), self.collating("predict").padded_lengths().max()
+            option.max_tokens = max(option.max_tokens, int(longest))
+        arguments = self._eval_order("predict", option)
+        if self.files:  # unlike a user's samples, ours have no id that would show what was skipped
+            arguments["on_error"] = "raise"
+            self.files.source.require_every_row()
+        return arguments
+
+    def _eval_order(self, split: str, option: Any) -> dict[str, Any]:
         if option.name != "token_budget":
             return {"batch_size": batch_size_of(self.settings)}
-        if split == "predict":  # every row gets a prediction, however long it is
-            option, longest = copy.copy(option), self.collating(split).padded_lengths().max()
-            option.max_tokens = max(option.max_tokens, int(longest))
         in_order = SequentialSampler(self.rows(split))
         batches = self._sampling(split).token_budget(
-            option, in_order, self.collating(split), False, shuffle=False
+            option, in_order, self.collating(split), drop_last=False, shuffle=False
         )
         return {"batch_sampler": batches}
 

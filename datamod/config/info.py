@@ -49,48 +49,47 @@ torch.serialization.add_safe_globals([Info])  # models keep it among their hyper
 
 
 def describe_data(factory: Factory) -> Info:
-    data, option = factory.data, factory.settings.dataset
-    fields, classes = data.fields, data.classes
+    fields = factory.data.fields
     sample = fields.first_of(factory.view("train"))
     varying = {*factory.collating("train").varying, *fields.ragged}
     shapes = {name: _shape(value, name in varying) for name, value in named_values(sample).items()}
     if factory.stages("train").batch:
         shapes |= _shapes_in_a_batch(factory, sample, shapes.keys() - varying)
     sizes = {part: length_of(factory.view(part)) if factory.has(part) else 0 for part in PARTS}
-    if files := factory.files:
-        source, names = files.source, files.record["classes"]
-        return Info(
-            sizes,
-            shapes,
-            input=source.input or _input(None, shapes, source.label),
-            label=source.label if source.label in shapes else None,
-            classes=names,
-            labels=list(range(len(names))) if names else None,
-            kind=source.kind,
-            categories=tuple(files.facts.categories),
-            vocab_size=files.facts.vocab_size,
-            pad_id=_pad_id(factory.collating("train").collate, source.input),
-        )
-    # A transform may have renamed it.
-    label = (
-        str(option.label)
-        if isinstance(option.label, str | int) and str(option.label) in shapes
-        else label_field(sample)
-    )
-    chosen_input, labels = _input(option.input, shapes, label), classes.values if classes else None
-    if classes and not (isinstance(option.label, str | int) and fields.has(str(option.label))):
-        labels = _labels_in_samples(fields, classes, is_named=option.label is not None)
-        label = label if labels else None
-    if data.is_stream and option.num_classes:
-        labels = list(range(option.num_classes))
+    if (files := factory.files) is None:
+        return Info(sizes, shapes, **_given_fields(factory, sample, shapes))
+    source, names = files.source, files.record["classes"]
     return Info(
-        sizes=sizes,
-        shapes=shapes,
-        input=chosen_input,
-        label=label,
-        classes=class_names(data.parts["train"], classes) if classes else labels,
-        labels=labels,
+        sizes,
+        shapes,
+        input=source.input or _input(None, shapes, source.label),
+        label=source.label if source.label in shapes else None,
+        classes=names,
+        labels=list(range(len(names))) if names else None,
+        kind=source.kind,
+        categories=tuple(files.facts.categories),
+        vocab_size=files.facts.vocab_size,
+        pad_id=_pad_id(factory.collating("train").collate, source.input),
     )
+
+
+def _given_fields(factory: Factory, sample: Any, shapes: dict[str, Shape]) -> dict[str, Any]:
+    """The input, label, classes and labels of a dataset that comes ready-made."""
+    data, option = factory.data, factory.settings.dataset
+    fields, classes = data.fields, data.classes
+    named = str(option.label) if isinstance(option.label, str | int) else None
+    label = named if named in shapes else label_field(sample)  # a transform may have renamed it
+    found: dict[str, Any] = {"input": _input(option.input, shapes, label), "label": label}
+    if classes is None:
+        labels = list(range(option.num_classes)) if data.is_stream and option.num_classes else None
+        return found | {"classes": labels, "labels": labels}
+    if option.label is None:
+        labels = _listed_labels(fields, classes)
+    elif named is not None and fields.has(named):
+        labels = classes.values
+    elif (labels := _labels_in_samples(fields, classes)) is None:
+        found["label"] = None  # the named column is not what the samples hold
+    return found | {"classes": class_names(data.parts["train"], classes), "labels": labels}
 
 
 def _shapes_in_a_batch(factory: Factory, sample: Any, names: set[str]) -> dict[str, Shape]:
@@ -113,30 +112,40 @@ def _pad_id(collate: Any, field: str | None) -> int | None:
     return int(value.get(field, 0) if isinstance(value, dict) else value)
 
 
-def _labels_in_samples(fields: Fields, classes: Classes, is_named: bool) -> list[Any] | None:
-    """The samples' label for each class that an attribute lists; None if they are unrelated."""
-    field, values = fields.label, classes.values
-    if field not in fields.sample or field is None or np.ndim(fields.sample[field]):
-        return None if is_named else values
-    if not is_named and (
-        fields.offered_labels() is None or values[classes.codes[0]] == fields.sample[field]
-    ):
+def _listed_labels(fields: Fields, classes: Classes) -> list[Any]:
+    """`targets` and the like are trusted if the first sample agrees, which spares reading more."""
+    values, field = classes.values, _scalar_label(fields)
+    if field is None or fields.offered_labels() is None:
         return values
+    if values[classes.codes[0]] == fields.sample[field]:
+        return values
+    found = _labels_in_samples(fields, classes)
+    if found == values or (found and isinstance(values[0], str)):  # names may stand for numbers
+        return found
+    warnings.warn(
+        "The labels that the dataset lists are not those of its samples, so classes and "
+        f"weights may be wrong.\nSet dataset.label={field} to read the samples.",
+        DataWarning,
+        stacklevel=2,
+    )
+    return values
+
+
+def _labels_in_samples(fields: Fields, classes: Classes) -> list[Any] | None:
+    """The label in the first and last sample of each class; None unless those pair off."""
+    if (field := _scalar_label(fields)) is None:
+        return None
     present, firsts = np.unique(classes.codes, return_index=True)
     lasts = len(classes.codes) - 1 - np.unique(classes.codes[::-1], return_index=True)[1]
     read, again = (fields.values_at(field, rows.tolist()) for rows in (firsts, lasts))
-    if read == [values[code] for code in present] == again:
-        return values
-    if read == again and len(set(read)) == len(values) and (is_named or isinstance(values[0], str)):
-        return read
-    if not is_named:
-        warnings.warn(
-            "The labels that the dataset lists are not those of its samples, so classes and "
-            f"weights may be wrong.\nSet dataset.label={field} to read the samples.",
-            DataWarning,
-            stacklevel=2,
-        )
-    return None if is_named else values
+    if read == again == [classes.values[code] for code in present]:
+        return classes.values
+    return read if read == again and len(set(read)) == len(classes.values) else None
+
+
+def _scalar_label(fields: Fields) -> str | None:
+    field = fields.label
+    return field if field in fields.sample and not np.ndim(fields.sample[field]) else None
 
 
 def _input(named: Any, shapes: dict[str, Shape], label: str | None) -> str | None:

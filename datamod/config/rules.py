@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from datamod.config import schema
-from datamod.config.kinds import fits
-from datamod.config.settings import Settings, fill, keys_of, read_option, read_settings, wrong_value
+from datamod.config.kinds import Callback, fits
+from datamod.config.settings import Settings, fill, read_option, read_settings, wrong_value
 from datamod.config.signatures import stand_in
 from datamod.config.targets import is_spec, locate, targets_in
 from datamod.errors import Faults, conflict, show, suggest
@@ -20,22 +20,23 @@ def check_data_config(
     faults: Faults | None = None,
     dataset_keys: Mapping[str, Any] | None = None,
 ) -> Settings:
-    """Other root keys may be the user's own, so only near misses of ours are faults."""
+    """Root keys that are not ours are passed over."""
     faults = Faults() if faults is None else faults
-    ours = [*schema.GROUPS, *keys_of(schema.Root)]
-    misspelt = {
-        key: value
-        for key, value in config.items()
-        if key not in ours and difflib.get_close_matches(str(key), schema.DATA_GROUPS, cutoff=0.9)
-    }
-    fill(schema.Root, "", misspelt, faults)
     settings = read_settings(config, faults)
     if dataset_keys:
         keys = {**vars(settings.dataset), **dataset_keys}
         settings.dataset = read_option("dataset", keys, faults)
-    check(settings, faults)
+    _check(settings, faults)
     faults.raise_if_any()
     return settings
+
+
+def misspelt_groups(config: Mapping[str, Any]) -> Faults:
+    """Other root keys may be the user's own, so only near misses of ours are faults."""
+    faults, unknown = Faults(), [key for key in config if key not in schema.GROUPS]
+    near = [k for k in unknown if difflib.get_close_matches(str(k), schema.DATA_GROUPS, cutoff=0.9)]
+    fill(schema.Root, "", dict.fromkeys(near), faults)
+    return faults
 
 
 def check_run_config(config: Mapping[str, Any], faults: Faults | None = None) -> None:
@@ -54,10 +55,11 @@ def check_run_config(config: Mapping[str, Any], faults: Faults | None = None) ->
     check_data_config(config, faults)
 
 
-def check(settings: Settings, faults: Faults, stream: bool | None = None) -> None:
+def _check(settings: Settings, faults: Faults) -> None:
     faults.extend(_order_conflicts(settings))
     faults.extend(_missing_keys(settings))
     faults.extend(_clashing_keys(settings))
+    faults.extend(_loader_faults(settings.loader))
     for key, path in _imports(settings):
         with faults.collect():
             locate(key, path)
@@ -67,8 +69,8 @@ def check(settings: Settings, faults: Faults, stream: bool | None = None) -> Non
                 target = locate(f"dataset.{key}._target_", spec["_target_"])
                 faults.extend(_argument_faults(f"dataset.{key}", target, spec, checks_types=False))
     with faults.collect():
-        if _is_stream(settings.dataset) if stream is None else stream:
-            faults.extend(_stream_conflicts(settings))
+        if _is_stream(settings.dataset):
+            faults.extend(stream_conflicts(settings))
 
 
 def samplers_of(settings: Settings) -> dict[str, Any]:
@@ -131,7 +133,7 @@ def _missing_keys(settings: Settings) -> Iterator[str]:
 
 
 def _clashing_keys(settings: Settings) -> Iterator[str]:
-    split, loader = settings.split, settings.loader
+    split = settings.split
     pairs = []
     if split.name == "time":
         pairs += [("split", split, "val", "cutoff"), ("split", split, "test", "test_cutoff")]
@@ -161,9 +163,11 @@ def _clashing_keys(settings: Settings) -> Iterator[str]:
             f"split.val={shares[0]} and split.test={shares[1]} leave the training split empty",
             "Make them add up to less than 1",
         )
-    if (loader.rank is None) != (loader.world_size is None) or (loader.rank or 0) >= (
-        loader.world_size or 1
-    ):
+
+
+def _loader_faults(loader: schema.Loader) -> Iterator[str]:
+    is_half_set = (loader.rank is None) != (loader.world_size is None)
+    if is_half_set or (loader.rank or 0) >= (loader.world_size or 1):
         yield conflict(
             f"loader.rank={show(loader.rank)} does not fit "
             f"loader.world_size={show(loader.world_size)}",
@@ -177,7 +181,7 @@ def _clashing_keys(settings: Settings) -> Iterator[str]:
         )
 
 
-def _stream_conflicts(settings: Settings) -> Iterator[str]:
+def stream_conflicts(settings: Settings) -> Iterator[str]:
     loader, split = settings.loader, settings.split
     wishes = {
         "sampler": settings.sampler.name != "auto" and settings.sampler.name,
@@ -193,9 +197,9 @@ def _stream_conflicts(settings: Settings) -> Iterator[str]:
             )
     cuts = [f"split={split.name}"] * (split.name not in ("holdout", "given"))
     for key in ("train", "val", "test", "by", "path"):
-        if (value := getattr(split, key, None)) is not None and not (
-            isinstance(value, int | float) and not value
-        ):
+        value = getattr(split, key, None)
+        is_off = value is None or (isinstance(value, int | float) and value == 0)
+        if not is_off:
             cuts.append(f"split.{key}={show(value)}")
     if cuts:
         yield conflict(
@@ -223,7 +227,7 @@ def _imports(settings: Settings) -> Iterator[tuple[str, Any]]:
     for group, option in (options | samplers_of(settings)).items():
         for name, value in vars(option).items():
             kind = getattr(option.__dataclass_fields__.get(name), "type", None)
-            is_callback = kind is schema.Callback or schema.Callback in typing.get_args(kind)
+            is_callback = kind is Callback or Callback in typing.get_args(kind)
             for each in value if is_callback and isinstance(value, list) else [value]:
                 yield from targets_in(f"{group}.{name}", each)
                 if is_callback and isinstance(each, str):

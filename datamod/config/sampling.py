@@ -74,21 +74,14 @@ class Sampling:
             case "token_budget":
                 return self.token_budget(option, inner, collating, option.drop_last, shuffle=True)
             case "per_class":
-                codes = self._classes("batch_sampler=per_class", "batch_sampler", option.by).codes[
-                    self.rows
-                ]
+                classes = self._classes("batch_sampler=per_class", "batch_sampler", option.by)
                 return batch_samplers.PerClassBatchSampler(
-                    inner, codes, option.classes, option.rows, option.drop_last
+                    inner, classes.codes[self.rows], option.classes, option.rows, option.drop_last
                 )
         return Adapter(self).batch_sampler(option, inner)
 
     def token_budget(
-        self,
-        option: Any,
-        inner: Any,
-        collating: Collating,
-        drop_last: bool,
-        shuffle: bool,
+        self, option: Any, inner: Any, collating: Collating, drop_last: bool, shuffle: bool
     ) -> Any:
         lengths = collating.padded_lengths()
         # Checked on the source's rows, so that the message has the row number that the user knows.

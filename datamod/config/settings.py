@@ -54,7 +54,7 @@ def to_plain(value: Any) -> Any:
         except OmegaConfBaseException as error:
             problem = str(error).splitlines()[0]
             raise ConfigError(f"{error.full_key} cannot be resolved: {problem}") from None
-    if type(value) is dict and len(value) < 1000:
+    if type(value) is dict and len(value) < 1000:  # a larger one is data, and not worth a walk
         return {key: to_plain(item) for key, item in value.items()}
     return value
 

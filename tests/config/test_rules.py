@@ -116,6 +116,8 @@ def test_python_raises_the_same_errors():
         DataModule(Apply(9), label=1.5)
     with pytest.raises(ConfigError, match="none of datamod's groups"):
         DataModule.from_config({"data": datamod.compose()})
+    with pytest.raises(ConfigError, match=r"(?s)Did you mean sampler.*split\.val=lots"):
+        DataModule.from_config({"samplr": "weighted", "split": {"val": "lots"}, "mine": 1})
     with pytest.raises(ConfigError, match="whatever is left"):
         DataModule(Apply(9), split={"train": 0.8, "val": 0.2})
     with pytest.raises(ConfigError, match="'validation'"):

@@ -1,0 +1,109 @@
+"""The labels of a dataset of files: classes or quantities, and the rows that have none."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from datamod.errors import ConfigError, suggest
+from datamod.orders import Indices
+from datamod.splits import Parts
+
+_MANY_CLASSES = 20
+_MAX_CLASSES = 1_000_000
+
+
+@dataclass(frozen=True)
+class Labels:
+    values: np.ndarray  # for each row its class's number, or else its quantity; 0 if it has none
+    classes: list[Any] | None  # their names
+    missing: Indices = field(default_factory=lambda: np.empty(0, np.int64))
+
+    @classmethod
+    def of(
+        cls,
+        column: np.ndarray,
+        count: int | None = None,
+        known: list[Any] | None = None,
+        absent: np.ndarray | None = None,
+        parts: Parts | None = None,
+    ) -> "Labels":
+        """Classes or quantities, whichever the values look like, unless `count` or `known` says.
+
+        `count` is dataset.num_classes, and `known` are a checkpoint's classes. `absent` marks the
+        rows that have no label; NaN does so too, and so does -1 where training lacks it.
+        """
+        absent = np.zeros(len(column), bool) if absent is None else absent
+        if column.dtype.kind == "f":
+            absent = absent | np.isnan(column).reshape(len(column), -1).any(axis=1)
+        hidden = _hidden(column, known, parts) & ~absent
+        classes = _classes(column[~absent & ~hidden], count) if known is None else known
+        if classes is None:  # a quantity may well be -1, but not in every row of a part
+            for rows in (parts or {}).values():
+                hidden[rows] &= (hidden | absent)[rows].all()
+        absent = absent | hidden
+        present, missing = column[~absent], np.flatnonzero(absent)
+        values = np.zeros(column.shape, np.float32 if classes is None else np.int64)
+        values[~absent] = present if classes is None else _codes(present, classes)
+        return cls(values, classes, missing)
+
+
+def _hidden(column: np.ndarray, known: list[Any] | None, parts: Parts | None) -> np.ndarray:
+    """-1 stands in for a hidden label, unless training has it too, as in -1 and 1."""
+    trained = known or (column[parts["train"]] if parts and "train" in parts else column)
+    if column.dtype.kind in "if" and column.ndim == 1 and -1 not in trained:
+        return column == -1
+    return np.zeros(len(column), bool)
+
+
+def _classes(labels: np.ndarray, count: int | None) -> list[Any] | None:
+    is_text = labels.dtype.kind in "OUST"
+    if is_text and count == 0:
+        raise ConfigError(
+            f"dataset.num_classes=0 asks for regression, but the label holds text such as "
+            f"{str(labels[0])!r}.\nRemove it, or choose a column of numbers with dataset.label."
+        )
+    if count == 0 or labels.ndim != 1:
+        return None
+    distinct = sorted(set(labels.tolist())) if is_text else np.unique(labels).tolist()
+    is_whole = not is_text and bool(np.all(np.isfinite(labels) & (labels == np.round(labels + 0))))
+    if is_whole and labels.dtype.kind == "f":
+        distinct = [int(value) for value in distinct]
+    if count is None and not is_text and not (is_whole and _look_like_classes(distinct, labels)):
+        return None
+    if count is not None and count != len(distinct):
+        if is_whole and all(0 <= value < count <= _MAX_CLASSES for value in distinct):
+            return list(range(count))
+        raise ConfigError(
+            f"dataset.num_classes={count}, but the label has {len(distinct)} values, from "
+            f"{distinct[0]!r} to {distinct[-1]!r}.\nSet it to {len(distinct)}, or remove it."
+        )
+    if count is None and len(distinct) > min(max(_MANY_CLASSES, len(labels) // 2), _MAX_CLASSES):
+        raise ConfigError(
+            f"The label has {len(distinct):,} different texts in {len(labels):,} rows, such as "
+            f"{distinct[0]!r}, which is too many for classes.\nChoose another dataset.label, or "
+            f"confirm it with dataset.num_classes={len(distinct)}."
+        )
+    return distinct
+
+
+def _look_like_classes(distinct: list[int], labels: np.ndarray) -> bool:
+    """Few values, or an unbroken numbering from 0 or 1. Minutes and prices are neither."""
+    repeats = len(distinct) <= max(2, len(labels) // 2)
+    is_numbering = bool(distinct) and (
+        distinct[0] in (0, 1) and distinct[-1] - distinct[0] + 1 == len(distinct)
+    )
+    return (is_numbering and len(distinct) <= _MANY_CLASSES) or (
+        repeats and (is_numbering or len(distinct) <= _MANY_CLASSES)
+    )
+
+
+def _codes(labels: np.ndarray, classes: list[Any]) -> Indices:
+    places = {value: place for place, value in enumerate(classes)}
+    try:
+        return np.fromiter(map(places.__getitem__, labels.tolist()), np.int64, len(labels))
+    except KeyError as error:
+        raise ConfigError(
+            f"The label {error.args[0]!r} is none of the classes that the checkpoint was trained "
+            f"on.\n{suggest(error.args[0], classes)}"
+        ) from None
