@@ -114,6 +114,7 @@ def test_predictions_name_their_rows_and_are_scored(capsys, caplog):
     train("dataset=table dataset.path=table.csv dataset.drop=price dataset.skip_footer=2")
     assert len(predictions()) == samples.ROWS
     assert "60 labelled rows, the training rows among them" in capsys.readouterr().out
+    assert predictions("loader.device=cuda", "loader.resident=true") == predictions()
     rows = [(0.5, "x", "", "a"), ("",) * 4, (0.5, "x", "", "b"), (6.5, "y", "", "")]
     samples.write_csv("new.csv", ["size", "town", "day", "label"], rows)
     found = predictions("dataset.path=new.csv")
@@ -145,12 +146,18 @@ def test_a_text_over_the_token_budget_is_predicted():
     assert [row["file_row"] for row in predictions("dataset.path=new.txt")] == ["1", "3"]
 
 
-def test_predict_refuses_what_it_cannot_answer():
+def test_predict_refuses_what_it_cannot_answer(monkeypatch):
     np.savez("a.npz", x=np.ones((20, 2), np.float32), y=np.arange(20) % 2)
     train("dataset=arrays dataset.path=a.npz trainer.max_epochs=1")
     np.save("new.npy", np.array([[0, 1], [np.nan, 1]]))
     with pytest.raises(ConfigError, match="1 of 2 rows, first for row 1"):
         predictions("dataset.path=new.npy")
+    with pytest.raises(ConfigError, match="Unknown key: data="):
+        predictions("data.path=new.npy")
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    for path in ("~/new.npy", "{x: new.npy}"):
+        with pytest.raises(ConfigError, match="file to be predicted"):
+            predictions(f"dataset.path={path}", "--out", "new.npy")
     torch.save({}, "run/checkpoints/last.ckpt")
     with pytest.raises(ConfigError, match="LightningModule of your own, or an earlier datamod"):
         predictions()

@@ -1,7 +1,6 @@
 """What has become of each job. It is kept in files, which outlast any launcher's failure."""
 
 import json
-import math
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -36,10 +35,9 @@ class Records:
     def config_file(self, number: int) -> Path:
         return self.folder / f"{number}.yaml"
 
-    def report(self, number: int, metrics: dict[str, float]) -> None:
+    def report(self, number: int, metrics: dict[str, float | None]) -> None:
         """Not through the run's folder, which a user's hydra.sweep.subdir may give to several."""
-        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        write_atomically(self.folder / f"{number}.metrics", json.dumps(finite).encode())
+        write_atomically(self.folder / f"{number}.metrics", json.dumps(metrics).encode())
 
     def metrics(self, number: int) -> dict[str, float | None]:
         return dict(json.loads((self.folder / f"{number}.metrics").read_bytes()))

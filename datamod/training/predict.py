@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from omegaconf import OmegaConf
 
+from datamod.config.rules import check_run_config
 from datamod.config.settings import to_plain
 from datamod.errors import ConfigError
 from datamod.files import write_atomically
@@ -26,7 +27,7 @@ def main(arguments: list[str]) -> None:
     given = parser.parse_intermixed_args(arguments)
     out = given.out or given.run / "predictions.csv"
     config = _config_of(given.run, given.overrides)
-    if (source := config["dataset"].get("path")) and Path(str(source)).resolve() == out.resolve():
+    if out.resolve() in _places(config["dataset"].get("path")):
         raise ConfigError(f"--out {out} is the file to be predicted.\nChoose another name.")
     columns, text = _predict(config, given.run / "checkpoints" / "last.ckpt"), io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([list(columns), *zip(*columns.values())])
@@ -49,9 +50,19 @@ def _config_of(run: Path, overrides: list[str]) -> dict[str, Any]:
     if (path := OmegaConf.select(changes, "dataset.path")) is not None:
         _leave_the_file(config["dataset"], path)
     config = to_plain(OmegaConf.merge(config, changes))
-    # A skipped or reordered row would give the rows after it their neighbours' predictions.
+    # The file has only row numbers, so no dataset may skip a row. The model is on the CPU.
     config["loader"] |= {"on_error": "raise", "rank": None, "world_size": None}
+    config["loader"] |= {"device": None, "resident": False}
+    check_run_config(config | {"trainer": None})  # a misspelt key would predict the run's own file
     return config  # type: ignore[no-any-return]
+
+
+def _places(path: Any) -> list[Path]:
+    """Where dataset.path points: it is a path, or a list or mapping of them."""
+    if isinstance(path, dict | list):
+        parts = path.values() if isinstance(path, dict) else path
+        return [place for part in parts for place in _places(part)]
+    return [] if path is None else [Path(str(path)).expanduser().resolve()]
 
 
 def _leave_the_file(dataset: dict[str, Any], path: Any) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import warnings
 from pathlib import Path
@@ -18,17 +19,17 @@ from datamod.errors import ConfigError
 from datamod.files import write_atomically
 from datamod.machine import cpus_per_rank
 from datamod.seeding import derive, seed_globals
-from datamod.training.task import build_model
+from datamod.training.task import INFO_KEY, build_model
 from datamod.training.trainers import as_config_errors, build_trainer, quiet_lightning
 
 log = logging.getLogger("datamod")
 
 
-def fit(config: DictConfig | dict[str, Any], folder: Path, jobs: int = 1) -> dict[str, float]:
-    """Train as `config` says, and return the last metrics. `jobs` runs share the machine."""
+def fit(config: DictConfig | dict[str, Any], folder: Path, jobs: int = 1) -> dict[str, Any]:
+    """Train as `config` says, and return what metrics.json holds. `jobs` runs share the machine."""
     plain = to_plain(config)
     if (checkpoint := plain["ckpt_path"]) is not None and "://" not in checkpoint:
-        _check_checkpoint(checkpoint)
+        _check_checkpoint(checkpoint, plain["lr"])
     with warnings.catch_warnings():
         quiet_lightning()
         trainer = build_trainer(plain, folder)
@@ -45,20 +46,29 @@ def fit(config: DictConfig | dict[str, Any], folder: Path, jobs: int = 1) -> dic
             trainer.fit(model, data, ckpt_path=checkpoint, weights_only=True)
         if in_place:
             _record_setup(plain, data, folder)
-        if "logger" not in plain["trainer"] and hasattr(trainer.strategy.launcher, "_start_method"):
-            trainer.loggers = []  # newly spawned ranks would erase the log of the training
-        metrics: dict[str, Any] = dict(trainer.callback_metrics)
-        steps, validated = (
-            metrics.pop("_steps", trainer.global_step),
-            metrics.pop("_validated", False),
-        )
-        if data.info.sizes["val"] != 0 and not validated:
-            metrics |= _evaluate(trainer.validate, model, "validation_step", data)
-        if data.info.sizes["test"] != 0:
-            metrics |= _evaluate(trainer.test, model, "test_step", data)
-    results = {name: float(value) for name, value in metrics.items() if not name.startswith("_")}
-    _record_results(results, int(steps), folder)
-    return results
+        metrics, steps = _final_metrics(trainer, model, data, "logger" in plain["trainer"])
+    # JSON has no NaN, and a diverged run must not leave a file that strict readers refuse.
+    finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+    text = json.dumps(finite, indent=2) + "\n"
+    rank_zero_only(write_atomically)(folder / "metrics.json", text.encode())
+    _log_results(metrics, steps, folder)
+    return finite
+
+
+def _final_metrics(
+    trainer: lightning.Trainer, model: Any, data: DataModule, has_own_logger: bool
+) -> tuple[dict[str, float], int]:
+    """Those of the final weights, and the number of steps."""
+    metrics: dict[str, Any] = dict(trainer.callback_metrics)
+    steps = int(metrics.get("_steps", trainer.global_step))
+    was_spawned = steps != trainer.global_step  # this process's trainer has then taken no step
+    if was_spawned and not has_own_logger:
+        trainer.loggers = []  # newly spawned ranks would erase the log of the training
+    if data.info.sizes["val"] != 0 and not metrics.get("_validated"):
+        metrics |= _evaluate(trainer.validate, model, "validation_step", data)
+    if data.info.sizes["test"] != 0:
+        metrics |= _evaluate(trainer.test, model, "test_step", data)
+    return {name: float(v) for name, v in metrics.items() if not name.startswith("_")}, steps
 
 
 def _share_cpus(processes: int) -> None:
@@ -69,17 +79,23 @@ def _share_cpus(processes: int) -> None:
         torch.set_num_threads(cpus_per_rank())
 
 
-def _check_checkpoint(path: str) -> None:
+def _check_checkpoint(path: str, lr: float) -> None:
+    """Lightning would fail only once the data is read. The tensors are mapped here, not read."""
     way_out = "A run keeps its own in checkpoints/last.ckpt."
     if not Path(path).is_file():
         raise ConfigError(f"ckpt_path={path} is not a file.\n{way_out}")
     try:
-        torch.load(path, "cpu", weights_only=True, mmap=True)["optimizer_states"]
+        saved = torch.load(path, "cpu", weights_only=True, mmap=True)
+        optimizers = saved["optimizer_states"]
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"[:600]
         raise ConfigError(
             f"ckpt_path={path} is not a checkpoint to resume ({cause}).\n{way_out}"
         ) from None
+    if INFO_KEY in saved and (kept := optimizers[0]["param_groups"][0]["lr"]) != lr:
+        rank_zero_only(log.warning)(
+            "lr=%s has no effect: a resumed run goes on with its checkpoint's lr=%s.", lr, kept
+        )
 
 
 def _evaluate(run: Any, model: Any, step: str, data: DataModule) -> dict[str, float]:
@@ -108,10 +124,7 @@ def _describe(data: DataModule) -> None:
 
 
 @rank_zero_only
-def _record_results(metrics: dict[str, float], steps: int, folder: Path) -> None:
-    # JSON has no NaN, and a diverged run must not leave a file that strict readers refuse.
-    finite = {name: value if abs(value) < float("inf") else None for name, value in metrics.items()}
-    write_atomically(folder / "metrics.json", json.dumps(finite, indent=2).encode() + b"\n")
+def _log_results(metrics: dict[str, float], steps: int, folder: Path) -> None:
     shown = ", ".join(
         f"{name} {value:.4f}" for name, value in metrics.items() if name != "train/loss"
     )

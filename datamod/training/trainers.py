@@ -90,12 +90,7 @@ def build_trainer(config: dict[str, Any], folder: Path) -> lightning.Trainer:
     ]
     has_own = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
     if given.get("enable_checkpointing", True) and not has_own:
-        save = partial(
-            ModelCheckpoint, folder / "checkpoints", "last", enable_version_counter=False
-        )
-        callbacks.append(save())
-        if config["checkpoint_every"]:
-            callbacks.append(save(every_n_train_steps=config["checkpoint_every"]))
+        callbacks += _savers(folder, config["checkpoint_every"], "val_check_interval" in given)
     defaults: dict[str, Any] = {
         "default_root_dir": folder,
         "logger": CSVLogger(
@@ -106,6 +101,16 @@ def build_trainer(config: dict[str, Any], folder: Path) -> lightning.Trainer:
     }
     with as_config_errors(config):
         return lightning.Trainer(**(defaults | given), callbacks=callbacks)
+
+
+def _savers(folder: Path, every: int | None, validates_in_epochs: bool) -> list[ModelCheckpoint]:
+    """They all write last.ckpt."""
+    save = partial(ModelCheckpoint, folder / "checkpoints", "last", enable_version_counter=False)
+    # Left to itself it would save only after validating, and so might miss the final weights.
+    savers = [save(save_on_train_epoch_end=True)]
+    if validates_in_epochs:  # a stream's epoch may never end
+        savers.append(save(save_on_train_epoch_end=False, mode="max"))  # no two may be alike
+    return [*savers, save(every_n_train_steps=every)] if every else savers
 
 
 def _log_folder(folder: Path, resumes: bool) -> str:

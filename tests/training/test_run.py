@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import lightning
@@ -13,6 +14,7 @@ from datamod.training.scores import Scores
 from tests.support import Apply, Stream
 
 HERE = "tests.training.test_run"
+LAST = "run/checkpoints/last.ckpt"
 X = np.random.default_rng(0).normal(size=(400, 2))
 
 
@@ -106,6 +108,43 @@ def test_metrics_are_those_of_the_final_weights():
         train(f"trainer.max_steps={steps}")["val/loss"] for steps in (45, 60)
     )
     assert into_the_next < one_epoch
+
+
+@pytest.mark.parametrize("validation", ["check_val_every_n_epoch=2", "val_check_interval=2"])
+def test_the_checkpoint_has_the_final_weights_whenever_validation_runs(validation):
+    settings = [*custom("quantities"), "loader.batch_size=128", f"trainer.{validation}"]
+    whole = train(*settings, "trainer.max_epochs=3")
+    assert torch.load(LAST, weights_only=True)["global_step"] == 9
+    train(*settings, "trainer.max_epochs=1")
+    resumed = train(*settings, "trainer.max_epochs=3", f"ckpt_path={LAST}")
+    assert resumed["val/loss"] == whole["val/loss"]
+
+
+class Crash(lightning.Callback):
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if index == 3:
+            raise ZeroDivisionError
+
+
+def test_validating_within_an_epoch_also_saves():
+    crash = f"trainer.callbacks.crash._target_={HERE}.Crash"
+    with pytest.raises(ZeroDivisionError):
+        train(*custom("quantities"), "trainer.val_check_interval=2", crash)
+    assert torch.load(LAST, weights_only=True)["global_step"] == 2
+
+
+def test_a_resumed_run_says_that_it_keeps_its_learning_rate(caplog):
+    train(*custom("quantities"), "trainer.max_epochs=1")
+    train(*custom("quantities"), "trainer.max_epochs=2", f"ckpt_path={LAST}")
+    assert "has no effect" not in caplog.text
+    train(*custom("quantities"), "trainer.max_epochs=3", f"ckpt_path={LAST}", "lr=0.5")
+    assert "lr=0.5 has no effect" in caplog.text and "lr=0.003" in caplog.text
+
+
+def test_a_diverged_run_has_null_for_its_metrics():
+    metrics = train(*custom("quantities"), "trainer.max_epochs=1", "lr=1e30")
+    assert metrics["val/loss"] is None
+    assert json.loads(Path("run/metrics.json").read_text()) == metrics
 
 
 def test_scores_weigh_rows_equally_and_average_the_recall_of_the_classes_present():
