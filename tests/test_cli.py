@@ -45,7 +45,9 @@ def test_the_main_job(overrides):
 def test_help_and_config_errors_do_not_import_torch():
     attempts = {
         "--help": "usage: datamod",
-        "train --help": "sweep: joblib, optuna, slurm, submitit_local",
+        "train --help": "sweep: grid, joblib, optuna, slurm, submitit_local",
+        "predict --help": "usage: datamod predict",
+        "predict run dataset.labl=y": "Did you mean dataset.label?",
         "train trainer.precison=16": "Did you mean trainer.precision?",
         "train trainer.log_every_n_steps=often": "Wrong value: trainer.log_every_n_steps",
         "train model=mlp model.hiden=3": "Did you mean model.hidden?",
@@ -54,6 +56,9 @@ def test_help_and_config_errors_do_not_import_torch():
         ),
         "train sweep=optuna lr=0.1,0.2 metric=val/ac": "val/balanced_acc",
     }
+    Path("run/checkpoints").mkdir(parents=True)
+    Path("run/checkpoints/last.ckpt").touch()
+    Path("run/config.yaml").write_text("loader: {}")
     output = run("-c", WITHOUT_TORCH, *attempts)
     assert all(words in output for words in attempts.values()), output
 
@@ -162,6 +167,7 @@ def test_two_devices_need_no_other_flag_and_give_the_same_metrics(strategy):
     run("-m", "datamod", "train", *untrained, "trainer.devices=2", *strategy)
     folders = sorted(Path("outputs").glob("*/*"))
     assert [folder.name for folder in folders] == ["noon", "noon_2"]
+    assert "train/loss" in (folders[1] / "logs/metrics.csv").read_text()
     one, two = ({k: v for k, v in metrics(name).items() if k != "train/loss"} for name in folders)
     assert two == pytest.approx(one, rel=1e-5) and len(one) == 6
 

@@ -172,7 +172,10 @@ def test_an_app_adds_options_of_its_own(folder, node):
             f"{folder}split/mine": "val: 10",
             f"{folder}loader/mine": "defaults: [default]\nbatch_size: 4",
             f"{folder}collate/mine": "_target_: builtins.len",
-            f"{folder}transform/mine": "_target_: torch.nn.Identity",
+            f"{folder}batch_sampler/mine": "_target_: torch.utils.data.BatchSampler\n"
+            "batch_size: 30\ndrop_last: true",
+            f"{folder}transform/mine": "train: torch.zeros_like\nfield: 0",
+            f"{folder}transform/bare": "_target_: torch.nn.Identity",
         }
     )
     mine = [
@@ -180,8 +183,11 @@ def test_an_app_adds_options_of_its_own(folder, node):
     ]
     data = instantiate(compose(f"{folder}datamod", *mine, body="count: 6")[node])
     assert list(data.train_dataloader()) == [4, 2] and len(data.indices("train")) == 40
+    mine = [f"{folder}{group}=mine" for group in ("dataset", "batch_sampler", "transform")]
+    ((inputs, _),) = instantiate(compose(f"{folder}datamod", *mine)[node]).train_dataloader()
+    assert inputs.tolist() == [[0]] * 30
     with pytest.raises(InstantiationException, match=r"under transform\.train"):
-        instantiate(compose(f"{folder}datamod", f"{folder}transform=mine")[node])
+        instantiate(compose(f"{folder}datamod", f"{folder}transform=bare")[node])
 
 
 def test_two_keys_and_nested_files_leave_the_apps_groups_alone():

@@ -1,4 +1,5 @@
 import inspect
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,8 +15,11 @@ from datamod.config.signatures import stand_in
 from datamod.errors import ConfigError, Faults
 from datamod.sweeps.command import main
 from datamod.sweeps.folders import claim_folder
+from datamod.sweeps.job import Job
 from datamod.sweeps.plan import plan_sweep, shared_config
+from datamod.sweeps.records import Records, Run
 from datamod.sweeps.space import parse
+from tests.support import ROOT
 
 
 @pytest.fixture(autouse=True)
@@ -86,6 +90,27 @@ def test_a_missing_plugin_names_its_install_command(choice, group, option, extra
         main(["-m", choice])
 
 
+def test_optunas_storage_is_refused_without_an_sqlalchemy_that_fits(monkeypatch):
+    search = "sweep=optuna lr=0,1"
+    stored = f"{search} hydra.sweeper.storage=sqlite:///study.db"
+    monkeypatch.setattr("importlib.metadata.version", {"sqlalchemy": "1.4.54"}.get)
+    assert plan(stored).searches
+    monkeypatch.setattr("importlib.metadata.version", {"sqlalchemy": "2.0.36"}.get)
+    assert plan(search).searches
+    with pytest.raises(ConfigError, match='pip install "sqlalchemy<2"'):
+        plan(stored)
+
+
+@pytest.mark.parametrize(("folder", "warns"), [(".", True), ("elsewhere", False)])
+def test_a_job_warns_if_another_has_its_folder(folder, warns, monkeypatch, caplog):
+    records = Records(Path("records"))
+    records.save(Run(1, {}, "done", folder=folder))
+    job = Job(plan("lr=0,1"), records, [])
+    monkeypatch.setattr(Job, "_train", lambda *_: None)
+    job(Composer().compose(["lr=0"], as_a_job=True))  # job 0, in the folder "."
+    assert ("Job 0 overwrites another job's files" in caplog.text) == warns
+
+
 def test_the_direction_follows_from_the_metric():
     for metric, direction in {"null": "minimize", "test/balanced_acc": "maximize"}.items():
         overrides = plan(f"sweep=optuna lr=0,1 metric={metric}").overrides
@@ -106,10 +131,11 @@ def test_how_many_jobs_share_the_machine(overrides, jobs):
     assert plan(f"lr=0,1,2 {overrides}").jobs_at_once == jobs
 
 
-def test_slurm_is_asked_for_a_task_for_each_rank():
-    overrides = ["sweep=slurm", "trainer.devices=4", "trainer.num_nodes=2"]
-    launcher = shared_config(Composer(), overrides).hydra.launcher
-    assert (launcher.nodes, launcher.tasks_per_node) == (2, 4)
+def test_the_docs_slurm_sweep_asks_for_a_task_for_each_rank():
+    page = (ROOT / "docs/sweeps.md").read_text("utf-8").replace("\\\n", "")
+    planned = plan(re.search(r"python train.py (sweep=slurm .*)", page)[1])
+    launcher = shared_config(Composer(), planned.overrides).hydra.launcher
+    assert (len(planned.grid), launcher.nodes, launcher.tasks_per_node) == (2, 2, 4)
 
 
 @pytest.mark.parametrize(("key", "top"), [("run", "outputs"), ("sweep", "multirun")])

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -62,9 +63,9 @@ def seen(row, rank=0):
     return json.loads(Path(row["folder"], f"seen{rank}.json").read_text())
 
 
-def test_a_grid_is_ranked_and_outlives_errors_and_crashes():
+def test_case_37_a_grid_is_ranked_and_outlives_errors_and_crashes():
     output, rows = sweep(
-        "-m",
+        "sweep=grid",
         "metric=val/acc",
         "lr=1,0,0.01",
         "loader.num_workers=0,2",
@@ -76,6 +77,8 @@ def test_a_grid_is_ranked_and_outlives_errors_and_crashes():
     )
     assert [row["status"] for row in rows] == ["done"] * 4 + ["failed"] * 2
     assert [row["lr"] for row in rows[:4]] == ["0.01", "0.01", "0", "0"]
+    printed = re.findall(r"^ *(\d+) .* (done|failed) *$", output, re.MULTILINE)
+    assert printed == [(row["job"], row["status"]) for row in rows]
     for row in rows[:4]:
         metrics = json.loads(Path(row["folder"], "metrics.json").read_text())
         assert float(row["val/acc"]) == metrics["val/acc"]
@@ -88,7 +91,7 @@ def test_a_grid_is_ranked_and_outlives_errors_and_crashes():
     assert inline["batches"] == forked["batches"] and len(inline["batches"]) == 4
 
 
-def test_joblib_jobs_have_workers_and_share_the_cache_the_split_and_the_cpus():
+def test_case_38_joblib_jobs_have_workers_and_share_the_cache_the_split_and_the_cpus():
     _, rows = sweep(
         "sweep=joblib",
         "dataset.source._target_=rows.five",
