@@ -12,7 +12,8 @@ import numpy as np
 from datamod.datasets.cache import arrays_of, cache_folder
 from datamod.datasets.digests import spread
 from datamod.datasets.download import DownloadError, download
-from datamod.datasets.source import Context, Fitted, Labels, Source
+from datamod.datasets.file_labels import Labels
+from datamod.datasets.source import Context, Fitted, Source
 from datamod.errors import ConfigError
 from datamod.sources import ArrayDataset
 

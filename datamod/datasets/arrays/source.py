@@ -8,8 +8,9 @@ import torch
 from torch.utils.data import ConcatDataset
 
 from datamod.datasets.arrays.parts import array_files, read_parts, row_count
+from datamod.datasets.file_labels import Labels
 from datamod.datasets.naming import INPUT_NAMES, Names, choose_label, rows_by_part
-from datamod.datasets.source import Context, Fitted, Labels, Source
+from datamod.datasets.source import Context, Fitted, Source
 from datamod.errors import ConfigError
 from datamod.mapped import Cast
 from datamod.orders import Indices

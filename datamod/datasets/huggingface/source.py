@@ -9,11 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamod.datasets.digests import spread
+from datamod.datasets.file_labels import Labels
 from datamod.datasets.huggingface.loading import join_splits, load_splits
 from datamod.datasets.huggingface.rows import GREY_MODES, ArrowRows, ImageCell, in_memory
 from datamod.datasets.images.decoding import BadImage
 from datamod.datasets.naming import INPUT_NAMES, TOKEN_NAMES, Names, choose_label, only_label
-from datamod.datasets.source import Context, Facts, Fitted, Labels, Source
+from datamod.datasets.source import Context, Facts, Fitted, Source
 from datamod.datasets.texts import ids
 from datamod.errors import ConfigError, import_extra
 from datamod.orders import Indices

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from datamod.datasets.file_labels import Labels
 from datamod.datasets.images.listing import Listing, some
 from datamod.datasets.images.walking import Folder, spelling, walk
 from datamod.datasets.naming import PART_NAMES, rows_by_part
-from datamod.datasets.source import Context, Labels
+from datamod.datasets.source import Context
 from datamod.errors import ConfigError, conflict, show
 from datamod.sources import PackedList
 from datamod.splits import PARTS, Parts

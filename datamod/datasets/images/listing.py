@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from datamod.datasets.source import Labels
+from datamod.datasets.file_labels import Labels
 from datamod.datasets.tables import Sheet
 from datamod.sources import PackedList
 from datamod.splits import Parts

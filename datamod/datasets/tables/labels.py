@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from datamod.datasets.source import Context, Labels
+from datamod.datasets.file_labels import Labels
+from datamod.datasets.source import Context
 from datamod.datasets.tables.cells import mask
 from datamod.datasets.tables.columns import as_numpy, kind_of, near_duplicates
 from datamod.datasets.tables.names import typed_name

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from datamod.datasets.cache import Entry
-from datamod.datasets.source import Labels, Source
+from datamod.datasets.file_labels import Labels
+from datamod.datasets.source import Source
 from datamod.datasets.tables.origins import Origins, sort_into_parts
 from datamod.datasets.tables.sheet import Sheet
 
