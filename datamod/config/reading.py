@@ -14,9 +14,10 @@ from datamod.config.settings import Settings
 from datamod.config.splitting import make_split
 from datamod.config.transforming import Transforming
 from datamod.datasets.fields import Fields
+from datamod.datasets.file_labels import Labels
 from datamod.datasets.labels import Classes
 from datamod.datasets.naming import Names
-from datamod.datasets.source import Context, Labels, Source
+from datamod.datasets.source import Context, Source
 from datamod.errors import ConfigError, StateError
 from datamod.splits import PARTS, Parts
 

@@ -109,7 +109,8 @@ def _savers(folder: Path, every: int | None, validates_in_epochs: bool) -> list[
     # Left to itself it would save only after validating, and so might miss the final weights.
     savers = [save(save_on_train_epoch_end=True)]
     if validates_in_epochs:  # a stream's epoch may never end
-        savers.append(save(save_on_train_epoch_end=False, mode="max"))  # no two may be alike
+        # `mode` does nothing without a monitor, but Lightning refuses two with the same settings.
+        savers.append(save(save_on_train_epoch_end=False, mode="max"))
     return [*savers, save(every_n_train_steps=every)] if every else savers
 
 
