@@ -38,8 +38,9 @@ class Labels:
             absent = absent | np.isnan(column).reshape(len(column), -1).any(axis=1)
         hidden = _hidden(column, known, parts) & ~absent
         classes = _classes(column[~absent & ~hidden], count) if known is None else known
-        if classes is None:  # a quantity may well be -1, but not in every row of a part
-            for rows in (parts or {}).values():
+        if classes is None:
+            _require_finite(column, absent)
+            for rows in (parts or {}).values():  # a quantity may be -1, but not in a whole part
                 hidden[rows] &= (hidden | absent)[rows].all()
         absent = absent | hidden
         present, missing = column[~absent], np.flatnonzero(absent)
@@ -51,9 +52,21 @@ class Labels:
 def _hidden(column: np.ndarray, known: list[Any] | None, parts: Parts | None) -> np.ndarray:
     """-1 stands in for a hidden label, unless training has it too, as in -1 and 1."""
     trained = known or (column[parts["train"]] if parts and "train" in parts else column)
-    if column.dtype.kind in "if" and column.ndim == 1 and -1 not in trained:
-        return column == -1
+    mark = "-1" if column.dtype.kind in "OU" else -1
+    if column.dtype.kind in "ifOU" and column.ndim == 1 and mark not in trained:
+        return column == mark
     return np.zeros(len(column), bool)
+
+
+def _require_finite(column: np.ndarray, absent: np.ndarray) -> None:
+    if column.dtype.kind != "f":
+        return
+    is_wild = (np.abs(column) > np.finfo(np.float32).max).reshape(len(column), -1).any(axis=1)
+    if len(rows := np.flatnonzero(is_wild & ~absent)):
+        raise ConfigError(
+            f"Row {rows[0]} has the label {column[rows[0]]}, which is infinite or too large.\n"
+            "Mend it, or make it NaN to leave the row out."
+        )
 
 
 def _classes(labels: np.ndarray, count: int | None) -> list[Any] | None:
