@@ -163,6 +163,8 @@ class DataModule(lightning.LightningDataModule):
         self.teardown()
 
     def train_dataloader(self) -> DataLoader[Any]:
+        if files := self._factory.files:
+            files.require_rows_to_train_on()
         self._has_trained = True
         return self._loader("train")
 

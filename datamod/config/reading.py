@@ -119,6 +119,18 @@ class FileData(Data):
         """Whether the record was made for these very rows."""
         return self._trained_on["digest"] == self.record["data"]["digest"]
 
+    def require_rows_to_train_on(self) -> None:
+        """A source that has only held-out parts lends their rows, so that it can be described."""
+        if "train" in (self.source.parts or PARTS):
+            return
+        held_out = np.r_[self.rows["val"], self.rows["test"]]
+        if len(shared := np.intersect1d(self.rows["train"], held_out)):
+            raise ConfigError(
+                f"dataset.path={self._option.path} has a val or test part, but no train part, so "
+                f"{len(shared):,} rows would be both trained on and evaluated.\nAdd a train part; "
+                "or to split one of the others, point dataset.path at it."
+            )
+
     def require_training_data(self) -> None:
         if not self.is_training_data:
             then, now = self._trained_on, self.record["data"]

@@ -249,8 +249,7 @@ def test_mixed_sizes_through_a_recipe_are_the_same_with_workers(cache):
 @pytest.mark.parametrize("parts", [["test"], ["val", "test"]])
 def test_held_out_folders_alone_are_evaluated_but_not_trained_on(parts):
     make(*(f"{part}/{name}/1.png" for part in parts for name in "ab"))
-    with pytest.raises(ConfigError, match=r"no train folder.\n.*dataset.path=.*test"):
-        read()
-    source = read(context=Context({}, ["a", "b"]))
-    assert [paths(source)[row] for row in source.parts["test"]] == ["test/a/1.png", "test/b/1.png"]
-    assert "no train folder" in noted(source)
+    data = datamod.DataModule({"name": "image_folder", "path": "data"}, split={"val": 0})
+    assert len(data.test_dataloader().dataset) == 2
+    with pytest.raises(ConfigError, match=r"no train part, so . rows would be both trained on"):
+        data.train_dataloader()

@@ -13,7 +13,7 @@ from datamod.datasets.naming import PART_NAMES, rows_by_part
 from datamod.datasets.source import Context
 from datamod.errors import ConfigError, conflict, show
 from datamod.sources import PackedList
-from datamod.splits import PARTS, Parts
+from datamod.splits import PARTS
 
 if TYPE_CHECKING:
     from datamod.config.schema.images import ImageFolder
@@ -41,8 +41,8 @@ def list_folder(root: str, option: "ImageFolder", context: Context) -> Listing:
         homes = [part_of[folder[0]] for folder in found]
         classes = _across_parts(classes, homes, notes)
         parts = rows_by_part(homes, counts)
-        if parts and "train" not in homes:
-            parts = _without_train(parts, os.path.join(root, min(part_of)), option, context, notes)
+        if parts and "train" not in homes:  # they can still be evaluated
+            del parts["train"]
     names = PackedList("/".join((*folder, file)) for folder in found for file in found[folder])
     labels = None
     with context.reading_labels(notes):
@@ -91,18 +91,6 @@ def _part_folders(root: str, found: Collection[Folder], notes: list[str]) -> dic
                 "Merge them, or move one away."
             )
     return part_of
-
-
-def _without_train(
-    parts: Parts, folder: str, option: "ImageFolder", context: Context, notes: list[str]
-) -> Parts:
-    """A checkpoint can be evaluated on val and test folders, but training would use them too."""
-    lack = f"dataset.path={option.path} has a val or test folder, but no train folder"
-    if context.fitted is None:
-        raise ConfigError(f"{lack}.\nAdd one; or to split such a folder, use dataset.path={folder}")
-    if not context.predicts:
-        notes.append(f"{lack}, so any training would be on the images that are evaluated.")
-    return {part: rows for part, rows in parts.items() if len(rows)}
 
 
 def _across_parts(classes: list[str], homes: list[str], notes: list[str]) -> list[str]:
