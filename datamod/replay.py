@@ -151,7 +151,11 @@ class _Reader:
         self._groups = iter(lambda: list(islice(draws, plan.width)), [])
 
     def peek(self) -> Any:
-        if self._peeked is _UNREAD:
+        if self._peeked is not _UNREAD:
+            return self._peeked
+        if self.position and self._replay.plan.seed is None:
+            self._peeked = next(self._groups, None)
+        else:
             with self._randomness():
                 self._peeked = next(self._groups, None)
         return self._peeked
@@ -180,7 +184,7 @@ class _Reader:
         replay, plan = self._replay, self._replay.plan
         if plan.seed is not None:
             return private_globals(derive(plan.seed, "sampler", self._epoch, self.position))
-        if self.position or isinstance(plan.ours, SequentialSampler):
+        if isinstance(plan.ours, SequentialSampler):
             return _NOTHING
         # Without a seed, the order follows from the state of torch's generator at this moment.
         own = getattr(plan.samplers[-1], "generator", None)

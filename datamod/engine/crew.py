@@ -74,19 +74,16 @@ class Crew:
 
     def pass_epoch(self, settings: Settings, epoch: int | None) -> list[Told | None]:
         """Tell the dataset the epoch, and return what running workers must tell their copies."""
-        dataset, memory = settings.job.dataset, settings.memory
-        changes = (
-            self._snapshot.changes(Snapshot(dataset, settings.job.transform))
-            if self._snapshot
-            else []
-        )
-        epochs = memory.relay.advance(epoch)
-        if settings.persistent and settings.backend == "process":
-            self._snapshot = Snapshot(dataset, settings.job.transform)
-            forwarded = touched_by_set_epoch(dataset) if any(epochs) else set()
-            memory.traps.check_changes(
-                [path for path in changes if forwarded.isdisjoint(re.findall(r"\w+", path)[1:])]
-            )
+        dataset, transform, memory = settings.job.dataset, settings.job.transform, settings.memory
+        if not settings.persistent or settings.backend != "process":
+            return memory.relay.advance(epoch)
+        before, self._snapshot = self._snapshot, Snapshot(dataset, transform)
+        changes = before.changes(self._snapshot) if before else []
+        if any(epochs := memory.relay.advance(epoch)):
+            self._snapshot = Snapshot(dataset, transform)  # workers make these changes too
+            shared = touched_by_set_epoch(dataset)
+            changes = [path for path in changes if shared.isdisjoint(re.findall(r"\w+", path)[1:])]
+        memory.traps.check_changes(changes)
         return epochs
 
     def _hire(self, settings: Settings, job: Job, count: int) -> Pool:

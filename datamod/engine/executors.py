@@ -53,8 +53,7 @@ class Inline:
             task = self._drawn.popleft()
         if task is None:
             return None
-        indices, mark = task
-        fetched = self._fetch(indices, mark.position)
+        mark, fetched = self.run(task)
         if fetched[0] is Nothing.ENDED:
             self._tasks = iter(())
             self._drawn.clear()
