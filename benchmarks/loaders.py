@@ -31,7 +31,9 @@ from datamod.machine import usable_cpus
 
 VERSION = 1  # of the JSON file
 WORKLOADS = "arrays tokens small inline large jpeg cached startup fit memory".split()
-PACKAGES = "torch numpy pillow torchvision lightning torchdata spdl grain tensordict".split()
+PACKAGES = (
+    "torch numpy pillow simplejpeg torchvision lightning torchdata spdl grain tensordict".split()
+)
 QUICK_SCALE = 0.05
 
 
@@ -97,7 +99,7 @@ def measure(arguments: argparse.Namespace, scratch: str) -> dict[str, Any]:
     figures = {"version": VERSION, "machine": title, "rows": [], "memory": [], "failed": []}
     print(title, flush=True)
     photos = ""
-    if find_spec("torchvision") and {"jpeg", "cached"} & set(names):
+    if all(map(find_spec, ["torchvision", "simplejpeg"])) and {"jpeg", "cached"} & set(names):
         photos = os.path.abspath(arguments.photos or scratch)
         if not arguments.photos:
             in_fresh_process("photos.generate", folder=scratch, scale=QUICK_SCALE if quick else 1)
@@ -105,7 +107,7 @@ def measure(arguments: argparse.Namespace, scratch: str) -> dict[str, Any]:
         began = time.perf_counter()
         try:
             if name in ("jpeg", "cached") and not photos:
-                print(f"\n{name}: torchvision is missing: pip install torchvision")
+                print(f"\n{name}: a package is missing: pip install torchvision simplejpeg")
             elif name == "memory" and sys.platform != "linux":
                 print("\nmemory: PSS is known only on Linux")
             elif name == "memory":

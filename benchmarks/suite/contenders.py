@@ -4,6 +4,7 @@ import multiprocessing
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,6 +57,9 @@ def ours(load: Workload) -> list[Contender]:
     modules = [
         Contender(MODULE, workers_label(n), partial(module, load, n)) for n in MODULE_WORKERS
     ]
+    if load.module and not load.module["dataset"]["cache"]:
+        setting = f"{workers_label(load.workers)}, without the extra jpeg"
+        modules.append(Contender(MODULE, setting, partial(_with_pillow_alone, load)))
     drop_in = Contender(BARE, workers_label(load.workers), partial(bare, load))
     return [drop_in, *modules] if load.has_peers else modules
 
@@ -71,6 +75,11 @@ def module(load: Workload, workers: int | str) -> Feed:
     settings = {"split": {"val": 0}, "batch_size": load.batch_size, "num_workers": workers}
     loader = datamod.DataModule(**given, **settings).train_dataloader()
     return Feed(load, loader, loader.close)
+
+
+def _with_pillow_alone(load: Workload) -> Feed:
+    import_module("datamod.datasets.images.quick_jpeg").simplejpeg = None  # in this host only
+    return module(load, load.workers)
 
 
 def limit(load: Workload) -> Contender:

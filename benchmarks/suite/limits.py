@@ -7,6 +7,7 @@ share one buffer.
 import math
 import random
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -63,10 +64,10 @@ def copy_each(dataset: Any, batch_size: int) -> Fill:
 
 
 def decode(samples: list[tuple[str, int]], batch_size: int) -> Fill:
-    from torchvision.io import decode_image
+    from simplejpeg import decode_jpeg
 
     def crop(row: int) -> torch.Tensor:
-        return _random_crop(decode_image(samples[row][0], mode="RGB").permute(1, 2, 0).numpy())
+        return _random_crop(decode_jpeg(Path(samples[row][0]).read_bytes()))
 
     return _crops(crop, samples, batch_size)
 

@@ -16,13 +16,13 @@ from suite.checks import Checker, Epoch, NotEquivalent, identical
 from suite.contenders import Contender
 from suite.hosts import Host
 from suite.peers import peers
-from suite.results import AUTO, BARE, MODULE, TORCH, Entry, Row, workers_label
+from suite.results import AUTO, BARE, BEST_PEER, MODULE, TORCH, Entry, Row, workers_label
 from suite.timing import Feed, busy_cores, settle
 from suite.workloads import Workload
 
 _TURN = 0.2  # seconds: shorter epochs are repeated within a turn
 _PEER_TURN = 0.5  # seconds: a peer's longer epochs are cut short
-_CLOSE = 0.8  # torch's runner-up stays in the race above this share, since a trial is noisy
+_CLOSE = 0.8  # a possible reference stays in the race above this share, since a trial is noisy
 _AUTO_WARMING = 2.5  # seconds
 
 
@@ -84,15 +84,18 @@ def _best_settings(
         tried.append((runner.host.rate(load.trial), runner))
     tried.sort(key=lambda pair: -pair[0])
     (rate, best), is_torch = tried[0], tried[0][1].entry.family == TORCH
-    kept = 2 if is_torch and len(tried) > 1 and tried[1][0] > _CLOSE * rate else 1
+    may_be_reference = is_torch or load.against == BEST_PEER
+    kept = 2 if may_be_reference and len(tried) > 1 and tried[1][0] > _CLOSE * rate else 1
     if slower := [f"{runner.entry.setting} ({found:,.0f})" for found, runner in tried[kept:]]:
         row.notes.append(f"{best.entry.family} was slower in a trial with: {'; '.join(slower)}")
     for _, runner in tried[kept:]:
         runner.host.close()
     steps = max(3 * load.trial, round(rate * _PEER_TURN / load.batch_size))
+    runners = [runner for _, runner in tried[:kept]]
     if not is_torch and steps < load.steps:
-        best.steps, best.entry.note = steps, f"timed on {steps:,} of {load.steps:,} batches"
-    return [runner for _, runner in tried[:kept]]
+        for runner in runners:
+            runner.steps, runner.entry.note = steps, f"timed on {steps:,} of {load.steps:,} batches"
+    return runners
 
 
 def _check(load: Workload, runners: list[_Runner]) -> None:
