@@ -11,6 +11,7 @@ import torch
 import datamod
 from datamod import DataModule, models, transforms
 from datamod.collate import Pack, Pad
+from datamod.datasets import file_labels
 from datamod.errors import ConfigError, DataWarning, StateError
 from datamod.training import predict
 from datamod.training.run import fit
@@ -170,6 +171,20 @@ def test_a_resumed_run_on_files_ends_with_the_same_weights():
     train(f"{settings} trainer.max_epochs=1")
     train(f"{settings} trainer.max_epochs=2 ckpt_path=run/checkpoints/last.ckpt")
     assert_same(torch.load("run/checkpoints/last.ckpt")["state_dict"], whole)
+
+
+def test_a_resume_keeps_classes_that_a_new_run_would_read_otherwise(monkeypatch):
+    Path("parts").mkdir()
+    samples.write_csv("parts/train.csv", ["x", "label"], [(n, "ab"[n % 2]) for n in range(40)])
+    samples.write_csv("parts/test.csv", ["x", "label"], [(n, -1) for n in range(8)])
+    settings = "dataset=table dataset.path=parts"
+    with monkeypatch.context() as earlier:  # as a release that took the text -1 for a class
+        earlier.setattr(file_labels, "_hidden", lambda column, *_: np.zeros(len(column), bool))
+        train(f"{settings} trainer.max_epochs=1")
+    assert build(settings).info.classes == ["a", "b"]
+    train(f"{settings} trainer.max_epochs=2 ckpt_path=run/checkpoints/last.ckpt")
+    saved = torch.load("run/checkpoints/last.ckpt")
+    assert (saved["epoch"], saved["datamod_info"]["classes"]) == (1, ["-1", "a", "b"])
 
 
 def test_two_ranks_share_one_cache_and_the_command_predicts():

@@ -39,7 +39,7 @@ class Labels:
         hidden = _hidden(column, known, parts) & ~absent
         classes = _classes(column[~absent & ~hidden], count) if known is None else known
         if classes is None:
-            _require_finite(column, absent)
+            _require_float32(column, absent)
             for rows in (parts or {}).values():  # a quantity may be -1, but not in a whole part
                 hidden[rows] &= (hidden | absent)[rows].all()
         absent = absent | hidden
@@ -50,21 +50,23 @@ class Labels:
 
 
 def _hidden(column: np.ndarray, known: list[Any] | None, parts: Parts | None) -> np.ndarray:
-    """-1 stands in for a hidden label, unless training has it too, as in -1 and 1."""
+    """-1 or an empty text stands for a hidden label, unless training has it, as in -1 and 1."""
     trained = known or (column[parts["train"]] if parts and "train" in parts else column)
-    mark = "-1" if column.dtype.kind in "OU" else -1
-    if column.dtype.kind in "ifOU" and column.ndim == 1 and mark not in trained:
-        return column == mark
-    return np.zeros(len(column), bool)
+    hidden = np.zeros(len(column), bool)
+    if column.dtype.kind in "ifOU" and column.ndim == 1:
+        for mark in ("-1", "") if column.dtype.kind in "OU" else (-1,):
+            if mark not in trained:
+                hidden |= column == mark
+    return hidden
 
 
-def _require_finite(column: np.ndarray, absent: np.ndarray) -> None:
+def _require_float32(column: np.ndarray, absent: np.ndarray) -> None:
     if column.dtype.kind != "f":
         return
-    is_wild = (np.abs(column) > np.finfo(np.float32).max).reshape(len(column), -1).any(axis=1)
-    if len(rows := np.flatnonzero(is_wild & ~absent)):
+    overflows = np.isfinite(column) & (np.abs(column) > np.finfo(np.float32).max)
+    if len(rows := np.flatnonzero(overflows.reshape(len(column), -1).any(axis=1) & ~absent)):
         raise ConfigError(
-            f"Row {rows[0]} has the label {column[rows[0]]}, which is infinite or too large.\n"
+            f"Row {rows[0]} has the label {column[rows[0]]}, which is too large for float32.\n"
             "Mend it, or make it NaN to leave the row out."
         )
 

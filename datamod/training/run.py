@@ -28,14 +28,17 @@ log = logging.getLogger("datamod")
 def fit(config: DictConfig | dict[str, Any], folder: Path, jobs: int = 1) -> dict[str, Any]:
     """Train as `config` says, and return what metrics.json holds. `jobs` runs share the machine."""
     plain = to_plain(config)
-    if (checkpoint := plain["ckpt_path"]) is not None and "://" not in checkpoint:
-        _check_checkpoint(checkpoint, plain["lr"])
+    checkpoint = plain["ckpt_path"]
+    is_local = checkpoint is not None and "://" not in checkpoint
+    record = _check_checkpoint(checkpoint, plain["lr"]) if is_local else None
     with warnings.catch_warnings():
         quiet_lightning()
         trainer = build_trainer(plain, folder)
         if jobs > 1:
             _share_cpus(jobs * trainer.num_devices)
         data = DataModule.from_config(plain)
+        if record is not None and data._settings.reads_files:
+            data._restore(record)  # the model must be built for the checkpoint's classes
         seed_globals(derive(plain["seed"], "weights"))
         model = build_model(plain["model"], data, plain["lr"])
         _describe(data)
@@ -79,8 +82,8 @@ def _share_cpus(processes: int) -> None:
         torch.set_num_threads(cpus_per_rank())
 
 
-def _check_checkpoint(path: str, lr: float) -> None:
-    """Lightning would fail only once the data is read. The tensors are mapped here, not read."""
+def _check_checkpoint(path: str, lr: float) -> dict[str, Any] | None:
+    """Returns what it has fitted. Lightning would fail only once the data is read."""
     way_out = "A run keeps its own in checkpoints/last.ckpt."
     if not Path(path).is_file():
         raise ConfigError(f"ckpt_path={path} is not a file.\n{way_out}")
@@ -96,6 +99,7 @@ def _check_checkpoint(path: str, lr: float) -> None:
         rank_zero_only(log.warning)(
             "lr=%s has no effect: a resumed run goes on with its checkpoint's lr=%s.", lr, kept
         )
+    return saved.get(DataModule.__name__, {}).get("dataset")  # type: ignore[no-any-return]
 
 
 def _evaluate(run: Any, model: Any, step: str, data: DataModule) -> dict[str, float]:

@@ -68,10 +68,10 @@ def test_minus_one_is_a_class_if_training_has_it():
     assert read(datasets.DatasetDict(parts)).labels.missing.tolist() == [2]
 
 
-def test_an_empty_text_is_no_label_unless_the_checkpoint_has_it_as_a_class():
+def test_an_empty_text_is_a_class_only_if_training_has_it():
     source = read(data := rows(x=[0.5] * 4, label=["a", "", None, "b"]))
-    assert (source.labels.classes, source.labels.missing.tolist()) == (["a", "b"], [1, 2])
-    assert read(data, Context(source.fit(None), ["", "a", "b"])).labels.missing.tolist() == [2]
+    assert (source.labels.classes, source.labels.missing.tolist()) == (["", "a", "b"], [2])
+    assert read(data, Context(source.fit(None), ["a", "b"])).labels.missing.tolist() == [1, 2]
 
 
 def test_any_negative_class_number_is_a_hidden_label():

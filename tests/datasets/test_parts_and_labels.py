@@ -75,6 +75,7 @@ def test_a_dev_folder_of_images_is_the_val_part():
         ([0, 1] * 20, [-1, -1], [0, 1], 0),
         ([0, 1] * 20, [-1, 1], [0, 1], 1),
         (["a", "b"] * 20, ["-1", "a"], ["a", "b"], 1),
+        (["a", "b"] * 20, ["", "a"], ["a", "b"], 1),
         (["-1", "a"] * 20, ["-1", "a"], ["-1", "a"], 2),
         ([-1, 1] * 20, [-1, -1], [-1, 1], 2),
         (np.arange(40) * 1.5, [-1, -1], None, 0),
@@ -86,10 +87,11 @@ def test_minus_one_hides_a_label_unless_it_is_a_value(train, test, classes, size
     assert (info.classes, info.sizes["test"]) == (classes, size)
 
 
-@pytest.mark.parametrize("wild", [np.inf, -1e39])
-def test_a_label_that_float32_cannot_hold_is_refused(wild):
-    with pytest.raises(ConfigError, match=r"Row 39 has the label .* infinite or too large"):
-        arrays(x=X, y=[*np.arange(39) * 0.3, wild]).setup()
+def test_a_label_that_float32_cannot_hold_is_refused():
+    with pytest.raises(ConfigError, match=r"Row 39 has the label .* too large for float32"):
+        arrays(x=X, y=[*np.arange(39) * 0.3, -1e39]).setup()
+    log_chances = arrays(x=X, y=[*np.arange(39) * -0.3, -np.inf])
+    assert log_chances.predict_dataloader().dataset[39]["y"] == -np.inf
 
 
 def test_the_guess_at_whole_numbers_is_announced_both_ways(caplog):

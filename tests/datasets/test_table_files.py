@@ -255,9 +255,10 @@ def test_refusals_name_the_cause(content, name, message):
         read(content, name)
 
 
-@pytest.mark.parametrize("form", ["{}", "[{}]"])
-def test_a_key_with_a_dot_does_not_replace_a_nested_one(form):
-    assert read(form.format('{"a": {"b": 1}, "a.b": 2}'), "t.json") == {"a.b": [1], "a.b_1": [2]}
+@pytest.mark.parametrize(("form", "plain", "numbered"), [("{}", 1, 2), ("[{}]", 2, 1)])
+def test_a_key_with_a_dot_does_not_replace_a_nested_one(form, plain, numbered):
+    found = read(form.format('{"a": {"b": 1}, "a.b": 2}'), "t.json")
+    assert found == {"a.b": [plain], "a.b_1": [numbered]}  # as checkpoints have them
 
 
 def test_size_limits(monkeypatch):

@@ -141,8 +141,6 @@ class HuggingFaceSource(Source):
             raise ConfigError(f"dataset.label={name} holds dates.\nChoose another column.")
         if pa.types.is_boolean(values.type):
             column = values.fill_null(False).to_numpy()
-        elif column.dtype == object and "" not in (known or ()):
-            absent |= column == ""
         return Labels.of(column, count, known, absent, self.parts)
 
     def _choose_input(self, names: list[str]) -> str:

@@ -20,7 +20,7 @@ from datamod.errors import ConfigError, Faults, suggest
 if TYPE_CHECKING:
     from datamod.config.schema.tables import Table
 
-VERSION = 2  # of the arrays, and of how cells are read into them
+VERSION = 3  # of the arrays, and of how cells are read into them
 MAX_CATEGORIES = 1_000_000
 _MAX_FAULTS = 10
 _MEASURE = re.compile(r"[$€£]\s?[\d.,]+\w?|[\d.,]+ [^\d\s]{1,4}")

@@ -110,7 +110,9 @@ def _from_records(records: list[Any], rows: np.ndarray, path: Path) -> pa.Table:
                 'Write each row as {"column": value, ...}.'
             )
     try:
-        columns = list(_columns(records, ""))  # no dict: "a.b" may stand beside a nested a.b
+        # Of a key "a.b" and a nested a.b, checkpoints know the later one by that name.
+        latest = dict(found := list(_columns(records, "")))
+        columns = [*latest.items(), *(pair for pair in found if latest[pair[0]] is not pair[1])]
         return pa.table([values for _, values in columns], [name for name, _ in columns])
     except UnicodeError as error:
         raise ConfigError(

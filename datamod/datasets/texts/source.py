@@ -24,7 +24,7 @@ from datamod.splits import Parts
 if TYPE_CHECKING:
     from datamod.config.schema.texts import Text
 
-LAYOUT = 2
+LAYOUT = 3
 DEFAULT_VOCAB_SIZE = 50_000
 _DEFAULTS = {"min_count": 1, "lowercase": True}
 # Each form of the data: how messages call it, and the keys that apply to it.
