@@ -101,7 +101,7 @@ def import_extra(module: str, extra: str, wish: str) -> Any:
             raise
         raise ConfigError(
             f"{wish} needs the package {package}.\nIn datamod's folder, run: "
-            f'pip install ".[{extra}]"'
+            f'pip install -e ".[{extra}]"'
         ) from None
 
 

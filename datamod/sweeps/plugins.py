@@ -27,7 +27,7 @@ def naming_missing_plugins() -> Iterator[None]:
             if f"Could not find '{option}'" in str(error):
                 raise ConfigError(
                     f"{'='.join(option.rsplit('/', 1))} needs the package {package}.\n"
-                    f'In datamod\'s folder, run: pip install ".[{extra}]"'
+                    f'In datamod\'s folder, run: pip install -e ".[{extra}]"'
                 ) from None
         raise
 

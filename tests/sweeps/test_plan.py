@@ -86,7 +86,7 @@ def test_a_sweep_is_refused_as_one_of_several_ranks(monkeypatch):
 def test_a_missing_plugin_names_its_install_command(choice, group, option, extra, monkeypatch):
     Composer()  # finds the plugins
     monkeypatch.delitem(ConfigStore.instance().repo["hydra"][group], f"{option}.yaml")
-    with pytest.raises(ConfigError, match=rf'pip install "\.\[{extra}\]"'):
+    with pytest.raises(ConfigError, match=rf'pip install -e "\.\[{extra}\]"'):
         main(["-m", choice])
 
 
