@@ -15,11 +15,11 @@ from omegaconf import DictConfig, OmegaConf
 
 from datamod.config.settings import to_plain
 from datamod.datamodule import DataModule
-from datamod.errors import ConfigError
 from datamod.files import write_atomically
 from datamod.machine import cpus_per_rank
 from datamod.seeding import derive, seed_globals
-from datamod.training.task import INFO_KEY, build_model
+from datamod.training.resuming import check_checkpoint, keep_earlier_checkpoint
+from datamod.training.task import build_model
 from datamod.training.trainers import as_config_errors, build_trainer, quiet_lightning
 
 log = logging.getLogger("datamod")
@@ -28,9 +28,7 @@ log = logging.getLogger("datamod")
 def fit(config: DictConfig | dict[str, Any], folder: Path, jobs: int = 1) -> dict[str, Any]:
     """Train as `config` says, and return what metrics.json holds. `jobs` runs share the machine."""
     plain = to_plain(config)
-    checkpoint = plain["ckpt_path"]
-    is_local = checkpoint is not None and "://" not in checkpoint
-    record = _check_checkpoint(checkpoint, plain["lr"]) if is_local else None
+    checkpoint, record = plain["ckpt_path"], check_checkpoint(plain)
     with warnings.catch_warnings():
         quiet_lightning()
         trainer = build_trainer(plain, folder)
@@ -42,6 +40,8 @@ def fit(config: DictConfig | dict[str, Any], folder: Path, jobs: int = 1) -> dic
         seed_globals(derive(plain["seed"], "weights"))
         model = build_model(plain["model"], data, plain["lr"])
         _describe(data)
+        if checkpoint is None:
+            keep_earlier_checkpoint(folder)
         # A resume may yet be refused, and the first run's files must then stay as they are.
         if not (in_place := checkpoint is not None and (folder / "config.yaml").exists()):
             _record_setup(plain, data, folder)
@@ -80,26 +80,6 @@ def _share_cpus(processes: int) -> None:
     if "OMP_NUM_THREADS" not in os.environ:
         os.environ["OMP_NUM_THREADS"] = str(cpus_per_rank())
         torch.set_num_threads(cpus_per_rank())
-
-
-def _check_checkpoint(path: str, lr: float) -> dict[str, Any] | None:
-    """Returns what it has fitted. Lightning would fail only once the data is read."""
-    way_out = "A run keeps its own in checkpoints/last.ckpt."
-    if not Path(path).is_file():
-        raise ConfigError(f"ckpt_path={path} is not a file.\n{way_out}")
-    try:
-        saved = torch.load(path, "cpu", weights_only=True, mmap=True)
-        optimizers = saved["optimizer_states"]
-    except Exception as error:
-        cause = f"{type(error).__name__}: {error}"[:600]
-        raise ConfigError(
-            f"ckpt_path={path} is not a checkpoint to resume ({cause}).\n{way_out}"
-        ) from None
-    if INFO_KEY in saved and (kept := optimizers[0]["param_groups"][0]["lr"]) != lr:
-        rank_zero_only(log.warning)(
-            "lr=%s has no effect: a resumed run goes on with its checkpoint's lr=%s.", lr, kept
-        )
-    return saved.get(DataModule.__name__, {}).get("dataset")  # type: ignore[no-any-return]
 
 
 def _evaluate(run: Any, model: Any, step: str, data: DataModule) -> dict[str, float]:

@@ -66,7 +66,7 @@ def as_config_errors(config: dict[str, Any]) -> Iterator[None]:
         if "in loading state_dict" in str(error):
             raise ConfigError(
                 f"ckpt_path={config['ckpt_path']} does not fit the model: {error}\nUse that run's "
-                "model settings."
+                "settings: the dataset and the split, too, shape a model."
             ) from None
         if frame.f_globals["__name__"].startswith("lightning") and not isinstance(
             error, RuntimeError

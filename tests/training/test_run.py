@@ -175,3 +175,23 @@ def test_scores_weigh_rows_equally_and_average_the_recall_of_the_classes_present
 def test_faults(overrides, message):
     with pytest.raises(ConfigError, match=message):
         train(*overrides)
+
+
+def test_a_resume_names_the_settings_that_differ(caplog):
+    settings = *custom("quantities"), "trainer.max_epochs=1"
+    train(*settings, "collate=default")
+    train(*settings, "collate=default", "loader.num_workers=0", f"ckpt_path={LAST}")
+    assert "other settings" not in caplog.text
+    train(*settings, "dataset.input=0", f"ckpt_path={LAST}")
+    assert "settings: dataset.input=null, now 0; collate=default, now auto." in caplog.text
+
+
+def test_a_new_run_in_a_used_folder_keeps_the_earlier_checkpoints(caplog):
+    saved = []
+    for seed in range(3):
+        train(*custom("quantities"), "trainer.max_epochs=1", f"seed={seed}")
+        saved.append(Path(LAST).read_bytes())
+    kept = sorted(Path(LAST).parent.iterdir())
+    assert [file.name for file in kept] == ["earlier_1.ckpt", "earlier_2.ckpt", "last.ckpt"]
+    assert [file.read_bytes() for file in kept] == saved and len(set(saved)) == 3
+    assert f"add ckpt_path={kept[1]}" in caplog.text

@@ -1,0 +1,91 @@
+"""What a run does about an earlier one's checkpoint."""
+
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from lightning.pytorch.utilities.rank_zero import rank_zero_only
+
+from datamod.config.schema import DATA_GROUPS
+from datamod.datamodule import DataModule
+from datamod.errors import ConfigError, show
+from datamod.training.task import INFO_KEY
+
+log = logging.getLogger("datamod")
+
+# The loader's keys either cannot change the batches, or are checked against its state.
+_COMPARED = [*(group for group in DATA_GROUPS if group != "loader"), "model"]
+
+
+def check_checkpoint(config: dict[str, Any]) -> dict[str, Any] | None:
+    """Returns what it has fitted. Lightning would fail only once the data is read."""
+    if (path := config["ckpt_path"]) is None or "://" in path:
+        return None
+    way_out = "A run keeps its own in checkpoints/last.ckpt."
+    if not Path(path).is_file():
+        raise ConfigError(f"ckpt_path={path} is not a file.\n{way_out}")
+    try:
+        saved = torch.load(path, "cpu", weights_only=True, mmap=True)
+        optimizers = saved["optimizer_states"]
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"[:600]
+        raise ConfigError(
+            f"ckpt_path={path} is not a checkpoint to resume ({cause}).\n{way_out}"
+        ) from None
+    if INFO_KEY in saved and (kept := optimizers[0]["param_groups"][0]["lr"]) != config["lr"]:
+        rank_zero_only(log.warning)(
+            "lr=%s has no effect: a resumed run goes on with its checkpoint's lr=%s.",
+            config["lr"],
+            kept,
+        )
+    if Path(path).name == "last.ckpt":  # the folder's config need not be that of any other
+        _warn_of_changes(Path(path).absolute().parent.parent / "config.yaml", config)
+    return saved.get(DataModule.__name__, {}).get("dataset")  # type: ignore[no-any-return]
+
+
+@rank_zero_only
+def _warn_of_changes(file: Path, config: dict[str, Any]) -> None:
+    """Resuming means typing every override again, and one is easily forgotten."""
+    with suppress(OSError, ValueError, yaml.YAMLError):
+        then = yaml.safe_load(file.read_bytes())
+        if changes := list(_changes(then, config)) if isinstance(then, dict) else []:
+            log.warning(
+                "The resumed run had other settings: %s.\nIf that is not meant, repeat its "
+                "overrides; they are in %s.",
+                "; ".join(changes),
+                file,
+            )
+
+
+def _changes(then: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+    for group in _COMPARED:
+        old, new = then.get(group), now[group]
+        if not isinstance(old, dict) or not isinstance(new, dict):
+            continue
+        if old.get("name") != new.get("name"):
+            yield f"{group}={show(old.get('name'))}, now {show(new.get('name'))}"
+            continue
+        for key in new:
+            if key in old and repr(old[key]) != repr(new[key]):  # NaN is not equal to itself
+                yield f"{group}.{key}={show(old[key])}, now {show(new[key])}"
+
+
+@rank_zero_only
+def keep_earlier_checkpoint(folder: Path) -> None:
+    """A new run in a used folder would overwrite it. It is copied, as this run may yet read it."""
+    if (last := folder / "checkpoints" / "last.ckpt").is_file():
+        names = (last.with_name(f"earlier_{number}.ckpt") for number in count(1))
+        kept = next(name for name in names if not name.exists())
+        Path(shutil.copy2(last, kept.with_name(f".{kept.name}"))).replace(kept)
+        log.warning(
+            "%s holds another run, and this one starts afresh. To resume that one instead, "
+            "add ckpt_path=%s, a copy of its checkpoint.",
+            folder,
+            kept,
+        )
