@@ -18,6 +18,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from datamod.config import schema
+from datamod.config.overrides import parse_override
 from datamod.config.rules import check_run_config
 from datamod.config.settings import defaults_of, keys_of, to_plain, unknown_option
 from datamod.errors import ConfigError, Faults, conflict
@@ -124,13 +125,12 @@ class Composer:
             yield from batch
 
     def _parse(self, overrides: list[str]) -> list[Override]:
-        try:
-            return OverridesParser.create(self._loader).parse_overrides(overrides)
-        except HydraException as error:
-            raise ConfigError(
-                f"Cannot read the overrides {' '.join(overrides)}: {str(error).splitlines()[0]}\n"
-                "Write each as key=value, and quote values with spaces, commas or brackets."
-            ) from None
+        parser, parsed, faults = OverridesParser.create(self._loader), [], Faults()
+        for line in overrides:
+            with faults.collect():
+                parsed.append(parse_override(parser, line))
+        faults.raise_if_any()
+        return parsed
 
     def _is_group(self, override: Override) -> bool:
         is_mapping = isinstance(override.value(), dict)

@@ -181,7 +181,15 @@ class Factory:
         data = self.data
         fields = data.own_fields if split == "train" else data.fields
         rows, view = self.rows(split), self.view(split)
-        return Sampling(rows, view, data.parts["train"], fields, lambda: data.classes, self.seed)
+        return Sampling(
+            rows,
+            view,
+            data.parts["train"],
+            fields,
+            lambda: data.classes,
+            data.is_quantity,
+            self.seed,
+        )
 
     @cached_property
     def _sampler(self) -> Any:

@@ -26,6 +26,7 @@ class Data:
     fields: Fields
     own_fields: Fields  # of the rows that per-row settings are about
     classes: Classes | None
+    is_quantity: bool  # whether the label is known to be one, and so not classes
     rows: Parts  # empty for streams
 
     def column(self, key: str, field: Any) -> np.ndarray:
@@ -43,6 +44,7 @@ class GivenData(Data):
     def __init__(self, settings: Settings, fields_of: Callable[[Any], Fields]) -> None:
         self._settings, self._fields_of = settings, fields_of
         self.parts = _load(settings.dataset)
+        self.is_quantity = settings.dataset.num_classes == 0
         parts = list(self.parts.values())
         is_single = isinstance(parts[0], data.IterableDataset) or len(parts) == 1
         self.dataset = parts[0] if is_single else data.ConcatDataset(parts)
@@ -57,7 +59,8 @@ class GivenData(Data):
             return {}
         sizes = [len(self.parts.get(part, ())) for part in PARTS]
         own = dict(zip(PARTS, np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])))
-        return make_split(self._settings.split, own, self.own_fields, lambda: self.classes)
+        option = self._settings.split
+        return make_split(option, own, self.own_fields, lambda: self.classes, self.is_quantity)
 
     @cached_property
     def classes(self) -> Classes | None:  # type: ignore[override]

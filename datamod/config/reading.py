@@ -75,6 +75,7 @@ class FileData(Data):
         self._own = {part: np.arange(source.size * (part == "train")) for part in PARTS}
         self._own |= source.parts or {}
         self.classes = Classes(labels.values, labels.classes) if labels and labels.classes else None
+        self.is_quantity = bool(labels and not labels.classes and labels.values.ndim == 1)
         self.own_fields = _SourceFields(source, self._labelled, self._own_size())
         record = saved or records.new_record(option, source, source.fit(self.rows["train"]))
         self.record = {**record, "data": records.identity(option, source)}
@@ -92,7 +93,9 @@ class FileData(Data):
                 f"None of the dataset's {len(self._own['train']):,} training rows has a label.\n"
                 "Check dataset.path and dataset.label."
             )
-        parts = make_split(self._split, own, self.own_fields, lambda: self.classes)
+        parts = make_split(
+            self._split, own, self.own_fields, lambda: self.classes, self.is_quantity
+        )
         return {part: rows[self._labelled[rows]] for part, rows in parts.items()}
 
     def column(self, key: str, field: Any) -> np.ndarray:

@@ -17,7 +17,7 @@ from datamod import batch_samplers, samplers
 from datamod.config.adapting import Adapter
 from datamod.config.collating import Collating
 from datamod.datasets.fields import Fields
-from datamod.datasets.labels import Classes, class_names
+from datamod.datasets.labels import Classes, class_names, quantity_fault
 from datamod.datasets.row_files import row_numbers
 from datamod.errors import ConfigError, DataWarning, conflict, show, suggest
 from datamod.orders import Indices, permutation
@@ -34,6 +34,7 @@ class Sampling:
     source: Any  # the dataset as the user gave it, without held-out parts of its own
     fields: Fields
     classes: Callable[[], Classes | None]
+    is_quantity: bool
     seed: int
 
     @cached_property
@@ -95,10 +96,12 @@ class Sampling:
     def _classes(self, wish: str, key: str, by: Any) -> Classes:
         if by is not None:
             return Classes.of(f"{key}.by", self.fields.column(f"{key}.by", by))
+        if self.is_quantity:
+            raise quantity_fault(wish, f"Name a column of classes with {key}.by")
         if (classes := self.classes()) is None:
             raise ConfigError(
                 f"{wish} needs class labels, and none were found: the label must be a whole number "
-                "or text, in a tuple's second field or under the key label.\n"
+                "or text that rows share, in a tuple's second field or under the key label.\n"
                 f"Name the field with dataset.label or {key}.by."
             )
         return classes

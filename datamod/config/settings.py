@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,11 @@ from datamod.config.schema.base import Files
 from datamod.errors import ConfigError, Faults, show, suggest
 
 _ELSEWHERE = {
+    **dict.fromkeys(("epochs", "n_epochs", "num_epochs"), "Did you mean trainer.max_epochs?"),
+    **dict.fromkeys(
+        ("loader.val_split", "loader.validation_split", "loader.val_size", "loader.test_size"),
+        'Use the split group, as in split.val=0.1, or in Python split={"val": 0.1, "test": 0.1}.',
+    ),
     "loader.dataset": "Use the dataset group.",
     "loader.sampler": "Use the sampler group, as in sampler=weighted.",
     "loader.batch_sampler": "Use the batch_sampler group, as in batch_sampler=fixed.",
@@ -25,6 +31,11 @@ _ELSEWHERE = {
     "loader._target_": "The loader is always datamod's. Give only its keys, such as batch_size.",
     "split._target_": "Give your own rows with split=given.",
     "transform._target_": "Put it under transform.train, transform.eval or both.",
+}
+_READERS = {
+    "table": (".csv", ".tsv", ".parquet", ".arrow", ".jsonl"),
+    "text": (".txt",),
+    "arrays": (".npy", ".npz", ".safetensors", ".pt"),
 }
 
 
@@ -104,7 +115,12 @@ def read_option(group: str, value: Any, faults: Faults, key: str | None = None) 
 
 
 def unknown_option(key: str, name: Any, options: Any) -> str:
-    return f"{key}={show(name)} is not an option.\n{suggest(name, options, f'{key}=')}"
+    way_out = suggest(name, options, f"{key}=")
+    for reader, suffixes in _READERS.items():
+        if key == "dataset" and str(name).lower().endswith(suffixes):
+            keys = json.dumps({"name": reader, "path": str(name)}, ensure_ascii=False)
+            way_out = f"For a file, use dataset={reader} with dataset.path, or in Python {keys}."
+    return f"{key}={show(name)} is not an option.\n{way_out}"
 
 
 def _as_keys(group: str, key: str, value: Any, faults: Faults) -> dict[str, Any]:
@@ -192,9 +208,9 @@ def wrong_value(key: str, value: Any, kind: Any) -> str:
 
 
 def _hint(key: str, name: str, field: str, known: list[str]) -> str:
-    if f"{key}.{field}" in _ELSEWHERE:
-        return _ELSEWHERE[f"{key}.{field}"]
     group, prefix = key.rpartition(".")[2], f"{key}." if key else ""
+    if prefix + field in _ELSEWHERE:
+        return _ELSEWHERE[prefix + field]
     siblings = schema.GROUPS.get(group, {})
     if owners := [f"{key}={other}" for other, kind in siblings.items() if field in keys_of(kind)]:
         return f"{key}={name} does not have it. Use {' or '.join(owners)}."
@@ -206,4 +222,7 @@ def _hint(key: str, name: str, field: str, known: list[str]) -> str:
                 return f"Did you mean {other}.{field}?"
         if field in keys_of(schema.Trainer) + keys_of(schema.Root):
             return f"Did you mean {'trainer.' * (field in keys_of(schema.Trainer))}{field}?"
+        # DataModule takes any keyword that it does not know for one of the loader's.
+        if key == "loader" and difflib.get_close_matches(field, schema.DATA_GROUPS, cutoff=0.75):
+            return suggest(field, schema.DATA_GROUPS, "the group ")
     return suggest(field, known, prefix) if known else f"{key}={name} has no keys."

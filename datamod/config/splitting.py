@@ -10,7 +10,7 @@ import numpy as np
 from datamod import splits
 from datamod.config.schema import DEFAULT_VAL_SHARE
 from datamod.datasets.fields import Fields
-from datamod.datasets.labels import Classes
+from datamod.datasets.labels import Classes, quantity_fault
 from datamod.datasets.naming import PART_NAMES, bare_number, loosely
 from datamod.datasets.row_files import load_split, row_numbers
 from datamod.errors import ConfigError, DataWarning, conflict, show
@@ -19,7 +19,11 @@ from datamod.splits import PARTS, Parts
 
 
 def make_split(
-    option: Any, own: Parts, fields: Fields, classes: Callable[[], Classes | None]
+    option: Any,
+    own: Parts,
+    fields: Fields,
+    classes: Callable[[], Classes | None],
+    is_quantity: bool,
 ) -> Parts:
     """`own` holds the dataset's own parts. Only its training part is ever cut."""
     if option.name == "given":
@@ -39,6 +43,8 @@ def make_split(
     if option.name in ("group", "kfold") and option.by is not None:
         groups = _groups(fields.column("split.by", option.by))
     if option.name == "kfold" or (option.name == "holdout" and any(sizes.values())):
+        if option.stratify and is_quantity:
+            raise quantity_fault("split.stratify=true", "Remove split.stratify")
         labels = _labels(option.stratify, classes)
     if option.name == "time":
         times = _as_times("split.by", fields.column("split.by", option.by))

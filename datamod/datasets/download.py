@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from http.client import HTTPException
 from pathlib import Path
 from urllib.request import urlopen
@@ -23,13 +24,36 @@ class DownloadError(Exception):
 def download(url: str, checksums: Mapping[str, str], folder: Path) -> None:
     """Fetch the files that `folder` lacks from under `url`. `checksums` holds their MD5s."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / ".download.lock"):
+        with _locked(folder):
             for name, md5 in checksums.items():
                 if not (folder / name).exists():
                     _fetch(f"{url.rstrip('/')}/{name}", md5, folder / name)
     except OSError as error:
         raise DownloadError(f"cannot write to {folder}: {error.strerror}") from None
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Makes the folder. A failure leaves neither the lock nor a new, empty folder."""
+    path, new_folders = folder / ".download.lock", []
+    lock = FileLock(path)
+    try:
+        while not lock.is_locked:
+            new_folders += [each for each in path.parents if not each.exists()]
+            folder.mkdir(parents=True, exist_ok=True)
+            with suppress(FileNotFoundError):  # another rank has failed, and removed the folder
+                lock.acquire()
+        yield
+    except BaseException:
+        if lock.is_locked:  # after its release, the file may be another rank's
+            with suppress(OSError):
+                path.unlink()
+        raise
+    finally:
+        lock.release()
+        for each in sorted(new_folders, reverse=True):
+            with suppress(OSError):  # it is not empty
+                each.rmdir()
 
 
 def _fetch(url: str, md5: str, path: Path) -> None:

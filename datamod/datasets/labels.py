@@ -81,6 +81,13 @@ def _label_column(fields: Fields, label: Any, is_guess: bool) -> np.ndarray | No
     return fields.column("dataset.label", label)
 
 
+def quantity_fault(wish: str, way_out: str) -> ConfigError:
+    return ConfigError(
+        f"{wish} needs class labels, but the label was read as a quantity.\n{way_out}; or if the "
+        "label's values are classes, set dataset.num_classes to their number."
+    )
+
+
 def class_names(dataset: Any, classes: Classes) -> list[Any]:
     """The names in the dataset's `classes`, as torchvision's have them, or else the labels."""
     while not hasattr(dataset, "classes") and (inner := wrapped(dataset)):

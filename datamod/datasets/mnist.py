@@ -108,6 +108,17 @@ class MnistSource(Source):
         return {"label": str(self._names[row])}
 
 
+def require_files(name: str, path: str) -> None:
+    """For a `path` that nothing may be downloaded to."""
+    folder = _folder_in(Path(path).expanduser(), EDITIONS[name])
+    if absent := [file for file in FILES if not _find(folder, file)]:
+        raise ConfigError(
+            f"This run reads IDX files (dataset={name}), and dataset.path={path} lacks "
+            f"{', '.join(absent)}.\nGive a folder that has them. To predict image files, train "
+            "with dataset=image_folder."
+        )
+
+
 def _obtain(option: "Mnist") -> list[Path]:
     edition = EDITIONS[option.name]
     root = cache_folder() / "downloads" if option.path is None else Path(option.path).expanduser()
@@ -115,9 +126,7 @@ def _obtain(option: "Mnist") -> list[Path]:
         raise ConfigError(
             f"dataset.path={option.path} is a file.\nGive the folder that holds the four IDX files."
         )
-    # With none anywhere, the first is chosen: there the two editions cannot be mixed up.
-    folders = [root / edition.folder / "raw", root / edition.folder, root / "raw", root]
-    folder = max(folders, key=lambda each: sum(bool(_find(each, name)) for name in FILES))
+    folder = _folder_in(root, edition)
     published = zip(FILES, edition.checksums)
     if absent := {f"{name}.gz": md5 for name, md5 in published if not _find(folder, name)}:
         try:
@@ -129,6 +138,12 @@ def _obtain(option: "Mnist") -> list[Path]:
                 "them, or name a mirror with dataset.url."
             ) from None
     return [_find(folder, name) or folder / name for name in FILES]
+
+
+def _folder_in(root: Path, edition: Edition) -> Path:
+    # With none anywhere, the first is chosen: there the two editions cannot be mixed up.
+    folders = [root / edition.folder / "raw", root / edition.folder, root / "raw", root]
+    return max(folders, key=lambda each: sum(bool(_find(each, name)) for name in FILES))
 
 
 def _find(folder: Path, name: str) -> Path | None:

@@ -28,13 +28,15 @@ def describe_columns(subject: Subject) -> list[dict[str, Any]]:
             for split, amount in line["unseen"].items()
             if split != "train" or files.is_restored
         }
-        _judge(subject, line, files.source.size)
+        _judge(subject, line, files.source.size, is_alone=len(lines) == 1)
     return lines
 
 
-def _judge(subject: Subject, line: dict[str, Any], size: int) -> None:
+def _judge(subject: Subject, line: dict[str, Any], size: int, is_alone: bool) -> None:
     name, is_text = line["name"], line["kind"] == "text"
     drop = f"Leave it out with {override('dataset.drop', name)}."
+    if is_alone and line["kind"] == "categorical":
+        drop = "It is the only feature. If it holds text, use dataset=text."
     if line["missing"] > _GAPPY * size:
         message = f"{name!r} is empty in {line['missing']:,} of {size:,} rows."
         subject.log.remark("missing_values", message, "" if is_text else drop)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from datamod.config.composition import Composer
+from datamod.config.overrides import output_file
 from datamod.config.rules import check_data_config, check_run_config
 from datamod.config.settings import Settings, data_groups, to_plain
 from datamod.errors import ConfigError, Faults, require_count
@@ -28,13 +29,14 @@ def main(arguments: list[str]) -> None:
         raise _one_point_only("--multirun")
     if parsed.world_size is not None:
         require_count("--world-size", parsed.world_size)
-    if parsed.html is not None and parsed.html.is_dir():
-        raise ConfigError(f"--html {parsed.html} is a folder.\nName a file, such as report.html.")
+    page = None if parsed.html is None else output_file("--html", parsed.html, (".html", ".htm"))
+    if page is not None and page.is_dir():
+        raise ConfigError(f"--html {page} is a folder.\nName a file, such as report.html.")
     with _stdout_to_stderr():
         report = _inspect(*_settings(parsed), parsed)
         gc.collect()  # a dataset may also print as it goes
-    if parsed.html is not None:
-        _save(report, parsed.html)
+    if page is not None:
+        _save(report, page)
     if parsed.json:
         print(json.dumps(report.to_dict(), indent=2, allow_nan=False))
     else:
@@ -60,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--group", metavar="COLUMN", help="no group of this column may be in two splits")
     add("--time", metavar="COLUMN", help="held-out rows must be the latest by this column")
     add("--json", action="store_true", help="print JSON instead of tables")
-    add("--html", type=Path, metavar="FILE", help="also write a page with plots and samples")
+    add("--html", metavar="FILE", help="also write a page with plots and samples")
     add("--strict", action="store_true", help=f"end with status {FINDINGS_STATUS} on a finding")
     add("--config-dir", "-cd", metavar="FOLDER", help="a further folder of configs")
     add("--config-path", "-cp", type=Path, metavar="FOLDER", help="in place of datamod's conf/")

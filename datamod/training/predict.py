@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from omegaconf import OmegaConf
 
+from datamod.config.overrides import output_file
 from datamod.config.rules import check_run_config
 from datamod.config.settings import to_plain
 from datamod.errors import ConfigError
@@ -23,9 +24,11 @@ def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("datamod predict", description=__doc__.partition(": ")[2])
     parser.add_argument("run", type=Path, help="the run's folder")
     parser.add_argument("overrides", nargs="*", help="such as dataset.path=new.csv")
-    parser.add_argument("--out", type=Path, help="default: predictions.csv in the run's folder")
+    parser.add_argument("--out", help="default: predictions.csv in the run's folder")
     given = parser.parse_intermixed_args(arguments)
-    out = given.out or given.run / "predictions.csv"
+    out = given.run / "predictions.csv"
+    if given.out is not None:
+        out = output_file("--out", given.out, (".csv", ".tsv", ".txt"))
     config = _config_of(given.run, given.overrides)
     if out.resolve() in _places(config["dataset"].get("path")):
         raise ConfigError(f"--out {out} is the file to be predicted.\nChoose another name.")
@@ -36,9 +39,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _config_of(run: Path, overrides: list[str]) -> dict[str, Any]:
-    for name in ("config.yaml", "checkpoints/last.ckpt"):
-        if not (run / name).is_file():
-            raise ConfigError(f"{run} has no {name}.\nGive the folder that a run was saved in.")
+    _require_a_run(run)
     config = to_plain(OmegaConf.load(run / "config.yaml"))
     for override in overrides:
         if "." not in override.partition("=")[0] or "=" not in override:
@@ -47,14 +48,28 @@ def _config_of(run: Path, overrides: list[str]) -> dict[str, Any]:
                 "their keys, as in dataset.path=new.csv."
             )
     changes = OmegaConf.from_dotlist(overrides)
-    if (path := OmegaConf.select(changes, "dataset.path")) is not None:
-        _leave_the_file(config["dataset"], path)
+    path = OmegaConf.select(changes, "dataset.path")
+    is_other = path is not None and _leave_the_file(config["dataset"], path)
     config = to_plain(OmegaConf.merge(config, changes))
     # The file has only row numbers, so no dataset may skip a row. The model is on the CPU.
     config["loader"] |= {"on_error": "raise", "rank": None, "world_size": None}
     config["loader"] |= {"device": None, "resident": False}
     check_run_config(config | {"trainer": None})  # a misspelt key would predict the run's own file
+    if is_other and (name := config["dataset"]["name"]).endswith("mnist"):
+        from datamod.datasets.mnist import require_files
+
+        require_files(name, path)  # a download would be predicted in place of the user's files
     return config  # type: ignore[no-any-return]
+
+
+def _require_a_run(run: Path) -> None:
+    for name in ("config.yaml", "checkpoints/last.ckpt"):
+        if not (run / name).is_file():
+            way_out = "Give the folder that a run was saved in."
+            if inner := min(run.glob("*/checkpoints/last.ckpt"), default=None):
+                way_out = f"Give one of the runs inside it, such as {inner.parents[1]}."
+                way_out += " Its results.csv compares them." * (run / "results.csv").is_file()
+            raise ConfigError(f"{run} has no {name}.\n{way_out}")
 
 
 def _places(path: Any) -> list[Path]:
@@ -65,12 +80,15 @@ def _places(path: Any) -> list[Path]:
     return [] if path is None else [Path(str(path)).expanduser().resolve()]
 
 
-def _leave_the_file(dataset: dict[str, Any], path: Any) -> None:
-    """Unsets what was said about the run's own file, unless `path` is that file."""
+def _leave_the_file(dataset: dict[str, Any], path: Any) -> bool:
+    """Whether `path` is not the run's own file. What was said about that file is then unset."""
     old, new = (Path(str(each)).expanduser().resolve() for each in (dataset.get("path"), path))
     if old != new:
         keys = ("path", *_LAYOUT_KEYS, *["delimiter"] * (old.suffix != new.suffix))
         dataset.update({key: None for key in keys if key in dataset})
+        if "cache" in dataset:
+            dataset["cache"] = False  # the rows are read once, and an entry would stay for ever
+    return old != new
 
 
 def _predict(config: dict[str, Any], checkpoint: Path) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from datamod.datasets import mnist
 from datamod.datasets.cache import cache_folder
 from datamod.datasets.download import download
 from datamod.errors import ConfigError
+from tests.test_own_files import predictions, train
 
 IMAGES = np.random.default_rng(0).integers(256, size=(60, 28, 28), dtype=np.uint8)
 LABELS = np.arange(60, dtype=np.uint8) % 10
@@ -153,7 +154,28 @@ def test_a_wrong_download_is_not_kept():
     Path(f"served/{mnist.FILES[0]}.gz").write_bytes(b"<html>Sign in</html>")
     with pytest.raises(ConfigError, match="checksum"):
         load(path="data")
-    assert not list(Path("data").rglob("*ubyte*"))
+    assert not Path("data").exists()
+
+
+def test_a_failed_download_leaves_what_was_there_and_what_came_whole():
+    Path("empty").mkdir()
+    with pytest.raises(ConfigError, match="404"):
+        load(path="empty", url=f"{mnist.EDITIONS['mnist'].url}/absent")
+    assert not list(Path("empty").iterdir())
+    Path(f"served/{mnist.FILES[1]}.gz").unlink()
+    with pytest.raises(ConfigError, match="404"):
+        load(path="data")
+    assert [f.name for f in Path("data/FashionMNIST/raw").iterdir()] == [f"{mnist.FILES[0]}.gz"]
+
+
+def test_predicting_another_path_downloads_nothing(server):
+    train("dataset=fashion_mnist dataset.path=served trainer.max_epochs=1")
+    Path("pngs").mkdir()
+    with pytest.raises(ConfigError, match="This run reads IDX files"):
+        predictions("dataset.path=pngs")
+    write("copy/raw")
+    assert len(predictions("dataset.path=copy")) == len(LABELS)
+    assert not server.asked and not list(Path("pngs").iterdir())
 
 
 def test_offline_the_message_says_what_to_put_where(server):

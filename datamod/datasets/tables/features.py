@@ -11,6 +11,7 @@ from datamod.orders import Indices
 
 Fit = dict[str, Any]  # of one column; JSON values only
 MAX_SCORE = 100.0  # scaled numbers are clipped to this
+_FAR = 4  # deviations; in a unit that is far too large, values lie only mean / deviation away
 _DAY = 86_400e6  # in microseconds
 _CYCLES = {"day": _DAY, "week": 7 * _DAY, "year": 365.2425 * _DAY}
 _HUGE = 1e300  # differences of such numbers are still finite
@@ -108,6 +109,21 @@ def numbers(column: Parsed, fitted: Fit) -> list[np.ndarray]:
         return [np.zeros_like(values)]
     with np.errstate(over="ignore"):
         return [((values - fitted["centre"]) / fitted["scale"]).clip(-MAX_SCORE, MAX_SCORE)]
+
+
+def far_values(column: Parsed, fitted: Fit) -> list[str]:
+    """A note if most of a numeric column is unlike the training rows, as in another unit."""
+    if not fitted.get("scale"):
+        return []
+    values = column.numbers[~column.gaps]
+    count = np.count_nonzero(np.abs(values - fitted["centre"]) > _FAR * fitted["scale"])
+    if 2 * count <= len(values):
+        return []
+    return [
+        f"The column {column.name} is far from training's mean in {count:,} of {len(values):,} "
+        f"values: its median is {np.median(values):.6g}, and training's was "
+        f"{fitted['fill']:.6g}. Check its unit."
+    ]
 
 
 def in_words(fitted: Fit) -> str:

@@ -44,7 +44,8 @@ def parse(sheet: Sheet, option: "Table", context: Context) -> Contents:
                 continue
             column = _store(name, values, cells[len(columns)])
             columns.append(column)
-            notes += _remarks(column, values, is_new=not context.fitted and kind is None)
+            is_new = not context.fitted and kind is None
+            notes += _remarks(column, values, is_new, is_alone=len(wanted) == 1)
         if len(faults) >= _MAX_FAULTS:
             break
     faults.raise_if_any()
@@ -135,7 +136,7 @@ def _store(name: str, values: pa.Array, into: np.ndarray) -> dict[str, Any]:
     return column
 
 
-def _remarks(column: dict[str, Any], values: pa.Array, is_new: bool) -> list[str]:
+def _remarks(column: dict[str, Any], values: pa.Array, is_new: bool, is_alone: bool) -> list[str]:
     name, count = column["name"], len(values) - values.null_count
     drop = f"dataset.drop=[{typed_name(name)}] leaves it out"
     if pa.types.is_floating(values.type) and (wild := mask(pc.is_inf(values)).sum()):
@@ -147,9 +148,11 @@ def _remarks(column: dict[str, Any], values: pa.Array, is_new: bool) -> list[str
     if words := column.get("words"):
         if len(words) > max(10, 0.8 * count) or len(words) > max(100, 0.5 * count):
             what = "free text" if np.mean([w.count(" ") for w in words[:100]]) > 2 else "an id"
+            ways = ["dataset=text reads its words"] * (is_alone or what == "free text")
+            ways += [drop] * (not is_alone)
             return [
                 f"The column {name} looks like {what}, with {len(words):,} different values in "
-                f"{count:,} rows, and is used as categories; {drop}."
+                f"{count:,} rows, and is used as categories; {', and '.join(ways)}."
             ]
         if len(words) > 2 and all(_MEASURE.fullmatch(word) for word in words):
             return [f"The column {name} has units, as in {words[0]!r}, and is used as categories."]

@@ -42,7 +42,7 @@ class TableSource(SheetSource):
         self._adopt(entry, self._files)
         self._cells = entry.arrays["cells"]
         if context.fitted:
-            self.notes += abridged(self._unseen(context.fitted))
+            self.notes += abridged(self._unseen(context.fitted) + self._far(context.fitted))
 
     def _read_sheet(self) -> Sheet:
         return read_sheet(self._files, self._option, self._context)
@@ -104,6 +104,10 @@ class TableSource(SheetSource):
             for line in self.summary(fitted, {"all": np.arange(self.size)})
             if (count := line["unseen"].get("all"))
         ]
+
+    def _far(self, fitted: Fitted) -> list[str]:
+        pairs = zip(self._columns, fitted["columns"])
+        return [note for column, fit in pairs for note in features.far_values(column, fit)]
 
     def summary(self, fitted: Fitted, parts: Parts) -> list[dict[str, Any]]:
         lines = []
