@@ -1,6 +1,7 @@
-"""The CPUs that this process may use."""
+"""The CPUs that this process may use, and whether it can start others."""
 
 import math
+import multiprocessing
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +22,12 @@ def cpus_per_rank(local_ranks: int | None = None) -> int:
     if (slurms := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdigit() and not named:
         return max(min(usable, int(slurms)), 1)  # Slurm has shared them out already
     return max(usable // max(int(named) if named.isdigit() else local_ranks or 1, 1), 1)
+
+
+def foreign_start_method() -> str | None:
+    """joblib makes "loky" the start method in its jobs, under which no ordinary child starts."""
+    method = multiprocessing.get_start_method(allow_none=True)
+    return None if method in ("fork", "spawn", "forkserver") else method
 
 
 def _quotas() -> list[float]:

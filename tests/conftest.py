@@ -1,4 +1,6 @@
+import multiprocessing
 import os
+import sys
 
 import pytest
 import torch
@@ -14,6 +16,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+if sys.platform == "linux":  # many datasets here are lambdas, and Python 3.14 no longer forks
+    multiprocessing.set_start_method("fork", force=True)
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or it asks the network when it is imported
 
 

@@ -24,6 +24,7 @@ from datamod.engine.transport import Inbox, forking_a_worker
 from datamod.engine.user_code import imported_by_users
 from datamod.engine.worker import Identity, serve
 from datamod.errors import annotate
+from datamod.machine import foreign_start_method
 
 # Unanswered requests must fit in the pipe's buffer, or a stuck worker would block the parent too.
 _PIPE_BYTES = 96 * 1024 if sys.platform == "linux" else 6 * 1024
@@ -229,13 +230,10 @@ def _preload(context: Any) -> None:
 
 @contextmanager
 def _ordinary_start_method() -> Iterator[None]:
-    """joblib makes "loky" the start method in its jobs, under which no ordinary child starts."""
-    method, known = multiprocessing.get_start_method(True), multiprocessing.get_all_start_methods()
-    foreign = method is not None and method not in known
-    if foreign:
-        multiprocessing.set_start_method(known[0], force=True)
+    if foreign := foreign_start_method():
+        multiprocessing.set_start_method(None, force=True)  # the platform's default
     try:
         yield
     finally:
         if foreign:
-            multiprocessing.set_start_method(method, force=True)
+            multiprocessing.set_start_method(foreign, force=True)

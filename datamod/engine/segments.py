@@ -6,10 +6,12 @@ It has no name, so nothing is left behind however the processes end, and it take
 
 import mmap
 import os
+import socket
 import sys
 import tempfile
 import uuid
-from multiprocessing import reduction
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -28,8 +30,10 @@ class Segment:
         if sys.platform == "win32":
             connection.send(self.handle)
         else:
-            with self.handle:
-                reduction.send_handle(connection, self.handle.fileno(), os.getppid())
+            # multiprocessing's send_handle waits for a receipt on macOS and from Python 3.14 on,
+            # and would take the next request for it.
+            with self.handle, _as_socket(connection) as channel:
+                socket.send_fds(channel, [b"\0"], [self.handle.fileno()])
         self.handle = None
 
 
@@ -37,11 +41,29 @@ def receive_segment(connection: Any, size: int) -> mmap.mmap:
     if sys.platform == "win32":
         return mmap.mmap(-1, size, tagname=connection.recv())
     else:  # noqa: RET505  (mypy reads this branch by platform)
-        descriptor = reduction.recv_handle(connection)
+        with _as_socket(connection) as channel:
+            message, descriptors, *_ = socket.recv_fds(channel, 1, 1)
+        if not message:
+            raise EOFError
+        if not descriptors:
+            raise RuntimeError(
+                "A worker's shared memory could not be opened, as this process has too many open "
+                "files.\nRaise `ulimit -n`, or lower num_workers or prefetch_factor."
+            )
         try:
-            return mmap.mmap(descriptor, size)
+            return mmap.mmap(descriptors[0], size)
         finally:
-            os.close(descriptor)
+            os.close(descriptors[0])
+
+
+@contextmanager
+def _as_socket(connection: Any) -> Iterator[socket.socket]:
+    channel = socket.socket(fileno=connection.fileno())
+    try:
+        channel.setblocking(True)  # socket.setdefaulttimeout() would leave the pipe non-blocking
+        yield channel
+    finally:
+        channel.detach()
 
 
 def _anonymous_file(size: int) -> Any:

@@ -18,6 +18,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from datamod.config.settings import to_plain
+from datamod.machine import foreign_start_method
 from datamod.sweeps.plan import Plan
 from datamod.sweeps.process import describe_job, lead
 from datamod.sweeps.records import Records, Run
@@ -109,9 +110,8 @@ def _is_first_task() -> bool:
 
 
 def _context() -> Any:
-    methods = multiprocessing.get_all_start_methods()
-    if multiprocessing.get_start_method() not in methods:  # joblib's, which children cannot load
-        multiprocessing.set_start_method(methods[0], force=True)
+    if foreign_start_method():
+        multiprocessing.set_start_method(None, force=True)
     if sys.platform != "linux":
         return multiprocessing.get_context("spawn")
     # The server imports torch once for all jobs. Unlike this process, it has run none of the

@@ -2,8 +2,11 @@ import errno
 import gc
 import multiprocessing
 import os
+import socket
 import sys
+import time
 import warnings
+from multiprocessing import reduction
 
 import numpy as np
 import psutil
@@ -191,6 +194,23 @@ def test_without_memfd_a_temporary_file_serves_and_leaves_nothing(monkeypatch, t
     assert any(str(tmp_path) in each.path for each in psutil.Process().memory_maps())
     assert_same([first, *batches], list(data.DataLoader(Apply(20, filled), 2)))
     assert not list(tmp_path.iterdir())
+
+
+def test_slots_arrive_where_python_wants_a_receipt_for_each_descriptor(monkeypatch):
+    monkeypatch.setattr(reduction, "ACKNOWLEDGE", True, raising=False)  # as on macOS
+    loader = DataLoader(Apply(20, filled), 2, num_workers=2, multiprocessing_context="fork")
+    assert_same(list(loader), list(data.DataLoader(Apply(20, filled), 2)))
+
+
+def test_a_default_socket_timeout_leaves_the_pipes_blocking():
+    dataset = Apply(20, lambda index: (time.sleep(0.02), filled(index))[1])
+    socket.setdefaulttimeout(0.001)
+    try:
+        loader = DataLoader(dataset, 2, num_workers=2, persistent_workers=True)
+        epochs = [(list(loader), time.sleep(0.1))[0] for _ in range(2)]
+    finally:
+        socket.setdefaulttimeout(None)
+    assert_same(epochs, [list(data.DataLoader(dataset, 2))] * 2)
 
 
 def test_requests_larger_than_the_pipe_do_not_deadlock():
