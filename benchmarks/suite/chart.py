@@ -49,7 +49,7 @@ def draw(rows: list[Row], path: Path) -> None:
     marks[TORCH] = axes.axvline(1, color=_INK, linewidth=0.7, linestyle=":", zorder=0)
     axes.set_yticks(range(len(rows)), [_LABELS[row.name] for row in rows])
     axes.set_ylim(len(rows) - 0.5, -0.5)
-    axes.margins(x=0.15)
+    axes.margins(x=0.3)  # room for the longest bar's label
     axes.set_xlabel("speed, as a multiple of torch's DataLoader", fontsize=9)
     axes.tick_params(labelsize=9, left=False)
     axes.spines[["top", "right", "left"]].set_visible(False)
