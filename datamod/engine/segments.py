@@ -4,6 +4,7 @@ It has no name, so nothing is left behind however the processes end, and it take
 /dev/shm.
 """
 
+import ctypes
 import mmap
 import os
 import socket
@@ -13,6 +14,8 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
+_MFD_CLOEXEC = 1
 
 
 class Segment:
@@ -69,7 +72,7 @@ def _as_socket(connection: Any) -> Iterator[socket.socket]:
 def _anonymous_file(size: int) -> Any:
     file: Any
     try:
-        file = open(os.memfd_create("datamod"), "r+b", buffering=0)  # noqa: SIM115
+        file = open(_memfd(), "r+b", buffering=0)  # noqa: SIM115
     except (AttributeError, OSError):
         file = tempfile.TemporaryFile()  # noqa: SIM115
         # Written out, so that a full disk is an error here and not a bus error later.
@@ -78,3 +81,13 @@ def _anonymous_file(size: int) -> Any:
         file.flush()
     file.truncate(size)
     return file
+
+
+def _memfd() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("datamod")
+    # conda's Python is built for C libraries that lack the call, but runs on ones that have it.
+    libc = ctypes.CDLL(None, use_errno=True)
+    if (descriptor := libc.memfd_create(b"datamod", _MFD_CLOEXEC)) < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
+    return descriptor

@@ -186,8 +186,20 @@ def test_case_28_without_shared_memory_the_epoch_completes_with_one_warning(monk
     assert "2.2 MiB" in str(warning.message)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_python_built_without_memfd_still_keeps_batches_off_the_disk(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    batches = iter(DataLoader(Apply(20, filled), 2, num_workers=2, multiprocessing_context="fork"))
+    first = next(batches)
+    maps = psutil.Process().memory_maps(grouped=False)
+    starts = {int(each.addr.split("-")[0], 16): each.path for each in maps}
+    assert "memfd:datamod" in starts[max(each for each in starts if each <= first.data_ptr())]
+    assert_same([first, *batches], list(data.DataLoader(Apply(20, filled), 2)))
+
+
 def test_without_memfd_a_temporary_file_serves_and_leaves_nothing(monkeypatch, tmp_path):
     monkeypatch.delattr(os, "memfd_create", raising=False)
+    monkeypatch.setattr("ctypes.CDLL", lambda *_, **__: object())
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     batches = iter(DataLoader(Apply(20, filled), 2, num_workers=2, multiprocessing_context="fork"))
     first = next(batches)
