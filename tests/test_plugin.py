@@ -36,6 +36,9 @@ def main(cfg):
 main()
 """
 installed = pytest.mark.xdist_group("wheel")
+needs_hydra_main = pytest.mark.skipif(
+    sys.version_info >= (3, 14), reason="Hydra 1.3's @hydra.main fails in this Python's argparse"
+)
 
 
 class Head(torch.utils.data.Sampler):
@@ -272,6 +275,7 @@ def python(*folders):
 
 
 @installed
+@needs_hydra_main
 def test_the_wheel_is_what_runs_and_composing_imports_no_torch(site):
     assert not (site / "hydra_plugins/__init__.py").exists()
     write({"config": "defaults: [data/datamod]"})
@@ -284,6 +288,7 @@ def test_the_wheel_is_what_runs_and_composing_imports_no_torch(site):
 
 
 @installed
+@needs_hydra_main
 def test_other_apps_see_no_change_even_from_a_broken_install(site, tmp_path):
     write({f"{group}/mine": "a: 1" for group in ("model", "dataset", "loader")})
     write({"config": "defaults: [model: mine, dataset: mine, loader: mine]"})
@@ -307,6 +312,7 @@ def test_other_apps_see_no_change_even_from_a_broken_install(site, tmp_path):
 
 
 @installed
+@needs_hydra_main
 def test_the_example_at_the_root(site):
     output = python(site)(
         EXAMPLES / "hydra_root/app.py", "-m", "sampler=random,backwards", "seed=0,1"
@@ -317,6 +323,7 @@ def test_the_example_at_the_root(site):
 
 
 @installed
+@needs_hydra_main
 def test_the_example_under_a_key(site):
     sweep = ["-m", "data/sampler=random,softened", "data.loader.batch_size=64", "hydra.sweep.dir=s"]
     output = python(site)(EXAMPLES / "hydra_key/app.py", *sweep)
@@ -329,6 +336,7 @@ def test_the_example_under_a_key(site):
 
 
 @installed
+@needs_hydra_main
 def test_jobs_in_other_processes_get_the_groups(site):
     write({"config": "defaults: [data/datamod]"})
     Path("app.py").write_text(APP)

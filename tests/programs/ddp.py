@@ -31,6 +31,10 @@ def module(dataset=None, **arguments):
     )
 
 
+def bad_below_20(row):
+    return noisy(row) if row > 19 else None
+
+
 SETUPS = {
     "auto": module,
     "sequential": lambda: module(sampler="sequential"),
@@ -42,9 +46,7 @@ SETUPS = {
         batch_sampler={"name": "token_budget", "max_tokens": 16, "by": np.arange(ROWS) % 7 + 1}
     ),
     "per_class": lambda: module(batch_sampler={"name": "per_class", "classes": 2, "rows": 2}),
-    "skipping": lambda: module(
-        Apply(ROWS, lambda n: noisy(n) if n > 19 else None), on_error="skip", num_workers=1
-    ),
+    "skipping": lambda: module(Apply(ROWS, bad_below_20), on_error="skip", num_workers=1),
     "stream": lambda: DataModule(Stream(34, noisy), shard=True, batch_size=2),
     "injected": lambda: DataLoader(Apply(34, noisy), 2, True),
     "injected, torch": lambda: data.DataLoader(Apply(34, noisy), 2, True),

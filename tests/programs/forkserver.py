@@ -4,13 +4,12 @@ Then, whether two processes of the user's own draw different numbers.
 """
 
 import multiprocessing
-import sys
 
-HAD_TORCH = "torch" in sys.modules
+import psutil
 
 
 def probe(_):
-    return HAD_TORCH
+    return any("libtorch" in each.path for each in psutil.Process().parent().memory_maps())
 
 
 def draw(results):

@@ -1,6 +1,7 @@
 """A user's own module. The tests copy it to the folder that a sweep is started from."""
 
 import json
+import multiprocessing
 import os
 import signal
 import time
@@ -25,7 +26,8 @@ class Witness(lightning.Callback):
             "batches": self.batches,
             "lr": module.lr,
             "workers": trainer.train_dataloader.num_workers,
-            "pids": [os.getpid(), *(child.pid for child in psutil.Process().children())],
+            "started": len(multiprocessing.active_children()),
+            "pids": [os.getpid(), *(each.pid for each in psutil.Process().children(True))],
         }
         folder = Path(HydraConfig.get().runtime.output_dir)
         (folder / f"seen{trainer.global_rank}.json").write_text(json.dumps(seen))

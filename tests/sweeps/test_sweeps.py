@@ -87,7 +87,7 @@ def test_case_37_a_grid_is_ranked_and_outlives_errors_and_crashes():
     assert "Traceback" in Path(rows[4]["folder"], "train.log").read_text()
     # Persistence and prefetch neither crash the job without workers nor change the batches.
     inline, forked = map(seen, rows[:2])
-    assert (len(inline["pids"]), len(forked["pids"])) == (1, 1 + 2 + 2)  # to train and validate
+    assert (inline["started"], forked["started"]) == (0, 2 + 2)  # to train and validate
     assert inline["batches"] == forked["batches"] and len(inline["batches"]) == 4
 
 
@@ -100,7 +100,7 @@ def test_case_38_joblib_jobs_have_workers_and_share_the_cache_the_split_and_the_
         "loader.num_workers=0,1,auto",
     )
     by_workers = {row["loader.num_workers"]: seen(row) for row in rows}
-    assert [len(by_workers[count]["pids"]) for count in ("0", "1")] == [1, 1 + 1 + 1]
+    assert [by_workers[count]["started"] for count in ("0", "1")] == [0, 1 + 1]
     assert by_workers["0"]["batches"] == by_workers["1"]["batches"]
     assert len({str(batch) for batch in by_workers["1"]["batches"]}) == 4
     assert by_workers["auto"]["workers"] <= max(usable_cpus() // 2, 1)
