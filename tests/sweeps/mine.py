@@ -36,7 +36,7 @@ class Witness(lightning.Callback):
         if self.fate == f"raise{trainer.global_rank}":
             raise RuntimeError("[bold]no luck")
         if self.fate == "wait":
-            Path("waiting").touch()
+            Path(f"waiting{trainer.global_rank}").touch()
             time.sleep(200)
 
     def on_validation_epoch_end(self, trainer, module):

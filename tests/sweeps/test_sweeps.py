@@ -169,7 +169,7 @@ def test_a_grid_outlives_a_failed_rank_and_ctrl_c_leaves_its_table_and_no_worker
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         try:
-            wait_until(Path("waiting").exists, 200)
+            wait_until(lambda: all(Path(f"waiting{rank}").exists() for rank in (0, 1)), 200)
         finally:
             os.killpg(process.pid, signal.SIGINT)
     assert process.returncode == 130
