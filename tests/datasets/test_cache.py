@@ -42,7 +42,8 @@ def start():
 
     def start(prelude=""):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        command = [sys.executable, "-c", prelude + BUILDER]
+        # -B, as a limit on file size would cut short the bytecode that Python writes
+        command = [sys.executable, "-B", "-c", prelude + BUILDER]
         started.append(subprocess.Popen(command, text=True, **pipes))
         return started[-1]
 
