@@ -134,13 +134,17 @@ class Composer:
 
     def _is_group(self, override: Override) -> bool:
         is_mapping = isinstance(override.value(), dict)
-        return not is_mapping and bool(self._loader.get_group_options(override.key_or_group))
+        return not is_mapping and bool(self._options(override.key_or_group))
+
+    def _options(self, group: str) -> list[str]:
+        # The loader's own method copies Hydra's whole config store on every call.
+        return self._loader.repository.get_group_options(group)
 
     def _is_known(self, override: Override, faults: Faults) -> bool:
         group = override.key_or_group
         if group not in schema.GROUPS or override.is_delete() or not self._is_group(override):
             return True
-        options = self._loader.get_group_options(group)
+        options = self._options(group)
         sweeps = override.is_discrete_sweep()
         names = override.sweep_string_iterator() if sweeps else [str(override.value())]
         unknown = [unknown_option(group, name, options) for name in names if name not in options]

@@ -24,7 +24,13 @@ from datamod.sweeps.process import describe_job, lead
 from datamod.sweeps.records import Records, Run
 
 _GRACE_SECONDS = 10  # for a job that has failed or been interrupted to end by itself
-_PRELOADED = ["lightning", "torch._dynamo", "datamod.training.run", "datamod.sweeps.process"]
+_PRELOADED = [
+    "lightning",
+    "torch._dynamo",
+    "sklearn.model_selection",
+    "datamod.training.run",
+    "datamod.sweeps.process",
+]
 
 
 class TrialFailed(RuntimeError):
