@@ -153,8 +153,7 @@ def test_a_killed_run_resumes_to_identical_weights_with_another_worker_count():
     torch.testing.assert_close(resumed["state_dict"], whole["state_dict"], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("strategy", [[], ["trainer.strategy=ddp_spawn"]])
-def test_two_devices_need_no_other_flag_and_give_the_same_metrics(strategy):
+def test_two_devices_need_no_other_flag_and_give_the_same_metrics():
     untrained = [
         "lr=0",
         "trainer.max_epochs=1",
@@ -164,12 +163,13 @@ def test_two_devices_need_no_other_flag_and_give_the_same_metrics(strategy):
     ]
     untrained.append("hydra.run.dir=outputs/${now:today}/noon")  # as if in the same second
     run(TRAIN, *untrained)
-    run("-m", "datamod", "train", *untrained, "trainer.devices=2", *strategy)
+    for strategy in ([], ["trainer.strategy=ddp_spawn"]):
+        run("-m", "datamod", "train", *untrained, "trainer.devices=2", *strategy)
     folders = sorted(Path("outputs").glob("*/*"))
-    assert [folder.name for folder in folders] == ["noon", "noon_2"]
-    assert "train/loss" in (folders[1] / "logs/metrics.csv").read_text()
-    one, two = ({k: v for k, v in metrics(name).items() if k != "train/loss"} for name in folders)
-    assert two == pytest.approx(one, rel=1e-5) and len(one) == 6
+    assert [folder.name for folder in folders] == ["noon", "noon_2", "noon_3"]
+    assert all("train/loss" in (each / "logs/metrics.csv").read_text() for each in folders[1:])
+    one, *twos = ({k: v for k, v in metrics(name).items() if k != "train/loss"} for name in folders)
+    assert twos == [pytest.approx(one, rel=1e-5)] * 2 and len(one) == 6
 
 
 @pytest.mark.parametrize("how", ["wheel", "git"])

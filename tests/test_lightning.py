@@ -11,7 +11,8 @@ from omegaconf import OmegaConf
 from torch.utils import data
 
 from datamod import DataLoader, DataModule
-from tests.support import Apply, Recorder, flat, noisy, trainer, workers_alive
+from tests.fitting import Recorder, trainer
+from tests.support import Apply, flat, noisy, workers_alive
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::datamod.errors.DataWarning")
 

@@ -11,16 +11,15 @@ from lightning.pytorch.utilities import CombinedLoader
 
 from datamod import DataLoader, DataModule
 from datamod.errors import DataWarning, StateError
+from tests.fitting import Recorder, trainer
 from tests.support import (
     Apply,
     GlobalShuffle,
-    Recorder,
     SizedStream,
     StatefulSampler,
     StatefulStream,
     Stream,
     noisy,
-    trainer,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::datamod.errors.DataWarning")

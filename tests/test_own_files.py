@@ -17,7 +17,8 @@ from datamod.training import predict
 from datamod.training.run import fit
 from datamod.training.task import build_model
 from tests import samples
-from tests.support import ROOT, Apply, assert_same, run, trainer
+from tests.fitting import trainer
+from tests.support import ROOT, Apply, assert_same, run
 
 QUIET = "trainer.enable_progress_bar=false loader.batch_size=8"
 PRICES = {"name": "table", "path": "table.csv", "label": "price"}

@@ -15,7 +15,7 @@ from datamod.datasets.digests import file_samples
 from datamod.errors import ConfigError, DataWarning, StateError
 from datamod.training.task import build_model
 from tests import samples
-from tests.support import trainer
+from tests.fitting import trainer
 
 TABLE = {"name": "table", "path": "table.csv", "label": "price"}
 WRITTEN = {"name": "table", "path": "old.csv"}

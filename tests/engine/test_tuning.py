@@ -16,7 +16,8 @@ from datamod import DataLoader, DataModule, machine
 from datamod.engine import executors, loader, tuning
 from datamod.engine.choice import Choice
 from datamod.errors import ConfigError, DataWarning
-from tests.support import Apply, Recorder, Stream, flat, lists, noisy, trainer, workers_alive
+from tests.fitting import Recorder, trainer
+from tests.support import Apply, Stream, flat, lists, noisy, workers_alive
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks")
 PARENT = os.getpid()

@@ -13,7 +13,8 @@ from torch.utils import data
 
 from datamod import DataLoader, DataModule
 from datamod.errors import DataWarning
-from tests.support import Apply, GlobalShuffle, Recorder, Stream, flat, noisy, trainer
+from tests.fitting import Recorder, trainer
+from tests.support import Apply, GlobalShuffle, Stream, flat, noisy
 
 ROWS = 41
 RANK, WORLD_SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
