@@ -1,6 +1,5 @@
 """Built-in datasets from end to end: config, split, fit, checkpoint and prediction."""
 
-import csv
 import json
 from pathlib import Path
 
@@ -18,24 +17,8 @@ from datamod.training.run import fit
 from datamod.training.task import build_model
 from tests import samples
 from tests.fitting import trainer
+from tests.runs import PRICES, QUIET, build, predictions, train
 from tests.support import ROOT, Apply, assert_same, run
-
-QUIET = "trainer.enable_progress_bar=false loader.batch_size=8"
-PRICES = {"name": "table", "path": "table.csv", "label": "price"}
-
-
-def build(overrides):
-    return DataModule.from_config(datamod.compose(overrides.split()))
-
-
-def train(overrides):
-    return fit(datamod.compose(f"{QUIET} {overrides}".split()), Path("run"))
-
-
-def predictions(*overrides):
-    predict.main(["run", *overrides])
-    with open("run/predictions.csv", newline="") as file:
-        return list(csv.DictReader(file))
 
 
 @pytest.mark.parametrize("name", samples.WRITERS)

@@ -15,7 +15,7 @@ from datamod.errors import ConfigError
 from datamod.inspection import command
 from datamod.training import predict
 from tests import samples
-from tests.test_own_files import PRICES, build, predictions, train
+from tests.runs import PRICES, build, predictions, train
 
 
 def test_numbers_in_another_unit_get_a_note(caplog):

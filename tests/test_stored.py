@@ -4,20 +4,26 @@ Never regenerate golden.json. A new format version adds a sample to it, beside t
 """
 
 import base64
+import io
 import json
+import math
+import shutil
+import zipfile
+import zlib
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from datamod import DataLoader, DataModule, samplers
 from datamod import transforms as T
 from datamod.datasets.fields import named_values
 from datamod.sources import ArrayDataset
-from tests import samples
-from tests.engine.test_resume import LENGTHS, ORDERS, ROWS
-from tests.support import Apply, StatefulStream, Stream, lists, noisy
+from tests import runs, samples
+from tests.orders import LENGTHS, ORDERS, ROWS
+from tests.support import Apply, GlobalShuffle, StatefulStream, Stream, lists, noisy
 
 GOLDEN = json.loads((Path(__file__).parent / "golden.json").read_text())
 TABLE = ArrayDataset(x=np.arange(30), label=np.arange(30) % 3, group=np.arange(30) // 3)
@@ -147,3 +153,142 @@ def test_a_version_1_split_file_still_opens():
     assert [module.indices(part).tolist() for part in ("val", "test")] == GOLDEN["splits"][
         "stratified"
     ]
+
+
+class Draws:
+    """A step that adds draws from a generator of its own, which is seeded by its path."""
+
+    def __init__(self):
+        self.rng = np.random.default_rng()
+
+    def __call__(self, value):
+        return value + int(self.rng.integers(1000))
+
+
+class DrawingRows(Draws):
+    def __len__(self):
+        return 5
+
+    def __getitem__(self, row):
+        return {"x": self(torch.zeros(1, 1, 1)), "label": row % 2}
+
+
+class DrawsOnSamples(Draws):
+    def __call__(self, sample):
+        return sample | {"x": super().__call__(sample["x"])}
+
+
+class DrawsLikeTorchvision(Draws):
+    __module__ = "torchvision.transforms.transforms"  # so it is handed the image alone
+
+
+WRAPPED = {
+    "Subset": lambda: None,
+    "Transformed": lambda: {"train": DrawsOnSamples()},
+    "Chain": lambda: {"train": [DrawsOnSamples(), DrawsOnSamples()]},
+    "OnField": lambda: {"train": Draws(), "field": "x"},
+    "OnImage": lambda: {"train": DrawsLikeTorchvision()},
+    "a batch's Chain": lambda: {
+        "train": [Draws(), DrawsLikeTorchvision()],
+        "field": "x",
+        "per": "batch",
+    },
+}
+
+
+def draws_through(wrapper):
+    module = DataModule(DrawingRows(), transform=WRAPPED[wrapper](), batch_size=2)
+    return [batch["x"].flatten().tolist() for batch in module.train_dataloader()]
+
+
+@pytest.mark.parametrize("wrapper", WRAPPED)
+def test_a_held_generator_keeps_its_draws_inside_our_wrappers(wrapper):
+    assert draws_through(wrapper) == GOLDEN["held generators"][wrapper]
+
+
+class Pairs:
+    def __len__(self):
+        return 15
+
+    def __iter__(self):
+        return ([row, 29 - row] for row in range(15))
+
+
+FINGERPRINTED = {
+    **SEEDED,
+    "TrainingRowsOnly": lambda: DataModule(TABLE, sampler=GlobalShuffle(TABLE)).train_dataloader(),
+    "TrainingBatchesOnly": lambda: DataModule(TABLE, batch_sampler=Pairs()).train_dataloader(),
+}
+
+
+@pytest.mark.parametrize("name", FINGERPRINTED)
+def test_a_loader_keeps_its_fingerprint(name):
+    assert FINGERPRINTED[name]().state_dict()["fingerprint"] == GOLDEN["fingerprints"][name]
+
+
+def test_a_version_1_info_among_the_hyperparameters_still_loads():
+    samples.table()
+    stored = io.BytesIO(base64.b64decode(GOLDEN["pickled info, version 1"]))
+    assert torch.load(stored, weights_only=True) == {"info": DataModule(runs.PRICES).info}
+
+
+MODELS = {
+    "auto": "dataset=table dataset.path=table.csv dataset.label=price",
+    "mlp": "dataset=arrays dataset.path=arrays.npz",
+    "cnn": "dataset=image_folder dataset.path=images",
+    "text": "dataset=text dataset.path=texts.csv",
+}
+
+
+def write_run(saved):
+    """A run's folder. Made-up weights of the stored shapes keep the sample small."""
+    for name in FILES:
+        samples.WRITERS[name]()
+    weights = {
+        name: torch.arange(1.0, math.prod(shape) + 1).sin().reshape(shape) / 4
+        for name, shape in saved["shapes"].items()
+    }
+    Path("run/checkpoints").mkdir(parents=True, exist_ok=True)
+    Path("run/config.yaml").write_text(saved["config"])
+    torch.save(saved["checkpoint"] | {"state_dict": weights}, "run/checkpoints/last.ckpt")
+
+
+def first_predictions():
+    return [float(row.get("probability", row["prediction"])) for row in runs.predictions()[:6]]
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_version_1_run_still_predicts(model):
+    write_run(saved := GOLDEN["runs, version 1"][model])
+    assert first_predictions() == pytest.approx(saved["predictions"], abs=2e-4)
+
+
+RESUMED_RUN = f"{MODELS['auto']} model.hidden=2 model.dropout=0"
+
+
+def test_a_version_1_checkpoint_still_resumes_in_mid_epoch():
+    samples.table()
+    saved = GOLDEN["checkpoint, version 1"]
+    Path("old.ckpt").write_bytes(zlib.decompress(base64.b64decode(saved["file"])))
+    metrics = runs.train(f"{RESUMED_RUN} trainer.max_steps=9 ckpt_path=old.ckpt")
+    assert metrics["val/rmse"] == pytest.approx(saved["val/rmse"], rel=1e-5)
+
+
+def cached_module(name):
+    return DataModule({"name": name, **FILES[name], "cache": True}, batch_size=2)
+
+
+def the_cache_entry():
+    (entry,) = Path(".cache/entries").glob("*.entry")
+    return entry
+
+
+@pytest.mark.parametrize("name", ["table", "text", "image_folder"])
+def test_a_version_1_cache_entry_is_read_as_it_is(name):
+    samples.WRITERS[name]()
+    expected = values_in(next(iter(cached_module(name).predict_dataloader())))
+    shutil.rmtree(entry := the_cache_entry())  # its name depends on the files' times
+    stored = zipfile.ZipFile(io.BytesIO(base64.b64decode(GOLDEN["cache, version 1"][name])))
+    stored.extractall(entry)
+    assert values_in(next(iter(cached_module(name).predict_dataloader()))) == expected
+    assert (the_cache_entry() / "entry.json").read_bytes() == stored.read("entry.json")

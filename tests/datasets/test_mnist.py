@@ -16,7 +16,7 @@ from datamod.datasets import mnist
 from datamod.datasets.cache import cache_folder
 from datamod.datasets.download import download
 from datamod.errors import ConfigError
-from tests.test_own_files import predictions, train
+from tests.runs import predictions, train
 
 IMAGES = np.random.default_rng(0).integers(256, size=(60, 28, 28), dtype=np.uint8)
 LABELS = np.arange(60, dtype=np.uint8) % 10

@@ -12,7 +12,7 @@ from torch.utils import data
 
 from datamod import DataLoader, samplers
 from datamod.errors import SkipLimitError
-from tests.engine.test_resume import ORDERS, ROWS, SEEKING, StyledWithState
+from tests.orders import ORDERS, ROWS, SEEKING, StyledWithState
 from tests.support import Apply, SizedStream, flat, lists
 
 
