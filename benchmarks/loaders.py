@@ -27,7 +27,7 @@ from suite import report, startup
 from suite.jobs import in_fresh_process
 from suite.results import Row
 
-from datamod.machine import usable_cpus
+from datamod.system.cpus import usable_cpus
 
 VERSION = 1  # of the JSON file
 WORKLOADS = "arrays tokens small inline large jpeg cached startup fit memory".split()

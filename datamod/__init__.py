@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from datamod import batch_samplers, collate, errors, models, samplers, sources, transforms
-    from datamod.config.composition import compose
-    from datamod.datamodule import DataModule
+    from datamod.config.hydra.compose import compose
     from datamod.engine.loader import DataLoader
+    from datamod.integrations.lightning.datamodule import DataModule
 
 __all__ = [
     "DataLoader",
@@ -27,8 +27,8 @@ __all__ = [
 
 _HOMES = {
     "DataLoader": "datamod.engine.loader",
-    "DataModule": "datamod.datamodule",
-    "compose": "datamod.config.composition",
+    "DataModule": "datamod.integrations.lightning.datamodule",
+    "compose": "datamod.config.hydra.compose",
 }
 
 

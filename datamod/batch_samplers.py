@@ -15,12 +15,13 @@ import numpy as np
 from torch.utils import data
 
 from datamod.errors import ConfigError, require_count, require_flag
-from datamod.generators import HeldGenerators
-from datamod.orders import Indices, permutation, shuffled
-from datamod.plain import digest
-from datamod.ragged import Ragged, spans
+from datamod.indices import Indices
+from datamod.randomness.held_generators import HeldGenerators
+from datamod.randomness.permutations import permutation, shuffled
+from datamod.randomness.seeding import derive, draw_seed
 from datamod.samplers import as_array_sampler
-from datamod.seeding import derive, draw_seed
+from datamod.sources.ragged import Ragged, spans
+from datamod.state_codec import digest
 
 __all__ = ["BucketBatchSampler", "PerClassBatchSampler", "TokenBudgetBatchSampler"]
 

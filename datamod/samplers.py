@@ -13,11 +13,12 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from datamod import orders
 from datamod.errors import ConfigError, is_integer, require_count, require_flag
-from datamod.orders import Floats, Indices, Order
-from datamod.plain import digest
-from datamod.seeding import derive, draw_seed
+from datamod.indices import Floats, Indices
+from datamod.randomness import permutations
+from datamod.randomness.permutations import Order
+from datamod.randomness.seeding import derive, draw_seed
+from datamod.state_codec import digest
 
 __all__ = [
     "BatchSampler",
@@ -98,9 +99,10 @@ class RandomSampler(ArraySampler, data.RandomSampler):
     def _order(self, key: int) -> Order:
         count = len(self.data_source)
         if not self.replacement:
-            return orders.cycled_permutations(count, len(self), key)
+            return permutations.cycled_permutations(count, len(self), key)
         return Order(
-            len(self), lambda at: (orders.random_bits(key, at) % np.uint64(count)).view(np.int64)
+            len(self),
+            lambda at: (permutations.random_bits(key, at) % np.uint64(count)).view(np.int64),
         )
 
     def _blocks(self) -> Iterator[Indices]:
@@ -108,7 +110,7 @@ class RandomSampler(ArraySampler, data.RandomSampler):
         generator = self.generator or torch.Generator().manual_seed(draw_seed())
         if self.replacement:
             # Others may draw from a given generator meanwhile, so there torch's pace matters.
-            pace = 32 if self.generator else orders.BLOCK
+            pace = 32 if self.generator else permutations.BLOCK
             for first in range(0, draws, pace):
                 size = (min(pace, draws - first),)
                 yield torch.randint(count, size, generator=generator, device="cpu").numpy()
@@ -141,7 +143,7 @@ class SubsetRandomSampler(ArraySampler, data.SubsetRandomSampler):
         return np.fromiter(indices, dtype=object, count=len(self))  # a dataset may take any key
 
     def _order(self, key: int) -> Order:
-        keys, shuffle = self._keys(), orders.permutation(len(self), key)
+        keys, shuffle = self._keys(), permutations.permutation(len(self), key)
         return Order(len(self), lambda positions: keys[shuffle.at(positions)])
 
     def _blocks(self) -> Iterator[Indices]:
@@ -183,8 +185,12 @@ class WeightedRandomSampler(ArraySampler, data.WeightedRandomSampler):
     def _order(self, key: int) -> Order:
         weights = self._checked_weights()
         if self.replacement:
-            return orders.weighted_draws(weights, len(self), lambda at: orders.uniform(key, at))
-        return orders.weighted_race(weights, len(self), orders.exponential(key, len(weights)))
+            return permutations.weighted_draws(
+                weights, len(self), lambda at: permutations.uniform(key, at)
+            )
+        return permutations.weighted_race(
+            weights, len(self), permutations.exponential(key, len(weights))
+        )
 
     def _blocks(self) -> Iterator[Indices]:
         weights = self._checked_weights()
@@ -192,10 +198,10 @@ class WeightedRandomSampler(ArraySampler, data.WeightedRandomSampler):
         noise = torch.empty(len(weights) if races else len(self), dtype=torch.float64)
         if not races:
             chances = noise.uniform_(generator=self.generator).cpu().numpy()
-            yield from orders.weighted_draws(weights, len(self), chances.take).blocks()
+            yield from permutations.weighted_draws(weights, len(self), chances.take).blocks()
         else:
             waits = noise.exponential_(generator=self.generator).cpu().numpy()
-            yield from orders.weighted_race(weights, len(self), waits).blocks()
+            yield from permutations.weighted_race(weights, len(self), waits).blocks()
 
     def _describe(self) -> str:
         # In float32, so that a last-bit difference between two machines' pow() is no mismatch.
@@ -237,12 +243,12 @@ class MixtureSampler(ArraySampler):
     def _order(self, key: int) -> Order:
         # Rounding from a random offset gives even a tiny share its due over the epochs.
         ends = np.cumsum(self.weights / self.weights.max())
-        offset = orders.uniform(derive(key, "rounding"), np.arange(1))
+        offset = permutations.uniform(derive(key, "rounding"), np.arange(1))
         bounds = np.r_[0, np.floor(ends / ends[-1] * len(self) + offset)].astype(np.int64)
         bounds = np.minimum(bounds, len(self))
-        starts, slots = np.cumsum([0, *self.sizes]), orders.permutation(len(self), key)
+        starts, slots = np.cumsum([0, *self.sizes]), permutations.permutation(len(self), key)
         parts = [
-            orders.cycled_permutations(size, int(draws), derive(key, "part", number))
+            permutations.cycled_permutations(size, int(draws), derive(key, "part", number))
             for number, (size, draws) in enumerate(zip(self.sizes, np.diff(bounds)))
         ]
 

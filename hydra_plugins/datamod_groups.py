@@ -30,7 +30,7 @@ def _with_our_groups(compose: Callable[..., Any]) -> Callable[..., Any]:
                     if error.__traceback__ and not mounts:  # as it would be without this frame
                         error.__traceback__ = error.__traceback__.tb_next
                     raise
-            from datamod.config.mounting import Mounts
+            from datamod.config.hydra.embed import Mounts
 
             # Kept after composing, as --help and glob(*) go on to list the groups.
             mounts = loader._datamod_mounts = mounts or Mounts(loader)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import datamod
 from datamod import DataModule
-from datamod.training import predict
+from datamod.cli.commands import predict
 from datamod.training.run import fit
 
 QUIET = "trainer.enable_progress_bar=false loader.batch_size=8"

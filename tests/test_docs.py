@@ -9,8 +9,8 @@ import pytest
 from hydra.core.hydra_config import HydraConfig
 
 from datamod.config import schema
-from datamod.config.composition import Composer
-from datamod.config.settings import keys_of
+from datamod.config.hydra.compose import Composer
+from datamod.config.parse import keys_of
 from datamod.errors import Faults
 from datamod.sweeps.plan import check_job, plan_sweep
 from tests import samples

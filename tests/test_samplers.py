@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils import data
 
-from datamod import DataLoader, orders, samplers
+from datamod import DataLoader, samplers
 from datamod.errors import ConfigError, DataWarning
+from datamod.randomness import permutations
 from tests.support import flat
 
 WEIGHTS = [0, 3, 1.1, 1.1, 1.1, 1.1, 1.1]
@@ -78,8 +79,8 @@ def test_without_replacement_the_first_draw_follows_the_weights():
 
 @pytest.mark.parametrize("seed", [None, 0])
 def test_a_long_race_has_every_drawable_row_once(seed):
-    weights = np.arange(3 * orders.BLOCK) % 3 * 1.0
-    sampler = samplers.WeightedRandomSampler(weights, 2 * orders.BLOCK, False)
+    weights = np.arange(3 * permutations.BLOCK) % 3 * 1.0
+    sampler = samplers.WeightedRandomSampler(weights, 2 * permutations.BLOCK, False)
     assert np.array_equal(np.sort(drawn(sampler, len(weights), seed)), np.flatnonzero(weights))
 
 
@@ -90,7 +91,7 @@ def test_extreme_weights(seed, replacement):
     assert set(drawn(sampler, 6, seed)) <= {1, 3, 4}
 
 
-def test_case_1_weighted_sampling_has_no_limit_at_2_to_the_24():
+def test_weighted_sampling_has_no_limit_at_2_to_the_24():
     weights = np.zeros(2**24 + 1)
     weights[-1] = 1
     assert list(samplers.WeightedRandomSampler(weights, 4)) == [2**24] * 4
@@ -98,7 +99,7 @@ def test_case_1_weighted_sampling_has_no_limit_at_2_to_the_24():
 
 
 @pytest.mark.parametrize(("rows", "weights"), [(100, 2), (80, 100)])
-def test_cases_2_and_3_weights_of_another_length_are_named_when_the_loader_is_built(rows, weights):
+def test_weights_of_another_length_are_named_when_the_loader_is_built(rows, weights):
     message = f"{weights} weights, but the dataset has {rows} rows"
     with pytest.raises(ConfigError, match=message):
         DataLoader(range(rows), sampler=samplers.WeightedRandomSampler([1] * weights, 10))
@@ -106,7 +107,7 @@ def test_cases_2_and_3_weights_of_another_length_are_named_when_the_loader_is_bu
         DataLoader(range(rows), sampler=data.WeightedRandomSampler([1] * weights, 10))
 
 
-def test_case_4_a_million_weighted_draws():
+def test_a_million_weighted_draws():
     sampler = samplers.WeightedRandomSampler(np.arange(10**6) % 2, 10**6)
     rows = drawn(sampler, 10**6, seed=0)
     assert len(rows) == 10**6 and (rows % 2).all()

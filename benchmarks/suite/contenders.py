@@ -12,7 +12,7 @@ import torch
 from torch.utils import data
 
 import datamod
-from datamod.machine import usable_cpus
+from datamod.system.cpus import usable_cpus
 from suite.limits import Fill
 from suite.results import AUTO, BARE, LIMIT, MODULE, TORCH, workers_label
 from suite.timing import Feed

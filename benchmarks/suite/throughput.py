@@ -36,7 +36,7 @@ class _Runner:
 
 def measure(name: str, scale: float, photos: str, rounds: int | None) -> Row:
     torch.set_num_threads(1)  # only here; the hosts have torch's default
-    import_module("datamod.datamodule")  # once for all hosts
+    import_module("datamod.integrations.lightning.datamodule")  # once for all hosts
     load = workloads.make(name, scale, photos)
     families = [MODULE] if load.module else [BARE] if name == "inline" else [BARE, MODULE]
     judged = [(family, workers_label(load.workers)) for family in families]

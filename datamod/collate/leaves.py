@@ -1,9 +1,7 @@
 """Stacking the values of one field, with torch's results."""
 
-import math
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from operator import is_
 from typing import Any
 
@@ -11,48 +9,12 @@ import numpy as np
 import torch
 from torch.utils.data._utils import collate as torch_collate
 
-from datamod.collate.structure import Path, blame, name, odd_one
+from datamod.batch_memory import destination, reserve
 from datamod.errors import annotate
+from datamod.nested import Path, blame, name, odd_one
 
 # Users extend torch's collate through this registry, so ours obeys it too.
 REGISTRY = torch_collate.default_collate_fn_map
-
-
-class _Destination(threading.local):
-    """Where batches are built. A worker points `allocate` at its shared memory."""
-
-    allocate: Callable[[int], np.ndarray | None] | None = None
-    staged: Sequence[tuple[Any, list[Any]]] = ()  # batches that are filled already, and their rows
-
-
-destination = _Destination()
-
-
-def reserve(nbytes: int) -> np.ndarray | None:
-    return destination.allocate(nbytes) if destination.allocate else None
-
-
-def large_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """Empty, in the memory that is handed over or else from NumPy.
-
-    NumPy asks for huge pages, which are several times as fast to fill for the first time.
-    """
-    nbytes = math.prod(shape) * dtype.itemsize
-    room = reserve(nbytes)
-    return (
-        torch.from_numpy(np.empty(nbytes, np.uint8) if room is None else room)
-        .view(dtype)
-        .view(*shape)
-    )
-
-
-@contextmanager
-def built_in(memory: Callable[[int], np.ndarray | None] | None) -> Iterator[None]:
-    allocate, destination.allocate = destination.allocate, memory
-    try:
-        yield
-    finally:
-        destination.allocate = allocate
 
 
 def stack_tensors(values: Sequence[Any], **_: Any) -> torch.Tensor:

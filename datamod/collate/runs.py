@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from datamod.collate.sequences import Pad, Padded
-from datamod.collate.structure import Path
-from datamod.orders import Indices
+from datamod.indices import Indices
+from datamod.nested import Path
 
 Locate = Callable[[Indices], tuple[Indices, Indices]]  # rows -> their starts and lengths
 _ITEMS = 1 << 15  # at a time, so that the index arrays stay in the CPU's cache

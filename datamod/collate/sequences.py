@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from datamod.collate.stacking import Collate, Field
-from datamod.collate.structure import Path, blame, dotted, name, require_fields, selection
 from datamod.errors import ConfigError, require_count
-from datamod.orders import Indices
-from datamod.ragged import Flat, flatten, prefer_numpy, spans
+from datamod.indices import Indices
+from datamod.nested import Path, blame, dotted, name, require_fields, selection
+from datamod.sources.ragged import Flat, flatten, prefer_numpy, spans
 
 Fields = Sequence[str | int] | str | int | None
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from datamod.collate import leaves
-from datamod.collate.structure import (
+from datamod.errors import annotate
+from datamod.nested import (
     Path,
     blame,
     dotted,
@@ -17,7 +18,6 @@ from datamod.collate.structure import (
     require_fields,
     selection,
 )
-from datamod.errors import annotate
 
 Field = tuple[Path, Any]
 Assemble = Callable[[Iterator[Any]], Any]

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from datamod.config import schema
-from datamod.config.kinds import Callback, fits
-from datamod.config.settings import Settings, fill, read_option, read_settings, wrong_value
+from datamod.config.parse import Settings, fill, read_option, read_settings, wrong_value
 from datamod.config.signatures import stand_in
 from datamod.config.targets import is_spec, locate, targets_in
+from datamod.config.value_types import Callback, fits
 from datamod.errors import Faults, conflict, show, suggest
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError, suggest
-from datamod.orders import Indices
-from datamod.splits import Parts
+from datamod.indices import Indices
 
 _MANY_CLASSES = 20
 _MAX_CLASSES = 1_000_000

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from datamod.datasets.fields import Fields
+from datamod.datasets.scan import Fields
 from datamod.errors import ConfigError
-from datamod.layout import wrapped
-from datamod.orders import Indices
+from datamod.indices import Indices
+from datamod.sources.columns import wrapped
 
 
 @dataclass(frozen=True)

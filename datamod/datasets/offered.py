@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from datamod.engine.state import length_of
-from datamod.layout import COLUMN_HOLDERS, as_indices, reads_like
-from datamod.ragged import Ragged
+from datamod.indices import as_indices, length_of
+from datamod.sources.columns import COLUMN_HOLDERS, reads_like
+from datamod.sources.ragged import Ragged
 
 
 def column(dataset: Any, name: str) -> np.ndarray | None:

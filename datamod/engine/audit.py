@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from datamod.attributes import walk
 from datamod.engine.user_code import used_by
+from datamod.randomness.object_walk import walk
 
 _ARRAY_BYTES = 32 << 20
 _OBJECT_BYTES = 16 << 20

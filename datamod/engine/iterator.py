@@ -9,18 +9,19 @@ from typing import Any
 
 from torch.utils.data import IterDataPipe
 
-from datamod.engine import datapipes, host
-from datamod.engine.crew import Crew
-from datamod.engine.delivery import pin
-from datamod.engine.executors import ENDED_WORKERS, Inline
-from datamod.engine.job import Nothing, Report, Setup
-from datamod.engine.settings import Settings
-from datamod.engine.state import length_of
-from datamod.engine.streams import StreamTracker
-from datamod.engine.worker import base_seed_for
+from datamod.compat import lightning
+from datamod.engine.device.pinning import pin
+from datamod.engine.fetch import datapipes
+from datamod.engine.fetch.streams import StreamTracker
+from datamod.engine.lifetime import Crew
+from datamod.engine.messages import Nothing, Report, Setup
+from datamod.engine.options import Settings
+from datamod.engine.workers.executors import ENDED_WORKERS, Inline
+from datamod.engine.workers.main import base_seed_for
+from datamod.epoch.position import Mark, Task
 from datamod.errors import DataWarning, WorkerError
-from datamod.marks import Mark, Task
-from datamod.seeding import derive, draw_seed
+from datamod.indices import length_of
+from datamod.randomness.seeding import derive, draw_seed
 
 _ENDED, _EMPTIED = Nothing.ENDED, Nothing.EMPTIED  # an enum's members are slow to look up
 
@@ -79,7 +80,7 @@ class Batches:
             return  # Lightning announces the epoch after iter(), so wait for next()
         if isinstance(job.dataset, IterDataPipe):
             self._pipe_seed = datapipes.shared_seed(settings.generator)
-        announces_late = plan is not None and plan.wants_epoch and host.caller().fetches
+        announces_late = plan is not None and plan.wants_epoch and lightning.caller().fetches
         waits = settings.memory.cursor.loaded is not None or announces_late
         if crew.base_seed is None and (waits or settings.workers):
             if plan is not None and plan.batch_size is None and not waits:
@@ -110,7 +111,7 @@ class Batches:
             return
         self._opening, self._progress, left = opening, opening.progress, opening.left
         self._tells_epoch &= not opening.is_a_look
-        self._needs_spares = settings.job.skips and host.caller().fetches
+        self._needs_spares = settings.job.skips and lightning.caller().fetches
         # A sampler runs ahead of an epoch that is left early, by as much as is prefetched.
         if left is not None and (
             opening.restored or (plan is not None and seeded and not left.over)

@@ -12,26 +12,27 @@ from typing import Any, Literal, NamedTuple, Self, TypeVar
 import torch
 from torch.utils import data
 
-from datamod.engine import state
 from datamod.engine.arguments import AssertedError, check_arguments, needs_workers, weights_fault
-from datamod.engine.choice import Auto
-from datamod.engine.crew import Crew
-from datamod.engine.cursor import Cursor
-from datamod.engine.delivery import can_pin
-from datamod.engine.devices import resolve_device
-from datamod.engine.gather import compile_resident
-from datamod.engine.handles import SamplerHandle, ShardHandle
+from datamod.engine.autotune.timing import Auto
+from datamod.engine.backend import Route, choose_route, describe_path, tuned_route
+from datamod.engine.dataset_epoch import EpochRelay
+from datamod.engine.device.copy import resolve_device
+from datamod.engine.device.pinning import can_pin
+from datamod.engine.diagnostics.warnings import Traps
+from datamod.engine.fetch.gather import compile_resident
+from datamod.engine.fetch.skipping import Skips
 from datamod.engine.iterator import Batches
-from datamod.engine.job import Job
-from datamod.engine.route import Route, choose_route, describe_path, tuned_route
-from datamod.engine.settings import Memory, Settings
-from datamod.engine.skipping import Skips
-from datamod.engine.traps import Traps
-from datamod.engine.watch import EpochRelay
+from datamod.engine.lifetime import Crew
+from datamod.engine.messages import Job
+from datamod.engine.options import Memory, Settings
+from datamod.engine.resume import state
+from datamod.engine.resume.cursor import Cursor
+from datamod.engine.resume.sampler_view import SamplerHandle, ShardHandle
+from datamod.epoch.plan import Plan, count_steps
+from datamod.epoch.position import process_rank
 from datamod.errors import ConfigError, DataWarning
-from datamod.machine import cpus_per_rank
-from datamod.marks import process_rank
-from datamod.plan import Plan, count_steps
+from datamod.indices import length_of
+from datamod.system.cpus import cpus_per_rank
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -231,7 +232,7 @@ class DataLoader(data.DataLoader[T_co]):
         self._memory.cursor.load(mark, mark.step - saved.step, for_fit)
 
     def _check_weights(self, plan: Plan) -> None:
-        if fault := weights_fault(plan.samplers[-1], state.length_of(self.dataset)):
+        if fault := weights_fault(plan.samplers[-1], length_of(self.dataset)):
             if fault[1] or self._extras.seed is not None:
                 raise ConfigError(fault[0])
             warnings.warn(fault[0], DataWarning, stacklevel=3)  # torch lets it run, so we must

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from datamod.collate.structure import keys_of, part_of
 from datamod.inspection.findings import CannotTell
-from datamod.ragged import Flat, spans
+from datamod.nested import keys_of, part_of
+from datamod.sources.ragged import Flat, spans
 
 _ODD = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9)
 

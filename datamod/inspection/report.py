@@ -10,20 +10,22 @@ import numpy as np
 import torch
 
 from datamod.config import schema
-from datamod.config.factory import Factory
 from datamod.errors import DataWarning, require_count
-from datamod.inspection import batches, overlap, page, terminal, twins
-from datamod.inspection.checks import run_checks
-from datamod.inspection.columns import describe_columns
-from datamod.inspection.epochs import plan_epoch
-from datamod.inspection.examples import Examples, gather_examples
+from datamod.inspection.checks import batches, overlap
+from datamod.inspection.checks.columns import describe_columns
+from datamod.inspection.checks.duplicates import identical
+from datamod.inspection.checks.epochs import plan_epoch
+from datamod.inspection.checks.padding import describe_padding
+from datamod.inspection.checks.ranks import describe_ranks
+from datamod.inspection.checks.repeatability import run_checks
+from datamod.inspection.checks.sampling import describe_sampling
+from datamod.inspection.checks.speed import describe_engine
 from datamod.inspection.findings import CannotTell, Finding
-from datamod.inspection.padding import describe_padding
-from datamod.inspection.ranks import describe_ranks
-from datamod.inspection.sampling import describe_sampling
-from datamod.inspection.speed import describe_engine
-from datamod.inspection.subject import Subject
-from datamod.seeding import derive, private_globals
+from datamod.inspection.inspected import Subject
+from datamod.inspection.render import html, terminal
+from datamod.inspection.render.examples import Examples, gather_examples
+from datamod.pipeline.factory import Factory
+from datamod.randomness.seeding import derive, private_globals
 
 VERSION = 1
 T = TypeVar("T")
@@ -51,13 +53,13 @@ class Report:
 
     def to_html(self) -> str:
         """One page that needs no other file, and runs no script."""
-        return page.render(self._facts, self._examples)
+        return html.render(self._facts, self._examples)
 
     def __repr__(self) -> str:
         return terminal.render(self._facts)
 
     def _repr_html_(self) -> str:
-        return page.framed(self.to_html())
+        return html.framed(self.to_html())
 
 
 def inspect_data(
@@ -120,7 +122,7 @@ def _inspect(
         *(attempt("shared rows", overlap.shared_rows) or ()),
         *by_column("shared group", overlap.shared_groups, group),
         *by_column("shared time", overlap.shared_time, time),
-        *(attempt(twins.WHAT, twins.identical_samples) or ()),
+        *(attempt(identical.WHAT, identical.identical_samples) or ()),
     ]
     epoch = attempt("sampling", plan_epoch, world_size)
     padding = attempt("padding", describe_padding, epoch)

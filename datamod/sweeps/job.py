@@ -17,11 +17,11 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from datamod.config.settings import to_plain
-from datamod.machine import foreign_start_method
+from datamod.config.parse import to_plain
+from datamod.sweeps.job_process import describe_job, lead
 from datamod.sweeps.plan import Plan
-from datamod.sweeps.process import describe_job, lead
 from datamod.sweeps.records import Records, Run
+from datamod.system.cpus import foreign_start_method
 
 _GRACE_SECONDS = 10  # for a job that has failed or been interrupted to end by itself
 _PRELOADED = [
@@ -29,7 +29,7 @@ _PRELOADED = [
     "torch._dynamo",
     "sklearn.model_selection",
     "datamod.training.run",
-    "datamod.sweeps.process",
+    "datamod.sweeps.job_process",
 ]
 
 

@@ -8,9 +8,9 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from datamod.config.composition import Composer
+from datamod.config.hydra.compose import Composer
+from datamod.config.parse import to_plain
 from datamod.config.rules import check_run_config
-from datamod.config.settings import to_plain
 from datamod.errors import ConfigError, Faults
 from datamod.sweeps import plugins, space
 from datamod.sweeps.goal import Goal

@@ -7,8 +7,8 @@ from importlib import metadata
 from typing import Any
 
 from datamod.errors import ConfigError, conflict, show
-from datamod.machine import usable_cpus
 from datamod.sweeps.goal import Goal
+from datamod.system.cpus import usable_cpus
 
 _PACKAGES = {
     "hydra/launcher/joblib": ("hydra-joblib-launcher", "joblib"),

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from datamod.files import write_atomically
+from datamod.system.atomic_write import write_atomically
 
 
 @dataclass

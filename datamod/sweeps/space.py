@@ -9,7 +9,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, QuotedString
 from hydra.errors import HydraException
 
-from datamod.config.composition import Composer
+from datamod.config.hydra.compose import Composer
 from datamod.errors import ConfigError
 
 _MAX_PROBES = 100

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from rich.console import Console
 
-from datamod.files import write_atomically
 from datamod.sweeps.job import Job, TrialFailed
 from datamod.sweeps.plan import Plan
 from datamod.sweeps.records import Records, Run
 from datamod.sweeps.table import as_csv, ranked, show_table
+from datamod.system.atomic_write import write_atomically
 
 _INTERRUPTED = 130
 

@@ -13,9 +13,9 @@ import yaml
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 
 from datamod.config.schema import DATA_GROUPS
-from datamod.datamodule import DataModule
 from datamod.errors import ConfigError, show
-from datamod.training.task import INFO_KEY
+from datamod.integrations.lightning.datamodule import DataModule
+from datamod.training.supervised import INFO_KEY
 
 log = logging.getLogger("datamod")
 

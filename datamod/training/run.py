@@ -13,13 +13,13 @@ import torch
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 from omegaconf import DictConfig, OmegaConf
 
-from datamod.config.settings import to_plain
-from datamod.datamodule import DataModule
-from datamod.files import write_atomically
-from datamod.machine import cpus_per_rank
-from datamod.seeding import derive, seed_globals
+from datamod.config.parse import to_plain
+from datamod.integrations.lightning.datamodule import DataModule
+from datamod.randomness.seeding import derive, seed_globals
+from datamod.system.atomic_write import write_atomically
+from datamod.system.cpus import cpus_per_rank
 from datamod.training.resuming import check_checkpoint, keep_earlier_checkpoint
-from datamod.training.task import build_model
+from datamod.training.supervised import build_model
 from datamod.training.trainers import as_config_errors, build_trainer, quiet_lightning
 
 log = logging.getLogger("datamod")

@@ -19,8 +19,8 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from datamod.config.schema import DEFAULT_EPOCHS
 from datamod.config.targets import build
 from datamod.errors import ConfigError
-from datamod.seeding import derive, seed_globals
-from datamod.training.waiting import DataWait
+from datamod.randomness.seeding import derive, seed_globals
+from datamod.training.data_wait import DataWait
 
 
 class SeedEachStep(lightning.Callback):

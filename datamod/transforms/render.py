@@ -4,10 +4,10 @@ import math
 
 import torch
 
-from datamod.collate.leaves import large_tensor
-from datamod.transforms.at_once import render_at_once
+from datamod.batch_memory import large_tensor
+from datamod.transforms.batched import render_at_once
 from datamod.transforms.edit import Edit
-from datamod.transforms.one_by_one import render_one_by_one
+from datamod.transforms.per_image import render_one_by_one
 
 _SMALL = 48 * 48  # up to here, Python for each image costs more than the CPU's cache saves
 

@@ -3,9 +3,10 @@ from omegaconf import OmegaConf
 
 import datamod
 from datamod import DataModule
-from datamod.config import loading, schema
-from datamod.config.composition import conf_dir
+from datamod.config import schema
+from datamod.config.hydra.compose import conf_dir
 from datamod.errors import ConfigError
+from datamod.pipeline import given_data
 from tests import samples
 from tests.support import Apply, Stream, flat, run
 
@@ -86,7 +87,7 @@ def build(overrides):
     ],
 )
 def test_faults_are_found_before_any_data_is_read(overrides, words, monkeypatch):
-    monkeypatch.setattr(loading, "_load", None)
+    monkeypatch.setattr(given_data, "_load", None)
     with pytest.raises(ValueError) as caught:
         build(overrides)
     assert isinstance(caught.value, ConfigError) and len(caught.value.faults) == 1
@@ -188,7 +189,7 @@ def test_an_explicit_false_or_a_needless_plus_is_no_fault(overrides):
     assert next(iter(build(overrides).train_dataloader())) is not None
 
 
-def test_case_37_worker_settings_are_harmless_without_workers():
+def test_worker_settings_are_harmless_without_workers():
     settings = (
         "dataset=custom dataset.source._target_=tests.support.Apply dataset.source.rows=9 "
         "loader.prefetch_factor=2 loader.persistent_workers=true loader.timeout=60 "

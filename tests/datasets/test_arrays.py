@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 
 from datamod import DataLoader, DataModule
 from datamod.config.schema.arrays import Arrays
-from datamod.datasets.arrays.source import ArraysSource
-from datamod.datasets.source import Context
+from datamod.datasets.arrays.reader import ArraysSource
+from datamod.datasets.reader import Context
 from datamod.errors import ConfigError
 
 X = np.arange(120, dtype=np.float32).reshape(20, 2, 3)

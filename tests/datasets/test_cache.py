@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis.extra import numpy as arrays
 
+from datamod.cli.commands.cache import main
 from datamod.datasets.cache import arrays_of, building, cache_folder, cached
-from datamod.datasets.cache.command import main
 from datamod.errors import ConfigError
 
 # Says when it is inside the build, and goes on when its input is closed.

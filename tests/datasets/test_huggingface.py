@@ -10,8 +10,8 @@ from PIL import Image
 
 from datamod import DataLoader, DataModule
 from datamod.config.schema.arrays import HuggingFace
-from datamod.datasets.huggingface.source import HuggingFaceSource
-from datamod.datasets.source import Context
+from datamod.datasets.huggingface.reader import HuggingFaceSource
+from datamod.datasets.reader import Context
 from datamod.errors import ConfigError
 
 datasets = pytest.importorskip("datasets")
@@ -94,7 +94,7 @@ def test_a_batch_is_one_read_and_rows_stay_on_disk(monkeypatch):
 
 @pytest.mark.parametrize("held", [0, 100])
 def test_token_lists_are_padded_and_batched_by_length(monkeypatch, held):
-    monkeypatch.setattr("datamod.datasets.huggingface.source.MAX_HELD_TOKENS", held)
+    monkeypatch.setattr("datamod.datasets.huggingface.reader.MAX_HELD_TOKENS", held)
     tokens = [[n + 1] * n for n in range(6)]
     source = read(rows(text=["a"] * 6, input_ids=tokens, label=[0, 1] * 3))
     assert (source.kind, source.facts(source.fit(None))) == ("text", ((), 7, 0))

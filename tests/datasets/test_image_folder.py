@@ -9,8 +9,8 @@ from PIL import Image
 
 import datamod
 from datamod.config.schema.images import ImageFolder
-from datamod.datasets.images.source import ImageFolderSource
-from datamod.datasets.source import Context
+from datamod.datasets.images.reader import ImageFolderSource
+from datamod.datasets.reader import Context
 from datamod.errors import ConfigError
 
 

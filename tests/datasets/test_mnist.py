@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from datamod import DataModule
-from datamod.datasets import mnist
 from datamod.datasets.cache import cache_folder
-from datamod.datasets.download import download
+from datamod.datasets.mnist import reader
+from datamod.datasets.mnist.download import download
 from datamod.errors import ConfigError
 from tests.runs import predictions, train
 
@@ -28,7 +28,7 @@ def idx(array):
 
 def write(folder, spell="{}.gz".format, pack=gzip.compress):
     Path(folder).mkdir(parents=True, exist_ok=True)
-    for name, array in zip(mnist.FILES, (IMAGES[:50], LABELS[:50], IMAGES[50:], LABELS[50:])):
+    for name, array in zip(reader.FILES, (IMAGES[:50], LABELS[:50], IMAGES[50:], LABELS[50:])):
         Path(folder, spell(name)).write_bytes(pack(idx(array)))
 
 
@@ -52,11 +52,11 @@ def server(monkeypatch):
     write("served")
     host = ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory="served"))
     host.asked, host.url = [], f"http://127.0.0.1:{host.server_port}"
-    files = [Path(f"served/{name}.gz") for name in mnist.FILES]
+    files = [Path(f"served/{name}.gz") for name in reader.FILES]
     host.sums = {file.name: hashlib.md5(file.read_bytes()).hexdigest() for file in files}
-    for name, edition in mnist.EDITIONS.items():
+    for name, edition in reader.EDITIONS.items():
         local = edition._replace(url=host.url, checksums=tuple(host.sums.values()))
-        monkeypatch.setitem(mnist.EDITIONS, name, local)
+        monkeypatch.setitem(reader.EDITIONS, name, local)
     monkeypatch.setenv("no_proxy", "*")
     threading.Thread(target=host.serve_forever, args=(0.01,), daemon=True).start()
     with host:
@@ -111,14 +111,14 @@ def test_it_can_be_cached():
     ids=range(9),
 )
 def test_a_damaged_file_is_named(which, content, cause):
-    Path(f"served/{mnist.FILES[which]}.gz").write_bytes(content)
-    with pytest.raises(ConfigError, match=f"{mnist.FILES[which]}.*{cause}"):
+    Path(f"served/{reader.FILES[which]}.gz").write_bytes(content)
+    with pytest.raises(ConfigError, match=f"{reader.FILES[which]}.*{cause}"):
         load(path="served")
 
 
 def test_one_edition_is_not_taken_for_the_other():
-    labels = np.r_[mnist.EDITIONS["fashion_mnist"].first_labels, LABELS[:40]].astype(np.uint8)
-    Path("served", mnist.FILES[1]).write_bytes(idx(labels))
+    labels = np.r_[reader.EDITIONS["fashion_mnist"].first_labels, LABELS[:40]].astype(np.uint8)
+    Path("served", reader.FILES[1]).write_bytes(idx(labels))
     with pytest.raises(ConfigError, match="Use dataset=fashion_mnist"):
         load("mnist", path="served")
 
@@ -127,9 +127,9 @@ def test_absent_files_are_downloaded_once(server):
     assert_is_the_data(load())
     assert_is_the_data(load())
     assert len(server.asked) == 4
-    (cache_folder() / "downloads/FashionMNIST/raw" / f"{mnist.FILES[2]}.gz").unlink()
+    (cache_folder() / "downloads/FashionMNIST/raw" / f"{reader.FILES[2]}.gz").unlink()
     assert_is_the_data(load())
-    assert server.asked[4:] == [f"/{mnist.FILES[2]}.gz"]
+    assert server.asked[4:] == [f"/{reader.FILES[2]}.gz"]
 
 
 def test_a_mirror_can_be_named(server):
@@ -151,7 +151,7 @@ def test_one_of_several_ranks_downloads(server):
 
 
 def test_a_wrong_download_is_not_kept():
-    Path(f"served/{mnist.FILES[0]}.gz").write_bytes(b"<html>Sign in</html>")
+    Path(f"served/{reader.FILES[0]}.gz").write_bytes(b"<html>Sign in</html>")
     with pytest.raises(ConfigError, match="checksum"):
         load(path="data")
     assert not Path("data").exists()
@@ -160,12 +160,12 @@ def test_a_wrong_download_is_not_kept():
 def test_a_failed_download_leaves_what_was_there_and_what_came_whole():
     Path("empty").mkdir()
     with pytest.raises(ConfigError, match="404"):
-        load(path="empty", url=f"{mnist.EDITIONS['mnist'].url}/absent")
+        load(path="empty", url=f"{reader.EDITIONS['mnist'].url}/absent")
     assert not list(Path("empty").iterdir())
-    Path(f"served/{mnist.FILES[1]}.gz").unlink()
+    Path(f"served/{reader.FILES[1]}.gz").unlink()
     with pytest.raises(ConfigError, match="404"):
         load(path="data")
-    assert [f.name for f in Path("data/FashionMNIST/raw").iterdir()] == [f"{mnist.FILES[0]}.gz"]
+    assert [f.name for f in Path("data/FashionMNIST/raw").iterdir()] == [f"{reader.FILES[0]}.gz"]
 
 
 def test_predicting_another_path_downloads_nothing(server):

@@ -19,7 +19,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamod.config.schema.tables import Tabular
-from datamod.datasets.tables import files, read_sheet, table_files
+from datamod.datasets.tables import read_sheet, table_files
+from datamod.datasets.tables.io import files
 from datamod.errors import ConfigError
 
 CLEAN = "city,mass,count\nMünchen,1.5,1200\nOslo,22.25,7\nLyon,,30\nBern,0.5,4\n"

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from datamod import DataLoader, DataModule, collate, models
 from datamod.config.schema.texts import Text
 from datamod.datasets.cache import cache_folder
-from datamod.datasets.source import Context
-from datamod.datasets.texts import source as source_module
+from datamod.datasets.reader import Context
+from datamod.datasets.texts import reader as source_module
 from datamod.datasets.texts import words
-from datamod.datasets.texts.source import TextSource
+from datamod.datasets.texts.reader import TextSource
 from datamod.errors import ConfigError
 
 TEXTS = ["The cat sat.", "the café", "A dog, the dog", "zebra cat"]

@@ -55,7 +55,7 @@ def test_training_repeats_the_epochs_first_draws():
 
 
 @pytest.mark.parametrize("module", [samplers, data])
-def test_cases_6_and_7_weighted_and_subset_samplers_shard_exactly(module):
+def test_weighted_and_subset_samplers_shard_exactly(module):
     weighted = module.WeightedRandomSampler([1] * 100, 100, replacement=False)
     assert rows_in(
         on_ranks(2, lambda **r: DataLoader(range(100), 5, sampler=weighted, **r))
@@ -66,7 +66,7 @@ def test_cases_6_and_7_weighted_and_subset_samplers_shard_exactly(module):
     )
 
 
-def test_cases_8_to_10_own_orders_whole_batches_and_unpadded_evaluation():
+def test_to_10_own_orders_whole_batches_and_unpadded_evaluation():
     assert flat(DataLoader(range(8), sampler=list(range(8)), rank=0, world_size=2)) == [0, 2, 4, 6]
     batches = [[0, 1, 2], [3], [4, 5]]
     assert on_ranks(2, lambda **r: DataLoader(range(6), batch_sampler=batches, **r)) == [

@@ -10,7 +10,7 @@ from torch.utils import data
 
 from datamod import transforms
 from datamod.errors import ConfigError
-from datamod.inspection import subject
+from datamod.inspection import inspected
 from datamod.sources import ArrayDataset, Ragged
 from tests import samples
 from tests.inspection.support import (
@@ -197,8 +197,8 @@ def test_samples_that_are_equal_by_chance_are_only_a_remark(width):
 
 
 def test_partial_comparisons_say_so(monkeypatch):
-    monkeypatch.setattr(subject, "SCANNED_BYTES", 2400)
-    monkeypatch.setattr(subject, "READ_SAMPLES", 32)
+    monkeypatch.setattr(inspected, "SCANNED_BYTES", 2400)
+    monkeypatch.setattr(inspected, "READ_SAMPLES", 32)
     assert "100 of 200 rows" in gaps(inspect(arrays()))["identical samples"]
     assert "64 of 200 samples" in gaps(inspect(Opaque(arrays())))["identical samples"]
 

@@ -8,8 +8,8 @@ import torch
 from torch.utils import data
 
 from datamod import transforms
+from datamod.cli.commands.inspect import main
 from datamod.errors import ConfigError
-from datamod.inspection.command import main
 from tests.inspection.support import (
     ROWS,
     Opaque,

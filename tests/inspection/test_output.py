@@ -16,8 +16,8 @@ import pytest
 from PIL import Image
 
 from datamod import transforms
+from datamod.cli.commands.inspect import main
 from datamod.errors import ConfigError
-from datamod.inspection.command import main
 from datamod.inspection.findings import override
 from datamod.sources import ArrayDataset
 from tests import samples

@@ -10,11 +10,11 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
 from datamod import models
-from datamod.config.composition import Composer
+from datamod.cli.commands.train import main
+from datamod.cli.run_folders import claim_folder
+from datamod.config.hydra.compose import Composer
 from datamod.config.signatures import stand_in
 from datamod.errors import ConfigError, Faults
-from datamod.sweeps.command import main
-from datamod.sweeps.folders import claim_folder
 from datamod.sweeps.job import Job
 from datamod.sweeps.plan import plan_sweep, shared_config
 from datamod.sweeps.records import Records, Run

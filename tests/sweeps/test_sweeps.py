@@ -15,7 +15,7 @@ import psutil
 import pytest
 import yaml
 
-from datamod.machine import usable_cpus
+from datamod.system.cpus import usable_cpus
 from tests.support import ROOT, environment, run, wait_until
 
 TRAIN = ROOT / "train.py"
@@ -63,7 +63,7 @@ def seen(row, rank=0):
     return json.loads(Path(row["folder"], f"seen{rank}.json").read_text())
 
 
-def test_case_37_a_grid_is_ranked_and_outlives_errors_and_crashes():
+def test_a_grid_is_ranked_and_outlives_errors_and_crashes():
     output, rows = sweep(
         "sweep=grid",
         "metric=val/acc",
@@ -91,7 +91,7 @@ def test_case_37_a_grid_is_ranked_and_outlives_errors_and_crashes():
     assert inline["batches"] == forked["batches"] and len(inline["batches"]) == 4
 
 
-def test_case_38_joblib_jobs_have_workers_and_share_the_cache_the_split_and_the_cpus():
+def test_joblib_jobs_have_workers_and_share_the_cache_the_split_and_the_cpus():
     _, rows = sweep(
         "sweep=joblib",
         "dataset.source._target_=rows.five",

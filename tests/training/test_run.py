@@ -9,8 +9,8 @@ import torch
 import datamod
 from datamod.errors import ConfigError
 from datamod.sources import ArrayDataset, Ragged
+from datamod.training.metrics import Scores
 from datamod.training.run import fit
-from datamod.training.scores import Scores
 from tests.support import Apply, Stream
 
 HERE = "tests.training.test_run"

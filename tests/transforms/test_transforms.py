@@ -10,9 +10,9 @@ from PIL import Image
 from torch.nn import functional
 
 from datamod import transforms as T
-from datamod.collate.leaves import destination
+from datamod.batch_memory import destination
 from datamod.errors import ConfigError
-from datamod.transforms.at_once import render_at_once
+from datamod.transforms.batched import render_at_once
 from datamod.transforms.edit import Edit
 from datamod.transforms.resampling import resize_image
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from datamod.config.kinds import Rule
 from datamod.config.schema.base import Channels, Count, Field, FieldList, Files, Location
+from datamod.config.value_types import Rule
 
 Url = Annotated[
     str, Rule(lambda url: url.startswith(("http://", "https://")), "an http:// or https:// address")

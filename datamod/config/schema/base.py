@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Annotated, Any
 
-from datamod.config.kinds import Rule, Values
+from datamod.config.value_types import Rule, Values
 
 Count = Annotated[int, Rule(lambda n: n >= 1, "1 or more")]
 Whole = Annotated[int, Rule(lambda n: n >= 0, "0 or more")]

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from datamod.config.kinds import Callback
 from datamod.config.schema.base import Count, Field, FieldList, NonNegative, Option, Whole
+from datamod.config.value_types import Callback
 
 
 @dataclass

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from datamod.config.kinds import Target
 from datamod.config.schema.base import Column, Field, Option, Whole
+from datamod.config.value_types import Target
 
 
 @dataclass

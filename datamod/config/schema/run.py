@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from datamod.config.kinds import Rule
 from datamod.config.schema.base import Count, NonNegative, Open, Option
+from datamod.config.value_types import Rule
 
 DEFAULT_EPOCHS = 15  # unless max_steps is set
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from datamod.config.kinds import Rows, Rule, Target
 from datamod.config.schema.base import Column, Count, NonNegative, Option
+from datamod.config.value_types import Rows, Rule, Target
 
 DEFAULT_BATCH_SIZE = 32
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from datamod.config.kinds import Rows, Rule
 from datamod.config.schema.base import Column, Location, Option, Size, Whole
+from datamod.config.value_types import Rows, Rule
 
 DEFAULT_VAL_SHARE = 0.2
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from datamod.config.kinds import Rule
 from datamod.config.schema.base import FieldList, Files, Whole
+from datamod.config.value_types import Rule
 
 _DELIMITER_NAMES = ("comma", "semicolon", "tab", "pipe", "space")
 Delimiter = Annotated[

@@ -19,7 +19,7 @@ import torch
 
 from datamod.datasets.cache import arrays_of
 from datamod.errors import ConfigError
-from datamod.mapped import map_file
+from datamod.sources.mapped import map_file
 
 SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth")
 MAX_ARRAYS = 1000  # in one file

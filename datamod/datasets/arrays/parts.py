@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from datamod.datasets.arrays.files import SUFFIXES, Openers, open_arrays
-from datamod.datasets.naming import PART_NAMES, Names, split_part
-from datamod.datasets.source import Context
+from datamod.datasets.column_names import PART_NAMES, Names, split_part
+from datamod.datasets.reader import Context
+from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError
-from datamod.splits import PARTS
 
 if TYPE_CHECKING:
     from datamod.config.schema.arrays import Arrays

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from datamod.mapped import map_file
+from datamod.sources.mapped import map_file
 
 VERSION = 1
 MANIFEST = "entry.json"

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from datamod.datasets.naming import PART_NAMES, is_hub_name, rows_by_part
+from datamod.datasets.column_names import PART_NAMES, is_hub_name, rows_by_part
+from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError
-from datamod.splits import PARTS, Parts
 
 if TYPE_CHECKING:
     from datamod.config.schema.arrays import HuggingFace

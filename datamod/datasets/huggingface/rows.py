@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 from datamod.datasets.images.decoding import BadImage, decode
 from datamod.datasets.images.formats import readable_formats
 from datamod.datasets.texts.ids import is_list
-from datamod.ragged import Ragged, row_number
+from datamod.sources.ragged import Ragged, row_number
 
 GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "F")
 

@@ -9,12 +9,12 @@ import PIL
 
 from datamod.datasets.cache import Draft, cached
 from datamod.datasets.images.decoding import BadImage, decode
-from datamod.engine.skipping import ALLOWED_COUNT, ALLOWED_SHARE
+from datamod.engine.fetch.skipping import ALLOWED_COUNT, ALLOWED_SHARE
 from datamod.errors import ConfigError
-from datamod.machine import usable_cpus
-from datamod.orders import Indices
-from datamod.progress import progress_bar
+from datamod.indices import Indices
 from datamod.sources import PackedList
+from datamod.system.cpus import usable_cpus
+from datamod.system.progress import progress_bar
 from datamod.transforms.edit import Size
 
 _LAYOUT = 1  # raise it whenever `decode` would give other pixels

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from datamod.datasets.column_names import PART_NAMES, rows_by_part
 from datamod.datasets.file_labels import Labels
 from datamod.datasets.images.listing import Listing, some
 from datamod.datasets.images.walking import Folder, spelling, walk
-from datamod.datasets.naming import PART_NAMES, rows_by_part
-from datamod.datasets.source import Context
+from datamod.datasets.reader import Context
+from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError, conflict, show
 from datamod.sources import PackedList
-from datamod.splits import PARTS
 
 if TYPE_CHECKING:
     from datamod.config.schema.images import ImageFolder

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from datamod.datasets.file_labels import Labels
 from datamod.datasets.tables import Sheet
+from datamod.epoch.splits import Parts
 from datamod.sources import PackedList
-from datamod.splits import Parts
 
 
 @dataclass

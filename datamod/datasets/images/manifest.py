@@ -3,13 +3,13 @@
 import os
 from typing import TYPE_CHECKING
 
+from datamod.datasets.column_names import choose_label
 from datamod.datasets.images.formats import SUFFIXES, UNREADABLE, suffix
 from datamod.datasets.images.listing import Listing, some
-from datamod.datasets.naming import choose_label
-from datamod.datasets.source import Context
+from datamod.datasets.reader import Context
 from datamod.datasets.tables import Sheet, read_sheet, table_files
+from datamod.datasets.tables.io.names import UNNAMED
 from datamod.datasets.tables.labels import read_labels
-from datamod.datasets.tables.names import UNNAMED
 from datamod.errors import ConfigError
 from datamod.sources import PackedList
 

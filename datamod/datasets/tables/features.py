@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from datamod.datasets.naming import bare_number
-from datamod.orders import Indices
+from datamod.datasets.column_names import bare_number
+from datamod.indices import Indices
 
 Fit = dict[str, Any]  # of one column; JSON values only
 MAX_SCORE = 100.0  # scaled numbers are clipped to this

@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 
 from datamod.datasets.file_labels import Labels
-from datamod.datasets.source import Context
-from datamod.datasets.tables.cells import mask
-from datamod.datasets.tables.columns import as_numpy, kind_of, near_duplicates
-from datamod.datasets.tables.names import typed_name
-from datamod.datasets.tables.sheet import Sheet
+from datamod.datasets.reader import Context
+from datamod.datasets.tables.infer.columns import as_numpy, kind_of, near_duplicates
+from datamod.datasets.tables.infer.numbers import mask
+from datamod.datasets.tables.io.names import typed_name
+from datamod.datasets.tables.io.sheet import Sheet
 from datamod.errors import ConfigError
 
 if TYPE_CHECKING:

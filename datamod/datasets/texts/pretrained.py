@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from datamod.datasets.naming import is_hub_name
+from datamod.datasets.column_names import is_hub_name
 from datamod.datasets.texts.words import in_chunks
 from datamod.errors import ConfigError, import_extra
 

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.datasets.naming import TOKEN_NAMES, Names, choose_label
-from datamod.datasets.source import Context
+from datamod.datasets.column_names import TOKEN_NAMES, Names, choose_label
+from datamod.datasets.reader import Context
 from datamod.datasets.tables import Sheet, is_table, read_sheet, table_files
-from datamod.datasets.tables.files import Page, as_utf8, check_row_lengths, read_bytes, suffix
-from datamod.datasets.tables.reading import read_pages
+from datamod.datasets.tables.io.files import Page, as_utf8, check_row_lengths, read_bytes, suffix
+from datamod.datasets.tables.io.read import read_pages
 from datamod.datasets.texts.ids import is_list, parsed_lists
 from datamod.errors import ConfigError, suggest
 

@@ -10,7 +10,7 @@ from datamod.datasets.texts.ids import flat_ids, is_list
 from datamod.datasets.texts.pretrained import Pretrained
 from datamod.datasets.texts.reading import contents
 from datamod.datasets.texts.words import split_words
-from datamod.ragged import spans
+from datamod.sources.ragged import spans
 
 
 def tokenise(

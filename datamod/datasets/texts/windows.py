@@ -7,13 +7,13 @@ import numpy as np
 
 from datamod.datasets.arrays.files import open_npy
 from datamod.datasets.cache import arrays_of
-from datamod.datasets.source import Context, Facts, Fitted, Source
+from datamod.datasets.reader import Context, Facts, Fitted, Source
 from datamod.datasets.texts.ids import MAX_ID, require_within
 from datamod.errors import ConfigError
-from datamod.mapped import Cast, map_file
-from datamod.orders import Indices
-from datamod.progress import progress_bar
+from datamod.indices import Indices
 from datamod.sources import ArrayDataset
+from datamod.sources.mapped import Cast, map_file
+from datamod.system.progress import progress_bar
 
 if TYPE_CHECKING:
     from datamod.config.schema.texts import Text

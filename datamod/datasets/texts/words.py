@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.machine import usable_cpus
-from datamod.progress import progress_bar
+from datamod.system.cpus import usable_cpus
+from datamod.system.progress import progress_bar
 
 PAD, UNKNOWN, RESERVED = 0, 1, 2
 # Punctuation, symbols, and the characters of scripts that put no spaces between words. Each keeps

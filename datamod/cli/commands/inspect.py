@@ -1,0 +1,143 @@
+"""`datamod inspect`. Nothing here imports torch before the config has passed its checks."""
+
+import argparse
+import gc
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from datamod.config.hydra.compose import Composer
+from datamod.config.hydra.overrides import output_file
+from datamod.config.parse import Settings, data_groups, to_plain
+from datamod.config.rules import check_data_config, check_run_config
+from datamod.errors import ConfigError, Faults, require_count
+from datamod.system.atomic_write import write_atomically
+
+if TYPE_CHECKING:
+    from datamod.inspection.report import Report
+
+FINDINGS_STATUS = 3  # 1 is a crash, and 2 a fault in the settings
+
+
+def main(arguments: list[str]) -> None:
+    parsed = _parser().parse_intermixed_args(arguments)
+    if parsed.multirun:
+        raise _one_point_only("--multirun")
+    if parsed.world_size is not None:
+        require_count("--world-size", parsed.world_size)
+    page = None if parsed.html is None else output_file("--html", parsed.html, (".html", ".htm"))
+    if page is not None and page.is_dir():
+        raise ConfigError(f"--html {page} is a folder.\nName a file, such as report.html.")
+    with _stdout_to_stderr():
+        report = _inspect(*_settings(parsed), parsed)
+        gc.collect()  # a dataset may also print as it goes
+    if page is not None:
+        _save(report, page)
+    if parsed.json:
+        print(json.dumps(report.to_dict(), indent=2, allow_nan=False))
+    else:
+        from datamod.inspection.render.terminal import render
+
+        text = render(report.to_dict(), sys.stdout.isatty() and not os.environ.get("NO_COLOR"))
+        encoding = sys.stdout.encoding or "utf-8"
+        if not encoding.lower().startswith("utf"):
+            text = text.replace("─", "-")
+        print(text.encode(encoding, "backslashreplace").decode(encoding))
+    if parsed.strict and report.findings:
+        sys.exit(FINDINGS_STATUS)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "datamod inspect",
+        description="Show what a config will feed the model, and check it, without training.",
+    )
+    add = parser.add_argument
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="as for datamod train")
+    add("--world-size", type=int, metavar="N", help="ranks to plan for; by default the trainer's")
+    add("--group", metavar="COLUMN", help="no group of this column may be in two splits")
+    add("--time", metavar="COLUMN", help="held-out rows must be the latest by this column")
+    add("--json", action="store_true", help="print JSON instead of tables")
+    add("--html", metavar="FILE", help="also write a page with plots and samples")
+    add("--strict", action="store_true", help=f"end with status {FINDINGS_STATUS} on a finding")
+    add("--config-dir", "-cd", metavar="FOLDER", help="a further folder of configs")
+    add("--config-path", "-cp", type=Path, metavar="FOLDER", help="in place of datamod's conf/")
+    add("--config-name", "-cn", default="config", metavar="NAME", help="the config to start from")
+    add("--multirun", "-m", action="store_true", help=argparse.SUPPRESS)
+    return parser
+
+
+def _one_point_only(sweep: str) -> ConfigError:
+    return ConfigError(
+        f"{sweep} asks for a sweep, but datamod inspect takes one point.\n"
+        "Give each key one value, and inspect the points one by one."
+    )
+
+
+def _settings(parsed: argparse.Namespace) -> tuple[Settings, int]:
+    """And the number of ranks."""
+    if parsed.config_dir is not None and not Path(parsed.config_dir).is_dir():
+        raise ConfigError(f"--config-dir {parsed.config_dir} is not a folder.\nCheck its path.")
+    folder = parsed.config_path.resolve() if parsed.config_path else None
+    composer, faults = Composer(parsed.config_name, folder, parsed.config_dir), Faults()
+    for each in composer._parse(parsed.overrides):
+        if each.is_sweep_override():
+            raise _one_point_only(str(each.input_line))
+    overrides = composer.accept(parsed.overrides, faults)
+    with faults.collect():
+        config = to_plain(composer.compose(overrides, as_a_job=True))
+        check_run_config(config)
+    faults.raise_if_any()
+    settings = check_data_config(data_groups(config))
+    return settings, parsed.world_size or _ranks_of(config.get("trainer") or {})
+
+
+def _ranks_of(trainer: dict[str, Any]) -> int:
+    """`auto` and -1 depend on the machine that trains, and count as one."""
+
+    def count(value: Any) -> int:
+        value = len(value) if isinstance(value, list) else value
+        return max(value, 1) if isinstance(value, int) else 1
+
+    return count(trainer.get("devices")) * count(trainer.get("num_nodes"))
+
+
+def _inspect(settings: Settings, world_size: int, parsed: argparse.Namespace) -> "Report":
+    from datamod.inspection.report import inspect_data
+    from datamod.pipeline.factory import Factory
+    from datamod.randomness.seeding import derive, seed_globals
+
+    seed_globals(derive(settings.seed, "weights"))  # as in training, for a dataset that draws
+    factory = Factory(settings)
+    factory.check_first_epoch()
+    columns = {"group": parsed.group, "time": parsed.time}
+    return inspect_data(factory, world_size, **columns, examples=parsed.html is not None)
+
+
+def _save(report: "Report", path: Path) -> None:
+    try:
+        write_atomically(path.expanduser(), report.to_html().encode())
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot write --html {path}: {error.strerror}.\nChoose another place."
+        ) from None
+    print(f"Wrote {path}", file=sys.stderr)
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Also the file descriptor, which workers and compiled libraries write to."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

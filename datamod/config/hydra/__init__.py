@@ -1,0 +1,1 @@
+"""Composing the config with Hydra, in our commands and in users' apps."""

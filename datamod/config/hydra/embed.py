@@ -1,0 +1,181 @@
+"""The data groups inside a user's own Hydra app, at its root or under a key.
+
+hydra_plugins/datamod_groups.py calls this for the apps that ask. It must not import torch.
+"""
+
+import re
+from pathlib import PurePosixPath
+from typing import Any
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.object_type import ObjectType
+from hydra.errors import ConfigCompositionException
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+from omegaconf import DictConfig, OmegaConf
+
+from datamod.config import schema
+from datamod.config.parse import defaults_of, infer_option, keys_of
+from datamod.errors import Faults
+
+_NAME = "datamod"
+
+
+class Mounts:
+    """The folders of an app's config tree in which it has asked for the groups; "" is the root."""
+
+    def __init__(self, loader: ConfigLoaderImpl) -> None:
+        self.folders: list[str] = []
+        self._loader = loader
+
+    def add(self, folder: str) -> None:
+        SourcesRegistry.instance().register(GroupSource)
+        self.folders.append(folder)
+        path = self._loader.config_search_path
+        path.prepend(_NAME, f"{_NAME}://{folder}", anchor=SearchPathQuery(provider="schema"))
+        self._loader.repository.initialize_sources(path)
+
+    def remove(self) -> None:
+        path: Any = self._loader.config_search_path
+        path.get_path()[:] = [e for e in path.get_path() if not e.path.startswith(f"{_NAME}://")]
+        self._loader.repository.initialize_sources(path)
+
+    def respell(self, overrides: list[str]) -> list[str]:
+        """Hydra would store `data.split=kfold` as text, which the next `data.split.` key erases."""
+        spellings = {}
+        for folder in self.folders:
+            for group in schema.DATA_GROUPS if folder else ():
+                spellings[_key(folder, group)] = _path(folder, group)
+            inner = _key(folder, "batch_sampler.sampler")
+            spellings[inner] = f"++{inner}.name"
+
+        inner_keys = tuple(_key(folder, "batch_sampler.sampler.") for folder in self.folders)
+
+        def respelt(override: str) -> str:
+            found = re.fullmatch(r"\+*([^=]+)=(?!\s*\{)(.*)", override)
+            if found and found[1].startswith(inner_keys):  # the chosen file lists none of them
+                return f"++{override.lstrip('+')}"
+            is_slip = found and found[1] in spellings
+            return f"{spellings[found[1]]}={found[2]}" if found and is_slip else override
+
+        return [respelt(each) for each in overrides]
+
+    def checked(self, composed: Any) -> Any:
+        """Refuses a config in which a group does not hold the option that was chosen for it."""
+        if isinstance(composed, DictConfig):
+            for folder in self.folders:
+                for group in schema.DATA_GROUPS:
+                    if fault := _fault_in(composed, folder, group):
+                        raise ConfigCompositionException(fault)
+                if fault := _hidden_loader_key(composed, folder):
+                    raise ConfigCompositionException(fault)
+        return composed
+
+
+def _fault_in(config: DictConfig, folder: str, group: str) -> str | None:
+    path, key, choices = _path(folder, group), _key(folder, group), config.hydra.runtime.choices
+    if path not in choices:
+        moved = [each for each in choices if re.fullmatch(rf"{re.escape(path)}@.*{group}", each)]
+        if not moved:  # it was deleted
+            return None
+        return (
+            f"{_path(folder, _NAME)} cannot be moved to another package, as in {moved[0]}.\n"
+            f"Write KEY/{_NAME} in the defaults list to have it under KEY."
+        )
+    node, chosen = OmegaConf.select(config, key, throw_on_resolution_failure=False), choices[path]
+    if isinstance(node, str):
+        return (
+            f"{key}={node} is set as a value, which would hide every choice of {path}.\n"
+            f"Remove it, and end the defaults list with: - override /{path}: {node}"
+        )
+    options = schema.DATA_GROUPS[group]
+    if isinstance(node, DictConfig) and chosen in options:
+        keys = [str(name) for name in node]
+        named = "custom" if {"_target_", "name"} <= set(keys) else node.get("name", chosen)
+        if named != chosen and node.get("name") in options:
+            how = f"{key}._target_" if "_target_" in keys else f"{key}.name={named}"
+            return (
+                f"{how} is set as a value, but the chosen option is {path}={chosen}.\n"
+                f"Remove it, and end the defaults list with: - override /{path}: {named}"
+            )
+        read = infer_option(group, key, keys, Faults())
+        if not {"name", "_target_"} & set(keys) and options[read] is not options[chosen]:
+            return (
+                f"Your {path}/{chosen}.yaml replaces datamod's, and its keys would be read as "
+                f"{group}={read}.\nAdd name: {chosen} to it, or give the file another name."
+            )
+    return None
+
+
+def _hidden_loader_key(config: DictConfig, folder: str) -> str | None:
+    """The DataModule's short keys win over the loader's, also over one on the command line."""
+    lines: Any = OmegaConf.to_container(config.hydra.overrides.task)  # unresolved
+    typed = dict(line.lstrip("+").partition("=")[::2] for line in lines)
+    for name in keys_of(schema.Loader):
+        short, long = _key(folder or _NAME, name), _key(folder, f"loader.{name}")
+        value = OmegaConf.select(config, short, throw_on_resolution_failure=False)
+        if name != "seed" and long in typed and value is not None:
+            return (
+                f"{long}={typed[long]} has no effect, since {short}={value} is set too.\n"
+                f"Set {short} instead, or move it under {_key(folder, 'loader')}."
+            )
+    return None
+
+
+class GroupSource(ConfigSource):
+    """`datamod://FOLDER` holds FOLDER/datamod and FOLDER/GROUP/OPTION, made from the schema."""
+
+    def __init__(self, provider: str, path: str) -> None:
+        super().__init__(provider, path)
+        self._configs = {_path(self.path, _NAME): _entry(is_root=not self.path)} | {
+            _path(self.path, f"{group}/{name}"): defaults_of(group, name)
+            for group, options in schema.DATA_GROUPS.items()
+            for name in options
+        }
+        self._groups = {str(up) for each in self._configs for up in PurePosixPath(each).parents}
+
+    @staticmethod
+    def scheme() -> str:
+        return _NAME
+
+    def available(self) -> bool:
+        return True
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        config = OmegaConf.create(self._configs[config_path.removesuffix(".yaml")])
+        return ConfigResult(self.provider, self.full_path(), config, {"package": None})
+
+    def is_config(self, config_path: str) -> bool:
+        return config_path.removesuffix(".yaml") in self._configs
+
+    def is_group(self, config_path: str) -> bool:
+        return str(PurePosixPath(config_path)) in self._groups
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        groups = self._groups - {"."} if results_filter is not ObjectType.CONFIG else ()
+        configs = self._configs if results_filter is not ObjectType.GROUP else ()
+        paths = map(PurePosixPath, [*groups, *configs])
+        return sorted(each.name for each in paths if each.parent == PurePosixPath(config_path))
+
+
+def _entry(is_root: bool) -> dict[str, Any]:
+    """The config that a defaults list names."""
+    defaults = [{group: next(iter(options))} for group, options in schema.DATA_GROUPS.items()]
+    call = {
+        "_target_": "datamod.DataModule",
+        "_recursive_": False,  # a sampler's _target_ cannot be built before the split is known
+        "_convert_": "all",
+        "seed": "${oc.select:seed,0}",
+    }
+    if is_root:  # where the other keys are the app's, and no arguments of ours
+        call = {_NAME: call | {group: f"${{{group}}}" for group in schema.DATA_GROUPS}}
+    return {"defaults": ["_self_", *defaults], **call}
+
+
+def _path(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if folder else name
+
+
+def _key(folder: str, name: str) -> str:
+    return _path(folder, name).replace("/", ".")

@@ -1,0 +1,228 @@
+"""Reading what a user gave, in YAML or Python, into the schema's options."""
+
+import dataclasses
+import difflib
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from omegaconf import DictConfig, ListConfig, Node, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from datamod.config import schema
+from datamod.config.schema.base import Files
+from datamod.config.value_types import expected, fits
+from datamod.errors import ConfigError, Faults, show, suggest
+
+_ELSEWHERE = {
+    **dict.fromkeys(("epochs", "n_epochs", "num_epochs"), "Did you mean trainer.max_epochs?"),
+    **dict.fromkeys(
+        ("loader.val_split", "loader.validation_split", "loader.val_size", "loader.test_size"),
+        'Use the split group, as in split.val=0.1, or in Python split={"val": 0.1, "test": 0.1}.',
+    ),
+    "loader.dataset": "Use the dataset group.",
+    "loader.sampler": "Use the sampler group, as in sampler=weighted.",
+    "loader.batch_sampler": "Use the batch_sampler group, as in batch_sampler=fixed.",
+    "loader.collate_fn": "Use the collate group, as in collate=pad.",
+    "loader.generator": "The root key seed decides the order.",
+    "loader.training": "Each split's loader sets it.",
+    "loader._target_": "The loader is always datamod's. Give only its keys, such as batch_size.",
+    "split._target_": "Give your own rows with split=given.",
+    "transform._target_": "Put it under transform.train, transform.eval or both.",
+}
+_READERS = {
+    "table": (".csv", ".tsv", ".parquet", ".arrow", ".jsonl"),
+    "text": (".txt",),
+    "arrays": (".npy", ".npz", ".safetensors", ".pt"),
+}
+
+
+@dataclass
+class Settings:
+    """Each group's option, as an instance of its class in the schema."""
+
+    seed: int
+    dataset: Any
+    split: Any
+    sampler: Any
+    batch_sampler: Any
+    collate: Any
+    transform: schema.Transform
+    loader: schema.Loader
+
+    @property
+    def reads_files(self) -> bool:
+        return isinstance(self.dataset, Files)
+
+
+def to_plain(value: Any) -> Any:
+    """`value` with no OmegaConf containers in it. Users' own objects stay the same objects."""
+    if isinstance(value, DictConfig | ListConfig):
+        try:
+            return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+        except OmegaConfBaseException as error:
+            problem = str(error).splitlines()[0]
+            raise ConfigError(f"{error.full_key} cannot be resolved: {problem}") from None
+    if type(value) is dict and len(value) < 1000:  # a larger one is data, and not worth a walk
+        return {key: to_plain(item) for key, item in value.items()}
+    return value
+
+
+def data_groups(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The seed and our groups as plain values. Other keys are not resolved: they may be unset."""
+    ours = [key for key in (*schema.DATA_GROUPS, "seed") if key in config]
+    if config and not set(ours) - {"seed"}:
+        raise ConfigError(
+            f"The config has none of datamod's groups, only {', '.join(map(str, config))}.\n"
+            "Pass the part of it that holds dataset, split, sampler and the others."
+        )
+    if not isinstance(config, DictConfig):
+        return {key: to_plain(config[key]) for key in ours}
+    view = OmegaConf.masked_copy(config, ours)
+    for key in ours:  # interpolations may point at the keys that were masked
+        node = view._get_node(key)
+        assert isinstance(node, Node)
+        node._set_parent(config)
+    return dict(to_plain(view))
+
+
+def read_settings(given: Mapping[str, Any], faults: Faults) -> Settings:
+    """A faulty value is replaced by its default, so that the checks can go on."""
+    root = {} if given.get("seed") is None else {"seed": given["seed"]}
+    seed = fill(schema.Root, "", root, faults).seed
+    options = {g: read_option(g, given.get(g), faults) for g in schema.DATA_GROUPS}
+    batching = options["batch_sampler"]
+    if hasattr(batching, "sampler"):
+        batching.sampler = read_option("sampler", batching.sampler, faults, "batch_sampler.sampler")
+    return Settings(seed, **options)
+
+
+def read_option(group: str, value: Any, faults: Faults, key: str | None = None) -> Any:
+    """`value` is an option's name, a mapping of its keys, or an object."""
+    options, key = schema.GROUPS[group], key or group
+    keys = _as_keys(group, key, value, faults)
+    name = (None if group == "model" else keys.pop("name", None)) or infer_option(
+        group, key, keys, faults
+    )
+    if not isinstance(name, str) or name not in options:
+        faults.append(unknown_option(key, name, options))
+        name, keys = next(iter(options)), {}
+    option = fill(options[name], key, schema.PRESETS.get((group, name), {}) | keys, faults, name)
+    option.name = name
+    return option
+
+
+def unknown_option(key: str, name: Any, options: Any) -> str:
+    way_out = suggest(name, options, f"{key}=")
+    for reader, suffixes in _READERS.items():
+        if key == "dataset" and str(name).lower().endswith(suffixes):
+            keys = json.dumps({"name": reader, "path": str(name)}, ensure_ascii=False)
+            way_out = f"For a file, use dataset={reader} with dataset.path, or in Python {keys}."
+    return f"{key}={show(name)} is not an option.\n{way_out}"
+
+
+def _as_keys(group: str, key: str, value: Any, faults: Faults) -> dict[str, Any]:
+    options = schema.GROUPS[group]
+    if value is None or isinstance(value, str):
+        return {"name": value} if group != "model" else {}
+    if isinstance(value, Mapping):
+        # A name that is no option is one of the target's arguments.
+        if "_target_" in value and "custom" in options and str(value.get("name")) not in options:
+            return {"name": "custom", "source": value}
+        if group == "dataset" and "train" in value:
+            for part in set(value) - {"train", "val", "test"}:
+                faults.append(
+                    f"The dataset has a part {part!r}.\nName its parts train, val and test."
+                )
+            parts = {"source": value["train"], "val_source": value.get("val")}
+            return {"name": "custom", **parts, "test_source": value.get("test")}
+        if group == "split" and isinstance(value.get("train"), float):
+            faults.append(
+                f"split.train={value['train']} is a share, but training gets whatever is left.\n"
+                "Remove it."
+            )
+            return {name: item for name, item in value.items() if name != "train"}
+        return dict(value)
+    if "custom" in options:
+        return {"name": "custom", "source": value}
+    if group == "split" and isinstance(value, int | float):
+        return {"val": value}
+    first_keys = ", ".join(keys_of(next(iter(options.values())))[:2])
+    faults.append(
+        f"{key}={show(value)} must be an option's name, or a mapping of keys such as {first_keys}."
+    )
+    return {}
+
+
+def infer_option(group: str, key: str, keys: Collection[str], faults: Faults) -> str:
+    """The option that a mapping without a name means."""
+    options = schema.GROUPS[group]
+    default = next(iter(options))
+    fitting = [name for name, kind in options.items() if set(keys) <= set(keys_of(kind))]
+    if default in fitting or not fitting:
+        return max(options, key=lambda name: len(set(keys) & set(keys_of(options[name]))))
+    if len(fitting) > 1 and not all(issubclass(options[n], options[fitting[0]]) for n in fitting):
+        faults.append(
+            f"{key} has the keys {', '.join(keys)}, which fit {' and '.join(fitting)}.\n"
+            f"Say which with {key}.name."
+        )
+    return fitting[0]
+
+
+def keys_of(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]
+
+
+def defaults_of(group: str, name: str) -> dict[str, Any]:
+    kind: Any = schema.GROUPS[group][name]
+    values = dataclasses.asdict(kind()) | schema.PRESETS.get((group, name), {})
+    if "sampler" in values:
+        values["sampler"] = {"name": "auto"}
+    return values if issubclass(kind, schema.Open) else {"name": name, **values}
+
+
+def fill(kind: Any, key: str, given: Mapping[str, Any], faults: Faults, name: str = "") -> Any:
+    kinds = {field.name: field.type for field in dataclasses.fields(kind)}
+    prefix, values, extras = f"{key}." if key else "", {}, {}
+    for field, value in given.items():
+        value = value.item() if isinstance(value, np.number | np.bool_) else value
+        if field in kinds and fits(value, kinds[field]):
+            values[field] = value
+        elif field in kinds:
+            faults.append(wrong_value(f"{prefix}{field}", value, kinds[field]))
+        elif issubclass(kind, schema.Open):
+            extras[field] = value
+        else:
+            hint = _hint(key, name, str(field), list(kinds))
+            faults.append(f"Unknown key: {prefix}{field}={show(value)}.\n{hint}")
+    option = kind(**values)
+    if isinstance(option, schema.Open):
+        option.extras = extras
+    return option
+
+
+def wrong_value(key: str, value: Any, kind: Any) -> str:
+    return f"Wrong value: {key}={show(value)}.\nSet it to {expected(kind)}."
+
+
+def _hint(key: str, name: str, field: str, known: list[str]) -> str:
+    group, prefix = key.rpartition(".")[2], f"{key}." if key else ""
+    if prefix + field in _ELSEWHERE:
+        return _ELSEWHERE[prefix + field]
+    siblings = schema.GROUPS.get(group, {})
+    if owners := [f"{key}={other}" for other, kind in siblings.items() if field in keys_of(kind)]:
+        return f"{key}={name} does not have it. Use {' or '.join(owners)}."
+    if not key:
+        known = [*known, *schema.GROUPS]
+    if not difflib.get_close_matches(field, known, cutoff=0.75):
+        for other, options in reversed(schema.DATA_GROUPS.items()):
+            if any(field in keys_of(kind) for kind in options.values()):
+                return f"Did you mean {other}.{field}?"
+        if field in keys_of(schema.Trainer) + keys_of(schema.Root):
+            return f"Did you mean {'trainer.' * (field in keys_of(schema.Trainer))}{field}?"
+        # DataModule takes any keyword that it does not know for one of the loader's.
+        if key == "loader" and difflib.get_close_matches(field, schema.DATA_GROUPS, cutoff=0.75):
+            return suggest(field, schema.DATA_GROUPS, "the group ")
+    return suggest(field, known, prefix) if known else f"{key}={name} has no keys."

@@ -1,0 +1,233 @@
+"""A Hugging Face Dataset or DatasetDict, by name or from disk."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from datamod.datasets.column_names import INPUT_NAMES, TOKEN_NAMES, Names, choose_label, only_label
+from datamod.datasets.digests import spread
+from datamod.datasets.file_labels import Labels
+from datamod.datasets.huggingface.loading import join_splits, load_splits
+from datamod.datasets.huggingface.rows import GREY_MODES, ArrowRows, ImageCell, in_memory
+from datamod.datasets.images.decoding import BadImage
+from datamod.datasets.reader import Context, Facts, Fitted, Source
+from datamod.datasets.texts import ids
+from datamod.errors import ConfigError, import_extra
+from datamod.indices import Indices
+from datamod.sources import ArrayDataset
+
+if TYPE_CHECKING:
+    from datamod.config.schema.arrays import HuggingFace
+
+MAX_HELD_TOKENS = 1 << 25
+_PROBED = 64
+_PLAIN = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
+
+
+class HuggingFaceSource(Source):
+    input: str
+
+    def __init__(self, option: "HuggingFace", context: Context) -> None:
+        library = import_extra("datasets", "huggingface", "dataset=huggingface")
+        self._option, self._context = option, context
+        self.notes: list[str] = []
+        self._rows, self.parts = join_splits(library, load_splits(library, option), self.notes)
+        if context.fitted is not None and option.input is not None:
+            self._rename(option.input, context.fitted["input"])
+        self.size, self.column_names = len(self._rows), self._rows.column_names
+        dropped = Names(self.column_names).find_all("dataset.drop", option.drop, context)
+        kept = {name: kind for name, kind in self._rows.features.items() if name not in dropped}
+        self.label = self._choose_label(list(kept))
+        if self.label is not None and not _is_sequence(self._arrow(self.label).type):
+            with context.reading_labels(self.notes):
+                self.labels = self._read_labels(self.label, kept.pop(self.label))
+            self.label = self.label if self.labels else None
+        self._images = [name for name, kind in kept.items() if isinstance(kind, library.Image)]
+        self._numbers = [name for name in kept if _holds_numbers(self._arrow(name).type)]
+        self.input = self._choose_input([name for name in kept if name != self.label])
+        for name in list(self._numbers):
+            self._check_gaps(name)
+        self._facts: dict[str, Any] = {}
+        self._lengths: np.ndarray | None = None
+        if self.input in self._images:
+            self.kind = "image"
+        elif self._is_tokens(self.input):
+            self._read_tokens()
+        if option.cache:
+            self.notes.append("dataset.cache has no effect: the rows are memory-mapped already.")
+
+    def column(self, key: str, name: str) -> np.ndarray:
+        values = self._arrow(name := Names(self.column_names).find(key, name))
+        if pa.types.is_nested(values.type) or _is_sequence(values.type):
+            raise ConfigError(f"{key}={name} is not one value a row.\nChoose another column.")
+        if names := getattr(self._rows.features[name], "names", None):
+            return np.array([*names, None], object)[_class_numbers(values)]
+        return values.to_numpy()
+
+    def fit(self, rows: Indices) -> Fitted:
+        channels = {name: self._channels(name) for name in self._images}
+        return {"input": self.input, "label": self.label, "channels": channels, **self._facts}
+
+    def dataset(self, fitted: Fitted) -> ArrowRows | ArrayDataset:
+        option = self._option
+        images = {n: fitted["channels"].get(n) or self._channels(n) for n in self._images}
+        labels = (self.label, self.labels.values) if self.label and self.labels else None
+        if self._lengths is not None and self._lengths.sum() <= MAX_HELD_TOKENS and not images:
+            columns = {name: in_memory(self._arrow(name)) for name in self._numbers}
+            if all(column is not None for column in columns.values()):  # the engine gathers these
+                return ArrayDataset(**columns, **dict([labels] if labels else []))
+        dataset = ArrowRows(self._rows, self._numbers, images, labels)
+        dataset.lengths, dataset.converts = self._lengths, option.channels is not None
+        if option.size is not None:
+            dataset.size = (option.size, option.size)
+        elif self.kind == "image" and not self._context.resizes:
+            sizes = sorted({size for _, size in self._headers(self.input)})
+            if len(sizes) > 1:
+                raise ConfigError(
+                    f"The images in {self.input} differ in size, from {sizes[0]} to {sizes[-1]}.\n"
+                    "Set dataset.size, or use a transform that resizes, such as transform=imagenet."
+                )
+        return dataset
+
+    def facts(self, fitted: Fitted) -> Facts:
+        return Facts(vocab_size=fitted.get("vocab_size"), pad_id=fitted.get("pad_id"))
+
+    def readable(self, row: int) -> dict[str, str]:
+        names = [n for n in self.column_names if not pa.types.is_nested(self._arrow(n).type)]
+        return {name: str(self._arrow(name)[int(row)].as_py()) for name in names}
+
+    def content(self) -> Iterator[bytes]:
+        for row in spread(self.size, _PROBED):
+            cell = self._arrow(self.input)[row].as_py()
+            yield (cell["bytes"] or b"") if isinstance(cell, dict) else repr(cell).encode()
+
+    def _rename(self, wish: Any, trained: str) -> None:
+        """The model asks for its input by the name that it had in training."""
+        if (name := Names(self._rows.column_names).find("dataset.input", wish)) != trained:
+            displaced = [each for each in self._rows.column_names if each == trained]
+            self._rows = self._rows.remove_columns(displaced).rename_column(name, trained)
+
+    def _arrow(self, name: str) -> pa.ChunkedArray:
+        return self._rows.data.column(name)
+
+    def _choose_label(self, names: list[str]) -> str | None:
+        option, context = self._option, self._context
+        label = choose_label(Names(names), option.label, context, unless=option.input)
+        if label is None and option.label is None and context.fitted is None:
+            return only_label([n for n in names if hasattr(self._rows.features[n], "names")])
+        return label
+
+    def _read_labels(self, name: str, feature: Any) -> Labels:
+        values, known = self._arrow(name), self._context.classes
+        count = self._context.class_count(self._option.num_classes)
+        if names := getattr(feature, "names", None):
+            codes = _class_numbers(values)
+            absent = codes < 0
+            if count == 0:
+                return Labels.of(codes, count, known, absent, self.parts)
+            if count not in (None, len(names)):
+                raise ConfigError(
+                    f"dataset.num_classes={count}, but {name} has {len(names)} classes.\nRemove it."
+                )
+            if known in (None, names):
+                return Labels(np.where(absent, 0, codes), list(names), np.flatnonzero(absent))
+            return Labels.of(np.array(names)[codes], count, known, absent)
+        column, absent = self.column("dataset.label", name), np.array(values.is_null())
+        if column.dtype.kind in "mM":
+            raise ConfigError(f"dataset.label={name} holds dates.\nChoose another column.")
+        if pa.types.is_boolean(values.type):
+            column = values.fill_null(False).to_numpy()
+        return Labels.of(column, count, known, absent, self.parts)
+
+    def _choose_input(self, names: list[str]) -> str:
+        wish = (self._context.fitted or {}).get("input", self._option.input)
+        reserved = set(map(Names(self.column_names).get, self._context.reserved))
+        free = [name for name in names if name not in reserved]
+        numbers = [name for name in free if name in self._numbers]
+        wide = [name for name in numbers if _is_sequence(self._arrow(name).type)]
+        texts = [name for name in free if "string" in str(self._arrow(name).type)]
+        if wish is not None:
+            name = Names(names).find("dataset.input", wish)
+        elif images := [name for name in free if name in self._images]:
+            name = Names(images).first(*INPUT_NAMES) or images[0]
+        elif found := Names(numbers).first(*TOKEN_NAMES, *INPUT_NAMES):
+            name = found
+        elif len(wide) == 1 or (len(numbers) == 1 and not texts):
+            name = (wide or numbers)[0]
+        elif texts and not wide and len(numbers) <= 1:
+            name = texts[0]
+        else:
+            raise ConfigError(
+                f"It is not clear which of {', '.join(self.column_names)} is the input.\nName it "
+                "with dataset.input. For a table's columns, use to_parquet() and dataset=table."
+            )
+        if name not in (*self._images, *self._numbers):
+            raise ConfigError(
+                f"The input {name} holds {self._arrow(name).type}, not images, token ids or "
+                "numbers.\nFor raw text, save it with to_parquet() and use dataset=text, which "
+                "tokenises it. Otherwise name another column with dataset.input."
+            )
+        return name
+
+    def _check_gaps(self, name: str) -> None:
+        if not (values := self._arrow(name)).null_count:
+            return
+        row = pc.index(values.is_null(), True).as_py()
+        if name == self.input:
+            raise ConfigError(
+                f"The input {name} has no value in row {row}.\nFill it in, or filter such rows out."
+            )
+        self._numbers.remove(name)
+        self.label = None if name == self.label else self.label
+        self.notes.append(f"{name} is not in the samples, as row {row} has no value for it.")
+
+    def _is_tokens(self, name: str) -> bool:
+        kind = (lists := self._arrow(name)).type
+        if not ids.is_list(kind) or not pa.types.is_integer(kind.value_type):
+            return False
+        if Names([name]).first(*TOKEN_NAMES) or name.lower().endswith("ids"):
+            return True
+        return pc.count_distinct(pc.list_value_length(lists)).as_py() > 1
+
+    def _read_tokens(self) -> None:
+        lowest, highest, lengths, start = 1, 0, [], 0
+        for chunk in self._arrow(self.input).chunks:
+            values, counts = ids.flat_ids(self.input, chunk, lambda n, s=start: f"Row {s + n}")  # type: ignore[misc]
+            lowest, highest = values.min(initial=lowest), values.max(initial=highest)
+            lengths.append(counts)
+            start += len(chunk)
+        fitted = self._context.fitted or {}
+        self.kind, self._lengths = "text", np.concatenate(lengths)
+        self._facts = ids.id_facts(int(lowest), int(highest), fitted.get("vocab_size"))
+        ids.require_within(int(highest), self._facts["vocab_size"], is_restored=True)
+        self.notes += ids.padding_notes(fitted or self._facts)
+
+    def _headers(self, name: str) -> list[tuple[str, tuple[int, int]]]:
+        found, cells = [], self._arrow(name)
+        for row in spread(self.size, _PROBED):
+            with suppress(BadImage):  # it is reported when it is read
+                found.append(ImageCell(name, row, cells[row].as_py()).header())
+        return found
+
+    def _channels(self, name: str) -> int:
+        modes = {mode for mode, _ in self._headers(name)}
+        return self._option.channels or (1 if modes and modes <= set(GREY_MODES) else 3)
+
+
+def _class_numbers(values: pa.ChunkedArray) -> np.ndarray:
+    """Of a ClassLabel. -1 is for every way to hide one: null, -1, or torch's -100."""
+    return np.maximum(values.fill_null(-1).to_numpy(), -1)
+
+
+def _is_sequence(kind: pa.DataType) -> bool:
+    return ids.is_list(getattr(kind, "storage_type", kind))
+
+
+def _holds_numbers(kind: pa.DataType) -> bool:
+    while ids.is_list(kind := getattr(kind, "storage_type", kind)):
+        kind = kind.value_type
+    return any(is_kind(kind) for is_kind in _PLAIN)

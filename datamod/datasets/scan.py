@@ -1,0 +1,213 @@
+"""A field's value in every row: from arrays or attributes where possible, else by one scan."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from datamod.datasets import offered
+from datamod.engine.loader import DataLoader
+from datamod.errors import ConfigError, suggest
+from datamod.indices import Indices
+from datamod.nested import Path, dotted, keys_of, part_of, require_fields
+from datamod.randomness.permutations import permutation
+from datamod.sources.columns import Column, NotArrays, columns_of, flat_columns
+from datamod.sources.views import Transformed
+from datamod.system.progress import progress_bar
+
+LABEL_NAMES = ("label", "labels", "target", "targets", "y")  # the first that a sample has
+_COMPARED = 64
+
+
+class Fields:
+    """`reading` holds the loader arguments that a scan should use."""
+
+    def __init__(self, dataset: Any, **reading: Any) -> None:
+        self.dataset, self._reading = dataset, reading
+        self._scans: dict[tuple[Any, ...], np.ndarray] = {}
+
+    def first_of(self, dataset: Any) -> Any:
+        for sample in self._read(dataset, 1):
+            return sample
+        raise ConfigError("The dataset has no usable samples.\nCheck its path and its arguments.")
+
+    def _read(self, dataset: Any, count: int, rows: list[int] | None = None) -> list[Any]:
+        """A few samples, read without touching anyone's generators."""
+        on_error = self._reading.get("on_error", "raise")
+        loader = DataLoader[Any](
+            dataset,
+            None,
+            sampler=rows,
+            collate_fn=_unchanged,
+            seed=0,
+            on_error=on_error,
+            training=False,
+        )
+        return list(islice(loader, count))
+
+    @cached_property
+    def _first(self) -> Any:
+        return self.first_of(self.dataset)
+
+    @property
+    def sample(self) -> dict[str, Any]:
+        """The first sample's values by dotted name."""
+        return named_values(self._first)
+
+    @cached_property
+    def ragged(self) -> list[str]:
+        return sorted(offered.ragged_fields(self.dataset))
+
+    @property
+    def sequences(self) -> list[str]:
+        values = self.sample.items()
+        return [name for name, v in values if isinstance(v, list) or getattr(v, "shape", None)]
+
+    def varying(self, key: str, scans: bool) -> list[str]:
+        """The ragged columns, or else the sequences whose length differs: in all rows, or a few."""
+        if self.ragged or not self.sequences or self._columns:
+            return self.ragged
+        if scans:
+            table = self._sequence_lengths(key)
+            return [name for name, lengths in table.items() if lengths.min() < lengths.max()]
+        rows = None
+        if not isinstance(self.dataset, data.IterableDataset):
+            rows = permutation(len(self.dataset), 0)[:_COMPARED].tolist()
+        samples = list(map(named_values, self._read(self.dataset, _COMPARED, rows)))
+        return [name for name in self.sequences if len({len(s.get(name, ())) for s in samples}) > 1]
+
+    @cached_property
+    def label(self) -> str | None:
+        return label_field(self._first)
+
+    def values_at(self, field: str, rows: list[int]) -> list[Any]:
+        """Fewer than `rows`, if samples are skipped."""
+        return [
+            _scalar(named_values(each)[field]) for each in self._read(self.dataset, len(rows), rows)
+        ]
+
+    def offered_lengths(self) -> np.ndarray | None:
+        return offered.attribute(self.dataset, "lengths")
+
+    def offered_labels(self) -> np.ndarray | None:
+        return offered.labels(self.dataset)
+
+    def at_hand(self, field: str) -> np.ndarray | None:
+        """The field's value in every row, if it is held in an array."""
+        return offered.column(self.dataset, field)
+
+    def column(self, key: str, field: Any) -> np.ndarray:
+        """`field` names a field or an attribute of the dataset, or is itself the values."""
+        if not isinstance(field, str | int):
+            values = offered.to_array(field)
+            if len(values) != len(self.dataset):
+                raise ConfigError(
+                    f"{key} has {len(values)} values, but the dataset has {len(self.dataset)} "
+                    "rows.\nGive one for each row, or name a field."
+                )
+            return values
+        found = self.at_hand(name := str(field))
+        if found is None and not self.has(name):
+            found = offered.attribute(self.dataset, name)
+        return self._scan(key, (name,), _scalar) if found is None else found
+
+    def longest(self, key: str, names: Sequence[str]) -> Indices:
+        if not names:
+            raise ConfigError(
+                "The samples have no list, array or tensor field to take a length from.\n"
+                f"Give the lengths with {key}."
+            )
+        measures = [self._columns[name].lengths for name in names if name in self._columns]
+        if len(measures) == len(names) and all(measures):
+            return np.max([measure() for measure in measures if measure], axis=0)
+        require_fields(names, [(name,) for name in self.sequences])
+        table = self._sequence_lengths(key)
+        return np.max([table[name] for name in names], axis=0)
+
+    @cached_property
+    def _columns(self) -> dict[str, Column]:
+        with suppress(NotArrays):
+            return {dotted(path): each for path, each in flat_columns(columns_of(self.dataset))}
+        return {}
+
+    def _sequence_lengths(self, key: str) -> dict[str, Indices]:
+        found = self._scan(key, tuple(self.sequences), len).reshape(len(self.dataset), -1)
+        return dict(zip(self.sequences, found.T))
+
+    def has(self, field: str) -> bool:
+        return field in self.sample
+
+    def _scan(self, key: str, names: tuple[str, ...], measure: Callable[[Any], Any]) -> np.ndarray:
+        for name in names:
+            if not self.has(name):
+                raise ConfigError(
+                    f"{key}={name} is not a field of the dataset.\n{suggest(name, self.sample)}"
+                )
+        if (names, measure) not in self._scans:
+            probe = _Probe(self.dataset, partial(_measure_fields, names, measure))
+            found: dict[int, Any] = {}
+            with (
+                DataLoader[Any](
+                    probe, 64, collate_fn=_unchanged, seed=0, training=False, **self._reading
+                ) as loader,
+                progress_bar(f"Reading every sample for {key}", len(probe)) as advance,
+            ):
+                for batch in loader:
+                    found.update(batch)
+                    advance(len(batch))
+            # Rows that were skipped will be skipped in training too, so any value will do.
+            filler = next(iter(found.values()))
+            rows = [found.get(row, filler) for row in range(len(probe))]
+            self._scans[names, measure] = offered.to_array(rows)
+        return self._scans[names, measure]
+
+
+class _Probe(Transformed):
+    """Each value comes with its row, as skipped samples leave no gap in a batch."""
+
+    __getitems__ = None
+
+    def __getitem__(self, index: Any) -> Any:
+        value = super().__getitem__(index)
+        return None if value is None else (index, value)
+
+
+def _measure_fields(names: Sequence[str], measure: Callable[[Any], Any], sample: Any) -> list[Any]:
+    values = named_values(sample)
+    return [measure(values[name]) for name in names]
+
+
+def label_field(sample: Any) -> str | None:
+    """The field that is the label unless the user names another."""
+    names = [str(key) for key in keys_of(sample) or ()] if "" not in named_values(sample) else []
+    lowered = {name.lower(): name for name in names}
+    by_name = next((lowered[name] for name in LABEL_NAMES if name in lowered), None)
+    return by_name or (names[1] if isinstance(sample, tuple | list) and len(names) > 1 else None)
+
+
+def named_values(sample: Any) -> dict[str, Any]:
+    return {dotted(path): value for path, value in _leaves(sample, ())}
+
+
+def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    keys = keys_of(value)
+    if keys is None or (isinstance(value, list) and (path or all(map(np.isscalar, value)))):
+        yield path, value
+    else:
+        for key in keys:
+            yield from _leaves(part_of(value, key), (*path, key))
+
+
+def _scalar(value: Any) -> Any:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return value.item() if np.prod(value.shape) == 1 else value.tolist()
+    return value
+
+
+def _unchanged(value: Any) -> Any:
+    return value

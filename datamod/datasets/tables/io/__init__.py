@@ -1,0 +1,1 @@
+"""From a table's files to a sheet of named columns."""

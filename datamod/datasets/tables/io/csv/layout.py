@@ -1,0 +1,146 @@
+"""Finding the delimiter and the header from the first rows of delimited text."""
+
+import csv
+import io
+import re
+from collections import Counter
+from itertools import islice, pairwise
+from pathlib import Path
+from typing import Any
+
+from datamod.datasets.tables.infer.numbers import NO_VALUE
+from datamod.errors import ConfigError
+
+Rows = list[list[str]]
+DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "pipe": "|", "space": " "}
+_HEAD_ROWS = 200
+_FIGURE = re.compile(r"[+-]?[.,]?\d[\d.,:/T Z+-]*([eE][+-]?\d+)?")  # a number or a date
+
+
+def first_lines(data: bytes, skip: int) -> str:
+    """Whole lines from the start: enough to show the layout."""
+    end = 0
+    for count, line in enumerate(re.finditer(rb"\r\n?|\n|\Z", data)):
+        end = line.end()
+        if count > skip + 400 or (count > skip + 5 and end > 1 << 20):
+            break
+    return data[:end].decode()
+
+
+def first_rows(head: str, delimiter: str, quoted: bool | None, skip: int = 0) -> Rows:
+    quoting: Any = csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL
+    lines = io.StringIO(head, newline="")
+    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True)
+    return [[cell.strip() for cell in row] for row in islice(reader, skip, skip + _HEAD_ROWS)]
+
+
+def find_delimiter(head: str, suffix: str, skip: int) -> str:
+    """The one that cuts the most rows into the same number of cells."""
+
+    def evenness(delimiter: str) -> float:
+        widths = [len(row) for row in first_rows(head, delimiter, None, skip) if any(row)]
+        if not (counts := Counter(width for width in widths if width > 1)):
+            return 0
+        count, width = max((count, width) for width, count in counts.items())
+        # A header that is not cut belongs to one column, whose cells hold the character.
+        doubt = 0.3 * (widths[0] < width) + 0.1 * _splits_quotes(head, delimiter)
+        return count / len(widths) - doubt
+
+    usual = "\t" if suffix in (".tsv", ".tab") else ","
+    scores = {delimiter: evenness(delimiter) for delimiter in "\t;,|"}
+    best = max(scores, key=scores.__getitem__)  # in a tie, commas are the likelier to be in cells
+    return best if scores[best] > (0.2 if scores[usual] or usual == "," else 0.7) else usual
+
+
+def _splits_quotes(head: str, delimiter: str) -> bool:
+    """With the wrong delimiter, a quoted cell is followed by more text."""
+    try:
+        rows = csv.reader(io.StringIO(head, newline=""), delimiter=delimiter, strict=True)
+        list(islice(rows, _HEAD_ROWS))
+    except csv.Error as error:
+        return "expected after" in str(error)
+    return False
+
+
+def find_header(rows: Rows) -> int:
+    """The place of the first row that is not a title."""
+    filled = [sum(map(bool, row)) for row in rows]
+    body = [row for row in rows if any(row)]
+    if not body:
+        return 0
+    width = Counter(map(len, body)).most_common(1)[0][0]
+    usual = sorted(count for count in filled if count)[len(body) // 2]
+    figures = _figure_columns(body)
+    # A row with no first cell may be a header with pandas' index; titles start at the left.
+    first = next(
+        place
+        for place, row in enumerate(rows)
+        if filled[place]
+        and (filled[place] + (not row[0]) > usual / 2)
+        and (len(row) >= width - 1 or filled[place] >= usual)
+    )
+    for place in range(first + 1, min(first + 12, len(rows))):
+        row = rows[place]
+        is_apart = not filled[place - 1] and filled[place] >= filled[first] and row != rows[first]
+        is_fuller = place == first + 1 and filled[place] > filled[first]
+        if (is_apart or is_fuller) and figures and _has_names(row, figures):
+            return place
+    return first
+
+
+def _figure_columns(rows: Rows) -> list[int]:
+    """The columns that hold numbers or dates."""
+    late = rows[len(rows) // 2 :][-20:]
+    votes: Counter[int] = Counter()
+    for row in late:
+        for place, cell in enumerate(row):
+            if cell.lower() not in NO_VALUE:
+                votes[place] += 1 if _FIGURE.fullmatch(cell) else -1
+    return sorted(place for place, vote in votes.items() if vote > 0)
+
+
+def _has_names(row: list[str], figures: list[int]) -> bool:
+    cells = [row[place] if place < len(row) else "" for place in figures if place or row[0]]
+    return bool(cells) and not any(c.lower() in NO_VALUE or _FIGURE.fullmatch(c) for c in cells)
+
+
+def require_names(rows: Rows, path: Path, number: int) -> None:
+    """Refuses a first row that looks like the rows below it."""
+    header, body = rows[0], [row for row in rows[1:] if any(row)]
+    cells = [header[place] for place in _figure_columns(body) if place < len(header)]
+    cells = [cell for cell in cells if cell.lower() not in NO_VALUE]
+    if not cells or not all(map(_FIGURE.fullmatch, cells)):
+        return
+    counts_up = all(c.isdecimal() and len(c) < 9 for c in cells) and all(
+        int(b) - int(a) == 1 for a, b in pairwise(cells)
+    )
+    if not (counts_up and len(cells) > 2):  # years, or pandas' 0, 1, 2
+        raise ConfigError(
+            f"{path}, row {number} should name the columns, but holds values such as {cells[0]}.\n"
+            "Set dataset.header=false if the file has no header, dataset.header=true if these are "
+            "the names, or dataset.skip_rows to the number of rows above the header."
+        )
+
+
+def has_units(rows: Rows) -> bool:
+    """Whether the row below the header has words over the figures, and nothing elsewhere."""
+    figures = set(_figure_columns([row for row in rows[2:] if any(row)]))
+    units = {place: cell for place, cell in enumerate(rows[1] if figures else ()) if cell}
+    return len(units) > 1 and all(
+        cell == "-"
+        or (place in figures and cell.lower() not in NO_VALUE and not re.search(r"\b\d", cell))
+        for place, cell in units.items()
+    )
+
+
+def decimal_marks(rows: Rows, delimiter: str) -> frozenset[str]:
+    """The marks in cells that can be read in one way only; else those usual with the delimiter."""
+    cells = "\n".join(cell for row in rows for cell in row[:1000] if len(cell) < 30)
+    seen = frozenset(
+        mark
+        for mark, other in (".,", ",.")
+        if re.search(
+            rf"(?m)^[+-]?(\d[\d{other}]*[{mark}](\d\d?|\d{{4,}})|(0|\d{{4,}})[{mark}]\d+)$", cells
+        )
+    )
+    return seen or frozenset(".," if delimiter == ";" else "")

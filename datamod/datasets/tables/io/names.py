@@ -1,0 +1,41 @@
+"""The names of columns, as files write them and as users type them."""
+
+import re
+import unicodedata
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from datamod.datasets.tables.infer.columns import kind_of, plain
+from datamod.datasets.tables.io.files import Page
+
+UNNAMED = "unnamed_"
+
+
+def typed_name(name: str) -> str:
+    """A name as it goes into a list on the command line."""
+    return name if re.fullmatch(r"\w+", name, re.ASCII) else f'"{name}"'
+
+
+def with_own_names(page: Page) -> Page:
+    """Gives each column a name of its own."""
+    columns: dict[str, pa.ChunkedArray] = {}
+    for place, (name, column) in enumerate(zip(page.names, page.columns)):
+        name = " ".join(unicodedata.normalize("NFC", name).replace("\ufeff", "").split())
+        if re.fullmatch(r"|Unnamed: \d+|__index_level_\d+__", name):
+            if kind_of(text := plain(column)) == "categorical" and not (
+                pc.any(pc.match_substring_regex(text, r"\S")).as_py()
+            ):
+                continue
+            name = f"{UNNAMED}{place}"
+        if name in columns:
+            if column.equals(columns[name]):
+                page.notes.append(f"{page.path.name}: left out a copy of the column {name}.")
+                continue
+            first, name = name, f"{name}_{place}"
+            while name in columns or name in page.names:
+                name += "_"
+            page.notes.append(f"{page.path.name}: a further column {first} is called {name}.")
+        columns[name] = column
+    page.names, page.columns = list(columns), list(columns.values())
+    return page

@@ -1,0 +1,59 @@
+"""What tables and texts share: rows that come from a sheet, and that the cache can keep."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from datamod.datasets.cache import Entry
+from datamod.datasets.file_labels import Labels
+from datamod.datasets.reader import Source
+from datamod.datasets.tables.io.origins import Origins, sort_into_parts
+from datamod.datasets.tables.io.sheet import Sheet
+
+Contents = tuple[dict[str, np.ndarray], dict[str, Any]]  # an entry's arrays and metadata
+
+
+def sheet_contents(sheet: Sheet, label: str | None, labels: Labels | None) -> Contents:
+    """The part of an entry that `SheetSource` reads. The styles need every column read first."""
+    origins = sheet.origins()
+    arrays = {"rows": origins.rows}
+    if labels:
+        arrays |= {"labels": labels.values, "missing": labels.missing}
+    return arrays, {
+        "names": sheet.names,
+        "files": origins.files,
+        "styles": sheet.styles(),
+        "label": label,
+        "classes": labels.classes if labels else None,
+    }
+
+
+class SheetSource(Source):
+    def _read_sheet(self) -> Sheet:
+        raise NotImplementedError
+
+    @cached_property
+    def _sheet(self) -> Sheet:
+        """With a cache entry, the files are read only if a column that it lacks is asked for."""
+        return self._read_sheet()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_sheet"}
+
+    def _adopt(self, entry: Entry, files: list[Path]) -> None:
+        arrays, meta = entry.arrays, entry.meta
+        self._meta, self._origins = meta, Origins(arrays["rows"], meta["files"])
+        self.files, self.parts = list(sort_into_parts(files, [])), self._origins.parts()
+        self.size, self.column_names = len(arrays["rows"]), meta["names"]
+        self.notes: list[str] = list(meta["notes"])
+        if "labels" in arrays:
+            values, missing = np.array(arrays["labels"]), np.array(arrays["missing"])
+            self.labels = Labels(values, meta["classes"], missing)
+        else:
+            self.label = None
+
+    def places(self) -> dict[str, Sequence[Any]]:
+        return self._origins.places()

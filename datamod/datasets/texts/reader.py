@@ -1,0 +1,206 @@
+"""Texts, tokenised once into one ragged array."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from datamod.datasets.cache import arrays_of
+from datamod.datasets.reader import Context, Facts, Fitted
+from datamod.datasets.tables import Sheet
+from datamod.datasets.tables.labels import read_labels
+from datamod.datasets.tables.sheet_reader import Contents, SheetSource, sheet_contents
+from datamod.datasets.texts import ids, windows, words
+from datamod.datasets.texts.pretrained import Pretrained
+from datamod.datasets.texts.reading import choose_columns, read_texts, text_files
+from datamod.datasets.texts.tokenising import tokenise
+from datamod.epoch.splits import Parts
+from datamod.errors import ConfigError, show
+from datamod.indices import Indices
+from datamod.sources import ArrayDataset
+from datamod.sources.ragged import Ragged
+
+if TYPE_CHECKING:
+    from datamod.config.schema.texts import Text
+
+LAYOUT = 3
+DEFAULT_VOCAB_SIZE = 50_000
+_DEFAULTS = {"min_count": 1, "lowercase": True}
+# Each form of the data: how messages call it, and the keys that apply to it.
+_FORMS = {
+    "words": ("texts that are cut into words", "text max_length vocab_size min_count lowercase"),
+    "pretrained": ("texts that dataset.tokenizer cuts", "text max_length tokenizer"),
+    "ids": ("ready token ids", "text max_length vocab_size"),
+    "windows": ("a flat token file", "window dtype vocab_size"),
+}
+
+
+class TextSource(SheetSource):
+    """Tokenising does not depend on the split. `fit` only chooses which words get an id."""
+
+    kind = "text"
+    input = "tokens"
+    settled = ("vocab_size", "min_count", "lowercase")
+
+    def __new__(cls, option: Any = None, context: Any = None) -> Any:
+        if option is None or Path(option.path).suffix.lower() not in windows.SUFFIXES:
+            return super().__new__(cls)
+        if option.label not in (None, "label") or option.num_classes is not None:
+            raise ConfigError(
+                "The label of a flat token file is each next token.\n"
+                "Remove dataset.label and dataset.num_classes."
+            )
+        _check_form("windows", option, context)
+        return windows.WindowSource(option, context)
+
+    def __init__(self, option: "Text", context: Context) -> None:
+        self._option, self._context = option, context
+        self._files, fitted = text_files(option.path), context.fitted or {}
+        self._cutting = {
+            "lowercase": fitted.get("lowercase", option.lowercase),
+            "max_length": option.max_length or fitted.get("max_length"),
+            "tokenizer": option.tokenizer or fitted.get("tokenizer"),
+        }
+        name = self._cutting["tokenizer"]
+        tokenizer = Pretrained(name, self._cutting["max_length"]) if name else None
+        if tokenizer and fitted.get("fingerprint") not in (None, tokenizer.facts["fingerprint"]):
+            raise ConfigError(
+                f"dataset.tokenizer={name} has another vocabulary than the checkpoint's.\n"
+                f"Use the tokenizer that it was trained with, {fitted['tokenizer']}."
+            )
+        entry = arrays_of(
+            option.cache,
+            "text",
+            option.path or "",
+            self._files,
+            self._settings(tokenizer),
+            lambda: self._tokenise(tokenizer),
+            nbytes=sum(file.stat().st_size for file in self._files),
+        )
+        self._adopt(entry, self._files)
+        self._arrays, meta = entry.arrays, entry.meta
+        _check_form(meta["form"], option, context)
+        self._codes, self._lengths = entry.arrays["codes"], np.asarray(entry.arrays["lengths"])
+        self.learns_inputs = meta["form"] == "words"
+        self._facts = tokenizer.facts if tokenizer else {}
+        if meta["form"] == "ids":
+            size = fitted.get("vocab_size", option.vocab_size)
+            self._facts = ids.id_facts(meta["lowest"], meta["highest"], size)
+            ids.require_within(meta["highest"], self._facts["vocab_size"], bool(fitted))
+        if meta["form"] != "words":
+            self.notes += ids.padding_notes(fitted or self._facts)
+
+    def column(self, key: str, name: str) -> np.ndarray:
+        if name == "length" and self._sheet.get(name) is None:
+            return self._lengths
+        return self._sheet.column(key, name)
+
+    def fit(self, rows: Indices) -> Fitted:
+        option, meta = self._option, self._meta
+        fitted = {key: meta[key] for key in ("form", "text", "label", "styles")} | self._cutting
+        if meta["form"] != "words":
+            return fitted | self._facts | {"tokenizer": _portable(option.tokenizer)}
+        size = option.vocab_size or DEFAULT_VOCAB_SIZE
+        codes = self._codes[self._tokens_of(rows)]
+        vocabulary = words.choose_vocabulary(self._words(), codes, size, option.min_count)
+        if size <= words.RESERVED or not vocabulary:
+            raise ConfigError(
+                f"No word of the training rows is kept with dataset.vocab_size={size} and "
+                f"dataset.min_count={option.min_count}.\nRaise the one or lower the other."
+            )
+        facts = {"vocab_size": words.RESERVED + len(vocabulary), "pad_id": words.PAD}
+        return fitted | facts | {"unknown_id": words.UNKNOWN, "vocabulary": vocabulary}
+
+    def dataset(self, fitted: Fitted) -> ArrayDataset:
+        tokens = Ragged.from_flat(self._ids(fitted), self._lengths)
+        return ArrayDataset(tokens=tokens, **({"label": self.labels.values} if self.labels else {}))
+
+    def facts(self, fitted: Fitted) -> Facts:
+        return Facts(vocab_size=fitted["vocab_size"], pad_id=fitted["pad_id"])
+
+    def readable(self, row: int) -> dict[str, str]:
+        names = filter(None, (self._meta["text"], self._meta["label"]))
+        return {name: self._sheet.cell(name, row) for name in names}
+
+    def summary(self, fitted: Fitted, parts: Parts) -> list[dict[str, Any]]:
+        unknown_id = fitted.get("unknown_id")
+        is_unknown = self._ids(fitted) == (-1 if unknown_id is None else unknown_id)
+        unseen = {
+            part: float(is_unknown[tokens].mean())
+            for part, rows in parts.items()
+            if (tokens := self._tokens_of(rows)).any()
+        }
+        origins = {"words": "the training rows", "ids": "the file"}
+        origin = origins.get(fitted["form"]) or fitted["tokenizer"]
+        return [
+            {
+                "name": self._meta["text"],
+                "kind": "text",
+                "missing": self._meta["empty"],
+                "unseen": unseen,
+                "fitted": f"{fitted['vocab_size']:,} token ids, from {origin}",
+            }
+        ]
+
+    def _read_sheet(self) -> Sheet:
+        return read_texts(self._files, self._option, self._context)
+
+    def _settings(self, tokenizer: Pretrained | None) -> dict[str, Any]:
+        option, context = self._option, self._context
+        applied_later = ("path", "cache", "fitted", "vocab_size", "min_count")
+        keys = {key: value for key, value in asdict(option).items() if key not in applied_later}
+        return keys | self._cutting | {
+            "layout": LAYOUT,
+            "tokenizer": tokenizer and tokenizer.digest,
+            "restored": context.fitted and [*map(context.fitted.get, ("text", "label", "styles"))],
+            "predicts": context.predicts,
+            "classes": context.classes,
+        }  # fmt: skip
+
+    def _tokenise(self, tokenizer: Pretrained | None) -> Contents:
+        sheet, option, context = self._sheet, self._option, self._context
+        text, label = choose_columns(self._files, sheet, option, context)
+        lowercase, max_length = self._cutting["lowercase"], self._cutting["max_length"]
+        labels = read_labels(sheet, label, option, context)
+        tokens, about_tokens = tokenise(sheet, text, tokenizer, lowercase, max_length)
+        arrays, meta = sheet_contents(sheet, label, labels)
+        return arrays | tokens, meta | about_tokens | {"text": text}
+
+    def _words(self) -> list[str]:
+        return self._arrays["words"].tobytes().decode().split("\n")
+
+    def _ids(self, fitted: Fitted) -> np.ndarray:
+        if fitted["form"] != "words":
+            return self._codes
+        return words.ids_of(self._words(), fitted["vocabulary"])[self._codes]
+
+    def _tokens_of(self, rows: Indices) -> np.ndarray:
+        """A mask over all tokens."""
+        is_chosen = np.zeros(self.size, bool)
+        is_chosen[rows] = True
+        return is_chosen.repeat(self._lengths)
+
+
+def _check_form(form: str, option: "Text", context: Context) -> None:
+    """Refuses keys that would have no effect, and a checkpoint of another form."""
+    what, applying = _FORMS[form]
+    if context.fitted is not None and context.fitted["form"] != form:
+        raise ConfigError(
+            f"{option.path} holds {what}, but the checkpoint was trained on "
+            f"{_FORMS[context.fitted['form']][0]}.\nGive it data of that form."
+        )
+    others = {key for _, keys in _FORMS.values() for key in keys.split()} - {*applying.split()}
+    for key in sorted(others):
+        if (value := getattr(option, key)) != _DEFAULTS.get(key):
+            raise ConfigError(
+                f"dataset.{key}={show(value)} has no effect on {what}.\nRemove it; the keys that "
+                f"apply are {applying.replace(' ', ', ')}."
+            )
+
+
+def _portable(tokenizer: Any) -> str | None:
+    """A path as it holds from any folder; a name as it is."""
+    if tokenizer is None:
+        return None
+    return str(path.resolve() if (path := Path(tokenizer).expanduser()).exists() else tokenizer)

@@ -1,0 +1,72 @@
+"""Following a dataset from epoch to epoch, for the sake of workers that hold an old copy."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from datamod.sources.columns import wrapped
+
+EPOCH_NAMES = ("epoch", "_epoch", "current_epoch", "_current_epoch", "cur_epoch")
+Told = tuple[int, int | None]  # the argument for set_epoch, and the number that it stores
+
+
+def epoch_aware(dataset: Any) -> Iterator[Any]:
+    """The outermost datasets in `dataset` that have `set_epoch`."""
+    if callable(getattr(type(dataset), "set_epoch", None)):
+        yield dataset
+    else:
+        for part in wrapped(dataset):
+            yield from epoch_aware(part)
+
+
+class EpochRelay:
+    """Gives datasets the loader's epoch, unless the user has given them one since the last pass."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._seen = [_stored_epoch(each) for each in epoch_aware(dataset)]
+        self._latest: list[Told | None] = [None] * len(self._seen)
+
+    def advance(self, epoch: int | None) -> list[Told | None]:
+        """What workers must tell their copies of each dataset, if anything."""
+        for number, dataset in zip(range(len(self._seen)), epoch_aware(self._dataset)):
+            stored = _stored_epoch(dataset)
+            if stored is not None and stored != self._seen[number]:
+                self._latest[number] = stored, stored
+            elif epoch is not None:
+                dataset.set_epoch(epoch)
+                self._latest[number] = epoch, _stored_epoch(dataset)
+            self._seen[number] = _stored_epoch(dataset)
+        return list(self._latest)
+
+
+def pass_on_epochs(dataset: Any, epochs: Sequence[Told | None]) -> None:
+    for each, told in zip(epoch_aware(dataset), epochs):
+        if told is not None:
+            epoch, expected = told
+            each.set_epoch(epoch)
+            stored = _stored_epoch(each)
+            if stored is not None and expected is not None and stored != expected:
+                each.set_epoch(epoch + expected - stored)  # it keeps its number with an offset
+
+
+def touched_by_set_epoch(dataset: Any) -> set[str]:
+    """The names in the code of each `set_epoch`, and of the methods that it calls."""
+    names: set[str] = set()
+    for each in epoch_aware(dataset):
+        unread, read = ["set_epoch"], set()
+        while unread:
+            read.add(name := unread.pop())
+            code = getattr(getattr(type(each), name, None), "__code__", None)
+            unread += set(code.co_names if code else ()) - read
+        names |= read
+    return names
+
+
+def _stored_epoch(dataset: Any) -> int | None:
+    for name in EPOCH_NAMES:
+        value: Any = getattr(dataset, name, None)
+        with suppress(TypeError):
+            return operator.index(getattr(value, "value", value))  # also a shared Value or tensor
+    return None

@@ -1,0 +1,1 @@
+"""Pinning batches, and delivering them on a device."""

@@ -1,0 +1,1 @@
+"""Noticing set-ups that run without an error and still go wrong."""

@@ -1,0 +1,126 @@
+"""Warnings for set-ups that run without an error and still give the wrong data, or waste memory."""
+
+import sys
+import warnings
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import IterDataPipe
+
+from datamod.engine.messages import Job, Report
+from datamod.errors import DataWarning
+from datamod.randomness.held_generators import HeldGenerators
+from datamod.randomness.object_walk import walk
+from datamod.sources.views import untransformed
+
+_HUGE_BYTES = 32 << 20
+_SAMPLED = 200
+_WATCHED_BATCHES = 100
+
+
+class CloneWatch:
+    """In one worker, looks for held generators that are drawn from as the parent left them."""
+
+    def __init__(self, job: Job, worker: int, workers: int, persistent: bool) -> None:
+        if job.stream:  # DataPipes are seeded alike on purpose
+            repeats = workers > 1 and not isinstance(job.dataset, IterDataPipe)
+        else:
+            repeats = job.seed is None and (workers > 1 or not persistent)
+        owners = {"dataset": job.dataset} if repeats and worker == 0 else {}
+        if owners and job.seed is None:
+            owners |= {"collate_fn": job.collate, "batch_transform": job.transform}
+        elif owners:  # a transform's are seeded for each batch
+            owners["dataset"] = untransformed(job.dataset)
+        self._held, self._is_stream, self._batches = HeldGenerators(**owners), job.stream, 0
+        self._copies = self._held.copies()
+
+    def after_init(self) -> None:
+        self._held.keep_unchanged(self._copies)
+
+    def after_batch(self) -> list[str]:
+        self._batches += 1
+        if not self._held.by_path or self._batches > _WATCHED_BATCHES:
+            return []
+        if self._is_stream and self._batches == 1:
+            self._copies = self._held.copies()  # to shuffle before it shards, it must draw alike
+        elif self._held.any_moved(self._copies):
+            self._batches = _WATCHED_BATCHES
+            return self._held.drawn_on_from(self._copies)
+        return []
+
+
+class Traps:
+    """Each warning is given once for a loader."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+        self.begin_epoch(0, None)
+
+    def warn(self, trap: str, message: str) -> None:
+        if trap not in self._given:
+            self._given.add(trap)
+            warnings.warn(message, DataWarning, stacklevel=4)
+
+    def check_size(self, dataset: Any) -> None:
+        if "size" in self._given:
+            return
+        for path, value in walk(dataset, "dataset"):
+            if (nbytes := _object_bytes(value)) > _HUGE_BYTES:
+                self.warn(
+                    "size",
+                    f"{path} holds {len(value):,} Python objects (about {nbytes >> 20} MiB), and "
+                    "each worker ends up with its own copy of those it reads.\nKeep them in "
+                    "datamod.sources.PackedList or a NumPy array.",
+                )
+
+    def check_changes(self, paths: list[str]) -> None:
+        if paths:
+            self.warn(
+                "stale",
+                f"{', '.join(paths[:5])} changed, but with persistent_workers=True the workers "
+                "keep the dataset as it was when they started.\nMake the change in a "
+                "set_epoch(epoch) method of the dataset, call loader.close() after it, or set "
+                "persistent_workers=False.",
+            )
+
+    def begin_epoch(self, workers: int, stream_length: int | None) -> None:
+        self._workers, self._stream_length = workers, stream_length
+        self._digests: list[bytes] = []
+        self._streamed = 0
+
+    def check_report(self, report: Report, delivered: bool) -> None:
+        if report.cloned_generators:
+            self.warn(
+                "generator",
+                f"{', '.join(report.cloned_generators)} is a random generator that every worker "
+                "starts from a copy of, so the same draws repeat across workers and epochs.\n"
+                "Reseed it in worker_init_fn"
+                + (", or give the loader a seed." if report.lane is None else "."),
+            )
+        if report.lane is None or self._workers < 2 or report.asked_worker_id or not delivered:
+            return
+        self._streamed += report.tried
+        too_long = self._stream_length is not None and self._streamed > self._stream_length
+        if too_long or report.digest in self._digests:
+            sign = "more samples than its length" if too_long else "the same batch from two workers"
+            self.warn(
+                "stream",
+                f"The stream gave {sign}: each of the {self._workers} workers reads all of it, "
+                "so samples are duplicated.\nWrap it in datamod.sources.ShardedStream, split "
+                "it by torch.utils.data.get_worker_info(), or use at most one worker.",
+            )
+        if report.digest:
+            self._digests.append(report.digest)
+
+
+def _object_bytes(value: Any) -> int:
+    """Roughly what the items of a container take, judged from the first few."""
+    if not isinstance(value, list | tuple | dict | set) or len(value) < 10_000:
+        return 0
+    items = list(islice(value.items() if isinstance(value, dict) else value, _SAMPLED))
+    parts = {id(item): item for item in items}
+    for item in items:
+        if isinstance(item, list | tuple | dict):
+            inner = item.values() if isinstance(item, dict) else item
+            parts |= {id(part): part for part in islice(inner, _SAMPLED)}
+    return sum(map(sys.getsizeof, parts.values())) * len(value) // len(items)

@@ -1,0 +1,1 @@
+"""Turning indices, or a stream, into a collated batch."""

@@ -1,0 +1,30 @@
+"""The seeding and sharding that torch's DataPipes expect from a loader."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
+
+from datamod.epoch.position import process_rank
+from datamod.randomness.seeding import draw_seed
+
+
+def shared_seed(generator: torch.Generator | None) -> int:
+    """One seed for all ranks, so that they shuffle alike before they shard."""
+    seed = torch.tensor(draw_seed(generator))
+    if process_rank()[1] > 1:
+        group = dist.new_group(backend="gloo")
+        dist.broadcast(seed, src=0, group=group)
+        dist.destroy_process_group(group)
+    return int(seed)
+
+
+def seed(pipe: IterDataPipe, value: int) -> None:
+    graph_settings.apply_random_seed(pipe, torch.Generator().manual_seed(value))
+
+
+def shard(dataset: Any, ranks: tuple[int, int], worker: int = 0, workers: int = 1) -> None:
+    if isinstance(dataset, IterDataPipe | MapDataPipe):
+        rank, world_size = ranks
+        graph_settings.apply_sharding(dataset, workers * world_size, worker * world_size + rank)

@@ -1,0 +1,263 @@
+"""Reading and collating one batch of a map-style dataset."""
+
+from collections.abc import Iterator, MutableSequence, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from operator import call
+from typing import Any
+
+import numpy as np
+from torch.utils import data
+
+from datamod import batch_memory
+from datamod import collate as collates
+from datamod.collate import leaves
+from datamod.engine.fetch.gather import compile_gather
+from datamod.engine.fetch.staging import Stage
+from datamod.engine.messages import Fetched, Job, Nothing, Report, Setup
+from datamod.epoch.position import Mark, Task
+from datamod.errors import ConfigError, SkipLimitError, annotate
+from datamod.indices import as_indices
+from datamod.randomness.held_generators import HeldGenerators
+from datamod.randomness.seeding import derive
+from datamod.sources.columns import Guard, NotArrays, reads_like
+from datamod.sources.views import untransformed
+
+NO_SAMPLE = -1
+_LISTED = 64
+_INT64 = np.dtype(np.int64)
+
+
+class BatchTransform:
+    """Its draws have a key of their own, so they are the same on a worker and on a device."""
+
+    def __init__(self, job: Job, place: str, epoch: int, generator: Any = None) -> None:
+        """`generator` is the global one of the device that it runs on."""
+        self._job, self._place, self._epoch = job, place, epoch
+        is_seeded = job.transform is not None and job.seed is not None and place != "thread"
+        self._generators = HeldGenerators(batch_transform=job.transform) if is_seeded else None
+        if self._generators and generator is not None:
+            self._generators.by_path["device"] = generator
+
+    def __call__(self, batch: Any, position: int, report: Report | None) -> Any:
+        job = self._job
+        if job.transform is None or isinstance(batch, Nothing):
+            return batch
+        step = (report.worker, report.lane.batches) if report and report.lane else (position,)
+        key = derive(job.seed or 0, "transform", self._epoch, job.seed_rank, *step)
+        held = self._generators
+        try:
+            with held.seeded(key, restore=self._place == "inline") if held else nullcontext():
+                return job.transform(batch)
+        except Exception as error:
+            annotate(error, "Raised by the batch transform.")
+            raise
+
+
+class Fetcher:
+    """What map-style and stream fetchers share.
+
+    `place` is "inline", "thread" or "process". `note[0]` always holds the position in the batch
+    of the sample being read, so that someone else can name it after a crash or a stall.
+    """
+
+    def __init__(self, job: Job, place: str, note: MutableSequence[int] | None = None) -> None:
+        self.job, self.place = job, place
+        self.note = [NO_SAMPLE] if note is None else note
+        self.collate = collates.default if job.collate is data.default_collate else job.collate
+
+    def begin(self, setup: Setup) -> None:
+        self.setup = setup
+        self.transform = BatchTransform(self.job, self.place, setup.epoch)
+        self.generators = None
+        if self.job.seed is not None and self.place != "thread":  # threads share the generators
+            self.generators = HeldGenerators(dataset=self._augmenter(), collate_fn=self.collate)
+
+    def _augmenter(self) -> Any:
+        """The part of the dataset whose generators are seeded for each batch."""
+        return self.job.dataset
+
+    def fetch(self, indices: Any, position: int) -> Fetched:
+        if self.job.transform is None:
+            return self.collated(indices, position)
+        with batch_memory.built_in(None):  # only what the transform makes of it is handed over
+            batch, report = self.collated(indices, position)
+        return self.transform(batch, position, report), report
+
+    def collated(self, indices: Any, position: int) -> Fetched:
+        raise NotImplementedError
+
+    def randomness(self, *place: int) -> AbstractContextManager[None]:
+        if self.generators is None:
+            return nullcontext()
+        key = derive(self.job.seed or 0, "batch", self.setup.epoch, self.job.seed_rank, *place)
+        return self.generators.seeded(key, restore=self.place == "inline")
+
+
+class MapFetcher(Fetcher):
+    def begin(self, setup: Setup) -> None:
+        super().begin(setup)
+        self._compile()
+        stacks = self.collate is collates.default or self.collate is collates.auto
+        self._stages = stacks and self.job.batched and leaves.stacks_as_usual()
+
+    def _compile(self) -> None:
+        self.gather = self._run = None
+        self.guards: list[Guard] = []
+        with suppress(NotArrays, ConfigError):  # the collate will say what is wrong with it
+            resident = self.job.resident
+            is_current = resident and all(map(call, resident.guards))
+            compiled = resident if is_current else compile_gather(self.job)
+            self.gather, self._run, self.guards = compiled.batch, compiled.run, compiled.guards
+
+    def in_a_run(self, tasks: list[Task]) -> Iterator[tuple[Mark, Fetched]]:
+        """As many of the tasks as can be gathered together. It stops short at any trouble."""
+        rows = [indices for indices, _ in tasks]
+        if self._run is None or self.job.transform is not None or type(rows[0]) is not np.ndarray:
+            return
+        count = next((n for n, each in enumerate(rows) if len(each) != len(rows[0])), len(rows))
+        with suppress(Exception):
+            batches, guards = self._run(np.array(rows[:count])), self.guards
+            for _, mark in tasks[:count]:
+                for holds in guards:
+                    if not holds():
+                        return
+                yield mark, (next(batches), None)
+
+    def collated(self, indices: Any, position: int) -> Fetched:
+        for holds in self.guards:
+            if not holds():
+                self._compile()
+                break
+        if self.gather is not None:
+            exact = type(indices) is np.ndarray and indices.dtype is _INT64
+            rows = indices if exact else as_indices(indices)
+            if rows is not None and len(rows):
+                try:
+                    return self.gather(rows), None
+                except Exception:
+                    pass  # reading them one by one finds the sample at fault, and names it
+        with self.randomness(position):
+            report = Report() if self.job.skips else None
+            batch = self._load(indices, report)
+            if report and batch is Nothing.EMPTIED and self.setup.spares:
+                batch = self._stand_in(position, report)
+            return batch, report
+
+    def _load(self, indices: Any, report: Report | None) -> Any:
+        keys: Sequence[Any]
+        if not self.job.batched:
+            keys = [indices]
+        elif type(indices) is np.ndarray and self.job.plain_keys:
+            keys = indices.tolist()
+        else:
+            keys = indices if hasattr(indices, "__len__") else list(indices)
+        try:
+            keys, samples, stage = self._read(keys, report)
+        finally:
+            self.note[0] = NO_SAMPLE
+        if report and not len(keys):
+            return Nothing.EMPTIED
+        try:
+            with stage or nullcontext():
+                return self.collate(samples if self.job.batched else samples[0])
+        except Exception as error:
+            # A user's collate may have reordered the samples before it passed them to ours.
+            if hasattr(error, "batch_positions") and _is_our_collate(self.collate):
+                keys = [keys[at] for at in error.batch_positions]
+            annotate(error, f"Raised while collating {describe(self.job.dataset, keys)}.")
+            raise
+
+    def _read(self, keys: Sequence[Any], report: Report | None) -> tuple[Sequence[Any], Any, Any]:
+        """The keys that gave a sample, their samples, and the `Stage` that holds large ones."""
+        if report:
+            report.tried += len(keys)
+        (source, subsets), note = unwrap_subsets(self.job.dataset), self.note
+        read_many = getattr(source, "__getitems__", None) if self.job.batched else None
+        if read_many:
+            try:
+                samples = self.job.dataset.__getitems__(keys)
+                if not (report and isinstance(samples, list) and any(s is None for s in samples)):
+                    return keys, samples, None
+            except Exception as error:
+                if not report:
+                    annotate(error, f"Raised while loading {describe(self.job.dataset, keys)}.")
+                    raise
+        if not self.job.batched:
+            source, subsets = self.job.dataset, []  # a Subset reads a list as one key its own way
+        one_by_one = read_many and not _has_getitem(source)
+        kept: list[Any] = []
+        samples, stage = [], None
+        for note[0], key in enumerate(keys):
+            try:
+                row = key
+                for rows in subsets:
+                    row = rows[row]
+                sample = read_many([row])[0] if read_many and one_by_one else source[row]
+            except Exception as error:
+                where = describe(self.job.dataset, [key])
+                if not report:
+                    annotate(error, f"Raised while loading {where}.")
+                    raise
+                report.skipped.append(f"{where}: {type(error).__name__}: {error}")
+                continue
+            if report and sample is None:
+                report.skipped.append(f"{describe(self.job.dataset, [key])}: it is None")
+            else:
+                if self._stages and not kept:
+                    stage = Stage(sample, len(keys))
+                    self._stages = bool(stage.batches)
+                kept.append(key)
+                samples.append(stage.put(sample) if stage and self._stages else sample)
+        return kept, samples, stage
+
+    def _stand_in(self, position: int, report: Report) -> Any:
+        spares = self.setup.spares
+        first = derive("spare", self.setup.epoch, self.job.seed_rank, position)
+        for attempt in range(len(spares)):
+            trial = Report()
+            batch = self._load(spares[(first + attempt) % len(spares)], trial)
+            if batch is not Nothing.EMPTIED:
+                report.replaced = trial.tried - len(trial.skipped)
+                return batch
+        raise SkipLimitError(
+            f"Every sample of a batch was bad, and so were those of {len(spares)} other batches "
+            f"tried in its place. The first was {report.skipped[0]}\n"
+            "Use on_error=raise to see the traceback."
+        )
+
+
+def _is_our_collate(collate: Any) -> bool:
+    return getattr(collate, "__module__", "").startswith(collates.__name__)
+
+
+def _has_getitem(dataset: Any) -> bool:
+    return getattr(type(dataset), "__getitem__", None) not in (None, data.Dataset.__getitem__)
+
+
+def unwrap_subsets(dataset: Any) -> tuple[Any, list[Any]]:
+    """The dataset under any Subsets, and their indices, outermost first."""
+    subsets = []
+    while reads_like(dataset, data.Subset):
+        subsets.append(dataset.indices)
+        dataset = dataset.dataset
+    return dataset, subsets
+
+
+def describe(dataset: Any, keys: Sequence[Any]) -> str:
+    """Samples by the numbers that the user knows them by: those of the dataset under a Subset."""
+    source, subsets = unwrap_subsets(dataset)
+    source = untransformed(source)
+    shown = list(keys)[:_LISTED]
+    rows = shown
+    try:
+        for indices in subsets:
+            rows = [indices[row] for row in rows]
+    except (IndexError, TypeError):
+        source, subsets, rows = dataset, [], shown
+    noun, more = "sample" if len(shown) == 1 else "samples", ", ..." * (len(keys) > _LISTED)
+    text = f"{noun} {_spell(rows)}{more} of {type(source).__name__}"
+    return f"{text} (at {_spell(shown)}{more} in its subset)" if subsets else text
+
+
+def _spell(keys: list[Any]) -> str:
+    return ", ".join(repr(key.tolist() if hasattr(key, "tolist") else key) for key in keys)

@@ -1,0 +1,64 @@
+"""What a seeded loader shows as its `sampler`.
+
+Lightning and Fabric tell the epoch to `loader.sampler` only, and shard every loader again unless
+that is a DistributedSampler.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils import data
+
+from datamod.engine.resume.cursor import Cursor
+from datamod.epoch.plan import Plan
+from datamod.epoch.position import Mark
+
+
+class SamplerHandle(data.Sampler[Any]):
+    """Iterates the indices of the loader's next pass on this rank, without using that pass up."""
+
+    def __init__(self, sampler: Any, make_plan: Callable[[], Plan | None], cursor: Cursor) -> None:
+        vars(self).update(sampler=sampler, _make_plan=make_plan, _cursor=cursor)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._cursor.announce(epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        if (plan := self._make_plan()) is None:
+            yield from self.sampler
+            return
+        for indices, _ in plan.tasks(Mark(self._cursor.upcoming())):
+            if not plan.batched:
+                yield indices
+            else:
+                yield from indices.tolist() if hasattr(indices, "tolist") else indices
+
+    def __len__(self) -> int:
+        plan = self._make_plan()
+        if plan is None:
+            return len(self.sampler)
+        if plan.batched and plan.batch_size is None:
+            return sum(1 for _ in self)
+        draws = len(plan.source)
+        if plan.drop_last:
+            return len(plan) * (plan.batch_size or 1)
+        return len(range(0 if plan.training else plan.rank, draws, plan.world_size))
+
+    def __getattr__(self, name: str) -> Any:
+        # Not the state methods: the sampler's state says nothing of the handle's order.
+        if name.startswith("_") or name in ("sampler", "state_dict", "load_state_dict"):
+            raise AttributeError(name)
+        return getattr(self.sampler, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.sampler, name, value)
+
+
+class ShardHandle(SamplerHandle, data.DistributedSampler[Any]):
+    def __init__(self, sampler: Any, make_plan: Callable[[], Any], cursor: Cursor) -> None:
+        super().__init__(sampler, make_plan, cursor)
+        plan = make_plan()
+        vars(self).update(rank=plan.seed_rank, num_replicas=plan.replicas)

@@ -1,0 +1,89 @@
+"""The saved form of a loader's place, and the check that it fits the loader it is given to."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from datamod import state_codec
+from datamod.engine.fetch.samples import unwrap_subsets
+from datamod.engine.messages import Job
+from datamod.epoch.plan import Plan
+from datamod.epoch.position import Mark, process_rank
+from datamod.errors import StateError
+from datamod.indices import as_indices, length_of
+
+VERSION = 1
+
+
+def fingerprint(job: Job, plan: Plan | None) -> dict[str, Any]:
+    """What must be the same for a position to mean the same rows."""
+    source, subsets = unwrap_subsets(job.dataset)
+    split = [state_codec.digest(rows) for rows in map(as_indices, subsets) if rows is not None]
+    batching = f"batch_size={job.batch_size}, drop_last={job.drop_last}"
+    sampler = "stream"
+    if plan is not None:
+        sampler = plan.ours._describe() if plan.ours is not None else _custom(plan.samplers[-1])
+        batching = f"batch_size={plan.batch_size}, drop_last={plan.drop_last}"
+        if plan.batched and plan.batch_size is None:
+            batching = plan.source._describe() if plan.regroups else _custom(plan.source)
+    return {
+        "dataset length": length_of(source),
+        "split": f"{len(job.dataset)} rows {'/'.join(split)}" if split else None,
+        "sampler": sampler,
+        "batching": batching,
+        "seed": job.seed,
+    }
+
+
+def layout(job: Job, plan: Plan | None, workers: int) -> dict[str, int]:
+    """What must also be the same in mid-epoch, where the order cannot be computed."""
+    if plan is not None and plan.seeks:
+        return {}
+    shape = {"world_size": max(job.world_size, process_rank()[1])}
+    return shape | {"num_workers": max(workers, 1)} if job.stream else shape
+
+
+def dump(mark: Mark, identity: dict[str, Any], shape: dict[str, int]) -> dict[str, Any]:
+    place = mark._replace(detail=_converted(mark.detail, state_codec.encode))._asdict()
+    return {"version": VERSION, **place, "fingerprint": identity, "layout": shape}
+
+
+def parse(state: Any, identity: dict[str, Any], shape: dict[str, int]) -> Mark:
+    state_codec.require_version(state, VERSION, "loader")
+    try:
+        mark = Mark(*(state[name] for name in Mark._fields))
+        saved, here = dict(state["fingerprint"]), dict(identity)
+        if not all(type(count) is int and count >= 0 for count in mark[:3]):
+            raise ValueError(f"epoch, step and position are {mark[:3]}")
+        if mark.position and not mark.over:
+            saved, here = saved | state["layout"], here | shape
+        elif state["layout"] != shape:
+            mark = mark._replace(detail=None)
+        mark = mark._replace(detail=_converted(mark.detail, state_codec.decode))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise StateError(f"This loader state is damaged ({error!r}).") from None
+    differences = [
+        f"  {name}: saved with {saved.get(name)}, but now {value}"
+        for name, value in here.items()
+        if saved.get(name) != value
+    ]
+    if differences and (mark.epoch or mark.position):  # before the first draw any loader fits
+        raise StateError(
+            "The saved state belongs to a different loader, so resuming would repeat or lose "
+            "rows:\n" + "\n".join(differences) + "\nRestore those settings, or load only the "
+            "model's weights and start a new run."
+        )
+    return mark
+
+
+def _converted(detail: Any, convert: Callable[[Any], Any]) -> Any:
+    """A copy of `detail`. Only the generator's state is not plain data all along."""
+    return detail and {
+        key: convert(value) if key == "generator" else copy.deepcopy(value)
+        for key, value in detail.items()
+    }
+
+
+def _custom(sampler: Any) -> str:
+    # The length of one with its own state may be what is left of its epoch.
+    return f"{type(sampler).__name__}({'' if state_codec.is_stateful(sampler) else length_of(sampler)})"

@@ -1,0 +1,1 @@
+"""Bringing batches and exceptions from a worker process to its parent."""

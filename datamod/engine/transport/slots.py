@@ -1,0 +1,266 @@
+"""Handing batches from a worker to its parent in reusable shared memory.
+
+A worker builds each batch in a slot, and the parent's tensors point straight into it. On each
+side the slot is reached through a fresh array that every view keeps alive, so a slot is written
+again only when both of those arrays are gone.
+"""
+
+import ctypes
+import hashlib
+import mmap
+import os
+import pickle
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from datamod.engine.transport import pickling
+from datamod.engine.transport.shared_memory import Segment, receive_segment
+from datamod.errors import DataWarning
+
+# Smaller things go through the pipe, so that keeping a batch's labels does not hold its slot.
+_SMALL = 16 * 1024
+_LARGE = 8 << 20
+_ALIGNMENT = 64
+# Past these numbers of batches kept by the consumer, more are copied out: each slot costs a file
+# descriptor, and outlives its worker.
+_KEPT_PER_WORKER = 8
+_KEPT_PER_PROCESS = 48
+_kept: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+# A process that the user forks may go on reading a batch that the parent has dropped, so the slots
+# that are held at that moment are never written again.
+_inboxes: weakref.WeakSet["Inbox"] = weakref.WeakSet()
+_own_fork = threading.local()
+
+
+@contextmanager
+def forking_a_worker() -> Iterator[None]:
+    _own_fork.active = True
+    try:
+        yield
+    finally:
+        _own_fork.active = False
+
+
+def _retire_held_slots() -> None:
+    if not getattr(_own_fork, "active", False):
+        for inbox in list(_inboxes):
+            inbox.retire_held_slots()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_retire_held_slots)
+
+
+class _Slot:
+    def __init__(self, number: int, size: int) -> None:
+        self.number, self.segment = number, Segment(size)
+        self.address = _address(self.segment.memory)
+        self.owner: Callable[[], Any] = lambda: None
+
+    def open(self) -> np.ndarray:
+        owner = np.frombuffer(self.segment.memory, np.uint8)
+        self.owner = weakref.ref(owner)
+        return owner
+
+
+class Outbox:
+    """The worker's end."""
+
+    def __init__(self, connection: Any) -> None:
+        self._connection = connection
+        self._slots: dict[int, _Slot] = {}
+        self._free: list[int] = []
+        self._expected = 0  # bytes that the last batch took
+        self._lacking = 0
+        self._slot: _Slot | None = None
+        self._memory: np.ndarray | None = None
+        self._used = 0
+
+    def release(self, numbers: list[int]) -> None:
+        """A number's complement means that the slot is to be given up."""
+        for number in numbers:
+            if number < 0:
+                del self._slots[~number]
+            else:
+                self._free.append(number)
+
+    def allocate(self, nbytes: int) -> np.ndarray | None:
+        """Room in the current slot for a collate to write to, if there is any."""
+        if nbytes < _SMALL:
+            return None
+        if self._memory is None:
+            # User code that keeps what it collates would tie up one slot after another.
+            if sum(self._slots[number].owner() is not None for number in self._free) > 4:
+                return None
+            self._open(max(nbytes, self._expected))
+        return self._take(nbytes)
+
+    def prepare(self, value: Any) -> tuple[bytes, list[np.ndarray]]:
+        """The pickle of `value`, and the large buffers that were left out of it."""
+        large: list[np.ndarray] = []
+
+        def keep_inside(buffer: pickle.PickleBuffer) -> bool:
+            raw = buffer.raw()
+            if raw.nbytes >= _SMALL:
+                large.append(np.frombuffer(raw, np.uint8))
+            return raw.nbytes < _SMALL
+
+        return pickling.dumps(value, keep_inside), large
+
+    def digest(self, value: Any) -> bytes:
+        payload, large = self.prepare(value)
+        return hashlib.sha256(b"".join([payload, *map(bytes, large)])).digest()
+
+    def send(self, payload: bytes, large: list[np.ndarray]) -> None:
+        inside: bytes | None = payload
+        if len(payload) >= 4 * _SMALL:  # a full pipe would stop the worker from running ahead
+            inside, large = None, [*large, np.frombuffer(payload, np.uint8)]
+        places = self._place(large) if large else []
+        slot = self._slot if places else None
+        if slot is not None:
+            size = slot.segment.size if slot.segment.handle else 0
+            message = inside, slot.number, size, places
+        else:
+            message = inside, -1, self._lacking, [bytearray(each.data) for each in large]
+            self._free += [self._slot.number] if self._slot else []
+        self._expected, self._slot, self._memory, self._used = self._used, None, None, 0
+        self._connection.send_bytes(pickle.dumps(message, 5))
+        if slot is not None and slot.segment.handle:
+            slot.segment.send(self._connection)
+
+    def _place(self, buffers: list[np.ndarray]) -> list[Any] | None:
+        starts = [self._offset(buffer) for buffer in buffers]
+        needed = sum(_aligned(len(each)) for each, at in zip(buffers, starts) if at is None)
+        if self._memory is None or self._used + needed > len(self._memory):
+            self._open(self._used + sum(_aligned(len(buffer)) for buffer in buffers))
+            starts = [None] * len(buffers)
+        places = []
+        for buffer, start in zip(buffers, starts):
+            if start is None:
+                start, room = self._used, self._take(len(buffer))
+                if room is None:
+                    return None
+                room[:] = buffer
+            places.append((start, start + len(buffer)))
+        return places
+
+    def _offset(self, buffer: np.ndarray) -> int | None:
+        if self._memory is None:
+            return None
+        offset = _address(buffer) - self._slot.address  # type: ignore[union-attr]
+        return offset if 0 <= offset < len(self._memory) else None
+
+    def _take(self, nbytes: int) -> np.ndarray | None:
+        start = self._used
+        if self._memory is None or start + nbytes > len(self._memory):
+            return None
+        self._used = _aligned(start + nbytes)
+        return self._memory[start : start + nbytes]
+
+    def _open(self, nbytes: int) -> None:
+        """Make a slot of at least `nbytes` the current one, or none if memory cannot be had."""
+        slot, outgrown = self._slot, self._slot is not None
+        if slot is None:
+            idle = [n for n in self._free if self._slots[n].owner() is None]
+            if idle:  # the one used last is the likeliest to be in the cache
+                self._free.remove(idle[-1])
+                slot = self._slots[idle[-1]]
+        self._slot, self._memory, self._used = slot, None, 0
+        if slot is None or outgrown or slot.segment.size < nbytes:
+            number = max(self._slots, default=-1) + 1 if slot is None else slot.number
+            try:
+                size = _aligned(nbytes + nbytes // 4, mmap.PAGESIZE)
+                self._slot = slot = self._slots[number] = _Slot(number, size)
+            except (OSError, MemoryError):
+                self._lacking = nbytes
+                return
+        self._memory = slot.open()
+
+
+class Inbox:
+    """The parent's end."""
+
+    def __init__(self, connection: Any) -> None:
+        self._connection = connection
+        self._memories: dict[int, mmap.mmap] = {}
+        self._leases: dict[int, Callable[[], Any]] = {}
+        self._retired: set[int] = set()
+        _inboxes.add(self)
+
+    def retire_held_slots(self) -> None:
+        self._retired |= {
+            slot for slot, lease in self._leases.copy().items() if lease() is not None
+        }
+
+    def holds_a_large_batch(self) -> bool:
+        leases = self._leases.items()
+        return any(
+            len(self._memories[slot]) > _LARGE and lease() is not None for slot, lease in leases
+        )
+
+    def read(self) -> Any:
+        """Take one message off the pipe. It raises only if the pipe is broken."""
+        message = pickle.loads(self._connection.recv_bytes())
+        _, slot, size, _ = message
+        if slot >= 0:
+            self._leases[slot] = lambda: None
+            if size:
+                self._memories[slot] = receive_segment(self._connection, size)
+        return message
+
+    def open(self, message: Any) -> Any:
+        payload, slot, size, buffers = message
+        if slot >= 0:
+            owner = np.frombuffer(self._memories[slot], np.uint8)
+            buffers = [owner[start:stop] for start, stop in buffers]
+            kept = sum(lease() is not None for lease in self._leases.values())
+            if kept < _KEPT_PER_WORKER and len(_kept) < _KEPT_PER_PROCESS:
+                self._leases[slot], _kept[id(owner)] = weakref.ref(owner), owner
+            else:
+                buffers = [buffer.copy() for buffer in buffers]
+        elif buffers:
+            _warn_of_no_memory(size)
+        return pickle.loads(buffers.pop() if payload is None else payload, buffers=buffers)
+
+    def released(self) -> list[int]:
+        """The slots that the worker may write again."""
+        free = [slot for slot, lease in self._leases.items() if lease() is None]
+        for slot in free:
+            del self._leases[slot]
+        retired = self._retired.intersection(free)
+        for slot in retired:
+            self._retired.remove(slot)
+            del self._memories[slot]
+        return [~slot if slot in retired else slot for slot in free]
+
+
+_warned = False
+
+
+def _warn_of_no_memory(nbytes: int) -> None:
+    global _warned
+    if not _warned:
+        _warned = True
+        warnings.warn(
+            f"A worker could not get {nbytes / 2**20:.1f} MiB of shared memory for a batch, so "
+            "batches go through a pipe, which is slower.\nFree memory or temporary disk space, "
+            "raise `ulimit -n`, or lower batch_size, num_workers or prefetch_factor.",
+            DataWarning,
+            stacklevel=2,
+        )
+
+
+def _address(buffer: Any) -> int:
+    if getattr(buffer, "flags", None) and not buffer.flags.writeable:
+        return int(buffer.ctypes.data)
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))  # a fifth of the time
+
+
+def _aligned(size: int, unit: int = _ALIGNMENT) -> int:
+    return -(-size // unit) * unit

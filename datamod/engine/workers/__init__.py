@@ -1,0 +1,1 @@
+"""Running tasks in the consumer's thread, or ahead of it on workers."""

@@ -1,0 +1,247 @@
+"""Running tasks: in the consumer's thread, or ahead of it on a pool of workers."""
+
+import logging
+import time
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+from datamod.engine.fetch import datapipes
+from datamod.engine.fetch.samples import NO_SAMPLE, MapFetcher, describe
+from datamod.engine.fetch.streams import StreamFetcher
+from datamod.engine.messages import Fetched, Job, Nothing, Setup
+from datamod.engine.transport.exceptions import Failure
+from datamod.engine.workers.main import Identity
+from datamod.engine.workers.process import Died
+from datamod.epoch.position import Mark, Task, process_rank
+from datamod.errors import DataWarning, WorkerError
+from datamod.randomness.seeding import derive
+
+log = logging.getLogger("datamod")
+
+ENDED_WORKERS = "This iterator's workers have ended. Call iter() on the loader."
+STALL_SECONDS = 60.0
+_ATTEMPTS = 3
+_RUN = 32
+_POLL_SECONDS = 1.0
+
+
+class Stalled(Exception):
+    """A worker has taken longer than the pool's patience."""
+
+
+class Inline:
+    """`ahead` tasks are drawn early, so that a sampler runs just as it would for workers."""
+
+    def __init__(self, job: Job, ahead: int) -> None:
+        self._fetcher = (StreamFetcher if job.stream else MapFetcher)(job, "inline")
+        self._fetch = self._fetcher.fetch if job.transform is not None else self._fetcher.collated
+        self._ahead = ahead
+        datapipes.shard(job.dataset, process_rank())
+
+    def start(self, setup: Setup, tasks: Iterator[Task], first_worker: int = 0) -> None:
+        self._fetcher.begin(setup)
+        self._tasks, self._drawn = tasks, deque(islice(tasks, self._ahead))
+
+    def next(self) -> tuple[Mark, Fetched] | None:
+        task = next(self._tasks, None)
+        if self._drawn:
+            self._drawn.extend([task] if task else [])
+            task = self._drawn.popleft()
+        if task is None:
+            return None
+        mark, fetched = self.run(task)
+        if fetched[0] is Nothing.ENDED:
+            self._tasks = iter(())
+            self._drawn.clear()
+        return mark, fetched
+
+    def run(self, task: Task) -> tuple[Mark, Fetched]:
+        return task[1], self._fetch(task[0], task[1].position)
+
+
+class Gathering(Inline):
+    """Inline, for an order that is the same however early it is drawn: it takes tasks in runs."""
+
+    def start(self, setup: Setup, tasks: Iterator[Task], first_worker: int = 0) -> None:
+        super().start(setup, tasks)
+        self._run: Iterator[tuple[Mark, Fetched]] = iter(())
+
+    def next(self) -> tuple[Mark, Fetched] | None:
+        if (delivery := next(self._run, None)) is None:
+            self._drawn.extend(islice(self._tasks, max(_RUN - len(self._drawn), 0)))
+            if not self._drawn:
+                return None
+            self._run = self._fetcher.in_a_run(list(self._drawn))  # type: ignore[union-attr]
+            if (delivery := next(self._run, None)) is None:
+                return self.run(self._drawn.popleft())
+        self._drawn.popleft()
+        return delivery
+
+
+class Pool:
+    """Each worker answers its own tasks in order, and gets a new one for each that it answers.
+
+    Taking the answers in turn then restores the plan's order with no buffer.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        hire: Callable[[Identity], Any],
+        identities: list[Identity],
+        prefetch: int,
+        timeout: float,
+        in_order: bool,
+    ) -> None:
+        self._job, self._hire = job, hire
+        self._prefetch, self._timeout, self._in_order = prefetch, timeout, in_order
+        self._workers: list[Any] = []
+        self._pending: deque[tuple[int, Task]] = deque()  # worker and task, oldest first
+        self._deaths = [0] * len(identities)  # since each worker's last answer
+        self._hired = 0
+        self.patience = float("inf")  # seconds; it applies if the user has set no timeout
+        self.close = weakref.finalize(self, _stop, self._workers)
+        for identity in identities:
+            self._workers.append(hire(identity))
+
+    def start(self, setup: Setup, tasks: Iterator[Task], first_worker: int = 0) -> None:
+        self._drop_pending()
+        self._setup, self._tasks = setup, tasks
+        count = len(self._workers)
+        self._uninformed = set(range(count))
+        for turn in range(self._prefetch * count):
+            self._assign((first_worker + turn) % count)
+
+    def next(self) -> tuple[Mark, Fetched] | None:
+        if not self._workers:
+            raise WorkerError(ENDED_WORKERS)
+        if not self._pending:
+            return None
+        while True:
+            number = self._wait()
+            try:
+                answer = self._workers[number].receive()
+                break
+            except Died as death:
+                self._recover(number, str(death))
+        self._deaths[number] = 0
+        _, mark = self._take_oldest(number)
+        try:
+            fetched = answer()
+            if isinstance(fetched, Failure):
+                raise fetched.rebuild()
+        except Exception:
+            self._assign(number)  # as with torch, the consumer may catch it and go on
+            raise
+        if fetched[0] is not Nothing.ENDED:
+            self._assign(number)
+        return mark, fetched
+
+    def _assign(self, number: int) -> None:
+        if (task := next(self._tasks, None)) is not None:
+            self._submit(number, task)
+            self._pending.append((number, task))
+
+    def _submit(self, number: int, task: Task) -> None:
+        setup = self._setup if number in self._uninformed else None
+        self._workers[number].submit(setup, task[0], task[1].position)
+        self._uninformed.discard(number)
+
+    def _take_oldest(self, number: int) -> Task:
+        if self._pending[0][0] == number:
+            return self._pending.popleft()[1]
+        at = next(at for at, (owner, _) in enumerate(self._pending) if owner == number)
+        task = self._pending[at][1]
+        del self._pending[at]
+        return task
+
+    def _wait(self) -> int:
+        """The number of a worker whose answer is due, once it has one or has died."""
+        for worker in self._workers:
+            if worker.has_deferred:  # the consumer may have let go of a batch
+                worker.flush()
+        if self._in_order:
+            numbers = [self._pending[0][0]]
+            workers = [self._workers[numbers[0]]]
+        else:
+            numbers = [number for number, _ in self._pending]
+            workers = [self._workers[number] for number in dict.fromkeys(numbers)]
+        began, waited, limit = time.monotonic(), 0.0, self._timeout or STALL_SECONDS
+        while (worker := workers[0].ready(workers, min(limit - waited, _POLL_SECONDS))) is None:
+            if (waited := time.monotonic() - began) > self.patience and not self._timeout:
+                raise Stalled(f"a worker was stuck {self._activity(numbers[0])}")
+            if waited < limit:
+                continue
+            stuck = f"Worker {numbers[0]} is {self._activity(numbers[0])}:\n{workers[0].stack()}"
+            if self._timeout:
+                raise WorkerError(
+                    f"DataLoader timed out after {self._timeout} seconds. {stuck}\n"
+                    "Mend that sample, or raise timeout."
+                )
+            log.warning("No batch for %.0f seconds. %s", waited, stuck)
+            limit = waited * 2
+        return int(worker.identity.id)
+
+    def _activity(self, number: int) -> str:
+        worker = self._workers[number]
+        if not worker.has_started:
+            return "starting"
+        if self._job.stream:
+            return f"reading the stream {type(self._job.dataset).__name__}"
+        indices = next(task[0] for owner, task in self._pending if owner == number)
+        keys, at = list(indices) if self._job.batched else [indices], worker.sample_position()
+        if at == NO_SAMPLE or at >= len(keys):
+            return f"working on {describe(self._job.dataset, keys)}"
+        return f"loading {describe(self._job.dataset, [keys[at]])}"
+
+    def _recover(self, number: int, cause: str) -> None:
+        """Replace a dead worker and give the new one its tasks, unless that cannot help."""
+        what = f"DataLoader worker {number} {cause} while {self._activity(number)}"
+        self._deaths[number] += 1
+        if self._job.stream or self._deaths[number] >= _ATTEMPTS:
+            if not self._workers[number].has_started:
+                way_out = "See its output above. Is `if __name__ == '__main__':` missing?"
+            elif self._job.stream:
+                way_out = "A stream's place dies with its worker: resume from a checkpoint."
+            else:
+                way_out = f"That happened {_ATTEMPTS} times. Debug it with num_workers=0."
+            self.close()
+            raise WorkerError(f"{what}.\n{way_out}")
+        self._replace(number)
+        self._uninformed.add(number)
+        for owner, task in self._pending:
+            if owner == number:
+                self._submit(number, task)
+        if self._deaths[number] == 1:
+            message = f"{what}. A new worker is redoing its batches."
+            warnings.warn(message, DataWarning, stacklevel=2)
+
+    def _replace(self, number: int) -> None:
+        old = self._workers[number]
+        old.stop([old], patient=False)
+        self._hired += 1
+        # With the old seed it would repeat the random draws that its predecessor began with.
+        seed = derive(old.identity.base_seed, "replacement", self._hired) >> 1
+        self._workers[number] = self._hire(old.identity._replace(base_seed=seed))
+
+    def _drop_pending(self) -> None:
+        """Wait out the tasks of an epoch that was left early."""
+        while self._pending:
+            number = self._pending[0][0]
+            try:
+                number = self._wait()
+                self._workers[number].receive()
+                self._take_oldest(number)
+            except (Died, WorkerError):
+                self._replace(number)
+                self._pending = deque(each for each in self._pending if each[0] != number)
+
+
+def _stop(workers: list[Any]) -> None:
+    if workers:
+        workers[0].stop(workers)
+    workers.clear()

@@ -1,0 +1,196 @@
+"""What runs inside a worker process."""
+
+import gc
+import mmap
+import os
+import random
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data._utils import worker as torch_worker
+
+from datamod import batch_memory
+from datamod.collate import leaves
+from datamod.engine.audit import cut_inherited_sockets
+from datamod.engine.dataset_epoch import pass_on_epochs
+from datamod.engine.diagnostics.warnings import CloneWatch
+from datamod.engine.fetch import datapipes
+from datamod.engine.fetch.samples import NO_SAMPLE, Fetcher, MapFetcher, describe
+from datamod.engine.fetch.streams import StreamFetcher
+from datamod.engine.messages import Fetched, Job, Report, Setup
+from datamod.engine.transport import pickling
+from datamod.engine.transport.exceptions import Failure
+from datamod.engine.transport.shared_memory import Segment
+from datamod.engine.transport.slots import Outbox
+from datamod.errors import annotate
+from datamod.randomness.seeding import derive
+
+
+class Identity(NamedTuple):
+    id: int
+    workers: int
+    base_seed: int
+    init: Callable[[int], None] | None
+    ranks: tuple[int, int]  # of the parent, for DataPipes
+    persistent: bool
+    unasked: bool  # started by num_workers="auto"
+
+
+def base_seed_for(job: Job, epoch: int) -> int:
+    return derive(job.seed or 0, "workers", epoch, job.seed_rank) >> 1  # room to add the id
+
+
+class _WorkerInfo(torch_worker.WorkerInfo):
+    """Notes whether anyone asked for the id: a stream that never did cannot have sharded itself."""
+
+    id_was_read = False
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "id":
+            _WorkerInfo.id_was_read = True
+        return super().__getattribute__(name)
+
+
+def serve(connection: Any, lifeline: Any, job: Job, identity: Identity) -> None:
+    """Answer each request with one message, in order, until the parent closes the pipe."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a forked trainer's handler would ignore it
+    threading.Thread(target=_follow_parent, args=(lifeline,), daemon=True).start()
+    if identity.unasked:
+        cut_inherited_sockets(keep=[connection.fileno(), lifeline.fileno()])
+    gc.freeze()  # the collector would write to, and so copy, every page shared with the parent
+    torch.set_num_threads(1)
+    with suppress(EOFError, ConnectionError):
+        worker = _Worker(connection, job, identity)
+        while True:
+            worker.answer(*pickling.load_request(connection.recv_bytes()))
+
+
+def _follow_parent(lifeline: Any) -> None:
+    """Tell the parent where the worker is stuck when it asks, and die when it does."""
+    with suppress(EOFError, OSError):
+        while True:
+            lifeline.recv_bytes()
+            lifeline.send(stack_of(threading.main_thread()))
+    os._exit(0)
+
+
+def stack_of(thread: threading.Thread) -> str:
+    frame = sys._current_frames().get(thread.ident or 0)
+    frames = traceback.extract_stack(frame) if frame else []
+    # A forked worker's stack begins with its parent's, which says nothing about the stall.
+    top = max((at for at, each in enumerate(frames) if each.name == "fetch"), default=0)
+    return "".join(traceback.format_list(frames[top:])).rstrip()
+
+
+class _Worker:
+    def __init__(self, connection: Any, job: Job, identity: Identity) -> None:
+        self.job, self.identity = job, identity
+        self.outbox = Outbox(connection)
+        note = _share_note(connection)
+        batch_memory.destination.allocate = self.outbox.allocate
+        # In a worker torch's collate stacks into /dev/shm, which may be tiny; ours uses the slot.
+        if leaves.stacker(torch.Tensor) is leaves.stack_tensors:
+            leaves.REGISTRY[torch.Tensor] = leaves.stack_tensors
+        self.fetcher: Fetcher = (
+            StreamFetcher(job, "process", note, identity.id)
+            if job.stream
+            else MapFetcher(job, "process", note)
+        )
+        self.failure: Failure | None = None
+        self.is_first_batch = False
+        self.clones = CloneWatch(job, identity.id, identity.workers, identity.persistent)
+        self.failure_at_start = self._attempt(self._start)
+
+    def answer(self, setup: Setup | None, indices: Any, position: int, free: list[int]) -> None:
+        self.outbox.release(free)
+        if setup is not None:
+            self.failure = self.failure_at_start or self._attempt(partial(self._begin, setup))
+        try:
+            message = self.outbox.prepare(self.failure) if self.failure else None
+            message = message or self._prepare(self._fetch(indices, position), indices)
+        except Exception as error:
+            message = self.outbox.prepare(Failure(error, self.identity.id))
+        self.outbox.send(*message)
+
+    def _attempt(self, step: Callable[[], None]) -> Failure | None:
+        try:
+            step()
+        except Exception as error:
+            return Failure(error, self.identity.id)
+        return None
+
+    def _start(self) -> None:
+        identity = self.identity
+        self._publish(identity.base_seed)
+        # Seeded exactly as torch seeds its workers.
+        random.seed(identity.base_seed + identity.id)
+        torch.manual_seed(identity.base_seed + identity.id)
+        np.random.seed(torch_worker._generate_state(identity.base_seed, identity.id))
+        datapipes.shard(self.job.dataset, identity.ranks, identity.id, identity.workers)
+        if identity.init is not None:
+            identity.init(identity.id)
+        self.clones.after_init()
+
+    def _begin(self, setup: Setup) -> None:
+        job = self.job
+        if job.seed is not None:
+            self._publish(base_seed_for(job, setup.epoch))
+        if self.identity.persistent:
+            pass_on_epochs(job.dataset, setup.dataset_epochs)
+        self.fetcher.begin(setup)
+        self.is_first_batch = self.identity.workers > 1 and job.stream and not setup.lanes
+
+    def _publish(self, base_seed: int) -> None:
+        me = self.identity
+        torch_worker._worker_info = _WorkerInfo(
+            id=me.id, num_workers=me.workers, seed=base_seed + me.id, dataset=self.job.dataset
+        )
+
+    def _fetch(self, indices: Any, position: int) -> Fetched:
+        batch, report = self.fetcher.fetch(indices, position)
+        if cloned := self.clones.after_batch():
+            report = report or Report()
+            report.cloned_generators = cloned
+        if self.job.stream and report:
+            report.asked_worker_id = _WorkerInfo.id_was_read
+            if self.is_first_batch and not report.asked_worker_id:
+                with suppress(Exception):  # sending it will give the error its context
+                    report.digest = self.outbox.digest(batch)
+            self.is_first_batch = False
+        return batch, report
+
+    def _prepare(self, fetched: Fetched, indices: Any) -> tuple[bytes, list[np.ndarray]]:
+        try:
+            return self.outbox.prepare(fetched)
+        except Exception as error:
+            keys = indices if self.job.batched else [indices]
+            where = "a batch" if self.job.stream else describe(self.job.dataset, keys)
+            annotate(
+                error,
+                f"Raised while pickling {where} to send it from the worker. Return only what can "
+                "be pickled, or load with backend=thread or num_workers=0.",
+            )
+            raise
+
+
+def _share_note(connection: Any) -> Any:
+    try:
+        segment = Segment(mmap.PAGESIZE)
+    except (OSError, MemoryError):
+        connection.send(0)
+        return [NO_SAMPLE]
+    note = memoryview(segment.memory).cast("q")
+    note[0] = NO_SAMPLE
+    with suppress(ConnectionError):  # even if the epoch is over already, worker_init_fn must run
+        connection.send(segment.size)
+        segment.send(connection)
+    return note

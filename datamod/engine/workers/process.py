@@ -1,0 +1,244 @@
+"""The parent's side of one worker process."""
+
+import multiprocessing
+import os
+import pickle
+import select
+import signal
+import sys
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import wait
+from typing import Any
+
+import numpy as np
+
+from datamod.engine.fetch.samples import NO_SAMPLE
+from datamod.engine.messages import Job, Setup
+from datamod.engine.transport import pickling
+from datamod.engine.transport.shared_memory import receive_segment
+from datamod.engine.transport.slots import Inbox, forking_a_worker
+from datamod.engine.user_code import imported_by_users
+from datamod.engine.workers.main import Identity, serve
+from datamod.errors import annotate
+from datamod.system.cpus import foreign_start_method
+
+# Unanswered requests must fit in the pipe's buffer, or a stuck worker would block the parent too.
+_PIPE_BYTES = 96 * 1024 if sys.platform == "linux" else 6 * 1024
+_MESSAGE_OVERHEAD = 1024
+_GRACE_SECONDS = 1.0
+_FINISH_SECONDS = 5.0  # as in torch: a worker that is killed in mid-sample may hold a lock
+_RESEEDER = "datamod.engine.workers.forkserver"
+# None of them starts CUDA or a thread when it is imported.
+_SLOW_IMPORTS = {
+    "torchvision",
+    "lightning",
+    "pytorch_lightning",
+    "datamod.integrations.lightning.datamodule",
+}
+
+# A worker learns that its parent is gone when the parent's pipe ends close, so no other child
+# may keep them open.
+_parent_ends: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _close_parent_ends() -> None:
+    for end in list(_parent_ends):
+        with suppress(OSError):
+            end.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_parent_ends)
+
+
+class Died(Exception):
+    """The worker is gone. The message says how."""
+
+
+class ProcessWorker:
+    def __init__(self, job: Job, identity: Identity, context: Any) -> None:
+        self.identity, self._parent = identity, os.getpid()
+        self._connection, theirs = multiprocessing.Pipe()
+        self._lifeline, their_lifeline = multiprocessing.Pipe()
+        _parent_ends.update([self._connection, self._lifeline])
+        with theirs, their_lifeline, _ordinary_start_method():
+            _preload(context or multiprocessing)
+            self._process = (context or multiprocessing).Process(
+                target=serve,
+                args=(theirs, their_lifeline, job, identity),
+                name=f"datamod-worker-{identity.id}",
+                daemon=True,
+            )
+            try:
+                with forking_a_worker():
+                    self._process.start()
+            except (TypeError, AttributeError, pickle.PicklingError) as error:
+                annotate(
+                    error,
+                    "With this start method the dataset, collate_fn and worker_init_fn must "
+                    "pickle. Define them at the top of a module, or use "
+                    "multiprocessing_context='fork'.",
+                )
+                raise
+        self._inbox = Inbox(self._connection)
+        self._poll, self._is_readable = _poller(self._connection), False
+        self._note: Sequence[int] | None = None
+        self._unsent: deque[bytes] = deque()
+        self._deferred: deque[tuple[Setup | None, Any, int]] = deque()
+        self._unanswered: deque[int] = deque()
+
+    @property
+    def has_started(self) -> bool:
+        return self._note is not None
+
+    @property
+    def has_deferred(self) -> bool:
+        return bool(self._deferred)
+
+    def submit(self, setup: Setup | None, indices: Any, position: int) -> None:
+        self._deferred.append((setup, indices, position))
+        self.flush()
+
+    def flush(self) -> None:
+        # While the worker has a task, the next can wait for the slot that the consumer is reading.
+        # That saves one large slot in three.
+        while self._deferred and not (self._unanswered and self._inbox.holds_a_large_batch()):
+            request = pickling.dump_request(*self._deferred.popleft(), self._inbox.released())
+            self._unsent.append(request)
+            self._send()
+
+    def _send(self) -> None:
+        while self._unsent:
+            size = len(self._unsent[0]) + _MESSAGE_OVERHEAD
+            if self._unanswered and sum(self._unanswered) + size > _PIPE_BYTES:
+                return
+            self._unanswered.append(size)
+            try:
+                self._whole_or_killed(self._connection.send_bytes, self._unsent.popleft())
+            except OSError:
+                continue  # a death shows when we next read
+
+    @staticmethod
+    def ready(workers: Sequence["ProcessWorker"], seconds: float) -> "ProcessWorker | None":
+        """A worker that has an answer or has died, if one does in time."""
+        if len(workers) == 1 and (poll := workers[0]._poll):  # a fifth of the cost of `wait`
+            readable: Any = poll(max(seconds, 0) * 1000) and [workers[0]._connection]
+        else:
+            readable = wait([worker._connection for worker in workers], seconds)
+        for worker in workers:
+            worker._is_readable = worker._connection in readable
+            if worker._is_readable:
+                if worker._note is not None or not worker._greet():
+                    return worker
+            # Its own children may hold its pipe open after its death.
+            elif not readable and not worker._process.is_alive():
+                return worker
+        return None
+
+    def _greet(self) -> bool:
+        with suppress(EOFError, OSError):
+            size = self._whole_or_killed(self._connection.recv)
+            page = self._whole_or_killed(receive_segment, self._connection, size) if size else None
+            self._note = [NO_SAMPLE] if page is None else np.frombuffer(page, np.int64)  # type: ignore[assignment]
+        return self._note is not None
+
+    def receive(self) -> Any:
+        """The answer to the oldest request. Call it only on a worker that is ready."""
+        try:
+            if self._note is None or not (self._is_readable or self._connection.poll()):
+                raise EOFError
+            message = self._whole_or_killed(self._inbox.read)
+        except (EOFError, OSError):
+            raise Died(self._cause_of_death()) from None
+        self._unanswered.popleft()
+        self._send()  # not flush(): until the message is opened, its slot looks free
+        return lambda: self._inbox.open(message)
+
+    def _whole_or_killed(self, transfer: Callable[..., Any], *arguments: Any) -> Any:
+        """After Ctrl-C in mid-message the pipe is useless; a new worker redoes the work."""
+        try:
+            return transfer(*arguments)
+        except (EOFError, OSError):
+            raise
+        except BaseException:
+            self._process.kill()
+            self._note = None
+            raise
+
+    def _cause_of_death(self) -> str:
+        self._process.join(_GRACE_SECONDS)
+        if (code := self._process.exitcode) is None:
+            return "lost its pipe"
+        if code >= 0:
+            return f"exited unexpectedly with code {code}"
+        hint = (
+            ", often a sign that memory ran out" if -code == getattr(signal, "SIGKILL", 0) else ""
+        )
+        return f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}"
+
+    def sample_position(self) -> int:
+        return NO_SAMPLE if self._note is None else int(self._note[0])
+
+    def stack(self) -> str:
+        with suppress(EOFError, OSError):
+            while self._lifeline.poll():  # a late answer to an earlier question
+                self._lifeline.recv()
+            self._lifeline.send_bytes(b"")
+            if self._lifeline.poll(_GRACE_SECONDS):
+                return str(self._lifeline.recv())
+        return "  (no answer: it is still starting, or in native code that holds the GIL)"
+
+    @staticmethod
+    def stop(workers: Sequence["ProcessWorker"], patient: bool = True) -> None:
+        """Let the workers end by themselves for a moment, so that they flush, then kill them."""
+        workers = [worker for worker in workers if worker._parent == os.getpid()]
+        for worker in workers:
+            worker._connection.close()
+        deadline = time.monotonic() + _FINISH_SECONDS * patient
+        try:
+            for worker in workers:
+                worker._process.join(max(deadline - time.monotonic(), 0))
+        finally:
+            for worker in workers:
+                worker._process.kill()
+                worker._process.join()
+                worker._lifeline.close()
+                worker._parent, worker._note = 0, None
+                with suppress(ValueError):  # someone else has reaped it
+                    worker._process.close()
+                del worker._inbox
+
+
+def _poller(connection: Any) -> Any:
+    if sys.platform != "linux":
+        return None
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
+    return poller.poll
+
+
+def _preload(context: Any) -> None:
+    """Have a fork server that is yet to start import, once, what every worker would import."""
+    if sys.platform == "linux" and context.get_start_method(allow_none=False) == "forkserver":
+        from multiprocessing import forkserver
+
+        listed = getattr(forkserver._forkserver, "_preload_modules", [])  # type: ignore[attr-defined]
+        if _RESEEDER in listed:
+            return
+        wanted = ["torch", "datamod.engine.loader", *sorted(imported_by_users() & _SLOW_IMPORTS)]
+        forkserver.set_forkserver_preload(list(dict.fromkeys([*listed, *wanted, _RESEEDER])))
+
+
+@contextmanager
+def _ordinary_start_method() -> Iterator[None]:
+    if foreign := foreign_start_method():
+        multiprocessing.set_start_method(None, force=True)  # the platform's default
+    try:
+        yield
+    finally:
+        if foreign:
+            multiprocessing.set_start_method(foreign, force=True)

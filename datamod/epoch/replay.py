@@ -1,0 +1,219 @@
+"""Drawing from a sampler that cannot seek, in a way that can still be resumed.
+
+Users' samplers keep their state in many styles, so none is trusted: each way back to the saved
+position is checked against checksums of what was drawn there.
+"""
+
+import copy
+import warnings
+import zlib
+from array import array
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from itertools import chain, islice, repeat
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from datamod import state_codec
+from datamod.epoch.position import Group, Mark, detail_rank
+from datamod.errors import DataWarning, StateError
+from datamod.randomness.held_generators import HeldGenerators
+from datamod.randomness.permutations import regroup
+from datamod.randomness.seeding import derive, private_globals
+from datamod.samplers import SequentialSampler
+
+if TYPE_CHECKING:
+    from datamod.epoch.plan import Plan
+
+_NOTHING = nullcontext()
+_UNREAD: Any = object()
+
+
+class Replay:
+    def __init__(self, plan: "Plan", start: Mark) -> None:
+        self.plan, self.start = plan, start
+        self.head: list[Any] = []  # the epoch's first draws, if a resume will find them again
+        rank = detail_rank(plan.world_size)
+        # Lightning hands rank 0's state to every rank, where its details may not apply.
+        self.saved = start.detail if start.detail and start.detail["rank"] == rank else {}
+        self.detail = self.saved or {"rank": rank}
+        self.owner = next(filter(state_codec.is_stateful, plan.samplers), None)
+        self._reader = None if start.position else self._from_the_top()
+
+    def groups(self) -> Iterator[Group]:
+        plan, reader = self.plan, self._reader or self._find_the_place()
+        shortest = plan.width if plan.drop_last else 1
+        while (group := reader.read()) is not None:
+            detail = self.detail | {"check": reader.check}
+            # A short group has run the sampler to its end, where it may have rewound itself.
+            if self.owner is not None and len(group) == plan.width:
+                detail |= {"own": state_codec.snapshot(self.owner), "at": reader.position}
+            last = False
+            if plan.seed is not None:  # one step ahead, so it runs to its end even with no prefetch
+                following = reader.peek()
+                last = following is None or len(following) < shortest
+                if self.owner is not None:
+                    detail["next"] = reader.checksum(following)
+            self.detail = detail
+            yield group, last, detail
+
+    def settle(self) -> None:
+        """Leave the sampler as the epoch that stopped at `start` had left it."""
+        if not self.start.over:
+            self._load("own")
+        elif self.saved:
+            reader = self._find_the_place(complains=False)
+            while self.saved.get("check") == reader.check and reader.read() is not None:
+                pass
+
+    def _from_the_top(self, epoch: int | None = None) -> "_Reader":
+        reader = _Reader(self, self.start.epoch if epoch is None else epoch, 0)
+        if self.owner is not None and "first" not in self.detail:
+            self.detail = self.detail | {"first": state_codec.snapshot(self.owner)}
+        return reader
+
+    def _find_the_place(self, complains: bool = True) -> "_Reader":
+        for reader, by_own_state in self._ways_back():
+            while reader.position < self.start.position and reader.read() is not None:
+                pass
+            if by_own_state:
+                reader.check = self.saved["check"]
+                found = "next" not in self.saved or self.saved["next"] == reader.checksum(
+                    reader.peek()
+                )
+            else:
+                found = self.saved.get("check", reader.check) == reader.check
+            if found and reader.position >= self.start.position:
+                return reader
+        if complains:
+            self._complain()
+        return reader
+
+    def _ways_back(self) -> Iterator[tuple["_Reader", bool]]:
+        plan, epoch = self.plan, self.start.epoch
+        pristine = [_attributes(sampler) for sampler in plan.samplers]
+        if self.saved.get("own") is not None and self.owner is not None:
+            reader = _Reader(self, epoch, self.saved["at"])
+            self._load("own")
+            yield reader, True
+        reader = self._from_the_top()
+        self._load("first")
+        yield reader, False
+        # Its order may follow from its earlier passes, as when it shuffles a list in place.
+        if plan.seed is not None and self.owner is None and hasattr(plan.source, "__len__"):
+            for sampler, attributes in zip(plan.samplers, pristine):
+                getattr(sampler, "__dict__", {}).update(attributes)
+            for earlier in range(epoch):
+                plan.tell_epoch(earlier)
+                reader = self._from_the_top(earlier)
+                while reader.position <= len(plan.source) and reader.read() is not None:
+                    pass
+            plan.tell_epoch(epoch)
+            yield self._from_the_top(), False
+
+    def _load(self, key: str) -> None:
+        if self.owner is not None and self.saved.get(key) is not None:
+            self.owner.load_state_dict(state_codec.decode(self.saved[key]))
+
+    def _complain(self) -> None:
+        problem = (
+            f"{type(self.plan.source).__name__} did not repeat the order that it had before the "
+            "restart, so rows would be repeated or lost in this epoch."
+        )
+        if self.plan.seed is None:
+            warnings.warn(f"{problem}\nGive the loader a seed.", DataWarning, stacklevel=2)
+        else:
+            raise StateError(
+                f"{problem}\nMake its order follow set_epoch, or give it state_dict and "
+                "load_state_dict."
+            )
+
+
+class _Reader:
+    """One run through the sampler, a group at a time."""
+
+    def __init__(self, replay: Replay, epoch: int, position: int) -> None:
+        self._replay, self._epoch, plan = replay, epoch, replay.plan
+        self.position, self.check, self._peeked = position, 0, _UNREAD
+        self._draws_batches = plan.batched and plan.batch_size is None
+        if plan.seed is not None:
+            HeldGenerators(sampler=plan.source).seed(derive(plan.seed, "sampler", epoch))
+        self._groups: Iterator[Any]
+        if plan.ours is not None and plan.batch_size:
+            self._groups = regroup(plan.ours._blocks(), plan.width)
+            return
+        # torch opens a sampler at the first batch, or at once if it does no batching itself.
+        lazily = plan.batch_size or plan.seed is not None or replay.start.position
+        draws = chain.from_iterable([plan.source]) if lazily else opened(plan.source)
+        draws = draws if plan.batch_size else map(_detached, draws)
+        self._groups = iter(lambda: list(islice(draws, plan.width)), [])
+
+    def peek(self) -> Any:
+        if self._peeked is not _UNREAD:
+            return self._peeked
+        if self.position and self._replay.plan.seed is None:
+            self._peeked = next(self._groups, None)
+        else:
+            with self._randomness():
+                self._peeked = next(self._groups, None)
+        return self._peeked
+
+    def read(self) -> Any:
+        group, self._peeked = self.peek(), _UNREAD
+        if group is not None:
+            if not self.position and self._replay.owner is None:
+                self._replay.head[:] = group[: self._replay.plan.world_size]
+            self.position += len(group)
+            self.check = self.checksum(group, self.check)
+        return group
+
+    def checksum(self, group: Any, running: int = 0) -> int:
+        if group is None:
+            return -1
+        if isinstance(group, np.ndarray) and group.dtype != object:
+            return zlib.crc32(np.ascontiguousarray(group).data, running)
+        with suppress(TypeError, OverflowError):  # other keys may have no stable spelling
+            for indices in group if self._draws_batches else [group]:
+                if hasattr(indices, "__len__"):  # reading a generator would use it up
+                    running = zlib.crc32(array("q", indices), running)
+        return running
+
+    def _randomness(self) -> AbstractContextManager[Any]:
+        replay, plan = self._replay, self._replay.plan
+        if plan.seed is not None:
+            return private_globals(derive(plan.seed, "sampler", self._epoch, self.position))
+        if isinstance(plan.ours, SequentialSampler):
+            return _NOTHING
+        # Without a seed, the order follows from the state of torch's generator at this moment.
+        own = getattr(plan.samplers[-1], "generator", None)
+        generator = own if isinstance(own, torch.Generator) else torch.default_generator
+        if (state := replay.saved.get("generator")) is None:
+            replay.detail = replay.detail | {"generator": generator.get_state()}
+        elif generator is torch.default_generator:
+            return _borrowed(state)
+        else:
+            generator.set_state(state)
+        return _NOTHING
+
+
+def opened(iterable: Any) -> Iterator[Any]:
+    """Its iterator, hidden from further iter() calls, at which some start over."""
+    return map(next, repeat(iter(iterable)))
+
+
+def _detached(value: Any) -> Any:
+    """A copy of a container that the sampler may go on to change."""
+    return copy.copy(value) if isinstance(value, list | dict | np.ndarray) else value
+
+
+def _attributes(sampler: Any) -> dict[str, Any]:
+    return {name: _detached(value) for name, value in getattr(sampler, "__dict__", {}).items()}
+
+
+@contextmanager
+def _borrowed(state: torch.Tensor) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.set_rng_state(state)
+        yield

@@ -1,0 +1,197 @@
+"""Dividing rows into training, validation and test parts.
+
+A split depends on its own seed only. The test part is cut first, so it stays the same when the
+validation size or the fold changes.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from datamod.errors import ConfigError, Faults, show
+from datamod.indices import Indices
+from datamod.randomness.permutations import permutation
+from datamod.randomness.seeding import derive
+
+PARTS = ("train", "val", "test")
+Parts = dict[str, Indices]
+Cut = Callable[[Indices, int, str], Indices]  # (rows, about how many, for which part) -> those rows
+
+
+def hold_out(rows: Indices, val: float, test: float, cut: Cut) -> Parts:
+    """`val` and `test` are each a share of `rows` or a count."""
+    counts = {"test": _count("test", test, len(rows)), "val": _count("val", val, len(rows))}
+    if sum(counts.values()) >= len(rows):
+        raise ConfigError(
+            f"split.val={show(val)} and split.test={show(test)} leave the training split empty: "
+            f"there are {len(rows)} rows.\nHold out fewer."
+        )
+    parts = {}
+    for part, count in counts.items():
+        parts[part] = np.sort(cut(rows, count, part)) if count else rows[:0]
+        rows = np.setdiff1d(rows, parts[part], assume_unique=True)
+    return {"train": rows, **parts}
+
+
+def _count(part: str, size: float, total: int) -> int:
+    count = round(size * total) if isinstance(size, float) else size
+    if size and not count:
+        raise ConfigError(
+            f"split.{part}={size} of {total} rows leaves the {part} split empty.\n"
+            f"Raise it, or set split.{part}=0 to go without."
+        )
+    return count
+
+
+def at_random(seed: int, labels: Indices | None = None, must_stratify: bool = False) -> Cut:
+    """With `labels`, class shares are kept, and a class with one row stays in training."""
+
+    def cut(rows: Indices, count: int, part: str) -> Indices:
+        if labels is not None:
+            codes = labels[rows]
+            sizes = np.bincount(codes)
+            shared, classes = rows[sizes[codes] > 1], np.count_nonzero(sizes > 1)
+            if 0 < classes <= min(count, len(shared) - count):
+                from sklearn.model_selection import StratifiedShuffleSplit
+
+                splitter = StratifiedShuffleSplit(
+                    1, test_size=count, random_state=_state(seed, part)
+                )
+                kept, held = (shared[at] for at in next(splitter.split(shared, labels[shared])))
+                if must_stratify:
+                    _give_every_class(held, kept, labels)
+                    _give_every_class(kept, held, labels)
+                return held
+            if must_stratify:
+                raise ConfigError(
+                    f"split.stratify=true needs a row of every class on both sides, but {count} of "
+                    f"{len(rows)} rows go to {part}, and {classes} classes have two rows or more.\n"
+                    f"Change split.{part}, or set split.stratify=false."
+                )
+        return rows[permutation(len(rows), derive(seed, "split", part))[:count]]
+
+    return cut
+
+
+def _give_every_class(side: Indices, other: Indices, labels: Indices) -> None:
+    """Trade rows of `side`'s largest class for one of each class that it lacks."""
+    for lacking in np.setdiff1d(labels[other], labels[side]):
+        give = np.argmax(labels[side] == np.bincount(labels[side]).argmax())
+        take = np.argmax(labels[other] == lacking)
+        side[give], other[take] = other[take], side[give]
+
+
+def by_group(seed: int, groups: Indices) -> Cut:
+    """Whole groups in random order, passing over those that would overshoot."""
+
+    def cut(rows: Indices, count: int, part: str) -> Indices:
+        _, codes, sizes = np.unique(groups[rows], return_inverse=True, return_counts=True)
+        _require_two(len(sizes), "groups", part)
+        chosen: list[int] = []
+        missing = count
+        for group in permutation(len(sizes), derive(seed, "split", part))[:].tolist():
+            if missing <= 0 or len(chosen) == len(sizes) - 1:
+                break
+            if sizes[group] < 2 * missing:  # it brings the size nearer
+                chosen.append(group)
+                missing -= sizes[group]
+        return rows[np.isin(codes, chosen or [sizes.argmin()])]
+
+    return cut
+
+
+def by_time(times: np.ndarray, cutoffs: dict[str, Any]) -> Cut:
+    """The latest rows, with equal times on one side; or all from the part's cut-off on."""
+
+    def cut(rows: Indices, count: int, part: str) -> Indices:
+        if (cutoff := cutoffs.get(part)) is None:
+            return _latest(rows, times[rows], count, part)
+        late = rows[times[rows] >= cutoff]
+        if not 0 < len(late) < len(rows):
+            raise ConfigError(
+                f"The cut-off {cutoff} leaves the {'training' if len(late) else part} split empty: "
+                f"the times run from {times[rows].min()} to {times[rows].max()}.\n"
+                "Choose one between them."
+            )
+        return late
+
+    return cut
+
+
+def _latest(rows: Indices, times: np.ndarray, count: int, part: str) -> Indices:
+    values, sizes = np.unique(times, return_counts=True)
+    _require_two(len(values), "distinct times", part)
+    after_each = (len(rows) - sizes.cumsum())[:-1]
+    return rows[times > values[np.abs(after_each - count).argmin()]]
+
+
+def _require_two(found: int, what: str, part: str) -> None:
+    if found < 2:
+        raise ConfigError(
+            f"split.by has too few {what} to fill both the training and the {part} split.\n"
+            "Choose another column, or use split=holdout."
+        )
+
+
+def one_fold(
+    rows: Indices, folds: int, fold: int, seed: int, labels: Indices | None, groups: Indices | None
+) -> Parts:
+    """A class with fewer rows than there are folds is missing from some folds' validation."""
+    from sklearn import model_selection
+
+    units = len(rows) if groups is None else len(np.unique(groups[rows]))
+    if folds > units:
+        raise ConfigError(
+            f"split.folds={folds} leaves a validation split empty: there are only {units} "
+            f"{'rows' if groups is None else 'groups'}.\nLower split.folds."
+        )
+    if labels is not None and np.bincount(labels[rows]).max() < folds:
+        labels = None
+    name = f"{'' if labels is None else 'Stratified'}{'' if groups is None else 'Group'}KFold"
+    splitter = getattr(model_selection, name)(
+        folds, shuffle=True, random_state=_state(seed, "fold")
+    )
+    columns = [None if column is None else column[rows] for column in (labels, groups)]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The least populated class|The number of unique classes")
+        train, val = next(
+            pair for n, pair in enumerate(splitter.split(rows, *columns)) if n == fold
+        )
+    if not len(val):
+        raise ConfigError(f"Fold {fold} of split.folds={folds} is empty.\nLower split.folds.")
+    return {"train": rows[train], "val": rows[val]}
+
+
+def check_parts(parts: Parts, total: int) -> None:
+    """Rows that a user has assigned must exist, and be in one part once."""
+    faults = Faults()
+    for part, rows in parts.items():
+        faults.extend(index_faults(f"split.{part}", rows, total))
+    for first, second in (("train", "val"), ("train", "test"), ("val", "test")):
+        if len(both := np.intersect1d(parts[first], parts[second])):
+            faults.append(
+                f"split.{first} and split.{second} share {len(both)} rows, such as row {both[0]}.\n"
+                "Put each row in one part."
+            )
+    for part, rows in parts.items():
+        if len(twice := (ordered := np.sort(rows))[1:][np.diff(ordered) == 0]):
+            faults.append(f"split.{part} lists row {twice[0]} more than once.\nList it once.")
+    if not len(parts["train"]):
+        faults.append("The training split is empty.\nGive it rows with split.train.")
+    faults.raise_if_any()
+
+
+def index_faults(key: str, rows: Indices, total: int) -> list[str]:
+    outside = rows[(rows < 0) | (rows >= total)]
+    if not len(outside):
+        return []
+    return [
+        f"{key} has {outside[0]}, which is out of range ({len(outside)} in all): the dataset has "
+        f"{total} rows.\nUse row numbers from 0 to {total - 1}."
+    ]
+
+
+def _state(seed: int, purpose: str) -> int:
+    return derive(seed, "split", purpose) & 0xFFFFFFFF

@@ -1,0 +1,30 @@
+"""Row numbers as int64 arrays, and lengths that may be unknown."""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+
+def as_indices(keys: Any) -> Indices | None:
+    """`keys` as a flat int64 array, or None if they are anything but integers."""
+    if isinstance(keys, range):
+        return np.arange(keys.start, keys.stop, keys.step)
+    try:
+        rows = keys.cpu().clone().numpy() if isinstance(keys, torch.Tensor) else np.asarray(keys)
+    except (TypeError, ValueError):
+        return None
+    if rows.ndim != 1 or (rows.dtype.kind not in "iu" and len(rows)):
+        return None
+    return rows.astype(np.int64, copy=False)
+
+
+def length_of(sized: Any) -> int | None:
+    with suppress(TypeError, NotImplementedError):
+        return len(sized)
+    return None

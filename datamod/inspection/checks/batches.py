@@ -1,0 +1,165 @@
+"""What a batch looks like, and how large it gets."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from datamod.inspection.checks.epochs import Epoch
+from datamod.inspection.findings import CannotTell, some
+from datamod.inspection.hashing import as_array
+from datamod.inspection.inspected import Subject, normalisers
+from datamod.nested import Path, dotted, keys_of, part_of
+from datamod.pipeline.factory import batch_size_of
+
+LOOKED_AT = 3  # batches, in each pass that really reads
+FILL_IN = "Fill those values in, or leave their rows out."
+_MAX_FIELDS = 16  # a longer list is a sequence of values
+
+
+def leaves(value: Any, path: Path = ()) -> Iterator[tuple[str, Any]]:
+    keys = keys_of(value)
+    is_listed = isinstance(value, list | tuple) and not hasattr(value, "_fields")
+    holds_values = is_listed and (len(value) > _MAX_FIELDS or all(map(np.isscalar, value)))
+    if keys is None or (path and type(value) is list) or holds_values:
+        yield dotted(path), value
+    else:
+        for key in keys:
+            yield from leaves(part_of(value, key), (*path, key))
+
+
+def describe_structure(subject: Subject) -> dict[str, Any]:
+    """Of the first batches of each split. `varies` lists the axes that differ between them."""
+    found, not_finite = {}, {}
+    for split in subject.splits:
+        with subject.loader(split) as loader:
+            batches = list(islice(loader, LOOKED_AT))
+        if not batches:
+            subject.log.finding("no_batches", f"{split} gives no batch.", "Check its source.")
+            continue
+        fields: dict[str, list[Any]] = {}
+        for name, value in (leaf for batch in batches for leaf in leaves(batch)):
+            fields.setdefault(name, []).append(value)
+        found[split] = {
+            "container": type(batches[0]).__name__,
+            "fields": [_field(name, values) for name, values in fields.items()],
+        }
+        not_finite[split] = [name for name in fields if holds_not_finite(name, fields[name])]
+    _report_not_finite(subject, not_finite)
+    _compare_dtypes(subject, found)
+    _compare_scaling(subject)
+    return found
+
+
+def _field(name: str, values: list[Any]) -> dict[str, Any]:
+    first = values[0]
+    is_array = isinstance(first, torch.Tensor | np.ndarray)
+    shapes = [_shape(value) for value in values]
+    entry = {
+        "name": name,
+        "dtype": str(first.dtype).removeprefix("torch.") if is_array else type(first).__name__,
+        "shape": shapes[0],
+        "varies": [n for n, sizes in enumerate(zip(*shapes)) if len(set(sizes)) > 1],
+        "range": None,
+    }
+    arrays = [as_array(value).reshape(-1) for value in values if is_array]
+    if arrays := [array for array in arrays if array.size and array.dtype.kind in "biuf"]:
+        ends = np.array([(array.min(), array.max()) for array in arrays])
+        entry["range"] = [ends.min().item(), ends.max().item()]
+    return entry
+
+
+def _report_not_finite(subject: Subject, fields: dict[str, list[str]]) -> None:
+    """Once, since a collate that does not stack makes a field of each place in the batch."""
+    if known := subject.not_finite_columns:  # a field that is no column may be made of these
+        others = subject.columns.keys() - known
+        fields = {split: [n for n in names if n in others] for split, names in fields.items()}
+    if splits := [split for split in fields if fields[split]]:
+        names = list(dict.fromkeys(name or "the sample" for s in splits for name in fields[s]))
+        message = f"Batches of {' and '.join(splits)} hold NaN or infinity in {some(names)}."
+        subject.log.finding("not_finite", message, FILL_IN)
+
+
+def is_not_finite(name: str, array: np.ndarray) -> Any:
+    """For each value. Infinity is usual in a mask."""
+    return np.isnan(array) if "mask" in name.lower() else ~np.isfinite(array)
+
+
+def holds_not_finite(name: str, value: Any) -> bool:
+    if isinstance(value, torch.Tensor | np.ndarray | np.floating | float):
+        array = as_array(value)
+        return array.dtype.kind == "f" and bool(is_not_finite(name, array).any())
+    keys = keys_of(value) or ()
+    return any(holds_not_finite(f"{name}.{key}", part_of(value, key)) for key in keys)
+
+
+def _shape(value: Any) -> list[int]:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return list(as_array(value).shape if getattr(value, "is_nested", 0) else value.shape)
+    return [len(value)] if isinstance(value, list | tuple) else []
+
+
+def _compare_dtypes(subject: Subject, found: dict[str, Any]) -> None:
+    """A transform that was given for training only."""
+    dtypes = {s: {field["name"]: field["dtype"] for field in found[s]["fields"]} for s in found}
+    trained = dtypes.pop("train", {})
+    differing: dict[tuple[str, str, str], list[str]] = {}
+    for split, fields in dtypes.items():
+        for name, dtype in fields.items():
+            if trained.get(name, dtype) != dtype and not subject.is_label(name):
+                differing.setdefault((trained[name], dtype, split), []).append(name)
+    for (own, other, split), names in differing.items():
+        subject.log.finding(
+            "dtype_differs",
+            f"{some(names)} {'are' if names[1:] else 'is'} {own} in train, but {other} in {split}.",
+            "Give transform.eval the conversion and scaling that transform.train has.",
+        )
+
+
+def _compare_scaling(subject: Subject) -> None:
+    def figures(holder: Any) -> list[Any]:
+        return [
+            tuple(tuple(as_array(v).astype(float).ravel().round(4)) for v in (s.mean, s.std))
+            for s in normalisers(holder)
+        ]
+
+    def scaling(split: str) -> list[Any]:
+        parts = subject.data.parts
+        # A dataset may hold one step under several names, as torchvision's do.
+        own = sorted(set(figures(parts.get(split, parts["train"]))))
+        return own + [each for stage in subject.factory.stages(split) for each in figures(stage)]
+
+    if differing := [split for split in subject.splits[1:] if scaling(split) != scaling("train")]:
+        subject.log.finding(
+            "scaling_differs",
+            f"train does not have the same Normalize as {' and '.join(differing)}.",
+            "Use one mean and std in transform.train, transform.eval and each part's transform.",
+        )
+
+
+def describe_largest(subject: Subject, epoch: Epoch | None, place: int | None) -> dict[str, Any]:
+    """That batch is really made, so that its bytes are measured."""
+    if epoch is None or not len(epoch.rows):
+        raise CannotTell("the epoch's batches are not known in advance")
+    starts, sizes = epoch.starts[epoch.sizes > 0], epoch.sizes[epoch.sizes > 0]
+    place = int(sizes.argmax()) if place is None else place
+    rows = epoch.rows[starts[place] :][: sizes[place]]
+    if batch_size_of(subject.settings) is None:
+        batch = dict(subject.samples(subject.factory.view("train"), rows, 1, 1)).get(rows[0])
+    else:
+        batch = subject.batch_of(rows)
+    arrays = dict(_arrays(batch))
+    return {
+        "rows": len(rows),
+        "bytes": sum(as_array(v).size * v.dtype.itemsize for v in arrays.values()),
+        "shapes": {name: _shape(value) for name, value in leaves(batch) if _shape(value)},
+    }
+
+
+def _arrays(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        yield path, value
+    for key in keys_of(value) or ():
+        yield from _arrays(part_of(value, key), (*path, key))

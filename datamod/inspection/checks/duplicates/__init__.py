@@ -1,0 +1,1 @@
+"""Finding copies of a sample on both sides of a split."""

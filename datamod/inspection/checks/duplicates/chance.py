@@ -1,0 +1,61 @@
+"""Whether samples may be equal without having been copied."""
+
+from collections import Counter
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+import torch
+
+from datamod.inspection.checks.duplicates.compared import is_text, probe
+from datamod.inspection.hashing import as_array, hash_value
+from datamod.inspection.inspected import Subject
+
+_COMMON_IN_TEXT = 0.02  # short sentences recur in any corpus
+_PROBED_VALUES = 512
+_MANY_REPEATS, _FEW_PLACES = 5, 8
+
+
+def excuse(
+    subject: Subject, fields: list[str], split: str, hashes: np.ndarray, share: float
+) -> str:
+    """Why `share` of the rows may have a twin among that split's `hashes`; empty for no reason."""
+    samples = list(probe(subject, fields, split))
+    has_text = any(is_text(subject, name, value) for name, value in zip(fields, samples[0]))
+    if has_text and share < _COMMON_IN_TEXT:
+        return "So few are usual in text."
+    distinct = {tuple(trait for value in each for trait in _traits(value)) for each in samples}
+    places = [Counter(place) for place in zip_longest(*distinct)]
+    are_few = _are_combinations(places, len(distinct)) and _repeat_often(hashes)
+    if are_few or len(hashes) * _chance_of_a_match(places, len(distinct)) >= share / 10:
+        return "The samples can take few values, so chance explains that."
+    return ""
+
+
+def _traits(value: Any) -> list[Any]:
+    if isinstance(value, torch.Tensor | np.ndarray) or hasattr(value, "getbands"):
+        flat = as_array(value).reshape(-1)
+        return list(map(repr, flat[:: len(flat) // _PROBED_VALUES + 1].tolist()))
+    items = value.split() if isinstance(value, str) else value
+    return list(map(hash_value, items[:_PROBED_VALUES] if isinstance(items, list) else [items]))
+
+
+def _are_combinations(places: list[Counter[Any]], samples: int) -> bool:
+    """Of a few values at a few places. Copied measurements have as many values as samples."""
+    varying = [len(place) for place in places if len(place) > 1]
+    if len(varying or places) >= _FEW_PLACES:
+        return False
+    return len(varying) < 2 or 2 * max(varying) <= samples
+
+
+def _repeat_often(hashes: np.ndarray) -> bool:
+    return _MANY_REPEATS * len(np.unique(hashes)) <= len(hashes)
+
+
+def _chance_of_a_match(places: list[Counter[Any]], samples: int) -> float:
+    """That two unrelated samples are equal, from how often they agree at each place."""
+    if samples < 2:
+        return 0.0
+    agreeing = np.array([sum(n * (n - 1) for n in place.values()) for place in places])
+    chance = (agreeing / (samples * (samples - 1))).prod()
+    return float(chance ** (2 / 3))  # allows for places that depend on each other

@@ -1,0 +1,114 @@
+"""Which fields say that two samples are the same."""
+
+import re
+from collections.abc import Generator
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from datamod.datasets.scan import named_values
+from datamod.datasets.texts.reader import TextSource
+from datamod.inspection.findings import CannotTell, some
+from datamod.inspection.hashing import as_array, hash_value
+from datamod.inspection.inspected import Subject
+
+_PROBED_ROWS, _PROBE_SECONDS = 256, 1.0
+_ID_NAME = re.compile(r"(^|[._ ])(id|idx|index|uid|uuid)$", re.IGNORECASE)
+_TELLING_WORDS, _TELLING_FLOATS = 4, 3
+
+
+class Compared(NamedTuple):
+    contents: list[str]
+    floats: list[str]  # single ones beside arrays: each may be an input, or just a note on the row
+
+    @property
+    def fields(self) -> list[str]:
+        return self.contents + self.floats
+
+
+def compared_fields(subject: Subject) -> Compared:
+    with subject.borrowed():
+        sample, arrays = subject.data.fields.sample, subject.data.fields.sequences
+    arrays += [name for name, value in sample.items() if hasattr(value, "getbands")]
+    named = getattr(subject.settings.dataset, "input", None)
+    inputs = [name for name in sample if subject.guesses_label or not subject.is_label(name)]
+    chosen = [name for name in inputs if named is not None and f"{name}.".startswith(f"{named}.")]
+    inputs = chosen or inputs or list(sample)
+    contents = [name for name in inputs if name in arrays and not chosen]
+    beside = [name for name in inputs if name not in arrays and not subject.is_label(name)]
+    floats = [name for name in beside if contents and _is_float(sample[name])]
+    contents = contents or inputs  # beside arrays, other single values are mostly ids and paths
+    if subject.factory.files and isinstance(subject.factory.files.source, TextSource):
+        return Compared(contents, [])  # its own words are compared, whatever their tokens are
+    if not _varies(subject, contents) and _varies(subject, list(sample)):
+        subject.log.remark(
+            "constant_input",
+            f"The first samples of train do not differ in {some(contents)}.",
+            "Unless that is a mask or the like, check how the dataset reads its rows.",
+        )
+        contents, floats = [name for name in sample if name in inputs or name in arrays], []
+        if not _varies(subject, contents):
+            raise CannotTell(f"{some(contents)} would make all samples equal")
+    ids = [] if chosen else _ids(subject, contents + floats, sample)
+    rest = [name for name in contents if name not in ids]
+    if ids and _is_telling([sample[name] for name in rest]) and _varies(subject, rest):
+        return Compared(rest, [name for name in floats if name not in ids])
+    return Compared(contents, floats)
+
+
+def probe(subject: Subject, fields: list[str], split: str = "train") -> Generator[Any, None, None]:
+    """The values of those fields in a fair few of the split's samples."""
+    read = subject.samples(*subject.untransformed(split), _PROBED_ROWS, _PROBE_SECONDS)
+    return ([*map(named_values(sample).get, fields)] for _, sample in read)
+
+
+def is_text(subject: Subject, name: str, value: Any) -> bool:
+    return isinstance(value, str | list) or name in subject.data.fields.ragged
+
+
+def _varies(subject: Subject, fields: list[str]) -> bool:
+    with closing(probe(subject, fields)) as read:
+        first = hash_value(next(read, None))
+        return any(hash_value(values) != first for values in read)
+
+
+def _ids(subject: Subject, fields: list[str], sample: dict[str, Any]) -> list[str]:
+    """Single values that no two rows share: whole numbers of any dtype, or named as an id."""
+    fixed = [name for name in fields if name not in subject.data.fields.ragged]
+    if not (suspects := [name for name in fixed if _may_be_id(name, sample[name])]):
+        return []
+    return [
+        name
+        for name, values in zip(suspects, zip(*probe(subject, suspects)))
+        if all(_may_be_id(name, value) for value in values)
+        and len(set(map(hash_value, values))) == len(values)
+    ]
+
+
+def _may_be_id(name: str, value: Any) -> bool:
+    is_named = bool(_ID_NAME.search(name))
+    if not isinstance(value, int | float | np.generic | np.ndarray | torch.Tensor):
+        return is_named and isinstance(value, str)
+    if (array := as_array(value)).size != 1:
+        return False
+    return is_named or (array.dtype.kind in "iuf" and float(array.item()).is_integer())
+
+
+def _is_telling(values: list[Any]) -> bool:
+    """Whether they say enough without the ids. In (user, item, rating), the ids are the data."""
+
+    def tells_alone(value: Any) -> bool:
+        if isinstance(value, np.ndarray | torch.Tensor):
+            return as_array(value).size > 1 or (value.ndim > 0 and _is_float(value))
+        if isinstance(value, str):
+            return len(value.split()) >= _TELLING_WORDS
+        return isinstance(value, list) or hasattr(value, "getbands")
+
+    return any(map(tells_alone, values)) or sum(map(_is_float, values)) >= _TELLING_FLOATS
+
+
+def _is_float(value: Any) -> bool:
+    is_numeric = isinstance(value, float | np.generic | np.ndarray | torch.Tensor)
+    return is_numeric and as_array(value).dtype.kind == "f"

@@ -1,0 +1,158 @@
+"""Promises that are checked by really reading: repeated validation, new epochs, exact resumes."""
+
+import copy
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from datamod import state_codec
+from datamod.errors import StateError
+from datamod.inspection.checks.batches import LOOKED_AT
+from datamod.inspection.checks.epochs import draws_of
+from datamod.inspection.findings import CannotTell
+from datamod.inspection.hashing import hash_value
+from datamod.inspection.inspected import Subject
+
+_COMPARED_DRAWS = 100_000
+_FEWEST_TO_SHUFFLE = 10  # fewer may come in the same order by chance
+_UNSEEDED = (
+    "Draw from the global generators or one that the dataset holds, and keep no other state "
+    "between samples"
+)
+_BUILD_ANEW = "If the dataset changes itself as it is read, build it anew before you train."
+
+
+class Outcome(NamedTuple):
+    status: str  # "passed", "failed" or "skipped"
+    detail: str
+
+
+def run_checks(subject: Subject) -> dict[str, Any]:
+    checks: dict[str, Callable[[Subject], Outcome]] = {
+        "validation_repeats": _validation_repeats,
+        "epochs_differ": _epochs_differ,
+        "resume_is_exact": _resume_is_exact,
+    }
+    outcomes = {}
+    for name, check in checks.items():
+        outcome = Outcome("skipped", "reading raised an error")
+        with subject.log.reading(name.replace("_", " ")):
+            try:
+                outcome = check(subject)
+            except CannotTell as reason:
+                outcome = Outcome("skipped", str(reason))
+        outcomes[name] = outcome._asdict()
+    return outcomes
+
+
+def _hashes(batches: Iterable[Any], count: int = LOOKED_AT) -> list[int]:
+    return [hash_value(batch) for batch in islice(batches, count)]
+
+
+def _validation_repeats(subject: Subject) -> Outcome:
+    if len(subject.splits) < 2:
+        raise CannotTell("no rows are held out")
+    split = subject.splits[1]
+    with subject.loader(split) as loader:
+        first = _hashes(loader)
+        if len(first) == LOOKED_AT and state_codec.is_stateful(subject.data.parts.get(split)):
+            loader.close()
+            subject.rewind()  # it would carry on from where this pass was left
+        repeats = _hashes(loader) == first
+        loader.set_epoch(1)
+        is_random = repeats and not subject.data.is_stream and _hashes(loader, 1) != first[:1]
+    if is_random:
+        subject.log.remark(
+            "random_validation",
+            f"Samples of {split} depend on random draws, though each pass makes the same ones.",
+            "If that is augmentation, move it to transform.train.",
+        )
+    if not repeats:
+        message = f"Two passes over {split} gave different batches."
+        subject.log.finding("validation_varies", message, f"{_UNSEEDED}. {_BUILD_ANEW}")
+    detail = f"two passes over the first {len(first)} batches of {split}"
+    return Outcome("passed" if repeats else "failed", detail)
+
+
+def _epochs_differ(subject: Subject) -> Outcome:
+    with subject.loader("train") as loader:
+        first, second = _hashes(loader), _hashes(loader)
+    detail, differ = f"the first {len(first)} batches of two epochs", first != second
+    if first and not second:
+        subject.log.finding(
+            "one_epoch_only",
+            "The second epoch has no batch.",
+            "Make the dataset's or the sampler's __iter__ start anew at each call.",
+        )
+        return Outcome("failed", detail)
+    if state_codec.is_stateful(subject.data.dataset) and subject.data.is_stream and first != second:
+        raise CannotTell("the stream carries on from where a pass is left")
+    if not subject.data.is_stream:
+        differ, draws = _orders_differ(subject, differ)
+        if not differ and draws < _FEWEST_TO_SHUFFLE:
+            raise CannotTell("an epoch is too short to tell")
+        detail += ", and their orders"
+    if differ:
+        return Outcome("passed", detail)
+    settings, message = subject.settings, "Every epoch has the same order."
+    sampler = getattr(settings.batch_sampler, "sampler", settings.sampler).name
+    if subject.data.is_stream:
+        subject.log.remark("fixed_order", message, "Shuffle inside the stream, if it can.")
+        raise CannotTell("the stream repeats its own order")
+    if sampler == "sequential" or (sampler == "auto" and settings.loader.shuffle is False):
+        subject.log.remark("fixed_order", message, "sampler=random shuffles each epoch.")
+        raise CannotTell("the settings ask for a fixed order")
+    way_out = "Let the sampler's order follow set_epoch, or use sampler=random."
+    subject.log.finding("epochs_repeat", message, way_out)
+    return Outcome("failed", detail)
+
+
+def _orders_differ(subject: Subject, otherwise: bool) -> tuple[bool, float]:
+    """Augmentation makes batches differ, even if their rows are the same."""
+    with subject.loader("train") as loader:
+        try:
+            plans: list[Any] = [loader._plan(), loader._plan()]
+            one, two = (draws_of(plans[n], n, _COMPARED_DRAWS)[0].values for n in (0, 1))
+        except CannotTell:
+            return otherwise, np.inf
+    count = min(len(one), len(two))
+    return bool((one[:count] != two[:count]).any()), count
+
+
+def _resume_is_exact(subject: Subject) -> Outcome:
+    with subject.loader("train") as loader:
+        batches = iter(loader)
+        if not (done := len(_hashes(batches, 2))):
+            raise CannotTell("training has no batch")
+        state = copy.deepcopy(loader.state_dict())
+        expected = _hashes(chain(batches, loader))
+    problem = "A resumed loader gave other batches than one that never stopped."
+    with subject.loader("train") as loader, _without_resume_notes():
+        try:
+            loader.load_state_dict(state)
+            is_exact = _hashes(chain(loader, loader), len(expected)) == expected
+        except StateError as error:
+            is_exact, problem = False, f"A resume is refused: {str(error).splitlines()[0]}"
+    if not is_exact:
+        way_out = f"{_UNSEEDED}, or give the sampler or stream state_dict and load_state_dict."
+        subject.log.finding("resume_differs", problem, f"{way_out} {_BUILD_ANEW}")
+    detail = f"{len(expected)} batches after a stop at step {done}"
+    return Outcome("passed" if is_exact else "failed", detail)
+
+
+@contextmanager
+def _without_resume_notes() -> Iterator[None]:
+    """The loader says how it resumes a stream, which here would read as if a run had begun."""
+
+    def keeps(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith("Resuming")
+
+    (log := logging.getLogger("datamod")).addFilter(keeps)
+    try:
+        yield
+    finally:
+        log.removeFilter(keeps)

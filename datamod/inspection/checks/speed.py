@@ -1,0 +1,65 @@
+"""The engine's path, and how fast it delivers when nothing is trained."""
+
+from collections.abc import Iterator
+from time import perf_counter
+from typing import Any
+
+from datamod.inspection.checks.batches import leaves
+from datamod.inspection.checks.epochs import Epoch
+from datamod.inspection.findings import CannotTell
+from datamod.inspection.inspected import Subject
+from datamod.inspection.speed_advice import speed_advice
+from datamod.pipeline.factory import batch_size_of
+
+_SECONDS = 1.0
+_SETTLING_SECONDS = 4.0
+_EPOCHS = 3
+
+
+def describe_engine(subject: Subject, epoch: Epoch | None) -> dict[str, Any]:
+    with subject.loader("train", tunes=True) as loader:
+        is_tuned = loader._route(loader._job(loader._plan())).backend == "tuned"
+        choice, began = loader._memory.choice, perf_counter()
+        batches = _epochs_of(loader)
+        try:
+            first = next(batches)
+        except StopIteration:
+            raise CannotTell("training has no batch") from None
+        start = now = perf_counter()
+        waited, steps, is_settling = start - began, 0, is_tuned
+        rate = 1 / waited
+        for _ in batches:
+            steps, now = steps + 1, perf_counter()
+            rate = steps / (now - start)
+            if is_settling and choice.why is not None:  # time the path that it has chosen
+                start, steps, is_settling = now, 0, False
+            elif now - start > (_SETTLING_SECONDS if is_settling else _SECONDS):
+                break
+        if is_settling:
+            subject.log.gap(
+                "speed",
+                "Partial: num_workers=auto had not settled yet, so a longer run may be faster.",
+            )
+        lines = (line.partition(":") for line in loader.explain().splitlines())
+        return {
+            "path": {key: text.strip() for key, _, text in lines},
+            "first_batch_seconds": waited,
+            "batches_per_second": rate,
+            "samples_per_second": rate * _rows_in(subject, epoch, first),
+            "settled": not is_settling,
+            "advice": speed_advice(subject.factory, loader),
+        }
+
+
+def _epochs_of(loader: Any) -> Iterator[Any]:
+    for _ in range(_EPOCHS):
+        yield from loader
+
+
+def _rows_in(subject: Subject, epoch: Epoch | None, batch: Any) -> float:
+    if epoch is not None and len(epoch.sizes):
+        return float(epoch.sizes.mean())
+    if (size := batch_size_of(subject.settings)) is None:
+        return 1
+    counts = (len(value) for _, value in leaves(batch) if getattr(value, "ndim", 0))
+    return min(size, min(counts, default=size))

@@ -1,0 +1,205 @@
+"""The data under inspection, and ways to read it that leave no trace."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from datamod.datasets.column_names import LABEL_NAMES
+from datamod.datasets.labels import Classes, class_names
+from datamod.engine.loader import DataLoader
+from datamod.epoch.splits import PARTS, Parts
+from datamod.indices import Indices
+from datamod.inspection.findings import CannotTell, Log
+from datamod.inspection.restore import Rewinder
+from datamod.nested import dotted
+from datamod.pipeline.factory import Factory
+from datamod.randomness.object_walk import walk
+from datamod.randomness.permutations import permutation
+from datamod.sources.columns import Column, NotArrays, columns_of, flat_columns
+from datamod.sources.views import Transformed
+
+READ_SAMPLES = 20_000  # of each split, where they must be read one by one
+SCANNED_BYTES = 2 << 30  # of arrays or files, for each check that goes through them
+_BLOCK_BYTES = 1 << 19  # stays in the CPU's cache
+
+
+class Subject:
+    def __init__(self, factory: Factory) -> None:
+        self.factory, self.data, self.settings = factory, factory.data, factory.settings
+        self.log = Log()
+        self.not_finite_columns: set[str] = set()  # those that have been reported
+        self.splits = [split for split in PARTS if factory.has(split)]
+        self.rows: Parts = {} if self.data.is_stream else {s: factory.rows(s) for s in self.splits}
+        owners = {"dataset": self.data.dataset}
+        for split in self.splits:
+            loader = factory.loader(split)
+            owners |= {
+                f"{split} dataset": loader.dataset,
+                f"{split} sampler": loader._own_sampler,
+                f"{split} collate": loader.collate_fn,
+                f"{split} transform": factory.stages(split),
+            }
+            if not self.data.is_stream:
+                with suppress(TypeError):
+                    len(loader)  # what is counted and kept now is not lost at each rewind
+        self._rewinder = Rewinder(**owners)
+
+    def rewind(self) -> None:
+        self._rewinder.rewind()
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Users' objects may be read inside it. Each such block finds them as a new run would."""
+        if (path := self._rewinder.obstacle) is not None:
+            raise CannotTell(f"{path} is an iterator, which reading would use up")
+        try:
+            yield
+        finally:
+            self.rewind()
+
+    @contextmanager
+    def loader(self, split: str, tunes: bool = False) -> Iterator[DataLoader[Any]]:
+        with self.borrowed(), self.factory.loader(split) as loader:
+            if not tunes:  # num_workers=auto would start workers, for a few equal batches
+                loader._memory.choice.why = "only a few batches are read"
+            yield loader
+            if loader.skipped:
+                self.log.remark(
+                    "samples_skipped",
+                    f"loader.on_error=skip left out samples of {split}.",
+                    "Run with loader.on_error=raise to see why.",
+                )
+
+    def batch_of(self, positions: Indices, split: str = "train") -> Any:
+        """These rows of the split as one batch, as the model would get it."""
+        with self.loader(split) as real:
+            loader = DataLoader[Any](
+                real.dataset,
+                batch_sampler=[positions.tolist()],
+                collate_fn=real.collate_fn,
+                batch_transform=self.factory.stages(split).batch,
+                on_error=self.settings.loader.on_error,
+                seed=self.factory.seed,
+            )
+            return next(iter(loader), None)
+
+    def samples(
+        self, dataset: Any, rows: Indices | None, most: int, seconds: float
+    ) -> Iterator[tuple[int, Any]]:
+        """Rows with their samples, or a stream's first ones, until either limit is reached."""
+        with self.borrowed():
+            loader = DataLoader[Any](
+                dataset if rows is None else _Numbered(dataset, _unchanged),
+                16,
+                sampler=None if rows is None else rows[:most].tolist(),
+                collate_fn=_unchanged,
+                on_error=self.settings.loader.on_error,
+                seed=self.factory.seed,
+                training=False,
+            )
+            count, deadline = 0, time.monotonic() + seconds
+            for batch in loader:
+                yield from enumerate(batch[: most - count], count) if rows is None else batch
+                if (count := count + len(batch)) >= most or time.monotonic() > deadline:
+                    return
+
+    def untransformed(self, split: str) -> tuple[Any, Indices | None]:
+        """The split's dataset and rows, in an order of which any start is a fair sample."""
+        if self.data.is_stream:
+            return self.data.parts[split], None
+        rows = self.rows[split]
+        return self.data.dataset, rows[permutation(len(rows), 0)[:READ_SAMPLES]]
+
+    @cached_property
+    def columns(self) -> dict[str, Column]:
+        """Empty unless the data is arrays."""
+        with suppress(NotArrays):
+            return {dotted(at): each for at, each in flat_columns(columns_of(self.data.dataset))}
+        return {}
+
+    @cached_property
+    def label(self) -> str | None:
+        if self.factory.files:
+            return self.factory.files.source.label
+        named, fields = self.settings.dataset.label, self.data.fields
+        with self.borrowed():
+            is_field = isinstance(named, str | int) and fields.has(str(named))
+            return str(named) if is_field else fields.label
+
+    @cached_property
+    def guesses_label(self) -> bool:
+        """The second of over two fields is often an input, as in (user, item, rating)."""
+        if self.factory.files or self.settings.dataset.label is not None or self.label is None:
+            return False
+        width = len({name.partition(".")[0] for name in self.data.fields.sample})
+        return width > 2 and self.label.lower() not in LABEL_NAMES
+
+    def is_label(self, field: str) -> bool:
+        return self.label is not None and f"{field}.".startswith(f"{self.label}.")
+
+    @cached_property
+    def classes(self) -> Classes | None:
+        with self.log.reading("classes"):  # a dataset that does not list its labels is scanned
+            try:
+                return self.data.classes
+            finally:
+                self.rewind()
+        return None
+
+    @cached_property
+    def class_names(self) -> list[str]:
+        if (classes := self.classes) is None:
+            return []
+        own = (
+            classes.values if self.factory.files else class_names(self.data.parts["train"], classes)
+        )
+        return [str(name) for name in own]
+
+    def classes_of(self, rows: Indices) -> Indices | None:
+        """None also for a test part whose labels are not read."""
+        classes = self.classes
+        if classes is None or rows.max(initial=0) >= len(classes.codes):
+            return None
+        return np.asarray(classes.codes)[rows]
+
+    def class_counts(self, rows: Indices) -> Indices | None:
+        codes = self.classes_of(rows)
+        return None if codes is None else np.bincount(codes, minlength=len(self.class_names))
+
+    def scanned_rows(self, what: str, row_bytes: float) -> Indices:
+        """The rows of all splits, or an even spread of them if they take too many bytes."""
+        rows = np.sort(np.concatenate(list(self.rows.values())))
+        if (most := max(int(SCANNED_BYTES / max(row_bytes, 1)), 1)) >= len(rows):
+            return rows
+        limit = f"{SCANNED_BYTES / 2**30:.2g} GiB"
+        self.log.gap(what, f"Partial: {most:,} of {len(rows):,} rows fit the limit of {limit}.")
+        return np.sort(np.random.default_rng(0).choice(rows, most, replace=False))
+
+
+def blocks(rows: Indices, row_bytes: float) -> Iterable[Indices]:
+    size = max(int(_BLOCK_BYTES / max(row_bytes, 8)), 1)
+    return (rows[start : start + size] for start in range(0, len(rows), size))
+
+
+def normalisers(holder: Any) -> list[Any]:
+    """The Normalize steps in it. Ours, torchvision's and Albumentations' are named alike."""
+    named = (value for _, value in walk(holder, "") if type(value).__name__ == "Normalize")
+    return [s for s in named if all(getattr(s, key, None) is not None for key in ("mean", "std"))]
+
+
+class _Numbered(Transformed):
+    """So that rows are still known after some were skipped."""
+
+    __getitems__ = None
+
+    def __getitem__(self, row: Any) -> Any:
+        sample = self.dataset[row]
+        return None if sample is None else (row, sample)
+
+
+def _unchanged(value: Any) -> Any:
+    return value

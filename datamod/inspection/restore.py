@@ -1,0 +1,112 @@
+"""Putting users' datasets, samplers and transforms back as they were before they were read."""
+
+import io
+import operator
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from datamod.randomness.held_generators import HeldGenerators
+from datamod.randomness.object_walk import is_outside, walk
+
+_ARRAY_BYTES = 16 << 20  # enough for an order of rows; larger arrays are taken to be data
+_ALL_ARRAYS_BYTES = 128 << 20
+_LIVE = ("threading", "queue", "concurrent", "asyncio")  # they change without being read
+
+
+class Rewinder:
+    """Works in place, since a copy would double the data, and fail on open files."""
+
+    def __init__(self, **owners: Any) -> None:
+        self._generators = HeldGenerators(**owners)
+        self._states = self._generators.states()
+        self.obstacle: str | None = None  # the path of something that cannot be put back
+        held = {id(v): (path, v) for name, each in owners.items() for path, v in walk(each, name)}
+        self._steps: list[Callable[[], Any]] = []
+        room = _ALL_ARRAYS_BYTES
+        for path, value in held.values():
+            if _may_be_state(value) and value.nbytes <= room:
+                room -= value.nbytes
+                saved = value.clone() if isinstance(value, torch.Tensor) else value.copy()
+                self._steps.append(partial(_refill_array, value, saved))
+            self._steps += _ways_back(value)
+            if _runs_out(value):
+                self.obstacle = self.obstacle or path
+
+    def rewind(self) -> None:
+        for step in self._steps:
+            step()
+        self._generators.restore(self._states)
+
+
+def _ways_back(value: Any) -> Iterator[Callable[[], Any]]:
+    kind = type(value)
+    if issubclass(kind, io.IOBase):
+        with suppress(OSError, ValueError):
+            yield partial(_seek, value, value.tell())
+    elif kind.__module__ == "multiprocessing.sharedctypes" and hasattr(value, "value"):
+        yield partial(setattr, value, "value", value.value)
+    elif issubclass(kind, dict):
+        yield partial(_refill_mapping, value, dict(value))
+    elif issubclass(kind, list | deque | set):
+        yield partial(_refill, value, list(value))
+    elif not (is_outside(kind.__mro__) or str(kind.__module__).startswith(_LIVE)):
+        with suppress(AttributeError):
+            held = object.__getattribute__(value, "__dict__")
+            if not issubclass(kind, type | ModuleType):
+                yield partial(_refill_mapping, held, dict(held))
+
+
+def _runs_out(value: Any) -> bool:
+    """Generators and built-in iterators keep their place where it cannot be set."""
+    if not issubclass(type(value), Iterator) or hasattr(value, "__dict__"):
+        return False
+    return getattr(value, "gi_frame", True) is not None
+
+
+def _may_be_state(array: Any) -> bool:
+    if not issubclass(type(array), np.ndarray | torch.Tensor):
+        return False
+    if isinstance(array, torch.Tensor):
+        is_plain = array.layout == torch.strided and not (array.is_nested or array.requires_grad)
+    else:
+        is_plain = array.flags.writeable and not isinstance(array, np.memmap)
+        is_plain = is_plain and array.dtype.kind in "biuf"
+    return is_plain and array.nbytes <= _ARRAY_BYTES
+
+
+def _refill_array(array: Any, saved: Any) -> None:
+    """Only if it has changed. NaN that is still NaN has not."""
+    if (
+        array.shape == saved.shape
+        and ((array != saved) & ((array == array) | (saved == saved))).any()
+    ):
+        array[...] = saved
+
+
+def _refill_mapping(mapping: dict[Any, Any], saved: dict[Any, Any]) -> None:
+    if not (_same(mapping, saved) and _same(mapping.values(), saved.values())):
+        mapping.clear()
+        mapping.update(saved)
+
+
+def _refill(container: Any, saved: list[Any]) -> None:
+    if not _same(container, saved):
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(saved)
+
+
+def _same(now: Any, saved: Any) -> bool:
+    return len(now) == len(saved) and all(map(operator.is_, now, saved))
+
+
+def _seek(file: Any, position: int) -> None:
+    with suppress(OSError, ValueError):
+        if not file.writable():  # a log keeps what was written to it
+            file.seek(position)

@@ -1,0 +1,46 @@
+"""The settings that would make a loader faster."""
+
+from typing import Any
+
+import torch
+
+from datamod.pipeline.factory import Factory
+from datamod.system.cpus import usable_cpus
+
+_SMALL_BATCH = 64
+
+
+def speed_advice(factory: Factory, loader: Any) -> list[str]:
+    """Each starts with the override, and the likeliest to help comes first."""
+    settings, choice = factory.settings, loader._memory.choice
+    route = loader._route(loader._job(loader._plan()))
+    option, cpus, advice = settings.loader, usable_cpus(), []
+    gathers, is_tuned = route.obstacle is None, route.backend == "tuned"
+    is_inline = route.backend == "inline" or (is_tuned and not choice.workers)
+    transforms = factory.stages("train")
+    if settings.dataset.name == "image_folder" and not settings.dataset.cache:
+        advice.append("dataset.cache=true decodes each image once, and not in every epoch.")
+    if not gathers or transforms.batch:
+        if option.backend == "inline":
+            advice.append("loader.backend=auto lets workers read ahead.")
+        elif is_inline and (factory.data.is_stream or option.num_workers == "auto"):
+            if choice.doubts or not is_tuned:
+                advice.append(f"loader.num_workers={cpus} reads ahead, if the dataset allows it.")
+        elif option.num_workers != "auto" and option.num_workers < cpus:
+            advice.append(f"loader.num_workers=auto may use up to {cpus} CPUs.")
+        if not is_inline and not option.persistent_workers:
+            advice.append("loader.persistent_workers=true starts the workers once.")
+    if transforms.sample and factory.has_arrays:
+        advice.append("transform.per=batch keeps the arrays on the fast path, if it takes batches.")
+    if torch.cuda.is_available() and option.device is None:
+        advice.append("loader=gpu copies batches ahead, and transforms them on the GPU.")
+    if gathers and (loader.batch_size or _SMALL_BATCH) < _SMALL_BATCH and not transforms.batch:
+        advice.append("loader.batch_size=256 spreads the cost of each batch over more rows.")
+    if not gathers and not is_inline and loader.num_workers >= cpus:
+        advice.append(
+            f"loader.num_workers={2 * cpus} helps if samples wait for a disk or network; "
+            "otherwise the dataset needs more CPUs, or less work for each sample."
+        )
+    if not advice and not gathers:
+        advice.append("dataset=arrays, or a sources.ArrayDataset, is read a whole batch at a time.")
+    return advice

@@ -1,0 +1,1 @@
+"""datamod inside training frameworks."""

@@ -1,0 +1,1 @@
+"""The DataModule, and what it takes to get along with Lightning."""

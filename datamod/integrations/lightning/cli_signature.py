@@ -1,0 +1,54 @@
+"""The DataModule's arguments as LightningCLI must see them, made from the schema."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from torch.utils.data import Dataset
+
+from datamod.config import schema
+from datamod.config.parse import keys_of
+
+Constructor = TypeVar("Constructor", bound=Callable[..., None])
+
+
+class OptionName(str):
+    """Such as "weighted"."""
+
+
+def spelt_out(constructor: Constructor) -> Constructor:
+    """Lists the loader's keys in place of `**`, and types the groups so that their keys nest."""
+    signature = inspect.signature(constructor)
+    named = {
+        name: each.replace(annotation=_kind_of(name)) if name in schema.DATA_GROUPS else each
+        for name, each in signature.parameters.items()
+        if each.kind is not each.VAR_KEYWORD
+    }
+    loader_keys = [
+        inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Any)
+        for key in keys_of(schema.Loader)
+        if key not in named
+    ]
+    vars(constructor)["__signature__"] = signature.replace(
+        parameters=[*named.values(), *loader_keys]
+    )
+    return constructor
+
+
+def _kind_of(group: str) -> Any:
+    kind = OptionName | dict[str, Any] | None
+    return Dataset | kind if group == "dataset" else kind
+
+
+def _as_mapping(name: Any) -> dict[str, str]:
+    """`--data.split.test=0.1` adds to an earlier mapping, but would erase an earlier text."""
+    if not isinstance(name, str):
+        raise ValueError("Expected an option's name")
+    return {"name": name}
+
+
+with suppress(ImportError):  # only LightningCLI needs it
+    from jsonargparse.typing import register_type
+
+    register_type(OptionName, serializer=lambda given: given, deserializer=_as_mapping)

@@ -1,0 +1,1 @@
+"""From checked settings to each split's loader, with no training framework."""

@@ -1,0 +1,133 @@
+"""Finding out what a model needs to know about the data."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from datamod.collate import Pad
+from datamod.config.info import Info, Shape
+from datamod.datasets.labels import Classes, class_names
+from datamod.datasets.scan import Fields, label_field, named_values
+from datamod.engine.loader import DataLoader
+from datamod.epoch.splits import PARTS
+from datamod.errors import ConfigError, DataWarning, suggest
+from datamod.indices import length_of
+from datamod.pipeline.factory import Factory
+
+
+def describe_data(factory: Factory) -> Info:
+    fields = factory.data.fields
+    sample = fields.first_of(factory.view("train"))
+    varying = {*factory.collating("train").varying, *fields.ragged}
+    shapes = {name: _shape(value, name in varying) for name, value in named_values(sample).items()}
+    if factory.stages("train").batch:
+        shapes |= _shapes_in_a_batch(factory, sample, shapes.keys() - varying)
+    sizes = {part: length_of(factory.view(part)) if factory.has(part) else 0 for part in PARTS}
+    if (files := factory.files) is None:
+        return Info(sizes, shapes, **_given_fields(factory, sample, shapes))
+    source, names = files.source, files.record["classes"]
+    return Info(
+        sizes,
+        shapes,
+        input=source.input or _input(None, shapes, source.label),
+        label=source.label if source.label in shapes else None,
+        classes=names,
+        labels=list(range(len(names))) if names else None,
+        kind=source.kind,
+        categories=tuple(files.facts.categories),
+        vocab_size=files.facts.vocab_size,
+        pad_id=_pad_id(factory.collating("train").collate, source.input),
+    )
+
+
+def _given_fields(factory: Factory, sample: Any, shapes: dict[str, Shape]) -> dict[str, Any]:
+    """The input, label, classes and labels of a dataset that comes ready-made."""
+    data, option = factory.data, factory.settings.dataset
+    fields, classes = data.fields, data.classes
+    named = str(option.label) if isinstance(option.label, str | int) else None
+    label = named if named in shapes else label_field(sample)  # a transform may have renamed it
+    found: dict[str, Any] = {"input": _input(option.input, shapes, label), "label": label}
+    if classes is None:
+        labels = list(range(option.num_classes)) if data.is_stream and option.num_classes else None
+        return found | {"classes": labels, "labels": labels}
+    if option.label is None:
+        labels = _listed_labels(fields, classes)
+    elif named is not None and fields.has(named):
+        labels = classes.values
+    elif (labels := _labels_in_samples(fields, classes)) is None:
+        found["label"] = None  # the named column is not what the samples hold
+    return found | {"classes": class_names(data.parts["train"], classes), "labels": labels}
+
+
+def _shapes_in_a_batch(factory: Factory, sample: Any, names: set[str]) -> dict[str, Shape]:
+    """A transform of whole batches may change them."""
+    loader = DataLoader[Any](
+        [sample, sample],
+        batch_size=2,
+        collate_fn=factory.collating("train").collate,
+        batch_transform=factory.stages("train").batch,
+        seed=0,
+    )
+    batch = named_values(next(iter(loader))).items()
+    return {n: tuple(v.shape[1:]) for n, v in batch if n in names and getattr(v, "ndim", 0) > 2}
+
+
+def _pad_id(collate: Any, field: str | None) -> int | None:
+    if not isinstance(collate, Pad):
+        return None
+    value: Any = collate.value
+    return int(value.get(field, 0) if isinstance(value, dict) else value)
+
+
+def _listed_labels(fields: Fields, classes: Classes) -> list[Any]:
+    """`targets` and the like are trusted if the first sample agrees, which spares reading more."""
+    values, field = classes.values, _scalar_label(fields)
+    if field is None or fields.offered_labels() is None:
+        return values
+    if values[classes.codes[0]] == fields.sample[field]:
+        return values
+    found = _labels_in_samples(fields, classes)
+    if found == values or (found and isinstance(values[0], str)):  # names may stand for numbers
+        return found
+    warnings.warn(
+        "The labels that the dataset lists are not those of its samples, so classes and "
+        f"weights may be wrong.\nSet dataset.label={field} to read the samples.",
+        DataWarning,
+        stacklevel=2,
+    )
+    return values
+
+
+def _labels_in_samples(fields: Fields, classes: Classes) -> list[Any] | None:
+    """The label in the first and last sample of each class; None unless those pair off."""
+    if (field := _scalar_label(fields)) is None:
+        return None
+    present, firsts = np.unique(classes.codes, return_index=True)
+    lasts = len(classes.codes) - 1 - np.unique(classes.codes[::-1], return_index=True)[1]
+    read, again = (fields.values_at(field, rows.tolist()) for rows in (firsts, lasts))
+    if read == again == [classes.values[code] for code in present]:
+        return classes.values
+    return read if read == again and len(set(read)) == len(classes.values) else None
+
+
+def _scalar_label(fields: Fields) -> str | None:
+    field = fields.label
+    return field if field in fields.sample and not np.ndim(fields.sample[field]) else None
+
+
+def _input(named: Any, shapes: dict[str, Shape], label: str | None) -> str | None:
+    """By default the first field beside the label that has an axis, so not an id or a path."""
+    others = [name for name in shapes if label not in (name, name.split(".")[0])]
+    if named is None:
+        chosen = next((name for name in others if shapes[name]), next(iter(others), None))
+        holds_label = chosen and label and chosen.split(".")[0] == label.split(".")[0]
+        return chosen if chosen is None or holds_label else chosen.split(".")[0]
+    if not any(f"{name}.".startswith(f"{named}.") for name in shapes):
+        raise ConfigError(f"dataset.input={named} is not a field.\n{suggest(named, others)}")
+    return str(named)
+
+
+def _shape(value: Any, varies: bool) -> Shape:
+    shape = tuple(getattr(value, "shape", (len(value),) if isinstance(value, list) else ()))
+    return (None, *shape[1:]) if varies else shape

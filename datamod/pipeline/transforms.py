@@ -1,0 +1,112 @@
+"""The transform group: which steps run on each sample, and which on the whole batch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from datamod import transforms
+from datamod.config.targets import build_callable
+from datamod.transforms import apply
+from datamod.transforms.base import ImageTransform
+from datamod.transforms.steps import GreyToColour
+
+Step = Callable[[Any], Any]
+_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class Stages(NamedTuple):
+    sample: Step | None
+    batch: Step | None
+
+
+class Transforming:
+    """`reads_files` says that the samples are ours: dicts of arrays, not of what a step expects."""
+
+    def __init__(self, option: Any, reads_files: bool) -> None:
+        self._option, self._reads_files = option, reads_files
+        self._steps = {kind: _steps(option, kind) for kind in ("train", "eval")}
+
+    @property
+    def resizes(self) -> bool:
+        """Whether images may come in any size. Others' transforms are trusted to see to that."""
+        return self._option.per != "batch" and all(
+            _sizing_steps(steps) or not all(_is_ours(s) or apply.mixes_samples(s) for s in steps)
+            for steps in self._steps.values()
+        )
+
+    @property
+    def resamples(self) -> bool:
+        kinds = transforms.Resize, transforms.RandomResizedCrop
+        return all(steps and type(steps[0]) in kinds for steps in self._steps.values())
+
+    def stages(self, kind: str, batched: bool, one_size: bool) -> Stages:
+        steps, per = self._steps[kind], self._option.per
+        cut = 0 if per == "batch" else len(steps)
+        if per == "auto" and batched:
+            cut = next((n for n, step in enumerate(steps) if apply.mixes_samples(step)), cut)
+            while cut and _is_ours(steps[cut - 1]):
+                cut -= 1
+            if cut or not one_size:
+                cut += _sizing_steps(steps[cut:])
+        each = self._joined(steps[:cut])
+        if self._reads_files and each is not None:
+            each = apply.Chain([apply.as_tensors, each])
+        return Stages(each, self._joined(steps[cut:]))
+
+    def _joined(self, steps: list[Any]) -> Step | None:
+        runs: list[Any] = []
+        for step in steps:  # ours are composed again, since Compose fuses them
+            if _is_ours(step) and runs and _is_ours(runs[-1]):
+                step = transforms.Compose([runs.pop(), step])
+            runs.append(step)
+        placed = list(map(self._placed, runs))
+        return apply.Chain(placed) if len(placed) > 1 else next(iter(placed), None)
+
+    def _placed(self, step: Any) -> Step:
+        field, library = self._option.field, apply.library_of(step)
+        # Of a user's own samples torchvision's v2 may move several fields, as it is meant to.
+        takes_sample = library == "torchvision v2" and (
+            apply.mixes_samples(step) or not self._reads_files
+        )
+        if _is_ours(step) or (library and not takes_sample):
+            return apply.OnImage(field, step)
+        is_whole = field is None or apply.mixes_samples(step)
+        return step if is_whole else apply.OnField(field, step)  # type: ignore[no-any-return]
+
+
+def _steps(option: Any, kind: str) -> list[Any]:
+    given = getattr(option, kind)
+    if given is None:
+        given = _recipe(option, training=kind == "train")
+    listed = given if isinstance(given, list | tuple) else [given]
+    return [step for each in listed for step in _flat(build_callable(f"transform.{kind}", each))]
+
+
+def _recipe(option: Any, training: bool) -> list[Any]:
+    t = transforms
+    if option.name == "imagenet":
+        size, colours = option.size, [GreyToColour(), t.Normalize(*_IMAGENET)]
+        if training:
+            return [t.RandomResizedCrop(size), t.RandomHorizontalFlip(), *colours]
+        return [t.Resize(round(size * 256 / 224)), t.CenterCrop(size), *colours]
+    if option.name == "cifar":
+        size = option.size
+        moves = [t.RandomCrop(size, padding=size // 8), t.RandomHorizontalFlip()]
+        return [t.Resize(size), t.CenterCrop(size), *moves * training, t.Normalize([0.5], [0.25])]
+    return []
+
+
+def _flat(step: Any) -> list[Any]:
+    if type(step) is transforms.Compose:
+        return list(step.steps)
+    if type(step).__name__ == "Compose" and apply.mixes_samples(step):
+        return [inner for each in step.transforms for inner in _flat(each)]
+    return [step]
+
+
+def _is_ours(step: Any) -> bool:
+    return isinstance(step, ImageTransform)
+
+
+def _sizing_steps(steps: Sequence[Any]) -> int:
+    """How many of the first steps it takes to bring any image to one size; 0 if ours never do."""
+    return next((n for n, step in enumerate(steps, 1) if _is_ours(step) and step.resizes), 0)

@@ -1,0 +1,1 @@
+"""Keys, computed permutations, and control of random generators."""

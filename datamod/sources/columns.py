@@ -1,0 +1,261 @@
+"""Seeing through known dataset classes to the arrays inside them.
+
+A class counts as known only while the methods that read it are the original ones, so a subclass
+that changes its samples is never bypassed.
+"""
+
+import mmap
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from datamod.batch_memory import destination, reserve
+from datamod.indices import Indices, as_indices
+from datamod.nested import Path
+from datamod.sources.containers import ArrayDataset, PackedList, ShardedStream
+from datamod.sources.mapped import Cast, Mapped
+from datamod.sources.ragged import Flat, Ragged, prefer_numpy, spans
+from datamod.sources.views import Transformed
+
+_NUMBERS = frozenset(map(np.dtype, "?bhilqBHIefdFD"))  # whose scalars torch's collate can stack
+
+
+@dataclass(frozen=True)
+class Column:
+    """One field of every sample. `take` gives a new tensor, or a `Flat` if the field is ragged."""
+
+    take: Callable[[Indices], Any]
+    kind: tuple[Any, ...]  # equal for columns whose rows can share a batch
+    row_bytes: float
+    on_disk: bool = False
+    lengths: Callable[[], Indices] | None = None  # of all rows, if ragged
+    # If it is ragged and in one buffer: that buffer, and some rows' starts and lengths in it.
+    buffer: np.ndarray | None = None
+    locate: Callable[[Indices], tuple[Indices, Indices]] | None = None
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.lengths is None and not len(self.kind[1])
+
+
+Tree = Column | tuple["Tree", ...] | dict[Any, "Tree"]
+Guard = Callable[[], bool]
+COLUMN_HOLDERS = (
+    (ArrayDataset, "columns"),
+    (data.TensorDataset, "tensors"),
+    (data.StackDataset, "datasets"),
+)
+
+
+class NotArrays(Exception):
+    """The dataset must be read a sample at a time. The message says why."""
+
+
+def reads_like(dataset: Any, kind: type) -> bool:
+    if not isinstance(dataset, kind) or "__getitems__" in getattr(dataset, "__dict__", ()):
+        return False
+    for name in ("__getitem__", "__getitems__"):
+        method = getattr(type(dataset), name, None)
+        is_patched = method is not None and getattr(method, "__module__", None) != kind.__module__
+        if method is not getattr(kind, name, None) or is_patched:
+            return False
+    return True
+
+
+def wrapped(dataset: Any) -> list[Any]:
+    """The datasets directly inside one of torch's or our wrappers."""
+    if isinstance(dataset, data.Subset | Transformed | ShardedStream):
+        return [dataset.dataset]
+    if isinstance(dataset, data.ConcatDataset | data.StackDataset | data.ChainDataset):
+        parts = dataset.datasets
+        if isinstance(parts, dict | list | tuple):
+            return list(parts.values() if isinstance(parts, dict) else parts)
+    return []
+
+
+def columns_of(dataset: Any, guards: list[Guard] | None = None) -> Tree:
+    """The dataset's columns, nested as its samples are. They hold while all `guards` are true."""
+    checks = [] if guards is None else guards
+
+    def watched(name: str) -> Any:
+        value = getattr(dataset, name)
+        checks.append(lambda: getattr(dataset, name) is value)
+        return value
+
+    if type(dataset) is torch.Tensor:
+        return _tensor_column(dataset, checks)
+    if type(dataset) in (np.ndarray, np.memmap, Mapped):
+        return _array_column(dataset)
+    if type(dataset) is Cast:
+        return _cast_column(np.asarray(dataset.stored), dataset.dtype)
+    if reads_like(dataset, Ragged):
+        return _ragged_column(dataset)
+    for kind, attribute in COLUMN_HOLDERS:
+        if reads_like(dataset, kind):
+            if isinstance(parts := watched(attribute), dict):
+                return {key: columns_of(part, checks) for key, part in parts.items()}
+            return tuple(columns_of(part, checks) for part in parts)
+    if reads_like(dataset, data.Subset):
+        tree, rows = columns_of(watched("dataset"), checks), as_indices(watched("indices"))
+        if rows is None:
+            raise NotArrays("the Subset's indices are not integers")
+        return _zip([tree], lambda columns: _subset_column(columns[0], rows))
+    if reads_like(dataset, data.ConcatDataset):
+        starts = np.array([0, *watched("cumulative_sizes")])
+        trees = [columns_of(part, checks) for part in watched("datasets")]
+        return _zip(trees, lambda columns: _concat_column(columns, starts))
+    if isinstance(dataset, PackedList):
+        raise NotArrays("a column holds text or objects")
+    raise NotArrays(f"{type(dataset).__name__} has its own __getitem__")
+
+
+def columns_and_rows(dataset: Any, guards: list[Guard]) -> tuple[Tree, Indices | None]:
+    """The columns under a Subset and its rows, so that those are looked up once for all columns."""
+    if not reads_like(dataset, data.Subset) or (rows := as_indices(dataset.indices)) is None:
+        return columns_of(dataset, guards), None
+    inner, indices = dataset.dataset, dataset.indices
+    guards.append(lambda: dataset.dataset is inner and dataset.indices is indices)
+    tree, outer = columns_and_rows(inner, guards)
+    if outer is None:
+        return tree, rows
+    with suppress(IndexError):
+        return tree, outer[rows]
+    return columns_of(dataset, guards), None
+
+
+def flat_columns(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Column]]:
+    if isinstance(tree, Column):
+        yield path, tree
+    else:
+        for key, branch in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from flat_columns(branch, (*path, key))
+
+
+def _zip(trees: list[Any], join: Callable[[list[Column]], Column]) -> Tree:
+    first = trees[0]
+    if any(type(tree) is not type(first) for tree in trees):
+        raise NotArrays("the concatenated datasets differ in their fields")
+    if isinstance(first, Column):
+        return join(trees)
+    keys = [list(tree if isinstance(tree, dict) else range(len(tree))) for tree in trees]
+    if any(own != keys[0] for own in keys):
+        raise NotArrays("the concatenated datasets differ in their fields")
+    joined = {key: _zip([tree[key] for tree in trees], join) for key in keys[0]}
+    return joined if isinstance(first, dict) else tuple(joined.values())
+
+
+def _array_column(source: np.ndarray) -> Column:
+    if source.dtype not in _NUMBERS or not source.ndim:
+        raise NotArrays(f"a column holds {source.dtype}")
+    array, shape = np.asarray(source), source.shape[1:]
+    row_bytes = array[:1].nbytes
+
+    def take(rows: Indices) -> torch.Tensor:
+        if destination.allocate is None or (room := reserve(row_bytes * len(rows))) is None:
+            return torch.from_numpy(array.take(rows, 0))
+        if rows.min() < -len(array) or rows.max() >= len(array):
+            raise IndexError
+        # Only with a mode that skips the bounds check does NumPy write to `out` directly.
+        out = room.view(array.dtype).reshape(len(rows), *shape)
+        return torch.from_numpy(array.take(rows, axis=0, out=out, mode="wrap"))
+
+    def index(rows: Indices) -> torch.Tensor:
+        return torch.from_numpy(np.ascontiguousarray(array[rows]))
+
+    # `take` would first copy the whole of an array that is not contiguous and aligned.
+    direct = array.flags.c_contiguous and array.flags.aligned
+    return Column(take if direct else index, (array.dtype, shape), row_bytes, _is_mapped(source))
+
+
+def _cast_column(stored: np.ndarray, dtype: np.dtype) -> Column:
+    return Column(
+        lambda rows: torch.from_numpy(stored[rows].astype(dtype, order="C")),
+        (dtype, stored.shape[1:]),
+        stored[:1].size * dtype.itemsize,
+        _is_mapped(stored),
+    )
+
+
+def _tensor_column(tensor: torch.Tensor, guards: list[Guard]) -> Column:
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise NotArrays("a column is a sparse, nested or quantized tensor")
+    if not tensor.ndim or tensor.requires_grad:
+        raise NotArrays("a column is a scalar or requires gradients")
+    if tensor.is_conj() or tensor.is_neg():
+        raise NotArrays("a column is a conjugate view")
+    if tensor.is_cpu:
+        with suppress(TypeError, RuntimeError, BufferError):
+            # Not numpy(), after which the user's tensor could never be resized.
+            column, address = _array_column(np.from_dlpack(tensor)), tensor.data_ptr()
+            guards.append(lambda: tensor.data_ptr() == address)  # share_memory_() frees that memory
+            return column
+    return Column(  # bfloat16, or on a GPU
+        lambda rows: tensor[torch.tensor(rows)].contiguous(),
+        (tensor.dtype, tensor.shape[1:], tensor.device),
+        tensor[:1].nbytes,
+    )
+
+
+def _ragged_column(ragged: Ragged) -> Column:
+    values, starts, ends = np.asarray(ragged.values), ragged.offsets[:-1], ragged.offsets[1:]
+
+    def locate(rows: Indices) -> tuple[Indices, Indices]:
+        first = starts[rows]
+        return first, ends[rows] - first
+
+    def take(rows: Indices) -> Flat:
+        first, lengths = locate(rows)
+        return Flat(values[spans(first, lengths)], lengths)
+
+    kind, row_bytes = (values.dtype, None, values.shape[1:]), values.nbytes / max(len(ragged), 1)
+    return Column(take, kind, row_bytes, _is_mapped(values), lambda: ragged.lengths, values, locate)
+
+
+def _subset_column(column: Column, chosen: Indices) -> Column:
+    take, lengths = column.take, column.lengths
+    return Column(
+        lambda rows: take(chosen[rows]),
+        column.kind,
+        column.row_bytes,
+        column.on_disk,
+        (lambda: lengths()[chosen]) if lengths else None,
+    )
+
+
+def _concat_column(parts: list[Column], starts: Indices) -> Column:
+    if len({part.kind for part in parts}) > 1:
+        raise NotArrays("the concatenated datasets differ in dtype or shape")
+
+    def take(rows: Indices) -> Any:
+        rows = np.where(rows < 0, rows + starts[-1], rows)
+        if rows.min() < 0 or rows.max() >= starts[-1]:
+            raise IndexError
+        owners = np.searchsorted(starts, rows, side="right") - 1
+        pieces = [parts[n].take(rows[owners == n] - starts[n]) for n in sorted({*owners.tolist()})]
+        if len(pieces) == 1:
+            return pieces[0]
+        back = owners.argsort(kind="stable").argsort()  # each row's place among the pieces
+        if not isinstance(pieces[0], Flat):
+            return torch.as_tensor(prefer_numpy(torch.cat(pieces))[back])
+        values, lengths = (np.concatenate(each) for each in zip(*pieces))
+        return Flat(values[spans((lengths.cumsum() - lengths)[back], lengths[back])], lengths[back])
+
+    measures = [part.lengths for part in parts if part.lengths]
+    return Column(
+        take,
+        parts[0].kind,
+        max(part.row_bytes for part in parts),
+        any(part.on_disk for part in parts),
+        (lambda: np.concatenate([measure() for measure in measures])) if measures else None,
+    )
+
+
+def _is_mapped(array: Any) -> bool:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return isinstance(array, mmap.mmap)

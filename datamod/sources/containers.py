@@ -1,0 +1,135 @@
+"""The containers that users hold their data in."""
+
+import pickle
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, count, islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
+from torch.utils.data._utils import worker as torch_worker
+
+from datamod.errors import ConfigError
+from datamod.randomness.seeding import derive, private_globals
+from datamod.sources.mapped import Cast
+from datamod.sources.ragged import Ragged, row_number
+
+_SAMPLES_PER_SEED = 8
+
+
+class PackedList(Sequence[Any]):
+    """A read-only list kept in one buffer, which forked workers share instead of copying.
+
+    Reading a Python object changes its reference count, so a worker ends up with its own copy
+    of every page of a plain list's items.
+    """
+
+    def __init__(self, items: Iterable[Any]) -> None:
+        self._bytes, self._ends = bytearray(), array("q", [0])
+        for item in items:
+            if type(item) is str:
+                self._bytes += b"s" + item.encode("utf-8", "surrogatepass")
+            else:
+                self._bytes += b"p" + pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
+            self._ends.append(len(self._bytes))
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[row] for row in range(len(self))[index]]
+        row = row_number(index, len(self))
+        start = self._ends[row]
+        raw = self._bytes[start + 1 : self._ends[row + 1]]
+        is_text = self._bytes[start] == ord("s")
+        return raw.decode("utf-8", "surrogatepass") if is_text else pickle.loads(raw)
+
+
+class ArrayDataset(Dataset[Any]):
+    """Columns of equal length. Samples are tuples, or dicts if the columns are named.
+
+    Arrays, memmaps, tensors and `Ragged` columns are used as they are. A list becomes an array,
+    a `Ragged` or a `PackedList`, whichever holds it.
+    """
+
+    def __init__(self, /, *columns: Any, **named: Any) -> None:
+        if bool(columns) == bool(named):
+            raise ConfigError(
+                "ArrayDataset takes at least one column: either all by position, as in "
+                "ArrayDataset(x, y), or all by name, as in ArrayDataset(image=x, label=y)."
+            )
+        given: Any = named.items() or enumerate(columns)
+        held = {key: _as_column(key, column) for key, column in given}
+        lengths = {key: len(column) for key, column in held.items()}
+        if len(set(lengths.values())) > 1:
+            raise ConfigError(f"The columns of an ArrayDataset must be equally long: {lengths}.")
+        self.columns: tuple[Any, ...] | dict[str, Any] = held if named else tuple(held.values())
+
+    def __len__(self) -> int:
+        columns = self.columns
+        return len(next(iter(columns.values())) if isinstance(columns, dict) else columns[0])
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(self.columns, dict):
+            return {name: own_copy(column[index]) for name, column in self.columns.items()}
+        return tuple(own_copy(column[index]) for column in self.columns)
+
+
+def _as_column(key: Any, column: Any) -> Any:
+    if not hasattr(column, "__len__") or getattr(column, "ndim", 1) == 0:
+        raise ConfigError(f"Column {key!r} is a {type(column).__name__} with no rows to index.")
+    if isinstance(column, np.ndarray | torch.Tensor | Ragged | PackedList | Cast | ArrayDataset):
+        return column
+    try:
+        values = np.asarray(column) if not isinstance(next(iter(column), 0), str) else None
+    except ValueError:
+        return Ragged(column)
+    return PackedList(column) if values is None or values.dtype.kind in "OUS" else values
+
+
+def own_copy(value: Any) -> Any:
+    """A copy, so that a transform that works in place cannot change the dataset."""
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    if isinstance(value, np.ndarray) and value.base is not None:
+        return np.array(value)
+    return str(value) if isinstance(value, np.str_) else value
+
+
+class ShardedStream(IterableDataset[Any]):
+    """Gives each worker every n-th sample of `stream`, so that each sample arrives once.
+
+    Every worker still reads the whole stream. It reads it with the same global generators as the
+    others and without worker info, so a stream that shuffles or shards itself is still right.
+    """
+
+    def __init__(self, stream: Iterable[Any]) -> None:
+        self.dataset = stream
+        self._passes: Counter[int] = Counter()  # persistent workers may keep one seed for all
+
+    def __len__(self) -> int:
+        return len(self.dataset)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[Any]:
+        if (info := get_worker_info()) is None:
+            yield from self.dataset
+            return
+        shared_seed = info.seed - info.id
+        self._passes[shared_seed] += 1
+        key = derive(shared_seed, self._passes[shared_seed])
+        stream = chain.from_iterable([self.dataset])  # calls iter() at the first read
+        stretch = _SAMPLES_PER_SEED * info.num_workers
+        for number in count():
+            torch_worker._worker_info = None
+            try:
+                with private_globals(derive(key, number)):
+                    samples = list(islice(stream, info.id, stretch, info.num_workers))
+            finally:
+                torch_worker._worker_info = info
+            if not samples:
+                return
+            yield from samples

@@ -1,0 +1,66 @@
+"""One split's view of the dataset that all splits share."""
+
+from array import array
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from torch.utils import data
+
+from datamod.indices import Indices
+from datamod.sources.containers import own_copy
+
+_MAX_FIELDS = 16  # a longer list is a sequence of values
+
+
+class Transformed(data.Dataset[Any]):
+    """One split's view of a shared dataset: its samples, passed through `transform`."""
+
+    def __init__(self, dataset: Any, transform: Callable[[Any], Any]) -> None:
+        self.dataset, self.transform = dataset, transform
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._apply(self.dataset[index])
+
+    @property
+    def __getitems__(self) -> Callable[[list[Any]], list[Any]] | None:
+        if read := getattr(self.dataset, "__getitems__", None):
+            return lambda indices: [self._apply(sample) for sample in read(indices)]
+        return None
+
+    def _apply(self, sample: Any) -> Any:
+        if sample is None:
+            return None
+        is_own = getattr(type(self.dataset), "_gives_copies", False)
+        return self.transform(sample if is_own else _copied(sample))
+
+
+def _copied(sample: Any) -> Any:
+    """Datasets often give out their own memory, which a transform may go on to change in place."""
+    if type(sample) in (tuple, list) and len(sample) <= _MAX_FIELDS:
+        return type(sample)(map(_copied, sample))
+    if type(sample) is dict:
+        return {key: _copied(value) for key, value in sample.items()}
+    return sample.copy() if type(sample) in (list, np.ndarray) else own_copy(sample)
+
+
+class TransformedStream(Transformed, data.IterableDataset[Any]):
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._apply, self.dataset)
+
+
+def untransformed(dataset: Any) -> Any:
+    return dataset.dataset if isinstance(dataset, Transformed) else dataset
+
+
+def split_view(dataset: Any, rows: Indices | None, transform: Callable[[Any], Any] | None) -> Any:
+    """A view, not a subset sampler, so even a sampler that Lightning swaps in stays inside."""
+    if rows is None:
+        kind = TransformedStream if isinstance(dataset, data.IterableDataset) else Transformed
+        return dataset if transform is None else kind(dataset, transform)
+    # Packed like an ndarray, but its items are Python ints, which is what datasets expect.
+    numbers = array("q", rows.astype("q").tobytes())
+    return data.Subset(split_view(dataset, None, transform), numbers)

@@ -1,0 +1,1 @@
+"""What datamod needs from the operating system."""

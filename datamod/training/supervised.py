@@ -1,0 +1,184 @@
+"""The loss, metrics and optimizer around a plain network."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+import lightning
+import torch
+from torch import nn
+
+from datamod.collate import Padded
+from datamod.config.info import Info
+from datamod.config.targets import build, open_parameters
+from datamod.errors import ConfigError
+from datamod.integrations.lightning.datamodule import DataModule
+from datamod.nested import keys_of, part_of
+from datamod.training.metrics import Scores
+
+INFO_KEY = "datamod_info"
+_MAX_OUTPUTS = 1000
+
+
+class Supervised(lightning.LightningModule):
+    """Classification if the labels are classes, otherwise regression."""
+
+    def __init__(
+        self, network: nn.Module, info: Info, lr: float, quantities: torch.Tensor | None = None
+    ) -> None:
+        """`quantities` are the training rows' labels, for regression."""
+        super().__init__()
+        if info.input is None or info.label is None:
+            raise ConfigError(
+                f"Training needs an input and a label, but the samples' fields are "
+                f"{list(info.shapes)}.\nName one of them with dataset.label, or give a "
+                "LightningModule as model._target_."
+            )
+        self.network, self.info, self.lr = network, info, lr
+        labels = info.labels or []
+        self._codes = (
+            None if labels == list(range(len(labels))) else {v: n for n, v in enumerate(labels)}
+        )
+        self._classes = (info.vocab_size or 0) if info.kind == "windows" else len(labels)
+        mean = None if quantities is None else quantities.mean(0).flatten().float()
+        self.scores = Scores(self._classes, mean)
+        self._rescales = info.kind is not None and not self._classes
+        if self._rescales:  # so that prices and minutes are learnt as fast as labels near 0
+            size = math.prod(info.shapes[info.label])  # type: ignore[arg-type]
+            spread = None if quantities is None else quantities.std(0, correction=0).flatten()
+            self.register_buffer("label_mean", torch.zeros(size) if mean is None else mean)
+            self.register_buffer(
+                "label_std", torch.ones(size) if spread is None else spread.float()
+            )
+
+    def forward(self, inputs: Any) -> Any:
+        outputs = self.network(inputs)
+        return outputs * self.label_std + self.label_mean if self._rescales else outputs
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[INFO_KEY] = asdict(self.info)
+
+    def predict_step(self, batch: Any, batch_index: int) -> Any:
+        return self(_field(batch, self.info.input))
+
+    def training_step(self, batch: Any, batch_index: int) -> torch.Tensor:
+        loss, _, targets = self._score(batch)
+        self.log("train/loss", loss, prog_bar=True, batch_size=len(targets))
+        return loss
+
+    def validation_step(self, batch: Any, batch_index: int) -> None:
+        self.scores.update(*self._score(batch))
+
+    test_step = validation_step
+
+    def on_validation_epoch_end(self) -> None:
+        self._report("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._report("test")
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), self.lr)
+
+    def _score(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        inputs, targets = (_field(batch, name) for name in (self.info.input, self.info.label))
+        outputs = self(inputs)
+        targets = targets.values if isinstance(targets, Padded) else targets
+        if not self._classes:
+            targets = targets.to(outputs.dtype).reshape(outputs.shape)
+            return nn.functional.mse_loss(outputs, targets), outputs, targets
+        if self.training and getattr(targets, "shape", None) == outputs.shape and self._classes > 1:
+            return nn.functional.cross_entropy(outputs, targets), outputs, targets  # as from MixUp
+        if self._codes is not None:
+            labels = targets.flatten().tolist() if torch.is_tensor(targets) else targets
+            targets = torch.tensor([self._codes[label] for label in labels], device=self.device)
+        outputs, targets = outputs.flatten(0, -2), targets.flatten().long()
+        return nn.functional.cross_entropy(outputs, targets), outputs, targets
+
+    def _report(self, split: str) -> None:
+        for name, value in self.scores.compute().items():
+            # Equal on all ranks already; "max" says so to Lightning without rounding it.
+            self.log(
+                f"{split}/{name}",
+                value,
+                prog_bar=name != "balanced_acc",
+                sync_dist=True,
+                reduce_fx="max",
+            )
+        self.scores.reset()
+
+
+def _field(batch: Any, name: str | None) -> Any:
+    for key in str(name).split(".") if name else ():
+        keys = {str(each): each for each in keys_of(batch) or ()}
+        if key not in keys:
+            raise ConfigError(
+                f"The model needs the field {name}, but the batch has {list(keys)}.\nGive it data "
+                "with the fields that it was built for, and keep them in transforms and collates."
+            )
+        batch = part_of(batch, keys[key])
+    return batch
+
+
+def build_model(spec: dict[str, Any], data: DataModule, lr: float) -> lightning.LightningModule:
+    model = build_network(spec, data.info)
+    if isinstance(model, lightning.LightningModule):
+        return model
+    if data._factory.data.is_stream and data._settings.dataset.num_classes is None:
+        raise ConfigError(
+            "A stream cannot be scanned for its classes.\nSet dataset.num_classes, or to 0 for "
+            "regression."
+        )
+    return Supervised(model, data.info, lr, _quantities(data))
+
+
+def _quantities(data: DataModule) -> torch.Tensor | None:
+    """The training labels of a regression, where they can be had without reading every sample."""
+    info, factory = data.info, data._factory
+    if info.classes or info.label is None or info.kind == "windows" or factory.data.is_stream:
+        return None
+    if factory.files and factory.files.source.labels:
+        labels: Any = factory.files.source.labels.values
+    else:
+        labels = None if factory.stages("eval").sample else factory.data.fields.at_hand(info.label)
+    if labels is None or labels.dtype.kind not in "biuf" or labels[0].size > _MAX_OUTPUTS:
+        return None
+    return torch.from_numpy(labels[factory.rows("train")].astype(float))
+
+
+def _facts(info: Info) -> dict[str, Any]:
+    shape: Any = info.shapes.get("features.numeric") if info.kind == "table" else info.input_shape
+    label_shape: Any = info.shapes.get(info.label or "", ())
+    outputs = info.vocab_size if info.kind == "windows" else info.num_classes
+    return {
+        "info": info,
+        "input_shape": info.input_shape,
+        "num_classes": info.num_classes,
+        "in_features": None if shape is None or None in shape else math.prod(shape),
+        "out_features": outputs or (None if None in label_shape else math.prod(label_shape)),
+    } | ({} if info.kind is None else {
+        "categories": info.categories,
+        "channels": shape[0] if info.kind == "image" else None,
+        "vocab_size": info.vocab_size,
+        "pad_id": info.pad_id,
+    })  # fmt: skip
+
+
+def build_network(spec: dict[str, Any], info: Info) -> nn.Module:
+    """It gets whichever facts about the data its constructor names."""
+    wanted, facts = open_parameters("model", spec), _facts(info)
+    for name, parameter in wanted.items():
+        if name in facts and facts[name] is None and parameter.default is parameter.empty:
+            raise ConfigError(
+                f"model._target_={spec['_target_']} needs {name}, which the data does not give: "
+                f"its fields have the shapes {info.shapes}.\nSet model.{name}, or choose another "
+                "model."
+            )
+    known = {name: fact for name, fact in facts.items() if name in wanted and fact is not None}
+    model = build("model", spec, **known)
+    if not isinstance(model, nn.Module):
+        raise ConfigError(
+            f"model._target_={spec['_target_']} gives a {type(model).__name__}.\n"
+            "Name an nn.Module or a LightningModule."
+        )
+    return model

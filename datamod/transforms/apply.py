@@ -1,0 +1,144 @@
+"""Handing a step the part of a sample or batch that it expects, in the form that it expects."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from datamod.errors import ConfigError, suggest
+from datamod.nested import keys_of, part_of, rebuild
+
+_MAX_COLOURS = 4
+
+
+class OnField:
+    """Applies `transform` to one field of a sample."""
+
+    def __init__(self, field: str | int, transform: Callable[[Any], Any]) -> None:
+        self.field, self.transform = str(field), transform
+
+    def __call__(self, sample: Any) -> Any:
+        return self._within(sample, self.field)
+
+    def _within(self, value: Any, field: str) -> Any:
+        keys = keys_of(value) or []
+        names = [str(key) for key in keys]
+        name, _, rest = (field, "", "") if field in names else field.partition(".")
+        if name not in names:
+            raise ConfigError(
+                f"transform.field={self.field} is not a field.\n{suggest(name, names)}"
+            )
+        parts, at = [part_of(value, key) for key in keys], names.index(name)
+        parts[at] = self._within(parts[at], rest) if rest else self.transform(parts[at])
+        return rebuild(value, keys, parts)
+
+
+class OnImage:
+    """Applies an image transform to `field`, or else to the one field that is an image."""
+
+    def __init__(self, field: str | int | None, transform: Callable[..., Any]) -> None:
+        self.field, self.transform, self._library = field, transform, library_of(transform)
+        self._wants_pillow = wants_pillow(transform)
+
+    def __call__(self, sample: Any) -> Any:
+        if keys_of(sample) is None:
+            return self._apply(sample)
+        field = only_image(sample, self.transform) if self.field is None else self.field
+        return OnField(field, self._apply)(sample)
+
+    def _apply(self, image: Any) -> Any:
+        if self._library == "albumentations":
+            return _through_albumentations(self.transform, image)
+        if self._wants_pillow and getattr(image, "dtype", None) == torch.uint8 and image.ndim == 3:
+            from PIL import Image
+
+            image = Image.fromarray(_channels_first(image).permute(1, 2, 0).squeeze(2).numpy())
+        elif self._library is None and not isinstance(image, torch.Tensor):
+            image = _channels_first(image)
+        return self.transform(image)
+
+
+class Chain:
+    def __init__(self, steps: list[Callable[[Any], Any]]) -> None:
+        self.steps = steps
+
+    def __call__(self, value: Any) -> Any:
+        for step in self.steps:
+            value = step(value)
+        return value
+
+
+def as_tensors(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: as_tensors(part) for key, part in value.items()}
+    return torch.from_numpy(value) if isinstance(value, np.ndarray) and value.ndim else value
+
+
+def only_image(sample: Any, transform: Any) -> Any:
+    """A guess among several could move a mask and leave its image, so that is refused."""
+    keys = keys_of(sample) or ()
+    axes = {key: _axes(part_of(sample, key)) for key in keys}
+    # A mask may lack the image's axis of channels. A batch's labels have two axes fewer at least.
+    least = max(2, max(axes.values(), default=0) - 1)
+    images = [key for key, count in axes.items() if count >= least]
+    if len(images) != 1:
+        found = f"the fields {images} could all be it" if images else f"none of {list(keys)} is one"
+        raise ConfigError(
+            f"{type(transform).__name__} takes one image, but {found}.\nName it with "
+            "transform.field. To move an image and its mask alike, write a function of the sample."
+        )
+    return images[0]
+
+
+def library_of(transform: Any) -> str | None:
+    """Told by name, since neither library need be installed."""
+    module = type(transform).__module__
+    if module.startswith("torchvision.transforms"):
+        return "torchvision v2" if ".v2" in module else "torchvision v1"
+    return "albumentations" if module.startswith("albumentations") else None
+
+
+def mixes_samples(transform: Any) -> bool:
+    return not {"MixUp", "CutMix"}.isdisjoint(_torchvision_steps(transform))
+
+
+def wants_pillow(transform: Any) -> bool:
+    """Given a tensor, such a pipeline raises, or leaves it from 0 to 255."""
+    converters = ("ToTensor", "PILToTensor", "ToPILImage")
+    first = next((name for name in _torchvision_steps(transform) if name in converters), None)
+    return first in converters[:2]
+
+
+def _torchvision_steps(transform: Any) -> Iterator[str]:
+    if (library_of(transform) or "").startswith("torchvision"):
+        yield type(transform).__name__
+        for inner in getattr(transform, "transforms", ()):
+            yield from _torchvision_steps(inner)
+
+
+def _axes(value: Any) -> int:
+    return 3 if hasattr(value, "getbands") else int(getattr(value, "ndim", 0))
+
+
+def _has_channels_last(image: Any) -> bool:
+    shape: Any = getattr(image, "shape", ())
+    return len(shape) != 3 or shape[2] <= _MAX_COLOURS < shape[0]
+
+
+def _channels_first(image: Any) -> torch.Tensor:
+    """From Pillow's image, or an array or tensor in either layout."""
+    pixels = image if isinstance(image, torch.Tensor) else torch.from_numpy(np.array(image))
+    return torch.atleast_3d(pixels).permute(2, 0, 1) if _has_channels_last(image) else pixels
+
+
+def _through_albumentations(transform: Any, image: Any) -> Any:
+    """It takes arrays with the channels last, and by keyword."""
+    if getattr(image, "ndim", 3) == 4:
+        each = [_through_albumentations(transform, one) for one in image]
+        return torch.stack(each).to(getattr(image, "device", "cpu"))
+    pixels = _channels_first(image).permute(1, 2, 0).numpy(force=True)
+    result = transform(image=np.ascontiguousarray(pixels))["image"]
+    if isinstance(result, torch.Tensor):
+        return result
+    return torch.from_numpy(np.ascontiguousarray(np.atleast_3d(result).transpose(2, 0, 1)))
