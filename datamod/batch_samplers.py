@@ -38,11 +38,11 @@ class ArrayBatchSampler(data.BatchSampler):
         batches = self._regroup(np.fromiter(self.sampler, np.int64), draw_seed())
         return (batches[step].tolist() for step in range(len(batches)))
 
-    def _batches(self, key: int) -> Ragged:
+    def batches(self, key: int) -> Ragged:
         """The epoch that belongs to `key`, a row for each batch."""
         return self._regroup(self._draws(key), derive(key, "batches"))
 
-    def _over(self, rows: Indices, sampler: Any) -> Self:
+    def over(self, rows: Indices, sampler: Any) -> Self:
         """The same batching for a view of `rows`, in which `sampler` draws."""
         narrowed = copy.copy(self)
         vars(narrowed).pop("_steps", None)
@@ -53,14 +53,14 @@ class ArrayBatchSampler(data.BatchSampler):
 
     def _draws(self, key: int) -> Indices:
         if (ours := as_array_sampler(self.sampler)) is not None:
-            return ours._order(key)[:]
+            return ours.order(key)[:]
         with HeldGenerators(sampler=self.sampler).seeded(key, restore=True):
             return np.fromiter(self.sampler, np.int64)
 
     def _regroup(self, draws: Indices, key: int) -> Ragged:
         raise NotImplementedError
 
-    def _describe(self) -> str:
+    def describe(self) -> str:
         """Everything but the key and the inner sampler that decides the batches."""
         raise NotImplementedError
 
@@ -91,7 +91,7 @@ class BucketBatchSampler(ArrayBatchSampler):
         rows = draws[np.lexsort((_look_up(self.lengths, draws, "lengths"), pools))]
         return _shuffled_batches(rows, np.r_[0 : len(rows) : size, len(rows)], key)
 
-    def _describe(self) -> str:
+    def describe(self) -> str:
         return f"bucket({self.batch_size}, {self.drop_last}, lengths {digest(self.lengths)})"
 
 
@@ -144,7 +144,7 @@ class TokenBudgetBatchSampler(ArrayBatchSampler):
             return _shuffled_batches(rows, bounds, key, len(self))
         return Ragged.from_flat(rows[: bounds[len(self)]], np.diff(bounds[: len(self) + 1]))
 
-    def _describe(self) -> str:
+    def describe(self) -> str:
         settings = f"{self.max_tokens}, {self.drop_last}, {self.shuffle}"
         return f"token_budget({settings}, lengths {digest(self.lengths)})"
 
@@ -220,7 +220,7 @@ class PerClassBatchSampler(ArrayBatchSampler):
             grid[a, i], grid[b, j] = grid[b, j], grid[a, i]
         return shuffled(grid, derive(key, "steps"))
 
-    def _describe(self) -> str:
+    def describe(self) -> str:
         settings = f"{self.classes}, {self.rows}, {self.drop_last}"
         return f"per_class({settings}, labels {digest(self._codes)})"
 

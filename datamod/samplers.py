@@ -36,21 +36,21 @@ class ArraySampler(data.Sampler[int]):
     generator: torch.Generator | None = None
 
     def __iter__(self) -> Iterator[int]:
-        for block in self._blocks():
+        for block in self.blocks():
             yield from block.tolist()
 
     def __len__(self) -> int:
         raise NotImplementedError
 
-    def _order(self, key: int) -> Order:
+    def order(self, key: int) -> Order:
         """The epoch that belongs to `key`."""
         raise NotImplementedError
 
-    def _blocks(self) -> Iterator[Indices]:
+    def blocks(self) -> Iterator[Indices]:
         """An epoch drawn from torch's generator, in the amounts and at the times torch draws."""
-        yield from self._order(draw_seed(self.generator)).blocks()
+        yield from self.order(draw_seed(self.generator)).blocks()
 
-    def _describe(self) -> str:
+    def describe(self) -> str:
         """Everything but the key that decides the order. Saved state holds this text."""
         raise NotImplementedError
 
@@ -64,13 +64,13 @@ class SequentialSampler(ArraySampler, data.SequentialSampler):
     def __len__(self) -> int:
         return len(self.data_source)
 
-    def _order(self, key: int) -> Order:
+    def order(self, key: int) -> Order:
         return Order(len(self), lambda positions: positions)
 
-    def _blocks(self) -> Iterator[Indices]:
-        yield from self._order(0).blocks()
+    def blocks(self) -> Iterator[Indices]:
+        yield from self.order(0).blocks()
 
-    def _describe(self) -> str:
+    def describe(self) -> str:
         return f"sequential({len(self)})"
 
 
@@ -96,7 +96,7 @@ class RandomSampler(ArraySampler, data.RandomSampler):
     def __len__(self) -> int:
         return self.num_samples
 
-    def _order(self, key: int) -> Order:
+    def order(self, key: int) -> Order:
         count = len(self.data_source)
         if not self.replacement:
             return permutations.cycled_permutations(count, len(self), key)
@@ -105,7 +105,7 @@ class RandomSampler(ArraySampler, data.RandomSampler):
             lambda at: (permutations.random_bits(key, at) % np.uint64(count)).view(np.int64),
         )
 
-    def _blocks(self) -> Iterator[Indices]:
+    def blocks(self) -> Iterator[Indices]:
         count, draws = len(self.data_source), len(self)
         generator = self.generator or torch.Generator().manual_seed(draw_seed())
         if self.replacement:
@@ -121,7 +121,7 @@ class RandomSampler(ArraySampler, data.RandomSampler):
                 shuffle = torch.randperm(count, generator=generator, device=generator.device)
                 yield from Order.of(shuffle[:wanted].cpu().numpy()).blocks()
 
-    def _describe(self) -> str:
+    def describe(self) -> str:
         return f"random({len(self)} of {len(self.data_source)}, replacement={self.replacement})"
 
 
@@ -142,15 +142,15 @@ class SubsetRandomSampler(ArraySampler, data.SubsetRandomSampler):
                 return keys.astype(np.int64, copy=False)
         return np.fromiter(indices, dtype=object, count=len(self))  # a dataset may take any key
 
-    def _order(self, key: int) -> Order:
+    def order(self, key: int) -> Order:
         keys, shuffle = self._keys(), permutations.permutation(len(self), key)
         return Order(len(self), lambda positions: keys[shuffle.at(positions)])
 
-    def _blocks(self) -> Iterator[Indices]:
+    def blocks(self) -> Iterator[Indices]:
         shuffle = torch.randperm(len(self), generator=self.generator).cpu().numpy()
         yield from Order.of(self._keys()[shuffle]).blocks()
 
-    def _describe(self) -> str:
+    def describe(self) -> str:
         return f"subset({len(self)}, indices {digest(self._keys())})"
 
 
@@ -182,7 +182,7 @@ class WeightedRandomSampler(ArraySampler, data.WeightedRandomSampler):
             )
         return weights
 
-    def _order(self, key: int) -> Order:
+    def order(self, key: int) -> Order:
         weights = self._checked_weights()
         if self.replacement:
             return permutations.weighted_draws(
@@ -192,7 +192,7 @@ class WeightedRandomSampler(ArraySampler, data.WeightedRandomSampler):
             weights, len(self), permutations.exponential(key, len(weights))
         )
 
-    def _blocks(self) -> Iterator[Indices]:
+    def blocks(self) -> Iterator[Indices]:
         weights = self._checked_weights()
         races = not self.replacement or len(self) == 1  # torch makes a single draw that way too
         noise = torch.empty(len(weights) if races else len(self), dtype=torch.float64)
@@ -203,7 +203,7 @@ class WeightedRandomSampler(ArraySampler, data.WeightedRandomSampler):
             waits = noise.exponential_(generator=self.generator).cpu().numpy()
             yield from permutations.weighted_race(weights, len(self), waits).blocks()
 
-    def _describe(self) -> str:
+    def describe(self) -> str:
         # In float32, so that a last-bit difference between two machines' pow() is no mismatch.
         weights = digest(_as_floats(self.weights).astype(np.float32))
         return f"weighted({len(self)}, replacement={self.replacement}, weights {weights})"
@@ -240,7 +240,7 @@ class MixtureSampler(ArraySampler):
     def __len__(self) -> int:
         return self.num_samples
 
-    def _order(self, key: int) -> Order:
+    def order(self, key: int) -> Order:
         # Rounding from a random offset gives even a tiny share its due over the epochs.
         ends = np.cumsum(self.weights / self.weights.max())
         offset = permutations.uniform(derive(key, "rounding"), np.arange(1))
@@ -262,7 +262,7 @@ class MixtureSampler(ArraySampler):
 
         return Order(len(self), at)
 
-    def _describe(self) -> str:
+    def describe(self) -> str:
         return f"mixture({len(self)} of {self.sizes}, weights {self.weights.tolist()})"
 
 

@@ -109,7 +109,7 @@ def test_the_config_reference_lists_the_schemas_options_and_keys(group):
 def test_the_config_reference_lists_the_root_keys_with_their_defaults():
     section = PAGES["config.md"].split("\n## Root keys\n")[1].split("\n## ")[0]
     listed = dict(re.findall(r"^\| `(\w+)` \| (.*?) \|", section, re.MULTILINE))
-    assert listed == {key: json.dumps(value) for key, value in vars(schema.Root()).items()}
+    assert listed == {key: json.dumps(value) for key, value in vars(schema.RootOptions()).items()}
 
 
 @pytest.mark.parametrize("page", PAGES)

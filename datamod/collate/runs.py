@@ -18,9 +18,9 @@ def padded_run(
     pad: Pad, path: Path, values: np.ndarray, locate: Locate, rows: Indices
 ) -> Iterator[Any]:
     """What `pad` gives for each batch. `rows` is [batches, batch size]."""
-    fill, (starts, lengths) = pad._fill(path, values), locate(rows)
+    fill, (starts, lengths) = pad.fill_value(path, values), locate(rows)
     lengths = np.minimum(lengths, pad.max_length) if pad.max_length else lengths
-    widths = list(map(pad._width, lengths.max(1).tolist()))
+    widths = list(map(pad.width_for, lengths.max(1).tolist()))
     # Where each row begins in its flattened batch.
     places = np.multiply.outer(widths, np.arange(rows.shape[1]))
     if pad.side == "left":

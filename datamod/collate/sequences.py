@@ -13,7 +13,7 @@ from datamod.indices import Indices
 from datamod.nested import Path, blame, dotted, name, require_fields, selection
 from datamod.sources.ragged import Flat, flatten, prefer_numpy, spans
 
-Fields = Sequence[str | int] | str | int | None
+FieldNames = Sequence[str | int] | str | int | None
 
 
 class Padded(NamedTuple):
@@ -36,19 +36,19 @@ class Packed(NamedTuple):
 class SequenceCollate(Collate):
     """Finds the sequence fields, flattens and truncates them, and stacks the other fields.
 
-    The engine passes `_combine` gathered fields too: a stacked tensor, or a `Flat`.
+    The engine passes `combine` gathered fields too: a stacked tensor, or a `Flat`.
     """
 
     _tuples = tuple
 
-    def __init__(self, fields: Fields, max_length: int | None) -> None:
+    def __init__(self, fields: FieldNames, max_length: int | None) -> None:
         self.fields = selection(fields)
         self.max_length = None if max_length is None else require_count("max_length", max_length)
 
     def _lay_out(self, sequences: dict[Path, Flat]) -> dict[Path, Any]:
         raise NotImplementedError
 
-    def _chooses(self, path: Path) -> bool:
+    def chooses(self, path: Path) -> bool:
         return self.fields is None or dotted(path) in self.fields
 
     def _is_whole(self, path: Path, values: Sequence[Any]) -> bool:
@@ -59,16 +59,16 @@ class SequenceCollate(Collate):
         if not path:  # the sample itself: a tuple holds fields, and so does a list of non-numbers
             return not isinstance(first, tuple) and all(map(_is_number, first))
         if isinstance(first, tuple):
-            return self._chooses(path) and set(map(type, first)) <= {int, float, bool}
-        return isinstance(item, str | bytes) or (self._chooses(path) and _holds_numbers(item))
+            return self.chooses(path) and set(map(type, first)) <= {int, float, bool}
+        return isinstance(item, str | bytes) or (self.chooses(path) and _holds_numbers(item))
 
-    def _combine(self, fields: list[Field]) -> list[Any]:
+    def combine(self, fields: list[Field]) -> list[Any]:
         require_fields(self.fields or (), (path for path, _ in fields))
         sequences: dict[Path, Flat] = {}
         others: dict[Path, Any] = {}
         for path, values in fields:
             if isinstance(values, torch.Tensor):
-                if values.ndim > 1 and self._chooses(path):
+                if values.ndim > 1 and self.chooses(path):
                     lengths = np.full(len(values), values.shape[1], np.int64)
                     sequences[path] = Flat(values.flatten(0, 1), lengths)
                 else:
@@ -77,7 +77,7 @@ class SequenceCollate(Collate):
                 sequences[path] = values
             elif _is_words(values):
                 others[path] = list(values)
-            elif self._chooses(path) and _is_sequence(values[0]):
+            elif self.chooses(path) and _is_sequence(values[0]):
                 sequences[path] = _flatten(values, path)
             else:
                 others[path] = self._stack(values, path)
@@ -115,7 +115,7 @@ class Pad(SequenceCollate):
         max_length: int | None = None,
         mask: bool = False,
         lengths: bool = False,
-        fields: Fields = None,
+        fields: FieldNames = None,
     ) -> None:
         super().__init__(fields, max_length)
         if side not in ("left", "right"):
@@ -133,16 +133,16 @@ class Pad(SequenceCollate):
             for path, flat in sequences.items()
         }
 
-    def _width(self, longest: int) -> int:
+    def width_for(self, longest: int) -> int:
         width = longest + -longest % self.multiple_of
         return min(width, self.max_length) if self.max_length else width
 
     def _pad(self, path: Path, flat: Flat, longest: int) -> Any:
         values, lengths = flat
-        width = self._width(longest)
+        width = self.width_for(longest)
         places = np.arange(width) if self.side == "right" else np.arange(width - 1, -1, -1)
         real = places < lengths[:, None]
-        shape, fill = (*real.shape, *values.shape[1:]), self._fill(path, values)
+        shape, fill = (*real.shape, *values.shape[1:]), self.fill_value(path, values)
         if isinstance(values, np.ndarray):
             array = np.full(shape, fill, values.dtype)
             array[real] = values
@@ -158,7 +158,7 @@ class Pad(SequenceCollate):
             torch.from_numpy(lengths) if self.lengths else None,
         )
 
-    def _fill(self, path: Path, values: Any) -> float:
+    def fill_value(self, path: Path, values: Any) -> float:
         fill = self.value.get(dotted(path), 0) if isinstance(self.value, dict) else self.value
         dtype = torch.as_tensor(values[:0]).dtype if fill else None
         if dtype and not (dtype.is_floating_point or dtype.is_complex):
@@ -178,7 +178,7 @@ class Pack(SequenceCollate):
     `max_length` and `fields` mean what they do for `Pad`.
     """
 
-    def __init__(self, *, max_length: int | None = None, fields: Fields = None) -> None:
+    def __init__(self, *, max_length: int | None = None, fields: FieldNames = None) -> None:
         super().__init__(fields, max_length)
 
     def _lay_out(self, sequences: dict[Path, Flat]) -> dict[Path, Any]:

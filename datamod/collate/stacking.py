@@ -32,13 +32,13 @@ class Collate:
     def __call__(self, samples: Sequence[Any]) -> Any:
         fields: list[Field] = []
         assemble = self._take_apart(samples, (), fields)
-        return assemble(iter(self._combine(fields)))
+        return assemble(iter(self.combine(fields)))
 
     def _is_whole(self, path: Path, values: Sequence[Any]) -> bool:
         """Whether this field is combined as it is, although it may be a container."""
         return False
 
-    def _combine(self, fields: list[Field]) -> list[Any]:
+    def combine(self, fields: list[Field]) -> list[Any]:
         return [self._stack(values, path) for path, values in fields]
 
     def _stack(self, values: Sequence[Any], path: Path) -> Any:
@@ -125,7 +125,7 @@ class AsList(Collate):
             return bool(path) or isinstance(values[0], list)
         return dotted(path) in self.fields
 
-    def _combine(self, fields: list[Field]) -> list[Any]:
+    def combine(self, fields: list[Field]) -> list[Any]:
         require_fields(self.fields or (), (path for path, _ in fields))
         return [
             list(values) if self.fields is None or dotted(path) in self.fields

@@ -12,7 +12,7 @@ from omegaconf import DictConfig, ListConfig, Node, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from datamod.config import schema
-from datamod.config.schema.base import Files
+from datamod.config.schema.base import DatasetOptions
 from datamod.config.value_types import expected, fits
 from datamod.errors import ConfigError, Faults, show, suggest
 
@@ -49,12 +49,12 @@ class Settings:
     sampler: Any
     batch_sampler: Any
     collate: Any
-    transform: schema.Transform
-    loader: schema.Loader
+    transform: schema.TransformOptions
+    loader: schema.LoaderOptions
 
     @property
     def reads_files(self) -> bool:
-        return isinstance(self.dataset, Files)
+        return isinstance(self.dataset, DatasetOptions)
 
 
 def to_plain(value: Any) -> Any:
@@ -91,7 +91,7 @@ def data_groups(config: Mapping[str, Any]) -> dict[str, Any]:
 def read_settings(given: Mapping[str, Any], faults: Faults) -> Settings:
     """A faulty value is replaced by its default, so that the checks can go on."""
     root = {} if given.get("seed") is None else {"seed": given["seed"]}
-    seed = fill(schema.Root, "", root, faults).seed
+    seed = fill(schema.RootOptions, "", root, faults).seed
     options = {g: read_option(g, given.get(g), faults) for g in schema.DATA_GROUPS}
     batching = options["batch_sampler"]
     if hasattr(batching, "sampler"):
@@ -180,7 +180,7 @@ def defaults_of(group: str, name: str) -> dict[str, Any]:
     values = dataclasses.asdict(kind()) | schema.PRESETS.get((group, name), {})
     if "sampler" in values:
         values["sampler"] = {"name": "auto"}
-    return values if issubclass(kind, schema.Open) else {"name": name, **values}
+    return values if issubclass(kind, schema.OpenOptions) else {"name": name, **values}
 
 
 def fill(kind: Any, key: str, given: Mapping[str, Any], faults: Faults, name: str = "") -> Any:
@@ -192,13 +192,13 @@ def fill(kind: Any, key: str, given: Mapping[str, Any], faults: Faults, name: st
             values[field] = value
         elif field in kinds:
             faults.append(wrong_value(f"{prefix}{field}", value, kinds[field]))
-        elif issubclass(kind, schema.Open):
+        elif issubclass(kind, schema.OpenOptions):
             extras[field] = value
         else:
             hint = _hint(key, name, str(field), list(kinds))
             faults.append(f"Unknown key: {prefix}{field}={show(value)}.\n{hint}")
     option = kind(**values)
-    if isinstance(option, schema.Open):
+    if isinstance(option, schema.OpenOptions):
         option.extras = extras
     return option
 
@@ -220,8 +220,8 @@ def _hint(key: str, name: str, field: str, known: list[str]) -> str:
         for other, options in reversed(schema.DATA_GROUPS.items()):
             if any(field in keys_of(kind) for kind in options.values()):
                 return f"Did you mean {other}.{field}?"
-        if field in keys_of(schema.Trainer) + keys_of(schema.Root):
-            return f"Did you mean {'trainer.' * (field in keys_of(schema.Trainer))}{field}?"
+        if field in keys_of(schema.TrainerOptions) + keys_of(schema.RootOptions):
+            return f"Did you mean {'trainer.' * (field in keys_of(schema.TrainerOptions))}{field}?"
         # DataModule takes any keyword that it does not know for one of the loader's.
         if key == "loader" and difflib.get_close_matches(field, schema.DATA_GROUPS, cutoff=0.75):
             return suggest(field, schema.DATA_GROUPS, "the group ")

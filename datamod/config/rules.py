@@ -35,16 +35,18 @@ def misspelt_groups(config: Mapping[str, Any]) -> Faults:
     """Other root keys may be the user's own, so only near misses of ours are faults."""
     faults, unknown = Faults(), [key for key in config if key not in schema.GROUPS]
     near = [k for k in unknown if difflib.get_close_matches(str(k), schema.DATA_GROUPS, cutoff=0.9)]
-    fill(schema.Root, "", dict.fromkeys(near), faults)
+    fill(schema.RootOptions, "", dict.fromkeys(near), faults)
     return faults
 
 
 def check_run_config(config: Mapping[str, Any], faults: Faults | None = None) -> None:
     """Check a whole config of train.py, in which every key must be known."""
     faults = Faults() if faults is None else faults
-    fill(schema.Root, "", {k: v for k, v in config.items() if k not in schema.GROUPS}, faults)
+    fill(
+        schema.RootOptions, "", {k: v for k, v in config.items() if k not in schema.GROUPS}, faults
+    )
     model = read_option("model", config.get("model"), faults)
-    if model._target_ != schema.Model._target_ or model.extras:
+    if model._target_ != schema.ModelOptions._target_ or model.extras:
         with faults.collect():
             target = stand_in("model._target_", model._target_)
             faults.extend(_argument_faults("model", target, model.extras))
@@ -165,7 +167,7 @@ def _clashing_keys(settings: Settings) -> Iterator[str]:
         )
 
 
-def _loader_faults(loader: schema.Loader) -> Iterator[str]:
+def _loader_faults(loader: schema.LoaderOptions) -> Iterator[str]:
     is_half_set = (loader.rank is None) != (loader.world_size is None)
     if is_half_set or (loader.rank or 0) >= (loader.world_size or 1):
         yield conflict(

@@ -28,7 +28,7 @@ def _is_target(value: Any) -> bool:
 
 
 Values = Annotated[Any, Rule(_is_values, "a list")]
-Rows = Annotated[
+RowList = Annotated[
     Any,
     Rule(
         lambda v: _is_values(v) or isinstance(v, str | PathLike), "a list of rows or a file of them"

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from datamod.datasets.reader import Context
+from datamod.datasets.reader import ReadContext
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError, is_integer, suggest
 
@@ -91,7 +91,7 @@ class Names:
         advice = f"Did you mean {lowered[near]}?" if near in lowered else suggest("", self.names)
         raise ConfigError(f"{key}={name} is not {self._what}.\n{advice}")
 
-    def find_all(self, key: str, value: Any, context: Context) -> list[str]:
+    def find_all(self, key: str, value: Any, context: ReadContext) -> list[str]:
         """For a setting that lists names. A file to try a checkpoint on may lack some."""
         if context.fitted is not None:
             return list(filter(None, map(self.get, listed(value))))
@@ -99,7 +99,7 @@ class Names:
 
 
 def choose_label(
-    names: Names, wish: Any, context: Context, unless: Any = None, also: Iterable[str] = ()
+    names: Names, wish: Any, context: ReadContext, unless: Any = None, also: Iterable[str] = ()
 ) -> str | None:
     """The checkpoint's label, or dataset.label, or the one with a usual name.
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from datamod.datasets.scan import Fields
+from datamod.datasets.scan import FieldScanner
 from datamod.errors import ConfigError
 from datamod.indices import Indices
 from datamod.sources.columns import wrapped
@@ -33,7 +33,7 @@ class Classes:
         return cls(codes.astype(np.int64), values.tolist())
 
 
-def find_classes(fields: Fields, label: Any, count: int | None) -> Classes | None:
+def find_classes(fields: FieldScanner, label: Any, count: int | None) -> Classes | None:
     """The dataset's classes; None if it has no label, or one that is a quantity or an id.
 
     `count` overrules the guess: 0 for none, or the number of classes.
@@ -70,7 +70,7 @@ def find_classes(fields: Fields, label: Any, count: int | None) -> Classes | Non
     return classes
 
 
-def _label_column(fields: Fields, label: Any, is_guess: bool) -> np.ndarray | None:
+def _label_column(fields: FieldScanner, label: Any, is_guess: bool) -> np.ndarray | None:
     if label is None and (offered := fields.offered_labels()) is not None:
         return offered
     if label is None and not fields.has(label := fields.label):  # type: ignore[arg-type]

@@ -25,7 +25,7 @@ Fitted = dict[str, Any]  # JSON values only, as it goes into checkpoints
 
 
 @dataclass(frozen=True)
-class Context:
+class ReadContext:
     """What the rest of the run means for the dataset."""
 
     fitted: Fitted | None = None  # from a checkpoint; the files may then lack the label
@@ -59,7 +59,7 @@ class Facts(NamedTuple):
     pad_id: int | None = None  # an id that no text has
 
 
-class Source:
+class DatasetReader:
     """Rows keep the numbers that they have in the files, also where some have no label."""
 
     kind: Literal["image", "text", "windows", "table"] | None = None  # chooses the default model

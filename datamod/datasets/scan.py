@@ -24,7 +24,7 @@ LABEL_NAMES = ("label", "labels", "target", "targets", "y")  # the first that a 
 _COMPARED = 64
 
 
-class Fields:
+class FieldScanner:
     """`reading` holds the loader arguments that a scan should use."""
 
     def __init__(self, dataset: Any, **reading: Any) -> None:

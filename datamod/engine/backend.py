@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from datamod.engine.autotune.timing import Choice
 from datamod.engine.fetch.gather import compile_gather
-from datamod.engine.messages import Job
+from datamod.engine.messages import FetchSpec
 from datamod.epoch.plan import Plan
 from datamod.errors import ConfigError
 from datamod.sources.columns import NotArrays
@@ -27,9 +27,11 @@ class Route(NamedTuple):
         return "gather: whole batches are taken from the arrays, with no Python for each row"
 
 
-def choose_route(job: Job, backend: str, workers: int, init: Callable[[int], Any] | None) -> Route:
+def choose_route(
+    spec: FetchSpec, backend: str, workers: int, init: Callable[[int], Any] | None
+) -> Route:
     try:
-        gather, obstacle = compile_gather(job), None
+        gather, obstacle = compile_gather(spec), None
     except (NotArrays, ConfigError) as reason:
         gather, obstacle = None, str(reason)
     if not workers:
@@ -38,21 +40,21 @@ def choose_route(job: Job, backend: str, workers: int, init: Callable[[int], Any
         return Route(backend, f"backend={backend}", obstacle)
     if gather is None:
         return Route("process", f"num_workers={workers}", obstacle)
-    if job.transform is not None:
+    if spec.transform is not None:
         return Route("process", "the batch transform can run ahead", obstacle)
     # Lightning's own function only seeds generators, and a gather draws from none.
     if init is not None and not _is_lightnings(init):
         return Route("process", "worker_init_fn must run", obstacle)
     if gather.on_disk:
         return Route("process", "memory-mapped data may have to wait for the disk", obstacle)
-    if gather.row_bytes * (job.batch_size or _USUAL_BATCH) > _INLINE_GATHER_BYTES:
+    if gather.row_bytes * (spec.batch_size or _USUAL_BATCH) > _INLINE_GATHER_BYTES:
         return Route("process", "batches are large enough to be worth gathering ahead", obstacle)
     return Route("inline", "gathering a batch this small is faster than any hand-over", obstacle)
 
 
-def tuned_route(route: Route, job: Job, choice: Choice, can_start: bool) -> Route:
+def tuned_route(route: Route, spec: FetchSpec, choice: Choice, can_start: bool) -> Route:
     """Where a fixed number of workers would be processes, `num_workers="auto"` measures first."""
-    if job.stream:
+    if spec.stream:
         return Route(
             "inline", "a stream's batches would depend on the worker count", route.obstacle
         )
@@ -67,14 +69,14 @@ def tuned_route(route: Route, job: Job, choice: Choice, can_start: bool) -> Rout
 
 
 def describe_path(
-    route: Route, workers: int, job: Job, plan: Plan | None, device: Any, resident: bool
+    route: Route, workers: int, spec: FetchSpec, plan: Plan | None, device: Any, resident: bool
 ) -> str:
-    if job.seed is None:
+    if spec.seed is None:
         order = "as in torch, from its generator"
     elif plan is not None and plan.seeks:
-        order = f"computed from seed {job.seed}; a resume is a seek"
+        order = f"computed from seed {spec.seed}; a resume is a seek"
     else:
-        order = f"its own, under seed {job.seed}; a resume loads its state or replays it"
+        order = f"its own, under seed {spec.seed}; a resume loads its state or replays it"
     count = "" if route.backend == "inline" else f", {workers} workers"
     lines = [f"reading: {route.reading}", f"backend: {route.backend}{count} ({route.why})"]
     lines.append(f"order:   {order}")
@@ -83,9 +85,9 @@ def describe_path(
         lines.append(f"device:  {device} {how}")
     if plan is not None and plan.presharded:
         lines.append("ranks:   sharded by its DistributedSampler")
-    elif job.world_size > 1:
-        rule = "equal steps on all ranks" if job.training else "no row repeated"
-        lines.append(f"ranks:   rank {job.rank} of {job.world_size}, {rule}")
+    elif spec.world_size > 1:
+        rule = "equal steps on all ranks" if spec.training else "no row repeated"
+        lines.append(f"ranks:   rank {spec.rank} of {spec.world_size}, {rule}")
     return "\n".join(lines)
 
 

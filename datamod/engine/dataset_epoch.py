@@ -20,7 +20,7 @@ def epoch_aware(dataset: Any) -> Iterator[Any]:
             yield from epoch_aware(part)
 
 
-class EpochRelay:
+class DatasetEpochs:
     """Gives datasets the loader's epoch, unless the user has given them one since the last pass."""
 
     def __init__(self, dataset: Any) -> None:

@@ -13,9 +13,9 @@ from datamod.compat import lightning
 from datamod.engine.device.pinning import pin
 from datamod.engine.fetch import datapipes
 from datamod.engine.fetch.streams import StreamTracker
-from datamod.engine.lifetime import Crew
-from datamod.engine.messages import Nothing, Report, Setup
-from datamod.engine.options import Settings
+from datamod.engine.lifetime import WorkerSet
+from datamod.engine.messages import BatchReport, EpochSetup, Nothing
+from datamod.engine.options import PassOptions
 from datamod.engine.workers.executors import ENDED_WORKERS, Inline
 from datamod.engine.workers.main import base_seed_for
 from datamod.epoch.position import Mark, Task
@@ -26,16 +26,16 @@ from datamod.randomness.seeding import derive, draw_seed
 _ENDED, _EMPTIED = Nothing.ENDED, Nothing.EMPTIED  # an enum's members are slow to look up
 
 
-class Batches:
-    def __init__(self, settings: Settings, crew: Crew) -> None:
-        self.crew = crew
-        self.restart(settings)
+class LoaderIterator:
+    def __init__(self, options: PassOptions, worker_set: WorkerSet) -> None:
+        self.worker_set = worker_set
+        self.restart(options)
 
-    def __iter__(self) -> "Batches":
+    def __iter__(self) -> "LoaderIterator":
         return self
 
     def __len__(self) -> int:
-        return self._settings.length()
+        return self._options.length()
 
     def __getstate__(self) -> Any:
         raise NotImplementedError("An iterator cannot be pickled; use the loader's state_dict().")
@@ -45,7 +45,7 @@ class Batches:
         if not self._begun:
             self._begin()
         while not self._finished:
-            if self.crew.serves is not self._progress:
+            if self.worker_set.serves is not self._progress:
                 self._open()  # another iterator has had the persistent workers in between
             try:
                 delivery = self._executor.next()
@@ -65,53 +65,53 @@ class Batches:
                 continue
             self._progress.marks.append(mark)
             if batch is not _EMPTIED:
-                batch = pin(batch) if self._settings.pins else batch
-                self._settings.memory.waited += perf_counter() - began
+                batch = pin(batch) if self._options.pins else batch
+                self._options.memory.waited += perf_counter() - began
                 return batch
         raise StopIteration
 
-    def restart(self, settings: Settings) -> None:
+    def restart(self, options: PassOptions) -> None:
         """Prepare a pass. Without a seed, this draws from generators exactly when torch does."""
-        self._settings, self._begun, self._finished = settings, False, False
+        self._options, self._begun, self._finished = options, False, False
         self._tracker: StreamTracker | None = None
         self._pipe_seed: int | None = None
-        job, plan, crew = settings.job, settings.plan, self.crew
-        if job.seed is not None:
+        spec, plan, worker_set = options.spec, options.plan, self.worker_set
+        if spec.seed is not None:
             return  # Lightning announces the epoch after iter(), so wait for next()
-        if isinstance(job.dataset, IterDataPipe):
-            self._pipe_seed = datapipes.shared_seed(settings.generator)
+        if isinstance(spec.dataset, IterDataPipe):
+            self._pipe_seed = datapipes.shared_seed(options.generator)
         announces_late = plan is not None and plan.wants_epoch and lightning.caller().fetches
-        waits = settings.memory.cursor.loaded is not None or announces_late
-        if crew.base_seed is None and (waits or settings.workers):
+        waits = options.memory.cursor.loaded is not None or announces_late
+        if worker_set.base_seed is None and (waits or options.workers):
             if plan is not None and plan.batch_size is None and not waits:
                 iter(plan.source)  # torch opens it once more before it starts workers
-            crew.base_seed = draw_seed(settings.generator)
-            if self._pipe_seed is not None and settings.workers:
-                draw_seed(settings.generator)  # and draws a second shared seed, which it never uses
+            worker_set.base_seed = draw_seed(options.generator)
+            if self._pipe_seed is not None and options.workers:
+                draw_seed(options.generator)  # and draws a second shared seed, which it never uses
         if not waits:
             self._begin()
 
     def _shutdown_workers(self) -> None:
         """Private in torch, yet programs call it."""
-        self.crew.close()
+        self.worker_set.close()
 
     def _begin(self) -> None:
-        settings = self._settings
-        plan, memory, seeded = settings.plan, settings.memory, settings.job.seed is not None
+        options = self._options
+        plan, memory, seeded = options.plan, options.memory, options.spec.seed is not None
         cursor = memory.cursor
         if plan is not None and seeded:
             for was, now in zip(memory.sampler_epochs, plan.sampler_epochs()):
                 if now != was and isinstance(now, int):
                     cursor.announce(now)  # the user called set_epoch on their own sampler
-        self._tells_epoch = (seeded or cursor.was_asked) and not settings.evaluates
-        if settings.evaluates and not cursor.was_asked and cursor.loaded is None:
+        self._tells_epoch = (seeded or cursor.was_asked) and not options.evaluates
+        if options.evaluates and not cursor.was_asked and cursor.loaded is None:
             cursor.set_epoch(0)
         if (opening := cursor.begin()) is None:
             self._begun = self._finished = True
             return
         self._opening, self._progress, left = opening, opening.progress, opening.left
         self._tells_epoch &= not opening.is_a_look
-        self._needs_spares = settings.job.skips and lightning.caller().fetches
+        self._needs_spares = options.spec.skips and lightning.caller().fetches
         # A sampler runs ahead of an epoch that is left early, by as much as is prefetched.
         if left is not None and (
             opening.restored or (plan is not None and seeded and not left.over)
@@ -122,50 +122,52 @@ class Batches:
 
     def _settle(self, left: Mark) -> None:
         """Give a stateful sampler or stream the state that the epoch before this one left."""
-        job, plan = self._settings.job, self._settings.plan
+        spec, plan = self._options.spec, self._options.plan
         if plan is not None:
             plan.settle(left)
-        elif left.detail and self._settings.backend == "inline":
+        elif left.detail and self._options.backend == "inline":
             lanes = StreamTracker.lanes_at(left)
             if lanes[0].own is not None:
-                reader = Inline(replace(job, collate=len, transform=None), 0)
-                reader.start(Setup(left.epoch, lanes=lanes), repeat((None, left)))
+                reader = Inline(replace(spec, collate=len, transform=None), 0)
+                reader.start(EpochSetup(left.epoch, lanes=lanes), repeat((None, left)))
                 while left.over and reader.next():
                     pass
 
     def _open(self) -> None:
-        """Set the crew to work from the last delivered batch on."""
-        settings, start, crew = self._settings, self._progress.last, self.crew
-        job, memory = settings.job, settings.memory
-        if crew.is_closed:
+        """Set the workers to work from the last delivered batch on."""
+        options, start, worker_set = self._options, self._progress.last, self.worker_set
+        spec, memory = options.spec, options.memory
+        if worker_set.is_closed:
             raise WorkerError(ENDED_WORKERS)
-        epochs = crew.pass_epoch(settings, start.epoch if self._tells_epoch else None)
-        setup, tasks = self._work(Setup(start.epoch, epochs), start)
-        if job.skips:
-            memory.skips.begin_epoch((length_of(self) or 0) * (job.batch_size or 1))
-        if crew.base_seed is None:
-            seeded = job.seed is not None
-            crew.base_seed = (
-                base_seed_for(job, start.epoch) if seeded else draw_seed(settings.generator)
+        epochs = worker_set.pass_epoch(options, start.epoch if self._tells_epoch else None)
+        setup, tasks = self._work(EpochSetup(start.epoch, epochs), start)
+        if spec.skips:
+            memory.skips.begin_epoch((length_of(self) or 0) * (spec.batch_size or 1))
+        if worker_set.base_seed is None:
+            seeded = spec.seed is not None
+            worker_set.base_seed = (
+                base_seed_for(spec, start.epoch) if seeded else draw_seed(options.generator)
             )
-        self._executor = crew.executor(settings)
+        self._executor = worker_set.executor(options)
         self._executor.start(setup, tasks, self._tracker.turn if self._tracker else 0)
-        crew.serves = self._progress
+        worker_set.serves = self._progress
 
-    def _work(self, setup: Setup, start: Mark) -> tuple[Setup, Iterator[Task]]:
-        settings = self._settings
-        job, plan, memory = settings.job, settings.plan, settings.memory
+    def _work(self, setup: EpochSetup, start: Mark) -> tuple[EpochSetup, Iterator[Task]]:
+        options = self._options
+        spec, plan, memory = options.spec, options.plan, options.memory
         if plan is None:
-            workers = 0 if settings.backend == "inline" else settings.workers
-            memory.traps.begin_epoch(workers, length_of(job.dataset) if workers > 1 else None)
-            self._tracker = tracker = StreamTracker(job, workers, start)
+            workers = 0 if options.backend == "inline" else options.workers
+            memory.diagnostics.begin_epoch(
+                workers, length_of(spec.dataset) if workers > 1 else None
+            )
+            self._tracker = tracker = StreamTracker(spec, workers, start)
             lanes = list(tracker.lanes) if tracker.mark.step else []
-            seed = self._pipe_seed if job.seed is None else derive(job.seed, "pipes", start.epoch)
+            seed = self._pipe_seed if spec.seed is None else derive(spec.seed, "pipes", start.epoch)
             return setup._replace(lanes=lanes, pipe_seed=seed), repeat((None, start))
-        if start.position and not start.over and not settings.in_order:
+        if start.position and not start.over and not options.in_order:
             message = "With in_order=False a resumed epoch may repeat or lose a few batches."
             warnings.warn(f"{message}\nGive the loader a seed.", DataWarning, stacklevel=5)
-        if self._needs_spares or (job.skips and plan.training and plan.replicas > 1):
+        if self._needs_spares or (spec.skips and plan.training and plan.replicas > 1):
             tasks, spares = plan.with_spares(start)
         else:
             tasks, spares = plan.tasks(start), []
@@ -176,10 +178,10 @@ class Batches:
         """As in torch, but not in silence."""
         where = " ".join(getattr(stop, "__notes__", []))
         message = f"StopIteration from the dataset ended the epoch early. {where}"
-        self._settings.memory.traps.warn("stop", message)
+        self._options.memory.diagnostics.warn("stop", message)
 
     def _end(self) -> None:
-        progress, memory = self._progress, self._settings.memory
+        progress, memory = self._progress, self._options.memory
         if (
             progress.last is progress.start
             and progress.start.position
@@ -189,11 +191,11 @@ class Batches:
             return
         progress.marks[-1], self._finished = progress.last._replace(over=True), True
         memory.skips.end_epoch()
-        if not self._settings.persistent:
-            self.crew.close()
+        if not self._options.persistent:
+            self.worker_set.close()
 
-    def _read(self, report: Report, mark: Mark, batch: Any) -> Mark:
-        memory, delivered = self._settings.memory, batch is not Nothing.ENDED
-        memory.traps.check_report(report, delivered)
+    def _read(self, report: BatchReport, mark: Mark, batch: Any) -> Mark:
+        memory, delivered = self._options.memory, batch is not Nothing.ENDED
+        memory.diagnostics.check_report(report, delivered)
         memory.skips.count(report)
         return self._tracker.advance(report, delivered) if self._tracker else mark

@@ -12,8 +12,8 @@ from datamod.engine.autotune.executor import Tuned
 from datamod.engine.dataset_epoch import Told, touched_by_set_epoch
 from datamod.engine.device.copy import OnDevice, OnDeviceAhead, has_streams
 from datamod.engine.diagnostics.stale_dataset import Snapshot
-from datamod.engine.messages import Job
-from datamod.engine.options import Settings
+from datamod.engine.messages import FetchSpec
+from datamod.engine.options import PassOptions
 from datamod.engine.workers.executors import Gathering, Inline, Pool
 from datamod.engine.workers.main import Identity
 from datamod.engine.workers.process import ProcessWorker
@@ -21,7 +21,7 @@ from datamod.engine.workers.thread import ThreadWorker
 from datamod.epoch.position import process_rank
 
 
-class Crew:
+class WorkerSet:
     def __init__(self) -> None:
         self.base_seed: int | None = None
         self.serves: object = None  # the pass whose tasks it has
@@ -39,12 +39,12 @@ class Crew:
         if self._pool is not None:
             self._pool.close()
 
-    def executor(self, settings: Settings) -> Any:
-        job, device = settings.job, settings.device
+    def executor(self, options: PassOptions) -> Any:
+        spec, device = options.spec, options.device
         if device is None:
-            return self._reader(settings, job)
-        kind = OnDeviceAhead if has_streams(device) and not job.resident else OnDevice
-        return kind(self._reader(settings, replace(job, transform=None)), job, device)
+            return self._reader(options, spec)
+        kind = OnDeviceAhead if has_streams(device) and not spec.resident else OnDevice
+        return kind(self._reader(options, replace(spec, transform=None)), spec, device)
 
     def fresh_pool(self, checksum: Checksum, hire: Callable[[], Pool]) -> Pool:
         """Workers whose copy of the dataset is sure to be as it is now."""
@@ -58,45 +58,44 @@ class Crew:
         if pool is not None:
             pool.close()
 
-    def _reader(self, settings: Settings, job: Job) -> Inline | Pool | Tuned:
-        choice = settings.memory.choice
-        if settings.backend == "inline" or (settings.backend == "tuned" and choice.is_inline):
-            in_runs = settings.gathers_in_runs and job.transform is None and not job.resident
+    def _reader(self, options: PassOptions, spec: FetchSpec) -> Inline | Pool | Tuned:
+        choice = options.memory.choice
+        if options.backend == "inline" or (options.backend == "tuned" and choice.is_inline):
+            in_runs = options.gathers_in_runs and spec.transform is None and not spec.resident
             return (Gathering if in_runs else Inline)(
-                job, settings.prefetch * settings.workers if job.seed is None else 0
+                spec, options.prefetch * options.workers if spec.seed is None else 0
             )
-        if settings.backend == "tuned":
-            return Tuned(job, choice, settings.workers, self, partial(self._hire, settings, job))
+        if options.backend == "tuned":
+            return Tuned(spec, choice, options.workers, self, partial(self._hire, options, spec))
         if self._pool is None:
-            if settings.backend == "process":
-                settings.memory.traps.check_size(job.dataset)
-            self._pool = self._hire(settings, job, settings.workers)
+            if options.backend == "process":
+                options.memory.diagnostics.check_size(spec.dataset)
+            self._pool = self._hire(options, spec, options.workers)
         return self._pool
 
-    def pass_epoch(self, settings: Settings, epoch: int | None) -> list[Told | None]:
+    def pass_epoch(self, options: PassOptions, epoch: int | None) -> list[Told | None]:
         """Tell the dataset the epoch, and return what running workers must tell their copies."""
-        dataset, transform, memory = settings.job.dataset, settings.job.transform, settings.memory
-        if not settings.persistent or settings.backend != "process":
-            return memory.relay.advance(epoch)
+        dataset, transform, memory = options.spec.dataset, options.spec.transform, options.memory
+        if not options.persistent or options.backend != "process":
+            return memory.dataset_epochs.advance(epoch)
         before, self._snapshot = self._snapshot, Snapshot(dataset, transform)
         changes = before.changes(self._snapshot) if before else []
-        if any(epochs := memory.relay.advance(epoch)):
+        if any(epochs := memory.dataset_epochs.advance(epoch)):
             self._snapshot = Snapshot(dataset, transform)  # workers make these changes too
             shared = touched_by_set_epoch(dataset)
             changes = [path for path in changes if shared.isdisjoint(re.findall(r"\w+", path)[1:])]
-        memory.traps.check_changes(changes)
+        memory.diagnostics.check_changes(changes)
         return epochs
 
-    def _hire(self, settings: Settings, job: Job, count: int) -> Pool:
+    def _hire(self, options: PassOptions, spec: FetchSpec, count: int) -> Pool:
         hire: Callable[[Identity], Any]
-        if settings.backend == "thread":
-            hire = partial(ThreadWorker, job, answered=threading.Condition())
+        if options.backend == "thread":
+            hire = partial(ThreadWorker, spec, answered=threading.Condition())
         else:
-            hire = partial(ProcessWorker, job, context=settings.context)
+            hire = partial(ProcessWorker, spec, context=options.context)
         assert self.base_seed is not None
-        shared = count, self.base_seed, settings.init, process_rank(), settings.persistent
+        shared = count, self.base_seed, options.init, process_rank(), options.persistent
         identities = [
-            Identity(number, *shared, unasked=settings.backend == "tuned")
-            for number in range(count)
+            Identity(number, *shared, unasked=options.backend == "tuned") for number in range(count)
         ]
-        return Pool(job, hire, identities, settings.prefetch, settings.timeout, settings.in_order)
+        return Pool(spec, hire, identities, options.prefetch, options.timeout, options.in_order)

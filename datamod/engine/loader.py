@@ -15,16 +15,16 @@ from torch.utils import data
 from datamod.engine.arguments import AssertedError, check_arguments, needs_workers, weights_fault
 from datamod.engine.autotune.timing import Auto
 from datamod.engine.backend import Route, choose_route, describe_path, tuned_route
-from datamod.engine.dataset_epoch import EpochRelay
+from datamod.engine.dataset_epoch import DatasetEpochs
 from datamod.engine.device.copy import resolve_device
 from datamod.engine.device.pinning import can_pin
-from datamod.engine.diagnostics.warnings import Traps
+from datamod.engine.diagnostics.warnings import Diagnostics
 from datamod.engine.fetch.gather import compile_resident
 from datamod.engine.fetch.skipping import Skips
-from datamod.engine.iterator import Batches
-from datamod.engine.lifetime import Crew
-from datamod.engine.messages import Job
-from datamod.engine.options import Memory, Settings
+from datamod.engine.iterator import LoaderIterator
+from datamod.engine.lifetime import WorkerSet
+from datamod.engine.messages import FetchSpec
+from datamod.engine.options import LoaderMemory, PassOptions
 from datamod.engine.resume import state
 from datamod.engine.resume.cursor import Cursor
 from datamod.engine.resume.sampler_view import SamplerHandle, ShardHandle
@@ -144,21 +144,25 @@ class DataLoader(data.DataLoader[T_co]):
         for name, value in self._extras._asdict().items():
             if not hasattr(self, name):
                 setattr(self, name, value)
-        self._crews: weakref.WeakSet[Crew] = weakref.WeakSet()
+        self._worker_sets: weakref.WeakSet[WorkerSet] = weakref.WeakSet()
         self._own_sampler = self._index_sampler  # as it was before a handle took its place
         self._batches_itself = batch_sampler is None and batch_size is not None
         if (plan := self._plan()) is not None:
             self._check_weights(plan)
         epochs = plan.sampler_epochs() if plan is not None else []
-        self._memory = Memory(Cursor(), EpochRelay(dataset), Skips(), Traps(), epochs)
+        self._memory = LoaderMemory(
+            Cursor(), DatasetEpochs(dataset), Skips(), Diagnostics(), epochs
+        )
         if seed is not None:
             self._show_handle(plan)
 
     def __iter__(self) -> Any:
         latest: Any = self._iterator
-        is_reusable = isinstance(latest, Batches) and not latest.crew.is_closed
+        is_reusable = isinstance(latest, LoaderIterator) and not latest.worker_set.is_closed
         if is_reusable and self._extras.seed is None:
-            latest.restart(self._settings())  # torch has one iterator for its persistent workers
+            latest.restart(
+                self._pass_options()
+            )  # torch has one iterator for its persistent workers
             return latest
         batches = self._get_iterator()
         self._iterator = batches if self.persistent_workers else None
@@ -166,7 +170,7 @@ class DataLoader(data.DataLoader[T_co]):
 
     def __len__(self) -> int:
         plan = self._plan()
-        return self._measure(self._job(plan), plan)
+        return self._measure(self._spec(plan), plan)
 
     def __enter__(self) -> Self:
         return self
@@ -175,10 +179,10 @@ class DataLoader(data.DataLoader[T_co]):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_iterator": None, "_crews": None}
+        return {**self.__dict__, "_iterator": None, "_worker_sets": None}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        self.__dict__.update(attributes, _crews=weakref.WeakSet())
+        self.__dict__.update(attributes, _worker_sets=weakref.WeakSet())
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. Later passes count on from it."""
@@ -196,19 +200,19 @@ class DataLoader(data.DataLoader[T_co]):
 
     def close(self) -> None:
         """End all workers now. The loader stays usable, and starts new ones when needed."""
-        for crew in list(self._crews):
-            crew.close()
+        for worker_set in list(self._worker_sets):
+            worker_set.close()
         self._iterator = None
 
     def explain(self) -> str:
         """The path that this loader takes, and why."""
-        job = self._job(plan := self._plan())
-        route, count = self._route(job), self.num_workers
+        spec = self._spec(plan := self._plan())
+        route, count = self._route(spec), self.num_workers
         if route.backend == "tuned":
             count = self._memory.choice.workers
             route = route._replace(backend="process" if count else "inline")
         device = resolve_device(self._extras.device)
-        return describe_path(route, count, job, plan, device, self._extras.resident)
+        return describe_path(route, count, spec, plan, device, self._extras.resident)
 
     @property
     def _tunes(self) -> bool:
@@ -217,10 +221,10 @@ class DataLoader(data.DataLoader[T_co]):
     def _get_iterator(self) -> Any:
         if self.timeout and not self.num_workers:
             raise AssertedError(needs_workers("timeout", self.timeout))
-        crew = getattr(self._iterator, "crew", None)
-        crew = Crew() if crew is None or crew.is_closed else crew
-        self._crews.add(crew)
-        return Batches(self._settings(), crew)
+        worker_set = getattr(self._iterator, "worker_set", None)
+        worker_set = WorkerSet() if worker_set is None or worker_set.is_closed else worker_set
+        self._worker_sets.add(worker_set)
+        return LoaderIterator(self._pass_options(), worker_set)
 
     def _load(self, state_dict: dict[str, Any], for_fit: bool) -> None:
         plan = self._plan()
@@ -263,9 +267,9 @@ class DataLoader(data.DataLoader[T_co]):
     def _plan(self) -> Plan | None:
         return self._planner()()
 
-    def _job(self, plan: Plan | None) -> Job:
+    def _spec(self, plan: Plan | None) -> FetchSpec:
         batch_size = getattr(self.batch_sampler, "batch_size", None)
-        return Job(
+        return FetchSpec(
             dataset=self.dataset,
             collate=self.collate_fn,
             transform=self._extras.batch_transform,
@@ -284,19 +288,19 @@ class DataLoader(data.DataLoader[T_co]):
         )
 
     def _identity(self, plan: Plan | None) -> tuple[dict[str, Any], dict[str, int]]:
-        job = self._job(plan)
+        spec = self._spec(plan)
         workers = 0 if self._extras.backend == "inline" or self._tunes else self.num_workers
-        return state.fingerprint(job, plan), state.layout(job, plan, workers)
+        return state.fingerprint(spec, plan), state.layout(spec, plan, workers)
 
-    def _route(self, job: Job) -> Route:
+    def _route(self, spec: FetchSpec) -> Route:
         backend, device = self._extras.backend, resolve_device(self._extras.device)
         if device is not None:
             backend = "inline" if self._extras.resident else backend
-            job = replace(job, transform=None)  # it runs on the device
-        route = choose_route(job, backend, self.num_workers, self.worker_init_fn)
-        if self._tunes and (backend == "auto" or job.stream):
+            spec = replace(spec, transform=None)  # it runs on the device
+        route = choose_route(spec, backend, self.num_workers, self.worker_init_fn)
+        if self._tunes and (backend == "auto" or spec.stream):
             can_start = self._context(tuned=True) is not None
-            return tuned_route(route, job, self._memory.choice, can_start)
+            return tuned_route(route, spec, self._memory.choice, can_start)
         return route
 
     def _context(self, tuned: bool) -> Any:
@@ -305,27 +309,27 @@ class DataLoader(data.DataLoader[T_co]):
             return multiprocessing.get_context("fork")
         return self.multiprocessing_context
 
-    def _with_resident(self, job: Job, device: torch.device | None) -> Job:
+    def _with_resident(self, spec: FetchSpec, device: torch.device | None) -> FetchSpec:
         if device is None or not self._extras.resident:
-            return job
+            return spec
         memory = self._memory
         if memory.resident is None or not all(holds() for holds in memory.resident.guards):
-            memory.resident = compile_resident(job, device)
-        return replace(job, resident=memory.resident)
+            memory.resident = compile_resident(spec, device)
+        return replace(spec, resident=memory.resident)
 
     @staticmethod
-    def _measure(job: Job, plan: Plan | None) -> int:
+    def _measure(spec: FetchSpec, plan: Plan | None) -> int:
         if plan is not None:
             return len(plan)
-        first = 0 if job.training else job.rank
-        return count_steps(len(job.dataset), job.stream_width, job.drop_last, first)
+        first = 0 if spec.training else spec.rank
+        return count_steps(len(spec.dataset), spec.stream_width, spec.drop_last, first)
 
-    def _settings(self) -> Settings:
-        job = self._job(plan := self._plan())
-        backend = (route := self._route(job)).backend
+    def _pass_options(self) -> PassOptions:
+        spec = self._spec(plan := self._plan())
+        backend = (route := self._route(spec)).backend
         device = resolve_device(self._extras.device)
-        return Settings(
-            job=self._with_resident(job, device),
+        return PassOptions(
+            spec=self._with_resident(spec, device),
             plan=plan,
             memory=self._memory,
             backend=backend,
@@ -341,5 +345,5 @@ class DataLoader(data.DataLoader[T_co]):
             init=self.worker_init_fn,
             context=self._context(backend == "tuned"),
             generator=self.generator,
-            length=partial(self._measure, job, plan),
+            length=partial(self._measure, spec, plan),
         )

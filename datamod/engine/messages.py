@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
-class Job:
+class FetchSpec:
     """How to turn indices into batches. Workers get it once, when they start."""
 
     dataset: Any
@@ -43,7 +43,7 @@ class Lane(NamedTuple):
     generators: Any = None  # and that of the generators it holds
 
 
-class Setup(NamedTuple):
+class EpochSetup(NamedTuple):
     """What a worker needs to begin an epoch."""
 
     epoch: int
@@ -61,7 +61,7 @@ class Nothing(enum.Enum):
 
 
 @dataclass
-class Report:
+class BatchReport:
     """What came with a batch. Most batches have none."""
 
     tried: int = 0
@@ -74,4 +74,4 @@ class Report:
     digest: bytes | None = None  # of a stream's first batch
 
 
-Fetched = tuple[Any, Report | None]
+Fetched = tuple[Any, BatchReport | None]

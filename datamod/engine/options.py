@@ -7,23 +7,23 @@ from typing import Any
 import torch
 
 from datamod.engine.autotune.timing import Choice
-from datamod.engine.dataset_epoch import EpochRelay
-from datamod.engine.diagnostics.warnings import Traps
+from datamod.engine.dataset_epoch import DatasetEpochs
+from datamod.engine.diagnostics.warnings import Diagnostics
 from datamod.engine.fetch.gather import Gather
 from datamod.engine.fetch.skipping import Skips
-from datamod.engine.messages import Job
+from datamod.engine.messages import FetchSpec
 from datamod.engine.resume.cursor import Cursor
 from datamod.epoch.plan import Plan
 
 
 @dataclass
-class Memory:
+class LoaderMemory:
     """What a loader keeps between passes."""
 
     cursor: Cursor
-    relay: EpochRelay
+    dataset_epochs: DatasetEpochs
     skips: Skips
-    traps: Traps
+    diagnostics: Diagnostics
     sampler_epochs: list[Any]
     choice: Choice = field(default_factory=Choice)  # of num_workers="auto"
     resident: Gather | None = None
@@ -34,12 +34,12 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Settings:
+class PassOptions:
     """A loader's attributes at `iter()`. Not the loader itself, so dropping that ends workers."""
 
-    job: Job
+    spec: FetchSpec
     plan: Plan | None
-    memory: Memory
+    memory: LoaderMemory
     backend: str  # "inline", "thread", "process" or "tuned"
     gathers_in_runs: bool
     workers: int

@@ -102,7 +102,7 @@ class Plan:
         if self.seed is not None:
             self.tell_epoch(start.epoch)
         if self.seeks or self.regroups:
-            order = self._order(start.epoch)
+            order = self.order(start.epoch)
             head = order[: self.world_size].tolist()
             return self._share(self._seek(order, start.position), start, head)
         replay = Replay(self, start)
@@ -114,7 +114,7 @@ class Plan:
         if not self.seeks:
             first = list(islice(tasks, _SPARES))
             return chain(first, tasks), [indices for indices, _ in first]
-        order, size = self._order(start.epoch), self.batch_size
+        order, size = self.order(start.epoch), self.batch_size
         starts = np.linspace(0, max(len(order) - (size or 1), 0), _SPARES).astype(int)
         spares = [order[at : at + (size or 1)] for at in np.unique(starts) if len(order)]
         return tasks, spares if size else [spare.tolist()[0] for spare in spares]
@@ -126,12 +126,12 @@ class Plan:
                 self.tell_epoch(left.epoch)
             Replay(self, left).settle()
 
-    def _order(self, epoch: int) -> Order:
+    def order(self, epoch: int) -> Order:
         key = derive(self.seed or 0, "order", epoch)
         if not self.regroups:
             assert self.ours is not None
-            return self.ours._order(key)
-        batches = self.source._batches(key)
+            return self.ours.order(key)
+        batches = self.source.batches(key)
         return Order(len(batches), lambda at: np.fromiter((batches[n] for n in at), object))
 
     def _seek(self, order: Order, position: int) -> Iterator[Group]:

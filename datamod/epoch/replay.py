@@ -68,13 +68,13 @@ class Replay:
             while self.saved.get("check") == reader.check and reader.read() is not None:
                 pass
 
-    def _from_the_top(self, epoch: int | None = None) -> "_Reader":
-        reader = _Reader(self, self.start.epoch if epoch is None else epoch, 0)
+    def _from_the_top(self, epoch: int | None = None) -> "_Draws":
+        reader = _Draws(self, self.start.epoch if epoch is None else epoch, 0)
         if self.owner is not None and "first" not in self.detail:
             self.detail = self.detail | {"first": state_codec.snapshot(self.owner)}
         return reader
 
-    def _find_the_place(self, complains: bool = True) -> "_Reader":
+    def _find_the_place(self, complains: bool = True) -> "_Draws":
         for reader, by_own_state in self._ways_back():
             while reader.position < self.start.position and reader.read() is not None:
                 pass
@@ -91,11 +91,11 @@ class Replay:
             self._complain()
         return reader
 
-    def _ways_back(self) -> Iterator[tuple["_Reader", bool]]:
+    def _ways_back(self) -> Iterator[tuple["_Draws", bool]]:
         plan, epoch = self.plan, self.start.epoch
         pristine = [_attributes(sampler) for sampler in plan.samplers]
         if self.saved.get("own") is not None and self.owner is not None:
-            reader = _Reader(self, epoch, self.saved["at"])
+            reader = _Draws(self, epoch, self.saved["at"])
             self._load("own")
             yield reader, True
         reader = self._from_the_top()
@@ -131,7 +131,7 @@ class Replay:
             )
 
 
-class _Reader:
+class _Draws:
     """One run through the sampler, a group at a time."""
 
     def __init__(self, replay: Replay, epoch: int, position: int) -> None:
@@ -142,7 +142,7 @@ class _Reader:
             HeldGenerators(sampler=plan.source).seed(derive(plan.seed, "sampler", epoch))
         self._groups: Iterator[Any]
         if plan.ours is not None and plan.batch_size:
-            self._groups = regroup(plan.ours._blocks(), plan.width)
+            self._groups = regroup(plan.ours.blocks(), plan.width)
             return
         # torch opens a sampler at the first batch, or at once if it does no batching itself.
         lazily = plan.batch_size or plan.seed is not None or replay.start.position

@@ -27,7 +27,7 @@ SCANNED_BYTES = 2 << 30  # of arrays or files, for each check that goes through 
 _BLOCK_BYTES = 1 << 19  # stays in the CPU's cache
 
 
-class Subject:
+class Inspected:
     def __init__(self, factory: Factory) -> None:
         self.factory, self.data, self.settings = factory, factory.data, factory.settings
         self.log = Log()

@@ -21,7 +21,7 @@ from datamod.inspection.checks.repeatability import run_checks
 from datamod.inspection.checks.sampling import describe_sampling
 from datamod.inspection.checks.speed import describe_engine
 from datamod.inspection.findings import CannotTell, Finding
-from datamod.inspection.inspected import Subject
+from datamod.inspection.inspected import Inspected
 from datamod.inspection.render import html, terminal
 from datamod.inspection.render.examples import Examples, gather_examples
 from datamod.pipeline.factory import Factory
@@ -81,12 +81,12 @@ def inspect_data(
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always", DataWarning)
-        subject = Subject(factory)
+        inspected = Inspected(factory)
         try:
-            facts, shown = _inspect(subject, world_size, group, time, examples)
+            facts, shown = _inspect(inspected, world_size, group, time, examples)
         finally:
-            subject.rewind()
-    log = subject.log
+            inspected.rewind()
+    log = inspected.log
     for each in caught:
         if issubclass(each.category, DataWarning):
             message, _, way_out = str(each.message).partition("\n")
@@ -103,21 +103,21 @@ def inspect_data(
 
 
 def _inspect(
-    subject: Subject, world_size: int, group: Any, time: Any, examples: bool
+    inspected: Inspected, world_size: int, group: Any, time: Any, examples: bool
 ) -> tuple[dict[str, Any], Examples | None]:
     def attempt(what: str, look: Callable[..., T], *arguments: Any) -> T | None:
-        with subject.log.reading(what):
-            return look(subject, *arguments)
+        with inspected.log.reading(what):
+            return look(inspected, *arguments)
         return None
 
     def by_column(what: str, look: Callable[..., list[T]], column: Any) -> list[T]:
         try:  # a wrong name is a fault in the arguments, and not a finding
-            return look(subject, column)
+            return look(inspected, column)
         except CannotTell as reason:
-            subject.log.gap(what, f"Skipped: {reason}.")
+            inspected.log.gap(what, f"Skipped: {reason}.")
             return []
 
-    settings, splits = subject.settings, overlap.describe_splits(subject)
+    settings, splits = inspected.settings, overlap.describe_splits(inspected)
     shared = [
         *(attempt("shared rows", overlap.shared_rows) or ()),
         *by_column("shared group", overlap.shared_groups, group),
@@ -132,7 +132,7 @@ def _inspect(
     facts = {
         "settings": {name: getattr(settings, name).name for name in schema.DATA_GROUPS},
         "path": getattr(settings.dataset, "path", None),
-        "classes": subject.class_names or None,
+        "classes": inspected.class_names or None,
         "splits": splits,
         "overlap": shared,
         "sampling": epoch and attempt("sampling", describe_sampling, epoch),
@@ -141,9 +141,9 @@ def _inspect(
             "padding": padding,
             "largest": attempt("the largest batch", batches.describe_largest, epoch, largest),
         },
-        "ranks": describe_ranks(subject, world_size, epoch),
+        "ranks": describe_ranks(inspected, world_size, epoch),
         "columns": columns,
-        "checks": run_checks(subject),
+        "checks": run_checks(inspected),
         "engine": attempt("speed", describe_engine, epoch),
     }
     return facts, attempt("samples", gather_examples, epoch) if examples else None

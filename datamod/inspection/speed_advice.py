@@ -13,7 +13,7 @@ _SMALL_BATCH = 64
 def speed_advice(factory: Factory, loader: Any) -> list[str]:
     """Each starts with the override, and the likeliest to help comes first."""
     settings, choice = factory.settings, loader._memory.choice
-    route = loader._route(loader._job(loader._plan()))
+    route = loader._route(loader._spec(loader._plan()))
     option, cpus, advice = settings.loader, usable_cpus(), []
     gathers, is_tuned = route.obstacle is None, route.backend == "tuned"
     is_inline = route.backend == "inline" or (is_tuned and not choice.workers)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from datamod.datasets.column_names import folded, listed
-from datamod.datasets.reader import Fitted, Source
+from datamod.datasets.reader import DatasetReader, Fitted
 from datamod.errors import ConfigError, Faults, StateError, show
 from datamod.state_codec import require_version
 
@@ -21,7 +21,7 @@ _INHERITED = ("missing", "date_format")  # they say what the cells mean
 _INPUTS = ("input", "text")
 
 
-def new_record(option: Any, source: Source, fitted: Fitted) -> dict[str, Any]:
+def new_record(option: Any, source: DatasetReader, fitted: Fitted) -> dict[str, Any]:
     keys = (*_SETTLED, *source.settled, *_INHERITED, *_INPUTS)
     return {
         "version": VERSION,
@@ -32,7 +32,7 @@ def new_record(option: Any, source: Source, fitted: Fitted) -> dict[str, Any]:
     }
 
 
-def identity(option: Any, source: Source) -> dict[str, Any]:
+def identity(option: Any, source: DatasetReader) -> dict[str, Any]:
     """The data's name, and a digest that is the same for a copy of it."""
     digest = hashlib.sha256(b"%d:" % source.size)
     for piece in source.content():

@@ -10,7 +10,7 @@ import numpy as np
 from datamod import collate
 from datamod.config.parse import Settings
 from datamod.config.targets import build_callable
-from datamod.datasets.scan import Fields
+from datamod.datasets.scan import FieldScanner
 from datamod.errors import ConfigError, conflict, show
 from datamod.indices import Indices
 
@@ -26,8 +26,8 @@ class Collating:
     def __init__(
         self,
         settings: Settings,
-        raw: Fields,
-        seen: Fields,
+        raw: FieldScanner,
+        seen: FieldScanner,
         pad_id: int | None,
         column: Callable[[str, Any], np.ndarray],
     ) -> None:

@@ -62,7 +62,7 @@ class Adapter:
         if sees_view or len(self.rows) == len(self.positions):
             return source
         if isinstance(source, batch_samplers.ArrayBatchSampler):
-            return source._over(self.rows, self.sampler("batch_sampler", source.sampler))
+            return source.over(self.rows, self.sampler("batch_sampler", source.sampler))
         if is_plain_batching(source):
             rows = self.sampler("batch_sampler", source.sampler)
             return samplers.BatchSampler(rows, source.batch_size, source.drop_last)

@@ -12,8 +12,8 @@ from datamod.config.rules import samplers_of
 from datamod.datasets.column_names import Names
 from datamod.datasets.file_labels import Labels
 from datamod.datasets.labels import Classes
-from datamod.datasets.reader import Context, Source
-from datamod.datasets.scan import Fields
+from datamod.datasets.reader import DatasetReader, ReadContext
+from datamod.datasets.scan import FieldScanner
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError, StateError
 from datamod.pipeline import checkpoint_record
@@ -22,13 +22,13 @@ from datamod.pipeline.split import make_split
 from datamod.pipeline.transforms import Transforming
 
 _SOURCES = {
-    "mnist": "mnist.reader:MnistSource",
-    "fashion_mnist": "mnist.reader:MnistSource",
-    "image_folder": "images.reader:ImageFolderSource",
-    "table": "tables.reader:TableSource",
-    "text": "texts.reader:TextSource",
-    "arrays": "arrays.reader:ArraysSource",
-    "huggingface": "huggingface.reader:HuggingFaceSource",
+    "mnist": "mnist.reader:MnistReader",
+    "fashion_mnist": "mnist.reader:MnistReader",
+    "image_folder": "images.reader:ImageFolderReader",
+    "table": "tables.reader:TableReader",
+    "text": "texts.reader:TextReader",
+    "arrays": "arrays.reader:ArraysReader",
+    "huggingface": "huggingface.reader:HuggingFaceReader",
 }
 
 
@@ -41,7 +41,7 @@ class FileData(Data):
     def __init__(
         self,
         settings: Settings,
-        fields_of: Callable[[Any], Fields],
+        fields_of: Callable[[Any], FieldScanner],
         transforming: Transforming,
         saved: Mapping[str, Any] | None,
         predicts: bool = False,
@@ -53,7 +53,7 @@ class FileData(Data):
         if saved is not None:
             option = checkpoint_record.as_recorded(option, saved, reader.settled)
         self._option, self._predicts = option, predicts
-        context = Context(
+        context = ReadContext(
             fitted=saved["fitted"] if saved else None,
             classes=saved["classes"] if saved else None,
             skips=settings.loader.on_error == "skip" and not predicts,
@@ -62,7 +62,7 @@ class FileData(Data):
             reserved=_reserved_columns(settings),
             predicts=predicts,
         )
-        source: Source = reader(option, context)
+        source: DatasetReader = reader(option, context)
         self.source, labels, self.is_restored = source, source.labels, saved is not None
         if saved is None and option.num_classes and not (labels and labels.classes):
             raise ConfigError(
@@ -174,12 +174,12 @@ class FileData(Data):
         return len(train) if is_first else self.source.size
 
 
-class _SourceFields(Fields):
+class _SourceFields(FieldScanner):
     """The source's columns, which are there before its samples are."""
 
-    samples: Fields | None = None
+    samples: FieldScanner | None = None
 
-    def __init__(self, source: Source, labelled: np.ndarray, size: int) -> None:
+    def __init__(self, source: DatasetReader, labelled: np.ndarray, size: int) -> None:
         super().__init__(range(size))
         self._source, self._labelled = source, labelled[:size]
 

@@ -8,7 +8,7 @@ import numpy as np
 from datamod.collate import Pad
 from datamod.config.info import Info, Shape
 from datamod.datasets.labels import Classes, class_names
-from datamod.datasets.scan import Fields, label_field, named_values
+from datamod.datasets.scan import FieldScanner, label_field, named_values
 from datamod.engine.loader import DataLoader
 from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError, DataWarning, suggest
@@ -80,7 +80,7 @@ def _pad_id(collate: Any, field: str | None) -> int | None:
     return int(value.get(field, 0) if isinstance(value, dict) else value)
 
 
-def _listed_labels(fields: Fields, classes: Classes) -> list[Any]:
+def _listed_labels(fields: FieldScanner, classes: Classes) -> list[Any]:
     """`targets` and the like are trusted if the first sample agrees, which spares reading more."""
     values, field = classes.values, _scalar_label(fields)
     if field is None or fields.offered_labels() is None:
@@ -99,7 +99,7 @@ def _listed_labels(fields: Fields, classes: Classes) -> list[Any]:
     return values
 
 
-def _labels_in_samples(fields: Fields, classes: Classes) -> list[Any] | None:
+def _labels_in_samples(fields: FieldScanner, classes: Classes) -> list[Any] | None:
     """The label in the first and last sample of each class; None unless those pair off."""
     if (field := _scalar_label(fields)) is None:
         return None
@@ -111,7 +111,7 @@ def _labels_in_samples(fields: Fields, classes: Classes) -> list[Any] | None:
     return read if read == again and len(set(read)) == len(classes.values) else None
 
 
-def _scalar_label(fields: Fields) -> str | None:
+def _scalar_label(fields: FieldScanner) -> str | None:
     field = fields.label
     return field if field in fields.sample and not np.ndim(fields.sample[field]) else None
 

@@ -11,7 +11,7 @@ import numpy as np
 from datamod.config import rules, schema
 from datamod.config.parse import Settings
 from datamod.config.targets import build_callable
-from datamod.datasets.scan import Fields
+from datamod.datasets.scan import FieldScanner
 from datamod.engine.loader import DataLoader
 from datamod.errors import ConfigError, Faults, conflict
 from datamod.indices import Indices, length_of
@@ -52,7 +52,7 @@ class Factory:
         transforming = Transforming(settings.transform, settings.reads_files)
         keys = ("num_workers", "on_error")
         reading = {key: getattr(settings.loader, key) for key in keys} | self._worker_arguments()
-        self._fields_of: Callable[[Any], Fields] = partial(Fields, **reading)
+        self._fields_of: Callable[[Any], FieldScanner] = partial(FieldScanner, **reading)
         self.data: Data = (
             FileData(settings, self._fields_of, transforming, fitted, predicts)
             if settings.reads_files

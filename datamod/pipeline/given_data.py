@@ -11,7 +11,7 @@ from datamod.config.parse import Settings
 from datamod.config.targets import build
 from datamod.datasets.digits import load_digits
 from datamod.datasets.labels import Classes, find_classes
-from datamod.datasets.scan import Fields
+from datamod.datasets.scan import FieldScanner
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError
 from datamod.indices import length_of
@@ -23,8 +23,8 @@ class Data:
 
     dataset: Any  # all parts in one; of streams, the training stream
     parts: dict[str, Any]  # as they were given
-    fields: Fields
-    own_fields: Fields  # of the rows that per-row settings are about
+    fields: FieldScanner
+    own_fields: FieldScanner  # of the rows that per-row settings are about
     classes: Classes | None
     is_quantity: bool  # whether the label is known to be one, and so not classes
     rows: Parts  # empty for streams
@@ -41,7 +41,7 @@ class Data:
 class GivenData(Data):
     """A dataset that comes ready-made. Its fields are found by looking at it."""
 
-    def __init__(self, settings: Settings, fields_of: Callable[[Any], Fields]) -> None:
+    def __init__(self, settings: Settings, fields_of: Callable[[Any], FieldScanner]) -> None:
         self._settings, self._fields_of = settings, fields_of
         self.parts = _load(settings.dataset)
         self.is_quantity = settings.dataset.num_classes == 0

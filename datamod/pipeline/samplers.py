@@ -16,7 +16,7 @@ from torch.utils import data
 from datamod import batch_samplers, samplers
 from datamod.datasets.index_files import row_numbers
 from datamod.datasets.labels import Classes, class_names, quantity_fault
-from datamod.datasets.scan import Fields
+from datamod.datasets.scan import FieldScanner
 from datamod.epoch.splits import index_faults
 from datamod.errors import ConfigError, DataWarning, conflict, show, suggest
 from datamod.indices import Indices
@@ -33,7 +33,7 @@ class Sampling:
     rows: Indices
     view: Any
     source: Any  # the dataset as the user gave it, without held-out parts of its own
-    fields: Fields
+    fields: FieldScanner
     classes: Callable[[], Classes | None]
     is_quantity: bool
     seed: int

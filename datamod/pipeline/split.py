@@ -11,7 +11,7 @@ from datamod.config.schema import DEFAULT_VAL_SHARE
 from datamod.datasets.column_names import PART_NAMES, bare_number, loosely
 from datamod.datasets.index_files import load_split, row_numbers
 from datamod.datasets.labels import Classes, quantity_fault
-from datamod.datasets.scan import Fields
+from datamod.datasets.scan import FieldScanner
 from datamod.epoch import splits
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError, DataWarning, conflict, show
@@ -21,7 +21,7 @@ from datamod.indices import Indices
 def make_split(
     option: Any,
     own: Parts,
-    fields: Fields,
+    fields: FieldScanner,
     classes: Callable[[], Classes | None],
     is_quantity: bool,
 ) -> Parts:
@@ -47,7 +47,7 @@ def make_split(
             raise quantity_fault("split.stratify=true", "Remove split.stratify")
         labels = _labels(option.stratify, classes)
     if option.name == "time":
-        times = _as_times("split.by", fields.column("split.by", option.by))
+        times = as_times("split.by", fields.column("split.by", option.by))
         cut = splits.by_time(times, {part: _cutoff_like(times, option, part) for part in sizes})
     elif groups is not None:
         cut = splits.by_group(option.seed, groups)
@@ -86,7 +86,7 @@ def _labels(stratify: bool | None, classes: Callable[[], Classes | None]) -> Ind
     return None if found is None else found.codes
 
 
-def _given(option: Any, own: Parts, fields: Fields) -> Parts:
+def _given(option: Any, own: Parts, fields: FieldScanner) -> Parts:
     total = len(fields.dataset)
     listed = {part: getattr(option, part) for part in PARTS if getattr(option, part) is not None}
     if option.path is not None:
@@ -130,7 +130,7 @@ def _cutoff_like(times: np.ndarray, option: Any, part: str) -> Any:
     if (cutoff := _cutoff(option, part)) is None:
         return None
     key = "split.cutoff" if part == "val" else "split.test_cutoff"
-    value = _as_times(key, np.array([cutoff]))[0]
+    value = as_times(key, np.array([cutoff]))[0]
     if (value.dtype.kind == "M") != (times.dtype.kind == "M"):
         clash = (
             f"split.by holds values such as {times[0]}, but {key}={show(cutoff)} is no such value"
@@ -139,7 +139,7 @@ def _cutoff_like(times: np.ndarray, option: Any, part: str) -> Any:
     return value
 
 
-def _as_times(key: str, column: np.ndarray) -> np.ndarray:
+def as_times(key: str, column: np.ndarray) -> np.ndarray:
     if column.dtype.kind in "OUS":
         column = np.array(
             [_moment(key, row, value) for row, value in enumerate(column.tolist())], "M8[us]"

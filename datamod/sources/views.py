@@ -34,7 +34,7 @@ class Transformed(data.Dataset[Any]):
     def _apply(self, sample: Any) -> Any:
         if sample is None:
             return None
-        is_own = getattr(type(self.dataset), "_gives_copies", False)
+        is_own = getattr(type(self.dataset), "gives_copies", False)
         return self.transform(sample if is_own else _copied(sample))
 
 

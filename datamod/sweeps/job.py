@@ -19,7 +19,7 @@ from omegaconf import DictConfig
 
 from datamod.config.parse import to_plain
 from datamod.sweeps.job_process import describe_job, lead
-from datamod.sweeps.plan import Plan
+from datamod.sweeps.plan import SweepPlan
 from datamod.sweeps.records import Records, Run
 from datamod.system.cpus import foreign_start_method
 
@@ -38,8 +38,8 @@ class TrialFailed(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Job:
-    plan: Plan
+class SweepJob:
+    plan: SweepPlan
     records: Records
     import_path: list[str]  # the command's, where users' modules are
 

@@ -17,7 +17,7 @@ from datamod.sweeps.goal import Goal
 
 
 @dataclass(frozen=True)
-class Plan:
+class SweepPlan:
     overrides: list[str]  # for Hydra
     keys: list[str]  # those that are swept
     grid: list[list[str]]  # each job's overrides; empty for a search
@@ -53,7 +53,7 @@ def check_job(composer: Composer, overrides: list[str], faults: Faults) -> dict 
     return None
 
 
-def plan_sweep(composer: Composer, typed: list[str], faults: Faults) -> Plan:
+def plan_sweep(composer: Composer, typed: list[str], faults: Faults) -> SweepPlan:
     """`faults` are those found so far. All are raised together."""
     with faults.collect():
         overrides = _with_params(composer, typed, faults)
@@ -77,7 +77,7 @@ def plan_sweep(composer: Composer, typed: list[str], faults: Faults) -> Plan:
             overrides += plugins.optuna_overrides(hydra.sweeper, goal, typed_keys)
         at_once = plugins.jobs_at_once(hydra, len(points))
     faults.raise_if_any()
-    return Plan(overrides, keys, [] if searches else points, goal, at_once)
+    return SweepPlan(overrides, keys, [] if searches else points, goal, at_once)
 
 
 def _with_params(composer: Composer, typed: list[str], faults: Faults) -> list[str]:

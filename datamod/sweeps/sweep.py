@@ -8,8 +8,8 @@ from pathlib import Path
 
 from rich.console import Console
 
-from datamod.sweeps.job import Job, TrialFailed
-from datamod.sweeps.plan import Plan
+from datamod.sweeps.job import SweepJob, TrialFailed
+from datamod.sweeps.plan import SweepPlan
 from datamod.sweeps.records import Records, Run
 from datamod.sweeps.table import as_csv, ranked, show_table
 from datamod.system.atomic_write import write_atomically
@@ -17,13 +17,13 @@ from datamod.system.atomic_write import write_atomically
 _INTERRUPTED = 130
 
 
-def run_sweep(plan: Plan, folder: Path, launch: Callable[[Job], None]) -> int:
+def run_sweep(plan: SweepPlan, folder: Path, launch: Callable[[SweepJob], None]) -> int:
     """`launch` hands the job to Hydra. Returns the exit status."""
     # Named at random, so that an earlier sweep's jobs in the same folder are never counted.
     records = Records(folder.resolve() / ".jobs" / uuid.uuid4().hex[:12])
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        launch(Job(plan, records, list(sys.path)))
+        launch(SweepJob(plan, records, list(sys.path)))
     except KeyboardInterrupt:
         return _INTERRUPTED
     except TrialFailed:  # more than hydra.sweeper.max_failure_rate allows
@@ -37,7 +37,7 @@ def run_sweep(plan: Plan, folder: Path, launch: Callable[[Job], None]) -> int:
     return int(not runs or any(run.status != "done" for run in runs))
 
 
-def _report(plan: Plan, records: Records, file: Path) -> list[Run]:
+def _report(plan: SweepPlan, records: Records, file: Path) -> list[Run]:
     planned = {n: Run(n, plan.settings_in(point)) for n, point in enumerate(plan.grid)}
     begun = {run.number: run for run in records.runs()}
     runs = ranked(list((planned | begun).values()), plan.goal)

@@ -235,7 +235,9 @@ def from_flags(*flags):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of a call that LightningCLI makes
 def test_lightnings_parser_takes_every_loader_key_and_nests_the_groups():
-    assert set(keys_of(schema.Loader)) <= set(inspect.signature(datamod.DataModule).parameters)
+    assert set(keys_of(schema.LoaderOptions)) <= set(
+        inspect.signature(datamod.DataModule).parameters
+    )
     data = from_flags(
         f"--data.dataset={__name__}.Numbers",
         "--data.dataset.sizes=[100]",

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from datamod import DataLoader, DataModule
-from datamod.config.schema.arrays import Arrays
-from datamod.datasets.arrays.reader import ArraysSource
-from datamod.datasets.reader import Context
+from datamod.config.schema.arrays import ArraysOptions
+from datamod.datasets.arrays.reader import ArraysReader
+from datamod.datasets.reader import ReadContext
 from datamod.errors import ConfigError
 
 X = np.arange(120, dtype=np.float32).reshape(20, 2, 3)
@@ -22,7 +22,7 @@ TENSORS = {"x": torch.from_numpy(X), "y": torch.from_numpy(Y)}
 
 
 def read(path, context=None, **keys):
-    return ArraysSource(Arrays(path=path, **keys), context or Context())
+    return ArraysReader(ArraysOptions(path=path, **keys), context or ReadContext())
 
 
 def whole(source):
@@ -148,10 +148,10 @@ def test_wide_labels_stay_in_their_file():
 
 def test_a_checkpoint_decides_the_classes_and_needs_no_label():
     fitted = read(npz(x=X, kind=Y), label="kind").fit(None)
-    source = read(npz(x=X, kind=Y + 1), Context(fitted, [0, 1, 2]))
+    source = read(npz(x=X, kind=Y + 1), ReadContext(fitted, [0, 1, 2]))
     assert source.labels.values.tolist() == (Y + 1).tolist()
-    assert read(npz(x=X, kind=Y), Context(fitted, None)).labels.classes is None
-    assert read(npz(x=X), Context(fitted, [0, 1]), label="kind").label is None
+    assert read(npz(x=X, kind=Y), ReadContext(fitted, None)).labels.classes is None
+    assert read(npz(x=X), ReadContext(fitted, [0, 1]), label="kind").label is None
 
 
 @pytest.mark.parametrize(

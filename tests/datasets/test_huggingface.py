@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 
 from datamod import DataLoader, DataModule
-from datamod.config.schema.arrays import HuggingFace
-from datamod.datasets.huggingface.reader import HuggingFaceSource
-from datamod.datasets.reader import Context
+from datamod.config.schema.arrays import HuggingFaceOptions
+from datamod.datasets.huggingface.reader import HuggingFaceReader
+from datamod.datasets.reader import ReadContext
 from datamod.errors import ConfigError
 
 datasets = pytest.importorskip("datasets")
@@ -31,7 +31,7 @@ def rows(kinds=None, **columns):
 def read(dataset, context=None, **keys):
     path = f"data{len(list(Path().glob('data*')))}"
     dataset.save_to_disk(path)
-    return HuggingFaceSource(HuggingFace(path=path, **keys), context or Context())
+    return HuggingFaceReader(HuggingFaceOptions(path=path, **keys), context or ReadContext())
 
 
 def samples(source):
@@ -71,7 +71,7 @@ def test_minus_one_is_a_class_if_training_has_it():
 def test_an_empty_text_is_a_class_only_if_training_has_it():
     source = read(data := rows(x=[0.5] * 4, label=["a", "", None, "b"]))
     assert (source.labels.classes, source.labels.missing.tolist()) == (["", "a", "b"], [2])
-    assert read(data, Context(source.fit(None), ["a", "b"])).labels.missing.tolist() == [1, 2]
+    assert read(data, ReadContext(source.fit(None), ["a", "b"])).labels.missing.tolist() == [1, 2]
 
 
 def test_any_negative_class_number_is_a_hidden_label():
@@ -124,7 +124,7 @@ def test_images_are_uint8_with_channels_first():
 
 def test_colour_is_not_lost_unasked():
     fitted = read(pictures(picture("L", colour=9))).fit(None)
-    context = Context(fitted, PETS.names)
+    context = ReadContext(fitted, PETS.names)
     with pytest.raises(ConfigError, match="row 0 of the column img is in colour"):
         read(pictures(picture()), context).dataset(fitted)[0]
     assert read(pictures(picture()), context, channels=1).dataset(fitted)[0]["img"].shape[0] == 1
@@ -135,7 +135,7 @@ def test_mixed_sizes_need_a_size_or_a_transform():
     with pytest.raises(ConfigError, match=r"dataset.size"):
         samples(read(mixed))
     assert samples(read(mixed, size=5))[0]["img"].shape == (3, 5, 5)
-    assert samples(read(mixed, Context(resizes=True)))[1]["img"].shape == (3, 9, 9)
+    assert samples(read(mixed, ReadContext(resizes=True)))[1]["img"].shape == (3, 9, 9)
 
 
 @pytest.mark.parametrize("content", [b"<html>", picture()["bytes"][:45], None], ids=range(3))
@@ -147,7 +147,7 @@ def test_a_bad_image_is_named(content):
 
 def test_a_checkpoints_classes_keep_their_numbers():
     fitted = read(data := rows({"label": PETS}, x=[0.5, 1], label=[0, 1])).fit(None)
-    context = Context(fitted, ["cat", "dog"])
+    context = ReadContext(fitted, ["cat", "dog"])
     assert read(data, context).labels.values.tolist() == [1, 0]
     assert read(rows(x=[0.5]), context, label="label").label is None
 
@@ -171,10 +171,10 @@ def test_a_name_goes_to_the_library_and_a_wrong_path_does_not(monkeypatch):
     monkeypatch.setattr(
         datasets, "load_dataset", lambda *a, **k: asked.append((a, k)) or {"train": rows(x=[0.5])}
     )
-    option = HuggingFace(path="org/name", subset="small", revision="v1")
-    assert HuggingFaceSource(option, Context()).size == 1
+    option = HuggingFaceOptions(path="org/name", subset="small", revision="v1")
+    assert HuggingFaceReader(option, ReadContext()).size == 1
     with pytest.raises(ConfigError, match="is not a folder"):
-        HuggingFaceSource(HuggingFace(path="./gone"), Context())
+        HuggingFaceReader(HuggingFaceOptions(path="./gone"), ReadContext())
     assert asked == [(("org/name", "small"), {"revision": "v1"})]
 
 
@@ -183,7 +183,7 @@ def test_a_cut_folder_is_named():
     (file,) = Path("data").glob("*.arrow")
     file.write_bytes(file.read_bytes()[:100])
     with pytest.raises(ConfigError, match=r"Cannot load dataset.path=data"):
-        HuggingFaceSource(HuggingFace(path="data"), Context())
+        HuggingFaceReader(HuggingFaceOptions(path="data"), ReadContext())
 
 
 def shards(urls):

@@ -8,9 +8,9 @@ import torch
 from PIL import Image
 
 import datamod
-from datamod.config.schema.images import ImageFolder
-from datamod.datasets.images.reader import ImageFolderSource
-from datamod.datasets.reader import Context
+from datamod.config.schema.images import ImageFolderOptions
+from datamod.datasets.images.reader import ImageFolderReader
+from datamod.datasets.reader import ReadContext
 from datamod.errors import ConfigError
 
 
@@ -23,7 +23,7 @@ def make(*names, size=(6, 8)):
 
 
 def read(path="data", context=None, **keys):
-    return ImageFolderSource(ImageFolder(path=path, **keys), context or Context())
+    return ImageFolderReader(ImageFolderOptions(path=path, **keys), context or ReadContext())
 
 
 def dataset(source):
@@ -136,7 +136,7 @@ def test_faults_are_named(names, keys, message):
 
 def test_predicting_reuses_size_channels_and_classes():
     make("a/1.png", "b/1.png", "../flat/1.png", "../some/b/1.png", "../other/monday/1.png")
-    context = Context(fitted=read(size=[4, 5], channels=1).fit([0]), classes=["a", "b"])
+    context = ReadContext(fitted=read(size=[4, 5], channels=1).fit([0]), classes=["a", "b"])
     for folder in ("flat", "other"):
         source = read(folder, context)
         assert source.labels is None and source.label is None
@@ -151,9 +151,9 @@ def test_the_size_when_none_is_set():
     assert dataset(read())[0]["image"].shape == (3, 6, 8)
     make("b/1.png", size=(9, 7))
     assert dataset(read())[0]["image"].shape == (3, 256, 256) and "256x256" in noted(read())
-    free = read(context=Context(resizes=True))
+    free = read(context=ReadContext(resizes=True))
     assert free.mixed_sizes and dataset(free)[1]["image"].shape == (3, 9, 7)
-    assert not read(context=Context(resizes=True), cache=True).mixed_sizes
+    assert not read(context=ReadContext(resizes=True), cache=True).mixed_sizes
 
 
 def test_manifest():
@@ -166,12 +166,12 @@ def test_manifest():
     image = dataset(source)[0]["image"]
     assert np.array_equal(image.transpose(1, 2, 0), Image.open("data/x/2.png"))
     with pytest.raises(ConfigError, match=r"out of: Kind\.$"):  # it might as well be an id
-        read("data/m.csv", Context(reserved=("site",)))
+        read("data/m.csv", ReadContext(reserved=("site",)))
     assert read("data/m.csv", label="none").labels is None
     with pytest.raises(ConfigError, match="out of: Kind, site"):
         read("data/m.csv")
     Path("data/new.csv").write_text("File,site\nx/1.png,7\n")
-    trained = Context(fitted=source.fit([0]), classes=source.labels.classes)
+    trained = ReadContext(fitted=source.fit([0]), classes=source.labels.classes)
     assert read("data/new.csv", trained, label="kind").labels is None
 
 
@@ -227,7 +227,7 @@ def test_the_cache_does_not_skip_without_end():
     for n in range(101):
         Path(f"data/a/{n}.png").touch()
     with pytest.raises(ConfigError, match="101 of 102 images"):
-        read(context=Context(skips=True), cache=True)
+        read(context=ReadContext(skips=True), cache=True)
 
 
 @pytest.mark.parametrize("cache", [False, True])

@@ -18,7 +18,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from datamod.config.schema.tables import Tabular
+from datamod.config.schema.tables import TabularOptions
 from datamod.datasets.tables import read_sheet, table_files
 from datamod.datasets.tables.io import files
 from datamod.errors import ConfigError
@@ -36,7 +36,7 @@ LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)
 
 def sheet_of(content, name="t.csv", **keys):
     Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_sheet(name, Tabular(**keys))
+    return read_sheet(name, TabularOptions(**keys))
 
 
 def read(content, name="t.csv", **keys):
@@ -126,12 +126,12 @@ def test_a_folder_of_formats_and_column_orders():
     for stray in ("d/.hidden/x.csv", "d/info.json", "d/README.md"):
         Path(stray).write_text("{}")
     for path in ("d", "d/part-*"):
-        sheet = read_sheet(path, Tabular())
+        sheet = read_sheet(path, TabularOptions())
         assert {name: sheet.values(name).to_pylist() for name in sheet.names} == VALUES
         assert sheet.where(3) == "part-10.csv, row 2"
     Path("d/part-11.csv").write_text("city,weight,count\nRome,1,2\n")
     with pytest.raises(ConfigError, match=r"part-11.*lacks \['mass'\] and adds \['weight'\]"):
-        read_sheet("d", Tabular())
+        read_sheet("d", TabularOptions())
     with pytest.raises(ConfigError, match="matches no file"):
         table_files("e/*.csv")
 
@@ -139,7 +139,7 @@ def test_a_folder_of_formats_and_column_orders():
 def test_json_files_may_lack_keys_as_their_records_may():
     Path("a.jsonl").write_text('{"x": 1}\n')
     Path("b.jsonl").write_text('{"x": 2, "y": "b"}\n')
-    assert read_sheet("*.jsonl", Tabular()).values("y").to_pylist() == [None, "b"]
+    assert read_sheet("*.jsonl", TabularOptions()).values("y").to_pylist() == [None, "b"]
 
 
 def test_arrow_types():

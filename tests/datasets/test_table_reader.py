@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import datamod
-from datamod.config.schema.tables import Table
-from datamod.datasets.reader import Context
+from datamod.config.schema.tables import TableOptions
+from datamod.datasets.reader import ReadContext
 from datamod.datasets.tables import reader as module
 from datamod.datasets.tables import select
-from datamod.datasets.tables.reader import TableSource
+from datamod.datasets.tables.reader import TableReader
 from datamod.errors import ConfigError
 
 ROWS = """size,colour,ok,day,label
@@ -28,7 +28,7 @@ TRAIN = np.arange(3)
 
 def source_of(content=ROWS, context=None, name="t.csv", **keys):
     Path(name).write_text(content)
-    return TableSource(Table(path=name, **keys), context or Context())
+    return TableReader(TableOptions(path=name, **keys), context or ReadContext())
 
 
 def encoded(source, fitted=None):
@@ -56,7 +56,7 @@ def test_everything_is_fitted_on_the_training_rows():
 def test_a_new_file_is_encoded_as_in_training():
     trained = source_of(categorical=["colour", "label"])
     fitted = json.loads(json.dumps(trained.fit(TRAIN), allow_nan=False))
-    context = Context(fitted=fitted, classes=trained.labels.classes)
+    context = ReadContext(fitted=fitted, classes=trained.labels.classes)
     numeric, categorical = encoded(trained)
     new = "Day,extra,OK,Colour,size\n20 Jan 2024,?!,0,7.0,3\n"
     source = source_of(new, context, categorical=["colour", "label"])
@@ -76,14 +76,14 @@ def test_a_new_file_is_encoded_as_in_training():
 
 def test_a_quantity_stays_one_in_a_new_file():
     trained = source_of("x,y\n1,0.5\n2,1.5\n3,2.5\n")
-    labels = source_of("x,y\n1,0\n2,1\n", Context(fitted=trained.fit(TRAIN))).labels
+    labels = source_of("x,y\n1,0\n2,1\n", ReadContext(fitted=trained.fit(TRAIN))).labels
     assert (labels.classes, labels.values.dtype) == (None, np.float32)
 
 
 def test_choosing_columns():
     assert names(source_of(columns=["OK", "size", "label"])) == ["ok", "size"]
     assert names(source_of(ROWS.replace("100", "lots"), drop=["size", 2])) == ["colour", "day"]
-    reserved = Context(reserved=("Colour",))
+    reserved = ReadContext(reserved=("Colour",))
     assert names(source_of(context=reserved)) == ["size", "ok", "day"]
     assert names(source_of(context=reserved, columns="colour")) == ["colour"]
     assert encoded(source_of(columns="colour"))[0].shape == (5, 0)
@@ -161,10 +161,12 @@ def test_the_cache_spares_the_parse_until_something_changes(monkeypatch):
     source_of(cache=True)
     with monkeypatch.context() as patch:
         patch.setattr(module, "read_sheet", None)
-        again = TableSource(Table(path="t.csv", cache=True), Context())
+        again = TableReader(TableOptions(path="t.csv", cache=True), ReadContext())
         assert all(map(np.array_equal, encoded(again), expected))
         assert len(again.column("split.by", "day")) == 5
-    assert "ok" not in names(TableSource(Table(path="t.csv", cache=True, drop="ok"), Context()))
+    assert "ok" not in names(
+        TableReader(TableOptions(path="t.csv", cache=True, drop="ok"), ReadContext())
+    )
     assert source_of(ROWS + "1,red,no,,cat\n", cache=True).size == 6
 
 

@@ -12,12 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from datamod import DataLoader, DataModule, collate, models
-from datamod.config.schema.texts import Text
+from datamod.config.schema.texts import TextOptions
 from datamod.datasets.cache import cache_folder
-from datamod.datasets.reader import Context
+from datamod.datasets.reader import ReadContext
 from datamod.datasets.texts import reader as source_module
 from datamod.datasets.texts import words
-from datamod.datasets.texts.reader import TextSource
+from datamod.datasets.texts.reader import TextReader
 from datamod.errors import ConfigError
 
 TEXTS = ["The cat sat.", "the café", "A dog, the dog", "zebra cat"]
@@ -34,7 +34,7 @@ def labelled(texts=TEXTS):
 
 
 def read(path, context=None, **keys):
-    return TextSource(Text(path=path, **keys), context or Context())
+    return TextReader(TextOptions(path=path, **keys), context or ReadContext())
 
 
 def ids(source, fitted=None):
@@ -128,13 +128,13 @@ def test_a_checkpoint_is_reused_on_a_file_without_labels():
     fitted = read(labelled(), lowercase=False, max_length=3).fit(np.arange(4))
     Path("new.txt").write_text("The new cat sat\n")
     for path in ("new.txt", jsonl(id=[1], text=["The new cat sat"])):
-        source = read(path, Context(fitted, ["a", "b"]), label="label")
+        source = read(path, ReadContext(fitted, ["a", "b"]), label="label")
         assert spelled(source, fitted) == ["The <unk> cat"]
         assert source.label is None and set(source.dataset(fitted)[0]) == {"tokens"}
-    source = read(jsonl(text=["cat", "a"], label=["b", None]), Context(fitted, ["a", "b"]))
+    source = read(jsonl(text=["cat", "a"], label=["b", None]), ReadContext(fitted, ["a", "b"]))
     assert source.labels.values[0] == 1 and source.labels.missing.tolist() == [1]
     with pytest.raises(ConfigError, match="ready token ids, but the checkpoint"):
-        read(jsonl(text=[[1]]), Context(fitted, ["a", "b"]))
+        read(jsonl(text=[[1]]), ReadContext(fitted, ["a", "b"]))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
@@ -259,11 +259,11 @@ def test_workers_pad_with_the_tokenizers_id(capfd):
 def test_a_changed_tokenizer_is_noticed_by_the_cache_and_the_checkpoint():
     path = labelled(["cat", "dog"])
     fitted = read(path, tokenizer=tokenizer(), cache=True).fit(None)
-    assert ids(read(path, Context(fitted, ["a", "b"])), fitted)[0] == [1, 4, 2]
+    assert ids(read(path, ReadContext(fitted, ["a", "b"])), fitted)[0] == [1, 4, 2]
     source = read(path, tokenizer=tokenizer(["[UNK]", "[CLS]", "[SEP]", "cat"]), cache=True)
     assert ids(source)[0] == [1, 3, 2] and source.facts(source.fit(None)).pad_id is None
     with pytest.raises(ConfigError, match="another vocabulary"):
-        read(path, Context(fitted, ["a", "b"]))
+        read(path, ReadContext(fitted, ["a", "b"]))
 
 
 @pytest.mark.parametrize("name", ["./gone", "gone.json", "a.jsonl"])

@@ -16,7 +16,7 @@ from PIL import Image
 import datamod
 from datamod.inspection.checks import epochs
 from datamod.inspection.hashing import hash_rows
-from datamod.inspection.inspected import Subject
+from datamod.inspection.inspected import Inspected
 from datamod.inspection.report import inspect_data
 from datamod.sources import ArrayDataset, Ragged
 from datamod.sources.ragged import Flat
@@ -136,7 +136,7 @@ def test_the_planned_epoch_is_what_the_ranks_read(rows, size, ranks, drop_last, 
         "off": {"batch_size": "none"},
     }.get(kind, batching)
     module = datamod.DataModule(np.arange(rows), split=0, num_workers=0, **keys)
-    subject = Subject(datamod.pipeline.factory.Factory(module._settings))
+    subject = Inspected(datamod.pipeline.factory.Factory(module._settings))
     epoch, read = epochs.plan_epoch(subject, ranks), []
     for rank in range(ranks):
         read.append([np.ravel(b).tolist() for b in subject.factory.loader("train", rank, ranks)])

@@ -15,7 +15,7 @@ from datamod.cli.run_folders import claim_folder
 from datamod.config.hydra.compose import Composer
 from datamod.config.signatures import stand_in
 from datamod.errors import ConfigError, Faults
-from datamod.sweeps.job import Job
+from datamod.sweeps.job import SweepJob
 from datamod.sweeps.plan import plan_sweep, shared_config
 from datamod.sweeps.records import Records, Run
 from datamod.sweeps.space import parse
@@ -105,8 +105,8 @@ def test_optunas_storage_is_refused_without_an_sqlalchemy_that_fits(monkeypatch)
 def test_a_job_warns_if_another_has_its_folder(folder, warns, monkeypatch, caplog):
     records = Records(Path("records"))
     records.save(Run(1, {}, "done", folder=folder))
-    job = Job(plan("lr=0,1"), records, [])
-    monkeypatch.setattr(Job, "_train", lambda *_: None)
+    job = SweepJob(plan("lr=0,1"), records, [])
+    monkeypatch.setattr(SweepJob, "_train", lambda *_: None)
     job(Composer().compose(["lr=0"], as_a_job=True))  # job 0, in the folder "."
     assert ("Job 0 overwrites another job's files" in caplog.text) == warns
 

@@ -35,7 +35,7 @@ def conf_dir() -> Path:
 def register_defaults() -> None:
     # As plain values, not typed nodes: Hydra would stop at the first fault, and we report all.
     store = ConfigStore.instance()
-    store.store("datamod_root", dataclasses.asdict(schema.Root()))
+    store.store("datamod_root", dataclasses.asdict(schema.RootOptions()))
     for group, options in schema.GROUPS.items():
         for name in options:
             store.store(f"datamod_{group}_{name}", defaults_of(group, name))
@@ -52,7 +52,7 @@ def compose(overrides: Iterable[str] = ()) -> DictConfig:
     config = composer.compose(accepted)
     # The schema decides on keys that Hydra alone would have refused, and on added root keys.
     forced = any(new.startswith("+") > old.startswith("+") for old, new in zip(given, accepted))
-    if faults or forced or set(config) - {*schema.GROUPS, *keys_of(schema.Root)}:
+    if faults or forced or set(config) - {*schema.GROUPS, *keys_of(schema.RootOptions)}:
         check_run_config(to_plain(config), faults)
     return config
 

@@ -112,7 +112,7 @@ def _hidden_loader_key(config: DictConfig, folder: str) -> str | None:
     """The DataModule's short keys win over the loader's, also over one on the command line."""
     lines: Any = OmegaConf.to_container(config.hydra.overrides.task)  # unresolved
     typed = dict(line.lstrip("+").partition("=")[::2] for line in lines)
-    for name in keys_of(schema.Loader):
+    for name in keys_of(schema.LoaderOptions):
         short, long = _key(folder or _NAME, name), _key(folder, f"loader.{name}")
         value = OmegaConf.select(config, short, throw_on_resolution_failure=False)
         if name != "seed" and long in typed and value is not None:

@@ -6,89 +6,101 @@ YAML and Python both take their defaults from this package. It must not import t
 from typing import Any
 
 from datamod.config.schema import arrays, images, tables, texts
-from datamod.config.schema.base import Open as Open
-from datamod.config.schema.base import Option
+from datamod.config.schema.base import OpenOptions as OpenOptions
+from datamod.config.schema.base import Options
 from datamod.config.schema.batches import (
-    AsList,
-    AutoCollate,
-    Cifar,
-    CustomCollate,
-    DefaultCollate,
-    ImageNet,
-    Loader,
-    Pack,
-    Pad,
-    Transform,
+    AsListOptions,
+    AutoCollateOptions,
+    CifarOptions,
+    CustomCollateOptions,
+    DefaultCollateOptions,
+    ImageNetOptions,
+    LoaderOptions,
+    PackOptions,
+    PadOptions,
+    TransformOptions,
 )
-from datamod.config.schema.datasets import CustomDataset, Digits
+from datamod.config.schema.datasets import CustomDatasetOptions, DigitsOptions
 from datamod.config.schema.run import DEFAULT_EPOCHS as DEFAULT_EPOCHS
-from datamod.config.schema.run import Model, Trainer
-from datamod.config.schema.run import Root as Root
+from datamod.config.schema.run import ModelOptions, TrainerOptions
+from datamod.config.schema.run import RootOptions as RootOptions
 from datamod.config.schema.samplers import DEFAULT_BATCH_SIZE as DEFAULT_BATCH_SIZE
 from datamod.config.schema.samplers import (
-    AutoSampler,
-    Bucket,
-    Custom,
-    CustomBatching,
-    Fixed,
-    Mixture,
-    NoBatchSampler,
-    PerClass,
-    Random,
-    Sequential,
-    Subset,
-    TokenBudget,
-    Weighted,
+    AutoSamplerOptions,
+    BucketOptions,
+    CustomBatchingOptions,
+    CustomSamplerOptions,
+    FixedOptions,
+    MixtureOptions,
+    NoBatchSamplerOptions,
+    PerClassOptions,
+    RandomOptions,
+    SequentialOptions,
+    SubsetOptions,
+    TokenBudgetOptions,
+    WeightedOptions,
 )
 from datamod.config.schema.splits import DEFAULT_VAL_SHARE as DEFAULT_VAL_SHARE
-from datamod.config.schema.splits import Given, Group, Holdout, KFold, Time
+from datamod.config.schema.splits import (
+    GivenOptions,
+    GroupOptions,
+    HoldoutOptions,
+    KFoldOptions,
+    TimeOptions,
+)
 
 # The first option of each group is its default.
-DATA_GROUPS: dict[str, dict[str, type[Option]]] = {
+DATA_GROUPS: dict[str, dict[str, type[Options]]] = {
     "dataset": {
-        "digits": Digits,
-        "mnist": arrays.Mnist,
-        "fashion_mnist": arrays.FashionMnist,
-        "image_folder": images.ImageFolder,
-        "table": tables.Table,
-        "text": texts.Text,
-        "arrays": arrays.Arrays,
-        "huggingface": arrays.HuggingFace,
-        "custom": CustomDataset,
+        "digits": DigitsOptions,
+        "mnist": arrays.MnistOptions,
+        "fashion_mnist": arrays.FashionMnistOptions,
+        "image_folder": images.ImageFolderOptions,
+        "table": tables.TableOptions,
+        "text": texts.TextOptions,
+        "arrays": arrays.ArraysOptions,
+        "huggingface": arrays.HuggingFaceOptions,
+        "custom": CustomDatasetOptions,
     },
-    "split": {"holdout": Holdout, "group": Group, "time": Time, "kfold": KFold, "given": Given},
+    "split": {
+        "holdout": HoldoutOptions,
+        "group": GroupOptions,
+        "time": TimeOptions,
+        "kfold": KFoldOptions,
+        "given": GivenOptions,
+    },
     "sampler": {
-        "auto": AutoSampler,
-        "sequential": Sequential,
-        "random": Random,
-        "weighted": Weighted,
-        "subset": Subset,
-        "mixture": Mixture,
-        "custom": Custom,
+        "auto": AutoSamplerOptions,
+        "sequential": SequentialOptions,
+        "random": RandomOptions,
+        "weighted": WeightedOptions,
+        "subset": SubsetOptions,
+        "mixture": MixtureOptions,
+        "custom": CustomSamplerOptions,
     },
     "batch_sampler": {
-        "none": NoBatchSampler,
-        "fixed": Fixed,
-        "bucket": Bucket,
-        "token_budget": TokenBudget,
-        "per_class": PerClass,
-        "custom": CustomBatching,
+        "none": NoBatchSamplerOptions,
+        "fixed": FixedOptions,
+        "bucket": BucketOptions,
+        "token_budget": TokenBudgetOptions,
+        "per_class": PerClassOptions,
+        "custom": CustomBatchingOptions,
     },
     "collate": {
-        "auto": AutoCollate,
-        "default": DefaultCollate,
-        "pad": Pad,
-        "pack": Pack,
-        "list": AsList,
-        "custom": CustomCollate,
+        "auto": AutoCollateOptions,
+        "default": DefaultCollateOptions,
+        "pad": PadOptions,
+        "pack": PackOptions,
+        "list": AsListOptions,
+        "custom": CustomCollateOptions,
     },
-    "transform": {"none": Transform, "imagenet": ImageNet, "cifar": Cifar},
-    "loader": dict.fromkeys(["default", "debug", "workers", "gpu"], Loader),
+    "transform": {"none": TransformOptions, "imagenet": ImageNetOptions, "cifar": CifarOptions},
+    "loader": dict.fromkeys(["default", "debug", "workers", "gpu"], LoaderOptions),
 }
-GROUPS: dict[str, dict[str, type[Option]]] = {
+GROUPS: dict[str, dict[str, type[Options]]] = {
     **DATA_GROUPS,
-    "model": dict.fromkeys(["auto", "mlp", "cnn", "text"], Model),
-    "trainer": {"default": Trainer},
+    "model": dict.fromkeys(["auto", "mlp", "cnn", "text"], ModelOptions),
+    "trainer": {"default": TrainerOptions},
 }
 
 # Options that are another option with other defaults.

@@ -3,7 +3,14 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from datamod.config.schema.base import Channels, Count, Field, FieldList, Files, Location
+from datamod.config.schema.base import (
+    Channels,
+    Count,
+    DatasetOptions,
+    FieldList,
+    FieldName,
+    Location,
+)
 from datamod.config.value_types import Rule
 
 Url = Annotated[
@@ -12,33 +19,33 @@ Url = Annotated[
 
 
 @dataclass
-class Mnist(Files):
+class MnistOptions(DatasetOptions):
     """70,000 handwritten digits of 28×28; downloaded if absent."""
 
     url: Url | None = None
 
 
 @dataclass
-class FashionMnist(Mnist):
+class FashionMnistOptions(MnistOptions):
     """70,000 pictures of clothes of 28×28; downloaded if absent."""
 
 
 @dataclass
-class Arrays(Files):
+class ArraysOptions(DatasetOptions):
     """Arrays in .npy, .npz, safetensors or .pt files."""
 
     path: Location | dict[str, Location] | None = None  # type: ignore[assignment]
-    input: Field | None = None
+    input: FieldName | None = None
     drop: FieldList = None
 
 
 @dataclass
-class HuggingFace(Files):
+class HuggingFaceOptions(DatasetOptions):
     """A Hugging Face dataset, by name or from disk."""
 
     subset: str | None = None
     revision: str | None = None
-    input: Field | None = None
+    input: FieldName | None = None
     drop: FieldList = None
     channels: Channels | None = None
     size: Count | None = None

@@ -3,22 +3,22 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from datamod.config.schema.base import Count, Field, FieldList, NonNegative, Option, Whole
+from datamod.config.schema.base import Count, FieldList, FieldName, NonNegative, Options, Whole
 from datamod.config.value_types import Callback
 
 
 @dataclass
-class AutoCollate(Option):
+class AutoCollateOptions(Options):
     """Stacks, also dataclasses and None, and pads the dataset's ragged columns."""
 
 
 @dataclass
-class DefaultCollate(Option):
+class DefaultCollateOptions(Options):
     """Exactly what torch's default_collate gives."""
 
 
 @dataclass
-class Pack(Option):
+class PackOptions(Options):
     """Joins sequences end to end, with offsets and position ids."""
 
     max_length: Count | None = None
@@ -26,7 +26,7 @@ class Pack(Option):
 
 
 @dataclass
-class Pad(Pack):
+class PadOptions(PackOptions):
     """Pads sequences to the longest in the batch."""
 
     side: Literal["left", "right"] = "right"
@@ -38,45 +38,45 @@ class Pad(Pack):
 
 
 @dataclass
-class AsList(Option):
+class AsListOptions(Options):
     """Keeps fields as lists with an entry for each sample."""
 
     fields: FieldList = None
 
 
 @dataclass
-class CustomCollate(Option):
+class CustomCollateOptions(Options):
     """Your own."""
 
     source: Callback = None
 
 
 @dataclass
-class Transform(Option):
+class TransformOptions(Options):
     """Samples as they are, unless train or eval is set."""
 
     train: Callback | list[Callback] = None
     eval: Callback | list[Callback] = None
-    field: Field | None = None
+    field: FieldName | None = None
     per: Literal["auto", "sample", "batch"] = "auto"
 
 
 @dataclass
-class ImageNet(Transform):
+class ImageNetOptions(TransformOptions):
     """Random resized crops and flips, normalised as for ImageNet; centre crops to evaluate."""
 
     size: Count = 224
 
 
 @dataclass
-class Cifar(Transform):
+class CifarOptions(TransformOptions):
     """Small shifts and flips for small images, normalised."""
 
     size: Count = 32
 
 
 @dataclass
-class Loader(Option):
+class LoaderOptions(Options):
     """Times the first batches, and starts workers only where they help."""
 
     batch_size: Count | Literal["none"] | None = None

@@ -2,24 +2,24 @@
 
 from dataclasses import dataclass
 
-from datamod.config.schema.base import Column, Field, Option, Whole
+from datamod.config.schema.base import ColumnRef, FieldName, Options, Whole
 from datamod.config.value_types import Target
 
 
 @dataclass
-class Dataset(Option):
-    input: Field | None = None
-    label: Column | None = None
+class ReadyDatasetOptions(Options):
+    input: FieldName | None = None
+    label: ColumnRef | None = None
     num_classes: Whole | None = None
 
 
 @dataclass
-class Digits(Dataset):
+class DigitsOptions(ReadyDatasetOptions):
     """scikit-learn's 1,797 handwritten digits; no download."""
 
 
 @dataclass
-class CustomDataset(Dataset):
+class CustomDatasetOptions(ReadyDatasetOptions):
     """Any map-style or iterable dataset."""
 
     source: Target = None

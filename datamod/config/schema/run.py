@@ -3,21 +3,21 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from datamod.config.schema.base import Count, NonNegative, Open, Option
+from datamod.config.schema.base import Count, NonNegative, OpenOptions, Options
 from datamod.config.value_types import Rule
 
 DEFAULT_EPOCHS = 15  # unless max_steps is set
 
 
 @dataclass
-class Model(Open):
+class ModelOptions(OpenOptions):
     """A network or a LightningModule; other keys are its arguments."""
 
     _target_: str = "datamod.models.auto"
 
 
 @dataclass
-class Trainer(Open):
+class TrainerOptions(OpenOptions):
     """Lightning's Trainer; it takes any of its arguments."""
 
     max_epochs: Annotated[int, Rule(lambda n: n >= -1, "-1 or more")] | None = None
@@ -27,7 +27,7 @@ class Trainer(Open):
 
 
 @dataclass
-class Root(Option):
+class RootOptions(Options):
     """The keys that belong to no group."""
 
     seed: int = 0

@@ -3,24 +3,24 @@
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from datamod.config.schema.base import Column, Count, NonNegative, Option
-from datamod.config.value_types import Rows, Rule, Target
+from datamod.config.schema.base import ColumnRef, Count, NonNegative, Options
+from datamod.config.value_types import RowList, Rule, Target
 
 DEFAULT_BATCH_SIZE = 32
 
 
 @dataclass
-class AutoSampler(Option):
+class AutoSamplerOptions(Options):
     """Shuffled, unless loader.shuffle is false."""
 
 
 @dataclass
-class Sequential(Option):
+class SequentialOptions(Options):
     """Every training row once, in order."""
 
 
 @dataclass
-class Random(Option):
+class RandomOptions(Options):
     """A new shuffle each epoch, or independent draws."""
 
     replacement: bool = False
@@ -28,26 +28,26 @@ class Random(Option):
 
 
 @dataclass
-class Weighted(Option):
+class WeightedOptions(Options):
     """Draws by weight; balances the classes unless weights are given."""
 
-    weights: Column | dict[Any, float] | None = None
-    by: Column | None = None
+    weights: ColumnRef | dict[Any, float] | None = None
+    by: ColumnRef | None = None
     power: NonNegative = 1.0
     replacement: bool = True
     num_samples: Count | None = None
 
 
 @dataclass
-class Subset(Option):
+class SubsetOptions(Options):
     """Some of the training rows, shuffled."""
 
-    indices: Rows | Annotated[float, Rule(lambda n: 0 < n <= 1, "a share up to 1")] | None = None
+    indices: RowList | Annotated[float, Rule(lambda n: 0 < n <= 1, "a share up to 1")] | None = None
     share: Annotated[float, Rule(lambda n: 0 < n <= 1, "above 0 and at most 1")] | None = None
 
 
 @dataclass
-class Mixture(Option):
+class MixtureOptions(Options):
     """Gives each dataset of a ConcatDataset its share of the epoch."""
 
     shares: list[NonNegative] | None = None
@@ -55,57 +55,57 @@ class Mixture(Option):
 
 
 @dataclass
-class Custom(Option):
+class CustomSamplerOptions(Options):
     """Your own."""
 
     source: Target = None
 
 
 @dataclass
-class NoBatchSampler(Option):
+class NoBatchSamplerOptions(Options):
     """Batches follow from sampler and loader.batch_size."""
 
 
 @dataclass
-class Batching(Option):
+class BatchingOptions(Options):
     sampler: Any = None  # an option of the sampler group
     drop_last: bool = False
 
 
 @dataclass
-class Fixed(Batching):
+class FixedOptions(BatchingOptions):
     """Batches of one size."""
 
     batch_size: Count = DEFAULT_BATCH_SIZE
 
 
 @dataclass
-class Bucket(Fixed):
+class BucketOptions(FixedOptions):
     """Batches of one size whose rows are of similar length."""
 
-    by: Column | None = None
+    by: ColumnRef | None = None
 
 
 @dataclass
-class TokenBudget(Batching):
+class TokenBudgetOptions(BatchingOptions):
     """Batches whose padded size stays within max_tokens."""
 
     max_tokens: Count = 4096
     truncate: bool = False
-    by: Column | None = None
+    by: ColumnRef | None = None
 
 
 @dataclass
-class PerClass(Batching):
+class PerClassOptions(BatchingOptions):
     """Batches of several classes with the same number of rows each."""
 
     classes: Count = 8
     rows: Count = 4
-    by: Column | None = None
+    by: ColumnRef | None = None
 
 
 @dataclass
-class CustomBatching(Option):
+class CustomBatchingOptions(Options):
     """Your own."""
 
     source: Target = None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from datamod.config.schema.base import FieldList, Files, Whole
+from datamod.config.schema.base import DatasetOptions, FieldList, Whole
 from datamod.config.value_types import Rule
 
 _DELIMITER_NAMES = ("comma", "semicolon", "tab", "pipe", "space")
@@ -17,7 +17,7 @@ Delimiter = Annotated[
 
 
 @dataclass
-class Tabular(Files):
+class TabularOptions(DatasetOptions):
     """How a table's file is read. Each key is found from the file unless it is set."""
 
     encoding: str | None = None
@@ -33,7 +33,7 @@ class Tabular(Files):
 
 
 @dataclass
-class Table(Tabular):
+class TableOptions(TabularOptions):
     """Rows of CSV, TSV, Parquet, Arrow or JSON Lines files."""
 
     columns: FieldList = None

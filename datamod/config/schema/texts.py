@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from datamod.config.schema.base import Count, Field, Location
-from datamod.config.schema.tables import Tabular
+from datamod.config.schema.base import Count, FieldName, Location
+from datamod.config.schema.tables import TabularOptions
 
 
 @dataclass
-class Text(Tabular):
+class TextOptions(TabularOptions):
     """Texts or token ids, from a table, a file of lines or a flat token file."""
 
-    text: Field | None = None
+    text: FieldName | None = None
     tokenizer: Location | None = None
     vocab_size: Count | None = None
     min_count: Count = 1

@@ -8,17 +8,19 @@ import numpy as np
 
 from datamod.datasets.arrays.files import SUFFIXES, Openers, open_arrays
 from datamod.datasets.column_names import PART_NAMES, Names, split_part
-from datamod.datasets.reader import Context
+from datamod.datasets.reader import ReadContext
 from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError
 
 if TYPE_CHECKING:
-    from datamod.config.schema.arrays import Arrays
+    from datamod.config.schema.arrays import ArraysOptions
 
-Fields = dict[str, Any]  # ndarrays, or tensors of a dtype that NumPy lacks
+NamedArrays = dict[str, Any]  # ndarrays, or tensors of a dtype that NumPy lacks
 
 
-def read_parts(option: "Arrays", context: Context, notes: list[str]) -> dict[str, Fields]:
+def read_parts(
+    option: "ArraysOptions", context: ReadContext, notes: list[str]
+) -> dict[str, NamedArrays]:
     """Each part's fields, in the order of PARTS. Without parts, the one key is empty."""
     openers = _openers(option)
     fields = {name: _split_name(name)[1] for name in openers}
@@ -65,7 +67,7 @@ def _files(path: Any) -> Iterator[tuple[Path, str, bool]]:
                 yield file, own, is_part or bool(name)
 
 
-def _openers(option: "Arrays") -> Openers:
+def _openers(option: "ArraysOptions") -> Openers:
     found: Openers = {}
     for file, name, is_prefix in _files(option.path):
         inside = open_arrays(file, option.cache)
@@ -87,20 +89,20 @@ def _split_name(name: str) -> tuple[str, str]:
     return part, field or "x"
 
 
-def _by_part(arrays: Fields) -> dict[str, Fields]:
+def _by_part(arrays: NamedArrays) -> dict[str, NamedArrays]:
     places = {name: _split_name(name) for name in arrays}
     parts = {part for part, _ in places.values()}
     if "" in parts or len(set(places.values())) < len(places):
         row_count(arrays)
         return {"": arrays}
-    grouped: dict[str, Fields] = {part: {} for part in PARTS if part in parts}
+    grouped: dict[str, NamedArrays] = {part: {} for part in PARTS if part in parts}
     for name, (part, field) in places.items():
         grouped[part][field] = arrays[name]
     # One part alone, such as x_test to predict on, is the whole dataset.
     return {"": grouped[parts.pop()]} if len(parts) == 1 else grouped
 
 
-def row_count(fields: Fields) -> int:
+def row_count(fields: NamedArrays) -> int:
     if len(counts := set(map(len, fields.values()))) > 1:
         found = ", ".join(f"{name} has {len(array):,}" for name, array in fields.items())
         raise ConfigError(

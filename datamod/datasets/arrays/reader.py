@@ -10,22 +10,22 @@ from torch.utils.data import ConcatDataset
 from datamod.datasets.arrays.parts import array_files, read_parts, row_count
 from datamod.datasets.column_names import INPUT_NAMES, Names, choose_label, rows_by_part
 from datamod.datasets.file_labels import Labels
-from datamod.datasets.reader import Context, Fitted, Source
+from datamod.datasets.reader import DatasetReader, Fitted, ReadContext
 from datamod.errors import ConfigError
 from datamod.indices import Indices
 from datamod.sources import ArrayDataset
 from datamod.sources.mapped import Cast
 
 if TYPE_CHECKING:
-    from datamod.config.schema.arrays import Arrays
+    from datamod.config.schema.arrays import ArraysOptions
 
 _MAX_LABEL_WIDTH = 1000  # wider labels, such as masks, stay in their files
 
 
-class ArraysSource(Source):
+class ArraysReader(DatasetReader):
     input: str
 
-    def __init__(self, option: "Arrays", context: Context) -> None:
+    def __init__(self, option: "ArraysOptions", context: ReadContext) -> None:
         self.notes: list[str] = []
         self._parts = read_parts(option, context, self.notes)
         self.files = array_files(option.path)
@@ -144,7 +144,7 @@ class ArraysSource(Source):
             self._parts[part] = {name: array for name, array in renamed if name is not None}
         self.column_names = list(next(iter(self._parts.values())))
 
-    def _choose_input(self, option: "Arrays", context: Context) -> str:
+    def _choose_input(self, option: "ArraysOptions", context: ReadContext) -> str:
         first = next(iter(self._parts.values()))
         numeric = [name for name in first if name != self.label and _holds_numbers(first[name])]
         if option.input is not None:

@@ -8,10 +8,10 @@ from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError
 
 if TYPE_CHECKING:
-    from datamod.config.schema.arrays import HuggingFace
+    from datamod.config.schema.arrays import HuggingFaceOptions
 
 
-def load_splits(library: Any, option: "HuggingFace") -> dict[str, Any]:
+def load_splits(library: Any, option: "HuggingFaceOptions") -> dict[str, Any]:
     path = Path(option.path or "").expanduser()
     is_name = is_hub_name(option.path)
     is_saved = any((path / name).is_file() for name in ("state.json", "dataset_dict.json"))

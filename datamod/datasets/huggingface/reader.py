@@ -14,24 +14,24 @@ from datamod.datasets.file_labels import Labels
 from datamod.datasets.huggingface.loading import join_splits, load_splits
 from datamod.datasets.huggingface.rows import GREY_MODES, ArrowRows, ImageCell, in_memory
 from datamod.datasets.images.decoding import BadImage
-from datamod.datasets.reader import Context, Facts, Fitted, Source
+from datamod.datasets.reader import DatasetReader, Facts, Fitted, ReadContext
 from datamod.datasets.texts import ids
 from datamod.errors import ConfigError, import_extra
 from datamod.indices import Indices
 from datamod.sources import ArrayDataset
 
 if TYPE_CHECKING:
-    from datamod.config.schema.arrays import HuggingFace
+    from datamod.config.schema.arrays import HuggingFaceOptions
 
 MAX_HELD_TOKENS = 1 << 25
 _PROBED = 64
 _PLAIN = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
 
 
-class HuggingFaceSource(Source):
+class HuggingFaceReader(DatasetReader):
     input: str
 
-    def __init__(self, option: "HuggingFace", context: Context) -> None:
+    def __init__(self, option: "HuggingFaceOptions", context: ReadContext) -> None:
         library = import_extra("datasets", "huggingface", "dataset=huggingface")
         self._option, self._context = option, context
         self.notes: list[str] = []

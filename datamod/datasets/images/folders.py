@@ -10,16 +10,16 @@ from datamod.datasets.column_names import PART_NAMES, rows_by_part
 from datamod.datasets.file_labels import Labels
 from datamod.datasets.images.listing import Listing, some
 from datamod.datasets.images.walking import Folder, spelling, walk
-from datamod.datasets.reader import Context
+from datamod.datasets.reader import ReadContext
 from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError, conflict, show
 from datamod.sources import PackedList
 
 if TYPE_CHECKING:
-    from datamod.config.schema.images import ImageFolder
+    from datamod.config.schema.images import ImageFolderOptions
 
 
-def list_folder(root: str, option: "ImageFolder", context: Context) -> Listing:
+def list_folder(root: str, option: "ImageFolderOptions", context: ReadContext) -> Listing:
     if context.fitted is None:  # a run on a manifest may go on to predict a folder
         _refuse_manifest_keys(option)
     found, notes = walk(root)
@@ -59,7 +59,7 @@ def list_folder(root: str, option: "ImageFolder", context: Context) -> Listing:
     return Listing(root, names, labels, notes, parts)
 
 
-def _refuse_manifest_keys(option: "ImageFolder") -> None:
+def _refuse_manifest_keys(option: "ImageFolderOptions") -> None:
     for key in ("image", "root", "label"):
         value = getattr(option, key)
         if value is not None and not (key == "label" and value in ("label", "folder")):
@@ -113,7 +113,11 @@ def _across_parts(classes: list[str], homes: list[str], notes: list[str]) -> lis
 
 
 def _labels(
-    classes: list[str], counts: list[int], option: "ImageFolder", context: Context, notes: list[str]
+    classes: list[str],
+    counts: list[int],
+    option: "ImageFolderOptions",
+    context: ReadContext,
+    notes: list[str],
 ) -> Labels | None:
     """`classes` and `counts` have an entry for each folder; "" is no class."""
     distinct = sorted(set(classes) - {""})

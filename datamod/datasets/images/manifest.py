@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from datamod.datasets.column_names import choose_label
 from datamod.datasets.images.formats import SUFFIXES, UNREADABLE, suffix
 from datamod.datasets.images.listing import Listing, some
-from datamod.datasets.reader import Context
+from datamod.datasets.reader import ReadContext
 from datamod.datasets.tables import Sheet, read_sheet, table_files
 from datamod.datasets.tables.io.names import UNNAMED
 from datamod.datasets.tables.labels import read_labels
@@ -14,12 +14,12 @@ from datamod.errors import ConfigError
 from datamod.sources import PackedList
 
 if TYPE_CHECKING:
-    from datamod.config.schema.images import ImageFolder
+    from datamod.config.schema.images import ImageFolderOptions
 
 _LOOKED_AT = 100  # rows
 
 
-def list_manifest(path: str, option: "ImageFolder", context: Context) -> Listing:
+def list_manifest(path: str, option: "ImageFolderOptions", context: ReadContext) -> Listing:
     sheet = read_sheet(path, option, context)
     column = _path_column(sheet, option)
     names = [(name or "").strip().replace("\\", "/") for name in sheet.text(column).to_pylist()]
@@ -41,7 +41,7 @@ def list_manifest(path: str, option: "ImageFolder", context: Context) -> Listing
     return Listing(root, PackedList(names), labels, list(sheet.notes), parts, sheet, label)
 
 
-def _root(path: str, option: "ImageFolder") -> str:
+def _root(path: str, option: "ImageFolderOptions") -> str:
     if option.root is not None:
         return os.path.abspath(os.path.expanduser(option.root))
     folders = sorted({os.path.dirname(os.path.abspath(file)) for file in table_files(path)})
@@ -53,7 +53,7 @@ def _root(path: str, option: "ImageFolder") -> str:
     return folders[0]
 
 
-def _path_column(sheet: Sheet, option: "ImageFolder") -> str:
+def _path_column(sheet: Sheet, option: "ImageFolderOptions") -> str:
     if option.image is not None:
         return sheet.find("dataset.image", option.image)
     fitting = [name for name in sheet.names if _holds_paths(sheet, name)]
@@ -73,7 +73,9 @@ def _holds_paths(sheet: Sheet, name: str) -> bool:
     return any(suffix(cell.strip()) in SUFFIXES | UNREADABLE for cell in cells)
 
 
-def _label_column(sheet: Sheet, paths: str, option: "ImageFolder", context: Context) -> str | None:
+def _label_column(
+    sheet: Sheet, paths: str, option: "ImageFolderOptions", context: ReadContext
+) -> str | None:
     label = choose_label(sheet, option.label, context, unless=paths)
     if label is not None or option.label is not None or context.fitted is not None:
         return label

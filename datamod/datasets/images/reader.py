@@ -19,7 +19,7 @@ from datamod.datasets.images.formats import SUFFIXES, suffix
 from datamod.datasets.images.listing import Listing, some
 from datamod.datasets.images.manifest import list_manifest
 from datamod.datasets.images.walking import spelling
-from datamod.datasets.reader import Context, Fitted, Source
+from datamod.datasets.reader import DatasetReader, Fitted, ReadContext
 from datamod.datasets.tables import is_table
 from datamod.errors import ConfigError, show
 from datamod.indices import Indices
@@ -27,7 +27,7 @@ from datamod.sources import ArrayDataset, PackedList
 from datamod.transforms.edit import Size
 
 if TYPE_CHECKING:
-    from datamod.config.schema.images import ImageFolder
+    from datamod.config.schema.images import ImageFolderOptions
 
 _PROBED = 128
 _DIGESTED, _DIGESTED_BYTES = 32, 16 << 10
@@ -35,11 +35,11 @@ _COMMON_SIZE = (256, 256)
 _OWN_COLUMNS = ("path", "folder")
 
 
-class ImageFolderSource(Source):
+class ImageFolderReader(DatasetReader):
     kind = "image"
     input = "image"
 
-    def __init__(self, option: "ImageFolder", context: Context) -> None:
+    def __init__(self, option: "ImageFolderOptions", context: ReadContext) -> None:
         listing = _list(option, context)
         self._names, self._paths, self._sheet = listing.names, listing.paths(), listing.sheet
         self._label_column = listing.label_column or ("label" if listing.labels else None)
@@ -103,7 +103,7 @@ class ImageFolderSource(Source):
                 "Make a new DataModule."
             )
 
-    def _choose_size(self, option: "ImageFolder", context: Context) -> Size | None:
+    def _choose_size(self, option: "ImageFolderOptions", context: ReadContext) -> Size | None:
         if option.size is not None:
             return _pair(option.size)
         if stored := (context.fitted or {}).get("size"):
@@ -129,7 +129,7 @@ class ImageFolderSource(Source):
             )
         return height, width
 
-    def _load_cache(self, label: str, size: Size, context: Context) -> None:
+    def _load_cache(self, label: str, size: Size, context: ReadContext) -> None:
         pixels, bad = cached_pixels(label, self._paths, self._channels, size, context.skips)
         if not len(bad):
             self._pixels = pixels
@@ -144,7 +144,7 @@ class ImageFolderSource(Source):
 class ImageFiles(Dataset[dict[str, Any]]):
     """Decodes each image when it is asked for."""
 
-    _gives_copies = True  # so a transform need not be given another
+    gives_copies = True  # so a transform need not be given another
 
     def __init__(
         self,
@@ -165,7 +165,7 @@ class ImageFiles(Dataset[dict[str, Any]]):
         return {"image": image} | {key: values[row].copy() for key, values in self._columns.items()}
 
 
-def _list(option: "ImageFolder", context: Context) -> Listing:
+def _list(option: "ImageFolderOptions", context: ReadContext) -> Listing:
     path = os.path.expanduser(str(option.path))
     if os.path.isdir(path):
         return list_folder(os.path.abspath(path), option, context)

@@ -13,12 +13,12 @@ from datamod.datasets.cache import arrays_of, cache_folder
 from datamod.datasets.digests import spread
 from datamod.datasets.file_labels import Labels
 from datamod.datasets.mnist.download import DownloadError, download
-from datamod.datasets.reader import Context, Fitted, Source
+from datamod.datasets.reader import DatasetReader, Fitted, ReadContext
 from datamod.errors import ConfigError
 from datamod.sources import ArrayDataset
 
 if TYPE_CHECKING:
-    from datamod.config.schema.arrays import Mnist
+    from datamod.config.schema.arrays import MnistOptions
 
 FILES = (
     "train-images-idx3-ubyte",
@@ -66,14 +66,14 @@ EDITIONS = {
 }
 
 
-class MnistSource(Source):
+class MnistReader(DatasetReader):
     kind = "image"
     input = "image"
     column_names = ("label",)
     guesses_classes = False
     labels: Labels
 
-    def __init__(self, option: "Mnist", context: Context) -> None:
+    def __init__(self, option: "MnistOptions", context: ReadContext) -> None:
         if option.label not in (None, "label") or option.num_classes not in (None, _CLASSES):
             raise ConfigError(
                 f"dataset={option.name} has one label, of {_CLASSES} classes.\n"
@@ -119,7 +119,7 @@ def require_files(name: str, path: str) -> None:
         )
 
 
-def _obtain(option: "Mnist") -> list[Path]:
+def _obtain(option: "MnistOptions") -> list[Path]:
     edition = EDITIONS[option.name]
     root = cache_folder() / "downloads" if option.path is None else Path(option.path).expanduser()
     if root.is_file():

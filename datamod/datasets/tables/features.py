@@ -9,7 +9,7 @@ import numpy as np
 from datamod.datasets.column_names import bare_number
 from datamod.indices import Indices
 
-Fit = dict[str, Any]  # of one column; JSON values only
+ColumnFit = dict[str, Any]  # of one column; JSON values only
 MAX_SCORE = 100.0  # scaled numbers are clipped to this
 _FAR = 4  # deviations; in a unit that is far too large, values lie only mean / deviation away
 _DAY = 86_400e6  # in microseconds
@@ -39,8 +39,8 @@ class Parsed(NamedTuple):
         return self.stored < 0 if self.kind == "categorical" else np.isnan(self.numbers)
 
 
-def fit(column: Parsed, rows: Indices) -> Fit:
-    fitted: Fit = {"name": column.name, "kind": column.kind}
+def fit(column: Parsed, rows: Indices) -> ColumnFit:
+    fitted: ColumnFit = {"name": column.name, "kind": column.kind}
     if column.kind == "categorical":
         seen = np.unique(column.stored[rows])
         words = {_category(column.words[code]) for code in seen[seen >= 0]}
@@ -60,7 +60,7 @@ def fit(column: Parsed, rows: Indices) -> Fit:
     return fitted | _scaling(values)
 
 
-def _scaling(values: np.ndarray) -> Fit:
+def _scaling(values: np.ndarray) -> ColumnFit:
     low, median, high = np.quantile(values, [0.05, 0.5, 0.95], method="nearest").tolist()
     if values.min() == values.max():
         return {"fill": median, "centre": median, "scale": 0.0}
@@ -77,7 +77,7 @@ def _category(word: str) -> str:
     return word[:-2] if word.endswith(".0") and re.fullmatch(r"-?\d+", word[:-2]) else word
 
 
-def codes(column: Parsed, fitted: Fit) -> np.ndarray:
+def codes(column: Parsed, fitted: ColumnFit) -> np.ndarray:
     """0 is for a gap, and for a category that training has not seen."""
     known = {word: code for code, word in enumerate(fitted["categories"], 1)}
     found = [known.get(_category(word), 0) for word in column.words]
@@ -88,12 +88,12 @@ def codes(column: Parsed, fitted: Fit) -> np.ndarray:
     return np.array([*found, 0])[column.stored]
 
 
-def width(fitted: Fit) -> int:
+def width(fitted: ColumnFit) -> int:
     """How many of the numeric features come from this column."""
     return 0 if fitted["kind"] == "categorical" else 1 + 2 * len(fitted.get("cycles", ()))
 
 
-def numbers(column: Parsed, fitted: Fit) -> list[np.ndarray]:
+def numbers(column: Parsed, fitted: ColumnFit) -> list[np.ndarray]:
     values = column.numbers
     if column.kind == "date":
         first, last = fitted["first"], fitted["last"]
@@ -111,7 +111,7 @@ def numbers(column: Parsed, fitted: Fit) -> list[np.ndarray]:
         return [((values - fitted["centre"]) / fitted["scale"]).clip(-MAX_SCORE, MAX_SCORE)]
 
 
-def far_values(column: Parsed, fitted: Fit) -> list[str]:
+def far_values(column: Parsed, fitted: ColumnFit) -> list[str]:
     """A note if most of a numeric column is unlike the training rows, as in another unit."""
     if not fitted.get("scale"):
         return []
@@ -126,7 +126,7 @@ def far_values(column: Parsed, fitted: Fit) -> list[str]:
     ]
 
 
-def in_words(fitted: Fit) -> str:
+def in_words(fitted: ColumnFit) -> str:
     if fitted["kind"] == "categorical":
         return f"{len(fitted['categories']):,} categories"
     if fitted["kind"] == "boolean":

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from datamod.datasets.file_labels import Labels
-from datamod.datasets.reader import Context
+from datamod.datasets.reader import ReadContext
 from datamod.datasets.tables.infer.columns import as_numpy, kind_of, near_duplicates
 from datamod.datasets.tables.infer.numbers import mask
 from datamod.datasets.tables.io.names import typed_name
@@ -14,11 +14,11 @@ from datamod.datasets.tables.io.sheet import Sheet
 from datamod.errors import ConfigError
 
 if TYPE_CHECKING:
-    from datamod.config.schema.tables import Tabular
+    from datamod.config.schema.tables import TabularOptions
 
 
 def read_labels(
-    sheet: Sheet, name: str | None, option: "Tabular", context: Context
+    sheet: Sheet, name: str | None, option: "TabularOptions", context: ReadContext
 ) -> Labels | None:
     """None if there is no label, or if it is unusable and the rows are only predicted."""
     if name is not None:

@@ -7,28 +7,28 @@ import numpy as np
 
 from datamod.datasets.cache import arrays_of
 from datamod.datasets.column_names import Names
-from datamod.datasets.reader import Context, Facts, Fitted
+from datamod.datasets.reader import Facts, Fitted, ReadContext
 from datamod.datasets.tables import features, select
 from datamod.datasets.tables.features import Parsed
 from datamod.datasets.tables.io.files import table_files
 from datamod.datasets.tables.io.read import read_sheet
 from datamod.datasets.tables.io.sheet import DECLARING, Sheet, abridged
-from datamod.datasets.tables.sheet_reader import SheetSource
+from datamod.datasets.tables.sheet_reader import SheetReader
 from datamod.epoch.splits import Parts
 from datamod.indices import Indices
 from datamod.sources import ArrayDataset
 
 if TYPE_CHECKING:
-    from datamod.config.schema.tables import Table
+    from datamod.config.schema.tables import TableOptions
 
 
-class TableSource(SheetSource):
+class TableReader(SheetReader):
     kind = "table"
     input = "features"
     settled = ("columns", "drop", *DECLARING)
     learns_inputs = True
 
-    def __init__(self, option: "Table", context: Context) -> None:
+    def __init__(self, option: "TableOptions", context: ReadContext) -> None:
         self._option, self._context = option, context
         self._files = table_files(option.path)
         entry = arrays_of(
@@ -121,7 +121,7 @@ class TableSource(SheetSource):
         return lines
 
 
-def _cache_key(option: "Table", context: Context) -> dict[str, Any]:
+def _cache_key(option: "TableOptions", context: ReadContext) -> dict[str, Any]:
     keys = {field.name for field in dataclasses.fields(option)} - {"path", "cache", "fitted"}
     fitted = context.fitted
     return {key: repr(getattr(option, key)) for key in keys} | {

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamod.datasets.column_names import choose_label, listed
-from datamod.datasets.reader import Context
+from datamod.datasets.reader import ReadContext
 from datamod.datasets.tables.infer.columns import Kind, has_long_numbers, kind_of, near_duplicates
 from datamod.datasets.tables.infer.numbers import mask
 from datamod.datasets.tables.io.names import UNNAMED, typed_name
@@ -18,7 +18,7 @@ from datamod.datasets.tables.sheet_reader import Contents, sheet_contents
 from datamod.errors import ConfigError, Faults, suggest
 
 if TYPE_CHECKING:
-    from datamod.config.schema.tables import Table
+    from datamod.config.schema.tables import TableOptions
 
 VERSION = 3  # of the arrays, and of how cells are read into them
 MAX_CATEGORIES = 1_000_000
@@ -26,7 +26,7 @@ _MAX_FAULTS = 10
 _MEASURE = re.compile(r"[$€£]\s?[\d.,]+\w?|[\d.,]+ [^\d\s]{1,4}")
 
 
-def parse(sheet: Sheet, option: "Table", context: Context) -> Contents:
+def parse(sheet: Sheet, option: "TableOptions", context: ReadContext) -> Contents:
     """`cells` has a row for each feature: float64 numbers, or int64 codes or microseconds."""
     notes: list[str] = []
     label = _label(sheet, option, context)
@@ -59,7 +59,7 @@ def parse(sheet: Sheet, option: "Table", context: Context) -> Contents:
     return arrays | {"cells": cells[: len(columns)]}, meta
 
 
-def _label(sheet: Sheet, option: "Table", context: Context) -> str | None:
+def _label(sheet: Sheet, option: "TableOptions", context: ReadContext) -> str | None:
     label = choose_label(sheet, option.label, context)
     if label is None and option.label is None and not context.fitted:
         raise ConfigError(
@@ -70,7 +70,7 @@ def _label(sheet: Sheet, option: "Table", context: Context) -> str | None:
 
 
 def _chosen(
-    sheet: Sheet, label: str | None, option: "Table", context: Context
+    sheet: Sheet, label: str | None, option: "TableOptions", context: ReadContext
 ) -> dict[str, Kind | None]:
     left_out = {label, *(sheet.find("dataset.drop", name) for name in listed(option.drop))}
     if option.columns is None:
@@ -81,7 +81,7 @@ def _chosen(
     return {name: sheet.declared.get(name) for name in names if name not in left_out}
 
 
-def _as_fitted(sheet: Sheet, context: Context) -> dict[str, Kind | None]:
+def _as_fitted(sheet: Sheet, context: ReadContext) -> dict[str, Kind | None]:
     kinds = {column["name"]: column["kind"] for column in (context.fitted or {})["columns"]}
     found = {sheet.get(name) or "": kind for name, kind in kinds.items()}
     if lacking := [name for name in kinds if sheet.get(name) is None]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from datamod.datasets.cache import Entry
 from datamod.datasets.file_labels import Labels
-from datamod.datasets.reader import Source
+from datamod.datasets.reader import DatasetReader
 from datamod.datasets.tables.io.origins import Origins, sort_into_parts
 from datamod.datasets.tables.io.sheet import Sheet
 
@@ -17,7 +17,7 @@ Contents = tuple[dict[str, np.ndarray], dict[str, Any]]  # an entry's arrays and
 
 
 def sheet_contents(sheet: Sheet, label: str | None, labels: Labels | None) -> Contents:
-    """The part of an entry that `SheetSource` reads. The styles need every column read first."""
+    """The part of an entry that `SheetReader` reads. The styles need every column read first."""
     origins = sheet.origins()
     arrays = {"rows": origins.rows}
     if labels:
@@ -31,7 +31,7 @@ def sheet_contents(sheet: Sheet, label: str | None, labels: Labels | None) -> Co
     }
 
 
-class SheetSource(Source):
+class SheetReader(DatasetReader):
     def _read_sheet(self) -> Sheet:
         raise NotImplementedError
 

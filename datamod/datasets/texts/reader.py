@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from datamod.datasets.cache import arrays_of
-from datamod.datasets.reader import Context, Facts, Fitted
+from datamod.datasets.reader import Facts, Fitted, ReadContext
 from datamod.datasets.tables import Sheet
 from datamod.datasets.tables.labels import read_labels
-from datamod.datasets.tables.sheet_reader import Contents, SheetSource, sheet_contents
+from datamod.datasets.tables.sheet_reader import Contents, SheetReader, sheet_contents
 from datamod.datasets.texts import ids, windows, words
 from datamod.datasets.texts.pretrained import Pretrained
 from datamod.datasets.texts.reading import choose_columns, read_texts, text_files
@@ -22,7 +22,7 @@ from datamod.sources import ArrayDataset
 from datamod.sources.ragged import Ragged
 
 if TYPE_CHECKING:
-    from datamod.config.schema.texts import Text
+    from datamod.config.schema.texts import TextOptions
 
 LAYOUT = 3
 DEFAULT_VOCAB_SIZE = 50_000
@@ -36,7 +36,7 @@ _FORMS = {
 }
 
 
-class TextSource(SheetSource):
+class TextReader(SheetReader):
     """Tokenising does not depend on the split. `fit` only chooses which words get an id."""
 
     kind = "text"
@@ -52,9 +52,9 @@ class TextSource(SheetSource):
                 "Remove dataset.label and dataset.num_classes."
             )
         _check_form("windows", option, context)
-        return windows.WindowSource(option, context)
+        return windows.WindowReader(option, context)
 
-    def __init__(self, option: "Text", context: Context) -> None:
+    def __init__(self, option: "TextOptions", context: ReadContext) -> None:
         self._option, self._context = option, context
         self._files, fitted = text_files(option.path), context.fitted or {}
         self._cutting = {
@@ -182,7 +182,7 @@ class TextSource(SheetSource):
         return is_chosen.repeat(self._lengths)
 
 
-def _check_form(form: str, option: "Text", context: Context) -> None:
+def _check_form(form: str, option: "TextOptions", context: ReadContext) -> None:
     """Refuses keys that would have no effect, and a checkpoint of another form."""
     what, applying = _FORMS[form]
     if context.fitted is not None and context.fitted["form"] != form:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamod.datasets.column_names import TOKEN_NAMES, Names, choose_label
-from datamod.datasets.reader import Context
+from datamod.datasets.reader import ReadContext
 from datamod.datasets.tables import Sheet, is_table, read_sheet, table_files
 from datamod.datasets.tables.io.files import Page, as_utf8, check_row_lengths, read_bytes, suffix
 from datamod.datasets.tables.io.read import read_pages
@@ -16,7 +16,7 @@ from datamod.datasets.texts.ids import is_list, parsed_lists
 from datamod.errors import ConfigError, suggest
 
 if TYPE_CHECKING:
-    from datamod.config.schema.texts import Text
+    from datamod.config.schema.texts import TextOptions
 
 _TEXT_NAMES = ("text", "texts", "sentence", "review", "content", "body", "message", "document")
 _LABEL_NAMES = ("category", "sentiment")  # beside the usual ones
@@ -31,7 +31,7 @@ def text_files(path: object) -> list[Path]:
     return table_files(path)
 
 
-def _are_lines(files: list[Path], option: "Text") -> bool:
+def _are_lines(files: list[Path], option: "TextOptions") -> bool:
     return option.delimiter is None and all(map(_is_txt, files))
 
 
@@ -39,7 +39,7 @@ def _is_txt(path: Path) -> bool:
     return suffix(path) in (".txt", ".text")
 
 
-def read_texts(files: list[Path], option: "Text", context: Context) -> Sheet:
+def read_texts(files: list[Path], option: "TextOptions", context: ReadContext) -> Sheet:
     if not _are_lines(files, option):
         return read_sheet(files, option, context)
     if not (pages := read_pages(files, lambda file: _lines(file, option))):
@@ -47,7 +47,7 @@ def read_texts(files: list[Path], option: "Text", context: Context) -> Sheet:
     return Sheet(pages, option, context)
 
 
-def _lines(path: Path, option: "Text") -> Page:
+def _lines(path: Path, option: "TextOptions") -> Page:
     notes: list[str] = []
     data = as_utf8(read_bytes(path)[0], path, option.encoding, notes)
     if b"\0" in data:
@@ -73,7 +73,7 @@ def _lines(path: Path, option: "Text") -> Page:
 
 
 def choose_columns(
-    files: list[Path], sheet: Sheet, option: "Text", context: Context
+    files: list[Path], sheet: Sheet, option: "TextOptions", context: ReadContext
 ) -> tuple[str, str | None]:
     """The names of the text's column, and of the label's if there is one."""
     fitted, is_restored = context.fitted or {}, context.fitted is not None

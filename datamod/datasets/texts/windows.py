@@ -7,7 +7,7 @@ import numpy as np
 
 from datamod.datasets.arrays.files import open_npy
 from datamod.datasets.cache import arrays_of
-from datamod.datasets.reader import Context, Facts, Fitted, Source
+from datamod.datasets.reader import DatasetReader, Facts, Fitted, ReadContext
 from datamod.datasets.texts.ids import MAX_ID, require_within
 from datamod.errors import ConfigError
 from datamod.indices import Indices
@@ -16,7 +16,7 @@ from datamod.sources.mapped import Cast, map_file
 from datamod.system.progress import progress_bar
 
 if TYPE_CHECKING:
-    from datamod.config.schema.texts import Text
+    from datamod.config.schema.texts import TextOptions
 
 SUFFIXES = (".bin", ".npy")
 DEFAULT_WINDOW = 128
@@ -24,7 +24,7 @@ _BLOCK = 1 << 22
 _MAX_FOUND_ID = 1 << 24  # far above any tokenizer's; two uint16 read as one uint32 pass it
 
 
-class WindowSource(Source):
+class WindowReader(DatasetReader):
     """Window i is the tokens from i × window on, and its label the same moved on by one."""
 
     kind = "windows"
@@ -32,7 +32,7 @@ class WindowSource(Source):
     column_names = ("start",)
     settled = ("vocab_size",)
 
-    def __init__(self, option: "Text", context: Context) -> None:
+    def __init__(self, option: "TextOptions", context: ReadContext) -> None:
         path, fitted = Path(option.path or "").expanduser(), context.fitted or {}
         self._window = window = option.window or fitted.get("window", DEFAULT_WINDOW)
         self._dtype = option.dtype or fitted.get("dtype")

@@ -11,7 +11,7 @@ from typing import Any
 from datamod.engine import audit
 from datamod.engine.audit import Unshareable
 from datamod.engine.autotune.timing import Choice
-from datamod.engine.messages import Fetched, Job, Setup
+from datamod.engine.messages import EpochSetup, Fetched, FetchSpec
 from datamod.engine.workers.executors import Inline, Pool, Stalled
 from datamod.epoch.position import Mark, Task
 from datamod.errors import DataWarning, WorkerError
@@ -53,13 +53,18 @@ class Tuned:
     """
 
     def __init__(
-        self, job: Job, choice: Choice, most: int, crew: Any, hire: Callable[[int], Pool]
+        self,
+        spec: FetchSpec,
+        choice: Choice,
+        most: int,
+        worker_set: Any,
+        hire: Callable[[int], Pool],
     ) -> None:
-        self._job, self._choice, self._most = job, choice, most
-        self._crew, self._hire, self._inline = crew, hire, Inline(job, 0)
+        self._spec, self._choice, self._most = spec, choice, most
+        self._worker_set, self._hire, self._inline = worker_set, hire, Inline(spec, 0)
         self._pool: Pool | None = None
 
-    def start(self, setup: Setup, tasks: Iterator[Task], first_worker: int = 0) -> None:
+    def start(self, setup: EpochSetup, tasks: Iterator[Task], first_worker: int = 0) -> None:
         began, self._setup, self._tasks = time.perf_counter(), setup, _Tasks(tasks)
         self._returned: float | None = None
         self._audited: tuple[audit.Checksum, Task, audit.Checksum] | None = None
@@ -119,7 +124,7 @@ class Tuned:
                 raise Unshareable("a batch came out differently when it was read again")
 
     def _use_workers(self, state: audit.Checksum, *first: Task) -> Pool:
-        pool: Pool = self._crew.fresh_pool(state, lambda: self._hire(self._choice.workers))
+        pool: Pool = self._worker_set.fresh_pool(state, lambda: self._hire(self._choice.workers))
         self._pool, self._state, pool.patience = pool, state, self._choice.patience
         pool.start(self._setup, chain(first, self._tasks))
         return pool
@@ -159,15 +164,15 @@ class Tuned:
             self._dismiss()
 
     def _dismiss(self) -> None:
-        self._crew.dismiss()
+        self._worker_set.dismiss()
         self._tasks.take_back()
         self._pool = None
 
     def _checksum(self) -> audit.Checksum:
-        began, job = time.perf_counter(), self._job
-        audit.require_no_handles(job.dataset)
+        began, spec = time.perf_counter(), self._spec
+        audit.require_no_handles(spec.dataset)
         state, ended = (
-            audit.checksum((job.dataset, job.collate, job.transform)),
+            audit.checksum((spec.dataset, spec.collate, spec.transform)),
             time.perf_counter(),
         )
         self._next_look = ended + max(_WATCH_SECONDS, 100 * (ended - began))

@@ -10,7 +10,7 @@ import torch
 from datamod import batch_memory
 from datamod.engine.device.pinning import map_leaves
 from datamod.engine.fetch.samples import BatchTransform
-from datamod.engine.messages import Fetched, Job, Nothing, Setup
+from datamod.engine.messages import EpochSetup, Fetched, FetchSpec, Nothing
 from datamod.epoch.position import Mark, Task
 
 Delivery = tuple[Mark, Fetched] | None
@@ -34,16 +34,16 @@ def has_streams(device: torch.device) -> bool:
 class OnDevice:
     """An executor whose batches are moved to `device`, and transformed there."""
 
-    def __init__(self, executor: Any, job: Job, device: torch.device) -> None:
-        self._executor, self._job, self._device = executor, job, device
+    def __init__(self, executor: Any, spec: FetchSpec, device: torch.device) -> None:
+        self._executor, self._spec, self._device = executor, spec, device
 
-    def start(self, setup: Setup, tasks: Iterator[Task], first_worker: int = 0) -> None:
+    def start(self, setup: EpochSetup, tasks: Iterator[Task], first_worker: int = 0) -> None:
         self._executor.start(setup, tasks, first_worker)
         generator = None
         if self._device.type == "cuda":
             torch.cuda.init()
             generator = torch.cuda.default_generators[self._device.index]
-        self._transform = BatchTransform(self._job, "inline", setup.epoch, generator)
+        self._transform = BatchTransform(self._spec, "inline", setup.epoch, generator)
 
     def next(self) -> Delivery:
         if (delivery := self._fetch()) is None or isinstance(delivery[1][0], Nothing):
@@ -63,7 +63,7 @@ class OnDeviceAhead(OnDevice):
     Workers' slots are never pinned, so they are free as soon as the batch has been staged.
     """
 
-    def start(self, setup: Setup, tasks: Iterator[Task], first_worker: int = 0) -> None:
+    def start(self, setup: EpochSetup, tasks: Iterator[Task], first_worker: int = 0) -> None:
         super().start(setup, tasks, first_worker)
         self._module: Any = torch.get_device_module(self._device)
         self._stream = _side_stream(self._device)

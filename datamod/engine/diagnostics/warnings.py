@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import IterDataPipe
 
-from datamod.engine.messages import Job, Report
+from datamod.engine.messages import BatchReport, FetchSpec
 from datamod.errors import DataWarning
 from datamod.randomness.held_generators import HeldGenerators
 from datamod.randomness.object_walk import walk
@@ -21,17 +21,17 @@ _WATCHED_BATCHES = 100
 class CloneWatch:
     """In one worker, looks for held generators that are drawn from as the parent left them."""
 
-    def __init__(self, job: Job, worker: int, workers: int, persistent: bool) -> None:
-        if job.stream:  # DataPipes are seeded alike on purpose
-            repeats = workers > 1 and not isinstance(job.dataset, IterDataPipe)
+    def __init__(self, spec: FetchSpec, worker: int, workers: int, persistent: bool) -> None:
+        if spec.stream:  # DataPipes are seeded alike on purpose
+            repeats = workers > 1 and not isinstance(spec.dataset, IterDataPipe)
         else:
-            repeats = job.seed is None and (workers > 1 or not persistent)
-        owners = {"dataset": job.dataset} if repeats and worker == 0 else {}
-        if owners and job.seed is None:
-            owners |= {"collate_fn": job.collate, "batch_transform": job.transform}
+            repeats = spec.seed is None and (workers > 1 or not persistent)
+        owners = {"dataset": spec.dataset} if repeats and worker == 0 else {}
+        if owners and spec.seed is None:
+            owners |= {"collate_fn": spec.collate, "batch_transform": spec.transform}
         elif owners:  # a transform's are seeded for each batch
-            owners["dataset"] = untransformed(job.dataset)
-        self._held, self._is_stream, self._batches = HeldGenerators(**owners), job.stream, 0
+            owners["dataset"] = untransformed(spec.dataset)
+        self._held, self._is_stream, self._batches = HeldGenerators(**owners), spec.stream, 0
         self._copies = self._held.copies()
 
     def after_init(self) -> None:
@@ -49,7 +49,7 @@ class CloneWatch:
         return []
 
 
-class Traps:
+class Diagnostics:
     """Each warning is given once for a loader."""
 
     def __init__(self) -> None:
@@ -88,7 +88,7 @@ class Traps:
         self._digests: list[bytes] = []
         self._streamed = 0
 
-    def check_report(self, report: Report, delivered: bool) -> None:
+    def check_report(self, report: BatchReport, delivered: bool) -> None:
         if report.cloned_generators:
             self.warn(
                 "generator",

@@ -12,7 +12,7 @@ from torch.utils import data
 from datamod import collate as collates
 from datamod.collate.leaves import stacks_as_usual
 from datamod.collate.runs import padded_run
-from datamod.engine.messages import Job
+from datamod.engine.messages import FetchSpec
 from datamod.errors import ConfigError, conflict
 from datamod.indices import Indices
 from datamod.nested import Path, dotted
@@ -31,11 +31,11 @@ class Gather:
     run: Callable[[Indices], Iterator[Any]] | None = None
 
 
-def compile_gather(job: Job) -> Gather:
+def compile_gather(spec: FetchSpec) -> Gather:
     """Raises `NotArrays` wherever gathering could skip a user's code or change the result."""
     guards: list[Guard] = []
-    tree, chosen = _layout(job, guards)
-    collate, columns = job.collate, dict(flat_columns(tree))
+    tree, chosen = _layout(spec, guards)
+    collate, columns = spec.collate, dict(flat_columns(tree))
     run: Callable[[Indices], Iterator[Any]] | None = None
     if _stacks(collate):
         read = _reader(tree, list, lambda path, column: column.take)
@@ -45,7 +45,7 @@ def compile_gather(job: Job) -> Gather:
 
         def read(rows: Indices) -> Any:
             fields = [(path, column.take(rows)) for path, column in columns.items()]
-            return assemble(iter(collate._combine(fields)))  # type: ignore[attr-defined]
+            return assemble(iter(collate.combine(fields)))  # type: ignore[attr-defined]
 
         if _pads_each_alone(collate, columns):
             run = _runner(tree, tuple, partial(_padder, collate))
@@ -62,17 +62,17 @@ def _through(chosen: Indices | None, read: Callable[[Indices], Any]) -> Callable
     return read if chosen is None else lambda rows: read(chosen[rows])
 
 
-def compile_resident(job: Job, device: torch.device) -> Gather:
+def compile_resident(spec: FetchSpec, device: torch.device) -> Gather:
     """A gather from a copy of the dataset's rows on `device`."""
     guards: list[Guard] = []
     try:
-        tree, chosen = _layout(job, guards)
-        if not _stacks(job.collate):
+        tree, chosen = _layout(spec, guards)
+        if not _stacks(spec.collate):
             raise NotArrays("the collate pads or packs")
     except NotArrays as reason:
         clash = f"resident=true needs arrays that are only stacked, but {reason}"
         raise ConfigError(conflict(clash, "Remove resident")) from None
-    rows = np.arange(len(job.dataset)) if chosen is None else chosen
+    rows = np.arange(len(spec.dataset)) if chosen is None else chosen
     row_bytes = sum(column.row_bytes for _, column in flat_columns(tree))
     if device.type == "cuda" and row_bytes * len(rows) > (free := _free_bytes(device)):
         clash = (
@@ -103,10 +103,10 @@ def _free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + cached
 
 
-def _layout(job: Job, guards: list[Guard]) -> tuple[Tree, Indices | None]:
-    if job.stream or not job.batched:
-        raise NotArrays("the dataset is a stream" if job.stream else "batching is off")
-    (tree, chosen), collate = columns_and_rows(job.dataset, guards), job.collate
+def _layout(spec: FetchSpec, guards: list[Guard]) -> tuple[Tree, Indices | None]:
+    if spec.stream or not spec.batched:
+        raise NotArrays("the dataset is a stream" if spec.stream else "batching is off")
+    (tree, chosen), collate = columns_and_rows(spec.dataset, guards), spec.collate
     ragged = [path for path, column in flat_columns(tree) if column.lengths]
     if not stacks_as_usual():
         raise NotArrays("torch's default_collate_fn_map has been changed")
@@ -115,7 +115,7 @@ def _layout(job: Job, guards: list[Guard]) -> tuple[Tree, Indices | None]:
             raise NotArrays("a ragged column needs collate.Pad or collate.Pack")
     elif type(collate) is not collates.Pad and type(collate) is not collates.Pack:
         raise NotArrays("the collate function is custom")
-    elif not all(map(collate._chooses, ragged)):
+    elif not all(map(collate.chooses, ragged)):
         raise NotArrays("a ragged column is not among the collate's fields")
     return tree, chosen
 
@@ -128,7 +128,7 @@ def _pads_each_alone(collate: Any, columns: dict[Path, Column]) -> bool:
     """Whether each field is either left as it is, or is ragged and padded to its own width."""
     if type(collate) is not collates.Pad or collate.shared:
         return False
-    padded = {p: c for p, c in columns.items() if collate._chooses(p) and not c.is_scalar}
+    padded = {p: c for p, c in columns.items() if collate.chooses(p) and not c.is_scalar}
     named = {*(collate.fields or ()), *(collate.value if isinstance(collate.value, dict) else ())}
     return named <= set(map(dotted, padded)) and all(
         column.buffer is not None and column.buffer.ndim == 1 for column in padded.values()

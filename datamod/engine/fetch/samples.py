@@ -13,7 +13,7 @@ from datamod import collate as collates
 from datamod.collate import leaves
 from datamod.engine.fetch.gather import compile_gather
 from datamod.engine.fetch.staging import Stage
-from datamod.engine.messages import Fetched, Job, Nothing, Report, Setup
+from datamod.engine.messages import BatchReport, EpochSetup, Fetched, FetchSpec, Nothing
 from datamod.epoch.position import Mark, Task
 from datamod.errors import ConfigError, SkipLimitError, annotate
 from datamod.indices import as_indices
@@ -30,24 +30,24 @@ _INT64 = np.dtype(np.int64)
 class BatchTransform:
     """Its draws have a key of their own, so they are the same on a worker and on a device."""
 
-    def __init__(self, job: Job, place: str, epoch: int, generator: Any = None) -> None:
+    def __init__(self, spec: FetchSpec, place: str, epoch: int, generator: Any = None) -> None:
         """`generator` is the global one of the device that it runs on."""
-        self._job, self._place, self._epoch = job, place, epoch
-        is_seeded = job.transform is not None and job.seed is not None and place != "thread"
-        self._generators = HeldGenerators(batch_transform=job.transform) if is_seeded else None
+        self._spec, self._place, self._epoch = spec, place, epoch
+        is_seeded = spec.transform is not None and spec.seed is not None and place != "thread"
+        self._generators = HeldGenerators(batch_transform=spec.transform) if is_seeded else None
         if self._generators and generator is not None:
             self._generators.by_path["device"] = generator
 
-    def __call__(self, batch: Any, position: int, report: Report | None) -> Any:
-        job = self._job
-        if job.transform is None or isinstance(batch, Nothing):
+    def __call__(self, batch: Any, position: int, report: BatchReport | None) -> Any:
+        spec = self._spec
+        if spec.transform is None or isinstance(batch, Nothing):
             return batch
         step = (report.worker, report.lane.batches) if report and report.lane else (position,)
-        key = derive(job.seed or 0, "transform", self._epoch, job.seed_rank, *step)
+        key = derive(spec.seed or 0, "transform", self._epoch, spec.seed_rank, *step)
         held = self._generators
         try:
             with held.seeded(key, restore=self._place == "inline") if held else nullcontext():
-                return job.transform(batch)
+                return spec.transform(batch)
         except Exception as error:
             annotate(error, "Raised by the batch transform.")
             raise
@@ -60,24 +60,26 @@ class Fetcher:
     of the sample being read, so that someone else can name it after a crash or a stall.
     """
 
-    def __init__(self, job: Job, place: str, note: MutableSequence[int] | None = None) -> None:
-        self.job, self.place = job, place
+    def __init__(
+        self, spec: FetchSpec, place: str, note: MutableSequence[int] | None = None
+    ) -> None:
+        self.spec, self.place = spec, place
         self.note = [NO_SAMPLE] if note is None else note
-        self.collate = collates.default if job.collate is data.default_collate else job.collate
+        self.collate = collates.default if spec.collate is data.default_collate else spec.collate
 
-    def begin(self, setup: Setup) -> None:
+    def begin(self, setup: EpochSetup) -> None:
         self.setup = setup
-        self.transform = BatchTransform(self.job, self.place, setup.epoch)
+        self.transform = BatchTransform(self.spec, self.place, setup.epoch)
         self.generators = None
-        if self.job.seed is not None and self.place != "thread":  # threads share the generators
+        if self.spec.seed is not None and self.place != "thread":  # threads share the generators
             self.generators = HeldGenerators(dataset=self._augmenter(), collate_fn=self.collate)
 
     def _augmenter(self) -> Any:
         """The part of the dataset whose generators are seeded for each batch."""
-        return self.job.dataset
+        return self.spec.dataset
 
     def fetch(self, indices: Any, position: int) -> Fetched:
-        if self.job.transform is None:
+        if self.spec.transform is None:
             return self.collated(indices, position)
         with batch_memory.built_in(None):  # only what the transform makes of it is handed over
             batch, report = self.collated(indices, position)
@@ -89,30 +91,30 @@ class Fetcher:
     def randomness(self, *place: int) -> AbstractContextManager[None]:
         if self.generators is None:
             return nullcontext()
-        key = derive(self.job.seed or 0, "batch", self.setup.epoch, self.job.seed_rank, *place)
+        key = derive(self.spec.seed or 0, "batch", self.setup.epoch, self.spec.seed_rank, *place)
         return self.generators.seeded(key, restore=self.place == "inline")
 
 
 class MapFetcher(Fetcher):
-    def begin(self, setup: Setup) -> None:
+    def begin(self, setup: EpochSetup) -> None:
         super().begin(setup)
         self._compile()
         stacks = self.collate is collates.default or self.collate is collates.auto
-        self._stages = stacks and self.job.batched and leaves.stacks_as_usual()
+        self._stages = stacks and self.spec.batched and leaves.stacks_as_usual()
 
     def _compile(self) -> None:
         self.gather = self._run = None
         self.guards: list[Guard] = []
         with suppress(NotArrays, ConfigError):  # the collate will say what is wrong with it
-            resident = self.job.resident
+            resident = self.spec.resident
             is_current = resident and all(map(call, resident.guards))
-            compiled = resident if is_current else compile_gather(self.job)
+            compiled = resident if is_current else compile_gather(self.spec)
             self.gather, self._run, self.guards = compiled.batch, compiled.run, compiled.guards
 
     def in_a_run(self, tasks: list[Task]) -> Iterator[tuple[Mark, Fetched]]:
         """As many of the tasks as can be gathered together. It stops short at any trouble."""
         rows = [indices for indices, _ in tasks]
-        if self._run is None or self.job.transform is not None or type(rows[0]) is not np.ndarray:
+        if self._run is None or self.spec.transform is not None or type(rows[0]) is not np.ndarray:
             return
         count = next((n for n, each in enumerate(rows) if len(each) != len(rows[0])), len(rows))
         with suppress(Exception):
@@ -137,17 +139,17 @@ class MapFetcher(Fetcher):
                 except Exception:
                     pass  # reading them one by one finds the sample at fault, and names it
         with self.randomness(position):
-            report = Report() if self.job.skips else None
+            report = BatchReport() if self.spec.skips else None
             batch = self._load(indices, report)
             if report and batch is Nothing.EMPTIED and self.setup.spares:
                 batch = self._stand_in(position, report)
             return batch, report
 
-    def _load(self, indices: Any, report: Report | None) -> Any:
+    def _load(self, indices: Any, report: BatchReport | None) -> Any:
         keys: Sequence[Any]
-        if not self.job.batched:
+        if not self.spec.batched:
             keys = [indices]
-        elif type(indices) is np.ndarray and self.job.plain_keys:
+        elif type(indices) is np.ndarray and self.spec.plain_keys:
             keys = indices.tolist()
         else:
             keys = indices if hasattr(indices, "__len__") else list(indices)
@@ -159,31 +161,33 @@ class MapFetcher(Fetcher):
             return Nothing.EMPTIED
         try:
             with stage or nullcontext():
-                return self.collate(samples if self.job.batched else samples[0])
+                return self.collate(samples if self.spec.batched else samples[0])
         except Exception as error:
             # A user's collate may have reordered the samples before it passed them to ours.
             if hasattr(error, "batch_positions") and _is_our_collate(self.collate):
                 keys = [keys[at] for at in error.batch_positions]
-            annotate(error, f"Raised while collating {describe(self.job.dataset, keys)}.")
+            annotate(error, f"Raised while collating {describe(self.spec.dataset, keys)}.")
             raise
 
-    def _read(self, keys: Sequence[Any], report: Report | None) -> tuple[Sequence[Any], Any, Any]:
+    def _read(
+        self, keys: Sequence[Any], report: BatchReport | None
+    ) -> tuple[Sequence[Any], Any, Any]:
         """The keys that gave a sample, their samples, and the `Stage` that holds large ones."""
         if report:
             report.tried += len(keys)
-        (source, subsets), note = unwrap_subsets(self.job.dataset), self.note
-        read_many = getattr(source, "__getitems__", None) if self.job.batched else None
+        (source, subsets), note = unwrap_subsets(self.spec.dataset), self.note
+        read_many = getattr(source, "__getitems__", None) if self.spec.batched else None
         if read_many:
             try:
-                samples = self.job.dataset.__getitems__(keys)
+                samples = self.spec.dataset.__getitems__(keys)
                 if not (report and isinstance(samples, list) and any(s is None for s in samples)):
                     return keys, samples, None
             except Exception as error:
                 if not report:
-                    annotate(error, f"Raised while loading {describe(self.job.dataset, keys)}.")
+                    annotate(error, f"Raised while loading {describe(self.spec.dataset, keys)}.")
                     raise
-        if not self.job.batched:
-            source, subsets = self.job.dataset, []  # a Subset reads a list as one key its own way
+        if not self.spec.batched:
+            source, subsets = self.spec.dataset, []  # a Subset reads a list as one key its own way
         one_by_one = read_many and not _has_getitem(source)
         kept: list[Any] = []
         samples, stage = [], None
@@ -194,14 +198,14 @@ class MapFetcher(Fetcher):
                     row = rows[row]
                 sample = read_many([row])[0] if read_many and one_by_one else source[row]
             except Exception as error:
-                where = describe(self.job.dataset, [key])
+                where = describe(self.spec.dataset, [key])
                 if not report:
                     annotate(error, f"Raised while loading {where}.")
                     raise
                 report.skipped.append(f"{where}: {type(error).__name__}: {error}")
                 continue
             if report and sample is None:
-                report.skipped.append(f"{describe(self.job.dataset, [key])}: it is None")
+                report.skipped.append(f"{describe(self.spec.dataset, [key])}: it is None")
             else:
                 if self._stages and not kept:
                     stage = Stage(sample, len(keys))
@@ -210,11 +214,11 @@ class MapFetcher(Fetcher):
                 samples.append(stage.put(sample) if stage and self._stages else sample)
         return kept, samples, stage
 
-    def _stand_in(self, position: int, report: Report) -> Any:
+    def _stand_in(self, position: int, report: BatchReport) -> Any:
         spares = self.setup.spares
-        first = derive("spare", self.setup.epoch, self.job.seed_rank, position)
+        first = derive("spare", self.setup.epoch, self.spec.seed_rank, position)
         for attempt in range(len(spares)):
-            trial = Report()
+            trial = BatchReport()
             batch = self._load(spares[(first + attempt) % len(spares)], trial)
             if batch is not Nothing.EMPTIED:
                 report.replaced = trial.tried - len(trial.skipped)

@@ -2,7 +2,7 @@
 
 import logging
 
-from datamod.engine.messages import Report
+from datamod.engine.messages import BatchReport
 from datamod.errors import SkipLimitError
 
 log = logging.getLogger("datamod")
@@ -20,7 +20,7 @@ class Skips:
     def begin_epoch(self, expected_samples: int) -> None:
         self._expected, self._tried, self._bad = expected_samples, 0, 0
 
-    def count(self, report: Report) -> None:
+    def count(self, report: BatchReport) -> None:
         self._tried += report.tried
         self.replaced += report.replaced
         for reason in report.skipped:

@@ -31,7 +31,7 @@ class Opening(NamedTuple):
 
 
 @dataclass
-class Fit:
+class TrainingPass:
     """The pass that Lightning trains on."""
 
     loop: weakref.ref[Any]
@@ -47,7 +47,7 @@ class Cursor:
         self._shift = 0  # the loaded step on this world size, less the one that was saved
         self._awaits_fit = False  # `loaded` is for a Trainer that has yet to read
         self._progress: Progress | None = None
-        self._fit: Fit | None = None
+        self._fit: TrainingPass | None = None
         self._look: tuple[Progress, Any] | None = None  # the first since that batch of training
         self._asked: int | None = None  # by set_epoch
         self._announced: int | None = None
@@ -163,7 +163,9 @@ class Cursor:
             epoch = loaded.epoch + moves_on
         opening = self._open(epoch if self._asked is None else self._asked)
         trained, self._look = lightning.trained_in_all(loop), None
-        self._fit = Fit(weakref.ref(loop), opening.progress, loaded, trained, caller.sets_up)
+        self._fit = TrainingPass(
+            weakref.ref(loop), opening.progress, loaded, trained, caller.sets_up
+        )
         if loaded is None and look and "first" in (detail := look.last.detail or {}):
             before_the_look = Mark(epoch, detail=detail | {"own": detail["first"]})
             return opening._replace(left=before_the_look, restored=True)

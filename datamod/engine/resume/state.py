@@ -6,7 +6,7 @@ from typing import Any
 
 from datamod import state_codec
 from datamod.engine.fetch.samples import unwrap_subsets
-from datamod.engine.messages import Job
+from datamod.engine.messages import FetchSpec
 from datamod.epoch.plan import Plan
 from datamod.epoch.position import Mark, process_rank
 from datamod.errors import StateError
@@ -15,32 +15,32 @@ from datamod.indices import as_indices, length_of
 VERSION = 1
 
 
-def fingerprint(job: Job, plan: Plan | None) -> dict[str, Any]:
+def fingerprint(spec: FetchSpec, plan: Plan | None) -> dict[str, Any]:
     """What must be the same for a position to mean the same rows."""
-    source, subsets = unwrap_subsets(job.dataset)
+    source, subsets = unwrap_subsets(spec.dataset)
     split = [state_codec.digest(rows) for rows in map(as_indices, subsets) if rows is not None]
-    batching = f"batch_size={job.batch_size}, drop_last={job.drop_last}"
+    batching = f"batch_size={spec.batch_size}, drop_last={spec.drop_last}"
     sampler = "stream"
     if plan is not None:
-        sampler = plan.ours._describe() if plan.ours is not None else _custom(plan.samplers[-1])
+        sampler = plan.ours.describe() if plan.ours is not None else _custom(plan.samplers[-1])
         batching = f"batch_size={plan.batch_size}, drop_last={plan.drop_last}"
         if plan.batched and plan.batch_size is None:
-            batching = plan.source._describe() if plan.regroups else _custom(plan.source)
+            batching = plan.source.describe() if plan.regroups else _custom(plan.source)
     return {
         "dataset length": length_of(source),
-        "split": f"{len(job.dataset)} rows {'/'.join(split)}" if split else None,
+        "split": f"{len(spec.dataset)} rows {'/'.join(split)}" if split else None,
         "sampler": sampler,
         "batching": batching,
-        "seed": job.seed,
+        "seed": spec.seed,
     }
 
 
-def layout(job: Job, plan: Plan | None, workers: int) -> dict[str, int]:
+def layout(spec: FetchSpec, plan: Plan | None, workers: int) -> dict[str, int]:
     """What must also be the same in mid-epoch, where the order cannot be computed."""
     if plan is not None and plan.seeks:
         return {}
-    shape = {"world_size": max(job.world_size, process_rank()[1])}
-    return shape | {"num_workers": max(workers, 1)} if job.stream else shape
+    shape = {"world_size": max(spec.world_size, process_rank()[1])}
+    return shape | {"num_workers": max(workers, 1)} if spec.stream else shape
 
 
 def dump(mark: Mark, identity: dict[str, Any], shape: dict[str, int]) -> dict[str, Any]:
@@ -86,4 +86,5 @@ def _converted(detail: Any, convert: Callable[[Any], Any]) -> Any:
 
 def _custom(sampler: Any) -> str:
     # The length of one with its own state may be what is left of its epoch.
-    return f"{type(sampler).__name__}({'' if state_codec.is_stateful(sampler) else length_of(sampler)})"
+    length = "" if state_codec.is_stateful(sampler) else length_of(sampler)
+    return f"{type(sampler).__name__}({length})"

@@ -12,7 +12,7 @@ from typing import Any
 from datamod.engine.fetch import datapipes
 from datamod.engine.fetch.samples import NO_SAMPLE, MapFetcher, describe
 from datamod.engine.fetch.streams import StreamFetcher
-from datamod.engine.messages import Fetched, Job, Nothing, Setup
+from datamod.engine.messages import EpochSetup, Fetched, FetchSpec, Nothing
 from datamod.engine.transport.exceptions import Failure
 from datamod.engine.workers.main import Identity
 from datamod.engine.workers.process import Died
@@ -36,13 +36,13 @@ class Stalled(Exception):
 class Inline:
     """`ahead` tasks are drawn early, so that a sampler runs just as it would for workers."""
 
-    def __init__(self, job: Job, ahead: int) -> None:
-        self._fetcher = (StreamFetcher if job.stream else MapFetcher)(job, "inline")
-        self._fetch = self._fetcher.fetch if job.transform is not None else self._fetcher.collated
+    def __init__(self, spec: FetchSpec, ahead: int) -> None:
+        self._fetcher = (StreamFetcher if spec.stream else MapFetcher)(spec, "inline")
+        self._fetch = self._fetcher.fetch if spec.transform is not None else self._fetcher.collated
         self._ahead = ahead
-        datapipes.shard(job.dataset, process_rank())
+        datapipes.shard(spec.dataset, process_rank())
 
-    def start(self, setup: Setup, tasks: Iterator[Task], first_worker: int = 0) -> None:
+    def start(self, setup: EpochSetup, tasks: Iterator[Task], first_worker: int = 0) -> None:
         self._fetcher.begin(setup)
         self._tasks, self._drawn = tasks, deque(islice(tasks, self._ahead))
 
@@ -66,7 +66,7 @@ class Inline:
 class Gathering(Inline):
     """Inline, for an order that is the same however early it is drawn: it takes tasks in runs."""
 
-    def start(self, setup: Setup, tasks: Iterator[Task], first_worker: int = 0) -> None:
+    def start(self, setup: EpochSetup, tasks: Iterator[Task], first_worker: int = 0) -> None:
         super().start(setup, tasks)
         self._run: Iterator[tuple[Mark, Fetched]] = iter(())
 
@@ -90,14 +90,14 @@ class Pool:
 
     def __init__(
         self,
-        job: Job,
+        spec: FetchSpec,
         hire: Callable[[Identity], Any],
         identities: list[Identity],
         prefetch: int,
         timeout: float,
         in_order: bool,
     ) -> None:
-        self._job, self._hire = job, hire
+        self._spec, self._hire = spec, hire
         self._prefetch, self._timeout, self._in_order = prefetch, timeout, in_order
         self._workers: list[Any] = []
         self._pending: deque[tuple[int, Task]] = deque()  # worker and task, oldest first
@@ -108,7 +108,7 @@ class Pool:
         for identity in identities:
             self._workers.append(hire(identity))
 
-    def start(self, setup: Setup, tasks: Iterator[Task], first_worker: int = 0) -> None:
+    def start(self, setup: EpochSetup, tasks: Iterator[Task], first_worker: int = 0) -> None:
         self._drop_pending()
         self._setup, self._tasks = setup, tasks
         count = len(self._workers)
@@ -190,22 +190,22 @@ class Pool:
         worker = self._workers[number]
         if not worker.has_started:
             return "starting"
-        if self._job.stream:
-            return f"reading the stream {type(self._job.dataset).__name__}"
+        if self._spec.stream:
+            return f"reading the stream {type(self._spec.dataset).__name__}"
         indices = next(task[0] for owner, task in self._pending if owner == number)
-        keys, at = list(indices) if self._job.batched else [indices], worker.sample_position()
+        keys, at = list(indices) if self._spec.batched else [indices], worker.sample_position()
         if at == NO_SAMPLE or at >= len(keys):
-            return f"working on {describe(self._job.dataset, keys)}"
-        return f"loading {describe(self._job.dataset, [keys[at]])}"
+            return f"working on {describe(self._spec.dataset, keys)}"
+        return f"loading {describe(self._spec.dataset, [keys[at]])}"
 
     def _recover(self, number: int, cause: str) -> None:
         """Replace a dead worker and give the new one its tasks, unless that cannot help."""
         what = f"DataLoader worker {number} {cause} while {self._activity(number)}"
         self._deaths[number] += 1
-        if self._job.stream or self._deaths[number] >= _ATTEMPTS:
+        if self._spec.stream or self._deaths[number] >= _ATTEMPTS:
             if not self._workers[number].has_started:
                 way_out = "See its output above. Is `if __name__ == '__main__':` missing?"
-            elif self._job.stream:
+            elif self._spec.stream:
                 way_out = "A stream's place dies with its worker: resume from a checkpoint."
             else:
                 way_out = f"That happened {_ATTEMPTS} times. Debug it with num_workers=0."

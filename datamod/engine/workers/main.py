@@ -25,7 +25,7 @@ from datamod.engine.diagnostics.warnings import CloneWatch
 from datamod.engine.fetch import datapipes
 from datamod.engine.fetch.samples import NO_SAMPLE, Fetcher, MapFetcher, describe
 from datamod.engine.fetch.streams import StreamFetcher
-from datamod.engine.messages import Fetched, Job, Report, Setup
+from datamod.engine.messages import BatchReport, EpochSetup, Fetched, FetchSpec
 from datamod.engine.transport import pickling
 from datamod.engine.transport.exceptions import Failure
 from datamod.engine.transport.shared_memory import Segment
@@ -44,8 +44,8 @@ class Identity(NamedTuple):
     unasked: bool  # started by num_workers="auto"
 
 
-def base_seed_for(job: Job, epoch: int) -> int:
-    return derive(job.seed or 0, "workers", epoch, job.seed_rank) >> 1  # room to add the id
+def base_seed_for(spec: FetchSpec, epoch: int) -> int:
+    return derive(spec.seed or 0, "workers", epoch, spec.seed_rank) >> 1  # room to add the id
 
 
 class _WorkerInfo(torch_worker.WorkerInfo):
@@ -59,7 +59,7 @@ class _WorkerInfo(torch_worker.WorkerInfo):
         return super().__getattribute__(name)
 
 
-def serve(connection: Any, lifeline: Any, job: Job, identity: Identity) -> None:
+def serve(connection: Any, lifeline: Any, spec: FetchSpec, identity: Identity) -> None:
     """Answer each request with one message, in order, until the parent closes the pipe."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a forked trainer's handler would ignore it
@@ -69,7 +69,7 @@ def serve(connection: Any, lifeline: Any, job: Job, identity: Identity) -> None:
     gc.freeze()  # the collector would write to, and so copy, every page shared with the parent
     torch.set_num_threads(1)
     with suppress(EOFError, ConnectionError):
-        worker = _Worker(connection, job, identity)
+        worker = _Worker(connection, spec, identity)
         while True:
             worker.answer(*pickling.load_request(connection.recv_bytes()))
 
@@ -92,8 +92,8 @@ def stack_of(thread: threading.Thread) -> str:
 
 
 class _Worker:
-    def __init__(self, connection: Any, job: Job, identity: Identity) -> None:
-        self.job, self.identity = job, identity
+    def __init__(self, connection: Any, spec: FetchSpec, identity: Identity) -> None:
+        self.spec, self.identity = spec, identity
         self.outbox = Outbox(connection)
         note = _share_note(connection)
         batch_memory.destination.allocate = self.outbox.allocate
@@ -101,16 +101,18 @@ class _Worker:
         if leaves.stacker(torch.Tensor) is leaves.stack_tensors:
             leaves.REGISTRY[torch.Tensor] = leaves.stack_tensors
         self.fetcher: Fetcher = (
-            StreamFetcher(job, "process", note, identity.id)
-            if job.stream
-            else MapFetcher(job, "process", note)
+            StreamFetcher(spec, "process", note, identity.id)
+            if spec.stream
+            else MapFetcher(spec, "process", note)
         )
         self.failure: Failure | None = None
         self.is_first_batch = False
-        self.clones = CloneWatch(job, identity.id, identity.workers, identity.persistent)
+        self.clones = CloneWatch(spec, identity.id, identity.workers, identity.persistent)
         self.failure_at_start = self._attempt(self._start)
 
-    def answer(self, setup: Setup | None, indices: Any, position: int, free: list[int]) -> None:
+    def answer(
+        self, setup: EpochSetup | None, indices: Any, position: int, free: list[int]
+    ) -> None:
         self.outbox.release(free)
         if setup is not None:
             self.failure = self.failure_at_start or self._attempt(partial(self._begin, setup))
@@ -135,32 +137,32 @@ class _Worker:
         random.seed(identity.base_seed + identity.id)
         torch.manual_seed(identity.base_seed + identity.id)
         np.random.seed(torch_worker._generate_state(identity.base_seed, identity.id))
-        datapipes.shard(self.job.dataset, identity.ranks, identity.id, identity.workers)
+        datapipes.shard(self.spec.dataset, identity.ranks, identity.id, identity.workers)
         if identity.init is not None:
             identity.init(identity.id)
         self.clones.after_init()
 
-    def _begin(self, setup: Setup) -> None:
-        job = self.job
-        if job.seed is not None:
-            self._publish(base_seed_for(job, setup.epoch))
+    def _begin(self, setup: EpochSetup) -> None:
+        spec = self.spec
+        if spec.seed is not None:
+            self._publish(base_seed_for(spec, setup.epoch))
         if self.identity.persistent:
-            pass_on_epochs(job.dataset, setup.dataset_epochs)
+            pass_on_epochs(spec.dataset, setup.dataset_epochs)
         self.fetcher.begin(setup)
-        self.is_first_batch = self.identity.workers > 1 and job.stream and not setup.lanes
+        self.is_first_batch = self.identity.workers > 1 and spec.stream and not setup.lanes
 
     def _publish(self, base_seed: int) -> None:
         me = self.identity
         torch_worker._worker_info = _WorkerInfo(
-            id=me.id, num_workers=me.workers, seed=base_seed + me.id, dataset=self.job.dataset
+            id=me.id, num_workers=me.workers, seed=base_seed + me.id, dataset=self.spec.dataset
         )
 
     def _fetch(self, indices: Any, position: int) -> Fetched:
         batch, report = self.fetcher.fetch(indices, position)
         if cloned := self.clones.after_batch():
-            report = report or Report()
+            report = report or BatchReport()
             report.cloned_generators = cloned
-        if self.job.stream and report:
+        if self.spec.stream and report:
             report.asked_worker_id = _WorkerInfo.id_was_read
             if self.is_first_batch and not report.asked_worker_id:
                 with suppress(Exception):  # sending it will give the error its context
@@ -172,8 +174,8 @@ class _Worker:
         try:
             return self.outbox.prepare(fetched)
         except Exception as error:
-            keys = indices if self.job.batched else [indices]
-            where = "a batch" if self.job.stream else describe(self.job.dataset, keys)
+            keys = indices if self.spec.batched else [indices]
+            where = "a batch" if self.spec.stream else describe(self.spec.dataset, keys)
             annotate(
                 error,
                 f"Raised while pickling {where} to send it from the worker. Return only what can "

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from datamod.engine.fetch.samples import NO_SAMPLE
-from datamod.engine.messages import Job, Setup
+from datamod.engine.messages import EpochSetup, FetchSpec
 from datamod.engine.transport import pickling
 from datamod.engine.transport.shared_memory import receive_segment
 from datamod.engine.transport.slots import Inbox, forking_a_worker
@@ -60,7 +60,7 @@ class Died(Exception):
 
 
 class ProcessWorker:
-    def __init__(self, job: Job, identity: Identity, context: Any) -> None:
+    def __init__(self, spec: FetchSpec, identity: Identity, context: Any) -> None:
         self.identity, self._parent = identity, os.getpid()
         self._connection, theirs = multiprocessing.Pipe()
         self._lifeline, their_lifeline = multiprocessing.Pipe()
@@ -69,7 +69,7 @@ class ProcessWorker:
             _preload(context or multiprocessing)
             self._process = (context or multiprocessing).Process(
                 target=serve,
-                args=(theirs, their_lifeline, job, identity),
+                args=(theirs, their_lifeline, spec, identity),
                 name=f"datamod-worker-{identity.id}",
                 daemon=True,
             )
@@ -88,7 +88,7 @@ class ProcessWorker:
         self._poll, self._is_readable = _poller(self._connection), False
         self._note: Sequence[int] | None = None
         self._unsent: deque[bytes] = deque()
-        self._deferred: deque[tuple[Setup | None, Any, int]] = deque()
+        self._deferred: deque[tuple[EpochSetup | None, Any, int]] = deque()
         self._unanswered: deque[int] = deque()
 
     @property
@@ -99,7 +99,7 @@ class ProcessWorker:
     def has_deferred(self) -> bool:
         return bool(self._deferred)
 
-    def submit(self, setup: Setup | None, indices: Any, position: int) -> None:
+    def submit(self, setup: EpochSetup | None, indices: Any, position: int) -> None:
         self._deferred.append((setup, indices, position))
         self.flush()
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from datamod.engine.fetch.samples import MapFetcher
-from datamod.engine.messages import Job, Setup
+from datamod.engine.messages import EpochSetup, FetchSpec
 from datamod.engine.workers.main import Identity, stack_of
 
 _GRACE_SECONDS = 1.0
@@ -16,9 +16,9 @@ _GRACE_SECONDS = 1.0
 class ThreadWorker:
     has_started, has_deferred = True, False
 
-    def __init__(self, job: Job, identity: Identity, answered: threading.Condition) -> None:
+    def __init__(self, spec: FetchSpec, identity: Identity, answered: threading.Condition) -> None:
         self.identity, self._answered = identity, answered
-        self._fetcher = MapFetcher(job, "thread")
+        self._fetcher = MapFetcher(spec, "thread")
         self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._answers: deque[Callable[[], Any]] = deque()
         self._stopped = False
@@ -46,7 +46,7 @@ class ThreadWorker:
             self._answers.append(answer)
             self._answered.notify_all()
 
-    def submit(self, setup: Setup | None, indices: Any, position: int) -> None:
+    def submit(self, setup: EpochSetup | None, indices: Any, position: int) -> None:
         self._requests.put((setup, indices, position))
 
     @staticmethod

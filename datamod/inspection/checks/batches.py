@@ -10,7 +10,7 @@ import torch
 from datamod.inspection.checks.epochs import Epoch
 from datamod.inspection.findings import CannotTell, some
 from datamod.inspection.hashing import as_array
-from datamod.inspection.inspected import Subject, normalisers
+from datamod.inspection.inspected import Inspected, normalisers
 from datamod.nested import Path, dotted, keys_of, part_of
 from datamod.pipeline.factory import batch_size_of
 
@@ -30,14 +30,14 @@ def leaves(value: Any, path: Path = ()) -> Iterator[tuple[str, Any]]:
             yield from leaves(part_of(value, key), (*path, key))
 
 
-def describe_structure(subject: Subject) -> dict[str, Any]:
+def describe_structure(inspected: Inspected) -> dict[str, Any]:
     """Of the first batches of each split. `varies` lists the axes that differ between them."""
     found, not_finite = {}, {}
-    for split in subject.splits:
-        with subject.loader(split) as loader:
+    for split in inspected.splits:
+        with inspected.loader(split) as loader:
             batches = list(islice(loader, LOOKED_AT))
         if not batches:
-            subject.log.finding("no_batches", f"{split} gives no batch.", "Check its source.")
+            inspected.log.finding("no_batches", f"{split} gives no batch.", "Check its source.")
             continue
         fields: dict[str, list[Any]] = {}
         for name, value in (leaf for batch in batches for leaf in leaves(batch)):
@@ -47,9 +47,9 @@ def describe_structure(subject: Subject) -> dict[str, Any]:
             "fields": [_field(name, values) for name, values in fields.items()],
         }
         not_finite[split] = [name for name in fields if holds_not_finite(name, fields[name])]
-    _report_not_finite(subject, not_finite)
-    _compare_dtypes(subject, found)
-    _compare_scaling(subject)
+    _report_not_finite(inspected, not_finite)
+    _compare_dtypes(inspected, found)
+    _compare_scaling(inspected)
     return found
 
 
@@ -71,15 +71,15 @@ def _field(name: str, values: list[Any]) -> dict[str, Any]:
     return entry
 
 
-def _report_not_finite(subject: Subject, fields: dict[str, list[str]]) -> None:
+def _report_not_finite(inspected: Inspected, fields: dict[str, list[str]]) -> None:
     """Once, since a collate that does not stack makes a field of each place in the batch."""
-    if known := subject.not_finite_columns:  # a field that is no column may be made of these
-        others = subject.columns.keys() - known
+    if known := inspected.not_finite_columns:  # a field that is no column may be made of these
+        others = inspected.columns.keys() - known
         fields = {split: [n for n in names if n in others] for split, names in fields.items()}
     if splits := [split for split in fields if fields[split]]:
         names = list(dict.fromkeys(name or "the sample" for s in splits for name in fields[s]))
         message = f"Batches of {' and '.join(splits)} hold NaN or infinity in {some(names)}."
-        subject.log.finding("not_finite", message, FILL_IN)
+        inspected.log.finding("not_finite", message, FILL_IN)
 
 
 def is_not_finite(name: str, array: np.ndarray) -> Any:
@@ -101,24 +101,24 @@ def _shape(value: Any) -> list[int]:
     return [len(value)] if isinstance(value, list | tuple) else []
 
 
-def _compare_dtypes(subject: Subject, found: dict[str, Any]) -> None:
+def _compare_dtypes(inspected: Inspected, found: dict[str, Any]) -> None:
     """A transform that was given for training only."""
     dtypes = {s: {field["name"]: field["dtype"] for field in found[s]["fields"]} for s in found}
     trained = dtypes.pop("train", {})
     differing: dict[tuple[str, str, str], list[str]] = {}
     for split, fields in dtypes.items():
         for name, dtype in fields.items():
-            if trained.get(name, dtype) != dtype and not subject.is_label(name):
+            if trained.get(name, dtype) != dtype and not inspected.is_label(name):
                 differing.setdefault((trained[name], dtype, split), []).append(name)
     for (own, other, split), names in differing.items():
-        subject.log.finding(
+        inspected.log.finding(
             "dtype_differs",
             f"{some(names)} {'are' if names[1:] else 'is'} {own} in train, but {other} in {split}.",
             "Give transform.eval the conversion and scaling that transform.train has.",
         )
 
 
-def _compare_scaling(subject: Subject) -> None:
+def _compare_scaling(inspected: Inspected) -> None:
     def figures(holder: Any) -> list[Any]:
         return [
             tuple(tuple(as_array(v).astype(float).ravel().round(4)) for v in (s.mean, s.std))
@@ -126,30 +126,32 @@ def _compare_scaling(subject: Subject) -> None:
         ]
 
     def scaling(split: str) -> list[Any]:
-        parts = subject.data.parts
+        parts = inspected.data.parts
         # A dataset may hold one step under several names, as torchvision's do.
         own = sorted(set(figures(parts.get(split, parts["train"]))))
-        return own + [each for stage in subject.factory.stages(split) for each in figures(stage)]
+        return own + [each for stage in inspected.factory.stages(split) for each in figures(stage)]
 
-    if differing := [split for split in subject.splits[1:] if scaling(split) != scaling("train")]:
-        subject.log.finding(
+    if differing := [split for split in inspected.splits[1:] if scaling(split) != scaling("train")]:
+        inspected.log.finding(
             "scaling_differs",
             f"train does not have the same Normalize as {' and '.join(differing)}.",
             "Use one mean and std in transform.train, transform.eval and each part's transform.",
         )
 
 
-def describe_largest(subject: Subject, epoch: Epoch | None, place: int | None) -> dict[str, Any]:
+def describe_largest(
+    inspected: Inspected, epoch: Epoch | None, place: int | None
+) -> dict[str, Any]:
     """That batch is really made, so that its bytes are measured."""
     if epoch is None or not len(epoch.rows):
         raise CannotTell("the epoch's batches are not known in advance")
     starts, sizes = epoch.starts[epoch.sizes > 0], epoch.sizes[epoch.sizes > 0]
     place = int(sizes.argmax()) if place is None else place
     rows = epoch.rows[starts[place] :][: sizes[place]]
-    if batch_size_of(subject.settings) is None:
-        batch = dict(subject.samples(subject.factory.view("train"), rows, 1, 1)).get(rows[0])
+    if batch_size_of(inspected.settings) is None:
+        batch = dict(inspected.samples(inspected.factory.view("train"), rows, 1, 1)).get(rows[0])
     else:
-        batch = subject.batch_of(rows)
+        batch = inspected.batch_of(rows)
     arrays = dict(_arrays(batch))
     return {
         "rows": len(rows),

@@ -8,7 +8,7 @@ from datamod.indices import Indices
 from datamod.inspection.checks.batches import FILL_IN, holds_not_finite, is_not_finite, leaves
 from datamod.inspection.findings import CannotTell, override
 from datamod.inspection.hashing import as_array
-from datamod.inspection.inspected import Subject, blocks
+from datamod.inspection.inspected import Inspected, blocks
 from datamod.sources.columns import Column
 from datamod.sources.ragged import Flat
 
@@ -17,48 +17,50 @@ _GAPPY = 0.2
 _TRIED_ROWS = 8
 
 
-def describe_columns(subject: Subject) -> list[dict[str, Any]]:
+def describe_columns(inspected: Inspected) -> list[dict[str, Any]]:
     """`unseen` is a share for each held-out split: of its rows, or for text of its tokens."""
-    files = subject.factory.files
-    if files is None or not (lines := files.source.summary(files.record["fitted"], subject.rows)):
-        return _array_columns(subject)
+    files = inspected.factory.files
+    if files is None or not (lines := files.source.summary(files.record["fitted"], inspected.rows)):
+        return _array_columns(inspected)
     for line in lines:
         line["unseen"] = {
-            split: amount if line["kind"] == "text" else amount / len(subject.rows[split])
+            split: amount if line["kind"] == "text" else amount / len(inspected.rows[split])
             for split, amount in line["unseen"].items()
             if split != "train" or files.is_restored
         }
-        _judge(subject, line, files.source.size, is_alone=len(lines) == 1)
+        _judge(inspected, line, files.source.size, is_alone=len(lines) == 1)
     return lines
 
 
-def _judge(subject: Subject, line: dict[str, Any], size: int, is_alone: bool) -> None:
+def _judge(inspected: Inspected, line: dict[str, Any], size: int, is_alone: bool) -> None:
     name, is_text = line["name"], line["kind"] == "text"
     drop = f"Leave it out with {override('dataset.drop', name)}."
     if is_alone and line["kind"] == "categorical":
         drop = "It is the only feature. If it holds text, use dataset=text."
     if line["missing"] > _GAPPY * size:
         message = f"{name!r} is empty in {line['missing']:,} of {size:,} rows."
-        subject.log.remark("missing_values", message, "" if is_text else drop)
+        inspected.log.remark("missing_values", message, "" if is_text else drop)
     for split, share in line["unseen"].items():
         what = f"{share:.0%} of {split}'s {'tokens' if is_text else 'rows'}"
         message = f"In {name!r}, {what} have a value that was not fitted, and are read as unknown."
         way_out = "Raise dataset.vocab_size, or use a dataset.tokenizer." if is_text else drop
         if share > _MOSTLY:
-            subject.log.finding("mostly_unseen", message, way_out)
+            inspected.log.finding("mostly_unseen", message, way_out)
         elif share > _NOTABLY:
-            subject.log.remark("unseen_values", message, way_out)
+            inspected.log.remark("unseen_values", message, way_out)
 
 
-def _array_columns(subject: Subject) -> list[dict[str, Any]]:
-    if not subject.columns:
-        if subject.settings.dataset.name == "image_folder":
+def _array_columns(inspected: Inspected) -> list[dict[str, Any]]:
+    if not inspected.columns:
+        if inspected.settings.dataset.name == "image_folder":
             return []
         raise CannotTell("the samples are not arrays, so only the first batches were searched")
-    floats = {name: each for name, each in subject.columns.items() if "float" in str(each.kind[0])}
-    rows = subject.scanned_rows("missing values", sum(each.row_bytes for each in floats.values()))
+    floats = {
+        name: each for name, each in inspected.columns.items() if "float" in str(each.kind[0])
+    }
+    rows = inspected.scanned_rows("missing values", sum(each.row_bytes for each in floats.values()))
     lines = []
-    for name, column in subject.columns.items():
+    for name, column in inspected.columns.items():
         bad = _not_finite(name, column, rows) if name in floats else rows[:0]
         kind = str(column.kind[0]).removeprefix("torch.")
         lines.append({"name": name, "kind": kind, "missing": len(bad), "unseen": {}, "fitted": ""})
@@ -67,23 +69,25 @@ def _array_columns(subject: Subject) -> list[dict[str, Any]]:
                 f"{name or 'The sample'!r} holds NaN or infinity in {len(bad):,} rows, such as "
                 f"row {bad[0]}."
             )
-            if not any(_reaches_model(subject, split, name, bad) for split in subject.splits):
-                subject.log.remark("missing_values", message, "See that a transform fills them in.")
+            if not any(_reaches_model(inspected, split, name, bad) for split in inspected.splits):
+                inspected.log.remark(
+                    "missing_values", message, "See that a transform fills them in."
+                )
             else:
-                subject.log.finding("not_finite", message, FILL_IN)
-                subject.not_finite_columns.add(name)
+                inspected.log.finding("not_finite", message, FILL_IN)
+                inspected.not_finite_columns.add(name)
     return lines
 
 
-def _reaches_model(subject: Subject, split: str, name: str, bad: Indices) -> bool:
+def _reaches_model(inspected: Inspected, split: str, name: str, bad: Indices) -> bool:
     """A transform or a collate may fill the values in, so a few such rows are put through them."""
-    if not len(positions := np.flatnonzero(np.isin(subject.rows[split], bad))):
+    if not len(positions := np.flatnonzero(np.isin(inspected.rows[split], bad))):
         return False
-    if not any(subject.factory.stages(split)) and subject.settings.collate.name != "custom":
+    if not any(inspected.factory.stages(split)) and inspected.settings.collate.name != "custom":
         return True
-    with subject.log.reading("missing values"):
+    with inspected.log.reading("missing values"):
         # Repeated if they are few, since a step that mixes rows may refuse a single one.
-        batch = subject.batch_of(np.resize(positions, _TRIED_ROWS), split)
+        batch = inspected.batch_of(np.resize(positions, _TRIED_ROWS), split)
         return holds_not_finite(name, dict(leaves(batch)).get(name, batch))
     return False
 

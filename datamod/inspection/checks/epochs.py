@@ -11,7 +11,7 @@ from datamod.epoch.position import Mark
 from datamod.epoch.replay import Replay
 from datamod.indices import Indices
 from datamod.inspection.findings import CannotTell
-from datamod.inspection.inspected import Subject
+from datamod.inspection.inspected import Inspected
 from datamod.randomness.seeding import derive
 from datamod.sources.ragged import Ragged, spans
 
@@ -35,11 +35,11 @@ class Epoch:
         return self.sizes.cumsum() - self.sizes
 
 
-def plan_epoch(subject: Subject, world_size: int) -> Epoch:
-    if subject.data.is_stream:
+def plan_epoch(inspected: Inspected, world_size: int) -> Epoch:
+    if inspected.data.is_stream:
         raise CannotTell("a stream decides its own order")
-    with subject.borrowed():
-        plan = subject.factory.loader("train", 0, world_size)._plan()
+    with inspected.borrowed():
+        plan = inspected.factory.loader("train", 0, world_size)._plan()
         assert plan is not None
         width, ranks, drops = plan.width, plan.world_size, plan.drop_last
         draws, is_whole = draws_of(plan, 0, MAX_DRAWS)
@@ -60,7 +60,7 @@ def plan_epoch(subject: Subject, world_size: int) -> Epoch:
         sizes = np.r_[np.full(full // plan.batch_size, plan.batch_size), last].astype(np.int64)
     dropped, repeated = int(lengths[kept:].sum()) * is_whole, int(lengths[order[kept:]].sum())
     if is_one_share := plan.presharded and plan.replicas > 1:
-        subject.log.gap(
+        inspected.log.gap(
             "sampling",
             f"Partial: the sampler shards itself, so the draws, padding and dropped rows are those "
             f"of rank {plan.seed_rank} alone, out of {plan.replicas}.",
@@ -72,9 +72,9 @@ def draws_of(plan: Plan, epoch: int, most: int) -> tuple[Ragged, bool]:
     """The rows of each draw in the global order, and whether that is all of the epoch."""
     plan.tell_epoch(epoch)
     if plan.regroups:
-        return plan.source._batches(derive(plan.seed or 0, "order", epoch)), True
+        return plan.source.batches(derive(plan.seed or 0, "order", epoch)), True
     if plan.seeks:
-        order = plan._order(epoch)
+        order = plan.order(epoch)
         rows = order[: min(most, len(order))]
         return Ragged.from_flat(rows, np.ones(len(rows), np.int64)), len(rows) == len(order)
     plan.width, plan.drop_last = _DRAWN_AT_ONCE, False

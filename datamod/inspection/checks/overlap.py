@@ -11,8 +11,8 @@ from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError
 from datamod.indices import Indices, as_indices, length_of
 from datamod.inspection.findings import CannotTell, override, some
-from datamod.inspection.inspected import Subject
-from datamod.pipeline.split import _as_times
+from datamod.inspection.inspected import Inspected
+from datamod.pipeline.split import as_times
 from datamod.randomness.object_walk import walk
 from datamod.sources.columns import reads_like
 
@@ -20,59 +20,59 @@ Overlap = dict[str, Any]  # `of`, `by`, `between`, and how many `rows` of the la
 Bases = dict[int, tuple[int, Any]]  # by id: the number of a dataset's first row, and the dataset
 
 
-def describe_splits(subject: Subject) -> dict[str, Any]:
-    counts = {split: subject.class_counts(rows) for split, rows in subject.rows.items()}
+def describe_splits(inspected: Inspected) -> dict[str, Any]:
+    counts = {split: inspected.class_counts(rows) for split, rows in inspected.rows.items()}
     if (trained := counts.get("train")) is not None:
-        for split in subject.splits[1:]:
+        for split in inspected.splits[1:]:
             if (held := counts[split]) is not None:
-                _compare_classes(subject, split, trained, held)
+                _compare_classes(inspected, split, trained, held)
             else:
-                subject.log.gap(
+                inspected.log.gap(
                     f"classes of {split}",
                     "Skipped: its labels are not read, so a class that train lacks is not found.",
                 )
     return {
-        split: {"rows": length_of(subject.factory.view(split)), "classes": counts.get(split)}
-        for split in subject.splits
+        split: {"rows": length_of(inspected.factory.view(split)), "classes": counts.get(split)}
+        for split in inspected.splits
     }
 
 
-def _compare_classes(subject: Subject, split: str, trained: Indices, held: Indices) -> None:
-    names = np.array(subject.class_names, object)
+def _compare_classes(inspected: Inspected, split: str, trained: Indices, held: Indices) -> None:
+    names = np.array(inspected.class_names, object)
     if unknown := names[(trained == 0) & (held > 0)].tolist():
         way_out = "Use split=holdout with split.stratify=true, or merge or remove those classes."
-        if subject.guesses_label:
-            way_out += f" If field {subject.label!r} is not the label, set dataset.label."
-        subject.log.finding(
+        if inspected.guesses_label:
+            way_out += f" If field {inspected.label!r} is not the label, set dataset.label."
+        inspected.log.finding(
             "class_not_in_train",
             f"{split} has classes that no training row has: {some(unknown)}.",
             way_out,
         )
     if untested := names[(trained > 0) & (held == 0)].tolist():
-        subject.log.remark(
+        inspected.log.remark(
             "class_not_evaluated",
             f"{split} has no rows of the classes {some(untested)}.",
             f"Raise split.{split}, or stratify the split.",
         )
 
 
-def shared_rows(subject: Subject) -> list[Overlap]:
+def shared_rows(inspected: Inspected) -> list[Overlap]:
     """A split never shares rows, but parts that are Subsets of one dataset may."""
-    if subject.data.is_stream:
+    if inspected.data.is_stream:
         raise CannotTell("a stream has no row numbers")
     bases: Bases = {}
-    origins, found = _origins(subject.data.dataset, bases), []
+    origins, found = _origins(inspected.data.dataset, bases), []
     starts = [start for start, _ in bases.values()]
     used = {
         split: set(np.unique(np.searchsorted(starts, origins[rows], "right") - 1).tolist())
-        for split, rows in subject.rows.items()
+        for split, rows in inspected.rows.items()
     }
     related = _related([dataset for _, dataset in bases.values()])
-    for first, second in combinations(subject.splits, 2):
-        count = int(np.isin(origins[subject.rows[second]], origins[subject.rows[first]]).sum())
+    for first, second in combinations(inspected.splits, 2):
+        count = int(np.isin(origins[inspected.rows[second]], origins[inspected.rows[first]]).sum())
         sides = ((each & used[first], each & used[second]) for each in related)
         if is_hidden := any(one and other and len(one | other) > 1 for one, other in sides):
-            subject.log.gap(
+            inspected.log.gap(
                 "shared rows",
                 f"Partial: {first} and {second} read one dataset through a wrapper, which hides "
                 "the rows that they take.",
@@ -80,7 +80,7 @@ def shared_rows(subject: Subject) -> list[Overlap]:
         known = None if is_hidden and not count else count
         found.append({"of": "rows", "by": None, "between": [first, second], "rows": known})
         if count:
-            subject.log.finding(
+            inspected.log.finding(
                 "shared_rows",
                 f"{count:,} rows of {second} are also rows of {first}.",
                 "Give each part its own indices, or give one dataset and let split cut it.",
@@ -111,14 +111,14 @@ def _related(datasets: list[Any]) -> list[set[int]]:
     return [places for places in holders.values() if len(places) > 1]
 
 
-def shared_groups(subject: Subject, named: Any) -> list[Overlap]:
-    name, values, parts = _column(subject, "group", named, ("group", "kfold"))
+def shared_groups(inspected: Inspected, named: Any) -> list[Overlap]:
+    name, values, parts = _column(inspected, "group", named, ("group", "kfold"))
     codes, found = _codes(values), []
     for first, second in combinations(parts, 2):
         shared = parts[second][np.isin(codes[parts[second]], codes[parts[first]])]
         found.append({"of": "groups", "by": name, "between": [first, second], "rows": len(shared)})
         if len(shared):
-            subject.log.finding(
+            inspected.log.finding(
                 "shared_groups",
                 f"{len(np.unique(codes[shared])):,} groups of {name!r}, such as "
                 f"{str(values[shared[0]])!r}, are in both {first} and {second}. They hold "
@@ -128,18 +128,18 @@ def shared_groups(subject: Subject, named: Any) -> list[Overlap]:
     return found
 
 
-def shared_time(subject: Subject, named: Any) -> list[Overlap]:
-    name, values, parts = _column(subject, "time", named, ("time",))
+def shared_time(inspected: Inspected, named: Any) -> list[Overlap]:
+    name, values, parts = _column(inspected, "time", named, ("time",))
     known = np.concatenate(list(parts.values()))
     filled = np.full(len(values), known[0])
     filled[known] = known
-    times, found = _as_times("--time", values[filled]), []
+    times, found = as_times("--time", values[filled]), []
     for split in [each for each in parts if each != "train" and "train" in parts]:
         latest, held = times[parts["train"]].max(), times[parts[split]]
         count = int((held < latest).sum())
         found.append({"of": "time", "by": name, "between": ["train", split], "rows": count})
         if count:
-            subject.log.finding(
+            inspected.log.finding(
                 "shared_time",
                 f"{count:,} of {split}'s {len(held):,} rows are earlier than training rows: by "
                 f"{name!r} it starts at {_moment(held.min())}, and train ends at "
@@ -150,31 +150,31 @@ def shared_time(subject: Subject, named: Any) -> list[Overlap]:
 
 
 def _column(
-    subject: Subject, kind: str, named: Any, splitters: tuple[str, ...]
+    inspected: Inspected, kind: str, named: Any, splitters: tuple[str, ...]
 ) -> tuple[str, np.ndarray, Parts]:
     """The column's name and values, and each split's rows that have a value."""
-    split, files, key = subject.settings.split, subject.factory.files, f"--{kind}"
+    split, files, key = inspected.settings.split, inspected.factory.files, f"--{kind}"
     by = split.by if named is None and split.name in splitters else named
     if by is None:
         raise CannotTell(f"no column is named; if the data has one, give {key} COLUMN")
-    if subject.data.is_stream:
+    if inspected.data.is_stream:
         raise ConfigError(f"{key}={by} needs rows, and the dataset is a stream.\nRemove it.")
     is_name = isinstance(by, str | int)
     if files and is_name and str(by) != files.source.label:
         values = files.source.column(key, str(by))
     else:
-        fields = subject.data.own_fields if files or named is None else subject.data.fields
-        with subject.borrowed():
+        fields = inspected.data.own_fields if files or named is None else inspected.data.fields
+        with inspected.borrowed():
             values = fields.column(key, by)
     if values.ndim != 1:
         raise ConfigError(
             f"{key}={by} has the shape {values.shape}.\nName a column with one value for each row."
         )
-    has_value = np.zeros(len(subject.data.dataset), bool)
+    has_value = np.zeros(len(inspected.data.dataset), bool)
     has_value[: len(values)] = (values == values) & (values != None)  # noqa: E711  (elementwise)
-    parts = {split: rows[has_value[rows]] for split, rows in subject.rows.items()}
-    if lacking := sum(map(len, subject.rows.values())) - sum(map(len, parts.values())):
-        subject.log.gap(f"shared {kind}", f"Partial: {lacking:,} rows have no value to compare.")
+    parts = {split: rows[has_value[rows]] for split, rows in inspected.rows.items()}
+    if lacking := sum(map(len, inspected.rows.values())) - sum(map(len, parts.values())):
+        inspected.log.gap(f"shared {kind}", f"Partial: {lacking:,} rows have no value to compare.")
     if not (parts := {split: rows for split, rows in parts.items() if len(rows)}):
         raise CannotTell("no row has a value")
     return str(by) if is_name else "the given values", values, parts

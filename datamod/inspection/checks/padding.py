@@ -9,7 +9,7 @@ from datamod.datasets.scan import named_values
 from datamod.indices import Indices
 from datamod.inspection.checks.epochs import Epoch
 from datamod.inspection.findings import CannotTell
-from datamod.inspection.inspected import Subject
+from datamod.inspection.inspected import Inspected
 from datamod.pipeline.factory import batch_size_of
 
 MEASURED_SAMPLES = 4096
@@ -17,14 +17,14 @@ _WASTEFUL = 0.4
 _BINS = 40
 
 
-def describe_padding(subject: Subject, epoch: Epoch | None) -> dict[str, Any] | None:
+def describe_padding(inspected: Inspected, epoch: Epoch | None) -> dict[str, Any] | None:
     """None if no field varies in length. `largest` is that batch's place in the epoch."""
-    with subject.borrowed():
-        collating = subject.factory.collating("train")
+    with inspected.borrowed():
+        collating = inspected.factory.collating("train")
         fields = collating.varying or collating._raw.ragged
     if not fields or (epoch is not None and not len(epoch.rows)):
         return None
-    lengths, sizes = _lengths(subject, fields, epoch)
+    lengths, sizes = _lengths(inspected, fields, epoch)
     collate, longest = collating.collate, lengths.max(axis=0)
     counts, edges = _histogram(longest)
     entry = {
@@ -45,15 +45,15 @@ def describe_padding(subject: Subject, epoch: Epoch | None) -> dict[str, Any] | 
             widths + -widths % collate.multiple_of, collate.max_length or np.inf
         )
     waste, cut = 1 - real.sum() / slots.sum() if slots.any() else 0.0, int((longest > limit).sum())
-    if not is_known and batch_size_of(subject.settings) is not None:
-        subject.log.gap("padding", "Skipped: only collate=pad and collate=pack are understood.")
-    if waste > _WASTEFUL and subject.settings.batch_sampler.name == "none":
+    if not is_known and batch_size_of(inspected.settings) is not None:
+        inspected.log.gap("padding", "Skipped: only collate=pad and collate=pack are understood.")
+    if waste > _WASTEFUL and inspected.settings.batch_sampler.name == "none":
         way_out = "collate=pack" if epoch is None else "batch_sampler=bucket or collate=pack"
-        subject.log.remark(
+        inspected.log.remark(
             "padding", f"{waste:.0%} of the training batches is padding.", f"Use {way_out}."
         )
     if cut:
-        subject.log.remark(
+        inspected.log.remark(
             "truncated",
             f"{cut:,} of {len(longest):,} rows are cut to the length {limit:,}.",
             "Raise collate.max_length to keep them whole.",
@@ -67,26 +67,26 @@ def describe_padding(subject: Subject, epoch: Epoch | None) -> dict[str, Any] | 
     }
 
 
-def _lengths(subject: Subject, fields: list[str], epoch: Epoch | None) -> tuple[Any, Indices]:
+def _lengths(inspected: Inspected, fields: list[str], epoch: Epoch | None) -> tuple[Any, Indices]:
     """Lengths [field, draw] and batch sizes: of the whole epoch, unless samples must be read."""
-    factory = subject.factory
-    measures = [getattr(subject.columns.get(name), "lengths", None) for name in fields]
+    factory = inspected.factory
+    measures = [getattr(inspected.columns.get(name), "lengths", None) for name in fields]
     if epoch is not None:
-        rows, sizes = subject.rows["train"][epoch.rows], epoch.sizes[epoch.sizes > 0]
+        rows, sizes = inspected.rows["train"][epoch.rows], epoch.sizes[epoch.sizes > 0]
         if all(measures) and factory.stages("train").sample is None:
             return np.array([measure()[rows] for measure in measures if measure]), sizes
-        if len(fields) == 1 and subject.settings.batch_sampler.name in ("bucket", "token_budget"):
+        if len(fields) == 1 and inspected.settings.batch_sampler.name in ("bucket", "token_budget"):
             return factory.collating("train").lengths()[rows][None], sizes
-    elif not subject.data.is_stream:
+    elif not inspected.data.is_stream:
         raise CannotTell("the epoch's rows are not known")
     drawn = None if epoch is None else epoch.rows
-    read = subject.samples(factory.view("train"), drawn, MEASURED_SAMPLES, 1.5)
+    read = inspected.samples(factory.view("train"), drawn, MEASURED_SAMPLES, 1.5)
     lengths = np.array([[len(named_values(each)[name]) for name in fields] for _, each in read])
     if epoch is None:
-        sizes = np.full(len(lengths), batch_size_of(subject.settings) or 1)
+        sizes = np.full(len(lengths), batch_size_of(inspected.settings) or 1)
     if epoch is None or len(lengths) < len(epoch.rows):
         why = f"Partial: measured on the first {len(lengths):,} samples, as each has to be read."
-        subject.log.gap("padding and the largest batch", why)
+        inspected.log.gap("padding and the largest batch", why)
     return lengths.T, np.diff(np.unique(np.r_[0, sizes.cumsum()].clip(max=len(lengths))))
 
 

@@ -5,24 +5,24 @@ from typing import Any
 from datamod.errors import ConfigError
 from datamod.indices import length_of
 from datamod.inspection.checks.epochs import Epoch
-from datamod.inspection.inspected import Subject
+from datamod.inspection.inspected import Inspected
 
 _NOTABLE_SHARE = 0.05
 
 
-def describe_ranks(subject: Subject, world_size: int, epoch: Epoch | None) -> dict[str, Any]:
+def describe_ranks(inspected: Inspected, world_size: int, epoch: Epoch | None) -> dict[str, Any]:
     splits: dict[str, dict[str, Any]] = {}
-    for split in subject.splits:
-        none = None if subject.data.is_stream else 0
-        steps = _steps(subject, split, world_size)
+    for split in inspected.splits:
+        none = None if inspected.data.is_stream else 0
+        steps = _steps(inspected, split, world_size)
         splits[split] = {"steps": steps, "dropped": none, "repeated": none}
         if split == "train":
-            _add_epoch(subject, splits[split], epoch, world_size)
+            _add_epoch(inspected, splits[split], epoch, world_size)
         if idle := (splits[split]["steps"] or []).count(0):
             way_out = f"Raise split.{split}"
             if split == "train":
                 way_out = "Lower the batch size, or remove drop_last"
-            subject.log.finding(
+            inspected.log.finding(
                 "empty_rank",
                 f"{idle} of {world_size} ranks get no batch of {split}.",
                 f"{way_out}, or use fewer devices.",
@@ -30,21 +30,23 @@ def describe_ranks(subject: Subject, world_size: int, epoch: Epoch | None) -> di
     return {"world_size": world_size, "splits": splits}
 
 
-def _steps(subject: Subject, split: str, world_size: int) -> Any:
+def _steps(inspected: Inspected, split: str, world_size: int) -> Any:
     try:
-        loader = subject.factory.loader(split, 0, world_size)
+        loader = inspected.factory.loader(split, 0, world_size)
     except ConfigError as error:
-        if not subject.data.is_stream:
+        if not inspected.data.is_stream:
             raise
-        subject.log.finding("stream_not_sharded", *str(error).split("\n", 1))
+        inspected.log.finding("stream_not_sharded", *str(error).split("\n", 1))
         return None
     if (plan := loader._plan()) is None:
-        if length_of(loader) is None or (world_size > 1 and not subject.settings.dataset.shard):
-            subject.log.gap("steps", "Skipped: a stream's share of each rank has no known length.")
+        if length_of(loader) is None or (world_size > 1 and not inspected.settings.dataset.shard):
+            inspected.log.gap(
+                "steps", "Skipped: a stream's share of each rank has no known length."
+            )
             return None
-        return [len(subject.factory.loader(split, r, world_size)) for r in range(world_size)]
+        return [len(inspected.factory.loader(split, r, world_size)) for r in range(world_size)]
     if plan.presharded and plan.replicas != world_size:
-        subject.log.finding(
+        inspected.log.finding(
             "sharded_sampler",
             f"The sampler shards itself over {plan.replicas} ranks, but there are {world_size}.",
             "Give the unsharded sampler, or inspect with that --world-size.",
@@ -58,7 +60,9 @@ def _steps(subject: Subject, split: str, world_size: int) -> Any:
     return steps
 
 
-def _add_epoch(subject: Subject, entry: dict[str, Any], epoch: Epoch | None, ranks: int) -> None:
+def _add_epoch(
+    inspected: Inspected, entry: dict[str, Any], epoch: Epoch | None, ranks: int
+) -> None:
     if epoch is None or not epoch.is_whole:
         entry.update(dropped=None, repeated=None)
         return
@@ -66,13 +70,13 @@ def _add_epoch(subject: Subject, entry: dict[str, Any], epoch: Epoch | None, ran
     entry["steps"] = entry["steps"] or [len(epoch.sizes) // ranks] * ranks
     total = len(epoch.rows) + epoch.dropped - (epoch.repeated or 0)
     if len(epoch.rows) and epoch.dropped > _NOTABLE_SHARE * total:
-        subject.log.remark(
+        inspected.log.remark(
             "rows_dropped",
             f"drop_last leaves out {epoch.dropped:,} of {total:,} rows in each epoch.",
             "Lower the batch size, or remove drop_last.",
         )
     if epoch.repeated and epoch.repeated > _NOTABLE_SHARE * total:
-        subject.log.remark(
+        inspected.log.remark(
             "rows_repeated",
             f"{epoch.repeated:,} of {total:,} rows are repeated to give all ranks equal steps.",
             "Lower the batch size, or use fewer devices.",

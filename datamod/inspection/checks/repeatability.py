@@ -15,7 +15,7 @@ from datamod.inspection.checks.batches import LOOKED_AT
 from datamod.inspection.checks.epochs import draws_of
 from datamod.inspection.findings import CannotTell
 from datamod.inspection.hashing import hash_value
-from datamod.inspection.inspected import Subject
+from datamod.inspection.inspected import Inspected
 
 _COMPARED_DRAWS = 100_000
 _FEWEST_TO_SHUFFLE = 10  # fewer may come in the same order by chance
@@ -31,8 +31,8 @@ class Outcome(NamedTuple):
     detail: str
 
 
-def run_checks(subject: Subject) -> dict[str, Any]:
-    checks: dict[str, Callable[[Subject], Outcome]] = {
+def run_checks(inspected: Inspected) -> dict[str, Any]:
+    checks: dict[str, Callable[[Inspected], Outcome]] = {
         "validation_repeats": _validation_repeats,
         "epochs_differ": _epochs_differ,
         "resume_is_exact": _resume_is_exact,
@@ -40,9 +40,9 @@ def run_checks(subject: Subject) -> dict[str, Any]:
     outcomes = {}
     for name, check in checks.items():
         outcome = Outcome("skipped", "reading raised an error")
-        with subject.log.reading(name.replace("_", " ")):
+        with inspected.log.reading(name.replace("_", " ")):
             try:
-                outcome = check(subject)
+                outcome = check(inspected)
             except CannotTell as reason:
                 outcome = Outcome("skipped", str(reason))
         outcomes[name] = outcome._asdict()
@@ -53,67 +53,71 @@ def _hashes(batches: Iterable[Any], count: int = LOOKED_AT) -> list[int]:
     return [hash_value(batch) for batch in islice(batches, count)]
 
 
-def _validation_repeats(subject: Subject) -> Outcome:
-    if len(subject.splits) < 2:
+def _validation_repeats(inspected: Inspected) -> Outcome:
+    if len(inspected.splits) < 2:
         raise CannotTell("no rows are held out")
-    split = subject.splits[1]
-    with subject.loader(split) as loader:
+    split = inspected.splits[1]
+    with inspected.loader(split) as loader:
         first = _hashes(loader)
-        if len(first) == LOOKED_AT and state_codec.is_stateful(subject.data.parts.get(split)):
+        if len(first) == LOOKED_AT and state_codec.is_stateful(inspected.data.parts.get(split)):
             loader.close()
-            subject.rewind()  # it would carry on from where this pass was left
+            inspected.rewind()  # it would carry on from where this pass was left
         repeats = _hashes(loader) == first
         loader.set_epoch(1)
-        is_random = repeats and not subject.data.is_stream and _hashes(loader, 1) != first[:1]
+        is_random = repeats and not inspected.data.is_stream and _hashes(loader, 1) != first[:1]
     if is_random:
-        subject.log.remark(
+        inspected.log.remark(
             "random_validation",
             f"Samples of {split} depend on random draws, though each pass makes the same ones.",
             "If that is augmentation, move it to transform.train.",
         )
     if not repeats:
         message = f"Two passes over {split} gave different batches."
-        subject.log.finding("validation_varies", message, f"{_UNSEEDED}. {_BUILD_ANEW}")
+        inspected.log.finding("validation_varies", message, f"{_UNSEEDED}. {_BUILD_ANEW}")
     detail = f"two passes over the first {len(first)} batches of {split}"
     return Outcome("passed" if repeats else "failed", detail)
 
 
-def _epochs_differ(subject: Subject) -> Outcome:
-    with subject.loader("train") as loader:
+def _epochs_differ(inspected: Inspected) -> Outcome:
+    with inspected.loader("train") as loader:
         first, second = _hashes(loader), _hashes(loader)
     detail, differ = f"the first {len(first)} batches of two epochs", first != second
     if first and not second:
-        subject.log.finding(
+        inspected.log.finding(
             "one_epoch_only",
             "The second epoch has no batch.",
             "Make the dataset's or the sampler's __iter__ start anew at each call.",
         )
         return Outcome("failed", detail)
-    if state_codec.is_stateful(subject.data.dataset) and subject.data.is_stream and first != second:
+    if (
+        state_codec.is_stateful(inspected.data.dataset)
+        and inspected.data.is_stream
+        and first != second
+    ):
         raise CannotTell("the stream carries on from where a pass is left")
-    if not subject.data.is_stream:
-        differ, draws = _orders_differ(subject, differ)
+    if not inspected.data.is_stream:
+        differ, draws = _orders_differ(inspected, differ)
         if not differ and draws < _FEWEST_TO_SHUFFLE:
             raise CannotTell("an epoch is too short to tell")
         detail += ", and their orders"
     if differ:
         return Outcome("passed", detail)
-    settings, message = subject.settings, "Every epoch has the same order."
+    settings, message = inspected.settings, "Every epoch has the same order."
     sampler = getattr(settings.batch_sampler, "sampler", settings.sampler).name
-    if subject.data.is_stream:
-        subject.log.remark("fixed_order", message, "Shuffle inside the stream, if it can.")
+    if inspected.data.is_stream:
+        inspected.log.remark("fixed_order", message, "Shuffle inside the stream, if it can.")
         raise CannotTell("the stream repeats its own order")
     if sampler == "sequential" or (sampler == "auto" and settings.loader.shuffle is False):
-        subject.log.remark("fixed_order", message, "sampler=random shuffles each epoch.")
+        inspected.log.remark("fixed_order", message, "sampler=random shuffles each epoch.")
         raise CannotTell("the settings ask for a fixed order")
     way_out = "Let the sampler's order follow set_epoch, or use sampler=random."
-    subject.log.finding("epochs_repeat", message, way_out)
+    inspected.log.finding("epochs_repeat", message, way_out)
     return Outcome("failed", detail)
 
 
-def _orders_differ(subject: Subject, otherwise: bool) -> tuple[bool, float]:
+def _orders_differ(inspected: Inspected, otherwise: bool) -> tuple[bool, float]:
     """Augmentation makes batches differ, even if their rows are the same."""
-    with subject.loader("train") as loader:
+    with inspected.loader("train") as loader:
         try:
             plans: list[Any] = [loader._plan(), loader._plan()]
             one, two = (draws_of(plans[n], n, _COMPARED_DRAWS)[0].values for n in (0, 1))
@@ -123,15 +127,15 @@ def _orders_differ(subject: Subject, otherwise: bool) -> tuple[bool, float]:
     return bool((one[:count] != two[:count]).any()), count
 
 
-def _resume_is_exact(subject: Subject) -> Outcome:
-    with subject.loader("train") as loader:
+def _resume_is_exact(inspected: Inspected) -> Outcome:
+    with inspected.loader("train") as loader:
         batches = iter(loader)
         if not (done := len(_hashes(batches, 2))):
             raise CannotTell("training has no batch")
         state = copy.deepcopy(loader.state_dict())
         expected = _hashes(chain(batches, loader))
     problem = "A resumed loader gave other batches than one that never stopped."
-    with subject.loader("train") as loader, _without_resume_notes():
+    with inspected.loader("train") as loader, _without_resume_notes():
         try:
             loader.load_state_dict(state)
             is_exact = _hashes(chain(loader, loader), len(expected)) == expected
@@ -139,7 +143,7 @@ def _resume_is_exact(subject: Subject) -> Outcome:
             is_exact, problem = False, f"A resume is refused: {str(error).splitlines()[0]}"
     if not is_exact:
         way_out = f"{_UNSEEDED}, or give the sampler or stream state_dict and load_state_dict."
-        subject.log.finding("resume_differs", problem, f"{way_out} {_BUILD_ANEW}")
+        inspected.log.finding("resume_differs", problem, f"{way_out} {_BUILD_ANEW}")
     detail = f"{len(expected)} batches after a stop at step {done}"
     return Outcome("passed" if is_exact else "failed", detail)
 

@@ -8,7 +8,7 @@ from datamod import state_codec
 from datamod.indices import Indices, length_of
 from datamod.inspection.checks.epochs import Epoch
 from datamod.inspection.findings import some
-from datamod.inspection.inspected import Subject
+from datamod.inspection.inspected import Inspected
 
 _SURE_DRAWS = 20  # a class that is due this many is not left out by chance
 _IMBALANCE = 10
@@ -16,13 +16,13 @@ _DOMINANT_SHARE, _MANY_REPEATS = 0.1, 20
 _MIXED_BATCH = 8
 
 
-def describe_sampling(subject: Subject, epoch: Epoch) -> dict[str, Any]:
-    train, log = subject.rows["train"], subject.log
+def describe_sampling(inspected: Inspected, epoch: Epoch) -> dict[str, Any]:
+    train, log = inspected.rows["train"], inspected.log
     drawn = train[epoch.rows]
     repeats = np.bincount(drawn, minlength=1)
-    before, after = subject.class_counts(train), subject.class_counts(drawn)
+    before, after = inspected.class_counts(train), inspected.class_counts(drawn)
     if epoch.is_whole:
-        _check_length(subject, epoch)
+        _check_length(inspected, epoch)
     else:
         log.gap("sampling", f"Partial: the figures are of the first {len(drawn):,} draws.")
     if (most := int(repeats.max())) >= _MANY_REPEATS * max(len(drawn) / len(train), 1):
@@ -33,8 +33,8 @@ def describe_sampling(subject: Subject, epoch: Epoch) -> dict[str, Any]:
         else:
             log.remark("many_repeats", message, way_out)
     if before is not None and after is not None and len(drawn):
-        _check_mix(subject, before, after, epoch.is_whole)
-        _check_batches(subject, epoch, after)
+        _check_mix(inspected, before, after, epoch.is_whole)
+        _check_batches(inspected, epoch, after)
     return {
         "rows": len(train),
         "draws": len(drawn),
@@ -45,30 +45,30 @@ def describe_sampling(subject: Subject, epoch: Epoch) -> dict[str, Any]:
     }
 
 
-def _check_length(subject: Subject, epoch: Epoch) -> None:
-    plan = subject.factory.loader("train")._plan()
+def _check_length(inspected: Inspected, epoch: Epoch) -> None:
+    plan = inspected.factory.loader("train")._plan()
     if plan is None or state_codec.is_stateful(plan.source):  # its length may be what is left
         return
     if (stated := length_of(plan.source)) not in (None, epoch.draws):
-        subject.log.finding(
+        inspected.log.finding(
             "wrong_length",
             f"{type(plan.source).__name__} has the length {stated:,}, but gives {epoch.draws:,}.",
             "Mend its __len__: Lightning ends epochs and sets schedules by it.",
         )
 
 
-def _check_mix(subject: Subject, before: Indices, after: Indices, is_whole: bool) -> None:
-    names = np.array(subject.class_names, object)
+def _check_mix(inspected: Inspected, before: Indices, after: Indices, is_whole: bool) -> None:
+    names = np.array(inspected.class_names, object)
     due = before / before.sum() * after.sum()
     if is_whole and (lost := names[(after == 0) & (due >= _SURE_DRAWS)].tolist()):
-        subject.log.finding(
+        inspected.log.finding(
             "class_not_drawn",
             f"The sampler draws no row of the classes {some(lost)}.",
             "Give them a weight above zero, or include them in sampler.indices.",
         )
     rarest = np.where(after > 0, after, after.max()).argmin()
     if after.max() >= _IMBALANCE * after[rarest]:
-        subject.log.remark(
+        inspected.log.remark(
             "imbalance",
             f"An epoch has {after.max():,} rows of {names[after.argmax()]!r}, and "
             f"{after[rarest]:,} of {names[rarest]!r}.",
@@ -76,18 +76,18 @@ def _check_mix(subject: Subject, before: Indices, after: Indices, is_whole: bool
         )
 
 
-def _check_batches(subject: Subject, epoch: Epoch, counts: Indices) -> None:
+def _check_batches(inspected: Inspected, epoch: Epoch, counts: Indices) -> None:
     """Batches of one class, where the mix would hardly ever give one."""
-    codes = subject.classes_of(subject.rows["train"][epoch.rows])
+    codes = inspected.classes_of(inspected.rows["train"][epoch.rows])
     judged = epoch.sizes >= _MIXED_BATCH
-    if codes is None or not judged.any() or subject.settings.batch_sampler.name == "per_class":
+    if codes is None or not judged.any() or inspected.settings.batch_sampler.name == "per_class":
         return
     changes = np.r_[0, np.cumsum(codes[1:] != codes[:-1])]
     starts, sizes = epoch.starts[judged], epoch.sizes[judged]
     pure = int((changes[starts] == changes[starts + sizes - 1]).sum())
     by_chance = ((counts / counts.sum()) ** np.median(sizes)).sum()
     if pure > 1 and pure / len(sizes) > 0.5 + by_chance:
-        subject.log.finding(
+        inspected.log.finding(
             "one_class_batches",
             f"{pure:,} of {len(sizes):,} training batches hold a single class.",
             "Shuffle the rows: use sampler=random, and remove loader.shuffle=false.",

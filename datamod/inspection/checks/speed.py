@@ -7,7 +7,7 @@ from typing import Any
 from datamod.inspection.checks.batches import leaves
 from datamod.inspection.checks.epochs import Epoch
 from datamod.inspection.findings import CannotTell
-from datamod.inspection.inspected import Subject
+from datamod.inspection.inspected import Inspected
 from datamod.inspection.speed_advice import speed_advice
 from datamod.pipeline.factory import batch_size_of
 
@@ -16,9 +16,9 @@ _SETTLING_SECONDS = 4.0
 _EPOCHS = 3
 
 
-def describe_engine(subject: Subject, epoch: Epoch | None) -> dict[str, Any]:
-    with subject.loader("train", tunes=True) as loader:
-        is_tuned = loader._route(loader._job(loader._plan())).backend == "tuned"
+def describe_engine(inspected: Inspected, epoch: Epoch | None) -> dict[str, Any]:
+    with inspected.loader("train", tunes=True) as loader:
+        is_tuned = loader._route(loader._spec(loader._plan())).backend == "tuned"
         choice, began = loader._memory.choice, perf_counter()
         batches = _epochs_of(loader)
         try:
@@ -36,7 +36,7 @@ def describe_engine(subject: Subject, epoch: Epoch | None) -> dict[str, Any]:
             elif now - start > (_SETTLING_SECONDS if is_settling else _SECONDS):
                 break
         if is_settling:
-            subject.log.gap(
+            inspected.log.gap(
                 "speed",
                 "Partial: num_workers=auto had not settled yet, so a longer run may be faster.",
             )
@@ -45,9 +45,9 @@ def describe_engine(subject: Subject, epoch: Epoch | None) -> dict[str, Any]:
             "path": {key: text.strip() for key, _, text in lines},
             "first_batch_seconds": waited,
             "batches_per_second": rate,
-            "samples_per_second": rate * _rows_in(subject, epoch, first),
+            "samples_per_second": rate * _rows_in(inspected, epoch, first),
             "settled": not is_settling,
-            "advice": speed_advice(subject.factory, loader),
+            "advice": speed_advice(inspected.factory, loader),
         }
 
 
@@ -56,10 +56,10 @@ def _epochs_of(loader: Any) -> Iterator[Any]:
         yield from loader
 
 
-def _rows_in(subject: Subject, epoch: Epoch | None, batch: Any) -> float:
+def _rows_in(inspected: Inspected, epoch: Epoch | None, batch: Any) -> float:
     if epoch is not None and len(epoch.sizes):
         return float(epoch.sizes.mean())
-    if (size := batch_size_of(subject.settings)) is None:
+    if (size := batch_size_of(inspected.settings)) is None:
         return 1
     counts = (len(value) for _, value in leaves(batch) if getattr(value, "ndim", 0))
     return min(size, min(counts, default=size))

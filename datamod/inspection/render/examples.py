@@ -14,7 +14,7 @@ from datamod.indices import Indices
 from datamod.inspection.checks.batches import leaves
 from datamod.inspection.checks.epochs import Epoch
 from datamod.inspection.hashing import as_array
-from datamod.inspection.inspected import Subject, normalisers
+from datamod.inspection.inspected import Inspected, normalisers
 from datamod.pipeline.factory import batch_size_of
 
 _PICTURES, _ROWS = 24, 10
@@ -33,34 +33,34 @@ class Examples(NamedTuple):
     note: str
 
 
-def gather_examples(subject: Subject, epoch: Epoch | None) -> Examples:
+def gather_examples(inspected: Inspected, epoch: Epoch | None) -> Examples:
     positions = None
-    if not subject.data.is_stream:
+    if not inspected.data.is_stream:
         first = epoch.rows if epoch is not None and len(epoch.rows) else np.arange(_PICTURES)
-        positions = first[first < len(subject.rows["train"])][:_PICTURES]
-    if not (images := _images(subject, positions)):
-        return Examples([], _rows(subject, positions), "The first training samples of an epoch.")
-    images, how = _displayable(subject, images)
+        positions = first[first < len(inspected.rows["train"])][:_PICTURES]
+    if not (images := _images(inspected, positions)):
+        return Examples([], _rows(inspected, positions), "The first training samples of an epoch.")
+    images, how = _displayable(inspected, images)
     captions: list[list[str]] = [[] for _ in images]
     if positions is not None and len(positions) == len(images):  # else some were skipped
-        captions = [_caption(subject, row) for row in subject.rows["train"][positions].tolist()]
+        captions = [_caption(inspected, row) for row in inspected.rows["train"][positions].tolist()]
     pictures = [Picture(_png(image), caption) for image, caption in zip(images, captions)]
     return Examples(pictures, [], f"Training samples after their transforms{how}.")
 
 
-def _images(subject: Subject, positions: Indices | None) -> list[np.ndarray]:
+def _images(inspected: Inspected, positions: Indices | None) -> list[np.ndarray]:
     """Each as [H, W, C]; none if the batches hold no images."""
-    files = subject.factory.files
+    files = inspected.factory.files
     if files and files.source.kind not in (None, "image"):
         return []
-    if batch_size_of(subject.settings) is None:
-        with subject.loader("train") as loader:
+    if batch_size_of(inspected.settings) is None:
+        with inspected.loader("train") as loader:
             batches = [[[v] for _, v in leaves(each)] for each in islice(loader, _PICTURES)]
     elif positions is None:
-        with subject.loader("train") as loader:
+        with inspected.loader("train") as loader:
             batches = [[v for _, v in leaves(each)] for each in islice(loader, 1)]
     else:
-        batches = [[value for _, value in leaves(subject.batch_of(positions))]]
+        batches = [[value for _, value in leaves(inspected.batch_of(positions))]]
     found = [next(filter(None, map(_as_images, fields)), []) for fields in batches]
     return [image for images in found for image in images][:_PICTURES]
 
@@ -85,12 +85,12 @@ def _as_images(field: Any) -> list[np.ndarray]:
     return images
 
 
-def _displayable(subject: Subject, images: list[np.ndarray]) -> tuple[list[np.ndarray], str]:
+def _displayable(inspected: Inspected, images: list[np.ndarray]) -> tuple[list[np.ndarray], str]:
     if images[0].dtype == np.uint8:
         return images, ""
     how, images = "", [np.nan_to_num(i.astype(np.float32), posinf=0, neginf=0) for i in images]
-    steps = [s for stage in subject.factory.stages("train") for s in normalisers(stage)]
-    for step in reversed(steps or normalisers(subject.data.parts["train"])[:1]):
+    steps = [s for stage in inspected.factory.stages("train") for s in normalisers(stage)]
+    for step in reversed(steps or normalisers(inspected.data.parts["train"])[:1]):
         mean, std = (as_array(value).reshape(-1) for value in (step.mean, step.std))
         if {len(mean), len(std)} <= {1, images[0].shape[2]}:
             images, how = [image * std + mean for image in images], ", with Normalize undone"
@@ -110,19 +110,19 @@ def _png(pixels: np.ndarray) -> bytes:
     return file.getvalue()
 
 
-def _caption(subject: Subject, row: int) -> list[str]:
-    files, code = subject.factory.files, subject.classes_of(np.array([row]))
+def _caption(inspected: Inspected, row: int) -> list[str]:
+    files, code = inspected.factory.files, inspected.classes_of(np.array([row]))
     where = files.source.readable(row).get("path") if files else None
-    return [*([] if code is None else [subject.class_names[code[0]]]), where or f"row {row}"]
+    return [*([] if code is None else [inspected.class_names[code[0]]]), where or f"row {row}"]
 
 
-def _rows(subject: Subject, positions: Indices | None) -> list[dict[str, str]]:
-    files, lines = subject.factory.files, []
+def _rows(inspected: Inspected, positions: Indices | None) -> list[dict[str, str]]:
+    files, lines = inspected.factory.files, []
     held = dict(vars(files.source)) if files else {}
     vocabulary = files.record["fitted"].get("vocabulary") if files else None
     known = ["<pad>", "<unknown>", *(vocabulary or ())]
-    for at, sample in subject.samples(subject.factory.view("train"), positions, _ROWS, 1.0):
-        row = at if positions is None else int(subject.rows["train"][at])
+    for at, sample in inspected.samples(inspected.factory.view("train"), positions, _ROWS, 1.0):
+        row = at if positions is None else int(inspected.rows["train"][at])
         fields = named_values(sample)
         cells = dict(files.source.readable(row)) if files else {}
         if not (files and files.source.kind == "table"):

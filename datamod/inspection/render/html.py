@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from datamod.inspection.render import plots
 from datamod.inspection.render.plots import text
-from datamod.inspection.render.tables import Facts, Table, headline, sections, verdict
+from datamod.inspection.render.tables import FactList, Table, headline, sections, verdict
 
 if TYPE_CHECKING:
     from datamod.inspection.render.examples import Examples
@@ -51,7 +51,7 @@ figcaption div:last-child { color: var(--dim) }
 """
 
 
-def render(facts: Facts, examples: "Examples | None") -> str:
+def render(facts: FactList, examples: "Examples | None") -> str:
     mood = "failed" if facts["findings"] else "passed"
     cards = [f'<h2 class="{mood}">{verdict(facts)}</h2>{_entries(facts["findings"], "failed")}']
     if facts["remarks"]:

@@ -2,7 +2,7 @@
 
 from html import escape
 
-from datamod.inspection.render.tables import Facts, printable, shown_classes
+from datamod.inspection.render.tables import FactList, printable, shown_classes
 
 _WIDTH, _NAMES, _ROW = 480, 120, 24
 _NAME_LENGTH = 17
@@ -12,7 +12,7 @@ def text(value: str) -> str:
     return escape(printable(value))
 
 
-def class_mix(facts: Facts) -> str:
+def class_mix(facts: FactList) -> str:
     drawn = facts["sampling"] or {}
     before = facts["splits"]["train"]["classes"]
     if not before:
@@ -39,7 +39,7 @@ def class_mix(facts: Facts) -> str:
     return _svg("The class mix before and after sampling", (len(codes) + 1) * _ROW + 4, marks)
 
 
-def lengths(facts: Facts) -> str:
+def lengths(facts: FactList) -> str:
     if not (padding := facts["batches"]["padding"]):
         return ""
     counts, edges = padding["histogram"]["counts"], padding["histogram"]["edges"]

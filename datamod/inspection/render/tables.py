@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
 
-Facts = dict[str, Any]
+FactList = dict[str, Any]
 SHOWN_CLASSES, _SHOWN_ROWS = 20, 60
 # Control codes, marks that reorder text, and the surrogates that stand for a path's odd bytes.
 _UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -21,19 +21,19 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def headline(facts: Facts) -> str:
+def headline(facts: FactList) -> str:
     chosen = [f"{group}={name}" for group, name in facts["settings"].items()]
     return "  ".join(
         chosen[:1] + [f"dataset.path={facts['path']}"] * bool(facts["path"]) + chosen[1:]
     )
 
 
-def verdict(facts: Facts) -> str:
+def verdict(facts: FactList) -> str:
     count = len(facts["findings"])
     return f"{count} finding{'s' * (count > 1)}" if count else "No findings"
 
 
-def sections(facts: Facts) -> dict[str, list[Table]]:
+def sections(facts: FactList) -> dict[str, list[Table]]:
     makers = {
         "Splits": _splits,
         "Sampling": _sampling,
@@ -48,7 +48,7 @@ def sections(facts: Facts) -> dict[str, list[Table]]:
     return {title: tables for title, tables in made.items() if tables}
 
 
-def shown_classes(facts: Facts) -> list[int]:
+def shown_classes(facts: FactList) -> list[int]:
     """All of a few; of many, the most and the least frequent in training."""
     counts = facts["splits"]["train"]["classes"] or []
     if len(counts) <= SHOWN_CLASSES:
@@ -74,7 +74,7 @@ def _share(part: float, whole: float) -> str:
     return f"{part / whole:.1%}" if whole else "-"
 
 
-def _splits(facts: Facts) -> Iterator[Table]:
+def _splits(facts: FactList) -> Iterator[Table]:
     splits = facts["splits"]
     sizes = [each["rows"] for each in splits.values()]
     total = 0 if None in sizes else sum(sizes)
@@ -87,7 +87,7 @@ def _splits(facts: Facts) -> Iterator[Table]:
     yield Table(["overlap of", "by", "between", "rows"], rows, (3,))
 
 
-def _sampling(facts: Facts) -> Iterator[Table]:
+def _sampling(facts: FactList) -> Iterator[Table]:
     drawn = facts["sampling"] or {}
     if drawn:
         distinct = drawn["distinct_rows"]
@@ -115,7 +115,7 @@ def _sampling(facts: Facts) -> Iterator[Table]:
     yield Table(head, rows, tuple(range(1, len(head))))
 
 
-def _batches(facts: Facts) -> Iterator[Table]:
+def _batches(facts: FactList) -> Iterator[Table]:
     structure, padding, largest = (facts["batches"][k] for k in ("structure", "padding", "largest"))
     rows = [
         [
@@ -155,7 +155,7 @@ def _bytes(count: float) -> str:
     return f"{number(count)} GiB"
 
 
-def _ranks(facts: Facts) -> Iterator[Table]:
+def _ranks(facts: FactList) -> Iterator[Table]:
     rows = []
     for split, each in facts["ranks"]["splits"].items():
         steps = each["steps"] or [None] * facts["ranks"]["world_size"]
@@ -169,7 +169,7 @@ def _ranks(facts: Facts) -> Iterator[Table]:
     yield Table(["split", "ranks", "steps", "rows dropped", "rows repeated"], rows, (2, 3, 4))
 
 
-def _columns(facts: Facts) -> Iterator[Table]:
+def _columns(facts: FactList) -> Iterator[Table]:
     rows = [
         [
             each["name"] or "(the sample)",
@@ -185,7 +185,7 @@ def _columns(facts: Facts) -> Iterator[Table]:
     yield Table(head[:width], [row[:width] for row in rows], (2,))
 
 
-def _engine(facts: Facts) -> Iterator[Table]:
+def _engine(facts: FactList) -> Iterator[Table]:
     if engine := facts["engine"]:
         speed = (
             f"{number(engine['samples_per_second'])} samples/s with no model; the first batch "
@@ -195,7 +195,7 @@ def _engine(facts: Facts) -> Iterator[Table]:
         yield Table([], [*map(list, engine["path"].items()), ["measured", speed], *advice])
 
 
-def _checks(facts: Facts) -> Iterator[Table]:
+def _checks(facts: FactList) -> Iterator[Table]:
     rows = [
         [name.replace("_", " "), each["status"], each["detail"]]
         for name, each in facts["checks"].items()
@@ -203,5 +203,5 @@ def _checks(facts: Facts) -> Iterator[Table]:
     yield Table(["check", "result", "on"], rows)
 
 
-def _gaps(facts: Facts) -> Iterator[Table]:
+def _gaps(facts: FactList) -> Iterator[Table]:
     yield Table([], [[each["what"], each["why"]] for each in facts["incomplete"]])

@@ -9,12 +9,12 @@ from rich.padding import Padding
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from datamod.inspection.render.tables import Facts, Table, headline, printable, sections, verdict
+from datamod.inspection.render.tables import FactList, Table, headline, printable, sections, verdict
 
 _INDENT = (0, 0, 1, 2)
 
 
-def render(facts: Facts, colour: bool = False) -> str:
+def render(facts: FactList, colour: bool = False) -> str:
     console = Console(
         file=(text := io.StringIO()),
         width=max(shutil.get_terminal_size((100, 24)).columns, 60),

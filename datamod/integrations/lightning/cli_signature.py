@@ -27,7 +27,7 @@ def spelt_out(constructor: Constructor) -> Constructor:
     }
     loader_keys = [
         inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Any)
-        for key in keys_of(schema.Loader)
+        for key in keys_of(schema.LoaderOptions)
         if key not in named
     ]
     vars(constructor)["__signature__"] = signature.replace(

@@ -302,7 +302,7 @@ def _with_short_keys(loader: Any, short: dict[str, Any]) -> Any:
     if loader is not None and not isinstance(loader, str | Mapping):
         return loader  # the rules refuse it
     keys = loader if isinstance(loader, Mapping) else {"name": loader}
-    known = keys_of(schema.Loader)
+    known = keys_of(schema.LoaderOptions)
     from_cli = set(known) - {"seed"} <= set(short)
     unset = [key for key in known if short.get(key) is None and (from_cli or key not in keys)]
     return {**keys, **{key: value for key, value in short.items() if key not in unset}}

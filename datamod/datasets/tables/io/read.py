@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from datamod.datasets.reader import Context
+from datamod.datasets.reader import ReadContext
 from datamod.datasets.tables.io import files, typed_formats
 from datamod.datasets.tables.io.csv.read import read_delimited
 from datamod.datasets.tables.io.files import Page
@@ -16,17 +16,17 @@ from datamod.datasets.tables.io.sheet import Sheet
 from datamod.errors import ConfigError
 
 if TYPE_CHECKING:
-    from datamod.config.schema.tables import Tabular
+    from datamod.config.schema.tables import TabularOptions
 
 
-def read_sheet(path: Any, option: "Tabular", context: Context | None = None) -> Sheet:
+def read_sheet(path: Any, option: "TabularOptions", context: ReadContext | None = None) -> Sheet:
     """`path` is a file, a glob or a folder, or a list of files."""
     found = list(map(Path, path)) if isinstance(path, list) else files.table_files(path)
     if not (pages := read_pages(found, lambda file: with_own_names(_read_page(file, option)))):
         raise ConfigError(
             f"{found[0]} has no rows.\nCheck the export, or name another dataset.path."
         )
-    return Sheet(pages, option, context or Context())
+    return Sheet(pages, option, context or ReadContext())
 
 
 def read_pages(found: list[Path], read: Callable[[Path], Page]) -> list[Page]:
@@ -38,7 +38,7 @@ def read_pages(found: list[Path], read: Callable[[Path], Page]) -> list[Page]:
     return pages
 
 
-def _read_page(path: Path, option: "Tabular") -> Page:
+def _read_page(path: Path, option: "TabularOptions") -> Page:
     data, suffix = files.read_bytes(path)
     if data.startswith(typed_formats.BINARY_STARTS) or suffix in files.BINARY_SUFFIXES:
         return typed_formats.read_binary(data, path)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamod.datasets.column_names import Names, listed
-from datamod.datasets.reader import Context
+from datamod.datasets.reader import ReadContext
 from datamod.datasets.tables.infer.columns import Kind, Spelling, as_numpy, kind_of, plain, typed
 from datamod.datasets.tables.infer.numbers import TEXT, Style, Unclear, blanked, mask
 from datamod.datasets.tables.io.files import Page
@@ -18,7 +18,7 @@ from datamod.datasets.tables.io.origins import Origins, short_names
 from datamod.errors import ConfigError
 
 if TYPE_CHECKING:
-    from datamod.config.schema.tables import Tabular
+    from datamod.config.schema.tables import TabularOptions
 
 DECLARING: dict[str, Kind] = {
     "categorical": "categorical",
@@ -29,7 +29,7 @@ DECLARING: dict[str, Kind] = {
 
 
 class Sheet(Names):
-    def __init__(self, pages: list[Page], option: "Tabular", context: Context) -> None:
+    def __init__(self, pages: list[Page], option: "TabularOptions", context: ReadContext) -> None:
         super().__init__(pages[0].names)
         if all(page.is_sparse for page in pages):
             names = (

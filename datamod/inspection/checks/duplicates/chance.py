@@ -9,7 +9,7 @@ import torch
 
 from datamod.inspection.checks.duplicates.compared import is_text, probe
 from datamod.inspection.hashing import as_array, hash_value
-from datamod.inspection.inspected import Subject
+from datamod.inspection.inspected import Inspected
 
 _COMMON_IN_TEXT = 0.02  # short sentences recur in any corpus
 _PROBED_VALUES = 512
@@ -17,11 +17,11 @@ _MANY_REPEATS, _FEW_PLACES = 5, 8
 
 
 def excuse(
-    subject: Subject, fields: list[str], split: str, hashes: np.ndarray, share: float
+    inspected: Inspected, fields: list[str], split: str, hashes: np.ndarray, share: float
 ) -> str:
     """Why `share` of the rows may have a twin among that split's `hashes`; empty for no reason."""
-    samples = list(probe(subject, fields, split))
-    has_text = any(is_text(subject, name, value) for name, value in zip(fields, samples[0]))
+    samples = list(probe(inspected, fields, split))
+    has_text = any(is_text(inspected, name, value) for name, value in zip(fields, samples[0]))
     if has_text and share < _COMMON_IN_TEXT:
         return "So few are usual in text."
     distinct = {tuple(trait for value in each for trait in _traits(value)) for each in samples}

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from datamod.datasets.scan import named_values
-from datamod.datasets.texts.reader import TextSource
+from datamod.datasets.texts.reader import TextReader
 from datamod.inspection.findings import CannotTell, some
 from datamod.inspection.hashing import as_array, hash_value
-from datamod.inspection.inspected import Subject
+from datamod.inspection.inspected import Inspected
 
 _PROBED_ROWS, _PROBE_SECONDS = 256, 1.0
 _ID_NAME = re.compile(r"(^|[._ ])(id|idx|index|uid|uuid)$", re.IGNORECASE)
@@ -28,60 +28,62 @@ class Compared(NamedTuple):
         return self.contents + self.floats
 
 
-def compared_fields(subject: Subject) -> Compared:
-    with subject.borrowed():
-        sample, arrays = subject.data.fields.sample, subject.data.fields.sequences
+def compared_fields(inspected: Inspected) -> Compared:
+    with inspected.borrowed():
+        sample, arrays = inspected.data.fields.sample, inspected.data.fields.sequences
     arrays += [name for name, value in sample.items() if hasattr(value, "getbands")]
-    named = getattr(subject.settings.dataset, "input", None)
-    inputs = [name for name in sample if subject.guesses_label or not subject.is_label(name)]
+    named = getattr(inspected.settings.dataset, "input", None)
+    inputs = [name for name in sample if inspected.guesses_label or not inspected.is_label(name)]
     chosen = [name for name in inputs if named is not None and f"{name}.".startswith(f"{named}.")]
     inputs = chosen or inputs or list(sample)
     contents = [name for name in inputs if name in arrays and not chosen]
-    beside = [name for name in inputs if name not in arrays and not subject.is_label(name)]
+    beside = [name for name in inputs if name not in arrays and not inspected.is_label(name)]
     floats = [name for name in beside if contents and _is_float(sample[name])]
     contents = contents or inputs  # beside arrays, other single values are mostly ids and paths
-    if subject.factory.files and isinstance(subject.factory.files.source, TextSource):
+    if inspected.factory.files and isinstance(inspected.factory.files.source, TextReader):
         return Compared(contents, [])  # its own words are compared, whatever their tokens are
-    if not _varies(subject, contents) and _varies(subject, list(sample)):
-        subject.log.remark(
+    if not _varies(inspected, contents) and _varies(inspected, list(sample)):
+        inspected.log.remark(
             "constant_input",
             f"The first samples of train do not differ in {some(contents)}.",
             "Unless that is a mask or the like, check how the dataset reads its rows.",
         )
         contents, floats = [name for name in sample if name in inputs or name in arrays], []
-        if not _varies(subject, contents):
+        if not _varies(inspected, contents):
             raise CannotTell(f"{some(contents)} would make all samples equal")
-    ids = [] if chosen else _ids(subject, contents + floats, sample)
+    ids = [] if chosen else _ids(inspected, contents + floats, sample)
     rest = [name for name in contents if name not in ids]
-    if ids and _is_telling([sample[name] for name in rest]) and _varies(subject, rest):
+    if ids and _is_telling([sample[name] for name in rest]) and _varies(inspected, rest):
         return Compared(rest, [name for name in floats if name not in ids])
     return Compared(contents, floats)
 
 
-def probe(subject: Subject, fields: list[str], split: str = "train") -> Generator[Any, None, None]:
+def probe(
+    inspected: Inspected, fields: list[str], split: str = "train"
+) -> Generator[Any, None, None]:
     """The values of those fields in a fair few of the split's samples."""
-    read = subject.samples(*subject.untransformed(split), _PROBED_ROWS, _PROBE_SECONDS)
+    read = inspected.samples(*inspected.untransformed(split), _PROBED_ROWS, _PROBE_SECONDS)
     return ([*map(named_values(sample).get, fields)] for _, sample in read)
 
 
-def is_text(subject: Subject, name: str, value: Any) -> bool:
-    return isinstance(value, str | list) or name in subject.data.fields.ragged
+def is_text(inspected: Inspected, name: str, value: Any) -> bool:
+    return isinstance(value, str | list) or name in inspected.data.fields.ragged
 
 
-def _varies(subject: Subject, fields: list[str]) -> bool:
-    with closing(probe(subject, fields)) as read:
+def _varies(inspected: Inspected, fields: list[str]) -> bool:
+    with closing(probe(inspected, fields)) as read:
         first = hash_value(next(read, None))
         return any(hash_value(values) != first for values in read)
 
 
-def _ids(subject: Subject, fields: list[str], sample: dict[str, Any]) -> list[str]:
+def _ids(inspected: Inspected, fields: list[str], sample: dict[str, Any]) -> list[str]:
     """Single values that no two rows share: whole numbers of any dtype, or named as an id."""
-    fixed = [name for name in fields if name not in subject.data.fields.ragged]
+    fixed = [name for name in fields if name not in inspected.data.fields.ragged]
     if not (suspects := [name for name in fixed if _may_be_id(name, sample[name])]):
         return []
     return [
         name
-        for name, values in zip(suspects, zip(*probe(subject, suspects)))
+        for name, values in zip(suspects, zip(*probe(inspected, suspects)))
         if all(_may_be_id(name, value) for value in values)
         and len(set(map(hash_value, values))) == len(values)
     ]

@@ -9,16 +9,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.datasets.images.reader import ImageFolderSource
+from datamod.datasets.images.reader import ImageFolderReader
 from datamod.datasets.scan import named_values
-from datamod.datasets.texts.reader import TextSource
+from datamod.datasets.texts.reader import TextReader
 from datamod.indices import Indices
 from datamod.inspection.checks.duplicates.chance import excuse
 from datamod.inspection.checks.duplicates.compared import Compared, compared_fields
 from datamod.inspection.checks.overlap import Overlap
 from datamod.inspection.findings import CannotTell, some
 from datamod.inspection.hashing import hash_file, hash_rows, hash_value, mix
-from datamod.inspection.inspected import READ_SAMPLES, SCANNED_BYTES, Subject, blocks
+from datamod.inspection.inspected import READ_SAMPLES, SCANNED_BYTES, Inspected, blocks
 from datamod.sources.columns import columns_of
 from datamod.sources.ragged import Ragged
 
@@ -33,48 +33,48 @@ class Hashes(NamedTuple):
     values: np.ndarray  # of the contents and the floats beside them
 
 
-def identical_samples(subject: Subject) -> list[Overlap]:
-    if len(subject.splits) < 2:
+def identical_samples(inspected: Inspected) -> list[Overlap]:
+    if len(inspected.splits) < 2:
         raise CannotTell("there is only one split")
-    source = subject.factory.files.source if subject.factory.files else None
-    if isinstance(source, ImageFolderSource):
-        compared, parts = None, _by_split(subject, _of_files(subject, source._paths))
+    source = inspected.factory.files.source if inspected.factory.files else None
+    if isinstance(source, ImageFolderReader):
+        compared, parts = None, _by_split(inspected, _of_files(inspected, source._paths))
     else:
-        compared = compared_fields(subject)
-        parts = (_of_arrays if subject.columns else _of_samples)(subject, compared)
+        compared = compared_fields(inspected)
+        parts = (_of_arrays if inspected.columns else _of_samples)(inspected, compared)
     found = []
     by = "file contents" if compared is None else ", ".join(compared.fields) or "the sample"
-    for first, second in combinations(subject.splits, 2):
+    for first, second in combinations(inspected.splits, 2):
         one, other = parts[first], parts[second]
         twins = _among(other.values, one.values)
         found.append({"of": "samples", "by": by, "between": [first, second], "rows": len(twins)})
         if not len(twins):
             if compared and compared.floats:
-                _compare_contents(subject, compared, parts, first, second)
+                _compare_contents(inspected, compared, parts, first, second)
             continue
         pair = one.rows[np.argmax(one.values == other.values[twins[0]])], other.rows[twins[0]]
         names = [repr(source.readable(r)["path"]) if source and not compared else r for r in pair]
-        total = len(subject.rows.get(second, other.rows))
+        total = len(inspected.rows.get(second, other.rows))
         message = (
             f"{len(twins):,} of {second}'s {total:,} samples are identical to one in {first}, such "
             f"as rows {names[1]} and {names[0]}. Compared: {by}."
         )
         share = len(twins) / len(other.rows)
-        if reason := compared and excuse(subject, compared.fields, first, one.values, share):
-            subject.log.remark("equal_samples", f"{message} {reason}")
+        if reason := compared and excuse(inspected, compared.fields, first, one.values, share):
+            inspected.log.remark("equal_samples", f"{message} {reason}")
         else:
-            subject.log.finding("identical_samples", message, _WAY_OUT)
+            inspected.log.finding("identical_samples", message, _WAY_OUT)
     return found
 
 
 def _compare_contents(
-    subject: Subject, compared: Compared, parts: dict[str, Hashes], first: str, second: str
+    inspected: Inspected, compared: Compared, parts: dict[str, Hashes], first: str, second: str
 ) -> None:
     """Only the user knows whether a float is an input, or a time stamp that hides copies."""
     one, other = parts[first].contents, parts[second].contents
     count = len(_among(other, one))
-    if count and not excuse(subject, compared.contents, first, one, count / len(other)):
-        subject.log.remark(
+    if count and not excuse(inspected, compared.contents, first, one, count / len(other)):
+        inspected.log.remark(
             "equal_samples",
             f"{count:,} samples of {second} differ from one in {first} only in "
             f"{some(compared.floats)}.",
@@ -87,18 +87,18 @@ def _among(hashes: np.ndarray, others: np.ndarray) -> Indices:
     return np.flatnonzero(pc.is_in(pa.array(hashes), pa.array(others)))
 
 
-def _by_split(subject: Subject, hashes: Hashes) -> dict[str, Hashes]:
-    inside = {split: np.isin(hashes.rows, rows) for split, rows in subject.rows.items()}
+def _by_split(inspected: Inspected, hashes: Hashes) -> dict[str, Hashes]:
+    inside = {split: np.isin(hashes.rows, rows) for split, rows in inspected.rows.items()}
     return {split: Hashes(*(each[mask] for each in hashes)) for split, mask in inside.items()}
 
 
-def _of_arrays(subject: Subject, compared: Compared) -> dict[str, Hashes]:
-    contents: list[Any] = [subject.columns[name] for name in compared.contents]
-    floats = [subject.columns[name] for name in compared.floats]
-    if subject.factory.files and isinstance(source := subject.factory.files.source, TextSource):
+def _of_arrays(inspected: Inspected, compared: Compared) -> dict[str, Hashes]:
+    contents: list[Any] = [inspected.columns[name] for name in compared.contents]
+    floats = [inspected.columns[name] for name in compared.floats]
+    if inspected.factory.files and isinstance(source := inspected.factory.files.source, TextReader):
         # Before the vocabulary, which makes texts equal that differ in rare words only.
         contents = [columns_of(Ragged.from_flat(source._codes, source._lengths))]
-    rows = subject.scanned_rows(WHAT, sum(column.row_bytes for column in contents + floats))
+    rows = inspected.scanned_rows(WHAT, sum(column.row_bytes for column in contents + floats))
 
     def hashes(columns: list[Any]) -> np.ndarray:
         values = np.zeros(len(rows), np.uint64)
@@ -108,24 +108,24 @@ def _of_arrays(subject: Subject, compared: Compared) -> dict[str, Hashes]:
         return values
 
     of_contents = hashes(contents)
-    return _by_split(subject, Hashes(rows, of_contents, of_contents + mix(hashes(floats))))
+    return _by_split(inspected, Hashes(rows, of_contents, of_contents + mix(hashes(floats))))
 
 
-def _of_files(subject: Subject, paths: Any) -> Hashes:
+def _of_files(inspected: Inspected, paths: Any) -> Hashes:
     """Only a file that is as long as one in another split is read."""
     sizes = np.full(len(paths), -1)
     for row, path in enumerate(paths):
         with suppress(OSError):  # it is reported when it is decoded
             sizes[row] = os.stat(path).st_size
     lengths, splits = np.unique(
-        np.concatenate([np.unique(sizes[rows]) for rows in subject.rows.values()]),
+        np.concatenate([np.unique(sizes[rows]) for rows in inspected.rows.values()]),
         return_counts=True,
     )
     alike = np.flatnonzero(np.isin(sizes, lengths[(splits > 1) & (lengths > 0)]))
     alike = alike[np.argsort(sizes[alike], kind="stable")]
     rows = alike[(sizes[alike] + 16384).cumsum() <= SCANNED_BYTES]  # opening one has its cost too
     if len(rows) < len(alike):
-        subject.log.gap(
+        inspected.log.gap(
             WHAT,
             f"Partial: {len(rows):,} of the {len(alike):,} files that may be copies were read.",
         )
@@ -133,15 +133,15 @@ def _of_files(subject: Subject, paths: Any) -> Hashes:
     return Hashes(rows, hashes, hashes)
 
 
-def _of_samples(subject: Subject, compared: Compared) -> dict[str, Hashes]:
+def _of_samples(inspected: Inspected, compared: Compared) -> dict[str, Hashes]:
     def hashes(dataset: Any, rows: Indices | None) -> dict[int, list[int]]:
-        read = subject.samples(dataset, rows, READ_SAMPLES, _READ_SECONDS / len(subject.splits))
+        read = inspected.samples(dataset, rows, READ_SAMPLES, _READ_SECONDS / len(inspected.splits))
         named = ((row, named_values(sample)) for row, sample in read)
         return {row: [hash_value([*map(each.get, of)]) for of in compared] for row, each in named}
 
     parts = {}
-    for split in subject.splits:
-        dataset, rows = subject.untransformed(split)
+    for split in inspected.splits:
+        dataset, rows = inspected.untransformed(split)
         # Random crops hide copies, and make different images equal where they are blank.
         if rows is not None and hashes(dataset, rows[:8]) != hashes(dataset, rows[:8][::-1]):
             raise CannotTell("a row's sample differs from read to read, so copies would too")
@@ -149,10 +149,10 @@ def _of_samples(subject: Subject, compared: Compared) -> dict[str, Hashes]:
         contents, floats = np.array([*hashed.values()], np.uint64).reshape(-1, 2).T
         parts[split] = Hashes(np.array([*hashed], int), contents, contents + floats)
     read = sum(len(part.rows) for part in parts.values())
-    if subject.data.is_stream:
-        subject.log.gap(WHAT, f"Partial: the streams' first {read:,} samples were compared.")
-    elif read < (total := sum(map(len, subject.rows.values()))):
-        subject.log.gap(
+    if inspected.data.is_stream:
+        inspected.log.gap(WHAT, f"Partial: the streams' first {read:,} samples were compared.")
+    elif read < (total := sum(map(len, inspected.rows.values()))):
+        inspected.log.gap(
             WHAT, f"Partial: {read:,} of {total:,} samples were compared, as each has to be read."
         )
     return parts

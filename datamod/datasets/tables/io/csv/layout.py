@@ -11,7 +11,7 @@ from typing import Any
 from datamod.datasets.tables.infer.numbers import NO_VALUE
 from datamod.errors import ConfigError
 
-Rows = list[list[str]]
+CellRows = list[list[str]]
 DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "pipe": "|", "space": " "}
 _HEAD_ROWS = 200
 _FIGURE = re.compile(r"[+-]?[.,]?\d[\d.,:/T Z+-]*([eE][+-]?\d+)?")  # a number or a date
@@ -27,7 +27,7 @@ def first_lines(data: bytes, skip: int) -> str:
     return data[:end].decode()
 
 
-def first_rows(head: str, delimiter: str, quoted: bool | None, skip: int = 0) -> Rows:
+def first_rows(head: str, delimiter: str, quoted: bool | None, skip: int = 0) -> CellRows:
     quoting: Any = csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL
     lines = io.StringIO(head, newline="")
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True)
@@ -62,7 +62,7 @@ def _splits_quotes(head: str, delimiter: str) -> bool:
     return False
 
 
-def find_header(rows: Rows) -> int:
+def find_header(rows: CellRows) -> int:
     """The place of the first row that is not a title."""
     filled = [sum(map(bool, row)) for row in rows]
     body = [row for row in rows if any(row)]
@@ -88,7 +88,7 @@ def find_header(rows: Rows) -> int:
     return first
 
 
-def _figure_columns(rows: Rows) -> list[int]:
+def _figure_columns(rows: CellRows) -> list[int]:
     """The columns that hold numbers or dates."""
     late = rows[len(rows) // 2 :][-20:]
     votes: Counter[int] = Counter()
@@ -104,7 +104,7 @@ def _has_names(row: list[str], figures: list[int]) -> bool:
     return bool(cells) and not any(c.lower() in NO_VALUE or _FIGURE.fullmatch(c) for c in cells)
 
 
-def require_names(rows: Rows, path: Path, number: int) -> None:
+def require_names(rows: CellRows, path: Path, number: int) -> None:
     """Refuses a first row that looks like the rows below it."""
     header, body = rows[0], [row for row in rows[1:] if any(row)]
     cells = [header[place] for place in _figure_columns(body) if place < len(header)]
@@ -122,7 +122,7 @@ def require_names(rows: Rows, path: Path, number: int) -> None:
         )
 
 
-def has_units(rows: Rows) -> bool:
+def has_units(rows: CellRows) -> bool:
     """Whether the row below the header has words over the figures, and nothing elsewhere."""
     figures = set(_figure_columns([row for row in rows[2:] if any(row)]))
     units = {place: cell for place, cell in enumerate(rows[1] if figures else ()) if cell}
@@ -133,7 +133,7 @@ def has_units(rows: Rows) -> bool:
     )
 
 
-def decimal_marks(rows: Rows, delimiter: str) -> frozenset[str]:
+def decimal_marks(rows: CellRows, delimiter: str) -> frozenset[str]:
     """The marks in cells that can be read in one way only; else those usual with the delimiter."""
     cells = "\n".join(cell for row in rows for cell in row[:1000] if len(cell) < 30)
     seen = frozenset(

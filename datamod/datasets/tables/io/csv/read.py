@@ -22,12 +22,12 @@ from datamod.datasets.tables.io.files import MAX_ROW_BYTES, Page, check_row_leng
 from datamod.errors import ConfigError
 
 if TYPE_CHECKING:
-    from datamod.config.schema.tables import Tabular
+    from datamod.config.schema.tables import TabularOptions
 
 _REMARK = re.compile(r"#|```|\x1a|\(\d+ rows?( affected)?\)")
 
 
-def read_delimited(data: bytes, path: Path, suffix: str, option: "Tabular") -> Page:
+def read_delimited(data: bytes, path: Path, suffix: str, option: "TabularOptions") -> Page:
     check_row_lengths(data, path)
     with _long_cells():
         return _Reader(data, path, suffix, option).page()
@@ -43,7 +43,7 @@ def _long_cells() -> Iterator[None]:
 
 
 class _Reader:
-    def __init__(self, data: bytes, path: Path, suffix: str, option: "Tabular") -> None:
+    def __init__(self, data: bytes, path: Path, suffix: str, option: "TabularOptions") -> None:
         self.data, self.path, self.option = data, path, option
         self.notes: list[str] = []
         self.empty = 0  # rows that were left out as such
