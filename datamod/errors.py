@@ -92,7 +92,7 @@ def show(value: object) -> str:
     return getattr(value, "__name__", type(value).__name__)
 
 
-def import_extra(module: str, extra: str, wish: str) -> Any:
+def import_extra(module: str, wish: str) -> Any:
     """A module of an optional dependency. `wish` is the setting that needs it."""
     try:
         return import_module(module)
@@ -100,8 +100,7 @@ def import_extra(module: str, extra: str, wish: str) -> Any:
         if error.name != (package := module.partition(".")[0]):
             raise
         raise ConfigError(
-            f"{wish} needs the package {package}.\nIn datamod's folder, run: "
-            f'pip install -e ".[{extra}]"'
+            f"{wish} needs the package {package}.\nRun: pip install {package}"
         ) from None
 
 

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from hydra.core.hydra_config import HydraConfig
 
-from datamod.config import schema
+from datamod.config import registry
 from datamod.config.hydra.compose import Composer
 from datamod.config.parse import keys_of
+from datamod.config.schema.run import RootOptions
 from datamod.errors import Faults
 from datamod.sweeps.plan import check_job, plan_sweep
 from tests import samples
@@ -94,7 +95,7 @@ def test_the_other_commands_pass_the_checks(command, users_files, monkeypatch):
     assert (plan_sweep if is_sweep else check_job)(composer, overrides, faults) and not faults
 
 
-@pytest.mark.parametrize("group", schema.DATA_GROUPS)
+@pytest.mark.parametrize("group", registry.DATA_GROUPS)
 def test_the_config_reference_lists_the_schemas_options_and_keys(group):
     section = PAGES["config.md"].split(f"\n## {group}\n")[1].split("\n## ")[0]
     rows = re.findall(r"^\| `(\w+)` \|(.*?)\|", section, re.MULTILINE)
@@ -102,14 +103,14 @@ def test_the_config_reference_lists_the_schemas_options_and_keys(group):
         name: set(re.findall(r"`(\w+)`", rows[0][1] if "the same" in keys else keys))
         for name, keys in rows
     }
-    assert listed == {name: set(keys_of(kind)) for name, kind in schema.GROUPS[group].items()}
-    assert list(listed) == list(schema.GROUPS[group])
+    assert listed == {name: set(keys_of(kind)) for name, kind in registry.options_of(group).items()}
+    assert list(listed) == list(registry.options_of(group))
 
 
 def test_the_config_reference_lists_the_root_keys_with_their_defaults():
     section = PAGES["config.md"].split("\n## Root keys\n")[1].split("\n## ")[0]
     listed = dict(re.findall(r"^\| `(\w+)` \| (.*?) \|", section, re.MULTILINE))
-    assert listed == {key: json.dumps(value) for key, value in vars(schema.RootOptions()).items()}
+    assert listed == {key: json.dumps(value) for key, value in vars(RootOptions()).items()}
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import json
+import typing
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +12,11 @@ import numpy as np
 from omegaconf import DictConfig, ListConfig, Node, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from datamod.config import schema
-from datamod.config.schema.base import DatasetOptions
+from datamod.config import registry
+from datamod.config.schema.base import DatasetOptions, OpenOptions
+from datamod.config.schema.loader import LoaderOptions
+from datamod.config.schema.run import RootOptions, TrainerOptions
+from datamod.config.schema.transform import TransformOptions
 from datamod.config.value_types import expected, fits
 from datamod.errors import ConfigError, Faults, show, suggest
 
@@ -49,8 +53,8 @@ class Settings:
     sampler: Any
     batch_sampler: Any
     collate: Any
-    transform: schema.TransformOptions
-    loader: schema.LoaderOptions
+    transform: TransformOptions
+    loader: LoaderOptions
 
     @property
     def reads_files(self) -> bool:
@@ -72,7 +76,7 @@ def to_plain(value: Any) -> Any:
 
 def data_groups(config: Mapping[str, Any]) -> dict[str, Any]:
     """The seed and our groups as plain values. Other keys are not resolved: they may be unset."""
-    ours = [key for key in (*schema.DATA_GROUPS, "seed") if key in config]
+    ours = [key for key in (*registry.DATA_GROUPS, "seed") if key in config]
     if config and not set(ours) - {"seed"}:
         raise ConfigError(
             f"The config has none of datamod's groups, only {', '.join(map(str, config))}.\n"
@@ -91,8 +95,8 @@ def data_groups(config: Mapping[str, Any]) -> dict[str, Any]:
 def read_settings(given: Mapping[str, Any], faults: Faults) -> Settings:
     """A faulty value is replaced by its default, so that the checks can go on."""
     root = {} if given.get("seed") is None else {"seed": given["seed"]}
-    seed = fill(schema.RootOptions, "", root, faults).seed
-    options = {g: read_option(g, given.get(g), faults) for g in schema.DATA_GROUPS}
+    seed = fill(RootOptions, "", root, faults).seed
+    options = {g: read_option(g, given.get(g), faults) for g in registry.DATA_GROUPS}
     batching = options["batch_sampler"]
     if hasattr(batching, "sampler"):
         batching.sampler = read_option("sampler", batching.sampler, faults, "batch_sampler.sampler")
@@ -101,7 +105,7 @@ def read_settings(given: Mapping[str, Any], faults: Faults) -> Settings:
 
 def read_option(group: str, value: Any, faults: Faults, key: str | None = None) -> Any:
     """`value` is an option's name, a mapping of its keys, or an object."""
-    options, key = schema.GROUPS[group], key or group
+    options, key = registry.options_of(group), key or group
     keys = _as_keys(group, key, value, faults)
     name = (None if group == "model" else keys.pop("name", None)) or infer_option(
         group, key, keys, faults
@@ -109,7 +113,7 @@ def read_option(group: str, value: Any, faults: Faults, key: str | None = None) 
     if not isinstance(name, str) or name not in options:
         faults.append(unknown_option(key, name, options))
         name, keys = next(iter(options)), {}
-    option = fill(options[name], key, schema.PRESETS.get((group, name), {}) | keys, faults, name)
+    option = fill(options[name], key, registry.preset_of(group, name) | keys, faults, name)
     option.name = name
     return option
 
@@ -124,7 +128,7 @@ def unknown_option(key: str, name: Any, options: Any) -> str:
 
 
 def _as_keys(group: str, key: str, value: Any, faults: Faults) -> dict[str, Any]:
-    options = schema.GROUPS[group]
+    options = registry.options_of(group)
     if value is None or isinstance(value, str):
         return {"name": value} if group != "model" else {}
     if isinstance(value, Mapping):
@@ -157,8 +161,8 @@ def _as_keys(group: str, key: str, value: Any, faults: Faults) -> dict[str, Any]
 
 
 def infer_option(group: str, key: str, keys: Collection[str], faults: Faults) -> str:
-    """The option that a mapping without a name means."""
-    options = schema.GROUPS[group]
+    """The option that a mapping without a name means. Installing a package cannot change it."""
+    options = registry.built_in_options(group)
     default = next(iter(options))
     fitting = [name for name, kind in options.items() if set(keys) <= set(keys_of(kind))]
     if default in fitting or not fitting:
@@ -175,16 +179,22 @@ def keys_of(kind: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(kind)]
 
 
+def types_of(kind: Any) -> dict[str, Any]:
+    """Each key's type, also where a module's annotations are strings."""
+    hints = typing.get_type_hints(kind, include_extras=True)
+    return {key: hints[key] for key in keys_of(kind)}
+
+
 def defaults_of(group: str, name: str) -> dict[str, Any]:
-    kind: Any = schema.GROUPS[group][name]
-    values = dataclasses.asdict(kind()) | schema.PRESETS.get((group, name), {})
-    if "sampler" in values:
+    kind: Any = registry.options_of(group)[name]
+    values = dataclasses.asdict(kind()) | registry.preset_of(group, name)
+    if group == "batch_sampler" and "sampler" in values:
         values["sampler"] = {"name": "auto"}
-    return values if issubclass(kind, schema.OpenOptions) else {"name": name, **values}
+    return values if issubclass(kind, OpenOptions) else {"name": name, **values}
 
 
 def fill(kind: Any, key: str, given: Mapping[str, Any], faults: Faults, name: str = "") -> Any:
-    kinds = {field.name: field.type for field in dataclasses.fields(kind)}
+    kinds = types_of(kind)
     prefix, values, extras = f"{key}." if key else "", {}, {}
     for field, value in given.items():
         value = value.item() if isinstance(value, np.number | np.bool_) else value
@@ -192,13 +202,13 @@ def fill(kind: Any, key: str, given: Mapping[str, Any], faults: Faults, name: st
             values[field] = value
         elif field in kinds:
             faults.append(wrong_value(f"{prefix}{field}", value, kinds[field]))
-        elif issubclass(kind, schema.OpenOptions):
+        elif issubclass(kind, OpenOptions):
             extras[field] = value
         else:
             hint = _hint(key, name, str(field), list(kinds))
             faults.append(f"Unknown key: {prefix}{field}={show(value)}.\n{hint}")
     option = kind(**values)
-    if isinstance(option, schema.OpenOptions):
+    if isinstance(option, OpenOptions):
         option.extras = extras
     return option
 
@@ -211,18 +221,20 @@ def _hint(key: str, name: str, field: str, known: list[str]) -> str:
     group, prefix = key.rpartition(".")[2], f"{key}." if key else ""
     if prefix + field in _ELSEWHERE:
         return _ELSEWHERE[prefix + field]
-    siblings = schema.GROUPS.get(group, {})
+    siblings = registry.options_of(group) if group in registry.GROUPS else {}
     if owners := [f"{key}={other}" for other, kind in siblings.items() if field in keys_of(kind)]:
         return f"{key}={name} does not have it. Use {' or '.join(owners)}."
     if not key:
-        known = [*known, *schema.GROUPS]
+        known = [*known, *registry.GROUPS]
     if not difflib.get_close_matches(field, known, cutoff=0.75):
-        for other, options in reversed(schema.DATA_GROUPS.items()):
-            if any(field in keys_of(kind) for kind in options.values()):
+        for other in reversed(registry.DATA_GROUPS):
+            if any(field in keys_of(kind) for kind in registry.options_of(other).values()):
                 return f"Did you mean {other}.{field}?"
-        if field in keys_of(schema.TrainerOptions) + keys_of(schema.RootOptions):
-            return f"Did you mean {'trainer.' * (field in keys_of(schema.TrainerOptions))}{field}?"
+        if field in keys_of(TrainerOptions):
+            return f"Did you mean trainer.{field}?"
+        if field in keys_of(RootOptions):
+            return f"Did you mean {field}?"
         # DataModule takes any keyword that it does not know for one of the loader's.
-        if key == "loader" and difflib.get_close_matches(field, schema.DATA_GROUPS, cutoff=0.75):
-            return suggest(field, schema.DATA_GROUPS, "the group ")
+        if key == "loader" and difflib.get_close_matches(field, registry.DATA_GROUPS, cutoff=0.75):
+            return suggest(field, registry.DATA_GROUPS, "the group ")
     return suggest(field, known, prefix) if known else f"{key}={name} has no keys."

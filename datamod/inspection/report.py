@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from datamod.config import schema
+from datamod.config import registry
 from datamod.errors import DataWarning, require_count
 from datamod.inspection.checks import batches, overlap
 from datamod.inspection.checks.columns import describe_columns
@@ -130,7 +130,7 @@ def _inspect(
     # Before the batches, so that NaN is reported with its row where that is known.
     columns = attempt("missing values", describe_columns)
     facts = {
-        "settings": {name: getattr(settings, name).name for name in schema.DATA_GROUPS},
+        "settings": {name: getattr(settings, name).name for name in registry.DATA_GROUPS},
         "path": getattr(settings.dataset, "path", None),
         "classes": inspected.class_names or None,
         "splits": splits,

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from datamod.config import rules, schema
+from datamod.config import rules
 from datamod.config.parse import Settings
+from datamod.config.schema.samplers import DEFAULT_BATCH_SIZE
 from datamod.config.targets import build_callable
 from datamod.datasets.scan import FieldScanner
 from datamod.engine.loader import DataLoader
@@ -239,4 +240,4 @@ def batch_size_of(settings: Settings) -> int | None:
     if batching.name == "per_class":
         return int(batching.classes * batching.rows)
     size = getattr(batching, "batch_size", None) or settings.loader.batch_size
-    return None if size == "none" else size or schema.DEFAULT_BATCH_SIZE
+    return None if size == "none" else size or DEFAULT_BATCH_SIZE

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from datamod.config.schema import DEFAULT_VAL_SHARE
+from datamod.config.schema.splits import DEFAULT_VAL_SHARE
 from datamod.datasets.column_names import PART_NAMES, bare_number, loosely
 from datamod.datasets.index_files import load_split, row_numbers
 from datamod.datasets.labels import Classes, quantity_fault

@@ -12,7 +12,7 @@ import torch
 import yaml
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 
-from datamod.config.schema import DATA_GROUPS
+from datamod.config.registry import DATA_GROUPS
 from datamod.errors import ConfigError, show
 from datamod.integrations.lightning.datamodule import DataModule
 from datamod.training.supervised import INFO_KEY

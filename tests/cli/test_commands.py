@@ -7,7 +7,7 @@ import pytest
 import torch
 import yaml
 
-from datamod.config import schema
+from datamod.config import registry
 from tests.support import ROOT, environment, run
 
 TRAIN = ROOT / "train.py"
@@ -66,8 +66,8 @@ def test_help_and_config_errors_do_not_import_torch():
 def test_help_lists_the_groups():
     output = run(TRAIN, "--help")
     assert all(
-        f"{group}: {', '.join(sorted(options))}" in output
-        for group, options in schema.GROUPS.items()
+        f"{group}: {', '.join(sorted(registry.options_of(group)))}" in output
+        for group in registry.GROUPS
     )
 
 

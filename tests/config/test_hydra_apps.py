@@ -17,14 +17,15 @@ from jsonargparse import ArgumentParser
 from omegaconf import OmegaConf
 
 import datamod
-from datamod.config import schema
+from datamod.config import registry
 from datamod.config.hydra.compose import Composer
 from datamod.config.parse import keys_of
+from datamod.config.schema.loader import LoaderOptions
 from tests.support import ROOT, environment, run
 
 EXAMPLES = ROOT / "examples"
 CHOICES = st.fixed_dictionaries(
-    {g: st.sampled_from(list(o)) for g, o in schema.DATA_GROUPS.items()}
+    {g: st.sampled_from(list(registry.options_of(g))) for g in registry.DATA_GROUPS}
 )
 APP = """
 import sys, hydra
@@ -235,9 +236,7 @@ def from_flags(*flags):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of a call that LightningCLI makes
 def test_lightnings_parser_takes_every_loader_key_and_nests_the_groups():
-    assert set(keys_of(schema.LoaderOptions)) <= set(
-        inspect.signature(datamod.DataModule).parameters
-    )
+    assert set(keys_of(LoaderOptions)) <= set(inspect.signature(datamod.DataModule).parameters)
     data = from_flags(
         f"--data.dataset={__name__}.Numbers",
         "--data.dataset.sizes=[100]",

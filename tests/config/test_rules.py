@@ -3,7 +3,7 @@ from omegaconf import OmegaConf
 
 import datamod
 from datamod import DataModule
-from datamod.config import schema
+from datamod.config import registry
 from datamod.config.hydra.compose import conf_dir
 from datamod.errors import ConfigError
 from datamod.pipeline import given_data
@@ -226,7 +226,9 @@ FILES = sorted(
 
 def test_conf_has_a_file_for_each_option():
     assert (
-        sorted(f"{group}={name}" for group, options in schema.GROUPS.items() for name in options)
+        sorted(
+            f"{group}={name}" for group in registry.GROUPS for name in registry.options_of(group)
+        )
         == FILES
     )
 

@@ -17,10 +17,11 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from datamod.config import schema
+from datamod.config import registry
 from datamod.config.hydra.overrides import parse_override
 from datamod.config.parse import defaults_of, keys_of, to_plain, unknown_option
 from datamod.config.rules import check_run_config
+from datamod.config.schema.run import RootOptions
 from datamod.errors import ConfigError, Faults, conflict
 
 _ABSENT = object()
@@ -35,8 +36,9 @@ def conf_dir() -> Path:
 def register_defaults() -> None:
     # As plain values, not typed nodes: Hydra would stop at the first fault, and we report all.
     store = ConfigStore.instance()
-    store.store("datamod_root", dataclasses.asdict(schema.RootOptions()))
-    for group, options in schema.GROUPS.items():
+    store.store("datamod_root", dataclasses.asdict(RootOptions()))
+    for group in registry.GROUPS:
+        options = registry.options_of(group)
         for name in options:
             store.store(f"datamod_{group}_{name}", defaults_of(group, name))
 
@@ -52,7 +54,7 @@ def compose(overrides: Iterable[str] = ()) -> DictConfig:
     config = composer.compose(accepted)
     # The schema decides on keys that Hydra alone would have refused, and on added root keys.
     forced = any(new.startswith("+") > old.startswith("+") for old, new in zip(given, accepted))
-    if faults or forced or set(config) - {*schema.GROUPS, *keys_of(schema.RootOptions)}:
+    if faults or forced or set(config) - {*registry.GROUPS, *keys_of(RootOptions)}:
         check_run_config(to_plain(config), faults)
     return config
 
@@ -60,7 +62,8 @@ def compose(overrides: Iterable[str] = ()) -> DictConfig:
 def _require_the_chosen_options(config: DictConfig, overrides: list[str]) -> None:
     """A file that sets a group's `name` would overrule a choice in silence."""
     typed = [line.lstrip("+").partition("=")[0] for line in overrides]
-    for group, options in schema.DATA_GROUPS.items():
+    for group in registry.DATA_GROUPS:
+        options = registry.options_of(group)
         chosen = config.hydra.runtime.choices.get(group)
         named = OmegaConf.select(config, f"{group}.name", throw_on_resolution_failure=False)
         is_overruled = group in typed and f"{group}.name" not in typed and chosen in options
@@ -142,7 +145,7 @@ class Composer:
 
     def _is_known(self, override: Override, faults: Faults) -> bool:
         group = override.key_or_group
-        if group not in schema.GROUPS or override.is_delete() or not self._is_group(override):
+        if group not in registry.GROUPS or override.is_delete() or not self._is_group(override):
             return True
         options = self._options(group)
         sweeps = override.is_discrete_sweep()

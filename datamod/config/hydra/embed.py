@@ -15,8 +15,9 @@ from hydra.errors import ConfigCompositionException
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import DictConfig, OmegaConf
 
-from datamod.config import schema
+from datamod.config import registry
 from datamod.config.parse import defaults_of, infer_option, keys_of
+from datamod.config.schema.loader import LoaderOptions
 from datamod.errors import Faults
 
 _NAME = "datamod"
@@ -45,7 +46,7 @@ class Mounts:
         """Hydra would store `data.split=kfold` as text, which the next `data.split.` key erases."""
         spellings = {}
         for folder in self.folders:
-            for group in schema.DATA_GROUPS if folder else ():
+            for group in registry.DATA_GROUPS if folder else ():
                 spellings[_key(folder, group)] = _path(folder, group)
             inner = _key(folder, "batch_sampler.sampler")
             spellings[inner] = f"++{inner}.name"
@@ -65,7 +66,7 @@ class Mounts:
         """Refuses a config in which a group does not hold the option that was chosen for it."""
         if isinstance(composed, DictConfig):
             for folder in self.folders:
-                for group in schema.DATA_GROUPS:
+                for group in registry.DATA_GROUPS:
                     if fault := _fault_in(composed, folder, group):
                         raise ConfigCompositionException(fault)
                 if fault := _hidden_loader_key(composed, folder):
@@ -89,7 +90,7 @@ def _fault_in(config: DictConfig, folder: str, group: str) -> str | None:
             f"{key}={node} is set as a value, which would hide every choice of {path}.\n"
             f"Remove it, and end the defaults list with: - override /{path}: {node}"
         )
-    options = schema.DATA_GROUPS[group]
+    options = registry.options_of(group)
     if isinstance(node, DictConfig) and chosen in options:
         keys = [str(name) for name in node]
         named = "custom" if {"_target_", "name"} <= set(keys) else node.get("name", chosen)
@@ -112,7 +113,7 @@ def _hidden_loader_key(config: DictConfig, folder: str) -> str | None:
     """The DataModule's short keys win over the loader's, also over one on the command line."""
     lines: Any = OmegaConf.to_container(config.hydra.overrides.task)  # unresolved
     typed = dict(line.lstrip("+").partition("=")[::2] for line in lines)
-    for name in keys_of(schema.LoaderOptions):
+    for name in keys_of(LoaderOptions):
         short, long = _key(folder or _NAME, name), _key(folder, f"loader.{name}")
         value = OmegaConf.select(config, short, throw_on_resolution_failure=False)
         if name != "seed" and long in typed and value is not None:
@@ -130,8 +131,8 @@ class GroupSource(ConfigSource):
         super().__init__(provider, path)
         self._configs = {_path(self.path, _NAME): _entry(is_root=not self.path)} | {
             _path(self.path, f"{group}/{name}"): defaults_of(group, name)
-            for group, options in schema.DATA_GROUPS.items()
-            for name in options
+            for group in registry.DATA_GROUPS
+            for name in registry.options_of(group)
         }
         self._groups = {str(up) for each in self._configs for up in PurePosixPath(each).parents}
 
@@ -161,7 +162,7 @@ class GroupSource(ConfigSource):
 
 def _entry(is_root: bool) -> dict[str, Any]:
     """The config that a defaults list names."""
-    defaults = [{group: next(iter(options))} for group, options in schema.DATA_GROUPS.items()]
+    defaults = [{group: next(iter(registry.options_of(group)))} for group in registry.DATA_GROUPS]
     call = {
         "_target_": "datamod.DataModule",
         "_recursive_": False,  # a sampler's _target_ cannot be built before the split is known
@@ -169,7 +170,7 @@ def _entry(is_root: bool) -> dict[str, Any]:
         "seed": "${oc.select:seed,0}",
     }
     if is_root:  # where the other keys are the app's, and no arguments of ours
-        call = {_NAME: call | {group: f"${{{group}}}" for group in schema.DATA_GROUPS}}
+        call = {_NAME: call | {group: f"${{{group}}}" for group in registry.DATA_GROUPS}}
     return {"defaults": ["_self_", *defaults], **call}
 
 

@@ -8,8 +8,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from datamod.config import schema
+from datamod.config import registry
 from datamod.config.parse import keys_of
+from datamod.config.schema.run import RootOptions
 from datamod.errors import ConfigError
 
 _ASSIGNMENT = re.compile(r"\+{0,2}(?P<key>\w+(\.\w+)*)=(?P<value>.*)", re.ASCII)
@@ -46,8 +47,8 @@ def output_file(flag: str, typed: str, suffixes: tuple[str, ...]) -> Path:
     """A flag whose file name was forgotten takes the next override, which would be lost."""
     path, match = Path(typed), _ASSIGNMENT.fullmatch(typed)
     if not match or match["key"].split(".")[0] not in (
-        *schema.GROUPS,
-        *keys_of(schema.RootOptions),
+        *registry.GROUPS,
+        *keys_of(RootOptions),
     ):
         return path
     # Files and folders may be named after a setting, as lr=0.1.csv is.

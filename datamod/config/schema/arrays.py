@@ -1,5 +1,6 @@
 """The keys of datasets that come as arrays, or from Hugging Face."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -23,6 +24,9 @@ class MnistOptions(DatasetOptions):
     """70,000 handwritten digits of 28×28; downloaded if absent."""
 
     url: Url | None = None
+
+    def faults(self, key: str) -> Iterable[str]:
+        return ()  # without a path, the files are downloaded
 
 
 @dataclass

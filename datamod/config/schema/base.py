@@ -1,10 +1,12 @@
 """The types that all options share."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from os import PathLike
 from typing import Annotated, Any
 
-from datamod.config.value_types import Rule, Values
+from datamod.config.value_types import Rule, Target, Values
+from datamod.errors import conflict, show
 
 Count = Annotated[int, Rule(lambda n: n >= 1, "1 or more")]
 Whole = Annotated[int, Rule(lambda n: n >= 0, "0 or more")]
@@ -19,9 +21,16 @@ Location = str | PathLike
 
 
 class Options:
-    """One choice within a group."""
+    """The keys of one option of a group, as a dataclass. Values are checked against its types."""
 
-    name: str
+    name: str  # the option's, such as "weighted"
+
+    def faults(self, key: str) -> Iterable[str]:
+        """What is wrong with the keys together, each with its way out. It must read no data.
+
+        `key` is the option's place in the config, such as "sampler".
+        """
+        return ()
 
 
 class OpenOptions(Options):
@@ -32,10 +41,32 @@ class OpenOptions(Options):
 
 @dataclass
 class DatasetOptions(Options):
-    """A dataset that datamod reads itself."""
+    """The keys that every dataset of files has."""
 
     path: Location | None = None
     label: FieldName | None = None
     num_classes: Whole | None = None
     cache: bool = False
     fitted: Location | None = None
+
+    def faults(self, key: str) -> Iterable[str]:
+        if self.path is None:
+            yield f"{key}={self.name} needs its files.\nSay where they are with {key}.path."
+
+
+@dataclass
+class CustomOptions(Options):
+    """An option whose object the user gives."""
+
+    source: Target = None
+
+    def faults(self, key: str) -> Iterable[str]:
+        if self.source is None:
+            yield f"{key}=custom needs its source.\nAdd {key}.source._target_=my_module.MyClass."
+
+
+def both_choose_rows(option: Options, key: str, first: str, second: str) -> Iterator[str]:
+    values = [getattr(option, name) for name in (first, second)]
+    if all(value is not None for value in values):
+        clash = f"{key}.{first}={show(values[0])} and {key}.{second}={show(values[1])}"
+        yield conflict(f"{clash} both choose the rows", "Remove one of them")

@@ -2,7 +2,13 @@
 
 from dataclasses import dataclass
 
-from datamod.config.schema.base import ColumnRef, FieldName, Options, Whole
+from datamod.config.schema.base import (
+    ColumnRef,
+    CustomOptions,
+    FieldName,
+    Options,
+    Whole,
+)
 from datamod.config.value_types import Target
 
 
@@ -19,10 +25,9 @@ class DigitsOptions(ReadyDatasetOptions):
 
 
 @dataclass
-class CustomDatasetOptions(ReadyDatasetOptions):
+class CustomDatasetOptions(CustomOptions, ReadyDatasetOptions):
     """Any map-style or iterable dataset."""
 
-    source: Target = None
     val_source: Target = None
     test_source: Target = None
     shard: bool | None = None

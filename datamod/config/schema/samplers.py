@@ -1,10 +1,18 @@
 """The keys of the sampler and batch_sampler groups."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from datamod.config.schema.base import ColumnRef, Count, NonNegative, Options
-from datamod.config.value_types import RowList, Rule, Target
+from datamod.config.schema.base import (
+    ColumnRef,
+    Count,
+    CustomOptions,
+    NonNegative,
+    Options,
+    both_choose_rows,
+)
+from datamod.config.value_types import RowList, Rule
 
 DEFAULT_BATCH_SIZE = 32
 
@@ -45,6 +53,11 @@ class SubsetOptions(Options):
     indices: RowList | Annotated[float, Rule(lambda n: 0 < n <= 1, "a share up to 1")] | None = None
     share: Annotated[float, Rule(lambda n: 0 < n <= 1, "above 0 and at most 1")] | None = None
 
+    def faults(self, key: str) -> Iterator[str]:
+        if self.indices is None and self.share is None:
+            yield f"{key}=subset needs rows.\nAdd {key}.indices=[0,1,2] or {key}.share=0.1."
+        yield from both_choose_rows(self, key, "indices", "share")
+
 
 @dataclass
 class MixtureOptions(Options):
@@ -55,10 +68,8 @@ class MixtureOptions(Options):
 
 
 @dataclass
-class CustomSamplerOptions(Options):
+class CustomSamplerOptions(CustomOptions):
     """Your own."""
-
-    source: Target = None
 
 
 @dataclass
@@ -68,6 +79,8 @@ class NoBatchSamplerOptions(Options):
 
 @dataclass
 class BatchingOptions(Options):
+    """The keys that every batch sampler has."""
+
     sampler: Any = None  # an option of the sampler group
     drop_last: bool = False
 
@@ -105,8 +118,7 @@ class PerClassOptions(BatchingOptions):
 
 
 @dataclass
-class CustomBatchingOptions(Options):
+class CustomBatchingOptions(CustomOptions):
     """Your own."""
 
-    source: Target = None
     sampler: Any = None

@@ -1,10 +1,19 @@
 """The keys of the split group."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from datamod.config.schema.base import ColumnRef, Location, Options, SplitSize, Whole
+from datamod.config.schema.base import (
+    ColumnRef,
+    Location,
+    Options,
+    SplitSize,
+    Whole,
+    both_choose_rows,
+)
 from datamod.config.value_types import RowList, Rule
+from datamod.errors import conflict
 
 DEFAULT_VAL_SHARE = 0.2
 
@@ -18,6 +27,9 @@ class HoldoutOptions(Options):
     seed: int = 0
     stratify: bool | None = None
 
+    def faults(self, key: str) -> Iterator[str]:
+        yield from _leaves_no_training_rows(self.val, self.test)
+
 
 @dataclass
 class GroupOptions(Options):
@@ -27,6 +39,10 @@ class GroupOptions(Options):
     val: SplitSize | None = None
     test: SplitSize | None = None
     seed: int = 0
+
+    def faults(self, key: str) -> Iterator[str]:
+        yield from _needs_a_column(self.name, self.by)
+        yield from _leaves_no_training_rows(self.val, self.test)
 
 
 @dataclass
@@ -38,6 +54,12 @@ class TimeOptions(Options):
     test: SplitSize | None = None
     cutoff: Any = None
     test_cutoff: Any = None
+
+    def faults(self, key: str) -> Iterator[str]:
+        yield from _needs_a_column(self.name, self.by)
+        yield from both_choose_rows(self, key, "val", "cutoff")
+        yield from both_choose_rows(self, key, "test", "test_cutoff")
+        yield from _leaves_no_training_rows(self.val, self.test)
 
 
 @dataclass
@@ -51,6 +73,13 @@ class KFoldOptions(Options):
     stratify: bool | None = None
     by: ColumnRef | None = None
 
+    def faults(self, key: str) -> Iterator[str]:
+        if self.fold >= self.folds:
+            yield conflict(
+                f"split.fold={self.fold} does not exist with split.folds={self.folds}",
+                f"Choose a fold from 0 to {self.folds - 1}",
+            )
+
 
 @dataclass
 class GivenOptions(Options):
@@ -61,3 +90,22 @@ class GivenOptions(Options):
     test: RowList | None = None
     by: ColumnRef | None = None
     path: Location | None = None
+
+    def faults(self, key: str) -> Iterator[str]:
+        for part in ("train", "val", "test"):
+            yield from both_choose_rows(self, key, part, "by")
+            yield from both_choose_rows(self, key, part, "path")
+        yield from both_choose_rows(self, key, "by", "path")
+
+
+def _needs_a_column(name: str, by: Any) -> Iterator[str]:
+    if by is None:
+        yield f"split={name} needs a column.\nName the one with the {name}s in split.by."
+
+
+def _leaves_no_training_rows(val: float | None, test: float | None) -> Iterator[str]:
+    if sum(share for share in (val, test) if isinstance(share, float)) >= 1:
+        yield conflict(
+            f"split.val={val} and split.test={test} leave the training split empty",
+            "Make them add up to less than 1",
+        )

@@ -32,7 +32,7 @@ class HuggingFaceReader(DatasetReader):
     input: str
 
     def __init__(self, option: "HuggingFaceOptions", context: ReadContext) -> None:
-        library = import_extra("datasets", "huggingface", "dataset=huggingface")
+        library = import_extra("datasets", "dataset=huggingface")
         self._option, self._context = option, context
         self.notes: list[str] = []
         self._rows, self.parts = join_splits(library, load_splits(library, option), self.notes)

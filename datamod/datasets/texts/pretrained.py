@@ -27,7 +27,7 @@ class Pretrained:
 
     def __init__(self, name: str | os.PathLike[str], max_length: int | None) -> None:
         self._name = name
-        self._library = import_extra("tokenizers", "tokenizers", f"dataset.tokenizer={name}")
+        self._library = import_extra("tokenizers", f"dataset.tokenizer={name}")
         with self._blamed("load"):
             spec = json.loads(self._load().to_str())
             padding = spec.get("padding")

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 from torch.utils.data import Dataset
 
-from datamod.config import schema
+from datamod.config import registry
 from datamod.config.parse import keys_of
+from datamod.config.schema.loader import LoaderOptions
 
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
@@ -21,13 +22,13 @@ def spelt_out(constructor: Constructor) -> Constructor:
     """Lists the loader's keys in place of `**`, and types the groups so that their keys nest."""
     signature = inspect.signature(constructor)
     named = {
-        name: each.replace(annotation=_kind_of(name)) if name in schema.DATA_GROUPS else each
+        name: each.replace(annotation=_kind_of(name)) if name in registry.DATA_GROUPS else each
         for name, each in signature.parameters.items()
         if each.kind is not each.VAR_KEYWORD
     }
     loader_keys = [
         inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Any)
-        for key in keys_of(schema.LoaderOptions)
+        for key in keys_of(LoaderOptions)
         if key not in named
     ]
     vars(constructor)["__signature__"] = signature.replace(

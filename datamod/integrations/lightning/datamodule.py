@@ -12,10 +12,11 @@ import lightning
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 
-from datamod.config import schema
+from datamod.config import registry
 from datamod.config.info import Info
 from datamod.config.parse import data_groups, keys_of, to_plain
 from datamod.config.rules import check_data_config, misspelt_groups
+from datamod.config.schema.loader import LoaderOptions
 from datamod.datasets.index_files import save_split
 from datamod.engine.autotune.timing import Auto
 from datamod.engine.loader import DataLoader
@@ -74,7 +75,7 @@ class DataModule(lightning.LightningDataModule):
             collate = loader_keys.pop("collate_fn", None)
         loader = _with_short_keys(to_plain(loader), loader_keys)
         given = dataset, split, sampler, batch_sampler, collate, transform, loader
-        config = to_plain({"seed": seed, **dict(zip(schema.DATA_GROUPS, given))})
+        config = to_plain({"seed": seed, **dict(zip(registry.DATA_GROUPS, given))})
         short = {"label": label, "shard": shard, "num_classes": num_classes}
         extra = {key: to_plain(value) for key, value in short.items() if value is not None}
         self._settings = check_data_config(config, dataset_keys=extra)
@@ -302,7 +303,7 @@ def _with_short_keys(loader: Any, short: dict[str, Any]) -> Any:
     if loader is not None and not isinstance(loader, str | Mapping):
         return loader  # the rules refuse it
     keys = loader if isinstance(loader, Mapping) else {"name": loader}
-    known = keys_of(schema.LoaderOptions)
+    known = keys_of(LoaderOptions)
     from_cli = set(known) - {"seed"} <= set(short)
     unset = [key for key in known if short.get(key) is None and (from_cli or key not in keys)]
     return {**keys, **{key: value for key, value in short.items() if key not in unset}}

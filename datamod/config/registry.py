@@ -1,0 +1,226 @@
+"""The options of each group: their keys, and what builds them. It must not import torch."""
+
+import dataclasses
+import functools
+import logging
+import pkgutil
+import re
+from collections.abc import Callable, Mapping
+from importlib.metadata import entry_points
+from typing import Any, NamedTuple
+
+from datamod.config.schema import (
+    arrays,
+    collate,
+    datasets,
+    images,
+    loader,
+    run,
+    samplers,
+    splits,
+    tables,
+    texts,
+    transform,
+)
+from datamod.config.schema.base import DatasetOptions, Options
+from datamod.errors import ConfigError, suggest
+
+ENTRY_POINTS = "datamod.options"
+DATA_GROUPS = ("dataset", "split", "sampler", "batch_sampler", "collate", "transform", "loader")
+GROUPS = (*DATA_GROUPS, "model", "trainer")
+# The class that a registered option's keys must extend.
+_BASES: dict[str, type[Options]] = {
+    "dataset": DatasetOptions,
+    "split": Options,
+    "sampler": Options,
+    "batch_sampler": samplers.BatchingOptions,
+    "collate": Options,
+    "transform": transform.TransformOptions,
+}
+log = logging.getLogger("datamod")
+
+
+class Registration(NamedTuple):
+    options: type[Options]
+    builder: str | Callable[..., Any] = ""  # "module:name", which is imported when it is needed
+    preset: Mapping[str, Any] = {}  # defaults that differ from those of `options`
+
+
+def _reader(options: type[Options], path: str) -> Registration:
+    return Registration(options, f"datamod.datasets.{path}")
+
+
+def _stage(module: str, **options: type[Options]) -> dict[str, Registration]:
+    """Options that the functions of their names build, in that module of the pipeline."""
+    prefix = f"datamod.pipeline.{module}:build_"
+    return {name: Registration(kind, prefix + name) for name, kind in options.items()}
+
+
+# The first option of each group is its default.
+_BUILT_IN: dict[str, dict[str, Registration]] = {
+    "dataset": {
+        "digits": _reader(datasets.DigitsOptions, "custom:DigitsReader"),
+        "mnist": _reader(arrays.MnistOptions, "mnist.reader:MnistReader"),
+        "fashion_mnist": _reader(arrays.FashionMnistOptions, "mnist.reader:MnistReader"),
+        "image_folder": _reader(images.ImageFolderOptions, "images.reader:ImageFolderReader"),
+        "table": _reader(tables.TableOptions, "tables.reader:TableReader"),
+        "text": _reader(texts.TextOptions, "texts.reader:read_text"),
+        "arrays": _reader(arrays.ArraysOptions, "arrays.reader:ArraysReader"),
+        "huggingface": _reader(arrays.HuggingFaceOptions, "huggingface.reader:HuggingFaceReader"),
+        "custom": _reader(datasets.CustomDatasetOptions, "custom:CustomReader"),
+    },
+    "split": _stage(
+        "split",
+        holdout=splits.HoldoutOptions,
+        group=splits.GroupOptions,
+        time=splits.TimeOptions,
+        kfold=splits.KFoldOptions,
+        given=splits.GivenOptions,
+    ),
+    "sampler": _stage(
+        "samplers",
+        auto=samplers.AutoSamplerOptions,
+        sequential=samplers.SequentialOptions,
+        random=samplers.RandomOptions,
+        weighted=samplers.WeightedOptions,
+        subset=samplers.SubsetOptions,
+        mixture=samplers.MixtureOptions,
+    )
+    | {
+        "custom": Registration(
+            samplers.CustomSamplerOptions, "datamod.pipeline.custom_samplers:build_sampler"
+        )
+    },
+    "batch_sampler": {"none": Registration(samplers.NoBatchSamplerOptions)}
+    | _stage(
+        "batch_samplers",
+        fixed=samplers.FixedOptions,
+        bucket=samplers.BucketOptions,
+        token_budget=samplers.TokenBudgetOptions,
+        per_class=samplers.PerClassOptions,
+    )
+    | {
+        "custom": Registration(
+            samplers.CustomBatchingOptions, "datamod.pipeline.custom_samplers:build_batch_sampler"
+        )
+    },
+    "collate": _stage(
+        "collate",
+        auto=collate.AutoCollateOptions,
+        default=collate.DefaultCollateOptions,
+        pad=collate.PadOptions,
+        pack=collate.PackOptions,
+        list=collate.AsListOptions,
+        custom=collate.CustomCollateOptions,
+    ),
+    "transform": _stage(
+        "transforms",
+        none=transform.TransformOptions,
+        imagenet=transform.ImageNetOptions,
+        cifar=transform.CifarOptions,
+    ),
+    "loader": {
+        "default": Registration(loader.LoaderOptions),
+        "debug": Registration(loader.LoaderOptions, preset={"backend": "inline", "shuffle": False}),
+        "workers": Registration(loader.LoaderOptions, preset={"num_workers": 4}),
+        "gpu": Registration(loader.LoaderOptions, preset={"device": "auto"}),
+    },
+    "model": {
+        "auto": Registration(run.ModelOptions),
+        "mlp": Registration(run.ModelOptions, preset={"_target_": "datamod.models.MLP"}),
+        "cnn": Registration(run.ModelOptions, preset={"_target_": "datamod.models.CNN"}),
+        "text": Registration(run.ModelOptions, preset={"_target_": "datamod.models.BagOfTokens"}),
+    },
+    "trainer": {"default": Registration(run.TrainerOptions)},
+}
+_added: dict[str, dict[str, Registration]] = {group: {} for group in GROUPS}
+
+
+def register(
+    group: str, name: str, options: type[Options], builder: str | Callable[..., Any]
+) -> None:
+    """Add the option `group=name`, for config and for Python. It needs no YAML file.
+
+    An installed package names the module that calls this in the entry points "datamod.options".
+
+    Args:
+        group: dataset, split, sampler, batch_sampler, collate or transform.
+        options: a dataclass of its keys, each with a type and a default.
+        builder: what builds it from an instance of `options`: for a dataset, its `DatasetReader`.
+            Given as "module:name", it is not imported for the checks, which keeps them quick.
+    """
+    if group not in _BASES:
+        raise ConfigError(f"Options cannot be added to {group!r}.\n{suggest(group, _BASES)}")
+    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        raise ConfigError(f"{name!r} cannot name an option.\nUse letters, digits and underscores.")
+    _check_options(f"{group}={name}", options, _BASES[group])
+    taken = _BUILT_IN[group].get(name) or _added[group].get(name)
+    # The same class may come again, as when a notebook's cell is run twice.
+    if taken and (name in _BUILT_IN[group] or _path_of(taken.options) != _path_of(options)):
+        raise ConfigError(
+            f"{group}={name} is taken by {_path_of(taken.options)}.\n"
+            f"Register {_path_of(options)} under another name."
+        )
+    _added[group][name] = Registration(options, builder)
+
+
+def built_in_options(group: str) -> dict[str, type[Options]]:
+    return {name: each.options for name, each in _BUILT_IN[group].items()}
+
+
+def options_of(group: str) -> dict[str, type[Options]]:
+    """The built-in options, the default first, and then those that were registered."""
+    return {name: each.options for name, each in _registrations(group).items()}
+
+
+def preset_of(group: str, name: str) -> dict[str, Any]:
+    return dict(_registrations(group)[name].preset)
+
+
+def builder_of(group: str, name: str) -> Any:
+    builder = _registrations(group)[name].builder
+    if callable(builder):
+        return builder
+    try:
+        return pkgutil.resolve_name(builder)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(
+            f"{group}={name} is built by {builder}, which cannot be imported: {error}\n"
+            "Install what it needs, or mend that path where it is registered."
+        ) from error
+
+
+def _registrations(group: str) -> dict[str, Registration]:
+    _load_installed()
+    return _BUILT_IN[group] | _added[group]
+
+
+@functools.cache
+def _load_installed() -> None:
+    for entry in entry_points(group=ENTRY_POINTS):
+        try:
+            if callable(loaded := entry.load()):
+                loaded()
+        except Exception as error:  # one broken package must not stop runs that do not use it
+            log.warning("The options of %s are left out, as it raised %r.", entry.value, error)
+
+
+def _check_options(choice: str, options: Any, base: type[Options]) -> None:
+    is_subclass = isinstance(options, type) and issubclass(options, base)
+    if not is_subclass or "__dataclass_fields__" not in vars(options):
+        raise ConfigError(
+            f"The options of {choice} must be a dataclass that extends datamod.{base.__name__}.\n"
+            f"Write @dataclass above class MyOptions(datamod.{base.__name__})."
+        )
+    for key in dataclasses.fields(options):
+        if key.name == "name":
+            raise ConfigError(f"The key name holds the choice, {choice}.\nRename that field.")
+        if key.default is key.default_factory is dataclasses.MISSING:
+            raise ConfigError(
+                f"The key {key.name} of {choice} has no default.\nGive it one, or give it None and "
+                "ask for it in faults()."
+            )
+
+
+def _path_of(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"

@@ -1,0 +1,56 @@
+"""The keys of the collate group."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from datamod.config.schema.base import (
+    Count,
+    CustomOptions,
+    FieldList,
+    Options,
+)
+from datamod.config.value_types import Callback
+
+
+@dataclass
+class AutoCollateOptions(Options):
+    """Stacks, also dataclasses and None, and pads the dataset's ragged columns."""
+
+
+@dataclass
+class DefaultCollateOptions(Options):
+    """Exactly what torch's default_collate gives."""
+
+
+@dataclass
+class PackOptions(Options):
+    """Joins sequences end to end, with offsets and position ids."""
+
+    max_length: Count | None = None
+    fields: FieldList = None
+
+
+@dataclass
+class PadOptions(PackOptions):
+    """Pads sequences to the longest in the batch."""
+
+    side: Literal["left", "right"] = "right"
+    value: float | dict[Any, float] | None = None  # the tokenizer's padding id, or else 0
+    shared: bool = False
+    multiple_of: Count = 1
+    mask: bool = False
+    lengths: bool = False
+
+
+@dataclass
+class AsListOptions(Options):
+    """Keeps fields as lists with an entry for each sample."""
+
+    fields: FieldList = None
+
+
+@dataclass
+class CustomCollateOptions(CustomOptions):
+    """Your own."""
+
+    source: Callback = None
