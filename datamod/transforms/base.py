@@ -16,6 +16,8 @@ _MAX_COLOURS = 4
 class ImageTransform:
     """Takes a batch [B, C, H, W] or one image [C, H, W], and gives a new contiguous tensor."""
 
+    worker_safe = True
+
     @property
     def resizes(self) -> bool:
         """Whether images of any size come out in one size."""
