@@ -4,7 +4,7 @@ import logging
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain, count
 from pathlib import Path
@@ -61,18 +61,26 @@ def as_config_errors(config: dict[str, Any]) -> Iterator[None]:
     """Lightning's own refusals are about the settings. Users' errors keep their tracebacks."""
     try:
         yield
-    except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
-        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        if "in loading state_dict" in str(error):
-            raise ConfigError(
-                f"ckpt_path={config['ckpt_path']} does not fit the model: {error}\nUse that run's "
-                "settings: the dataset and the split, too, shape a model."
-            ) from None
-        if frame.f_globals["__name__"].startswith("lightning") and not isinstance(
-            error, RuntimeError
-        ):
-            raise ConfigError(f"Lightning refuses trainer={config['trainer']}:\n{error}") from error
-        raise
+    except RuntimeError as error:
+        if "in loading state_dict" not in str(error):
+            raise
+        raise ConfigError(
+            f"ckpt_path={config['ckpt_path']} does not fit the model: {error}\nUse that run's "
+            "settings: the dataset and the split, too, shape a model."
+        ) from None
+    except (MisconfigurationException, ValueError, TypeError) as error:
+        if not _is_refusal(error):
+            raise
+        raise ConfigError(f"Lightning refuses trainer={config['trainer']}:\n{error}") from error
+
+
+def _is_refusal(error: Exception) -> bool:
+    if isinstance(error, MisconfigurationException):
+        return True
+    # Some settings, such as val_check_interval, are refused with a plain ValueError during the
+    # fit. Only the place where it was raised tells it from an error in the user's model.
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return bool(frame.f_globals["__name__"].startswith("lightning"))
 
 
 def build_trainer(config: dict[str, Any], folder: Path) -> lightning.Trainer:
@@ -94,7 +102,7 @@ def build_trainer(config: dict[str, Any], folder: Path) -> lightning.Trainer:
     defaults: dict[str, Any] = {
         "default_root_dir": folder,
         "logger": CSVLogger(
-            folder, name="", version=_log_folder(folder, resumes=config["ckpt_path"] is not None)
+            folder, name="", version=_log_folder(folder, is_resumed=config["ckpt_path"] is not None)
         ),
         "enable_model_summary": False,
         "log_every_n_steps": 10,
@@ -111,14 +119,16 @@ def _savers(folder: Path, every: int | None, validates_in_epochs: bool) -> list[
     if validates_in_epochs:  # a stream's epoch may never end
         # `mode` does nothing without a monitor, but Lightning refuses two with the same settings.
         savers.append(save(save_on_train_epoch_end=False, mode="max"))
-    return [*savers, save(every_n_train_steps=every)] if every else savers
+    if every:
+        savers.append(save(every_n_train_steps=every))
+    return savers
 
 
-def _log_folder(folder: Path, resumes: bool) -> str:
+def _log_folder(folder: Path, is_resumed: bool) -> str:
     """The logger would erase the metrics that a run wrote before it was resumed in place."""
     names = chain(["logs"], (f"logs_{number}" for number in count(2)))
     return next(
-        name for name in names if not (resumes and (folder / name / "metrics.csv").exists())
+        name for name in names if not (is_resumed and (folder / name / "metrics.csv").exists())
     )
 
 
@@ -126,18 +136,27 @@ def _built(key: str, value: Any) -> Any:
     return [build(key, item) for item in value] if isinstance(value, list) else build(key, value)
 
 
-def quiet_lightning() -> None:
-    """Drop advice that does not apply to our loader, or that the user cannot act on."""
+def quiet_lightning() -> ExitStack:
+    """Within `with`, drop advice that does not apply to our loader, or that nobody can act on."""
+    undo = ExitStack()
+    undo.enter_context(warnings.catch_warnings())
     for message in (
         ".*does not have many workers",
         ".*smaller than the logging interval",
         r".*isinstance\(treespec, LeafSpec\)",
     ):
         warnings.filterwarnings("ignore", message)
-    logging.getLogger("lightning").handlers.clear()  # Hydra's handlers print its lines already
-    logging.getLogger("lightning").propagate = True
+    # Hydra's handlers print these lines, and save them. The last two loggers have handlers of
+    # their own if Lightning was imported before Hydra set up logging.
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logger = logging.getLogger(name)
+        undo.callback(setattr, logger, "handlers", logger.handlers)
+        undo.callback(setattr, logger, "propagate", logger.propagate)
+        logger.handlers, logger.propagate = [], True
     banner = logging.getLogger("lightning.pytorch.utilities.rank_zero")
     banner.addFilter(_is_news)
+    undo.callback(banner.removeFilter, _is_news)
+    return undo
 
 
 def _is_news(record: logging.LogRecord) -> bool:
