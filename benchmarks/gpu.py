@@ -18,7 +18,7 @@ from torch.utils import data
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it runs uninstalled
 from datamod import DataLoader
 
-Epoch = Callable[[], int]  # runs one, and gives the sum of its labels
+RunEpoch = Callable[[], int]  # runs one, and gives the sum of its labels
 
 
 class Images(data.Dataset):
@@ -32,7 +32,7 @@ class Images(data.Dataset):
         return self.templates[index % 8].clone(), index
 
 
-def epoch_of(batches: Iterable[Any], device: str) -> Epoch:
+def epoch_of(batches: Iterable[Any], device: str) -> RunEpoch:
     def run() -> int:
         labels = []
         for inputs, label in batches:
@@ -43,7 +43,7 @@ def epoch_of(batches: Iterable[Any], device: str) -> Epoch:
     return run
 
 
-def rates(epochs: dict[str, Epoch], rows: int, repeats: int) -> dict[str, float]:
+def rates(epochs: dict[str, RunEpoch], rows: int, repeats: int) -> dict[str, float]:
     """The median rows a second of interleaved warm epochs."""
     found: dict[str, list[float]] = {name: [] for name in epochs}
     for _ in range(repeats + 1):
@@ -73,11 +73,11 @@ def with_workers(count: int) -> dict[str, Any]:
 
 def large(device: str, rows: int, repeats: int) -> None:
     print("3×224×224 float32, batch 64")
-    dataset, pins, cpus = Images(rows), device != "cpu", os.cpu_count() or 1
-    ready = torch.empty(64, 3, 224, 224, pin_memory=pins)
+    dataset, is_pinned, cpus = Images(rows), device != "cpu", os.cpu_count() or 1
+    ready = torch.empty(64, 3, 224, 224, pin_memory=is_pinned)
     epochs = {"pinned copy": epoch_of([(ready, y) for y in torch.arange(rows).split(64)], device)}
     for count in sorted({min(cpus, most) for most in (4, 8, 14)}):
-        theirs = data.DataLoader(dataset, pin_memory=pins, **with_workers(count))
+        theirs = data.DataLoader(dataset, pin_memory=is_pinned, **with_workers(count))
         ours = DataLoader[Any](dataset, device=device, **with_workers(count))
         epochs[f"torch, {count} workers"] = epoch_of(theirs, device)
         epochs[f"datamod, {count} workers"] = epoch_of(ours, device)
@@ -89,9 +89,11 @@ def large(device: str, rows: int, repeats: int) -> None:
 def resident(device: str, rows: int, repeats: int) -> None:
     print(f"{rows:,} 28×28 uint8 in a TensorDataset, batch 64")
     images = torch.randint(256, (rows, 28, 28), dtype=torch.uint8)
-    dataset, pins = data.TensorDataset(images, torch.arange(rows)), device != "cpu"
+    dataset, is_pinned = data.TensorDataset(images, torch.arange(rows)), device != "cpu"
     loaders = {
-        f"torch, {count} workers": data.DataLoader(dataset, pin_memory=pins, **with_workers(count))
+        f"torch, {count} workers": data.DataLoader(
+            dataset, pin_memory=is_pinned, **with_workers(count)
+        )
         for count in (0, 4)
     }
     loaders["datamod"] = DataLoader(dataset, device=device, **with_workers(0))

@@ -23,9 +23,10 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from suite import report, startup
+from suite.figures import report
+from suite.figures.results import Row
 from suite.jobs import in_fresh_process
-from suite.results import Row
+from suite.rows import startup
 
 from datamod.system.cpus import usable_cpus
 
@@ -76,8 +77,8 @@ def measure_row(name: str, quick: bool, photos: str, rounds: int | None) -> Row:
     if name == "startup":
         return startup.measure(quick)
     if name == "fit":
-        return Row.from_json(in_fresh_process("fit.measure", **settings))
-    found = in_fresh_process("throughput.measure", name=name, photos=photos, **settings)
+        return Row.from_json(in_fresh_process("rows.fit.measure", **settings))
+    found = in_fresh_process("rows.throughput.measure", name=name, photos=photos, **settings)
     return Row.from_json(found)
 
 
@@ -86,7 +87,7 @@ def measure_memory(quick: bool) -> list[dict[str, Any]]:
     for name, workers in product(["small"] if quick else ["small", "large"], (2, 8)):
         case = {"name": name, "workers": workers, "scale": QUICK_SCALE if quick else 1}
         sides = {
-            side: in_fresh_process("memory.measure", **case, ours=side == "ours")
+            side: in_fresh_process("rows.memory.measure", **case, ours=side == "ours")
             for side in ("torch", "ours")
         }
         cases.append(case | sides)
@@ -95,14 +96,15 @@ def measure_memory(quick: bool) -> list[dict[str, Any]]:
 
 def measure(arguments: argparse.Namespace, scratch: str) -> dict[str, Any]:
     names, quick = arguments.workloads or WORKLOADS, arguments.quick
-    title = machine() + ". A quick run: its times mean nothing." * quick
+    title = f"{machine()}. A quick run: its times mean nothing." if quick else machine()
     figures = {"version": VERSION, "machine": title, "rows": [], "memory": [], "failed": []}
     print(title, flush=True)
     photos = ""
     if all(map(find_spec, ["torchvision", "simplejpeg"])) and {"jpeg", "cached"} & set(names):
         photos = os.path.abspath(arguments.photos or scratch)
         if not arguments.photos:
-            in_fresh_process("photos.generate", folder=scratch, scale=QUICK_SCALE if quick else 1)
+            scale = QUICK_SCALE if quick else 1
+            in_fresh_process("workloads.photos.generate", folder=scratch, scale=scale)
     for name in names:
         began = time.perf_counter()
         try:
@@ -145,7 +147,7 @@ def main() -> None:
     if rows := [Row.from_json(row) for row in figures["rows"]]:
         print(report.summarise(rows))
         if arguments.chart:
-            from suite.chart import draw
+            from suite.figures.chart import draw
 
             draw(rows, arguments.chart)
     if figures["failed"]:

@@ -16,7 +16,7 @@ PEERS = ["torchdata", "spdl", "grain", "tensordict"]
 @pytest.fixture
 def suite(monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
-    return import_module("suite.checks"), import_module("suite.workloads")
+    return import_module("suite.checks"), import_module("suite.workloads.catalog")
 
 
 def repeat_a_row(batches):
@@ -41,8 +41,8 @@ def add_a_column(batches):
     "fault", [repeat_a_row, corrupt_a_value, change_the_dtype, add_a_column, list.pop]
 )
 def test_the_check_rejects_wrong_batches(suite, name, fault):
-    checks, workloads = suite
-    load = workloads.make(name, 0.005)
+    checks, catalog = suite
+    load = catalog.make(name, 0.005)
     checker = checks.Checker(load)
     loader = data.DataLoader(load.dataset, load.batch_size, shuffle=True, collate_fn=load.collate)
     batches = [checks.fields_of(batch) for batch in loader]
@@ -61,7 +61,7 @@ def test_the_check_rejects_wrong_batches(suite, name, fault):
     ],
 )
 def test_the_check_of_random_crops_rejects_wrong_pixels_and_labels(suite, fault):
-    checks, workloads = suite
+    checks, _ = suite
     torch.manual_seed(0)
     labels = torch.arange(256) % 4
     tints = torch.randn(4, 3, 1, 1)[labels]
@@ -69,13 +69,15 @@ def test_the_check_of_random_crops_rejects_wrong_pixels_and_labels(suite, fault)
     def crops():
         return data.TensorDataset(tints + torch.randn(256, 3, 32, 32), labels)
 
-    checker = checks.Checker(workloads.Workload("", crops(), 64, 0, 1, None, is_random=True))
+    workload = import_module("suite.workloads.workload").Workload
+    checker = checks.Checker(workload("", crops(), 64, 0, 1, None, is_random=True))
     batches = list(data.DataLoader(crops(), 64, shuffle=True))
     checker.equivalent(checker.read(batches))
     with pytest.raises(checks.NotEquivalent):
         checker.equivalent(checker.read(fault(*batch) for batch in batches))
 
 
+@pytest.mark.slow
 def test_a_quick_run_needs_no_peer(tmp_path):
     for peer in PEERS:  # hides those that are installed
         (tmp_path / f"{peer}.py").write_text("raise ModuleNotFoundError")

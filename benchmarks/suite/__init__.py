@@ -1,11 +1,9 @@
-"""The parts of `benchmarks/loaders.py`.
+"""The parts of `benchmarks/loaders.py`. Each imports only from those below it.
 
-workloads, photos      the data of each row, and its goal
-contenders, peers      who runs on it, with which settings
-limits                 bare loops that do only the unavoidable work
-checks                 that all give equivalent batches
-timing, throughput     how a row is measured
-startup, fit, memory   the rows that measure something else
-jobs, hosts            a process for each row, and for each contender in it
-results, report, chart the figures, as data, text and a picture
+rows/          how each kind of row is measured
+isolated, jobs a process for each contender, and for each row
+contenders/    who runs, with which settings
+checks, timing that all give equivalent batches, and that the others are quiet
+workloads/     the data of each row, its goal and its limit
+figures/       the results, as data, text and a picture
 """

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from suite.workloads import Workload
+from suite.workloads.workload import Workload
 
 # How far a class's mean pixel statistics may be from torch's: decoders and caches differ a little.
 _SLACK, _STANDARD_ERRORS = 0.05, 4
@@ -19,7 +19,7 @@ class NotEquivalent(Exception):
     pass
 
 
-class Epoch:
+class EpochSummary:
     """What one pass delivered."""
 
     def __init__(self, batches: Iterable[Any], pixels: bool = False) -> None:
@@ -53,10 +53,10 @@ class Checker:
             for key, row in zip(self._expected.rows.tolist(), load.dataset):
                 self._longest[key] = max(len(row), self._longest.get(key, 0))
 
-    def read(self, batches: Iterable[Any]) -> Epoch:
-        return Epoch(batches, pixels=self._load.is_random)
+    def read(self, batches: Iterable[Any]) -> EpochSummary:
+        return EpochSummary(batches, pixels=self._load.is_random)
 
-    def equivalent(self, found: Epoch) -> None:
+    def equivalent(self, found: EpochSummary) -> None:
         """Every row once and shuffled, with the right content, dtype and shape."""
         expected = self._expected
         if self._shapes(found) != self._shapes(expected):
@@ -72,24 +72,26 @@ class Checker:
             if layout[0][1][1] > max(self._longest[key] for key in keys.tolist()):
                 raise NotEquivalent("a batch is padded beyond its longest row")
 
-    def follows(self, found: Epoch, order: list[int]) -> None:
+    def follows(self, found: EpochSummary, order: list[int]) -> None:
         if not np.array_equal(found.rows, self._expected.rows[order]):
             raise NotEquivalent("the rows are not in its sampler's order")
 
-    def same_as_torch(self, found: Epoch, seed: int) -> None:
+    def same_as_torch(self, found: EpochSummary, seed: int) -> None:
         torch.manual_seed(seed)
-        identical(found, Epoch(self._torch(shuffle=True, num_workers=self._load.workers)), "torch")
+        identical(
+            found, EpochSummary(self._torch(shuffle=True, num_workers=self._load.workers)), "torch"
+        )
 
     def _torch(self, **settings: Any) -> Any:
         load = self._load
         return data.DataLoader(load.dataset, load.batch_size, collate_fn=load.collate, **settings)
 
-    def _shapes(self, epoch: Epoch) -> dict[Any, int]:
+    def _shapes(self, epoch: EpochSummary) -> dict[Any, int]:
         axes = 1 if self._load.collate else None  # a padded width depends on the rows
         kinds = (tuple((t, len(s), s[:axes]) for t, s in layout) for layout in epoch.layouts)
         return dict(Counter(kinds))
 
-    def _same_pictures(self, found: Epoch) -> None:
+    def _same_pictures(self, found: EpochSummary) -> None:
         expected = self._expected
         if Counter(found.labels) != Counter(expected.labels):
             raise NotEquivalent("the labels are not those of the files")
@@ -109,7 +111,7 @@ class Checker:
                 )
 
 
-def identical(found: Epoch, expected: Epoch, whose: str) -> None:
+def identical(found: EpochSummary, expected: EpochSummary, whose: str) -> None:
     if found.layouts != expected.layouts or not np.array_equal(found.rows, expected.rows):
         raise NotEquivalent(f"the batches are not exactly those of {whose}")
 

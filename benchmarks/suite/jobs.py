@@ -14,7 +14,7 @@ from typing import Any
 
 
 def in_fresh_process(target: str, **arguments: Any) -> Any:
-    """Calls "module.function" of this package. Arguments and result travel as JSON."""
+    """Calls "folder.module.function" of this package. Arguments and result travel as JSON."""
     paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     with tempfile.TemporaryDirectory() as folder:
@@ -27,6 +27,6 @@ def in_fresh_process(target: str, **arguments: Any) -> Any:
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "This DataLoader will create|'set_vital' is deprecated")
     logging.getLogger("datamod").setLevel(logging.ERROR)
-    module, function = sys.argv[1].split(".")
+    module, function = sys.argv[1].rsplit(".", 1)
     found = getattr(import_module(f"suite.{module}"), function)(**json.loads(sys.argv[2]))
     Path(sys.argv[3]).write_text(json.dumps(found, default=asdict))

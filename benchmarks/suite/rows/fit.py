@@ -13,16 +13,17 @@ from torch import nn
 from torch.utils import data
 
 import datamod
-from suite import workloads
 from suite.checks import Checker
-from suite.contenders import MODULE_WORKERS, torch_settings
-from suite.results import BARE, LIMIT, MODULE, TORCH, Entry, Row, workers_label
+from suite.contenders.basic import MODULE_WORKERS, torch_settings
+from suite.figures.results import BARE, LIMIT, MODULE, TORCH, Measurement, Row, workers_label
 from suite.timing import settle
+from suite.workloads import in_memory
+from suite.workloads.workload import Workload
 
 _BATCH, _EPOCHS, _ROUNDS = 256, 3, 3
 
 
-class MLP(lightning.LightningModule):
+class Classifier(lightning.LightningModule):
     def __init__(self, keeps_batches: bool) -> None:
         super().__init__()
         self.layers = nn.Sequential(
@@ -44,7 +45,7 @@ def measure(scale: float, rounds: int | None) -> Row:
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
-    load = workloads.arrays(scale)
+    load = in_memory.arrays(scale)
     load.batch_size = _BATCH
     title = f"a whole Lightning fit: MLP, {len(load):,} images, batch {_BATCH}, {_EPOCHS} epochs"
     row = Row("fit", title, "s", goal=1.7, judged=[(MODULE, workers_label(0))])
@@ -68,26 +69,31 @@ def measure(scale: float, rounds: int | None) -> Row:
     return row
 
 
-def _contenders(load: workloads.Workload) -> list[tuple[Entry, Callable[[], Any]]]:
+def _contenders(load: Workload) -> list[tuple[Measurement, Callable[[], Any]]]:
     def loader(kind: Any, workers: int) -> Callable[[], Any]:
         return partial(kind, load.dataset, **torch_settings(load, workers))
 
     module = partial(datamod.DataModule, load.dataset, split={"val": 0}, batch_size=_BATCH)
     ready = _Ready(list(loader(data.DataLoader, 0)()))
     return [
-        *[(Entry(TORCH, workers_label(n)), loader(data.DataLoader, n)) for n in load.torch_workers],
-        (Entry(BARE, workers_label(0)), loader(datamod.DataLoader, 0)),
         *[
-            (Entry(MODULE, workers_label(n)), partial(module, num_workers=n))
+            (Measurement(TORCH, workers_label(n)), loader(data.DataLoader, n))
+            for n in load.torch_workers
+        ],
+        (Measurement(BARE, workers_label(0)), loader(datamod.DataLoader, 0)),
+        *[
+            (Measurement(MODULE, workers_label(n)), partial(module, num_workers=n))
             for n in MODULE_WORKERS
         ],
-        (Entry(LIMIT, "batches made beforehand"), lambda: ready),
+        (Measurement(LIMIT, "batches made beforehand"), lambda: ready),
     ]
 
 
-def _fit(make: Callable[[], Any], epochs: int, keeps_batches: bool = False) -> tuple[float, MLP]:
+def _fit(
+    make: Callable[[], Any], epochs: int, keeps_batches: bool = False
+) -> tuple[float, Classifier]:
     settle()
-    began, model = time.perf_counter(), MLP(keeps_batches)
+    began, model = time.perf_counter(), Classifier(keeps_batches)
     quiet = dict.fromkeys(
         ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
     )

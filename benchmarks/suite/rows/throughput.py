@@ -11,14 +11,24 @@ from typing import Any
 
 import torch
 
-from suite import contenders, workloads
-from suite.checks import Checker, Epoch, NotEquivalent, identical
-from suite.contenders import Contender
-from suite.hosts import Host
-from suite.peers import peers
-from suite.results import AUTO, BARE, BEST_PEER, MODULE, TORCH, Entry, Row, workers_label
-from suite.timing import Feed, busy_cores, settle
-from suite.workloads import Workload
+from suite.checks import Checker, EpochSummary, NotEquivalent, identical
+from suite.contenders import basic
+from suite.contenders.feed import Contender, Feed
+from suite.contenders.peers import peers
+from suite.figures.results import (
+    AUTO,
+    BARE,
+    BEST_PEER,
+    MODULE,
+    TORCH,
+    Measurement,
+    Row,
+    workers_label,
+)
+from suite.isolated import IsolatedFeed
+from suite.timing import busy_cores, settle
+from suite.workloads import catalog
+from suite.workloads.workload import Workload
 
 _TURN = 0.2  # seconds: shorter epochs are repeated within a turn
 _PEER_TURN = 0.5  # seconds: a peer's longer epochs are cut short
@@ -28,17 +38,22 @@ _AUTO_WARMING = 2.5  # seconds
 
 @dataclass
 class _Runner:
-    entry: Entry
-    host: Host
+    entry: Measurement
+    process: IsolatedFeed
     dataset: Any = None
     steps: int | None = None  # in each turn, if not a whole epoch
 
 
 def measure(name: str, scale: float, photos: str, rounds: int | None) -> Row:
-    torch.set_num_threads(1)  # only here; the hosts have torch's default
-    import_module("datamod.integrations.lightning.datamodule")  # once for all hosts
-    load = workloads.make(name, scale, photos)
-    families = [MODULE] if load.module else [BARE] if name == "inline" else [BARE, MODULE]
+    torch.set_num_threads(1)  # only here; the contenders have torch's default
+    import_module("datamod.integrations.lightning.datamodule")  # once for all contenders
+    load = catalog.make(name, scale, photos)
+    if load.module:
+        families = [MODULE]
+    elif name == "inline":
+        families = [BARE]
+    else:
+        families = [BARE, MODULE]
     judged = [(family, workers_label(load.workers)) for family in families]
     row = Row(name, load.title, "samples/s", load.goal, judged, load.against, notes=load.notes)
     row.seed_batch = load.batch_size if name == "inline" else None
@@ -49,25 +64,25 @@ def measure(name: str, scale: float, photos: str, rounds: int | None) -> Row:
         _check(load, runners)
         for _ in range(rounds):
             for runner in runners:
-                runner.entry.values.append(runner.host.rate(runner.steps, turn))
+                runner.entry.values.append(runner.process.rate(runner.steps, turn))
         _annotate(row, runners)
-    row.scaling = _scaling(load, workloads.make(name, scale * 10, photos), min(rounds, 3), turn)
+    row.scaling = _scaling(load, catalog.make(name, scale * 10, photos), min(rounds, 3), turn)
     return row
 
 
 def _line_up(load: Workload, row: Row, stack: ExitStack) -> list[_Runner]:
     others, missing = peers(load)
     row.notes += missing
-    runners = _best_settings(load, contenders.torchs(load), row, stack)
+    runners = _best_settings(load, basic.torchs(load), row, stack)
     load.dataset = runners[0].dataset  # the others get the form that torch did best with
     for _, settings in groupby(others, lambda contender: contender.family):
         runners += _best_settings(load, settings, row, stack)
-    return runners + [_start(c, stack) for c in [*contenders.ours(load), contenders.limit(load)]]
+    return runners + [_start(c, stack) for c in [*basic.ours(load), basic.limit(load)]]
 
 
 def _start(contender: Contender, stack: ExitStack) -> _Runner:
-    host = stack.enter_context(closing(Host(contender.start)))
-    return _Runner(Entry(contender.family, contender.setting), host, contender.dataset)
+    process = stack.enter_context(closing(IsolatedFeed(contender.start)))
+    return _Runner(Measurement(contender.family, contender.setting), process, contender.dataset)
 
 
 def _best_settings(
@@ -80,16 +95,17 @@ def _best_settings(
         except ImportError as error:
             row.notes.append(f"{contender.family}, {contender.setting} is missing: {error}")
             continue
-        runner.host.call(Feed.rate, load.trial)
-        tried.append((runner.host.rate(load.trial), runner))
+        runner.process.call(Feed.rate, load.trial)
+        tried.append((runner.process.rate(load.trial), runner))
     tried.sort(key=lambda pair: -pair[0])
-    (rate, best), is_torch = tried[0], tried[0][1].entry.family == TORCH
+    rate, best = tried[0]
+    is_torch = best.entry.family == TORCH
     may_be_reference = is_torch or load.against == BEST_PEER
     kept = 2 if may_be_reference and len(tried) > 1 and tried[1][0] > _CLOSE * rate else 1
     if slower := [f"{runner.entry.setting} ({found:,.0f})" for found, runner in tried[kept:]]:
         row.notes.append(f"{best.entry.family} was slower in a trial with: {'; '.join(slower)}")
     for _, runner in tried[kept:]:
-        runner.host.close()
+        runner.process.close()
     steps = max(3 * load.trial, round(rate * _PEER_TURN / load.batch_size))
     runners = [runner for _, runner in tried[:kept]]
     if not is_torch and steps < load.steps:
@@ -101,15 +117,15 @@ def _best_settings(
 def _check(load: Workload, runners: list[_Runner]) -> None:
     """A whole epoch of each, which also warms it up."""
     checker = Checker(load)
-    seeded: Epoch | None = None
+    seeded: EpochSummary | None = None
     for runner in runners:
-        family, host = runner.entry.family, runner.host
+        family, process = runner.entry.family, runner.process
         if runner.entry.setting == AUTO:  # it must choose under the consumer that is timed
-            host.rate()
-            host.rate(seconds=_AUTO_WARMING)
-            host.call(_rewind)
-        order = host.call(_order) if family == MODULE and not load.is_random else None
-        found = host.call(_read)
+            process.rate()
+            process.rate(seconds=_AUTO_WARMING)
+            process.call(_rewind)
+        order = process.call(_order) if family == MODULE and not load.is_random else None
+        found = process.call(_read)
         try:
             checker.equivalent(found)
             if family == BARE:
@@ -117,7 +133,8 @@ def _check(load: Workload, runners: list[_Runner]) -> None:
             if order:
                 checker.follows(found, order)
             if family == MODULE:
-                identical(found, seeded := seeded or found, "the other worker counts")
+                seeded = seeded or found
+                identical(found, seeded, "the other worker counts")
         except NotEquivalent as error:
             raise SystemExit(f"{runner.entry.name}, on {load.title}: {error}.") from None
 
@@ -130,9 +147,9 @@ def _order(feed: Feed) -> list[int]:
     return list(feed.loader.sampler)
 
 
-def _read(feed: Feed) -> Epoch:
+def _read(feed: Feed) -> EpochSummary:
     torch.manual_seed(0)
-    return Epoch(feed.epoch(), pixels=feed.load.is_random)
+    return EpochSummary(feed.epoch(), pixels=feed.load.is_random)
 
 
 def _route(feed: Feed) -> str:
@@ -143,7 +160,7 @@ def _route(feed: Feed) -> str:
 def _annotate(row: Row, runners: list[_Runner]) -> None:
     for runner in runners:
         if runner.entry.family == MODULE and runner.entry.setting != workers_label(0):
-            route = runner.host.call(_route)
+            route = runner.process.call(_route)
             if runner.entry.setting == AUTO or route.startswith("inline"):
                 runner.entry.note = route
     settle()
@@ -155,7 +172,7 @@ def _scaling(load: Workload, tenfold: Workload, rounds: int, turn: float) -> lis
     """Microseconds a sample through the DataModule, at the row's size and at ten times the rows."""
     with ExitStack() as stack:
         short, long = (
-            stack.enter_context(closing(Host(partial(contenders.module, each, load.workers))))
+            stack.enter_context(closing(IsolatedFeed(partial(basic.module, each, load.workers))))
             for each in (load, tenfold)
         )
         short.rate()

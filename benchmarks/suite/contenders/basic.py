@@ -2,10 +2,10 @@
 
 import multiprocessing
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,19 +13,12 @@ from torch.utils import data
 
 import datamod
 from datamod.system.cpus import usable_cpus
-from suite.limits import Fill
-from suite.results import AUTO, BARE, LIMIT, MODULE, TORCH, workers_label
-from suite.timing import Feed
-from suite.workloads import Workload
+from suite.contenders.feed import Contender, Feed, shuffled_batches
+from suite.figures.results import AUTO, BARE, LIMIT, MODULE, TORCH, workers_label
+from suite.workloads.limits import Fill
+from suite.workloads.workload import Workload
 
 MODULE_WORKERS = (0, 1, 2, AUTO)
-
-
-class Contender(NamedTuple):
-    family: str
-    setting: str
-    start: Callable[[], Feed]
-    dataset: Any = None  # where torch's settings differ in it
 
 
 def torch_settings(load: Workload, workers: int) -> dict[str, Any]:
@@ -78,18 +71,14 @@ def module(load: Workload, workers: int | str) -> Feed:
 
 
 def _with_pillow_alone(load: Workload) -> Feed:
-    import_module("datamod.datasets.images.quick_jpeg").simplejpeg = None  # in this host only
+    import_module("datamod.datasets.images.quick_jpeg").simplejpeg = None  # in this process only
     return module(load, load.workers)
 
 
 def limit(load: Workload) -> Contender:
     cores = usable_cpus() if load.workers else 1
-    return Contender(LIMIT, f"{cores} core{'s' * (cores > 1)}", partial(BareLoop, load, cores))
-
-
-def shuffled_batches(rows: int, batch_size: int) -> list[np.ndarray]:
-    order = np.random.default_rng().permutation(rows)
-    return [order[start : start + batch_size] for start in range(0, rows, batch_size)]
+    setting = "1 core" if cores == 1 else f"{cores} cores"
+    return Contender(LIMIT, setting, partial(BareLoop, load, cores))
 
 
 class BareLoop(Feed):
@@ -99,7 +88,7 @@ class BareLoop(Feed):
         self._fill, self._cores, self._pool = load.limit(), cores, None
         if cores > 1:
             self._pool = multiprocessing.get_context("fork").Pool(cores, _adopt, [self._fill])
-        super().__init__(load, None, self._pool and self._pool.terminate)
+        super().__init__(load, None, self._pool.terminate if self._pool else None)
         self.time()  # checking its batches does not warm the pool
 
     def epoch(self, steps: int | None = None) -> Iterable[Any]:

@@ -17,9 +17,9 @@ from torchvision.datasets import ImageFolder
 from torchvision.io import decode_image
 from torchvision.transforms import v2
 
-from suite import limits
-from suite.limits import CACHED_SIDE, MEAN, SIDE, STD
-from suite.workloads import Workload
+from suite.workloads import limits
+from suite.workloads.limits import CACHED_SIDE, MEAN, SIDE, STD
+from suite.workloads.workload import Workload
 
 _IMAGES, _FEWEST, _CLASSES = 512, 128, 8
 
@@ -37,10 +37,10 @@ def workload(photos: str, scale: float, cache: bool) -> Workload:
         )
     else:
         notes.append("datamod.DataLoader is given torchvision's dataset here, as a drop-in.")
+    title = f"{len(dataset):,} JPEGs to normalised {SIDE}² crops, batch 64, two workers"
     source = {"name": "image_folder", "path": folder, "cache": cache}
     return Workload(
-        f"{len(dataset):,} JPEGs to normalised {SIDE}² crops, batch 64, two workers"
-        + ", with dataset.cache" * cache,
+        f"{title}, with dataset.cache" if cache else title,
         dataset,
         batch_size=64,
         workers=2,

@@ -3,7 +3,7 @@
 import statistics
 from typing import Any
 
-from suite.results import LIMIT, TORCH, Entry, Row, Verdict
+from suite.figures.results import LIMIT, TORCH, Measurement, Row, Verdict
 
 _WORDS = {True: "met", False: "MISSED"}
 _IDLE_CORES = 0.02  # the kernel counts CPU time in ticks of 10 ms
@@ -14,7 +14,7 @@ def describe(row: Row) -> str:
     table = [["", row.unit, "spread", "ratio", "of limit", ""]]
     for entry in row.entries:
         low, high = (_number(row, pick(entry.values)) for pick in (min, max))
-        notes = ["the reference" * (entry is row.reference), entry.note]
+        notes = ["the reference" if entry is row.reference else "", entry.note]
         if entry.later:
             notes.append(f"later epochs {statistics.median(entry.later):.3f} s")
         table.append(
@@ -81,7 +81,7 @@ def summarise(rows: list[Row]) -> str:
     return _section("summary: ours is the slowest of those that the goal is for", _aligned(table))
 
 
-def headline(row: Row) -> Entry:
+def headline(row: Row) -> Measurement:
     return min(row.contestants(), key=row.speed)
 
 

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from suite.timing import Feed, settle
+from suite.contenders.feed import Feed
+from suite.timing import settle
 
 _USUAL_THREADS = torch.get_num_threads()
 _EXIT_SECONDS = 20
 
 
-class Host:
+class IsolatedFeed:
     """Starts a contender in a fork of this process, and waits without CPU between calls.
 
     This process must keep torch to one thread: a fork hangs in OpenMP threads that it inherits.

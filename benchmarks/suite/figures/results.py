@@ -14,11 +14,13 @@ LATER_EPOCH_SECONDS = 0.1
 
 
 def workers_label(count: int | str) -> str:
-    return AUTO if count == AUTO else f"{count} worker{'s' * (count != 1)}"
+    if count == AUTO:
+        return AUTO
+    return "1 worker" if count == 1 else f"{count} workers"
 
 
 @dataclass
-class Entry:
+class Measurement:
     family: str
     setting: str
     values: list[float] = field(default_factory=list)
@@ -52,39 +54,39 @@ class Row:
     goal: float  # times the reference's speed
     judged: list[tuple[str, str]]  # the families and settings of ours that the goal is for
     against: str = TORCH
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[Measurement] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     seed_batch: int | None = None  # the batch size, where the cost of a seed has a goal
     scaling: list[float] = field(default_factory=list)  # µs a sample at this size and at ten times
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
-        return cls(**saved | {"entries": [Entry(**entry) for entry in saved["entries"]]})
+        return cls(**saved | {"entries": [Measurement(**entry) for entry in saved["entries"]]})
 
     @property
-    def reference(self) -> Entry:
+    def reference(self) -> Measurement:
         best = self.best_peer() if self.against == BEST_PEER else self.best(self.against)
         if best is None:
             raise ValueError(f"The row {self.name} has no figure for {self.against}.")
         return best
 
-    def speed(self, entry: Entry) -> float:
+    def speed(self, entry: Measurement) -> float:
         return 1 / entry.median if self.unit == "s" else entry.median
 
-    def ratio(self, entry: Entry, other: Entry | None = None) -> float:
+    def ratio(self, entry: Measurement, other: Measurement | None = None) -> float:
         return self.speed(entry) / self.speed(other or self.reference)
 
-    def find(self, family: str, setting: str) -> Entry | None:
+    def find(self, family: str, setting: str) -> Measurement | None:
         return self._fastest([e for e in self.entries if e.setting == setting], family)
 
-    def best(self, family: str) -> Entry | None:
+    def best(self, family: str) -> Measurement | None:
         return self._fastest(self.entries, family)
 
-    def best_peer(self, *but: str) -> Entry | None:
+    def best_peer(self, *but: str) -> Measurement | None:
         families = {e.family for e in self.entries if not e.is_ours} - {LIMIT, *but}
         return self._fastest(self.entries, *families)
 
-    def contestants(self) -> list[Entry]:
+    def contestants(self) -> list[Measurement]:
         judged = set(map(tuple, self.judged))
         return [entry for entry in self.entries if (entry.family, entry.setting) in judged]
 
@@ -114,5 +116,5 @@ class Row:
         share = self.ratio(auto, fixed)
         return [Verdict(goal, f"{share:.0%}", share >= AUTO_SHARE)]
 
-    def _fastest(self, entries: list[Entry], *families: str) -> Entry | None:
+    def _fastest(self, entries: list[Measurement], *families: str) -> Measurement | None:
         return max((e for e in entries if e.family in families), key=self.speed, default=None)

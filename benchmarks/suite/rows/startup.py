@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from suite.results import BARE, LIMIT, MODULE, PRELOADED, TORCH, Entry, Row
+from suite.figures.results import BARE, LIMIT, MODULE, PRELOADED, TORCH, Measurement, Row
 
 _KINDS = {TORCH: "torch", PRELOADED: "torch", BARE: "DataLoader", MODULE: "DataModule"}
 _CONTENDERS = [  # the family, the start method, and whether workers persist
@@ -41,7 +41,8 @@ def measure(quick: bool) -> Row:
         }
         command = [sys.executable, Path(__file__).with_name("first_batch.py"), json.dumps(settings)]
         first, *later = json.loads(subprocess.check_output(command))
-        entry = Entry(family, method + ", persistent" * persistent, [first], later=later)
+        setting = f"{method}, persistent" if persistent else method
+        entry = Measurement(family, setting, [first], later=later)
         row.entries.append(entry)
         if entry.is_ours:
             row.judged.append((family, entry.setting))

@@ -8,8 +8,9 @@ import psutil
 from torch.utils import data
 
 import datamod
-from suite import contenders, workloads
+from suite.contenders.basic import like_torch, module
 from suite.timing import busy_cores, settle
+from suite.workloads import catalog
 
 _SHARED = ("/dev/shm/", "/memfd:")
 
@@ -17,11 +18,8 @@ _SHARED = ("/dev/shm/", "/memfd:")
 def measure(name: str, scale: float, workers: int, ours: bool) -> dict[str, float]:
     """Megabytes after a warm-up, while the consumer pauses and every worker has prefetched."""
     datamod.DataModule  # noqa: B018 - both sides import the same, so only the loaders differ
-    load = workloads.make(name, scale)
-    if ours:
-        feed = contenders.module(load, workers)
-    else:
-        feed = contenders.like_torch(load, data.DataLoader, workers)
+    load = catalog.make(name, scale)
+    feed = module(load, workers) if ours else like_torch(load, data.DataLoader, workers)
     with closing(feed):
         batches = iter(feed.epoch())
         for _ in range(min(load.steps // 4 + 1, 3 * workers)):

@@ -10,25 +10,25 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from suite.contenders import Contender, like_torch
-from suite.results import workers_label
-from suite.timing import Feed
-from suite.workloads import Workload
-
-Settings = dict[str, Callable[[], Feed]]
+from suite.contenders.basic import like_torch
+from suite.contenders.feed import Contender, Feed, Setups, as_tensors
+from suite.figures.results import workers_label
+from suite.workloads.workload import Workload
 
 
 class Peer(NamedTuple):
     family: str
     package: str
-    settings: Callable[[Workload], Settings]
+    settings: Callable[[Workload], Setups]
     arrays_only: bool = False
 
 
 def peers(load: Workload) -> tuple[list[Contender], list[str]]:
     """Those that are installed, and a line for each that is not."""
+    if not load.has_peers:
+        return [], []
     found, missing = [], []
-    for family, package, settings, arrays_only in PEERS if load.has_peers else ():
+    for family, package, settings, arrays_only in PEERS:
         if arrays_only and not isinstance(load.dataset, data.TensorDataset):
             continue
         try:
@@ -40,26 +40,20 @@ def peers(load: Workload) -> tuple[list[Contender], list[str]]:
     return found, missing
 
 
-def as_tensors(batch: Any) -> Any:
-    if isinstance(batch, tuple | list):
-        return [torch.as_tensor(field) for field in batch]
-    return torch.as_tensor(batch)
-
-
-def _torchdata(load: Workload) -> Settings:
+def _torchdata(load: Workload) -> Setups:
     from torchdata.stateful_dataloader import StatefulDataLoader
 
     start = partial(like_torch, load, StatefulDataLoader)
     return {workers_label(count): partial(start, count) for count in load.torch_workers}
 
 
-def _spdl(load: Workload) -> Settings:
-    from suite.spdl_pipelines import settings
+def _spdl(load: Workload) -> Setups:
+    from suite.contenders.spdl_pipelines import settings
 
     return settings(load)
 
 
-def _grain(load: Workload) -> Settings:
+def _grain(load: Workload) -> Setups:
     # Its docs advise no threads for data in memory, and processes for work that holds the GIL.
     choices = {"no threads": (0, 0)} if 0 in load.torch_workers else {}
     if any(load.torch_workers):
@@ -113,7 +107,7 @@ def _use_one_thread(index: int, count: int) -> None:
     torch.set_num_threads(1)  # as torch does in its own workers
 
 
-def _tensordict(load: Workload) -> Settings:
+def _tensordict(load: Workload) -> Setups:
     from tensordict import TensorDict
 
     images, labels = load.dataset.tensors
@@ -125,7 +119,7 @@ def _tensordict(load: Workload) -> Settings:
     }
 
 
-def _index_loop(load: Workload) -> Settings:
+def _index_loop(load: Workload) -> Setups:
     x, y = load.dataset.tensors
     ways = {
         "x[rows]": lambda rows: (x[rows], y[rows]),

@@ -18,7 +18,7 @@ import datamod
 BATCH, ROWS = 32, 1280
 
 
-class Opaque(torch.utils.data.Dataset):
+class NumberedImages(torch.utils.data.Dataset):
     def __len__(self) -> int:
         return ROWS
 
@@ -26,7 +26,7 @@ class Opaque(torch.utils.data.Dataset):
         return torch.full((28, 28), float(index)), index
 
 
-class BareLoop:
+class BareProcesses:
     """Starts the processes, and each sends its batches through a pipe."""
 
     def __init__(self, num_workers: int, multiprocessing_context: str, **_: Any) -> None:
@@ -44,7 +44,7 @@ class BareLoop:
 
 def send(batches: list[list[int]], pipe: Any) -> None:
     for rows in batches:
-        batch = torch.utils.data.default_collate([Opaque()[row] for row in rows])
+        batch = torch.utils.data.default_collate([NumberedImages()[row] for row in rows])
         pipe.send([field.numpy() for field in batch])
 
 
@@ -54,11 +54,12 @@ def main(kind: str, preload: bool, epochs: int, **settings: Any) -> list[float]:
     make = torch.utils.data.DataLoader if kind == "torch" else getattr(datamod, kind, None)
     began = time.perf_counter()
     if kind == "limit":
-        loader = BareLoop(**settings)
+        loader = BareProcesses(**settings)
     elif kind == "DataModule":
-        loader = make(Opaque(), split={"val": 0}, batch_size=BATCH, **settings).train_dataloader()
+        module = make(NumberedImages(), split={"val": 0}, batch_size=BATCH, **settings)
+        loader = module.train_dataloader()
     else:
-        loader = make(Opaque(), batch_size=BATCH, shuffle=True, **settings)
+        loader = make(NumberedImages(), batch_size=BATCH, shuffle=True, **settings)
     waits = []
     for _ in range(epochs):
         batches = iter(loader)

@@ -19,11 +19,9 @@ from spdl.pipeline import PipelineBuilder, SharedMemorySegmentPool, run_pipeline
 from spdl.pipeline.defs import MAIN_PROCESS, ProcessPoolExecutorConfig
 from torch.utils.data import default_collate
 
-from suite.contenders import shuffled_batches
-from suite.limits import SIDE, normalise, random_box
-from suite.peers import Settings, as_tensors
-from suite.timing import Feed
-from suite.workloads import Workload
+from suite.contenders.feed import Feed, Setups, as_tensors, shuffled_batches
+from suite.workloads.limits import SIDE, normalise, random_box
+from suite.workloads.workload import Workload
 
 Read = Callable[[np.ndarray], Any]
 
@@ -31,24 +29,24 @@ _LARGE_BYTES = 1 << 20  # from here shared memory is faster than pickling
 _TIMEOUT = 60
 
 
-def settings(load: Workload) -> Settings:
+def settings(load: Workload) -> Setups:
     if load.numpy_dataset is None:
         read = partial(_read, load.dataset, default_collate)
     else:
         read = partial(_read, load.numpy_dataset, load.numpy_collate or _stack)
-    found = {"1 thread": partial(Pipeline, load, read, 1)} if 0 in load.torch_workers else {}
+    found = {"1 thread": partial(SpdlPipeline, load, read, 1)} if 0 in load.torch_workers else {}
     if not any(load.torch_workers):
         return found
-    found["2 threads"] = partial(Pipeline, load, read, 2)
-    found["2 processes"] = partial(Pipeline, load, read, 1, processes=2)
+    found["2 threads"] = partial(SpdlPipeline, load, read, 2)
+    found["2 processes"] = partial(SpdlPipeline, load, read, 1, processes=2)
     if load.is_random:
         found["2 threads, spdl.io"] = partial(_with_own_decoder, load)
     else:
-        found["2 threads in a subprocess"] = partial(Subprocess, load, read)
+        found["2 threads in a subprocess"] = partial(SpdlSubprocess, load, read)
     return found
 
 
-class Pipeline(Feed):
+class SpdlPipeline(Feed):
     """It stays up between epochs, but its source waits until the next one is asked for."""
 
     def __init__(self, load: Workload, read: Read, threads: int, processes: int = 0) -> None:
@@ -76,7 +74,7 @@ class Pipeline(Feed):
         self.loader.stop()
 
 
-class Subprocess(Feed):
+class SpdlSubprocess(Feed):
     def __init__(self, load: Workload, read: Read) -> None:
         builder = PipelineBuilder().add_source(_Shuffled(len(load), load.batch_size))
         builder.pipe(partial(_in_numpy, read), concurrency=2).add_sink(3)
@@ -119,7 +117,7 @@ def _with_own_decoder(load: Workload) -> Feed:
         spdl.io.demux_image(load.dataset.samples[0][0])
     except RuntimeError as error:
         raise ImportError("it needs FFmpeg's shared libraries") from error
-    return Pipeline(load, partial(_decode, load.dataset.samples), 2)
+    return SpdlPipeline(load, partial(_decode, load.dataset.samples), 2)
 
 
 def _decode(samples: list[tuple[str, int]], rows: np.ndarray) -> Any:
@@ -128,7 +126,9 @@ def _decode(samples: list[tuple[str, int]], rows: np.ndarray) -> Any:
         packets = spdl.io.demux_image(samples[row][0])
         top, left, height, width = random_box(packets.height, packets.width)
         steps = [f"crop={width}:{height}:{left}:{top}", f"scale={SIDE}:{SIDE}:flags=bilinear"]
-        steps += ["hflip"] * (random.random() < 0.5) + ["format=pix_fmts=rgb24"]
+        if random.random() < 0.5:
+            steps.append("hflip")
+        steps.append("format=pix_fmts=rgb24")
         frames = spdl.io.decode_packets(packets, filter_desc=",".join(steps))
         normalise(spdl.io.to_numpy(spdl.io.convert_frames(frames)).transpose(2, 0, 1), target)
     return out, np.array([samples[row][1] for row in rows])

@@ -5,8 +5,8 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from suite.report import headline
-from suite.results import LIMIT, TORCH, Row
+from suite.figures.report import headline
+from suite.figures.results import LIMIT, TORCH, Row
 
 _LABELS = {
     "arrays": "28×28 arrays",

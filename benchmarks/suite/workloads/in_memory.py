@@ -1,9 +1,7 @@
 """The rows whose data is made in memory."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,43 +10,15 @@ from torch.utils import data
 
 from datamod.collate import Pad
 from datamod.sources import Ragged
-from suite import limits
-from suite.results import BEST_PEER, TORCH
-
-
-@dataclass
-class Workload:
-    title: str
-    dataset: Any  # as a user of torch holds it
-    batch_size: int
-    workers: int  # ours, for the goal
-    goal: float
-    limit: Callable[[], limits.Fill]
-    against: str = TORCH
-    torch_workers: tuple[int, ...] = (0, 1, 2)
-    collate: Callable[[Any], Any] | None = None
-    variants: dict[str, Any] = field(default_factory=dict)  # named ways to write torch's dataset
-    our_dataset: Any = None
-    our_collate: Callable[[Any], Any] | None = None
-    module: dict[str, Any] | None = None  # the DataModule's arguments, if it reads the files itself
-    numpy_dataset: Any = None  # for the peers that work in NumPy
-    numpy_collate: Callable[[Any], Any] | None = None
-    is_random: bool = False
-    has_peers: bool = True
-    trial: int = 100  # batches that are enough to tell a peer's settings apart
-    rounds: int = 5
-    notes: list[str] = field(default_factory=list)
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    @property
-    def steps(self) -> int:
-        return -(-len(self) // self.batch_size)
+from suite.figures.results import BEST_PEER
+from suite.workloads import limits
+from suite.workloads.workload import Workload
 
 
 class Opaque(data.Dataset):
     """Makes a new tensor for each sample, as a decoder would, but at almost no cost of its own."""
+
+    worker_safe = True  # so that num_workers=auto may choose workers
 
     def __init__(self, rows: int, shape: tuple[int, ...]) -> None:
         self.rows, self.templates = rows, torch.rand(8, *shape)
@@ -152,12 +122,3 @@ def large(scale: float) -> Workload:
         trial=10,
         rounds=3,
     )
-
-
-def make(name: str, scale: float, photos: str = "") -> Workload:
-    torch.manual_seed(0)
-    if name in ("jpeg", "cached"):
-        from suite.photos import workload
-
-        return workload(photos, scale, cache=name == "cached")
-    return {each.__name__: each for each in (arrays, tokens, small, inline, large)}[name](scale)

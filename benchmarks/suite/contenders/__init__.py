@@ -1,0 +1,1 @@
+"""Who runs on a workload, and with which settings."""

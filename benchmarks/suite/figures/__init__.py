@@ -1,0 +1,1 @@
+"""The results, as data, text and a picture. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""The data of each row, its goal and its limit."""
