@@ -138,7 +138,10 @@ def test_a_damaged_entry_is_rebuilt(name, damage):
     read = Reader()
     read()
     (file,) = stored(f"*.entry/{name}")
-    file.write_bytes(damage(file.read_bytes())) if damage else file.unlink()
+    if damage:
+        file.write_bytes(damage(file.read_bytes()))
+    else:
+        file.unlink()
     assert read() == read() == b"abc" and read.builds == 2
 
 
@@ -177,6 +180,7 @@ def test_a_builds_own_error_passes_through():
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs resource limits")
+@pytest.mark.slow
 def test_running_out_of_room_is_an_error_with_a_way_out(start):
     limited = start("import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))")
     assert "Free some space" in limited.communicate()[1] and limited.returncode == 1
@@ -194,6 +198,7 @@ def test_blocks_are_taken_before_they_are_mapped(monkeypatch, can_allocate):
     assert cached("test", "data", [], {}, build).meta["blocks"] * 512 >= 3_000_000
 
 
+@pytest.mark.slow
 def test_processes_build_once_and_share(start):
     first = start()
     assert first.stdout.readline() == "building\n"
@@ -202,6 +207,7 @@ def test_processes_build_once_and_share(start):
     assert [process.communicate()[0] for process in (first, *others)] == ["700000\n"] * 3
 
 
+@pytest.mark.slow
 def test_a_killed_build_is_done_again_and_its_draft_is_swept(start, capsys):
     for next_build in ({"other": 1}, {}):
         killed = start()
@@ -213,6 +219,7 @@ def test_a_killed_build_is_done_again_and_its_draft_is_swept(start, capsys):
         assert Reader()(**next_build) == b"abc" and not stored("*.draft")
 
 
+@pytest.mark.slow
 def test_clearing_leaves_a_running_build(start, capsys):
     running = start()
     assert running.stdout.readline() == "building\n"
@@ -252,6 +259,7 @@ def test_a_source_cannot_write_to_the_terminal(capsys):
     assert r"[red]\x1b[2J" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_command_does_not_import_torch():
     code = f"import sys, {main.__module__} as c; c.main([]); sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)

@@ -38,7 +38,7 @@ def gap(path, expected, size=None):
 )
 def test_formats_and_modes(name, mode, allowed):
     image = Image.fromarray(COLOUR).convert(mode)
-    image.save(name, quality=95) if allowed else image.save(name)
+    image.save(name, **({"quality": 95} if allowed else {}))
     assert gap(name, image.convert("RGB")) <= allowed
     assert decode(name, 1, None).shape == (1, 24, 40)
 
