@@ -70,8 +70,9 @@ def save_split(path: Path, parts: Parts, total: int) -> None:
 
 
 def load_split(path: str | Path, total: int) -> Parts:
+    file = Path(path).expanduser()
     try:
-        with zipfile.ZipFile(file := Path(path).expanduser()), np.load(file) as saved:
+        with zipfile.ZipFile(file), np.load(file) as saved:  # np.load alone would take a .npy too
             version, rows = int(saved["version"]), int(saved["rows"])
             parts = {part: saved[part] for part in PARTS} if version <= SPLIT_VERSION else {}
     except _UNREADABLE as error:

@@ -1,7 +1,6 @@
 """Columns that stay in their files."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,13 +31,6 @@ def map_file(
     if 0 in shape:  # no bytes cannot be mapped
         return np.empty(shape, dtype)
     return Mapped(os.path.abspath(path), dtype, "r", offset, shape, order)
-
-
-def map_npy(path: Path) -> np.ndarray:
-    """Raises ValueError for a file that is no .npy, is cut short, or holds Python objects."""
-    found = np.lib.format.open_memmap(path, "r")
-    order = "C" if found.flags.c_contiguous else "F"
-    return map_file(path, found.dtype, found.shape, found.offset, order)
 
 
 class Cast:

@@ -56,8 +56,9 @@ def _reading(what: object) -> Iterator[None]:
     except ConfigError:
         raise
     except _UNREADABLE as error:
+        cause = str(error).partition("\n")[0] or "it ends too soon"
         raise ConfigError(
-            f"Cannot read {what}: {str(error).partition(chr(10))[0] or 'it ends too soon'}\n"
+            f"Cannot read {what}: {cause}\n"
             "Check that it is whole and of the format that its name says, or save it again."
         ) from None
 

@@ -73,7 +73,12 @@ def _openers(option: "ArraysOptions") -> Openers:
         inside = open_arrays(file, option.cache)
         is_one_field = is_prefix and len(inside) == 1 and name.lower() not in PART_NAMES
         for key, opener in inside.items():
-            full = name if not key or is_one_field else f"{name}_{key}" if is_prefix else key
+            if not key or is_one_field:
+                full = name
+            elif is_prefix:
+                full = f"{name}_{key}"
+            else:
+                full = key
             if full in found:
                 raise ConfigError(
                     f"{file} holds {full}, and so does another file.\nName the files with a "

@@ -23,9 +23,9 @@ _MAX_THREADS = 16  # each holds a whole image, and the GIL leaves little for mor
 
 
 def cached_pixels(
-    label: str, paths: PackedList, channels: int, size: Size, skips: bool
+    label: str, paths: PackedList, channels: int, size: Size, may_skip: bool
 ) -> tuple[np.ndarray, Indices]:
-    """uint8 [N, C, H, W], and the rows whose files are bad, which only `skips` allows."""
+    """uint8 [N, C, H, W], and the rows whose files are bad, which only `may_skip` allows."""
     shape = (len(paths), channels, *size)
 
     def build(draft: Draft) -> dict[str, Any]:
@@ -38,7 +38,7 @@ def cached_pixels(
                 try:
                     pixels[row] = decode(paths[row], channels, size)
                 except BadImage:
-                    if not skips:
+                    if not may_skip:
                         raise
                     is_bad[row] = True
             return len(rows)
@@ -55,7 +55,7 @@ def cached_pixels(
     settings = {"layout": _LAYOUT, "shape": shape, "pillow": PIL.__version__}
     arrays = cached("images", label, paths, settings, build, nbytes=math.prod(shape)).arrays
     bad = np.flatnonzero(arrays["is_bad"])
-    if len(bad) and not skips:  # a run that did skip has built the entry
+    if len(bad) and not may_skip:  # a run that did skip has built the entry
         decode(paths[bad[0]], channels, size)
     if len(bad) > max(ALLOWED_COUNT, ALLOWED_SHARE * len(paths)):
         raise ConfigError(

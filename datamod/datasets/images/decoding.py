@@ -34,12 +34,13 @@ class BadImage(ConfigError):
     """A file that is missing, damaged, too large or no image."""
 
 
-def decode(path: str, channels: int, size: Size | None, resamples: bool = False) -> np.ndarray:
+def decode(path: str, channels: int, size: Size | None, any_layout: bool = False) -> np.ndarray:
     """With a `size`, the largest middle part of that shape is resized to it.
 
-    If the caller `resamples` it next, it need not be contiguous.
+    `any_layout` is for a caller that resizes it next, and so does not need it contiguous.
     """
-    if resamples and not size and channels == 3 and (planes := _by_quick_jpeg(path)) is not None:
+    may_be_view = any_layout and not size
+    if may_be_view and channels == 3 and (planes := _by_quick_jpeg(path)) is not None:
         return planes
     with _opened(path) as image:
         if size and image.format in ("JPEG", "MPO"):
@@ -49,10 +50,11 @@ def decode(path: str, channels: int, size: Size | None, resamples: bool = False)
         image.load()
         turn = _UPRIGHT.get(_orientation(image))
         image = _in_mode(image, "L" if channels == 1 else "RGB")
-        image = image if turn is None else image.transpose(turn)
+        if turn is not None:
+            image = image.transpose(turn)
         if size and (image.height, image.width) != size:
             return np.ascontiguousarray(resize_image(_middle(_in_place(image), size), size))
-        return _in_place(image) if resamples and not size else _planes(image)
+        return _in_place(image) if may_be_view else _planes(image)
 
 
 def read_size(path: str) -> Size:
@@ -65,7 +67,8 @@ def _by_quick_jpeg(path: str) -> np.ndarray | None:
     raw = quick_jpeg.read(path, min(MAX_PIXELS, Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
     if raw is not None and quick_jpeg.may_be_turned(raw):
         with _opened(path) as image:
-            raw = None if _orientation(image) in _UPRIGHT else raw
+            if _orientation(image) in _UPRIGHT:
+                return None
     return None if raw is None else quick_jpeg.decode(raw)
 
 
@@ -129,8 +132,12 @@ def _in_mode(image: Image.Image, mode: str) -> Image.Image:
 
 def _to_8_bits(values: np.ndarray) -> np.ndarray:
     least, most, is_float = values.min(), values.max(), values.dtype.kind == "f"
-    # Floats that end a little above 1 could be on either scale.
-    white = 65535 if not is_float else 1 if most < 2 else 255
+    if not is_float:
+        white = 65535
+    elif most < 2:  # floats that end a little above 1 could be on either scale, and are refused
+        white = 1
+    else:
+        white = 255
     if not 0 <= least <= most <= white:
         known = "0 to 1, or 0 to 255" if is_float else "0 to 65535"
         raise ValueError(f"its values run from {least:g} to {most:g}, not from {known}")

@@ -30,7 +30,10 @@ def list_folder(root: str, option: "ImageFolderOptions", context: ReadContext) -
         )
     part_of = _part_folders(root, found, notes)
     if part_of and (outside := [each for each in found if not each or each[0] not in part_of]):
-        count = sum(len(found.pop(folder)) for folder in outside)
+        count = sum(len(found[folder]) for folder in outside)
+        found = {
+            folder: files for folder, files in found.items() if folder and folder[0] in part_of
+        }
         places = some(dict.fromkeys(folder[0] if folder else "." for folder in outside))
         notes.append(f"Left out {count:,} images outside {some(part_of)}, in: {places}.")
     depth = 1 if part_of else 0

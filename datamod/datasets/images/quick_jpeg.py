@@ -21,7 +21,8 @@ def read(path: str, max_pixels: float) -> bytes | None:
     with suppress(OSError, ValueError, KeyError), open(path, "rb", buffering=0) as file:
         if os.fstat(file.fileno()).st_size <= _MAX_BYTES and file.read(3) == _START:
             file.seek(0)
-            height, width, colours, _ = simplejpeg.decode_jpeg_header(raw := file.readall())
+            raw = file.readall()
+            height, width, colours, _ = simplejpeg.decode_jpeg_header(raw)
             # The two libraries convert CMYK differently.
             if height * width <= max_pixels and colours in ("YCbCr", "RGB", "Gray"):
                 return raw

@@ -82,7 +82,8 @@ def codes(column: Parsed, fitted: ColumnFit) -> np.ndarray:
     known = {word: code for code, word in enumerate(fitted["categories"], 1)}
     found = [known.get(_category(word), 0) for word in column.words]
     if not all(found):  # 7 is 007, unless training has 07 too
-        spellings = Counter(bare := list(map(bare_number, known)))
+        bare = list(map(bare_number, known))
+        spellings = Counter(bare)
         known = {word: code for code, word in enumerate(bare, 1) if spellings[word] == 1}
         found = [code or known.get(bare_number(word), 0) for code, word in zip(found, column.words)]
     return np.array([*found, 0])[column.stored]
@@ -133,8 +134,8 @@ def in_words(fitted: ColumnFit) -> str:
         return f"0 or 1; gaps are {fitted['fill']:.2g}"
     if fitted["kind"] == "date":
         first, last = (np.datetime64(int(fitted[end] // _DAY), "D") for end in ("first", "last"))
-        cycles = f"; place in the {', '.join(fitted['cycles'])}" * bool(fitted["cycles"])
-        return f"trend from {first} to {last}{cycles}"
+        trend, cycles = f"trend from {first} to {last}", ", ".join(fitted["cycles"])
+        return f"{trend}; place in the {cycles}" if cycles else trend
     if not fitted["scale"]:
         return "always 0, as the training rows do not differ"
     return "mean {centre:.4g}, deviation {scale:.4g}; gaps are {fill:.4g}".format_map(fitted)

@@ -148,8 +148,11 @@ def _remarks(column: dict[str, Any], values: pa.Array, is_new: bool, is_alone: b
     if words := column.get("words"):
         if len(words) > max(10, 0.8 * count) or len(words) > max(100, 0.5 * count):
             what = "free text" if np.mean([w.count(" ") for w in words[:100]]) > 2 else "an id"
-            ways = ["dataset=text reads its words"] * (is_alone or what == "free text")
-            ways += [drop] * (not is_alone)
+            ways = []
+            if is_alone or what == "free text":
+                ways.append("dataset=text reads its words")
+            if not is_alone:
+                ways.append(drop)
             return [
                 f"The column {name} looks like {what}, with {len(words):,} different values in "
                 f"{count:,} rows, and is used as categories; {', and '.join(ways)}."

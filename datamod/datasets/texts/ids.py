@@ -20,8 +20,9 @@ def parsed_lists(name: str, texts: pa.Array, where: Callable[[int], str]) -> pa.
     """Lists of ids, if that is what a CSV's cells spell out; otherwise the texts."""
     is_named = name.lower().endswith("ids")
     numbers = r"\s*(-?\d{1,18}(,\s*|\s+))*(-?\d{1,18}\s*)?"
-    form = rf"^\s*(\[{numbers}\]\s*{f'|{numbers}' if is_named else ''})$"
-    fits = pc.match_substring_regex(texts, form).fill_null(True)
+    bracketed = rf"\[{numbers}\]\s*"
+    form = f"{bracketed}|{numbers}" if is_named else bracketed
+    fits = pc.match_substring_regex(texts, rf"^\s*({form})$").fill_null(True)
     if pc.all(fits).as_py():
         bare = pc.utf8_trim_whitespace(pc.replace_substring_regex(texts, r"[\[\],]", " "))
         bare = pc.if_else(pc.equal(bare, ""), pa.scalar(None, bare.type), bare)
@@ -53,7 +54,8 @@ def flat_ids(
     if ids.dtype.kind == "f":
         is_id &= ids == np.round(ids)
     if not is_id.all():
-        row = int(np.searchsorted(lengths.cumsum(), place := int(is_id.argmin()), "right"))
+        place = int(is_id.argmin())
+        row = int(np.searchsorted(lengths.cumsum(), place, "right"))
         raise ConfigError(
             f"{where(row)}: {name} holds {values[place].as_py()}, which is no token id.\n"
             f"Ids are whole numbers from 0 to {MAX_ID:,}; leave padding to the collate."

@@ -34,9 +34,9 @@ def tokenise(
         else:
             codes, lengths, words = split_words(column, lowercase, max_length)
             arrays["words"] = np.frombuffer("\n".join(words).encode(), np.uint8)
-    meta["notes"] = notes = list(sheet.notes)
+    notes = list(sheet.notes)
     if meta["empty"]:
         notes.append(f"{meta['empty']:,} of {len(lengths):,} texts are empty.")
     if max_length is not None and (full := np.sum(lengths == max_length)):
         notes.append(f"{full:,} texts reach dataset.max_length={max_length}, and end there.")
-    return arrays | {"codes": codes, "lengths": lengths}, meta
+    return arrays | {"codes": codes, "lengths": lengths}, meta | {"notes": notes}

@@ -77,9 +77,11 @@ def _split(texts: pa.Array, max_length: int | None) -> tuple[pa.Array, np.ndarra
 def choose_vocabulary(words: list[str], codes: np.ndarray, size: int, min_count: int) -> list[str]:
     """The commonest words among `codes`, commonest first; ties go in the order of `words`."""
     counts = np.zeros(len(words), np.int64)
-    for start in range(0, len(codes), step := max(len(words), 1 << 20)):  # bincount widens a copy
+    step = max(len(words), 1 << 20)  # bincount widens a copy
+    for start in range(0, len(codes), step):
         counts += np.bincount(codes[start : start + step], minlength=len(words))
-    counts[0] *= bool(words[0])  # the empty word stays unknown
+    if words[0] == "":  # the empty word stays unknown
+        counts[0] = 0
     order = np.argsort(-counts, kind="stable")[: size - RESERVED]
     return [words[place] for place in order[counts[order] >= min_count].tolist()]
 

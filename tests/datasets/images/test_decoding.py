@@ -153,7 +153,7 @@ def test_the_pixel_limit_is_taken_from_the_header(side):
 
 def by_both_decoders(path):
     """What the extra `jpeg` gives, and what Pillow gives."""
-    return decode(path, 3, None, resamples=True), decode(path, 3, None)
+    return decode(path, 3, None, any_layout=True), decode(path, 3, None)
 
 
 @given(
@@ -202,14 +202,14 @@ def test_the_quick_decoder_hides_no_damage(share):
     Path("a.jpg").write_bytes(whole[: int(len(whole) * share)])
     for name in ("a.jpg", "missing.jpg"):
         with pytest.raises(BadImage, match=name):
-            decode(name, 3, None, resamples=True)
+            decode(name, 3, None, any_layout=True)
 
 
 def test_the_quick_decoder_keeps_the_pixel_limit(monkeypatch):
     Image.fromarray(COLOUR).save("a.jpg")
     monkeypatch.setattr(decoding, "MAX_PIXELS", 100)
     with pytest.raises(BadImage, match="past the limit of 100 pixels"):
-        decode("a.jpg", 3, None, resamples=True)
+        decode("a.jpg", 3, None, any_layout=True)
 
 
 def test_without_the_extra_pillow_decodes(monkeypatch):

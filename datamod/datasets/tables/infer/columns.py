@@ -99,16 +99,17 @@ def _read(
     texts = blanked(cells.normalised(short, "NFKC"), among(pc.utf8_lower(short), cells.NO_VALUE))
     if kind is None and texts.null_count == len(texts):
         return words
-    if kind in (None, "boolean") and (found := cells.booleans(texts, bool(kind))) is not None:
+    is_declared = kind is not None
+    if kind in (None, "boolean") and (found := cells.booleans(texts, is_declared)) is not None:
         # Beside yes and no, "none" is a third answer.
-        return found if kind or texts.null_count == words.null_count else words
+        return found if is_declared or texts.null_count == words.null_count else words
     if kind in (None, "numeric"):
         found = cells.numbers(
-            texts, counts, spelling.decimal, spelling.decimal_hints, bool(kind), style
+            texts, counts, spelling.decimal, spelling.decimal_hints, is_declared, style
         )
         if found is not None:
             return typed(found, None, spelling, style)
-    found = dates(texts, counts, spelling.date_format, bool(kind), style)
+    found = dates(texts, counts, spelling.date_format, is_declared, style)
     return words if found is None else found
 
 

@@ -115,7 +115,7 @@ def _time(fields: dict[str, pa.Array]) -> tuple[np.ndarray, np.ndarray]:
     )
     is_real = (hour <= 24) & (minute < 60) & (second < 61)
     half = fields["half"]
-    hour = np.where(matches(half, "[ap]m"), hour % 12 + 12 * matches(half, "pm"), hour)
+    hour = np.select([matches(half, "am"), matches(half, "pm")], [hour % 12, hour % 12 + 12], hour)
     offset = (hours * 60 + minutes) * np.where(matches(fields["sign"], "-"), -1, 1)
     seconds = (hour * 60 + minute - offset) * 60 + second
     return np.round(seconds * 1e6).astype(np.int64).astype("timedelta64[us]"), is_real

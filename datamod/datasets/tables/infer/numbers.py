@@ -11,15 +11,13 @@ import pyarrow.compute as pc
 
 TEXT = pa.large_string()
 # Missing in any column. Words such as "none" may be a category, and are missing only in numbers.
-MISSING = frozenset(["", "NA", "?", "\\N", "NaT", "NaN", "nan", "NAN", "null", "NULL", "Null"]) | {
-    *("N/A", "n/a", "N/a", "#N/A", "<NA>")
-}
+MISSING = frozenset(["", *r"NA ? \N NaT NaN nan NAN null NULL Null N/A n/a N/a #N/A <NA>".split()])
 NO_VALUE = {word.lower() for word in MISSING} | {
     *"none nil missing n.a. n.a n.d. -nan - -- --- – — . .. #na".split(),
     *"#div/0! #value! #ref! #num! #name? #null! #nv".split(),
 }
-_PAIRS = ["true false", "yes no", "wahr falsch", "vrai faux", "t f", "y n"]
-_TRUE, _FALSE = zip(*map(str.split, _PAIRS))
+_TRUE = ("true", "yes", "wahr", "vrai")
+_FALSE = ("false", "no", "falsch", "faux")
 _INFINITY = "(?i:inf|infinity)"
 _UNIT = r"^(?P<before>[$€£¥₹]?) ?(?P<number>[+-]?[\d.,' ]*\d)(?P<after> ?[%€$£]| [^\d\s]{1,8}|)$"
 _TIGHT_UNIT = r"^(?P<before>)(?P<number>[+-]?[\d.,]*\d)(?P<after>[kcm]?[gml]|lbs?|°[CF]?|m?s)$"
@@ -70,15 +68,15 @@ def normalised(texts: pa.Array, form: str) -> pa.Array:
 
 def booleans(texts: pa.Array, declared: bool) -> pa.Array | None:
     words = pc.utf8_lower(texts)
-    true = among(words, [*_TRUE, "1", "1.0", "on"])
-    false = among(words, [*_FALSE, "0", "0.0", "off"])
+    true = among(words, [*_TRUE, "t", "y", "1", "1.0", "on"])
+    false = among(words, [*_FALSE, "f", "n", "0", "0.0", "off"])
     stray = ~true & ~false & mask(texts.is_valid())
     if declared and stray.any():
         raise Unclear(stray.argmax(), "is neither true nor false")
     if not declared:
         seen = set() if stray.any() else set(words.drop_null().to_pylist())
         # A lone F or N is more likely a category's letter.
-        if not (seen & {*_TRUE[:4], *_FALSE[:4]} or seen in ({"t", "f"}, {"y", "n"})):
+        if not (seen & {*_TRUE, *_FALSE} or seen in ({"t", "f"}, {"y", "n"})):
             return None
     return pa.array(true, mask=~true & ~false)
 
@@ -100,7 +98,8 @@ def numbers(
     """None for a column of something else. `counts` says how often each text occurs."""
     texts, unit = _without_unit(pc.replace_substring(texts, "−", "-"))
     present = mask(texts.is_valid())
-    fits = {mark: matches(texts, _number(mark)) for mark in decimal or ".,"}
+    marks = [decimal] if decimal else [".", ","]
+    fits = {mark: matches(texts, _number(mark)) for mark in marks}
     mark = max(fits, key=lambda mark: counts[fits[mark]].sum())
     has_fractions = matches(texts, r"[+-]?\d*[.,]\d+").any()
     if not declared and not has_fractions and matches(texts, r"0\d+|\d{20,}").any():
@@ -124,12 +123,14 @@ def numbers(
             f"is in {unit}, but in training the column {trained}",
             "Write the values as in training, or as bare numbers on that scale.",
         )
-    style.unit = unit if style.unit is None else style.unit
+    if style.unit is None:
+        style.unit = unit
     if not decimal and (fits["."] == fits[","]).all():
         mark = _settle(texts, hints, style.decimal)
     if decimal or len(hints) == 1 or matches(texts, ".*[.,].*").any():
         style.decimal = mark
-    bare = pc.replace_substring_regex(texts, rf"^\+|[{',' if mark == '.' else '.'}' ’]", "")
+    thousands = "," if mark == "." else "."
+    bare = pc.replace_substring_regex(texts, rf"^\+|[{thousands}' ’]", "")
     if (matches(bare, r"-?\d+") == present).all():
         try:
             return bare.cast(pa.int64())
@@ -154,7 +155,8 @@ def _settle(texts: pa.Array, hints: frozenset[str], trained: str | None) -> str:
         return next(iter(hints))
     if not commas.any() and not (points.any() and hints):
         return "."
-    text = texts[place := int((commas | points).argmax())].as_py()
+    place = int((commas | points).argmax())
+    text = texts[place].as_py()
     raise Unclear(
         place,
         f"may be {text.replace(',', '.')} or {re.sub('[.,]', '', text)}",

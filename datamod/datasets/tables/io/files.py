@@ -106,7 +106,8 @@ def read_bytes(path: Path) -> tuple[bytes, str]:
                 raise _workbook(path)
             if start.startswith(b"PK\x03\x04"):
                 archive = stack.enter_context(zipfile.ZipFile(file))
-                file = archive.open(name := _only_member(archive, path))
+                name = _only_member(archive, path)
+                file = archive.open(name)
             elif start.startswith(b"\x1f\x8b"):
                 file = gzip.GzipFile(fileobj=file)
             elif start.startswith(b"BZh") and start[4:] == b"1AY&SY":

@@ -23,9 +23,7 @@ def with_own_names(page: Page) -> Page:
     for place, (name, column) in enumerate(zip(page.names, page.columns)):
         name = " ".join(unicodedata.normalize("NFC", name).replace("\ufeff", "").split())
         if re.fullmatch(r"|Unnamed: \d+|__index_level_\d+__", name):
-            if kind_of(text := plain(column)) == "categorical" and not (
-                pc.any(pc.match_substring_regex(text, r"\S")).as_py()
-            ):
+            if _is_blank(plain(column)):
                 continue
             name = f"{UNNAMED}{place}"
         if name in columns:
@@ -39,3 +37,8 @@ def with_own_names(page: Page) -> Page:
         columns[name] = column
     page.names, page.columns = list(columns), list(columns.values())
     return page
+
+
+def _is_blank(column: pa.ChunkedArray) -> bool:
+    is_text = kind_of(column) == "categorical"
+    return is_text and not pc.any(pc.match_substring_regex(column, r"\S")).as_py()

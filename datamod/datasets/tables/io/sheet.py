@@ -30,15 +30,7 @@ DECLARING: dict[str, Kind] = {
 
 class Sheet(Names):
     def __init__(self, pages: list[Page], option: "TabularOptions", context: ReadContext) -> None:
-        super().__init__(pages[0].names)
-        if all(page.is_sparse for page in pages):
-            names = (
-                self.get(name) or name
-                for page in pages
-                if not _is_held_out(page)
-                for name in page.names
-            )
-            super().__init__(list(dict.fromkeys(names)))
+        super().__init__(_column_names(pages))
         self._pages = pages
         self._lacking: dict[str, Path] = {}  # columns that a held-out part is without
         self._pieces = [self._aligned(page) for page in pages]
@@ -133,9 +125,10 @@ class Sheet(Names):
 
     def values(self, name: str, kind: Kind | None = None) -> pa.Array:
         """Numbers, booleans, timestamps, strings or lists; null where a value is missing."""
-        if (key := (name, kind or self.declared.get(name))) not in self._typed:
-            self._typed[key] = self.read(*key)
-        return self._typed[key]
+        kind = kind or self.declared.get(name)
+        if (name, kind) not in self._typed:
+            self._typed[name, kind] = self.read(name, kind)
+        return self._typed[name, kind]
 
     def read(self, name: str, kind: Kind | None) -> pa.Array:
         """As `values`, without keeping the result."""
@@ -165,6 +158,15 @@ class Sheet(Names):
                 "Choose another column."
             )
         return values
+
+
+def _column_names(pages: list[Page]) -> list[str]:
+    """Those of the first file; in JSON, also the keys that only later training files have."""
+    if not all(page.is_sparse for page in pages):
+        return pages[0].names
+    first = Names(pages[0].names)
+    names = (name for page in pages if not _is_held_out(page) for name in page.names)
+    return list(dict.fromkeys(first.get(name) or name for name in names))
 
 
 def _is_held_out(page: Page) -> bool:

@@ -83,7 +83,8 @@ def _through_arrow(data: bytes, longest: int) -> pa.Table | None:
     except pa.ArrowException:
         return None
     floats = (column for column in table.columns if pa.types.is_floating(column.type))
-    return None if any((pc.max(pc.abs(c)).as_py() or 0) >= 2**53 for c in floats) else table
+    may_be_rounded = any((pc.max(pc.abs(column)).as_py() or 0) >= 2**53 for column in floats)
+    return None if may_be_rounded else table
 
 
 def _parse(text: bytes, path: Path, line: int) -> Any:
@@ -111,8 +112,10 @@ def _from_records(records: list[Any], rows: np.ndarray, path: Path) -> pa.Table:
             )
     try:
         # Of a key "a.b" and a nested a.b, checkpoints know the later one by that name.
-        latest = dict(found := list(_columns(records, "")))
-        columns = [*latest.items(), *(pair for pair in found if latest[pair[0]] is not pair[1])]
+        found = list(_columns(records, ""))
+        latest = dict(found)
+        earlier = [(name, values) for name, values in found if latest[name] is not values]
+        columns = [*latest.items(), *earlier]
         return pa.table([values for _, values in columns], [name for name, _ in columns])
     except UnicodeError as error:
         raise ConfigError(
@@ -123,7 +126,7 @@ def _from_records(records: list[Any], rows: np.ndarray, path: Path) -> pa.Table:
 def _columns(records: list[dict[str, Any]], prefix: str) -> Iterator[tuple[str, pa.Array]]:
     for name in dict.fromkeys(name for record in records for name in record):
         values = [record.get(name) for record in records]
-        kinds = set(map(type, values)) - {type(None)}
+        kinds = {type(value) for value in values if value is not None}
         if kinds == {dict}:
             yield from _columns([value or {} for value in values], f"{prefix}{name}.")
             continue
@@ -142,8 +145,11 @@ def _check_nesting(data: bytes, path: Path) -> None:
     """Before any parser runs, as deep nesting overflows their stacks."""
     bare = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NO_STRUCTURE)
     marks = np.frombuffer(bare, np.uint8)
-    steps = np.isin(marks, list(b"[{")).astype(np.int8) - np.isin(marks, list(b"]}"))
-    steps[np.logical_xor.accumulate(marks == ord('"'))] = 0
+    steps = np.zeros(len(marks), np.int8)
+    steps[np.isin(marks, list(b"[{"))] = 1
+    steps[np.isin(marks, list(b"]}"))] = -1
+    is_quoted = np.logical_xor.accumulate(marks == ord('"'))
+    steps[is_quoted] = 0
     if (deep := np.cumsum(steps, dtype=np.int32) > MAX_NESTING).any():
         line = bare.count(b"\n", 0, deep.argmax()) + 1
         raise ConfigError(

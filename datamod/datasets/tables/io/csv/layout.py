@@ -42,14 +42,20 @@ def find_delimiter(head: str, suffix: str, skip: int) -> str:
         if not (counts := Counter(width for width in widths if width > 1)):
             return 0
         count, width = max((count, width) for width, count in counts.items())
+        doubt = 0.0
         # A header that is not cut belongs to one column, whose cells hold the character.
-        doubt = 0.3 * (widths[0] < width) + 0.1 * _splits_quotes(head, delimiter)
+        if widths[0] < width:
+            doubt += 0.3
+        if _splits_quotes(head, delimiter):
+            doubt += 0.1
         return count / len(widths) - doubt
 
     usual = "\t" if suffix in (".tsv", ".tab") else ","
     scores = {delimiter: evenness(delimiter) for delimiter in "\t;,|"}
     best = max(scores, key=scores.__getitem__)  # in a tie, commas are the likelier to be in cells
-    return best if scores[best] > (0.2 if scores[usual] or usual == "," else 0.7) else usual
+    is_one_tsv_column = usual == "\t" and not scores[usual]
+    needed = 0.7 if is_one_tsv_column else 0.2
+    return best if scores[best] > needed else usual
 
 
 def _splits_quotes(head: str, delimiter: str) -> bool:
@@ -71,13 +77,14 @@ def find_header(rows: CellRows) -> int:
     width = Counter(map(len, body)).most_common(1)[0][0]
     usual = sorted(count for count in filled if count)[len(body) // 2]
     figures = _figure_columns(body)
-    # A row with no first cell may be a header with pandas' index; titles start at the left.
+
+    def is_full(row: list[str], count: int) -> bool:
+        # A row with no first cell may be a header with pandas' index; titles start at the left.
+        with_index = count if row[0] else count + 1
+        return with_index > usual / 2 and (len(row) >= width - 1 or count >= usual)
+
     first = next(
-        place
-        for place, row in enumerate(rows)
-        if filled[place]
-        and (filled[place] + (not row[0]) > usual / 2)
-        and (len(row) >= width - 1 or filled[place] >= usual)
+        place for place, count in enumerate(filled) if count and is_full(rows[place], count)
     )
     for place in range(first + 1, min(first + 12, len(rows))):
         row = rows[place]

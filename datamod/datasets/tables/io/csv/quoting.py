@@ -31,5 +31,6 @@ def quotes_pair_up(data: bytes, delimiter: str, padded: bool) -> bool:
     """Whether every quote that opens a cell also closes it. `padded` allows spaces around them."""
     mark, padding = f"\\x{ord(delimiter):02x}", " *" if padded else ""
     cell = rf'(?:{padding}"(?:[^"]|"")*"{padding}| *(?:[^" {mark}\r\n][^{mark}\r\n]*)?)'
-    row, whole = rf"{cell}(?:{mark}{cell})*", pa.array([data], pa.large_binary())
+    row = rf"{cell}(?:{mark}{cell})*"
+    whole = pa.array([data], pa.large_binary())
     return pc.match_substring_regex(whole, rf"\A(?:{row}[\r\n])*{row}\z")[0].as_py()

@@ -133,7 +133,7 @@ class _Reader:
                 pyarrow.csv.ReadOptions(column_names=names, block_size=max(1 << 22, width << 12)),
                 pyarrow.csv.ParseOptions(
                     delimiter=self.delimiter,
-                    quote_char=has_quotes and '"',
+                    quote_char='"' if has_quotes else False,
                     newlines_in_values=has_quotes,
                     ignore_empty_lines=False,
                 ),
@@ -175,6 +175,7 @@ class _Reader:
     def _even_rows(self, width: int) -> Iterator[tuple[int, list[str]]]:
         """Rows of `width` cells. Others must be empty, or else part of the footer."""
         odd: tuple[int, list[str]] | None = None
+        is_remark = False  # whether the odd row is one
         since, last = 0, self.start  # rows from the odd one on; the last row with content
         for number, row in self._records():
             if not "".join(row).strip():
