@@ -8,8 +8,7 @@ import torch
 
 from datamod.errors import ConfigError, suggest
 from datamod.nested import keys_of, part_of, rebuild
-
-_MAX_COLOURS = 4
+from datamod.transforms.edit import MAX_COLOURS
 
 
 class OnField:
@@ -24,7 +23,10 @@ class OnField:
     def _within(self, value: Any, field: str) -> Any:
         keys = keys_of(value) or []
         names = [str(key) for key in keys]
-        name, _, rest = (field, "", "") if field in names else field.partition(".")
+        if field in names:  # a name may have a dot in it
+            name, rest = field, ""
+        else:
+            name, _, rest = field.partition(".")
         if name not in names:
             raise ConfigError(
                 f"transform.field={self.field} is not a field.\n{suggest(name, names)}"
@@ -105,9 +107,10 @@ def mixes_samples(transform: Any) -> bool:
 
 def wants_pillow(transform: Any) -> bool:
     """Given a tensor, such a pipeline raises, or leaves it from 0 to 255."""
-    converters = ("ToTensor", "PILToTensor", "ToPILImage")
-    first = next((name for name in _torchvision_steps(transform) if name in converters), None)
-    return first in converters[:2]
+    for name in _torchvision_steps(transform):
+        if name in ("ToTensor", "PILToTensor", "ToPILImage"):
+            return name != "ToPILImage"
+    return False
 
 
 def _torchvision_steps(transform: Any) -> Iterator[str]:
@@ -123,7 +126,7 @@ def _axes(value: Any) -> int:
 
 def _has_channels_last(image: Any) -> bool:
     shape: Any = getattr(image, "shape", ())
-    return len(shape) != 3 or shape[2] <= _MAX_COLOURS < shape[0]
+    return len(shape) != 3 or shape[2] <= MAX_COLOURS < shape[0]
 
 
 def _channels_first(image: Any) -> torch.Tensor:

@@ -7,10 +7,8 @@ import numpy as np
 import torch
 
 from datamod.errors import ConfigError, show
-from datamod.transforms.edit import Edit
+from datamod.transforms.edit import MAX_COLOURS, Edit
 from datamod.transforms.render import render
-
-_MAX_COLOURS = 4
 
 
 class ImageTransform:
@@ -67,8 +65,8 @@ class Compose(ImageTransform):
 
 def _checked(who: str, images: Any) -> torch.Tensor:
     if isinstance(images, np.ndarray) and images.dtype.kind in "biuf":
-        shareable = images.flags.writeable and min(images.strides, default=0) >= 0
-        images = torch.from_numpy(images if shareable else images.copy())
+        is_shareable = images.flags.writeable and min(images.strides, default=0) >= 0
+        images = torch.from_numpy(images if is_shareable else images.copy())
     if not isinstance(images, torch.Tensor):
         raise ConfigError(
             f"{who} takes a tensor or an array of images, not a {type(images).__name__}.\n"
@@ -81,9 +79,9 @@ def _checked(who: str, images: Any) -> torch.Tensor:
     shape = list(images.shape)
     if len(shape) not in (3, 4) or 0 in shape[-3:]:
         way_out = "Give grey images a channel dimension of 1, and leave out empty ones."
-    elif shape[-3] > _MAX_COLOURS >= shape[-1]:
+    elif shape[-3] > MAX_COLOURS >= shape[-1]:
         way_out = "Its channels seem to come last; move them with movedim(-1, -3)."
-    elif len(shape) == 3 and shape[0] > _MAX_COLOURS:  # a batch would get one draw for all
+    elif len(shape) == 3 and shape[0] > MAX_COLOURS:  # a batch would get one draw for all
         way_out = "For a batch of grey images pass x[:, None]; for one of many channels, x[None]."
     else:
         return images

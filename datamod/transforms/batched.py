@@ -15,8 +15,9 @@ def render_at_once(edit: Edit, out: torch.Tensor) -> None:
     if edit.boxes is not None:
         images = _cut(images, edit.boxes, edit.size)
     if edit.flips is not None:
-        rows = _beside(images, np.arange(len(images)) + len(images) * edit.flips)
-        images = torch.cat([images, images.flip(3)]).index_select(0, rows)  # faster than where()
+        plain = np.arange(len(images))
+        rows = _beside(images, np.where(edit.flips, plain + len(images), plain))
+        images = torch.cat([images, images.flip(3)]).index_select(0, rows)  # beats torch.where()
     out.copy_(images)
     if edit.affine is not None:
         factor, offset = _beside(images, edit.affine)
@@ -25,13 +26,12 @@ def render_at_once(edit: Edit, out: torch.Tensor) -> None:
 
 def _cut(images: torch.Tensor, boxes: np.ndarray, size: Size) -> torch.Tensor:
     keeps_scale = (boxes[:, 2:] == size).all()
-    if is_one_box := (boxes == boxes[0]).all():
+    if (boxes == boxes[0]).all():
         top, left, height, width = boxes[0].tolist()
         images = images[:, :, top : top + height, left : left + width]
+        return images if keeps_scale else resize_batch(images, size)
     if keeps_scale:
-        return images if is_one_box else _cropped(images, boxes, size)
-    if is_one_box:
-        return resize_batch(images, size)
+        return _cropped(images, boxes, size)
     return resize_boxes(images, _beside(images, boxes), size)
 
 

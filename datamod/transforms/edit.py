@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 Size = tuple[int, int]  # height, width
+MAX_COLOURS = 4  # a longer axis is not taken for the channels
 
 
 class Edit(NamedTuple):

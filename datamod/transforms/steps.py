@@ -149,7 +149,7 @@ class Normalize(ImageTransform):
             raise _bad(self, "mean", mean, "a number, or a list with one for each channel")
         if not stds or not all(_is_number(value) and value > 0 for value in stds):
             raise _bad(self, "std", std, "a number above 0, or a list with one for each channel")
-        if len({len(means), len(stds)} - {1}) > 1:
+        if len(means) > 1 and len(stds) not in (1, len(means)):
             raise _bad(self, "std", std, f"one number, or {len(means)} as in mean")
         self.mean, self.std = tuple(map(float, means)), tuple(map(float, stds))
 
