@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from markupsafe import Markup
 from PIL import Image
 
 from datamod import transforms
@@ -59,6 +60,7 @@ def marked_texts():
     return inspect({"name": "text", "path": "t.jsonl", "text": SCRIPT}, group=MARKUP)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not CHROMIUM or os.name == "nt", reason="needs chromium, and such file names")
 @pytest.mark.parametrize(
     ("make", "shown"),
@@ -93,6 +95,27 @@ def test_markup_and_escape_codes_stay_text_in_a_terminal(monkeypatch):
     assert "\x1b" not in text and "\u202e" not in text
 
 
+def test_markup_and_control_codes_stay_text_in_the_page():
+    html = marked_texts().to_html()
+    document = Document(html)
+    assert MARKUP in document.texts and r"\x1b[2J\u202e" in document.texts
+    assert "\x1b" not in html and "\u202e" not in html
+    assert not {tag for tag, _ in document.tags} & {"script", "b", "img"}
+
+
+def test_text_that_claims_to_be_safe_markup_stays_text():
+    rows = [{"x": np.float32([row]), "note": Markup(SCRIPT)} for row in range(20)]
+    document = Document(inspect(rows).to_html())
+    assert SCRIPT in document.texts and "script" not in {tag for tag, _ in document.tags}
+
+
+def test_the_page_brings_its_style_and_forbids_all_else():
+    html = inspect(arrays()).to_html()
+    policies = [each["content"] for _, each in Document(html).tags if "http-equiv" in each]
+    assert policies == ["default-src 'none'; img-src data:; style-src 'unsafe-inline'"]
+    assert html.startswith("<!doctype html>") and ".row > div {" in html
+
+
 def test_an_override_in_a_way_out_can_be_pasted():
     assert override("split.by", "user_id") == "split.by=user_id"
     assert override("split.by", "a $(b), c") == "'split.by=\"a $(b), c\"'"
@@ -124,6 +147,7 @@ def test_json_is_alone_on_stdout(capfd):
     assert os.listdir("out") == ["page.html"] and "<svg" in Path("out/page.html").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_only_strict_fails_on_a_finding(capfd):
     main([*LOUD, "dataset.source.copies=2"])
     assert "identical_samples" in capfd.readouterr().out
@@ -145,6 +169,7 @@ def test_bad_arguments_are_refused(arguments):
         main(arguments.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("argument", "status"), [("--help", 0), ("sampler=wieghted", 2)])
 def test_help_and_config_errors_do_not_import_torch(argument, status):
     command = [sys.executable, "-X", "importtime", "-m", "datamod", "inspect", argument]

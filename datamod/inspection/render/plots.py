@@ -1,68 +1,84 @@
-"""Inline SVG plots. Their colours come from the page's classes."""
+"""Where the bars and captions of each plot go. The page draws them as SVG."""
 
-from html import escape
+import math
+from typing import NamedTuple
 
-from datamod.inspection.render.tables import FactList, printable, shown_classes
+from datamod.inspection.render.tables import FactList, shown_classes
 
 _WIDTH, _NAMES, _ROW = 480, 120, 24
 _NAME_LENGTH = 17
+_MOST_TICKS = 8
 
 
-def text(value: str) -> str:
-    return escape(printable(value))
+class Bar(NamedTuple):
+    kind: str  # the class in page.css that gives its colour
+    x: float
+    y: float
+    width: float
+    height: float
+    tooltip: str = ""
+    radius: int = 2
 
 
-def class_mix(facts: FactList) -> str:
-    drawn = facts["sampling"] or {}
+class Caption(NamedTuple):
+    text: str
+    x: float
+    y: int
+    anchor: str = "start"
+
+
+class Plot(NamedTuple):
+    title: str
+    bars: list[Bar]
+    captions: list[Caption]
+    height: int
+    width: int = _WIDTH
+
+
+def class_mix(facts: FactList) -> Plot | None:
     before = facts["splits"]["train"]["classes"]
     if not before:
-        return ""
-    mixes = {"before": before} | ({"after": after} if (after := drawn.get("classes_after")) else {})
-    totals = {name: sum(mix) or 1 for name, mix in mixes.items()}
-    top = max(max(mix) / totals[name] for name, mix in mixes.items()) or 1
-    codes, marks = shown_classes(facts), []
-    for place, name in enumerate(mixes):
+        return None
+    mixes = {"before": before}
+    if after := (facts["sampling"] or {}).get("classes_after"):
+        mixes["after"] = after
+    totals = {kind: sum(mix) or 1 for kind, mix in mixes.items()}
+    top = max(max(mix) / totals[kind] for kind, mix in mixes.items()) or 1
+    codes, bars, captions = shown_classes(facts), [], []
+    for place, kind in enumerate(mixes):
         x = _NAMES + 130 * place
-        marks.append(f'<rect class="{name}" x="{x}" y="4" width="10" height="10" rx="2"/>')
-        marks.append(f'<text x="{x + 15}" y="13">{name} sampling</text>')
+        bars.append(Bar(kind, x, 4, 10, 10))
+        captions.append(Caption(f"{kind} sampling", x + 15, 13))
     for line, code in enumerate(codes, 1):
         name, y = facts["classes"][code], line * _ROW + 4
         short = name if len(name) <= _NAME_LENGTH else name[: _NAME_LENGTH - 1] + "…"
-        marks.append(f'<text x="{_NAMES - 8}" y="{y + 13}" text-anchor="end">{text(short)}</text>')
+        captions.append(Caption(short, _NAMES - 8, y + 13, "end"))
         for place, (kind, mix) in enumerate(mixes.items()):
             share = mix[code] / totals[kind]
-            marks.append(
-                f'<rect class="{kind}" x="{_NAMES}" y="{y + 9 * place}" height="8" rx="2" '
-                f'width="{share / top * (_WIDTH - _NAMES - 4):.1f}">'
-                f"<title>{text(name)}: {share:.1%} {kind} sampling</title></rect>"
-            )
-    return _svg("The class mix before and after sampling", (len(codes) + 1) * _ROW + 4, marks)
+            width = share / top * (_WIDTH - _NAMES - 4)
+            tooltip = f"{name}: {share:.1%} {kind} sampling"
+            bars.append(Bar(kind, _NAMES, y + 9 * place, width, 8, tooltip))
+    height = (len(codes) + 1) * _ROW + 4
+    return Plot("The class mix before and after sampling", bars, captions, height)
 
 
-def lengths(facts: FactList) -> str:
+def lengths(facts: FactList) -> Plot | None:
     if not (padding := facts["batches"]["padding"]):
-        return ""
+        return None
     counts, edges = padding["histogram"]["counts"], padding["histogram"]["edges"]
     left, floor, reach = 56, 150, 135
     step, top = (_WIDTH - left - 16) / len(counts), max(counts)
-    marks = [
-        f'<text x="{left - 6}" y="{floor - reach + 5}" text-anchor="end">{top:,}</text>',
-        f'<text x="{left - 6}" y="{floor}" text-anchor="end">0</text>',
-        f'<text x="{(left + _WIDTH) // 2}" y="{floor + 34}" text-anchor="middle">'
-        "rows of an epoch, by length</text>",
+    bars = []
+    captions = [
+        Caption(f"{top:,}", left - 6, floor - reach + 5, "end"),
+        Caption("0", left - 6, floor, "end"),
+        Caption("rows of an epoch, by length", (left + _WIDTH) // 2, floor + 34, "middle"),
     ]
     for place, count in enumerate(counts):
-        x, height = left + place * step, max(count / top * reach, bool(count))
-        marks.append(
-            f'<rect class="after" x="{x:.1f}" y="{floor - height:.1f}" width="{step - 1:.1f}" '
-            f'height="{height:.1f}"><title>{count:,} rows of length {edges[place]:,} to '
-            f"{edges[place + 1] - 1:,}</title></rect>"
-        )
-        if place % -(-len(counts) // 8) == 0:
-            marks.append(f'<text x="{x:.1f}" y="{floor + 16}">{edges[place]:,}</text>')
-    return _svg("The lengths of the training rows", floor + 42, marks)
-
-
-def _svg(label: str, height: int, marks: list[str]) -> str:
-    size = f'viewBox="0 0 {_WIDTH} {height}"'
-    return f'<svg role="img" aria-label="{label}" {size}>{"".join(marks)}</svg>'
+        x = left + place * step
+        height = max(count / top * reach, 1) if count else 0  # a single row stays visible
+        tooltip = f"{count:,} rows of length {edges[place]:,} to {edges[place + 1] - 1:,}"
+        bars.append(Bar("after", x, floor - height, step - 1, height, tooltip, radius=0))
+        if place % math.ceil(len(counts) / _MOST_TICKS) == 0:
+            captions.append(Caption(f"{edges[place]:,}", x, floor + 16))
+    return Plot("The lengths of the training rows", bars, captions, floor + 42)

@@ -15,6 +15,7 @@ class Table(NamedTuple):
     head: list[str]  # empty for pairs of a name and a value
     rows: list[list[str]]
     numeric: tuple[int, ...] = ()  # the columns to set flush right
+    status: int | None = None  # the column that says whether a check passed
 
 
 def printable(text: str) -> str:
@@ -23,14 +24,14 @@ def printable(text: str) -> str:
 
 def headline(facts: FactList) -> str:
     chosen = [f"{group}={name}" for group, name in facts["settings"].items()]
-    return "  ".join(
-        chosen[:1] + [f"dataset.path={facts['path']}"] * bool(facts["path"]) + chosen[1:]
-    )
+    if facts["path"]:
+        chosen.insert(1, f"dataset.path={facts['path']}")
+    return "  ".join(chosen)
 
 
 def verdict(facts: FactList) -> str:
     count = len(facts["findings"])
-    return f"{count} finding{'s' * (count > 1)}" if count else "No findings"
+    return {0: "No findings", 1: "1 finding"}.get(count, f"{count} findings")
 
 
 def sections(facts: FactList) -> dict[str, list[Table]]:
@@ -66,8 +67,11 @@ def number(value: float | None) -> str:
 def _cut(table: Table) -> Table:
     if (rest := len(table.rows) - _SHOWN_ROWS) <= 0:
         return table
-    more = [f"({rest:,} more)"] + [""] * (len(table.rows[0]) - 1)
-    return table._replace(rows=[*table.rows[:_SHOWN_ROWS], more])
+    return table._replace(rows=[*table.rows[:_SHOWN_ROWS], _more(rest, len(table.rows[0]))])
+
+
+def _more(count: int, columns: int) -> list[str]:
+    return [f"({count:,} more)"] + [""] * (columns - 1)
 
 
 def _share(part: float, whole: float) -> str:
@@ -111,7 +115,7 @@ def _sampling(facts: FactList) -> Iterator[Table]:
     ]
     head = ["class", *counts, *mixes]
     if rows and (rest := len(facts["classes"]) - len(rows)):
-        rows.insert(len(rows) // 2, [f"({rest:,} more)"] + [""] * (len(head) - 1))
+        rows.insert(len(rows) // 2, _more(rest, len(head)))
     yield Table(head, rows, tuple(range(1, len(head))))
 
 
@@ -119,7 +123,7 @@ def _batches(facts: FactList) -> Iterator[Table]:
     structure, padding, largest = (facts["batches"][k] for k in ("structure", "padding", "largest"))
     rows = [
         [
-            f"{split} ({each['container']})" * (place == 0),
+            f"{split} ({each['container']})" if place == 0 else "",
             field["name"] or "(the batch)",
             field["dtype"],
             _shape(field["shape"], field["varies"]),
@@ -144,7 +148,8 @@ def _batches(facts: FactList) -> Iterator[Table]:
 
 
 def _shape(shape: list[int], varies: Any = ()) -> str:
-    return f"[{', '.join('~' * (axis in varies) + str(size) for axis, size in enumerate(shape))}]"
+    sizes = (f"~{size}" if axis in varies else str(size) for axis, size in enumerate(shape))
+    return f"[{', '.join(sizes)}]"
 
 
 def _bytes(count: float) -> str:
@@ -163,9 +168,10 @@ def _ranks(facts: FactList) -> Iterator[Table]:
         for count, run in groupby(range(len(steps)), steps.__getitem__):
             first, *rest = run
             ranks = f"{first} to {rest[-1]}" if rest else str(first)
-            rows.append(
-                [split * (first == 0), ranks, number(count), *(t * (first == 0) for t in totals)]
-            )
+            if first == 0:
+                rows.append([split, ranks, number(count), *totals])
+            else:
+                rows.append(["", ranks, number(count), "", ""])
     yield Table(["split", "ranks", "steps", "rows dropped", "rows repeated"], rows, (2, 3, 4))
 
 
@@ -191,8 +197,10 @@ def _engine(facts: FactList) -> Iterator[Table]:
             f"{number(engine['samples_per_second'])} samples/s with no model; the first batch "
             f"took {engine['first_batch_seconds']:.2g} s"
         )
-        advice = [["to go faster" * (not n), each] for n, each in enumerate(engine["advice"])]
-        yield Table([], [*map(list, engine["path"].items()), ["measured", speed], *advice])
+        rows = [*map(list, engine["path"].items()), ["measured", speed]]
+        for place, advice in enumerate(engine["advice"]):
+            rows.append(["to go faster" if place == 0 else "", advice])
+        yield Table([], rows)
 
 
 def _checks(facts: FactList) -> Iterator[Table]:
@@ -200,7 +208,7 @@ def _checks(facts: FactList) -> Iterator[Table]:
         [name.replace("_", " "), each["status"], each["detail"]]
         for name, each in facts["checks"].items()
     ]
-    yield Table(["check", "result", "on"], rows)
+    yield Table(["check", "result", "on"], rows, status=1)
 
 
 def _gaps(facts: FactList) -> Iterator[Table]:

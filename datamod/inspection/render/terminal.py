@@ -15,8 +15,9 @@ _INDENT = (0, 0, 1, 2)
 
 
 def render(facts: FactList, colour: bool = False) -> str:
+    text = io.StringIO()
     console = Console(
-        file=(text := io.StringIO()),
+        file=text,
         width=max(shutil.get_terminal_size((100, 24)).columns, 60),
         force_terminal=colour,
         force_jupyter=False,
