@@ -1,92 +1,181 @@
-"""All that the engine knows of Lightning's Trainer, which it finds on the call stack.
+"""All that datamod knows of Lightning's internals. It does not import Lightning.
 
-Lightning tells a loader next to nothing, yet it skips validation after a short epoch, reads ahead
-of a loader with no length, throws iterators away, and does not always continue the epoch that it
-restores. The tests resume a real Trainer from every kind of checkpoint to hold this file true.
+pyproject.toml caps Lightning at the versions that this file has been tested with.
 """
 
+import functools
 import sys
-from collections.abc import Callable
+import warnings
+import weakref
 from types import FrameType
 from typing import Any, NamedTuple
 
+import torch
+
+from datamod.errors import DataWarning
+
+TESTED_VERSIONS = ("2.6",)
 _TRAINERS = ("lightning.pytorch.", "pytorch_lightning.")
 _FABRICS = ("lightning.fabric.", "lightning_fabric.")
+
+
+class FitLoop:
+    """A Trainer's fit loop, which this does not keep alive."""
+
+    def __init__(self, loop: Any) -> None:
+        self._reference = weakref.ref(loop)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, FitLoop) and self._loop is other._loop
+
+    @property
+    def _loop(self) -> Any:
+        return self._reference()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._loop is not None
+
+    @property
+    def epoch(self) -> int:
+        return int(self._loop.epoch_progress.current.processed)
+
+    @property
+    def trained_in_all(self) -> int:
+        return int(self._loop.epoch_loop.batch_progress.total.processed)
+
+    @property
+    def trained_in_epoch(self) -> int:
+        return int(self._loop.epoch_loop.batch_progress.current.processed)
+
+    @property
+    def epoch_limit(self) -> float:
+        """The most batches that Lightning takes from one pass."""
+        limit = self._loop.trainer.limit_train_batches
+        return float(limit if isinstance(limit, int) else self._loop.max_batches)
+
+    @property
+    def has_one_loader(self) -> bool:
+        return len(self._loop._combined_loader.flattened) == 1
+
+    @property
+    def lets_loaders_run_out(self) -> bool:
+        return self._loop._combined_loader._mode == "max_size" and not self.has_one_loader
+
+    def shift_step(self, change: int) -> None:
+        if self.trained_in_epoch:
+            current = self._loop.epoch_loop.batch_progress.current
+            for counter in ("ready", "started", "processed", "completed"):
+                setattr(current, counter, getattr(current, counter) + change)
+
+    def mend_counters(self) -> None:
+        """At the start of a resumed epoch, put right two counts that would each cost an epoch."""
+        loop, epochs = self._loop, self._loop.epoch_progress
+        # After a last-batch checkpoint it begins an epoch without counting it, which spoils the
+        # next checkpoint.
+        if loop.restarted_mid_epoch and epochs.total.started == epochs.total.processed:
+            epochs.increment_ready()
+            epochs.increment_started()
+        # A checkpoint from an epoch's very start still has the batch count of the epoch before.
+        if loop.restarted_on_epoch_start and epochs.total.started == epochs.total.processed:
+            loop.epoch_loop.batch_progress.reset_on_run()
+
+    def withheld_states(self) -> list[tuple[Any, Any]]:
+        """Loaders with their states from an epoch's end, which Lightning never hands over."""
+        loop = self._loop
+        states = loop._combined_loader_states_to_load if loop.is_resuming else []
+        loaders = [each for each in loop._combined_loader.flattened if hasattr(each, "state_dict")]
+        return list(zip(loaders, states))
 
 
 class Caller(NamedTuple):
     in_trainer: bool = False
     in_fabric: bool = False
-    loop: Any = None  # the fit loop, unless it is validating
-    fetches: bool = False  # it reads for training, as opposed to a callback that takes a look
-    sets_up: bool = False  # its counters may not be restored yet
+    loop: FitLoop | None = None  # None also while it validates
+    is_fetching: bool = False  # for training, as opposed to a callback that takes a look
+    is_setting_up: bool = False  # so its counters may not be restored yet
 
 
-def caller() -> Caller:
+def find_caller() -> Caller:
+    """Lightning has no public answer to which Trainer reads a loader, or why. The stack has."""
     frame: FrameType | None = sys._getframe(1)
-    in_trainer = in_fabric = validates = fetches = False
+    in_trainer = in_fabric = is_validating = is_fetching = False
     while frame is not None:
         module = str(frame.f_globals.get("__name__"))
         in_fabric |= module.startswith(_FABRICS)
         if module.startswith(_TRAINERS):
             in_trainer = True
-            validates |= module.endswith("evaluation_loop")
-            fetches |= module.endswith("utilities.combined_loader")
-            if module.endswith("loops.fit_loop") and not validates:
-                sets_up = frame.f_code.co_name == "setup_data"
-                return Caller(True, in_fabric, frame.f_locals["self"], fetches, sets_up)
+            is_validating |= module.endswith("evaluation_loop")
+            is_fetching |= module.endswith("utilities.combined_loader")
+            if module.endswith("loops.fit_loop") and not is_validating:
+                _warn_if_untested(module.partition(".")[0])
+                loop, is_setting_up = frame.f_locals["self"], frame.f_code.co_name == "setup_data"
+                return Caller(True, in_fabric, FitLoop(loop), is_fetching, is_setting_up)
         frame = frame.f_back
     return Caller(in_trainer, in_fabric)
 
 
-def epoch_number(loop: Any) -> int:
-    return int(loop.epoch_progress.current.processed)
+@functools.cache
+def _warn_if_untested(package: str) -> None:
+    version = str(sys.modules[package].__version__)
+    if ".".join(version.split(".")[:2]) not in TESTED_VERSIONS:
+        warnings.warn(
+            f"datamod has not been tested with {package} {version}, so a resumed run may repeat "
+            f'or lose rows.\nRun: pip install "{package}=={TESTED_VERSIONS[-1]}.*"',
+            DataWarning,
+            stacklevel=2,
+        )
 
 
-def trained_in_all(loop: Any) -> int:
-    return int(loop.epoch_loop.batch_progress.total.processed)
+def batches_trained(trainer: Any) -> int:
+    """In the whole run, before and since any resume."""
+    return FitLoop(trainer.fit_loop).trained_in_all
 
 
-def trained_in_epoch(loop: Any) -> int:
-    return int(loop.epoch_loop.batch_progress.current.processed)
+def has_forked_a_fit(trainer: Any) -> bool:
+    return bool(getattr(trainer.strategy.launcher, "_already_fit", False))
 
 
-def epoch_limit(loop: Any) -> float:
-    """The most batches that Lightning takes from one pass."""
-    limit = loop.trainer.limit_train_batches
-    return float(limit if isinstance(limit, int) else loop.max_batches)
+def only_seeds(worker_init_fn: Any) -> bool:
+    """Whether it is the function that Lightning gives to loaders that have none."""
+    function = getattr(worker_init_fn, "func", worker_init_fn)
+    return getattr(function, "__name__", "") == "pl_worker_init_function"
 
 
-def has_one_loader(loop: Any) -> bool:
-    return len(loop._combined_loader.flattened) == 1
+class ConvertsHyperparameters:
+    """For a LightningDataModule. `save_hyperparameters` has no hook for what it stores."""
+
+    @staticmethod
+    def _as_stored(hyperparameters: Any) -> Any:
+        raise NotImplementedError
+
+    def _set_hparams(self, hp: Any) -> None:
+        super()._set_hparams(self._as_stored(hp))  # type: ignore[misc]
 
 
-def lets_loaders_run_out(loop: Any) -> bool:
-    return bool(loop._combined_loader._mode == "max_size") and not has_one_loader(loop)
+class _FloatMeans:
+    def __init__(self, strategy: Any) -> None:
+        self.reduce, self.was_own = strategy.reduce, "reduce" in vars(strategy)
+
+    def __call__(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        is_count = torch.is_tensor(tensor) and tensor.dtype == torch.int64 and not tensor.ndim
+        if is_count and reduce_op in ("mean", "avg"):
+            tensor = tensor.float()
+        return self.reduce(tensor, group=group, reduce_op=reduce_op)
 
 
-def shift_step(loop: Any, change: int) -> None:
-    if trained_in_epoch(loop):
-        current = loop.epoch_loop.batch_progress.current
-        for counter in ("ready", "started", "processed", "completed"):
-            setattr(current, counter, getattr(current, counter) + change)
+def use_exact_means(strategy: Any) -> None:
+    """Keep `self.log(..., sync_dist=True)` right when ranks evaluate unequal numbers of rows.
+
+    Lightning averages each rank's row count as an integer, so 5 rows on 2 ranks count as 4 and the
+    mean comes out too high. Padding would hide that by counting rows twice; we average in floats.
+    """
+    if not isinstance(strategy.reduce, _FloatMeans):
+        strategy.reduce = _FloatMeans(strategy)
 
 
-def mend_counters(loop: Any) -> None:
-    """At the start of a resumed epoch, put right two counts that would each cost an epoch."""
-    epochs = loop.epoch_progress
-    # After a last-batch checkpoint it begins an epoch without counting it, which spoils the next
-    # checkpoint.
-    if loop.restarted_mid_epoch and epochs.total.started == epochs.total.processed:
-        epochs.increment_ready()
-        epochs.increment_started()
-    # A checkpoint from an epoch's very start still has the batch count of the epoch before.
-    if loop.restarted_on_epoch_start and epochs.total.started == epochs.total.processed:
-        loop.epoch_loop.batch_progress.reset_on_run()
-
-
-def withheld_state(loop: Any, is_mine: Callable[[Any], bool]) -> Any:
-    """A loader's state in a checkpoint from an epoch's end, which Lightning never hands over."""
-    states = loop._combined_loader_states_to_load if loop.is_resuming else []
-    loaders = [each for each in loop._combined_loader.flattened if hasattr(each, "state_dict")]
-    return next((state for loader, state in zip(loaders, states) if is_mine(loader)), None)
+def restore_means(strategy: Any) -> None:
+    if isinstance(patch := strategy.reduce, _FloatMeans):
+        del strategy.reduce
+        if patch.was_own:
+            strategy.reduce = patch.reduce

@@ -9,7 +9,6 @@ from typing import Any
 
 from torch.utils.data import IterDataPipe
 
-from datamod.compat import lightning
 from datamod.engine.device.pinning import pin
 from datamod.engine.fetch import datapipes
 from datamod.engine.fetch.streams import StreamTracker
@@ -55,7 +54,7 @@ class LoaderIterator:
             if delivery is None:
                 self._end()
                 continue
-            mark, (batch, report) = delivery
+            mark, batch, report = delivery
             if report is not None:
                 mark = self._read(report, mark, batch)
             if batch is _ENDED:
@@ -77,10 +76,11 @@ class LoaderIterator:
         self._pipe_seed: int | None = None
         spec, plan, worker_set = options.spec, options.plan, self.worker_set
         if spec.seed is not None:
-            return  # Lightning announces the epoch after iter(), so wait for next()
+            return  # a host may announce the epoch after iter(), so wait for next()
         if isinstance(spec.dataset, IterDataPipe):
             self._pipe_seed = datapipes.shared_seed(options.generator)
-        announces_late = plan is not None and plan.wants_epoch and lightning.caller().fetches
+        host = options.memory.cursor.host
+        announces_late = plan is not None and plan.wants_epoch and host.announces_after_iter()
         waits = options.memory.cursor.loaded is not None or announces_late
         if worker_set.base_seed is None and (waits or options.workers):
             if plan is not None and plan.batch_size is None and not waits:
@@ -111,10 +111,10 @@ class LoaderIterator:
             return
         self._opening, self._progress, left = opening, opening.progress, opening.left
         self._tells_epoch &= not opening.is_a_look
-        self._needs_spares = options.spec.skips and lightning.caller().fetches
+        self._needs_spares = options.spec.skips and opening.must_be_full
         # A sampler runs ahead of an epoch that is left early, by as much as is prefetched.
         if left is not None and (
-            opening.restored or (plan is not None and seeded and not left.over)
+            opening.is_restored or (plan is not None and seeded and not left.over)
         ):
             self._settle(left)
         self._open()

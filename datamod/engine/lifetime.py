@@ -12,7 +12,7 @@ from datamod.engine.autotune.executor import Tuned
 from datamod.engine.dataset_epoch import Told, touched_by_set_epoch
 from datamod.engine.device.copy import OnDevice, OnDeviceAhead, has_streams
 from datamod.engine.diagnostics.stale_dataset import Snapshot
-from datamod.engine.messages import FetchSpec
+from datamod.engine.messages import Executor, FetchSpec
 from datamod.engine.options import PassOptions
 from datamod.engine.workers.executors import Gathering, Inline, Pool
 from datamod.engine.workers.main import Identity
@@ -39,7 +39,7 @@ class WorkerSet:
         if self._pool is not None:
             self._pool.close()
 
-    def executor(self, options: PassOptions) -> Any:
+    def executor(self, options: PassOptions) -> Executor:
         spec, device = options.spec, options.device
         if device is None:
             return self._reader(options, spec)
@@ -58,7 +58,7 @@ class WorkerSet:
         if pool is not None:
             pool.close()
 
-    def _reader(self, options: PassOptions, spec: FetchSpec) -> Inline | Pool | Tuned:
+    def _reader(self, options: PassOptions, spec: FetchSpec) -> Executor:
         choice = options.memory.choice
         if options.backend == "inline" or (options.backend == "tuned" and choice.is_inline):
             in_runs = options.gathers_in_runs and spec.transform is None and not spec.resident

@@ -14,13 +14,14 @@ from torch.utils import data
 
 from datamod.engine.arguments import AssertedError, check_arguments, needs_workers, weights_fault
 from datamod.engine.autotune.timing import Auto
-from datamod.engine.backend import Route, choose_route, describe_path, tuned_route
+from datamod.engine.backend import Backend, choose_backend, tuned_backend
 from datamod.engine.dataset_epoch import DatasetEpochs
 from datamod.engine.device.copy import resolve_device
 from datamod.engine.device.pinning import can_pin
 from datamod.engine.diagnostics.warnings import Diagnostics
 from datamod.engine.fetch.gather import compile_resident
 from datamod.engine.fetch.skipping import Skips
+from datamod.engine.hosts.lightning import LightningHost
 from datamod.engine.iterator import LoaderIterator
 from datamod.engine.lifetime import WorkerSet
 from datamod.engine.messages import FetchSpec
@@ -28,6 +29,7 @@ from datamod.engine.options import LoaderMemory, PassOptions
 from datamod.engine.resume import state
 from datamod.engine.resume.cursor import Cursor
 from datamod.engine.resume.sampler_view import SamplerHandle, ShardHandle
+from datamod.engine.status import Route, Stats, describe_route
 from datamod.epoch.plan import Plan, count_steps
 from datamod.epoch.position import process_rank
 from datamod.errors import ConfigError, DataWarning
@@ -79,6 +81,7 @@ class DataLoader(data.DataLoader[T_co]):
         batch_transform: is called with each collated batch. Array data stays on the fast path.
         device: deliver batches there, and run `batch_transform` there. "auto" is CUDA, if any.
         resident: keep a copy of the dataset's arrays on `device`, and gather batches from that.
+        resume_cursor: is for `DataPipeline`, whose training loaders share one place and one host.
     """
 
     skipped = _SkipCount()  # samples that on_error="skip" has left out on this rank, in all passes
@@ -113,6 +116,7 @@ class DataLoader(data.DataLoader[T_co]):
         batch_transform: Callable[[Any], Any] | None = None,
         device: torch.device | str | int | None = None,
         resident: bool = False,
+        resume_cursor: Cursor | None = None,
     ) -> None:
         check_arguments(dict(locals()))
         super().__init__(
@@ -150,9 +154,8 @@ class DataLoader(data.DataLoader[T_co]):
         if (plan := self._plan()) is not None:
             self._check_weights(plan)
         epochs = plan.sampler_epochs() if plan is not None else []
-        self._memory = LoaderMemory(
-            Cursor(), DatasetEpochs(dataset), Skips(), Diagnostics(), epochs
-        )
+        cursor = resume_cursor or Cursor(LightningHost())
+        self._memory = LoaderMemory(cursor, DatasetEpochs(dataset), Skips(), Diagnostics(), epochs)
         if seed is not None:
             self._show_handle(plan)
 
@@ -160,9 +163,8 @@ class DataLoader(data.DataLoader[T_co]):
         latest: Any = self._iterator
         is_reusable = isinstance(latest, LoaderIterator) and not latest.worker_set.is_closed
         if is_reusable and self._extras.seed is None:
-            latest.restart(
-                self._pass_options()
-            )  # torch has one iterator for its persistent workers
+            # torch has one iterator for its persistent workers.
+            latest.restart(self._pass_options())
             return latest
         batches = self._get_iterator()
         self._iterator = batches if self.persistent_workers else None
@@ -196,7 +198,13 @@ class DataLoader(data.DataLoader[T_co]):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next pass continue from there. State of a different loader is refused."""
-        self._load(state_dict, for_fit=False)
+        plan = self._plan()
+        saved = mark = state.parse(state_dict, *self._identity(plan))
+        if plan is not None and plan.seeks and mark.position:
+            # On another world size, the rows that are left make another number of steps.
+            left = 0 if mark.over else plan.steps_in(len(plan.source) - mark.position)
+            mark = mark._replace(step=len(plan) - left, over=not left)
+        self._memory.cursor.load(mark, mark.step - saved.step)
 
     def close(self) -> None:
         """End all workers now. The loader stays usable, and starts new ones when needed."""
@@ -204,15 +212,32 @@ class DataLoader(data.DataLoader[T_co]):
             worker_set.close()
         self._iterator = None
 
-    def explain(self) -> str:
+    def plan(self) -> Plan | None:
+        """Which indices this rank reads at each step of any epoch. A stream has no plan."""
+        return self._plan()
+
+    def route(self) -> Route:
         """The path that this loader takes, and why."""
+        return self._route()
+
+    def explain(self) -> str:
+        """`route()` as text."""
+        lines = self._route().in_words().items()
+        return "\n".join(f"{heading + ':':9}{text}" for heading, text in lines)
+
+    def stats(self) -> Stats:
+        """The time waited, the workers in use and the samples skipped, so far."""
+        route, memory = self._route(), self._memory
+        is_tuning = route.is_tuned and memory.choice.why is None
+        skips = memory.skips
+        return Stats(memory.waited, route.workers, is_tuning, skips.skipped, skips.replaced)
+
+    # Our own code calls the private twins, as a subclass may have the public names for its own use.
+    def _route(self) -> Route:
         spec = self._spec(plan := self._plan())
-        route, count = self._route(spec), self.num_workers
-        if route.backend == "tuned":
-            count = self._memory.choice.workers
-            route = route._replace(backend="process" if count else "inline")
-        device = resolve_device(self._extras.device)
-        return describe_path(route, count, spec, plan, device, self._extras.resident)
+        backend, device = self._backend(spec), resolve_device(self._extras.device)
+        workers = self._memory.choice.workers if backend.name == "tuned" else self.num_workers
+        return describe_route(backend, workers, spec, plan, device, self._extras.resident)
 
     @property
     def _tunes(self) -> bool:
@@ -225,15 +250,6 @@ class DataLoader(data.DataLoader[T_co]):
         worker_set = WorkerSet() if worker_set is None or worker_set.is_closed else worker_set
         self._worker_sets.add(worker_set)
         return LoaderIterator(self._pass_options(), worker_set)
-
-    def _load(self, state_dict: dict[str, Any], for_fit: bool) -> None:
-        plan = self._plan()
-        saved = mark = state.parse(state_dict, *self._identity(plan))
-        if plan is not None and plan.seeks and mark.position:
-            # On another world size, the rows that are left make another number of steps.
-            left = 0 if mark.over else plan.steps_in(len(plan.source) - mark.position)
-            mark = mark._replace(step=len(plan) - left, over=not left)
-        self._memory.cursor.load(mark, mark.step - saved.step, for_fit)
 
     def _check_weights(self, plan: Plan) -> None:
         if fault := weights_fault(plan.samplers[-1], length_of(self.dataset)):
@@ -250,13 +266,10 @@ class DataLoader(data.DataLoader[T_co]):
             batching = data.BatchSampler(handle, self.batch_size or 1, self.drop_last)
             object.__setattr__(self, "batch_sampler", batching)
 
-    def _use_cursor(self, cursor: Cursor) -> None:
-        self._memory.cursor = self.sampler._cursor = cursor  # type: ignore[attr-defined]
-
     def _planner(self) -> Callable[[], Plan | None]:
         """Plans are made anew for each pass, since samplers get changed between epochs."""
         if isinstance(self.dataset, data.IterableDataset):
-            return type(None)
+            return _no_plan
         extras = self._extras
         source = self._index_sampler if extras.seed is None else self._own_sampler
         if self._batches_itself and extras.seed is not None:
@@ -292,16 +305,16 @@ class DataLoader(data.DataLoader[T_co]):
         workers = 0 if self._extras.backend == "inline" or self._tunes else self.num_workers
         return state.fingerprint(spec, plan), state.layout(spec, plan, workers)
 
-    def _route(self, spec: FetchSpec) -> Route:
+    def _backend(self, spec: FetchSpec) -> Backend:
         backend, device = self._extras.backend, resolve_device(self._extras.device)
         if device is not None:
             backend = "inline" if self._extras.resident else backend
             spec = replace(spec, transform=None)  # it runs on the device
-        route = choose_route(spec, backend, self.num_workers, self.worker_init_fn)
+        fixed = choose_backend(spec, backend, self.num_workers, self.worker_init_fn)
         if self._tunes and (backend == "auto" or spec.stream):
             can_start = self._context(tuned=True) is not None
-            return tuned_route(route, spec, self._memory.choice, can_start)
-        return route
+            return tuned_backend(fixed, spec, self._memory.choice, can_start)
+        return fixed
 
     def _context(self, tuned: bool) -> Any:
         """Unasked, workers are only forked: other ways run the main script again in each one."""
@@ -326,14 +339,14 @@ class DataLoader(data.DataLoader[T_co]):
 
     def _pass_options(self) -> PassOptions:
         spec = self._spec(plan := self._plan())
-        backend = (route := self._route(spec)).backend
+        backend, _, obstacle = self._backend(spec)
         device = resolve_device(self._extras.device)
         return PassOptions(
             spec=self._with_resident(spec, device),
             plan=plan,
             memory=self._memory,
             backend=backend,
-            gathers_in_runs=route.obstacle is None and plan is not None and plan.is_settled,
+            gathers_in_runs=obstacle is None and plan is not None and plan.is_settled,
             workers=self.num_workers,
             prefetch=self.prefetch_factor or 2,
             persistent=self.persistent_workers and self.num_workers > 0,
@@ -347,3 +360,7 @@ class DataLoader(data.DataLoader[T_co]):
             generator=self.generator,
             length=partial(self._measure, spec, plan),
         )
+
+
+def _no_plan() -> None:
+    """For a stream. A lambda could not be pickled with its loader."""

@@ -1,9 +1,11 @@
 """What the parent and its workers tell each other."""
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
+
+from datamod.epoch.position import Mark, Task
 
 
 @dataclass(frozen=True)
@@ -75,3 +77,21 @@ class BatchReport:
 
 
 Fetched = tuple[Any, BatchReport | None]
+
+
+class Delivery(NamedTuple):
+    """What an executor gives for one task."""
+
+    mark: Mark  # the place after it
+    batch: Any  # or a `Nothing`
+    report: BatchReport | None
+
+
+class Executor(Protocol):
+    """Turns tasks into batches: in this thread, on workers, or by wrapping another executor."""
+
+    def start(self, setup: EpochSetup, tasks: Iterator[Task], first_worker: int = 0) -> None:
+        """Begin a pass, and drop what is left of the last. A stream goes on at `first_worker`."""
+
+    def next(self) -> Delivery | None:
+        """The next task's result, or None after the last. A task's error is raised in its turn."""

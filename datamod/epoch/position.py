@@ -1,5 +1,6 @@
 """Places in a run."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -13,6 +14,10 @@ class Mark(NamedTuple):
     position: int = 0  # global draws behind it
     over: bool = False  # nothing is left of the epoch
     detail: Any = None  # what it takes to get here without seeking
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "Mark":
+        return cls(*(state[name] for name in cls._fields))
 
 
 Task = tuple[Any, Mark]  # the indices to read, and the place after they are delivered

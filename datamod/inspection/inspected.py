@@ -39,7 +39,7 @@ class Inspected:
             loader = factory.loader(split)
             owners |= {
                 f"{split} dataset": loader.dataset,
-                f"{split} sampler": loader._own_sampler,
+                f"{split} sampler": plan.source if (plan := loader.plan()) else None,
                 f"{split} collate": loader.collate_fn,
                 f"{split} transform": factory.stages(split),
             }

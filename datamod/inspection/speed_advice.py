@@ -12,11 +12,9 @@ _SMALL_BATCH = 64
 
 def speed_advice(factory: Factory, loader: Any) -> list[str]:
     """Each starts with the override, and the likeliest to help comes first."""
-    settings, choice = factory.settings, loader._memory.choice
-    route = loader._route(loader._spec(loader._plan()))
+    settings, route = factory.settings, loader.route()
     option, cpus, advice = settings.loader, usable_cpus(), []
-    gathers, is_tuned = route.obstacle is None, route.backend == "tuned"
-    is_inline = route.backend == "inline" or (is_tuned and not choice.workers)
+    gathers, is_inline = route.obstacle is None, route.backend == "inline"
     transforms = factory.stages("train")
     if settings.dataset.name == "image_folder" and not settings.dataset.cache:
         advice.append("dataset.cache=true decodes each image once, and not in every epoch.")
@@ -24,7 +22,7 @@ def speed_advice(factory: Factory, loader: Any) -> list[str]:
         if option.backend == "inline":
             advice.append("loader.backend=auto lets workers read ahead.")
         elif is_inline and (factory.data.is_stream or option.num_workers == "auto"):
-            if choice.doubts or not is_tuned:
+            if loader._memory.choice.doubts or not route.is_tuned:
                 advice.append(f"loader.num_workers={cpus} reads ahead, if the dataset allows it.")
         elif option.num_workers != "auto" and option.num_workers < cpus:
             advice.append(f"loader.num_workers=auto may use up to {cpus} CPUs.")

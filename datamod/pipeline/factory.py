@@ -14,6 +14,7 @@ from datamod.config.schema.samplers import DEFAULT_BATCH_SIZE
 from datamod.config.targets import build_callable
 from datamod.datasets.scan import FieldScanner
 from datamod.engine.loader import DataLoader
+from datamod.engine.resume.cursor import Cursor
 from datamod.errors import ConfigError, Faults, conflict
 from datamod.indices import Indices, length_of
 from datamod.pipeline.collate import Collating
@@ -117,7 +118,12 @@ class Factory:
         return self._collatings[key]
 
     def loader(
-        self, split: str, rank: int = 0, world_size: int = 1, device: Any = "auto"
+        self,
+        split: str,
+        rank: int = 0,
+        world_size: int = 1,
+        device: Any = "auto",
+        cursor: Cursor | None = None,
     ) -> DataLoader[Any]:
         """`device` is the Trainer's, which loader.device=auto stands for."""
         option, training = self.settings.loader, split == "train"
@@ -143,6 +149,7 @@ class Factory:
             device=device if option.device == "auto" else option.device,
             seed=self.seed,
             training=training,
+            resume_cursor=cursor,
             **arguments,
         )
 

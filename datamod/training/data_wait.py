@@ -6,6 +6,7 @@ from typing import Any
 
 import lightning
 
+from datamod.engine.loader import DataLoader
 from datamod.inspection.speed_advice import speed_advice
 
 log = logging.getLogger("datamod")
@@ -18,7 +19,7 @@ class DataWait(lightning.Callback):
 
     def __init__(self) -> None:
         self._waited = self._trained = self._began = 0.0
-        self._totals = 0.0, 0.0
+        self._waited_before = self._trained_before = 0.0  # this epoch
         self._has_advised = False
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
@@ -26,12 +27,14 @@ class DataWait(lightning.Callback):
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         self._trained += time.perf_counter() - self._began
-        if (memory := getattr(trainer.train_dataloader, "_memory", None)) is not None:
-            self._waited, memory.waited = self._waited + memory.waited, 0
+
+    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        self._waited_before = _seconds_waited(trainer.train_dataloader)
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-        waited, trained = self._waited - self._totals[0], self._trained - self._totals[1]
-        self._totals = self._waited, self._trained
+        waited = _seconds_waited(trainer.train_dataloader) - self._waited_before
+        trained, self._trained_before = self._trained - self._trained_before, self._trained
+        self._waited += waited
         if not trained or not trainer.is_global_zero:
             return
         for logger in trainer.loggers:
@@ -55,3 +58,7 @@ class DataWait(lightning.Callback):
             self._has_advised = True
             for line in speed_advice(trainer.datamodule._factory, trainer.train_dataloader):
                 log.warning("faster:  %s", line)
+
+
+def _seconds_waited(loader: Any) -> float:
+    return loader.stats().waited if isinstance(loader, DataLoader) else 0.0

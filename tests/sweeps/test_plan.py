@@ -5,6 +5,7 @@ from pathlib import Path
 
 import lightning
 import pytest
+from datamod.config.signatures import stand_in
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
@@ -13,7 +14,6 @@ from datamod import models
 from datamod.cli.commands.train import main
 from datamod.cli.run_folders import claim_folder
 from datamod.config.hydra.compose import Composer
-from datamod.config.signatures import stand_in
 from datamod.errors import ConfigError, Faults
 from datamod.sweeps.job import SweepJob
 from datamod.sweeps.plan import plan_sweep, shared_config

@@ -11,12 +11,11 @@ from typing import Any
 from datamod.engine import audit
 from datamod.engine.audit import Unshareable
 from datamod.engine.autotune.timing import Choice
-from datamod.engine.messages import EpochSetup, Fetched, FetchSpec
+from datamod.engine.messages import Delivery, EpochSetup, Executor, FetchSpec
 from datamod.engine.workers.executors import Inline, Pool, Stalled
-from datamod.epoch.position import Mark, Task
+from datamod.epoch.position import Task
 from datamod.errors import DataWarning, WorkerError
 
-Delivery = tuple[Mark, Fetched] | None
 _WATCH_SECONDS = 0.5  # between looks at the dataset, or 100 times what a look takes
 
 
@@ -45,7 +44,7 @@ class _Tasks:
         self.drawn.clear()
 
 
-class Tuned:
+class Tuned(Executor):
     """An executor that moves between this process and workers in mid-pass.
 
     It is for seeded loaders only, whose batches are the same in either place. As nobody asked for
@@ -74,7 +73,7 @@ class Tuned:
                 self._use_workers(self._checksum())
         self._owed = time.perf_counter() - began  # short passes must pay for their start
 
-    def next(self) -> Delivery:
+    def next(self) -> Delivery | None:
         began, choice = time.perf_counter(), self._choice
         if choice.why is None and self._pool is None:
             if self._audited is not None:
@@ -92,13 +91,13 @@ class Tuned:
                 self._dismiss()
         return delivery
 
-    def _read_inline(self) -> Delivery:
+    def _read_inline(self) -> Delivery | None:
         if (task := next(self._tasks, None)) is None:
             return None
         self._tasks.drawn.clear()
         return self._inline.run(task)
 
-    def _audit(self) -> Delivery:
+    def _audit(self) -> Delivery | None:
         """Read a batch here, and note what a worker must make of it."""
         with self._or_inline():
             state, positions = self._checksum(), audit.file_positions()
@@ -110,7 +109,7 @@ class Tuned:
             with self._or_inline():
                 if moved := audit.file_positions() - positions:
                     raise Unshareable(f"it keeps {min(moved)[0]} open, which workers would share")
-                self._audited = state, task, audit.checksum(delivery[1][0], whole=True)
+                self._audited = state, task, audit.checksum(delivery.batch, whole=True)
         return delivery
 
     def _try_workers(self, state: audit.Checksum, task: Task, batch: audit.Checksum) -> None:
@@ -120,7 +119,7 @@ class Tuned:
                 raise Unshareable("it changes from batch to batch")
             self._choice.workers = self._choice.workers_to_try(self._most)
             again: Any = self._use_workers(state, task).next()
-            if audit.checksum(again[1][0], whole=True) != batch:
+            if audit.checksum(again.batch, whole=True) != batch:
                 raise Unshareable("a batch came out differently when it was read again")
 
     def _use_workers(self, state: audit.Checksum, *first: Task) -> Pool:
@@ -129,7 +128,7 @@ class Tuned:
         pool.start(self._setup, chain(first, self._tasks))
         return pool
 
-    def _from_workers(self, pool: Pool) -> Delivery:
+    def _from_workers(self, pool: Pool) -> Delivery | None:
         with self._or_inline(WorkerError):
             if time.perf_counter() > self._next_look and self._checksum() != self._state:
                 warnings.warn(
@@ -140,8 +139,8 @@ class Tuned:
                 )
                 raise Unshareable("it changed in mid-epoch")
             if (delivery := pool.next()) is not None:
-                if (report := delivery[1][1]) and report.skipped:
-                    here = self._inline.run(self._tasks.drawn[0])[1][1]
+                if (report := delivery.report) and report.skipped:
+                    here = self._inline.run(self._tasks.drawn[0]).report
                     if here is None or len(here.skipped) != len(report.skipped):
                         raise Unshareable("a worker skipped a sample that can be read here")
                 self._tasks.drawn.popleft()

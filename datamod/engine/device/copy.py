@@ -10,10 +10,8 @@ import torch
 from datamod import batch_memory
 from datamod.engine.device.pinning import map_leaves
 from datamod.engine.fetch.samples import BatchTransform
-from datamod.engine.messages import EpochSetup, Fetched, FetchSpec, Nothing
-from datamod.epoch.position import Mark, Task
-
-Delivery = tuple[Mark, Fetched] | None
+from datamod.engine.messages import Delivery, EpochSetup, Executor, FetchSpec, Nothing
+from datamod.epoch.position import Task
 
 
 def resolve_device(device: Any) -> torch.device | None:
@@ -31,10 +29,10 @@ def has_streams(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-class OnDevice:
+class OnDevice(Executor):
     """An executor whose batches are moved to `device`, and transformed there."""
 
-    def __init__(self, executor: Any, spec: FetchSpec, device: torch.device) -> None:
+    def __init__(self, executor: Executor, spec: FetchSpec, device: torch.device) -> None:
         self._executor, self._spec, self._device = executor, spec, device
 
     def start(self, setup: EpochSetup, tasks: Iterator[Task], first_worker: int = 0) -> None:
@@ -45,15 +43,15 @@ class OnDevice:
             generator = torch.cuda.default_generators[self._device.index]
         self._transform = BatchTransform(self._spec, "inline", setup.epoch, generator)
 
-    def next(self) -> Delivery:
-        if (delivery := self._fetch()) is None or isinstance(delivery[1][0], Nothing):
+    def next(self) -> Delivery | None:
+        if (delivery := self._fetch()) is None or isinstance(delivery.batch, Nothing):
             return delivery
-        mark, (batch, report) = delivery
+        mark, batch, report = delivery
         batch = map_leaves(batch, "to", lambda leaf: leaf.to(self._device))
-        return mark, (self._transform(batch, mark.position, report), report)
+        return Delivery(mark, self._transform(batch, mark.position, report), report)
 
-    def _fetch(self) -> Delivery:
-        return self._executor.next()  # type: ignore[no-any-return]
+    def _fetch(self) -> Delivery | None:
+        return self._executor.next()
 
 
 class OnDeviceAhead(OnDevice):
@@ -67,29 +65,29 @@ class OnDeviceAhead(OnDevice):
         super().start(setup, tasks, first_worker)
         self._module: Any = torch.get_device_module(self._device)
         self._stream = _side_stream(self._device)
-        self._ahead: Callable[[], Delivery] | None = None
+        self._ahead: Callable[[], Delivery | None] | None = None
 
-    def _fetch(self) -> Delivery:
+    def _fetch(self) -> Delivery | None:
         due, self._ahead = self._ahead or self._stage(), None
         if (delivery := due()) is not None:
             self._ahead = self._stage()
         return delivery
 
-    def _stage(self) -> Callable[[], Delivery]:
+    def _stage(self) -> Callable[[], Delivery | None]:
         """Start a batch's copy. An error waits for its turn, so the batch before it is not lost."""
         self._pinned: dict[int, torch.Tensor] = {}
         try:
             with batch_memory.built_in(self._allocate):
                 if (delivery := self._executor.next()) is None:
-                    return type(None)
-            mark, (batch, report) = delivery
+                    return lambda: None
+            mark, batch, report = delivery
             copies: list[torch.Tensor] = []
             with self._module.stream(self._stream):
                 batch = map_leaves(batch, "to", partial(self._copy, copies))
             (arrived := self._module.Event()).record(self._stream)
         except Exception as error:
             return partial(_raise, error)
-        return partial(self._hand_over, arrived, copies, (mark, (batch, report)))
+        return partial(self._hand_over, arrived, copies, Delivery(mark, batch, report))
 
     def _allocate(self, nbytes: int) -> np.ndarray | None:
         """Lets a batch that is made in this thread be built where it will be copied from."""

@@ -13,8 +13,15 @@ from datamod import collate as collates
 from datamod.collate import leaves
 from datamod.engine.fetch.gather import compile_gather
 from datamod.engine.fetch.staging import Stage
-from datamod.engine.messages import BatchReport, EpochSetup, Fetched, FetchSpec, Nothing
-from datamod.epoch.position import Mark, Task
+from datamod.engine.messages import (
+    BatchReport,
+    Delivery,
+    EpochSetup,
+    Fetched,
+    FetchSpec,
+    Nothing,
+)
+from datamod.epoch.position import Task
 from datamod.errors import ConfigError, SkipLimitError, annotate
 from datamod.indices import as_indices
 from datamod.randomness.held_generators import HeldGenerators
@@ -111,7 +118,7 @@ class MapFetcher(Fetcher):
             compiled = resident if is_current else compile_gather(self.spec)
             self.gather, self._run, self.guards = compiled.batch, compiled.run, compiled.guards
 
-    def in_a_run(self, tasks: list[Task]) -> Iterator[tuple[Mark, Fetched]]:
+    def in_a_run(self, tasks: list[Task]) -> Iterator[Delivery]:
         """As many of the tasks as can be gathered together. It stops short at any trouble."""
         rows = [indices for indices, _ in tasks]
         if self._run is None or self.spec.transform is not None or type(rows[0]) is not np.ndarray:
@@ -123,7 +130,7 @@ class MapFetcher(Fetcher):
                 for holds in guards:
                     if not holds():
                         return
-                yield mark, (next(batches), None)
+                yield tuple.__new__(Delivery, (mark, next(batches), None))  # half the time
 
     def collated(self, indices: Any, position: int) -> Fetched:
         for holds in self.guards:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.utils import data
 
+from datamod.engine.hosts.base import Host
 from datamod.engine.resume.cursor import Cursor
 from datamod.epoch.plan import Plan
 from datamod.epoch.position import Mark
@@ -19,6 +20,11 @@ class SamplerHandle(data.Sampler[Any]):
 
     def __init__(self, sampler: Any, make_plan: Callable[[], Plan | None], cursor: Cursor) -> None:
         vars(self).update(sampler=sampler, _make_plan=make_plan, _cursor=cursor)
+
+    @property
+    def datamod_host(self) -> Host:
+        """By which a host knows its own among a framework's loaders."""
+        return self._cursor.host
 
     def set_epoch(self, epoch: int) -> None:
         self._cursor.announce(epoch)

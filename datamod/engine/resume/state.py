@@ -1,6 +1,7 @@
 """The saved form of a loader's place, and the check that it fits the loader it is given to."""
 
 import copy
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from datamod.engine.fetch.samples import unwrap_subsets
 from datamod.engine.messages import FetchSpec
 from datamod.epoch.plan import Plan
 from datamod.epoch.position import Mark, process_rank
-from datamod.errors import StateError
+from datamod.errors import DataWarning, StateError
 from datamod.indices import as_indices, length_of
 
 VERSION = 1
@@ -51,7 +52,7 @@ def dump(mark: Mark, identity: dict[str, Any], shape: dict[str, int]) -> dict[st
 def parse(state: Any, identity: dict[str, Any], shape: dict[str, int]) -> Mark:
     state_codec.require_version(state, VERSION, "loader")
     try:
-        mark = Mark(*(state[name] for name in Mark._fields))
+        mark = Mark.from_state(state)
         saved, here = dict(state["fingerprint"]), dict(identity)
         if not all(type(count) is int and count >= 0 for count in mark[:3]):
             raise ValueError(f"epoch, step and position are {mark[:3]}")
@@ -74,6 +75,16 @@ def parse(state: Any, identity: dict[str, Any], shape: dict[str, int]) -> Mark:
             "model's weights and start a new run."
         )
     return mark
+
+
+def warn_of_lost_rest(saved: Mark, reason: str, way_out: str = "") -> None:
+    if saved.position and not saved.over:
+        warnings.warn(
+            f"The saved state is {saved.step} batches into epoch {saved.epoch}, but {reason}, so "
+            f"the rest of that epoch is left out.{way_out}",
+            DataWarning,
+            stacklevel=2,
+        )
 
 
 def _converted(detail: Any, convert: Callable[[Any], Any]) -> Any:

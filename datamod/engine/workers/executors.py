@@ -12,11 +12,11 @@ from typing import Any
 from datamod.engine.fetch import datapipes
 from datamod.engine.fetch.samples import NO_SAMPLE, MapFetcher, describe
 from datamod.engine.fetch.streams import StreamFetcher
-from datamod.engine.messages import EpochSetup, Fetched, FetchSpec, Nothing
+from datamod.engine.messages import Delivery, EpochSetup, Executor, FetchSpec, Nothing
 from datamod.engine.transport.exceptions import Failure
 from datamod.engine.workers.main import Identity
 from datamod.engine.workers.process import Died
-from datamod.epoch.position import Mark, Task, process_rank
+from datamod.epoch.position import Task, process_rank
 from datamod.errors import DataWarning, WorkerError
 from datamod.randomness.seeding import derive
 
@@ -33,7 +33,7 @@ class Stalled(Exception):
     """A worker has taken longer than the pool's patience."""
 
 
-class Inline:
+class Inline(Executor):
     """`ahead` tasks are drawn early, so that a sampler runs just as it would for workers."""
 
     def __init__(self, spec: FetchSpec, ahead: int) -> None:
@@ -46,21 +46,23 @@ class Inline:
         self._fetcher.begin(setup)
         self._tasks, self._drawn = tasks, deque(islice(tasks, self._ahead))
 
-    def next(self) -> tuple[Mark, Fetched] | None:
+    def next(self) -> Delivery | None:
         task = next(self._tasks, None)
         if self._drawn:
             self._drawn.extend([task] if task else [])
             task = self._drawn.popleft()
         if task is None:
             return None
-        mark, fetched = self.run(task)
-        if fetched[0] is Nothing.ENDED:
+        delivery = self.run(task)
+        if delivery.batch is Nothing.ENDED:
             self._tasks = iter(())
             self._drawn.clear()
-        return mark, fetched
+        return delivery
 
-    def run(self, task: Task) -> tuple[Mark, Fetched]:
-        return task[1], self._fetch(task[0], task[1].position)
+    def run(self, task: Task) -> Delivery:
+        indices, mark = task
+        batch, report = self._fetch(indices, mark.position)
+        return Delivery(mark, batch, report)
 
 
 class Gathering(Inline):
@@ -68,9 +70,9 @@ class Gathering(Inline):
 
     def start(self, setup: EpochSetup, tasks: Iterator[Task], first_worker: int = 0) -> None:
         super().start(setup, tasks)
-        self._run: Iterator[tuple[Mark, Fetched]] = iter(())
+        self._run: Iterator[Delivery] = iter(())
 
-    def next(self) -> tuple[Mark, Fetched] | None:
+    def next(self) -> Delivery | None:
         if (delivery := next(self._run, None)) is None:
             self._drawn.extend(islice(self._tasks, max(_RUN - len(self._drawn), 0)))
             if not self._drawn:
@@ -82,7 +84,7 @@ class Gathering(Inline):
         return delivery
 
 
-class Pool:
+class Pool(Executor):
     """Each worker answers its own tasks in order, and gets a new one for each that it answers.
 
     Taking the answers in turn then restores the plan's order with no buffer.
@@ -116,7 +118,7 @@ class Pool:
         for turn in range(self._prefetch * count):
             self._assign((first_worker + turn) % count)
 
-    def next(self) -> tuple[Mark, Fetched] | None:
+    def next(self) -> Delivery | None:
         if not self._workers:
             raise WorkerError(ENDED_WORKERS)
         if not self._pending:
@@ -137,9 +139,10 @@ class Pool:
         except Exception:
             self._assign(number)  # as with torch, the consumer may catch it and go on
             raise
-        if fetched[0] is not Nothing.ENDED:
+        delivery = Delivery(mark, *fetched)
+        if delivery.batch is not Nothing.ENDED:
             self._assign(number)
-        return mark, fetched
+        return delivery
 
     def _assign(self, number: int) -> None:
         if (task := next(self._tasks, None)) is not None:

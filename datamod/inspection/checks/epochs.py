@@ -39,7 +39,7 @@ def plan_epoch(inspected: Inspected, world_size: int) -> Epoch:
     if inspected.data.is_stream:
         raise CannotTell("a stream decides its own order")
     with inspected.borrowed():
-        plan = inspected.factory.loader("train", 0, world_size)._plan()
+        plan = inspected.factory.loader("train", 0, world_size).plan()
         assert plan is not None
         width, ranks, drops = plan.width, plan.world_size, plan.drop_last
         draws, is_whole = draws_of(plan, 0, MAX_DRAWS)

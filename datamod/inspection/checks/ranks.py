@@ -38,7 +38,7 @@ def _steps(inspected: Inspected, split: str, world_size: int) -> Any:
             raise
         inspected.log.finding("stream_not_sharded", *str(error).split("\n", 1))
         return None
-    if (plan := loader._plan()) is None:
+    if (plan := loader.plan()) is None:
         if length_of(loader) is None or (world_size > 1 and not inspected.settings.dataset.shard):
             inspected.log.gap(
                 "steps", "Skipped: a stream's share of each rank has no known length."

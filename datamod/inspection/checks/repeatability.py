@@ -119,7 +119,7 @@ def _orders_differ(inspected: Inspected, otherwise: bool) -> tuple[bool, float]:
     """Augmentation makes batches differ, even if their rows are the same."""
     with inspected.loader("train") as loader:
         try:
-            plans: list[Any] = [loader._plan(), loader._plan()]
+            plans: list[Any] = [loader.plan(), loader.plan()]
             one, two = (draws_of(plans[n], n, _COMPARED_DRAWS)[0].values for n in (0, 1))
         except CannotTell:
             return otherwise, np.inf

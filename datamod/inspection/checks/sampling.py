@@ -46,7 +46,7 @@ def describe_sampling(inspected: Inspected, epoch: Epoch) -> dict[str, Any]:
 
 
 def _check_length(inspected: Inspected, epoch: Epoch) -> None:
-    plan = inspected.factory.loader("train")._plan()
+    plan = inspected.factory.loader("train").plan()
     if plan is None or state_codec.is_stateful(plan.source):  # its length may be what is left
         return
     if (stated := length_of(plan.source)) not in (None, epoch.draws):

@@ -18,8 +18,7 @@ _EPOCHS = 3
 
 def describe_engine(inspected: Inspected, epoch: Epoch | None) -> dict[str, Any]:
     with inspected.loader("train", tunes=True) as loader:
-        is_tuned = loader._route(loader._spec(loader._plan())).backend == "tuned"
-        choice, began = loader._memory.choice, perf_counter()
+        is_tuned, began = loader.route().is_tuned, perf_counter()
         batches = _epochs_of(loader)
         try:
             first = next(batches)
@@ -31,7 +30,7 @@ def describe_engine(inspected: Inspected, epoch: Epoch | None) -> dict[str, Any]
         for _ in batches:
             steps, now = steps + 1, perf_counter()
             rate = steps / (now - start)
-            if is_settling and choice.why is not None:  # time the path that it has chosen
+            if is_settling and not loader.stats().is_tuning:  # time the path that it has chosen
                 start, steps, is_settling = now, 0, False
             elif now - start > (_SETTLING_SECONDS if is_settling else _SECONDS):
                 break
@@ -40,9 +39,8 @@ def describe_engine(inspected: Inspected, epoch: Epoch | None) -> dict[str, Any]
                 "speed",
                 "Partial: num_workers=auto had not settled yet, so a longer run may be faster.",
             )
-        lines = (line.partition(":") for line in loader.explain().splitlines())
         return {
-            "path": {key: text.strip() for key, _, text in lines},
+            "path": loader.route().in_words(),
             "first_batch_seconds": waited,
             "batches_per_second": rate,
             "samples_per_second": rate * _rows_in(inspected, epoch, first),

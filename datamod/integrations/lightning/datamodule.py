@@ -12,6 +12,7 @@ import lightning
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 
+from datamod.compat.lightning import use_exact_means
 from datamod.config import registry
 from datamod.config.info import Info
 from datamod.config.parse import data_groups, keys_of, to_plain
@@ -19,13 +20,13 @@ from datamod.config.rules import check_data_config, misspelt_groups
 from datamod.config.schema.loader import LoaderOptions
 from datamod.datasets.index_files import save_split
 from datamod.engine.autotune.timing import Auto
+from datamod.engine.hosts.lightning import LightningHost
 from datamod.engine.loader import DataLoader
 from datamod.engine.resume.cursor import Cursor
 from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError, DataWarning, require_count, suggest
 from datamod.indices import Indices, length_of
 from datamod.integrations.lightning.cli_signature import spelt_out
-from datamod.integrations.lightning.uneven_means import use_exact_means
 from datamod.pipeline.describe import describe_data
 from datamod.pipeline.factory import Factory, batch_size_of
 from datamod.state_codec import require_version
@@ -85,7 +86,9 @@ class DataModule(lightning.LightningDataModule):
         self._fitted: dict[str, Any] | None = None  # from a checkpoint
         self._unloaded: dict[str, Any] | None = None  # state that waits for a training loader
         self._has_trained = False
-        self._cursor = Cursor()  # outlives the training loaders, which Lightning may ask for anew
+        self._cursor = Cursor(
+            LightningHost(expects_trainer=True)
+        )  # outlives the training loaders, which Lightning may ask for anew
         self._loaders: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
 
     @classmethod
@@ -243,7 +246,7 @@ class DataModule(lightning.LightningDataModule):
     def _resume(self, loader: DataLoader[Any], saved: dict[str, Any]) -> None:
         if files := self._factory.files:
             files.require_training_data()
-        loader._load(saved, for_fit=True)
+        loader.load_state_dict(saved)
 
     def _warn_of_another_split(self, then: dict[str, Any]) -> None:
         """Evaluating a model on other data is fine, but not on other rows of the same data."""
@@ -276,18 +279,17 @@ class DataModule(lightning.LightningDataModule):
             )
 
     def _loader(self, split: str) -> DataLoader[Any]:
-        trainer = self.trainer
+        trainer, cursor = self.trainer, self._cursor if split == "train" else None
         if trainer is None:
-            loader = self._factory_for(split).loader(split)
+            loader = self._factory_for(split).loader(split, cursor=cursor)
         else:
             if split != "train":
                 self._warn_of_doubts(split, trainer)
             place = trainer.global_rank, trainer.world_size, trainer.strategy.root_device
-            loader = self._factory_for(split).loader(split, *place)
+            loader = self._factory_for(split).loader(split, *place, cursor)
             if loader._tunes:
                 loader.num_workers = Auto(cpus_per_rank(trainer.num_devices))
         if split == "train":
-            loader._use_cursor(self._cursor)
             if self._unloaded is not None:
                 self._resume(loader, self._unloaded)
                 self._unloaded = None

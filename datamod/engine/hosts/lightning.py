@@ -1,0 +1,122 @@
+"""Lightning's Trainer as a host. Outside a Trainer, it is a plain loop.
+
+Lightning tells a loader next to nothing, yet it skips validation after a short epoch, reads ahead
+of a loader with no length, throws iterators away, and does not always continue the epoch that it
+restores. The tests resume a real Trainer from every kind of checkpoint to hold this file true.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from datamod.compat.lightning import FitLoop, find_caller
+from datamod.engine.hosts.base import Host, PassStart
+from datamod.engine.resume.state import warn_of_lost_rest
+from datamod.epoch.position import Mark
+
+
+@dataclass
+class _Fit:
+    """The pass that Lightning trains on."""
+
+    loop: FitLoop
+    origin: Mark | None  # the saved state that it began from
+    trained_before: int
+    is_early: bool  # begun before Lightning's counters were sure to be restored
+
+
+class LightningHost(Host):
+    """`expects_trainer` says that loaded state is for a Trainer, even if none is running yet."""
+
+    needs_full_epoch = True
+
+    def __init__(self, expects_trainer: bool = False) -> None:
+        self._expects_trainer = expects_trainer
+        self._fit: _Fit | None = None
+        self._step_change = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_fit": None}
+
+    def begin_pass(self, saved: Mark | None) -> PassStart:
+        caller = find_caller()
+        if caller.loop is not None and caller.is_fetching:
+            return self._begin_training(caller.loop, caller.is_setting_up, saved)
+        if caller.in_trainer:
+            return PassStart("look")
+        self._fit = None
+        return PassStart("plain")
+
+    def batches_used(self) -> int | None:
+        if self._fit is None or not self._fit.loop.is_alive:
+            return None
+        return self._fit.loop.trained_in_all - self._fit.trained_before
+
+    def state_loaded(self, step_change: int) -> bool:
+        self._fit, self._step_change = None, step_change
+        return self._expects_trainer or find_caller().loop is not None
+
+    def epoch_announced(self) -> bool:
+        """After a resume, Lightning's and Fabric's numbers are off by a constant."""
+        caller = find_caller()
+        if (loop := caller.loop) is None:
+            return not caller.in_fabric
+        loop.mend_counters()
+        loop.shift_step(self._step_change)
+        self._step_change = 0
+        if self._fit is not None and self._fit.is_early:
+            self._fit.trained_before, self._fit.is_early = loop.trained_in_all, False
+        return False
+
+    def announces_after_iter(self) -> bool:
+        return find_caller().is_fetching
+
+    def _begin_training(self, loop: FitLoop, is_early: bool, saved: Mark | None) -> PassStart:
+        """Lightning's epoch numbers skip after a resume, so they only say where to start."""
+        epoch, replaces_last = None, False
+        if self._fit is None or self._fit.loop != loop:
+            if saved is None:
+                epoch = self._first_epoch(loop)
+        elif self.batches_used() == 0:
+            saved, replaces_last = self._fit.origin, True
+        if saved is not None:
+            moves_on = _is_spent(loop, saved) if is_early else _moves_on(loop, saved)
+            if moves_on is None:
+                return PassStart("empty", None, replaces_last)
+            epoch = saved.epoch + 1 if moves_on else saved.epoch
+        self._fit = _Fit(loop, saved, loop.trained_in_all, is_early)
+        return PassStart("train", epoch, replaces_last)
+
+    def _first_epoch(self, loop: FitLoop) -> int:
+        """Of a run that has given the loader no state, although it may be resuming."""
+        for loader, state in loop.withheld_states():
+            # Only a seeded loader's sampler has it, and only their epochs follow from a number.
+            is_mine = getattr(getattr(loader, "sampler", None), "datamod_host", None) is self
+            if is_mine and state.get("fingerprint", {}).get("seed") is not None:
+                saved = Mark.from_state(state)
+                _warn_if_stopped(loop, saved)
+                return saved.epoch + 1
+        return loop.epoch
+
+
+def _is_spent(loop: FitLoop, saved: Mark) -> bool:
+    return saved.over or saved.step >= loop.epoch_limit
+
+
+def _moves_on(loop: FitLoop, saved: Mark) -> bool | None:
+    """Whether Lightning has begun a new epoch; None if it is finishing an empty one."""
+    loop.mend_counters()
+    if not loop.trained_in_epoch:
+        _warn_if_stopped(loop, saved)
+        return bool(saved.step) or saved.over
+    if loop.trained_in_epoch >= loop.epoch_limit or (saved.over and loop.lets_loaders_run_out):
+        return None
+    return saved.over
+
+
+def _warn_if_stopped(loop: FitLoop, saved: Mark) -> None:
+    if saved.step and not _is_spent(loop, saved) and loop.has_one_loader:
+        warn_of_lost_rest(
+            saved,
+            "Lightning counts an epoch that was stopped as finished",
+            "\nResume with max_steps set, or from a checkpoint that was written during the epoch.",
+        )
