@@ -17,10 +17,9 @@ from datamod.sweeps.plan import check_job, plan_sweep
 from tests import samples
 from tests.support import ROOT, run
 
-PAGES = {
-    path.name: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-}
-# These need a network, or several processes; tests/sweeps and tests/test_ddp.py run their like.
+PATHS = {path.name: path for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
+PAGES = {name: path.read_text("utf-8") for name, path in PATHS.items()}
+# These need a network, or several processes; the tests of sweeps and ranks run their like.
 ONLY_CHECKED = re.compile(r" -m |sweep=|devices=2|=fashion_mnist trainer|org/name|s3:|google-bert")
 
 
@@ -28,15 +27,40 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
 
 
+def run_python(page):
+    exec("\n".join(blocks(page, "python")), {})
+
+
+def commands_of(page):
+    """The arguments of each `datamod` command on a page."""
+    for line in "".join(blocks(page, "bash")).replace("\\\n", " ").splitlines():
+        line = line.rpartition("&& ")[2].replace("python train.py", "datamod train")
+        if line.startswith("datamod "):
+            yield shlex.split(line, comments=True)[1:]
+
+
 def commands(only_checked):
-    found = []
-    for page in sorted(PAGES):
-        for line in "".join(blocks(page, "bash")).replace("\\\n", " ").splitlines():
-            line = line.rpartition("&& ")[2].replace("python train.py", "datamod train")
-            if line.startswith("datamod ") and bool(ONLY_CHECKED.search(line)) == only_checked:
-                found.append(shlex.split(line, comments=True)[1:])
+    """Those of all pages but the tutorial, which brings its own files."""
+    found = [
+        command
+        for page in sorted(PAGES.keys() - {"tutorial.md"})
+        for command in commands_of(page)
+        if bool(ONLY_CHECKED.search(" ".join(command))) == only_checked
+    ]
     assert found
     return found
+
+
+def is_training(command):
+    return command[0] == "train" and "--help" not in command
+
+
+def run_briefly(listed):
+    for command in filter(is_training, listed):
+        command += ["trainer.limit_train_batches=2", "trainer.limit_val_batches=1"]
+        if "max_epochs" not in " ".join(command):
+            command.append("trainer.max_epochs=1")
+    return run(ROOT / "tests/programs/commands.py", json.dumps(listed))
 
 
 @pytest.fixture
@@ -64,26 +88,41 @@ def users_files(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)
 
 
-# tests/test_plugin.py runs those of your-project.md, which need its YAML blocks.
+# The examples of these pages need files. Two are run with their commands below, and
+# your-project.md with its YAML blocks by the tests of Hydra apps.
+NEED_FILES = {"checkpoints.md", "tutorial.md", "your-project.md"}
+
+
 @pytest.mark.parametrize(
-    "page", sorted(page for page in PAGES if blocks(page, "python") and page != "your-project.md")
+    "page", sorted(page for page in PAGES.keys() - NEED_FILES if blocks(page, "python"))
 )
 def test_the_python_examples_run(page):
-    exec("\n".join(blocks(page, "python")), {})
+    run_python(page)
 
 
+@pytest.mark.slow
 def test_the_commands_run(users_files):
-    short = ["trainer.limit_train_batches=2", "trainer.limit_val_batches=1"]
     listed = commands(only_checked=False)
-    for command in listed:
-        if command[0] == "train" and "--help" not in command:
-            command += short + ["trainer.max_epochs=1"] * ("max_epochs" not in " ".join(command))
-    listed.sort(key=lambda command: command[0] == "predict")
-    output = run(ROOT / "tests/programs/commands.py", json.dumps(listed))
-    assert len(re.findall(r"result: .* steps", output)) == sum(
-        "trainer.limit_val_batches=1" in each for each in listed
-    )
+    output = run_briefly(listed)
+    assert len(re.findall(r"result: .* steps", output)) == len(list(filter(is_training, listed)))
     assert Path("predictions.csv").exists() and Path("report.html").exists()
+    run_python("checkpoints.md")
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_from_its_data_to_its_predictions():
+    run_python("tutorial.md")
+    output = run_briefly(list(commands_of("tutorial.md")))
+    for quoted in (
+        "An epoch has 1,461 rows of 'no', and 139 of 'yes'.",
+        "Leave it out with dataset.drop=customer.",
+        "No findings",
+        "1,600 train, 400 val; input 'features'; label 'label', 2 classes",
+        "4 of 4 jobs done, best val/balanced_acc first.",
+    ):
+        assert quoted in PAGES["tutorial.md"] and quoted in output
+    header, *rows = Path("predictions.csv").read_text().splitlines()
+    assert header in PAGES["tutorial.md"] and len(rows) == 5
 
 
 @pytest.mark.parametrize("command", commands(only_checked=True), ids=" ".join)
@@ -116,8 +155,8 @@ def test_the_config_reference_lists_the_root_keys_with_their_defaults():
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page]):
-        path = ROOT / ("." if page == "README.md" else "docs") / (target or page)
-        assert path.exists()
+        path = PATHS[page].parent / (target or page)
+        assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
