@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from datamod.compat.torch import given_num_samples
 from datamod.errors import ConfigError, is_integer, require_count, require_flag
 from datamod.indices import Floats, Indices
 from datamod.randomness import permutations
@@ -315,7 +316,7 @@ def as_array_sampler(sampler: Any, seeded: bool = True) -> ArraySampler | None:
         return SequentialSampler(sampler.data_source)
     if kind is data.RandomSampler:
         return RandomSampler(
-            sampler.data_source, sampler.replacement, sampler._num_samples, sampler.generator
+            sampler.data_source, sampler.replacement, given_num_samples(sampler), sampler.generator
         )
     # Without a seed these two keep their quirks: tensor keys, and drawing zero weights.
     if seeded and kind is data.SubsetRandomSampler:

@@ -7,14 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data._utils import collate as torch_collate
 
 from datamod.batch_memory import destination, reserve
+from datamod.compat.torch import COLLATE_REGISTRY, collate_arrays, collate_ints, collate_tensors
 from datamod.errors import annotate
 from datamod.nested import Path, blame, name, odd_one
-
-# Users extend torch's collate through this registry, so ours obeys it too.
-REGISTRY = torch_collate.default_collate_fn_map
 
 
 def stack_tensors(values: Sequence[Any], **_: Any) -> torch.Tensor:
@@ -64,25 +61,26 @@ def _staged(values: Sequence[Any]) -> torch.Tensor | None:
 
 
 _OURS: dict[Any, Callable[..., Any]] = {
-    torch_collate.collate_int_fn: stack_ints,
-    torch_collate.collate_tensor_fn: stack_tensors,
-    torch_collate.collate_numpy_array_fn: stack_arrays,
+    collate_ints: stack_ints,
+    collate_tensors: stack_tensors,
+    collate_arrays: stack_arrays,
 }
 
 
 def stacker(kind: type) -> Callable[..., Any] | None:
     """What stacks values of this type, or None if it is a container or unknown."""
-    found = REGISTRY.get(kind)
+    found = COLLATE_REGISTRY.get(kind)
     if found is None and kind not in (tuple, dict, list):
-        found = next((each for base, each in REGISTRY.items() if issubclass(kind, base)), None)
+        registered = COLLATE_REGISTRY.items()
+        found = next((each for base, each in registered if issubclass(kind, base)), None)
     return _OURS.get(found, found)
 
 
 def stacks_as_usual() -> bool:
     """False if a user has registered their own way to stack tensors, arrays or their items."""
     return all(
-        function is stack_tensors or function.__module__ == torch_collate.__name__
-        for kinds, function in REGISTRY.items()
+        function is stack_tensors or function.__module__ == collate_tensors.__module__
+        for kinds, function in COLLATE_REGISTRY.items()
         for kind in (kinds if isinstance(kinds, tuple) else [kinds])
         if kind in (torch.Tensor, np.ndarray, np.memmap) or issubclass(kind, np.generic)
     )
@@ -97,7 +95,7 @@ def stack(values: Sequence[Any], path: Path) -> Any:
         )
         raise blame(error, values, type)
     try:
-        return function(values, collate_fn_map=REGISTRY)
+        return function(values, collate_fn_map=COLLATE_REGISTRY)
     except Exception as error:
         if isinstance(error, RuntimeError) and (other := odd_one(values, _shape)) is not None:
             raise mismatch(values, path, other, _shape) from None

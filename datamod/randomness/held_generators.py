@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from datamod.compat.python import bit_generator
 from datamod.randomness.object_walk import walk
 from datamod.randomness.seeding import derive, private_globals, seed_globals
 
 _KINDS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
-_GLOBALS = (np.random.mtrand._rand, random._inst, torch.default_generator)  # type: ignore[attr-defined]
+_GLOBALS = (np.random.rand.__self__, random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
 _SEARCH_WORDS = 1 << 20
 
 
@@ -126,5 +127,4 @@ def _continues(before: Any, now: Any) -> bool:
 def _next_words(generator: Any, count: int) -> bytes:
     if isinstance(generator, random.Random):
         return generator.randbytes(4 * count)
-    bits = getattr(generator, "bit_generator", None) or generator._bit_generator
-    return bytes(bits.random_raw(count))
+    return bytes(bit_generator(generator).random_raw(count))

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
-from torch.utils.data._utils import worker as torch_worker
 
+from datamod.compat.torch import no_worker_info
 from datamod.errors import ConfigError
 from datamod.randomness.seeding import derive, private_globals
 from datamod.sources.mapped import Cast
@@ -124,12 +124,8 @@ class ShardedStream(IterableDataset[Any]):
         stream = chain.from_iterable([self.dataset])  # calls iter() at the first read
         stretch = _SAMPLES_PER_SEED * info.num_workers
         for number in count():
-            torch_worker._worker_info = None
-            try:
-                with private_globals(derive(key, number)):
-                    samples = list(islice(stream, info.id, stretch, info.num_workers))
-            finally:
-                torch_worker._worker_info = info
+            with no_worker_info(), private_globals(derive(key, number)):
+                samples = list(islice(stream, info.id, stretch, info.num_workers))
             if not samples:
                 return
             yield from samples

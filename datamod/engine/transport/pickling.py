@@ -4,14 +4,14 @@ import copyreg
 import io
 import pickle
 from collections.abc import Callable
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
-_REGISTERED: Any = vars(ForkingPickler)["_extra_reducers"]
+from datamod.compat.python import MULTIPROCESSING_REDUCERS
+from datamod.compat.torch import typed_storage, untyped_storage
 
 
 def dump_request(setup: Any, indices: Any, position: int, free: list[int]) -> bytes:
@@ -30,7 +30,7 @@ def dumps(value: Any, keep_inside: Callable[[pickle.PickleBuffer], bool]) -> byt
     file = io.BytesIO()
     pickler = _Pickler(file, protocol=5, buffer_callback=keep_inside)
     # Types that users registered with multiprocessing cross as they would in torch's loader.
-    pickler.dispatch_table = copyreg.dispatch_table | _REGISTERED
+    pickler.dispatch_table = copyreg.dispatch_table | MULTIPROCESSING_REDUCERS
     pickler.dump(value)
     return file.getvalue()
 
@@ -42,10 +42,10 @@ class _Pickler(pickle.Pickler):
         if type(value) is np.ndarray and not value.flags.writeable:
             return value.copy().__reduce_ex__(5)  # or it would arrive read-only
         if isinstance(value, torch.TypedStorage):
-            return _typed_storage, (value._untyped_storage, value.dtype)
+            return typed_storage, (untyped_storage(value), value.dtype)
         if isinstance(value, torch.UntypedStorage):
             as_bytes = torch.empty(0, dtype=torch.uint8, device=value.device).set_(value)
-            return _untyped_storage, (as_bytes,)
+            return _storage_of, (as_bytes,)
         return NotImplemented
 
 
@@ -112,9 +112,5 @@ def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
     tensor.__dict__.update(attributes)
 
 
-def _untyped_storage(as_bytes: torch.Tensor) -> torch.UntypedStorage:
+def _storage_of(as_bytes: torch.Tensor) -> torch.UntypedStorage:
     return as_bytes.untyped_storage()
-
-
-def _typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
-    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)

@@ -5,7 +5,6 @@ import mmap
 import os
 import random
 import signal
-import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -15,11 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data._utils import worker as torch_worker
 
 from datamod import batch_memory
 from datamod.collate import leaves
-from datamod.engine.audit import cut_inherited_sockets
+from datamod.compat import torch as torch_compat
+from datamod.compat.python import current_frame
 from datamod.engine.dataset_epoch import pass_on_epochs
 from datamod.engine.diagnostics.warnings import CloneWatch
 from datamod.engine.fetch import datapipes
@@ -41,22 +40,11 @@ class Identity(NamedTuple):
     init: Callable[[int], None] | None
     ranks: tuple[int, int]  # of the parent, for DataPipes
     persistent: bool
-    unasked: bool  # started by num_workers="auto"
+    unasked: bool = False  # started by num_workers="auto"
 
 
 def base_seed_for(spec: FetchSpec, epoch: int) -> int:
     return derive(spec.seed or 0, "workers", epoch, spec.seed_rank) >> 1  # room to add the id
-
-
-class _WorkerInfo(torch_worker.WorkerInfo):
-    """Notes whether anyone asked for the id: a stream that never did cannot have sharded itself."""
-
-    id_was_read = False
-
-    def __getattribute__(self, name: str) -> Any:
-        if name == "id":
-            _WorkerInfo.id_was_read = True
-        return super().__getattribute__(name)
 
 
 def serve(connection: Any, lifeline: Any, spec: FetchSpec, identity: Identity) -> None:
@@ -64,8 +52,6 @@ def serve(connection: Any, lifeline: Any, spec: FetchSpec, identity: Identity) -
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a forked trainer's handler would ignore it
     threading.Thread(target=_follow_parent, args=(lifeline,), daemon=True).start()
-    if identity.unasked:
-        cut_inherited_sockets(keep=[connection.fileno(), lifeline.fileno()])
     gc.freeze()  # the collector would write to, and so copy, every page shared with the parent
     torch.set_num_threads(1)
     with suppress(EOFError, ConnectionError):
@@ -84,7 +70,7 @@ def _follow_parent(lifeline: Any) -> None:
 
 
 def stack_of(thread: threading.Thread) -> str:
-    frame = sys._current_frames().get(thread.ident or 0)
+    frame = current_frame(thread)
     frames = traceback.extract_stack(frame) if frame else []
     # A forked worker's stack begins with its parent's, which says nothing about the stall.
     top = max((at for at, each in enumerate(frames) if each.name == "fetch"), default=0)
@@ -99,7 +85,7 @@ class _Worker:
         batch_memory.destination.allocate = self.outbox.allocate
         # In a worker torch's collate stacks into /dev/shm, which may be tiny; ours uses the slot.
         if leaves.stacker(torch.Tensor) is leaves.stack_tensors:
-            leaves.REGISTRY[torch.Tensor] = leaves.stack_tensors
+            torch_compat.COLLATE_REGISTRY[torch.Tensor] = leaves.stack_tensors
         self.fetcher: Fetcher = (
             StreamFetcher(spec, "process", note, identity.id)
             if spec.stream
@@ -136,7 +122,7 @@ class _Worker:
         # Seeded exactly as torch seeds its workers.
         random.seed(identity.base_seed + identity.id)
         torch.manual_seed(identity.base_seed + identity.id)
-        np.random.seed(torch_worker._generate_state(identity.base_seed, identity.id))
+        np.random.seed(torch_compat.worker_numpy_seed(identity.base_seed, identity.id))
         datapipes.shard(self.spec.dataset, identity.ranks, identity.id, identity.workers)
         if identity.init is not None:
             identity.init(identity.id)
@@ -153,9 +139,7 @@ class _Worker:
 
     def _publish(self, base_seed: int) -> None:
         me = self.identity
-        torch_worker._worker_info = _WorkerInfo(
-            id=me.id, num_workers=me.workers, seed=base_seed + me.id, dataset=self.spec.dataset
-        )
+        torch_compat.set_worker_info(me.id, me.workers, base_seed + me.id, self.spec.dataset)
 
     def _fetch(self, indices: Any, position: int) -> Fetched:
         batch, report = self.fetcher.fetch(indices, position)
@@ -163,7 +147,7 @@ class _Worker:
             report = report or BatchReport()
             report.cloned_generators = cloned
         if self.spec.stream and report:
-            report.asked_worker_id = _WorkerInfo.id_was_read
+            report.asked_worker_id = torch_compat.WatchedWorkerInfo.id_was_read
             if self.is_first_batch and not report.asked_worker_id:
                 with suppress(Exception):  # sending it will give the error its context
                     report.digest = self.outbox.digest(batch)

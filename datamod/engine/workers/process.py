@@ -6,22 +6,24 @@ import pickle
 import select
 import signal
 import sys
+import sysconfig
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from datamod.compat.python import forkserver_preloads
 from datamod.engine.fetch.samples import NO_SAMPLE
 from datamod.engine.messages import EpochSetup, FetchSpec
 from datamod.engine.transport import pickling
 from datamod.engine.transport.shared_memory import receive_segment
 from datamod.engine.transport.slots import Inbox, forking_a_worker
-from datamod.engine.user_code import imported_by_users
 from datamod.engine.workers.main import Identity, serve
 from datamod.errors import annotate
 from datamod.system.cpus import foreign_start_method
@@ -31,6 +33,7 @@ _PIPE_BYTES = 96 * 1024 if sys.platform == "linux" else 6 * 1024
 _MESSAGE_OVERHEAD = 1024
 _GRACE_SECONDS = 1.0
 _FINISH_SECONDS = 5.0  # as in torch: a worker that is killed in mid-sample may hold a lock
+_STDLIB = sysconfig.get_path("stdlib")
 _RESEEDER = "datamod.engine.workers.forkserver"
 # None of them starts CUDA or a thread when it is imported.
 _SLOW_IMPORTS = {
@@ -223,14 +226,33 @@ def _poller(connection: Any) -> Any:
 
 def _preload(context: Any) -> None:
     """Have a fork server that is yet to start import, once, what every worker would import."""
-    if sys.platform == "linux" and context.get_start_method(allow_none=False) == "forkserver":
-        from multiprocessing import forkserver
+    if sys.platform != "linux" or context.get_start_method(allow_none=False) != "forkserver":
+        return
+    if _RESEEDER not in (listed := forkserver_preloads()):
+        wanted = ["torch", "datamod.engine.loader", *sorted(_imported_by_users() & _SLOW_IMPORTS)]
+        multiprocessing.set_forkserver_preload(list(dict.fromkeys([*listed, *wanted, _RESEEDER])))
 
-        listed = getattr(forkserver._forkserver, "_preload_modules", [])  # type: ignore[attr-defined]
-        if _RESEEDER in listed:
-            return
-        wanted = ["torch", "datamod.engine.loader", *sorted(imported_by_users() & _SLOW_IMPORTS)]
-        forkserver.set_forkserver_preload(list(dict.fromkeys([*listed, *wanted, _RESEEDER])))
+
+def _imported_by_users() -> set[str]:
+    """The modules that the globals of users' own modules come from, and the packages of those."""
+    names = set()
+    for module in list(sys.modules.values()):
+        held = getattr(module, "__dict__", {})  # past the __getattr__ of a lazy module
+        if _is_users(held):
+            for value in list(held.values()):
+                if issubclass(type(value), ModuleType):
+                    names.add(value.__name__)
+                elif issubclass(type(value), type | FunctionType):
+                    names.add(str(value.__module__))
+    return names | {name.partition(".")[0] for name in names}
+
+
+def _is_users(module_globals: dict[str, Any]) -> bool:
+    name, path = module_globals.get("__name__"), module_globals.get("__file__")
+    if not isinstance(path, str):  # a notebook's, or built in
+        return name == "__main__"
+    is_installed = path.startswith(_STDLIB) or "site-packages" in path or "dist-packages" in path
+    return not is_installed and str(name).partition(".")[0] != "datamod"
 
 
 @contextmanager
