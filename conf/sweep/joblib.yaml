@@ -1,5 +1,6 @@
 # @package _global_
-# Several jobs at a time on this machine. Needs the extra `joblib`.
+# Several jobs at a time on this machine.
+# Needs: pip install hydra-joblib-launcher
 defaults:
   - override /hydra/launcher: joblib
 

@@ -1,5 +1,6 @@
 # @package _global_
-# A search for the best `metric`, which also sets the direction. Needs the extra `optuna`.
+# A search for the best `metric`, which also sets the direction.
+# Needs: pip install hydra-optuna-sweeper
 defaults:
   - override /hydra/sweeper: optuna
 

@@ -1,5 +1,6 @@
 # @package _global_
-# A Slurm job for each point, with a task for each rank. Needs the extra `slurm`.
+# A Slurm job for each point, with a task for each rank.
+# Needs: pip install hydra-submitit-launcher
 # It has never run on a cluster.
 defaults:
   - override /hydra/launcher: submitit_slurm

@@ -1,5 +1,6 @@
 # @package _global_
-# Tries out submitit without a cluster. It starts all jobs at once. Needs the extra `slurm`.
+# Tries out submitit without a cluster. It starts all jobs at once.
+# Needs: pip install hydra-submitit-launcher
 defaults:
   - override /hydra/launcher: submitit_local
 

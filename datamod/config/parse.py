@@ -3,13 +3,16 @@
 import dataclasses
 import difflib
 import json
+import types
 import typing
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
-from omegaconf import DictConfig, ListConfig, Node, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from datamod.config import registry
@@ -61,14 +64,21 @@ class Settings:
         return isinstance(self.dataset, DatasetOptions)
 
 
+@contextmanager
+def resolving(way_out: str = "") -> Iterator[None]:
+    """For reading keys that may refer to others."""
+    try:
+        yield
+    except OmegaConfBaseException as error:
+        problem = f"{error.full_key} cannot be resolved: {str(error).splitlines()[0]}"
+        raise ConfigError(f"{problem}\n{way_out}" if way_out else problem) from None
+
+
 def to_plain(value: Any) -> Any:
     """`value` with no OmegaConf containers in it. Users' own objects stay the same objects."""
     if isinstance(value, DictConfig | ListConfig):
-        try:
+        with resolving():
             return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
-        except OmegaConfBaseException as error:
-            problem = str(error).splitlines()[0]
-            raise ConfigError(f"{error.full_key} cannot be resolved: {problem}") from None
     if type(value) is dict and len(value) < 1000:  # a larger one is data, and not worth a walk
         return {key: to_plain(item) for key, item in value.items()}
     return value
@@ -82,14 +92,8 @@ def data_groups(config: Mapping[str, Any]) -> dict[str, Any]:
             f"The config has none of datamod's groups, only {', '.join(map(str, config))}.\n"
             "Pass the part of it that holds dataset, split, sampler and the others."
         )
-    if not isinstance(config, DictConfig):
+    with resolving():
         return {key: to_plain(config[key]) for key in ours}
-    view = OmegaConf.masked_copy(config, ours)
-    for key in ours:  # interpolations may point at the keys that were masked
-        node = view._get_node(key)
-        assert isinstance(node, Node)
-        node._set_parent(config)
-    return dict(to_plain(view))
 
 
 def read_settings(given: Mapping[str, Any], faults: Faults) -> Settings:
@@ -107,9 +111,8 @@ def read_option(group: str, value: Any, faults: Faults, key: str | None = None) 
     """`value` is an option's name, a mapping of its keys, or an object."""
     options, key = registry.options_of(group), key or group
     keys = _as_keys(group, key, value, faults)
-    name = (None if group == "model" else keys.pop("name", None)) or infer_option(
-        group, key, keys, faults
-    )
+    name = None if group == "model" else keys.pop("name", None)  # a model may take a `name`
+    name = name or infer_option(group, key, keys, faults)
     if not isinstance(name, str) or name not in options:
         faults.append(unknown_option(key, name, options))
         name, keys = next(iter(options)), {}
@@ -132,6 +135,8 @@ def _as_keys(group: str, key: str, value: Any, faults: Faults) -> dict[str, Any]
     if value is None or isinstance(value, str):
         return {"name": value} if group != "model" else {}
     if isinstance(value, Mapping):
+        if str(value.get("name")) in options.keys() - registry.built_in_options(group).keys():
+            return dict(value)  # its keys are its own, even one named train
         # A name that is no option is one of the target's arguments.
         if "_target_" in value and "custom" in options and str(value.get("name")) not in options:
             return {"name": "custom", "source": value}
@@ -186,22 +191,69 @@ def types_of(kind: Any) -> dict[str, Any]:
 
 
 def defaults_of(group: str, name: str) -> dict[str, Any]:
+    """An option's config. A default that YAML cannot hold is left for its class to fill in."""
     kind: Any = registry.options_of(group)[name]
-    values = dataclasses.asdict(kind()) | registry.preset_of(group, name)
-    if group == "batch_sampler" and "sampler" in values:
+    values: dict[str, Any] = {"name": name} if group in registry.DATA_GROUPS else {}
+    for field in dataclasses.fields(kind):
+        factory = field.default_factory
+        default = field.default if factory is dataclasses.MISSING else factory()
+        with suppress(TypeError):
+            values[field.name] = _as_yaml(default)
+    if group == "batch_sampler" and "sampler" in keys_of(kind):
         values["sampler"] = {"name": "auto"}
-    return values if issubclass(kind, OpenOptions) else {"name": name, **values}
+    return values | registry.preset_of(group, name)
+
+
+def _as_yaml(value: Any) -> Any:
+    if isinstance(value, PurePath):
+        return str(value)
+    if type(value) in (list, tuple):
+        return [_as_yaml(item) for item in value]
+    if type(value) is dict and all(type(key) in (str, int) for key in value):
+        return {key: _as_yaml(item) for key, item in value.items()}
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    raise TypeError(f"YAML cannot hold a {type(value).__name__}")
+
+
+def _as_declared(value: Any, kind: Any) -> Any:
+    """YAML has no paths or tuples, so text and lists stand for them where those are declared."""
+    origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
+    if origin is typing.Annotated:
+        return _as_declared(value, arguments[0])
+    if fits(value, kind):
+        return value
+    if origin in (typing.Union, types.UnionType):
+        readings = (_as_declared(value, each) for each in arguments)
+        return next((each for each in readings if fits(each, kind)), value)
+    if origin is Path and isinstance(value, str):
+        return Path(value)
+    if origin is dict and isinstance(value, dict):
+        return {key: _as_declared(item, arguments[1]) for key, item in value.items()}
+    if origin is list and isinstance(value, list):
+        return [_as_declared(item, arguments[0]) for item in value]
+    if origin is tuple and isinstance(value, list):
+        if not arguments:
+            return tuple(value)
+        kinds = [arguments[0]] * len(value) if arguments[-1] is ... else arguments
+        items = tuple(map(_as_declared, value, kinds))
+        if len(kinds) == len(value) and all(map(fits, items, kinds)):
+            return items
+    return value
 
 
 def fill(kind: Any, key: str, given: Mapping[str, Any], faults: Faults, name: str = "") -> Any:
     kinds = types_of(kind)
-    prefix, values, extras = f"{key}." if key else "", {}, {}
+    prefix = f"{key}." if key else ""
+    values, extras = {}, {}
     for field, value in given.items():
         value = value.item() if isinstance(value, np.number | np.bool_) else value
-        if field in kinds and fits(value, kinds[field]):
-            values[field] = value
-        elif field in kinds:
-            faults.append(wrong_value(f"{prefix}{field}", value, kinds[field]))
+        if field in kinds:
+            declared = _as_declared(value, kinds[field])
+            if fits(declared, kinds[field]):
+                values[field] = declared
+            else:
+                faults.append(wrong_value(f"{prefix}{field}", value, kinds[field]))
         elif issubclass(kind, OpenOptions):
             extras[field] = value
         else:

@@ -7,16 +7,15 @@ from typing import Any
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
+from datamod.compat.hydra import import_object
 from datamod.errors import ConfigError
 
 
 def locate(key: str, path: Any) -> Any:
-    from hydra._internal.utils import _locate  # get_object would also log a traceback
-
     if not isinstance(path, str):
         return path
     try:
-        return _locate(path)
+        return import_object(path)
     except (ImportError, ValueError) as error:
         cause = str(error.__cause__ or error).splitlines()[0]
         raise ConfigError(
@@ -26,7 +25,7 @@ def locate(key: str, path: Any) -> Any:
 
 
 def targets_in(key: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping) and "_target_" in value:
+    if is_spec(value):
         yield f"{key}._target_", value["_target_"]
         for name, item in value.items():
             for each in item if isinstance(item, list) else [item]:
@@ -39,11 +38,10 @@ def is_spec(value: Any) -> bool:
 
 def open_parameters(key: str, spec: Mapping[str, Any]) -> dict[str, inspect.Parameter]:
     """The parameters of a spec's target that the spec does not fill."""
+    target = locate(f"{key}._target_", spec["_target_"])
     try:
-        parameters = inspect.signature(locate(f"{key}._target_", spec["_target_"])).parameters
-    except (TypeError, ValueError) as error:
-        if isinstance(error, ConfigError):
-            raise
+        parameters = inspect.signature(target).parameters
+    except (TypeError, ValueError):
         return {}
     named = [p for p in parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     return {p.name: p for p in named[len(spec.get("_args_", ())) :] if p.name not in spec}
@@ -57,16 +55,14 @@ def build(key: str, value: Any, **arguments: Any) -> Any:
     """The object that a spec describes; anything else as it is. `arguments` reach it untouched."""
     if not is_spec(value):
         return value
-    try:
+    if len(value) == 1 and callable(value["_target_"]):
         # Hydra would look a bare callable up again by its name, which a lambda does not have.
-        is_bare = len(value) == 1 and callable(value["_target_"])
-        make = (
-            value["_target_"]
-            if is_bare
-            else instantiate({**value, "_partial_": True}, _convert_="all")
-        )
-    except InstantiationException as error:
-        raise ConfigError(f"Cannot build {key}: {error}") from error
+        make = value["_target_"]
+    else:
+        try:
+            make = instantiate({**value, "_partial_": True}, _convert_="all")
+        except InstantiationException as error:
+            raise ConfigError(f"Cannot build {key}: {error}") from error
     if value.get("_partial_"):
         return make
     try:
@@ -84,9 +80,9 @@ def build_callable(key: str, value: Any) -> Any:
     """As `build`, but a function that still needs an argument is the callable itself."""
     if is_spec(value):
         is_class = inspect.isclass(locate(f"{key}._target_", value["_target_"]))
-        value = build(
-            key, value if is_class or not required(key, value) else {**value, "_partial_": True}
-        )
+        if not is_class and required(key, value):
+            value = {**value, "_partial_": True}
+        value = build(key, value)
     value = locate(key, value)
     if value is not None and not callable(value):
         raise ConfigError(f"{key} gives a {type(value).__name__}, which cannot be called.")

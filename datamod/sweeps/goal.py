@@ -20,7 +20,7 @@ class Goal:
     is_required: bool  # a grid that names no metric may hold runs without validation
 
     @classmethod
-    def of(cls, config: Mapping[str, Any], searches: bool) -> "Goal":
+    def of(cls, config: Mapping[Any, Any], is_search: bool) -> "Goal":
         metric, given = str(config.get("metric") or "val/loss"), config.get("direction")
         direction = _KNOWN.get(metric, given)
         if direction is None:
@@ -35,7 +35,7 @@ class Goal:
                     "Remove direction, or name your own metric",
                 )
             )
-        return cls(metric, direction, searches or config.get("metric") is not None)
+        return cls(metric, direction, is_search or config.get("metric") is not None)
 
     def fault_in(self, metrics: Mapping[str, float | None]) -> str | None:
         """Why a finished run cannot be ranked."""

@@ -18,7 +18,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from datamod.config.parse import to_plain
-from datamod.sweeps.job_process import describe_job, lead
+from datamod.sweeps.job_process import PROCESS_NAME, describe_job, lead
 from datamod.sweeps.plan import SweepPlan
 from datamod.sweeps.records import Records, Run
 from datamod.system.cpus import foreign_start_method
@@ -42,12 +42,13 @@ class SweepJob:
     plan: SweepPlan
     records: Records
     import_path: list[str]  # the command's, where users' modules are
+    script: dict[str, str]  # see `registering_script`
 
     def __call__(self, config: DictConfig) -> float | None:
         hydra, goal = HydraConfig.get(), self.plan.goal
         run = Run(hydra.job.num, self.plan.settings_in(list(hydra.overrides.task)))
         sys.path.extend([each for each in self.import_path if each not in sys.path])
-        if self.plan.searches and self._metric_never_comes():
+        if self.plan.is_search and self._metric_never_comes():
             run.cause = f"An earlier trial had no metric={goal.metric}"
         else:
             run.status, run.folder = "unfinished", hydra.runtime.output_dir
@@ -55,7 +56,7 @@ class SweepJob:
             self._save(run)
             self._train(run, config)
         self._save(run)
-        if self.plan.searches and run.status != "done":
+        if self.plan.is_search and run.status != "done":
             raise TrialFailed(run.cause)
         return run.metrics.get(goal.metric)  # a failure raised here would end a grid
 
@@ -81,7 +82,7 @@ class SweepJob:
         began = time.monotonic()
         try:
             file = self.records.config_file(run.number)
-            describe_job(file, to_plain(config), self.plan.jobs_at_once)
+            describe_job(file, to_plain(config), self.plan.jobs_at_once, self.script)
             if status := self._supervise(run.number):
                 self.records.blame(run.number, _ending(status))
             elif _is_first_task():
@@ -89,11 +90,12 @@ class SweepJob:
         except Exception as error:  # such as submitit's, when the time is up
             self.records.blame(run.number, f"{type(error).__name__}: {error}")
         run.cause = self.records.cause(run.number) or self.plan.goal.fault_in(run.metrics) or ""
-        run.status, run.seconds = "failed" if run.cause else "done", time.monotonic() - began
+        run.status = "failed" if run.cause else "done"
+        run.seconds = time.monotonic() - began
 
     def _supervise(self, number: int) -> int | None:
         arguments = self.records.config_file(number), dict(os.environ)
-        process = _context().Process(target=lead, args=arguments)
+        process = _context().Process(target=lead, args=arguments, name=PROCESS_NAME)
         process.start()
         try:
             while process.is_alive() and not self.records.cause(number):
@@ -136,5 +138,5 @@ def _signal_group(process: Any, number: int) -> None:
 def _ending(status: int) -> str:
     if status > 0:
         return f"The process ended with status {status}"
-    hint = ", as when memory runs out" * (status == -9)
-    return f"The process was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
+    ending = f"The process was ended by signal {-status} ({signal.strsignal(-status)})"
+    return f"{ending}, as when memory runs out" if status == -9 else ending

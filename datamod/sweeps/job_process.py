@@ -1,13 +1,15 @@
 """The processes that train one job. Lightning starts the other ranks by running this module."""
 
-import atexit
 import logging
 import multiprocessing
+import multiprocessing.spawn
 import os
 import signal
 import sys
 import sysconfig
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +18,41 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import configure_log, setup_globals
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from datamod.compat.exiting import run_exit_functions
+from datamod.config import registry
 from datamod.errors import ConfigError, StateError
 from datamod.sweeps.records import Records
 from datamod.system.atomic_write import write_atomically
 
+PROCESS_NAME = "datamod job"
 log = logging.getLogger("datamod")
 
 
-def describe_job(file: Path, config: dict[str, Any], jobs_at_once: int) -> None:
+def registering_script() -> dict[str, str]:
+    """The program's main module, as multiprocessing names it, if it may have registered options.
+
+    A launcher's processes and a job's other ranks would not import it by themselves.
+    """
+    if multiprocessing.current_process().name == PROCESS_NAME:
+        raise ConfigError(
+            "The job imports your script for the options that it registers, and that starts the "
+            'sweep again.\nPut the call of train under: if __name__ == "__main__":'
+        )
+    main = sys.modules["__main__"]
+    if all(registry.options_of(g) == registry.built_in_options(g) for g in registry.GROUPS):
+        return {}
+    if main.__spec__ is not None:
+        return {"init_main_from_name": main.__spec__.name}
+    file = getattr(main, "__file__", None)
+    return {"init_main_from_path": os.path.abspath(file)} if file else {}
+
+
+def describe_job(
+    file: Path, config: dict[str, Any], jobs_at_once: int, script: dict[str, str]
+) -> None:
     """Write down the job that Hydra has just begun, so that all its ranks get the same settings."""
     job = {"config": config, "hydra": HydraConfig.get(), "cwd": os.getcwd(), "jobs": jobs_at_once}
-    write_atomically(file, OmegaConf.to_yaml(job).encode())
+    write_atomically(file, OmegaConf.to_yaml(job | {"script": script}).encode())
 
 
 def lead(file: Path, environment: dict[str, str]) -> None:
@@ -37,11 +63,21 @@ def lead(file: Path, environment: dict[str, str]) -> None:
     multiprocessing.set_start_method(None, force=True)  # workers start as in a single run
     os.environ.clear()
     os.environ.update(environment, PYTHONPATH=os.pathsep.join(_own_import_path()))
-    # The command that Lightning repeats. The user's own would repeat the whole sweep.
-    sys.modules["__main__"].__spec__, sys.argv = __spec__, [__file__, str(file)]
     status = _train(file)
-    atexit._run_exitfuncs()  # a forked process would skip them, and loggers upload in them
+    run_exit_functions()
     sys.exit(status)
+
+
+@contextmanager
+def _as_the_command(file: Path) -> Iterator[None]:
+    """Lightning starts ranks by repeating the command. The user's would repeat the whole sweep."""
+    main = sys.modules["__main__"]
+    before = main.__spec__, sys.argv
+    main.__spec__, sys.argv = __spec__, [__file__, str(file)]
+    try:
+        yield
+    finally:
+        main.__spec__, sys.argv = before
 
 
 def _own_import_path() -> list[str]:
@@ -60,12 +96,14 @@ def _train(file: Path) -> int:
     try:
         job: Any = OmegaConf.to_container(OmegaConf.load(file))
         os.chdir(job["cwd"])
+        multiprocessing.spawn.prepare(job["script"])
         hydra = _enter_hydra(job)
         from lightning.pytorch.utilities import rank_zero_only
 
         from datamod.training.run import fit
 
-        metrics = fit(job["config"], Path(hydra.runtime.output_dir), job["jobs"])
+        with _as_the_command(file):
+            metrics = fit(job["config"], Path(hydra.runtime.output_dir), job["jobs"])
         rank_zero_only(Records(file.parent).report)(int(file.stem), metrics)
     except BaseException as error:
         is_ours = isinstance(error, ConfigError | StateError)

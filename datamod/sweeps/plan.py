@@ -1,16 +1,11 @@
-"""Working out what a command will run, and checking all of it before any of it starts."""
+"""Working out what a sweep will run, and checking all of it before any of it starts."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
-from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, open_dict
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import DictConfig
 
 from datamod.config.hydra.compose import Composer
-from datamod.config.parse import to_plain
-from datamod.config.rules import check_run_config
+from datamod.config.hydra.jobs import check_with_lightning, check_without_lightning, shared_config
 from datamod.errors import ConfigError, Faults
 from datamod.sweeps import plugins, space
 from datamod.sweeps.goal import Goal
@@ -25,7 +20,7 @@ class SweepPlan:
     jobs_at_once: int
 
     @property
-    def searches(self) -> bool:
+    def is_search(self) -> bool:
         return not self.grid
 
     def settings_in(self, overrides: list[str]) -> dict[str, str]:
@@ -35,49 +30,36 @@ class SweepPlan:
         return {key: space.value_of(line) for key, line in lines.items() if key not in fixed}
 
 
-def shared_config(composer: Composer, overrides: list[str]) -> DictConfig:
-    """The config without what is swept, and with Hydra's own part."""
-    swept = space.swept(overrides)
-    config = composer.compose([line for line in overrides if line not in swept], as_a_job=True)
-    with open_dict(config):
-        config.hydra = HydraConfig.get()
-    return config
-
-
-def check_job(composer: Composer, overrides: list[str], faults: Faults) -> dict | None:
-    """The job's config, unless it has faults."""
-    with faults.collect():
-        config = to_plain(composer.compose(overrides, as_a_job=True))
-        check_run_config(config)
-        return config  # type: ignore[no-any-return]
-    return None
-
-
 def plan_sweep(composer: Composer, typed: list[str], faults: Faults) -> SweepPlan:
     """`faults` are those found so far. All are raised together."""
     with faults.collect():
         overrides = _with_params(composer, typed, faults)
         config = shared_config(composer, overrides)
-        hydra, keys = config.hydra, [space.key_of(line) for line in space.swept(overrides)]
-        searches = plugins.is_search(hydra.sweeper)
-        _require_keys_to_sweep(keys, hydra.sweeper, searches)
-        points = (space.probes if searches else space.grid_points)(composer, overrides)
+        hydra, is_search = config.hydra, plugins.is_search(config.hydra.sweeper)
+        keys = [space.key_of(line) for line in space.swept(overrides)]
+        _require_keys_to_sweep(keys, hydra.sweeper, is_search)
+        if is_search:
+            grid, points = [], space.probes(composer, overrides)
+        else:
+            grid = points = space.grid_points(composer, overrides)
         faults.extend(plugins.launcher_faults(hydra.launcher))
-        jobs = [job for point in points if (job := check_job(composer, point, faults))]
+        checked = [check_without_lightning(composer, point, faults) for point in points]
+        jobs = [job for job in checked if job is not None]
         for job in jobs:
             faults.extend(plugins.rank_faults(hydra.launcher, job.get("trainer") or {}))
-        goal, *others = {Goal.of(job, searches) for job in jobs} or [Goal.of(config, searches)]  # type: ignore[arg-type]
+        goal, *others = {Goal.of(job, is_search) for job in jobs} or {Goal.of(config, is_search)}
         if others:
             faults.append(
                 f"The jobs differ in metric or direction, such as {goal.metric} and "
                 f"{others[0].metric}, so they cannot be ranked.\nGive all of them the same."
             )
-        if searches:
+        if is_search:
             typed_keys = {space.key_of(line) for line in typed}
             overrides += plugins.optuna_overrides(hydra.sweeper, goal, typed_keys)
+        check_with_lightning(jobs, faults)
         at_once = plugins.jobs_at_once(hydra, len(points))
     faults.raise_if_any()
-    return SweepPlan(overrides, keys, [] if searches else points, goal, at_once)
+    return SweepPlan(overrides, keys, grid, goal, at_once)
 
 
 def _with_params(composer: Composer, typed: list[str], faults: Faults) -> list[str]:
@@ -86,30 +68,18 @@ def _with_params(composer: Composer, typed: list[str], faults: Faults) -> list[s
     given = {space.key_of(line) for line in typed}
     lines = [f"{key}={value}" for key, value in params.items() if space.key_of(key) not in given]
     moved = composer.accept([*lines, *typed], faults) if lines else typed
-    return [*moved, *["hydra.sweeper.params=null"] * bool(params)]
+    return [*moved, "hydra.sweeper.params=null"] if params else moved
 
 
-def _require_keys_to_sweep(keys: list[str], sweeper: DictConfig, searches: bool) -> None:
+def _require_keys_to_sweep(keys: list[str], sweeper: DictConfig, is_search: bool) -> None:
     for key in keys:
         if key == "sweep" or key.startswith(("hydra.", "hydra/")):
             raise ConfigError(
                 f"{key} sets up the sweep, so it cannot be swept.\nGive it one value; to combine "
                 "ready configs, write sweep=[optuna,joblib]."
             )
-    if searches and not (keys or sweeper.custom_search_space or sweeper.search_space):
+    if is_search and not (keys or sweeper.custom_search_space or sweeper.search_space):
         raise ConfigError(
             "Optuna has nothing to search.\nGive it ranges or choices, as in "
             '"lr=tag(log,interval(1e-4,1e-1))" sampler=random,weighted.'
         )
-
-
-@contextmanager
-def resolving() -> Iterator[None]:
-    """For reading Hydra's own keys, which may refer to others."""
-    try:
-        yield
-    except OmegaConfBaseException as error:
-        problem = str(error).splitlines()[0]
-        raise ConfigError(
-            f"{error.full_key} cannot be resolved: {problem}\nSet it on the command line."
-        ) from None

@@ -2,34 +2,12 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from importlib import metadata
 from typing import Any
 
 from datamod.errors import ConfigError, conflict, show
 from datamod.sweeps.goal import Goal
 from datamod.system.cpus import usable_cpus
-
-_PACKAGES = {
-    "hydra/launcher/joblib": ("hydra-joblib-launcher", "joblib"),
-    "hydra/launcher/submitit_local": ("hydra-submitit-launcher", "slurm"),
-    "hydra/launcher/submitit_slurm": ("hydra-submitit-launcher", "slurm"),
-    "hydra/sweeper/optuna": ("hydra-optuna-sweeper", "optuna"),
-}
-
-
-@contextmanager
-def naming_missing_plugins() -> Iterator[None]:
-    try:
-        yield
-    except ConfigError as error:
-        for option, (package, extra) in _PACKAGES.items():
-            if f"Could not find '{option}'" in str(error):
-                raise ConfigError(
-                    f"{'='.join(option.rsplit('/', 1))} needs the package {package}.\n"
-                    f'In datamod\'s folder, run: pip install -e ".[{extra}]"'
-                ) from None
-        raise
 
 
 def kind_of(plugin: Any) -> str:
@@ -63,8 +41,10 @@ def optuna_overrides(sweeper: Any, goal: Goal, typed: set[str]) -> list[str]:
             'Run: pip install "sqlalchemy<2"'
         )
     has_limit = sweeper.max_failure_rate or "hydra.sweeper.max_failure_rate" in typed
-    no_limit = ["hydra.sweeper.max_failure_rate=1.0"] * (not has_limit)
-    return [f"hydra.sweeper.direction={goal.direction}", *no_limit]
+    overrides = [f"hydra.sweeper.direction={goal.direction}"]
+    if not has_limit:
+        overrides.append("hydra.sweeper.max_failure_rate=1.0")
+    return overrides
 
 
 def jobs_at_once(hydra: Any, points: int) -> int:
@@ -76,7 +56,9 @@ def jobs_at_once(hydra: Any, points: int) -> int:
         batch = min(sweeper.max_batch_size or points, points)
     if kind_of(launcher) == "JoblibLauncher":
         limit = launcher.n_jobs
-        return max(min(batch, limit if limit > 0 else usable_cpus() + 1 + limit), 1)
+        if limit <= 0:  # joblib counts back from all CPUs, which is -1
+            limit += usable_cpus() + 1
+        return max(min(batch, limit), 1)
     return max(batch, 1) if kind_of(launcher) == "LocalLauncher" else 1
 
 

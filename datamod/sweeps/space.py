@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Iterable
 from itertools import product
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, QuotedString
@@ -46,7 +47,7 @@ def grid_points(composer: Composer, lines: list[str]) -> list[list[str]]:
                 f"{line.lstrip('+')} has no values for a grid to go through.\n"
                 "List them, or add sweep=optuna."
             )
-    return list(composer.points(lines))
+    return composer.points(lines)
 
 
 def probes(composer: Composer, lines: list[str]) -> list[list[str]]:
@@ -62,10 +63,10 @@ def _landmarks(composer: Composer, line: str) -> list[str]:
     override, key = parse(line), line.partition("=")[0]
     if not override.is_sweep_override():
         return [line]
-    span = vars(override.value())
+    span: Any = override.value()
     if override.is_interval_sweep():
-        return [f"{key}={span[end]}" for end in ("start", "end")]
-    if override.is_range_sweep() and not span["shuffle"]:  # Optuna includes the stop
-        last = span["stop"] - (span["stop"] - span["start"]) % span["step"]
-        return [f"{key}={value}" for value in (span["start"], last)]
+        return [f"{key}={span.start}", f"{key}={span.end}"]
+    if override.is_range_sweep() and not span.shuffle:  # Optuna includes the stop
+        last = span.stop - (span.stop - span.start) % span.step
+        return [f"{key}={span.start}", f"{key}={last}"]
     return [choice for (choice,) in composer.points([line])]

@@ -59,7 +59,8 @@ def show_table(runs: list[Run], goal: Goal, console: Console) -> None:
     for run in runs:
         if run.status == "failed":
             cause = " ".join(run.cause.split())
-            cause = cause[:_MAX_CAUSE] + "..." * (len(cause) > _MAX_CAUSE)
+            if len(cause) > _MAX_CAUSE:
+                cause = f"{cause[:_MAX_CAUSE]}..."
             console.print(_text(f"job {run.number} failed: {cause}"), soft_wrap=True)
 
 

@@ -26,9 +26,8 @@ class Scores(torchmetrics.Metric):
         self.loss_sum = self.loss_sum + mean_loss * len(targets)
         if self.classes:
             self.rows = self.rows + targets.bincount(minlength=self.classes)
-            self.hits = self.hits + targets[outputs.argmax(dim=1) == targets].bincount(
-                minlength=self.classes
-            )
+            correct = targets[outputs.argmax(dim=1) == targets]
+            self.hits = self.hits + correct.bincount(minlength=self.classes)
         else:
             self.rows = self.rows + len(targets)
         if self.mean is not None:
@@ -38,8 +37,10 @@ class Scores(torchmetrics.Metric):
     def compute(self) -> dict[str, torch.Tensor]:
         loss = self.loss_sum / self.rows.sum()
         if not self.classes:
-            baseline = {"baseline_rmse": (self.baseline_sum / self.rows.sum()).sqrt()}
-            return {"loss": loss, "rmse": loss.sqrt()} | ({} if self.mean is None else baseline)
+            scores = {"loss": loss, "rmse": loss.sqrt()}
+            if self.mean is not None:
+                scores["baseline_rmse"] = (self.baseline_sum / self.rows.sum()).sqrt()
+            return scores
         recalls = (self.hits / self.rows)[self.rows > 0]
         accuracy = self.hits.sum() / self.rows.sum()
         return {"loss": loss, "acc": accuracy, "balanced_acc": recalls.mean()}

@@ -16,6 +16,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from datamod.compat.lightning import batches_trained
 from datamod.config.schema.run import DEFAULT_EPOCHS
 from datamod.config.targets import build
 from datamod.errors import ConfigError
@@ -30,8 +31,7 @@ class SeedEachStep(lightning.Callback):
         self.seed = seed
 
     def on_train_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
-        step = trainer.fit_loop.epoch_loop.batch_progress.total.processed
-        key = derive(self.seed, "model", trainer.global_rank, step)
+        key = derive(self.seed, "model", trainer.global_rank, batches_trained(trainer))
         seed_globals(key)
         if module.device.type != "cpu":
             torch.manual_seed(key)

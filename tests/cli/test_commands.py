@@ -1,13 +1,19 @@
 import json
+import logging
 import shutil
 import subprocess
+import sys
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
+from hydra.core.hydra_config import HydraConfig
 
+from datamod import cli
 from datamod.config import registry
+from datamod.training.trainers import quiet_lightning
 from tests.support import ROOT, environment, run
 
 TRAIN = ROOT / "train.py"
@@ -22,12 +28,30 @@ for command in sys.argv[1:]:
 """
 
 
+@pytest.fixture
+def train(monkeypatch, capsys):
+    """train.py in this process, for commands that end before a fit. Returns what it prints."""
+    monkeypatch.setattr(HydraConfig.instance(), "cfg", None)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
+
+    def call(*arguments, status):
+        typed = sys.argv
+        with pytest.raises(SystemExit) as end:
+            cli.train(list(arguments))
+        assert end.value.code == status and sys.argv is typed
+        return "".join(capsys.readouterr())
+
+    return call
+
+
 def metrics(folder):
     return json.loads(Path(folder, "metrics.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overrides", [[], ["sampler=weighted", "loader.batch_size=64"]])
-def test_the_main_job(overrides):
+def test_train_py_learns_the_digits_and_saves_the_run(overrides):
     output = run(TRAIN, *overrides)
     (folder,) = Path("outputs").glob("*/*")
     assert metrics(folder)["val/acc"] >= 0.95 and metrics(folder)["val/balanced_acc"] >= 0.95
@@ -42,19 +66,20 @@ def test_the_main_job(overrides):
     )
 
 
+@pytest.mark.slow
 def test_help_and_config_errors_do_not_import_torch():
     attempts = {
         "--help": "usage: datamod",
         "train --help": "sweep: grid, joblib, optuna, slurm, submitit_local",
         "predict --help": "usage: datamod predict",
         "predict run dataset.labl=y": "Did you mean dataset.label?",
-        "train trainer.precison=16": "Did you mean trainer.precision?",
-        "train trainer.log_every_n_steps=often": "Wrong value: trainer.log_every_n_steps",
-        "train model=mlp model.hiden=3": "Did you mean model.hidden?",
+        "train trainer.precision=32 model=mlp --help": "precision: 32",
+        "train trainer.max_epochs=many": "Wrong value: trainer.max_epochs",
+        "train trainer.precision=32 model=mlp loader.batchsize=1": "mean loader.batch_size?",
         "train sweep=joblib trainer.precision=32 sampler=auto,weighted loader.shuffle=true": (
             "Conflicting settings"
         ),
-        "train sweep=optuna lr=0.1,0.2 metric=val/ac": "val/balanced_acc",
+        "train sweep=optuna model=mlp lr=0.1,0.2 metric=val/ac": "val/balanced_acc",
     }
     Path("run/checkpoints").mkdir(parents=True)
     Path("run/checkpoints/last.ckpt").touch()
@@ -63,8 +88,52 @@ def test_help_and_config_errors_do_not_import_torch():
     assert all(words in output for words in attempts.values()), output
 
 
-def test_help_lists_the_groups():
-    output = run(TRAIN, "--help")
+@pytest.mark.slow
+def test_sweeps_are_planned_without_torch_and_a_single_run_without_sweeps():
+    code = """
+import contextlib, sys
+from datamod.cli.commands.train import main
+from datamod.config.hydra.compose import Composer
+from datamod.errors import ConfigError, Faults
+with contextlib.suppress(ConfigError):
+    main(["lr=-1"])
+assert "datamod.sweeps" not in sys.modules
+from datamod.sweeps.plan import plan_sweep
+for name in ("joblib", "slurm"):
+    plan_sweep(Composer(), [f"sweep={name}", "lr=0,1"], Faults())
+assert "torch" not in sys.modules
+"""
+    run("-c", code)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("trainer.precison=16", "Did you mean trainer.precision?"),
+        ("trainer.log_every_n_steps=often", "Wrong value: trainer.log_every_n_steps"),
+        ("model=mlp model.hiden=3", "Did you mean model.hidden?"),
+    ],
+)
+def test_a_wrong_argument_of_the_trainer_or_model_starts_no_run(arguments, words, train):
+    assert words in train(*arguments.split(), status=2)
+    assert not Path("outputs").exists()
+
+
+def test_lightnings_logging_is_put_back_after_a_run():
+    names = ("lightning", "lightning.pytorch", "lightning.pytorch.utilities.rank_zero")
+
+    def state():
+        loggers = map(logging.getLogger, names)
+        return [(*each.handlers, *each.filters, each.propagate) for each in loggers]
+
+    before, filters = state(), list(warnings.filters)
+    with quiet_lightning():
+        assert state() != before
+    assert state() == before and warnings.filters == filters
+
+
+def test_help_lists_the_groups(train):
+    output = train("--help", status=0)
     assert all(
         f"{group}: {', '.join(sorted(registry.options_of(group)))}" in output
         for group in registry.GROUPS
@@ -80,21 +149,25 @@ def test_help_lists_the_groups():
         ),
         ("-m sampler=auto,weighted loader.shuffle=true", "sampler=weighted decides the order"),
         ("loader.batch_size=32,64", "--multirun"),
-        ("split.val=5000", "training split empty"),
     ],
 )
-def test_faults_end_with_a_message_and_no_traceback(arguments, words):
-    output = run(TRAIN, *arguments.split(), status=2)
-    assert words in output and "Traceback" not in output
+def test_faults_end_with_a_message_and_status_2(arguments, words, train):
+    assert words in train(*arguments.split(), status=2)
     assert not Path("multirun").exists()
 
 
+@pytest.mark.slow
+def test_a_fault_that_needs_the_data_ends_without_a_traceback():
+    output = run(TRAIN, "split.val=5000", status=2)
+    assert "training split empty" in output and "Traceback" not in output
+
+
 @pytest.mark.parametrize("route", [["--config-dir", "mine"], ["hydra.searchpath=[file://mine]"]])
-def test_users_own_config_files_and_hydras_interpolations(route):
+def test_users_own_config_files_and_hydras_interpolations_are_checked(route, train):
     Path("mine/experiment").mkdir(parents=True)
     Path("mine/experiment/e.yaml").write_text("# @package _global_\nloader: {shuffle: true}")
     overrides = ["+experiment=e", "sampler=weighted", "ckpt_path=${hydra:runtime.cwd}/x"]
-    assert run(TRAIN, *overrides, *route, status=2).startswith("Conflicting settings")
+    assert train(*overrides, *route, status=2).startswith("Conflicting settings")
 
 
 MINE = """
@@ -120,6 +193,7 @@ class KillAt(lightning.Callback):
 """
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_identical_weights_with_another_worker_count():
     Path("mine.py").write_text(MINE)
     job = [
@@ -153,6 +227,7 @@ def test_a_killed_run_resumes_to_identical_weights_with_another_worker_count():
     torch.testing.assert_close(resumed["state_dict"], whole["state_dict"], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_two_devices_need_no_other_flag_and_give_the_same_metrics():
     untrained = [
         "lr=0",
@@ -172,6 +247,7 @@ def test_two_devices_need_no_other_flag_and_give_the_same_metrics():
     assert twos == [pytest.approx(one, rel=1e-5)] * 2 and len(one) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["wheel", "git"])
 def test_the_installed_package_works_from_any_folder(how, tmp_path):
     source = tmp_path / "source"

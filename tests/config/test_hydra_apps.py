@@ -119,11 +119,12 @@ def test_one_line_gives_the_groups_beside_the_apps_own_keys(entry, folder, node)
         ("seed: 1", ["data.seed=3"], 3),
     ],
 )
-def test_the_seed(body, overrides, seed):
+def test_the_seed_is_the_apps_unless_the_data_has_its_own(body, overrides, seed):
     data = instantiate(compose("data/datamod", *overrides, body=body).data)
     assert order(data) == order(datamod.DataModule(seed=seed))
 
 
+@pytest.mark.slow
 @settings(max_examples=4)
 @given(CHOICES, st.sampled_from("/."))
 def test_options_are_the_same_as_in_train_py_with_a_slash_or_a_dot(choices, mark):
@@ -161,7 +162,7 @@ def test_a_dot_for_a_slash_loses_nothing():
         ("data/datamod", ["data/split=kfold"], "", "would be read as split=holdout"),
     ],
 )
-def test_slips_are_refused(entry, overrides, body, message):
+def test_a_misspelt_or_misplaced_choice_is_refused(entry, overrides, body, message):
     write({"data/split/kfold": "test: 0.1"})
     with pytest.raises((ConfigCompositionException, MissingConfigException), match=message):
         compose(entry, *overrides, body=body)
@@ -275,6 +276,7 @@ def python(*folders):
     return lambda *arguments, status=0: run("-S", *arguments, status=status, env=env)
 
 
+@pytest.mark.slow
 @installed
 @needs_hydra_main
 def test_the_wheel_is_what_runs_and_composing_imports_no_torch(site):
@@ -288,6 +290,7 @@ def test_the_wheel_is_what_runs_and_composing_imports_no_torch(site):
     assert "data/sampler/auto" in python(site)("app.py", "--info", "defaults")
 
 
+@pytest.mark.slow
 @installed
 @needs_hydra_main
 def test_other_apps_see_no_change_even_from_a_broken_install(site, tmp_path):
@@ -312,9 +315,10 @@ def test_other_apps_see_no_change_even_from_a_broken_install(site, tmp_path):
     assert python(broken)("app.py") == without[2]
 
 
+@pytest.mark.slow
 @installed
 @needs_hydra_main
-def test_the_example_at_the_root(site):
+def test_the_example_at_the_root_sweeps_samplers_and_seeds(site):
     output = python(site)(
         EXAMPLES / "hydra_root/app.py", "-m", "sampler=random,backwards", "seed=0,1"
     )
@@ -323,9 +327,10 @@ def test_the_example_at_the_root(site):
     assert third == fourth and third[0] == "23"
 
 
+@pytest.mark.slow
 @installed
 @needs_hydra_main
-def test_the_example_under_a_key(site):
+def test_the_example_under_a_key_trains_with_an_option_of_its_own(site):
     sweep = ["-m", "data/sampler=random,softened", "data.loader.batch_size=64", "hydra.sweep.dir=s"]
     output = python(site)(EXAMPLES / "hydra_key/app.py", *sweep)
     assert [float(each) > 0.8 for each in re.findall(r"val/acc (\S+)", output)] == [True, True]
@@ -336,6 +341,7 @@ def test_the_example_under_a_key(site):
     assert list(Path("s/1").rglob("epoch=2-step=69.ckpt"))
 
 
+@pytest.mark.slow
 @installed
 @needs_hydra_main
 def test_jobs_in_other_processes_get_the_groups(site):
@@ -346,6 +352,18 @@ def test_jobs_in_other_processes_get_the_groups(site):
     assert "'power': 1.0" in output and "'share': None" in output
 
 
+@pytest.mark.slow
+def test_another_version_of_hydra_is_not_patched():
+    code = """
+import hydra, sys
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+hydra.__version__, before = sys.argv[1], dict(vars(ConfigLoaderImpl))
+import hydra_plugins.datamod_groups
+print(vars(ConfigLoaderImpl) == before)
+"""
+    assert [python(ROOT)("-c", code, each) for each in ("1.3.2", "1.4.0")] == ["False\n", "True\n"]
+
+
 def in_turn(site, example, *commands):
     """Runs an example once for each command, and pays for importing torch only once."""
     lines = [list(map(str, command)) for command in commands]
@@ -353,6 +371,7 @@ def in_turn(site, example, *commands):
     return python(site)("-c", f"import runpy, sys\nfor sys.argv[1:] in {lines}: {call}")
 
 
+@pytest.mark.slow
 @installed
 def test_the_lightning_cli_example_resumes_from_what_it_saved(site):
     whole, resumed = Path("lightning_logs/version_0"), Path("lightning_logs/version_1")
@@ -375,6 +394,7 @@ def test_the_lightning_cli_example_resumes_from_what_it_saved(site):
     torch.testing.assert_close(one["state_dict"], other["state_dict"], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @installed
 def test_the_plain_loop_example_resumes(site):
     commands = ["--steps=40"], ["--steps=58"], [], ["--checkpoint=whole.pt"]  # epochs have 29
@@ -384,6 +404,7 @@ def test_the_plain_loop_example_resumes(site):
     torch.testing.assert_close(resumed["model"], whole["model"], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_bare_checkout_needs_no_installation():
     assert "name: weighted" in python()(ROOT / "train.py", "sampler=weighted", "--cfg", "job")
     code = "import datamod; print(datamod.compose(['sampler=weighted']).sampler.name)"

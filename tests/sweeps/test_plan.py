@@ -1,22 +1,19 @@
-import inspect
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import lightning
 import pytest
-from datamod.config.signatures import stand_in
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
-from datamod import models
 from datamod.cli.commands.train import main
 from datamod.cli.run_folders import claim_folder
 from datamod.config.hydra.compose import Composer
+from datamod.config.hydra.jobs import shared_config
 from datamod.errors import ConfigError, Faults
 from datamod.sweeps.job import SweepJob
-from datamod.sweeps.plan import plan_sweep, shared_config
+from datamod.sweeps.plan import plan_sweep
 from datamod.sweeps.records import Records, Run
 from datamod.sweeps.space import parse
 from tests.support import ROOT
@@ -40,6 +37,9 @@ def plan(overrides):
         ("--config-dir=. +experiment=grid loader.shuffle=true", "decides the order"),
         ("-m +hydra.sweeper.params.sampler='auto,wieghted'", "sampler=weighted?"),
         ("--config-dir=. +experiment=named -m sampler=random,weighted", "sampler.name=weighted"),
+        ("-m trainer.precison=16,32", "Did you mean trainer.precision?"),
+        ("-m model=mlp,cnn model.hiden=3", "Did you mean model.hidden?"),
+        ("sweep=joblib trainer.enable_progress_bar=often", "Set it to true or false"),
         ("-m lr=interval(0,1)", "add sweep=optuna"),
         ("-m metric=val/acc,val/loss", "cannot be ranked"),
         ("-m metric=val/acc direction=minimize", "Remove direction"),
@@ -76,27 +76,28 @@ def test_a_sweep_is_refused_as_one_of_several_ranks(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("choice", "group", "option", "extra"),
+    ("choice", "group", "option", "package"),
     [
-        ("sweep=joblib", "launcher", "joblib", "joblib"),
-        ("sweep=optuna", "sweeper", "optuna", "optuna"),
-        ("hydra/launcher=submitit_slurm", "launcher", "submitit_slurm", "slurm"),
+        ("sweep=joblib", "launcher", "joblib", "hydra-joblib-launcher"),
+        ("sweep=optuna", "sweeper", "optuna", "hydra-optuna-sweeper"),
+        ("hydra/launcher=submitit_slurm", "launcher", "submitit_slurm", "hydra-submitit-launcher"),
     ],
 )
-def test_a_missing_plugin_names_its_install_command(choice, group, option, extra, monkeypatch):
+def test_a_missing_plugin_names_its_install_command(choice, group, option, package, monkeypatch):
     Composer()  # finds the plugins
     monkeypatch.delitem(ConfigStore.instance().repo["hydra"][group], f"{option}.yaml")
-    with pytest.raises(ConfigError, match=rf'pip install -e "\.\[{extra}\]"'):
+    with pytest.raises(ConfigError, match=f"Run: pip install {package}$"):
         main(["-m", choice])
 
 
+@pytest.mark.slow
 def test_optunas_storage_is_refused_without_an_sqlalchemy_that_fits(monkeypatch):
     search = "sweep=optuna lr=0,1"
     stored = f"{search} hydra.sweeper.storage=sqlite:///study.db"
     monkeypatch.setattr("importlib.metadata.version", {"sqlalchemy": "1.4.54"}.get)
-    assert plan(stored).searches
+    assert plan(stored).is_search
     monkeypatch.setattr("importlib.metadata.version", {"sqlalchemy": "2.0.36"}.get)
-    assert plan(search).searches
+    assert plan(search).is_search
     with pytest.raises(ConfigError, match='pip install "sqlalchemy<2"'):
         plan(stored)
 
@@ -105,18 +106,20 @@ def test_optunas_storage_is_refused_without_an_sqlalchemy_that_fits(monkeypatch)
 def test_a_job_warns_if_another_has_its_folder(folder, warns, monkeypatch, caplog):
     records = Records(Path("records"))
     records.save(Run(1, {}, "done", folder=folder))
-    job = SweepJob(plan("lr=0,1"), records, [])
+    job = SweepJob(plan("lr=0,1"), records, [], {})
     monkeypatch.setattr(SweepJob, "_train", lambda *_: None)
     job(Composer().compose(["lr=0"], as_a_job=True))  # job 0, in the folder "."
     assert ("Job 0 overwrites another job's files" in caplog.text) == warns
 
 
+@pytest.mark.slow
 def test_the_direction_follows_from_the_metric():
     for metric, direction in {"null": "minimize", "test/balanced_acc": "maximize"}.items():
         overrides = plan(f"sweep=optuna lr=0,1 metric={metric}").overrides
         assert f"hydra.sweeper.direction={direction}" in overrides
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "jobs"),
     [
@@ -127,10 +130,11 @@ def test_the_direction_follows_from_the_metric():
         ("sweep=[optuna,slurm] trainer.devices=4 trainer.num_nodes=2", 1),
     ],
 )
-def test_how_many_jobs_share_the_machine(overrides, jobs):
+def test_the_plan_counts_the_jobs_that_share_the_machine(overrides, jobs):
     assert plan(f"lr=0,1,2 {overrides}").jobs_at_once == jobs
 
 
+@pytest.mark.slow
 def test_the_docs_slurm_sweep_asks_for_a_task_for_each_rank():
     page = (ROOT / "docs/sweeps.md").read_text("utf-8").replace("\\\n", "")
     planned = plan(re.search(r"python train.py (sweep=slurm .*)", page)[1])
@@ -147,13 +151,3 @@ def test_runs_of_one_second_get_their_own_folders(key, top):
     assert sorted(folder for folder, _ in claims) == sorted(Path(top).glob("*/*"))
     assert all(Path(parse(line).value()) == folder for folder, (line,) in claims)
     assert claim_folder(shared_config(Composer(), [f"{key}=mine"]), key) == (Path("mine"), [])
-
-
-@pytest.mark.parametrize(
-    "real", [lightning.Trainer, models.auto, models.MLP, models.CNN, models.BagOfTokens]
-)
-def test_signatures_read_from_source_are_the_real_ones(real):
-    module = "lightning" if real is lightning.Trainer else real.__module__
-    read = stand_in("key", f"{module}.{real.__name__}")
-    assert read is not real
-    assert list(inspect.signature(read).parameters) == list(inspect.signature(real).parameters)

@@ -18,6 +18,7 @@ import yaml
 from datamod.system.cpus import usable_cpus
 from tests.support import ROOT, environment, run, wait_until
 
+pytestmark = pytest.mark.slow
 TRAIN = ROOT / "train.py"
 QUICK = [
     "trainer.max_steps=4",

@@ -47,7 +47,8 @@ def _describe(place: Place) -> list[str]:
     elif place.draft.exists():
         source = "(unfinished)"
         with suppress(OSError), place.if_idle() as idle:
-            source = source if idle else "(being built)"
+            if not idle:
+                source = "(being built)"
     source = source if source.isprintable() else ascii(source)
     return [place.id[:_SHOWN_ID], kind, show_size(_size(place)), used, source]
 

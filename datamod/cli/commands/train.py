@@ -1,70 +1,80 @@
 """`datamod train`: check the arguments, then have Hydra start one run or a sweep."""
 
-import argparse
 import os
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import hydra
-from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from datamod.cli.run_folders import claim_folder
+from datamod.compat.hydra import parse_arguments, unchecked_help
 from datamod.config.hydra.compose import Composer, conf_dir
+from datamod.config.hydra.jobs import check_job, shared_config
+from datamod.config.hydra.sources import offering_options
+from datamod.config.parse import resolving
 from datamod.errors import Faults
-from datamod.sweeps.plan import check_job, plan_sweep, resolving, shared_config
-from datamod.sweeps.plugins import naming_missing_plugins
+
+_SET_IT = "Set it on the command line."  # for Hydra's own keys, which may refer to others
 
 
 def main(arguments: list[str]) -> None:
     os.environ.setdefault("HYDRA_FULL_ERROR", "1")  # Hydra would print our errors as tracebacks
-    if sys.version_info >= (3, 14):  # its check of help texts refuses one of Hydra 1.3's
-        argparse.ArgumentParser._check_help = lambda *_: None
-    parsed: Any = get_args_parser().parse_intermixed_args(arguments)
-    path = Path(parsed.config_path).resolve() if parsed.config_path else None
-    flags = [each for each in arguments if each not in parsed.overrides]
-    flags += [f"--config-path={path}"] if path else []
-    composer, faults = Composer(parsed.config_name or "config", path, parsed.config_dir), Faults()
+    parsed = parse_arguments(arguments)
     if parsed.shell_completion or parsed.hydra_help:
         return _start_hydra(arguments)
-    with naming_missing_plugins(), resolving():
+    flags = [each for each in arguments if each not in parsed.overrides]
+    path = Path(parsed.config_path).resolve() if parsed.config_path else None
+    if path:
+        flags.append(f"--config-path={path}")
+    composer, faults = Composer(parsed.config_name or "config", path, parsed.config_dir), Faults()
+    with resolving(_SET_IT):
         overrides = composer.accept(parsed.overrides, faults)
         if parsed.help or parsed.cfg or parsed.info:
             faults.raise_if_any()
             return _start_hydra([*overrides, *flags])
+        is_sweep = False
         with faults.collect():
             config = shared_config(composer, overrides)
-            sweeps = parsed.multirun or config.hydra.mode is RunMode.MULTIRUN
-            if sweeps:
-                plan = plan_sweep(composer, overrides, faults)
-                config = shared_config(composer, overrides := plan.overrides)
-            else:
+            is_sweep = parsed.multirun or config.hydra.mode is RunMode.MULTIRUN
+            if not is_sweep:
                 check_job(composer, overrides, faults)
-        faults.raise_if_any()
-        folder, pinned = claim_folder(config, "hydra.sweep.dir" if sweeps else "hydra.run.dir")
-    arguments = [*overrides, *pinned, *flags]
-    if not sweeps:
-        return _start_hydra(arguments)
+    if is_sweep:
+        sys.exit(_sweep(composer, overrides, flags, faults))
+    faults.raise_if_any()
+    with resolving(_SET_IT):
+        _, pinned = claim_folder(config, "hydra.run.dir")
+    return _start_hydra([*overrides, *pinned, *flags])
+
+
+def _sweep(composer: Composer, overrides: list[str], flags: list[str], faults: Faults) -> int:
+    """Returns the exit status."""
+    from datamod.sweeps.plan import plan_sweep
     from datamod.sweeps.sweep import run_sweep
 
-    sys.exit(run_sweep(plan, folder, lambda job: _start_hydra(arguments, job)))
+    with resolving(_SET_IT):
+        plan = plan_sweep(composer, overrides, faults)
+        folder, pinned = claim_folder(shared_config(composer, plan.overrides), "hydra.sweep.dir")
+    arguments = [*plan.overrides, *pinned, *flags]
+    return run_sweep(plan, folder, lambda job: _start_hydra(arguments, job))
 
 
 def _start_hydra(arguments: list[str], job: Callable[[DictConfig], Any] | None = None) -> None:
-    typed = sys.argv
+    with ExitStack() as undo:
 
-    def single_run(config: DictConfig) -> None:
-        from datamod.training.run import fit  # only now, as it imports torch
+        def single_run(config: DictConfig) -> None:
+            undo.close()  # Lightning starts the other ranks by repeating sys.argv
+            from datamod.training.run import fit  # only now, as it imports torch
 
-        sys.argv = typed  # Lightning starts the other ranks by repeating the command
-        fit(config, Path(HydraConfig.get().runtime.output_dir))
+            fit(config, Path(HydraConfig.get().runtime.output_dir))
 
-    try:
-        sys.argv = [typed[0], *arguments]
+        undo.enter_context(unchecked_help())
+        undo.enter_context(offering_options())
+        undo.callback(setattr, sys, "argv", sys.argv)
+        sys.argv = [sys.argv[0], *arguments]  # hydra.main takes them in no other way
         hydra.main(str(conf_dir()), "config", version_base="1.3")(job or single_run)()
-    finally:
-        sys.argv = typed

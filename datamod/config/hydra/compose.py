@@ -1,14 +1,8 @@
 """Composing the config with Hydra, from the files in conf/ and the schema's defaults."""
 
-import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
-from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, OverrideType
@@ -17,30 +11,28 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from datamod.compat.hydra import add_search_path, expand_grid, group_options, new_loader
 from datamod.config import registry
 from datamod.config.hydra.overrides import parse_override
-from datamod.config.parse import defaults_of, keys_of, to_plain, unknown_option
+from datamod.config.hydra.sources import offering_options
+from datamod.config.parse import keys_of, to_plain, unknown_option
 from datamod.config.rules import check_run_config
 from datamod.config.schema.run import RootOptions
 from datamod.errors import ConfigError, Faults, conflict
 
 _ABSENT = object()
+_PLUGIN_PACKAGES = {
+    "hydra/launcher/joblib": "hydra-joblib-launcher",
+    "hydra/launcher/submitit_local": "hydra-submitit-launcher",
+    "hydra/launcher/submitit_slurm": "hydra-submitit-launcher",
+    "hydra/sweeper/optuna": "hydra-optuna-sweeper",
+}
 
 
 def conf_dir() -> Path:
     """conf/ is inside an installed package, and beside it in a checkout."""
     package = Path(__file__).resolve().parents[2]
     return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
-
-
-def register_defaults() -> None:
-    # As plain values, not typed nodes: Hydra would stop at the first fault, and we report all.
-    store = ConfigStore.instance()
-    store.store("datamod_root", dataclasses.asdict(RootOptions()))
-    for group in registry.GROUPS:
-        options = registry.options_of(group)
-        for name in options:
-            store.store(f"datamod_{group}_{name}", defaults_of(group, name))
 
 
 def compose(overrides: Iterable[str] = ()) -> DictConfig:
@@ -53,8 +45,10 @@ def compose(overrides: Iterable[str] = ()) -> DictConfig:
     accepted = composer.accept(given, faults)
     config = composer.compose(accepted)
     # The schema decides on keys that Hydra alone would have refused, and on added root keys.
-    forced = any(new.startswith("+") > old.startswith("+") for old, new in zip(given, accepted))
-    if faults or forced or set(config) - {*registry.GROUPS, *keys_of(RootOptions)}:
+    is_forced = any(
+        new.startswith("+") and not old.startswith("+") for old, new in zip(given, accepted)
+    )
+    if faults or is_forced or set(config) - {*registry.GROUPS, *keys_of(RootOptions)}:
         check_run_config(to_plain(config), faults)
     return config
 
@@ -72,32 +66,34 @@ def _require_the_chosen_options(config: DictConfig, overrides: list[str]) -> Non
             raise ConfigError(conflict(clash, f"In that file, use: - override /{group}: {named}"))
 
 
+def _explain(error: HydraException) -> str:
+    for option, package in _PLUGIN_PACKAGES.items():
+        if f"Could not find '{option}'" in str(error):
+            group, _, name = option.rpartition("/")
+            return f"{group}={name} needs the package {package}.\nRun: pip install {package}"
+    problem = str(error).partition("Config search path")[0].strip()
+    return f"{problem}\n{error.__cause__}" if error.__cause__ else problem
+
+
 class Composer:
     """It leaves Hydra's global instance alone, so it also works inside a user's Hydra app."""
 
     def __init__(
         self, name: str = "config", folder: Path | None = None, extra_folder: str | None = None
     ) -> None:
-        register_defaults()
         setup_globals()
-        self._search_path = create_config_search_path(str(folder or conf_dir()))
-        self._name, self._loader = name, ConfigLoaderImpl(self._search_path)
+        self._name = name
+        with offering_options():
+            self._loader = new_loader(str(folder or conf_dir()))
         if extra_folder is not None:
-            self._search(f"file://{Path(extra_folder).resolve()}")
-
-    def _search(self, path: str) -> None:
-        self._search_path.prepend("user", path, anchor=SearchPathQuery(provider="schema"))
-        self._loader = ConfigLoaderImpl(self._search_path)
+            add_search_path(self._loader, "user", f"file://{Path(extra_folder).resolve()}")
 
     def compose(self, overrides: list[str], as_a_job: bool = False) -> DictConfig:
         """`as_a_job` lets `${hydra:...}` resolve before there is a job, with stand-in values."""
         try:
             config = self._loader.load_configuration(self._name, overrides, RunMode.RUN)
         except HydraException as error:
-            cause = f"\n{error.__cause__}" if error.__cause__ else ""
-            raise ConfigError(
-                f"{str(error).split('Config search path')[0].strip()}{cause}"
-            ) from None
+            raise ConfigError(_explain(error)) from None
         _require_the_chosen_options(config, overrides)
         if as_a_job:
             config.hydra.runtime.output_dir, config.hydra.job.id, config.hydra.job.num = ".", "0", 0
@@ -108,11 +104,11 @@ class Composer:
 
     def accept(self, overrides: list[str], faults: Faults) -> list[str]:
         """The overrides as Hydra will take them: any key may be set without a `+`."""
-        parsed = self._parse(overrides)
+        parsed = self.parse(overrides)
         for each in parsed:
             if each.key_or_group == "hydra.searchpath" and isinstance(paths := each.value(), list):
                 for path in paths:
-                    self._search(str(path))
+                    add_search_path(self._loader, "user", str(path))
         unknown = [each.key_or_group for each in parsed if not self._is_known(each, faults)]
         # The keys of a misspelt option would only add faults that are none.
         parsed = [each for each in parsed if each.key_or_group.split(".")[0] not in unknown]
@@ -120,14 +116,13 @@ class Composer:
         bases = [self.compose(point) for point in self.points(choices)]
         return [self._forced(each, bases) for each in parsed]
 
-    def points(self, overrides: list[str]) -> Iterator[list[str]]:
+    def points(self, overrides: list[str]) -> list[list[str]]:
         """The overrides of each job of a grid. Ranges for a sweeper to sample are left out."""
-        parsed = self._parse(overrides)
+        parsed = self.parse(overrides)
         grid = [o for o in parsed if not o.is_sweep_override() or o.is_discrete_sweep()]
-        for batch in BasicSweeper.split_arguments(grid, None):
-            yield from batch
+        return expand_grid(grid)
 
-    def _parse(self, overrides: list[str]) -> list[Override]:
+    def parse(self, overrides: list[str]) -> list[Override]:
         parser, parsed, faults = OverridesParser.create(self._loader), [], Faults()
         for line in overrides:
             with faults.collect():
@@ -135,21 +130,19 @@ class Composer:
         faults.raise_if_any()
         return parsed
 
+    _parse = parse  # as cli/commands/inspect.py calls it
+
     def _is_group(self, override: Override) -> bool:
         is_mapping = isinstance(override.value(), dict)
-        return not is_mapping and bool(self._options(override.key_or_group))
-
-    def _options(self, group: str) -> list[str]:
-        # The loader's own method copies Hydra's whole config store on every call.
-        return self._loader.repository.get_group_options(group)
+        return not is_mapping and bool(group_options(self._loader, override.key_or_group))
 
     def _is_known(self, override: Override, faults: Faults) -> bool:
         group = override.key_or_group
         if group not in registry.GROUPS or override.is_delete() or not self._is_group(override):
             return True
-        options = self._options(group)
-        sweeps = override.is_discrete_sweep()
-        names = override.sweep_string_iterator() if sweeps else [str(override.value())]
+        options = group_options(self._loader, group)
+        is_swept = override.is_discrete_sweep()
+        names = override.sweep_string_iterator() if is_swept else [str(override.value())]
         unknown = [unknown_option(group, name, options) for name in names if name not in options]
         faults.extend(unknown)
         return not unknown
@@ -161,10 +154,11 @@ class Composer:
         value = line.partition("=")[2]
         if key == "batch_sampler.sampler" and not value.startswith("{"):
             key += ".name"  # so that its other keys can be set beside it
-        known = all(
+        is_listed = all(
             OmegaConf.select(base, key, default=_ABSENT, throw_on_resolution_failure=False)
             is not _ABSENT
             for base in bases
         )
-        plain = known and override.type is OverrideType.CHANGE and not value.startswith("{")
-        return f"{'' if plain else '++'}{key}={value}"
+        if is_listed and override.type is OverrideType.CHANGE and not value.startswith("{"):
+            return f"{key}={value}"
+        return f"++{key}={value}"

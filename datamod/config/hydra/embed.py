@@ -4,18 +4,16 @@ hydra_plugins/datamod_groups.py calls this for the apps that ask. It must not im
 """
 
 import re
-from pathlib import PurePosixPath
 from typing import Any
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.sources_registry import SourcesRegistry
-from hydra.core.config_search_path import SearchPathQuery
-from hydra.core.object_type import ObjectType
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.plugins import Plugins
 from hydra.errors import ConfigCompositionException
-from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import DictConfig, OmegaConf
 
+from datamod.compat.hydra import add_search_path, remove_search_paths
 from datamod.config import registry
+from datamod.config.hydra.sources import MadeSource
 from datamod.config.parse import defaults_of, infer_option, keys_of
 from datamod.config.schema.loader import LoaderOptions
 from datamod.errors import Faults
@@ -26,28 +24,25 @@ _NAME = "datamod"
 class Mounts:
     """The folders of an app's config tree in which it has asked for the groups; "" is the root."""
 
-    def __init__(self, loader: ConfigLoaderImpl) -> None:
+    def __init__(self, loader: ConfigLoader) -> None:
         self.folders: list[str] = []
         self._loader = loader
 
     def add(self, folder: str) -> None:
-        SourcesRegistry.instance().register(GroupSource)
+        Plugins.instance().register(GroupSource)
         self.folders.append(folder)
-        path = self._loader.config_search_path
-        path.prepend(_NAME, f"{_NAME}://{folder}", anchor=SearchPathQuery(provider="schema"))
-        self._loader.repository.initialize_sources(path)
+        add_search_path(self._loader, _NAME, f"{_NAME}://{folder}")
 
     def remove(self) -> None:
-        path: Any = self._loader.config_search_path
-        path.get_path()[:] = [e for e in path.get_path() if not e.path.startswith(f"{_NAME}://")]
-        self._loader.repository.initialize_sources(path)
+        remove_search_paths(self._loader, _NAME)
 
     def respell(self, overrides: list[str]) -> list[str]:
         """Hydra would store `data.split=kfold` as text, which the next `data.split.` key erases."""
         spellings = {}
         for folder in self.folders:
-            for group in registry.DATA_GROUPS if folder else ():
-                spellings[_key(folder, group)] = _path(folder, group)
+            if folder:
+                for group in registry.DATA_GROUPS:
+                    spellings[_key(folder, group)] = _path(folder, group)
             inner = _key(folder, "batch_sampler.sampler")
             spellings[inner] = f"++{inner}.name"
 
@@ -57,8 +52,9 @@ class Mounts:
             found = re.fullmatch(r"\+*([^=]+)=(?!\s*\{)(.*)", override)
             if found and found[1].startswith(inner_keys):  # the chosen file lists none of them
                 return f"++{override.lstrip('+')}"
-            is_slip = found and found[1] in spellings
-            return f"{spellings[found[1]]}={found[2]}" if found and is_slip else override
+            if found and found[1] in spellings:
+                return f"{spellings[found[1]]}={found[2]}"
+            return override
 
         return [respelt(each) for each in overrides]
 
@@ -112,7 +108,7 @@ def _fault_in(config: DictConfig, folder: str, group: str) -> str | None:
 def _hidden_loader_key(config: DictConfig, folder: str) -> str | None:
     """The DataModule's short keys win over the loader's, also over one on the command line."""
     lines: Any = OmegaConf.to_container(config.hydra.overrides.task)  # unresolved
-    typed = dict(line.lstrip("+").partition("=")[::2] for line in lines)
+    typed = {key.lstrip("+"): value for key, _, value in (line.partition("=") for line in lines)}
     for name in keys_of(LoaderOptions):
         short, long = _key(folder or _NAME, name), _key(folder, f"loader.{name}")
         value = OmegaConf.select(config, short, throw_on_resolution_failure=False)
@@ -124,40 +120,19 @@ def _hidden_loader_key(config: DictConfig, folder: str) -> str | None:
     return None
 
 
-class GroupSource(ConfigSource):
-    """`datamod://FOLDER` holds FOLDER/datamod and FOLDER/GROUP/OPTION, made from the schema."""
-
-    def __init__(self, provider: str, path: str) -> None:
-        super().__init__(provider, path)
-        self._configs = {_path(self.path, _NAME): _entry(is_root=not self.path)} | {
-            _path(self.path, f"{group}/{name}"): defaults_of(group, name)
-            for group in registry.DATA_GROUPS
-            for name in registry.options_of(group)
-        }
-        self._groups = {str(up) for each in self._configs for up in PurePosixPath(each).parents}
+class GroupSource(MadeSource):
+    """`datamod://FOLDER` holds FOLDER/datamod and FOLDER/GROUP/OPTION."""
 
     @staticmethod
     def scheme() -> str:
         return _NAME
 
-    def available(self) -> bool:
-        return True
-
-    def load_config(self, config_path: str) -> ConfigResult:
-        config = OmegaConf.create(self._configs[config_path.removesuffix(".yaml")])
-        return ConfigResult(self.provider, self.full_path(), config, {"package": None})
-
-    def is_config(self, config_path: str) -> bool:
-        return config_path.removesuffix(".yaml") in self._configs
-
-    def is_group(self, config_path: str) -> bool:
-        return str(PurePosixPath(config_path)) in self._groups
-
-    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
-        groups = self._groups - {"."} if results_filter is not ObjectType.CONFIG else ()
-        configs = self._configs if results_filter is not ObjectType.GROUP else ()
-        paths = map(PurePosixPath, [*groups, *configs])
-        return sorted(each.name for each in paths if each.parent == PurePosixPath(config_path))
+    def make_configs(self) -> dict[str, dict[str, Any]]:
+        return {_path(self.path, _NAME): _entry(is_root=not self.path)} | {
+            _path(self.path, f"{group}/{name}"): defaults_of(group, name)
+            for group in registry.DATA_GROUPS
+            for name in registry.options_of(group)
+        }
 
 
 def _entry(is_root: bool) -> dict[str, Any]:

@@ -46,10 +46,8 @@ def _quoted(line: str) -> str | None:
 def output_file(flag: str, typed: str, suffixes: tuple[str, ...]) -> Path:
     """A flag whose file name was forgotten takes the next override, which would be lost."""
     path, match = Path(typed), _ASSIGNMENT.fullmatch(typed)
-    if not match or match["key"].split(".")[0] not in (
-        *registry.GROUPS,
-        *keys_of(RootOptions),
-    ):
+    known = (*registry.GROUPS, *keys_of(RootOptions))
+    if not match or match["key"].split(".")[0] not in known:
         return path
     # Files and folders may be named after a setting, as lr=0.1.csv is.
     is_input = "path" in match["key"] and Path(match["value"]).expanduser().exists()

@@ -1,0 +1,61 @@
+"""The config of a job of `datamod train`, composed and checked before Hydra starts it."""
+
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, open_dict
+
+from datamod.config.hydra.compose import Composer
+from datamod.config.parse import keys_of, to_plain
+from datamod.config.rules import check_run_config
+from datamod.config.schema.run import TrainerOptions
+from datamod.errors import Faults
+
+# The Trainer's arguments that conf/sweep/ sets. A sweep need not import Lightning to check these.
+_SET_BY_SWEEPS = {"enable_progress_bar": bool, "num_nodes": int}
+
+
+def shared_config(composer: Composer, overrides: list[str]) -> DictConfig:
+    """The config without what is swept, and with Hydra's own part."""
+    parsed = composer.parse(overrides)
+    fixed = [line for line, each in zip(overrides, parsed) if not each.is_sweep_override()]
+    config = composer.compose(fixed, as_a_job=True)
+    with open_dict(config):
+        config.hydra = HydraConfig.get()
+    return config
+
+
+def check_job(composer: Composer, overrides: list[str], faults: Faults) -> dict[str, Any] | None:
+    """The job's config, or None if it cannot be composed. Its faults are added to `faults`."""
+    config = check_without_lightning(composer, overrides, faults)
+    if config is not None:
+        check_with_lightning([config], faults)
+    return config
+
+
+def check_without_lightning(
+    composer: Composer, overrides: list[str], faults: Faults
+) -> dict[str, Any] | None:
+    """As `check_job`, but for the arguments of the Trainer and of our models."""
+    with faults.collect():
+        config: dict[str, Any] = to_plain(composer.compose(overrides, as_a_job=True))
+        quick, trainer, model = dict(config), config.get("trainer"), config.get("model")
+        if isinstance(trainer, dict):
+            quick["trainer"] = {k: v for k, v in trainer.items() if k in keys_of(TrainerOptions)}
+        if isinstance(model, dict) and str(model.get("_target_")).startswith("datamod.models."):
+            del quick["model"]
+        check_run_config(quick)
+        return config
+    return None
+
+
+def check_with_lightning(configs: list[dict[str, Any]], faults: Faults) -> None:
+    """The rest of the checks. Their import takes seconds, so faults found so far do not wait."""
+    if faults:
+        return
+    for config in configs:
+        trainer = config.get("trainer")
+        if isinstance(trainer, dict):
+            trainer = {k: v for k, v in trainer.items() if type(v) is not _SET_BY_SWEEPS.get(k)}
+        with faults.collect():
+            check_run_config({"model": config.get("model"), "trainer": trainer})
