@@ -146,7 +146,7 @@ class ConvertsHyperparameters:
     """For a LightningDataModule. `save_hyperparameters` has no hook for what it stores."""
 
     @staticmethod
-    def _as_stored(hyperparameters: Any) -> Any:
+    def _as_stored(value: Any) -> Any:
         raise NotImplementedError
 
     def _set_hparams(self, hp: Any) -> None:

@@ -64,7 +64,7 @@ _BUILT_IN: dict[str, dict[str, Registration]] = {
         "fashion_mnist": _reader(arrays.FashionMnistOptions, "mnist.reader:MnistReader"),
         "image_folder": _reader(images.ImageFolderOptions, "images.reader:ImageFolderReader"),
         "table": _reader(tables.TableOptions, "tables.reader:TableReader"),
-        "text": _reader(texts.TextOptions, "texts.reader:read_text"),
+        "text": _reader(texts.TextOptions, "texts.reader:TextReader"),
         "arrays": _reader(arrays.ArraysOptions, "arrays.reader:ArraysReader"),
         "huggingface": _reader(arrays.HuggingFaceOptions, "huggingface.reader:HuggingFaceReader"),
         "custom": _reader(datasets.CustomDatasetOptions, "custom:CustomReader"),

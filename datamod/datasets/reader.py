@@ -1,13 +1,6 @@
-"""What the factory needs from a dataset that datamod reads itself.
+"""The contract by which every dataset comes in. `datamod.register` adds one."""
 
-It is built in steps, because whatever is fitted has to wait for the split:
-
-    source = Source(option, context)    read the files; now the split can use columns and labels
-    fitted = source.fit(training_rows)  left out if a checkpoint has given `context.fitted`
-    dataset = source.dataset(fitted)
-"""
-
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +33,10 @@ class ReadContext:
         """dataset.num_classes, or 0 if the checkpoint was trained on quantities."""
         return 0 if self.fitted is not None and self.classes is None else given
 
+    def labels(self, column: Any, num_classes: int | None = None) -> Labels:
+        """Classes or quantities from a value for each row, numbered as in any checkpoint."""
+        return Labels.of(np.asarray(column), self.class_count(num_classes), self.classes)
+
     @contextmanager
     def reading_labels(self, notes: list[str]) -> Iterator[None]:
         """Predictions need no labels, so for them a fault in the labels only ends the block."""
@@ -51,47 +48,90 @@ class ReadContext:
             notes.append(f"The labels are not used. {str(error).splitlines()[0]}")
 
 
-class Facts(NamedTuple):
-    """What a model must know beside the samples' shapes."""
+class FieldSpec(NamedTuple):
+    """What one field of the samples is.
 
-    categories: tuple[int, ...] = ()  # the number of codes in each categorical column
-    vocab_size: int | None = None
-    pad_id: int | None = None  # an id that no text has
+    Attributes:
+        role: a model is given the first "input", and learns the first "target".
+        kind: "image", "tokens" and "table" choose the default model, and a target of
+            "next_tokens" makes it a language model. Any other word only describes the field.
+        shape: of one sample, with None for an axis that varies; None if that is not declared.
+            A first axis that varies is padded.
+        pad: what it is padded with. None if no value is free for that, which asks for a mask.
+        codes: how many there are of its token ids, or of the codes of each categorical column.
+    """
+
+    role: Literal["input", "target", "other"]
+    kind: str = "array"
+    shape: tuple[int | None, ...] | None = None
+    pad: float | None = 0
+    codes: tuple[int, ...] = ()
 
 
 class DatasetReader:
-    """Rows keep the numbers that they have in the files, also where some have no label."""
+    """Reads one kind of dataset. It works in steps, because what is fitted must await the split:
 
-    kind: Literal["image", "text", "windows", "table"] | None = None  # chooses the default model
-    input: str | None = None  # the field that a model is given
-    label: str | None = "label"  # the field that holds `labels`, if the samples have it
-    size: int
-    labels: Labels | None = None
-    parts: Parts | None = None  # the train, val and test parts that the files come in
-    column_names: Sequence[str] = ()
+        reader = MyReader(options, context)   find the rows; the split can use labels and columns
+        fitted = reader.fit(training_rows)    left out if a checkpoint has given `context.fitted`
+        dataset = reader.dataset(fitted)
+
+    A reader must set `size` and `files`, and define `dataset` and `fields`. Rows keep the numbers
+    that they have in the files, also where some have no label.
+    """
+
+    size: int | None  # the number of rows; None for a stream
+    files: Sequence[str | Path] = ()  # all that it reads, by which a change of the data is noticed
+    labels: Labels | None = None  # from `context.labels`; the target field must hold its `values`
+    columns: Mapping[str, Any] = {}  # a value for each row, for keys such as split.by
+    parts: Parts | None = None  # the rows of train, val and test, if the files come in those
     notes: Sequence[str] = ()  # what the user should know about how the files were read
-    files: Sequence[Path] = ()  # those that hold the rows
-    settled: tuple[str, ...] = ()  # keys beside the label's that a checkpoint has settled
-    guesses_classes = True  # whether whole numbers might be classes or quantities
-    mixed_sizes = True  # whether its images may differ in size, unless they are in one array
-    learns_inputs = False  # whether `fit` decides how the inputs are encoded
+    settled: tuple[str, ...] = ()  # keys beside the label's that must stay as in a checkpoint
+    version: int = 1  # raise it when the same files give other samples, to renew their cache
+    uses_cache = False  # it obeys dataset.cache itself; otherwise its samples are cached for it
+    guesses_classes = True  # whole numbers might be classes or quantities
 
-    def column(self, key: str, name: str) -> np.ndarray:
-        """A value for each row, for the setting `key`: numbers, text or datetime64.
+    def __init__(self, options: Any, context: ReadContext) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define __init__(options, context).")
 
-        Gaps are NaN, NaT, or None in an array of objects.
-        """
-        raise ConfigError(f"{key}={name} is not a column.\n{suggest(name, self.column_names)}")
-
-    def fit(self, rows: Indices) -> Fitted:
+    def fit(self, train: Indices) -> Fitted:
+        """Whatever is learnt from the training rows, such as a scaling. Checkpoints keep it."""
         return {}
 
     def dataset(self, fitted: Fitted) -> Any:
-        """A map-style dataset of `size` dicts."""
-        raise NotImplementedError
+        """A map-style dataset of `size` dicts, or a stream; or a dict of either by part.
 
-    def facts(self, fitted: Fitted) -> Facts:
-        return Facts()
+        A sample must not be random: that is for transforms. A `sources.ArrayDataset` is fastest.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define dataset(fitted).")
+
+    def fields(self, fitted: Fitted) -> dict[str, FieldSpec]:
+        """The samples' fields by name. Those that are left out have the role "other"."""
+        raise NotImplementedError(f"{type(self).__name__} must define fields(fitted).")
+
+    @property
+    def learns_inputs(self) -> bool:
+        """Whether `fit` decides how the inputs are encoded, so that a model needs its own."""
+        return type(self).fit is not DatasetReader.fit
+
+    def fingerprint(self) -> Iterable[bytes]:
+        """Enough to tell these rows from others, and the same for a copy on any machine."""
+        return file_samples(self.files)
+
+    # For a reader that reads its columns only when they are asked for.
+
+    column_names: Sequence[str] = ()
+
+    def column(self, key: str, name: str) -> np.ndarray:
+        """Numbers, text or datetime64 for the setting `key`. Gaps are NaN, NaT or None."""
+        if name not in self.columns:
+            known = [*self.columns, *self.column_names]
+            raise ConfigError(f"{key}={name} is not a column.\n{suggest(name, known)}")
+        return np.asarray(self.columns[name])
+
+    def release(self) -> None:
+        """Let go of what was read for `column` or `readable` alone."""
+
+    # For `datamod inspect` and `datamod predict`, which also work without them.
 
     def readable(self, row: int) -> dict[str, str]:
         """A row as the user knows it: its text, its cells or its file's name."""
@@ -101,13 +141,22 @@ class DatasetReader:
         """Columns by which the user finds each row in the files."""
         return {}
 
-    def content(self) -> Iterable[bytes]:
-        """Enough to tell these inputs from others, and the same for a copy on any machine."""
-        return file_samples(self.files)
+    def summary(self, fitted: Fitted, parts: Parts) -> list[dict[str, Any]]:
+        """For each column: `name`, `kind`, `missing`, `unseen` by part, and `fitted` in words."""
+        return []
+
+    def row_files(self) -> Sequence[str] | None:
+        """Each row's own file, if it has one. Copies are then found without decoding them."""
+        return None
+
+    def raw_inputs(self) -> Any:
+        """Each row's input as an array or `Ragged`, if what is fitted makes unequal ones equal."""
+        return None
 
     def require_every_row(self) -> None:
         """Raises if a row that no split has could not be read, as prediction takes them all."""
 
-    def summary(self, fitted: Fitted, parts: Parts) -> list[dict[str, Any]]:
-        """For each column: `name`, `kind`, `missing`, `unseen` by part, and `fitted` in words."""
-        return []
+
+def input_and_label(name: str, spec: FieldSpec, label: str | None) -> dict[str, FieldSpec]:
+    """The fields of most datasets."""
+    return {name: spec} if label is None else {name: spec, label: FieldSpec("target", "label")}

@@ -25,10 +25,10 @@ _COMPARED = 64
 
 
 class FieldScanner:
-    """`reading` holds the loader arguments that a scan should use."""
+    """`ragged` are fields that are declared to vary. `reading` are a scan's loader arguments."""
 
-    def __init__(self, dataset: Any, **reading: Any) -> None:
-        self.dataset, self._reading = dataset, reading
+    def __init__(self, dataset: Any, ragged: Sequence[str] = (), **reading: Any) -> None:
+        self.dataset, self._declared_ragged, self._reading = dataset, ragged, reading
         self._scans: dict[tuple[Any, ...], np.ndarray] = {}
 
     def first_of(self, dataset: Any) -> Any:
@@ -43,7 +43,7 @@ class FieldScanner:
             dataset,
             None,
             sampler=rows,
-            collate_fn=_unchanged,
+            collate_fn=unchanged,
             seed=0,
             on_error=on_error,
             training=False,
@@ -61,7 +61,7 @@ class FieldScanner:
 
     @cached_property
     def ragged(self) -> list[str]:
-        return sorted(offered.ragged_fields(self.dataset))
+        return sorted({*self._declared_ragged, *offered.ragged_fields(self.dataset)})
 
     @property
     def sequences(self) -> list[str]:
@@ -104,13 +104,7 @@ class FieldScanner:
     def column(self, key: str, field: Any) -> np.ndarray:
         """`field` names a field or an attribute of the dataset, or is itself the values."""
         if not isinstance(field, str | int):
-            values = offered.to_array(field)
-            if len(values) != len(self.dataset):
-                raise ConfigError(
-                    f"{key} has {len(values)} values, but the dataset has {len(self.dataset)} "
-                    "rows.\nGive one for each row, or name a field."
-                )
-            return values
+            return given_column(key, field, len(self.dataset))
         found = self.at_hand(name := str(field))
         if found is None and not self.has(name):
             found = offered.attribute(self.dataset, name)
@@ -149,11 +143,11 @@ class FieldScanner:
                     f"{key}={name} is not a field of the dataset.\n{suggest(name, self.sample)}"
                 )
         if (names, measure) not in self._scans:
-            probe = _Probe(self.dataset, partial(_measure_fields, names, measure))
+            probe = Numbered(self.dataset, partial(_measure_fields, names, measure))
             found: dict[int, Any] = {}
             with (
                 DataLoader[Any](
-                    probe, 64, collate_fn=_unchanged, seed=0, training=False, **self._reading
+                    probe, 64, collate_fn=unchanged, seed=0, training=False, **self._reading
                 ) as loader,
                 progress_bar(f"Reading every sample for {key}", len(probe)) as advance,
             ):
@@ -167,7 +161,17 @@ class FieldScanner:
         return self._scans[names, measure]
 
 
-class _Probe(Transformed):
+def given_column(key: str, values: Any, rows: int) -> np.ndarray:
+    column = offered.to_array(values)
+    if len(column) != rows:
+        raise ConfigError(
+            f"{key} has {len(column)} values, but the dataset has {rows} rows.\n"
+            "Give one for each row, or name a field."
+        )
+    return column
+
+
+class Numbered(Transformed):
     """Each value comes with its row, as skipped samples leave no gap in a batch."""
 
     __getitems__ = None
@@ -209,5 +213,5 @@ def _scalar(value: Any) -> Any:
     return value
 
 
-def _unchanged(value: Any) -> Any:
+def unchanged(value: Any) -> Any:
     return value

@@ -10,6 +10,7 @@ import numpy as np
 
 from datamod.datasets.column_names import LABEL_NAMES
 from datamod.datasets.labels import Classes, class_names
+from datamod.datasets.scan import Numbered, unchanged
 from datamod.engine.loader import DataLoader
 from datamod.epoch.splits import PARTS, Parts
 from datamod.indices import Indices
@@ -20,7 +21,6 @@ from datamod.pipeline.factory import Factory
 from datamod.randomness.object_walk import walk
 from datamod.randomness.permutations import permutation
 from datamod.sources.columns import Column, NotArrays, columns_of, flat_columns
-from datamod.sources.views import Transformed
 
 READ_SAMPLES = 20_000  # of each split, where they must be read one by one
 SCANNED_BYTES = 2 << 30  # of arrays or files, for each check that goes through them
@@ -63,9 +63,9 @@ class Inspected:
 
     @contextmanager
     def loader(self, split: str, tunes: bool = False) -> Iterator[DataLoader[Any]]:
-        with self.borrowed(), self.factory.loader(split) as loader:
-            if not tunes:  # num_workers=auto would start workers, for a few equal batches
-                loader._memory.choice.why = "only a few batches are read"
+        # Otherwise num_workers=auto would start workers, for a few equal batches.
+        arguments: dict[str, Any] = {} if tunes else {"worker_safe": False}
+        with self.borrowed(), self.factory.loader(split, **arguments) as loader:
             yield loader
             if loader.skipped:
                 self.log.remark(
@@ -93,10 +93,10 @@ class Inspected:
         """Rows with their samples, or a stream's first ones, until either limit is reached."""
         with self.borrowed():
             loader = DataLoader[Any](
-                dataset if rows is None else _Numbered(dataset, _unchanged),
+                dataset if rows is None else Numbered(dataset, unchanged),
                 16,
                 sampler=None if rows is None else rows[:most].tolist(),
-                collate_fn=_unchanged,
+                collate_fn=unchanged,
                 on_error=self.settings.loader.on_error,
                 seed=self.factory.seed,
                 training=False,
@@ -123,9 +123,9 @@ class Inspected:
 
     @cached_property
     def label(self) -> str | None:
-        if self.factory.files:
-            return self.factory.files.source.label
-        named, fields = self.settings.dataset.label, self.data.fields
+        if self.data.fields:
+            return self.data.field_name("target")
+        named, fields = self.settings.dataset.label, self.data.samples
         with self.borrowed():
             is_field = isinstance(named, str | int) and fields.has(str(named))
             return str(named) if is_field else fields.label
@@ -133,9 +133,9 @@ class Inspected:
     @cached_property
     def guesses_label(self) -> bool:
         """The second of over two fields is often an input, as in (user, item, rating)."""
-        if self.factory.files or self.settings.dataset.label is not None or self.label is None:
+        if self.data.fields or self.settings.dataset.label is not None or self.label is None:
             return False
-        width = len({name.partition(".")[0] for name in self.data.fields.sample})
+        width = len({name.partition(".")[0] for name in self.data.samples.sample})
         return width > 2 and self.label.lower() not in LABEL_NAMES
 
     def is_label(self, field: str) -> bool:
@@ -154,10 +154,7 @@ class Inspected:
     def class_names(self) -> list[str]:
         if (classes := self.classes) is None:
             return []
-        own = (
-            classes.values if self.factory.files else class_names(self.data.parts["train"], classes)
-        )
-        return [str(name) for name in own]
+        return [str(name) for name in class_names(self.data.parts["train"], classes)]
 
     def classes_of(self, rows: Indices) -> Indices | None:
         """None also for a test part whose labels are not read."""
@@ -189,17 +186,3 @@ def normalisers(holder: Any) -> list[Any]:
     """The Normalize steps in it. Ours, torchvision's and Albumentations' are named alike."""
     named = (value for _, value in walk(holder, "") if type(value).__name__ == "Normalize")
     return [s for s in named if all(getattr(s, key, None) is not None for key in ("mean", "std"))]
-
-
-class _Numbered(Transformed):
-    """So that rows are still known after some were skipped."""
-
-    __getitems__ = None
-
-    def __getitem__(self, row: Any) -> Any:
-        sample = self.dataset[row]
-        return None if sample is None else (row, sample)
-
-
-def _unchanged(value: Any) -> Any:
-    return value

@@ -91,7 +91,7 @@ def inspect_data(
         if issubclass(each.category, DataWarning):
             message, _, way_out = str(each.message).partition("\n")
             log.finding("loader_warning", message, way_out or "Mend the dataset.")
-    for note in factory.files.notes if factory.files else ():
+    for note in factory.data.notes:
         log.remark("files", note)
     said: dict[str, Any] = {
         "findings": log.findings,

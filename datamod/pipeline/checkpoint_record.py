@@ -2,17 +2,20 @@
 
 import copy
 import hashlib
+import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from datamod.config import registry
 from datamod.datasets.column_names import folded, listed
 from datamod.datasets.reader import DatasetReader, Fitted
 from datamod.errors import ConfigError, Faults, StateError, show
+from datamod.indices import Indices
 from datamod.state_codec import require_version
 
 VERSION = 1
@@ -21,31 +24,99 @@ _INHERITED = ("missing", "date_format")  # they say what the cells mean
 _INPUTS = ("input", "text")
 
 
-def new_record(option: Any, source: DatasetReader, fitted: Fitted) -> dict[str, Any]:
-    keys = (*_SETTLED, *source.settled, *_INHERITED, *_INPUTS)
+class CheckpointRecord:
+    """What was fitted to which data. `saved` is the `content` of an earlier run's record."""
+
+    content: dict[str, Any]  # JSON values, there once `fit` has been called
+
+    def __init__(self, option: Any, saved: Mapping[str, Any] | None) -> None:
+        if saved is None and option.fitted is not None:
+            saved = _record_in(option.fitted)
+        self.saved, self.is_restored = saved, saved is not None
+        self.option = option if saved is None else _as_recorded(option, saved)  # to read with
+
+    def fit(self, reader: DatasetReader, training_rows: Callable[[], Indices]) -> Fitted:
+        """What the earlier run has fitted, or else what the reader fits now."""
+        content = self.saved or _new_record(self.option, reader, reader.fit(training_rows()))
+        self.content = {**content, "data": _identity(self.option, reader)}
+        self._trained_on = content.get("data", self.content["data"])
+        return self.content["fitted"]  # type: ignore[no-any-return]
+
+    def confirm(self) -> None:
+        """A checkpoint has turned out to hold this very record."""
+        self.is_restored, self._trained_on = True, self.content["data"]
+
+    @property
+    def is_training_data(self) -> bool:
+        """Whether the record was made for these very rows."""
+        return bool(self._trained_on["digest"] == self.content["data"]["digest"])
+
+    def require_training_data(self) -> None:
+        if not self.is_training_data:
+            then, now = self._trained_on, self.content["data"]
+            raise StateError(
+                f"The checkpoint was trained on other data ({then['name']}, {then['rows']:,} rows) "
+                f"than {now['name']} holds now ({now['rows']:,} rows), so resuming would mix up "
+                "training and validation rows.\nRestore that data; or start a new run with the "
+                "model's weights, and set dataset.fitted to the checkpoint."
+            )
+
+    def doubt(self, split: str, reader: DatasetReader) -> str | None:
+        """Why a model that was not trained with this record may be misled by the split."""
+        if self.is_restored:
+            name = self.content["data"]["name"]
+            if split == "predict" or self.is_training_data or name != self._trained_on["name"]:
+                return None
+            return (
+                f"{name} has changed since the checkpoint was trained on it, so rows that it was "
+                "trained on may be evaluated.\nRestore it; or if it has only new rows, give it "
+                "another name."
+            )
+        classes = (self.content["classes"] or []) if reader.guesses_classes else []
+        is_renumbered = split != "predict" and classes != list(range(len(classes)))
+        if not (reader.learns_inputs or is_renumbered):
+            return None
+        what = "scaling, categories or vocabulary" if reader.learns_inputs else "class numbers"
+        return (
+            f"The {what} were fitted anew on these files, so they may not be the model's.\n"
+            "Pass ckpt_path to the trainer, or set dataset.fitted to the checkpoint."
+        )
+
+
+def _new_record(option: Any, reader: DatasetReader, fitted: Fitted) -> dict[str, Any]:
+    try:
+        fitted = json.loads(json.dumps(fitted))  # as a later run will find it
+    except TypeError as error:
+        raise ConfigError(
+            f"A checkpoint cannot keep what {type(reader).__name__}.fit returns: {error}.\n"
+            "Return only JSON values; an array's tolist() gives those."
+        ) from None
+    keys = (*_SETTLED, *reader.settled)
+    if option.name in registry.built_in_options("dataset"):  # others may mean more by these names
+        keys = (*keys, *_INHERITED, *_INPUTS)
     return {
         "version": VERSION,
         "dataset": option.name,
         "settings": {key: _plain(getattr(option, key, None)) for key in keys},
-        "classes": source.labels.classes if source.labels else None,
+        "classes": reader.labels.classes if reader.labels else None,
         "fitted": fitted,
     }
 
 
-def identity(option: Any, source: DatasetReader) -> dict[str, Any]:
+def _identity(option: Any, reader: DatasetReader) -> dict[str, Any]:
     """The data's name, and a digest that is the same for a copy of it."""
-    digest = hashlib.sha256(b"%d:" % source.size)
-    for piece in source.content():
+    digest = hashlib.sha256(b"%d:" % (reader.size or 0))
+    for piece in reader.fingerprint():
         digest.update(piece)
-    if source.labels:
-        values = source.labels.values
+    if reader.labels:
+        values = reader.labels.values
         digest.update(values.astype(values.dtype.newbyteorder("<"), copy=False).tobytes())
     paths = option.path.values() if isinstance(option.path, Mapping) else listed(option.path)
     name = ", ".join(os.path.basename(os.path.abspath(path)) for path in paths)
-    return {"name": name, "rows": source.size, "digest": digest.hexdigest()[:32]}
+    return {"name": name, "rows": reader.size or 0, "digest": digest.hexdigest()[:32]}
 
 
-def as_recorded(option: Any, record: Mapping[str, Any], settled: tuple[str, ...]) -> Any:
+def _as_recorded(option: Any, record: Mapping[str, Any]) -> Any:
     """The option to read the files with. Refuses keys that the record would overrule."""
     require_version(record, VERSION, "dataset")
     if record["dataset"] != option.name:
@@ -58,8 +129,9 @@ def as_recorded(option: Any, record: Mapping[str, Any], settled: tuple[str, ...]
         "label": record["fitted"].get("label", "label"),
         "num_classes": len(record["classes"] or ()),
     }
+    settled, unset = registry.builder_of("dataset", option.name).settled, type(option)()
     for key in (*_SETTLED, *settled):
-        agreeing = (getattr(type(option), key), then.get(key), found.get(key))  # first, unset
+        agreeing = (getattr(unset, key), then.get(key), found.get(key))
         if _meant(now := getattr(option, key)) not in map(_meant, agreeing):
             trained = found.get(key) if then.get(key) is None else then[key]
             faults.append(
@@ -73,7 +145,7 @@ def as_recorded(option: Any, record: Mapping[str, Any], settled: tuple[str, ...]
         if then.get(key) is not None and getattr(option, key) is None:
             setattr(option, key, then[key])
     for key in _INPUTS:  # the record has the name, and a file of one column may lack it
-        if then.get(key) is not None and getattr(option, key) == then[key]:
+        if then.get(key) is not None and getattr(option, key) == then[key] and key not in settled:
             setattr(option, key, None)
     return option
 
@@ -81,14 +153,14 @@ def as_recorded(option: Any, record: Mapping[str, Any], settled: tuple[str, ...]
 def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
-    return str(value) if isinstance(value, float) else value  # JSON has no NaN
+    return str(value) if isinstance(value, float | os.PathLike) else value  # JSON has no NaN
 
 
 def _meant(value: Any) -> set[str]:
     return {folded(each) if isinstance(each, str) else str(each) for each in listed(value)}
 
 
-def record_in(path: Any) -> Mapping[str, Any]:
+def _record_in(path: Any) -> Mapping[str, Any]:
     found: Any = None
     try:
         checkpoint = torch.load(Path(path).expanduser(), "cpu", weights_only=True, mmap=True)

@@ -1,6 +1,5 @@
 """The collate group, and the lengths that batch samplers must plan with under it."""
 
-from collections.abc import Callable
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any
@@ -9,33 +8,54 @@ import numpy as np
 
 from datamod import collate
 from datamod.config.parse import Settings
+from datamod.config.registry import builder_of
+from datamod.config.schema.collate import (
+    AsListOptions,
+    AutoCollateOptions,
+    CustomCollateOptions,
+    PackOptions,
+    PadOptions,
+)
 from datamod.config.targets import build_callable
-from datamod.datasets.scan import FieldScanner
 from datamod.errors import ConfigError, conflict, show
 from datamod.indices import Indices
+from datamod.pipeline.dataset import Data
+from datamod.sources.views import split_view
 
 _BY = "batch_sampler.by"
 
 
 class Collating:
-    """`raw` are the dataset's fields, and `seen` those that the collate gets after a transform.
+    """The collate of the samples as `transform` leaves them. A collate's builder is given this."""
 
-    `pad_id` is None for texts in which any id may be a real token.
-    """
-
-    def __init__(
-        self,
-        settings: Settings,
-        raw: FieldScanner,
-        seen: FieldScanner,
-        pad_id: int | None,
-        column: Callable[[str, Any], np.ndarray],
-    ) -> None:
-        self._option, self._batching = settings.collate, settings.batch_sampler
-        self._raw, self._seen, self._pad_id = raw, seen, pad_id
-        self._column = column
+    def __init__(self, settings: Settings, data: Data, transform: Any) -> None:
+        self.fields = data.fields  # as the dataset's reader declares them
+        self._data, self._batching = data, settings.batch_sampler
+        self._raw = self._seen = data.samples
+        if transform is not None:
+            self._seen = data.scanner(split_view(data.dataset, None, transform))
         self._by_length = self._batching.name in ("bucket", "token_budget")
-        self.collate = self._build()
+        self._limit = np.inf  # of a sequence's length, under batch_sampler.truncate
+        option = settings.collate
+        if self._batching.name == "token_budget" and self._batching.truncate:
+            self._limit = self._batching.max_tokens
+            if not isinstance(option, AutoCollateOptions | PackOptions):
+                clash = (
+                    "batch_sampler.truncate=true sets the collate's max_length, but "
+                    f"collate={option.name} has no such key"
+                )
+                way_out = "Use collate=pad, or give your Pad a max_length instead"
+                raise ConfigError(conflict(clash, way_out))
+        self.collate = builder_of("collate", option.name)(option, self)
+
+    @property
+    def needs_padding(self) -> bool:
+        return self._by_length or bool(self._raw.ragged)
+
+    @property
+    def pad_value(self) -> float | None:
+        """None for texts in which any id may be a real token."""
+        return self._data.input.pad
 
     @property
     def varying(self) -> list[str]:
@@ -45,7 +65,7 @@ class Collating:
     def lengths(self) -> Indices:
         if self._stated is not None:
             return self._stated
-        seen, by = self._seen, self._batching.by
+        seen, by = self._seen, self._by
         if getattr(self.collate, "shared", False):
             return seen.longest(_BY, getattr(self.collate, "fields", None) or seen.sequences)
         return seen.longest(_BY, (self._varying or seen.sequences) if by is None else [str(by)])
@@ -58,17 +78,30 @@ class Collating:
         limit = pads.max_length if isinstance(pads, collate.Pad | collate.Pack) else None
         return np.minimum(lengths, limit) if limit else lengths
 
+    def sequence_arguments(self, given: dict[str, Any], chooses_fields: bool) -> dict[str, Any]:
+        """For Pad or Pack. With `chooses_fields`, those that never vary are only stacked."""
+        arguments, is_limited = dict(given), self._limit < np.inf
+        if is_limited:
+            arguments["max_length"] = min(given.get("max_length") or self._limit, self._limit)
+        if given.get("fields") is None and (chooses_fields or is_limited):
+            arguments["fields"] = self._fields_to_pad(self._limit)
+        return arguments
+
+    @property
+    def _by(self) -> Any:
+        return getattr(self._batching, "by", None)
+
     @cached_property
     def _stated(self) -> Indices | None:
         """Lengths that the user or the dataset gives, which spare a scan."""
-        if (by := self._batching.by) is None:
+        if (by := self._by) is None:
             # Those from before a transform are near enough to sort by, but not for a budget.
             will_do = self._seen is self._raw or self._batching.name == "bucket"
             stated = self._raw.offered_lengths() if will_do else None
         elif isinstance(by, str | int) and str(by) in self._seen.sequences:
             stated = None
         else:
-            stated = self._column(_BY, by)
+            stated = self._data.column(_BY, by, whole=True)
         if stated is not None and (stated.ndim != 1 or stated.dtype.kind not in "iu"):
             raise ConfigError(
                 f"{_BY}={show(by)} holds {stated.dtype}, not lengths.\n"
@@ -86,33 +119,32 @@ class Collating:
         lists = [name for name, value in sample if isinstance(value, list) and len(value) <= limit]
         return list(dict.fromkeys([*self._varying, *lists])) or None
 
-    def _build(self) -> Callable[[Any], Any]:
-        option = self._option
-        kind: Any = {"pad": collate.Pad, "pack": collate.Pack}.get(option.name)
-        keys = asdict(option) if kind else {}
-        limit = self._batching.max_tokens if getattr(self._batching, "truncate", False) else np.inf
-        pads_unasked = option.name == "auto" and bool(self._by_length or self._raw.ragged)
-        kind = collate.Pad if pads_unasked else kind
-        if limit < np.inf and kind is None:
-            clash = (
-                "batch_sampler.truncate=true sets the collate's max_length, but "
-                f"collate={option.name} has no such key"
-            )
-            raise ConfigError(
-                conflict(clash, "Use collate=pad, or give your Pad a max_length instead")
-            )
-        if limit < np.inf:
-            keys["max_length"] = min(keys.get("max_length") or limit, limit)
-        if keys.get("fields") is None and (pads_unasked or limit < np.inf):
-            keys["fields"] = self._fields_to_pad(limit)
-        if kind is collate.Pad and keys.get("value") is None:
-            keys["value"] = self._pad_id or 0
-        if pads_unasked and self._pad_id is None:
-            keys["mask"] = True
-        if kind is not None:
-            return kind(**keys)  # type: ignore[no-any-return]
-        if option.name == "list":
-            return collate.AsList(option.fields)
-        if option.name == "custom":
-            return build_callable("collate.source", option.source)  # type: ignore[no-any-return]
-        return collate.auto if option.name == "auto" else collate.default
+
+def build_auto(options: Any, samples: Collating) -> Any:
+    if not samples.needs_padding:
+        return collate.auto
+    arguments = samples.sequence_arguments({}, chooses_fields=True)
+    return collate.Pad(value=samples.pad_value or 0, mask=samples.pad_value is None, **arguments)
+
+
+def build_default(options: Any, samples: Collating) -> Any:
+    return collate.default
+
+
+def build_pad(options: PadOptions, samples: Collating) -> Any:
+    arguments = samples.sequence_arguments(asdict(options), chooses_fields=False)
+    if options.value is None:
+        arguments["value"] = samples.pad_value or 0
+    return collate.Pad(**arguments)
+
+
+def build_pack(options: PackOptions, samples: Collating) -> Any:
+    return collate.Pack(**samples.sequence_arguments(asdict(options), chooses_fields=False))
+
+
+def build_list(options: AsListOptions, samples: Collating) -> Any:
+    return collate.AsList(options.fields)
+
+
+def build_custom(options: CustomCollateOptions, samples: Collating) -> Any:
+    return build_callable("collate.source", options.source)

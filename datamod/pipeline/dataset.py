@@ -1,132 +1,169 @@
-"""The options of the dataset group that read files, and what is fitted to their training rows."""
+"""The dataset group: a reader's data, with its columns, its classes and each split's rows."""
 
-import pkgutil
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from torch.utils.data import ConcatDataset
 
 from datamod.config.parse import Settings
-from datamod.config.rules import samplers_of
+from datamod.config.registry import builder_of
 from datamod.datasets.column_names import Names
 from datamod.datasets.file_labels import Labels
-from datamod.datasets.labels import Classes
-from datamod.datasets.reader import DatasetReader, ReadContext
-from datamod.datasets.scan import FieldScanner
+from datamod.datasets.labels import Classes, find_classes
+from datamod.datasets.reader import DatasetReader, FieldSpec, ReadContext
+from datamod.datasets.sample_cache import cached_samples
+from datamod.datasets.scan import FieldScanner, given_column
 from datamod.epoch.splits import PARTS, Parts
-from datamod.errors import ConfigError, StateError
-from datamod.pipeline import checkpoint_record
-from datamod.pipeline.given_data import Data
-from datamod.pipeline.split import make_split
-from datamod.pipeline.transforms import Transforming
-
-_SOURCES = {
-    "mnist": "mnist.reader:MnistReader",
-    "fashion_mnist": "mnist.reader:MnistReader",
-    "image_folder": "images.reader:ImageFolderReader",
-    "table": "tables.reader:TableReader",
-    "text": "texts.reader:TextReader",
-    "arrays": "arrays.reader:ArraysReader",
-    "huggingface": "huggingface.reader:HuggingFaceReader",
-}
+from datamod.errors import ConfigError
+from datamod.pipeline.checkpoint_record import CheckpointRecord
+from datamod.sources.columns import NotArrays, columns_of
 
 
-class FileData(Data):
-    """`saved` is an earlier run's `record`. With it nothing is fitted, and the split can wait.
+class Data:
+    """Takes a reader through its steps. If `record` is restored, the split waits until it is used.
 
-    With it and `predicts`, the labels may be unusable, so the data must not be split at all.
+    Args:
+        record: None for a dataset that comes ready-made, to which nothing is fitted.
+        split: gives each split's rows.
+        scanning: the loader arguments with which samples are read for a column.
     """
+
+    fields: dict[str, FieldSpec]  # empty if they are found by looking at the samples
+    parts: dict[str, Any]  # datasets, as the reader gave them
+    dataset: Any  # all parts in one; of streams, the training stream
+    samples: FieldScanner  # of `dataset`
 
     def __init__(
         self,
         settings: Settings,
-        fields_of: Callable[[Any], FieldScanner],
-        transforming: Transforming,
-        saved: Mapping[str, Any] | None,
-        predicts: bool = False,
+        context: ReadContext,
+        record: CheckpointRecord | None,
+        split: Callable[["Data"], Parts],
+        scanning: dict[str, Any],
     ) -> None:
-        option, self._split = settings.dataset, settings.split
-        if saved is None and option.fitted is not None:
-            saved = checkpoint_record.record_in(option.fitted)
-        reader = pkgutil.resolve_name(f"datamod.datasets.{_SOURCES[option.name]}")
-        if saved is not None:
-            option = checkpoint_record.as_recorded(option, saved, reader.settled)
-        self._option, self._predicts = option, predicts
-        context = ReadContext(
-            fitted=saved["fitted"] if saved else None,
-            classes=saved["classes"] if saved else None,
-            skips=settings.loader.on_error == "skip" and not predicts,
-            resizes=transforming.resizes,
-            resamples=transforming.resamples,
-            reserved=_reserved_columns(settings),
-            predicts=predicts,
+        self._settings, self._context, self._split = settings, context, split
+        self._scanning, self._has_samples, self.record = scanning, False, record
+        self._option = option = record.option if record else settings.dataset
+        self.reader: DatasetReader = builder_of("dataset", option.name)(option, context)
+        self.size, self.is_stream = self.reader.size or 0, self.reader.size is None
+        self._labelled = self._find_labelled()
+        self.fitted = (
+            record.fit(self.reader, lambda: self.rows.get("train", np.arange(0))) if record else {}
         )
-        source: DatasetReader = reader(option, context)
-        self.source, labels, self.is_restored = source, source.labels, saved is not None
-        if saved is None and option.num_classes and not (labels and labels.classes):
-            raise ConfigError(
-                f"dataset.num_classes={option.num_classes} has no effect, as there is not one "
-                "label for each row.\nRemove it, or name such a label with dataset.label. A mask "
-                "stays as it is stored, and needs a LightningModule of your own."
-            )
-        self._labelled = np.ones(source.size, bool)
-        self._labelled[labels.missing if labels else []] = False
-        self._own = {part: np.arange(source.size * (part == "train")) for part in PARTS}
-        self._own |= source.parts or {}
-        self.classes = Classes(labels.values, labels.classes) if labels and labels.classes else None
-        self.is_quantity = bool(labels and not labels.classes and labels.values.ndim == 1)
-        self.own_fields = _SourceFields(source, self._labelled, self._own_size())
-        record = saved or checkpoint_record.new_record(
-            option, source, source.fit(self.rows["train"])
-        )
-        self.record = {**record, "data": checkpoint_record.identity(option, source)}
-        self._trained_on = record.get("data", self.record["data"])
-        self.dataset = source.dataset(self.record["fitted"])
-        self.parts, self.fields = {"train": self.dataset}, fields_of(self.dataset)
-        self.own_fields.samples = self.fields
-        self.facts = source.facts(self.record["fitted"])
+        self.fields = self.reader.fields(self.fitted)
+        self._take(self.reader.dataset(self.fitted))
+
+    @property
+    def input(self) -> FieldSpec:
+        """With nothing declared, an array that is padded with 0."""
+        return self.fields.get(self.field_name("input") or "", FieldSpec("input"))
+
+    def field_name(self, role: str) -> str | None:
+        return next((name for name, spec in self.fields.items() if spec.role == role), None)
+
+    @property
+    def has_arrays(self) -> bool:
+        with suppress(NotArrays):
+            return columns_of(self.dataset) is not None
+        return False
+
+    @property
+    def own_rows(self) -> Parts:
+        """The labelled rows of each part that the data comes in."""
+        none = np.arange(0)
+        parts = {"val": none, "test": none, **(self.reader.parts or {})}
+        if "train" not in parts:  # held-out parts alone lend their rows, so they can be described
+            parts["train"] = np.arange(self.size)
+        return self._only_labelled({part: np.asarray(parts[part]) for part in PARTS})
 
     @cached_property
-    def rows(self) -> Parts:  # type: ignore[override]
-        own = {part: rows[self._labelled[rows]] for part, rows in self._own.items()}
-        if not len(own["train"]):
+    def own_size(self) -> int:
+        """The rows that per-row settings are about: the training part, where it comes first."""
+        train = np.asarray((self.reader.parts or {}).get("train", ()))
+        is_first = len(train) > 0 and train.max() == len(train) - 1
+        # split=given may take rows from any part.
+        return len(train) if is_first and self._settings.split.name != "given" else self.size
+
+    @cached_property
+    def rows(self) -> Parts:
+        """Of each split; empty for streams."""
+        if self.is_stream:
+            return {}
+        if not len(self.own_rows["train"]):
+            count = len((self.reader.parts or {}).get("train", range(self.size)))
             raise ConfigError(
-                f"None of the dataset's {len(self._own['train']):,} training rows has a label.\n"
+                f"None of the dataset's {count:,} training rows has a label.\n"
                 "Check dataset.path and dataset.label."
             )
-        parts = make_split(
-            self._split, own, self.own_fields, lambda: self.classes, self.is_quantity
-        )
-        return {part: rows[self._labelled[rows]] for part, rows in parts.items()}
+        return self._only_labelled(self._split(self))
 
-    def column(self, key: str, field: Any) -> np.ndarray:
-        whole = _SourceFields(self.source, self._labelled, self.source.size)
-        whole.samples = self.fields
-        return whole.column(key, field)
+    @cached_property
+    def classes(self) -> Classes | None:
+        if (labels := self.reader.labels) is not None:
+            return Classes(labels.values, labels.classes) if labels.classes else None
+        if self.is_stream or not self._is_undeclared:
+            return None
+        label, scanner = self._option.label, self.samples
+        if not isinstance(label, str | int | None):
+            scanner = self._own_samples
+        elif "test" in self.parts:  # it often has no labels, or stand-ins such as -1
+            scanner = self._own_samples
+            if "val" in self.parts or scanner is self.samples:
+                scanner = self.scanner(ConcatDataset(list(self.parts.values())[:-1]))
+        return find_classes(scanner, label, self._option.num_classes)
+
+    @property
+    def is_quantity(self) -> bool:
+        """Whether the label is known to be one, and so not classes."""
+        if (labels := self.reader.labels) is not None:
+            return not labels.classes and labels.values.ndim == 1
+        return self._is_undeclared and self._option.num_classes == 0
+
+    def column(self, key: str, field: Any, whole: bool = False) -> np.ndarray:
+        """A value for each of `own_size` rows, or all. `field` names them, or is the values."""
+        size = self.size if whole else self.own_size
+        if self._is_undeclared:
+            return (self.samples if whole else self._own_samples).column(key, field)
+        if not isinstance(field, str | int):
+            return given_column(key, field, size)
+        values, labelled = self._named_column(key, field)[:size], self._labelled[:size]
+        # Gaps in rows that are dropped anyway must not be refused.
+        return values[np.where(labelled, np.arange(size), labelled.argmax())]
+
+    def column_with_gaps(self, key: str, field: Any, whole: bool) -> np.ndarray:
+        """As `column`, but a column of the reader's comes as it is, for all rows."""
+        if self._is_undeclared:
+            return self.column(key, field, whole)
+        if isinstance(field, str | int) and str(field) != self.field_name("target"):
+            return self._named_column(key, field)
+        return self.column(key, field)
+
+    def scanner(self, dataset: Any) -> FieldScanner:
+        return FieldScanner(dataset, **self._scanning)
 
     @property
     def notes(self) -> list[str]:
-        count = np.count_nonzero(~self._labelled)
-        dropped = f"{count:,} of {self.source.size:,} rows have no label and are dropped."
-        notes = [dropped] * bool(count and not self._predicts) + list(self.source.notes)
-        labels, is_open = self.source.labels, self._option.num_classes is None
-        if labels and is_open and self.source.guesses_classes and not self.is_restored:
+        notes, labels = list(self.reader.notes), self.reader.labels
+        if labels is None:
+            return notes
+        if len(labels.missing) and not self._context.predicts:
+            notes.insert(
+                0, f"{len(labels.missing):,} of {self.size:,} rows have no label and are dropped."
+            )
+        is_settled = self._option.num_classes is not None or self.is_restored
+        if self.reader.guesses_classes and not is_settled:
             notes += _guess_notes(labels, self._labelled)
         return notes
 
-    def confirm(self) -> None:
-        """A checkpoint has turned out to hold this very record."""
-        self.is_restored, self._trained_on = True, self.record["data"]
-
     @property
-    def is_training_data(self) -> bool:
-        """Whether the record was made for these very rows."""
-        return self._trained_on["digest"] == self.record["data"]["digest"]
+    def is_restored(self) -> bool:
+        return self.record is not None and self.record.is_restored
 
     def require_rows_to_train_on(self) -> None:
-        """A source that has only held-out parts lends their rows, so that it can be described."""
-        if "train" in (self.source.parts or PARTS):
+        if "train" in (self.reader.parts or PARTS):
             return
         held_out = np.r_[self.rows["val"], self.rows["test"]]
         if len(shared := np.intersect1d(self.rows["train"], held_out)):
@@ -136,86 +173,78 @@ class FileData(Data):
                 "or to split one of the others, point dataset.path at it."
             )
 
-    def require_training_data(self) -> None:
-        if not self.is_training_data:
-            then, now = self._trained_on, self.record["data"]
-            raise StateError(
-                f"The checkpoint was trained on other data ({then['name']}, {then['rows']:,} rows) "
-                f"than {now['name']} holds now ({now['rows']:,} rows), so resuming would mix up "
-                "training and validation rows.\nRestore that data; or start a new run with the "
-                "model's weights, and set dataset.fitted to the checkpoint."
+    @property
+    def _is_undeclared(self) -> bool:
+        return self.record is None
+
+    def _find_labelled(self) -> np.ndarray:
+        labelled, labels = np.ones(self.size, bool), self.reader.labels
+        if labels is not None:
+            self._require_size("labels", len(labels.values))
+            labelled[labels.missing] = False
+        has_classes = labels is not None and bool(labels.classes)
+        is_exempt = self._is_undeclared or self.is_stream or self.is_restored
+        if self._option.num_classes and not has_classes and not is_exempt:
+            raise ConfigError(
+                f"dataset.num_classes={self._option.num_classes} has no effect, as there is not "
+                "one label for each row.\nRemove it, or name such a label with dataset.label. A "
+                "mask stays as it is stored, and needs a LightningModule of your own."
+            )
+        return labelled
+
+    def _only_labelled(self, parts: Parts) -> Parts:
+        if self._labelled.all():
+            return parts
+        return {part: rows[self._labelled[rows]] for part, rows in parts.items()}
+
+    def _take(self, datasets: Any) -> None:
+        self.parts = dict(datasets) if isinstance(datasets, Mapping) else {"train": datasets}
+        self.dataset = self.parts["train"]
+        if not self.is_stream:
+            if len(self.parts) > 1:
+                self.dataset = ConcatDataset([self.parts[p] for p in PARTS if p in self.parts])
+            self._require_size("samples", len(self.dataset))
+        ragged = [name for name, spec in self.fields.items() if spec.shape and not spec.shape[0]]
+        if getattr(self._option, "cache", False) and not self.reader.uses_cache:
+            self.dataset = cached_samples(
+                self.reader, self._option, self.fitted, self.dataset, ragged
+            )
+        self.samples = FieldScanner(self.dataset, ragged, **self._scanning)
+        self._has_samples = True
+
+    def _require_size(self, what: str, count: int) -> None:
+        if count != self.size:
+            raise ConfigError(
+                f"{type(self.reader).__name__} has size={self.size:,}, but gives {count:,} {what}.\n"
+                "It must give one for each row."
             )
 
-    def doubt(self, split: str) -> str | None:
-        """Why a model that was not trained through this object may be misled by the split."""
-        if self.is_restored:
-            name = self.record["data"]["name"]
-            if split == "predict" or self.is_training_data or name != self._trained_on["name"]:
-                return None
-            return (
-                f"{name} has changed since the checkpoint was trained on it, so rows that it was "
-                "trained on may be evaluated.\nRestore it; or if it has only new rows, give it "
-                "another name."
-            )
-        classes = (self.record["classes"] or []) if self.source.guesses_classes else []
-        is_renumbered = split != "predict" and classes != list(range(len(classes)))
-        if not (self.source.learns_inputs or is_renumbered):
-            return None
-        what = "scaling, categories or vocabulary" if self.source.learns_inputs else "class numbers"
-        return (
-            f"The {what} were fitted anew on these files, so they may not be the model's.\n"
-            "Pass ckpt_path to the trainer, or set dataset.fitted to the checkpoint."
-        )
+    @cached_property
+    def _own_samples(self) -> FieldScanner:
+        return self.samples if self.own_size == self.size else self.scanner(self.parts["train"])
 
-    def _own_size(self) -> int:
-        """Per-row settings are about the training part, where it comes first."""
-        train = self._own["train"]
-        is_first = len(train) and train.max() == len(train) - 1 and self._split.name != "given"
-        return len(train) if is_first else self.source.size
-
-
-class _SourceFields(FieldScanner):
-    """The source's columns, which are there before its samples are."""
-
-    samples: FieldScanner | None = None
-
-    def __init__(self, source: DatasetReader, labelled: np.ndarray, size: int) -> None:
-        super().__init__(range(size))
-        self._source, self._labelled = source, labelled[:size]
-
-    def column(self, key: str, field: Any) -> np.ndarray:
-        if not isinstance(field, str | int):
-            return super().column(key, field)
-        if isinstance(field, int):
-            field = Names(self._source.column_names).get(field) or field
-        values, kept = self._named(key, str(field))[: len(self.dataset)], self._labelled
-        # Gaps in rows that are dropped anyway must not be refused.
-        return values[np.where(kept, np.arange(len(kept)), kept.argmax())]
-
-    def _named(self, key: str, name: str) -> np.ndarray:
-        source, labels = self._source, self._source.labels
-        if labels and name == source.label and name not in source.column_names:
-            return np.array(labels.classes)[labels.values] if labels.classes else labels.values
-        if self.samples and self.samples.has(name) and name not in source.column_names:
-            return self.samples.column(key, name)
-        return source.column(key, name)
+    def _named_column(self, key: str, field: str | int) -> np.ndarray:
+        names, labels = [*self.reader.columns, *self.reader.column_names], self.reader.labels
+        name = str(Names(names).get(field) or field) if isinstance(field, int) else field
+        if name not in names:
+            if labels is not None and name == "label":
+                return np.array(labels.classes)[labels.values] if labels.classes else labels.values
+            if self._has_samples and self.samples.has(name):
+                return self.samples.column(key, name)
+        values = self.reader.column(key, name)
+        self._require_size(f"values for {name}", len(values))
+        return values
 
 
 def _guess_notes(labels: Labels, labelled: np.ndarray) -> list[str]:
     """Whole numbers may be classes or a quantity."""
     start = "The label's whole numbers are taken as"
     if labels.classes:
-        other = "dataset.num_classes=0 makes them a quantity"
-        is_whole = type(labels.classes[0]) is int
-        return [f"{start} {len(labels.classes):,} classes; {other}."] * is_whole
+        if type(labels.classes[0]) is not int:
+            return []
+        count = len(labels.classes)
+        return [f"{start} {count:,} classes; dataset.num_classes=0 makes them a quantity."]
     values = labels.values[labelled]
     if values.ndim != 1 or (values != values.round()).any():
         return []
     return [f"{start} a quantity; dataset.num_classes={len(np.unique(values))} makes them classes."]
-
-
-def _reserved_columns(settings: Settings) -> tuple[str | int, ...]:
-    named = [getattr(option, "weights", None) for option in samplers_of(settings).values()]
-    if settings.split.name != "time":
-        named.append(getattr(settings.split, "by", None))
-    return tuple(name for name in named if isinstance(name, str | int))

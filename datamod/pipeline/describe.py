@@ -15,39 +15,49 @@ from datamod.errors import ConfigError, DataWarning, suggest
 from datamod.indices import length_of
 from datamod.pipeline.factory import Factory
 
+_MODEL_KINDS = {"image": "image", "tokens": "text", "table": "table"}  # by the input's kind
+
 
 def describe_data(factory: Factory) -> Info:
-    fields = factory.data.fields
+    fields = factory.data.samples
     sample = fields.first_of(factory.view("train"))
     varying = {*factory.collating("train").varying, *fields.ragged}
     shapes = {name: _shape(value, name in varying) for name, value in named_values(sample).items()}
     if factory.stages("train").batch:
         shapes |= _shapes_in_a_batch(factory, sample, shapes.keys() - varying)
     sizes = {part: length_of(factory.view(part)) if factory.has(part) else 0 for part in PARTS}
-    if (files := factory.files) is None:
+    data = factory.data
+    if not data.fields:
         return Info(sizes, shapes, **_given_fields(factory, sample, shapes))
-    source, names = files.source, files.record["classes"]
+    name, label, spec = data.field_name("input"), data.field_name("target"), data.input
+    classes = data.record.content["classes"] if data.record else None
+    kind = _MODEL_KINDS.get(spec.kind)
+    if label is not None and data.fields[label].kind == "next_tokens":
+        kind = "windows"
     return Info(
         sizes,
         shapes,
-        input=source.input or _input(None, shapes, source.label),
-        label=source.label if source.label in shapes else None,
-        classes=names,
-        labels=list(range(len(names))) if names else None,
-        kind=source.kind,
-        categories=tuple(files.facts.categories),
-        vocab_size=files.facts.vocab_size,
-        pad_id=_pad_id(factory.collating("train").collate, source.input),
+        input=name or _input(None, shapes, label),
+        label=label if label in shapes else None,
+        classes=classes,
+        labels=list(range(len(classes))) if classes else None,
+        kind=kind,
+        categories=tuple(spec.codes) if spec.kind == "table" else (),
+        vocab_size=spec.codes[0] if spec.kind == "tokens" and spec.codes else None,
+        pad_id=_pad_id(factory.collating("train").collate, name),
     )
 
 
 def _given_fields(factory: Factory, sample: Any, shapes: dict[str, Shape]) -> dict[str, Any]:
-    """The input, label, classes and labels of a dataset that comes ready-made."""
+    """The input, label, classes and labels of a dataset that declares no fields."""
     data, option = factory.data, factory.settings.dataset
-    fields, classes = data.fields, data.classes
+    fields, classes = data.samples, data.classes
     named = str(option.label) if isinstance(option.label, str | int) else None
     label = named if named in shapes else label_field(sample)  # a transform may have renamed it
-    found: dict[str, Any] = {"input": _input(option.input, shapes, label), "label": label}
+    found: dict[str, Any] = {
+        "input": _input(getattr(option, "input", None), shapes, label),
+        "label": label,
+    }
     if classes is None:
         labels = list(range(option.num_classes)) if data.is_stream and option.num_classes else None
         return found | {"classes": labels, "labels": labels}

@@ -1,84 +1,83 @@
 """Building each split's view of the data, and its loader, from checked settings."""
 
 import copy
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from datamod.config import rules
-from datamod.config.parse import Settings
+from datamod.config.parse import Settings, keys_of
+from datamod.config.registry import builder_of
+from datamod.config.schema.loader import LoaderOptions
 from datamod.config.schema.samplers import DEFAULT_BATCH_SIZE
 from datamod.config.targets import build_callable
-from datamod.datasets.scan import FieldScanner
+from datamod.datasets.reader import ReadContext
 from datamod.engine.loader import DataLoader
-from datamod.engine.resume.cursor import Cursor
 from datamod.errors import ConfigError, Faults, conflict
 from datamod.indices import Indices, length_of
+from datamod.pipeline.batch_samplers import DrawnRows, build_token_budget
+from datamod.pipeline.checkpoint_record import CheckpointRecord
 from datamod.pipeline.collate import Collating
-from datamod.pipeline.dataset import FileData
-from datamod.pipeline.given_data import Data, GivenData
-from datamod.pipeline.samplers import Sampling
+from datamod.pipeline.dataset import Data
+from datamod.pipeline.rows import SplitRows
+from datamod.pipeline.split import make_split
 from datamod.pipeline.transforms import Stages, Transforming
 from datamod.samplers import SequentialSampler
-from datamod.sources.columns import NotArrays, columns_of
 from datamod.sources.views import split_view
 
-_WORKER_KEYS = (
+# Of the loader's keys, these differ between splits or ranks; the others are passed on as they are.
+_DECIDED_HERE = ("batch_size", "shuffle", "drop_last", "device", "seed", "rank", "world_size")
+# With no workers these are dropped, not refused, so that a sweep over num_workers runs.
+_FOR_WORKERS = (
     "prefetch_factor",
     "persistent_workers",
     "timeout",
+    "worker_init_fn",
     "multiprocessing_context",
     "backend",
 )
-_SHARED_KEYS = (
-    "num_workers",
-    "in_order",
-    "on_error",
-    "pin_memory",
-    "pin_memory_device",
-    "resident",
-)
+_FOR_TRAINING = ("in_order", "pin_memory", "pin_memory_device", "resident")  # not for a scan
 
 
 class Factory:
-    """Reads the data. `fitted` is what an earlier run fitted to a built-in dataset."""
+    """Reads the data. `saved` is the record of what an earlier run has fitted.
+
+    With it and `predicts`, the labels may be unusable, so the data must not be split at all.
+    """
 
     def __init__(
-        self, settings: Settings, fitted: Mapping[str, Any] | None = None, predicts: bool = False
+        self, settings: Settings, saved: Mapping[str, Any] | None = None, predicts: bool = False
     ) -> None:
         self.settings = settings
-        self._init = build_callable("loader.worker_init_fn", settings.loader.worker_init_fn)
+        self._arguments = _loader_arguments(settings.loader)
         transforming = Transforming(settings.transform, settings.reads_files)
-        keys = ("num_workers", "on_error")
-        reading = {key: getattr(settings.loader, key) for key in keys} | self._worker_arguments()
-        self._fields_of: Callable[[Any], FieldScanner] = partial(FieldScanner, **reading)
-        self.data: Data = (
-            FileData(settings, self._fields_of, transforming, fitted, predicts)
-            if settings.reads_files
-            else GivenData(settings, self._fields_of)
+        record = CheckpointRecord(settings.dataset, saved) if settings.reads_files else None
+        context = ReadContext(
+            fitted=record.saved["fitted"] if record and record.saved else None,
+            classes=record.saved["classes"] if record and record.saved else None,
+            skips=settings.loader.on_error == "skip" and not predicts,
+            resizes=transforming.resizes,
+            resamples=transforming.resamples,
+            reserved=_reserved_columns(settings),
+            predicts=predicts,
         )
+        scanning = {key: v for key, v in self._arguments.items() if key not in _FOR_TRAINING}
+        self.data = Data(settings, context, record, partial(make_split, settings.split), scanning)
         if self.data.is_stream:  # of a function's result, the rules could not know that
             Faults(rules.stream_conflicts(settings)).raise_if_any()
-        batched = batch_size_of(settings) is not None
-        one_size = (self.files is not None and not self.files.source.mixed_sizes) or self.has_arrays
+        is_batched, shape = batch_size_of(settings) is not None, self.data.input.shape
+        has_one_size = (shape is not None and None not in shape) or self.has_arrays
         self._stages = {
-            kind: transforming.stages(kind, batched, one_size) for kind in ("train", "eval")
+            kind: transforming.stages(kind, is_batched, has_one_size) for kind in ("train", "eval")
         }
         self._views: dict[str, Any] = {}
         self._collatings: dict[Any, Collating] = {}
 
     @property
-    def files(self) -> FileData | None:
-        return self.data if isinstance(self.data, FileData) else None
-
-    @property
     def has_arrays(self) -> bool:
-        with suppress(NotArrays):
-            return columns_of(self.data.dataset) is not None
-        return False
+        return self.data.has_arrays
 
     @property
     def seed(self) -> int:
@@ -86,12 +85,12 @@ class Factory:
         return self.settings.seed if own is None else own
 
     def rows(self, split: str) -> Indices:
-        return np.arange(len(self.data.dataset)) if split == "predict" else self.data.rows[split]
+        return np.arange(self.data.size) if split == "predict" else self.data.rows[split]
 
     def has(self, split: str) -> bool:
-        return split == "predict" or (
-            split in self.data.parts if self.data.is_stream else bool(len(self.rows(split)))
-        )
+        if split == "predict":
+            return True
+        return split in self.data.parts if self.data.is_stream else len(self.rows(split)) > 0
 
     def stages(self, split: str) -> Stages:
         return self._stages["train" if split == "train" else "eval"]
@@ -107,50 +106,37 @@ class Factory:
         return self._views[split]
 
     def collating(self, split: str) -> Collating:
-        transform, raw = self.stages(split).sample, self.data.fields
+        transform = self.stages(split).sample
         key = None if transform is None else split == "train"  # so that splits share their scans
         if key not in self._collatings:
-            view = split_view(self.data.dataset, None, transform)
-            files = self.files
-            pad_id = files.facts.pad_id if files and files.source.kind == "text" else 0
-            seen = self._fields_of(view) if transform else raw
-            self._collatings[key] = Collating(self.settings, raw, seen, pad_id, self.data.column)
+            self._collatings[key] = Collating(self.settings, self.data, transform)
         return self._collatings[key]
 
     def loader(
-        self,
-        split: str,
-        rank: int = 0,
-        world_size: int = 1,
-        device: Any = "auto",
-        cursor: Cursor | None = None,
+        self, split: str, rank: int = 0, world_size: int = 1, device: Any = "auto", **more: Any
     ) -> DataLoader[Any]:
-        """`device` is the Trainer's, which loader.device=auto stands for."""
-        option, training = self.settings.loader, split == "train"
+        """`device` is what loader.device=auto stands for, and `more` are the loader's arguments."""
+        option = self.settings.loader
         if option.rank is not None and option.world_size is not None:
             rank, world_size = option.rank, option.world_size
-        arguments = {key: getattr(option, key) for key in _SHARED_KEYS}
-        arguments |= self._worker_arguments()
-        if training:
-            arguments |= self._training_order()
+        if split == "train":
+            arguments = self._training_order()
         elif split == "predict":
-            arguments |= self._prediction_arguments()
+            arguments = self._prediction_arguments()
         else:
-            arguments |= self._eval_order(split, self.settings.batch_sampler)
+            arguments = self._eval_order(split, self.settings.batch_sampler)
         if world_size > 1 and self._shards():
             arguments |= {"rank": rank, "world_size": world_size}
-        batched = (
-            arguments.get("batch_size", 1) is not None or self.settings.collate.name == "custom"
-        )
+        is_batched = arguments.get("batch_size", 1) is not None
+        collates = is_batched or self.settings.collate.name == "custom"
         return DataLoader(
             self.view(split),
-            collate_fn=self.collating(split).collate if batched else None,
+            collate_fn=self.collating(split).collate if collates else None,
             batch_transform=self.stages(split).batch,
             device=device if option.device == "auto" else option.device,
             seed=self.seed,
-            training=training,
-            resume_cursor=cursor,
-            **arguments,
+            training=split == "train",
+            **(self._arguments | arguments | more),
         )
 
     def check_first_epoch(self) -> None:
@@ -160,55 +146,49 @@ class Factory:
                 f"drop_last=true leaves the epoch empty: it has fewer rows than batch_size={size}"
             )
             raise ConfigError(conflict(clash, "Lower the batch size, or remove drop_last"))
-        if self.settings.batch_sampler.name == "token_budget":
-            for split in filter(self.has, ("val", "test")):
-                self._eval_order(split, self.settings.batch_sampler)  # refuses rows over it
+        for split in filter(self.has, ("val", "test")):
+            self._eval_order(split, self.settings.batch_sampler)  # refuses rows over a budget
 
     def rebatch(self) -> None:
         """Take up a changed batch size."""
         self.__dict__.pop("_batch_sampler", None)
 
-    def _worker_arguments(self) -> dict[str, Any]:
-        # With no workers these are dropped, not refused, so that a sweep over num_workers runs.
-        option = self.settings.loader
-        if not option.num_workers:
-            return {}
-        return {key: getattr(option, key) for key in _WORKER_KEYS} | {"worker_init_fn": self._init}
-
     def _shards(self) -> bool:
-        if self.data.is_stream and self.settings.dataset.shard is None:
+        if not self.data.is_stream:
+            return True
+        if (shard := getattr(self.settings.dataset, "shard", True)) is None:
             raise ConfigError(
                 "On several ranks, an IterableDataset must be sharded exactly once, and only you "
                 "know if it does that itself.\nSet dataset.shard=true if every rank would read the "
                 "same samples, or dataset.shard=false if it splits itself by rank."
             )
-        return not self.data.is_stream or bool(self.settings.dataset.shard)
+        return bool(shard)
 
-    def _sampling(self, split: str) -> Sampling:
-        data = self.data
-        fields = data.own_fields if split == "train" else data.fields
-        rows, view = self.rows(split), self.view(split)
-        return Sampling(
-            rows,
-            view,
-            data.parts["train"],
-            fields,
-            lambda: data.classes,
-            data.is_quantity,
+    def _build_sampler(self, key: str, option: Any) -> Any:
+        shuffle = self.settings.loader.shuffle is not False
+        rows = SplitRows(self.rows("train"), key, self.data, self.seed, shuffle, self.view("train"))
+        return builder_of("sampler", option.name)(option, rows)
+
+    def _drawn_rows(self, split: str, sampler: Any) -> DrawnRows:
+        return DrawnRows(
+            self.rows(split),
+            "batch_sampler",
+            self.data,
             self.seed,
+            view=self.view(split),
+            sampler=sampler,
+            collating=self.collating(split),
         )
 
     @cached_property
     def _sampler(self) -> Any:
-        shuffle = self.settings.loader.shuffle is not False
-        return self._sampling("train").sampler("sampler", self.settings.sampler, shuffle)
+        return self._build_sampler("sampler", self.settings.sampler)
 
     @cached_property
     def _batch_sampler(self) -> Any:
-        shuffle = self.settings.loader.shuffle is not False
-        return self._sampling("train").batch_sampler(
-            self.settings.batch_sampler, self.collating("train"), shuffle
-        )
+        option = self.settings.batch_sampler
+        inner = self._build_sampler("batch_sampler.sampler", option.sampler)
+        return builder_of("batch_sampler", option.name)(option, self._drawn_rows("train", inner))
 
     def _training_order(self) -> dict[str, Any]:
         if self.settings.batch_sampler.name != "none":
@@ -226,19 +206,16 @@ class Factory:
             option, longest = copy.copy(option), self.collating("predict").padded_lengths().max()
             option.max_tokens = max(option.max_tokens, int(longest))
         arguments = self._eval_order("predict", option)
-        if self.files:  # unlike a user's samples, ours have no id that would show what was skipped
+        self.data.reader.require_every_row()
+        if self.data.fields:  # unlike a user's samples, these have no id that would show a gap
             arguments["on_error"] = "raise"
-            self.files.source.require_every_row()
         return arguments
 
     def _eval_order(self, split: str, option: Any) -> dict[str, Any]:
         if option.name != "token_budget":
             return {"batch_size": batch_size_of(self.settings)}
-        in_order = SequentialSampler(self.rows(split))
-        batches = self._sampling(split).token_budget(
-            option, in_order, self.collating(split), drop_last=False, shuffle=False
-        )
-        return {"batch_sampler": batches}
+        rows = self._drawn_rows(split, SequentialSampler(self.rows(split)))
+        return {"batch_sampler": build_token_budget(option, rows, training=False)}
 
 
 def batch_size_of(settings: Settings) -> int | None:
@@ -248,3 +225,18 @@ def batch_size_of(settings: Settings) -> int | None:
         return int(batching.classes * batching.rows)
     size = getattr(batching, "batch_size", None) or settings.loader.batch_size
     return None if size == "none" else size or DEFAULT_BATCH_SIZE
+
+
+def _loader_arguments(option: LoaderOptions) -> dict[str, Any]:
+    left_out = _DECIDED_HERE if option.num_workers else (*_DECIDED_HERE, *_FOR_WORKERS)
+    values = vars(option) | {
+        "worker_init_fn": build_callable("loader.worker_init_fn", option.worker_init_fn)
+    }
+    return {key: values[key] for key in keys_of(LoaderOptions) if key not in left_out}
+
+
+def _reserved_columns(settings: Settings) -> tuple[str | int, ...]:
+    named = [getattr(option, "weights", None) for option in rules.samplers_of(settings).values()]
+    if settings.split.name != "time":
+        named.append(getattr(settings.split, "by", None))
+    return tuple(name for name in named if isinstance(name, str | int))

@@ -2,63 +2,124 @@
 
 import datetime
 import warnings
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from datamod.config.schema.splits import DEFAULT_VAL_SHARE
+from datamod.config.registry import builder_of, built_in_options
+from datamod.config.schema.splits import (
+    DEFAULT_VAL_SHARE,
+    GivenOptions,
+    GroupOptions,
+    HoldoutOptions,
+    KFoldOptions,
+    TimeOptions,
+)
 from datamod.datasets.column_names import PART_NAMES, bare_number, loosely
 from datamod.datasets.index_files import load_split, row_numbers
 from datamod.datasets.labels import Classes, quantity_fault
-from datamod.datasets.scan import FieldScanner
 from datamod.epoch import splits
 from datamod.epoch.splits import PARTS, Parts
-from datamod.errors import ConfigError, DataWarning, conflict, show
+from datamod.errors import ConfigError, DataWarning, conflict, show, suggest
 from datamod.indices import Indices
+from datamod.pipeline.dataset import Data
+from datamod.pipeline.rows import SplitRows
+import os
 
 
-def make_split(
-    option: Any,
-    own: Parts,
-    fields: FieldScanner,
-    classes: Callable[[], Classes | None],
-    is_quantity: bool,
-) -> Parts:
-    """`own` holds the dataset's own parts. Only its training part is ever cut."""
-    if option.name == "given":
-        return {part: np.sort(rows) for part, rows in _given(option, own, fields).items()}
-    sizes: dict[str, Any] = {}
-    for part, default in (("val", DEFAULT_VAL_SHARE), ("test", 0)):
-        size = 1 if _cutoff(option, part) is not None else getattr(option, part, None)
-        is_fold = option.name == "kfold" and part == "val"
-        if len(own[part]) and (size or is_fold):
-            wish = "split=kfold" if is_fold else f"split.{part}={show(getattr(option, part))}"
-            clash = f"the dataset has its own {part} part, but {wish} would cut another"
-            way_out = f"Remove {wish}, or that part (of a custom dataset, dataset.{part}_source)"
-            raise ConfigError(conflict(clash, way_out))
-        sizes[part] = 0 if len(own[part]) or is_fold else default if size is None else size
+def make_split(options: Any, data: Data) -> Parts:
+    """A builder gives the source's row numbers of the parts that it holds out.
 
-    groups = labels = None
-    if option.name in ("group", "kfold") and option.by is not None:
-        groups = _groups(fields.column("split.by", option.by))
-    if option.name == "kfold" or (option.name == "holdout" and any(sizes.values())):
-        if option.stratify and is_quantity:
-            raise quantity_fault("split.stratify=true", "Remove split.stratify")
-        labels = _labels(option.stratify, classes)
-    if option.name == "time":
-        times = as_times("split.by", fields.column("split.by", option.by))
-        cut = splits.by_time(times, {part: _cutoff_like(times, option, part) for part in sizes})
-    elif groups is not None:
-        cut = splits.by_group(option.seed, groups)
+    It is given the training part alone. Its rest is trained on, and other parts stay as they are.
+    """
+    own, builder = data.own_rows, builder_of("split", options.name)
+    chosen = builder(options, SplitRows(own["train"], "split", data))
+    if options.name not in built_in_options("split"):
+        chosen = _completed(options.name, chosen, data)
+    return {part: np.sort(chosen[part]) for part in PARTS}
+
+
+def build_holdout(options: HoldoutOptions, rows: SplitRows) -> Parts:
+    sizes = _sizes(options, rows.data)
+    labels = _labels(options.stratify, rows.data) if any(sizes.values()) else None
+    cut = splits.at_random(options.seed, labels, must_stratify=bool(options.stratify))
+    return _hold_out(rows, sizes, cut)
+
+
+def build_group(options: GroupOptions, rows: SplitRows) -> Parts:
+    sizes = _sizes(options, rows.data)
+    groups = _groups(rows.data.column("split.by", options.by))
+    return _hold_out(rows, sizes, splits.by_group(options.seed, groups))
+
+
+def build_time(options: TimeOptions, rows: SplitRows) -> Parts:
+    sizes = _sizes(options, rows.data)
+    times = as_times("split.by", rows.data.column("split.by", options.by))
+    cutoffs = {part: _cutoff_like(times, options, part) for part in sizes}
+    return _hold_out(rows, sizes, splits.by_time(times, cutoffs))
+
+
+def build_kfold(options: KFoldOptions, rows: SplitRows) -> Parts:
+    if len(rows.data.own_rows["val"]):
+        raise _has_own_part("val", "split=kfold")
+    sizes = _sizes(options, rows.data) | {"val": 0}
+    groups = None if options.by is None else _groups(rows.data.column("split.by", options.by))
+    labels = _labels(options.stratify, rows.data)
+    if groups is None:
+        cut = splits.at_random(options.seed, labels, must_stratify=bool(options.stratify))
     else:
-        cut = splits.at_random(option.seed, labels, must_stratify=bool(option.stratify))
-    parts = splits.hold_out(own["train"], sizes["val"], sizes["test"], cut)
-    if option.name == "kfold":
-        parts |= splits.one_fold(
-            parts["train"], option.folds, option.fold, option.seed, labels, groups
-        )
-    return {part: np.sort(parts[part] if len(parts[part]) else own[part]) for part in PARTS}
+        cut = splits.by_group(options.seed, groups)
+    parts = _hold_out(rows, sizes, cut)
+    return parts | splits.one_fold(
+        parts["train"], options.folds, options.fold, options.seed, labels, groups
+    )
+
+
+def _sizes(options: Any, data: Data) -> dict[str, Any]:
+    """The share or count to cut for val and test."""
+    sizes, own = {}, data.own_rows
+    for part, default in (("val", DEFAULT_VAL_SHARE), ("test", 0)):
+        size = 1 if _cutoff(options, part) is not None else getattr(options, part, None)
+        if not len(own[part]):
+            sizes[part] = default if size is None else size
+        elif size:
+            raise _has_own_part(part, f"split.{part}={show(getattr(options, part))}")
+        else:
+            sizes[part] = 0
+    return sizes
+
+
+def _has_own_part(part: str, wish: str) -> ConfigError:
+    clash = f"the dataset has its own {part} part, but {wish} would cut another"
+    way_out = f"Remove {wish}, or that part (of a custom dataset, dataset.{part}_source)"
+    return ConfigError(conflict(clash, way_out))
+
+
+def _hold_out(rows: SplitRows, sizes: dict[str, Any], cut: splits.Cut) -> Parts:
+    parts = splits.hold_out(rows.numbers, sizes["val"], sizes["test"], cut)
+    return rows.data.own_rows | {part: taken for part, taken in parts.items() if len(taken)}
+
+
+def _completed(name: str, chosen: Mapping[str, Any], data: Data) -> Parts:
+    """A registered split is checked like rows that a user has given."""
+    own = data.own_rows
+    for part in chosen:
+        if part not in PARTS:
+            raise ConfigError(f"split={name} gives a part {part!r}.\n{suggest(part, PARTS)}")
+        if part != "train" and len(own[part]) and len(chosen[part]):
+            raise _has_own_part(part, f"split={name}")
+    listed = {p: row_numbers(f"split.{p}", rows) for p, rows in chosen.items() if len(rows)}
+    parts = _with_the_rest(own, listed)
+    splits.check_parts(parts, data.size)
+    return parts
+
+
+def _with_the_rest(own: Parts, listed: Parts) -> Parts:
+    parts = own | listed
+    if "train" not in listed:
+        parts["train"] = np.setdiff1d(own["train"], np.r_[parts["val"], parts["test"]])
+    return parts
 
 
 def _groups(column: np.ndarray) -> Indices:
@@ -76,8 +137,10 @@ def _groups(column: np.ndarray) -> Indices:
     return groups.codes
 
 
-def _labels(stratify: bool | None, classes: Callable[[], Classes | None]) -> Indices | None:
-    found = None if stratify is False else classes()
+def _labels(stratify: bool | None, data: Data) -> Indices | None:
+    if stratify and data.is_quantity:
+        raise quantity_fault("split.stratify=true", "Remove split.stratify")
+    found = None if stratify is False else data.classes
     if found is None and stratify:
         raise ConfigError(
             "split.stratify=true needs class labels, and the dataset has none.\n"
@@ -86,17 +149,16 @@ def _labels(stratify: bool | None, classes: Callable[[], Classes | None]) -> Ind
     return None if found is None else found.codes
 
 
-def _given(option: Any, own: Parts, fields: FieldScanner) -> Parts:
-    total = len(fields.dataset)
-    listed = {part: getattr(option, part) for part in PARTS if getattr(option, part) is not None}
-    if option.path is not None:
-        parts = load_split(option.path, total)
-    elif option.by is not None:
-        parts = _from_column(fields.column("split.by", option.by))
+def build_given(options: GivenOptions, rows: SplitRows) -> Parts:
+    own, total = rows.data.own_rows, rows.data.size
+    listed = {part: getattr(options, part) for part in PARTS if getattr(options, part) is not None}
+    if options.path is not None:
+        parts = load_split(os.fspath(options.path), total)
+    elif options.by is not None:
+        parts = _from_column(rows.data.column("split.by", options.by))
     elif listed or len(own["val"]) or len(own["test"]):
-        parts = own | {part: row_numbers(f"split.{part}", rows) for part, rows in listed.items()}
-        if "train" not in listed:
-            parts["train"] = np.setdiff1d(own["train"], np.r_[parts["val"], parts["test"]])
+        numbers = {part: row_numbers(f"split.{part}", given) for part, given in listed.items()}
+        parts = _with_the_rest(own, numbers)
         for part in listed:
             if not len(parts[part]):
                 raise ConfigError(f"split.{part}={show(listed[part])} is empty.\nGive it rows.")
@@ -122,12 +184,12 @@ def _from_column(column: np.ndarray) -> Parts:
     return {part: np.flatnonzero(np.array(names)[found.codes] == part) for part in PARTS}
 
 
-def _cutoff(option: Any, part: str) -> Any:
-    return getattr(option, "cutoff" if part == "val" else "test_cutoff", None)
+def _cutoff(options: Any, part: str) -> Any:
+    return getattr(options, "cutoff" if part == "val" else "test_cutoff", None)
 
 
-def _cutoff_like(times: np.ndarray, option: Any, part: str) -> Any:
-    if (cutoff := _cutoff(option, part)) is None:
+def _cutoff_like(times: np.ndarray, options: Any, part: str) -> Any:
+    if (cutoff := _cutoff(options, part)) is None:
         return None
     key = "split.cutoff" if part == "val" else "split.test_cutoff"
     value = as_times(key, np.array([cutoff]))[0]

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from datamod import transforms
+from datamod.config.registry import builder_of
+from datamod.config.schema.transform import CifarOptions, ImageNetOptions
 from datamod.config.targets import build_callable
 from datamod.transforms import apply
 from datamod.transforms.base import ImageTransform
@@ -76,23 +78,28 @@ class Transforming:
 def _steps(option: Any, kind: str) -> list[Any]:
     given = getattr(option, kind)
     if given is None:
-        given = _recipe(option, training=kind == "train")
+        given = builder_of("transform", option.name)(option, kind == "train")
     listed = given if isinstance(given, list | tuple) else [given]
     return [step for each in listed for step in _flat(build_callable(f"transform.{kind}", each))]
 
 
-def _recipe(option: Any, training: bool) -> list[Any]:
-    t = transforms
-    if option.name == "imagenet":
-        size, colours = option.size, [GreyToColour(), t.Normalize(*_IMAGENET)]
-        if training:
-            return [t.RandomResizedCrop(size), t.RandomHorizontalFlip(), *colours]
-        return [t.Resize(round(size * 256 / 224)), t.CenterCrop(size), *colours]
-    if option.name == "cifar":
-        size = option.size
-        moves = [t.RandomCrop(size, padding=size // 8), t.RandomHorizontalFlip()]
-        return [t.Resize(size), t.CenterCrop(size), *moves * training, t.Normalize([0.5], [0.25])]
+def build_none(options: Any, training: bool) -> list[Any]:
     return []
+
+
+def build_imagenet(options: ImageNetOptions, training: bool) -> list[Any]:
+    size, colours = options.size, [GreyToColour(), transforms.Normalize(*_IMAGENET)]
+    if training:
+        return [transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip(), *colours]
+    return [transforms.Resize(round(size * 256 / 224)), transforms.CenterCrop(size), *colours]
+
+
+def build_cifar(options: CifarOptions, training: bool) -> list[Any]:
+    size = options.size
+    steps: list[Any] = [transforms.Resize(size), transforms.CenterCrop(size)]
+    if training:
+        steps += [transforms.RandomCrop(size, padding=size // 8), transforms.RandomHorizontalFlip()]
+    return [*steps, transforms.Normalize([0.5], [0.25])]
 
 
 def _flat(step: Any) -> list[Any]:

@@ -56,7 +56,9 @@ class DataWait(lightning.Callback):
     def _advise(self, trainer: Any) -> None:
         if self._share > _HIGH and not self._has_advised:
             self._has_advised = True
-            for line in speed_advice(trainer.datamodule._factory, trainer.train_dataloader):
+            for line in speed_advice(
+                trainer.datamodule.pipeline.factory(), trainer.train_dataloader
+            ):
                 log.warning("faster:  %s", line)
 
 

@@ -24,7 +24,7 @@ _COMPARED = [*(group for group in DATA_GROUPS if group != "loader"), "model"]
 
 
 def check_checkpoint(config: dict[str, Any]) -> dict[str, Any] | None:
-    """Returns what it has fitted. Lightning would fail only once the data is read."""
+    """Returns its DataModule's state. Lightning would fail only once the data is read."""
     if (path := config["ckpt_path"]) is None or "://" in path:
         return None
     way_out = "A run keeps its own in checkpoints/last.ckpt."
@@ -46,7 +46,7 @@ def check_checkpoint(config: dict[str, Any]) -> dict[str, Any] | None:
         )
     if Path(path).name == "last.ckpt":  # the folder's config need not be that of any other
         _warn_of_changes(Path(path).absolute().parent.parent / "config.yaml", config)
-    return saved.get(DataModule.__name__, {}).get("dataset")  # type: ignore[no-any-return]
+    return saved.get(DataModule.__name__)  # type: ignore[no-any-return]
 
 
 @rank_zero_only

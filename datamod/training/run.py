@@ -4,7 +4,6 @@ import json
 import logging
 import math
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -28,15 +27,14 @@ log = logging.getLogger("datamod")
 def fit(config: DictConfig | dict[str, Any], folder: Path, jobs: int = 1) -> dict[str, Any]:
     """Train as `config` says, and return what metrics.json holds. `jobs` runs share the machine."""
     plain = to_plain(config)
-    checkpoint, record = plain["ckpt_path"], check_checkpoint(plain)
-    with warnings.catch_warnings():
-        quiet_lightning()
+    checkpoint, state = plain["ckpt_path"], check_checkpoint(plain)
+    with quiet_lightning():
         trainer = build_trainer(plain, folder)
         if jobs > 1:
             _share_cpus(jobs * trainer.num_devices)
         data = DataModule.from_config(plain)
-        if record is not None and data._settings.reads_files:
-            data._restore(record)  # the model must be built for the checkpoint's classes
+        if state is not None:
+            data.pipeline.load_fitted(state)  # the model must be built for the checkpoint's classes
         seed_globals(derive(plain["seed"], "weights"))
         model = build_model(plain["model"], data, plain["lr"])
         _describe(data)
@@ -91,7 +89,7 @@ def _evaluate(run: Any, model: Any, step: str, data: DataModule) -> dict[str, fl
 @rank_zero_only
 def _record_setup(config: dict[str, Any], data: DataModule, folder: Path) -> None:
     write_atomically(folder / "config.yaml", OmegaConf.to_yaml(config).encode())
-    if not data._factory.data.is_stream:
+    if not data.pipeline.factory().data.is_stream:
         data.save_split(folder / "split.npz")
 
 

@@ -124,7 +124,10 @@ def build_model(spec: dict[str, Any], data: DataModule, lr: float) -> lightning.
     model = build_network(spec, data.info)
     if isinstance(model, lightning.LightningModule):
         return model
-    if data._factory.data.is_stream and data._settings.dataset.num_classes is None:
+    if (
+        data.pipeline.factory().data.is_stream
+        and data.pipeline.settings.dataset.num_classes is None
+    ):
         raise ConfigError(
             "A stream cannot be scanned for its classes.\nSet dataset.num_classes, or to 0 for "
             "regression."
@@ -134,13 +137,13 @@ def build_model(spec: dict[str, Any], data: DataModule, lr: float) -> lightning.
 
 def _quantities(data: DataModule) -> torch.Tensor | None:
     """The training labels of a regression, where they can be had without reading every sample."""
-    info, factory = data.info, data._factory
+    info, factory = data.info, data.pipeline.factory()
     if info.classes or info.label is None or info.kind == "windows" or factory.data.is_stream:
         return None
-    if factory.files and factory.files.source.labels:
-        labels: Any = factory.files.source.labels.values
+    if factory.data.reader.labels:
+        labels: Any = factory.data.reader.labels.values
     else:
-        labels = None if factory.stages("eval").sample else factory.data.fields.at_hand(info.label)
+        labels = None if factory.stages("eval").sample else factory.data.samples.at_hand(info.label)
     if labels is None or labels.dtype.kind not in "biuf" or labels[0].size > _MAX_OUTPUTS:
         return None
     return torch.from_numpy(labels[factory.rows("train")].astype(float))

@@ -244,10 +244,10 @@ def test_every_option_builds(choice):
 
 
 def test_defaults_are_the_same_in_yaml_and_python():
-    assert build("")._settings == DataModule()._settings
+    assert build("").pipeline.settings == DataModule().pipeline.settings
     assert (
-        build("loader=workers collate=pad")._settings
-        == DataModule(loader="workers", collate="pad")._settings
+        build("loader=workers collate=pad").pipeline.settings
+        == DataModule(loader="workers", collate="pad").pipeline.settings
     )
     loader = datamod.compose().loader
     assert (loader.batch_size, loader.shuffle, loader.drop_last) == (None, None, None)
@@ -259,7 +259,7 @@ def test_the_inner_sampler_takes_a_name_and_keys():
     )
     assert (
         len(module.train_dataloader()) == 2
-        and module._settings.batch_sampler.sampler.name == "weighted"
+        and module.pipeline.settings.batch_sampler.sampler.name == "weighted"
     )
 
 

@@ -97,7 +97,7 @@ def test_token_lists_are_padded_and_batched_by_length(monkeypatch, held):
     monkeypatch.setattr("datamod.datasets.huggingface.reader.MAX_HELD_TOKENS", held)
     tokens = [[n + 1] * n for n in range(6)]
     source = read(rows(text=["a"] * 6, input_ids=tokens, label=[0, 1] * 3))
-    assert (source.kind, source.facts(source.fit(None))) == ("text", ((), 7, 0))
+    assert source.fields(source.fit(None))[source.input] == ("input", "tokens", None, 0, (7,))
     for batching in (None, {"name": "token_budget", "max_tokens": 10}):
         dataset = {"name": "huggingface", "path": "data0"}
         data = DataModule(dataset, split={"val": 0}, batch_sampler=batching, collate="pad")

@@ -37,6 +37,11 @@ def read(path, context=None, **keys):
     return TextReader(TextOptions(path=path, **keys), context or ReadContext())
 
 
+def size_and_pad(source, fitted):
+    tokens = source.fields(fitted)["tokens"]
+    return *tokens.codes, tokens.pad
+
+
 def ids(source, fitted=None):
     dataset = source.dataset(fitted or source.fit(np.arange(source.size)))
     return [dataset[row]["tokens"].tolist() for row in range(source.size)]
@@ -52,7 +57,7 @@ def test_the_vocabulary_comes_from_the_training_rows():
     source = read(labelled())
     fitted = json.loads(json.dumps(source.fit(np.arange(3))))
     assert fitted["vocabulary"] == ["the", "dog", ",", ".", "a", "café", "cat", "sat"]
-    assert ids(source, fitted)[3] == [1, 8] and source.facts(fitted) == ((), 10, 0)
+    assert ids(source, fitted)[3] == [1, 8] and size_and_pad(source, fitted) == (10, 0)
     (line,) = source.summary(fitted, {"train": np.arange(3), "val": np.array([3])})
     assert line["unseen"] == {"train": 0, "val": 0.5}
     assert source.readable(1) == {"text": "the café", "label": "b"}
@@ -169,10 +174,10 @@ def test_ready_ids_are_kept_as_they_are():
     for path in ("a.csv", jsonl(input_ids=[[5, 7, 9], [], [2, 3]], label=list("aba"))):
         source = read(path)
         assert ids(source) == [[5, 7, 9], [], [2, 3]]
-        assert source.facts(source.fit(None)) == ((), 10, 0)
+        assert size_and_pad(source, source.fit(None)) == (10, 0)
         assert ids(read(path, max_length=2)) == [[5, 7], [], [2, 3]]
     source = read(jsonl(tokens=[[0, 1]]), vocab_size=50)
-    assert source.facts(source.fit(None)) == ((), 50, None) and "mask=true" in source.notes[0]
+    assert size_and_pad(source, source.fit(None)) == (50, None) and "mask=true" in source.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -242,7 +247,7 @@ def test_a_tokenizer_neither_pads_nor_cuts_unasked():
     source = read(path, tokenizer=name)
     assert ids(source) == [[1, 4, 5, 0, 4, 2], [1, 2]]
     fitted = source.fit(None)
-    assert source.facts(fitted) == ((), 6, 3)
+    assert size_and_pad(source, fitted) == (6, 3)
     assert source.summary(fitted, {"train": np.arange(2)})[0]["unseen"] == {"train": 1 / 8}
     assert ids(read(path, tokenizer="model/tokenizer.json", max_length=4))[0] == [1, 4, 5, 2]
     with pytest.raises(ConfigError, match="leaves no room"):
@@ -261,7 +266,7 @@ def test_a_changed_tokenizer_is_noticed_by_the_cache_and_the_checkpoint():
     fitted = read(path, tokenizer=tokenizer(), cache=True).fit(None)
     assert ids(read(path, ReadContext(fitted, ["a", "b"])), fitted)[0] == [1, 4, 2]
     source = read(path, tokenizer=tokenizer(["[UNK]", "[CLS]", "[SEP]", "cat"]), cache=True)
-    assert ids(source)[0] == [1, 3, 2] and source.facts(source.fit(None)).pad_id is None
+    assert ids(source)[0] == [1, 3, 2] and size_and_pad(source, source.fit(None))[1] is None
     with pytest.raises(ConfigError, match="another vocabulary"):
         read(path, ReadContext(fitted, ["a", "b"]))
 
@@ -287,7 +292,7 @@ def test_windows_predict_each_token_once(window, count, path):
         batch["label"].flatten().tolist() == tokens[1:][: (count - 1) // window * window].tolist()
     )
     assert torch.equal(batch["tokens"] + 1, batch["label"]) and batch["label"].shape[1] == window
-    assert source.facts(fitted).vocab_size == 40_000 + count and source.labels is None
+    assert size_and_pad(source, fitted)[0] == 40_000 + count and source.labels is None
 
 
 def test_windows_stay_in_their_file():

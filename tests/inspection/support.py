@@ -10,12 +10,12 @@ ROWS = 200
 
 def inspect(dataset, world_size=1, group=None, time=None, **keys):
     module = datamod.DataModule(dataset, **{"num_workers": 0} | keys)
-    return inspect_data(module._factory, world_size, group=group, time=time)
+    return inspect_data(module.pipeline.factory(), world_size, group=group, time=time)
 
 
 def inspect_config(*overrides, **keywords):
     module = datamod.DataModule.from_config(datamod.compose(["loader.num_workers=0", *overrides]))
-    return inspect_data(module._factory, **keywords)
+    return inspect_data(module.pipeline.factory(), **keywords)
 
 
 def codes(report):

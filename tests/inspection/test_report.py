@@ -136,7 +136,7 @@ def test_the_planned_epoch_is_what_the_ranks_read(rows, size, ranks, drop_last, 
         "off": {"batch_size": "none"},
     }.get(kind, batching)
     module = datamod.DataModule(np.arange(rows), split=0, num_workers=0, **keys)
-    subject = Inspected(datamod.pipeline.factory.Factory(module._settings))
+    subject = Inspected(datamod.pipeline.factory.Factory(module.pipeline.settings))
     epoch, read = epochs.plan_epoch(subject, ranks), []
     for rank in range(ranks):
         read.append([np.ravel(b).tolist() for b in subject.factory.loader("train", rank, ranks)])
@@ -160,8 +160,11 @@ def test_hashes_are_equal_for_equal_rows_only(rows):
 def test_sampling_and_ranks_match_a_real_epoch():
     dataset = arrays(label=(np.arange(ROWS) < 40) * 1, id=np.arange(ROWS))
     module = datamod.DataModule(dataset, sampler="weighted", batch_size=10, num_workers=0)
-    facts = inspect_data(module._factory, 3).to_dict()
-    read = {s: [list(module._factory.loader(s, r, 3)) for r in range(3)] for s in ("train", "val")}
+    facts = inspect_data(module.pipeline.factory(), 3).to_dict()
+    read = {
+        s: [list(module.pipeline.factory().loader(s, r, 3)) for r in range(3)]
+        for s in ("train", "val")
+    }
     drawn = Counter(id for rank in read["train"] for batch in rank for id in batch["id"].tolist())
     rare = sum(times for id, times in drawn.items() if id < 40)
     assert facts["sampling"] == {
@@ -185,7 +188,7 @@ def test_padding_and_the_largest_batch_match_a_real_epoch(wrap, batching):
     module = datamod.DataModule(
         wrap(sequences()), collate=collate, batch_sampler=batching, num_workers=0
     )
-    facts = inspect_data(module._factory).to_dict()["batches"]
+    facts = inspect_data(module.pipeline.factory()).to_dict()["batches"]
     read = [batch["x"] for batch in module.train_dataloader()]
     padding = sum(int((x == 0).sum()) for x in read) / sum(x.numel() for x in read)
     assert facts["padding"]["waste"] == pytest.approx(padding)
@@ -256,7 +259,7 @@ def test_inspecting_in_mid_epoch_changes_nothing(make):
         seen = [next(batches)]
         if inspects:
             workers = set(multiprocessing.active_children())
-            assert not inspect_data(module._factory, 1).findings
+            assert not inspect_data(module.pipeline.factory(), 1).findings
             assert set(multiprocessing.active_children()) == workers
         state = module.state_dict()
         seen += [*batches, *loader, *module.val_dataloader()]
@@ -273,7 +276,7 @@ def test_a_stream_that_cannot_start_again_is_left_unread():
             return self.inner
 
     module = datamod.DataModule(OneShot(n for n in range(50)), batch_size=50)
-    report = inspect_data(module._factory)
+    report = inspect_data(module.pipeline.factory())
     assert "dataset.inner is an iterator" in gaps(report)["batches"] and not report.findings
     assert next(iter(module.train_dataloader())).tolist() == list(range(50))
 

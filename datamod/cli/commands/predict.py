@@ -15,7 +15,7 @@ from datamod.errors import ConfigError
 from datamod.system.atomic_write import write_atomically
 
 if TYPE_CHECKING:
-    from datamod.pipeline.dataset import FileData
+    from datamod.pipeline.dataset import Data
 
 _LAYOUT_KEYS = ("skip_rows", "skip_footer", "encoding", "quoted")  # they describe one file
 
@@ -68,7 +68,8 @@ def _require_a_run(run: Path) -> None:
             way_out = "Give the folder that a run was saved in."
             if inner := min(run.glob("*/checkpoints/last.ckpt"), default=None):
                 way_out = f"Give one of the runs inside it, such as {inner.parents[1]}."
-                way_out += " Its results.csv compares them." * (run / "results.csv").is_file()
+                if (run / "results.csv").is_file():
+                    way_out += " Its results.csv compares them."
             raise ConfigError(f"{run} has no {name}.\n{way_out}")
 
 
@@ -84,7 +85,9 @@ def _leave_the_file(dataset: dict[str, Any], path: Any) -> bool:
     """Whether `path` is not the run's own file. What was said about that file is then unset."""
     old, new = (Path(str(each)).expanduser().resolve() for each in (dataset.get("path"), path))
     if old != new:
-        keys = ("path", *_LAYOUT_KEYS, *["delimiter"] * (old.suffix != new.suffix))
+        keys = ["path", *_LAYOUT_KEYS]
+        if old.suffix != new.suffix:
+            keys.append("delimiter")
         dataset.update({key: None for key in keys if key in dataset})
         if "cache" in dataset:
             dataset["cache"] = False  # the rows are read once, and an entry would stay for ever
@@ -96,7 +99,7 @@ def _predict(config: dict[str, Any], checkpoint: Path) -> dict[str, Any]:
     import torch
 
     from datamod.config.info import Info
-    from datamod.integrations.lightning.datamodule import DataModule
+    from datamod.pipeline.pipeline import DataPipeline
     from datamod.training.supervised import INFO_KEY, Supervised, build_network
 
     saved = torch.load(checkpoint, "cpu", weights_only=True)
@@ -113,15 +116,13 @@ def _predict(config: dict[str, Any], checkpoint: Path) -> dict[str, Any]:
         )
     model = Supervised(build_network(config["model"], info), info, config["lr"]).eval()
     model.load_state_dict(saved["state_dict"])
-    data = DataModule.from_config(config)
-    if "dataset" in (state := saved["DataModule"]):
-        data.load_state_dict(state)
-    with torch.inference_mode(), data.predict_dataloader() as loader:
+    pipeline = DataPipeline.from_config(config)
+    pipeline.load_fitted(saved["DataModule"])
+    with torch.inference_mode(), pipeline.loader("predict") as loader:
         outputs = torch.cat([model.predict_step(batch, 0).flatten(1) for batch in loader])
 
-    columns: dict[str, Any] = {"row": range(len(outputs))}
-    if files := data._factory_for("predict").files:
-        columns |= files.source.places()
+    data = pipeline.factory("predict").data
+    columns: dict[str, Any] = {"row": range(len(outputs)), **data.reader.places()}
     if len(wild := (~outputs.isfinite().all(1)).nonzero()):
         place = ", ".join(f"{name} {values[int(wild[0])]}" for name, values in columns.items())
         raise ConfigError(
@@ -135,7 +136,7 @@ def _predict(config: dict[str, Any], checkpoint: Path) -> dict[str, Any]:
         columns["probability"] = [f"{chance:.4f}" for chance in chances.tolist()]
     else:
         columns |= _quantities("prediction", outputs.numpy())
-    return columns | (_compare(outputs.numpy(), files) if files else {})
+    return columns | _compare(outputs.numpy(), data)
 
 
 def _quantities(name: str, values: Any) -> dict[str, list[str]]:
@@ -145,11 +146,11 @@ def _quantities(name: str, values: Any) -> dict[str, list[str]]:
     }
 
 
-def _compare(outputs: Any, files: "FileData") -> dict[str, list[Any]]:
+def _compare(outputs: Any, data: "Data") -> dict[str, list[Any]]:
     """Prints the score on the rows that have a label, and returns the labels' columns."""
     import numpy as np
 
-    if (labels := files.source.labels) is None or len(labels.missing) == len(outputs):
+    if (labels := data.reader.labels) is None or len(labels.missing) == len(outputs):
         return {}
     has = np.isin(np.arange(len(outputs)), labels.missing, invert=True)
     if labels.classes:
@@ -161,6 +162,8 @@ def _compare(outputs: Any, files: "FileData") -> dict[str, list[Any]]:
             return {}
         score = f"rmse {np.sqrt(np.mean((outputs[has].astype(float) - values[has]) ** 2)):.4f}"
         columns = _quantities("label", values)
-    caveat = ", the training rows among them" * files.is_training_data
+    caveat = (
+        ", the training rows among them" if data.record and data.record.is_training_data else ""
+    )
     print(f"result:  {score} on {has.sum():,} labelled rows{caveat}")
     return {name: [v if h else "" for v, h in zip(cells, has)] for name, cells in columns.items()}

@@ -10,7 +10,7 @@ from torch.utils.data import ConcatDataset
 from datamod.datasets.arrays.parts import array_files, read_parts, row_count
 from datamod.datasets.column_names import INPUT_NAMES, Names, choose_label, rows_by_part
 from datamod.datasets.file_labels import Labels
-from datamod.datasets.reader import DatasetReader, Fitted, ReadContext
+from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext, input_and_label
 from datamod.errors import ConfigError
 from datamod.indices import Indices
 from datamod.sources import ArrayDataset
@@ -23,7 +23,11 @@ _MAX_LABEL_WIDTH = 1000  # wider labels, such as masks, stay in their files
 
 
 class ArraysReader(DatasetReader):
+    size: int
+    uses_cache = True
+    learns_inputs = False
     input: str
+    label: str | None
 
     def __init__(self, option: "ArraysOptions", context: ReadContext) -> None:
         self.notes: list[str] = []
@@ -79,6 +83,9 @@ class ArraysReader(DatasetReader):
             pieces.append(ArrayDataset(**columns))
             start += size
         return pieces[0] if len(pieces) == 1 else ConcatDataset(pieces)
+
+    def fields(self, fitted: Fitted) -> dict[str, FieldSpec]:
+        return input_and_label(self.input, FieldSpec("input"), self.label)
 
     def readable(self, row: int) -> dict[str, str]:
         for fields, size in zip(self._parts.values(), self._sizes):

@@ -49,6 +49,18 @@ class Draft:
         content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         self._add(name, array.shape, array.dtype).write_bytes(content.data)
 
+    def append(self, name: str, rows: np.ndarray) -> None:
+        """Add to an array whose length is not known in advance."""
+        if name not in self._arrays:
+            self.save(name, rows)
+            return
+        array = self._arrays[name]
+        if [*rows.shape[1:]] != array["shape"][1:] or rows.dtype.str != array["dtype"]:
+            raise ValueError(f"{name.rpartition('/')[2]!r} varies in its dtype or its shape")
+        array["shape"][0] += len(rows)
+        with (self._folder / array["file"]).open("ab") as file:
+            file.write(rows.tobytes())
+
     def _add(self, name: str, shape: tuple[int, ...], dtype: Any) -> Path:
         if name in self._arrays or np.dtype(dtype).kind in "OVT":
             raise ValueError(f"Cannot cache {name!r} of {dtype}: it needs a new name and numbers.")

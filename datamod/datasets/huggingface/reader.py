@@ -14,7 +14,7 @@ from datamod.datasets.file_labels import Labels
 from datamod.datasets.huggingface.loading import join_splits, load_splits
 from datamod.datasets.huggingface.rows import GREY_MODES, ArrowRows, ImageCell, in_memory
 from datamod.datasets.images.decoding import BadImage
-from datamod.datasets.reader import DatasetReader, Facts, Fitted, ReadContext
+from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext, input_and_label
 from datamod.datasets.texts import ids
 from datamod.errors import ConfigError, import_extra
 from datamod.indices import Indices
@@ -29,7 +29,11 @@ _PLAIN = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
 
 
 class HuggingFaceReader(DatasetReader):
+    size: int
+    uses_cache = True
+    learns_inputs = False
     input: str
+    kind = "array"  # of the input
 
     def __init__(self, option: "HuggingFaceOptions", context: ReadContext) -> None:
         library = import_extra("datasets", "dataset=huggingface")
@@ -93,14 +97,15 @@ class HuggingFaceReader(DatasetReader):
                 )
         return dataset
 
-    def facts(self, fitted: Fitted) -> Facts:
-        return Facts(vocab_size=fitted.get("vocab_size"), pad_id=fitted.get("pad_id"))
+    def fields(self, fitted: Fitted) -> dict[str, FieldSpec]:
+        spec = ids.token_field(fitted) if self.kind == "tokens" else FieldSpec("input", self.kind)
+        return input_and_label(self.input, spec, self.label)
 
     def readable(self, row: int) -> dict[str, str]:
         names = [n for n in self.column_names if not pa.types.is_nested(self._arrow(n).type)]
         return {name: str(self._arrow(name)[int(row)].as_py()) for name in names}
 
-    def content(self) -> Iterator[bytes]:
+    def fingerprint(self) -> Iterator[bytes]:
         for row in spread(self.size, _PROBED):
             cell = self._arrow(self.input)[row].as_py()
             yield (cell["bytes"] or b"") if isinstance(cell, dict) else repr(cell).encode()
@@ -201,7 +206,7 @@ class HuggingFaceReader(DatasetReader):
             lengths.append(counts)
             start += len(chunk)
         fitted = self._context.fitted or {}
-        self.kind, self._lengths = "text", np.concatenate(lengths)
+        self.kind, self._lengths = "tokens", np.concatenate(lengths)
         self._facts = ids.id_facts(int(lowest), int(highest), fitted.get("vocab_size"))
         ids.require_within(int(highest), self._facts["vocab_size"], is_restored=True)
         self.notes += ids.padding_notes(fitted or self._facts)

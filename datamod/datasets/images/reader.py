@@ -19,7 +19,7 @@ from datamod.datasets.images.formats import SUFFIXES, suffix
 from datamod.datasets.images.listing import Listing, some
 from datamod.datasets.images.manifest import list_manifest
 from datamod.datasets.images.walking import spelling
-from datamod.datasets.reader import DatasetReader, Fitted, ReadContext
+from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext, input_and_label
 from datamod.datasets.tables import is_table
 from datamod.errors import ConfigError, show
 from datamod.indices import Indices
@@ -36,8 +36,9 @@ _OWN_COLUMNS = ("path", "folder")
 
 
 class ImageFolderReader(DatasetReader):
-    kind = "image"
-    input = "image"
+    size: int
+    uses_cache = True
+    learns_inputs = False
 
     def __init__(self, option: "ImageFolderOptions", context: ReadContext) -> None:
         listing = _list(option, context)
@@ -52,7 +53,6 @@ class ImageFolderReader(DatasetReader):
 
         self._channels = option.channels or (context.fitted or {}).get("channels", 3)
         self._image_size = self._choose_size(option, context)
-        self.mixed_sizes = self._image_size is None
         self._resamples = context.resamples
         self._pixels: np.ndarray | None = None
         self._bad: Sequence[int] = ()  # rows that are black in the cache
@@ -83,13 +83,20 @@ class ImageFolderReader(DatasetReader):
             return ArrayDataset(image=self._pixels, **labels)
         return ImageFiles(self._paths, self._channels, self._image_size, labels, self._resamples)
 
+    def fields(self, fitted: Fitted) -> dict[str, FieldSpec]:
+        shape = (self._channels, *(self._image_size or (None, None)))
+        return input_and_label("image", FieldSpec("input", "image", shape), self.label)
+
+    def row_files(self) -> Sequence[str]:
+        return self._paths
+
     def readable(self, row: int) -> dict[str, str]:
         return {"path": self._names[row]}
 
     def places(self) -> dict[str, Sequence[Any]]:
         return {"path": self._names}
 
-    def content(self) -> Iterator[bytes]:
+    def fingerprint(self) -> Iterator[bytes]:
         yield spelling("\n".join(self._names)).encode(errors="surrogatepass")
         for row in spread(self.size, _DIGESTED):
             with suppress(OSError, ValueError), open(self._paths[row], "rb") as file:

@@ -13,7 +13,7 @@ from datamod.datasets.cache import arrays_of, cache_folder
 from datamod.datasets.digests import spread
 from datamod.datasets.file_labels import Labels
 from datamod.datasets.mnist.download import DownloadError, download
-from datamod.datasets.reader import DatasetReader, Fitted, ReadContext
+from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext, input_and_label
 from datamod.errors import ConfigError
 from datamod.sources import ArrayDataset
 
@@ -67,9 +67,8 @@ EDITIONS = {
 
 
 class MnistReader(DatasetReader):
-    kind = "image"
-    input = "image"
-    column_names = ("label",)
+    size: int
+    uses_cache = True
     guesses_classes = False
     labels: Labels
 
@@ -91,17 +90,18 @@ class MnistReader(DatasetReader):
                 )
         classes = EDITIONS[option.name].classes
         self._names = np.array(classes)[codes]
+        self.columns = {"label": self._names}
         self.labels = Labels.of(self._names, known=context.classes or classes)
         self.size, rows, cut = len(codes), np.arange(len(codes)), read.meta["training_rows"]
         self.parts = {"train": rows[:cut], "val": rows[:0], "test": rows[cut:]}
 
-    def column(self, key: str, name: str) -> np.ndarray:
-        return self._names if name == "label" else super().column(key, name)
-
     def dataset(self, fitted: Fitted) -> ArrayDataset:
         return ArrayDataset(image=self._images, label=self.labels.values)
 
-    def content(self) -> list[bytes]:
+    def fields(self, fitted: Fitted) -> dict[str, FieldSpec]:
+        return input_and_label("image", FieldSpec("input", "image"), "label")
+
+    def fingerprint(self) -> list[bytes]:
         return [self._images[spread(self.size, 64)].tobytes()]  # whether gzipped or not
 
     def readable(self, row: int) -> dict[str, str]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from datamod.datasets.cache import arrays_of
 from datamod.datasets.column_names import Names
-from datamod.datasets.reader import Facts, Fitted, ReadContext
+from datamod.datasets.reader import FieldSpec, Fitted, ReadContext, input_and_label
 from datamod.datasets.tables import features, select
 from datamod.datasets.tables.features import Parsed
 from datamod.datasets.tables.io.files import table_files
@@ -23,10 +23,7 @@ if TYPE_CHECKING:
 
 
 class TableReader(SheetReader):
-    kind = "table"
-    input = "features"
     settled = ("columns", "drop", *DECLARING)
-    learns_inputs = True
 
     def __init__(self, option: "TableOptions", context: ReadContext) -> None:
         self._option, self._context = option, context
@@ -74,10 +71,10 @@ class TableReader(SheetReader):
         return {"label": self._meta["label"], "columns": columns, "styles": self._meta["styles"]}
 
     def dataset(self, fitted: Fitted) -> ArrayDataset:
-        vars(self).pop("_sheet", None)  # the split is made, and the text is larger than the arrays
+        self.release()  # the split is made, and the text is larger than the arrays
         fits = fitted["columns"]
         numeric = np.empty((self.size, sum(map(features.width, fits))), np.float32)
-        categorical = np.empty((self.size, len(self.facts(fitted).categories)), np.int64)
+        categorical = np.empty((self.size, len(_code_counts(fitted))), np.int64)
         numbers_into, codes_into = iter(numeric.T), iter(categorical.T)
         for column, fit in zip(self._columns, fits, strict=True):
             if column.kind == "categorical":
@@ -90,9 +87,9 @@ class TableReader(SheetReader):
             features=ArrayDataset(numeric=numeric, categorical=categorical), **label
         )
 
-    def facts(self, fitted: Fitted) -> Facts:
-        fits = (fit for fit in fitted["columns"] if fit["kind"] == "categorical")
-        return Facts(categories=tuple(len(fit["categories"]) + 1 for fit in fits))
+    def fields(self, fitted: Fitted) -> dict[str, FieldSpec]:
+        spec = FieldSpec("input", "table", codes=_code_counts(fitted))
+        return input_and_label("features", spec, self.label)
 
     def readable(self, row: int) -> dict[str, str]:
         return {name: self._sheet.cell(name, row) for name in self.column_names}
@@ -119,6 +116,11 @@ class TableReader(SheetReader):
             line = {"name": column.name, "kind": column.kind, "missing": int(gaps.sum())}
             lines.append(line | {"unseen": unseen, "fitted": features.in_words(fit)})
         return lines
+
+
+def _code_counts(fitted: Fitted) -> tuple[int, ...]:
+    fits = (fit for fit in fitted["columns"] if fit["kind"] == "categorical")
+    return tuple(len(fit["categories"]) + 1 for fit in fits)
 
 
 def _cache_key(option: "TableOptions", context: ReadContext) -> dict[str, Any]:

@@ -32,6 +32,10 @@ def sheet_contents(sheet: Sheet, label: str | None, labels: Labels | None) -> Co
 
 
 class SheetReader(DatasetReader):
+    size: int
+    uses_cache = True
+    label: str | None = "label"
+
     def _read_sheet(self) -> Sheet:
         raise NotImplementedError
 
@@ -54,6 +58,9 @@ class SheetReader(DatasetReader):
             self.labels = Labels(values, meta["classes"], missing)
         else:
             self.label = None
+
+    def release(self) -> None:
+        vars(self).pop("_sheet", None)
 
     def places(self) -> dict[str, Sequence[Any]]:
         return self._origins.places()

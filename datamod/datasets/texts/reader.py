@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from datamod.datasets.cache import arrays_of
-from datamod.datasets.reader import Facts, Fitted, ReadContext
+from datamod.datasets.reader import FieldSpec, Fitted, ReadContext, input_and_label
 from datamod.datasets.tables import Sheet
 from datamod.datasets.tables.labels import read_labels
 from datamod.datasets.tables.sheet_reader import Contents, SheetReader, sheet_contents
@@ -39,8 +39,7 @@ _FORMS = {
 class TextReader(SheetReader):
     """Tokenising does not depend on the split. `fit` only chooses which words get an id."""
 
-    kind = "text"
-    input = "tokens"
+    learns_inputs = False
     settled = ("vocab_size", "min_count", "lowercase")
 
     def __new__(cls, option: Any = None, context: Any = None) -> Any:
@@ -116,8 +115,12 @@ class TextReader(SheetReader):
         tokens = Ragged.from_flat(self._ids(fitted), self._lengths)
         return ArrayDataset(tokens=tokens, **({"label": self.labels.values} if self.labels else {}))
 
-    def facts(self, fitted: Fitted) -> Facts:
-        return Facts(vocab_size=fitted["vocab_size"], pad_id=fitted["pad_id"])
+    def fields(self, fitted: Fitted) -> dict[str, FieldSpec]:
+        return input_and_label("tokens", ids.token_field(fitted), self.label)
+
+    def raw_inputs(self) -> Ragged:
+        """The vocabulary makes texts equal that differ in rare words only."""
+        return Ragged.from_flat(self._codes, self._lengths)
 
     def readable(self, row: int) -> dict[str, str]:
         names = filter(None, (self._meta["text"], self._meta["label"]))

@@ -7,7 +7,7 @@ import numpy as np
 
 from datamod.datasets.arrays.files import open_npy
 from datamod.datasets.cache import arrays_of
-from datamod.datasets.reader import DatasetReader, Facts, Fitted, ReadContext
+from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext
 from datamod.datasets.texts.ids import MAX_ID, require_within
 from datamod.errors import ConfigError
 from datamod.indices import Indices
@@ -27,8 +27,9 @@ _MAX_FOUND_ID = 1 << 24  # far above any tokenizer's; two uint16 read as one uin
 class WindowReader(DatasetReader):
     """Window i is the tokens from i × window on, and its label the same moved on by one."""
 
-    kind = "windows"
-    input = "tokens"
+    size: int
+    uses_cache = True
+    learns_inputs = False
     column_names = ("start",)
     settled = ("vocab_size",)
 
@@ -77,8 +78,9 @@ class WindowReader(DatasetReader):
         )
         return ArrayDataset(tokens=Cast(tokens, np.int64), label=Cast(label, np.int64))
 
-    def facts(self, fitted: Fitted) -> Facts:
-        return Facts(vocab_size=fitted["vocab_size"])
+    def fields(self, fitted: Fitted) -> dict[str, FieldSpec]:
+        tokens = FieldSpec("input", "tokens", codes=(fitted["vocab_size"],))
+        return {"tokens": tokens, "label": FieldSpec("target", "next_tokens")}
 
     def readable(self, row: int) -> dict[str, str]:
         return {"start": str(row * self._window)}

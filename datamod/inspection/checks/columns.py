@@ -19,16 +19,16 @@ _TRIED_ROWS = 8
 
 def describe_columns(inspected: Inspected) -> list[dict[str, Any]]:
     """`unseen` is a share for each held-out split: of its rows, or for text of its tokens."""
-    files = inspected.factory.files
-    if files is None or not (lines := files.source.summary(files.record["fitted"], inspected.rows)):
+    data = inspected.data
+    if not (lines := data.reader.summary(data.fitted, inspected.rows)):
         return _array_columns(inspected)
     for line in lines:
         line["unseen"] = {
             split: amount if line["kind"] == "text" else amount / len(inspected.rows[split])
             for split, amount in line["unseen"].items()
-            if split != "train" or files.is_restored
+            if split != "train" or data.is_restored
         }
-        _judge(inspected, line, files.source.size, is_alone=len(lines) == 1)
+        _judge(inspected, line, data.size, is_alone=len(lines) == 1)
     return lines
 
 
@@ -52,7 +52,7 @@ def _judge(inspected: Inspected, line: dict[str, Any], size: int, is_alone: bool
 
 def _array_columns(inspected: Inspected) -> list[dict[str, Any]]:
     if not inspected.columns:
-        if inspected.settings.dataset.name == "image_folder":
+        if inspected.data.reader.row_files() is not None and inspected.data.input.kind == "image":
             return []
         raise CannotTell("the samples are not arrays, so only the first batches were searched")
     floats = {

@@ -153,19 +153,15 @@ def _column(
     inspected: Inspected, kind: str, named: Any, splitters: tuple[str, ...]
 ) -> tuple[str, np.ndarray, Parts]:
     """The column's name and values, and each split's rows that have a value."""
-    split, files, key = inspected.settings.split, inspected.factory.files, f"--{kind}"
+    split, key = inspected.settings.split, f"--{kind}"
     by = split.by if named is None and split.name in splitters else named
     if by is None:
         raise CannotTell(f"no column is named; if the data has one, give {key} COLUMN")
     if inspected.data.is_stream:
         raise ConfigError(f"{key}={by} needs rows, and the dataset is a stream.\nRemove it.")
     is_name = isinstance(by, str | int)
-    if files and is_name and str(by) != files.source.label:
-        values = files.source.column(key, str(by))
-    else:
-        fields = inspected.data.own_fields if files or named is None else inspected.data.fields
-        with inspected.borrowed():
-            values = fields.column(key, by)
+    with inspected.borrowed():
+        values = inspected.data.column_with_gaps(key, by, whole=named is not None)
     if values.ndim != 1:
         raise ConfigError(
             f"{key}={by} has the shape {values.shape}.\nName a column with one value for each row."

@@ -50,8 +50,7 @@ def gather_examples(inspected: Inspected, epoch: Epoch | None) -> Examples:
 
 def _images(inspected: Inspected, positions: Indices | None) -> list[np.ndarray]:
     """Each as [H, W, C]; none if the batches hold no images."""
-    files = inspected.factory.files
-    if files and files.source.kind not in (None, "image"):
+    if inspected.data.input.kind not in ("array", "image"):
         return []
     if batch_size_of(inspected.settings) is None:
         with inspected.loader("train") as loader:
@@ -111,29 +110,29 @@ def _png(pixels: np.ndarray) -> bytes:
 
 
 def _caption(inspected: Inspected, row: int) -> list[str]:
-    files, code = inspected.factory.files, inspected.classes_of(np.array([row]))
-    where = files.source.readable(row).get("path") if files else None
+    code = inspected.classes_of(np.array([row]))
+    where = inspected.data.reader.readable(row).get("path")
     return [*([] if code is None else [inspected.class_names[code[0]]]), where or f"row {row}"]
 
 
 def _rows(inspected: Inspected, positions: Indices | None) -> list[dict[str, str]]:
-    files, lines = inspected.factory.files, []
-    held = dict(vars(files.source)) if files else {}
-    vocabulary = files.record["fitted"].get("vocabulary") if files else None
+    data, lines = inspected.data, []
+    vocabulary = (
+        data.fitted.get("vocabulary") if inspected.settings.dataset.name == "text" else None
+    )
     known = ["<pad>", "<unknown>", *(vocabulary or ())]
     for at, sample in inspected.samples(inspected.factory.view("train"), positions, _ROWS, 1.0):
         row = at if positions is None else int(inspected.rows["train"][at])
         fields = named_values(sample)
-        cells = dict(files.source.readable(row)) if files else {}
-        if not (files and files.source.kind == "table"):
+        cells = dict(data.reader.readable(row))
+        if data.input.kind != "table":
             cells |= {n or "sample": _short(v) for n, v in fields.items() if n not in cells}
         if vocabulary and (tokens := fields.get("tokens")) is not None:
             ids = as_array(tokens).reshape(-1)[:_CELL].tolist()
             if all(isinstance(id, int) and 0 <= id < len(known) for id in ids):
                 cells["tokens"] = " ".join(known[id] for id in ids)
         lines.append({"#": str(row)} | {name: _cut(text) for name, text in cells.items()})
-    if files and "_sheet" not in held:  # the file's text was read for this alone
-        vars(files.source).pop("_sheet", None)
+    data.reader.release()  # the file's text may have been read for this alone
     return lines
 
 
@@ -141,7 +140,7 @@ def _short(value: Any) -> str:
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
         flat = as_array(value).reshape(-1)
         texts = [f"{v:.4g}" if isinstance(v, float) else str(v) for v in flat[:12].tolist()]
-        return ", ".join(texts + ["…"] * (len(flat) > 12))
+        return ", ".join([*texts, "…"] if len(flat) > 12 else texts)
     return value if isinstance(value, str) else reprlib.repr(value)
 
 

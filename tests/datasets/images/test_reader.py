@@ -152,8 +152,9 @@ def test_the_size_when_none_is_set():
     make("b/1.png", size=(9, 7))
     assert dataset(read())[0]["image"].shape == (3, 256, 256) and "256x256" in noted(read())
     free = read(context=ReadContext(resizes=True))
-    assert free.mixed_sizes and dataset(free)[1]["image"].shape == (3, 9, 7)
-    assert not read(context=ReadContext(resizes=True), cache=True).mixed_sizes
+    assert free.fields({})["image"].shape == (3, None, None)
+    assert dataset(free)[1]["image"].shape == (3, 9, 7)
+    assert None not in read(context=ReadContext(resizes=True), cache=True).fields({})["image"].shape
 
 
 def test_manifest():

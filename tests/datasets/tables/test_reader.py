@@ -49,7 +49,7 @@ def test_everything_is_fitted_on_the_training_rows():
     assert numeric[[0, 1, 3, 4], 2].tolist() == [-1, 1, 1, 0]  # the trend stops where training did
     assert np.abs(numeric[:, 2:]).max() <= 1
     assert categorical[:, 0].tolist() == [2, 1, 2, 0, 0]
-    assert source.facts(source.fit(TRAIN)).categories == (3,)
+    assert source.fields(source.fit(TRAIN))["features"].codes == (3,)
     assert (source.labels.classes, source.labels.missing.tolist()) == (["cat", "dog"], [4])
 
 

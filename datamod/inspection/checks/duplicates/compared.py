@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from datamod.datasets.scan import named_values
-from datamod.datasets.texts.reader import TextReader
 from datamod.inspection.findings import CannotTell, some
 from datamod.inspection.hashing import as_array, hash_value
 from datamod.inspection.inspected import Inspected
@@ -30,7 +29,7 @@ class Compared(NamedTuple):
 
 def compared_fields(inspected: Inspected) -> Compared:
     with inspected.borrowed():
-        sample, arrays = inspected.data.fields.sample, inspected.data.fields.sequences
+        sample, arrays = inspected.data.samples.sample, inspected.data.samples.sequences
     arrays += [name for name, value in sample.items() if hasattr(value, "getbands")]
     named = getattr(inspected.settings.dataset, "input", None)
     inputs = [name for name in sample if inspected.guesses_label or not inspected.is_label(name)]
@@ -40,7 +39,7 @@ def compared_fields(inspected: Inspected) -> Compared:
     beside = [name for name in inputs if name not in arrays and not inspected.is_label(name)]
     floats = [name for name in beside if contents and _is_float(sample[name])]
     contents = contents or inputs  # beside arrays, other single values are mostly ids and paths
-    if inspected.factory.files and isinstance(inspected.factory.files.source, TextReader):
+    if inspected.data.reader.raw_inputs() is not None:
         return Compared(contents, [])  # its own words are compared, whatever their tokens are
     if not _varies(inspected, contents) and _varies(inspected, list(sample)):
         inspected.log.remark(
@@ -67,7 +66,7 @@ def probe(
 
 
 def is_text(inspected: Inspected, name: str, value: Any) -> bool:
-    return isinstance(value, str | list) or name in inspected.data.fields.ragged
+    return isinstance(value, str | list) or name in inspected.data.samples.ragged
 
 
 def _varies(inspected: Inspected, fields: list[str]) -> bool:
@@ -78,7 +77,7 @@ def _varies(inspected: Inspected, fields: list[str]) -> bool:
 
 def _ids(inspected: Inspected, fields: list[str], sample: dict[str, Any]) -> list[str]:
     """Single values that no two rows share: whole numbers of any dtype, or named as an id."""
-    fixed = [name for name in fields if name not in inspected.data.fields.ragged]
+    fixed = [name for name in fields if name not in inspected.data.samples.ragged]
     if not (suspects := [name for name in fixed if _may_be_id(name, sample[name])]):
         return []
     return [

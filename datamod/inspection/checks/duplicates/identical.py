@@ -9,9 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.datasets.images.reader import ImageFolderReader
 from datamod.datasets.scan import named_values
-from datamod.datasets.texts.reader import TextReader
 from datamod.indices import Indices
 from datamod.inspection.checks.duplicates.chance import excuse
 from datamod.inspection.checks.duplicates.compared import Compared, compared_fields
@@ -20,7 +18,6 @@ from datamod.inspection.findings import CannotTell, some
 from datamod.inspection.hashing import hash_file, hash_rows, hash_value, mix
 from datamod.inspection.inspected import READ_SAMPLES, SCANNED_BYTES, Inspected, blocks
 from datamod.sources.columns import columns_of
-from datamod.sources.ragged import Ragged
 
 WHAT = "identical samples"
 _READ_SECONDS = 3.0
@@ -36,9 +33,9 @@ class Hashes(NamedTuple):
 def identical_samples(inspected: Inspected) -> list[Overlap]:
     if len(inspected.splits) < 2:
         raise CannotTell("there is only one split")
-    source = inspected.factory.files.source if inspected.factory.files else None
-    if isinstance(source, ImageFolderReader):
-        compared, parts = None, _by_split(inspected, _of_files(inspected, source._paths))
+    reader = inspected.data.reader
+    if (paths := reader.row_files()) is not None:
+        compared, parts = None, _by_split(inspected, _of_files(inspected, paths))
     else:
         compared = compared_fields(inspected)
         parts = (_of_arrays if inspected.columns else _of_samples)(inspected, compared)
@@ -53,7 +50,11 @@ def identical_samples(inspected: Inspected) -> list[Overlap]:
                 _compare_contents(inspected, compared, parts, first, second)
             continue
         pair = one.rows[np.argmax(one.values == other.values[twins[0]])], other.rows[twins[0]]
-        names = [repr(source.readable(r)["path"]) if source and not compared else r for r in pair]
+        names = (
+            pair
+            if paths is None
+            else [repr(reader.readable(r).get("path", paths[r])) for r in pair]
+        )
         total = len(inspected.rows.get(second, other.rows))
         message = (
             f"{len(twins):,} of {second}'s {total:,} samples are identical to one in {first}, such "
@@ -95,9 +96,8 @@ def _by_split(inspected: Inspected, hashes: Hashes) -> dict[str, Hashes]:
 def _of_arrays(inspected: Inspected, compared: Compared) -> dict[str, Hashes]:
     contents: list[Any] = [inspected.columns[name] for name in compared.contents]
     floats = [inspected.columns[name] for name in compared.floats]
-    if inspected.factory.files and isinstance(source := inspected.factory.files.source, TextReader):
-        # Before the vocabulary, which makes texts equal that differ in rare words only.
-        contents = [columns_of(Ragged.from_flat(source._codes, source._lengths))]
+    if (raw := inspected.data.reader.raw_inputs()) is not None:
+        contents = [columns_of(raw)]
     rows = inspected.scanned_rows(WHAT, sum(column.row_bytes for column in contents + floats))
 
     def hashes(columns: list[Any]) -> np.ndarray:

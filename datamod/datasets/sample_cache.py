@@ -1,0 +1,78 @@
+"""`dataset.cache=true` for a reader that has no cache of its own: its samples, as arrays."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from datamod.datasets.cache import Draft, cached
+from datamod.datasets.reader import DatasetReader, Fitted
+from datamod.engine.loader import DataLoader
+from datamod.errors import ConfigError
+from datamod.sources import ArrayDataset, Ragged
+from datamod.state_codec import digest
+from datamod.system.progress import progress_bar
+
+_ROWS_AT_ONCE = 64
+_NO_EFFECT = ("path", "cache", "fitted")  # on the samples, given the files and what was fitted
+
+
+def cached_samples(
+    reader: DatasetReader, options: Any, fitted: Fitted, dataset: Any, ragged: Sequence[str]
+) -> ArrayDataset:
+    """`ragged` are the fields whose first axis varies."""
+    refusal = f"dataset={options.name} cannot be cached"
+    if reader.size is None or not reader.files:
+        cause = "it is a stream" if reader.size is None else "its reader lists no files"
+        raise ConfigError(f"{refusal}: {cause}.\nUse dataset.cache=false.")
+
+    def build(draft: Draft) -> dict[str, Any]:
+        names: list[str] = []
+        loader = DataLoader[Any](dataset, _ROWS_AT_ONCE, collate_fn=list, seed=0, training=False)
+        with progress_bar(f"Caching {options.path}", len(dataset)) as advance:
+            for number, samples in enumerate(loader):
+                try:
+                    names = names or _names_in(samples[0])
+                    _append(draft, samples, names, ragged)
+                except (TypeError, ValueError) as error:
+                    first = number * _ROWS_AT_ONCE
+                    raise ConfigError(
+                        f"{refusal}, at rows {first} to {first + len(samples) - 1}: {error}.\n"
+                        "Samples must be dicts of numbers or arrays that keep their shape, unless "
+                        "fields() gives None for the first axis. Or use dataset.cache=false."
+                    ) from None
+                advance(len(samples))
+        return {"names": names}
+
+    settings = {
+        "reader": [type(reader).__module__, type(reader).__qualname__, reader.version],
+        "keys": {key: repr(v) for key, v in asdict(options).items() if key not in _NO_EFFECT},
+        "fitted": fitted,
+        "labels": reader.labels and digest(reader.labels.values),
+    }
+    entry = cached(options.name, str(options.path), reader.files, settings, build)
+    columns: dict[str, Any] = {name: entry.arrays[f"values/{name}"] for name in entry.meta["names"]}
+    for name in ragged:
+        columns[name] = Ragged.from_flat(columns[name], entry.arrays[f"lengths/{name}"])
+    return ArrayDataset(**columns)
+
+
+def _names_in(sample: Any) -> list[str]:
+    if not isinstance(sample, Mapping):
+        raise TypeError(f"a sample is a {type(sample).__name__}")
+    return list(sample)
+
+
+def _append(draft: Draft, samples: list[Any], names: list[str], ragged: Sequence[str]) -> None:
+    if any(set(_names_in(sample)) != set(names) for sample in samples):
+        raise ValueError("the samples differ in their keys")
+    for name in names:
+        values = [np.asarray(sample[name]) for sample in samples]
+        if values[0].dtype.kind not in "biufc":
+            raise TypeError(f"{name!r} holds {type(samples[0][name]).__name__}")
+        if name in ragged:
+            draft.append(f"lengths/{name}", np.array([len(each) for each in values], np.int64))
+        draft.append(
+            f"values/{name}", np.concatenate(values) if name in ragged else np.stack(values)
+        )

@@ -1,0 +1,279 @@
+"""`datamod.DataPipeline`."""
+
+import copy
+import logging
+import warnings
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from datamod.config import registry
+from datamod.config.info import Info
+from datamod.config.parse import data_groups, keys_of, to_plain
+from datamod.config.rules import check_data_config, misspelt_groups
+from datamod.config.schema.loader import LoaderOptions
+from datamod.datasets.index_files import save_split
+from datamod.engine.hosts.base import Host
+from datamod.engine.hosts.lightning import LightningHost
+from datamod.engine.loader import DataLoader
+from datamod.engine.resume.cursor import Cursor
+from datamod.epoch.splits import PARTS
+from datamod.errors import ConfigError, DataWarning, require_count, suggest
+from datamod.indices import Indices
+from datamod.pipeline.describe import describe_data
+from datamod.pipeline.factory import Factory, batch_size_of
+from datamod.state_codec import require_version
+from datamod.system.ranks import is_first_process
+
+STATE_VERSION = 1
+SPLITS = (*PARTS, "predict")
+log = logging.getLogger("datamod")
+
+
+class DataPipeline:
+    """Training, validation, test and prediction loaders over one dataset, for any training loop.
+
+    Each group takes an option's name, a mapping of its keys, or an object. Settings are checked
+    here; the data is read at first use.
+
+    Args:
+        dataset: a dataset, an option of the dataset group, or {"train": ..., "val": ...}.
+        seed: decides the order and the random draws. Only the split's own seed moves the split.
+            None means 0.
+        label, num_classes, shard: short for the dataset group's keys of those names.
+        **loader_keys: short for the loader group's keys, such as `batch_size=64`. None is unset.
+    """
+
+    def __init__(
+        self,
+        dataset: Any = None,
+        *,
+        split: Any = None,
+        sampler: Any = None,
+        batch_sampler: Any = None,
+        collate: Any = None,
+        transform: Any = None,
+        loader: Any = None,
+        seed: int | None = 0,
+        label: Any = None,
+        num_classes: int | None = None,
+        shard: bool | None = None,
+        **loader_keys: Any,
+    ) -> None:
+        if collate is None:
+            collate = loader_keys.pop("collate_fn", None)
+        loader = _with_short_keys(to_plain(loader), loader_keys)
+        given = dataset, split, sampler, batch_sampler, collate, transform, loader
+        config = to_plain({"seed": seed, **dict(zip(registry.DATA_GROUPS, given))})
+        short = {"label": label, "shard": shard, "num_classes": num_classes}
+        extra = {key: to_plain(value) for key, value in short.items() if value is not None}
+        self.settings = check_data_config(config, dataset_keys=extra)
+        self._built: Factory | None = None
+        self._predicting: Factory | None = None  # stands in for `_built`, and needs no labels
+        self._info: Info | None = None
+        self._record: dict[str, Any] | None = None  # from a checkpoint
+        self._unloaded: dict[str, Any] | None = None  # state that waits for a training loader
+        self._cursor = Cursor(LightningHost(expects_trainer=True))  # of all training loaders
+        self._ranks = {"rank": 0, "world_size": 1}  # of the latest one
+        self._loaders: weakref.WeakKeyDictionary[Any, Factory | None] = weakref.WeakKeyDictionary()
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        """From a config with the root key `seed` and our groups, as `datamod.compose` gives."""
+        return built_from_config(cls, config)  # type: ignore[no-any-return]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_loaders": None}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        self.__dict__.update(attributes, _loaders=weakref.WeakKeyDictionary())
+
+    @property
+    def info(self) -> Info:
+        """Sizes, shapes and classes."""
+        if self._info is None:
+            self._info = describe_data(self.factory())
+        return self._info
+
+    @property
+    def batch_size(self) -> int | None:
+        """Rows in a batch on each rank. Setting it changes the loaders that are made later."""
+        return batch_size_of(self.settings)
+
+    @batch_size.setter
+    def batch_size(self, size: int) -> None:
+        batching = self.settings.batch_sampler
+        owner = self.settings.loader if batching.name == "none" else batching
+        if not hasattr(owner, "batch_size"):
+            raise ConfigError(f"batch_sampler={batching.name} has no batch size to set.")
+        owner.batch_size = require_count("batch_size", size)
+        if self._built is not None:
+            self._built.rebatch()
+
+    def has(self, split: str) -> bool:
+        """Whether "train", "val" or "test" has any rows."""
+        return self.factory(split).has(split)
+
+    def indices(self, split: str) -> Indices:
+        """The source's row numbers in "train", "val", "test" or "predict", in ascending order."""
+        if self.factory().data.is_stream:
+            raise ConfigError("An IterableDataset has no row numbers.")
+        _require_split(split)
+        return self.factory().rows(split).copy()
+
+    def save_split(self, path: str | Path) -> None:
+        """Write the split to a file that `split=given split.path=...` reads."""
+        parts = {part: self.indices(part) for part in PARTS}
+        save_split(Path(path), parts, self.factory().data.size)
+
+    def loader(
+        self,
+        split: str,
+        *,
+        rank: int = 0,
+        world_size: int = 1,
+        device: Any = "auto",
+        host: Host | None = None,
+    ) -> DataLoader[Any]:
+        """A new loader. Those for "train" share one place in the run, and so continue each other.
+
+        "predict" has every row in order, so that prediction i belongs to row i.
+
+        Args:
+            device: what loader.device=auto stands for.
+            host: the framework that trains, unless it is a plain loop or Lightning.
+        """
+        factory = self.factory(split)
+        if not factory.has(split):
+            raise ConfigError(
+                f"The {split} split is empty.\nHold out rows with split.{split}=0.1, or give "
+                f"dataset.{split}_source."
+            )
+        if split != "train":
+            loader = factory.loader(split, rank, world_size, device)
+            self._loaders[loader] = None
+            return loader
+        factory.data.require_rows_to_train_on()
+        self._cursor.host = host or self._cursor.host
+        loader = self._training_loader(rank, world_size, device)
+        self._loaders[loader] = factory
+        return loader
+
+    def state_dict(self, **ranks: int) -> dict[str, Any]:
+        """The place in the training, and what was fitted, as plain data that all ranks share.
+
+        `rank` and `world_size` are by default those of the latest training loader.
+        """
+        loader = self._training_loader(**(self._ranks | ranks))
+        state = {"version": STATE_VERSION, "train": loader.state_dict()}
+        record = self.factory().data.record
+        return state | {"dataset": copy.deepcopy(record.content)} if record else state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Read the data as it was fitted there, and make training go on from there.
+
+        The place is checked once there is a training loader, so the state also serves to predict
+        on other files.
+        """
+        self.load_fitted(state_dict)
+        self._unloaded = state_dict.get("train", {})
+        if self._built is not None and self._built in self._loaders.values():
+            self._training_loader(**self._ranks)
+
+    def load_fitted(self, state_dict: Mapping[str, Any]) -> bool:
+        """Take only what was fitted from the state. True if the data has to be read anew."""
+        require_version(state_dict, STATE_VERSION, "DataModule")
+        if not self.settings.reads_files or "dataset" not in state_dict:
+            return False
+        record = self._built.data.record if self._built else None
+        if record is not None and record.content == state_dict["dataset"]:
+            record.confirm()
+            return False
+        self._record = state_dict["dataset"]
+        self._built = self._predicting = self._info = None
+        return True
+
+    def resume(self, state_dict: Mapping[str, Any], **ranks: int) -> None:
+        """As `load_state_dict`, but state that does not fit is refused at once."""
+        self.load_fitted(state_dict)
+        self._unloaded = state_dict.get("train", {})
+        try:
+            self._training_loader(**(self._ranks | ranks))
+        finally:
+            self._unloaded = None
+
+    def warn_of_another_split(self, state_dict: Mapping[str, Any]) -> None:
+        """Evaluating a model on other data is fine, but not on other rows of the same data."""
+        then, factory = state_dict["train"]["fingerprint"], self.factory()
+        now, record = factory.loader("train").state_dict()["fingerprint"], factory.data.record
+        has_same_length = then["dataset length"] == now["dataset length"]
+        is_same_data = record.is_training_data if record else has_same_length
+        if is_same_data and then["split"] != now["split"]:
+            warnings.warn(
+                "The checkpoint was trained with another split, so rows that it was trained on may "
+                "be evaluated.\nUse that run's split settings, or split=given with its split.npz.",
+                DataWarning,
+                stacklevel=3,
+            )
+
+    def close(self) -> None:
+        """End the workers of all its loaders."""
+        for loader in list(self._loaders):
+            loader.close()
+
+    def factory(self, split: str = "train") -> Factory:
+        """What builds the split's loaders, for datamod's own use. The first call reads the data."""
+        _require_split(split)
+        if self._built is not None:
+            return self._built
+        if split == "predict" and (self._record or getattr(self.settings.dataset, "fitted", None)):
+            self._predicting = self._predicting or self._read(predicts=True)
+            return self._predicting
+        self._built = self._read(predicts=False)
+        return self._built
+
+    def _read(self, predicts: bool) -> Factory:
+        factory = Factory(self.settings, self._record, predicts)
+        if not factory.data.is_restored:  # otherwise it may only have to predict
+            factory.check_first_epoch()
+        if is_first_process():
+            for note in factory.data.notes:
+                log.warning("%s", note)
+        return factory
+
+    def _training_loader(self, rank: int, world_size: int, device: Any = None) -> DataLoader[Any]:
+        factory = self.factory()
+        loader = factory.loader("train", rank, world_size, device, resume_cursor=self._cursor)
+        self._ranks = {"rank": rank, "world_size": world_size}
+        if self._unloaded is not None:
+            if factory.data.record is not None:
+                factory.data.record.require_training_data()
+            loader.load_state_dict(self._unloaded)
+            self._unloaded = None
+        return loader
+
+
+def built_from_config(kind: Any, config: Mapping[str, Any]) -> Any:
+    """`kind` takes the pipeline's arguments. Its faults are reported with those of the root keys."""
+    groups, faults = data_groups(config), misspelt_groups(config)
+    with faults.collect():
+        built = kind(**groups)
+    faults.raise_if_any()
+    return built
+
+
+def _require_split(split: str) -> None:
+    if split not in SPLITS:
+        raise ConfigError(f"There is no split {split!r}.\n{suggest(split, SPLITS)}")
+
+
+def _with_short_keys(loader: Any, short: dict[str, Any]) -> Any:
+    """None unsets a key of `loader`, except from LightningCLI, which passes every key."""
+    if loader is not None and not isinstance(loader, str | Mapping):
+        return loader  # the rules refuse it
+    keys = loader if isinstance(loader, Mapping) else {"name": loader}
+    known = keys_of(LoaderOptions)
+    from_cli = set(known) - {"seed", "worker_safe"} <= set(short)  # older saved configs lack that
+    unset = [key for key in known if short.get(key) is None and (from_cli or key not in keys)]
+    return {**keys, **{key: value for key, value in short.items() if key not in unset}}

@@ -1,0 +1,12 @@
+"""Telling the first of a job's processes from the others, before they have joined up."""
+
+import os
+
+import torch.distributed as dist
+
+
+def is_first_process() -> bool:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank() == 0
+    names = ("RANK", "LOCAL_RANK", "SLURM_PROCID")
+    return next((os.environ[name] for name in names if name in os.environ), "0") == "0"
