@@ -358,7 +358,7 @@ class OneClassAtATime:
 
 
 def test_batch_samplers_per_row_arguments_follow_the_training_rows():
-    spec = {"_target_": "tests.test_datamodule.OneClassAtATime", "labels": LABELS.tolist()}
+    spec = {"_target_": f"{__name__}.OneClassAtATime", "labels": LABELS.tolist()}
     assert [
         set(y.tolist()) for _, y in DataModule(SKEWED, batch_sampler=spec).train_dataloader()
     ] == [{0}, {1}]
@@ -475,7 +475,7 @@ def test_per_row_settings_are_for_the_source_alone(keys):
 
 def test_per_row_arguments_may_come_from_a_target_beside_a_test_part():
     labels = {"_target_": "numpy.array", "_args_": [LABELS.tolist()]}
-    spec = {"_target_": "tests.test_datamodule.OneClassAtATime", "labels": labels}
+    spec = {"_target_": f"{__name__}.OneClassAtATime", "labels": labels}
     module = DataModule({"train": SKEWED, "test": SKEWED}, batch_sampler=spec)
     assert [set(y.tolist()) for _, y in module.train_dataloader()] == [{0}, {1}]
 
