@@ -1,6 +1,7 @@
 """The split group: from an option and the data to each part's rows."""
 
 import datetime
+import os
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -25,7 +26,6 @@ from datamod.errors import ConfigError, DataWarning, conflict, show, suggest
 from datamod.indices import Indices
 from datamod.pipeline.dataset import Data
 from datamod.pipeline.rows import SplitRows
-import os
 
 
 def make_split(options: Any, data: Data) -> Parts:

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from datamod.config.hydra.compose import Composer
+from datamod.config.hydra.jobs import check_job
 from datamod.config.hydra.overrides import output_file
-from datamod.config.parse import Settings, data_groups, to_plain
-from datamod.config.rules import check_data_config, check_run_config
+from datamod.config.parse import Settings, data_groups
+from datamod.config.rules import check_data_config
 from datamod.errors import ConfigError, Faults, require_count
 from datamod.system.atomic_write import write_atomically
 
@@ -84,13 +85,11 @@ def _settings(parsed: argparse.Namespace) -> tuple[Settings, int]:
         raise ConfigError(f"--config-dir {parsed.config_dir} is not a folder.\nCheck its path.")
     folder = parsed.config_path.resolve() if parsed.config_path else None
     composer, faults = Composer(parsed.config_name, folder, parsed.config_dir), Faults()
-    for each in composer._parse(parsed.overrides):
+    for each in composer.parse(parsed.overrides):
         if each.is_sweep_override():
             raise _one_point_only(str(each.input_line))
     overrides = composer.accept(parsed.overrides, faults)
-    with faults.collect():
-        config = to_plain(composer.compose(overrides, as_a_job=True))
-        check_run_config(config)
+    config = check_job(composer, overrides, faults) or {}
     faults.raise_if_any()
     settings = check_data_config(data_groups(config))
     return settings, parsed.world_size or _ranks_of(config.get("trainer") or {})

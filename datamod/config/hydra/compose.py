@@ -130,8 +130,6 @@ class Composer:
         faults.raise_if_any()
         return parsed
 
-    _parse = parse  # as cli/commands/inspect.py calls it
-
     def _is_group(self, override: Override) -> bool:
         is_mapping = isinstance(override.value(), dict)
         return not is_mapping and bool(group_options(self._loader, override.key_or_group))
