@@ -10,10 +10,11 @@ from hydra.core.hydra_config import HydraConfig
 
 from datamod.config import registry
 from datamod.config.hydra.compose import Composer
+from datamod.config.hydra.jobs import check_job
 from datamod.config.parse import keys_of
 from datamod.config.schema.run import RootOptions
 from datamod.errors import Faults
-from datamod.sweeps.plan import check_job, plan_sweep
+from datamod.sweeps.plan import plan_sweep
 from tests import samples
 from tests.support import ROOT, run
 
