@@ -38,7 +38,7 @@ class ArrayBatchSampler(data.BatchSampler):
         batches = self._regroup(np.fromiter(self.sampler, np.int64), draw_seed())
         return (batches[step].tolist() for step in range(len(batches)))
 
-    def batches(self, key: int) -> Ragged:
+    def epoch_batches(self, key: int) -> Ragged:
         """The epoch that belongs to `key`, a row for each batch."""
         return self._regroup(self._draws(key), derive(key, "batches"))
 
@@ -53,7 +53,7 @@ class ArrayBatchSampler(data.BatchSampler):
 
     def _draws(self, key: int) -> Indices:
         if (ours := as_array_sampler(self.sampler)) is not None:
-            return ours.order(key)[:]
+            return ours.checked_order(key)[:]
         with HeldGenerators(sampler=self.sampler).seeded(key, restore=True):
             return np.fromiter(self.sampler, np.int64)
 

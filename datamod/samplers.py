@@ -5,6 +5,8 @@ ranks agree on it and a resume can seek in it. Anywhere else, torch's loader inc
 from its `generator` or the global one and gives the same indices as its torch namesake.
 """
 
+import inspect
+import reprlib
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from itertools import chain, islice
 from typing import Any
@@ -13,17 +15,20 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from datamod.compat.released import alias_underscored
 from datamod.compat.torch import given_num_samples
 from datamod.errors import ConfigError, is_integer, require_count, require_flag
-from datamod.indices import Floats, Indices
+from datamod.indices import Floats, Indices, as_indices
 from datamod.randomness import permutations
 from datamod.randomness.permutations import Order
 from datamod.randomness.seeding import derive, draw_seed
 from datamod.state_codec import digest
 
 __all__ = [
+    "ArraySampler",
     "BatchSampler",
     "MixtureSampler",
+    "Order",
     "RandomSampler",
     "SequentialSampler",
     "SubsetRandomSampler",
@@ -32,28 +37,77 @@ __all__ = [
 
 
 class ArraySampler(data.Sampler[int]):
-    """What the engine needs in order to plan an epoch with no Python work for each row."""
+    """The base of samplers that a loader can shard over ranks and resume without replaying.
+
+    A subclass defines `__len__`, `order` and `describe`, and leaves `__iter__` alone.
+    """
 
     generator: torch.Generator | None = None
 
-    def __iter__(self) -> Iterator[int]:
-        for block in self.blocks():
-            yield from block.tolist()
-
     def __len__(self) -> int:
-        raise NotImplementedError
+        """The number of draws in an epoch, over all ranks."""
+        raise NotImplementedError(_lacks(self, "__len__()", "the number of draws in an epoch"))
 
-    def order(self, key: int) -> Order:
-        """The epoch that belongs to `key`."""
-        raise NotImplementedError
+    def order(self, key: int) -> Order | Indices:
+        """The epoch's `len(self)` row numbers, as an integer array or an `Order`.
 
-    def blocks(self) -> Iterator[Indices]:
-        """An epoch drawn from torch's generator, in the amounts and at the times torch draws."""
-        yield from self.order(draw_seed(self.generator)).blocks()
+        `key` stands for the seed and the epoch, and all randomness must come from it, as in
+        `np.random.default_rng(key)`: each rank, and a resumed run, computes the order anew.
+        """
+        raise NotImplementedError(_lacks(self, "order(key)", "the row numbers of an epoch"))
 
     def describe(self) -> str:
-        """Everything but the key that decides the order. Saved state holds this text."""
-        raise NotImplementedError
+        """Everything but the key that decides the order. A resume is refused if it has changed."""
+        raise NotImplementedError(_lacks(self, "describe()", "a text that names its settings"))
+
+    # What follows is for the loader.
+
+    _order, _describe = order, describe
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        alias_underscored(cls, "order")
+        alias_underscored(cls, "describe")
+        if _own_order(cls) and "unseeded_blocks" not in vars(cls):  # torch's draws would skip it
+            cls.unseeded_blocks = ArraySampler.unseeded_blocks  # type: ignore[method-assign]
+
+    def __iter__(self) -> Iterator[int]:
+        for block in self.unseeded_blocks():
+            yield from block.tolist()
+
+    def unseeded_blocks(self) -> Iterator[Indices]:
+        """An epoch drawn from torch's generator, in the amounts and at the times torch draws."""
+        yield from self.checked_order(draw_seed(self.generator)).blocks()
+
+    def checked_order(self, key: int) -> Order:
+        kind = type(self)
+        order = next(filter(None, map(_own_order, kind.__mro__))).__get__(self, kind)(key)
+        if not isinstance(order, Order):
+            if (rows := as_indices(order)) is None:
+                raise ConfigError(
+                    f"{kind.__name__}.order(key) returned {reprlib.repr(order)}.\n"
+                    "Return a flat array of whole row numbers, or an Order."
+                )
+            order = Order.of(rows)
+        if len(order) != len(self):
+            raise ConfigError(
+                f"{kind.__name__}.order(key) returned {len(order)} rows, but its len() is "
+                f"{len(self)}.\nMake them agree: the steps of an epoch are counted from len()."
+            )
+        return order
+
+
+def _own_order(cls: type) -> Any:
+    """The `order(key)` that this very class defines, if any. It may use the name for other ends."""
+    for name in ("order", "_order"):
+        method = getattr(cls, name) if name in vars(cls) else None
+        if callable(method) and list(inspect.signature(method).parameters) != ["self"]:
+            return vars(cls)[name]
+    return None
+
+
+def _lacks(sampler: ArraySampler, method: str, result: str) -> str:
+    return f"{type(sampler).__name__} has no {method}.\nDefine it to return {result}."
 
 
 class SequentialSampler(ArraySampler, data.SequentialSampler):
@@ -68,8 +122,8 @@ class SequentialSampler(ArraySampler, data.SequentialSampler):
     def order(self, key: int) -> Order:
         return Order(len(self), lambda positions: positions)
 
-    def blocks(self) -> Iterator[Indices]:
-        yield from self.order(0).blocks()
+    def unseeded_blocks(self) -> Iterator[Indices]:
+        yield from self.checked_order(0).blocks()
 
     def describe(self) -> str:
         return f"sequential({len(self)})"
@@ -106,7 +160,7 @@ class RandomSampler(ArraySampler, data.RandomSampler):
             lambda at: (permutations.random_bits(key, at) % np.uint64(count)).view(np.int64),
         )
 
-    def blocks(self) -> Iterator[Indices]:
+    def unseeded_blocks(self) -> Iterator[Indices]:
         count, draws = len(self.data_source), len(self)
         generator = self.generator or torch.Generator().manual_seed(draw_seed())
         if self.replacement:
@@ -147,7 +201,7 @@ class SubsetRandomSampler(ArraySampler, data.SubsetRandomSampler):
         keys, shuffle = self._keys(), permutations.permutation(len(self), key)
         return Order(len(self), lambda positions: keys[shuffle.at(positions)])
 
-    def blocks(self) -> Iterator[Indices]:
+    def unseeded_blocks(self) -> Iterator[Indices]:
         shuffle = torch.randperm(len(self), generator=self.generator).cpu().numpy()
         yield from Order.of(self._keys()[shuffle]).blocks()
 
@@ -193,16 +247,16 @@ class WeightedRandomSampler(ArraySampler, data.WeightedRandomSampler):
             weights, len(self), permutations.exponential(key, len(weights))
         )
 
-    def blocks(self) -> Iterator[Indices]:
+    def unseeded_blocks(self) -> Iterator[Indices]:
         weights = self._checked_weights()
-        races = not self.replacement or len(self) == 1  # torch makes a single draw that way too
-        noise = torch.empty(len(weights) if races else len(self), dtype=torch.float64)
-        if not races:
-            chances = noise.uniform_(generator=self.generator).cpu().numpy()
-            yield from permutations.weighted_draws(weights, len(self), chances.take).blocks()
+        if self.replacement and len(self) > 1:  # torch makes a single draw by a race too
+            chances = torch.empty(len(self), dtype=torch.float64).uniform_(generator=self.generator)
+            order = permutations.weighted_draws(weights, len(self), chances.cpu().numpy().take)
         else:
-            waits = noise.exponential_(generator=self.generator).cpu().numpy()
-            yield from permutations.weighted_race(weights, len(self), waits).blocks()
+            waits = torch.empty(len(weights), dtype=torch.float64)
+            waits.exponential_(generator=self.generator)
+            order = permutations.weighted_race(weights, len(self), waits.cpu().numpy())
+        yield from order.blocks()
 
     def describe(self) -> str:
         # In float32, so that a last-bit difference between two machines' pow() is no mismatch.

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from torch.utils import data
 
 from datamod import DataLoader, samplers
+from datamod.batch_samplers import BucketBatchSampler
 from datamod.errors import ConfigError, DataWarning
 from datamod.randomness import permutations
 from tests.support import flat
@@ -152,3 +153,99 @@ def test_a_subclass_that_changes_iteration_is_obeyed():
 def test_a_billion_rows_shuffle_without_being_listed():
     batch = next(iter(DataLoader(range(10**9), 1000, shuffle=True, seed=0)))
     assert len(batch.unique()) == 1000 and batch.max() > 9 * 10**8
+
+
+class Evens(samplers.ArraySampler):
+    def __len__(self):
+        return 6
+
+    def order(self, key):
+        return 2 * np.random.default_rng(key).permutation(6)
+
+    def describe(self):
+        return "evens"
+
+
+def seeded(sampler, **options):
+    return DataLoader(range(12), 2, sampler=sampler, seed=0, **options)
+
+
+@pytest.mark.parametrize("form", [np.int32, list, torch.from_numpy, samplers.Order.of])
+def test_a_third_partys_sampler_is_sharded_and_resumed(form):
+    class Formed(Evens):
+        def order(self, key):
+            return form(super().order(key))
+
+    assert sorted(Formed()) == [0, 2, 4, 6, 8, 10]
+    whole = flat(seeded(Formed()))
+    assert whole == flat(seeded(Evens()))
+    assert flat(seeded(Formed(), rank=1, world_size=2)) == whole[1::2]
+    first, second = seeded(Formed()), seeded(Formed())
+    next(iter(first))
+    assert "evens" in str(first.state_dict())
+    second.load_state_dict(first.state_dict())
+    assert flat(second) == whole[2:]
+
+
+@pytest.mark.parametrize("method", ["__len__", "order", "describe"])
+def test_a_missing_method_is_named(method):
+    methods = {name: vars(Evens)[name] for name in {"__len__", "order", "describe"} - {method}}
+    with pytest.raises(NotImplementedError, match=rf"Half has no {method}\("):
+        loader = seeded(type("Half", (samplers.ArraySampler,), methods)())
+        flat(loader)
+        loader.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        (np.arange(5), r"returned 5 rows, but its len\(\) is 6"),
+        (samplers.Order(7, np.copy), "returned 7 rows"),
+        (np.zeros(6), "whole row numbers"),
+        (np.zeros((6, 1), int), "a flat array"),
+        (None, "returned None"),
+    ],
+)
+def test_a_wrong_order_is_refused(result, message):
+    class Wrong(Evens):
+        def order(self, key):
+            return result
+
+    with pytest.raises(ConfigError, match=message):
+        flat(seeded(Wrong()))
+
+
+@pytest.mark.parametrize("prefix", ["", "_"])
+@pytest.mark.parametrize("in_a_mixin", [False, True])
+def test_either_spelling_of_an_override_is_obeyed(prefix, in_a_mixin):
+    def inherited(self, name):
+        return getattr(super(holder, self), prefix + name)
+
+    methods = {
+        f"{prefix}order": lambda self, key: samplers.Order.of(inherited(self, "order")(key)[::-1]),
+        f"{prefix}describe": lambda self: "backwards " + inherited(self, "describe")(),
+    }
+    holder = type("Backwards", () if in_a_mixin else (samplers.SequentialSampler,), methods)
+    sampler = type("Child", (holder, samplers.SequentialSampler), {})(range(12))
+    assert list(sampler) == flat(seeded(sampler)) == list(range(12))[::-1]
+    assert "backwards sequential(12)" in str(seeded(sampler).state_dict())
+
+
+@pytest.mark.parametrize("name", ["order", "blocks", "batches"])
+@pytest.mark.parametrize("own", ["on the instance", [3], property(len), lambda self: [3]])
+def test_a_subclass_may_use_our_method_names_for_its_own_ends(name, own):
+    def mine(base, *arguments):
+        if not isinstance(own, str):
+            return type("Mine", (base,), {name: own})(*arguments)
+        instance = type("Mine", (base,), {})(*arguments)
+        setattr(instance, name, own)
+        return instance
+
+    def epochs(make):
+        torch.manual_seed(0)
+        sampler = make(samplers.RandomSampler, range(12))
+        buckets = make(BucketBatchSampler, sampler, np.arange(12), 3)
+        batched = DataLoader(range(12), batch_sampler=buckets, seed=0)
+        return list(sampler), flat(seeded(sampler)), flat(batched)
+
+    assert epochs(mine) == epochs(lambda base, *arguments: base(*arguments))

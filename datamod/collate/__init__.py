@@ -1,6 +1,6 @@
 """Ways to turn a list of samples into a batch. Each works as any loader's `collate_fn`."""
 
 from datamod.collate.sequences import Pack, Packed, Pad, Padded
-from datamod.collate.stacking import AsList, auto, default
+from datamod.collate.stacking import AsList, Collate, auto, default
 
-__all__ = ["AsList", "Pack", "Packed", "Pad", "Padded", "auto", "default"]
+__all__ = ["AsList", "Collate", "Pack", "Packed", "Pad", "Padded", "auto", "default"]

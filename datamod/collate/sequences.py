@@ -39,7 +39,7 @@ class SequenceCollate(Collate):
     The engine passes `combine` gathered fields too: a stacked tensor, or a `Flat`.
     """
 
-    _tuples = tuple
+    tuple_type = tuple
 
     def __init__(self, fields: FieldNames, max_length: int | None) -> None:
         self.fields = selection(fields)
@@ -104,6 +104,8 @@ class Pad(SequenceCollate):
         mask, lengths: with either, each padded field becomes a `Padded`.
         fields: the names or positions of the fields to pad. By default, all that have an axis.
     """
+
+    takes_gathered = True
 
     def __init__(
         self,
@@ -177,6 +179,8 @@ class Pack(SequenceCollate):
 
     `max_length` and `fields` mean what they do for `Pad`.
     """
+
+    takes_gathered = True
 
     def __init__(self, *, max_length: int | None = None, fields: FieldNames = None) -> None:
         super().__init__(fields, max_length)

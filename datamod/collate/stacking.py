@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from datamod.collate import leaves
-from datamod.errors import annotate
+from datamod.compat.released import alias_underscored
+from datamod.errors import ConfigError, annotate
 from datamod.nested import (
     Path,
     blame,
@@ -24,22 +25,52 @@ Assemble = Callable[[Iterator[Any]], Any]
 
 
 class Collate:
-    """Takes samples apart into fields, combines each field, and puts the containers back."""
+    """The base of collates: it takes samples apart into fields, and puts the containers back.
 
+    A subclass overrides `combine`, which turns each field into its part of the batch.
+
+    Set `takes_gathered` if `combine` also accepts a field as one tensor with a row for each
+    sample. Array-backed data is then read a batch at a time, and goes straight to `combine`.
+    The flag is never inherited, so that this shortcut cannot skip the code of a subclass.
+    """
+
+    takes_gathered = False
+    tuple_type: type = list  # what a batch of plain tuples comes as
     _like_torch = False  # drop extra keys unseen, and refuse dataclasses and None
-    _tuples: type = list  # what a batch of plain tuples comes as
+
+    def combine(self, fields: list[Field]) -> list[Any]:
+        """One result for each `(path, values)`, in the same order. This one stacks them.
+
+        `path` holds the keys that lead to the field, such as `("image",)` or `(0,)`, and `values`
+        has an entry for each sample.
+        """
+        return [self._stack(values, path) for path, values in fields]
+
+    _combine = combine
+
+    def chooses(self, path: Path) -> bool:
+        """Whether `combine` takes this field as sequences. If gathered, they come as a `Flat`."""
+        return False
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        alias_underscored(cls, "combine")
+        cls.takes_gathered = vars(cls).get("takes_gathered", False)
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         fields: list[Field] = []
         assemble = self._take_apart(samples, (), fields)
-        return assemble(iter(self.combine(fields)))
+        results = list(self.combine(fields))
+        if len(results) != len(fields):
+            raise ConfigError(
+                f"{type(self).__name__}.combine returned {len(results)} results for "
+                f"{len(fields)} fields.\nReturn one for each field, in the same order."
+            )
+        return assemble(iter(results))
 
     def _is_whole(self, path: Path, values: Sequence[Any]) -> bool:
         """Whether this field is combined as it is, although it may be a container."""
         return False
-
-    def combine(self, fields: list[Field]) -> list[Any]:
-        return [self._stack(values, path) for path, values in fields]
 
     def _stack(self, values: Sequence[Any], path: Path) -> Any:
         if not self._like_torch and (absent := sum(value is None for value in values)):
@@ -65,7 +96,7 @@ class Collate:
             for key, column in zip(keys, self._columns(values, keys, path))
         ]
         if isinstance(first, tuple) and not hasattr(first, "_fields"):
-            return lambda combined: self._tuples([part(combined) for part in parts])
+            return lambda combined: self.tuple_type([part(combined) for part in parts])
         return lambda combined: rebuild(first, keys, [part(combined) for part in parts])
 
     def _columns(self, values: Sequence[Any], keys: Sequence[Any], path: Path) -> Sequence[Any]:
@@ -115,7 +146,7 @@ class AsList(Collate):
     With no `fields`, every top-level field is kept as a list.
     """
 
-    _tuples = tuple
+    tuple_type = tuple
 
     def __init__(self, fields: Sequence[str | int] | str | int | None = None) -> None:
         self.fields = selection(fields)
@@ -128,7 +159,8 @@ class AsList(Collate):
     def combine(self, fields: list[Field]) -> list[Any]:
         require_fields(self.fields or (), (path for path, _ in fields))
         return [
-            list(values) if self.fields is None or dotted(path) in self.fields
+            list(values)
+            if self.fields is None or dotted(path) in self.fields
             else self._stack(values, path)
             for path, values in fields
-        ]  # fmt: skip
+        ]

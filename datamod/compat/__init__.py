@@ -1,1 +1,1 @@
-"""The only modules that touch private parts of other libraries, one for each library."""
+"""The only modules that touch private parts of other libraries, or names of earlier releases."""

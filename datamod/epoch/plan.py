@@ -130,8 +130,8 @@ class Plan:
         key = derive(self.seed or 0, "order", epoch)
         if not self.regroups:
             assert self.ours is not None
-            return self.ours.order(key)
-        batches = self.source.batches(key)
+            return self.ours.checked_order(key)
+        batches = self.source.epoch_batches(key)
         return Order(len(batches), lambda at: np.fromiter((batches[n] for n in at), object))
 
     def _seek(self, order: Order, position: int) -> Iterator[Group]:

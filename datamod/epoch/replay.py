@@ -142,7 +142,7 @@ class _Draws:
             HeldGenerators(sampler=plan.source).seed(derive(plan.seed, "sampler", epoch))
         self._groups: Iterator[Any]
         if plan.ours is not None and plan.batch_size:
-            self._groups = regroup(plan.ours.blocks(), plan.width)
+            self._groups = regroup(plan.ours.unseeded_blocks(), plan.width)
             return
         # torch opens a sampler at the first batch, or at once if it does no batching itself.
         lazily = plan.batch_size or plan.seed is not None or replay.start.position

@@ -21,7 +21,11 @@ _FEISTEL_ROUNDS = 6
 
 @dataclass(frozen=True)
 class Order:
-    """An epoch's draws: `at(positions)` gives the rows that are drawn at those positions."""
+    """An epoch's draws, for orders that are computed only where they are read.
+
+    `at(positions)` takes an int64 array of places in the epoch, each below `length`, and returns
+    an int64 array of the rows drawn there. It is called in any order, and must always agree.
+    """
 
     length: int
     at: Callable[[Indices], Indices]

@@ -41,11 +41,12 @@ def compile_gather(spec: FetchSpec) -> Gather:
         read = _reader(tree, list, lambda path, column: column.take)
         run = _runner(tree, list, lambda path, column: partial(map, column.take))
     else:
-        assemble = _reader(tree, tuple, lambda path, column: next)
+        assert isinstance(collate, collates.Collate)
+        assemble = _reader(tree, collate.tuple_type, lambda path, column: next)
 
         def read(rows: Indices) -> Any:
             fields = [(path, column.take(rows)) for path, column in columns.items()]
-            return assemble(iter(collate.combine(fields)))  # type: ignore[attr-defined]
+            return assemble(iter(collate.combine(fields)))
 
         if _pads_each_alone(collate, columns):
             run = _runner(tree, tuple, partial(_padder, collate))
@@ -113,7 +114,7 @@ def _layout(spec: FetchSpec, guards: list[Guard]) -> tuple[Tree, Indices | None]
     if _stacks(collate):
         if ragged:
             raise NotArrays("a ragged column needs collate.Pad or collate.Pack")
-    elif type(collate) is not collates.Pad and type(collate) is not collates.Pack:
+    elif not (isinstance(collate, collates.Collate) and collate.takes_gathered):
         raise NotArrays("the collate function is custom")
     elif not all(map(collate.chooses, ragged)):
         raise NotArrays("a ragged column is not among the collate's fields")
@@ -126,6 +127,7 @@ def _stacks(collate: Any) -> bool:
 
 def _pads_each_alone(collate: Any, columns: dict[Path, Column]) -> bool:
     """Whether each field is either left as it is, or is ragged and padded to its own width."""
+    # `padded_run` stands in for Pad's own `combine`, and so for no subclass's.
     if type(collate) is not collates.Pad or collate.shared:
         return False
     padded = {p: c for p, c in columns.items() if collate.chooses(p) and not c.is_scalar}

@@ -72,7 +72,7 @@ def draws_of(plan: Plan, epoch: int, most: int) -> tuple[Ragged, bool]:
     """The rows of each draw in the global order, and whether that is all of the epoch."""
     plan.tell_epoch(epoch)
     if plan.regroups:
-        return plan.source.batches(derive(plan.seed or 0, "order", epoch)), True
+        return plan.source.epoch_batches(derive(plan.seed or 0, "order", epoch)), True
     if plan.seeks:
         order = plan.order(epoch)
         rows = order[: min(most, len(order))]
