@@ -38,6 +38,10 @@ def load(name="fashion_mnist", **keys):
     return data
 
 
+def files_under(folder):
+    return [file.name for file in Path(folder).rglob("*.*") if file.suffix != ".lock"]
+
+
 @pytest.fixture(autouse=True)
 def server(monkeypatch):
     """Stands in for the publishers, in every test."""
@@ -49,15 +53,26 @@ def server(monkeypatch):
         def log_error(self, *args):
             pass
 
+        def do_GET(self):
+            fault = host.faults.pop(0) if host.faults else None
+            if fault is None:
+                super().do_GET()
+            elif fault == "cut":
+                with self.send_head() as file:
+                    self.wfile.write(file.read(100))
+            elif fault != "no answer":
+                self.send_error(fault)
+
     write("served")
     host = ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory="served"))
-    host.asked, host.url = [], f"http://127.0.0.1:{host.server_port}"
+    host.asked, host.faults, host.url = [], [], f"http://127.0.0.1:{host.server_port}"
     files = [Path(f"served/{name}.gz") for name in reader.FILES]
     host.sums = {file.name: hashlib.md5(file.read_bytes()).hexdigest() for file in files}
     for name, edition in reader.EDITIONS.items():
         local = edition._replace(url=host.url, checksums=tuple(host.sums.values()))
         monkeypatch.setitem(reader.EDITIONS, name, local)
     monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr(f"{download.__module__}.PAUSES", (0, 0, 0))
     threading.Thread(target=host.serve_forever, args=(0.01,), daemon=True).start()
     with host:
         yield host
@@ -150,22 +165,35 @@ def test_one_of_several_ranks_downloads(server):
     assert [rank.exitcode for rank in ranks] == [0] * 3 and len(server.asked) == 4
 
 
-def test_a_wrong_download_is_not_kept():
+def test_a_wrong_download_is_not_kept(server):
     Path(f"served/{reader.FILES[0]}.gz").write_bytes(b"<html>Sign in</html>")
     with pytest.raises(ConfigError, match="checksum"):
         load(path="data")
-    assert not Path("data").exists()
+    assert files_under("data") == [] and len(server.asked) == 1
 
 
 def test_a_failed_download_leaves_what_was_there_and_what_came_whole():
     Path("empty").mkdir()
     with pytest.raises(ConfigError, match="404"):
         load(path="empty", url=f"{reader.EDITIONS['mnist'].url}/absent")
-    assert not list(Path("empty").iterdir())
+    assert files_under("empty") == []
     Path(f"served/{reader.FILES[1]}.gz").unlink()
     with pytest.raises(ConfigError, match="404"):
         load(path="data")
-    assert [f.name for f in Path("data/FashionMNIST/raw").iterdir()] == [f"{reader.FILES[0]}.gz"]
+    assert files_under("data") == [f"{reader.FILES[0]}.gz"]
+
+
+def test_a_download_outlasts_passing_faults(server):
+    server.faults = [503, "cut", "no answer", None, 429]
+    assert_is_the_data(load())
+
+
+@pytest.mark.parametrize(("status", "attempts"), [(503, 4), (404, 1), (403, 1)])
+def test_attempts_at_a_download_are_bounded(server, status, attempts):
+    server.faults = [status] * 10
+    with pytest.raises(ConfigError, match=str(status)):
+        load()
+    assert len(server.asked) == attempts
 
 
 def test_predicting_another_path_downloads_nothing(server):
