@@ -5,10 +5,12 @@ import pickle
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
+from filelock import FileLock
 from hypothesis import given, settings
 from hypothesis.extra import numpy as arrays
 
@@ -229,6 +231,56 @@ def test_clearing_leaves_a_running_build(start, capsys):
     shown = capsys.readouterr().out
     assert "(being built)" in shown and "which is being built" in shown and "1 entry" in shown
     assert running.communicate()[0] == "700000\n"
+
+
+@pytest.fixture
+def locks_that_do_not_hold(monkeypatch):
+    """As between machines, on a file system whose locks are local."""
+    monkeypatch.setattr(FileLock, "acquire", lambda *args, **kwargs: None)
+
+
+@pytest.mark.parametrize("other_finishes", [True, False])
+def test_builders_that_share_no_lock_leave_a_whole_entry(locks_that_do_not_hold, other_finishes):
+    def sevens(build):
+        return cached("test", "data", ["data"], {}, build).arrays["a"].tolist() == [7] * 4
+
+    def build(draft):
+        values = draft.array("a", (4,), "u1")
+        values[:2] = 7
+        with suppress(KeyboardInterrupt):
+            assert sevens(build_meanwhile)
+        values[2:] = 7
+        return {}
+
+    def build_meanwhile(draft):
+        values = draft.array("a", (4,), "u1")
+        if not other_finishes:
+            raise KeyboardInterrupt
+        values[:] = 7
+        return {}
+
+    assert sevens(build) and sevens(None) and not stored("*.draft")
+
+
+def test_another_machines_draft_is_swept_only_when_it_is_old():
+    theirs = cache_folder() / f"entries/{'0' * 24}.draft/00000000-999999999-{'0' * 32}"
+    theirs.mkdir(parents=True)
+    Reader()()
+    assert theirs.exists()
+    os.utime(theirs, (0, 0))
+    Reader()(other=1)
+    assert not stored("*.draft")
+
+
+def test_a_build_that_another_machine_clears_says_so(locks_that_do_not_hold):
+    def build(draft):
+        draft.array("a", (4,), "u1")
+        main(["clear"])
+        return {}
+
+    with pytest.raises(ConfigError, match="cleared while data was being cached"):
+        cached("test", "data", ["data"], {}, build)
+    assert not stored("*.entry")
 
 
 def test_the_command_lists_and_clears_only_its_own(capsys):

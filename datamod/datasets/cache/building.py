@@ -8,9 +8,10 @@ import shutil
 import stat
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -45,31 +46,37 @@ def cached(
     place = Place(hashlib.sha256(key.encode()).hexdigest()[:ID_LENGTH])
     if entry := open_entry(place.entry):
         return entry
-    _take_lock(place, label)
-    try:
-        if entry := open_entry(place.entry):  # built while we waited
-            return entry
-        _prepare(place, label, nbytes)
+    with ExitStack() as stack:
+        with _refusing(label):
+            _take_lock(place, label)
+            stack.callback(place.lock.release)
+            was_there = os.path.lexists(place.entry)  # first, as a whole one may come at any time
+            if entry := open_entry(place.entry):  # built while we waited
+                return entry
+            _drop_abandoned_drafts(place)
+            if was_there:
+                place.drop_entry()
+            folder = stack.enter_context(place.own_draft())
+        _require_room(folder, label, nbytes)
         _outwait_clock(changed_ns)
-        meta = build(draft := Draft(place.draft))
-        if _stamp(files)[0] != stamp:
-            raise ConfigError(
-                f"{label} changed while it was being cached.\n"
-                "Run again once nothing is writing to it."
-            )
-        draft.seal(kind, os.path.abspath(label), meta)
-        place.draft.rename(place.entry)
-        if entry := open_entry(place.entry):
-            return entry
-        raise ConfigError(f"{place.entry} cannot be read back.\nCheck that disk, {_ELSEWHERE}")
-    except OSError as error:
-        if error.errno not in _FULL:
+        try:
+            draft = Draft(folder)
+            meta = build(draft)
+            if _stamp(files)[0] != stamp:
+                raise ConfigError(
+                    f"{label} changed while it was being cached.\n"
+                    "Run again once nothing is writing to it."
+                )
+            draft.seal(kind, os.path.abspath(label), meta)
+        except OSError as error:
+            if error.errno in _FULL:
+                raise _refusal(label, error) from None
+            if not folder.exists():
+                raise ConfigError(
+                    f"The cache was cleared while {label} was being cached.\nRun again."
+                ) from None
             raise
-        raise _refusal(label, error) from None
-    finally:
-        with suppress(OSError):
-            place.drop_draft()
-        place.lock.release()
+        return _publish(folder, place, label)
 
 
 def arrays_of(
@@ -118,36 +125,57 @@ def _outwait_clock(changed_ns: int) -> None:
 
 
 def _take_lock(place: Place, label: object) -> None:
+    place.folder.mkdir(parents=True, exist_ok=True)
     try:
-        place.folder.mkdir(parents=True, exist_ok=True)
-        try:
-            place.lock.acquire(timeout=_QUIET_WAIT)
-        except Timeout:
-            print(f"Waiting for another process that is caching {label}.", file=sys.stderr)
-            place.lock.acquire()
-    except OSError as error:
-        raise _refusal(label, error) from None
+        place.lock.acquire(timeout=_QUIET_WAIT)
+    except Timeout:
+        print(f"Waiting for another process that is caching {label}.", file=sys.stderr)
+        place.lock.acquire()
 
 
-def _prepare(place: Place, label: object, nbytes: int) -> None:
-    """Make an empty draft, on a disk that has room for it."""
-    for other in places():  # what killed builds have left
-        if other.id != place.id and other.draft.exists():
-            with suppress(OSError), other.if_idle() as idle:
-                if idle:
-                    other.drop_draft()
-    try:
-        place.empty()
-        place.draft.mkdir()
-    except OSError as error:
-        raise _refusal(label, error) from None
-    if (free := shutil.disk_usage(place.folder).free) < nbytes:
+def _drop_abandoned_drafts(locked: Place) -> None:
+    """What killed builds have left, of any entry."""
+    locked.drop_abandoned_drafts()
+    for other in places():
+        if other.id != locked.id and other.draft.exists():
+            with suppress(OSError), other.if_idle() as is_idle:
+                if is_idle:
+                    other.drop_abandoned_drafts()
+
+
+def _require_room(folder: Path, label: object, nbytes: int) -> None:
+    if (free := shutil.disk_usage(folder).free) < nbytes:
         raise ConfigError(
             f"Caching {label} needs {show_size(nbytes)}, but {cache_folder()} has "
             f"{show_size(free)} free.\n{_MAKE_ROOM}"
         )
 
 
+def _publish(folder: Path, place: Place, label: object) -> Entry:
+    with _refusing(label):
+        try:
+            folder.rename(place.entry)
+        except OSError:
+            if not place.entry.exists():  # otherwise another builder was first
+                raise
+    if entry := open_entry(place.entry):
+        return entry
+    raise ConfigError(f"{place.entry} cannot be read back.\nCheck that disk, {_ELSEWHERE}")
+
+
+@contextmanager
+def _refusing(label: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise _refusal(label, error) from None
+
+
 def _refusal(label: object, error: OSError) -> ConfigError:
-    way_out = _MAKE_ROOM if error.errno in _FULL else f"Make it a writable folder, {_ELSEWHERE}"
+    if error.errno in _FULL:
+        way_out = _MAKE_ROOM
+    elif error.errno == errno.ENOLCK:
+        way_out = f"Mount it with file locks, {_ELSEWHERE}"
+    else:
+        way_out = f"Make it a writable folder, {_ELSEWHERE}"
     return ConfigError(f"Cannot cache {label} in {cache_folder()}: {error.strerror}.\n{way_out}")

@@ -13,8 +13,6 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from datamod.sources.mapped import map_file
-
 VERSION = 1
 MANIFEST = "entry.json"
 _BLOCK = 1 << 20
@@ -118,6 +116,8 @@ def open_entry(folder: Path) -> Entry | None:
 def _open_array(
     folder: Path, file: str, shape: list[int], dtype: str, mtime_ns: int, crc: int
 ) -> np.ndarray:
+    from datamod.sources.mapped import map_file  # it brings torch, which a listing does not need
+
     path = folder / file
     status = path.stat()
     is_cut = status.st_size != math.prod(shape) * np.dtype(dtype).itemsize

@@ -3,6 +3,10 @@
 import os
 import re
 import shutil
+import socket
+import time
+import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +16,8 @@ from filelock import FileLock, Timeout
 
 ID_LENGTH = 24
 _OURS = re.compile(rf"([0-9a-f]{{{ID_LENGTH}}})\.(?:entry|draft)")
+_BUILDER = re.compile(r"(?P<machine>[0-9a-f]{8})-(?P<process>[0-9]{1,9})-[0-9a-f]{32}")
+_LONGEST_PAUSE = 24 * 3600  # seconds, between the writes of a build that is still running
 
 
 def cache_folder() -> Path:
@@ -20,7 +26,11 @@ def cache_folder() -> Path:
 
 
 class Place:
-    """One key's entry, the draft that becomes it, and the lock that guards writing to either."""
+    """One key's entry, and its draft, which has a folder for each builder.
+
+    The lock only spares work. Without it each builder finishes its own folder, and the first to
+    rename it has made the entry.
+    """
 
     def __init__(self, id: str) -> None:
         self.id, self.folder = id, cache_folder() / "entries"
@@ -40,18 +50,72 @@ class Place:
         finally:
             self.lock.release()
 
-    def empty(self) -> None:
-        """Needs the lock. The entry goes in one step, so that no reader sees half of it."""
-        self.drop_draft()
-        with suppress(FileNotFoundError):
-            self.entry.rename(self.draft)
-        self.drop_draft()
+    @contextmanager
+    def own_draft(self) -> Iterator[Path]:
+        """A folder that no other builder writes to. It is removed unless it has been renamed."""
+        folder = self.draft / f"{_machine()}-{os.getpid()}-{uuid.uuid4().hex}"
+        folder.mkdir(parents=True)
+        try:
+            yield folder
+        finally:
+            with suppress(OSError):
+                _remove(folder)
+                self.draft.rmdir()  # unless another builder has a folder there
 
-    def drop_draft(self) -> None:
+    def drop_entry(self) -> None:
+        """It goes in one step, so that no reader sees half of it."""
+        with self.own_draft() as folder, suppress(FileNotFoundError):
+            self.entry.rename(folder / "dropped")
+
+    def drop_abandoned_drafts(self) -> None:
+        """Needs the lock."""
         if self.draft.is_dir() and not self.draft.is_symlink():
-            shutil.rmtree(self.draft)
+            for folder in filter(_is_abandoned, self.draft.iterdir()):
+                _remove(folder)
+            with suppress(OSError):
+                self.draft.rmdir()
         else:
-            self.draft.unlink(missing_ok=True)
+            _remove(self.draft)
+
+    def empty(self) -> None:
+        """Needs the lock."""
+        _remove(self.draft)
+        self.drop_entry()
+
+
+def _machine() -> str:
+    return f"{zlib.crc32(os.fsencode(socket.gethostname())):08x}"
+
+
+def _is_abandoned(folder: Path) -> bool:
+    """A free lock does not show it, as some file systems keep each machine's locks apart."""
+    if not (builder := _BUILDER.fullmatch(folder.name)):
+        return True
+    if builder["machine"] == _machine() and _has_ended(int(builder["process"])):
+        return True
+    try:
+        last_write = max(path.lstat().st_mtime for path in (folder, *folder.iterdir()))
+    except OSError:  # its builder has just finished
+        return False
+    return time.time() - last_write > _LONGEST_PAUSE
+
+
+def _has_ended(process: int) -> bool:
+    if os.name != "posix":  # os.kill would end it; and there, locks hold on every machine
+        return True
+    try:
+        os.kill(process, 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
+
+
+def _remove(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
 
 
 def places() -> list[Place]:
