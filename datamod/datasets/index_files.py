@@ -4,11 +4,14 @@ import io
 import json
 import re
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from datamod.datasets.sizes import require_memory
+from datamod.datasets.stored_paths import stored_path
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError, show
 from datamod.indices import Indices, as_indices
@@ -19,7 +22,16 @@ SPLIT_VERSION = 1
 _ROW = re.compile(r"""["']?([+-]?\d{1,18})(?:[.,]0{1,2})?["']?""")
 # Words, but not those that stand for a missing number.
 _HEADER = re.compile(r"""["']?(?!(?:nan?|n/a|null|none|inf|infinity)\b)[^\W\d]\D*""", re.IGNORECASE)
-_UNREADABLE = (OSError, ValueError, EOFError, KeyError, RecursionError, zipfile.BadZipFile)
+_UNREADABLE = (
+    OSError,
+    ValueError,
+    EOFError,
+    KeyError,
+    RecursionError,
+    MemoryError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 def row_numbers(key: str, value: Any) -> Indices:
@@ -27,7 +39,7 @@ def row_numbers(key: str, value: Any) -> Indices:
     listed = value
     if isinstance(value, str | Path):
         try:
-            listed = _read(Path(value).expanduser())
+            listed = _read(stored_path(value))
         except _UNREADABLE as error:
             raise ConfigError(f"Cannot read {key}={value}: {error}") from None
     if (rows := as_indices(listed)) is None:
@@ -39,6 +51,7 @@ def row_numbers(key: str, value: Any) -> Indices:
 
 
 def _read(path: Path) -> Any:
+    require_memory(path.stat().st_size, "it", "Check that it is the right file.")
     raw = path.read_bytes()
     if raw.startswith(b"\x93NUMPY"):
         return np.load(io.BytesIO(raw), allow_pickle=False)
@@ -70,9 +83,11 @@ def save_split(path: Path, parts: Parts, total: int) -> None:
 
 
 def load_split(path: str | Path, total: int) -> Parts:
-    file = Path(path).expanduser()
+    file = stored_path(path)
     try:
-        with zipfile.ZipFile(file), np.load(file) as saved:  # np.load alone would take a .npy too
+        with zipfile.ZipFile(file) as archive, np.load(file) as saved:
+            unpacked = sum(member.file_size for member in archive.infolist())
+            require_memory(unpacked, "it", "Check that it is the right file.")
             version, rows = int(saved["version"]), int(saved["rows"])
             parts = {part: saved[part] for part in PARTS} if version <= SPLIT_VERSION else {}
     except _UNREADABLE as error:

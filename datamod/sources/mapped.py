@@ -5,6 +5,41 @@ from typing import Any
 
 import numpy as np
 
+from datamod.errors import ConfigError
+
+
+class WatchedFile:
+    """A file as it was when it was mapped. A map shows whatever is written over it later."""
+
+    def __init__(self, path: Any) -> None:
+        self.path = os.path.abspath(path)
+        status = os.stat(self.path)
+        self._inode, self._version = status.st_ino, (status.st_size, status.st_mtime_ns)
+
+    def check(self) -> None:
+        """Raises if it has been written to. A file that is deleted or replaced stays as it was."""
+        try:
+            status = os.stat(self.path)
+        except FileNotFoundError:
+            return
+        if (status.st_size, status.st_mtime_ns) != self._version and status.st_ino == self._inode:
+            raise self._changed()
+
+    def check_path(self) -> None:
+        """Raises unless opening the path again would give the same data."""
+        try:
+            status = os.stat(self.path)
+        except FileNotFoundError:
+            raise self._changed() from None
+        if (status.st_size, status.st_mtime_ns) != self._version:
+            raise self._changed()
+
+    def _changed(self) -> ConfigError:
+        return ConfigError(
+            f"{self.path} has changed since the dataset was opened, so its rows may be other ones."
+            "\nStart the run again. While a run reads a file, save new data under another name."
+        )
+
 
 class Mapped(np.memmap):
     """A read-only memory map that is pickled as its place in the file, not as its bytes.
@@ -12,17 +47,28 @@ class Mapped(np.memmap):
     Otherwise each spawned worker or rank would be sent the whole array.
     """
 
-    _mmap: Any
+    file: WatchedFile | None  # None for a copy, and for the result of a calculation
+
+    def __array_finalize__(self, source: Any) -> None:
+        super().__array_finalize__(source)
+        is_view = isinstance(source, Mapped) and np.may_share_memory(self, source)
+        self.file = source.file if is_view else None
+
+    def __getitem__(self, index: Any) -> Any:
+        if self.file is not None:
+            self.file.check()  # before the read, which would kill the process if the file is cut
+        return super().__getitem__(index)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        if self.file is None or self.filename is None or not self.size or not self.flags.forc:
+            return np.array(self[...]).__reduce_ex__(protocol)
+        self.file.check_path()
         whole: Any = self
         while isinstance(whole.base, np.ndarray):
             whole = whole.base
-        if self._mmap is None or not self.size or not self.flags.forc:
-            return np.array(self).__reduce_ex__(protocol)
         offset = whole.offset + self.ctypes.data - whole.ctypes.data
         order = "C" if self.flags.c_contiguous else "F"
-        return map_file, (self.filename, self.dtype, self.shape, offset, order)
+        return _map_again, (self.file, self.dtype, self.shape, offset, order)
 
 
 def map_file(
@@ -30,7 +76,22 @@ def map_file(
 ) -> np.ndarray:
     if 0 in shape:  # no bytes cannot be mapped
         return np.empty(shape, dtype)
-    return Mapped(os.path.abspath(path), dtype, "r", offset, shape, order)
+    file = WatchedFile(path)
+    array = Mapped(file.path, dtype, "r", offset, shape, order)
+    array.file = file
+    return array
+
+
+def _map_again(file: WatchedFile, *layout: Any) -> np.ndarray:
+    file.check_path()
+    return map_file(file.path, *layout)
+
+
+def watched(array: np.ndarray, file: WatchedFile) -> Mapped:
+    """For an array that another library has mapped. It is pickled as its bytes."""
+    view = array.view(Mapped)
+    view.file = file
+    return view
 
 
 class Cast:

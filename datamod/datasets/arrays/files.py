@@ -18,8 +18,9 @@ import numpy as np
 import torch
 
 from datamod.datasets.cache import arrays_of
+from datamod.datasets.sizes import require_memory
 from datamod.errors import ConfigError
-from datamod.sources.mapped import map_file
+from datamod.sources.mapped import WatchedFile, map_file, watched
 
 SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth")
 MAX_ARRAYS = 1000  # in one file
@@ -93,6 +94,7 @@ def _open_member(path: Path, member: zipfile.ZipInfo, cache: bool) -> np.ndarray
     what = f"{member.filename[:-4]} in {path}"
 
     def unpack() -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        require_memory(member.file_size, what, "Unzip the file: a .npy is read in place.")
         with zipfile.ZipFile(path) as archive, archive.open(member.filename) as file:
             return {"array": np.lib.format.read_array(file, allow_pickle=False)}, {}
 
@@ -133,8 +135,9 @@ def _safetensors(path: Path) -> Openers:
 
 
 def _torch_file(path: Path) -> Openers:
+    file = WatchedFile(path) if _can_be_mapped(path) else None
     try:
-        content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        content = torch.load(path, "cpu", weights_only=True, mmap=file is not None)
     except pickle.UnpicklingError as error:
         if not (culprit := re.search(r"GLOBAL (\S+)", str(error))):
             raise ValueError("it is not a file that torch.save wrote with its defaults.") from None
@@ -152,8 +155,18 @@ def _torch_file(path: Path) -> Openers:
                 f"{path} holds {fault}.\nSave one tensor for each field, with a row for each "
                 "sample, as torch.stack makes it."
             )
-        found[key] = partial(_as_array, value, f"{key or 'The content'} of {path}")
+        found[key] = partial(_as_array, value, f"{key or 'The content'} of {path}", file)
     return found
+
+
+def _can_be_mapped(path: Path) -> bool:
+    """Of a .pt file that has been zipped again, torch would map the packed bytes."""
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        packed = [each for each in archive.infolist() if each.compress_type != zipfile.ZIP_STORED]
+    require_memory(sum(each.file_size for each in packed), path, "Save it again with torch.save.")
+    return not packed
 
 
 def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -169,11 +182,12 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-def _as_array(value: Any, what: str) -> Any:
+def _as_array(value: Any, what: str, file: WatchedFile | None) -> Any:
     if isinstance(value, torch.Tensor):
         if value.layout == torch.strided and not (value.is_nested or value.is_quantized):
             with suppress(TypeError):  # NumPy has no bfloat16
-                return value.numpy(force=True)
+                array = value.numpy(force=True)
+                return watched(array, file) if file else array
             return value.detach()
     elif not isinstance(value, list | tuple):
         return np.array(0)  # a setting or the like, which has no rows

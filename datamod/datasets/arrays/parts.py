@@ -9,6 +9,8 @@ import numpy as np
 from datamod.datasets.arrays.files import SUFFIXES, Openers, open_arrays
 from datamod.datasets.column_names import PART_NAMES, Names, split_part
 from datamod.datasets.reader import ReadContext
+from datamod.datasets.sizes import require_memory
+from datamod.datasets.stored_paths import stored_path
 from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError
 
@@ -52,7 +54,7 @@ def _files(path: Any) -> Iterator[tuple[Path, str, bool]]:
     """Each file, its name, and whether that name goes before the keys that the file has."""
     places = path.items() if isinstance(path, Mapping) else [("", path)]
     for name, given in places:
-        if not (place := Path(given).expanduser()).exists():
+        if not (place := stored_path(given)).exists():
             key = f"dataset.path.{name}" if name else "dataset.path"
             raise ConfigError(f"{key}={given} does not exist.\nGive a file of arrays or a folder.")
         if not place.is_dir():
@@ -114,4 +116,7 @@ def row_count(fields: NamedArrays) -> int:
             f"The arrays differ in their number of rows: {found}.\nSave them with one row for "
             "each sample on the first axis, or leave some out with dataset.drop."
         )
-    return counts.pop()
+    count = counts.pop()
+    what = f"Numbering the {count:,} rows of {', '.join(fields)}"
+    require_memory(8 * count, what, "Check that the samples are on the first axis.")
+    return count

@@ -1,9 +1,9 @@
 """Loading a Hugging Face dataset, and joining its splits into one run of rows."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from datamod.datasets.column_names import PART_NAMES, is_hub_name, rows_by_part
+from datamod.datasets.stored_paths import stored_path
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def load_splits(library: Any, option: "HuggingFaceOptions") -> dict[str, Any]:
-    path = Path(option.path or "").expanduser()
+    path = stored_path(option.path or "")
     is_name = is_hub_name(option.path)
     is_saved = any((path / name).is_file() for name in ("state.json", "dataset_dict.json"))
     if not is_name and not path.is_dir():

@@ -6,13 +6,13 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from datamod.datasets.column_names import is_hub_name
+from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.texts.words import in_chunks
 from datamod.errors import ConfigError, import_extra
 
@@ -70,7 +70,7 @@ class Pretrained:
         return np.fromiter(chain.from_iterable(rows), np.int32, lengths.sum()), lengths
 
     def _load(self) -> Any:
-        path = Path(self._name).expanduser()
+        path = stored_path(self._name)
         if is_hub_name(self._name):
             return self._library.Tokenizer.from_pretrained(self._name)
         file = path / "tokenizer.json" if path.is_dir() else path
@@ -101,13 +101,16 @@ class Pretrained:
             finally:
                 self._library.set_max_threads(threads)
             return
-        before = os.environ.get(key := "TOKENIZERS_PARALLELISM")
+        key = "TOKENIZERS_PARALLELISM"
+        before = os.environ.get(key)
         os.environ[key] = "false"
         try:
             yield
         finally:
-            del os.environ[key]
-            os.environ.update({} if before is None else {key: before})
+            if before is None:
+                del os.environ[key]
+            else:
+                os.environ[key] = before
 
 
 def _digest(value: Any) -> str:
