@@ -11,8 +11,7 @@ import torch
 from PIL import Image
 from torch.utils.data import Dataset
 
-from datamod.datasets.images.decoding import BadImage, decode
-from datamod.datasets.images.formats import readable_formats
+from datamod.datasets.images.decoding import BadImage, decode, open_image
 from datamod.datasets.texts.ids import is_list
 from datamod.sources.ragged import Ragged, row_number
 
@@ -102,7 +101,7 @@ class ImageCell(io.BytesIO):
     def header(self) -> tuple[str, tuple[int, int]]:
         """Its mode and its size."""
         try:
-            with Image.open(self, formats=readable_formats()) as image:
+            with open_image(self) as image:
                 return image.mode, image.size
         except Image.UnidentifiedImageError:
             raise self._unreadable("it is damaged, or no image") from None

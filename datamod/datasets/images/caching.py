@@ -17,7 +17,7 @@ from datamod.system.cpus import usable_cpus
 from datamod.system.progress import progress_bar
 from datamod.transforms.edit import Size
 
-_LAYOUT = 1  # raise it whenever `decode` would give other pixels
+_LAYOUT, _TIFF_LAYOUT = 1, 2  # raise them whenever `decode` would give other pixels
 _CHUNK = 32
 _MAX_THREADS = 16  # each holds a whole image, and the GIL leaves little for more
 
@@ -52,7 +52,9 @@ def cached_pixels(
             pool.shutdown(cancel_futures=True)
         return {}
 
-    settings = {"layout": _LAYOUT, "shape": shape, "pillow": PIL.__version__}
+    has_tiffs = any(path.lower().endswith((".tif", ".tiff")) for path in paths)
+    layout = _TIFF_LAYOUT if has_tiffs else _LAYOUT
+    settings = {"layout": layout, "shape": shape, "pillow": PIL.__version__}
     arrays = cached("images", label, paths, settings, build, nbytes=math.prod(shape)).arrays
     bad = np.flatnonzero(arrays["is_bad"])
     if len(bad) and not may_skip:  # a run that did skip has built the entry

@@ -2,14 +2,18 @@
 
 import errno
 import math
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
 
 from datamod.datasets.images import quick_jpeg
 from datamod.datasets.images.formats import readable_formats
+from datamod.datasets.images.png import without_large_metadata
 from datamod.errors import ConfigError, annotate
 from datamod.transforms.edit import Size
 from datamod.transforms.resampling import resize_image
@@ -48,7 +52,8 @@ def decode(path: str, channels: int, size: Size | None, any_layout: bool = False
             share = max(wanted / has for wanted, has in zip(size, _upright_size(image)))
             image.draft(None, (math.ceil(image.width * share), math.ceil(image.height * share)))
         image.load()
-        turn = _UPRIGHT.get(_orientation(image))
+        # Pillow has turned a TIFF in loading it.
+        turn = None if image.format == "TIFF" else _UPRIGHT.get(_orientation(image))
         image = _in_mode(image, "L" if channels == 1 else "RGB")
         if turn is not None:
             image = image.transpose(turn)
@@ -72,10 +77,15 @@ def _by_quick_jpeg(path: str) -> np.ndarray | None:
     return None if raw is None else quick_jpeg.decode(raw)
 
 
+def open_image(file: BinaryIO) -> Image.Image:
+    """Not from a path, with which Pillow maps the file and scrambles a TIFF that is turned."""
+    return Image.open(without_large_metadata(file), formats=readable_formats())
+
+
 @contextmanager
-def _opened(path: str) -> Iterator[Image.Image]:
+def _opened(path: str | BinaryIO) -> Iterator[Image.Image]:
     try:
-        with Image.open(path, formats=readable_formats()) as image:
+        with _as_file(path) as file, open_image(file) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
@@ -89,13 +99,18 @@ def _opened(path: str) -> Iterator[Image.Image]:
         ) from None
 
 
-def _cause(path: str, error: Exception) -> str:
+def _as_file(path: str | BinaryIO) -> AbstractContextManager[BinaryIO]:
+    return open(path, "rb") if isinstance(path, str | os.PathLike) else nullcontext(path)
+
+
+def _cause(path: str | BinaryIO, error: Exception) -> str:
     if isinstance(error, Image.DecompressionBombError):
         limit = min(MAX_PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
         return f"it is past the limit of {limit:,} pixels"
     if not isinstance(error, UnidentifiedImageError):
         return str(getattr(error, "strerror", None) or error).rstrip(".") or type(error).__name__
-    with open(path, "rb") as file:
+    with _as_file(path) as file:
+        file.seek(0)
         start = file.read(32)
     if not start:
         return "the file is empty"
@@ -107,8 +122,6 @@ def _cause(path: str, error: Exception) -> str:
 
 
 def _orientation(image: Image.Image) -> int:
-    if image.format == "TIFF":  # Pillow turns these itself
-        return 1
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # viewers, too, show a picture whose metadata is broken as it is stored
@@ -117,6 +130,8 @@ def _orientation(image: Image.Image) -> int:
 
 def _upright_size(image: Image.Image) -> Size:
     width, height = image.size
+    if isinstance(image, TiffImageFile) and ExifTags.Base.Orientation in image.tag_v2:
+        return height, width  # Pillow has allowed for that tag, though not for one in XMP
     return (width, height) if _orientation(image) in _SIDEWAYS else (height, width)
 
 

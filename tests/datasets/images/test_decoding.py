@@ -216,3 +216,54 @@ def test_without_the_extra_pillow_decodes(monkeypatch):
     Image.fromarray(COLOUR).save("a.jpg")
     monkeypatch.setattr(quick_jpeg, "simplejpeg", None)
     assert np.array_equal(*by_both_decoders("a.jpg"))
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("mode", ["L", "P", "I;16", "RGBA", "CMYK", "RGB"])
+def test_a_turned_tiff_is_upright_in_any_mode(mode, orientation):
+    is_deep = mode == "I;16"
+    image = (
+        Image.fromarray(GREY * np.uint16(257)) if is_deep else Image.fromarray(GREY).convert(mode)
+    )
+    image.save("a.tif", tiffinfo={274: orientation})
+    turned = GREY.T if orientation > 4 else GREY
+    rows, columns = [(1, 1), (1, -1), (-1, -1), (-1, 1)][(orientation - 1) % 4]
+    assert gap("a.tif", turned[::rows, ::columns]) == 0
+    assert read_size("a.tif") == turned.shape
+
+
+def test_a_tiff_may_be_turned_by_its_xmp():
+    Image.fromarray(GREY).save("a.tif", tiffinfo={700: b'<x tiff:Orientation="6"/>'})
+    assert gap("a.tif", np.rot90(GREY, -1)) == 0 and read_size("a.tif") == (40, 24)
+
+
+def add_png_chunk(path, kind, content, place):
+    chunk = struct.pack(">I", len(content)) + kind + content
+    chunk += struct.pack(">I", zlib.crc32(kind + content))
+    whole = Path(path).read_bytes()
+    Path(path).write_bytes(whole[:place] + chunk + whole[place:])
+
+
+@pytest.mark.parametrize("place", [33, -12], ids=["before the pixels", "after them"])
+@pytest.mark.parametrize(
+    ("kind", "start"),
+    [
+        (b"iCCP", b"profile\0\0"),
+        (b"zTXt", b"Comment\0\0"),
+        (b"zTXt", b"Raw profile type exif\0\0"),
+        (b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0"),
+    ],
+)
+def test_a_png_with_large_metadata_gives_its_pixels(kind, start, place):
+    Image.fromarray(COLOUR).save("a.png")
+    add_png_chunk("a.png", kind, start + zlib.compress(b"x" * 3_000_000), place)
+    assert gap("a.png", COLOUR) == 0 and read_size("a.png") == (24, 40)
+
+
+@pytest.mark.parametrize(("flag", "pack"), [(b"\0", bytes), (b"\1", zlib.compress)])
+def test_a_png_keeps_the_metadata_that_turns_it(flag, pack):
+    Image.fromarray(COLOUR).save("a.png", icc_profile=bytes(3_000_000))
+    xmp = f'<x tiff:Orientation="6">{np.random.default_rng(0).bytes(3000).hex()}</x>'
+    content = b"XML:com.adobe.xmp\0" + flag + b"\0\0\0" + pack(xmp.encode())
+    add_png_chunk("a.png", b"iTXt", content, 33)
+    assert gap("a.png", np.rot90(COLOUR, -1)) == 0
