@@ -7,6 +7,7 @@ from datamod.datasets.column_names import choose_label
 from datamod.datasets.images.formats import SUFFIXES, UNREADABLE, suffix
 from datamod.datasets.images.listing import Listing, some
 from datamod.datasets.reader import ReadContext
+from datamod.datasets.stored_paths import StoredNames, stored_path
 from datamod.datasets.tables import Sheet, read_sheet, table_files
 from datamod.datasets.tables.io.names import UNNAMED
 from datamod.datasets.tables.labels import read_labels
@@ -28,7 +29,8 @@ def list_manifest(path: str, option: "ImageFolderOptions", context: ReadContext)
             f"{sheet.where(names.index(''))} has no path in the column {column}.\n"
             "Fill it in, or remove the row."
         )
-    root = _root(path, option)
+    root, stored = _root(path, option), StoredNames()
+    names = [stored.path(root, name) for name in names]
     sample = names[:: max(1, len(names) // _LOOKED_AT)]
     if names and not any(os.path.exists(os.path.join(root, name)) for name in sample):
         raise ConfigError(
@@ -43,7 +45,7 @@ def list_manifest(path: str, option: "ImageFolderOptions", context: ReadContext)
 
 def _root(path: str, option: "ImageFolderOptions") -> str:
     if option.root is not None:
-        return os.path.abspath(os.path.expanduser(option.root))
+        return os.path.abspath(stored_path(option.root))
     folders = sorted({os.path.dirname(os.path.abspath(file)) for file in table_files(path)})
     if len(folders) > 1:
         raise ConfigError(
@@ -79,7 +81,7 @@ def _label_column(
     label = choose_label(sheet, option.label, context, unless=paths)
     if label is not None or option.label is not None or context.fitted is not None:
         return label
-    taken = {paths, *map(sheet.get, context.reserved)}
+    taken = {paths, *sheet.partition_names, *map(sheet.get, context.reserved)}
     if others := [n for n in sheet.names if n not in taken and not n.startswith(UNNAMED)]:
         raise ConfigError(
             f"No column of dataset.path={option.path} is named like a label.\nSet "

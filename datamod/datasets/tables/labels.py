@@ -9,7 +9,7 @@ from datamod.datasets.file_labels import Labels
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.tables.infer.columns import as_numpy, kind_of, near_duplicates
 from datamod.datasets.tables.infer.numbers import mask
-from datamod.datasets.tables.io.names import typed_name
+from datamod.datasets.tables.io.overrides import list_override
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.errors import ConfigError
 
@@ -42,7 +42,7 @@ def _typed(sheet: Sheet, name: str, count: int | None, known: list[Any] | None) 
     if kind_of(values) == "date":
         raise ConfigError(
             f"dataset.label={name} holds dates.\nChoose another column, or read them as "
-            f"classes with dataset.categorical=[{typed_name(name)}]."
+            f"classes with {list_override('dataset.categorical', [name])}"
         )
     if kind_of(values) == "boolean" and known is None:
         words = sheet.values(name, "categorical")

@@ -1,6 +1,8 @@
 """Choosing a table's label and features, and putting them in arrays. Nothing is fitted here."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,10 +11,13 @@ import pyarrow.compute as pc
 
 from datamod.datasets.column_names import choose_label, listed
 from datamod.datasets.reader import ReadContext
+from datamod.datasets.sizes import require_memory
 from datamod.datasets.tables.infer.columns import Kind, has_long_numbers, kind_of, near_duplicates
 from datamod.datasets.tables.infer.numbers import mask
-from datamod.datasets.tables.io.names import UNNAMED, typed_name
+from datamod.datasets.tables.io.names import UNNAMED
+from datamod.datasets.tables.io.overrides import list_override
 from datamod.datasets.tables.io.sheet import Sheet, abridged
+from datamod.datasets.tables.io.stray_words import Stray, StrayWords
 from datamod.datasets.tables.labels import read_labels
 from datamod.datasets.tables.sheet_reader import Contents, sheet_contents
 from datamod.errors import ConfigError, Faults, suggest
@@ -20,7 +25,7 @@ from datamod.errors import ConfigError, Faults, suggest
 if TYPE_CHECKING:
     from datamod.config.schema.tables import TableOptions
 
-VERSION = 3  # of the arrays, and of how cells are read into them
+VERSION = 4  # of the arrays, and of how cells are read into them
 MAX_CATEGORIES = 1_000_000
 _MAX_FAULTS = 10
 _MEASURE = re.compile(r"[$€£]\s?[\d.,]+\w?|[\d.,]+ [^\d\s]{1,4}")
@@ -30,15 +35,23 @@ def parse(sheet: Sheet, option: "TableOptions", context: ReadContext) -> Content
     """`cells` has a row for each feature: float64 numbers, or int64 codes or microseconds."""
     notes: list[str] = []
     label = _label(sheet, option, context)
-    labels = read_labels(sheet, label, option, context)
+    faults, labels = Faults(), None
+    strays: list[Stray] = []
+    unusable: list[str] = []
+    with _gathering(strays):
+        labels = read_labels(sheet, label, option, context)
     wanted = (
         _as_fitted(sheet, context) if context.fitted else _chosen(sheet, label, option, context)
     )
-    cells, faults = np.empty((len(wanted), len(sheet)), np.int64), Faults()
+    require_memory(8 * len(wanted) * len(sheet), option.path, "Choose fewer dataset.columns.")
+    cells = np.empty((len(wanted), len(sheet)), np.int64)
     columns: list[dict[str, Any]] = []
     for name, kind in wanted.items():
-        with faults.collect():
+        with faults.collect(), _gathering(strays):
             values = _values(sheet, name, kind)
+            if kind_of(values) is None:
+                unusable.append(name)
+                continue
             if not context.fitted and option.columns is None and _is_index(name, values):
                 notes.append(f"The column {name} numbers the rows, and is not a feature.")
                 continue
@@ -48,6 +61,11 @@ def parse(sheet: Sheet, option: "TableOptions", context: ReadContext) -> Content
             notes += _remarks(column, values, is_new, is_alone=len(wanted) == 1)
         if len(faults) >= _MAX_FAULTS:
             break
+    if strays:
+        faults.extend(sheet.stray_words(strays).faults)
+    if unusable:
+        causes = "\n".join(map(sheet.why_unusable, unusable[:_MAX_FAULTS]))
+        faults.append(f"{causes}\n{_leaving_out(unusable, option, context)}")
     faults.raise_if_any()
     if not columns:
         raise ConfigError(
@@ -57,6 +75,21 @@ def parse(sheet: Sheet, option: "TableOptions", context: ReadContext) -> Content
     arrays, meta = sheet_contents(sheet, label, labels)
     meta |= {"columns": columns, "notes": sheet.notes + abridged(notes)}
     return arrays | {"cells": cells[: len(columns)]}, meta
+
+
+@contextmanager
+def _gathering(strays: list[Stray]) -> Iterator[None]:
+    try:
+        yield
+    except StrayWords as error:
+        strays.extend(error.strays)
+
+
+def _leaving_out(names: list[str], option: "TableOptions", context: ReadContext) -> str:
+    if context.fitted:
+        return "Write such columns as they were in training."
+    override = list_override("dataset.drop", [*listed(option.drop), *names])
+    return f"To leave such columns out, add: {override}"
 
 
 def _label(sheet: Sheet, option: "TableOptions", context: ReadContext) -> str | None:
@@ -100,11 +133,6 @@ def _as_fitted(sheet: Sheet, context: ReadContext) -> dict[str, Kind | None]:
 def _values(sheet: Sheet, name: str, kind: Kind | None) -> pa.Array:
     sheet.require_in_all_parts(name)
     values = sheet.read(name, kind)
-    if kind_of(values) is None:
-        raise ConfigError(
-            f"The column {name} holds {values.type}, not one value for each row.\n"
-            f"Leave it out with dataset.drop=[{typed_name(name)}]."
-        )
     if kind is None and has_long_numbers(values):
         return sheet.read(name, "categorical")
     return values
@@ -126,7 +154,7 @@ def _store(name: str, values: pa.Array, into: np.ndarray) -> dict[str, Any]:
             raise ConfigError(
                 f"The column {name} has {len(encoded.dictionary):,} categories, more than the "
                 f"limit of {MAX_CATEGORIES:,}.\nLeave it out with "
-                f"dataset.drop=[{typed_name(name)}]."
+                f"{list_override('dataset.drop', [name])}"
             )
         into[:] = encoded.indices.fill_null(-1)
         column["words"] = encoded.dictionary.to_pylist()
@@ -138,7 +166,7 @@ def _store(name: str, values: pa.Array, into: np.ndarray) -> dict[str, Any]:
 
 def _remarks(column: dict[str, Any], values: pa.Array, is_new: bool, is_alone: bool) -> list[str]:
     name, count = column["name"], len(values) - values.null_count
-    drop = f"dataset.drop=[{typed_name(name)}] leaves it out"
+    drop = f"{list_override('dataset.drop', [name])} leaves it out"
     if pa.types.is_floating(values.type) and (wild := mask(pc.is_inf(values)).sum()):
         return [f"The column {name} has {wild:,} infinite values, which count as missing."]
     if not is_new:

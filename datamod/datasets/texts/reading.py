@@ -1,5 +1,6 @@
 """Finding the texts and the labels in a table, or in files of lines."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,8 +10,11 @@ import pyarrow.compute as pc
 
 from datamod.datasets.column_names import TOKEN_NAMES, Names, choose_label
 from datamod.datasets.reader import ReadContext
+from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables import Sheet, is_table, read_sheet, table_files
-from datamod.datasets.tables.io.files import Page, as_utf8, check_row_lengths, read_bytes, suffix
+from datamod.datasets.tables.io.content import as_utf8, check_row_lengths, read_bytes
+from datamod.datasets.tables.io.files import suffix
+from datamod.datasets.tables.io.page import Page
 from datamod.datasets.tables.io.read import read_pages
 from datamod.datasets.texts.ids import is_list, parsed_lists
 from datamod.errors import ConfigError, suggest
@@ -24,7 +28,7 @@ _LABEL_NAMES = ("category", "sentiment")  # beside the usual ones
 
 def text_files(path: object) -> list[Path]:
     """As for tables; and a folder that has no table means the .txt files directly in it."""
-    if (folder := Path(str(path)).expanduser()).is_dir():
+    if (folder := stored_path(path)).is_dir():
         inside = sorted(f for f in folder.iterdir() if f.is_file() and not f.name.startswith("."))
         if not any(map(is_table, inside)) and (lines := list(filter(_is_txt, inside))):
             return lines
@@ -42,7 +46,7 @@ def _is_txt(path: Path) -> bool:
 def read_texts(files: list[Path], option: "TextOptions", context: ReadContext) -> Sheet:
     if not _are_lines(files, option):
         return read_sheet(files, option, context)
-    if not (pages := read_pages(files, lambda file: _lines(file, option))):
+    if not (pages := read_pages(files, option.path, lambda file: _lines(file, option))):
         raise ConfigError(f"{option.path} has no text.\nPut one text on each line.")
     return Sheet(pages, option, context)
 
@@ -66,7 +70,8 @@ def _lines(path: Path, option: "TextOptions") -> Page:
         notes.append(f"{path.name}: left out {blank:,} blank lines.")
     if len(texts) > 1 and pc.all(pc.match_substring_regex(texts, r"\S *\t *\S")).as_py():
         notes.append(f"{path.name} has a tab in each line. For a table, set dataset.delimiter=tab.")
-    names = pa.DictionaryArray.from_arrays(np.zeros(len(texts), np.int8), [str(path)])
+    name = os.fsencode(path).decode(errors="replace")
+    names = pa.DictionaryArray.from_arrays(np.zeros(len(texts), np.int8), [name])
     rows = np.flatnonzero(np.array(is_filled)) + start + 1
     columns = [pa.chunked_array([texts]), pa.chunked_array([names])]
     return Page(path, ["text", "file"], columns, rows, notes)
@@ -86,7 +91,7 @@ def choose_columns(
         return "text", None
     text = None if option.text is None else sheet.find("dataset.text", option.text)
     label = choose_label(sheet, option.label, context, unless=text, also=_LABEL_NAMES)
-    others = [name for name in sheet.names if name not in (text, label)]
+    others = [name for name in sheet.names if name not in (text, label, *sheet.partition_names)]
     text = text or Names(others).first(fitted.get("text"), *_TEXT_NAMES, *TOKEN_NAMES)
     if text is None and len(others) != 1:
         raise ConfigError(

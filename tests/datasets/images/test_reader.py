@@ -1,6 +1,7 @@
 import os
 import pickle
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 import pytest
@@ -254,3 +255,15 @@ def test_held_out_folders_alone_are_evaluated_but_not_trained_on(parts):
     assert len(data.test_dataloader().dataset) == 2
     with pytest.raises(ConfigError, match=r"no train part, so . rows would be both trained on"):
         data.train_dataloader()
+
+
+@pytest.mark.parametrize(("stored", "typed"), [("NFD", "NFC"), ("NFC", "NFD")])
+def test_a_manifest_finds_names_in_another_unicode_form(stored, typed):
+    names = ["été/café/a.png", "été/b/crème.png"]
+    make(*(normalize(stored, name) for name in names))
+    rows = "path,label\ncafé/a.png,x\nb/crème.png,y\n"
+    Path(normalize(stored, "données.csv")).write_text(normalize(typed, rows), "utf-8")
+    found = dataset(read(normalize(typed, "données.csv"), root=normalize(typed, "data/été")))
+    for row, name in enumerate(names):
+        expected = np.asarray(Image.open(Path("data", normalize(stored, name))))
+        assert np.array_equal(found[row]["image"], expected.transpose(2, 0, 1))

@@ -6,13 +6,16 @@ import gzip
 import io
 import json
 import lzma
+import tracemalloc
 import zipfile
-from datetime import date, datetime
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet
 import pytest
 from hypothesis import given
@@ -20,7 +23,8 @@ from hypothesis import strategies as st
 
 from datamod.config.schema.tables import TabularOptions
 from datamod.datasets.tables import read_sheet, table_files
-from datamod.datasets.tables.io import files
+from datamod.datasets.tables.io import binary
+from datamod.datasets.tables.io import content as file_content
 from datamod.errors import ConfigError
 
 CLEAN = "city,mass,count\nMünchen,1.5,1200\nOslo,22.25,7\nLyon,,30\nBern,0.5,4\n"
@@ -164,6 +168,70 @@ def test_arrow_types():
     }
 
 
+def as_parquet(**columns):
+    pyarrow.parquet.write_table(pa.table(columns), buffer := io.BytesIO(), compression="zstd")
+    return buffer.getvalue()
+
+
+def as_arrow(compression=None, **columns):
+    table, options = pa.table(columns), pa.ipc.IpcWriteOptions(compression=compression)
+    with pa.ipc.new_stream(buffer := io.BytesIO(), table.schema, options=options) as writer:
+        writer.write_table(table)
+    return buffer.getvalue()
+
+
+ID = UUID("f81d4fae-7dec-11d0-a765-00a0c91e6bf6")
+RARER_TYPES = {
+    "unmarked text": (lambda: pa.array(["é".encode(), None]), "é"),
+    "unmarked categories": (lambda: pa.array([b"a", None]).dictionary_encode(), "a"),
+    "padded text": (lambda: pa.array([b"ab\0\0", None], pa.binary(4)), "ab"),
+    "digest": (lambda: pa.array([b"\xff\xa0", None], pa.binary(2)), "ffa0"),
+    "uuid": (lambda: pa.array([ID.bytes, None], pa.uuid()), str(ID)),
+    "json": (lambda: pa.array(['{"a": 1}', None], pa.json_()), '{"a": 1}'),
+    "bool8": (lambda: pa.array([1, None], pa.bool8()), True),
+    "half": (lambda: pa.array(np.float16([1.5, np.nan])), 1.5),
+    "wide decimal": (lambda: pa.array([Decimal("1.5"), None], pa.decimal256(40, 1)), 1.5),
+    "duration": (lambda: pa.array([timedelta(minutes=1), None]), 60),
+    "time": (lambda: pa.array([1, None], pa.time64("ns")), "00:00:00.000000001"),
+}
+
+
+@pytest.mark.parametrize("write", [as_parquet, as_arrow])
+@pytest.mark.parametrize(("column", "value"), RARER_TYPES.values(), ids=RARER_TYPES)
+def test_rarer_types_are_read_also_inside_a_record(column, value, write):
+    sheet = sheet_of(write(x=column(), inner=pa.StructArray.from_arrays([column()], ["x"])))
+    assert sheet.values("x").to_pylist() == sheet.values("inner.x").to_pylist() == [value, None]
+    assert sheet.cell("x", 0) and not sheet.cell("x", 0).startswith("b'")
+
+
+def test_runs_of_equal_values_are_read():
+    assert read(as_arrow(x=pc.run_end_encode(pa.array([4, 4, 5])))) == {"x": [4, 4, 5]}
+
+
+def test_broken_text_in_parquet_is_a_fault_of_its_column_only():
+    cut = pa.array([b"fine", "🙂".encode()[:2]]).view(pa.string())
+    sheet = sheet_of(as_parquet(x=[1, 2], bio=cut))
+    assert sheet.values("x").to_pylist() == [1, 2]
+    with pytest.raises(ConfigError, match="row 2: the column bio holds bytes that are not UTF-8"):
+        sheet.text("bio")
+
+
+@pytest.mark.parametrize("form", ["{}\n{}", "[{},\n{}]"])
+def test_half_an_emoji_in_json_is_replaced_with_a_note(form):
+    texts = ["🙂 \\ud83d", "a\ud83d \ude42🙂\\\ud83d"]
+    sheet = sheet_of(form.format(*(json.dumps({"x": text}) for text in texts)), "t.json")
+    assert sheet.text("x").to_pylist() == [texts[0], "a\ufffd \ufffd🙂\\\ufffd"]
+    assert "3, from line 2 on" in sheet.notes[0]
+
+
+def test_names_and_words_match_in_either_unicode_form():
+    Path("e\u0301te\u0301").mkdir()
+    Path("e\u0301te\u0301/cafe\u0301-1.csv").write_text("x\nnée\nne\u0301e\nb\n", "utf-8")
+    for path in ("été", "été/café-1.csv", "été/café-*.csv"):
+        sheet = read_sheet(path, TabularOptions(missing="ne\u0301e"))
+        assert sheet.values("x").to_pylist() == [None, None, "b"]
+
+
 def test_json_keeps_long_ids_and_dates_as_written():
     sheet = sheet_of('{"id": 123456789012345678901, "d": "2024-01-31"}\n{"id": 5}\n', "t.jsonl")
     assert sheet.values("id").to_pylist() == ["123456789012345678901", "5"]
@@ -234,6 +302,7 @@ def test_unclear_cells(texts, message):
         (CLEAN.replace("Lyon", "Subtotal,23.75,1207\nLyon"), "t.csv", "row 4.*Subtotal"),
         ("a;b\n1.234;x\n", "t.csv", "dataset.decimal"),
         ("a,b\nМосква,1\n".encode("cp1251"), "t.csv", r"line 2.*\n.*dataset.encoding"),
+        ("a\n🙂\n🙂".encode()[:-1], "t.csv", r"line 3.*f0 9f 99.\n.*iconv -c"),
         ("", "t.csv", "no rows"),
         (HEADER, "t.csv", "no rows"),
         (b"\x89PNG\r\n\x1a\n\0\0\0", "t.csv", "not utf-8 text"),
@@ -263,12 +332,56 @@ def test_a_key_with_a_dot_does_not_replace_a_nested_one(form, plain, numbered):
 
 
 def test_size_limits(monkeypatch):
-    monkeypatch.setattr(files, "MAX_UNPACKED", 20)
+    monkeypatch.setattr(file_content, "MAX_UNPACKED", 20)
     with pytest.raises(ConfigError, match="unpacks to more than"):
         read(gzip.compress(CLEAN.encode()))
-    monkeypatch.setattr(files, "MAX_ROW_BYTES", 16)
+    monkeypatch.setattr(file_content, "MAX_ROW_BYTES", 16)
     with pytest.raises(ConfigError, match="line 2 is longer"):
         read(CLEAN)
+
+
+def test_a_packed_file_past_the_limit_is_refused_in_little_memory():
+    bomb = gzip.compress(b"1,1\n" * (1 << 20)) * 80
+    tracemalloc.start()
+    try:
+        with pytest.raises(ConfigError, match="unpacks to more than 256 MiB"):
+            read(bomb)
+        assert tracemalloc.get_traced_memory()[1] < 40 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_file_that_packs_very_well_is_read_whole():
+    content = b"x\n" + b"1234567\n" * (2 << 20)
+    Path("t.csv.gz").write_bytes(gzip.compress(content))
+    assert file_content.read_bytes(Path("t.csv.gz")) == (content, ".csv")
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda: as_parquet(x=pa.nulls(3_000_000, pa.int8())),
+        lambda: as_parquet(x=pa.DictionaryArray.from_arrays([0] * 2000, ["a" * 50_000])),
+        lambda: as_parquet(x=["a" * 20_000_000]),
+        lambda: as_arrow("zstd", x=["a" * 20_000_000]),
+        lambda: as_arrow(x=pa.nulls(3_000_000)),
+    ],
+    ids=["rows", "repeated text", "long text", "long text in Arrow", "rows in Arrow"],
+)
+def test_parquet_and_arrow_files_are_measured_before_they_are_unpacked(write, monkeypatch):
+    monkeypatch.setattr(binary, "_ANY_RATIO", 1 << 20)
+    content, pool = write(), pa.default_memory_pool()
+    before = pool.total_bytes_allocated()
+    with pytest.raises(ConfigError, match="unpacks to more than"):
+        read(content)
+    assert pool.total_bytes_allocated() - before < 5 << 20
+
+
+def test_empty_lines_are_not_given_all_their_cells():
+    pool, row = pa.default_memory_pool(), ",".join(f"c{n}" for n in range(300))
+    before = pool.total_bytes_allocated()
+    assert len(sheet_of(f"{row}\n{row.upper()}\n" + "\n" * 50_000)) == 1
+    assert pool.total_bytes_allocated() - before < 5 << 20
 
 
 def test_keys_settle_the_layout():

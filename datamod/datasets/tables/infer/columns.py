@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from datamod.datasets.column_names import loosely
 from datamod.datasets.tables.infer import numbers as cells
 from datamod.datasets.tables.infer.dates import STAMP, dates
-from datamod.datasets.tables.infer.numbers import TEXT, Style, Unclear, among, blanked, mask
+from datamod.datasets.tables.infer.numbers import TEXT, Style, Unclear, among, blanked
 
 Kind = Literal["numeric", "boolean", "date", "categorical"]
 
@@ -34,37 +34,19 @@ def kind_of(values: pa.Array) -> Kind | None:
     return kinds.get(values.type)
 
 
-def plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """One type for each kind of value, whichever of Arrow's many the file has."""
-    given, types = column.type, pa.types
-    if types.is_dictionary(given):
-        return plain(column.cast(given.value_type))
-    if types.is_string(given) or given == pa.string_view() or types.is_time(given):
-        return column.cast(TEXT)
-    if types.is_timestamp(given) or types.is_date(given):
-        return column.cast(STAMP, safe=False)
-    if types.is_duration(given):
-        ticks = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}[given.unit]
-        return pc.divide(column.cast(pa.int64()).cast(pa.float64(), safe=False), ticks)
-    if types.is_decimal(given):
-        return column.cast(TEXT).cast(pa.float64()) if given.scale else column.cast(TEXT)
-    if types.is_floating(given):
-        return column.cast(pa.float64())
-    return column
-
-
 def typed(column: pa.Array, kind: Kind | None, spelling: Spelling, style: Style) -> pa.Array:
-    """The column as `kind`, or else as what it looks like. `Unclear.place` is a row."""
+    """The column as `kind`, or else as what it looks like. `Unclear.place` is a row.
+
+    Lists and bytes stay as they are.
+    """
     if pa.types.is_null(column.type):
         column = column.cast(TEXT)
     own = kind_of(column)
     if own == "numeric":
         floats = np.array(column.cast(pa.float64(), safe=False))
         column = blanked(column, np.isnan(floats) | np.isin(floats, _codes_for_missing(spelling)))
-    if own != "categorical" and (kind is None or kind == own):
+    if own is None or (own != "categorical" and kind in (None, own)):
         return column
-    if own is None:
-        raise Unclear(mask(column.is_valid()).argmax(), f"is not a single {kind} value")
     # Each distinct text is read once.
     encoded = column.cast(TEXT).dictionary_encode()
     places = encoded.indices
@@ -73,6 +55,8 @@ def typed(column: pa.Array, kind: Kind | None, spelling: Spelling, style: Style)
         return _read(encoded.dictionary, counts, kind, spelling, style).take(places)
     except Unclear as error:
         error.place = pc.index(places, error.place).as_py()
+        if error.strays is not None:
+            error.words = cells.trimmed(encoded.dictionary.filter(error.strays)).to_pylist()
         raise
 
 
@@ -89,9 +73,9 @@ def _codes_for_missing(spelling: Spelling) -> list[float]:
 def _read(
     texts: pa.Array, counts: np.ndarray, kind: Kind | None, spelling: Spelling, style: Style
 ) -> pa.Array:
-    texts = pc.utf8_trim_whitespace(pc.utf8_trim(texts, "\0\ufeff\u200b"))
+    texts = cells.trimmed(texts)
     missing = cells.MISSING if spelling.missing is None else ["", *spelling.missing]
-    words = cells.normalised(blanked(texts, among(texts, missing)), "NFC")
+    words = blanked(texts, among(texts, missing))
     if kind == "categorical":
         return words
     # Long texts cannot be values, and are spared the work.

@@ -53,7 +53,10 @@ def dates(
     if (stray := present & ~(valid[best] & is_time)).any():
         if not declared and counts[valid[best]].sum() < counts[present].sum() / 2:
             return None
-        raise Unclear(stray.argmax(), "is not a date, or not in the order of the others")
+        place = stray.argmax()
+        words = present & ~matches(texts, r"(?s:.*\d.*)")
+        fault = "is not a date, or not in the order of the others"
+        raise Unclear(place, fault, strays=words if words[place] else None)
     for order, days in readings.items():
         if valid[order][present].all() and (differs := present & (days != readings[best])).any():
             place = differs.argmax()
@@ -66,6 +69,18 @@ def dates(
     if any((days != readings[best])[present].any() for days in readings.values()):
         style.order = best
     return pa.array(readings[best] + time, STAMP, mask=~present)
+
+
+def first_in_a_wrong_century(found: pa.Array, texts: pa.Array) -> int | None:
+    """The first row whose year has two digits and lies in the future, as 64 for 1964 does."""
+    now = pa.scalar(datetime.now(UTC).replace(tzinfo=None), STAMP)
+    is_future = mask(pc.greater(found, now))
+    rows = np.flatnonzero(is_future)
+    years = pc.year(found.filter(is_future)).cast(pa.string()).to_pylist()
+    for row, year, text in zip(rows, years, texts.filter(is_future).to_pylist()):
+        if year not in text:
+            return int(row)
+    return None
 
 
 def _parse(text: str | None, form: str) -> datetime | None:

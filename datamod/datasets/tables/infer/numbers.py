@@ -24,10 +24,20 @@ _TIGHT_UNIT = r"^(?P<before>)(?P<number>[+-]?[\d.,]*\d)(?P<after>[kcm]?[gml]|lbs
 
 
 class Unclear(Exception):
-    """A text that cannot be read, or can be read in two ways. The sheet adds its row."""
+    """A text that cannot be read, or can be read in two ways. The sheet adds its row.
 
-    def __init__(self, place: int | np.integer, fault: str, way_out: str = "") -> None:
-        self.place, self.fault, self.way_out = int(place), fault, way_out
+    `strays` marks the texts that are nothing like the column's kind, if it is one of them.
+    """
+
+    def __init__(
+        self,
+        place: int | np.integer,
+        fault: str,
+        way_out: str = "",
+        strays: np.ndarray | None = None,
+    ) -> None:
+        self.place, self.fault, self.way_out, self.strays = int(place), fault, way_out, strays
+        self.words: list[str] = []  # the strays as the file has them
 
 
 @dataclass
@@ -55,6 +65,11 @@ def blanked(values: pa.Array, where: np.ndarray) -> pa.Array:
     return pc.if_else(where, pa.scalar(None, values.type), values) if where.any() else values
 
 
+def trimmed(texts: pa.Array) -> pa.Array:
+    """Without the spaces and marks around them, and with accents composed."""
+    return normalised(pc.utf8_trim_whitespace(pc.utf8_trim(texts, "\0\ufeff\u200b")), "NFC")
+
+
 def normalised(texts: pa.Array, form: str) -> pa.Array:
     """Through Python, as Arrow's own function does not compose accents in every release."""
     if not (foreign := mask(pc.invert(pc.string_is_ascii(texts)))).any():
@@ -72,7 +87,7 @@ def booleans(texts: pa.Array, declared: bool) -> pa.Array | None:
     false = among(words, [*_FALSE, "f", "n", "0", "0.0", "off"])
     stray = ~true & ~false & mask(texts.is_valid())
     if declared and stray.any():
-        raise Unclear(stray.argmax(), "is neither true nor false")
+        raise Unclear(stray.argmax(), "is neither true nor false", strays=stray)
     if not declared:
         seen = set() if stray.any() else set(words.drop_null().to_pylist())
         # A lone F or N is more likely a category's letter.
@@ -115,7 +130,7 @@ def numbers(
                 "Use one decimal mark in the column, and name it with dataset.decimal=point or "
                 "dataset.decimal=comma.",
             )
-        raise Unclear(place, "is not a number")
+        raise Unclear(place, "is not a number", strays=present & ~alike)
     if unit and style.unit not in (None, unit):
         trained = f"was in {style.unit}" if style.unit else "had no unit"
         raise Unclear(

@@ -1,4 +1,4 @@
-"""The formats that carry types of their own: JSON, Parquet and Arrow."""
+"""JSON Lines, and arrays of records."""
 
 import json
 import re
@@ -11,42 +11,25 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from datamod.datasets.tables.io.files import MAX_ROW_BYTES, Page, check_row_lengths, check_width
+from datamod.datasets.tables.io.content import MAX_ROW_BYTES, check_row_lengths
+from datamod.datasets.tables.io.page import Page, page_of
 from datamod.errors import ConfigError
 
 MAX_NESTING = 64
 _MAX_SPARSE_CELLS = 50_000_000
 _NO_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}\n'))
-BINARY_STARTS = (b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff")
+_HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_HALF_CHARACTER = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
 
 
-def read_binary(data: bytes, path: Path) -> Page:
-    from pyarrow import parquet
-
-    try:
-        if data.startswith(b"ARROW1"):
-            table = pa.ipc.open_file(data).read_all()
-        elif data.startswith(b"\xff\xff\xff\xff"):
-            table = pa.ipc.open_stream(data).read_all()
-        else:
-            table = parquet.ParquetFile(pa.BufferReader(data)).read()
-        table.validate(full=True)
-    except (pa.ArrowException, OSError) as error:
-        raise ConfigError(
-            f"{path} is not a whole Parquet or Arrow file: {str(error).strip()}\n"
-            "Copy or export it again."
-        ) from None
-    return _page(path, table, np.arange(1, len(table) + 1), is_sparse=False)
-
-
-def read_json(data: bytes, path: Path) -> Page:
-    """JSON Lines, or an array of records."""
+def read_json(data: bytes, path: Path, notes: list[str]) -> Page:
     _check_nesting(data, path)
     _check_keys(data, path)
+    data = _with_whole_characters(data, path, notes)
     if re.match(rb"\s*\[", data):
         records = _parse(data, path, 1)
         rows = np.arange(1, len(records) + 1)
-        return _page(path, _from_records(records, rows, path), rows)
+        return page_of(path, _from_records(records, rows, path), rows, is_sparse=True)
     check_row_lengths(data, path)
     lines = data.splitlines()
     rows = np.flatnonzero([bool(line.strip()) for line in lines]) + 1
@@ -62,7 +45,24 @@ def read_json(data: bytes, path: Path) -> Page:
                 f"{path} holds one object of columns, not a record for each row.\n"
                 'From pandas, save it with orient="records".'
             )
-    return _page(path, table, rows)
+    return page_of(path, table, rows, is_sparse=True)
+
+
+def _with_whole_characters(data: bytes, path: Path, notes: list[str]) -> bytes:
+    """JSON writes an emoji as two escapes, and a text that was shortened may end between them."""
+    escapes = data.replace(b"\\\\", b"  ")  # an escaped backslash begins none
+    halves = [found.span() for found in _HALF_CHARACTER.finditer(escapes)]
+    if not halves:
+        return data
+    line = data.count(b"\n", 0, halves[0][0]) + 1
+    notes.append(
+        f"{path.name}: characters that are cut in half are read as U+FFFD: {len(halves):,}, from "
+        f"line {line} on."
+    )
+    mended = bytearray(data)
+    for start, end in halves:
+        mended[start:end] = rb"\ufffd"
+    return bytes(mended)
 
 
 def _through_arrow(data: bytes, longest: int) -> pa.Table | None:
@@ -110,17 +110,12 @@ def _from_records(records: list[Any], rows: np.ndarray, path: Path) -> pa.Table:
                 f"{path}, row {row} is {json.dumps(record)[:40]}, not a record.\n"
                 'Write each row as {"column": value, ...}.'
             )
-    try:
-        # Of a key "a.b" and a nested a.b, checkpoints know the later one by that name.
-        found = list(_columns(records, ""))
-        latest = dict(found)
-        earlier = [(name, values) for name, values in found if latest[name] is not values]
-        columns = [*latest.items(), *earlier]
-        return pa.table([values for _, values in columns], [name for name, _ in columns])
-    except UnicodeError as error:
-        raise ConfigError(
-            f"{path} holds half of a character: {error}.\nRemove that \\u escape."
-        ) from None
+    # Of a key "a.b" and a nested a.b, checkpoints know the later one by that name.
+    found = list(_columns(records, ""))
+    latest = dict(found)
+    earlier = [(name, values) for name, values in found if latest[name] is not values]
+    columns = [*latest.items(), *earlier]
+    return pa.table([values for _, values in columns], [name for name, _ in columns])
 
 
 def _columns(records: list[dict[str, Any]], prefix: str) -> Iterator[tuple[str, pa.Array]]:
@@ -167,10 +162,3 @@ def _check_keys(data: bytes, path: Path) -> None:
             f"{path} has {keys:,} different keys in its first MiB, and few of them in each "
             "record.\nEach key is a column, so keep values out of the keys."
         )
-
-
-def _page(path: Path, table: pa.Table, rows: np.ndarray, is_sparse: bool = True) -> Page:
-    while any(pa.types.is_struct(field.type) for field in table.schema):
-        table = table.flatten()
-    check_width(table.num_columns, path)
-    return Page(path, table.column_names, table.columns, rows, is_sparse=is_sparse)

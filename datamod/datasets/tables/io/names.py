@@ -1,4 +1,4 @@
-"""The names of columns, as files write them and as users type them."""
+"""Giving each of a file's columns a name of its own."""
 
 import re
 import unicodedata
@@ -6,19 +6,14 @@ import unicodedata
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.datasets.tables.infer.columns import kind_of, plain
-from datamod.datasets.tables.io.files import Page
+from datamod.datasets.tables.infer.arrow_types import plain
+from datamod.datasets.tables.infer.columns import kind_of
+from datamod.datasets.tables.io.page import Page
 
 UNNAMED = "unnamed_"
 
 
-def typed_name(name: str) -> str:
-    """A name as it goes into a list on the command line."""
-    return name if re.fullmatch(r"\w+", name, re.ASCII) else f'"{name}"'
-
-
 def with_own_names(page: Page) -> Page:
-    """Gives each column a name of its own."""
     columns: dict[str, pa.ChunkedArray] = {}
     for place, (name, column) in enumerate(zip(page.names, page.columns)):
         name = " ".join(unicodedata.normalize("NFC", name).replace("\ufeff", "").split())

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from datamod.datasets.reader import ReadContext
-from datamod.datasets.tables.io import files, typed_formats
+from datamod.datasets.tables.io import binary, content, files
 from datamod.datasets.tables.io.csv.read import read_delimited
-from datamod.datasets.tables.io.files import Page
+from datamod.datasets.tables.io.json_records import read_json
+from datamod.datasets.tables.io.lakes.partitions import add_partition_columns
 from datamod.datasets.tables.io.names import with_own_names
 from datamod.datasets.tables.io.origins import sort_into_parts
+from datamod.datasets.tables.io.page import Page
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.errors import ConfigError
 
@@ -20,32 +22,37 @@ if TYPE_CHECKING:
 
 
 def read_sheet(path: Any, option: "TabularOptions", context: ReadContext | None = None) -> Sheet:
-    """`path` is a file, a glob or a folder, or a list of files."""
-    found = list(map(Path, path)) if isinstance(path, list) else files.table_files(path)
-    if not (pages := read_pages(found, lambda file: with_own_names(_read_page(file, option)))):
+    """`path` is a file, a glob or a folder, or the files of `option.path`."""
+    if isinstance(path, list):
+        found, searched = list(map(Path, path)), option.path
+    else:
+        found, searched = files.table_files(path), path
+    pages = read_pages(found, searched, lambda file: with_own_names(_read_page(file, option)))
+    if not pages:
         raise ConfigError(
             f"{found[0]} has no rows.\nCheck the export, or name another dataset.path."
         )
     return Sheet(pages, option, context or ReadContext())
 
 
-def read_pages(found: list[Path], read: Callable[[Path], Page]) -> list[Page]:
-    """Those that have rows, part after part."""
+def read_pages(found: list[Path], searched: Any, read: Callable[[Path], Page]) -> list[Page]:
+    """Those that have rows, part after part. `searched` is the setting that led to the files."""
     notes: list[str] = []
     pages = [replace(read(file), part=part) for file, part in sort_into_parts(found, notes).items()]
     if pages := [page for page in pages if len(page.rows)]:
-        pages[0].notes += notes
+        pages[0].notes += notes + files.left_out_notes(searched)
+        add_partition_columns(pages, files.search_root(searched))
     return pages
 
 
 def _read_page(path: Path, option: "TabularOptions") -> Page:
-    data, suffix = files.read_bytes(path)
-    if data.startswith(typed_formats.BINARY_STARTS) or suffix in files.BINARY_SUFFIXES:
-        return typed_formats.read_binary(data, path)
+    data, suffix = content.read_bytes(path)
+    if data.startswith(binary.STARTS) or suffix in files.BINARY_SUFFIXES:
+        return binary.read_binary(data, path)
     notes: list[str] = []
-    data = files.as_utf8(data, path, option.encoding, notes)
+    data = content.as_utf8(data, path, option.encoding, notes)
     if suffix in files.JSON_SUFFIXES or re.match(rb'\s*(\[\s*)?\{\s*"', data):
-        page = typed_formats.read_json(data, path)
+        page = read_json(data, path, notes)
     else:
         page = read_delimited(data, path, suffix, option)
     page.notes[:0] = notes

@@ -1,6 +1,9 @@
 """The rows of one or more files as named columns, each typed when it is first asked for."""
 
+import logging
+from collections.abc import Sequence
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,15 +13,29 @@ import pyarrow.compute as pc
 
 from datamod.datasets.column_names import Names, listed
 from datamod.datasets.reader import ReadContext
-from datamod.datasets.tables.infer.columns import Kind, Spelling, as_numpy, kind_of, plain, typed
-from datamod.datasets.tables.infer.numbers import TEXT, Style, Unclear, blanked, mask
-from datamod.datasets.tables.io.files import Page
-from datamod.datasets.tables.io.names import typed_name
+from datamod.datasets.tables.infer.arrow_types import BYTES, plain
+from datamod.datasets.tables.infer.columns import Kind, Spelling, as_numpy, kind_of, typed
+from datamod.datasets.tables.infer.dates import STAMP, first_in_a_wrong_century
+from datamod.datasets.tables.infer.numbers import (
+    MISSING,
+    TEXT,
+    Style,
+    Unclear,
+    among,
+    blanked,
+    mask,
+    trimmed,
+)
 from datamod.datasets.tables.io.origins import Origins, short_names
+from datamod.datasets.tables.io.overrides import list_override
+from datamod.datasets.tables.io.page import Page
+from datamod.datasets.tables.io.stray_words import Stray, StrayWords, stray_words_error
 from datamod.errors import ConfigError
 
 if TYPE_CHECKING:
     from datamod.config.schema.tables import TabularOptions
+
+log = logging.getLogger("datamod")
 
 DECLARING: dict[str, Kind] = {
     "categorical": "categorical",
@@ -32,13 +49,15 @@ class Sheet(Names):
     def __init__(self, pages: list[Page], option: "TabularOptions", context: ReadContext) -> None:
         super().__init__(_column_names(pages))
         self._pages = pages
+        self.partition_names = pages[0].partition_names
         self._lacking: dict[str, Path] = {}  # columns that a held-out part is without
         self._pieces = [self._aligned(page) for page in pages]
         self._starts = np.cumsum([0, *(len(page.rows) for page in pages)])
         self._typed: dict[tuple[str, Kind | None], pa.Array] = {}
         self.notes = abridged([note for page in pages for note in page.notes])
+        missing = pa.array(list(map(str, listed(option.missing))), TEXT)
         self._spelling = Spelling(
-            None if option.missing is None else [str(word) for word in listed(option.missing)],
+            None if option.missing is None else trimmed(missing).to_pylist(),
             {"point": ".", "comma": ",", None: None}[option.decimal],
             frozenset().union(*(page.decimals for page in pages)),
             option.date_format,
@@ -115,12 +134,20 @@ class Sheet(Names):
 
     def text(self, name: str) -> pa.Array:
         """Strings as they are written; null where the cell is empty."""
-        texts = _as_text(self._raw(name), name)
+        raw = self._raw(name)
+        if raw.type == BYTES:
+            raise ConfigError(f"{self.why_unusable(name)}\nMend it, or choose another column.")
+        texts = _as_text(raw, name)
         return blanked(texts, mask(pc.equal(texts, "")))
 
     def cell(self, name: str, row: int) -> str:
         number, place = self._locate(row)
-        value = self._pieces[number][name][place].as_py()
+        cell = self._pieces[number][name][place : place + 1]
+        if pa.types.is_time(cell.type):  # Python's times have no nanoseconds
+            cell = plain(cell)
+        value = cell[0].as_py()
+        if isinstance(value, bytes):
+            return value.decode(errors="backslashreplace")
         return "" if value is None else str(value)
 
     def values(self, name: str, kind: Kind | None = None) -> pa.Array:
@@ -132,32 +159,81 @@ class Sheet(Names):
 
     def read(self, name: str, kind: Kind | None) -> pa.Array:
         """As `values`, without keeping the result."""
+        raw = self._raw(name)
         try:
-            return typed(
-                self._raw(name), kind, self._spelling, self._styles.setdefault(name, Style())
-            )
+            values = typed(raw, kind, self._spelling, self._styles.setdefault(name, Style()))
         except Unclear as error:
-            way_out = error.way_out or (
-                "Mend the cell, list it in dataset.missing if it stands for no value, or read the "
-                f"column as categories with dataset.categorical=[{typed_name(name)}]."
-            )
-            raise ConfigError(
-                f"{self.where(error.place)}: {self.cell(name, error.place)[:60]!r} in the column "
-                f"{name} {error.fault}.\n{way_out}"
-            ) from None
+            raise self._unclear(name, kind, error) from None
+        if values.type == STAMP and raw.type != STAMP:
+            self._note_wrong_century(name, values, raw.cast(TEXT))
+        return values
+
+    def _unclear(self, name: str, kind: Kind | None, error: Unclear) -> ConfigError:
+        cell = self.cell(name, error.place)[:60]
+        fault = f"{self.where(error.place)}: {cell!r} in the column {name} {error.fault}."
+        if error.words:
+            stray = Stray(name, fault, error.words, kind is not None, error.place == 0)
+            return self.stray_words([stray])
+        way_out = "Mend the cell, or list it in dataset.missing if it stands for no value."
+        if kind is None:
+            override = list_override("dataset.categorical", [*self._categorical(), name])
+            way_out += f" To read the column as categories, add: {override}"
+        return ConfigError(f"{fault}\n{error.way_out or way_out}")
+
+    def stray_words(self, strays: Sequence[Stray]) -> StrayWords:
+        missing = self._spelling.missing
+        if missing is None:  # a list replaces the usual words, so it must repeat those in use
+            missing = sorted(self._usual_gaps - {""})
+        return stray_words_error(strays, missing, self._categorical())
+
+    @cached_property
+    def _usual_gaps(self) -> set[str]:
+        found: set[str] = set()
+        for piece in (plain(piece) for page in self._pieces for piece in page.values()):
+            if piece.type == TEXT:
+                words = trimmed(piece.unique())
+                found.update(words.filter(among(words, MISSING)).to_pylist())
+        return found
+
+    def _categorical(self) -> list[str]:
+        return [name for name, kind in self.declared.items() if kind == "categorical"]
+
+    def _note_wrong_century(self, name: str, values: pa.Array, texts: pa.Array) -> None:
+        if (row := first_in_a_wrong_century(values, texts)) is None:
+            return
+        note = (
+            f"{self.where(row)}: {self.cell(name, row)!r} in the column {name} is read as the "
+            f"year {values[row].as_py().year}, which is in the future. Years from 00 to 68 are "
+            "taken for 2000 to 2068; write four digits if that is wrong."
+        )
+        if note not in self.notes:
+            self.notes.append(note)
+
+    def why_unusable(self, name: str) -> str:
+        """A sentence on a column that is of none of the four kinds."""
+        raw = self._raw(name)
+        if raw.type != BYTES:
+            return f"The column {name} holds {raw.type}, not one value for each row."
+        row = next(row for row, cell in enumerate(raw) if not _is_utf8(cell.as_py() or b""))
+        return f"{self.where(row)}: the column {name} holds bytes that are not UTF-8 text."
 
     def column(self, key: str, name: Any) -> np.ndarray:
         """Numbers, text or datetime64. Gaps are NaN, NaT, or None in an array of objects."""
-        return as_numpy(self.single(key, self.find(key, name)))
+        noted = len(self.notes)
+        values = self.single(key, self.find(key, name))
+        for note in self.notes[noted:]:  # a split asks after the reader has taken the notes
+            log.warning("%s", note)
+        return as_numpy(values)
 
     def single(self, key: str, name: str, kind: Kind | None = None) -> pa.Array:
         """As `values`, for a setting that has no use for lists."""
         if kind_of(values := self.values(name, kind)) is None:
-            raise ConfigError(
-                f"{key}={name} holds {values.type}, not one value for each row.\n"
-                "Choose another column."
-            )
+            raise ConfigError(f"{self.why_unusable(name)}\nChoose another column for {key}.")
         return values
+
+
+def _is_utf8(raw: bytes) -> bool:
+    return raw.decode(errors="replace").encode() == raw
 
 
 def _column_names(pages: list[Page]) -> list[str]:

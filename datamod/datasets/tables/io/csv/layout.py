@@ -8,12 +8,16 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from datamod.datasets.tables.infer.numbers import NO_VALUE
 from datamod.errors import ConfigError
 
 CellRows = list[list[str]]
 DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "pipe": "|", "space": " "}
 _HEAD_ROWS = 200
+_MIN_ROWS = 6  # in fewer, a category that comes only once is nothing odd
 _FIGURE = re.compile(r"[+-]?[.,]?\d[\d.,:/T Z+-]*([eE][+-]?\d+)?")  # a number or a date
 
 
@@ -138,6 +142,27 @@ def has_units(rows: CellRows) -> bool:
         or (place in figures and cell.lower() not in NO_VALUE and not re.search(r"\b\d", cell))
         for place, cell in units.items()
     )
+
+
+def second_header_word(table: pa.Table) -> str | None:
+    """A word of the first row, if that row has no figures, and none of the usual categories."""
+    if len(table) <= _MIN_ROWS:
+        return None
+    head = [column[:_HEAD_ROWS].to_pylist() for column in table.columns]
+    rows = [[cell.strip() for cell in row] for row in zip(*head)]
+    figures = set(_figure_columns(rows[1:]))
+    words = []
+    for place, cell in enumerate(rows[0]):
+        if cell.lower() in NO_VALUE:
+            continue
+        if _FIGURE.fullmatch(cell):
+            return None
+        has_categories = 2 * len({row[place] for row in rows[1:]}) < len(rows)
+        if has_categories and place not in figures:
+            if pc.index(table.column(place), head[place][0], start=1).as_py() >= 0:
+                return None
+            words.append(cell)
+    return words[0] if words else None
 
 
 def decimal_marks(rows: CellRows, delimiter: str) -> frozenset[str]:

@@ -15,10 +15,11 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from datamod.datasets.tables.infer.numbers import TEXT, mask
+from datamod.datasets.tables.io.content import MAX_ROW_BYTES, check_row_lengths
 from datamod.datasets.tables.io.csv import layout
 from datamod.datasets.tables.io.csv.footers import find_footer
 from datamod.datasets.tables.io.csv.quoting import is_quoted, quotes_pair_up
-from datamod.datasets.tables.io.files import MAX_ROW_BYTES, Page, check_row_lengths, check_width
+from datamod.datasets.tables.io.page import Page, check_width
 from datamod.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -79,6 +80,11 @@ class _Reader:
             footer = find_footer(table, rows, self.path, self.notes)
         size = max(0, len(rows) - footer)
         table, rows = table[:size], rows[:size]
+        if self.option.header is not False and (word := layout.second_header_word(table)):
+            self._note(
+                f"row {rows[0]} is read as data, but may be a second header, as only it has "
+                f"{word[:40]!r}; if it is one, remove it"
+            )
         marks = layout.decimal_marks(self.head, self.delimiter)
         return Page(self.path, names, table.columns, rows, self.notes, decimals=marks)
 
@@ -120,6 +126,9 @@ class _Reader:
         if has_quotes and not quotes_pair_up(self.data, self.delimiter, padded=False):
             return None
         if not width or f"{self.delimiter} ".encode() in self.data[:200].partition(b"\n")[0]:
+            return None
+        lines = max(self.data.count(b"\n"), self.data.count(b"\r"))
+        if width * lines > 8 * len(self.data):  # Arrow would give each empty line all its cells
             return None
         breaks = islice(re.finditer(rb"\r\n?|\n", self.data), self.start)
         starts = [0, *(each.end() for each in breaks)]  # of the lines, up to the first with data

@@ -1,0 +1,101 @@
+"""Parquet and Arrow files."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from datamod.datasets.sizes import require_memory
+from datamod.datasets.tables.io.content import FEWER_ROWS
+from datamod.datasets.tables.io.page import Page, page_of
+from datamod.errors import ConfigError
+
+STARTS = (b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff")
+MAX_RATIO = 5000  # bytes in memory to bytes in the file, for a table of more than _ANY_RATIO
+_ANY_RATIO = 1 << 30
+_SMALL_FILE = 8 << 20  # above it, MAX_RATIO allows more than most machines have
+_CELL_BYTES = 8
+_ROW_BYTES = 64  # for its number, its label and its place in the split
+_PACKED_BUFFER = re.compile(rb"\x28\xb5\x2f\xfd|\x04\x22\x4d\x18")  # Zstandard or LZ4
+
+
+def read_binary(data: bytes, path: Path) -> Page:
+    try:
+        is_arrow = data.startswith((b"ARROW1", b"\xff\xff\xff\xff"))
+        table = _read_arrow(data, path) if is_arrow else _read_parquet(data, path)
+        table = pa.table(list(map(_validated, table.columns)), table.column_names)
+        _check_size(sum(map(_full_size, table.columns)) + len(table) * _ROW_BYTES, data, path)
+    except (pa.ArrowException, OSError) as error:
+        raise ConfigError(
+            f"{path} is not a whole Parquet or Arrow file: {str(error).strip()}\n"
+            "Copy or export it again."
+        ) from None
+    return page_of(path, table, np.arange(1, len(table) + 1), is_sparse=False)
+
+
+def _read_parquet(data: bytes, path: Path) -> pa.Table:
+    from pyarrow import parquet
+
+    about = parquet.read_metadata(pa.BufferReader(data))
+    groups = map(about.row_group, range(about.num_row_groups))
+    chunks = [group.column(place) for group in groups for place in range(group.num_columns)]
+    unpacked = sum(chunk.total_uncompressed_size for chunk in chunks)
+    cells = sum(map(_stated_bytes, chunks))
+    _check_size(max(unpacked, cells) + about.num_rows * _ROW_BYTES, data, path)
+    require_memory(unpacked, path, FEWER_ROWS)
+    if len(data) <= _SMALL_FILE:  # the header does not tell how long the repeated texts are
+        texts = list({c.path_in_schema for c in chunks if c.physical_type == "BYTE_ARRAY"})
+        if texts:
+            encoded = parquet.ParquetFile(pa.BufferReader(data), read_dictionary=texts).read(texts)
+            _check_size(sum(map(_full_size, encoded.columns)), data, path)
+    return parquet.ParquetFile(pa.BufferReader(data)).read()
+
+
+def _stated_bytes(chunk: Any) -> int:
+    """Each row's cell is widened to a feature. The items of a list may be as small as a byte."""
+    is_list = ".list." in chunk.path_in_schema
+    return chunk.num_values if is_list else chunk.num_values * _CELL_BYTES
+
+
+def _read_arrow(data: bytes, path: Path) -> pa.Table:
+    if len(data) <= _SMALL_FILE:  # Arrow has no way to ask, but each buffer follows its own size
+        starts = (found.start() for found in _PACKED_BUFFER.finditer(data, 8))
+        sizes = (int.from_bytes(data[at - 8 : at], "little") for at in starts if at % 8 == 0)
+        _check_size(sum(size for size in sizes if size < 1 << 40), data, path)
+    reader = pa.ipc.open_file(data) if data.startswith(b"ARROW1") else pa.ipc.open_stream(data)
+    return reader.read_all()
+
+
+def _validated(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Text that is not UTF-8 becomes bytes, which are a fault only if the column is used."""
+    try:
+        column.validate(full=True)
+    except pa.ArrowInvalid:
+        as_bytes = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary()}.get(column.type)
+        if as_bytes is None:
+            raise
+        column = pa.chunked_array([chunk.view(as_bytes) for chunk in column.chunks], as_bytes)
+        column.validate(full=True)
+    return column
+
+
+def _full_size(column: pa.ChunkedArray) -> int:
+    """About the bytes that it takes once each row has its own copy of its value."""
+    size = len(column) * _CELL_BYTES
+    kind = column.type.value_type if pa.types.is_dictionary(column.type) else None
+    if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+        for chunk in column.chunks:
+            size += pc.sum(pc.binary_length(chunk.dictionary).take(chunk.indices)).as_py() or 0
+    return size
+
+
+def _check_size(nbytes: int, data: bytes, path: Path) -> None:
+    limit = max(_ANY_RATIO, MAX_RATIO * len(data))
+    if nbytes > limit:
+        raise ConfigError(
+            f"{path} unpacks to more than {limit >> 20:,} MiB, the limit for a file of its size.\n"
+            "If that is right, save it without compression and dictionaries, or as CSV."
+        )

@@ -1,0 +1,145 @@
+"""Getting at a file's bytes and its text."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from datamod.datasets.sizes import require_memory
+from datamod.datasets.tables.io.files import is_hidden, suffix
+from datamod.errors import ConfigError
+
+MAX_ROW_BYTES = 64 << 20
+MAX_UNPACKED = 16 << 30
+MAX_RATIO = 500  # unpacked to packed bytes, for a file that unpacks to more than _ANY_RATIO
+_ANY_RATIO = 256 << 20
+_USUAL_RATIO = 20  # a file that unpacks to more is measured before any more of it is kept
+_BLOCK = 1 << 22
+FEWER_ROWS = "Save fewer rows or columns; a table is read into memory."
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
+# Bytes that Windows-1252 lacks, a word in another script, or a letter in UTF-8.
+_NOT_WESTERN = re.compile(rb"[\x00\x81\x8d\x8f\x90\x9d]|[\x80-\xff]{3}|[\xc2\xc3][\x80-\xbf]")
+
+
+def read_bytes(path: Path) -> tuple[bytes, str]:
+    """The file's bytes, unpacked, and the suffix of what was packed."""
+    try:
+        size = path.stat().st_size
+        require_memory(size, path, FEWER_ROWS)
+        usual = min(_USUAL_RATIO * size + _BLOCK, MAX_UNPACKED)
+        with _unpacked(path) as (file, name):
+            if isinstance(file, io.BufferedReader):  # it is not packed
+                return file.read(), suffix(name)
+            blocks, count = [], 0
+            while count <= usual and (block := file.read(_BLOCK)):
+                blocks.append(block)
+                count += len(block)
+            if count > usual:
+                _check_unpacked_size(path)
+                blocks.extend(iter(lambda: file.read(_BLOCK), b""))
+            return b"".join(blocks), suffix(name)
+    except (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as why:
+        raise ConfigError(
+            f"{path} cannot be read: {why}.\nCheck that it is complete and that you may read it."
+        ) from None
+
+
+@contextmanager
+def _unpacked(path: Path) -> Iterator[tuple[Any, str]]:
+    """A stream of the content, and the name that tells its format."""
+    with ExitStack() as stack:
+        file: Any = stack.enter_context(path.open("rb"))
+        start, name = file.peek(10)[:10], path.name
+        if suffix(path) in _WORKBOOKS or start.startswith(b"\xd0\xcf\x11\xe0"):
+            raise _workbook(path)
+        if start.startswith(b"PK\x03\x04"):
+            archive = stack.enter_context(zipfile.ZipFile(file))
+            name = _only_member(archive, path)
+            file = archive.open(name)
+        elif start.startswith(b"\x1f\x8b"):
+            file = gzip.GzipFile(fileobj=file)
+        elif start.startswith(b"BZh") and start[4:] == b"1AY&SY":
+            file = bz2.BZ2File(file)
+        elif start.startswith(b"\xfd7zXZ"):
+            file = stack.enter_context(lzma.LZMAFile(file))
+        elif start.startswith(b"\x28\xb5\x2f\xfd"):
+            file = pa.CompressedInputStream(file, "zstd")
+        yield stack.enter_context(file), name
+
+
+def _workbook(path: Path) -> ConfigError:
+    return ConfigError(f"{path} is a spreadsheet workbook.\nExport the sheet as CSV.")
+
+
+def _only_member(archive: zipfile.ZipFile, path: Path) -> str:
+    names = [n for n in archive.namelist() if not n.endswith("/") and not is_hidden(Path(n))]
+    if "[Content_Types].xml" in names or "content.xml" in names:
+        raise _workbook(path)
+    if len(names) != 1:
+        raise ConfigError(
+            f"{path} holds {len(names)} files, not one: {', '.join(names[:5])}.\n"
+            "Unpack it, and name the file or the folder."
+        )
+    return names[0]
+
+
+def _check_unpacked_size(path: Path) -> None:
+    limit = min(MAX_UNPACKED, max(_ANY_RATIO, MAX_RATIO * path.stat().st_size))
+    size = 0
+    with _unpacked(path) as (file, _):
+        while block := file.read(_BLOCK):
+            size += len(block)
+            if size > limit:
+                raise ConfigError(
+                    f"{path} unpacks to more than {limit >> 20:,} MiB, the limit for a packed file "
+                    "of its size.\nIf that is right, unpack it first."
+                )
+    require_memory(size, path, FEWER_ROWS)
+
+
+def as_utf8(data: bytes, path: Path, encoding: str | None, notes: list[str]) -> bytes:
+    """Text without a byte-order mark."""
+    chosen = encoding or json.detect_encoding(data)  # tells the Unicode encodings apart
+    try:
+        if chosen == "utf-8" and data.isascii():
+            return data
+        return data.decode(chosen).removeprefix("\ufeff").encode()
+    except LookupError:
+        raise ConfigError(
+            f"dataset.encoding={encoding} is not an encoding.\nUse a name such as utf-8 or cp1252."
+        ) from None
+    except UnicodeError as error:
+        start = getattr(error, "start", 0)
+        line = data.count(b"\n", 0, start) + 1
+    if not encoding and chosen == "utf-8" and not _NOT_WESTERN.search(data):
+        notes.append(f"{path.name} is not UTF-8, and was read as Windows-1252 (dataset.encoding).")
+        return data.decode("cp1252").encode()
+    raise ConfigError(
+        f"{path}, line {line} is not {chosen} text: it has the bytes "
+        f"{data[start : start + 4].hex(' ')}.\nSave the file as UTF-8, or set dataset.encoding, "
+        "such as cp1252, cp1251, shift_jis or gbk. If it is UTF-8 in which some emoji or letters "
+        "are cut short, this removes them: iconv -c -f UTF-8 -t UTF-8"
+    )
+
+
+def check_row_lengths(data: bytes, path: Path) -> None:
+    start = 0
+    while len(data) - start > MAX_ROW_BYTES:
+        end = max(data.rfind(mark, start, start + MAX_ROW_BYTES + 1) for mark in (b"\n", b"\r"))
+        if end < 0:
+            line = data.count(b"\n", 0, start) + 1
+            raise ConfigError(
+                f"{path}, line {line} is longer than the limit of {MAX_ROW_BYTES >> 20} MiB.\n"
+                "Put each row on a line of its own, or use Parquet."
+            )
+        start = end + 1

@@ -1,0 +1,1 @@
+"""Folders that Spark, Hive, Delta Lake and their like have written."""

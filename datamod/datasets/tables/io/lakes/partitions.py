@@ -1,0 +1,43 @@
+"""Columns that are written in the names of folders, as in year=2024/part-0.parquet."""
+
+import os
+from pathlib import Path
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+
+from datamod.datasets.column_names import Names
+from datamod.datasets.tables.io.page import Page
+
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+def add_partition_columns(pages: list[Page], root: Path) -> None:
+    """From the folders below `root`. A column that a file has itself is left as it is."""
+    cells = [_partition(page.path.relative_to(root)) for page in pages]
+    names = list(dict.fromkeys(name for found in cells for name in found))
+    for page, found in zip(pages, cells):
+        own = Names(page.names)
+        page.partition_names = [name for name in names if own.get(name) is None]
+        page.names = page.names + page.partition_names
+        page.columns = page.columns + [
+            _repeated(found.get(name), len(page.rows)) for name in page.partition_names
+        ]
+    if added := pages[0].partition_names:
+        pages[0].notes.append(f"The names of folders give the columns {', '.join(added)}.")
+
+
+def _partition(file: Path) -> dict[str, str | None]:
+    cells = {}
+    for folder in file.parent.parts:
+        name, equals, value = os.fsencode(folder).decode(errors="replace").partition("=")
+        if name and equals:
+            cells[unquote(name)] = None if value == _NULL else unquote(value)
+    return cells
+
+
+def _repeated(text: str | None, count: int) -> pa.ChunkedArray:
+    if text is None:
+        return pa.chunked_array([pa.nulls(count)])
+    return pa.chunked_array([pa.DictionaryArray.from_arrays(np.zeros(count, np.int8), [text])])

@@ -1,0 +1,24 @@
+"""Settings in messages, written so that they pass through a shell and Hydra as they are."""
+
+import re
+import shlex
+from collections.abc import Iterable
+
+_NOT_TEXT = ("true", "false", "null", "nan", "inf")  # to Hydra, unless they are quoted
+
+
+def list_override(key: str, items: Iterable[object]) -> str:
+    return shlex.quote(f"{key}=[{','.join(dict.fromkeys(map(_item, items)))}]")
+
+
+def _item(value: object) -> str:
+    if not isinstance(value, str):
+        return str(value)
+    if re.fullmatch(r"[A-Za-z]\w*", value, re.ASCII) and value.lower() not in _NOT_TEXT:
+        return value
+    if value == "???":  # OmegaConf's mark for a required value; spaces around a word do not count
+        value += " "
+    # Backslashes escape only before ${, before a quote and at the end.
+    value = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    value = re.sub(r'(\\*)"', r'\1\1\\"', value)
+    return '"' + re.sub(r"(\\+)\Z", r"\1\1", value) + '"'
