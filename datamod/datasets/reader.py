@@ -34,8 +34,18 @@ class ReadContext:
         return 0 if self.fitted is not None and self.classes is None else given
 
     def labels(self, column: Any, num_classes: int | None = None) -> Labels:
-        """Classes or quantities from a value for each row, numbered as in any checkpoint."""
-        return Labels.of(np.asarray(column), self.class_count(num_classes), self.classes)
+        """Classes or quantities from a value for each row, numbered as in any checkpoint.
+
+        A row whose value is None or NaN has no label, and is in no split.
+        """
+        values = np.asarray(column)
+        absent = np.zeros(len(values), bool)
+        if values.dtype == object:  # the values that are there decide the type
+            absent = np.array([value is None for value in values], bool)
+            present = np.array(values[~absent].tolist())
+            values = np.zeros(len(values), present.dtype)
+            values[~absent] = present
+        return Labels.of(values, self.class_count(num_classes), self.classes, absent)
 
     @contextmanager
     def reading_labels(self, notes: list[str]) -> Iterator[None]:

@@ -48,12 +48,22 @@ class Data:
         self._scanning, self._has_samples, self.record = scanning, False, record
         self._option = option = record.option if record else settings.dataset
         self.reader: DatasetReader = builder_of("dataset", option.name)(option, context)
+        if not hasattr(self.reader, "size"):
+            raise ConfigError(
+                f"{type(self.reader).__name__} has no size.\nSet it to the number of rows, or to "
+                "None for a stream."
+            )
         self.size, self.is_stream = self.reader.size or 0, self.reader.size is None
         self._labelled = self._find_labelled()
         self.fitted = (
             record.fit(self.reader, lambda: self.rows.get("train", np.arange(0))) if record else {}
         )
         self.fields = self.reader.fields(self.fitted)
+        if record and self.field_name("input") is None:
+            raise ConfigError(
+                f"{type(self.reader).__name__} declares no field with the role input.\n"
+                'Return {NAME: datamod.FieldSpec("input")} from its fields().'
+            )
         self._take(self.reader.dataset(self.fitted))
 
     @property
@@ -215,8 +225,8 @@ class Data:
     def _require_size(self, what: str, count: int) -> None:
         if count != self.size:
             raise ConfigError(
-                f"{type(self.reader).__name__} has size={self.size:,}, but gives {count:,} {what}.\n"
-                "It must give one for each row."
+                f"{type(self.reader).__name__} has size={self.size:,}, but gives {count:,} "
+                f"{what}.\nIt must give one for each row."
             )
 
     @cached_property

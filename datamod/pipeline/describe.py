@@ -30,6 +30,11 @@ def describe_data(factory: Factory) -> Info:
     if not data.fields:
         return Info(sizes, shapes, **_given_fields(factory, sample, shapes))
     name, label, spec = data.field_name("input"), data.field_name("target"), data.input
+    if not any(f"{each}.".startswith(f"{name}.") for each in fields.sample):
+        raise ConfigError(
+            f"{type(data.reader).__name__} declares the input {name!r}, which its samples lack.\n"
+            f"{suggest(name, fields.sample)}"
+        )
     classes = data.record.content["classes"] if data.record else None
     kind = _MODEL_KINDS.get(spec.kind)
     if label is not None and data.fields[label].kind == "next_tokens":
@@ -37,7 +42,7 @@ def describe_data(factory: Factory) -> Info:
     return Info(
         sizes,
         shapes,
-        input=name or _input(None, shapes, label),
+        input=name,
         label=label if label in shapes else None,
         classes=classes,
         labels=list(range(len(classes))) if classes else None,

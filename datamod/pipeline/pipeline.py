@@ -76,6 +76,7 @@ class DataPipeline:
         self._unloaded: dict[str, Any] | None = None  # state that waits for a training loader
         self._cursor = Cursor(LightningHost(expects_trainer=True))  # of all training loaders
         self._ranks = {"rank": 0, "world_size": 1}  # of the latest one
+        # Each with the factory that made it, if it is for training.
         self._loaders: weakref.WeakKeyDictionary[Any, Factory | None] = weakref.WeakKeyDictionary()
 
     @classmethod
@@ -176,7 +177,13 @@ class DataPipeline:
         The place is checked once there is a training loader, so the state also serves to predict
         on other files.
         """
-        self.load_fitted(state_dict)
+        if self.load_fitted(state_dict) and any(self._loaders.values()):
+            warnings.warn(
+                "The state was fitted to other rows than the training loader that was made before "
+                "it was loaded, so that loader does not follow it.\nAsk for the loaders again.",
+                DataWarning,
+                stacklevel=2,
+            )
         self._unloaded = state_dict.get("train", {})
         if self._built is not None and self._built in self._loaders.values():
             self._training_loader(**self._ranks)
@@ -255,7 +262,7 @@ class DataPipeline:
 
 
 def built_from_config(kind: Any, config: Mapping[str, Any]) -> Any:
-    """`kind` takes the pipeline's arguments. Its faults are reported with those of the root keys."""
+    """`kind` takes the pipeline's arguments. Its faults are reported with the root keys'."""
     groups, faults = data_groups(config), misspelt_groups(config)
     with faults.collect():
         built = kind(**groups)
