@@ -4,8 +4,9 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from datamod.datasets.texts.words import in_chunks
 from datamod.errors import ConfigError, import_extra
 
 _PAD_TOKENS = ("[PAD]", "<pad>", "<PAD>", "<|pad|>", "<|padding|>")
+_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 _WAY_OUT = (
     "Give a tokenizer.json, a folder that has one, or the name of a model on the Hugging Face Hub."
 )
@@ -27,6 +29,7 @@ class Pretrained:
 
     def __init__(self, name: str | os.PathLike[str], max_length: int | None) -> None:
         self._name = name
+        self._is_on_hub = is_hub_name(name) and not stored_path(name).exists()
         self._library = import_extra("tokenizers", f"dataset.tokenizer={name}")
         with self._blamed("load"):
             spec = json.loads(self._load().to_str())
@@ -35,6 +38,7 @@ class Pretrained:
             if spec["model"].get("dropout"):
                 spec["model"]["dropout"] = None
             self._tokenizer = self._built(spec)
+            pad_token = self._named_pad_token()
             added = len(self._tokenizer.encode("").ids)
         if max_length is not None and max_length <= added:
             raise ConfigError(
@@ -47,10 +51,15 @@ class Pretrained:
             self._tokenizer = self._built(spec)
         vocabulary = self._tokenizer.get_vocab()
         self.digest = _digest(spec)
-        pads = (vocabulary[token] for token in _PAD_TOKENS if token in vocabulary)
+        if pad_token in vocabulary:
+            pad_id = vocabulary[pad_token]
+        elif padding:
+            pad_id = padding["pad_id"]
+        else:
+            pad_id = next((vocabulary[token] for token in _PAD_TOKENS if token in vocabulary), None)
         self.facts = {
             "vocab_size": max(vocabulary.values()) + 1,
-            "pad_id": padding["pad_id"] if padding else next(pads, None),
+            "pad_id": pad_id,
             "unknown_id": vocabulary.get(
                 spec["model"].get("unk_token"), spec["model"].get("unk_id")
             ),
@@ -71,10 +80,29 @@ class Pretrained:
 
     def _load(self) -> Any:
         path = stored_path(self._name)
-        if is_hub_name(self._name):
+        if self._is_on_hub:
             return self._library.Tokenizer.from_pretrained(self._name)
         file = path / "tokenizer.json" if path.is_dir() else path
         return self._library.Tokenizer.from_str(file.read_text("utf-8-sig"))
+
+    def _named_pad_token(self) -> str | None:
+        """transformers saves it beside tokenizer.json, as a text or as a record."""
+        for file in filter(None, map(self._file_beside, _SETTINGS_FILES)):
+            if token := json.loads(file.read_bytes()).get("pad_token"):
+                return token["content"] if isinstance(token, dict) else token
+        return None
+
+    def _file_beside(self, name: str) -> Path | None:
+        if self._is_on_hub:
+            from huggingface_hub import hf_hub_download
+            from huggingface_hub.utils import EntryNotFoundError
+
+            with suppress(EntryNotFoundError):
+                return Path(hf_hub_download(str(self._name), name))
+            return None
+        path = stored_path(self._name)
+        folder = path.parent if path.name == "tokenizer.json" else path
+        return folder / name if (folder / name).is_file() else None
 
     def _built(self, spec: dict[str, Any]) -> Any:
         built = self._library.Tokenizer.from_str(json.dumps(spec))
