@@ -14,7 +14,7 @@ class WatchedFile:
     def __init__(self, path: Any) -> None:
         self.path = os.path.abspath(path)
         status = os.stat(self.path)
-        self._inode, self._version = status.st_ino, (status.st_size, status.st_mtime_ns)
+        self._inode, self.version = status.st_ino, (status.st_size, status.st_mtime_ns)
 
     def check(self) -> None:
         """Raises if it has been written to. A file that is deleted or replaced stays as it was."""
@@ -22,23 +22,26 @@ class WatchedFile:
             status = os.stat(self.path)
         except FileNotFoundError:
             return
-        if (status.st_size, status.st_mtime_ns) != self._version and status.st_ino == self._inode:
-            raise self._changed()
+        if (status.st_size, status.st_mtime_ns) != self.version and status.st_ino == self._inode:
+            raise _changed(self.path)
 
-    def check_path(self) -> None:
-        """Raises unless opening the path again would give the same data."""
-        try:
-            status = os.stat(self.path)
-        except FileNotFoundError:
-            raise self._changed() from None
-        if (status.st_size, status.st_mtime_ns) != self._version:
-            raise self._changed()
+    def __reduce__(self) -> Any:
+        """Another process opens the path again, so there a replaced file is a changed one too."""
+        _watch_again(self.path, self.version)  # in a worker, the error would only end the process
+        return _watch_again, (self.path, self.version)
 
-    def _changed(self) -> ConfigError:
-        return ConfigError(
-            f"{self.path} has changed since the dataset was opened, so its rows may be other ones."
-            "\nStart the run again. While a run reads a file, save new data under another name."
-        )
+
+def _watch_again(path: str, version: tuple[int, int]) -> WatchedFile:
+    if not os.path.exists(path) or (file := WatchedFile(path)).version != version:
+        raise _changed(path)
+    return file
+
+
+def _changed(path: str) -> ConfigError:
+    return ConfigError(
+        f"{path} has changed since the dataset was opened, so its rows may be other ones.\n"
+        "Start the run again. While a run reads a file, save new data under another name."
+    )
 
 
 class Mapped(np.memmap):
@@ -62,7 +65,6 @@ class Mapped(np.memmap):
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self.file is None or self.filename is None or not self.size or not self.flags.forc:
             return np.array(self[...]).__reduce_ex__(protocol)
-        self.file.check_path()
         whole: Any = self
         while isinstance(whole.base, np.ndarray):
             whole = whole.base
@@ -83,7 +85,6 @@ def map_file(
 
 
 def _map_again(file: WatchedFile, *layout: Any) -> np.ndarray:
-    file.check_path()
     return map_file(file.path, *layout)
 
 

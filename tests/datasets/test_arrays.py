@@ -1,7 +1,9 @@
+import os
 import pickle
 import tracemalloc
 from fractions import Fraction
 from pathlib import Path
+from zipfile import ZIP_DEFLATED, ZipFile
 
 import numpy as np
 import pytest
@@ -218,3 +220,26 @@ def test_a_torch_file_must_hold_plain_tensors(content, message):
     torch.save(content, "a.pt")
     with pytest.raises(ConfigError, match=message):
         read("a.pt")
+
+
+def test_a_torch_file_that_was_zipped_again_is_read():
+    torch.save(TENSORS, "a.pt")
+    with ZipFile("a.pt") as old, ZipFile("b.pt", "w", ZIP_DEFLATED) as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+    assert np.array_equal(whole(read("b.pt"))["x"], X)
+
+
+def test_more_rows_than_memory_can_number_are_refused():
+    np.save("x.npy", np.empty((10**13, 0)))
+    torch.save(torch.zeros(1, 2).expand(10**13, 2), "x.pt")
+    for path in ("x.npy", "x.pt"):
+        with pytest.raises(ConfigError, match=r"10,000,000,000,000 rows of x would take .* GiB"):
+            read(path)
+
+
+def test_a_packed_array_larger_than_memory_is_refused(monkeypatch):
+    np.savez_compressed("a.npz", x=np.zeros((10, 1000)))
+    monkeypatch.setattr(os, "sysconf", lambda name: 100, raising=False)
+    with pytest.raises(ConfigError, match=r"x in a.npz would take.*\nUnzip"):
+        read("a.npz")

@@ -204,3 +204,25 @@ def test_webdataset_shards_arrive_once_through_two_workers():
     data = DataModule({"name": "custom", "source": source}, batch_size=4, num_workers=2)
     seen = torch.cat([inputs for inputs, _ in data.train_dataloader()])
     assert sorted(seen.flatten().tolist()) == list(range(20))
+
+
+def test_a_dataset_that_is_saved_again_gives_no_other_rows():
+    dataset = samples(read(rows(x=[[1.0], [2.0]], label=[0, 1])))
+    assert dataset[0]["x"] == 1
+    rows(x=[[2.0], [1.0], [3.0]], label=[1, 0, 1]).save_to_disk("data0")
+    with pytest.raises(ConfigError, match=r"data0.*arrow has changed"):
+        dataset[0]
+
+
+def test_a_folder_with_unfinished_files_is_refused():
+    Path("out/_temporary").mkdir(parents=True)
+    for name in ("out/0.parquet", "out/_temporary/0.parquet"):
+        rows(x=[[1.0], [2.0]], label=[0, 1]).to_parquet(name)
+    with pytest.raises(ConfigError, match=r"unfinished.*_temporary"):
+        HuggingFaceReader(HuggingFaceOptions(path="./out"), ReadContext())
+
+
+def test_an_image_with_a_large_profile_is_read():
+    Image.new("RGB", (1, 1), (1, 2, 3)).save(png := io.BytesIO(), "PNG", icc_profile=bytes(2 << 20))
+    dataset = samples(read(pictures({"bytes": png.getvalue(), "path": None})))
+    assert dataset[0]["img"].flatten().tolist() == [1, 2, 3]

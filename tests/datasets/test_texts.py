@@ -261,6 +261,16 @@ def test_workers_pad_with_the_tokenizers_id(capfd):
     assert "fork" not in capfd.readouterr().err
 
 
+@pytest.mark.parametrize("name", ["model", "model/tokenizer.json"])
+@pytest.mark.parametrize(
+    ("file", "token"),
+    [("tokenizer_config.json", "[SEP]"), ("special_tokens_map.json", {"content": "[SEP]"})],
+)
+def test_a_tokenizers_own_pad_token_is_used(name, file, token):
+    Path(tokenizer(), file).write_text(json.dumps({"pad_token": token}))
+    assert read(labelled(), tokenizer=name).fit(None)["pad_id"] == 2
+
+
 def test_a_changed_tokenizer_is_noticed_by_the_cache_and_the_checkpoint():
     path = labelled(["cat", "dog"])
     fitted = read(path, tokenizer=tokenizer(), cache=True).fit(None)
@@ -322,3 +332,9 @@ def test_a_token_file_is_not_misread(written, keys, message):
     np.arange(40_000, 40_300).astype(written).tofile("a.bin")
     with pytest.raises(ConfigError, match=message):
         read("a.bin", **keys)
+
+
+def test_bare_ids_under_the_name_npy_get_advice_that_helps():
+    np.arange(1, 50, dtype=np.uint32).tofile("a.npy")
+    with pytest.raises(ConfigError, match=r"ends in \.bin, and set dataset.dtype"):
+        read("a.npy", dtype="uint32", window=4)

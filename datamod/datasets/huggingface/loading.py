@@ -1,19 +1,25 @@
 """Loading a Hugging Face dataset, and joining its splits into one run of rows."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from datamod.datasets.column_names import PART_NAMES, is_hub_name, rows_by_part
+from datamod.datasets.digests import spread
 from datamod.datasets.stored_paths import stored_path
+from datamod.datasets.tables.io.files import left_out_tables
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError
+from datamod.sources.mapped import WatchedFile
 
 if TYPE_CHECKING:
     from datamod.config.schema.arrays import HuggingFaceOptions
 
+_WATCHED = 8
+
 
 def load_splits(library: Any, option: "HuggingFaceOptions") -> dict[str, Any]:
     path = stored_path(option.path or "")
-    is_name = is_hub_name(option.path)
+    is_name = is_hub_name(option.path) and not path.exists()
     is_saved = any((path / name).is_file() for name in ("state.json", "dataset_dict.json"))
     if not is_name and not path.is_dir():
         raise ConfigError(
@@ -25,6 +31,8 @@ def load_splits(library: Any, option: "HuggingFaceOptions") -> dict[str, Any]:
             f"{path} was written by save_to_disk, and has no subsets or revisions.\n"
             "Remove dataset.subset and dataset.revision."
         )
+    if path.is_dir() and not is_saved:
+        _refuse_job_folder(path)
     try:
         if is_saved:
             found = library.load_from_disk(str(path))
@@ -42,6 +50,21 @@ def load_splits(library: Any, option: "HuggingFaceOptions") -> dict[str, Any]:
     if not (filled := {str(name): rows for name, rows in splits.items() if len(rows)}):
         raise ConfigError(f"dataset.path={option.path} has no rows.\nCheck how it was made.")
     return filled
+
+
+def _refuse_job_folder(folder: Path) -> None:
+    """load_dataset takes every file that it finds."""
+    if needless := [file for file in left_out_tables(folder) if file.suffix == ".parquet"]:
+        raise ConfigError(
+            f"{folder} has files that are private, unfinished or deleted, such as {needless[0]}.\n"
+            "Use dataset=table or dataset=text, which leave them out, or move them away."
+        )
+
+
+def watched_shards(rows: Any) -> list[WatchedFile]:
+    """A few are enough, as saving a dataset again writes all of its files, the first one first."""
+    paths = [shard["filename"] for shard in rows.cache_files]
+    return [WatchedFile(paths[place]) for place in spread(len(paths), _WATCHED)]
 
 
 def join_splits(library: Any, splits: dict[str, Any], notes: list[str]) -> tuple[Any, Parts | None]:

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from datamod.datasets.column_names import INPUT_NAMES, TOKEN_NAMES, Names, choose_label, only_label
 from datamod.datasets.digests import spread
 from datamod.datasets.file_labels import Labels
-from datamod.datasets.huggingface.loading import join_splits, load_splits
+from datamod.datasets.huggingface.loading import join_splits, load_splits, watched_shards
 from datamod.datasets.huggingface.rows import GREY_MODES, ArrowRows, ImageCell, in_memory
 from datamod.datasets.images.decoding import BadImage
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext, input_and_label
@@ -40,6 +40,7 @@ class HuggingFaceReader(DatasetReader):
         self._option, self._context = option, context
         self.notes: list[str] = []
         self._rows, self.parts = join_splits(library, load_splits(library, option), self.notes)
+        self._watched = watched_shards(self._rows)
         if context.fitted is not None and option.input is not None:
             self._rename(option.input, context.fitted["input"])
         self.size, self.column_names = len(self._rows), self._rows.column_names
@@ -79,13 +80,13 @@ class HuggingFaceReader(DatasetReader):
     def dataset(self, fitted: Fitted) -> ArrowRows | ArrayDataset:
         option = self._option
         images = {n: fitted["channels"].get(n) or self._channels(n) for n in self._images}
-        labels = (self.label, self.labels.values) if self.label and self.labels else None
+        labels = {self.label: self.labels.values} if self.label and self.labels else {}
         if self._lengths is not None and self._lengths.sum() <= MAX_HELD_TOKENS and not images:
             columns = {name: in_memory(self._arrow(name)) for name in self._numbers}
             if all(column is not None for column in columns.values()):  # the engine gathers these
-                return ArrayDataset(**columns, **dict([labels] if labels else []))
-        dataset = ArrowRows(self._rows, self._numbers, images, labels)
-        dataset.lengths, dataset.converts = self._lengths, option.channels is not None
+                return ArrayDataset(**columns, **labels)
+        dataset = ArrowRows(self._rows, self._numbers, images, labels, self._watched)
+        dataset.lengths, dataset.may_lose_colour = self._lengths, option.channels is not None
         if option.size is not None:
             dataset.size = (option.size, option.size)
         elif self.kind == "image" and not self._context.resizes:

@@ -13,26 +13,29 @@ from torch.utils.data import Dataset
 
 from datamod.datasets.images.decoding import BadImage, decode, open_image
 from datamod.datasets.texts.ids import is_list
+from datamod.sources.mapped import WatchedFile
 from datamod.sources.ragged import Ragged, row_number
 
 GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "F")
 
 
 class ArrowRows(Dataset[dict[str, Any]]):
-    """`images` maps each image column to its channels. `labels` is a field's name and values."""
+    """`images` maps each image column to its channels. `labels` has the label's field, if any."""
 
     def __init__(
         self,
         rows: Any,
         numbers: list[str],
         images: dict[str, int],
-        labels: tuple[str, np.ndarray] | None,
+        labels: dict[str, np.ndarray],
+        files: list[WatchedFile],
     ) -> None:
+        self._files = files
         self._count, self._channels, self._labels = len(rows), images, labels
         self._numbers = rows.select_columns(numbers).with_format("numpy") if numbers else None
         self._images = rows.select_columns(list(images)).with_format("arrow") if images else None
         self.size: tuple[int, int] | None = None
-        self.converts = False  # whether colour may become grey
+        self.may_lose_colour = False
         self.lengths: np.ndarray | None = None  # of the tokens; spares batch samplers a scan
 
     def __len__(self) -> int:
@@ -44,6 +47,8 @@ class ArrowRows(Dataset[dict[str, Any]]):
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         if not (rows := [row_number(index, self._count) for index in indices]):
             return []
+        for file in self._files:
+            file.check()
         columns: dict[str, Any] = {}
         if self._images is not None:
             for name, cells in self._images[rows].to_pydict().items():
@@ -51,14 +56,13 @@ class ArrowRows(Dataset[dict[str, Any]]):
         if self._numbers is not None:
             for name, values in self._numbers[rows].items():
                 columns[name] = [np.array(value)[()] for value in values]  # each owns its memory
-        if self._labels is not None:
-            name, values = self._labels
+        for name, values in self._labels.items():
             columns[name] = values[rows]
         return [dict(zip(columns, sample)) for sample in zip(*columns.values())]
 
     def _pixels(self, name: str, row: int, cell: Any) -> torch.Tensor:
         file, channels = ImageCell(name, row, cell), self._channels[name]
-        if file.header()[0] not in GREY_MODES and channels == 1 and not self.converts:
+        if file.header()[0] not in GREY_MODES and channels == 1 and not self.may_lose_colour:
             raise BadImage(
                 f"The image {file} is in colour, unlike the others that were looked at.\n"
                 "Set dataset.channels=3, or dataset.channels=1 to make it grey."

@@ -20,6 +20,7 @@ from datamod.datasets.images.listing import Listing, some
 from datamod.datasets.images.manifest import list_manifest
 from datamod.datasets.images.walking import spelling
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext, input_and_label
+from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables import is_table
 from datamod.errors import ConfigError, show
 from datamod.indices import Indices
@@ -53,7 +54,7 @@ class ImageFolderReader(DatasetReader):
 
         self._channels = option.channels or (context.fitted or {}).get("channels", 3)
         self._image_size = self._choose_size(option, context)
-        self._resamples = context.resamples
+        self._any_layout = context.resamples
         self._pixels: np.ndarray | None = None
         self._bad: Sequence[int] = ()  # rows that are black in the cache
         if option.cache and self._image_size:
@@ -81,7 +82,7 @@ class ImageFolderReader(DatasetReader):
         labels = {"label": self.labels.values} if self.labels else {}
         if self._pixels is not None:
             return ArrayDataset(image=self._pixels, **labels)
-        return ImageFiles(self._paths, self._channels, self._image_size, labels, self._resamples)
+        return ImageFiles(self._paths, self._channels, self._image_size, labels, self._any_layout)
 
     def fields(self, fitted: Fitted) -> dict[str, FieldSpec]:
         shape = (self._channels, *(self._image_size or (None, None)))
@@ -159,21 +160,21 @@ class ImageFiles(Dataset[dict[str, Any]]):
         channels: int,
         size: Size | None,
         columns: dict[str, np.ndarray],
-        resamples: bool = False,
+        any_layout: bool = False,
     ) -> None:
-        self._resamples = resamples
+        self._any_layout = any_layout
         self._paths, self._channels, self._size, self._columns = paths, channels, size, columns
 
     def __len__(self) -> int:
         return len(self._paths)
 
     def __getitem__(self, row: int) -> dict[str, Any]:
-        image = decode(self._paths[row], self._channels, self._size, self._resamples)
+        image = decode(self._paths[row], self._channels, self._size, self._any_layout)
         return {"image": image} | {key: values[row].copy() for key, values in self._columns.items()}
 
 
 def _list(option: "ImageFolderOptions", context: ReadContext) -> Listing:
-    path = os.path.expanduser(str(option.path))
+    path = str(stored_path(option.path))
     if os.path.isdir(path):
         return list_folder(os.path.abspath(path), option, context)
     if is_table(path):

@@ -1,11 +1,9 @@
 """MNIST (LeCun, Cortes and Burges) and Fashion-MNIST (Zalando Research), from their IDX files."""
 
-import gzip
 import math
 import struct
-import zlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +12,8 @@ from datamod.datasets.digests import spread
 from datamod.datasets.file_labels import Labels
 from datamod.datasets.mnist.download import DownloadError, download
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext, input_and_label
+from datamod.datasets.stored_paths import stored_path
+from datamod.datasets.tables.io.content import read_bytes
 from datamod.errors import ConfigError
 from datamod.sources import ArrayDataset
 
@@ -26,7 +26,7 @@ FILES = (
     "t10k-images-idx3-ubyte",
     "t10k-labels-idx1-ubyte",
 )
-_SIDE, _CLASSES, _BLOCK = 28, 10, 1 << 20
+_SIDE, _CLASSES = 28, 10
 _REPLACE = "Replace it, or delete it to have it downloaded."
 
 
@@ -110,7 +110,7 @@ class MnistReader(DatasetReader):
 
 def require_files(name: str, path: str) -> None:
     """For a `path` that nothing may be downloaded to."""
-    folder = _folder_in(Path(path).expanduser(), EDITIONS[name])
+    folder = _folder_in(stored_path(path), EDITIONS[name])
     if absent := [file for file in FILES if not _find(folder, file)]:
         raise ConfigError(
             f"This run reads IDX files (dataset={name}), and dataset.path={path} lacks "
@@ -121,7 +121,7 @@ def require_files(name: str, path: str) -> None:
 
 def _obtain(option: "MnistOptions") -> list[Path]:
     edition = EDITIONS[option.name]
-    root = cache_folder() / "downloads" if option.path is None else Path(option.path).expanduser()
+    root = cache_folder() / "downloads" if option.path is None else stored_path(option.path)
     if root.is_file():
         raise ConfigError(
             f"dataset.path={option.path} is a file.\nGive the folder that holds the four IDX files."
@@ -170,25 +170,24 @@ def _read(files: list[Path]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
 
 def _read_idx(path: Path, row_shape: tuple[int, ...]) -> np.ndarray:
     try:
-        with path.open("rb") as file:
-            # By content: browsers unpack a file and keep its name.
-            is_packed = file.peek(2).startswith(b"\x1f\x8b")
-            return _parse_idx(gzip.GzipFile(fileobj=file) if is_packed else file, row_shape)
-    except (OSError, EOFError, ValueError, zlib.error, struct.error) as error:
+        content, _ = read_bytes(path)  # unpacked or not, whatever a browser has called it
+    except ConfigError as error:
+        raise ConfigError(f"{error} {_REPLACE}") from None
+    try:
+        return _parse_idx(content, row_shape)
+    except (ValueError, struct.error) as error:
         raise ConfigError(f"Cannot read {path}: {error}.\n{_REPLACE}") from None
 
 
-def _parse_idx(file: BinaryIO | gzip.GzipFile, row_shape: tuple[int, ...]) -> np.ndarray:
+def _parse_idx(content: bytes, row_shape: tuple[int, ...]) -> np.ndarray:
     axes = 1 + len(row_shape)
-    if file.read(4) != bytes([0, 0, 8, axes]):
+    if content[:4] != bytes([0, 0, 8, axes]):
         raise ValueError(f"it is not an IDX file of {'images' if row_shape else 'labels'}")
-    shape = struct.unpack(f">{axes}I", file.read(4 * axes))
+    shape = struct.unpack_from(f">{axes}I", content, 4)
     if shape[1:] != row_shape:
         raise ValueError(f"its images are {shape[1]}×{shape[2]}, not {_SIDE}×{_SIDE}")
-    content, size = bytearray(), math.prod(shape)
-    while len(content) <= size and (block := file.read(_BLOCK)):  # the header may be wrong
-        content += block
-    if len(content) != size:
-        fault = "is cut short of" if len(content) < size else "has more than"
+    values = np.frombuffer(content, np.uint8, offset=4 + 4 * axes)
+    if len(values) != math.prod(shape):
+        fault = "is cut short of" if len(values) < math.prod(shape) else "has more than"
         raise ValueError(f"it {fault} the {shape[0]:,} rows that its header states")
-    return np.frombuffer(content, np.uint8).reshape(shape)
+    return values.reshape(shape)

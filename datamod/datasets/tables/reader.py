@@ -1,6 +1,7 @@
 """dataset=table: each row as numeric features, category codes and a label."""
 
 import dataclasses
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from datamod.datasets.column_names import Names
 from datamod.datasets.reader import FieldSpec, Fitted, ReadContext, input_and_label
 from datamod.datasets.tables import features, select
 from datamod.datasets.tables.features import Parsed
-from datamod.datasets.tables.io.files import table_files
+from datamod.datasets.tables.io.files import search_root, table_files
+from datamod.datasets.tables.io.lakes.partitions import partition_names
 from datamod.datasets.tables.io.read import read_sheet
 from datamod.datasets.tables.io.sheet import DECLARING, Sheet, abridged
 from datamod.datasets.tables.sheet_reader import SheetReader
@@ -33,7 +35,7 @@ class TableReader(SheetReader):
             "table",
             option.path or "",
             self._files,
-            _cache_key(option, context),
+            _cache_key(option, context, self._files),
             lambda: select.parse(self._sheet, option, context),
         )
         self._adopt(entry, self._files)
@@ -123,11 +125,12 @@ def _code_counts(fitted: Fitted) -> tuple[int, ...]:
     return tuple(len(fit["categories"]) + 1 for fit in fits)
 
 
-def _cache_key(option: "TableOptions", context: ReadContext) -> dict[str, Any]:
+def _cache_key(option: "TableOptions", context: ReadContext, files: list[Path]) -> dict[str, Any]:
     keys = {field.name for field in dataclasses.fields(option)} - {"path", "cache", "fitted"}
     fitted = context.fitted
     return {key: repr(getattr(option, key)) for key in keys} | {
         "version": select.VERSION,
+        "partitions": partition_names(files, search_root(option.path)),
         "reserved": sorted(map(repr, context.reserved)),
         "predicts": context.predicts,
         "styles": fitted and fitted["styles"],

@@ -8,7 +8,10 @@ import numpy as np
 
 from datamod.datasets.cache import arrays_of
 from datamod.datasets.reader import FieldSpec, Fitted, ReadContext, input_and_label
+from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables import Sheet
+from datamod.datasets.tables.io.files import search_root
+from datamod.datasets.tables.io.lakes.partitions import partition_names
 from datamod.datasets.tables.labels import read_labels
 from datamod.datasets.tables.sheet_reader import Contents, SheetReader, sheet_contents
 from datamod.datasets.texts import ids, windows, words
@@ -24,7 +27,7 @@ from datamod.sources.ragged import Ragged
 if TYPE_CHECKING:
     from datamod.config.schema.texts import TextOptions
 
-LAYOUT = 3
+LAYOUT = 4
 DEFAULT_VOCAB_SIZE = 50_000
 _DEFAULTS = {"min_count": 1, "lowercase": True}
 # Each form of the data: how messages call it, and the keys that apply to it.
@@ -155,6 +158,7 @@ class TextReader(SheetReader):
         keys = {key: value for key, value in asdict(option).items() if key not in applied_later}
         return keys | self._cutting | {
             "layout": LAYOUT,
+            "partitions": partition_names(self._files, search_root(option.path)),
             "tokenizer": tokenizer and tokenizer.digest,
             "restored": context.fitted and [*map(context.fitted.get, ("text", "label", "styles"))],
             "predicts": context.predicts,
@@ -206,4 +210,5 @@ def _portable(tokenizer: Any) -> str | None:
     """A path as it holds from any folder; a name as it is."""
     if tokenizer is None:
         return None
-    return str(path.resolve() if (path := Path(tokenizer).expanduser()).exists() else tokenizer)
+    path = stored_path(tokenizer)
+    return str(path.resolve() if path.exists() else tokenizer)

@@ -8,6 +8,7 @@ import numpy as np
 from datamod.datasets.arrays.files import open_npy
 from datamod.datasets.cache import arrays_of
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext
+from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.texts.ids import MAX_ID, require_within
 from datamod.errors import ConfigError
 from datamod.indices import Indices
@@ -34,7 +35,7 @@ class WindowReader(DatasetReader):
     settled = ("vocab_size",)
 
     def __init__(self, option: "TextOptions", context: ReadContext) -> None:
-        path, fitted = Path(option.path or "").expanduser(), context.fitted or {}
+        path, fitted = stored_path(option.path or ""), context.fitted or {}
         self._window = window = option.window or fitted.get("window", DEFAULT_WINDOW)
         self._dtype = option.dtype or fitted.get("dtype")
         self._tokens = tokens = _open(path, option.dtype, self._dtype)
@@ -99,7 +100,12 @@ def _open(path: Path, wish: str | None, dtype: str | None) -> np.ndarray:
     if not path.is_file():
         raise ConfigError(f"dataset.path={path} is not a file.\nGive one .bin or .npy of ids.")
     with path.open("rb") as file:
-        is_npy = file.read(6) == b"\x93NUMPY" or path.suffix.lower() == ".npy"
+        is_npy = file.read(6) == b"\x93NUMPY"
+    if not is_npy and path.suffix.lower() == ".npy":
+        raise ConfigError(
+            f"{path} lacks the header of a .npy file.\nIf it holds bare token ids, as tofile() and "
+            "numpy.memmap write them, give it a name that ends in .bin, and set dataset.dtype."
+        )
     if is_npy:
         tokens = open_npy(path)
         if tokens.ndim != 1 or tokens.dtype.kind not in "iu":

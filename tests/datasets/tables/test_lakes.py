@@ -148,3 +148,10 @@ def test_tables_with_other_records_of_their_files_are_refused(mark, kind, path):
     with pytest.raises(ConfigError, match=kind):
         read(path)
     assert read("out/data/0.parquet") == {"x": [1]}
+
+
+def test_the_cache_tells_a_table_from_its_only_partition():
+    put("city=Oslo/0.parquet", {"x": [1.5, 2.5] * 5, "label": ["a", "b"] * 5})
+    for path, columns in [("out/city=Oslo", 0), ("out", 1)]:
+        info = DataModule({"name": "table", "path": path, "cache": True}).info
+        assert info.shapes["features.categorical"] == (columns,)

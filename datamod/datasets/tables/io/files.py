@@ -48,10 +48,13 @@ def table_files(path: Any) -> list[Path]:
     )
 
 
+def left_out_tables(path: Any) -> list[Path]:
+    """Those that `table_files` passes over as private, unfinished or deleted."""
+    return list(filter(is_table, _search(stored_path(path))[1]))
+
+
 def left_out_notes(path: Any) -> list[str]:
-    """On the tables that `table_files` passes over."""
-    left_out = list(filter(is_table, _search(stored_path(path))[1]))
-    if not left_out:
+    if not (left_out := left_out_tables(path)):
         return []
     return [
         "Left out files that are private (their names or folders start with _), unfinished or "

@@ -13,12 +13,18 @@ from datamod.datasets.tables.io.page import Page
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
+def partition_names(files: list[Path], root: Path) -> list[str]:
+    names = (name for file in files for name in _partition(file.relative_to(root)))
+    return list(dict.fromkeys(names))
+
+
 def add_partition_columns(pages: list[Page], root: Path) -> None:
     """From the folders below `root`. A column that a file has itself is left as it is."""
-    cells = [_partition(page.path.relative_to(root)) for page in pages]
-    names = list(dict.fromkeys(name for found in cells for name in found))
-    for page, found in zip(pages, cells):
-        own = Names(page.names)
+    names = partition_names([page.path for page in pages], root)
+    if not names:
+        return
+    for page in pages:
+        own, found = Names(page.names), _partition(page.path.relative_to(root))
         page.partition_names = [name for name in names if own.get(name) is None]
         page.names = page.names + page.partition_names
         page.columns = page.columns + [
