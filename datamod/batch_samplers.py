@@ -202,7 +202,8 @@ class PerClassBatchSampler(ArrayBatchSampler):
         chunks = np.minimum(-(-counts // self.rows), steps)
         order = permutation(len(chunks), derive(key, "fill"))[:]
         while missing := steps * self.classes - int(chunks.sum()):
-            movable = order[(chunks < steps if missing > 0 else chunks > 0)[order]]
+            can_move = chunks < steps if missing > 0 else chunks > 0
+            movable = order[can_move[order]]
             chunks[movable[: abs(missing)]] += np.sign(missing)
         return chunks
 

@@ -116,7 +116,8 @@ class BagOfTokens(nn.Module):
             ids, starts = tokens.values, tokens.offsets[:-1]
         else:
             ids, real = tokens[:2] if isinstance(tokens, Padded) else (tokens, None)
-            real = ids != (-1 if self.pad_id is None else self.pad_id) if real is None else real
+            if real is None:
+                real = ids != (-1 if self.pad_id is None else self.pad_id)
             ids, starts = ids[real], real.sum(1).cumsum(0) - real.sum(1)
         means = nn.functional.embedding_bag(ids.long(), self.embedding.weight, starts.long())
         return self.layers(means)
@@ -133,7 +134,7 @@ def _head(width: int, hidden: int, dropout: float, out_features: int) -> Any:
 
 def _embedding(count: int, width: int) -> nn.Embedding:
     # Small at first, so that a code which training never sees says next to nothing.
-    return nn.Embedding(count, width, _weight=torch.randn(count, width) * 0.02)
+    return nn.Embedding.from_pretrained(torch.randn(count, width) * 0.02, freeze=False)
 
 
 def _as_floats(model: str, inputs: Any, dtype: Any) -> torch.Tensor:

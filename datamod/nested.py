@@ -3,12 +3,14 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, MutableSequence, Sequence
+from types import NoneType
 from typing import Any, TypeVar
 
 from datamod.errors import ConfigError, suggest
 
 Path = tuple[Any, ...]
 E = TypeVar("E", bound=BaseException)
+_PLAIN = {str, bytes, int, float, bool, NoneType}
 
 
 def keys_of(container: Any) -> Sequence[Any] | None:
@@ -56,6 +58,18 @@ def rebuild(like: Any, keys: Sequence[Any], parts: list[Any]) -> Any:
         return clone
     except TypeError:
         return plain
+
+
+def map_leaves(batch: Any, method: str, change: Callable[[Any], Any]) -> Any:
+    """`batch` in the same containers, with `change` applied to whatever has `method`."""
+    if callable(getattr(batch, method, None)):
+        return change(batch)
+    if (keys := keys_of(batch)) is None:
+        return batch
+    parts = batch if isinstance(batch, list | tuple) else [part_of(batch, key) for key in keys]
+    if set(map(type, parts)) <= _PLAIN:
+        return batch
+    return rebuild(batch, keys, [map_leaves(part, method, change) for part in parts])
 
 
 def is_dataclass_instance(value: Any) -> bool:

@@ -18,8 +18,8 @@ from datamod.engine.backend import Backend, choose_backend, tuned_backend
 from datamod.engine.dataset_epoch import DatasetEpochs
 from datamod.engine.device.copy import resolve_device
 from datamod.engine.device.pinning import can_pin
+from datamod.engine.device.resident import compile_resident
 from datamod.engine.diagnostics.warnings import Diagnostics
-from datamod.engine.fetch.gather import compile_resident
 from datamod.engine.fetch.skipping import Skips
 from datamod.engine.hosts.lightning import LightningHost
 from datamod.engine.iterator import LoaderIterator

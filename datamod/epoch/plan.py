@@ -4,79 +4,71 @@ All ranks see one global order of draws. A draw is a row, or a whole batch if a 
 makes the batches. Each step takes the next group of draws, and each rank strides over the group.
 """
 
+import copy
+import math
+import time
 from collections.abc import Iterator
-from itertools import chain, islice
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, cycle, islice
+from typing import Any, Self
 
 import numpy as np
-from torch.utils import data
 
-from datamod.batch_samplers import ArrayBatchSampler
 from datamod.epoch.position import Group, Mark, Task
 from datamod.epoch.replay import Replay
+from datamod.epoch.sampling import Sampling
+from datamod.indices import Indices
 from datamod.randomness.permutations import Order, regroup
 from datamod.randomness.seeding import derive
-from datamod.samplers import BatchSampler, SequentialSampler, as_array_sampler
+from datamod.sources.ragged import Ragged, spans
 
 _SPARES = 32
+_DRAWN_AT_ONCE = 1024
 
 
-def is_plain_batching(batch_sampler: Any) -> bool:
-    kind = type(batch_sampler)
-    cuts = getattr(kind, "__iter__", None) in (data.BatchSampler.__iter__, BatchSampler.__iter__)
-    return cuts and kind.__len__ is data.BatchSampler.__len__
+class NotRows(TypeError):
+    """The sampler's keys are not row numbers."""
 
 
-def replicas_of(sampler: Any) -> int:
-    """The number of ranks that a sampler shards itself over, or 0 if it does not."""
-    if isinstance(sampler, data.DistributedSampler):
-        return getattr(sampler, "num_replicas", 1)
-    counts = (getattr(sampler, name, None) for name in ("num_replicas", "world_size"))
-    count = next((each for each in counts if isinstance(each, int)), 0)
-    return count if count > 1 and isinstance(getattr(sampler, "rank", None), int) else 0
+@dataclass
+class Epoch:
+    """All ranks' batches in the order of their steps. Rows are those of the loader's dataset."""
+
+    rows: Indices  # of all batches, end to end
+    sizes: Indices  # of each batch
+    draws: int  # rows or whole batches, as the sampler gave them
+    dropped: int  # rows, by drop_last
+    repeated: int | None  # rows, to even out the ranks; unknown if the sampler shards itself
+    is_whole: bool  # False if a limit cut it short
+
+    @property
+    def starts(self) -> Indices:
+        return self.sizes.cumsum() - self.sizes
 
 
-class Plan:
-    def __init__(
-        self,
-        index_sampler: Any,
-        batched: bool,
-        seed: int | None = None,
-        rank: int = 0,
-        world_size: int = 1,
-        training: bool | None = None,
-    ) -> None:
-        self.source, self.batched, self.seed = index_sampler, batched, seed
-        self.batch_size: int | None = None
-        self.drop_last = batched and getattr(index_sampler, "drop_last", False) is True
-        if batched and is_plain_batching(index_sampler):
-            self.source, self.batch_size = index_sampler.sampler, index_sampler.batch_size
-        draws_batches = batched and self.batch_size is None
-        # The source and the sampler inside it: either may want the epoch, or be sharded already.
-        inner = getattr(self.source, "sampler", None) if draws_batches else None
-        self.samplers = [self.source] if inner is None else [self.source, inner]
-        self.ours = as_array_sampler(self.samplers[-1], seeded=seed is not None)
-        regroups = getattr(type(self.source), "__iter__", None) is ArrayBatchSampler.__iter__
-        self.regroups = regroups and seed is not None
-        if draws_batches and not self.regroups:
-            self.ours = None
-        self.seeks = seed is not None and self.ours is not None
+class Plan(Sampling):
+    """What a loader will read, worked out without reading a sample. Treat it as read-only.
 
-        sharder = next(filter(replicas_of, self.samplers), None)
-        self.rank, self.world_size = (0, 1) if sharder is not None else (rank, world_size)
-        self.presharded = sharder is not None
-        self.seed_rank = getattr(sharder, "rank", rank)
-        self.replicas = replicas_of(sharder) or world_size
-        if training is None:
-            in_order = isinstance(self.ours, SequentialSampler) and not draws_batches
-            training = self.drop_last or not (in_order or getattr(sharder, "shuffle", 1) is False)
-        self.training = training
-        self.width = (self.batch_size or 1) * self.world_size
+    `len(plan)` is this rank's steps in an epoch. `whole_epoch` gives the rows of every batch, and
+    `for_rank` another rank's plan. `Sampling` lists the attributes.
+    """
 
     def __len__(self) -> int:
         return self.steps_in(len(self.source))
 
+    def for_rank(self, rank: int) -> Self:
+        """The plan that `rank` has. A sampler that shards itself still gives its own share."""
+        if self.presharded:
+            return self
+        if not 0 <= rank < self.world_size:
+            raise ValueError(f"rank={rank} must be from 0 to {self.world_size - 1}.")
+        plan = copy.copy(self)
+        plan.rank = plan.seed_rank = rank
+        return plan
+
     def steps_in(self, draws: int) -> int:
+        """The steps that this rank takes over so many global draws."""
         return count_steps(draws, self.width, self.drop_last, 0 if self.training else self.rank)
 
     @property
@@ -84,18 +76,6 @@ class Plan:
         """Whether batches are of one size, and nobody could tell if they were drawn early."""
         is_private = self.seed is not None or getattr(self.ours, "generator", None) is None
         return self.ours is not None and self.batch_size is not None and is_private
-
-    @property
-    def wants_epoch(self) -> bool:
-        return any(hasattr(sampler, "set_epoch") for sampler in self.samplers)
-
-    def tell_epoch(self, epoch: int) -> None:
-        for sampler in self.samplers:
-            if hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(epoch)
-
-    def sampler_epochs(self) -> list[Any]:
-        return [getattr(sampler, "epoch", None) for sampler in self.samplers]
 
     def tasks(self, start: Mark) -> Iterator[Task]:
         """This rank's tasks from `start` on."""
@@ -117,7 +97,9 @@ class Plan:
         order, size = self.order(start.epoch), self.batch_size
         starts = np.linspace(0, max(len(order) - (size or 1), 0), _SPARES).astype(int)
         spares = [order[at : at + (size or 1)] for at in np.unique(starts) if len(order)]
-        return tasks, spares if size else [spare.tolist()[0] for spare in spares]
+        if size is None:
+            return tasks, [spare.tolist()[0] for spare in spares]
+        return tasks, spares
 
     def settle(self, left: Mark) -> None:
         """Put a sampler's own state where the epoch that ended at `left` had put it."""
@@ -127,12 +109,66 @@ class Plan:
             Replay(self, left).settle()
 
     def order(self, epoch: int) -> Order:
-        key = derive(self.seed or 0, "order", epoch)
+        """The global draws of an epoch, for a plan that seeks or regroups."""
         if not self.regroups:
             assert self.ours is not None
-            return self.ours.checked_order(key)
-        batches = self.source.epoch_batches(key)
+            return self.ours.checked_order(self._key(epoch))
+        batches = self.source.epoch_batches(self._key(epoch))
         return Order(len(batches), lambda at: np.fromiter((batches[n] for n in at), object))
+
+    def draws(
+        self, epoch: int, most: float = math.inf, seconds: float = math.inf
+    ) -> tuple[Ragged, bool]:
+        """The rows of each global draw, and whether the limits let that be the whole epoch.
+
+        The sampler is told the epoch, and one that cannot seek is run, so its state moves on.
+        """
+        self.tell_epoch(epoch)
+        if self.regroups:
+            return self.source.epoch_batches(self._key(epoch)), True
+        if self.seeks:
+            order = self.order(epoch)
+            rows = order[: int(min(most, len(order)))]
+            return Ragged.from_flat(rows, np.ones(len(rows), np.int64)), len(rows) == len(order)
+        in_bulk = copy.copy(self)
+        in_bulk.width, in_bulk.drop_last = _DRAWN_AT_ONCE, False
+        drawn: list[Any] = []
+        deadline = time.monotonic() + seconds
+        for group, is_last, _ in Replay(in_bulk, Mark(epoch)).groups():
+            drawn.extend(group)
+            if not is_last and (len(drawn) >= most or time.monotonic() > deadline):
+                return _as_rows(drawn), False
+        return _as_rows(drawn), True
+
+    def whole_epoch(self, epoch: int, most: float = math.inf, seconds: float = math.inf) -> Epoch:
+        """What `tasks` gives all the ranks, as arrays. It draws as `draws` does."""
+        draws, is_whole = self.draws(epoch, most, seconds)
+        count, lengths, ranks = len(draws), draws.lengths, self.world_size
+        in_full_steps = count - count % self.width
+        last_step = list(range(in_full_steps, count)) if is_whole else []
+        dropped, repeated = 0, 0
+        if self.drop_last:
+            dropped, last_step = int(lengths[last_step].sum()), []
+        elif self.training:
+            short = len(last_step)
+            # A sampler that resumes by its own state could not give the first draws again.
+            has_head = self.seeks or self.regroups or self.stateful_sampler() is None
+            head = list(range(min(count, ranks))) if has_head else []
+            last_step = even_out(last_step, head, ranks)
+            repeated = int(lengths[last_step[short:]].sum())
+        full_steps = np.arange(in_full_steps).reshape(-1, self.width // ranks, ranks)
+        last_shares = [last_step[rank::ranks] for rank in range(min(ranks, len(last_step)))]
+        by_rank = np.concatenate([full_steps.swapaxes(1, 2).ravel(), *last_shares])
+        sizes = lengths[by_rank]
+        rows = draws.values[spans(draws.offsets[by_rank], sizes)]
+        if self.batch_size is not None:
+            sizes = np.full(len(full_steps) * ranks, self.batch_size)
+            sizes = np.append(sizes, np.fromiter(map(len, last_shares), np.int64))
+        is_one_share = self.presharded and self.replicas > 1
+        return Epoch(rows, sizes, count, dropped, None if is_one_share else repeated, is_whole)
+
+    def _key(self, epoch: int) -> int:
+        return derive(self.seed or 0, "order", epoch)
 
     def _seek(self, order: Order, position: int) -> Iterator[Group]:
         last_start = len(order) - (self.width if self.drop_last else 1)
@@ -155,7 +191,8 @@ class Plan:
             if size is None:
                 group = group[0] if isinstance(group, list) else group.tolist()[0]
             step += 1
-            yield group, tuple.__new__(Mark, (epoch, step, position, last, detail))  # half the time
+            # Measured: this takes half the time of Mark(...).
+            yield group, tuple.__new__(Mark, (epoch, step, position, last, detail))
 
 
 def count_steps(draws: int, width: int, drop_last: bool, first: int) -> int:
@@ -168,4 +205,15 @@ def even_out(group: Any, head: list[Any], world_size: int) -> Any:
     if not (missing := -len(group) % world_size):
         return group
     draws = group if isinstance(group, list) else group.tolist()
-    return draws + ((head or draws) * missing)[:missing]
+    return draws + list(islice(cycle(head or draws), missing))
+
+
+def _as_rows(drawn: list[Any]) -> Ragged:
+    with suppress(TypeError, ValueError):
+        if drawn and np.ndim(drawn[0]):
+            rows, lengths = np.concatenate(drawn), np.fromiter(map(len, drawn), np.int64)
+        else:
+            rows, lengths = np.array(drawn or np.empty(0, int)), np.ones(len(drawn), np.int64)
+        if rows.dtype.kind in "iu" and rows.ndim == 1:
+            return Ragged.from_flat(rows.astype(np.int64), lengths)
+    raise NotRows("the sampler's keys are not row numbers")

@@ -11,47 +11,48 @@ from array import array
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import chain, islice, repeat
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from datamod import state_codec
 from datamod.epoch.position import Group, Mark, detail_rank
+from datamod.epoch.sampling import Sampling
 from datamod.errors import DataWarning, StateError
 from datamod.randomness.held_generators import HeldGenerators
 from datamod.randomness.permutations import regroup
 from datamod.randomness.seeding import derive, private_globals
 from datamod.samplers import SequentialSampler
 
-if TYPE_CHECKING:
-    from datamod.epoch.plan import Plan
-
 _NOTHING = nullcontext()
 _UNREAD: Any = object()
 
 
 class Replay:
-    def __init__(self, plan: "Plan", start: Mark) -> None:
-        self.plan, self.start = plan, start
+    """One epoch's groups of draws from `start` on, each with the detail that finds it again."""
+
+    def __init__(self, sampling: Sampling, start: Mark) -> None:
+        self.sampling, self.start = sampling, start
         self.head: list[Any] = []  # the epoch's first draws, if a resume will find them again
-        rank = detail_rank(plan.world_size)
+        rank = detail_rank(sampling.world_size)
         # Lightning hands rank 0's state to every rank, where its details may not apply.
         self.saved = start.detail if start.detail and start.detail["rank"] == rank else {}
         self.detail = self.saved or {"rank": rank}
-        self.owner = next(filter(state_codec.is_stateful, plan.samplers), None)
+        self.owner = sampling.stateful_sampler()
         self._reader = None if start.position else self._from_the_top()
 
     def groups(self) -> Iterator[Group]:
-        plan, reader = self.plan, self._reader or self._find_the_place()
-        shortest = plan.width if plan.drop_last else 1
+        sampling, reader = self.sampling, self._reader or self._find_the_place()
+        shortest = sampling.width if sampling.drop_last else 1
         while (group := reader.read()) is not None:
             detail = self.detail | {"check": reader.check}
             # A short group has run the sampler to its end, where it may have rewound itself.
-            if self.owner is not None and len(group) == plan.width:
+            if self.owner is not None and len(group) == sampling.width:
                 detail |= {"own": state_codec.snapshot(self.owner), "at": reader.position}
             last = False
-            if plan.seed is not None:  # one step ahead, so it runs to its end even with no prefetch
+            # One step ahead, so that it runs to its end even with no prefetch.
+            if sampling.seed is not None:
                 following = reader.peek()
                 last = following is None or len(following) < shortest
                 if self.owner is not None:
@@ -64,7 +65,7 @@ class Replay:
         if not self.start.over:
             self._load("own")
         elif self.saved:
-            reader = self._find_the_place(complains=False)
+            reader = self._find_the_place(must_find=False)
             while self.saved.get("check") == reader.check and reader.read() is not None:
                 pass
 
@@ -74,26 +75,25 @@ class Replay:
             self.detail = self.detail | {"first": state_codec.snapshot(self.owner)}
         return reader
 
-    def _find_the_place(self, complains: bool = True) -> "_Draws":
+    def _find_the_place(self, must_find: bool = True) -> "_Draws":
         for reader, by_own_state in self._ways_back():
             while reader.position < self.start.position and reader.read() is not None:
                 pass
             if by_own_state:
                 reader.check = self.saved["check"]
-                found = "next" not in self.saved or self.saved["next"] == reader.checksum(
-                    reader.peek()
-                )
+                following = self.saved.get("next")
+                found = following is None or following == reader.checksum(reader.peek())
             else:
                 found = self.saved.get("check", reader.check) == reader.check
             if found and reader.position >= self.start.position:
                 return reader
-        if complains:
+        if must_find:
             self._complain()
         return reader
 
     def _ways_back(self) -> Iterator[tuple["_Draws", bool]]:
-        plan, epoch = self.plan, self.start.epoch
-        pristine = [_attributes(sampler) for sampler in plan.samplers]
+        sampling, epoch = self.sampling, self.start.epoch
+        pristine = [_attributes(sampler) for sampler in sampling.samplers]
         if self.saved.get("own") is not None and self.owner is not None:
             reader = _Draws(self, epoch, self.saved["at"])
             self._load("own")
@@ -102,15 +102,15 @@ class Replay:
         self._load("first")
         yield reader, False
         # Its order may follow from its earlier passes, as when it shuffles a list in place.
-        if plan.seed is not None and self.owner is None and hasattr(plan.source, "__len__"):
-            for sampler, attributes in zip(plan.samplers, pristine):
+        if sampling.seed is not None and self.owner is None and hasattr(sampling.source, "__len__"):
+            for sampler, attributes in zip(sampling.samplers, pristine):
                 getattr(sampler, "__dict__", {}).update(attributes)
             for earlier in range(epoch):
-                plan.tell_epoch(earlier)
+                sampling.tell_epoch(earlier)
                 reader = self._from_the_top(earlier)
-                while reader.position <= len(plan.source) and reader.read() is not None:
+                while reader.position <= len(sampling.source) and reader.read() is not None:
                     pass
-            plan.tell_epoch(epoch)
+            sampling.tell_epoch(epoch)
             yield self._from_the_top(), False
 
     def _load(self, key: str) -> None:
@@ -119,10 +119,10 @@ class Replay:
 
     def _complain(self) -> None:
         problem = (
-            f"{type(self.plan.source).__name__} did not repeat the order that it had before the "
-            "restart, so rows would be repeated or lost in this epoch."
+            f"{type(self.sampling.source).__name__} did not repeat the order that it had before "
+            "the restart, so rows would be repeated or lost in this epoch."
         )
-        if self.plan.seed is None:
+        if self.sampling.seed is None:
             warnings.warn(f"{problem}\nGive the loader a seed.", DataWarning, stacklevel=2)
         else:
             raise StateError(
@@ -135,25 +135,29 @@ class _Draws:
     """One run through the sampler, a group at a time."""
 
     def __init__(self, replay: Replay, epoch: int, position: int) -> None:
-        self._replay, self._epoch, plan = replay, epoch, replay.plan
+        self._replay, self._epoch, sampling = replay, epoch, replay.sampling
         self.position, self.check, self._peeked = position, 0, _UNREAD
-        self._draws_batches = plan.batched and plan.batch_size is None
-        if plan.seed is not None:
-            HeldGenerators(sampler=plan.source).seed(derive(plan.seed, "sampler", epoch))
+        self._draws_batches = sampling.batched and sampling.batch_size is None
+        if sampling.seed is not None:
+            HeldGenerators(sampler=sampling.source).seed(derive(sampling.seed, "sampler", epoch))
         self._groups: Iterator[Any]
-        if plan.ours is not None and plan.batch_size:
-            self._groups = regroup(plan.ours.unseeded_blocks(), plan.width)
+        if sampling.ours is not None and sampling.batch_size:
+            self._groups = regroup(sampling.ours.unseeded_blocks(), sampling.width)
             return
         # torch opens a sampler at the first batch, or at once if it does no batching itself.
-        lazily = plan.batch_size or plan.seed is not None or replay.start.position
-        draws = chain.from_iterable([plan.source]) if lazily else opened(plan.source)
-        draws = draws if plan.batch_size else map(_detached, draws)
-        self._groups = iter(lambda: list(islice(draws, plan.width)), [])
+        draws: Iterator[Any]
+        if sampling.batch_size or sampling.seed is not None or replay.start.position:
+            draws = chain.from_iterable([sampling.source])
+        else:
+            draws = opened(sampling.source)
+        if not sampling.batch_size:
+            draws = map(_detached, draws)
+        self._groups = iter(lambda: list(islice(draws, sampling.width)), [])
 
     def peek(self) -> Any:
         if self._peeked is not _UNREAD:
             return self._peeked
-        if self.position and self._replay.plan.seed is None:
+        if self.position and self._replay.sampling.seed is None:
             self._peeked = next(self._groups, None)
         else:
             with self._randomness():
@@ -164,7 +168,7 @@ class _Draws:
         group, self._peeked = self.peek(), _UNREAD
         if group is not None:
             if not self.position and self._replay.owner is None:
-                self._replay.head[:] = group[: self._replay.plan.world_size]
+                self._replay.head[:] = group[: self._replay.sampling.world_size]
             self.position += len(group)
             self.check = self.checksum(group, self.check)
         return group
@@ -181,13 +185,13 @@ class _Draws:
         return running
 
     def _randomness(self) -> AbstractContextManager[Any]:
-        replay, plan = self._replay, self._replay.plan
-        if plan.seed is not None:
-            return private_globals(derive(plan.seed, "sampler", self._epoch, self.position))
-        if isinstance(plan.ours, SequentialSampler):
+        replay, sampling = self._replay, self._replay.sampling
+        if sampling.seed is not None:
+            return private_globals(derive(sampling.seed, "sampler", self._epoch, self.position))
+        if isinstance(sampling.ours, SequentialSampler):
             return _NOTHING
         # Without a seed, the order follows from the state of torch's generator at this moment.
-        own = getattr(plan.samplers[-1], "generator", None)
+        own = getattr(sampling.samplers[-1], "generator", None)
         generator = own if isinstance(own, torch.Generator) else torch.default_generator
         if (state := replay.saved.get("generator")) is None:
             replay.detail = replay.detail | {"generator": generator.get_state()}

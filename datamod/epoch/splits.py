@@ -6,6 +6,7 @@ validation size or the fold changes.
 
 import warnings
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -149,16 +150,17 @@ def one_fold(
         )
     if labels is not None and np.bincount(labels[rows]).max() < folds:
         labels = None
-    name = f"{'' if labels is None else 'Stratified'}{'' if groups is None else 'Group'}KFold"
-    splitter = getattr(model_selection, name)(
-        folds, shuffle=True, random_state=_state(seed, "fold")
-    )
+    if groups is None:
+        kind = model_selection.KFold if labels is None else model_selection.StratifiedKFold
+    elif labels is None:
+        kind = model_selection.GroupKFold
+    else:
+        kind = model_selection.StratifiedGroupKFold
+    splitter = kind(folds, shuffle=True, random_state=_state(seed, "fold"))
     columns = [None if column is None else column[rows] for column in (labels, groups)]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The least populated class|The number of unique classes")
-        train, val = next(
-            pair for n, pair in enumerate(splitter.split(rows, *columns)) if n == fold
-        )
+        train, val = next(islice(splitter.split(rows, *columns), fold, None))
     if not len(val):
         raise ConfigError(f"Fold {fold} of split.folds={folds} is empty.\nLower split.folds.")
     return {"train": rows[train], "val": rows[val]}
@@ -176,7 +178,8 @@ def check_parts(parts: Parts, total: int) -> None:
                 "Put each row in one part."
             )
     for part, rows in parts.items():
-        if len(twice := (ordered := np.sort(rows))[1:][np.diff(ordered) == 0]):
+        ordered = np.sort(rows)
+        if len(twice := ordered[1:][np.diff(ordered) == 0]):
             faults.append(f"split.{part} lists row {twice[0]} more than once.\nList it once.")
     if not len(parts["train"]):
         faults.append("The training split is empty.\nGive it rows with split.train.")

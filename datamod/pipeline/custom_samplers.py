@@ -8,7 +8,7 @@ import numpy as np
 from datamod import batch_samplers, samplers
 from datamod.config.schema.samplers import CustomBatchingOptions, CustomSamplerOptions
 from datamod.config.targets import build, is_spec, open_parameters, required
-from datamod.epoch.plan import is_plain_batching
+from datamod.epoch.sampling import is_plain_batching
 from datamod.errors import ConfigError, conflict
 from datamod.pipeline.batch_samplers import DrawnRows
 from datamod.pipeline.rows import SplitRows

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from datamod import state_codec
-from datamod.epoch.plan import replicas_of
+from datamod.epoch.sampling import replicas_of
 from datamod.errors import ConfigError
 from datamod.indices import Indices
 from datamod.randomness.held_generators import HeldGenerators

@@ -16,7 +16,7 @@ from torch.utils import data
 
 from datamod.batch_memory import destination, reserve
 from datamod.indices import Indices, as_indices
-from datamod.nested import Path
+from datamod.nested import Path, keys_of
 from datamod.sources.containers import ArrayDataset, PackedList, ShardedStream
 from datamod.sources.mapped import Cast, Mapped
 from datamod.sources.ragged import Flat, Ragged, prefer_numpy, spans
@@ -132,8 +132,8 @@ def flat_columns(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Column]]:
     if isinstance(tree, Column):
         yield path, tree
     else:
-        for key, branch in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            yield from flat_columns(branch, (*path, key))
+        for key in keys_of(tree) or ():
+            yield from flat_columns(tree[key], (*path, key))
 
 
 def _zip(trees: list[Any], join: Callable[[list[Column]], Column]) -> Tree:
@@ -142,7 +142,7 @@ def _zip(trees: list[Any], join: Callable[[list[Column]], Column]) -> Tree:
         raise NotArrays("the concatenated datasets differ in their fields")
     if isinstance(first, Column):
         return join(trees)
-    keys = [list(tree if isinstance(tree, dict) else range(len(tree))) for tree in trees]
+    keys = [keys_of(tree) or () for tree in trees]
     if any(own != keys[0] for own in keys):
         raise NotArrays("the concatenated datasets differ in their fields")
     joined = {key: _zip([tree[key] for tree in trees], join) for key in keys[0]}

@@ -85,10 +85,12 @@ def _as_column(key: Any, column: Any) -> Any:
     if isinstance(column, np.ndarray | torch.Tensor | Ragged | PackedList | Cast | ArrayDataset):
         return column
     try:
-        values = np.asarray(column) if not isinstance(next(iter(column), 0), str) else None
+        if isinstance(next(iter(column), None), str):
+            return PackedList(column)
+        values = np.asarray(column)
     except ValueError:
         return Ragged(column)
-    return PackedList(column) if values is None or values.dtype.kind in "OUS" else values
+    return PackedList(column) if values.dtype.kind in "OUS" else values
 
 
 def own_copy(value: Any) -> Any:

@@ -77,26 +77,15 @@ class Ragged:
             raise ConfigError(
                 f"Ragged takes rows of numbers that differ in their first axis only: {error}"
             ) from error
-        self._hold(values, lengths)
+        self.values, self.offsets = values, _offsets(values, lengths)
 
     @classmethod
     def from_flat(cls, values: np.ndarray, lengths: Sequence[int] | np.ndarray) -> "Ragged":
         """Use `values`, which may be memory-mapped, without a copy."""
         column = cls.__new__(cls)
-        column._hold(np.asanyarray(values), np.asarray(lengths, np.int64))
+        column.values = np.asanyarray(values)
+        column.offsets = _offsets(column.values, np.asarray(lengths, np.int64))
         return column
-
-    def _hold(self, values: np.ndarray, lengths: Indices) -> None:
-        if values.dtype.kind not in "biufc":
-            raise ConfigError(
-                f"Ragged holds numbers, not {values.dtype}.\nUse PackedList for other objects."
-            )
-        if lengths.sum() != len(values) or lengths.min(initial=0) < 0:
-            raise ConfigError(
-                f"The lengths add up to {lengths.sum()}, but there are {len(values)} values.\n"
-                "Give one length of 0 or more for each row."
-            )
-        self.values, self.offsets = values, np.concatenate([[0], lengths.cumsum()])
 
     @property
     def lengths(self) -> Indices:
@@ -108,3 +97,16 @@ class Ragged:
     def __getitem__(self, index: int) -> np.ndarray:
         row = row_number(index, len(self))
         return np.array(self.values[self.offsets[row] : self.offsets[row + 1]])
+
+
+def _offsets(values: np.ndarray, lengths: Indices) -> Indices:
+    if values.dtype.kind not in "biufc":
+        raise ConfigError(
+            f"Ragged holds numbers, not {values.dtype}.\nUse PackedList for other objects."
+        )
+    if lengths.sum() != len(values) or lengths.min(initial=0) < 0:
+        raise ConfigError(
+            f"The lengths add up to {lengths.sum()}, but there are {len(values)} values.\n"
+            "Give one length of 0 or more for each row."
+        )
+    return np.concatenate([[0], lengths.cumsum()])

@@ -19,9 +19,11 @@ def usable_cpus() -> int:
 def cpus_per_rank(local_ranks: int | None = None) -> int:
     """This process's share, if `local_ranks` run on the machine; by default, as torchrun says."""
     usable, named = usable_cpus(), os.environ.get("LOCAL_WORLD_SIZE", "")
-    if (slurms := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdigit() and not named:
+    if named.isdigit():
+        local_ranks = int(named)
+    elif not named and (slurms := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdigit():
         return max(min(usable, int(slurms)), 1)  # Slurm has shared them out already
-    return max(usable // max(int(named) if named.isdigit() else local_ranks or 1, 1), 1)
+    return max(usable // max(local_ranks or 1, 1), 1)
 
 
 def foreign_start_method() -> str | None:

@@ -89,11 +89,13 @@ def test_same_batches_and_generator_use_without_workers(build, stop):
     assert len(build(DataLoader)) == len(build(data.DataLoader))
 
 
+@pytest.mark.slow
 @given(builders(st.integers(1, 2)), st.none() | st.integers(1, 4))
 def test_same_batches_and_generator_use_with_workers(build, stop):
     both(build, epochs=2, stop=stop)
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(
     st.integers(0, 14),
@@ -195,7 +197,12 @@ def mark_dataset(worker):
 
 
 @pytest.mark.parametrize(
-    ("method", "persistent"), [("fork", False), ("spawn", True), ("forkserver", False)]
+    ("method", "persistent"),
+    [
+        ("fork", False),
+        pytest.param("spawn", True, marks=pytest.mark.slow),
+        pytest.param("forkserver", False, marks=pytest.mark.slow),
+    ],
 )
 def test_worker_info_and_init_after_seeding_and_before_loading(method, persistent):
     def epochs(kind, context):
@@ -204,7 +211,7 @@ def test_worker_info_and_init_after_seeding_and_before_loading(method, persisten
         loader = kind(
             Apply(4, worker_view), num_workers=2, worker_init_fn=mark_dataset, **arguments
         )
-        return [list(loader) for _ in range(1 + (method != "forkserver"))]
+        return [list(loader) for _ in range(1 if method == "forkserver" else 2)]
 
     assert_same(epochs(DataLoader, method), epochs(data.DataLoader, "fork"))
 
@@ -349,6 +356,7 @@ def test_pin_memory_without_an_accelerator_warns_and_goes_on():
     assert "no accelerator" in str(caught[0].message)
 
 
+@pytest.mark.slow
 def test_inside_joblib_jobs():
     assert run("-m", "tests.programs.in_joblib").split() == ["4", "4", "4"]
 

@@ -30,6 +30,7 @@ def rows_in(ranks):
     return Counter(row for batches in ranks for batch in batches for row in batch)
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(st.sampled_from(sorted(set(ORDERS) - {"distributed"})), st.integers(1, 13), st.booleans())
 def test_ranks_share_out_one_epoch(order, world_size, training):

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from datamod import batch_memory
-from datamod.engine.device.pinning import map_leaves
 from datamod.engine.fetch.samples import BatchTransform
 from datamod.engine.messages import Delivery, EpochSetup, Executor, FetchSpec, Nothing
 from datamod.epoch.position import Task
+from datamod.nested import map_leaves
 
 
 def resolve_device(device: Any) -> torch.device | None:
@@ -84,7 +84,8 @@ class OnDeviceAhead(OnDevice):
             copies: list[torch.Tensor] = []
             with self._module.stream(self._stream):
                 batch = map_leaves(batch, "to", partial(self._copy, copies))
-            (arrived := self._module.Event()).record(self._stream)
+            arrived = self._module.Event()
+            arrived.record(self._stream)
         except Exception as error:
             return partial(_raise, error)
         return partial(self._hand_over, arrived, copies, Delivery(mark, batch, report))

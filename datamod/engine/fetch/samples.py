@@ -11,7 +11,7 @@ from torch.utils import data
 from datamod import batch_memory
 from datamod import collate as collates
 from datamod.collate import leaves
-from datamod.engine.fetch.gather import compile_gather
+from datamod.engine.fetch.gather import compile_gather, only_stacks
 from datamod.engine.fetch.staging import Stage
 from datamod.engine.messages import (
     BatchReport,
@@ -106,8 +106,8 @@ class MapFetcher(Fetcher):
     def begin(self, setup: EpochSetup) -> None:
         super().begin(setup)
         self._compile()
-        stacks = self.collate is collates.default or self.collate is collates.auto
-        self._stages = stacks and self.spec.batched and leaves.stacks_as_usual()
+        stacks = only_stacks(self.collate)
+        self._may_stage = stacks and self.spec.batched and leaves.stacks_as_usual()
 
     def _compile(self) -> None:
         self.gather = self._run = None
@@ -130,7 +130,8 @@ class MapFetcher(Fetcher):
                 for holds in guards:
                     if not holds():
                         return
-                yield tuple.__new__(Delivery, (mark, next(batches), None))  # half the time
+                # Measured: this takes half the time of Delivery(...).
+                yield tuple.__new__(Delivery, (mark, next(batches), None))
 
     def collated(self, indices: Any, position: int) -> Fetched:
         for holds in self.guards:
@@ -182,7 +183,7 @@ class MapFetcher(Fetcher):
         """The keys that gave a sample, their samples, and the `Stage` that holds large ones."""
         if report:
             report.tried += len(keys)
-        (source, subsets), note = unwrap_subsets(self.spec.dataset), self.note
+        source, subsets = unwrap_subsets(self.spec.dataset)
         read_many = getattr(source, "__getitems__", None) if self.spec.batched else None
         if read_many:
             try:
@@ -197,8 +198,9 @@ class MapFetcher(Fetcher):
             source, subsets = self.spec.dataset, []  # a Subset reads a list as one key its own way
         one_by_one = read_many and not _has_getitem(source)
         kept: list[Any] = []
-        samples, stage = [], None
-        for note[0], key in enumerate(keys):
+        samples, stage, note = [], None, self.note
+        for place, key in enumerate(keys):
+            note[0] = place
             try:
                 row = key
                 for rows in subsets:
@@ -214,11 +216,11 @@ class MapFetcher(Fetcher):
             if report and sample is None:
                 report.skipped.append(f"{describe(self.spec.dataset, [key])}: it is None")
             else:
-                if self._stages and not kept:
+                if self._may_stage and not kept:
                     stage = Stage(sample, len(keys))
-                    self._stages = bool(stage.batches)
+                    self._may_stage = bool(stage.batches)
                 kept.append(key)
-                samples.append(stage.put(sample) if stage and self._stages else sample)
+                samples.append(stage.put(sample) if stage and self._may_stage else sample)
         return kept, samples, stage
 
     def _stand_in(self, position: int, report: BatchReport) -> Any:
@@ -265,7 +267,8 @@ def describe(dataset: Any, keys: Sequence[Any]) -> str:
             rows = [indices[row] for row in rows]
     except (IndexError, TypeError):
         source, subsets, rows = dataset, [], shown
-    noun, more = "sample" if len(shown) == 1 else "samples", ", ..." * (len(keys) > _LISTED)
+    noun = "sample" if len(shown) == 1 else "samples"
+    more = ", ..." if len(keys) > _LISTED else ""
     text = f"{noun} {_spell(rows)}{more} of {type(source).__name__}"
     return f"{text} (at {_spell(shown)}{more} in its subset)" if subsets else text
 

@@ -87,8 +87,9 @@ class StreamFetcher(Fetcher):
         except Exception as error:
             annotate(error, f"Raised while loading {self._where(lane.batches)}.")
             raise
-        report.tried, ended = len(group) + len(report.skipped), len(group) < self.width
-        self.lane = lane._replace(batches=lane.batches + bool(group), ended=ended)
+        report.tried = len(group) + len(report.skipped)
+        ended = len(group) < self.width
+        self.lane = lane._replace(batches=lane.batches + 1 if group else lane.batches, ended=ended)
         # At its end a stream may rewind itself, so the state from before that is the one to keep.
         if self.stateful and not ended and (own := state_codec.snapshot(spec.dataset)) is not None:
             held = state_codec.encode(self._held.states()) if spec.seed is not None else None

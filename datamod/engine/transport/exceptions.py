@@ -37,7 +37,8 @@ class Failure:
             with suppress(Exception):
                 error = kind.__new__(kind)
                 exact = kind.__name__ == self.name
-                BaseException.__init__(error, *(exact and _unpickled(self.args)) or [self.text])
+                arguments = _unpickled(self.args) if exact else None
+                BaseException.__init__(error, *(arguments or [self.text]))
                 vars(error).update({name: _unpickled(raw) for name, raw in self.attributes.items()})
                 if not exact:
                     self.notes.append(f"It was a {self.name}, which cannot leave the worker.")

@@ -88,7 +88,8 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
     raw = pickle.PickleBuffer(
         values.as_strided([values.numel()], [1]).view(torch.uint8).numpy().data
     )
-    arguments = raw, str(tensor.dtype)[6:], tuple(values.shape), axes, device, tensor.requires_grad
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    arguments = raw, dtype, tuple(values.shape), axes, device, tensor.requires_grad
     return _tensor, arguments, tensor.__dict__ or None, None, None, _set_attributes
 
 

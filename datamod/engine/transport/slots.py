@@ -128,8 +128,10 @@ class Outbox:
             message = inside, slot.number, size, places
         else:
             message = inside, -1, self._lacking, [bytearray(each.data) for each in large]
-            self._free += [self._slot.number] if self._slot else []
-        self._expected, self._slot, self._memory, self._used = self._used, None, None, 0
+            if self._slot is not None:
+                self._free.append(self._slot.number)
+        self._expected = self._used
+        self._slot, self._memory, self._used = None, None, 0
         self._connection.send_bytes(pickle.dumps(message, 5))
         if slot is not None and slot.segment.handle:
             slot.segment.send(self._connection)

@@ -103,8 +103,10 @@ class _Worker:
         if setup is not None:
             self.failure = self.failure_at_start or self._attempt(partial(self._begin, setup))
         try:
-            message = self.outbox.prepare(self.failure) if self.failure else None
-            message = message or self._prepare(self._fetch(indices, position), indices)
+            if self.failure:
+                message = self.outbox.prepare(self.failure)
+            else:
+                message = self._prepare(self._fetch(indices, position), indices)
         except Exception as error:
             message = self.outbox.prepare(Failure(error, self.identity.id))
         self.outbox.send(*message)

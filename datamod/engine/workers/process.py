@@ -64,10 +64,10 @@ class Died(Exception):
 
 class ProcessWorker:
     def __init__(self, spec: FetchSpec, identity: Identity, context: Any) -> None:
-        self.identity, self._parent = identity, os.getpid()
-        self._connection, theirs = multiprocessing.Pipe()
+        self.identity, self.parent_pid = identity, os.getpid()
+        self.connection, theirs = multiprocessing.Pipe()
         self._lifeline, their_lifeline = multiprocessing.Pipe()
-        _parent_ends.update([self._connection, self._lifeline])
+        _parent_ends.update([self.connection, self._lifeline])
         with theirs, their_lifeline, _ordinary_start_method():
             _preload(context or multiprocessing)
             self._process = (context or multiprocessing).Process(
@@ -87,8 +87,8 @@ class ProcessWorker:
                     "multiprocessing_context='fork'.",
                 )
                 raise
-        self._inbox = Inbox(self._connection)
-        self._poll, self._is_readable = _poller(self._connection), False
+        self._inbox = Inbox(self.connection)
+        self.poll, self._is_readable = _poller(self.connection), False
         self._note: Sequence[int] | None = None
         self._unsent: deque[bytes] = deque()
         self._deferred: deque[tuple[EpochSetup | None, Any, int]] = deque()
@@ -121,38 +121,40 @@ class ProcessWorker:
                 return
             self._unanswered.append(size)
             try:
-                self._whole_or_killed(self._connection.send_bytes, self._unsent.popleft())
+                self._whole_or_killed(self.connection.send_bytes, self._unsent.popleft())
             except OSError:
                 continue  # a death shows when we next read
 
     @staticmethod
     def ready(workers: Sequence["ProcessWorker"], seconds: float) -> "ProcessWorker | None":
         """A worker that has an answer or has died, if one does in time."""
-        if len(workers) == 1 and (poll := workers[0]._poll):  # a fifth of the cost of `wait`
-            readable: Any = poll(max(seconds, 0) * 1000) and [workers[0]._connection]
+        if len(workers) == 1 and (poll := workers[0].poll):  # a fifth of the cost of `wait`
+            readable: Any = [workers[0].connection] if poll(max(seconds, 0) * 1000) else []
         else:
-            readable = wait([worker._connection for worker in workers], seconds)
+            readable = wait([worker.connection for worker in workers], seconds)
         for worker in workers:
-            worker._is_readable = worker._connection in readable
-            if worker._is_readable:
-                if worker._note is not None or not worker._greet():
-                    return worker
-            # Its own children may hold its pipe open after its death.
-            elif not readable and not worker._process.is_alive():
+            if worker.has_answered_or_died(readable):
                 return worker
         return None
 
+    def has_answered_or_died(self, readable: list[Any]) -> bool:
+        self._is_readable = self.connection in readable
+        if self._is_readable:
+            return self._note is not None or not self._greet()
+        # Its own children may hold its pipe open after its death.
+        return not readable and not self._process.is_alive()
+
     def _greet(self) -> bool:
         with suppress(EOFError, OSError):
-            size = self._whole_or_killed(self._connection.recv)
-            page = self._whole_or_killed(receive_segment, self._connection, size) if size else None
+            size = self._whole_or_killed(self.connection.recv)
+            page = self._whole_or_killed(receive_segment, self.connection, size) if size else None
             self._note = [NO_SAMPLE] if page is None else np.frombuffer(page, np.int64)  # type: ignore[assignment]
         return self._note is not None
 
     def receive(self) -> Any:
         """The answer to the oldest request. Call it only on a worker that is ready."""
         try:
-            if self._note is None or not (self._is_readable or self._connection.poll()):
+            if self._note is None or not (self._is_readable or self.connection.poll()):
                 raise EOFError
             message = self._whole_or_killed(self._inbox.read)
         except (EOFError, OSError):
@@ -178,9 +180,8 @@ class ProcessWorker:
             return "lost its pipe"
         if code >= 0:
             return f"exited unexpectedly with code {code}"
-        hint = (
-            ", often a sign that memory ran out" if -code == getattr(signal, "SIGKILL", 0) else ""
-        )
+        was_killed = -code == getattr(signal, "SIGKILL", None)
+        hint = ", often a sign that memory ran out" if was_killed else ""
         return f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}"
 
     def sample_position(self) -> int:
@@ -198,22 +199,28 @@ class ProcessWorker:
     @staticmethod
     def stop(workers: Sequence["ProcessWorker"], patient: bool = True) -> None:
         """Let the workers end by themselves for a moment, so that they flush, then kill them."""
-        workers = [worker for worker in workers if worker._parent == os.getpid()]
+        workers = [worker for worker in workers if worker.parent_pid == os.getpid()]
         for worker in workers:
-            worker._connection.close()
-        deadline = time.monotonic() + _FINISH_SECONDS * patient
+            worker.connection.close()
+        deadline = time.monotonic() + (_FINISH_SECONDS if patient else 0)
         try:
             for worker in workers:
-                worker._process.join(max(deadline - time.monotonic(), 0))
+                worker.join(max(deadline - time.monotonic(), 0))
         finally:
             for worker in workers:
-                worker._process.kill()
-                worker._process.join()
-                worker._lifeline.close()
-                worker._parent, worker._note = 0, None
-                with suppress(ValueError):  # someone else has reaped it
-                    worker._process.close()
-                del worker._inbox
+                worker.kill()
+
+    def join(self, seconds: float) -> None:
+        self._process.join(seconds)
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._lifeline.close()
+        self.parent_pid, self._note = 0, None
+        with suppress(ValueError):  # someone else has reaped it
+            self._process.close()
+        del self._inbox
 
 
 def _poller(connection: Any) -> Any:

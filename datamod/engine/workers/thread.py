@@ -17,19 +17,20 @@ class ThreadWorker:
     has_started, has_deferred = True, False
 
     def __init__(self, spec: FetchSpec, identity: Identity, answered: threading.Condition) -> None:
-        self.identity, self._answered = identity, answered
+        self.identity, self.answered = identity, answered
         self._fetcher = MapFetcher(spec, "thread")
         self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._answers: deque[Callable[[], Any]] = deque()
+        self.answers: deque[Callable[[], Any]] = deque()
         self._stopped = False
         name = f"datamod-worker-{identity.id}"
-        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
-        self._thread.start()
+        self.thread = threading.Thread(target=self._serve, name=name, daemon=True)
+        self.thread.start()
 
     def _serve(self) -> None:
         init, setup = self.identity.init, None
         while (request := self._requests.get()) and not self._stopped:
-            setup = request[0] or setup
+            new_setup, indices, position = request
+            setup = new_setup or setup
             try:
                 if init is not None:
                     init(self.identity.id)
@@ -37,43 +38,48 @@ class ThreadWorker:
                 if setup is not None:
                     self._fetcher.begin(setup)
                     setup = None
-                self._answer([self._fetcher.fetch(*request[1:])].pop)
+                # Popped from a list, so that the answer holds the batch no longer than it must.
+                self._answer([self._fetcher.fetch(indices, position)].pop)
             except BaseException as error:
                 self._answer(_raiser([error]))
 
     def _answer(self, answer: Callable[[], Any]) -> None:
-        with self._answered:
-            self._answers.append(answer)
-            self._answered.notify_all()
+        with self.answered:
+            self.answers.append(answer)
+            self.answered.notify_all()
 
     def submit(self, setup: EpochSetup | None, indices: Any, position: int) -> None:
         self._requests.put((setup, indices, position))
 
     @staticmethod
     def ready(workers: Sequence["ThreadWorker"], seconds: float) -> "ThreadWorker | None":
-        with (answered := workers[0]._answered):
-            return answered.wait_for(
-                lambda: next((w for w in workers if w._answers), None), seconds
-            )
+        def first_to_answer() -> "ThreadWorker | None":
+            return next((worker for worker in workers if worker.answers), None)
+
+        with workers[0].answered:
+            return workers[0].answered.wait_for(first_to_answer, seconds)
 
     def receive(self) -> Callable[[], Any]:
-        return self._answers.popleft()
+        return self.answers.popleft()
 
     def sample_position(self) -> int:
         return self._fetcher.note[0]
 
     def stack(self) -> str:
-        return stack_of(self._thread)
+        return stack_of(self.thread)
 
     @staticmethod
     def stop(workers: Sequence["ThreadWorker"], patient: bool = True) -> None:
         """A thread cannot be killed: one that is stuck is left to end by itself."""
         for worker in workers:
-            worker._stopped = True
-            worker._requests.put(None)
+            worker.ask_to_end()
         for worker in workers:
-            if worker._thread is not threading.current_thread():
-                worker._thread.join(_GRACE_SECONDS * patient)
+            if worker.thread is not threading.current_thread():
+                worker.thread.join(_GRACE_SECONDS if patient else 0)
+
+    def ask_to_end(self) -> None:
+        self._stopped = True
+        self._requests.put(None)
 
 
 def _raiser(held: list[BaseException]) -> Callable[[], Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from datamod.inspection.checks.epochs import Epoch
+from datamod.epoch.plan import Epoch
 from datamod.inspection.findings import CannotTell, some
 from datamod.inspection.hashing import as_array
 from datamod.inspection.inspected import Inspected, normalisers

@@ -6,8 +6,8 @@ import numpy as np
 
 from datamod.collate import Pack, Pad
 from datamod.datasets.scan import named_values
+from datamod.epoch.plan import Epoch
 from datamod.indices import Indices
-from datamod.inspection.checks.epochs import Epoch
 from datamod.inspection.findings import CannotTell
 from datamod.inspection.inspected import Inspected
 from datamod.pipeline.factory import batch_size_of

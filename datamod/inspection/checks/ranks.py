@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from datamod.epoch.plan import Epoch
 from datamod.errors import ConfigError
 from datamod.indices import length_of
-from datamod.inspection.checks.epochs import Epoch
 from datamod.inspection.inspected import Inspected
 
 _NOTABLE_SHARE = 0.05
@@ -13,9 +13,9 @@ _NOTABLE_SHARE = 0.05
 def describe_ranks(inspected: Inspected, world_size: int, epoch: Epoch | None) -> dict[str, Any]:
     splits: dict[str, dict[str, Any]] = {}
     for split in inspected.splits:
-        none = None if inspected.data.is_stream else 0
+        at_first = None if inspected.data.is_stream else 0
         steps = _steps(inspected, split, world_size)
-        splits[split] = {"steps": steps, "dropped": none, "repeated": none}
+        splits[split] = {"steps": steps, "dropped": at_first, "repeated": at_first}
         if split == "train":
             _add_epoch(inspected, splits[split], epoch, world_size)
         if idle := (splits[split]["steps"] or []).count(0):
@@ -53,11 +53,8 @@ def _steps(inspected: Inspected, split: str, world_size: int) -> Any:
         )
     if (draws := length_of(plan.source)) is None:
         return None
-    steps = []
-    for rank in range(world_size):
-        plan.rank = rank if plan.world_size > 1 else 0
-        steps.append(plan.steps_in(draws))
-    return steps
+    # A loader that does not shard gives every rank the same steps.
+    return [plan.for_rank(rank % plan.world_size).steps_in(draws) for rank in range(world_size)]
 
 
 def _add_epoch(

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from datamod import state_codec
+from datamod.epoch.plan import NotRows
 from datamod.errors import StateError
 from datamod.inspection.checks.batches import LOOKED_AT
-from datamod.inspection.checks.epochs import draws_of
+from datamod.inspection.checks.epochs import DRAWING_SECONDS
 from datamod.inspection.findings import CannotTell
 from datamod.inspection.hashing import hash_value
 from datamod.inspection.inspected import Inspected
@@ -89,11 +90,7 @@ def _epochs_differ(inspected: Inspected) -> Outcome:
             "Make the dataset's or the sampler's __iter__ start anew at each call.",
         )
         return Outcome("failed", detail)
-    if (
-        state_codec.is_stateful(inspected.data.dataset)
-        and inspected.data.is_stream
-        and first != second
-    ):
+    if differ and inspected.data.is_stream and state_codec.is_stateful(inspected.data.dataset):
         raise CannotTell("the stream carries on from where a pass is left")
     if not inspected.data.is_stream:
         differ, draws = _orders_differ(inspected, differ)
@@ -118,10 +115,11 @@ def _epochs_differ(inspected: Inspected) -> Outcome:
 def _orders_differ(inspected: Inspected, otherwise: bool) -> tuple[bool, float]:
     """Augmentation makes batches differ, even if their rows are the same."""
     with inspected.loader("train") as loader:
+        plan = loader.plan()
+        assert plan is not None
         try:
-            plans: list[Any] = [loader.plan(), loader.plan()]
-            one, two = (draws_of(plans[n], n, _COMPARED_DRAWS)[0].values for n in (0, 1))
-        except CannotTell:
+            one, two = (plan.draws(n, _COMPARED_DRAWS, DRAWING_SECONDS)[0].values for n in (0, 1))
+        except NotRows:
             return otherwise, np.inf
     count = min(len(one), len(two))
     return bool((one[:count] != two[:count]).any()), count
@@ -155,7 +153,8 @@ def _without_resume_notes() -> Iterator[None]:
     def keeps(record: logging.LogRecord) -> bool:
         return not str(record.msg).startswith("Resuming")
 
-    (log := logging.getLogger("datamod")).addFilter(keeps)
+    log = logging.getLogger("datamod")
+    log.addFilter(keeps)
     try:
         yield
     finally:

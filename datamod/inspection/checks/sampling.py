@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from datamod import state_codec
+from datamod.epoch.plan import Epoch
 from datamod.indices import Indices, length_of
-from datamod.inspection.checks.epochs import Epoch
 from datamod.inspection.findings import some
 from datamod.inspection.inspected import Inspected
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
 
+from datamod.epoch.plan import Epoch
 from datamod.inspection.checks.batches import leaves
-from datamod.inspection.checks.epochs import Epoch
 from datamod.inspection.findings import CannotTell
 from datamod.inspection.inspected import Inspected
 from datamod.inspection.speed_advice import speed_advice

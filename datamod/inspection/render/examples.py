@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 
 from datamod.datasets.scan import named_values
+from datamod.epoch.plan import Epoch
 from datamod.indices import Indices
 from datamod.inspection.checks.batches import leaves
-from datamod.inspection.checks.epochs import Epoch
 from datamod.inspection.hashing import as_array
 from datamod.inspection.inspected import Inspected, normalisers
 from datamod.pipeline.factory import batch_size_of

@@ -115,6 +115,7 @@ def test_refusals(dataset, settings, words):
         list(DataLoader(dataset, **settings))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
 def test_without_a_gpu():
     assert_same(

@@ -89,6 +89,7 @@ def test_seeded_iterators_share_persistent_workers_and_keep_their_own_places(dat
     ]
 
 
+@pytest.mark.slow
 def test_resume_into_persistent_workers():
     def make(**arguments):
         return lambda: DataLoader(Apply(8, noisy), 3, True, seed=1, **arguments)
@@ -177,7 +178,9 @@ def test_a_resume_reads_no_skipped_sample_and_its_state_is_small(order):
 
 
 @pytest.mark.parametrize("kind", [Stream, StatefulStream])
-@pytest.mark.parametrize(("rows", "workers"), [(7, 0), (8, 0), (9, 2)])
+@pytest.mark.parametrize(
+    ("rows", "workers"), [(7, 0), (8, 0), pytest.param(9, 2, marks=pytest.mark.slow)]
+)
 def test_streams_resume_from_every_step(kind, rows, workers):
     def make():
         return DataLoader(kind(rows, noisy), 2, num_workers=workers, seed=0)

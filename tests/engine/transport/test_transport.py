@@ -94,6 +94,7 @@ def test_layout_attributes_and_writability_survive():
     assert moved.stride() == image.stride() and tagged.unit == "m" and array.flags.writeable
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 def test_cuda_tensors_arrive_on_their_device():
     loader = DataLoader(
@@ -113,6 +114,7 @@ def test_an_unpicklable_batch_is_named():
     assert "pickling sample 0" in text_of(caught.value)
 
 
+@pytest.mark.slow
 def test_batches_may_grow_and_shrink():
     sizes = [1, 5000, 2_000_000, 3, 9000, 3_000_000, 5000] * 2
     dataset = Apply(len(sizes), lambda n: (filled(n, sizes[n]), np.full(sizes[-n], n)))
@@ -161,6 +163,7 @@ def test_a_graph_style_collate_that_uses_torchs_shared_memory():
     )
 
 
+@pytest.mark.slow
 def test_keeping_batches_costs_few_descriptors_also_across_epochs():
     gc.collect()
     before, loader = psutil.Process().num_fds(), DataLoader(Apply(200, filled), num_workers=1)
@@ -253,6 +256,7 @@ def test_tensor_indices_travel_without_their_storage():
     assert len(next(iter(DataLoader(Apply(64), 64, sampler=request, num_workers=1)))) == 64
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads on Linux only")
 def test_a_fork_server_imports_torch_once_for_all_workers():
     assert run(ROOT / "tests/programs/forkserver.py").split() == ["True", "True"]
@@ -265,9 +269,10 @@ def test_large_batches_take_two_slots_for_each_worker(keeps):
     with DataLoader(dataset, num_workers=3, persistent_workers=True) as loader:
         for step, batch in enumerate(loader):
             assert batch[0, -1] == step
-            kept += [batch] * keeps
+            if keeps:
+                kept.append(batch)
         maps = psutil.Process().memory_maps(grouped=False)
-    assert [batch[0, 0] for batch in kept] == list(range(18 * keeps))
+    assert [batch[0, 0] for batch in kept] == list(range(18 if keeps else 0))
     assert sum("memfd:datamod" in each.path and each.size > 8 << 20 for each in maps) == (
         18 if keeps else 6
     )

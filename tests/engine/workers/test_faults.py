@@ -176,6 +176,7 @@ def test_skipping_stops_past_both_100_and_5_percent(rows, bad, stops):
         assert len(flat(loader)) == len(flat(loader)) == rows - bad
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["process", "thread"])
 def test_a_timeout_names_the_sample_and_where_it_is_stuck(backend):
     release = threading.Event()
@@ -209,6 +210,7 @@ def usage():
     return workers_alive(), threading.active_count(), me.num_fds()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["process", "thread"])
 @pytest.mark.parametrize("persistent", [False, True])
 def test_break_close_errors_and_dropping_leave_nothing_even_without_the_collector(
@@ -251,6 +253,7 @@ def test_persistent_workers_serve_every_epoch_also_after_a_break():
     assert flat(indices) == list(range(9)) and set(flat(pids)) == first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["SIGINT", "SIGTERM", "SIGKILL"])
 def test_a_signalled_parent_leaves_no_worker_even_a_stuck_one(how):
     command = [sys.executable, "-m", "tests.programs.stuck"]
@@ -287,6 +290,7 @@ def test_ctrl_c_in_a_notebook_leaves_the_loader_usable(tmp_path):
     assert flat(loader) == list(range(12))
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_1000_epochs():
     dataset = Apply(8, lambda n: (torch.ones(5000), os.getpid()))
     loader = DataLoader(dataset, 2, True, num_workers=1, persistent_workers=True, seed=0)

@@ -1,0 +1,59 @@
+"""Keeping a whole dataset on the device, and gathering its batches there."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from datamod.engine.fetch.gather import Gather, gatherable_columns, only_stacks, tree_reader
+from datamod.engine.messages import FetchSpec
+from datamod.errors import ConfigError, conflict
+from datamod.indices import Indices
+from datamod.nested import Path
+from datamod.sources.columns import Column, Guard, NotArrays, flat_columns
+
+_UPLOAD_BYTES = 64 << 20
+
+
+def compile_resident(spec: FetchSpec, device: torch.device) -> Gather:
+    """A gather from a copy of the dataset's rows on `device`."""
+    guards: list[Guard] = []
+    try:
+        tree, chosen = gatherable_columns(spec, guards)
+        if not only_stacks(spec.collate):
+            raise NotArrays("the collate pads or packs")
+    except NotArrays as reason:
+        clash = f"resident=true needs arrays that are only stacked, but {reason}"
+        raise ConfigError(conflict(clash, "Remove resident")) from None
+    rows = np.arange(len(spec.dataset)) if chosen is None else chosen
+    row_bytes = sum(column.row_bytes for _, column in flat_columns(tree))
+    if device.type == "cuda" and row_bytes * len(rows) > (free := _free_bytes(device)):
+        clash = (
+            f"resident=true needs {row_bytes * len(rows) / 2**30:.1f} GiB on {device}, but "
+            f"{free / 2**30:.1f} GiB are free"
+        )
+        raise ConfigError(conflict(clash, "Remove resident"))
+
+    def upload(path: Path, column: Column) -> Callable[[torch.Tensor], torch.Tensor]:
+        like = column.take(rows[:0])
+        step = max(int(_UPLOAD_BYTES // (column.row_bytes or 1)), 1)
+        held = like.new_empty((len(rows), *like.shape[1:]), device=device)
+        for start in range(0, len(rows), step):
+            held[start : start + step] = column.take(rows[start : start + step])
+        return lambda index: held.index_select(0, index)
+
+    read = tree_reader(tree, list, upload)
+
+    def batch(wanted: Indices) -> Any:
+        # On a GPU a bad row would end the process. Read as unsigned, negative ones are huge.
+        if wanted.view(np.uint64).max() >= len(rows):
+            raise IndexError
+        return read(torch.from_numpy(wanted).to(device, non_blocking=True))
+
+    return Gather(batch, row_bytes, False, guards)
+
+
+def _free_bytes(device: torch.device) -> int:
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached

@@ -1,0 +1,94 @@
+"""What a loader's samplers are, and how many of their draws make a step."""
+
+from typing import Any
+
+from torch.utils import data
+
+from datamod import state_codec
+from datamod.batch_samplers import ArrayBatchSampler
+from datamod.samplers import BatchSampler, SequentialSampler, as_array_sampler
+
+
+def is_plain_batching(batch_sampler: Any) -> bool:
+    kind = type(batch_sampler)
+    if getattr(kind, "__iter__", None) not in (data.BatchSampler.__iter__, BatchSampler.__iter__):
+        return False
+    return kind.__len__ is data.BatchSampler.__len__
+
+
+def replicas_of(sampler: Any) -> int:
+    """The number of ranks that a sampler shards itself over, or 0 if it does not."""
+    if isinstance(sampler, data.DistributedSampler):
+        return getattr(sampler, "num_replicas", 1)
+    counts = (getattr(sampler, name, None) for name in ("num_replicas", "world_size"))
+    count = next((each for each in counts if isinstance(each, int)), 0)
+    return count if count > 1 and isinstance(getattr(sampler, "rank", None), int) else 0
+
+
+class Sampling:
+    """The facts that a `Plan` and a `Replay` both work from.
+
+    Attributes:
+        source: what gives the draws: the sampler, or a batch sampler that makes its own batches.
+        samplers: the source, and the sampler inside it if it has one.
+        ours: the innermost sampler as an `ArraySampler`, if it can be read as one.
+        batch_size: None if each draw is a whole batch, or batching is off.
+        width: the draws that one step takes, over all ranks.
+        seeks: any place in an epoch can be computed from the seed.
+        regroups: the source computes an epoch's batches from the seed.
+        presharded: the sampler shards itself over `replicas` ranks, so `world_size` is 1.
+        training: a short last step is topped up, so that all ranks take as many steps.
+    """
+
+    def __init__(
+        self,
+        index_sampler: Any,
+        batched: bool,
+        seed: int | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        training: bool | None = None,
+    ) -> None:
+        self.source, self.batched, self.seed = index_sampler, batched, seed
+        self.batch_size: int | None = None
+        self.drop_last = batched and getattr(index_sampler, "drop_last", False) is True
+        if batched and is_plain_batching(index_sampler):
+            self.source, self.batch_size = index_sampler.sampler, index_sampler.batch_size
+        draws_batches = batched and self.batch_size is None
+        # The source and the sampler inside it: either may want the epoch, or be sharded already.
+        inner = getattr(self.source, "sampler", None) if draws_batches else None
+        self.samplers = [self.source] if inner is None else [self.source, inner]
+        self.ours = as_array_sampler(self.samplers[-1], seeded=seed is not None)
+        can_regroup = getattr(type(self.source), "__iter__", None) is ArrayBatchSampler.__iter__
+        self.regroups = can_regroup and seed is not None
+        if draws_batches and not self.regroups:
+            self.ours = None
+        self.seeks = seed is not None and self.ours is not None
+
+        sharder = next(filter(replicas_of, self.samplers), None)
+        self.presharded = sharder is not None
+        self.rank, self.world_size = (0, 1) if self.presharded else (rank, world_size)
+        self.seed_rank = getattr(sharder, "rank", rank)
+        self.replicas = replicas_of(sharder) or world_size
+        if training is None:
+            is_sequential = isinstance(self.ours, SequentialSampler) and not draws_batches
+            is_in_order = is_sequential or getattr(sharder, "shuffle", None) is False
+            training = self.drop_last or not is_in_order
+        self.training = training
+        self.width = (self.batch_size or 1) * self.world_size
+
+    def stateful_sampler(self) -> Any:
+        """The sampler that saves its own state, or None."""
+        return next(filter(state_codec.is_stateful, self.samplers), None)
+
+    @property
+    def wants_epoch(self) -> bool:
+        return any(hasattr(sampler, "set_epoch") for sampler in self.samplers)
+
+    def tell_epoch(self, epoch: int) -> None:
+        for sampler in self.samplers:
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
+
+    def sampler_epochs(self) -> list[Any]:
+        return [getattr(sampler, "epoch", None) for sampler in self.samplers]
