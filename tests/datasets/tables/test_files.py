@@ -351,9 +351,10 @@ def test_a_packed_file_past_the_limit_is_refused_in_little_memory():
         tracemalloc.stop()
 
 
-def test_a_file_that_packs_very_well_is_read_whole():
+@pytest.mark.parametrize("pack", [gzip.compress, lambda data: pa.compress(data, "zstd")])
+def test_a_file_that_packs_very_well_is_read_whole(pack):
     content = b"x\n" + b"1234567\n" * (2 << 20)
-    Path("t.csv.gz").write_bytes(gzip.compress(content))
+    Path("t.csv.gz").write_bytes(pack(content))
     assert file_content.read_bytes(Path("t.csv.gz")) == (content, ".csv")
 
 

@@ -73,12 +73,20 @@ def test_a_partition_does_not_ask_unlabelled_texts_for_a_label():
 
 
 def test_private_names_are_read_when_they_are_asked_for():
-    put("a/_classes.csv", "x\nu\n")
-    put("b/_raw/0.csv", "x\nv\n")
-    assert read("out/a") == read("out/*/_classes.csv") == {"x": ["u"]}
-    assert read("out/b/_raw") == read("out/*/_raw/*.csv") == {"x": ["v"]}
+    put("a/_classes.parquet", {"x": ["u"]})
+    put("b/_raw/0.parquet", {"x": ["v"]})
+    assert read("out/a") == read("out/*/_classes.parquet") == {"x": ["u"]}
+    assert read("out/b/_raw") == read("out/*/_raw/*.parquet") == {"x": ["v"]}
     with pytest.raises(ConfigError, match=r"only files that are private.*_raw"):
         read("out/b")
+
+
+@pytest.mark.parametrize("path", ["out", "out/**"])
+def test_beside_text_files_only_a_jobs_own_names_are_private(path):
+    for name in ("_Ab3/0.csv", "_xY9.csv", "a.csv", "_temporary/0/a.csv", "_tmp.-ext-1/a.csv"):
+        put(name, f"x\n{name}\n")
+    put("_SUCCESS", "{}")
+    assert read(path) == {"x": ["_Ab3/0.csv", "_xY9.csv", "a.csv"]}
 
 
 def test_files_that_databricks_has_replaced_or_not_committed_are_left_out():

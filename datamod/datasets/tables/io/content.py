@@ -2,7 +2,6 @@
 
 import bz2
 import gzip
-import io
 import json
 import lzma
 import re
@@ -37,8 +36,8 @@ def read_bytes(path: Path) -> tuple[bytes, str]:
         size = path.stat().st_size
         require_memory(size, path, FEWER_ROWS)
         usual = min(_USUAL_RATIO * size + _BLOCK, MAX_UNPACKED)
-        with _unpacked(path) as (file, name):
-            if isinstance(file, io.BufferedReader):  # it is not packed
+        with path.open("rb") as raw, _unpacked(raw, path) as (file, name):
+            if file is raw:
                 return file.read(), suffix(name)
             blocks, count = [], 0
             while count <= usual and (block := file.read(_BLOCK)):
@@ -55,10 +54,9 @@ def read_bytes(path: Path) -> tuple[bytes, str]:
 
 
 @contextmanager
-def _unpacked(path: Path) -> Iterator[tuple[Any, str]]:
+def _unpacked(file: Any, path: Path) -> Iterator[tuple[Any, str]]:
     """A stream of the content, and the name that tells its format."""
     with ExitStack() as stack:
-        file: Any = stack.enter_context(path.open("rb"))
         start, name = file.peek(10)[:10], path.name
         if suffix(path) in _WORKBOOKS or start.startswith(b"\xd0\xcf\x11\xe0"):
             raise _workbook(path)
@@ -94,15 +92,15 @@ def _only_member(archive: zipfile.ZipFile, path: Path) -> str:
 
 
 def _check_unpacked_size(path: Path) -> None:
-    limit = min(MAX_UNPACKED, max(_ANY_RATIO, MAX_RATIO * path.stat().st_size))
     size = 0
-    with _unpacked(path) as (file, _):
+    with path.open("rb") as raw, _unpacked(raw, path) as (file, _):
         while block := file.read(_BLOCK):
             size += len(block)
+            limit = min(MAX_UNPACKED, max(_ANY_RATIO, MAX_RATIO * raw.tell()))
             if size > limit:
                 raise ConfigError(
-                    f"{path} unpacks to more than {limit >> 20:,} MiB, the limit for a packed file "
-                    "of its size.\nIf that is right, unpack it first."
+                    f"{path} unpacks to more than {limit >> 20:,} MiB, the limit for its first "
+                    f"{raw.tell():,} packed bytes.\nIf that is right, unpack it first."
                 )
     require_memory(size, path, FEWER_ROWS)
 

@@ -57,8 +57,8 @@ def left_out_notes(path: Any) -> list[str]:
     if not (left_out := left_out_tables(path)):
         return []
     return [
-        "Left out files that are private (their names or folders start with _), unfinished or "
-        f"deleted: {len(left_out):,}, such as {left_out[0]}."
+        "Left out files that are private (marked by a leading _), unfinished or deleted: "
+        f"{len(left_out):,}, such as {left_out[0]}."
     ]
 
 
@@ -91,12 +91,12 @@ def _search(given: Path) -> tuple[list[Path], list[Path]]:
 
     def in_private_folder(file: Path) -> bool:
         folders = file.relative_to(root).parent.parts
-        return any(is_private(folder) and folder not in named for folder in folders)
+        return any(is_private(folder, file) and folder not in named for folder in folders)
 
     found = [file for file in matches if not in_private_folder(file)]
     if given.is_dir():  # beside other tables, a .json file describes them
         found = [file for file in found if suffix(file) != ".json"] or found
-    found = live_files([file for file in found if not is_private(file.name)] or found, root)
+    found = live_files([file for file in found if not is_private(file.name, file)] or found, root)
     left_out = set(matches).difference(found)
     if given.is_dir() and any(suffix(file) != ".json" for file in found):
         left_out = {file for file in left_out if suffix(file) != ".json"}

@@ -16,14 +16,23 @@ _UNREADABLE = {
     "snapshot/snapshot-[0-9]*": "a Paimon table",
     "_spark_metadata": "the output of a Spark stream",
 }
+_JOB_NAME = re.compile(
+    r"_(SUCCESS|(common_)?metadata|(started|committed)_\w+|(task_)?tmp\..*|temporary.*|SCRATCH.*"
+    r"|impala_insert_staging)"
+)
 _HIVE_TRANSACTION = re.compile(r"(base|(delete_)?delta_\d{7,})_\d{7,}(_\w+)?")
 _DATABRICKS_JOB = re.compile(r"-tid-(\d+)-")
 _EXPORT = "Read it with the tool that wrote it, and save the rows as Parquet in a new folder."
 
 
-def is_private(name: str) -> bool:
-    """Such as _temporary and _SUCCESS. _kind=a is a partition."""
-    return name.startswith("_") and "=" not in name
+def is_private(name: str, file: Path) -> bool:
+    """Whether `name`, the file's own or one of its folders', marks it as no part of the table.
+
+    For Parquet any leading _ does, as in pyarrow. Other files are often named after ids.
+    """
+    if _JOB_NAME.fullmatch(name):
+        return True
+    return file.suffix == ".parquet" and name.startswith("_") and "=" not in name
 
 
 def live_files(files: list[Path], root: Path) -> list[Path]:
