@@ -171,7 +171,8 @@ def use_exact_means(strategy: Any) -> None:
     mean comes out too high. Padding would hide that by counting rows twice; we average in floats.
     """
     if not isinstance(strategy.reduce, _FloatMeans):
-        strategy.reduce = _FloatMeans(strategy)
+        strategy.reduce = patch = _FloatMeans(strategy)
+        _update_logged(strategy, patch.reduce)
 
 
 def restore_means(strategy: Any) -> None:
@@ -179,3 +180,16 @@ def restore_means(strategy: Any) -> None:
         del strategy.reduce
         if patch.was_own:
             strategy.reduce = patch.reduce
+        _update_logged(strategy, patch)
+
+
+def _update_logged(strategy: Any, former_reduce: Any) -> None:
+    """A Trainer keeps each logged name's `reduce` for good, and refuses the name with another."""
+    if (trainer := getattr(strategy.lightning_module, "_trainer", None)) is None:
+        return
+    epoch_loop = trainer.fit_loop.epoch_loop
+    for loop in (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+        for result in loop._results.values():
+            if (sync := result.meta.sync).fn == former_reduce:
+                sync.fn = strategy.reduce
+                sync._generate_sync_fn()
