@@ -1,7 +1,7 @@
 """Where a loader is in its run: which epoch comes next, and from where."""
 
 from collections import deque
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from datamod.engine.hosts.base import Host, PassStart
 from datamod.engine.resume.state import warn_of_lost_rest
@@ -43,6 +43,9 @@ class Cursor:
         self._announced: int | None = None
         self._offset = 0  # our epoch less the announced one
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_host_trains": False}  # not on a copy
+
     @property
     def was_asked(self) -> bool:
         return self._asked is not None
@@ -53,6 +56,9 @@ class Cursor:
     def announce(self, epoch: int) -> None:
         """The epoch as told to a sampler."""
         self._announced = epoch
+        if (begun := self._progress) and begun.last is begun.start and begun.start.epoch == epoch:
+            # A loader that was rebuilt around our sampler passes on our own number.
+            self._offset = 0
         if self.host.epoch_announced() and self.loaded and self.loaded.epoch == epoch:
             self.set_epoch(epoch)
 

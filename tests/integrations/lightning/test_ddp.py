@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import environment, run
 
-pytestmark = pytest.mark.xdist_group("ddp")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ddp")]
 TRAIN, VAL = list(range(34)), list(range(34, 41))
 
 

@@ -1,7 +1,6 @@
 """A resumed run sees the data, and ends with the weights, of one that never stopped."""
 
 import warnings
-from pathlib import Path
 
 import lightning
 import pytest
@@ -12,6 +11,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from datamod import DataLoader, DataModule
 from datamod.errors import DataWarning, StateError
 from tests.fitting import Recorder, trainer
+from tests.integrations.lightning.callbacks import Peek, SaveEverywhere
 from tests.support import (
     Apply,
     GlobalShuffle,
@@ -23,36 +23,6 @@ from tests.support import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::datamod.errors.DataWarning")
-
-
-class SaveEverywhere(lightning.Callback):
-    def __init__(self):
-        self.saved = []
-
-    def save(self, trainer, module):
-        trainer.save_checkpoint(path := Path(f"{len(self.saved)}.ckpt"))
-        self.saved.append((path, len(module.trained)))
-
-    def on_train_batch_end(self, trainer, module, *_):
-        # Lightning does not save gradients, so only a step's end can be resumed exactly.
-        if not trainer.fit_loop._should_accumulate():
-            self.save(trainer, module)
-
-    on_train_epoch_end = on_validation_end = save
-
-
-class Peek(lightning.Callback):
-    """Reads the training loader whenever it can, as logging callbacks do."""
-
-    def on_fit_start(self, trainer, module):
-        if trainer.datamodule is not None:
-            assert trainer.estimated_stepping_batches
-            next(iter(trainer.datamodule.train_dataloader()))
-
-    def peek(self, trainer, *_):
-        next(iter(trainer.train_dataloader))
-
-    on_train_start = on_train_epoch_start = on_train_batch_end = peek
 
 
 def module(**arguments):
@@ -117,6 +87,7 @@ class NoValidation(Recorder):
     validation_step = lightning.LightningModule.validation_step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [Recorder, NoValidation])
 @pytest.mark.parametrize("name", RUNS)
 def test_resume_from_every_checkpoint(name, model):
@@ -188,6 +159,7 @@ def test_validating_a_checkpoint_on_another_split_warns():
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["max_epochs", "max_steps", "stream", "loader alone"])
 def test_resuming_again_and_again(name):
     make, arguments = RUNS[name]
@@ -229,6 +201,7 @@ class TwoLoaders(NoValidation):
         return super().training_step(torch.cat([part for part in batch if part is not None]), index)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["max_size_cycle", "max_size", "min_size"])
 def test_training_loaders_of_unequal_length(mode):
     def make():

@@ -70,7 +70,7 @@ def test_overfit_batches_repeats_training_rows_only():
     assert rows(model.trained) == [0, 1, 0, 1]
 
 
-def test_the_batch_size_tuner_and_then_a_fit():
+def test_the_batch_size_tuner_does_not_change_the_fit_after_it():
     module, model, tuned = DataModule(Apply(50, noisy), seed=4), Recorder(), trainer(max_epochs=2)
     size = Tuner(tuned).scale_batch_size(model, datamodule=module, max_trials=2)
     assert module.batch_size == size != 32
@@ -83,7 +83,7 @@ def test_the_batch_size_tuner_and_then_a_fit():
 
 
 @pytest.mark.parametrize("seed", [None, 0])
-def test_fabric(seed):
+def test_fabric_gets_every_row_in_a_new_order_each_epoch(seed):
     loader = DataLoader(torch.arange(20), 5, True, seed=seed)
     wrapped = lightning.Fabric(accelerator="cpu").setup_dataloaders(loader)
     first, second = flat(wrapped), flat(wrapped)
