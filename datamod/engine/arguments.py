@@ -1,6 +1,8 @@
-"""The loader's checks of its arguments. Every fault has the exception type that torch gives it."""
+"""The loader's arguments and their checks. Each fault has the type that torch gives it."""
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch.utils import data
@@ -10,6 +12,34 @@ from datamod.samplers import WeightedRandomSampler
 
 BACKENDS = ("auto", "inline", "thread", "process")
 ON_ERROR = ("raise", "skip")
+
+
+@dataclass(frozen=True)
+class ExtraArguments:
+    """Those that torch's loader does not have. `DataLoader` documents them."""
+
+    seed: int | None
+    backend: str
+    on_error: str
+    rank: int | None
+    world_size: int | None
+    training: bool | None
+    batch_transform: Callable[[Any], Any] | None
+    device: Any
+    resident: bool
+    worker_safe: bool | None
+
+    @classmethod
+    def among(cls, given: dict[str, Any]) -> Self:
+        extras = {field.name: given[field.name] for field in fields(cls)}
+        if given["seed"] is not None or given["world_size"] is not None:
+            extras["seed"] = int(given["seed"] or 0)
+        return cls(**extras)
+
+
+class WeightsFault(NamedTuple):
+    message: str
+    is_our_sampler: bool
 
 
 class AssertedError(ConfigError, AssertionError):
@@ -37,25 +67,29 @@ def check_arguments(given: dict[str, Any]) -> None:
 
 def _order_faults(given: dict[str, Any]) -> list[str]:
     dataset, batch_size, faults = given["dataset"], given["batch_size"], []
-    wishes = [
-        f"{name}={show(given[name])}"
+    wishes = {
+        name: f"{name}={show(given[name])}"
         for name in ("shuffle", "sampler", "batch_sampler")
-        if (bool(given[name]) if name == "shuffle" else given[name] is not None)
-    ]
+        if given[name] is not None
+    }
+    if not given["shuffle"]:
+        wishes.pop("shuffle", None)
     if isinstance(dataset, data.IterableDataset):
-        allowed = "shuffle=" if isinstance(dataset, data.IterDataPipe) else "\0"
-        for wish in wishes:
-            if not wish.startswith(allowed):
+        for name, wish in wishes.items():
+            if name != "shuffle" or not isinstance(dataset, data.IterDataPipe):
                 clash = f"an IterableDataset decides its own order, but {wish} asks for another"
-                faults.append(conflict(clash, f"Remove {wish.split('=')[0]}"))
-    elif given["sampler"] is not None and given["shuffle"]:
-        clash = f"{wishes[1]} decides the order, but {wishes[0]} asks for another"
+                faults.append(conflict(clash, f"Remove {name}"))
+    elif "sampler" in wishes and "shuffle" in wishes:
+        clash = f"{wishes['sampler']} decides the order, but {wishes['shuffle']} asks for another"
         faults.append(conflict(clash, "They are mutually exclusive: remove one"))
-    if given["batch_sampler"] is not None:
-        others = wishes[:-1] + ["drop_last=true"] * bool(given["drop_last"])
-        others += [f"batch_size={show(batch_size)}"] * (batch_size != 1)
+    if batching := wishes.pop("batch_sampler", None):
+        others = list(wishes.values())
+        if given["drop_last"]:
+            others.append("drop_last=true")
+        if batch_size != 1:
+            others.append(f"batch_size={show(batch_size)}")
         if others:
-            clash = f"{wishes[-1]} makes the batches, so {', '.join(others)} would have no effect"
+            clash = f"{batching} makes the batches, so {', '.join(others)} would have no effect"
             faults.append(conflict(clash, "They are mutually exclusive: set them on batch_sampler"))
     elif batch_size is None:
         if given["drop_last"]:
@@ -99,6 +133,8 @@ def _extra_faults(given: dict[str, Any]) -> list[str]:
     ]
     if given["seed"] is not None and not is_integer(given["seed"]):
         faults.append(f"seed={given['seed']!r} must be a whole number, or None.")
+    if not isinstance(given["worker_safe"], bool | None):
+        faults.append(f"worker_safe={given['worker_safe']!r} must be True, False or None.")
     if given["backend"] == "thread" and isinstance(given["dataset"], data.IterableDataset):
         clash = "an IterableDataset needs a copy for each worker, but backend=thread shares one"
         faults.append(conflict(clash, "Use backend=process or backend=inline"))
@@ -130,8 +166,8 @@ def _device_faults(device: Any) -> list[str]:
     return []
 
 
-def weights_fault(sampler: Any, rows: int | None) -> tuple[str, bool] | None:
-    """A mismatch between a weighted sampler and the dataset, and whether the sampler is ours."""
+def weights_fault(sampler: Any, rows: int | None) -> WeightsFault | None:
+    """A mismatch between a weighted sampler and the dataset."""
     if type(sampler) not in (WeightedRandomSampler, data.WeightedRandomSampler):
         return None
     if rows is None or len(sampler.weights) == rows:
@@ -140,4 +176,4 @@ def weights_fault(sampler: Any, rows: int | None) -> tuple[str, bool] | None:
         f"The sampler has {len(sampler.weights)} weights, but the dataset has {rows} rows.\n"
         "Give one weight for each row; from class weights, that is class_weights[labels]."
     )
-    return message, isinstance(sampler, WeightedRandomSampler)
+    return WeightsFault(message, isinstance(sampler, WeightedRandomSampler))

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from datamod.compat.lightning import only_seeds
-from datamod.engine.autotune.timing import Choice
 from datamod.engine.fetch.gather import compile_gather
 from datamod.engine.messages import FetchSpec
 from datamod.errors import ConfigError
@@ -46,17 +45,11 @@ def choose_backend(
     return Backend("inline", "gathering a batch this small is faster than any hand-over", obstacle)
 
 
-def tuned_backend(fixed: Backend, spec: FetchSpec, choice: Choice, can_start: bool) -> Backend:
+def tuned_backend(fixed: Backend, can_start: bool) -> Backend:
     """Where a fixed number of workers would be processes, `num_workers="auto"` measures first."""
-    if spec.stream:
-        return Backend(
-            "inline", "a stream's batches would depend on the worker count", fixed.obstacle
-        )
     if fixed.name != "process":
         return fixed
     if not can_start:
         why = "num_workers=auto starts workers on this system only with multiprocessing_context"
         return Backend("inline", why, fixed.obstacle)
-    return Backend(
-        "tuned", f"num_workers=auto: {choice.why or 'it will time batches'}", fixed.obstacle
-    )
+    return Backend("tuned", "num_workers=auto", fixed.obstacle)

@@ -28,6 +28,11 @@ class DatasetEpochs:
         self._seen = [_stored_epoch(each) for each in epoch_aware(dataset)]
         self._latest: list[Told | None] = [None] * len(self._seen)
 
+    def user_may_have_set(self) -> bool:
+        """Whether `set_epoch` may have been called since the last `advance`."""
+        stored = [_stored_epoch(each) for each in epoch_aware(self._dataset)]
+        return None in stored or stored != self._seen
+
     def advance(self, epoch: int | None) -> list[Told | None]:
         """What workers must tell their copies of each dataset, if anything."""
         for number, dataset in zip(range(len(self._seen)), epoch_aware(self._dataset)):
@@ -49,19 +54,6 @@ def pass_on_epochs(dataset: Any, epochs: Sequence[Told | None]) -> None:
             stored = _stored_epoch(each)
             if stored is not None and expected is not None and stored != expected:
                 each.set_epoch(epoch + expected - stored)  # it keeps its number with an offset
-
-
-def touched_by_set_epoch(dataset: Any) -> set[str]:
-    """The names in the code of each `set_epoch`, and of the methods that it calls."""
-    names: set[str] = set()
-    for each in epoch_aware(dataset):
-        unread, read = ["set_epoch"], set()
-        while unread:
-            read.add(name := unread.pop())
-            code = getattr(getattr(type(each), name, None), "__code__", None)
-            unread += set(code.co_names if code else ()) - read
-        names |= read
-    return names
 
 
 def _stored_epoch(dataset: Any) -> int | None:

@@ -110,12 +110,12 @@ class LoaderIterator:
             self._begun = self._finished = True
             return
         self._opening, self._progress, left = opening, opening.progress, opening.left
-        self._tells_epoch &= not opening.is_a_look
+        if opening.is_a_look:
+            self._tells_epoch = False
         self._needs_spares = options.spec.skips and opening.must_be_full
         # A sampler runs ahead of an epoch that is left early, by as much as is prefetched.
-        if left is not None and (
-            opening.is_restored or (plan is not None and seeded and not left.over)
-        ):
+        has_run_ahead = left is not None and plan is not None and seeded and not left.over
+        if left is not None and (opening.is_restored or has_run_ahead):
             self._settle(left)
         self._open()
         self._begun = True
@@ -144,10 +144,10 @@ class LoaderIterator:
         if spec.skips:
             memory.skips.begin_epoch((length_of(self) or 0) * (spec.batch_size or 1))
         if worker_set.base_seed is None:
-            seeded = spec.seed is not None
-            worker_set.base_seed = (
-                base_seed_for(spec, start.epoch) if seeded else draw_seed(options.generator)
-            )
+            if spec.seed is None:
+                worker_set.base_seed = draw_seed(options.generator)
+            else:
+                worker_set.base_seed = base_seed_for(spec, start.epoch)
         self._executor = worker_set.executor(options)
         self._executor.start(setup, tasks, self._tracker.turn if self._tracker else 0)
         worker_set.serves = self._progress
@@ -182,11 +182,8 @@ class LoaderIterator:
 
     def _end(self) -> None:
         progress, memory = self._progress, self._options.memory
-        if (
-            progress.last is progress.start
-            and progress.start.position
-            and self._opening.may_move_on
-        ):
+        resumed_at_end = progress.last is progress.start and progress.start.position > 0
+        if resumed_at_end and self._opening.may_move_on:
             self._progress = memory.cursor.move_on(progress)  # it was saved after its last batch
             return
         progress.marks[-1], self._finished = progress.last._replace(over=True), True

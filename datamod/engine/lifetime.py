@@ -1,20 +1,18 @@
 """The workers behind an iterator. Persistent ones pass from one iterator to the next."""
 
-import re
 import threading
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
-from datamod.engine.audit import Checksum
+from datamod.engine.autotune.contents import Contents
 from datamod.engine.autotune.executor import Tuned
-from datamod.engine.dataset_epoch import Told, touched_by_set_epoch
+from datamod.engine.dataset_epoch import Told
 from datamod.engine.device.copy import OnDevice, OnDeviceAhead, has_streams
 from datamod.engine.diagnostics.stale_dataset import Snapshot
 from datamod.engine.messages import Executor, FetchSpec
 from datamod.engine.options import PassOptions
-from datamod.engine.workers.executors import Gathering, Inline, Pool
+from datamod.engine.workers.executors import Gathering, Inline, Pool, Worker
 from datamod.engine.workers.main import Identity
 from datamod.engine.workers.process import ProcessWorker
 from datamod.engine.workers.thread import ThreadWorker
@@ -27,7 +25,7 @@ class WorkerSet:
         self.serves: object = None  # the pass whose tasks it has
         self._pool: Pool | None = None
         self._snapshot: Snapshot | None = None
-        self._checksum: Checksum | None = None
+        self._contents: Contents | None = None  # of what the pool has copies of
         self._closed = False
 
     @property
@@ -46,27 +44,31 @@ class WorkerSet:
         kind = OnDeviceAhead if has_streams(device) and not spec.resident else OnDevice
         return kind(self._reader(options, replace(spec, transform=None)), spec, device)
 
-    def fresh_pool(self, checksum: Checksum, hire: Callable[[], Pool]) -> Pool:
-        """Workers whose copy of the dataset is sure to be as it is now."""
-        if self._pool is None or not checksum.is_complete or checksum != self._checksum:
+    def fresh_pool(self, contents: Contents, hire: Callable[[], Pool]) -> Pool:
+        """Workers whose copies have these contents."""
+        is_current = contents.is_complete and self._contents and contents.matches(self._contents)
+        if self._pool is None or not is_current:
             self.dismiss()
-            self._pool, self._checksum = hire(), checksum
+            self._pool, self._contents = hire(), contents
         return self._pool
 
     def dismiss(self) -> None:
-        pool, self._pool = self._pool, None
+        pool, self._pool, self._contents = self._pool, None, None
         if pool is not None:
             pool.close()
 
     def _reader(self, options: PassOptions, spec: FetchSpec) -> Executor:
         choice = options.memory.choice
+        if choice.undeclared is not None and options.find_undeclared() is None:
+            choice.reopen()
         if options.backend == "inline" or (options.backend == "tuned" and choice.is_inline):
-            in_runs = options.gathers_in_runs and spec.transform is None and not spec.resident
-            return (Gathering if in_runs else Inline)(
-                spec, options.prefetch * options.workers if spec.seed is None else 0
-            )
+            ahead = options.prefetch * options.workers if spec.seed is None else 0
+            if options.gathers_in_runs and spec.transform is None and not spec.resident:
+                return Gathering(spec, ahead)
+            return Inline(spec, ahead)
         if options.backend == "tuned":
-            return Tuned(spec, choice, options.workers, self, partial(self._hire, options, spec))
+            hire = partial(self._hire, options, spec)
+            return Tuned(spec, choice, options.workers, self, hire, options.find_undeclared)
         if self._pool is None:
             if options.backend == "process":
                 options.memory.diagnostics.check_size(spec.dataset)
@@ -80,22 +82,21 @@ class WorkerSet:
             return memory.dataset_epochs.advance(epoch)
         before, self._snapshot = self._snapshot, Snapshot(dataset, transform)
         changes = before.changes(self._snapshot) if before else []
+        user_may_have_set = memory.dataset_epochs.user_may_have_set()
         if any(epochs := memory.dataset_epochs.advance(epoch)):
             self._snapshot = Snapshot(dataset, transform)  # workers make these changes too
-            shared = touched_by_set_epoch(dataset)
-            changes = [path for path in changes if shared.isdisjoint(re.findall(r"\w+", path)[1:])]
+            if user_may_have_set:
+                return epochs  # any of the changes may be set_epoch's, which workers repeat
         memory.diagnostics.check_changes(changes)
         return epochs
 
     def _hire(self, options: PassOptions, spec: FetchSpec, count: int) -> Pool:
-        hire: Callable[[Identity], Any]
+        hire: Callable[[Identity], Worker]
         if options.backend == "thread":
             hire = partial(ThreadWorker, spec, answered=threading.Condition())
         else:
             hire = partial(ProcessWorker, spec, context=options.context)
         assert self.base_seed is not None
         shared = count, self.base_seed, options.init, process_rank(), options.persistent
-        identities = [
-            Identity(number, *shared, unasked=options.backend == "tuned") for number in range(count)
-        ]
+        identities = [Identity(number, *shared) for number in range(count)]
         return Pool(spec, hire, identities, options.prefetch, options.timeout, options.in_order)

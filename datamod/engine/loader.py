@@ -1,36 +1,36 @@
 """`datamod.DataLoader`."""
 
-import multiprocessing
-import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, NamedTuple, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch.utils import data
 
-from datamod.engine.arguments import AssertedError, check_arguments, needs_workers, weights_fault
+from datamod.compat.torch import set_past_guard
+from datamod.engine.arguments import (
+    AssertedError,
+    ExtraArguments,
+    check_arguments,
+    needs_workers,
+    weights_fault,
+)
 from datamod.engine.autotune.timing import Auto
-from datamod.engine.backend import Backend, choose_backend, tuned_backend
 from datamod.engine.dataset_epoch import DatasetEpochs
-from datamod.engine.device.copy import resolve_device
-from datamod.engine.device.pinning import can_pin
-from datamod.engine.device.resident import compile_resident
 from datamod.engine.diagnostics.warnings import Diagnostics
 from datamod.engine.fetch.skipping import Skips
 from datamod.engine.hosts.lightning import LightningHost
 from datamod.engine.iterator import LoaderIterator
 from datamod.engine.lifetime import WorkerSet
-from datamod.engine.messages import FetchSpec
-from datamod.engine.options import LoaderMemory, PassOptions
+from datamod.engine.options import LoaderMemory
 from datamod.engine.resume import state
 from datamod.engine.resume.cursor import Cursor
 from datamod.engine.resume.sampler_view import SamplerHandle, ShardHandle
-from datamod.engine.status import Route, Stats, describe_route
-from datamod.epoch.plan import Plan, count_steps
+from datamod.engine.routing import Routing
+from datamod.engine.status import Route, Stats
+from datamod.epoch.plan import Plan
 from datamod.epoch.position import process_rank
 from datamod.errors import ConfigError, DataWarning
 from datamod.indices import length_of
@@ -39,26 +39,14 @@ from datamod.system.cpus import cpus_per_rank
 T_co = TypeVar("T_co", covariant=True)
 
 
-class _Extras(NamedTuple):
-    seed: int | None
-    backend: str
-    on_error: str
-    rank: int | None
-    world_size: int | None
-    training: bool | None
-    batch_transform: Callable[[Any], Any] | None = None
-    device: Any = None
-    resident: bool = False
-
-
-class _SkipCount:
+class _Count:
     """Like a property, but a subclass may assign to its name."""
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
+    def __init__(self, read: Callable[[Any], int]) -> None:
+        self._read = read
 
     def __get__(self, loader: Any, owner: type) -> int:
-        return 0 if loader is None else int(getattr(loader._memory.skips, self.name))
+        return 0 if loader is None else self._read(loader)
 
 
 class DataLoader(data.DataLoader[T_co]):
@@ -81,11 +69,17 @@ class DataLoader(data.DataLoader[T_co]):
         batch_transform: is called with each collated batch. Array data stays on the fast path.
         device: deliver batches there, and run `batch_transform` there. "auto" is CUDA, if any.
         resident: keep a copy of the dataset's arrays on `device`, and gather batches from that.
+        worker_safe: `num_workers="auto"` starts workers only if the dataset, the collate and the
+            transforms are known to us, or have the attribute `worker_safe = True`. It says that a
+            sample depends only on its index, the seeded generators and `set_epoch`, and that each
+            process opens its own files. True says so of all of them. With False it starts none.
         resume_cursor: is for `DataPipeline`, whose training loaders share one place and one host.
     """
 
-    skipped = _SkipCount()  # samples that on_error="skip" has left out on this rank, in all passes
-    replaced = _SkipCount()  # rows that were delivered in place of batches that it had emptied
+    # Samples that on_error="skip" has left out on this rank, in all passes.
+    skipped = _Count(lambda self: self._memory.skips.skipped)
+    # Rows that were delivered in place of batches that it had emptied.
+    replaced = _Count(lambda self: self._memory.skips.replaced)
 
     def __init__(
         self,
@@ -116,18 +110,20 @@ class DataLoader(data.DataLoader[T_co]):
         batch_transform: Callable[[Any], Any] | None = None,
         device: torch.device | str | int | None = None,
         resident: bool = False,
+        worker_safe: bool | None = None,
         resume_cursor: Cursor | None = None,
     ) -> None:
-        check_arguments(dict(locals()))
+        given = dict(locals())
+        check_arguments(given)
+        if num_workers == "auto":
+            num_workers = Auto(cpus_per_rank(process_rank()[1]))
         super().__init__(
             dataset,
             batch_size=batch_size,
             shuffle=shuffle,
             sampler=sampler,
             batch_sampler=batch_sampler,
-            num_workers=Auto(cpus_per_rank(process_rank()[1]))
-            if num_workers == "auto"
-            else num_workers,
+            num_workers=num_workers,
             collate_fn=collate_fn,
             pin_memory=pin_memory,
             drop_last=drop_last,
@@ -140,23 +136,20 @@ class DataLoader(data.DataLoader[T_co]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
-        seed = None if seed is None and world_size is None else int(seed or 0)
-        self._extras = _Extras(
-            seed, backend, on_error, rank, world_size, training, batch_transform, device, resident
-        )
+        self._extras = ExtraArguments.among(given)
         # Shown for Lightning to rebuild from. A subclass may have these names for its own use.
-        for name, value in self._extras._asdict().items():
+        for name, value in vars(self._extras).items():
             if not hasattr(self, name):
                 setattr(self, name, value)
         self._worker_sets: weakref.WeakSet[WorkerSet] = weakref.WeakSet()
-        self._own_sampler = self._index_sampler  # as it was before a handle took its place
+        self._own_sampler = self._index_source()  # as it was before a handle took its place
         self._batches_itself = batch_sampler is None and batch_size is not None
         if (plan := self._plan()) is not None:
             self._check_weights(plan)
         epochs = plan.sampler_epochs() if plan is not None else []
         cursor = resume_cursor or Cursor(LightningHost())
         self._memory = LoaderMemory(cursor, DatasetEpochs(dataset), Skips(), Diagnostics(), epochs)
-        if seed is not None:
+        if self._extras.seed is not None:
             self._show_handle(plan)
 
     def __iter__(self) -> Any:
@@ -164,15 +157,14 @@ class DataLoader(data.DataLoader[T_co]):
         is_reusable = isinstance(latest, LoaderIterator) and not latest.worker_set.is_closed
         if is_reusable and self._extras.seed is None:
             # torch has one iterator for its persistent workers.
-            latest.restart(self._pass_options())
+            latest.restart(self._routing().pass_options())
             return latest
         batches = self._get_iterator()
         self._iterator = batches if self.persistent_workers else None
         return batches
 
     def __len__(self) -> int:
-        plan = self._plan()
-        return self._measure(self._spec(plan), plan)
+        return self._routing().length()
 
     def __enter__(self) -> Self:
         return self
@@ -194,12 +186,13 @@ class DataLoader(data.DataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last delivered batch, as plain data that is equal on all ranks."""
-        return state.dump(self._memory.cursor.mark(), *self._identity(self._plan()))
+        return state.dump(self._memory.cursor.mark(), *self._routing().identity())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next pass continue from there. State of a different loader is refused."""
-        plan = self._plan()
-        saved = mark = state.parse(state_dict, *self._identity(plan))
+        routing = self._routing()
+        plan = routing.plan
+        saved = mark = state.parse(state_dict, *routing.identity())
         if plan is not None and plan.seeks and mark.position:
             # On another world size, the rows that are left make another number of steps.
             left = 0 if mark.over else plan.steps_in(len(plan.source) - mark.position)
@@ -218,26 +211,20 @@ class DataLoader(data.DataLoader[T_co]):
 
     def route(self) -> Route:
         """The path that this loader takes, and why."""
-        return self._route()
+        return self._routing().route()
 
     def explain(self) -> str:
         """`route()` as text."""
-        lines = self._route().in_words().items()
+        lines = self._routing().route().in_words().items()
         return "\n".join(f"{heading + ':':9}{text}" for heading, text in lines)
 
     def stats(self) -> Stats:
         """The time waited, the workers in use and the samples skipped, so far."""
-        route, memory = self._route(), self._memory
-        is_tuning = route.is_tuned and memory.choice.why is None
-        skips = memory.skips
-        return Stats(memory.waited, route.workers, is_tuning, skips.skipped, skips.replaced)
+        return self._routing().stats()
 
-    # Our own code calls the private twins, as a subclass may have the public names for its own use.
-    def _route(self) -> Route:
-        spec = self._spec(plan := self._plan())
-        backend, device = self._backend(spec), resolve_device(self._extras.device)
-        workers = self._memory.choice.workers if backend.name == "tuned" else self.num_workers
-        return describe_route(backend, workers, spec, plan, device, self._extras.resident)
+    # Our own code calls private methods, as a subclass may have the public names for its own use.
+    def _routing(self) -> Routing:
+        return Routing(self, self._extras, self._memory, self._plan())
 
     @property
     def _tunes(self) -> bool:
@@ -247,119 +234,43 @@ class DataLoader(data.DataLoader[T_co]):
         if self.timeout and not self.num_workers:
             raise AssertedError(needs_workers("timeout", self.timeout))
         worker_set = getattr(self._iterator, "worker_set", None)
-        worker_set = WorkerSet() if worker_set is None or worker_set.is_closed else worker_set
+        if worker_set is None or worker_set.is_closed:
+            worker_set = WorkerSet()
         self._worker_sets.add(worker_set)
-        return LoaderIterator(self._pass_options(), worker_set)
+        return LoaderIterator(self._routing().pass_options(), worker_set)
 
     def _check_weights(self, plan: Plan) -> None:
         if fault := weights_fault(plan.samplers[-1], length_of(self.dataset)):
-            if fault[1] or self._extras.seed is not None:
-                raise ConfigError(fault[0])
-            warnings.warn(fault[0], DataWarning, stacklevel=3)  # torch lets it run, so we must
+            if fault.is_our_sampler or self._extras.seed is not None:
+                raise ConfigError(fault.message)
+            warnings.warn(fault.message, DataWarning, stacklevel=3)  # torch lets it run
 
     def _show_handle(self, plan: Plan | None) -> None:
         shards = plan is not None and (self._extras.world_size is not None or plan.presharded)
         kind = ShardHandle if shards else SamplerHandle
         handle = kind(self.sampler, self._planner(), self._memory.cursor)
-        object.__setattr__(self, "sampler", handle)  # past torch's guard
+        set_past_guard(self, "sampler", handle)
         if self._batches_itself:
             batching = data.BatchSampler(handle, self.batch_size or 1, self.drop_last)
-            object.__setattr__(self, "batch_sampler", batching)
+            set_past_guard(self, "batch_sampler", batching)
+
+    def _index_source(self) -> Any:
+        return self.sampler if self.batch_sampler is None else self.batch_sampler
 
     def _planner(self) -> Callable[[], Plan | None]:
         """Plans are made anew for each pass, since samplers get changed between epochs."""
         if isinstance(self.dataset, data.IterableDataset):
             return _no_plan
         extras = self._extras
-        source = self._index_sampler if extras.seed is None else self._own_sampler
+        source = self._index_source() if extras.seed is None else self._own_sampler
         if self._batches_itself and extras.seed is not None:
-            source.batch_size = self._index_sampler.batch_size
+            source.batch_size = self._index_source().batch_size
         ranks = extras.rank or 0, extras.world_size or 1
-        return partial(Plan, source, self._auto_collation, extras.seed, *ranks, extras.training)
+        is_batched = self.batch_sampler is not None
+        return partial(Plan, source, is_batched, extras.seed, *ranks, extras.training)
 
     def _plan(self) -> Plan | None:
         return self._planner()()
-
-    def _spec(self, plan: Plan | None) -> FetchSpec:
-        batch_size = getattr(self.batch_sampler, "batch_size", None)
-        return FetchSpec(
-            dataset=self.dataset,
-            collate=self.collate_fn,
-            transform=self._extras.batch_transform,
-            batched=self._auto_collation,
-            plain_keys=plan is not None and (plan.ours is not None or plan.regroups),
-            skips=self._extras.on_error == "skip",
-            seed=self._extras.seed,
-            # Ranks that share out one stream must all read it in the same order.
-            seed_rank=plan.seed_rank if plan is not None else 0,
-            stream=plan is None,
-            batch_size=batch_size if isinstance(batch_size, int) else None,
-            drop_last=self.drop_last,
-            rank=self._extras.rank or 0,
-            world_size=self._extras.world_size or 1,
-            training=plan.training if plan is not None else self._extras.training is not False,
-        )
-
-    def _identity(self, plan: Plan | None) -> tuple[dict[str, Any], dict[str, int]]:
-        spec = self._spec(plan)
-        workers = 0 if self._extras.backend == "inline" or self._tunes else self.num_workers
-        return state.fingerprint(spec, plan), state.layout(spec, plan, workers)
-
-    def _backend(self, spec: FetchSpec) -> Backend:
-        backend, device = self._extras.backend, resolve_device(self._extras.device)
-        if device is not None:
-            backend = "inline" if self._extras.resident else backend
-            spec = replace(spec, transform=None)  # it runs on the device
-        fixed = choose_backend(spec, backend, self.num_workers, self.worker_init_fn)
-        if self._tunes and (backend == "auto" or spec.stream):
-            can_start = self._context(tuned=True) is not None
-            return tuned_backend(fixed, spec, self._memory.choice, can_start)
-        return fixed
-
-    def _context(self, tuned: bool) -> Any:
-        """Unasked, workers are only forked: other ways run the main script again in each one."""
-        if tuned and self.multiprocessing_context is None and sys.platform == "linux":
-            return multiprocessing.get_context("fork")
-        return self.multiprocessing_context
-
-    def _with_resident(self, spec: FetchSpec, device: torch.device | None) -> FetchSpec:
-        if device is None or not self._extras.resident:
-            return spec
-        memory = self._memory
-        if memory.resident is None or not all(holds() for holds in memory.resident.guards):
-            memory.resident = compile_resident(spec, device)
-        return replace(spec, resident=memory.resident)
-
-    @staticmethod
-    def _measure(spec: FetchSpec, plan: Plan | None) -> int:
-        if plan is not None:
-            return len(plan)
-        first = 0 if spec.training else spec.rank
-        return count_steps(len(spec.dataset), spec.stream_width, spec.drop_last, first)
-
-    def _pass_options(self) -> PassOptions:
-        spec = self._spec(plan := self._plan())
-        backend, _, obstacle = self._backend(spec)
-        device = resolve_device(self._extras.device)
-        return PassOptions(
-            spec=self._with_resident(spec, device),
-            plan=plan,
-            memory=self._memory,
-            backend=backend,
-            gathers_in_runs=obstacle is None and plan is not None and plan.is_settled,
-            workers=self.num_workers,
-            prefetch=self.prefetch_factor or 2,
-            persistent=self.persistent_workers and self.num_workers > 0,
-            timeout=self.timeout,
-            in_order=self.in_order or self._extras.seed is not None or backend == "inline",
-            pins=self.pin_memory and device is None and can_pin(self.pin_memory_device),
-            device=device,
-            evaluates=self._extras.training is False,
-            init=self.worker_init_fn,
-            context=self._context(backend == "tuned"),
-            generator=self.generator,
-            length=partial(self._measure, spec, plan),
-        )
 
 
 def _no_plan() -> None:

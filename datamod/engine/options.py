@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from datamod.engine.autotune.timing import Choice
+from datamod.engine.autotune.worker_safety import Undeclared
 from datamod.engine.dataset_epoch import DatasetEpochs
 from datamod.engine.diagnostics.warnings import Diagnostics
 from datamod.engine.fetch.gather import Gather
@@ -54,3 +55,4 @@ class PassOptions:
     context: Any
     generator: torch.Generator | None
     length: Callable[[], int]
+    find_undeclared: Callable[[], Undeclared | None]

@@ -4,13 +4,14 @@ from typing import Any
 
 import torch
 
+from datamod.engine.loader import DataLoader
 from datamod.pipeline.factory import Factory
 from datamod.system.cpus import usable_cpus
 
 _SMALL_BATCH = 64
 
 
-def speed_advice(factory: Factory, loader: Any) -> list[str]:
+def speed_advice(factory: Factory, loader: DataLoader[Any]) -> list[str]:
     """Each starts with the override, and the likeliest to help comes first."""
     settings, route = factory.settings, loader.route()
     option, cpus, advice = settings.loader, usable_cpus(), []
@@ -21,8 +22,13 @@ def speed_advice(factory: Factory, loader: Any) -> list[str]:
     if not gathers or transforms.batch:
         if option.backend == "inline":
             advice.append("loader.backend=auto lets workers read ahead.")
+        elif route.undeclared is not None:
+            advice.append(
+                f"loader.worker_safe=true lets workers read ahead, if {route.undeclared} depends "
+                "only on the index, the seed and the epoch, and each process opens its own files."
+            )
         elif is_inline and (factory.data.is_stream or option.num_workers == "auto"):
-            if loader._memory.choice.doubts or not route.is_tuned:
+            if route.has_doubts or not route.is_tuned:
                 advice.append(f"loader.num_workers={cpus} reads ahead, if the dataset allows it.")
         elif option.num_workers != "auto" and option.num_workers < cpus:
             advice.append(f"loader.num_workers=auto may use up to {cpus} CPUs.")

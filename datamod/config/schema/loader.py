@@ -18,6 +18,7 @@ class LoaderOptions(Options):
     shuffle: bool | None = None
     drop_last: bool | None = None
     num_workers: Whole | Literal["auto"] = "auto"
+    worker_safe: bool | None = None
     prefetch_factor: Count | None = None
     persistent_workers: bool = True
     timeout: NonNegative = 0

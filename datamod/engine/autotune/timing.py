@@ -2,8 +2,14 @@
 
 import logging
 import math
+import weakref
+from contextlib import suppress
 from dataclasses import dataclass, field
 from statistics import fmean, median
+from typing import Any
+
+from datamod.engine.autotune.worker_safety import Undeclared
+from datamod.epoch.position import process_rank
 
 log = logging.getLogger("datamod")
 
@@ -15,6 +21,9 @@ _NOTICEABLE = 0.05  # share of each step that reading must take for workers to b
 _SLOWER = 0.9  # only a clear loss counts, as workers gain more once their pages are their own
 _HANDOVER_SECONDS = 100e-6
 _MAX_WORKERS = 32
+
+# Undeclared parts that were logged, by name. The loaders of one run share them, and one line.
+_logged: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
 class Auto(int):
@@ -47,10 +56,12 @@ class Choice:
 
     workers: int = 0
     why: str | None = None  # None until it is settled
-    doubts: bool = False  # it is inline for safety, not for speed
+    has_doubts: bool = False  # it is inline because workers went wrong
+    undeclared: str | None = None  # it is inline for want of this part's `worker_safe`
     inline: Timings = field(default_factory=Timings)
     trial: Timings = field(default_factory=Timings)
     _warmed: int = 0
+    _has_logged: bool = False
 
     @property
     def is_inline(self) -> bool:
@@ -61,16 +72,22 @@ class Choice:
         """Seconds after which a worker counts as stuck."""
         return 10 + 20 * max(self.inline.waits)
 
+    @property
+    def reading_share(self) -> float:
+        """Of each step, without workers."""
+        read = median(self.inline.waits)
+        return read / (read + self.inline.rest) if read else 0
+
     def workers_to_try(self, most: int) -> int:
         """0 while it is too early to say, or if they could not help."""
         timings = self.inline
         if timings.waited < _TIMED_SECONDS or len(timings.waits) < _TIMED_BATCHES:
             return 0
-        read, rest = median(timings.waits), timings.rest
-        if read <= _NOTICEABLE * (read + rest):
-            self.settle(0, f"reading takes {read / (read + rest):.1%} of each step")
+        if self.reading_share <= _NOTICEABLE:
+            self.settle(0, f"reading takes {self.reading_share:.1%} of each step")
             return 0
-        return min(math.ceil(1.5 * read / (rest + _HANDOVER_SECONDS)), most, _MAX_WORKERS)
+        to_keep_up = 1.5 * median(timings.waits) / (timings.rest + _HANDOVER_SECONDS)
+        return min(math.ceil(to_keep_up), most, _MAX_WORKERS)
 
     def judge(self, wait: float, rest: float | None) -> None:
         """Take in one batch from the workers, and settle once there have been enough."""
@@ -89,3 +106,25 @@ class Choice:
     def settle(self, workers: int, why: str) -> None:
         self.workers, self.why, self.trial = workers, why, Timings()
         log.info("num_workers=auto takes %s: %s", workers or "none", why)
+
+    def hold_back(self, undeclared: Undeclared) -> None:
+        """Stay inline although workers could help, and say how to get them."""
+        self.workers, self.undeclared = 0, str(undeclared)
+        self.why = f"reading takes {self.reading_share:.0%} of each step, but {remedy(undeclared)}"
+        if not self._has_logged and undeclared.name not in _logged and process_rank()[0] == 0:
+            log.warning("num_workers=auto starts no workers: %s.", self.why)
+            with suppress(TypeError):  # not everything has weak references
+                _logged[undeclared.name] = undeclared.part
+        self._has_logged = True
+
+    def reopen(self) -> None:
+        """Give workers a trial after all."""
+        self.why, self.undeclared, self.trial, self._warmed = None, None, Timings(), 0
+
+
+def remedy(undeclared: Undeclared) -> str:
+    return (
+        f"{undeclared} is not declared safe for workers. If samples depend only on their index, "
+        "the seeded generators and set_epoch, and each process opens its own files, give it "
+        "worker_safe = True or set loader.worker_safe=true"
+    )

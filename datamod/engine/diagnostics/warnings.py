@@ -26,11 +26,17 @@ class CloneWatch:
             repeats = workers > 1 and not isinstance(spec.dataset, IterDataPipe)
         else:
             repeats = spec.seed is None and (workers > 1 or not persistent)
-        owners = {"dataset": spec.dataset} if repeats and worker == 0 else {}
-        if owners and spec.seed is None:
-            owners |= {"collate_fn": spec.collate, "batch_transform": spec.transform}
-        elif owners:  # a transform's are seeded for each batch
-            owners["dataset"] = untransformed(spec.dataset)
+        owners: dict[str, Any]
+        if not repeats or worker != 0:
+            owners = {}
+        elif spec.seed is None:
+            owners = {
+                "dataset": spec.dataset,
+                "collate_fn": spec.collate,
+                "batch_transform": spec.transform,
+            }
+        else:  # a transform's are seeded for each batch
+            owners = {"dataset": untransformed(spec.dataset)}
         self._held, self._is_stream, self._batches = HeldGenerators(**owners), spec.stream, 0
         self._copies = self._held.copies()
 
@@ -90,12 +96,12 @@ class Diagnostics:
 
     def check_report(self, report: BatchReport, delivered: bool) -> None:
         if report.cloned_generators:
+            or_seed = ", or give the loader a seed" if report.lane is None else ""
             self.warn(
                 "generator",
                 f"{', '.join(report.cloned_generators)} is a random generator that every worker "
                 "starts from a copy of, so the same draws repeat across workers and epochs.\n"
-                "Reseed it in worker_init_fn"
-                + (", or give the loader a seed." if report.lane is None else "."),
+                f"Reseed it in worker_init_fn{or_seed}.",
             )
         if report.lane is None or self._workers < 2 or report.asked_worker_id or not delivered:
             return

@@ -5,9 +5,9 @@ import time
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol, Self
 
 from datamod.engine.fetch import datapipes
 from datamod.engine.fetch.samples import NO_SAMPLE, MapFetcher, describe
@@ -33,11 +33,40 @@ class Stalled(Exception):
     """A worker has taken longer than the pool's patience."""
 
 
+class Worker(Protocol):
+    """A process or a thread that answers its tasks in order."""
+
+    identity: Identity
+
+    @property
+    def has_started(self) -> bool: ...
+
+    @property
+    def has_deferred(self) -> bool:
+        """Whether it holds tasks back. Only such a worker needs a `flush()` that sends them."""
+
+    def submit(self, setup: EpochSetup | None, indices: Any, position: int) -> None: ...
+
+    def ready(self, workers: Sequence[Self], seconds: float) -> Self | None:
+        """One of `workers` that has an answer or has died, or None after `seconds`."""
+
+    def receive(self) -> Callable[[], Any]:
+        """A function that gives the oldest answer, or raises its error. It may raise `Died`."""
+
+    def sample_position(self) -> int: ...
+
+    def stack(self) -> str: ...
+
+    def stop(self, workers: Sequence[Self], patient: bool = True) -> None:
+        """End all of `workers` together."""
+
+
 class Inline(Executor):
     """`ahead` tasks are drawn early, so that a sampler runs just as it would for workers."""
 
     def __init__(self, spec: FetchSpec, ahead: int) -> None:
-        self._fetcher = (StreamFetcher if spec.stream else MapFetcher)(spec, "inline")
+        kind = StreamFetcher if spec.stream else MapFetcher
+        self._fetcher = kind(spec, "inline")
         self._fetch = self._fetcher.fetch if spec.transform is not None else self._fetcher.collated
         self._ahead = ahead
         datapipes.shard(spec.dataset, process_rank())
@@ -49,7 +78,8 @@ class Inline(Executor):
     def next(self) -> Delivery | None:
         task = next(self._tasks, None)
         if self._drawn:
-            self._drawn.extend([task] if task else [])
+            if task is not None:
+                self._drawn.append(task)
             task = self._drawn.popleft()
         if task is None:
             return None
@@ -93,7 +123,7 @@ class Pool(Executor):
     def __init__(
         self,
         spec: FetchSpec,
-        hire: Callable[[Identity], Any],
+        hire: Callable[[Identity], Worker],
         identities: list[Identity],
         prefetch: int,
         timeout: float,
@@ -101,7 +131,7 @@ class Pool(Executor):
     ) -> None:
         self._spec, self._hire = spec, hire
         self._prefetch, self._timeout, self._in_order = prefetch, timeout, in_order
-        self._workers: list[Any] = []
+        self._workers: list[Worker] = []
         self._pending: deque[tuple[int, Task]] = deque()  # worker and task, oldest first
         self._deaths = [0] * len(identities)  # since each worker's last answer
         self._hired = 0
@@ -166,7 +196,7 @@ class Pool(Executor):
         """The number of a worker whose answer is due, once it has one or has died."""
         for worker in self._workers:
             if worker.has_deferred:  # the consumer may have let go of a batch
-                worker.flush()
+                worker.flush()  # type: ignore[attr-defined]
         if self._in_order:
             numbers = [self._pending[0][0]]
             workers = [self._workers[numbers[0]]]
@@ -174,7 +204,7 @@ class Pool(Executor):
             numbers = [number for number, _ in self._pending]
             workers = [self._workers[number] for number in dict.fromkeys(numbers)]
         began, waited, limit = time.monotonic(), 0.0, self._timeout or STALL_SECONDS
-        while (worker := workers[0].ready(workers, min(limit - waited, _POLL_SECONDS))) is None:
+        while (ready := workers[0].ready(workers, min(limit - waited, _POLL_SECONDS))) is None:
             if (waited := time.monotonic() - began) > self.patience and not self._timeout:
                 raise Stalled(f"a worker was stuck {self._activity(numbers[0])}")
             if waited < limit:
@@ -187,7 +217,7 @@ class Pool(Executor):
                 )
             log.warning("No batch for %.0f seconds. %s", waited, stuck)
             limit = waited * 2
-        return int(worker.identity.id)
+        return ready.identity.id
 
     def _activity(self, number: int) -> str:
         worker = self._workers[number]
@@ -244,7 +274,7 @@ class Pool(Executor):
                 self._pending = deque(each for each in self._pending if each[0] != number)
 
 
-def _stop(workers: list[Any]) -> None:
+def _stop(workers: list[Worker]) -> None:
     if workers:
         workers[0].stop(workers)
     workers.clear()

@@ -1,8 +1,7 @@
 """num_workers="auto". The engine's clock is replaced, so no result depends on the machine."""
 
+import functools
 import os
-import socket
-import sqlite3
 import sys
 import time
 import types
@@ -11,20 +10,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.utils import data
 
 from datamod import DataLoader, DataModule
 from datamod.engine import loader
-from datamod.engine.autotune import executor
+from datamod.engine.autotune import contents, executor, timing
 from datamod.engine.autotune.timing import Choice
 from datamod.engine.workers import executors
 from datamod.errors import ConfigError, DataWarning
+from datamod.sources import ArrayDataset
+from datamod.sources.views import Transformed
 from datamod.system import cpus as machine
 from tests.fitting import Recorder, trainer
 from tests.support import Apply, Stream, flat, lists, noisy, workers_alive
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks")
 PARENT = os.getpid()
-SHARED = {}
 
 
 @pytest.fixture(autouse=True)
@@ -46,11 +47,26 @@ def clock(monkeypatch):
     timed(executors.Pool, "next", "handed")
     monkeypatch.setattr(executor, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
     monkeypatch.setattr(loader, "cpus_per_rank", lambda ranks: 2)
+    timing._logged.clear()
     return clock
 
 
-def auto(dataset, **settings):
-    return DataLoader(dataset, 2, num_workers="auto", seed=0, persistent_workers=True, **settings)
+def auto(dataset, worker_safe=True, **settings):
+    settings |= {"num_workers": "auto", "persistent_workers": True, "worker_safe": worker_safe}
+    return DataLoader(dataset, 2, seed=0, **settings)
+
+
+class Declared(Apply):
+    worker_safe = True
+
+
+def declared(function):
+    function.worker_safe = True
+    return function
+
+
+def logged(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
 
 
 def assert_as_inline(make, **settings):
@@ -86,44 +102,83 @@ def test_streams_small_gathers_and_short_jobs_stay_inline(clock, dataset):
     assert len(flat(auto(dataset))) in (4, 80) and not clock.from_workers
 
 
-class Counting(Apply):
-    reads = 0
-
-    def __getitem__(self, index):
-        self.reads += 1
-        return self.reads
-
-
-class Connected(Apply):
-    def __getitem__(self, index):
-        self.connection = getattr(self, "connection", None) or sqlite3.connect(":memory:")
-        return index
-
-    def __getstate__(self):
-        return {"rows": self.rows}
+def test_undeclared_code_stays_inline_and_one_line_gives_the_loss_and_the_cure(clock, caplog):
+    tuned = auto(Apply(80), worker_safe=None)
+    assert "dataset (Apply) is not declared" in tuned.explain()
+    for _ in range(2):
+        for _ in tuned:
+            clock.now += 0.1
+    (line,) = logged(caplog)
+    for words in ("50% of each step", "dataset (Apply)", "loader.worker_safe=true"):
+        assert words in line and words in tuned.explain()
+    assert "\n" not in line and not clock.from_workers
+    assert tuned.route().undeclared == "dataset (Apply)" and not tuned.stats().is_tuning
 
 
-def from_a_shared_file(index):
-    SHARED["file"].seek(index)
-    return SHARED["file"].read(1)[0]
+def test_the_loaders_of_a_datamodule_share_that_line(caplog):
+    module = DataModule(Apply(80), batch_size=2, split={"val": 0.5})
+    assert len(flat(module.train_dataloader()) + flat(module.val_dataloader())) == 80
+    assert len(logged(caplog)) == 1
 
 
-def from_a_shared_generator(index):
-    return SHARED["generator"].random()
+def test_undeclared_code_that_keeps_up_is_not_mentioned(clock, caplog):
+    tuned = auto(Apply(80), worker_safe=None)
+    for _ in tuned:
+        clock.now += 10
+    assert not logged(caplog) and tuned.route().undeclared is None
 
 
-def from_a_hidden_file(index):
-    return os.lseek(types.hidden["file"].fileno(), index, os.SEEK_SET)
+@pytest.mark.parametrize("backend", ["auto", "process"])
+def test_worker_safe_false_starts_no_workers_and_says_nothing(backend, caplog):
+    with auto(Declared(80), worker_safe=False, backend=backend) as tuned:
+        assert flat(tuned) == list(range(80)) and not workers_alive() and not caplog.records
 
 
-def from_a_hidden_generator(index):
-    return types.hidden["generator"].random()
+@pytest.mark.parametrize("worker_safe", [None, False])
+def test_a_number_starts_workers_whatever_is_declared(worker_safe):
+    pids = DataLoader(Apply(2, lambda row: os.getpid()), num_workers=1, worker_safe=worker_safe)
+    assert PARENT not in flat(pids)
 
 
-def from_a_hidden_socket(index):
-    near, far = types.hidden["sockets"]
-    near.send(bytes([index]))
-    return far.recv(1)[0]
+def test_worker_safe_takes_no_text():
+    with pytest.raises(ConfigError, match="worker_safe='false' must be True, False or None"):
+        auto(Apply(2), worker_safe="false")
+
+
+@pytest.mark.parametrize("part", ["collate_fn", "batch_transform", "worker_init_fn"])
+def test_every_part_must_be_declared_and_is_checked_for_each_pass(part):
+    def function(value):
+        return value
+
+    with auto(Declared(80), worker_safe=None, **{part: function}) as tuned:
+        for is_declared in (False, True, False):
+            function.worker_safe = is_declared
+            assert len(list(tuned)) == 40 and bool(workers_alive()) == is_declared
+            assert tuned.route().undeclared == (None if is_declared else f"{part} (function)")
+
+
+def test_a_seldom_used_file_that_undeclared_code_keeps_open_is_not_shared(clock):
+    Path("bytes").write_bytes(bytes(range(80)))
+    with open("bytes", "rb") as file:
+
+        def read(row):
+            if row % 16:
+                return row
+            file.seek(row)
+            return file.read(1)[0]
+
+        assert flat(auto(Apply(80, read), worker_safe=None)) == list(range(80))
+    assert not clock.from_workers
+
+
+def test_undeclared_code_sees_hidden_state_change_and_keeps_its_records(monkeypatch):
+    stage, read = functools.cache(lambda: int(os.environ["STAGE"])), []
+    with auto(Apply(80, lambda row: read.append(row) or stage()), worker_safe=None) as tuned:
+        for epoch in range(3):
+            monkeypatch.setenv("STAGE", str(epoch))
+            stage.cache_clear()
+            assert set(flat(tuned)) == {epoch}
+    assert read == list(range(80)) * 3
 
 
 def only_in_the_parent(index):
@@ -131,35 +186,9 @@ def only_in_the_parent(index):
     return index
 
 
-@pytest.mark.parametrize(
-    ("dataset", "words"),
-    [
-        (lambda: Counting(80), "changes from batch to batch"),
-        (lambda: Connected(80), "dataset.connection is an open Connection"),
-        (lambda: Apply(80, from_a_shared_file), "may not survive a fork"),
-        (lambda: Apply(80, from_a_shared_generator), "changes from batch to batch"),
-        (lambda: Apply(80, only_in_the_parent), "they raised AssertionError"),
-        (lambda: Apply(80, from_a_hidden_file), "bytes open"),
-        (lambda: Apply(80, from_a_hidden_generator), "came out differently"),
-        (lambda: Apply(80, from_a_hidden_socket), "they raised OSError"),
-    ],
-)
-def test_what_workers_would_change_stays_inline(dataset, words, monkeypatch):
-    Path("bytes").write_bytes(bytes(range(80)))
-
-    def make():
-        SHARED.update(
-            generator=np.random.default_rng(0), **{"file": file} if "fork" in words else {}
-        )
-        hidden = {"file": file, "generator": np.random.default_rng(0), "sockets": sockets}
-        monkeypatch.setattr(types, "hidden", hidden, raising=False)  # as inside a library
-        return dataset()
-
-    SHARED.clear()
-    sockets = socket.socketpair()
-    with open("bytes", "r+b", buffering=0) as file, sockets[0], sockets[1]:
-        path = assert_as_inline(make)
-    assert "backend: inline" in path and words in path
+def test_an_error_that_only_workers_have_brings_the_work_back():
+    path = assert_as_inline(lambda: Apply(80, only_in_the_parent))
+    assert "backend: inline" in path and "they raised AssertionError" in path
 
 
 class Lookup(Apply):
@@ -179,29 +208,59 @@ def test_workers_are_kept_until_the_dataset_changes_even_in_place(values):
         assert flat(tuned)[79] == 5 and workers_alive().isdisjoint(workers)
 
 
+@pytest.mark.parametrize("limit", ["_MAX_BYTES", "_MAX_ENTRIES"])
+def test_workers_start_anew_where_the_data_is_too_large_to_compare(limit, monkeypatch):
+    monkeypatch.setattr(contents, limit, 20)
+    dataset = Lookup(80)
+    dataset._values = np.zeros(80) if limit == "_MAX_BYTES" else [0] * 80
+    with auto(dataset) as tuned:
+        assert not any(flat(tuned)) and workers_alive()
+        dataset._values[79] = 5
+        assert flat(tuned)[79] == 5 and workers_alive()
+
+
+def test_workers_follow_changes_to_a_dataset_that_needs_no_declaration():
+    values = np.ones(80)
+    dataset = Transformed(ArrayDataset(values), declared(lambda sample: sample[0]))
+    with auto(dataset, worker_safe=None) as tuned:
+        assert set(flat(tuned)) == {1} and workers_alive()
+        values[:] = 2
+        assert set(flat(tuned)) == {2} and workers_alive()
+        dataset.transform = declared(lambda sample: -sample[0])
+        assert set(flat(tuned)) == {-2} and workers_alive()
+        dataset.transform = lambda sample: 7
+        assert set(flat(tuned)) == {7} and not workers_alive()
+
+
+class Staged(Declared):
+    """It keeps the epoch where no comparison of the dataset finds it."""
+
+    def set_epoch(self, epoch):
+        os.environ["STAGE"] = str(epoch)
+
+    def __getitem__(self, index):
+        return int(os.environ["STAGE"])
+
+
+def test_set_epoch_reaches_workers_that_are_kept(monkeypatch):
+    monkeypatch.setenv("STAGE", "9")
+    with auto(data.Subset(Staged(80), range(80)), worker_safe=None) as tuned:
+        assert set(flat(tuned)) == {0}
+        workers = workers_alive()
+        assert set(flat(tuned)) == {1} and workers_alive() == workers and len(workers) == 2
+
+
 class Scaled(Apply):
     factor = 1
 
     def __getitem__(self, index):
-        return self.factor * LEVEL
+        return self.factor
 
 
-LEVEL = 1
-
-
-def test_workers_follow_globals_and_class_attributes(monkeypatch):
-    with auto(Scaled(80)) as tuned:
-        assert set(flat(tuned)) == {1} and workers_alive()
-        monkeypatch.setattr(Scaled, "factor", 2)
-        assert set(flat(tuned)) == {2}
-        monkeypatch.setitem(globals(), "LEVEL", 3)
-        assert set(flat(tuned)) == {6} and workers_alive()
-
-
-def test_a_dataset_that_the_consumer_changes_at_every_step_stays_inline():
+def test_undeclared_code_that_the_consumer_changes_shows_each_change_at_once():
     dataset = Scaled(80)
     dataset.ballast = np.zeros(40 << 20, np.uint8)
-    for step, batch in enumerate(auto(dataset), 1):
+    for step, batch in enumerate(auto(dataset, worker_safe=None), 1):
         assert batch.tolist() == [step, step]
         dataset.factor += 1
 
@@ -222,6 +281,7 @@ def stuck_in_workers(index):
     return index
 
 
+@pytest.mark.slow
 def test_no_row_is_lost_to_a_hang_or_a_skip_that_only_workers_have(monkeypatch):
     monkeypatch.setattr(Choice, "patience", 0.5)
     assert "stuck loading sample 60" in assert_as_inline(lambda: Apply(80, stuck_in_workers))

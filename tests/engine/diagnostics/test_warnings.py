@@ -192,13 +192,25 @@ def test_a_file_opened_on_first_use_is_no_change():
     assert not warnings_of(loader)
 
 
-def test_a_change_beside_set_epoch_is_still_named():
+def test_a_change_beside_the_loaders_set_epoch_is_still_named():
     dataset = Curriculum()
     dataset.size = 1
     loader = DataLoader(dataset, num_workers=1, persistent_workers=True)
-    dataset.set_epoch(1)
+    loader.set_epoch(1)
     list(loader)
-    dataset.set_epoch(2)
+    loader.set_epoch(2)
     dataset.size = 2
     (warning,) = warnings_of(loader)
     assert warning.startswith("dataset.size changed")
+
+
+def test_a_users_call_of_a_set_epoch_that_stores_no_epoch_is_healthy():
+    class Growing(Apply):
+        def set_epoch(self, epoch):
+            self.size = 32 + epoch
+
+    dataset = Growing(2)
+    loader = DataLoader(dataset, num_workers=1, persistent_workers=True, seed=0)
+    for epoch in range(3):
+        dataset.set_epoch(epoch)
+        assert not warnings_of(loader, epochs=1)

@@ -1,0 +1,155 @@
+"""Which code `num_workers="auto"` may run in workers: what is declared, and what we know.
+
+`worker_safe = True` on a dataset, collate or transform says that a sample depends only on its
+index, the seeded generators and `set_epoch`, and that each process opens its own files. It speaks
+for all that the object holds. A known class needs no declaration, but each of its parts must pass.
+"""
+
+import enum
+from array import array
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable
+from functools import partial
+from itertools import chain
+from pathlib import PurePath
+from types import CellType, FunctionType, MethodType, NoneType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils import data
+
+from datamod.compat.lightning import only_seeds
+from datamod.engine.messages import FetchSpec
+from datamod.randomness.held_generators import HeldGenerators
+
+# Classes and functions by the start of their full names, so that no library is imported.
+# A user's subclass is defined in the user's module, and so is not among them.
+_OURS = "datamod."
+_HUGGING_FACE = "datasets.arrow_dataset.Dataset."
+_KNOWN_NAMES = (
+    _OURS,
+    _HUGGING_FACE,
+    "albumentations.",
+    "PIL.Image.open.",
+    "pycocotools.coco.COCO.",
+    "timm.data.auto_augment.",
+    "timm.data.mixup.",
+    "timm.data.random_erasing.",
+    "timm.data.transforms.",
+    "torchvision.datasets.",
+    "torchvision.io.image.",
+    "torchvision.transforms.",
+    "torchvision.tv_tensors.",
+)
+_KNOWN = (
+    *(list, tuple, set, frozenset, dict, OrderedDict, defaultdict, array, bytearray, partial),
+    *(np.ndarray, np.memmap, torch.Tensor, torch.Size, nn.Parameter),
+    *(data.Subset, data.ConcatDataset, data.StackDataset, data.TensorDataset),
+    *(nn.Sequential, nn.ModuleList, nn.Identity, data.default_collate, data.default_convert),
+    *(len, int, float, str, np.array, np.asarray, torch.tensor, torch.as_tensor, torch.from_numpy),
+)
+_KNOWN_IDS = frozenset(map(id, _KNOWN))
+_ATOMS = frozenset({NoneType, bool, int, float, complex, str, bytes, range, slice})
+_CONSTANTS = (enum.Enum, PurePath, np.generic, np.dtype, torch.dtype, torch.device)
+_CONTAINERS = (list, tuple, set, frozenset, dict)
+_ALBUMENTATIONS_NOTES = ("params", "processors")  # of its last call
+
+
+class Undeclared(NamedTuple):
+    path: str
+    part: Any
+
+    @property
+    def name(self) -> str:
+        is_code = isinstance(self.part, type | FunctionType | MethodType)
+        return str((self.part if is_code else type(self.part)).__name__)
+
+    def __str__(self) -> str:
+        return f"{self.path} ({self.name})"
+
+
+def find_undeclared(spec: FetchSpec, init: Any) -> Undeclared | None:
+    """The outermost part that keeps the work out of workers.
+
+    `worker_init_fn` counts, since it runs for the batches of workers and not for the others.
+    """
+    roots = {"dataset": spec.dataset, "collate_fn": spec.collate, "batch_transform": spec.transform}
+    # A generator that the loader seeds for each batch is safe. Any other is an unknown object.
+    passed = {id(each): each for each in HeldGenerators(**roots).by_path.values()}
+    if init is not None and not only_seeds(init):
+        roots["worker_init_fn"] = init
+    queue = deque(roots.items())
+    while queue:
+        path, value = queue.popleft()
+        if is_constant(value) or id(value) in passed:
+            continue
+        passed[id(value)] = value  # kept, so that its id is not given to another object
+        declared = _declaration(value)
+        if declared is True:
+            continue
+        if declared is not None or not _is_known(value):
+            return Undeclared(path, value)
+        step = "{}[{!r}]" if isinstance(value, _CONTAINERS) else "{}.{}"
+        is_arrow = _full_name(type(value)) == _HUGGING_FACE  # only its format can hold code
+        parts = value.format["format_kwargs"].items() if is_arrow else parts_of(value)
+        queue.extend((step.format(path, key), part) for key, part in parts if not is_constant(part))
+    return None
+
+
+def is_constant(value: Any) -> bool:
+    """Whether it is plain data that cannot change."""
+    kind = type(value)
+    if kind is tuple:
+        return _ATOMS.issuperset(map(type, value))
+    return kind in _ATOMS or issubclass(kind, _CONSTANTS)
+
+
+def parts_of(value: Any) -> Iterable[tuple[Any, Any]]:
+    """What it holds, by key or by attribute."""
+    if isinstance(value, type):
+        return ()
+    if isinstance(value, np.ndarray):
+        return enumerate(value.flat) if value.dtype.hasobject else ()
+    if isinstance(value, MethodType):
+        return [("__func__", value.__func__), ("__self__", value.__self__)]
+    parts = dict(getattr(value, "__dict__", {}))
+    if isinstance(value, partial):
+        parts |= {"func": value.func, "args": value.args, "keywords": value.keywords}
+    elif isinstance(value, FunctionType) and value.__closure__:
+        cells = zip(value.__code__.co_freevars, value.__closure__)
+        parts |= {name: cell.cell_contents for name, cell in cells if cell != CellType()}
+    elif isinstance(value, defaultdict):
+        parts["default_factory"] = value.default_factory
+    elif _full_name(type(value)).startswith("albumentations."):
+        parts = {name: part for name, part in parts.items() if name not in _ALBUMENTATIONS_NOTES}
+    if isinstance(value, _CONTAINERS):
+        return chain(parts.items(), value.items() if isinstance(value, dict) else enumerate(value))
+    return parts.items()
+
+
+def _declaration(value: Any) -> Any:
+    """Its own `worker_safe`: not one that it forwards by `__getattr__`, or inherits from us."""
+    if "worker_safe" in getattr(value, "__dict__", ()):
+        return value.worker_safe
+    for base in type(value).__mro__:
+        if "worker_safe" in vars(base):
+            return None if _full_name(base).startswith(_OURS) else value.worker_safe
+    return None
+
+
+def _is_known(value: Any) -> bool:
+    if isinstance(value, torch.Tensor) and not value.is_cpu:
+        return False  # a forked process cannot use its parent's device
+    if id(value) in _KNOWN_IDS or id(type(value)) in _KNOWN_IDS or isinstance(value, MethodType):
+        return True
+    code = value if isinstance(value, type | FunctionType) else type(value)
+    return _full_name(code).startswith(_KNOWN_NAMES)
+
+
+def _full_name(code: Any) -> str:
+    # functools.wraps gives a user's function the `__module__` of the one that it wraps.
+    is_function = isinstance(code, FunctionType)
+    module = code.__globals__.get("__name__") if is_function else code.__module__
+    return f"{module}.{code.__qualname__}."

@@ -1,0 +1,193 @@
+"""From a loader's attributes, as they are at this moment, to the path that a pass takes."""
+
+import multiprocessing
+import sys
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch.utils import data
+
+from datamod.engine.arguments import ExtraArguments
+from datamod.engine.autotune.timing import Auto, remedy
+from datamod.engine.autotune.worker_safety import Undeclared, find_undeclared
+from datamod.engine.backend import Backend, choose_backend, tuned_backend
+from datamod.engine.device.copy import resolve_device
+from datamod.engine.device.pinning import can_pin
+from datamod.engine.fetch.gather import compile_resident
+from datamod.engine.messages import FetchSpec
+from datamod.engine.options import LoaderMemory, PassOptions
+from datamod.engine.resume import state
+from datamod.engine.status import Route, Stats
+from datamod.epoch.plan import Plan, count_steps
+
+
+class Routing:
+    """It is made anew for each question, and nothing that it gives refers to the loader."""
+
+    def __init__(
+        self,
+        loader: data.DataLoader[Any],
+        extras: ExtraArguments,
+        memory: LoaderMemory,
+        plan: Plan | None,
+    ) -> None:
+        self._loader, self._extras, self._memory, self.plan = loader, extras, memory, plan
+        self._is_auto = isinstance(loader.num_workers, Auto)
+        batch_size = getattr(loader.batch_sampler, "batch_size", None)
+        self._spec = FetchSpec(
+            dataset=loader.dataset,
+            collate=loader.collate_fn,
+            transform=extras.batch_transform,
+            batched=loader.batch_sampler is not None,
+            plain_keys=plan is not None and (plan.ours is not None or plan.regroups),
+            skips=extras.on_error == "skip",
+            seed=extras.seed,
+            # Ranks that share out one stream must all read it in the same order.
+            seed_rank=plan.seed_rank if plan is not None else 0,
+            stream=plan is None,
+            batch_size=batch_size if isinstance(batch_size, int) else None,
+            drop_last=loader.drop_last,
+            rank=extras.rank or 0,
+            world_size=extras.world_size or 1,
+            training=plan.training if plan is not None else extras.training is not False,
+        )
+
+    @property
+    def _read_spec(self) -> FetchSpec:
+        """With a device, the batch transform runs there, and is no part of reading."""
+        if resolve_device(self._extras.device) is None:
+            return self._spec
+        return replace(self._spec, transform=None)
+
+    def length(self) -> int:
+        return _count_batches(self._spec, self.plan)
+
+    def identity(self) -> tuple[dict[str, Any], dict[str, int]]:
+        """The fingerprint and the layout that a saved state must fit."""
+        is_inline = self._extras.backend == "inline" or self._is_auto
+        workers = 0 if is_inline else self._loader.num_workers
+        spec, plan = self._spec, self.plan
+        return state.fingerprint(spec, plan), state.layout(spec, plan, workers)
+
+    def pass_options(self) -> PassOptions:
+        loader, extras, plan = self._loader, self._extras, self.plan
+        backend, device = self._backend(), resolve_device(extras.device)
+        spec = self._spec
+        if device is not None and extras.resident:
+            memory = self._memory
+            if memory.resident is None or not all(holds() for holds in memory.resident.guards):
+                memory.resident = compile_resident(spec, device)
+            spec = replace(spec, resident=memory.resident)
+        is_tuned = backend.name == "tuned"
+        context = self._tuned_context() if is_tuned else loader.multiprocessing_context
+        return PassOptions(
+            spec=spec,
+            plan=plan,
+            memory=self._memory,
+            backend=backend.name,
+            gathers_in_runs=backend.obstacle is None and plan is not None and plan.is_settled,
+            workers=loader.num_workers,
+            prefetch=loader.prefetch_factor or 2,
+            persistent=loader.persistent_workers and loader.num_workers > 0,
+            timeout=loader.timeout,
+            in_order=loader.in_order or extras.seed is not None or backend.name == "inline",
+            pins=loader.pin_memory and device is None and can_pin(loader.pin_memory_device),
+            device=device,
+            evaluates=extras.training is False,
+            init=loader.worker_init_fn,
+            context=context,
+            generator=loader.generator,
+            length=partial(_count_batches, self._spec, plan),
+            find_undeclared=partial(_undeclared, extras, self._read_spec, loader.worker_init_fn),
+        )
+
+    def route(self) -> Route:
+        backend, choice = self._backend(), self._memory.choice
+        name, why, undeclared = backend.name, backend.why, None
+        workers = self._workers(backend)
+        if backend.name == "tuned":
+            name = "process" if workers else "inline"
+            reason, undeclared = choice.why, choice.undeclared
+            if reason is None:
+                found = _undeclared(self._extras, self._read_spec, self._loader.worker_init_fn)
+                reason = "it will time batches"
+                if found is not None:
+                    reason, undeclared = remedy(found), str(found)
+            why = f"{why}: {reason}"
+        device = resolve_device(self._extras.device)
+        on_device = "holds a copy of the arrays" if self._extras.resident else "gets each batch"
+        return Route(
+            backend=name,
+            workers=workers,
+            why=why,
+            is_tuned=backend.name == "tuned",
+            obstacle=backend.obstacle,
+            order=self._order(),
+            device=None if device is None else f"{device} {on_device}",
+            ranks=self._ranks(),
+            undeclared=undeclared,
+            has_doubts=choice.has_doubts,
+        )
+
+    def stats(self) -> Stats:
+        backend, memory = self._backend(), self._memory
+        is_tuning = backend.name == "tuned" and memory.choice.why is None
+        workers, skips = self._workers(backend), memory.skips
+        return Stats(memory.waited, workers, is_tuning, skips.skipped, skips.replaced)
+
+    def _backend(self) -> Backend:
+        loader, extras, spec = self._loader, self._extras, self._read_spec
+        is_resident = extras.resident and resolve_device(extras.device) is not None
+        wish = "inline" if is_resident else extras.backend
+        fixed = choose_backend(spec, wish, loader.num_workers, loader.worker_init_fn)
+        if not self._is_auto:
+            return fixed
+        if spec.stream:
+            why = "a stream's batches would depend on the worker count"
+            return Backend("inline", why, fixed.obstacle)
+        if extras.worker_safe is False and fixed.name != "inline":
+            return Backend("inline", "num_workers=auto with worker_safe=False", fixed.obstacle)
+        if wish != "auto":
+            return fixed
+        return tuned_backend(fixed, can_start=self._tuned_context() is not None)
+
+    def _tuned_context(self) -> Any:
+        """Unasked, workers are only forked: other ways run the main script again in each one."""
+        context = self._loader.multiprocessing_context
+        if context is None and sys.platform == "linux":
+            return multiprocessing.get_context("fork")
+        return context
+
+    def _workers(self, backend: Backend) -> int:
+        if backend.name == "tuned":
+            return int(self._memory.choice.workers)
+        return 0 if backend.name == "inline" else int(self._loader.num_workers)
+
+    def _order(self) -> str:
+        seed = self._spec.seed
+        if seed is None:
+            return "as in torch, from its generator"
+        if self.plan is not None and self.plan.seeks:
+            return f"computed from seed {seed}; a resume is a seek"
+        return f"its own, under seed {seed}; a resume loads its state or replays it"
+
+    def _ranks(self) -> str | None:
+        spec = self._spec
+        if self.plan is not None and self.plan.presharded:
+            return "sharded by its DistributedSampler"
+        if spec.world_size == 1:
+            return None
+        rule = "equal steps on all ranks" if spec.training else "no row repeated"
+        return f"rank {spec.rank} of {spec.world_size}, {rule}"
+
+
+def _count_batches(spec: FetchSpec, plan: Plan | None) -> int:
+    if plan is not None:
+        return len(plan)
+    first = 0 if spec.training else spec.rank
+    return count_steps(len(spec.dataset), spec.stream_width, spec.drop_last, first)
+
+
+def _undeclared(extras: ExtraArguments, spec: FetchSpec, init: Any) -> Undeclared | None:
+    return None if extras.worker_safe else find_undeclared(spec, init)
