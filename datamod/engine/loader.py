@@ -226,10 +226,6 @@ class DataLoader(data.DataLoader[T_co]):
     def _routing(self) -> Routing:
         return Routing(self, self._extras, self._memory, self._plan())
 
-    @property
-    def _tunes(self) -> bool:
-        return isinstance(self.num_workers, Auto)
-
     def _get_iterator(self) -> Any:
         if self.timeout and not self.num_workers:
             raise AssertedError(needs_workers("timeout", self.timeout))

@@ -31,7 +31,9 @@ _HUGGING_FACE = "datasets.arrow_dataset.Dataset."
 _KNOWN_NAMES = (
     _OURS,
     _HUGGING_FACE,
+    "albucore.",
     "albumentations.",
+    "PIL.Image.Image.",
     "PIL.Image.open.",
     "pycocotools.coco.COCO.",
     "timm.data.auto_augment.",
@@ -48,7 +50,9 @@ _KNOWN = (
     *(np.ndarray, np.memmap, torch.Tensor, torch.Size, nn.Parameter),
     *(data.Subset, data.ConcatDataset, data.StackDataset, data.TensorDataset),
     *(nn.Sequential, nn.ModuleList, nn.Identity, data.default_collate, data.default_convert),
-    *(len, int, float, str, np.array, np.asarray, torch.tensor, torch.as_tensor, torch.from_numpy),
+    *(torch.distributions.Beta, torch.distributions.Dirichlet),  # in MixUp and CutMix
+    *(object, len, int, float, str),
+    *(np.array, np.asarray, torch.tensor, torch.as_tensor, torch.from_numpy),
 )
 _KNOWN_IDS = frozenset(map(id, _KNOWN))
 _ATOMS = frozenset({NoneType, bool, int, float, complex, str, bytes, range, slice})

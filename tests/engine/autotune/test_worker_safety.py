@@ -153,6 +153,7 @@ def test_torchvisions_datasets_are_as_safe_as_their_transforms(folder):
         dataset.transform = library.Compose([*steps, library.Lambda(own)])
         assert undeclared(dataset) == "dataset.transform.transforms[5].lambd (own)"
     assert undeclared(vision.datasets.ImageFolder(folder, loader=own)) == "dataset.loader (own)"
+    assert undeclared_step(library.MixUp(num_classes=2)) is None
 
 
 @pytest.mark.parametrize("policy", [None, "rand-m9-mstd0.5", "original", "augmix-m5"])
