@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from datamod.engine.autotune.contents import Contents
 from datamod.engine.autotune.executor import Tuned
+from datamod.engine.autotune.holdings import Holdings
 from datamod.engine.dataset_epoch import Told
 from datamod.engine.device.copy import OnDevice, OnDeviceAhead, has_streams
 from datamod.engine.diagnostics.stale_dataset import Snapshot
 from datamod.engine.messages import Executor, FetchSpec
 from datamod.engine.options import PassOptions
-from datamod.engine.workers.executors import Gathering, Inline, Pool, Worker
+from datamod.engine.workers.executors import Gathering, Inline, Pool, PoolWorker
 from datamod.engine.workers.main import Identity
 from datamod.engine.workers.process import ProcessWorker
 from datamod.engine.workers.thread import ThreadWorker
@@ -25,7 +25,7 @@ class WorkerSet:
         self.serves: object = None  # the pass whose tasks it has
         self._pool: Pool | None = None
         self._snapshot: Snapshot | None = None
-        self._contents: Contents | None = None  # of what the pool has copies of
+        self._holdings: Holdings | None = None  # of what the pool has copies of
         self._closed = False
 
     @property
@@ -44,16 +44,16 @@ class WorkerSet:
         kind = OnDeviceAhead if has_streams(device) and not spec.resident else OnDevice
         return kind(self._reader(options, replace(spec, transform=None)), spec, device)
 
-    def fresh_pool(self, contents: Contents, hire: Callable[[], Pool]) -> Pool:
-        """Workers whose copies have these contents."""
-        is_current = contents.is_complete and self._contents and contents.matches(self._contents)
+    def fresh_pool(self, holdings: Holdings, hire: Callable[[], Pool]) -> Pool:
+        """Workers whose copies hold the same."""
+        is_current = holdings.is_complete and self._holdings and holdings.matches(self._holdings)
         if self._pool is None or not is_current:
             self.dismiss()
-            self._pool, self._contents = hire(), contents
+            self._pool, self._holdings = hire(), holdings
         return self._pool
 
     def dismiss(self) -> None:
-        pool, self._pool, self._contents = self._pool, None, None
+        pool, self._pool, self._holdings = self._pool, None, None
         if pool is not None:
             pool.close()
 
@@ -91,7 +91,7 @@ class WorkerSet:
         return epochs
 
     def _hire(self, options: PassOptions, spec: FetchSpec, count: int) -> Pool:
-        hire: Callable[[Identity], Worker]
+        hire: Callable[[Identity], PoolWorker]
         if options.backend == "thread":
             hire = partial(ThreadWorker, spec, answered=threading.Condition())
         else:

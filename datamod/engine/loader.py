@@ -19,6 +19,7 @@ from datamod.engine.arguments import (
 )
 from datamod.engine.autotune.timing import Auto
 from datamod.engine.dataset_epoch import DatasetEpochs
+from datamod.engine.device.copy import resolve_device
 from datamod.engine.diagnostics.warnings import Diagnostics
 from datamod.engine.fetch.skipping import Skips
 from datamod.engine.hosts.lightning import LightningHost
@@ -39,7 +40,7 @@ from datamod.system.cpus import cpus_per_rank
 T_co = TypeVar("T_co", covariant=True)
 
 
-class _Count:
+class _SkipCount:
     """Like a property, but a subclass may assign to its name."""
 
     def __init__(self, read: Callable[[Any], int]) -> None:
@@ -77,9 +78,9 @@ class DataLoader(data.DataLoader[T_co]):
     """
 
     # Samples that on_error="skip" has left out on this rank, in all passes.
-    skipped = _Count(lambda self: self._memory.skips.skipped)
+    skipped = _SkipCount(lambda self: self._memory.skips.skipped)
     # Rows that were delivered in place of batches that it had emptied.
-    replaced = _Count(lambda self: self._memory.skips.replaced)
+    replaced = _SkipCount(lambda self: self._memory.skips.replaced)
 
     def __init__(
         self,
@@ -224,7 +225,8 @@ class DataLoader(data.DataLoader[T_co]):
 
     # Our own code calls private methods, as a subclass may have the public names for its own use.
     def _routing(self) -> Routing:
-        return Routing(self, self._extras, self._memory, self._plan())
+        device = partial(resolve_device, self._extras.device)
+        return Routing(self, self._extras, self._memory, self._plan(), device)
 
     def _get_iterator(self) -> Any:
         if self.timeout and not self.num_workers:

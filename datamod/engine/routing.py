@@ -2,17 +2,18 @@
 
 import multiprocessing
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch.utils import data
 
 from datamod.engine.arguments import ExtraArguments
 from datamod.engine.autotune.timing import Auto, remedy
 from datamod.engine.autotune.worker_safety import Undeclared, find_undeclared
 from datamod.engine.backend import Backend, choose_backend, tuned_backend
-from datamod.engine.device.copy import resolve_device
 from datamod.engine.device.pinning import can_pin
 from datamod.engine.fetch.gather import compile_resident
 from datamod.engine.messages import FetchSpec
@@ -31,7 +32,9 @@ class Routing:
         extras: ExtraArguments,
         memory: LoaderMemory,
         plan: Plan | None,
+        device: Callable[[], torch.device | None],
     ) -> None:
+        self._device = device  # asked only where it matters, since that may start CUDA
         self._loader, self._extras, self._memory, self.plan = loader, extras, memory, plan
         self._is_auto = isinstance(loader.num_workers, Auto)
         batch_size = getattr(loader.batch_sampler, "batch_size", None)
@@ -56,7 +59,7 @@ class Routing:
     @property
     def _read_spec(self) -> FetchSpec:
         """With a device, the batch transform runs there, and is no part of reading."""
-        if resolve_device(self._extras.device) is None:
+        if self._device() is None:
             return self._spec
         return replace(self._spec, transform=None)
 
@@ -72,7 +75,7 @@ class Routing:
 
     def pass_options(self) -> PassOptions:
         loader, extras, plan = self._loader, self._extras, self.plan
-        backend, device = self._backend(), resolve_device(extras.device)
+        backend, device = self._backend(), self._device()
         spec = self._spec
         if device is not None and extras.resident:
             memory = self._memory
@@ -115,7 +118,7 @@ class Routing:
                 if found is not None:
                     reason, undeclared = remedy(found), str(found)
             why = f"{why}: {reason}"
-        device = resolve_device(self._extras.device)
+        device = self._device()
         on_device = "holds a copy of the arrays" if self._extras.resident else "gets each batch"
         return Route(
             backend=name,
@@ -138,7 +141,7 @@ class Routing:
 
     def _backend(self) -> Backend:
         loader, extras, spec = self._loader, self._extras, self._read_spec
-        is_resident = extras.resident and resolve_device(extras.device) is not None
+        is_resident = extras.resident and self._device() is not None
         wish = "inline" if is_resident else extras.backend
         fixed = choose_backend(spec, wish, loader.num_workers, loader.worker_init_fn)
         if not self._is_auto:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
-from datamod.engine.autotune.contents import Contents
+from datamod.engine.autotune.holdings import Holdings
 from datamod.engine.autotune.timing import Choice
 from datamod.engine.autotune.worker_safety import Undeclared
 from datamod.engine.messages import Delivery, EpochSetup, Executor, FetchSpec
@@ -25,7 +25,7 @@ class _Doubt(Exception):
 class PoolKeeper(Protocol):
     """Holds workers from one pass to the next."""
 
-    def fresh_pool(self, contents: Contents, hire: Callable[[], Pool]) -> Pool: ...
+    def fresh_pool(self, holdings: Holdings, hire: Callable[[], Pool]) -> Pool: ...
 
     def dismiss(self) -> None: ...
 
@@ -113,14 +113,14 @@ class Tuned(Executor):
                 self._choice.hold_back(undeclared)
                 self._dismiss()
                 return
-            self._choice.workers, self._contents = count, self._look()
-            self._pool = self._keeper.fresh_pool(self._contents, lambda: self._hire(count))
+            self._choice.workers, self._holdings = count, self._look()
+            self._pool = self._keeper.fresh_pool(self._holdings, lambda: self._hire(count))
             self._pool.patience = self._choice.patience
             self._pool.start(self._setup, self._tasks)
 
     def _from_workers(self, pool: Pool) -> Delivery | None:
         with self._or_inline(WorkerError):
-            if time.perf_counter() > self._next_look and not self._look().matches(self._contents):
+            if time.perf_counter() > self._next_look and not self._look().matches(self._holdings):
                 warnings.warn(
                     "The dataset changed in mid-epoch, and the last batches came from workers "
                     "with the old one.\nSet num_workers=0 if each change must show at once.",
@@ -157,9 +157,9 @@ class Tuned(Executor):
         self._tasks.take_back()
         self._pool = None
 
-    def _look(self) -> Contents:
+    def _look(self) -> Holdings:
         began, spec = time.perf_counter(), self._spec
-        contents = Contents(spec.dataset, spec.collate, spec.transform)
+        holdings = Holdings(spec.dataset, spec.collate, spec.transform)
         ended = time.perf_counter()
         self._next_look = ended + max(_WATCH_SECONDS, 100 * (ended - began))
-        return contents
+        return holdings

@@ -33,7 +33,7 @@ class Stalled(Exception):
     """A worker has taken longer than the pool's patience."""
 
 
-class Worker(Protocol):
+class PoolWorker(Protocol):
     """A process or a thread that answers its tasks in order."""
 
     identity: Identity
@@ -123,7 +123,7 @@ class Pool(Executor):
     def __init__(
         self,
         spec: FetchSpec,
-        hire: Callable[[Identity], Worker],
+        hire: Callable[[Identity], PoolWorker],
         identities: list[Identity],
         prefetch: int,
         timeout: float,
@@ -131,7 +131,7 @@ class Pool(Executor):
     ) -> None:
         self._spec, self._hire = spec, hire
         self._prefetch, self._timeout, self._in_order = prefetch, timeout, in_order
-        self._workers: list[Worker] = []
+        self._workers: list[PoolWorker] = []
         self._pending: deque[tuple[int, Task]] = deque()  # worker and task, oldest first
         self._deaths = [0] * len(identities)  # since each worker's last answer
         self._hired = 0
@@ -274,7 +274,7 @@ class Pool(Executor):
                 self._pending = deque(each for each in self._pending if each[0] != number)
 
 
-def _stop(workers: list[Worker]) -> None:
+def _stop(workers: list[PoolWorker]) -> None:
     if workers:
         workers[0].stop(workers)
     workers.clear()

@@ -14,7 +14,7 @@ from torch.utils import data
 
 from datamod import DataLoader, DataModule
 from datamod.engine import loader
-from datamod.engine.autotune import contents, executor, timing
+from datamod.engine.autotune import executor, holdings, timing
 from datamod.engine.autotune.timing import Choice
 from datamod.engine.workers import executors
 from datamod.errors import ConfigError, DataWarning
@@ -210,7 +210,7 @@ def test_workers_are_kept_until_the_dataset_changes_even_in_place(values):
 
 @pytest.mark.parametrize("limit", ["_MAX_BYTES", "_MAX_ENTRIES"])
 def test_workers_start_anew_where_the_data_is_too_large_to_compare(limit, monkeypatch):
-    monkeypatch.setattr(contents, limit, 20)
+    monkeypatch.setattr(holdings, limit, 20)
     dataset = Lookup(80)
     dataset._values = np.zeros(80) if limit == "_MAX_BYTES" else [0] * 80
     with auto(dataset) as tuned:

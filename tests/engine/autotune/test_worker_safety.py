@@ -10,7 +10,7 @@ import torch
 from torch.utils import data
 
 from datamod import DataLoader, DataModule, collate, transforms
-from datamod.engine.autotune.contents import Contents
+from datamod.engine.autotune.holdings import Holdings
 from datamod.sources import ArrayDataset, PackedList, Ragged
 from datamod.sources.views import Transformed, split_view
 from datamod.transforms.apply import Chain, OnField, OnImage, as_tensors
@@ -167,9 +167,9 @@ def test_albumentations_needs_no_declaration_and_its_notes_are_no_change(albumen
     steps = [a.RandomCrop(4, 4), a.OneOf([a.Affine(), a.GaussNoise()]), a.Normalize()]
     step = OnImage(None, a.Compose(steps))
     assert undeclared(split_view([0, 1], np.arange(2), step)) is None
-    before = Contents(step)
+    before = Holdings(step)
     step(torch.zeros(3, 8, 8, dtype=torch.uint8))
-    assert Contents(step).matches(before)
+    assert Holdings(step).matches(before)
     assert undeclared_step(a.Compose([a.Lambda(image=own)])).endswith("(own)")
 
 
@@ -178,7 +178,7 @@ def test_a_hugging_face_dataset_is_as_safe_as_its_format():
     for safe in (rows, rows.with_format("torch"), rows.with_transform(promised)):
         assert undeclared(safe) is None
     assert undeclared(rows.with_transform(own)) == "dataset.transform (own)"
-    before = Contents(rows)
-    assert rows[0] == {"x": 1} and before.is_complete and Contents(rows).matches(before)
+    before = Holdings(rows)
+    assert rows[0] == {"x": 1} and before.is_complete and Holdings(rows).matches(before)
     rows.set_format("numpy")
-    assert not Contents(rows).matches(before)
+    assert not Holdings(rows).matches(before)

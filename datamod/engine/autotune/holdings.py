@@ -17,7 +17,7 @@ _MAX_BYTES = 32 << 20
 _NOT_OWNED = (ModuleType, logging.Logger)
 
 
-class Contents:
+class Holdings:
     """The attributes, items and array values that some objects hold at one moment."""
 
     def __init__(self, *roots: Any) -> None:
@@ -37,7 +37,7 @@ class Contents:
                     self.entries += key, part
                     queue.append(part)
 
-    def matches(self, other: "Contents") -> bool:
+    def matches(self, other: "Holdings") -> bool:
         mine, theirs = self.entries, other.entries
         return len(mine) == len(theirs) and all(map(_is_same, mine, theirs))
 
