@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
+from datamod.collate.padding_values import warn_if_misread
 from datamod.collate.stacking import Collate, Field
 from datamod.errors import ConfigError, require_count
 from datamod.indices import Indices
@@ -106,6 +107,7 @@ class Pad(SequenceCollate):
     """
 
     takes_gathered = True
+    declared: Mapping[str, float] = {}  # fields' own values, which only a mapping overrules
 
     def __init__(
         self,
@@ -145,6 +147,8 @@ class Pad(SequenceCollate):
         places = np.arange(width) if self.side == "right" else np.arange(width - 1, -1, -1)
         real = places < lengths[:, None]
         shape, fill = (*real.shape, *values.shape[1:]), self.fill_value(path, values)
+        if len(values) < real.size:
+            self.check_padding(path, values)
         if isinstance(values, np.ndarray):
             array = np.full(shape, fill, values.dtype)
             array[real] = values
@@ -160,8 +164,21 @@ class Pad(SequenceCollate):
             torch.from_numpy(lengths) if self.lengths else None,
         )
 
+    def value_for(self, field: str) -> float:
+        if isinstance(self.value, dict):
+            return self.value.get(field, self.declared.get(field, 0))
+        return self.declared.get(field, self.value)  # type: ignore[arg-type]
+
+    def check_padding(self, path: Path, values: Any) -> None:
+        """For a field that does get padding: warns if nothing tells that from its real items."""
+        field = dotted(path)
+        is_named = isinstance(self.value, dict) and field in self.value
+        # A reader that says nothing declares 0.
+        if not (is_named or self.declared.get(field) or self.mask or self.lengths):
+            warn_if_misread(field, values, self.value_for(field))
+
     def fill_value(self, path: Path, values: Any) -> float:
-        fill = self.value.get(dotted(path), 0) if isinstance(self.value, dict) else self.value
+        fill = self.value_for(dotted(path))
         dtype = torch.as_tensor(values[:0]).dtype if fill else None
         if dtype and not (dtype.is_floating_point or dtype.is_complex):
             limits = None if dtype == torch.bool else torch.iinfo(dtype)

@@ -1,5 +1,6 @@
 """The collate group, and the lengths that batch samplers must plan with under it."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from datamod import collate
+from datamod.collate.padding_values import IGNORED, holds_ignored
 from datamod.config.parse import Settings
 from datamod.config.registry import builder_of
 from datamod.config.schema.collate import (
@@ -23,6 +25,7 @@ from datamod.pipeline.dataset import Data
 from datamod.sources.views import split_view
 
 _BY = "batch_sampler.by"
+_NOT_INPUTS = ("token_labels", "token_mask")  # kinds of field that one collate.value is not for
 
 
 class Collating:
@@ -54,8 +57,32 @@ class Collating:
 
     @property
     def pad_value(self) -> float | None:
-        """None for texts in which any id may be a real token."""
+        """The input's. None for texts in which any id may be a real token."""
         return self._data.input.pad
+
+    def pad(self, value: Any = None, **arguments: Any) -> collate.Pad:
+        """A Pad that gives each field its own value, unless `value` is meant for that field."""
+        is_for_all = not (value is None or isinstance(value, Mapping))
+        declared = {
+            name: spec.pad or 0
+            for name, spec in self.fields.items()
+            if not is_for_all or spec.kind in _NOT_INPUTS
+        }
+        # 0 is also what a reader declares by saying nothing.
+        evident = {
+            name: own for name, own in self._evident_pads().items() if not declared.get(name)
+        }
+        if is_for_all and value < 0:  # it was chosen for the labels
+            evident = {name: own for name, own in evident.items() if own != IGNORED}
+        pad = collate.Pad(value=(self.pad_value or 0) if value is None else value, **arguments)
+        pad.declared = declared | evident
+        return pad
+
+    def _evident_pads(self) -> dict[str, float]:
+        """Of labels that hold -100, and attention masks. A stream is not read to find them."""
+        sample = {} if self._data.is_stream else self._seen.sample
+        masks = {name: 0.0 for name in sample if name.endswith("attention_mask")}
+        return masks | {name: IGNORED for name, value in sample.items() if _has_ignored(value)}
 
     @property
     def varying(self) -> list[str]:
@@ -120,11 +147,16 @@ class Collating:
         return list(dict.fromkeys([*self._varying, *lists])) or None
 
 
+def _has_ignored(value: Any) -> bool:
+    is_numbers = isinstance(value, list) and all(type(item) is int for item in value)
+    return holds_ignored(np.array(value) if is_numbers else value)
+
+
 def build_auto(options: Any, samples: Collating) -> Any:
     if not samples.needs_padding:
         return collate.auto
     arguments = samples.sequence_arguments({}, chooses_fields=True)
-    return collate.Pad(value=samples.pad_value or 0, mask=samples.pad_value is None, **arguments)
+    return samples.pad(mask=any(spec.pad is None for spec in samples.fields.values()), **arguments)
 
 
 def build_default(options: Any, samples: Collating) -> Any:
@@ -132,10 +164,7 @@ def build_default(options: Any, samples: Collating) -> Any:
 
 
 def build_pad(options: PadOptions, samples: Collating) -> Any:
-    arguments = samples.sequence_arguments(asdict(options), chooses_fields=False)
-    if options.value is None:
-        arguments["value"] = samples.pad_value or 0
-    return collate.Pad(**arguments)
+    return samples.pad(**samples.sequence_arguments(asdict(options), chooses_fields=False))
 
 
 def build_pack(options: PackOptions, samples: Collating) -> Any:

@@ -1,5 +1,6 @@
 """The dataset group: a reader's data, with its columns, its classes and each split's rows."""
 
+import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -13,6 +14,12 @@ from datamod.config.registry import builder_of
 from datamod.datasets.column_names import Names
 from datamod.datasets.file_labels import Labels
 from datamod.datasets.labels import Classes, find_classes
+from datamod.datasets.part_classes import (
+    comparable_labels,
+    labels_at_hand,
+    renumbered_classes,
+    unshared_classes,
+)
 from datamod.datasets.reader import DatasetReader, FieldSpec, ReadContext
 from datamod.datasets.sample_cache import cached_samples
 from datamod.datasets.scan import FieldScanner, given_column
@@ -20,6 +27,9 @@ from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError
 from datamod.pipeline.checkpoint_record import CheckpointRecord
 from datamod.sources.columns import NotArrays, columns_of
+from datamod.system.ranks import is_first_process
+
+log = logging.getLogger(__name__)
 
 
 class Data:
@@ -46,6 +56,7 @@ class Data:
     ) -> None:
         self._settings, self._context, self._split = settings, context, split
         self._scanning, self._has_samples, self.record = scanning, False, record
+        self._awaits_classes = False  # the notes were given before the parts could be compared
         self._option = option = record.option if record else settings.dataset
         self.reader: DatasetReader = builder_of("dataset", option.name)(option, context)
         if not hasattr(self.reader, "size"):
@@ -123,7 +134,11 @@ class Data:
             scanner = self._own_samples
             if "val" in self.parts or scanner is self.samples:
                 scanner = self.scanner(ConcatDataset(list(self.parts.values())[:-1]))
-        return find_classes(scanner, label, self._option.num_classes)
+        found = find_classes(scanner, label, self._option.num_classes)
+        if self._awaits_classes and is_first_process():
+            for note in self._scanned_class_notes(found):
+                log.warning("%s", note)
+        return found
 
     @property
     def is_quantity(self) -> bool:
@@ -158,7 +173,7 @@ class Data:
     def notes(self) -> list[str]:
         notes, labels = list(self.reader.notes), self.reader.labels
         if labels is None:
-            return notes
+            return notes + (self._ready_made_notes() if self._is_undeclared else [])
         if len(labels.missing) and not self._context.predicts:
             notes.insert(
                 0, f"{len(labels.missing):,} of {self.size:,} rows have no label and are dropped."
@@ -166,7 +181,32 @@ class Data:
         is_settled = self._option.num_classes is not None or self.is_restored
         if self.reader.guesses_classes and not is_settled:
             notes += _guess_notes(labels, self._labelled)
+        if labels.classes and not self.is_restored:
+            is_given = self._settings.split.name == "given"
+            parts = self.rows if is_given else self.own_rows
+            held = {part: labels.values[rows] for part, rows in parts.items()}
+            notes += [note for note in unshared_classes(held, labels.classes) if note not in notes]
         return notes
+
+    def _ready_made_notes(self) -> list[str]:
+        """No samples are read for these, so some wait until the classes are needed anyway."""
+        notes, label = renumbered_classes(self.parts), self._option.label
+        if notes or self.is_stream or len(self.parts) == 1 or self._option.num_classes == 0:
+            return notes
+        if not isinstance(label, str | int | None):  # it gives the training part's labels only
+            return []
+        listed = {part: labels_at_hand(dataset, label) for part, dataset in self.parts.items()}
+        held = {part: values for part, values in listed.items() if values is not None}
+        if "train" in held and len(held) == len(listed):
+            return unshared_classes(comparable_labels(held))
+        self._awaits_classes = "classes" not in vars(self)
+        return [] if self._awaits_classes else self._scanned_class_notes(self.classes)
+
+    def _scanned_class_notes(self, classes: Classes | None) -> list[str]:
+        if classes is None:
+            return []
+        parts = {p: rows for p, rows in self.own_rows.items() if (rows < len(classes.codes)).all()}
+        return unshared_classes({p: classes.codes[r] for p, r in parts.items()}, classes.values)
 
     @property
     def is_restored(self) -> bool:

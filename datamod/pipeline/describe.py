@@ -89,10 +89,7 @@ def _shapes_in_a_batch(factory: Factory, sample: Any, names: set[str]) -> dict[s
 
 
 def _pad_id(collate: Any, field: str | None) -> int | None:
-    if not isinstance(collate, Pad):
-        return None
-    value: Any = collate.value
-    return int(value.get(field, 0) if isinstance(value, dict) else value)
+    return int(collate.value_for(field or "")) if isinstance(collate, Pad) else None
 
 
 def _listed_labels(fields: FieldScanner, classes: Classes) -> list[Any]:

@@ -7,7 +7,9 @@ from datamod import transforms
 from datamod.config.registry import builder_of
 from datamod.config.schema.transform import CifarOptions, ImageNetOptions
 from datamod.config.targets import build_callable
+from datamod.randomness.held_generators import HeldGenerators
 from datamod.transforms import apply
+from datamod.transforms.alignment import moves_pixels
 from datamod.transforms.base import ImageTransform
 from datamod.transforms.steps import GreyToColour
 
@@ -71,6 +73,9 @@ class Transforming:
         )
         if _is_ours(step) or (library and not takes_sample):
             return apply.OnImage(field, step)
+        if takes_sample and field is None and moves_pixels(step) and not apply.mixes_samples(step):
+            # A generator is seeded from its path, which a wrapper would change.
+            return step if HeldGenerators(step=step).by_path else apply.OnSample(step)
         is_whole = field is None or apply.mixes_samples(step)
         return step if is_whole else apply.OnField(field, step)  # type: ignore[no-any-return]
 

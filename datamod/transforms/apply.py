@@ -8,6 +8,7 @@ import torch
 
 from datamod.errors import ConfigError, suggest
 from datamod.nested import keys_of, part_of, rebuild
+from datamod.transforms import alignment
 from datamod.transforms.edit import MAX_COLOURS
 
 
@@ -16,8 +17,11 @@ class OnField:
 
     def __init__(self, field: str | int, transform: Callable[[Any], Any]) -> None:
         self.field, self.transform = str(field), transform
+        self._moves = alignment.moves_pixels(transform)
 
     def __call__(self, sample: Any) -> Any:
+        if self._moves:
+            alignment.require_no_companions(sample, self.field, self.transform)
         return self._within(sample, self.field)
 
     def _within(self, value: Any, field: str) -> Any:
@@ -42,11 +46,14 @@ class OnImage:
     def __init__(self, field: str | int | None, transform: Callable[..., Any]) -> None:
         self.field, self.transform, self._library = field, transform, library_of(transform)
         self._wants_pillow = wants_pillow(transform)
+        self._moves = alignment.moves_pixels(transform)
 
     def __call__(self, sample: Any) -> Any:
         if keys_of(sample) is None:
             return self._apply(sample)
         field = only_image(sample, self.transform) if self.field is None else self.field
+        if self._moves:
+            alignment.require_no_companions(sample, str(field), self.transform)
         return OnField(field, self._apply)(sample)
 
     def _apply(self, image: Any) -> Any:
@@ -59,6 +66,17 @@ class OnImage:
         elif self._library is None and not isinstance(image, torch.Tensor):
             image = _channels_first(image)
         return self.transform(image)
+
+
+class OnSample:
+    """Gives the whole sample to a step of torchvision's v2 that moves pixels."""
+
+    def __init__(self, transform: Callable[[Any], Any]) -> None:
+        self.transform = transform
+
+    def __call__(self, sample: Any) -> Any:
+        alignment.require_typed_companions(sample, self.transform)
+        return self.transform(sample)
 
 
 class Chain:

@@ -15,6 +15,7 @@ class ImageTransform:
     """Takes a batch [B, C, H, W] or one image [C, H, W], and gives a new contiguous tensor."""
 
     worker_safe = True
+    moves = False  # pixels to other places, so that a mask would have to follow
 
     @property
     def resizes(self) -> bool:

@@ -45,6 +45,8 @@ class Resize(ImageTransform):
 
 
 class _Crop(ImageTransform):
+    moves = True
+
     def __init__(self, size: int | Sequence[int]) -> None:
         self.size = _size(self, size)
 
@@ -119,6 +121,8 @@ class RandomResizedCrop(_Crop):
 
 class RandomHorizontalFlip(ImageTransform):
     """Mirrors each image with probability `p`."""
+
+    moves = True
 
     def __init__(self, p: float = 0.5) -> None:
         if not _is_number(p) or not 0 <= p <= 1:

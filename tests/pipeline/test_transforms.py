@@ -29,10 +29,37 @@ def test_an_image_with_a_mask_is_not_moved_on_a_guess(per):
     flip = transforms.RandomHorizontalFlip(1)
     with pytest.raises(ConfigError, match=r"transform\.field"):
         evaluated(dataset, flip, per=per)
-    batch = evaluated(dataset, flip, per=per, field="x")
-    assert np.array_equal(batch["x"], PIXELS[..., ::-1]) and np.array_equal(
-        batch["mask"], PIXELS[:, 0]
-    )
+    for step in (flip, transforms.CenterCrop(4)):
+        with pytest.raises(ConfigError, match="leave 'mask' where it is"):
+            evaluated(dataset, step, per=per, field="x")
+    batch = evaluated(dataset, transforms.Normalize(0, 1), per=per, field="x")
+    assert np.allclose(batch["x"], PIXELS / 255) and np.array_equal(batch["mask"], PIXELS[:, 0])
+
+
+def test_a_second_view_need_not_move():
+    dataset = arrays(x=PIXELS, view=PIXELS, y=np.arange(10) % 2)
+    batch = evaluated(dataset, transforms.RandomHorizontalFlip(1), field="x")
+    assert np.array_equal(batch["x"], PIXELS[..., ::-1]) and np.array_equal(batch["view"], PIXELS)
+
+
+@pytest.mark.parametrize("other", [{"depth": PIXELS[:, :1]}, {"boxes": np.ones((10, 2, 4))}])
+def test_albumentations_leaves_no_target_behind(other):
+    import albumentations
+
+    step = albumentations.Compose([albumentations.HorizontalFlip()])
+    with pytest.raises(ConfigError, match="no longer match"):
+        evaluated(arrays(x=PIXELS, y=np.arange(10) % 2, **other), step, field="x")
+
+
+def test_torchvision_moves_a_typed_mask_and_a_plain_one_is_refused():
+    vision = pytest.importorskip("torchvision")
+    flip = pytest.importorskip("torchvision.transforms.v2").RandomHorizontalFlip(1)
+    images = torch.from_numpy(PIXELS)
+    with pytest.raises(ConfigError, match="no longer match"):
+        evaluated({"source": [(image, image[0]) for image in images], "name": "custom"}, flip)
+    typed = [(image, vision.tv_tensors.Mask(image[0])) for image in images]
+    moved, masks = evaluated({"source": typed, "name": "custom"}, flip)
+    assert torch.equal(moved, images.flip(3)) and torch.equal(masks, moved[:, 0])
 
 
 @pytest.mark.parametrize("stored", [PIXELS, PIXELS.transpose(0, 2, 3, 1)])

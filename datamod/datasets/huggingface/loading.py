@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from datamod.datasets.column_names import PART_NAMES, is_hub_name, rows_by_part
 from datamod.datasets.digests import spread
+from datamod.datasets.images.listing import some
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables.io.files import left_out_tables
 from datamod.epoch.splits import PARTS, Parts
@@ -80,6 +81,7 @@ def join_splits(library: Any, splits: dict[str, Any], notes: list[str]) -> tuple
     chosen = {part: names[part] for part in PARTS if part in names}
     if others := [name for name in splits if name not in chosen.values()]:
         notes.append(f"Left out, as they are not train, val or test: {', '.join(others)}.")
+    _require_same_classes({name: splits[name].features for name in chosen.values()})
     try:
         rows = library.concatenate_datasets([splits[n].with_format(None) for n in chosen.values()])
     except (ValueError, TypeError) as error:
@@ -88,3 +90,18 @@ def join_splits(library: Any, splits: dict[str, Any], notes: list[str]) -> tuple
             "cast()."
         ) from None
     return rows, rows_by_part(list(chosen), [len(splits[name]) for name in chosen.values()])
+
+
+def _require_same_classes(features: dict[str, Any]) -> None:
+    """cast() would keep the numbers, and so give rows another class."""
+    (first, expected), *others = features.items()
+    for split, own in others:
+        for column in (name for name in expected if name in own):
+            kinds = (getattr(each[column], "feature", each[column]) for each in (expected, own))
+            ours, theirs = (getattr(kind, "names", None) for kind in kinds)
+            if ours and theirs and ours != theirs:
+                raise ConfigError(
+                    f"The splits differ in the classes of {column}: {first} has {some(ours)}, and "
+                    f"{split} has {some(theirs)}.\nNumber them alike, as with "
+                    "align_labels_with_mapping()."
+                )

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from datamod.collate.padding_values import IGNORED, TOKEN_MASKS
 from datamod.datasets.column_names import INPUT_NAMES, TOKEN_NAMES, Names, choose_label, only_label
 from datamod.datasets.digests import spread
 from datamod.datasets.file_labels import Labels
@@ -100,7 +101,14 @@ class HuggingFaceReader(DatasetReader):
 
     def fields(self, fitted: Fitted) -> dict[str, FieldSpec]:
         spec = ids.token_field(fitted) if self.kind == "tokens" else FieldSpec("input", self.kind)
-        return input_and_label(self.input, spec, self.label)
+        fields = input_and_label(self.input, spec, self.label)
+        for name in self._numbers:
+            if name in TOKEN_MASKS and name not in fields:
+                fields[name] = FieldSpec("other", "token_mask", pad=TOKEN_MASKS[name])
+            elif name != self.input and self._is_token_labels(name):
+                role: Any = "target" if name == self.label else "other"
+                fields[name] = FieldSpec(role, "token_labels", pad=IGNORED)
+        return fields
 
     def readable(self, row: int) -> dict[str, str]:
         names = [n for n in self.column_names if not pa.types.is_nested(self._arrow(n).type)]
@@ -198,6 +206,18 @@ class HuggingFaceReader(DatasetReader):
         if Names([name]).first(*TOKEN_NAMES) or name.lower().endswith("ids"):
             return True
         return pc.count_distinct(pc.list_value_length(lists)).as_py() > 1
+
+    def _is_token_labels(self, name: str) -> bool:
+        """Lists of class numbers, but not a row of fixed width, such as one flag for each class."""
+        kind = (lists := self._arrow(name)).type
+        if not ids.is_list(kind) or not pa.types.is_integer(kind.value_type):
+            return False
+        feature = getattr(self._rows.features[name], "feature", None)
+        if name not in (self.label, "labels") and not hasattr(feature, "names"):
+            return False
+        lengths = pc.list_value_length(lists).to_numpy()
+        is_per_token = self._lengths is not None and np.array_equal(lengths, self._lengths)
+        return is_per_token or bool(lengths.min() < lengths.max())
 
     def _read_tokens(self) -> None:
         lowest, highest, lengths, start = 1, 0, [], 0

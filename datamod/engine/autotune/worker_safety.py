@@ -123,7 +123,7 @@ def parts_of(value: Any) -> Iterable[tuple[Any, Any]]:
         parts |= {"func": value.func, "args": value.args, "keywords": value.keywords}
     elif isinstance(value, FunctionType) and value.__closure__:
         cells = zip(value.__code__.co_freevars, value.__closure__)
-        parts |= {name: cell.cell_holdings for name, cell in cells if cell != CellType()}
+        parts |= {name: cell.cell_contents for name, cell in cells if cell != CellType()}
     elif isinstance(value, defaultdict):
         parts["default_factory"] = value.default_factory
     elif _full_name(type(value)).startswith("albumentations."):

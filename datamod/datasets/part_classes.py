@@ -1,0 +1,81 @@
+"""Notes on parts of a dataset that disagree about their classes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from datamod.datasets import offered
+from datamod.datasets.images.listing import some
+from datamod.datasets.scan import LABEL_NAMES
+from datamod.sources.columns import wrapped
+
+
+def unshared_classes(labels: Mapping[str, np.ndarray], names: Sequence[Any] = ()) -> list[str]:
+    """`labels` are those of each part's rows. With `names`, they are places in that list."""
+    present = {
+        part: set(np.unique(values).tolist()) for part, values in labels.items() if len(values)
+    }
+    notes = []
+    for part in ("val", "test"):
+        for has, lacks in ((part, "train"), ("train", part)):
+            if has not in present or lacks not in present:
+                continue
+            if only := sorted(present[has] - present[lacks]):
+                listed = some([str(names[each] if names else each) for each in only])
+                notes.append(f"The {has} part has classes that the {lacks} part lacks: {listed}.")
+    return notes
+
+
+def renumbered_classes(parts: Mapping[str, Any]) -> list[str]:
+    """For datasets that each number their own classes, as torchvision's ImageFolder does."""
+    listed = [(part, names) for part, dataset in parts.items() for names in _class_lists(dataset)]
+    notes: dict[str, str] = {}
+    for part, names in listed[1:]:
+        first, expected = listed[0]
+        if names == expected or part in notes:
+            continue
+        pairs = enumerate(zip_longest(expected, names))
+        number, pair = next((n, pair) for n, pair in pairs if pair[0] != pair[1])
+        here, there = ("missing" if name is None else repr(name) for name in pair)
+        other = f"another piece of the {part} part" if part == first else f"the {part} part"
+        notes[part] = (
+            f"Class {number} is {here} in the {first} part ({len(expected):,} classes), but "
+            f"{there} in {other} ({len(names):,}). Labels are used as they are, so give every "
+            "part the same list of classes."
+        )
+    return list(notes.values())
+
+
+def labels_at_hand(dataset: Any, label: str | int | None) -> np.ndarray | None:
+    """Every row's label, if no sample need be read for that."""
+    if label is None and (listed := offered.labels(dataset)) is not None:
+        return listed
+    names = (*LABEL_NAMES, "1") if label is None else (str(label),)
+    return next((found for n in names if (found := offered.column(dataset, n)) is not None), None)
+
+
+def comparable_labels(labels: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Without quantities, ids, and a test part that has one stand-in for every label."""
+    train = labels["train"]
+    if train.dtype.kind not in "biuUS" or len(np.unique(train)) > max(20, len(train) // 2):
+        return {}
+    return {
+        part: values
+        for part, values in labels.items()
+        if values.ndim == 1
+        and values.dtype != object
+        and (part != "test" or (values != values[0]).any())
+    }
+
+
+def _class_lists(dataset: Any) -> Iterator[list[Any]]:
+    names, features = getattr(dataset, "classes", None), getattr(dataset, "features", None)
+    if names is None and isinstance(features, dict):  # Hugging Face's
+        names = next((each.names for each in features.values() if hasattr(each, "names")), None)
+    if isinstance(names, list | tuple):
+        yield list(names)
+    else:
+        for inner in wrapped(dataset) or ():
+            yield from _class_lists(inner)

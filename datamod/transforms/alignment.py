@@ -1,0 +1,106 @@
+"""Which steps move pixels, and which fields would have to move with them."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from datamod.errors import ConfigError
+from datamod.nested import keys_of, part_of
+from datamod.transforms.base import Compose, ImageTransform
+from datamod.transforms.edit import MAX_COLOURS, Size
+
+_MOVING = re.compile("Flip|Crop|Rotation|Affine|Perspective|Elastic|Pad|ZoomOut|Augment|AugMix")
+_IN_PLACE = re.compile("^Resize$|MaxSize|RandomScale|Dropout|Erasing|Masking|NoOp|Lambda")
+_TARGETS = re.compile(r"mask|seg|depth|heatmap|(^|\.)(labels?|targets?|y)(\.|$)", re.IGNORECASE)
+_COORDINATES = re.compile(r"(^|[._])(b?box(es)?|keypoints|landmarks)$", re.IGNORECASE)
+
+
+def moves_pixels(step: Any) -> bool:
+    """A plain resize does not: each pixel keeps its place as a share of the sides.
+
+    Others' steps are told by name. What a user's own function does is not known.
+    """
+    if isinstance(step, Compose):
+        return any(map(moves_pixels, step.steps))
+    if isinstance(step, ImageTransform):
+        return step.moves
+    name, library = type(step).__name__, type(step).__module__.partition(".")[0]
+    if library not in ("torchvision", "albumentations"):
+        return False
+    if hasattr(step, "transforms"):
+        return any(map(moves_pixels, step.transforms))
+    if library == "torchvision":
+        return bool(_MOVING.search(name))
+    is_dual = any(base.__name__ == "DualTransform" for base in type(step).__mro__)
+    return is_dual and not _IN_PLACE.search(name)
+
+
+def companions(sample: Any, field: str) -> dict[str, Any]:
+    """The fields that lie over the image in `field`: masks, other dense targets, and boxes.
+
+    Another image with as many channels may be a second view, unless it is named as a target.
+    """
+    values = dict(_leaves(sample, ""))
+    image = values.pop(field, None)
+    if (layout := _layout(image)) is None:
+        return {}
+    (height, width), channels = layout
+    is_pair = isinstance(sample, tuple | list) and len(sample) == 2 and field == "0"
+    is_batch, found = getattr(image, "ndim", 3) == 4, {}
+    for name, value in values.items():
+        if _COORDINATES.search(name) and value is not None:
+            found[name] = value
+        elif (own := _layout(value, is_batch)) is not None:
+            (rows, columns), count = own
+            is_target = is_pair or bool(_TARGETS.search(name))
+            is_scaled = rows * width == columns * height and min(rows, columns) > MAX_COLOURS
+            is_as_large = (rows, columns) == (height, width)
+            if (is_target and is_scaled) or (is_as_large and (is_target or count != channels)):
+                found[name] = value
+    return found
+
+
+def require_no_companions(sample: Any, field: str, step: Any) -> None:
+    if left := companions(sample, field):
+        raise _left_behind(step, field, next(iter(left)))
+
+
+def require_typed_companions(sample: Any, step: Any) -> None:
+    """torchvision's v2 moves its own types and Pillow's images, but just one plain tensor."""
+    images = [(name, value) for name, value in _leaves(sample, "") if _layout(value)]
+    if not images:
+        return
+    field = next((name for name, value in images if getattr(value, "ndim", 3) > 2), images[0][0])
+    for name, value in companions(sample, field).items():
+        is_typed = any(".tv_tensors" in base.__module__ for base in type(value).__mro__)
+        if not (is_typed or hasattr(value, "getbands")):
+            raise _left_behind(step, field, name)
+
+
+def _left_behind(step: Any, field: str, other: str) -> ConfigError:
+    return ConfigError(
+        f"{type(step).__name__} would move the image in the field {field!r} and leave {other!r} "
+        "where it is, so they would no longer match.\nRemove transform.field, and give a function "
+        "of the whole sample that moves both, as torchvision's v2 does with tv_tensors.Mask."
+    )
+
+
+def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    keys = None if name and isinstance(value, list) else keys_of(value)
+    if keys is None:
+        yield name, value
+    for key in keys or ():
+        yield from _leaves(part_of(value, key), f"{name}.{key}" if name else str(key))
+
+
+def _layout(value: Any, is_batch: bool = False) -> tuple[Size, int] | None:
+    """An image's size and its channels, which are 0 if it has no axis for them."""
+    if hasattr(value, "getbands"):
+        return (value.height, value.width), len(value.getbands())
+    shape = tuple(getattr(value, "shape", ()))
+    shape = shape[1:] if is_batch or len(shape) == 4 else shape
+    if len(shape) == 3 and shape[2] <= MAX_COLOURS < shape[0]:
+        return (shape[0], shape[1]), shape[2]
+    if len(shape) in (2, 3):
+        return (shape[-2], shape[-1]), shape[0] if len(shape) == 3 else 0
+    return None
