@@ -15,7 +15,7 @@ from datamod.engine.autotune.timing import Auto, remedy
 from datamod.engine.autotune.worker_safety import Undeclared, find_undeclared
 from datamod.engine.backend import Backend, choose_backend, tuned_backend
 from datamod.engine.device.pinning import can_pin
-from datamod.engine.fetch.gather import compile_resident
+from datamod.engine.device.resident import compile_resident
 from datamod.engine.messages import FetchSpec
 from datamod.engine.options import LoaderMemory, PassOptions
 from datamod.engine.resume import state
