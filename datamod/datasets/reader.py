@@ -118,6 +118,13 @@ class DatasetReader:
         """The samples' fields by name. Those that are left out have the role "other"."""
         raise NotImplementedError(f"{type(self).__name__} must define fields(fitted).")
 
+    def regrouped(self, fitted: Fitted, rows: Parts) -> "DatasetReader | None":
+        """A reader of new rows that are made from each split's `rows`, for the loaders to draw.
+
+        Its `parts` say which split each belongs to. None leaves the rows as they are.
+        """
+        return None
+
     @property
     def learns_inputs(self) -> bool:
         """Whether `fit` decides how the inputs are encoded, so that a model needs its own."""

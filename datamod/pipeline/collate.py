@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from datamod import collate
+from datamod.collate.packs import stack_packs
 from datamod.collate.padding_values import IGNORED, holds_ignored
 from datamod.config.parse import Settings
 from datamod.config.registry import builder_of
@@ -49,7 +50,17 @@ class Collating:
                 )
                 way_out = "Use collate=pad, or give your Pad a max_length instead"
                 raise ConfigError(conflict(clash, way_out))
+        if self.has_packs and option.name in ("default", "pad", "pack", "list"):
+            clash = (
+                f"dataset.pack needs the collate that keeps its samples apart, but collate="
+                f"{option.name} is another"
+            )
+            raise ConfigError(conflict(clash, "Remove collate"))
         self.collate = builder_of("collate", option.name)(option, self)
+
+    @property
+    def has_packs(self) -> bool:
+        return any(spec.kind == "packed_positions" for spec in self.fields.values())
 
     @property
     def needs_padding(self) -> bool:
@@ -153,6 +164,8 @@ def _has_ignored(value: Any) -> bool:
 
 
 def build_auto(options: Any, samples: Collating) -> Any:
+    if samples.has_packs:
+        return stack_packs
     if not samples.needs_padding:
         return collate.auto
     arguments = samples.sequence_arguments({}, chooses_fields=True)

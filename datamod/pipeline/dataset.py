@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.utils.data import ConcatDataset
 
 from datamod.config.parse import Settings
 from datamod.config.registry import builder_of
+from datamod.config.schema.packing import PackingOptions
 from datamod.datasets.column_names import Names
 from datamod.datasets.file_labels import Labels
 from datamod.datasets.labels import Classes, find_classes
@@ -20,7 +22,8 @@ from datamod.datasets.part_classes import (
     renumbered_classes,
     unshared_classes,
 )
-from datamod.datasets.reader import DatasetReader, FieldSpec, ReadContext
+from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext
+from datamod.datasets.regrouping.packs import pack
 from datamod.datasets.sample_cache import cached_samples
 from datamod.datasets.scan import FieldScanner, given_column
 from datamod.epoch.splits import PARTS, Parts
@@ -39,6 +42,7 @@ class Data:
         record: None for a dataset that comes ready-made, to which nothing is fitted.
         split: gives each split's rows.
         scanning: the loader arguments with which samples are read for a column.
+        reader: of regrouped rows, in place of the one that the settings name.
     """
 
     fields: dict[str, FieldSpec]  # empty if they are found by looking at the samples
@@ -53,12 +57,13 @@ class Data:
         record: CheckpointRecord | None,
         split: Callable[["Data"], Parts],
         scanning: dict[str, Any],
+        reader: DatasetReader | None = None,
     ) -> None:
         self._settings, self._context, self._split = settings, context, split
         self._scanning, self._has_samples, self.record = scanning, False, record
         self._awaits_classes = False  # the notes were given before the parts could be compared
         self._option = option = record.option if record else settings.dataset
-        self.reader: DatasetReader = builder_of("dataset", option.name)(option, context)
+        self.reader: DatasetReader = reader or builder_of("dataset", option.name)(option, context)
         if not hasattr(self.reader, "size"):
             raise ConfigError(
                 f"{type(self.reader).__name__} has no size.\nSet it to the number of rows, or to "
@@ -66,9 +71,11 @@ class Data:
             )
         self.size, self.is_stream = self.reader.size or 0, self.reader.size is None
         self._labelled = self._find_labelled()
-        self.fitted = (
-            record.fit(self.reader, lambda: self.rows.get("train", np.arange(0))) if record else {}
-        )
+        self.fitted: Fitted = {}
+        if record and reader:
+            self.fitted, self.drawn = record.content["fitted"], self
+        elif record:
+            self.fitted = record.fit(self.reader, lambda: self.rows.get("train", np.arange(0)))
         self.fields = self.reader.fields(self.fitted)
         if record and self.field_name("input") is None:
             raise ConfigError(
@@ -122,6 +129,19 @@ class Data:
         return self._only_labelled(self._split(self))
 
     @cached_property
+    def drawn(self) -> "Data":
+        """What the loaders draw: this, or the packs or windows that each split's rows make."""
+        if self.is_stream or self._is_undeclared:
+            return self
+        if isinstance(self._option, PackingOptions) and self._option.pack:
+            where = partial(_where, self.reader)
+            reader: Any = pack(self.dataset, self.input, self.rows, self._option, where)
+        elif (reader := self.reader.regrouped(self.fitted, self.rows)) is None:
+            return self
+        as_it_comes = attrgetter("own_rows")
+        return Data(self._settings, self._context, self.record, as_it_comes, self._scanning, reader)
+
+    @cached_property
     def classes(self) -> Classes | None:
         if (labels := self.reader.labels) is not None:
             return Classes(labels.values, labels.classes) if labels.classes else None
@@ -172,6 +192,8 @@ class Data:
     @property
     def notes(self) -> list[str]:
         notes, labels = list(self.reader.notes), self.reader.labels
+        if vars(self).get("drawn", self) is not self:  # notes are no reason to split
+            notes += self.drawn.notes
         if labels is None:
             return notes + (self._ready_made_notes() if self._is_undeclared else [])
         if len(labels.missing) and not self._context.predicts:
@@ -284,6 +306,11 @@ class Data:
         values = self.reader.column(key, name)
         self._require_size(f"values for {name}", len(values))
         return values
+
+
+def _where(reader: DatasetReader, row: int) -> str:
+    places = reader.places() or {"row": range(row + 1)}
+    return ", ".join(f"{name.replace('_', ' ')} {values[row]}" for name, values in places.items())
 
 
 def _guess_notes(labels: Labels, labelled: np.ndarray) -> list[str]:

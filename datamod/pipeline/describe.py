@@ -19,14 +19,14 @@ _MODEL_KINDS = {"image": "image", "tokens": "text", "table": "table"}  # by the 
 
 
 def describe_data(factory: Factory) -> Info:
-    fields = factory.data.samples
+    data = factory.data.drawn
+    fields = data.samples
     sample = fields.first_of(factory.view("train"))
     varying = {*factory.collating("train").varying, *fields.ragged}
     shapes = {name: _shape(value, name in varying) for name, value in named_values(sample).items()}
     if factory.stages("train").batch:
         shapes |= _shapes_in_a_batch(factory, sample, shapes.keys() - varying)
     sizes = {part: length_of(factory.view(part)) if factory.has(part) else 0 for part in PARTS}
-    data = factory.data
     if not data.fields:
         return Info(sizes, shapes, **_given_fields(factory, sample, shapes))
     name, label, spec = data.field_name("input"), data.field_name("target"), data.input

@@ -85,7 +85,16 @@ class Factory:
         return self.settings.seed if own is None else own
 
     def rows(self, split: str) -> Indices:
+        """The source's row numbers."""
         return np.arange(self.data.size) if split == "predict" else self.data.rows[split]
+
+    def drawn(self, split: str) -> Data:
+        """What the split's loader draws. Predictions are for the source's rows, never for packs."""
+        return self.data if split == "predict" else self.data.drawn
+
+    def numbers(self, split: str) -> Indices:
+        """The split's row numbers in `drawn(split)`."""
+        return self.rows(split) if split == "predict" else self.data.drawn.rows[split]
 
     def has(self, split: str) -> bool:
         if split == "predict":
@@ -97,19 +106,19 @@ class Factory:
 
     def view(self, split: str) -> Any:
         if split not in self._views:
-            data, transform = self.data, self.stages(split).sample
+            data, transform = self.drawn(split), self.stages(split).sample
             if data.is_stream:
                 view = split_view(data.parts.get(split, data.dataset), None, transform)
             else:
-                view = split_view(data.dataset, self.rows(split), transform)
+                view = split_view(data.dataset, self.numbers(split), transform)
             self._views[split] = view
         return self._views[split]
 
     def collating(self, split: str) -> Collating:
-        transform = self.stages(split).sample
-        key = None if transform is None else split == "train"  # so that splits share their scans
+        data, transform = self.drawn(split), self.stages(split).sample
+        key = data, transform is not None and split == "train"  # so that splits share their scans
         if key not in self._collatings:
-            self._collatings[key] = Collating(self.settings, self.data, transform)
+            self._collatings[key] = Collating(self.settings, data, transform)
         return self._collatings[key]
 
     def loader(
@@ -166,14 +175,15 @@ class Factory:
 
     def _build_sampler(self, key: str, option: Any) -> Any:
         shuffle = self.settings.loader.shuffle is not False
-        rows = SplitRows(self.rows("train"), key, self.data, self.seed, shuffle, self.view("train"))
+        data, view = self.drawn("train"), self.view("train")
+        rows = SplitRows(self.numbers("train"), key, data, self.seed, shuffle, view)
         return builder_of("sampler", option.name)(option, rows)
 
     def _drawn_rows(self, split: str, sampler: Any) -> DrawnRows:
         return DrawnRows(
-            self.rows(split),
+            self.numbers(split),
             "batch_sampler",
-            self.data,
+            self.drawn(split),
             self.seed,
             view=self.view(split),
             sampler=sampler,
@@ -214,7 +224,7 @@ class Factory:
     def _eval_order(self, split: str, option: Any) -> dict[str, Any]:
         if option.name != "token_budget":
             return {"batch_size": batch_size_of(self.settings)}
-        rows = self._drawn_rows(split, SequentialSampler(self.rows(split)))
+        rows = self._drawn_rows(split, SequentialSampler(self.numbers(split)))
         return {"batch_sampler": build_token_budget(option, rows, training=False)}
 
 

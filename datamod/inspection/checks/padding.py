@@ -21,7 +21,7 @@ def describe_padding(inspected: Inspected, epoch: Epoch | None) -> dict[str, Any
     """None if no field varies in length. `largest` is that batch's place in the epoch."""
     with inspected.borrowed():
         collating = inspected.factory.collating("train")
-        fields = collating.varying or inspected.data.samples.ragged
+        fields = collating.varying or inspected.data.drawn.samples.ragged
     if not fields or (epoch is not None and not len(epoch.rows)):
         return None
     lengths, sizes = _lengths(inspected, fields, epoch)

@@ -17,7 +17,7 @@ _MIXED_BATCH = 8
 
 
 def describe_sampling(inspected: Inspected, epoch: Epoch) -> dict[str, Any]:
-    train, log = inspected.rows["train"], inspected.log
+    train, log = inspected.factory.numbers("train"), inspected.log
     drawn = train[epoch.rows]
     repeats = np.bincount(drawn, minlength=1)
     before, after = inspected.class_counts(train), inspected.class_counts(drawn)
@@ -78,7 +78,7 @@ def _check_mix(inspected: Inspected, before: Indices, after: Indices, is_whole: 
 
 def _check_batches(inspected: Inspected, epoch: Epoch, counts: Indices) -> None:
     """Batches of one class, where the mix would hardly ever give one."""
-    codes = inspected.classes_of(inspected.rows["train"][epoch.rows])
+    codes = inspected.classes_of(inspected.factory.numbers("train")[epoch.rows])
     judged = epoch.sizes >= _MIXED_BATCH
     if codes is None or not judged.any() or inspected.settings.batch_sampler.name == "per_class":
         return

@@ -37,7 +37,7 @@ def gather_examples(inspected: Inspected, epoch: Epoch | None) -> Examples:
     positions = None
     if not inspected.data.is_stream:
         first = epoch.rows if epoch is not None and len(epoch.rows) else np.arange(_PICTURES)
-        positions = first[first < len(inspected.rows["train"])][:_PICTURES]
+        positions = first[first < len(inspected.factory.numbers("train"))][:_PICTURES]
     if not (images := _images(inspected, positions)):
         return Examples([], _rows(inspected, positions), "The first training samples of an epoch.")
     images, how = _displayable(inspected, images)
@@ -116,13 +116,13 @@ def _caption(inspected: Inspected, row: int) -> list[str]:
 
 
 def _rows(inspected: Inspected, positions: Indices | None) -> list[dict[str, str]]:
-    data, lines = inspected.data, []
+    data, lines = inspected.data.drawn, []
     vocabulary = (
         data.fitted.get("vocabulary") if inspected.settings.dataset.name == "text" else None
     )
     known = ["<pad>", "<unknown>", *(vocabulary or ())]
     for at, sample in inspected.samples(inspected.factory.view("train"), positions, _ROWS, 1.0):
-        row = at if positions is None else int(inspected.rows["train"][at])
+        row = at if positions is None else int(data.rows["train"][at])
         fields = named_values(sample)
         cells = dict(data.reader.readable(row))
         if data.input.kind != "table":

@@ -1,0 +1,30 @@
+"""Batches of rows that each hold several samples."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from datamod.collate.stacking import auto
+
+
+def stack_packs(rows: Sequence[Any]) -> dict[str, Any]:
+    """Stacks the rows, and adds what a transformers model needs to keep their samples apart.
+
+    It finds them by `position_ids`, but only with no attention mask and no cache, and most models
+    make a cache unless they are told not to. FlashAttention joins the rows end to end, and takes
+    the samples' bounds in that run.
+    """
+    batch = auto(rows)
+    positions = batch["position_ids"].flatten()
+    starts = torch.nonzero(positions == 0).flatten()
+    bounds = torch.cat([starts, torch.tensor([len(positions)])]).int()
+    longest = int(bounds.diff().max())
+    return {
+        **batch,
+        "cu_seq_lens_q": bounds,
+        "cu_seq_lens_k": bounds.clone(),
+        "max_length_q": longest,
+        "max_length_k": longest,
+        "use_cache": False,
+    }

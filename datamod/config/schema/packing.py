@@ -1,0 +1,29 @@
+"""The keys of datasets whose samples can be packed."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from datamod.config.schema.base import Options
+from datamod.config.value_types import Rule
+
+PackSize = Annotated[int, Rule(lambda n: 2 <= n <= 1 << 24, "from 2 to 16,777,216")]
+
+
+@dataclass
+class PackingOptions(Options):
+    """List it first among an option's bases, and the pipeline packs what its reader gives.
+
+    That must be an `ArrayDataset` with a `Ragged` column `input_ids`, and may have `labels` too.
+    """
+
+    pack: PackSize | None = None
+    overlong: Literal["split", "truncate", "refuse"] = "split"
+
+    def faults(self, key: str) -> Iterable[str]:
+        yield from super().faults(key)
+        if self.pack is None and self.overlong != "split":
+            yield (
+                f"{key}.overlong={self.overlong} has no effect without {key}.pack.\n"
+                f"Remove it, or set {key}.pack to the tokens in a row."
+            )

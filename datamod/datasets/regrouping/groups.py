@@ -1,0 +1,57 @@
+"""The reader of rows that were made after the split."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from datamod.datasets.column_names import rows_by_part
+from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted
+from datamod.errors import ConfigError
+from datamod.indices import Indices
+from datamod.sources.regrouped import Regrouped
+
+
+class Groups(DatasetReader):
+    """Its rows are numbered split after split, and each is made of one split's rows only.
+
+    Args:
+        what: "packs" or "windows".
+        tokens: the real tokens in each row. It is also the column `length`.
+        counts: JSON values for each split that has rows, with its number of new rows under `what`.
+    """
+
+    size: int
+    uses_cache = True
+    learns_inputs = False
+
+    def __init__(
+        self,
+        what: str,
+        rows: Regrouped,
+        fields: dict[str, FieldSpec],
+        tokens: Indices,
+        counts: Mapping[str, dict[str, Any]],
+        notes: list[str],
+    ) -> None:
+        self.what, self.tokens, self.counts, self.notes = what, tokens, dict(counts), notes
+        self._rows, self._fields = rows, fields
+        self.size, self.columns = len(tokens), {"length": tokens}
+        self.parts = rows_by_part(list(counts), [each[what] for each in counts.values()])
+
+    def dataset(self, fitted: Fitted) -> Regrouped:
+        return self._rows
+
+    def fields(self, fitted: Fitted) -> dict[str, FieldSpec]:
+        return self._fields
+
+    def column(self, key: str, name: str) -> np.ndarray:
+        if name not in self.columns:
+            raise ConfigError(
+                f"{key}={name} is not a column of the {self.what}, which each hold several of the "
+                f"dataset's rows.\nRemove {key}; the only such column is length."
+            )
+        return self.tokens
+
+    def readable(self, row: int) -> dict[str, str]:
+        return {"rows": ", ".join(map(str, self._rows.members(row).tolist()))}
