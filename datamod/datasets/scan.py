@@ -31,6 +31,9 @@ class FieldScanner:
         self.dataset, self._declared_ragged, self._reading = dataset, ragged, reading
         self._scans: dict[tuple[Any, ...], np.ndarray] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_columns"}  # closures
+
     def first_of(self, dataset: Any) -> Any:
         for sample in self._read(dataset, 1):
             return sample
