@@ -53,6 +53,7 @@ SPLITS = {
     "kfold": {"name": "kfold", "fold": 1},
     "plain kfold": {"name": "kfold", "stratify": False},
     "group kfold": {"name": "kfold", "by": "group", "stratify": False},
+    "stratified group kfold": {"name": "kfold", "by": "group", "folds": 3},
 }
 RESUMED = {
     **{name: SEEDED[name] for name in ("shuffled", "weighted", "token_budget", "global generator")},
@@ -89,6 +90,23 @@ def test_a_seed_keeps_its_order_and_its_draws(name):
 @pytest.mark.parametrize("name", SPLITS)
 def test_a_seed_keeps_its_split(name):
     assert split_of(name) == GOLDEN["splits"][name]
+
+
+def uneven_folds():
+    """A checksum of each kind of split, on classes and groups of uneven sizes."""
+    rng = np.random.RandomState(0)
+    rows = ArrayDataset(x=np.arange(500), label=rng.geometric(0.4, 500), by=rng.randint(0, 90, 500))
+    folds = [
+        {"name": "kfold", "folds": 10, "fold": 7, "by": by, "stratify": stratify}
+        for by in (None, "by")
+        for stratify in (None, False)
+    ]
+    parts = [DataModule(rows, split=split).indices("val") for split in [{"val": 0.3}, *folds]]
+    return [zlib.crc32(part.astype("<i8").tobytes()) for part in parts]
+
+
+def test_no_split_changes_with_scikit_learns_version():
+    assert uneven_folds() == GOLDEN["uneven splits"]
 
 
 @pytest.mark.parametrize("name", RESUMED)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from datamod.epoch.group_folds import stratified_group_folds
 from datamod.errors import ConfigError, Faults, show
 from datamod.indices import Indices
 from datamod.randomness.permutations import permutation
@@ -140,8 +141,6 @@ def one_fold(
     rows: Indices, folds: int, fold: int, seed: int, labels: Indices | None, groups: Indices | None
 ) -> Parts:
     """A class with fewer rows than there are folds is missing from some folds' validation."""
-    from sklearn import model_selection
-
     units = len(rows) if groups is None else len(np.unique(groups[rows]))
     if folds > units:
         raise ConfigError(
@@ -150,17 +149,21 @@ def one_fold(
         )
     if labels is not None and np.bincount(labels[rows]).max() < folds:
         labels = None
-    if groups is None:
-        kind = model_selection.KFold if labels is None else model_selection.StratifiedKFold
-    elif labels is None:
-        kind = model_selection.GroupKFold
+    labels, groups = (None if column is None else column[rows] for column in (labels, groups))
+    state = _state(seed, "fold")
+    if labels is not None and groups is not None:
+        is_val = stratified_group_folds(labels, groups, folds, state) == fold
+        train, val = np.flatnonzero(~is_val), np.flatnonzero(is_val)
     else:
-        kind = model_selection.StratifiedGroupKFold
-    splitter = kind(folds, shuffle=True, random_state=_state(seed, "fold"))
-    columns = [None if column is None else column[rows] for column in (labels, groups)]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The least populated class|The number of unique classes")
-        train, val = next(islice(splitter.split(rows, *columns), fold, None))
+        from sklearn.model_selection import GroupKFold, KFold, StratifiedKFold
+
+        kind = StratifiedKFold if labels is not None else KFold if groups is None else GroupKFold
+        splitter = kind(folds, shuffle=True, random_state=state)
+        with warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", "The least populated class|The number of unique classes"
+            )
+            train, val = next(islice(splitter.split(rows, labels, groups), fold, None))
     if not len(val):
         raise ConfigError(f"Fold {fold} of split.folds={folds} is empty.\nLower split.folds.")
     return {"train": rows[train], "val": rows[val]}
