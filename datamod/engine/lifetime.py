@@ -58,6 +58,8 @@ class WorkerSet:
             pool.close()
 
     def _reader(self, options: PassOptions, spec: FetchSpec) -> Executor:
+        if spec.seed is not None and options.backend != "thread":
+            options.memory.diagnostics.check_generators(spec)
         choice = options.memory.choice
         if choice.undeclared is not None and options.find_undeclared() is None:
             choice.reopen()

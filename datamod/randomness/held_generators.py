@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from datamod.compat.python import bit_generator
-from datamod.randomness.object_walk import walk
+from datamod.randomness.search import Search
 from datamod.randomness.seeding import derive, private_globals, seed_globals
 
 _KINDS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
@@ -23,12 +23,12 @@ class HeldGenerators:
     """The generators inside some objects, by path, to be seeded along with the global ones."""
 
     def __init__(self, **owners: Any) -> None:
-        found: dict[int, tuple[str, Any]] = {}
-        for name, owner in owners.items():
-            for path, value in walk(owner, name):
-                if _is_private_generator(value):
-                    found.setdefault(id(value), (path, value))
-        self.by_path = dict(found.values())
+        self._search = Search(_KINDS, _is_private_generator, owners)
+        self.by_path = self._search.by_path
+
+    def missed(self) -> str | None:
+        """The path of something that holds further generators. This reads all the owners' data."""
+        return self._search.missed()
 
     def seed(self, key: int) -> None:
         for path, generator in self.by_path.items():

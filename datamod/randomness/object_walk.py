@@ -1,4 +1,7 @@
-"""A bounded look at what a user's object holds."""
+"""A bounded look at what a user's object holds.
+
+The generators that it finds are seeded from these paths, so its order and limits must stay.
+"""
 
 import functools
 import logging

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from datamod.engine.autotune.worker_safety import is_constant, parts_of
+from datamod.randomness.held_parts import CONTAINERS, is_constant, parts_of
 
 _MAX_ENTRIES = 400_000
 _MAX_BYTES = 32 << 20
@@ -42,7 +42,7 @@ class Holdings:
         return len(mine) == len(theirs) and all(map(_is_same, mine, theirs))
 
     def _has_room_for(self, value: Any) -> bool:
-        count = len(value) if isinstance(value, list | tuple | set | dict) else 0
+        count = len(value) if isinstance(value, CONTAINERS) else 0
         if isinstance(value, np.ndarray) and value.dtype.hasobject:
             count = value.size
         if len(self.entries) + 2 * count > _MAX_ENTRIES:

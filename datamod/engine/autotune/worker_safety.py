@@ -5,14 +5,10 @@ index, the seeded generators and `set_epoch`, and that each process opens its ow
 for all that the object holds. A known class needs no declaration, but each of its parts must pass.
 """
 
-import enum
 from array import array
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable
 from functools import partial
-from itertools import chain
-from pathlib import PurePath
-from types import CellType, FunctionType, MethodType, NoneType
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +19,7 @@ from torch.utils import data
 from datamod.compat.lightning import only_seeds
 from datamod.engine.messages import FetchSpec
 from datamod.randomness.held_generators import HeldGenerators
+from datamod.randomness.held_parts import CONTAINERS, is_constant, parts_of
 
 # Classes and functions by the start of their full names, so that no library is imported.
 # A user's subclass is defined in the user's module, and so is not among them.
@@ -55,10 +52,6 @@ _KNOWN = (
     *(np.array, np.asarray, torch.tensor, torch.as_tensor, torch.from_numpy),
 )
 _KNOWN_IDS = frozenset(map(id, _KNOWN))
-_ATOMS = frozenset({NoneType, bool, int, float, complex, str, bytes, range, slice})
-_CONSTANTS = (enum.Enum, PurePath, np.generic, np.dtype, torch.dtype, torch.device)
-_CONTAINERS = (list, tuple, set, frozenset, dict)
-_ALBUMENTATIONS_NOTES = ("params", "processors")  # of its last call
 
 
 class Undeclared(NamedTuple):
@@ -95,42 +88,11 @@ def find_undeclared(spec: FetchSpec, init: Any) -> Undeclared | None:
             continue
         if declared is not None or not _is_known(value):
             return Undeclared(path, value)
-        step = "{}[{!r}]" if isinstance(value, _CONTAINERS) else "{}.{}"
+        step = "{}[{!r}]" if isinstance(value, CONTAINERS) else "{}.{}"
         is_arrow = _full_name(type(value)) == _HUGGING_FACE  # only its format can hold code
         parts = value.format["format_kwargs"].items() if is_arrow else parts_of(value)
         queue.extend((step.format(path, key), part) for key, part in parts if not is_constant(part))
     return None
-
-
-def is_constant(value: Any) -> bool:
-    """Whether it is plain data that cannot change."""
-    kind = type(value)
-    if kind is tuple:
-        return _ATOMS.issuperset(map(type, value))
-    return kind in _ATOMS or issubclass(kind, _CONSTANTS)
-
-
-def parts_of(value: Any) -> Iterable[tuple[Any, Any]]:
-    """What it holds, by key or by attribute."""
-    if isinstance(value, type):
-        return ()
-    if isinstance(value, np.ndarray):
-        return enumerate(value.flat) if value.dtype.hasobject else ()
-    if isinstance(value, MethodType):
-        return [("__func__", value.__func__), ("__self__", value.__self__)]
-    parts = dict(getattr(value, "__dict__", {}))
-    if isinstance(value, partial):
-        parts |= {"func": value.func, "args": value.args, "keywords": value.keywords}
-    elif isinstance(value, FunctionType) and value.__closure__:
-        cells = zip(value.__code__.co_freevars, value.__closure__)
-        parts |= {name: cell.cell_contents for name, cell in cells if cell != CellType()}
-    elif isinstance(value, defaultdict):
-        parts["default_factory"] = value.default_factory
-    elif _full_name(type(value)).startswith("albumentations."):
-        parts = {name: part for name, part in parts.items() if name not in _ALBUMENTATIONS_NOTES}
-    if isinstance(value, _CONTAINERS):
-        return chain(parts.items(), value.items() if isinstance(value, dict) else enumerate(value))
-    return parts.items()
 
 
 def _declaration(value: Any) -> Any:

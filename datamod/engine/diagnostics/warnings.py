@@ -79,6 +79,22 @@ class Diagnostics:
                     "datamod.sources.PackedList or a NumPy array.",
                 )
 
+    def check_generators(self, spec: FetchSpec) -> None:
+        if "search" in self._given:
+            return
+        held = HeldGenerators(
+            dataset=spec.dataset, collate_fn=spec.collate, batch_transform=spec.transform
+        )
+        if path := held.missed():
+            self.warn(
+                "search",
+                f"{path} is or holds a random generator that the seed does not reach, as the "
+                f"search was cut short with {len(held.by_path):,} found. Its draws can repeat "
+                "across workers and epochs.\nLet the parts share one generator that is kept "
+                "outside long lists, or draw from the global ones.",
+            )
+        self._given.add("search")  # it reads all the data, so once is enough
+
     def check_changes(self, paths: list[str]) -> None:
         if paths:
             self.warn(

@@ -130,8 +130,9 @@ def test_a_known_class_is_unsafe_with_an_open_file_or_a_tensor_on_a_device():
 
 def test_a_generator_is_safe_only_where_the_loader_seeds_it():
     near = Chain([np.random.default_rng(0)])
-    far = functools.reduce(lambda inner, _: Chain([inner]), range(20), near)
-    assert undeclared_step(near) is None and undeclared_step(far).endswith("(Generator)")
+    deep = functools.reduce(lambda inner, _: Chain([inner]), range(20), near)
+    assert undeclared_step(near) is None and undeclared_step(deep) is None
+    assert undeclared_step(Chain([None] * 200 + [near])).endswith("(Generator)")
 
 
 @pytest.mark.parametrize("recipe", ["imagenet", "cifar"])
