@@ -24,6 +24,7 @@ _MAX_VALUES = 30_000
 _MAX_ITEMS = 2000  # of one container
 _FEW_ITEMS = 100  # a longer one that starts with plain data is taken to be all data
 _CHUNK = 1024
+_ROW_ITEMS, _ROW_DEPTH = 16, 3
 _CODE = (types.FunctionType, types.GeneratorType, types.FrameType, types.ModuleType, type)
 _CLOSED = (*_CODE, *ATOMS, *CONSTANTS, torch.Tensor, logging.Logger)
 
@@ -57,14 +58,14 @@ class Search:
         queue, room = deque(owners.items()), _MAX_VALUES
         while queue:
             path, value = queue.popleft()
-            if id(value) in self._seen or id(value) in self._found or not _is_open(type(value)):
+            if id(value) in self._seen or id(value) in self._found or not _may_hold(value):
                 continue
             self._seen[id(value)] = value
             is_sought = issubclass(type(value), self._kinds)
             if len(self._found) >= _MAX_FOUND or not (is_sought or room > 0):
                 self._passed_over.append((path, value))
             elif not is_sought:
-                parts = [each for each in self._parts(path, value) if _is_open(type(each[1]))]
+                parts = [each for each in self._parts(path, value) if _may_hold(each[1])]
                 queue += ((path + step, part) for step, part in parts)
                 room -= len(parts)
             elif self._is_wanted(value):
@@ -97,7 +98,12 @@ def _is_data(value: Any, depth: int = 3) -> bool:
     if type(value) in CONTAINERS:
         head = islice(items_of(value), 10)
         return depth > 0 and all(_is_data(item, depth - 1) for _, item in head)
-    return issubclass(type(value), np.ndarray) or not _is_open(type(value))
+    return issubclass(type(value), np.ndarray) or not _may_hold(value)
+
+
+def _may_hold(value: Any) -> bool:
+    kind: type = type(value)
+    return _is_open(kind)
 
 
 @lru_cache(maxsize=512)
@@ -113,11 +119,15 @@ def _all_within(root: Any, kinds: tuple[type, ...], seen: set[int]) -> Iterator[
             pending.pop()
         if not (present := set(filter(_is_open, set(map(type, chunk))))):
             continue
-        fresh = {id(v): v for v in chunk if type(v) in present and id(v) not in seen}
-        seen.update(fresh)
-        holders = list(fresh.values())
+        holders = [v for v in chunk if type(v) in present]
+        # Remembering is most of the work. Small rows can do without: a cycle soon gets too deep.
+        are_rows = present <= {tuple, list, dict} and max(map(len, holders)) <= _ROW_ITEMS
+        if not are_rows or len(pending) > _ROW_DEPTH:
+            fresh = {id(v): v for v in holders if id(v) not in seen}
+            seen.update(fresh)
+            holders = list(fresh.values())
         if any(issubclass(kind, (*kinds, np.ndarray)) for kind in present):
             yield from (v for v in holders if issubclass(type(v), kinds))
-            pending += (v.flat for v in holders if type(v) is np.ndarray and v.dtype == object)
+            pending += (v.flat for v in holders if type(v) is np.ndarray and v.dtype.kind == "O")
             holders = [v for v in holders if not issubclass(type(v), kinds)]
         pending.append(iter(gc.get_referents(*holders)))
