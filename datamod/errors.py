@@ -110,11 +110,13 @@ def is_integer(value: object) -> bool:
 
 def require_count(name: str, value: Any) -> int:
     if not is_integer(value) or value < 1:
-        raise ConfigError(f"{name}={show(value)} must be a whole number of 1 or more.")
+        raise ConfigError(
+            f"{name} should be a positive integer value, but got {name}={show(value)}."
+        )
     return int(value)
 
 
 def require_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
-        raise ConfigError(f"{name}={value!r} must be True or False.")
+        raise ConfigError(f"{name} should be a boolean value, but got {name}={value!r}.")
     return value

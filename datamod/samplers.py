@@ -140,9 +140,12 @@ class RandomSampler(ArraySampler, data.RandomSampler):
         generator: torch.Generator | None = None,
     ) -> None:
         if not isinstance(replacement, bool):
-            raise TypeError(f"replacement={replacement!r} must be True or False.")
+            raise TypeError(f"replacement should be a boolean value, but got {replacement=}.")
         if num_samples is None and not len(data_source):
-            raise ConfigError("There is nothing to shuffle: the dataset is empty (num_samples=0).")
+            raise ConfigError(
+                "There is nothing to shuffle, as the dataset is empty: num_samples should be a "
+                "positive integer value, but got num_samples=0."
+            )
         self.data_source, self.replacement, self.generator = data_source, replacement, generator
         self._num_samples = num_samples
         if num_samples is not None:
@@ -348,7 +351,9 @@ def _as_floats(weights: Any) -> Floats:
 def check_weights(weights: Any, name: str = "weights") -> Floats:
     values = _as_floats(weights)
     if values.ndim != 1 or not len(values):
-        raise ConfigError(f"{name} must be a flat list of numbers, not of shape {values.shape}.")
+        raise ConfigError(
+            f"{name} should be a 1d sequence of numbers, but have shape {values.shape}."
+        )
     smallest, largest = values.min(), values.max()
     if not (smallest >= 0 and largest < np.inf):  # NaN fails both
         bad = np.flatnonzero(~np.isfinite(values) | (values < 0))

@@ -94,7 +94,7 @@ class FakeHost(Host):
     def batches_used(self):
         return self._used
 
-    def state_loaded(self, step_change):
+    def state_loaded(self, saved, step_change):
         if self._step_in_epoch:
             self._step_in_epoch += step_change
         return True

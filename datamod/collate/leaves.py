@@ -13,13 +13,21 @@ from datamod.compat.torch import COLLATE_REGISTRY, collate_arrays, collate_ints,
 from datamod.errors import annotate
 from datamod.nested import Path, blame, name, odd_one
 
+# Programs match on these phrases of torch's.
+_BATCHABLE = "batch must contain tensors, numpy arrays, numbers, dicts or lists"
+_EQUAL_TENSORS = "stack expects each tensor to be equal size"
+_EQUAL_LISTS = "each element in list of batch should be of equal size"
+
 
 def stack_tensors(values: Sequence[Any], **_: Any) -> torch.Tensor:
     if destination.staged and (staged := _staged(values)) is not None:
         return staged
     first, out = values[0], None
     if first.is_nested or first.layout != torch.strided:
-        raise RuntimeError("nested and sparse tensors cannot be stacked; use collate.AsList")
+        raise RuntimeError(
+            f"Batches of {'nested' if first.is_nested else 'sparse'} tensors are not currently "
+            "supported by the default collate_fn.\nKeep them as a list with collate.AsList."
+        )
     if destination.allocate and first.is_cpu and not first.is_quantized:
         dtype = first.dtype
         if all(type(v) is torch.Tensor and v.dtype is dtype for v in values):
@@ -34,7 +42,7 @@ def stack_arrays(values: Sequence[Any], **_: Any) -> torch.Tensor:
         return staged
     dtype, shape = values[0].dtype, values[0].shape
     if dtype.kind in "OSU":
-        raise TypeError(f"arrays of {dtype} cannot become tensors; use collate.AsList")
+        raise TypeError(f"The {_BATCHABLE}; found {dtype}.\nKeep it with collate.AsList.")
     if not shape or not all(
         isinstance(v, np.ndarray) and v.dtype == dtype and v.shape == shape for v in values
     ):
@@ -90,8 +98,9 @@ def stack(values: Sequence[Any], path: Path) -> Any:
     """Stack one field. A failure keeps torch's exception type, and names the field."""
     if (function := stacker(type(values[0]))) is None:
         error = TypeError(
-            f"Cannot batch {name(path)}, which is a {type(values[0]).__name__}.\nUse collate.auto "
-            "for dataclasses and None, or collate.AsList (collate=list) to keep it as a list."
+            f"Cannot batch {name(path)}, which is a {type(values[0]).__name__}: a {_BATCHABLE}."
+            "\nUse collate.auto for dataclasses and None, or collate.AsList (collate=list) to keep "
+            "it as a list."
         )
         raise blame(error, values, type)
     try:
@@ -106,16 +115,17 @@ def stack(values: Sequence[Any], path: Path) -> Any:
 def mismatch(
     values: Sequence[Any], path: Path, other: int, size: Callable[[Any], Any]
 ) -> Exception:
+    rule = _EQUAL_LISTS if size is len else _EQUAL_TENSORS
     error = RuntimeError(
         f"Cannot stack {name(path)}: its size is {size(values[0])} in one sample and "
-        f"{size(values[other])} in another, and stacking needs an equal size.\nPad it with "
+        f"{size(values[other])} in another, but {rule}.\nPad it with "
         "collate.Pad (collate=pad), or keep it as a list with collate.AsList (collate=list)."
     )
     return blame(error, values, size)
 
 
 def _shape(value: Any) -> list[int] | None:
-    return list(value.shape) if hasattr(value, "shape") and not _is_nested(value) else None
+    return list(value.shape) if not _is_nested(value) and hasattr(value, "shape") else None
 
 
 def _is_nested(value: Any) -> bool:

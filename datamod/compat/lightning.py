@@ -5,6 +5,7 @@ pyproject.toml caps Lightning at the versions that this file has been tested wit
 
 import functools
 import sys
+import traceback
 import warnings
 import weakref
 from types import FrameType
@@ -62,6 +63,24 @@ class FitLoop:
     def lets_loaders_run_out(self) -> bool:
         return self._loop._combined_loader._mode == "max_size" and not self.has_one_loader
 
+    @property
+    def is_restarting(self) -> bool:
+        """From a checkpoint that was written during an epoch."""
+        return bool(self._loop.restarting)
+
+    @property
+    def hands_over_iterator(self) -> bool:
+        """To `training_step(dataloader_iter)`, which takes as many batches as it likes."""
+        return type(self._loop._data_fetcher).__name__ == "_DataLoaderIterDataFetcher"
+
+    @property
+    def overfits(self) -> bool:
+        return bool(self._loop.trainer.overfit_batches)
+
+    def fetch_anew(self) -> None:
+        """Drop the pass that it holds, with the batch that it has read ahead."""
+        iter(self._loop._data_fetcher)
+
     def shift_step(self, change: int) -> None:
         if self.trained_in_epoch:
             current = self._loop.epoch_loop.batch_progress.current
@@ -81,7 +100,7 @@ class FitLoop:
             loop.epoch_loop.batch_progress.reset_on_run()
 
     def withheld_states(self) -> list[tuple[Any, Any]]:
-        """Loaders with their states from an epoch's end, which Lightning never hands over."""
+        """Loaders with states that Lightning never hands over: from an epoch's end, or late."""
         loop = self._loop
         states = loop._combined_loader_states_to_load if loop.is_resuming else []
         loaders = [each for each in loop._combined_loader.flattened if hasattr(each, "state_dict")]
@@ -113,6 +132,31 @@ def find_caller() -> Caller:
                 return Caller(True, in_fabric, FitLoop(loop), is_fetching, is_setting_up)
         frame = frame.f_back
     return Caller(in_trainer, in_fabric)
+
+
+def trainer_is_fetching() -> bool:
+    """For any of its loops, so all ranks are doing the same."""
+    return _is_called_from("utilities.combined_loader")
+
+
+def trainer_is_asking_for_loaders() -> bool:
+    return _is_called_from("connectors.data_connector")
+
+
+def every_rank_is_saving() -> bool:
+    """After an exception or a signal, the other ranks may never get as far as saving."""
+    is_emergency = sys.exception() is not None or _is_called_from("connectors.signal_connector")
+    return _is_called_from("connectors.checkpoint_connector") and not is_emergency
+
+
+def _is_called_from(module_end: str) -> bool:
+    here = sys._getframe()
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(here))
+    return any(name.startswith(_TRAINERS) and name.endswith(module_end) for name in modules)
+
+
+def lets_loaders_be_sharded(trainer: Any) -> bool:
+    return bool(trainer._accelerator_connector.use_distributed_sampler)
 
 
 @functools.cache

@@ -7,11 +7,20 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch.utils import data
 
+from datamod.engine.equal_steps import StepRule
 from datamod.errors import ConfigError, Faults, conflict, is_integer, show, suggest
 from datamod.samplers import WeightedRandomSampler
 
 BACKENDS = ("auto", "inline", "thread", "process")
 ON_ERROR = ("raise", "skip")
+_LIMITS = {"num_workers": 4096, "world_size": 1 << 20}
+# Programs match on torch's key phrases, so the messages here contain them.
+_NEED_FOR_WORKERS = {
+    "prefetch_factor": "the prefetch_factor option could only be specified in multiprocessing",
+    "persistent_workers": "the persistent_workers option needs num_workers > 0",
+    "multiprocessing_context": "it can only be used with multi-process loading",
+    "timeout": "reading in one process requires timeout == 0",
+}
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,7 @@ class ExtraArguments:
     device: Any
     resident: bool
     worker_safe: bool | None
+    equal_steps: bool | StepRule | None
 
     @classmethod
     def among(cls, given: dict[str, Any]) -> Self:
@@ -35,6 +45,10 @@ class ExtraArguments:
         if given["seed"] is not None or given["world_size"] is not None:
             extras["seed"] = int(given["seed"] or 0)
         return cls(**extras)
+
+    @property
+    def step_rule(self) -> StepRule | None:
+        return StepRule() if self.equal_steps is True else self.equal_steps or None
 
 
 class WeightsFault(NamedTuple):
@@ -60,7 +74,7 @@ def check_arguments(given: dict[str, Any]) -> None:
         given = given | {"num_workers": 1}
     faults = Faults([*_order_faults(given), *_worker_faults(given), *_extra_faults(given)])
     if given["prefetch_factor"] == 0 and given["num_workers"] > 0:
-        faults.append("prefetch_factor=0 must be 1 or more.")
+        faults.append("prefetch_factor=0, but prefetch_factor must be greater than 0.")
         raise AssertedError(*faults)
     faults.raise_if_any()
 
@@ -78,10 +92,13 @@ def _order_faults(given: dict[str, Any]) -> list[str]:
         for name, wish in wishes.items():
             if name != "shuffle" or not isinstance(dataset, data.IterDataPipe):
                 clash = f"an IterableDataset decides its own order, but {wish} asks for another"
-                faults.append(conflict(clash, f"Remove {name}"))
+                rule = f"DataLoader with IterableDataset: expected unspecified {name} option"
+                faults.append(conflict(clash, f"Remove {name} ({rule})"))
     elif "sampler" in wishes and "shuffle" in wishes:
         clash = f"{wishes['sampler']} decides the order, but {wishes['shuffle']} asks for another"
-        faults.append(conflict(clash, "They are mutually exclusive: remove one"))
+        faults.append(
+            conflict(clash, "The sampler option is mutually exclusive with shuffle: remove one")
+        )
     if batching := wishes.pop("batch_sampler", None):
         others = list(wishes.values())
         if given["drop_last"]:
@@ -90,24 +107,40 @@ def _order_faults(given: dict[str, Any]) -> list[str]:
             others.append(f"batch_size={show(batch_size)}")
         if others:
             clash = f"{batching} makes the batches, so {', '.join(others)} would have no effect"
-            faults.append(conflict(clash, "They are mutually exclusive: set them on batch_sampler"))
+            way_out = (
+                "The batch_sampler option is mutually exclusive with batch_size, shuffle, sampler, "
+                "and drop_last: set them on the batch sampler"
+            )
+            faults.append(conflict(clash, way_out))
     elif batch_size is None:
         if given["drop_last"]:
-            clash = "batch_size=None turns batching off, but drop_last=true needs batches"
+            clash = (
+                "the batch_size=None option disables auto-batching and is mutually exclusive with "
+                "drop_last=true"
+            )
             faults.append(conflict(clash, "Remove drop_last, or set a batch_size"))
     else:
         if not isinstance(batch_size, int) or isinstance(batch_size, bool) or batch_size < 1:
-            faults.append(f"batch_size={batch_size!r} must be a positive int, or None.")
+            faults.append(
+                f"batch_size should be a positive integer value, but got batch_size={batch_size!r}."
+            )
         if not isinstance(given["drop_last"], bool):
-            faults.append(f"drop_last={given['drop_last']!r} must be True or False.")
+            faults.append(
+                f"drop_last should be a boolean value, but got drop_last={given['drop_last']!r}."
+            )
     return faults
 
 
 def _worker_faults(given: dict[str, Any]) -> list[str]:
     faults = [
-        f"{name}={given[name]} must not be negative."
+        f"The {name} option should be non-negative, but got {name}={given[name]}."
         for name in ("num_workers", "timeout", "prefetch_factor")
         if (name != "prefetch_factor" or given[name] is not None) and given[name] < 0
+    ]
+    faults += [
+        f"{name}={given[name]} is over the limit of {limit:,}."
+        for name, limit in _LIMITS.items()
+        if is_integer(given[name]) and given[name] > limit
     ]
     if given["num_workers"] == 0:
         wishes = {
@@ -122,7 +155,8 @@ def _worker_faults(given: dict[str, Any]) -> list[str]:
 
 def needs_workers(name: str, value: Any) -> str:
     clash = f"{name}={show(value)} is about workers, but num_workers=0 starts none"
-    return conflict(clash, f"Remove {name}, or raise num_workers")
+    rule = _NEED_FOR_WORKERS.get(name, "it needs num_workers > 0")
+    return conflict(clash, f"Remove {name}, or raise num_workers: {rule}")
 
 
 def _extra_faults(given: dict[str, Any]) -> list[str]:
@@ -133,8 +167,9 @@ def _extra_faults(given: dict[str, Any]) -> list[str]:
     ]
     if given["seed"] is not None and not is_integer(given["seed"]):
         faults.append(f"seed={given['seed']!r} must be a whole number, or None.")
-    if not isinstance(given["worker_safe"], bool | None):
-        faults.append(f"worker_safe={given['worker_safe']!r} must be True, False or None.")
+    for name, kinds in (("worker_safe", bool | None), ("equal_steps", bool | StepRule | None)):
+        if not isinstance(given[name], kinds):
+            faults.append(f"{name}={given[name]!r} must be True, False or None.")
     if given["backend"] == "thread" and isinstance(given["dataset"], data.IterableDataset):
         clash = "an IterableDataset needs a copy for each worker, but backend=thread shares one"
         faults.append(conflict(clash, "Use backend=process or backend=inline"))

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import repeat
+from itertools import islice, repeat
 from time import perf_counter
 from typing import Any
 
@@ -13,11 +13,12 @@ from datamod.engine.device.pinning import pin
 from datamod.engine.fetch import datapipes
 from datamod.engine.fetch.streams import StreamTracker
 from datamod.engine.lifetime import WorkerSet
-from datamod.engine.messages import BatchReport, EpochSetup, Nothing
+from datamod.engine.messages import BatchReport, EpochSetup, Executor, Nothing
 from datamod.engine.options import PassOptions
-from datamod.engine.workers.executors import ENDED_WORKERS, Inline
+from datamod.engine.resume import dataset_state
+from datamod.engine.workers.executors import ENDED_WORKERS
 from datamod.engine.workers.main import base_seed_for
-from datamod.epoch.position import Mark, Task
+from datamod.epoch.position import Mark, Task, detail_rank
 from datamod.errors import DataWarning, WorkerError
 from datamod.indices import length_of
 from datamod.randomness.seeding import derive, draw_seed
@@ -91,6 +92,16 @@ class LoaderIterator:
         if not waits:
             self._begin()
 
+    def end_before_last_batch(self, count_up_to: int) -> int:
+        """End the epoch as if its last batch had not been delivered, and count what is left."""
+        marks = self._progress.marks
+        kept = list(marks)[:-1]
+        left = 1 + sum(1 for _ in islice(self, count_up_to - 1))
+        marks.clear()
+        marks.extend(kept)
+        self._finish()
+        return left
+
     def _shutdown_workers(self) -> None:
         """Private in torch, yet programs call it."""
         self.worker_set.close()
@@ -112,6 +123,11 @@ class LoaderIterator:
         self._opening, self._progress, left = opening, opening.progress, opening.left
         if opening.is_a_look:
             self._tells_epoch = False
+        elif plan is None and cursor.unread_stream is None:
+            states = dataset_state.snapshots(options.spec.dataset)
+            cursor.unread_stream = self._progress.start.epoch, states
+        if plan is not None and plan.regroups:
+            plan.is_frozen = opening.repeats_batches
         self._needs_spares = options.spec.skips and opening.must_be_full
         # A sampler runs ahead of an epoch that is left early, by as much as is prefetched.
         has_run_ahead = left is not None and plan is not None and seeded and not left.over
@@ -122,16 +138,24 @@ class LoaderIterator:
 
     def _settle(self, left: Mark) -> None:
         """Give a stateful sampler or stream the state that the epoch before this one left."""
-        spec, plan = self._options.spec, self._options.plan
-        if plan is not None:
-            plan.settle(left)
-        elif left.detail and self._options.backend == "inline":
-            lanes = StreamTracker.lanes_at(left)
-            if lanes[0].own is not None:
-                reader = Inline(replace(spec, collate=len, transform=None), 0)
-                reader.start(EpochSetup(left.epoch, lanes=lanes), repeat((None, left)))
-                while left.over and reader.next():
-                    pass
+        options, spec = self._options, self._options.spec
+        if options.plan is not None:
+            options.plan.settle(left)
+            return
+        is_inline = options.backend == "inline"
+        lanes = StreamTracker.lanes_at(left) if left.detail else []
+        # Workers that do not persist begin each epoch with a new copy of the stream.
+        if all(lane.own is None for lane in lanes) or not (is_inline or options.persistent):
+            return
+        if left.detail["rank"] != detail_rank(spec.world_size):
+            dataset_state.warn_of_lost_state(spec.dataset, "only another rank's was saved")
+            return
+        if is_inline:
+            options = replace(options, spec=replace(spec, collate=len, transform=None), workers=0)
+        reader = self._executor_for(options)
+        reader.start(EpochSetup(left.epoch, lanes=lanes), repeat((None, left)))
+        while left.over and reader.next():
+            pass
 
     def _open(self) -> None:
         """Set the workers to work from the last delivered batch on."""
@@ -143,14 +167,18 @@ class LoaderIterator:
         setup, tasks = self._work(EpochSetup(start.epoch, epochs), start)
         if spec.skips:
             memory.skips.begin_epoch((length_of(self) or 0) * (spec.batch_size or 1))
-        if worker_set.base_seed is None:
-            if spec.seed is None:
-                worker_set.base_seed = draw_seed(options.generator)
-            else:
-                worker_set.base_seed = base_seed_for(spec, start.epoch)
-        self._executor = worker_set.executor(options)
+        self._executor = self._executor_for(options)
         self._executor.start(setup, tasks, self._tracker.turn if self._tracker else 0)
         worker_set.serves = self._progress
+
+    def _executor_for(self, options: PassOptions) -> Executor:
+        worker_set = self.worker_set
+        if worker_set.base_seed is None:
+            if options.spec.seed is None:
+                worker_set.base_seed = draw_seed(options.generator)
+            else:
+                worker_set.base_seed = base_seed_for(options.spec, self._progress.last.epoch)
+        return worker_set.executor(options)
 
     def _work(self, setup: EpochSetup, start: Mark) -> tuple[EpochSetup, Iterator[Task]]:
         options = self._options
@@ -183,9 +211,22 @@ class LoaderIterator:
     def _end(self) -> None:
         progress, memory = self._progress, self._options.memory
         resumed_at_end = progress.last is progress.start and progress.start.position > 0
-        if resumed_at_end and self._opening.may_move_on:
+        if resumed_at_end and self._opening.may_move_on and not self._others_may_go_on():
             self._progress = memory.cursor.move_on(progress)  # it was saved after its last batch
-            return
+        else:
+            self._finish()
+
+    def _others_may_go_on(self) -> bool:
+        """In evaluation, the last rows of an epoch may all be other ranks'."""
+        spec = self._options.spec
+        if spec.training or spec.world_size == 1:
+            return False
+        if self._tracker is None:
+            return not self._progress.start.over
+        return self._tracker.has_had_rows and not spec.drop_last
+
+    def _finish(self) -> None:
+        progress, memory = self._progress, self._options.memory
         progress.marks[-1], self._finished = progress.last._replace(over=True), True
         memory.skips.end_epoch()
         if not self._options.persistent:

@@ -21,21 +21,23 @@ from datamod.engine.autotune.timing import Auto
 from datamod.engine.dataset_epoch import DatasetEpochs
 from datamod.engine.device.copy import resolve_device
 from datamod.engine.diagnostics.warnings import Diagnostics
+from datamod.engine.equal_steps import StepRule
 from datamod.engine.fetch.skipping import Skips
 from datamod.engine.hosts.lightning import LightningHost
 from datamod.engine.iterator import LoaderIterator
 from datamod.engine.lifetime import WorkerSet
 from datamod.engine.options import LoaderMemory
-from datamod.engine.resume import state
+from datamod.engine.resume import saving
 from datamod.engine.resume.cursor import Cursor
-from datamod.engine.resume.sampler_view import SamplerHandle, ShardHandle
+from datamod.engine.resume.sampler_view import SamplerHandle, handle_kind, no_plan
 from datamod.engine.routing import Routing
 from datamod.engine.status import Route, Stats
 from datamod.epoch.plan import Plan
 from datamod.epoch.position import process_rank
+from datamod.epoch.sampling import is_plain_batching
 from datamod.errors import ConfigError, DataWarning
 from datamod.indices import length_of
-from datamod.system.cpus import cpus_per_rank
+from datamod.system.cpus import cpus_per_rank, ranks_on_node
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -74,6 +76,9 @@ class DataLoader(data.DataLoader[T_co]):
             transforms are known to us, or have the attribute `worker_safe = True`. It says that a
             sample depends only on its index, the seeded generators and `set_epoch`, and that each
             process opens its own files. True says so of all of them. With False it starts none.
+        equal_steps: keeps the ranks of torch.distributed at the same step, so all must iterate.
+            Training ends when one of them runs out. In evaluation, a rank that has run out
+            repeats a batch, which `is_filler` tells from the others.
         resume_cursor: is for `DataPipeline`, whose training loaders share one place and one host.
     """
 
@@ -112,12 +117,13 @@ class DataLoader(data.DataLoader[T_co]):
         device: torch.device | str | int | None = None,
         resident: bool = False,
         worker_safe: bool | None = None,
+        equal_steps: bool | StepRule | None = None,
         resume_cursor: Cursor | None = None,
     ) -> None:
         given = dict(locals())
         check_arguments(given)
         if num_workers == "auto":
-            num_workers = Auto(cpus_per_rank(process_rank()[1]))
+            num_workers = Auto(cpus_per_rank(ranks_on_node(process_rank()[1])))
         super().__init__(
             dataset,
             batch_size=batch_size,
@@ -144,6 +150,7 @@ class DataLoader(data.DataLoader[T_co]):
                 setattr(self, name, value)
         self._worker_sets: weakref.WeakSet[WorkerSet] = weakref.WeakSet()
         self._own_sampler = self._index_source()  # as it was before a handle took its place
+        self._handle: SamplerHandle | None = None
         self._batches_itself = batch_sampler is None and batch_size is not None
         if (plan := self._plan()) is not None:
             self._check_weights(plan)
@@ -158,14 +165,15 @@ class DataLoader(data.DataLoader[T_co]):
         is_reusable = isinstance(latest, LoaderIterator) and not latest.worker_set.is_closed
         if is_reusable and self._extras.seed is None:
             # torch has one iterator for its persistent workers.
-            latest.restart(self._routing().pass_options())
-            return latest
-        batches = self._get_iterator()
-        self._iterator = batches if self.persistent_workers else None
-        return batches
+            batches = latest
+            batches.restart(self._routing().pass_options())
+        else:
+            batches = self._get_iterator()
+            self._iterator = batches if self.persistent_workers else None
+        return self._routing().in_step(batches) if self._extras.equal_steps else batches
 
     def __len__(self) -> int:
-        return self._routing().length()
+        return len(self._routing())
 
     def __enter__(self) -> Self:
         return self
@@ -187,24 +195,22 @@ class DataLoader(data.DataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last delivered batch, as plain data that is equal on all ranks."""
-        return state.dump(self._memory.cursor.mark(), *self._routing().identity())
+        return saving.save(self._routing(), self._memory.cursor)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next pass continue from there. State of a different loader is refused."""
-        routing = self._routing()
-        plan = routing.plan
-        saved = mark = state.parse(state_dict, *routing.identity())
-        if plan is not None and plan.seeks and mark.position:
-            # On another world size, the rows that are left make another number of steps.
-            left = 0 if mark.over else plan.steps_in(len(plan.source) - mark.position)
-            mark = mark._replace(step=len(plan) - left, over=not left)
-        self._memory.cursor.load(mark, mark.step - saved.step)
+        saving.load(state_dict, self._routing(), self._memory.cursor)
 
     def close(self) -> None:
         """End all workers now. The loader stays usable, and starts new ones when needed."""
         for worker_set in list(self._worker_sets):
             worker_set.close()
         self._iterator = None
+        self._memory.fillers.warn_if_unasked()
+
+    def is_filler(self, step: int) -> bool:
+        """Whether that batch of the latest pass only keeps this rank in step with the others."""
+        return self._memory.fillers.has(step)
 
     def plan(self) -> Plan | None:
         """Which indices this rank reads at each step of any epoch. A stream has no plan."""
@@ -245,31 +251,44 @@ class DataLoader(data.DataLoader[T_co]):
 
     def _show_handle(self, plan: Plan | None) -> None:
         shards = plan is not None and (self._extras.world_size is not None or plan.presharded)
-        kind = ShardHandle if shards else SamplerHandle
+        kind = handle_kind(shards, plan is not None and plan.batched and plan.batch_size is None)
         handle = kind(self.sampler, self._planner(), self._memory.cursor)
         set_past_guard(self, "sampler", handle)
         if self._batches_itself:
             batching = data.BatchSampler(handle, self.batch_size or 1, self.drop_last)
             set_past_guard(self, "batch_sampler", batching)
+        self._handle = handle
 
     def _index_source(self) -> Any:
         return self.sampler if self.batch_sampler is None else self.batch_sampler
 
+    def _unwrapped_source(self) -> Any:
+        """The index source without the handle. A subclass may have changed or replaced it."""
+        source, own, handle = self._index_source(), self._own_sampler, self._handle
+        if handle is None or source is own:
+            return source
+        if source is handle:
+            return own
+        if self._batches_itself and is_plain_batching(source) and source.sampler is handle:
+            own.batch_size, own.drop_last = source.batch_size, source.drop_last
+            return own
+        if (self._extras.world_size or 1) > 1:
+            raise ConfigError(
+                f"The loader's sampler or batch sampler was replaced by a {type(source).__name__} "
+                "after it was built, so it cannot know what is sharded already.\nPass that to the "
+                "constructor, or use a DistributedSampler in place of rank and world_size."
+            )
+        handle.step_aside()
+        return source
+
     def _planner(self) -> Callable[[], Plan | None]:
         """Plans are made anew for each pass, since samplers get changed between epochs."""
         if isinstance(self.dataset, data.IterableDataset):
-            return _no_plan
+            return no_plan
         extras = self._extras
-        source = self._index_source() if extras.seed is None else self._own_sampler
-        if self._batches_itself and extras.seed is not None:
-            source.batch_size = self._index_source().batch_size
         ranks = extras.rank or 0, extras.world_size or 1
-        is_batched = self.batch_sampler is not None
+        source, is_batched = self._unwrapped_source(), self.batch_sampler is not None
         return partial(Plan, source, is_batched, extras.seed, *ranks, extras.training)
 
     def _plan(self) -> Plan | None:
         return self._planner()()
-
-
-def _no_plan() -> None:
-    """For a stream. A lambda could not be pickled with its loader."""

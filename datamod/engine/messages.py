@@ -43,6 +43,7 @@ class Lane(NamedTuple):
     own: Any = None  # the stream's own state ...
     at: int = 0  # ... as it was after this many batches
     generators: Any = None  # and that of the generators it holds
+    trail: Any = None  # of what it has given, until it has a state of its own
 
 
 class EpochSetup(NamedTuple):
@@ -74,6 +75,7 @@ class BatchReport:
     lane: Lane | None = None
     asked_worker_id: bool = False
     digest: bytes | None = None  # of a stream's first batch
+    doubt: str | None = None  # about a stream that was read again
 
 
 Fetched = tuple[Any, BatchReport | None]

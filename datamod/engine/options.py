@@ -10,6 +10,7 @@ from datamod.engine.autotune.timing import Choice
 from datamod.engine.autotune.worker_safety import Undeclared
 from datamod.engine.dataset_epoch import DatasetEpochs
 from datamod.engine.diagnostics.warnings import Diagnostics
+from datamod.engine.equal_steps import Fillers
 from datamod.engine.fetch.gather import Gather
 from datamod.engine.fetch.skipping import Skips
 from datamod.engine.messages import FetchSpec
@@ -27,6 +28,7 @@ class LoaderMemory:
     diagnostics: Diagnostics
     sampler_epochs: list[Any]
     choice: Choice = field(default_factory=Choice)  # of num_workers="auto"
+    fillers: Fillers = field(default_factory=Fillers)
     resident: Gather | None = None
     waited: float = 0  # seconds that the consumer has spent in next()
 

@@ -16,11 +16,14 @@ from datamod.engine.autotune.worker_safety import Undeclared, find_undeclared
 from datamod.engine.backend import Backend, choose_backend, tuned_backend
 from datamod.engine.device.pinning import can_pin
 from datamod.engine.device.resident import compile_resident
+from datamod.engine.equal_steps import InStep, Pass, StepRule
 from datamod.engine.messages import FetchSpec
 from datamod.engine.options import LoaderMemory, PassOptions
 from datamod.engine.resume import state
 from datamod.engine.status import Route, Stats
 from datamod.epoch.plan import Plan, count_steps
+
+_DEEPEST_PREFETCH = 4096  # batches for each worker; more would only delay the first one
 
 
 class Routing:
@@ -38,7 +41,7 @@ class Routing:
         self._loader, self._extras, self._memory, self.plan = loader, extras, memory, plan
         self._is_auto = isinstance(loader.num_workers, Auto)
         batch_size = getattr(loader.batch_sampler, "batch_size", None)
-        self._spec = FetchSpec(
+        self.spec = FetchSpec(
             dataset=loader.dataset,
             collate=loader.collate_fn,
             transform=extras.batch_transform,
@@ -60,23 +63,35 @@ class Routing:
     def _read_spec(self) -> FetchSpec:
         """With a device, the batch transform runs there, and is no part of reading."""
         if self._device() is None:
-            return self._spec
-        return replace(self._spec, transform=None)
+            return self.spec
+        return replace(self.spec, transform=None)
 
-    def length(self) -> int:
-        return _count_batches(self._spec, self.plan)
+    def __len__(self) -> int:
+        return _count_batches(self.spec, self.plan, self._extras.step_rule)
+
+    def in_step(self, batches: Pass) -> Any:
+        """The pass, kept at the other ranks' step if that is asked for and they could differ."""
+        rule, spec, plan = self._extras.step_rule, self.spec, self.plan
+        shards_itself = self._extras.world_size is None if plan is None else plan.presharded
+        if rule is None or (spec.training and not shards_itself) or not rule.applies():
+            return batches
+        return InStep(batches, rule, spec.training, self._memory.fillers, self._device())
+
+    def has_worker_processes(self) -> bool:
+        """Not counting those of num_workers=auto, which are for datasets that never change."""
+        return self._backend().name == "process"
 
     def identity(self) -> tuple[dict[str, Any], dict[str, int]]:
         """The fingerprint and the layout that a saved state must fit."""
         is_inline = self._extras.backend == "inline" or self._is_auto
         workers = 0 if is_inline else self._loader.num_workers
-        spec, plan = self._spec, self.plan
+        spec, plan = self.spec, self.plan
         return state.fingerprint(spec, plan), state.layout(spec, plan, workers)
 
     def pass_options(self) -> PassOptions:
         loader, extras, plan = self._loader, self._extras, self.plan
         backend, device = self._backend(), self._device()
-        spec = self._spec
+        spec = self.spec
         if device is not None and extras.resident:
             memory = self._memory
             if memory.resident is None or not all(holds() for holds in memory.resident.guards):
@@ -91,7 +106,7 @@ class Routing:
             backend=backend.name,
             gathers_in_runs=backend.obstacle is None and plan is not None and plan.is_settled,
             workers=loader.num_workers,
-            prefetch=loader.prefetch_factor or 2,
+            prefetch=min(loader.prefetch_factor or 2, _DEEPEST_PREFETCH),
             persistent=loader.persistent_workers and loader.num_workers > 0,
             timeout=loader.timeout,
             in_order=loader.in_order or extras.seed is not None or backend.name == "inline",
@@ -101,7 +116,7 @@ class Routing:
             init=loader.worker_init_fn,
             context=context,
             generator=loader.generator,
-            length=partial(_count_batches, self._spec, plan),
+            length=partial(_count_batches, self.spec, plan, extras.step_rule),
             find_undeclared=partial(_undeclared, extras, self._read_spec, loader.worker_init_fn),
         )
 
@@ -168,7 +183,7 @@ class Routing:
         return 0 if backend.name == "inline" else int(self._loader.num_workers)
 
     def _order(self) -> str:
-        seed = self._spec.seed
+        seed = self.spec.seed
         if seed is None:
             return "as in torch, from its generator"
         if self.plan is not None and self.plan.seeks:
@@ -176,7 +191,7 @@ class Routing:
         return f"its own, under seed {seed}; a resume loads its state or replays it"
 
     def _ranks(self) -> str | None:
-        spec = self._spec
+        spec = self.spec
         if self.plan is not None and self.plan.presharded:
             return "sharded by its DistributedSampler"
         if spec.world_size == 1:
@@ -185,10 +200,13 @@ class Routing:
         return f"rank {spec.rank} of {spec.world_size}, {rule}"
 
 
-def _count_batches(spec: FetchSpec, plan: Plan | None) -> int:
+def _count_batches(spec: FetchSpec, plan: Plan | None, rule: StepRule | None) -> int:
+    if rule is not None and rule.length is not None:
+        return rule.length
+    is_filled = rule is not None and not rule.first_step_only  # up to rank 0's count
     if plan is not None:
-        return len(plan)
-    first = 0 if spec.training else spec.rank
+        return len(plan.for_rank(0) if is_filled else plan)
+    first = 0 if spec.training or is_filled else spec.rank
     return count_steps(len(spec.dataset), spec.stream_width, spec.drop_last, first)
 
 

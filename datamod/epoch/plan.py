@@ -54,6 +54,8 @@ class Plan(Sampling):
     `for_rank` another rank's plan. `Sampling` lists the attributes.
     """
 
+    is_frozen = False  # every epoch is the first
+
     def __len__(self) -> int:
         return self.steps_in(len(self.source))
 
@@ -168,7 +170,7 @@ class Plan(Sampling):
         return Epoch(rows, sizes, count, dropped, None if is_one_share else repeated, is_whole)
 
     def _key(self, epoch: int) -> int:
-        return derive(self.seed or 0, "order", epoch)
+        return derive(self.seed or 0, "order", 0 if self.is_frozen else epoch)
 
     def _seek(self, order: Order, position: int) -> Iterator[Group]:
         last_start = len(order) - (self.width if self.drop_last else 1)

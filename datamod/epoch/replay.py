@@ -9,7 +9,7 @@ import warnings
 import zlib
 from array import array
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain, islice, repeat
 from typing import Any
 
@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from datamod import state_codec
+from datamod.epoch.checksums import checksum
 from datamod.epoch.position import Group, Mark, detail_rank
 from datamod.epoch.sampling import Sampling
 from datamod.errors import DataWarning, StateError
@@ -36,10 +37,13 @@ class Replay:
         self.sampling, self.start = sampling, start
         self.head: list[Any] = []  # the epoch's first draws, if a resume will find them again
         rank = detail_rank(sampling.world_size)
-        # Lightning hands rank 0's state to every rank, where its details may not apply.
+        # A host may hand rank 0's state to every rank, where its details may not apply.
         self.saved = start.detail if start.detail and start.detail["rank"] == rank else {}
         self.detail = self.saved or {"rank": rank}
         self.owner = sampling.stateful_sampler()
+        # The first release left keys that are not ints out of its checksums.
+        self.checks_any_key = not self.saved or "any_key" in self.saved
+        self.has_other_keys = "any_key" in self.saved
         self._reader = None if start.position else self._from_the_top()
 
     def groups(self) -> Iterator[Group]:
@@ -57,6 +61,8 @@ class Replay:
                 last = following is None or len(following) < shortest
                 if self.owner is not None:
                     detail["next"] = reader.checksum(following)
+            if self.has_other_keys:
+                detail["any_key"] = True
             self.detail = detail
             yield group, last, detail
 
@@ -77,8 +83,7 @@ class Replay:
 
     def _find_the_place(self, must_find: bool = True) -> "_Draws":
         for reader, by_own_state in self._ways_back():
-            while reader.position < self.start.position and reader.read() is not None:
-                pass
+            reader.read_up_to(self.start.position)
             if by_own_state:
                 reader.check = self.saved["check"]
                 following = self.saved.get("next")
@@ -152,7 +157,18 @@ class _Draws:
             draws = opened(sampling.source)
         if not sampling.batch_size:
             draws = map(_detached, draws)
-        self._groups = iter(lambda: list(islice(draws, sampling.width)), [])
+        self._draws = draws
+        self._groups = iter(lambda: list(islice(self._draws, sampling.width)), [])
+
+    def read_up_to(self, position: int) -> None:
+        while (wanted := position - self.position) > 0 and (group := self.peek()) is not None:
+            if wanted < len(group):  # it was saved with another batch size
+                self._peeked, rest = group[:wanted], group[wanted:]
+                if isinstance(group, list):
+                    self._draws = chain(rest, self._draws)
+                else:
+                    self._groups = regroup(chain([rest], self._groups), self._replay.sampling.width)
+            self.read()
 
     def peek(self) -> Any:
         if self._peeked is not _UNREAD:
@@ -178,10 +194,17 @@ class _Draws:
             return -1
         if isinstance(group, np.ndarray) and group.dtype != object:
             return zlib.crc32(np.ascontiguousarray(group).data, running)
-        with suppress(TypeError, OverflowError):  # other keys may have no stable spelling
-            for indices in group if self._draws_batches else [group]:
-                if hasattr(indices, "__len__"):  # reading a generator would use it up
-                    running = zlib.crc32(array("q", indices), running)
+        for keys in group if self._draws_batches else [group]:
+            if not hasattr(keys, "__len__"):  # reading a generator would use it up
+                continue
+            try:
+                running = zlib.crc32(array("q", keys), running)
+            except (TypeError, OverflowError):
+                if not self._replay.checks_any_key:
+                    break
+                self._replay.has_other_keys = True
+                for key in keys:
+                    running = checksum(key, running)
         return running
 
     def _randomness(self) -> AbstractContextManager[Any]:

@@ -28,7 +28,16 @@ from datamod.samplers import SequentialSampler
 from datamod.sources.views import split_view
 
 # Of the loader's keys, these differ between splits or ranks; the others are passed on as they are.
-_DECIDED_HERE = ("batch_size", "shuffle", "drop_last", "device", "seed", "rank", "world_size")
+_DECIDED_HERE = (
+    "batch_size",
+    "shuffle",
+    "drop_last",
+    "device",
+    "seed",
+    "rank",
+    "world_size",
+    "equal_steps",
+)
 # With no workers these are dropped, not refused, so that a sweep over num_workers runs.
 _FOR_WORKERS = (
     "prefetch_factor",
@@ -122,7 +131,12 @@ class Factory:
         return self._collatings[key]
 
     def loader(
-        self, split: str, rank: int = 0, world_size: int = 1, device: Any = "auto", **more: Any
+        self,
+        split: str,
+        rank: int | None = None,
+        world_size: int | None = None,
+        device: Any = "auto",
+        **more: Any,
     ) -> DataLoader[Any]:
         """`device` is what loader.device=auto stands for, and `more` are the loader's arguments."""
         option = self.settings.loader
@@ -134,8 +148,8 @@ class Factory:
             arguments = self._prediction_arguments()
         else:
             arguments = self._eval_order(split, self.settings.batch_sampler)
-        if world_size > 1 and self._shards():
-            arguments |= {"rank": rank, "world_size": world_size}
+        if world_size is not None and self._shards(world_size):
+            arguments |= {"rank": rank or 0, "world_size": world_size}
         is_batched = arguments.get("batch_size", 1) is not None
         collates = is_batched or self.settings.collate.name == "custom"
         return DataLoader(
@@ -149,23 +163,27 @@ class Factory:
         )
 
     def check_first_epoch(self) -> None:
-        if length_of(self.loader("train")) == 0:
-            size = batch_size_of(self.settings)
-            clash = (
-                f"drop_last=true leaves the epoch empty: it has fewer rows than batch_size={size}"
-            )
-            raise ConfigError(conflict(clash, "Lower the batch size, or remove drop_last"))
+        self.require_a_step(self.loader("train"))
         for split in filter(self.has, ("val", "test")):
             self._eval_order(split, self.settings.batch_sampler)  # refuses rows over a budget
+
+    def require_a_step(self, training_loader: DataLoader[Any], world_size: int = 1) -> None:
+        if length_of(training_loader) == 0:
+            needed = f"batch_size={batch_size_of(self.settings)}"
+            if world_size > 1:
+                needed += f" on each of {world_size} ranks"
+            clash = f"drop_last=true leaves the epoch empty: it has fewer rows than {needed}"
+            raise ConfigError(conflict(clash, "Lower the batch size, or remove drop_last"))
 
     def rebatch(self) -> None:
         """Take up a changed batch size."""
         self.__dict__.pop("_batch_sampler", None)
 
-    def _shards(self) -> bool:
+    def _shards(self, world_size: int) -> bool:
         if not self.data.is_stream:
             return True
-        if (shard := getattr(self.settings.dataset, "shard", True)) is None:
+        shard = getattr(self.settings.dataset, "shard", True)
+        if shard is None and world_size > 1:
             raise ConfigError(
                 "On several ranks, an IterableDataset must be sharded exactly once, and only you "
                 "know if it does that itself.\nSet dataset.shard=true if every rank would read the "

@@ -14,6 +14,7 @@ from datamod.config.parse import data_groups, keys_of, to_plain
 from datamod.config.rules import check_data_config, misspelt_groups
 from datamod.config.schema.loader import LoaderOptions
 from datamod.datasets.index_files import save_split
+from datamod.engine.equal_steps import StepRule
 from datamod.engine.hosts.base import Host
 from datamod.engine.hosts.lightning import LightningHost
 from datamod.engine.loader import DataLoader
@@ -75,7 +76,7 @@ class DataPipeline:
         self._record: dict[str, Any] | None = None  # from a checkpoint
         self._unloaded: dict[str, Any] | None = None  # state that waits for a training loader
         self._cursor = Cursor(LightningHost(expects_trainer=True))  # of all training loaders
-        self._ranks = {"rank": 0, "world_size": 1}  # of the latest one
+        self._ranks: dict[str, Any] = {}  # of the latest one
         # Each with the factory that made it, if it is for training.
         self._loaders: weakref.WeakKeyDictionary[Any, Factory | None] = weakref.WeakKeyDictionary()
 
@@ -132,10 +133,11 @@ class DataPipeline:
         self,
         split: str,
         *,
-        rank: int = 0,
-        world_size: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
         device: Any = "auto",
         host: Host | None = None,
+        equal_steps: bool | StepRule | None = None,
     ) -> DataLoader[Any]:
         """A new loader. Those for "train" share one place in the run, and so continue each other.
 
@@ -144,6 +146,7 @@ class DataPipeline:
         Args:
             device: what loader.device=auto stands for.
             host: the framework that trains, unless it is a plain loop or Lightning.
+            equal_steps: in place of loader.equal_steps.
         """
         factory = self.factory(split)
         if not factory.has(split):
@@ -151,17 +154,21 @@ class DataPipeline:
                 f"The {split} split is empty.\nHold out rows with split.{split}=0.1, or give "
                 f"dataset.{split}_source."
             )
+        if equal_steps is None:
+            equal_steps = self.settings.loader.equal_steps
         if split != "train":
-            loader = factory.loader(split, rank, world_size, device)
+            loader = factory.loader(split, rank, world_size, device, equal_steps=equal_steps)
             self._loaders[loader] = None
             return loader
         factory.data.require_rows_to_train_on()
         self._cursor.host = host or self._cursor.host
-        loader = self._training_loader(rank, world_size, device)
+        loader = self._training_loader(rank, world_size, device, equal_steps=equal_steps)
+        if world_size is not None and not factory.data.is_stream:
+            factory.require_a_step(loader, world_size)
         self._loaders[loader] = factory
         return loader
 
-    def state_dict(self, **ranks: int) -> dict[str, Any]:
+    def state_dict(self, **ranks: int | None) -> dict[str, Any]:
         """The place in the training, and what was fitted, as plain data that all ranks share.
 
         `rank` and `world_size` are by default those of the latest training loader.
@@ -201,7 +208,7 @@ class DataPipeline:
         self._built = self._predicting = self._info = None
         return True
 
-    def resume(self, state_dict: Mapping[str, Any], **ranks: int) -> None:
+    def resume(self, state_dict: Mapping[str, Any], **ranks: int | None) -> None:
         """As `load_state_dict`, but state that does not fit is refused at once."""
         self.load_fitted(state_dict)
         self._unloaded = state_dict.get("train", {})
@@ -249,9 +256,17 @@ class DataPipeline:
                 log.warning("%s", note)
         return factory
 
-    def _training_loader(self, rank: int, world_size: int, device: Any = None) -> DataLoader[Any]:
+    def _training_loader(
+        self,
+        rank: int | None = None,
+        world_size: int | None = None,
+        device: Any = None,
+        **more: Any,
+    ) -> DataLoader[Any]:
         factory = self.factory()
-        loader = factory.loader("train", rank, world_size, device, resume_cursor=self._cursor)
+        loader = factory.loader(
+            "train", rank, world_size, device, resume_cursor=self._cursor, **more
+        )
         self._ranks = {"rank": rank, "world_size": world_size}
         if self._unloaded is not None:
             if factory.data.record is not None:
@@ -281,6 +296,7 @@ def _with_short_keys(loader: Any, short: dict[str, Any]) -> Any:
         return loader  # the rules refuse it
     keys = loader if isinstance(loader, Mapping) else {"name": loader}
     known = keys_of(LoaderOptions)
-    from_cli = set(known) - {"seed", "worker_safe"} <= set(short)  # older saved configs lack that
+    # Its saved configs have at least the keys of the first release.
+    from_cli = set(known) - {"seed", "worker_safe", "equal_steps"} <= set(short)
     unset = [key for key in known if short.get(key) is None and (from_cli or key not in keys)]
     return {**keys, **{key: value for key, value in short.items() if key not in unset}}

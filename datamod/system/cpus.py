@@ -18,12 +18,27 @@ def usable_cpus() -> int:
 
 def cpus_per_rank(local_ranks: int | None = None) -> int:
     """This process's share, if `local_ranks` run on the machine; by default, as torchrun says."""
-    usable, named = usable_cpus(), os.environ.get("LOCAL_WORLD_SIZE", "")
-    if named.isdigit():
-        local_ranks = int(named)
-    elif not named and (slurms := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdigit():
-        return max(min(usable, int(slurms)), 1)  # Slurm has shared them out already
-    return max(usable // max(local_ranks or 1, 1), 1)
+    usable, under_torchrun = usable_cpus(), _count_in("LOCAL_WORLD_SIZE")
+    ranks = under_torchrun or local_ranks or 1
+    # Slurm may have bound this task to its share already, so only its own totals are divided.
+    total = _count_in("SLURM_CPUS_ON_NODE") or usable
+    if for_each_task := _count_in("SLURM_CPUS_PER_TASK"):
+        tasks = ranks_on_node(_count_in("SLURM_NTASKS") or ranks)
+        total = for_each_task * (1 if under_torchrun else min(tasks, ranks))
+    return max(min(usable, total // ranks), 1)
+
+
+def ranks_on_node(world_size: int) -> int:
+    """As the launcher says. If it says nothing, all are here, which takes the fewest CPUs."""
+    nodes = _count_in("SLURM_NNODES", "GROUP_WORLD_SIZE", "NNODES") or 1
+    under_mpi = _count_in("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+    return under_mpi or math.ceil(world_size / nodes)
+
+
+def _count_in(*variables: str) -> int:
+    """The first of these that holds a number, or 0."""
+    values = (os.environ.get(name, "") for name in variables)
+    return next((int(value) for value in values if value.isdigit()), 0)
 
 
 def foreign_start_method() -> str | None:

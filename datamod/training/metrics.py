@@ -32,7 +32,7 @@ class Scores(torchmetrics.Metric):
             self.rows = self.rows + len(targets)
         if self.mean is not None:
             errors = targets.float() - self.mean.to(targets.device)
-            self.baseline_sum = self.baseline_sum + errors.square().mean() * len(targets)
+            self.baseline_sum = self.baseline_sum + errors.square().sum() / self.mean.numel()
 
     def compute(self) -> dict[str, torch.Tensor]:
         loss = self.loss_sum / self.rows.sum()

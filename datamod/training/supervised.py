@@ -1,6 +1,7 @@
 """The loss, metrics and optimizer around a plain network."""
 
 import math
+import warnings
 from dataclasses import asdict
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import nn
 from datamod.collate import Padded
 from datamod.config.info import Info
 from datamod.config.targets import build, open_parameters
-from datamod.errors import ConfigError
+from datamod.errors import ConfigError, DataWarning
 from datamod.integrations.lightning.datamodule import DataModule
 from datamod.nested import keys_of, part_of
 from datamod.training.metrics import Scores
@@ -40,6 +41,7 @@ class Supervised(lightning.LightningModule):
             None if labels == list(range(len(labels))) else {v: n for n, v in enumerate(labels)}
         )
         self._classes = (info.vocab_size or 0) if info.kind == "windows" else len(labels)
+        self._has_spare_outputs = False
         mean = None if quantities is None else quantities.mean(0).flatten().float()
         self.scores = Scores(self._classes, mean)
         self._rescales = info.kind is not None and not self._classes
@@ -53,6 +55,8 @@ class Supervised(lightning.LightningModule):
 
     def forward(self, inputs: Any) -> Any:
         outputs = self.network(inputs)
+        if self._classes and outputs.shape[-1] != self._classes:
+            outputs = self._one_for_each_class(outputs)
         return outputs * self.label_std + self.label_mean if self._rescales else outputs
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -67,7 +71,11 @@ class Supervised(lightning.LightningModule):
         return loss
 
     def validation_step(self, batch: Any, batch_index: int) -> None:
-        self.scores.update(*self._score(batch))
+        loss, outputs, targets = self._score(batch)
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if isinstance(data, DataModule) and data.is_filler(batch_index):
+            loss, outputs, targets = torch.zeros_like(loss), outputs[:0], targets[:0]
+        self.scores.update(loss, outputs, targets)
 
     test_step = validation_step
 
@@ -79,6 +87,17 @@ class Supervised(lightning.LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), self.lr)
+
+    def _one_for_each_class(self, outputs: torch.Tensor) -> torch.Tensor:
+        clash = f"The model has {outputs.shape[-1]:,} outputs for {self._classes:,} classes"
+        way_out = f"Set its argument for that, such as model.num_classes={self._classes}."
+        if outputs.shape[-1] < self._classes:
+            raise ConfigError(f"{clash}.\n{way_out}")
+        if not self._has_spare_outputs:
+            self._has_spare_outputs = True
+            message = f"{clash}, so the others are not used.\n{way_out}"
+            warnings.warn(message, DataWarning, stacklevel=2)
+        return outputs[..., : self._classes]
 
     def _score(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         inputs, targets = (_field(batch, name) for name in (self.info.input, self.info.label))

@@ -34,6 +34,7 @@ class LoaderOptions(Options):
     seed: int | None = None
     rank: Whole | None = None
     world_size: Count | None = None
+    equal_steps: bool | None = None
 
     def faults(self, key: str) -> Iterator[str]:
         is_half_set = (self.rank is None) != (self.world_size is None)

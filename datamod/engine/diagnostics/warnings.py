@@ -111,6 +111,8 @@ class Diagnostics:
         self._streamed = 0
 
     def check_report(self, report: BatchReport, delivered: bool) -> None:
+        if report.doubt:
+            self.warn("replay", report.doubt)
         if report.cloned_generators:
             or_seed = ", or give the loader a seed" if report.lane is None else ""
             self.warn(

@@ -11,16 +11,19 @@ from torch.utils.data import IterDataPipe
 from datamod import state_codec
 from datamod.engine.fetch import datapipes
 from datamod.engine.fetch.samples import Fetcher
+from datamod.engine.fetch.trail import EARLY_BATCHES, Likeness, Trail
 from datamod.engine.messages import BatchReport, EpochSetup, Fetched, FetchSpec, Lane, Nothing
 from datamod.epoch.plan import even_out
 from datamod.epoch.position import Mark, detail_rank
 from datamod.epoch.replay import opened
-from datamod.errors import DataWarning, annotate
+from datamod.errors import DataWarning, StateError, annotate
 from datamod.randomness.held_generators import HeldGenerators
 from datamod.randomness.seeding import derive
 from datamod.sources.views import Transformed, untransformed
 
 log = logging.getLogger("datamod")
+
+_SAVED_IN_LANE = Lane._fields.index("trail")  # the first release's fields; trails are kept apart
 
 
 class StreamFetcher(Fetcher):
@@ -29,8 +32,9 @@ class StreamFetcher(Fetcher):
     ) -> None:
         super().__init__(spec, place, note)
         self.worker, self.width = worker, spec.stream_width
-        self.stateful = state_codec.is_stateful(spec.dataset)
-        self._held = HeldGenerators(dataset=untransformed(spec.dataset))
+        self._stream = untransformed(spec.dataset)
+        self.stateful = state_codec.is_stateful(self._stream)
+        self._held = HeldGenerators(dataset=self._stream)
         self._before_init: dict[str, Any] | None = (
             self._held.copies() if spec.seed is not None else None
         )
@@ -48,23 +52,25 @@ class StreamFetcher(Fetcher):
 
     def begin(self, setup: EpochSetup) -> None:
         super().begin(setup)
-        dataset = self.spec.dataset
+        self.target = setup.lanes[self.worker] if setup.lanes else Lane()
+        self._open()
+
+    def _open(self) -> None:
+        dataset, setup = self.spec.dataset, self.setup
         self._seed_held_generators(setup.epoch)
         if isinstance(dataset, IterDataPipe) and setup.pipe_seed is not None:
             datapipes.seed(dataset, setup.pipe_seed)
-        self.target = setup.lanes[self.worker] if setup.lanes else Lane()
-        self.lane = self.target._replace(batches=self.target.at, ended=False)
+        self.lane = self.target._replace(batches=self.target.at, ended=False, trail=None)
         self._held.restore(state_codec.decode(self.target.generators or {}))
         if self.target.own is not None:
-            dataset.load_state_dict(state_codec.decode(self.target.own))
+            self._stream.load_state_dict(state_codec.decode(self.target.own))
         with self.randomness(self.worker):
             self.samples: Iterator[Any] = opened(dataset)
 
     def collated(self, indices: Any, position: int) -> Fetched:
-        while self.lane.batches < self.target.batches and not self.lane.ended:
-            with self.randomness(self.worker, self.lane.batches):
-                self._read(BatchReport())
         report = BatchReport(worker=self.worker)
+        if self.lane.batches < self.target.batches and not self.lane.ended:
+            report.doubt = self._find_the_place()
         with self.randomness(self.worker, self.lane.batches):
             samples = self._read(report)
             report.lane = self.lane
@@ -75,6 +81,51 @@ class StreamFetcher(Fetcher):
             except Exception as error:
                 annotate(error, f"Raised while collating {self._where(self.lane.batches - 1)}.")
                 raise
+
+    def _find_the_place(self) -> str | None:
+        """Read up to the saved place, and say if there is a doubt that the rows were the same.
+
+        A stream may count its own passes, as WebDataset does. So one that differs is opened again,
+        for each epoch that it has missed and for a look or two that the host may have taken.
+        """
+        reopenings = self.setup.epoch + 2 if self.setup.epoch else 0
+        while (likeness := self._read_again(may_give_up=reopenings > 0)) == "other" and reopenings:
+            reopenings -= 1
+            self._open()
+        name, count = type(self._stream).__name__, self.target.batches
+        if likeness == "same":
+            return None
+        if likeness == "partly":
+            return (
+                f"{name} was read again to resume, and only some fields of its samples are as "
+                "before.\nThe resume is exact if the others hold no more than paths or noise."
+            )
+        problem = (
+            f"{name} did not give the same first {count} batches as before the restart, so rows "
+            "would be repeated or lost in this epoch.\n"
+        )
+        if self.spec.seed is None:
+            return f"{problem}Give the loader a seed, or the stream state_dict and load_state_dict."
+        raise StateError(
+            f"{problem}Make its samples follow set_epoch and the global generators, or give it "
+            "state_dict and load_state_dict. Or resume from the end of an epoch."
+        )
+
+    def _read_again(self, may_give_up: bool) -> Likeness:
+        saved = self.target.trail and Trail(*self.target.trail)
+        while self.lane.batches < self.target.batches and not self.lane.ended:
+            with self.randomness(self.worker, self.lane.batches):
+                self._read(BatchReport())
+            is_due = may_give_up and saved and self.lane.batches == EARLY_BATCHES
+            if (
+                is_due
+                and self.lane.trail
+                and self.lane.trail.likeness(saved, early=True) == "other"
+            ):
+                return "other"
+        if self.lane.batches < self.target.batches and self.target.own is None:
+            return "other"
+        return self.lane.trail.likeness(saved) if saved and self.lane.trail else "same"
 
     def _read(self, report: BatchReport) -> list[Any]:
         """This rank's samples for the next batch. Every rank reads them all, so that all agree."""
@@ -89,11 +140,14 @@ class StreamFetcher(Fetcher):
             raise
         report.tried = len(group) + len(report.skipped)
         ended = len(group) < self.width
-        self.lane = lane._replace(batches=lane.batches + 1 if group else lane.batches, ended=ended)
+        batches, trail = lane.batches + bool(group), lane.trail
+        if group and lane.own is None:
+            trail = (trail or Trail.beginning_with(group[0])).after(group[-1], batches)
+        self.lane = Lane(batches, ended, lane.own, lane.at, lane.generators, trail)
         # At its end a stream may rewind itself, so the state from before that is the one to keep.
-        if self.stateful and not ended and (own := state_codec.snapshot(spec.dataset)) is not None:
+        if self.stateful and not ended and (own := state_codec.snapshot(self._stream)) is not None:
             held = state_codec.encode(self._held.states()) if spec.seed is not None else None
-            self.lane = self.lane._replace(own=own, at=self.lane.batches, generators=held)
+            self.lane = Lane(batches, ended, own, batches, held)
         if ended and spec.drop_last:
             return []
         if ended and spec.training:
@@ -119,37 +173,43 @@ class StreamTracker:
         self.rank = detail_rank(spec.world_size)
         self.mark, self.lanes, self.turn = start, [Lane()] * max(workers, 1), 0
         self.to_discard = 0
+        self.has_had_rows = False  # for any rank, in this pass
         if start.step and start.detail["rank"] == self.rank:
             self.lanes, self.turn = self.lanes_at(start), start.detail["turn"]
         elif start.step:
-            # Lightning hands rank 0's state to every rank; only its count of batches fits this one.
+            # Of rank 0's state, only the count of batches fits this rank.
             self.mark, self.to_discard = Mark(start.epoch), start.step
-            if start.epoch and state_codec.is_stateful(spec.dataset):
-                warnings.warn(
-                    f"The checkpoint has the state of rank 0's stream only, so rank {self.rank} "
-                    "reads this epoch again from the top. That is wrong for a stream that goes on "
-                    "from one epoch to the next.\nLet the loader shard it: dataset.shard=true.",
-                    DataWarning,
-                    stacklevel=2,
-                )
+            warnings.warn(
+                f"The checkpoint has the state of rank 0's stream only, so rank {self.rank} reads "
+                "this epoch again from the top, unchecked. That is wrong unless the stream's order "
+                "follows from the epoch alone.\nLet the loader shard it: dataset.shard=true.",
+                DataWarning,
+                stacklevel=2,
+            )
         if replayed := self.to_discard or sum(lane.batches - lane.at for lane in self.lanes):
             log.log(
                 logging.WARNING if replayed > len(self.lanes) else logging.DEBUG,
-                "Resuming by reading %d batches of %s again. That is exact only if the stream "
-                "repeats its order; state_dict and load_state_dict on it would make it a seek.",
+                "Resuming by reading %d batches of %s again. With state_dict and load_state_dict "
+                "on the stream, that would be a seek.",
                 replayed,
                 type(spec.dataset).__name__,
             )
 
     @staticmethod
     def lanes_at(mark: Mark) -> list[Lane]:
-        return [Lane(*lane) for lane in mark.detail["lanes"]]
+        lanes = mark.detail["lanes"]
+        trails = mark.detail.get("trails", [None] * len(lanes))
+        return [Lane(*lane)._replace(trail=trail) for lane, trail in zip(lanes, trails)]
 
     def advance(self, report: BatchReport, delivered: bool) -> Mark:
         assert report.lane is not None
         self.lanes[report.worker] = report.lane
+        self.has_had_rows |= report.tried > len(report.skipped)
         if delivered:
             step, turn = self.mark.step + 1, (report.worker + 1) % len(self.lanes)
-            detail = {"rank": self.rank, "turn": turn, "lanes": [[*lane] for lane in self.lanes]}
+            lanes = [[*lane[:_SAVED_IN_LANE]] for lane in self.lanes]
+            detail = {"rank": self.rank, "turn": turn, "lanes": lanes}
+            if any(trails := [lane.trail and [*lane.trail] for lane in self.lanes]):
+                detail["trails"] = trails
             self.mark = Mark(self.mark.epoch, step, step, False, detail)
         return self.mark

@@ -1,6 +1,6 @@
 """The contract between a loader and the framework that trains on it."""
 
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from datamod.epoch.position import Mark
 
@@ -14,11 +14,13 @@ class PassStart(NamedTuple):
             that the host has no part in: it continues the saved epoch, or starts the next.
         epoch: where a new or resumed run starts training. None goes on from the last such pass.
         replaces_last: the host threw its last training pass away unused, and begins it anew.
+        repeats_batches: it wants the same batches in every epoch, to overfit them.
     """
 
     kind: Literal["plain", "train", "look", "empty"]
     epoch: int | None = None
     replaces_last: bool = False
+    repeats_batches: bool = False
 
 
 class Host(Protocol):
@@ -40,12 +42,16 @@ class Host(Protocol):
         """
         return None
 
-    def state_loaded(self, step_change: int) -> bool:
+    def state_loaded(self, saved: Mark, step_change: int) -> bool:
         """Whether the state is for its training, so that a look must not use it up.
 
-        On another world size, the saved place is `step_change` steps later in its epoch.
+        On another world size or batch size, `saved` is `step_change` steps later than it was.
         """
         return False
+
+    def gather_states(self, own: dict[str, Any]) -> list[dict[str, Any]] | None:
+        """Every rank's state, if it will keep only one, and all ranks are now asking for theirs."""
+        return None
 
     def epoch_announced(self) -> bool:
         """Called when the loader's sampler is told an epoch. False if the number may be off."""

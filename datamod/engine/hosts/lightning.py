@@ -8,7 +8,8 @@ restores. The tests resume a real Trainer from every kind of checkpoint to hold 
 from dataclasses import dataclass
 from typing import Any
 
-from datamod.compat.lightning import FitLoop, find_caller
+from datamod.compat.lightning import FitLoop, every_rank_is_saving, find_caller
+from datamod.engine.equal_steps import from_all_ranks
 from datamod.engine.hosts.base import Host, PassStart
 from datamod.engine.resume.state import warn_of_lost_rest
 from datamod.epoch.position import Mark
@@ -32,7 +33,8 @@ class LightningHost(Host):
     def __init__(self, expects_trainer: bool = False) -> None:
         self._expects_trainer = expects_trainer
         self._fit: _Fit | None = None
-        self._step_change = 0
+        self._loaded: tuple[Mark, int] | None = None  # with its change of step, until that is made
+        self._has_read_too_early = False  # Lightning holds a pass from before the resume
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_fit": None}
@@ -49,30 +51,51 @@ class LightningHost(Host):
     def batches_used(self) -> int | None:
         if self._fit is None or not self._fit.loop.is_alive:
             return None
-        return self._fit.loop.trained_in_all - self._fit.trained_before
+        steps = self._fit.loop.trained_in_all - self._fit.trained_before
+        return None if steps and self._fit.loop.hands_over_iterator else steps
 
-    def state_loaded(self, step_change: int) -> bool:
-        self._fit, self._step_change = None, step_change
+    def state_loaded(self, saved: Mark, step_change: int) -> bool:
+        self._has_read_too_early |= self._fit is not None
+        self._fit, self._loaded = None, (saved, step_change)
         return self._expects_trainer or find_caller().loop is not None
+
+    def gather_states(self, own: dict[str, Any]) -> list[dict[str, Any]] | None:
+        return from_all_ranks(own) if every_rank_is_saving() else None
 
     def epoch_announced(self) -> bool:
         """After a resume, Lightning's and Fabric's numbers are off by a constant."""
         caller = find_caller()
         if (loop := caller.loop) is None:
             return not caller.in_fabric
+        self._catch_up(loop)
         loop.mend_counters()
-        loop.shift_step(self._step_change)
-        self._step_change = 0
-        if self._fit is not None and self._fit.is_early:
-            self._fit.trained_before, self._fit.is_early = loop.trained_in_all, False
+        if self._loaded is not None:
+            (saved, change), self._loaded = self._loaded, None
+            # With an iterator, a step takes many batches, yet a resume counts each step as one.
+            loop.shift_step(
+                saved.step - loop.trained_in_epoch if loop.hands_over_iterator else change
+            )
+        if self._has_read_too_early:
+            loop.fetch_anew()
         return False
 
     def announces_after_iter(self) -> bool:
         return find_caller().is_fetching
 
+    def _catch_up(self, loop: FitLoop) -> None:
+        """`estimated_stepping_batches` makes Lightning open the loader before it restores it."""
+        if loop.is_restarting and (self._fit is None or self._fit.origin is None):
+            for loader, state in self._withheld_states(loop):
+                loader.load_state_dict(state)
+        if (fit := self._fit) is None or not fit.is_early:
+            return
+        if fit.origin is None and fit.trained_before != loop.trained_in_all:
+            self._fit, self._has_read_too_early = None, True
+        fit.trained_before, fit.is_early = loop.trained_in_all, False
+
     def _begin_training(self, loop: FitLoop, is_early: bool, saved: Mark | None) -> PassStart:
         """Lightning's epoch numbers skip after a resume, so they only say where to start."""
-        epoch, replaces_last = None, False
+        epoch, replaces_last, self._has_read_too_early = None, False, False
         if self._fit is None or self._fit.loop != loop:
             if saved is None:
                 epoch = self._first_epoch(loop)
@@ -84,18 +107,24 @@ class LightningHost(Host):
                 return PassStart("empty", None, replaces_last)
             epoch = saved.epoch + 1 if moves_on else saved.epoch
         self._fit = _Fit(loop, saved, loop.trained_in_all, is_early)
-        return PassStart("train", epoch, replaces_last)
+        return PassStart("train", epoch, replaces_last, loop.overfits)
 
     def _first_epoch(self, loop: FitLoop) -> int:
         """Of a run that has given the loader no state, although it may be resuming."""
-        for loader, state in loop.withheld_states():
-            # Only a seeded loader's sampler has it, and only their epochs follow from a number.
-            is_mine = getattr(getattr(loader, "sampler", None), "datamod_host", None) is self
-            if is_mine and state.get("fingerprint", {}).get("seed") is not None:
-                saved = Mark.from_state(state)
-                _warn_if_stopped(loop, saved)
-                return saved.epoch + 1
+        for _, state in self._withheld_states(loop):
+            saved = Mark.from_state(state)
+            _warn_if_stopped(loop, saved)
+            return saved.epoch + 1
         return loop.epoch
+
+    def _withheld_states(self, loop: FitLoop) -> list[tuple[Any, Any]]:
+        # Only a seeded loader's sampler has it, and only their epochs follow from a number.
+        return [
+            (loader, state)
+            for loader, state in loop.withheld_states()
+            if getattr(getattr(loader, "sampler", None), "datamod_host", None) is self
+            and state.get("fingerprint", {}).get("seed") is not None
+        ]
 
 
 def _is_spent(loop: FitLoop, saved: Mark) -> bool:

@@ -11,8 +11,11 @@ from datamod.epoch.position import Mark
 class Progress:
     """What one pass has delivered. The host may be two batches behind it."""
 
-    def __init__(self, start: Mark) -> None:
+    def __init__(self, start: Mark, left: Mark | None = None) -> None:
         self.start, self.marks = start, deque([start], maxlen=3)
+        # The end of the epoch before is the same place, and says how it has left a stream.
+        follows_on = left is not None and left.over and left.epoch + 1 == start.epoch
+        self.before = left if left and follows_on and "lanes" in (left.detail or ()) else start
 
     @property
     def last(self) -> Mark:
@@ -26,6 +29,7 @@ class Opening(NamedTuple):
     may_move_on: bool = True  # to the next epoch, if the restored one has nothing left
     is_a_look: bool = False  # a callback's, beside the pass that the host trains on
     must_be_full: bool = False
+    repeats_batches: bool = False
 
 
 class Cursor:
@@ -34,6 +38,7 @@ class Cursor:
     def __init__(self, host: Host) -> None:
         self.host = host
         self.loaded: Mark | None = None
+        self.unread_stream: tuple[int, list[Any]] | None = None  # its first epoch, and its state
         self._awaits_training = False  # `loaded` is for a host that has yet to read
         self._progress: Progress | None = None
         self._host_trains = False  # on `_progress`
@@ -64,7 +69,7 @@ class Cursor:
 
     def load(self, mark: Mark, step_change: int = 0) -> None:
         self.loaded, self._host_trains = mark, False
-        self._awaits_training = self.host.state_loaded(step_change)
+        self._awaits_training = self.host.state_loaded(mark, step_change)
         self._asked = self._announced = self._progress = self._look = None
 
     def upcoming(self) -> int:
@@ -105,6 +110,8 @@ class Cursor:
     def mark(self) -> Mark:
         """The place after the last batch that the consumer has used."""
         last = self.loaded or self._last_used()
+        if self._progress is not None and last is self._progress.start:
+            last = self._progress.before
         if self._asked is None:
             return last or Mark(self.upcoming())
         if last is not None and last is self.loaded and last.epoch == self._asked:
@@ -136,9 +143,9 @@ class Cursor:
             warn_of_lost_rest(loaded, f"set_epoch({epoch}) asks for another epoch")
         if self._announced is not None:
             self._offset = epoch - self._announced
-        self._progress = Progress(loaded if loaded and continues else Mark(epoch))
-        self.loaded = self._asked = self._announced = None
         left = None if continues else loaded or used
+        self._progress = Progress(loaded if loaded and continues else Mark(epoch), left)
+        self.loaded = self._asked = self._announced = None
         return Opening(self._progress, left, loaded is not None, may_move_on=not is_exact)
 
     def _begin_training(self, start: PassStart, used: Mark | None) -> Opening:
@@ -150,7 +157,9 @@ class Cursor:
         else:
             epoch = self.upcoming()
         opening = self._open(epoch if self._asked is None else self._asked, used)
-        opening = opening._replace(must_be_full=self.host.needs_full_epoch)
+        opening = opening._replace(
+            must_be_full=self.host.needs_full_epoch, repeats_batches=start.repeats_batches
+        )
         self._host_trains, self._origin, self._look = True, origin, None
         # A look has used up draws of a stateful sampler, which training must get again.
         if origin is None and look and "first" in (detail := look.last.detail or {}):

@@ -15,6 +15,10 @@ from datamod.epoch.plan import Plan
 from datamod.epoch.position import Mark
 
 
+def no_plan() -> None:
+    """For a stream. A lambda could not be pickled with its loader."""
+
+
 class SamplerHandle(data.Sampler[Any]):
     """Iterates the indices of the loader's next pass on this rank, without using that pass up."""
 
@@ -28,6 +32,12 @@ class SamplerHandle(data.Sampler[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         self._cursor.announce(epoch)
+        if self._make_plan is no_plan and hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(epoch)
+
+    def step_aside(self) -> None:
+        """From now on give the sampler's own draws, for something that has been put around it."""
+        self._make_plan = no_plan
 
     def __iter__(self) -> Iterator[Any]:
         if (plan := self._make_plan()) is None:
@@ -68,3 +78,19 @@ class ShardHandle(SamplerHandle, data.DistributedSampler[Any]):
         super().__init__(sampler, make_plan, cursor)
         plan = make_plan()
         vars(self).update(rank=plan.seed_rank, num_replicas=plan.replicas)
+
+
+# Under overfit_batches, Lightning rebuilds a loader whose sampler is not a SequentialSampler, as
+# torch's is beside a batch sampler, and it cannot rebuild most batch samplers.
+class IdleHandle(SamplerHandle, data.SequentialSampler):  # type: ignore[misc]
+    pass
+
+
+class IdleShardHandle(ShardHandle, data.SequentialSampler):  # type: ignore[misc]
+    pass
+
+
+def handle_kind(shards: bool, has_batch_sampler: bool) -> type[SamplerHandle]:
+    if has_batch_sampler:
+        return IdleShardHandle if shards else IdleHandle
+    return ShardHandle if shards else SamplerHandle

@@ -1,6 +1,7 @@
 """The saved form of a loader's place, and the check that it fits the loader it is given to."""
 
 import copy
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +10,13 @@ from datamod import state_codec
 from datamod.engine.fetch.samples import unwrap_subsets
 from datamod.engine.messages import FetchSpec
 from datamod.epoch.plan import Plan
-from datamod.epoch.position import Mark, process_rank
+from datamod.epoch.position import Mark, detail_rank, process_rank
 from datamod.errors import DataWarning, StateError
 from datamod.indices import as_indices, length_of
 from datamod.sources.regrouped import regroupings
 
 VERSION = 1
+_BATCH_SIZE = re.compile(r"^(batch_size=|bucket\(|token_budget\()\d+")
 
 
 def fingerprint(spec: FetchSpec, plan: Plan | None) -> dict[str, Any]:
@@ -51,14 +53,29 @@ def dump(mark: Mark, identity: dict[str, Any], shape: dict[str, int]) -> dict[st
     return {"version": VERSION, **place, "fingerprint": identity, "layout": shape}
 
 
-def parse(state: Any, identity: dict[str, Any], shape: dict[str, int]) -> Mark:
+def of_this_rank(state: Any) -> dict[str, Any]:
+    """A host that keeps one state for all ranks may have had each rank's put into it."""
     state_codec.require_version(state, VERSION, "loader")
+    rank, world_size = process_rank()
+    of_all_ranks = state.get("ranks", ())
+    return of_all_ranks[rank] if len(of_all_ranks) == world_size else state
+
+
+def parse(
+    state: Any, identity: dict[str, Any], shape: dict[str, int], spec: FetchSpec, plan: Plan | None
+) -> Mark:
     try:
         mark = Mark.from_state(state)
         saved, here = dict(state["fingerprint"]), dict(identity)
         if not all(type(count) is int and count >= 0 for count in mark[:3]):
             raise ValueError(f"epoch, step and position are {mark[:3]}")
-        if mark.position and not mark.over:
+        is_in_mid_epoch = mark.position and not mark.over
+        counts_rows = plan is not None and plan.batch_size is not None
+        if (counts_rows or not is_in_mid_epoch) and _differ_in_size_only(saved, here):
+            del here["batching"]
+        if spec.stream and mark.detail and mark.detail["rank"] != detail_rank(spec.world_size):
+            del here["dataset length"]  # it is that of another rank's share
+        if is_in_mid_epoch:
             saved, here = saved | state["layout"], here | shape
         elif state["layout"] != shape:
             mark = mark._replace(detail=None)
@@ -87,6 +104,10 @@ def warn_of_lost_rest(saved: Mark, reason: str, way_out: str = "") -> None:
             DataWarning,
             stacklevel=2,
         )
+
+
+def _differ_in_size_only(*fingerprints: dict[str, Any]) -> bool:
+    return len({_BATCH_SIZE.sub(r"\1", each["batching"]) for each in fingerprints}) == 1
 
 
 def _converted(detail: Any, convert: Callable[[Any], Any]) -> Any:

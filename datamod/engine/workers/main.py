@@ -40,7 +40,6 @@ class Identity(NamedTuple):
     init: Callable[[int], None] | None
     ranks: tuple[int, int]  # of the parent, for DataPipes
     persistent: bool
-    unasked: bool = False  # started by num_workers="auto"
 
 
 def base_seed_for(spec: FetchSpec, epoch: int) -> int:

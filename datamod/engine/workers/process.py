@@ -182,7 +182,7 @@ class ProcessWorker:
             return f"exited unexpectedly with code {code}"
         was_killed = -code == getattr(signal, "SIGKILL", None)
         hint = ", often a sign that memory ran out" if was_killed else ""
-        return f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}"
+        return f"exited unexpectedly: it is killed by signal: {signal.strsignal(-code)}{hint},"
 
     def sample_position(self) -> int:
         return NO_SAMPLE if self._note is None else int(self._note[0])

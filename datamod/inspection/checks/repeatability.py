@@ -2,8 +2,9 @@
 
 import copy
 import logging
+import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -126,7 +127,17 @@ def _orders_differ(inspected: Inspected, otherwise: bool) -> tuple[bool, float]:
 
 
 def _resume_is_exact(inspected: Inspected) -> Outcome:
+    outcome = _stop_and_resume(inspected, epoch=0)
+    if outcome.status == "passed" and inspected.data.is_stream:
+        with suppress(CannotTell):  # a stream's order may depend on its earlier passes
+            return _stop_and_resume(inspected, epoch=1)
+    return outcome
+
+
+def _stop_and_resume(inspected: Inspected, epoch: int) -> Outcome:
     with inspected.loader("train") as loader:
+        deadline = time.monotonic() + DRAWING_SECONDS
+        is_whole = not epoch or all(time.monotonic() < deadline for _ in loader)
         batches = iter(loader)
         if not (done := len(_hashes(batches, 2))):
             raise CannotTell("training has no batch")
@@ -143,6 +154,8 @@ def _resume_is_exact(inspected: Inspected) -> Outcome:
         way_out = f"{_UNSEEDED}, or give the sampler or stream state_dict and load_state_dict."
         inspected.log.finding("resume_differs", problem, f"{way_out} {_BUILD_ANEW}")
     detail = f"{len(expected)} batches after a stop at step {done}"
+    if epoch:
+        detail += " of the second epoch" if is_whole else " of a second pass, after a short first"
     return Outcome("passed" if is_exact else "failed", detail)
 
 

@@ -8,22 +8,25 @@ from typing import TYPE_CHECKING, Any, Self
 
 import lightning
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import CombinedLoader
 
 from datamod.compat.lightning import (
     ConvertsHyperparameters,
     has_forked_a_fit,
     restore_means,
-    use_exact_means,
 )
 from datamod.config.info import Info
 from datamod.config.parse import to_plain
-from datamod.engine.autotune.timing import Auto
 from datamod.engine.loader import DataLoader
-from datamod.errors import ConfigError, DataWarning
-from datamod.indices import Indices, length_of
+from datamod.errors import DataWarning
+from datamod.indices import Indices
 from datamod.integrations.lightning.cli_signature import spelt_out
+from datamod.integrations.lightning.ranks import (
+    data_ranks,
+    loader_for,
+    require_a_batch_for_each_rank,
+)
 from datamod.pipeline.pipeline import DataPipeline, built_from_config
-from datamod.system.cpus import cpus_per_rank
 
 if TYPE_CHECKING:
     from datamod.inspection.report import Report
@@ -149,6 +152,17 @@ class DataModule(ConvertsHyperparameters, lightning.LightningDataModule):
         """Every row of the dataset, in order, so that prediction i belongs to row i."""
         return self._loader("predict")
 
+    def is_filler(self, batch_idx: int, dataloader_idx: int = 0) -> bool:
+        """Whether this validation or test batch only keeps the rank in step with the others.
+
+        Run the model on it, as the other ranks need that, but leave it out of the metrics.
+        """
+        if (trainer := self.trainer) is None:
+            return False
+        loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+        loader = CombinedLoader(loaders).flattened[dataloader_idx]
+        return isinstance(loader, DataLoader) and loader.is_filler(batch_idx)
+
     def state_dict(self) -> dict[str, Any]:
         return self._pipeline.state_dict(**self._ranks())
 
@@ -165,21 +179,16 @@ class DataModule(ConvertsHyperparameters, lightning.LightningDataModule):
             pipeline.warn_of_another_split(state_dict)
 
     def _ranks(self) -> dict[str, Any]:
-        if self.trainer is None:
-            return {"rank": 0, "world_size": 1}
-        return {"rank": self.trainer.global_rank, "world_size": self.trainer.world_size}
+        return data_ranks(self.trainer, self._pipeline, "train")
 
     def _loader(self, split: str) -> DataLoader[Any]:
         if (trainer := self.trainer) is None:
             return self._pipeline.loader(split)
-        loader = self._pipeline.loader(split, **self._ranks(), device=trainer.strategy.root_device)
-        if isinstance(loader.num_workers, Auto):
-            loader.num_workers = Auto(cpus_per_rank(trainer.num_devices))
+        loader = loader_for(trainer, self._pipeline, split)
         if split != "train":
             self._warn_of_doubts(split, trainer)
-            if trainer.world_size > 1:
-                use_exact_means(trainer.strategy)
-                self._require_a_batch_for_each_rank(split, trainer.world_size)
+        if split in ("val", "test") and not self.allow_zero_length_dataloader_with_multiple_devices:
+            require_a_batch_for_each_rank(trainer, self._pipeline, split)
         return loader
 
     def _warn_of_doubts(self, split: str, trainer: lightning.Trainer) -> None:
@@ -190,13 +199,3 @@ class DataModule(ConvertsHyperparameters, lightning.LightningDataModule):
             return
         if doubt := data.record.doubt(split, data.reader):
             warnings.warn(doubt, DataWarning, stacklevel=4)
-
-    def _require_a_batch_for_each_rank(self, split: str, world_size: int) -> None:
-        # Lightning would raise on the empty rank alone, and leave the others waiting.
-        if split == "predict" or self.allow_zero_length_dataloader_with_multiple_devices:
-            return
-        if length_of(self._pipeline.loader(split, rank=world_size - 1, world_size=world_size)) == 0:
-            raise ConfigError(
-                f"The {split} split is too small to give each of {world_size} ranks a batch.\n"
-                f"Raise split.{split}, lower batch_sampler.max_tokens, or use fewer devices."
-            )

@@ -345,6 +345,10 @@ def test_it_is_the_default_of_the_datamodule_and_needs_a_seed_elsewhere():
         ({}, {}, 4, 4),
         ({}, {"LOCAL_WORLD_SIZE": "8"}, 32, 2),
         ({}, {"SLURM_CPUS_PER_TASK": "6"}, 4, 6),
+        ({}, {"SLURM_CPUS_PER_TASK": "16", "SLURM_NTASKS": "1"}, 4, 4),
+        ({}, {"SLURM_CPUS_PER_TASK": "16", "LOCAL_WORLD_SIZE": "8"}, 8, 2),
+        ({}, {"SLURM_CPUS_PER_TASK": "4", "SLURM_NTASKS": "32", "SLURM_NNODES": "8"}, 4, 4),
+        ({}, {"SLURM_CPUS_ON_NODE": "32"}, 4, 8),
         ({"cpu.max": "max 100000"}, {}, 1, 16),
         ({"pod/cpu.max": "250000 100000", "pod/job/cpu.max": "max 100000"}, {}, 1, 3),
         ({"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, {}, 2, 2),
@@ -358,6 +362,12 @@ def test_the_cpus_that_a_rank_may_use(files, variables, ranks, cpus, tmp_path, m
     monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
     monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(16))
-    for name in ("LOCAL_WORLD_SIZE", "SLURM_CPUS_PER_TASK"):
+    for name in {"LOCAL_WORLD_SIZE", *variables, *(n for n in os.environ if "SLURM" in n)}:
         monkeypatch.setenv(name, variables.get(name, ""))
     assert machine.cpus_per_rank(ranks) == cpus
+
+
+@pytest.mark.parametrize("nodes", ["SLURM_NNODES", "GROUP_WORLD_SIZE"])
+def test_only_the_ranks_on_this_node_share_its_cpus(nodes, monkeypatch):
+    monkeypatch.setenv(nodes, "8")
+    assert machine.ranks_on_node(32) == 4

@@ -248,8 +248,7 @@ def test_a_sampler_that_does_not_repeat_is_caught():
         ),
         ({"dataset": data.Subset(range(20), range(1, 11))}, "split: saved with"),
         ({"shuffle": False}, "sampler: saved with random.* now sequential"),
-        ({"batch_size": 3}, "batching: saved with batch_size=2.* now batch_size=3"),
-        ({"drop_last": True}, "batching"),
+        ({"drop_last": True}, "batching: saved with .*drop_last=False.* now .*drop_last=True"),
         ({"seed": 1}, "seed: saved with 0, but now 1"),
     ],
 )

@@ -1,0 +1,170 @@
+"""Keeping the ranks at the same step where their data would end at different ones.
+
+Before each batch, the ranks tell each other whether they have one. Training ends as soon as one has
+none. Evaluation goes on until none has, and a rank that has run out delivers a filler.
+"""
+
+import copy
+import functools
+import logging
+import warnings
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+
+from datamod.compat.lightning import trainer_is_fetching
+from datamod.epoch.position import process_rank
+from datamod.errors import DataWarning
+from datamod.nested import map_leaves
+
+log = logging.getLogger("datamod")
+
+_COUNTED = 100  # batches of what is left; the stream may be endless
+_NONE: Any = object()
+
+
+@dataclass(frozen=True)
+class StepRule:
+    """What `equal_steps=True` stands for, unless the DataModule narrows it."""
+
+    first_step_only: bool = False  # ranks may differ, as long as each has a batch
+    trainer_only: bool = False  # any other pass may be one rank's alone, and must not wait
+    length: int | None = None  # that the ranks have agreed on, where only each knows its own
+
+    def applies(self) -> bool:
+        return process_rank()[1] > 1 and (not self.trainer_only or trainer_is_fetching())
+
+
+@dataclass
+class Fillers:
+    """The steps of the latest pass that were fillers."""
+
+    steps: set[int] = field(default_factory=set)
+    was_asked: bool = False
+
+    def has(self, step: int) -> bool:
+        self.was_asked = True
+        return step in self.steps
+
+    def warn_if_unasked(self) -> None:
+        if self.steps and not self.was_asked:
+            self.was_asked = True
+            warnings.warn(
+                f"Rank {process_rank()[0]} repeated a batch to keep in step with the others, so "
+                "its rows may be counted twice.\nLeave it out of your metrics where "
+                "is_filler(batch_idx) of the DataModule or the loader is true.",
+                DataWarning,
+                stacklevel=2,
+            )
+
+
+class Pass(Protocol):
+    def __next__(self) -> Any: ...
+
+    def __len__(self) -> int: ...
+
+    def end_before_last_batch(self, count_up_to: int) -> int: ...
+
+
+class InStep:
+    """A pass that all ranks must take together."""
+
+    def __init__(
+        self, batches: Pass, rule: StepRule, training: bool, fillers: Fillers, device: Any
+    ) -> None:
+        self._batches, self._rule, self._training = batches, rule, training
+        self._fillers, self._device = fillers, device
+        self._step, self._filler, self._is_over = 0, _NONE, False
+
+    def __iter__(self) -> "InStep":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __next__(self) -> Any:
+        if self._is_over:
+            raise StopIteration
+        if self._step and self._rule.first_step_only:
+            return next(self._batches)
+        batch = next(self._batches, _NONE)
+        having = _numbers_of_all_ranks(batch is not _NONE)
+        self._is_over = not any(having) or (self._training and not all(having))
+        if self._is_over:
+            if batch is not _NONE:
+                self._leave_the_rest(having.index(0))
+            raise StopIteration
+        if not self._training:
+            batch = self._or_filler(batch, having)
+        self._step += 1
+        return batch
+
+    def _leave_the_rest(self, empty_rank: int) -> None:
+        left = self._batches.end_before_last_batch(_COUNTED)
+        _log_the_rest(self._step, empty_rank, f"{left} or more" if left == _COUNTED else left)
+
+    def _or_filler(self, batch: Any, having: list[int]) -> Any:
+        if not self._step:
+            self._fillers.warn_if_unasked()
+            self._fillers.steps = set()
+            lent = _NONE if all(having) else self._lent(batch, having.index(1))
+            # A copy, since the consumer may change the batch in place.
+            self._filler = lent if batch is _NONE else copy.deepcopy(batch)
+        if batch is not _NONE:
+            return batch
+        self._fillers.steps.add(self._step)
+        return copy.deepcopy(self._filler)
+
+    def _lent(self, batch: Any, lender: int) -> Any:
+        """For ranks that have no batch at all."""
+        held = [_moved(batch, "cpu") if process_rank()[0] == lender else None]
+        dist.broadcast_object_list(held, lender, _cpu_group(dist.group.WORLD), torch.device("cpu"))
+        return _moved(held[0], self._device or "cpu")
+
+
+def agreed_length(own: int, training: bool) -> int:
+    """The steps that all ranks will take. All must call it."""
+    lengths = from_all_ranks(own)
+    steps = min(lengths) if training else max(lengths)
+    if own > steps:
+        _log_the_rest(steps, lengths.index(steps), own - steps)
+    return steps
+
+
+def _log_the_rest(steps: int, empty_rank: int, left: int | str) -> None:
+    log.warning(
+        "The epoch ends after %d steps, when rank %d runs out. Rank %d leaves out %s batches. "
+        "Give the ranks equal shares, or let the loader shard: dataset.shard=true.",
+        steps,
+        empty_rank,
+        process_rank()[0],
+        left,
+    )
+
+
+def from_all_ranks(value: Any) -> list[Any]:
+    """Each rank's value. All ranks must call it."""
+    values: list[Any] = [None] * process_rank()[1]
+    dist.all_gather_object(values, value, _cpu_group(dist.group.WORLD))
+    return values
+
+
+def _numbers_of_all_ranks(number: int) -> list[int]:
+    """The same in one message, since it is asked at every step."""
+    rank, world_size = process_rank()
+    numbers = torch.zeros(world_size, dtype=torch.int64, device="cpu")
+    numbers[rank] = number
+    dist.all_reduce(numbers, group=_cpu_group(dist.group.WORLD))
+    return numbers.tolist()
+
+
+@functools.lru_cache(maxsize=1)
+def _cpu_group(world: Any) -> Any:
+    """Our own, so that its messages neither wait for a GPU nor come between the model's."""
+    return dist.new_group(backend="gloo")
+
+
+def _moved(batch: Any, device: Any) -> Any:
+    return map_leaves(batch, "to", lambda leaf: leaf.to(device))

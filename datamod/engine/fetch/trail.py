@@ -1,0 +1,49 @@
+"""What a stream has given so far, in a few numbers, so that reading it again can be checked."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from datamod.epoch.checksums import checksum
+
+EARLY_BATCHES = 8
+_FIELDS = 8
+
+Likeness = Literal["same", "partly", "other"]
+
+
+class Trail(NamedTuple):
+    """Checksums for each field, of the epoch's first sample and of each batch's last.
+
+    Fields are kept apart because one may differ between runs, such as a path in a job's folder,
+    while another still shows that the rows are the same.
+    """
+
+    first: list[int]
+    running: list[int]  # 0 for a field that has never changed, and so shows nothing
+    early: list[int]  # `running` after `EARLY_BATCHES`, to give a wrong pass up soon
+
+    @classmethod
+    def beginning_with(cls, sample: Any) -> "Trail":
+        first = _by_field(sample)
+        return cls(first, [0] * len(first), [0] * len(first))
+
+    def after(self, sample: Any, batches: int) -> "Trail":
+        fields = _by_field(sample) + self.first  # so that one with fewer fields also fits
+        running = [
+            so_far if new == first else (so_far * 1_000_003 + new + batches) % 2**61
+            for so_far, first, new in zip(self.running, self.first, fields)
+        ]
+        return Trail(self.first, running, running if batches <= EARLY_BATCHES else self.early)
+
+    def likeness(self, saved: "Trail", early: bool = False) -> Likeness:
+        now, then = (self.early, saved.early) if early else (self.running, saved.running)
+        if self.first == saved.first and now == then:
+            return "same"
+        return "partly" if any(a == b != 0 for a, b in zip(now, then)) else "other"
+
+
+def _by_field(sample: Any) -> list[int]:
+    if isinstance(sample, Mapping):
+        sample = tuple(sample.values())
+    is_record = isinstance(sample, tuple | list) and len(sample) <= _FIELDS
+    return [checksum(field) for field in (sample if is_record else [sample])]

@@ -1,0 +1,43 @@
+"""The state that users' datasets offer, as the copy in this process has it."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from datamod import state_codec
+from datamod.errors import DataWarning
+from datamod.sources.columns import wrapped
+
+
+def stateful_parts(dataset: Any) -> Iterator[Any]:
+    """The outermost datasets in `dataset` that have `state_dict` and `load_state_dict`."""
+    if state_codec.is_stateful(dataset):
+        yield dataset
+    else:
+        for part in wrapped(dataset):
+            yield from stateful_parts(part)
+
+
+def snapshots(dataset: Any) -> list[Any]:
+    return [state_codec.snapshot(part) for part in stateful_parts(dataset)]
+
+
+def restore(dataset: Any, saved: list[Any], is_this_ranks: bool) -> None:
+    for part, state in zip(stateful_parts(dataset), saved):
+        if state is None:
+            warn_of_lost_state(part, "its state_dict() raised, or is not plain data")
+        elif state == state_codec.snapshot(part):
+            continue  # some streams cannot load the state that they begin with
+        elif is_this_ranks:
+            part.load_state_dict(state_codec.decode(state))
+        else:
+            warn_of_lost_state(part, "only another rank's was saved")
+
+
+def warn_of_lost_state(owner: Any, reason: str) -> None:
+    warnings.warn(
+        f"The state of {type(owner).__name__} is not restored, because {reason}.\nIf what it gives "
+        "depends on that state, save and load it yourself, or make it follow set_epoch.",
+        DataWarning,
+        stacklevel=2,
+    )

@@ -1,0 +1,69 @@
+"""What `state_dict` and `load_state_dict` do, beyond the stored form."""
+
+from typing import Any
+
+from datamod.engine.fetch.streams import StreamTracker
+from datamod.engine.resume import dataset_state, state
+from datamod.engine.resume.cursor import Cursor
+from datamod.engine.routing import Routing
+from datamod.epoch.position import Mark, detail_rank, process_rank
+from datamod.indices import length_of
+
+
+def save(routing: Routing, cursor: Cursor) -> dict[str, Any]:
+    spec, plan, mark = routing.spec, routing.plan, cursor.mark()
+    saved = state.dump(mark, *routing.identity())
+    if datasets := _dataset_states(routing, cursor, mark):
+        saved["datasets"] = {"rank": detail_rank(spec.world_size), "states": datasets}
+    has_state = plan is None or plan.stateful_sampler() is not None or datasets
+    may_differ = has_state and spec.world_size == 1 and process_rank()[1] > 1
+    if may_differ and (of_all_ranks := cursor.host.gather_states(saved)):
+        return saved | {"ranks": of_all_ranks}
+    return saved
+
+
+def load(saved: Any, routing: Routing, cursor: Cursor) -> None:
+    saved = state.of_this_rank(saved)
+    identity, layout = routing.identity()
+    parsed = mark = state.parse(saved, identity, layout, routing.spec, routing.plan)
+    is_recut = saved["fingerprint"].get("batching") != identity["batching"]
+    if mark.position and (is_recut or (routing.plan is not None and routing.plan.seeks)):
+        mark = _in_todays_steps(mark, routing)
+    _restore_datasets(saved, routing, mark)
+    cursor.unread_stream = mark.epoch, saved.get("datasets", {}).get("states", [])
+    cursor.load(mark, mark.step - parsed.step)
+
+
+def _in_todays_steps(mark: Mark, routing: Routing) -> Mark:
+    """With another batch size or world size, the rows that are left make other steps."""
+    plan = routing.plan
+    if (steps := length_of(routing)) is None:
+        return mark
+    if mark.over or plan is None:
+        return mark._replace(step=steps)
+    left = len(plan.source) - mark.position
+    is_over = plan.seeks and not plan.for_rank(0).steps_in(left)  # it is the last to run out
+    return mark._replace(step=max(len(plan) - plan.steps_in(left), 0), over=is_over)
+
+
+def _dataset_states(routing: Routing, cursor: Cursor, mark: Mark) -> list[Any]:
+    """A stream's state is needed as it was before it was read, until its lanes have a later one."""
+    if routing.plan is not None or (cursor.unread_stream is None and not mark.position):
+        return dataset_state.snapshots(routing.spec.dataset)
+    epoch, states = cursor.unread_stream or (None, [])
+    lanes = StreamTracker.lanes_at(mark) if mark.detail else []
+    begins_at_the_top = not lanes or any(lane.own is None for lane in lanes)
+    return states if mark.epoch == epoch and not mark.over and begins_at_the_top else []
+
+
+def _restore_datasets(saved: dict[str, Any], routing: Routing, mark: Mark) -> None:
+    spec, datasets = routing.spec, saved.get("datasets")
+    if datasets is not None:
+        is_this_ranks = datasets["rank"] == detail_rank(spec.world_size)
+        dataset_state.restore(spec.dataset, datasets["states"], is_this_ranks)
+    if (part := next(dataset_state.stateful_parts(spec.dataset), None)) is None:
+        return
+    if spec.stream and datasets is None and mark.detail is None and (mark.epoch or mark.over):
+        dataset_state.warn_of_lost_state(part, "it was saved between epochs or on other workers")
+    elif not spec.stream and routing.has_worker_processes():
+        dataset_state.warn_of_lost_state(part, "the copies that workers have changed are not saved")

@@ -1,0 +1,287 @@
+"""Strategies other than plain DDP, and ranks whose data ends at different steps."""
+
+import logging
+import os
+from itertools import chain
+from pathlib import Path
+
+import lightning
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.utils.data import IterableDataset
+
+import datamod
+from datamod import DataModule, DataPipeline
+from datamod.errors import ConfigError
+from datamod.sources import ArrayDataset
+from datamod.training.supervised import Supervised
+from tests.fitting import Recorder, trainer
+from tests.ranks import on_ranks
+from tests.support import Apply, noisy
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
+
+
+def module(rows=17, val=9, function=noisy, **arguments):
+    split = {"name": "given", "val": range(rows - val, rows)} if val else 0
+    batching = {} if "batch_sampler" in arguments else {"batch_size": 4}
+    return DataModule(Apply(rows, function), split=split, num_classes=0, **batching | arguments)
+
+
+def rows_of(batches):
+    return [int(sample[0]) for batch in batches for sample in batch]
+
+
+def fit(model, data, strategy="ddp", **arguments):
+    devices = int(os.environ["LOCAL_WORLD_SIZE"])
+    (fitter := trainer(devices=devices, strategy=strategy, **{"max_epochs": 1} | arguments)).fit(
+        model, data
+    )
+    return fitter
+
+
+class Mindful(Recorder):
+    """Leaves fillers out, as the docs say."""
+
+    def validation_step(self, batch, index):
+        is_filler = self.trainer.datamodule.is_filler(index)
+        self.validated += [] if is_filler else batch[:, 0].long().tolist()
+        size = 0 if is_filler else len(batch)
+        self.log("val", batch[:, 0].mean(), sync_dist=True, batch_size=size)
+
+
+class Meshed(Mindful):
+    def configure_model(self):
+        pass
+
+    def validation_step(self, batch, index):
+        torch.distributed.all_reduce(torch.zeros(1))  # as a sharded model does in every step
+        super().validation_step(batch, index)
+
+
+def tensor_parallel():
+    fit(model := Meshed(), module(), ModelParallelStrategy(1, 2))
+    return model.trained, model.validated
+
+
+def test_tensor_parallel_peers_get_the_same_batches_and_draws():
+    first, second = on_ranks(2, tensor_parallel)
+    assert first == second
+    (trained, validated), warned = first
+    assert sorted(rows_of(trained)) == list(range(8)) and validated == list(range(8, 17))
+    assert not warned
+
+
+def one_rank():
+    fit(model := Recorder(), module(sampler="sequential"))
+    budget = {"name": "token_budget", "max_tokens": 3, "by": np.ones(17, int)}
+    fit(budgeted := Recorder(), module(batch_sampler=budget))
+    return rows_of(model.trained), rows_of(budgeted.trained)
+
+
+def test_ddp_on_one_device_keeps_the_sampler():
+    [((in_order, budgeted), _)] = on_ranks(1, one_rank)
+    assert in_order == sorted(budgeted) == list(range(8))
+
+
+def unsharded():
+    fit(model := Recorder(), module(), use_distributed_sampler=False)
+    return sorted(rows_of(model.trained))
+
+
+def test_use_distributed_sampler_false_gives_each_rank_every_row_and_says_so():
+    for rows, warned in on_ranks(2, unsharded):
+        assert rows == list(range(8)) and "every rank reads all rows" in warned[0]
+
+
+def bad_if_odd(row):
+    return None if row > 7 and row % 2 else noisy(row)
+
+
+class OwnShare(IterableDataset):
+    """Shards itself unevenly: each rank has as many rows as `counts` says."""
+
+    def __init__(self, *counts):
+        self.counts = counts
+
+    def __iter__(self):
+        rank = int(os.environ["RANK"])
+        return map(noisy, range(100 * rank, 100 * rank + self.counts[rank]))
+
+
+class SizedShare(OwnShare):
+    def __len__(self):
+        return self.counts[int(os.environ["RANK"])]
+
+
+def streams(train, val):
+    return DataModule({"train": train, "val": val}, shard=False, batch_size=2)
+
+
+UNEVEN = {
+    "a step fewer": (module, range(8, 17)),
+    "no batch": (lambda: module(9, 1), [8]),
+    "all skipped": (lambda: module(function=bad_if_odd, on_error="skip"), range(8, 17, 2)),
+    "streams": (lambda: streams(OwnShare(2, 2), OwnShare(5, 1)), [0, 1, 2, 3, 4, 100]),
+    "sized streams": (lambda: streams(OwnShare(2, 2), SizedShare(1, 4)), [0, 100, 101, 102, 103]),
+}
+
+
+def validate_unevenly(is_sharded, name):
+    model = Meshed() if is_sharded else Mindful()
+    strategy = ModelParallelStrategy(2, 1) if is_sharded else "ddp"
+    fitter = fit(model, UNEVEN[name][0](), strategy, max_epochs=2)
+    return model.validated, float(fitter.callback_metrics["val"])
+
+
+@pytest.mark.parametrize(
+    ("is_sharded", "name"), [*((True, name) for name in UNEVEN), (False, "all skipped")]
+)
+def test_uneven_validation_ends_and_counts_each_row_once(is_sharded, name):
+    results, rows = on_ranks(2, validate_unevenly, is_sharded, name), list(UNEVEN[name][1])
+    assert sorted(row for (seen, _), _ in results for row in seen) == sorted(rows * 2)
+    for (_, mean), warned in results:
+        assert mean == pytest.approx(np.mean(rows)) and not warned
+
+
+def heedless():
+    fit(Recorder(), module(equal_steps=True))
+
+
+def test_a_module_that_never_asks_about_fillers_is_warned():
+    (_, first), (_, second) = on_ranks(2, heedless)
+    assert not first and len(second) == 1 and "is_filler" in second[0]
+
+
+class FullyShardedTask(Supervised):
+    def configure_model(self):
+        if self.trainer.world_size > 1:
+            torch.distributed.fsdp.fully_shard(self.network, mesh=self.device_mesh["data_parallel"])
+
+
+def reported_metrics(classes):
+    inputs = np.random.default_rng(0).random((17, 3), np.float32)
+    labels = np.arange(17) % classes if classes else inputs[:, 0]
+    data = DataModule(ArrayDataset(inputs, labels), split=9, batch_size=4)
+    torch.manual_seed(0)
+    quantities = None if classes else torch.from_numpy(labels)
+    task = FullyShardedTask(torch.nn.Linear(3, classes or 1), data.info, 0, quantities)
+    ranks = int(os.environ["LOCAL_WORLD_SIZE"])
+    fitter = fit(task, data, ModelParallelStrategy(2, 1) if ranks > 1 else "auto")
+    return {name: float(v) for name, v in fitter.callback_metrics.items() if "val/" in name}
+
+
+@pytest.mark.parametrize("classes", [0, 2])
+def test_a_fully_sharded_model_reports_the_metrics_of_one_device(classes):
+    [(alone, _)] = on_ranks(1, reported_metrics, classes)
+    assert len(alone) == 3
+    for metrics, warned in on_ranks(2, reported_metrics, classes):
+        assert metrics == pytest.approx(alone, rel=1e-5) and not warned
+
+
+class LooksAlone(lightning.Callback):
+    def on_train_batch_end(self, fitter, *_):
+        if fitter.is_global_zero:
+            next(iter(fitter.train_dataloader))
+        if fitter.global_step == 3:
+            fitter.save_checkpoint("third.ckpt")
+
+
+def train_unevenly(kind):
+    logging.getLogger("datamod").addHandler(logging.FileHandler(f"{os.environ['RANK']}.log"))
+    model, resumed = Recorder(), Recorder()
+    fit(model, streams(kind(9, 4), OwnShare(2, 2)), max_epochs=3, callbacks=[LooksAlone()])
+    trainer(devices=2, strategy="ddp", max_epochs=3).fit(
+        resumed, streams(kind(9, 4), OwnShare(2, 2)), ckpt_path="third.ckpt"
+    )
+    return rows_of(model.trained), model.validations, rows_of(resumed.trained)
+
+
+@pytest.mark.parametrize("kind", [OwnShare, SizedShare])
+def test_streams_of_uneven_length_end_the_epoch_together_and_say_what_is_left(kind):
+    for first, (result, _) in zip((0, 100), on_ranks(2, train_unevenly, kind)):
+        whole = list(range(first, first + 4)) * 3
+        assert result == (whole, 3, whole[6:])
+    assert "Rank 0 leaves out 3 batches" in Path("0.log").read_text()
+    assert not Path("1.log").read_text()
+
+
+def plain_loop():
+    torch.distributed.init_process_group("gloo")
+    loader = datamod.DataLoader(
+        np.arange(5), 2, rank=int(os.environ["RANK"]), world_size=2, equal_steps=True
+    )
+    steps = [(batch.tolist(), loader.is_filler(step)) for step, batch in enumerate(loader)]
+    return len(loader), steps
+
+
+def test_a_bare_loader_takes_equal_steps_on_request():
+    assert [result for result, _ in on_ranks(2, plain_loop)] == [
+        (2, [([0, 2], False), ([4], False)]),
+        (2, [([1, 3], False), ([1, 3], True)]),
+    ]
+
+
+def predict_sharded():
+    with pytest.raises(ConfigError, match="one device"):
+        trainer(devices=2, strategy=ModelParallelStrategy(2, 1)).predict(Meshed(), module())
+
+
+def test_a_sharded_model_is_not_left_to_hang_in_uneven_prediction():
+    assert on_ranks(2, predict_sharded) == [(None, [])] * 2
+
+
+def test_drop_last_that_leaves_the_ranks_no_step_is_refused():
+    data = DataPipeline(np.arange(10), split=0, batch_size=6, drop_last=True)
+    assert len(data.loader("train")) == 1
+    with pytest.raises(ConfigError, match="batch_size=6 on each of 2 ranks"):
+        data.loader("train", rank=0, world_size=2)
+
+
+class CountsItsPasses(OwnShare):
+    """Each rank's order follows from its number of passes, as WebDataset's does."""
+
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        rows = list(super().__iter__())
+        return (rows[at] for at in np.random.default_rng(self.passes).permutation(len(rows)))
+
+
+def resume_own_shares():
+    def run(**arguments):
+        fitter = trainer(devices=2, strategy="ddp", max_epochs=3, **saving)
+        fitter.fit(model := Recorder(), streams(CountsItsPasses(8, 8), OwnShare(2, 2)), **arguments)
+        return model.trained
+
+    saver = ModelCheckpoint(".", "{step}", every_n_train_steps=6, save_top_k=-1)
+    saving = {"callbacks": [saver], "enable_checkpointing": True}
+    return run()[6:], run(ckpt_path="step=6.ckpt")
+
+
+def test_each_rank_resumes_a_stream_that_shards_itself_from_its_own_state():
+    for (rest, resumed), warned in on_ranks(2, resume_own_shares):
+        assert resumed == rest and len(rest) == 6 and not warned
+
+
+def two_epochs(size, checkpoint=None):
+    saver = ModelCheckpoint(".", f"{size}-{{step}}", every_n_train_steps=1, save_top_k=-1)
+    saving = {"callbacks": [saver], "enable_checkpointing": True}
+    devices = int(os.environ["WORLD_SIZE"])
+    trainer(devices=devices, strategy="ddp", max_epochs=2, **saving).fit(
+        model := Recorder(), module(42, 6, batch_size=size), ckpt_path=checkpoint
+    )
+    return [rows_of([batch]) for batch in model.trained], model.validations
+
+
+def test_two_ranks_of_six_go_on_as_three_ranks_of_four():
+    def steps(results):
+        return [sorted(chain(*step)) for step in zip(*(batches for (batches, _), _ in results))]
+
+    before, after = on_ranks(2, two_epochs, 6), on_ranks(3, two_epochs, 4, "6-step=1.ckpt")
+    assert steps(after) == steps(before)[1:] and len(steps(after)) == 5
+    assert all(validations == 2 and not warned for (_, validations), warned in after)
