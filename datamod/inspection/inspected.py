@@ -39,7 +39,7 @@ class Inspected:
             loader = factory.loader(split)
             owners |= {
                 f"{split} dataset": loader.dataset,
-                f"{split} sampler": plan.source if (plan := loader.plan()) else None,
+                f"{split} sampler": None if (plan := loader.plan()) is None else plan.source,
                 f"{split} collate": loader.collate_fn,
                 f"{split} transform": factory.stages(split),
             }

@@ -146,7 +146,9 @@ def test_a_planted_fault_is_reported_with_a_way_out(expected):
 
 
 def test_every_code_is_planted_and_documented():
-    source = "".join(path.read_text("utf-8") for path in (ROOT / "datamod/inspection").glob("*.py"))
+    source = "".join(
+        path.read_text("utf-8") for path in (ROOT / "datamod/inspection").rglob("*.py")
+    )
     found = {
         kind: set(re.findall(rf'\.{kind}\(\s*"(\w+)"', source)) for kind in ("finding", "remark")
     }
