@@ -6,7 +6,6 @@ from datamod import DataModule
 from datamod.config import registry
 from datamod.config.hydra.compose import conf_dir
 from datamod.errors import ConfigError
-from datamod.pipeline import given_data
 from tests import samples
 from tests.support import Apply, Stream, flat, run
 
@@ -87,7 +86,7 @@ def build(overrides):
     ],
 )
 def test_faults_are_found_before_any_data_is_read(overrides, words, monkeypatch):
-    monkeypatch.setattr(given_data, "_load", None)
+    monkeypatch.setattr("datamod.pipeline.dataset.Data.__init__", None)
     with pytest.raises(ValueError) as caught:
         build(overrides)
     assert isinstance(caught.value, ConfigError) and len(caught.value.faults) == 1
