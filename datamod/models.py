@@ -25,6 +25,11 @@ def auto(
     kind = getattr(info, "kind", None)
     if kind == "image":
         return CNN(info.input_shape[0], out_features, hidden, dropout)
+    if kind == "text" and (info.input, info.label, info.classes) == ("input_ids", "labels", None):
+        raise ConfigError(
+            "There is no small model for input_ids and their labels.\n"
+            "Add model=causal_lm model.pretrained=NAME, or name your own with model._target_."
+        )
     if kind in ("text", "windows"):
         sizes = info.vocab_size, out_features, hidden, dropout
         return BagOfTokens(*sizes, pad_id=info.pad_id, pools=kind == "text")

@@ -1,10 +1,13 @@
 """Small files for each built-in dataset, which a model can learn from."""
 
 import csv
+import json
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
+
+from tests import tiny_lm
 
 ROWS = 60
 
@@ -63,6 +66,26 @@ def text():
     rows = [("the " * (n % 5) + ["good fine", "bad"][n % 2], "pn"[n % 2]) for n in range(ROWS)]
     write_csv("texts.csv", ["text", "label"], rows)
     return "dataset.path=texts.csv"
+
+
+def write_jsonl(path, records):
+    Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
+    return str(path)
+
+
+def conversations():
+    """Every third has two answers."""
+    for n in range(ROWS):
+        turns = [(f"what is {n}" + " the" * (n % 5), ["a good cat", "a bad dog"][n % 2])]
+        turns += [("and red", "blue")] * (n % 3 == 0)
+        texts = [pair for turn in turns for pair in zip(("user", "assistant"), turn)]
+        yield [{"role": role, "content": text} for role, text in texts]
+
+
+def chat():
+    """It has no default model, so it is not among the WRITERS. tiny/ also holds a model."""
+    write_jsonl("chats.jsonl", ({"messages": each} for each in conversations()))
+    return f"dataset.path=chats.jsonl dataset.tokenizer={tiny_lm.save()}"
 
 
 def arrays():

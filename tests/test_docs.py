@@ -21,7 +21,9 @@ from tests.support import ROOT, run
 PATHS = {path.name: path for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
 PAGES = {name: path.read_text("utf-8") for name, path in PATHS.items()}
 # These need a network, or several processes; the tests of sweeps and ranks run their like.
-ONLY_CHECKED = re.compile(r" -m |sweep=|devices=2|=fashion_mnist trainer|org/name|s3:|google-bert")
+ONLY_CHECKED = re.compile(
+    r" -m |sweep=|devices=2|=fashion_mnist trainer|org/name|s3:|google-bert|HuggingFaceTB"
+)
 
 
 def blocks(page, language):

@@ -16,15 +16,17 @@ def stack_packs(rows: Sequence[Any]) -> dict[str, Any]:
     the samples' bounds in that run.
     """
     batch = auto(rows)
-    positions = batch["position_ids"].flatten()
+    return {**batch, **sample_bounds(batch["position_ids"]), "use_cache": False}
+
+
+def sample_bounds(position_ids: torch.Tensor) -> dict[str, Any]:
+    positions = position_ids.flatten()
     starts = torch.nonzero(positions == 0).flatten()
-    bounds = torch.cat([starts, torch.tensor([len(positions)])]).int()
+    bounds = torch.cat([starts, starts.new_tensor([len(positions)])]).int()
     longest = int(bounds.diff().max())
     return {
-        **batch,
         "cu_seq_lens_q": bounds,
         "cu_seq_lens_k": bounds.clone(),
         "max_length_q": longest,
         "max_length_k": longest,
-        "use_cache": False,
     }

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from datamod.config.schema import (
     arrays,
+    chat,
     collate,
     datasets,
     images,
@@ -65,6 +66,7 @@ _BUILT_IN: dict[str, dict[str, Registration]] = {
         "image_folder": _reader(images.ImageFolderOptions, "images.reader:ImageFolderReader"),
         "table": _reader(tables.TableOptions, "tables.reader:TableReader"),
         "text": _reader(texts.TextOptions, "texts.reader:TextReader"),
+        "chat": _reader(chat.ChatOptions, "chat.reader:ChatReader"),
         "arrays": _reader(arrays.ArraysOptions, "arrays.reader:ArraysReader"),
         "huggingface": _reader(arrays.HuggingFaceOptions, "huggingface.reader:HuggingFaceReader"),
         "custom": _reader(datasets.CustomDatasetOptions, "custom:CustomReader"),
@@ -130,6 +132,14 @@ _BUILT_IN: dict[str, dict[str, Registration]] = {
         "mlp": Registration(run.ModelOptions, preset={"_target_": "datamod.models.MLP"}),
         "cnn": Registration(run.ModelOptions, preset={"_target_": "datamod.models.CNN"}),
         "text": Registration(run.ModelOptions, preset={"_target_": "datamod.models.BagOfTokens"}),
+        "causal_lm": Registration(
+            run.ModelOptions,
+            preset={
+                "_target_": "datamod.training.causal_lm.CausalLM",
+                "pretrained": None,
+                "lr": "${lr}",
+            },
+        ),
     },
     "trainer": {"default": Registration(run.TrainerOptions)},
 }

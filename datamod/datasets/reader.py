@@ -94,6 +94,7 @@ class DatasetReader:
     labels: Labels | None = None  # from `context.labels`; the target field must hold its `values`
     columns: Mapping[str, Any] = {}  # a value for each row, for keys such as split.by
     parts: Parts | None = None  # the rows of train, val and test, if the files come in those
+    dropped: Sequence[int] | Indices = ()  # rows that are in no split; a note should say why
     notes: Sequence[str] = ()  # what the user should know about how the files were read
     settled: tuple[str, ...] = ()  # keys beside the label's that must stay as in a checkpoint
     version: int = 1  # raise it when the same files give other samples, to renew their cache
@@ -161,6 +162,12 @@ class DatasetReader:
     def summary(self, fitted: Fitted, parts: Parts) -> list[dict[str, Any]]:
         """For each column: `name`, `kind`, `missing`, `unseen` by part, and `fitted` in words."""
         return []
+
+    truncation: Mapping[str, int] | None = None  # what a limit on the tokens in a row has cut
+
+    def decode(self, ids: list[int]) -> str | None:
+        """The text of some token ids, with its special tokens."""
+        return None
 
     def row_files(self) -> Sequence[str] | None:
         """Each row's own file, if it has one. Copies are then found without decoding them."""

@@ -251,6 +251,7 @@ class Data:
 
     def _find_labelled(self) -> np.ndarray:
         labelled, labels = np.ones(self.size, bool), self.reader.labels
+        labelled[np.asarray(self.reader.dropped, np.int64)] = False
         if labels is not None:
             self._require_size("labels", len(labels.values))
             labelled[labels.missing] = False

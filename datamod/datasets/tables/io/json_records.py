@@ -22,21 +22,21 @@ _HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2
 _HALF_CHARACTER = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
 
 
-def read_json(data: bytes, path: Path, notes: list[str]) -> Page:
+def read_json(data: bytes, path: Path, notes: list[str], keeps_json: bool = False) -> Page:
     _check_nesting(data, path)
     _check_keys(data, path)
     data = _with_whole_characters(data, path, notes)
     if re.match(rb"\s*\[", data):
         records = _parse(data, path, 1)
         rows = np.arange(1, len(records) + 1)
-        return page_of(path, _from_records(records, rows, path), rows, is_sparse=True)
+        return page_of(path, _from_records(records, rows, path, keeps_json), rows, is_sparse=True)
     check_row_lengths(data, path)
     lines = data.splitlines()
     rows = np.flatnonzero([bool(line.strip()) for line in lines]) + 1
-    table = _through_arrow(data, max(map(len, lines), default=0))
+    table = None if keeps_json else _through_arrow(data, max(map(len, lines), default=0))
     if table is None or len(table) != len(rows):
         table = _from_records(
-            [_parse(lines[row - 1], path, row) for row in rows.tolist()], rows, path
+            [_parse(lines[row - 1], path, row) for row in rows.tolist()], rows, path, keeps_json
         )
     if len(table) == 1 and table.num_columns and all(map(pa.types.is_struct, table.schema.types)):
         first = table.schema.types[0]
@@ -103,19 +103,25 @@ def _parse(text: bytes, path: Path, line: int) -> Any:
         ) from None
 
 
-def _from_records(records: list[Any], rows: np.ndarray, path: Path) -> pa.Table:
+def _from_records(records: list[Any], rows: np.ndarray, path: Path, keeps_json: bool) -> pa.Table:
     for row, record in zip(rows, records):
         if not isinstance(record, dict):
             raise ConfigError(
                 f"{path}, row {row} is {json.dumps(record)[:40]}, not a record.\n"
                 'Write each row as {"column": value, ...}.'
             )
+        if keeps_json:
+            record |= {k: json.dumps(v) for k, v in record.items() if _lists_records(v)}
     # Of a key "a.b" and a nested a.b, checkpoints know the later one by that name.
     found = list(_columns(records, ""))
     latest = dict(found)
     earlier = [(name, values) for name, values in found if latest[name] is not values]
     columns = [*latest.items(), *earlier]
     return pa.table([values for _, values in columns], [name for name, _ in columns])
+
+
+def _lists_records(value: Any) -> bool:
+    return isinstance(value, list) and dict in set(map(type, value))
 
 
 def _columns(records: list[dict[str, Any]], prefix: str) -> Iterator[tuple[str, pa.Array]]:

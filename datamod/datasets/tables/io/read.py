@@ -21,13 +21,24 @@ if TYPE_CHECKING:
     from datamod.config.schema.tables import TabularOptions
 
 
-def read_sheet(path: Any, option: "TabularOptions", context: ReadContext | None = None) -> Sheet:
-    """`path` is a file, a glob or a folder, or the files of `option.path`."""
+def read_sheet(
+    path: Any,
+    option: "TabularOptions",
+    context: ReadContext | None = None,
+    keeps_json: bool = False,
+) -> Sheet:
+    """`path` is a file, a glob or a folder, or the files of `option.path`.
+
+    With `keeps_json`, JSON's lists of records stay text. One type for all of them would reorder
+    their keys, and change numbers and dates.
+    """
     if isinstance(path, list):
         found, searched = list(map(Path, path)), option.path
     else:
         found, searched = files.table_files(path), path
-    pages = read_pages(found, searched, lambda file: with_own_names(_read_page(file, option)))
+    pages = read_pages(
+        found, searched, lambda file: with_own_names(_read_page(file, option, keeps_json))
+    )
     if not pages:
         raise ConfigError(
             f"{found[0]} has no rows.\nCheck the export, or name another dataset.path."
@@ -45,14 +56,14 @@ def read_pages(found: list[Path], searched: Any, read: Callable[[Path], Page]) -
     return pages
 
 
-def _read_page(path: Path, option: "TabularOptions") -> Page:
+def _read_page(path: Path, option: "TabularOptions", keeps_json: bool) -> Page:
     data, suffix = content.read_bytes(path)
     if data.startswith(binary.STARTS) or suffix in files.BINARY_SUFFIXES:
         return binary.read_binary(data, path)
     notes: list[str] = []
     data = content.as_utf8(data, path, option.encoding, notes)
     if suffix in files.JSON_SUFFIXES or re.match(rb'\s*(\[\s*)?\{\s*"', data):
-        page = read_json(data, path, notes)
+        page = read_json(data, path, notes, keeps_json)
     else:
         page = read_delimited(data, path, suffix, option)
     page.notes[:0] = notes

@@ -1,0 +1,7 @@
+# @package _global_
+# A pretrained language model from transformers, which model.pretrained names.
+defaults:
+  - /datamod_model_causal_lm@model
+  - _self_
+
+lr: 2.0e-05  # the usual one would wreck pretrained weights

@@ -1,0 +1,1 @@
+"""Conversations, tokenised with a chat template, with the loss on their answers."""

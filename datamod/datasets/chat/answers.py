@@ -1,0 +1,142 @@
+"""Finding the answers in the text that a chat template writes, without its help.
+
+A conversation is written twice: as it is, and with a mark in place of each answer. What lies
+between the marks belongs to the other speakers and to the template. Those stretches must occur in
+the real text, in order and in only one way, and what they leave over are the answers. So it does
+not matter what a template does to an answer, such as trimming it or dropping its reasoning.
+"""
+
+import re
+from collections.abc import Callable, Iterable
+from functools import partial
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from datamod.datasets.chat.messages import ASSISTANT, TOOL, BadRow, Conversation, Message
+
+Span = tuple[int, int]  # of characters
+Write = Callable[[list[Message], Any, bool], str]  # messages, tools, whether to ask for an answer
+# Private-use characters with letters at both ends, so that no filter of a template changes them.
+MARK, _OTHER = "a\U000f6461\U000f6d64a", "u\U000f6461\U000f6d64u"
+TRIAL = [
+    {"role": "user", "content": _OTHER},
+    {"role": ASSISTANT, "content": MARK},
+] * 2
+_WAY_OUT = (
+    "Give dataset.template a template that has {% generation %} around the answers, or set "
+    "dataset.train_on=all."
+)
+
+
+class Layout(NamedTuple):
+    """What a template writes around an answer. Each list has its longest text first."""
+
+    leads: list[str]  # between the answer's heading and its text, such as an empty thought
+    prompts: list[str]  # those that the model is given when it is asked for an answer
+    endings: list[str]  # the end of the turn, up to and with its token
+    ends_last: bool  # whether a conversation's last answer has such a token
+
+
+def unclear(why: str) -> BadRow:
+    return BadRow(f"The answers cannot be found for certain: {why}.\n{_WAY_OUT}")
+
+
+def learn_layout(write: Write, tokens: Iterable[str]) -> Layout:
+    """From a trial conversation. `tokens` are those that were added to the tokenizer."""
+    pieces = re.split(f"({_OTHER}|{MARK})", write(TRIAL, None, False))
+    if pieces[1::2] != [message["content"] for message in TRIAL]:
+        raise unclear("the template does not write each message once, in order and unchanged")
+    _, before_first, after_first, before_last, after_last = pieces[::2]
+    asked, unasked = (write(TRIAL[:1], None, asks).rpartition(_OTHER)[2] for asks in (True, False))
+    can_ask = asked != unasked
+    shared = _shared_start([before_first, before_last, *[asked] * can_ask])
+    heading = len(shared.rstrip())
+    token = re.compile(
+        "|".join(map(re.escape, _longest_first(filter(str.strip, tokens)))) or "(?!)"
+    )
+    same = len(_shared_start([after_first, after_last]))
+
+    def ending(after: str) -> str:
+        found = token.search(after)
+        if not found or after[same : found.start()].strip():  # past the next speaker's heading
+            return after[:same]
+        end = found.end()
+        # A template that cannot be told to ask may always do so, and its next token is a heading.
+        while can_ask and (found := token.match(after, end)) and found.end() <= same:
+            end = found.end()
+        return after[:end]
+
+    return Layout(
+        _longest_first(text[heading:] for text in (before_first, before_last)),
+        _longest_first(text[heading:] for text in (shared, *[asked] * can_ask)),
+        _longest_first(map(ending, (after_first, after_last))),
+        bool(token.search(ending(after_last))),
+    )
+
+
+def find_answers(text: str, conversation: Conversation, write: Write, layout: Layout) -> list[Span]:
+    """Where each answer is in `text`, with the end of its turn."""
+    if not conversation.trained:
+        return []
+    stretches = _stretches(conversation, partial(_rewritten, write), layout)
+    starts = _places(text, stretches)
+    ends = [start + len(stretch) for start, stretch in zip(starts, stretches)]
+    return [
+        (start + len(next((p for p in layout.prompts if text.startswith(p, start, end)), "")), end)
+        for start, end in zip(ends, starts[1:])
+    ]
+
+
+def _rewritten(write: Write, *arguments: Any) -> str:
+    try:
+        return write(*arguments)
+    except BadRow:  # the fault is not the conversation's, which has been written
+        raise unclear("the template takes these turns only with the answers' tool calls") from None
+
+
+def _stretches(conversation: Conversation, write: Write, layout: Layout) -> list[str]:
+    """The text before the first answer, between each two, and after the last."""
+    marked = [
+        {"role": ASSISTANT, "content": MARK} if message["role"] == ASSISTANT else message
+        for message in conversation.messages
+    ]
+    stretches = write(marked, conversation.tools, False).split(MARK)
+    if len(stretches) != len(conversation.trained) + 1:
+        raise unclear("the template does not write each answer once")
+    if results := sum(message["role"] == TOOL for message in marked):
+        # Some templates write a result only within its call's turn, where it would be trained on.
+        tried = [each | {"content": _OTHER} if each["role"] == TOOL else each for each in marked]
+        if write(tried, conversation.tools, False).count(_OTHER) != results:
+            raise unclear("the template writes a tool's result as part of an answer")
+    for place, stretch in enumerate(stretches):
+        ending = next(filter(stretch.startswith, layout.endings), None) if place else ""
+        is_last = place == len(stretches) - 1
+        lead = "" if is_last else next(filter(stretch.endswith, layout.leads), None)
+        if ending is None or lead is None:
+            raise unclear("the template opens or closes these answers in another way than usual")
+        stretches[place] = stretch[len(ending) :].removesuffix(lead)
+    return stretches
+
+
+def _places(text: str, stretches: list[str]) -> list[int]:
+    """Where each begins. If the earliest fit is also the latest, then there is no other."""
+    first, *middle, last = stretches
+    earliest, start, end = [], len(first), len(text) - len(last)
+    fits = text.startswith(first) and text.endswith(last) and start <= end
+    for stretch in middle:
+        earliest.append(text.find(stretch, start, end))
+        start = earliest[-1] + len(stretch)
+    if not fits or -1 in earliest:
+        raise unclear("what the template writes around them depends on what they say")
+    for stretch, place in zip(reversed(middle), reversed(earliest)):
+        if (end := text.rfind(stretch, len(first), end)) != place:
+            raise unclear("an answer repeats what the template writes between two answers")
+    return [0, *earliest, len(text) - len(last)]
+
+
+def _shared_start(texts: list[str]) -> str:
+    return commonprefix(texts)  # noqa: RUF071 (these are not paths)
+
+
+def _longest_first(texts: Iterable[str]) -> list[str]:
+    return sorted(set(texts), key=lambda text: (-len(text), text))

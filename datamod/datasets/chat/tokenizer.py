@@ -1,0 +1,71 @@
+"""A tokenizer as transformers loads it, which alone knows its chat template and special tokens."""
+
+import hashlib
+import json
+from typing import Any
+
+from datamod.datasets.chat.templates import PlainWriter, TemplateWriter, Writer, template_source
+from datamod.datasets.column_names import is_hub_name
+from datamod.datasets.stored_paths import stored_path
+from datamod.errors import ConfigError, import_extra
+
+_WAY_OUT = "Give the name of a model on the Hugging Face Hub, or a folder from save_pretrained."
+
+
+class ChatTokenizer:
+    def __init__(self, name: Any, template: Any, arguments: dict[str, Any] | None) -> None:
+        self._tokenizer = tokenizer = _load(name)
+        self._source, self._arguments = template_source(tokenizer, template), dict(arguments or {})
+        if arguments and self._source is None:
+            raise ConfigError("dataset.template_args has no effect without a template.\nRemove it.")
+        vocabulary = tokenizer.get_vocab()
+        self.added = set(tokenizer.added_tokens_decoder)
+        self.vocab_size = max(vocabulary.values()) + 1
+        # Any id will do at the right, where no real token attends to it and no label counts.
+        padding = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
+        self.pad_id = next(each for each in padding if each is not None)
+        writing = [self._source, self._arguments, tokenizer.bos_token, tokenizer.eos_token]
+        # Unlike `digest`, which is for the cache, it does not change with the library's release.
+        self.fingerprint = _digest([vocabulary, writing])
+        self.digest = _digest([self.fingerprint, tokenizer.backend_tokenizer.to_str()])
+
+    def writer(self, finds_answers: bool) -> Writer:
+        if self._source is None:
+            return PlainWriter(self._tokenizer)
+        return TemplateWriter(self._tokenizer, self._source, self._arguments, finds_answers)
+
+    def encode(self, texts: list[str]) -> list[Any]:
+        """With no special tokens added, since the template has written them."""
+        return self._tokenizer.backend_tokenizer.encode_batch(texts, add_special_tokens=False)
+
+    def decode(self, ids: list[int]) -> str:
+        return self._tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
+
+
+def _load(name: Any) -> Any:
+    transformers = import_extra("transformers", "dataset=chat with dataset.tokenizer")
+    path = stored_path(name)
+    if not (path.exists() or is_hub_name(name)):
+        raise ConfigError(f"dataset.tokenizer={name} does not exist.\n{_WAY_OUT}")
+    # The template and the special tokens are in the files beside it.
+    source = (path.parent if path.is_file() else path) if path.exists() else name
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    except Exception as error:  # the libraries raise plain Exceptions too
+        cause = str(error).strip().partition("\n")[0]
+        raise ConfigError(f"Cannot load dataset.tokenizer={name}: {cause}\n{_WAY_OUT}") from None
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ConfigError(
+            f"dataset.tokenizer={name} cannot tell which characters each token has.\n"
+            "Use one that has a tokenizer.json."
+        )
+    backend = tokenizer.backend_tokenizer
+    backend.no_padding()
+    backend.no_truncation()
+    if getattr(backend.model, "dropout", None):
+        backend.model.dropout = None
+    return tokenizer
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]

@@ -1,0 +1,201 @@
+"""`model=causal_lm`: training a transformers model to predict each next token."""
+
+import shutil
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import lightning
+import torch
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from datamod.collate.padding_values import IGNORED
+from datamod.config.info import Info
+from datamod.datasets.column_names import is_hub_name
+from datamod.datasets.stored_paths import stored_path
+from datamod.errors import ConfigError, import_extra, require_count
+from datamod.integrations.lightning.datamodule import DataModule
+from datamod.training.token_batches import TokenBatch, require_tokens, token_batch
+
+_WAY_OUT = "Give the name of a model on the Hugging Face Hub, or a folder from save_pretrained."
+
+
+class CausalLM(lightning.LightningModule):
+    """Its losses are means over the tokens that are trained on, not over rows or batches.
+
+    Args:
+        pretrained: a name, a folder, or a model.
+        tokens_at_once: a larger batch goes through the model in slices. That bounds the memory,
+            and takes one more forward pass. None takes each batch whole.
+        loading: passed on to `from_pretrained`.
+    """
+
+    def __init__(
+        self,
+        pretrained: Any,
+        info: Info,
+        lr: float,
+        tokens_at_once: int | None = 2048,
+        **loading: Any,
+    ) -> None:
+        super().__init__()
+        require_tokens(info)
+        if tokens_at_once is not None:
+            require_count("model.tokens_at_once", tokens_at_once)
+        self.network: Any = (
+            pretrained if isinstance(pretrained, nn.Module) else _load(pretrained, loading)
+        ).train()
+        known = self.network.get_input_embeddings().num_embeddings
+        if (info.vocab_size or 0) > known:
+            raise ConfigError(
+                f"The data has {info.vocab_size:,} token ids, but model.pretrained knows "
+                f"{known:,}.\nSet dataset.tokenizer to that model's own."
+            )
+        self.info, self.lr, self._tokens_at_once = info, lr, tokens_at_once
+        self._keeps_samples_apart = False  # as far as has been tried
+        self._sums: dict[int, list[float]] = defaultdict(lambda: [0.0, 0])  # by loader
+
+    def forward(self, **arguments: Any) -> Any:
+        return self.network(**arguments)
+
+    def setup(self, stage: str) -> None:
+        option = self._data and self._data.pipeline.settings.collate
+        if getattr(option, "side", None) == "left" and not getattr(option, "mask", False):
+            raise ConfigError(
+                "With collate.side=left, the model would read the padding as text.\n"
+                "Add collate.mask=true, or remove collate.side."
+            )
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], self.lr)
+
+    def training_step(self, batch: Any, batch_index: int) -> torch.Tensor:
+        total, count = self._score(batch)
+        # The ranks' gradients are averaged, so each divides by the mean of their counts.
+        mean_count = self.trainer.strategy.reduce(count.float(), reduce_op="mean")
+        self.log("train/loss", total / count.clamp(min=1), prog_bar=True, batch_size=1)
+        return total / torch.where(mean_count > 0, mean_count, 1)
+
+    def validation_step(self, batch: Any, batch_index: int, dataloader_idx: int = 0) -> None:
+        total, count = self._score(batch)
+        if not (self._data and self._data.is_filler(batch_index, dataloader_idx)):
+            self._sums[dataloader_idx][0] += total.item()
+            self._sums[dataloader_idx][1] += count.item()
+
+    test_step = validation_step
+
+    def on_validation_epoch_end(self) -> None:
+        self._report("val", self.trainer.val_dataloaders)
+
+    def on_test_epoch_end(self) -> None:
+        self._report("test", self.trainer.test_dataloaders)
+
+    def on_train_end(self) -> None:
+        """Leaves the model in the run's folder, as `from_pretrained` loads it."""
+        trainer = self.trainer
+        if trainer.is_global_zero and trainer.checkpoint_callback and self._is_whole:
+            folder = Path(trainer.default_root_dir, "model")
+            draft = folder.with_name(".model")
+            shutil.rmtree(draft, ignore_errors=True)
+            self.network.save_pretrained(draft)
+            shutil.rmtree(folder, ignore_errors=True)
+            draft.rename(folder)
+
+    @property
+    def _data(self) -> DataModule | None:
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        return data if isinstance(data, DataModule) else None
+
+    @property
+    def _is_whole(self) -> bool:
+        """Whether each rank has all weights. If not, all must make the same forward passes."""
+        strategy = self.trainer.strategy
+        is_plain = isinstance(strategy, SingleDeviceStrategy | DDPStrategy)
+        return is_plain and not getattr(strategy, "zero_stage_3", False)
+
+    def _score(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        """The sum of the loss, and the number of tokens that it is over."""
+        tokens = token_batch(batch, self.info)
+        self._require_positions_for(tokens)
+        if tokens.positions is not None and not self._keeps_samples_apart:
+            self._require_samples_apart()
+        *early, last = tokens.slices(self._tokens_at_once if self._is_whole else None)
+        # The backward pass works each early slice out again, when the later ones are freed.
+        losses = [checkpoint(self._loss, each, use_reentrant=False) for each in early]
+        return torch.stack([*losses, self._loss(last)]).sum(), (tokens.targets != IGNORED).sum()
+
+    def _loss(self, tokens: TokenBatch) -> torch.Tensor:
+        logits = self.network(**tokens.arguments()).logits.flatten(0, 1).float()
+        targets = tokens.targets.flatten()
+        return nn.functional.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
+
+    def _require_positions_for(self, tokens: TokenBatch) -> None:
+        """A table of positions has an end, where rotary ones go on."""
+        config = self.network.config
+        limit = getattr(config, "max_position_embeddings", None)
+        if limit and tokens.ids.shape[1] > limit and not getattr(config, "rope_parameters", None):
+            longest = (
+                tokens.ids.shape[1] if tokens.positions is None else tokens.positions.max() + 1
+            )
+            if longest > limit:
+                raise ConfigError(
+                    f"A sample has {longest:,} tokens, but the model takes {limit:,}.\nLower "
+                    "dataset.max_length, dataset.pack or dataset.window to that."
+                )
+
+    @torch.no_grad()
+    def _require_samples_apart(self) -> None:
+        """Some models take position_ids, and still let a sample see those before it."""
+
+        def leak(positions: list[int]) -> torch.Tensor:
+            places = torch.tensor([positions], device=self.device)
+            rows = torch.tensor([[[5, 6, 7, 8]], [[9, 10, 7, 8]]], device=self.device)
+            one, other = (
+                self.network(**TokenBatch(ids, ids, None, places).arguments()).logits
+                for ids in rows
+            )
+            return (one - other)[0, 2:].abs().max()
+
+        was_training = self.network.training
+        self.network.eval()
+        self._keeps_samples_apart = bool(leak([0, 1, 0, 1]) <= leak([0, 1, 2, 3]) / 10)
+        self.network.train(was_training)
+        if not self._keeps_samples_apart:
+            raise ConfigError(
+                f"{type(self.network).__name__} lets the samples of a pack attend to each other.\n"
+                "Remove dataset.pack or collate=pack; batch_sampler=bucket also saves padding."
+            )
+
+    def _report(self, split: str, loaders: Any) -> None:
+        names = list(loaders) if isinstance(loaders, Mapping) else []
+        count = len(loaders) if isinstance(loaders, Mapping | list | tuple) else 1
+        sums = torch.tensor([self._sums[number] for number in range(count)], device=self.device)
+        sums = self.trainer.strategy.reduce(sums, reduce_op="sum")
+        self._sums.clear()
+        named = {f"{split}/{name}/loss": each for name, each in zip(names, sums)}
+        for name, (total, tokens) in {f"{split}/loss": sums.sum(0), **named}.items():
+            # Equal on all ranks already; "max" says so to Lightning without rounding it.
+            self.log(name, total / tokens, prog_bar=True, sync_dist=True, reduce_fx="max")
+
+
+def _load(name: Any, loading: dict[str, Any]) -> nn.Module:
+    if name is None:
+        raise ConfigError(f"model=causal_lm needs model.pretrained.\n{_WAY_OUT}")
+    transformers = import_extra("transformers", "model=causal_lm")
+    path = stored_path(str(name))
+    if not (path.is_dir() or is_hub_name(name)):
+        raise ConfigError(f"model.pretrained={name} is not a folder.\n{_WAY_OUT}")
+    # In the 16 bits that most are stored in, small steps would not change the weights.
+    loading = {"dtype": "float32", "trust_remote_code": False} | loading
+    try:
+        source = path if path.is_dir() else name
+        return transformers.AutoModelForCausalLM.from_pretrained(source, **loading)
+    except Exception as error:  # the libraries raise many kinds
+        cause = str(error).strip().partition("\n")[0]
+        raise ConfigError(
+            f"Cannot load model.pretrained={name}: {cause}\n{_WAY_OUT} Other keys of model are "
+            "passed to from_pretrained."
+        ) from None

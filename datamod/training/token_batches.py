@@ -1,0 +1,71 @@
+"""A batch of tokens, in whichever layout it comes, as a transformers model takes it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.functional import pad
+
+from datamod.collate import Packed, Padded
+from datamod.collate.packs import sample_bounds
+from datamod.collate.padding_values import IGNORED
+from datamod.config.info import Info
+from datamod.errors import ConfigError
+
+
+class TokenBatch(NamedTuple):
+    """Each is [rows, length]."""
+
+    ids: torch.Tensor
+    targets: torch.Tensor  # the token that follows each place, or IGNORED
+    mask: torch.Tensor | None = None  # of the real tokens; padding at the right needs none
+    positions: torch.Tensor | None = None  # if a row holds several samples
+
+    def arguments(self) -> dict[str, Any]:
+        """A cache would make the model overlook where samples start."""
+        arguments = {"input_ids": self.ids, "use_cache": False}
+        if self.positions is not None:
+            return arguments | {"position_ids": self.positions, **sample_bounds(self.positions)}
+        if self.mask is not None:
+            positions = (self.mask.cumsum(1) - 1).clamp(min=0)
+            return arguments | {"attention_mask": self.mask, "position_ids": positions}
+        return arguments
+
+    def slices(self, tokens: int | None) -> Iterator["TokenBatch"]:
+        """Of whole rows, with at most that many places unless one row has more."""
+        step = max(tokens // self.ids.shape[1], 1) if tokens else len(self.ids)
+        for start in range(0, len(self.ids), step):
+            yield TokenBatch(*(None if t is None else t[start : start + step] for t in self))
+
+
+def require_tokens(info: Info) -> None:
+    if info.kind != "windows" and not {"input_ids", "labels"} <= info.shapes.keys():
+        raise ConfigError(
+            f"model=causal_lm needs input_ids and labels, but the samples' fields are "
+            f"{list(info.shapes)}.\nUse dataset=chat, or dataset=text with dataset.window or "
+            "dataset.pack."
+        )
+
+
+def token_batch(batch: Mapping[str, Any], info: Info) -> TokenBatch:
+    if "labels" not in batch:  # windows, whose label is shifted already
+        return TokenBatch(*(_values(batch[str(name)]) for name in (info.input, info.label)))
+    ids, labels = batch["input_ids"], _values(batch["labels"])
+    mask, positions = batch.get("attention_mask"), batch.get("position_ids")
+    if isinstance(ids, Packed):
+        mask, positions = None, ids.position_ids[None]
+    elif isinstance(ids, Padded) and ids.mask is not None:
+        mask = ids.mask
+    if mask is not None:  # a row's first token must not be predicted from padding
+        mask, positions = _values(mask), None
+        labels = labels.masked_fill((mask == 0) | (mask.cumsum(1) == 1), IGNORED)
+    if positions is not None:  # nor from the sample before it
+        positions = _values(positions)
+        labels = labels.masked_fill(positions == 0, IGNORED)
+    return TokenBatch(_values(ids), pad(labels[:, 1:], (0, 1), value=IGNORED), mask, positions)
+
+
+def _values(field: Any) -> torch.Tensor:
+    if isinstance(field, Packed):
+        return field.values[None].long()
+    return (field.values if isinstance(field, Padded) else field).long()
