@@ -20,6 +20,7 @@ from datamod.inspection.checks.ranks import describe_ranks
 from datamod.inspection.checks.repeatability import run_checks
 from datamod.inspection.checks.sampling import describe_sampling
 from datamod.inspection.checks.speed import describe_engine
+from datamod.inspection.checks.tokens import Excerpt, decode_a_row, describe_tokens
 from datamod.inspection.findings import CannotTell, Finding
 from datamod.inspection.inspected import Inspected
 from datamod.inspection.render import html, terminal
@@ -34,8 +35,10 @@ T = TypeVar("T")
 class Report:
     """What a config will feed the model. It prints as tables, and shows as a page in a notebook."""
 
-    def __init__(self, facts: dict[str, Any], examples: Examples | None) -> None:
-        self._facts, self._examples = facts, examples
+    def __init__(
+        self, facts: dict[str, Any], examples: Examples | None, excerpt: Excerpt | None = None
+    ) -> None:
+        self._facts, self._examples, self._excerpt = facts, examples, excerpt
 
     @property
     def findings(self) -> list[Finding]:
@@ -53,10 +56,13 @@ class Report:
 
     def to_html(self) -> str:
         """One page that needs no other file, and runs no script."""
-        return html.render(self._facts, self._examples)
+        return html.render(self._facts, self._examples, self._excerpt)
+
+    def to_text(self, colour: bool = False) -> str:
+        return terminal.render(self._facts, colour, self._excerpt)
 
     def __repr__(self) -> str:
-        return terminal.render(self._facts)
+        return self.to_text()
 
     def _repr_html_(self) -> str:
         return html.framed(self.to_html())
@@ -84,6 +90,9 @@ def inspect_data(
         inspected = Inspected(factory)
         try:
             facts, shown = _inspect(inspected, world_size, group, time, examples)
+            excerpt = None
+            with inspected.log.reading("samples"):
+                excerpt = decode_a_row(inspected)
         finally:
             inspected.rewind()
     log = inspected.log
@@ -99,7 +108,7 @@ def inspect_data(
         "incomplete": log.gaps,
     }
     entries = {key: [each._asdict() for each in listed] for key, listed in said.items()}
-    return Report(_as_json({"version": VERSION, **entries, **facts}), shown)
+    return Report(_as_json({"version": VERSION, **entries, **facts}), shown, excerpt)
 
 
 def _inspect(
@@ -141,6 +150,7 @@ def _inspect(
             "padding": padding,
             "largest": attempt("the largest batch", batches.describe_largest, epoch, largest),
         },
+        "tokens": attempt("tokens trained on", describe_tokens),
         "ranks": describe_ranks(inspected, world_size, epoch),
         "columns": columns,
         "checks": run_checks(inspected),

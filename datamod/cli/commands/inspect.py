@@ -41,12 +41,10 @@ def main(arguments: list[str]) -> None:
     if parsed.json:
         print(json.dumps(report.to_dict(), indent=2, allow_nan=False))
     else:
-        from datamod.inspection.render.terminal import render
-
-        text = render(report.to_dict(), sys.stdout.isatty() and not os.environ.get("NO_COLOR"))
+        text = report.to_text(sys.stdout.isatty() and not os.environ.get("NO_COLOR"))
         encoding = sys.stdout.encoding or "utf-8"
         if not encoding.lower().startswith("utf"):
-            text = text.replace("─", "-")
+            text = text.translate(str.maketrans({"─": "-", "⟦": "[[", "⟧": "]]"}))
         print(text.encode(encoding, "backslashreplace").decode(encoding))
     if parsed.strict and report.findings:
         sys.exit(FINDINGS_STATUS)

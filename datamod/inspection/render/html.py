@@ -6,23 +6,33 @@ from html import escape
 from typing import TYPE_CHECKING
 
 from datamod.inspection.render import plots
-from datamod.inspection.render.tables import FactList, Table, headline, printable, sections, verdict
+from datamod.inspection.render.tables import (
+    FactList,
+    Table,
+    headline,
+    printable,
+    printable_lines,
+    sections,
+    verdict,
+)
 
 if TYPE_CHECKING:
     from jinja2 import Template
 
+    from datamod.inspection.checks.tokens import Excerpt
     from datamod.inspection.render.examples import Examples
 
 _SMALL_WIDTH = 100  # a narrower picture is enlarged without smoothing
 
 
-def render(facts: FactList, examples: "Examples | None") -> str:
+def render(facts: FactList, examples: "Examples | None", excerpt: "Excerpt | None" = None) -> str:
     return _template().render(
         headline=headline(facts),
         verdict=verdict(facts),
         findings=facts["findings"],
         remarks=facts["remarks"],
         examples=examples,
+        excerpt=excerpt,
         sections=sections(facts),
         plots={"Sampling": plots.class_mix(facts), "Batches": plots.lengths(facts)},
     )
@@ -50,6 +60,7 @@ def _template() -> "Template":
     )
     # It gives a plain str, so text of a class that claims to be safe markup is escaped too.
     environment.filters["printable"] = printable
+    environment.filters["printable_lines"] = printable_lines
     environment.filters["base64"] = lambda raw: b64encode(raw).decode()
     environment.filters["as_table"] = _as_table
     environment.tests["small"] = _is_small

@@ -22,6 +22,10 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
 def headline(facts: FactList) -> str:
     chosen = [f"{group}={name}" for group, name in facts["settings"].items()]
     if facts["path"]:
@@ -39,6 +43,7 @@ def sections(facts: FactList) -> dict[str, list[Table]]:
         "Splits": _splits,
         "Sampling": _sampling,
         "Batches": _batches,
+        "Tokens": _tokens,
         "Ranks": _ranks,
         "Columns": _columns,
         "Engine": _engine,
@@ -145,6 +150,38 @@ def _batches(facts: FactList) -> Iterator[Table]:
         size = f"{largest['rows']:,} rows, {_bytes(largest['bytes'])}"
         pairs.append(["largest batch", "; ".join([size, *shapes[:4]])])
     yield Table([], pairs)
+
+
+def _tokens(facts: FactList) -> Iterator[Table]:
+    if not (tokens := facts.get("tokens")):
+        return
+    packing, rows, pairs = tokens["packing"] or {}, [], []
+    for split, each in tokens["splits"].items():
+        rows.append([split, number(each["tokens"]), f"{each['trained']:.1%}"])
+        if packs := packing.get(split):
+            rows[-1] += [number(packs["samples"]), number(packs["packs"]), f"{packs['waste']:.2%}"]
+    head = ["split", "tokens", "trained on", *(("samples", "packs", "padding") if packing else ())]
+    yield Table(head, rows, tuple(range(1, len(head))))
+    if cuts := tokens["truncation"]:
+        pairs += [
+            [f"rows cut to {cuts['max_length']:,} tokens", _of(cuts["cut_rows"], cuts["rows"])],
+            ["tokens lost", _of(cuts["cut_tokens"], cuts["tokens"])],
+            ["tokens to train on lost", _of(cuts["cut_targets"], cuts["targets"])],
+            ["rows left with none", _of(cuts["cut_to_no_target"], cuts["rows"])],
+        ]
+    for key, name in (
+        ("split", "samples split across packs"),
+        ("truncated", "samples cut to a pack"),
+        ("dropped_tokens", "tokens lost by that"),
+        ("pieces_without_target", "pieces with none to train on"),
+    ):
+        if total := sum(each[key] for each in packing.values()):
+            pairs.append([name, number(total)])
+    yield Table([], pairs)
+
+
+def _of(part: int, whole: int) -> str:
+    return f"{part:,} of {whole:,} ({_share(part, whole)})"
 
 
 def _shape(shape: list[int], varies: Any = ()) -> str:

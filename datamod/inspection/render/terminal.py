@@ -9,12 +9,21 @@ from rich.padding import Padding
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from datamod.inspection.render.tables import FactList, Table, headline, printable, sections, verdict
+from datamod.inspection.checks.tokens import Excerpt
+from datamod.inspection.render.tables import (
+    FactList,
+    Table,
+    headline,
+    printable,
+    printable_lines,
+    sections,
+    verdict,
+)
 
 _INDENT = (0, 0, 1, 2)
 
 
-def render(facts: FactList, colour: bool = False) -> str:
+def render(facts: FactList, colour: bool = False, excerpt: Excerpt | None = None) -> str:
     text = io.StringIO()
     console = Console(
         file=text,
@@ -28,6 +37,9 @@ def render(facts: FactList, colour: bool = False) -> str:
         console.print(_text(title, "bold"))
         for table in tables:
             console.print(Padding(_table(table), _INDENT, expand=False))
+        if title == "Tokens" and excerpt:
+            console.print(_text(f"{excerpt.title}, with what is trained on in ⟦ ⟧", "bold"))
+            console.print(Padding(_marked(excerpt), _INDENT, expand=False))
     if facts["remarks"]:
         console.print(_text("Remarks", "bold yellow"))
         console.print(_entries(facts["remarks"], "yellow"))
@@ -39,6 +51,13 @@ def render(facts: FactList, colour: bool = False) -> str:
 
 def _text(text: str, style: str = "") -> Text:
     return Text(printable(text), style, overflow="fold")
+
+
+def _marked(excerpt: Excerpt) -> Text:
+    """With brackets too, for a pipe or a log, which have no colour."""
+    runs = ((printable_lines(text), is_trained) for text, is_trained in excerpt.runs)
+    pieces = ((f"⟦{text}⟧", "green") if is_trained else (text, "dim") for text, is_trained in runs)
+    return Text.assemble(*pieces, overflow="fold")
 
 
 def _table(table: Table) -> RichTable:

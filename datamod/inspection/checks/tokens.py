@@ -1,0 +1,110 @@
+"""For a language model: the tokens that are trained on, and those lost to cuts and padding."""
+
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from datamod.collate.padding_values import IGNORED
+from datamod.datasets.regrouping.groups import Groups
+from datamod.inspection.hashing import as_array
+from datamod.inspection.inspected import READ_SAMPLES, Inspected, blocks
+from datamod.pipeline.dataset import Data
+from datamod.randomness.permutations import permutation
+
+_COSTLY = 0.05  # of the tokens to train on, or of the places in the packs
+_SHOWN_RUNS, _SHOWN_CHARACTERS = 12, 600
+
+
+class Excerpt(NamedTuple):
+    """One training row as text."""
+
+    title: str
+    runs: list[tuple[str, bool]]  # each with whether it is trained on
+
+
+def describe_tokens(inspected: Inspected) -> dict[str, Any] | None:
+    """None unless the labels are tokens. `trained` is a share of the real tokens."""
+    data, log = inspected.data, inspected.log
+    if data.is_stream or (label := _token_labels(data.drawn)) is None:
+        return None
+    reader, cuts = data.drawn.reader, data.reader.truncation
+    packing = reader.counts if isinstance(reader, Groups) and reader.what == "packs" else None
+    if cuts and cuts["cut_targets"] > _COSTLY * cuts["targets"]:
+        lost = cuts["cut_targets"] / cuts["targets"]
+        log.remark(
+            "truncated",
+            f"Truncation takes {lost:.0%} of the tokens to train on.",
+            "Raise dataset.max_length.",
+        )
+    if packing and packing["train"]["waste"] > _COSTLY:
+        log.remark(
+            "padding",
+            f"{packing['train']['waste']:.0%} of the training packs is padding.",
+            "Raise dataset.pack, so that more samples fit together.",
+        )
+    splits = {split: _count(inspected, split, label) for split in inspected.splits}
+    return {"splits": splits, "truncation": cuts and dict(cuts), "packing": packing}
+
+
+def _token_labels(data: Data) -> str | None:
+    name = data.field_name("target")
+    return name if name and data.fields[name].kind == "token_labels" else None
+
+
+def _count(inspected: Inspected, split: str, label: str) -> dict[str, Any]:
+    drawn, rows = inspected.data.drawn, inspected.factory.numbers(split)
+    column = inspected.columns.get(label) if drawn is inspected.data else None
+    if column is not None and column.lengths and inspected.factory.stages(split).sample is None:
+        tokens = int(column.lengths()[rows].sum())
+        taken = (column.take(block).values for block in blocks(rows, column.row_bytes))
+        return {"tokens": tokens, "trained": _share(sum(map(_trained, taken)), tokens)}
+    order = permutation(len(rows), 0)[:READ_SAMPLES]
+    read = inspected.samples(inspected.factory.view(split), order, READ_SAMPLES, 2.0)
+    counted = [(at, _trained(sample[label]), len(sample[label])) for at, sample in read]
+    positions, trained, lengths = np.array(counted, np.int64).reshape(-1, 3).T
+    if len(positions) < len(rows):
+        why = f"Partial: counted in {len(positions):,} of {split}'s {len(rows):,} rows."
+        inspected.log.gap("tokens trained on", why)
+    total = round(lengths.mean() * len(rows))
+    if isinstance(drawn.reader, Groups):  # their lengths include padding
+        lengths, total = drawn.reader.tokens[rows[positions]], drawn.reader.tokens[rows].sum()
+    return {"tokens": total, "trained": _share(trained.sum(), lengths.sum())}
+
+
+def _trained(labels: Any) -> int:
+    return int(np.sum(as_array(labels) != IGNORED))
+
+
+def _share(part: int, whole: int) -> float:
+    return part / whole if whole else 0.0
+
+
+def decode_a_row(inspected: Inspected) -> Excerpt | None:
+    """The first training row, from before any packing."""
+    data = inspected.data
+    if data.is_stream or (label := _token_labels(data)) is None:
+        return None
+    row = int(inspected.rows["train"][0])
+    with inspected.borrowed():
+        sample = data.dataset[row]
+    ids = as_array(sample[data.field_name("input")]).tolist()
+    is_trained = as_array(sample[label]) != IGNORED
+    cuts = [0, *(np.flatnonzero(np.diff(is_trained)) + 1).tolist(), len(ids)]
+    shown = cuts[: _SHOWN_RUNS + 1]
+    # From the start each time, since a token's text may depend on those before it.
+    texts = [data.reader.decode(ids[:end]) or "".join(f"{n} " for n in ids[:end]) for end in shown]
+    runs = [
+        (_shortened(after[len(before) :]), bool(is_trained[start : start + 1].any()))
+        for start, (before, after) in zip(shown, pairwise(texts))
+    ]
+    if shown != cuts:
+        runs.append((f" … ({len(ids) - shown[-1]:,} more tokens)", False))
+    return Excerpt(f"Sample {row:,}", runs)
+
+
+def _shortened(text: str) -> str:
+    half, left_out = _SHOWN_CHARACTERS // 2, len(text) - _SHOWN_CHARACTERS
+    if left_out < 40:
+        return text
+    return f"{text[:half]} … ({left_out:,} more characters) … {text[-half:]}"
