@@ -4,7 +4,6 @@ import gc
 import mmap
 import os
 import random
-import signal
 import threading
 import traceback
 from collections.abc import Callable
@@ -29,6 +28,7 @@ from datamod.engine.transport import pickling
 from datamod.engine.transport.exceptions import Failure
 from datamod.engine.transport.shared_memory import Segment
 from datamod.engine.transport.slots import Outbox
+from datamod.engine.workers.signals import leave_to_parent
 from datamod.errors import annotate
 from datamod.randomness.seeding import derive
 
@@ -46,10 +46,11 @@ def base_seed_for(spec: FetchSpec, epoch: int) -> int:
     return derive(spec.seed or 0, "workers", epoch, spec.seed_rank) >> 1  # room to add the id
 
 
-def serve(connection: Any, lifeline: Any, spec: FetchSpec, identity: Identity) -> None:
+def serve(
+    connection: Any, lifeline: Any, spec: FetchSpec, identity: Identity, signals: set[int]
+) -> None:
     """Answer each request with one message, in order, until the parent closes the pipe."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a forked trainer's handler would ignore it
+    leave_to_parent(signals)
     threading.Thread(target=_follow_parent, args=(lifeline,), daemon=True).start()
     gc.freeze()  # the collector would write to, and so copy, every page shared with the parent
     torch.set_num_threads(1)

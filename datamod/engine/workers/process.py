@@ -25,6 +25,7 @@ from datamod.engine.transport import pickling
 from datamod.engine.transport.shared_memory import receive_segment
 from datamod.engine.transport.slots import Inbox, forking_a_worker
 from datamod.engine.workers.main import Identity, serve
+from datamod.engine.workers.signals import handled_signals, held_back
 from datamod.errors import annotate
 from datamod.system.cpus import foreign_start_method
 
@@ -69,15 +70,18 @@ class ProcessWorker:
         self._lifeline, their_lifeline = multiprocessing.Pipe()
         _parent_ends.update([self.connection, self._lifeline])
         with theirs, their_lifeline, _ordinary_start_method():
-            _preload(context or multiprocessing)
-            self._process = (context or multiprocessing).Process(
+            context, signals = context or multiprocessing, handled_signals()
+            _preload(context)
+            # A fork server that starts now would hold them back for good.
+            has_server = context.get_start_method(allow_none=False) == "forkserver"
+            self._process = context.Process(
                 target=serve,
-                args=(theirs, their_lifeline, spec, identity),
+                args=(theirs, their_lifeline, spec, identity, signals),
                 name=f"datamod-worker-{identity.id}",
                 daemon=True,
             )
             try:
-                with forking_a_worker():
+                with forking_a_worker(), held_back(set() if has_server else signals):
                     self._process.start()
             except (TypeError, AttributeError, pickle.PicklingError) as error:
                 annotate(
