@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 from typing import Any
 
 from rich import box
@@ -12,9 +11,9 @@ from rich.text import Text
 
 from datamod.sweeps.goal import Goal
 from datamod.sweeps.records import Run
+from datamod.system.spreadsheets import NUMBER, inert
 
 _STATUSES = ("done", "unfinished", "not run", "failed")
-_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _MAX_CAUSE = 300  # characters in the terminal
 
 
@@ -35,7 +34,7 @@ def as_csv(runs: list[Run], goal: Goal) -> bytes:
     text = io.StringIO()
     # With every text in quotes, a ";" cannot start a cell where that is the separator.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerows([_inert(cell) for cell in row] for row in rows)
+    writer.writerows([inert(cell) for cell in row] for row in rows)
     return text.getvalue().encode(errors="backslashreplace")
 
 
@@ -72,17 +71,10 @@ def _columns(runs: list[Run], goal: Goal) -> tuple[list[str], list[str]]:
 
 def _short(value: str) -> str:
     """Optuna draws numbers with 17 digits."""
-    is_long = len(value) > 12 and "." in value and _NUMBER.fullmatch(value)
+    is_long = len(value) > 12 and "." in value and NUMBER.fullmatch(value)
     return f"{float(value):.5g}" if is_long else value
 
 
 def _text(value: str) -> Text:
     """Neither rich's markup nor the terminal's escape codes."""
     return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in value))
-
-
-def _inert(cell: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell):
-        return cell if _NUMBER.fullmatch(cell) else f"'{cell}"
-    return cell

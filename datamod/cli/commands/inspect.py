@@ -10,13 +10,13 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from datamod.cli.outputs import is_data, save_output
 from datamod.config.hydra.compose import Composer
 from datamod.config.hydra.jobs import check_job
 from datamod.config.hydra.overrides import output_file
 from datamod.config.parse import Settings, data_groups
 from datamod.config.rules import check_data_config
 from datamod.errors import ConfigError, Faults, require_count
-from datamod.system.atomic_write import write_atomically
 
 if TYPE_CHECKING:
     from datamod.inspection.report import Report
@@ -37,7 +37,8 @@ def main(arguments: list[str]) -> None:
         report = _inspect(*_settings(parsed), parsed)
         gc.collect()  # a dataset may also print as it goes
     if page is not None:
-        _save(report, page)
+        save_output("--html", page.expanduser(), report.to_html().encode())
+        print(f"Wrote {page}", file=sys.stderr)
     if parsed.json:
         print(json.dumps(report.to_dict(), indent=2, allow_nan=False))
     else:
@@ -89,6 +90,9 @@ def _settings(parsed: argparse.Namespace) -> tuple[Settings, int]:
     overrides = composer.accept(parsed.overrides, faults)
     config = check_job(composer, overrides, faults) or {}
     faults.raise_if_any()
+    page = Path(parsed.html or "").expanduser()
+    if parsed.html and is_data(page, config, is_output=page.suffix in (".html", ".htm")):
+        raise ConfigError(f"--html {page} is a file of the data.\nChoose another name.")
     settings = check_data_config(data_groups(config))
     return settings, parsed.world_size or _ranks_of(config.get("trainer") or {})
 
@@ -113,16 +117,6 @@ def _inspect(settings: Settings, world_size: int, parsed: argparse.Namespace) ->
     factory.check_first_epoch()
     columns = {"group": parsed.group, "time": parsed.time}
     return inspect_data(factory, world_size, **columns, examples=parsed.html is not None)
-
-
-def _save(report: "Report", path: Path) -> None:
-    try:
-        write_atomically(path.expanduser(), report.to_html().encode())
-    except OSError as error:
-        raise ConfigError(
-            f"Cannot write --html {path}: {error.strerror}.\nChoose another place."
-        ) from None
-    print(f"Wrote {path}", file=sys.stderr)
 
 
 @contextmanager

@@ -1,46 +1,83 @@
 """`datamod predict`: a finished run's model on other rows, as a CSV file."""
 
 import argparse
-import csv
-import io
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from omegaconf import OmegaConf
+import yaml
+from omegaconf import DictConfig, OmegaConf
 
+from datamod.cli.outputs import is_among, is_data, save_output
 from datamod.config.hydra.overrides import output_file
 from datamod.config.parse import to_plain
 from datamod.config.rules import check_run_config
 from datamod.errors import ConfigError
-from datamod.system.atomic_write import write_atomically
+from datamod.system.spreadsheets import as_line
 
 if TYPE_CHECKING:
     from datamod.pipeline.dataset import Data
 
 _LAYOUT_KEYS = ("skip_rows", "skip_footer", "encoding", "quoted")  # they describe one file
+_RUN_FILES = ("config.yaml", "split.npz", "metrics.json", "*.log", "checkpoints/*", "logs*/*")
+_HEADER = re.compile(rb"row[,\t](\w+[,\t])*prediction")
 
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("datamod predict", description=__doc__.partition(": ")[2])
-    parser.add_argument("run", type=Path, help="the run's folder")
+    parser.add_argument("run", type=Path, help="the run's folder; its config.yaml can run any code")
     parser.add_argument("overrides", nargs="*", help="such as dataset.path=new.csv")
     parser.add_argument("--out", help="default: predictions.csv in the run's folder")
     given = parser.parse_intermixed_args(arguments)
     out = given.run / "predictions.csv"
     if given.out is not None:
-        out = output_file("--out", given.out, (".csv", ".tsv", ".txt"))
+        out = output_file("--out", given.out, (".csv", ".tsv", ".txt")).expanduser()
+    if out.is_dir():
+        raise ConfigError(f"--out {out} is a folder.\nName a file, such as predictions.csv.")
     config = _config_of(given.run, given.overrides)
-    if out.resolve() in _places(config["dataset"].get("path")):
-        raise ConfigError(f"--out {out} is the file to be predicted.\nChoose another name.")
-    columns, text = _predict(config, given.run / "checkpoints" / "last.ckpt"), io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([list(columns), *zip(*columns.values())])
-    write_atomically(out, text.getvalue().encode(errors="surrogateescape"))
+    _protect_inputs(out, given.run, config)
+    columns = _predict(config, given.run / "checkpoints" / "last.ckpt", out)
+    delimiter = "\t" if out.suffix.lower() == ".tsv" else ","
+    text = "".join(as_line(row, delimiter) for row in [list(columns), *zip(*columns.values())])
+    save_output("--out", out, text.encode(errors="surrogateescape"))
     print(f"saved:   {len(columns['row']):,} predictions in {out}")
+
+
+def _protect_inputs(out: Path, run: Path, config: dict[str, Any]) -> None:
+    if not out.is_file():
+        return
+    with out.open("rb") as file:
+        is_output = bool(_HEADER.match(file.readline(200)))
+    if is_data(out, config, is_output):
+        raise _taken(out, "a file to be predicted")
+    starts = [Path()]
+    with suppress(ConfigError, AttributeError):  # the run's paths start where it was started
+        starts.append(Path(_read(run / ".hydra" / "hydra.yaml").hydra.runtime.cwd))
+    trained = to_plain(_read(run / "config.yaml"))
+    if any(is_data(out, trained, is_output, start) for start in starts):
+        raise _taken(out, "a file that the run was trained on")
+    if is_among(out, (file for pattern in _RUN_FILES for file in run.glob(pattern))):
+        raise _taken(out, "one of the run's own files")
+
+
+def _taken(out: Path, role: str) -> ConfigError:
+    return ConfigError(f"--out {out} is {role}.\nChoose another name.")
+
+
+def _read(file: Path) -> DictConfig:
+    try:
+        if isinstance(content := OmegaConf.load(file), DictConfig):
+            return content
+        cause = "it holds no settings"
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        cause = str(error)
+    raise ConfigError(f"Cannot read {file}: {cause}\nGive the folder as the run left it.")
 
 
 def _config_of(run: Path, overrides: list[str]) -> dict[str, Any]:
     _require_a_run(run)
-    config = to_plain(OmegaConf.load(run / "config.yaml"))
+    config = to_plain(_read(run / "config.yaml"))
     for override in overrides:
         if "." not in override.partition("=")[0] or "=" not in override:
             raise ConfigError(
@@ -63,6 +100,11 @@ def _config_of(run: Path, overrides: list[str]) -> dict[str, Any]:
 
 
 def _require_a_run(run: Path) -> None:
+    if (last := run / "checkpoints" / "last.ckpt").is_dir():
+        raise ConfigError(
+            f"{last} is a folder of shards.\nUse trainer.predict(model, data, ckpt_path=...) in "
+            "Python, with the run's strategy."
+        )
     for name in ("config.yaml", "checkpoints/last.ckpt"):
         if not (run / name).is_file():
             way_out = "Give the folder that a run was saved in."
@@ -71,14 +113,6 @@ def _require_a_run(run: Path) -> None:
                 if (run / "results.csv").is_file():
                     way_out += " Its results.csv compares them."
             raise ConfigError(f"{run} has no {name}.\n{way_out}")
-
-
-def _places(path: Any) -> list[Path]:
-    """Where dataset.path points: it is a path, or a list or mapping of them."""
-    if isinstance(path, dict | list):
-        parts = path.values() if isinstance(path, dict) else path
-        return [place for part in parts for place in _places(part)]
-    return [] if path is None else [Path(str(path)).expanduser().resolve()]
 
 
 def _leave_the_file(dataset: dict[str, Any], path: Any) -> bool:
@@ -94,7 +128,7 @@ def _leave_the_file(dataset: dict[str, Any], path: Any) -> bool:
     return old != new
 
 
-def _predict(config: dict[str, Any], checkpoint: Path) -> dict[str, Any]:
+def _predict(config: dict[str, Any], checkpoint: Path, out: Path) -> dict[str, Any]:
     """The columns to write."""
     import torch
 
@@ -102,7 +136,13 @@ def _predict(config: dict[str, Any], checkpoint: Path) -> dict[str, Any]:
     from datamod.pipeline.pipeline import DataPipeline
     from datamod.training.supervised import INFO_KEY, Supervised, build_network
 
-    saved = torch.load(checkpoint, "cpu", weights_only=True)
+    try:
+        saved = dict(torch.load(checkpoint, "cpu", weights_only=True))
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"[:300]
+        raise ConfigError(
+            f"Cannot read {checkpoint} ({cause}).\nCopy it again, or train the run anew."
+        ) from None
     if INFO_KEY not in saved:
         raise ConfigError(
             f"{checkpoint} does not say what its outputs mean: its model is a LightningModule of "
@@ -115,13 +155,20 @@ def _predict(config: dict[str, Any], checkpoint: Path) -> dict[str, Any]:
             "A language model has no single prediction for a row.\nUse trainer.predict in Python."
         )
     model = Supervised(build_network(config["model"], info), info, config["lr"]).eval()
-    model.load_state_dict(saved["state_dict"])
+    try:
+        model.load_state_dict(saved["state_dict"])
+    except RuntimeError as error:
+        raise ConfigError(
+            f"{checkpoint} does not fit the model: {error}\nLeave the model's keys as they were."
+        ) from None
     pipeline = DataPipeline.from_config(config)
     pipeline.load_fitted(saved["DataModule"])
+    data = pipeline.factory("predict").data
+    if is_among(out, data.reader.files):
+        raise _taken(out, "a file to be predicted")
     with torch.inference_mode(), pipeline.loader("predict") as loader:
         outputs = torch.cat([model.predict_step(batch, 0).flatten(1) for batch in loader])
 
-    data = pipeline.factory("predict").data
     columns: dict[str, Any] = {"row": range(len(outputs)), **data.reader.places()}
     if len(wild := (~outputs.isfinite().all(1)).nonzero()):
         place = ", ".join(f"{name} {values[int(wild[0])]}" for name, values in columns.items())

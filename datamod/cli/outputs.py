@@ -1,0 +1,62 @@
+"""Writing a command's output, and never over one of its inputs."""
+
+import glob
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from datamod.errors import ConfigError
+from datamod.system.atomic_write import write_atomically
+
+_SEARCHED = ("path", "root")  # these keys may name a folder or a pattern
+
+
+def is_among(out: Path, files: Iterable[str | Path]) -> bool:
+    """Under any name, as through a link."""
+    if out.exists():
+        for file in files:
+            with suppress(OSError, ValueError):
+                if out.samefile(file):
+                    return True
+    return False
+
+
+def is_data(out: Path, config: Any, is_output: bool, start: Path = Path()) -> bool:
+    """Whether the settings name this file, from the folder `start`.
+
+    So does a folder or pattern that holds it, unless it `is_output` of an earlier command.
+    """
+    if not out.exists():
+        return False
+    for key, text in _texts(config):
+        place = start / os.path.expanduser(text)
+        if is_among(out, [place]):
+            return True
+        if key in _SEARCHED and not is_output:
+            found = [str(place), *glob.glob(str(place), recursive=True)]
+            holders = {out, *out.absolute().parents, *out.resolve().parents}
+            if any(is_among(holder, found) for holder in holders):
+                return True
+    return False
+
+
+def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for name, part in value.items():
+            yield from _texts(part, key if key in _SEARCHED else name)
+    elif isinstance(value, list):
+        for part in value:
+            yield from _texts(part, key)
+    elif isinstance(value, str) and value:
+        yield key, value
+
+
+def save_output(flag: str, out: Path, content: bytes) -> None:
+    try:
+        write_atomically(out, content)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot write {flag} {out}: {error.strerror}.\nChoose another place."
+        ) from None
