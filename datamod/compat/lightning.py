@@ -8,6 +8,7 @@ import sys
 import traceback
 import warnings
 import weakref
+from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -178,6 +179,23 @@ def batches_trained(trainer: Any) -> int:
 
 def has_forked_a_fit(trainer: Any) -> bool:
     return bool(getattr(trainer.strategy.launcher, "_already_fit", False))
+
+
+def requeue_signal(trainer: Any) -> int | None:
+    """The signal at which it saves, and has Slurm requeue the job."""
+    cluster = trainer._accelerator_connector.cluster_environment
+    return cluster.requeue_signal if getattr(cluster, "auto_requeue", False) else None
+
+
+def load_no_checkpoint(trainer: Any) -> None:
+    """Under Slurm, `ckpt_path=None` would mean a requeue's checkpoint, even in `test`."""
+    connector = trainer._checkpoint_connector
+    connector._ckpt_path, connector._user_managed = None, True
+
+
+def unsharded_part(checkpoint: Path) -> Path:
+    """The checkpoint, or of a folder the file with all but the weights and the optimizers."""
+    return checkpoint / "meta.pt" if checkpoint.is_dir() else checkpoint
 
 
 def only_seeds(worker_init_fn: Any) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from datamod.compat.lightning import unsharded_part
 from datamod.config import registry
 from datamod.datasets.column_names import folded, listed
 from datamod.datasets.reader import DatasetReader, Fitted
@@ -163,7 +164,8 @@ def _meant(value: Any) -> set[str]:
 def _record_in(path: Any) -> Mapping[str, Any]:
     found: Any = None
     try:
-        checkpoint = torch.load(Path(path).expanduser(), "cpu", weights_only=True, mmap=True)
+        file = unsharded_part(Path(path).expanduser())
+        checkpoint = torch.load(file, "cpu", weights_only=True, mmap=True)
     except Exception as error:
         raise ConfigError(
             f"Cannot read dataset.fitted={show(str(path))}: {str(error)[:300]}\n"

@@ -1,7 +1,6 @@
 """What a run does about an earlier one's checkpoint."""
 
 import logging
-import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import count
@@ -12,9 +11,11 @@ import torch
 import yaml
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 
+from datamod.compat.lightning import unsharded_part
 from datamod.config.registry import DATA_GROUPS
 from datamod.errors import ConfigError, show
 from datamod.integrations.lightning.datamodule import DataModule
+from datamod.training.saving import copy_checkpoint, surviving
 from datamod.training.supervised import INFO_KEY
 
 log = logging.getLogger("datamod")
@@ -25,27 +26,34 @@ _COMPARED = [*(group for group in DATA_GROUPS if group != "loader"), "model"]
 
 def check_checkpoint(config: dict[str, Any]) -> dict[str, Any] | None:
     """Returns its DataModule's state. Lightning would fail only once the data is read."""
-    if (path := config["ckpt_path"]) is None or "://" in path:
+    if (given := config["ckpt_path"]) is None or "://" in given:
         return None
-    way_out = "A run keeps its own in checkpoints/last.ckpt."
-    if not Path(path).is_file():
-        raise ConfigError(f"ckpt_path={path} is not a file.\n{way_out}")
+    path, way_out = Path(given), "A run keeps its own in checkpoints/last.ckpt."
+    if (path / "latest").is_file():
+        return None  # DeepSpeed's, which only it can read
+    if not unsharded_part(path).is_file():
+        if surviving(path) != path:
+            way_out = f"A kill interrupted its saving. Use ckpt_path={surviving(path)}."
+        raise ConfigError(f"ckpt_path={path} is not a file, nor a folder of shards.\n{way_out}")
     try:
-        saved = torch.load(path, "cpu", weights_only=True, mmap=True)
-        optimizers = saved["optimizer_states"]
+        saved = torch.load(unsharded_part(path), "cpu", weights_only=True, mmap=True)
+        optimizers = [] if path.is_dir() else saved["optimizer_states"]
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"[:600]
         raise ConfigError(
             f"ckpt_path={path} is not a checkpoint to resume ({cause}).\n{way_out}"
         ) from None
-    if INFO_KEY in saved and (kept := optimizers[0]["param_groups"][0]["lr"]) != config["lr"]:
+    kept = optimizers[0]["param_groups"][0]["lr"] if optimizers and INFO_KEY in saved else None
+    if kept not in (None, config["lr"]):
         rank_zero_only(log.warning)(
             "lr=%s has no effect: a resumed run goes on with its checkpoint's lr=%s.",
             config["lr"],
             kept,
         )
-    if Path(path).name == "last.ckpt":  # the folder's config need not be that of any other
-        _warn_of_changes(Path(path).absolute().parent.parent / "config.yaml", config)
+    if path.name == "last.ckpt":  # the folder's config need not be that of any other
+        _warn_of_changes(path.absolute().parent.parent / "config.yaml", config)
+    elif path.name.startswith("hpc_ckpt_"):
+        _warn_of_changes(path.with_name("config.yaml"), config)
     return saved.get(DataModule.__name__)  # type: ignore[no-any-return]
 
 
@@ -79,10 +87,10 @@ def _changes(then: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
 @rank_zero_only
 def keep_earlier_checkpoint(folder: Path) -> None:
     """A new run in a used folder would overwrite it. It is copied, as this run may yet read it."""
-    if (last := folder / "checkpoints" / "last.ckpt").is_file():
+    if (last := surviving(folder / "checkpoints" / "last.ckpt")).exists():
         names = (last.with_name(f"earlier_{number}.ckpt") for number in count(1))
         kept = next(name for name in names if not name.exists())
-        Path(shutil.copy2(last, kept.with_name(f".{kept.name}"))).replace(kept)
+        copy_checkpoint(last, kept)
         log.warning(
             "%s holds another run, and this one starts afresh. To resume that one instead, "
             "add ckpt_path=%s, a copy of its checkpoint.",

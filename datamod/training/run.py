@@ -12,11 +12,13 @@ import torch
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 from omegaconf import DictConfig, OmegaConf
 
+from datamod.compat.lightning import load_no_checkpoint
 from datamod.config.parse import to_plain
 from datamod.integrations.lightning.datamodule import DataModule
 from datamod.randomness.seeding import derive, seed_globals
 from datamod.system.atomic_write import write_atomically
 from datamod.system.cpus import cpus_per_rank
+from datamod.training.requeue import checkpoint_to_resume
 from datamod.training.resuming import check_checkpoint, keep_earlier_checkpoint
 from datamod.training.supervised import build_model
 from datamod.training.trainers import as_config_errors, build_trainer, quiet_lightning
@@ -27,7 +29,8 @@ log = logging.getLogger("datamod")
 def fit(config: DictConfig | dict[str, Any], folder: Path, jobs: int = 1) -> dict[str, Any]:
     """Train as `config` says, and return what metrics.json holds. `jobs` runs share the machine."""
     plain = to_plain(config)
-    checkpoint, state = plain["ckpt_path"], check_checkpoint(plain)
+    checkpoint = plain["ckpt_path"] = checkpoint_to_resume(plain, folder)
+    state = check_checkpoint(plain)
     with quiet_lightning():
         trainer = build_trainer(plain, folder)
         if jobs > 1:
@@ -40,6 +43,8 @@ def fit(config: DictConfig | dict[str, Any], folder: Path, jobs: int = 1) -> dic
         _describe(data)
         if checkpoint is None:
             keep_earlier_checkpoint(folder)
+            if any(Path(trainer.default_root_dir).glob("hpc_ckpt_*")):  # of a run that has ended
+                load_no_checkpoint(trainer)
         # A resume may yet be refused, and the first run's files must then stay as they are.
         if not (in_place := checkpoint is not None and (folder / "config.yaml").exists()):
             _record_setup(plain, data, folder)
@@ -65,6 +70,7 @@ def _final_metrics(
     was_spawned = steps != trainer.global_step  # this process's trainer has then taken no step
     if was_spawned and not has_own_logger:
         trainer.loggers = []  # newly spawned ranks would erase the log of the training
+    load_no_checkpoint(trainer)
     if data.info.sizes["val"] != 0 and not metrics.get("_validated"):
         metrics |= _evaluate(trainer.validate, model, "validation_step", data)
     if data.info.sizes["test"] != 0:

@@ -1,6 +1,7 @@
 """Building Lightning's Trainer from the trainer group."""
 
 import logging
+import signal
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -11,49 +12,17 @@ from pathlib import Path
 from typing import Any
 
 import lightning
-import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from datamod.compat.lightning import batches_trained
 from datamod.config.schema.run import DEFAULT_EPOCHS
 from datamod.config.targets import build
 from datamod.errors import ConfigError
-from datamod.randomness.seeding import derive, seed_globals
 from datamod.training.data_wait import DataWait
-
-
-class SeedEachStep(lightning.Callback):
-    """Makes dropout a function of the step, so that a resumed run needs no generator state."""
-
-    def __init__(self, seed: int) -> None:
-        self.seed = seed
-
-    def on_train_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
-        key = derive(self.seed, "model", trainer.global_rank, batches_trained(trainer))
-        seed_globals(key)
-        if module.device.type != "cpu":
-            torch.manual_seed(key)
-
-
-class FinalStep(lightning.Callback):
-    """Leaves the step count, and whether validation has seen the final weights, among the metrics.
-
-    Only those come back from spawned processes.
-    """
-
-    validated_at: int | None = None
-
-    def on_validation_end(self, trainer: Any, module: Any) -> None:
-        if not trainer.sanity_checking:
-            self.validated_at = trainer.global_step
-
-    def on_train_end(self, trainer: Any, module: Any) -> None:
-        step = trainer.global_step
-        trainer.callback_metrics.update(
-            _steps=torch.tensor(step), _validated=torch.tensor(self.validated_at == step)
-        )
+from datamod.training.requeue import RequeueBetweenSteps
+from datamod.training.saving import SafeTrainer
+from datamod.training.steps import FinalStep, RequireSteps, SeedEachStep
 
 
 @contextmanager
@@ -61,6 +30,15 @@ def as_config_errors(config: dict[str, Any]) -> Iterator[None]:
     """Lightning's own refusals are about the settings. Users' errors keep their tracebacks."""
     try:
         yield
+    except SIGTERMException:
+        raise SystemExit(128 + signal.SIGTERM) from None  # Lightning's status would be 0
+    except IsADirectoryError as error:
+        if config["ckpt_path"] is None or Path(config["ckpt_path"]).name not in str(error):
+            raise
+        raise ConfigError(
+            f"ckpt_path={config['ckpt_path']} is a folder of shards, which this strategy cannot "
+            "read.\nSet trainer.strategy as in the run that saved it."
+        ) from None
     except RuntimeError as error:
         if "in loading state_dict" not in str(error):
             raise
@@ -93,8 +71,10 @@ def build_trainer(config: dict[str, Any], folder: Path) -> lightning.Trainer:
     callbacks = [
         SeedEachStep(config["seed"]),
         FinalStep(),
+        RequireSteps(),
         DataWait(),
         *(listed if isinstance(listed, list) else [listed]),
+        RequeueBetweenSteps(),  # last, so that it saves the others' state after the step
     ]
     has_own = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
     if given.get("enable_checkpointing", True) and not has_own:
@@ -108,7 +88,7 @@ def build_trainer(config: dict[str, Any], folder: Path) -> lightning.Trainer:
         "log_every_n_steps": 10,
     }
     with as_config_errors(config):
-        return lightning.Trainer(**(defaults | given), callbacks=callbacks)
+        return SafeTrainer(**(defaults | given), callbacks=callbacks)
 
 
 def _savers(folder: Path, every: int | None, validates_in_epochs: bool) -> list[ModelCheckpoint]:

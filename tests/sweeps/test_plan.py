@@ -30,6 +30,7 @@ def plan(overrides):
     return plan_sweep(composer, composer.accept(overrides.split(), faults), faults)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

@@ -1,0 +1,66 @@
+"""Saving checkpoints so that a kill at any moment leaves a whole one."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import lightning
+from lightning.pytorch.plugins import TorchCheckpointIO
+
+
+class SafeTrainer(lightning.Trainer):
+    """Writes each checkpoint beside its place, and then renames it.
+
+    Lightning copies a file over the old one if TMPDIR is on another file system, and rewrites a
+    folder of shards where it stands.
+    """
+
+    def save_checkpoint(self, filepath: Any, *arguments: Any, **keywords: Any) -> None:
+        # Another plugin may write later, or elsewhere.
+        if "://" in str(filepath) or type(self.strategy.checkpoint_io) is not TorchCheckpointIO:
+            super().save_checkpoint(filepath, *arguments, **keywords)
+            return
+        path = Path(filepath)
+        if self.is_global_zero:
+            _remove(_beside(path, "draft"))  # what a kill has left
+        self.strategy.barrier()
+        super().save_checkpoint(_beside(path, "draft"), *arguments, **keywords)
+        if self.is_global_zero:
+            _put_in_place(path)
+        self.strategy.barrier()
+
+
+def copy_checkpoint(source: Path, path: Path) -> None:
+    _remove(draft := _beside(path, "draft"))
+    (shutil.copytree if source.is_dir() else shutil.copy2)(source, draft)
+    _put_in_place(path)
+
+
+def surviving(path: Path) -> Path:
+    """`path`, or its forerunner if a kill came between the two renames that replace a folder."""
+    return _beside(path, "old") if not path.exists() and _beside(path, "old").exists() else path
+
+
+def _beside(path: Path, role: str) -> Path:
+    # Lightning takes any name that contains "ckpt_" for a requeue's checkpoint.
+    return path.parent / f".{path.name.replace('ckpt_', 'ckpt-')}.{role}"
+
+
+def _put_in_place(path: Path) -> None:
+    draft, old = _beside(path, "draft"), _beside(path, "old")
+    for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
+        with file.open("r+b") as opened:
+            os.fsync(opened.fileno())
+    if path.exists() and (path.is_dir() or draft.is_dir()):
+        _remove(old)
+        path.rename(old)
+    draft.replace(path)
+    _remove(old)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

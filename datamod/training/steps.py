@@ -1,0 +1,86 @@
+"""Callbacks that seed and count a run's steps."""
+
+import logging
+from typing import Any
+
+import lightning
+import torch
+
+from datamod.compat.lightning import batches_trained
+from datamod.errors import ConfigError
+from datamod.randomness.seeding import derive, seed_globals
+
+log = logging.getLogger("datamod")
+
+
+class SeedEachStep(lightning.Callback):
+    """Makes dropout a function of the step, so that a resumed run needs no generator state."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed, self._rank = seed, 0
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        # Tensor-parallel peers work on one batch, and so must draw alike.
+        self._rank = (trainer.distributed_sampler_kwargs or {}).get("rank", trainer.global_rank)
+
+    def on_train_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
+        key = derive(self.seed, "model", self._rank, batches_trained(trainer))
+        seed_globals(key)
+        if module.device.type != "cpu":
+            torch.manual_seed(key)
+
+
+class FinalStep(lightning.Callback):
+    """Leaves the step count, and whether validation has seen the final weights, among the metrics.
+
+    Only those come back from spawned processes.
+    """
+
+    validated_at: int | None = None
+
+    def on_validation_end(self, trainer: Any, module: Any) -> None:
+        if not trainer.sanity_checking:
+            self.validated_at = trainer.global_step
+
+    def on_fit_end(self, trainer: Any, module: Any) -> None:
+        step = trainer.global_step
+        trainer.callback_metrics.update(
+            _steps=torch.tensor(step), _validated=torch.tensor(self.validated_at == step)
+        )
+
+
+class RequireSteps(lightning.Callback):
+    """Lightning calls a fit without batches a success, or with `max_steps` never ends it."""
+
+    def __init__(self) -> None:
+        self._has_trained, self._epochs = False, 0
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self._has_trained = True
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        self._epochs += 1
+        # Nothing may be left of the epoch that a run resumes in.
+        if not self._has_trained and self._epochs > bool(trainer.ckpt_path):
+            raise _no_batches()
+
+    def on_fit_end(self, trainer: Any, module: Any) -> None:
+        if self._has_trained:
+            return
+        if 0 <= trainer.max_steps <= trainer.global_step:
+            limit = f"max_steps={trainer.max_steps}"
+        elif 0 <= trainer.max_epochs <= trainer.current_epoch:
+            limit = f"max_epochs={trainer.max_epochs}"
+        elif trainer.limit_train_batches == 0:
+            limit = "limit_train_batches=0"
+        else:
+            raise _no_batches()
+        if trainer.is_global_zero:
+            log.warning("No step was taken: trainer.%s is reached. Raise it to train.", limit)
+
+
+def _no_batches() -> ConfigError:
+    return ConfigError(
+        "Training took no step, as the training data gave no batch.\nCheck that it has samples "
+        "for every rank, and with drop_last a whole batch for each. `datamod inspect` counts them."
+    )
