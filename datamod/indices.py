@@ -1,6 +1,8 @@
 """Row numbers as int64 arrays, and lengths that may be unknown."""
 
+from collections.abc import Mapping
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,12 @@ def as_indices(keys: Any) -> Indices | None:
     if rows.ndim != 1 or (rows.dtype.kind not in "iu" and len(rows)):
         return None
     return rows.astype(np.int64, copy=False)
+
+
+def end_to_end(sizes: Mapping[str, int]) -> dict[str, range]:
+    """The rows of each of several datasets, once they are joined."""
+    ends = accumulate(sizes.values())
+    return {name: range(end - size, end) for (name, size), end in zip(sizes.items(), ends)}
 
 
 def length_of(sized: Any) -> int | None:

@@ -1,34 +1,44 @@
 """Datasets that come ready-made. They declare no fields, so their samples are looked at."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch.utils import data
 
 from datamod.config.schema.datasets import CustomDatasetOptions, DigitsOptions
-from datamod.config.targets import build
+from datamod.config.targets import build, is_spec
 from datamod.datasets.column_names import rows_by_part
 from datamod.datasets.digits import load_digits
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext
 from datamod.errors import ConfigError
-from datamod.indices import length_of
-
-_KEYS = {"train": "source", "val": "val_source", "test": "test_source"}
+from datamod.indices import end_to_end, length_of
 
 
 class CustomReader(DatasetReader):
     def __init__(self, options: CustomDatasetOptions, context: ReadContext) -> None:
-        self._datasets = {
-            part: build(f"dataset.{key}", getattr(options, key))
-            for part, key in _KEYS.items()
-            if getattr(options, key) is not None
-        }
-        is_stream = isinstance(self._datasets["train"], data.IterableDataset)
-        for part, dataset in self._datasets.items():
-            _check(part, dataset, is_stream)
+        train = build("dataset.source", options.source)
+        is_stream = isinstance(train, data.IterableDataset)
+        _check("dataset.source", "train", train, is_stream)
+        self._datasets, pieces = {"train": train}, {"train": train}
+        for part in ("val", "test"):
+            key, given = f"dataset.{part}_source", getattr(options, f"{part}_source")
+            if (sets := _named_sets(given, train)) is None and given is not None:
+                self._datasets[part] = pieces[part] = build(key, given)
+                _check(key, part, pieces[part], is_stream)
+            elif sets:
+                for name, each in sets.items():
+                    pieces[f"{part}/{name}"] = sets[name] = build(f"{key}.{name}", each)
+                    _check(f"{key}.{name}", f"{part}/{name}", sets[name], is_stream)
+                join = data.ChainDataset if is_stream else data.ConcatDataset
+                self._datasets[part] = join(list(sets.values()))
         self.size = None
-        if not is_stream:
+        if is_stream:
+            self._datasets |= pieces
+        else:
             sizes = [len(dataset) for dataset in self._datasets.values()]
             self.size, self.parts = sum(sizes), rows_by_part(list(self._datasets), sizes)
+            spans = end_to_end({name: len(dataset) for name, dataset in pieces.items()})
+            self.sets = {name: rows for name, rows in spans.items() if "/" in name}
 
     def dataset(self, fitted: Fitted) -> dict[str, Any]:
         return self._datasets
@@ -42,8 +52,25 @@ class DigitsReader(CustomReader):
         super().__init__(CustomDatasetOptions(source=load_digits()), context)
 
 
-def _check(part: str, dataset: Any, is_stream: bool) -> None:
-    what = f"dataset.{_KEYS[part]} is a {type(dataset).__name__}"
+def _named_sets(given: Any, train: Any) -> dict[str, Any] | None:
+    """None for one dataset. A list is one too, of samples, unless it plainly holds datasets."""
+    if isinstance(given, Mapping):
+        return None if is_spec(given) else {str(name): each for name, each in given.items()}
+    if _lists_datasets(given) and not _lists_datasets(train):
+        return {str(number): each for number, each in enumerate(given)}
+    return None
+
+
+def _lists_datasets(given: Any) -> bool:
+    def is_dataset(item: Any) -> bool:
+        is_from_hugging_face = type(item).__module__.startswith("datasets.")
+        return isinstance(item, data.Dataset) or is_spec(item) or is_from_hugging_face
+
+    return isinstance(given, list | tuple) and len(given) > 0 and all(map(is_dataset, given))
+
+
+def _check(key: str, part: str, dataset: Any, is_stream: bool) -> None:
+    what = f"{key} is a {type(dataset).__name__}"
     if isinstance(dataset, tuple) and len(dataset) == 2 and getattr(dataset[0], "shape", None):
         raise ConfigError(
             f"{what} of arrays, which would each be one sample.\nIf they are columns, use "

@@ -95,6 +95,7 @@ class DatasetReader:
     columns: Mapping[str, Any] = {}  # a value for each row, for keys such as split.by
     parts: Parts | None = None  # the rows of train, val and test, if the files come in those
     dropped: Sequence[int] | Indices = ()  # rows that are in no split; a note should say why
+    sets: Mapping[str, range] = {}  # the rows of each set that is scored apart, such as "val/web"
     notes: Sequence[str] = ()  # what the user should know about how the files were read
     settled: tuple[str, ...] = ()  # keys beside the label's that must stay as in a checkpoint
     version: int = 1  # raise it when the same files give other samples, to renew their cache

@@ -28,6 +28,7 @@ from datamod.datasets.sample_cache import cached_samples
 from datamod.datasets.scan import FieldScanner, given_column
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError
+from datamod.indices import Indices
 from datamod.pipeline.checkpoint_record import CheckpointRecord
 from datamod.sources.columns import NotArrays, columns_of
 from datamod.system.ranks import is_first_process
@@ -127,6 +128,24 @@ class Data:
                 "Check dataset.path and dataset.label."
             )
         return self._only_labelled(self._split(self))
+
+    def rows_of(self, split: str) -> Indices:
+        """Of a split, or of one of its sets, such as "val/web"."""
+        rows = self.rows[split.partition("/")[0]]
+        if (span := self.reader.sets.get(split)) is None:
+            return rows
+        return rows[slice(*np.searchsorted(rows, [span.start, span.stop]))]
+
+    def sets(self, split: str) -> list[str]:
+        """The names of the split's sets. There are none if split=given has added other rows."""
+        known = self.parts if self.is_stream else self.reader.sets
+        names = [key.partition("/")[2] for key in known if key.startswith(f"{split}/")]
+        if self.is_stream or not names:
+            return names
+        sizes = {name: len(self.rows_of(f"{split}/{name}")) for name in names}
+        return (
+            list(filter(sizes.get, names)) if sum(sizes.values()) == len(self.rows[split]) else []
+        )
 
     @cached_property
     def drawn(self) -> "Data":

@@ -37,6 +37,7 @@ _DECIDED_HERE = (
     "rank",
     "world_size",
     "equal_steps",
+    "eval_batch_size",
 )
 # With no workers these are dropped, not refused, so that a sweep over num_workers runs.
 _FOR_WORKERS = (
@@ -95,7 +96,7 @@ class Factory:
 
     def rows(self, split: str) -> Indices:
         """The source's row numbers."""
-        return np.arange(self.data.size) if split == "predict" else self.data.rows[split]
+        return np.arange(self.data.size) if split == "predict" else self.data.rows_of(split)
 
     def drawn(self, split: str) -> Data:
         """What the split's loader draws. Predictions are for the source's rows, never for packs."""
@@ -103,7 +104,7 @@ class Factory:
 
     def numbers(self, split: str) -> Indices:
         """The split's row numbers in `drawn(split)`."""
-        return self.rows(split) if split == "predict" else self.data.drawn.rows[split]
+        return self.rows(split) if split == "predict" else self.data.drawn.rows_of(split)
 
     def has(self, split: str) -> bool:
         if split == "predict":
@@ -240,8 +241,8 @@ class Factory:
         return arguments
 
     def _eval_order(self, split: str, option: Any) -> dict[str, Any]:
-        if option.name != "token_budget":
-            return {"batch_size": batch_size_of(self.settings)}
+        if (size := self.settings.loader.eval_batch_size) or option.name != "token_budget":
+            return {"batch_size": size or batch_size_of(self.settings)}
         rows = self._drawn_rows(split, SequentialSampler(self.numbers(split)))
         return {"batch_sampler": build_token_budget(option, rows, training=False)}
 

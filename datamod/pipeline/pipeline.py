@@ -39,7 +39,8 @@ class DataPipeline:
     here; the data is read at first use.
 
     Args:
-        dataset: a dataset, an option of the dataset group, or {"train": ..., "val": ...}.
+        dataset: a dataset, an option of the dataset group, or {"train": ..., "val": ...},
+            where "val" and "test" may each be a dict or a list of several datasets.
         seed: decides the order and the random draws. Only the split's own seed moves the split.
             None means 0.
         label, num_classes, shard: short for the dataset group's keys of those names.
@@ -117,11 +118,18 @@ class DataPipeline:
         """Whether "train", "val" or "test" has any rows."""
         return self.factory(split).has(split)
 
+    def sets(self, split: str) -> list[str]:
+        """The names of the sets that "val" or "test" is made of; a list's are "0", "1", ...
+
+        "val/NAME" can stand wherever a split is named. "val" alone is all of them, end to end.
+        """
+        return self.factory(split).data.sets(split)
+
     def indices(self, split: str) -> Indices:
         """The source's row numbers in "train", "val", "test" or "predict", in ascending order."""
         if self.factory().data.is_stream:
             raise ConfigError("An IterableDataset has no row numbers.")
-        _require_split(split)
+        self._require_split(split)
         return self.factory().rows(split).copy()
 
     def save_split(self, path: str | Path) -> None:
@@ -238,7 +246,7 @@ class DataPipeline:
 
     def factory(self, split: str = "train") -> Factory:
         """What builds the split's loaders, for datamod's own use. The first call reads the data."""
-        _require_split(split)
+        self._require_split(split)
         if self._built is not None:
             return self._built
         if split == "predict" and (self._record or getattr(self.settings.dataset, "fitted", None)):
@@ -246,6 +254,14 @@ class DataPipeline:
             return self._predicting
         self._built = self._read(predicts=False)
         return self._built
+
+    def _require_split(self, split: str) -> None:
+        whole, slash, _ = str(split).partition("/")
+        known = list(SPLITS)
+        if slash and whole in PARTS:
+            known = [whole, *(f"{whole}/{name}" for name in self.sets(whole))]
+        if split not in known:
+            raise ConfigError(f"There is no split {split!r}.\n{suggest(split, known)}")
 
     def _read(self, predicts: bool) -> Factory:
         factory = Factory(self.settings, self._record, predicts)
@@ -285,11 +301,6 @@ def built_from_config(kind: Any, config: Mapping[str, Any]) -> Any:
     return built
 
 
-def _require_split(split: str) -> None:
-    if split not in SPLITS:
-        raise ConfigError(f"There is no split {split!r}.\n{suggest(split, SPLITS)}")
-
-
 def _with_short_keys(loader: Any, short: dict[str, Any]) -> Any:
     """None unsets a key of `loader`, except from LightningCLI, which passes every key."""
     if loader is not None and not isinstance(loader, str | Mapping):
@@ -297,6 +308,6 @@ def _with_short_keys(loader: Any, short: dict[str, Any]) -> Any:
     keys = loader if isinstance(loader, Mapping) else {"name": loader}
     known = keys_of(LoaderOptions)
     # Its saved configs have at least the keys of the first release.
-    from_cli = set(known) - {"seed", "worker_safe", "equal_steps"} <= set(short)
+    from_cli = set(known) - {"seed", "worker_safe", "equal_steps", "eval_batch_size"} <= set(short)
     unset = [key for key in known if short.get(key) is None and (from_cli or key not in keys)]
     return {**keys, **{key: value for key, value in short.items() if key not in unset}}

@@ -1,5 +1,6 @@
 """The metric that a sweep ranks its runs by, and which way is better."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +23,8 @@ class Goal:
     @classmethod
     def of(cls, config: Mapping[Any, Any], is_search: bool) -> "Goal":
         metric, given = str(config.get("metric") or "val/loss"), config.get("direction")
-        direction = _KNOWN.get(metric, given)
+        overall = re.sub("/.+/", "/", metric)  # val/web/loss goes the way of val/loss
+        direction = _KNOWN.get(metric, given or _KNOWN.get(overall))
         if direction is None:
             raise ConfigError(
                 f"metric={metric} is not one of datamod's.\nChoose from: {', '.join(_KNOWN)}. For "

@@ -1,7 +1,18 @@
 """Evaluation metrics from sums over rows, so that they are the same on any number of ranks."""
 
+from collections.abc import Mapping
+
+import lightning
 import torch
 import torchmetrics
+
+
+def set_names(trainer: lightning.Trainer) -> list[str]:
+    """Of the loaders that it is evaluating, by `dataloader_idx`. A lone loader has no name."""
+    loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+    if isinstance(loaders, list | tuple):
+        return [str(number) for number in range(len(loaders))]
+    return list(map(str, loaders)) if isinstance(loaders, Mapping) else []
 
 
 class Scores(torchmetrics.Metric):

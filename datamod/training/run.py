@@ -89,7 +89,7 @@ def _share_cpus(processes: int) -> None:
 def _evaluate(run: Any, model: Any, step: str, data: DataModule) -> dict[str, float]:
     if getattr(type(model), step) is getattr(lightning.LightningModule, step):
         return {}
-    return next(iter(run(model, data, verbose=False)), {})
+    return {name: v for of_set in run(model, data, verbose=False) for name, v in of_set.items()}
 
 
 @rank_zero_only

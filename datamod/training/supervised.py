@@ -15,7 +15,7 @@ from datamod.config.targets import build, open_parameters
 from datamod.errors import ConfigError, DataWarning
 from datamod.integrations.lightning.datamodule import DataModule
 from datamod.nested import keys_of, part_of
-from datamod.training.metrics import Scores
+from datamod.training.metrics import Scores, set_names
 
 INFO_KEY = "datamod_info"
 _MAX_OUTPUTS = 1000
@@ -44,6 +44,7 @@ class Supervised(lightning.LightningModule):
         self._has_spare_outputs = False
         mean = None if quantities is None else quantities.mean(0).flatten().float()
         self.scores = Scores(self._classes, mean)
+        self._scores_by_set: dict[str, Scores] = {}
         self._rescales = info.kind is not None and not self._classes
         if self._rescales:  # so that prices and minutes are learnt as fast as labels near 0
             size = math.prod(info.shapes[info.label])  # type: ignore[arg-type]
@@ -70,12 +71,19 @@ class Supervised(lightning.LightningModule):
         self.log("train/loss", loss, prog_bar=True, batch_size=len(targets))
         return loss
 
-    def validation_step(self, batch: Any, batch_index: int) -> None:
+    def on_validation_epoch_start(self) -> None:
+        self._scores_by_set = {name: self.scores.clone() for name in set_names(self.trainer)}
+
+    on_test_epoch_start = on_validation_epoch_start
+
+    def validation_step(self, batch: Any, batch_index: int, dataloader_idx: int = 0) -> None:
         loss, outputs, targets = self._score(batch)
         data = self.trainer.datamodule  # type: ignore[attr-defined]
-        if isinstance(data, DataModule) and data.is_filler(batch_index):
+        if isinstance(data, DataModule) and data.is_filler(batch_index, dataloader_idx):
             loss, outputs, targets = torch.zeros_like(loss), outputs[:0], targets[:0]
         self.scores.update(loss, outputs, targets)
+        if by_set := list(self._scores_by_set.values()):
+            by_set[dataloader_idx].update(loss, outputs, targets)
 
     test_step = validation_step
 
@@ -115,15 +123,17 @@ class Supervised(lightning.LightningModule):
         return nn.functional.cross_entropy(outputs, targets), outputs, targets
 
     def _report(self, split: str) -> None:
-        for name, value in self.scores.compute().items():
-            # Equal on all ranks already; "max" says so to Lightning without rounding it.
-            self.log(
-                f"{split}/{name}",
-                value,
-                prog_bar=name != "balanced_acc",
-                sync_dist=True,
-                reduce_fx="max",
-            )
+        of_sets = {f"{split}/{name}": scores for name, scores in self._scores_by_set.items()}
+        for prefix, scores in {split: self.scores, **of_sets}.items():
+            for name, value in scores.compute().items():
+                # Equal on all ranks already; "max" says so to Lightning without rounding it.
+                self.log(
+                    f"{prefix}/{name}",
+                    value,
+                    prog_bar=prefix == split and name != "balanced_acc",
+                    sync_dist=True,
+                    reduce_fx="max",
+                )
         self.scores.reset()
 
 

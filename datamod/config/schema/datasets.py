@@ -11,6 +11,8 @@ from datamod.config.schema.base import (
 )
 from datamod.config.value_types import Target
 
+HeldOut = Target | dict[str, Target]  # one dataset, or several by name or in a list
+
 
 @dataclass
 class ReadyDatasetOptions(Options):
@@ -28,6 +30,6 @@ class DigitsOptions(ReadyDatasetOptions):
 class CustomDatasetOptions(CustomOptions, ReadyDatasetOptions):
     """Any map-style or iterable dataset."""
 
-    val_source: Target = None
-    test_source: Target = None
+    val_source: HeldOut = None
+    test_source: HeldOut = None
     shard: bool | None = None

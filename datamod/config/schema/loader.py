@@ -35,6 +35,7 @@ class LoaderOptions(Options):
     rank: Whole | None = None
     world_size: Count | None = None
     equal_steps: bool | None = None
+    eval_batch_size: Count | None = None
 
     def faults(self, key: str) -> Iterator[str]:
         is_half_set = (self.rank is None) != (self.world_size is None)
@@ -43,6 +44,12 @@ class LoaderOptions(Options):
                 f"loader.rank={show(self.rank)} does not fit "
                 f"loader.world_size={show(self.world_size)}",
                 "Set both, with the rank below the world size, or leave both to the Trainer",
+            )
+        if self.batch_size == "none" and self.eval_batch_size is not None:
+            yield conflict(
+                "loader.batch_size=none turns batching off, but "
+                f"loader.eval_batch_size={self.eval_batch_size} needs batches",
+                "Remove one of them",
             )
         context, methods = self.multiprocessing_context, multiprocessing.get_all_start_methods()
         if context not in (None, *methods) and not hasattr(context, "Process"):

@@ -103,6 +103,10 @@ class DataModule(ConvertsHyperparameters, lightning.LightningDataModule):
     def batch_size(self, size: int) -> None:
         self._pipeline.batch_size = size
 
+    def sets(self, split: str) -> list[str]:
+        """The names of the sets of "val" or "test", in the order of `dataloader_idx`."""
+        return self._pipeline.sets(split)
+
     def indices(self, split: str) -> Indices:
         """The source's row numbers in "train", "val", "test" or "predict", in ascending order."""
         return self._pipeline.indices(split)
@@ -142,11 +146,11 @@ class DataModule(ConvertsHyperparameters, lightning.LightningDataModule):
         return loader
 
     def val_dataloader(self) -> Any:
-        """An empty list if there is no validation split, which makes Lightning skip validation."""
-        return self._loader("val") if self._pipeline.has("val") else []
+        """A loader, or one for each set. An empty list makes Lightning skip validation."""
+        return self._loaders("val") if self._pipeline.has("val") else []
 
-    def test_dataloader(self) -> DataLoader[Any]:
-        return self._loader("test")
+    def test_dataloader(self) -> Any:
+        return self._loaders("test")
 
     def predict_dataloader(self) -> DataLoader[Any]:
         """Every row of the dataset, in order, so that prediction i belongs to row i."""
@@ -180,6 +184,11 @@ class DataModule(ConvertsHyperparameters, lightning.LightningDataModule):
 
     def _ranks(self) -> dict[str, Any]:
         return data_ranks(self.trainer, self._pipeline, "train")
+
+    def _loaders(self, split: str) -> Any:
+        loaders = {name: self._loader(f"{split}/{name}") for name in self._pipeline.sets(split)}
+        is_list = list(loaders) == [str(number) for number in range(len(loaders))]
+        return (list(loaders.values()) if is_list else loaders) or self._loader(split)
 
     def _loader(self, split: str) -> DataLoader[Any]:
         if (trainer := self.trainer) is None:

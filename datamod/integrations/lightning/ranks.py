@@ -85,6 +85,8 @@ def _step_rule(trainer: Trainer, pipeline: DataPipeline, split: str) -> StepRule
         return None
     if option.equal_steps or split == "train" or _is_sharded_model(trainer):
         return StepRule(trainer_only=True)
+    if "/" in split and 0 in _steps_of_first_and_last(trainer, pipeline, split):
+        return StepRule(trainer_only=True)  # one small set among several must not end the run
     # Under DDP only a rank without any batch would hang the others, as it logs nothing.
     may_be_empty = option.on_error == "skip" or pipeline.factory(split).data.is_stream
     return StepRule(first_step_only=True, trainer_only=True) if may_be_empty else None
