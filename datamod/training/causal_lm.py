@@ -2,7 +2,6 @@
 
 import shutil
 from collections import defaultdict
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from datamod.datasets.column_names import is_hub_name
 from datamod.datasets.stored_paths import stored_path
 from datamod.errors import ConfigError, import_extra, require_count
 from datamod.integrations.lightning.datamodule import DataModule
+from datamod.training.metrics import set_names
 from datamod.training.token_batches import TokenBatch, require_tokens, token_batch
 
 _WAY_OUT = "Give the name of a model on the Hugging Face Hub, or a folder from save_pretrained."
@@ -88,10 +88,10 @@ class CausalLM(lightning.LightningModule):
     test_step = validation_step
 
     def on_validation_epoch_end(self) -> None:
-        self._report("val", self.trainer.val_dataloaders)
+        self._report("val")
 
     def on_test_epoch_end(self) -> None:
-        self._report("test", self.trainer.test_dataloaders)
+        self._report("test")
 
     def on_train_end(self) -> None:
         """Leaves the model in the run's folder, as `from_pretrained` loads it."""
@@ -169,9 +169,9 @@ class CausalLM(lightning.LightningModule):
                 "Remove dataset.pack or collate=pack; batch_sampler=bucket also saves padding."
             )
 
-    def _report(self, split: str, loaders: Any) -> None:
-        names = list(loaders) if isinstance(loaders, Mapping) else []
-        count = len(loaders) if isinstance(loaders, Mapping | list | tuple) else 1
+    def _report(self, split: str) -> None:
+        names = set_names(self.trainer)
+        count = len(names) or 1
         sums = torch.tensor([self._sums[number] for number in range(count)], device=self.device)
         sums = self.trainer.strategy.reduce(sums, reduce_op="sum")
         self._sums.clear()
