@@ -1,6 +1,7 @@
 """Columns that stay in their files."""
 
 import os
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,14 @@ class WatchedFile:
             return
         if (status.st_size, status.st_mtime_ns) != self.version and status.st_ino == self._inode:
             raise _changed(self.path)
+
+    def read(self, dtype: Any, count: int, offset: int) -> np.ndarray:
+        """Without a map, each of which would keep a file descriptor."""
+        with suppress(FileNotFoundError), open(self.path, "rb", buffering=0) as file:
+            values, status = np.fromfile(file, dtype, count, offset=offset), os.fstat(file.fileno())
+            if (status.st_size, status.st_mtime_ns) == self.version:
+                return values
+        raise _changed(self.path)
 
     def __reduce__(self) -> Any:
         """Another process opens the path again, so there a replaced file is a changed one too."""

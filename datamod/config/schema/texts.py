@@ -1,15 +1,18 @@
 """The keys of the text dataset."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 from datamod.config.schema.base import Count, FieldName, Location
+from datamod.config.schema.packing import PackingOptions
 from datamod.config.schema.tables import TabularOptions
+from datamod.errors import conflict
 
 
 @dataclass
-class TextOptions(TabularOptions):
-    """Texts or token ids, from a table, a file of lines or a flat token file."""
+class TextOptions(PackingOptions, TabularOptions):
+    """Texts or token ids, from a table, a file of lines or flat token files."""
 
     text: FieldName | None = None
     tokenizer: Location | None = None
@@ -19,3 +22,14 @@ class TextOptions(TabularOptions):
     max_length: Count | None = None
     window: Count | None = None
     dtype: Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"] | None = None
+    end_token: str | None = None
+    document: Literal["line", "file"] = "line"
+
+    def faults(self, key: str) -> Iterable[str]:
+        yield from super().faults(key)
+        if self.window is not None and self.pack is not None:
+            yield conflict(
+                f"{key}.window={self.window} cuts across documents, but {key}.pack={self.pack} "
+                "keeps them apart",
+                "Remove one of them",
+            )

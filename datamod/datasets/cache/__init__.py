@@ -2,6 +2,7 @@
 
 from datamod.datasets.cache.building import arrays_of, cached
 from datamod.datasets.cache.entries import Draft, Entry
+from datamod.datasets.cache.filling import fill_in_order
 from datamod.datasets.cache.places import cache_folder
 
-__all__ = ["Draft", "Entry", "arrays_of", "cache_folder", "cached"]
+__all__ = ["Draft", "Entry", "arrays_of", "cache_folder", "cached", "fill_in_order"]

@@ -23,9 +23,13 @@ from datamod.errors import ConfigError
 
 Files = Sequence[str | os.PathLike[str]]
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_ELSEWHERE = "set DATAMOD_CACHE to another folder, or use dataset.cache=false."
+_ELSEWHERE = "or set DATAMOD_CACHE to another folder."
 _MAKE_ROOM = f"Free some space (`datamod cache clear` may), {_ELSEWHERE}"
 _QUIET_WAIT = 2.0  # seconds
+
+
+class _NoCache(Exception):
+    """The cache's folder cannot take the entry."""
 
 
 def cached(
@@ -35,12 +39,29 @@ def cached(
     settings: Mapping[str, Any],
     build: Callable[[Draft], dict[str, Any]],
     nbytes: int = 0,
+    is_optional: bool = True,
 ) -> Entry:
     """The entry for these files and settings. `label` is its source in listings.
 
     `build` must read the files itself: only a change from this call onwards can be noticed.
-    `nbytes` is about the room that it needs.
+    `nbytes` is about the room that it needs. `is_optional` says that dataset.cache=false does
+    without the entry, which errors then offer.
     """
+    try:
+        return _entry(kind, label, files, settings, build, nbytes)
+    except _NoCache as error:
+        last_resort = " Or use dataset.cache=false." if is_optional else ""
+        raise ConfigError(f"{error}{last_resort}") from None
+
+
+def _entry(
+    kind: str,
+    label: str | os.PathLike[str],
+    files: Files,
+    settings: Mapping[str, Any],
+    build: Callable[[Draft], dict[str, Any]],
+    nbytes: int,
+) -> Entry:
     stamp, changed_ns = _stamp(files)
     key = json.dumps([VERSION, kind, stamp, dict(settings)], sort_keys=True)
     place = Place(hashlib.sha256(key.encode()).hexdigest()[:ID_LENGTH])
@@ -145,7 +166,7 @@ def _drop_abandoned_drafts(locked: Place) -> None:
 
 def _require_room(folder: Path, label: object, nbytes: int) -> None:
     if (free := shutil.disk_usage(folder).free) < nbytes:
-        raise ConfigError(
+        raise _NoCache(
             f"Caching {label} needs {show_size(nbytes)}, but {cache_folder()} has "
             f"{show_size(free)} free.\n{_MAKE_ROOM}"
         )
@@ -160,7 +181,7 @@ def _publish(folder: Path, place: Place, label: object) -> Entry:
                 raise
     if entry := open_entry(place.entry):
         return entry
-    raise ConfigError(f"{place.entry} cannot be read back.\nCheck that disk, {_ELSEWHERE}")
+    raise _NoCache(f"{place.entry} cannot be read back.\nCheck that disk, {_ELSEWHERE}")
 
 
 @contextmanager
@@ -171,11 +192,11 @@ def _refusing(label: object) -> Iterator[None]:
         raise _refusal(label, error) from None
 
 
-def _refusal(label: object, error: OSError) -> ConfigError:
+def _refusal(label: object, error: OSError) -> _NoCache:
     if error.errno in _FULL:
         way_out = _MAKE_ROOM
     elif error.errno == errno.ENOLCK:
         way_out = f"Mount it with file locks, {_ELSEWHERE}"
     else:
         way_out = f"Make it a writable folder, {_ELSEWHERE}"
-    return ConfigError(f"Cannot cache {label} in {cache_folder()}: {error.strerror}.\n{way_out}")
+    return _NoCache(f"Cannot cache {label} in {cache_folder()}: {error.strerror}.\n{way_out}")

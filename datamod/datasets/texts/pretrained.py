@@ -18,6 +18,7 @@ from datamod.datasets.texts.words import in_chunks
 from datamod.errors import ConfigError, import_extra
 
 _PAD_TOKENS = ("[PAD]", "<pad>", "<PAD>", "<|pad|>", "<|padding|>")
+_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 _WAY_OUT = (
     "Give a tokenizer.json, a folder that has one, or the name of a model on the Hugging Face Hub."
@@ -38,7 +39,7 @@ class Pretrained:
             if spec["model"].get("dropout"):
                 spec["model"]["dropout"] = None
             self._tokenizer = self._built(spec)
-            pad_token = self._named_pad_token()
+            pad_token = self._named_token("pad_token")
             added = len(self._tokenizer.encode("").ids)
         if max_length is not None and max_length <= added:
             raise ConfigError(
@@ -69,14 +70,35 @@ class Pretrained:
 
     def encode(self, texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
         """All ids end to end, and each text's length."""
-        with self._blamed("use"), self._without_its_threads():
-            ids, lengths = zip(*in_chunks(self._encode, texts))
+        with self.on_our_threads():
+            ids, lengths = zip(*in_chunks(self.encode_run, texts))
         return np.concatenate(ids), np.concatenate(lengths)
 
-    def _encode(self, texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-        rows = [encoding.ids for encoding in self._tokenizer.encode_batch(texts.to_pylist())]
+    def encode_run(self, texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+        """As `encode`, for a few texts on one thread. Call it inside `on_our_threads`."""
+        # The fast one leaves out the offsets. Not all releases have it.
+        encode = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)
+        with self._blamed("use"):
+            rows = [encoding.ids for encoding in encode(texts.to_pylist())]
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
         return np.fromiter(chain.from_iterable(rows), np.int32, lengths.sum()), lengths
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+
+    def end_id(self, token: str | None) -> int:
+        """Of `token`, or else of the one that ends a text for this tokenizer."""
+        with self._blamed("load"):
+            named = token or self._named_token("eos_token")
+        vocabulary = self._tokenizer.get_vocab()
+        for each in [named] if named else _END_TOKENS:
+            if each in vocabulary:
+                return int(vocabulary[each])
+        lacks = f"has no token {named!r}" if named else "names no end token"
+        raise ConfigError(
+            f"dataset.tokenizer={self._name} {lacks}, to put after each document.\n"
+            "Name one of its tokens with dataset.end_token."
+        )
 
     def _load(self) -> Any:
         path = stored_path(self._name)
@@ -85,10 +107,10 @@ class Pretrained:
         file = path / "tokenizer.json" if path.is_dir() else path
         return self._library.Tokenizer.from_str(file.read_text("utf-8-sig"))
 
-    def _named_pad_token(self) -> str | None:
+    def _named_token(self, key: str) -> str | None:
         """transformers saves it beside tokenizer.json, as a text or as a record."""
         for file in filter(None, map(self._file_beside, _SETTINGS_FILES)):
-            if token := json.loads(file.read_bytes()).get("pad_token"):
+            if token := json.loads(file.read_bytes()).get(key):
                 return token["content"] if isinstance(token, dict) else token
         return None
 
@@ -119,7 +141,7 @@ class Pretrained:
             ) from None
 
     @contextmanager
-    def _without_its_threads(self) -> Iterator[None]:
+    def on_our_threads(self) -> Iterator[None]:
         """The library's own pool would outlive the call, and is not there in a forked worker."""
         if hasattr(self._library, "set_max_threads"):
             threads = self._library.get_max_threads()
@@ -139,6 +161,27 @@ class Pretrained:
                 del os.environ[key]
             else:
                 os.environ[key] = before
+
+
+def checked_tokenizer(
+    name: Any, max_length: int | None, fitted: dict[str, Any]
+) -> Pretrained | None:
+    """None without a name. It must have the vocabulary of any checkpoint."""
+    tokenizer = Pretrained(name, max_length) if name else None
+    if tokenizer and fitted.get("fingerprint") not in (None, tokenizer.facts["fingerprint"]):
+        raise ConfigError(
+            f"dataset.tokenizer={name} has another vocabulary than the checkpoint's.\n"
+            f"Use the tokenizer that it was trained with, {fitted['tokenizer']}."
+        )
+    return tokenizer
+
+
+def portable(tokenizer: Any) -> str | None:
+    """A path as it holds from any folder; a name as it is."""
+    if tokenizer is None:
+        return None
+    path = stored_path(tokenizer)
+    return str(path.resolve() if path.exists() else tokenizer)
 
 
 def _digest(value: Any) -> str:

@@ -1,22 +1,22 @@
 """Texts, tokenised once into one ragged array."""
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from datamod.datasets.cache import arrays_of
 from datamod.datasets.reader import FieldSpec, Fitted, ReadContext, input_and_label
-from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables import Sheet
 from datamod.datasets.tables.io.files import search_root
 from datamod.datasets.tables.io.lakes.partitions import partition_names
 from datamod.datasets.tables.labels import read_labels
 from datamod.datasets.tables.sheet_reader import Contents, SheetReader, sheet_contents
-from datamod.datasets.texts import ids, windows, words
-from datamod.datasets.texts.pretrained import Pretrained
+from datamod.datasets.texts import ids, words
+from datamod.datasets.texts.corpus import CorpusReader
+from datamod.datasets.texts.pretrained import Pretrained, checked_tokenizer, portable
 from datamod.datasets.texts.reading import choose_columns, read_texts, text_files
+from datamod.datasets.texts.token_files import WindowReader, token_files
 from datamod.datasets.texts.tokenising import tokenise
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError, show
@@ -29,13 +29,15 @@ if TYPE_CHECKING:
 
 LAYOUT = 4
 DEFAULT_VOCAB_SIZE = 50_000
-_DEFAULTS = {"min_count": 1, "lowercase": True}
+_DEFAULTS = {"min_count": 1, "lowercase": True, "document": "line"}
 # Each form of the data: how messages call it, and the keys that apply to it.
 _FORMS = {
     "words": ("texts that are cut into words", "text max_length vocab_size min_count lowercase"),
     "pretrained": ("texts that dataset.tokenizer cuts", "text max_length tokenizer"),
     "ids": ("ready token ids", "text max_length vocab_size"),
     "windows": ("a flat token file", "window dtype vocab_size"),
+    "documents": ("documents of text", "text tokenizer window pack end_token document"),
+    "id_documents": ("documents without dataset.tokenizer", "text vocab_size window pack"),
 }
 
 
@@ -46,15 +48,20 @@ class TextReader(SheetReader):
     settled = ("vocab_size", "min_count", "lowercase")
 
     def __new__(cls, option: Any = None, context: Any = None) -> Any:
-        if option is None or Path(option.path).suffix.lower() not in windows.SUFFIXES:
+        if option is None:
             return super().__new__(cls)
-        if option.label not in (None, "label") or option.num_classes is not None:
+        files = token_files(option)
+        form = "windows" if files else _corpus_form(option, context.fitted or {})
+        if form is None:
+            return super().__new__(cls)
+        labels = (None, "label") if files else (None, "none")
+        if option.label not in labels or option.num_classes is not None:
             raise ConfigError(
-                "The label of a flat token file is each next token.\n"
+                f"The label of {_FORMS[form][0]} is each next token.\n"
                 "Remove dataset.label and dataset.num_classes."
             )
-        _check_form("windows", option, context)
-        return windows.WindowReader(option, context)
+        _check_form(form, option, context)
+        return WindowReader(option, context, files) if files else CorpusReader(option, context)
 
     def __init__(self, option: "TextOptions", context: ReadContext) -> None:
         self._option, self._context = option, context
@@ -64,13 +71,8 @@ class TextReader(SheetReader):
             "max_length": option.max_length or fitted.get("max_length"),
             "tokenizer": option.tokenizer or fitted.get("tokenizer"),
         }
-        name = self._cutting["tokenizer"]
-        tokenizer = Pretrained(name, self._cutting["max_length"]) if name else None
-        if tokenizer and fitted.get("fingerprint") not in (None, tokenizer.facts["fingerprint"]):
-            raise ConfigError(
-                f"dataset.tokenizer={name} has another vocabulary than the checkpoint's.\n"
-                f"Use the tokenizer that it was trained with, {fitted['tokenizer']}."
-            )
+        name, max_length = self._cutting["tokenizer"], self._cutting["max_length"]
+        tokenizer = checked_tokenizer(name, max_length, fitted)
         entry = arrays_of(
             option.cache,
             "text",
@@ -102,7 +104,7 @@ class TextReader(SheetReader):
         option, meta = self._option, self._meta
         fitted = {key: meta[key] for key in ("form", "text", "label", "styles")} | self._cutting
         if meta["form"] != "words":
-            return fitted | self._facts | {"tokenizer": _portable(option.tokenizer)}
+            return fitted | self._facts | {"tokenizer": portable(option.tokenizer)}
         size = option.vocab_size or DEFAULT_VOCAB_SIZE
         codes = self._codes[self._tokens_of(rows)]
         vocabulary = words.choose_vocabulary(self._words(), codes, size, option.min_count)
@@ -155,7 +157,8 @@ class TextReader(SheetReader):
     def _settings(self, tokenizer: Pretrained | None) -> dict[str, Any]:
         option, context = self._option, self._context
         applied_later = ("path", "cache", "fitted", "vocab_size", "min_count")
-        keys = {key: value for key, value in asdict(option).items() if key not in applied_later}
+        left_out = (*applied_later, "pack", "overlong", "end_token", "document")  # for a corpus
+        keys = {key: value for key, value in asdict(option).items() if key not in left_out}
         return keys | self._cutting | {
             "layout": LAYOUT,
             "partitions": partition_names(self._files, search_root(option.path)),
@@ -189,6 +192,13 @@ class TextReader(SheetReader):
         return is_chosen.repeat(self._lengths)
 
 
+def _corpus_form(option: "TextOptions", fitted: Fitted) -> str | None:
+    """None unless the rows are documents for a language model."""
+    if not (option.window or option.pack or fitted.get("form") in ("documents", "id_documents")):
+        return None
+    return "documents" if option.tokenizer or fitted.get("tokenizer") else "id_documents"
+
+
 def _check_form(form: str, option: "TextOptions", context: ReadContext) -> None:
     """Refuses keys that would have no effect, and a checkpoint of another form."""
     what, applying = _FORMS[form]
@@ -204,11 +214,3 @@ def _check_form(form: str, option: "TextOptions", context: ReadContext) -> None:
                 f"dataset.{key}={show(value)} has no effect on {what}.\nRemove it; the keys that "
                 f"apply are {applying.replace(' ', ', ')}."
             )
-
-
-def _portable(tokenizer: Any) -> str | None:
-    """A path as it holds from any folder; a name as it is."""
-    if tokenizer is None:
-        return None
-    path = stored_path(tokenizer)
-    return str(path.resolve() if path.exists() else tokenizer)

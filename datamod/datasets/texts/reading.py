@@ -35,7 +35,7 @@ def text_files(path: object) -> list[Path]:
     return table_files(path)
 
 
-def _are_lines(files: list[Path], option: "TextOptions") -> bool:
+def are_lines(files: list[Path], option: "TextOptions") -> bool:
     return option.delimiter is None and all(map(_is_txt, files))
 
 
@@ -44,7 +44,7 @@ def _is_txt(path: Path) -> bool:
 
 
 def read_texts(files: list[Path], option: "TextOptions", context: ReadContext) -> Sheet:
-    if not _are_lines(files, option):
+    if not are_lines(files, option):
         return read_sheet(files, option, context)
     if not (pages := read_pages(files, option.path, lambda file: _lines(file, option))):
         raise ConfigError(f"{option.path} has no text.\nPut one text on each line.")
@@ -54,17 +54,11 @@ def read_texts(files: list[Path], option: "TextOptions", context: ReadContext) -
 def _lines(path: Path, option: "TextOptions") -> Page:
     notes: list[str] = []
     data = as_utf8(read_bytes(path)[0], path, option.encoding, notes)
-    if b"\0" in data:
-        raise ConfigError(
-            f"{path} holds zero bytes, which no text has.\nSet dataset.encoding if it is text; a "
-            "flat file of token ids must end in .bin."
-        )
     check_row_lengths(data, path)
-    data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n").removesuffix(b"\n")
-    lines = pc.split_pattern(pa.array([data], pa.large_string()), "\n").flatten()
+    lines = split_lines(data.replace(b"\r\n", b"\n").replace(b"\r", b"\n"), path)
     start = option.skip_rows or 0
     lines = lines[start : max(start, len(lines) - (option.skip_footer or 0))]
-    is_filled = pc.greater(pc.binary_length(pc.utf8_trim_whitespace(lines)), 0)
+    is_filled = are_filled(lines)
     texts = lines.filter(is_filled)
     if blank := len(lines) - len(texts):
         notes.append(f"{path.name}: left out {blank:,} blank lines.")
@@ -72,9 +66,32 @@ def _lines(path: Path, option: "TextOptions") -> Page:
         notes.append(f"{path.name} has a tab in each line. For a table, set dataset.delimiter=tab.")
     name = os.fsencode(path).decode(errors="replace")
     names = pa.DictionaryArray.from_arrays(np.zeros(len(texts), np.int8), [name])
-    rows = np.flatnonzero(np.array(is_filled)) + start + 1
+    rows = np.flatnonzero(is_filled) + start + 1
     columns = [pa.chunked_array([texts]), pa.chunked_array([names])]
     return Page(path, ["text", "file"], columns, rows, notes)
+
+
+def split_lines(data: bytes, path: Path) -> pa.Array:
+    if b"\0" in data:
+        raise ConfigError(
+            f"{path} holds zero bytes, which no text has.\nSet dataset.encoding if it is text; a "
+            "flat file of token ids must end in .bin."
+        )
+    return pc.split_pattern(pa.array([data.removesuffix(b"\n")], pa.large_string()), "\n").flatten()
+
+
+def are_filled(texts: pa.Array) -> np.ndarray:
+    """Whether each has more than white space."""
+    is_blank = pc.or_(pc.utf8_is_space(texts), pc.equal(pc.binary_length(texts), 0))
+    return ~is_blank.fill_null(True).to_numpy(zero_copy_only=False)
+
+
+def require_no_columns(option: "TextOptions", context: ReadContext) -> None:
+    if context.fitted is None and (option.text is not None or option.label not in (None, "none")):
+        raise ConfigError(
+            f"{option.path} is read as one text a line, so it has no columns.\nRemove "
+            "dataset.text and dataset.label, or read it as a table with dataset.delimiter."
+        )
 
 
 def choose_columns(
@@ -82,12 +99,8 @@ def choose_columns(
 ) -> tuple[str, str | None]:
     """The names of the text's column, and of the label's if there is one."""
     fitted, is_restored = context.fitted or {}, context.fitted is not None
-    if _are_lines(files, option):
-        if not is_restored and (option.text is not None or option.label not in (None, "none")):
-            raise ConfigError(
-                f"{option.path} is read as one text a line, so it has no columns.\nRemove "
-                "dataset.text and dataset.label, or read it as a table with dataset.delimiter."
-            )
+    if are_lines(files, option):
+        require_no_columns(option, context)
         return "text", None
     text = None if option.text is None else sheet.find("dataset.text", option.text)
     label = choose_label(sheet, option.label, context, unless=text, also=_LABEL_NAMES)

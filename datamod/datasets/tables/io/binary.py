@@ -1,6 +1,8 @@
 """Parquet and Arrow files."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,23 +19,62 @@ STARTS = (b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff")
 MAX_RATIO = 5000  # bytes in memory to bytes in the file, for a table of more than _ANY_RATIO
 _ANY_RATIO = 1 << 30
 _SMALL_FILE = 8 << 20  # above it, MAX_RATIO allows more than most machines have
+_BATCH_ROWS = 4096  # a header does not tell how long repeated texts are
 _CELL_BYTES = 8
 _ROW_BYTES = 64  # for its number, its label and its place in the split
 _PACKED_BUFFER = re.compile(rb"\x28\xb5\x2f\xfd|\x04\x22\x4d\x18")  # Zstandard or LZ4
 
 
 def read_binary(data: bytes, path: Path) -> Page:
-    try:
+    with _reading(path):
         is_arrow = data.startswith((b"ARROW1", b"\xff\xff\xff\xff"))
         table = _read_arrow(data, path) if is_arrow else _read_parquet(data, path)
         table = pa.table(list(map(_validated, table.columns)), table.column_names)
         _check_size(sum(map(_full_size, table.columns)) + len(table) * _ROW_BYTES, data, path)
+    return page_of(path, table, np.arange(1, len(table) + 1), is_sparse=False)
+
+
+def read_in_batches(path: Path, nbytes: int) -> Iterator[tuple[pa.Table, float]]:
+    """Parquet in runs of about `nbytes`, or Arrow as it was written; each with its file's bytes."""
+    with _reading(path), path.open("rb") as file:
+        for batch, share in _batches(file, nbytes):
+            table = pa.table(batch)
+            columns = list(map(_validated, table.columns))
+            yield pa.table(columns, table.column_names), share * path.stat().st_size
+
+
+def _batches(file: Any, nbytes: int) -> Iterator[tuple[pa.RecordBatch, float]]:
+    from pyarrow import parquet
+
+    start, size = file.read(6), file.seek(0, 2)
+    file.seek(0)
+    if start.startswith(b"PAR1"):
+        reader = parquet.ParquetFile(file, buffer_size=nbytes, pre_buffer=False)
+        about = reader.metadata
+        for number in range(about.num_row_groups):
+            group = about.row_group(number)
+            rows = nbytes * group.num_rows // max(group.total_byte_size, 1)
+            for batch in reader.iter_batches(min(max(rows, 1), _BATCH_ROWS), [number]):
+                yield batch, len(batch) / about.num_rows
+    elif start == b"ARROW1":
+        count = (reader := pa.ipc.open_file(file)).num_record_batches
+        yield from ((reader.get_batch(number), 1 / count) for number in range(count))
+    else:
+        done = 0
+        for batch in pa.ipc.open_stream(file):
+            yield batch, (file.tell() - done) / size
+            done = file.tell()
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (pa.ArrowException, OSError) as error:
         raise ConfigError(
             f"{path} is not a whole Parquet or Arrow file: {str(error).strip()}\n"
             "Copy or export it again."
         ) from None
-    return page_of(path, table, np.arange(1, len(table) + 1), is_sparse=False)
 
 
 def _read_parquet(data: bytes, path: Path) -> pa.Table:

@@ -32,21 +32,27 @@ _NOT_WESTERN = re.compile(rb"[\x00\x81\x8d\x8f\x90\x9d]|[\x80-\xff]{3}|[\xc2\xc3
 
 def read_bytes(path: Path) -> tuple[bytes, str]:
     """The file's bytes, unpacked, and the suffix of what was packed."""
-    try:
-        size = path.stat().st_size
-        require_memory(size, path, FEWER_ROWS)
+    with opened(path) as (file, name, raw):
+        require_memory(size := path.stat().st_size, path, FEWER_ROWS)
+        if file is raw:
+            return file.read(), suffix(name)
         usual = min(_USUAL_RATIO * size + _BLOCK, MAX_UNPACKED)
+        blocks, count = [], 0
+        while count <= usual and (block := file.read(_BLOCK)):
+            blocks.append(block)
+            count += len(block)
+        if count > usual:
+            _check_unpacked_size(path)
+            blocks.extend(iter(lambda: file.read(_BLOCK), b""))
+        return b"".join(blocks), suffix(name)
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[tuple[Any, str, Any]]:
+    """A stream of the unpacked content, the name that tells its format, and the file itself."""
+    try:
         with path.open("rb") as raw, _unpacked(raw, path) as (file, name):
-            if file is raw:
-                return file.read(), suffix(name)
-            blocks, count = [], 0
-            while count <= usual and (block := file.read(_BLOCK)):
-                blocks.append(block)
-                count += len(block)
-            if count > usual:
-                _check_unpacked_size(path)
-                blocks.extend(iter(lambda: file.read(_BLOCK), b""))
-            return b"".join(blocks), suffix(name)
+            yield file, name, raw
     except (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as why:
         raise ConfigError(
             f"{path} cannot be read: {why}.\nCheck that it is complete and that you may read it."

@@ -100,14 +100,14 @@ def _search(given: Path) -> tuple[list[Path], list[Path]]:
     left_out = set(matches).difference(found)
     if given.is_dir() and any(suffix(file) != ".json" for file in found):
         left_out = {file for file in left_out if suffix(file) != ".json"}
-    return sorted(found, key=_natural), sorted(left_out, key=_natural)
+    return sorted(found, key=natural), sorted(left_out, key=natural)
 
 
 def is_hidden(path: Path) -> bool:
     return any(part.startswith((".", "~$", "__MACOSX", "_delta_log")) for part in path.parts)
 
 
-def _natural(path: Path) -> tuple[list[Any], str]:
+def natural(path: Path) -> tuple[list[Any], str]:
     """Puts part-2 before part-10."""
     pieces = re.split("([0-9]+)", path.as_posix())
     return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], str(path)

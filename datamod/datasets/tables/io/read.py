@@ -37,7 +37,7 @@ def read_sheet(
     else:
         found, searched = files.table_files(path), path
     pages = read_pages(
-        found, searched, lambda file: with_own_names(_read_page(file, option, keeps_json))
+        found, searched, lambda file: with_own_names(read_page(file, option, keeps_json))
     )
     if not pages:
         raise ConfigError(
@@ -56,7 +56,7 @@ def read_pages(found: list[Path], searched: Any, read: Callable[[Path], Page]) -
     return pages
 
 
-def _read_page(path: Path, option: "TabularOptions", keeps_json: bool) -> Page:
+def read_page(path: Path, option: "TabularOptions", keeps_json: bool = False) -> Page:
     data, suffix = content.read_bytes(path)
     if data.startswith(binary.STARTS) or suffix in files.BINARY_SUFFIXES:
         return binary.read_binary(data, path)

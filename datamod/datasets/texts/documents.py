@@ -1,0 +1,170 @@
+"""A corpus as a stream of documents, read a few megabytes at a time."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from datamod.datasets.column_names import Names, listed
+from datamod.datasets.reader import ReadContext
+from datamod.datasets.tables import Sheet
+from datamod.datasets.tables.io.content import MAX_ROW_BYTES
+from datamod.datasets.tables.io.files import search_root
+from datamod.datasets.tables.io.lakes.partitions import add_partition_columns
+from datamod.datasets.tables.io.page import Page
+from datamod.datasets.tables.io.runs import line_runs, page_runs
+from datamod.datasets.texts.ids import flat_ids, is_list
+from datamod.datasets.texts.reading import (
+    are_filled,
+    are_lines,
+    choose_columns,
+    contents,
+    require_no_columns,
+    split_lines,
+)
+from datamod.errors import ConfigError
+from datamod.indices import Indices
+
+if TYPE_CHECKING:
+    from datamod.config.schema.texts import TextOptions
+
+
+class DocumentRun(NamedTuple):
+    documents: pa.Array  # texts, or lists of checked token ids
+    rows: Indices  # their numbers in their file
+    progress: float  # their bytes on the disk
+
+
+class Documents:
+    """What it finds out is whole once it has been iterated over. Without `as_text`, ids."""
+
+    def __init__(
+        self, files: list[Path], option: "TextOptions", context: ReadContext, as_text: bool
+    ) -> None:
+        self._files, self._context, self._as_text = files, context, as_text
+        self._option = replace(option, label="none")
+        self._ignores_labels = option.label == "none"
+        self._are_lines = are_lines(files, option)
+        self.text: str | None = "text" if self._are_lines else None  # the column
+        self.names: dict[str, None] = {}  # of all columns
+        self.counts: Counter[Path] = Counter()
+        self.notes: list[str] = []
+
+    def __iter__(self) -> Iterator[DocumentRun]:
+        if self._are_lines:
+            require_no_columns(self._option, self._context)
+            read = self._whole if self._option.document == "file" else self._lines
+        elif self._option.document == "file":
+            raise ConfigError(
+                "dataset.document=file has no effect on a table, where each row is a document.\n"
+                "Remove it."
+            )
+        else:
+            read = self._rows
+        if self._are_lines and not self._as_text:
+            raise self._needs_tokenizer()
+        for file in self._files:
+            for run in read(file):
+                self.counts[file] += len(run.rows)
+                yield run
+
+    def column(self, key: str, name: str) -> np.ndarray:
+        """A table's column. The files are read again, and only that is kept."""
+        pages = []
+        for page in (page for file in self._files for page, _ in page_runs(file, self._option)):
+            found = Names(page.names).get(name)
+            kept = [] if found is None else [page.columns[page.names.index(found)]]
+            pages.append(replace(page, names=[name] * len(kept), columns=kept, is_sparse=True))
+        add_partition_columns(pages, search_root(self._option.path))
+        named = self._option.categorical  # others than this column are gone
+        option = replace(self._option, categorical=name if _is_among(name, named) else None)
+        return Sheet(pages, option, self._context).column(key, name)
+
+    def _lines(self, file: Path) -> Iterator[DocumentRun]:
+        blank = 0
+        for lines, rows, progress in self._wanted_lines(file):
+            is_filled = are_filled(lines)
+            blank += len(lines) - int(is_filled.sum())
+            yield DocumentRun(lines.filter(is_filled), rows[is_filled], progress)
+        if blank:
+            self.notes.append(f"{file.name}: left out {blank:,} blank lines.")
+
+    def _whole(self, file: Path) -> Iterator[DocumentRun]:
+        lines, size = [], 0
+        for run in self._wanted_lines(file):
+            lines += run.documents.to_pylist()
+            if (size := size + run.documents.nbytes - 7 * len(run.rows)) > MAX_ROW_BYTES:
+                raise ConfigError(
+                    f"{file} is longer than the limit of {MAX_ROW_BYTES >> 20} MiB for one "
+                    "document.\nCut it into several files, or remove dataset.document=file."
+                )
+        text = pa.array(["\n".join(lines)], pa.large_string())
+        yield DocumentRun(text, np.ones(1, np.int64), file.stat().st_size)
+
+    def _wanted_lines(self, file: Path) -> Iterator[DocumentRun]:
+        option, held, before = self._option, pa.array([], pa.large_string()), 0
+        for run in line_runs(file, option.encoding, self.notes):
+            lines = pa.concat_arrays([held, run.read(partial(split_lines, path=file))])
+            stop = max(len(lines) - (option.skip_footer or 0), 0)  # the rest may be the footer
+            start = min(max((option.skip_rows or 0) - before, 0), stop)
+            yield DocumentRun(lines[start:stop], before + np.arange(start, stop) + 1, run.progress)
+            held, before = lines[stop:], before + stop
+
+    def _rows(self, file: Path) -> Iterator[DocumentRun]:
+        is_found = None
+        for page, progress in page_runs(file, self._option):
+            self.notes += page.notes
+            if not len(page.rows):
+                continue
+            add_partition_columns([page], search_root(self._option.path))
+            sheet = Sheet([page], replace(self._option, categorical=None), self._context)
+            self.names |= dict.fromkeys(sheet.names)
+            self.text = self.text or self._choose(sheet)
+            name = sheet.get(self.text)
+            is_found = is_found or name is not None
+            yield DocumentRun(self._contents(sheet, page, name), page.rows, progress)
+        if is_found is False:
+            raise ConfigError(
+                f"{file} lacks the column {self.text}.\nGive all files the same columns, or narrow "
+                "dataset.path."
+            )
+
+    def _choose(self, sheet: Sheet) -> str:
+        if not self._as_text and not self._ignores_labels and sheet.get("labels"):
+            raise ConfigError(
+                f"{self._option.path} has a column labels, but dataset=text trains on every token."
+                "\nUse dataset=chat to keep them, or set dataset.label=none to ignore them."
+            )
+        return choose_columns(self._files, sheet, self._option, self._context)[0]
+
+    def _contents(self, sheet: Sheet, page: Page, name: str | None) -> pa.Array:
+        if name is None or page.columns[page.names.index(name)].null_count == len(sheet):
+            kind = pa.large_string() if self._as_text else pa.large_list(pa.int32())
+            return pa.nulls(len(sheet), kind)
+        if self._as_text:
+            if is_list(page.columns[page.names.index(name)].type):
+                raise ConfigError(
+                    f"dataset.tokenizer cuts texts, but the column {name} holds lists.\nFor token "
+                    "ids, remove dataset.tokenizer; for conversations, use dataset=chat."
+                )
+            return sheet.text(name)
+        if not is_list((lists := contents(sheet, name)).type):
+            raise self._needs_tokenizer()
+        ids, lengths = flat_ids(name, lists, sheet.where)
+        return pa.LargeListArray.from_arrays(np.r_[0, lengths.cumsum()], ids)
+
+    def _needs_tokenizer(self) -> ConfigError:
+        key = "pack" if self._option.pack else "window"
+        return ConfigError(
+            f"dataset.{key}={getattr(self._option, key)} has no effect on texts that are cut into "
+            "words.\nName a tokenizer with dataset.tokenizer, or remove it."
+        )
+
+
+def _is_among(name: str, setting: object) -> bool:
+    return Names(map(str, listed(setting))).get(name) is not None
