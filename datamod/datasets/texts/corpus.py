@@ -128,7 +128,7 @@ class CorpusReader(DatasetReader):
 
     @cached_property
     def _decoder(self) -> Pretrained:
-        return Pretrained(self._tokenizer_name, None)
+        return Pretrained(self._tokenizer_name or "", None)
 
     def _documents(self) -> Documents:
         return Documents(list(self._homes), self._option, self._context, bool(self._tokenizer_name))
