@@ -67,7 +67,7 @@ def _with_whole_characters(data: bytes, path: Path, notes: list[str]) -> bytes:
 
 def _through_arrow(data: bytes, longest: int) -> pa.Table | None:
     """None where Python has to look: at mixed types, very long numbers and faults."""
-    if re.search(rb"(?m)^\s{0,8}null", data):  # in place of a record, this can crash Arrow
+    if re.search(rb"\n\s{0,8}null", b"\n" + data):  # in place of a record, this can crash Arrow
         return None
     reading = pyarrow.json.ReadOptions(block_size=min(max(1 << 22, 2 * longest), 2 * MAX_ROW_BYTES))
     try:
