@@ -239,6 +239,14 @@ def test_labels_and_a_missing_column_are_not_passed_over():
         documents("*.jsonl")
 
 
+def test_an_unusable_cache_is_not_answered_with_a_key_that_cannot_help(monkeypatch):
+    monkeypatch.setenv("DATAMOD_CACHE", "a.txt")
+    with pytest.raises(ConfigError, match=r"set DATAMOD_CACHE to another folder\.$"):
+        documents()
+    with pytest.raises(ConfigError, match=r"Or use dataset\.cache=false"):
+        documents(window=None, cache=True)
+
+
 def test_filling_an_entry_holds_few_chunks_and_keeps_their_order(monkeypatch):
     monkeypatch.setattr("datamod.datasets.cache.filling.usable_cpus", lambda: 2)
 

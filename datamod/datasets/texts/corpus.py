@@ -17,7 +17,8 @@ from datamod.datasets.cache import Draft, cached, fill_in_order
 from datamod.datasets.column_names import Names
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext
 from datamod.datasets.regrouping.windows import cut_windows
-from datamod.datasets.tables.io.files import left_out_notes
+from datamod.datasets.tables.io.files import left_out_notes, search_root
+from datamod.datasets.tables.io.lakes.partitions import partition_names
 from datamod.datasets.tables.io.origins import Origins, short_names, sort_into_parts
 from datamod.datasets.tables.io.sheet import abridged
 from datamod.datasets.texts import ids
@@ -138,6 +139,7 @@ class CorpusReader(DatasetReader):
         reading = [key.name for key in fields(TabularOptions) if key.name not in _NOT_FOR_READING]
         return {key: getattr(self._option, key) for key in [*reading, "text", "document"]} | {
             "layout": LAYOUT,
+            "partitions": partition_names(list(self._homes), search_root(self._option.path)),
             "tokenizer": tokenizer and tokenizer.digest,
             "end_id": end_id,
             "ignores_labels": tokenizer is None and self._option.label == "none",

@@ -177,6 +177,17 @@ def test_state_is_refused_for_as_many_other_packs(change):
         other.resume(first.state_dict())
 
 
+def test_the_packing_that_saved_state_relies_on_stays():
+    order, sizes = best_fit(np.arange(14) * 5 % 9 + 1, 10, pool_packs=3)
+    assert order.tolist() == [0, 1, 6, 2, 5, 3, 4, 7, 9, 8, 10, 11, 12, 13]
+    assert sizes.tolist() == [1, 2, 2, 2, 2, 1, 2, 2]
+    save(np.arange(40) * 7 % 23)
+    assert (
+        pipeline().state_dict()["train"]["fingerprint"]["split"]
+        == "28 rows d7881bbb934c/of 16 tokens 5f8268007f6a"
+    )
+
+
 def test_the_cache_keeps_a_large_packing(monkeypatch):
     save(LENGTHS)
     monkeypatch.setattr(packs, "_CACHED_FROM", 1)
