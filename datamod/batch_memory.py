@@ -2,12 +2,16 @@
 
 import math
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+
+RECYCLED_BYTES = 1 << 20  # below this, malloc reuses memory by itself
+_BLOCKS = 8
 
 
 class _Destination(threading.local):
@@ -18,6 +22,33 @@ class _Destination(threading.local):
 
 
 destination = _Destination()
+
+
+class Recycler:
+    """Memory for batches that are built in the consumer's process.
+
+    A large allocation gets fresh pages from the system, and filling those takes several times as
+    long. So a block is used again, once the array that all its views keep alive is gone.
+    """
+
+    def __init__(self) -> None:
+        self._blocks: list[tuple[np.ndarray, Callable[[], Any]]] = []  # the latest first
+
+    def allocate(self, nbytes: int) -> np.ndarray | None:
+        if nbytes < RECYCLED_BYTES:
+            return None
+        fitting = (
+            at
+            for at, (block, lease) in enumerate(self._blocks)
+            if lease() is None and nbytes <= len(block) <= nbytes * 1.25
+        )
+        at = next(fitting, None)
+        block = np.empty(nbytes, np.uint8) if at is None else self._blocks.pop(at)[0]
+        owner = np.frombuffer(block.data, np.uint8, nbytes)
+        if at is None:  # where sizes vary, idle blocks would pile up
+            self._blocks = [each for each in self._blocks if each[1]() is not None]
+        self._blocks = [(block, weakref.ref(owner)), *self._blocks[: _BLOCKS - 1]]
+        return owner
 
 
 def reserve(nbytes: int) -> np.ndarray | None:

@@ -88,3 +88,11 @@ def test_a_quick_run_needs_no_peer(tmp_path):
     (row,) = json.loads(Path("out.json").read_text())["rows"]
     timed = {entry["family"] for entry in row["entries"] if entry["values"]}
     assert timed == {"torch", "index loop", "datamod.DataLoader", "DataModule, seeded", "limit"}
+
+
+@pytest.mark.slow
+def test_a_quick_sweep_of_batch_sizes(tmp_path):
+    command = [sys.executable, BENCHMARKS / "batch_sizes.py", "arrays", "--quick", "--rounds", "1"]
+    subprocess.run([*command, "--sizes", "8", "--json", tmp_path / "sweep.json"], check=True)
+    [cell] = json.loads((tmp_path / "sweep.json").read_text())["rows"]["arrays"]
+    assert "against an index_select loop" in cell and all(value > 0 for value in cell.values())

@@ -28,12 +28,10 @@ def stack_tensors(values: Sequence[Any], **_: Any) -> torch.Tensor:
             f"Batches of {'nested' if first.is_nested else 'sparse'} tensors are not currently "
             "supported by the default collate_fn.\nKeep them as a list with collate.AsList."
         )
-    if destination.allocate and first.is_cpu and not first.is_quantized:
-        dtype = first.dtype
-        if all(type(v) is torch.Tensor and v.dtype is dtype for v in values):
-            room = None if first.requires_grad else reserve(first.nbytes * len(values))
-            if room is not None:
-                out = torch.from_numpy(room).view(dtype).view(len(values), *first.shape)
+    is_plain = first.is_cpu and not (first.is_quantized or first.requires_grad)
+    room, dtype = reserve(first.nbytes * len(values)) if is_plain else None, first.dtype
+    if room is not None and all(type(v) is torch.Tensor and v.dtype is dtype for v in values):
+        out = torch.from_numpy(room).view(dtype).view(len(values), *first.shape)
     return torch.stack(tuple(values), out=out)
 
 

@@ -1,6 +1,7 @@
 """The walk that every collate shares, and the collates that only stack."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import NoneType
 from typing import Any
 
 from datamod.collate import leaves
@@ -73,8 +74,8 @@ class Collate:
         return False
 
     def _stack(self, values: Sequence[Any], path: Path) -> Any:
-        if not self._like_torch and (absent := sum(value is None for value in values)):
-            if absent == len(values):
+        if not self._like_torch and NoneType in map(type, values):
+            if all(value is None for value in values):
                 return None
             error = TypeError(
                 f"Cannot batch {name(path)}: it is None in some samples only.\nFill it in, keep "
@@ -86,7 +87,8 @@ class Collate:
     def _take_apart(self, values: Sequence[Any], path: Path, fields: list[Field]) -> Assemble:
         first = values[0]
         keys = None if leaves.stacker(type(first)) else keys_of(first)
-        if self._like_torch and is_dataclass_instance(first) and not isinstance(first, Mapping):
+        is_record = keys is not None and is_dataclass_instance(first)
+        if self._like_torch and is_record and not isinstance(first, Mapping):
             keys = None
         if keys is None or self._is_whole(path, values):
             fields.append((path, values))
@@ -102,7 +104,7 @@ class Collate:
     def _columns(self, values: Sequence[Any], keys: Sequence[Any], path: Path) -> Sequence[Any]:
         first = values[0]
         try:
-            if isinstance(first, Mapping):
+            if type(first) is not tuple and isinstance(first, Mapping):
                 if not self._like_torch and len(set(map(len, values))) > 1:
                     raise KeyError
                 return [[value[key] for value in values] for key in keys]

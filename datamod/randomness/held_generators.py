@@ -4,7 +4,7 @@ import copy
 import pickle
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -34,15 +34,18 @@ class HeldGenerators:
         for path, generator in self.by_path.items():
             _reseed(generator, derive(key, path))
 
-    @contextmanager
-    def seeded(self, key: int, restore: bool) -> Iterator[None]:
+    def seeded(self, key: int, restore: bool) -> AbstractContextManager[None]:
         """Seed these and the global generators; with `restore`, only inside the block."""
-        saved = self.states() if restore else {}
+        if restore:
+            return self._seeded_inside(key) if self.by_path else private_globals(key)
         self.seed(key)
-        if not restore:
-            seed_globals(key)
-            yield
-            return
+        seed_globals(key)
+        return nullcontext()
+
+    @contextmanager
+    def _seeded_inside(self, key: int) -> Iterator[None]:
+        saved = self.states()
+        self.seed(key)
         try:
             with private_globals(key):
                 yield

@@ -5,11 +5,11 @@ Every seeded order and draw follows from `derive`. Changing it would change user
 
 import hashlib
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
 import torch
+
+from datamod.compat.generators import save_numpy_generator, save_python_generator
 
 
 def derive(*parts: int | str) -> int:
@@ -28,20 +28,25 @@ def seed_globals(key: int) -> None:
     random.seed(key)
     # Both are Mersenne Twisters that read 32 bits, so equal seeds would give them equal streams.
     np.random.seed(key >> 31 & 0xFFFFFFFF)
+    np.random.set_bit_generator(np.random.get_bit_generator())  # drops a spare normal draw
     torch.default_generator.manual_seed(key)
 
 
-@contextmanager
-def private_globals(key: int) -> Iterator[None]:
-    """Seed the global generators inside the block, and put them back as they were after it."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
-    seed_globals(key)
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        # NumPy reads the key one item at a time, which is far quicker from a list.
-        if isinstance(words := numpy["state"].get("key"), np.ndarray):
-            numpy["state"]["key"] = words.tolist()
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
+class private_globals:
+    """Seeds the global generators inside the block, and puts them back as they were after it.
+
+    It runs for each batch, where `contextmanager` would add a tenth to its cost.
+    """
+
+    def __init__(self, key: int) -> None:
+        self._key = key
+
+    def __enter__(self) -> None:
+        self._restore_python, self._restore_numpy = save_python_generator(), save_numpy_generator()
+        self._torch = torch.default_generator.get_state()
+        seed_globals(self._key)
+
+    def __exit__(self, *_: object) -> None:
+        self._restore_python()
+        self._restore_numpy()
+        torch.default_generator.set_state(self._torch)

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 _PROBED = 128
 _DIGESTED, _DIGESTED_BYTES = 32, 16 << 10
+_WEIGHED, _DECODED_BYTES_A_SECOND = 8, 100e6
 _COMMON_SIZE = (256, 256)
 _OWN_COLUMNS = ("path", "folder")
 
@@ -167,6 +168,14 @@ class ImageFiles(Dataset[dict[str, Any]]):
 
     def __len__(self) -> int:
         return len(self._paths)
+
+    @property
+    def least_seconds(self) -> float:
+        """For a sample, so that num_workers=auto need not time it."""
+        with suppress(OSError):
+            sizes = [os.path.getsize(self._paths[row]) for row in spread(len(self), _WEIGHED)]
+            return sum(sizes) / len(sizes) / _DECODED_BYTES_A_SECOND
+        return 0
 
     def __getitem__(self, row: int) -> dict[str, Any]:
         image = decode(self._paths[row], self._channels, self._size, self._any_layout)

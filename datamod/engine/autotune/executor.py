@@ -81,8 +81,10 @@ class Tuned(Executor):
         began, self._setup, self._tasks = time.perf_counter(), setup, _Tasks(tasks)
         self._returned: float | None = None
         self._inline.start(setup, iter(()))
-        if self._choice.workers:
-            self._use_workers(self._choice.workers)
+        spec, choice = self._spec, self._choice
+        at_once = choice.workers_to_start_with(spec.dataset, spec.world_size, self._most)
+        if choice.workers or (at_once and self._find_undeclared() is None):
+            self._use_workers(choice.workers or at_once)
         self._owed = time.perf_counter() - began  # short passes must pay for their start
 
     def next(self) -> Delivery | None:
@@ -94,11 +96,15 @@ class Tuned(Executor):
         if delivery is not None and choice.why is None:
             rest = None if self._returned is None else began - self._returned
             self._returned = time.perf_counter()
-            record = choice.judge if self._pool else choice.inline.add
-            record(self._returned - began + self._owed, rest)
-            self._owed = 0
-            if choice.is_inline:
+            wait, hired, self._owed = self._returned - began + self._owed, choice.workers, 0
+            if self._pool:
+                choice.judge(wait, rest, self._most)
+            else:
+                choice.inline.add(wait, rest)
+            if choice.is_inline or choice.workers > hired:
                 self._dismiss()
+            if choice.workers > hired:
+                self._use_workers(choice.workers)
         return delivery
 
     def _read_inline(self) -> Delivery | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from datamod.engine.autotune.worker_safety import Undeclared
 from datamod.epoch.position import process_rank
+from datamod.sources.columns import wrapped
 
 log = logging.getLogger("datamod")
 
@@ -21,6 +22,7 @@ _NOTICEABLE = 0.05  # share of each step that reading must take for workers to b
 _SLOWER = 0.9  # only a clear loss counts, as workers gain more once their pages are their own
 _HANDOVER_SECONDS = 100e-6
 _MAX_WORKERS = 32
+_FIRST_WORKERS = 8  # for data that is known to be slow, until the consumer has been timed
 
 # Undeclared parts that were logged, by name. The loaders of one run share them, and one line.
 _logged: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -70,12 +72,12 @@ class Choice:
     @property
     def patience(self) -> float:
         """Seconds after which a worker counts as stuck."""
-        return 10 + 20 * max(self.inline.waits)
+        return 10 + 20 * max(self.inline.waits, default=30)
 
     @property
     def reading_share(self) -> float:
         """Of each step, without workers."""
-        read = median(self.inline.waits)
+        read = median(self.inline.waits or [0])
         return read / (read + self.inline.rest) if read else 0
 
     def workers_to_try(self, most: int) -> int:
@@ -86,22 +88,32 @@ class Choice:
         if self.reading_share <= _NOTICEABLE:
             self.settle(0, f"reading takes {self.reading_share:.1%} of each step")
             return 0
-        to_keep_up = 1.5 * median(timings.waits) / (timings.rest + _HANDOVER_SECONDS)
-        return min(math.ceil(to_keep_up), most, _MAX_WORKERS)
+        return _to_keep_up(median(timings.waits), timings.rest, most)
 
-    def judge(self, wait: float, rest: float | None) -> None:
+    def workers_to_start_with(self, dataset: Any, world_size: int, most: int) -> int:
+        """Timing takes four batches, which may be half an epoch. Some datasets make it needless."""
+        is_new = self.why is None and not self.workers and not self.inline.waits
+        seconds = _known_seconds(dataset) if is_new else 0
+        is_slow = seconds and seconds * len(dataset) / world_size >= _TIMED_SECONDS
+        return min(most, _FIRST_WORKERS) if is_slow else 0
+
+    def judge(self, wait: float, rest: float | None, most: int) -> None:
         """Take in one batch from the workers, and settle once there have been enough."""
         self._warmed, trial = self._warmed + 1, self.trial
         if self._warmed <= _WARM_UP * self.workers:
             return
         trial.add(wait, rest)
-        if len(trial.waits) >= 4 * self.workers and trial.waited + trial.rested >= _TRIAL_SECONDS:
-            before = fmean(sorted(self.inline.waits)[:-1]) + self.inline.rest
-            gain = before / (fmean(trial.waits) + trial.rest)
-            if gain >= _SLOWER:
-                self.settle(self.workers, f"{gain:.1f} times as fast as none")
-            else:
-                self.settle(0, f"workers were {1 - gain:.0%} slower")
+        if len(trial.waits) < 4 * self.workers or trial.waited + trial.rested < _TRIAL_SECONDS:
+            return
+        step = fmean(trial.waits) + trial.rest
+        if not self.inline.waits:  # they were started at once
+            is_starved = fmean(trial.waits) > _NOTICEABLE * step
+            needed = _to_keep_up(step * self.workers, trial.rest, most) if is_starved else 0
+            self.settle(max(self.workers, needed), "this data is known to be slow to read")
+        elif (gain := (fmean(sorted(self.inline.waits)[:-1]) + self.inline.rest) / step) >= _SLOWER:
+            self.settle(self.workers, f"{gain:.1f} times as fast as none")
+        else:
+            self.settle(0, f"workers were {1 - gain:.0%} slower")
 
     def settle(self, workers: int, why: str) -> None:
         self.workers, self.why, self.trial = workers, why, Timings()
@@ -120,6 +132,17 @@ class Choice:
     def reopen(self) -> None:
         """Give workers a trial after all."""
         self.why, self.undeclared, self.trial, self._warmed = None, None, Timings(), 0
+
+
+def _to_keep_up(read: float, rest: float, most: int) -> int:
+    return min(math.ceil(1.5 * read / (rest + _HANDOVER_SECONDS)), most, _MAX_WORKERS)
+
+
+def _known_seconds(dataset: Any) -> float:
+    """The least that a sample takes to read, as our own datasets state it."""
+    if parts := wrapped(dataset):
+        return min(map(_known_seconds, parts))
+    return float(dataset.least_seconds) if hasattr(type(dataset), "least_seconds") else 0
 
 
 def remedy(undeclared: Undeclared) -> str:

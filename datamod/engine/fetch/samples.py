@@ -10,6 +10,7 @@ from torch.utils import data
 
 from datamod import batch_memory
 from datamod import collate as collates
+from datamod.batch_memory import RECYCLED_BYTES
 from datamod.collate import leaves
 from datamod.engine.fetch.gather import compile_gather, only_stacks
 from datamod.engine.fetch.staging import Stage
@@ -117,6 +118,9 @@ class MapFetcher(Fetcher):
             is_current = resident and all(map(call, resident.guards))
             compiled = resident if is_current else compile_gather(self.spec)
             self.gather, self._run, self.guards = compiled.batch, compiled.run, compiled.guards
+            is_large = compiled.row_bytes * (self.spec.batch_size or 1) >= RECYCLED_BYTES
+            if is_large and not resident:  # these gain more from memory that is used again
+                self._run = None
 
     def in_a_run(self, tasks: list[Task]) -> Iterator[Delivery]:
         """As many of the tasks as can be gathered together. It stops short at any trouble."""

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, Protocol, Self
 
+from datamod.batch_memory import Recycler, destination
 from datamod.engine.fetch import datapipes
 from datamod.engine.fetch.samples import NO_SAMPLE, MapFetcher, describe
 from datamod.engine.fetch.streams import StreamFetcher
@@ -68,7 +69,7 @@ class Inline(Executor):
         kind = StreamFetcher if spec.stream else MapFetcher
         self._fetcher = kind(spec, "inline")
         self._fetch = self._fetcher.fetch if spec.transform is not None else self._fetcher.collated
-        self._ahead = ahead
+        self._ahead, self._recycle = ahead, Recycler().allocate
         datapipes.shard(spec.dataset, process_rank())
 
     def start(self, setup: EpochSetup, tasks: Iterator[Task], first_worker: int = 0) -> None:
@@ -91,7 +92,12 @@ class Inline(Executor):
 
     def run(self, task: Task) -> Delivery:
         indices, mark = task
-        batch, report = self._fetch(indices, mark.position)
+        usual = destination.allocate  # a device's pinned memory, or the slot of an outer worker
+        destination.allocate = usual or self._recycle
+        try:
+            batch, report = self._fetch(indices, mark.position)
+        finally:
+            destination.allocate = usual
         return Delivery(mark, batch, report)
 
 

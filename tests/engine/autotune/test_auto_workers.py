@@ -181,6 +181,30 @@ def test_undeclared_code_sees_hidden_state_change_and_keeps_its_records(monkeypa
     assert read == list(range(80)) * 3
 
 
+class KnownToBeSlow(Apply):
+    least_seconds = 0.01
+
+
+@pytest.mark.parametrize(("handed", "workers"), [(0.05, 2), (0.001, 1)])
+def test_workers_start_at_once_for_slow_data_and_more_follow_if_needed(
+    clock, monkeypatch, handed, workers
+):
+    monkeypatch.setattr(timing, "_FIRST_WORKERS", 1)
+    clock.handed, rows = handed, []
+    with auto(KnownToBeSlow(60)) as tuned:
+        for batch in tuned:
+            rows += batch.tolist()
+            assert clock.from_workers == len(rows) // 2
+            clock.now += 0.1
+        assert rows == list(range(60)) and tuned.stats().workers == workers
+
+
+def test_they_do_not_for_a_short_job_or_undeclared_code(clock):
+    for tuned in (auto(KnownToBeSlow(20)), auto(KnownToBeSlow(60), worker_safe=None)):
+        next(iter(tuned))
+    assert not clock.from_workers
+
+
 def only_in_the_parent(index):
     assert index < 40 or os.getpid() == PARENT
     return index

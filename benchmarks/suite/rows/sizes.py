@@ -1,0 +1,136 @@
+"""One row over several batch sizes. Each size gives some named figures."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+from statistics import median
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import data
+
+from datamod.system.cpus import usable_cpus
+from suite.contenders import basic
+from suite.contenders.feed import Feed
+from suite.figures.results import AUTO
+from suite.isolated import IsolatedFeed
+from suite.timing import settle
+from suite.workloads import catalog
+from suite.workloads.workload import Workload
+
+Starts = dict[str, Callable[[], Feed]]
+_TURN = 0.2  # seconds: shorter epochs are repeated within a turn
+_BATCHES = 6  # in an epoch at least, or its first and last would count for too much
+_SOURCES = {"large_inline": "large", "auto": "jpeg", "step": "jpeg"}
+# The rows that loaders.py has at a scale of 1, and those that are enough here.
+_ROWS = {"small": (30_000, 4096), "inline": (30_000, 4096), "large": (4096, 1024)}
+_ROWS |= dict.fromkeys(["jpeg", "cached"], (512, 512))
+_PHOTOS_FOR_AUTO = 2400
+
+
+def measure(name: str, sizes: list[int], scale: float, photos: str, rounds: int) -> list[Any]:
+    torch.set_num_threads(1)  # only here; the contenders have torch's default
+    import_module("datamod.integrations.lightning.datamodule")  # once for all contenders
+    source, cell = _SOURCES.get(name, name), {"auto": _auto, "step": _step}.get(name, _speeds)
+    usual, enough = _ROWS.get(source, (1, 0))
+    found = []
+    for size in sizes:
+        rows = _PHOTOS_FOR_AUTO if name == "auto" else max(enough, _BATCHES * size)
+        load = catalog.make(source, scale * (rows / usual if enough else 1), photos)
+        workers = 0 if name == "large_inline" else load.workers
+        found.append(cell(replace(load, batch_size=size, workers=workers), rounds))
+    return found
+
+
+def _speeds(load: Workload, rounds: int) -> dict[str, float]:
+    """Ours is the slower of `DataLoader` and the seeded DataModule."""
+    counts = {load.workers} if load.module else {0, load.workers}
+    theirs: Starts = {
+        f"torch {n}": partial(basic.like_torch, load, data.DataLoader, n) for n in counts
+    }
+    ours: Starts = {"seeded": partial(basic.module, load, load.workers)}
+    if not load.module:
+        ours["bare"] = partial(basic.bare, load)
+    loops: Starts = {}
+    if isinstance(load.dataset, data.TensorDataset):
+        loops["loop"] = partial(Feed, load, _IndexLoop(load))
+    turns = _in_turns(theirs | ours | loops, rounds, partial(Feed.rate, seconds=_TURN))
+    rates = {name: median(each) for name, each in turns.items()}
+    slower = min(rates[name] for name in ours)
+    figures = {
+        "datamod, samples a second": slower,
+        f"against torch with {load.workers} workers": slower / rates[f"torch {load.workers}"],
+    }
+    if len(theirs) > 1:
+        figures["against torch at its best"] = slower / max(rates[name] for name in theirs)
+    if "bare" in rates and not load.workers:
+        figures["the same without a seed"] = rates["bare"] / rates["torch 0"]
+    if loops:
+        figures["against an index_select loop"] = slower / rates["loop"]
+    return figures
+
+
+def _auto(load: Workload, rounds: int) -> dict[str, float]:
+    """First epochs, so each turn has a new loader."""
+    turns: dict[Any, list[float]] = {AUTO: [], usable_cpus(): []}
+    for _ in range(rounds):
+        for workers, rates in turns.items():
+            with closing(IsolatedFeed(partial(basic.module, load, workers))) as feed:
+                rates.append(feed.rate())
+    auto, fixed = map(median, turns.values())
+    return {"first epoch, against a worker for each CPU": auto / fixed}
+
+
+def _step(load: Workload, rounds: int) -> dict[str, float]:
+    starts: Starts = {
+        "torch": partial(basic.like_torch, load, data.DataLoader, load.workers),
+        "datamod": partial(basic.module, load, load.workers),
+    }
+    figures = {}
+    for name, turns in _in_turns(starts, rounds, _train).items():
+        step, waited = map(median, zip(*turns))
+        figures |= {f"{name}, ms a step": step, f"{name}, ms of it inside next()": waited}
+    return figures
+
+
+def _train(feed: Feed) -> tuple[float, float]:
+    """Milliseconds for each step of an epoch of a small network, and those inside `next()`."""
+    torch.set_num_threads(1)  # more would fight the workers, as a GPU's step does not
+    layers = [nn.Conv2d(3, 32, 8, 8), nn.ReLU(), nn.Conv2d(32, 64, 3, 2), nn.ReLU()]
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 1000))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    began, waited, batches = time.perf_counter(), 0.0, iter(feed.loader)
+    for _ in range(feed.load.steps):
+        asked = time.perf_counter()
+        batch = next(batches)
+        waited += time.perf_counter() - asked
+        images, labels = batch.values() if isinstance(batch, dict) else batch
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(images), labels).backward()
+        optimizer.step()
+    return 1e3 * (time.perf_counter() - began) / feed.load.steps, 1e3 * waited / feed.load.steps
+
+
+def _in_turns(starts: Starts, rounds: int, turn: Callable[[Feed], Any]) -> dict[str, list[Any]]:
+    """What `turn` gives for each contender, after one that warms it up."""
+    with ExitStack() as stack:
+        feeds = {n: stack.enter_context(closing(IsolatedFeed(s))) for n, s in starts.items()}
+        found: dict[str, list[Any]] = {name: [] for name in starts}
+        for _ in range(rounds + 1):
+            for name, feed in feeds.items():
+                settle()
+                found[name].append(feed.call(turn))
+    return {name: turns[1:] for name, turns in found.items()}
+
+
+class _IndexLoop:
+    def __init__(self, load: Workload) -> None:
+        self._load = load
+
+    def __iter__(self) -> Any:
+        for rows in torch.randperm(len(self._load)).split(self._load.batch_size):
+            yield [column.index_select(0, rows) for column in self._load.dataset.tensors]

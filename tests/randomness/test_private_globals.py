@@ -1,0 +1,46 @@
+"""The global generators are left exactly as they were, with any normal draw that they hold back."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from datamod.compat import generators
+from datamod.randomness.seeding import private_globals
+
+
+def draws(count):
+    kinds = (random.gauss, random.random, np.random.randn, np.random.rand, lambda: torch.randn(()))
+    return [float(draw()) for draw in kinds for _ in range(count)]
+
+
+@pytest.fixture(params=[np.random.MT19937, np.random.PCG64])
+def start(request):
+    def seed():
+        np.random.set_bit_generator(request.param(1))
+        random.seed(1)
+        torch.manual_seed(1)
+
+    usual = np.random.get_bit_generator()
+    yield seed
+    np.random.set_bit_generator(usual)
+
+
+@pytest.mark.parametrize("before", [0, 1, 2, 311, 312])
+@pytest.mark.parametrize("inside", [0, 1, 700])
+def test_the_callers_draws_go_on_as_if_nothing_had_happened(start, before, inside):
+    start()
+    expected = draws(before), draws(5)
+    start()
+    first = draws(before)
+    with private_globals(7):
+        own = draws(inside)
+        with private_globals(7):
+            assert draws(inside) == own
+    assert (first, draws(5)) == expected
+
+
+def test_the_quick_way_is_taken_with_these_versions():
+    assert generators._python_memory() is not None
+    assert generators._numpy_memory(np.random.get_bit_generator()) is not None
