@@ -25,3 +25,9 @@ os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or it asks the network when it i
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DATAMOD_CACHE", str(tmp_path / ".cache"))
+
+
+@pytest.fixture
+def experiments(monkeypatch):
+    """Call it with the names to switch on."""
+    return lambda names: monkeypatch.setenv("DATAMOD_EXPERIMENTS", names)

@@ -8,7 +8,11 @@ from functools import partial
 from datamod.engine.autotune.executor import Tuned
 from datamod.engine.autotune.holdings import Holdings
 from datamod.engine.dataset_epoch import Told
-from datamod.engine.device.copy import OnDevice, OnDeviceAhead, has_streams
+from datamod.engine.device import cuda
+from datamod.engine.device.copy import CopiedAhead, OnDevice
+from datamod.engine.device.copy_thread import CopiedInThread, PinnedInThread
+from datamod.engine.device.locked_slots import CopiedFromSlots
+from datamod.engine.device.timed_steps import AfterEachStep
 from datamod.engine.diagnostics.stale_dataset import Snapshot
 from datamod.engine.messages import Executor, FetchSpec
 from datamod.engine.options import PassOptions
@@ -17,6 +21,7 @@ from datamod.engine.workers.main import Identity
 from datamod.engine.workers.process import ProcessWorker
 from datamod.engine.workers.thread import ThreadWorker
 from datamod.epoch.position import process_rank
+from datamod.system import experiments
 
 
 class WorkerSet:
@@ -40,9 +45,12 @@ class WorkerSet:
     def executor(self, options: PassOptions) -> Executor:
         spec, device = options.spec, options.device
         if device is None:
-            return self._reader(options, spec)
-        kind = OnDeviceAhead if has_streams(device) and not spec.resident else OnDevice
-        return kind(self._reader(options, replace(spec, transform=None)), spec, device)
+            reader = self._reader(options, spec)
+            return PinnedInThread(reader) if options.pins_ahead else reader
+        reader = self._reader(options, replace(spec, transform=None))
+        if cuda.has_streams(device) and not spec.resident:
+            reader = _copier(options.backend)(reader, device)
+        return OnDevice(reader, spec, device)
 
     def fresh_pool(self, holdings: Holdings, hire: Callable[[], Pool]) -> Pool:
         """Workers whose copies hold the same."""
@@ -65,12 +73,14 @@ class WorkerSet:
             choice.reopen()
         if options.backend == "inline" or (options.backend == "tuned" and choice.is_inline):
             ahead = options.prefetch * options.workers if spec.seed is None else 0
-            if options.gathers_in_runs and spec.transform is None and not spec.resident:
+            has_runs = not spec.resident or spec.resident.run
+            if options.gathers_in_runs and spec.transform is None and has_runs:
                 return Gathering(spec, ahead)
             return Inline(spec, ahead)
         if options.backend == "tuned":
             hire = partial(self._hire, options, spec)
-            return Tuned(spec, choice, options.workers, self, hire, options.find_undeclared)
+            tuned = Tuned(spec, choice, options.workers, self, hire, options.find_undeclared)
+            return AfterEachStep(tuned, choice) if experiments.is_on("timed_steps") else tuned
         if self._pool is None:
             if options.backend == "process":
                 options.memory.diagnostics.check_size(spec.dataset)
@@ -102,3 +112,11 @@ class WorkerSet:
         shared = count, self.base_seed, options.init, process_rank(), options.persistent
         identities = [Identity(number, *shared) for number in range(count)]
         return Pool(spec, hire, identities, options.prefetch, options.timeout, options.in_order)
+
+
+def _copier(backend: str) -> type[CopiedAhead]:
+    if backend in ("process", "tuned") and experiments.is_on("locked_slots"):
+        return CopiedFromSlots
+    if backend != "inline" and experiments.is_on("copy_thread"):
+        return CopiedInThread
+    return CopiedAhead

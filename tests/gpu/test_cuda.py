@@ -1,3 +1,9 @@
+"""Each test's name has that of the experiment that it switches on, if any."""
+
+import os
+import signal
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -5,10 +11,22 @@ from torch.utils import data
 
 from datamod import DataLoader, transforms
 from datamod.collate import Pad
+from datamod.engine.device import cuda, locked_slots
+from datamod.errors import DataWarning
 from datamod.sources import ArrayDataset, Ragged
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 SIZE = 1 << 18
+COPIES = ["", "copy_thread", "locked_slots"]
+
+
+@pytest.fixture(autouse=True)
+def names(monkeypatch, request):
+    monkeypatch.setenv("DATAMOD_EXPERIMENTS", getattr(request, "param", ""))
+
+
+def under(*lists):
+    return pytest.mark.parametrize("names", lists, indirect=True, ids=lambda each: each or "plain")
 
 
 class Filled(data.Dataset):
@@ -33,6 +51,11 @@ def stall():
     torch.cuda._sleep(20_000_000)
 
 
+def assert_whole(batches):
+    assert all((batch["x"] == batch["row"][:, None]).all() for batch in batches)
+
+
+@under(*COPIES)
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("make", [Filled, filled_arrays])
 @pytest.mark.parametrize("how", [{"device": "cuda"}, {"pin_memory": True}])
@@ -49,9 +72,111 @@ def test_a_slow_consumer_never_sees_a_wrong_byte(make, workers, how):
     assert wrong.item() == 0 and torch.cat(rows).tolist() == expected
 
 
+@under(*COPIES)
+def test_late_copies_bring_the_right_bytes_also_after_a_break():
+    side, batches = cuda.side_stream(torch.device("cuda", torch.cuda.current_device())), []
+    with DataLoader(Filled(), 16, num_workers=2, persistent_workers=True, device="cuda") as loader:
+        for steps in (5, 40):
+            for _, batch in zip(range(steps), loader):
+                batches.append(batch)
+                with torch.cuda.stream(side):
+                    stall()
+    assert_whole(batches)
+    assert torch.cat([batch["row"] for batch in batches]).tolist() == [*range(80), *range(640)]
+
+
+class Fatal(Filled):
+    def __init__(self, marker):
+        self.marker = marker
+
+    def __getitem__(self, index):
+        if index == 333 and not self.marker.exists():
+            self.marker.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().__getitem__(index)
+
+
+@under(*COPIES)
+def test_a_killed_worker_loses_nothing(tmp_path):
+    with pytest.warns(DataWarning, match="redoing"):
+        batches = list(DataLoader(Fatal(tmp_path / "killed"), 16, num_workers=2, device="cuda"))
+    assert_whole(batches)
+    assert torch.cat([batch["row"] for batch in batches]).tolist() == list(range(640))
+
+
+@under("locked_slots")
+def test_slots_are_pinned_once_and_can_be_pinned_again_by_the_next_workers():
+    for _ in range(3):
+        with DataLoader(Filled(), 16, num_workers=2, persistent_workers=True, device="cuda") as own:
+            assert_whole([*own, *own])
+            slots = [torch.frombuffer(s.memory, dtype=torch.uint8) for s in locked_slots._unlockers]
+            assert 2 <= len(slots) <= 10 and all(slot.is_pinned() for slot in slots)
+        assert not any(slot.is_pinned() for slot in slots)
+
+
+class Noted:
+    def __init__(self, rows):
+        self.thread = None
+
+    def pin_memory(self):
+        self.thread = threading.current_thread().name
+        return self
+
+
+@under("copy_thread")
+def test_pinning_leaves_the_consumers_thread():
+    loader = DataLoader(Filled(), 320, num_workers=1, collate_fn=Noted, pin_memory=True)
+    assert [batch.thread for batch in loader] == ["datamod-copy_0"] * 2
+
+
+class Slow(data.Dataset):
+    worker_safe = True
+
+    def __len__(self):
+        return 120
+
+    def __getitem__(self, index):
+        threading.Event().wait(0.01)
+        return index
+
+
+@under("timed_steps")
+def test_auto_waits_for_each_step_while_it_measures():
+    loader = DataLoader(Slow(), num_workers="auto", seed=0)
+    for _ in zip(range(3), loader):
+        assert torch.cuda.current_stream().query()
+        torch.cuda._sleep(200_000_000)
+    torch.cuda.synchronize()
+
+
+def test_auto_forks_its_workers_after_cuda_has_started():
+    with DataLoader(Slow(), num_workers="auto", seed=0, device="cuda") as loader:
+        assert torch.cat(list(loader)).tolist() == list(range(120))
+        assert loader.stats().workers and not loader.route().has_doubts
+
+
+@under("", "resident_runs")
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bool, torch.bfloat16, torch.float64])
+def test_resident_batches_are_those_of_the_cpu_and_own_their_memory(dtype):
+    dataset = data.TensorDataset(torch.randint(200, (1000, 3, 5)).to(dtype), torch.arange(1000))
+    settings = {"batch_size": 7, "shuffle": True, "seed": 0}
+    there = list(DataLoader(dataset, device="cuda", resident=True, **settings))
+    here = list(DataLoader(dataset, **settings))
+    torch.testing.assert_close(there, here, rtol=0, atol=0, check_device=False)
+    assert all(x.is_cuda and x.untyped_storage().nbytes() == x.nbytes for x, _ in there)
+
+
+@pytest.mark.slow
+def test_cuda_tensors_from_a_worker_arrive_on_their_device():
+    rows = [torch.ones(2).cuda()] * 2
+    (batch,) = DataLoader(rows, 2, num_workers=1, multiprocessing_context="spawn")
+    assert batch.is_cuda and batch.tolist() == [[1, 1], [1, 1]]
+
+
+@under(*COPIES)
 def test_kept_batches_stay_whole():
     batches = list(DataLoader(Filled(), 16, num_workers=2, device="cuda"))
-    assert all((batch["x"] == batch["row"][:, None]).all() for batch in batches)
+    assert_whole(batches)
     assert batches[0]["name"][:2] == ["0", "1"]
 
 
@@ -77,14 +202,19 @@ def test_transforms_on_the_gpu_match_those_on_the_cpu(resident):
     torch.testing.assert_close(torch.cat(there).cpu(), torch.cat([*DataLoader(images, **settings)]))
 
 
-def test_a_resume_counts_delivered_batches_not_copied_ones():
-    first, second = (
-        DataLoader(torch.arange(20), 2, shuffle=True, seed=0, device="cuda") for _ in range(2)
-    )
+@under(*COPIES)
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("how", [{"device": "cuda"}, {"pin_memory": True}])
+def test_a_resume_counts_delivered_batches_not_copied_ones(workers, how):
+    settings = {"shuffle": True, "seed": 0, "num_workers": workers, **how}
+    first, second = (DataLoader(Filled(), 32, **settings) for _ in range(2))
     batches = iter(first)
     next(batches)
     second.load_state_dict(first.state_dict())
-    assert [batch.tolist() for batch in second] == [batch.tolist() for batch in batches]
+    resumed = list(second)
+    assert_whole(resumed)
+    assert len(resumed) == 19
+    assert [batch["name"] for batch in resumed] == [batch["name"] for batch in batches]
 
 
 def test_draws_on_the_gpu_follow_the_seed_and_leave_the_models_generator_alone():

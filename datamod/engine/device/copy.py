@@ -1,6 +1,6 @@
 """Delivering batches on a device. The copy of the next one overlaps the consumer's work."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -8,6 +8,8 @@ import numpy as np
 import torch
 
 from datamod import batch_memory
+from datamod.engine.device import cuda
+from datamod.engine.device.ahead import Due, OneAhead
 from datamod.engine.fetch.samples import BatchTransform
 from datamod.engine.messages import Delivery, EpochSetup, Executor, FetchSpec, Nothing
 from datamod.epoch.position import Task
@@ -25,10 +27,6 @@ def resolve_device(device: Any) -> torch.device | None:
     return device  # type: ignore[no-any-return]
 
 
-def has_streams(device: torch.device) -> bool:
-    return device.type == "cuda"
-
-
 class OnDevice(Executor):
     """An executor whose batches are moved to `device`, and transformed there."""
 
@@ -44,59 +42,45 @@ class OnDevice(Executor):
         self._transform = BatchTransform(self._spec, "inline", setup.epoch, generator)
 
     def next(self) -> Delivery | None:
-        if (delivery := self._fetch()) is None or isinstance(delivery.batch, Nothing):
+        if (delivery := self._executor.next()) is None or isinstance(delivery.batch, Nothing):
             return delivery
         mark, batch, report = delivery
         batch = map_leaves(batch, "to", lambda leaf: leaf.to(self._device))
         return Delivery(mark, self._transform(batch, mark.position, report), report)
 
-    def _fetch(self) -> Delivery | None:
-        return self._executor.next()
 
-
-class OnDeviceAhead(OnDevice):
+class CopiedAhead(OneAhead):
     """Copies tensors one batch ahead, on a stream of its own.
 
     Every copy is from torch's pinned allocator, which reuses no block until its copies have ended.
-    Workers' slots are never pinned, so they are free as soon as the batch has been staged.
+    So a worker's slot is free as soon as its batch has been staged.
     """
 
-    def start(self, setup: EpochSetup, tasks: Iterator[Task], first_worker: int = 0) -> None:
-        super().start(setup, tasks, first_worker)
-        self._module: Any = torch.get_device_module(self._device)
-        self._stream = _side_stream(self._device)
-        self._ahead: Callable[[], Delivery | None] | None = None
+    def __init__(self, executor: Executor, device: torch.device) -> None:
+        super().__init__(executor)
+        self._device, self._stream = device, cuda.side_stream(device)
 
-    def _fetch(self) -> Delivery | None:
-        due, self._ahead = self._ahead or self._stage(), None
-        if (delivery := due()) is not None:
-            self._ahead = self._stage()
-        return delivery
+    def _read(self) -> Delivery | None:
+        pinned: dict[int, torch.Tensor] = {}
 
-    def _stage(self) -> Callable[[], Delivery | None]:
-        """Start a batch's copy. An error waits for its turn, so the batch before it is not lost."""
-        self._pinned: dict[int, torch.Tensor] = {}
-        try:
-            with batch_memory.built_in(self._allocate):
-                if (delivery := self._executor.next()) is None:
-                    return lambda: None
-            mark, batch, report = delivery
-            copies: list[torch.Tensor] = []
-            with self._module.stream(self._stream):
-                batch = map_leaves(batch, "to", partial(self._copy, copies))
-            arrived = self._module.Event()
-            arrived.record(self._stream)
-        except Exception as error:
-            return partial(_raise, error)
-        return partial(self._hand_over, arrived, copies, Delivery(mark, batch, report))
+        def allocate(nbytes: int) -> np.ndarray | None:
+            """Lets a batch that is made in this thread be built where it will be copied from."""
+            if not nbytes:
+                return None
+            block = cuda.pinned_bytes(nbytes)
+            pinned[block.data_ptr()] = block
+            return block.numpy()
 
-    def _allocate(self, nbytes: int) -> np.ndarray | None:
-        """Lets a batch that is made in this thread be built where it will be copied from."""
-        if not nbytes:
-            return None
-        block = _pinned_bytes(nbytes)
-        self._pinned[block.data_ptr()] = block
-        return block.numpy()
+        self._pinned = pinned
+        with batch_memory.built_in(allocate):
+            return self._executor.next()
+
+    def _begin(self, delivery: Delivery) -> Due:
+        copies: list[torch.Tensor] = []
+        with cuda.on_stream(self._stream):
+            batch = map_leaves(delivery.batch, "to", partial(self._copy, copies))
+        copied = Delivery(delivery.mark, batch, delivery.report)
+        return partial(_hand_over, self._device, self._stream.record_event(), copies, copied)
 
     def _copy(self, copies: list[torch.Tensor], leaf: Any) -> Any:
         # Other things are moved on the consumer's stream, since their tensors cannot be reached.
@@ -104,44 +88,23 @@ class OnDeviceAhead(OnDevice):
             return leaf
         if not leaf.is_cpu or leaf.requires_grad or leaf.is_quantized:
             return leaf
-        block = self._pinned.get(leaf.data_ptr())
-        if block is None or block.nbytes != leaf.nbytes or not leaf.is_contiguous():
-            source = _pin(leaf)
-        else:  # through the block itself, or the allocator would not know of the copy
-            source = block.view(leaf.dtype).view(leaf.shape)
-        copies.append(source.to(self._device, non_blocking=True))
+        copies.append(self._send(leaf))
         return copies[-1]
 
-    def _hand_over(self, arrived: Any, copies: list[torch.Tensor], delivery: Delivery) -> Delivery:
-        stream = self._module.current_stream(self._device)
-        arrived.wait(stream)
-        for tensor in copies:
-            _used_on(tensor, stream)  # or its memory could be reused while the step still reads it
-        return delivery
+    def _send(self, leaf: torch.Tensor) -> torch.Tensor:
+        block = self._pinned.get(leaf.data_ptr())
+        if block is None or block.nbytes != leaf.nbytes or not leaf.is_contiguous():
+            source = cuda.pinned_copy(leaf)
+        else:  # through the block itself, or the allocator would not know of the copy
+            source = block.view(leaf.dtype).view(leaf.shape)
+        return cuda.start_copy(source, self._device)
 
 
-_streams: dict[torch.device, Any] = {}
-
-
-def _side_stream(device: torch.device) -> Any:
-    """One for all passes, since the device's allocator keeps a pool for each stream."""
-    if device not in _streams:
-        _streams[device] = torch.cuda.Stream(device)
-    return _streams[device]
-
-
-def _pinned_bytes(nbytes: int) -> torch.Tensor:
-    return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
-
-
-def _pin(tensor: torch.Tensor) -> torch.Tensor:
-    # Not pin_memory(), which would pass on a view of a block that the allocator does not follow.
-    return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
-
-
-def _used_on(tensor: torch.Tensor, stream: Any) -> None:
-    tensor.record_stream(stream)
-
-
-def _raise(error: Exception) -> Any:
-    raise error
+def _hand_over(
+    device: torch.device, arrived: Any, copies: list[torch.Tensor], delivery: Delivery
+) -> Delivery:
+    stream = cuda.current_stream(device)
+    stream.wait_event(arrived)
+    for tensor in copies:
+        cuda.used_on(tensor, stream)  # or its memory could be reused while the step still reads it
+    return delivery

@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from datamod.engine.transport import pickling
+from datamod.engine.transport.leases import Lease, MappedSlot, viewed
 from datamod.engine.transport.shared_memory import Segment, receive_segment
 from datamod.errors import DataWarning
 
@@ -31,7 +32,6 @@ _ALIGNMENT = 64
 # descriptor, and outlives its worker.
 _KEPT_PER_WORKER = 8
 _KEPT_PER_PROCESS = 48
-_kept: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 # A process that the user forks may go on reading a batch that the parent has dropped, so the slots
 # that are held at that moment are never written again.
 _inboxes: weakref.WeakSet["Inbox"] = weakref.WeakSet()
@@ -190,40 +190,35 @@ class Inbox:
 
     def __init__(self, connection: Any) -> None:
         self._connection = connection
-        self._memories: dict[int, mmap.mmap] = {}
-        self._leases: dict[int, Callable[[], Any]] = {}
+        self._memories: dict[int, MappedSlot] = {}
+        self._leases: dict[int, Lease] = {}
         self._retired: set[int] = set()
         _inboxes.add(self)
 
     def retire_held_slots(self) -> None:
-        self._retired |= {
-            slot for slot, lease in self._leases.copy().items() if lease() is not None
-        }
+        self._retired |= {slot for slot, lease in self._leases.copy().items() if lease in viewed}
 
     def holds_a_large_batch(self) -> bool:
-        leases = self._leases.items()
-        return any(
-            len(self._memories[slot]) > _LARGE and lease() is not None for slot, lease in leases
-        )
+        return any(lease.slot.size > _LARGE and lease.holds() for lease in self._leases.values())
 
     def read(self) -> Any:
         """Take one message off the pipe. It raises only if the pipe is broken."""
         message = pickle.loads(self._connection.recv_bytes())
         _, slot, size, _ = message
         if slot >= 0:
-            self._leases[slot] = lambda: None
             if size:
-                self._memories[slot] = receive_segment(self._connection, size)
+                self._memories[slot] = MappedSlot(receive_segment(self._connection, size))
+            self._leases[slot] = Lease(self._memories[slot])
         return message
 
     def open(self, message: Any) -> Any:
         payload, slot, size, buffers = message
         if slot >= 0:
-            owner = np.frombuffer(self._memories[slot], np.uint8)
+            owner = np.frombuffer(self._memories[slot].memory, np.uint8)
             buffers = [owner[start:stop] for start, stop in buffers]
-            kept = sum(lease() is not None for lease in self._leases.values())
-            if kept < _KEPT_PER_WORKER and len(_kept) < _KEPT_PER_PROCESS:
-                self._leases[slot], _kept[id(owner)] = weakref.ref(owner), owner
+            kept = sum(lease.holds() for lease in self._leases.values())
+            if kept < _KEPT_PER_WORKER and len(viewed) < _KEPT_PER_PROCESS:
+                self._leases[slot].follow(owner)
             else:
                 buffers = [buffer.copy() for buffer in buffers]
         elif buffers:
@@ -232,7 +227,7 @@ class Inbox:
 
     def released(self) -> list[int]:
         """The slots that the worker may write again."""
-        free = [slot for slot, lease in self._leases.items() if lease() is None]
+        free = [slot for slot, lease in self._leases.items() if not lease.holds()]
         for slot in free:
             del self._leases[slot]
         retired = self._retired.intersection(free)

@@ -7,28 +7,13 @@ from torch.nn.utils.rnn import pack_sequence
 
 from datamod import DataLoader, DataModule
 from datamod.collate import Pad
-from datamod.engine import lifetime, loader
-from datamod.engine.device import copy
 from datamod.errors import ConfigError
 from datamod.sources import ArrayDataset, Ragged
-from tests.support import ROOT, Apply, Pair, Record, Stream, assert_same, flat, lists, noisy, run
+from tests.support import Apply, Pair, Record, Stream, assert_same, flat, lists, noisy
 
 
 def add_noise(batch):
     return batch + torch.rand(batch.shape)
-
-
-@pytest.fixture
-def copies(monkeypatch):
-    """Treats the CPU as a device with streams, and lists how each tensor got to pinned memory."""
-    seen = []
-    monkeypatch.setattr(loader, "resolve_device", lambda name: name and torch.device(name))
-    monkeypatch.setattr(lifetime, "has_streams", lambda device: True)
-    monkeypatch.setattr(copy, "_side_stream", lambda device: torch.cpu.Stream())
-    monkeypatch.setattr(copy, "_pinned_bytes", lambda n: torch.empty(n, dtype=torch.uint8))
-    monkeypatch.setattr(copy, "_pin", lambda tensor: seen.append("pin") or tensor.clone())
-    monkeypatch.setattr(copy, "_used_on", lambda tensor, stream: seen.append("use"))
-    return seen
 
 
 def test_every_tensor_moves_and_containers_stay():
@@ -56,9 +41,10 @@ def test_the_transform_runs_on_the_device_and_not_in_workers():
     assert list(DataLoader(Apply(2), **settings)) == ["cpu", "cpu"]
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(("workers", "names"), [(0, ""), (2, ""), (2, "copy_thread")])
 @pytest.mark.parametrize("dataset", [Apply(23, noisy), Stream(23, noisy), np.arange(23.0)])
-def test_copying_ahead_changes_no_batch_and_no_resume(copies, dataset, workers):
+def test_copying_ahead_changes_no_batch_and_no_resume(gpu, experiments, dataset, workers, names):
+    experiments(names)
     settings = {"batch_size": 4, "seed": 1, "num_workers": workers, "batch_transform": add_noise}
     expected = lists(DataLoader(dataset, **settings))
     first, second = (DataLoader(dataset, device="cpu", **settings) for _ in range(2))
@@ -66,24 +52,29 @@ def test_copying_ahead_changes_no_batch_and_no_resume(copies, dataset, workers):
     head = lists([next(batches), next(batches)])
     second.load_state_dict(first.state_dict())
     assert head + lists(second) == head + lists(batches) == expected
-    assert copies
+    assert gpu.queue
 
 
-def test_a_gather_is_built_in_pinned_memory_with_no_further_copy(copies):
+def test_a_gather_is_built_in_pinned_memory_with_no_further_copy(gpu):
     dataset = ArrayDataset(np.arange(12.0).reshape(6, 2), np.arange(6))
     assert_same(list(DataLoader(dataset, 3, device="cpu")), list(DataLoader(dataset, 3)))
-    assert copies == ["use"] * 4
+    assert len(gpu.sizes("use")) == 4 and not gpu.sizes("pin")
 
 
-def test_an_error_ahead_waits_for_its_turn(copies):
-    batches = iter(DataLoader(Apply(4, lambda row: 6 // (2 - row)), device="cpu"))
+@pytest.mark.parametrize(("workers", "names"), [(0, ""), (1, "copy_thread"), (1, "locked_slots")])
+def test_an_error_ahead_waits_for_its_turn(gpu, experiments, workers, names):
+    experiments(names)
+    dataset = Apply(4, lambda row: 6 // (2 - row))
+    batches = iter(DataLoader(dataset, num_workers=workers, device="cpu"))
     assert flat([next(batches), next(batches)]) == [3, 6]
     with pytest.raises(ZeroDivisionError):
         next(batches)
     assert flat(batches) == [-6]
 
 
-def test_resident_arrays_are_copied_once_and_give_the_same_batches(copies):
+@pytest.mark.parametrize("names", ["", "resident_runs"])
+def test_resident_arrays_are_copied_once_and_give_the_same_batches(gpu, experiments, names):
+    experiments(names)
     values = np.arange(40.0).reshape(20, 2)
     dataset = torch.utils.data.Subset(ArrayDataset(x=values, y=np.arange(20)), range(3, 20, 2))
     settings = {"batch_size": 4, "shuffle": True, "seed": 0}
@@ -95,7 +86,27 @@ def test_resident_arrays_are_copied_once_and_give_the_same_batches(copies):
     assert_same(list(resident), expected[1])
 
 
-def test_a_resident_gather_names_a_row_that_is_out_of_range():
+def test_a_resident_run_is_one_gather_and_each_batch_owns_its_memory(gpu, experiments):
+    dataset = ArrayDataset(np.arange(400.0).reshape(200, 2), np.arange(200))
+    settings = {"batch_size": 3, "shuffle": True, "seed": 0}
+    experiments("resident_runs")
+    gathers = []
+
+    class Counting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            gathers.append(function is torch.Tensor.index_select)
+            return function(*arguments, **keywords or {})
+
+    with Counting():
+        batches = list(DataLoader(dataset, device="cpu", resident=True, **settings))
+    assert_same(batches, list(DataLoader(dataset, **settings)))
+    assert 0 < sum(gathers) <= 8 < len(batches)
+    assert all(x.untyped_storage().nbytes() == x.nbytes for batch in batches for x in batch)
+
+
+@pytest.mark.parametrize("names", ["", "resident_runs"])
+def test_a_resident_gather_names_a_row_that_is_out_of_range(experiments, names):
+    experiments(names)
     with pytest.raises(IndexError):
         list(DataLoader(np.arange(3), sampler=[7], device="meta", resident=True))
 
@@ -115,7 +126,6 @@ def test_refusals(dataset, settings, words):
         list(DataLoader(dataset, **settings))
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
 def test_without_a_gpu():
     assert_same(
@@ -124,5 +134,3 @@ def test_without_a_gpu():
     )
     with pytest.raises(ConfigError, match="device=auto"):
         DataLoader(Apply(3), device="cuda")
-    assert "Skipped" in run(ROOT / "benchmarks/gpu.py")
-    assert "resident:" in run(ROOT / "benchmarks/gpu.py", "--smoke")

@@ -94,15 +94,6 @@ def test_layout_attributes_and_writability_survive():
     assert moved.stride() == image.stride() and tagged.unit == "m" and array.flags.writeable
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_cuda_tensors_arrive_on_their_device():
-    loader = DataLoader(
-        [torch.ones(2).cuda()] * 2, 2, num_workers=1, multiprocessing_context="spawn"
-    )
-    assert_same(list(loader), [torch.ones(2, 2).cuda()])
-
-
 def test_a_gradient_cannot_cross_silently():
     with pytest.raises(RuntimeError, match="detach"):
         through_a_worker(lambda: torch.ones(2, requires_grad=True) * 2)

@@ -1,0 +1,71 @@
+"""The calls that need a GPU. Tests put stand-ins in their place."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
+import torch
+
+_PORTABLE = 1  # cudaHostRegisterPortable: the pages count as pinned for every device
+
+
+def has_streams(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+@cache
+def side_stream(device: torch.device) -> Any:
+    """One for all passes, since the device's allocator keeps a pool for each stream."""
+    return torch.cuda.Stream(device)
+
+
+def current_stream(device: torch.device) -> Any:
+    return torch.cuda.current_stream(device)
+
+
+def on_stream(stream: Any) -> AbstractContextManager[Any]:
+    return torch.cuda.stream(stream)
+
+
+def pinned_bytes(nbytes: int) -> torch.Tensor:
+    return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+def pinned_copy(tensor: torch.Tensor) -> torch.Tensor:
+    # Not pin_memory(), which would pass on a view of a block that the allocator does not follow.
+    return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+
+
+def start_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return tensor.to(device, non_blocking=True)
+
+
+def used_on(tensor: torch.Tensor, stream: Any) -> None:
+    tensor.record_stream(stream)
+
+
+def lock_pages(address: int, nbytes: int) -> None:
+    runtime: Any = torch.cuda.cudart()
+    torch.cuda.check_error(int(runtime.cudaHostRegister(address, nbytes, _PORTABLE)))
+
+
+def unlock_pages(address: int) -> None:
+    runtime: Any = torch.cuda.cudart()
+    torch.cuda.check_error(int(runtime.cudaHostUnregister(address)))
+
+
+def await_queued_work() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.current_stream().synchronize()
+
+
+def copying_thread(device: torch.device | None) -> ThreadPoolExecutor:
+    """It ends when it is dropped."""
+    index = torch.cuda.current_device() if device is None else device.index
+
+    def prepare() -> None:
+        torch.set_num_threads(1)  # for this thread, or each copy would take the workers' CPUs
+        torch.cuda.set_device(index)  # a new thread would start CUDA on the first device
+
+    return ThreadPoolExecutor(1, "datamod-copy", prepare)
