@@ -1,119 +1,105 @@
-"""Delivery to a GPU, beside torch's loader with pin_memory=True. It needs only torch and NumPy.
+"""Tests and times everything that touches a GPU, in under 8 minutes, on data that it generates.
 
-python benchmarks/gpu.py
+python benchmarks/gpu.py [--json FILE] [ROW ...]
 """
 
 import argparse
-import os
-import statistics
+import json
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch.utils import data
+BEGAN = time.monotonic()
+sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # so that it runs uninstalled
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it runs uninstalled
-from datamod import DataLoader
+from suite.on_gpu import checks, table  # noqa: E402
+from suite.on_gpu.forks import Fork  # noqa: E402
+from suite.on_gpu.measuring import measure  # noqa: E402
+from suite.on_gpu.setting import Setting, describe_machine, prepare  # noqa: E402
 
-RunEpoch = Callable[[], int]  # runs one, and gives the sum of its labels
+from datamod.system.atomic_write import write_atomically  # noqa: E402
 
-
-class Images(data.Dataset):
-    def __init__(self, rows: int) -> None:
-        self.rows, self.templates = rows, torch.rand(8, 3, 224, 224)
-
-    def __len__(self) -> int:
-        return self.rows
-
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        return self.templates[index % 8].clone(), index
+_CHECK_SECONDS, _CONTENDER_SECONDS = 150, 45
 
 
-def epoch_of(batches: Iterable[Any], device: str) -> RunEpoch:
-    def run() -> int:
-        labels = []
-        for inputs, label in batches:
-            inputs.to(device, non_blocking=True)
-            labels.append(label.to(device, non_blocking=True))
-        return int(torch.cat(labels).sum())  # which also waits for the device
+class Session:
+    """It saves after each result, so that a run which is cut off keeps what it has found."""
 
-    return run
+    def __init__(self, setting: Setting, machine: Any, path: Path, seconds: float) -> None:
+        self.setting, self._path, self._deadline = setting, path, BEGAN + seconds
+        self.found = {"version": 1, "machine": machine, "checks": {}, "rows": {}}
+        self.has_failed = False
 
+    def check(self, wanted: bool) -> None:
+        """They run side by side, since none is timed."""
+        jobs = {"data": lambda: prepare(self.setting)}
+        jobs |= checks.jobs(self.setting) if wanted else {}
+        forks = {name: Fork(job) for name, job in jobs.items()}
+        print("checks")
+        for name, fork in forks.items():
+            self._note(self.found["checks"], name, fork.result(_CHECK_SECONDS, self._deadline))
 
-def rates(epochs: dict[str, RunEpoch], rows: int, repeats: int) -> dict[str, float]:
-    """The median rows a second of interleaved warm epochs."""
-    found: dict[str, list[float]] = {name: [] for name in epochs}
-    for _ in range(repeats + 1):
-        for name, run in epochs.items():
-            began = time.perf_counter()
-            if run() != rows * (rows - 1) // 2:
-                raise SystemExit(f"{name} did not deliver every row once.")
-            found[name].append(rows / (time.perf_counter() - began))
-    for name, (_, *warm) in found.items():
-        spread = f"{min(warm):,.0f} to {max(warm):,.0f}"
-        print(f"  {name:<28}{statistics.median(warm):>12,.0f} /s   ({spread})")
-    return {name: statistics.median(each[1:]) for name, each in found.items()}
+    def time(self, name: str, row: table.GpuRow) -> None:
+        cpus = self.setting.cpus[: row.cpus]
+        print(f"{name}: {row.title}, {len(cpus)} CPUs")
+        entries: dict[str, Any] = {}
+        saved = self.found["rows"][name] = {"title": row.title, "cpus": cpus, "entries": entries}
+        for entrant in row.entrants:
+            result = {"status": "not reached"}
+            if time.monotonic() < self._deadline:
+                fork = Fork(lambda: measure(self.setting, row, entrant), cpus)  # noqa: B023
+                result = fork.result(_CONTENDER_SECONDS, self._deadline)
+            self._note(entries, entrant.label, result | {"side": entrant.side})
+        saved["verdicts"] = list(table.verdicts(row, entries))
+        print("".join(f"  -> {line}\n" for line in saved["verdicts"]), end="", flush=True)
+        self._save()
 
+    def _note(self, results: dict[str, Any], label: str, result: dict[str, Any]) -> None:
+        results[label], text = result, result["status"]
+        if "rate" in result:
+            text = (
+                f"{result['rate']:>11,.0f}/s  step {result['step_ms']:8.3f} ms  "
+                f"in next() {result['next_ms']:8.3f} ms"
+            )
+        elif "why" in result:
+            text += f": {result['why']}"
+        self.has_failed |= result["status"] not in ("ok", "skipped")
+        print(f"  {label:<58}{text}", flush=True)
+        self._save()
 
-def best(found: dict[str, float], prefix: str) -> float:
-    return max(rate for name, rate in found.items() if name.startswith(prefix))
-
-
-def with_workers(count: int) -> dict[str, Any]:
-    return {
-        "batch_size": 64,
-        "shuffle": True,
-        "num_workers": count,
-        "persistent_workers": count > 0,
-    }
-
-
-def large(device: str, rows: int, repeats: int) -> None:
-    print("3×224×224 float32, batch 64")
-    dataset, is_pinned, cpus = Images(rows), device != "cpu", os.cpu_count() or 1
-    ready = torch.empty(64, 3, 224, 224, pin_memory=is_pinned)
-    epochs = {"pinned copy": epoch_of([(ready, y) for y in torch.arange(rows).split(64)], device)}
-    for count in sorted({min(cpus, most) for most in (4, 8, 14)}):
-        theirs = data.DataLoader(dataset, pin_memory=is_pinned, **with_workers(count))
-        ours = DataLoader[Any](dataset, device=device, **with_workers(count))
-        epochs[f"torch, {count} workers"] = epoch_of(theirs, device)
-        epochs[f"datamod, {count} workers"] = epoch_of(ours, device)
-    found = rates(epochs, rows, repeats)
-    share, ratio = (best(found, "datamod") / best(found, name) for name in ("pinned", "torch"))
-    print(f"  {share:.0%} of the pinned copy (goal 80%), {ratio:.1f}× torch (goal 3×)")
-
-
-def resident(device: str, rows: int, repeats: int) -> None:
-    print(f"{rows:,} 28×28 uint8 in a TensorDataset, batch 64")
-    images = torch.randint(256, (rows, 28, 28), dtype=torch.uint8)
-    dataset, is_pinned = data.TensorDataset(images, torch.arange(rows)), device != "cpu"
-    loaders = {
-        f"torch, {count} workers": data.DataLoader(
-            dataset, pin_memory=is_pinned, **with_workers(count)
-        )
-        for count in (0, 4)
-    }
-    loaders["datamod"] = DataLoader(dataset, device=device, **with_workers(0))
-    loaders["resident"] = DataLoader(dataset, device=device, resident=True, **with_workers(0))
-    found = rates({name: epoch_of(each, device) for name, each in loaders.items()}, rows, repeats)
-    print(f"  resident: {found['resident'] / best(found, 'torch'):.1f}× torch (goal 30×)")
+    def _save(self) -> None:
+        self.found["seconds"] = round(time.monotonic() - BEGAN)
+        write_atomically(self._path, json.dumps(self.found, indent=1).encode())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--smoke", action="store_true", help="run small on the CPU, as a test")
-    if parser.parse_args().smoke:
-        large("cpu", 128, 1)
-        resident("cpu", 640, 1)
-    elif not torch.cuda.is_available():
-        print("Skipped: CUDA is not available.")
-    else:
-        print(f"torch {torch.__version__}, {torch.cuda.get_device_name()}, {os.cpu_count()} CPUs")
-        large("cuda", 16_384, 5)
-        resident("cuda", 60_000, 5)
+    add, names = parser.add_argument, ["checks", *table.ROWS]
+    add("rows", nargs="*", metavar="ROW", help=f"only these of {', '.join(names)}")
+    add("--json", type=Path, default=Path("gpu.json"), metavar="FILE", help="default: gpu.json")
+    add("--seconds", type=float, default=465, help="stop after this long")
+    add("--smoke", action="store_true", help="run small on the CPU, as a test of this command")
+    options = parser.parse_args()
+    if unknown := set(options.rows) - set(names):
+        parser.error(f"{min(unknown)} is none of {', '.join(names)}")
+    machine = Fork(describe_machine).result(_CHECK_SECONDS)
+    if machine["status"] != "ok":
+        raise SystemExit(machine.get("output"))
+    if not (options.smoke or machine["gpu"]):
+        print("Skipped: CUDA is not available. --smoke runs on the CPU.")
+        return
+    print(f"torch {machine['torch']}, {machine['gpu'] or 'no GPU'}, {machine['cpus']} CPUs")
+    with tempfile.TemporaryDirectory() as folder:
+        setting = Setting.create(Path(folder), options.smoke)
+        session = Session(setting, machine, options.json, options.seconds)
+        wanted = options.rows or names
+        session.check("checks" in wanted)
+        for name in filter(table.ROWS.__contains__, wanted):
+            session.time(name, table.ROWS[name](setting))
+    print(f"{options.json} has these results, and the output of whatever failed.")
+    raise SystemExit(int(session.has_failed))
 
 
 if __name__ == "__main__":

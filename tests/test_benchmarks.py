@@ -1,13 +1,17 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 from importlib import import_module
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from torch.utils import data
+
+from tests.support import wait_until
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 PEERS = ["torchdata", "spdl", "grain", "tensordict"]
@@ -96,3 +100,36 @@ def test_a_quick_sweep_of_batch_sizes(tmp_path):
     subprocess.run([*command, "--sizes", "8", "--json", tmp_path / "sweep.json"], check=True)
     [cell] = json.loads((tmp_path / "sweep.json").read_text())["rows"]["arrays"]
     assert "against an index_select loop" in cell and all(value > 0 for value in cell.values())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="sets the affinity")
+def test_the_gpu_command_runs_all_that_it_can_on_the_cpu():
+    command = [sys.executable, BENCHMARKS / "gpu.py", "--smoke"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    found = json.loads(Path("gpu.json").read_text())
+    assert "gloo" in found["checks"]["train.py"]["why"] and len(found["rows"]) == 7
+    for row in found["rows"].values():
+        for entry in row["entries"].values():
+            assert entry.get("rate") or "torchvision" in entry["why"]
+    assert len(found["rows"]["ready"]["verdicts"]) == 4
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_gpu_job_that_fails_or_hangs_is_reported_and_leaves_no_process(suite):
+    def hang():
+        if os.fork():
+            Path("started").touch()
+        signal.pause()
+        signal.pause()
+
+    fork = import_module("suite.on_gpu.forks").Fork
+    raised, killed, hung = map(fork, [lambda: 1 / 0, lambda: os._exit(3), hang])
+    assert "ZeroDivisionError" in raised.result(60)["output"]
+    assert killed.result(60)["why"] == "exit code 3"
+    wait_until(Path("started").exists)
+    (worker,) = psutil.Process(hung._process.pid).children()
+    result = hung.result(0)
+    assert result["status"] == "timed out" and "in hang" in result["output"]
+    wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)

@@ -6,4 +6,6 @@ contenders/    who runs, with which settings
 checks, timing that all give equivalent batches, and that the others are quiet
 workloads/     the data of each row, its goal and its limit
 figures/       the results, as data, text and a picture
+
+on_gpu/ has the parts of `benchmarks/gpu.py`.
 """

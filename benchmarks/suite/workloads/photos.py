@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 from torchvision.io import decode_image
 from torchvision.transforms import v2
 
 from suite.workloads import limits
+from suite.workloads.generated import write_photos
 from suite.workloads.limits import CACHED_SIDE, MEAN, SIDE, STD
 from suite.workloads.workload import Workload
 
-_IMAGES, _FEWEST, _CLASSES = 512, 128, 8
+_IMAGES, _FEWEST = 512, 128
 
 
 def workload(photos: str, scale: float, cache: bool) -> Workload:
@@ -58,19 +58,7 @@ def workload(photos: str, scale: float, cache: bool) -> Workload:
 
 
 def generate(folder: str, scale: float) -> None:
-    """Writes images with a photograph's spectrum, and a tint for each class."""
-    rng = np.random.default_rng(0)
-    frequency = np.hypot(np.fft.fftfreq(1024)[:, None], np.fft.rfftfreq(1024)) + 1 / 256
-    for label in range(_CLASSES):
-        noise = np.fft.irfft2(np.fft.rfft2(rng.normal(size=(4, 1024, 1024))) / frequency**1.3)
-        noise /= noise.std()
-        scene = (45 * noise[0] + 12 * noise[1:]).transpose(1, 2, 0) + rng.uniform(70, 180, 3)
-        pixels = scene.clip(0, 255).astype(np.uint8)
-        (place := Path(folder, f"class{label}")).mkdir(parents=True)
-        for number in range(max(_FEWEST, round(_IMAGES * scale)) // _CLASSES):
-            top, left, height, width = rng.integers([0, 0, 335, 450], [600, 470, 415, 550])
-            image = Image.fromarray(pixels[top : top + height, left : left + width])
-            image.save(place / f"{number}.jpg", quality=95)
+    write_photos(folder, max(_FEWEST, round(_IMAGES * scale)))
 
 
 def _selection(photos: str, count: int) -> str:
