@@ -38,10 +38,11 @@ class ExtraArguments:
     resident: bool
     worker_safe: bool | None
     equal_steps: bool | StepRule | None
+    in_blocks: bool = False  # no argument: only a loader that Accelerate has prepared deals so
 
     @classmethod
     def among(cls, given: dict[str, Any]) -> Self:
-        extras = {field.name: given[field.name] for field in fields(cls)}
+        extras = {field.name: given[field.name] for field in fields(cls) if field.name in given}
         if given["seed"] is not None or given["world_size"] is not None:
             extras["seed"] = int(given["seed"] or 0)
         return cls(**extras)

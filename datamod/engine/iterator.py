@@ -236,4 +236,5 @@ class LoaderIterator:
         memory, delivered = self._options.memory, batch is not Nothing.ENDED
         memory.diagnostics.check_report(report, delivered)
         memory.skips.count(report)
+        self._progress.samples = report.tried - len(report.skipped)
         return self._tracker.advance(report, delivered) if self._tracker else mark

@@ -1,14 +1,17 @@
 """`datamod.DataLoader`."""
 
+import copy
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch.utils import data
 
+from datamod.compat import accelerate
 from datamod.compat.torch import set_past_guard
 from datamod.engine.arguments import (
     AssertedError,
@@ -23,6 +26,8 @@ from datamod.engine.device.copy import resolve_device
 from datamod.engine.diagnostics.warnings import Diagnostics
 from datamod.engine.equal_steps import StepRule
 from datamod.engine.fetch.skipping import Skips
+from datamod.engine.hosts.accelerate.handover import Handover
+from datamod.engine.hosts.accelerate.parts import LoaderParts
 from datamod.engine.hosts.lightning import LightningHost
 from datamod.engine.iterator import LoaderIterator
 from datamod.engine.lifetime import WorkerSet
@@ -86,6 +91,7 @@ class DataLoader(data.DataLoader[T_co]):
     skipped = _SkipCount(lambda self: self._memory.skips.skipped)
     # Rows that were delivered in place of batches that it had emptied.
     replaced = _SkipCount(lambda self: self._memory.skips.replaced)
+    _is_accelerate_prepared = accelerate.NotPrepared()
 
     def __init__(
         self,
@@ -146,17 +152,23 @@ class DataLoader(data.DataLoader[T_co]):
         self._extras = ExtraArguments.among(given)
         # Shown for Lightning to rebuild from. A subclass may have these names for its own use.
         for name, value in vars(self._extras).items():
-            if not hasattr(self, name):
+            if name in given and not hasattr(self, name):
                 setattr(self, name, value)
+        self._batches_itself = batch_sampler is None and batch_size is not None
+        self._shared_cursor = resume_cursor
+        self._set_up()
+        accelerate.connect()
+
+    def _set_up(self) -> None:
         self._worker_sets: weakref.WeakSet[WorkerSet] = weakref.WeakSet()
         self._own_sampler = self._index_source()  # as it was before a handle took its place
         self._handle: SamplerHandle | None = None
-        self._batches_itself = batch_sampler is None and batch_size is not None
         if (plan := self._plan()) is not None:
             self._check_weights(plan)
         epochs = plan.sampler_epochs() if plan is not None else []
-        cursor = resume_cursor or Cursor(LightningHost())
-        self._memory = LoaderMemory(cursor, DatasetEpochs(dataset), Skips(), Diagnostics(), epochs)
+        cursor = self._shared_cursor or Cursor(LightningHost())
+        told = DatasetEpochs(self.dataset)
+        self._memory = LoaderMemory(cursor, told, Skips(), Diagnostics(), epochs)
         if self._extras.seed is not None:
             self._show_handle(plan)
 
@@ -173,6 +185,7 @@ class DataLoader(data.DataLoader[T_co]):
         return self._routing().in_step(batches) if self._extras.equal_steps else batches
 
     def __len__(self) -> int:
+        accelerate.connect()  # it may have been imported since the loader was built
         return len(self._routing())
 
     def __enter__(self) -> Self:
@@ -234,6 +247,28 @@ class DataLoader(data.DataLoader[T_co]):
         device = partial(resolve_device, self._extras.device)
         return Routing(self, self._extras, self._memory, self._plan(), device)
 
+    def _datamod_handover(self) -> Handover:
+        return Handover(self._parts())
+
+    def _parts(self) -> LoaderParts:
+        return LoaderParts(self, self._extras, self._memory.cursor, self._routing, self._changed)
+
+    def _changed(self, batch_size: int | None = None, **extras: Any) -> LoaderParts:
+        """Of a copy that has other settings, and has not been read yet."""
+        twin, source = copy.copy(self), self._unwrapped_source()
+        if batch_size is not None:
+            source = copy.copy(source)
+            source.batch_size = batch_size
+            set_past_guard(twin, "batch_size", batch_size)
+        if self._handle is not None and self.sampler is self._handle:
+            set_past_guard(twin, "sampler", self._handle.sampler)
+        set_past_guard(twin, "sampler" if self.batch_sampler is None else "batch_sampler", source)
+        shown = {name for name in extras if vars(self).get(name, self) is vars(self._extras)[name]}
+        vars(twin).update({name: extras[name] for name in shown})
+        vars(twin).update(_extras=replace(self._extras, **extras))
+        DataLoader._set_up(twin)
+        return DataLoader._parts(twin)
+
     def _get_iterator(self) -> Any:
         if self.timeout and not self.num_workers:
             raise AssertedError(needs_workers("timeout", self.timeout))
@@ -247,7 +282,7 @@ class DataLoader(data.DataLoader[T_co]):
         if fault := weights_fault(plan.samplers[-1], length_of(self.dataset)):
             if fault.is_our_sampler or self._extras.seed is not None:
                 raise ConfigError(fault.message)
-            warnings.warn(fault.message, DataWarning, stacklevel=3)  # torch lets it run
+            warnings.warn(fault.message, DataWarning, stacklevel=4)  # torch lets it run
 
     def _show_handle(self, plan: Plan | None) -> None:
         shards = plan is not None and (self._extras.world_size is not None or plan.presharded)
@@ -288,7 +323,9 @@ class DataLoader(data.DataLoader[T_co]):
         extras = self._extras
         ranks = extras.rank or 0, extras.world_size or 1
         source, is_batched = self._unwrapped_source(), self.batch_sampler is not None
-        return partial(Plan, source, is_batched, extras.seed, *ranks, extras.training)
+        return partial(
+            Plan, source, is_batched, extras.seed, *ranks, extras.training, extras.in_blocks
+        )
 
     def _plan(self) -> Plan | None:
         return self._planner()()

@@ -27,6 +27,7 @@ class FetchSpec:
     rank: int
     world_size: int
     training: bool
+    in_blocks: bool = False  # as in `Sampling`
     resident: Any = None  # a gather from a copy of the data on a device
 
     @property

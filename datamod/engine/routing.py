@@ -42,6 +42,8 @@ class Routing:
         self._loader, self._extras, self._memory, self.plan = loader, extras, memory, plan
         self._is_auto = isinstance(loader.num_workers, Auto)
         batch_size = getattr(loader.batch_sampler, "batch_size", None)
+        in_blocks = extras.in_blocks and (extras.world_size or 1) > 1
+        evens_out = in_blocks or extras.training is not False
         self.spec = FetchSpec(
             dataset=loader.dataset,
             collate=loader.collate_fn,
@@ -57,7 +59,8 @@ class Routing:
             drop_last=loader.drop_last,
             rank=extras.rank or 0,
             world_size=extras.world_size or 1,
-            training=plan.training if plan is not None else extras.training is not False,
+            training=plan.training if plan is not None else evens_out,
+            in_blocks=in_blocks,
         )
 
     @property

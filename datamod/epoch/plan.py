@@ -1,7 +1,8 @@
 """Which indices a rank reads at each step of an epoch.
 
 All ranks see one global order of draws. A draw is a row, or a whole batch if a batch sampler
-makes the batches. Each step takes the next group of draws, and each rank strides over the group.
+makes the batches. Each step takes the next group of draws, and each rank strides over the group,
+or takes a block of it for a host that joins the ranks' batches end to end.
 """
 
 import copy
@@ -79,13 +80,18 @@ class Plan(Sampling):
         is_private = self.seed is not None or getattr(self.ours, "generator", None) is None
         return self.ours is not None and self.batch_size is not None and is_private
 
+    @property
+    def _multiple(self) -> int:
+        """Of draws, to which a short step is topped up."""
+        return self.width if self.in_blocks else self.world_size
+
     def tasks(self, start: Mark) -> Iterator[Task]:
         """This rank's tasks from `start` on."""
         if self.seed is not None:
             self.tell_epoch(start.epoch)
         if self.seeks or self.regroups:
             order = self.order(start.epoch)
-            head = order[: self.world_size].tolist()
+            head = order[: self._multiple].tolist()
             return self._share(self._seek(order, start.position), start, head)
         replay = Replay(self, start)
         return self._share(replay.groups(), start, replay.head)
@@ -155,12 +161,14 @@ class Plan(Sampling):
             short = len(last_step)
             # A sampler that resumes by its own state could not give the first draws again.
             has_head = self.seeks or self.regroups or self.stateful_sampler() is None
-            head = list(range(min(count, ranks))) if has_head else []
-            last_step = even_out(last_step, head, ranks)
+            head = list(range(min(count, self._multiple))) if has_head else []
+            last_step = even_out(last_step, head, self._multiple)
             repeated = int(lengths[last_step[short:]].sum())
         full_steps = np.arange(in_full_steps).reshape(-1, self.width // ranks, ranks)
         last_shares = [last_step[rank::ranks] for rank in range(min(ranks, len(last_step)))]
         by_rank = np.concatenate([full_steps.swapaxes(1, 2).ravel(), *last_shares])
+        if self.in_blocks:
+            by_rank = np.append(full_steps, np.array(last_step, np.int64))
         sizes = lengths[by_rank]
         rows = draws.values[spans(draws.offsets[by_rank], sizes)]
         if self.batch_size is not None:
@@ -180,15 +188,16 @@ class Plan(Sampling):
 
     def _share(self, groups: Iterator[Group], start: Mark, head: list[Any]) -> Iterator[Task]:
         epoch, step, position = start[:3]
-        rank, world_size, size = self.rank, self.world_size, self.batch_size
+        world_size, size = self.world_size, self.batch_size
+        share = share_of_step(self.rank, world_size, self.width, self.in_blocks)
         for group, last, detail in groups:
             position += len(group)
             if len(group) < self.width:
                 if self.drop_last:
                     return
                 if self.training:
-                    group = even_out(group, head, world_size)
-            if world_size > 1 and not len(group := group[rank::world_size]):
+                    group = even_out(group, head, self._multiple)
+            if world_size > 1 and not len(group := group[share]):
                 return
             if size is None:
                 group = group[0] if isinstance(group, list) else group.tolist()[0]
@@ -202,9 +211,14 @@ def count_steps(draws: int, width: int, drop_last: bool, first: int) -> int:
     return draws // width if drop_last else max(0, -(-(draws - first) // width))
 
 
-def even_out(group: Any, head: list[Any], world_size: int) -> Any:
-    """Top up the last group with the epoch's first draws, or its own, to a draw for each rank."""
-    if not (missing := -len(group) % world_size):
+def share_of_step(rank: int, world_size: int, width: int, in_blocks: bool) -> slice:
+    each = width // world_size
+    return slice(rank * each, (rank + 1) * each) if in_blocks else slice(rank, None, world_size)
+
+
+def even_out(group: Any, head: list[Any], multiple: int) -> Any:
+    """Top up the last group with the epoch's first draws, or its own."""
+    if not (missing := -len(group) % multiple):
         return group
     draws = group if isinstance(group, list) else group.tolist()
     return draws + list(islice(cycle(head or draws), missing))

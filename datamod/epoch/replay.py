@@ -184,7 +184,7 @@ class _Draws:
         group, self._peeked = self.peek(), _UNREAD
         if group is not None:
             if not self.position and self._replay.owner is None:
-                self._replay.head[:] = group[: self._replay.sampling.world_size]
+                self._replay.head[:] = group[: self._replay.sampling.width]
             self.position += len(group)
             self.check = self.checksum(group, self.check)
         return group

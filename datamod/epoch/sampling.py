@@ -38,6 +38,7 @@ class Sampling:
         regroups: the source computes an epoch's batches from the seed.
         presharded: the sampler shards itself over `replicas` ranks, so `world_size` is 1.
         training: a short last step is topped up, so that all ranks take as many steps.
+        in_blocks: the ranks' shares of a step follow each other, and the last step is made full.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Sampling:
         rank: int = 0,
         world_size: int = 1,
         training: bool | None = None,
+        in_blocks: bool = False,
     ) -> None:
         self.source, self.batched, self.seed = index_sampler, batched, seed
         self.batch_size: int | None = None
@@ -74,7 +76,8 @@ class Sampling:
             is_sequential = isinstance(self.ours, SequentialSampler) and not draws_batches
             is_in_order = is_sequential or getattr(sharder, "shuffle", None) is False
             training = self.drop_last or not is_in_order
-        self.training = training
+        self.in_blocks = in_blocks and self.world_size > 1
+        self.training = training or self.in_blocks
         self.width = (self.batch_size or 1) * self.world_size
 
     def stateful_sampler(self) -> Any:

@@ -13,7 +13,7 @@ from datamod.engine.fetch import datapipes
 from datamod.engine.fetch.samples import Fetcher
 from datamod.engine.fetch.trail import EARLY_BATCHES, Likeness, Trail
 from datamod.engine.messages import BatchReport, EpochSetup, Fetched, FetchSpec, Lane, Nothing
-from datamod.epoch.plan import even_out
+from datamod.epoch.plan import even_out, share_of_step
 from datamod.epoch.position import Mark, detail_rank
 from datamod.epoch.replay import opened
 from datamod.errors import DataWarning, StateError, annotate
@@ -151,8 +151,8 @@ class StreamFetcher(Fetcher):
         if ended and spec.drop_last:
             return []
         if ended and spec.training:
-            group = even_out(group, [], spec.world_size)
-        return group[spec.rank :: spec.world_size]
+            group = even_out(group, [], self.width if spec.in_blocks else spec.world_size)
+        return group[share_of_step(spec.rank, spec.world_size, self.width, spec.in_blocks)]
 
     def _usable(self, report: BatchReport) -> Iterator[Any]:
         # Only None can be skipped: a generator that has raised cannot go on.

@@ -13,6 +13,7 @@ class Progress:
 
     def __init__(self, start: Mark, left: Mark | None = None) -> None:
         self.start, self.marks = start, deque([start], maxlen=3)
+        self.samples = 0  # that all ranks together took from a stream for the last batch
         # The end of the epoch before is the same place, and says how it has left a stream.
         follows_on = left is not None and left.over and left.epoch + 1 == start.epoch
         self.before = left if left and follows_on and "lanes" in (left.detail or ()) else start
@@ -54,6 +55,11 @@ class Cursor:
     @property
     def was_asked(self) -> bool:
         return self._asked is not None
+
+    @property
+    def progress(self) -> Progress | None:
+        """Of the latest pass, other than a look."""
+        return self._progress
 
     def set_epoch(self, epoch: int) -> None:
         self._asked, self._offset = epoch, 0

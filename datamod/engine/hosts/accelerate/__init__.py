@@ -1,0 +1,1 @@
+"""Accelerate as a host. datamod/compat/accelerate.py sends its calls to a `Handover`."""

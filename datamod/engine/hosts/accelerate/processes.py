@@ -1,0 +1,55 @@
+"""Which of Accelerate's processes read which rows, and joining what they make of them."""
+
+from typing import Any, NamedTuple, Self
+
+from datamod.errors import ConfigError
+
+
+class Processes(NamedTuple):
+    """Neighbours that hold parts of one model or of one sequence form one rank."""
+
+    index: int = 0
+    total: int = 1
+    tensor_parts: int = 1
+    sequence_parts: int = 1
+
+    @classmethod
+    def of(cls, index: int, total: int, mesh: Any) -> Self:
+        sizes = {} if mesh is None else dict(zip(mesh.mesh_dim_names, mesh.shape))
+        if sizes.get("sp", 1) > 1:
+            raise ConfigError(
+                f"sp_size={sizes['sp']} has DeepSpeed deal the batches out again, so datamod could "
+                "not resume them.\nUse cp_size, or torch's DataLoader."
+            )
+        return cls(index, total, sizes.get("tp", 1), sizes.get("cp", 1))
+
+    @property
+    def peers(self) -> int:
+        """Processes that get the same batches. They are the last dimensions of the mesh."""
+        return self.tensor_parts * self.sequence_parts
+
+    @property
+    def rank(self) -> int:
+        return self.index // self.peers
+
+    @property
+    def world_size(self) -> int:
+        return self.total // self.peers
+
+    def gather(
+        self, accelerator: Any, values: Any, as_objects: bool, ranks: int, rows: int | None
+    ) -> Any:
+        """The first `rows` of the first `ranks` ranks' values, end to end."""
+        from accelerate.utils import gather_object, recursively_apply
+
+        heard = slice(0, ranks * self.peers, self.peers)
+        try:
+            recursively_apply(lambda tensor: tensor, values, error_on_other_type=True)
+        except TypeError:
+            as_objects = True
+        if as_objects:
+            return gather_object(values if self.index in range(self.total)[heard] else [])[:rows]
+        return recursively_apply(
+            lambda tensor: tensor.unflatten(0, (self.total, -1))[heard].flatten(0, 1)[:rows],
+            accelerator.gather(values),
+        )

@@ -1,0 +1,243 @@
+"""transformers' Trainer on datamod's loaders."""
+
+import io
+import math
+import warnings
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from datamod.collate import Packed, Padded
+from datamod.compat import accelerate
+from datamod.config.info import Info
+from datamod.engine.hosts.accelerate.prepared import PreparedLoader
+from datamod.engine.hosts.accelerate.processes import Processes
+from datamod.engine.loader import DataLoader
+from datamod.epoch.position import Mark
+from datamod.errors import ConfigError, DataWarning, StateError, conflict, import_extra
+from datamod.indices import length_of
+from datamod.pipeline.pipeline import STATE_VERSION, DataPipeline
+from datamod.state_codec import require_version
+from datamod.system.atomic_write import write_atomically
+
+__all__ = ["TrainerMixin"]
+
+STATE_FILE = "datamod_state.pt"
+_TrainerBase: Any = object  # whichever Trainer follows the mixin among the bases
+
+
+class TrainerMixin(_TrainerBase):
+    """`class MyTrainer(TrainerMixin, transformers.Trainer)` reads its data with datamod's engine.
+
+    It takes Trainer's arguments, and each checkpoint also holds the loader's place.
+
+    Args:
+        pipeline: gives the training and validation data, in place of `train_dataset`,
+            `eval_dataset` and `data_collator`. `evaluate` and `predict` then take a split's name.
+    """
+
+    def __init__(
+        self,
+        model: Any = None,
+        args: Any = None,
+        *more: Any,
+        pipeline: DataPipeline | None = None,
+        **keys: Any,
+    ) -> None:
+        self.pipeline = pipeline
+        self._resumed: dict[str, Any] | None = None
+        self._training_loader: PreparedLoader | None = None
+        self._split_loaders: dict[str, PreparedLoader] = {}
+        if pipeline is not None:
+            if any(given is not None for given in (*more[:2], *map(keys.get, _FROM_PIPELINE))):
+                clash = "pipeline gives the training data and the collate"
+                raise ConfigError(conflict(clash, f"Remove {' and '.join(_FROM_PIPELINE)}"))
+            args = args or _transformers().TrainingArguments("tmp_trainer")
+            self._sets_batch_size = not _take_batch_sizes(pipeline, args)
+            keys["train_dataset"] = pipeline.factory().view("train")
+            if keys.get("eval_dataset") is None and pipeline.has("val"):
+                sets = {name: f"val/{name}" for name in pipeline.sets("val")}
+                keys["eval_dataset"] = sets or "val"
+        super().__init__(model, args, *more, **keys)
+
+    def train(self, resume_from_checkpoint: Any = None, *more: Any, **keys: Any) -> Any:
+        folder = resume_from_checkpoint
+        if folder is True:
+            folder = _transformers().trainer_utils.get_last_checkpoint(self.args.output_dir)
+        self._resumed = self._read_state(Path(folder)) if folder else None
+        if self._resumed is not None and self.pipeline and self.pipeline.load_fitted(self._resumed):
+            self.train_dataset, self._split_loaders = self.pipeline.factory().view("train"), {}
+        return super().train(resume_from_checkpoint, *more, **keys)
+
+    def save_model(self, output_dir: str | None = None, *more: Any, **keys: Any) -> None:
+        """Trainer calls this first for a checkpoint, so one that can be resumed has our file."""
+        super().save_model(output_dir, *more, **keys)
+        if self._training_loader is None or not self.args.should_save:
+            return
+        saved = self.pipeline.state_dict() if self.pipeline else {"version": STATE_VERSION}
+        saved |= {"train": self._training_loader.state_dict(), "step": self.state.global_step}
+        torch.save(saved, content := io.BytesIO())
+        write_atomically(Path(output_dir or self.args.output_dir, STATE_FILE), content.getvalue())
+
+    def get_train_dataloader(self) -> Any:
+        if self.pipeline is None:
+            with self._building(training=True):
+                loader = super().get_train_dataloader()
+        else:
+            loader = self._prepared(self.pipeline, self._pipelines_loader(self.pipeline))
+        if type(loader) is not PreparedLoader:
+            raise ConfigError(
+                f"{type(self).__name__} has a base that builds its own training loader, so datamod "
+                "cannot resume it.\nRemove TrainerMixin, or give it a pipeline."
+            )
+        loader.host.expects_state, self._training_loader = True, loader
+        if self._resumed is not None and not self.args.ignore_data_skip:
+            self._resume(loader, self._resumed)
+        return loader
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if dataloader is self._training_loader and self._resumed is not None:
+            return dataloader
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        chosen = self.eval_dataset if eval_dataset is None else eval_dataset
+        if isinstance(chosen, str) and isinstance(self.eval_dataset, dict):
+            chosen = self.eval_dataset.get(chosen, chosen)
+        if self.pipeline is not None and isinstance(chosen, str):
+            return self._split_loader(self.pipeline, chosen)
+        with self._building(training=False):
+            return super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        if self.pipeline is not None and isinstance(test_dataset, str):
+            return self._split_loader(self.pipeline, test_dataset)
+        with self._building(training=False):
+            return super().get_test_dataloader(test_dataset)
+
+    def _building(self, training: bool) -> Any:
+        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+        return accelerate.trainer_building_with(_trainers_loader, seed=seed, training=training)
+
+    def _place(self) -> dict[str, Any]:
+        host, mesh = self.accelerator, accelerate.device_mesh(self.accelerator)
+        processes = Processes.of(host.process_index, host.num_processes, mesh)
+        return {"rank": processes.rank, "world_size": processes.world_size, "device": host.device}
+
+    def _pipelines_loader(self, pipeline: DataPipeline) -> DataLoader[Any]:
+        if not self._sets_batch_size:
+            return pipeline.loader("train", **self._place())
+        pipeline.batch_size = accelerate.train_batch_size(self)
+        try:
+            return pipeline.loader("train", **self._place())
+        finally:
+            pipeline.settings.loader.batch_size = (
+                None  # or another Trainer would take it for a wish
+            )
+
+    def _prepared(self, pipeline: DataPipeline, loader: DataLoader[Any]) -> Any:
+        prepared = self.accelerator.prepare(loader)
+        prepared.finishes += (partial(_model_arguments, info=pipeline.info),)
+        return prepared
+
+    def _split_loader(self, pipeline: DataPipeline, split: str) -> PreparedLoader:
+        """Trainer weights each batch's loss by its own batch size, so no batch sampler is used."""
+        if split not in self._split_loaders:
+            if split == "train" or not pipeline.has(split):
+                raise ConfigError(
+                    f"The {split} split has no rows to evaluate.\nUse val, test or predict, and "
+                    "hold rows out with split.val or split.test."
+                )
+            batching = {"batch_size": self.args.eval_batch_size, "batch_sampler": None}
+            loader = pipeline.factory(split).loader(split, **self._place(), **batching)
+            self._split_loaders[split] = self._prepared(pipeline, loader)
+        return self._split_loaders[split]
+
+    def _read_state(self, folder: Path) -> dict[str, Any] | None:
+        if (folder / STATE_FILE).exists():
+            saved: dict[str, Any] = torch.load(folder / STATE_FILE, weights_only=True)
+            require_version(saved, STATE_VERSION, "Trainer's loader")
+            return saved
+        if folder.is_dir() and not self.args.ignore_data_skip:
+            warnings.warn(
+                f"{folder} has no {STATE_FILE}, so it was trained in another order, and the rest "
+                "of its epoch may repeat or lose rows.",
+                DataWarning,
+                stacklevel=3,
+            )
+        return None
+
+    def _resume(self, loader: PreparedLoader, saved: dict[str, Any]) -> None:
+        """Trainer works its place out from its count of steps, which must lead to ours."""
+        if self.pipeline and (record := self.pipeline.factory().data.record) is not None:
+            record.require_training_data()
+        loader.load_state_dict(saved["train"])
+        mark: Mark | None = loader.host.parts.cursor.loaded
+        assert mark is not None
+        length, together = length_of(loader), self.args.gradient_accumulation_steps
+        is_over = mark.over or (length is not None and mark.step >= length)
+        ours = (mark.epoch + 1, 0) if is_over else (mark.epoch, mark.step)
+        if length is None:  # it takes a resumed stream to be in its first epoch
+            loader.first_epoch = ours[0]
+            return
+        epoch, steps = divmod(saved["step"], max(math.ceil(length / together), 1))
+        if ours != (epoch, steps * together):
+            raise StateError(
+                f"The checkpoint is {ours[1]} batches into epoch {ours[0]}, but Trainer would go "
+                f"on {steps * together} batches into epoch {epoch}, so rows would be repeated or "
+                "lost.\nKeep the product of the batch size, gradient_accumulation_steps and the "
+                "number of processes, or set ignore_data_skip=True to start an epoch anew."
+            )
+
+
+_FROM_PIPELINE = ("data_collator", "train_dataset")
+
+
+def _transformers() -> Any:
+    return import_extra("transformers", "TrainerMixin")
+
+
+def _trainers_loader(dataset: Any, **arguments: Any) -> DataLoader[Any]:
+    if hasattr(batching := arguments.get("batch_sampler"), "dp_size"):
+        batching.num_replicas = batching.dp_size  # type: ignore[union-attr]  # it shards itself
+    return DataLoader(dataset, **arguments)
+
+
+def _take_batch_sizes(pipeline: DataPipeline, args: Any) -> bool:
+    """Put those that the pipeline names into the Trainer's arguments. False if it names none."""
+    settings, size = pipeline.settings, pipeline.batch_size
+    is_named = settings.batch_sampler.name != "none" or settings.loader.batch_size is not None
+    sizes = {"eval": settings.loader.eval_batch_size}
+    if is_named and settings.batch_sampler.name != "token_budget":
+        sizes["train"] = size
+    for kind, wish in sizes.items():
+        name = f"per_device_{kind}_batch_size"
+        given, default = getattr(args, name), getattr(type(args), name)
+        if wish and given not in (wish, default):
+            clash = f"the pipeline's batch size is {wish}, but {name}={given}"
+            raise ConfigError(conflict(clash, "Set only one of them"))
+        if given == default:
+            setattr(args, name, wish or sizes.get("train") or default)
+    return is_named
+
+
+def _model_arguments(batch: Any, info: Info) -> dict[str, Any]:
+    """A pipeline's batch, under the names and in the layout that transformers' models take."""
+    if not isinstance(batch, Mapping) or any(isinstance(v, Packed) for v in batch.values()):
+        raise ConfigError(
+            "Trainer needs batches that are dicts of tensors.\nLet the samples be dicts of the "
+            "model's arguments, and use dataset.pack in place of collate=pack."
+        )
+    arguments = {name: v.values if isinstance(v, Padded) else v for name, v in batch.items()}
+    if isinstance(ids := batch.get("input_ids"), Padded) and ids.mask is not None:
+        arguments.setdefault("attention_mask", ids.mask.long())
+    if "labels" in arguments or info.label not in arguments:
+        return arguments
+    labels = arguments.pop(info.label)
+    if info.kind != "windows":
+        return arguments | {"labels": labels}
+    ids = arguments[info.input].long()  # a window's label is shifted already
+    return {"input_ids": ids, "labels": ids, "shift_labels": labels.long()}
