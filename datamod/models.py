@@ -1,6 +1,7 @@
 """Small reference models, for trying a data set-up end to end."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 from datamod.collate import Packed, Padded
 from datamod.errors import ConfigError, require_count
 
-__all__ = ["CNN", "MLP", "BagOfTokens", "auto"]
+__all__ = ["CNN", "MLP", "BagOfTokens", "UNet", "auto"]
 
 _CATEGORY_WIDTH = 8
 
@@ -21,10 +22,17 @@ def auto(
     hidden: int = 256,
     dropout: float = 0.1,
 ) -> nn.Module:
-    """The CNN for built-in image datasets, the bag of tokens for text, and otherwise the MLP."""
+    """For built-in datasets the CNN, the U-Net or the bag of tokens, and otherwise the MLP."""
     kind = getattr(info, "kind", None)
     if kind == "image":
         return CNN(info.input_shape[0], out_features, hidden, dropout)
+    if kind == "segmentation":
+        return UNet(info.input_shape[0], out_features, hidden, dropout)
+    if kind == "detection":
+        raise ConfigError(
+            "There is no small model for boxes.\nName a LightningModule with model._target_; "
+            "examples/detection.py has one."
+        )
     if kind == "text" and (info.input, info.label, info.classes) == ("input_ids", "labels", None):
         raise ConfigError(
             "There is no small model for input_ids and their labels.\n"
@@ -92,6 +100,46 @@ class CNN(nn.Module):
         )
 
 
+class UNet(nn.Module):
+    """Gives each pixel of an image of any size its outputs. uint8 is read as 0 to 1.
+
+    It halves the image three times, and has `hidden` / 4 channels at the coarsest level.
+    """
+
+    def __init__(
+        self, channels: int, out_features: int, hidden: int = 256, dropout: float = 0.1
+    ) -> None:
+        super().__init__()
+        _check(hidden, dropout)
+        widths = [max(hidden // share, 2) for share in (16, 8, 4)]
+        self.down = nn.ModuleList(map(_stage, [channels, *widths], widths, [2] * 3))
+        joined = [fine + coarse for fine, coarse in pairwise(widths)]
+        self.up = nn.ModuleList(map(_stage, joined, widths, [1] * 2))
+        self.dropout, self.last = nn.Dropout2d(dropout), nn.Conv2d(widths[0], out_features, 1)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        levels = [_as_floats("U-Net", images, self.last.weight.dtype)]
+        for stage in self.down:
+            levels.append(stage(levels[-1]))
+        features = self.dropout(levels.pop())
+        for stage in reversed(self.up):
+            finer = levels.pop()
+            features = stage(torch.cat([finer, _as_large(features, finer)], 1))
+        return _as_large(self.last(features), images)
+
+
+def _stage(before: int, after: int, stride: int) -> nn.Module:
+    # Not BatchNorm, with which a result would depend on the batch's size and on the ranks.
+    return nn.Sequential(
+        *(nn.Conv2d(before, after, 3, stride, padding=1), nn.GroupNorm(1, after), nn.ReLU()),
+        *(nn.Conv2d(after, after, 3, padding=1), nn.GroupNorm(1, after), nn.ReLU()),
+    )
+
+
+def _as_large(features: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    return nn.functional.interpolate(features, other.shape[2:], mode="bilinear")
+
+
 class BagOfTokens(nn.Module):
     """Averages each text's token vectors, and passes the mean through one hidden layer.
 
@@ -128,10 +176,14 @@ class BagOfTokens(nn.Module):
         return self.layers(means)
 
 
-def _head(width: int, hidden: int, dropout: float, out_features: int) -> Any:
+def _check(hidden: int, dropout: float) -> None:
     require_count("model.hidden", hidden)
     if not 0 <= dropout < 1:
         raise ConfigError(f"model.dropout={dropout} must be from 0 to below 1.")
+
+
+def _head(width: int, hidden: int, dropout: float, out_features: int) -> Any:
+    _check(hidden, dropout)
     return nn.Sequential(
         nn.Linear(width, hidden), nn.ReLU(), nn.Dropout(dropout), nn.Linear(hidden, out_features)
     )

@@ -40,6 +40,52 @@ def image_folder(sizes=(28,)):
     return "dataset.path=images"
 
 
+def scenes(sizes=((24, 32),)):
+    """Images with their masks and boxes. Class 1 is a red box, and 2 a green one on its right.
+
+    Every fifth has neither. The masks' top line is ignored.
+    """
+    random = np.random.default_rng(0)
+    for row in range(ROWS):
+        height, width = sizes[row % len(sizes)]
+        mask, boxes = np.zeros((height, width), np.uint8), {}
+        for label in (1, 2) if row % 5 else ():
+            x, y = (label - 1) * width // 2 + random.integers(4), random.integers(2, height // 2)
+            boxes[label] = [int(x), int(y), width // 3, height // 2]
+            mask[y : y + height // 2, x : x + width // 3] = label
+        image = random.integers(0, 40, (height, width, 3), np.uint8)
+        image[..., :2] += np.uint8(200) * (mask[..., None] == [1, 2])
+        mask[0] = 255
+        yield image, mask, boxes
+
+
+def segmentation(sizes=((24, 32),)):
+    for folder in ("images", "masks"):
+        Path("scenes", folder).mkdir(parents=True)
+    for row, (image, mask, _) in enumerate(scenes(sizes)):
+        Image.fromarray(image).save(f"scenes/images/{row:02}.png")
+        paletted = Image.fromarray(mask)
+        paletted.putpalette(list(range(255, -1, -1)) * 3)
+        paletted.save(f"scenes/masks/{row:02}.png")
+    return "dataset.path=scenes"
+
+
+def coco(sizes=((24, 32),)):
+    """Of the same images, with ids that have gaps."""
+    segmentation(sizes)
+    images, annotations = [], []
+    for row, (image, _, boxes) in enumerate(scenes(sizes)):
+        sides = dict(zip(("height", "width"), image.shape))
+        images.append({"id": 900 - 3 * row, "file_name": f"{row:02}.png", **sides})
+        for label, box in boxes.items():
+            ids = {"image_id": images[-1]["id"], "category_id": {1: 7, 2: 90}[label]}
+            annotations.append({"id": len(annotations), "bbox": box, "iscrowd": 0, **ids})
+    categories = [{"id": 90, "name": "green"}, {"id": 7, "name": "red"}]
+    content = {"images": images, "annotations": annotations[::-1], "categories": categories}
+    Path("scenes/instances.json").write_text(json.dumps(content))
+    return "dataset.path=scenes/instances.json"
+
+
 def write_csv(path, header, rows):
     with open(path, "w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([header, *rows])
@@ -108,3 +154,5 @@ WRITERS = {
     "fashion_mnist": mnist,
     **{write.__name__: write for write in (image_folder, table, text, arrays, huggingface)},
 }
+# Those whose rows have no single label.
+OTHER_WRITERS = {write.__name__: write for write in (chat, segmentation, coco)}

@@ -20,9 +20,10 @@ from tests.support import ROOT, run
 
 PATHS = {path.name: path for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
 PAGES = {name: path.read_text("utf-8") for name, path in PATHS.items()}
-# These need a network, or several processes; the tests of sweeps and ranks run their like.
+# These need a network, an extra or several processes; the tests of sweeps and ranks run their like.
 ONLY_CHECKED = re.compile(
     r" -m |sweep=|devices=2|=fashion_mnist trainer|org/name|s3:|google-bert|HuggingFaceTB"
+    r"|=torchvision"
 )
 
 
@@ -71,6 +72,7 @@ def users_files(monkeypatch, tmp_path):
     """Whatever the commands name."""
     for name in ("mnist", "image_folder", "table", "text", "arrays", "huggingface"):
         samples.WRITERS[name]()
+    samples.coco()
     copies = {"data": "idx", "photos": "images", "pets": "images", "saved_folder": "saved"}
     for name, source in copies.items():
         shutil.copytree(source, name)
@@ -130,6 +132,8 @@ def test_the_tutorial_runs_from_its_data_to_its_predictions():
 
 @pytest.mark.parametrize("command", commands(only_checked=True), ids=" ".join)
 def test_the_other_commands_pass_the_checks(command, users_files, monkeypatch):
+    if "=torchvision" in " ".join(command):
+        pytest.importorskip("torchvision")
     monkeypatch.setattr(HydraConfig.instance(), "cfg", None)
     composer, faults = Composer(), Faults()
     overrides = composer.accept([each for each in command[1:] if each != "-m"], faults)

@@ -19,11 +19,12 @@ class Info:
     classes: list[Any] | None  # their names, or else their labels
     labels: list[Any] | None  # what each class is in the samples
     # The rest is known for built-in datasets only.
-    kind: str | None = None  # "image", "text", "windows" or "table"
+    kind: str | None = None  # "image", "segmentation", "detection", "text", "windows" or "table"
     categories: tuple[int, ...] = ()  # the number of codes in each categorical column
     vocab_size: int | None = None
     pad_id: int | None = None  # what texts are padded with
     version: int = field(default=1, repr=False)  # checkpoints may hold it, under this module's name
+    ignore_index: int | None = None  # what a mask holds where a pixel has no class
 
     @property
     def num_classes(self) -> int | None:

@@ -64,6 +64,10 @@ _BUILT_IN: dict[str, dict[str, Registration]] = {
         "mnist": _reader(arrays.MnistOptions, "mnist.reader:MnistReader"),
         "fashion_mnist": _reader(arrays.FashionMnistOptions, "mnist.reader:MnistReader"),
         "image_folder": _reader(images.ImageFolderOptions, "images.reader:ImageFolderReader"),
+        "segmentation": _reader(
+            images.SegmentationOptions, "segmentation.reader:SegmentationReader"
+        ),
+        "coco": _reader(images.CocoOptions, "coco.reader:CocoReader"),
         "table": _reader(tables.TableOptions, "tables.reader:TableReader"),
         "text": _reader(texts.TextOptions, "texts.reader:TextReader"),
         "chat": _reader(chat.ChatOptions, "chat.reader:ChatReader"),
@@ -131,6 +135,7 @@ _BUILT_IN: dict[str, dict[str, Registration]] = {
         "auto": Registration(run.ModelOptions),
         "mlp": Registration(run.ModelOptions, preset={"_target_": "datamod.models.MLP"}),
         "cnn": Registration(run.ModelOptions, preset={"_target_": "datamod.models.CNN"}),
+        "unet": Registration(run.ModelOptions, preset={"_target_": "datamod.models.UNet"}),
         "text": Registration(run.ModelOptions, preset={"_target_": "datamod.models.BagOfTokens"}),
         "causal_lm": Registration(
             run.ModelOptions,

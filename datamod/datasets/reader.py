@@ -64,10 +64,13 @@ class FieldSpec(NamedTuple):
     Attributes:
         role: a model is given the first "input", and learns the first "target".
         kind: "image", "tokens" and "table" choose the default model, and a target of
-            "next_tokens" makes it a language model. Any other word only describes the field.
+            "next_tokens" makes it a language model. Transforms move a "mask" [H, W] and "boxes"
+            [N, 4] with the image, and drop a box's value in each "per_box" field with the box.
+            Any other word only describes the field.
         shape: of one sample, with None for an axis that varies; None if that is not declared.
             A first axis that varies is padded.
         pad: what it is padded with. None if no value is free for that, which asks for a mask.
+            For a "mask" it is the value of pixels that have no class.
         codes: how many there are of its token ids, or of the codes of each categorical column.
     """
 
@@ -92,6 +95,7 @@ class DatasetReader:
     size: int | None  # the number of rows; None for a stream
     files: Sequence[str | Path] = ()  # all that it reads, by which a change of the data is noticed
     labels: Labels | None = None  # from `context.labels`; the target field must hold its `values`
+    target_classes: list[Any] | None = None  # their names, if a row has many, as a mask has
     columns: Mapping[str, Any] = {}  # a value for each row, for keys such as split.by
     parts: Parts | None = None  # the rows of train, val and test, if the files come in those
     dropped: Sequence[int] | Indices = ()  # rows that are in no split; a note should say why

@@ -26,6 +26,7 @@ from datamod.inspection.inspected import Inspected
 from datamod.inspection.render import html, terminal
 from datamod.inspection.render.examples import Examples, gather_examples
 from datamod.pipeline.factory import Factory
+from datamod.pipeline.transforms import given_steps
 from datamod.randomness.seeding import derive, private_globals
 
 VERSION = 1
@@ -140,6 +141,7 @@ def _inspect(
     columns = attempt("missing values", describe_columns)
     facts = {
         "settings": {name: getattr(settings, name).name for name in registry.DATA_GROUPS},
+        "transforms": given_steps(settings.transform),
         "path": getattr(settings.dataset, "path", None),
         "classes": inspected.class_names or None,
         "splits": splits,

@@ -17,7 +17,7 @@ def speed_advice(factory: Factory, loader: DataLoader[Any]) -> list[str]:
     option, cpus, advice = settings.loader, usable_cpus(), []
     gathers, is_inline = route.obstacle is None, route.backend == "inline"
     transforms = factory.stages("train")
-    if settings.dataset.name == "image_folder" and not settings.dataset.cache:
+    if settings.dataset.name in ("image_folder", "segmentation") and not settings.dataset.cache:
         advice.append("dataset.cache=true decodes each image once, and not in every epoch.")
     if not gathers or transforms.batch:
         if option.backend == "inline":

@@ -99,7 +99,7 @@ def _new_record(option: Any, reader: DatasetReader, fitted: Fitted) -> dict[str,
         "version": VERSION,
         "dataset": option.name,
         "settings": {key: _plain(getattr(option, key, None)) for key in keys},
-        "classes": reader.labels.classes if reader.labels else None,
+        "classes": reader.labels.classes if reader.labels else reader.target_classes,
         "fitted": fitted,
     }
 

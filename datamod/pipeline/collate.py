@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from datamod import collate
+from datamod.collate.boxes import ListedBoxes
 from datamod.collate.packs import stack_packs
 from datamod.collate.padding_values import IGNORED, holds_ignored
 from datamod.config.parse import Settings
@@ -166,6 +167,8 @@ def _has_ignored(value: Any) -> bool:
 def build_auto(options: Any, samples: Collating) -> Any:
     if samples.has_packs:
         return stack_packs
+    if listed := [name for name, s in samples.fields.items() if s.kind in ("boxes", "per_box")]:
+        return ListedBoxes(listed)
     if not samples.needs_padding:
         return collate.auto
     arguments = samples.sequence_arguments({}, chooses_fields=True)

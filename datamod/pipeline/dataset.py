@@ -274,7 +274,7 @@ class Data:
         if labels is not None:
             self._require_size("labels", len(labels.values))
             labelled[labels.missing] = False
-        has_classes = labels is not None and bool(labels.classes)
+        has_classes = bool(labels.classes if labels is not None else self.reader.target_classes)
         is_exempt = self._is_undeclared or self.is_stream or self.is_restored
         if self._option.num_classes and not has_classes and not is_exempt:
             raise ConfigError(

@@ -16,6 +16,7 @@ from datamod.indices import length_of
 from datamod.pipeline.factory import Factory
 
 _MODEL_KINDS = {"image": "image", "tokens": "text", "table": "table"}  # by the input's kind
+_TASK_KINDS = {"next_tokens": "windows", "mask": "segmentation", "boxes": "detection"}  # target's
 
 
 def describe_data(factory: Factory) -> Info:
@@ -24,6 +25,8 @@ def describe_data(factory: Factory) -> Info:
     sample = fields.first_of(factory.view("train"))
     varying = {*factory.collating("train").varying, *fields.ragged}
     shapes = {name: _shape(value, name in varying) for name, value in named_values(sample).items()}
+    if data.input.kind == "image" and data.input.shape and not any(factory.stages("train")):
+        shapes[str(data.field_name("input"))] = data.input.shape  # its sides may vary
     if factory.stages("train").batch:
         shapes |= _shapes_in_a_batch(factory, sample, shapes.keys() - varying)
     sizes = {part: length_of(factory.view(part)) if factory.has(part) else 0 for part in PARTS}
@@ -36,9 +39,8 @@ def describe_data(factory: Factory) -> Info:
             f"{suggest(name, fields.sample)}"
         )
     classes = data.record.content["classes"] if data.record else None
-    kind = _MODEL_KINDS.get(spec.kind)
-    if label is not None and data.fields[label].kind == "next_tokens":
-        kind = "windows"
+    target = data.fields.get(label or "", spec)
+    kind = _TASK_KINDS.get(target.kind) or _MODEL_KINDS.get(spec.kind)
     return Info(
         sizes,
         shapes,
@@ -50,6 +52,7 @@ def describe_data(factory: Factory) -> Info:
         categories=tuple(spec.codes) if spec.kind == "table" else (),
         vocab_size=spec.codes[0] if spec.kind == "tokens" and spec.codes else None,
         pad_id=_pad_id(factory.collating("train").collate, name),
+        ignore_index=int(target.pad or 0) if kind == "segmentation" else None,
     )
 
 

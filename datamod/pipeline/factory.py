@@ -80,7 +80,8 @@ class Factory:
         is_batched, shape = batch_size_of(settings) is not None, self.data.input.shape
         has_one_size = (shape is not None and None not in shape) or self.has_arrays
         self._stages = {
-            kind: transforming.stages(kind, is_batched, has_one_size) for kind in ("train", "eval")
+            kind: transforming.stages(kind, is_batched, has_one_size, self.data.fields)
+            for kind in ("train", "eval")
         }
         self._views: dict[str, Any] = {}
         self._collatings: dict[Any, Collating] = {}

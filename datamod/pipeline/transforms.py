@@ -1,17 +1,20 @@
 """The transform group: which steps run on each sample, and which on the whole batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from datamod import transforms
 from datamod.config.registry import builder_of
 from datamod.config.schema.transform import CifarOptions, ImageNetOptions
-from datamod.config.targets import build_callable
+from datamod.config.targets import build_callable, is_spec
+from datamod.datasets.reader import FieldSpec
+from datamod.errors import ConfigError, conflict, show
 from datamod.randomness.held_generators import HeldGenerators
 from datamod.transforms import apply
 from datamod.transforms.alignment import moves_pixels
 from datamod.transforms.base import ImageTransform
 from datamod.transforms.steps import GreyToColour
+from datamod.transforms.together import OnScene, SceneFields
 
 Step = Callable[[Any], Any]
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -42,8 +45,16 @@ class Transforming:
         kinds = transforms.Resize, transforms.RandomResizedCrop
         return all(steps and type(steps[0]) in kinds for steps in self._steps.values())
 
-    def stages(self, kind: str, batched: bool, one_size: bool) -> Stages:
-        steps, per = self._steps[kind], self._option.per
+    def stages(
+        self, kind: str, batched: bool, one_size: bool, fields: Mapping[str, FieldSpec]
+    ) -> Stages:
+        steps, per, scene = self._steps[kind], self._option.per, scene_fields(fields)
+        if scene is not None:
+            steps = [inner for step in steps for inner in _flat(step, every_v2=True)]
+            if per == "batch" and (scene.boxes or not all(map(_is_ours, steps))):
+                clash = f"transform.per=batch, but {scene.overlays[0]!r} moves with each sample"
+                raise ConfigError(conflict(clash, "Remove transform.per"))
+            per = "sample" if scene.boxes else per
         cut = 0 if per == "batch" else len(steps)
         if per == "auto" and batched:
             cut = next((n for n, step in enumerate(steps) if apply.mixes_samples(step)), cut)
@@ -51,22 +62,27 @@ class Transforming:
                 cut -= 1
             if cut or not one_size:
                 cut += _sizing_steps(steps[cut:])
-        each = self._joined(steps[:cut])
+        each = self._joined(steps[:cut], scene)
         if self._reads_files and each is not None:
             each = apply.Chain([apply.as_tensors, each])
-        return Stages(each, self._joined(steps[cut:]))
+        return Stages(each, self._joined(steps[cut:], scene))
 
-    def _joined(self, steps: list[Any]) -> Step | None:
+    def _joined(self, steps: list[Any], scene: SceneFields | None) -> Step | None:
         runs: list[Any] = []
         for step in steps:  # ours are composed again, since Compose fuses them
             if _is_ours(step) and runs and _is_ours(runs[-1]):
                 step = transforms.Compose([runs.pop(), step])
             runs.append(step)
-        placed = list(map(self._placed, runs))
+        placed = [self._placed(step, scene) for step in runs]
         return apply.Chain(placed) if len(placed) > 1 else next(iter(placed), None)
 
-    def _placed(self, step: Any) -> Step:
+    def _placed(self, step: Any, scene: SceneFields | None) -> Step:
         field, library = self._option.field, apply.library_of(step)
+        if scene is not None and field in (None, scene.image):
+            return OnScene(scene, field, step)
+        if scene is not None and moves_pixels(step):
+            clash = f"transform.field={field} would be moved without the image under it"
+            raise ConfigError(conflict(clash, "Remove transform.field"))
         # Of a user's own samples torchvision's v2 may move several fields, as it is meant to.
         takes_sample = library == "torchvision v2" and (
             apply.mixes_samples(step) or not self._reads_files
@@ -78,6 +94,30 @@ class Transforming:
             return step if HeldGenerators(step=step).by_path else apply.OnSample(step)
         is_whole = field is None or apply.mixes_samples(step)
         return step if is_whole else apply.OnField(field, step)  # type: ignore[no-any-return]
+
+
+def scene_fields(fields: Mapping[str, FieldSpec]) -> SceneFields | None:
+    """None unless the reader declares an image with masks or boxes."""
+
+    def named(kind: str) -> list[str]:
+        return [name for name, spec in fields.items() if spec.kind == kind]
+
+    masks, boxes = {name: fields[name].pad or 0 for name in named("mask")}, named("boxes")
+    if not named("image") or not (masks or boxes):
+        return None
+    return SceneFields(named("image")[0], masks, next(iter(boxes), None), (*named("per_box"),))
+
+
+def given_steps(option: Any) -> dict[str, str]:
+    """The names of what transform.train and transform.eval are set to."""
+
+    def name(step: Any) -> str:
+        if isinstance(step, list | tuple):
+            return f"[{','.join(map(name, step))}]"
+        return show(step["_target_"] if is_spec(step) else step).rpartition(".")[2]
+
+    given = {kind: getattr(option, kind) for kind in ("train", "eval")}
+    return {kind: name(steps) for kind, steps in given.items() if steps is not None}
 
 
 def _steps(option: Any, kind: str) -> list[Any]:
@@ -107,11 +147,12 @@ def build_cifar(options: CifarOptions, training: bool) -> list[Any]:
     return [*steps, transforms.Normalize([0.5], [0.25])]
 
 
-def _flat(step: Any) -> list[Any]:
+def _flat(step: Any, every_v2: bool = False) -> list[Any]:
     if type(step) is transforms.Compose:
         return list(step.steps)
-    if type(step).__name__ == "Compose" and apply.mixes_samples(step):
-        return [inner for each in step.transforms for inner in _flat(each)]
+    is_wanted = every_v2 and apply.library_of(step) == "torchvision v2"
+    if type(step).__name__ == "Compose" and (is_wanted or apply.mixes_samples(step)):
+        return [inner for each in step.transforms for inner in _flat(each, every_v2)]
     return [step]
 
 

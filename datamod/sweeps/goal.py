@@ -7,7 +7,8 @@ from typing import Any
 
 from datamod.errors import ConfigError, conflict
 
-_SCORES = {"loss": "minimize", "acc": "maximize", "balanced_acc": "maximize", "rmse": "minimize"}
+_SCORES = dict.fromkeys(("loss", "rmse"), "minimize")
+_SCORES |= dict.fromkeys(("acc", "balanced_acc", "miou"), "maximize")
 _KNOWN = {
     **{f"{split}/{name}": way for split in ("val", "test") for name, way in _SCORES.items()},
     "train/loss": "minimize",

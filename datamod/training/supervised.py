@@ -16,6 +16,7 @@ from datamod.errors import ConfigError, DataWarning
 from datamod.integrations.lightning.datamodule import DataModule
 from datamod.nested import keys_of, part_of
 from datamod.training.metrics import Scores, set_names
+from datamod.training.segmentation import PixelScores, pixel_logits, pixel_loss
 
 INFO_KEY = "datamod_info"
 _MAX_OUTPUTS = 1000
@@ -35,6 +36,11 @@ class Supervised(lightning.LightningModule):
                 f"{list(info.shapes)}.\nName one of them with dataset.label, or give a "
                 "LightningModule as model._target_."
             )
+        if info.kind == "detection":
+            raise ConfigError(
+                "A detector has a loss of its own, so a plain network cannot be trained on boxes.\n"
+                "Name a LightningModule with model._target_; examples/detection.py has one."
+            )
         self.network, self.info, self.lr = network, info, lr
         labels = info.labels or []
         self._codes = (
@@ -43,7 +49,9 @@ class Supervised(lightning.LightningModule):
         self._classes = (info.vocab_size or 0) if info.kind == "windows" else len(labels)
         self._has_spare_outputs = False
         mean = None if quantities is None else quantities.mean(0).flatten().float()
-        self.scores = Scores(self._classes, mean)
+        self.scores: Any = Scores(self._classes, mean)
+        if info.ignore_index is not None:
+            self.scores = PixelScores(self._classes, info.ignore_index)
         self._scores_by_set: dict[str, Scores] = {}
         self._rescales = info.kind is not None and not self._classes
         if self._rescales:  # so that prices and minutes are learnt as fast as labels near 0
@@ -55,6 +63,8 @@ class Supervised(lightning.LightningModule):
             )
 
     def forward(self, inputs: Any) -> Any:
+        if self.info.kind == "segmentation":
+            return pixel_logits(self.network, inputs, self._classes)[0]
         outputs = self.network(inputs)
         if self._classes and outputs.shape[-1] != self._classes:
             outputs = self._one_for_each_class(outputs)
@@ -109,6 +119,12 @@ class Supervised(lightning.LightningModule):
 
     def _score(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         inputs, targets = (_field(batch, name) for name in (self.info.input, self.info.label))
+        if self.info.ignore_index is not None:
+            heads = pixel_logits(self.network, inputs, self._classes)
+            loss = pixel_loss(
+                heads if self.training else heads[:1], targets, self.info.ignore_index
+            )
+            return loss, heads[0], targets
         outputs = self(inputs)
         targets = targets.values if isinstance(targets, Padded) else targets
         if not self._classes:
@@ -190,7 +206,8 @@ def _facts(info: Info) -> dict[str, Any]:
         "out_features": outputs or (None if None in label_shape else math.prod(label_shape)),
     } | ({} if info.kind is None else {
         "categories": info.categories,
-        "channels": shape[0] if info.kind == "image" else None,
+        "channels": shape[0] if info.kind in ("image", "segmentation", "detection") else None,
+        "ignore_index": info.ignore_index,
         "vocab_size": info.vocab_size,
         "pad_id": info.pad_id,
     })  # fmt: skip

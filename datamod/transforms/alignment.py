@@ -81,7 +81,8 @@ def _left_behind(step: Any, field: str, other: str) -> ConfigError:
     return ConfigError(
         f"{type(step).__name__} would move the image in the field {field!r} and leave {other!r} "
         "where it is, so they would no longer match.\nRemove transform.field, and give a function "
-        "of the whole sample that moves both, as torchvision's v2 does with tv_tensors.Mask."
+        "of the whole sample that moves both, as torchvision's v2 does with tv_tensors.Mask. "
+        "With dataset=segmentation or dataset=coco, every step moves both."
     )
 
 

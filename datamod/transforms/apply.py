@@ -62,9 +62,9 @@ class OnImage:
         if self._wants_pillow and getattr(image, "dtype", None) == torch.uint8 and image.ndim == 3:
             from PIL import Image
 
-            image = Image.fromarray(_channels_first(image).permute(1, 2, 0).squeeze(2).numpy())
+            image = Image.fromarray(channels_first(image).permute(1, 2, 0).squeeze(2).numpy())
         elif self._library is None and not isinstance(image, torch.Tensor):
-            image = _channels_first(image)
+            image = channels_first(image)
         return self.transform(image)
 
 
@@ -120,22 +120,25 @@ def library_of(transform: Any) -> str | None:
 
 
 def mixes_samples(transform: Any) -> bool:
-    return not {"MixUp", "CutMix"}.isdisjoint(_torchvision_steps(transform))
+    return not {"MixUp", "CutMix"}.isdisjoint(step_names(transform))
 
 
 def wants_pillow(transform: Any) -> bool:
     """Given a tensor, such a pipeline raises, or leaves it from 0 to 255."""
-    for name in _torchvision_steps(transform):
+    for name in step_names(transform):
         if name in ("ToTensor", "PILToTensor", "ToPILImage"):
             return name != "ToPILImage"
     return False
 
 
-def _torchvision_steps(transform: Any) -> Iterator[str]:
+def step_names(transform: Any) -> Iterator[str]:
+    """The names of torchvision's steps in it, and "" for each of anyone else's."""
     if (library_of(transform) or "").startswith("torchvision"):
         yield type(transform).__name__
         for inner in getattr(transform, "transforms", ()):
-            yield from _torchvision_steps(inner)
+            yield from step_names(inner)
+    else:
+        yield ""
 
 
 def _axes(value: Any) -> int:
@@ -147,7 +150,7 @@ def _has_channels_last(image: Any) -> bool:
     return len(shape) != 3 or shape[2] <= MAX_COLOURS < shape[0]
 
 
-def _channels_first(image: Any) -> torch.Tensor:
+def channels_first(image: Any) -> torch.Tensor:
     """From Pillow's image, or an array or tensor in either layout."""
     pixels = image if isinstance(image, torch.Tensor) else torch.from_numpy(np.array(image))
     return torch.atleast_3d(pixels).permute(2, 0, 1) if _has_channels_last(image) else pixels
@@ -158,8 +161,11 @@ def _through_albumentations(transform: Any, image: Any) -> Any:
     if getattr(image, "ndim", 3) == 4:
         each = [_through_albumentations(transform, one) for one in image]
         return torch.stack(each).to(getattr(image, "device", "cpu"))
-    pixels = _channels_first(image).permute(1, 2, 0).numpy(force=True)
-    result = transform(image=np.ascontiguousarray(pixels))["image"]
+    pixels = channels_first(image).permute(1, 2, 0).numpy(force=True)
+    return from_albumentations(transform(image=np.ascontiguousarray(pixels))["image"])
+
+
+def from_albumentations(result: Any) -> torch.Tensor:
     if isinstance(result, torch.Tensor):
         return result
     return torch.from_numpy(np.ascontiguousarray(np.atleast_3d(result).transpose(2, 0, 1)))

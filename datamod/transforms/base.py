@@ -27,7 +27,7 @@ class ImageTransform:
         raise NotImplementedError
 
     def __call__(self, images: torch.Tensor | np.ndarray) -> torch.Tensor:
-        images = _checked(type(self).__name__, images)
+        images = checked_images(type(self).__name__, images)
         if images.ndim == 3:  # it has yet to be collated, so it is not what a worker sends
             return render(self.extend(Edit.of(images[None])))[0]
         return render(self.extend(Edit.of(images)), outgoing=True)
@@ -64,7 +64,7 @@ class Compose(ImageTransform):
         return edit
 
 
-def _checked(who: str, images: Any) -> torch.Tensor:
+def checked_images(who: str, images: Any) -> torch.Tensor:
     if isinstance(images, np.ndarray) and images.dtype.kind in "biuf":
         is_shareable = images.flags.writeable and min(images.strides, default=0) >= 0
         images = torch.from_numpy(images if is_shareable else images.copy())

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from datamod.transforms.overlays import Overlay
+
 Size = tuple[int, int]  # height, width
 MAX_COLOURS = 4  # a longer axis is not taken for the channels
 
@@ -17,6 +19,7 @@ class Edit(NamedTuple):
     boxes: np.ndarray | None = None  # [B, 4]: top, left, height, width
     flips: np.ndarray | None = None  # [B] bool
     affine: np.ndarray | None = None  # [2, C, 1, 1] float32: factor, offset
+    overlays: tuple[Overlay, ...] = ()  # they lie over `images`, and are cut and flipped alike
 
     @classmethod
     def of(cls, images: torch.Tensor) -> "Edit":

@@ -7,6 +7,7 @@ import torch
 from datamod.batch_memory import large_tensor
 from datamod.transforms.batched import render_at_once
 from datamod.transforms.edit import Edit
+from datamod.transforms.overlays import Overlay
 from datamod.transforms.per_image import render_one_by_one
 
 _SMALL = 48 * 48  # up to here, Python for each image costs more than the CPU's cache saves
@@ -31,4 +32,13 @@ def render(edit: Edit, outgoing: bool = False) -> torch.Tensor:
 
 def settled(edit: Edit) -> Edit:
     """The same result with nothing left to do, for a step that cannot be fused."""
-    return edit if edit.is_empty else Edit.of(render(edit))
+    return edit if edit.is_empty else Edit.of(render(edit))._replace(overlays=moved_overlays(edit))
+
+
+def moved_overlays(edit: Edit) -> tuple[Overlay, ...]:
+    overlays = edit.overlays
+    if edit.boxes is not None:
+        overlays = tuple(each.cut(edit.boxes, edit.size) for each in overlays)
+    if edit.flips is not None:
+        overlays = tuple(each.flipped(edit.flips, edit.size[1]) for each in overlays)
+    return overlays

@@ -102,7 +102,7 @@ class RandomResizedCrop(_Crop):
     def extend(self, edit: Edit) -> Edit:
         draws = _draw(edit, 2 * _ATTEMPTS + 2).tolist()
         boxes = np.array([self._box(*edit.size, own) for own in draws], np.int64)
-        return Edit(settled(edit).images, self.size, boxes.reshape(-1, 4))
+        return settled(edit)._replace(size=self.size, boxes=boxes.reshape(-1, 4))
 
     def _box(self, height: int, width: int, draws: list[float]) -> tuple[float, float, int, int]:
         """Without NumPy, whose calls would cost a tenth of a JPEG's time when they come singly."""
@@ -186,11 +186,15 @@ def _cut(edit: Edit, size: Size, *box: Any) -> Edit:
     """Each part of `box` is one number or one for each image, and is rounded down."""
     boxes = np.empty((len(edit.images), 4), np.int64)
     boxes[:, 0], boxes[:, 1], boxes[:, 2], boxes[:, 3] = box
-    return Edit(settled(edit).images, size, boxes)
+    return settled(edit)._replace(size=size, boxes=boxes)
 
 
 def _padded(edit: Edit, *sides: int) -> Edit:
-    return Edit.of(functional.pad(settled(edit).images, sides)) if any(sides) else edit
+    if not any(sides):
+        return edit
+    edit = settled(edit)
+    overlays = tuple(each.padded(sides) for each in edit.overlays)
+    return Edit.of(functional.pad(edit.images, sides))._replace(overlays=overlays)
 
 
 def _listed(value: Any) -> list[Any]:

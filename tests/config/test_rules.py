@@ -235,7 +235,7 @@ def test_conf_has_a_file_for_each_option():
 @pytest.mark.parametrize("choice", FILES)
 def test_every_option_builds(choice):
     group, name = choice.split("=")
-    write = (samples.WRITERS | {"chat": samples.chat}).get(name) if group == "dataset" else None
+    write = (samples.WRITERS | samples.OTHER_WRITERS).get(name) if group == "dataset" else None
     module = build(f"{choice} {write() if write else NEEDS.get(choice, '')}")
     for loader in (module.train_dataloader(), module.val_dataloader()):
         assert sum(1 for _ in loader) == len(loader) > 0

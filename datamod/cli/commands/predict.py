@@ -154,6 +154,10 @@ def _predict(config: dict[str, Any], checkpoint: Path, out: Path) -> dict[str, A
         raise ConfigError(
             "A language model has no single prediction for a row.\nUse trainer.predict in Python."
         )
+    if info.kind == "segmentation":
+        raise ConfigError(
+            "A predicted mask does not fit in a table.\nUse trainer.predict in Python."
+        )
     model = Supervised(build_network(config["model"], info), info, config["lr"]).eval()
     try:
         model.load_state_dict(saved["state_dict"])

@@ -52,14 +52,32 @@ def decode(path: str, channels: int, size: Size | None, any_layout: bool = False
             share = max(wanted / has for wanted, has in zip(size, _upright_size(image)))
             image.draft(None, (math.ceil(image.width * share), math.ceil(image.height * share)))
         image.load()
-        # Pillow has turned a TIFF in loading it.
-        turn = None if image.format == "TIFF" else _UPRIGHT.get(_orientation(image))
+        turn = _turn(image)
         image = _in_mode(image, "L" if channels == 1 else "RGB")
         if turn is not None:
             image = image.transpose(turn)
         if size and (image.height, image.width) != size:
             return np.ascontiguousarray(resize_image(_middle(_in_place(image), size), size))
         return _in_place(image) if may_be_view else _planes(image)
+
+
+def resized(planes: np.ndarray, size: Size | None) -> np.ndarray:
+    """The whole image at `size`, whatever its proportions, and contiguous."""
+    is_right = size is None or planes.shape[1:] == size
+    return np.ascontiguousarray(planes if is_right else resize_image(planes, size))  # type: ignore[arg-type]
+
+
+def load_upright(path: str) -> tuple[Image.Image, str | None]:
+    """The image in its own mode, and its format."""
+    with _opened(path) as image:
+        image.load()
+        turn = _turn(image)
+        return image.copy() if turn is None else image.transpose(turn), image.format
+
+
+def _turn(loaded: Image.Image) -> Image.Transpose | None:
+    """Pillow has turned a TIFF in loading it."""
+    return None if loaded.format == "TIFF" else _UPRIGHT.get(_orientation(loaded))
 
 
 def read_size(path: str) -> Size:

@@ -28,6 +28,8 @@ def list_folder(root: str, option: "ImageFolderOptions", context: ReadContext) -
         raise ConfigError(
             f"dataset.path={option.path} has no images.\n" + " ".join([*notes, way_out])
         )
+    if context.fitted is None:
+        _refuse_masks(found, option)
     part_of = _part_folders(root, found, notes)
     if part_of and (outside := [each for each in found if not each or each[0] not in part_of]):
         count = sum(len(found[folder]) for folder in outside)
@@ -72,6 +74,18 @@ def _refuse_manifest_keys(option: "ImageFolderOptions") -> None:
                     f"dataset.path={option.path} is a folder",
                     f"Remove dataset.{key}, or point dataset.path at the table",
                 )
+            )
+
+
+def _refuse_masks(found: Collection[Folder], option: "ImageFolderOptions") -> None:
+    """They would be read as two classes, which any model tells apart."""
+    places = {"/".join(folder[:depth]).lower() for folder in found for depth in (1, 2)}
+    for place in places:
+        above, slash, name = place.rpartition("/")
+        if name == "images" and f"{above}{slash}masks" in places:
+            raise ConfigError(
+                f"dataset.path={option.path} has the folders images and masks, which are not "
+                "classes.\nUse dataset=segmentation. If they are classes, rename one of them."
             )
 
 

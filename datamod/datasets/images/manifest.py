@@ -23,13 +23,23 @@ _LOOKED_AT = 100  # rows
 def list_manifest(path: str, option: "ImageFolderOptions", context: ReadContext) -> Listing:
     sheet = read_sheet(path, option, context)
     column = _path_column(sheet, option)
+    root = manifest_root(path, option)
+    names = paths_in(sheet, column, root)
+    label = _label_column(sheet, column, option, context)
+    labels = read_labels(sheet, label, option, context)
+    parts = sheet.origins().parts()
+    return Listing(root, PackedList(names), labels, list(sheet.notes), parts, sheet, label)
+
+
+def paths_in(sheet: Sheet, column: str, root: str) -> list[str]:
+    """From `root`, as the disk spells them."""
     names = [(name or "").strip().replace("\\", "/") for name in sheet.text(column).to_pylist()]
     if "" in names:
         raise ConfigError(
             f"{sheet.where(names.index(''))} has no path in the column {column}.\n"
             "Fill it in, or remove the row."
         )
-    root, stored = _root(path, option), StoredNames()
+    stored = StoredNames()
     names = [stored.path(root, name) for name in names]
     sample = names[:: max(1, len(names) // _LOOKED_AT)]
     if names and not any(os.path.exists(os.path.join(root, name)) for name in sample):
@@ -37,13 +47,10 @@ def list_manifest(path: str, option: "ImageFolderOptions", context: ReadContext)
             f"{sheet.where(0)} names {names[0]}, but there is no {os.path.join(root, names[0])}.\n"
             "Set dataset.root to the folder that the paths start from. They need their extensions."
         )
-    label = _label_column(sheet, column, option, context)
-    labels = read_labels(sheet, label, option, context)
-    parts = sheet.origins().parts()
-    return Listing(root, PackedList(names), labels, list(sheet.notes), parts, sheet, label)
+    return names
 
 
-def _root(path: str, option: "ImageFolderOptions") -> str:
+def manifest_root(path: str, option: "ImageFolderOptions") -> str:
     if option.root is not None:
         return os.path.abspath(stored_path(option.root))
     folders = sorted({os.path.dirname(os.path.abspath(file)) for file in table_files(path)})
@@ -58,16 +65,17 @@ def _root(path: str, option: "ImageFolderOptions") -> str:
 def _path_column(sheet: Sheet, option: "ImageFolderOptions") -> str:
     if option.image is not None:
         return sheet.find("dataset.image", option.image)
-    fitting = [name for name in sheet.names if _holds_paths(sheet, name)]
+    fitting = [name for name in sheet.names if holds_paths(sheet, name)]
     if len(fitting) != 1:
         raise ConfigError(
             f"dataset.path={option.path} has {len(fitting) or 'no'} columns of image paths.\n"
             f"Name one with dataset.image, out of: {some(fitting or sheet.names)}."
+            + (" For images with masks, use dataset=segmentation." if fitting else "")
         )
     return fitting[0]
 
 
-def _holds_paths(sheet: Sheet, name: str) -> bool:
+def holds_paths(sheet: Sheet, name: str) -> bool:
     try:
         cells = sheet.text(name)[:_LOOKED_AT].drop_null().to_pylist()
     except ConfigError:  # such as a column of lists

@@ -28,6 +28,9 @@ def printable_lines(text: str) -> str:
 
 def headline(facts: FactList) -> str:
     chosen = [f"{group}={name}" for group, name in facts["settings"].items()]
+    if facts["transforms"] and "transform=none" in chosen:
+        chosen.remove("transform=none")
+    chosen += [f"transform.{key}={steps}" for key, steps in facts["transforms"].items()]
     if facts["path"]:
         chosen.insert(1, f"dataset.path={facts['path']}")
     return "  ".join(chosen)
@@ -209,7 +212,7 @@ def _ranks(facts: FactList) -> Iterator[Table]:
                 rows.append([split, ranks, number(count), *totals])
             else:
                 rows.append(["", ranks, number(count), "", ""])
-    yield Table(["split", "ranks", "steps", "rows dropped", "rows repeated"], rows, (2, 3, 4))
+    yield Table(["split", "rank", "steps", "rows dropped", "rows repeated"], rows, (2, 3, 4))
 
 
 def _columns(facts: FactList) -> Iterator[Table]:

@@ -1,0 +1,3 @@
+# Images with boxes, from annotations in COCO's JSON.
+defaults:
+  - /datamod_dataset_coco@_here_

@@ -1,0 +1,1 @@
+"""Images with boxes, from COCO's JSON."""

@@ -1,0 +1,71 @@
+"""Finding the files of annotations, the part that each holds, and their images."""
+
+import glob
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from datamod.datasets.column_names import PART_NAMES
+from datamod.datasets.digests import spread
+from datamod.datasets.images.listing import some
+from datamod.datasets.stored_paths import StoredNames, stored_path
+from datamod.datasets.tables.io.origins import short_names
+from datamod.epoch.splits import PARTS
+from datamod.errors import ConfigError
+
+if TYPE_CHECKING:
+    from datamod.config.schema.images import CocoOptions
+
+_LOOKED_AT = 100  # images
+
+
+def annotation_files(option: "CocoOptions") -> dict[Path, str]:
+    """Each with its part, in the parts' order. A file by itself has the part ""."""
+    path = stored_path(option.path)
+    if path.is_file():
+        return {path: ""}
+    if path.is_dir():
+        found = [*path.glob("*.json"), *path.glob("*/*.json")]
+    else:
+        found = list(map(Path, glob.glob(str(path))))
+    files = sorted(file for file in found if file.is_file() and file.name[0] != ".")
+    if not files:
+        fault = "has no .json file" if path.is_dir() else "does not exist"
+        raise ConfigError(
+            f"dataset.path={option.path} {fault}.\n"
+            "Point it at a file of annotations, such as instances.json."
+        )
+    if len(files) == 1:
+        return {files[0]: ""}
+    homes = [_part_of(name) for name in short_names(files)]
+    if "" in homes or len(set(homes)) < len(homes):
+        raise ConfigError(
+            f"dataset.path={option.path} has {len(files)} files, which are not one each for train, "
+            f"val and test: {some(short_names(files))}.\nName one, or give a glob such as "
+            "'dataset.path=\"annotations/instances_*.json\"'."
+        )
+    return {files[homes.index(part)]: part for part in PARTS if part in homes}
+
+
+def _part_of(name: str) -> str:
+    words = re.findall("[a-z]+", name.lower())
+    return next((PART_NAMES[word] for word in words if word in PART_NAMES), "")
+
+
+def image_paths(file: Path, names: list[str], option: "CocoOptions") -> list[str]:
+    """In full, from the first of the usual folders that holds any of them."""
+    tag = file.name.partition(".")[0].rpartition("_")[2]  # train2017, of instances_train2017.json
+    home = Path(os.path.abspath(file)).parent
+    bases = [home, home.parent] if option.root is None else [stored_path(option.root)]
+    inner = [tag, f"images/{tag}", "", "images"]
+    folders = [os.path.abspath(base / each) for base in bases for each in inner]
+    names, stored = [name.replace("\\", "/") for name in names], StoredNames()
+    tried = [names[row] for row in spread(len(names), _LOOKED_AT)]
+    for folder in filter(os.path.isdir, folders):
+        if any(os.path.isfile(os.path.join(folder, stored.path(folder, name))) for name in tried):
+            return [os.path.normpath(os.path.join(folder, stored.path(folder, n))) for n in names]
+    raise ConfigError(
+        f"{file} names {names[0]}, but there is no {os.path.join(bases[0], names[0])}.\n"
+        "Set dataset.root to the folder that the file names start from."
+    )

@@ -1,0 +1,139 @@
+"""From a mask's file to the numbers that it stores."""
+
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from datamod.config.schema.images import MAX_MASK_CLASSES
+from datamod.datasets.images.decoding import BadImage, load_upright
+from datamod.errors import ConfigError
+from datamod.sources import PackedList
+from datamod.system.cpus import usable_cpus
+from datamod.system.progress import progress_bar
+
+_COLOUR = 1 << 24  # and red, green and blue in the bytes below it
+_CHUNK, _MAX_THREADS = 32, 16
+
+
+def stored_value(given: Any) -> int:
+    """One number for a number or a colour. A grey is its level, as files store it either way."""
+    if not isinstance(given, list | tuple):
+        return int(given)
+    red, green, blue = map(int, given)
+    return red if red == green == blue else _COLOUR | red << 16 | green << 8 | blue
+
+
+def spelled(value: int) -> str:
+    """As it is typed in dataset.classes."""
+    return f"[{','.join(map(str, value.to_bytes(4)[1:]))}]" if is_colour(value) else str(value)
+
+
+def is_colour(value: int) -> bool:
+    return _COLOUR <= value < 2 * _COLOUR
+
+
+def read_mask(path: str, by_colour: bool) -> np.ndarray:
+    """[H, W]. A palette's colours are looked at only `by_colour`; otherwise its numbers stay."""
+    return _values(path, *load_upright(path), by_colour)
+
+
+def _values(path: str, image: Image.Image, kind: str | None, by_colour: bool) -> np.ndarray:
+    if kind in ("JPEG", "MPO"):
+        raise BadImage(
+            f"The mask {path} is a JPEG, whose compression blends the classes.\n"
+            "Export the masks as PNG."
+        )
+    if image.mode in ("L", "1") or (image.mode == "P" and not by_colour):
+        return np.asarray(image.convert("L") if image.mode == "1" else image)
+    if image.mode[0] not in "IF":
+        return _colours(path, image)
+    values = np.asarray(image)
+    if not (np.abs(values) < _COLOUR).all() or (values != values.round()).any():
+        raise BadImage(
+            f"The mask {path} has values that are no class numbers.\nSave it with whole numbers."
+        )
+    return values.astype(np.int32)
+
+
+def _colours(path: str, image: Image.Image) -> np.ndarray:
+    red, green, blue, alpha = (np.asarray(band) for band in image.convert("RGBA").split())
+    if image.mode != "P" and alpha.min() < alpha.max():
+        raise BadImage(
+            f"The mask {path} is partly transparent, so its classes are unclear.\n"
+            "Save it without transparency, with a number or a colour for each class."
+        )
+    if (is_grey := (red == green) & (green == blue)).all():
+        return red
+    packed = _COLOUR | red.astype(np.int32) << 16 | green.astype(np.int32) << 8 | blue
+    return np.where(is_grey, red, packed)
+
+
+def count_values(paths: PackedList, may_skip: bool) -> dict[int, int]:
+    """How many pixels hold each value, in all the masks."""
+
+    palettes: dict[tuple[int, int], str] = {}  # a file for each pair of a number and its colour
+
+    def count(start: int) -> Counter[int]:
+        counts: Counter[int] = Counter()
+        for row in range(start, min(start + _CHUNK, len(paths))):
+            try:
+                image, kind = load_upright(path := paths[row])
+                counts.update(own := _counts_in(path, _values(path, image, kind, False)))
+            except BadImage:
+                if not may_skip:
+                    raise
+                continue
+            colours = (image.getpalette() or []) if image.mode == "P" else []
+            for value in own:
+                if colour := colours[3 * value : 3 * value + 3]:
+                    palettes.setdefault((value, stored_value(colour)), path)
+        return counts
+
+    total: Counter[int] = Counter()
+    pool = ThreadPoolExecutor(min(usable_cpus(), _MAX_THREADS))
+    try:
+        with progress_bar("Reading the masks for their classes", len(paths)) as advance:
+            for counts in pool.map(count, range(0, len(paths), _CHUNK)):
+                total.update(counts)
+                advance(_CHUNK)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    _require_one_numbering(palettes)
+    return dict(sorted(total.items()))
+
+
+def _require_one_numbering(palettes: dict[tuple[int, int], str]) -> None:
+    """Programs that shrink files number each one's colours anew."""
+    if len({value for value, _ in palettes}) == len(palettes):  # a number keeps its colour
+        return
+    first: dict[int, tuple[int, str]] = {}
+    for (value, colour), path in sorted(palettes.items()):
+        other, where = first.setdefault(colour, (value, path))
+        if other != value:
+            raise ConfigError(
+                f"The same colour is number {other} in the palette of {where}, but {value} in that "
+                f"of {path}.\nGive each class its colour, as in "
+                "'dataset.classes={road:[128,64,128],car:[0,0,142]}'."
+            )
+
+
+def _counts_in(path: str, mask: np.ndarray) -> dict[int, int]:
+    if mask.dtype == np.uint8:
+        return {value: n for value, n in enumerate(Image.fromarray(mask).histogram()) if n}
+    values, counts = (each.tolist() for each in np.unique(mask, return_counts=True))
+    if is_colour(values[-1]):
+        common = sorted(zip(counts, values), reverse=True)[:3]
+        pairs = ",".join(f"{name}:{spelled(value)}" for name, (_, value) in zip("abc", common))
+        raise ConfigError(
+            f"The mask {path} has {len(values):,} colours, and no class numbers.\nGive each class "
+            f"its colour, as in 'dataset.classes={{{pairs}}}'."
+        )
+    if values[-1] >= MAX_MASK_CLASSES:
+        raise ConfigError(
+            f"The mask {path} holds {values[-1]:,}, past the limit of {MAX_MASK_CLASSES:,} "
+            "classes.\nGive each class its value, as in 'dataset.classes={road:7,car:26}'."
+        )
+    return dict(zip(values, counts))

@@ -1,0 +1,177 @@
+"""Finding each image's mask, by the files' names or from a manifest."""
+
+import os
+import posixpath
+from typing import TYPE_CHECKING, NamedTuple
+
+from datamod.datasets.column_names import PART_NAMES, rows_by_part
+from datamod.datasets.images.formats import SUFFIXES, suffix
+from datamod.datasets.images.listing import Listing, some
+from datamod.datasets.images.manifest import holds_paths, manifest_root, paths_in
+from datamod.datasets.images.walking import spelling, walk
+from datamod.datasets.reader import ReadContext
+from datamod.datasets.stored_paths import stored_path
+from datamod.datasets.tables import Sheet, is_table, read_sheet
+from datamod.errors import ConfigError
+from datamod.sources import PackedList
+
+if TYPE_CHECKING:
+    from datamod.config.schema.images import SegmentationOptions
+
+# Of folders and columns, the likeliest first.
+_USUAL = {
+    "image": "images image imgs img jpegimages".split(),
+    "mask": "masks mask segmentationclass annotations annotation labels label".split(),
+}
+_MASK_ENDINGS = ("_mask", "-mask", ".mask", "_seg", "_segmentation", "_label", "_gt")
+
+
+class Pairs(NamedTuple):
+    listing: Listing
+    masks: PackedList | None  # a path for each image; None if they are only to be predicted
+
+
+def find_pairs(option: "SegmentationOptions", context: ReadContext) -> Pairs:
+    path = os.path.abspath(stored_path(option.path))
+    if os.path.isdir(path):
+        return _by_name(path, option, context)
+    if is_table(path):
+        return _by_manifest(path, option, context)
+    if context.predicts and suffix(path) in SUFFIXES and os.path.isfile(path):
+        root, name = os.path.split(path)
+        return Pairs(Listing(root, PackedList([name]), None), None)
+    fault = "is neither a folder nor a table" if os.path.exists(path) else "does not exist"
+    raise ConfigError(
+        f"dataset.path={option.path} {fault}.\nPoint it at a folder that holds images/ and masks/, "
+        "or at a manifest with a column of paths for each."
+    )
+
+
+def _by_name(root: str, option: "SegmentationOptions", context: ReadContext) -> Pairs:
+    notes: list[str] = []
+    places = [""]
+    if not _subfolder(root, "", "image", option):  # as in train/images and val/images
+        places = [name for name in _folders(root) if _subfolder(root, name, "image", option)]
+    if not places and not context.predicts:
+        raise _no_folder(root, "image", option)
+    images: dict[str, str] = {}
+    masks: dict[str, str] = {}
+    for place in places or [""]:
+        folder = _subfolder(root, place, "image", option) or ""
+        images |= _by_key(root, place, folder, option.image_suffix, notes)
+        if folder := _subfolder(root, place, "mask", option) or "":
+            masks |= _by_key(root, place, folder, option.mask_suffix, notes)
+    if not images:
+        raise ConfigError(f"dataset.path={option.path} has no images.\n" + " ".join(notes))
+    found = {key: _mask_of(key, name, masks) for key, name in images.items()}
+    paired = {key: mask for key, mask in found.items() if mask}
+    if context.predicts and len(paired) < len(images):
+        return Pairs(Listing(root, PackedList(images.values()), None, notes), None)
+    if not masks and option.mask_suffix is None:
+        raise _no_folder(root, "mask", option)
+    if not paired:
+        raise ConfigError(
+            f"No image has a mask of its name. The first are {next(iter(images.values()))} and "
+            f"{next(iter(masks.values()), 'no mask')}.\nGive the endings in which the names differ "
+            "as dataset.image_suffix and dataset.mask_suffix, or list the pairs in a manifest."
+        )
+    taken = set(paired.values())
+    for what, names in (
+        ("images that have no mask", [name for key, name in images.items() if key not in paired]),
+        ("masks that have no image", [name for name in masks.values() if name not in taken]),
+    ):
+        if names:
+            notes.append(f"Left out {len(names):,} {what}: {some(names)}.")
+    homes = [PART_NAMES.get(posixpath.dirname(key).split("/")[0].lower(), "") for key in paired]
+    if any(homes) and (outside := [images[key] for key, home in zip(paired, homes) if not home]):
+        notes.append(f"{len(outside):,} images are in no part, and not used: {some(outside)}.")
+    parts = rows_by_part(homes, [1] * len(homes))
+    if parts and "train" not in homes:  # they can still be evaluated
+        del parts["train"]
+    listing = Listing(root, PackedList(images[key] for key in paired), None, notes, parts)
+    return Pairs(listing, PackedList(os.path.join(root, mask) for mask in paired.values()))
+
+
+def _folders(path: str) -> list[str]:
+    try:
+        return sorted(entry.name for entry in os.scandir(path) if entry.is_dir())
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot list the folder {path}: {error.strerror}.\nMake it readable, or move it away."
+        ) from None
+
+
+def _subfolder(root: str, place: str, key: str, option: "SegmentationOptions") -> str | None:
+    """The folder of images or of masks in `place`, as a path from `root`."""
+    if (given := getattr(option, key)) is not None:
+        path = posixpath.join(place, str(given))
+        return path if os.path.isdir(os.path.join(root, path)) else None
+    there = {name.lower(): name for name in _folders(os.path.join(root, place))}
+    return next((posixpath.join(place, there[name]) for name in _USUAL[key] if name in there), None)
+
+
+def _no_folder(root: str, key: str, option: "SegmentationOptions") -> ConfigError:
+    return ConfigError(
+        f"dataset.path={option.path} has no folder {getattr(option, key) or key + 's'} with {key}s "
+        f"in it. Its folders are: {some(_folders(root)) or 'none'}.\nPoint it at the folder that "
+        "holds images/ and masks/, or name those two with dataset.image and dataset.mask."
+    )
+
+
+def _by_key(
+    root: str, place: str, folder: str, ending: str | None, notes: list[str]
+) -> dict[str, str]:
+    """The files' paths from `root`, by what an image's path has in common with its mask's."""
+    found, left_out = walk(os.path.join(root, folder))
+    notes += [note for note in left_out if note not in notes]
+    files: dict[str, str] = {}
+    for inner, names in found.items():
+        for name in names:
+            if not (stem := os.path.splitext(name)[0]).endswith(ending or ""):
+                continue
+            key = spelling(posixpath.join(place, *inner, stem.removesuffix(ending or "")))
+            path = posixpath.join(folder, *inner, name)
+            if files.setdefault(key, path) != path:
+                raise ConfigError(
+                    f"{files[key]} and {path} differ only in their extension, so they cannot be "
+                    "matched by name.\nRemove one of them, or list the pairs in a manifest."
+                )
+    return files
+
+
+def _mask_of(key: str, image: str, masks: dict[str, str]) -> str | None:
+    endings = ("", os.path.splitext(image)[1], *_MASK_ENDINGS)
+    found = (masks.get(key + ending) for ending in endings)
+    return next((mask for mask in found if mask not in (None, image)), None)
+
+
+def _by_manifest(path: str, option: "SegmentationOptions", context: ReadContext) -> Pairs:
+    sheet, root = read_sheet(path, option, context), manifest_root(path, option)
+    fitting = [name for name in sheet.names if holds_paths(sheet, name)]
+    image, mask = (_column(sheet, key, fitting, option, context) for key in ("image", "mask"))
+    if image is None and len(others := [name for name in fitting if name != mask]) == 1:
+        image = others[0]
+    if image is None or image == mask or (mask is None and not context.predicts):
+        raise ConfigError(
+            f"dataset.path={option.path} needs a column of images and one of masks.\nName them "
+            f"with dataset.image and dataset.mask, out of: {some(sheet.names)}."
+        )
+    notes, masks = list(sheet.notes), None
+    with context.reading_labels(notes):
+        if mask is not None:
+            masks = PackedList(os.path.join(root, name) for name in paths_in(sheet, mask, root))
+    names = PackedList(paths_in(sheet, image, root))
+    return Pairs(Listing(root, names, None, notes, sheet.origins().parts(), sheet), masks)
+
+
+def _column(
+    sheet: Sheet, key: str, fitting: list[str], option: "SegmentationOptions", context: ReadContext
+) -> str | None:
+    if (given := getattr(option, key)) is not None:
+        return sheet.get(given) if context.predicts else sheet.find(f"dataset.{key}", given)
+    if key == "image":  # "image_mask" is no image, so only the usual names count
+        return next((name for name in map(sheet.get, _USUAL[key]) if name in fitting), None)
+    named = [
+        name for name in fitting if any(word in name.lower() for word in (*_USUAL[key], "seg"))
+    ]
+    return named[0] if len(named) == 1 else None

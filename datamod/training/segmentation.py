@@ -1,0 +1,74 @@
+"""The task of giving each pixel a class: its loss and its metrics."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torchmetrics
+from torch import nn
+
+from datamod.errors import ConfigError
+
+_AUXILIARY_WEIGHT = 0.5  # as in torchvision's training of its models
+
+
+def pixel_logits(network: nn.Module, images: torch.Tensor, classes: int) -> list[torch.Tensor]:
+    """[B, classes, H, W] at the images' size: the output, and then any auxiliary one."""
+    outputs = network(images / 255 if images.dtype == torch.uint8 else images)
+    outputs = getattr(outputs, "logits", outputs)
+    heads = [outputs]
+    if isinstance(outputs, Mapping) and "out" in outputs:
+        heads = [outputs[key] for key in ("out", "aux") if key in outputs]
+    if getattr(first := heads[0], "ndim", None) != 4 or first.shape[1] != classes:
+        given = list(first.shape) if torch.is_tensor(first) else f"a {type(first).__name__}"
+        raise ConfigError(
+            f"Masks need outputs of [batch, {classes}, height, width], but the model gives {given}."
+            f"\nUse model=auto, or a segmentation network that is set to {classes} classes."
+        )
+    size = images.shape[-2:]
+    return [
+        head if head.shape[-2:] == size else nn.functional.interpolate(head, size, mode="bilinear")
+        for head in heads
+    ]
+
+
+def pixel_loss(heads: list[torch.Tensor], masks: torch.Tensor, ignore: int) -> torch.Tensor:
+    """The mean over the pixels that count; 0, and not NaN, for a batch that has none."""
+    main, *others = (
+        nn.functional.cross_entropy(head, masks, ignore_index=ignore, reduction="none")
+        for head in heads
+    )
+    total = main.float().sum() + _AUXILIARY_WEIGHT * sum(each.float().sum() for each in others)
+    return total / (masks != ignore).sum().clamp(min=1)
+
+
+class PixelScores(torchmetrics.Metric):
+    """Loss, accuracy and mean IoU, from sums over all pixels, so that batching changes nothing."""
+
+    loss_sum: torch.Tensor
+    counts: torch.Tensor  # [3, classes]: the true pixels, the predicted ones, and those in both
+
+    def __init__(self, classes: int, ignore: int) -> None:
+        super().__init__()
+        self.classes, self.ignore = classes, ignore
+        self.add_state("loss_sum", torch.zeros(()), dist_reduce_fx="sum")
+        self.add_state("counts", torch.zeros(3, classes, dtype=torch.long), dist_reduce_fx="sum")
+
+    def update(self, mean_loss: torch.Tensor, outputs: torch.Tensor, masks: torch.Tensor) -> None:
+        counted = masks != self.ignore
+        true, predicted = masks[counted], outputs.max(1).indices[counted]
+        each = true, predicted, true[true == predicted]
+        # Not in place: under ddp_spawn these start out in memory that all ranks share.
+        self.counts = self.counts + torch.stack([p.bincount(minlength=self.classes) for p in each])
+        self.loss_sum = self.loss_sum + mean_loss * len(true)
+
+    def compute(self) -> dict[str, Any]:
+        true, predicted, both = self.counts
+        either = true + predicted - both
+        # A class that is neither there nor predicted has no IoU, and nor has an ignored one.
+        has_iou = (either > 0) & (torch.arange(self.classes, device=true.device) != self.ignore)
+        return {
+            "loss": self.loss_sum / true.sum(),
+            "acc": both.sum() / true.sum(),
+            "miou": (both / either)[has_iou].mean(),
+        }

@@ -1,0 +1,64 @@
+"""Masks and boxes, which go wherever an edit takes the pixels under them."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+# In both classes `windows` is [B, 4] (top, left, height, width), `size` is what each is resized
+# to, and `sides` are the pixels to add on the left, right, top and bottom.
+
+
+class Masks(NamedTuple):
+    values: torch.Tensor  # [B, H, W]
+    ignore: float  # for pixels from outside the image
+
+    def cut(self, windows: np.ndarray, size: tuple[int, int]) -> "Masks":
+        """Each pixel is a copy of the one under its centre, so no two classes are blended."""
+        rows, columns = (
+            torch.from_numpy(windows[:, axis, None] + under_centres(windows[:, axis + 2], side))
+            for axis, side in enumerate(size)
+        )
+        device, width = self.values.device, self.values.shape[2]
+        lines = self.values.gather(1, rows.to(device)[:, :, None].expand(-1, -1, width))
+        values = lines.gather(2, columns.to(device)[:, None].expand(-1, size[0], -1))
+        return self._replace(values=values)
+
+    def flipped(self, flips: np.ndarray, width: int) -> "Masks":
+        chosen = torch.from_numpy(flips).to(self.values.device)[:, None, None]
+        return self._replace(values=torch.where(chosen, self.values.flip(2), self.values))
+
+    def padded(self, sides: tuple[int, ...]) -> "Masks":
+        return self._replace(values=functional.pad(self.values, sides, value=self.ignore))
+
+
+class Boxes(NamedTuple):
+    """Those of a single image. One that is cropped away is left with no area."""
+
+    values: torch.Tensor  # [N, 4]: left, top, right, bottom
+
+    def cut(self, windows: np.ndarray, size: tuple[int, int]) -> "Boxes":
+        top, left, height, width = windows[0].tolist()
+        shares = (self.values.double() - self._pair(left, top)) / self._pair(width, height)
+        return Boxes((shares.clamp(0, 1) * self._pair(size[1], size[0])).to(self.values.dtype))
+
+    def flipped(self, flips: np.ndarray, width: int) -> "Boxes":
+        left, top, right, bottom = self.values.unbind(1)
+        return (
+            Boxes(torch.stack([width - right, top, width - left, bottom], 1)) if flips[0] else self
+        )
+
+    def padded(self, sides: tuple[int, ...]) -> "Boxes":
+        return Boxes(self.values + self._pair(sides[0], sides[2]))
+
+    def _pair(self, x: int, y: int) -> torch.Tensor:
+        return self.values.new_tensor([x, y, x, y])
+
+
+Overlay = Masks | Boxes
+
+
+def under_centres(length: int | np.ndarray, side: int) -> np.ndarray:
+    """For each pixel of a line that is resized from `length` to `side`, the one that it lies on."""
+    return np.multiply.outer(length, 2 * np.arange(side) + 1) // (2 * side)  # type: ignore[no-any-return]

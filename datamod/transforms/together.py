@@ -1,0 +1,204 @@
+"""Applying a step to an image together with the masks and boxes that its reader has declared."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from datamod.errors import ConfigError
+from datamod.transforms import apply
+from datamod.transforms.alignment import moves_pixels
+from datamod.transforms.base import ImageTransform, checked_images
+from datamod.transforms.edit import Edit, Size
+from datamod.transforms.overlays import Boxes, Masks, Overlay
+from datamod.transforms.render import moved_overlays, render
+
+Scene = dict[str, Any]  # a sample or a batch, with an image and what lies over it
+_ABOVE_FILLS = 1 << 20  # float32, through which masks may pass, is exact up to 16 times this
+
+
+class SceneFields(NamedTuple):
+    image: str
+    masks: dict[str, float]  # each with the value that it ignores
+    boxes: str | None
+    box_values: tuple[str, ...]  # the fields that have a value for each box
+
+    @property
+    def overlays(self) -> list[str]:
+        return [*self.masks, *([self.boxes] if self.boxes else [])]
+
+
+class OnScene:
+    """Whatever the step, masks stay as large as their image, and boxes without area are dropped."""
+
+    def __init__(self, fields: SceneFields, field: str | int | None, transform: Any) -> None:
+        self.fields, self.transform = fields, transform
+        self._name = getattr(transform, "__name__", type(transform).__name__)
+        self._way = _way_for(transform, fields, field)
+
+    def __call__(self, scene: Scene) -> Any:
+        result = self._way(self.transform, self.fields, scene)
+        if self._way is _by_user:  # it may give the sample any form
+            return result
+        size = _size_of(result[self.fields.image])
+        for name in self.fields.masks.keys() & result.keys():
+            if (own := tuple(result[name].shape[-2:])) != size:
+                raise ConfigError(
+                    f"After {self._name} the image is {size[0]}x{size[1]} pixels, but {name!r} is "
+                    f"{own[0]}x{own[1]}.\nResize both in each step."
+                )
+        return self._without_empty_boxes(result) if self.fields.boxes in result else result
+
+    def _without_empty_boxes(self, scene: Scene) -> Scene:
+        boxes = scene[str(self.fields.boxes)]
+        names = [name for name in self.fields.box_values if name in scene]
+        for name in names:
+            if len(scene[name]) != len(boxes):
+                raise ConfigError(
+                    f"After {self._name} there are {len(boxes)} boxes, but {len(scene[name])} "
+                    f"values in {name!r}.\nRemove SanitizeBoundingBoxes: boxes that are cropped "
+                    "away are dropped without it."
+                )
+        if not _has_corners(boxes) or (kept := (boxes[:, 2:] > boxes[:, :2]).all(1)).all():
+            return scene
+        return scene | {name: scene[name][kept] for name in (str(self.fields.boxes), *names)}
+
+
+def _way_for(step: Any, fields: SceneFields, field: str | int | None) -> Callable[..., Any]:
+    library = apply.library_of(step)
+    if isinstance(step, ImageTransform):
+        return _by_ours
+    if apply.mixes_samples(step):
+        raise ConfigError(
+            f"MixUp and CutMix blend images, which cannot be done to {fields.overlays[0]!r}.\n"
+            "Remove that step."
+        )
+    if library == "torchvision v2" and not apply.wants_pillow(step):
+        return _by_torchvision
+    if library == "albumentations" and not fields.boxes:
+        return _by_albumentations
+    if library is None and field is None:
+        return _by_user
+    if moves_pixels(step):
+        raise _left_behind(step, fields)
+    return _on_image_alone
+
+
+def _by_ours(step: ImageTransform, fields: SceneFields, scene: Scene) -> Scene:
+    """The step draws as it would for the image alone."""
+    image, name = scene[fields.image], type(step).__name__
+    images = checked_images(name, image if torch.is_tensor(image) else apply.channels_first(image))
+    is_batch = images.ndim == 4
+    overlays: dict[str, Overlay] = {}
+    for key in filter(scene.__contains__, fields.overlays):
+        value = torch.as_tensor(scene[key])
+        if key not in fields.masks:
+            overlays[key] = Boxes(value)
+        elif value.shape == (*images.shape[:-3], *images.shape[-2:]):
+            overlays[key] = Masks(value if is_batch else value[None], fields.masks[key])
+        else:
+            raise ConfigError(
+                f"{name} is given an image of {list(images.shape)} with {key!r} of "
+                f"{list(value.shape)}.\nKeep them the same size in the steps before it."
+            )
+    start = Edit.of(images if is_batch else images[None])
+    edit = step.extend(start._replace(overlays=tuple(overlays.values())))
+    result = {fields.image: render(edit, outgoing=True) if is_batch else render(edit)[0]}
+    for (key, before), after in zip(overlays.items(), moved_overlays(edit)):
+        if isinstance(after, Masks):
+            result[key] = after.values if is_batch else after.values[0]
+        elif after is not before:
+            if not _has_corners(scene[key]):
+                raise ConfigError(
+                    f"{name} moves boxes that are given by their corners.\n"
+                    "Put ConvertBoundingBoxFormat after it."
+                )
+            result[key] = after.values
+    return scene | result
+
+
+def _by_torchvision(step: Any, fields: SceneFields, scene: Scene) -> Scene:
+    masks = {name: ignore for name, ignore in fields.masks.items() if name in scene}
+    if not moves_pixels(step) or {"Lambda", "ToDtype", ""} & set(apply.step_names(step)):
+        return _plain(step(_typed(fields, scene)))
+    # It fills a mask's new pixels with 0 or the image's fill, which would read as a class.
+    raised = {name: scene[name].long() + 2 * _ABOVE_FILLS for name in masks}
+    result = _plain(step(_typed(fields, scene | raised)))
+    for name, ignore in masks.items():
+        values = torch.where(result[name] > _ABOVE_FILLS, result[name] - 2 * _ABOVE_FILLS, ignore)
+        result[name] = values.to(scene[name].dtype)
+    return result
+
+
+def _by_user(step: Any, fields: SceneFields, scene: Scene) -> Any:
+    """It may pass the sample on to torchvision, which moves only what has its types."""
+    if not find_spec("torchvision"):
+        return step(scene)
+    result = step(_typed(fields, scene))
+    return _plain(result) if isinstance(result, dict) else result
+
+
+def _by_albumentations(step: Any, fields: SceneFields, scene: Scene) -> Scene:
+    if not (names := [name for name in fields.masks if name in scene]):
+        return apply.OnImage(fields.image, step)(scene)  # type: ignore[no-any-return]
+    pixels = apply.channels_first(scene[fields.image]).permute(1, 2, 0).numpy()
+    masks = np.stack([scene[name].numpy() for name in names], 2).astype(np.int32)
+    moved = step(image=np.ascontiguousarray(pixels), mask=masks)
+    planes = torch.atleast_3d(torch.as_tensor(np.ascontiguousarray(moved["mask"]))).unbind(2)
+    return scene | {
+        fields.image: apply.from_albumentations(moved["image"]),
+        **{name: plane.to(scene[name].dtype) for name, plane in zip(names, planes)},
+    }
+
+
+def _on_image_alone(step: Any, fields: SceneFields, scene: Scene) -> Any:
+    placed = apply.OnImage if apply.library_of(step) else apply.OnField
+    result = placed(fields.image, step)(scene)
+    if _size_of(result[fields.image]) != _size_of(scene[fields.image]):
+        raise _left_behind(step, fields)
+    return result
+
+
+def _left_behind(step: Any, fields: SceneFields) -> ConfigError:
+    return ConfigError(
+        f"{getattr(step, '__name__', type(step).__name__)} would move or resize the image and "
+        f"leave {fields.overlays[0]!r} as it is, so they would no longer match.\nUse the steps of "
+        "datamod.transforms or torchvision.transforms.v2, or a function of the whole sample."
+    )
+
+
+def _typed(fields: SceneFields, scene: Scene) -> Scene:
+    from torchvision import tv_tensors
+
+    image = scene[fields.image]
+    typed = {name: tv_tensors.Mask(scene[name]) for name in fields.masks if name in scene}
+    if isinstance(image, torch.Tensor):
+        typed[fields.image] = tv_tensors.Image(image)
+    if (name := fields.boxes) and name in scene and _has_corners(scene[name]):
+        size = _size_of(image)
+        typed[name] = tv_tensors.BoundingBoxes(scene[name], format="XYXY", canvas_size=size)
+    return scene | typed
+
+
+def _plain(scene: Scene) -> Scene:
+    """Boxes in another format keep their type, which is all that tells it."""
+    from torchvision.tv_tensors import TVTensor
+
+    return {
+        name: value.as_subclass(torch.Tensor)
+        if isinstance(value, TVTensor) and _has_corners(value)
+        else value
+        for name, value in scene.items()
+    }
+
+
+def _has_corners(boxes: Any) -> bool:
+    return not hasattr(boxes, "format") or boxes.format.name == "XYXY"
+
+
+def _size_of(image: Any) -> Size:
+    if hasattr(image, "getbands"):
+        return image.height, image.width
+    return image.shape[-2], image.shape[-1]
