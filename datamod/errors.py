@@ -29,6 +29,10 @@ class ConfigError(ValueError):
         return "\n".join([f"{len(self.args)} faults in the settings:", *items])
 
 
+class StorageError(ConfigError):
+    """A file that cannot be reached, or has changed. `on_error="skip"` never passes over it."""
+
+
 class StateError(ValueError):
     """Saved state that does not belong to this loader, or that this release cannot read."""
 

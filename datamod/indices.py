@@ -1,7 +1,9 @@
 """Row numbers as int64 arrays, and lengths that may be unknown."""
 
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -11,10 +13,105 @@ from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
 Floats = NDArray[np.float64]
+_WORD, _AT_ONCE = 256, 1 << 16  # rows
+
+
+class RowSet:
+    """Ascending row numbers that take a bit each, or nothing if they are a range.
+
+    It is indexed like an array, and NumPy turns it into one where all of it is needed.
+    """
+
+    def __init__(self, start: int, stop: int, bits: NDArray[np.uint8] | None = None) -> None:
+        self.start, self.stop, self._bits = start, stop, bits
+        self._length = stop - start
+        if bits is not None:
+            self._before = np.zeros(len(bits) + 1, np.int64)  # each word
+            for at in range(0, len(bits), _WORD):
+                self._before[at + 1 :][:_WORD] = np.unpackbits(bits[at : at + _WORD], 1).sum(1)
+            self._length = int(self._before.cumsum(out=self._before)[-1])
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            index = np.arange(*index.indices(len(self)))
+        if isinstance(index, int | np.integer):
+            place = range(self._length)[index]
+            if self._bits is None:
+                return self.start + place
+            word = int(self._before.searchsorted(place, "right")) - 1
+            own = np.unpackbits(self._bits[word]).nonzero()[0]
+            return self.start + word * _WORD + own.item(place - self._before.item(word))
+        places = np.asarray(index)
+        if places.dtype.kind not in "iu" or places.ndim != 1 or places.min(initial=0) < 0:
+            return np.asarray(self)[places]
+        if places.max(initial=-1) >= len(self):
+            raise IndexError(f"{places.max()} is out of range for {len(self)} rows")
+        chunks = np.split(places.astype(np.int64), range(_AT_ONCE // 8, len(places), _AT_ONCE // 8))
+        return self.start + np.concatenate(list(map(self._offsets, chunks)))
+
+    def __iter__(self) -> Iterator[int]:
+        for start in range(0, len(self), _AT_ONCE):
+            yield from self[start : start + _AT_ONCE].tolist()
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Indices:
+        return self[:]  # type: ignore[no-any-return]
+
+    def where(self, keeps: Callable[[int, int], NDArray[np.bool_]]) -> "RowSet":
+        """`keeps(start, stop)` has a truth for each row between those."""
+        bits = np.zeros((-(-(self.stop - self.start) // _WORD), _WORD // 8), np.uint8)
+        for at in range(self.start, self.stop, _AT_ONCE):
+            packed = np.packbits(keeps(at, min(at + _AT_ONCE, self.stop)))
+            bits.reshape(-1)[(at - self.start) // 8 :][: len(packed)] = packed
+        if self._bits is not None:
+            bits &= self._bits
+        return RowSet(self.start, self.stop, bits)
+
+    def count_below(self, rows: Indices) -> Indices:
+        offsets = rows.clip(self.start, self.stop) - self.start
+        if self._bits is None or not len(self):
+            return np.minimum(offsets, len(self))
+        words = np.minimum(offsets // _WORD, len(self._bits) - 1)
+        counts, within = self._before[words], offsets - words * _WORD
+        for at in range(0, len(rows), _AT_ONCE):
+            span = slice(at, at + _AT_ONCE)
+            is_below = np.arange(_WORD) < within[span, None]
+            counts[span] += (np.unpackbits(self._bits[words[span]], 1).view(bool) & is_below).sum(1)
+        return counts
+
+    @cached_property
+    def digest(self) -> str:
+        digest = hashlib.sha256(b"%d:%d:" % (self.start, self.stop))
+        digest.update(b"" if self._bits is None else self._bits.reshape(-1).data)
+        return digest.hexdigest()[:12]
+
+    def _offsets(self, places: Indices) -> Indices:
+        if self._bits is None:
+            return places
+        words, which = np.unique(
+            self._before.searchsorted(places, "right") - 1, return_inverse=True
+        )
+        found = np.flatnonzero(np.unpackbits(self._bits[words]).view(bool))
+        counts = self._before[words + 1] - self._before[words]
+        skipped = self._before[words] - (counts.cumsum() - counts)
+        return found[places - skipped[which]] + (words[which] - which) * _WORD  # type: ignore[no-any-return]
+
+
+def rows_as_given(rows: Any) -> Any:
+    return rows if isinstance(rows, RowSet) else np.asarray(rows)
+
+
+def count_below(rows: Indices | RowSet, bounds: Indices) -> Indices:
+    """How many of the ascending `rows` come before each bound."""
+    return rows.count_below(bounds) if isinstance(rows, RowSet) else rows.searchsorted(bounds)
 
 
 def as_indices(keys: Any) -> Indices | None:
     """`keys` as a flat int64 array, or None if they are anything but integers."""
+    if isinstance(keys, RowSet):  # it is never made one unasked
+        return None
     if isinstance(keys, range):
         return np.arange(keys.start, keys.stop, keys.step)
     try:

@@ -18,6 +18,15 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 if sys.platform == "linux":  # many datasets here are lambdas, and Python 3.14 no longer forks
     multiprocessing.set_start_method("fork", force=True)
+# No client may find a real account, or look for a cloud. Tests give the port of their own server.
+os.environ |= {
+    "AWS_ACCESS_KEY_ID": "test",
+    "AWS_SECRET_ACCESS_KEY": "testsecret",
+    "AWS_REGION": "us-east-1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+}
+os.environ.pop("AWS_ENDPOINT_URL_S3", None)
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or it asks the network when it is imported
 
 

@@ -1,7 +1,9 @@
 """Small files for each built-in dataset, which a model can learn from."""
 
 import csv
+import io
 import json
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -139,6 +141,31 @@ def arrays():
     return "dataset.path=arrays.npz"
 
 
+def png(image):
+    Image.fromarray(image).save(content := io.BytesIO(), "PNG")
+    return content.getvalue()
+
+
+def write_tar(path, members, **arguments):
+    """`members` are pairs of a name and its bytes."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w:gz" if str(path).endswith("gz") else "w", **arguments) as archive:
+        for name, content in members:
+            (member := tarfile.TarInfo(name)).size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+
+
+def shards():
+    rows = [
+        [(f"{row:02}.png", png(image)), (f"{row:02}.cls", b"%d" % label)]
+        for row, (image, label) in enumerate(zip(*pictures()))
+    ]
+    for shard in range(3):
+        own = rows[shard * ROWS // 3 :][: ROWS // 3]
+        write_tar(f"shards/part-{shard}.tar", [member for row in own for member in row])
+    return "dataset.path=shards"
+
+
 def huggingface():
     import datasets
 
@@ -152,7 +179,7 @@ def huggingface():
 WRITERS = {
     "mnist": mnist,
     "fashion_mnist": mnist,
-    **{write.__name__: write for write in (image_folder, table, text, arrays, huggingface)},
+    **{write.__name__: write for write in (image_folder, table, text, arrays, huggingface, shards)},
 }
 # Those whose rows have no single label.
 OTHER_WRITERS = {write.__name__: write for write in (chat, segmentation, coco)}

@@ -39,6 +39,7 @@ _ELSEWHERE = {
     "split._target_": "Give your own rows with split=given.",
     "transform._target_": "Put it under transform.train, transform.eval or both.",
 }
+_BY_NAME = ("shards", "blocks", "hash")  # keys that they share with older options mean those
 _READERS = {
     "table": (".csv", ".tsv", ".parquet", ".arrow", ".jsonl"),
     "text": (".txt",),
@@ -170,6 +171,7 @@ def infer_option(group: str, key: str, keys: Collection[str], faults: Faults) ->
     options = registry.built_in_options(group)
     default = next(iter(options))
     fitting = [name for name, kind in options.items() if set(keys) <= set(keys_of(kind))]
+    fitting = [name for name in fitting if name not in _BY_NAME] or fitting
     if default in fitting or not fitting:
         return max(options, key=lambda name: len(set(keys) & set(keys_of(options[name]))))
     if len(fitting) > 1 and not all(issubclass(options[n], options[fitting[0]]) for n in fitting):

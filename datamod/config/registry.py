@@ -18,6 +18,7 @@ from datamod.config.schema import (
     loader,
     run,
     samplers,
+    shards,
     splits,
     tables,
     texts,
@@ -73,6 +74,7 @@ _BUILT_IN: dict[str, dict[str, Registration]] = {
         "chat": _reader(chat.ChatOptions, "chat.reader:ChatReader"),
         "arrays": _reader(arrays.ArraysOptions, "arrays.reader:ArraysReader"),
         "huggingface": _reader(arrays.HuggingFaceOptions, "huggingface.reader:HuggingFaceReader"),
+        "shards": _reader(shards.ShardsOptions, "shards.reader:ShardsReader"),
         "custom": _reader(datasets.CustomDatasetOptions, "custom:CustomReader"),
     },
     "split": _stage(
@@ -82,6 +84,7 @@ _BUILT_IN: dict[str, dict[str, Registration]] = {
         time=splits.TimeOptions,
         kfold=splits.KFoldOptions,
         given=splits.GivenOptions,
+        hash=splits.HashOptions,
     ),
     "sampler": _stage(
         "samplers",
@@ -91,6 +94,7 @@ _BUILT_IN: dict[str, dict[str, Registration]] = {
         weighted=samplers.WeightedOptions,
         subset=samplers.SubsetOptions,
         mixture=samplers.MixtureOptions,
+        blocks=samplers.BlocksOptions,
     )
     | {
         "custom": Registration(

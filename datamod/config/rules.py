@@ -10,6 +10,7 @@ from datamod.config import registry
 from datamod.config.parse import Settings, fill, read_option, read_settings, types_of, wrong_value
 from datamod.config.schema.run import ModelOptions, RootOptions
 from datamod.config.targets import is_spec, locate, targets_in
+from datamod.config.urls import secret_faults
 from datamod.config.value_types import Callback, fits
 from datamod.errors import Faults, conflict, show, suggest
 
@@ -61,6 +62,8 @@ def _check(settings: Settings, faults: Faults) -> None:
     for key, option in _chosen(settings).items():
         faults.extend(option.faults(key))
     faults.extend(_mixture_conflicts(settings))
+    if settings.reads_files and settings.dataset.name in registry.built_in_options("dataset"):
+        faults.extend(secret_faults("dataset", vars(settings.dataset)))
     for key, path in _imports(settings):
         with faults.collect():
             locate(key, path)

@@ -28,6 +28,7 @@ class ReadContext:
     resamples: bool = False  # and begins with a resize of ours, which takes any memory layout
     reserved: tuple[str | int, ...] = ()  # columns that assign rows to splits or weigh them
     predicts: bool = False  # the files are read only for a checkpoint's predictions
+    consulted: tuple[str | int, ...] = ()  # other columns that the split or a sampler will ask for
 
     def class_count(self, given: int | None) -> int | None:
         """dataset.num_classes, or 0 if the checkpoint was trained on quantities."""
@@ -104,6 +105,7 @@ class DatasetReader:
     settled: tuple[str, ...] = ()  # keys beside the label's that must stay as in a checkpoint
     version: int = 1  # raise it when the same files give other samples, to renew their cache
     uses_cache = False  # it obeys dataset.cache itself; otherwise its samples are cached for it
+    reads_urls = False  # otherwise it is given a copy in the cache of what a URL names
     guesses_classes = True  # whole numbers might be classes or quantities
 
     def __init__(self, options: Any, context: ReadContext) -> None:

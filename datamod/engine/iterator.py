@@ -11,6 +11,7 @@ from torch.utils.data import IterDataPipe
 
 from datamod.engine.device.pinning import pin
 from datamod.engine.fetch import datapipes
+from datamod.engine.fetch.ahead import TasksAhead
 from datamod.engine.fetch.streams import StreamTracker
 from datamod.engine.lifetime import WorkerSet
 from datamod.engine.messages import BatchReport, EpochSetup, Executor, Nothing
@@ -74,6 +75,7 @@ class LoaderIterator:
         """Prepare a pass. Without a seed, this draws from generators exactly when torch does."""
         self._options, self._begun, self._finished = options, False, False
         self._tracker: StreamTracker | None = None
+        self._ahead: TasksAhead | None = None
         self._pipe_seed: int | None = None
         spec, plan, worker_set = options.spec, options.plan, self.worker_set
         if spec.seed is not None:
@@ -200,7 +202,8 @@ class LoaderIterator:
         else:
             tasks, spares = plan.tasks(start), []
         memory.sampler_epochs = plan.sampler_epochs()
-        return setup._replace(spares=spares), tasks
+        self._ahead = TasksAhead.of(spec.dataset, plan, tasks, self._progress.marks)
+        return setup._replace(spares=spares), self._ahead or tasks
 
     def _warn_of_early_end(self, stop: StopIteration) -> None:
         """As in torch, but not in silence."""
@@ -229,6 +232,8 @@ class LoaderIterator:
         progress, memory = self._progress, self._options.memory
         progress.marks[-1], self._finished = progress.last._replace(over=True), True
         memory.skips.end_epoch()
+        if self._ahead is not None:
+            self._ahead.close()
         if not self._options.persistent:
             self.worker_set.close()
 

@@ -33,7 +33,9 @@ class Inspected:
         self.log = Log()
         self.not_finite_columns: set[str] = set()  # those that have been reported
         self.splits = [split for split in PARTS if factory.has(split)]
-        self.rows: Parts = {} if self.data.is_stream else {s: factory.rows(s) for s in self.splits}
+        self.rows: Parts = (
+            {} if self.data.is_stream else {s: np.asarray(factory.rows(s)) for s in self.splits}
+        )
         owners = {"dataset": self.data.dataset}
         for split in self.splits:
             loader = factory.loader(split)

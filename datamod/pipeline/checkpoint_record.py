@@ -20,6 +20,7 @@ from datamod.indices import Indices
 from datamod.state_codec import require_version
 
 VERSION = 1
+_AT_ONCE = 1 << 20  # rows
 _SETTLED = ("label", "num_classes")  # in every dataset
 _INHERITED = ("missing", "date_format")  # they say what the cells mean
 _INPUTS = ("input", "text")
@@ -111,9 +112,12 @@ def _identity(option: Any, reader: DatasetReader) -> dict[str, Any]:
         digest.update(piece)
     if reader.labels:
         values = reader.labels.values
-        digest.update(values.astype(values.dtype.newbyteorder("<"), copy=False).tobytes())
+        for start in range(0, len(values), _AT_ONCE):
+            digest.update(
+                values[start : start + _AT_ONCE].astype(values.dtype.newbyteorder("<")).tobytes()
+            )
     paths = option.path.values() if isinstance(option.path, Mapping) else listed(option.path)
-    name = ", ".join(os.path.basename(os.path.abspath(path)) for path in paths)
+    name = ", ".join(os.path.basename(os.path.abspath(p)) for each in paths for p in listed(each))
     return {"name": name, "rows": reader.size or 0, "digest": digest.hexdigest()[:32]}
 
 

@@ -24,16 +24,18 @@ from datamod.datasets.part_classes import (
 )
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext
 from datamod.datasets.regrouping.packs import pack
+from datamod.datasets.remote.mirror import with_local_files
 from datamod.datasets.sample_cache import cached_samples
 from datamod.datasets.scan import FieldScanner, given_column
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError
-from datamod.indices import Indices
+from datamod.indices import Indices, RowSet, rows_as_given
 from datamod.pipeline.checkpoint_record import CheckpointRecord
 from datamod.sources.columns import NotArrays, columns_of
 from datamod.system.ranks import is_first_process
 
 log = logging.getLogger(__name__)
+_AT_ONCE = 1 << 18  # rows
 
 
 class Data:
@@ -64,7 +66,7 @@ class Data:
         self._scanning, self._has_samples, self.record = scanning, False, record
         self._awaits_classes = False  # the notes were given before the parts could be compared
         self._option = option = record.option if record else settings.dataset
-        self.reader: DatasetReader = reader or builder_of("dataset", option.name)(option, context)
+        self.reader: DatasetReader = reader or _open_reader(option, context)
         if not hasattr(self.reader, "size"):
             raise ConfigError(
                 f"{type(self.reader).__name__} has no size.\nSet it to the number of rows, or to "
@@ -106,13 +108,14 @@ class Data:
         parts = {"val": none, "test": none, **(self.reader.parts or {})}
         if "train" not in parts:  # held-out parts alone lend their rows, so they can be described
             parts["train"] = np.arange(self.size)
-        return self._only_labelled({part: np.asarray(parts[part]) for part in PARTS})
+        return self._only_labelled({part: rows_as_given(parts[part]) for part in PARTS})
 
     @cached_property
     def own_size(self) -> int:
         """The rows that per-row settings are about: the training part, where it comes first."""
-        train = np.asarray((self.reader.parts or {}).get("train", ()))
-        is_first = len(train) > 0 and train.max() == len(train) - 1
+        train = rows_as_given((self.reader.parts or {}).get("train", ()))
+        ends = train[-1:] if isinstance(train, RowSet) else train
+        is_first = len(train) > 0 and ends.max() == len(train) - 1
         # split=given may take rows from any part.
         return len(train) if is_first and self._settings.split.name != "given" else self.size
 
@@ -225,7 +228,7 @@ class Data:
         if labels.classes and not self.is_restored:
             is_given = self._settings.split.name == "given"
             parts = self.rows if is_given else self.own_rows
-            held = {part: labels.values[rows] for part, rows in parts.items()}
+            held = {part: _distinct(labels.values, rows) for part, rows in parts.items()}
             notes += [note for note in unshared_classes(held, labels.classes) if note not in notes]
         return notes
 
@@ -269,11 +272,14 @@ class Data:
         return self.record is None
 
     def _find_labelled(self) -> np.ndarray:
-        labelled, labels = np.ones(self.size, bool), self.reader.labels
-        labelled[np.asarray(self.reader.dropped, np.int64)] = False
+        labelled, labels = np.broadcast_to(True, self.size), self.reader.labels
+        dropped = np.asarray(self.reader.dropped, np.int64)
         if labels is not None:
             self._require_size("labels", len(labels.values))
-            labelled[labels.missing] = False
+            dropped = np.r_[dropped, np.asarray(labels.missing, np.int64)]
+        if len(dropped):  # otherwise it takes no memory
+            labelled = labelled.copy()
+            labelled[dropped] = False
         has_classes = bool(labels.classes if labels is not None else self.reader.target_classes)
         is_exempt = self._is_undeclared or self.is_stream or self.is_restored
         if self._option.num_classes and not has_classes and not is_exempt:
@@ -285,9 +291,15 @@ class Data:
         return labelled
 
     def _only_labelled(self, parts: Parts) -> Parts:
-        if self._labelled.all():
+        if not any(self._labelled.strides):
             return parts
-        return {part: rows[self._labelled[rows]] for part, rows in parts.items()}
+
+        def kept(rows: Any) -> Any:
+            if isinstance(rows, RowSet):
+                return rows.where(lambda start, stop: self._labelled[start:stop])
+            return rows[self._labelled[rows]]
+
+        return {part: kept(rows) for part, rows in parts.items()}
 
     def _take(self, datasets: Any) -> None:
         self.parts = dict(datasets) if isinstance(datasets, Mapping) else {"train": datasets}
@@ -328,9 +340,21 @@ class Data:
         return values
 
 
+def _open_reader(option: Any, context: ReadContext) -> Any:
+    builder = builder_of("dataset", option.name)
+    reads_urls = getattr(builder, "reads_urls", False)
+    return builder(option if reads_urls else with_local_files(option), context)
+
+
 def _where(reader: DatasetReader, row: int) -> str:
     places = reader.places() or {"row": range(row + 1)}
     return ", ".join(f"{name.replace('_', ' ')} {values[row]}" for name, values in places.items())
+
+
+def _distinct(values: np.ndarray, rows: Any) -> np.ndarray:
+    """A stretch at a time, as the rows may be too many to list."""
+    starts = range(0, max(len(rows), 1), _AT_ONCE)
+    return np.concatenate([np.unique(values[rows[at : at + _AT_ONCE]]) for at in starts])
 
 
 def _guess_notes(labels: Labels, labelled: np.ndarray) -> list[str]:

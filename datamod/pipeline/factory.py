@@ -18,6 +18,7 @@ from datamod.engine.loader import DataLoader
 from datamod.errors import ConfigError, Faults, conflict
 from datamod.indices import Indices, length_of
 from datamod.pipeline.batch_samplers import DrawnRows, build_token_budget
+from datamod.pipeline.blocks import refuse_refetching
 from datamod.pipeline.checkpoint_record import CheckpointRecord
 from datamod.pipeline.collate import Collating
 from datamod.pipeline.dataset import Data
@@ -72,6 +73,7 @@ class Factory:
             resamples=transforming.resamples,
             reserved=_reserved_columns(settings),
             predicts=predicts,
+            consulted=_consulted_columns(settings),
         )
         scanning = {key: v for key, v in self._arguments.items() if key not in _FOR_TRAINING}
         self.data = Data(settings, context, record, partial(make_split, settings.split), scanning)
@@ -165,7 +167,9 @@ class Factory:
         )
 
     def check_first_epoch(self) -> None:
-        self.require_a_step(self.loader("train"))
+        self.require_a_step(loader := self.loader("train"))
+        group = "sampler" if self.settings.batch_sampler.name == "none" else "batch_sampler"
+        refuse_refetching(loader, f"{group}={getattr(self.settings, group).name}")
         for split in filter(self.has, ("val", "test")):
             self._eval_order(split, self.settings.batch_sampler)  # refuses rows over a budget
 
@@ -263,6 +267,12 @@ def _loader_arguments(option: LoaderOptions) -> dict[str, Any]:
         "worker_init_fn": build_callable("loader.worker_init_fn", option.worker_init_fn)
     }
     return {key: values[key] for key in keys_of(LoaderOptions) if key not in left_out}
+
+
+def _consulted_columns(settings: Settings) -> tuple[str | int, ...]:
+    options = settings.split, settings.batch_sampler, *rules.samplers_of(settings).values()
+    named = (getattr(option, "by", None) for option in options)
+    return tuple(name for name in named if isinstance(name, str | int))
 
 
 def _reserved_columns(settings: Settings) -> tuple[str | int, ...]:

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from datamod.config import registry
 from datamod.config.info import Info
 from datamod.config.parse import data_groups, keys_of, to_plain
@@ -130,7 +132,7 @@ class DataPipeline:
         if self.factory().data.is_stream:
             raise ConfigError("An IterableDataset has no row numbers.")
         self._require_split(split)
-        return self.factory().rows(split).copy()
+        return np.array(self.factory().rows(split))
 
     def save_split(self, path: str | Path) -> None:
         """Write the split to a file that `split=given split.path=...` reads."""

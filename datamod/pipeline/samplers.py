@@ -9,6 +9,7 @@ from torch.utils import data
 
 from datamod import samplers
 from datamod.config.schema.samplers import (
+    BlocksOptions,
     MixtureOptions,
     RandomOptions,
     SubsetOptions,
@@ -19,12 +20,15 @@ from datamod.datasets.labels import class_names
 from datamod.epoch.splits import index_faults
 from datamod.errors import ConfigError, DataWarning, conflict, show, suggest
 from datamod.indices import Indices
+from datamod.pipeline.blocks import block_sampler, prefers_blocks
 from datamod.pipeline.rows import SplitRows
 from datamod.randomness.permutations import permutation
 from datamod.randomness.seeding import derive
 
 
 def build_auto(options: Any, rows: SplitRows) -> Any:
+    if rows.shuffle and prefers_blocks(rows):
+        return block_sampler(BlocksOptions(), rows)
     kind = samplers.RandomSampler if rows.shuffle else samplers.SequentialSampler
     return kind(range(len(rows)))
 
@@ -39,7 +43,18 @@ def build_random(options: RandomOptions, rows: SplitRows) -> Any:
 
 def build_weighted(options: WeightedOptions, rows: SplitRows) -> Any:
     weights = _weights(options, rows)
+    if options.replacement and prefers_blocks(rows):
+        return block_sampler(BlocksOptions(num_samples=options.num_samples), rows, weights)
     return weighted_sampler(rows.key, weights, options.num_samples, options.replacement)
+
+
+def build_blocks(options: BlocksOptions, rows: SplitRows) -> Any:
+    if options.weights is options.by is options.power is None:
+        return block_sampler(options, rows)
+    power = 1.0 if options.power is None else options.power
+    return block_sampler(
+        options, rows, _weights(WeightedOptions(options.weights, options.by, power), rows)
+    )
 
 
 def build_subset(options: SubsetOptions, rows: SplitRows) -> Any:

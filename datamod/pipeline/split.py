@@ -13,6 +13,7 @@ from datamod.config.schema.splits import (
     DEFAULT_VAL_SHARE,
     GivenOptions,
     GroupOptions,
+    HashOptions,
     HoldoutOptions,
     KFoldOptions,
     TimeOptions,
@@ -20,12 +21,16 @@ from datamod.config.schema.splits import (
 from datamod.datasets.column_names import PART_NAMES, bare_number, loosely
 from datamod.datasets.index_files import load_split, row_numbers
 from datamod.datasets.labels import Classes, quantity_fault
+from datamod.datasets.shards.keys import by_hash, column_hashes
+from datamod.datasets.sizes import require_memory
 from datamod.epoch import splits
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError, DataWarning, conflict, show, suggest
 from datamod.indices import Indices
 from datamod.pipeline.dataset import Data
 from datamod.pipeline.rows import SplitRows
+
+_ROW_BYTES = 24  # at least, while a split is made
 
 
 def make_split(options: Any, data: Data) -> Parts:
@@ -34,7 +39,10 @@ def make_split(options: Any, data: Data) -> Parts:
     It is given the training part alone. Its rest is trained on, and other parts stay as they are.
     """
     own, builder = data.own_rows, builder_of("split", options.name)
-    chosen = builder(options, SplitRows(own["train"], "split", data))
+    if options.name == "hash":  # the only one that needs no array of the rows
+        return builder(options, SplitRows(own["train"], "split", data))  # type: ignore[no-any-return]
+    require_memory(_ROW_BYTES * data.size, f"split={options.name}", "Use split=hash.")
+    chosen = builder(options, SplitRows(np.asarray(own["train"]), "split", data))
     if options.name not in built_in_options("split"):
         chosen = _completed(options.name, chosen, data)
     return {part: np.sort(chosen[part]) for part in PARTS}
@@ -74,6 +82,22 @@ def build_kfold(options: KFoldOptions, rows: SplitRows) -> Parts:
     return parts | splits.one_fold(
         parts["train"], options.folds, options.fold, options.seed, labels, groups
     )
+
+
+def build_hash(options: HashOptions, rows: SplitRows) -> Parts:
+    data, shares = rows.data, _sizes(options, rows.data)
+    if not any(shares.values()):
+        return data.own_rows
+    if hashes := getattr(data.reader, "key_hashes", None):
+        return data.own_rows | by_hash(
+            rows.numbers, hashes("split.by", options.by), shares, options.seed
+        )
+    if options.by is None:
+        raise ConfigError(
+            "split=hash needs a key.\nName the column with the rows' ids in split.by."
+        )
+    hashes = column_hashes("split.by", data.column("split.by", options.by))
+    return data.own_rows | by_hash(rows.numbers, lambda a, b: hashes[a:b], shares, options.seed)
 
 
 def _sizes(options: Any, data: Data) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch.utils import data
 
-from datamod.indices import Indices
+from datamod.indices import Indices, RowSet
 from datamod.sources.containers import own_copy
 
 _MAX_FIELDS = 16  # a longer list is a sequence of values
@@ -52,6 +52,14 @@ class TransformedStream(Transformed, data.IterableDataset[Any]):
         return map(self._apply, self.dataset)
 
 
+class FarRows(data.Dataset[Any]):
+    """A dataset whose rows are worth fetching before they are read."""
+
+    def prefetcher(self, share: float) -> Any:
+        """An `engine.fetch.ahead.Prefetcher` that may fill this share of its room, or None."""
+        raise NotImplementedError
+
+
 def untransformed(dataset: Any) -> Any:
     return dataset.dataset if isinstance(dataset, Transformed) else dataset
 
@@ -62,5 +70,5 @@ def split_view(dataset: Any, rows: Indices | None, transform: Callable[[Any], An
         kind = TransformedStream if isinstance(dataset, data.IterableDataset) else Transformed
         return dataset if transform is None else kind(dataset, transform)
     # Packed like an ndarray, but its items are Python ints, which is what datasets expect.
-    numbers = array("q", rows.astype("q").tobytes())
+    numbers: Any = rows if isinstance(rows, RowSet) else array("q", rows.astype("q").tobytes())
     return data.Subset(split_view(dataset, None, transform), numbers)

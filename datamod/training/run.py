@@ -14,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from datamod.compat.lightning import load_no_checkpoint
 from datamod.config.parse import to_plain
+from datamod.indices import RowSet
 from datamod.integrations.lightning.datamodule import DataModule
 from datamod.randomness.seeding import derive, seed_globals
 from datamod.system.atomic_write import write_atomically
@@ -24,6 +25,7 @@ from datamod.training.supervised import build_model
 from datamod.training.trainers import as_config_errors, build_trainer, quiet_lightning
 
 log = logging.getLogger("datamod")
+_MOST_LISTED = 1 << 20  # rows of a split that the config alone gives again
 
 
 def fit(config: DictConfig | dict[str, Any], folder: Path, jobs: int = 1) -> dict[str, Any]:
@@ -95,7 +97,9 @@ def _evaluate(run: Any, model: Any, step: str, data: DataModule) -> dict[str, fl
 @rank_zero_only
 def _record_setup(config: dict[str, Any], data: DataModule, folder: Path) -> None:
     write_atomically(folder / "config.yaml", OmegaConf.to_yaml(config).encode())
-    if not data.pipeline.factory().data.is_stream:
+    read = data.pipeline.factory().data
+    is_computed = isinstance(read.rows.get("train"), RowSet) and read.size > _MOST_LISTED
+    if not (read.is_stream or is_computed):
         data.save_split(folder / "split.npz")
 
 

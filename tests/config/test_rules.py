@@ -205,6 +205,7 @@ def two_parts():
 
 
 NEEDS = {
+    "split=hash": "split.by=1",
     "dataset=custom": "dataset.source._target_=datamod.datasets.digits.load_digits",
     "split=group": "split.by=1",
     "split=time": "split.by=1",
@@ -236,6 +237,8 @@ def test_conf_has_a_file_for_each_option():
 def test_every_option_builds(choice):
     group, name = choice.split("=")
     write = (samples.WRITERS | samples.OTHER_WRITERS).get(name) if group == "dataset" else None
+    if choice == "sampler=blocks":
+        choice += f" dataset=shards {samples.shards()}"
     module = build(f"{choice} {write() if write else NEEDS.get(choice, '')}")
     for loader in (module.train_dataloader(), module.val_dataloader()):
         assert sum(1 for _ in loader) == len(loader) > 0

@@ -83,7 +83,7 @@ def _size(place: Place) -> int:
     size = 0
     for folder in (place.entry, place.draft):
         with suppress(OSError):  # it may be renamed or removed meanwhile
-            size += sum(file.lstat().st_size for file in folder.iterdir())
+            size += sum(file.lstat().st_size for file in folder.rglob("*") if file.is_file())
     return size
 
 

@@ -47,6 +47,18 @@ class WeightedOptions(Options):
 
 
 @dataclass
+class BlocksOptions(Options):
+    """A shuffle that keeps to a few blocks of shards at a time."""
+
+    lanes: Annotated[int, Rule(lambda n: 1 <= n <= 1 << 16, "from 1 to 65,536")] | None = None
+    window: Annotated[int, Rule(lambda n: 1 <= n <= 1 << 20, "from 1 to 1,048,576")] | None = None
+    weights: ColumnRef | dict[Any, float] | None = None
+    by: ColumnRef | None = None
+    power: NonNegative | None = None
+    num_samples: Count | None = None
+
+
+@dataclass
 class SubsetOptions(Options):
     """Some of the training rows, shuffled."""
 

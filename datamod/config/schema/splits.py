@@ -8,6 +8,7 @@ from datamod.config.schema.base import (
     ColumnRef,
     Location,
     Options,
+    Share,
     SplitSize,
     Whole,
     both_choose_rows,
@@ -43,6 +44,22 @@ class GroupOptions(Options):
     def faults(self, key: str) -> Iterator[str]:
         yield from _needs_a_column(self.name, self.by)
         yield from _leaves_no_training_rows(self.val, self.test)
+
+
+@dataclass
+class HashOptions(Options):
+    """Rows by a hash of their key, so that they stay on their side when data is added."""
+
+    by: ColumnRef | None = None
+    val: Share | None = None
+    test: Share | None = None
+    seed: int = 0
+
+    def faults(self, key: str) -> Iterator[str]:
+        is_default = self.val is None and self.test is not None
+        yield from _leaves_no_training_rows(
+            DEFAULT_VAL_SHARE if is_default else self.val, self.test
+        )
 
 
 @dataclass

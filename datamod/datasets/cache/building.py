@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from filelock import Timeout
 
+from datamod.config.urls import is_url
 from datamod.datasets.cache.entries import VERSION, Draft, Entry, open_entry
 from datamod.datasets.cache.places import ID_LENGTH, Place, cache_folder, places, show_size
 from datamod.errors import ConfigError
@@ -88,7 +89,7 @@ def _entry(
                     f"{label} changed while it was being cached.\n"
                     "Run again once nothing is writing to it."
                 )
-            draft.seal(kind, os.path.abspath(label), meta)
+            draft.seal(kind, str(label) if is_url(label) else os.path.abspath(label), meta)
         except OSError as error:
             if error.errno in _FULL:
                 raise _refusal(label, error) from None

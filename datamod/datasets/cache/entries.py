@@ -22,13 +22,14 @@ _BLOCK = 1 << 20
 class Entry:
     arrays: dict[str, np.ndarray]  # read-only, and mapped unless they are empty
     meta: dict[str, Any]
+    folder: Path | None = None  # for any files of its own; None if it is in memory
 
 
 class Draft:
     """An entry that is being built."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._arrays: dict[str, dict[str, Any]] = {}
         self._maps: list[np.memmap] = []
 
@@ -56,7 +57,7 @@ class Draft:
         if [*rows.shape[1:]] != array["shape"][1:] or rows.dtype.str != array["dtype"]:
             raise ValueError(f"{name.rpartition('/')[2]!r} varies in its dtype or its shape")
         array["shape"][0] += len(rows)
-        with (self._folder / array["file"]).open("ab") as file:
+        with (self.folder / array["file"]).open("ab") as file:
             file.write(rows.tobytes())
 
     def _add(self, name: str, shape: tuple[int, ...], dtype: Any) -> Path:
@@ -68,7 +69,7 @@ class Draft:
             "shape": [*map(int, shape)],
             "dtype": np.dtype(dtype).str,
         }
-        return self._folder / file
+        return self.folder / file
 
     def seal(self, kind: str, source: str, meta: dict[str, Any]) -> None:
         """Put everything on the disk, the manifest last."""
@@ -77,7 +78,7 @@ class Draft:
         # Set back, so that any later write changes it, however coarse the file system's clock is.
         written = int(time.time()) - 4
         for array in self._arrays.values():
-            path = self._folder / array["file"]
+            path = self.folder / array["file"]
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
             os.utime(path, (written, written))
@@ -85,7 +86,7 @@ class Draft:
         content = {"kind": kind, "source": source, "arrays": self._arrays, "meta": meta}
         content = json.loads(json.dumps(content))  # as a reader will see it
         manifest = {"version": VERSION, "crc": _json_crc(content), "content": content}
-        with (self._folder / MANIFEST).open("wb") as out:
+        with (self.folder / MANIFEST).open("wb") as out:
             out.write(json.dumps(manifest).encode())
             out.flush()
             os.fsync(out.fileno())
@@ -110,7 +111,7 @@ def open_entry(folder: Path) -> Entry | None:
         return None
     with suppress(OSError):  # the cache may be read-only
         os.utime(folder / MANIFEST)  # its last use
-    return Entry(arrays, content["meta"])
+    return Entry(arrays, content["meta"], folder)
 
 
 def _open_array(

@@ -91,7 +91,7 @@ def _is_abandoned(folder: Path) -> bool:
     """A free lock does not show it, as some file systems keep each machine's locks apart."""
     if not (builder := _BUILDER.fullmatch(folder.name)):
         return True
-    if builder["machine"] == _machine() and _has_ended(int(builder["process"])):
+    if builder["machine"] == _machine() and has_ended(int(builder["process"])):
         return True
     try:
         last_write = max(path.lstat().st_mtime for path in (folder, *folder.iterdir()))
@@ -100,7 +100,7 @@ def _is_abandoned(folder: Path) -> bool:
     return time.time() - last_write > _LONGEST_PAUSE
 
 
-def _has_ended(process: int) -> bool:
+def has_ended(process: int) -> bool:
     if os.name != "posix":  # os.kill would end it; and there, locks hold on every machine
         return True
     try:

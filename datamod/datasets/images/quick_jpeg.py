@@ -1,5 +1,6 @@
 """Ordinary JPEGs through simplejpeg, the extra `jpeg`: Pillow's pixels, without its overhead."""
 
+import io
 import os
 from contextlib import suppress
 
@@ -14,19 +15,26 @@ _START = b"\xff\xd8\xff"
 _MAX_BYTES = 64 << 20  # it needs the whole file in memory
 
 
-def read(path: str, max_pixels: float) -> bytes | None:
+def read(path: str | io.BytesIO, max_pixels: float) -> bytes | None:
     """The file, if it is a JPEG that `decode` may be given."""
     if simplejpeg is None:
         return None
-    with suppress(OSError, ValueError, KeyError), open(path, "rb", buffering=0) as file:
-        if os.fstat(file.fileno()).st_size <= _MAX_BYTES and file.read(3) == _START:
-            file.seek(0)
-            raw = file.readall()
+    with suppress(OSError, ValueError, KeyError):
+        raw = path.getvalue() if isinstance(path, io.BytesIO) else _content(path)
+        if raw.startswith(_START):
             height, width, colours, _ = simplejpeg.decode_jpeg_header(raw)
             # The two libraries convert CMYK differently.
             if height * width <= max_pixels and colours in ("YCbCr", "RGB", "Gray"):
                 return raw
     return None
+
+
+def _content(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        if os.fstat(file.fileno()).st_size > _MAX_BYTES or file.read(3) != _START:
+            return b""
+        file.seek(0)
+        return file.readall()
 
 
 def may_be_turned(raw: bytes) -> bool:

@@ -23,7 +23,7 @@ from datamod.engine.messages import (
     Nothing,
 )
 from datamod.epoch.position import Task
-from datamod.errors import ConfigError, SkipLimitError, annotate
+from datamod.errors import ConfigError, SkipLimitError, StorageError, annotate
 from datamod.indices import as_indices
 from datamod.randomness.held_generators import HeldGenerators
 from datamod.randomness.seeding import derive
@@ -212,7 +212,7 @@ class MapFetcher(Fetcher):
                 sample = read_many([row])[0] if read_many and one_by_one else source[row]
             except Exception as error:
                 where = describe(self.spec.dataset, [key])
-                if not report:
+                if not report or isinstance(error, StorageError):
                     annotate(error, f"Raised while loading {where}.")
                     raise
                 report.skipped.append(f"{where}: {type(error).__name__}: {error}")

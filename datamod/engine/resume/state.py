@@ -12,7 +12,7 @@ from datamod.engine.messages import FetchSpec
 from datamod.epoch.plan import Plan
 from datamod.epoch.position import Mark, detail_rank, process_rank
 from datamod.errors import DataWarning, StateError
-from datamod.indices import as_indices, length_of
+from datamod.indices import RowSet, as_indices, length_of
 from datamod.sources.regrouped import regroupings
 
 VERSION = 1
@@ -23,6 +23,7 @@ def fingerprint(spec: FetchSpec, plan: Plan | None) -> dict[str, Any]:
     """What must be the same for a position to mean the same rows."""
     source, subsets = unwrap_subsets(spec.dataset)
     split = [state_codec.digest(rows) for rows in map(as_indices, subsets) if rows is not None]
+    split += [rows.digest for rows in subsets if isinstance(rows, RowSet)]
     split += regroupings(source)
     batching = f"batch_size={spec.batch_size}, drop_last={spec.drop_last}"
     sampler = "stream"

@@ -1,0 +1,61 @@
+"""The keys of the dataset that is read where it lies."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from datamod.config.schema.base import (
+    Channels,
+    Count,
+    DatasetOptions,
+    FieldList,
+    FieldName,
+    Location,
+    Whole,
+)
+from datamod.config.value_types import Rule
+from datamod.errors import is_integer
+
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?)b?|b)?", re.IGNORECASE)
+
+
+def as_bytes(size: Any) -> int:
+    """Of a number, or of text such as 200MB or 1.5GiB. 0 if it is neither."""
+    if is_integer(size) or isinstance(size, float):
+        return int(size) if 0 < size < 2**62 else 0
+    if not isinstance(size, str) or not (match := _SIZE.fullmatch(size.strip())):
+        return 0
+    power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
+    return min(int(float(match[1]) * (1024 if match[3] else 1000) ** power), 2**62)
+
+
+ByteSize = Annotated[Any, Rule(lambda size: as_bytes(size) > 0, "a size such as 200MB or 1.5GiB")]
+ShardPaths = Location | list[Location]
+
+
+@dataclass
+class ShardsOptions(DatasetOptions):
+    """Tar, Parquet or JSON Lines files, local or remote, read a block at a time."""
+
+    path: ShardPaths | dict[str, ShardPaths] | None = None  # type: ignore[assignment]
+    format: Literal["tar", "parquet", "jsonl"] | None = None
+    cache_limit: ByteSize = "10GB"
+    block_size: ByteSize | None = None
+    index: Location | None = None
+    input: FieldName | None = None
+    columns: FieldList = None
+    drop: FieldList = None
+    categorical: FieldList = None
+    size: Count | list[Count] | None = None
+    channels: Channels | None = None
+    timeout: Annotated[float, Rule(lambda n: 0 < n < 1e6, "above 0")] = 30.0
+    retries: Whole = 6
+
+    def faults(self, key: str) -> Iterator[str]:
+        yield from super().faults(key)
+        parts = self.path if isinstance(self.path, Mapping) else {"train": self.path}
+        for part in set(parts) - {"train", "val", "test"}:
+            yield f"{key}.path has a part {part!r}.\nName its parts train, val and test."
+        if not parts or [] in parts.values():
+            yield f"{key}.path lists no file.\nName some."

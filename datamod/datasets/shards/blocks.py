@@ -1,0 +1,123 @@
+"""Cutting the rows into blocks, and how many of those a shuffle may keep open."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from datamod.datasets.cache.places import show_size
+from datamod.datasets.shards.formats.base import codec_of
+from datamod.datasets.shards.index import ShardIndex
+from datamod.errors import ConfigError
+from datamod.indices import Indices
+from datamod.sources.ragged import spans
+
+LANES = (48, 24, 16, 12, 8, 4)  # with many divisors, so that most world sizes share them out
+_OPEN_SHARE = 0.55  # of the cache; the rest is for what is fetched ahead
+_WIDEST_WINDOW = 16
+_BLOCKS_IN_ROOM = 256
+_UNITS = (("GB", 10**9), ("MB", 10**6), ("kB", 10**3))
+_SMALLEST, _LARGEST, _MOST_BLOCKS = 4 << 10, 2 << 20, 1 << 20
+
+
+class Blocks(NamedTuple):
+    bounds: Indices  # each one's first row, and the end of the last
+    fetched: Indices  # the bytes that come from the storage
+    stored: Indices  # the bytes in the cache; an estimate where they are decoded
+    groups: Indices | None = None  # of Parquet, each one's row group in its file
+
+    def of(self, rows: Indices) -> Indices:
+        return self.bounds.searchsorted(rows, "right") - 1
+
+
+class Placement(NamedTuple):
+    """Where a dataset's rows lie, for whatever chooses their order."""
+
+    blocks: Blocks
+    limit: int | None  # of the cache; None if rows are read where they lie
+    planned_limit: int  # that of the run's start, which the order goes by
+    prefers_blocks: bool  # the data is remote, or exceeds that limit
+
+    @property
+    def exceeds_cache(self) -> bool:
+        return self.limit is not None and int(self.blocks.stored.sum()) > self.limit
+
+    @property
+    def limit_for_all(self) -> str:
+        return _as_limit(self.blocks.stored.sum())
+
+
+class Mixing(NamedTuple):
+    lanes: int
+    window: int  # blocks that a lane has open
+
+
+def block_size_for(limit: int, total: int) -> int:
+    """Small enough that the cache, and half of the data, hold a few hundred."""
+    fitting = min(max(min(limit, total // 2) // _BLOCKS_IN_ROOM, _SMALLEST), _LARGEST)
+    return max(1 << fitting.bit_length() - 1, total // _MOST_BLOCKS)
+
+
+def cut_streams(index: ShardIndex, size: int) -> Blocks:
+    """Between rows, about every `size` bytes. A compressed file is one block."""
+    files, bases = index.shards.files, index.offsets(index.starts)
+    is_whole = np.array([codec_of(file.url) is not None for file in files])
+    lengths = np.diff(bases)
+    counts = np.where(is_whole, 1, np.maximum(np.round(lengths / size), 1)).astype(np.int64)
+    steps = (lengths / counts).repeat(counts) * spans(np.zeros_like(counts), counts)
+    marks = bases[:-1].repeat(counts) + steps.astype(np.int64)
+    cuts = np.searchsorted(np.asarray(index.arrays["ends"]), marks, "right")
+    bounds = np.union1d(cuts, index.starts)
+    stored, shards = np.diff(index.offsets(bounds)), index.shard_of(bounds[:-1])
+    sizes = np.array([file.size for file in files])
+    return Blocks(bounds, np.where(is_whole[shards], sizes[shards], stored), stored)
+
+
+def cut_row_groups(index: ShardIndex, needed: Sequence[str]) -> Blocks:
+    arrays = {name: np.asarray(array) for name, array in index.arrays.items()}
+    rows, counts = arrays["group_rows"], arrays["group_counts"]
+    places, filled = [index.meta["every"].index(name) for name in needed], rows > 0
+    fetched, decoded = (arrays[f"group_{n}"][filled][:, places] for n in ("fetched", "decoded"))
+    bounds = np.r_[0, rows[filled].cumsum()]
+    for block, place in np.argwhere(fetched < 0)[:1]:
+        raise ConfigError(
+            f"{index.shards.files[index.shard_of(bounds[block])].url} lacks the column "
+            f"{needed[place]}, which the first shard has.\nAdd it, or use dataset.drop."
+        )
+    stored = decoded.sum(axis=1) + rows[filled] * (8 + 4 * len(needed))
+    return Blocks(bounds, fetched.sum(axis=1), stored, spans(np.zeros_like(counts), counts)[filled])
+
+
+def mixing_for(
+    stored: Indices, limit: int, lanes: int | None = None, window: int | None = None
+) -> Mixing:
+    """As many open blocks as leave room to fetch ahead. An epoch starts without most of them."""
+    total, typical = int(stored.sum()), _typical(stored)
+    fitting = [n for n in LANES if total <= limit or n * typical <= _OPEN_SHARE * limit]
+    lanes = lanes or max(fitting, default=LANES[-1])
+    widest = _OPEN_SHARE * min(limit, total / 2) // (lanes * typical)
+    return Mixing(lanes, window or int(min(max(widest, 1), _WIDEST_WINDOW)))
+
+
+def require_room(stored: Indices, mixing: Mixing, limit: int) -> None:
+    """Refuses a limit with which blocks would be fetched again and again."""
+    count, typical = mixing.lanes * mixing.window, _typical(stored)
+    needed = min(max(count * typical / _OPEN_SHARE, 2 * stored.max()), stored.sum())
+    if int(needed) > limit:
+        raise ConfigError(
+            f"dataset.cache_limit={show_size(limit)} is too small: {min(count, len(stored)):,} "
+            f"blocks of about {show_size(typical)} are read at a time, and the next are fetched "
+            f"meanwhile.\nSet dataset.cache_limit={_as_limit(needed)} or more."
+        )
+
+
+def _as_limit(size: float) -> str:
+    """Rounded up, and as it is typed."""
+    unit, factor = next((u, f) for u, f in _UNITS if size >= 10 * f or u == "kB")
+    return f"{math.ceil(size / factor)}{unit}"
+
+
+def _typical(stored: Indices) -> float:
+    """The size of the block that a byte lies in, on average."""
+    return float(np.average(stored, weights=stored))

@@ -1,0 +1,1 @@
+"""Bringing blocks into the cache, and reading rows from there."""

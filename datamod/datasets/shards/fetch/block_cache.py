@@ -1,0 +1,207 @@
+"""A folder of blocks that all processes of a machine share, and that stays within a limit.
+
+The folder itself is the record. A block appears by a rename, locks are the kernel's, and the count
+of used bytes is raised before a write, so a killed process leaves nothing to repair: at worst the
+count is too high until the folder is next looked through.
+"""
+
+import os
+import sys
+import time
+import uuid
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from filelock import FileLock
+
+from datamod.datasets.cache.places import has_ended, show_size
+from datamod.datasets.remote.storage import DISK_FULL
+from datamod.errors import StorageError
+
+_STRIPES = 512  # of the blocks' locks
+_POLL = 0.002  # seconds
+_FREED_SHARE = 1 / 16  # of the limit, so that the folder is seldom looked through
+_LATEST = 2**30  # seconds, and before any file's own time
+_STALE = 3600  # seconds after which a reader's claims are taken for those of a killed one
+
+
+class BlockContent(NamedTuple):
+    size: int
+    chunks: Iterable[bytes | memoryview]
+    syncs: bool = False  # nothing else would show that a power cut has left it half written
+
+
+@dataclass(frozen=True)
+class BlockCache:
+    """`variant` tells apart blocks of the same data that are cut or decoded in other ways."""
+
+    folder: Path
+    limit: int
+    variant: str
+
+    def open(self, block: int, fetch: Callable[[], BlockContent]) -> BinaryIO:
+        """Of the processes that ask for a missing block, one fetches it and the others wait."""
+        try:
+            return open(self._path(block), "rb", buffering=0)
+        except FileNotFoundError:
+            pass
+        stripe = zlib.crc32(self._name(block).encode()) % _STRIPES
+        with self._refusing(), self._locked(str(stripe)):
+            with suppress(FileNotFoundError):
+                return open(self._path(block), "rb", buffering=0)
+            return self._write(block, self.folder / f"{stripe}.draft", fetch())
+
+    def has(self, block: int) -> bool:
+        return os.path.exists(self._path(block))
+
+    def drop(self, block: int) -> None:
+        with suppress(OSError):
+            os.unlink(self._path(block))
+
+    def trim(self) -> None:
+        """The limit may be lower than in the last run."""
+        with self._refusing(), self._locked("count"):
+            self._note_used(self._evict(0))
+
+    def claim(self, reader: Path, blocks: Sequence[int]) -> None:
+        """Blocks that a reader still needs go last; of those, the ones that it lists first."""
+        with suppress(OSError):  # without it, a block may be fetched twice
+            names = "\n".join(map(self._name, blocks))
+            (draft := reader.with_suffix(".claiming")).write_text(names)
+            draft.replace(reader)
+
+    def new_reader(self) -> Path:
+        return self.folder / f"{os.getpid()}-{uuid.uuid4().hex[:8]}.claims"
+
+    def release(self, block: int) -> None:
+        """An epoch reads a block once, so the one that was finished last is needed last."""
+        with suppress(OSError):
+            os.utime(self._path(block), (0, _LATEST - time.time() % _LATEST))
+
+    def _name(self, block: int) -> str:
+        return f"{self.variant}-{block}.block"
+
+    def _path(self, block: int) -> str:
+        return f"{self.folder}{os.sep}{self._name(block)}"
+
+    def _write(self, block: int, draft: Path, content: BlockContent) -> BinaryIO:
+        """The draft is that of the lock which is held."""
+        draft.unlink(missing_ok=True)
+        try:
+            with self._reserved(draft, content.size) as file:
+                file.writelines(content.chunks)
+                file.flush()
+                if content.syncs:
+                    os.fsync(file.fileno())
+            with self._locked("count"):  # or a count might miss it under both its names
+                draft.replace(self._path(block))
+                return open(self._path(block), "rb", buffering=0)
+        except BaseException:
+            draft.unlink(missing_ok=True)
+            raise
+
+    def _reserved(self, draft: Path, size: int) -> BinaryIO:
+        if size > self.limit:
+            raise StorageError(
+                f"dataset.cache_limit={show_size(self.limit)} is less than one block, of "
+                f"{show_size(size)}.\nRaise it to {show_size(8 * size)} or more."
+            )
+        while True:
+            with self._locked("count"):
+                if (used := self._used()) + size > self.limit:
+                    used = self._evict(size)
+                if used + size <= self.limit:
+                    self._note_used(used + size)
+                    file = draft.open("wb")
+                    file.truncate(size)
+                    return file
+            time.sleep(10 * _POLL)  # the rest is drafts that others are writing
+
+    def _used(self) -> int:
+        try:
+            return int((self.folder / "used").read_bytes())
+        except (FileNotFoundError, ValueError):
+            return self.limit + 1
+
+    def _note_used(self, used: int) -> None:
+        descriptor = os.open(self.folder / "used", os.O_WRONLY | os.O_CREAT, 0o666)
+        with open(descriptor, "wb", buffering=0) as file:
+            file.write(b"%20d" % used)
+
+    def _evict(self, wanted: int) -> int:
+        """Makes room for `wanted` bytes if it can, and returns the bytes in use."""
+        used, claimed = 0, {}
+        blocks: list[tuple[bool, float, int, str]] = []
+        for entry in os.scandir(self.folder):
+            with suppress(FileNotFoundError):
+                if entry.name.endswith(".block"):
+                    status, is_own = entry.stat(), entry.name.startswith(self.variant)
+                    blocks.append((is_own, status.st_mtime, status.st_size, entry.name))
+                    used += status.st_size
+                elif entry.name.endswith(".draft"):
+                    used += self._size_unless_abandoned(Path(entry.path))
+                elif entry.name.endswith((".claims", ".claiming")):
+                    for place, name in enumerate(_claims(Path(entry.path)), 1):
+                        claimed[name] = max(place, claimed.get(name, 0))
+        if used + wanted <= self.limit:
+            return used
+        for *_, size, name in sorted(blocks, key=lambda each: (claimed.get(each[-1], 0), each)):
+            if used + wanted <= self.limit * (1 if name in claimed else 1 - _FREED_SHARE):
+                break
+            with suppress(PermissionError):  # Windows keeps a file that is open
+                (self.folder / name).unlink(missing_ok=True)
+                used -= size
+        return used
+
+    def _size_unless_abandoned(self, draft: Path) -> int:
+        try:
+            with self._locked(draft.stem, waits=False):
+                draft.unlink()
+            return 0
+        except (BlockingIOError, TimeoutError):
+            return draft.stat().st_size
+
+    @contextmanager
+    def _locked(self, name: str, waits: bool = True) -> Iterator[None]:
+        path = f"{self.folder}{os.sep}{name}.lock"
+        if sys.platform == "win32":
+            with FileLock(path).acquire(poll_interval=_POLL, blocking=waits):
+                yield
+            return
+        # filelock polls, and its three locks for a block would cost as much as fetching it.
+        import fcntl
+
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
+            yield
+        finally:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked process may have the descriptor too
+            os.close(descriptor)
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            way_out = "Make it a writable folder with file locks"
+            if error.errno in DISK_FULL:
+                way_out = f"Free some space, lower dataset.cache_limit={show_size(self.limit)}"
+            raise StorageError(
+                f"Cannot keep a block in {self.folder}: {error.strerror or error}.\n{way_out}, or "
+                "set DATAMOD_CACHE to another folder."
+            ) from None
+
+
+def _claims(reader: Path) -> list[str]:
+    process = int(reader.name.partition("-")[0])
+    has_gone = process != os.getpid() and os.name == "posix" and has_ended(process)
+    if has_gone or time.time() - reader.stat().st_mtime > _STALE:
+        with suppress(PermissionError):
+            reader.unlink()
+        return []
+    return reader.read_text().split()

@@ -1,0 +1,125 @@
+"""Fetching blocks before the batches that need them, on threads of the loader's own process."""
+
+import logging
+import os
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from datamod.datasets.cache.places import show_size
+from datamod.datasets.shards.fetch.store import ShardStore
+from datamod.indices import Indices
+
+log = logging.getLogger("datamod")
+_CLAIMED_SHARE = 0.85  # of the cache, as ranks drift apart
+
+
+class ForkGate:
+    """A fork waits for the fetches under way, or a worker could inherit a library's held lock."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._entry, self._idle, self._inside = threading.Lock(), threading.Condition(), 0
+
+    @contextmanager
+    def passing(self) -> Iterator[None]:
+        with self._entry, self._idle:
+            self._inside += 1
+        try:
+            yield
+        finally:
+            with self._idle:
+                self._inside -= 1
+                self._idle.notify_all()
+
+    def close(self) -> None:
+        self._entry.acquire()
+        with self._idle:
+            self._idle.wait_for(lambda: not self._inside)
+
+    def reopen(self) -> None:
+        self._entry.release()
+
+
+_gate = ForkGate()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_gate.close, after_in_parent=_gate.reopen, after_in_child=_gate.reset
+    )
+
+
+class BlockPrefetcher:
+    """Serves one pass of one rank, which may claim `share` of the cache."""
+
+    def __init__(self, store: ShardStore, share: float) -> None:
+        assert store.cache is not None
+        # A fetch that fails here is made again, with all its retries, by the batch that needs it.
+        self._store = replace(
+            store, storage=replace(store.storage, retries=min(store.storage.retries, 1))
+        )
+        self._cache, self._sizes = store.cache, store.blocks.stored
+        self._room = self._cache.limit * share
+        self._last_use: OrderedDict[int, int] = OrderedDict()  # of each claimed block, in order
+        self._claimed, self._has_news, self._has_warned = 0, False, False
+        self._to_fetch: list[int] = []
+        self._reader = self._cache.new_reader()
+        self._pool = ThreadPoolExecutor(store.threads, "datamod-prefetch")
+        self._finalizer = weakref.finalize(self, _end, os.getpid(), self._pool, self._reader)
+
+    def want(self, step: int, rows: Indices, is_due: bool) -> bool:
+        is_whole = True
+        for block in dict.fromkeys(self._store.blocks.of(rows).tolist()):
+            if block not in self._last_use:
+                size = self._sizes.item(block)
+                if not is_due and self._claimed + size > _CLAIMED_SHARE * self._room:
+                    is_whole = False
+                    continue
+                self._claimed += size
+                self._to_fetch.append(block)
+            self._last_use[block] = step
+            self._last_use.move_to_end(block)
+        return is_whole
+
+    def release(self, step: int) -> None:
+        while self._last_use and next(iter(self._last_use.values())) <= step:
+            block, _ = self._last_use.popitem(last=False)
+            self._claimed -= self._sizes.item(block)
+            self._cache.release(block)
+            self._has_news = True
+
+    def fetch(self) -> None:
+        if self._has_news or self._to_fetch:
+            self._cache.claim(self._reader, list(self._last_use))
+        for block in self._to_fetch:
+            if not self._cache.has(block):
+                self._pool.submit(_fetch, self._store, block)
+        self._to_fetch, self._has_news = [], False
+        if self._claimed > 1.25 * self._cache.limit and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "The batches under way need %s of blocks, so some are fetched twice. Raise "
+                "dataset.cache_limit=%s, or lower loader.num_workers.",
+                *map(show_size, (self._claimed, self._cache.limit)),
+            )
+
+    def close(self) -> None:
+        self._finalizer()
+
+
+def _fetch(store: ShardStore, block: int) -> None:
+    with _gate.passing(), suppress(Exception):
+        store.open(block).close()
+
+
+def _end(owner: int, pool: ThreadPoolExecutor, reader: Path) -> None:
+    if os.getpid() == owner:  # a worker has a copy
+        pool.shutdown(wait=False, cancel_futures=True)
+        with suppress(OSError):
+            reader.unlink()

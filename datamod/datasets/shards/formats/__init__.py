@@ -1,0 +1,1 @@
+"""What each format of shard holds, and where its rows are."""

@@ -1,0 +1,105 @@
+"""What the formats share."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO, Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from datamod.config.urls import split_query
+from datamod.datasets.remote.clients import StoredFile
+from datamod.datasets.remote.storage import Storage
+from datamod.errors import ConfigError
+
+# A "code" is text that may spell a number. "integers" and "floats" are lists.
+CellKind = Literal[
+    "image", "text", "code", "bytes", "integer", "float", "boolean", "date", "integers", "floats",
+    "array", "other",
+]  # fmt: skip
+SCALARS = ("text", "code", "integer", "float", "boolean", "date")
+ShardRecord = dict[str, Any]  # one row's cells
+MAX_ROW_BYTES = 1 << 30
+PROBED_ROWS = 1000
+READ_AT_ONCE = 4 << 20
+_CODECS = {"gz": "gzip", "tgz": "gzip", "bz2": "bz2", "zst": "zstd", "zstd": "zstd"}
+_FORMATS = {
+    **dict.fromkeys(("tar", "tgz"), "tar"),
+    **dict.fromkeys(("parquet", "pq"), "parquet"),
+    **dict.fromkeys(("jsonl", "ndjson", "json"), "jsonl"),
+}
+
+
+class BadRow(ConfigError):
+    """One sample cannot be read, and the others can."""
+
+
+class Scanned(NamedTuple):
+    """One shard's share of the index."""
+
+    rows: int
+    arrays: dict[str, np.ndarray]
+    columns: dict[str, pa.Array]  # as text, which is empty for a gap
+    bad_row: str | None = None  # the fault of the first row whose columns cannot be read
+
+
+def format_of(url: str) -> str | None:
+    *_, inner, last = ["", *split_query(url)[0].lower().split(".")]
+    return _FORMATS.get(last) or (_FORMATS.get(inner) if last in _CODECS else None)
+
+
+def codec_of(url: str) -> str | None:
+    return _CODECS.get(split_query(url)[0].lower().rpartition(".")[2])
+
+
+class RangedFile(io.RawIOBase):
+    """Each read is a request, unless its bytes are among those that are `held` by their start."""
+
+    def __init__(self, storage: Storage, file: StoredFile, held: dict[int, bytes] | None = None):
+        self._storage, self._file, self._held, self._at = storage, file, held or {}, 0
+        self._size = file.size or 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def read(self, size: int = -1) -> bytes:
+        start, stop = self._at, self._size if size < 0 else min(self._at + size, self._size)
+        self._at = max(start, stop)
+        for first, content in self._held.items():
+            if first <= start and stop <= first + len(content):
+                return content[start - first : stop - first]
+        return self._storage.read(self._file, start, stop)
+
+    def readinto(self, buffer: Any) -> int:
+        content = self.read(len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
+
+
+@contextmanager
+def unpacked(storage: Storage, file: StoredFile, ahead: int = READ_AT_ONCE) -> Iterator[BinaryIO]:
+    """The whole file from its start, without its compression."""
+    stream: Any = io.BufferedReader(RangedFile(storage, file), max(min(ahead, file.size or 0), 1))
+    if codec := codec_of(file.url):
+        stream = io.BufferedReader(pa.CompressedInputStream(stream, codec), 1 << 16)
+    try:
+        yield stream
+    except OSError as error:
+        if not codec or error.errno:
+            raise
+        raise damaged(file.url, str(error)) from None
+
+
+def damaged(url: str, cause: str) -> ConfigError:
+    return ConfigError(
+        f"{url} is damaged or cut short: {cause.strip().rstrip('.')}.\n"
+        "Copy or write it again, or leave it out of dataset.path."
+    )

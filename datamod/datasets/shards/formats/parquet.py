@@ -1,0 +1,167 @@
+"""Parquet: the footer says where everything is, and a row group's wanted columns are a block."""
+
+import json
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from datamod.datasets.remote.clients import StoredFile
+from datamod.datasets.remote.storage import Storage, changed
+from datamod.datasets.shards.formats.base import CellKind, RangedFile, Scanned, damaged
+from datamod.datasets.shards.keys import column_as_text
+from datamod.datasets.texts.ids import is_list
+from datamod.errors import ConfigError
+
+_MAGIC = b"PAR1"
+_IMAGE_NAMES = ("image", "img", "jpg", "jpeg", "png", "webp", "image_bytes")
+_GAP = 16 << 10  # between wanted columns, a gap up to this costs less than one more request
+_FOOTERS = 256
+
+
+def probe(storage: Storage, file: StoredFile) -> tuple[dict[str, CellKind], dict[str, list[str]]]:
+    """The columns, and the names of the classes of those that Hugging Face has named."""
+    with _blaming(file):
+        schema = _metadata(_footer(storage, file)).schema.to_arrow_schema()
+    features: dict[str, Any] = {}
+    with suppress(KeyError, TypeError, ValueError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+    features = {name: each for name, each in features.items() if isinstance(each, dict)}
+    fields = [field for field in schema if not field.name.startswith("__index_level_")]
+    kinds = {f.name: _kind(f.name, f.type, features.get(f.name, {}).get("_type")) for f in fields}
+    return kinds, {name: each["names"] for name, each in features.items() if "names" in each}
+
+
+def scan(storage: Storage, file: StoredFile, names: Sequence[str], every: Sequence[str]) -> Scanned:
+    """The sizes are those of `every` column in each row group, and -1 where the file lacks it."""
+    footer = _footer(storage, file)
+    with _blaming(file):
+        metadata = _metadata(footer)
+        groups = [metadata.row_group(n) for n in range(metadata.num_row_groups)]
+        leaves = _leaves(metadata)
+        sizes = np.full((2, len(groups), len(every)), -1, "<i8")
+        for number, group in enumerate(groups):
+            for place, name in enumerate(every):
+                if chunks := [group.column(leaf) for leaf in leaves.get(name, ())]:
+                    sizes[0, number, place] = sum(c.total_compressed_size for c in chunks)
+                    sizes[1, number, place] = sum(map(_decoded_size, chunks))
+        filled = [number for number, group in enumerate(groups) if group.num_rows and names]
+        tables = (_read(storage, file, metadata, number, names) for number in filled)
+        texts = [[column_as_text(table[name]) for name in names] for table in tables]
+    arrays = {
+        "footers": np.array([[len(footer), zlib.crc32(footer)]], "<i8"),
+        "group_counts": np.array([len(groups)], "<i8"),
+        "group_rows": np.array([group.num_rows for group in groups], "<i8"),
+        "group_fetched": sizes[0],
+        "group_decoded": sizes[1],
+    }
+    columns = {name: pa.concat_arrays(each) for name, each in zip(names, zip(*texts))}
+    return Scanned(int(arrays["group_rows"].sum()), arrays, columns)
+
+
+def read_group(
+    storage: Storage, file: StoredFile, footer: Sequence[int], group: int, names: Sequence[str]
+) -> pa.Table:
+    """`footer` is the length and the checksum that the index has for it."""
+    try:
+        with _blaming(file):
+            return _read(storage, file, _known_metadata(storage, file, *footer), group, names)
+    finally:
+        storage.require_unchanged(file)  # its rows have no checksums
+
+
+@lru_cache(_FOOTERS)
+def _known_metadata(storage: Storage, file: StoredFile, length: int, crc: int) -> Any:
+    footer = storage.read(file, (file.size or 0) - length, file.size or 0)
+    if zlib.crc32(footer) != crc:
+        raise changed(file.url)
+    return _metadata(footer)
+
+
+def _footer(storage: Storage, file: StoredFile) -> bytes:
+    size = file.size or 0
+    tail = storage.read(file, max(size - 8, 0), size)
+    length = int.from_bytes(tail[:4], "little") + 8
+    if tail[4:] != _MAGIC or length > size:
+        raise damaged(file.url, "it does not end as a Parquet file does")
+    return storage.read(file, size - length, size)
+
+
+def _metadata(footer: bytes) -> Any:
+    return pq.read_metadata(pa.BufferReader(_MAGIC + footer))
+
+
+def _leaves(metadata: Any) -> dict[str, range]:
+    """Each column's own among those that are stored, of which a nested one has several."""
+
+    def count(kind: pa.DataType) -> int:
+        kind = getattr(kind, "storage_type", kind)
+        return sum(count(kind.field(n).type) for n in range(kind.num_fields)) or 1
+
+    leaves, start = {}, 0
+    for field in metadata.schema.to_arrow_schema():
+        leaves[field.name] = range(start, start := start + count(field.type))
+    return leaves
+
+
+def _decoded_size(chunk: Any) -> int:
+    """An estimate, as a dictionary hides how long its values are."""
+    return int(max(chunk.total_uncompressed_size, 4 * chunk.num_values))
+
+
+def _read(
+    storage: Storage, file: StoredFile, metadata: Any, group: int, names: Sequence[str]
+) -> pa.Table:
+    """A column that the file lacks is all gaps."""
+    leaves, chunks = _leaves(metadata), metadata.row_group(group)
+    present = [name for name in names if name in leaves]
+    spans: list[list[int]] = []
+    for chunk in map(chunks.column, sorted(leaf for name in present for leaf in leaves[name])):
+        start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+        size = chunk.total_compressed_size
+        if spans and 0 <= start - spans[-1][1] <= min(_GAP, size // 16):
+            spans[-1][1] = start + size
+        else:
+            spans.append([start, start + size])
+    source = RangedFile(storage, file, {span[0]: storage.read(file, *span) for span in spans})
+    reader = pq.ParquetFile(source, metadata=metadata, pre_buffer=False)
+    table = reader.read_row_group(group, present, use_threads=False)
+    gaps = pa.nulls(chunks.num_rows)
+    return pa.table({name: table[name] if name in present else gaps for name in names})
+
+
+def _kind(name: str, kind: pa.DataType, feature: str | None) -> CellKind:
+    types, kind = pa.types, getattr(kind, "storage_type", kind)
+    if types.is_dictionary(kind):
+        return _kind(name, kind.value_type, feature)
+    if types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
+        return "image" if feature in (None, "Image") else "bytes"
+    if kind in (pa.binary(), pa.large_binary(), pa.binary_view()):
+        return "image" if name.lower() in _IMAGE_NAMES else "bytes"
+    if is_list(kind):
+        inner = _kind(name, kind.value_type, None)
+        if inner in ("integer", "float"):
+            return "integers" if inner == "integer" else "floats"
+        return "array" if inner in ("integers", "floats", "array") else "other"
+    if types.is_floating(kind) or types.is_decimal(kind) or types.is_duration(kind):
+        return "float"
+    if types.is_timestamp(kind) or types.is_date(kind):
+        return "date"
+    if types.is_nested(kind):
+        return "other"
+    return "integer" if types.is_integer(kind) else "boolean" if types.is_boolean(kind) else "text"
+
+
+@contextmanager
+def _blaming(file: StoredFile) -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, MemoryError):
+        raise
+    except (pa.ArrowException, OSError) as error:
+        raise damaged(file.url, str(error)[:300]) from None

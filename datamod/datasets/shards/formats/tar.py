@@ -1,0 +1,192 @@
+"""Tar files in WebDataset's convention: a/1.jpg and a/1.cls, side by side, are the sample a/1.
+
+Headers are read here since `tarfile` takes as long for a sample as decoding a small image does.
+A member's name is only ever text.
+"""
+
+import io
+import json
+import posixpath
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from datamod.datasets.images.formats import SUFFIXES
+from datamod.datasets.shards.formats import lines
+from datamod.datasets.shards.formats.base import (
+    MAX_ROW_BYTES,
+    SCALARS,
+    CellKind,
+    ShardRecord,
+    damaged,
+)
+from datamod.errors import ConfigError
+
+NAMING = ("key", "folder")  # columns that come from the members' names
+_UNIT = 512
+_BLANK = bytes(_UNIT)
+_FILES, _LINKS, _SPARSE = b"0\x007", b"12", b"S"
+_PAX_FIELD = re.compile(rb"(?:^|\n)\d+ (path|GNU\.sparse\.\w+)=([^\n]*)")
+_KINDS: dict[str, CellKind] = {
+    **dict.fromkeys(("cls", "cls2", "class", "label", "index", "inx", "id"), "code"),
+    **dict.fromkeys(("txt", "text", "transcript", "caption"), "text"),
+    **{suffix[1:]: "image" for suffix in SUFFIXES},
+    "json": "other",
+    "npy": "array",
+}
+
+
+class Member(NamedTuple):
+    key: str  # its name up to the first dot after the last slash; empty if it is no sample's
+    extension: str
+    content: bytes
+
+
+def rows(stream: BinaryIO, url: str) -> Iterator[bytes]:
+    """Each sample's stretch of the file. Whatever lies before a sample belongs to it."""
+    taken: list[bytes] = []
+    own = 0  # of `taken`, those that end with the sample's last member
+    key, keys, extensions = "", set(), set()
+
+    def read(count: int) -> bytes:
+        taken.append(stream.read(count))
+        return taken[-1]
+
+    try:
+        for member in _members(read, checks=True):
+            if member.key != key:
+                if key:
+                    yield b"".join(taken[:own])
+                    del taken[:own]
+                if (key := member.key) in keys:
+                    raise ConfigError(
+                        f"The files of the sample {key} are not side by side in {url}.\n"
+                        "Write it again in order, as tar --sort=name does."
+                    )
+                keys.add(key)
+                extensions.clear()
+            if member.extension in extensions:
+                raise ConfigError(f"{url} has {key}.{member.extension} twice.\nWrite it again.")
+            extensions.add(member.extension)
+            own = len(taken)
+        if _BLANK not in taken[-2:]:
+            raise ValueError("it lacks the blank block that ends a tar file")
+    except ValueError as error:
+        raise error if isinstance(error, ConfigError) else damaged(url, str(error)) from None
+    if key:
+        yield b"".join(taken[:own])
+
+
+def parse(raw: bytes, names: Iterable[str]) -> ShardRecord:
+    """A name is an extension, one of `NAMING`, json.FIELD, or image for the only image."""
+    members = list(_members(io.BytesIO(raw).read))
+    contents = {member.extension: member.content for member in members}
+    return {name: _cell(name, members[0].key, contents) for name in names}
+
+
+def kinds(raws: Sequence[bytes]) -> dict[str, CellKind]:
+    samples = [[member.extension for member in _members(io.BytesIO(raw).read)] for raw in raws]
+    found = {extension: _kind(extension) for sample in samples for extension in sample}
+    images = [extension for extension, kind in found.items() if kind == "image"]
+    if len(images) > 1 and all(len(set(sample) & set(images)) <= 1 for sample in samples):
+        found = {"image": "image"} | {name: found[name] for name in found if name not in images}
+    if "json" in found:
+        described = [parse(raw, ["json"])["json"] for raw in raws if _has_json(raw)]
+        inner = lines.kinds_of([each for each in described if isinstance(each, dict)])
+        found |= {f"json.{name}": kind for name, kind in inner.items() if kind in SCALARS}
+    return found | dict.fromkeys(NAMING, "text")
+
+
+def _has_json(raw: bytes) -> bool:
+    try:
+        return parse(raw, ["json"])["json"] is not None
+    except ValueError:  # it is reported when that sample is read
+        return False
+
+
+def _kind(extension: str) -> CellKind:
+    return _KINDS.get(extension.rpartition(".")[2], "bytes")
+
+
+def _cell(name: str, key: str, contents: dict[str, bytes]) -> Any:
+    if name in contents:
+        return _decoded(name, contents[name])
+    if name in NAMING:
+        return key if name == "key" else posixpath.dirname(key)
+    if name == "image":
+        return next((contents[each] for each in contents if _kind(each) == "image"), None)
+    if name.startswith("json.") and isinstance(inner := _cell("json", key, contents), dict):
+        return inner.get(name.removeprefix("json."))
+    return None
+
+
+def _decoded(extension: str, content: bytes) -> Any:
+    """Anything else, pickles included, stays bytes."""
+    kind = _kind(extension)
+    try:
+        if kind in ("code", "text"):
+            text = content.decode("utf-8-sig")
+            return text.strip() if kind == "code" else text
+        if kind == "array":
+            return np.load(io.BytesIO(content), allow_pickle=False)
+        return json.loads(content) if kind == "other" else content
+    except (ValueError, EOFError, RecursionError, MemoryError) as error:
+        raise ValueError(f"its .{extension} cannot be read ({error})") from None
+
+
+def _members(read: Callable[[int], bytes], checks: bool = False) -> Iterator[Member]:
+    """Blank blocks are passed over, so that archives which were joined by `cat` are whole."""
+    long_name = None
+    while header := read(_UNIT):
+        if header == _BLANK:
+            continue
+        if checks and (len(header) < _UNIT or not _has_its_sum(header)):
+            raise ValueError("it has no tar header where one is due")
+        kind, size = header[156:157], _number(header[124:136])
+        name = long_name or _name(header)
+        if size > MAX_ROW_BYTES:
+            raise ValueError(f"{name!r} is past the limit of {MAX_ROW_BYTES:,} bytes")
+        if len(content := read(size)) < size:
+            raise ValueError(f"it ends inside {name!r}")
+        read(-size % _UNIT)
+        if kind == b"L":
+            long_name = content.rstrip(b"\0")
+        elif kind == b"x":
+            fields = dict(_PAX_FIELD.findall(content))
+            if fields.keys() - {b"path"}:
+                raise ValueError("it has sparse files")
+            long_name = fields.get(b"path")
+        elif kind != b"K":
+            long_name = None
+            folder, slash, base = name.decode(errors="replace").removeprefix("./").rpartition("/")
+            stem, _, extension = base.partition(".")
+            if not (stem and extension) or folder.startswith("__MACOSX"):
+                continue
+            if kind in _LINKS + _SPARSE:
+                raise ValueError(f"{name!r} is a link or sparse; tar -h --hard-dereference helps")
+            if kind in _FILES:
+                yield Member(folder + slash + stem, extension.lower(), content)
+
+
+def _name(header: bytes) -> bytes:
+    name = header[:100].partition(b"\0")[0]
+    has_prefix = header[345] and header[257:263] == b"ustar\0"
+    return header[345:500].partition(b"\0")[0] + b"/" + name if has_prefix else name
+
+
+def _number(field: bytes) -> int:
+    if field[0] == 0x80:  # GNU's form for large ones
+        return int.from_bytes(field[1:])
+    return abs(int(field.partition(b"\0")[0].strip() or b"0", 8))
+
+
+def _has_its_sum(header: bytes) -> bool:
+    # Adler-32 adds up bytes far faster than sum() does. Half a header cannot overflow it.
+    total = sum(zlib.adler32(half, 0) & 0xFFFF for half in (header[:256], header[256:]))
+    try:
+        return _number(header[148:156]) == total - sum(header[148:156]) + 8 * ord(" ")
+    except ValueError:
+        return False

@@ -1,0 +1,112 @@
+"""An indexed column as values, or as labels that are worked out a stretch at a time."""
+
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from datamod.datasets.cache import Draft
+from datamod.datasets.file_labels import Labels
+from datamod.datasets.reader import ReadContext
+from datamod.datasets.shards.formats.base import CellKind
+from datamod.datasets.shards.index import Indexer, ShardIndex
+from datamod.errors import ConfigError
+
+_MOST_CLASSES = 1_000_000
+_MOST_NUMBERED = 100_000  # with more values than this, numbers are a quantity unless declared
+_TYPES: dict[CellKind, list[pa.DataType]] = {
+    "code": [pa.int64(), pa.float64()],
+    "integer": [pa.int64(), pa.float64()],
+    "float": [pa.float64()],
+    "boolean": [pa.bool_()],
+    "date": [pa.timestamp("us")],
+}
+
+
+def typed_texts(texts: pa.Array, kind: CellKind) -> np.ndarray:
+    """Gaps are NaN, NaT or None. What cannot all be read as its kind stays text."""
+    texts = pc.if_else(pc.equal(texts, ""), pa.scalar(None, texts.type), texts)
+    for wanted in _TYPES.get(kind, ()):
+        with suppress(pa.ArrowInvalid):
+            return texts.cast(wanted).to_numpy(zero_copy_only=False)
+    return texts.to_numpy(zero_copy_only=False)
+
+
+def read_labels(
+    indexer: Indexer, index: ShardIndex, name: str, count: int | None, context: ReadContext
+) -> Labels:
+    """`count` is dataset.num_classes."""
+    count, known = context.class_count(count), context.classes
+
+    def build(draft: Draft) -> dict[str, Any]:
+        kind, named = indexer.kinds.get(name, "code"), indexer.layout["classes"].get(name)
+        if kind == "date":
+            raise ConfigError(f"dataset.label={name} holds dates.\nChoose another column.")
+        words, labels = _by_word(index, name, kind, named, count, known)
+        for start, stop in index.spans():
+            texts = index.texts(name, start, stop)
+            if labels is None:
+                own = Labels.of(typed_texts(texts, "float"), 0)
+                values, is_missing = own.values, np.isin(np.arange(len(texts)), own.missing)
+            else:
+                places = pc.index_in(texts, words).to_numpy()
+                values, is_missing = labels.values[places], np.isin(places, labels.missing)
+            draft.append("values", values.astype("<i4" if values.dtype.kind == "i" else "<f4"))
+            draft.append("missing", start + np.flatnonzero(is_missing))
+        return {"classes": labels and labels.classes}
+
+    entry = indexer.entry("labels", {"column": name, "count": count, "known": known}, build)
+    return Labels(
+        entry.arrays["values"], entry.meta["classes"], np.asarray(entry.arrays["missing"])
+    )
+
+
+def _by_word(
+    index: ShardIndex,
+    name: str,
+    kind: CellKind,
+    named: list[str] | None,
+    count: int | None,
+    known: list[Any] | None,
+) -> tuple[pa.Array, Labels | None]:
+    """The distinct texts and their labels, or None for a quantity of very many values."""
+    is_numeric = kind in ("integer", "float", "code") and not (count or known)
+    trained = sum(np.diff(index.starts)[np.equal(index.shards.homes, "train")]) or len(index)
+    seen: Counter[str] = Counter()
+    for start, stop in index.spans():
+        seen.update(pc.unique(index.texts(name, start, stop)).to_pylist())
+        if is_numeric and len(seen) > _MOST_NUMBERED:
+            return pa.array([]), None
+        if len(seen) > _MOST_CLASSES:
+            raise ConfigError(
+                f"dataset.label={name} has over {_MOST_CLASSES:,} values, which is too many for "
+                "classes.\nChoose another column."
+            )
+    texts = pa.array(sorted(seen), pa.large_string())
+    absent = np.array(pc.equal(texts, ""))
+    if absent.all():
+        raise ConfigError(f"dataset.label={name} has no value in any row.\nChoose another column.")
+    is_named = bool(known) and not named and isinstance((known or [0])[0], str)
+    values = typed_texts(texts.filter(~absent), "text" if is_named else kind)
+    column = np.zeros(len(texts), values.dtype)
+    column[~absent] = values
+    if named and count != 0:  # Hugging Face numbers its classes, and hides a label as -1
+        if column.max() >= len(named):
+            raise ConfigError(f"{name} has the label {column.max()}, but names {len(named)}.")
+        absent |= column < 0
+        column, known = np.array(named, object)[np.maximum(column, 0)], known or named
+    elif "-1" in seen and not _has(index, name, "-1", int(trained)) and -1 not in (known or ()):
+        absent |= np.array(pc.equal(texts, "-1"))
+    # Whether values are classes also depends on how many rows share them.
+    filler = np.full(max(min(len(index), 2 * len(texts) + 2) - len(texts), 0), absent.argmin())
+    padded = np.r_[np.arange(len(texts)), filler]
+    return texts, Labels.of(column[padded], count, known, absent[padded])
+
+
+def _has(index: ShardIndex, name: str, text: str, stop: int) -> bool:
+    return any(
+        pc.any(pc.equal(index.texts(name, *at), text)).as_py() for at in index.spans(0, stop)
+    )

@@ -1,0 +1,124 @@
+"""Telling a dataset whose rows are far away which of them the coming batches will read."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+from torch.utils import data
+
+from datamod.epoch.plan import Plan
+from datamod.epoch.position import Mark, Task
+from datamod.indices import Indices, RowSet, as_indices
+from datamod.sources.views import FarRows, Transformed
+
+_STEPS_AT_ONCE = 8  # the look ahead grows by these with each batch, so that a start is quick
+_MOST_ROWS = 1 << 18
+Narrow = Callable[[Indices], Indices]  # from the loader's rows to those in one source
+
+
+class Prefetcher(Protocol):
+    def want(self, step: int, rows: Indices, is_due: bool) -> bool:
+        """That step reads these rows. False if they do not all fit yet, unless it `is_due`."""
+
+    def release(self, step: int) -> None:
+        """The steps up to this one have been delivered."""
+
+    def fetch(self) -> None:
+        """Start on what has been wanted."""
+
+    def close(self) -> None: ...
+
+
+def far_sources(dataset: Any, narrow: Narrow = np.asarray) -> Iterator[tuple[FarRows, Narrow]]:
+    if isinstance(dataset, FarRows):
+        yield dataset, narrow
+    elif isinstance(dataset, Transformed):
+        yield from far_sources(dataset.dataset, narrow)
+    elif isinstance(dataset, data.Subset):
+        yield from far_sources(dataset.dataset, partial(_chosen, dataset.indices, narrow))
+    elif isinstance(dataset, data.ConcatDataset):
+        for part, end in zip(dataset.datasets, dataset.cumulative_sizes):
+            yield from far_sources(part, partial(_within, end - len(part), end, narrow))  # type: ignore[arg-type]
+
+
+def _chosen(indices: Any, narrow: Narrow, rows: Indices) -> Indices:
+    rows = narrow(rows)
+    if isinstance(indices, RowSet):
+        return indices[rows]  # type: ignore[no-any-return]
+    return np.array([indices[row] for row in rows.tolist()], np.int64)
+
+
+def _within(start: int, stop: int, narrow: Narrow, rows: Indices) -> Indices:
+    rows = narrow(rows)
+    return rows[(rows >= start) & (rows < stop)] - start
+
+
+class TasksAhead:
+    """The plan's tasks, drawn early. The last of `delivered` is where the pass is."""
+
+    def __init__(
+        self,
+        tasks: Iterator[Task],
+        prefetchers: list[tuple[Prefetcher, Narrow]],
+        delivered: Sequence[Mark],
+    ) -> None:
+        self._tasks, self._prefetchers, self._delivered = tasks, prefetchers, delivered
+        self._told: deque[Task] = deque()
+        self._waiting = next(tasks, None)  # the first task that has not been told in full
+
+    @classmethod
+    def of(
+        cls, dataset: Any, plan: Plan, tasks: Iterator[Task], delivered: Sequence[Mark]
+    ) -> "TasksAhead | None":
+        """None if nothing is far away, or if a sampler could tell that it is read early."""
+        if not plan.seeks:
+            return None
+        # Ranks that keep to lanes of their own each need their own blocks. Evaluation may come in
+        # the middle of a training epoch.
+        lanes = getattr(plan.ours, "lanes", 1)
+        share = 1 / math.gcd(lanes, plan.world_size) if plan.training else 0.15
+        made = [(source.prefetcher(share), narrow) for source, narrow in far_sources(dataset)]
+        prefetchers = [each for each in made if each[0] is not None]
+        return cls(tasks, prefetchers, delivered) if prefetchers else None
+
+    def __iter__(self) -> "TasksAhead":
+        return self
+
+    def __next__(self) -> Task:
+        delivered = self._delivered[-1].step
+        for _ in range(_STEPS_AT_ONCE):
+            if not self._tell(delivered):
+                break
+        for prefetcher, _ in self._prefetchers:
+            prefetcher.fetch()
+        if not self._told:
+            raise StopIteration
+        return self._told.popleft()
+
+    def close(self) -> None:
+        for prefetcher, _ in self._prefetchers:
+            prefetcher.close()
+
+    def _tell(self, delivered: int) -> bool:
+        """Whether one more task could be told."""
+        for prefetcher, _ in self._prefetchers:
+            prefetcher.release(delivered)
+        if self._waiting is None:
+            return False
+        indices, mark = self._waiting
+        rows, is_due = as_indices(np.atleast_1d(indices)), not self._told
+        if rows is not None:
+            if len(self._told) * len(rows) > _MOST_ROWS:
+                return False
+            try:
+                taken = [p.want(mark.step, narrow(rows), is_due) for p, narrow in self._prefetchers]
+            except IndexError:  # the batch will say which row is out of range
+                taken = []
+            if not all(taken):
+                return False
+        self._told.append(self._waiting)
+        self._waiting = next(self._tasks, None)
+        return True

@@ -1,0 +1,128 @@
+"""sampler=blocks, and refusing an order that would fetch the data many times over."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from datamod import samplers
+from datamod.config.schema.samplers import BlocksOptions
+from datamod.datasets.cache.places import show_size
+from datamod.datasets.shards.blocks import Mixing, Placement, mixing_for, require_room
+from datamod.datasets.shards.forecast import SIMULATED_DRAWS, simulated
+from datamod.engine.fetch.ahead import far_sources
+from datamod.engine.loader import DataLoader
+from datamod.errors import ConfigError, conflict
+from datamod.indices import Floats, Indices, count_below
+from datamod.pipeline.rows import SplitRows
+from datamod.randomness.block_order import block_order, weighted_block_order
+from datamod.randomness.permutations import Order
+from datamod.state_codec import digest
+from datamod.system.ranks import is_first_process
+
+log = logging.getLogger("datamod")
+MOST_FETCHES = 3.0  # times the data, in an epoch
+_FEW_OPEN = 24
+
+
+class BlockSampler(samplers.ArraySampler):
+    """Every row once, or `draws` by `weights`. A block has the rows from one bound to the next."""
+
+    def __init__(
+        self,
+        bounds: Indices,
+        mixing: Mixing,
+        weights: Floats | None = None,
+        draws: int | None = None,
+    ) -> None:
+        self.bounds, (self.lanes, self.window), self.weights = bounds, mixing, weights
+        self._draws = draws or int(bounds[-1])
+
+    def __len__(self) -> int:
+        return self._draws
+
+    def order(self, key: int) -> Order:
+        if self.weights is None:
+            return Order(len(self), block_order(self.bounds, self.lanes, self.window, key).at)
+        return weighted_block_order(
+            self.bounds, self.weights, len(self), self.lanes, self.window, key
+        )
+
+    def describe(self) -> str:
+        weights = "" if self.weights is None else f", weights {digest(self.weights.astype('f4'))}"
+        mixing = f"lanes={self.lanes}, window={self.window}"
+        return f"blocks({len(self)}, {mixing}, bounds {digest(self.bounds)}{weights})"
+
+
+def placement_of(dataset: Any) -> Placement | None:
+    found = getattr(dataset, "placement", None)
+    return found if isinstance(found, Placement) else None
+
+
+def prefers_blocks(rows: SplitRows) -> bool:
+    placement = placement_of(rows.data.dataset)
+    return placement is not None and placement.prefers_blocks
+
+
+def block_sampler(
+    options: BlocksOptions, rows: SplitRows, weights: Floats | None = None
+) -> BlockSampler:
+    if (placement := placement_of(rows.data.dataset)) is None:
+        clash = f"{rows.key}=blocks shuffles the blocks of shards, and this dataset has none"
+        raise ConfigError(conflict(clash, f"Use dataset=shards, or {rows.key}=random"))
+    bounds = count_below(rows.numbers, placement.blocks.bounds)
+    stored = placement.blocks.stored[np.diff(bounds) > 0]
+    mixing = mixing_for(stored, placement.planned_limit, options.lanes, options.window)
+    if placement.limit is not None:
+        require_room(stored, mixing, placement.limit)
+    if weights is None and (options.num_samples or 0) > len(rows):
+        weights = np.ones(len(rows))
+    count = mixing.lanes * mixing.window
+    if count < min(_FEW_OPEN, len(stored)) and options.lanes is None and is_first_process():
+        log.warning(
+            "Only %d blocks of %s can be open at once, so data that is stored in order mixes "
+            "poorly. Raise dataset.cache_limit, or write smaller row groups.",
+            *(count, show_size(stored.mean())),
+        )
+    return BlockSampler(bounds, mixing, weights, options.num_samples)
+
+
+def keeps_to_blocks(loader: DataLoader[Any]) -> bool:
+    plan = loader.plan()
+    is_local = plan is not None and isinstance(plan.ours, BlockSampler | samplers.SequentialSampler)
+    return is_local and plan is not None and not plan.regroups
+
+
+def refuse_refetching(loader: DataLoader[Any], choice: str) -> None:
+    """`choice` is the setting that decides the order of this training loader."""
+    plan = loader.plan()
+    for source, narrow in far_sources(loader.dataset):
+        placement = placement_of(source)
+        if plan is None or placement is None or not placement.exceeds_cache:
+            continue
+        if not plan.seeks:  # trying it would move its state on
+            log.warning(
+                "The order of %s cannot be foreseen, so blocks are not fetched ahead, and may be "
+                "fetched many times. sampler=blocks avoids both.",
+                choice,
+            )
+        elif not keeps_to_blocks(loader):
+            drawn, is_whole = plan.draws(0, SIMULATED_DRAWS)
+            rows = narrow(np.asarray(drawn.values))
+            draws = len(rows) if is_whole else len(plan.source) * len(rows) // len(drawn.values)
+            _require_little(placement, rows, draws, choice)
+
+
+def _require_little(placement: Placement, rows: Indices, draws: int, choice: str) -> None:
+    blocks, limit = placement.blocks, placement.limit or 0
+    fetched, total = simulated(blocks, rows, draws, limit).bytes, blocks.fetched.sum()
+    if fetched > MOST_FETCHES * total * max(draws / blocks.bounds[-1], 1):
+        clash = (
+            f"{choice} would fetch about {show_size(fetched)} in each epoch, "
+            f"{fetched / total:,.1f} times the data, with dataset.cache_limit={show_size(limit)}"
+        )
+        way_out = (
+            "Use sampler=blocks, which also takes weights, or raise dataset.cache_limit to "
+            f"{placement.limit_for_all}"
+        )
+        raise ConfigError(conflict(clash, way_out))

@@ -1,0 +1,116 @@
+"""A shuffle that keeps to a few blocks of neighbouring rows at a time.
+
+The blocks are taken evenly from all over the data, and dealt into lanes of equal length. A lane
+shuffles the rows of a window of its blocks, and then goes on to the next window. Draws take the
+lanes in turn, so a rank keeps to its own lanes if the world size divides their number.
+
+Planning takes time and memory for each block, and none for each row.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from datamod.indices import Floats, Indices
+from datamod.randomness.permutations import Order, random_bits, uniform
+from datamod.randomness.seeding import derive
+
+_FEISTEL_ROUNDS = 6
+_ONE = np.uint64(1)
+
+
+def block_order(bounds: Indices, lanes: int, window: int, key: int) -> Order:
+    """Each of `bounds[-1]` rows once. Block b has the rows from `bounds[b]` to `bounds[b + 1]`."""
+    total = int(bounds[-1])
+    filled = np.flatnonzero(np.diff(bounds))
+    firsts, sizes = bounds[filled], np.diff(bounds)[filled]
+    grid = _deal(_evenly(len(sizes), derive(key, "blocks")), sizes, lanes, derive(key, "lanes"))
+    dealt = np.append(sizes, 0)[grid]  # [lanes, rounds]
+
+    # The line is all lanes end to end, as they were dealt.
+    line_ends = dealt.cumsum()
+    to_row = np.append(firsts, 0)[grid].ravel() - (line_ends - dealt.ravel())
+    held = dealt.sum(axis=1)
+    due = (total - np.arange(lanes) + lanes - 1) // lanes
+    # Short lanes end with what the long ones have over, so a shared block is fetched only once.
+    spare, short = np.maximum(held - due, 0), np.maximum(due - held, 0)
+    line_starts, spare_ends = held.cumsum() - held, spare.cumsum()
+    to_spare = short.cumsum() - short - held
+    spare_to_line = line_starts + held - spare_ends
+
+    lane_starts = due.cumsum() - due
+    # The lanes' first windows differ in length, so that they do not all fetch at once.
+    rounds_behind = np.arange(grid.shape[1]) - (np.arange(lanes) * window // lanes)[:, None]
+    offsets = np.minimum(dealt.cumsum(axis=1), due[:, None]) + lane_starts[:, None]
+    cuts = np.sort(np.concatenate([lane_starts, offsets[rounds_behind % window == 0], [total]]))
+
+    def at(positions: Indices) -> Indices:
+        offset, lane = np.divmod(positions, lanes)
+        slot = lane_starts[lane] + offset
+        after = np.searchsorted(cuts, slot, side="right")
+        first = cuts[after - 1]
+        keys = random_bits(derive(key, "windows"), first)
+        offset = first - lane_starts[lane] + _shuffle(slot - first, cuts[after] - first, keys)
+        place = line_starts[lane] + offset
+        borrowed = np.flatnonzero(offset >= held[lane])
+        spared = to_spare[lane[borrowed]] + offset[borrowed]
+        place[borrowed] = spared + spare_to_line[np.searchsorted(spare_ends, spared, side="right")]
+        return place + to_row[np.searchsorted(line_ends, place, side="right")]
+
+    return Order(total, at)
+
+
+def weighted_block_order(
+    bounds: Indices, weights: Floats, draws: int, lanes: int, window: int, key: int
+) -> Order:
+    """Each row as often as its weight is due, rounded up or down by chance.
+
+    The draws are evenly apart on the line of all weights, so those of a block are neighbours too.
+    """
+    ends = np.cumsum(weights / weights.max())
+    ends *= draws / ends[-1]
+    ends += uniform(derive(key, "rounding"), np.arange(1))
+    ends = np.minimum(ends, draws).astype(np.int64)  # the draws up to and with each row
+    ends[np.flatnonzero(weights)[-1] :] = draws
+    order = block_order(np.where(bounds, ends[bounds - 1], 0), lanes, window, key)
+    return Order(draws, lambda positions: np.searchsorted(ends, order.at(positions), side="right"))
+
+
+def _evenly(count: int, key: int) -> Indices:
+    """A shuffle of which any stretch is spread evenly: halves take turns, as do their halves."""
+    turns = np.zeros(1, np.int64)
+    while (nodes := len(turns)) < count:
+        flips = (random_bits(key, np.arange(nodes, 2 * nodes)) >> np.uint64(63)).view(np.int64)
+        turns = np.stack([turns + flips * nodes, turns + (1 - flips) * nodes], axis=1).ravel()
+    by_turn = np.full(len(turns), -1)
+    by_turn[turns[np.arange(count) * len(turns) // max(count, 1)]] = np.arange(count)
+    return by_turn[by_turn >= 0]
+
+
+def _deal(blocks: Indices, sizes: Indices, lanes: int, key: int) -> Indices:
+    """[lanes, rounds], with -1 for none. In each round the shortest lane gets the largest block."""
+    rounds = np.append(blocks, np.full(-len(blocks) % lanes, -1)).reshape(-1, lanes)
+    chance = random_bits(key, np.arange(rounds.size)).reshape(rounds.shape)
+    counts = np.append(sizes, 0)
+    rounds = np.take_along_axis(rounds, np.lexsort((chance, -counts[rounds])), axis=1)
+    grid, held = np.empty_like(rounds), np.zeros(lanes, np.int64)
+    for dealt, largest_first in zip(grid, rounds):
+        dealt[held.argsort(kind="stable")] = largest_first
+        held += counts[dealt]
+    return np.ascontiguousarray(grid.T)
+
+
+def _shuffle(values: Indices, counts: Indices, keys: NDArray[np.uint64]) -> Indices:
+    """A Feistel network for each value, over its own count and with its own key."""
+    bits = np.maximum(np.frexp(counts - 1)[1], 2).astype(np.uint64)
+    shuffled, left = values.astype(np.uint64), np.arange(len(values))
+    while len(left):  # results past their count go through it again
+        low_bits, key = bits[left] >> _ONE, keys[left]
+        masks = (_ONE << low_bits) - _ONE, (_ONE << bits[left] - low_bits) - _ONE
+        halves = [shuffled[left] & masks[0], shuffled[left] >> low_bits]
+        for number in range(_FEISTEL_ROUNDS):
+            side = number % 2
+            halves[side] += random_bits(number << 56, halves[1 - side] + key)
+            halves[side] &= masks[side]
+        shuffled[left] = halves[1] << low_bits | halves[0]
+        left = left[shuffled.view(np.int64)[left] >= counts[left]]
+    return shuffled.view(np.int64)
