@@ -21,7 +21,6 @@ from datamod.config.schema.splits import (
 from datamod.datasets.column_names import PART_NAMES, bare_number, loosely
 from datamod.datasets.index_files import load_split, row_numbers
 from datamod.datasets.labels import Classes, quantity_fault
-from datamod.datasets.shards.keys import by_hash, column_hashes
 from datamod.datasets.sizes import require_memory
 from datamod.epoch import splits
 from datamod.epoch.splits import PARTS, Parts
@@ -85,6 +84,8 @@ def build_kfold(options: KFoldOptions, rows: SplitRows) -> Parts:
 
 
 def build_hash(options: HashOptions, rows: SplitRows) -> Parts:
+    from datamod.datasets.shards.keys import by_hash, column_hashes  # it brings pyarrow
+
     data, shares = rows.data, _sizes(options, rows.data)
     if not any(shares.values()):
         return data.own_rows

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from datamod.datasets.cache.places import show_size
-from datamod.datasets.shards.formats.base import codec_of
-from datamod.datasets.shards.index import ShardIndex
 from datamod.errors import ConfigError
 from datamod.indices import Indices
 from datamod.sources.ragged import spans
+
+if TYPE_CHECKING:  # it brings pyarrow, and every pipeline imports this module
+    from datamod.datasets.shards.index import ShardIndex
 
 LANES = (48, 24, 16, 12, 8, 4)  # with many divisors, so that most world sizes share them out
 _OPEN_SHARE = 0.55  # of the cache; the rest is for what is fetched ahead
@@ -59,10 +60,10 @@ def block_size_for(limit: int, total: int) -> int:
     return max(1 << fitting.bit_length() - 1, total // _MOST_BLOCKS)
 
 
-def cut_streams(index: ShardIndex, size: int) -> Blocks:
+def cut_streams(index: "ShardIndex", size: int) -> Blocks:
     """Between rows, about every `size` bytes. A compressed file is one block."""
     files, bases = index.shards.files, index.offsets(index.starts)
-    is_whole = np.array([codec_of(file.url) is not None for file in files])
+    is_whole = np.array(index.shards.are_compressed)
     lengths = np.diff(bases)
     counts = np.where(is_whole, 1, np.maximum(np.round(lengths / size), 1)).astype(np.int64)
     steps = (lengths / counts).repeat(counts) * spans(np.zeros_like(counts), counts)
@@ -74,7 +75,7 @@ def cut_streams(index: ShardIndex, size: int) -> Blocks:
     return Blocks(bounds, np.where(is_whole[shards], sizes[shards], stored), stored)
 
 
-def cut_row_groups(index: ShardIndex, needed: Sequence[str]) -> Blocks:
+def cut_row_groups(index: "ShardIndex", needed: Sequence[str]) -> Blocks:
     arrays = {name: np.asarray(array) for name, array in index.arrays.items()}
     rows, counts = arrays["group_rows"], arrays["group_counts"]
     places, filled = [index.meta["every"].index(name) for name in needed], rows > 0

@@ -10,7 +10,7 @@ from datamod.datasets.column_names import listed, split_part
 from datamod.datasets.remote.clients import StoredFile
 from datamod.datasets.remote.listing import find_files
 from datamod.datasets.remote.storage import Storage
-from datamod.datasets.shards.formats.base import format_of
+from datamod.datasets.shards.formats.base import codec_of, format_of
 from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError
 
@@ -25,6 +25,10 @@ class ShardFiles(NamedTuple):
     files: list[StoredFile]  # part after part
     names: list[str]  # from the folder that holds them all
     homes: list[str]  # each one's part
+
+    @property
+    def are_compressed(self) -> list[bool]:
+        return [codec_of(file.url) is not None for file in self.files]
 
     @property
     def is_remote(self) -> bool:

@@ -23,9 +23,9 @@ from datamod.datasets.shards import blocks
 from datamod.datasets.shards.choice import choose, label_of
 from datamod.datasets.shards.fetch.block_cache import BlockCache
 from datamod.datasets.shards.fetch.records import CellCodec, Codec
-from datamod.datasets.shards.fetch.store import ShardStore, needs_cache
+from datamod.datasets.shards.fetch.store import ShardStore
 from datamod.datasets.shards.files import find_shards
-from datamod.datasets.shards.formats.base import SCALARS, BadRow
+from datamod.datasets.shards.formats.base import SCALARS, BadShardRow
 from datamod.datasets.shards.index import Indexer, ShardIndex
 from datamod.datasets.shards.index_file import shared_index
 from datamod.datasets.shards.keys import hash_texts
@@ -68,7 +68,7 @@ class ShardsReader(DatasetReader):
         named = map(Names(self.column_names[:-1]).get, (*context.reserved, *context.consulted))
         self._index = index = self._indexed([*filter(None, (self._label, *named))], option.index)
         if index.meta["bad_row"] and not context.skips:
-            raise BadRow(
+            raise BadShardRow(
                 f"Cannot read {index.meta['bad_row']}.\nMend it. In training, but not in "
                 "prediction, loader.on_error=skip leaves such rows out."
             )
@@ -192,7 +192,8 @@ class ShardsReader(DatasetReader):
         if is_table := self._chosen.form == "table":
             row_bytes = 8 + sum(28 if k == "date" else 4 for k in self._chosen.fields.values())
             cut = cut._replace(stored=np.diff(cut.bounds) * row_bytes)
-        is_cached = is_table or shards.format == "parquet" or needs_cache(index)
+        is_decoded = is_table or shards.format == "parquet"
+        is_cached = is_decoded or shards.is_remote or any(shards.are_compressed)
         order = {"in_blocks": shards.is_remote or int(cut.stored.sum()) > order["limit"], **order}
         self._order = order
         self._placement = blocks.Placement(
@@ -235,7 +236,7 @@ class ShardsReader(DatasetReader):
             return self._option.size
         store, sizes = self._store(self._cell_codec()), set()
         for row in {*range(self.size)[:_PROBED], *range(self.size)[-_PROBED:]}:
-            with suppress(BadImage, BadRow):  # it is reported when it is decoded
+            with suppress(BadImage, BadShardRow):  # it is reported when it is decoded
                 sizes.add(read_size(NamedBytes(store.record(row)[name] or b"", name)))  # type: ignore[arg-type]
         height, width = next(iter(sizes)) if len(sizes) == 1 else _COMMON_SIZE
         which = "any of another size" if len(sizes) == 1 else "as they differ in size, all"

@@ -11,7 +11,6 @@ from typing import BinaryIO, TypeVar
 
 import numpy as np
 
-from datamod.config.urls import is_url
 from datamod.datasets.remote.storage import Storage, changed, in_parallel
 from datamod.datasets.shards.blocks import Blocks
 from datamod.datasets.shards.fetch.block_cache import BlockCache, BlockContent
@@ -19,7 +18,7 @@ from datamod.datasets.shards.fetch.records import Cells, Codec
 from datamod.datasets.shards.formats import parquet
 from datamod.datasets.shards.formats.base import (
     READ_AT_ONCE,
-    BadRow,
+    BadShardRow,
     ShardRecord,
     codec_of,
     unpacked,
@@ -92,7 +91,7 @@ class ShardStore:
         return self.cache.open(block, partial(self._fetch, block))
 
     def cells(self, block: int) -> Cells:
-        """A block's columns, past the cache. A row that cannot be parsed raises `BadRow`."""
+        """A block's columns, past the cache. A row that cannot be parsed raises `BadShardRow`."""
         index, (first, end) = self.index, self.blocks.bounds[block : block + 2].tolist()
         shard = index.shard_of(first)
         if self.blocks.groups is not None:
@@ -126,8 +125,8 @@ class ShardStore:
         copies = 1 if self.codec is None and self.blocks.groups is None else 8
         return max(min(useful, int(_IN_FLIGHT_BYTES / copies / self.blocks.stored.mean())), 2)
 
-    def bad_row(self, row: int, fault: object) -> BadRow:
-        return BadRow(
+    def bad_row(self, row: int, fault: object) -> BadShardRow:
+        return BadShardRow(
             f"Cannot read {self.place(row)}: {fault}.\nMend it. In training, but not in "
             "prediction, loader.on_error=skip leaves such rows out."
         )
@@ -146,7 +145,7 @@ class ShardStore:
         """The index has met such a row if there are labels, and then it is in no split."""
         try:
             return self._parsed(row, raw)
-        except BadRow as error:
+        except BadShardRow as error:
             if self.index.meta["bad_row"] is None:
                 raise StorageError(str(error).partition("\n")[0] + "\nMend it.") from None
             return {}
@@ -197,8 +196,3 @@ class ShardStore:
         file = self.index.shards.files[shard]
         self.storage.require_unchanged(file)  # which can say more
         return changed(file.url)
-
-
-def needs_cache(index: ShardIndex) -> bool:
-    """Whether rows cannot be read where they lie, even if they need no decoding."""
-    return any(is_url(file.url) or codec_of(file.url) for file in index.shards.files)

@@ -31,7 +31,7 @@ _FORMATS = {
 }
 
 
-class BadRow(ConfigError):
+class BadShardRow(ConfigError):
     """One sample cannot be read, and the others can."""
 
 
