@@ -16,7 +16,7 @@ from datamod.config.schema.shards import as_bytes
 from datamod.datasets.cache.places import show_size
 from datamod.datasets.column_names import Names
 from datamod.datasets.images.decoding import BadImage, read_size
-from datamod.datasets.images.reader import size_pair
+from datamod.datasets.images.listed import size_pair
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext, input_and_label
 from datamod.datasets.remote.storage import Storage
 from datamod.datasets.shards import blocks
