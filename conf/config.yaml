@@ -26,6 +26,11 @@ hydra:
     handlers:
       console:
         formatter: bare
+    loggers:  # they would print each request to the Hugging Face Hub
+      httpx:
+        level: WARNING
+      httpx2:
+        level: WARNING
   help:
     app_name: datamod train
     template: |

@@ -45,9 +45,8 @@ class CausalLM(lightning.LightningModule):
         require_tokens(info)
         if tokens_at_once is not None:
             require_count("model.tokens_at_once", tokens_at_once)
-        self.network: Any = (
-            pretrained if isinstance(pretrained, nn.Module) else _load(pretrained, loading)
-        ).train()
+        is_ready = isinstance(pretrained, nn.Module)
+        self.network: Any = (pretrained if is_ready else _load(pretrained, loading)).train()
         known = self.network.get_input_embeddings().num_embeddings
         if (info.vocab_size or 0) > known:
             raise ConfigError(
@@ -181,7 +180,7 @@ class CausalLM(lightning.LightningModule):
             self.log(name, total / tokens, prog_bar=True, sync_dist=True, reduce_fx="max")
 
 
-def _load(name: Any, loading: dict[str, Any]) -> nn.Module:
+def _load(name: Any, loading: dict[str, Any]) -> Any:
     if name is None:
         raise ConfigError(f"model=causal_lm needs model.pretrained.\n{_WAY_OUT}")
     transformers = import_extra("transformers", "model=causal_lm")

@@ -96,14 +96,30 @@ def test_a_run_lowers_the_loss_and_leaves_a_model_that_transformers_loads(chat):
     assert metrics["val/loss"] == pytest.approx(saved, rel=1e-5) and saved < loss_of(rows) - 1e-3
 
 
-def test_a_model_that_joins_a_packs_samples_is_refused(chat):
-    network = tiny_lm.model()
-    network.register_forward_pre_hook(
-        lambda _, args, keys: (args, {"input_ids": keys["input_ids"]}), with_kwargs=True
-    )
+def test_a_model_that_joins_a_packs_samples_or_runs_out_of_positions_is_refused(chat):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    def validate(kind, **settings):
+        config = AutoConfig.for_model(
+            kind, vocab_size=400, hidden_size=8, n_layer=1, n_head=1, **settings
+        )
+        model = CausalLM(AutoModelForCausalLM.from_config(config), module.info, 0)
+        return trainer().validate(model, module, verbose=False)
+
     module = build(f"{chat} dataset.pack=64")
-    with pytest.raises(ConfigError, match="attend to each other"):
-        trainer().validate(CausalLM(network, module.info, 0), module)
+    assert validate("gpt2", n_positions=64)[0]["val/loss"] > 0
+    with pytest.raises(ConfigError, match="but the model takes 8"):
+        validate("gpt2", n_positions=8)
+    with pytest.raises(ConfigError, match="BloomForCausalLM lets the samples of a pack attend"):
+        validate("bloom")
+
+
+@pytest.mark.parametrize("key", ["window", "pack"])
+def test_it_trains_on_documents(key):
+    Path("corpus.txt").write_text("".join(f"the cat is {n} red\n" for n in range(40)))
+    text = f"dataset=text dataset.path=corpus.txt dataset.tokenizer={tiny_lm.save()}"
+    metrics = train(f"{text} dataset.{key}=16 {MODEL} lr=0.03 trainer.max_epochs=2")
+    assert metrics["val/loss"] < 5  # guessing among 357 tokens gives 5.9
 
 
 @pytest.mark.parametrize(

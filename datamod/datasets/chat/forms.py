@@ -38,8 +38,10 @@ def choose_columns(sheet: Sheet, option: "ChatOptions", has_tokenizer: bool) -> 
     wishes = {key: getattr(option, key) for key in ("messages", "prompt", "completion")}
     named = {k: sheet.find(f"dataset.{k}", wish) for k, wish in wishes.items() if wish is not None}
     others = [name for name in sheet.names if name not in named.values()]
-    usual = {part: _first(sheet, names, others) for part, names in _USUAL.items()}
-    found = {part: name for part, name in usual.items() if name} | named
+    usual = {
+        p: [n for n in map(sheet.get, names) if n and n in others] for p, names in _USUAL.items()
+    }
+    found = {part: names[0] for part, names in usual.items() if names} | named
     if "prompt" not in found and "input" in found:
         found["prompt"] = found.pop("input")
     if "messages" in found and named.keys() <= {"messages"}:
@@ -57,13 +59,12 @@ def choose_columns(sheet: Sheet, option: "ChatOptions", has_tokenizer: bool) -> 
             f"dataset.completion. {suggest('', sheet.names)}"
         )
     for part in ("messages", "prompt", "completion"):
+        if part in parts and part not in named and len(usual[part]) > 1:
+            both = " and ".join(usual[part])
+            raise ConfigError(f"{both} could each be the {part}.\nChoose with dataset.{part}.")
         if part in parts:
             sheet.require_in_all_parts(found[part])
     return {part: found[part] for part in parts if part in found}
-
-
-def _first(sheet: Sheet, wanted: tuple[str, ...], among: list[str]) -> str | None:
-    return next((name for name in map(sheet.get, wanted) if name in among), None)
 
 
 def records(sheet: Sheet, columns: Columns) -> Iterator[dict[str, Any]]:
@@ -90,6 +91,7 @@ def _without_gaps(value: Any) -> Any:
 
 
 def read_conversation(record: dict[str, Any], columns: Columns) -> Conversation:
+    before: list[Any]
     if "messages" in columns:
         before, after = [], listed_in(record.get("messages"), columns["messages"])
     else:

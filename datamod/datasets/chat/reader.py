@@ -15,11 +15,11 @@ from datamod.datasets.chat.ready import ready_block
 from datamod.datasets.chat.tokenising import Block, Tally, blocks, written_rows
 from datamod.datasets.chat.tokenizer import ChatTokenizer
 from datamod.datasets.reader import FieldSpec, Fitted, ReadContext
-from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables import Sheet, read_sheet, table_files
 from datamod.datasets.tables.io.files import search_root
 from datamod.datasets.tables.io.lakes.partitions import partition_names
 from datamod.datasets.tables.sheet_reader import SheetReader, sheet_contents
+from datamod.datasets.texts.pretrained import portable
 from datamod.errors import ConfigError
 from datamod.indices import Indices
 from datamod.sources import ArrayDataset
@@ -42,8 +42,9 @@ class ChatReader(SheetReader):
     def __init__(self, option: "ChatOptions", context: ReadContext) -> None:
         self._option, self._context, self._files = option, context, table_files(option.path)
         fitted = context.fitted or {}
-        self._kept = kept = {key: getattr(option, key) or fitted.get(key) for key in _KEPT}
+        kept: dict[str, Any] = {key: getattr(option, key) or fitted.get(key) for key in _KEPT}
         kept["train_on"] = fitted.get("train_on", option.train_on)
+        self._kept = kept
         self._tokenizer = tokenizer = (
             ChatTokenizer(kept["tokenizer"], kept["template"], kept["template_args"])
             if kept["tokenizer"]
@@ -67,8 +68,8 @@ class ChatReader(SheetReader):
     def fit(self, rows: Indices) -> Fitted:
         tokenizer, kept = self._tokenizer, self._kept
         return kept | {
-            "tokenizer": _portable(kept["tokenizer"]),
-            "template": _portable(kept["template"]),
+            "tokenizer": portable(kept["tokenizer"]),
+            "template": portable(kept["template"]),
             "fingerprint": tokenizer and tokenizer.fingerprint,
             "vocab_size": tokenizer.vocab_size if tokenizer else self._meta["highest"] + 1,
             "pad_id": tokenizer.pad_id if tokenizer else 0,
@@ -185,11 +186,3 @@ def _losses(sheet: Sheet, tally: Tally, unanswered: Indices, kept: dict[str, Any
     if emptied := counts["cut_to_no_target"]:
         notes.append(f"{emptied:,} {of_all} are cut before their first answer, and are dropped.")
     return notes
-
-
-def _portable(name: Any) -> str | None:
-    """A path as it holds from any folder; a name as it is."""
-    if name is None:
-        return None
-    path = stored_path(name)
-    return str(path.resolve() if path.exists() else name)

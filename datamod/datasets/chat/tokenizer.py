@@ -1,13 +1,15 @@
 """A tokenizer as transformers loads it, which alone knows its chat template and special tokens."""
 
-import hashlib
-import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from datamod.datasets.chat.templates import PlainWriter, TemplateWriter, Writer, template_source
 from datamod.datasets.column_names import is_hub_name
 from datamod.datasets.stored_paths import stored_path
+from datamod.datasets.texts.pretrained import json_digest, without_own_threads
 from datamod.errors import ConfigError, import_extra
+from datamod.system.cpus import usable_cpus
 
 _WAY_OUT = "Give the name of a model on the Hugging Face Hub, or a folder from save_pretrained."
 
@@ -26,8 +28,8 @@ class ChatTokenizer:
         self.pad_id = next(each for each in padding if each is not None)
         writing = [self._source, self._arguments, tokenizer.bos_token, tokenizer.eos_token]
         # Unlike `digest`, which is for the cache, it does not change with the library's release.
-        self.fingerprint = _digest([vocabulary, writing])
-        self.digest = _digest([self.fingerprint, tokenizer.backend_tokenizer.to_str()])
+        self.fingerprint = json_digest([vocabulary, writing])
+        self.digest = json_digest([self.fingerprint, tokenizer.backend_tokenizer.to_str()])
 
     def writer(self, finds_answers: bool) -> Writer:
         if self._source is None:
@@ -36,7 +38,13 @@ class ChatTokenizer:
 
     def encode(self, texts: list[str]) -> list[Any]:
         """With no special tokens added, since the template has written them."""
-        return self._tokenizer.backend_tokenizer.encode_batch(texts, add_special_tokens=False)
+        import tokenizers
+
+        encode = partial(self._tokenizer.backend_tokenizer.encode_batch, add_special_tokens=False)
+        step = -(-len(texts) // (threads := usable_cpus()))
+        runs = [texts[start : start + step] for start in range(0, len(texts), step)]
+        with without_own_threads(tokenizers), ThreadPoolExecutor(threads) as pool:
+            return [encoding for run in pool.map(encode, runs) for encoding in run]
 
     def decode(self, ids: list[int]) -> str:
         return self._tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
@@ -65,7 +73,3 @@ def _load(name: Any) -> Any:
     if getattr(backend.model, "dropout", None):
         backend.model.dropout = None
     return tokenizer
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -51,7 +51,7 @@ class Pretrained:
             spec["truncation"] = cut | {"max_length": max_length}
             self._tokenizer = self._built(spec)
         vocabulary = self._tokenizer.get_vocab()
-        self.digest = _digest(spec)
+        self.digest = json_digest(spec)
         if pad_token in vocabulary:
             pad_id = vocabulary[pad_token]
         elif padding:
@@ -65,7 +65,7 @@ class Pretrained:
                 spec["model"].get("unk_token"), spec["model"].get("unk_id")
             ),
             # Unlike `digest`, it does not change with the library's release.
-            "fingerprint": _digest(vocabulary),
+            "fingerprint": json_digest(vocabulary),
         }
 
     def encode(self, texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
@@ -140,27 +140,31 @@ class Pretrained:
                 f"Cannot {verb} dataset.tokenizer={self._name}: {cause}\n{_WAY_OUT}"
             ) from None
 
-    @contextmanager
-    def on_our_threads(self) -> Iterator[None]:
-        """The library's own pool would outlive the call, and is not there in a forked worker."""
-        if hasattr(self._library, "set_max_threads"):
-            threads = self._library.get_max_threads()
-            self._library.set_max_threads(1)
-            try:
-                yield
-            finally:
-                self._library.set_max_threads(threads)
-            return
-        key = "TOKENIZERS_PARALLELISM"
-        before = os.environ.get(key)
-        os.environ[key] = "false"
+    def on_our_threads(self) -> AbstractContextManager[None]:
+        return without_own_threads(self._library)
+
+
+@contextmanager
+def without_own_threads(library: Any) -> Iterator[None]:
+    """The library's own pool would outlive the call, and is not there in a forked worker."""
+    if hasattr(library, "set_max_threads"):
+        threads = library.get_max_threads()
+        library.set_max_threads(1)
         try:
             yield
         finally:
-            if before is None:
-                del os.environ[key]
-            else:
-                os.environ[key] = before
+            library.set_max_threads(threads)
+        return
+    key = "TOKENIZERS_PARALLELISM"
+    before = os.environ.get(key)
+    os.environ[key] = "false"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[key]
+        else:
+            os.environ[key] = before
 
 
 def checked_tokenizer(
@@ -184,5 +188,5 @@ def portable(tokenizer: Any) -> str | None:
     return str(path.resolve() if path.exists() else tokenizer)
 
 
-def _digest(value: Any) -> str:
+def json_digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]

@@ -58,6 +58,8 @@ def test_columns_can_be_named_and_others_can_split_the_rows():
     with pytest.raises(ConfigError, match=r"dataset\.prompt and dataset\.completion.*q, a, topic"):
         data_of(records)
     assert marked(data_of(records, prompt="q", completion="a")) == WRITTEN
+    with pytest.raises(ConfigError, match="instruction and question could each be the prompt"):
+        data_of(samples.write_jsonl("two.jsonl", [FORMS["Alpaca"] | {"question": "why"}]))
     module = build(
         "dataset=chat dataset.path=chats.jsonl dataset.tokenizer=tiny dataset.prompt=q "
         "dataset.completion=a split=group split.by=topic split.val=0.25"
