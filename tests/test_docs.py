@@ -101,7 +101,9 @@ NEED_FILES = {"checkpoints.md", "tutorial.md", "your-project.md"}
 @pytest.mark.parametrize(
     "page", sorted(page for page in PAGES.keys() - NEED_FILES if blocks(page, "python"))
 )
-def test_the_python_examples_run(page):
+def test_the_python_examples_run(page, monkeypatch):
+    registry.options_of("sampler")  # installed packages must register before the table is swapped
+    monkeypatch.setattr(registry, "_added", {group: {} for group in registry.GROUPS})
     run_python(page)
 
 

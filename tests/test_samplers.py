@@ -121,7 +121,7 @@ def test_a_million_weighted_draws():
         (([1, float("nan")], 1), "entry 1 is nan"),
         (([float("inf"), 1], 1), "entry 0 is inf"),
         (([0, 0], 1), "all zero"),
-        (([[1, 2]], 1), "flat list"),
+        (([[1, 2]], 1), "1d sequence"),
         ((["a"], 1), "flat list"),
         (([1, 1], 0), "num_samples=0"),
         (([1, 0, 1], 3, False), "only 2 rows"),

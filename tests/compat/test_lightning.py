@@ -80,10 +80,6 @@ class LogsTraining(Recorder):
         return super().training_step(batch, index)
 
 
-def sharded_trainer(strategy, **arguments):
-    return trainer(strategy=strategy, use_distributed_sampler=False, **arguments)
-
-
 def module():
     return DataModule(Apply(12, noisy), split={"val": 4}, batch_size=2)
 
@@ -99,7 +95,10 @@ def test_a_strategys_own_replacement_of_reduce_is_put_back():
 
 
 def test_a_trainer_logs_the_same_names_with_and_without_the_patch():
-    running, model = sharded_trainer(strategy := TwoRanks()), Recorder()
+    running, model = (
+        trainer(strategy=(strategy := TwoRanks()), use_distributed_sampler=False),
+        Recorder(),
+    )
     for is_patched in (False, True, False, True):
         change = compat.use_exact_means if is_patched else compat.restore_means
         change(strategy)
@@ -110,12 +109,12 @@ def test_a_trainer_logs_the_same_names_with_and_without_the_patch():
 
 def test_training_may_log_before_the_first_validation():
     model = LogsTraining()
-    sharded_trainer(TwoRanks(), max_epochs=3, check_val_every_n_epoch=2).fit(model, module())
+    trainer(strategy=TwoRanks(), max_epochs=3, check_val_every_n_epoch=2).fit(model, module())
     assert model.validations == 1
 
 
 def test_the_patch_lasts_for_each_run_and_no_longer():
-    running, model = sharded_trainer(strategy := TwoRanks(), max_epochs=1), LogsTraining()
+    running, model = trainer(strategy=(strategy := TwoRanks()), max_epochs=1), LogsTraining()
     for run in (running.fit, running.validate, running.validate):
         strategy.averaged.clear()
         run(model, datamodule=module())
@@ -130,5 +129,5 @@ def test_the_patch_is_gone_after_an_exception():
 
     strategy, callback = TwoRanks(), LambdaCallback(on_validation_start=crash)
     with pytest.raises(ZeroDivisionError):
-        sharded_trainer(strategy, max_epochs=1, callbacks=[callback]).fit(Recorder(), module())
+        trainer(strategy=strategy, max_epochs=1, callbacks=[callback]).fit(Recorder(), module())
     assert "reduce" not in vars(strategy)

@@ -30,6 +30,8 @@ def data_ranks(trainer: Trainer | None, pipeline: DataPipeline, split: str) -> d
     sampler with its own. As in Lightning, use_distributed_sampler says nothing of streams.
     """
     place = trainer.distributed_sampler_kwargs if trainer else None
+    if trainer and not place and trainer.world_size > 1:  # a strategy that does not say
+        place = {"rank": trainer.global_rank, "num_replicas": trainer.world_size}
     if place and (lets_loaders_be_sharded(trainer) or pipeline.factory(split).data.is_stream):
         return {"rank": place["rank"], "world_size": place["num_replicas"]}
     return {"rank": None, "world_size": None}

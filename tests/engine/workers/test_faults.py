@@ -57,7 +57,7 @@ class OddError(Exception):
 
 def test_a_killed_worker_is_replaced_and_its_batches_are_redone_with_one_warning(tmp_path):
     dataset = failing(37, lambda: kill_once(tmp_path / "killed"), 64, noisy)
-    with pytest.warns(DataWarning, match="signal 9.*sample 37") as caught:
+    with pytest.warns(DataWarning, match="is killed by signal: Killed.*sample 37") as caught:
         batches = lists(DataLoader(dataset, 4, num_workers=2, seed=0))
     assert len([each for each in caught if each.category is DataWarning]) == 1
     assert batches == lists(DataLoader(dataset, 4, seed=0))

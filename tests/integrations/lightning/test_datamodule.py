@@ -2,7 +2,6 @@ import copy
 import json
 import pickle
 from collections import Counter
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -399,18 +398,6 @@ def test_a_transform_that_works_in_place_does_not_change_the_source(wrap):
     x = torch.zeros(10, 2)
     module = DataModule(wrap(x), transform={"train": lambda t: t.add_(1), "field": 0})
     assert all(batch[0].eq(1).all() for batch in module.train_dataloader()) and not x.any()
-
-
-def test_a_rank_without_a_validation_batch_is_refused_on_every_rank():
-    module = DataModule(SKEWED, split={"val": 1})
-    module.trainer = SimpleNamespace(
-        global_rank=0,
-        world_size=2,
-        num_devices=2,
-        strategy=SimpleNamespace(reduce=None, root_device="cpu"),
-    )
-    with pytest.raises(ConfigError, match="each of 2 ranks"):
-        module.val_dataloader()
 
 
 def test_listed_names_are_matched_to_the_samples_numbers_and_other_columns_are_no_label():

@@ -285,3 +285,12 @@ def test_two_ranks_of_six_go_on_as_three_ranks_of_four():
     before, after = on_ranks(2, two_epochs, 6), on_ranks(3, two_epochs, 4, "6-step=1.ckpt")
     assert steps(after) == steps(before)[1:] and len(steps(after)) == 5
     assert all(validations == 2 and not warned for (_, validations), warned in after)
+
+
+def too_few_to_validate():
+    with pytest.raises(ConfigError, match="each of 2 ranks"):
+        fit(Recorder(), module(9, 1))
+
+
+def test_a_rank_without_a_validation_batch_is_refused_on_every_rank():
+    assert on_ranks(2, too_few_to_validate) == [(None, [])] * 2

@@ -140,7 +140,7 @@ def test_a_stopped_run_resumes_exactly_or_says_that_it_cannot(make, goal, stop, 
 
 
 @pytest.mark.parametrize(
-    "change", [{"split": {"val": 3, "seed": 1}}, {"sampler": "sequential"}, {"batch_size": 2}]
+    "change", [{"split": {"val": 3, "seed": 1}}, {"sampler": "sequential"}, {"drop_last": True}]
 )
 def test_a_checkpoint_of_other_data_is_refused(change):
     (first := trainer(max_epochs=1)).fit(Recorder(), module()())
