@@ -29,11 +29,13 @@ def connect() -> None:
     loaders = sys.modules["accelerate.data_loader"]
     _divert(loaders.prepare_data_loader, "prepare", lambda given: given["dataloader"])
     _divert(loaders.skip_first_batches, "skip", lambda given: given["dataloader"])
-    _divert(
-        accelerator.gather_for_metrics,
-        "gather",
-        lambda given: given["self"].gradient_state.active_dataloader,
-    )
+    _divert(accelerator.gather_for_metrics, "gather", _loader_of_gathering)
+
+
+def _loader_of_gathering(given: dict[str, Any]) -> Any:
+    """On one process, the loader's `remainder` tells Accelerate all that it needs."""
+    accelerator = given["self"]
+    return accelerator.gradient_state.active_dataloader if accelerator.num_processes > 1 else None
 
 
 def _divert(function: Any, method: str, loader_among: Callable[[dict[str, Any]], Any]) -> None:

@@ -237,6 +237,8 @@ def check_gathering(accelerator):
         prepared = accelerator.prepare(loader)
         assert gathered(accelerator, prepared) == everything
         assert gathered(accelerator, prepared, as_objects=True) == everything
+    for _ in accelerator.prepare(DataLoader(range(10), 4)):  # as trainers gather their counters
+        assert accelerator.gather_for_metrics(torch.tensor(1)).sum() == accelerator.num_processes
     uneven = accelerator.prepare(DataLoader(range(13), batch_sampler=UNEVEN))
     assert gathered(accelerator, uneven, as_objects=True) == everything
     # Each worker's copy of a stream ends in a short step.

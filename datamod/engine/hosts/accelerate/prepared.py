@@ -115,7 +115,7 @@ class PreparedLoader:
 
     def gather(self, given: Any) -> Any:
         assert self.processes is not None
-        if self.processes.total > 1 and (obstacle := self._obstacle_to_gathering()):
+        if obstacle := self._obstacle_to_gathering():
             raise ConfigError(f"gather_for_metrics cannot give each row once, because {obstacle}.")
         return self.processes.gather(
             given.self, given.input_data, given.use_gather_object, *self._real()

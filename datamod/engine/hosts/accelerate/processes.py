@@ -8,20 +8,20 @@ from datamod.errors import ConfigError
 class Processes(NamedTuple):
     """Neighbours that hold parts of one model or of one sequence form one rank."""
 
-    index: int = 0
+    own: int = 0  # this process
     total: int = 1
     tensor_parts: int = 1
     sequence_parts: int = 1
 
     @classmethod
-    def of(cls, index: int, total: int, mesh: Any) -> Self:
+    def of(cls, own: int, total: int, mesh: Any) -> Self:
         sizes = {} if mesh is None else dict(zip(mesh.mesh_dim_names, mesh.shape))
         if sizes.get("sp", 1) > 1:
             raise ConfigError(
                 f"sp_size={sizes['sp']} has DeepSpeed deal the batches out again, so datamod could "
                 "not resume them.\nUse cp_size, or torch's DataLoader."
             )
-        return cls(index, total, sizes.get("tp", 1), sizes.get("cp", 1))
+        return cls(own, total, sizes.get("tp", 1), sizes.get("cp", 1))
 
     @property
     def peers(self) -> int:
@@ -30,7 +30,7 @@ class Processes(NamedTuple):
 
     @property
     def rank(self) -> int:
-        return self.index // self.peers
+        return self.own // self.peers
 
     @property
     def world_size(self) -> int:
@@ -48,7 +48,7 @@ class Processes(NamedTuple):
         except TypeError:
             as_objects = True
         if as_objects:
-            return gather_object(values if self.index in range(self.total)[heard] else [])[:rows]
+            return gather_object(values if self.own in range(self.total)[heard] else [])[:rows]
         return recursively_apply(
             lambda tensor: tensor.unflatten(0, (self.total, -1))[heard].flatten(0, 1)[:rows],
             accelerator.gather(values),
