@@ -9,6 +9,8 @@ defaults:
   - transform: none
   - loader: default
   - model: auto
+  - optimizer: adamw
+  - scheduler: none
   - trainer: default
   - sweep: null
   - _self_

@@ -29,6 +29,8 @@ _ELSEWHERE = {
         ("loader.val_split", "loader.validation_split", "loader.val_size", "loader.test_size"),
         'Use the split group, as in split.val=0.1, or in Python split={"val": 0.1, "test": 0.1}.',
     ),
+    **dict.fromkeys(("patience", "trainer.patience"), "Did you mean early_stopping?"),
+    "weight_decay": "Did you mean optimizer.weight_decay?",
     "loader.dataset": "Use the dataset group.",
     "loader.sampler": "Use the sampler group, as in sampler=weighted.",
     "loader.batch_sampler": "Use the batch_sampler group, as in batch_sampler=fixed.",
@@ -204,6 +206,15 @@ def defaults_of(group: str, name: str) -> dict[str, Any]:
     if group == "batch_sampler" and "sampler" in keys_of(kind):
         values["sampler"] = {"name": "auto"}
     return values | registry.preset_of(group, name)
+
+
+def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """A whole config of train.py, from one that an earlier release saved or a user copied."""
+    usual = dataclasses.asdict(RootOptions()) | {
+        "optimizer": defaults_of("optimizer", "adamw"),
+        "scheduler": defaults_of("scheduler", "none"),
+    }
+    return config | {key: value for key, value in usual.items() if config.get(key) is None}
 
 
 def _as_yaml(value: Any) -> Any:

@@ -29,7 +29,7 @@ from datamod.errors import ConfigError, suggest
 
 ENTRY_POINTS = "datamod.options"
 DATA_GROUPS = ("dataset", "split", "sampler", "batch_sampler", "collate", "transform", "loader")
-GROUPS = (*DATA_GROUPS, "model", "trainer")
+GROUPS = (*DATA_GROUPS, "model", "optimizer", "scheduler", "trainer")
 # The class that a registered option's keys must extend.
 _BASES: dict[str, type[Options]] = {
     "dataset": DatasetOptions,
@@ -149,6 +149,16 @@ _BUILT_IN: dict[str, dict[str, Registration]] = {
                 "lr": "${lr}",
             },
         ),
+    },
+    "optimizer": {
+        "adamw": Registration(run.OptimizerOptions),
+        "sgd": Registration(
+            run.OptimizerOptions, preset={"_target_": "torch.optim.SGD", "momentum": 0.9}
+        ),
+    },
+    "scheduler": {
+        "none": Registration(run.SchedulerOptions),
+        "cosine": Registration(run.CosineOptions),
     },
     "trainer": {"default": Registration(run.TrainerOptions)},
 }

@@ -41,8 +41,13 @@ def misspelt_groups(config: Mapping[str, Any]) -> Faults:
     return faults
 
 
-def check_run_config(config: Mapping[str, Any], faults: Faults | None = None) -> None:
-    """Check a whole config of train.py, in which every key must be known."""
+def check_run_config(
+    config: Mapping[str, Any], faults: Faults | None = None, imports: bool = True
+) -> None:
+    """Check a whole config of train.py, in which every key must be known.
+
+    Without `imports`, the arguments of the optimizer and the scheduler are left out.
+    """
     faults = Faults() if faults is None else faults
     fill(RootOptions, "", {k: v for k, v in config.items() if k not in registry.GROUPS}, faults)
     model = read_option("model", config.get("model"), faults)
@@ -50,6 +55,14 @@ def check_run_config(config: Mapping[str, Any], faults: Faults | None = None) ->
         with faults.collect():
             target = locate("model._target_", model._target_)
             faults.extend(_argument_faults("model", target, model.extras))
+    for group in ("optimizer", "scheduler"):
+        option = read_option(group, config.get(group), faults)
+        faults.extend(option.faults(group))
+        is_usual = option._target_ == type(option)._target_ and not option.extras
+        if imports and option._target_ and not is_usual:
+            with faults.collect():
+                target = locate(f"{group}._target_", option._target_)
+                faults.extend(_argument_faults(group, target, option.extras))
     trainer = read_option("trainer", config.get("trainer"), faults)
     if trainer.extras:
         target = locate("trainer", "lightning.Trainer")

@@ -8,7 +8,7 @@ from datamod.config.hydra.compose import Composer
 from datamod.config.hydra.jobs import check_with_lightning, check_without_lightning, shared_config
 from datamod.errors import ConfigError, Faults
 from datamod.sweeps import plugins, space
-from datamod.sweeps.goal import Goal
+from datamod.training.goal import Goal
 
 
 @dataclass(frozen=True)

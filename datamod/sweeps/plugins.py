@@ -6,8 +6,8 @@ from importlib import metadata
 from typing import Any
 
 from datamod.errors import ConfigError, conflict, show
-from datamod.sweeps.goal import Goal
 from datamod.system.cpus import usable_cpus
+from datamod.training.goal import Goal
 
 
 def kind_of(plugin: Any) -> str:

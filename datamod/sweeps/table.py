@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from datamod.sweeps.goal import Goal
 from datamod.sweeps.records import Run
 from datamod.system.spreadsheets import NUMBER, inert
+from datamod.training.goal import Goal
 
 _STATUSES = ("done", "unfinished", "not run", "failed")
 _MAX_CAUSE = 300  # characters in the terminal

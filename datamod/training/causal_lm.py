@@ -5,7 +5,6 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-import lightning
 import torch
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import nn
@@ -18,12 +17,13 @@ from datamod.datasets.stored_paths import stored_path
 from datamod.errors import ConfigError, import_extra, require_count
 from datamod.integrations.lightning.datamodule import DataModule
 from datamod.training.metrics import set_names
+from datamod.training.optimization import Task
 from datamod.training.token_batches import TokenBatch, require_tokens, token_batch
 
 _WAY_OUT = "Give the name of a model on the Hugging Face Hub, or a folder from save_pretrained."
 
 
-class CausalLM(lightning.LightningModule):
+class CausalLM(Task):
     """Its losses are means over the tokens that are trained on, not over rows or batches.
 
     Args:
@@ -68,9 +68,6 @@ class CausalLM(lightning.LightningModule):
                 "Add collate.mask=true, or remove collate.side."
             )
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], self.lr)
-
     def training_step(self, batch: Any, batch_index: int) -> torch.Tensor:
         total, count = self._score(batch)
         # The ranks' gradients are averaged, so each divides by the mean of their counts.
@@ -93,6 +90,9 @@ class CausalLM(lightning.LightningModule):
         self._report("test")
 
     def on_train_end(self) -> None:
+        self.export()
+
+    def export(self) -> None:
         """Leaves the model in the run's folder, as `from_pretrained` loads it."""
         trainer = self.trainer
         if trainer.is_global_zero and trainer.checkpoint_callback and self._is_whole:

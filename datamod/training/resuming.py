@@ -3,29 +3,63 @@
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+import lightning
 import torch
 import yaml
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 
 from datamod.compat.lightning import unsharded_part
-from datamod.config.registry import DATA_GROUPS
+from datamod.config.info import Info
+from datamod.config.registry import GROUPS
+from datamod.config.schema.run import CosineOptions, OptimizerOptions
 from datamod.errors import ConfigError, show
-from datamod.integrations.lightning.datamodule import DataModule
+from datamod.state_codec import require_version
+from datamod.training.optimization import Optimization
 from datamod.training.saving import copy_checkpoint, surviving
 from datamod.training.supervised import INFO_KEY
 
 log = logging.getLogger("datamod")
 
 # The loader's keys either cannot change the batches, or are checked against its state.
-_COMPARED = [*(group for group in DATA_GROUPS if group != "loader"), "model"]
+_COMPARED = [group for group in GROUPS if group not in ("loader", "trainer")]
+RUN_KEY, RUN_VERSION = "datamod_run", 1
+
+
+class RunRecord(lightning.Callback):
+    """Leaves in each checkpoint what it takes to build its model and its optimizer again."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, Any] = {}
+
+    def keep(self, sizes: dict[str, int], info: Info, optimization: Optimization | None) -> None:
+        """`sizes` are what the model's factory was told. An own optimizer has no `optimization`."""
+        targets = optimization and {
+            "optimizer": optimization.optimizer.get("_target_", OptimizerOptions._target_),
+            "scheduler": optimization.scheduler.get("_target_"),
+        }
+        self._entries[RUN_KEY] = {"version": RUN_VERSION, "sizes": sizes, "targets": targets}
+        if info.kind is not None:  # a user's own classes may be objects that would not load
+            self._entries[INFO_KEY] = asdict(info)
+
+    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint.update(self._entries)
+
+
+def run_record(saved: dict[str, Any]) -> dict[str, Any]:
+    """Earlier releases kept none: they sized no factory, and always took a constant AdamW."""
+    targets = {"optimizer": OptimizerOptions._target_, "scheduler": None}
+    earlier = {"version": 1, "sizes": {}, "targets": targets if INFO_KEY in saved else None}
+    require_version(record := saved.get(RUN_KEY, earlier), RUN_VERSION, "run")
+    return record  # type: ignore[no-any-return]
 
 
 def check_checkpoint(config: dict[str, Any]) -> dict[str, Any] | None:
-    """Returns its DataModule's state. Lightning would fail only once the data is read."""
+    """Returns its content. Lightning would fail only once the data is read."""
     if (given := config["ckpt_path"]) is None or "://" in given:
         return None
     path, way_out = Path(given), "A run keeps its own in checkpoints/last.ckpt."
@@ -43,18 +77,36 @@ def check_checkpoint(config: dict[str, Any]) -> dict[str, Any] | None:
         raise ConfigError(
             f"ckpt_path={path} is not a checkpoint to resume ({cause}).\n{way_out}"
         ) from None
-    kept = optimizers[0]["param_groups"][0]["lr"] if optimizers and INFO_KEY in saved else None
-    if kept not in (None, config["lr"]):
-        rank_zero_only(log.warning)(
-            "lr=%s has no effect: a resumed run goes on with its checkpoint's lr=%s.",
-            config["lr"],
-            kept,
-        )
+    if targets := run_record(saved)["targets"]:
+        _check_optimization(config, targets, optimizers[0]["param_groups"] if optimizers else [])
     if path.name == "last.ckpt":  # the folder's config need not be that of any other
         _warn_of_changes(path.absolute().parent.parent / "config.yaml", config)
     elif path.name.startswith("hpc_ckpt_"):
         _warn_of_changes(path.with_name("config.yaml"), config)
-    return saved.get(DataModule.__name__)  # type: ignore[no-any-return]
+    return saved  # type: ignore[no-any-return]
+
+
+def _check_optimization(
+    config: dict[str, Any], then: dict[str, Any], groups: list[dict[str, Any]]
+) -> None:
+    """The checkpoint holds the optimizer's settings along with its state."""
+    for group in ("optimizer", "scheduler"):
+        if then[group] != (now := config[group].get("_target_")):
+            raise ConfigError(
+                f"The checkpoint was trained with {group}._target_={show(then[group])}, and "
+                f"cannot go on with {show(now)}.\nKeep its {group}; `datamod resume RUN` repeats "
+                "all of a run's settings."
+            )
+    wishes = {"optimizer.weight_decay": config["optimizer"].get("weight_decay")}
+    if then["scheduler"] in (None, CosineOptions._target_):  # others may set any rate
+        own = config["optimizer"].get("lr")
+        wishes |= {"lr": config["model"].get("lr", config["lr"]) if own is None else own}
+    for key, wish in wishes.items() if groups else ():
+        name = key.rpartition(".")[2]
+        kept = groups[0].get(f"initial_{name}", groups[0].get(name))
+        if None not in (kept, wish) and kept != wish:
+            message = "%s=%s has no effect: a resumed run goes on with its checkpoint's %s=%s."
+            rank_zero_only(log.warning)(message, key, wish, key, kept)
 
 
 @rank_zero_only
@@ -64,10 +116,10 @@ def _warn_of_changes(file: Path, config: dict[str, Any]) -> None:
         then = yaml.safe_load(file.read_bytes())
         if changes := list(_changes(then, config)) if isinstance(then, dict) else []:
             log.warning(
-                "The resumed run had other settings: %s.\nIf that is not meant, repeat its "
-                "overrides; they are in %s.",
+                "The resumed run had other settings: %s.\nIf that is not meant, use `datamod "
+                "resume %s`, which repeats them all.",
                 "; ".join(changes),
-                file,
+                file.parent,
             )
 
 

@@ -4,23 +4,35 @@ import json
 import logging
 import math
 import os
+import warnings
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import lightning
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 from omegaconf import DictConfig, OmegaConf
 
 from datamod.compat.lightning import load_no_checkpoint
-from datamod.config.parse import to_plain
+from datamod.config.parse import to_plain, with_defaults
 from datamod.indices import RowSet
 from datamod.integrations.lightning.datamodule import DataModule
 from datamod.randomness.seeding import derive, seed_globals
 from datamod.system.atomic_write import write_atomically
 from datamod.system.cpus import cpus_per_rank
+from datamod.training.best import FollowMetric
+from datamod.training.networks import factory_sizes
+from datamod.training.optimization import optimize
 from datamod.training.requeue import checkpoint_to_resume
-from datamod.training.resuming import check_checkpoint, keep_earlier_checkpoint
+from datamod.training.resuming import (
+    RunRecord,
+    check_checkpoint,
+    keep_earlier_checkpoint,
+    run_record,
+)
 from datamod.training.supervised import build_model
 from datamod.training.trainers import as_config_errors, build_trainer, quiet_lightning
 
@@ -28,33 +40,41 @@ log = logging.getLogger("datamod")
 _MOST_LISTED = 1 << 20  # rows of a split that the config alone gives again
 
 
-def fit(config: DictConfig | dict[str, Any], folder: Path, jobs: int = 1) -> dict[str, Any]:
-    """Train as `config` says, and return what metrics.json holds. `jobs` runs share the machine."""
-    plain = to_plain(config)
+def fit(
+    config: DictConfig | dict[str, Any], folder: Path, jobs: int = 1, swept: Sequence[str] = ()
+) -> dict[str, Any]:
+    """Train as `config` says, and return what metrics.json holds.
+
+    `jobs` runs share the machine. `swept` are a sweep's keys that only our optimizer would read.
+    """
+    plain = with_defaults(to_plain(config))
     checkpoint = plain["ckpt_path"] = checkpoint_to_resume(plain, folder)
-    state = check_checkpoint(plain)
+    saved, record = check_checkpoint(plain), RunRecord()
+    # A resume may yet be refused, and the first run's files must then stay as they are.
+    in_place = checkpoint is not None and (folder / "config.yaml").exists()
+    once_accepted = LambdaCallback(on_train_start=partial(_record_config, plain, folder))
     with quiet_lightning():
-        trainer = build_trainer(plain, folder)
+        trainer, follower = build_trainer(plain, folder, record, once_accepted)
         if jobs > 1:
             _share_cpus(jobs * trainer.num_devices)
         data = DataModule.from_config(plain)
-        if state is not None:
+        if state := (saved or {}).get(DataModule.__name__):
             data.pipeline.load_fitted(state)  # the model must be built for the checkpoint's classes
-        seed_globals(derive(plain["seed"], "weights"))
-        model = build_model(plain["model"], data, plain["lr"])
+        model, sizes = _sized_model(plain, data, saved)
+        goal = follower.goal if follower else None
+        record.keep(sizes, data.info, optimize(model, plain, goal, swept))
         _describe(data)
         if checkpoint is None:
             keep_earlier_checkpoint(folder)
             if any(Path(trainer.default_root_dir).glob("hpc_ckpt_*")):  # of a run that has ended
                 load_no_checkpoint(trainer)
-        # A resume may yet be refused, and the first run's files must then stay as they are.
-        if not (in_place := checkpoint is not None and (folder / "config.yaml").exists()):
+        if not in_place:
             _record_setup(plain, data, folder)
         with as_config_errors(plain):
             trainer.fit(model, data, ckpt_path=checkpoint, weights_only=True)
         if in_place:
             _record_setup(plain, data, folder)
-        metrics, steps = _final_metrics(trainer, model, data, "logger" in plain["trainer"])
+        metrics, steps = _final_metrics(trainer, model, data, plain, follower)
     # JSON has no NaN, and a diverged run must not leave a file that strict readers refuse.
     finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
     text = json.dumps(finite, indent=2) + "\n"
@@ -63,20 +83,53 @@ def fit(config: DictConfig | dict[str, Any], folder: Path, jobs: int = 1) -> dic
     return finite
 
 
+def _sized_model(
+    config: dict[str, Any], data: DataModule, saved: dict[str, Any] | None
+) -> tuple[lightning.LightningModule, dict[str, int]]:
+    """The model, and the sizes that its factory has taken."""
+
+    def build(sizes: dict[str, int]) -> tuple[lightning.LightningModule, dict[str, int]]:
+        seed_globals(derive(config["seed"], "weights"))
+        return build_model(sizes | config["model"], data, config["lr"]), sizes
+
+    info = data.info
+    if saved is not None:
+        return build(run_record(saved)["sizes"])
+    sizes = factory_sizes(config["model"], info)
+    try:
+        return build(sizes)
+    except (TypeError, ValueError) as error:
+        # `**kwargs` does not say what a function takes, so only a refusal can tell.
+        if not any(name in str(error) for name in sizes):
+            raise
+    return build({})
+
+
 def _final_metrics(
-    trainer: lightning.Trainer, model: Any, data: DataModule, has_own_logger: bool
+    trainer: lightning.Trainer,
+    model: Any,
+    data: DataModule,
+    config: dict[str, Any],
+    follower: FollowMetric | None,
 ) -> tuple[dict[str, float], int]:
-    """Those of the final weights, and the number of steps."""
+    """Those of the final weights, or with early stopping of the best; and the number of steps."""
     metrics: dict[str, Any] = dict(trainer.callback_metrics)
     steps = int(metrics.get("_steps", trainer.global_step))
     was_spawned = steps != trainer.global_step  # this process's trainer has then taken no step
-    if was_spawned and not has_own_logger:
+    if was_spawned and "logger" not in config["trainer"]:
         trainer.loggers = []  # newly spawned ranks would erase the log of the training
     load_no_checkpoint(trainer)
     if data.info.sizes["val"] != 0 and not metrics.get("_validated"):
         metrics |= _evaluate(trainer.validate, model, "validation_step", data)
+        if follower:
+            follower.offer_last(trainer, metrics, steps)
+    if best := follower.result(trainer, steps) if follower else None:
+        warnings.filterwarnings("ignore", "`trainer.ckpt_path =")
+        metrics |= _evaluate(trainer.validate, model, "validation_step", data, best)
     if data.info.sizes["test"] != 0:
-        metrics |= _evaluate(trainer.test, model, "test_step", data)
+        metrics |= _evaluate(trainer.test, model, "test_step", data, best)
+    if follower:
+        follower.report(trainer)
     return {name: float(v) for name, v in metrics.items() if not name.startswith("_")}, steps
 
 
@@ -88,15 +141,27 @@ def _share_cpus(processes: int) -> None:
         torch.set_num_threads(cpus_per_rank())
 
 
-def _evaluate(run: Any, model: Any, step: str, data: DataModule) -> dict[str, float]:
-    if getattr(type(model), step) is getattr(lightning.LightningModule, step):
+def _evaluate(
+    run: Any, model: Any, step: str, data: DataModule, checkpoint: str | None = None
+) -> dict[str, float]:
+    if not has_step(model, step):
         return {}
-    return {name: v for of_set in run(model, data, verbose=False) for name, v in of_set.items()}
+    results = run(model, data, ckpt_path=checkpoint, verbose=False, weights_only=True)
+    return {name: value for of_set in results for name, value in of_set.items()}
+
+
+def has_step(model: Any, step: str) -> bool:
+    return getattr(type(model), step) is not getattr(lightning.LightningModule, step)
+
+
+def _record_config(config: dict[str, Any], folder: Path, trainer: Any = None, *_: Any) -> None:
+    if trainer is None or trainer.is_global_zero:
+        write_atomically(folder / "config.yaml", OmegaConf.to_yaml(config).encode())
 
 
 @rank_zero_only
 def _record_setup(config: dict[str, Any], data: DataModule, folder: Path) -> None:
-    write_atomically(folder / "config.yaml", OmegaConf.to_yaml(config).encode())
+    _record_config(config, folder)
     read = data.pipeline.factory().data
     is_computed = isinstance(read.rows.get("train"), RowSet) and read.size > _MOST_LISTED
     if not (read.is_stream or is_computed):

@@ -67,16 +67,18 @@ class RequireSteps(lightning.Callback):
     def on_fit_end(self, trainer: Any, module: Any) -> None:
         if self._has_trained:
             return
-        if 0 <= trainer.max_steps <= trainer.global_step:
-            limit = f"max_steps={trainer.max_steps}"
+        if trainer.should_stop:
+            limit = "early_stopping"
+        elif 0 <= trainer.max_steps <= trainer.global_step:
+            limit = f"trainer.max_steps={trainer.max_steps}"
         elif 0 <= trainer.max_epochs <= trainer.current_epoch:
-            limit = f"max_epochs={trainer.max_epochs}"
+            limit = f"trainer.max_epochs={trainer.max_epochs}"
         elif trainer.limit_train_batches == 0:
-            limit = "limit_train_batches=0"
+            limit = "trainer.limit_train_batches=0"
         else:
             raise _no_batches()
         if trainer.is_global_zero:
-            log.warning("No step was taken: trainer.%s is reached. Raise it to train.", limit)
+            log.warning("No step was taken: %s is reached. Raise it to train.", limit)
 
 
 def _no_batches() -> ConfigError:

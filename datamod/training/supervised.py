@@ -1,4 +1,4 @@
-"""The loss, metrics and optimizer around a plain network."""
+"""The loss and metrics around a plain network."""
 
 import math
 import warnings
@@ -16,13 +16,15 @@ from datamod.errors import ConfigError, DataWarning
 from datamod.integrations.lightning.datamodule import DataModule
 from datamod.nested import keys_of, part_of
 from datamod.training.metrics import Scores, set_names
+from datamod.training.networks import call_network
+from datamod.training.optimization import Task
 from datamod.training.segmentation import PixelScores, pixel_logits, pixel_loss
 
 INFO_KEY = "datamod_info"
 _MAX_OUTPUTS = 1000
 
 
-class Supervised(lightning.LightningModule):
+class Supervised(Task):
     """Classification if the labels are classes, otherwise regression."""
 
     def __init__(
@@ -65,7 +67,7 @@ class Supervised(lightning.LightningModule):
     def forward(self, inputs: Any) -> Any:
         if self.info.kind == "segmentation":
             return pixel_logits(self.network, inputs, self._classes)[0]
-        outputs = self.network(inputs)
+        outputs = call_network(self.network, inputs, self.info)
         if self._classes and outputs.shape[-1] != self._classes:
             outputs = self._one_for_each_class(outputs)
         return outputs * self.label_std + self.label_mean if self._rescales else outputs
@@ -102,9 +104,6 @@ class Supervised(lightning.LightningModule):
 
     def on_test_epoch_end(self) -> None:
         self._report("test")
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), self.lr)
 
     def _one_for_each_class(self, outputs: torch.Tensor) -> torch.Tensor:
         clash = f"The model has {outputs.shape[-1]:,} outputs for {self._classes:,} classes"

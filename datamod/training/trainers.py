@@ -19,10 +19,13 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 from datamod.config.schema.run import DEFAULT_EPOCHS
 from datamod.config.targets import build
 from datamod.errors import ConfigError
+from datamod.training.best import FollowMetric, follow_metric
 from datamod.training.data_wait import DataWait
 from datamod.training.requeue import RequeueBetweenSteps
 from datamod.training.saving import SafeTrainer
 from datamod.training.steps import FinalStep, RequireSteps, SeedEachStep
+
+_HTTP_LOGGERS = ("httpx", "httpx2", "httpcore", "botocore", "aiobotocore", "azure")
 
 
 @contextmanager
@@ -61,23 +64,30 @@ def _is_refusal(error: Exception) -> bool:
     return bool(frame.f_globals["__name__"].startswith("lightning"))
 
 
-def build_trainer(config: dict[str, Any], folder: Path) -> lightning.Trainer:
+def build_trainer(
+    config: dict[str, Any], folder: Path, *ours: lightning.Callback
+) -> tuple[lightning.Trainer, FollowMetric | None]:
     given = {key: _built(f"trainer.{key}", value) for key, value in config["trainer"].items()}
     if given["max_epochs"] is None:
         given["max_epochs"] = DEFAULT_EPOCHS if given["max_steps"] < 0 else -1
     listed = given.pop("callbacks", None) or []
     if isinstance(listed, dict):  # by name, as in many Hydra projects
         listed = [build(f"trainer.callbacks.{name}", spec) for name, spec in listed.items()]
+    listed = listed if isinstance(listed, list) else [listed]
+    has_own = any(isinstance(callback, ModelCheckpoint) for callback in listed)
+    saves = given.get("enable_checkpointing", True) and not has_own
+    follower = follow_metric(config, folder, saves and not given.get("fast_dev_run"))
     callbacks = [
         SeedEachStep(config["seed"]),
         FinalStep(),
         RequireSteps(),
         DataWait(),
-        *(listed if isinstance(listed, list) else [listed]),
+        *ours,
+        *listed,
+        *([follower] if follower else []),
         RequeueBetweenSteps(),  # last, so that it saves the others' state after the step
     ]
-    has_own = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
-    if given.get("enable_checkpointing", True) and not has_own:
+    if saves:
         callbacks += _savers(folder, config["checkpoint_every"], "val_check_interval" in given)
     defaults: dict[str, Any] = {
         "default_root_dir": folder,
@@ -88,7 +98,7 @@ def build_trainer(config: dict[str, Any], folder: Path) -> lightning.Trainer:
         "log_every_n_steps": 10,
     }
     with as_config_errors(config):
-        return SafeTrainer(**(defaults | given), callbacks=callbacks)
+        return SafeTrainer(**(defaults | given), callbacks=callbacks), follower
 
 
 def _savers(folder: Path, every: int | None, validates_in_epochs: bool) -> list[ModelCheckpoint]:
@@ -123,6 +133,9 @@ def quiet_lightning() -> ExitStack:
     for message in (
         ".*does not have many workers",
         ".*smaller than the logging interval",
+        "You passed in a `val_dataloader` but have no",  # the DataModule did, not the user
+        "Checkpoint directory .* exists and is not empty",  # we keep what is in it
+        "You defined a `validation_step` but have no",
         r".*isinstance\(treespec, LeafSpec\)",
     ):
         warnings.filterwarnings("ignore", message)
@@ -133,6 +146,10 @@ def quiet_lightning() -> ExitStack:
         undo.callback(setattr, logger, "handlers", logger.handlers)
         undo.callback(setattr, logger, "propagate", logger.propagate)
         logger.handlers, logger.propagate = [], True
+    for name in _HTTP_LOGGERS:  # Hydra's root logger would print a line for each request
+        if (logger := logging.getLogger(name)).level == logging.NOTSET:
+            undo.callback(logger.setLevel, logging.NOTSET)
+            logger.setLevel(logging.WARNING)
     banner = logging.getLogger("lightning.pytorch.utilities.rank_zero")
     banner.addFilter(_is_news)
     undo.callback(banner.removeFilter, _is_news)

@@ -5,9 +5,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from rich.console import Console
 
-from datamod.sweeps.goal import Goal
 from datamod.sweeps.records import Run
 from datamod.sweeps.table import as_csv, ranked, show_table
+from datamod.training.goal import Goal
 
 GOAL = Goal("score", "maximize", True)
 

@@ -74,7 +74,6 @@ def test_a_users_network_is_sized_from_the_data():
     assert train(f"model._target_={HERE}.Net", "model.width=64", "lr=0.02")["val/acc"] > 0.85
 
 
-@pytest.mark.filterwarnings("ignore:You passed in a `val_dataloader`")
 def test_a_users_lightning_module_runs_as_it_is():
     assert train(f"model._target_={HERE}.Own", "trainer.max_epochs=1") == {"classes": 10}
     assert train(
@@ -195,7 +194,7 @@ def test_a_new_run_in_a_used_folder_keeps_the_earlier_checkpoints(caplog):
     for seed in range(3):
         train(*custom("quantities"), "trainer.max_epochs=1", f"seed={seed}")
         saved.append(Path(LAST).read_bytes())
-    kept = sorted(Path(LAST).parent.iterdir())
+    kept = sorted(each for each in Path(LAST).parent.iterdir() if "best" not in each.name)
     assert [file.name for file in kept] == ["earlier_1.ckpt", "earlier_2.ckpt", "last.ckpt"]
     assert [file.read_bytes() for file in kept] == saved and len(set(saved)) == 3
     assert f"add ckpt_path={kept[1]}" in caplog.text

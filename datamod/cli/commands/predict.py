@@ -134,6 +134,7 @@ def _predict(config: dict[str, Any], checkpoint: Path, out: Path) -> dict[str, A
 
     from datamod.config.info import Info
     from datamod.pipeline.pipeline import DataPipeline
+    from datamod.training.resuming import run_record
     from datamod.training.supervised import INFO_KEY, Supervised, build_network
 
     try:
@@ -158,7 +159,8 @@ def _predict(config: dict[str, Any], checkpoint: Path, out: Path) -> dict[str, A
         raise ConfigError(
             "A predicted mask does not fit in a table.\nUse trainer.predict in Python."
         )
-    model = Supervised(build_network(config["model"], info), info, config["lr"]).eval()
+    network = build_network(run_record(saved)["sizes"] | config["model"], info)
+    model = Supervised(network, info, config["lr"]).eval()
     try:
         model.load_state_dict(saved["state_dict"])
     except RuntimeError as error:

@@ -36,7 +36,7 @@ def check_job(composer: Composer, overrides: list[str], faults: Faults) -> dict[
 def check_without_lightning(
     composer: Composer, overrides: list[str], faults: Faults
 ) -> dict[str, Any] | None:
-    """As `check_job`, but for the arguments of the Trainer and of our models."""
+    """As `check_job`, but for the arguments of the Trainer, the optimizer and our models."""
     with faults.collect():
         config: dict[str, Any] = to_plain(composer.compose(overrides, as_a_job=True))
         quick, trainer, model = dict(config), config.get("trainer"), config.get("model")
@@ -44,7 +44,7 @@ def check_without_lightning(
             quick["trainer"] = {k: v for k, v in trainer.items() if k in keys_of(TrainerOptions)}
         if isinstance(model, dict) and str(model.get("_target_")).startswith("datamod.models."):
             del quick["model"]
-        check_run_config(quick)
+        check_run_config(quick, imports=False)
         return config
     return None
 
@@ -58,4 +58,5 @@ def check_with_lightning(configs: list[dict[str, Any]], faults: Faults) -> None:
         if isinstance(trainer, dict):
             trainer = {k: v for k, v in trainer.items() if type(v) is not _SET_BY_SWEEPS.get(k)}
         with faults.collect():
-            check_run_config({"model": config.get("model"), "trainer": trainer})
+            built = {group: config.get(group) for group in ("model", "optimizer", "scheduler")}
+            check_run_config(built | {"trainer": trainer})

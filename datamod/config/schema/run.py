@@ -1,12 +1,22 @@
-"""The keys that only train.py has: the model, the trainer and those at the root."""
+"""The keys that only train.py has: the model, its training, and those at the root."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from datamod.config.schema.base import Count, NonNegative, OpenOptions, Options
+from datamod.config.schema.base import Count, NonNegative, OpenOptions, Options, Share, Whole
 from datamod.config.value_types import Rule
 
 DEFAULT_EPOCHS = 15  # unless max_steps is set
+OPTIMIZER_KEYS = ("lr", "optimizer", "scheduler")  # a module's own optimizer ignores them
+
+
+def reaches_nothing(key: str, module: str) -> str:
+    name = key.rpartition(".")[2]
+    return (
+        f"{key} reaches nothing, as {module} builds its own optimizer.\nPass it on as an argument, "
+        f"such as 'model.{name}=${{{key}}}', or remove the module's configure_optimizers."
+    )
 
 
 @dataclass
@@ -14,6 +24,39 @@ class ModelOptions(OpenOptions):
     """A network or a LightningModule; other keys are its arguments."""
 
     _target_: str = "datamod.models.auto"
+
+
+@dataclass
+class OptimizerOptions(OpenOptions):
+    """An optimizer; other keys are its arguments, and the root key lr is its learning rate."""
+
+    _target_: str = "torch.optim.AdamW"
+    weight_decay: NonNegative | None = None  # the optimizer's own: 0.01 for AdamW, 0 for SGD
+
+
+@dataclass
+class SchedulerOptions(OpenOptions):
+    """A scheduler of the learning rate; other keys are its arguments."""
+
+    _target_: str | None = None
+    interval: Literal["step", "epoch"] | None = None  # step, if it takes the number of steps
+
+    def faults(self, key: str) -> Iterable[str]:
+        if self._target_ is None:
+            for name in [*self.extras, *(["interval"] if self.interval else [])]:
+                yield (
+                    f"{key}.{name} has no effect, as there is no scheduler.\n"
+                    f"Add {key}=cosine, or name one with {key}._target_."
+                )
+
+
+@dataclass
+class CosineOptions(SchedulerOptions):
+    """A linear warm-up, and then half a cosine."""
+
+    _target_: str | None = "datamod.training.optimization.cosine"
+    warmup: Whole | Share = 0.05  # a share of the steps, or their number
+    floor: Share = 0.0  # the share of lr that is left at the end
 
 
 @dataclass
@@ -34,5 +77,6 @@ class RootOptions(Options):
     ckpt_path: str | None = None
     lr: NonNegative = 0.003
     checkpoint_every: Count | None = None
-    metric: str | None = None  # what a sweep ranks by; val/loss by default
+    early_stopping: Count | None = None  # validations without a better metric
+    metric: str | None = None  # decides the best checkpoint and a sweep's order; val/loss if unset
     direction: Literal["minimize", "maximize"] | None = None  # for a metric of the user's own

@@ -6,7 +6,7 @@ import pytest
 
 from datamod import DataModule, DataPipeline
 from datamod.errors import ConfigError
-from datamod.sweeps.goal import Goal
+from datamod.training.goal import Goal
 from tests import runs
 from tests.programs.named_sets import expected, labelled, scored
 from tests.support import Apply, Stream, environment, flat, run

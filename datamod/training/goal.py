@@ -1,5 +1,6 @@
-"""The metric that a sweep ranks its runs by, and which way is better."""
+"""The metric that checkpoints and runs are ranked by, and which way is better."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -39,6 +40,15 @@ class Goal:
                 )
             )
         return cls(metric, direction, is_search or config.get("metric") is not None)
+
+    def on_validation(self) -> "Goal":
+        """To choose a checkpoint by the test rows would spoil their score."""
+        return Goal(re.sub("^test/", "val/", self.metric), self.direction, self.is_required)
+
+    def prefers(self, value: float, best: float | None) -> bool:
+        if not math.isfinite(value) or best is None:
+            return math.isfinite(value)
+        return value > best if self.direction == "maximize" else value < best
 
     def fault_in(self, metrics: Mapping[str, float | None]) -> str | None:
         """Why a finished run cannot be ranked."""

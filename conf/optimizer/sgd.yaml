@@ -1,0 +1,3 @@
+# SGD with momentum, at the root key lr.
+defaults:
+  - /datamod_optimizer_sgd@_here_

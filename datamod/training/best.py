@@ -1,0 +1,190 @@
+"""Following `metric` through a run: the best checkpoint, and early stopping."""
+
+import json
+import logging
+import math
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import lightning
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.rank_zero import rank_zero_only
+
+from datamod.errors import ConfigError
+from datamod.state_codec import require_version
+from datamod.system.atomic_write import write_atomically
+from datamod.training.goal import Goal
+from datamod.training.optimization import Task, plateau_schedulers
+from datamod.training.saving import copy_checkpoint
+
+VERSION = 1
+log = logging.getLogger("datamod")
+
+
+class BestCheckpoint:
+    """best.ckpt, and beside it best.json with its score. Only the first rank looks at them."""
+
+    def __init__(self, folder: Path, goal: Goal) -> None:
+        self.path, self._note, self._goal = folder / "best.ckpt", folder / "best.json", goal
+
+    def read(self) -> dict[str, Any] | None:
+        """Its `value` and `step`, if there is one by this metric."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            note: dict[str, Any] = json.loads(self._note.read_bytes())
+            is_alike = (note["version"], note["metric"]) == (VERSION, self._goal.metric)
+            return note if is_alike and self.path.exists() else None
+        return None
+
+    def is_beaten_by(self, value: float) -> bool:
+        return self._goal.prefers(value, (self.read() or {}).get("value"))
+
+    def note(self, value: float, step: int) -> None:
+        content = {"version": VERSION, "metric": self._goal.metric, "value": value, "step": step}
+        write_atomically(self._note, (json.dumps(content, indent=2) + "\n").encode())
+
+    def take(self, checkpoint: Path, value: float, step: int) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        copy_checkpoint(checkpoint, self.path)
+        self.note(value, step)
+
+    def continue_from(self, checkpoint: Path | None, step: int) -> None:
+        """Keep the best of the run that is resumed, and put any other run's aside."""
+        earlier = None
+        if checkpoint is not None and checkpoint.name.startswith("hpc_ckpt_"):
+            earlier = BestCheckpoint(checkpoint.parent / "checkpoints", self._goal)
+        elif checkpoint is not None and checkpoint.name in ("last.ckpt", "best.ckpt"):
+            earlier = BestCheckpoint(checkpoint.parent, self._goal)
+        note = earlier.read() if earlier else None
+        if earlier and note and earlier.path.resolve() == self.path.resolve():
+            return
+        self._note.unlink(missing_ok=True)
+        if self.path.exists():
+            names = (self.path.with_name(f"earlier_best_{number}.ckpt") for number in count(1))
+            self.path.rename(next(name for name in names if not name.exists()))
+        if earlier and note and note["step"] <= step:
+            self.take(earlier.path, note["value"], note["step"])
+
+
+class FollowMetric(lightning.Callback):
+    """After each validation: saves the best, steps a plateau scheduler, and may stop the run.
+
+    Lightning's own callbacks forget the best when a run's folder moves, and train on for an epoch
+    when a run that has stopped is resumed.
+    """
+
+    def __init__(self, goal: Goal, patience: int | None, best: BestCheckpoint | None) -> None:
+        self.goal, self.patience, self.best = goal, patience, best
+        self._value: float | None = None  # the best so far
+        self._waited, self._has_begun, self._has_warned, self._exports = 0, False, False, False
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"metric": self.goal.metric, "value": self._value, "waited": self._waited}
+        return {"version": VERSION, **state}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        require_version(state_dict, VERSION, "early stopping")
+        if state_dict["metric"] == self.goal.metric:
+            self._value, self._waited = state_dict["value"], state_dict["waited"]
+
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        trainer.should_stop |= self._is_out_of_patience
+        validates = trainer.enable_validation and trainer.datamodule.pipeline.has("val")
+        if (user := self._needed_by(trainer)) and not validates:
+            raise _needs_validation(user)
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        # Only now is a resume accepted, and whatever the settings name in this folder read.
+        if self.best and trainer.is_global_zero and not self._has_begun:
+            resumed = Path(trainer.ckpt_path) if trainer.ckpt_path else None
+            self.best.continue_from(resumed, trainer.global_step)
+        self._has_begun = True
+
+    def on_fit_end(self, trainer: Any, module: Any) -> None:
+        self.on_train_start(trainer, module)  # which a fit with no step left leaves out
+
+    def on_validation_end(self, trainer: Any, module: Any) -> None:
+        if self._exports and isinstance(module, Task):
+            module.export()
+        if trainer.sanity_checking or trainer.state.fn != TrainerFn.FITTING:
+            return
+        if (value := self._measured(trainer)) is None:
+            return
+        for scheduler in plateau_schedulers(trainer):
+            scheduler.step(value)
+        is_better = self.goal.prefers(value, self._value)
+        self._value, self._waited = (value, 0) if is_better else (self._value, self._waited + 1)
+        if self._is_out_of_patience and not trainer.should_stop:
+            trainer.should_stop = True
+            if trainer.is_global_zero:
+                message = "stopped: %s has not improved in %d validations"
+                log.info(message, self.goal.metric, self._waited)
+        if self.best and trainer.strategy.broadcast(self.best.is_beaten_by(value)):
+            trainer.save_checkpoint(self.best.path)
+            if trainer.is_global_zero:
+                self.best.note(value, trainer.global_step)
+
+    def offer_last(self, trainer: Any, metrics: dict[str, Any], step: int) -> None:
+        """The final weights, where they were validated only after the fit."""
+        value = float(metrics.get(self.goal.metric, math.nan))
+        if self.best and trainer.is_global_zero and self.best.is_beaten_by(value):
+            with suppress(FileNotFoundError):  # no step was taken
+                self.best.take(self.best.path.with_name("last.ckpt"), value, step)
+
+    def result(self, trainer: Any, step: int) -> str | None:
+        """The checkpoint to score in place of the final weights: with early stopping, the best."""
+        if not (self.best and self.patience):
+            return None
+        note = trainer.strategy.broadcast(self.best.read())
+        self._exports = note is not None and note["step"] != step
+        return str(self.best.path) if self._exports else None
+
+    def report(self, trainer: Any) -> None:
+        if trainer.is_global_zero and self.best and (note := self.best.read()):
+            role = ", which the result is of" if self.patience else ""
+            message = "best:    %s %.4f at step %d, in best.ckpt%s"
+            log.info(message, self.goal.metric, note["value"], note["step"], role)
+
+    @property
+    def _is_out_of_patience(self) -> bool:
+        return self.patience is not None and self._waited >= self.patience
+
+    def _needed_by(self, trainer: Any) -> str | None:
+        if self.patience:
+            return f"early_stopping={self.patience}"
+        return "ReduceLROnPlateau" if plateau_schedulers(trainer) else None
+
+    def _measured(self, trainer: Any) -> float | None:
+        """The first rank's value, so that all decide alike."""
+        logged = trainer.callback_metrics
+        if self.goal.metric in logged:
+            return float(trainer.strategy.broadcast(float(logged[self.goal.metric])))
+        lack = f"validation logs no {self.goal.metric}"
+        way_out = f"Name one with metric and direction. It logs: {', '.join(logged) or 'nothing'}."
+        if user := self._needed_by(trainer):
+            raise ConfigError(f"{user} needs a metric, but {lack}.\n{way_out}")
+        if self.best and trainer.is_global_zero and not self._has_warned:
+            log.warning("No best checkpoint is kept, as %s.\n%s", lack, way_out)
+        self._has_warned = True
+        return None
+
+
+def follow_metric(config: dict[str, Any], folder: Path, saves: bool) -> FollowMetric | None:
+    """None if it is not known which way the metric is better, and nothing depends on that."""
+    try:
+        goal = Goal.of(config, is_search=False).on_validation()
+    except ConfigError as error:
+        if config["early_stopping"] or config["scheduler"].get("_target_"):
+            raise
+        rank_zero_only(log.warning)("No best checkpoint is kept: %s", error)
+        return None
+    best = BestCheckpoint(folder / "checkpoints", goal) if saves else None
+    return FollowMetric(goal, config["early_stopping"], best)
+
+
+def _needs_validation(wish: str) -> ConfigError:
+    return ConfigError(
+        f"{wish} needs validation, and this run has none.\nGive it validation rows with split.val, "
+        "and a LightningModule of your own a validation_step."
+    )

@@ -1,0 +1,141 @@
+"""The groups optimizer and scheduler: the one place that builds them, for every task."""
+
+import logging
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import lightning
+import torch
+from lightning.pytorch.utilities.rank_zero import rank_zero_only
+from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
+
+from datamod.config.parse import defaults_of, with_defaults
+from datamod.config.schema.run import OPTIMIZER_KEYS, OptimizerOptions, reaches_nothing
+from datamod.config.targets import build, open_parameters
+from datamod.errors import ConfigError
+from datamod.training.goal import Goal
+
+_LENGTHS = ("total_steps", "num_training_steps")  # what schedulers call the run's length
+log = logging.getLogger("datamod")
+
+
+class Task(lightning.LightningModule):
+    """What train.py's own modules extend. They leave `configure_optimizers` to this."""
+
+    lr: float
+
+    def configure_optimizers(self) -> Any:
+        return Optimization(self.lr).configure(self)
+
+    def export(self) -> None:
+        """Leave the weights in the run's folder in their library's own format, if there is one."""
+
+
+def has_own_optimizer(kind: Any) -> bool:
+    """Whether a model's class builds its optimizer itself, and so ignores lr and both groups."""
+    method = getattr(kind, "configure_optimizers", Task.configure_optimizers)
+    return method not in (Task.configure_optimizers, lightning.LightningModule.configure_optimizers)
+
+
+@dataclass
+class Optimization:
+    lr: float
+    optimizer: dict[str, Any] = field(default_factory=lambda: defaults_of("optimizer", "adamw"))
+    scheduler: dict[str, Any] = field(default_factory=lambda: defaults_of("scheduler", "none"))
+    goal: Goal | None = None
+
+    def configure(self, module: lightning.LightningModule) -> Any:
+        lr = module.lr if isinstance(module, Task) else self.lr  # Lightning's tuner may change it
+        spec = {"_target_": OptimizerOptions._target_, "lr": lr} | _set(self.optimizer)
+        optimizer = _built("optimizer", spec, module.parameters())
+        if self.scheduler.get("_target_") is None:
+            return optimizer
+        return {"optimizer": optimizer, "lr_scheduler": self._schedule(optimizer, module.trainer)}
+
+    def _schedule(self, optimizer: Any, trainer: lightning.Trainer) -> dict[str, Any]:
+        spec = _set(self.scheduler)
+        interval, wanted = spec.pop("interval", None), open_parameters("scheduler", spec)
+        counts_steps = any(name in wanted or name in spec for name in _LENGTHS)
+        if "steps_per_epoch" not in spec:  # OneCycleLR's other way to be told
+            spec |= {name: _total_steps(name, trainer) for name in _LENGTHS if name in wanted}
+        if self.goal and getattr(wanted.get("mode"), "default", None) == "min":
+            spec["mode"] = self.goal.direction[:3]
+        scheduler = _built("scheduler", spec, optimizer)
+        if isinstance(scheduler, ReduceLROnPlateau):
+            # Lightning would step it after the epoch's checkpoint, and a resume would miss that.
+            return {"scheduler": scheduler, "monitor": "", "frequency": sys.maxsize}
+        default = "step" if counts_steps else "epoch"
+        return {"scheduler": scheduler, "interval": interval or default}
+
+
+def optimize(
+    module: lightning.LightningModule,
+    config: dict[str, Any],
+    goal: Goal | None,
+    swept: Sequence[str] = (),
+) -> Optimization | None:
+    """Gives the module the config's optimizer, unless it has its own."""
+    if not has_own_optimizer(type(module)):
+        optimization = Optimization(config["lr"], config["optimizer"], config["scheduler"], goal)
+        module.configure_optimizers = partial(optimization.configure, module)  # type: ignore
+        return optimization
+    if swept:
+        raise ConfigError(reaches_nothing(swept[0], type(module).__name__))
+    usual, passed_on = with_defaults({}), list(config["model"].values())
+    for key in OPTIMIZER_KEYS:
+        if config[key] != usual[key] and config[key] not in passed_on:
+            rank_zero_only(log.warning)("%s", reaches_nothing(key, type(module).__name__))
+    return None
+
+
+def plateau_schedulers(trainer: lightning.Trainer) -> list[Any]:
+    """Those that `Optimization` leaves to be stepped after each validation."""
+    return [c.scheduler for c in trainer.lr_scheduler_configs if c.frequency == sys.maxsize]
+
+
+def cosine(optimizer: Any, total_steps: int, warmup: float = 0, floor: float = 0) -> LambdaLR:
+    """`warmup` is a share of the steps, or their number. `floor` is the share of lr at the end."""
+    rising = warmup if warmup >= 1 else round(warmup * total_steps)
+
+    def factor(step: int) -> float:
+        if step < rising:
+            return (step + 1) / rising
+        done = min((step - rising) / max(total_steps - rising, 1), 1)
+        return floor + (1 - floor) * (1 + math.cos(math.pi * done)) / 2
+
+    return LambdaLR(optimizer, factor)
+
+
+def _set(spec: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in spec.items() if value is not None}
+
+
+def _built(group: str, spec: dict[str, Any], subject: Any) -> Any:
+    """`subject` is the target's first argument, whatever that is called."""
+    make = build(group, spec | {"_partial_": True})
+    try:
+        built = make(subject)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(
+            f"Cannot build {group}._target_={spec['_target_']}: {error}\nGive each of its "
+            f"arguments as {group}.NAME=VALUE."
+        ) from error
+    if group == "optimizer" and not isinstance(built, torch.optim.Optimizer):
+        raise ConfigError(
+            f"optimizer._target_={spec['_target_']} gives a {type(built).__name__}.\n"
+            "Name an optimizer, such as torch.optim.Adam."
+        )
+    return built
+
+
+def _total_steps(name: str, trainer: lightning.Trainer) -> int:
+    if not 0 <= (steps := trainer.estimated_stepping_batches) < math.inf:
+        raise ConfigError(
+            "The scheduler needs the number of steps, but the run or its data has no known end.\n"
+            f"Set trainer.max_steps, or scheduler.{name}."
+        )
+    return int(steps)
