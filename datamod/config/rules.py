@@ -8,7 +8,7 @@ from typing import Any
 
 from datamod.config import registry
 from datamod.config.parse import Settings, fill, read_option, read_settings, types_of, wrong_value
-from datamod.config.schema.run import ModelOptions, RootOptions
+from datamod.config.schema.run import CosineOptions, ModelOptions, RootOptions
 from datamod.config.targets import is_spec, locate, targets_in
 from datamod.config.urls import secret_faults
 from datamod.config.value_types import Callback, fits
@@ -56,7 +56,15 @@ def check_run_config(
             target = locate("model._target_", model._target_)
             faults.extend(_argument_faults("model", target, model.extras))
     for group in ("optimizer", "scheduler"):
-        option = read_option(group, config.get(group), faults)
+        keys = config.get(group) or {}
+        if not isinstance(keys, Mapping):
+            faults.append(
+                f"{group}={show(keys)} is set as a value.\nChoose it in the defaults list."
+            )
+            continue
+        is_cosine = keys.get("_target_") == CosineOptions._target_
+        kind = CosineOptions if is_cosine else next(iter(registry.options_of(group).values()))
+        option = fill(kind, group, keys, faults)
         faults.extend(option.faults(group))
         is_usual = option._target_ == type(option)._target_ and not option.extras
         if imports and option._target_ and not is_usual:

@@ -121,7 +121,7 @@ class FollowMetric(lightning.Callback):
                 message = "stopped: %s has not improved in %d validations"
                 log.info(message, self.goal.metric, self._waited)
         if self.best and trainer.strategy.broadcast(self.best.is_beaten_by(value)):
-            trainer.save_checkpoint(self.best.path)
+            trainer.save_checkpoint(self.best.path, weights_only=False)
             if trainer.is_global_zero:
                 self.best.note(value, trainer.global_step)
 

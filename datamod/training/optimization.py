@@ -115,10 +115,11 @@ def _set(spec: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _built(group: str, spec: dict[str, Any], subject: Any) -> Any:
-    """`subject` is the target's first argument, whatever that is called."""
+    """`subject` is the target's argument of the name `optimizer`, or else its first."""
     make = build(group, spec | {"_partial_": True})
     try:
-        built = make(subject)
+        is_named = "optimizer" in open_parameters(group, spec)
+        built = make(optimizer=subject) if is_named else make(subject)
     except (TypeError, ValueError) as error:
         raise ConfigError(
             f"Cannot build {group}._target_={spec['_target_']}: {error}\nGive each of its "

@@ -135,6 +135,7 @@ def quiet_lightning() -> ExitStack:
         ".*smaller than the logging interval",
         "You passed in a `val_dataloader` but have no",  # the DataModule did, not the user
         "Checkpoint directory .* exists and is not empty",  # we keep what is in it
+        "The dirpath has changed",  # of Lightning's best checkpoint, which is not ours
         "You defined a `validation_step` but have no",
         r".*isinstance\(treespec, LeafSpec\)",
     ):
