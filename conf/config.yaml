@@ -28,8 +28,10 @@ hydra:
     handlers:
       console:
         formatter: bare
-    loggers:  # they would print each request to the Hugging Face Hub
+    loggers:  # they would print each request to the Hugging Face Hub or a bucket
       httpx:
+        level: WARNING
+      azure:
         level: WARNING
       httpx2:
         level: WARNING

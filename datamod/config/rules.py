@@ -58,9 +58,7 @@ def check_run_config(
     for group in ("optimizer", "scheduler"):
         keys = config.get(group) or {}
         if not isinstance(keys, Mapping):
-            faults.append(
-                f"{group}={show(keys)} is set as a value.\nChoose it in the defaults list."
-            )
+            faults.append(f"{group}={show(keys)} is a value.\nChoose it in the defaults list.")
             continue
         is_cosine = keys.get("_target_") == CosineOptions._target_
         kind = CosineOptions if is_cosine else next(iter(registry.options_of(group).values()))

@@ -25,8 +25,6 @@ from datamod.training.requeue import RequeueBetweenSteps
 from datamod.training.saving import SafeTrainer
 from datamod.training.steps import FinalStep, RequireSteps, SeedEachStep
 
-_HTTP_LOGGERS = ("httpx", "httpx2", "httpcore", "botocore", "aiobotocore", "azure")
-
 
 @contextmanager
 def as_config_errors(config: dict[str, Any]) -> Iterator[None]:
@@ -147,10 +145,6 @@ def quiet_lightning() -> ExitStack:
         undo.callback(setattr, logger, "handlers", logger.handlers)
         undo.callback(setattr, logger, "propagate", logger.propagate)
         logger.handlers, logger.propagate = [], True
-    for name in _HTTP_LOGGERS:  # Hydra's root logger would print a line for each request
-        if (logger := logging.getLogger(name)).level == logging.NOTSET:
-            undo.callback(logger.setLevel, logging.NOTSET)
-            logger.setLevel(logging.WARNING)
     banner = logging.getLogger("lightning.pytorch.utilities.rank_zero")
     banner.addFilter(_is_news)
     undo.callback(banner.removeFilter, _is_news)
