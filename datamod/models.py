@@ -10,9 +10,10 @@ from torch import nn
 from datamod.collate import Packed, Padded
 from datamod.errors import ConfigError, require_count
 
-__all__ = ["CNN", "MLP", "BagOfTokens", "UNet", "auto"]
+__all__ = ["CNN", "MLP", "AudioCNN", "BagOfTokens", "UNet", "auto"]
 
 _CATEGORY_WIDTH = 8
+_FRAME = 512  # samples of audio in one spectrum
 
 
 def auto(
@@ -22,10 +23,12 @@ def auto(
     hidden: int = 256,
     dropout: float = 0.1,
 ) -> nn.Module:
-    """For built-in datasets the CNN, the U-Net or the bag of tokens, and otherwise the MLP."""
+    """For built-in datasets a CNN, the U-Net or the bag of tokens, and otherwise the MLP."""
     kind = getattr(info, "kind", None)
     if kind == "image":
         return CNN(info.input_shape[0], out_features, hidden, dropout)
+    if kind == "audio":
+        return AudioCNN(out_features, hidden, dropout)
     if kind == "segmentation":
         return UNet(info.input_shape[0], out_features, hidden, dropout)
     if kind == "detection":
@@ -98,6 +101,31 @@ class CNN(nn.Module):
         return self.layers(
             self.convolutions(_as_floats("CNN", images, self.layers[0].weight.dtype))
         )
+
+
+class AudioCNN(nn.Module):
+    """Takes waveforms [batch, channels, time]: a convolution over their spectrogram, its peaks
+    over time, and one hidden layer. Silence gives no peak, so zeros at the end change nothing.
+    """
+
+    def __init__(self, out_features: int, hidden: int = 256, dropout: float = 0.1) -> None:
+        super().__init__()
+        self.convolution = nn.Conv1d(_FRAME // 2 + 1, 64, 5, padding=4, bias=False)
+        self.layers = _head(64, hidden, dropout, out_features)
+
+    def forward(self, audio: Any) -> torch.Tensor:
+        audio = audio.values if isinstance(audio, Padded) else audio
+        if (audio := _as_floats("AudioCNN", audio, torch.float32)).ndim != 3:
+            raise ConfigError(
+                "The AudioCNN takes waveforms [batch, channels, time], but the input has the shape "
+                f"{list(audio.shape)}.\nName your own model with model._target_."
+            )
+        mono, window = audio.mean(1), torch.hann_window(_FRAME, device=audio.device)
+        spectra = nn.functional.pad(mono, (0, _FRAME)).stft(
+            _FRAME, _FRAME // 2, window=window, center=False, return_complex=True
+        )
+        loudness = spectra.abs().log1p().to(self.convolution.weight.dtype)
+        return self.layers(self.convolution(loudness).relu().amax(2))
 
 
 class UNet(nn.Module):

@@ -110,6 +110,37 @@ def table():
     return "dataset.path=table.csv"
 
 
+def tone(hertz, seconds, rate):
+    return 0.5 * np.sin(2 * np.pi * hertz * np.arange(round(seconds * rate)) / rate)
+
+
+def audio_folder():
+    """Three pitches in four formats, at mixed rates, channel counts and lengths."""
+    import soundfile
+
+    for row in range(ROWS):
+        (folder := Path("clips", "abc"[row % 3])).mkdir(parents=True, exist_ok=True)
+        rate = (16_000, 8000, 16_000, 22_050, 44_100)[row % 5]
+        wave = tone(300 * 2 ** (row % 3) + row, 0.1 + row * 7 % ROWS / 300, rate)
+        name = f"{row:02}.{('wav', 'flac', 'ogg', 'mp3')[row % 4]}"
+        soundfile.write(folder / name, np.stack([wave] * (1 + (row % 7 > 3)), 1), rate)
+    return "dataset.path=clips"
+
+
+def load(meter, hour):
+    return round(1000 + 200 * meter + 100 * np.sin(hour * np.pi / 6), 2)
+
+
+def series(hours=120):
+    times = np.datetime64("2024-01-01T00:00") + np.arange(hours).astype("m8[h]")
+    rows = [(time, "ab"[n], load(n, hour)) for hour, time in enumerate(times) for n in (0, 1)]
+    write_csv("load.csv", ["hour", "meter", "kwh"], rows)
+    return (
+        "dataset.path=load.csv dataset.time=hour dataset.by=meter dataset.label=kwh "
+        "dataset.window=12 dataset.horizon=3 split=time"
+    )
+
+
 def text():
     rows = [("the " * (n % 5) + ["good fine", "bad"][n % 2], "pn"[n % 2]) for n in range(ROWS)]
     write_csv("texts.csv", ["text", "label"], rows)
@@ -179,7 +210,8 @@ def huggingface():
 WRITERS = {
     "mnist": mnist,
     "fashion_mnist": mnist,
+    "audio_folder": audio_folder,
     **{write.__name__: write for write in (image_folder, table, text, arrays, huggingface, shards)},
 }
 # Those whose rows have no single label.
-OTHER_WRITERS = {write.__name__: write for write in (chat, segmentation, coco)}
+OTHER_WRITERS = {write.__name__: write for write in (chat, segmentation, coco, series)}

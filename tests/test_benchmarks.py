@@ -133,3 +133,10 @@ def test_a_gpu_job_that_fails_or_hangs_is_reported_and_leaves_no_process(suite):
     result = hung.result(0)
     assert result["status"] == "timed out" and "in hang" in result["output"]
     wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+
+
+@pytest.mark.slow
+def test_the_series_benchmark_finds_equal_batches():
+    command = [sys.executable, BENCHMARKS / "series.py", "--windows", "600", "--features", "2"]
+    output = subprocess.check_output([*command, "--sizes", "8", "--rounds", "1"])
+    assert output.splitlines()[-1].split()[0] == b"8"

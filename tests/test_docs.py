@@ -73,6 +73,8 @@ def users_files(monkeypatch, tmp_path):
     for name in ("mnist", "image_folder", "table", "text", "arrays", "huggingface"):
         samples.WRITERS[name]()
     samples.coco()
+    samples.audio_folder()
+    samples.series(hours=400)
     copies = {"data": "idx", "photos": "images", "pets": "images", "saved_folder": "saved"}
     for name, source in copies.items():
         shutil.copytree(source, name)

@@ -1,4 +1,4 @@
-"""Collates for fields whose first axis varies in length."""
+"""Collates for fields that vary in length along one axis."""
 
 import numbers
 from collections.abc import Mapping, Sequence
@@ -7,9 +7,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
+from datamod.collate.axes import Axes, axis_of, turned
 from datamod.collate.padding_values import warn_if_misread
 from datamod.collate.stacking import Collate, Field
-from datamod.errors import ConfigError, require_count
+from datamod.errors import ConfigError, is_integer, require_count
 from datamod.indices import Indices
 from datamod.nested import Path, blame, dotted, name, require_fields, selection
 from datamod.sources.ragged import Flat, flatten, prefer_numpy, spans
@@ -20,7 +21,7 @@ FieldNames = Sequence[str | int] | str | int | None
 class Padded(NamedTuple):
     """Stands in a padded field's place when a mask or lengths were asked for."""
 
-    values: torch.Tensor  # [batch, width, ...]
+    values: torch.Tensor  # [batch, width, ...], or with the width at the padded axis
     mask: torch.Tensor | None  # [batch, width], True on real items
     lengths: torch.Tensor | None  # [batch]
 
@@ -41,12 +42,14 @@ class SequenceCollate(Collate):
     """
 
     tuple_type = tuple
+    axis: Axes = 0
 
     def __init__(self, fields: FieldNames, max_length: int | None) -> None:
         self.fields = selection(fields)
         self.max_length = None if max_length is None else require_count("max_length", max_length)
 
-    def _lay_out(self, sequences: dict[Path, Flat]) -> dict[Path, Any]:
+    def _lay_out(self, sequences: dict[Path, Flat], axes: dict[Path, int]) -> dict[Path, Any]:
+        """`axes` says where a field's first axis belongs, if it has been moved."""
         raise NotImplementedError
 
     def chooses(self, path: Path) -> bool:
@@ -67,8 +70,13 @@ class SequenceCollate(Collate):
         require_fields(self.fields or (), (path for path, _ in fields))
         sequences: dict[Path, Flat] = {}
         others: dict[Path, Any] = {}
+        axes: dict[Path, int] = {}
         for path, values in fields:
-            if isinstance(values, torch.Tensor):
+            axis = self.axis and axis_of(self.axis, dotted(path))
+            if axis and self.chooses(path) and (each := _each_sequence(values)):
+                each, axes[path] = turned(each, axis, path)
+                sequences[path] = _flatten(each, path, axis)
+            elif isinstance(values, torch.Tensor):
                 if values.ndim > 1 and self.chooses(path):
                     lengths = np.full(len(values), values.shape[1], np.int64)
                     sequences[path] = Flat(values.flatten(0, 1), lengths)
@@ -82,7 +90,8 @@ class SequenceCollate(Collate):
                 sequences[path] = _flatten(values, path)
             else:
                 others[path] = self._stack(values, path)
-        others |= self._lay_out({path: self._truncate(flat) for path, flat in sequences.items()})
+        truncated = {path: self._truncate(flat) for path, flat in sequences.items()}
+        others |= self._lay_out(truncated, axes)
         return [others[path] for path, _ in fields]
 
     def _truncate(self, flat: Flat) -> Flat:
@@ -94,7 +103,7 @@ class SequenceCollate(Collate):
 
 
 class Pad(SequenceCollate):
-    """Pads the first axis of list, array and tensor fields to the longest in the batch.
+    """Pads one axis of list, array and tensor fields to the longest in the batch.
 
     Args:
         side: where the padding goes.
@@ -104,6 +113,8 @@ class Pad(SequenceCollate):
         max_length: cut longer sequences at their end. The width never exceeds it.
         mask, lengths: with either, each padded field becomes a `Padded`.
         fields: the names or positions of the fields to pad. By default, all that have an axis.
+        axis: the one of a sample that varies, such as -1 for [channels, time]; or a mapping from
+            field to axis, with 0 for the rest.
     """
 
     takes_gathered = True
@@ -120,6 +131,7 @@ class Pad(SequenceCollate):
         mask: bool = False,
         lengths: bool = False,
         fields: FieldNames = None,
+        axis: int | Mapping[Any, int] = 0,
     ) -> None:
         super().__init__(fields, max_length)
         if side not in ("left", "right"):
@@ -127,13 +139,21 @@ class Pad(SequenceCollate):
         self.side, self.shared, self.mask, self.lengths = side, shared, mask, lengths
         self.value = {str(k): v for k, v in value.items()} if isinstance(value, Mapping) else value
         self.multiple_of = require_count("multiple_of", multiple_of)
+        self.axis = {str(k): v for k, v in axis.items()} if isinstance(axis, Mapping) else axis
+        if not all(map(is_integer, axis.values() if isinstance(axis, Mapping) else [axis])):
+            raise ConfigError(
+                f"axis={axis} must be a whole number, or a mapping of fields to such."
+            )
 
-    def _lay_out(self, sequences: dict[Path, Flat]) -> dict[Path, Any]:
-        if isinstance(self.value, dict):
-            require_fields(self.value, sequences)
+    def _lay_out(self, sequences: dict[Path, Flat], axes: dict[Path, int]) -> dict[Path, Any]:
+        for by_field in (self.value, self.axis):
+            if isinstance(by_field, dict):
+                require_fields(by_field, sequences)
         longest = {path: int(flat.lengths.max()) for path, flat in sequences.items()}
+        if self.shared:
+            longest = dict.fromkeys(longest, max(longest.values(), default=0))
         return {
-            path: self._pad(path, flat, max(longest.values()) if self.shared else longest[path])
+            path: self._pad(path, flat, longest[path], axes.get(path, 0))
             for path, flat in sequences.items()
         }
 
@@ -141,7 +161,7 @@ class Pad(SequenceCollate):
         width = longest + -longest % self.multiple_of
         return min(width, self.max_length) if self.max_length else width
 
-    def _pad(self, path: Path, flat: Flat, longest: int) -> Any:
+    def _pad(self, path: Path, flat: Flat, longest: int, axis: int) -> Any:
         values, lengths = flat
         width = self.width_for(longest)
         places = np.arange(width) if self.side == "right" else np.arange(width - 1, -1, -1)
@@ -149,7 +169,9 @@ class Pad(SequenceCollate):
         shape, fill = (*real.shape, *values.shape[1:]), self.fill_value(path, values)
         if len(values) < real.size:
             self.check_padding(path, values)
-        if isinstance(values, np.ndarray):
+        if axis:
+            padded = self._pad_within(flat, width, fill, axis)
+        elif isinstance(values, np.ndarray):
             array = np.full(shape, fill, values.dtype)
             array[real] = values
             padded = torch.from_numpy(array)
@@ -163,6 +185,16 @@ class Pad(SequenceCollate):
             torch.from_numpy(real) if self.mask else None,
             torch.from_numpy(lengths) if self.lengths else None,
         )
+
+    def _pad_within(self, flat: Flat, width: int, fill: float, axis: int) -> torch.Tensor:
+        """Row by row, as such rows are long, and a mask would copy them an item at a time."""
+        values, lengths = torch.as_tensor(flat.values), flat.lengths.tolist()
+        rest = values.shape[1:]
+        padded = values.new_full((len(lengths), *rest[:axis], width, *rest[axis:]), fill)
+        for at, row in enumerate(values.split(lengths)):
+            start = 0 if self.side == "right" else width - len(row)
+            padded[at].narrow(axis, start, len(row)).copy_(row.movedim(0, axis))
+        return padded
 
     def value_for(self, field: str) -> float:
         if isinstance(self.value, dict):
@@ -202,7 +234,7 @@ class Pack(SequenceCollate):
     def __init__(self, *, max_length: int | None = None, fields: FieldNames = None) -> None:
         super().__init__(fields, max_length)
 
-    def _lay_out(self, sequences: dict[Path, Flat]) -> dict[Path, Any]:
+    def _lay_out(self, sequences: dict[Path, Flat], axes: dict[Path, int]) -> dict[Path, Any]:
         return {path: _pack(*flat) for path, flat in sequences.items()}
 
 
@@ -232,16 +264,25 @@ def _is_words(values: Sequence[Any]) -> bool:
     )
 
 
-def _flatten(values: Sequence[Any], path: Path) -> Flat:
+def _each_sequence(values: Any) -> Sequence[Any]:
+    """A field's value in each sample, also if it is gathered. Empty unless they are sequences."""
+    if isinstance(values, Flat):
+        return np.split(values.values, values.lengths.cumsum()[:-1])
+    return list(values) if _is_sequence(values[0]) and not _is_words(values) else []
+
+
+def _flatten(values: Sequence[Any], path: Path, axis: int = 0) -> Flat:
     try:
         flat = flatten(values)
         if isinstance(flat.values, np.ndarray) and flat.values.dtype.kind not in "biufc":
             raise TypeError(f"it holds {flat.values.dtype}, not numbers")
         return flat
     except (TypeError, ValueError, RuntimeError) as cause:
+        along = f"axis {axis}" if axis else "first axis"
         error = RuntimeError(
-            f"Cannot join {name(path)} along its first axis: {cause}\nOnly that axis may vary. "
-            "Name the sequence fields with `fields`, or use collate.AsList (collate=list)."
+            f"Cannot join {name(path)} along its {along}: {cause}\nOnly that axis may vary. Give "
+            "Pad another `axis`, name the sequence fields with `fields`, or use collate.AsList "
+            "(collate=list)."
         )
         raise blame(error, values, _trailing_shape) from None
 

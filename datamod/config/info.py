@@ -19,7 +19,7 @@ class Info:
     classes: list[Any] | None  # their names, or else their labels
     labels: list[Any] | None  # what each class is in the samples
     # The rest is known for built-in datasets only.
-    kind: str | None = None  # "image", "segmentation", "detection", "text", "windows" or "table"
+    kind: str | None = None  # such as "image", "segmentation", "audio", "text" or "table"
     categories: tuple[int, ...] = ()  # the number of codes in each categorical column
     vocab_size: int | None = None
     pad_id: int | None = None  # what texts are padded with

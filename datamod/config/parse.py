@@ -41,7 +41,8 @@ _ELSEWHERE = {
     "split._target_": "Give your own rows with split=given.",
     "transform._target_": "Put it under transform.train, transform.eval or both.",
 }
-_BY_NAME = ("shards", "blocks", "hash")  # keys that they share with older options mean those
+# Keys that these share with older options mean those.
+_BY_NAME = ("shards", "audio_folder", "series", "blocks", "hash")
 _READERS = {
     "table": (".csv", ".tsv", ".parquet", ".arrow", ".jsonl"),
     "text": (".txt",),
@@ -107,6 +108,9 @@ def read_settings(given: Mapping[str, Any], faults: Faults) -> Settings:
     batching = options["batch_sampler"]
     if hasattr(batching, "sampler"):
         batching.sampler = read_option("sampler", batching.sampler, faults, "batch_sampler.sampler")
+    dataset, split = options["dataset"], options["split"]
+    if split.name == "time" and split.by is None and isinstance(dataset, DatasetOptions):
+        split.by = dataset.time_column()
     return Settings(seed, **options)
 
 

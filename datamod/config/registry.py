@@ -69,7 +69,9 @@ _BUILT_IN: dict[str, dict[str, Registration]] = {
             images.SegmentationOptions, "segmentation.reader:SegmentationReader"
         ),
         "coco": _reader(images.CocoOptions, "coco.reader:CocoReader"),
+        "audio_folder": _reader(tables.AudioFolderOptions, "audio.reader:AudioFolderReader"),
         "table": _reader(tables.TableOptions, "tables.reader:TableReader"),
+        "series": _reader(tables.SeriesOptions, "series.reader:SeriesReader"),
         "text": _reader(texts.TextOptions, "texts.reader:TextReader"),
         "chat": _reader(chat.ChatOptions, "chat.reader:ChatReader"),
         "arrays": _reader(arrays.ArraysOptions, "arrays.reader:ArraysReader"),
@@ -141,6 +143,7 @@ _BUILT_IN: dict[str, dict[str, Registration]] = {
         "cnn": Registration(run.ModelOptions, preset={"_target_": "datamod.models.CNN"}),
         "unet": Registration(run.ModelOptions, preset={"_target_": "datamod.models.UNet"}),
         "text": Registration(run.ModelOptions, preset={"_target_": "datamod.models.BagOfTokens"}),
+        "audio": Registration(run.ModelOptions, preset={"_target_": "datamod.models.AudioCNN"}),
         "causal_lm": Registration(
             run.ModelOptions,
             preset={

@@ -10,6 +10,7 @@ import numpy as np
 
 from datamod.datasets.digests import file_samples
 from datamod.datasets.file_labels import Labels
+from datamod.epoch.margins import Timeline
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError, suggest
 from datamod.indices import Indices
@@ -64,12 +65,12 @@ class FieldSpec(NamedTuple):
 
     Attributes:
         role: a model is given the first "input", and learns the first "target".
-        kind: "image", "tokens" and "table" choose the default model, and a target of
+        kind: "image", "audio", "tokens" and "table" choose the default model, and a target of
             "next_tokens" makes it a language model. Transforms move a "mask" [H, W] and "boxes"
             [N, 4] with the image, and drop a box's value in each "per_box" field with the box.
             Any other word only describes the field.
         shape: of one sample, with None for an axis that varies; None if that is not declared.
-            A first axis that varies is padded.
+            A first axis that varies is padded, and so is any other that alone varies.
         pad: what it is padded with. None if no value is free for that, which asks for a mask.
             For a "mask" it is the value of pixels that have no class.
         codes: how many there are of its token ids, or of the codes of each categorical column.
@@ -80,6 +81,15 @@ class FieldSpec(NamedTuple):
     shape: tuple[int | None, ...] | None = None
     pad: float | None = 0
     codes: tuple[int, ...] = ()
+
+    @property
+    def padded_axis(self) -> int | None:
+        """0, or counted from the end, so that it holds if a transform adds an axis in front."""
+        if self.shape and not self.shape[0]:
+            return 0
+        if self.shape and self.shape.count(None) == 1:
+            return self.shape.index(None) - len(self.shape)
+        return None
 
 
 class DatasetReader:
@@ -101,6 +111,7 @@ class DatasetReader:
     parts: Parts | None = None  # the rows of train, val and test, if the files come in those
     dropped: Sequence[int] | Indices = ()  # rows that are in no split; a note should say why
     sets: Mapping[str, range] = {}  # the rows of each set that is scored apart, such as "val/web"
+    timeline: Timeline | None = None  # if rows overlap in time, so that splits need a margin
     notes: Sequence[str] = ()  # what the user should know about how the files were read
     settled: tuple[str, ...] = ()  # keys beside the label's that must stay as in a checkpoint
     version: int = 1  # raise it when the same files give other samples, to renew their cache

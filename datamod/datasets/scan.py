@@ -1,6 +1,6 @@
 """A field's value in every row: from arrays or attributes where possible, else by one scan."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import islice
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from datamod.collate.axes import Axes, axis_of, length_along
 from datamod.datasets import offered
 from datamod.engine.loader import DataLoader
 from datamod.errors import ConfigError, suggest
@@ -71,18 +72,22 @@ class FieldScanner:
         values = self.sample.items()
         return [name for name, v in values if isinstance(v, list) or getattr(v, "shape", None)]
 
-    def varying(self, key: str, scans: bool) -> list[str]:
+    def varying(self, key: str, scans: bool, axes: Axes = 0) -> list[str]:
         """The ragged columns, or else the sequences whose length differs: in all rows, or a few."""
         if self.ragged or not self.sequences or self._columns:
             return self.ragged
         if scans:
-            table = self._sequence_lengths(key)
+            table = self._sequence_lengths(key, axes)
             return [name for name, lengths in table.items() if lengths.min() < lengths.max()]
         rows = None
         if not isinstance(self.dataset, data.IterableDataset):
             rows = permutation(len(self.dataset), 0)[:_COMPARED].tolist()
         samples = list(map(named_values, self._read(self.dataset, _COMPARED, rows)))
-        return [name for name in self.sequences if len({len(s.get(name, ())) for s in samples}) > 1]
+
+        def lengths(name: str) -> set[int]:
+            return {length_along(axis_of(axes, name), s[name]) if name in s else 0 for s in samples}
+
+        return [name for name in self.sequences if len(lengths(name)) > 1]
 
     @cached_property
     def label(self) -> str | None:
@@ -111,9 +116,9 @@ class FieldScanner:
         found = self.at_hand(name := str(field))
         if found is None and not self.has(name):
             found = offered.attribute(self.dataset, name)
-        return self._scan(key, (name,), _scalar) if found is None else found
+        return self._scan(key, (name,)) if found is None else found
 
-    def longest(self, key: str, names: Sequence[str]) -> Indices:
+    def longest(self, key: str, names: Sequence[str], axes: Axes = 0) -> Indices:
         if not names:
             raise ConfigError(
                 "The samples have no list, array or tensor field to take a length from.\n"
@@ -123,7 +128,7 @@ class FieldScanner:
         if len(measures) == len(names) and all(measures):
             return np.max([measure() for measure in measures if measure], axis=0)
         require_fields(names, [(name,) for name in self.sequences])
-        table = self._sequence_lengths(key)
+        table = self._sequence_lengths(key, axes)
         return np.max([table[name] for name in names], axis=0)
 
     @cached_property
@@ -132,21 +137,23 @@ class FieldScanner:
             return {dotted(path): each for path, each in flat_columns(columns_of(self.dataset))}
         return {}
 
-    def _sequence_lengths(self, key: str) -> dict[str, Indices]:
-        found = self._scan(key, tuple(self.sequences), len).reshape(len(self.dataset), -1)
-        return dict(zip(self.sequences, found.T))
+    def _sequence_lengths(self, key: str, axes: Axes) -> dict[str, Indices]:
+        names = tuple(self.sequences)
+        found = self._scan(key, names, tuple(axis_of(axes, name) for name in names))
+        return dict(zip(names, found.reshape(len(self.dataset), -1).T))
 
     def has(self, field: str) -> bool:
         return field in self.sample
 
-    def _scan(self, key: str, names: tuple[str, ...], measure: Callable[[Any], Any]) -> np.ndarray:
+    def _scan(self, key: str, names: tuple[str, ...], axes: tuple[int, ...] = ()) -> np.ndarray:
+        """The fields' values, or their lengths along `axes`."""
         for name in names:
             if not self.has(name):
                 raise ConfigError(
                     f"{key}={name} is not a field of the dataset.\n{suggest(name, self.sample)}"
                 )
-        if (names, measure) not in self._scans:
-            probe = Numbered(self.dataset, partial(_measure_fields, names, measure))
+        if (names, axes) not in self._scans:
+            probe = Numbered(self.dataset, partial(_measure_fields, names, axes))
             found: dict[int, Any] = {}
             with (
                 DataLoader[Any](
@@ -160,8 +167,8 @@ class FieldScanner:
             # Rows that were skipped will be skipped in training too, so any value will do.
             filler = next(iter(found.values()))
             rows = [found.get(row, filler) for row in range(len(probe))]
-            self._scans[names, measure] = offered.to_array(rows)
-        return self._scans[names, measure]
+            self._scans[names, axes] = offered.to_array(rows)
+        return self._scans[names, axes]
 
 
 def given_column(key: str, values: Any, rows: int) -> np.ndarray:
@@ -184,9 +191,9 @@ class Numbered(Transformed):
         return None if value is None else (index, value)
 
 
-def _measure_fields(names: Sequence[str], measure: Callable[[Any], Any], sample: Any) -> list[Any]:
-    values = named_values(sample)
-    return [measure(values[name]) for name in names]
+def _measure_fields(names: Sequence[str], axes: Sequence[int], sample: Any) -> list[Any]:
+    values = map(named_values(sample).__getitem__, names)
+    return list(map(length_along, axes, values) if axes else map(_scalar, values))
 
 
 def label_field(sample: Any) -> str | None:

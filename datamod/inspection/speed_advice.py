@@ -19,6 +19,8 @@ def speed_advice(factory: Factory, loader: DataLoader[Any]) -> list[str]:
     transforms = factory.stages("train")
     if settings.dataset.name in ("image_folder", "segmentation") and not settings.dataset.cache:
         advice.append("dataset.cache=true decodes each image once, and not in every epoch.")
+    if settings.dataset.name == "audio_folder" and not settings.dataset.cache:
+        advice.append("dataset.cache=true decodes each clip once, and not in every epoch.")
     if not gathers or transforms.batch:
         if option.backend == "inline":
             advice.append("loader.backend=auto lets workers read ahead.")

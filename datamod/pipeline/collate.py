@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from datamod import collate
+from datamod.collate.axes import Axes
 from datamod.collate.boxes import ListedBoxes
 from datamod.collate.packs import stack_packs
 from datamod.collate.padding_values import IGNORED, holds_ignored
@@ -42,6 +43,7 @@ class Collating:
         self._by_length = self._batching.name in ("bucket", "token_budget")
         self._limit = np.inf  # of a sequence's length, under batch_sampler.truncate
         option = settings.collate
+        self.axes = _axes(getattr(option, "axis", None), data)  # along which lengths are measured
         if self._batching.name == "token_budget" and self._batching.truncate:
             self._limit = self._batching.max_tokens
             if not isinstance(option, AutoCollateOptions | PackOptions):
@@ -58,6 +60,8 @@ class Collating:
             )
             raise ConfigError(conflict(clash, "Remove collate"))
         self.collate = builder_of("collate", option.name)(option, self)
+        if isinstance(self.collate, collate.Pad):  # it may be the user's own
+            self.axes = self.collate.axis
 
     @property
     def has_packs(self) -> bool:
@@ -86,6 +90,7 @@ class Collating:
         }
         if is_for_all and value < 0:  # it was chosen for the labels
             evident = {name: own for name, own in evident.items() if own != IGNORED}
+        arguments["axis"] = self.axes
         pad = collate.Pad(value=(self.pad_value or 0) if value is None else value, **arguments)
         pad.declared = declared | evident
         return pad
@@ -106,8 +111,10 @@ class Collating:
             return self._stated
         seen, by = self._seen, self._by
         if getattr(self.collate, "shared", False):
-            return seen.longest(_BY, getattr(self.collate, "fields", None) or seen.sequences)
-        return seen.longest(_BY, (self._varying or seen.sequences) if by is None else [str(by)])
+            names = getattr(self.collate, "fields", None) or seen.sequences
+        else:
+            names = (self._varying or seen.sequences) if by is None else [str(by)]
+        return seen.longest(_BY, names, self.axes)
 
     def padded_lengths(self) -> Indices:
         """The width that each row alone would give a batch."""
@@ -150,13 +157,21 @@ class Collating:
 
     @cached_property
     def _varying(self) -> list[str]:
-        return self._seen.varying(_BY, scans=self._by_length and self._stated is None)
+        return self._seen.varying(_BY, self._by_length and self._stated is None, self.axes)
 
     def _fields_to_pad(self, limit: float) -> list[str] | None:
         """Also lists, which stacking would turn sideways, unless `limit` would cut a fixed one."""
         sample = self._seen.sample.items()
         lists = [name for name, value in sample if isinstance(value, list) and len(value) <= limit]
         return list(dict.fromkeys([*self._varying, *lists])) or None
+
+
+def _axes(given: Any, data: Data) -> Axes:
+    """collate.axis, and for the fields that it leaves open, what the reader declares."""
+    if given is not None and not isinstance(given, Mapping):
+        return int(given)
+    declared = {name: spec.padded_axis for name, spec in data.fields.items() if spec.padded_axis}
+    return declared | {str(name): axis for name, axis in (given or {}).items()} or 0
 
 
 def _has_ignored(value: Any) -> bool:

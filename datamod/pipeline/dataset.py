@@ -218,10 +218,9 @@ class Data:
             notes += self.drawn.notes
         if labels is None:
             return notes + (self._ready_made_notes() if self._is_undeclared else [])
-        if len(labels.missing) and not self._context.predicts:
-            notes.insert(
-                0, f"{len(labels.missing):,} of {self.size:,} rows have no label and are dropped."
-            )
+        missing = np.isin(labels.missing, self.reader.dropped, invert=True).sum()
+        if missing and not self._context.predicts:
+            notes.insert(0, f"{missing:,} of {self.size:,} rows have no label and are dropped.")
         is_settled = self._option.num_classes is not None or self.is_restored
         if self.reader.guesses_classes and not is_settled:
             notes += _guess_notes(labels, self._labelled)
@@ -308,10 +307,11 @@ class Data:
             if len(self.parts) > 1:
                 self.dataset = ConcatDataset([self.parts[p] for p in PARTS if p in self.parts])
             self._require_size("samples", len(self.dataset))
-        ragged = [name for name, spec in self.fields.items() if spec.shape and not spec.shape[0]]
+        ragged = [name for name, spec in self.fields.items() if spec.padded_axis is not None]
         if getattr(self._option, "cache", False) and not self.reader.uses_cache:
+            by_first_axis = [name for name in ragged if not self.fields[name].padded_axis]
             self.dataset = cached_samples(
-                self.reader, self._option, self.fitted, self.dataset, ragged
+                self.reader, self._option, self.fitted, self.dataset, by_first_axis
             )
         self.samples = FieldScanner(self.dataset, ragged, **self._scanning)
         self._has_samples = True

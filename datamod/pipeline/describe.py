@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from datamod.collate import Pad
+from datamod.collate.axes import axis_of
 from datamod.config.info import Info, Shape
 from datamod.datasets.labels import Classes, class_names
 from datamod.datasets.scan import FieldScanner, label_field, named_values
@@ -15,7 +16,8 @@ from datamod.errors import ConfigError, DataWarning, suggest
 from datamod.indices import length_of
 from datamod.pipeline.factory import Factory
 
-_MODEL_KINDS = {"image": "image", "tokens": "text", "table": "table"}  # by the input's kind
+# By the input's kind.
+_MODEL_KINDS = {"tokens": "text"} | {kind: kind for kind in ("image", "table", "audio", "series")}
 _TASK_KINDS = {"next_tokens": "windows", "mask": "segmentation", "boxes": "detection"}  # target's
 
 
@@ -24,7 +26,8 @@ def describe_data(factory: Factory) -> Info:
     fields = data.samples
     sample = fields.first_of(factory.view("train"))
     varying = {*factory.collating("train").varying, *fields.ragged}
-    shapes = {name: _shape(value, name in varying) for name, value in named_values(sample).items()}
+    axes = {name: axis_of(factory.collating("train").axes, name) for name in varying}
+    shapes = {name: _shape(value, axes.get(name)) for name, value in named_values(sample).items()}
     if data.input.kind == "image" and data.input.shape and not any(factory.stages("train")):
         shapes[str(data.field_name("input"))] = data.input.shape  # its sides may vary
     if factory.stages("train").batch:
@@ -143,6 +146,9 @@ def _input(named: Any, shapes: dict[str, Shape], label: str | None) -> str | Non
     return str(named)
 
 
-def _shape(value: Any, varies: bool) -> Shape:
+def _shape(value: Any, varying: int | None) -> Shape:
     shape = tuple(getattr(value, "shape", (len(value),) if isinstance(value, list) else ()))
-    return (None, *shape[1:]) if varies else shape
+    if varying is None:
+        return shape
+    at = varying % max(len(shape), 1)
+    return (*shape[:at], None, *shape[at + 1 :])

@@ -22,7 +22,7 @@ from datamod.datasets.column_names import PART_NAMES, bare_number, loosely
 from datamod.datasets.index_files import load_split, row_numbers
 from datamod.datasets.labels import Classes, quantity_fault
 from datamod.datasets.sizes import require_memory
-from datamod.epoch import splits
+from datamod.epoch import margins, splits
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError, DataWarning, conflict, show, suggest
 from datamod.indices import Indices
@@ -39,12 +39,26 @@ def make_split(options: Any, data: Data) -> Parts:
     """
     own, builder = data.own_rows, builder_of("split", options.name)
     if options.name == "hash":  # the only one that needs no array of the rows
-        return builder(options, SplitRows(own["train"], "split", data))  # type: ignore[no-any-return]
+        return _apart(builder(options, SplitRows(own["train"], "split", data)), options, data)
     require_memory(_ROW_BYTES * data.size, f"split={options.name}", "Use split=hash.")
     chosen = builder(options, SplitRows(np.asarray(own["train"]), "split", data))
     if options.name not in built_in_options("split"):
         chosen = _completed(options.name, chosen, data)
-    return {part: np.sort(chosen[part]) for part in PARTS}
+    return _apart({part: np.sort(chosen[part]) for part in PARTS}, options, data)
+
+
+def _apart(parts: Parts, options: Any, data: Data) -> Parts:
+    if (timeline := data.reader.timeline) is None:
+        return parts
+    is_random = options.name in ("holdout", "kfold") and getattr(options, "by", None) is None
+    if is_random and len(parts["train"]) < len(data.own_rows["train"]):
+        clash = (
+            f"split={options.name} holds out random rows, but the windows overlap, so training "
+            "would see the held-out values"
+        )
+        way_out = "Use split=time; or to hold out whole series, split=group with split.by"
+        raise ConfigError(conflict(clash, way_out))
+    return margins.kept_apart({part: np.asarray(parts[part]) for part in PARTS}, timeline)
 
 
 def build_holdout(options: HoldoutOptions, rows: SplitRows) -> Parts:
@@ -64,7 +78,15 @@ def build_time(options: TimeOptions, rows: SplitRows) -> Parts:
     sizes = _sizes(options, rows.data)
     times = as_times("split.by", rows.data.column("split.by", options.by))
     cutoffs = {part: _cutoff_like(times, options, part) for part in sizes}
-    return _hold_out(rows, sizes, splits.by_time(times, cutoffs))
+    parts = _hold_out(rows, sizes, splits.by_time(times, cutoffs))
+    timeline, numbers = rows.data.reader.timeline, rows.numbers
+    if timeline and not np.array_equal(timeline.starts[numbers], times[numbers]):
+        timeline = None  # split.by is another column
+    if not (timeline or options.gap):
+        return parts
+    cut = {part: parts[part] if sizes.get(part, True) else numbers[:0] for part in PARTS}
+    kept = margins.with_gap(cut, times, cutoffs, options.gap, timeline)
+    return parts | {part: each for part, each in kept.items() if len(each)}
 
 
 def build_kfold(options: KFoldOptions, rows: SplitRows) -> Parts:

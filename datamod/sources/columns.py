@@ -20,6 +20,7 @@ from datamod.nested import Path, keys_of
 from datamod.sources.containers import ArrayDataset, PackedList, ShardedStream
 from datamod.sources.mapped import Cast, Mapped
 from datamod.sources.ragged import Flat, Ragged, prefer_numpy, spans
+from datamod.sources.sliding import Sliding
 from datamod.sources.views import Transformed
 
 _NUMBERS = frozenset(map(np.dtype, "?bhilqBHIefdFD"))  # whose scalars torch's collate can stack
@@ -93,6 +94,8 @@ def columns_of(dataset: Any, guards: list[Guard] | None = None) -> Tree:
         return _array_column(dataset)
     if type(dataset) is Cast:
         return _cast_column(np.asarray(dataset.stored), dataset.dtype)
+    if type(dataset) is Sliding:
+        return _sliding_column(dataset)
     if reads_like(dataset, Ragged):
         return _ragged_column(dataset)
     for kind, attribute in COLUMN_HOLDERS:
@@ -179,6 +182,16 @@ def _cast_column(stored: np.ndarray, dtype: np.dtype) -> Column:
         stored[:1].size * dtype.itemsize,
         _is_mapped(stored),
     )
+
+
+def _sliding_column(column: Sliding) -> Column:
+    items, starts, dtype = column.as_items(), column.starts, column.steps.dtype
+    shape = (column.length, *column.steps.shape[1:])
+
+    def take(rows: Indices) -> torch.Tensor:
+        return torch.from_numpy(np.ndarray((len(rows), *shape), dtype, items[starts[rows]]))
+
+    return Column(take, (dtype, shape), items.itemsize)
 
 
 def _tensor_column(tensor: torch.Tensor, guards: list[Guard]) -> Column:

@@ -16,6 +16,7 @@ from datamod.errors import ConfigError
 from datamod.randomness.seeding import derive, private_globals
 from datamod.sources.mapped import Cast
 from datamod.sources.ragged import Ragged, row_number
+from datamod.sources.sliding import Sliding
 
 _SAMPLES_PER_SEED = 8
 
@@ -82,7 +83,8 @@ class ArrayDataset(Dataset[Any]):
 def _as_column(key: Any, column: Any) -> Any:
     if not hasattr(column, "__len__") or getattr(column, "ndim", 1) == 0:
         raise ConfigError(f"Column {key!r} is a {type(column).__name__} with no rows to index.")
-    if isinstance(column, np.ndarray | torch.Tensor | Ragged | PackedList | Cast | ArrayDataset):
+    ours = Ragged | PackedList | Cast | Sliding | ArrayDataset
+    if isinstance(column, np.ndarray | torch.Tensor | ours):
         return column
     try:
         if isinstance(next(iter(column), None), str):

@@ -21,7 +21,7 @@ from datamod.training.optimization import Task
 from datamod.training.segmentation import PixelScores, pixel_logits, pixel_loss
 
 INFO_KEY = "datamod_info"
-_MAX_OUTPUTS = 1000
+_MAX_OUTPUTS, _MAX_COPIED = 1000, 1 << 24
 
 
 class Supervised(Task):
@@ -190,7 +190,10 @@ def _quantities(data: DataModule) -> torch.Tensor | None:
         labels = None if factory.stages("eval").sample else factory.data.samples.at_hand(info.label)
     if labels is None or labels.dtype.kind not in "biuf" or labels[0].size > _MAX_OUTPUTS:
         return None
-    return torch.from_numpy(labels[factory.rows("train")].astype(float))
+    rows = factory.rows("train")
+    if not labels.flags.forc:  # overlapping windows, of which a copy may not fit in memory
+        rows = rows[:: math.ceil(len(rows) * labels[0].size / _MAX_COPIED)]
+    return torch.from_numpy(labels[rows].astype(float))
 
 
 def _facts(info: Info) -> dict[str, Any]:

@@ -7,12 +7,14 @@ from typing import Annotated, Any
 
 from datamod.config.value_types import Rule, Target, Values
 from datamod.errors import conflict, show
+from datamod.system.durations import duration
 
 Count = Annotated[int, Rule(lambda n: n >= 1, "1 or more")]
 Whole = Annotated[int, Rule(lambda n: n >= 0, "0 or more")]
 NonNegative = Annotated[float, Rule(lambda n: 0 <= n < float("inf"), "0 or more")]
 Share = Annotated[float, Rule(lambda n: 0 <= n < 1, "a share from 0 to below 1")]
 Channels = Annotated[int, Rule(lambda n: n in (1, 3), "1 or 3")]
+Duration = Annotated[str, Rule(lambda v: bool(duration(v)), "a time such as 30min, 12h or 7d")]
 SplitSize = Whole | Share
 FieldName = str | int
 ColumnRef = FieldName | Values  # a field's name or position, or the values themselves
@@ -52,6 +54,10 @@ class DatasetOptions(Options):
     def faults(self, key: str) -> Iterable[str]:
         if self.path is None:
             yield f"{key}={self.name} needs its files.\nSay where they are with {key}.path."
+
+    def time_column(self) -> FieldName | None:
+        """What split=time goes by, unless split.by is set."""
+        return None
 
 
 @dataclass

@@ -40,6 +40,7 @@ class PadOptions(PackOptions):
     multiple_of: Count = 1
     mask: bool = False
     lengths: bool = False
+    axis: int | dict[Any, int] | None = None  # the one that the dataset says varies, or else 0
 
 
 @dataclass

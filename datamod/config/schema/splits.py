@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from datamod.config.schema.base import (
     ColumnRef,
+    Duration,
     Location,
     Options,
     Share,
@@ -71,6 +72,7 @@ class TimeOptions(Options):
     test: SplitSize | None = None
     cutoff: Any = None
     test_cutoff: Any = None
+    gap: Whole | Duration = 0  # what is left out before each held-out part
 
     def faults(self, key: str) -> Iterator[str]:
         yield from _needs_a_column(self.name, self.by)

@@ -1,9 +1,18 @@
 """The keys of datasets that are read from tables."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from datamod.config.schema.base import DatasetOptions, FieldList, Whole
+from datamod.config.schema.base import (
+    Count,
+    DatasetOptions,
+    Duration,
+    FieldList,
+    FieldName,
+    Location,
+    Whole,
+)
 from datamod.config.value_types import Rule
 
 _DELIMITER_NAMES = ("comma", "semicolon", "tab", "pipe", "space")
@@ -14,6 +23,7 @@ Delimiter = Annotated[
         f"one character, or {', '.join(_DELIMITER_NAMES)}",
     ),
 ]
+Positive = Annotated[float, Rule(lambda n: 0 < n < 1e300, "above 0")]
 
 
 @dataclass
@@ -41,3 +51,44 @@ class TableOptions(TabularOptions):
     numeric: FieldList = None
     boolean: FieldList = None
     dates: FieldList = None
+
+
+@dataclass
+class SeriesOptions(TabularOptions):
+    """Sliding windows over a table of one or many series."""
+
+    label: FieldList = None  # type: ignore[assignment]
+    time: FieldName | None = None  # or none, if the rows are evenly spaced and in order
+    by: FieldList = None  # what tells the series apart
+    window: Count | None = None  # the steps in `past`
+    horizon: Count = 1  # the steps in `label`
+    max_step: Positive | Duration | None = None
+    columns: FieldList = None  # in `past`, after the label; unset, all that hold numbers
+    drop: FieldList = None
+
+    def faults(self, key: str) -> Iterable[str]:
+        yield from super().faults(key)
+        needs = {
+            "time": "the column of times, or to none if the rows are evenly spaced and in order",
+            "label": "the column to forecast",
+            "window": "the number of steps that the model is given",
+        }
+        for name, meaning in needs.items():
+            if getattr(self, name) in (None, [], ()):
+                yield f"{key}=series needs {key}.{name}.\nSet it to {meaning}."
+        if self.cache:
+            yield f"{key}.cache=true has no effect, as no window is stored.\nRemove it."
+
+    def time_column(self) -> FieldName | None:
+        return "none" if self.time is None else self.time  # unset, it is a fault of its own
+
+
+@dataclass
+class AudioFolderOptions(TabularOptions):
+    """Audio clips in class folders, or listed in a manifest table."""
+
+    sample_rate: Count | None = None  # the commonest, or what a checkpoint was trained on
+    channels: Count | None = None  # 1, or what a checkpoint was trained on
+    max_seconds: Positive | None = None  # of each clip's start
+    audio: FieldName | None = None  # a manifest's column of paths
+    root: Location | None = None  # where those paths start, if not beside the manifest

@@ -8,6 +8,7 @@ import numpy as np
 
 from datamod.datasets.column_names import PART_NAMES, rows_by_part
 from datamod.datasets.file_labels import Labels
+from datamod.datasets.images.formats import IMAGES, Medium
 from datamod.datasets.images.listing import Listing, some
 from datamod.datasets.images.walking import Folder, spelling, walk
 from datamod.datasets.reader import ReadContext
@@ -19,16 +20,18 @@ if TYPE_CHECKING:
     from datamod.config.schema.images import ImageFolderOptions
 
 
-def list_folder(root: str, option: "ImageFolderOptions", context: ReadContext) -> Listing:
+def list_folder(
+    root: str, option: "ImageFolderOptions", context: ReadContext, medium: Medium
+) -> Listing:
     if context.fitted is None:  # a run on a manifest may go on to predict a folder
-        _refuse_manifest_keys(option)
-    found, notes = walk(root)
+        _refuse_manifest_keys(option, medium)
+    found, notes = walk(root, medium)
     if not found:
         way_out = "Point it at a folder of class folders, or at a manifest table."
         raise ConfigError(
-            f"dataset.path={option.path} has no images.\n" + " ".join([*notes, way_out])
+            f"dataset.path={option.path} has no {medium.plural}.\n" + " ".join([*notes, way_out])
         )
-    if context.fitted is None:
+    if context.fitted is None and medium is IMAGES:
         _refuse_masks(found, option)
     part_of = _part_folders(root, found, notes)
     if part_of and (outside := [each for each in found if not each or each[0] not in part_of]):
@@ -37,7 +40,7 @@ def list_folder(root: str, option: "ImageFolderOptions", context: ReadContext) -
             folder: files for folder, files in found.items() if folder and folder[0] in part_of
         }
         places = some(dict.fromkeys(folder[0] if folder else "." for folder in outside))
-        notes.append(f"Left out {count:,} images outside {some(part_of)}, in: {places}.")
+        notes.append(f"Left out {count:,} {medium.plural} outside {some(part_of)}, in: {places}.")
     depth = 1 if part_of else 0
     classes = [spelling(folder[depth]) if len(folder) > depth else "" for folder in found]
     counts = [len(files) for files in found.values()]
@@ -51,7 +54,7 @@ def list_folder(root: str, option: "ImageFolderOptions", context: ReadContext) -
     names = PackedList("/".join((*folder, file)) for folder in found for file in found[folder])
     labels = None
     with context.reading_labels(notes):
-        labels = _labels(classes, counts, option, context, notes)
+        labels = _labels(classes, counts, option, context, medium, notes)
     if labels and context.fitted is None and len(set(classes) - {""}) == 1:
         inner = [folder for folder, name in zip(found, classes) if name]
         if len({folder[depth + 1] for folder in inner if len(folder) > depth + 1}) > 1:
@@ -64,8 +67,8 @@ def list_folder(root: str, option: "ImageFolderOptions", context: ReadContext) -
     return Listing(root, names, labels, notes, parts)
 
 
-def _refuse_manifest_keys(option: "ImageFolderOptions") -> None:
-    for key in ("image", "root", "label"):
+def _refuse_manifest_keys(option: "ImageFolderOptions", medium: Medium) -> None:
+    for key in (medium.key, "root", "label"):
         value = getattr(option, key)
         if value is not None and not (key == "label" and value in ("label", "folder")):
             raise ConfigError(
@@ -134,6 +137,7 @@ def _labels(
     counts: list[int],
     option: "ImageFolderOptions",
     context: ReadContext,
+    medium: Medium,
     notes: list[str],
 ) -> Labels | None:
     """`classes` and `counts` have an entry for each folder; "" is no class."""
@@ -141,8 +145,8 @@ def _labels(
     if not distinct:
         if context.fitted is None:
             notes.append(
-                "The images have no labels, as there are no class folders. To train on them, "
-                "sort them into such folders or list them in a manifest table."
+                f"The {medium.plural} have no labels, as there are no class folders. To train on "
+                "them, sort them into such folders or list them in a manifest table."
             )
         return None
     known = context.classes

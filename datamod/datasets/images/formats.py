@@ -2,6 +2,7 @@
 
 import os
 from functools import cache
+from typing import NamedTuple
 
 from PIL import Image
 
@@ -15,6 +16,21 @@ SUFFIXES = frozenset(_SUFFIXES.split())
 UNREADABLE = frozenset(
     ".heic .heif .hif .jxl .svg .eps .ps .pdf .psd .exr .hdr .dcm .nii .dng .cr2 .cr3 .nef .arw "
     ".raf .orf .rw2".split()
+)
+
+
+class Medium(NamedTuple):
+    """A kind of file that class folders or a manifest list."""
+
+    plural: str  # what messages call them
+    key: str  # of the dataset group, for a manifest's column of them
+    suffixes: frozenset[str]
+    unreadable: frozenset[str]
+    why_unreadable: str
+
+
+IMAGES = Medium(
+    "images", "image", SUFFIXES, UNREADABLE, "Pillow cannot read here (convert them to JPEG or PNG)"
 )
 
 

@@ -1,4 +1,4 @@
-"""What the readers share whose rows are image files."""
+"""What the readers share whose rows are files, such as images."""
 
 import math
 import os
@@ -12,9 +12,14 @@ from torch.utils.data import Dataset
 
 from datamod.datasets.digests import spread
 from datamod.datasets.images.decoding import MAX_PIXELS, BadImage, read_size
+from datamod.datasets.images.folders import list_folder
+from datamod.datasets.images.formats import Medium, suffix
 from datamod.datasets.images.listing import Listing
+from datamod.datasets.images.manifest import list_manifest
 from datamod.datasets.images.walking import spelling
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext
+from datamod.datasets.stored_paths import stored_path
+from datamod.datasets.tables import is_table
 from datamod.errors import ConfigError, show
 from datamod.indices import Indices
 from datamod.sources import PackedList
@@ -27,20 +32,17 @@ _COMMON_SIZE = (256, 256)
 _OWN_COLUMNS = ("path", "folder")
 
 
-class ListedImages(DatasetReader):
+class ListedFiles(DatasetReader):
     size: int
     learns_inputs = False
 
-    def __init__(self, listing: Listing, option: Any, context: ReadContext) -> None:
+    def __init__(self, listing: Listing) -> None:
         self._names, self._paths, self._sheet = listing.names, listing.paths(), listing.sheet
         self._styles = self._sheet.styles() if self._sheet is not None else {}
         self.size, self.labels, self.parts = len(listing.names), listing.labels, listing.parts
         self.notes: list[str] = listing.notes
         in_sheet = self._sheet.names if self._sheet is not None else ()
         self.column_names = list(dict.fromkeys([*in_sheet, *_OWN_COLUMNS]))
-        self._channels = option.channels or (context.fitted or {}).get("channels", 3)
-        size = (context.fitted or {}).get("size") if option.size is None else option.size
-        self._image_size = None if size is None else size_pair(size)
 
     def column(self, key: str, name: str) -> np.ndarray:
         own, sheet = str(name).strip().lower(), self._sheet
@@ -52,8 +54,7 @@ class ListedImages(DatasetReader):
         return np.fromiter(values, object, self.size)
 
     def fit(self, rows: Indices) -> Fitted:
-        size = list(self._image_size) if self._image_size else None
-        return {"size": size, "channels": self._channels, "styles": self._styles}
+        return {"styles": self._styles}
 
     def row_files(self) -> Sequence[str]:
         return self._paths
@@ -67,6 +68,18 @@ class ListedImages(DatasetReader):
     def fingerprint(self) -> Iterator[bytes]:
         yield spelling("\n".join(self._names)).encode(errors="surrogatepass")
         yield from some_bytes_of(self._paths)
+
+
+class ListedImages(ListedFiles):
+    def __init__(self, listing: Listing, option: Any, context: ReadContext) -> None:
+        super().__init__(listing)
+        self._channels = option.channels or (context.fitted or {}).get("channels", 3)
+        size = (context.fitted or {}).get("size") if option.size is None else option.size
+        self._image_size = None if size is None else size_pair(size)
+
+    def fit(self, rows: Indices) -> Fitted:
+        size = list(self._image_size) if self._image_size else None
+        return {"size": size, "channels": self._channels} | super().fit(rows)
 
     def _image_spec(self) -> FieldSpec:
         return FieldSpec("input", "image", (self._channels, *(self._image_size or (None, None))))
@@ -95,7 +108,7 @@ class ListedImages(DatasetReader):
 
 
 class DecodedFiles(Dataset[dict[str, Any]]):
-    """The base of datasets that decode an image for each sample."""
+    """The base of datasets that decode a file for each sample."""
 
     gives_copies = True  # so a transform need not be given another
     _paths: PackedList
@@ -110,6 +123,22 @@ class DecodedFiles(Dataset[dict[str, Any]]):
             sizes = [os.path.getsize(self._paths[row]) for row in spread(len(self), _WEIGHED)]
             return sum(sizes) / len(sizes) / _DECODED_BYTES_A_SECOND
         return 0
+
+
+def list_files(option: Any, context: ReadContext, medium: Medium) -> Listing:
+    path = str(stored_path(option.path))
+    if os.path.isdir(path):
+        return list_folder(os.path.abspath(path), option, context, medium)
+    if is_table(path):
+        return list_manifest(path, option, context, medium)
+    if context.fitted is not None and suffix(path) in medium.suffixes and os.path.isfile(path):
+        root, name = os.path.split(os.path.abspath(path))
+        return Listing(root, PackedList([name]), None)
+    fault = "is neither a folder nor a table" if os.path.exists(path) else "does not exist"
+    raise ConfigError(
+        f"dataset.path={option.path} {fault}.\nPoint it at an unpacked folder of {medium.plural}, or "
+        "at a manifest such as a .csv file."
+    )
 
 
 def some_bytes_of(paths: PackedList) -> Iterator[bytes]:

@@ -1,10 +1,10 @@
-"""A table with a row for each image."""
+"""A table with a row for each image or clip."""
 
 import os
 from typing import TYPE_CHECKING
 
 from datamod.datasets.column_names import choose_label
-from datamod.datasets.images.formats import SUFFIXES, UNREADABLE, suffix
+from datamod.datasets.images.formats import IMAGES, Medium, suffix
 from datamod.datasets.images.listing import Listing, some
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.stored_paths import StoredNames, stored_path
@@ -20,9 +20,11 @@ if TYPE_CHECKING:
 _LOOKED_AT = 100  # rows
 
 
-def list_manifest(path: str, option: "ImageFolderOptions", context: ReadContext) -> Listing:
+def list_manifest(
+    path: str, option: "ImageFolderOptions", context: ReadContext, medium: Medium
+) -> Listing:
     sheet = read_sheet(path, option, context)
-    column = _path_column(sheet, option)
+    column = _path_column(sheet, option, medium)
     root = manifest_root(path, option)
     names = paths_in(sheet, column, root)
     label = _label_column(sheet, column, option, context)
@@ -62,25 +64,26 @@ def manifest_root(path: str, option: "ImageFolderOptions") -> str:
     return folders[0]
 
 
-def _path_column(sheet: Sheet, option: "ImageFolderOptions") -> str:
-    if option.image is not None:
-        return sheet.find("dataset.image", option.image)
-    fitting = [name for name in sheet.names if holds_paths(sheet, name)]
+def _path_column(sheet: Sheet, option: "ImageFolderOptions", medium: Medium) -> str:
+    if (named := getattr(option, medium.key)) is not None:
+        return sheet.find(f"dataset.{medium.key}", named)
+    fitting = [name for name in sheet.names if holds_paths(sheet, name, medium)]
     if len(fitting) != 1:
+        has_masks = fitting and medium is IMAGES
         raise ConfigError(
-            f"dataset.path={option.path} has {len(fitting) or 'no'} columns of image paths.\n"
-            f"Name one with dataset.image, out of: {some(fitting or sheet.names)}."
-            + (" For images with masks, use dataset=segmentation." if fitting else "")
+            f"dataset.path={option.path} has {len(fitting) or 'no'} columns of {medium.key} paths.\n"
+            f"Name one with dataset.{medium.key}, out of: {some(fitting or sheet.names)}."
+            + (" For images with masks, use dataset=segmentation." if has_masks else "")
         )
     return fitting[0]
 
 
-def holds_paths(sheet: Sheet, name: str) -> bool:
+def holds_paths(sheet: Sheet, name: str, medium: Medium = IMAGES) -> bool:
     try:
         cells = sheet.text(name)[:_LOOKED_AT].drop_null().to_pylist()
     except ConfigError:  # such as a column of lists
         return False
-    return any(suffix(cell.strip()) in SUFFIXES | UNREADABLE for cell in cells)
+    return any(suffix(cell.strip()) in medium.suffixes | medium.unreadable for cell in cells)
 
 
 def _label_column(

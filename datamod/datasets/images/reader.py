@@ -1,6 +1,5 @@
 """The dataset `image_folder`."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -9,15 +8,10 @@ import numpy as np
 
 from datamod.datasets.images.caching import cached_pixels
 from datamod.datasets.images.decoding import BadImage, decode
-from datamod.datasets.images.folders import list_folder
-from datamod.datasets.images.formats import SUFFIXES, suffix
-from datamod.datasets.images.listed import DecodedFiles, ListedImages
-from datamod.datasets.images.listing import Listing, some
-from datamod.datasets.images.manifest import list_manifest
+from datamod.datasets.images.formats import IMAGES
+from datamod.datasets.images.listed import DecodedFiles, ListedImages, list_files
+from datamod.datasets.images.listing import some
 from datamod.datasets.reader import FieldSpec, Fitted, ReadContext, input_and_label
-from datamod.datasets.stored_paths import stored_path
-from datamod.datasets.tables import is_table
-from datamod.errors import ConfigError
 from datamod.indices import Indices
 from datamod.sources import ArrayDataset, PackedList
 from datamod.transforms.edit import Size
@@ -30,7 +24,7 @@ class ImageFolderReader(ListedImages):
     uses_cache = True
 
     def __init__(self, option: "ImageFolderOptions", context: ReadContext) -> None:
-        listing = _list(option, context)
+        listing = list_files(option, context, IMAGES)
         super().__init__(listing, option, context)
         self._label_column = listing.label_column or ("label" if listing.labels else None)
         self.label = "label" if self.labels else None
@@ -90,19 +84,3 @@ class ImageFiles(DecodedFiles):
     def __getitem__(self, row: int) -> dict[str, Any]:
         image = decode(self._paths[row], self._channels, self._size, self._any_layout)
         return {"image": image} | {key: values[row].copy() for key, values in self._columns.items()}
-
-
-def _list(option: "ImageFolderOptions", context: ReadContext) -> Listing:
-    path = str(stored_path(option.path))
-    if os.path.isdir(path):
-        return list_folder(os.path.abspath(path), option, context)
-    if is_table(path):
-        return list_manifest(path, option, context)
-    if context.fitted is not None and suffix(path) in SUFFIXES and os.path.isfile(path):
-        root, name = os.path.split(os.path.abspath(path))
-        return Listing(root, PackedList([name]), None)
-    fault = "is neither a folder nor a table" if os.path.exists(path) else "does not exist"
-    raise ConfigError(
-        f"dataset.path={option.path} {fault}.\nPoint it at an unpacked folder of images, or at a "
-        "manifest such as a .csv file."
-    )

@@ -1,11 +1,11 @@
-"""Finding the images under a folder, in the same order on every machine."""
+"""Finding the images or clips under a folder, in the same order on every machine."""
 
 import os
 from collections import Counter
 from pathlib import Path
 from unicodedata import normalize
 
-from datamod.datasets.images.formats import SUFFIXES, UNREADABLE, suffix
+from datamod.datasets.images.formats import IMAGES, Medium, suffix
 from datamod.datasets.images.listing import some
 from datamod.errors import ConfigError
 
@@ -15,8 +15,8 @@ _MAX_VISITS = 100  # links between folders can make the ways to one of them grow
 Folder = tuple[str, ...]  # the names on the way from the root
 
 
-def walk(root: str) -> tuple[dict[Folder, list[str]], list[str]]:
-    """The image files in each folder that has any, and notes on what was left out."""
+def walk(root: str, medium: Medium = IMAGES) -> tuple[dict[Folder, list[str]], list[str]]:
+    """The medium's files in each folder that has any, and notes on what was left out."""
     found: dict[Folder, list[str]] = {}
     others: Counter[str] = Counter()
     visits: Counter[Path] = Counter()
@@ -33,15 +33,15 @@ def walk(root: str) -> tuple[dict[Folder, list[str]], list[str]]:
         if visits[real] > _MAX_VISITS:
             raise ConfigError(
                 f"Links under {root} lead to {real} in more than {_MAX_VISITS} ways.\n"
-                "Remove those links, or list the images in a manifest table."
+                f"Remove those links, or list the {medium.plural} in a manifest table."
             )
-        images, inner = _contents(path, others)
-        if images:
-            found[folder] = images
+        files, inner = _contents(path, medium, others)
+        if files:
+            found[folder] = files
         elif folder and not inner:
             empty.append("/".join(folder))
         stack += [((*folder, name), (*above, real)) for name in reversed(inner)]
-    return found, _notes(others, loops, empty)
+    return found, _notes(medium, others, loops, empty)
 
 
 def spelling(name: str) -> str:
@@ -49,9 +49,9 @@ def spelling(name: str) -> str:
     return normalize("NFC", name)
 
 
-def _contents(path: str, others: Counter[str]) -> tuple[list[str], list[str]]:
-    """A folder's images and subfolders. Other files are counted by their suffix."""
-    images, inner = [], []
+def _contents(path: str, medium: Medium, others: Counter[str]) -> tuple[list[str], list[str]]:
+    """A folder's files of the medium, and its subfolders. Other files are counted by their suffix."""
+    files, inner = [], []
     try:
         entries = sorted(os.scandir(path), key=lambda entry: (spelling(entry.name), entry.name))
     except OSError as error:
@@ -60,30 +60,30 @@ def _contents(path: str, others: Counter[str]) -> tuple[list[str], list[str]]:
         ) from None
     for entry in entries:
         name, is_link = entry.name, entry.is_symlink()
-        is_image = suffix(name) in SUFFIXES
-        if name.lower() in _STRAY or name.startswith("._") or (name[0] == "." and not is_image):
+        is_wanted = suffix(name) in medium.suffixes
+        if name.lower() in _STRAY or name.startswith("._") or (name[0] == "." and not is_wanted):
             continue
         if os.path.isdir(entry) if is_link else entry.is_dir():
             inner.append(name)
-        elif is_image and (is_link or entry.is_file()):  # a broken link is named when it is read
-            images.append(name)
+        elif is_wanted and (is_link or entry.is_file()):  # a broken link is named when it is read
+            files.append(name)
         else:
             others[suffix(name)] += 1
-    return images, inner
+    return files, inner
 
 
-def _notes(others: Counter[str], loops: list[str], empty: list[str]) -> list[str]:
+def _notes(medium: Medium, others: Counter[str], loops: list[str], empty: list[str]) -> list[str]:
     def counted(unreadable: bool) -> list[str]:
         return [
             f"{count:,} {kind or 'without an extension'}"
             for kind, count in others.most_common()
-            if (kind in UNREADABLE) == unreadable
+            if (kind in medium.unreadable) == unreadable
         ]
 
     left_out = {
-        "images that Pillow cannot read here (convert them to JPEG or PNG)": counted(True),
-        "files that are not images": counted(False),
+        f"{medium.plural} that {medium.why_unreadable}": counted(True),
+        f"files that are not {medium.plural}": counted(False),
         "links that lead back to a folder above them": loops,
-        "folders without images": empty,
+        f"folders without {medium.plural}": empty,
     }
     return [f"Left out {what}: {some(names)}." for what, names in left_out.items() if names]

@@ -86,7 +86,7 @@ def only_stacks(collate: Any) -> bool:
 def _pads_each_alone(collate: Any, columns: dict[Path, Column]) -> bool:
     """Whether each field is either left as it is, or is ragged and padded to its own width."""
     # `padded_run` stands in for Pad's own `combine`, and so for no subclass's.
-    if type(collate) is not collates.Pad or collate.shared:
+    if type(collate) is not collates.Pad or collate.shared or collate.axis not in (0, -1):
         return False
     padded = {p: c for p, c in columns.items() if collate.chooses(p) and not c.is_scalar}
     named = set(collate.fields or ())

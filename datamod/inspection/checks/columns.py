@@ -52,7 +52,8 @@ def _judge(inspected: Inspected, line: dict[str, Any], size: int, is_alone: bool
 
 def _array_columns(inspected: Inspected) -> list[dict[str, Any]]:
     if not inspected.columns:
-        if inspected.data.reader.row_files() is not None and inspected.data.input.kind == "image":
+        data = inspected.data
+        if data.reader.row_files() is not None and data.input.kind in ("image", "audio"):
             return []
         raise CannotTell("the samples are not arrays, so only the first batches were searched")
     floats = {

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from datamod.collate import Pack, Pad
+from datamod.collate.axes import axis_of, length_along
 from datamod.datasets.scan import named_values
 from datamod.epoch.plan import Epoch
 from datamod.indices import Indices
@@ -75,13 +76,17 @@ def _lengths(inspected: Inspected, fields: list[str], epoch: Epoch | None) -> tu
         rows, sizes = inspected.rows["train"][epoch.rows], epoch.sizes[epoch.sizes > 0]
         if all(measures) and factory.stages("train").sample is None:
             return np.array([measure()[rows] for measure in measures if measure]), sizes
-        if len(fields) == 1 and inspected.settings.batch_sampler.name in ("bucket", "token_budget"):
+        is_stated = inspected.data.input.kind == "audio" and factory.stages("train").sample is None
+        is_sorted = inspected.settings.batch_sampler.name in ("bucket", "token_budget")
+        if len(fields) == 1 and (is_stated or is_sorted):
             return factory.collating("train").lengths()[rows][None], sizes
     elif not inspected.data.is_stream:
         raise CannotTell("the epoch's rows are not known")
     drawn = None if epoch is None else epoch.rows
     read = inspected.samples(factory.view("train"), drawn, MEASURED_SAMPLES, 1.5)
-    lengths = np.array([[len(named_values(each)[name]) for name in fields] for _, each in read])
+    axes = {name: axis_of(factory.collating("train").axes, name) for name in fields}
+    named = (named_values(each) for _, each in read)
+    lengths = np.array([[length_along(axes[n], each[n]) for n in fields] for each in named])
     if epoch is None:
         sizes = np.full(len(lengths), batch_size_of(inspected.settings) or 1)
     if epoch is None or len(lengths) < len(epoch.rows):

@@ -1,7 +1,7 @@
 """A few real training samples, for the page."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from datamod.epoch.plan import Epoch
 from datamod.indices import Indices
 from datamod.inspection.hashing import as_array
 from datamod.inspection.inspected import Inspected
+from datamod.inspection.render.curves import Curves, gather_curves
 from datamod.inspection.render.pictures import PICTURES, Picture, gather_pictures
 
 _ROWS = 10
@@ -23,6 +24,7 @@ class Examples(NamedTuple):
     rows: list[dict[str, str]]
     note: str
     legend: Mapping[str, str] = {}
+    curves: Sequence[Curves] = ()
 
 
 def gather_examples(inspected: Inspected, epoch: Epoch | None) -> Examples:
@@ -32,6 +34,9 @@ def gather_examples(inspected: Inspected, epoch: Epoch | None) -> Examples:
         positions = first[first < len(inspected.factory.numbers("train"))][:PICTURES]
     if gallery := gather_pictures(inspected, positions):
         return Examples(gallery.pictures, [], gallery.note, gallery.legend)
+    curves, note = gather_curves(inspected, positions)
+    if curves:
+        return Examples([], [], note, curves=curves)
     return Examples([], _rows(inspected, positions), "The first training samples of an epoch.")
 
 

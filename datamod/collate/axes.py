@@ -1,0 +1,45 @@
+"""Sequences that run along another axis than their first."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from datamod.errors import ConfigError
+from datamod.nested import Path, name
+
+Axes = int | Mapping[str, int]  # one for all fields, or by field with 0 for the rest
+
+
+def axis_of(axes: Axes, field: str) -> int:
+    return axes.get(field, 0) if isinstance(axes, Mapping) else axes
+
+
+def length_along(axis: int, value: Any) -> int:
+    if not axis:
+        return len(value)
+    shape = np.shape(value)
+    return int(shape[from_the_front(axis, len(shape), "a field")])
+
+
+def from_the_front(axis: int, ndim: int, what: str) -> int:
+    if not -ndim <= axis < ndim:
+        raise ConfigError(
+            f"axis={axis} does not exist in {what}, which has {ndim} in each sample.\nUse -1 for "
+            "every field's last axis, or give each field its own, as in collate.axis={audio:1}."
+        )
+    return axis % ndim
+
+
+def turned(values: Sequence[Any], axis: int, path: Path) -> tuple[Sequence[Any], int]:
+    """Each sample's value with that axis first, and the axis as counted from the front."""
+    axis = from_the_front(axis, max(np.ndim(values[0]), 1), name(path))
+    if not axis:
+        return values, 0
+    return [
+        np.moveaxis(value, axis, 0)
+        if isinstance(value, np.ndarray)
+        else torch.as_tensor(value).movedim(axis, 0)
+        for value in values
+    ], axis

@@ -1,0 +1,1 @@
+"""Audio clips in class folders, or listed in a manifest."""

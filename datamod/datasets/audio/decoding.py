@@ -1,0 +1,111 @@
+"""Reading a clip's header, and its samples at one rate and channel count."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from datamod.datasets.images.formats import Medium
+from datamod.errors import ConfigError, import_extra
+
+CLIPS = Medium(
+    "clips",
+    "audio",
+    frozenset(".wav .wave .flac .ogg .oga .opus .mp3 .aif .aiff .aifc .au .caf .w64 .sph".split()),
+    frozenset(".m4a .aac .mp4 .wma .webm .mka .amr .ac3 .ape .wv .3gp".split()),
+    "soundfile cannot read (convert them to FLAC or WAV)",
+)
+MAX_VALUES = 1 << 28  # of one clip, before and after resampling: 1 GiB
+_NO_LENGTH = 1 << 62  # libsndfile states the largest number that it has
+_WISH = "dataset=audio_folder"
+
+
+class BadClip(ConfigError):
+    """A file that gives no usable samples."""
+
+
+def _bad(path: str, cause: str) -> BadClip:
+    return BadClip(
+        f"Cannot read the clip {path}: {cause}.\nReplace or remove it, or in training leave such "
+        "clips out with loader.on_error=skip."
+    )
+
+
+class Header(NamedTuple):
+    frames: int
+    rate: int
+    channels: int
+
+
+class Sound(NamedTuple):
+    """What every clip is brought to."""
+
+    rate: int
+    channels: int
+    max_seconds: float | None
+
+    def measure(self, path: str, header: Header) -> tuple[int, int]:
+        """How many frames are read, and how many that gives."""
+        frames = header.frames
+        if self.max_seconds is not None:
+            frames = min(frames, max(round(self.max_seconds * header.rate), 1))
+        length = max((2 * frames * self.rate + header.rate) // (2 * header.rate), 1)
+        if max(frames * header.channels, length * self.channels) > MAX_VALUES:
+            raise BadClip(
+                f"The clip {path} lasts {frames / header.rate:,.0f} s, which takes more than the "
+                f"limit of {MAX_VALUES:,} values.\nCut it into pieces, or set dataset.max_seconds."
+            )
+        return frames, length
+
+
+def require_libraries() -> None:
+    import_extra("soundfile", _WISH)
+    import_extra("soxr", _WISH)
+
+
+def read_header(path: str) -> Header:
+    with _opened(path) as (_, header):
+        return header
+
+
+def decode(path: str, sound: Sound) -> np.ndarray:
+    """float32 [channels, time], never longer than `sound.measure` says."""
+    with _opened(path) as (file, header):
+        wanted, length = sound.measure(path, header)
+        frames = file.read(wanted, "float32", always_2d=True)
+        # An MP3 need not state its length, which is then an estimate.
+        if len(frames) < (1 if file.format == "MP3" else wanted):
+            raise _bad(path, f"it ends after {len(frames):,} of {header.frames:,} frames")
+    if not np.isfinite(frames).all():
+        raise _bad(path, "it holds NaN or infinity")
+    if header.channels not in (1, sound.channels):  # mean(1) is ten times as slow
+        frames = frames @ np.full((header.channels, 1), 1 / header.channels, np.float32)
+    if header.rate != sound.rate:
+        import soxr
+
+        resampled = soxr.resample(frames, header.rate, sound.rate)
+        frames = resampled if len(resampled) else frames[:1]
+    planes = frames[:length].T
+    return np.ascontiguousarray(
+        planes if len(planes) == sound.channels else planes.repeat(sound.channels, 0)
+    )
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[tuple[Any, Header]]:
+    import soundfile
+
+    if not os.path.isfile(path):
+        raise _bad(path, "there is no such file")
+    try:
+        # As bytes, a name need not be valid UTF-8. Windows takes only text.
+        with soundfile.SoundFile(path if os.name == "nt" else os.fsencode(path)) as file:
+            if not 0 < file.frames < _NO_LENGTH:
+                raise _bad(path, "its header gives no length" if file.frames else "it is empty")
+            yield file, Header(file.frames, file.samplerate, file.channels)
+    except soundfile.LibsndfileError as error:
+        raise _bad(path, error.error_string.rstrip(".")) from None
+    except TypeError:  # what soundfile raises for a .raw file
+        raise _bad(path, "it has no header") from None

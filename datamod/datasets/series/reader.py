@@ -1,0 +1,205 @@
+"""dataset=series: a row is a window of one series, and its label is what comes next."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.lib.stride_tricks import sliding_window_view
+
+from datamod.datasets.column_names import listed
+from datamod.datasets.file_labels import Labels
+from datamod.datasets.images.listing import some
+from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext
+from datamod.datasets.series.steps import order_steps, time_column
+from datamod.datasets.tables import Sheet, features, read_sheet, table_files
+from datamod.datasets.tables.features import Parsed
+from datamod.datasets.tables.infer.columns import kind_of
+from datamod.datasets.tables.io.names import UNNAMED
+from datamod.datasets.tables.io.origins import sort_into_parts
+from datamod.epoch.margins import Timeline
+from datamod.epoch.splits import Parts
+from datamod.errors import ConfigError
+from datamod.indices import Indices
+from datamod.sources import ArrayDataset
+from datamod.sources.sliding import Sliding
+
+if TYPE_CHECKING:
+    from datamod.config.schema.tables import SeriesOptions
+
+
+class SeriesReader(DatasetReader):
+    """Windows are numbered by series and time. Those at a stretch's end have no label yet."""
+
+    size: int
+    timeline: Timeline
+    settled = ("window", "horizon", "columns", "drop")
+    guesses_classes = False
+
+    def __init__(self, option: "SeriesOptions", context: ReadContext) -> None:
+        files, fitted = table_files(option.path), context.fitted
+        self._sheet = sheet = read_sheet(files, option, context)
+        self.files, self.column_names = list(sort_into_parts(files, [])), sheet.names
+        self.notes: list[str] = sheet.notes
+        self._time = time_column(sheet, option.time)
+        self._by = [sheet.find("dataset.by", name) for name in listed(option.by)]
+        self._window = (fitted or vars(option))["window"]
+        self._horizon = (fitted or vars(option))["horizon"]
+
+        wished = listed(fitted["label"] if fitted else option.label)
+        self._targets = list(dict.fromkeys(sheet.find("dataset.label", name) for name in wished))
+        self._columns = [_parsed(sheet, name) for name in self._inputs(option, context)]
+        targets = _targets(sheet, self._columns[: len(self._targets)])
+        self._steps = order_steps(sheet, option, ~np.isnan(targets).any(1), fitted)
+        self._targets_by_step = (targets if targets.shape[1] > 1 else targets[:, 0])[
+            self._steps.rows
+        ]
+        self._cut(context)
+        if parts := sheet.origins().parts():
+            self.parts = {p: np.flatnonzero(np.isin(self._rows, r)) for p, r in parts.items()}
+
+    def _inputs(self, option: "SeriesOptions", context: ReadContext) -> list[str]:
+        """The labels, and then the other columns of `past`."""
+        sheet = self._sheet
+        if context.fitted:
+            names = [column["name"] for column in context.fitted["columns"]]
+            if lacking := [name for name in names if sheet.get(name) is None]:
+                raise ConfigError(
+                    f"The checkpoint was trained on the columns {some(lacking)}, which the file "
+                    f"lacks.\nAdd them. It has: {some(sheet.names)}."
+                )
+            return [sheet.find("dataset.columns", name) for name in names]
+        dropped = {sheet.find("dataset.drop", name) for name in listed(option.drop)}
+        if option.columns is not None:
+            others = [sheet.find("dataset.columns", name) for name in listed(option.columns)]
+        else:
+            taken = {self._time, *self._by, *self._targets, *map(sheet.get, context.reserved)}
+            free = [
+                n for n in sheet.names if n not in taken | dropped and not n.startswith(UNNAMED)
+            ]
+            others = [n for n in free if kind_of(sheet.values(n)) in ("numeric", "boolean")]
+            if left := [name for name in free if name not in others]:
+                self.notes.append(f"Left out columns that are not numbers: {some(left)}.")
+        return list(dict.fromkeys([*self._targets, *(n for n in others if n not in dropped)]))
+
+    def _cut(self, context: ReadContext) -> None:
+        steps, window, horizon = self._steps, self._window, self._horizon
+        need = window if context.predicts else window + horizon
+        shown = f"{steps.series:,} series with {steps.holes:,} holes"
+        low, high = (steps.in_words(distance) for distance in steps.spacing)
+        if (longest := int(steps.behind.max(initial=-1)) + 1) < need:
+            raise ConfigError(
+                f"A window needs {need:,} steps without a hole, and the longest stretch has "
+                f"{longest:,}. There are {shown}: rows without a label, or not {low} to {high} "
+                "apart.\nLower dataset.window or dataset.horizon, fill the holes in, or allow "
+                "longer steps with dataset.max_step."
+            )
+        places = np.flatnonzero(steps.behind >= window - 1) + 1
+        first, last = (np.minimum(places + n, len(steps.rows) - 1) for n in (0, horizon - 1))
+        self._has_label = steps.behind[last] == steps.behind[places - 1] + horizon
+        self.size, self.dropped = len(places), np.flatnonzero(~self._has_label)
+        self._rows = steps.rows[first]  # of the sheet, where each window's columns are read
+        times = steps.times[first], steps.times[last]
+        self.timeline = Timeline(places, window, horizon, *times, steps.step)
+        if steps.holes:
+            self.notes.append(
+                f"There are {shown}, where a label is missing or rows are not {low} to {high} "
+                f"apart. No window crosses one, so {len(self._sheet):,} rows give "
+                f"{self._has_label.sum():,} windows. dataset.max_step allows longer steps."
+            )
+
+    @property
+    def labels(self) -> Labels:  # type: ignore[override]
+        """A view: the next window's first target is this one's second, if this one has a label."""
+        places = np.pad(self.timeline.places, (0, self._horizon - 1), "edge")
+        firsts = self._padded_targets()[places]
+        values = np.moveaxis(sliding_window_view(firsts, self._horizon, axis=0), -1, 1)
+        return Labels(values, None, np.asarray(self.dropped))
+
+    def _padded_targets(self) -> np.ndarray:
+        """With zeros at the end, for the windows that have no label."""
+        targets = self._targets_by_step
+        return np.concatenate([targets, np.zeros((self._horizon, *targets.shape[1:]), np.float32)])
+
+    def column(self, key: str, name: str) -> np.ndarray:
+        """At each window's first target."""
+        if time_column(self._sheet, name, key) == self._time:
+            return self.timeline.starts
+        return self._sheet.column(key, name)[self._rows]
+
+    def fit(self, train: Indices) -> Fitted:
+        places, count = self.timeline.places[train], len(self._steps.rows) + 1
+        opened = np.bincount(places - self._window, minlength=count)
+        closed = np.bincount(places + self._horizon, minlength=count)
+        rows = self._steps.rows[(opened - closed).cumsum()[:-1] > 0]
+        return {
+            "label": self._targets,
+            "window": self._window,
+            "horizon": self._horizon,
+            "dates": self._steps.has_dates,
+            "spacing": self._steps.spacing,
+            "columns": [features.fit(column, rows) for column in self._columns],
+            "styles": self._sheet.styles(),
+        }
+
+    def dataset(self, fitted: Fitted) -> ArrayDataset:
+        rows, places = self._steps.rows, self.timeline.places
+        past = np.empty((len(rows), len(self._columns)), np.float32)
+        for into, column, fit in zip(past.T, self._columns, fitted["columns"], strict=True):
+            into[:] = features.numbers(column, fit)[0][rows]
+        starts = np.where(self._has_label, places, len(rows))
+        return ArrayDataset(
+            past=Sliding(past, places - self._window, self._window),
+            label=Sliding(self._padded_targets(), starts, self._horizon),
+        )
+
+    def fields(self, fitted: Fitted) -> dict[str, FieldSpec]:
+        return {
+            "past": FieldSpec("input", "series", (self._window, len(self._columns))),
+            "label": FieldSpec("target", "label"),
+        }
+
+    def places(self) -> dict[str, Sequence[Any]]:
+        """A forecast is for the steps after its window's last row."""
+        rows, sheet = self._steps.rows[self.timeline.places - 1], self._sheet
+        found = {
+            name: np.array(each, object)[rows] for name, each in sheet.origins().places().items()
+        }
+        if self._by:
+            texts = (sheet.text(name).take(rows).to_pylist() for name in self._by)
+            found["series"] = np.array([" ".join(each) for each in zip(*texts)], object)
+        if self._time:
+            found["after"] = np.array(sheet.text(self._time).take(rows).to_pylist(), object)
+        return {name: each.tolist() for name, each in found.items()}
+
+    def readable(self, row: int) -> dict[str, str]:
+        last = self._steps.rows[self.timeline.places[row] - 1]
+        names = [*self._by, *filter(None, [self._time])]
+        return {name: self._sheet.cell(name, last) for name in names}
+
+    def summary(self, fitted: Fitted, parts: Parts) -> list[dict[str, Any]]:
+        return [
+            {"name": column.name, "kind": column.kind, "missing": int(column.gaps.sum())}
+            | {"unseen": {}, "fitted": features.in_words(fit)}
+            for column, fit in zip(self._columns, fitted["columns"])
+        ]
+
+
+def _parsed(sheet: Sheet, name: str) -> Parsed:
+    sheet.require_in_all_parts(name)
+    if kind_of(values := sheet.values(name)) not in ("numeric", "boolean"):
+        values = sheet.single("dataset.columns", name, "numeric")  # it names the cell that is not
+    numbers = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    return Parsed(name, "numeric", numbers)
+
+
+def _targets(sheet: Sheet, columns: list[Parsed]) -> np.ndarray:
+    """In their own units, with NaN for gaps."""
+    for column in columns:
+        if (wild := np.abs(column.stored) > np.finfo(np.float32).max).any():
+            row = int(wild.argmax())
+            raise ConfigError(
+                f"{sheet.where(row)}: the label {sheet.cell(column.name, row)} is infinite or too "
+                "large.\nMend the cell, or list it in dataset.missing."
+            )
+    return np.stack([column.stored for column in columns], 1, dtype=np.float32)

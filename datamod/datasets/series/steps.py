@@ -1,0 +1,149 @@
+"""Putting a table's rows in order of series and time, and finding the holes."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from datamod.datasets.column_names import listed
+from datamod.datasets.tables import Sheet
+from datamod.datasets.tables.infer.columns import as_numpy, kind_of, near_duplicates
+from datamod.datasets.tables.infer.numbers import mask
+from datamod.errors import ConfigError, conflict, show
+from datamod.indices import Indices
+from datamod.system.durations import duration, spelled
+
+if TYPE_CHECKING:
+    from datamod.config.schema.tables import SeriesOptions
+
+_MICROSECOND = timedelta(microseconds=1)
+_STRAYS = 0.1  # the share of distances that may be shorter than the step
+
+
+@dataclass
+class Steps:
+    """The usable rows in order. Distances are in the time column's unit, or in microseconds."""
+
+    rows: Indices  # of the sheet
+    times: np.ndarray
+    behind: Indices  # how many steps come before each one with no hole between
+    spacing: list[float]  # the shortest and the longest distance that is no hole
+    mean: float  # of those distances
+    series: int
+    holes: int
+
+    @property
+    def has_dates(self) -> bool:
+        return self.times.dtype.kind == "M"
+
+    @property
+    def step(self) -> Any:
+        return np.timedelta64(max(round(self.mean), 1), "us") if self.has_dates else self.mean
+
+    def in_words(self, distance: float) -> str:
+        return spelled(distance * _MICROSECOND) if self.has_dates else f"{distance:.10g}"
+
+
+def order_steps(
+    sheet: Sheet, option: "SeriesOptions", usable: np.ndarray, fitted: dict[str, Any] | None
+) -> Steps:
+    """A row that is not `usable` is a hole."""
+    series = _series(sheet, option.by)
+    times = _times(sheet, option.time, series)
+    if fitted and fitted["dates"] != (times.dtype.kind == "M"):
+        raise ConfigError(
+            f"dataset.time={option.time} holds {'numbers' if fitted['dates'] else 'dates'}, unlike "
+            "in training.\nWrite the times as they were there."
+        )
+    rows = np.lexsort((times, series))
+    times, goes_on = times[rows], np.diff(series[rows]) == 0
+    distances = np.diff(times).astype(float)
+    if len(twins := np.flatnonzero(goes_on & (distances == 0))):
+        raise _repeated_time(sheet, option, rows[twins[0]], rows[twins[0] + 1], len(twins))
+    low, high = spacing = _spacing(option, distances[goes_on], times.dtype.kind == "M", fitted)
+    is_step = goes_on & (low <= distances) & (distances <= high)
+    mean = float(distances[is_step].mean()) if is_step.any() else high
+    usable = usable[rows]
+    starts = np.r_[True, ~(is_step & usable[:-1])][usable]
+    places = np.arange(len(starts))
+    behind = places - np.maximum.accumulate(np.where(starts, places, 0))
+    count = len(np.unique(series[rows[usable]]))
+    return Steps(
+        rows[usable], times[usable], behind, spacing, mean, count, int(starts.sum()) - count
+    )
+
+
+def _filled(sheet: Sheet, key: str, name: str, kind: Any = None) -> Any:
+    sheet.require_in_all_parts(name)
+    values = sheet.single(key, name, kind)
+    if values.null_count:
+        raise ConfigError(
+            f"{sheet.where(int(mask(values.is_null()).argmax()))} has no value in the column "
+            f"{name}, which {key} names.\nFill it in, or remove the row."
+        )
+    return values
+
+
+def _series(sheet: Sheet, by: Any) -> Indices:
+    """Numbered in the order of their first rows."""
+    codes = np.zeros(len(sheet), np.int64)
+    for name in (sheet.find("dataset.by", each) for each in listed(by)):
+        encoded = _filled(sheet, "dataset.by", name, "categorical").dictionary_encode()
+        sheet.notes += near_duplicates(name, encoded.dictionary.to_pylist())
+        joined = codes * len(encoded.dictionary) + np.asarray(encoded.indices)
+        codes = np.unique(joined, return_inverse=True)[1]
+    return codes
+
+
+def time_column(sheet: Sheet, wish: Any, key: str = "dataset.time") -> str | None:
+    return None if wish == "none" and not sheet.get(wish) else sheet.find(key, wish)
+
+
+def _times(sheet: Sheet, wish: Any, series: Indices) -> np.ndarray:
+    if (name := time_column(sheet, wish)) is None:
+        rows = np.argsort(series, kind="stable")
+        counted = np.empty_like(rows)
+        counted[rows] = np.arange(len(rows)) - np.searchsorted(series[rows], series[rows])
+        return counted
+    values = _filled(sheet, "dataset.time", name)
+    if kind_of(values) not in ("numeric", "date"):
+        values = _filled(sheet, "dataset.time", name, "date")  # it names the cell that is no date
+    times = as_numpy(values)
+    if times.dtype.kind == "f" and np.isinf(times).any():
+        raise ConfigError(
+            f"{sheet.where(int(np.isinf(times).argmax()))} has an infinite time.\nRemove the row."
+        )
+    return times.astype(np.int64) if times.dtype.kind in "iu" else times
+
+
+def _spacing(
+    option: "SeriesOptions", distances: np.ndarray, has_dates: bool, fitted: dict[str, Any] | None
+) -> list[float]:
+    if (given := option.max_step) is not None:
+        length = duration(given) if isinstance(given, str) else None
+        if has_dates != (length is not None):
+            clash = (
+                f"dataset.time={option.time} holds {'dates' if has_dates else 'numbers'}, but "
+                f"dataset.max_step={show(given)}"
+            )
+            way_out = "Give it a unit, as in 12h or 4d" if has_dates else "Give a plain number"
+            raise ConfigError(conflict(clash, way_out))
+        # A little more, since 0.3 - 0.2 is not 0.1.
+        return [0, (length / _MICROSECOND if length else float(given)) * (1 + 1e-9)]
+    if fitted:
+        return list(fitted["spacing"])
+    step = float(np.quantile(distances, _STRAYS, method="lower")) if len(distances) else 1.0
+    # Months, days on which the clocks change, and late readings are all within this.
+    return [0.6 * step, 1.4 * step]
+
+
+def _repeated_time(
+    sheet: Sheet, option: "SeriesOptions", first: int, second: int, count: int
+) -> ConfigError:
+    time = sheet.cell(sheet.find("dataset.time", option.time), first)
+    return ConfigError(
+        f"{sheet.where(first)} and {sheet.where(second)} are in one series, and both have the time "
+        f"{time} ({count:,} such rows in all).\nName the columns that tell series apart with "
+        "dataset.by, or merge such rows. If the clocks changed, write the times with their zone."
+    )
