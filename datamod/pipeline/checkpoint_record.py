@@ -112,10 +112,10 @@ def _identity(option: Any, reader: DatasetReader) -> dict[str, Any]:
         digest.update(piece)
     if reader.labels:
         values = reader.labels.values
-        for start in range(0, len(values), _AT_ONCE):
-            digest.update(
-                values[start : start + _AT_ONCE].astype(values.dtype.newbyteorder("<")).tobytes()
-            )
+        step = max(_AT_ONCE // max(values[:1].size, 1), 1)
+        for start in range(0, len(values), step):
+            block = values[start : start + step]
+            digest.update(block.astype(values.dtype.newbyteorder("<")).tobytes())
     paths = option.path.values() if isinstance(option.path, Mapping) else listed(option.path)
     name = ", ".join(os.path.basename(os.path.abspath(p)) for each in paths for p in listed(each))
     return {"name": name, "rows": reader.size or 0, "digest": digest.hexdigest()[:32]}

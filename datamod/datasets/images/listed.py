@@ -136,8 +136,8 @@ def list_files(option: Any, context: ReadContext, medium: Medium) -> Listing:
         return Listing(root, PackedList([name]), None)
     fault = "is neither a folder nor a table" if os.path.exists(path) else "does not exist"
     raise ConfigError(
-        f"dataset.path={option.path} {fault}.\nPoint it at an unpacked folder of {medium.plural}, or "
-        "at a manifest such as a .csv file."
+        f"dataset.path={option.path} {fault}.\nPoint it at an unpacked folder of "
+        f"{medium.plural}, or at a manifest such as a .csv file."
     )
 
 

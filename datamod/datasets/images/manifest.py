@@ -71,8 +71,8 @@ def _path_column(sheet: Sheet, option: "ImageFolderOptions", medium: Medium) -> 
     if len(fitting) != 1:
         has_masks = fitting and medium is IMAGES
         raise ConfigError(
-            f"dataset.path={option.path} has {len(fitting) or 'no'} columns of {medium.key} paths.\n"
-            f"Name one with dataset.{medium.key}, out of: {some(fitting or sheet.names)}."
+            f"dataset.path={option.path} has {len(fitting) or 'no'} columns of {medium.key} "
+            f"paths.\nName one with dataset.{medium.key}, out of: {some(fitting or sheet.names)}."
             + (" For images with masks, use dataset=segmentation." if has_masks else "")
         )
     return fitting[0]

@@ -50,7 +50,7 @@ def spelling(name: str) -> str:
 
 
 def _contents(path: str, medium: Medium, others: Counter[str]) -> tuple[list[str], list[str]]:
-    """A folder's files of the medium, and its subfolders. Other files are counted by their suffix."""
+    """A folder's files of the medium, and its subfolders. Others are counted by their suffix."""
     files, inner = [], []
     try:
         entries = sorted(os.scandir(path), key=lambda entry: (spelling(entry.name), entry.name))

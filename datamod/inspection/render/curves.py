@@ -55,7 +55,7 @@ def _window(
     fitted: dict[str, Any], past: np.ndarray, label: np.ndarray | None = None
 ) -> tuple[list[Any], str]:
     """A label's own past is the column at its place, which is scaled back."""
-    label = np.empty((0, 1)) if label is None else label.reshape(label.shape[:1] + (-1,))
+    label = np.empty((0, 1)) if label is None else label.reshape((*label.shape[:1], -1))
     count = min(label.shape[-1], past.shape[1], _MOST_LINES)
     known = past[:, :count].astype(float)
     for column, fit in zip(known.T, fitted.get("columns", ())):
