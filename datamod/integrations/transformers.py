@@ -232,12 +232,16 @@ def _model_arguments(batch: Any, info: Info) -> dict[str, Any]:
             "model's arguments, and use dataset.pack in place of collate=pack."
         )
     arguments = {name: v.values if isinstance(v, Padded) else v for name, v in batch.items()}
-    if isinstance(ids := batch.get("input_ids"), Padded) and ids.mask is not None:
-        arguments.setdefault("attention_mask", ids.mask.long())
-    if "labels" in arguments or info.label not in arguments:
-        return arguments
-    labels = arguments.pop(info.label)
-    if info.kind != "windows":
-        return arguments | {"labels": labels}
-    ids = arguments[info.input].long()  # a window's label is shifted already
-    return {"input_ids": ids, "labels": ids, "shift_labels": labels.long()}
+    if "labels" not in arguments and info.label in arguments:
+        arguments["labels"] = arguments.pop(info.label)
+    name = "input_ids"
+    if info.kind in ("text", "windows") and info.input in arguments and name not in arguments:
+        name = str(info.input)
+        ids = arguments["input_ids"] = arguments.pop(name).long()
+        if info.kind == "windows":  # their label is shifted already
+            arguments |= {"labels": ids, "shift_labels": arguments["labels"].long()}
+        elif info.pad_id is not None:
+            arguments["attention_mask"] = (ids != info.pad_id).long()
+    if isinstance(padded := batch.get(name), Padded) and padded.mask is not None:
+        arguments["attention_mask"] = padded.mask.long()
+    return arguments

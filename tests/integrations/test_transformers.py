@@ -184,6 +184,21 @@ def test_windows_of_text_are_not_shifted_twice():
     assert loss == pytest.approx(torch.nn.functional.cross_entropy(logits, ids + 1).item())
 
 
+def test_texts_are_classified_as_if_there_were_no_padding():
+    tiny_lm.save()
+    data = pipeline_of("dataset=text", samples.text(), "dataset.tokenizer=tiny")
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "intermediate_size": 8}
+    config = transformers.BertConfig(vocab_size=500, num_hidden_layers=1, **sizes)
+    model = transformers.BertForSequenceClassification(config)
+    args = transformers.TrainingArguments("run", use_cpu=True, disable_tqdm=True)
+    predicted = Noting(model, args, **data).predict("val")
+    view = data["pipeline"].factory().view("val")
+    rows = [view[n] for n in range(len(view))]
+    assert predicted.label_ids.tolist() == [int(each["label"]) for each in rows]
+    alone = torch.cat([model(torch.as_tensor(each["tokens"])[None]).logits for each in rows])
+    assert np.allclose(predicted.predictions, alone.detach(), rtol=1e-4, atol=1e-7)
+
+
 @pytest.mark.parametrize(
     ("example", "data", "checkpoint"),
     [
