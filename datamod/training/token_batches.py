@@ -35,7 +35,8 @@ class TokenBatch(NamedTuple):
         """Of whole rows, with at most that many places unless one row has more."""
         step = max(tokens // self.ids.shape[1], 1) if tokens else len(self.ids)
         for start in range(0, len(self.ids), step):
-            yield self._make(None if t is None else t[start : start + step] for t in self)
+            fields: list[Any] = [None if t is None else t[start : start + step] for t in self]
+            yield TokenBatch(*fields)
 
 
 def require_tokens(info: Info) -> None:

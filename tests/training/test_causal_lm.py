@@ -16,6 +16,7 @@ from tests.fitting import trainer
 from tests.runs import QUIET, build, train
 from tests.support import ROOT, run
 
+pytestmark = pytest.mark.slow
 MODEL = "model=causal_lm model.pretrained=tiny"
 
 
@@ -84,7 +85,6 @@ def test_windows_are_not_shifted_twice():
     assert metrics[0]["val/loss"] == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.slow
 def test_a_run_lowers_the_loss_and_leaves_a_model_that_transformers_loads(chat):
     from transformers import AutoModelForCausalLM
 
@@ -144,7 +144,6 @@ class Kill(lightning.Callback):
             signal.raise_signal(signal.SIGKILL)
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs SIGKILL")
 def test_a_killed_run_ends_with_the_same_weights(chat):
     tiny_lm.save(attention_dropout=0.3)
@@ -163,7 +162,6 @@ def test_a_killed_run_ends_with_the_same_weights(chat):
     assert weights[0] == weights[1] != Path("tiny/model.safetensors").read_bytes()
 
 
-@pytest.mark.slow
 def test_two_ranks_count_each_row_once_and_weigh_tokens_as_one_does(chat):
     tiny_lm.save(initializer_range=0.5)
     # 50 training rows in one step, and validation rows that leave the second rank a filler batch.

@@ -162,6 +162,7 @@ def test_ready_ids_that_would_mislead_are_refused(record, words):
         data_of([record], tokenizer=None)
 
 
+@pytest.mark.slow
 def test_a_batch_is_what_a_model_takes_and_the_second_run_tokenises_nothing(monkeypatch):
     overrides = f"dataset=chat {samples.chat()} loader.batch_size=4"
     module = build(overrides)
@@ -174,6 +175,7 @@ def test_a_batch_is_what_a_model_takes_and_the_second_run_tokenises_nothing(monk
     assert next(iter(build(overrides).val_dataloader()))["labels"].equal(batch["labels"])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_keeps_how_the_text_was_tokenised():
     overrides = f"dataset=chat {samples.chat()}"
     module = build(f"{overrides} dataset.train_on=last dataset.max_length=30")
