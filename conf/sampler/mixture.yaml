@@ -1,3 +1,3 @@
-# Gives each dataset of a ConcatDataset its share of the epoch.
+# Gives each part of a mixture, or dataset of a ConcatDataset, its share.
 defaults:
   - /datamod_sampler_mixture@_here_

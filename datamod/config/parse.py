@@ -1,5 +1,6 @@
 """Reading what a user gave, in YAML or Python, into the schema's options."""
 
+import copy
 import dataclasses
 import difflib
 import json
@@ -62,10 +63,12 @@ class Settings:
     collate: Any
     transform: TransformOptions
     loader: LoaderOptions
+    parts: dict[str, "Settings"] = dataclasses.field(default_factory=dict)  # of dataset=mixture
 
     @property
     def reads_files(self) -> bool:
-        return isinstance(self.dataset, DatasetOptions)
+        is_own = isinstance(self.dataset, DatasetOptions)
+        return is_own or any(part.reads_files for part in self.parts.values())
 
 
 @contextmanager
@@ -104,14 +107,34 @@ def read_settings(given: Mapping[str, Any], faults: Faults) -> Settings:
     """A faulty value is replaced by its default, so that the checks can go on."""
     root = {} if given.get("seed") is None else {"seed": given["seed"]}
     seed = fill(RootOptions, "", root, faults).seed
+    given = {**given, "sampler": _implied_sampler(given.get("sampler"))}
     options = {g: read_option(g, given.get(g), faults) for g in registry.DATA_GROUPS}
     batching = options["batch_sampler"]
     if hasattr(batching, "sampler"):
-        batching.sampler = read_option("sampler", batching.sampler, faults, "batch_sampler.sampler")
-    dataset, split = options["dataset"], options["split"]
-    if split.name == "time" and split.by is None and isinstance(dataset, DatasetOptions):
-        split.by = dataset.time_column()
+        inner = _implied_sampler(batching.sampler)
+        batching.sampler = read_option("sampler", inner, faults, "batch_sampler.sampler")
+    options["split"] = with_time_column(options["split"], options["dataset"])
     return Settings(seed, **options)
+
+
+def with_time_column(split: Any, dataset: Any) -> Any:
+    """split=time needs no `by` where the dataset has a time of its own."""
+    if split.name == "time" and split.by is None and isinstance(dataset, DatasetOptions):
+        split = copy.copy(split)
+        split.by = dataset.time_column()
+    return split
+
+
+def _implied_sampler(value: Any) -> Any:
+    """Shares need no sampler=mixture beside them."""
+    is_auto = isinstance(value, Mapping) and value.get("name") == "auto"
+    return {**value, "name": "mixture"} if is_auto and {"shares", "schedule"} & {*value} else value
+
+
+def given_keys(option: Any) -> dict[str, Any]:
+    """What `read_option` would make this option of."""
+    keys = dict(vars(option))
+    return keys.pop("extras") | keys if isinstance(option, OpenOptions) else keys
 
 
 def read_option(group: str, value: Any, faults: Faults, key: str | None = None) -> Any:
@@ -147,6 +170,8 @@ def _as_keys(group: str, key: str, value: Any, faults: Faults) -> dict[str, Any]
         # A name that is no option is one of the target's arguments.
         if "_target_" in value and "custom" in options and str(value.get("name")) not in options:
             return {"name": "custom", "source": value}
+        if group == "dataset" and "parts" in value:
+            return {"name": "mixture", **value}
         if group == "dataset" and "train" in value:
             for part in set(value) - {"train", "val", "test"}:
                 faults.append(

@@ -77,6 +77,9 @@ _BUILT_IN: dict[str, dict[str, Registration]] = {
         "arrays": _reader(arrays.ArraysOptions, "arrays.reader:ArraysReader"),
         "huggingface": _reader(arrays.HuggingFaceOptions, "huggingface.reader:HuggingFaceReader"),
         "shards": _reader(shards.ShardsOptions, "shards.reader:ShardsReader"),
+        "mixture": Registration(
+            datasets.MixedDatasetOptions, "datamod.pipeline.mixture.reading:read_mixture"
+        ),
         "custom": _reader(datasets.CustomDatasetOptions, "custom:CustomReader"),
     },
     "split": _stage(

@@ -6,8 +6,16 @@ import typing
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from datamod.config import registry
-from datamod.config.parse import Settings, fill, read_option, read_settings, types_of, wrong_value
+from datamod.config import mixtures, registry
+from datamod.config.parse import (
+    Settings,
+    fill,
+    given_keys,
+    read_option,
+    read_settings,
+    types_of,
+    wrong_value,
+)
 from datamod.config.schema.run import CosineOptions, ModelOptions, RootOptions
 from datamod.config.targets import is_spec, locate, targets_in
 from datamod.config.urls import secret_faults
@@ -24,9 +32,11 @@ def check_data_config(
     faults = Faults() if faults is None else faults
     settings = read_settings(config, faults)
     if dataset_keys:
-        keys = {**vars(settings.dataset), **dataset_keys}
+        keys = {**given_keys(settings.dataset), **dataset_keys}
         settings.dataset = read_option("dataset", keys, faults)
     _check(settings, faults)
+    if settings.dataset.name == "mixture":
+        settings.parts = mixtures.read_parts(settings, faults, _check)
     faults.raise_if_any()
     return settings
 
@@ -79,8 +89,10 @@ def check_run_config(
 def _check(settings: Settings, faults: Faults) -> None:
     faults.extend(_order_conflicts(settings))
     for key, option in _chosen(settings).items():
-        faults.extend(option.faults(key))
-    faults.extend(_mixture_conflicts(settings))
+        if (key, option.name, settings.dataset.name) != ("split", "time", "mixture"):
+            faults.extend(option.faults(key))  # that one is checked with each part's own time
+        if key.endswith("sampler") and option.name == "mixture":
+            faults.extend(mixtures.sampler_conflicts(settings, key, option))
     if settings.reads_files and settings.dataset.name in registry.built_in_options("dataset"):
         faults.extend(secret_faults("dataset", vars(settings.dataset)))
     for key, path in _imports(settings):
@@ -106,15 +118,6 @@ def _chosen(settings: Settings) -> dict[str, Any]:
     return {group: getattr(settings, group) for group in registry.DATA_GROUPS} | samplers_of(
         settings
     )
-
-
-def _mixture_conflicts(settings: Settings) -> Iterator[str]:
-    for key, option in samplers_of(settings).items():
-        if option.name == "mixture" and settings.reads_files:
-            yield conflict(
-                f"{key}=mixture mixes several datasets, but dataset={settings.dataset.name} is one",
-                "Use dataset=custom with a ConcatDataset, or sampler=weighted with a column",
-            )
 
 
 def _order_conflicts(settings: Settings) -> Iterator[str]:

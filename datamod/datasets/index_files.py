@@ -82,7 +82,7 @@ def save_split(path: Path, parts: Parts, total: int) -> None:
     write_atomically(path, content.getvalue())
 
 
-def load_split(path: str | Path, total: int) -> Parts:
+def load_split(path: str | Path, total: int | None) -> Parts:
     file = stored_path(path)
     try:
         with zipfile.ZipFile(file) as archive, np.load(file) as saved:
@@ -97,7 +97,7 @@ def load_split(path: str | Path, total: int) -> Parts:
         ) from None
     if version > SPLIT_VERSION:
         raise ConfigError(f"split.path={path} has the newer version {version}.\nUpgrade datamod.")
-    if rows != total:
+    if total not in (None, rows):
         raise ConfigError(
             f"split.path={path} was made for {rows} rows, but the dataset has {total}.\n"
             "Use the dataset that it was made for, or make a new split."

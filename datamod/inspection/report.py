@@ -15,6 +15,7 @@ from datamod.inspection.checks import batches, overlap
 from datamod.inspection.checks.columns import describe_columns
 from datamod.inspection.checks.duplicates import identical
 from datamod.inspection.checks.epochs import plan_epoch
+from datamod.inspection.checks.mixture import describe_mixture
 from datamod.inspection.checks.padding import describe_padding
 from datamod.inspection.checks.ranks import describe_ranks
 from datamod.inspection.checks.repeatability import run_checks
@@ -147,6 +148,7 @@ def _inspect(
         "splits": splits,
         "overlap": shared,
         "sampling": epoch and attempt("sampling", describe_sampling, epoch),
+        "mixture": epoch and attempt("the mixture", describe_mixture, epoch),
         "batches": {
             "structure": attempt("batches", batches.describe_structure),
             "padding": padding,

@@ -33,7 +33,7 @@ class CheckpointRecord:
 
     def __init__(self, option: Any, saved: Mapping[str, Any] | None) -> None:
         if saved is None and option.fitted is not None:
-            saved = _record_in(option.fitted)
+            saved = record_in(option.fitted)
         self.saved, self.is_restored = saved, saved is not None
         self.option = option if saved is None else _as_recorded(option, saved)  # to read with
 
@@ -165,7 +165,7 @@ def _meant(value: Any) -> set[str]:
     return {folded(each) if isinstance(each, str) else str(each) for each in listed(value)}
 
 
-def _record_in(path: Any) -> Mapping[str, Any]:
+def record_in(path: Any) -> Mapping[str, Any]:
     found: Any = None
     try:
         file = unsharded_part(Path(path).expanduser())

@@ -88,6 +88,11 @@ class Data:
         self._take(self.reader.dataset(self.fitted))
 
     @property
+    def conditions(self) -> tuple[ReadContext, dict[str, Any]]:
+        """What it was read under."""
+        return self._context, self._scanning
+
+    @property
     def input(self) -> FieldSpec:
         """With nothing declared, an array that is padded with 0."""
         return self.fields.get(self.field_name("input") or "", FieldSpec("input"))

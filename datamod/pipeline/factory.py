@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from datamod.config import rules
+from datamod.config.mixtures import drawing_sampler
 from datamod.config.parse import Settings, keys_of
 from datamod.config.registry import builder_of
 from datamod.config.schema.loader import LoaderOptions
@@ -22,6 +23,7 @@ from datamod.pipeline.blocks import refuse_refetching
 from datamod.pipeline.checkpoint_record import CheckpointRecord
 from datamod.pipeline.collate import Collating
 from datamod.pipeline.dataset import Data
+from datamod.pipeline.mixture.reading import read_mixture
 from datamod.pipeline.rows import SplitRows
 from datamod.pipeline.split import make_split
 from datamod.pipeline.transforms import Stages, Transforming
@@ -64,19 +66,8 @@ class Factory:
         self.settings = settings
         self._arguments = _loader_arguments(settings.loader)
         transforming = Transforming(settings.transform, settings.reads_files)
-        record = CheckpointRecord(settings.dataset, saved) if settings.reads_files else None
-        context = ReadContext(
-            fitted=record.saved["fitted"] if record and record.saved else None,
-            classes=record.saved["classes"] if record and record.saved else None,
-            skips=settings.loader.on_error == "skip" and not predicts,
-            resizes=transforming.resizes,
-            resamples=transforming.resamples,
-            reserved=_reserved_columns(settings),
-            predicts=predicts,
-            consulted=_consulted_columns(settings),
-        )
-        scanning = {key: v for key, v in self._arguments.items() if key not in _FOR_TRAINING}
-        self.data = Data(settings, context, record, partial(make_split, settings.split), scanning)
+        read = partial(self._read, transforming, predicts)
+        self.data = read_mixture(settings, saved, read) if settings.parts else read(settings, saved)
         if self.data.is_stream:  # of a function's result, the rules could not know that
             Faults(rules.stream_conflicts(settings)).raise_if_any()
         is_batched, shape = batch_size_of(settings) is not None, self.data.input.shape
@@ -185,6 +176,32 @@ class Factory:
         """Take up a changed batch size."""
         self.__dict__.pop("_batch_sampler", None)
 
+    def _read(
+        self,
+        transforming: Transforming,
+        predicts: bool,
+        settings: Settings,
+        saved: Mapping[str, Any] | None,
+        classes: list[Any] | None = None,
+        split: Any = None,
+    ) -> Data:
+        """One dataset. A mixture may give its part the `classes` of all, or its `split`."""
+        record = CheckpointRecord(settings.dataset, saved) if settings.reads_files else None
+        context = ReadContext(
+            fitted=record.saved["fitted"] if record and record.saved else None,
+            classes=record.saved["classes"] if record and record.saved else classes,
+            skips=settings.loader.on_error == "skip" and not predicts,
+            resizes=transforming.resizes,
+            resamples=transforming.resamples,
+            reserved=_reserved_columns(settings),
+            predicts=predicts,
+            consulted=_consulted_columns(settings),
+        )
+        scanning = {key: v for key, v in self._arguments.items() if key not in _FOR_TRAINING}
+        return Data(
+            settings, context, record, split or partial(make_split, settings.split), scanning
+        )
+
     def _shards(self, world_size: int) -> bool:
         if not self.data.is_stream:
             return True
@@ -216,13 +233,13 @@ class Factory:
 
     @cached_property
     def _sampler(self) -> Any:
-        return self._build_sampler("sampler", self.settings.sampler)
+        """It outlasts a change of the batch size, as a mixture's holds where its parts are."""
+        return self._build_sampler(*drawing_sampler(self.settings))
 
     @cached_property
     def _batch_sampler(self) -> Any:
-        option = self.settings.batch_sampler
-        inner = self._build_sampler("batch_sampler.sampler", option.sampler)
-        return builder_of("batch_sampler", option.name)(option, self._drawn_rows("train", inner))
+        option, rows = self.settings.batch_sampler, self._drawn_rows("train", self._sampler)
+        return builder_of("batch_sampler", option.name)(option, rows)
 
     def _training_order(self) -> dict[str, Any]:
         if self.settings.batch_sampler.name != "none":

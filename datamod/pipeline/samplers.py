@@ -21,12 +21,16 @@ from datamod.epoch.splits import index_faults
 from datamod.errors import ConfigError, DataWarning, conflict, show, suggest
 from datamod.indices import Indices
 from datamod.pipeline.blocks import block_sampler, prefers_blocks
+from datamod.pipeline.mixture.data import Mixture
+from datamod.pipeline.mixture.sampler import mix
 from datamod.pipeline.rows import SplitRows
 from datamod.randomness.permutations import permutation
 from datamod.randomness.seeding import derive
 
 
 def build_auto(options: Any, rows: SplitRows) -> Any:
+    if isinstance(rows.data, Mixture):
+        return mix(MixtureOptions(), rows, rows.data)
     if rows.shuffle and prefers_blocks(rows):
         return block_sampler(BlocksOptions(), rows)
     kind = samplers.RandomSampler if rows.shuffle else samplers.SequentialSampler
@@ -70,6 +74,8 @@ def build_subset(options: SubsetOptions, rows: SplitRows) -> Any:
 
 
 def build_mixture(options: MixtureOptions, rows: SplitRows) -> Any:
+    if isinstance(rows.data, Mixture):
+        return mix(options, rows, rows.data)
     dataset = rows.data.parts["train"]
     if not isinstance(dataset, data.ConcatDataset):
         clash = (
@@ -78,7 +84,7 @@ def build_mixture(options: MixtureOptions, rows: SplitRows) -> Any:
         )
         raise ConfigError(conflict(clash, "Join the datasets with torch.utils.data.ConcatDataset"))
     sizes = np.diff(np.searchsorted(rows.numbers, [0, *dataset.cumulative_sizes]))
-    shares = [1.0] * len(sizes) if options.shares is None else options.shares
+    shares: Any = [1.0] * len(sizes) if options.shares is None else options.shares
     return samplers.MixtureSampler(sizes.tolist(), shares, options.num_samples)
 
 

@@ -207,6 +207,8 @@ def two_parts():
 NEEDS = {
     "split=hash": "split.by=1",
     "dataset=custom": "dataset.source._target_=datamod.datasets.digits.load_digits",
+    "dataset=mixture": "dataset.parts={a:digits,b:digits} split.val=5 sampler.num_samples=9 "
+    "sampler.shares={a:1,b:2}",
     "split=group": "split.by=1",
     "split=time": "split.by=1",
     "split=given": "split.val=[1,2]",
@@ -240,7 +242,7 @@ def test_every_option_builds(choice):
     if choice == "sampler=blocks":
         choice += f" dataset=shards {samples.shards()}"
     module = build(f"{choice} {write() if write else NEEDS.get(choice, '')}")
-    for loader in (module.train_dataloader(), module.val_dataloader()):
+    for loader in (module.train_dataloader(), module.pipeline.loader("val")):
         assert sum(1 for _ in loader) == len(loader) > 0
     module.teardown()
 

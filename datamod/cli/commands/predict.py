@@ -11,8 +11,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from datamod.cli.outputs import is_among, is_data, save_output
 from datamod.config.hydra.overrides import output_file
-from datamod.config.parse import to_plain
-from datamod.config.rules import check_run_config
+from datamod.config.parse import given_keys, to_plain
+from datamod.config.rules import check_data_config, check_run_config
 from datamod.errors import ConfigError
 from datamod.system.spreadsheets import as_line
 
@@ -86,6 +86,11 @@ def _config_of(run: Path, overrides: list[str]) -> dict[str, Any]:
             )
     changes = OmegaConf.from_dotlist(overrides)
     path = OmegaConf.select(changes, "dataset.path")
+    if path is not None and config["dataset"]["name"] == "mixture":  # read it as the first part
+        first, *_ = check_data_config(config).parts.values()
+        config |= {"dataset": given_keys(first.dataset), "sampler": None}
+        if "sampler" in config["batch_sampler"]:
+            config["batch_sampler"]["sampler"] = None
     is_other = path is not None and _leave_the_file(config["dataset"], path)
     config = to_plain(OmegaConf.merge(config, changes))
     # The file has only row numbers, so no dataset may skip a row. The model is on the CPU.

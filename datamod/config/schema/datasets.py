@@ -1,11 +1,15 @@
-"""The keys of datasets that come ready-made."""
+"""The keys of datasets that come ready-made, or are made of others."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from datamod.config.schema.base import (
     ColumnRef,
     CustomOptions,
     FieldName,
+    Location,
+    OpenOptions,
     Options,
     Whole,
 )
@@ -33,3 +37,18 @@ class CustomDatasetOptions(CustomOptions, ReadyDatasetOptions):
     val_source: HeldOut = None
     test_source: HeldOut = None
     shard: bool | None = None
+
+
+@dataclass
+class MixedDatasetOptions(ReadyDatasetOptions, OpenOptions):
+    """Several datasets by name; other keys go to each part that has them."""
+
+    parts: dict[str, Any] | None = None
+    fitted: Location | None = None
+
+    def faults(self, key: str) -> Iterator[str]:
+        if not self.parts:
+            yield (
+                f"{key}=mixture needs its parts.\n"
+                f"Add '{key}.parts={{web:{{name:text,path:a.txt}},code:{{name:text,path:b.txt}}}}'."
+            )

@@ -1,8 +1,8 @@
 """The keys of the sampler and batch_sampler groups."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from datamod.config.schema.base import (
     ColumnRef,
@@ -12,9 +12,23 @@ from datamod.config.schema.base import (
     Options,
     both_choose_rows,
 )
-from datamod.config.value_types import RowList, Rule
+from datamod.config.value_types import RowList, Rule, fits
 
 DEFAULT_BATCH_SIZE = 32
+Shares = list[NonNegative] | dict[str, NonNegative]
+
+
+def _is_schedule(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(
+        isinstance(entry, Mapping)
+        and set(entry) == {"after", "shares"}
+        and fits(entry["after"], Count)
+        and fits(entry["shares"], Shares)
+        for entry in value
+    )
+
+
+Schedule = Annotated[Any, Rule(_is_schedule, "a list such as [{after:50000,shares:{a:1,b:3}}]")]
 
 
 @dataclass
@@ -73,10 +87,17 @@ class SubsetOptions(Options):
 
 @dataclass
 class MixtureOptions(Options):
-    """Gives each dataset of a ConcatDataset its share of the epoch."""
+    """Gives each part of a mixture, or dataset of a ConcatDataset, its share."""
 
-    shares: list[NonNegative] | None = None
+    shares: Shares | None = None
     num_samples: Count | None = None
+    schedule: Schedule | None = None
+    unit: Literal["tokens", "rows"] | None = None
+
+    def faults(self, key: str) -> Iterator[str]:
+        starts = [entry["after"] for entry in self.schedule or ()]
+        if starts != sorted(set(starts)):
+            yield f"{key}.schedule changes after {starts} draws.\nMake those numbers rise."
 
 
 @dataclass

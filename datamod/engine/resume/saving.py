@@ -1,18 +1,25 @@
 """What `state_dict` and `load_state_dict` do, beyond the stored form."""
 
+import logging
 from typing import Any
 
 from datamod.engine.fetch.streams import StreamTracker
 from datamod.engine.resume import dataset_state, state
 from datamod.engine.resume.cursor import Cursor
 from datamod.engine.routing import Routing
+from datamod.epoch.mixing import PartsSampler
+from datamod.epoch.plan import Plan
 from datamod.epoch.position import Mark, detail_rank, process_rank
 from datamod.indices import length_of
+
+log = logging.getLogger("datamod")
 
 
 def save(routing: Routing, cursor: Cursor) -> dict[str, Any]:
     spec, plan, mark = routing.spec, routing.plan, cursor.mark()
     saved = state.dump(mark, *routing.identity())
+    if plan is not None and isinstance(mixing := plan.samplers[-1], PartsSampler):
+        saved["mixture"] = mixing.history()
     if datasets := _dataset_states(routing, cursor, mark):
         saved["datasets"] = {"rank": detail_rank(spec.world_size), "states": datasets}
     has_state = plan is None or plan.stateful_sampler() is not None or datasets
@@ -26,12 +33,25 @@ def load(saved: Any, routing: Routing, cursor: Cursor) -> None:
     saved = state.of_this_rank(saved)
     identity, layout = routing.identity()
     parsed = mark = state.parse(saved, identity, layout, routing.spec, routing.plan)
+    if routing.plan is not None:
+        _continue_mixture(saved, routing.plan, mark)
     is_recut = saved["fingerprint"].get("batching") != identity["batching"]
     if mark.position and (is_recut or (routing.plan is not None and routing.plan.seeks)):
         mark = _in_todays_steps(mark, routing)
     _restore_datasets(saved, routing, mark)
     cursor.unread_stream = mark.epoch, saved.get("datasets", {}).get("states", [])
     cursor.load(mark, mark.step - parsed.step)
+
+
+def _continue_mixture(saved: dict[str, Any], plan: Plan, mark: Mark) -> None:
+    """Its shares may be new. They must leave the draws behind the mark as they were."""
+    if not isinstance(mixing := plan.samplers[-1], PartsSampler):
+        return
+    # A batch sampler has made its batches from the whole of the epoch.
+    waits = plan.batched and plan.batch_size is None and mark.position > 0 and not mark.over
+    behind = len(mixing) if mark.over or waits else mark.position
+    if mixing.continue_from(saved.get("mixture"), mark.epoch * len(mixing) + behind) and waits:
+        log.warning("The new shares begin with epoch %d, as this one is batched.", mark.epoch + 1)
 
 
 def _in_todays_steps(mark: Mark, routing: Routing) -> Mark:

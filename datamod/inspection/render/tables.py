@@ -45,6 +45,7 @@ def sections(facts: FactList) -> dict[str, list[Table]]:
     makers = {
         "Splits": _splits,
         "Sampling": _sampling,
+        "Mixture": _mixture,
         "Batches": _batches,
         "Tokens": _tokens,
         "Ranks": _ranks,
@@ -125,6 +126,27 @@ def _sampling(facts: FactList) -> Iterator[Table]:
     if rows and (rest := len(facts["classes"]) - len(rows)):
         rows.insert(len(rows) // 2, _more(rest, len(head)))
     yield Table(head, rows, tuple(range(1, len(head))))
+
+
+def _mixture(facts: FactList) -> Iterator[Table]:
+    if not (mixture := facts.get("mixture")):
+        return
+    has_tokens = mixture["parts"][0]["tokens"] is not None
+    head = ["of the draws", *(["of the tokens"] if has_tokens else []), "times read in an epoch"]
+
+    def cells(mix: FactList) -> list[str]:
+        shares = (mix[key] for key in ("draw_share", "token_share"))
+        return [*(f"{n:.1%}" for n in shares if n is not None), f"{mix['passes']:,.2f}"]
+
+    sizes = ["rows", *(["tokens"] if has_tokens else []), "draws"]
+    rows = [[p["name"], *(number(p[key]) for key in sizes), *cells(p)] for p in mixture["parts"]]
+    yield Table(["part", *sizes, *head], rows, tuple(range(1, len(rows[0]))))
+    rows = [
+        ["" if place else number(phase["after"]), mix["name"], *cells(mix)]
+        for phase in mixture["schedule"]
+        for place, mix in enumerate(phase["parts"])
+    ]
+    yield Table(["after draws", "part", *head], rows, (0, *range(2, 2 + len(head))))
 
 
 def _batches(facts: FactList) -> Iterator[Table]:

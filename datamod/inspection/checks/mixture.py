@@ -1,0 +1,60 @@
+"""How much of an epoch each part of a mixture gets, and how often that repeats it."""
+
+from typing import Any
+
+import numpy as np
+
+from datamod.epoch.mixing import PartsSampler
+from datamod.epoch.plan import Epoch
+from datamod.indices import Floats
+from datamod.inspection.inspected import Inspected
+from datamod.pipeline.mixture.data import Mixture
+
+_MANY_PASSES = 4
+
+
+def describe_mixture(inspected: Inspected, epoch: Epoch) -> dict[str, Any] | None:
+    """`parts` are counted in the first epoch, and `schedule` is what each phase is due."""
+    if not isinstance(data := inspected.data.drawn, Mixture) or not len(epoch.rows):
+        return None
+    plan, names = inspected.factory.loader("train").plan(), list(data.members)
+    sampler = plan.samplers[-1] if plan is not None else None
+    sizes = np.array([len(part.rows["train"]) for part in data.members.values()])
+    counted = [each for each in map(data.training_tokens, names) if each is not None]
+    held = np.array([each.sum() for each in counted]) if counted else None
+    owners = np.searchsorted(sizes.cumsum(), epoch.rows, "right")
+    draws = np.bincount(owners, minlength=len(names))
+    tokens = (
+        np.bincount(owners, np.concatenate(counted)[epoch.rows], len(names)) if counted else None
+    )
+    if isinstance(sampler, PartsSampler) and not epoch.is_whole:
+        draws = np.rint(draws * (len(sampler) / draws.sum())).astype(np.int64)
+
+    def mixes(draws: Floats, tokens: Floats | None) -> list[dict[str, Any]]:
+        return [
+            {
+                "name": name,
+                "draw_share": draws[n] / draws.sum(),
+                "token_share": None if tokens is None else tokens[n] / max(tokens.sum(), 1),
+                "passes": draws[n] / sizes[n],
+            }
+            for n, name in enumerate(names)
+        ]
+
+    parts = [
+        mix | {"rows": sizes[n], "tokens": None if held is None else held[n], "draws": draws[n]}
+        for n, mix in enumerate(mixes(draws * 1.0, tokens))
+    ]
+    for part in (part for part in parts if part["passes"] >= _MANY_PASSES):
+        inspected.log.remark(
+            "part_repeats",
+            f"The part {part['name']!r} is read {part['passes']:,.1f} times in an epoch.",
+            "Lower its share in sampler.shares, or give it more data.",
+        )
+    schedule = []
+    if isinstance(sampler, PartsSampler) and len(sampler.phases) > 1:
+        for start, widths in sampler.phases:
+            due = np.array(widths) / sum(widths) * len(sampler)
+            due_tokens = None if held is None else due * held / sizes
+            schedule.append({"after": start, "parts": mixes(due, due_tokens)})
+    return {"parts": parts, "schedule": schedule}

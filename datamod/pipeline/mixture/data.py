@@ -1,0 +1,143 @@
+"""A mixture as the rest of the pipeline sees it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from datamod.config.mixtures import in_part
+from datamod.config.parse import Settings
+from datamod.datasets.labels import Classes
+from datamod.datasets.part_classes import renumbered_classes
+from datamod.datasets.reader import ReadContext
+from datamod.epoch.splits import PARTS, Parts
+from datamod.errors import ConfigError, StateError
+from datamod.indices import Indices
+from datamod.pipeline.dataset import Data
+from datamod.pipeline.mixture.fields import require_one_kind
+from datamod.pipeline.mixture.joined import join
+from datamod.pipeline.mixture.record import MixtureRecord
+
+
+class Mixture(Data):
+    """Its rows are those of its `members`, end to end, and so are its packs."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        members: Mapping[str, Data],
+        record: MixtureRecord | None,
+        context: ReadContext,
+        scanning: dict[str, Any],
+    ) -> None:
+        reader = join(members)
+        super().__init__(settings, context, record, attrgetter("own_rows"), scanning, reader)
+        self.members, self.spans, self.of_parts, self._record = (
+            members,
+            reader.spans,
+            settings.parts,
+            record,
+        )
+        vars(self).pop("drawn", None)  # unlike other given readers' rows, these may be packed
+
+    @property
+    def own_rows(self) -> Parts:
+        return self.rows
+
+    @cached_property
+    def rows(self) -> Parts:
+        starts = [span.start for span in self.spans.values()]
+        own = self._of_each(attrgetter("rows")).values()
+        return {
+            split: np.concatenate([np.asarray(rows[split]) + at for rows, at in zip(own, starts)])
+            for split in PARTS
+        }
+
+    @cached_property
+    def drawn(self) -> Data:
+        drawn = self._of_each(attrgetter("drawn"))
+        require_one_kind(drawn, self._context.resizes)
+        if drawn == self.members:
+            return self
+        return Mixture(self._settings, drawn, self._record, self._context, self._scanning)
+
+    @cached_property
+    def classes(self) -> Classes | None:
+        """Ready-made parts each know their own, perhaps without a scan."""
+        own = list(filter(None, self._of_each(attrgetter("classes")).values()))
+        if len(own) < len(self.members):
+            return None
+        values = all_classes([each.values for each in own])
+        places = {value: place for place, value in enumerate(values)}
+        codes = np.zeros(self.size, np.int64)
+        for each, span in zip(own, self.spans.values()):  # a test part's labels may not be read
+            codes[span.start :][: len(each.codes)] = np.array([places[v] for v in each.values])[
+                each.codes
+            ]
+        return Classes(codes, values)
+
+    @property
+    def notes(self) -> list[str]:
+        notes = [f"{name}: {note}" for name, part in self.members.items() for note in part.notes]
+        if self.record is None:
+            notes += renumbered_classes({name: part.dataset for name, part in self.members.items()})
+        return notes if self.is_restored else notes + self._notes_on_sharing()
+
+    def require_rows_to_train_on(self) -> None:
+        self._of_each(Data.require_rows_to_train_on)
+
+    def training_tokens(self, name: str) -> Indices | None:
+        """The real tokens in each of that part's training rows; None unless it has tokens."""
+        part = self.members[name]
+        if part.input.kind != "tokens":
+            return None
+        rows, field = np.asarray(part.rows["train"]), part.field_name("input") or ""
+        if (tokens := getattr(part.reader, "tokens", None)) is not None:
+            return tokens[rows]  # type: ignore[no-any-return]
+        if field in part.samples.ragged:
+            return part.samples.longest("sampler.shares", [field])[rows]
+        return np.full(len(rows), len(part.samples.sample[field]))
+
+    def _notes_on_sharing(self) -> list[str]:
+        (name, first), *others = self.members.items()
+        notes = []
+        if self.record is not None and others and first.reader.learns_inputs:
+            notes.append(
+                f"All parts get the scaling, categories or vocabulary of the first, {name}."
+            )
+        split = self._settings.split
+        is_for_all = all(part.split is split for part in self.of_parts.values())
+        if is_for_all and split.name in ("group", "kfold") and split.by is not None:
+            own = [part.column("split.by", split.by, whole=True) for part in self.members.values()]
+            groups, held_out = np.concatenate(own), np.r_[self.rows["val"], self.rows["test"]]
+            if both := {*groups[self.rows["train"]].tolist()} & {*groups[held_out].tolist()}:
+                notes.append(
+                    f"Each part is split by itself, and {len(both):,} values of split.by, such as "
+                    f"{min(both, key=str)!r}, are trained on in one part and held out in another. "
+                    "If they are the same groups, assign them with split=given split.by=COLUMN."
+                )
+        return notes
+
+    def _of_each(self, ask: Callable[[Data], Any]) -> dict[str, Any]:
+        answers = {}
+        for name, part in self.members.items():
+            with naming_the_part(name):
+                answers[name] = ask(part)
+        return answers
+
+
+def all_classes(own: list[list[Any]]) -> list[Any]:
+    if all(each == own[0] for each in own):
+        return own[0]
+    return sorted(set().union(*own), key=lambda value: (isinstance(value, str), value))
+
+
+@contextmanager
+def naming_the_part(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, StateError) as error:
+        raise type(error)(*(in_part(name, fault) for fault in error.args)) from error.__cause__

@@ -1,0 +1,89 @@
+"""Whether the parts are of one kind, and the fields that they then have together."""
+
+from collections.abc import Mapping
+from itertools import combinations
+from typing import Any, NoReturn
+
+from datamod.datasets.reader import FieldSpec
+from datamod.errors import ConfigError, conflict
+from datamod.pipeline.dataset import Data
+
+_ALIKE = "Give them the same settings: a key of dataset itself, such as dataset.pack, goes to all"
+
+
+def shared_fields(parts: Mapping[str, Data]) -> dict[str, FieldSpec]:
+    """Before packing, a corpus has no labels where a chat has."""
+    inputs = {n: f"the input {p.field_name('input')} ({p.input.kind})" for n, p in parts.items()}
+    _require_equal(inputs, _ALIKE)
+    first, *others = (part.fields for part in parts.values())
+    names = [name for name in first if all(name in fields for fields in others)]
+    return {name: _joined([fields[name] for fields in (first, *others)]) for name in names}
+
+
+def require_one_kind(parts: Mapping[str, Data], resizes: bool) -> None:
+    """Of the rows that are drawn. `resizes` says that images may come in any size."""
+    forms = {name: _form(part, resizes) for name, part in parts.items()}
+    _require_equal(forms, _ALIKE)
+
+
+def require_one_meaning(parts: Mapping[str, Data]) -> None:
+    """Of the labels and the token ids."""
+    kinds = {
+        name: "classes as labels" if labels.classes else "quantities as labels"
+        for name, part in parts.items()
+        if (labels := part.reader.labels) is not None
+    }
+    _require_equal(kinds, "Say which they are with dataset.num_classes; 0 means quantities")
+    tokenised = [name for name, part in parts.items() if part.fitted.get("tokenizer")]
+    for one, other in combinations(tokenised, 2):
+        if not _have_one_vocabulary(parts[one], parts[other]):
+            named = {n: f"the tokenizer {parts[n].fitted['tokenizer']}" for n in (one, other)}
+            _refuse(named, "Set dataset.tokenizer once, for all parts")
+
+
+def _have_one_vocabulary(one: Data, other: Data) -> bool:
+    if any(
+        one.fitted[key] == other.fitted.get(key)
+        for key in {"tokenizer", "fingerprint"} & {*one.fitted}
+    ):
+        return True
+    # A chat's fingerprint covers its template too.
+    texts = [part.reader.decode(list(range(part.input.codes[0]))) for part in (one, other)]
+    return texts[0] is not None and texts[0] == texts[1]
+
+
+def _form(part: Data, resizes: bool) -> str:
+    def described(name: str, value: Any) -> str:
+        spec = part.fields.get(name, FieldSpec("other"))
+        shape = list(getattr(value, "shape", ()))
+        if name in part.samples.ragged:
+            shape[0] = "any"
+        if spec.kind == "image" and spec.shape:
+            shape = list(spec.shape[:1] if resizes else spec.shape)
+        return f"{name} {shape}".replace("'", "") if shape and part.fields else name
+
+    fields = sorted(described(name, value) for name, value in part.samples.sample.items())
+    return f"the fields {', '.join(fields)}"
+
+
+def _joined(specs: list[FieldSpec]) -> FieldSpec:
+    first, shapes = specs[0], [spec.shape for spec in specs]
+    shape = None
+    if None not in shapes:
+        shape = tuple(n[0] if len(set(n)) == 1 else None for n in zip(*filter(None, shapes)))
+    codes = tuple(map(max, zip(*(spec.codes for spec in specs))))
+    # An id that is free in one file of ids may be a token in another.
+    pad = first.pad if all(spec.pad == first.pad for spec in specs) else None
+    return first._replace(shape=shape, codes=codes, pad=pad)
+
+
+def _require_equal(described: Mapping[str, str], way_out: str) -> None:
+    names = list(described)
+    for name in names[1:]:
+        if described[name] != described[names[0]]:
+            _refuse({each: described[each] for each in (names[0], name)}, way_out)
+
+
+def _refuse(described: Mapping[str, str], way_out: str) -> NoReturn:
+    pair = ", and ".join(f"{name} has {what}" for name, what in described.items())
+    raise ConfigError(conflict(f"the parts of a mixture must be of one kind, but {pair}", way_out))

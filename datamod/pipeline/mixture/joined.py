@@ -1,0 +1,106 @@
+"""The reader of several parts' rows, end to end."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from torch.utils.data import ConcatDataset
+
+from datamod.datasets.file_labels import Labels
+from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted
+from datamod.datasets.regrouping.groups import Groups
+from datamod.epoch.splits import PARTS, Parts
+from datamod.indices import end_to_end
+from datamod.pipeline.dataset import Data
+from datamod.pipeline.mixture.fields import shared_fields
+
+
+class Joined(DatasetReader):
+    size: int
+    uses_cache = True  # each part sees to that
+
+    def __init__(self, members: Mapping[str, Data]) -> None:
+        self.members = members
+        self.spans = spans = end_to_end({name: part.size for name, part in members.items()})
+        self.size = sum(map(len, spans.values()))
+        self.sets = {f"{split}/{name}": span for split in PARTS for name, span in spans.items()}
+        self._readers = readers = [part.reader for part in members.values()]
+        if all(each := [reader.labels for reader in readers]):
+            labels = list(filter(None, each))
+            missing = [own.missing + span.start for own, span in zip(labels, spans.values())]
+            values = np.concatenate([own.values for own in labels])
+            self.labels = Labels(values, labels[0].classes, np.concatenate(missing))
+        if cuts := [reader.truncation for reader in readers if reader.truncation]:
+            self.truncation = _totals(cuts) | {"max_length": max(c["max_length"] for c in cuts)}
+
+    def dataset(self, fitted: Fitted) -> Any:
+        return ConcatDataset([part.dataset for part in self.members.values()])
+
+    def fields(self, fitted: Fitted) -> dict[str, FieldSpec]:
+        return shared_fields(self.members)
+
+    def column(self, key: str, name: str) -> np.ndarray:
+        return np.concatenate(
+            [part.column(key, name, whole=True) for part in self.members.values()]
+        )
+
+    def release(self) -> None:
+        for reader in self._readers:
+            reader.release()
+
+    def readable(self, row: int) -> dict[str, str]:
+        name, span = next((name, span) for name, span in self.spans.items() if row < span.stop)
+        return {"part": name, **self.members[name].reader.readable(row - span.start)}
+
+    def places(self) -> dict[str, Sequence[Any]]:
+        own = [reader.places() for reader in self._readers]
+        sizes = list(map(len, self.spans.values()))
+        return {"part": np.repeat(list(self.spans), sizes).tolist()} | {
+            key: [place for each, size in zip(own, sizes) for place in each.get(key, [""] * size)]
+            for key in dict.fromkeys(chain(*own))
+        }
+
+    def summary(self, fitted: Fitted, parts: Parts) -> list[dict[str, Any]]:
+        return [
+            line | {"name": f"{name}: {line['name']}"}
+            for name, part in self.members.items()
+            for line in part.reader.summary(part.fitted, {s: part.rows[s] for s in parts})
+        ]
+
+    def decode(self, ids: list[int]) -> str | None:
+        return next(filter(None, (reader.decode(ids) for reader in self._readers)), None)
+
+    def row_files(self) -> Sequence[str] | None:
+        listed = [reader.row_files() for reader in self._readers]
+        return None if None in listed else list(chain(*filter(None, listed)))
+
+    def require_every_row(self) -> None:
+        for reader in self._readers:
+            reader.require_every_row()
+
+
+class JoinedGroups(Joined, Groups):
+    """Of parts that are all packs, or all windows."""
+
+    def __init__(self, members: Mapping[str, Data], groups: Sequence[Groups]) -> None:
+        Joined.__init__(self, members)
+        self.what, self.tokens = groups[0].what, np.concatenate([each.tokens for each in groups])
+        by_split = {s: [each.counts[s] for each in groups if s in each.counts] for s in PARTS}
+        self.counts = {split: _totals(counts) for split, counts in by_split.items() if counts}
+        for total in self.counts.values():
+            if "waste" in total:
+                total["waste"] = total["padding"] / (total["padding"] + total["tokens"])
+
+
+def join(members: Mapping[str, Data]) -> Joined:
+    groups = [part.reader for part in members.values() if isinstance(part.reader, Groups)]
+    return JoinedGroups(members, groups) if len(groups) == len(members) else Joined(members)
+
+
+def _totals(counts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    totals: Counter[str] = Counter()
+    for each in counts:
+        totals.update(each)
+    return dict(totals)

@@ -1,0 +1,63 @@
+"""What a checkpoint keeps about the parts of a mixture."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from datamod.config.mixtures import in_part
+from datamod.datasets.reader import DatasetReader
+from datamod.errors import StateError
+from datamod.pipeline.checkpoint_record import CheckpointRecord
+from datamod.pipeline.dataset import Data
+
+
+def record_of_part(saved: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    """A part that the checkpoint does not know is read as its first part was."""
+    return saved.get("parts", {}).get(name, saved)  # type: ignore[no-any-return]
+
+
+class MixtureRecord(CheckpointRecord):
+    """The first part's record, so that it also serves to read a plain dataset, with all in it."""
+
+    def __init__(
+        self, option: Any, saved: Mapping[str, Any] | None, parts: Mapping[str, Data]
+    ) -> None:
+        self.option, self.saved, self.is_restored = option, saved, saved is not None
+        self._parts = {
+            name: (part.record, part.reader) for name, part in parts.items() if part.record
+        }
+        contents = {
+            name: {key: value for key, value in record.content.items() if key != "parts"}
+            for name, (record, _) in self._parts.items()
+        }
+        self.content = next(iter(contents.values())) | {"parts": contents}
+
+    def confirm(self) -> None:
+        self.is_restored = True
+        for record, _ in self._parts.values():
+            record.confirm()
+
+    @property
+    def is_training_data(self) -> bool:
+        return self._has_its_parts and all(r.is_training_data for r, _ in self._parts.values())
+
+    def require_training_data(self) -> None:
+        if not self._has_its_parts:
+            then = ", ".join((self.saved or {}).get("parts", ())) or "none"
+            raise StateError(
+                f"The checkpoint was trained on other parts ({then}) than the mixture has now "
+                f"({', '.join(self._parts)}).\nKeep them, in that order; a share of 0 leaves one "
+                "out. Or start a new run with the model's weights."
+            )
+        for name, (record, _) in self._parts.items():
+            try:
+                record.require_training_data()
+            except StateError as error:
+                raise StateError(in_part(name, str(error))) from None
+
+    def doubt(self, split: str, reader: DatasetReader) -> str | None:
+        doubts = ((name, record.doubt(split, own)) for name, (record, own) in self._parts.items())
+        return next((in_part(name, doubt) for name, doubt in doubts if doubt), None)
+
+    @property
+    def _has_its_parts(self) -> bool:
+        return self.saved is None or list(self.saved.get("parts", ())) == list(self._parts)

@@ -1,0 +1,64 @@
+"""The sampler of a mixture, from its shares."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+from datamod.config.registry import builder_of
+from datamod.config.schema.samplers import MixtureOptions
+from datamod.epoch.mixing import PartsSampler, Phase, Source
+from datamod.errors import ConfigError, conflict
+from datamod.pipeline.mixture.data import Mixture, naming_the_part
+from datamod.pipeline.rows import SplitRows
+from datamod.samplers import ArraySampler, as_array_sampler
+from datamod.sources.views import split_view
+
+
+def mix(options: MixtureOptions, rows: SplitRows, data: Mixture) -> PartsSampler:
+    sources, first_row = {}, 0
+    for name, part in data.members.items():
+        with naming_the_part(name):
+            sources[name] = Source(first_row, _own_sampler(name, rows, data))
+        first_row += len(part.rows["train"])
+    sizes = tuple(len(source.sampler) for source in sources.values())
+    per_row = units_in_a_row(rows.key, options.unit, data)
+
+    def phase(start: int, shares: Any) -> Phase:
+        if shares is None:
+            return Phase(start, sizes)
+        if isinstance(shares, Mapping):
+            shares = map({str(name): share for name, share in shares.items()}.get, sources)
+        return Phase.of(start, [Fraction(float(s)) / units for s, units in zip(shares, per_row)])
+
+    later = [phase(entry["after"], entry["shares"]) for entry in options.schedule or ()]
+    phases = [phase(0, options.shares), *later]
+    return PartsSampler(sources, phases, options.num_samples or sum(sizes), rows.seed)
+
+
+def units_in_a_row(key: str, unit: str | None, data: Mixture) -> list[Fraction]:
+    """For each part, on average. The shares count these units."""
+    is_text = data.input.kind == "tokens"
+    if unit == "tokens" and not is_text:
+        raise ConfigError(conflict(f"{key}.unit=tokens, but the parts have none", "Remove it"))
+    if unit == "rows" or not is_text or (unit is None and data.reader.labels is not None):
+        return [Fraction(1)] * len(data.members)
+    counted = (data.training_tokens(name) for name in data.members)
+    return [Fraction(max(int(each.sum()), 1), len(each)) for each in counted if each is not None]
+
+
+def _own_sampler(name: str, rows: SplitRows, data: Mixture) -> ArraySampler:
+    """The one that the part would have alone."""
+    part, option = data.members[name], data.of_parts[name].sampler
+    numbers = part.rows["train"]
+    if not len(numbers):
+        raise ConfigError("The split leaves it no training rows.\nHold out fewer.")
+    view = split_view(part.dataset, numbers, None) if option.name == "custom" else None
+    own_rows = replace(rows, numbers=numbers, key="sampler", data=part, view=view)
+    sampler = builder_of("sampler", option.name)(option, own_rows)
+    if (ours := as_array_sampler(sampler)) is None:
+        raise ConfigError(
+            f"Its sampler is a {type(sampler).__name__}, whose order cannot be computed.\n"
+            "Derive it from datamod.samplers.ArraySampler."
+        )
+    return ours
