@@ -34,6 +34,8 @@ def require_one_meaning(parts: Mapping[str, Data]) -> None:
         if (labels := part.reader.labels) is not None
     }
     _require_equal(kinds, "Say which they are with dataset.num_classes; 0 means quantities")
+    numbered = {name: f"the classes {part.reader.target_classes}" for name, part in parts.items()}
+    _require_equal(numbered, "Give all parts the same classes, as with dataset.num_classes")
     tokenised = [name for name, part in parts.items() if part.fitted.get("tokenizer")]
     for one, other in combinations(tokenised, 2):
         if not _have_one_vocabulary(parts[one], parts[other]):

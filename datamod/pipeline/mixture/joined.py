@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
 from torch.utils.data import ConcatDataset
 
-from datamod.datasets.file_labels import Labels
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted
 from datamod.datasets.regrouping.groups import Groups
 from datamod.epoch.splits import PARTS, Parts
@@ -31,7 +31,8 @@ class Joined(DatasetReader):
             labels = list(filter(None, each))
             missing = [own.missing + span.start for own, span in zip(labels, spans.values())]
             values = np.concatenate([own.values for own in labels])
-            self.labels = Labels(values, labels[0].classes, np.concatenate(missing))
+            self.labels = replace(labels[0], values=values, missing=np.concatenate(missing))
+        self.target_classes = readers[0].target_classes
         if cuts := [reader.truncation for reader in readers if reader.truncation]:
             self.truncation = _totals(cuts) | {"max_length": max(c["max_length"] for c in cuts)}
 

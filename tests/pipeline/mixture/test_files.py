@@ -1,6 +1,7 @@
 import json
 import pickle
 import shutil
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -129,6 +130,20 @@ def test_image_folders_share_their_class_numbers():
     brightest = batch["image"].float().mean((1, 3))[:, 4::9].argmax(1)
     assert data.info.classes == ["a", "b", "c"] and torch.equal(brightest, batch["label"])
     assert {f.code for f in data.inspect().findings} == {"identical_samples"}
+
+
+def test_a_part_of_shards_keeps_to_its_blocks():
+    samples.shards()
+    shutil.copytree("shards", "more")
+    blocks = {"name": "blocks", "lanes": 1, "window": 1}
+    far = {"name": "shards", "path": "shards", "sampler": blocks, "split": {"name": "hash"}}
+    data = DataModule({"parts": {"far": far, "near": {"name": "shards", "path": "more"}}})
+    loader = data.train_dataloader()
+    rows = data.indices("train")[list(loader.sampler)]
+    bounds = data.pipeline.factory().data.members["far"].dataset.placement.blocks.bounds
+    visits = [block for block, _ in groupby(np.searchsorted(bounds, rows[rows < 60], "right"))]
+    assert len(visits) == len(set(visits)) < np.sum(rows < 60)
+    assert sum(len(batch["image"]) for batch in loader) == len(set(rows)) == len(rows)
 
 
 def test_a_changed_part_is_named_at_a_resume():
