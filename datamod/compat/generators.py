@@ -15,6 +15,7 @@ import numpy as np
 
 _WORDS = 624 + 1  # the key, and the position in it
 _PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
+_NUMPY: Any = np.random  # its stubs lack the two functions for the bit generator
 
 
 def save_python_generator() -> Callable[[], None]:
@@ -31,7 +32,7 @@ def save_python_generator() -> Callable[[], None]:
 
 def save_numpy_generator() -> Callable[[], None]:
     """The function that puts it back. Seed it before you draw, since this may move it on."""
-    bits = np.random.get_bit_generator()
+    bits = _NUMPY.get_bit_generator()
     if (memory := _numpy_memory(bits)) is None:
         return functools.partial(np.random.set_state, np.random.get_state(legacy=False))
     saved = bytes(memory)
@@ -40,13 +41,18 @@ def save_numpy_generator() -> Callable[[], None]:
     has_spare = bytes(memory) == saved
 
     def restore() -> None:
-        np.random.set_bit_generator(bits)  # which drops any spare
+        _NUMPY.set_bit_generator(bits)  # which drops any spare
         memory[:] = saved
         if has_spare:
             *key, position = memory.cast("I").tolist()
-            np.random.set_state(("MT19937", key, position, 1, spare))
+            _NUMPY.set_state(("MT19937", key, position, 1, spare))
 
     return restore
+
+
+def drop_numpys_spare_draw() -> None:
+    """`np.random.seed` does that only for a Mersenne Twister."""
+    _NUMPY.set_bit_generator(_NUMPY.get_bit_generator())
 
 
 @functools.cache

@@ -9,7 +9,11 @@ import random
 import numpy as np
 import torch
 
-from datamod.compat.generators import save_numpy_generator, save_python_generator
+from datamod.compat.generators import (
+    drop_numpys_spare_draw,
+    save_numpy_generator,
+    save_python_generator,
+)
 
 
 def derive(*parts: int | str) -> int:
@@ -28,7 +32,7 @@ def seed_globals(key: int) -> None:
     random.seed(key)
     # Both are Mersenne Twisters that read 32 bits, so equal seeds would give them equal streams.
     np.random.seed(key >> 31 & 0xFFFFFFFF)
-    np.random.set_bit_generator(np.random.get_bit_generator())  # drops a spare normal draw
+    drop_numpys_spare_draw()
     torch.default_generator.manual_seed(key)
 
 

@@ -119,7 +119,7 @@ def _tensordict(load: Workload) -> Setups:
     }
 
 
-def _index_loop(load: Workload) -> Setups:
+def index_loops(load: Workload) -> Setups:
     x, y = load.dataset.tensors
     ways = {
         "x[rows]": lambda rows: (x[rows], y[rows]),
@@ -141,5 +141,5 @@ PEERS = [
     Peer("SPDL", "spdl", _spdl),
     Peer("Grain", "grain", _grain),
     Peer("TensorDict", "tensordict", _tensordict, arrays_only=True),
-    Peer("index loop", "torch", _index_loop, arrays_only=True),
+    Peer("index loop", "torch", index_loops, arrays_only=True),
 ]

@@ -16,6 +16,7 @@ from torch.utils import data
 from datamod.system.cpus import usable_cpus
 from suite.contenders import basic
 from suite.contenders.feed import Feed
+from suite.contenders.peers import index_loops
 from suite.figures.results import AUTO
 from suite.isolated import IsolatedFeed
 from suite.timing import settle
@@ -57,7 +58,7 @@ def _speeds(load: Workload, rounds: int) -> dict[str, float]:
         ours["bare"] = partial(basic.bare, load)
     loops: Starts = {}
     if isinstance(load.dataset, data.TensorDataset):
-        loops["loop"] = partial(Feed, load, _IndexLoop(load))
+        loops["loop"] = index_loops(load)["index_select"]
     turns = _in_turns(theirs | ours | loops, rounds, partial(Feed.rate, seconds=_TURN))
     rates = {name: median(each) for name, each in turns.items()}
     slower = min(rates[name] for name in ours)
@@ -125,12 +126,3 @@ def _in_turns(starts: Starts, rounds: int, turn: Callable[[Feed], Any]) -> dict[
                 settle()
                 found[name].append(feed.call(turn))
     return {name: turns[1:] for name, turns in found.items()}
-
-
-class _IndexLoop:
-    def __init__(self, load: Workload) -> None:
-        self._load = load
-
-    def __iter__(self) -> Any:
-        for rows in torch.randperm(len(self._load)).split(self._load.batch_size):
-            yield [column.index_select(0, rows) for column in self._load.dataset.tensors]
