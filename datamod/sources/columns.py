@@ -79,6 +79,18 @@ def wrapped(dataset: Any) -> list[Any]:
     return []
 
 
+def name_of(dataset: Any) -> str:
+    """For messages: the user's own class, and never one of ours that wraps it or reads files."""
+    while isinstance(dataset, Transformed | ShardedStream):
+        dataset = dataset.dataset
+    return "the dataset" if _is_internal(dataset) else type(dataset).__name__
+
+
+def _is_internal(dataset: Any) -> bool:
+    is_public = isinstance(dataset, ArrayDataset | PackedList | Ragged)
+    return type(dataset).__module__.startswith("datamod.") and not is_public
+
+
 def columns_of(dataset: Any, guards: list[Guard] | None = None) -> Tree:
     """The dataset's columns, nested as its samples are. They hold while all `guards` are true."""
     checks = [] if guards is None else guards
@@ -114,6 +126,10 @@ def columns_of(dataset: Any, guards: list[Guard] | None = None) -> Tree:
         return _zip(trees, lambda columns: _concat_column(columns, starts))
     if isinstance(dataset, PackedList):
         raise NotArrays("a column holds text or objects")
+    if isinstance(dataset, Transformed):
+        raise NotArrays("a transform runs on each sample")
+    if _is_internal(dataset):
+        raise NotArrays("each sample is decoded or put together when it is read")
     raise NotArrays(f"{type(dataset).__name__} has its own __getitem__")
 
 

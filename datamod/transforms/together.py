@@ -35,7 +35,6 @@ class OnScene:
 
     def __init__(self, fields: SceneFields, field: str | int | None, transform: Any) -> None:
         self.fields, self.transform = fields, transform
-        self._name = getattr(transform, "__name__", type(transform).__name__)
         self._way = _way_for(transform, fields, field)
 
     def __call__(self, scene: Scene) -> Any:
@@ -46,24 +45,12 @@ class OnScene:
         for name in self.fields.masks.keys() & result.keys():
             if (own := tuple(result[name].shape[-2:])) != size:
                 raise ConfigError(
-                    f"After {self._name} the image is {size[0]}x{size[1]} pixels, but {name!r} is "
-                    f"{own[0]}x{own[1]}.\nResize both in each step."
+                    f"After {_name(self.transform)} the image is {size[0]}x{size[1]} pixels, but "
+                    f"{name!r} is {own[0]}x{own[1]}.\nResize both in each step."
                 )
-        return self._without_empty_boxes(result) if self.fields.boxes in result else result
-
-    def _without_empty_boxes(self, scene: Scene) -> Scene:
-        boxes = scene[str(self.fields.boxes)]
-        names = [name for name in self.fields.box_values if name in scene]
-        for name in names:
-            if len(scene[name]) != len(boxes):
-                raise ConfigError(
-                    f"After {self._name} there are {len(boxes)} boxes, but {len(scene[name])} "
-                    f"values in {name!r}.\nRemove SanitizeBoundingBoxes: boxes that are cropped "
-                    "away are dropped without it."
-                )
-        if not _has_corners(boxes) or (kept := (boxes[:, 2:] > boxes[:, :2]).all(1)).all():
-            return scene
-        return scene | {name: scene[name][kept] for name in (str(self.fields.boxes), *names)}
+        if self.fields.boxes not in result:
+            return result
+        return _without_empty_boxes(self.transform, self.fields, result)
 
 
 def _way_for(step: Any, fields: SceneFields, field: str | int | None) -> Callable[..., Any]:
@@ -137,7 +124,10 @@ def _by_user(step: Any, fields: SceneFields, scene: Scene) -> Any:
     if not find_spec("torchvision"):
         return step(scene)
     result = step(_typed(fields, scene))
-    return _plain(result) if isinstance(result, dict) else result
+    if not isinstance(result, dict):
+        return result
+    has_typed_boxes = hasattr(result.get(fields.boxes), "canvas_size")  # so their format is known
+    return _without_empty_boxes(step, fields, _plain(result)) if has_typed_boxes else _plain(result)
 
 
 def _by_albumentations(step: Any, fields: SceneFields, scene: Scene) -> Scene:
@@ -161,9 +151,28 @@ def _on_image_alone(step: Any, fields: SceneFields, scene: Scene) -> Any:
     return result
 
 
+def _without_empty_boxes(step: Any, fields: SceneFields, scene: Scene) -> Scene:
+    boxes = scene[str(fields.boxes)]
+    names = [name for name in fields.box_values if name in scene]
+    for name in names:
+        if len(scene[name]) != len(boxes):
+            raise ConfigError(
+                f"After {_name(step)} there are {len(boxes)} boxes, but {len(scene[name])} "
+                f"values in {name!r}.\nRemove SanitizeBoundingBoxes: boxes that are cropped "
+                "away are dropped without it."
+            )
+    if not _has_corners(boxes) or (kept := (boxes[:, 2:] > boxes[:, :2]).all(1)).all():
+        return scene
+    return scene | {name: scene[name][kept] for name in (str(fields.boxes), *names)}
+
+
+def _name(step: Any) -> str:
+    return str(getattr(step, "__name__", type(step).__name__))
+
+
 def _left_behind(step: Any, fields: SceneFields) -> ConfigError:
     return ConfigError(
-        f"{getattr(step, '__name__', type(step).__name__)} would move or resize the image and "
+        f"{_name(step)} would move or resize the image and "
         f"leave {fields.overlays[0]!r} as it is, so they would no longer match.\nUse the steps of "
         "datamod.transforms or torchvision.transforms.v2, or a function of the whole sample."
     )

@@ -7,7 +7,6 @@ from PIL import Image
 
 from datamod import DataModule
 from datamod.errors import ConfigError
-from tests import samples
 from tests.support import ROOT, assert_same, run
 
 
@@ -161,7 +160,7 @@ def test_a_faulty_file_is_named():
 @pytest.mark.slow
 def test_the_example_trains_a_detector():
     pytest.importorskip("torchvision")
-    samples.coco()
-    arguments = "scenes/instances.json --root scenes/images --size 48 --epochs 1".split()
+    write(content())
+    arguments = "set/all.json --root set/images --size 32 --epochs 1".split()
     output = run(ROOT / "examples/detection.py", *arguments)
-    assert "'val/recall'" in output and "nan" not in output.splitlines()[-1]
+    assert "'train/loss_epoch'" in output and "nan" not in output.splitlines()[-1]

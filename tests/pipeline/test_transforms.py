@@ -8,6 +8,7 @@ from PIL import Image
 from datamod import DataModule, transforms
 from datamod.errors import ConfigError
 from tests import samples
+from tests.support import Stream, text_of
 
 PIXELS = np.random.default_rng(0).integers(256, size=(10, 3, 8, 8), dtype=np.uint8)
 IMAGES = {"name": "image_folder", "path": "images"}
@@ -106,3 +107,22 @@ def test_decoding_for_a_resize_gives_the_pixels_of_the_plain_way():
         for steps in ([resize], [dict, resize])
     ]
     assert torch.equal(batches[0]["image"], batches[1]["image"])
+
+
+def broken(sample):
+    raise RuntimeError("broken")
+
+
+def test_messages_name_users_things_and_not_our_wrappers():
+    samples.image_folder()
+    for step, why in ((None, "each sample is decoded"), (dict, "a transform runs on each sample")):
+        loader = DataModule(IMAGES, transform={"train": step}, num_workers=0).train_dataloader()
+        assert f"because {why}" in loader.explain()
+    streamed = {"name": "custom", "source": Stream(4, broken), "num_classes": 0}
+    for dataset, step, name in (
+        (IMAGES, broken, "of the dataset"),
+        (streamed, str, "stream Stream"),
+    ):
+        with pytest.raises(RuntimeError) as caught:
+            next(iter(DataModule(dataset, transform={"train": step}).train_dataloader()))
+        assert name in text_of(caught.value)

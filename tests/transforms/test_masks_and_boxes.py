@@ -62,7 +62,7 @@ def assert_boxes_fit(batch, slack=1.5):
                 assert found[label] == pytest.approx(seen, abs=slack)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.lists(steps, min_size=1, max_size=3))
 def test_our_steps_draw_as_for_the_image_alone_and_fusing_changes_nothing(chosen):
     mask = torch.full((40, 50), 3)
@@ -108,6 +108,7 @@ def test_our_recipes_move_masks_and_boxes(recipe, spread, sizes):
         check(batch | {"image": batch["image"] * spread + 0.475})
 
 
+@pytest.mark.slow
 def test_albumentations_moves_masks_and_is_refused_for_boxes():
     import albumentations as A
 

@@ -27,8 +27,7 @@ from datamod.errors import ConfigError, SkipLimitError, StorageError, annotate
 from datamod.indices import as_indices
 from datamod.randomness.held_generators import HeldGenerators
 from datamod.randomness.seeding import derive
-from datamod.sources.columns import Guard, NotArrays, reads_like
-from datamod.sources.views import untransformed
+from datamod.sources.columns import Guard, NotArrays, name_of, reads_like
 
 NO_SAMPLE = -1
 _LISTED = 64
@@ -263,7 +262,6 @@ def unwrap_subsets(dataset: Any) -> tuple[Any, list[Any]]:
 def describe(dataset: Any, keys: Sequence[Any]) -> str:
     """Samples by the numbers that the user knows them by: those of the dataset under a Subset."""
     source, subsets = unwrap_subsets(dataset)
-    source = untransformed(source)
     shown = list(keys)[:_LISTED]
     rows = shown
     try:
@@ -273,7 +271,7 @@ def describe(dataset: Any, keys: Sequence[Any]) -> str:
         source, subsets, rows = dataset, [], shown
     noun = "sample" if len(shown) == 1 else "samples"
     more = ", ..." if len(keys) > _LISTED else ""
-    text = f"{noun} {_spell(rows)}{more} of {type(source).__name__}"
+    text = f"{noun} {_spell(rows)}{more} of {name_of(source)}"
     return f"{text} (at {_spell(shown)}{more} in its subset)" if subsets else text
 
 

@@ -19,6 +19,7 @@ from datamod.epoch.replay import opened
 from datamod.errors import DataWarning, StateError, annotate
 from datamod.randomness.held_generators import HeldGenerators
 from datamod.randomness.seeding import derive
+from datamod.sources.columns import name_of
 from datamod.sources.views import Transformed, untransformed
 
 log = logging.getLogger("datamod")
@@ -92,7 +93,7 @@ class StreamFetcher(Fetcher):
         while (likeness := self._read_again(may_give_up=reopenings > 0)) == "other" and reopenings:
             reopenings -= 1
             self._open()
-        name, count = type(self._stream).__name__, self.target.batches
+        name, count = name_of(self._stream), self.target.batches
         if likeness == "same":
             return None
         if likeness == "partly":
@@ -163,7 +164,7 @@ class StreamFetcher(Fetcher):
                 yield sample
 
     def _where(self, batch: int) -> str:
-        return f"batch {batch} of the stream {type(self.spec.dataset).__name__}"
+        return f"batch {batch} of the stream {name_of(self._stream)}"
 
 
 class StreamTracker:
@@ -192,7 +193,7 @@ class StreamTracker:
                 "Resuming by reading %d batches of %s again. With state_dict and load_state_dict "
                 "on the stream, that would be a seek.",
                 replayed,
-                type(spec.dataset).__name__,
+                name_of(spec.dataset),
             )
 
     @staticmethod

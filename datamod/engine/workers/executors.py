@@ -20,6 +20,7 @@ from datamod.engine.workers.process import Died
 from datamod.epoch.position import Task, process_rank
 from datamod.errors import DataWarning, WorkerError
 from datamod.randomness.seeding import derive
+from datamod.sources.columns import name_of
 
 log = logging.getLogger("datamod")
 
@@ -230,7 +231,7 @@ class Pool(Executor):
         if not worker.has_started:
             return "starting"
         if self._spec.stream:
-            return f"reading the stream {type(self._spec.dataset).__name__}"
+            return f"reading the stream {name_of(self._spec.dataset)}"
         indices = next(task[0] for owner, task in self._pending if owner == number)
         keys, at = list(indices) if self._spec.batched else [indices], worker.sample_position()
         if at == NO_SAMPLE or at >= len(keys):

@@ -6,6 +6,7 @@ import numpy as np
 
 from datamod.collate import Pack, Pad
 from datamod.collate.axes import axis_of, length_along
+from datamod.collate.boxes import ListedBoxes
 from datamod.datasets.scan import named_values
 from datamod.epoch.plan import Epoch
 from datamod.indices import Indices
@@ -24,6 +25,8 @@ def describe_padding(inspected: Inspected, epoch: Epoch | None) -> dict[str, Any
         collating = inspected.factory.collating("train")
         fields = collating.varying or inspected.data.drawn.samples.ragged
     if not fields or (epoch is not None and not len(epoch.rows)):
+        return None
+    if isinstance(collating.collate, ListedBoxes):  # they are not padded, and take little room
         return None
     lengths, sizes = _lengths(inspected, fields, epoch)
     collate, longest = collating.collate, lengths.max(axis=0)
