@@ -278,7 +278,7 @@ class DataPipeline:
         self,
         rank: int | None = None,
         world_size: int | None = None,
-        device: Any = None,
+        device: Any = "cpu",  # for a loader that only saves or loads state
         **more: Any,
     ) -> DataLoader[Any]:
         factory = self.factory()
