@@ -27,6 +27,12 @@ os.environ |= {
     "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
 }
 os.environ.pop("AWS_ENDPOINT_URL_S3", None)
+# These tests fork, use several ranks and expect the CPU's results, so "auto" must find no GPU.
+# tests/test_on_a_gpu.py runs tests/gpu in a Python that sees it again.
+os.environ.setdefault("DATAMOD_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ.pop("DATAMOD_EXPERIMENTS", None)
+collect_ignore = ["gpu"]
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or it asks the network when it is imported
 
 

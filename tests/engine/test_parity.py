@@ -348,8 +348,6 @@ def test_sizes_and_order_of_the_worked_examples():
 
 
 def test_pin_memory_without_an_accelerator_warns_and_goes_on():
-    if torch.cuda.is_available():
-        pytest.skip("there is an accelerator")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert flat(DataLoader(torch.arange(2), pin_memory=True)) == [0, 1]
