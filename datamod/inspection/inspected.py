@@ -83,7 +83,7 @@ class Inspected:
                 real.dataset,
                 batch_sampler=[positions.tolist()],
                 collate_fn=real.collate_fn,
-                batch_transform=self.factory.stages(split).batch,
+                batch_transform=real.batch_transform,  # type: ignore[attr-defined]
                 on_error=self.settings.loader.on_error,
                 seed=self.factory.seed,
             )

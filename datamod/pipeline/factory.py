@@ -29,6 +29,7 @@ from datamod.pipeline.split import make_split
 from datamod.pipeline.transforms import Stages, Transforming
 from datamod.samplers import SequentialSampler
 from datamod.sources.views import split_view
+from datamod.system import experiments
 
 # Of the loader's keys, these differ between splits or ranks; the others are passed on as they are.
 _DECIDED_HERE = (
@@ -147,11 +148,13 @@ class Factory:
             arguments |= {"rank": rank or 0, "world_size": world_size}
         is_batched = arguments.get("batch_size", 1) is not None
         collates = is_batched or self.settings.collate.name == "custom"
+        device = device if option.device == "auto" else option.device
+        view, transform = self._view_and_transform(split, device)
         return DataLoader(
-            self.view(split),
+            view,
             collate_fn=self.collating(split).collate if collates else None,
-            batch_transform=self.stages(split).batch,
-            device=device if option.device == "auto" else option.device,
+            batch_transform=transform,
+            device=device,
             seed=self.seed,
             training=split == "train",
             **(self._arguments | arguments | more),
@@ -201,6 +204,15 @@ class Factory:
         return Data(
             settings, context, record, split or partial(make_split, settings.split), scanning
         )
+
+    def _view_and_transform(self, split: str, device: Any) -> tuple[Any, Any]:
+        usual = self.view(split), self.stages(split).batch
+        if split != "train" or device is None or not experiments.is_on("gpu_jpeg"):
+            return usual
+        from datamod.datasets.images.gpu_jpeg import decoded_on
+
+        data, rows = self.drawn(split), None if self.data.is_stream else self.numbers(split)
+        return decoded_on(device, self.settings, data.dataset, rows, *self.stages(split)) or usual
 
     def _shards(self, world_size: int) -> bool:
         if not self.data.is_stream:

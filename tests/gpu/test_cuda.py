@@ -1,5 +1,6 @@
 """Each test's name has that of the experiment that it switches on, if any."""
 
+import gc
 import os
 import signal
 import threading
@@ -9,6 +10,7 @@ import pytest
 import torch
 from torch.utils import data
 
+import datamod
 from datamod import DataLoader, transforms
 from datamod.collate import Pad
 from datamod.engine.device import cuda, locked_slots
@@ -106,6 +108,7 @@ def test_a_killed_worker_loses_nothing(tmp_path):
 
 @under("locked_slots")
 def test_slots_are_pinned_once_and_can_be_pinned_again_by_the_next_workers():
+    gc.collect()  # other tests' workers
     for _ in range(3):
         with DataLoader(Filled(), 16, num_workers=2, persistent_workers=True, device="cuda") as own:
             assert_whole([*own, *own])
@@ -186,6 +189,41 @@ def test_padded_fields_keep_their_container():
     assert batch.values.is_cuda and batch.mask.tolist() == [[True, True], [True, False]]
 
 
+@under("", "one_kernel")
+@pytest.mark.parametrize("shape", [(3, 256, 256), (3, 375, 1000), (1, 40, 1)])
+@pytest.mark.parametrize("count", [1, 9])
+def test_resized_crops_are_within_a_level_of_the_cpus(shape, count):
+    images = torch.randint(256, (2 * count, *shape), dtype=torch.uint8)
+    steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
+    settings = {"batch_size": count, "seed": 0, "batch_transform": transforms.Compose(steps)}
+    there = torch.cat([*DataLoader(images, device="cuda", **settings)])
+    torch.testing.assert_close(
+        there.cpu(), torch.cat([*DataLoader(images, **settings)]), rtol=0, atol=1
+    )
+
+
+@under("gpu_jpeg")
+def test_jpegs_decoded_on_the_gpu_keep_their_labels_and_their_colours(tmp_path):
+    pytest.importorskip("torchvision")
+    pytest.importorskip("hydra")
+    image = pytest.importorskip("PIL.Image")
+    colours = [(200, 30, 30), (30, 200, 30), (30, 30, 200)]
+    for number in range(60):
+        (folder := tmp_path / "photos" / str(number % 3)).mkdir(parents=True, exist_ok=True)
+        name = f"{number}.{'png' if number % 10 == 0 else 'jpg'}"
+        picture = image.new("RGB", (300 + number, 200), colours[number % 3])
+        picture.save(folder / name, progressive=number % 7 == 0)
+    overrides = ["dataset=image_folder", f"dataset.path={folder.parent}", "transform=imagenet"]
+    config = datamod.compose([*overrides, "loader=gpu", "loader.batch_size=8", "split.val=0"])
+    loader, found = datamod.DataPipeline.from_config(config).loader("train"), []
+    assert type(loader.dataset[0]["image"]) is bytes
+    for batch in loader:
+        stall()
+        found.append((batch["image"].argmax(1) == batch["label"][:, None, None]).flatten(1).all(1))
+    assert torch.cat(found).tolist() == [True] * 60
+
+
+@under("", "one_kernel")
 @pytest.mark.parametrize("resident", [False, True])
 def test_transforms_on_the_gpu_match_those_on_the_cpu(resident):
     images = torch.randint(256, (64, 3, 40, 40), dtype=torch.uint8)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from importlib import import_module
 from itertools import repeat
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch.utils import data
 
 import datamod
+from datamod.system import experiments
 from suite.on_gpu.setting import Setting
 
 TrainingStep = Callable[[torch.Tensor, torch.Tensor], Any]
@@ -74,6 +76,8 @@ def one_batch(setting: Setting, size: int, place: str) -> Iterable[Any]:
 
 
 def photos_by_datamod(setting: Setting, size: int, *overrides: str) -> Any:
+    if experiments.is_on("gpu_jpeg"):
+        import_module("torchvision")  # without it this entrant is skipped, and has not failed
     return setting.photo_pipeline(f"loader.batch_size={size}", *overrides).loader("train")
 
 

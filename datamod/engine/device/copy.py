@@ -45,8 +45,19 @@ class OnDevice(Executor):
         if (delivery := self._executor.next()) is None or isinstance(delivery.batch, Nothing):
             return delivery
         mark, batch, report = delivery
-        batch = map_leaves(batch, "to", lambda leaf: leaf.to(self._device))
+        if not self._has_arrived(batch):
+            batch = map_leaves(batch, "to", lambda leaf: leaf.to(self._device))
+        elif self._spec.transform is None:
+            return delivery
         return Delivery(mark, self._transform(batch, mark.position, report), report)
+
+    def _has_arrived(self, batch: Any) -> bool:
+        """For the usual flat batch. Walking a small one takes as long as gathering it."""
+        parts = batch.values() if type(batch) is dict else batch if type(batch) is list else [batch]
+        for part in parts:
+            if type(part) is not torch.Tensor or part.device != self._device:
+                return False
+        return True
 
 
 class CopiedAhead(OneAhead):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 
-from datamod import DataLoader, DataModule
+from datamod import DataLoader, DataModule, DataPipeline
 from datamod.collate import Pad
 from datamod.errors import ConfigError
 from datamod.sources import ArrayDataset, Ragged
@@ -126,7 +126,15 @@ def test_refusals(dataset, settings, words):
         list(DataLoader(dataset, **settings))
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
+def test_a_resident_pipeline_saves_and_loads_its_state():
+    first, second = (DataPipeline(np.arange(50), loader="gpu", resident=True) for _ in range(2))
+    batches = iter(first.loader("train"))
+    next(batches)
+    second.load_state_dict(first.state_dict())
+    assert lists(second.loader("train")) == lists(batches) != []
+
+
+@pytest.mark.slow
 def test_without_a_gpu():
     assert_same(
         list(DataModule(loader="gpu", resident=True).val_dataloader()),
