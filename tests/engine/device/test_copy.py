@@ -9,6 +9,7 @@ from datamod import DataLoader, DataModule, DataPipeline
 from datamod.collate import Pad
 from datamod.errors import ConfigError
 from datamod.sources import ArrayDataset, Ragged
+from tests import samples
 from tests.support import Apply, Pair, Record, Stream, assert_same, flat, lists, noisy
 
 
@@ -124,6 +125,16 @@ def test_a_resident_gather_names_a_row_that_is_out_of_range(experiments, names):
 def test_refusals(dataset, settings, words):
     with pytest.raises(ConfigError, match=words):
         list(DataLoader(dataset, **settings))
+
+
+@pytest.mark.parametrize("cache", [False, True])
+def test_images_cross_as_uint8_and_are_normalised_on_the_device(gpu, cache):
+    samples.WRITERS["image_folder"]()
+    dataset = {"name": "image_folder", "path": "images", "cache": cache}
+    pipeline = DataPipeline(dataset, transform={"name": "imagenet", "size": 16}, device="cpu")
+    for split in ("train", "val"):
+        assert next(iter(pipeline.loader(split)))["image"].dtype == torch.float32
+    assert {copy.dtype for copy, *_ in gpu.queue if copy.ndim == 4} == {torch.uint8}
 
 
 def test_a_resident_pipeline_saves_and_loads_its_state():
