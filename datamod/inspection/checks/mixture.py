@@ -6,7 +6,6 @@ import numpy as np
 
 from datamod.epoch.mixing import PartsSampler
 from datamod.epoch.plan import Epoch
-from datamod.indices import Floats
 from datamod.inspection.inspected import Inspected
 from datamod.pipeline.mixture.data import Mixture
 
@@ -30,7 +29,7 @@ def describe_mixture(inspected: Inspected, epoch: Epoch) -> dict[str, Any] | Non
     if isinstance(sampler, PartsSampler) and not epoch.is_whole:
         draws = np.rint(draws * (len(sampler) / draws.sum())).astype(np.int64)
 
-    def mixes(draws: Floats, tokens: Floats | None) -> list[dict[str, Any]]:
+    def mixes(draws: np.ndarray, tokens: np.ndarray | None) -> list[dict[str, Any]]:
         return [
             {
                 "name": name,
@@ -41,9 +40,9 @@ def describe_mixture(inspected: Inspected, epoch: Epoch) -> dict[str, Any] | Non
             for n, name in enumerate(names)
         ]
 
-    parts = [
+    parts: list[dict[str, Any]] = [
         mix | {"rows": sizes[n], "tokens": None if held is None else held[n], "draws": draws[n]}
-        for n, mix in enumerate(mixes(draws * 1.0, tokens))
+        for n, mix in enumerate(mixes(draws, tokens))
     ]
     for part in (part for part in parts if part["passes"] >= _MANY_PASSES):
         inspected.log.remark(

@@ -146,6 +146,13 @@ def test_a_part_of_shards_keeps_to_its_blocks():
     assert sum(len(batch["image"]) for batch in loader) == len(set(rows)) == len(rows)
 
 
+def test_each_series_is_split_by_its_own_time():
+    keys = samples.series()
+    alone = runs.build(f"dataset=series {keys}").indices("val")
+    mixed = runs.build(f"dataset=mixture dataset.parts={{a:series,b:series}} {keys}")
+    assert mixed.indices("val/a").tolist() == alone.tolist()
+
+
 def test_a_changed_part_is_named_at_a_resume():
     tables()
     data = runs.build(TABLES)
