@@ -103,6 +103,12 @@ def rows_as_given(rows: Any) -> Any:
     return rows if isinstance(rows, RowSet) else np.asarray(rows)
 
 
+def rows_digest(rows: Indices | RowSet) -> str:
+    if isinstance(rows, RowSet):
+        return rows.digest
+    return hashlib.sha256(np.ascontiguousarray(rows, "<i8").data).hexdigest()[:12]
+
+
 def count_below(rows: Indices | RowSet, bounds: Indices) -> Indices:
     """How many of the ascending `rows` come before each bound."""
     return rows.count_below(bounds) if isinstance(rows, RowSet) else rows.searchsorted(bounds)

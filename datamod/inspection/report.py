@@ -15,6 +15,7 @@ from datamod.inspection.checks import batches, overlap
 from datamod.inspection.checks.columns import describe_columns
 from datamod.inspection.checks.duplicates import identical
 from datamod.inspection.checks.epochs import plan_epoch
+from datamod.inspection.checks.fetching import describe_fetching
 from datamod.inspection.checks.mixture import describe_mixture
 from datamod.inspection.checks.padding import describe_padding
 from datamod.inspection.checks.ranks import describe_ranks
@@ -155,6 +156,7 @@ def _inspect(
             "largest": attempt("the largest batch", batches.describe_largest, epoch, largest),
         },
         "tokens": attempt("tokens trained on", describe_tokens),
+        "fetching": epoch and attempt("fetching", describe_fetching, epoch, world_size),
         "ranks": describe_ranks(inspected, world_size, epoch),
         "columns": columns,
         "checks": run_checks(inspected),

@@ -160,10 +160,11 @@ class Data:
         """What the loaders draw: this, or the packs or windows that each split's rows make."""
         if self.is_stream or self._is_undeclared:
             return self
-        if isinstance(self._option, PackingOptions) and self._option.pack:
+        reader = self.reader.regrouped(self.fitted, self.rows)
+        if reader is None and isinstance(self._option, PackingOptions) and self._option.pack:
             where = partial(_where, self.reader)
-            reader: Any = pack(self.dataset, self.input, self.rows, self._option, where)
-        elif (reader := self.reader.regrouped(self.fitted, self.rows)) is None:
+            reader = pack(self.dataset, self.input, self.rows, self._option, where)
+        if reader is None:
             return self
         as_it_comes = attrgetter("own_rows")
         return Data(self._settings, self._context, self.record, as_it_comes, self._scanning, reader)

@@ -14,6 +14,7 @@ from datamod.config.schema.base import (
     Location,
     Whole,
 )
+from datamod.config.schema.packing import PackingOptions
 from datamod.config.value_types import Rule
 from datamod.errors import is_integer
 
@@ -35,7 +36,7 @@ ShardPaths = Location | list[Location]
 
 
 @dataclass
-class ShardsOptions(DatasetOptions):
+class ShardsOptions(PackingOptions, DatasetOptions):
     """Tar, Parquet or JSON Lines files, local or remote, read a block at a time."""
 
     path: ShardPaths | dict[str, ShardPaths] | None = None  # type: ignore[assignment]
@@ -49,6 +50,11 @@ class ShardsOptions(DatasetOptions):
     categorical: FieldList = None
     size: Count | list[Count] | None = None
     channels: Channels | None = None
+    text: FieldName | None = None
+    tokenizer: Location | None = None
+    vocab_size: Count | None = None
+    max_length: Count | None = None
+    end_token: str | None = None
     timeout: Annotated[float, Rule(lambda n: 0 < n < 1e6, "above 0")] = 30.0
     retries: Whole = 6
 

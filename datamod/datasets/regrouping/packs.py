@@ -92,19 +92,23 @@ def pack(
                 "pack.\nCheck dataset.path, and the split."
             )
         if option.overlong == "refuse":
-            _refuse_long(samples.lengths, rows[part], size, where)
-        pieces = _cut(samples, size, splits=option.overlong == "split")
+            refuse_long(samples.lengths, rows[part], size, where)
+        pieces = cut_pieces(samples, size, splits=option.overlong == "split")
         order, members = _arranged(pieces.lengths, option)
         packed.append((pieces.starts[order], pieces.lengths[order], members))
-        counts[part] = _counts(samples, pieces, labels, len(members), size)
+        counts[part] = pack_counts(samples, pieces, labels, len(members), size)
     starts, lengths, members = map(np.concatenate, zip(*packed))
     packs = Packs(ids, labels, Pieces(starts, lengths), members, size, int(spec.pad or 0))
-    fields = {
+    fields, notes = pack_fields(spec, size), pack_notes(counts, size)
+    return Groups("packs", packs, fields, packs.real_tokens(), counts, notes)
+
+
+def pack_fields(spec: FieldSpec, size: int) -> dict[str, FieldSpec]:
+    return {
         "input_ids": spec._replace(shape=(size,), pad=spec.pad or 0),
         "labels": FieldSpec("target", "token_labels", (size,), pad=IGNORED),
         "position_ids": FieldSpec("other", "packed_positions", (size,)),
     }
-    return Groups("packs", packs, fields, packs.real_tokens(), counts, _notes(counts, size))
 
 
 def _token_columns(dataset: Any) -> tuple[Ragged, Ragged | None]:
@@ -124,7 +128,7 @@ def _token_columns(dataset: Any) -> tuple[Ragged, Ragged | None]:
     return ids, labels
 
 
-def _refuse_long(lengths: Indices, rows: Indices, size: int, where: Callable[[int], str]) -> None:
+def refuse_long(lengths: Indices, rows: Indices, size: int, where: Callable[[int], str]) -> None:
     if len(long := np.flatnonzero(lengths > size)):
         raise ConfigError(
             f"{len(long):,} samples are longer than dataset.pack={size}, such as "
@@ -133,7 +137,7 @@ def _refuse_long(lengths: Indices, rows: Indices, size: int, where: Callable[[in
         )
 
 
-def _cut(samples: Pieces, size: int, splits: bool) -> Pieces:
+def cut_pieces(samples: Pieces, size: int, splits: bool) -> Pieces:
     """Pieces of 1 to `size` tokens: all of each sample, or only its first."""
     counts = -(-samples.lengths // size) if splits else np.minimum(samples.lengths, 1)
     skipped = spans(np.zeros_like(counts), counts) * size
@@ -152,13 +156,15 @@ def _arranged(lengths: Indices, option: Any) -> tuple[Indices, Indices]:
     return np.asarray(arrays["order"]), np.asarray(arrays["members"])
 
 
-def _counts(
+def pack_counts(
     samples: Pieces, pieces: Pieces, labels: Ragged | None, packs: int, size: int
 ) -> dict[str, Any]:
     tokens, long = int(pieces.lengths.sum()), samples.lengths > size
     dropped, untrained = int(samples.lengths.sum()) - tokens, 0
     if labels is not None:
-        cut = _cut(Pieces(samples.starts[long], samples.lengths[long]), size, splits=not dropped)
+        cut = cut_pieces(
+            Pieces(samples.starts[long], samples.lengths[long]), size, splits=not dropped
+        )
         values = np.asarray(labels.values)
         untrained = sum(bool((values[at + 1 : at + n] == IGNORED).all()) for at, n in zip(*cut))
     return {
@@ -166,7 +172,7 @@ def _counts(
         "packs": packs,
         "tokens": tokens,
         "padding": packs * size - tokens,
-        "waste": 1 - tokens / (packs * size),
+        "waste": 1 - tokens / (packs * size) if packs else 0.0,
         "split": 0 if dropped else int(long.sum()),
         "truncated": int(long.sum()) if dropped else 0,
         "dropped_tokens": dropped,
@@ -175,7 +181,7 @@ def _counts(
     }
 
 
-def _notes(counts: dict[str, dict[str, Any]], size: int) -> list[str]:
+def pack_notes(counts: dict[str, dict[str, Any]], size: int) -> list[str]:
     total = {key: sum(each[key] for each in counts.values()) for key in next(iter(counts.values()))}
     long = f"of {total['samples']:,} samples are longer than dataset.pack={size}"
     dropped = total["dropped_tokens"]

@@ -5,22 +5,20 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from datamod.config.schema.shards import as_bytes
-from datamod.datasets.cache.places import show_size
+from datamod.collate.padding_values import IGNORED
 from datamod.datasets.column_names import Names
 from datamod.datasets.images.decoding import BadImage, read_size
 from datamod.datasets.images.listed import size_pair
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext, input_and_label
 from datamod.datasets.remote.storage import Storage
-from datamod.datasets.shards import blocks
 from datamod.datasets.shards.choice import choose, label_of
+from datamod.datasets.shards.columns import place_hashes, read_labels, typed_texts, value_hashes
 from datamod.datasets.shards.fetch.block_cache import BlockCache
 from datamod.datasets.shards.fetch.records import CellCodec, Codec
 from datamod.datasets.shards.fetch.store import ShardStore
@@ -28,16 +26,18 @@ from datamod.datasets.shards.files import find_shards
 from datamod.datasets.shards.formats.base import SCALARS, BadShardRow
 from datamod.datasets.shards.index import Indexer, ShardIndex
 from datamod.datasets.shards.index_file import shared_index
-from datamod.datasets.shards.keys import hash_texts
-from datamod.datasets.shards.labels import read_labels, typed_texts
+from datamod.datasets.shards.packs import pack_shards
+from datamod.datasets.shards.placing import place
 from datamod.datasets.shards.samples import ImageForm, NamedBytes, ShardRows
 from datamod.datasets.shards.table import TableCodec, fit_table
+from datamod.datasets.shards.tokens import TokenCodec, measured
 from datamod.datasets.sizes import require_memory
-from datamod.epoch.splits import PARTS
+from datamod.datasets.tables import features
+from datamod.datasets.texts import ids
+from datamod.datasets.texts.pretrained import checked_tokenizer, portable
+from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError, show
-from datamod.indices import RowSet
-from datamod.randomness.permutations import random_bits
-from datamod.state_codec import digest
+from datamod.indices import RowSet, rows_digest
 
 if TYPE_CHECKING:
     from datamod.config.schema.shards import ShardsOptions
@@ -51,7 +51,8 @@ class ShardsReader(DatasetReader):
     size: int
     uses_cache = reads_urls = True
     learns_inputs = guesses_classes = False
-    settled = ("columns", "drop", "categorical")
+    settled = ("columns", "drop", "categorical", "vocab_size", "end_token")
+    _tokens: TokenCodec | None = None
 
     def __init__(self, option: "ShardsOptions", context: ReadContext) -> None:
         self._option, self._context = option, context
@@ -76,7 +77,8 @@ class ShardsReader(DatasetReader):
         if self._label is not None:
             with context.reading_labels(self.notes):
                 self.labels = read_labels(indexer, index, self._label, option.num_classes, context)
-        self._place(as_bytes(option.cache_limit))
+        saved = (context.fitted or {}).get("order")
+        self._placement, self._order = place(index, self._chosen, option, saved, self.notes)
         if option.cache:
             self.notes.append("dataset.cache has no effect: see dataset.cache_limit.")
 
@@ -84,13 +86,14 @@ class ShardsReader(DatasetReader):
         fitted = {"label": self._label, "chosen": self._chosen, "order": self._order}
         if self._chosen.form == "table":
             store, kinds = self._store(None), self._chosen.fields
-            rows = train.digest if isinstance(train, RowSet) else digest(train)
             entry = self._indexer.entry(
                 "scaling",
-                {"kinds": list(kinds.items()), "rows": rows},
-                lambda draft: {"columns": fit_table(store, kinds, train)},
+                {"kinds": list(kinds.items()), "rows": rows_digest(train)},
+                lambda draft: fit_table(store, kinds, train),
             )
             return fitted | entry.meta
+        if self._chosen.form == "tokens":
+            return fitted | self._token_facts(None)
         return fitted | {"channels": self._option.channels or 3, "size": self._image_size()}
 
     def dataset(self, fitted: Fitted) -> ShardRows:
@@ -98,6 +101,12 @@ class ShardsReader(DatasetReader):
         if self._chosen.form == "table":
             store = self._store(TableCodec(fitted["columns"]))
             return ShardRows(store, self._placement, None, labels, ImageForm())
+        if self._chosen.form == "tokens":
+            is_restored = self._context.fitted is not None
+            codec = self._token_codec(self._token_facts(fitted) if is_restored else fitted)
+            self._tokens, store = codec, self._store(codec)
+            measure = partial(measured, self._indexer, store)
+            return ShardRows(store, self._placement, None, labels, ImageForm(), measure)
         store, fields = self._store(self._cell_codec()), self._chosen.fields
         return ShardRows(store, self._placement, fields, labels, self._image_form(fitted))
 
@@ -106,10 +115,41 @@ class ShardsReader(DatasetReader):
         if self._chosen.form == "table":
             codes = TableCodec(fitted["columns"]).code_counts
             return input_and_label(name, FieldSpec("input", "table", codes=codes), label)
+        if self._chosen.form == "tokens":
+            spec = ids.token_field(fitted)._replace(shape=(None,))
+            if "labels" in self._chosen.fields:
+                return {name: spec, "labels": FieldSpec("target", "token_labels", (None,), IGNORED)}
+            return input_and_label(name, spec, label)
         spec, (channels, size, _) = FieldSpec("input"), self._image_form(fitted)
         if self._chosen.fields[name][1] == "image":
             spec = FieldSpec("input", "image", (channels, *(size or (None, None))))
         return input_and_label(name, spec, label)
+
+    def regrouped(self, fitted: Fitted, rows: Parts) -> DatasetReader | None:
+        if not self._option.pack:
+            return None
+        if self._chosen.input != "input_ids":
+            raise ConfigError("The checkpoint was trained without dataset.pack.\nRemove it.")
+        spec = ids.token_field(fitted)
+        return pack_shards(self._indexer, self.dataset(fitted), spec, rows, self._option)
+
+    def decode(self, ids: list[int]) -> str | None:
+        return (
+            self._tokens.loaded().decode(ids) if self._tokens and self._tokens.tokenizer else None
+        )
+
+    def summary(self, fitted: Fitted, parts: Parts) -> list[dict[str, Any]]:
+        """The gaps are those of the training rows."""
+        return [
+            {
+                "name": fit["name"],
+                "kind": fit["kind"],
+                "missing": gaps,
+                "unseen": {},
+                "fitted": features.in_words(fit),
+            }
+            for fit, gaps in zip(fitted.get("columns", ()), fitted.get("gaps", ()))
+        ]
 
     def fingerprint(self) -> Iterator[bytes]:
         yield self._index.meta["digest"].encode()
@@ -127,31 +167,11 @@ class ShardsReader(DatasetReader):
 
     def key_hashes(self, key: str, name: Any) -> Callable[[int, int], np.ndarray]:
         """For split=hash. By default a row's key is its file's name and its place there."""
-        index, name = (
-            self._index,
-            name if name is None else Names(self.column_names).find(key, name),
-        )
-        if name in self._indexer.kinds:
-            index = self._with(name)
-
-            def of_column(start: int, stop: int) -> np.ndarray:
-                texts = index.texts(name, start, stop)
-                gaps = start + np.flatnonzero(pc.equal(texts, ""))
-                for row in np.setdiff1d(gaps, self.labels.missing if self.labels else ())[:1]:
-                    raise ConfigError(
-                        f"{key}={name} has no value in {index.place(row)}.\nFill it in."
-                    )
-                return hash_texts(texts)
-
-            return of_column
-        files = [each.rpartition("/")[2] for each in index.shards.names]
-        of_files = hash_texts(pa.array(files, pa.large_string()))
-
-        def of_place(start: int, stop: int) -> np.ndarray:
-            shards = index.shard_of(rows := np.arange(start, stop))
-            return of_files[shards] + (0 if name else random_bits(0, rows - index.starts[shards]))
-
-        return of_place
+        name = None if name is None else Names(self.column_names).find(key, name)
+        if name not in self._indexer.kinds:
+            return place_hashes(self._index, by_file=name is not None)
+        unused = self.labels.missing if self.labels else ()
+        return value_hashes(self._with(name), key, name, unused)
 
     def readable(self, row: int) -> dict[str, str]:
         cells = {
@@ -174,38 +194,28 @@ class ShardsReader(DatasetReader):
             self._index if column in self._index.meta["columns"] else self._indexed([column], None)
         )
 
-    def _place(self, limit: int) -> None:
-        """A checkpoint keeps what decides the order, so that a resume may have another limit."""
-        index, names, option = self._index, self._chosen.columns, self._option
-        shards, saved = index.shards, (self._context.fitted or {}).get("order", {})
-        total = sum(file.size or 0 for file in shards.files)
-        order = saved if saved.get("bytes") == total else {"bytes": total, "limit": limit}
-        if shards.format == "parquet":
-            if option.block_size is not None:
-                raise ConfigError("A block of Parquet is a row group.\nRemove dataset.block_size.")
-            cut = blocks.cut_row_groups(index, names)
-        else:
-            size = blocks.block_size_for(order["limit"], int(index.offsets(index.starts)[-1]))
-            order = {"block_size": size, **order}
-            order |= {"block_size": as_bytes(option.block_size)} if option.block_size else {}
-            cut = blocks.cut_streams(index, order["block_size"])
-        if is_table := self._chosen.form == "table":
-            row_bytes = 8 + sum(28 if k == "date" else 4 for k in self._chosen.fields.values())
-            cut = cut._replace(stored=np.diff(cut.bounds) * row_bytes)
-        is_decoded = is_table or shards.format == "parquet"
-        is_cached = is_decoded or shards.is_remote or any(shards.are_compressed)
-        order = {"in_blocks": shards.is_remote or int(cut.stored.sum()) > order["limit"], **order}
-        self._order = order
-        self._placement = blocks.Placement(
-            cut, limit if is_cached else None, order["limit"], order["in_blocks"]
-        )
-        if is_cached:
-            blocks.require_room(cut.stored, blocks.Mixing(blocks.LANES[-1], 1), limit)
-        if cut.groups is None and cut.stored.max() > 8 * order["block_size"] < limit < total:
-            self.notes.append(
-                f"The largest block has {show_size(cut.stored.max())}, and large blocks mix "
-                "poorly. A compressed file is one block, so store the shards uncompressed."
-            )
+    def _token_facts(self, fitted: Fitted | None) -> Fitted:
+        """What is fitted, or else what a checkpoint has, once the data has been found to fit it."""
+        option, saved = self._option, fitted or {}
+        length = option.max_length or saved.get("max_length")
+        tokenizer = checked_tokenizer(option.tokenizer or saved.get("tokenizer"), length, saved)
+        facts = {"tokenizer": None, "end_id": None, **saved, "max_length": length}
+        if tokenizer is None:
+            seen = measured(self._indexer, self._store(self._token_codec(facts))).meta
+            size = saved.get("vocab_size", option.vocab_size)
+            facts = ids.id_facts(seen["lowest"], seen["highest"], size) | facts
+            ids.require_within(seen["highest"], facts["vocab_size"], bool(saved))
+            return facts
+        if option.pack and not saved:
+            facts["end_id"] = tokenizer.end_id(option.end_token)
+        name = portable(option.tokenizer) or saved["tokenizer"]
+        return facts | tokenizer.facts | {"tokenizer": name, "digest": tokenizer.digest}
+
+    def _token_codec(self, facts: Fitted) -> TokenCodec:
+        field, (column, *labels) = self._chosen.input, self._chosen.columns
+        tokenizer = facts["tokenizer"] and (facts["tokenizer"], facts["digest"])
+        label = labels[0] if labels else None
+        return TokenCodec(field, column, label, facts["max_length"], tokenizer, facts["end_id"])
 
     def _cell_codec(self) -> Codec | None:
         is_parquet = self._index.shards.format == "parquet"

@@ -1,11 +1,12 @@
 """From a row's cells to its sample."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from datamod.datasets.cache import Entry
 from datamod.datasets.images.decoding import BadImage, decode
 from datamod.datasets.shards.blocks import Placement
 from datamod.datasets.shards.fetch.prefetch import BlockPrefetcher
@@ -34,7 +35,9 @@ class ShardRows(FarRows):
         fields: Mapping[str, tuple[str, CellKind]] | None,
         labels: Mapping[str, np.ndarray],
         images: ImageForm,
+        measure: Callable[[], Entry] | None = None,
     ) -> None:
+        self._measure = measure
         self.store, self.placement, self.worker_safe = store, placement, True
         self._fields, self._labels, self._images = fields, labels, images
 
@@ -51,6 +54,11 @@ class ShardRows(FarRows):
         for field, values in self._labels.items():
             sample[field] = (np.int64 if values.dtype.kind == "i" else np.float32)(values.item(row))
         return sample
+
+    @property
+    def lengths(self) -> np.ndarray | None:
+        """Of the tokens. The first call may take a pass over the data."""
+        return None if self._measure is None else self._measure().arrays["lengths"]
 
     def prefetcher(self, share: float) -> BlockPrefetcher | None:
         return None if self.store.cache is None else BlockPrefetcher(self.store, share)

@@ -55,27 +55,30 @@ def parsed(name: str, kind: str, column: Any) -> Parsed:
 
 def fit_table(
     store: ShardStore, kinds: Mapping[str, str], train: Indices | RowSet
-) -> list[ColumnFit]:
-    """Categories and first and last dates are those of all the training rows."""
+) -> dict[str, Any]:
+    """The `columns` and their `gaps`. Categories and extremes are of all the training rows."""
     bounds = store.blocks.bounds
     firsts, share = count_below(train, bounds), SAMPLED_ROWS / len(train)
 
-    def look(block: int) -> Iterator[tuple[Any, Any]]:
+    def look(block: int) -> Iterator[tuple[Any, Any, int]]:
         cells, rows = store.cells(block), train[firsts[block] : firsts[block + 1]]
         own, is_sampled = rows - bounds[block], uniform(0, rows) < share
         for name, kind in kinds.items():
             column = parsed(name, kind, cells[name])
             column = column._replace(stored=column.stored[own])
             if kind == "categorical":
-                yield None, {column.words[code] for code in np.unique(column.stored) if code >= 0}
+                values: set[Any] = {column.words[n] for n in np.unique(column.stored) if n >= 0}
             else:
-                yield column.stored[is_sampled], _extremes(column)
+                values = _extremes(column)
+            yield column.stored[is_sampled], values, int(column.gaps.sum())
 
     sampled: dict[str, list[np.ndarray]] = {name: [] for name in kinds}
     seen: dict[str, Any] = {name: set() for name in kinds}
+    gaps = dict.fromkeys(kinds, 0)
     blocks = np.flatnonzero(np.diff(firsts)).tolist()
     for found in store.pass_over("Fitting the columns", lambda block: list(look(block)), blocks):
-        for (name, kind), (sample, values) in zip(kinds.items(), found):
+        for (name, kind), (sample, values, count) in zip(kinds.items(), found):
+            gaps[name] += count
             seen[name] |= values
             if kind != "categorical":
                 sampled[name].append(sample)
@@ -85,7 +88,8 @@ def fit_table(
                     f"The column {name} has over {MAX_CATEGORIES:,} categories, which is the limit."
                     f"\nLeave it out with {list_override('dataset.drop', [name])}"
                 )
-    return [_fit(name, kind, sampled[name], seen[name]) for name, kind in kinds.items()]
+    columns = [_fit(name, kind, sampled[name], seen[name]) for name, kind in kinds.items()]
+    return {"columns": columns, "gaps": list(gaps.values())}
 
 
 def _extremes(column: Parsed) -> set[int]:

@@ -154,7 +154,7 @@ class CorpusReader(DatasetReader):
 
         def work(run: DocumentRun) -> dict[str, np.ndarray]:
             if tokenizer is not None:
-                codes, lengths = _with_ends(tokenizer, run.documents, end_id or 0)
+                codes, lengths = with_ends(tokenizer, run.documents, end_id or 0)
             else:
                 codes, lengths = ids.flat_ids("", run.documents, str)
             return {"ids": codes, "lengths": lengths, "rows": run.rows}
@@ -203,7 +203,7 @@ def _chunks(run: DocumentRun) -> Iterator[tuple[DocumentRun, float]]:
         yield DocumentRun(run.documents[start:stop], run.rows[start:stop], share), share
 
 
-def _with_ends(tokenizer: Pretrained, texts: pa.Array, end_id: int) -> tuple[np.ndarray, Indices]:
+def with_ends(tokenizer: Pretrained, texts: pa.Array, end_id: int) -> tuple[np.ndarray, Indices]:
     """Each text ends in one end token, be it the tokenizer's own. A blank one has no tokens."""
     is_filled, lengths = are_filled(texts), np.zeros(len(texts), np.int64)
     codes, lengths[is_filled] = tokenizer.encode_run(texts.filter(is_filled))

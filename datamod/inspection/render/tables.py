@@ -49,6 +49,7 @@ def sections(facts: FactList) -> dict[str, list[Table]]:
         "Batches": _batches,
         "Tokens": _tokens,
         "Ranks": _ranks,
+        "Shards": _fetching,
         "Columns": _columns,
         "Engine": _engine,
         "Checks": _checks,
@@ -235,6 +236,16 @@ def _ranks(facts: FactList) -> Iterator[Table]:
             else:
                 rows.append(["", ranks, number(count), "", ""])
     yield Table(["split", "rank", "steps", "rows dropped", "rows repeated"], rows, (2, 3, 4))
+
+
+def _fetching(facts: FactList) -> Iterator[Table]:
+    if not (fetching := facts.get("fetching")):
+        return
+    rows = [[e["span"], number(e["draws"]), f"{e['stray']:.2f}"] for e in fetching["mixing"]]
+    yield Table(["classes in", "draws", "stray (a full shuffle is 1)"], rows, (1, 2))
+    passes = fetching["traffic"].items()
+    rows = [[name, _bytes(each["bytes"]), number(each["requests"])] for name, each in passes]
+    yield Table(["an epoch from an empty cache", "fetches", "blocks"], rows, (1, 2))
 
 
 def _columns(facts: FactList) -> Iterator[Table]:

@@ -5,11 +5,13 @@ import os
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from datamod.datasets.cache.places import show_size
 from datamod.datasets.shards.fetch.store import ShardStore
@@ -56,10 +58,16 @@ if hasattr(os, "register_at_fork"):
 
 
 class BlockPrefetcher:
-    """Serves one pass of one rank, which may claim `share` of the cache."""
+    """Serves one pass of one rank, which may claim `share` of the cache.
 
-    def __init__(self, store: ShardStore, share: float) -> None:
+    `to_rows` leads from the rows that are drawn to one of the store's in each one's block.
+    """
+
+    def __init__(
+        self, store: ShardStore, share: float, to_rows: Callable[[Indices], Indices] = np.asarray
+    ) -> None:
         assert store.cache is not None
+        self._to_rows = to_rows
         # A fetch that fails here is made again, with all its retries, by the batch that needs it.
         self._store = replace(
             store, storage=replace(store.storage, retries=min(store.storage.retries, 1))
@@ -75,7 +83,7 @@ class BlockPrefetcher:
 
     def want(self, step: int, rows: Indices, is_due: bool) -> bool:
         is_whole = True
-        for block in dict.fromkeys(self._store.blocks.of(rows).tolist()):
+        for block in dict.fromkeys(self._store.blocks.of(self._to_rows(rows)).tolist()):
             if block not in self._last_use:
                 size = self._sizes.item(block)
                 if not is_due and self._claimed + size > _CLAIMED_SHARE * self._room:

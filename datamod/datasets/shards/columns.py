@@ -1,6 +1,7 @@
-"""An indexed column as values, or as labels that are worked out a stretch at a time."""
+"""An indexed column as values, or as labels or hashes that are worked out a stretch at a time."""
 
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -13,8 +14,11 @@ from datamod.datasets.file_labels import Labels
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.shards.formats.base import CellKind
 from datamod.datasets.shards.index import Indexer, ShardIndex
+from datamod.datasets.shards.keys import hash_texts
 from datamod.errors import ConfigError
+from datamod.randomness.permutations import random_bits
 
+RowHashes = Callable[[int, int], np.ndarray]  # of the rows from one number to another
 _MOST_CLASSES = 1_000_000
 _MOST_NUMBERED = 100_000  # with more values than this, numbers are a quantity unless declared
 _TYPES: dict[CellKind, list[pa.DataType]] = {
@@ -33,6 +37,31 @@ def typed_texts(texts: pa.Array, kind: CellKind) -> np.ndarray:
         with suppress(pa.ArrowInvalid):
             return texts.cast(wanted).to_numpy(zero_copy_only=False)
     return texts.to_numpy(zero_copy_only=False)
+
+
+def value_hashes(index: ShardIndex, key: str, name: str, unused: Any) -> RowHashes:
+    """A gap is refused, unless its row is among the `unused`."""
+
+    def hashes(start: int, stop: int) -> np.ndarray:
+        texts = index.texts(name, start, stop)
+        if len(gaps := start + np.flatnonzero(pc.equal(texts, ""))):
+            for row in np.setdiff1d(gaps, unused)[:1]:
+                raise ConfigError(f"{key}={name} has no value in {index.place(row)}.\nFill it in.")
+        return hash_texts(texts)
+
+    return hashes
+
+
+def place_hashes(index: ShardIndex, by_file: bool) -> RowHashes:
+    """Without a file's folder, which depends on the other files. Namesakes are then on one side."""
+    names = [name.rpartition("/")[2] for name in index.shards.names]
+    of_files = hash_texts(pa.array(names, pa.large_string()))
+
+    def hashes(start: int, stop: int) -> np.ndarray:
+        shards = index.shard_of(rows := np.arange(start, stop))
+        return of_files[shards] + (0 if by_file else random_bits(0, rows - index.starts[shards]))
+
+    return hashes
 
 
 def read_labels(

@@ -1,0 +1,131 @@
+"""`dataset.pack` on shards. A pack's samples come from one block, so packs lie in blocks too."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from datamod.datasets.cache import Draft, Entry
+from datamod.datasets.reader import FieldSpec
+from datamod.datasets.regrouping import packs
+from datamod.datasets.regrouping.best_fit import best_fit
+from datamod.datasets.regrouping.groups import Groups
+from datamod.datasets.regrouping.packs import Packs, Pieces
+from datamod.datasets.shards.blocks import Blocks
+from datamod.datasets.shards.fetch.prefetch import BlockPrefetcher
+from datamod.datasets.shards.index import Indexer
+from datamod.datasets.shards.samples import ShardRows
+from datamod.epoch.splits import PARTS, Parts
+from datamod.errors import ConfigError
+from datamod.indices import Indices, count_below, rows_digest
+from datamod.sources.ragged import Ragged, row_number
+from datamod.sources.regrouped import Regrouped
+from datamod.sources.views import FarRows
+
+if TYPE_CHECKING:
+    from datamod.config.schema.shards import ShardsOptions
+
+
+class ShardPacks(Regrouped, FarRows):
+    """The entry has the row, start and length of all `pieces`, and where each pack's `ends`."""
+
+    def __init__(self, documents: ShardRows, entry: Entry, width: int, pad_id: int) -> None:
+        super().__init__(len(entry.arrays["ends"]), width, np.array(entry.meta["digest"]))
+        self._documents, self._pad_id, self.worker_safe = documents, pad_id, True
+        self._pieces, self._ends = entry.arrays["pieces"], entry.arrays["ends"]
+        sources, counts = np.asarray(entry.arrays["blocks"]).T
+        whole = documents.placement.blocks
+        blocks = Blocks(np.r_[0, counts.cumsum()], whole.fetched[sources], whole.stored[sources])
+        self.placement = documents.placement._replace(blocks=blocks)
+
+    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
+        pieces = self._pieces_of(index)
+        cut = [(self._documents[row], slice(at, at + n)) for row, at, n in pieces.tolist()]
+        lengths = pieces[:, 2]
+        held = {
+            name: Ragged.from_flat(
+                np.concatenate([each[name][span] for each, span in cut]), lengths
+            )
+            for name in cut[0][0]
+        }
+        own = Pieces(lengths.cumsum() - lengths, lengths)
+        ids, count = held["input_ids"], np.array([len(lengths)])
+        return Packs(ids, held.get("labels"), own, count, self.width, self._pad_id)[0]
+
+    def members(self, row: int) -> Indices:
+        return self._pieces_of(row)[:, 0]
+
+    def prefetcher(self, share: float) -> BlockPrefetcher:
+        def last_members(rows: Indices) -> Indices:
+            return np.asarray(self._pieces)[np.asarray(self._ends)[rows] - 1, 0]  # type: ignore[no-any-return]
+
+        return BlockPrefetcher(self._documents.store, share, last_members)
+
+    def _pieces_of(self, index: int) -> Indices:
+        row = row_number(index, len(self))
+        return np.asarray(self._pieces)[
+            self._ends.item(row - 1) if row else 0 : self._ends.item(row)
+        ]
+
+
+def pack_shards(
+    indexer: Indexer, documents: ShardRows, spec: FieldSpec, rows: Parts, option: "ShardsOptions"
+) -> Groups:
+    size, store = option.pack or 0, documents.store
+    parts = {part: rows[part] for part in PARTS if len(rows.get(part, ()))}
+
+    def build(draft: Draft) -> dict[str, Any]:
+        counts, digest, written = {}, hashlib.sha256(), 0
+        for part, own in parts.items():
+            total: Counter[str] = Counter()
+            for block, pieces, members, figures in _packed(documents, own, option):
+                total.update(figures)
+                if len(members):
+                    ends = members.cumsum()
+                    draft.append("pieces", pieces)
+                    draft.append("ends", written + ends)
+                    draft.append("tokens", np.add.reduceat(pieces[:, 2], ends - members))
+                    draft.append("blocks", np.array([[block, len(members)]], "<i8"))
+                    digest.update(pieces.tobytes() + members.astype("<i8").tobytes())
+                    written += len(pieces)
+            if not total["packs"]:
+                raise ConfigError(
+                    f"All {len(own):,} rows of the {part} split are empty, so there is nothing to "
+                    "pack.\nCheck dataset.path, and the split."
+                )
+            counts[part] = dict(total) | {"waste": total["padding"] / (total["packs"] * size)}
+        return {"counts": counts, "digest": list(digest.digest())}
+
+    assert store.codec is not None
+    settings = {
+        "tokens": store.codec.identity,
+        "packing": [size, option.overlong, rows_digest(store.blocks.bounds)],
+        "rows": {part: rows_digest(own) for part, own in parts.items()},
+    }
+    entry = indexer.entry("packs", settings, build)
+    dataset, counts = ShardPacks(documents, entry, size, int(spec.pad or 0)), entry.meta["counts"]
+    fields, notes = packs.pack_fields(spec, size), packs.pack_notes(counts, size)
+    return Groups("packs", dataset, fields, np.asarray(entry.arrays["tokens"]), counts, notes)
+
+
+def _packed(
+    documents: ShardRows, rows: Any, option: "ShardsOptions"
+) -> Iterator[tuple[int, Indices, Indices, dict[str, Any]]]:
+    """For each block: its pieces, pack after pack; the number in each pack; and its figures."""
+    size, store, every = option.pack or 0, documents.store, documents.lengths
+    assert every is not None
+    firsts = count_below(rows, store.blocks.bounds)
+    for block in np.flatnonzero(np.diff(firsts)).tolist():
+        own = rows[firsts[block] : firsts[block + 1]]
+        lengths = np.asarray(every)[own].astype(np.int64)
+        if option.overlong == "refuse":
+            packs.refuse_long(lengths, own, size, store.index.place)
+        samples = Pieces(lengths.cumsum() - lengths, lengths)
+        starts, sizes = cut = packs.cut_pieces(samples, size, splits=option.overlong == "split")
+        order, members = best_fit(sizes, size)
+        owners = np.searchsorted(samples.starts, starts, "right") - 1
+        pieces = np.stack([own[owners], starts - samples.starts[owners], sizes], axis=1)
+        figures = packs.pack_counts(samples, cut, None, len(members), size)
+        yield block, pieces[order].astype("<i8"), members, figures
