@@ -25,6 +25,8 @@ class Info:
     pad_id: int | None = None  # what texts are padded with
     version: int = field(default=1, repr=False)  # checkpoints may hold it, under this module's name
     ignore_index: int | None = None  # what a mask holds where a pixel has no class
+    multilabel: bool = False  # the label has a 0 or 1 for each of `classes`
+    targets: list[str] | None = None  # the names of the label's quantities, if it has several
 
     @property
     def num_classes(self) -> int | None:

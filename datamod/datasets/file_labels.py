@@ -1,7 +1,7 @@
 """The labels of a dataset of files: classes or quantities, and the rows that have none."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,11 +13,36 @@ _MANY_CLASSES = 20
 _MAX_CLASSES = 1_000_000
 
 
+class Several(NamedTuple):
+    """What the columns of labels are that have several values for each row."""
+
+    names: list[str]
+    multilabel: bool  # each is 0 or 1, and not a quantity
+    separator: str | None = None  # of the tags, if they share a cell
+
+
 @dataclass(frozen=True)
 class Labels:
     values: np.ndarray  # for each row its class's number, or else its quantity; 0 if it has none
     classes: list[Any] | None  # their names
     missing: Indices = field(default_factory=lambda: np.empty(0, np.int64))
+    several: Several | None = None
+
+    @property
+    def is_multilabel(self) -> bool:
+        return self.several is not None and self.several.multilabel
+
+    def rarest(self, rows: Indices) -> Indices:
+        """Of a multi-label: each row's class that is rarest among `rows`; after the last, for none.
+
+        Balancing these, in a split or a sampler, looks after the classes that need it most.
+        """
+        count = self.values.shape[1]
+        codes = np.full(len(self.values), count)
+        is_counted = np.isin(np.arange(len(codes)), rows)[:, None]
+        for code in np.argsort(-self.values.sum(0, where=is_counted), kind="stable"):
+            codes[self.values[:, code] > 0] = code
+        return codes
 
     @classmethod
     def of(

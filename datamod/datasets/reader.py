@@ -9,13 +9,14 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from datamod.datasets.digests import file_samples
-from datamod.datasets.file_labels import Labels
+from datamod.datasets.file_labels import Labels, Several
 from datamod.epoch.margins import Timeline
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError, suggest
 from datamod.indices import Indices
 
 Fitted = dict[str, Any]  # JSON values only, as it goes into checkpoints
+SEVERAL = "several_labels"  # the key in it that the pipeline adds for such labels
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,11 @@ class ReadContext:
     reserved: tuple[str | int, ...] = ()  # columns that assign rows to splits or weigh them
     predicts: bool = False  # the files are read only for a checkpoint's predictions
     consulted: tuple[str | int, ...] = ()  # other columns that the split or a sampler will ask for
+
+    @property
+    def several(self) -> Several | None:
+        """What the checkpoint's labels are, if a row has several."""
+        return Several(**kept) if (kept := (self.fitted or {}).get(SEVERAL)) else None
 
     def class_count(self, given: int | None) -> int | None:
         """dataset.num_classes, or 0 if the checkpoint was trained on quantities."""

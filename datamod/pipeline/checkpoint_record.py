@@ -14,7 +14,7 @@ import torch
 from datamod.compat.lightning import unsharded_part
 from datamod.config import registry
 from datamod.datasets.column_names import folded, listed
-from datamod.datasets.reader import DatasetReader, Fitted
+from datamod.datasets.reader import SEVERAL, DatasetReader, Fitted
 from datamod.errors import ConfigError, Faults, StateError, show
 from datamod.indices import Indices
 from datamod.state_codec import require_version
@@ -93,6 +93,8 @@ def _new_record(option: Any, reader: DatasetReader, fitted: Fitted) -> dict[str,
             f"A checkpoint cannot keep what {type(reader).__name__}.fit returns: {error}.\n"
             "Return only JSON values; an array's tolist() gives those."
         ) from None
+    if reader.labels and reader.labels.several:
+        fitted[SEVERAL] = reader.labels.several._asdict()
     keys = (*_SETTLED, *reader.settled)
     if option.name in registry.built_in_options("dataset"):  # others may mean more by these names
         keys = (*keys, *_INHERITED, *_INPUTS)

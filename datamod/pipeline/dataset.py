@@ -14,7 +14,7 @@ from datamod.config.parse import Settings
 from datamod.config.registry import builder_of
 from datamod.config.schema.packing import PackingOptions
 from datamod.datasets.column_names import Names
-from datamod.datasets.file_labels import Labels
+from datamod.datasets.file_labels import Labels, Several
 from datamod.datasets.labels import Classes, find_classes
 from datamod.datasets.part_classes import (
     comparable_labels,
@@ -189,10 +189,17 @@ class Data:
         return found
 
     @property
+    def multilabel(self) -> Labels | None:
+        """The labels, if a row may have any number of classes."""
+        labels = self.reader.labels
+        return labels if labels is not None and labels.is_multilabel else None
+
+    @property
     def is_quantity(self) -> bool:
         """Whether the label is known to be one, and so not classes."""
         if (labels := self.reader.labels) is not None:
-            return not labels.classes and labels.values.ndim == 1
+            is_named = labels.values.ndim == 1 or labels.several is not None
+            return not labels.classes and is_named and not labels.is_multilabel
         return self._is_undeclared and self._option.num_classes == 0
 
     def column(self, key: str, field: Any, whole: bool = False) -> np.ndarray:
@@ -363,8 +370,21 @@ def _distinct(values: np.ndarray, rows: Any) -> np.ndarray:
     return np.concatenate([np.unique(values[rows[at : at + _AT_ONCE]]) for at in starts])
 
 
+def _several_note(several: Several, values: np.ndarray) -> str:
+    if not several.multilabel:
+        return f"The label is {len(several.names):,} quantities, as its columns are not all 0 or 1."
+    counts = values.sum(0)
+    ends = (f"{several.names[at]} ({counts[at]:,.0f})" for at in (counts.argmax(), counts.argmin()))
+    return (
+        f"The label is multi-label, with {len(counts):,} classes; their rows range from "
+        f"{' to '.join(ends)}, and {(values.sum(1) == 0).sum():,} rows have none."
+    )
+
+
 def _guess_notes(labels: Labels, labelled: np.ndarray) -> list[str]:
     """Whole numbers may be classes or a quantity."""
+    if labels.several:
+        return [_several_note(labels.several, labels.values[labelled])]
     start = "The label's whole numbers are taken as"
     if labels.classes:
         if type(labels.classes[0]) is not int:

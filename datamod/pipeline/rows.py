@@ -42,6 +42,8 @@ class SplitRows:
         """Of all the source's rows. `wish` is the setting that needs them."""
         if by is not None:
             return Classes.of(f"{self.key}.by", self.data.column(f"{self.key}.by", by))
+        if (labels := self.data.multilabel) and labels.several:
+            return Classes(labels.rarest(self.numbers), [*labels.several.names, None])
         if self.data.is_quantity:
             raise quantity_fault(wish, f"Name a column of classes with {self.key}.by")
         if self.data.classes is None:

@@ -164,4 +164,8 @@ def _by_class_name(given: Mapping[Any, float], by: Any, rows: SplitRows) -> np.n
                 f"{key} names {label!r}, which is no class.\n{suggest(label, aliases)}"
             )
         weights[known.index(str(label))] = weight
-    return samplers.check_weights(weights, key)[classes.codes[rows.numbers]]
+    weights = samplers.check_weights(weights, key)
+    if by is None and rows.data.multilabel:  # a row weighs as much as its heaviest class
+        has = rows.data.multilabel.values[rows.numbers]
+        return np.where(has.any(1), (has * weights[:-1]).max(1), weights[-1])
+    return weights[classes.codes[rows.numbers]]

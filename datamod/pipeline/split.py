@@ -187,6 +187,8 @@ def _groups(column: np.ndarray) -> Indices:
 def _labels(stratify: bool | None, data: Data) -> Indices | None:
     if stratify and data.is_quantity:
         raise quantity_fault("split.stratify=true", "Remove split.stratify")
+    if stratify is not False and data.multilabel:
+        return data.multilabel.rarest(data.own_rows["train"])
     found = None if stratify is False else data.classes
     if found is None and stratify:
         raise ConfigError(

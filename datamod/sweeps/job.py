@@ -82,7 +82,7 @@ class SweepJob:
         began = time.monotonic()
         try:
             file = self.records.config_file(run.number)
-            describe_job(file, to_plain(config), self.plan.jobs_at_once, self.script)
+            describe_job(file, to_plain(config), self.plan, self.script)
             if status := self._supervise(run.number):
                 self.records.blame(run.number, _ending(status))
             elif _is_first_task():

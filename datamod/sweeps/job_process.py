@@ -13,14 +13,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.utils import configure_log, setup_globals
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import OmegaConf
 
 from datamod.compat.exiting import run_exit_functions
 from datamod.config import registry
+from datamod.config.hydra.jobs import enter_hydra
 from datamod.errors import ConfigError, StateError
+from datamod.sweeps.plan import SweepPlan
 from datamod.sweeps.records import Records
 from datamod.system.atomic_write import write_atomically
 
@@ -48,11 +48,12 @@ def registering_script() -> dict[str, str]:
 
 
 def describe_job(
-    file: Path, config: dict[str, Any], jobs_at_once: int, script: dict[str, str]
+    file: Path, config: dict[str, Any], plan: SweepPlan, script: dict[str, str]
 ) -> None:
     """Write down the job that Hydra has just begun, so that all its ranks get the same settings."""
-    job = {"config": config, "hydra": HydraConfig.get(), "cwd": os.getcwd(), "jobs": jobs_at_once}
-    write_atomically(file, OmegaConf.to_yaml(job | {"script": script}).encode())
+    job = {"config": config, "hydra": HydraConfig.get(), "cwd": os.getcwd(), "script": script}
+    job |= {"jobs": plan.jobs_at_once, "swept": list(plan.optimizer_keys)}
+    write_atomically(file, OmegaConf.to_yaml(job).encode())
 
 
 def lead(file: Path, environment: dict[str, str]) -> None:
@@ -97,13 +98,13 @@ def _train(file: Path) -> int:
         job: Any = OmegaConf.to_container(OmegaConf.load(file))
         os.chdir(job["cwd"])
         multiprocessing.spawn.prepare(job["script"])
-        hydra = _enter_hydra(job)
+        hydra = enter_hydra(job["config"], job["hydra"])
         from lightning.pytorch.utilities import rank_zero_only
 
         from datamod.training.run import fit
 
         with _as_the_command(file):
-            metrics = fit(job["config"], Path(hydra.runtime.output_dir), job["jobs"])
+            metrics = fit(job["config"], Path(hydra.runtime.output_dir), job["jobs"], job["swept"])
         rank_zero_only(Records(file.parent).report)(int(file.stem), metrics)
     except BaseException as error:
         is_ours = isinstance(error, ConfigError | StateError)
@@ -113,18 +114,6 @@ def _train(file: Path) -> int:
             log.error("%s", cause, exc_info=not is_ours)
         return 1
     return 0
-
-
-def _enter_hydra(job: dict[str, Any]) -> Any:
-    """Logging and `HydraConfig.get()`, as in the launcher's own process."""
-    setup_globals()
-    hydra = OmegaConf.structured(HydraConf)
-    with open_dict(hydra):
-        hydra.merge_with(job["hydra"])
-    config = DictConfig(job["config"] | {"hydra": hydra})
-    HydraConfig.instance().set_config(config)
-    configure_log(config.hydra.job_logging, config.hydra.verbose)
-    return config.hydra
 
 
 if __name__ == "__main__":

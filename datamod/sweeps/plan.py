@@ -7,7 +7,7 @@ from omegaconf import DictConfig
 from datamod.config.hydra.compose import Composer
 from datamod.config.hydra.jobs import check_with_lightning, check_without_lightning, shared_config
 from datamod.errors import ConfigError, Faults
-from datamod.sweeps import plugins, space
+from datamod.sweeps import plugins, reach, space
 from datamod.training.goal import Goal
 
 
@@ -18,6 +18,7 @@ class SweepPlan:
     grid: list[list[str]]  # each job's overrides; empty for a search
     goal: Goal
     jobs_at_once: int
+    optimizer_keys: tuple[str, ...] = ()  # swept, and in vain if no job takes our optimizer
 
     @property
     def is_search(self) -> bool:
@@ -57,9 +58,14 @@ def plan_sweep(composer: Composer, typed: list[str], faults: Faults) -> SweepPla
             typed_keys = {space.key_of(line) for line in typed}
             overrides += plugins.optuna_overrides(hydra.sweeper, goal, typed_keys)
         check_with_lightning(jobs, faults)
+        pairs = [(point, job) for point, job in zip(points, checked) if job is not None]
+        at_risk = [] if faults else reach.optimizer_keys(keys, pairs)
+        faults.extend(reach.unreached(at_risk, pairs))
+        if len({repr(job.get("model", {}).get("_target_")) for job in jobs}) > 1:
+            at_risk = []  # some of the models may take it
         at_once = plugins.jobs_at_once(hydra, len(points))
     faults.raise_if_any()
-    return SweepPlan(overrides, keys, grid, goal, at_once)
+    return SweepPlan(overrides, keys, grid, goal, at_once, tuple(at_risk))
 
 
 def _with_params(composer: Composer, typed: list[str], faults: Faults) -> list[str]:

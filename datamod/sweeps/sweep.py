@@ -11,8 +11,10 @@ from rich.console import Console
 from datamod.sweeps.job import SweepJob, TrialFailed
 from datamod.sweeps.job_process import registering_script
 from datamod.sweeps.plan import SweepPlan
+from datamod.sweeps.reach import keys_without_effect
 from datamod.sweeps.records import Records, Run
-from datamod.sweeps.table import as_csv, ranked, show_table
+from datamod.sweeps.repeats import configurations
+from datamod.sweeps.table import as_csv, means_as_csv, ranked, show_means, show_table
 from datamod.system.atomic_write import write_atomically
 
 _INTERRUPTED = 130
@@ -43,10 +45,21 @@ def _report(plan: SweepPlan, records: Records, file: Path) -> list[Run]:
     planned = {n: Run(n, plan.settings_in(point)) for n, point in enumerate(plan.grid)}
     begun = {run.number: run for run in records.runs()}
     runs = ranked(list((planned | begun).values()), plan.goal)
-    write_atomically(file, as_csv(runs, plan.goal))
     # A log file has no width to fold the table into.
     console = Console(width=None if sys.stdout.isatty() else 10_000)
+    order, summary = f"best {plan.goal.metric} first", file.with_name("summary.csv")
+    if means := configurations(runs, plan.goal):
+        runs = [run for configuration in means for run in configuration.runs]
+        order = f"best mean {plan.goal.metric} first"
+        write_atomically(summary, means_as_csv(means, plan.goal))
+    write_atomically(file, as_csv(runs, plan.goal))
     show_table(runs, plan.goal, console)
-    done = [run.status for run in runs].count("done")
-    print(f"{done} of {len(runs)} jobs done, best {plan.goal.metric} first. Saved: {file}")
+    if means:
+        show_means(means, plan.goal, console)
+    done, saved = [run.status for run in runs].count("done"), f"{file} and {summary.name}"
+    print(f"{done} of {len(runs)} jobs done, {order}. Saved: {saved if means else file}")
+    for key in keys_without_effect(runs):
+        print(f"{key} changed no metric, so the model may ignore it.")
+    if means and plan.is_search:
+        print("A search draws folds and seeds like settings, and so favours the easy ones.")
     return runs

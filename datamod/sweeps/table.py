@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from datamod.sweeps.records import Run
+from datamod.sweeps.repeats import REPEATING_KEYS, Configuration
 from datamod.system.spreadsheets import NUMBER, inert
 from datamod.training.goal import Goal
 
@@ -31,6 +32,45 @@ def as_csv(runs: list[Run], goal: Goal) -> bytes:
         values = [*map(run.settings.get, keys), *map(run.metrics.get, metrics)]
         seconds = None if run.seconds is None else round(run.seconds, 1)
         rows.append([run.number, run.status, *values, seconds, run.folder, run.cause])
+    return _written(rows)
+
+
+def means_as_csv(means: list[Configuration], goal: Goal) -> bytes:
+    keys, metrics = _mean_columns(means, goal)
+    names = [f"{name} {what}" for name in metrics for what in ("mean", "std")]
+    rows: list[list[Any]] = [[*keys, *names, "done", "runs", "jobs"]]
+    for each in means:
+        scores = [score for name in metrics for score in (each.mean(name), each.spread(name))]
+        jobs = " ".join(str(run.number) for run in each.runs)
+        rows.append([*map(each.settings.get, keys), *scores, len(each.done), len(each.runs), jobs])
+    return _written(rows)
+
+
+def show_means(means: list[Configuration], goal: Goal, console: Console) -> None:
+    keys, metrics = _mean_columns(means, goal)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for name in (*keys, *(f"{metric}: mean ± std" for metric in _shown(metrics)), "done"):
+        table.add_column(_text(name), overflow="fold")
+    for each in means:
+        cells = [_short(each.settings.get(key, "")) for key in keys]
+        for name in _shown(metrics):
+            mean, spread = each.mean(name), each.spread(name)
+            cells.append("" if mean is None else f"{mean:.5g}")
+            cells[-1] += "" if spread is None else f" ± {spread:.2g}"
+        table.add_row(*map(_text, [*cells, f"{len(each.done)} of {len(each.runs)}"]))
+    console.print(table)
+
+
+def _mean_columns(means: list[Configuration], goal: Goal) -> tuple[list[str], list[str]]:
+    keys, metrics = _columns([run for each in means for run in each.runs], goal)
+    return [key for key in keys if key not in REPEATING_KEYS], metrics
+
+
+def _shown(metrics: list[str]) -> list[str]:
+    return [metrics[0], *[name for name in metrics[1:] if name.startswith("val/")][:2]]
+
+
+def _written(rows: list[list[Any]]) -> bytes:
     text = io.StringIO()
     # With every text in quotes, a ";" cannot start a cell where that is the separator.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
@@ -40,7 +80,7 @@ def as_csv(runs: list[Run], goal: Goal) -> bytes:
 
 def show_table(runs: list[Run], goal: Goal, console: Console) -> None:
     keys, metrics = _columns(runs, goal)
-    metrics = [goal.metric, *[name for name in metrics[1:] if name.startswith("val/")][:2]]
+    metrics = _shown(metrics)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for name in ("job", *keys, *metrics, "status"):
         is_number = name == "job" or name in metrics

@@ -9,7 +9,7 @@ from typing import Any
 from datamod.errors import ConfigError, conflict
 
 _SCORES = dict.fromkeys(("loss", "rmse"), "minimize")
-_SCORES |= dict.fromkeys(("acc", "balanced_acc", "miou"), "maximize")
+_SCORES |= dict.fromkeys(("acc", "balanced_acc", "miou", "f1", "macro_f1"), "maximize")
 _KNOWN = {
     **{f"{split}/{name}": way for split in ("val", "test") for name, way in _SCORES.items()},
     "train/loss": "minimize",

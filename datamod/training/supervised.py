@@ -19,6 +19,7 @@ from datamod.training.metrics import Scores, set_names
 from datamod.training.networks import call_network
 from datamod.training.optimization import Task
 from datamod.training.segmentation import PixelScores, pixel_logits, pixel_loss
+from datamod.training.several_labels import SeveralScores, scaled_error
 
 INFO_KEY = "datamod_info"
 _MAX_OUTPUTS, _MAX_COPIED = 1000, 1 << 24
@@ -54,6 +55,8 @@ class Supervised(Task):
         self.scores: Any = Scores(self._classes, mean)
         if info.ignore_index is not None:
             self.scores = PixelScores(self._classes, info.ignore_index)
+        if names := info.classes if info.multilabel else info.targets:
+            self.scores = SeveralScores(names, info.multilabel, mean)
         self._scores_by_set: dict[str, Scores] = {}
         self._rescales = info.kind is not None and not self._classes
         if self._rescales:  # so that prices and minutes are learnt as fast as labels near 0
@@ -126,8 +129,15 @@ class Supervised(Task):
             return loss, heads[0], targets
         outputs = self(inputs)
         targets = targets.values if isinstance(targets, Padded) else targets
+        if self.info.multilabel:
+            loss = nn.functional.binary_cross_entropy_with_logits(
+                outputs, targets.to(outputs.dtype)
+            )
+            return loss, outputs, targets
         if not self._classes:
             targets = targets.to(outputs.dtype).reshape(outputs.shape)
+            if self.info.targets:
+                return scaled_error(outputs, targets, self.label_std), outputs, targets
             return nn.functional.mse_loss(outputs, targets), outputs, targets
         if self.training and getattr(targets, "shape", None) == outputs.shape and self._classes > 1:
             return nn.functional.cross_entropy(outputs, targets), outputs, targets  # as from MixUp

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, open_dict
+from hydra.core.utils import configure_log, setup_globals
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from datamod.config.hydra.compose import Composer
 from datamod.config.parse import keys_of, to_plain
@@ -23,6 +25,18 @@ def shared_config(composer: Composer, overrides: list[str]) -> DictConfig:
     with open_dict(config):
         config.hydra = HydraConfig.get()
     return config
+
+
+def enter_hydra(config: dict[str, Any], own: dict[str, Any]) -> Any:
+    """Logging and `HydraConfig.get()` for a job that Hydra has not started. `own` is its part."""
+    setup_globals()
+    hydra = OmegaConf.structured(HydraConf)
+    with open_dict(hydra):
+        hydra.merge_with(own)
+    whole = DictConfig(config | {"hydra": hydra})
+    HydraConfig.instance().set_config(whole)
+    configure_log(whole.hydra.job_logging, whole.hydra.verbose)
+    return whole.hydra
 
 
 def check_job(composer: Composer, overrides: list[str], faults: Faults) -> dict[str, Any] | None:

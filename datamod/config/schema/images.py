@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from datamod.config.schema.base import Channels, Count, DatasetOptions, FieldName, Location
-from datamod.config.schema.tables import TabularOptions
+from datamod.config.schema.tables import SeveralLabelsOptions
 from datamod.config.value_types import Rule
 from datamod.errors import conflict
 
@@ -17,7 +17,7 @@ MaskValue = int | Colour
 
 
 @dataclass
-class ImageFolderOptions(TabularOptions):
+class ImageFolderOptions(SeveralLabelsOptions):
     """Images in class folders, or listed in a manifest table."""
 
     size: Count | list[Count] | None = None
@@ -38,7 +38,7 @@ class SegmentationOptions(ImageFolderOptions):
 
     def faults(self, key: str) -> Iterable[str]:
         yield from super().faults(key)
-        if self.label is not None:
+        if self.label is not None or self.label_separator is not None:
             yield f"{key}.label has no effect on masks.\nName their column with {key}.mask."
         count = self.num_classes if self.classes is None else len(self.classes)
         if count is not None and not 2 <= count <= MAX_MASK_CLASSES:

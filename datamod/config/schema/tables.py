@@ -14,6 +14,7 @@ from datamod.config.schema.base import (
     Whole,
 )
 from datamod.config.value_types import Rule
+from datamod.errors import conflict
 
 _DELIMITER_NAMES = ("comma", "semicolon", "tab", "pipe", "space")
 Delimiter = Annotated[
@@ -43,7 +44,24 @@ class TabularOptions(DatasetOptions):
 
 
 @dataclass
-class TableOptions(TabularOptions):
+class SeveralLabelsOptions(TabularOptions):
+    """For a table whose label may be several columns, or one column of tags."""
+
+    label: FieldList = None  # type: ignore[assignment]
+    label_separator: Delimiter | None = None
+
+    def faults(self, key: str) -> Iterable[str]:
+        yield from super().faults(key)
+        if self.label_separator and isinstance(self.label, list | tuple) and len(self.label) > 1:
+            clash = f"{key}.label_separator divides one column, but {key}.label lists several"
+            yield conflict(clash, f"Remove {key}.label_separator")
+        if self.label_separator and self.num_classes == 0:
+            clash = f"{key}.label_separator reads classes, but {key}.num_classes=0 asks for none"
+            yield conflict(clash, f"Remove {key}.num_classes")
+
+
+@dataclass
+class TableOptions(SeveralLabelsOptions):
     """Rows of CSV, TSV, Parquet, Arrow or JSON Lines files."""
 
     columns: FieldList = None
@@ -84,7 +102,7 @@ class SeriesOptions(TabularOptions):
 
 
 @dataclass
-class AudioFolderOptions(TabularOptions):
+class AudioFolderOptions(SeveralLabelsOptions):
     """Audio clips in class folders, or listed in a manifest table."""
 
     sample_rate: Count | None = None  # the commonest, or what a checkpoint was trained on

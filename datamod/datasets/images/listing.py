@@ -18,7 +18,7 @@ class Listing:
     notes: list[str] = field(default_factory=list)
     parts: Parts | None = None
     sheet: Sheet | None = None
-    label_column: str | None = None
+    label_column: str | list[str] | None = None
 
     def paths(self) -> PackedList:
         return PackedList(os.path.join(self.root, name) for name in self.names)

@@ -1,16 +1,15 @@
 """A table with a row for each image or clip."""
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from datamod.datasets.column_names import choose_label
 from datamod.datasets.images.formats import IMAGES, Medium, suffix
 from datamod.datasets.images.listing import Listing, some
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.stored_paths import StoredNames, stored_path
 from datamod.datasets.tables import Sheet, read_sheet, table_files
 from datamod.datasets.tables.io.names import UNNAMED
-from datamod.datasets.tables.labels import read_labels
+from datamod.datasets.tables.labels import choose_labels, read_labels
 from datamod.errors import ConfigError
 from datamod.sources import PackedList
 
@@ -88,8 +87,8 @@ def holds_paths(sheet: Sheet, name: str, medium: Medium = IMAGES) -> bool:
 
 def _label_column(
     sheet: Sheet, paths: str, option: "ImageFolderOptions", context: ReadContext
-) -> str | None:
-    label = choose_label(sheet, option.label, context, unless=paths)
+) -> Any:
+    label = choose_labels(sheet, option.label, context, unless=paths)
     if label is not None or option.label is not None or context.fitted is not None:
         return label
     taken = {paths, *sheet.partition_names, *map(sheet.get, context.reserved)}

@@ -1,29 +1,49 @@
-"""A sheet's column as labels."""
+"""A sheet's columns as labels."""
 
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
+from datamod.datasets.column_names import choose_label, listed
 from datamod.datasets.file_labels import Labels
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.tables.infer.columns import as_numpy, kind_of, near_duplicates
 from datamod.datasets.tables.infer.numbers import mask
 from datamod.datasets.tables.io.overrides import list_override
 from datamod.datasets.tables.io.sheet import Sheet
+from datamod.datasets.tables.several_labels import from_columns, from_tags
 from datamod.errors import ConfigError
 
 if TYPE_CHECKING:
     from datamod.config.schema.tables import TabularOptions
 
+_MARKS = {"|": "pipe", ";": "semicolon", ",": "comma"}
+
+
+def choose_labels(sheet: Sheet, wish: Any, context: ReadContext, unless: Any = None) -> Any:
+    """As `choose_label`, but it may give a list of columns."""
+    if context.fitted is not None and isinstance(trained := context.fitted.get("label"), list):
+        found = list(map(sheet.get, trained))
+        return None if None in found else found
+    if context.fitted is None and len(listed(wish)) > 1:
+        found = list(dict.fromkeys(sheet.find("dataset.label", name) for name in wish))
+        return found if len(found) > 1 else found[0]
+    return choose_label(sheet, next(iter(listed(wish)), None), context, unless)
+
 
 def read_labels(
-    sheet: Sheet, name: str | None, option: "TabularOptions", context: ReadContext
+    sheet: Sheet, name: str | list[str] | None, option: "TabularOptions", context: ReadContext
 ) -> Labels | None:
     """None if there is no label, or if it is unusable and the rows are only predicted."""
     if name is not None:
         count, known = context.class_count(option.num_classes), context.classes
         with context.reading_labels(sheet.notes):
+            several, separator = context.several, getattr(option, "label_separator", None)
+            if isinstance(name, list):
+                return from_columns(sheet, name, count, several)
+            if several or (context.fitted is None and (separator or sheet.holds_lists(name))):
+                return from_tags(sheet, name, separator or (several and several.separator), several)
             values = _typed(sheet, name, count, known)
             column, absent = _as_column(sheet, name, values), mask(values.is_null())
             return Labels.of(column, count, known, absent, sheet.origins().parts())
@@ -52,11 +72,24 @@ def _typed(sheet: Sheet, name: str, count: int | None, known: list[Any] | None) 
     return values
 
 
+def _tags_note(name: str, values: pa.Array) -> list[str]:
+    words = set(values.drop_null().unique().to_pylist()[:1000])
+    for mark in "|;,":
+        for word in sorted(words):
+            if mark in word and all(part.strip() in words for part in word.split(mark)):
+                return [
+                    f"The label {word!r} is one class. If {name} lists several for a row, set "
+                    f"dataset.label_separator={_MARKS[mark]}."
+                ]
+    return []
+
+
 def _as_column(sheet: Sheet, name: str, values: pa.Array) -> np.ndarray:
     if kind_of(values) == "boolean":
         return mask(values)
     if kind_of(values) == "categorical":
         sheet.notes += near_duplicates(name, values.drop_null().unique().to_pylist())
+        sheet.notes += _tags_note(name, values)
         return as_numpy(values)
     column = np.array(values.fill_null(0))
     if (wild := np.abs(column) > np.finfo(np.float32).max).any():

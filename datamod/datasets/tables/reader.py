@@ -128,7 +128,11 @@ def _code_counts(fitted: Fitted) -> tuple[int, ...]:
 def _cache_key(option: "TableOptions", context: ReadContext, files: list[Path]) -> dict[str, Any]:
     keys = {field.name for field in dataclasses.fields(option)} - {"path", "cache", "fitted"}
     fitted = context.fitted
+    if option.label_separator is None:  # so that entries from before this key still serve
+        keys.remove("label_separator")
+    several = {"several": context.several} if context.several else {}
     return {key: repr(getattr(option, key)) for key in keys} | {
+        **several,
         "version": select.VERSION,
         "partitions": partition_names(files, search_root(option.path)),
         "reserved": sorted(map(repr, context.reserved)),

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.datasets.column_names import choose_label, listed
+from datamod.datasets.column_names import listed
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.sizes import require_memory
 from datamod.datasets.tables.infer.columns import Kind, has_long_numbers, kind_of, near_duplicates
@@ -18,7 +18,7 @@ from datamod.datasets.tables.io.names import UNNAMED
 from datamod.datasets.tables.io.overrides import list_override
 from datamod.datasets.tables.io.sheet import Sheet, abridged
 from datamod.datasets.tables.io.stray_words import Stray, StrayWords
-from datamod.datasets.tables.labels import read_labels
+from datamod.datasets.tables.labels import choose_labels, read_labels
 from datamod.datasets.tables.sheet_reader import Contents, sheet_contents
 from datamod.errors import ConfigError, Faults, suggest
 
@@ -92,8 +92,8 @@ def _leaving_out(names: list[str], option: "TableOptions", context: ReadContext)
     return f"To leave such columns out, add: {override}"
 
 
-def _label(sheet: Sheet, option: "TableOptions", context: ReadContext) -> str | None:
-    label = choose_label(sheet, option.label, context)
+def _label(sheet: Sheet, option: "TableOptions", context: ReadContext) -> Any:
+    label = choose_labels(sheet, option.label, context)
     if label is None and option.label is None and not context.fitted:
         raise ConfigError(
             f"dataset.label is not set, and {option.path} has no column label, target, class or y."
@@ -103,9 +103,9 @@ def _label(sheet: Sheet, option: "TableOptions", context: ReadContext) -> str | 
 
 
 def _chosen(
-    sheet: Sheet, label: str | None, option: "TableOptions", context: ReadContext
+    sheet: Sheet, label: Any, option: "TableOptions", context: ReadContext
 ) -> dict[str, Kind | None]:
-    left_out = {label, *(sheet.find("dataset.drop", name) for name in listed(option.drop))}
+    left_out = {*listed(label), *(sheet.find("dataset.drop", name) for name in listed(option.drop))}
     if option.columns is None:
         names = sheet.names
         left_out |= set(map(sheet.get, context.reserved))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from datamod.datasets.cache import Entry
-from datamod.datasets.file_labels import Labels
+from datamod.datasets.file_labels import Labels, Several
 from datamod.datasets.reader import DatasetReader
 from datamod.datasets.tables.io.origins import Origins, sort_into_parts
 from datamod.datasets.tables.io.sheet import Sheet
@@ -16,7 +16,7 @@ from datamod.datasets.tables.io.sheet import Sheet
 Contents = tuple[dict[str, np.ndarray], dict[str, Any]]  # an entry's arrays and metadata
 
 
-def sheet_contents(sheet: Sheet, label: str | None, labels: Labels | None) -> Contents:
+def sheet_contents(sheet: Sheet, label: Any, labels: Labels | None) -> Contents:
     """The part of an entry that `SheetReader` reads. The styles need every column read first."""
     origins = sheet.origins()
     arrays = {"rows": origins.rows}
@@ -28,6 +28,7 @@ def sheet_contents(sheet: Sheet, label: str | None, labels: Labels | None) -> Co
         "styles": sheet.styles(),
         "label": label,
         "classes": labels.classes if labels else None,
+        "several": labels.several if labels else None,
     }
 
 
@@ -55,7 +56,8 @@ class SheetReader(DatasetReader):
         self.notes: list[str] = list(meta["notes"])
         if "labels" in arrays:
             values, missing = np.array(arrays["labels"]), np.array(arrays["missing"])
-            self.labels = Labels(values, meta["classes"], missing)
+            several = Several(*meta["several"]) if meta.get("several") else None
+            self.labels = Labels(values, meta["classes"], missing, several)
         else:
             self.label = None
 

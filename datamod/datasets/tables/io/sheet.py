@@ -132,6 +132,9 @@ class Sheet(Names):
             whole = pa.chunked_array(chunks, TEXT)
         return whole.combine_chunks()
 
+    def holds_lists(self, name: str) -> bool:
+        return any(pa.types.is_nested(page[name].type) for page in self._pieces)
+
     def text(self, name: str) -> pa.Array:
         """Strings as they are written; null where the cell is empty."""
         raw = self._raw(name)

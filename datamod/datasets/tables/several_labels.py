@@ -1,0 +1,118 @@
+"""Several values for each row: from a list of columns, or from one column of tags."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from datamod.datasets.file_labels import Labels, Several
+from datamod.datasets.sizes import require_memory
+from datamod.datasets.tables.infer.columns import kind_of, near_duplicates
+from datamod.datasets.tables.infer.numbers import TEXT, mask
+from datamod.datasets.tables.io.sheet import Sheet
+from datamod.errors import ConfigError, suggest
+
+MAX_TAGS = 100_000
+_SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " "}
+
+
+def from_columns(
+    sheet: Sheet, names: list[str], count: int | None, known: Several | None
+) -> Labels:
+    """Multi-label if all values are 0 or 1, and otherwise quantities. A gap drops its row."""
+    values = np.stack([_numbers(sheet, name) for name in names], 1)
+    absent = np.isnan(values).any(1)
+    for part, rows in (sheet.origins().parts() or {}).items():
+        absent[rows] |= part != "train" and (values[rows] == -1).all()  # hidden labels
+    values[absent] = 0
+    is_flag = np.isin(values, (0, 1))
+    several = known or Several(names, multilabel=count != 0 and bool(is_flag.all()))
+    if several.multilabel and not is_flag.all():
+        row, column = np.argwhere(~is_flag)[0]
+        raise ConfigError(
+            f"{sheet.where(row)}: the label {names[column]} is {sheet.cell(names[column], row)}, "
+            "but it was 0 or 1 in training.\nMend the cell, or list it in dataset.missing."
+        )
+    return Labels(values.astype(np.float32), None, np.flatnonzero(absent), several)
+
+
+def from_tags(sheet: Sheet, name: str, separator: str | None, known: Several | None) -> Labels:
+    """An empty cell or list has no tag. A word for a gap, or a file with no cell, has no label."""
+    lists, absent = _tag_lists(sheet, name, separator)
+    tags = pc.utf8_trim_whitespace(pc.list_flatten(lists).cast(TEXT)).fill_null("")
+    rows = pc.list_parent_indices(lists).to_numpy()
+    is_tag = ~mask(pc.equal(tags, "")) & ~absent[rows]
+    tags, rows = tags.filter(is_tag), rows[is_tag]
+    several = known or Several(_vocabulary(sheet, name, tags), True, separator)
+    codes = pc.index_in(tags, pa.array(several.names, TEXT))
+    if codes.null_count:
+        place = int(mask(codes.is_null()).argmax())
+        raise ConfigError(
+            f"{sheet.where(rows[place])}: the label {tags[place].as_py()!r} is none of the classes "
+            f"that the checkpoint was trained on.\n{suggest(tags[place], several.names)}"
+        )
+    shape = len(sheet), len(several.names)
+    require_memory(4 * shape[0] * shape[1], f"dataset.label={name}", "Remove the rarest tags.")
+    values = np.zeros(shape, np.float32)
+    values[rows, codes.to_numpy()] = 1
+    return Labels(values, None, np.flatnonzero(absent), several)
+
+
+def _numbers(sheet: Sheet, name: str) -> np.ndarray:
+    values = sheet.single("dataset.label", name)
+    if kind_of(values) not in ("numeric", "boolean") and values.null_count < len(values):
+        row = int(mask(values.is_valid()).argmax())
+        raise ConfigError(
+            f"{sheet.where(row)}: the label {name} is {sheet.cell(name, row)!r}, but each of "
+            "several labels must be a number, or yes or no.\nTrain on it alone, or give each of "
+            "its classes a column."
+        )
+    numbers: np.ndarray = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    if (wild := np.abs(numbers) > np.finfo(np.float32).max).any():
+        row = int(wild.argmax())
+        raise ConfigError(
+            f"{sheet.where(row)}: the label {sheet.cell(name, row)} is infinite or too large.\n"
+            "Mend the cell, or list it in dataset.missing."
+        )
+    return numbers
+
+
+def _tag_lists(sheet: Sheet, name: str, separator: str | None) -> tuple[Any, np.ndarray]:
+    words = sheet.values(name, "categorical")
+    absent = mask(words.is_null())
+    if sheet.holds_lists(name):
+        _require_tags(sheet, name, words)
+        return words, absent
+    texts = sheet.text(name)
+    is_empty = mask(texts.is_null())
+    absent = absent & ~is_empty
+    for rows in (sheet.origins().parts() or {"": slice(None)}).values():
+        absent[rows] |= is_empty[rows].all()
+    separator = _SEPARATORS.get(separator or "comma", separator)
+    return pc.split_pattern(texts.fill_null(""), separator), absent
+
+
+def _require_tags(sheet: Sheet, name: str, lists: pa.Array) -> None:
+    """Lists such as [0, 1, 0] or [0.5, 2.5] have a value for each place, and are no tags."""
+    kind = getattr(lists.type, "value_type", None)
+    is_text = kind in (pa.string(), pa.large_string(), pa.null())
+    if kind is not None and pa.types.is_integer(kind):
+        pairs = pa.table({"row": pc.list_parent_indices(lists), "tag": pc.list_flatten(lists)})
+        is_text = len(pairs.group_by(["row", "tag"]).aggregate([])) == len(pairs)
+    if not is_text:
+        raise ConfigError(
+            f"{sheet.why_unusable(name)}\nA list must name the row's classes, each once. Give "
+            "other values a column each, and list those in dataset.label."
+        )
+
+
+def _vocabulary(sheet: Sheet, name: str, tags: pa.Array) -> list[str]:
+    names = sorted(tags.unique().to_pylist())
+    if not 0 < len(names) <= MAX_TAGS:
+        raise ConfigError(
+            f"dataset.label={name} has {len(names):,} different tags, and the limits are 1 and "
+            f"{MAX_TAGS:,}.\nCheck it, and dataset.label_separator."
+        )
+    sheet.notes += near_duplicates(name, names)
+    return sorted(names, key=len) if all(each.isdecimal() for each in names) else names
