@@ -2,6 +2,7 @@
 
 import os
 import pkgutil
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,15 +13,20 @@ _USAGE = """usage: datamod COMMAND [--help]
 
   train      fit a model on the configured data; `datamod train --help` lists the groups
   inspect    show what a config will feed the model, and check it, without training
-  predict    write a finished run's predictions for another file
+  resume     carry on a run in its own folder, with its own settings
+  test       score a run's model on one of its splits, or on new files
+  predict    write a run's predictions for one of its splits, or for new files
   cache      list or clear what dataset.cache=true has stored
 """
 _COMMANDS = {
     "train": "datamod.cli.commands.train:main",
     "inspect": "datamod.cli.commands.inspect:main",
+    "resume": "datamod.cli.commands.resume:main",
+    "test": "datamod.cli.commands.test:main",
     "predict": "datamod.cli.commands.predict:main",
     "cache": "datamod.cli.commands.cache:main",
 }
+_MEANT = {"fit": "train", "eval": "test", "evaluate": "test", "validate": "test"}
 
 
 def main() -> None:
@@ -31,7 +37,11 @@ def main() -> None:
         with _as_a_command():
             pkgutil.resolve_name(_COMMANDS[command])(sys.argv[2:])
     else:
-        sys.exit(f"{command!r} is not a command. {suggest(command, _COMMANDS)}\n\n{_USAGE}")
+        advice = suggest(_MEANT.get(command, command), _COMMANDS)
+        if "=" in command or command == "-m":
+            advice = f"Did you mean datamod train {shlex.join(sys.argv[1:])}?"
+        print(f"{command!r} is not a command. {advice}\n\n{_USAGE}", file=sys.stderr)
+        sys.exit(2)
 
 
 @contextmanager
@@ -48,5 +58,8 @@ def _as_a_command() -> Iterator[None]:
 
 def train(arguments: list[str]) -> None:
     """What train.py runs."""
+    if arguments and arguments[0] in _COMMANDS:
+        print(f"train.py only trains.\nRun: datamod {shlex.join(arguments)}", file=sys.stderr)
+        sys.exit(2)
     with _as_a_command():
         pkgutil.resolve_name(_COMMANDS["train"])(arguments)

@@ -77,6 +77,7 @@ class Factory:
             kind: transforming.stages(kind, is_batched, has_one_size, self.data.fields)
             for kind in ("train", "eval")
         }
+        self._predicted: Indices | None = None  # unless it is every row
         self._views: dict[str, Any] = {}
         self._collatings: dict[Any, Collating] = {}
 
@@ -91,7 +92,19 @@ class Factory:
 
     def rows(self, split: str) -> Indices:
         """The source's row numbers."""
-        return np.arange(self.data.size) if split == "predict" else self.data.rows_of(split)
+        if split != "predict":
+            return self.data.rows_of(split)
+        return np.arange(self.data.size) if self._predicted is None else self._predicted
+
+    def assign(self, split: str, rows: Indices) -> None:
+        """Have "val", "test" or "predict" load these rows, for a model that is trained already."""
+        if split == "predict":
+            self._predicted = rows
+        else:
+            self.data.rows = {"train": rows, "val": rows[:0], "test": rows[:0], split: rows}
+            if vars(self.data).get("drawn") is not self.data:
+                vars(self.data).pop("drawn", None)
+        self._views.clear()
 
     def drawn(self, split: str) -> Data:
         """What the split's loader draws. Predictions are for the source's rows, never for packs."""

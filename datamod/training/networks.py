@@ -11,7 +11,8 @@ from torch import nn
 from datamod.collate import Padded
 from datamod.config.info import Info
 from datamod.config.targets import locate
-from datamod.errors import annotate
+from datamod.errors import ConfigError, annotate
+from datamod.nested import keys_of, part_of
 
 _FACTS_OF_OUTPUTS = {"num_classes", "out_features", "info"}
 
@@ -33,6 +34,18 @@ def factory_sizes(spec: Mapping[str, Any], info: Info) -> dict[str, int]:
     if library == "timm" and len(shape := info.input_shape or ()) == 3 and shape[0]:
         sizes["in_chans"] = shape[0]
     return {name: size for name, size in sizes.items() if name not in spec}
+
+
+def field_of(batch: Any, name: str | None) -> Any:
+    for key in str(name).split(".") if name else ():
+        keys = {str(each): each for each in keys_of(batch) or ()}
+        if key not in keys:
+            raise ConfigError(
+                f"The model needs the field {name}, but the batch has {list(keys)}.\nGive it data "
+                "with the fields that it was built for, and keep them in transforms and collates."
+            )
+        batch = part_of(batch, keys[key])
+    return batch
 
 
 def logits_of(outputs: Any) -> Any:

@@ -1,5 +1,6 @@
 """What a run does about an earlier one's checkpoint."""
 
+import filecmp
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
@@ -56,6 +57,24 @@ def run_record(saved: dict[str, Any]) -> dict[str, Any]:
     earlier = {"version": 1, "sizes": {}, "targets": targets if INFO_KEY in saved else None}
     require_version(record := saved.get(RUN_KEY, earlier), RUN_VERSION, "run")
     return record  # type: ignore[no-any-return]
+
+
+def newest_checkpoint(config: dict[str, Any], folder: Path) -> str | None:
+    """Of the folder's latest run. Until that has saved, last.ckpt may be an earlier one's."""
+    last = surviving(folder / "checkpoints" / "last.ckpt")
+    root = Path(config["trainer"].get("default_root_dir") or folder)
+    saved = {p: p.stat().st_mtime_ns for p in [last, *root.glob("hpc_ckpt_*.ckpt")] if p.exists()}
+    newest = max(saved, key=saved.__getitem__, default=None)
+    if newest is None or (newest == last and _is_copied(last)):
+        return None
+    return str(newest)
+
+
+def _is_copied(last: Path) -> bool:
+    copies = last.parent.glob("earlier_[0-9]*")
+    # The time as well, since a run that is repeated may save the very same bytes.
+    twins = (each for each in copies if each.stat().st_mtime_ns == last.stat().st_mtime_ns)
+    return any(last.is_dir() or filecmp.cmp(last, each, shallow=False) for each in twins)
 
 
 def check_checkpoint(config: dict[str, Any]) -> dict[str, Any] | None:

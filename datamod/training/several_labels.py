@@ -20,9 +20,7 @@ class SeveralScores(torchmetrics.Metric):
     """
 
     totals: torch.Tensor  # the rows, their loss, and those that are wholly right
-    sums: (
-        torch.Tensor
-    )  # [3, labels]: true, predicted and both; or two kinds of squared error
+    sums: torch.Tensor  # [3, labels]: true, predicted and both; or two kinds of squared error
 
     def __init__(self, names: list[str], multilabel: bool, mean: torch.Tensor | None) -> None:
         super().__init__()

@@ -14,9 +14,8 @@ from datamod.config.info import Info
 from datamod.config.targets import build, open_parameters
 from datamod.errors import ConfigError, DataWarning
 from datamod.integrations.lightning.datamodule import DataModule
-from datamod.nested import keys_of, part_of
 from datamod.training.metrics import Scores, set_names
-from datamod.training.networks import call_network
+from datamod.training.networks import call_network, field_of
 from datamod.training.optimization import Task
 from datamod.training.segmentation import PixelScores, pixel_logits, pixel_loss
 from datamod.training.several_labels import SeveralScores, scaled_error
@@ -79,7 +78,7 @@ class Supervised(Task):
         checkpoint[INFO_KEY] = asdict(self.info)
 
     def predict_step(self, batch: Any, batch_index: int) -> Any:
-        return self(_field(batch, self.info.input))
+        return self(field_of(batch, self.info.input))
 
     def training_step(self, batch: Any, batch_index: int) -> torch.Tensor:
         loss, _, targets = self._score(batch)
@@ -120,7 +119,7 @@ class Supervised(Task):
         return outputs[..., : self._classes]
 
     def _score(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        inputs, targets = (_field(batch, name) for name in (self.info.input, self.info.label))
+        inputs, targets = (field_of(batch, name) for name in (self.info.input, self.info.label))
         if self.info.ignore_index is not None:
             heads = pixel_logits(self.network, inputs, self._classes)
             loss = pixel_loss(
@@ -160,18 +159,6 @@ class Supervised(Task):
                     reduce_fx="max",
                 )
         self.scores.reset()
-
-
-def _field(batch: Any, name: str | None) -> Any:
-    for key in str(name).split(".") if name else ():
-        keys = {str(each): each for each in keys_of(batch) or ()}
-        if key not in keys:
-            raise ConfigError(
-                f"The model needs the field {name}, but the batch has {list(keys)}.\nGive it data "
-                "with the fields that it was built for, and keep them in transforms and collates."
-            )
-        batch = part_of(batch, keys[key])
-    return batch
 
 
 def build_model(spec: dict[str, Any], data: DataModule, lr: float) -> lightning.LightningModule:

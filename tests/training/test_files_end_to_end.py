@@ -145,7 +145,7 @@ def test_predict_refuses_what_it_cannot_answer(monkeypatch):
         with pytest.raises(ConfigError, match="file to be predicted"):
             predictions(f"dataset.path={path}", "--out", "new.npy")
     torch.save({}, "run/checkpoints/last.ckpt")
-    with pytest.raises(ConfigError, match="LightningModule of your own, or an earlier datamod"):
+    with pytest.raises(ConfigError, match="lacks the weights"):
         predictions()
 
 

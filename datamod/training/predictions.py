@@ -1,0 +1,148 @@
+"""A model's outputs as the columns of a table, beside the data's own labels."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from datamod.config.info import Info
+from datamod.datasets.file_labels import Labels
+from datamod.errors import ConfigError
+from datamod.pipeline.factory import Factory
+from datamod.training.networks import logits_of
+
+Columns = dict[str, Any]
+_BETWEEN_CLASSES = "|"
+
+
+def prediction_columns(
+    batches: list[Any], info: Info, factory: Factory, every_class: bool, are_logits: bool
+) -> tuple[Columns, str | None]:
+    """The columns, and the score in words if there are labels.
+
+    Without `are_logits` the outputs are a user's module's, and may be probabilities already.
+    """
+    outputs, data = _joined(batches), factory.data
+    rows = np.arange(len(outputs)) if data.is_stream else np.asarray(factory.rows("predict"))
+    if len(rows) != len(outputs):
+        raise ConfigError(
+            f"The model gives {len(outputs):,} outputs for {len(rows):,} rows.\nReturn one for "
+            "each row of the batch from predict_step."
+        )
+    columns: Columns = {"row": rows.tolist()}
+    columns |= {
+        name: [each[row] for row in columns["row"]] for name, each in data.reader.places().items()
+    }
+    _require_numbers(outputs, columns)
+
+    chances = _chances(outputs, info, are_logits)
+    if every_class and chances is None:
+        raise ConfigError(
+            "--probabilities needs an output for each class, and this model has none.\nRemove it."
+        )
+    if chances is not None and info.multilabel:
+        predicted = (chances > 0.5).numpy()
+    elif chances is not None:
+        predicted = chances.argmax(1).numpy()
+    else:
+        predicted = _class_numbers(outputs, info)
+    columns |= _cells("prediction", predicted, info)
+    if chances is not None and not info.multilabel:
+        columns["probability"] = [f"{chance:.4f}" for chance in chances.amax(1).tolist()]
+    if chances is not None and every_class:
+        for name, column in zip(info.classes or (), chances.T.tolist()):
+            columns[f"probability_{name}"] = [f"{chance:.6g}" for chance in column]
+    labelled, score = _compared(predicted, data.reader.labels, rows, info)
+    return columns | labelled, score
+
+
+def _joined(batches: list[Any]) -> torch.Tensor:
+    """[rows, outputs]"""
+    outputs = [logits_of(batch) for batch in batches or [None]]
+    if not all(torch.is_tensor(each) and each.ndim for each in outputs):
+        first = outputs[0]
+        keys = f" of {list(first)}" if isinstance(first, Mapping) else ""
+        raise ConfigError(
+            f"The model's prediction is a {type(first).__name__}{keys}.\nReturn a tensor with a "
+            "row for each sample from predict_step, or a dict with such logits."
+        )
+    joined = torch.cat([each.reshape(len(each), -1) for each in outputs])
+    return joined.float() if joined.dtype in (torch.float16, torch.bfloat16) else joined
+
+
+def _require_numbers(outputs: torch.Tensor, places: Columns) -> None:
+    if len(wild := (~outputs.isfinite().all(1)).nonzero()):
+        place = ", ".join(f"{name} {values[int(wild[0])]}" for name, values in places.items())
+        raise ConfigError(
+            f"The model's output is not a number for {len(wild):,} of {len(outputs):,} rows, first "
+            f"for {place}.\nLook for NaN or infinity in the input; if it has none, training has "
+            "diverged."
+        )
+
+
+def _chances(outputs: torch.Tensor, info: Info, are_logits: bool) -> torch.Tensor | None:
+    if outputs.shape[1] != info.num_classes or not outputs.is_floating_point():
+        return None
+    are_shares = not are_logits and bool(((outputs >= 0) & (outputs <= 1)).all())
+    if info.multilabel:
+        return outputs if are_shares else outputs.sigmoid()
+    adds_up = bool(((outputs.sum(1) - 1).abs() < 0.01).all())
+    return outputs if are_shares and adds_up else outputs.softmax(1)
+
+
+def _class_numbers(outputs: torch.Tensor, info: Info) -> np.ndarray:
+    """Where a module has chosen the classes itself. Any other outputs stay numbers."""
+    values = outputs.numpy()
+    if info.classes and not outputs.is_floating_point():
+        if info.multilabel and values.shape[1] == len(info.classes):
+            return values > 0
+        if values.shape[1] == 1 and values.min() >= 0 and values.max() < len(info.classes):
+            return values[:, 0].astype(np.int64)
+    return values.astype(float)
+
+
+def _cells(name: str, values: np.ndarray, info: Info) -> Columns:
+    """Of class numbers, of a truth for each class, or of quantities."""
+    classes = info.classes or []
+    if values.ndim == 1:
+        return {name: [classes[code] for code in values.tolist()]}
+    if values.dtype == bool:
+        found = ([classes[code] for code in row.nonzero()[0]] for row in values)
+        return {name: list(map(_BETWEEN_CLASSES.join, found))}
+    count = values.shape[1]
+    ends: Any = info.targets if len(info.targets or ()) == count else range(count)
+    return {
+        name if count == 1 else f"{name}_{end}": [f"{value:.7g}" for value in column]
+        for end, column in zip(ends, values.T.tolist())
+    }
+
+
+def _compared(
+    predicted: np.ndarray, labels: Labels | None, rows: np.ndarray, info: Info
+) -> tuple[Columns, str | None]:
+    if labels is None or not (has := np.isin(rows, labels.missing, invert=True)).any():
+        return {}, None
+    true = labels.values[rows]
+    if not labels.classes:
+        true = true > 0 if info.multilabel else true.reshape(len(rows), -1)
+    score = None
+    if true.shape == predicted.shape and (true.dtype == bool) == (predicted.dtype == bool):
+        score = f"{_score(predicted[has], true[has], info)} on {has.sum():,} labelled rows"
+    elif not info.classes:
+        return {}, None
+    cells = _cells("label", true, info)
+    return {
+        name: [v if h else "" for v, h in zip(each, has)] for name, each in cells.items()
+    }, score
+
+
+def _score(predicted: np.ndarray, true: np.ndarray, info: Info) -> str:
+    if info.multilabel:
+        return f"f1 {2 * (predicted & true).sum() / max(predicted.sum() + true.sum(), 1):.4f}"
+    if info.classes:
+        return f"acc {np.mean(predicted == true):.4f}"
+    errors = (predicted - true) ** 2
+    if info.targets:
+        return ", ".join(f"{n}/rmse {e**0.5:.4f}" for n, e in zip(info.targets, errors.mean(0)))
+    return f"rmse {errors.mean() ** 0.5:.4f}"

@@ -1,0 +1,194 @@
+"""A run's model and data, built again from a checkpoint to be scored or to predict."""
+
+import sys
+import warnings
+from functools import partial, reduce
+from pathlib import Path
+from typing import Any
+
+import lightning
+import numpy as np
+import torch
+from lightning.pytorch.plugins.environments import LightningEnvironment
+
+from datamod.config.info import Info
+from datamod.errors import ConfigError, DataWarning, annotate
+from datamod.integrations.lightning.datamodule import DataModule
+from datamod.pipeline.factory import Factory
+from datamod.randomness.seeding import derive, seed_globals
+from datamod.training.networks import field_of
+from datamod.training.resuming import run_record
+from datamod.training.run import has_step
+from datamod.training.supervised import INFO_KEY, Supervised, build_network
+from datamod.training.trainers import as_config_errors, quiet_lightning
+
+_STEPS = {"test": "test_step", "val": "validation_step"}
+_NO_TABLE = {
+    "windows": "A language model has no single prediction for a row.",
+    "segmentation": "A predicted mask does not fit in a table.",
+    "detection": "Predicted boxes do not fit in a table.",
+}
+
+
+class RestoredRun:
+    """`config` says what to read now, and `trained` what the run read."""
+
+    def __init__(self, config: dict[str, Any], trained: dict[str, Any], checkpoint: Path) -> None:
+        self._config, self._checkpoint = config, checkpoint
+        self._saved = saved = _load(checkpoint)
+        self._state = saved[DataModule.__name__]
+        self.origin = f"{checkpoint}, after {saved.get('global_step', 0):,} steps"
+        self.info = Info(**saved[INFO_KEY]) if INFO_KEY in saved else self._data(trained).info
+        seed_globals(derive(config["seed"], "weights"))
+        model = build_network(run_record(saved)["sizes"] | config["model"], self.info)
+        is_module = isinstance(model, lightning.LightningModule)
+        self.gives_logits = not is_module
+        self.model: Any = model if is_module else Supervised(model, self.info, config["lr"])
+
+    def score(self, split: str | None) -> tuple[dict[str, float], str]:
+        """The metrics, and the rows in words. `split` may be "all", or None for the usual one."""
+        self.data = self._data(self._config)
+        factory = self.data.pipeline.factory()
+        has_labels = factory.data.field_name("target") or not factory.data.record
+        if self.info.label == "label" and not has_labels and self.info.kind != "windows":
+            raise _no_labels()
+        split = split or ("test" if factory.has("test") else "val")
+        stages = [stage for stage, step in _STEPS.items() if has_step(self.model, step)]
+        if not stages:
+            raise ConfigError(
+                f"{type(self.model).__name__} has neither a test_step nor a validation_step.\n"
+                "Add one that logs its metrics."
+            )
+        stage = split if split in stages else stages[0]
+        if factory.data.is_stream:
+            self._require(factory, "train" if split == "all" else split)
+            factory.data.parts[stage] = factory.data.parts["train" if split == "all" else split]
+            rows = f"the {'whole' if split == 'all' else split} stream"
+        else:
+            numbers = self._labelled(factory) if split == "all" else self._rows(factory, split)
+            if stage != split:
+                factory.assign(stage, numbers)
+            rows = f"{len(numbers):,} {'labelled' if split == 'all' else split} rows"
+            if split == "all" and factory.data.record and factory.data.record.is_training_data:
+                rows += ", the training rows among them"
+        results = self._run("test" if stage == "test" else "validate")
+        return {name: value for of_set in results for name, value in of_set.items()}, rows
+
+    def choose_predicted(self, split: str) -> Factory:
+        """Reads the data, of which `predict` is to take this split, or "all"."""
+        is_language = self.info.label == "labels" and self.info.input == "input_ids"
+        if fault := _NO_TABLE.get("windows" if is_language else self.info.kind or ""):
+            raise ConfigError(f"{fault}\nUse `datamod test`, or trainer.predict in Python.")
+        self.data = self._data(self._config)
+        pipeline = self.data.pipeline
+        if split == "all" or not pipeline.settings.reads_files:  # else it may decide the split
+            pipeline.settings.loader.on_error = "raise"  # a skipped row would shift the others
+        if split == "all":
+            return pipeline.factory("predict")
+        if (factory := pipeline.factory()).data.is_stream:
+            raise ConfigError("A stream has no row numbers to choose a split by.\nRemove --split.")
+        factory.assign("predict", self._rows(factory, split))
+        if factory.data.record and (doubt := factory.data.record.doubt(split, factory.data.reader)):
+            warnings.warn(doubt, DataWarning, stacklevel=2)
+        return factory
+
+    def predict(self) -> list[Any]:
+        """Each batch's output."""
+        if not has_step(self.model, "predict_step"):
+            if not has_step(self.model, "forward"):
+                raise ConfigError(
+                    f"{type(self.model).__name__} has neither a predict_step nor a forward.\n"
+                    "Add one that returns an output for each row."
+                )
+            self.model.predict_step = partial(_forward, self.model, self.info.input)
+        return self._run("predict")
+
+    def _data(self, config: dict[str, Any]) -> DataModule:
+        data = DataModule.from_config(config)
+        data.pipeline.load_fitted(self._state)
+        return data
+
+    def _require(self, factory: Factory, split: str) -> None:
+        if not factory.has(split):
+            known = [*filter(factory.has, ("train", "val", "test")), "all"]
+            raise ConfigError(
+                f"The run has no {split} rows.\nSet --split to {' or '.join(known)}, or give new "
+                "files with dataset.path."
+            )
+
+    def _rows(self, factory: Factory, split: str) -> Any:
+        self._require(factory, split)
+        self.data.pipeline.warn_of_another_split(self._state)
+        return factory.rows(split)
+
+    def _labelled(self, factory: Factory) -> Any:
+        if not len(rows := reduce(np.union1d, factory.data.own_rows.values())):
+            raise _no_labels()
+        return rows
+
+    def _run(self, method: str) -> Any:
+        given = self._config["trainer"]
+        with quiet_lightning(), as_config_errors(self._config | {"ckpt_path": self._checkpoint}):
+            trainer = lightning.Trainer(
+                accelerator=given.get("accelerator", "auto"),
+                precision=given.get("precision"),
+                devices=1,
+                plugins=LightningEnvironment(),  # one process, also within a Slurm job
+                logger=False,
+                enable_checkpointing=False,
+                enable_progress_bar=given.get("enable_progress_bar", sys.stdout.isatty()),
+                callbacks=_LoadWeights(self._saved, self._checkpoint),
+            )
+            quietly = {} if method == "predict" else {"verbose": False}
+            return getattr(trainer, method)(self.model, datamodule=self.data, **quietly)
+
+
+class _LoadWeights(lightning.Callback):
+    """Only now, as a module may make its layers in `setup` or `configure_model`."""
+
+    def __init__(self, saved: dict[str, Any], file: Path) -> None:
+        self._saved, self._file = saved, file
+
+    def on_test_start(self, trainer: Any, module: Any) -> None:
+        module.on_load_checkpoint(self._saved)
+        try:
+            module.load_state_dict(self._saved["state_dict"], strict=module.strict_loading)
+        except RuntimeError as error:
+            raise ConfigError(
+                f"{self._file} does not fit the model: {error}\nLeave its keys as they were."
+            ) from None
+
+    on_validation_start = on_predict_start = on_test_start
+
+
+def _load(checkpoint: Path) -> dict[str, Any]:
+    try:
+        saved = dict(torch.load(checkpoint, "cpu", weights_only=True, mmap=True))
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"[:300]
+        raise ConfigError(
+            f"Cannot read {checkpoint} ({cause}).\nCopy it again, or train the run anew."
+        ) from None
+    if not {"state_dict", DataModule.__name__} <= saved.keys():
+        raise ConfigError(
+            f"{checkpoint} lacks the weights, or how the data was read.\nGive a whole checkpoint "
+            "of train.py."
+        )
+    return saved
+
+
+def _no_labels() -> ConfigError:
+    return ConfigError(
+        "The data has no labels to score the model on.\nAdd them, named as in training; "
+        "`datamod predict` needs none."
+    )
+
+
+def _forward(module: Any, name: str | None, batch: Any, batch_index: int) -> Any:
+    """Lightning would give it the whole batch, label and all."""
+    inputs = field_of(batch, name)
+    try:
+        return module(inputs)
+    except Exception as error:
+        annotate(error, f"forward was given the field {name!r}. For more, define predict_step.")
+        raise
