@@ -15,8 +15,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from datamod.cli.outputs import is_among, is_data
 from datamod.config import registry
-from datamod.config.parse import to_plain, with_defaults
-from datamod.config.rules import check_run_config
+from datamod.config.parse import given_keys, to_plain, with_defaults
+from datamod.config.rules import check_data_config, check_run_config
 from datamod.errors import ConfigError
 
 _LAYOUT_KEYS = ("skip_rows", "skip_footer", "encoding", "quoted")  # they describe one file
@@ -86,6 +86,11 @@ class SavedRun:
         """For one process that reads and does not train; and whether the files are other ones."""
         config, changes = _merged(self.trained, {}), _changes(overrides)
         path = OmegaConf.select(changes, "dataset.path")
+        if path is not None and config["dataset"]["name"] == "mixture":  # read it as the first part
+            first, *_ = check_data_config(config).parts.values()
+            config |= {"dataset": given_keys(first.dataset), "sampler": None}
+            if "sampler" in config["batch_sampler"]:
+                config["batch_sampler"]["sampler"] = None
         is_other = path is not None and _leave_the_file(config["dataset"], path)
         config["trainer"] = {"precision": (config.get("trainer") or {}).get("precision")}
         config = _merged(config, changes)

@@ -137,6 +137,12 @@ class Data:
             )
         return self._only_labelled(self._split(self))
 
+    def assign(self, split: str, rows: Indices) -> None:
+        """Put these rows in place of the whole split. They also stand in for the training rows."""
+        self.rows = {"train": rows, "val": rows[:0], "test": rows[:0], split: rows}
+        if vars(self).get("drawn") is not self:
+            vars(self).pop("drawn", None)
+
     def rows_of(self, split: str) -> Indices:
         """Of a split, or of one of its sets, such as "val/web"."""
         rows = self.rows[split.partition("/")[0]]

@@ -9,7 +9,6 @@ from datamod.collate import Pad
 from datamod.collate.axes import axis_of
 from datamod.config.info import Info, Shape
 from datamod.datasets.labels import Classes, class_names
-from datamod.datasets.reader import SEVERAL
 from datamod.datasets.scan import FieldScanner, label_field, named_values
 from datamod.engine.loader import DataLoader
 from datamod.epoch.splits import PARTS
@@ -43,8 +42,8 @@ def describe_data(factory: Factory) -> Info:
             f"{suggest(name, fields.sample)}"
         )
     classes = data.record.content["classes"] if data.record else None
-    several = data.fitted.get(SEVERAL, {"names": None, "multilabel": False})
-    classes = several["names"] if several["multilabel"] else classes
+    names, multilabel, _ = getattr(data.reader.labels, "several", None) or (None, False, None)
+    classes = names if multilabel else classes
     target = data.fields.get(label or "", spec)
     kind = _TASK_KINDS.get(target.kind) or _MODEL_KINDS.get(spec.kind)
     return Info(
@@ -59,8 +58,8 @@ def describe_data(factory: Factory) -> Info:
         vocab_size=spec.codes[0] if spec.kind == "tokens" and spec.codes else None,
         pad_id=_pad_id(factory.collating("train").collate, name),
         ignore_index=int(target.pad or 0) if kind == "segmentation" else None,
-        multilabel=several["multilabel"],
-        targets=None if several["multilabel"] else several["names"],
+        multilabel=multilabel,
+        targets=None if multilabel else names,
     )
 
 

@@ -101,9 +101,7 @@ class Factory:
         if split == "predict":
             self._predicted = rows
         else:
-            self.data.rows = {"train": rows, "val": rows[:0], "test": rows[:0], split: rows}
-            if vars(self.data).get("drawn") is not self.data:
-                vars(self.data).pop("drawn", None)
+            self.data.assign(split, rows)
         self._views.clear()
 
     def drawn(self, split: str) -> Data:

@@ -67,7 +67,7 @@ class RestoredRun:
         else:
             numbers = self._labelled(factory) if split == "all" else self._rows(factory, split)
             if stage != split:
-                factory.assign(stage, numbers)
+                factory.assign(stage, np.asarray(numbers))
             rows = f"{len(numbers):,} {'labelled' if split == 'all' else split} rows"
             if split == "all" and factory.data.record and factory.data.record.is_training_data:
                 rows += ", the training rows among them"

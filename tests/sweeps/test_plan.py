@@ -25,6 +25,9 @@ def outside_hydra(monkeypatch):
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
 
 
+OWN = "tests.own_models.Own"
+
+
 def plan(overrides):
     composer, faults = Composer(), Faults()
     return plan_sweep(composer, composer.accept(overrides.split(), faults), faults)
@@ -41,6 +44,10 @@ def plan(overrides):
         ("-m trainer.precison=16,32", "Did you mean trainer.precision?"),
         ("-m model=mlp,cnn model.hiden=3", "Did you mean model.hidden?"),
         ("sweep=joblib trainer.enable_progress_bar=often", "Set it to true or false"),
+        (f"-m model._target_={OWN} lr=0.1,0.2 seed=0,1", "lr reaches nothing, as Own builds"),
+        (f"-m model._target_={OWN} optimizer=adamw,sgd", "optimizer reaches nothing"),
+        (f"sweep=optuna model._target_={OWN} lr=interval(0,1)", "'model.lr=${lr}'"),
+        ("-m lr=0.1,0.2 optimizer.lr=1", "optimizer.lr replaces it"),
         ("-m lr=interval(0,1)", "add sweep=optuna"),
         ("-m metric=val/acc,val/loss", "cannot be ranked"),
         ("-m metric=val/acc direction=minimize", "Remove direction"),
@@ -68,6 +75,10 @@ def test_faults_are_reported_before_anything_starts(arguments, words):
         main(arguments.split())
     assert words in str(caught.value)
     assert [path.name for path in Path().iterdir()] == ["experiment"]
+
+
+def test_a_key_that_is_passed_on_reaches_a_module_with_its_own_optimizer():
+    assert len(plan(f"model._target_={OWN} model.lr=${{lr}} lr=0.1,0.2").grid) == 2
 
 
 def test_a_sweep_is_refused_as_one_of_several_ranks(monkeypatch):

@@ -5,8 +5,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from rich.console import Console
 
+from datamod.sweeps.reach import keys_without_effect
 from datamod.sweeps.records import Run
-from datamod.sweeps.table import as_csv, ranked, show_table
+from datamod.sweeps.repeats import configurations
+from datamod.sweeps.table import as_csv, means_as_csv, ranked, show_table
 from datamod.training.goal import Goal
 
 GOAL = Goal("score", "maximize", True)
@@ -47,3 +49,28 @@ def test_markup_and_negative_numbers_stay_as_they_are():
     runs = [Run(0, {"[b]": "[/red] :smile:", "steps": "-1"}, "done", {"score": -2.5})]
     assert "[b]" in shown(runs) and "[/red] :smile:" in shown(runs)
     assert (cells(runs)[0]["steps"], cells(runs)[0]["score"]) == ("-1", "-2.5")
+
+
+def folds(**scores):
+    listed = [(lr, fold, score) for lr, each in scores.items() for fold, score in enumerate(each)]
+    return [
+        Run(n, {"lr": lr, "split.fold": str(fold)}, "done" if score else "failed", {"score": score})
+        for n, (lr, fold, score) in enumerate(listed)
+    ]
+
+
+def test_folds_are_ranked_by_their_mean_and_a_lost_fold_is_no_advantage():
+    runs = folds(lucky=[9, 1, 2], partial=[8, None, 8], steady=[6, 4, 5])
+    text = means_as_csv(configurations(runs, GOAL), GOAL).decode()
+    found = [list(row.values()) for row in csv.DictReader(io.StringIO(text))]
+    assert found == [
+        ["steady", "5.0", "1.0", "3", "3", "6 7 8"],
+        ["lucky", "4.0", str(19**0.5), "3", "3", "0 1 2"],
+        ["partial", "8.0", "0.0", "2", "3", "3 4 5"],
+    ]
+    assert not configurations([Run(0, {"lr": "1"}, "done", {"score": 1})], GOAL)
+
+
+def test_a_key_that_changed_no_metric_is_named():
+    assert keys_without_effect(folds(low=[1, 2], high=[1, 2])) == ["lr"]
+    assert keys_without_effect(folds(low=[1, 2], high=[1, 3])) == []

@@ -56,6 +56,12 @@ class Mixture(Data):
             for split in PARTS
         }
 
+    def assign(self, split: str, rows: Indices) -> None:
+        for part, span in zip(self.members.values(), self.spans.values()):
+            part.assign(split, rows[(rows >= span.start) & (rows < span.stop)] - span.start)
+        for name in ("rows", "drawn"):
+            vars(self).pop(name, None)
+
     @cached_property
     def drawn(self) -> Data:
         drawn = self._of_each(attrgetter("drawn"))

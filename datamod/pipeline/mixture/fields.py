@@ -34,6 +34,12 @@ def require_one_meaning(parts: Mapping[str, Data]) -> None:
         if (labels := part.reader.labels) is not None
     }
     _require_equal(kinds, "Say which they are with dataset.num_classes; 0 means quantities")
+    several = {
+        name: f"the labels {labels.several[:2]}" if labels.several else "one label for each row"
+        for name, part in parts.items()
+        if (labels := part.reader.labels) is not None
+    }
+    _require_equal(several, "Give all parts the same columns of labels, or the same tags")
     numbered = {name: f"the classes {part.reader.target_classes}" for name, part in parts.items()}
     _require_equal(numbered, "Give all parts the same classes, as with dataset.num_classes")
     tokenised = [name for name, part in parts.items() if part.fitted.get("tokenizer")]
