@@ -84,6 +84,7 @@ def users_files(monkeypatch, tmp_path):
     Path("penguins.csv").write_text(f"size,town,day,species,price\n{rows}")
     Path("flights.csv").write_text(f"size,town,time_hour,kind,arr_delay\n{rows}")
     Path("reviews.jsonl").write_text('{"text": "a b", "label": 0}\n{"text": "c", "label": 1}\n' * 9)
+    Path("films.csv").write_text("year,genres\n" + "1950,war|drama\n1990,drama\n" * 9)
     Path("folder").mkdir()
     for names in (("features", "targets"), ("folder/embeddings", "folder/topic")):
         for name, array in zip(names, samples.pictures()):

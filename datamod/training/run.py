@@ -23,16 +23,16 @@ from datamod.integrations.lightning.datamodule import DataModule
 from datamod.randomness.seeding import derive, seed_globals
 from datamod.system.atomic_write import write_atomically
 from datamod.system.cpus import cpus_per_rank
-from datamod.training.best import FollowMetric
-from datamod.training.networks import factory_sizes
-from datamod.training.optimization import optimize
-from datamod.training.requeue import checkpoint_to_resume
-from datamod.training.resuming import (
+from datamod.training.checkpoints.best import FollowMetric
+from datamod.training.checkpoints.requeue import checkpoint_to_resume
+from datamod.training.checkpoints.resuming import (
     RunRecord,
     check_checkpoint,
     keep_earlier_checkpoint,
     run_record,
 )
+from datamod.training.networks import factory_sizes
+from datamod.training.optimization import optimize
 from datamod.training.supervised import build_model
 from datamod.training.trainers import as_config_errors, build_trainer, quiet_lightning
 

@@ -19,10 +19,10 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 from datamod.config.schema.run import DEFAULT_EPOCHS
 from datamod.config.targets import build
 from datamod.errors import ConfigError
-from datamod.training.best import FollowMetric, follow_metric
+from datamod.training.checkpoints.best import FollowMetric, follow_metric
+from datamod.training.checkpoints.requeue import RequeueBetweenSteps
+from datamod.training.checkpoints.saving import SafeTrainer
 from datamod.training.data_wait import DataWait
-from datamod.training.requeue import RequeueBetweenSteps
-from datamod.training.saving import SafeTrainer
 from datamod.training.steps import FinalStep, RequireSteps, SeedEachStep
 
 

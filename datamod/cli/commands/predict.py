@@ -27,8 +27,8 @@ def main(arguments: list[str]) -> None:
     config["trainer"].setdefault("accelerator", "cpu")
     run.protect(out, config, _is_output(out))
 
-    from datamod.training.predictions import prediction_columns
-    from datamod.training.restored import RestoredRun
+    from datamod.training.applying.predictions import prediction_columns
+    from datamod.training.applying.restored import RestoredRun
 
     restored = RestoredRun(config, run.trained, checkpoint)
     factory = restored.choose_predicted(split)

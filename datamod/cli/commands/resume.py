@@ -24,7 +24,7 @@ def main(arguments: list[str]) -> None:
     config = run.config_with(overrides)
     check_run_config(config)
 
-    from datamod.training.resuming import newest_checkpoint
+    from datamod.training.checkpoints.resuming import newest_checkpoint
     from datamod.training.run import fit
 
     config["ckpt_path"] = config["ckpt_path"] or newest_checkpoint(config, run.folder)

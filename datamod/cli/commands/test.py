@@ -19,7 +19,7 @@ def main(arguments: list[str]) -> None:
     if out := given.out and output_file("--out", given.out, (".json",)).expanduser():
         run.protect(out, config, is_output=False)
 
-    from datamod.training.restored import RestoredRun
+    from datamod.training.applying.restored import RestoredRun
 
     restored = RestoredRun(config, run.trained, checkpoint)
     metrics, rows = restored.score(given.split or ("all" if is_other else None))

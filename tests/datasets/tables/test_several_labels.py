@@ -15,6 +15,7 @@ from datamod.training.several_labels import SeveralScores
 from tests.runs import predictions, train
 
 X = np.random.default_rng(0).normal(size=(200, 2))
+RUN = "dataset=table dataset.path=t.csv trainer.max_epochs=3"
 NAMES = ["high", "rare", "right"]
 HAS = np.stack([X[:, 1] > 0, X[:, 0] >= np.sort(X[:, 0])[-10], X[:, 0] > 0], 1)
 TAGS = [[name for name, has in zip(NAMES, row) if has] for row in HAS]

@@ -12,7 +12,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 
 from datamod.compat.lightning import requeue_signal
-from datamod.training.saving import surviving
+from datamod.training.checkpoints.saving import surviving
 
 log = logging.getLogger("datamod")
 

@@ -16,8 +16,8 @@ from datamod.errors import ConfigError, DataWarning, annotate
 from datamod.integrations.lightning.datamodule import DataModule
 from datamod.pipeline.factory import Factory
 from datamod.randomness.seeding import derive, seed_globals
+from datamod.training.checkpoints.resuming import run_record
 from datamod.training.networks import field_of
-from datamod.training.resuming import run_record
 from datamod.training.run import has_step
 from datamod.training.supervised import INFO_KEY, Supervised, build_network
 from datamod.training.trainers import as_config_errors, quiet_lightning
@@ -184,7 +184,7 @@ def _no_labels() -> ConfigError:
     )
 
 
-def _forward(module: Any, name: str | None, batch: Any, batch_index: int) -> Any:
+def _forward(module: Any, name: str | None, batch: Any, *_: Any) -> Any:
     """Lightning would give it the whole batch, label and all."""
     inputs = field_of(batch, name)
     try:

@@ -15,9 +15,9 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_only
 from datamod.errors import ConfigError
 from datamod.state_codec import require_version
 from datamod.system.atomic_write import write_atomically
+from datamod.training.checkpoints.saving import copy_checkpoint
 from datamod.training.goal import Goal
 from datamod.training.optimization import Task, plateau_schedulers
-from datamod.training.saving import copy_checkpoint
 
 VERSION = 1
 log = logging.getLogger("datamod")

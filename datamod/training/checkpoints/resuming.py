@@ -20,8 +20,8 @@ from datamod.config.registry import GROUPS
 from datamod.config.schema.run import CosineOptions, OptimizerOptions
 from datamod.errors import ConfigError, show
 from datamod.state_codec import require_version
+from datamod.training.checkpoints.saving import copy_checkpoint, surviving
 from datamod.training.optimization import Optimization
-from datamod.training.saving import copy_checkpoint, surviving
 from datamod.training.supervised import INFO_KEY
 
 log = logging.getLogger("datamod")

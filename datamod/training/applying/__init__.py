@@ -1,0 +1,1 @@
+"""What `datamod test` and `datamod predict` do with a checkpoint."""

@@ -1,0 +1,1 @@
+"""Saving a run, keeping its best, and carrying it on."""
