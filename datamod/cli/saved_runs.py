@@ -48,8 +48,8 @@ class SavedRun:
     def __init__(self, folder: Path) -> None:
         if not (folder / "config.yaml").is_file():
             way_out = "Give the folder that a run was saved in."
-            if inner := min(folder.glob("*/config.yaml"), default=None):
-                way_out = f"Give one of the runs inside it, such as {inner.parent}."
+            if inner := min(folder.glob("*/checkpoints/last.ckpt"), default=None):
+                way_out = f"Give one of the runs inside it, such as {inner.parents[1]}."
                 if (folder / "results.csv").is_file():
                     way_out += " Its results.csv compares them."
             raise ConfigError(f"{folder} has no config.yaml.\n{way_out}")

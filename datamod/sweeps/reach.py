@@ -48,11 +48,11 @@ def _module_of(model: dict[str, Any]) -> tuple[str | None, bool]:
     """Its name if it builds its own optimizer, and whether it is a task with its own rate."""
     if str(model.get("_target_", "datamod.models.")).startswith("datamod.models."):
         return None, False  # known without importing torch
-    from datamod.training.optimization import Task, has_own_optimizer
+    from datamod.training.optimization import TaskModule, has_own_optimizer
 
     if not inspect.isclass(kind := locate("model._target_", model["_target_"])):
         return None, False
-    return kind.__name__ if has_own_optimizer(kind) else None, issubclass(kind, Task)
+    return kind.__name__ if has_own_optimizer(kind) else None, issubclass(kind, TaskModule)
 
 
 def _is_idle(key: str, jobs: list[Job]) -> bool:

@@ -17,13 +17,13 @@ from datamod.datasets.stored_paths import stored_path
 from datamod.errors import ConfigError, import_extra, require_count
 from datamod.integrations.lightning.datamodule import DataModule
 from datamod.training.metrics import set_names
-from datamod.training.optimization import Task
+from datamod.training.optimization import TaskModule
 from datamod.training.token_batches import TokenBatch, require_tokens, token_batch
 
 _WAY_OUT = "Give the name of a model on the Hugging Face Hub, or a folder from save_pretrained."
 
 
-class CausalLM(Task):
+class CausalLM(TaskModule):
     """Its losses are means over the tokens that are trained on, not over rows or batches.
 
     Args:

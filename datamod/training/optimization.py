@@ -23,7 +23,7 @@ _LENGTHS = ("total_steps", "num_training_steps")  # what schedulers call the run
 log = logging.getLogger("datamod")
 
 
-class Task(lightning.LightningModule):
+class TaskModule(lightning.LightningModule):
     """What train.py's own modules extend. They leave `configure_optimizers` to this."""
 
     lr: float
@@ -37,8 +37,11 @@ class Task(lightning.LightningModule):
 
 def has_own_optimizer(kind: Any) -> bool:
     """Whether a model's class builds its optimizer itself, and so ignores lr and both groups."""
-    method = getattr(kind, "configure_optimizers", Task.configure_optimizers)
-    return method not in (Task.configure_optimizers, lightning.LightningModule.configure_optimizers)
+    method = getattr(kind, "configure_optimizers", TaskModule.configure_optimizers)
+    return method not in (
+        TaskModule.configure_optimizers,
+        lightning.LightningModule.configure_optimizers,
+    )
 
 
 @dataclass
@@ -49,7 +52,9 @@ class Optimization:
     goal: Goal | None = None
 
     def configure(self, module: lightning.LightningModule) -> Any:
-        lr = module.lr if isinstance(module, Task) else self.lr  # Lightning's tuner may change it
+        lr = (
+            module.lr if isinstance(module, TaskModule) else self.lr
+        )  # Lightning's tuner may change it
         spec = {"_target_": OptimizerOptions._target_, "lr": lr} | _set(self.optimizer)
         optimizer = _built("optimizer", spec, module.parameters())
         if self.scheduler.get("_target_") is None:

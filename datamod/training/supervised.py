@@ -16,7 +16,7 @@ from datamod.errors import ConfigError, DataWarning
 from datamod.integrations.lightning.datamodule import DataModule
 from datamod.training.metrics import Scores, set_names
 from datamod.training.networks import call_network, field_of
-from datamod.training.optimization import Task
+from datamod.training.optimization import TaskModule
 from datamod.training.segmentation import PixelScores, pixel_logits, pixel_loss
 from datamod.training.several_labels import SeveralScores, scaled_error
 
@@ -24,7 +24,7 @@ INFO_KEY = "datamod_info"
 _MAX_OUTPUTS, _MAX_COPIED = 1000, 1 << 24
 
 
-class Supervised(Task):
+class Supervised(TaskModule):
     """Classification if the labels are classes, otherwise regression."""
 
     def __init__(

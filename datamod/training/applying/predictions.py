@@ -12,13 +12,13 @@ from datamod.errors import ConfigError
 from datamod.pipeline.factory import Factory
 from datamod.training.networks import logits_of
 
-Columns = dict[str, Any]
+OutputColumns = dict[str, Any]
 _BETWEEN_CLASSES = "|"
 
 
 def prediction_columns(
     batches: list[Any], info: Info, factory: Factory, every_class: bool, are_logits: bool
-) -> tuple[Columns, str | None]:
+) -> tuple[OutputColumns, str | None]:
     """The columns, and the score in words if there are labels.
 
     Without `are_logits` the outputs are a user's module's, and may be probabilities already.
@@ -30,7 +30,7 @@ def prediction_columns(
             f"The model gives {len(outputs):,} outputs for {len(rows):,} rows.\nReturn one for "
             "each row of the batch from predict_step."
         )
-    columns: Columns = {"row": rows.tolist()}
+    columns: OutputColumns = {"row": rows.tolist()}
     columns |= {
         name: [each[row] for row in columns["row"]] for name, each in data.reader.places().items()
     }
@@ -71,7 +71,7 @@ def _joined(batches: list[Any]) -> torch.Tensor:
     return joined.float() if joined.dtype in (torch.float16, torch.bfloat16) else joined
 
 
-def _require_numbers(outputs: torch.Tensor, places: Columns) -> None:
+def _require_numbers(outputs: torch.Tensor, places: OutputColumns) -> None:
     if len(wild := (~outputs.isfinite().all(1)).nonzero()):
         place = ", ".join(f"{name} {values[int(wild[0])]}" for name, values in places.items())
         raise ConfigError(
@@ -102,7 +102,7 @@ def _class_numbers(outputs: torch.Tensor, info: Info) -> np.ndarray:
     return values.astype(float)
 
 
-def _cells(name: str, values: np.ndarray, info: Info) -> Columns:
+def _cells(name: str, values: np.ndarray, info: Info) -> OutputColumns:
     """Of class numbers, of a truth for each class, or of quantities."""
     classes = info.classes or []
     if values.ndim == 1:
@@ -120,7 +120,7 @@ def _cells(name: str, values: np.ndarray, info: Info) -> Columns:
 
 def _compared(
     predicted: np.ndarray, labels: Labels | None, rows: np.ndarray, info: Info
-) -> tuple[Columns, str | None]:
+) -> tuple[OutputColumns, str | None]:
     if labels is None or not (has := np.isin(rows, labels.missing, invert=True)).any():
         return {}, None
     true = labels.values[rows]

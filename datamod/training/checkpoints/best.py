@@ -17,7 +17,7 @@ from datamod.state_codec import require_version
 from datamod.system.atomic_write import write_atomically
 from datamod.training.checkpoints.saving import copy_checkpoint
 from datamod.training.goal import Goal
-from datamod.training.optimization import Task, plateau_schedulers
+from datamod.training.optimization import TaskModule, plateau_schedulers
 
 VERSION = 1
 log = logging.getLogger("datamod")
@@ -105,7 +105,7 @@ class FollowMetric(lightning.Callback):
         self.on_train_start(trainer, module)  # which a fit with no step left leaves out
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
-        if self._exports and isinstance(module, Task):
+        if self._exports and isinstance(module, TaskModule):
             module.export()
         if trainer.sanity_checking or trainer.state.fn != TrainerFn.FITTING:
             return
