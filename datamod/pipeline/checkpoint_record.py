@@ -20,7 +20,7 @@ from datamod.indices import Indices
 from datamod.state_codec import require_version
 
 VERSION = 1
-_AT_ONCE = 1 << 20  # rows
+_AT_ONCE = 1 << 20  # values
 _SETTLED = ("label", "num_classes")  # in every dataset
 _INHERITED = ("missing", "date_format")  # they say what the cells mean
 _INPUTS = ("input", "text")

@@ -38,6 +38,8 @@ class Column:
     # If it is ragged and in one buffer: that buffer, and some rows' starts and lengths in it.
     buffer: np.ndarray | None = None
     locate: Callable[[Indices], tuple[Indices, Indices]] | None = None
+    # `take` for each of [batches, batch size] rows, if that can be quicker than one by one.
+    take_each: Callable[[Indices], Iterator[Any]] | None = None
 
     @property
     def is_scalar(self) -> bool:
@@ -203,11 +205,15 @@ def _cast_column(stored: np.ndarray, dtype: np.dtype) -> Column:
 def _sliding_column(column: Sliding) -> Column:
     items, starts, dtype = column.as_items(), column.starts, column.steps.dtype
     shape = (column.length, *column.steps.shape[1:])
+    window = np.dtype((dtype, shape))
 
     def take(rows: Indices) -> torch.Tensor:
-        return torch.from_numpy(np.ndarray((len(rows), *shape), dtype, items[starts[rows]]))
+        return torch.from_numpy(items[starts[rows]].view(window))
 
-    return Column(take, (dtype, shape), items.itemsize)
+    def take_each(rows: Indices) -> Iterator[torch.Tensor]:
+        return (torch.from_numpy(items[each].view(window)) for each in starts[rows])
+
+    return Column(take, (dtype, shape), items.itemsize, take_each=take_each)
 
 
 def _tensor_column(tensor: torch.Tensor, guards: list[Guard]) -> Column:

@@ -66,6 +66,17 @@ def test_bucketing_decodes_nothing_and_its_lengths_are_exact(monkeypatch):
     )
 
 
+def test_a_transforms_result_is_padded_along_time():
+    write("a/1.wav", np.zeros(800))
+    write("a/2.wav", np.zeros(1600))
+    transform = {"train": lambda audio: audio.unfold(1, 80, 80).mT, "field": "audio"}
+    dataset = {"name": "audio_folder", "path": "clips"}
+    collate = {"name": "pad", "lengths": True}
+    data = DataPipeline(dataset, split=0, transform=transform, collate=collate, shuffle=False)
+    audio = next(iter(data.loader("train")))["audio"]
+    assert audio.values.shape == (2, 1, 80, 20) and audio.lengths.tolist() == [10, 20]
+
+
 def test_a_manifest_gives_labels_and_columns():
     for n in range(8):
         write(f"{n}.flac", tone(440, 0.1, 8000))

@@ -104,6 +104,16 @@ def test_an_empty_label_is_a_hole():
     for time in ("t", "none"):
         data = pipeline({"val": 0}, by=None, time=time, columns=[])
         assert firsts(data, "train") == [4, 5, 11, 12]
+    assert firsts(pipeline({"val": 0}, by=None, max_step=2), "train") == [4, 5, *range(7, 13)]
+    write_csv("s.csv", ["t", "y"], [(t, "") for t in range(13)])
+    with pytest.raises(ConfigError, match="longest stretch has 0"):
+        pipeline(by=None).loader("train")
+
+
+def test_a_series_that_is_too_short_is_named():
+    write_csv("s.csv", ["id", "t", "y"], [("ab"[t == 0], t, t) for t in range(30)])
+    (note,) = pipeline().factory().data.notes
+    assert note.startswith("1 series have no 4 steps") and note.endswith("s.csv, row 2.")
 
 
 def test_months_and_changes_of_the_clock_are_no_holes():

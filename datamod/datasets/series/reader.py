@@ -85,14 +85,11 @@ class SeriesReader(DatasetReader):
     def _cut(self, context: ReadContext) -> None:
         steps, window, horizon = self._steps, self._window, self._horizon
         need = window if context.predicts else window + horizon
-        shown = f"{steps.series:,} series with {steps.holes:,} holes"
-        low, high = (steps.in_words(distance) for distance in steps.spacing)
         if (longest := int(steps.behind.max(initial=-1)) + 1) < need:
             raise ConfigError(
                 f"A window needs {need:,} steps without a hole, and the longest stretch has "
-                f"{longest:,}. There are {shown}: rows without a label, or not {low} to {high} "
-                "apart.\nLower dataset.window or dataset.horizon, fill the holes in, or allow "
-                "longer steps with dataset.max_step."
+                f"{longest:,}. {steps.in_words()}\nLower dataset.window or dataset.horizon, fill "
+                "the holes in, or allow longer steps with dataset.max_step."
             )
         places = np.flatnonzero(steps.behind >= window - 1) + 1
         first, last = (np.minimum(places + n, len(steps.rows) - 1) for n in (0, horizon - 1))
@@ -101,10 +98,15 @@ class SeriesReader(DatasetReader):
         self._rows = steps.rows[first]  # of the sheet, where each window's columns are read
         times = steps.times[first], steps.times[last]
         self.timeline = Timeline(places, window, horizon, *times, steps.step)
+        numbers, firsts = np.unique(steps.series, return_index=True)
+        if len(short := firsts[~np.isin(numbers, steps.series[places - 1])]):
+            self.notes.append(
+                f"{len(short):,} series have no {window:,} steps without a hole and are left out, "
+                f"such as that of {self._sheet.where(steps.rows[short[0]])}."
+            )
         if steps.holes:
             self.notes.append(
-                f"There are {shown}, where a label is missing or rows are not {low} to {high} "
-                f"apart. No window crosses one, so {len(self._sheet):,} rows give "
+                f"{steps.in_words()} No window crosses one, so {len(self._sheet):,} rows give "
                 f"{self._has_label.sum():,} windows. dataset.max_step allows longer steps."
             )
 

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from datamod.config.schema.tables import SeriesOptions
 
 _MICROSECOND = timedelta(microseconds=1)
+_LEEWAY = 0.4  # of a step: enough for months, changes of the clock and late readings
+_ROUNDING = 1 + 1e-6  # since 0.4 - 0.3 is more than 0.1
 _STRAYS = 0.1  # the share of distances that may be shorter than the step
 
 
@@ -30,7 +32,7 @@ class Steps:
     behind: Indices  # how many steps come before each one with no hole between
     spacing: list[float]  # the shortest and the longest distance that is no hole
     mean: float  # of those distances
-    series: int
+    series: Indices  # that each step belongs to
     holes: int
 
     @property
@@ -41,14 +43,20 @@ class Steps:
     def step(self) -> Any:
         return np.timedelta64(max(round(self.mean), 1), "us") if self.has_dates else self.mean
 
-    def in_words(self, distance: float) -> str:
-        return spelled(distance * _MICROSECOND) if self.has_dates else f"{distance:.10g}"
+    def in_words(self) -> str:
+        low, high = self.spacing
+        step = (low + high) / 2 if low else high
+        shown = spelled(step * _MICROSECOND) if self.has_dates else f"{step:.10g}"
+        return (
+            f"With steps of {'' if low else 'up to '}{shown}, there are {self.holes:,} holes in "
+            f"{len(np.unique(self.series)):,} series, where a row or its label is missing."
+        )
 
 
 def order_steps(
     sheet: Sheet, option: "SeriesOptions", usable: np.ndarray, fitted: dict[str, Any] | None
 ) -> Steps:
-    """A row that is not `usable` is a hole."""
+    """A row that is not `usable` counts as missing."""
     series = _series(sheet, option.by)
     times = _times(sheet, option.time, series)
     if fitted and fitted["dates"] != (times.dtype.kind == "M"):
@@ -62,16 +70,14 @@ def order_steps(
     if len(twins := np.flatnonzero(goes_on & (distances == 0))):
         raise _repeated_time(sheet, option, rows[twins[0]], rows[twins[0] + 1], len(twins))
     low, high = spacing = _spacing(option, distances[goes_on], times.dtype.kind == "M", fitted)
-    is_step = goes_on & (low <= distances) & (distances <= high)
+    rows, times = rows[usable[rows]], times[usable[rows]]
+    goes_on, distances = np.diff(series[rows]) == 0, np.diff(times).astype(float)
+    is_step = goes_on & (low <= distances) & (distances <= high * _ROUNDING)
     mean = float(distances[is_step].mean()) if is_step.any() else high
-    usable = usable[rows]
-    starts = np.r_[True, ~(is_step & usable[:-1])][usable]
-    places = np.arange(len(starts))
-    behind = places - np.maximum.accumulate(np.where(starts, places, 0))
-    count = len(np.unique(series[rows[usable]]))
-    return Steps(
-        rows[usable], times[usable], behind, spacing, mean, count, int(starts.sum()) - count
-    )
+    places = np.arange(len(rows))
+    behind = places - np.maximum.accumulate(np.where(np.r_[False, is_step], 0, places))
+    holes = int((goes_on & ~is_step).sum())
+    return Steps(rows, times, behind, spacing, mean, series[rows], holes)
 
 
 def _filled(sheet: Sheet, key: str, name: str, kind: Any = None) -> Any:
@@ -86,7 +92,7 @@ def _filled(sheet: Sheet, key: str, name: str, kind: Any = None) -> Any:
 
 
 def _series(sheet: Sheet, by: Any) -> Indices:
-    """Numbered in the order of their first rows."""
+    """A number for each row."""
     codes = np.zeros(len(sheet), np.int64)
     for name in (sheet.find("dataset.by", each) for each in listed(by)):
         encoded = _filled(sheet, "dataset.by", name, "categorical").dictionary_encode()
@@ -129,13 +135,11 @@ def _spacing(
             )
             way_out = "Give it a unit, as in 12h or 4d" if has_dates else "Give a plain number"
             raise ConfigError(conflict(clash, way_out))
-        # A little more, since 0.3 - 0.2 is not 0.1.
-        return [0, (length / _MICROSECOND if length else float(given)) * (1 + 1e-9)]
+        return [0, length / _MICROSECOND if length else float(given)]
     if fitted:
         return list(fitted["spacing"])
     step = float(np.quantile(distances, _STRAYS, method="lower")) if len(distances) else 1.0
-    # Months, days on which the clocks change, and late readings are all within this.
-    return [0.6 * step, 1.4 * step]
+    return [(1 - _LEEWAY) * step, (1 + _LEEWAY) * step]
 
 
 def _repeated_time(

@@ -34,7 +34,7 @@ def compile_gather(spec: FetchSpec) -> Gather:
     run: Callable[[Indices], Iterator[Any]] | None = None
     if only_stacks(collate):
         read = tree_reader(tree, list, lambda path, column: column.take)
-        run = _tree_runner(tree, list, lambda path, column: partial(map, column.take))
+        run = _tree_runner(tree, list, lambda path, each: each.take_each or partial(map, each.take))
     else:
         assert isinstance(collate, collates.Collate)
         assemble = tree_reader(tree, collate.tuple_type, lambda path, column: next)
