@@ -215,6 +215,13 @@ def test_a_checkpoint_keeps_the_classes_and_needs_no_masks_to_predict():
     trained = DataPipeline({"name": "segmentation", "path": "set"})
     trained.loader("train")
     state = trained.state_dict()
+    assert state["dataset"]["fitted"]["masks"] == {  # checkpoints hold it, so it must not change
+        "names": ["background", "foreground"],
+        "values": [0, 255],
+        "ignored": [],
+        "ignore": 255,
+        "by_colour": False,
+    }
     pairs(np.full_like(GRID, 255), "new/images/{}.png", "new/masks/{}.png", count=2)
     for path, keys in (("new", {"image", "mask"}), ("new/images", {"image"})):
         pipeline = DataPipeline({"name": "segmentation", "path": path})
