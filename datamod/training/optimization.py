@@ -52,9 +52,7 @@ class Optimization:
     goal: Goal | None = None
 
     def configure(self, module: lightning.LightningModule) -> Any:
-        lr = (
-            module.lr if isinstance(module, TaskModule) else self.lr
-        )  # Lightning's tuner may change it
+        lr = module.lr if isinstance(module, TaskModule) else self.lr  # a tuner may change it
         spec = {"_target_": OptimizerOptions._target_, "lr": lr} | _set(self.optimizer)
         optimizer = _built("optimizer", spec, module.parameters())
         if self.scheduler.get("_target_") is None:

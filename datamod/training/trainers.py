@@ -25,6 +25,14 @@ from datamod.training.checkpoints.saving import SafeTrainer
 from datamod.training.data_wait import DataWait
 from datamod.training.steps import FinalStep, RequireSteps, SeedEachStep
 
+_NO_NEWS = (
+    "Tip:",
+    "available: False",
+    "`Trainer.fit` stopped",
+    "Loading `train_dataloader`",
+    "Restoring states from",  # another line says when that is done
+)
+
 
 @contextmanager
 def as_config_errors(config: dict[str, Any]) -> Iterator[None]:
@@ -153,4 +161,4 @@ def quiet_lightning() -> ExitStack:
 
 def _is_news(record: logging.LogRecord) -> bool:
     text = record.getMessage()
-    return not ("Tip:" in text or "available: False" in text or "`Trainer.fit` stopped" in text)
+    return not any(words in text for words in _NO_NEWS)
