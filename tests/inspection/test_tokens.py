@@ -44,3 +44,10 @@ def test_a_conversation_stays_text_in_the_terminal_and_on_the_page():
     )
     assert "assistant\n<mark>&lt;b&gt;x&lt;/b&gt;long" in report.to_html()
     assert "long &lt;|end|&gt;</mark>" in report.to_html()
+
+
+@pytest.mark.parametrize(("overlong", "remark"), [("split", "parted"), ("truncate", "truncated")])
+def test_answers_that_do_not_fit_into_a_pack_are_remarked_on(overlong, remark):
+    chat = "dataset=chat", *samples.chat().split(), f"dataset.overlong={overlong}"
+    assert remark in remarks(inspect_config(*chat, "dataset.pack=24"))
+    assert remark not in remarks(inspect_config(*chat, "dataset.pack=128"))

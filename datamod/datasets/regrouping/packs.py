@@ -22,6 +22,12 @@ if TYPE_CHECKING:
 
 _CACHED_FROM = 200_000  # pieces; fewer are packed in about the time that an entry takes to write
 
+PARTED = (
+    "tokens to train on are cut off from the start of their conversation, so answers are learnt "
+    "without their questions."
+)
+PARTED_WAY_OUT = "Raise dataset.pack, or set dataset.overlong=truncate."
+
 
 class Pieces(NamedTuple):
     """Samples, or the parts of those that are split, by their places among all tokens."""
@@ -160,13 +166,17 @@ def pack_counts(
     samples: Pieces, pieces: Pieces, labels: Ragged | None, packs: int, size: int
 ) -> dict[str, Any]:
     tokens, long = int(pieces.lengths.sum()), samples.lengths > size
-    dropped, untrained = int(samples.lengths.sum()) - tokens, 0
+    dropped, untrained, late = int(samples.lengths.sum()) - tokens, 0, 0
     if labels is not None:
-        cut = cut_pieces(
-            Pieces(samples.starts[long], samples.lengths[long]), size, splits=not dropped
-        )
         values = np.asarray(labels.values)
-        untrained = sum(bool((values[at + 1 : at + n] == IGNORED).all()) for at, n in zip(*cut))
+
+        def targets(start: int, stop: int) -> int:
+            return int(np.count_nonzero(values[start:stop] != IGNORED))
+
+        too_long = Pieces(samples.starts[long], samples.lengths[long])
+        cut = cut_pieces(too_long, size, splits=not dropped)
+        untrained = sum(not targets(at + 1, at + n) for at, n in zip(*cut))
+        late = sum(targets(at + size, at + n) for at, n in zip(*too_long))
     return {
         "samples": len(long),
         "packs": packs,
@@ -176,6 +186,8 @@ def pack_counts(
         "split": 0 if dropped else int(long.sum()),
         "truncated": int(long.sum()) if dropped else 0,
         "dropped_tokens": dropped,
+        "dropped_targets": late if dropped else 0,
+        "parted_targets": 0 if dropped else late,  # from the start of their sample
         "pieces_without_target": untrained,  # of the samples that were split or truncated
         "empty": int(np.sum(samples.lengths == 0)),
     }
@@ -190,6 +202,8 @@ def pack_notes(counts: dict[str, dict[str, Any]], size: int) -> list[str]:
         "(dataset.overlong).",
         "truncated": f"{long}, and lose {dropped:,} tokens: "
         f"{dropped / (dropped + total['tokens']):.1%} of all.",
+        "dropped_targets": "of the lost tokens were to be trained on.",
+        "parted_targets": f"{PARTED} {PARTED_WAY_OUT}",
         "pieces_without_target": "pieces of the long samples have no token to train on.",
         "empty": "samples have no tokens, and are in no pack.",
     }

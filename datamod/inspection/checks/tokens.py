@@ -7,6 +7,7 @@ import numpy as np
 
 from datamod.collate.padding_values import IGNORED
 from datamod.datasets.regrouping.groups import Groups
+from datamod.datasets.regrouping.packs import PARTED, PARTED_WAY_OUT
 from datamod.inspection.hashing import as_array
 from datamod.inspection.inspected import READ_SAMPLES, Inspected, blocks
 from datamod.pipeline.dataset import Data
@@ -43,7 +44,14 @@ def describe_tokens(inspected: Inspected) -> dict[str, Any] | None:
             f"{packing['train']['waste']:.0%} of the training packs is padding.",
             "Raise dataset.pack, so that more samples fit together.",
         )
+    if packing and (parted := packing["train"]["parted_targets"]):
+        log.remark("parted", f"{parted:,} {PARTED}", PARTED_WAY_OUT)
     splits = {split: _count(inspected, split, label) for split in inspected.splits}
+    if packing and (lost := packing["train"]["dropped_targets"]):
+        share = lost / (lost + splits["train"]["tokens"] * splits["train"]["trained"])
+        if share > _COSTLY:
+            said = f"Truncation to a pack takes {share:.0%} of the tokens to train on."
+            log.remark("truncated", said, "Raise dataset.pack.")
     return {"splits": splits, "truncation": cuts and dict(cuts), "packing": packing}
 
 

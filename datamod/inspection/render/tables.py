@@ -199,6 +199,8 @@ def _tokens(facts: FactList) -> Iterator[Table]:
         ("split", "samples split across packs"),
         ("truncated", "samples cut to a pack"),
         ("dropped_tokens", "tokens lost by that"),
+        ("dropped_targets", "of which to train on"),
+        ("parted_targets", "trained without their start"),
         ("pieces_without_target", "pieces with none to train on"),
     ):
         if total := sum(each[key] for each in packing.values()):

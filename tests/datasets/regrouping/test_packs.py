@@ -15,7 +15,7 @@ from datamod.config.schema.base import DatasetOptions
 from datamod.config.schema.packing import PackingOptions
 from datamod.datasets.cache import cache_folder
 from datamod.datasets.regrouping import packs
-from datamod.datasets.regrouping.best_fit import best_fit
+from datamod.datasets.regrouping.best_fit import _by_swapping, best_fit
 from datamod.errors import ConfigError, StateError
 from datamod.inspection.report import inspect_data
 from datamod.sources import ArrayDataset, Ragged
@@ -79,7 +79,7 @@ LENGTHS = np.random.default_rng(0).integers(1, 12, 80)
 
 
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=60))
-def test_each_item_goes_into_the_fullest_pack_with_room(lengths):
+def test_the_packs_are_those_of_best_fit_decreasing_unless_they_are_fewer(lengths):
     bins = []
     for item in sorted(range(len(lengths)), key=lambda n: -lengths[n]):
         used = [sum(lengths[n] for n in each) for each in bins]
@@ -90,7 +90,19 @@ def test_each_item_goes_into_the_fullest_pack_with_room(lengths):
             bins.append([item])
     order, sizes = best_fit(np.array(lengths), 20)
     found = [each.tolist() for each in np.split(order, sizes.cumsum()[:-1])]
-    assert found == sorted(map(sorted, bins))
+    assert found == sorted(map(sorted, bins)) or len(found) < len(bins)
+
+
+@given(st.lists(st.integers(1, 20), min_size=1, max_size=60))
+def test_swapping_overfills_no_pack_and_leaves_none_empty(lengths):
+    filled = np.bincount(_by_swapping(np.array(lengths), 20), lengths)
+    assert filled.min() >= 1 and filled.max() <= 20
+
+
+@pytest.mark.parametrize(("mean", "size"), [(75, 512), (75, 1024), (300, 2048)])
+def test_padding_is_under_half_a_percent_on_similar_lengths(mean, size):
+    lengths = np.random.default_rng(0).normal(mean, mean / 5, 10_000).astype(int).clip(mean // 2)
+    assert 1 - lengths.sum() / (len(best_fit(lengths, size)[1]) * size) < 0.005
 
 
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=80), st.integers(1, 4))
@@ -103,7 +115,7 @@ def test_pools_keep_every_item_and_overfill_no_pack(lengths, pool):
 @pytest.mark.parametrize(("median", "sigma"), [(20, 0.5), (150, 1), (400, 1), (900, 0.8)])
 def test_padding_is_under_half_a_percent_on_log_normal_lengths(median, sigma):
     lengths = np.random.default_rng(0).lognormal(np.log(median), sigma, 30_000).astype(int) + 1
-    cut = packs._cut(packs.Pieces(lengths.cumsum() - lengths, lengths), 2048, splits=True)
+    cut = packs.cut_pieces(packs.Pieces(lengths.cumsum() - lengths, lengths), 2048, splits=True)
     assert 1 - lengths.sum() / (len(best_fit(cut.lengths, 2048)[1]) * 2048) < 0.005
 
 
@@ -146,10 +158,12 @@ def test_long_samples_are_split_truncated_or_refused(caplog):
         [1, 2], [3, 4, 5, 6], [7, 8, 9, 10], [11], [12, 13, 14, 15]
     ]  # fmt: skip
     keys = "split", "truncated", "dropped_tokens", "pieces_without_target"
-    assert [*map(counts(data).get, keys)] == [1, 0, 0, 2]
+    keys += "parted_targets", "dropped_targets"
+    assert [*map(counts(data).get, keys)] == [1, 0, 0, 2, 4, 0]
+    assert "4 tokens to train on are cut off from the start of their conversation" in caplog.text
     data = pipeline(4, {"overlong": "truncate"})
     assert pieces(data.loader("train")) == [[1, 2], [3, 4, 5, 6], [12, 13, 14, 15]]
-    assert [*map(counts(data).get, keys)] == [0, 1, 5, 1]
+    assert [*map(counts(data).get, keys)] == [0, 1, 5, 1, 0, 4]
     assert "1 of 3 samples are longer than dataset.pack=4, and lose 5 tokens" in caplog.text
     with pytest.raises(ConfigError, match=r"row 1, with 9 tokens.\nRaise dataset.pack to 9"):
         pipeline(4, {"overlong": "refuse"}).loader("train")
@@ -181,6 +195,8 @@ def test_the_packing_that_saved_state_relies_on_stays():
     order, sizes = best_fit(np.arange(14) * 5 % 9 + 1, 10, pool_packs=3)
     assert order.tolist() == [0, 1, 6, 2, 5, 3, 4, 7, 9, 8, 10, 11, 12, 13]
     assert sizes.tolist() == [1, 2, 2, 2, 2, 1, 2, 2]
+    order, sizes = best_fit(np.array([4, 3, 3, 4, 3, 3]), 10)  # best fit alone takes three packs
+    assert (order.tolist(), sizes.tolist()) == ([0, 1, 2, 3, 4, 5], [3, 3])
     save(np.arange(40) * 7 % 23)
     assert (
         pipeline().state_dict()["train"]["fingerprint"]["split"]
