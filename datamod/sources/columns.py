@@ -102,15 +102,22 @@ def columns_of(dataset: Any, guards: list[Guard] | None = None) -> Tree:
         checks.append(lambda: getattr(dataset, name) is value)
         return value
 
+    def watch_file(array: np.ndarray) -> None:
+        if isinstance(array, Mapped) and array.file is not None and array.file.holds not in checks:
+            checks.append(array.file.holds)
+
     if type(dataset) is torch.Tensor:
         return _tensor_column(dataset, checks)
     if type(dataset) in (np.ndarray, np.memmap, Mapped):
+        watch_file(dataset)
         return _array_column(dataset)
     if type(dataset) is Cast:
+        watch_file(dataset.stored)
         return _cast_column(np.asarray(dataset.stored), dataset.dtype)
     if type(dataset) is Sliding:
         return _sliding_column(dataset)
     if reads_like(dataset, Ragged):
+        watch_file(dataset.values)
         return _ragged_column(dataset)
     for kind, attribute in COLUMN_HOLDERS:
         if reads_like(dataset, kind):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from datamod.errors import ConfigError
+from datamod.errors import StorageError
 
 
 class WatchedFile:
@@ -25,6 +25,11 @@ class WatchedFile:
             return
         if (status.st_size, status.st_mtime_ns) != self.version and status.st_ino == self._inode:
             raise _changed(self.path)
+
+    def holds(self) -> bool:
+        """`check` as a guard of gathered columns, which are read past `Mapped.__getitem__`."""
+        self.check()
+        return True
 
     def read(self, dtype: Any, count: int, offset: int) -> np.ndarray:
         """Without a map, each of which would keep a file descriptor."""
@@ -46,8 +51,8 @@ def _watch_again(path: str, version: tuple[int, int]) -> WatchedFile:
     return file
 
 
-def _changed(path: str) -> ConfigError:
-    return ConfigError(
+def _changed(path: str) -> StorageError:
+    return StorageError(
         f"{path} has changed since the dataset was opened, so its rows may be other ones.\n"
         "Start the run again. While a run reads a file, save new data under another name."
     )

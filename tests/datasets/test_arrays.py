@@ -243,3 +243,33 @@ def test_a_packed_array_larger_than_memory_is_refused(monkeypatch):
     monkeypatch.setattr(os, "sysconf", lambda name: 100, raising=False)
     with pytest.raises(ConfigError, match=r"x in a.npz would take.*\nUnzip"):
         read("a.npz")
+
+
+MAPPED = {
+    "x.npy": lambda path, x: np.save(path, x),
+    "big_endian.npy": lambda path, x: np.save(path, x.astype(">f4")),
+    "x.npz": lambda path, x: np.savez(path, x=x),
+    "x.pt": lambda path, x: torch.save(torch.from_numpy(x), path),
+}
+
+
+@pytest.mark.parametrize("rows", [4000, 10])
+@pytest.mark.parametrize("how", [{}, {"collate": list}, {"collate": list, "on_error": "skip"}])
+@pytest.mark.parametrize("path", MAPPED)
+def test_a_file_that_is_saved_again_under_a_run_stops_it_at_the_next_batch(path, how, rows):
+    MAPPED[path](path, np.zeros((4000, 8), np.float32))
+    os.utime(path, (0, 0))
+    data = DataModule({"name": "arrays", "path": path}, batch_size=4, num_workers=0, **how)
+    batches = iter(data.train_dataloader())
+    next(batches)
+    MAPPED[path](path, np.ones((rows, 8), np.float32))
+    with pytest.raises(ConfigError, match=f"{path} has changed since"):
+        next(batches)
+
+
+def test_a_file_that_is_replaced_under_a_run_is_read_as_it_was():
+    np.save("x.npy", np.zeros((40, 8), np.float32))
+    loader = DataLoader(read("x.npy").dataset({}), batch_size=4)
+    np.save("new.npy", np.ones((10, 8), np.float32))
+    os.replace("new.npy", "x.npy")
+    assert [float(batch["x"].sum()) for batch in loader] == [0] * 10
