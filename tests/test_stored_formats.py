@@ -20,10 +20,12 @@ import torch
 from datamod import DataLoader, DataModule, samplers
 from datamod import transforms as T
 from datamod.datasets.scan import named_values
+from datamod.errors import StateError
 from datamod.sources import ArrayDataset
 from tests import runs, samples
 from tests.orders import LENGTHS, ORDERS, ROWS
-from tests.support import Apply, GlobalShuffle, StatefulStream, Stream, lists, noisy
+from tests.ranks import on_ranks
+from tests.support import Apply, GlobalShuffle, Record, StatefulStream, Stream, lists, noisy
 
 GOLDEN = json.loads((Path(__file__).parent / "golden.json").read_text())
 TABLE = ArrayDataset(x=np.arange(30), label=np.arange(30) % 3, group=np.arange(30) // 3)
@@ -114,6 +116,88 @@ def test_version_1_state_still_resumes(name):
     owner, saved = RESUMED[name](), GOLDEN["state, version 1"][name]
     owner.load_state_dict(saved["state"])
     assert lists(batches_of(owner)) == saved["rest"] != []
+
+
+def of_every_kind(row):
+    """A field for each way in which a checksum is taken."""
+    values = [row, str(row), bytes([row]), [row] * 40, np.full(5000, row, "<i8"), {row, None}]
+    return Record(row, dict(enumerate([*values, torch.full((2, 3), row), Path(str(row))])))
+
+
+def rows_of_records(records):
+    return np.array([record.x for record in records])
+
+
+class Advancing(StatefulStream):
+    """Each pass gives the next rows."""
+
+    def __iter__(self):
+        while (self.position + 1) % (self.rows + 1):
+            self.position += 1
+            yield 100 * torch.utils.data.get_worker_info().id + self.position
+        self.position += 1
+
+
+class Shifted(Apply):
+    shift = 0
+
+    def __getitem__(self, row):
+        self.shift += 1
+        return 100 * self.shift + row
+
+    def state_dict(self):
+        return {"shift": self.shift}
+
+    def load_state_dict(self, state):
+        self.shift = state["shift"]
+
+
+def records(function=of_every_kind):
+    return loader(Stream(40, function), batch_size=2, collate_fn=rows_of_records)()
+
+
+def keyed(rows=range(6)):
+    keys = [(row, str(row)) for row in rows]
+    return loader({key: key[0] for key in keys}, sampler=keys, batch_size=2)()
+
+
+# By the key of the state that they need.
+LATER_KEYS = {
+    "trails": records,
+    "any_key": keyed,
+    "datasets": lambda: loader(Shifted(6), batch_size=2)(),
+    "left": lambda: loader(Advancing(2), num_workers=2, persistent_workers=True)(),
+}
+
+
+@pytest.mark.parametrize("key", LATER_KEYS)
+def test_version_1_state_with_later_keys_still_resumes(key):
+    resumed, saved = LATER_KEYS[key](), GOLDEN["later keys, version 1"][key]
+    resumed.load_state_dict(saved["state"])
+    assert lists(resumed) == saved["rest"] != []
+
+
+def test_version_1_checksums_still_show_other_rows():
+    others = {
+        "trails": records(lambda row: of_every_kind(row + 1)),
+        "any_key": keyed(range(5, -1, -1)),
+    }
+    for key, other in others.items():
+        other.load_state_dict(GOLDEN["later keys, version 1"][key]["state"])
+        with pytest.raises(StateError, match="did not"):
+            list(other)
+
+
+def rest_of_own_share(state):
+    torch.distributed.init_process_group("gloo")
+    (resumed := loader(StatefulStream(7), batch_size=2)()).load_state_dict(state)
+    return lists(resumed)
+
+
+@pytest.mark.slow
+def test_version_1_state_of_all_ranks_still_gives_each_its_own():
+    saved = GOLDEN["later keys, version 1"]["ranks"]
+    assert on_ranks(2, rest_of_own_share, saved["state"]) == [(rest, []) for rest in saved["rest"]]
 
 
 FILES = {

@@ -1,7 +1,8 @@
 """The private parts of torch that datamod relies on. tests/compat/test_torch.py checks each."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -56,6 +57,13 @@ def no_worker_info() -> Iterator[None]:
 def worker_numpy_seed(base_seed: int, number: int) -> list[int]:
     """What torch seeds NumPy with in that worker."""
     return worker._generate_state(base_seed, number)
+
+
+def timeout_of(group: Any) -> timedelta | None:
+    """How long a process group waits for its ranks, if its backend says."""
+    with suppress(AttributeError, IndexError, RuntimeError):
+        return group._get_backend(group._device_types[0]).options._timeout
+    return None
 
 
 def untyped_storage(storage: torch.TypedStorage) -> torch.UntypedStorage:

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from datamod.compat.lightning import trainer_is_fetching
+from datamod.compat.torch import timeout_of
 from datamod.epoch.position import process_rank
 from datamod.errors import DataWarning
 from datamod.nested import map_leaves
@@ -65,7 +66,12 @@ class Pass(Protocol):
 
     def __len__(self) -> int: ...
 
+    @property
+    def epoch(self) -> int: ...
+
     def end_before_last_batch(self, count_up_to: int) -> int: ...
+
+    def leave_resumed_epoch(self, count_up_to: int) -> bool: ...
 
 
 class InStep:
@@ -90,6 +96,8 @@ class InStep:
         if self._step and self._rule.first_step_only:
             return next(self._batches)
         batch = next(self._batches, _NONE)
+        if self._training and not self._step:
+            batch = self._in_the_same_epoch(batch)
         having = _numbers_of_all_ranks(batch is not _NONE)
         self._is_over = not any(having) or (self._training and not all(having))
         if self._is_over:
@@ -101,6 +109,19 @@ class InStep:
         self._step += 1
         return batch
 
+    def _in_the_same_epoch(self, batch: Any) -> Any:
+        """Resumed after the last common step, only the ranks that had run out begin a new one."""
+        epoch = -1 if batch is _NONE else self._batches.epoch
+        epochs = _numbers_of_all_ranks(epoch)
+        if epoch < 0 or epoch + 1 not in epochs or not self._batches.leave_resumed_epoch(_COUNTED):
+            return batch
+        log.warning(
+            "Rank %d has run out of the resumed epoch, so rank %d leaves out the rest of it.",
+            epochs.index(epoch + 1),
+            process_rank()[0],
+        )
+        return next(self._batches, _NONE)
+
     def _leave_the_rest(self, empty_rank: int) -> None:
         left = self._batches.end_before_last_batch(_COUNTED)
         _log_the_rest(self._step, empty_rank, f"{left} or more" if left == _COUNTED else left)
@@ -110,8 +131,10 @@ class InStep:
             self._fillers.warn_if_unasked()
             self._fillers.steps = set()
             lent = _NONE if all(having) else self._lent(batch, having.index(1))
-            # A copy, since the consumer may change the batch in place.
-            self._filler = lent if batch is _NONE else copy.deepcopy(batch)
+            if batch is _NONE:
+                self._filler = lent
+            elif not self._rule.first_step_only:
+                self._filler = copy.deepcopy(batch)  # the consumer may change it in place
         if batch is not _NONE:
             return batch
         self._fillers.steps.add(self._step)
@@ -145,9 +168,9 @@ def _log_the_rest(steps: int, empty_rank: int, left: int | str) -> None:
 
 
 def from_all_ranks(value: Any) -> list[Any]:
-    """Each rank's value. All ranks must call it."""
+    """Each rank's value. All ranks must call it, at a place where the host has its own barrier."""
     values: list[Any] = [None] * process_rank()[1]
-    dist.all_gather_object(values, value, _cpu_group(dist.group.WORLD))
+    dist.all_gather_object(values, value)
     return values
 
 
@@ -163,7 +186,7 @@ def _numbers_of_all_ranks(number: int) -> list[int]:
 @functools.lru_cache(maxsize=1)
 def _cpu_group(world: Any) -> Any:
     """Our own, so that its messages neither wait for a GPU nor come between the model's."""
-    return dist.new_group(backend="gloo")
+    return dist.new_group(backend="gloo", timeout=timeout_of(world))
 
 
 def _moved(batch: Any, device: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice, repeat
 from time import perf_counter
@@ -104,6 +105,22 @@ class LoaderIterator:
         self._finish()
         return left
 
+    @property
+    def epoch(self) -> int:
+        """Of the last batch."""
+        return self._progress.start.epoch
+
+    def leave_resumed_epoch(self, count_up_to: int) -> bool:
+        """Go on to the next epoch, as ranks have that had nothing left. False if it must not."""
+        if not (self._progress.start.position and self._opening.may_move_on):
+            return False
+        with suppress(StopIteration):  # as far as an epoch that was not stopped is read
+            for _ in range(count_up_to - 1):
+                if self._executor.next() is None:
+                    break
+        self._move_on()
+        return True
+
     def _shutdown_workers(self) -> None:
         """Private in torch, yet programs call it."""
         self.worker_set.close()
@@ -135,6 +152,9 @@ class LoaderIterator:
         has_run_ahead = left is not None and plan is not None and seeded and not left.over
         if left is not None and (opening.is_restored or has_run_ahead):
             self._settle(left)
+        elif plan is None and (earlier := StreamTracker.left_before(self._progress.start)):
+            self._settle(earlier)
+        self._left = left
         self._open()
         self._begun = True
 
@@ -190,7 +210,8 @@ class LoaderIterator:
             memory.diagnostics.begin_epoch(
                 workers, length_of(spec.dataset) if workers > 1 else None
             )
-            self._tracker = tracker = StreamTracker(spec, workers, start)
+            left = self._left if options.persistent else None
+            self._tracker = tracker = StreamTracker(spec, workers, start, left)
             lanes = list(tracker.lanes) if tracker.mark.step else []
             seed = self._pipe_seed if spec.seed is None else derive(spec.seed, "pipes", start.epoch)
             return setup._replace(lanes=lanes, pipe_seed=seed), repeat((None, start))
@@ -212,12 +233,16 @@ class LoaderIterator:
         self._options.memory.diagnostics.warn("stop", message)
 
     def _end(self) -> None:
-        progress, memory = self._progress, self._options.memory
+        progress = self._progress
         resumed_at_end = progress.last is progress.start and progress.start.position > 0
         if resumed_at_end and self._opening.may_move_on and not self._others_may_go_on():
-            self._progress = memory.cursor.move_on(progress)  # it was saved after its last batch
+            self._move_on()  # it was saved after its last batch
         else:
             self._finish()
+
+    def _move_on(self) -> None:
+        self._left = self._progress.last._replace(over=True)
+        self._progress = self._options.memory.cursor.move_on(self._progress)
 
     def _others_may_go_on(self) -> bool:
         """In evaluation, the last rows of an epoch may all be other ranks'."""

@@ -1,7 +1,9 @@
 """Checksums of keys and samples that are the same in any process."""
 
+import math
 import re
 import zlib
+from array import array
 from contextlib import suppress
 from typing import Any
 
@@ -10,48 +12,56 @@ import torch
 
 from datamod.nested import keys_of, part_of
 
-_ITEMS = 256  # of a larger array or container, so many are taken at even distances
+_ITEMS = 256  # of a larger array, so many are taken at even distances
+_WHOLE = 4096  # up to here an array is read whole, as most of it may be padding
+_PARTS = 32  # of containers, in all
 _DEPTH = 6
 _SCALARS = {int, float, bool, str, type(None)}
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
 
 
-def checksum(value: Any, running: int = 0, depth: int = _DEPTH) -> int:
-    """A value that cannot be spelt out counts by its type."""
+def checksum(value: Any, running: int = 0, most: int = _PARTS, depth: int = _DEPTH) -> int:
+    """From about `most` of its parts. A value that cannot be spelt out counts by its type."""
     if type(value) in _SCALARS:
         return zlib.crc32(ascii(value).encode(), running)
     if isinstance(value, bytes | bytearray):
         return zlib.crc32(value[:: _stride(len(value))], running)
+    if type(value) is list and len(value) > most:
+        with suppress(TypeError, OverflowError):  # unless they are token ids
+            return zlib.crc32(array("q", value[:: _stride(len(value))]), running)
     with suppress(Exception):  # users' objects may refuse any of this
-        if (array := _as_array(value)) is not None:
-            items = array.flat[:: _stride(array.size)]
-            if array.dtype != object:
+        if (items := _items_of(value)) is not None:
+            if items.dtype != object:
                 return zlib.crc32(items.tobytes(), running)
             value = items.tolist()
-        if (parts := parts_of(value)) is None:
+        if (parts := parts_of(value, most)) is None:
             return checksum(_ADDRESS.sub("", repr(value)), running)
         for part in parts if depth else ():
-            running = checksum(part, running, depth - 1)
+            running = checksum(part, running, max(most // len(parts), 2), depth - 1)
         return running
     return checksum(type(value).__name__, running)
 
 
-def parts_of(value: Any) -> list[Any] | None:
-    """What a container or a plain object holds, and None for anything else."""
+def parts_of(value: Any, most: int = _PARTS) -> list[Any] | None:
+    """What a container or a plain object holds, at even distances. None for anything else."""
     if isinstance(value, set | frozenset):
         value = sorted(map(repr, value))
     elif type(value).__repr__ is object.__repr__ and keys_of(value) is None:
         value = getattr(value, "__dict__", {})
     if (keys := keys_of(value)) is None:
         return None
-    return [part_of(value, key) for key in keys[:: _stride(len(keys))]]
+    return [part_of(value, key) for key in keys[:: math.ceil(len(keys) / most) or 1]]
 
 
-def _as_array(value: Any) -> np.ndarray | None:
-    if isinstance(value, torch.Tensor):
-        return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
-    return np.asarray(value) if hasattr(value, "__array_interface__") else None
+def _items_of(value: Any) -> np.ndarray | None:
+    if isinstance(value, torch.Tensor):  # thinned out before it is converted or leaves its device
+        items = value.reshape(-1)[:: _stride(value.numel())]
+        return (items.float() if items.dtype is torch.bfloat16 else items).numpy(force=True)
+    if not hasattr(value, "__array_interface__"):
+        return None
+    whole = np.asarray(value)
+    return whole.flat[:: _stride(whole.size)]
 
 
 def _stride(length: int) -> int:
-    return length // _ITEMS + 1
+    return 1 if length <= _WHOLE else length // _ITEMS + 1

@@ -47,6 +47,8 @@ class Replay:
         self._reader = None if start.position else self._from_the_top()
 
     def groups(self) -> Iterator[Group]:
+        if self.start.position and self.start.detail and not self.saved:
+            self._warn_if_unchecked()
         sampling, reader = self.sampling, self._reader or self._find_the_place()
         shortest = sampling.width if sampling.drop_last else 1
         while (group := reader.read()) is not None:
@@ -109,7 +111,8 @@ class Replay:
         # Its order may follow from its earlier passes, as when it shuffles a list in place.
         if sampling.seed is not None and self.owner is None and hasattr(sampling.source, "__len__"):
             for sampler, attributes in zip(sampling.samplers, pristine):
-                getattr(sampler, "__dict__", {}).update(attributes)
+                (held := getattr(sampler, "__dict__", {})).clear()  # a count may begin in its class
+                held.update(attributes)
             for earlier in range(epoch):
                 sampling.tell_epoch(earlier)
                 reader = self._from_the_top(earlier)
@@ -121,6 +124,19 @@ class Replay:
     def _load(self, key: str) -> None:
         if self.owner is not None and self.saved.get(key) is not None:
             self.owner.load_state_dict(state_codec.decode(self.saved[key]))
+
+    def _warn_if_unchecked(self) -> None:
+        """`set_epoch` says that the order follows from the epoch, unless there is state too."""
+        sampling = self.sampling
+        if sampling.differs_by_rank and (self.owner is not None or not sampling.wants_epoch):
+            warnings.warn(
+                f"The checkpoint has the state of rank {self.start.detail['rank']}'s sampler only, "
+                f"so rank {self.detail['rank']} replays {type(sampling.source).__name__} "
+                "unchecked. That is wrong unless its order follows from the epoch alone.\nLet the "
+                "loader shard it, or save each rank's state.",
+                DataWarning,
+                stacklevel=2,
+            )
 
     def _complain(self) -> None:
         problem = (

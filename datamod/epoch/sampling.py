@@ -85,6 +85,15 @@ class Sampling:
         return next(filter(state_codec.is_stateful, self.samplers), None)
 
     @property
+    def differs_by_rank(self) -> bool:
+        """Whether it may take a rank's own state to find that rank's place again."""
+        if self.world_size > 1 or self.seeks or self.regroups:
+            return False
+        is_stock = getattr(type(self.source), "__iter__", None) is data.DistributedSampler.__iter__
+        follows_epoch = is_stock or isinstance(self.ours, SequentialSampler)
+        return not follows_epoch or self.stateful_sampler() is not None
+
+    @property
     def wants_epoch(self) -> bool:
         return any(hasattr(sampler, "set_epoch") for sampler in self.samplers)
 

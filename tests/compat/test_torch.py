@@ -1,6 +1,7 @@
 """The private parts of torch are still there, and do what we rely on."""
 
 import warnings
+from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -60,3 +61,12 @@ def test_a_storage_is_wrapped_and_unwrapped_without_a_copy_or_a_warning():
         typed = compat.typed_storage(untyped, torch.int32)
         assert compat.untyped_storage(typed) is untyped
     assert typed.dtype is torch.int32
+
+
+def test_a_process_group_tells_its_timeout():
+    dist, timeout = torch.distributed, timedelta(hours=3)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+    try:
+        assert compat.timeout_of(dist.group.WORLD) == timeout
+    finally:
+        dist.destroy_process_group()

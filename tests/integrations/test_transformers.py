@@ -1,5 +1,7 @@
 """transformers' Trainer with the mixin, and the two Hugging Face examples."""
 
+import base64
+import json
 import runpy
 import sys
 from pathlib import Path
@@ -87,6 +89,18 @@ def check_resumes(source, steps):
             assert torch.equal(ours, theirs), (source, step)
     unbroken.accelerator.wait_for_everyone()
     return unbroken.batches
+
+
+def stored_run(**arguments):
+    return trainer_of({"train_dataset": Apply(13, row)}, num_train_epochs=2, **arguments)
+
+
+def test_a_version_1_state_file_still_resumes():
+    saved = json.loads((ROOT / "tests/golden.json").read_text())["Trainer's state, version 1"]
+    stored_run(save_steps=5).train()
+    Path("run/checkpoint-5", STATE_FILE).write_bytes(base64.b64decode(saved["file"]))
+    (resumed := stored_run(save_strategy="no")).train("run/checkpoint-5")
+    assert resumed.batches == saved["rest"]
 
 
 def check_evaluation():

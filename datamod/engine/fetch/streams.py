@@ -168,10 +168,18 @@ class StreamFetcher(Fetcher):
 
 
 class StreamTracker:
-    """Turns the workers' reports into marks, and a mark back into a place for each worker."""
+    """Turns the workers' reports into marks, and a mark back into a place for each worker.
 
-    def __init__(self, spec: FetchSpec, workers: int, start: Mark) -> None:
+    `left` is where the epoch before stopped, if the workers go on with the same copies.
+    """
+
+    def __init__(self, spec: FetchSpec, workers: int, start: Mark, left: Mark | None) -> None:
         self.rank = detail_rank(spec.world_size)
+        self._left: list[Any] | None = None
+        left = self.left_before(start) or left
+        if left and left.detail and any(lane.own is not None for lane in self.lanes_at(left)):
+            detail = {key: value for key, value in left.detail.items() if key != "left"}
+            self._left = [*left._replace(detail=detail)]
         self.mark, self.lanes, self.turn = start, [Lane()] * max(workers, 1), 0
         self.to_discard = 0
         self.has_had_rows = False  # for any rank, in this pass
@@ -202,6 +210,11 @@ class StreamTracker:
         trails = mark.detail.get("trails", [None] * len(lanes))
         return [Lane(*lane)._replace(trail=trail) for lane, trail in zip(lanes, trails)]
 
+    @staticmethod
+    def left_before(mark: Mark) -> Mark | None:
+        """The end of the epoch before, for workers that have yet to report a state in this one."""
+        return Mark(*mark.detail["left"]) if mark.detail and "left" in mark.detail else None
+
     def advance(self, report: BatchReport, delivered: bool) -> Mark:
         assert report.lane is not None
         self.lanes[report.worker] = report.lane
@@ -212,5 +225,7 @@ class StreamTracker:
             detail = {"rank": self.rank, "turn": turn, "lanes": lanes}
             if any(trails := [lane.trail and [*lane.trail] for lane in self.lanes]):
                 detail["trails"] = trails
+            if self._left and any(lane.own is None for lane in self.lanes):
+                detail["left"] = self._left
             self.mark = Mark(self.mark.epoch, step, step, False, detail)
         return self.mark

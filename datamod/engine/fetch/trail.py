@@ -1,18 +1,19 @@
 """What a stream has given so far, in a few numbers, so that reading it again can be checked."""
 
-from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
-from datamod.epoch.checksums import checksum
+from datamod.epoch.checksums import checksum, parts_of
 
 EARLY_BATCHES = 8
-_FIELDS = 8
+_WIDEST_GAP = 32  # between batches that are checked
+_FIELDS = 8  # a longer tuple or list is one value
 
 Likeness = Literal["same", "partly", "other"]
 
 
 class Trail(NamedTuple):
-    """Checksums for each field, of the epoch's first sample and of each batch's last.
+    """Checksums for each field, of the epoch's first sample and of some batches' last.
 
     Fields are kept apart because one may differ between runs, such as a path in a job's folder,
     while another still shows that the rows are the same.
@@ -28,6 +29,9 @@ class Trail(NamedTuple):
         return cls(first, [0] * len(first), [0] * len(first))
 
     def after(self, sample: Any, batches: int) -> "Trail":
+        # A checksum may cost more than a batch, so the gap grows to an eighth of what is behind.
+        if batches % min(1 << max(batches.bit_length() - 4, 0), _WIDEST_GAP):
+            return self
         fields = _by_field(sample) + self.first  # so that one with fewer fields also fits
         running = [
             so_far if new == first else (so_far * 1_000_003 + new + batches) % 2**61
@@ -43,7 +47,8 @@ class Trail(NamedTuple):
 
 
 def _by_field(sample: Any) -> list[int]:
-    if isinstance(sample, Mapping):
-        sample = tuple(sample.values())
-    is_record = isinstance(sample, tuple | list) and len(sample) <= _FIELDS
-    return [checksum(field) for field in (sample if is_record else [sample])]
+    fields = None
+    if not isinstance(sample, tuple | list) or len(sample) <= _FIELDS:
+        with suppress(Exception):  # users' objects may refuse
+            fields = parts_of(sample)
+    return [checksum(field) for field in fields or [sample]]

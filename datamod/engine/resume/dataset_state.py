@@ -22,7 +22,8 @@ def snapshots(dataset: Any) -> list[Any]:
     return [state_codec.snapshot(part) for part in stateful_parts(dataset)]
 
 
-def restore(dataset: Any, saved: list[Any], is_this_ranks: bool) -> None:
+def restore(dataset: Any, saved: list[Any], is_this_ranks: bool, is_shared: bool) -> None:
+    """`is_shared` says that all ranks began with the same dataset, which the loader shards."""
     for part, state in zip(stateful_parts(dataset), saved):
         if state is None:
             warn_of_lost_state(part, "its state_dict() raised, or is not plain data")
@@ -30,6 +31,14 @@ def restore(dataset: Any, saved: list[Any], is_this_ranks: bool) -> None:
             continue  # some streams cannot load the state that they begin with
         elif is_this_ranks:
             part.load_state_dict(state_codec.decode(state))
+        elif is_shared:
+            part.load_state_dict(state_codec.decode(state))
+            warnings.warn(
+                f"{type(part).__name__} gets the state that another rank has saved.\nIf that "
+                "differs between the ranks, save and load it yourself on each.",
+                DataWarning,
+                stacklevel=2,
+            )
         else:
             warn_of_lost_state(part, "only another rank's was saved")
 

@@ -21,10 +21,9 @@ def save(routing: Routing, cursor: Cursor) -> dict[str, Any]:
     if plan is not None and isinstance(mixing := plan.samplers[-1], PartsSampler):
         saved["mixture"] = mixing.history()
     if datasets := _dataset_states(routing, cursor, mark):
-        saved["datasets"] = {"rank": detail_rank(spec.world_size), "states": datasets}
-    has_state = plan is None or plan.stateful_sampler() is not None or datasets
-    may_differ = has_state and spec.world_size == 1 and process_rank()[1] > 1
-    if may_differ and (of_all_ranks := cursor.host.gather_states(saved)):
+        saved["datasets"] = {"rank": _dataset_rank(routing), "states": datasets}
+    may_differ = spec.world_size == 1 if plan is None else plan.differs_by_rank or datasets
+    if may_differ and process_rank()[1] > 1 and (of_all_ranks := cursor.host.gather_states(saved)):
         return saved | {"ranks": of_all_ranks}
     return saved
 
@@ -35,7 +34,7 @@ def load(saved: Any, routing: Routing, cursor: Cursor) -> None:
     parsed = mark = state.parse(saved, identity, layout, routing.spec, routing.plan)
     if routing.plan is not None:
         _continue_mixture(saved, routing.plan, mark)
-    is_recut = saved["fingerprint"].get("batching") != identity["batching"]
+    is_recut = state.has_other_batching(saved["fingerprint"], identity)
     if mark.position and (is_recut or (routing.plan is not None and routing.plan.seeks)):
         mark = _in_todays_steps(mark, routing)
     _restore_datasets(saved, routing, mark)
@@ -66,6 +65,11 @@ def _in_todays_steps(mark: Mark, routing: Routing) -> Mark:
     return mark._replace(step=max(len(plan) - plan.steps_in(left), 0), over=is_over)
 
 
+def _dataset_rank(routing: Routing) -> int:
+    """Ranks that share out a stream all read it alike, but each reads its own rows of a table."""
+    return detail_rank(routing.spec.world_size if routing.plan is None else 1)
+
+
 def _dataset_states(routing: Routing, cursor: Cursor, mark: Mark) -> list[Any]:
     """A stream's state is needed as it was before it was read, until its lanes have a later one."""
     if routing.plan is not None or (cursor.unread_stream is None and not mark.position):
@@ -79,8 +83,8 @@ def _dataset_states(routing: Routing, cursor: Cursor, mark: Mark) -> list[Any]:
 def _restore_datasets(saved: dict[str, Any], routing: Routing, mark: Mark) -> None:
     spec, datasets = routing.spec, saved.get("datasets")
     if datasets is not None:
-        is_this_ranks = datasets["rank"] == detail_rank(spec.world_size)
-        dataset_state.restore(spec.dataset, datasets["states"], is_this_ranks)
+        is_this_ranks = datasets["rank"] == _dataset_rank(routing)
+        dataset_state.restore(spec.dataset, datasets["states"], is_this_ranks, spec.world_size > 1)
     if (part := next(dataset_state.stateful_parts(spec.dataset), None)) is None:
         return
     if spec.stream and datasets is None and mark.detail is None and (mark.epoch or mark.over):

@@ -17,6 +17,7 @@ from datamod.sources.regrouped import regroupings
 
 VERSION = 1
 _BATCH_SIZE = re.compile(r"^(batch_size=|bucket\(|token_budget\()\d+")
+_LENGTH = re.compile(r"(?<=\()\d+(?=\)$)")  # of a user's sampler
 
 
 def fingerprint(spec: FetchSpec, plan: Plan | None) -> dict[str, Any]:
@@ -76,6 +77,10 @@ def parse(
             del here["batching"]
         if spec.stream and mark.detail and mark.detail["rank"] != detail_rank(spec.world_size):
             del here["dataset length"]  # it is that of another rank's share
+        is_share = plan is not None and plan.presharded
+        if is_share and mark.detail and mark.detail["rank"] != detail_rank(1):
+            for name in {"sampler", "batching"} & set(here):  # and so are their lengths
+                saved[name], here[name] = (_LENGTH.sub("", each[name]) for each in (saved, here))
         if is_in_mid_epoch:
             saved, here = saved | state["layout"], here | shape
         elif state["layout"] != shape:
@@ -105,6 +110,10 @@ def warn_of_lost_rest(saved: Mark, reason: str, way_out: str = "") -> None:
             DataWarning,
             stacklevel=2,
         )
+
+
+def has_other_batching(*fingerprints: dict[str, Any]) -> bool:
+    return len({_LENGTH.sub("", str(each.get("batching"))) for each in fingerprints}) > 1
 
 
 def _differ_in_size_only(*fingerprints: dict[str, Any]) -> bool:

@@ -14,7 +14,7 @@ from datamod.compat.lightning import (
     use_exact_means,
 )
 from datamod.engine.autotune.timing import Auto
-from datamod.engine.equal_steps import StepRule, agreed_length
+from datamod.engine.equal_steps import StepRule, agreed_length, from_all_ranks
 from datamod.engine.loader import DataLoader
 from datamod.epoch.position import process_rank
 from datamod.errors import ConfigError, DataWarning
@@ -42,9 +42,8 @@ def loader_for(trainer: Trainer, pipeline: DataPipeline, split: str) -> DataLoad
     make = partial(pipeline.loader, split, **ranks, device=trainer.strategy.root_device)
     loader = make(equal_steps=rule or False)
     # Lightning stops at a loader's length, so ranks that shard themselves must agree on that.
-    can_agree = process_rank()[1] > 1 and trainer_is_asking_for_loaders()
     is_own = rule and not rule.first_step_only and _shards_itself(loader, pipeline)
-    if rule and is_own and can_agree and (length := length_of(loader)) is not None:
+    if rule and is_own and _can_agree() and (length := length_of(loader)) is not None:
         loader = make(equal_steps=replace(rule, length=agreed_length(length, split == "train")))
     if isinstance(loader.num_workers, Auto):
         loader.num_workers = Auto(cpus_per_rank(trainer.num_devices))
@@ -61,10 +60,11 @@ def loader_for(trainer: Trainer, pipeline: DataPipeline, split: str) -> DataLoad
             )
         return loader
     use_exact_means(trainer.strategy)
-    steps = _steps_of_first_and_last(trainer, pipeline, split) if split == "predict" else []
+    steps = _steps_of_ranks(trainer, pipeline, split) if split == "predict" else []
     if len(set(steps)) > 1 and _is_sharded_model(trainer):
+        counts = " and ".join(map(str, dict.fromkeys(steps)))
         raise ConfigError(
-            f"The ranks would predict {steps[0]} and {steps[1]} batches, but a sharded model "
+            f"The ranks would predict {counts} batches, but a sharded model "
             "hangs unless all take the same steps.\nPredict on one device, or with strategy=ddp."
         )
     return loader
@@ -74,7 +74,7 @@ def require_a_batch_for_each_rank(trainer: Trainer, pipeline: DataPipeline, spli
     """Lightning would raise on the empty rank alone, and leave the others waiting."""
     rule = _step_rule(trainer, pipeline, split)
     is_filled = rule is not None and not rule.first_step_only
-    if not is_filled and 0 in _steps_of_first_and_last(trainer, pipeline, split):
+    if not is_filled and 0 in _steps_of_ranks(trainer, pipeline, split):
         raise ConfigError(
             f"The {split} split is too small to give each of {trainer.world_size} ranks a batch.\n"
             f"Raise split.{split}, lower batch_sampler.max_tokens, or use fewer devices."
@@ -87,8 +87,10 @@ def _step_rule(trainer: Trainer, pipeline: DataPipeline, split: str) -> StepRule
         return None
     if option.equal_steps or split == "train" or _is_sharded_model(trainer):
         return StepRule(trainer_only=True)
-    if "/" in split and 0 in _steps_of_first_and_last(trainer, pipeline, split):
-        return StepRule(trainer_only=True)  # one small set among several must not end the run
+    if 0 in _steps_of_ranks(trainer, pipeline, split):
+        # One small set among several must not end the run. A whole split is refused, unless it is
+        # allowed to be empty, and then Lightning never opens that rank's loader.
+        return StepRule(trainer_only=True) if "/" in split else None
     # Under DDP only a rank without any batch would hang the others, as it logs nothing.
     may_be_empty = option.on_error == "skip" or pipeline.factory(split).data.is_stream
     return StepRule(first_step_only=True, trainer_only=True) if may_be_empty else None
@@ -106,9 +108,17 @@ def _shards_itself(loader: DataLoader[Any], pipeline: DataPipeline) -> bool:
     return getattr(pipeline.settings.dataset, "shard", True) is False
 
 
-def _steps_of_first_and_last(
-    trainer: Trainer, pipeline: DataPipeline, split: str
-) -> list[int | None]:
+def _can_agree() -> bool:
+    """Whether all ranks are here, so that they can tell each other their lengths."""
+    return process_rank()[1] > 1 and trainer_is_asking_for_loaders()
+
+
+def _steps_of_ranks(trainer: Trainer, pipeline: DataPipeline, split: str) -> list[int | None]:
+    """Those of the first and the last rank, or of all where only each knows its own."""
     count = data_ranks(trainer, pipeline, split)["world_size"] or 1
     make = partial(pipeline.loader, split, world_size=count, equal_steps=False)
-    return [length_of(make(rank=rank)) for rank in (0, count - 1)] if count > 1 else []
+    if count == 1:
+        return []
+    if _shards_itself(first := make(rank=0), pipeline) and _can_agree():
+        return from_all_ranks(length_of(first))
+    return [length_of(first), length_of(make(rank=count - 1))]

@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import webdataset
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import IterableDataset, Subset, get_worker_info
 
 from datamod import DataLoader, DataModule
 from datamod.errors import DataWarning, StateError
@@ -145,6 +146,55 @@ def test_a_field_that_differs_between_runs_is_no_reason_to_refuse():
         assert [batch["row"].tolist() for batch in resumed_after(loader, 3)[0]] == [[6, 7], [8]]
 
 
+RECORDS = {
+    "many fields": lambda row: dict.fromkeys(range(20), row) | {"path": uuid.uuid4().hex},
+    "dataclass": lambda row: Record(row, uuid.uuid4().hex),
+}
+
+
+@pytest.mark.parametrize("kind", RECORDS)
+def test_nor_is_it_in_another_kind_of_record(kind):
+    def loader():
+        return DataLoader(Stream(9, RECORDS[kind]), 2, seed=0, collate_fn=len)
+
+    with pytest.warns(DataWarning, match="only some fields"):
+        assert list(resumed_after(loader, 3)[0]) == [2, 1]
+
+
+@pytest.mark.parametrize("form", [list, np.array, torch.tensor])
+@pytest.mark.parametrize("same_rows", [0, 170])
+def test_a_stream_is_refused_that_differs_late_or_only_in_a_little_of_its_padding(form, same_rows):
+    def loader(shift):
+        def padded(row):
+            return form([1, row + shift * (row >= same_rows), *[0] * 1022])
+
+        return DataLoader(Stream(300, padded), None, seed=0, collate_fn=len)
+
+    list(islice(stopped := loader(0), 200))
+    for each in (same := loader(0), other := loader(1)):
+        each.load_state_dict(stopped.state_dict())
+    assert len(list(same)) == 100
+    with pytest.raises(StateError, match="did not give the same"):
+        list(other)
+
+
+class Frames(Sequence):
+    reads = 0
+
+    def __len__(self):
+        return 1000
+
+    def __getitem__(self, frame):
+        self.reads += 1
+        return frame
+
+
+def test_checking_a_stream_reads_little_of_its_samples():
+    frames = Frames()
+    list(DataLoader(Stream(2000, lambda row: ([frames] * 64, row)), None, collate_fn=len))
+    assert frames.reads < 4 * 2000
+
+
 @pytest.mark.parametrize("steps", [0, 1])
 @pytest.mark.parametrize("seed", [None, 0])
 @pytest.mark.parametrize("wrap", [lambda stream: stream, ShardedStream])
@@ -173,6 +223,21 @@ class GoesOn(StatefulStream):
 def test_a_stream_goes_on_from_where_the_epoch_before_has_left_it(how):
     resumed, _ = resumed_after(lambda: DataLoader(GoesOn(0), 2, **how), steps=0, epochs=2)
     assert flat(resumed) == [13, 14, 15, 16, 17]
+
+
+class GoesOnInEachWorker(GoesOn):
+    def __iter__(self):
+        return (100 * get_worker_info().id + number for number in super().__iter__())
+
+
+def test_a_worker_that_has_yet_to_deliver_in_this_epoch_goes_on_from_the_one_before():
+    def loader():
+        return DataLoader(GoesOnInEachWorker(0), 2, num_workers=3, persistent_workers=True)
+
+    resumed, _ = resumed_after(loader, steps=1, epochs=1)
+    assert next(iter(resumed)).tolist() == [107, 108]
+    (again := loader()).load_state_dict(json.loads(json.dumps(resumed.state_dict())))
+    assert flat(again) == [207, 208, 9, 10, 109, 110, 209, 210, 11, 111, 211]
 
 
 def test_a_transform_does_not_hide_a_streams_state():

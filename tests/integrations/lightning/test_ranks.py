@@ -2,7 +2,8 @@
 
 import logging
 import os
-from itertools import chain
+import threading
+from itertools import chain, islice
 from pathlib import Path
 
 import lightning
@@ -266,6 +267,133 @@ def resume_own_shares():
 def test_each_rank_resumes_a_stream_that_shards_itself_from_its_own_state():
     for (rest, resumed), warned in on_ranks(2, resume_own_shares):
         assert resumed == rest and len(rest) == 6 and not warned
+
+
+class OwnSampler:
+    """Shards itself unevenly, in an order that follows from its number of passes."""
+
+    num_replicas, passes = 2, 0
+
+    def __init__(self):
+        self.rank = int(os.environ["RANK"])
+
+    def __len__(self):
+        return (6, 9)[self.rank]
+
+    def __iter__(self):
+        self.passes += 1
+        order = np.random.default_rng(self.passes).permutation(15).tolist()
+        return iter((order[:6], order[6:])[self.rank])
+
+
+class SumsItsRows(Apply):
+    """What it gives depends on the rows that this rank has read."""
+
+    total = 0
+
+    def __getitem__(self, row):
+        self.total += row
+        return np.array([row, 0, 0, self.total % 7 / 7])
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
+
+
+OWN_STATE = {
+    "sampler": lambda: module(15, 0, sampler=OwnSampler(), batch_size=2),
+    "dataset": lambda: DataModule(SumsItsRows(12), split=0, num_classes=0, batch_size=2),
+}
+
+
+def resume_each_ranks_state(name):
+    def run(**arguments):
+        fitter = trainer(devices=2, strategy="ddp", max_epochs=2, **saving)
+        fitter.fit(model := Recorder(), OWN_STATE[name](), **arguments)
+        return model.trained
+
+    saver = ModelCheckpoint(".", "{step}", every_n_train_steps=1, save_top_k=-1)
+    saving = {"callbacks": [saver], "enable_checkpointing": True}
+    whole, saving = run(), {}
+    return whole, [run(ckpt_path=f"step={step}.ckpt") for step in (1, 4)]
+
+
+@pytest.mark.parametrize("name", OWN_STATE)
+def test_each_rank_resumes_its_own(name):
+    for (whole, resumed), warned in on_ranks(2, resume_each_ranks_state, name):
+        assert resumed == [whole[1:], whole[4:]] and len(whole) == 6 and not warned
+
+
+def resume_from_the_first_ranks_state(name):
+    torch.distributed.init_process_group("gloo")
+    place = {"rank": int(os.environ["RANK"]), "world_size": 2}
+    stopped, resumed = (OWN_STATE[name]().pipeline.loader("train", **place) for _ in "ab")
+    next(iter(stopped))
+    torch.distributed.broadcast_object_list(states := [stopped.state_dict()])
+    resumed.load_state_dict(states[0])
+    return len(list(resumed)) == len(resumed) - 1
+
+
+@pytest.mark.parametrize(("name", "word"), [("sampler", "unchecked"), ("dataset", "another rank")])
+def test_a_rank_that_gets_only_the_first_ranks_state_is_warned(name, word):
+    first, (goes_on, [warning]) = on_ranks(2, resume_from_the_first_ranks_state, name)
+    assert first == (True, []) and goes_on and word in warning
+
+
+class NumbersItsEpochs(OwnShare):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return (10 * self.epoch + int(sample[0]) for sample in super().__iter__())
+
+
+def resume_after_the_last_common_step():
+    torch.distributed.init_process_group("gloo")
+    stopped, resumed = (
+        datamod.DataLoader(NumbersItsEpochs(5, 2), None, seed=0, equal_steps=True) for _ in "ab"
+    )
+    list(islice(stopped, 2))
+    resumed.load_state_dict(stopped.state_dict())
+    with torch.inference_mode():  # as Lightning evaluates on GPUs
+        return list(resumed), list(resumed)
+
+
+def test_uneven_ranks_begin_the_same_epoch_after_a_resume():
+    assert [epochs for epochs, _ in on_ranks(2, resume_after_the_last_common_step)] == [
+        ([10, 11], [20, 21]),
+        ([110, 111], [120, 121]),
+    ]
+
+
+class Counter(Recorder):
+    def validation_step(self, batch, index):
+        self.validated.append(index)
+
+
+def with_a_lock(samples):
+    return samples, threading.Lock()
+
+
+def validate_streams_under_ddp():
+    parts = {"train": OwnShare(2, 2), "val": OwnShare(2, 4)}
+    uncopyable = DataModule(parts, shard=False, batch_size=2, collate=with_a_lock)
+    trainer(devices=2, strategy="ddp").validate(first := Counter(), uncopyable, verbose=False)
+    with pytest.raises(ConfigError, match="each of 2 ranks"):
+        fit(Recorder(), streams(OwnShare(2, 2), SizedShare(3, 0)))
+    allowed = streams(OwnShare(2, 2), SizedShare(3, 0))
+    allowed.allow_zero_length_dataloader_with_multiple_devices = True
+    trainer(devices=2, strategy="ddp").validate(second := Counter(), allowed, verbose=False)
+    return first.validated, second.validated
+
+
+def test_ddp_copies_no_batch_and_treats_an_empty_share_alike_on_all_ranks():
+    results = [result for result, _ in on_ranks(2, validate_streams_under_ddp)]
+    assert results == [([0], [0, 1]), ([0, 1], [])]
 
 
 def two_epochs(size, checkpoint=None):
