@@ -19,9 +19,13 @@ import torch
 
 from datamod import DataLoader, DataModule, samplers
 from datamod import transforms as T
+from datamod.config.schema.run import CosineOptions
 from datamod.datasets.scan import named_values
 from datamod.errors import StateError
 from datamod.sources import ArrayDataset
+from datamod.training.checkpoints.best import BestCheckpoint, FollowMetric
+from datamod.training.checkpoints.resuming import run_record
+from datamod.training.goal import Goal
 from tests import runs, samples
 from tests.orders import LENGTHS, ORDERS, ROWS
 from tests.ranks import on_ranks
@@ -353,6 +357,30 @@ def write_run(saved):
     Path("run/checkpoints").mkdir(parents=True, exist_ok=True)
     Path("run/config.yaml").write_text(saved["config"])
     torch.save(saved["checkpoint"] | {"state_dict": weights}, "run/checkpoints/last.ckpt")
+
+
+def test_what_version_1_kept_of_the_training_still_applies():
+    saved, goal = GOLDEN["training, version 1"], Goal.of({}, is_search=False)
+    Path("best.ckpt").touch()
+    Path("best.json").write_text(json.dumps(saved["note"]))
+    best = BestCheckpoint(Path(), goal)
+    assert best.is_beaten_by(0.2) and not best.is_beaten_by(0.3)
+    follower = FollowMetric(goal, 3, best)
+    follower.load_state_dict(saved["following"])
+    assert (follower.state_key, follower.state_dict()) == ("FollowMetric", saved["following"])
+    record = run_record({"datamod_run": saved["run"]})
+    assert record["sizes"] == {"num_classes": 3}
+    assert record["targets"]["scheduler"] == CosineOptions._target_
+
+
+def test_version_1_tags_keep_their_order():
+    Path("films.csv").write_text("x,label\n" + "1,war|drama\n2,drama\n" * 5)
+    option = {"name": "table", "path": "films.csv"}
+    state = DataModule(option | {"label_separator": "pipe"}).state_dict()
+    state["dataset"]["fitted"]["several_labels"] = GOLDEN["training, version 1"]["several_labels"]
+    module = DataModule(option, batch_size=2)
+    module.load_state_dict(state)
+    assert next(iter(module.predict_dataloader()))["label"].tolist() == [[1, 1], [0, 1]]
 
 
 def first_predictions():

@@ -86,12 +86,13 @@ class SavedRun:
         """For one process that reads and does not train; and whether the files are other ones."""
         config, changes = _merged(self.trained, {}), _changes(overrides)
         path = OmegaConf.select(changes, "dataset.path")
-        if path is not None and config["dataset"]["name"] == "mixture":  # read it as the first part
+        is_mixture = config["dataset"]["name"] == "mixture"
+        if path is not None and is_mixture:  # read it as the first part
             first, *_ = check_data_config(config).parts.values()
             config |= {"dataset": given_keys(first.dataset), "sampler": None}
             if "sampler" in config["batch_sampler"]:
                 config["batch_sampler"]["sampler"] = None
-        is_other = path is not None and _leave_the_file(config["dataset"], path)
+        is_other = path is not None and (_leave_the_file(config["dataset"], path) or is_mixture)
         config["trainer"] = {"precision": (config.get("trainer") or {}).get("precision")}
         config = _merged(config, changes)
         config["loader"] |= {"rank": None, "world_size": None, "device": None, "resident": False}

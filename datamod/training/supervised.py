@@ -44,6 +44,8 @@ class Supervised(TaskModule):
                 "Name a LightningModule with model._target_; examples/detection.py has one."
             )
         self.network, self.info, self.lr = network, info, lr
+        if hasattr(network, "main_input_name"):  # transformers loads a model with dropout off
+            network.train()
         labels = info.labels or []
         self._codes = (
             None if labels == list(range(len(labels))) else {v: n for n, v in enumerate(labels)}

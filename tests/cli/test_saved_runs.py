@@ -39,6 +39,7 @@ def loss_of(rows):
     return -np.mean([np.log(float(row[f"probability_{row['label']}"])) for row in rows])
 
 
+@pytest.mark.slow
 def test_both_commands_agree_with_the_run_on_each_split_and_checkpoint():
     # Where more loss is better, the best checkpoint is the first, and not the last.
     worst = "metric=val/x/loss direction=maximize"
@@ -80,6 +81,7 @@ def test_new_files_are_scored_whole_and_never_split():
 
 
 @pytest.mark.parametrize("model", ["Plain", "Own", "Own model.gives=log_softmax"])
+@pytest.mark.slow
 def test_a_users_module_is_scored_and_predicts(model):
     metrics = train(f"{TABLE} {MODELS}.{model}")
     assert scores()["val/loss"] == pytest.approx(metrics["val/loss"])
@@ -90,6 +92,7 @@ def test_a_users_module_is_scored_and_predicts(model):
         assert [row["prediction"] for row in chosen] == [row["prediction"] for row in rows]
 
 
+@pytest.mark.slow
 def test_a_module_with_its_own_optimizer_is_not_trained_at_lr_in_silence(caplog):
     train(f"{TABLE} {MODELS}.Own lr=0.5 model.lr=${{lr}}")
     assert "reaches nothing" not in caplog.text
@@ -101,6 +104,7 @@ def test_a_module_with_its_own_optimizer_is_not_trained_at_lr_in_silence(caplog)
 
 @pytest.mark.filterwarnings("ignore:The model has 7 outputs")
 @pytest.mark.parametrize(("factory", "outputs"), [("create_model", 3), ("create_fixed", 7)])
+@pytest.mark.slow
 def test_a_factory_gets_the_class_count_if_it_takes_one(factory, outputs):
     metrics = train(f"{TABLE} {MODELS}.{factory} model.width=1")
     weights = torch.load("run/checkpoints/last.ckpt")["state_dict"]

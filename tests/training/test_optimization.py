@@ -13,6 +13,7 @@ import datamod
 from datamod.errors import ConfigError
 from datamod.sources import ArrayDataset
 from datamod.training.run import fit
+from tests.support import run
 
 HERE = "tests.training.test_optimization"
 SCHEDULERS = "torch.optim.lr_scheduler"
@@ -80,6 +81,7 @@ def test_the_optimizer_gets_its_keys(overrides, kind, settings):
     assert all(step["kind"] is kind and settings.items() <= step.items() for step in SEEN)
 
 
+@pytest.mark.slow
 def test_cosine_warms_up_and_falls_over_the_optimizers_steps():
     train("scheduler=cosine scheduler.warmup=2 lr=1")
     falling = [(1 + math.cos(math.pi * n / 6)) / 2 for n in range(6)]
@@ -119,6 +121,7 @@ def test_a_resumed_schedule_ends_with_the_same_weights(schedule, caplog):
     assert "has no effect" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_resume_with_another_optimizer_is_refused():
     train("trainer.max_steps=1")
     for change in ("optimizer=sgd", "scheduler=cosine"):
@@ -126,6 +129,7 @@ def test_a_resume_with_another_optimizer_is_refused():
             train(f"{change} ckpt_path=run/checkpoints/last.ckpt")
 
 
+@pytest.mark.slow
 def test_early_stopping_makes_the_best_checkpoint_the_result(caplog):
     settings = f"{scored(1, 3, 'nan', 3, 4)} split.test=8 split.val=4 trainer.max_epochs=9"
     stopped = train(f"{settings} early_stopping=2")
@@ -135,6 +139,15 @@ def test_early_stopping_makes_the_best_checkpoint_the_result(caplog):
     again = train(f"{settings} early_stopping=2 ckpt_path=run/checkpoints/last.ckpt")
     assert not SEEN and "early_stopping is reached" in caplog.text
     assert again["test/loss"] == stopped["test/loss"]
+
+
+@pytest.mark.slow
+def test_two_ranks_stop_early_together():
+    ranks = "trainer.devices=2 trainer.strategy=ddp_fork trainer.max_epochs=9 early_stopping=1"
+    code = f"from {HERE} import *; train('{ranks} ' + scored(1, 3, 2))"
+    run("-c", code)
+    assert (saved("best")["global_step"], saved("last")["global_step"]) == (4, 6)
+    assert json.loads(Path("run/metrics.json").read_text())["val/loss"] > 0
 
 
 @pytest.mark.slow

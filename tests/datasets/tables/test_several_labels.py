@@ -108,6 +108,7 @@ def test_multilabel_scores_are_scikit_learns():
     )
 
 
+@pytest.mark.slow
 def test_tags_are_learnt_and_predicted_by_the_checkpoints_classes():
     tags()
     metrics = train(
@@ -121,6 +122,7 @@ def test_tags_are_learnt_and_predicted_by_the_checkpoints_classes():
     assert float(rows[1]["probability_high"]) > 0.9 > 0.1 > float(rows[0]["probability_rare"])
 
 
+@pytest.mark.slow
 def test_a_small_target_is_learnt_beside_a_large_one():
     write("grams,metres", (f"{x * 1e5},{y / 100}" for x, y in X))
     metrics = train(
