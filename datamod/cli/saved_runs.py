@@ -86,7 +86,7 @@ class SavedRun:
         """For one process that reads and does not train; and whether the files are other ones."""
         config, changes = _merged(self.trained, {}), _changes(overrides)
         path = OmegaConf.select(changes, "dataset.path")
-        is_mixture = config["dataset"]["name"] == "mixture"
+        is_mixture = config.get("dataset", {}).get("name") == "mixture"
         if path is not None and is_mixture:  # read it as the first part
             first, *_ = check_data_config(config).parts.values()
             config |= {"dataset": given_keys(first.dataset), "sampler": None}

@@ -29,8 +29,9 @@ def test_a_save_that_is_cut_short_leaves_the_checkpoint_before(monkeypatch):
         raise OSError("cut short")
 
     samples.table()
-    train(f"{TABLE} trainer.max_epochs=1")
-    before, resume = Path(LAST).read_bytes(), f"{TABLE} trainer.max_epochs=2 ckpt_path={LAST}"
+    job = f"{TABLE} split.val=0"  # so that no best checkpoint is saved first
+    train(f"{job} trainer.max_epochs=1")
+    before, resume = Path(LAST).read_bytes(), f"{job} trainer.max_epochs=2 ckpt_path={LAST}"
     with monkeypatch.context() as patch, pytest.raises(OSError, match="cut short"):
         patch.setattr(fsspec.implementations.local.LocalFileOpener, "commit", half_a_copy)
         train(resume)

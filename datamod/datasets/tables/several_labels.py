@@ -87,7 +87,7 @@ def _tag_lists(sheet: Sheet, name: str, separator: str | None) -> tuple[Any, np.
     texts = sheet.text(name)
     is_empty = mask(texts.is_null())
     absent = absent & ~is_empty
-    for rows in (sheet.origins().parts() or {"": slice(None)}).values():
+    for rows in (sheet.origins().parts() or {"": np.arange(len(sheet))}).values():
         absent[rows] |= is_empty[rows].all()
     separator = _SEPARATORS.get(separator or "comma", separator)
     return pc.split_pattern(texts.fill_null(""), separator), absent

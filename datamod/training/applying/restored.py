@@ -158,7 +158,7 @@ class _LoadWeights(lightning.Callback):
                 f"{self._file} does not fit the model: {error}\nLeave its keys as they were."
             ) from None
 
-    on_validation_start = on_predict_start = on_test_start
+    on_validation_start = on_predict_start = on_test_start  # type: ignore[assignment]
 
 
 def _load(checkpoint: Path) -> dict[str, Any]:
