@@ -7,6 +7,8 @@ lanes in turn, so a rank keeps to its own lanes if the world size divides their 
 Planning takes time and memory for each block, and none for each row.
 """
 
+import heapq
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,28 +22,27 @@ _ONE = np.uint64(1)
 
 def block_order(bounds: Indices, lanes: int, window: int, key: int) -> Order:
     """Each of `bounds[-1]` rows once. Block b has the rows from `bounds[b]` to `bounds[b + 1]`."""
-    total = int(bounds[-1])
-    filled = np.flatnonzero(np.diff(bounds))
-    firsts, sizes = bounds[filled], np.diff(bounds)[filled]
-    grid = _deal(_evenly(len(sizes), derive(key, "blocks")), sizes, lanes, derive(key, "lanes"))
-    dealt = np.append(sizes, 0)[grid]  # [lanes, rounds]
+    total, filled = int(bounds[-1]), np.flatnonzero(np.diff(bounds))
+    blocks = filled[_evenly(len(filled), derive(key, "blocks"))]
+    sizes = np.diff(bounds)[blocks]
+    starts, owners = _deal(sizes, lanes, window, derive(key, "lanes"))
 
     # The line is all lanes end to end, as they were dealt.
-    line_ends = dealt.cumsum()
-    to_row = np.append(firsts, 0)[grid].ravel() - (line_ends - dealt.ravel())
-    held = dealt.sum(axis=1)
-    due = (total - np.arange(lanes) + lanes - 1) // lanes
-    # Short lanes end with what the long ones have over, so a shared block is fetched only once.
-    spare, short = np.maximum(held - due, 0), np.maximum(due - held, 0)
-    line_starts, spare_ends = held.cumsum() - held, spare.cumsum()
-    to_spare = short.cumsum() - short - held
-    spare_to_line = line_starts + held - spare_ends
+    in_line = owners.repeat(np.diff(starts)).argsort(kind="stable")
+    line_ends = sizes[in_line].cumsum()
+    to_row = bounds[blocks[in_line] + 1] - line_ends
+    by_lane = owners.argsort(kind="stable")
+    lane_of, window_ends = owners[by_lane], np.add.reduceat(sizes, starts[:-1])[by_lane].cumsum()
+    line_bounds = np.r_[0, window_ends][lane_of.searchsorted(np.arange(lanes + 1))]
+    line_starts, held = line_bounds[:-1], np.diff(line_bounds)
 
-    lane_starts = due.cumsum() - due
-    # The lanes' first windows differ in length, so that they do not all fetch at once.
-    rounds_behind = np.arange(grid.shape[1]) - (np.arange(lanes) * window // lanes)[:, None]
-    offsets = np.minimum(dealt.cumsum(axis=1), due[:, None]) + lane_starts[:, None]
-    cuts = np.sort(np.concatenate([lane_starts, offsets[rounds_behind % window == 0], [total]]))
+    # Short lanes end with what the long ones have over, so a shared block is fetched only once.
+    due = (total - np.arange(lanes) + lanes - 1) // lanes
+    spare, short = np.maximum(held - due, 0), np.maximum(due - held, 0)
+    lane_starts, spare_ends = due.cumsum() - due, spare.cumsum()
+    to_spare, spare_to_line = short.cumsum() - short - held, line_starts + held - spare_ends
+    offsets = np.minimum(window_ends - line_starts[lane_of], due[lane_of])
+    cuts = np.sort(np.concatenate([lane_starts, lane_starts[lane_of] + offsets, [total]]))
 
     def at(positions: Indices) -> Indices:
         offset, lane = np.divmod(positions, lanes)
@@ -86,17 +87,25 @@ def _evenly(count: int, key: int) -> Indices:
     return by_turn[by_turn >= 0]
 
 
-def _deal(blocks: Indices, sizes: Indices, lanes: int, key: int) -> Indices:
-    """[lanes, rounds], with -1 for none. In each round the shortest lane gets the largest block."""
-    rounds = np.append(blocks, np.full(-len(blocks) % lanes, -1)).reshape(-1, lanes)
-    chance = random_bits(key, np.arange(rounds.size)).reshape(rounds.shape)
-    counts = np.append(sizes, 0)
-    rounds = np.take_along_axis(rounds, np.lexsort((chance, -counts[rounds])), axis=1)
-    grid, held = np.empty_like(rounds), np.zeros(lanes, np.int64)
-    for dealt, largest_first in zip(grid, rounds):
-        dealt[held.argsort(kind="stable")] = largest_first
-        held += counts[dealt]
-    return np.ascontiguousarray(grid.T)
+def _deal(sizes: Indices, lanes: int, window: int, key: int) -> tuple[Indices, Indices]:
+    """Where each window starts among the blocks, and its lane: the one that runs out next.
+
+    So the blocks that are open at any time are about one stretch of their order.
+    """
+    # The first windows differ in length, so that the lanes do not all fetch at once.
+    firsts = np.r_[0, np.cumsum(1 + np.arange(lanes) * window // lanes)]
+    starts = np.r_[firsts[:-1], firsts[-1] : len(sizes) : window]
+    starts = np.append(starts[starts < len(sizes)], len(sizes))
+    rows = np.add.reduceat(sizes, starts[:-1])
+    # Lanes that took their turns in step would each keep to some stretches of the data.
+    delays = random_bits(key, np.arange(len(rows))) % np.uint64(sizes.sum() // len(sizes) + 1)
+    # A lane is one int, with its place in time above its number, so that a heap finds it.
+    queue, held, owners = [lane - lanes for lane in range(lanes)], [0] * lanes, []
+    for count, delay in zip(rows.tolist(), delays.tolist()):
+        owners.append(lane := queue[0] % lanes)
+        held[lane] += count
+        heapq.heapreplace(queue, (held[lane] + delay) * lanes + lane)
+    return starts, np.array(owners)
 
 
 def _shuffle(values: Indices, counts: Indices, keys: NDArray[np.uint64]) -> Indices:

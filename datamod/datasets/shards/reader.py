@@ -133,6 +133,12 @@ class ShardsReader(DatasetReader):
         spec = ids.token_field(fitted)
         return pack_shards(self._indexer, self.dataset(fitted), spec, rows, self._option)
 
+    @property
+    def tokens(self) -> np.ndarray | None:
+        """In each row, for the shares of a mixture."""
+        store = self._tokens and self._store(self._tokens)
+        return np.asarray(measured(self._indexer, store).arrays["lengths"]) if store else None
+
     def decode(self, ids: list[int]) -> str | None:
         return (
             self._tokens.loaded().decode(ids) if self._tokens and self._tokens.tokenizer else None

@@ -75,6 +75,19 @@ def test_packs_hold_each_token_of_their_split_once_within_the_limit(server, form
     assert torch.equal(next(iter(resumed.loader("train")))["labels"], next(batches)["labels"])
 
 
+@pytest.mark.parametrize("pack", [None, 32])
+def test_a_mixture_draws_its_shards_in_blocks_and_in_their_share_of_tokens(server, pack):
+    write_rows("jsonl", [{"text": text} for text in texts()])
+    keys = {"name": "shards", "cache_limit": "12kB", "block_size": 500}
+    parts = {name: keys | {"path": f"s3://data/{n}.jsonl"} for n, name in enumerate("ab")}
+    mixture = {"name": "mixture", "parts": parts, "tokenizer": write_tokenizer(), "pack": pack}
+    shares = {"name": "mixture", "shares": {"a": 1, "b": 2}}
+    data = DataPipeline(mixture, sampler=shares, split={"val": 0}, num_workers=0)
+    ids = torch.cat([b["input_ids" if pack else "tokens"].flatten() for b in data.loader("train")])
+    assert (ids[ids > 2] < 103).float().mean() == pytest.approx(1 / 3, abs=0.05)
+    assert data.state_dict()["train"]["fingerprint"]["sampler"].count("blocks(") == 2
+
+
 def test_ready_labels_are_packed_and_padded_with_their_ids():
     rows = [
         {"input_ids": ids, "labels": [-100] * 2 + ids[2:]} for ids in documents() if len(ids) > 2
