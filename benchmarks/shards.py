@@ -32,6 +32,7 @@ def main() -> None:
     parser.add_argument("--photos", type=Path, help="class folders of JPEGs")
     parser.add_argument("--fashion-mnist", type=Path, help="a folder of its four IDX files")
     parser.add_argument("--weed", default="weed")
+    parser.add_argument("--seeds", type=int, default=5, help="for the accuracy")
     parser.add_argument("--scale", type=float, default=1.0, help="of the sizes, for a trial")
     options = parser.parse_args()
     rows = options.rows or [*LOCAL_ROWS, *SERVED_ROWS]

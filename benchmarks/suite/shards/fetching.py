@@ -205,7 +205,11 @@ def _peers(photos: Photos) -> dict[str, MakeBatches]:
         started(peers.convert_for_lit_data, photos.folder / "litdata", rows, chunk_bytes)()
         _upload(photos, "litdata")
         make = partial(
-            peers.lit_data, f"s3://{BUCKET}/litdata", photos.folder / "litdata cache", photos.limit
+            peers.lit_data,
+            f"s3://{BUCKET}/litdata",
+            photos.store.secure,
+            photos.folder / "litdata cache",
+            photos.limit,
         )
         for workers, ahead in ((2, 2), (2, 6), (4, 3)):
             found[f"LitData, {workers} workers, {ahead} chunks ahead"] = partial(

@@ -12,7 +12,7 @@ from torch import nn
 from datamod import DataPipeline
 from suite.shards.common import show, size_of, write_tar
 
-SHARDS, BATCH, SEEDS = 64, 64, 5
+SHARDS, BATCH = 64, 64
 
 
 def _pipeline(folder: Path, sampler: str, seed: int = 0) -> DataPipeline:
@@ -49,13 +49,15 @@ def accuracy(options: Namespace) -> None:
         samples = ((n, {"png": _png(images[n]), "cls": b"%d" % labels[n]}) for n in rows.tolist())
         write_tar(folder / f"{shard:02}.tar", samples)
     inputs, scores = images.flatten(1).float() / images.max(), {}
-    for name in ("blocks", "random", "sequential"):
-        plans = (_pipeline(folder, name, seed).loader("train").plan() for seed in range(SEEDS))
+    for name in ("blocks", "random"):
+        plans = (
+            _pipeline(folder, name, seed).loader("train").plan() for seed in range(options.seeds)
+        )
         orders = (train[plan.whole_epoch(0).rows] for plan in plans)
         scores[name] = [_fit(inputs, labels, rows, test, seed) for seed, rows in enumerate(orders)]
     said = "; ".join(f"{name} {np.mean(s):.2f}% ± {np.std(s):.2f}" for name, s in scores.items())
     gap = np.mean(scores["random"]) - np.mean(scores["blocks"])
-    show("accuracy", said, "within 1 point", gap <= 1)
+    show("accuracy", f"{said}; {options.seeds} seeds", "within 1 point", gap <= 1)
 
 
 def _whole(pipeline: DataPipeline) -> DataPipeline:

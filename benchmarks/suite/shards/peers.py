@@ -1,6 +1,5 @@
 """Other streaming loaders on the same JPEGs, with torchvision's quickest decoding and crop."""
 
-import os
 import warnings
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -52,7 +51,9 @@ def hugging_face(urls: list[str], workers: int) -> Batches:
     return DataLoader(rows, BATCH, num_workers=workers, collate_fn=collate)
 
 
-def lit_data(url: str, cache_folder: Path, limit: int, workers: int, ahead: int) -> Batches:
+def lit_data(
+    url: str, endpoint: str, cache_folder: Path, limit: int, workers: int, ahead: int
+) -> Batches:
     import litdata
 
     _steps()
@@ -63,7 +64,7 @@ def lit_data(url: str, cache_folder: Path, limit: int, workers: int, ahead: int)
         drop_last=False,
         max_cache_size=limit,
         max_pre_download=ahead,
-        storage_options={"endpoint_url": os.environ["AWS_ENDPOINT_URL"]},
+        storage_options={"endpoint_url": endpoint},
         transform=lambda row: _sample(row["jpg"], row["label"]),
     )
     return litdata.StreamingDataLoader(rows, batch_size=BATCH, num_workers=workers)

@@ -30,6 +30,7 @@ _IDENTITIES = [
 class ObjectStore(NamedTuple):
     direct: str
     delayed: str
+    secure: str  # delayed too. LitData takes nothing but HTTPS.
     sent: Any  # shared: the bytes that have come through the relay
 
     def put(self, name: str, content: bytes = b"") -> None:
@@ -42,35 +43,48 @@ class ObjectStore(NamedTuple):
 def object_store(weed: str, folder: Path) -> Iterator[ObjectStore]:
     """Every client is given its address, and keys that are good for nothing else."""
     (config := folder / "s3.json").write_text(json.dumps({"identities": _IDENTITIES}))
-    listener = socket.create_server((_HOST, 0), backlog=512)
+    listeners = [socket.create_server((_HOST, 0), backlog=512) for _ in range(2)]
     ports = iter(_free_ports(9))
-    s3_port = next(ports)
+    s3_ports = next(ports), next(ports)
     command = [weed, "server", f"-dir={folder}", f"-ip={_HOST}", f"-ip.bind={_HOST}", "-s3"]
-    command += [f"-s3.ip.bind={_HOST}", f"-s3.port={s3_port}", f"-s3.port.grpc={next(ports)}"]
+    command += [f"-s3.ip.bind={_HOST}", f"-s3.port={s3_ports[0]}", f"-s3.port.grpc={next(ports)}"]
     command += ["-s3.port.iceberg=0", "-master.telemetry=false", "-master.volumeSizeLimitMB=1024"]
-    command += [f"-s3.config={config}"]
+    command += [f"-s3.config={config}", f"-s3.port.https={s3_ports[1]}", *_certified(folder)]
     for service in ("master", "volume", "filer"):
         command += [f"-{service}.port={next(ports)}", f"-{service}.port.grpc={next(ports)}"]
     context = multiprocessing.get_context("fork")
     sent = context.RawValue("q")
-    relay = context.Process(
-        target=lambda: asyncio.run(_relay(listener, s3_port, sent)), daemon=True
-    )
+    relays = [
+        context.Process(target=_run_relay, args=(listener, port, sent), daemon=True)
+        for listener, port in zip(listeners, s3_ports)
+    ]
+    plain, secure = (f"{_HOST}:{listener.getsockname()[1]}" for listener in listeners)
     store = ObjectStore(
-        *(f"http://{_HOST}:{p}" for p in (s3_port, listener.getsockname()[1])), sent
+        f"http://{_HOST}:{s3_ports[0]}", f"http://{plain}", f"https://{secure}", sent
     )
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[name]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with listener, subprocess.Popen(command, cwd=folder, **quiet) as server:
+    with subprocess.Popen(command, cwd=folder, **quiet) as server:
         try:
-            relay.start()
+            for relay in relays:
+                relay.start()
             os.environ |= _client_environment(store.delayed, folder)
             _wait_for(store, server)
             yield store
         finally:
             server.kill()
-            relay.kill()
+            for relay in filter(multiprocessing.Process.is_alive, relays):
+                relay.kill()
+
+
+def _certified(folder: Path) -> list[str]:
+    """The server's arguments for a certificate that is made here."""
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -days 2 -keyout key.pem -out cert.pem"
+    command += f" -subj /CN={_HOST} -addext subjectAltName=IP:{_HOST}"
+    command += " -addext basicConstraints=critical,CA:FALSE"
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    return [f"-s3.cert.file={folder / 'cert.pem'}", f"-s3.key.file={folder / 'key.pem'}"]
 
 
 def _client_environment(endpoint: str, folder: Path) -> dict[str, str]:
@@ -81,7 +95,8 @@ def _client_environment(endpoint: str, folder: Path) -> dict[str, str]:
         "AWS_DEFAULT_REGION": "us-east-1",
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_ENDPOINT_URL": endpoint,
-        "AWS_ALLOW_HTTP": "true",
+        "AWS_CA_BUNDLE": str(folder / "cert.pem"),
+        "SSL_CERT_FILE": str(folder / "cert.pem"),
         "no_proxy": _HOST,
         "HF_ENDPOINT": f"http://{_HOST}:9",
         "HF_HOME": str(folder / "huggingface"),
@@ -108,6 +123,10 @@ def _wait_for(store: ObjectStore, server: subprocess.Popen[bytes]) -> None:
             return store.put("ready", b"1")
         time.sleep(0.5)
     raise SystemExit("SeaweedFS did not start.")
+
+
+def _run_relay(*arguments: Any) -> None:
+    asyncio.run(_relay(*arguments))
 
 
 async def _relay(listener: socket.socket, port: int, sent: Any) -> None:

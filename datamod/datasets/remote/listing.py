@@ -19,9 +19,9 @@ _WILDCARD = re.compile(r"[*?]|\[[^/:]+\]")  # but not an IPv6 address
 
 
 def find_files(
-    key: str, path: Any, storage: Storage, wanted: Callable[[str], bool] = lambda name: True
+    key: str, path: Any, storage: Storage, wanted: Callable[[str], bool] | None = None
 ) -> list[StoredFile]:
-    """A list keeps its order, and the rest is sorted. `wanted` chooses among a folder's files."""
+    """A list keeps its order, and the rest is sorted. `wanted` narrows a folder's files."""
     forget_open_files()
 
     def named(url: str) -> list[StoredFile]:
@@ -86,14 +86,19 @@ def _matches(pattern: str, query: str, storage: Storage) -> list[StoredFile]:
 
 
 def _listed(
-    folder: str, query: str, depth: int | None, wanted: Callable[[str], Any], storage: Storage
+    folder: str,
+    query: str,
+    depth: int | None,
+    wanted: Callable[[str], Any] | None,
+    storage: Storage,
 ) -> list[StoredFile]:
     folder = folder.rstrip("/") + "/"
     found = {
         each if isinstance(each, str) else each.url: each
         for each in storage.below(folder + query, depth)
     }
-    names = sorted((name for name in found if wanted(name) and not _is_hidden(name)), key=_natural)
+    chosen = (name for name in found if not wanted or (wanted(name) and not _is_hidden(name)))
+    names = sorted(chosen, key=_natural)
 
     def described(name: str) -> StoredFile | None:
         url, each = folder + name + query, found[name]

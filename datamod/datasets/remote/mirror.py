@@ -40,6 +40,8 @@ def _localised(key: str, value: Any) -> Any:
 
 def mirrored(key: str, url: str, storage: Storage) -> str:
     """A local file, folder or glob with the same names. It is fetched again if it has changed."""
+    if url.startswith("file://"):
+        return url.removeprefix("file://")
     files, pattern = find_files(key, url, storage), split_query(url)[0].rstrip("/")
     root = folder_of(pattern)
     if root.endswith("://"):  # a whole bucket

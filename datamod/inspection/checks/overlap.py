@@ -112,7 +112,7 @@ def _related(datasets: list[Any]) -> list[set[int]]:
 
 
 def shared_groups(inspected: Inspected, named: Any) -> list[Overlap]:
-    name, values, parts = _column(inspected, "group", named, ("group", "kfold"))
+    name, values, parts = _column(inspected, "group", named, ("group", "kfold", "hash"))
     codes, found = _codes(values), []
     for first, second in combinations(parts, 2):
         shared = parts[second][np.isin(codes[parts[second]], codes[parts[first]])]

@@ -30,7 +30,7 @@ def test_folders_globs_and_brace_lists(server, tmp_path, scheme, pattern, expect
     for name in NAMES:
         with fsspec.open((root if scheme == "memory" else "bucket/x/") + name, "wb") as file:
             file.write(name.encode())
-    found = find_files("path", root + pattern, Storage())
+    found = find_files("path", root + pattern, Storage(), bool)
     assert [(file.url, file.size) for file in found] == [(root + n, len(n)) for n in expected]
 
 
@@ -58,6 +58,11 @@ def test_any_dataset_takes_a_url_and_fetches_it_once(server, name, scheme):
     batches(server.url(scheme, path))
     fetched = [path for method, path, _ in server.requests if method == "GET"]
     assert all("list-type" in path for path in fetched)
+
+
+def test_a_file_url_is_a_local_path():
+    samples.table()
+    assert DataPipeline({"name": "table", "path": Path("table.csv").resolve().as_uri()}).has("val")
 
 
 def test_a_file_that_has_changed_is_fetched_again(server):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from datamod.cli.commands.cache import main as cache_command
 from datamod.datasets.shards.fetch.block_cache import BlockCache, BlockContent
 from datamod.errors import ConfigError
 from tests.datasets.shards.support import (
@@ -44,6 +45,7 @@ def test_forked_workers_read_the_right_bytes_after_their_parent_has(server, sche
     assert sorted(epoch(data.loader("train"))) == list(range(120))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["tar", "parquet"])
 def test_an_epoch_fetches_the_data_once_and_stays_within_the_limit(server, format):
     write(format, (200,) * 4)
@@ -67,6 +69,7 @@ def test_blocks_are_fetched_ahead_and_data_that_fits_only_once(server):
     assert len(epoch(remote(server).loader("train"))) == 120 and not server.sent
 
 
+@pytest.mark.slow
 def test_a_resume_with_another_limit_and_world_size_fetches_only_the_rest(server):
     data = remote(server, counts=(200, 200), keys={"cache_limit": "300kB"})
     whole = epoch(data.loader("train"))
@@ -129,11 +132,17 @@ def test_a_server_without_ranges_is_refused(server):
 
 
 def test_a_damaged_block_is_fetched_again(server):
-    data = remote(server)
+    data = remote(server, counts=(10, 10))
     expected = epoch(data.loader("predict"))
     for block in Path(".cache").rglob("*.block"):
         block.write_bytes(bytes(block.stat().st_size))
     assert epoch(data.loader("predict")) == expected
+
+
+def test_a_run_outlasts_a_cleared_cache(server):
+    data = remote(server, counts=(10, 10))
+    cache_command(["clear"])
+    assert epoch(data.loader("predict")) == list(range(20))
 
 
 def test_too_small_a_limit_is_refused_with_one_that_works(server):
@@ -167,7 +176,7 @@ def test_an_exported_index_spares_the_scan_and_refuses_other_shards(server, monk
 
 
 def test_a_pipeline_is_pickled_without_its_clients(server):
-    data = remote(server)
+    data = remote(server, counts=(10, 10))
     expected = epoch(data.loader("predict"))
     assert epoch(pickle.loads(pickle.dumps(data)).loader("predict")) == expected
 

@@ -14,7 +14,7 @@ import torch
 from datamod import DataPipeline
 from datamod.datasets.shards import table
 from datamod.errors import ConfigError, StateError
-from tests import samples
+from tests import runs, samples
 from tests.datasets.shards.support import epoch, pipeline, write
 from tests.samples import png, write_tar
 
@@ -190,6 +190,15 @@ def test_a_copy_resumes_and_other_data_does_not():
     Path("moved/part-000.tar").rename("moved/part-007.tar")
     with pytest.raises(StateError, match="trained on other data"):
         pipeline("moved").resume(state)
+
+
+@pytest.mark.slow
+def test_a_run_predicts_shards_that_have_no_labels():
+    runs.train(f"dataset=shards {samples.shards()} trainer.max_epochs=4")
+    images, labels = samples.pictures()
+    write_tar("new.tar", [(f"{n}.png", png(image)) for n, image in enumerate(images[:6])])
+    rows = runs.predictions("dataset.path=new.tar")
+    assert [(r["file"], int(r["prediction"])) for r in rows] == [("new.tar", n) for n in labels[:6]]
 
 
 def test_the_keys_of_older_options_still_mean_those():

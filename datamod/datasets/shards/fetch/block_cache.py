@@ -50,6 +50,8 @@ class BlockCache:
         except FileNotFoundError:
             pass
         stripe = zlib.crc32(self._name(block).encode()) % _STRIPES
+        with suppress(OSError):
+            os.mkdir(self.folder)  # if the cache has been cleared under the run
         with self._refusing(), self._locked(str(stripe)):
             with suppress(FileNotFoundError):
                 return open(self._path(block), "rb", buffering=0)

@@ -4,8 +4,8 @@ import logging
 import os
 import threading
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -57,6 +57,44 @@ if hasattr(os, "register_at_fork"):
     )
 
 
+class Fetches:
+    """Blocks wait here and not in the pool, whose whole queue Python would work off at its exit."""
+
+    def __init__(self, store: ShardStore) -> None:
+        # A fetch that fails here is made again, with all its retries, by the batch that needs it.
+        storage = replace(store.storage, retries=min(store.storage.retries, 1))
+        self._store, self._idle = (
+            replace(store, storage=storage),
+            threading.Semaphore(store.threads),
+        )
+        self._pool = ThreadPoolExecutor(store.threads, "datamod-prefetch")
+        self._waiting: deque[int] = deque()
+
+    def add(self, blocks: Iterable[int]) -> None:
+        self._waiting.extend(blocks)
+        for _ in range(len(self._waiting)):
+            if not self._idle.acquire(blocking=False):
+                break
+            self._submit()
+
+    def stop(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _submit(self) -> None:
+        with suppress(RuntimeError):  # the pass or the program has ended
+            self._pool.submit(self._fetch_one)
+
+    def _fetch_one(self) -> None:
+        try:
+            block = self._waiting.popleft()
+        except IndexError:
+            self._idle.release()
+            return
+        with _gate.passing(), suppress(Exception):
+            self._store.open(block).close()
+        self._submit()
+
+
 class BlockPrefetcher:
     """Serves one pass of one rank, which may claim `share` of the cache.
 
@@ -68,18 +106,14 @@ class BlockPrefetcher:
     ) -> None:
         assert store.cache is not None
         self._to_rows = to_rows
-        # A fetch that fails here is made again, with all its retries, by the batch that needs it.
-        self._store = replace(
-            store, storage=replace(store.storage, retries=min(store.storage.retries, 1))
-        )
+        self._store, self._fetches = store, Fetches(store)
         self._cache, self._sizes = store.cache, store.blocks.stored
         self._room = self._cache.limit * share
         self._last_use: OrderedDict[int, int] = OrderedDict()  # of each claimed block, in order
         self._claimed, self._has_news, self._has_warned = 0, False, False
         self._to_fetch: list[int] = []
         self._reader = self._cache.new_reader()
-        self._pool = ThreadPoolExecutor(store.threads, "datamod-prefetch")
-        self._finalizer = weakref.finalize(self, _end, os.getpid(), self._pool, self._reader)
+        self._finalizer = weakref.finalize(self, _end, os.getpid(), self._fetches, self._reader)
 
     def want(self, step: int, rows: Indices, is_due: bool) -> bool:
         is_whole = True
@@ -105,9 +139,7 @@ class BlockPrefetcher:
     def fetch(self) -> None:
         if self._has_news or self._to_fetch:
             self._cache.claim(self._reader, list(self._last_use))
-        for block in self._to_fetch:
-            if not self._cache.has(block):
-                self._pool.submit(_fetch, self._store, block)
+        self._fetches.add(block for block in self._to_fetch if not self._cache.has(block))
         self._to_fetch, self._has_news = [], False
         if self._claimed > 1.25 * self._cache.limit and not self._has_warned:
             self._has_warned = True
@@ -121,13 +153,8 @@ class BlockPrefetcher:
         self._finalizer()
 
 
-def _fetch(store: ShardStore, block: int) -> None:
-    with _gate.passing(), suppress(Exception):
-        store.open(block).close()
-
-
-def _end(owner: int, pool: ThreadPoolExecutor, reader: Path) -> None:
+def _end(owner: int, fetches: Fetches, reader: Path) -> None:
     if os.getpid() == owner:  # a worker has a copy
-        pool.shutdown(wait=False, cancel_futures=True)
+        fetches.stop()
         with suppress(OSError):
             reader.unlink()
