@@ -18,7 +18,7 @@ from datamod.batch_memory import destination, reserve
 from datamod.indices import Indices, as_indices
 from datamod.nested import Path, keys_of
 from datamod.sources.containers import ArrayDataset, PackedList, ShardedStream
-from datamod.sources.mapped import Cast, Mapped
+from datamod.sources.mapped import Cast, Mapped, file_of
 from datamod.sources.ragged import Flat, Ragged, prefer_numpy, spans
 from datamod.sources.sliding import Sliding
 from datamod.sources.views import Transformed
@@ -102,11 +102,12 @@ def columns_of(dataset: Any, guards: list[Guard] | None = None) -> Tree:
         checks.append(lambda: getattr(dataset, name) is value)
         return value
 
-    def watch_file(array: np.ndarray) -> None:
-        if isinstance(array, Mapped) and array.file is not None and array.file.holds not in checks:
-            checks.append(array.file.holds)
+    def watch_file(array: Any) -> None:
+        if (file := file_of(array)) and file.holds not in checks:
+            checks.append(file.holds)
 
     if type(dataset) is torch.Tensor:
+        watch_file(dataset)
         return _tensor_column(dataset, checks)
     if type(dataset) in (np.ndarray, np.memmap, Mapped):
         watch_file(dataset)

@@ -14,7 +14,7 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 from datamod.compat.torch import no_worker_info
 from datamod.errors import ConfigError
 from datamod.randomness.seeding import derive, private_globals
-from datamod.sources.mapped import Cast
+from datamod.sources.mapped import Cast, file_of
 from datamod.sources.ragged import Ragged, row_number
 from datamod.sources.sliding import Sliding
 
@@ -57,6 +57,8 @@ class ArrayDataset(Dataset[Any]):
     a `Ragged` or a `PackedList`, whichever holds it.
     """
 
+    _mapped_tensors: Sequence[Any] = ()  # unlike a mapped array, they do not check their own files
+
     def __init__(self, /, *columns: Any, **named: Any) -> None:
         if bool(columns) == bool(named):
             raise ConfigError(
@@ -69,12 +71,17 @@ class ArrayDataset(Dataset[Any]):
         if len(set(lengths.values())) > 1:
             raise ConfigError(f"The columns of an ArrayDataset must be equally long: {lengths}.")
         self.columns: tuple[Any, ...] | dict[str, Any] = held if named else tuple(held.values())
+        if mapped := [each for each in held.values() if torch.is_tensor(each) and file_of(each)]:
+            self._mapped_tensors = mapped
 
     def __len__(self) -> int:
         columns = self.columns
         return len(next(iter(columns.values())) if isinstance(columns, dict) else columns[0])
 
     def __getitem__(self, index: Any) -> Any:
+        for tensor in self._mapped_tensors:
+            if file := file_of(tensor):  # one that was sent to another process is a copy
+                file.check()
         if isinstance(self.columns, dict):
             return {name: own_copy(column[index]) for name, column in self.columns.items()}
         return tuple(own_copy(column[index]) for column in self.columns)

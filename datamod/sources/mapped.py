@@ -102,11 +102,16 @@ def _map_again(file: WatchedFile, *layout: Any) -> np.ndarray:
     return map_file(file.path, *layout)
 
 
-def watched(array: np.ndarray, file: WatchedFile) -> Mapped:
-    """For an array that another library has mapped. It is pickled as its bytes."""
-    view = array.view(Mapped)
+def watched(array: Any, file: WatchedFile) -> Any:
+    """For an array or a tensor that another library has mapped. It is pickled as its bytes."""
+    view: Any = array.view(Mapped) if isinstance(array, np.ndarray) else array.detach()
     view.file = file
     return view
+
+
+def file_of(array: Any) -> WatchedFile | None:
+    file = getattr(array, "file", None)
+    return file if isinstance(file, WatchedFile) else None
 
 
 class Cast:

@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 
 from datamod import DataLoader, DataModule
 from datamod.config.schema.arrays import ArraysOptions
@@ -250,6 +250,10 @@ MAPPED = {
     "big_endian.npy": lambda path, x: np.save(path, x.astype(">f4")),
     "x.npz": lambda path, x: np.savez(path, x=x),
     "x.pt": lambda path, x: torch.save(torch.from_numpy(x), path),
+    "half.pt": lambda path, x: torch.save(torch.from_numpy(x).bfloat16(), path),
+    "half.safetensors": lambda path, x: Path(path).write_bytes(
+        save({"x": torch.from_numpy(x).bfloat16()})
+    ),
 }
 
 

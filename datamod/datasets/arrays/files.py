@@ -127,7 +127,7 @@ def _safetensors(path: Path) -> Openers:
 
     def open_tensor(key: str) -> Any:
         if (dtype := _SAFETENSORS.get(header[key]["dtype"])) is None:  # such as bfloat16
-            return checked.get_tensor(key)
+            return watched(checked.get_tensor(key), WatchedFile(path))
         offset = start + header[key]["data_offsets"][0]
         return map_file(path, dtype, tuple(header[key]["shape"]), offset)
 
@@ -188,7 +188,7 @@ def _as_array(value: Any, what: str, file: WatchedFile | None) -> Any:
             with suppress(TypeError):  # NumPy has no bfloat16
                 array = value.numpy(force=True)
                 return watched(array, file) if file else array
-            return value.detach()
+            return watched(value, file) if file else value.detach()
     elif not isinstance(value, list | tuple):
         return np.array(0)  # a setting or the like, which has no rows
     elif not any(isinstance(item, torch.Tensor | tuple) for item in value[:1]):
