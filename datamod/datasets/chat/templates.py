@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from datamod.datasets.chat.answers import MARK, TRIAL, Span, find_answers, learn_layout, unclear
 from datamod.datasets.chat.messages import ASSISTANT, BadRow, Conversation, Message
+from datamod.datasets.chat.tools import as_the_template_takes_it
 from datamod.datasets.stored_paths import stored_path
 from datamod.errors import ConfigError
 
@@ -143,6 +144,7 @@ class TemplateWriter(Writer):
             )
 
     def _write(self, conversation: Conversation, finds: bool) -> Written:
+        conversation = as_the_template_takes_it(conversation, self._text)
         text, spans = self._render(conversation.messages, conversation.tools, False, self._declares)
         if finds and not self._declares:
             spans = find_answers(text, conversation, self._text, self._layout)

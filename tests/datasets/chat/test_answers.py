@@ -18,6 +18,10 @@ WITH_TOOL = [
     {"role": "tool", "content": "7"},
     answer("a"),
 ]
+CALLS = (
+    "{% for c in (m.tool_calls or []) | map(attribute='function') %}{{ c.name }}{{ ARGUMENTS }}"
+    "{% endfor %}"
+)
 
 
 def template(answered, asked="A:", asking="U:{{ m.content }}<|end|>", after=""):
@@ -94,14 +98,42 @@ def test_reasoning_that_the_template_drops_from_earlier_turns_does_not_mislead()
     assert read(messages, source) == "U:q<|end|>A:«one<|end|>»U:why<|end|>A:«because|two<|end|>»"
 
 
-def test_tool_calls_are_trained_on_as_they_were_written_and_results_are_not():
-    calls = "{% for c in m.tool_calls or [] %}{{ c.function.arguments | tojson }}{% endfor %}"
+@pytest.mark.parametrize("arguments", ["c.arguments | tojson", "'' + c.arguments"])
+def test_tool_calls_are_trained_on_as_they_were_written_and_results_are_not(arguments):
+    calls = CALLS.replace("ARGUMENTS", arguments)
     source = "{{ tools | tojson }}" + template("A:{{ m.content }}" + calls + "<|end|>")
     tools = [{"z": 1, "day": "2024-01-02"}, {"a": 0.5, "z": 2.5}]
     assert marked(data_of([{"messages": WITH_TOOL, "tools": tools}], source)) == (
         '[{"z": 1, "day": "2024-01-02"}, {"a": 0.5, "z": 2.5}]'
-        'U:q<|end|>A:«{"b": 1, "a": "2024-01-02"}<|end|>»U:7<|end|>A:«a<|end|>»'
+        'U:q<|end|>A:«f{"b": 1, "a": "2024-01-02"}<|end|>»U:7<|end|>A:«a<|end|>»'
     )
+
+
+def test_a_template_may_write_a_call_only_for_an_answer_with_no_content():
+    calls = CALLS.replace("ARGUMENTS", "c.arguments.b")
+    source = template(
+        "A:{% if m.content is none %}" + calls + "{% else %}{{ m.content }}{% endif %}<|end|>"
+    )
+    assert read(WITH_TOOL, source) == "U:q<|end|>A:«f1<|end|>»U:7<|end|>A:«a<|end|>»"
+
+
+@pytest.mark.parametrize("train_on", ["answers", "all"])
+@pytest.mark.parametrize(
+    ("source", "what"),
+    [
+        (tiny_lm.TEMPLATE, "tool calls"),
+        (
+            template(
+                "{{ m.content }}{{ m.tool_calls }}<|end|>",
+                asking="{{ m.content if m.role == 'user' }}",
+            ),
+            "tools' results",
+        ),
+    ],
+)
+def test_a_template_that_leaves_out_calls_or_results_is_refused(source, what, train_on):
+    with pytest.raises(ConfigError, match=f"row 1: The chat template leaves out the {what}"):
+        read(WITH_TOOL, source, train_on=train_on)
 
 
 def test_the_tokens_and_the_mask_are_those_of_transformers():
@@ -157,7 +189,8 @@ def test_texts_that_imitate_the_template_are_found_exactly_or_refused(bare_write
         (
             WITH_TOOL,
             template(
-                "A:{{ m.content }}{{ loop.nextitem.content if m.tool_calls }}<|end|>",
+                "A:{{ m.content }}{{ m.tool_calls }}{{ loop.nextitem.content if m.tool_calls }}"
+                "<|end|>",
                 asking="{{ m.content if m.role == 'user' }}",
             ),
             "row 1: .* a tool's result as part of an answer",
