@@ -167,6 +167,18 @@ def chat():
     return f"dataset.path=chats.jsonl dataset.tokenizer={tiny_lm.save()}"
 
 
+MIXTURE = (
+    "dataset=mixture dataset.tokenizer=tiny dataset.pack=64 "
+    "dataset.parts={web:{name:text,path:web.txt},chats:{name:chat,path:chats.jsonl}}"
+)
+
+
+def chats_and_text():
+    chat()
+    Path("web.txt").write_text("".join(f"the cat is {'good ' * (n % 7)}{n}\n" for n in range(80)))
+    return MIXTURE
+
+
 def arrays():
     np.savez("arrays.npz", **dict(zip("xy", pictures())))
     return "dataset.path=arrays.npz"

@@ -19,6 +19,7 @@ from datamod.engine.loader import DataLoader
 from datamod.epoch.position import Mark
 from datamod.errors import ConfigError, DataWarning, StateError, conflict, import_extra
 from datamod.indices import length_of
+from datamod.integrations.packed_models import require_samples_apart
 from datamod.pipeline.pipeline import STATE_VERSION, DataPipeline
 from datamod.state_codec import require_version
 from datamod.system.atomic_write import write_atomically
@@ -51,6 +52,7 @@ class TrainerMixin(_TrainerBase):
         self._resumed: dict[str, Any] | None = None
         self._training_loader: PreparedLoader | None = None
         self._split_loaders: dict[str, PreparedLoader] = {}
+        self._keeps_samples_apart = False  # as far as has been tried
         if pipeline is not None:
             if any(given is not None for given in (*more[:2], *map(keys.get, _FROM_PIPELINE))):
                 clash = "pipeline gives the training data and the collate"
@@ -118,6 +120,21 @@ class TrainerMixin(_TrainerBase):
         with self._building(training=False):
             return super().get_test_dataloader(test_dataset)
 
+    def training_step(self, model: Any, inputs: Any, *more: Any, **keys: Any) -> Any:
+        self._try_on_first_packs(model, inputs)
+        return super().training_step(model, inputs, *more, **keys)
+
+    def prediction_step(self, model: Any, inputs: Any, *more: Any, **keys: Any) -> Any:
+        self._try_on_first_packs(model, inputs)
+        return super().prediction_step(model, inputs, *more, **keys)
+
+    def _try_on_first_packs(self, model: Any, inputs: Any) -> None:
+        """Only here is a sharded model ready to be called."""
+        if self.pipeline and not self._keeps_samples_apart and "cu_seq_lens_q" in inputs:
+            whole = model.module if isinstance(model, torch.nn.DataParallel) else model
+            require_samples_apart(whole, self.args.device, type(self.model).__name__)
+            self._keeps_samples_apart = True
+
     def _building(self, training: bool) -> Any:
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
         return accelerate.trainer_building_with(_trainers_loader, seed=seed, training=training)
@@ -134,9 +151,8 @@ class TrainerMixin(_TrainerBase):
         try:
             return pipeline.loader("train", **self._place())
         finally:
-            pipeline.settings.loader.batch_size = (
-                None  # or another Trainer would take it for a wish
-            )
+            # Another Trainer would take it for a wish.
+            pipeline.settings.loader.batch_size = None
 
     def _prepared(self, pipeline: DataPipeline, loader: DataLoader[Any]) -> Any:
         prepared = self.accelerator.prepare(loader)

@@ -16,6 +16,7 @@ from datamod.datasets.column_names import is_hub_name
 from datamod.datasets.stored_paths import stored_path
 from datamod.errors import ConfigError, import_extra, require_count
 from datamod.integrations.lightning.datamodule import DataModule
+from datamod.integrations.packed_models import require_samples_apart
 from datamod.training.metrics import set_names
 from datamod.training.optimization import TaskModule
 from datamod.training.token_batches import TokenBatch, require_tokens, token_batch
@@ -120,7 +121,8 @@ class CausalLM(TaskModule):
         tokens = token_batch(batch, self.info)
         self._require_positions_for(tokens)
         if tokens.positions is not None and not self._keeps_samples_apart:
-            self._require_samples_apart()
+            require_samples_apart(self.network, self.device, type(self.network).__name__)
+            self._keeps_samples_apart = True
         *early, last = tokens.slices(self._tokens_at_once if self._is_whole else None)
         # The backward pass works each early slice out again, when the later ones are freed.
         losses = [checkpoint(self._loss, each, use_reentrant=False) for each in early]
@@ -144,29 +146,6 @@ class CausalLM(TaskModule):
                     f"A sample has {longest:,} tokens, but the model takes {limit:,}.\nLower "
                     "dataset.max_length, dataset.pack or dataset.window to that."
                 )
-
-    @torch.no_grad()
-    def _require_samples_apart(self) -> None:
-        """Some models take position_ids, and still let a sample see those before it."""
-
-        def leak(positions: list[int]) -> torch.Tensor:
-            places = torch.tensor([positions], device=self.device)
-            rows = torch.tensor([[[5, 6, 7, 8]], [[9, 10, 7, 8]]], device=self.device)
-            one, other = (
-                self.network(**TokenBatch(ids, ids, None, places).arguments()).logits
-                for ids in rows
-            )
-            return (one - other)[0, 2:].abs().max()
-
-        was_training = self.network.training
-        self.network.eval()
-        self._keeps_samples_apart = bool(leak([0, 1, 0, 1]) <= leak([0, 1, 2, 3]) / 10)
-        self.network.train(was_training)
-        if not self._keeps_samples_apart:
-            raise ConfigError(
-                f"{type(self.network).__name__} lets the samples of a pack attend to each other.\n"
-                "Remove dataset.pack or collate=pack; batch_sampler=bucket also saves padding."
-            )
 
     def _report(self, split: str) -> None:
         names = set_names(self.trainer)

@@ -69,7 +69,14 @@ def chats(*more):
     return pipeline_of("dataset=chat", *files, "split.val=7", "split.test=35", *more)
 
 
+def mixture(shares="{web:3,chats:1}"):
+    return pipeline_of(
+        *samples.MIXTURE.split(), f"sampler.shares={shares}", "sampler.num_samples=12"
+    )
+
+
 SOURCES = {
+    "mixture": (mixture, {"eval_strategy": "epoch"}),
     "dataset": (lambda: {"train_dataset": Apply(13, noisy_row)}, {}),
     "stream": (lambda: {"train_dataset": Stream(13, noisy_row)}, {"max_steps": 9}),
     "packs": (lambda: chats("dataset.pack=96"), {"eval_strategy": "epoch"}),
@@ -119,9 +126,49 @@ def check_evaluation():
     assert [each[each != -100].tolist() for each in labels] == expected
 
 
+def check_other_shares():
+    """Each part's packs must come in the order that they have when it is drawn alone."""
+
+    def packs(trainer, *resumed):
+        trainer.train(*resumed)
+        trainer.accelerator.wait_for_everyone()
+        by_rank = accelerate.utils.gather_object([trainer.batches])
+        return [ids for step in zip(*by_rank) for batch in step for ids in batch]
+
+    def alone(shares):
+        loader = mixture(shares)["pipeline"].loader("train", rank=0, world_size=1)
+        return [ids for _ in range(6) for batch in loader for ids in batch["input_ids"].tolist()]
+
+    before = packs(trainer_of(mixture(), output="shares", max_steps=1))
+    later = trainer_of(mixture("{web:1,chats:3}"), save_strategy="no", num_train_epochs=4)
+    after = packs(later, "shares/checkpoint-1")
+    web, chats = alone("{web:1,chats:0}"), alone("{web:0,chats:1}")
+    for order in (web, chats):
+        drawn = [ids for ids in before + after if ids in order]
+        assert drawn == order[: len(drawn)]
+    assert len(before + after) == 48
+    assert sum(ids in chats for ids in after) / len(after) == pytest.approx(0.75, abs=0.1)
+    assert {"eval_web_loss", "eval_chats_loss"} <= later.evaluate().keys()
+
+
+def test_a_mixture_resumes_with_other_shares():
+    samples.chats_and_text()
+    check_other_shares()
+
+
+@pytest.mark.parametrize("method", ["train", "evaluate"])
+def test_a_model_that_joins_a_packs_samples_is_refused(method):
+    samples.chat()
+    config = transformers.BloomConfig(vocab_size=400, hidden_size=8, n_layer=1, n_head=1)
+    args = transformers.TrainingArguments("run", use_cpu=True, disable_tqdm=True)
+    trainer = Noting(transformers.BloomForCausalLM(config), args, **chats("dataset.pack=64"))
+    with pytest.raises(ConfigError, match="BloomForCausalLM lets the samples of a pack attend"):
+        getattr(trainer, method)()
+
+
 @pytest.mark.parametrize("source", SOURCES)
 def test_a_resume_ends_with_the_same_weights(source):
-    samples.chat()
+    samples.chats_and_text()
     check_resumes(source, steps=(5,))
 
 
@@ -135,6 +182,8 @@ def on_each_of_two_ranks():
     first_epoch = check_resumes("dataset", steps=(3,))[:4]
     check_resumes("stream", steps=(3,))
     check_resumes("packs", steps=(2,))
+    check_resumes("mixture", steps=(3,))
+    check_other_shares()
     data = {"train_dataset": Apply(16, row)}
     rebalanced = trainer_of(data, train_sampling_strategy="batch_rebalance", save_strategy="no")
     epochs = (
@@ -145,7 +194,7 @@ def on_each_of_two_ranks():
 
 
 def test_two_ranks():
-    samples.chat()
+    samples.chats_and_text()
     (first, warned), (second, _) = on_ranks(2, on_each_of_two_ranks, seconds=240)
     assert set(first[0] + second[0]) == set(range(13)) and not warned
     assert sorted(first[1] + second[1]) == list(range(16))

@@ -29,7 +29,7 @@ def loss_of(rows, network=None):
     """By transformers' own loss, a row at a time, over all tokens that have a label."""
     network, total, count = network or tiny_lm.model(), 0, 0
     for row in rows:
-        batch = {name: torch.as_tensor(row[name])[None] for name in ("input_ids", "labels")}
+        batch = {name: torch.as_tensor(row[name])[None].long() for name in ("input_ids", "labels")}
         tokens = int((batch["labels"][0, 1:] != -100).sum())
         total, count = total + network(**batch).loss * tokens, count + tokens
     return total / count
@@ -172,3 +172,15 @@ def test_two_ranks_count_each_row_once_and_weigh_tokens_as_one_does(chat):
     together = json.loads(Path("two/metrics.json").read_text())
     for name in ("val/loss", "test/loss"):
         assert together[name] == pytest.approx(alone[name], rel=1e-4)
+
+
+def test_two_ranks_report_each_part_of_a_mixture_over_its_own_tokens():
+    mixture = f"{samples.chats_and_text()} split.val=9 loader.batch_size=1"
+    tiny_lm.save(initializer_range=0.5)
+    ranks = "trainer.devices=2 trainer.strategy=ddp trainer.max_steps=2 lr=1e-12"
+    run(ROOT / "train.py", *f"{mixture} {MODEL} {ranks} hydra.run.dir=two".split())
+    reported, module = json.loads(Path("two/metrics.json").read_text()), build(mixture)
+    for name in ("val/web", "val/chats", "val"):
+        rows = [{"labels": row["input_ids"]} | row for row in rows_of(module, name)]
+        expected = loss_of(rows, sharp_model()).item()
+        assert reported[f"{name}/loss"] == pytest.approx(expected, rel=1e-4)

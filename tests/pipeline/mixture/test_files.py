@@ -190,10 +190,7 @@ def test_a_run_on_tables_resumes_with_other_shares_and_predicts_a_new_file():
 
 @pytest.mark.slow
 def test_a_language_model_trains_on_chats_and_plain_text():
-    shared = samples.chat().split()[1]
-    Path("web.txt").write_text("".join(f"the cat is {'good ' * (n % 7)}{n}\n" for n in range(80)))
-    parts = "dataset.parts={web:{name:text,path:web.txt},chats:{name:chat,path:chats.jsonl}}"
-    data = f"dataset=mixture {parts} {shared} dataset.pack=64 sampler.shares={{web:1,chats:1}}"
+    data = f"{samples.chats_and_text()} sampler.shares={{web:1,chats:1}}"
     metrics = runs.train(
         f"{data} model=causal_lm model.pretrained=tiny trainer.max_epochs=2 lr=.01"
     )
