@@ -32,9 +32,16 @@ def hold_out(rows: Indices, val: float, test: float, cut: Cut) -> Parts:
         )
     parts = {}
     for part, count in counts.items():
-        parts[part] = np.sort(cut(rows, count, part)) if count else rows[:0]
-        rows = np.setdiff1d(rows, parts[part], assume_unique=True)
+        parts[part] = np.sort(cut(rows, count, part)) if count else np.empty(0, rows.dtype)
+        rows = _without(rows, parts[part]) if count else rows
     return {"train": rows, **parts}
+
+
+def _without(rows: Indices, taken: Indices) -> Indices:
+    """`np.setdiff1d` would take three times the memory of the rows."""
+    is_left = np.ones(rows.max() + 1, bool)
+    is_left[taken] = False
+    return rows[is_left[rows]]
 
 
 def _count(part: str, size: float, total: int) -> int:
