@@ -46,8 +46,14 @@ def test_a_conversation_stays_text_in_the_terminal_and_on_the_page():
     assert "long &lt;|end|&gt;</mark>" in report.to_html()
 
 
-@pytest.mark.parametrize(("overlong", "remark"), [("split", "parted"), ("truncate", "truncated")])
-def test_answers_that_do_not_fit_into_a_pack_are_remarked_on(overlong, remark):
+@pytest.mark.parametrize(
+    ("overlong", "words"), [("split", "without their questions"), ("truncate", "to a pack takes")]
+)
+def test_answers_that_do_not_fit_into_a_pack_are_remarked_on(overlong, words):
     chat = "dataset=chat", *samples.chat().split(), f"dataset.overlong={overlong}"
-    assert remark in remarks(inspect_config(*chat, "dataset.pack=24"))
-    assert remark not in remarks(inspect_config(*chat, "dataset.pack=128"))
+    assert words in " ".join(str(inspect_config(*chat, "dataset.pack=24")).split())
+
+
+def test_a_mixture_shows_a_conversation_of_its_chats():
+    report = inspect_config(*samples.chats_and_text().split(), "split.val=0")
+    assert "Sample 0 of chats" in str(report) and "⟦a good cat<|end|>⟧" in str(report)

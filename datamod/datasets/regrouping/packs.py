@@ -22,12 +22,6 @@ if TYPE_CHECKING:
 
 _CACHED_FROM = 200_000  # pieces; fewer are packed in about the time that an entry takes to write
 
-PARTED = (
-    "tokens to train on are cut off from the start of their conversation, so answers are learnt "
-    "without their questions."
-)
-PARTED_WAY_OUT = "Raise dataset.pack, or set dataset.overlong=truncate."
-
 
 class Pieces(NamedTuple):
     """Samples, or the parts of those that are split, by their places among all tokens."""
@@ -71,7 +65,7 @@ class Packs(Regrouped):
         return np.searchsorted(self._ids.offsets, self._pieces_of(row).starts, "right") - 1
 
     def real_tokens(self) -> Indices:
-        return np.diff(np.r_[0, self._pieces.lengths.cumsum()][self._firsts])
+        return np.add.reduceat(self._pieces.lengths, self._firsts[:-1])
 
     def _pieces_of(self, index: int) -> Pieces:
         row = row_number(index, len(self))
@@ -100,10 +94,13 @@ def pack(
         if option.overlong == "refuse":
             refuse_long(samples.lengths, rows[part], size, where)
         pieces = cut_pieces(samples, size, splits=option.overlong == "split")
+        if option.overlong == "truncate" and labels is not None:
+            pieces = _with_a_target(pieces, samples, labels, part)
         order, members = _arranged(pieces.lengths, option)
         packed.append((pieces.starts[order], pieces.lengths[order], members))
         counts[part] = pack_counts(samples, pieces, labels, len(members), size)
     starts, lengths, members = map(np.concatenate, zip(*packed))
+    packed.clear()
     packs = Packs(ids, labels, Pieces(starts, lengths), members, size, int(spec.pad or 0))
     fields, notes = pack_fields(spec, size), pack_notes(counts, size)
     return Groups("packs", packs, fields, packs.real_tokens(), counts, notes)
@@ -145,10 +142,30 @@ def refuse_long(lengths: Indices, rows: Indices, size: int, where: Callable[[int
 
 def cut_pieces(samples: Pieces, size: int, splits: bool) -> Pieces:
     """Pieces of 1 to `size` tokens: all of each sample, or only its first."""
+    if np.all((samples.lengths > 0) & (samples.lengths <= size)):
+        return samples
     counts = -(-samples.lengths // size) if splits else np.minimum(samples.lengths, 1)
     skipped = spans(np.zeros_like(counts), counts) * size
     starts, lengths = (each.repeat(counts) for each in samples)
     return Pieces(starts + skipped, np.minimum(lengths - skipped, size))
+
+
+def _with_a_target(cut: Pieces, samples: Pieces, labels: Ragged, part: str) -> Pieces:
+    """Without the samples that truncation left with none, whose packs would have a loss of NaN."""
+    is_kept = cut.lengths == samples.lengths[samples.lengths > 0]
+    for place in np.flatnonzero(~is_kept):
+        start = cut.starts[place]
+        is_kept[place] = _targets(labels, start + 1, start + cut.lengths[place]) > 0
+    if not is_kept.any():
+        raise ConfigError(
+            f"dataset.overlong=truncate leaves the {part} split no token to train on.\n"
+            "Raise dataset.pack."
+        )
+    return Pieces(cut.starts[is_kept], cut.lengths[is_kept])
+
+
+def _targets(labels: Ragged, start: int, stop: int) -> int:
+    return int(np.count_nonzero(labels.values[start:stop] != IGNORED))
 
 
 def _arranged(lengths: Indices, option: Any) -> tuple[Indices, Indices]:
@@ -168,15 +185,10 @@ def pack_counts(
     tokens, long = int(pieces.lengths.sum()), samples.lengths > size
     dropped, untrained, late = int(samples.lengths.sum()) - tokens, 0, 0
     if labels is not None:
-        values = np.asarray(labels.values)
-
-        def targets(start: int, stop: int) -> int:
-            return int(np.count_nonzero(values[start:stop] != IGNORED))
-
         too_long = Pieces(samples.starts[long], samples.lengths[long])
         cut = cut_pieces(too_long, size, splits=not dropped)
-        untrained = sum(not targets(at + 1, at + n) for at, n in zip(*cut))
-        late = sum(targets(at + size, at + n) for at, n in zip(*too_long))
+        untrained = sum(not _targets(labels, at + 1, at + n) for at, n in zip(*cut))
+        late = sum(_targets(labels, at + size, at + n) for at, n in zip(*too_long))
     return {
         "samples": len(long),
         "packs": packs,
@@ -203,8 +215,11 @@ def pack_notes(counts: dict[str, dict[str, Any]], size: int) -> list[str]:
         "truncated": f"{long}, and lose {dropped:,} tokens: "
         f"{dropped / (dropped + total['tokens']):.1%} of all.",
         "dropped_targets": "of the lost tokens were to be trained on.",
-        "parted_targets": f"{PARTED} {PARTED_WAY_OUT}",
-        "pieces_without_target": "pieces of the long samples have no token to train on.",
+        "parted_targets": "tokens to train on are cut off from the start of their conversation, "
+        "so answers are learnt without their questions. Raise dataset.pack, or set "
+        "dataset.overlong=truncate.",
+        "pieces_without_target": "pieces of the long samples have no token to train on"
+        + (", and are dropped." if dropped else "."),
         "empty": "samples have no tokens, and are in no pack.",
     }
     return [f"{total[key]:,} {rest}" for key, rest in said.items() if total[key]]

@@ -7,10 +7,10 @@ import numpy as np
 
 from datamod.collate.padding_values import IGNORED
 from datamod.datasets.regrouping.groups import Groups
-from datamod.datasets.regrouping.packs import PARTED, PARTED_WAY_OUT
 from datamod.inspection.hashing import as_array
 from datamod.inspection.inspected import READ_SAMPLES, Inspected, blocks
 from datamod.pipeline.dataset import Data
+from datamod.pipeline.mixture.data import Mixture
 from datamod.randomness.permutations import permutation
 
 _COSTLY = 0.05  # of the tokens to train on, or of the places in the packs
@@ -44,8 +44,6 @@ def describe_tokens(inspected: Inspected) -> dict[str, Any] | None:
             f"{packing['train']['waste']:.0%} of the training packs is padding.",
             "Raise dataset.pack, so that more samples fit together.",
         )
-    if packing and (parted := packing["train"]["parted_targets"]):
-        log.remark("parted", f"{parted:,} {PARTED}", PARTED_WAY_OUT)
     splits = {split: _count(inspected, split, label) for split in inspected.splits}
     if packing and (lost := packing["train"]["dropped_targets"]):
         share = lost / (lost + splits["train"]["tokens"] * splits["train"]["trained"])
@@ -89,11 +87,14 @@ def _share(part: int, whole: int) -> float:
 
 
 def decode_a_row(inspected: Inspected) -> Excerpt | None:
-    """The first training row, from before any packing."""
-    data = inspected.data
-    if data.is_stream or (label := _token_labels(data)) is None:
+    """The first training row, from before any packing; in a mixture, of the first part with any."""
+    whole = inspected.data
+    parts = whole.members if isinstance(whole, Mixture) else {"": whole}
+    name = next((name for name, part in parts.items() if _token_labels(part)), None)
+    if whole.is_stream or name is None:
         return None
-    row = int(inspected.rows["train"][0])
+    data = parts[name]
+    label, row = _token_labels(data), int(data.rows["train"][0])
     with inspected.borrowed():
         sample = data.dataset[row]
     ids = as_array(sample[data.field_name("input")]).tolist()
@@ -108,7 +109,7 @@ def decode_a_row(inspected: Inspected) -> Excerpt | None:
     ]
     if shown != cuts:
         runs.append((f" … ({len(ids) - shown[-1]:,} more tokens)", False))
-    return Excerpt(f"Sample {row:,}", runs)
+    return Excerpt(f"Sample {row:,}" + (name and f" of {name}"), runs)
 
 
 def _shortened(text: str) -> str:

@@ -162,11 +162,19 @@ def test_long_samples_are_split_truncated_or_refused(caplog):
     assert [*map(counts(data).get, keys)] == [1, 0, 0, 2, 4, 0]
     assert "4 tokens to train on are cut off from the start of their conversation" in caplog.text
     data = pipeline(4, {"overlong": "truncate"})
-    assert pieces(data.loader("train")) == [[1, 2], [3, 4, 5, 6], [12, 13, 14, 15]]
-    assert [*map(counts(data).get, keys)] == [0, 1, 5, 1, 0, 4]
-    assert "1 of 3 samples are longer than dataset.pack=4, and lose 5 tokens" in caplog.text
+    assert pieces(data.loader("train")) == [[1, 2], [12, 13, 14, 15]]
+    assert [*map(counts(data).get, keys)] == [0, 1, 9, 1, 0, 4]
+    assert "1 of 3 samples are longer than dataset.pack=4, and lose 9 tokens" in caplog.text
+    data = pipeline(7, {"overlong": "truncate"})
+    assert pieces(data.loader("train")) == [[1, 2], [3, 4, 5, 6, 7, 8, 9], [12, 13, 14, 15]]
     with pytest.raises(ConfigError, match=r"row 1, with 9 tokens.\nRaise dataset.pack to 9"):
         pipeline(4, {"overlong": "refuse"}).loader("train")
+
+
+def test_truncation_that_leaves_nothing_to_train_on_is_refused():
+    save([6], labels=np.r_[[-100] * 5, 6])
+    with pytest.raises(ConfigError, match="leaves the train split no token to train on"):
+        pipeline(4, {"overlong": "truncate"}).loader("train")
 
 
 def test_a_resume_on_other_ranks_has_the_remaining_packs():
