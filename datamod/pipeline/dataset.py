@@ -14,7 +14,7 @@ from datamod.config.parse import Settings
 from datamod.config.registry import builder_of
 from datamod.config.schema.packing import PackingOptions
 from datamod.datasets.column_names import Names
-from datamod.datasets.file_labels import Labels, Several
+from datamod.datasets.file_labels import Labels
 from datamod.datasets.labels import Classes, find_classes
 from datamod.datasets.part_classes import (
     comparable_labels,
@@ -31,11 +31,11 @@ from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError
 from datamod.indices import Indices, RowSet, rows_as_given
 from datamod.pipeline.checkpoint_record import CheckpointRecord
+from datamod.pipeline.label_notes import distinct_values, notes_on_kind
 from datamod.sources.columns import NotArrays, columns_of
 from datamod.system.ranks import is_first_process
 
 log = logging.getLogger(__name__)
-_AT_ONCE = 1 << 18  # rows
 
 
 class Data:
@@ -242,11 +242,11 @@ class Data:
             notes.insert(0, f"{missing:,} of {self.size:,} rows have no label and are dropped.")
         is_settled = self._option.num_classes is not None or self.is_restored
         if self.reader.guesses_classes and not is_settled:
-            notes += _guess_notes(labels, self._labelled)
+            notes += notes_on_kind(labels, self._labelled)
         if labels.classes and not self.is_restored:
             is_given = self._settings.split.name == "given"
             parts = self.rows if is_given else self.own_rows
-            held = {part: _distinct(labels.values, rows) for part, rows in parts.items()}
+            held = {part: distinct_values(labels.values, rows) for part, rows in parts.items()}
             notes += [note for note in unshared_classes(held, labels.classes) if note not in notes]
         return notes
 
@@ -368,36 +368,3 @@ def _open_reader(option: Any, context: ReadContext) -> Any:
 def _where(reader: DatasetReader, row: int) -> str:
     places = reader.places() or {"row": range(row + 1)}
     return ", ".join(f"{name.replace('_', ' ')} {values[row]}" for name, values in places.items())
-
-
-def _distinct(values: np.ndarray, rows: Any) -> np.ndarray:
-    """A stretch at a time, as the rows may be too many to list."""
-    starts = range(0, max(len(rows), 1), _AT_ONCE)
-    return np.concatenate([np.unique(values[rows[at : at + _AT_ONCE]]) for at in starts])
-
-
-def _several_note(several: Several, values: np.ndarray) -> str:
-    if not several.multilabel:
-        return f"The label is {len(several.names):,} quantities, as its columns are not all 0 or 1."
-    counts = values.sum(0)
-    ends = (f"{several.names[at]} ({counts[at]:,.0f})" for at in (counts.argmax(), counts.argmin()))
-    return (
-        f"The label is multi-label, with {len(counts):,} classes; their rows range from "
-        f"{' to '.join(ends)}, and {(values.sum(1) == 0).sum():,} rows have none."
-    )
-
-
-def _guess_notes(labels: Labels, labelled: np.ndarray) -> list[str]:
-    """Whole numbers may be classes or a quantity."""
-    if labels.several:
-        return [_several_note(labels.several, labels.values[labelled])]
-    start = "The label's whole numbers are taken as"
-    if labels.classes:
-        if type(labels.classes[0]) is not int:
-            return []
-        count = len(labels.classes)
-        return [f"{start} {count:,} classes; dataset.num_classes=0 makes them a quantity."]
-    values = labels.values[labelled]
-    if values.ndim != 1 or (values != values.round()).any():
-        return []
-    return [f"{start} a quantity; dataset.num_classes={len(np.unique(values))} makes them classes."]
