@@ -44,6 +44,7 @@ def on_ranks(count, function, *arguments, seconds=120):
 
 
 def _rank(pipe, environment, function, arguments):
+    os.environ.clear()  # the server has the variables of the test that started it
     os.environ.update(environment)
     multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)

@@ -114,7 +114,8 @@ def test_the_python_examples_run(page, monkeypatch):
 def test_the_commands_run(users_files):
     listed = commands(only_checked=False)
     output = run_briefly(listed)
-    assert len(re.findall(r"result: .* steps", output)) == len(list(filter(is_training, listed)))
+    fits = [command for command in listed if is_training(command) or command[0] == "resume"]
+    assert len(re.findall(r"result: .* steps", output)) == len(fits)
     assert Path("predictions.csv").exists() and Path("report.html").exists()
     run_python("checkpoints.md")
 

@@ -64,6 +64,12 @@ class Alias(lightning.Callback):
 ALIAS = "trainer.callbacks.alias._target_=tests.cli.test_saved_runs.Alias"
 
 
+def test_a_ready_made_datasets_predictions_have_its_labels():
+    metrics = train("trainer.max_steps=5 split.val=40")
+    rows = predictions("--split=val", "--probabilities")
+    assert loss_of(rows) == pytest.approx(metrics["val/loss"], abs=1e-4)
+
+
 def test_new_files_are_scored_whole_and_never_split():
     train(TABLE)
     rows = predictions("dataset.path=new.csv", "--probabilities")

@@ -38,7 +38,8 @@ def main(arguments: list[str]) -> None:
         restored.predict(), restored.info, factory, given.probabilities, restored.gives_logits
     )
     if score:
-        is_mixed = split == "all" and factory.data.record and factory.data.record.is_training_data
+        record = factory.data.record
+        is_mixed = split == "all" and (record.is_training_data if record else not given.overrides)
         print(f"result:  {score}{', the training rows among them' if is_mixed else ''}")
     delimiter = "\t" if out.suffix.lower() == ".tsv" else ","
     text = "".join(as_line(row, delimiter) for row in [list(columns), *zip(*columns.values())])

@@ -9,6 +9,7 @@ import torch
 from datamod.config.info import Info
 from datamod.datasets.file_labels import Labels
 from datamod.errors import ConfigError
+from datamod.pipeline.dataset import Data
 from datamod.pipeline.factory import Factory
 from datamod.training.networks import logits_of
 
@@ -53,7 +54,7 @@ def prediction_columns(
     if chances is not None and every_class:
         for name, column in zip(info.classes or (), chances.T.tolist()):
             columns[f"probability_{name}"] = [f"{chance:.6g}" for chance in column]
-    labelled, score = _compared(predicted, data.reader.labels, rows, info)
+    labelled, score = _compared(predicted, _labels(data, rows, info), rows, info)
     return columns | labelled, score
 
 
@@ -116,6 +117,14 @@ def _cells(name: str, values: np.ndarray, info: Info) -> OutputColumns:
         name if count == 1 else f"{name}_{end}": [f"{value:.7g}" for value in column]
         for end, column in zip(ends, values.T.tolist())
     }
+
+
+def _labels(data: Data, rows: np.ndarray, info: Info) -> Labels | None:
+    """A ready-made dataset's are not worth a scan, but making a split has mostly found them."""
+    if data.record is not None or (found := vars(data).get("classes")) is None:
+        return data.reader.labels
+    is_usable = found.values == info.labels and rows.max() < len(found.codes)
+    return Labels(found.codes, info.classes) if is_usable else None
 
 
 def _compared(
