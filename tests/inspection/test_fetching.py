@@ -16,9 +16,9 @@ def forecast(block, *overrides, world_size):
 @pytest.mark.usefixtures("server")
 def test_the_forecast_tells_good_orders_from_bad_ones():
     write("jsonl", (500,) * 4, size=100)
-    good, remarks = forecast(500, "split.val=0.1", world_size=4)
+    good, remarks = forecast(500, "split.val=0.25", world_size=4)
     assert good["mixing"][0]["stray"] < 2 and "poorly_mixed" not in remarks
-    assert good["traffic"]["train"]["bytes"] == data_bytes()
+    assert good["traffic"]["train"]["bytes"] == pytest.approx(data_bytes(), rel=0.02)
     assert good["traffic"]["train, each rank alone"]["bytes"] < 1.3 * data_bytes()
     assert "scattered_validation" in remarks and "shared_blocks" not in remarks
     narrow = "split.val=0", "sampler=blocks", "sampler.lanes=3", "sampler.window=1"

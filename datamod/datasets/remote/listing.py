@@ -59,7 +59,7 @@ def outwait_clock(files: list[StoredFile]) -> None:
 
 
 def _spelled_out(key: str, path: Any) -> list[str]:
-    from braceexpand import UnbalancedBracesError, braceexpand
+    from braceexpand import braceexpand
 
     if is_url(path) and not path.startswith("file://"):
         base, query = split_query(path)
@@ -70,7 +70,7 @@ def _spelled_out(key: str, path: Any) -> list[str]:
             return [base]
     try:
         names = list(islice(braceexpand(base, escape=False), MAX_NAMES + 1))
-    except UnbalancedBracesError:
+    except ValueError:
         raise ConfigError(f"{key}={path} has a brace without its partner.\nMend it.") from None
     if len(names) > MAX_NAMES:
         raise ConfigError(f"{key}={path} lists over {MAX_NAMES:,} files.\nUse a glob or a folder.")

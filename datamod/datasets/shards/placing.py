@@ -47,6 +47,6 @@ def place(
         blocks.require_room(cut.stored, blocks.Mixing(blocks.LANES[-1], 1), limit)
     order.setdefault("in_blocks", shards.is_remote or int(cut.stored.sum()) > limit)
     placement = blocks.Placement(
-        cut, limit if is_cached else None, order["limit"], order["in_blocks"]
+        cut, limit if is_cached else None, order["limit"], bool(order["in_blocks"])
     )
     return placement, order

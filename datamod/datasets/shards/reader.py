@@ -29,7 +29,7 @@ from datamod.datasets.shards.index_file import shared_index
 from datamod.datasets.shards.packs import pack_shards
 from datamod.datasets.shards.placing import place
 from datamod.datasets.shards.samples import ImageForm, NamedBytes, ShardRows
-from datamod.datasets.shards.table import TableCodec, fit_table
+from datamod.datasets.shards.table import TableCodec, category_notes, fit_table
 from datamod.datasets.shards.tokens import TokenCodec, measured
 from datamod.datasets.sizes import require_memory
 from datamod.datasets.tables import features
@@ -91,6 +91,7 @@ class ShardsReader(DatasetReader):
                 {"kinds": list(kinds.items()), "rows": rows_digest(train)},
                 lambda draft: fit_table(store, kinds, train),
             )
+            self.notes += category_notes(entry.meta["columns"], self._indexer.kinds)
             return fitted | entry.meta
         if self._chosen.form == "tokens":
             return fitted | self._token_facts(None)

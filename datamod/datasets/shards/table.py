@@ -1,6 +1,7 @@
 """Rows as a table's features, as dataset=table gives them, fitted in one pass of bounded memory."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,6 +30,7 @@ FEATURE_KINDS = {
     "date": "date",
     "text": "categorical",
 }
+_NUMBER_OR_DATE = re.compile(r"[-+]?\d[-+\d.,/: eETZ]*|.*\b[A-Z][a-z]{2}.*\b\d{4}\b.*")
 SAMPLED_ROWS = 200_000  # a median and a scale are those of this many, from all over the data
 
 
@@ -90,6 +92,20 @@ def fit_table(
                 )
     columns = [_fit(name, kind, sampled[name], seen[name]) for name, kind in kinds.items()]
     return {"columns": columns, "gaps": list(gaps.values())}
+
+
+def category_notes(fits: list[ColumnFit], kinds: Mapping[str, str]) -> list[str]:
+    """`kinds` are as stored. Text is not parsed here, as dataset=table would."""
+    notes = []
+    for fit in (fit for fit in fits if fit.get("categories") and kinds[fit["name"]] == "text"):
+        words = fit["categories"][:1000]
+        if 2 * len(alike := list(filter(_NUMBER_OR_DATE.fullmatch, words))) >= len(words):
+            notes.append(
+                f"The column {fit['name']} has text such as {alike[0]!r}, and is used as "
+                f"{len(fit['categories']):,} categories. If it holds numbers or dates, store them "
+                "as numbers or ISO dates, with null for a gap."
+            )
+    return notes
 
 
 def _extremes(column: Parsed) -> set[int]:

@@ -136,7 +136,7 @@ class BlockCache:
 
     def _evict(self, wanted: int) -> int:
         """Makes room for `wanted` bytes if it can, and returns the bytes in use."""
-        used, claimed = 0, {}
+        used, claimed = 0, dict[str, int]()
         blocks: list[tuple[bool, float, int, str]] = []
         for entry in os.scandir(self.folder):
             with suppress(FileNotFoundError):

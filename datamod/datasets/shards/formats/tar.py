@@ -49,7 +49,7 @@ def rows(stream: BinaryIO, url: str) -> Iterator[bytes]:
     """Each sample's stretch of the file. Whatever lies before a sample belongs to it."""
     taken: list[bytes] = []
     own = 0  # of `taken`, those that end with the sample's last member
-    key, keys, extensions = "", set(), set()
+    key, keys, extensions = "", set[str](), set[str]()
 
     def read(count: int) -> bytes:
         taken.append(stream.read(count))
@@ -92,7 +92,7 @@ def kinds(raws: Sequence[bytes]) -> dict[str, CellKind]:
     found = {extension: _kind(extension) for sample in samples for extension in sample}
     images = [extension for extension, kind in found.items() if kind == "image"]
     if len(images) > 1 and all(len(set(sample) & set(images)) <= 1 for sample in samples):
-        found = {"image": "image"} | {name: found[name] for name in found if name not in images}
+        found = {"image": "image", **{name: found[name] for name in found if name not in images}}
     if "json" in found:
         described = [parse(raw, ["json"])["json"] for raw in raws if _has_json(raw)]
         inner = lines.kinds_of([each for each in described if isinstance(each, dict)])
