@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -24,7 +23,9 @@ class RowSet:
 
     def __init__(self, start: int, stop: int, bits: NDArray[np.uint8] | None = None) -> None:
         self.start, self.stop, self._bits = start, stop, bits
-        self._length = stop - start
+        self._length, digest = stop - start, hashlib.sha256(b"%d:%d:" % (start, stop))
+        digest.update(b"" if bits is None else bits.reshape(-1).data)
+        self.digest = digest.hexdigest()[:12]
         if bits is not None:
             self._before = np.zeros(len(bits) + 1, np.int64)  # each word
             for at in range(0, len(bits), _WORD):
@@ -80,12 +81,6 @@ class RowSet:
             is_below = np.arange(_WORD) < within[span, None]
             counts[span] += (np.unpackbits(self._bits[words[span]], 1).view(bool) & is_below).sum(1)
         return counts
-
-    @cached_property
-    def digest(self) -> str:
-        digest = hashlib.sha256(b"%d:%d:" % (self.start, self.stop))
-        digest.update(b"" if self._bits is None else self._bits.reshape(-1).data)
-        return digest.hexdigest()[:12]
 
     def _offsets(self, places: Indices) -> Indices:
         if self._bits is None:

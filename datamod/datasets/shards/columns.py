@@ -68,8 +68,16 @@ def read_labels(
     indexer: Indexer, index: ShardIndex, name: str, count: int | None, context: ReadContext
 ) -> Labels:
     """`count` is dataset.num_classes."""
-    count, known = context.class_count(count), context.classes
+    if context.fitted is not None and not context.predicts:
+        with suppress(ConfigError):  # a resume finds those of its first run, and spares a pass
+            if (first := _labels(indexer, index, name, count, None)).classes == context.classes:
+                return first
+    return _labels(indexer, index, name, context.class_count(count), context.classes)
 
+
+def _labels(
+    indexer: Indexer, index: ShardIndex, name: str, count: int | None, known: list[Any] | None
+) -> Labels:
     def build(draft: Draft) -> dict[str, Any]:
         kind, named = indexer.kinds.get(name, "code"), indexer.layout["classes"].get(name)
         if kind == "date":

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamod import DataPipeline
+from datamod.engine.autotune.holdings import Holdings
 from datamod.errors import ConfigError
 from datamod.indices import RowSet
 from datamod.randomness.block_order import block_order, weighted_block_order
@@ -118,6 +119,14 @@ def test_a_key_has_one_side_in_any_format_and_dataset():
     for keys in (torch.arange(50), np.arange(50.0), [str(n) for n in range(50)]):
         found.append(DataPipeline(ArrayDataset(n=keys), split=split).indices("val").tolist())
     assert all(each == found[0] for each in found)
+
+
+def test_saving_the_state_is_no_change_that_would_dismiss_workers():
+    data = pipeline(write("parquet"), split="hash")
+    next(batches := iter(loader := data.loader("train")))
+    before = Holdings(loader.dataset)
+    list(batches), data.state_dict()
+    assert before.matches(Holdings(loader.dataset))
 
 
 def test_hashing_by_shard_holds_out_whole_files():
