@@ -49,6 +49,7 @@ def object_store(weed: str, folder: Path) -> Iterator[ObjectStore]:
     command = [weed, "server", f"-dir={folder}", f"-ip={_HOST}", f"-ip.bind={_HOST}", "-s3"]
     command += [f"-s3.ip.bind={_HOST}", f"-s3.port={s3_ports[0]}", f"-s3.port.grpc={next(ports)}"]
     command += ["-s3.port.iceberg=0", "-master.telemetry=false", "-master.volumeSizeLimitMB=1024"]
+    command += ["-volume.max=64"]
     command += [f"-s3.config={config}", f"-s3.port.https={s3_ports[1]}", *_certified(folder)]
     for service in ("master", "volume", "filer"):
         command += [f"-{service}.port={next(ports)}", f"-{service}.port.grpc={next(ports)}"]
