@@ -136,6 +136,7 @@ def test_the_tutorial_runs_from_its_data_to_its_predictions():
     assert header in PAGES["tutorial.md"] and len(rows) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", commands(only_checked=True), ids=" ".join)
 def test_the_other_commands_pass_the_checks(command, users_files, monkeypatch):
     if "=torchvision" in " ".join(command):

@@ -69,6 +69,7 @@ def test_weights_need_not_sum_to_one_and_zero_is_never_drawn(seed):
     assert shares[1] == pytest.approx(3 / 8.5, abs=0.005)
 
 
+@pytest.mark.slow
 def test_without_replacement_the_first_draw_follows_the_weights():
     loader = DataLoader(
         np.arange(7), 6, sampler=samplers.WeightedRandomSampler(WEIGHTS, 6, False), seed=0

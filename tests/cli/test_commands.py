@@ -16,6 +16,8 @@ from datamod.config import registry
 from datamod.training.trainers import quiet_lightning
 from tests.support import ROOT, environment, run
 
+pytestmark = pytest.mark.slow
+
 TRAIN = ROOT / "train.py"
 WITHOUT_TORCH = """
 import contextlib, sys
@@ -49,7 +51,6 @@ def metrics(folder):
     return json.loads(Path(folder, "metrics.json").read_text())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("overrides", [[], ["sampler=weighted", "loader.batch_size=64"]])
 def test_train_py_learns_the_digits_and_saves_the_run(overrides):
     output = run(TRAIN, *overrides)
@@ -66,7 +67,6 @@ def test_train_py_learns_the_digits_and_saves_the_run(overrides):
     )
 
 
-@pytest.mark.slow
 def test_help_and_config_errors_do_not_import_torch():
     attempts = {
         "--help": "usage: datamod",
@@ -88,7 +88,6 @@ def test_help_and_config_errors_do_not_import_torch():
     assert all(words in output for words in attempts.values()), output
 
 
-@pytest.mark.slow
 def test_sweeps_are_planned_without_torch_and_a_single_run_without_sweeps():
     code = """
 import contextlib, sys
@@ -156,7 +155,6 @@ def test_faults_end_with_a_message_and_status_2(arguments, words, train):
     assert not Path("multirun").exists()
 
 
-@pytest.mark.slow
 def test_a_fault_that_needs_the_data_ends_without_a_traceback():
     output = run(TRAIN, "split.val=5000", status=2)
     assert "training split empty" in output and "Traceback" not in output
@@ -193,7 +191,6 @@ class KillAt(lightning.Callback):
 """
 
 
-@pytest.mark.slow
 def test_a_killed_run_resumes_to_identical_weights_with_another_worker_count():
     Path("mine.py").write_text(MINE)
     job = [
@@ -227,7 +224,6 @@ def test_a_killed_run_resumes_to_identical_weights_with_another_worker_count():
     torch.testing.assert_close(resumed["state_dict"], whole["state_dict"], rtol=0, atol=0)
 
 
-@pytest.mark.slow
 def test_two_devices_need_no_other_flag_and_give_the_same_metrics():
     untrained = [
         "lr=0",
@@ -247,7 +243,6 @@ def test_two_devices_need_no_other_flag_and_give_the_same_metrics():
     assert twos == [pytest.approx(one, rel=1e-5)] * 2 and len(one) == 6
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("how", ["wheel", "git"])
 def test_the_installed_package_works_from_any_folder(how, tmp_path):
     source = tmp_path / "source"

@@ -16,6 +16,8 @@ from datamod.errors import ConfigError
 from tests import samples
 from tests.runs import PRICES, build, predictions, train
 
+pytestmark = pytest.mark.slow
+
 
 def test_numbers_in_another_unit_get_a_note(caplog):
     def write(name, masses):

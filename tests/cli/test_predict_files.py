@@ -10,6 +10,8 @@ from datamod.cli.commands import inspect, predict
 from datamod.errors import ConfigError
 from tests.runs import train
 
+pytestmark = pytest.mark.slow
+
 WRITTEN = {"=1+1": "'=1+1", "@A1": "'@A1", "a\rb": "a\rb", "c;=2": "c;=2", "-": "-", "-3": "-3"}
 
 

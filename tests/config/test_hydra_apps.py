@@ -23,6 +23,8 @@ from datamod.config.parse import keys_of
 from datamod.config.schema.loader import LoaderOptions
 from tests.support import ROOT, environment, run
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = ROOT / "examples"
 CHOICES = st.fixed_dictionaries(
     {g: st.sampled_from(list(registry.options_of(g))) for g in registry.DATA_GROUPS}
@@ -124,7 +126,6 @@ def test_the_seed_is_the_apps_unless_the_data_has_its_own(body, overrides, seed)
     assert order(data) == order(datamod.DataModule(seed=seed))
 
 
-@pytest.mark.slow
 @settings(max_examples=4)
 @given(CHOICES, st.sampled_from("/."))
 def test_options_are_the_same_as_in_train_py_with_a_slash_or_a_dot(choices, mark):
@@ -276,7 +277,6 @@ def python(*folders):
     return lambda *arguments, status=0: run("-S", *arguments, status=status, env=env)
 
 
-@pytest.mark.slow
 @installed
 @needs_hydra_main
 def test_the_wheel_is_what_runs_and_composing_imports_no_torch(site):
@@ -290,7 +290,6 @@ def test_the_wheel_is_what_runs_and_composing_imports_no_torch(site):
     assert "data/sampler/auto" in python(site)("app.py", "--info", "defaults")
 
 
-@pytest.mark.slow
 @installed
 @needs_hydra_main
 def test_other_apps_see_no_change_even_from_a_broken_install(site, tmp_path):
@@ -315,7 +314,6 @@ def test_other_apps_see_no_change_even_from_a_broken_install(site, tmp_path):
     assert python(broken)("app.py") == without[2]
 
 
-@pytest.mark.slow
 @installed
 @needs_hydra_main
 def test_the_example_at_the_root_sweeps_samplers_and_seeds(site):
@@ -327,7 +325,6 @@ def test_the_example_at_the_root_sweeps_samplers_and_seeds(site):
     assert third == fourth and third[0] == "23"
 
 
-@pytest.mark.slow
 @installed
 @needs_hydra_main
 def test_the_example_under_a_key_trains_with_an_option_of_its_own(site):
@@ -341,7 +338,6 @@ def test_the_example_under_a_key_trains_with_an_option_of_its_own(site):
     assert list(Path("s/1").rglob("epoch=2-step=69.ckpt"))
 
 
-@pytest.mark.slow
 @installed
 @needs_hydra_main
 def test_jobs_in_other_processes_get_the_groups(site):
@@ -352,7 +348,6 @@ def test_jobs_in_other_processes_get_the_groups(site):
     assert "'power': 1.0" in output and "'share': None" in output
 
 
-@pytest.mark.slow
 def test_another_version_of_hydra_is_not_patched():
     code = """
 import hydra, sys
@@ -371,7 +366,6 @@ def in_turn(site, example, *commands):
     return python(site)("-c", f"import runpy, sys\nfor sys.argv[1:] in {lines}: {call}")
 
 
-@pytest.mark.slow
 @installed
 def test_the_lightning_cli_example_resumes_from_what_it_saved(site):
     whole, resumed = Path("lightning_logs/version_0"), Path("lightning_logs/version_1")
@@ -394,7 +388,6 @@ def test_the_lightning_cli_example_resumes_from_what_it_saved(site):
     torch.testing.assert_close(one["state_dict"], other["state_dict"], rtol=0, atol=0)
 
 
-@pytest.mark.slow
 @installed
 def test_the_plain_loop_example_resumes(site):
     commands = ["--steps=40"], ["--steps=58"], [], ["--checkpoint=whole.pt"]  # epochs have 29
@@ -404,7 +397,6 @@ def test_the_plain_loop_example_resumes(site):
     torch.testing.assert_close(resumed["model"], whole["model"], rtol=0, atol=0)
 
 
-@pytest.mark.slow
 def test_a_bare_checkout_needs_no_installation():
     assert "name: weighted" in python()(ROOT / "train.py", "sampler=weighted", "--cfg", "job")
     code = "import datamod; print(datamod.compose(['sampler=weighted']).sampler.name)"

@@ -39,7 +39,7 @@ JOB = ["transform=mine", "trainer.max_steps=2", "trainer.accelerator=cpu"]
 
 
 @dataclass
-class BlockOptions(Options):
+class StripOptions(Options):
     size: int = 4
     shape: tuple[int, int] = (2, 3)
     skipped: list[int] = field(default_factory=lambda: [1])
@@ -59,7 +59,7 @@ def registered(monkeypatch):
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
     registry.options_of("sampler")  # installed packages must register before the table is swapped
     monkeypatch.setattr(registry, "_added", {group: {} for group in registry.GROUPS})
-    registry.register("sampler", "blocks", BlockOptions, "never:imported")
+    registry.register("sampler", "strips", StripOptions, "never:imported")
     registry.register("dataset", "clips", ClipOptions, "never:imported")
 
 
@@ -79,16 +79,16 @@ def compose_in_app(defaults, *overrides):
 
 
 def test_defaults_come_back_as_declared_and_are_saved_as_plain_yaml():
-    config = datamod.compose(["sampler=blocks"])
-    assert settings(config).sampler == BlockOptions()
+    config = datamod.compose(["sampler=strips"])
+    assert settings(config).sampler == StripOptions()
     saved = yaml.safe_load(OmegaConf.to_yaml(to_plain(config)))
-    assert settings(saved).sampler == BlockOptions()
+    assert settings(saved).sampler == StripOptions()
 
 
 def test_keys_are_set_on_the_command_line():
     keys = ["size=8", "shape=[4,5]", "skipped=[]", "notes=a/b", "spare=[c,d]", "key=1"]
-    config = datamod.compose(["sampler=blocks", *(f"sampler.{each}" for each in keys)])
-    expected = BlockOptions(8, (4, 5), [], Path("a/b"), (Path("c"), Path("d")), 1)
+    config = datamod.compose(["sampler=strips", *(f"sampler.{each}" for each in keys)])
+    expected = StripOptions(8, (4, 5), [], Path("a/b"), (Path("c"), Path("d")), 1)
     assert settings(config).sampler == expected
 
 
@@ -100,11 +100,11 @@ def test_a_key_named_train_is_not_taken_for_a_part_of_the_dataset():
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
-        ("sampler=blokcs", "Did you mean sampler=blocks?"),
-        ("sampler=blocks sampler.sise=1", "Did you mean sampler.size?"),
-        ("sampler=blocks sampler.shape=[1,2,3]", "Wrong value: sampler.shape"),
-        ("sampler=blocks sampler.shape=[1,a]", "Wrong value: sampler.shape"),
-        ("sampler=blocks sampler.notes=1", "Wrong value: sampler.notes"),
+        ("sampler=stirps", "Did you mean sampler=strips?"),
+        ("sampler=strips sampler.sise=1", "Did you mean sampler.size?"),
+        ("sampler=strips sampler.shape=[1,2,3]", "Wrong value: sampler.shape"),
+        ("sampler=strips sampler.shape=[1,a]", "Wrong value: sampler.shape"),
+        ("sampler=strips sampler.notes=1", "Wrong value: sampler.notes"),
     ],
 )
 def test_faults_are_reported_as_for_built_in_options(overrides, words):
@@ -114,36 +114,36 @@ def test_faults_are_reported_as_for_built_in_options(overrides, words):
 
 def test_help_lists_it_and_its_keys(capsys):
     with pytest.raises(SystemExit):
-        main(["sampler=blocks", "sampler.size=9", "--help"])
+        main(["sampler=strips", "sampler.size=9", "--help"])
     output = capsys.readouterr().out
     assert "sampler: auto, blocks, custom" in output and "size: 9" in output
 
 
 def test_a_sweep_goes_through_it():
     composer, faults = Composer(), Faults()
-    plan = plan_sweep(composer, composer.accept(["sampler=glob([b*,w*])"], faults), faults)
-    assert plan.grid == [["sampler=blocks"], ["sampler=weighted"]]
+    plan = plan_sweep(composer, composer.accept(["sampler=glob([st*,w*])"], faults), faults)
+    assert plan.grid == [["sampler=strips"], ["sampler=weighted"]]
 
 
 @pytest.mark.parametrize("flag", ["--config-dir", "--config-path"])
 def test_a_users_file_of_its_name_comes_first_and_may_include_the_defaults(flag, capsys):
     shutil.copytree(conf_dir(), "mine")
-    write("mine/sampler/blocks.yaml", "defaults: [/datamod_sampler_blocks@_here_]\nsize: 7")
-    main([f"{flag}=mine", "sampler=blocks", "--cfg=job"])
-    assert settings(yaml.safe_load(capsys.readouterr().out)).sampler == BlockOptions(size=7)
+    write("mine/sampler/strips.yaml", "defaults: [/datamod_sampler_strips@_here_]\nsize: 7")
+    main([f"{flag}=mine", "sampler=strips", "--cfg=job"])
+    assert settings(yaml.safe_load(capsys.readouterr().out)).sampler == StripOptions(size=7)
 
 
 def test_an_app_that_asks_for_the_groups_gets_it():
-    config = compose_in_app("data/datamod", "data/sampler=blocks", "data.sampler.shape=[1,1]")
-    assert settings(config.data).sampler == BlockOptions(shape=(1, 1))
+    config = compose_in_app("data/datamod", "data/sampler=strips", "data.sampler.shape=[1,1]")
+    assert settings(config.data).sampler == StripOptions(shape=(1, 1))
 
 
 def test_other_apps_in_the_process_do_not_get_it():
-    datamod.compose(["sampler=blocks"])
-    main(["sampler=blocks", "--cfg=job"])
+    datamod.compose(["sampler=strips"])
+    main(["sampler=strips", "--cfg=job"])
     write("conf/sampler/mine.yaml", "a: 1")
     with pytest.raises(MissingConfigException) as caught:
-        compose_in_app("sampler: mine", "sampler=blocks")
+        compose_in_app("sampler: mine", "sampler=strips")
     assert caught.value.options == ["mine"] and "datamod-options" not in str(caught.value)
 
 

@@ -16,6 +16,7 @@ def build(overrides):
     return DataModule.from_config(datamod.compose(overrides.split()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
@@ -130,6 +131,7 @@ def make_stream():
     return Stream(4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
@@ -235,6 +237,7 @@ def test_conf_has_a_file_for_each_option():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("choice", FILES)
 def test_every_option_builds(choice):
     group, name = choice.split("=")
@@ -283,6 +286,7 @@ def test_users_classes_get_plain_containers_and_may_share_the_config():
     assert type(sample) is dict and type(sample["a"]) is list
 
 
+@pytest.mark.slow
 def test_importing_and_composing_do_not_import_torch():
     run(
         "-c",

@@ -158,6 +158,7 @@ class Batched(data.Dataset):
         return [(key, type(keys).__name__, type(key).__name__) for key in keys]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(
     "arguments",

@@ -48,6 +48,7 @@ def assert_healthy(report):
     assert "No findings" in str(report) and "<h2>Samples" in report.to_html()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", samples.WRITERS)
 def test_each_built_in_dataset_is_healthy(name):
     if name == "huggingface":

@@ -20,8 +20,9 @@ from tests.fitting import trainer
 from tests.runs import PRICES, QUIET, build, predictions, train
 from tests.support import ROOT, Apply, assert_same, run
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 @pytest.mark.parametrize("name", samples.WRITERS)
 def test_each_dataset_trains_its_default_model_and_predicts(name):
     metrics = train(f"dataset={name} {samples.WRITERS[name]()} trainer.max_epochs=8")
@@ -149,7 +150,6 @@ def test_predict_refuses_what_it_cannot_answer(monkeypatch):
         predictions()
 
 
-@pytest.mark.slow
 def test_a_resumed_run_on_files_ends_with_the_same_weights():
     settings = f"dataset=image_folder {samples.image_folder()} transform=cifar"
     train(f"{settings} trainer.max_epochs=2")
@@ -159,7 +159,6 @@ def test_a_resumed_run_on_files_ends_with_the_same_weights():
     assert_same(torch.load("run/checkpoints/last.ckpt")["state_dict"], whole)
 
 
-@pytest.mark.slow
 def test_a_resume_keeps_classes_that_a_new_run_would_read_otherwise(monkeypatch):
     Path("parts").mkdir()
     samples.write_csv("parts/train.csv", ["x", "label"], [(n, "ab"[n % 2]) for n in range(40)])
@@ -174,7 +173,6 @@ def test_a_resume_keeps_classes_that_a_new_run_would_read_otherwise(monkeypatch)
     assert (saved["epoch"], saved["datamod_info"]["classes"]) == (1, ["-1", "a", "b"])
 
 
-@pytest.mark.slow
 def test_two_ranks_share_one_cache_and_the_command_predicts():
     settings = f"dataset=text {samples.text()} dataset.cache=true trainer.max_epochs=8 {QUIET}"
     ranks = "trainer.devices=2 trainer.accelerator=cpu hydra.run.dir=run"
@@ -277,7 +275,6 @@ def test_torchvision():
     trainer(max_epochs=1).fit(model, data)
 
 
-@pytest.mark.slow
 def test_a_resume_in_place_keeps_the_first_runs_files_and_a_refused_one_changes_none():
     settings = f"dataset=table {samples.table()}"
     train(f"{settings} trainer.max_epochs=1")

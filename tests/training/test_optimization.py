@@ -15,6 +15,8 @@ from datamod.sources import ArrayDataset
 from datamod.training.run import fit
 from tests.support import run
 
+pytestmark = pytest.mark.slow
+
 HERE = "tests.training.test_optimization"
 SCHEDULERS = "torch.optim.lr_scheduler"
 SEEN = []  # each step's optimizer settings
@@ -81,7 +83,6 @@ def test_the_optimizer_gets_its_keys(overrides, kind, settings):
     assert all(step["kind"] is kind and settings.items() <= step.items() for step in SEEN)
 
 
-@pytest.mark.slow
 def test_cosine_warms_up_and_falls_over_the_optimizers_steps():
     train("scheduler=cosine scheduler.warmup=2 lr=1")
     falling = [(1 + math.cos(math.pi * n / 6)) / 2 for n in range(6)]
@@ -95,7 +96,6 @@ def test_a_scheduler_that_knows_no_length_is_stepped_by_epochs():
     assert rates() == [1] * 4 + [0.5] * 4
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "schedule",
     [
@@ -121,7 +121,6 @@ def test_a_resumed_schedule_ends_with_the_same_weights(schedule, caplog):
     assert "has no effect" not in caplog.text
 
 
-@pytest.mark.slow
 def test_a_resume_with_another_optimizer_is_refused():
     train("trainer.max_steps=1")
     for change in ("optimizer=sgd", "scheduler=cosine"):
@@ -129,7 +128,6 @@ def test_a_resume_with_another_optimizer_is_refused():
             train(f"{change} ckpt_path=run/checkpoints/last.ckpt")
 
 
-@pytest.mark.slow
 def test_early_stopping_makes_the_best_checkpoint_the_result(caplog):
     settings = f"{scored(1, 3, 'nan', 3, 4)} split.test=8 split.val=4 trainer.max_epochs=9"
     stopped = train(f"{settings} early_stopping=2")
@@ -141,7 +139,6 @@ def test_early_stopping_makes_the_best_checkpoint_the_result(caplog):
     assert again["test/loss"] == stopped["test/loss"]
 
 
-@pytest.mark.slow
 def test_two_ranks_stop_early_together():
     ranks = "trainer.devices=2 trainer.strategy=ddp_fork trainer.max_epochs=9 early_stopping=1"
     code = f"from {HERE} import *; train('{ranks} ' + scored(1, 3, 2))"
@@ -150,7 +147,6 @@ def test_two_ranks_stop_early_together():
     assert json.loads(Path("run/metrics.json").read_text())["val/loss"] > 0
 
 
-@pytest.mark.slow
 def test_the_best_follows_a_run_to_another_folder_but_never_into_another_run():
     settings = scored(1, 3, 2, 2)
     train(f"{settings} trainer.max_epochs=3")

@@ -13,6 +13,8 @@ from datamod.training.metrics import Scores
 from datamod.training.run import fit
 from tests.support import Apply, Stream
 
+pytestmark = pytest.mark.slow
+
 HERE = "tests.training.test_run"
 LAST = "run/checkpoints/last.ckpt"
 X = np.random.default_rng(0).normal(size=(400, 2))
@@ -109,7 +111,6 @@ def test_metrics_are_those_of_the_final_weights():
     assert into_the_next < one_epoch
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("validation", ["check_val_every_n_epoch=2", "val_check_interval=2"])
 def test_the_checkpoint_has_the_final_weights_whenever_validation_runs(validation):
     settings = [*custom("quantities"), "loader.batch_size=128", f"trainer.{validation}"]
@@ -133,7 +134,6 @@ def test_validating_within_an_epoch_also_saves():
     assert torch.load(LAST, weights_only=True)["global_step"] == 2
 
 
-@pytest.mark.slow
 def test_a_resumed_run_says_that_it_keeps_its_learning_rate(caplog):
     train(*custom("quantities"), "trainer.max_epochs=1")
     train(*custom("quantities"), "trainer.max_epochs=2", f"ckpt_path={LAST}")
@@ -178,7 +178,6 @@ def test_faults(overrides, message):
         train(*overrides)
 
 
-@pytest.mark.slow
 def test_a_resume_names_the_settings_that_differ(caplog):
     settings = *custom("quantities"), "trainer.max_epochs=1"
     train(*settings, "collate=default")
@@ -188,7 +187,6 @@ def test_a_resume_names_the_settings_that_differ(caplog):
     assert "settings: dataset.input=null, now 0; collate=default, now auto." in caplog.text
 
 
-@pytest.mark.slow
 def test_a_new_run_in_a_used_folder_keeps_the_earlier_checkpoints(caplog):
     saved = []
     for seed in range(3):

@@ -66,6 +66,7 @@ def test_unusual_files_are_left_to_the_usual_decoder():
     assert rows[4]["image"] == whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "more", ["loader.on_error=skip", "dataset.size=18", "dataset.channels=1", "loader.device=null"]
 )

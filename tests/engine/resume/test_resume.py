@@ -68,6 +68,7 @@ def resumes_everywhere(make_saver, make_resumer):
             )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ORDERS)
 def test_resume_from_every_step_with_another_worker_count(order):
     def make(workers):

@@ -116,6 +116,7 @@ def test_peeking_does_not_change_a_run():
     assert peeked.trained == plain.trained
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [module(), standalone(shuffle=True)])
 @pytest.mark.parametrize("goal", [{"max_steps": 12}, EPOCHS])
 @pytest.mark.parametrize("stop", [2, 4, 5])
