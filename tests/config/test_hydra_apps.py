@@ -286,7 +286,7 @@ def test_the_wheel_is_what_runs_and_composing_imports_no_torch(site):
     Path("app.py").write_text(APP + where)
     output = python(site)("app.py", "-m", "data/sampler=glob(s*)")
     assert output.count("['datamod', 'numpy']") == 2 and output.count(str(site)) == 2
-    assert "data/sampler: auto, custom" in python(site)("app.py", "--help")
+    assert "data/sampler: auto, blocks, custom" in python(site)("app.py", "--help")
     assert "data/sampler/auto" in python(site)("app.py", "--info", "defaults")
 
 
