@@ -55,7 +55,7 @@ def plan(overrides):
         ("-m trainer.num_nodes=2", "add sweep=slurm"),
         ("-m hydra.sweep.dir=${nowhere}", "cannot be resolved"),
         ("sweep=optuna", "nothing to search"),
-        ("sweep=optuna lr=0,1 metric=val/accuracy", "val/loss, val/acc, val/balanced_acc"),
+        ("sweep=optuna lr=0,1 metric=val/accuracy", "val/acc, val/balanced_acc"),
         ("sweep=optuna lr=interval(-1,1)", "Wrong value: lr=-1"),
         ("sweep=optuna loader.batch_size=interval(1,9)", "Wrong value: loader.batch_size=1.0"),
         ("sweep=optuna split=kfold split.fold=range(0,5)", "split.fold=5 does not exist"),

@@ -2,6 +2,7 @@
 
 import json
 import random
+from contextlib import suppress
 from pathlib import Path
 
 import pyarrow as pa
@@ -58,7 +59,11 @@ def epoch(loader, size=1000):
 
 def cached_bytes():
     files = [*Path(".cache").rglob("*.block"), *Path(".cache").rglob("*.draft")]
-    return sum(file.stat().st_size for file in files if file.is_file())
+    total = 0
+    for file in files:
+        with suppress(FileNotFoundError):  # it has just been evicted or renamed
+            total += file.stat().st_size
+    return total
 
 
 def data_bytes(folder="data"):
