@@ -1,7 +1,6 @@
 """Stacking the values of one field, with torch's results."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from operator import is_
 from typing import Any
 
@@ -54,8 +53,10 @@ def stack_arrays(values: Sequence[Any], **_: Any) -> torch.Tensor:
 def stack_ints(values: Sequence[Any], **_: Any) -> torch.Tensor:
     # NumPy is five times as fast at this, but knows of no default device.
     if set(map(type, values)) == {int} and not torch.overrides.has_torch_function_unary(0):
-        with suppress(OverflowError):
+        try:
             return torch.from_numpy(np.array(values, np.int64))
+        except OverflowError:
+            pass
     return torch.tensor(values)
 
 
@@ -69,6 +70,7 @@ def _staged(values: Sequence[Any]) -> torch.Tensor | None:
 _OURS: dict[Any, Callable[..., Any]] = {
     collate_ints: stack_ints,
     collate_tensors: stack_tensors,
+    stack_tensors: stack_tensors,  # which workers register
     collate_arrays: stack_arrays,
 }
 
@@ -80,6 +82,12 @@ def stacker(kind: type) -> Callable[..., Any] | None:
         registered = COLLATE_REGISTRY.items()
         found = next((each for base, each in registered if issubclass(kind, base)), None)
     return _OURS.get(found, found)
+
+
+def own_stackers(fields: Iterable[Any]) -> list[Any] | None:
+    """Our function for each of a sample's fields, if we have one for all of them."""
+    found = [_OURS.get(COLLATE_REGISTRY.get(type(field))) for field in fields]
+    return None if None in found else found
 
 
 def stacks_as_usual() -> bool:

@@ -132,14 +132,30 @@ class _LikeTorch(Collate):
 _DEFAULT, _AUTO = _LikeTorch(), Collate()
 
 
+def _flat_records(samples: Sequence[Any]) -> Any:
+    """Tuples or dicts of tensors, arrays and ints, in half the time. None for anything else."""
+    first = samples[0]
+    if type(first) is not tuple and type(first) is not dict:
+        return None
+    stackers = leaves.own_stackers(first if type(first) is tuple else first.values())
+    try:
+        if not stackers or len(set(map(len, samples))) > 1:
+            return None
+        if type(first) is tuple:
+            return [stack(values) for stack, values in zip(stackers, zip(*samples))]
+        return {key: stack([each[key] for each in samples]) for key, stack in zip(first, stackers)}
+    except Exception:
+        return None  # `Collate` names the field and the samples at fault
+
+
 def default(samples: Sequence[Any]) -> Any:
     """What `torch.utils.data.default_collate` returns, with errors that name the field."""
-    return _DEFAULT(samples)
+    return _flat_records(samples) or _DEFAULT(samples)
 
 
 def auto(samples: Sequence[Any]) -> Any:
     """Like `default`, but it also batches dataclasses and None, and refuses differing keys."""
-    return _AUTO(samples)
+    return _flat_records(samples) or _AUTO(samples)
 
 
 class AsList(Collate):

@@ -171,8 +171,10 @@ class MapFetcher(Fetcher):
         if report and not len(keys):
             return Nothing.EMPTIED
         try:
-            with stage or nullcontext():
+            if stage is None:
                 return self.collate(samples if self.spec.batched else samples[0])
+            with stage:
+                return self.collate(samples)
         except Exception as error:
             # A user's collate may have reordered the samples before it passed them to ours.
             if hasattr(error, "batch_positions") and _is_our_collate(self.collate):
@@ -199,6 +201,14 @@ class MapFetcher(Fetcher):
                     raise
         if not self.spec.batched:
             source, subsets = self.spec.dataset, []  # a Subset reads a list as one key its own way
+        if not (report or read_many or self._may_stage):
+            with suppress(IndexError, TypeError):  # the loop below names the key at fault
+                rows = keys
+                for indices in subsets:
+                    rows = [indices[row] for row in rows]
+                subsets = []
+            if not subsets:
+                return keys, self._read_plainly(source, rows, keys), None
         one_by_one = read_many and not _has_getitem(source)
         kept: list[Any] = []
         samples, stage, note = [], None, self.note
@@ -206,8 +216,8 @@ class MapFetcher(Fetcher):
             note[0] = place
             try:
                 row = key
-                for rows in subsets:
-                    row = rows[row]
+                for indices in subsets:
+                    row = indices[row]
                 sample = read_many([row])[0] if read_many and one_by_one else source[row]
             except Exception as error:
                 where = describe(self.spec.dataset, [key])
@@ -225,6 +235,19 @@ class MapFetcher(Fetcher):
                 kept.append(key)
                 samples.append(stage.put(sample) if stage and self._may_stage else sample)
         return kept, samples, stage
+
+    def _read_plainly(self, source: Any, rows: Sequence[Any], keys: Sequence[Any]) -> list[Any]:
+        """With nothing to skip or stage. The loop is bare, which small samples repay."""
+        samples: list[Any] = []
+        note, keep = self.note, samples.append
+        try:
+            for note[0], row in enumerate(rows):
+                keep(source[row])
+        except Exception as error:
+            where = describe(self.spec.dataset, [list(keys)[len(samples)]])
+            annotate(error, f"Raised while loading {where}.")
+            raise
+        return samples
 
     def _stand_in(self, position: int, report: BatchReport) -> Any:
         spares = self.setup.spares

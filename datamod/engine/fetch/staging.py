@@ -22,16 +22,17 @@ class Stage:
         self.batches: dict[Any, tuple[Any, list[Any]]] = {
             key: (_room(value, count), []) for key, value in _fields(first) if _is_large(value)
         }
+        # Cut up once: after each copy, Python finds the CPU's cache cold.
+        self._free = {key: list(batch)[::-1] for key, (batch, _) in self.batches.items()}
 
     def put(self, sample: Any) -> Any:
         placed = {}
         for key, value in _fields(sample):
-            if key in self.batches and _is_large(value):
-                batch, rows = self.batches[key]
-                if type(value) is type(batch) and _form(value) == _form(batch[0]):
-                    rows.append(row := batch[len(rows)])
-                    row[...] = value
-                    placed[key] = row
+            free = self._free.get(key)
+            if free and _is_large(value) and _form(value) == _form(free[-1]):
+                placed[key] = row = free.pop()
+                row[...] = value
+                self.batches[key][1].append(row)
         if not placed or None in placed:
             return placed.get(None, sample)
         if type(sample) is dict:
@@ -63,8 +64,8 @@ def _is_large(value: Any) -> bool:
     return is_plain and value.nbytes >= _LARGE and (value.ndim < 3 or value.is_contiguous())
 
 
-def _form(value: Any) -> tuple[Any, Any]:
-    return value.dtype, value.shape
+def _form(value: Any) -> tuple[Any, ...]:
+    return type(value), value.dtype, value.shape
 
 
 def _room(like: Any, count: int) -> Any:
