@@ -23,6 +23,8 @@ from datamod.errors import ConfigError, Faults
 from datamod.sweeps.plan import plan_sweep
 from tests.support import run
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import dataclasses
 from datamod import cli
@@ -147,7 +149,6 @@ def test_other_apps_in_the_process_do_not_get_it():
     assert caught.value.options == ["mine"] and "datamod-options" not in str(caught.value)
 
 
-@pytest.mark.slow
 def test_a_script_that_registers_can_inspect_and_sweep_in_other_processes():
     write("script.py", f'{SCRIPT}if __name__ == "__main__": cli.main()')
     run("script.py", "inspect", "transform=mine", "transform.level=2")
@@ -156,7 +157,6 @@ def test_a_script_that_registers_can_inspect_and_sweep_in_other_processes():
     assert yaml.safe_load(Path("s/1/config.yaml").read_text())["transform"]["level"] == 3
 
 
-@pytest.mark.slow
 def test_a_script_without_a_main_guard_does_not_start_sweeps_for_ever():
     write("script.py", f"{SCRIPT}cli.train({[*JOB, 'sweep=joblib', 'lr=0']})")
     output = run("script.py", status=1)

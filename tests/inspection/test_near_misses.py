@@ -179,6 +179,7 @@ def test_unread_test_labels_are_listed():
     assert "classes of test" in gaps(inspect({"train": arrays(), "test": test}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "ranks"),
     [("trainer.devices=2 trainer.num_nodes=3", 6), ("trainer.devices=2 --world-size 1", 1)],

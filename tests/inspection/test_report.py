@@ -103,6 +103,7 @@ HEALTHY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", HEALTHY)
 def test_a_healthy_config_has_no_findings(case):
     assert_healthy(HEALTHY[case]())

@@ -13,6 +13,8 @@ import datamod
 from datamod.datasets.images import gpu_jpeg
 from datamod.datasets.images.decoding import BadImage, decode
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = "dataset=image_folder dataset.path=photos transform=imagenet transform.size=16"
 COLOURS = [(200, 30, 30), (30, 200, 30), (30, 30, 200)]
 
@@ -66,7 +68,6 @@ def test_unusual_files_are_left_to_the_usual_decoder():
     assert rows[4]["image"] == whole
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "more", ["loader.on_error=skip", "dataset.size=18", "dataset.channels=1", "loader.device=null"]
 )

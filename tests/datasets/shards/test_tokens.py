@@ -12,6 +12,8 @@ from datamod import DataPipeline
 from datamod.errors import ConfigError
 from tests.datasets.shards.support import cached_bytes, pipeline
 
+pytestmark = pytest.mark.slow
+
 WORDS = ["<pad>", "</s>", "?", *(f"w{n}" for n in range(300))]
 
 

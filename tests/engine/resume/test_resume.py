@@ -98,6 +98,7 @@ def test_resume_into_persistent_workers():
     resumes_everywhere(make(), make(num_workers=2, persistent_workers=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ORDERS)
 def test_workers_do_not_change_the_data_and_the_callers_generators_stay_untouched(order):
     def epochs(global_seed, **arguments):

@@ -12,6 +12,8 @@ from datamod import DataModule, DataPipeline
 from datamod.errors import ConfigError, StateError
 from tests import runs, samples, tiny_lm
 
+pytestmark = pytest.mark.slow
+
 GOLDEN = json.loads((Path(__file__).parents[2] / "golden.json").read_text())["mixture, version 1"]
 TABLES = "dataset=mixture dataset.parts={a:{name:table,path:a.csv},b:{name:table,path:b.csv}}"
 
@@ -176,7 +178,6 @@ def test_a_version_1_record_of_the_parts_still_resumes():
     assert [b["label"].tolist() for b in data.train_dataloader()] == GOLDEN["rest of tables"]
 
 
-@pytest.mark.slow
 def test_a_run_on_tables_resumes_with_other_shares_and_predicts_a_new_file():
     tables()
     runs.train(f"{TABLES} sampler.shares={{a:3,b:1}} trainer.max_epochs=2 lr=0.03")
@@ -188,7 +189,6 @@ def test_a_run_on_tables_resumes_with_other_shares_and_predicts_a_new_file():
     assert [row["prediction"] for row in runs.predictions("dataset.path=new.csv")] == ["cat", "ant"]
 
 
-@pytest.mark.slow
 def test_a_language_model_trains_on_chats_and_plain_text():
     data = f"{samples.chats_and_text()} sampler.shares={{web:1,chats:1}}"
     metrics = runs.train(
@@ -201,7 +201,6 @@ def test_a_language_model_trains_on_chats_and_plain_text():
     assert report.to_dict()["tokens"]["packing"]["train"]["samples"] > 64
 
 
-@pytest.mark.slow
 def test_parts_need_one_vocabulary_but_not_one_folder():
     shared = samples.chat().split()[1]
     Path("web.txt").write_text("the cat is good\n" * 20)
