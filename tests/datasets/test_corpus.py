@@ -223,10 +223,10 @@ def test_ready_ids_are_joined_or_packed_as_they_are():
 )
 def test_what_cannot_be_a_corpus_is_refused(line, keys, message):
     Path("a.jsonl").write_bytes(b'{"text": "w4"}\n' * 40 + line)
-    threads = threading.active_count()
+    threads = set(threading.enumerate())  # those of earlier tests may end at any time
     with pytest.raises(ConfigError, match=message):
         pipeline("a.jsonl", **keys).loader("train")
-    assert threading.active_count() == threads and not list(cache_folder().glob("*/*.draft"))
+    assert set(threading.enumerate()) <= threads and not list(cache_folder().glob("*/*.draft"))
 
 
 def test_labels_and_a_missing_column_are_not_passed_over():
