@@ -137,7 +137,7 @@ def _flat_records(samples: Sequence[Any]) -> Any:
     first = samples[0]
     if type(first) is not tuple and type(first) is not dict:
         return None
-    stackers = leaves.own_stackers(first if type(first) is tuple else first.values())
+    stackers = leaves.own_stackers(first.values() if isinstance(first, dict) else first)
     try:
         if not stackers or len(set(map(len, samples))) > 1:
             return None
