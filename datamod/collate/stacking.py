@@ -87,8 +87,7 @@ class Collate:
     def _take_apart(self, values: Sequence[Any], path: Path, fields: list[Field]) -> Assemble:
         first = values[0]
         keys = None if leaves.stacker(type(first)) else keys_of(first)
-        is_record = keys is not None and is_dataclass_instance(first)
-        if self._like_torch and is_record and not isinstance(first, Mapping):
+        if self._like_torch and is_dataclass_instance(first) and not isinstance(first, Mapping):
             keys = None
         if keys is None or self._is_whole(path, values):
             fields.append((path, values))
@@ -104,7 +103,7 @@ class Collate:
     def _columns(self, values: Sequence[Any], keys: Sequence[Any], path: Path) -> Sequence[Any]:
         first = values[0]
         try:
-            if type(first) is not tuple and isinstance(first, Mapping):
+            if isinstance(first, Mapping):
                 if not self._like_torch and len(set(map(len, values))) > 1:
                     raise KeyError
                 return [[value[key] for value in values] for key in keys]

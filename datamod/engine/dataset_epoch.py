@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from datamod.sources.columns import wrapped
+from datamod.sources.columns import outermost
 
 EPOCH_NAMES = ("epoch", "_epoch", "current_epoch", "_current_epoch", "cur_epoch")
 Told = tuple[int, int | None]  # the argument for set_epoch, and the number that it stores
@@ -13,11 +13,7 @@ Told = tuple[int, int | None]  # the argument for set_epoch, and the number that
 
 def epoch_aware(dataset: Any) -> Iterator[Any]:
     """The outermost datasets in `dataset` that have `set_epoch`."""
-    if callable(getattr(type(dataset), "set_epoch", None)):
-        yield dataset
-    else:
-        for part in wrapped(dataset):
-            yield from epoch_aware(part)
+    return outermost(dataset, lambda each: callable(getattr(type(each), "set_epoch", None)))
 
 
 class DatasetEpochs:

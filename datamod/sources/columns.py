@@ -93,6 +93,15 @@ def _is_internal(dataset: Any) -> bool:
     return type(dataset).__module__.startswith("datamod.") and not is_public
 
 
+def outermost(dataset: Any, is_wanted: Callable[[Any], bool]) -> Iterator[Any]:
+    """The wanted datasets in `dataset`, without any that lie inside another."""
+    if is_wanted(dataset):
+        yield dataset
+    else:
+        for part in wrapped(dataset):
+            yield from outermost(part, is_wanted)
+
+
 def columns_of(dataset: Any, guards: list[Guard] | None = None) -> Tree:
     """The dataset's columns, nested as its samples are. They hold while all `guards` are true."""
     checks = [] if guards is None else guards

@@ -12,7 +12,7 @@ from datamod.datasets.tables.infer.columns import as_numpy, kind_of, near_duplic
 from datamod.datasets.tables.infer.numbers import mask
 from datamod.datasets.tables.io.overrides import list_override
 from datamod.datasets.tables.io.sheet import Sheet
-from datamod.datasets.tables.several_labels import from_columns, from_tags
+from datamod.datasets.tables.several_labels import from_columns, from_tags, require_float32_labels
 from datamod.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -92,10 +92,5 @@ def _as_column(sheet: Sheet, name: str, values: pa.Array) -> np.ndarray:
         sheet.notes += _tags_note(name, values)
         return as_numpy(values)
     column = np.array(values.fill_null(0))
-    if (wild := np.abs(column) > np.finfo(np.float32).max).any():
-        row = int(wild.argmax())
-        raise ConfigError(
-            f"{sheet.where(row)}: the label {sheet.cell(name, row)} is infinite or too large.\n"
-            "Mend the cell, or list it in dataset.missing."
-        )
+    require_float32_labels(sheet, name, column)
     return column

@@ -69,12 +69,7 @@ def _numbers(sheet: Sheet, name: str) -> np.ndarray:
             "its classes a column."
         )
     numbers: np.ndarray = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    if (wild := np.abs(numbers) > np.finfo(np.float32).max).any():
-        row = int(wild.argmax())
-        raise ConfigError(
-            f"{sheet.where(row)}: the label {sheet.cell(name, row)} is infinite or too large.\n"
-            "Mend the cell, or list it in dataset.missing."
-        )
+    require_float32_labels(sheet, name, numbers)
     return numbers
 
 
@@ -116,3 +111,12 @@ def _vocabulary(sheet: Sheet, name: str, tags: pa.Array) -> list[str]:
         )
     sheet.notes += near_duplicates(name, names)
     return sorted(names, key=len) if all(each.isdecimal() for each in names) else names
+
+
+def require_float32_labels(sheet: Sheet, name: str, numbers: np.ndarray) -> None:
+    if (wild := np.abs(numbers) > np.finfo(np.float32).max).any():
+        row = int(wild.argmax())
+        raise ConfigError(
+            f"{sheet.where(row)}: the label {sheet.cell(name, row)} is infinite or too large.\n"
+            "Mend the cell, or list it in dataset.missing."
+        )

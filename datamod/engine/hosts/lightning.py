@@ -111,11 +111,12 @@ class LightningHost(Host):
 
     def _first_epoch(self, loop: FitLoop) -> int:
         """Of a run that has given the loader no state, although it may be resuming."""
-        for _, state in self._withheld_states(loop):
-            saved = Mark.from_state(state)
-            _warn_if_stopped(loop, saved)
-            return saved.epoch + 1
-        return loop.epoch
+        if not (withheld := self._withheld_states(loop)):
+            return loop.epoch
+        _, state = withheld[0]
+        saved = Mark.from_state(state)
+        _warn_if_stopped(loop, saved)
+        return saved.epoch + 1
 
     def _withheld_states(self, loop: FitLoop) -> list[tuple[Any, Any]]:
         # Only a seeded loader's sampler has it, and only their epochs follow from a number.

@@ -6,16 +6,12 @@ from typing import Any
 
 from datamod import state_codec
 from datamod.errors import DataWarning
-from datamod.sources.columns import wrapped
+from datamod.sources.columns import outermost
 
 
 def stateful_parts(dataset: Any) -> Iterator[Any]:
     """The outermost datasets in `dataset` that have `state_dict` and `load_state_dict`."""
-    if state_codec.is_stateful(dataset):
-        yield dataset
-    else:
-        for part in wrapped(dataset):
-            yield from stateful_parts(part)
+    return outermost(dataset, state_codec.is_stateful)
 
 
 def snapshots(dataset: Any) -> list[Any]:
