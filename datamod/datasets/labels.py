@@ -9,7 +9,7 @@ import torch
 from datamod.datasets.scan import FieldScanner
 from datamod.errors import ConfigError
 from datamod.indices import Indices
-from datamod.sources.columns import wrapped
+from datamod.sources.wrappers import wrapped
 
 
 @dataclass(frozen=True)

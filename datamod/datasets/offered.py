@@ -10,8 +10,9 @@ import torch
 from torch.utils import data
 
 from datamod.indices import as_indices, length_of
-from datamod.sources.columns import COLUMN_HOLDERS, reads_like
+from datamod.sources.columns import COLUMN_HOLDERS
 from datamod.sources.ragged import Ragged
+from datamod.sources.wrappers import reads_like
 
 
 def column(dataset: Any, name: str) -> np.ndarray | None:

@@ -9,7 +9,7 @@ import numpy as np
 from datamod.datasets import offered
 from datamod.datasets.images.listing import some
 from datamod.datasets.scan import LABEL_NAMES
-from datamod.sources.columns import wrapped
+from datamod.sources.wrappers import wrapped
 
 
 def unshared_classes(labels: Mapping[str, np.ndarray], names: Sequence[Any] = ()) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from datamod.sources.columns import outermost
+from datamod.sources.wrappers import outermost
 
 EPOCH_NAMES = ("epoch", "_epoch", "current_epoch", "_current_epoch", "cur_epoch")
 Told = tuple[int, int | None]  # the argument for set_epoch, and the number that it stores

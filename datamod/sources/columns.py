@@ -7,7 +7,8 @@ that changes its samples is never bypassed.
 import mmap
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,12 @@ from torch.utils import data
 from datamod.batch_memory import destination, reserve
 from datamod.indices import Indices, as_indices
 from datamod.nested import Path, keys_of
-from datamod.sources.containers import ArrayDataset, PackedList, ShardedStream
+from datamod.sources.containers import ArrayDataset, PackedList
 from datamod.sources.mapped import Cast, Mapped, file_of
 from datamod.sources.ragged import Flat, Ragged, prefer_numpy, spans
 from datamod.sources.sliding import Sliding
 from datamod.sources.views import Transformed
+from datamod.sources.wrappers import is_internal, reads_like
 
 _NUMBERS = frozenset(map(np.dtype, "?bhilqBHIefdFD"))  # whose scalars torch's collate can stack
 
@@ -57,49 +59,6 @@ COLUMN_HOLDERS = (
 
 class NotArrays(Exception):
     """The dataset must be read a sample at a time. The message says why."""
-
-
-def reads_like(dataset: Any, kind: type) -> bool:
-    if not isinstance(dataset, kind) or "__getitems__" in getattr(dataset, "__dict__", ()):
-        return False
-    for name in ("__getitem__", "__getitems__"):
-        method = getattr(type(dataset), name, None)
-        is_patched = method is not None and getattr(method, "__module__", None) != kind.__module__
-        if method is not getattr(kind, name, None) or is_patched:
-            return False
-    return True
-
-
-def wrapped(dataset: Any) -> list[Any]:
-    """The datasets directly inside one of torch's or our wrappers."""
-    if isinstance(dataset, data.Subset | Transformed | ShardedStream):
-        return [dataset.dataset]
-    if isinstance(dataset, data.ConcatDataset | data.StackDataset | data.ChainDataset):
-        parts = dataset.datasets
-        if isinstance(parts, dict | list | tuple):
-            return list(parts.values() if isinstance(parts, dict) else parts)
-    return []
-
-
-def name_of(dataset: Any) -> str:
-    """For messages: the user's own class, and never one of ours that wraps it or reads files."""
-    while isinstance(dataset, Transformed | ShardedStream):
-        dataset = dataset.dataset
-    return "the dataset" if _is_internal(dataset) else type(dataset).__name__
-
-
-def _is_internal(dataset: Any) -> bool:
-    is_public = isinstance(dataset, ArrayDataset | PackedList | Ragged)
-    return type(dataset).__module__.startswith("datamod.") and not is_public
-
-
-def outermost(dataset: Any, is_wanted: Callable[[Any], bool]) -> Iterator[Any]:
-    """The wanted datasets in `dataset`, without any that lie inside another."""
-    if is_wanted(dataset):
-        yield dataset
-    else:
-        for part in wrapped(dataset):
-            yield from outermost(part, is_wanted)
 
 
 def columns_of(dataset: Any, guards: list[Guard] | None = None) -> Tree:
@@ -147,7 +106,7 @@ def columns_of(dataset: Any, guards: list[Guard] | None = None) -> Tree:
         raise NotArrays("a column holds text or objects")
     if isinstance(dataset, Transformed):
         raise NotArrays("a transform runs on each sample")
-    if _is_internal(dataset):
+    if is_internal(dataset):
         raise NotArrays("each sample is decoded or put together when it is read")
     raise NotArrays(f"{type(dataset).__name__} has its own __getitem__")
 
@@ -202,12 +161,19 @@ def _array_column(source: np.ndarray) -> Column:
         out = room.view(array.dtype).reshape(len(rows), *shape)
         return torch.from_numpy(array.take(rows, axis=0, out=out, mode="wrap"))
 
+    def take_each(rows: Indices) -> Iterator[torch.Tensor]:
+        if destination.allocate is not None:
+            return map(take, rows)
+        # On one thread: once torch's threads have run, a fork of the process hangs in them.
+        return map(torch.from_numpy, map(array.take, rows, repeat(0)))
+
     def index(rows: Indices) -> torch.Tensor:
         return torch.from_numpy(np.ascontiguousarray(array[rows]))
 
+    column = Column(index, (array.dtype, shape), row_bytes, _is_mapped(source))
     # `take` would first copy the whole of an array that is not contiguous and aligned.
     direct = array.flags.c_contiguous and array.flags.aligned
-    return Column(take if direct else index, (array.dtype, shape), row_bytes, _is_mapped(source))
+    return replace(column, take=take, take_each=take_each) if direct else column
 
 
 def _cast_column(stored: np.ndarray, dtype: np.dtype) -> Column:

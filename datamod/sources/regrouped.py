@@ -7,7 +7,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from datamod.indices import Indices
-from datamod.sources.columns import wrapped
+from datamod.sources.wrappers import wrapped
 
 
 class Regrouped(Dataset[dict[str, np.ndarray]]):

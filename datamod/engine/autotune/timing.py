@@ -10,7 +10,7 @@ from typing import Any
 
 from datamod.engine.autotune.worker_safety import Undeclared
 from datamod.epoch.position import process_rank
-from datamod.sources.columns import wrapped
+from datamod.sources.wrappers import wrapped
 
 log = logging.getLogger("datamod")
 

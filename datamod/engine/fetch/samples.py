@@ -27,7 +27,8 @@ from datamod.errors import ConfigError, SkipLimitError, StorageError, annotate
 from datamod.indices import as_indices
 from datamod.randomness.held_generators import HeldGenerators
 from datamod.randomness.seeding import derive
-from datamod.sources.columns import Guard, NotArrays, name_of, reads_like
+from datamod.sources.columns import Guard, NotArrays
+from datamod.sources.wrappers import name_of, reads_like
 
 NO_SAMPLE = -1
 _LISTED = 64
@@ -231,9 +232,11 @@ class MapFetcher(Fetcher):
             else:
                 if self._may_stage and not kept:
                     stage = Stage(sample, len(keys))
-                    self._may_stage = bool(stage.batches)
+                    self._may_stage = bool(stage.fields)
+                if stage and self._may_stage:
+                    sample = stage.put(sample)  # which frees it for the next one
                 kept.append(key)
-                samples.append(stage.put(sample) if stage and self._may_stage else sample)
+                samples.append(sample)
         return kept, samples, stage
 
     def _read_plainly(self, source: Any, rows: Sequence[Any], keys: Sequence[Any]) -> list[Any]:

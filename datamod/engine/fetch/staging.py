@@ -1,7 +1,8 @@
 """Copying each large sample into its batch as soon as it has been read.
 
 It is then still in the CPU's cache, and the next sample reuses its memory. Stacking at the end
-would hold a whole batch of samples, each in pages that the system must first hand out.
+would hold a whole batch of samples, each in pages that the system must first hand out. After each
+copy Python finds the cache cold, so all that can be is worked out beforehand.
 """
 
 from typing import Any
@@ -13,64 +14,85 @@ from datamod import batch_memory
 
 _LARGE = 64 * 1024
 _MAX_FIELDS = 16
+_WHOLE = object()  # the key of a sample that is itself a field
 
 
 class Stage:
     """Replaces a sample's large fields by their rows in the batch, which the collate then finds."""
 
     def __init__(self, first: Any, count: int) -> None:
-        self.batches: dict[Any, tuple[Any, list[Any]]] = {
-            key: (_room(value, count), []) for key, value in _fields(first) if _is_large(value)
+        self.fields = {
+            key: (_ArrayRows if type(value) is np.ndarray else _TensorRows)(value, count)
+            for key, value in _fields(first)
+            if _is_large(value)
         }
-        # Cut up once: after each copy, Python finds the CPU's cache cold.
-        self._free = {key: list(batch)[::-1] for key, (batch, _) in self.batches.items()}
 
     def put(self, sample: Any) -> Any:
-        placed = {}
-        for key, value in _fields(sample):
-            free = self._free.get(key)
-            if free and _is_large(value) and _form(value) == _form(free[-1]):
-                placed[key] = row = free.pop()
-                row[...] = value
-                self.batches[key][1].append(row)
-        if not placed or None in placed:
-            return placed.get(None, sample)
-        if type(sample) is dict:
-            return sample | placed
-        return type(sample)(placed.get(at, value) for at, value in enumerate(sample))
+        kind = type(sample)
+        if kind is not tuple and kind is not list and kind is not dict:
+            return self.fields[_WHOLE].put(sample) if _WHOLE in self.fields else sample
+        parts = sample.copy() if kind is dict else list(sample)
+        for key, rows in self.fields.items():
+            try:
+                value = parts[key]
+            except (LookupError, TypeError):  # the collate will say how the samples differ
+                continue
+            parts[key] = rows.put(value)
+        return tuple(parts) if kind is tuple else parts
 
     def __enter__(self) -> None:
-        batch_memory.destination.staged = list(self.batches.values())
+        batch_memory.destination.staged = [(rows.batch, rows.used) for rows in self.fields.values()]
 
     def __exit__(self, *_: object) -> None:
         batch_memory.destination.staged = ()
 
 
+class _TensorRows:
+    def __init__(self, like: torch.Tensor, count: int) -> None:
+        self._dtype, self._shape = like.dtype, like.shape
+        self.batch = batch_memory.large_tensor((count, *like.shape), like.dtype)
+        self._free = iter(self.batch.unbind())
+        self.used: list[torch.Tensor] = []
+
+    def put(self, value: Any) -> Any:
+        if not (_is_plain(value) and value.dtype is self._dtype and value.shape == self._shape):
+            return value
+        self.used.append(row := next(self._free))
+        return row.copy_(value)
+
+
+class _ArrayRows:
+    def __init__(self, like: np.ndarray, count: int) -> None:
+        self._form, shape = (like.dtype, like.shape), (count, *like.shape)
+        room = batch_memory.reserve(like.nbytes * count)
+        self.batch = np.ndarray(shape, like.dtype, room)
+        self._free = iter(list(self.batch))
+        self.used: list[np.ndarray] = []
+
+    def put(self, value: Any) -> Any:
+        if type(value) is not np.ndarray or (value.dtype, value.shape) != self._form:
+            return value
+        self.used.append(row := next(self._free))
+        row[...] = value
+        return row
+
+
 def _fields(sample: Any) -> Any:
     if type(sample) is dict:
-        return sample.items() if None not in sample else ()
+        return sample.items()
     if type(sample) in (tuple, list):
         return enumerate(sample) if len(sample) <= _MAX_FIELDS else ()
-    return [(None, sample)]
+    return [(_WHOLE, sample)]
 
 
 def _is_large(value: Any) -> bool:
     if type(value) is np.ndarray:
         return value.nbytes >= _LARGE and value.dtype.kind in "biufc" and value.dtype.isnative
-    if type(value) is not torch.Tensor or value.layout != torch.strided or value.is_nested:
+    return _is_plain(value) and not value.is_quantized and value.nbytes >= _LARGE
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is not torch.Tensor or value.layout is not torch.strided or value.is_nested:
         return False
-    is_plain = value.is_cpu and not (value.requires_grad or value.is_quantized)
     # Stacking keeps a channels-last order, which a row of the batch would lose.
-    return is_plain and value.nbytes >= _LARGE and (value.ndim < 3 or value.is_contiguous())
-
-
-def _form(value: Any) -> tuple[Any, ...]:
-    return type(value), value.dtype, value.shape
-
-
-def _room(like: Any, count: int) -> Any:
-    shape = (count, *like.shape)
-    if isinstance(like, torch.Tensor):
-        return batch_memory.large_tensor(shape, like.dtype)
-    room = batch_memory.reserve(like.nbytes * count)
-    return np.empty(shape, like.dtype) if room is None else room.view(like.dtype).reshape(shape)
+    return value.is_cpu and not value.requires_grad and (value.is_contiguous() or value.ndim < 3)

@@ -19,8 +19,8 @@ from datamod.epoch.replay import opened
 from datamod.errors import DataWarning, StateError, annotate
 from datamod.randomness.held_generators import HeldGenerators
 from datamod.randomness.seeding import derive
-from datamod.sources.columns import name_of
 from datamod.sources.views import Transformed, untransformed
+from datamod.sources.wrappers import name_of
 
 log = logging.getLogger("datamod")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from datamod import state_codec
 from datamod.errors import DataWarning
-from datamod.sources.columns import outermost
+from datamod.sources.wrappers import outermost
 
 
 def stateful_parts(dataset: Any) -> Iterator[Any]:

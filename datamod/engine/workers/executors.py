@@ -20,7 +20,7 @@ from datamod.engine.workers.process import Died
 from datamod.epoch.position import Task, process_rank
 from datamod.errors import DataWarning, WorkerError
 from datamod.randomness.seeding import derive
-from datamod.sources.columns import name_of
+from datamod.sources.wrappers import name_of
 
 log = logging.getLogger("datamod")
 

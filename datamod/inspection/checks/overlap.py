@@ -14,7 +14,7 @@ from datamod.inspection.findings import CannotTell, override, some
 from datamod.inspection.inspected import Inspected
 from datamod.pipeline.split import as_times
 from datamod.randomness.object_walk import walk
-from datamod.sources.columns import reads_like
+from datamod.sources.wrappers import reads_like
 
 Overlap = dict[str, Any]  # `of`, `by`, `between`, and how many `rows` of the later split
 Bases = dict[int, tuple[int, Any]]  # by id: the number of a dataset's first row, and the dataset

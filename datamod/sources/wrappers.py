@@ -1,0 +1,53 @@
+"""Recognising known dataset classes, and finding the datasets that they wrap."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils import data
+
+from datamod.sources.containers import ArrayDataset, PackedList, ShardedStream
+from datamod.sources.ragged import Ragged
+from datamod.sources.views import Transformed
+
+
+def reads_like(dataset: Any, kind: type) -> bool:
+    if not isinstance(dataset, kind) or "__getitems__" in getattr(dataset, "__dict__", ()):
+        return False
+    for name in ("__getitem__", "__getitems__"):
+        method = getattr(type(dataset), name, None)
+        is_patched = method is not None and getattr(method, "__module__", None) != kind.__module__
+        if method is not getattr(kind, name, None) or is_patched:
+            return False
+    return True
+
+
+def wrapped(dataset: Any) -> list[Any]:
+    """The datasets directly inside one of torch's or our wrappers."""
+    if isinstance(dataset, data.Subset | Transformed | ShardedStream):
+        return [dataset.dataset]
+    if isinstance(dataset, data.ConcatDataset | data.StackDataset | data.ChainDataset):
+        parts = dataset.datasets
+        if isinstance(parts, dict | list | tuple):
+            return list(parts.values() if isinstance(parts, dict) else parts)
+    return []
+
+
+def name_of(dataset: Any) -> str:
+    """For messages: the user's own class, and never one of ours that wraps it or reads files."""
+    while isinstance(dataset, Transformed | ShardedStream):
+        dataset = dataset.dataset
+    return "the dataset" if is_internal(dataset) else type(dataset).__name__
+
+
+def is_internal(dataset: Any) -> bool:
+    is_public = isinstance(dataset, ArrayDataset | PackedList | Ragged)
+    return type(dataset).__module__.startswith("datamod.") and not is_public
+
+
+def outermost(dataset: Any, is_wanted: Callable[[Any], bool]) -> Iterator[Any]:
+    """The wanted datasets in `dataset`, without any that lie inside another."""
+    if is_wanted(dataset):
+        yield dataset
+    else:
+        for part in wrapped(dataset):
+            yield from outermost(part, is_wanted)
