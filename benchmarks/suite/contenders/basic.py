@@ -85,7 +85,7 @@ class BareLoop(Feed):
     """On several cores, each process makes its share of the batches and delivers nothing."""
 
     def __init__(self, load: Workload, cores: int) -> None:
-        self._fill, self._cores, self._pool = load.limit(), cores, None
+        self._fill, self._cores, self._pool = load.limit(load.batch_size), cores, None
         if cores > 1:
             self._pool = multiprocessing.get_context("fork").Pool(cores, _adopt, [self._fill])
         super().__init__(load, None, self._pool.terminate if self._pool else None)

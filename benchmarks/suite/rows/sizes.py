@@ -56,23 +56,32 @@ def _speeds(load: Workload, rounds: int) -> dict[str, float]:
     ours: Starts = {"seeded": partial(basic.module, load, load.workers)}
     if not load.module:
         ours["bare"] = partial(basic.bare, load)
-    loops: Starts = {}
+    loops: Starts = {"limit": basic.limit(load).start}
     if isinstance(load.dataset, data.TensorDataset):
         loops["loop"] = index_loops(load)["index_select"]
+        loops["one thread"] = partial(_on_one_thread, loops["loop"])
     turns = _in_turns(theirs | ours | loops, rounds, partial(Feed.rate, seconds=_TURN))
     rates = {name: median(each) for name, each in turns.items()}
     slower = min(rates[name] for name in ours)
+    peer = rates[f"torch {load.workers}"]
     figures = {
         "datamod, samples a second": slower,
-        f"against torch with {load.workers} workers": slower / rates[f"torch {load.workers}"],
+        f"against torch with {load.workers} workers": slower / peer,
+        "the bare loop, against the same": rates["limit"] / peer,
     }
+    if "bare" in rates and not load.workers:
+        figures["without a seed, against the same"] = rates["bare"] / peer
     if len(theirs) > 1:
         figures["against torch at its best"] = slower / max(rates[name] for name in theirs)
-    if "bare" in rates and not load.workers:
-        figures["the same without a seed"] = rates["bare"] / rates["torch 0"]
-    if loops:
+    if "loop" in rates:
         figures["against an index_select loop"] = slower / rates["loop"]
+        figures["against that loop on one thread"] = slower / rates["one thread"]
     return figures
+
+
+def _on_one_thread(start: Callable[[], Feed]) -> Feed:
+    torch.set_num_threads(1)
+    return start()
 
 
 def _auto(load: Workload, rounds: int) -> dict[str, float]:

@@ -62,7 +62,7 @@ def arrays(scale: float) -> Workload:
         batch_size=64,
         workers=0,
         goal=15,
-        limit=partial(limits.gather, images.numpy(), labels.numpy()),
+        limit=lambda _: limits.gather(images.numpy(), labels.numpy()),
         numpy_dataset=Zipped(images.numpy(), labels.numpy()),
     )
 
@@ -77,7 +77,7 @@ def tokens(scale: float) -> Workload:
         batch_size=64,
         workers=0,
         goal=10,
-        limit=partial(limits.pad, values.numpy(), lengths),
+        limit=lambda _: limits.pad(values.numpy(), lengths),
         collate=pad_with_torch,
         our_dataset=Ragged(rows),
         our_collate=Pad(),
@@ -103,7 +103,7 @@ def _small(title: str, scale: float, workers: int, goal: float) -> Workload:
         batch_size=32,
         workers=workers,
         goal=goal,
-        limit=partial(limits.stack, dataset, 32),
+        limit=partial(limits.stack, dataset),
         torch_workers=(workers,),
         rounds=3 if workers else 5,
     )
@@ -118,7 +118,7 @@ def large(scale: float) -> Workload:
         workers=2,
         goal=5,
         against=BEST_PEER,
-        limit=partial(limits.copy_each, dataset, 64),
+        limit=partial(limits.copy_each, dataset),
         trial=10,
         rounds=3,
     )

@@ -45,7 +45,7 @@ def workload(photos: str, scale: float, cache: bool) -> Workload:
         batch_size=64,
         workers=2,
         goal=20 if cache else 1.5,
-        limit=partial(limits.crop_decoded if cache else limits.decode, dataset.samples, 64),
+        limit=partial(limits.crop_decoded if cache else limits.decode, dataset.samples),
         torch_workers=(2,),
         variants=variants,
         module={"dataset": source, "transform": "imagenet"},

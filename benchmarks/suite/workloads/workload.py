@@ -15,7 +15,7 @@ class Workload:
     batch_size: int
     workers: int  # ours, for the goal
     goal: float
-    limit: Callable[[], limits.Fill]
+    limit: Callable[[int], limits.Fill]  # for a batch size
     against: str = TORCH
     torch_workers: tuple[int, ...] = (0, 1, 2)
     collate: Callable[[Any], Any] | None = None
