@@ -74,6 +74,7 @@ class Fetcher:
         self.spec, self.place = spec, place
         self.note = [NO_SAMPLE] if note is None else note
         self.collate = collates.default if spec.collate is data.default_collate else spec.collate
+        self._scratch = batch_memory.Recycler().allocate
 
     def begin(self, setup: EpochSetup) -> None:
         self.setup = setup
@@ -89,7 +90,7 @@ class Fetcher:
     def fetch(self, indices: Any, position: int) -> Fetched:
         if self.spec.transform is None:
             return self.collated(indices, position)
-        with batch_memory.built_in(None):  # only what the transform makes of it is handed over
+        with batch_memory.built_in(self._scratch):  # only the transform's result is handed over
             batch, report = self.collated(indices, position)
         return self.transform(batch, position, report), report
 

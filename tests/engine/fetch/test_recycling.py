@@ -36,3 +36,19 @@ def test_what_is_let_go_is_used_again(name):
         assert batch.untyped_storage().nbytes() == batch.nbytes
         others.append(np.empty(batch.nbytes, np.uint8))  # takes what malloc would hand out again
     assert len(places) == 2
+
+
+@pytest.mark.parametrize("name", DATASETS)
+@pytest.mark.parametrize("workers", [0, 1])
+def test_what_a_batch_transform_is_given_is_used_again_unless_it_is_kept(name, workers):
+    kept, others = [], []
+
+    def look(batch):
+        others.append(np.empty(batch.nbytes, np.uint8))
+        if len(others) <= 2:
+            kept.append(batch[0])
+        return batch.data_ptr(), [float(row[0]) for row in kept]
+
+    loader = DataLoader(DATASETS[name], 4, seed=0, num_workers=workers, batch_transform=look)
+    places, firsts = zip(*loader)
+    assert len(set(places)) == 3 and firsts[-1] == [0, 4]

@@ -51,3 +51,22 @@ def test_whole_numbers_follow_torch():
         assert_same(list(DataLoader(values, 2)), list(data.DataLoader(values, 2)))
     with torch.device("meta"):
         assert next(iter(DataLoader([1, 2], 2, seed=0))).is_meta
+
+
+@pytest.mark.parametrize("as_array", [False, True])
+def test_a_dataset_may_hand_out_one_large_buffer(as_array):
+    buffer = big(0).numpy() if as_array else big(0)
+
+    def overwrite(n):
+        buffer[...] = n
+        return {"x": buffer, None: n}
+
+    (batch,) = DataLoader(Apply(3, overwrite), 3)
+    assert batch["x"][:, 0, 0, 0].tolist() == batch[None].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("odd", [{"y": big(1)}, (), [big(1)]])
+def test_large_samples_whose_fields_differ_are_named(odd):
+    with pytest.raises((KeyError, TypeError, IndexError)) as caught:
+        list(DataLoader(Apply(2, lambda n: odd if n else {"x": big(0)}), 2))
+    assert "samples 0, 1" in text_of(caught.value)
