@@ -12,6 +12,7 @@ import torch
 
 RECYCLED_BYTES = 1 << 20  # below this, malloc reuses memory by itself
 _BLOCKS = 8
+_ALIGNMENT = 64
 
 
 class _Destination(threading.local):
@@ -43,7 +44,7 @@ class Recycler:
             if lease() is None and nbytes <= len(block) <= nbytes * 1.25
         )
         at = next(fitting, None)
-        block = np.empty(nbytes, np.uint8) if at is None else self._blocks.pop(at)[0]
+        block = _aligned_bytes(nbytes) if at is None else self._blocks.pop(at)[0]
         owner = np.frombuffer(block.data, np.uint8, nbytes)
         if at is None:  # where sizes vary, idle blocks would pile up
             self._blocks = [each for each in self._blocks if each[1]() is not None]
@@ -61,12 +62,20 @@ def large_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     NumPy asks for huge pages, which are several times as fast to fill for the first time.
     """
     nbytes = math.prod(shape) * dtype.itemsize
-    room = reserve(nbytes)
-    return (
-        torch.from_numpy(np.empty(nbytes, np.uint8) if room is None else room)
-        .view(dtype)
-        .view(*shape)
-    )
+    if (room := reserve(nbytes)) is None:
+        room = _aligned_bytes(nbytes)
+    return torch.from_numpy(room).view(dtype).view(*shape)
+
+
+def _aligned_bytes(nbytes: int) -> np.ndarray:
+    """Aligned as torch's memory is.
+
+    NumPy's large arrays begin 16 bytes into a page. Copying whole pages there, as from a mapped
+    file, takes six times as long on AMD's CPUs.
+    """
+    spacious = np.empty(nbytes + _ALIGNMENT, np.uint8)
+    start = -spacious.ctypes.data % _ALIGNMENT
+    return spacious[start : start + nbytes]
 
 
 @contextmanager

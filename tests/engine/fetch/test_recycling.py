@@ -33,7 +33,7 @@ def test_what_is_let_go_is_used_again(name):
     places, others = set(), []
     for batch in DataLoader(DATASETS[name], 4, seed=0):
         places.add(batch.data_ptr())
-        assert batch.untyped_storage().nbytes() == batch.nbytes
+        assert batch.untyped_storage().nbytes() == batch.nbytes and batch.data_ptr() % 64 == 0
         others.append(np.empty(batch.nbytes, np.uint8))  # takes what malloc would hand out again
     assert len(places) == 2
 
