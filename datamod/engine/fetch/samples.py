@@ -125,9 +125,10 @@ class MapFetcher(Fetcher):
 
     def in_a_run(self, tasks: list[Task]) -> Iterator[Delivery]:
         """As many of the tasks as can be gathered together. It stops short at any trouble."""
-        rows = [indices for indices, _ in tasks]
-        if self._run is None or self.spec.transform is not None or type(rows[0]) is not np.ndarray:
+        is_plain = self.spec.transform is None and type(tasks[0][0]) is np.ndarray
+        if self._run is None or not is_plain:
             return
+        rows = [indices for indices, _ in tasks]
         count = next((n for n, each in enumerate(rows) if len(each) != len(rows[0])), len(rows))
         with suppress(Exception):
             batches, guards = self._run(np.array(rows[:count])), self.guards

@@ -27,7 +27,7 @@ log = logging.getLogger("datamod")
 ENDED_WORKERS = "This iterator's workers have ended. Call iter() on the loader."
 STALL_SECONDS = 60.0
 _ATTEMPTS = 3
-_RUN = 32
+_RUN = 64
 _POLL_SECONDS = 1.0
 
 
