@@ -100,6 +100,13 @@ class Server(ThreadingHTTPServer):
         self.root, self.has_ranges, self.is_over = Path(root).absolute(), True, threading.Event()
         self.faults, self.requests, self.sent = [], [], []
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
+        self._older_threads = set(threading.enumerate())
+
+    def await_fetches(self):
+        """A pass that has ended or was left still finishes the fetches that it had begun."""
+        for thread in set(threading.enumerate()) - self._older_threads:
+            if thread.name.startswith("datamod-prefetch"):
+                thread.join()
 
     def url(self, scheme, path):
         return f"{self.endpoint}/{path}" if scheme == "http" else f"s3://{path}"

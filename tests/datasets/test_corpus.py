@@ -292,7 +292,8 @@ def test_token_files_are_not_kept_open():
     keys = shards(**{f"s{n}": 9 for n in range(30)})
     data = pipeline("shards", {"name": "group", "by": "file", "val": 0.1}, **keys)
     assert len(joined(data.loader("train"), "tokens")) == 27 * 8
-    assert not [file for file in process.open_files() if "shards" in file.path]
+    own = Path("shards").resolve()  # earlier tests' files may await the collector
+    assert own.is_dir() and own not in [Path(file.path).parent for file in process.open_files()]
 
 
 def test_a_held_out_token_file_without_a_window_is_refused():

@@ -1,5 +1,6 @@
 """The figures are true, healthy configs have no findings, and inspecting leaves no trace."""
 
+import gc
 import json
 import multiprocessing
 import random
@@ -260,6 +261,7 @@ def test_inspecting_in_mid_epoch_changes_nothing(make):
         batches = iter(loader)
         seen = [next(batches)]
         if inspects:
+            gc.collect()  # or an earlier test's workers may end in between
             workers = set(multiprocessing.active_children())
             assert not inspect_data(module.pipeline.factory(), 1).findings
             assert set(multiprocessing.active_children()) == workers

@@ -2,7 +2,6 @@
 
 import json
 import random
-import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -56,13 +55,6 @@ def numbers_in(batch, size=1000):
 
 def epoch(loader, size=1000):
     return [row for batch in loader for row in numbers_in(batch, size)]
-
-
-def await_fetches():
-    """A pass that has ended or was left still finishes the fetches that it had begun."""
-    for thread in threading.enumerate():
-        if thread.name.startswith("datamod-prefetch"):
-            thread.join()
 
 
 def cached_bytes():

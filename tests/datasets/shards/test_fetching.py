@@ -14,7 +14,6 @@ from datamod.cli.commands.cache import main as cache_command
 from datamod.datasets.shards.fetch.block_cache import BlockCache, BlockContent
 from datamod.errors import ConfigError
 from tests.datasets.shards.support import (
-    await_fetches,
     cached_bytes,
     data_bytes,
     epoch,
@@ -32,7 +31,7 @@ def remote(server, format="tar", scheme="s3", counts=(40, 40, 40), keys=(), **se
         write(format, counts)
     url = server.url(scheme, f"data/part-{{000..{len(counts) - 1:03}}}.{format}")
     (data := pipeline(url, keys, **settings)).factory()
-    await_fetches()
+    server.await_fetches()
     server.sent.clear()
     return data
 
@@ -58,7 +57,7 @@ def test_an_epoch_fetches_the_data_once_and_stays_within_the_limit(server, forma
         for batch in data.loader("train"):
             rows += numbers_in(batch)
             peak = max(peak, cached_bytes()) if len(rows) % 80 == 0 else peak
-        await_fetches()
+        server.await_fetches()
         assert sorted(rows) == list(range(800)) and sum(server.sent) < 1.1 * data_bytes()
         server.sent.clear()
     assert limit / 2 < peak <= limit
@@ -78,7 +77,7 @@ def test_a_resume_with_another_limit_and_world_size_fetches_only_the_rest(server
     whole = epoch(data.loader("train"))
     data = remote(server, counts=(200, 200), keys={"cache_limit": "300kB"})
     done = epoch(islice(data.loader("train"), 44))
-    await_fetches()  # they end although the pass was left early; the test's timeout bounds it
+    server.await_fetches()  # they must end with the pass; the test's timeout bounds it
     for block in Path(".cache").rglob("*.block"):
         block.unlink()
     rest, state = [], data.state_dict()
@@ -138,7 +137,7 @@ def test_a_server_without_ranges_is_refused(server):
 def test_a_damaged_block_is_fetched_again(server):
     data = remote(server, counts=(10, 10))
     expected = epoch(data.loader("predict"))
-    await_fetches()
+    server.await_fetches()
     for block in Path(".cache").rglob("*.block"):
         block.write_bytes(bytes(block.stat().st_size))
     assert epoch(data.loader("predict")) == expected
@@ -172,7 +171,7 @@ def test_an_order_that_fetches_many_times_over_is_refused_with_the_figure(server
 def test_an_exported_index_spares_the_scan_and_refuses_other_shards(server, monkeypatch):
     expected = epoch(remote(server, counts=(30, 9), keys={"index": "shared/index"}).loader("train"))
     monkeypatch.setenv("DATAMOD_CACHE", "other node")
-    await_fetches()
+    server.await_fetches()
     server.requests.clear()
     data = remote(server, counts=(30, 9), keys={"index": "s3://shared/index"})
     assert not [path for method, path, _ in server.requests if method == "GET" and "001" in path]
