@@ -12,7 +12,7 @@ import torch
 
 RECYCLED_BYTES = 1 << 20  # below this, malloc reuses memory by itself
 _BLOCKS = 8
-_ALIGNMENT = 64
+ALIGNMENT = 64
 
 
 class _Destination(threading.local):
@@ -56,14 +56,17 @@ def reserve(nbytes: int) -> np.ndarray | None:
     return destination.allocate(nbytes) if destination.allocate else None
 
 
-def large_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def large_bytes(nbytes: int) -> np.ndarray:
     """Empty, in the memory that is handed over or else from NumPy.
 
     NumPy asks for huge pages, which are several times as fast to fill for the first time.
     """
-    nbytes = math.prod(shape) * dtype.itemsize
-    if (room := reserve(nbytes)) is None:
-        room = _aligned_bytes(nbytes)
+    room = reserve(nbytes)
+    return _aligned_bytes(nbytes) if room is None else room
+
+
+def large_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    room = large_bytes(math.prod(shape) * dtype.itemsize)
     return torch.from_numpy(room).view(dtype).view(*shape)
 
 
@@ -73,13 +76,13 @@ def _aligned_bytes(nbytes: int) -> np.ndarray:
     NumPy's large arrays begin 16 bytes into a page. Copying whole pages there, as from a mapped
     file, takes six times as long on AMD's CPUs.
     """
-    spacious = np.empty(nbytes + _ALIGNMENT, np.uint8)
-    start = -spacious.ctypes.data % _ALIGNMENT
+    spacious = np.empty(nbytes + ALIGNMENT, np.uint8)
+    start = -spacious.ctypes.data % ALIGNMENT
     return spacious[start : start + nbytes]
 
 
 @contextmanager
-def built_in(memory: Callable[[int], np.ndarray | None] | None) -> Iterator[None]:
+def built_in(memory: Callable[[int], np.ndarray | None]) -> Iterator[None]:
     allocate, destination.allocate = destination.allocate, memory
     try:
         yield

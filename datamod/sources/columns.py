@@ -1,8 +1,4 @@
-"""Seeing through known dataset classes to the arrays inside them.
-
-A class counts as known only while the methods that read it are the original ones, so a subclass
-that changes its samples is never bypassed.
-"""
+"""Seeing through known dataset classes to the arrays inside them."""
 
 import mmap
 from collections.abc import Callable, Iterator

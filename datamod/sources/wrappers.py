@@ -1,4 +1,8 @@
-"""Recognising known dataset classes, and finding the datasets that they wrap."""
+"""Recognising known dataset classes, and finding the datasets that they wrap.
+
+A class counts as known only while the methods that read it are the original ones, so a subclass
+that changes its samples is never bypassed.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any

@@ -64,7 +64,7 @@ class _TensorRows:
 class _ArrayRows:
     def __init__(self, like: np.ndarray, count: int) -> None:
         self._form, shape = (like.dtype, like.shape), (count, *like.shape)
-        room = batch_memory.reserve(like.nbytes * count)
+        room = batch_memory.large_bytes(like.nbytes * count)
         self.batch = np.ndarray(shape, like.dtype, room)
         self._free = iter(list(self.batch))
         self.used: list[np.ndarray] = []

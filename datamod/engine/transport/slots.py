@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from datamod.batch_memory import ALIGNMENT
 from datamod.engine.transport import pickling
 from datamod.engine.transport.leases import Lease, MappedSlot, viewed
 from datamod.engine.transport.shared_memory import Segment, receive_segment
@@ -27,7 +28,6 @@ from datamod.errors import DataWarning
 # Smaller things go through the pipe, so that keeping a batch's labels does not hold its slot.
 _SMALL = 16 * 1024
 _LARGE = 8 << 20
-_ALIGNMENT = 64
 # Past these numbers of batches kept by the consumer, more are copied out: each slot costs a file
 # descriptor, and outlives its worker.
 _KEPT_PER_WORKER = 8
@@ -259,5 +259,5 @@ def _address(buffer: Any) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))  # a fifth of the time
 
 
-def _aligned(size: int, unit: int = _ALIGNMENT) -> int:
+def _aligned(size: int, unit: int = ALIGNMENT) -> int:
     return -(-size // unit) * unit
