@@ -124,6 +124,7 @@ class DatasetReader:
     uses_cache = False  # it obeys dataset.cache itself; otherwise its samples are cached for it
     reads_urls = False  # otherwise it is given a copy in the cache of what a URL names
     guesses_classes = True  # whole numbers might be classes or quantities
+    corrected = False  # release 0.1 made other rows, labels, splits or packs from these very files
 
     def __init__(self, options: Any, context: ReadContext) -> None:
         raise NotImplementedError(f"{type(self).__name__} must define __init__(options, context).")
