@@ -93,3 +93,13 @@ def trainer_building_with(make_loader: Callable[..., Any], **arguments: Any) -> 
 def train_batch_size(trainer: Any) -> int:
     """Unlike the one in its arguments, this follows `auto_find_batch_size`."""
     return int(trainer._train_batch_size)
+
+
+class ChoosesTrainersPlace:
+    """For transformers' Trainer, which otherwise works its place out from its count of steps."""
+
+    _own_place: tuple[int, int] | None = None  # the epoch to go on with, and its batches behind
+
+    def _init_training_state(self, *more: Any, **keys: Any) -> Any:
+        counted = super()._init_training_state(*more, **keys)  # type: ignore[misc]
+        return self._own_place or counted

@@ -30,7 +30,7 @@ STATE_FILE = "datamod_state.pt"
 _TrainerBase: Any = object  # whichever Trainer follows the mixin among the bases
 
 
-class TrainerMixin(_TrainerBase):
+class TrainerMixin(accelerate.ChoosesTrainersPlace, _TrainerBase):
     """`class MyTrainer(TrainerMixin, transformers.Trainer)` reads its data with datamod's engine.
 
     It takes Trainer's arguments, and each checkpoint also holds the loader's place.
@@ -70,6 +70,7 @@ class TrainerMixin(_TrainerBase):
         if folder is True:
             folder = _transformers().trainer_utils.get_last_checkpoint(self.args.output_dir)
         self._resumed = self._read_state(Path(folder)) if folder else None
+        self._own_place = None
         if self._resumed is not None and self.pipeline and self.pipeline.load_fitted(self._resumed):
             self.train_dataset, self._split_loaders = self.pipeline.factory().view("train"), {}
         return super().train(resume_from_checkpoint, *more, **keys)
@@ -81,6 +82,8 @@ class TrainerMixin(_TrainerBase):
             return
         saved = self.pipeline.state_dict() if self.pipeline else {"version": STATE_VERSION}
         saved |= {"train": self._training_loader.state_dict(), "step": self.state.global_step}
+        if self._own_place is not None:
+            saved["restarted"] = True
         torch.save(saved, content := io.BytesIO())
         write_atomically(Path(output_dir or self.args.output_dir, STATE_FILE), content.getvalue())
 
@@ -198,6 +201,9 @@ class TrainerMixin(_TrainerBase):
         ours = (mark.epoch + 1, 0) if is_over else (mark.epoch, mark.step)
         if length is None:  # it takes a resumed stream to be in its first epoch
             loader.first_epoch = ours[0]
+            return
+        if saved.get("restarted") or loader.host.parts.cursor.is_outdated(saved["train"]):
+            self._own_place = ours  # an epoch began twice, so the steps no longer lead there
             return
         epoch, steps = divmod(saved["step"], max(math.ceil(length / together), 1))
         if ours != (epoch, steps * together):

@@ -110,6 +110,20 @@ def test_a_version_1_state_file_still_resumes():
     assert resumed.batches == saved["rest"]
 
 
+def test_an_outdated_state_starts_its_epoch_anew_and_resumes_from_there():
+    def run(rows, output, checkpoint=None, is_outdated=False):
+        pipeline = datamod.DataPipeline(Apply(rows, noisy_row), split={"val": 0})
+        if is_outdated:
+            pipeline._cursor.outdated = torch.load(Path(checkpoint, STATE_FILE))["train"]
+        (trainer := trainer_of({"pipeline": pipeline}, output=output)).train(checkpoint)
+        return trainer.batches
+
+    run(12, "old")
+    unbroken, restarted = run(16, "new"), run(16, "restarted", "old/checkpoint-4", True)
+    assert restarted == unbroken[8:]
+    assert run(16, "again", "restarted/checkpoint-5") == restarted[2:]
+
+
 def check_evaluation():
     """Stock Trainer is the oracle."""
     data = {"eval_dataset": {"a": Apply(13, row)}}

@@ -1,6 +1,7 @@
 """Where a loader is in its run: which epoch comes next, and from where."""
 
 from collections import deque
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from datamod.engine.hosts.base import Host, PassStart
@@ -40,6 +41,8 @@ class Cursor:
         self.host = host
         self.loaded: Mark | None = None
         self.unread_stream: tuple[int, list[Any]] | None = None  # its first epoch, and its state
+        # A saved state whose rows have been corrected since. Loading it starts its epoch anew.
+        self.outdated: Mapping[str, Any] | None = None
         self._awaits_training = False  # `loaded` is for a host that has yet to read
         self._progress: Progress | None = None
         self._host_trains = False  # on `_progress`
@@ -72,6 +75,12 @@ class Cursor:
             self._offset = 0
         if self.host.epoch_announced() and self.loaded and self.loaded.epoch == epoch:
             self.set_epoch(epoch)
+
+    def is_outdated(self, state: Mapping[str, Any]) -> bool:
+        """Whether it is `outdated`. A host may keep a copy of its own, and load that too."""
+        known = self.outdated
+        names = ("epoch", "position", "fingerprint")
+        return known is not None and all(state.get(name) == known.get(name) for name in names)
 
     def load(self, mark: Mark, step_change: int = 0) -> None:
         self.loaded, self._host_trains = mark, False

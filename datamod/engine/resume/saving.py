@@ -30,6 +30,9 @@ def save(routing: Routing, cursor: Cursor) -> dict[str, Any]:
 
 def load(saved: Any, routing: Routing, cursor: Cursor) -> None:
     saved = state.of_this_rank(saved)
+    if cursor.is_outdated(saved):
+        _restart_epoch(Mark.from_state(saved), routing, cursor)
+        return
     identity, layout = routing.identity()
     parsed = mark = state.parse(saved, identity, layout, routing.spec, routing.plan)
     if routing.plan is not None:
@@ -40,6 +43,14 @@ def load(saved: Any, routing: Routing, cursor: Cursor) -> None:
     _restore_datasets(saved, routing, mark)
     cursor.unread_stream = mark.epoch, saved.get("datasets", {}).get("states", [])
     cursor.load(mark, mark.step - parsed.step)
+
+
+def _restart_epoch(saved: Mark, routing: Routing, cursor: Cursor) -> None:
+    """Go to the start of the saved epoch. One that was finished stays so."""
+    mark = Mark(saved.epoch)
+    if saved.over:
+        mark = _in_todays_steps(saved._replace(detail=None), routing)
+    cursor.load(mark, mark.step - saved.step)
 
 
 def _continue_mixture(saved: dict[str, Any], plan: Plan, mark: Mark) -> None:

@@ -224,3 +224,22 @@ def test_a_look_before_an_epoch_costs_a_stateful_sampler_nothing():
     callback = LambdaCallback(on_train_start=look, on_train_epoch_start=look)
     trainer(**EPOCHS, callbacks=[callback]).fit(looked, module(sampler=StatefulSampler)())
     assert looked.trained == plain.trained
+
+
+@pytest.mark.parametrize("rows", [9, 20])
+def test_an_outdated_state_starts_its_epoch_anew(rows):
+    def corrected(path=None):
+        data = DataModule(Apply(rows, noisy), split={"val": 3}, batch_size=3)
+        if path:
+            data.pipeline._cursor.outdated = torch.load(path)["DataModule"]["train"]
+        return data
+
+    trainer(**EPOCHS).fit(unbroken := Recorder(), corrected())
+    steps = len(unbroken.trained) // 3
+    trainer(max_epochs=2, callbacks=[saver := SaveEverywhere()]).fit(Recorder(), module()())
+    for path, done in saver.saved[2:9]:
+        rest = unbroken.trained[done // 4 * steps :]
+        trainer(**EPOCHS).fit(resumed := Recorder(), corrected(path), ckpt_path=path)
+        assert resumed.trained == rest, f"{path}, after {done} batches"
+        (plain := corrected(path)).load_state_dict(torch.load(path)["DataModule"])
+        assert [batch.tolist() for batch in plain.train_dataloader()] == rest[:steps]
