@@ -26,6 +26,7 @@ from datamod.datasets.shards.formats.base import (
 from datamod.datasets.shards.formats.streamed import STREAMED
 from datamod.datasets.shards.index import ShardIndex
 from datamod.errors import ConfigError, StorageError
+from datamod.indices import Indices
 from datamod.system.cpus import usable_cpus
 from datamod.system.progress import progress_bar
 
@@ -60,6 +61,14 @@ class ShardStore:
             start, stop = _BOUNDS.unpack(file.read(_BOUNDS.size))
             file.seek(start)
             return self.codec.decode(file.read(stop - start))
+
+    def encoded(self, block: int) -> tuple[Indices, bytes]:
+        """All of a block's rows as the codec wrote them: each one's length, and their bytes."""
+        count = int(np.diff(self.blocks.bounds[block : block + 2])[0])
+        with self.open(block) as file:
+            content = file.read()
+        bounds = np.frombuffer(content, "<i8", count + 1)
+        return np.diff(bounds), content[bounds[0] :]
 
     def raw(self, row: int) -> bytes:
         """Of a tar or JSON Lines file, and always the bytes that were indexed."""
