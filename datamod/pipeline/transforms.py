@@ -7,6 +7,7 @@ from datamod import transforms
 from datamod.config.registry import builder_of
 from datamod.config.schema.transform import CifarOptions, ImageNetOptions
 from datamod.config.targets import build_callable, is_spec
+from datamod.datasets.column_names import listed
 from datamod.datasets.reader import FieldSpec
 from datamod.errors import ConfigError, conflict, show
 from datamod.randomness.held_generators import HeldGenerators
@@ -44,6 +45,15 @@ class Transforming:
     def resamples(self) -> bool:
         kinds = transforms.Resize, transforms.RandomResizedCrop
         return all(steps and type(steps[0]) in kinds for steps in self._steps.values())
+
+    @property
+    def resized_side(self) -> int:
+        """The largest side that the first steps resize to; 0 unless both begin with a resize.
+
+        Only then do images with fewer pixels give the same crops.
+        """
+        sides = [_resized_side(steps[0]) if steps else 0 for steps in self._steps.values()]
+        return max(sides) if all(sides) else 0
 
     def stages(
         self, kind: str, batched: bool, one_size: bool, fields: Mapping[str, FieldSpec]
@@ -154,6 +164,15 @@ def _flat(step: Any, every_v2: bool = False) -> list[Any]:
     if type(step).__name__ == "Compose" and (is_wanted or apply.mixes_samples(step)):
         return [inner for each in step.transforms for inner in _flat(each, every_v2)]
     return [step]
+
+
+def _resized_side(step: Any) -> int:
+    name, library = type(step).__name__, apply.library_of(step) or ""
+    if not (_is_ours(step) or library.startswith("torchvision")):
+        return 0
+    if name == "Compose":
+        return _resized_side(step.transforms[0]) if step.transforms else 0
+    return max(listed(step.size), default=0) if name in ("Resize", "RandomResizedCrop") else 0
 
 
 def _is_ours(step: Any) -> bool:
