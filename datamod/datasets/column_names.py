@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,22 @@ LABEL_NAMES = ("label", "labels", "y", "target", "targets", "class")
 TOKEN_NAMES = ("input_ids", "token_ids", "tokens", "ids")
 _PART = "|".join(sorted(PART_NAMES, key=len, reverse=True))
 _TAGGED = re.compile(rf"(?:(.*)[-_. ])?({_PART})(?:[-_. ](.*))?", re.IGNORECASE | re.ASCII)
+_PART_COLUMN = re.compile(r"(.*[-_. ])?(split|set|subset|partition)", re.IGNORECASE)
+# Names of held-out rows that some datasets use for validation, and others for the test.
+_HELD_OUT = re.compile(
+    r"(.*[-_. =/])?(eval|hold[-_ ]?out|held[-_ ]?out)([-_. /].*)?", re.IGNORECASE
+)
+
+
+def is_part_column(name: str) -> bool:
+    """Whether a column or a partition has a name such as split or subset."""
+    return _PART_COLUMN.fullmatch(name) is not None
+
+
+def part_named(name: str) -> str:
+    """The part that a whole name such as Validation or split=test stands for, or else ""."""
+    column, equals, value = name.rpartition("=")
+    return PART_NAMES.get(value.strip().lower(), "") if not equals or is_part_column(column) else ""
 
 
 def split_part(name: str) -> tuple[str, str]:
@@ -34,6 +50,81 @@ def split_part(name: str) -> tuple[str, str]:
     if not (match := _TAGGED.fullmatch(name)):
         return "", name
     return PART_NAMES[match[2].lower()], "_".join(filter(None, match.group(1, 3)))
+
+
+def part_in_path(path: str) -> str:
+    """The part that a relative path names, or else "". A folder such as split=test comes first."""
+    declared = (part_named(piece) for piece in path.split("/") if "=" in piece)
+    return next(filter(None, declared), "") or _tagged_part(path)
+
+
+def _tagged_part(path: str) -> str:
+    return next(filter(None, (split_part(piece)[0] for piece in path.split("/"))), "")
+
+
+def parts_of_files(paths: Sequence[str], notes: list[str]) -> list[str] | None:
+    """Each file's part, with "" for one to leave out. None if the files do not come in parts.
+
+    `paths` are relative to the folder that holds them all.
+    """
+    parts = list(map(part_in_path, paths))
+    unnamed = [path for path, part in zip(paths, parts) if not part]
+    held_out = set(filter(_HELD_OUT.fullmatch, unnamed))
+    has_val_or_test = "val" in parts or "test" in parts
+    if "train" not in parts:
+        if not has_val_or_test or len(unnamed) == len(held_out):
+            return None
+        notes.append("No file is named train, so those that are not val or test are trained on.")
+        parts = [part or ("" if path in held_out else "train") for path, part in zip(paths, parts)]
+    elif not (has_val_or_test or held_out):
+        return None
+    if others := [path for path, part in zip(paths, parts) if not part]:
+        notes.append(f"Left out, as they are not train, val or test: {', '.join(others[:10])}.")
+    return parts
+
+
+def parts_are_corrected(paths: Sequence[str]) -> bool:
+    """Whether release 0.1 put these files in other parts than `parts_of_files` does."""
+    before = list(map(_tagged_part, paths))
+    had_parts = "train" in before and ("val" in before or "test" in before)
+    return parts_of_files(paths, []) != (before if had_parts else None)
+
+
+def names_parts(values: Iterable[str]) -> bool:
+    """Whether the values of a column such as split tell training rows from held-out ones."""
+    parts = {part_named(value) or bool(_HELD_OUT.fullmatch(value)) for value in values} - {False}
+    return "train" in parts and len(parts) > 1
+
+
+def parts_of_rows(
+    column: str,
+    words: Sequence[str],
+    codes: np.ndarray,
+    of_files: Parts | None,
+    where: Callable[[int], str] = "Row {}".format,
+) -> np.ndarray:
+    """Each row's place in PARTS, by a column whose value in a row is `words[codes[row]]`.
+
+    The rows of a val or test file stay in that part.
+    """
+    places = [PARTS.index(part) if part else -1 for part in map(part_named, words)]
+    parts = np.array(places, np.int8)[codes]
+    if of_files is not None:
+        for part in ("val", "test"):
+            parts[of_files[part]] = PARTS.index(part)
+    if (parts < 0).any():
+        row = int(parts.argmin())
+        raise ConfigError(
+            f"{where(row)} has {words[codes[row]]!r} in the column {column}, which gives the other "
+            "rows their parts.\nWrite train, val or test in each row. To split the rows anew, drop "
+            "or rename the column."
+        )
+    return parts
+
+
+def rows_of_parts(parts: np.ndarray) -> Parts:
+    """The rows of each part, from each row's place in PARTS."""
+    return {part: np.flatnonzero(parts == place) for place, part in enumerate(PARTS)}
 
 
 def rows_by_part(homes: Sequence[str], counts: Sequence[int]) -> Parts | None:

@@ -109,4 +109,7 @@ class AudioFolderOptions(SeveralLabelsOptions):
     channels: Count | None = None  # 1, or what a checkpoint was trained on
     max_seconds: Positive | None = None  # of each clip's start
     audio: FieldName | None = None  # a manifest's column of paths
+    start: FieldName | None = None  # its columns that choose a part of each recording, or none
+    end: FieldName | None = None
+    duration: FieldName | None = None
     root: Location | None = None  # where those paths start, if not beside the manifest

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from datamod.datasets.arrays.files import SUFFIXES, Openers, open_arrays
-from datamod.datasets.column_names import PART_NAMES, Names, split_part
+from datamod.datasets.column_names import Names, part_named, split_part
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.sizes import require_memory
 from datamod.datasets.stored_paths import stored_path
@@ -61,8 +61,9 @@ def _files(path: Any) -> Iterator[tuple[Path, str, bool]]:
             yield place, str(name) or place.stem, bool(name)
             continue
         for file in sorted(place.iterdir()):
-            is_part = file.stem.lower() in PART_NAMES
-            own = f"{name}_{file.stem}" if name else file.stem
+            stem = file.stem.rpartition("=")[2] if part_named(file.stem) else file.stem
+            is_part = bool(part_named(stem))
+            own = f"{name}_{stem}" if name else stem
             if file.is_dir() and is_part and not name:
                 yield from _files({own: file})
             elif file.suffix.lower() in SUFFIXES and not file.name.startswith("."):
@@ -73,7 +74,7 @@ def _openers(option: "ArraysOptions") -> Openers:
     found: Openers = {}
     for file, name, is_prefix in _files(option.path):
         inside = open_arrays(file, option.cache)
-        is_one_field = is_prefix and len(inside) == 1 and name.lower() not in PART_NAMES
+        is_one_field = is_prefix and len(inside) == 1 and not part_named(name)
         for key, opener in inside.items():
             if not key or is_one_field:
                 full = name

@@ -8,7 +8,16 @@ import torch
 from torch.utils.data import ConcatDataset
 
 from datamod.datasets.arrays.parts import array_files, read_parts, row_count
-from datamod.datasets.column_names import INPUT_NAMES, Names, choose_label, rows_by_part
+from datamod.datasets.column_names import (
+    INPUT_NAMES,
+    Names,
+    choose_label,
+    is_part_column,
+    names_parts,
+    parts_of_rows,
+    rows_by_part,
+    rows_of_parts,
+)
 from datamod.datasets.file_labels import Labels
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext, input_and_label
 from datamod.errors import ConfigError
@@ -38,7 +47,10 @@ class ArraysReader(DatasetReader):
         self.parts = rows_by_part(list(self._parts), self._sizes)
         self.label = None
         unnamed = ("arr_1", "1") if len(self.column_names) == 2 else ()
-        if label := choose_label(self._names, option.label, context, option.input, unnamed):
+        label = choose_label(self._names, option.label, context, option.input, unnamed)
+        if not context.predicts:
+            self._read_part_array({label, *map(self._names.get, context.reserved)})
+        if label:
             with context.reading_labels(self.notes):
                 count = context.class_count(option.num_classes)
                 self.labels, self.label = self._read_labels(label, count, context.classes), label
@@ -94,6 +106,17 @@ class ArraysReader(DatasetReader):
                 return {name: str(_values(array[row : row + 1])[0]) for name, array in flat.items()}
             row -= size
         raise IndexError(row)
+
+    def _read_part_array(self, taken: set[str | None]) -> None:
+        """Takes the parts from an array of texts such as split, unless it has another use."""
+        for name in filter(is_part_column, self.column_names):
+            if name in taken or any(_holds_numbers(a) or a.ndim > 1 for a in self._arrays(name)):
+                continue
+            words, codes = np.unique(self.column("", name).astype(str), return_inverse=True)
+            if names_parts(words):
+                self.parts = rows_of_parts(parts_of_rows(name, words.tolist(), codes, self.parts))
+                self.corrected = True
+                self.notes.append(f"The array {name} says which rows are train, val and test.")
 
     def _arrays(self, name: str) -> list[Any]:
         return [fields[name] for fields in self._parts.values() if name in fields]

@@ -41,6 +41,7 @@ class SeriesReader(DatasetReader):
         self._sheet = sheet = read_sheet(files, option, context)
         self.files, self.column_names = list(sort_into_parts(files, [])), sheet.names
         self.notes: list[str] = sheet.notes
+        self.corrected = sheet.corrected
         self._time = time_column(sheet, option.time)
         self._by = [sheet.find("dataset.by", name) for name in listed(option.by)]
         self._window = (fitted or vars(option))["window"]
@@ -74,6 +75,7 @@ class SeriesReader(DatasetReader):
             others = [sheet.find("dataset.columns", name) for name in listed(option.columns)]
         else:
             taken = {self._time, *self._by, *self._targets, *map(sheet.get, context.reserved)}
+            taken.add(sheet.part_column)
             free = [
                 n for n in sheet.names if n not in taken | dropped and not n.startswith(UNNAMED)
             ]

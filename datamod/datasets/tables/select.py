@@ -25,7 +25,7 @@ from datamod.errors import ConfigError, Faults, suggest
 if TYPE_CHECKING:
     from datamod.config.schema.tables import TableOptions
 
-VERSION = 4  # of the arrays, and of how cells are read into them
+VERSION = 5  # of the arrays, and of how cells are read into them
 MAX_CATEGORIES = 1_000_000
 _MAX_FAULTS = 10
 _MEASURE = re.compile(r"[$€£]\s?[\d.,]+\w?|[\d.,]+ [^\d\s]{1,4}")
@@ -108,7 +108,7 @@ def _chosen(
     left_out = {*listed(label), *(sheet.find("dataset.drop", name) for name in listed(option.drop))}
     if option.columns is None:
         names = sheet.names
-        left_out |= set(map(sheet.get, context.reserved))
+        left_out |= {sheet.part_column, *map(sheet.get, context.reserved)}
     else:
         names = [sheet.find("dataset.columns", name) for name in listed(option.columns)]
     return {name: sheet.declared.get(name) for name in names if name not in left_out}

@@ -20,11 +20,14 @@ def sheet_contents(sheet: Sheet, label: Any, labels: Labels | None) -> Contents:
     """The part of an entry that `SheetReader` reads. The styles need every column read first."""
     origins = sheet.origins()
     arrays = {"rows": origins.rows}
+    if origins.row_parts is not None:
+        arrays["row_parts"] = origins.row_parts
     if labels:
         arrays |= {"labels": labels.values, "missing": labels.missing}
     return arrays, {
         "names": sheet.names,
         "files": origins.files,
+        "corrected": sheet.corrected,
         "styles": sheet.styles(),
         "label": label,
         "classes": labels.classes if labels else None,
@@ -50,7 +53,9 @@ class SheetReader(DatasetReader):
 
     def _adopt(self, entry: Entry, files: list[Path]) -> None:
         arrays, meta = entry.arrays, entry.meta
-        self._meta, self._origins = meta, Origins(arrays["rows"], meta["files"])
+        self._meta = meta
+        self._origins = Origins(arrays["rows"], meta["files"], arrays.get("row_parts"))
+        self.corrected = meta.get("corrected", False)
         self.files, self.parts = list(sort_into_parts(files, [])), self._origins.parts()
         self.size, self.column_names = len(arrays["rows"]), meta["names"]
         self.notes: list[str] = list(meta["notes"])

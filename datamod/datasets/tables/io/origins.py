@@ -7,21 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from datamod.datasets.column_names import rows_by_part, split_part
+from datamod.datasets.column_names import parts_of_files, rows_by_part, rows_of_parts
 from datamod.epoch.splits import PARTS, Parts
 
 
 def sort_into_parts(files: Sequence[Path], notes: list[str]) -> dict[Path, str]:
-    """The files to read, each with its part: "" unless train and another part are named."""
-    named = {file: _part_of(name) for file, name in zip(files, short_names(files))}
-    found = set(named.values()) - {""}
-    if "train" not in found or len(found) == 1:
-        if found - {"train"} and len(set(named.values())) > 1:
-            notes.append("No file is named train, so all are joined, and split together.")
+    """The files to read, each with its part: "" if they do not come in parts."""
+    if (parts := parts_of_files(short_names(files), notes)) is None:
         return dict.fromkeys(files, "")
-    if others := [file.name for file in files if not named[file]]:
-        notes.append(f"Left out, as they are not train, val or test: {', '.join(others[:10])}.")
-    return {file: part for part in PARTS for file in files if named[file] == part}
+    return {file: part for part in PARTS for file, own in zip(files, parts) if own == part}
 
 
 def short_names(files: Sequence[Path]) -> list[str]:
@@ -31,15 +25,14 @@ def short_names(files: Sequence[Path]) -> list[str]:
     return [file.relative_to(root).as_posix() for file in whole]
 
 
-def _part_of(name: str) -> str:
-    return next(filter(None, (split_part(piece)[0] for piece in name.split("/"))), "")
-
-
 class Origins(NamedTuple):
     rows: np.ndarray  # each row's number in its file
     files: list[Any]  # each file's name, part and number of rows; JSON values, for the cache
+    row_parts: np.ndarray | None = None  # each row's place in PARTS, if a column gives the parts
 
     def parts(self) -> Parts | None:
+        if self.row_parts is not None:
+            return rows_of_parts(self.row_parts)
         _, homes, counts = zip(*self.files)
         return rows_by_part(homes, counts)
 

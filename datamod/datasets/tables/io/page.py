@@ -24,6 +24,7 @@ class Page:
     is_sparse: bool = False  # a column that it lacks is empty, as in JSON
     decimals: frozenset[str] = frozenset()  # the decimal marks that the file gives reason to expect
     part: str = ""  # train, val or test, if the files come in parts
+    corrected: bool = False  # release 0.1 read other rows from it, or put them in another part
     partition_names: list[str] = field(default_factory=list)  # columns that its folders give
 
 

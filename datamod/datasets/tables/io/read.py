@@ -6,13 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from datamod.datasets.column_names import parts_are_corrected
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.tables.io import binary, content, files
 from datamod.datasets.tables.io.csv.read import read_delimited
 from datamod.datasets.tables.io.json_records import read_json
 from datamod.datasets.tables.io.lakes.partitions import add_partition_columns
 from datamod.datasets.tables.io.names import with_own_names
-from datamod.datasets.tables.io.origins import sort_into_parts
+from datamod.datasets.tables.io.origins import short_names, sort_into_parts
 from datamod.datasets.tables.io.page import Page
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.errors import ConfigError
@@ -52,6 +53,7 @@ def read_pages(found: list[Path], searched: Any, read: Callable[[Path], Page]) -
     pages = [replace(read(file), part=part) for file, part in sort_into_parts(found, notes).items()]
     if pages := [page for page in pages if len(page.rows)]:
         pages[0].notes += notes + files.left_out_notes(searched)
+        pages[0].corrected |= parts_are_corrected(short_names(found))
         add_partition_columns(pages, files.search_root(searched))
     return pages
 

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.datasets.column_names import Names, listed
+from datamod.datasets.column_names import Names, is_part_column, listed, names_parts, parts_of_rows
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.tables.infer.arrow_types import BYTES, plain
 from datamod.datasets.tables.infer.columns import Kind, Spelling, as_numpy, kind_of, typed
@@ -72,6 +72,11 @@ class Sheet(Names):
                         f"The column {name} is declared both {self.declared[name]} and {kind}.\n"
                         f"Remove it from dataset.{key}."
                     )
+        self.corrected = any(page.corrected for page in pages)
+        self.part_column = None if context.predicts else self._find_part_column(option, context)
+        self._row_parts: np.ndarray | None = None
+        if self.part_column:
+            self._read_parts(self.part_column)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -95,6 +100,35 @@ class Sheet(Names):
             )
         return pieces
 
+    def _find_part_column(self, option: "TabularOptions", context: ReadContext) -> str | None:
+        """The column such as split that says which part each row is in, if it has no other use."""
+        used = [*listed(option.label), *listed(getattr(option, "drop", None)), *context.reserved]
+        taken = set(map(self.get, used))
+        found = [
+            name for name in self.names if is_part_column(name) and names_parts(self._words(name))
+        ]
+        if taken.intersection(found):
+            return None
+        if len(found) > 1:
+            raise ConfigError(
+                f"The columns {' and '.join(found)} each divide the rows into parts.\n"
+                f"Choose one, as with split=given split.by={found[0]}."
+            )
+        return found[0] if found else None
+
+    def _words(self, name: str) -> list[str]:
+        raw = self._raw(name)
+        return raw.drop_null().unique().to_pylist() if raw.type == TEXT else []
+
+    def _read_parts(self, name: str) -> None:
+        encoded = self._raw(name).fill_null("").dictionary_encode()
+        words, codes = encoded.dictionary.to_pylist(), np.asarray(encoded.indices)
+        of_files = self.origins().parts()
+        self._row_parts = parts_of_rows(name, words, codes, of_files, self.where)
+        if of_files is None or self._row_parts[of_files["train"]].any():
+            self.corrected = True
+            self.notes.append(f"The column {name} says which rows are train, val and test.")
+
     def require_in_all_parts(self, name: str) -> None:
         if name in self._lacking:
             raise ConfigError(
@@ -105,7 +139,8 @@ class Sheet(Names):
     def origins(self) -> Origins:
         names = short_names([page.path for page in self._pages])
         counted = [[name, page.part, len(page.rows)] for name, page in zip(names, self._pages)]
-        return Origins(np.concatenate([page.rows for page in self._pages]), counted)
+        rows = np.concatenate([page.rows for page in self._pages])
+        return Origins(rows, counted, self._row_parts)
 
     def styles(self) -> dict[str, Any]:
         """How the columns that have been read are written, for a checkpoint."""

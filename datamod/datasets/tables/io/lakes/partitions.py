@@ -14,7 +14,7 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def partition_names(files: list[Path], root: Path) -> list[str]:
-    names = (name for file in files for name in _partition(file.relative_to(root)))
+    names = (name for file in files for name in partition_cells(file.relative_to(root)))
     return list(dict.fromkeys(names))
 
 
@@ -24,7 +24,7 @@ def add_partition_columns(pages: list[Page], root: Path) -> None:
     if not names:
         return
     for page in pages:
-        own, found = Names(page.names), _partition(page.path.relative_to(root))
+        own, found = Names(page.names), partition_cells(page.path.relative_to(root))
         page.partition_names = [name for name in names if own.get(name) is None]
         page.names = page.names + page.partition_names
         page.columns = page.columns + [
@@ -34,9 +34,10 @@ def add_partition_columns(pages: list[Page], root: Path) -> None:
         pages[0].notes.append(f"The names of folders give the columns {', '.join(added)}.")
 
 
-def _partition(file: Path) -> dict[str, str | None]:
+def partition_cells(file: str | Path) -> dict[str, str | None]:
+    """The value that the folders of a relative path give each column."""
     cells = {}
-    for folder in file.parent.parts:
+    for folder in Path(file).parent.parts:
         name, equals, value = os.fsencode(folder).decode(errors="replace").partition("=")
         if name and equals:
             cells[unquote(name)] = None if value == _NULL else unquote(value)
