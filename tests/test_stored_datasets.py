@@ -1,0 +1,117 @@
+"""What version 1 stored about each kind of dataset still opens, and its seeds give the same rows.
+
+Never regenerate golden.json; see test_stored_formats.py.
+"""
+
+import json
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import datamod
+from datamod.datasets.scan import named_values
+from tests import samples, tiny_lm
+
+GOLDEN = json.loads((Path(__file__).parent / "golden.json").read_text())
+
+
+def chats():
+    samples.write_jsonl("chats.jsonl", ({"messages": each} for each in samples.conversations()))
+    return f"dataset=chat dataset.path=chats.jsonl dataset.tokenizer={tiny_lm.save_tokenizer()}"
+
+
+def corpus(dataset="text"):
+    texts = [f"the cat is {'good ' * (n * n % 23)}{n}" for n in range(80)]
+    samples.write_jsonl("web.jsonl", ({"text": text} for text in texts))
+    return f"dataset={dataset} dataset.path=web.jsonl dataset.tokenizer={tiny_lm.save_tokenizer()}"
+
+
+def token_file():
+    (np.arange(500) * 7 % 101).astype("<u2").tofile("ids.bin")
+    return "dataset=text dataset.path=ids.bin dataset.dtype=uint16 dataset.window=8"
+
+
+def clips():
+    import soundfile
+
+    for row in range(20):
+        (folder := Path("clips", "ab"[row % 2])).mkdir(parents=True, exist_ok=True)
+        wave = (np.arange(400 + 10 * row) * (row + 1) % 200 - 100).astype(np.int16)
+        soundfile.write(folder / f"{row:02}.wav", wave, 8000)
+    return "dataset=audio_folder dataset.path=clips"
+
+
+def bitmaps():
+    """Unlike a PNG's, their bytes do not depend on the version of a compressor."""
+    for row, (image, label) in enumerate(zip(*samples.pictures(6))):
+        (folder := Path("images", "abc"[label])).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / f"{row:02}.bmp")
+    return "dataset=image_folder dataset.path=images"
+
+
+def table_in_shards():
+    rows = ({"x": n % 7 + 0.5, "town": "xyz"[n % 3], "label": "ab"[n % 2]} for n in range(60))
+    return f"dataset=shards dataset.path={samples.write_jsonl('rows.jsonl', rows)}"
+
+
+def mixed():
+    chats(), corpus()
+    return samples.MIXTURE.replace("web.txt", "web.jsonl")
+
+
+# Their files have the same bytes everywhere, so their checkpoints resume.
+RESUMED = {
+    "chat": chats,
+    "packed chat": lambda: f"{chats()} dataset.pack=96",
+    "packed corpus": lambda: f"{corpus()} dataset.pack=24",
+    "corpus in windows": lambda: f"{corpus()} dataset.window=12",
+    "packed shards": lambda: f"{corpus('shards')} dataset.pack=24",
+    "tokenised shards": lambda: f"{corpus('shards')} dataset.max_length=9",
+    "table in shards": table_in_shards,
+    "token file": token_file,
+    "series": lambda: f"dataset=series {samples.series()}",
+    "audio": clips,
+    "bitmaps": bitmaps,
+    "packed mixture": mixed,
+}
+KINDS = RESUMED | {
+    "segmentation": lambda: f"dataset=segmentation {samples.segmentation()}",
+    "coco": lambda: f"dataset=coco {samples.coco()}",
+    "huggingface": lambda: f"dataset=huggingface {samples.huggingface()}",
+    "tar": lambda: f"dataset=shards {samples.shards()}",
+}
+
+
+def pipeline_of(overrides):
+    config = datamod.compose([*overrides.split(), "loader.batch_size=2", "loader.num_workers=0"])
+    return datamod.DataPipeline.from_config(config)
+
+
+def sums_of(loader, count=3):
+    """For each field of the first batches, a sum in which the order of the values counts."""
+    found = {}
+    for batch in islice(loader, count):
+        for name, field in named_values(batch).items():
+            each = field if isinstance(field, list) else [field]
+            values = np.concatenate([np.ravel(np.asarray(part, float)) for part in each])
+            found[name] = found.get(name, 0) * 3 + float(
+                values @ np.sin(np.arange(len(values)) + 1)
+            )
+    return found
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_seed_keeps_its_batches_and_what_was_fitted_still_encodes_alike(kind):
+    overrides, saved = KINDS[kind](), GOLDEN["datasets, version 1"][kind]
+    assert sums_of(pipeline_of(overrides).loader("train")) == pytest.approx(saved["first"], 1e-4)
+
+    other_split = pipeline_of(f"{overrides} split.val=0.6")  # which would fit something else
+    other_split.load_state_dict(saved["state"])
+    assert sums_of(other_split.loader("val")) == pytest.approx(saved["held out"], 1e-4)
+
+    if kind in RESUMED:
+        (data := pipeline_of(overrides)).load_state_dict(saved["state"])
+        assert sums_of(data.loader("train")) == pytest.approx(saved["next"], 1e-4)
