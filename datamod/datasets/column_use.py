@@ -5,6 +5,8 @@ from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 from datamod.datasets.reader import Fitted
 
+_MOST_NAMED = 40
+
 
 class ColumnUse(NamedTuple):
     """Every column of the files, by the name that it has there, in one of three lists."""
@@ -24,9 +26,24 @@ class ColumnUse(NamedTuple):
         used = {*given, *learnt}
         return cls(given, learnt, [name for name in columns if name not in used])
 
+    def in_words(self) -> str:
+        """Such as "inputs age, sex; target outcome; left out id"."""
+        lists = {"input": self.inputs, "target": self.targets}
+        used = [
+            f"{role}{'s' * (len(names) > 1)} {_abbreviated(names)}"
+            for role, names in lists.items()
+            if names
+        ]
+        return "; ".join([*used, f"left out {_abbreviated(self.left_out) or 'none'}"])
+
 
 @runtime_checkable
 class HasColumns(Protocol):
     """A reader of files whose columns, members or arrays have names."""
 
     def column_use(self, fitted: Fitted) -> ColumnUse: ...
+
+
+def _abbreviated(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more

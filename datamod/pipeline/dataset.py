@@ -14,6 +14,7 @@ from datamod.config.parse import Settings
 from datamod.config.registry import builder_of
 from datamod.config.schema.packing import PackingOptions
 from datamod.datasets.column_names import Names
+from datamod.datasets.column_use import HasColumns
 from datamod.datasets.file_labels import Labels
 from datamod.datasets.labels import Classes, find_classes
 from datamod.datasets.part_classes import (
@@ -226,6 +227,12 @@ class Data:
         if isinstance(field, str | int) and str(field) != self.field_name("target"):
             return self._named_column(key, field)
         return self.column(key, field)
+
+    def columns_in_words(self) -> list[str]:
+        """Lines for a run's summary: the columns that it learns from, and those left out."""
+        if not isinstance(self.reader, HasColumns):
+            return []
+        return [f"columns: {self.reader.column_use(self.fitted).in_words()}"]
 
     def scanner(self, dataset: Any) -> FieldScanner:
         return FieldScanner(dataset, **self._scanning)

@@ -92,6 +92,10 @@ class Mixture(Data):
             notes += renumbered_classes({name: part.dataset for name, part in self.members.items()})
         return notes if self.is_restored else notes + self._notes_on_sharing()
 
+    def columns_in_words(self) -> list[str]:
+        own = self._of_each(Data.columns_in_words)
+        return [f"{line} (in {name})" for name, lines in own.items() for line in lines]
+
     def require_rows_to_train_on(self) -> None:
         self._of_each(Data.require_rows_to_train_on)
 
