@@ -14,6 +14,9 @@ Colour = Annotated[
     list[int], Rule(lambda c: len(c) == 3 and 0 <= min(c) <= max(c) <= 255, "a colour [r,g,b]")
 ]
 MaskValue = int | Colour
+ImageRange = Annotated[
+    list[float], Rule(lambda r: len(r) == 2 and -1e38 < r[0] < r[1] < 1e38, "[black,white], rising")
+]
 
 
 @dataclass
@@ -22,6 +25,7 @@ class ImageFolderOptions(SeveralLabelsOptions):
 
     size: Count | list[Count] | None = None
     channels: Channels | None = None  # 3, or what a checkpoint was trained on
+    range: ImageRange | None = None  # of images with over 8 bits; unset, that of the training rows
     image: FieldName | None = None  # a manifest's column of paths
     root: Location | None = None  # where those paths start, if not beside the manifest
 
@@ -61,6 +65,7 @@ class CocoOptions(DatasetOptions):
     root: Location | None = None  # where the images' file names start
     size: Count | list[Count] | None = None  # unset, each image keeps its own
     channels: Channels | None = None
+    range: ImageRange | None = None
     crowd: bool = False  # keep crowd boxes, marked in the field iscrowd
     background: bool = False  # leave class 0 for it, as torchvision's detectors need
 

@@ -1,17 +1,19 @@
 """From a file to uint8 [C, H, W]."""
 
 import errno
+import io
 import math
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from PIL.TiffImagePlugin import TiffImageFile
 
-from datamod.datasets.images import quick_jpeg
+from datamod.datasets.images import depth, quick_jpeg
+from datamod.datasets.images.depth import ValueRange
 from datamod.datasets.images.formats import readable_formats
 from datamod.datasets.images.png import without_large_metadata
 from datamod.errors import ConfigError, annotate
@@ -19,6 +21,7 @@ from datamod.transforms.edit import Size
 from datamod.transforms.resampling import resize_image
 
 MAX_PIXELS = 150_000_000
+Media = str | io.BytesIO  # a path, or a file's bytes
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -38,22 +41,28 @@ class BadImage(ConfigError):
     """A file that is missing, damaged, too large or no image."""
 
 
-def decode(path: str, channels: int, size: Size | None, any_layout: bool = False) -> np.ndarray:
+def decode(
+    path: Media,
+    channels: int,
+    size: Size | None,
+    any_layout: bool = False,
+    value_range: ValueRange | None = None,
+) -> np.ndarray:
     """With a `size`, the largest middle part of that shape is resized to it.
 
     `any_layout` is for a caller that resizes it next, and so does not need it contiguous.
+    `value_range` is the dataset's scale for images of more than 8 bits.
     """
     may_be_view = any_layout and not size
     if may_be_view and channels == 3 and (planes := _by_quick_jpeg(path)) is not None:
         return planes
-    with _opened(path) as image:
-        if size and image.format in ("JPEG", "MPO"):
+    with _opened(path) as stored:
+        if size and stored.format in ("JPEG", "MPO"):
             # The decoder can shrink by 2, 4 or 8 for less than the cost of a full decode.
-            share = max(wanted / has for wanted, has in zip(size, _upright_size(image)))
-            image.draft(None, (math.ceil(image.width * share), math.ceil(image.height * share)))
-        image.load()
-        turn = _turn(image)
-        image = _in_mode(image, "L" if channels == 1 else "RGB")
+            share = max(wanted / has for wanted, has in zip(size, _upright_size(stored)))
+            stored.draft(None, (math.ceil(stored.width * share), math.ceil(stored.height * share)))
+        image = _in_mode(_in_8_bits(path, stored, value_range), "L" if channels == 1 else "RGB")
+        turn = _turn(stored)
         if turn is not None:
             image = image.transpose(turn)
         if size and (image.height, image.width) != size:
@@ -65,6 +74,37 @@ def resized(planes: np.ndarray, size: Size | None) -> np.ndarray:
     """The whole image at `size`, whatever its proportions, and contiguous."""
     is_right = size is None or planes.shape[1:] == size
     return np.ascontiguousarray(planes if is_right else resize_image(planes, size))  # type: ignore[arg-type]
+
+
+def extremes(path: Media) -> list[float]:
+    """The least and the greatest value. Nothing for an image of 8 bits, or a damaged one."""
+    with suppress(BadImage), _opened(path) as image:  # damage is reported when it is decoded
+        if depth.is_deep_grey(image) or depth.is_deep_colour(image):
+            values = _deep_values(path, image)
+            ends = [float(values.min()), float(values.max())]
+            return ends if all(map(math.isfinite, ends)) else []
+    return []
+
+
+def _deep_values(path: Media, unloaded: ImageFile.ImageFile) -> np.ndarray:
+    """[H, W] of grey, or [H, W, 3] of colour."""
+    values = np.asarray(unloaded)
+    if values.ndim == 2:
+        return values
+    with _as_file(path) as file, open_image(file) as again:
+        return (values.astype(np.uint16) << 8 | depth.low_bytes(again))[..., :3]
+
+
+def _in_8_bits(path: Media, stored: ImageFile.ImageFile, scale: ValueRange | None) -> Image.Image:
+    """Loads the image. Pillow's own conversion would clip deep grey at 255."""
+    needs_low_bytes = scale is not None and scale[:2] != (0, 65535) and depth.is_deep_colour(stored)
+    if not (needs_low_bytes or depth.is_deep_grey(stored)):
+        stored.load()
+        return stored
+    image = Image.fromarray(depth.to_8_bits(_deep_values(path, stored), scale))
+    if stored.mode == "RGBA":
+        image.putalpha(stored.getchannel("A"))
+    return image
 
 
 def load_upright(path: str) -> tuple[Image.Image, str | None]:
@@ -80,12 +120,12 @@ def _turn(loaded: Image.Image) -> Image.Transpose | None:
     return None if loaded.format == "TIFF" else _UPRIGHT.get(_orientation(loaded))
 
 
-def read_size(path: str) -> Size:
+def read_size(path: Media) -> Size:
     with _opened(path) as image:
         return _upright_size(image)
 
 
-def _by_quick_jpeg(path: str) -> np.ndarray | None:
+def _by_quick_jpeg(path: Media) -> np.ndarray | None:
     """None leaves the file to Pillow, which also names any fault."""
     raw = quick_jpeg.read(path, min(MAX_PIXELS, Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
     if raw is not None and quick_jpeg.may_be_turned(raw):
@@ -95,13 +135,13 @@ def _by_quick_jpeg(path: str) -> np.ndarray | None:
     return None if raw is None else quick_jpeg.decode(raw)
 
 
-def open_image(file: BinaryIO) -> Image.Image:
+def open_image(file: BinaryIO) -> ImageFile.ImageFile:
     """Not from a path, with which Pillow maps the file and scrambles a TIFF that is turned."""
     return Image.open(without_large_metadata(file), formats=readable_formats())
 
 
 @contextmanager
-def _opened(path: str | BinaryIO) -> Iterator[Image.Image]:
+def _opened(path: Media) -> Iterator[ImageFile.ImageFile]:
     try:
         with _as_file(path) as file, open_image(file) as image:
             if image.width * image.height > MAX_PIXELS:
@@ -111,17 +151,21 @@ def _opened(path: str | BinaryIO) -> Iterator[Image.Image]:
         if isinstance(error, MemoryError) or getattr(error, "errno", None) in _PASSING:
             annotate(error, f"Raised while reading {path}.")
             raise
-        raise BadImage(
-            f"Cannot read the image {path}: {_cause(path, error)}.\nReplace or remove it. In "
-            "training, but not in prediction, loader.on_error=skip leaves such files out."
-        ) from None
+        way_out = (
+            "Give the values of black and white, as in 'dataset.range=[0,4095]'."
+            if isinstance(error, depth.OutOfRange)
+            else "Replace or remove it. In training, but not in prediction, loader.on_error=skip "
+            "leaves such files out."
+        )
+        fault = f"Cannot read the image {path}: {_cause(path, error)}."
+        raise BadImage(f"{fault}\n{way_out}") from None
 
 
-def _as_file(path: str | BinaryIO) -> AbstractContextManager[BinaryIO]:
+def _as_file(path: Media) -> AbstractContextManager[BinaryIO]:
     return open(path, "rb") if isinstance(path, str | os.PathLike) else nullcontext(path)
 
 
-def _cause(path: str | BinaryIO, error: Exception) -> str:
+def _cause(path: Media, error: Exception) -> str:
     if isinstance(error, Image.DecompressionBombError):
         limit = min(MAX_PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
         return f"it is past the limit of {limit:,} pixels"
@@ -154,27 +198,11 @@ def _upright_size(image: Image.Image) -> Size:
 
 
 def _in_mode(image: Image.Image, mode: str) -> Image.Image:
-    if image.mode[0] in "IF":  # Pillow's own conversion would clip these at 255
-        image = Image.fromarray(_to_8_bits(np.asarray(image)))
-    elif image.has_transparency_data:  # what lies under transparent pixels is arbitrary
+    if image.has_transparency_data:  # what lies under transparent pixels is arbitrary
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     elif image.mode == "LAB":
         image = image.convert("RGB")
     return image if image.mode == mode else image.convert(mode)
-
-
-def _to_8_bits(values: np.ndarray) -> np.ndarray:
-    least, most, is_float = values.min(), values.max(), values.dtype.kind == "f"
-    if not is_float:
-        white = 65535
-    elif most < 2:  # floats that end a little above 1 could be on either scale, and are refused
-        white = 1
-    else:
-        white = 255
-    if not 0 <= least <= most <= white:
-        known = "0 to 1, or 0 to 255" if is_float else "0 to 65535"
-        raise ValueError(f"its values run from {least:g} to {most:g}, not from {known}")
-    return np.rint(values * np.float32(255 / white)).astype(np.uint8)
 
 
 def _planes(image: Image.Image) -> np.ndarray:

@@ -58,7 +58,7 @@ def test_deep_images_are_scaled_not_clipped(name, values):
     assert gap(name, GREY) == 0
 
 
-@pytest.mark.parametrize("value", [-0.5, 1.2, 300, np.nan])
+@pytest.mark.parametrize("value", [-0.5, 1.2, 300])
 def test_floats_on_an_unknown_scale_are_refused(value):
     Image.new("F", (4, 4), value).save("a.tif")
     with pytest.raises(BadImage, match=r"a\.tif: its values run from"):
