@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from datamod.compat.released import alias_underscored
 from datamod.compat.torch import given_num_samples
 from datamod.errors import ConfigError, is_integer, require_count, require_flag
 from datamod.indices import Floats, Indices, as_indices
@@ -62,12 +61,8 @@ class ArraySampler(data.Sampler[int]):
 
     # What follows is for the loader.
 
-    _order, _describe = order, describe
-
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        alias_underscored(cls, "order")
-        alias_underscored(cls, "describe")
         if _own_order(cls) and "unseeded_blocks" not in vars(cls):  # torch's draws would skip it
             cls.unseeded_blocks = ArraySampler.unseeded_blocks  # type: ignore[method-assign]
 
@@ -97,12 +92,11 @@ class ArraySampler(data.Sampler[int]):
         return order
 
 
-def _own_order(cls: type) -> Any:
+def _own_order(cls: Any) -> Any:
     """The `order(key)` that this very class defines, if any. It may use the name for other ends."""
-    for name in ("order", "_order"):
-        method = getattr(cls, name) if name in vars(cls) else None
-        if callable(method) and list(inspect.signature(method).parameters) != ["self"]:
-            return vars(cls)[name]
+    method = cls.order if "order" in vars(cls) else None
+    if callable(method) and list(inspect.signature(method).parameters) != ["self"]:
+        return vars(cls)["order"]
     return None
 
 
