@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from datamod.errors import ConfigError
 
@@ -19,6 +20,15 @@ _NAMES_A_USER = ("abfs", "az", "ftp", "hdfs", "sftp", "smb", "ssh", "webhdfs", "
 
 def is_url(path: object) -> bool:
     return isinstance(path, str) and _URL.match(path) is not None
+
+
+def is_web(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
+def decoded(url: str, name: str) -> str:
+    """A file's own name, from how it is written below `url`. Only the web escapes names."""
+    return unquote(name) if is_web(url) else name
 
 
 def split_query(url: str) -> tuple[str, str]:

@@ -8,6 +8,7 @@ import shutil
 import stat
 import sys
 import time
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -18,7 +19,14 @@ import numpy as np
 from filelock import Timeout
 
 from datamod.config.urls import is_url
-from datamod.datasets.cache.entries import VERSION, Draft, Entry, open_entry
+from datamod.datasets.cache.entries import (
+    MANIFEST,
+    VERSION,
+    Draft,
+    Entry,
+    open_entry,
+    read_manifest,
+)
 from datamod.datasets.cache.places import ID_LENGTH, Place, cache_folder, places, show_size
 from datamod.errors import ConfigError
 
@@ -119,6 +127,28 @@ def arrays_of(
         return meta
 
     return cached(kind, label, files, settings, build, nbytes) if wanted else Entry(*read())
+
+
+def last_used(kind: str, source: str) -> Entry | None:
+    """The entry of this source that was opened last, if it is whole."""
+    used = {}
+    for place in places():
+        content = read_manifest(place.entry)
+        if content and (content["kind"], content["source"]) == (kind, source):
+            with suppress(FileNotFoundError):
+                used[place.entry] = (place.entry / MANIFEST).stat().st_mtime_ns
+    return open_entry(max(used, key=used.__getitem__)) if used else None
+
+
+@contextmanager
+def scratch_draft(label: str) -> Iterator[Draft]:
+    """Room in the cache for files whose entry is known only once they have been written."""
+    place = Place(uuid.uuid4().hex[:ID_LENGTH])
+    try:
+        with place.own_draft() as folder:
+            yield Draft(folder)
+    except OSError as error:
+        raise ConfigError(str(_refusal(label, error))) from None
 
 
 def _stamp(files: Files) -> tuple[str, int]:

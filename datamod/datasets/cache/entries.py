@@ -1,11 +1,13 @@
 """The stored form of an entry: a raw file for each array, and a manifest that describes them."""
 
 import errno
+import hashlib
 import json
 import math
 import os
 import time
 import zlib
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +17,7 @@ import numpy as np
 
 VERSION = 1
 MANIFEST = "entry.json"
+_CHECKED = "checked"  # holds the sizes and times that the files had when they were last read
 _BLOCK = 1 << 20
 
 
@@ -32,6 +35,15 @@ class Draft:
         self.folder = folder
         self._arrays: dict[str, dict[str, Any]] = {}
         self._maps: list[np.memmap] = []
+        self._files: list[str] = []
+
+    def file(self, name: str) -> Path:
+        """A new, empty file for the builder to fill. It is checked as the arrays are."""
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(exist_ok=False)
+        self._files.append(name)
+        return path
 
     def array(self, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         """A writable memory map, filled with zeros."""
@@ -75,15 +87,15 @@ class Draft:
         """Put everything on the disk, the manifest last."""
         while self._maps:
             self._maps.pop().flush()
-        # Set back, so that any later write changes it, however coarse the file system's clock is.
-        written = int(time.time()) - 4
         for array in self._arrays.values():
             path = self.folder / array["file"]
-            with path.open("r+b") as file:
-                os.fsync(file.fileno())
-            os.utime(path, (written, written))
-            array.update(mtime_ns=path.stat().st_mtime_ns, crc=_crc(path))
-        content = {"kind": kind, "source": source, "arrays": self._arrays, "meta": meta}
+            crc = _settle(path)
+            array.update(mtime_ns=path.stat().st_mtime_ns, crc=crc)
+        content: dict[str, Any] = {"kind": kind, "source": source}
+        content |= {"arrays": self._arrays, "meta": meta}
+        if self._files:
+            content["files"] = {name: _settle(self.folder / name) for name in self._files}
+        (self.folder / _CHECKED).write_bytes(_stamp(self.folder, _checksums(content)))
         content = json.loads(json.dumps(content))  # as a reader will see it
         manifest = {"version": VERSION, "crc": _json_crc(content), "content": content}
         with (self.folder / MANIFEST).open("wb") as out:
@@ -106,26 +118,60 @@ def open_entry(folder: Path) -> Entry | None:
     if (content := read_manifest(folder)) is None:
         return None
     try:
-        arrays = {name: _open_array(folder, **each) for name, each in content["arrays"].items()}
-    except (FileNotFoundError, PermissionError, ValueError):
+        if not _is_intact(folder, _checksums(content)):
+            return None
+        arrays = {name: _open_array(folder, each) for name, each in content["arrays"].items()}
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError, ValueError):
         return None
     with suppress(OSError):  # the cache may be read-only
         os.utime(folder / MANIFEST)  # its last use
     return Entry(arrays, content["meta"], folder)
 
 
-def _open_array(
-    folder: Path, file: str, shape: list[int], dtype: str, mtime_ns: int, crc: int
-) -> np.ndarray:
+def _open_array(folder: Path, array: dict[str, Any]) -> np.ndarray:
     from datamod.sources.mapped import map_file  # it brings torch, which a listing does not need
 
-    path = folder / file
-    status = path.stat()
-    is_cut = status.st_size != math.prod(shape) * np.dtype(dtype).itemsize
-    # Only a file that was written to, or copied, is worth reading through.
-    if is_cut or (status.st_mtime_ns != mtime_ns and _crc(path) != crc):
-        raise ValueError(f"{path} is damaged")
-    return map_file(path, dtype, tuple(shape))
+    path, shape, dtype = folder / array["file"], tuple(array["shape"]), array["dtype"]
+    if path.stat().st_size != math.prod(shape) * np.dtype(dtype).itemsize:
+        raise ValueError(f"{path} does not fit its shape")
+    return map_file(path, dtype, shape)
+
+
+def _checksums(content: dict[str, Any]) -> dict[str, int]:
+    """The checksum of each file that a manifest describes."""
+    arrays = {array["file"]: array["crc"] for array in content["arrays"].values()}
+    return arrays | dict(content.get("files", {}))
+
+
+def _is_intact(folder: Path, checksums: dict[str, int]) -> bool:
+    """The files are read through only if they were written to or copied since they last were."""
+    stamp = _stamp(folder, checksums)
+    with suppress(OSError):
+        if (folder / _CHECKED).read_bytes() == stamp:
+            return True
+    if any(_crc(folder / name) != crc for name, crc in checksums.items()):
+        return False
+    with suppress(OSError):  # the cache may be read-only
+        (folder / _CHECKED).write_bytes(stamp)
+    return True
+
+
+def _stamp(folder: Path, names: Iterable[str]) -> bytes:
+    digest = hashlib.sha256()
+    for name in names:
+        status = os.stat(os.path.join(folder, name))
+        digest.update(b"%d %d %d," % (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return digest.digest()
+
+
+def _settle(path: Path) -> int:
+    """Puts a finished file on the disk, and returns its checksum."""
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+    # Set back, so that any later write changes it, however coarse the file system's clock is.
+    written = int(time.time()) - 4
+    os.utime(path, (written, written))
+    return _crc(path)
 
 
 def _reserve(file: BinaryIO, nbytes: int) -> None:

@@ -1,21 +1,25 @@
 """One face for pyarrow's file systems and fsspec's, and a client for each process."""
 
 import os
+import re
 import shutil
 import threading
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Callable
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 from urllib.parse import parse_qsl, unquote
 
-from datamod.config.urls import is_url, split_query, with_secrets, without_secrets
+from datamod.config.urls import is_url, is_web, split_query, with_secrets, without_secrets
+from datamod.datasets.remote.web import as_sent, linked_names
 from datamod.errors import ConfigError, suggest
 
+T = TypeVar("T")
 _OPEN_FILES = 4096  # a remote one holds no descriptor, and spares a request for each read
-_DEEPEST_PAGE = 8
+_DEEPEST_PAGE = 32
 _COPIED = 8 << 20
-_WEB = ("http://", "https://")
 _VERSION_KEYS = (
     "ETag",
     "etag",
@@ -27,25 +31,34 @@ _VERSION_KEYS = (
     "mtime",
 )
 _QUERY_KEYS = ("endpoint_override", "scheme", "region", "anonymous")
+_WRONG_REGION = re.compile(r"status 30[17]|status 400|Redirect|AuthorizationHeaderMalformed")
+_RIGHT_REGION = re.compile(r"bucket is located in '([a-z0-9-]+)'")
 
 
 class StoredFile(NamedTuple):
     url: str  # or a local path
     size: int | None  # None if a web server does not say
-    version: str  # changes when it is written
+    version: str  # changes when it is written; empty if the store does not say
     modified: float = 0.0  # seconds since 1970, where `version` is no finer than those
+
+
+# What lies in a folder, by its path from there: a folder's ends with a slash. The value is None
+# where the listing gives only the name.
+Listing = dict[str, StoredFile | None]
 
 
 class Client(Protocol):
     def stat(self, url: str) -> StoredFile | None:
         """None for a folder. Raises FileNotFoundError."""
 
-    def below(self, folder: str, depth: int | None) -> list[str | StoredFile]:
-        """The files in it, by their paths from there. Just a path if the listing says no more."""
+    def below(self, folder: str, depth: int | None) -> Listing: ...
 
     def read(self, url: str, start: int, stop: int) -> bytes: ...
 
     def download(self, url: str, target: Path) -> None: ...
+
+    def forget(self) -> None:
+        """Drops what it remembers of files, as they may have been written again."""
 
 
 class ArrowClient:
@@ -63,13 +76,24 @@ class ArrowClient:
             raise FileNotFoundError(url)
         return self._described(url, info) if info.is_file else None
 
-    def below(self, folder: str, depth: int | None) -> list[str | StoredFile]:
+    def below(self, folder: str, depth: int | None) -> Listing:
         from pyarrow.fs import FileSelector
 
         root = self._path(folder)
         listed = self._system.get_file_info(FileSelector(root, recursive=depth != 1))
-        files = (info for info in listed if info.is_file)
-        return [self._described(info.path[len(root) :].lstrip("/"), info) for info in files]
+        found: Listing = {}
+        for info in listed:
+            name = info.path[len(root) :].lstrip("/")
+            if info.is_file:
+                found[name] = self._described(name, info)
+            else:
+                found[name + "/"] = None
+        if self._is_local:  # pyarrow passes over broken links
+            for inner in ["", *(name for name in found if name.endswith("/") and depth != 1)]:
+                for entry in os.scandir(os.path.join(root, inner)):
+                    if entry.is_symlink() and not os.path.exists(entry):
+                        found[inner + entry.name] = None
+        return found
 
     def read(self, url: str, start: int, stop: int) -> bytes:
         try:
@@ -86,6 +110,15 @@ class ArrowClient:
     def forget(self) -> None:
         self._open.cache_clear()
 
+    def bucket_region(self, url: str) -> str | None:
+        """Where the endpoint says that the bucket lies, if that is not the client's region."""
+        try:
+            self._system.get_file_info(self._path(url).partition("/")[0])
+        except OSError as error:  # only its text has the header x-amz-bucket-region
+            if found := _RIGHT_REGION.search(str(error)):
+                return found[1]
+        return None
+
     def _path(self, url: str) -> str:
         if self._is_local:
             return url
@@ -100,62 +133,143 @@ class ArrowClient:
 
 
 class FsspecClient:
-    def __init__(self, url: str, timeout: float) -> None:
+    def __init__(self, url: str, **keywords: Any) -> None:
         from fsspec.core import url_to_fs
 
-        self._is_web, keywords = url.startswith(_WEB), {}
-        if self._is_web:
-            from aiohttp import ClientTimeout
-
-            limits = ClientTimeout(total=None, sock_connect=timeout, sock_read=timeout)
-            # Ranges and sizes must be those of the file, and not of a compressed reply.
-            headers = {"Accept-Encoding": "identity"}
-            keywords = {"client_kwargs": {"timeout": limits, "trust_env": True, "headers": headers}}
         self._system = url_to_fs(with_secrets(url), skip_instance_cache=True, **keywords)[0]
 
     def stat(self, url: str) -> StoredFile | None:
-        if self._is_web and split_query(url)[0].endswith("/"):
-            return None
         self._system.invalidate_cache()
-        try:
-            info = self._system.info(with_secrets(url))
-        except FileNotFoundError as error:  # on the web, fsspec says so of every failure
-            cause = error.__cause__
-            if self._is_web and cause and getattr(cause, "status", None) not in (404, 410):
-                raise cause from None
-            raise
-        return None if info["type"] == "directory" else self._described(url, info)
+        return _described(url, self._system.info(self._path(url)))
 
-    def below(self, folder: str, depth: int | None) -> list[str | StoredFile]:
-        if self._is_web:
-            return list(self._linked(*split_query(folder), depth or _DEEPEST_PAGE))
-        root = self._system.info(folder := with_secrets(folder))["name"].rstrip("/")
+    def below(self, folder: str, depth: int | None) -> Listing:
+        path = self._path(folder)
+        root = self._system.info(path)["name"].rstrip("/")
+        found: Listing = {}
         # By default, a folder that cannot be listed would be passed over.
-        walked = self._system.walk(folder, depth, on_error="raise", detail=True)
-        infos = (info for _, _, files in walked for info in files.values())
-        return [self._described(info["name"][len(root) :].lstrip("/"), info) for info in infos]
-
-    def _linked(self, folder: str, query: str, depth: int) -> Iterator[str]:
-        """What a server's page of a folder links to, inside that folder."""
-        page = with_secrets(folder + query)
-        for link in self._system.ls(page, detail=False):
-            name = link.removeprefix(page.rstrip("/")).lstrip("/").removeprefix("./")
-            if not name or "?" in name or "#" in name or name.startswith(".") or is_url(name):
-                continue
-            if not name.endswith("/"):
-                yield name
-            elif depth > 1:
-                yield from (name + each for each in self._linked(folder + name, query, depth - 1))
+        for _, folders, files in self._system.walk(path, depth, on_error="raise", detail=True):
+            for info in (*folders.values(), *files.values()):
+                name = info["name"][len(root) :].strip("/")
+                file = _described(name, info)
+                found[name if file else name + "/"] = file
+        return found
 
     def read(self, url: str, start: int, stop: int) -> bytes:
-        return self._system.cat_file(with_secrets(url), start=start, end=stop)  # type: ignore[no-any-return]
+        return self._system.cat_file(self._path(url), start=start, end=stop)  # type: ignore[no-any-return]
 
     def download(self, url: str, target: Path) -> None:
-        self._system.get_file(with_secrets(url), str(target))
+        self._system.get_file(self._path(url), str(target))
 
-    def _described(self, url: str, info: dict[str, Any]) -> StoredFile:
-        version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
-        return StoredFile(url, info.get("size"), version)
+    def forget(self) -> None:
+        self._system.invalidate_cache()
+
+    def _path(self, url: str) -> str:
+        return with_secrets(url)
+
+
+class WebClient(FsspecClient):
+    """For http:// and https://. URLs are sent as they are spelt, since a signature covers that."""
+
+    def __init__(self, url: str, timeout: float) -> None:
+        from aiohttp import ClientTimeout
+
+        session = {
+            "timeout": ClientTimeout(total=None, sock_connect=timeout, sock_read=timeout),
+            "trust_env": True,
+            "requote_redirect_url": False,
+            # Ranges and sizes must be those of the file, and not of a compressed reply.
+            "headers": {"Accept-Encoding": "identity"},
+        }
+        super().__init__(url, encoded=True, client_kwargs=session)
+
+    def stat(self, url: str) -> StoredFile | None:
+        if split_query(url)[0].endswith("/"):
+            return None
+        try:
+            return super().stat(url)
+        except FileNotFoundError as error:  # fsspec says so of every failure
+            cause = error.__cause__
+            if cause and getattr(cause, "status", None) not in (404, 410):
+                raise cause from None
+            raise
+
+    def below(self, folder: str, depth: int | None) -> Listing:
+        return dict.fromkeys(self._linked(*split_query(folder), depth, 1))
+
+    def _linked(self, folder: str, query: str, depth: int | None, level: int) -> list[str]:
+        if level > _DEEPEST_PAGE:
+            raise ConfigError(
+                f"{folder} lies {_DEEPEST_PAGE} folders deep, so its pages may link in a circle.\n"
+                "Name the files with a glob, such as */*.csv."
+            )
+        page = self._system.cat_file(self._path(folder + query))
+        names = []
+        for name in linked_names(page, folder):
+            if name.startswith("."):  # a server may list what it will not send
+                names.append(name.rstrip("/") + "/")
+                continue
+            names.append(name)
+            if name.endswith("/") and level != depth:
+                inner = self._linked(folder + name, query, depth, level + 1)
+                names += [name + each for each in inner]
+        return names
+
+    def _path(self, url: str) -> str:
+        return as_sent(with_secrets(url))
+
+
+class HubClient(FsspecClient):
+    """For repositories at hf://, each of which is read at one commit.
+
+    A commit never changes, so a folder is listed once. The Hub allows few such requests.
+    """
+
+    def __init__(self, url: str) -> None:
+        super().__init__(url)
+        self._commit = cache(self._latest_commit)
+        self._lock = threading.Lock()  # or each thread would make the same requests
+
+    def stat(self, url: str) -> StoredFile | None:
+        path = self._path(url)
+        with self._lock:
+            return _described(url, self._system.info(path))
+
+    def read(self, url: str, start: int, stop: int) -> bytes:
+        self.stat(url)
+        path = self._path(url)
+        return self._system.cat_file(path, start, stop, cache_type="none")  # type: ignore[no-any-return]
+
+    def forget(self) -> None:
+        self._commit.cache_clear()
+
+    def _path(self, url: str) -> str:
+        with self._lock:
+            try:
+                at = self._system.resolve_path(url)
+            except ValueError:  # it names no repository
+                raise FileNotFoundError(url) from None
+            commit = self._commit(at.repo_type, at.repo_id, at.revision)
+            kind = "" if at.repo_type == "model" else f"{at.repo_type}s/"
+            path = f"{kind}{at.repo_id}@{commit}/{at.path_in_repo}"
+            self._system.resolve_path(path)  # which asks once whether the commit exists
+        return path
+
+    def _latest_commit(self, kind: str, repository: str, revision: str) -> str:
+        from huggingface_hub import HfApi
+
+        api = HfApi(self._system.endpoint, self._system.token)
+        return str(api.repo_info(repository, repo_type=kind, revision=revision).sha)
+
+
+def _described(url: str, info: dict[str, Any]) -> StoredFile | None:
+    if info["type"] == "directory":
+        return None
+    key = next(filter(info.get, _VERSION_KEYS), "")
+    modified = 0.0
+    if key == "Last-Modified":
+        with suppress(ValueError):
+            modified = parsedate_to_datetime(info[key]).timestamp()
+    return StoredFile(url, info.get("size"), str(info.get(key, "")), modified)
 
 
 # A forked process that used its parent's client would share its connections, and could be given
@@ -164,23 +278,40 @@ _clients: dict[tuple[Any, ...], Client] = {}
 _locks: dict[int, threading.Lock] = {}
 
 
-def client_for(url: str, timeout: float) -> Client:
+def send(url: str, timeout: float, request: Callable[[Client], T]) -> T:
+    """What `request` gets from this process's client for the URL."""
     base, query = split_query(url)
     scheme, _, rest = base.partition("://") if is_url(url) else ("", "", "")
-    account = map(os.environ.get, ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_ACCESS_KEY_ID"))
+    account = (s3_endpoint(), os.environ.get("AWS_ACCESS_KEY_ID"))
     host = rest if "::" in base else rest.partition("/")[0]  # a chain opens a file of its own
     key = (os.getpid(), scheme, host, scheme == "s3" and query, timeout, *account)
     with _locks.setdefault(os.getpid(), threading.Lock()):
         if key not in _clients:
             _clients[key] = _new_client(scheme, url, timeout)
-        return _clients[key]
+        client = _clients[key]
+    try:
+        return request(client)
+    except OSError as error:
+        may_be_elsewhere = scheme == "s3" and _WRONG_REGION.search(str(error))
+        if not (may_be_elsewhere and isinstance(client, ArrowClient)):
+            raise
+        if (region := client.bucket_region(url)) is None:
+            raise
+    # Only the region changes: an endpoint that was given stays.
+    client = _clients[key] = ArrowClient(_s3(url, timeout, region), is_local=False)
+    return request(client)
 
 
-def forget_open_files() -> None:
+def forget_files() -> None:
     """Before files are looked for, as they may have been written again."""
     for key, client in list(_clients.items()):
-        if key[0] == os.getpid() and isinstance(client, ArrowClient):
+        if key[0] == os.getpid():
             client.forget()
+
+
+def s3_endpoint() -> str | None:
+    """The one that the environment gives in place of Amazon's."""
+    return os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL") or None
 
 
 def _new_client(scheme: str, url: str, timeout: float) -> Client:
@@ -191,15 +322,19 @@ def _new_client(scheme: str, url: str, timeout: float) -> Client:
     try:
         if scheme == "s3":
             return ArrowClient(_s3(url, timeout), is_local=False)
+        if is_web(url):
+            return WebClient(url, timeout)
+        if scheme == "hf" and not url.startswith("hf://buckets/"):
+            return HubClient(url)
         # Also for gs://, as pyarrow starts to download each file that it opens, holding the GIL.
-        return FsspecClient(url, timeout)
+        return FsspecClient(url)
     except ConfigError:
         raise
     except (ImportError, ValueError) as error:  # fsspec names the package that it needs
         raise ConfigError(f"Cannot open {url}: {without_secrets(str(error), url)}") from None
 
 
-def _s3(url: str, timeout: float) -> Any:
+def _s3(url: str, timeout: float, region: str | None = None) -> Any:
     from pyarrow import fs
 
     keys, variable = _query_keys(url), os.environ.get
@@ -208,10 +343,10 @@ def _s3(url: str, timeout: float) -> Any:
         keys["access_key"], _, keys["secret_key"] = map(unquote, user.partition(":"))
     else:
         bucket = split_query(url)[0].partition("://")[2]
-    keys.setdefault(
-        "endpoint_override", variable("AWS_ENDPOINT_URL_S3") or variable("AWS_ENDPOINT_URL") or None
-    )
-    if "region" not in keys:
+    keys.setdefault("endpoint_override", s3_endpoint())
+    if region:
+        keys["region"] = region
+    elif "region" not in keys:
         region = variable("AWS_REGION") or variable("AWS_DEFAULT_REGION")
         is_amazon = keys["endpoint_override"] is None
         keys["region"] = region or (

@@ -4,35 +4,47 @@ import os
 import re
 import time
 from collections.abc import Callable
-from itertools import chain, islice
+from itertools import chain
+from pathlib import Path, PurePath
 from typing import Any
 
-from datamod.config.urls import is_url, split_query
-from datamod.datasets.remote.clients import StoredFile, forget_open_files
+from datamod.config.urls import decoded, is_url, split_query
+from datamod.datasets.remote.clients import StoredFile, forget_files
+from datamod.datasets.remote.lakes import live_check
 from datamod.datasets.remote.storage import Storage, in_parallel
+from datamod.datasets.remote.trees import LocalTree, RemoteTree
 from datamod.datasets.stored_paths import stored_path
 from datamod.errors import ConfigError
 
 MAX_NAMES = 1_000_000
 _THREADS = 32
 _WILDCARD = re.compile(r"[*?]|\[[^/:]+\]")  # but not an IPv6 address
+_BRACE = re.compile(r"\{(-?\d+|[A-Za-z])\.\.(-?\d+|[A-Za-z])(?:\.\.-?(\d+))?\}|[{,}]")
 
 
 def find_files(
-    key: str, path: Any, storage: Storage, wanted: Callable[[str], bool] | None = None
+    key: str,
+    path: Any,
+    storage: Storage,
+    wanted: Callable[[str], bool] | None = None,
+    dead: list[str] | None = None,
 ) -> list[StoredFile]:
-    """A list keeps its order, and the rest is sorted. `wanted` narrows a folder's files."""
-    forget_open_files()
+    """A list keeps its order, and the rest is sorted. `wanted` narrows a folder's files.
+
+    A folder or a glob leaves out what a table's log has deleted, and adds it to `dead`.
+    """
+    forget_files()
+    dead = [] if dead is None else dead
 
     def named(url: str) -> list[StoredFile]:
         base, query = split_query(url)
         try:
             if _WILDCARD.search(base) and not os.path.exists(base):
-                found = _matches(base, query, storage)
+                found = _matches(base, query, storage, dead)
             elif file := storage.stat(url):
                 return [file]
             else:
-                found = _listed(base, query, None, wanted, storage)
+                found = _listed(base, query, None, wanted, storage, dead)
         except FileNotFoundError:
             found = []
         if not found:
@@ -69,20 +81,42 @@ def _spelled_out(key: str, path: Any) -> list[str]:
         if local.exists():
             return [base]
     try:
-        names = list(islice(braceexpand(base, escape=False), MAX_NAMES + 1))
+        if _count_names(base) <= MAX_NAMES:
+            return [name + query for name in braceexpand(base, escape=False)]
     except ValueError:
         raise ConfigError(f"{key}={path} has a brace without its partner.\nMend it.") from None
-    if len(names) > MAX_NAMES:
-        raise ConfigError(f"{key}={path} lists over {MAX_NAMES:,} files.\nUse a glob or a folder.")
-    return [name + query for name in names]
+    raise ConfigError(f"{key}={path} lists over {MAX_NAMES:,} files.\nUse a glob or a folder.")
 
 
-def _matches(pattern: str, query: str, storage: Storage) -> list[StoredFile]:
+def _count_names(pattern: str) -> int:
+    """How many names the braces stand for. braceexpand would make them all before the first."""
+    outer: list[tuple[int, int]] = []
+    earlier, current = 0, 1  # of the innermost list: its finished items, and the one being read
+    for mark in _BRACE.finditer(pattern):
+        if mark[1]:
+            first, last = (ord(end) if end.isalpha() else int(end) for end in mark.group(1, 2))
+            current *= abs(last - first) // (int(mark[3] or 1) or 1) + 1
+        elif mark[0] == "{":
+            outer.append((earlier, current))
+            earlier, current = 0, 1
+        elif outer and mark[0] == ",":
+            earlier, current = earlier + current, 1
+        elif outer:
+            inner = earlier + current
+            earlier, current = outer.pop()
+            current *= inner
+    if outer:
+        raise ValueError("a brace is left open")
+    return current
+
+
+def _matches(pattern: str, query: str, storage: Storage, dead: list[str]) -> list[StoredFile]:
     from fsspec.utils import glob_translate
 
     rest = pattern[len(root := folder_of(pattern)) :]
     depth = None if "**" in rest else rest.count("/") + 1
-    return _listed(root, query, depth, re.compile(glob_translate(rest)).match, storage)
+    matches = re.compile(glob_translate(decoded(root, rest))).match
+    return _listed(root, query, depth, matches, storage, dead)
 
 
 def _listed(
@@ -91,25 +125,42 @@ def _listed(
     depth: int | None,
     wanted: Callable[[str], Any] | None,
     storage: Storage,
+    dead: list[str],
 ) -> list[StoredFile]:
     folder = folder.rstrip("/") + "/"
-    found = {
-        each if isinstance(each, str) else each.url: each
-        for each in storage.below(folder + query, depth)
-    }
-    chosen = (name for name in found if not wanted or (wanted(name) and not _is_hidden(name)))
-    names = sorted(chosen, key=_natural)
+    found = storage.below(folder + query, depth)
+    if is_url(folder):
+        tree = RemoteTree(storage, folder + query, found, depth)
+        root: PurePath = tree.root
+        is_live = live_check(tree, root)
+    else:
+        root = Path(os.path.abspath(folder))
+        is_live = live_check(LocalTree(), root)
+    names = []
+    for name in sorted(found, key=_natural):
+        plain = decoded(folder, name)
+        if name.endswith("/") or (wanted and (is_hidden(plain) or not wanted(plain))):
+            continue
+        if is_live(root / plain):
+            names.append(name)
+        else:
+            dead.append(folder + name)
 
     def described(name: str) -> StoredFile | None:
-        url, each = folder + name + query, found[name]
-        return storage.stat(url) if isinstance(each, str) else each._replace(url=url)
+        url, file = folder + name + query, found[name]
+        try:
+            return file._replace(url=url) if file else storage.stat(url)
+        except FileNotFoundError:
+            raise ConfigError(
+                f"{url} is listed in its folder, but is missing.\nRestore it, or remove the link."
+            ) from None
 
-    needs_requests = any(isinstance(each, str) for each in found.values())
+    needs_requests = not all(found[name] for name in names)
     files = in_parallel(described, names, _THREADS) if needs_requests else map(described, names)
     return list(filter(None, files))
 
 
-def _is_hidden(name: str) -> bool:
+def is_hidden(name: str) -> bool:
     return any(part.startswith((".", "~$", "__MACOSX")) for part in name.split("/"))
 
 

@@ -1,23 +1,34 @@
 """A copy in the cache of what a URL names, for readers that take local files."""
 
 import copy
-import re
+import hashlib
+import logging
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
-from urllib.parse import unquote
 
-from datamod.config.urls import is_url, split_query
-from datamod.datasets.cache import Draft, cached
-from datamod.datasets.remote.clients import StoredFile
-from datamod.datasets.remote.listing import find_files, folder_of, outwait_clock
-from datamod.datasets.remote.storage import Storage, in_parallel
+from braceexpand import braceexpand
+
+from datamod.config.urls import decoded, is_url, split_query, without_secrets
+from datamod.datasets.cache import Draft, Entry, cached, last_used, scratch_draft
+from datamod.datasets.remote.clients import StoredFile, s3_endpoint
+from datamod.datasets.remote.listing import find_files, folder_of, is_hidden, outwait_clock
+from datamod.datasets.remote.storage import BusyError, Storage, UnreachableError, in_parallel
 from datamod.errors import ConfigError
 from datamod.system.progress import progress_bar
+
+log = logging.getLogger("datamod")
 
 T = TypeVar("T")
 _PATH_KEYS = ("path", "root")
 _THREADS = 16
+_FEW_RETRIES = 2  # before a copy stands in for a server that does not answer
+
+
+class _ChangedMeanwhile(Exception):
+    """The files' versions after a download are not those from before it."""
 
 
 def with_local_files(option: T) -> T:
@@ -42,41 +53,107 @@ def mirrored(key: str, url: str, storage: Storage) -> str:
     """A local file, folder or glob with the same names. It is fetched again if it has changed."""
     if url.startswith("file://"):
         return url.removeprefix("file://")
-    files, pattern = find_files(key, url, storage), split_query(url)[0].rstrip("/")
+    files = None
+    try:
+        files = find_files(key, url, replace(storage, retries=_FEW_RETRIES))
+    except UnreachableError as error:
+        entry = last_used("download", url)
+        if entry and entry.meta.get("store") == _store_of(url):
+            cause = str(error).partition("\n")[0]
+            log.warning("%s\nUsing the copy in the cache, as it was at its last use.", cause)
+            return _local_path(entry)
+    except BusyError:
+        pass
+    return _local_path(_copy(key, url, files or find_files(key, url, storage), storage))
+
+
+def _copy(key: str, url: str, files: list[StoredFile], storage: Storage) -> Entry:
+    """The entry for the files' versions; or for their bytes, where versions tell nothing."""
+    pattern = split_query(url)[0].rstrip("/")
     root = folder_of(pattern)
-    if root.endswith("://"):  # a whole bucket
-        root = pattern[: pattern.index("://") + 3]
     names = [_local_name(file, root) for file in files]
+    meta = {"path": _local_pattern(key, url, pattern[len(root) :], names), "store": _store_of(url)}
+    settings = {"names": names, **meta}
+    nbytes = sum(file.size or 0 for file in files)
+
+    def download(draft: Draft) -> list[Path]:
+        targets = [_new_file(draft, url, name) for name in names]
+        fetches = in_parallel(lambda pair: storage.download(*pair), zip(files, targets), _THREADS)
+        with progress_bar(f"Downloading {url}", nbytes or None) as advance:
+            for _, file in zip(fetches, files):
+                advance(file.size or 0)
+        return targets
 
     def build(draft: Draft) -> dict[str, Any]:
-        def fetch(pair: tuple[StoredFile, str]) -> int:
-            file, target = pair[0], draft.folder / "files" / pair[1]
-            target.parent.mkdir(parents=True, exist_ok=True)
-            storage.download(file, target)
-            return file.size or 0
-
         outwait_clock(files)
-        with progress_bar(f"Downloading {url}", nbytes or None) as advance:
-            for size in in_parallel(fetch, zip(files, names), _THREADS):
-                advance(size)
-        return {}
+        download(draft)
+        if find_files(key, url, storage) != files:
+            raise _ChangedMeanwhile
+        return meta
 
-    nbytes = sum(file.size or 0 for file in files)
-    entry = cached("download", url, [], {"files": files, "names": names}, build, nbytes)
-    assert entry.folder is not None
-    if len(files) == 1 and names[0].count("/") == pattern[len(root) :].count("/"):
-        return str(entry.folder / "files" / names[0])
-    # Only what matched is there, so a wildcard can stand for a brace list.
-    rest = re.sub(r"\{.*\}", "*", pattern[len(root) :])
-    return str(entry.folder / "files" / _decoded(url, rest))
+    if all(file.version for file in files):
+        with suppress(_ChangedMeanwhile):
+            return cached("download", url, [], settings | {"files": files}, build, nbytes, False)
+    with scratch_draft(url) as scratch:
+        fetched = download(scratch)
+
+        def move(draft: Draft) -> dict[str, Any]:
+            for path, name in zip(fetched, names):
+                path.replace(_new_file(draft, url, name))
+            return meta
+
+        digests = {"digests": [_digest(path) for path in fetched]}
+        return cached("download", url, [], settings | digests, move, is_optional=False)
+
+
+def _store_of(url: str) -> str:
+    """What tells apart buckets of one name."""
+    endpoint = s3_endpoint() if url.startswith("s3://") else None
+    return without_secrets(endpoint or "")
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _new_file(draft: Draft, url: str, name: str) -> Path:
+    try:
+        return draft.file(f"files/{name}")
+    except FileExistsError:
+        raise ConfigError(
+            f"{url} has two files that would both be {name} on this disk.\nName only one of them."
+        ) from None
 
 
 def _local_name(file: StoredFile, root: str) -> str:
-    name = _decoded(file.url, split_query(file.url)[0][len(root) :])
+    name = decoded(file.url, split_query(file.url)[0][len(root) :])
     if ".." in PurePosixPath(name).parts or "\\" in name or Path(name).anchor:
         raise ConfigError(f"{file.url} has a name that leads out of its folder.\nRename it.")
     return name
 
 
-def _decoded(url: str, name: str) -> str:
-    return unquote(name) if url.startswith(("http://", "https://")) else name
+def _local_pattern(key: str, url: str, pattern: str, names: list[str]) -> str:
+    """The file, folder or glob that names all of the copy. `pattern` is the end of the URL."""
+    if len(names) == 1 and names[0].count("/") == pattern.count("/"):
+        return names[0]
+    if "{" not in pattern:
+        return decoded(url, pattern)
+    # Readers take no brace lists. Only what matched is there, so a wider glob finds the same.
+    last = ("*" + decoded(url, pattern).rpartition("}")[2]).rpartition("/")[2]
+    listed = {decoded(url, each) for each in braceexpand(pattern, escape=False)}
+    if any(str(folder) in listed for name in names for folder in PurePosixPath(name).parents):
+        return ""
+    for name in names:
+        is_private = "/_" in f"/{name}" and name.endswith(".parquet")
+        if name in listed and (is_hidden(name) or is_private):  # a glob would pass over it
+            raise ConfigError(
+                f"{key}={url} lists {name}, whose name marks it as hidden or private.\n"
+                "Rename it, or leave it out."
+            )
+    return f"**/{last}"
+
+
+def _local_path(entry: Entry) -> str:
+    assert entry.folder is not None
+    return str(entry.folder / "files" / entry.meta["path"])

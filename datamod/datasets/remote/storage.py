@@ -1,26 +1,41 @@
 """Requests with bounded retries, and errors that name the file and range."""
 
 import errno
-import os
 import random
-import time
+import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Generic, TypeVar
 
-from datamod.config.urls import is_url, without_secrets
-from datamod.datasets.remote.clients import Client, StoredFile, client_for
+from datamod.config.urls import is_url
+from datamod.datasets.remote.clients import Client, Listing, StoredFile, send
+from datamod.datasets.remote.failures import failure_of
 from datamod.errors import ConfigError, StorageError
 
 T = TypeVar("T")
 Item = TypeVar("Item")
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 10.0  # seconds
+LONGEST_WAIT = 600.0  # seconds, where a server asks for it
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _jitter = random.SystemRandom()  # the seeded generators are the samples'
+
+
+class DeniedError(StorageError):
+    """The server refuses access."""
+
+
+class BusyError(StorageError):
+    """The server answers with an error, which more attempts might outlast."""
+
+
+class UnreachableError(StorageError):
+    """The server does not answer."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +47,7 @@ class Storage:
         """None for a folder. Raises FileNotFoundError."""
         return self._ask(url, f"look up {url}", lambda client: client.stat(url))
 
-    def below(self, folder: str, depth: int | None = None) -> list[str | StoredFile]:
+    def below(self, folder: str, depth: int | None = None) -> Listing:
         return self._ask(folder, f"list {folder}", lambda client: client.below(folder, depth))
 
     def read(self, file: StoredFile, start: int, stop: int) -> bytes:
@@ -59,8 +74,6 @@ class Storage:
                 raise OSError(f"{size:,} of {file.size:,} bytes came")
 
         self._ask(file.url, f"download {file.url}", request, file)
-        with target.open("r+b") as written:
-            os.fsync(written.fileno())
 
     def require_unchanged(self, file: StoredFile) -> None:
         self._ask(file.url, f"look up {file.url}", lambda client: _compare(client, file))
@@ -69,27 +82,34 @@ class Storage:
         self, url: str, what: str, request: Callable[[Client], T], file: StoredFile | None = None
     ) -> T:
         attempts = 1 + self.retries if is_url(url) else 1
-        for attempt in range(attempts):
-            if attempt:
-                pause = min(FIRST_PAUSE * 2 ** (attempt - 1), LONGEST_PAUSE)
-                time.sleep(pause * _jitter.uniform(0.5, 1))
+        for attempt in range(1, attempts + 1):
             try:
-                return request(client_for(url, self.timeout))
+                return send(url, self.timeout, request)
             except (ConfigError, MemoryError):
                 raise
-            except Exception as error:  # each client has kinds of its own
+            except Exception as error:
                 if getattr(error, "errno", None) in DISK_FULL:
                     raise
-                is_absent = isinstance(error, FileNotFoundError)
-                cause = without_secrets(str(error), url).strip() or type(error).__name__
+                failure = failure_of(error, url)
             # Raised out here, since a client's own error may quote a secret.
-            if is_absent and file is None:
+            if failure.is_absent and file is None:
                 raise FileNotFoundError(url)
-            if file and attempt in (0, attempts - 1) and (fault := _fault_of(file, self.timeout)):
+            if failure.wait > LONGEST_WAIT:
+                raise StorageError(
+                    f"Cannot {what}: the server asks for a wait of {failure.wait:,.0f} seconds.\n"
+                    "Run again after that. A run goes on from its last checkpoint."
+                )
+            may_have_changed = attempt in (1, attempts) and not failure.wait
+            if file and may_have_changed and (fault := _fault_of(file, self.timeout)):
                 raise fault
-        tries = f", in {attempts} attempts" if attempts > 1 else ""
-        raise StorageError(
-            f"Cannot {what}{tries}: {cause[:300].rstrip('.')}.\n"
+            if failure.is_denied or attempt == attempts:
+                break
+            pause = min(FIRST_PAUSE * 2 ** (attempt - 1), LONGEST_PAUSE)
+            _pause(failure.wait + pause * _jitter.uniform(0.5, 1))
+        kind = BusyError if failure.is_answered else UnreachableError
+        tries = f", in {attempt} attempts" if attempt > 1 else ""
+        raise (DeniedError if failure.is_denied else kind)(
+            f"Cannot {what}{tries}: {failure.cause}.\n"
             "Check the storage and your access to it. A run goes on from its last checkpoint."
         )
 
@@ -116,22 +136,64 @@ def _compare(client: Client, file: StoredFile) -> None:
 def _fault_of(file: StoredFile, timeout: float) -> StorageError | None:
     """What no retry would mend."""
     try:
-        _compare(client_for(file.url, timeout), file)
+        send(file.url, timeout, partial(_compare, file=file))
     except Exception as error:
         return error if isinstance(error, StorageError) else None
     return None
 
 
-def in_parallel(work: Callable[[Item], T], items: Iterable[Item], threads: int) -> Iterator[T]:
-    """The results in order, with few of them waiting. The threads end with it."""
-    with ThreadPoolExecutor(threads) as pool:
-        running: deque[Future[T]] = deque()
+class _Task(threading.Thread, Generic[T]):
+    """One call on a thread of its own. It is a daemon, so a stalled request holds up no exit."""
+
+    def __init__(self, call: Callable[[], T]) -> None:
+        super().__init__(daemon=True)
+        self._call = call
+        self._outcome: Future[T] = Future()
+        self.is_cancelled = threading.Event()
+        self.start()
+
+    def run(self) -> None:
         try:
-            for item in items:
-                running.append(pool.submit(work, item))
-                if len(running) > threads:
-                    yield running.popleft().result()
-            while running:
-                yield running.popleft().result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+            self._outcome.set_result(self._call())
+        except BaseException as error:
+            self._outcome.set_exception(error)
+
+    def result(self) -> T:
+        self._outcome.exception()  # waits; an interrupted join() would mark the thread as ended
+        self.join()
+        return self._outcome.result()
+
+
+def _pause(seconds: float) -> None:
+    """Sleeps before a retry, unless nobody waits for its result any longer."""
+    thread = threading.current_thread()
+    is_cancelled = thread.is_cancelled if isinstance(thread, _Task) else threading.Event()
+    if is_cancelled.wait(seconds):
+        raise CancelledError
+
+
+def in_parallel(work: Callable[[Item], T], items: Iterable[Item], threads: int) -> Iterator[T]:
+    """The results in order, with few of them waiting.
+
+    The threads end with it. Only after Ctrl-C are they left to finish their requests.
+    """
+    running: deque[_Task[T]] = deque()
+    is_interrupted = False
+    try:
+        for item in items:
+            running.append(_Task(partial(work, item)))
+            if len(running) >= threads:
+                yield running[0].result()
+                running.popleft()
+        while running:
+            yield running[0].result()
+            running.popleft()
+    except (KeyboardInterrupt, SystemExit):
+        is_interrupted = True
+        raise
+    finally:
+        for task in running:
+            task.is_cancelled.set()
+        if not (is_interrupted or sys.is_finalizing()):
+            for task in running:
+                task.join()
