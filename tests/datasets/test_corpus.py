@@ -17,7 +17,6 @@ from datamod import DataPipeline
 from datamod.datasets.cache import cache_folder, cached, fill_in_order
 from datamod.datasets.regrouping.windows import cut_windows
 from datamod.datasets.tables.io import runs
-from datamod.datasets.texts import corpus
 from datamod.errors import ConfigError, StateError
 from datamod.inspection.report import inspect_data
 from datamod.sources import Ragged
@@ -43,7 +42,7 @@ def save_tokenizer(words=WORDS, template=None):
 @pytest.fixture(autouse=True)
 def small_runs(monkeypatch):
     monkeypatch.setattr(runs, "RUN_BYTES", 300)
-    monkeypatch.setattr(corpus, "_CHUNK_BYTES", 150)
+    monkeypatch.setattr("datamod.datasets.fields.text._RUN_BYTES", 150)
     save_tokenizer()
     Path("a.txt").write_text("\n".join(TEXTS), "utf-8")
 

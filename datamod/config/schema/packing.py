@@ -18,11 +18,11 @@ class PackingOptions(Options):
     """
 
     pack: PackSize | None = None
-    overlong: Literal["split", "truncate", "refuse"] = "split"
+    overlong: Literal["auto", "split", "truncate", "refuse"] = "auto"
 
     def faults(self, key: str) -> Iterable[str]:
         yield from super().faults(key)
-        if self.pack is None and self.overlong != "split":
+        if self.pack is None and self.overlong not in ("auto", "split"):
             yield (
                 f"{key}.overlong={self.overlong} has no effect without {key}.pack.\n"
                 f"Remove it, or set {key}.pack to the tokens in a row."

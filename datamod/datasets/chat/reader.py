@@ -11,15 +11,17 @@ from datamod.collate.padding_values import IGNORED
 from datamod.config.schema.tables import TabularOptions
 from datamod.datasets.cache import Draft, Entry, cached
 from datamod.datasets.chat.forms import choose_columns
-from datamod.datasets.chat.ready import ready_block
+from datamod.datasets.chat.ready import ready_rows
 from datamod.datasets.chat.tokenising import Block, Tally, blocks, written_rows
 from datamod.datasets.chat.tokenizer import ChatTokenizer
-from datamod.datasets.reader import FieldSpec, Fitted, ReadContext
+from datamod.datasets.fields.tokenizer import portable
+from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext
+from datamod.datasets.regrouping.packs import pack
 from datamod.datasets.tables import Sheet, read_sheet, table_files
 from datamod.datasets.tables.io.files import search_root
 from datamod.datasets.tables.io.lakes.partitions import partition_names
 from datamod.datasets.tables.sheet_reader import SheetReader, sheet_contents
-from datamod.datasets.texts.pretrained import portable
+from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError
 from datamod.indices import Indices
 from datamod.sources import ArrayDataset
@@ -28,7 +30,7 @@ from datamod.sources.ragged import Ragged
 if TYPE_CHECKING:
     from datamod.config.schema.chat import ChatOptions
 
-LAYOUT = 1
+LAYOUT = 2
 _KEPT = ("tokenizer", "template", "template_args", "train_on", "max_length")  # in a checkpoint
 _READING = [key.name for key in fields(TabularOptions) if key.name not in ("path", "fitted")]
 
@@ -50,15 +52,13 @@ class ChatReader(SheetReader):
             if kept["tokenizer"]
             else None
         )
-        if tokenizer and fitted.get("fingerprint") not in (None, tokenizer.fingerprint):
-            raise ConfigError(
-                f"dataset.tokenizer={kept['tokenizer']} has another vocabulary or chat template "
-                f"than the checkpoint's.\nUse its own, from {fitted['tokenizer']}."
-            )
+        if tokenizer:
+            tokenizer.require_as_trained(fitted, "vocabulary or chat template")
         entry = self._entry()
         self._adopt(entry, self._files)
         self._arrays, self.truncation = entry.arrays, entry.meta["truncation"]
         self.dropped = np.flatnonzero(~entry.arrays["has_target"])
+        self.corrected = entry.meta["corrected"]
 
     def column(self, key: str, name: str) -> np.ndarray:
         if name == "length" and name not in self.column_names:
@@ -71,6 +71,7 @@ class ChatReader(SheetReader):
             "tokenizer": portable(kept["tokenizer"]),
             "template": portable(kept["template"]),
             "fingerprint": tokenizer and tokenizer.fingerprint,
+            "vocabulary_digest": tokenizer and tokenizer.vocabulary_digest,
             "vocab_size": tokenizer.vocab_size if tokenizer else self._meta["highest"] + 1,
             "pad_id": tokenizer.pad_id if tokenizer else 0,
         }
@@ -86,6 +87,19 @@ class ChatReader(SheetReader):
             "input_ids": FieldSpec("input", "tokens", (None,), fitted["pad_id"], codes),
             "labels": FieldSpec("target", "token_labels", (None,), pad=IGNORED),
         }
+
+    def regrouped(self, fitted: Fitted, rows: Parts) -> DatasetReader | None:
+        if not self._option.pack:
+            return None
+        return pack(
+            self.dataset(fitted),
+            self.fields(fitted)["input_ids"],
+            rows,
+            self._option,
+            lambda row: self._sheet.where(row),
+            breaks=self._arrays.get("breaks"),
+            are_conversations="breaks" not in self._arrays,
+        )
 
     def decode(self, ids: list[int]) -> str | None:
         return self._tokenizer.decode(ids) if self._tokenizer else None
@@ -111,6 +125,7 @@ class ChatReader(SheetReader):
             "train_on": self._kept["train_on"],
             "max_length": self._kept["max_length"],
             "skips": self._context.skips,
+            "packs": bool(option.pack),
         }
         nbytes = sum(file.stat().st_size for file in self._files)
         return cached("chat", option.path or "", self._files, settings, build, nbytes)
@@ -118,7 +133,8 @@ class ChatReader(SheetReader):
     def _build(self, append: Callable[[str, np.ndarray], None]) -> dict[str, Any]:
         sheet, tally = self._sheet, Tally(self._kept["max_length"])
         notes, had_target = list(sheet.notes), []
-        for block in self._blocks(tally, notes):
+        about: dict[str, Any] = {"corrected": False}
+        for block in self._blocks(tally, notes, append, about):
             arrays = tally.arrays(block)
             had_target.append(arrays.pop("had_target"))
             for name, rows in arrays.items():
@@ -142,14 +158,24 @@ class ChatReader(SheetReader):
             "rows": len(sheet),
             **tally.counts,
         }
+        meta |= about
         return meta | {"notes": notes + losses, "highest": tally.highest, "truncation": truncation}
 
-    def _blocks(self, tally: Tally, notes: list[str]) -> Iterable[Block]:
+    def _blocks(
+        self,
+        tally: Tally,
+        notes: list[str],
+        append: Callable[[str, np.ndarray], None],
+        about: dict[str, Any],
+    ) -> Iterable[Block]:
         sheet, tokenizer, train_on = self._sheet, self._tokenizer, self._kept["train_on"]
         if (columns := choose_columns(sheet, self._option, tokenizer is not None)) is None:
             if self._option.template or self._option.template_args:
                 raise ConfigError("dataset.template has no effect on ready input_ids.\nRemove it.")
-            yield ready_block(sheet, train_on)
+            ready = ready_rows(sheet, train_on, self._kept["max_length"], bool(self._option.pack))
+            append("breaks", ready.breaks)
+            about["corrected"] = ready.corrected
+            yield ready.block
             return
         if tokenizer is None:
             raise ConfigError(

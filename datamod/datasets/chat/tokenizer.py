@@ -6,29 +6,27 @@ from typing import Any
 
 from datamod.datasets.chat.templates import PlainWriter, TemplateWriter, Writer, template_source
 from datamod.datasets.column_names import is_hub_name
+from datamod.datasets.fields.tokenizer import Tokenizer, json_digest
 from datamod.datasets.stored_paths import stored_path
-from datamod.datasets.texts.pretrained import json_digest, without_own_threads
 from datamod.errors import ConfigError, import_extra
 from datamod.system.cpus import usable_cpus
 
 _WAY_OUT = "Give the name of a model on the Hugging Face Hub, or a folder from save_pretrained."
 
 
-class ChatTokenizer:
+class ChatTokenizer(Tokenizer):
     def __init__(self, name: Any, template: Any, arguments: dict[str, Any] | None) -> None:
         self._tokenizer = tokenizer = _load(name)
         self._source, self._arguments = template_source(tokenizer, template), dict(arguments or {})
         if arguments and self._source is None:
             raise ConfigError("dataset.template_args has no effect without a template.\nRemove it.")
-        vocabulary = tokenizer.get_vocab()
+        super().__init__(name, tokenizer.backend_tokenizer)
         self.added = set(tokenizer.added_tokens_decoder)
-        self.vocab_size = max(vocabulary.values()) + 1
         # Any id will do at the right, where no real token attends to it and no label counts.
         padding = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
         self.pad_id = next(each for each in padding if each is not None)
         writing = [self._source, self._arguments, tokenizer.bos_token, tokenizer.eos_token]
-        # Unlike `digest`, which is for the cache, it does not change with the library's release.
-        self.fingerprint = json_digest([vocabulary, writing])
+        self.fingerprint = json_digest([self._vocabulary, writing])
         self.digest = json_digest([self.fingerprint, tokenizer.backend_tokenizer.to_str()])
 
     def writer(self, finds_answers: bool) -> Writer:
@@ -38,16 +36,11 @@ class ChatTokenizer:
 
     def encode(self, texts: list[str]) -> list[Any]:
         """With no special tokens added, since the template has written them."""
-        import tokenizers
-
-        encode = partial(self._tokenizer.backend_tokenizer.encode_batch, add_special_tokens=False)
+        encode = partial(self._backend.encode_batch, add_special_tokens=False)
         step = -(-len(texts) // (threads := usable_cpus()))
         runs = [texts[start : start + step] for start in range(0, len(texts), step)]
-        with without_own_threads(tokenizers), ThreadPoolExecutor(threads) as pool:
+        with self.on_our_threads(), ThreadPoolExecutor(threads) as pool:
             return [encoding for run in pool.map(encode, runs) for encoding in run]
-
-    def decode(self, ids: list[int]) -> str:
-        return self._tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
 
 
 def _load(name: Any) -> Any:

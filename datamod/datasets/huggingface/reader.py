@@ -11,12 +11,12 @@ import pyarrow.compute as pc
 from datamod.collate.padding_values import IGNORED, TOKEN_MASKS
 from datamod.datasets.column_names import INPUT_NAMES, TOKEN_NAMES, Names, choose_label, only_label
 from datamod.datasets.digests import spread
+from datamod.datasets.fields import ids
 from datamod.datasets.file_labels import Labels
 from datamod.datasets.huggingface.loading import join_splits, load_splits, watched_shards
 from datamod.datasets.huggingface.rows import GREY_MODES, ArrowRows, ImageCell, in_memory
 from datamod.datasets.images.decoding import BadImage
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext, input_and_label
-from datamod.datasets.texts import ids
 from datamod.errors import ConfigError, import_extra
 from datamod.indices import Indices
 from datamod.sources import ArrayDataset

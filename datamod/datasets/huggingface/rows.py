@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 from torch.utils.data import Dataset
 
+from datamod.datasets.fields.ids import is_list
 from datamod.datasets.images.decoding import BadImage, decode, open_image
-from datamod.datasets.texts.ids import is_list
 from datamod.sources.mapped import WatchedFile
 from datamod.sources.ragged import Ragged, row_number
 

@@ -1,6 +1,6 @@
 """`dataset.pack`: whole samples, fitted into rows of one length."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -28,6 +28,9 @@ class Pieces(NamedTuple):
 
     starts: Indices
     lengths: Indices
+
+    def only(self, chosen: np.ndarray) -> "Pieces":
+        return Pieces(self.starts[chosen], self.lengths[chosen])
 
 
 class Packs(Regrouped):
@@ -73,37 +76,133 @@ class Packs(Regrouped):
         return Pieces(self._pieces.starts[own], self._pieces.lengths[own])
 
 
+class Packing(NamedTuple):
+    """How some samples are packed."""
+
+    pieces: Pieces  # pack after pack
+    members: Indices  # the number of pieces in each pack
+    counts: dict[str, Any]
+
+
 def pack(
     dataset: Any,
     spec: FieldSpec,
     rows: Parts,
     option: "PackingOptions",
     where: Callable[[int], str] = "row {}".format,
+    breaks: Indices | None = None,
+    are_conversations: bool = False,
 ) -> Groups:
-    """Each split's rows as packs. `spec` is that of `input_ids`, and `where` names a row."""
+    """Each split's rows as packs. `spec` is that of `input_ids`, and `where` names a row.
+
+    `breaks` are the places among all tokens where further samples begin within rows.
+    """
     ids, labels = _token_columns(dataset)
-    size, counts, packed = option.pack or 0, {}, []
+    size, counts, packed, corrected = option.pack or 0, {}, [], False
+
+    def row_at(place: int) -> str:
+        return where(int(np.searchsorted(ids.offsets, place, "right")) - 1)
+
     for part in (part for part in PARTS if len(rows.get(part, ()))):
         starts = ids.offsets[rows[part]]
-        samples = Pieces(starts, ids.offsets[rows[part] + 1] - starts)
-        if not samples.lengths.any():
-            raise ConfigError(
-                f"All {len(starts):,} rows of the {part} split are empty, so there is nothing to "
-                "pack.\nCheck dataset.path, and the split."
-            )
-        if option.overlong == "refuse":
-            refuse_long(samples.lengths, rows[part], size, where)
-        pieces = cut_pieces(samples, size, splits=option.overlong == "split")
-        if option.overlong == "truncate" and labels is not None:
-            pieces = _with_a_target(pieces, samples, labels, part)
-        order, members = _arranged(pieces.lengths, option)
-        packed.append((pieces.starts[order], pieces.lengths[order], members))
-        counts[part] = pack_counts(samples, pieces, labels, len(members), size)
+        samples = samples_in(Pieces(starts, ids.offsets[rows[part] + 1] - starts), breaks)
+        flat = None if labels is None else labels.values
+        pieces, members, counts[part] = pack_samples(
+            samples, flat, option, row_at, are_conversations
+        )
+        require_packs(counts[part], part, option)
+        packed.append((*pieces, members))
+        corrected |= len(samples.starts) > len(starts) or is_corrected(counts[part], option)
     starts, lengths, members = map(np.concatenate, zip(*packed))
     packed.clear()
     packs = Packs(ids, labels, Pieces(starts, lengths), members, size, int(spec.pad or 0))
     fields, notes = pack_fields(spec, size), pack_notes(counts, size)
-    return Groups("packs", packs, fields, packs.real_tokens(), counts, notes)
+    groups = Groups("packs", packs, fields, packs.real_tokens(), counts, notes)
+    groups.corrected = corrected
+    return groups
+
+
+def samples_in(rows: Pieces, breaks: Indices | None) -> Pieces:
+    """The rows, each cut at the sorted `breaks` that lie within it."""
+    if breaks is None or not len(breaks):
+        return rows
+    stops = rows.starts + rows.lengths
+    firsts = np.searchsorted(breaks, rows.starts)
+    counts = np.searchsorted(breaks, stops) - firsts
+    inner, owners = breaks[spans(firsts, counts)], np.arange(len(counts)).repeat(counts)
+    starts = np.insert(rows.starts, owners + 1, inner)
+    return Pieces(starts, np.insert(stops, owners, inner) - starts)
+
+
+def pack_samples(
+    samples: Pieces,
+    labels: np.ndarray | None,
+    option: "PackingOptions",
+    where: Callable[[int], str],
+    are_conversations: bool = False,
+) -> Packing:
+    """`labels` has one for each of all tokens, and `where` names the row that has a token.
+
+    What has no token to train on is left out, since a pack of such would have a loss of NaN.
+    """
+    size = option.pack or 0
+    is_long = samples.lengths > size
+    long = samples.only(is_long)
+    if option.overlong == "refuse" and is_long.any():
+        raise ConfigError(
+            f"{is_long.sum():,} samples are longer than dataset.pack={size}, such as "
+            f"{where(long.starts[0])}, with {long.lengths[0]:,} tokens.\nRaise dataset.pack to "
+            f"{long.lengths.max()}, or set dataset.overlong to split or truncate."
+        )
+    has_prompt, late = _prompts_and_late_targets(long, labels, size)
+    has_prompt |= are_conversations
+    splits = np.full(len(is_long), option.overlong == "split")
+    if option.overlong == "auto":
+        splits[is_long] = ~has_prompt
+    pieces = cut = cut_pieces(samples, size, splits)
+    if labels is not None:  # single tokens are judged by the pack that they end up in
+        pieces = cut.only(_have_targets(cut, labels) | (cut.lengths == 1))
+    order, members = _arranged(pieces.lengths, option)
+    pieces = pieces.only(order)
+    if labels is not None or is_long.any():  # documents that all fit keep their seeded packs
+        is_trained = np.add.reduceat(pieces.lengths, members.cumsum() - members) > members
+        pieces, members = pieces.only(is_trained.repeat(members)), members[is_trained]
+    tokens, is_split = int(pieces.lengths.sum()), splits[is_long]
+    counts = {
+        "samples": len(is_long),
+        "packs": len(members),
+        "tokens": tokens,
+        "padding": len(members) * size - tokens,
+        "waste": 1 - tokens / (len(members) * size) if len(members) else 0.0,
+        "split": int(is_split.sum()),
+        "truncated": int((~is_split).sum()),
+        "dropped_tokens": int(samples.lengths.sum()) - tokens,
+        "dropped_targets": int(late[~is_split].sum()),
+        "parted_targets": int(late[is_split & has_prompt].sum()),  # from their sample's start
+        "pieces_without_target": len(cut.starts) - len(pieces.starts),
+        "empty": int(np.sum(samples.lengths == 0)),
+    }
+    return Packing(pieces, members, counts)
+
+
+def require_packs(counts: Mapping[str, Any], part: str, option: "PackingOptions") -> None:
+    if counts["empty"] == counts["samples"]:
+        raise ConfigError(
+            f"All {counts['samples']:,} rows of the {part} split are empty, so there is nothing to "
+            "pack.\nCheck dataset.path, and the split."
+        )
+    if not counts["packs"]:
+        way_out = "Raise dataset.pack" if counts["truncated"] else "Check its rows and labels"
+        raise ConfigError(
+            f"dataset.pack={option.pack} leaves the {part} split no token to train on.\n{way_out}."
+        )
+
+
+def is_corrected(counts: Mapping[str, Any], option: "PackingOptions") -> bool:
+    """Whether release 0.1 made other packs, by splitting conversations or keeping idle pieces."""
+    if option.overlong == "truncate":
+        return bool(counts["pieces_without_target"] > counts["truncated"])
+    return bool(counts["truncated"] or counts["pieces_without_target"])
 
 
 def pack_fields(spec: FieldSpec, size: int) -> dict[str, FieldSpec]:
@@ -131,41 +230,37 @@ def _token_columns(dataset: Any) -> tuple[Ragged, Ragged | None]:
     return ids, labels
 
 
-def refuse_long(lengths: Indices, rows: Indices, size: int, where: Callable[[int], str]) -> None:
-    if len(long := np.flatnonzero(lengths > size)):
-        raise ConfigError(
-            f"{len(long):,} samples are longer than dataset.pack={size}, such as "
-            f"{where(int(rows[long[0]]))}, with {lengths[long[0]]:,} tokens.\nRaise dataset.pack "
-            f"to {lengths.max()}, or set dataset.overlong to split or truncate."
-        )
-
-
-def cut_pieces(samples: Pieces, size: int, splits: bool) -> Pieces:
-    """Pieces of 1 to `size` tokens: all of each sample, or only its first."""
+def cut_pieces(samples: Pieces, size: int, splits: bool | np.ndarray) -> Pieces:
+    """Pieces of 1 to `size` tokens: all of each sample that `splits`, and else its first."""
     if np.all((samples.lengths > 0) & (samples.lengths <= size)):
         return samples
-    counts = -(-samples.lengths // size) if splits else np.minimum(samples.lengths, 1)
+    counts = np.where(splits, -(-samples.lengths // size), np.minimum(samples.lengths, 1))
     skipped = spans(np.zeros_like(counts), counts) * size
     starts, lengths = (each.repeat(counts) for each in samples)
     return Pieces(starts + skipped, np.minimum(lengths - skipped, size))
 
 
-def _with_a_target(cut: Pieces, samples: Pieces, labels: Ragged, part: str) -> Pieces:
-    """Without the samples that truncation left with none, whose packs would have a loss of NaN."""
-    is_kept = cut.lengths == samples.lengths[samples.lengths > 0]
-    for place in np.flatnonzero(~is_kept):
-        start = cut.starts[place]
-        is_kept[place] = _targets(labels, start + 1, start + cut.lengths[place]) > 0
-    if not is_kept.any():
-        raise ConfigError(
-            f"dataset.overlong=truncate leaves the {part} split no token to train on.\n"
-            "Raise dataset.pack."
-        )
-    return Pieces(cut.starts[is_kept], cut.lengths[is_kept])
+def _prompts_and_late_targets(
+    long: Pieces, labels: np.ndarray | None, size: int
+) -> tuple[np.ndarray, Indices]:
+    """For each sample: whether untrained tokens precede a target, and its targets past `size`."""
+    has_prompt, late = np.zeros(len(long.starts), bool), np.zeros(len(long.starts), np.int64)
+    if labels is not None:
+        for number, (start, length) in enumerate(zip(*long)):
+            is_target = labels[start + 1 : start + length] != IGNORED
+            has_prompt[number] = np.any(is_target[1:] & ~is_target[:-1])
+            late[number] = is_target[size - 1 :].sum()
+    return has_prompt, late
 
 
-def _targets(labels: Ragged, start: int, stop: int) -> int:
-    return int(np.count_nonzero(labels.values[start:stop] != IGNORED))
+def _have_targets(pieces: Pieces, labels: np.ndarray) -> np.ndarray:
+    """For each piece of two tokens or more. Its first token is none."""
+    order = pieces.starts.argsort()  # reduceat also runs over the gaps between the pieces
+    starts, lengths = pieces.only(order)
+    bounds = np.column_stack([starts + 1, starts + lengths]).ravel()
+    found = np.empty(len(order), bool)
+    found[order] = np.logical_or.reduceat(np.append(labels != IGNORED, False), bounds)[::2]
+    return found
 
 
 def _arranged(lengths: Indices, option: Any) -> tuple[Indices, Indices]:
@@ -179,32 +274,6 @@ def _arranged(lengths: Indices, option: Any) -> tuple[Indices, Indices]:
     return np.asarray(arrays["order"]), np.asarray(arrays["members"])
 
 
-def pack_counts(
-    samples: Pieces, pieces: Pieces, labels: Ragged | None, packs: int, size: int
-) -> dict[str, Any]:
-    tokens, long = int(pieces.lengths.sum()), samples.lengths > size
-    dropped, untrained, late = int(samples.lengths.sum()) - tokens, 0, 0
-    if labels is not None:
-        too_long = Pieces(samples.starts[long], samples.lengths[long])
-        cut = cut_pieces(too_long, size, splits=not dropped)
-        untrained = sum(not _targets(labels, at + 1, at + n) for at, n in zip(*cut))
-        late = sum(_targets(labels, at + size, at + n) for at, n in zip(*too_long))
-    return {
-        "samples": len(long),
-        "packs": packs,
-        "tokens": tokens,
-        "padding": packs * size - tokens,
-        "waste": 1 - tokens / (packs * size) if packs else 0.0,
-        "split": 0 if dropped else int(long.sum()),
-        "truncated": int(long.sum()) if dropped else 0,
-        "dropped_tokens": dropped,
-        "dropped_targets": late if dropped else 0,
-        "parted_targets": 0 if dropped else late,  # from the start of their sample
-        "pieces_without_target": untrained,  # of the samples that were split or truncated
-        "empty": int(np.sum(samples.lengths == 0)),
-    }
-
-
 def pack_notes(counts: dict[str, dict[str, Any]], size: int) -> list[str]:
     total = {key: sum(each[key] for each in counts.values()) for key in next(iter(counts.values()))}
     long = f"of {total['samples']:,} samples are longer than dataset.pack={size}"
@@ -213,13 +282,11 @@ def pack_notes(counts: dict[str, dict[str, Any]], size: int) -> list[str]:
         "split": f"{long}, and are split into pieces that do not see each other "
         "(dataset.overlong).",
         "truncated": f"{long}, and lose {dropped:,} tokens: "
-        f"{dropped / (dropped + total['tokens']):.1%} of all.",
+        f"{dropped / (dropped + total['tokens']):.1%} of all. Raise dataset.pack to keep them.",
         "dropped_targets": "of the lost tokens were to be trained on.",
         "parted_targets": "tokens to train on are cut off from the start of their conversation, "
-        "so answers are learnt without their questions. Raise dataset.pack, or set "
-        "dataset.overlong=truncate.",
-        "pieces_without_target": "pieces of the long samples have no token to train on"
-        + (", and are dropped." if dropped else "."),
+        "so answers are learnt without their questions. Remove dataset.overlong=split.",
+        "pieces_without_target": "samples or pieces have no token to train on, and are in no pack.",
         "empty": "samples have no tokens, and are in no pack.",
     }
     return [f"{total[key]:,} {rest}" for key, rest in said.items() if total[key]]

@@ -10,15 +10,15 @@ import numpy as np
 from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.reader import FieldSpec
 from datamod.datasets.regrouping import packs
-from datamod.datasets.regrouping.best_fit import best_fit
 from datamod.datasets.regrouping.groups import Groups
 from datamod.datasets.regrouping.packs import Packs, Pieces
+from datamod.datasets.remote.storage import in_parallel
 from datamod.datasets.shards.blocks import Blocks
 from datamod.datasets.shards.fetch.prefetch import BlockPrefetcher
 from datamod.datasets.shards.index import Indexer
 from datamod.datasets.shards.samples import ShardRows
+from datamod.datasets.shards.tokens import TokenCodec, block_tokens
 from datamod.epoch.splits import PARTS, Parts
-from datamod.errors import ConfigError
 from datamod.indices import Indices, count_below, rows_digest
 from datamod.sources.ragged import Ragged, row_number
 from datamod.sources.regrouped import Regrouped
@@ -77,7 +77,7 @@ def pack_shards(
     parts = {part: rows[part] for part in PARTS if len(rows.get(part, ()))}
 
     def build(draft: Draft) -> dict[str, Any]:
-        counts, digest, written = {}, hashlib.sha256(), 0
+        counts, digest, written, corrected = {}, hashlib.sha256(), 0, False
         for part, own in parts.items():
             total: Counter[str] = Counter()
             for block, pieces, members, figures in _packed(documents, own, option):
@@ -90,16 +90,15 @@ def pack_shards(
                     draft.append("blocks", np.array([[block, len(members)]], "<i8"))
                     digest.update(pieces.tobytes() + members.astype("<i8").tobytes())
                     written += len(pieces)
-            if not total["packs"]:
-                raise ConfigError(
-                    f"All {len(own):,} rows of the {part} split are empty, so there is nothing to "
-                    "pack.\nCheck dataset.path, and the split."
-                )
+            packs.require_packs(total, part, option)
+            corrected |= total["samples"] > len(own) or total["pieces_without_target"] > 0
+            corrected |= packs.is_corrected(total, option)
             counts[part] = dict(total) | {"waste": total["padding"] / (total["packs"] * size)}
-        return {"counts": counts, "digest": list(digest.digest())}
+        return {"counts": counts, "digest": list(digest.digest()), "corrected": corrected}
 
     assert store.codec is not None
     settings = {
+        "layout": 2,
         "tokens": store.codec.identity,
         "packing": [size, option.overlong, rows_digest(store.blocks.bounds)],
         "rows": {part: rows_digest(own) for part, own in parts.items()},
@@ -107,25 +106,37 @@ def pack_shards(
     entry = indexer.entry("packs", settings, build)
     dataset, counts = ShardPacks(documents, entry, size, int(spec.pad or 0)), entry.meta["counts"]
     fields, notes = packs.pack_fields(spec, size), packs.pack_notes(counts, size)
-    return Groups("packs", dataset, fields, np.asarray(entry.arrays["tokens"]), counts, notes)
+    groups = Groups("packs", dataset, fields, np.asarray(entry.arrays["tokens"]), counts, notes)
+    groups.corrected = entry.meta["corrected"]
+    return groups
 
 
 def _packed(
     documents: ShardRows, rows: Any, option: "ShardsOptions"
 ) -> Iterator[tuple[int, Indices, Indices, dict[str, Any]]]:
     """For each block: its pieces, pack after pack; the number in each pack; and its figures."""
-    size, store, every = option.pack or 0, documents.store, documents.lengths
-    assert every is not None
-    firsts = count_below(rows, store.blocks.bounds)
-    for block in np.flatnonzero(np.diff(firsts)).tolist():
-        own = rows[firsts[block] : firsts[block + 1]]
-        lengths = np.asarray(every)[own].astype(np.int64)
-        if option.overlong == "refuse":
-            packs.refuse_long(lengths, own, size, store.index.place)
-        samples = Pieces(lengths.cumsum() - lengths, lengths)
-        starts, sizes = cut = packs.cut_pieces(samples, size, splits=option.overlong == "split")
-        order, members = best_fit(sizes, size)
-        owners = np.searchsorted(samples.starts, starts, "right") - 1
-        pieces = np.stack([own[owners], starts - samples.starts[owners], sizes], axis=1)
-        figures = packs.pack_counts(samples, cut, None, len(members), size)
-        yield block, pieces[order].astype("<i8"), members, figures
+    store, every = documents.store, np.asarray(documents.lengths)
+    bounds, firsts = store.blocks.bounds, count_below(rows, store.blocks.bounds)
+
+    def packed(block: int) -> tuple[int, Indices, Indices, dict[str, Any]]:
+        first, end = bounds[block : block + 2].tolist()
+        lengths = every[first:end].astype(np.int64)
+        starts = lengths.cumsum() - lengths
+
+        def row_at(places: Any) -> Any:
+            return first + np.searchsorted(starts, places, "right") - 1
+
+        samples = Pieces(starts, lengths).only(rows[firsts[block] : firsts[block + 1]] - first)
+        labels = None
+        if is_marked:
+            tokens = block_tokens(store, block)
+            samples, labels = packs.samples_in(samples, tokens.breaks), tokens.labels
+        cut, members, figures = packs.pack_samples(
+            samples, labels, option, lambda place: store.index.place(int(row_at(place)))
+        )
+        owners = row_at(cut.starts)
+        pieces = np.stack([owners, cut.starts - starts[owners - first], cut.lengths], axis=1)
+        return block, pieces.astype("<i8"), members, figures
+
+    is_marked = isinstance(store.codec, TokenCodec) and bool(store.codec.marks)
+    return in_parallel(packed, np.flatnonzero(np.diff(firsts)).tolist(), store.threads)

@@ -1,97 +1,108 @@
 """Texts as token ids. A block is tokenised when it is fetched, so the cache's limit holds."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache
-from itertools import pairwise
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from datamod.datasets.cache import Draft, Entry
+from datamod.datasets.column_names import listed
+from datamod.datasets.fields.ready import (
+    LOSS_ROLES,
+    Tokens,
+    mark_names,
+    ready_tokens,
+    require_single_samples,
+    role_of,
+)
+from datamod.datasets.fields.text import text_runs, tokenised
+from datamod.datasets.fields.tokenizer import TextTokenizer
 from datamod.datasets.shards.fetch.records import Cells
 from datamod.datasets.shards.fetch.store import ShardStore
-from datamod.datasets.shards.formats.base import ShardRecord
+from datamod.datasets.shards.formats.base import SCALARS, CellKind, ShardRecord
 from datamod.datasets.shards.index import Indexer
 from datamod.datasets.shards.keys import as_text
-from datamod.datasets.texts.corpus import with_ends
-from datamod.datasets.texts.ids import flat_ids
-from datamod.datasets.texts.pretrained import Pretrained
 from datamod.errors import ConfigError
 from datamod.indices import Indices
 
-_CHUNK_BYTES = 1 << 17  # a tokenizer needs about 50 times as much for it
+_BREAK, _CHANGED = 1, 2  # flags for `is_break` and `is_changed` of `Tokens`
 _for_good = ExitStack()
 
 
 @cache
-def loaded_tokenizer(name: str, max_length: int | None, digest: str) -> Pretrained:
+def loaded_tokenizer(name: str, max_length: int | None, digest: str) -> TextTokenizer:
     """One for each process. Our threads call it at any time, so its own stay off from here on."""
-    tokenizer = Pretrained(name, max_length)
+    tokenizer = TextTokenizer(name, max_length)
     if tokenizer.digest != digest:
         raise ConfigError(f"dataset.tokenizer={name} has changed under the run.\nRestore it.")
     _for_good.enter_context(tokenizer.on_our_threads())
     return tokenizer
 
 
+def token_marks(kinds: Mapping[str, CellKind], with_loss: bool) -> list[str]:
+    """The columns of lists that say something of ready token ids."""
+    return mark_names((name for name, kind in kinds.items() if kind not in SCALARS), with_loss)
+
+
 @dataclass(frozen=True)
 class TokenCodec:
-    """A row is its ids, each followed by its label if there is a column `labels`."""
+    """A row is its ids. With `marks`, each id is followed by any label, and by flags."""
 
     field: str
     column: str
-    labels: str | None
+    marks: tuple[str, ...]  # from `token_marks`
     max_length: int | None
     tokenizer: tuple[str, str] | None = None  # its name and its digest
     end_id: int | None = None
+    packs: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "marks", tuple(listed(self.marks)))
 
     @property
     def identity(self) -> Any:
         digest = self.tokenizer and self.tokenizer[1]
-        return ["tokens", self.column, self.labels, self.max_length, digest, self.end_id]
+        marks = [*self.marks, self.packs] if self.marks else None
+        return ["tokens", self.column, marks, self.max_length, digest, self.end_id]
 
     @property
-    def token_bytes(self) -> int:
-        return 8 if self.labels else 4
+    def has_labels(self) -> bool:
+        return any(role_of(name) in LOSS_ROLES for name in self.marks)
 
-    def loaded(self) -> Pretrained:
+    @property
+    def width(self) -> int:
+        """The numbers that are stored for each token."""
+        return 1 + self.has_labels + bool(self.marks)
+
+    def loaded(self) -> TextTokenizer:
         assert self.tokenizer is not None
         return loaded_tokenizer(self.tokenizer[0], self.max_length, self.tokenizer[1])
 
     def encode(self, cells: Cells) -> tuple[Indices, list[Any]]:
         if self.tokenizer is not None:
-            runs = list(map(self._tokenised, _runs(_texts(cells[self.column]))))
-            codes, lengths = map(np.concatenate, zip(*runs))
-        else:
-            codes, lengths = flat_ids(self.column, self._lists(cells, self.column), _in_block)
-        if self.labels is not None:
-            labels = self._lists(cells, self.labels)
-            counts = pc.list_value_length(labels).fill_null(0).to_numpy()
-            for row in np.flatnonzero(counts != lengths)[:1]:
-                raise ConfigError(f"{_in_block(row)} has not one label for each id.\nMend it.")
-            codes = np.stack([codes, labels.flatten().cast(pa.int32()).to_numpy()], axis=1)
-        return lengths * self.token_bytes, [codes.astype(np.int32).tobytes()]
+            texts, tokenizer = _texts(cells[self.column]), self.loaded()
+            runs = [tokenised(tokenizer, texts[run], self.end_id) for run, _ in text_runs(texts)]
+            ids, lengths = map(np.concatenate, zip(*runs))
+            return lengths * 4, [ids.astype(np.int32).tobytes()]
+        lists, marks = _lists(cells[self.column]), {n: _lists(cells[n]) for n in self.marks}
+        tokens = ready_tokens(self.column, lists, marks, _in_block, allows_tags=not self.packs)
+        tokens = tokens.cut(self.max_length)
+        if not self.packs:
+            require_single_samples(tokens, _in_block, "Setting")
+        flags = tokens.is_break * _BREAK + tokens.is_changed * _CHANGED
+        stored = [tokens.ids, tokens.labels, flags if self.marks else None]
+        values = np.column_stack([each for each in stored if each is not None])
+        return tokens.lengths * 4 * self.width, [values.astype(np.int32).tobytes()]
 
     def decode(self, record: bytes) -> ShardRecord:
-        values = np.frombuffer(record, np.int32)
-        if self.labels is None:
-            return {self.field: values.copy()}
-        return {self.field: values[::2].astype(np.int64), "labels": values[1::2].astype(np.int64)}
-
-    def _tokenised(self, texts: pa.Array) -> tuple[np.ndarray, Indices]:
-        if self.end_id is None:
-            return self.loaded().encode_run(texts)
-        return with_ends(self.loaded(), texts, self.end_id)
-
-    def _lists(self, cells: Cells, name: str) -> pa.Array:
-        column = cells[name]
-        if isinstance(column, list):
-            column = pa.chunked_array([[[] if cell is None else cell for cell in column]])
-        lists = column.combine_chunks()
-        return lists if self.max_length is None else pc.list_slice(lists, 0, self.max_length)
+        values = np.frombuffer(record, np.int32).reshape(-1, self.width)
+        if not self.has_labels:
+            return {self.field: values[:, 0].copy()}
+        return {self.field: values[:, 0].astype(np.int64), "labels": values[:, 1].astype(np.int64)}
 
 
 def _in_block(row: int) -> str:
@@ -104,34 +115,44 @@ def _texts(column: Any) -> pa.Array:
     return column.combine_chunks().cast(pa.large_string()).fill_null("")
 
 
-def _runs(texts: pa.Array) -> Iterator[pa.Array]:
-    ends = np.r_[0, np.cumsum(pc.binary_length(texts).to_numpy() + 16)]
-    cuts = np.searchsorted(ends, np.arange(0, ends[-1], _CHUNK_BYTES)).tolist()
-    return (texts[start:stop] for start, stop in pairwise(sorted({*cuts, len(texts)})))
+def _lists(column: Any) -> pa.Array:
+    return pa.array(column) if isinstance(column, list) else column.combine_chunks()
+
+
+def block_tokens(store: ShardStore, block: int) -> Tokens:
+    """All rows of a block, through the cache."""
+    codec = store.codec
+    assert isinstance(codec, TokenCodec)
+    sizes, content = store.encoded(block)
+    values = np.frombuffer(content, np.int32).reshape(-1, codec.width)
+    flags = values[:, -1] if codec.marks else np.zeros(len(values), np.int8)
+    return Tokens(
+        ids=values[:, 0],
+        lengths=sizes // (4 * codec.width),
+        labels=values[:, 1] if codec.has_labels else None,
+        is_break=flags & _BREAK > 0,
+        is_changed=bool(np.any(flags & _CHANGED)),
+    )
 
 
 def measured(indexer: Indexer, store: ShardStore) -> Entry:
-    """Each row's `lengths`, and the `lowest` and `highest` id, from one pass through the cache."""
-    codec = store.codec
-    assert isinstance(codec, TokenCodec)
+    """What one pass through the cache finds.
 
-    def measure(block: int) -> tuple[Indices, int, int]:
-        count = int(np.diff(store.blocks.bounds[block : block + 2])[0])
-        with store.open(block) as file:
-            content = file.read()
-        bounds = np.frombuffer(content, "<i8", count + 1)
-        ids = np.frombuffer(content, np.int32, offset=bounds[0])[:: codec.token_bytes // 4]
-        return (
-            np.diff(bounds) // codec.token_bytes,
-            int(ids.min(initial=1)),
-            int(ids.max(initial=0)),
-        )
+    The arrays are each row's `lengths`, and the `untrained` rows, whose labels hold no target. The
+    metadata are the `lowest` and `highest` id, and whether marks have `corrected` any row.
+    """
 
     def build(draft: Draft) -> dict[str, Any]:
-        lowest, highest, blocks = 1, 0, list(range(len(store.blocks.stored)))
-        for lengths, low, high in store.pass_over("Counting tokens", measure, blocks):
-            draft.append("lengths", lengths.astype("<i4"))
-            lowest, highest = min(lowest, low), max(highest, high)
-        return {"lowest": lowest, "highest": highest}
+        lowest, highest, corrected = 1, 0, False
+        blocks = list(range(len(store.blocks.stored)))
+        passed = store.pass_over("Counting tokens", partial(block_tokens, store), blocks)
+        for tokens, first in zip(passed, store.blocks.bounds):
+            untrained = np.flatnonzero(False if tokens.labels is None else ~tokens.has_target())
+            draft.append("lengths", tokens.lengths.astype("<i4"))
+            draft.append("untrained", first + untrained)
+            lowest, highest = tokens.ids.min(initial=lowest), tokens.ids.max(initial=highest)
+            corrected |= tokens.is_changed or len(untrained) > 0
+        return {"lowest": int(lowest), "highest": int(highest), "corrected": corrected}
 
-    return indexer.entry("lengths", {"tokens": codec.identity}, build)
+    assert store.codec is not None
+    return indexer.entry("lengths", {"layout": 2, "tokens": store.codec.identity}, build)

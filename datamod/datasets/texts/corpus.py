@@ -1,30 +1,29 @@
 """Documents for a language model, tokenised into the cache and regrouped after the split."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import fields
 from functools import cached_property, partial
-from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from datamod.config.schema.tables import TabularOptions
 from datamod.datasets.cache import Draft, cached, fill_in_order
 from datamod.datasets.column_names import Names
+from datamod.datasets.column_use import ColumnUse
+from datamod.datasets.fields import ids
+from datamod.datasets.fields.text import are_filled, text_runs, tokenised
+from datamod.datasets.fields.tokenizer import TextTokenizer, checked_tokenizer, portable
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext
+from datamod.datasets.regrouping.packs import pack
 from datamod.datasets.regrouping.windows import cut_windows
 from datamod.datasets.tables.io.files import left_out_notes, search_root
 from datamod.datasets.tables.io.lakes.partitions import partition_names
 from datamod.datasets.tables.io.origins import Origins, short_names, sort_into_parts
 from datamod.datasets.tables.io.sheet import abridged
-from datamod.datasets.texts import ids
 from datamod.datasets.texts.documents import DocumentRun, Documents
-from datamod.datasets.texts.pretrained import Pretrained, checked_tokenizer, portable
-from datamod.datasets.texts.reading import are_filled, text_files
+from datamod.datasets.texts.reading import text_files
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError
 from datamod.indices import Indices
@@ -34,8 +33,7 @@ from datamod.sources.ragged import Ragged
 if TYPE_CHECKING:
     from datamod.config.schema.texts import TextOptions
 
-LAYOUT = 1
-_CHUNK_BYTES = 1 << 17  # a tokenizer needs about 50 times as much for it
+LAYOUT = 2
 _NOT_FOR_READING = ("path", "cache", "fitted", "label", "categorical")
 
 
@@ -74,6 +72,7 @@ class CorpusReader(DatasetReader):
         self.size, self.parts = len(self._tokens), self._origins.parts()
         self.column_names = list(dict.fromkeys([*meta["names"], "file", "length"]))
         self.notes += meta["notes"]
+        self._breaks, self.corrected = entry.arrays.get("breaks"), meta["corrected"]
         if tokenizer:
             self._facts = tokenizer.facts | {"end_id": end_id}
         else:
@@ -100,9 +99,15 @@ class CorpusReader(DatasetReader):
         return {self._field: ids.token_field(fitted)}
 
     def regrouped(self, fitted: Fitted, rows: Parts) -> DatasetReader | None:
+        if self._option.pack:
+            spec, option = ids.token_field(fitted), self._option
+            return pack(self.dataset(fitted), spec, rows, option, self._where, self._breaks)
         if not self._window:
             return None
         return cut_windows(self._tokens, fitted["vocab_size"], rows, self._window)
+
+    def column_use(self, fitted: Fitted) -> ColumnUse:
+        return ColumnUse.of(self._meta["names"], [self._meta["text"], *self._meta["marks"]], [])
 
     def column(self, key: str, name: str) -> np.ndarray:
         found = Names(self.column_names).find(key, name)
@@ -128,13 +133,16 @@ class CorpusReader(DatasetReader):
         return [line | {"unseen": {}, "fitted": known}]
 
     @cached_property
-    def _decoder(self) -> Pretrained:
-        return Pretrained(self._tokenizer_name or "", None)
+    def _decoder(self) -> TextTokenizer:
+        return TextTokenizer(self._tokenizer_name or "", None)
+
+    def _where(self, row: int) -> str:
+        return "file {file}, file row {file_row}".format_map(self.readable(row))
 
     def _documents(self) -> Documents:
         return Documents(list(self._homes), self._option, self._context, bool(self._tokenizer_name))
 
-    def _settings(self, tokenizer: Pretrained | None, end_id: int | None) -> dict[str, Any]:
+    def _settings(self, tokenizer: TextTokenizer | None, end_id: int | None) -> dict[str, Any]:
         """Not the size of a window or pack, so that one entry serves them all."""
         reading = [key.name for key in fields(TabularOptions) if key.name not in _NOT_FOR_READING]
         return {key: getattr(self._option, key) for key in [*reading, "text", "document"]} | {
@@ -147,66 +155,53 @@ class CorpusReader(DatasetReader):
         }
 
     def _tokenise(
-        self, tokenizer: Pretrained | None, end_id: int | None, draft: Draft
+        self, tokenizer: TextTokenizer | None, end_id: int | None, draft: Draft
     ) -> dict[str, Any]:
         documents, total = self._documents(), sum(Path(f).stat().st_size for f in self.files)
-        extremes, empties = [1, 0], []
+        found: dict[str, Any] = {"lowest": 1, "highest": 0, "empty": 0, "corrected": False}
+        if tokenizer is None:
+            fill_in_order(draft, dict, _ready_arrays(documents, found), "Reading ids", total)
+        else:
 
-        def work(run: DocumentRun) -> dict[str, np.ndarray]:
-            if tokenizer is not None:
-                codes, lengths = with_ends(tokenizer, run.documents, end_id or 0)
-            else:
-                codes, lengths = ids.flat_ids("", run.documents, str)
-            return {"ids": codes, "lengths": lengths, "rows": run.rows}
+            def work(run: DocumentRun) -> dict[str, np.ndarray]:
+                codes, lengths = tokenised(tokenizer, run.documents, end_id)
+                return {"ids": codes, "lengths": lengths, "rows": run.rows}
 
-        def chunks() -> Iterator[tuple[DocumentRun, float]]:
-            for run in documents:
-                if tokenizer is None:
-                    codes = run.documents.flatten().to_numpy()
-                    extremes[:] = codes.min(initial=extremes[0]), codes.max(initial=extremes[1])
-                    empties.append(int(np.sum(_sizes(run.documents) == 0)))
-                else:
-                    empties.append(int(np.sum(~are_filled(run.documents))))
-                yield from _chunks(run)
-
-        with tokenizer.on_our_threads() if tokenizer else nullcontext():
-            fill_in_order(draft, work, chunks(), "Tokenising", total)
-        count, empty = documents.counts.total(), sum(empties)
+            with tokenizer.on_our_threads():
+                fill_in_order(draft, work, _short_runs(documents, found), "Tokenising", total)
+        count, empty = documents.counts.total(), found["empty"]
         if empty == count:
             raise ConfigError(
                 f"{self._option.path} has no text.\nCheck dataset.path, and dataset.text."
             )
         notes = abridged(list(dict.fromkeys(documents.notes)))
-        return {
+        return found | {
             "text": documents.text,
+            "marks": list(documents.marks),
             "names": list(documents.names),
             "counts": [documents.counts[file] for file in self._homes],
-            "lowest": int(extremes[0]),
-            "highest": int(extremes[1]),
-            "empty": empty,
             "notes": notes + ([f"{empty:,} of {count:,} texts are empty."] if empty else []),
         }
 
 
-def _sizes(documents: pa.Array) -> Indices:
-    measure = pc.list_value_length if ids.is_list(documents.type) else pc.binary_length
-    return measure(documents).fill_null(0).to_numpy()  # type: ignore[no-any-return]
+def _short_runs(documents: Documents, found: dict[str, Any]) -> Iterator[tuple[DocumentRun, float]]:
+    """Texts for the tokenizer. It counts the `empty` ones in `found`."""
+    for texts, rows, progress in documents:
+        found["empty"] += int(np.sum(~are_filled(texts)))
+        for run, share in text_runs(texts):
+            yield DocumentRun(texts[run], rows[run], 0), progress * share
 
 
-def _chunks(run: DocumentRun) -> Iterator[tuple[DocumentRun, float]]:
-    if not len(run.rows):
-        return
-    ends = np.r_[0, np.cumsum(_sizes(run.documents) + 16)]
-    cuts = np.searchsorted(ends, np.arange(0, ends[-1], _CHUNK_BYTES)).tolist()
-    for start, stop in pairwise(sorted({*cuts, len(run.rows)})):
-        share = run.progress * (ends[stop] - ends[start]) / ends[-1]
-        yield DocumentRun(run.documents[start:stop], run.rows[start:stop], share), share
-
-
-def with_ends(tokenizer: Pretrained, texts: pa.Array, end_id: int) -> tuple[np.ndarray, Indices]:
-    """Each text ends in one end token, be it the tokenizer's own. A blank one has no tokens."""
-    is_filled, lengths = are_filled(texts), np.zeros(len(texts), np.int64)
-    codes, lengths[is_filled] = tokenizer.encode_run(texts.filter(is_filled))
-    ends, is_open = lengths.cumsum(), lengths > 0
-    is_open[is_open] = codes[ends[is_open] - 1] != end_id
-    return np.insert(codes, ends[is_open], end_id), lengths + is_open
+def _ready_arrays(
+    documents: Documents, found: dict[str, Any]
+) -> Iterator[tuple[dict[str, np.ndarray], float]]:
+    """The entry's arrays, run by run. It keeps the figures in `found` up to date."""
+    before = 0
+    for tokens, rows, progress in documents:
+        found["lowest"] = int(tokens.ids.min(initial=found["lowest"]))
+        found["highest"] = int(tokens.ids.max(initial=found["highest"]))
+        found["empty"] += int(np.sum(tokens.lengths == 0))
+        found["corrected"] |= tokens.is_changed
+        arrays = {"ids": tokens.ids, "lengths": tokens.lengths, "rows": rows}
+        yield arrays | {"breaks": before + tokens.breaks}, progress
+        before += len(tokens.ids)

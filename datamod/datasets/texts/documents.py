@@ -11,6 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from datamod.datasets.column_names import Names, listed
+from datamod.datasets.fields.ids import is_list
+from datamod.datasets.fields.ready import LOSS_ROLES, Tokens, role_of
+from datamod.datasets.fields.text import are_filled
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.tables import Sheet
 from datamod.datasets.tables.io.content import MAX_ROW_BYTES
@@ -18,13 +21,13 @@ from datamod.datasets.tables.io.files import search_root
 from datamod.datasets.tables.io.lakes.partitions import add_partition_columns
 from datamod.datasets.tables.io.page import Page
 from datamod.datasets.tables.io.runs import line_runs, page_runs
-from datamod.datasets.texts.ids import flat_ids, is_list
 from datamod.datasets.texts.reading import (
-    are_filled,
     are_lines,
     choose_columns,
     contents,
+    marks_in,
     require_no_columns,
+    sheet_tokens,
     split_lines,
 )
 from datamod.errors import ConfigError
@@ -35,7 +38,7 @@ if TYPE_CHECKING:
 
 
 class DocumentRun(NamedTuple):
-    documents: pa.Array  # texts, or lists of checked token ids
+    documents: pa.Array | Tokens  # texts, or ready ids
     rows: Indices  # their numbers in their file
     progress: float  # their bytes on the disk
 
@@ -52,6 +55,7 @@ class Documents:
         self._are_lines = are_lines(files, option)
         self.text: str | None = "text" if self._are_lines else None  # the column
         self.names: dict[str, None] = {}  # of all columns
+        self.marks: dict[str, None] = {}  # those that mark padding and packed samples
         self.counts: Counter[Path] = Counter()
         self.notes: list[str] = []
 
@@ -96,9 +100,9 @@ class Documents:
 
     def _whole(self, file: Path) -> Iterator[DocumentRun]:
         lines, size = [], 0
-        for run in self._wanted_lines(file):
-            lines += run.documents.to_pylist()
-            if (size := size + run.documents.nbytes - 7 * len(run.rows)) > MAX_ROW_BYTES:
+        for texts, _, _ in self._wanted_lines(file):
+            lines += texts.to_pylist()
+            if (size := size + texts.nbytes - 7 * len(texts)) > MAX_ROW_BYTES:
                 raise ConfigError(
                     f"{file} is longer than the limit of {MAX_ROW_BYTES >> 20} MiB for one "
                     "document.\nCut it into several files, or remove dataset.document=file."
@@ -106,13 +110,13 @@ class Documents:
         text = pa.array(["\n".join(lines)], pa.large_string())
         yield DocumentRun(text, np.ones(1, np.int64), file.stat().st_size)
 
-    def _wanted_lines(self, file: Path) -> Iterator[DocumentRun]:
+    def _wanted_lines(self, file: Path) -> Iterator[tuple[pa.Array, Indices, float]]:
         option, held, before = self._option, pa.array([], pa.large_string()), 0
         for run in line_runs(file, option.encoding, self.notes):
             lines = pa.concat_arrays([held, run.read(partial(split_lines, path=file))])
             stop = max(len(lines) - (option.skip_footer or 0), 0)  # the rest may be the footer
             start = min(max((option.skip_rows or 0) - before, 0), stop)
-            yield DocumentRun(lines[start:stop], before + np.arange(start, stop) + 1, run.progress)
+            yield lines[start:stop], before + np.arange(start, stop) + 1, run.progress
             held, before = lines[stop:], before + stop
 
     def _rows(self, file: Path) -> Iterator[DocumentRun]:
@@ -124,7 +128,9 @@ class Documents:
             add_partition_columns([page], search_root(self._option.path))
             sheet = Sheet([page], replace(self._option, categorical=None), self._context)
             self.names |= dict.fromkeys(sheet.names)
-            self.text = self.text or self._choose(sheet)
+            self.text = (
+                self.text or choose_columns(self._files, sheet, self._option, self._context)[0]
+            )
             name = sheet.get(self.text)
             is_found = is_found or name is not None
             yield DocumentRun(self._contents(sheet, page, name), page.rows, progress)
@@ -134,18 +140,12 @@ class Documents:
                 "dataset.path."
             )
 
-    def _choose(self, sheet: Sheet) -> str:
-        if not self._as_text and not self._ignores_labels and sheet.get("labels"):
-            raise ConfigError(
-                f"{self._option.path} has a column labels, but dataset=text trains on every token."
-                "\nUse dataset=chat to keep them, or set dataset.label=none to ignore them."
-            )
-        return choose_columns(self._files, sheet, self._option, self._context)[0]
-
-    def _contents(self, sheet: Sheet, page: Page, name: str | None) -> pa.Array:
+    def _contents(self, sheet: Sheet, page: Page, name: str | None) -> pa.Array | Tokens:
         if name is None or page.columns[page.names.index(name)].null_count == len(sheet):
-            kind = pa.large_string() if self._as_text else pa.large_list(pa.int32())
-            return pa.nulls(len(sheet), kind)
+            if self._as_text:
+                return pa.nulls(len(sheet), pa.large_string())
+            lengths = np.zeros(len(sheet), np.int64)
+            return Tokens(np.empty(0, np.int32), lengths, None, np.empty(0, bool))
         if self._as_text:
             if is_list(page.columns[page.names.index(name)].type):
                 raise ConfigError(
@@ -153,10 +153,16 @@ class Documents:
                     "ids, remove dataset.tokenizer; for conversations, use dataset=chat."
                 )
             return sheet.text(name)
-        if not is_list((lists := contents(sheet, name)).type):
+        if not is_list(contents(sheet, name).type):
             raise self._needs_tokenizer()
-        ids, lengths = flat_ids(name, lists, sheet.where)
-        return pa.LargeListArray.from_arrays(np.r_[0, lengths.cumsum()], ids)
+        marks = marks_in(sheet, with_loss=not self._ignores_labels)
+        if loss := [mark for mark in marks if role_of(mark) in LOSS_ROLES]:
+            raise ConfigError(
+                f"{self._option.path} has a column {loss[0]}, but dataset=text trains on every "
+                "token.\nUse dataset=chat to obey it, or set dataset.label=none to ignore it."
+            )
+        self.marks |= dict.fromkeys(marks)
+        return sheet_tokens(sheet, name, marks)
 
     def _needs_tokenizer(self) -> ConfigError:
         key = "pack" if self._option.pack else "window"

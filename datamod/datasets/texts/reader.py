@@ -6,15 +6,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from datamod.datasets.cache import arrays_of
+from datamod.datasets.column_names import listed
+from datamod.datasets.column_use import ColumnUse
+from datamod.datasets.fields import ids
+from datamod.datasets.fields.tokenizer import TextTokenizer, checked_tokenizer, portable
 from datamod.datasets.reader import FieldSpec, Fitted, ReadContext, input_and_label
 from datamod.datasets.tables import Sheet
 from datamod.datasets.tables.io.files import search_root
 from datamod.datasets.tables.io.lakes.partitions import partition_names
 from datamod.datasets.tables.labels import read_labels
 from datamod.datasets.tables.sheet_reader import Contents, SheetReader, sheet_contents
-from datamod.datasets.texts import ids, words
+from datamod.datasets.texts import words
 from datamod.datasets.texts.corpus import CorpusReader
-from datamod.datasets.texts.pretrained import Pretrained, checked_tokenizer, portable
 from datamod.datasets.texts.reading import choose_columns, read_texts, text_files
 from datamod.datasets.texts.token_files import WindowReader, token_files
 from datamod.datasets.texts.tokenising import tokenise
@@ -27,7 +30,7 @@ from datamod.sources.ragged import Ragged
 if TYPE_CHECKING:
     from datamod.config.schema.texts import TextOptions
 
-LAYOUT = 4
+LAYOUT = 5
 DEFAULT_VOCAB_SIZE = 50_000
 _DEFAULTS = {"min_count": 1, "lowercase": True, "document": "line"}
 # Each form of the data: how messages call it, and the keys that apply to it.
@@ -86,7 +89,7 @@ class TextReader(SheetReader):
         self._arrays, meta = entry.arrays, entry.meta
         _check_form(meta["form"], option, context)
         self._codes, self._lengths = entry.arrays["codes"], np.asarray(entry.arrays["lengths"])
-        self.learns_inputs = meta["form"] == "words"
+        self.learns_inputs, self.corrected = meta["form"] == "words", meta.get("corrected", False)
         self._facts = tokenizer.facts if tokenizer else {}
         if meta["form"] == "ids":
             size = fitted.get("vocab_size", option.vocab_size)
@@ -123,6 +126,10 @@ class TextReader(SheetReader):
     def fields(self, fitted: Fitted) -> dict[str, FieldSpec]:
         return input_and_label("tokens", ids.token_field(fitted), self.label)
 
+    def column_use(self, fitted: Fitted) -> ColumnUse:
+        inputs = [self._meta["text"], *self._meta.get("marks", ())]
+        return ColumnUse.of(self.column_names, inputs, listed(self._meta["label"]))
+
     def raw_inputs(self) -> Ragged:
         """The vocabulary makes texts equal that differ in rare words only."""
         return Ragged.from_flat(self._codes, self._lengths)
@@ -154,7 +161,7 @@ class TextReader(SheetReader):
     def _read_sheet(self) -> Sheet:
         return read_texts(self._files, self._option, self._context)
 
-    def _settings(self, tokenizer: Pretrained | None) -> dict[str, Any]:
+    def _settings(self, tokenizer: TextTokenizer | None) -> dict[str, Any]:
         option, context = self._option, self._context
         applied_later = ("path", "cache", "fitted", "vocab_size", "min_count")
         left_out = (*applied_later, "pack", "overlong", "end_token", "document")  # for a corpus
@@ -168,7 +175,7 @@ class TextReader(SheetReader):
             "classes": context.classes,
         }  # fmt: skip
 
-    def _tokenise(self, tokenizer: Pretrained | None) -> Contents:
+    def _tokenise(self, tokenizer: TextTokenizer | None) -> Contents:
         sheet, option, context = self._sheet, self._option, self._context
         text, label = choose_columns(self._files, sheet, option, context)
         lowercase, max_length = self._cutting["lowercase"], self._cutting["max_length"]

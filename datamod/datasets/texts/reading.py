@@ -9,6 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamod.datasets.column_names import TOKEN_NAMES, Names, choose_label
+from datamod.datasets.fields.ids import is_list, parsed_lists
+from datamod.datasets.fields.ready import Tokens, mark_names, ready_tokens
+from datamod.datasets.fields.text import TEXT_NAMES, are_filled, refuse_text_pair
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables import Sheet, is_table, read_sheet, table_files
@@ -16,13 +19,11 @@ from datamod.datasets.tables.io.content import as_utf8, check_row_lengths, read_
 from datamod.datasets.tables.io.files import suffix
 from datamod.datasets.tables.io.page import Page
 from datamod.datasets.tables.io.read import read_pages
-from datamod.datasets.texts.ids import is_list, parsed_lists
 from datamod.errors import ConfigError, suggest
 
 if TYPE_CHECKING:
     from datamod.config.schema.texts import TextOptions
 
-_TEXT_NAMES = ("text", "texts", "sentence", "review", "content", "body", "message", "document")
 _LABEL_NAMES = ("category", "sentiment")  # beside the usual ones
 
 
@@ -80,12 +81,6 @@ def split_lines(data: bytes, path: Path) -> pa.Array:
     return pc.split_pattern(pa.array([data.removesuffix(b"\n")], pa.large_string()), "\n").flatten()
 
 
-def are_filled(texts: pa.Array) -> np.ndarray:
-    """Whether each has more than white space."""
-    is_blank = pc.or_(pc.utf8_is_space(texts), pc.equal(pc.binary_length(texts), 0))
-    return ~is_blank.fill_null(True).to_numpy(zero_copy_only=False)
-
-
 def require_no_columns(option: "TextOptions", context: ReadContext) -> None:
     if context.fitted is None and (option.text is not None or option.label not in (None, "none")):
         raise ConfigError(
@@ -105,14 +100,21 @@ def choose_columns(
     text = None if option.text is None else sheet.find("dataset.text", option.text)
     label = choose_label(sheet, option.label, context, unless=text, also=_LABEL_NAMES)
     others = [name for name in sheet.names if name not in (text, label, *sheet.partition_names)]
-    text = text or Names(others).first(fitted.get("text"), *_TEXT_NAMES, *TOKEN_NAMES)
+    text = text or Names(others).first(fitted.get("text"), *TEXT_NAMES, *TOKEN_NAMES)
+    if option.text is None and not is_restored:
+        refuse_text_pair(others, text)
     if text is None and len(others) != 1:
         raise ConfigError(
             f"No column of {option.path} is named like a text.\nName it with dataset.text. "
             f"{suggest('', sheet.names)}"
         )
     text = text or others[0]
-    if label is None and option.label is None and not is_restored and set(others) - {text}:
+    if (
+        label is None
+        and option.label is None
+        and not is_restored
+        and set(others) - {text, *marks_in(sheet)}
+    ):
         raise ConfigError(
             f"No column of {option.path} is named like a label.\nName it with dataset.label, or "
             f"set dataset.label=none. {suggest('', sheet.names)}"
@@ -121,6 +123,28 @@ def choose_columns(
         raise ConfigError(f"The column {text} is both the text and the label.\nChoose two columns.")
     sheet.require_in_all_parts(text)
     return text, label
+
+
+def marks_in(sheet: Sheet, with_loss: bool = True) -> list[str]:
+    """The columns of lists that say something of ready token ids."""
+    names = mark_names(sheet.names, with_loss)
+    return [name for name in names if sheet.holds_lists(name) or _spells_lists(sheet.text(name))]
+
+
+def _spells_lists(texts: pa.Array) -> bool:
+    return bool(pc.any(pc.match_substring_regex(texts, r"^\s*(\[|-?\d+[\s,]+-?\d)")).as_py())
+
+
+def sheet_tokens(sheet: Sheet, name: str, marks: list[str]) -> Tokens:
+    """The ready ids in the column `name`, with what the columns `marks` say of them."""
+    for each in (name, *marks):
+        sheet.require_in_all_parts(each)
+    if not is_list((lists := contents(sheet, name)).type):
+        raise ConfigError(
+            f"The column {name} does not hold a list of numbers in each row.\n"
+            "Write them all out, as in [5, 17, 2]."
+        )
+    return ready_tokens(name, lists, {each: contents(sheet, each) for each in marks}, sheet.where)
 
 
 def contents(sheet: Sheet, name: str) -> pa.Array:

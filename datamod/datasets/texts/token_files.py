@@ -11,12 +11,12 @@ from torch.utils.data import Dataset
 from datamod.datasets.arrays.files import open_npy
 from datamod.datasets.cache import arrays_of
 from datamod.datasets.column_names import rows_by_part
+from datamod.datasets.fields.ids import MAX_ID, require_within
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext
 from datamod.datasets.regrouping.windows import window_fields
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables.io.files import is_hidden, is_table, natural, suffix, table_files
 from datamod.datasets.tables.io.origins import short_names, sort_into_parts
-from datamod.datasets.texts.ids import MAX_ID, require_within
 from datamod.errors import ConfigError
 from datamod.indices import Indices
 from datamod.sources import ArrayDataset

@@ -1,36 +1,45 @@
 """The work that no split changes, and that the cache can therefore keep."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
 
+from datamod.datasets.fields.ids import is_list
+from datamod.datasets.fields.ready import require_single_samples
+from datamod.datasets.fields.text import tokenised
+from datamod.datasets.fields.tokenizer import TextTokenizer
 from datamod.datasets.tables import Sheet
-from datamod.datasets.texts.ids import flat_ids, is_list
-from datamod.datasets.texts.pretrained import Pretrained
-from datamod.datasets.texts.reading import contents
-from datamod.datasets.texts.words import split_words
-from datamod.sources.ragged import spans
+from datamod.datasets.texts.reading import contents, marks_in, sheet_tokens
+from datamod.datasets.texts.words import in_chunks, split_words
 
 
 def tokenise(
-    sheet: Sheet, name: str, tokenizer: Pretrained | None, lowercase: bool, max_length: int | None
+    sheet: Sheet,
+    name: str,
+    tokenizer: TextTokenizer | None,
+    lowercase: bool,
+    max_length: int | None,
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """`codes` are all tokens end to end: their ids, or else their places in `words`."""
     column, arrays = contents(sheet, name), {}
     meta: dict[str, Any]
     if is_list(column.type):
-        codes, lengths = flat_ids(name, column, sheet.where)
-        if max_length is not None:
-            starts, lengths = lengths.cumsum() - lengths, np.minimum(lengths, max_length)
-            codes = codes[spans(starts, lengths)]
+        marks = marks_in(sheet, with_loss=False)
+        tokens = sheet_tokens(sheet, name, marks).cut(max_length)
+        require_single_samples(tokens, sheet.where, "Setting")
+        codes, lengths = tokens.ids, tokens.lengths
         meta = {"form": "ids", "empty": int(np.sum(lengths == 0))}
+        meta |= {"marks": marks, "corrected": tokens.is_changed}
         meta |= {"lowest": int(codes.min(initial=1)), "highest": int(codes.max(initial=0))}
     else:
         meta = {"form": "pretrained" if tokenizer else "words"}
         meta["empty"] = pc.sum(pc.utf8_is_space(column).fill_null(True)).as_py()
         if tokenizer:
-            codes, lengths = tokenizer.encode(column)
+            with tokenizer.on_our_threads():
+                runs = list(in_chunks(partial(tokenised, tokenizer), column))
+            codes, lengths = map(np.concatenate, zip(*runs))
         else:
             codes, lengths, words = split_words(column, lowercase, max_length)
             arrays["words"] = np.frombuffer("\n".join(words).encode(), np.uint8)

@@ -3,13 +3,13 @@
 import unicodedata
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from datamod.datasets.fields.text import text_runs
 from datamod.system.cpus import usable_cpus
 from datamod.system.progress import progress_bar
 
@@ -27,16 +27,14 @@ Result = TypeVar("Result")
 
 def in_chunks(work: Callable[[pa.Array], Result], texts: pa.Array) -> Iterator[Result]:
     """Runs `work` on runs of texts, on threads that have ended before any worker is forked."""
-    ends = np.cumsum(pc.binary_length(texts).fill_null(0).to_numpy() + 16)
-    cuts = np.searchsorted(ends, np.arange(_CHUNK_BYTES, ends[-1], _CHUNK_BYTES))
-    spans = list(pairwise(np.unique([0, *cuts, len(texts)]).tolist()))
+    runs = [rows for rows, _ in text_runs(texts, _CHUNK_BYTES)]
 
-    def run(span: tuple[int, int]) -> Result:
-        return work(texts[span[0] : span[1]].cast(pa.large_string()).fill_null(""))
+    def run(rows: slice) -> Result:
+        return work(texts[rows].cast(pa.large_string()).fill_null(""))
 
     with ThreadPoolExecutor(usable_cpus()) as pool, progress_bar("Tokenising", len(texts)) as move:
-        for (start, stop), result in zip(spans, pool.map(run, spans)):
-            move(stop - start)
+        for rows, result in zip(runs, pool.map(run, runs)):
+            move(rows.stop - rows.start)
             yield result
 
 

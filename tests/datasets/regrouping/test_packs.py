@@ -153,13 +153,11 @@ def test_a_pack_has_these_values():
 
 def test_long_samples_are_split_truncated_or_refused(caplog):
     save([2, 9, 4], labels=np.r_[1, 2, [-100] * 5, 8:16])
-    data = pipeline(4)
-    assert pieces(data.loader("train")) == [
-        [1, 2], [3, 4, 5, 6], [7, 8, 9, 10], [11], [12, 13, 14, 15]
-    ]  # fmt: skip
+    data = pipeline(4, {"overlong": "split"})
+    assert pieces(data.loader("train")) == [[1, 2], [7, 8, 9, 10], [11], [12, 13, 14, 15]]
     keys = "split", "truncated", "dropped_tokens", "pieces_without_target"
     keys += "parted_targets", "dropped_targets"
-    assert [*map(counts(data).get, keys)] == [1, 0, 0, 2, 4, 0]
+    assert [*map(counts(data).get, keys)] == [1, 0, 4, 1, 4, 0]
     assert "4 tokens to train on are cut off from the start of their conversation" in caplog.text
     data = pipeline(4, {"overlong": "truncate"})
     assert pieces(data.loader("train")) == [[1, 2], [12, 13, 14, 15]]
@@ -169,6 +167,19 @@ def test_long_samples_are_split_truncated_or_refused(caplog):
     assert pieces(data.loader("train")) == [[1, 2], [3, 4, 5, 6, 7, 8, 9], [12, 13, 14, 15]]
     with pytest.raises(ConfigError, match=r"row 1, with 9 tokens.\nRaise dataset.pack to 9"):
         pipeline(4, {"overlong": "refuse"}).loader("train")
+
+
+def test_by_default_a_document_is_split_and_an_answer_keeps_its_question():
+    save([6, 6], labels=np.r_[1:7, -100, -100, 9:13])
+    data = pipeline(4)
+    assert pieces(data.loader("train")) == [[1, 2, 3, 4], [5, 6], [7, 8, 9, 10]]
+    assert data.factory().data.drawn.reader.corrected
+    assert not pipeline(6).factory().data.drawn.reader.corrected
+
+
+def test_no_pack_is_without_a_target():
+    save([5, 4, 4], labels=np.r_[1:6, [-100] * 4, 10:14])
+    assert pieces(pipeline(4).loader("train")) == [[1, 2, 3, 4], [10, 11, 12, 13]]
 
 
 def test_truncation_that_leaves_nothing_to_train_on_is_refused():

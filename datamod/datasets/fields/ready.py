@@ -1,0 +1,233 @@
+"""Ready token ids, with the columns that mark their targets, padding and packed samples."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from datamod.collate.padding_values import IGNORED
+from datamod.datasets.column_names import folded
+from datamod.datasets.fields.ids import flat_ids, is_list, row_of
+from datamod.errors import ConfigError
+from datamod.indices import Indices
+from datamod.sources.ragged import spans
+
+Where = Callable[[int], str]  # names a row for the user
+
+# What such a column says, by the names that transformers, TRL and other trainers give it.
+_MARKS = {
+    "labels": "labels",
+    "loss": "assistant_masks assistant_mask completion_mask loss_mask label_mask response_mask",
+    "attention": "attention_mask",  # 0 for padding; some number a pack's samples 1, 2, ... in it
+    "positions": "position_ids",
+    "numbers": "seq_idx document_ids doc_ids",  # each token's sample
+    "lengths": "seq_lengths seq_lens sequence_lengths doc_lens",
+    "bounds": "cu_seqlens cu_seqlens_q cu_doc_lens",
+}
+_ROLES = {folded(name): role for role, names in _MARKS.items() for name in names.split()}
+LOSS_ROLES = ("labels", "loss")
+
+
+class Tokens(NamedTuple):
+    """Some rows' tokens, end to end."""
+
+    ids: np.ndarray
+    lengths: Indices
+    labels: np.ndarray | None  # None unless a column says which tokens are trained on
+    is_break: np.ndarray  # true where a further sample begins within a row
+    is_changed: bool = False  # padding was taken out, or a mask took the loss off a label
+
+    @property
+    def breaks(self) -> Indices:
+        return np.flatnonzero(self.is_break)
+
+    def cut(self, max_length: int | None) -> "Tokens":
+        """The first `max_length` tokens of each row."""
+        if max_length is None:
+            return self
+        lengths = np.minimum(self.lengths, max_length)
+        return self._at(spans(_starts(self.lengths), lengths), lengths)
+
+    def has_target(self) -> np.ndarray:
+        """For each row. A sample's first token is none, as nothing comes before it."""
+        labels = self.ids if self.labels is None else self.labels
+        is_first = self.is_break | _is_first(self.lengths)
+        return _row_sums((labels != IGNORED) & ~(is_first & (labels == self.ids)), self.lengths) > 0
+
+    def without(self, is_padding: np.ndarray) -> "Tokens":
+        if not is_padding.any():
+            return self
+        kept = self._at(~is_padding, _row_sums(~is_padding, self.lengths))
+        return kept._replace(is_changed=True)
+
+    def _at(self, places: np.ndarray, lengths: Indices) -> "Tokens":
+        labels = None if self.labels is None else self.labels[places]
+        return Tokens(self.ids[places], lengths, labels, self.is_break[places], self.is_changed)
+
+
+def role_of(name: str) -> str | None:
+    """What a column of lists with this name says about the ids beside it, if anything."""
+    return _ROLES.get(folded(name))
+
+
+def mark_names(names: Iterable[str], with_loss: bool = True) -> list[str]:
+    """Those that `ready_tokens` obeys. Without `with_loss`, only of padding and packed samples."""
+    return [n for n in names if (role := role_of(n)) and (with_loss or role not in LOSS_ROLES)]
+
+
+def ready_tokens(
+    name: str,
+    lists: pa.Array,
+    marks: Mapping[str, pa.Array],
+    where: Where,
+    allows_tags: bool = False,
+) -> Tokens:
+    """The ids in the column `name`, without their padding, and with what `marks` say of them.
+
+    A token is trained on only if the labels and all masks agree on that. `allows_tags` also accepts
+    labels that are not the tokens themselves, such as a class for each.
+    """
+    ids, lengths = flat_ids(name, lists, where)
+    tokens = Tokens(ids, lengths, None, np.zeros(len(ids), bool))
+
+    def per_token(role: str) -> list[np.ndarray]:
+        named = [mark for mark in marks if role_of(mark) == role]
+        return [_per_token(mark, marks[mark], lengths, where) for mark in named]
+
+    attention = per_token("attention")
+    is_padding = attention[0] == 0 if attention else np.zeros(len(ids), bool)
+    for labels in per_token("labels"):
+        tokens = tokens._replace(labels=labels)
+        if not are_own_labels(tokens, is_padding, where, allows_tags):
+            _require_padded_alike(tokens, is_padding, where)
+    for mask in per_token("loss"):
+        before = ids if tokens.labels is None else tokens.labels
+        is_changed = tokens.is_changed or bool(np.any((mask == 0) & (before != IGNORED)))
+        tokens = tokens._replace(labels=np.where(mask == 0, IGNORED, before), is_changed=is_changed)
+    tokens = tokens.without(is_padding)
+
+    is_break = np.zeros(len(tokens.ids), bool)
+    for numbers in (*attention, *per_token("numbers")):
+        is_break[1:] |= np.diff(numbers[~is_padding]) != 0
+    for positions in per_token("positions"):
+        is_break[1:] |= np.diff(positions[~is_padding]) <= 0
+    for mark in marks:
+        if role_of(mark) in ("lengths", "bounds"):
+            is_break |= _sample_starts(mark, marks[mark], lengths, is_padding, where)
+    return tokens._replace(is_break=is_break & ~_is_first(tokens.lengths))
+
+
+def are_own_labels(tokens: Tokens, is_padding: np.ndarray, where: Where, allows_tags: bool) -> bool:
+    """Whether each label is its own token or ignored. Shifted labels are always refused."""
+    ids, lengths, labels = tokens[:3]
+    assert labels is not None
+    is_labelled = (labels != IGNORED) & ~is_padding
+    wrong = np.flatnonzero(is_labelled & (labels != ids))
+    if not len(wrong):
+        return True
+    has_next = is_labelled[:-1] & ~(_is_first(lengths) | is_padding)[1:]
+    is_shifted = has_next.any() and np.array_equal(labels[:-1][has_next], ids[1:][has_next])
+    if allows_tags and not is_shifted:
+        return False
+    place = wrong[0]
+    raise ConfigError(
+        f"{where(row_of(place, lengths))}: the token {ids[place]} has the label {labels[place]}.\n"
+        f"A label is its own token, or {IGNORED} for no loss. Do not shift them: the model does "
+        "that."
+    )
+
+
+def require_single_samples(tokens: Tokens, where: Where, way_out: str) -> None:
+    """Refuses rows that are packed already, where nothing would keep their samples apart."""
+    if tokens.is_break.any():
+        row = row_of(tokens.breaks[0], tokens.lengths)
+        raise ConfigError(
+            f"{where(row)} is packed already: its columns mark several samples, which would attend "
+            f"to each other.\n{way_out} dataset.pack={tokens.lengths.max()} keeps them apart."
+        )
+
+
+def _numbers(name: str, lists: pa.Array, where: Where) -> tuple[np.ndarray, Indices]:
+    """All values end to end, and how many each row has."""
+    if pa.types.is_null(lists.type):
+        return np.empty(0, np.int64), np.zeros(len(lists), np.int64)
+    try:
+        values = pc.list_flatten(lists).cast(pa.int64()) if is_list(lists.type) else None
+    except pa.ArrowException:
+        values = None
+    if values is None:
+        raise ConfigError(
+            f"The column {name} does not hold a list of whole numbers in each row.\n"
+            "Write them all out, as in [5, 17, 2]."
+        )
+    counts = pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
+    if values.null_count:
+        row = row_of(pc.index(values.is_null(), True).as_py(), counts)
+        raise ConfigError(f"{where(row)}: {name} has a gap.\nFill it with a whole number.")
+    return values.to_numpy(), counts
+
+
+def _per_token(name: str, lists: pa.Array, lengths: Indices, where: Where) -> np.ndarray:
+    values, counts = _numbers(name, lists, where)
+    if len(wrong := np.flatnonzero(counts != lengths)):
+        row = int(wrong[0])
+        raise ConfigError(
+            f"{where(row)}: there are {lengths[row]:,} input_ids, but {counts[row]:,} values in "
+            f"{name}.\nGive one for each token."
+        )
+    return values
+
+
+def _require_padded_alike(tokens: Tokens, is_padding: np.ndarray, where: Where) -> None:
+    """A translation that is padded to the width of its source is no label for each token."""
+    assert tokens.labels is not None
+    places = np.flatnonzero(is_padding & (tokens.labels != IGNORED))
+    if len(np.unique(tokens.labels[places])) > 1:
+        raise ConfigError(
+            f"{where(row_of(places[0], tokens.lengths))}: there are labels where attention_mask "
+            f"marks padding.\nMake them {IGNORED}. If they are a text of their own, use "
+            "dataset=huggingface."
+        )
+
+
+def _sample_starts(
+    name: str, lists: pa.Array, lengths: Indices, is_padding: np.ndarray, where: Where
+) -> np.ndarray:
+    """A mask over the real tokens. A row's samples may count its padding or leave it out."""
+    sizes, counts = _numbers(name, lists, where)
+    if role_of(name) == "bounds":
+        sizes = np.where(_is_first(counts), sizes, np.diff(sizes, prepend=0))
+    real, totals = _row_sums(~is_padding, lengths), _row_sums(sizes, counts)
+    is_wrong = (counts > 0) & (totals != real) & (totals != lengths)
+    if len(wrong := np.flatnonzero(is_wrong | (_row_sums(sizes < 0, counts) > 0))):
+        row = int(wrong[0])
+        raise ConfigError(
+            f"{where(row)}: {name} does not divide its {real[row]:,} tokens into samples.\n"
+            "Make it cover all of them, and mark any padding with attention_mask."
+        )
+    within = _starts(sizes) - _starts(totals).repeat(counts)
+    real_before = np.r_[0, np.cumsum(~is_padding)]
+    places = np.where(
+        (totals == real).repeat(counts),
+        _starts(real).repeat(counts) + within,
+        real_before[_starts(lengths).repeat(counts) + within],
+    )
+    is_start = np.zeros(real.sum() + 1, bool)
+    is_start[places] = True
+    return is_start[:-1]
+
+
+def _starts(lengths: Indices) -> Indices:
+    return lengths.cumsum() - lengths
+
+
+def _is_first(lengths: Indices) -> np.ndarray:
+    is_first = np.zeros(lengths.sum(), bool)
+    is_first[_starts(lengths)[lengths > 0]] = True
+    return is_first
+
+
+def _row_sums(values: np.ndarray, lengths: Indices) -> Indices:
+    return np.diff(np.r_[0, values.cumsum()][np.r_[0, lengths.cumsum()]])

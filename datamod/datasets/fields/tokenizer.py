@@ -1,0 +1,213 @@
+"""Hugging Face tokenizers. They run once, before training, and no dataset holds one."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from datamod.datasets.column_names import is_hub_name
+from datamod.datasets.stored_paths import stored_path
+from datamod.errors import ConfigError, import_extra
+
+_PAD_TOKENS = ("[PAD]", "<pad>", "<PAD>", "<|pad|>", "<|padding|>")
+_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json")
+_WAY_OUT = (
+    "Give a tokenizer.json, a folder that has one, or the name of a model on the Hugging Face Hub."
+)
+
+
+class Tokenizer:
+    """A loaded tokenizer of the `tokenizers` library.
+
+    Attributes:
+        vocabulary_digest: equal for tokenizers whose ids mean the same, however they were loaded.
+        fingerprint: what a checkpoint keeps, to tell whether it was trained with this tokenizer.
+        digest: of all that decides the ids, for the cache. It changes with the library's release.
+    """
+
+    digest: str
+
+    def __init__(self, name: str | os.PathLike[str], backend: Any) -> None:
+        self.name, self._backend = name, backend
+        self._vocabulary: dict[str, int] = backend.get_vocab()
+        self.vocab_size = max(self._vocabulary.values()) + 1
+        self.fingerprint = self.vocabulary_digest = json_digest(self._vocabulary)
+
+    def require_as_trained(self, fitted: Mapping[str, Any], what: str = "vocabulary") -> None:
+        if fitted.get("fingerprint") not in (None, self.fingerprint, self.vocabulary_digest):
+            raise ConfigError(
+                f"dataset.tokenizer={self.name} has another {what} than the checkpoint's.\n"
+                f"Use the tokenizer that it was trained with, {fitted['tokenizer']}."
+            )
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens=False))
+
+    def on_our_threads(self) -> AbstractContextManager[None]:
+        import tokenizers
+
+        return _without_own_threads(tokenizers)
+
+
+class TextTokenizer(Tokenizer):
+    """Its own padding, truncation and dropout are off; only `max_length` cuts a text."""
+
+    def __init__(self, name: str | os.PathLike[str], max_length: int | None) -> None:
+        self.name = name
+        self._is_on_hub = is_hub_name(name) and not stored_path(name).exists()
+        self._library = import_extra("tokenizers", f"dataset.tokenizer={name}")
+        with self._blamed("load"):
+            spec = json.loads(self._load().to_str())
+            padding = spec.get("padding")
+            spec |= {"padding": None, "truncation": None}
+            if spec["model"].get("dropout"):
+                spec["model"]["dropout"] = None
+            backend = self._built(spec)
+            pad_token = self._named_token("pad_token")
+            added = len(backend.encode("").ids)
+        if max_length is not None and max_length <= added:
+            raise ConfigError(
+                f"dataset.max_length={max_length} leaves no room beside the {added} tokens that "
+                f"{name} adds.\nRaise it."
+            )
+        if max_length is not None:  # the tokenizer cuts, so that its closing token stays
+            cut = {"direction": "Right", "strategy": "LongestFirst", "stride": 0}
+            spec["truncation"] = cut | {"max_length": max_length}
+            backend = self._built(spec)
+        super().__init__(name, backend)
+        vocabulary = self._vocabulary
+        self.digest = json_digest(spec)
+        if pad_token in vocabulary:
+            pad_id = vocabulary[pad_token]
+        elif padding:
+            pad_id = padding["pad_id"]
+        else:
+            pad_id = next((vocabulary[token] for token in _PAD_TOKENS if token in vocabulary), None)
+        self.facts = {
+            "vocab_size": self.vocab_size,
+            "pad_id": pad_id,
+            "unknown_id": vocabulary.get(
+                spec["model"].get("unk_token"), spec["model"].get("unk_id")
+            ),
+            "fingerprint": self.fingerprint,
+        }
+
+    def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """All ids end to end, and each text's length. Call it inside `on_our_threads`."""
+        # The fast one leaves out the offsets. Not all releases have it.
+        encode = getattr(self._backend, "encode_batch_fast", self._backend.encode_batch)
+        with self._blamed("use"):
+            rows = [encoding.ids for encoding in encode(texts)]
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+        return np.fromiter(chain.from_iterable(rows), np.int32, lengths.sum()), lengths
+
+    def end_id(self, token: str | None) -> int:
+        """Of `token`, or else of the one that ends a text for this tokenizer."""
+        with self._blamed("load"):
+            named = token or self._named_token("eos_token")
+        for each in [named] if named else _END_TOKENS:
+            if each in self._vocabulary:
+                return self._vocabulary[each]
+        lacks = f"has no token {named!r}" if named else "names no end token"
+        raise ConfigError(
+            f"dataset.tokenizer={self.name} {lacks}, to put after each document.\n"
+            "Name one of its tokens with dataset.end_token."
+        )
+
+    def _load(self) -> Any:
+        path = stored_path(self.name)
+        if self._is_on_hub:
+            return self._library.Tokenizer.from_pretrained(self.name)
+        file = path / "tokenizer.json" if path.is_dir() else path
+        return self._library.Tokenizer.from_str(file.read_text("utf-8-sig"))
+
+    def _named_token(self, key: str) -> str | None:
+        """transformers saves it beside tokenizer.json, as a text or as a record."""
+        for file in filter(None, map(self._file_beside, _SETTINGS_FILES)):
+            if token := json.loads(file.read_bytes()).get(key):
+                return token["content"] if isinstance(token, dict) else token
+        return None
+
+    def _file_beside(self, name: str) -> Path | None:
+        if self._is_on_hub:
+            from huggingface_hub import hf_hub_download
+            from huggingface_hub.utils import EntryNotFoundError
+
+            with suppress(EntryNotFoundError):
+                return Path(hf_hub_download(str(self.name), name))
+            return None
+        path = stored_path(self.name)
+        folder = path.parent if path.name == "tokenizer.json" else path
+        return folder / name if (folder / name).is_file() else None
+
+    def _built(self, spec: dict[str, Any]) -> Any:
+        built = self._library.Tokenizer.from_str(json.dumps(spec))
+        return built.compile() if hasattr(built, "compile") else built  # from tokenizers 1.0 on
+
+    @contextmanager
+    def _blamed(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the library raises plain Exceptions
+            cause = str(error).strip().partition("\n")[0]
+            raise ConfigError(
+                f"Cannot {verb} dataset.tokenizer={self.name}: {cause}\n{_WAY_OUT}"
+            ) from None
+
+
+@contextmanager
+def _without_own_threads(library: Any) -> Iterator[None]:
+    """The library's own pool would outlive the call, and is not there in a forked worker."""
+    if hasattr(library, "set_max_threads"):
+        threads = library.get_max_threads()
+        library.set_max_threads(1)
+        try:
+            yield
+        finally:
+            library.set_max_threads(threads)
+        return
+    key = "TOKENIZERS_PARALLELISM"
+    before = os.environ.get(key)
+    os.environ[key] = "false"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[key]
+        else:
+            os.environ[key] = before
+
+
+def checked_tokenizer(
+    name: Any, max_length: int | None, fitted: dict[str, Any]
+) -> TextTokenizer | None:
+    """None without a name. It must have the vocabulary of any checkpoint."""
+    tokenizer = TextTokenizer(name, max_length) if name else None
+    if tokenizer:
+        tokenizer.require_as_trained(fitted)
+    return tokenizer
+
+
+def vocabulary_digest(fitted: Mapping[str, Any]) -> str | None:
+    """That of the tokenizer in a reader's `fitted`. None if it has none, or does not say."""
+    is_chat = "template" in fitted  # its fingerprint covers the template too
+    return fitted.get("vocabulary_digest" if is_chat else "fingerprint")
+
+
+def portable(tokenizer: Any) -> str | None:
+    """A path as it holds from any folder; a name as it is."""
+    if tokenizer is None:
+        return None
+    path = stored_path(tokenizer)
+    return str(path.resolve() if path.exists() else tokenizer)
+
+
+def json_digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
