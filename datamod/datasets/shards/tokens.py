@@ -1,16 +1,16 @@
 """Texts as token ids. A block is tokenised when it is fetched, so the cache's limit holds."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache, partial
-from typing import Any
+from functools import cache, cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
 from datamod.datasets.cache import Draft, Entry
-from datamod.datasets.column_names import listed
+from datamod.datasets.column_names import Names, listed
 from datamod.datasets.fields.ready import (
     LOSS_ROLES,
     Tokens,
@@ -21,6 +21,8 @@ from datamod.datasets.fields.ready import (
 )
 from datamod.datasets.fields.text import text_runs, tokenised
 from datamod.datasets.fields.tokenizer import TextTokenizer
+from datamod.datasets.reader import ReadContext
+from datamod.datasets.shards.choice import Chosen
 from datamod.datasets.shards.fetch.records import Cells
 from datamod.datasets.shards.fetch.store import ShardStore
 from datamod.datasets.shards.formats.base import SCALARS, CellKind, ShardRecord
@@ -28,6 +30,9 @@ from datamod.datasets.shards.index import Indexer
 from datamod.datasets.shards.keys import as_text
 from datamod.errors import ConfigError
 from datamod.indices import Indices
+
+if TYPE_CHECKING:
+    from datamod.config.schema.shards import ShardsOptions
 
 _BREAK, _CHANGED = 1, 2  # flags for `is_break` and `is_changed` of `Tokens`
 _for_good = ExitStack()
@@ -43,9 +48,23 @@ def loaded_tokenizer(name: str, max_length: int | None, digest: str) -> TextToke
     return tokenizer
 
 
-def token_marks(kinds: Mapping[str, CellKind], with_loss: bool) -> list[str]:
-    """The columns of lists that say something of ready token ids."""
-    return mark_names((name for name, kind in kinds.items() if kind not in SCALARS), with_loss)
+def token_marks(
+    kinds: Mapping[str, CellKind], chosen: Chosen, option: "ShardsOptions", context: ReadContext
+) -> list[str]:
+    """The columns of lists that say something of the chosen token ids, if those come ready."""
+    if chosen.form != "tokens" or chosen.fields[chosen.input][1] == "text":
+        return []
+    if (saved := (context.fitted or {}).get("marks")) is not None:
+        return [name for name in saved if name in kinds]
+    left_out = Names(kinds).find_all("dataset.drop", option.drop, context)
+    if option.columns is not None and "labels" not in chosen.fields:
+        left_out.append("labels")
+    lists = [name for name, kind in kinds.items() if kind not in SCALARS and name not in left_out]
+    return mark_names(lists, with_loss=chosen.input == "input_ids")
+
+
+def has_labels(marks: Iterable[str]) -> bool:
+    return any(role_of(name) in LOSS_ROLES for name in marks)
 
 
 @dataclass(frozen=True)
@@ -69,9 +88,9 @@ class TokenCodec:
         marks = [*self.marks, self.packs] if self.marks else None
         return ["tokens", self.column, marks, self.max_length, digest, self.end_id]
 
-    @property
+    @cached_property
     def has_labels(self) -> bool:
-        return any(role_of(name) in LOSS_ROLES for name in self.marks)
+        return has_labels(self.marks)
 
     @property
     def width(self) -> int:
