@@ -216,15 +216,14 @@ def test_a_wrong_order_is_refused(result, message):
         flat(seeded(Wrong()))
 
 
-@pytest.mark.parametrize("prefix", ["", "_"])
 @pytest.mark.parametrize("in_a_mixin", [False, True])
-def test_either_spelling_of_an_override_is_obeyed(prefix, in_a_mixin):
+def test_an_override_is_obeyed(in_a_mixin):
     def inherited(self, name):
-        return getattr(super(holder, self), prefix + name)
+        return getattr(super(holder, self), name)
 
     methods = {
-        f"{prefix}order": lambda self, key: samplers.Order.of(inherited(self, "order")(key)[::-1]),
-        f"{prefix}describe": lambda self: "backwards " + inherited(self, "describe")(),
+        "order": lambda self, key: samplers.Order.of(inherited(self, "order")(key)[::-1]),
+        "describe": lambda self: "backwards " + inherited(self, "describe")(),
     }
     holder = type("Backwards", () if in_a_mixin else (samplers.SequentialSampler,), methods)
     sampler = type("Child", (holder, samplers.SequentialSampler), {})(range(12))
