@@ -1,30 +1,100 @@
 """Trying whether a transformers model can be given packs."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch import nn
 
 from datamod.collate.packs import sample_bounds
 from datamod.errors import ConfigError
 
+_FIRST, _OTHER, _SECOND = [5, 6, 7, 8, 9, 10, 5], [9, 10, 5, 6, 7, 8, 9], [7, 8, 6, 10, 9]
+_PACKED = [*range(len(_FIRST)), *range(len(_SECOND))]  # position_ids
+_UNPACKED = list(range(len(_PACKED)))
 
-@torch.no_grad()
+
 def require_samples_apart(network: Any, device: torch.device, name: str) -> None:
     """Some models take position_ids, and still let a sample see those before it."""
-
-    def leak(positions: list[int]) -> torch.Tensor:
-        places = torch.tensor([positions], device=device)
-        layout = {"position_ids": places, "use_cache": False, **sample_bounds(places)}
-        rows = torch.tensor([[[5, 6, 7, 8]], [[9, 10, 7, 8]]], device=device)
-        one, other = (network(input_ids=ids, **layout).logits for ids in rows)
-        return (one - other)[0, 2:].abs().max()
-
+    if isinstance(network, nn.parallel.DistributedDataParallel):
+        network = network.module  # the wrapper would wait for the weights' gradients
     was_training = network.training
     network.eval()
-    keeps_apart = leak([0, 1, 0, 1]) <= leak([0, 1, 2, 3]) / 10
-    network.train(was_training)
-    if not keeps_apart:
-        raise ConfigError(
-            f"{name} lets the samples of a pack attend to each other.\n"
-            "Remove dataset.pack or collate=pack; batch_sampler=bucket also saves padding."
+    if _is_sharded(network):  # a backward pass that skips the weights would upset its hooks
+        leaks = _effect(network, device, _PACKED) > 0
+    else:  # ids can also cross with no gradient, as in hashed n-grams
+        leaks = _gradient_crosses(network, device) or (
+            _effect(network, device, _PACKED) > _effect(network, device, _UNPACKED) / 10
         )
+    network.train(was_training)
+    if leaks:
+        raise ConfigError(
+            f"{name} lets the samples of a pack attend to each other, or carries a state from one "
+            "to the next.\nRemove dataset.pack or collate=pack; batch_sampler=bucket also saves "
+            "padding."
+        )
+
+
+def _is_sharded(network: nn.Module) -> bool:
+    homes = {kind.__module__ for module in network.modules() for kind in type(module).__mro__}
+    is_wrapped = any(home.startswith(("torch.distributed.fsdp", "deepspeed")) for home in homes)
+    return is_wrapped or any(hasattr(weights, "ds_id") for weights in network.parameters())
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _gradient_crosses(network: Any, device: torch.device) -> bool:
+    """Whether the second sample's logits have a gradient at the first one's embeddings.
+
+    With no path between them it is exactly zero, in any precision and with any kernel.
+    """
+    probes = []
+
+    def add_probe(module: nn.Module, inputs: Any, embeddings: torch.Tensor) -> torch.Tensor:
+        if embeddings.shape[:2] != (1, len(_PACKED)):
+            return embeddings
+        probes.append(torch.zeros_like(embeddings, requires_grad=True))
+        return embeddings + probes[-1]
+
+    with ExitStack() as hooks:
+        for module in network.modules():
+            if isinstance(module, nn.Embedding):
+                hooks.enter_context(module.register_forward_hook(add_probe))
+        logits = _second_logits(network, device, _FIRST, _PACKED)
+    if not probes:
+        return False
+    gradients = torch.autograd.grad(logits.amax(-1).sum(), probes, materialize_grads=True)
+    return any((gradient[0, : len(_FIRST)].abs() > 0).any() for gradient in gradients)
+
+
+@torch.no_grad()
+def _effect(network: Any, device: torch.device, positions: list[int]) -> float:
+    """How much the second sample's logits change when the first sample is another.
+
+    Experts round differently when other tokens take other routes. So both times, they are given
+    the same inputs in the first sample's place.
+    """
+    first_inputs: dict[nn.Module, tuple[Any, ...]] = {}
+
+    def pin(experts: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(
+            torch.cat([then[: len(_FIRST)], now[len(_FIRST) :]])
+            if isinstance(now, torch.Tensor) and now.shape[:1] == (len(positions),)
+            else now
+            for then, now in zip(first_inputs.setdefault(experts, inputs), inputs)
+        )
+
+    with ExitStack() as hooks:
+        for name, module in network.named_modules():
+            if name.endswith(".experts"):
+                hooks.enter_context(module.register_forward_pre_hook(pin))
+        one, other = (_second_logits(network, device, ids, positions) for ids in (_FIRST, _OTHER))
+    return float((one - other).abs().max())
+
+
+def _second_logits(
+    network: Any, device: torch.device, first: list[int], positions: list[int]
+) -> torch.Tensor:
+    ids, places = (torch.tensor([row], device=device) for row in (first + _SECOND, positions))
+    output = network(input_ids=ids, position_ids=places, use_cache=False, **sample_bounds(places))
+    return output.logits[0, len(first) :]
