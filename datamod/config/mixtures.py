@@ -1,18 +1,28 @@
 """The settings of a mixture's parts, and what must hold between them and the sampler."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from datamod.config.parse import Settings, given_keys, keys_of, read_option, with_time_column
-from datamod.errors import Faults, conflict, show, suggest
+from datamod.errors import ConfigError, Faults, StateError, conflict, show, suggest
 
 _NOT_SHARED = ("name", "parts", "fitted")
+_IN_PART = "In dataset.parts."
 
 
 def in_part(name: str, message: str) -> str:
     """A part's own messages speak of `dataset` and `split`, as if it were alone."""
-    return f"In dataset.parts.{name}: {message}"
+    return message if message.startswith(_IN_PART) else f"{_IN_PART}{name}: {message}"
+
+
+@contextmanager
+def naming_the_part(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, StateError) as error:
+        raise type(error)(*(in_part(name, fault) for fault in error.args)) from error.__cause__
 
 
 def drawing_sampler(settings: Settings) -> tuple[str, Any]:

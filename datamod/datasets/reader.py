@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from datamod.datasets.digests import file_samples
 from datamod.datasets.file_labels import Labels, Several
+from datamod.datasets.identity import checksums
 from datamod.epoch.margins import Timeline
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError, suggest
@@ -31,6 +31,7 @@ class ReadContext:
     reserved: tuple[str | int, ...] = ()  # columns that assign rows to splits or weigh them
     predicts: bool = False  # the files are read only for a checkpoint's predictions
     consulted: tuple[str | int, ...] = ()  # other columns that the split or a sampler will ask for
+    resized_side: int = 0  # the side that the transform's first step resizes to; 0 if it does not
 
     @property
     def several(self) -> Several | None:
@@ -158,7 +159,7 @@ class DatasetReader:
 
     def fingerprint(self) -> Iterable[bytes]:
         """Enough to tell these rows from others, and the same for a copy on any machine."""
-        return file_samples(self.files)
+        return checksums(self.files)
 
     # For a reader that reads its columns only when they are asked for.
 

@@ -1,10 +1,9 @@
 """What a checkpoint keeps about a dataset of files, and how it binds a later run."""
 
 import copy
-import hashlib
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,11 +15,11 @@ from datamod.config import registry
 from datamod.datasets.column_names import folded, listed
 from datamod.datasets.reader import SEVERAL, DatasetReader, Fitted
 from datamod.errors import ConfigError, Faults, StateError, show
-from datamod.indices import Indices
+from datamod.pipeline.data_digest import data_digest
+from datamod.pipeline.migrations import is_data_of_version_1, is_old
 from datamod.state_codec import require_version
 
-VERSION = 1
-_AT_ONCE = 1 << 20  # values
+VERSION = 2
 _SETTLED = ("label", "num_classes")  # in every dataset
 _INHERITED = ("missing", "date_format")  # they say what the cells mean
 _INPUTS = ("input", "text")
@@ -29,32 +28,41 @@ _INPUTS = ("input", "text")
 class CheckpointRecord:
     """What was fitted to which data. `saved` is the `content` of an earlier run's record."""
 
-    content: dict[str, Any]  # JSON values, there once `fit` has been called
+    content: dict[str, Any]  # JSON values, there once `keep` has been called
+    is_training_data: bool  # whether the record was made for these very rows
+    _is_outdated = False  # a correction has changed the rows since, so they cannot be compared
 
     def __init__(self, option: Any, saved: Mapping[str, Any] | None) -> None:
         if saved is None and option.fitted is not None:
             saved = record_in(option.fitted)
-        self.saved, self.is_restored = saved, saved is not None
+        self.saved, self.is_restored = saved, saved is not None and "data" in saved
         self.option = option if saved is None else _as_recorded(option, saved)  # to read with
 
-    def fit(self, reader: DatasetReader, training_rows: Callable[[], Indices]) -> Fitted:
-        """What the earlier run has fitted, or else what the reader fits now."""
-        content = self.saved or _new_record(self.option, reader, reader.fit(training_rows()))
-        self.content = {**content, "data": _identity(self.option, reader)}
+    def keep(self, reader: DatasetReader, fitted: Fitted | None = None) -> None:
+        """Note the reader's data, and what was `fitted` unless that was saved."""
+        content = self.saved or _new_record(self.option, reader, fitted or {})
+        self.content = {**content, "version": VERSION, "data": _identity(self.option, reader)}
         self._trained_on = content.get("data", self.content["data"])
-        return self.content["fitted"]  # type: ignore[no-any-return]
+        self.is_training_data = self._trained_on["digest"] == self.content["data"]["digest"]
+        if is_old(content):
+            self.is_training_data = is_data_of_version_1(content, reader)
+
+    def draft(self, changes: Fitted) -> dict[str, Any]:
+        """A record to read the same files with, as if `changes` had been fitted to them."""
+        content = {key: value for key, value in self.content.items() if key != "data"}
+        return content | {"fitted": content["fitted"] | changes}
 
     def confirm(self) -> None:
         """A checkpoint has turned out to hold this very record."""
-        self.is_restored, self._trained_on = True, self.content["data"]
+        self.saved, self._trained_on = self.content, self.content["data"]
+        self.is_restored = self.is_training_data = True
 
-    @property
-    def is_training_data(self) -> bool:
-        """Whether the record was made for these very rows."""
-        return bool(self._trained_on["digest"] == self.content["data"]["digest"])
+    def accept_corrections(self) -> None:
+        """A reader's correction has changed the checkpoint's rows, and it may still resume."""
+        self._is_outdated = True
 
     def require_training_data(self) -> None:
-        if not self.is_training_data:
+        if not (self.is_training_data or self._is_outdated):
             then, now = self._trained_on, self.content["data"]
             raise StateError(
                 f"The checkpoint was trained on other data ({then['name']}, {then['rows']:,} rows) "
@@ -109,18 +117,9 @@ def _new_record(option: Any, reader: DatasetReader, fitted: Fitted) -> dict[str,
 
 def _identity(option: Any, reader: DatasetReader) -> dict[str, Any]:
     """The data's name, and a digest that is the same for a copy of it."""
-    digest = hashlib.sha256(b"%d:" % (reader.size or 0))
-    for piece in reader.fingerprint():
-        digest.update(piece)
-    if reader.labels:
-        values = reader.labels.values
-        step = max(_AT_ONCE // max(values[:1].size, 1), 1)
-        for start in range(0, len(values), step):
-            block = values[start : start + step]
-            digest.update(block.astype(values.dtype.newbyteorder("<")).tobytes())
     paths = option.path.values() if isinstance(option.path, Mapping) else listed(option.path)
     name = ", ".join(os.path.basename(os.path.abspath(p)) for each in paths for p in listed(each))
-    return {"name": name, "rows": reader.size or 0, "digest": digest.hexdigest()[:32]}
+    return {"name": name, "rows": reader.size or 0, "digest": data_digest(reader)}
 
 
 def _as_recorded(option: Any, record: Mapping[str, Any]) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from torch.utils.data import ConcatDataset
@@ -40,7 +40,9 @@ log = logging.getLogger(__name__)
 
 
 class Data:
-    """Takes a reader through its steps. If `record` is restored, the split waits until it is used.
+    """A reader's data. It is opened here, and `fit` and then `build` make it ready for use.
+
+    The split is made when it is first needed: by `fit`, unless a checkpoint has what was fitted.
 
     Args:
         record: None for a dataset that comes ready-made, to which nothing is fitted.
@@ -64,9 +66,10 @@ class Data:
         reader: DatasetReader | None = None,
     ) -> None:
         self._settings, self._context, self._split = settings, context, split
-        self._scanning, self._has_samples, self.record = scanning, False, record
+        self._scanning, self.record = scanning, record
+        self._has_samples = False
         self._awaits_classes = False  # the notes were given before the parts could be compared
-        self._option = option = record.option if record else settings.dataset
+        self.option = option = record.option if record else settings.dataset
         self.reader: DatasetReader = reader or _open_reader(option, context)
         if not hasattr(self.reader, "size"):
             raise ConfigError(
@@ -75,18 +78,34 @@ class Data:
             )
         self.size, self.is_stream = self.reader.size or 0, self.reader.size is None
         self._labelled = self._find_labelled()
-        self.fitted: Fitted = {}
-        if record and reader:
-            self.fitted, self.drawn = record.content["fitted"], self
-        elif record:
-            self.fitted = record.fit(self.reader, lambda: self.rows.get("train", np.arange(0)))
+
+    def fit(self) -> Self:
+        """Learn from the training rows, unless the record holds what an earlier run has learnt."""
+        if self.record is not None and self.record.saved is not None:
+            self.record.keep(self.reader)
+        elif self.record is not None:
+            self.record.keep(self.reader, self.reader.fit(self.rows.get("train", np.arange(0))))
+        return self
+
+    def build(self) -> Self:
+        """Make the fields and the samples, as what was fitted says."""
         self.fields = self.reader.fields(self.fitted)
-        if record and self.field_name("input") is None:
+        if self.record and self.field_name("input") is None:
             raise ConfigError(
                 f"{type(self.reader).__name__} declares no field with the role input.\n"
                 'Return {NAME: datamod.FieldSpec("input")} from its fields().'
             )
         self._take(self.reader.dataset(self.fitted))
+        return self
+
+    @property
+    def fitted(self) -> Fitted:
+        return self.record.content["fitted"] if self.record else {}
+
+    @property
+    def is_corrected(self) -> bool:
+        """Whether release 0.1 gave the loaders other rows from these very files."""
+        return self.reader.corrected or self.drawn.reader.corrected
 
     @property
     def conditions(self) -> tuple[ReadContext, dict[str, Any]]:
@@ -168,13 +187,15 @@ class Data:
         if self.is_stream or self._is_undeclared:
             return self
         reader = self.reader.regrouped(self.fitted, self.rows)
-        if reader is None and isinstance(self._option, PackingOptions) and self._option.pack:
+        if reader is None and isinstance(self.option, PackingOptions) and self.option.pack:
             where = partial(_where, self.reader)
-            reader = pack(self.dataset, self.input, self.rows, self._option, where)
+            reader = pack(self.dataset, self.input, self.rows, self.option, where)
         if reader is None:
             return self
         as_it_comes = attrgetter("own_rows")
-        return Data(self._settings, self._context, self.record, as_it_comes, self._scanning, reader)
+        made = Data(self._settings, self._context, self.record, as_it_comes, self._scanning, reader)
+        made.drawn = made
+        return made.build()
 
     @cached_property
     def classes(self) -> Classes | None:
@@ -182,14 +203,14 @@ class Data:
             return Classes(labels.values, labels.classes) if labels.classes else None
         if self.is_stream or not self._is_undeclared:
             return None
-        label, scanner = self._option.label, self.samples
+        label, scanner = self.option.label, self.samples
         if not isinstance(label, str | int | None):
             scanner = self._own_samples
         elif "test" in self.parts:  # it often has no labels, or stand-ins such as -1
             scanner = self._own_samples
             if "val" in self.parts or scanner is self.samples:
                 scanner = self.scanner(ConcatDataset(list(self.parts.values())[:-1]))
-        found = find_classes(scanner, label, self._option.num_classes)
+        found = find_classes(scanner, label, self.option.num_classes)
         if self._awaits_classes and is_first_process():
             for note in self._scanned_class_notes(found):
                 log.warning("%s", note)
@@ -207,7 +228,7 @@ class Data:
         if (labels := self.reader.labels) is not None:
             is_named = labels.values.ndim == 1 or labels.several is not None
             return not labels.classes and is_named and not labels.is_multilabel
-        return self._is_undeclared and self._option.num_classes == 0
+        return self._is_undeclared and self.option.num_classes == 0
 
     def column(self, key: str, field: Any, whole: bool = False) -> np.ndarray:
         """A value for each of `own_size` rows, or all. `field` names them, or is the values."""
@@ -247,7 +268,7 @@ class Data:
         missing = np.isin(labels.missing, self.reader.dropped, invert=True).sum()
         if missing and not self._context.predicts:
             notes.insert(0, f"{missing:,} of {self.size:,} rows have no label and are dropped.")
-        is_settled = self._option.num_classes is not None or self.is_restored
+        is_settled = self.option.num_classes is not None or self.is_restored
         if self.reader.guesses_classes and not is_settled:
             notes += notes_on_kind(labels, self._labelled)
         if labels.classes and not self.is_restored:
@@ -259,8 +280,8 @@ class Data:
 
     def _ready_made_notes(self) -> list[str]:
         """No samples are read for these, so some wait until the classes are needed anyway."""
-        notes, label = renumbered_classes(self.parts), self._option.label
-        if notes or self.is_stream or len(self.parts) == 1 or self._option.num_classes == 0:
+        notes, label = renumbered_classes(self.parts), self.option.label
+        if notes or self.is_stream or len(self.parts) == 1 or self.option.num_classes == 0:
             return notes
         if not isinstance(label, str | int | None):  # it gives the training part's labels only
             return []
@@ -287,7 +308,7 @@ class Data:
         held_out = np.r_[self.rows["val"], self.rows["test"]]
         if len(shared := np.intersect1d(self.rows["train"], held_out)):
             raise ConfigError(
-                f"dataset.path={self._option.path} has a val or test part, but no train part, so "
+                f"dataset.path={self.option.path} has a val or test part, but no train part, so "
                 f"{len(shared):,} rows would be both trained on and evaluated.\nAdd a train part; "
                 "or to split one of the others, point dataset.path at it."
             )
@@ -307,9 +328,9 @@ class Data:
             labelled[dropped] = False
         has_classes = bool(labels.classes if labels is not None else self.reader.target_classes)
         is_exempt = self._is_undeclared or self.is_stream or self.is_restored
-        if self._option.num_classes and not has_classes and not is_exempt:
+        if self.option.num_classes and not has_classes and not is_exempt:
             raise ConfigError(
-                f"dataset.num_classes={self._option.num_classes} has no effect, as there is not "
+                f"dataset.num_classes={self.option.num_classes} has no effect, as there is not "
                 "one label for each row.\nRemove it, or name such a label with dataset.label. A "
                 "mask stays as it is stored, and needs a LightningModule of your own."
             )
@@ -334,10 +355,10 @@ class Data:
                 self.dataset = ConcatDataset([self.parts[p] for p in PARTS if p in self.parts])
             self._require_size("samples", len(self.dataset))
         ragged = [name for name, spec in self.fields.items() if spec.padded_axis is not None]
-        if getattr(self._option, "cache", False) and not self.reader.uses_cache:
+        if getattr(self.option, "cache", False) and not self.reader.uses_cache:
             by_first_axis = [name for name in ragged if not self.fields[name].padded_axis]
             self.dataset = cached_samples(
-                self.reader, self._option, self.fitted, self.dataset, by_first_axis
+                self.reader, self.option, self.fitted, self.dataset, by_first_axis
             )
         self.samples = FieldScanner(self.dataset, ragged, **self._scanning)
         self._has_samples = True

@@ -67,8 +67,11 @@ class Factory:
         self.settings = settings
         self._arguments = _loader_arguments(settings.loader)
         transforming = Transforming(settings.transform, settings.reads_files)
-        read = partial(self._read, transforming, predicts)
-        self.data = read_mixture(settings, saved, read) if settings.parts else read(settings, saved)
+        open_data = partial(self._open, transforming, predicts)
+        if settings.parts:
+            self.data: Data = read_mixture(settings, saved, open_data)
+        else:
+            self.data = open_data(settings, saved).fit().build()
         if self.data.is_stream:  # of a function's result, the rules could not know that
             Faults(rules.stream_conflicts(settings)).raise_if_any()
         is_batched, shape = batch_size_of(settings) is not None, self.data.input.shape
@@ -190,7 +193,7 @@ class Factory:
         """Take up a changed batch size."""
         self.__dict__.pop("_batch_sampler", None)
 
-    def _read(
+    def _open(
         self,
         transforming: Transforming,
         predicts: bool,
@@ -210,6 +213,7 @@ class Factory:
             reserved=_reserved_columns(settings),
             predicts=predicts,
             consulted=_consulted_columns(settings),
+            resized_side=transforming.resized_side,
         )
         scanning = {key: v for key, v in self._arguments.items() if key not in _FOR_TRAINING}
         return Data(

@@ -24,8 +24,10 @@ from datamod.engine.resume.cursor import Cursor
 from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError, DataWarning, require_count, suggest
 from datamod.indices import Indices
+from datamod.pipeline.dataset import Data
 from datamod.pipeline.describe import describe_data
 from datamod.pipeline.factory import Factory, batch_size_of
+from datamod.pipeline.migrations import is_old
 from datamod.state_codec import require_version
 from datamod.system.ranks import is_first_process
 
@@ -77,6 +79,7 @@ class DataPipeline:
         self._predicting: Factory | None = None  # stands in for `_built`, and needs no labels
         self._info: Info | None = None
         self._record: dict[str, Any] | None = None  # from a checkpoint
+        self._old_place: dict[str, Any] | None = None  # the loader's state, if release 0.1 saved it
         self._unloaded: dict[str, Any] | None = None  # state that waits for a training loader
         self._cursor = Cursor(LightningHost(expects_trainer=True))  # of all training loaders
         self._ranks: dict[str, Any] = {}  # of the latest one
@@ -210,6 +213,7 @@ class DataPipeline:
         require_version(state_dict, STATE_VERSION, "DataModule")
         if not self.settings.reads_files or "dataset" not in state_dict:
             return False
+        self._old_place = state_dict.get("train") if is_old(state_dict["dataset"]) else None
         record = self._built.data.record if self._built else None
         if record is not None and record.content == state_dict["dataset"]:
             record.confirm()
@@ -286,12 +290,29 @@ class DataPipeline:
             "train", rank, world_size, device, resume_cursor=self._cursor, **more
         )
         self._ranks = {"rank": rank, "world_size": world_size}
+        if self._old_place is not None and factory.data.is_corrected:
+            self._restart_old_epoch(factory.data)
         if self._unloaded is not None:
             if factory.data.record is not None:
                 factory.data.record.require_training_data()
             loader.load_state_dict(self._unloaded)
             self._unloaded = None
         return loader
+
+    def _restart_old_epoch(self, data: Data) -> None:
+        """A place among rows that a correction has changed means nothing, but its epoch does."""
+        assert data.record is not None
+        data.record.accept_corrections()
+        self._cursor.outdated, self._old_place = self._old_place, None
+        if is_first_process():
+            warnings.warn(
+                "The checkpoint is from datamod 0.1, which took other rows from these files, so "
+                "the run goes on from the start of its epoch. The model may have been trained on "
+                "rows that are now held out.\nCHANGELOG.md lists the corrections. For clean "
+                "metrics, start a new run.",
+                DataWarning,
+                stacklevel=4,
+            )
 
 
 def built_from_config(kind: Any, config: Mapping[str, Any]) -> Any:

@@ -1,7 +1,6 @@
 """What a checkpoint settles about the files that are read with it."""
 
 import json
-import os
 import pickle
 import shutil
 from pathlib import Path
@@ -11,7 +10,6 @@ import pytest
 import torch
 
 from datamod import DataModule
-from datamod.datasets.digests import file_samples
 from datamod.errors import ConfigError, DataWarning, StateError
 from datamod.training.supervised import build_model
 from tests import samples
@@ -130,12 +128,6 @@ def test_a_copy_resumes_and_other_data_does_not(name, change):
     change()
     with pytest.raises(StateError, match="trained on other data"):
         resume(moved)
-
-
-def test_a_huge_file_is_only_sampled():
-    Path("huge").touch()
-    os.truncate("huge", 1 << 28)
-    assert sum(map(len, file_samples(["huge"]))) < 5 << 20
 
 
 def test_evaluating_a_changed_file_warns_and_resuming_on_it_is_refused():

@@ -1,7 +1,6 @@
 """What a package gets for the options that it registers. The example is examples/extension."""
 
 import json
-import pkgutil
 import shutil
 import sys
 import tomllib
@@ -294,9 +293,3 @@ def test_every_built_in_option_has_its_builder():
     for group in ("dataset", "split", "sampler", "batch_sampler", "collate", "transform"):
         for name in set(registry.built_in_options(group)) - {"none"}:
             assert callable(registry.builder_of(group, name))
-
-
-def test_the_paths_in_the_first_releases_docs_still_lead_somewhere():
-    assert pkgutil.resolve_name("datamod.datasets.source.Source") is datamod.DatasetReader
-    table = pkgutil.resolve_name("datamod.datasets.tables.source.TableSource")
-    assert table is registry.builder_of("dataset", "table")

@@ -1,25 +1,24 @@
 """A mixture as the rest of the pipeline sees it."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from datamod.config.mixtures import in_part
+from datamod.config.mixtures import naming_the_part
 from datamod.config.parse import Settings
 from datamod.datasets.labels import Classes
 from datamod.datasets.part_classes import renumbered_classes
 from datamod.datasets.reader import ReadContext
 from datamod.epoch.splits import PARTS, Parts
-from datamod.errors import ConfigError, StateError
 from datamod.indices import Indices
 from datamod.pipeline.dataset import Data
-from datamod.pipeline.mixture.fields import require_one_kind
+from datamod.pipeline.mixture.fields import require_one_input, require_one_kind
 from datamod.pipeline.mixture.joined import join
 from datamod.pipeline.mixture.record import MixtureRecord
+from datamod.pipeline.mixture.splits import JointSplit
 
 
 class Mixture(Data):
@@ -29,19 +28,20 @@ class Mixture(Data):
         self,
         settings: Settings,
         members: Mapping[str, Data],
+        splits: JointSplit,
         record: MixtureRecord | None,
         context: ReadContext,
         scanning: dict[str, Any],
     ) -> None:
         reader = join(members)
         super().__init__(settings, context, record, attrgetter("own_rows"), scanning, reader)
-        self.members, self.spans, self.of_parts, self._record = (
-            members,
-            reader.spans,
-            settings.parts,
-            record,
-        )
-        vars(self).pop("drawn", None)  # unlike other given readers' rows, these may be packed
+        self.members, self.spans, self.of_parts = members, reader.spans, settings.parts
+        self._splits, self._record = splits, record
+        self.build()
+
+    @property
+    def is_corrected(self) -> bool:
+        return any(part.is_corrected for part in self.members.values()) or bool(self._splits.moved)
 
     @property
     def own_rows(self) -> Parts:
@@ -65,10 +65,11 @@ class Mixture(Data):
     @cached_property
     def drawn(self) -> Data:
         drawn = self._of_each(attrgetter("drawn"))
+        require_one_input({name: part.fields for name, part in drawn.items()})
         require_one_kind(drawn, self._context.resizes)
         if drawn == self.members:
             return self
-        return Mixture(self._settings, drawn, self._record, self._context, self._scanning)
+        return Mixture(self._settings, drawn, self._splits, self._record, *self.conditions)
 
     @cached_property
     def classes(self) -> Classes | None:
@@ -90,7 +91,7 @@ class Mixture(Data):
         notes = [f"{name}: {note}" for name, part in self.members.items() for note in part.notes]
         if self.record is None:
             notes += renumbered_classes({name: part.dataset for name, part in self.members.items()})
-        return notes if self.is_restored else notes + self._notes_on_sharing()
+        return notes if self.is_restored else notes + self._splits.notes
 
     def columns_in_words(self) -> list[str]:
         own = self._of_each(Data.columns_in_words)
@@ -111,26 +112,6 @@ class Mixture(Data):
             return part.samples.longest("sampler.shares", [field])[rows]
         return np.full(len(rows), len(part.samples.sample[field]))
 
-    def _notes_on_sharing(self) -> list[str]:
-        (name, first), *others = self.members.items()
-        notes = []
-        if self.record is not None and others and first.reader.learns_inputs:
-            notes.append(
-                f"All parts get the scaling, categories or vocabulary of the first, {name}."
-            )
-        split = self._settings.split
-        is_for_all = all(part.split is split for part in self.of_parts.values())
-        if is_for_all and split.name in ("group", "kfold") and split.by is not None:
-            own = [part.column("split.by", split.by, whole=True) for part in self.members.values()]
-            groups, held_out = np.concatenate(own), np.r_[self.rows["val"], self.rows["test"]]
-            if both := {*groups[self.rows["train"]].tolist()} & {*groups[held_out].tolist()}:
-                notes.append(
-                    f"Each part is split by itself, and {len(both):,} values of split.by, such as "
-                    f"{min(both, key=str)!r}, are trained on in one part and held out in another. "
-                    "If they are the same groups, assign them with split=given split.by=COLUMN."
-                )
-        return notes
-
     def _of_each(self, ask: Callable[[Data], Any]) -> dict[str, Any]:
         answers = {}
         for name, part in self.members.items():
@@ -143,11 +124,3 @@ def all_classes(own: list[list[Any]]) -> list[Any]:
     if all(each == own[0] for each in own):
         return own[0]
     return sorted(set().union(*own), key=lambda value: (isinstance(value, str), value))
-
-
-@contextmanager
-def naming_the_part(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (ConfigError, StateError) as error:
-        raise type(error)(*(in_part(name, fault) for fault in error.args)) from error.__cause__

@@ -4,17 +4,26 @@ from collections.abc import Mapping
 from itertools import combinations
 from typing import Any, NoReturn
 
-from datamod.datasets.reader import FieldSpec
+from datamod.datasets.fields.tokenizer import vocabulary_digest
+from datamod.datasets.reader import FieldSpec, Fitted
 from datamod.errors import ConfigError, conflict
 from datamod.pipeline.dataset import Data
 
 _ALIKE = "Give them the same settings: a key of dataset itself, such as dataset.pack, goes to all"
 
 
+def require_one_input(fields: Mapping[str, Mapping[str, FieldSpec]]) -> None:
+    """`fields` are those of each part."""
+
+    def described(own: Mapping[str, FieldSpec]) -> str:
+        inputs = (f"{name} ({spec.kind})" for name, spec in own.items() if spec.role == "input")
+        return f"the input {next(inputs, None)}"
+
+    require_equal({name: described(own) for name, own in fields.items()}, _ALIKE)
+
+
 def shared_fields(parts: Mapping[str, Data]) -> dict[str, FieldSpec]:
     """Before packing, a corpus has no labels where a chat has."""
-    inputs = {n: f"the input {p.field_name('input')} ({p.input.kind})" for n, p in parts.items()}
-    _require_equal(inputs, _ALIKE)
     first, *others = (part.fields for part in parts.values())
     names = [name for name in first if all(name in fields for fields in others)]
     return {name: _joined([fields[name] for fields in (first, *others)]) for name in names}
@@ -23,7 +32,7 @@ def shared_fields(parts: Mapping[str, Data]) -> dict[str, FieldSpec]:
 def require_one_kind(parts: Mapping[str, Data], resizes: bool) -> None:
     """Of the rows that are drawn. `resizes` says that images may come in any size."""
     forms = {name: _form(part, resizes) for name, part in parts.items()}
-    _require_equal(forms, _ALIKE)
+    require_equal(forms, _ALIKE)
 
 
 def require_one_meaning(parts: Mapping[str, Data]) -> None:
@@ -33,31 +42,25 @@ def require_one_meaning(parts: Mapping[str, Data]) -> None:
         for name, part in parts.items()
         if (labels := part.reader.labels) is not None
     }
-    _require_equal(kinds, "Say which they are with dataset.num_classes; 0 means quantities")
+    require_equal(kinds, "Say which they are with dataset.num_classes; 0 means quantities")
     several = {
         name: f"the labels {labels.several[:2]}" if labels.several else "one label for each row"
         for name, part in parts.items()
         if (labels := part.reader.labels) is not None
     }
-    _require_equal(several, "Give all parts the same columns of labels, or the same tags")
+    require_equal(several, "Give all parts the same columns of labels, or the same tags")
     numbered = {name: f"the classes {part.reader.target_classes}" for name, part in parts.items()}
-    _require_equal(numbered, "Give all parts the same classes, as with dataset.num_classes")
+    require_equal(numbered, "Give all parts the same classes, as with dataset.num_classes")
     tokenised = [name for name, part in parts.items() if part.fitted.get("tokenizer")]
     for one, other in combinations(tokenised, 2):
-        if not _have_one_vocabulary(parts[one], parts[other]):
+        if not _have_one_vocabulary(parts[one].fitted, parts[other].fitted):
             named = {n: f"the tokenizer {parts[n].fitted['tokenizer']}" for n in (one, other)}
             _refuse(named, "Set dataset.tokenizer once, for all parts")
 
 
-def _have_one_vocabulary(one: Data, other: Data) -> bool:
-    if any(
-        one.fitted[key] == other.fitted.get(key)
-        for key in {"tokenizer", "fingerprint"} & {*one.fitted}
-    ):
-        return True
-    # A chat's fingerprint covers its template too.
-    texts = [part.reader.decode(list(range(part.input.codes[0]))) for part in (one, other)]
-    return texts[0] is not None and texts[0] == texts[1]
+def _have_one_vocabulary(one: Fitted, other: Fitted) -> bool:
+    digests = vocabulary_digest(one), vocabulary_digest(other)
+    return None in digests or digests[0] == digests[1]  # an old record was checked in its time
 
 
 def _form(part: Data, resizes: bool) -> str:
@@ -65,7 +68,7 @@ def _form(part: Data, resizes: bool) -> str:
         spec = part.fields.get(name, FieldSpec("other"))
         shape = list(getattr(value, "shape", ()))
         if name in part.samples.ragged:
-            shape[0] = "any"
+            shape[spec.padded_axis or 0] = "any"
         if spec.kind == "image" and spec.shape:
             shape = list(spec.shape[:1] if resizes else spec.shape)
         return f"{name} {shape}".replace("'", "") if shape and part.fields else name
@@ -85,7 +88,7 @@ def _joined(specs: list[FieldSpec]) -> FieldSpec:
     return first._replace(shape=shape, codes=codes, pad=pad)
 
 
-def _require_equal(described: Mapping[str, str], way_out: str) -> None:
+def require_equal(described: Mapping[str, str], way_out: str) -> None:
     names = list(described)
     for name in names[1:]:
         if described[name] != described[names[0]]:

@@ -30,15 +30,19 @@ class MixtureRecord(CheckpointRecord):
             for name, (record, _) in self._parts.items()
         }
         self.content = next(iter(contents.values())) | {"parts": contents}
+        records = [record for record, _ in self._parts.values()]
+        self.is_training_data = self._has_its_parts and all(r.is_training_data for r in records)
 
     def confirm(self) -> None:
-        self.is_restored = True
+        self.saved = self.content
+        self.is_restored = self.is_training_data = True
         for record, _ in self._parts.values():
             record.confirm()
 
-    @property
-    def is_training_data(self) -> bool:
-        return self._has_its_parts and all(r.is_training_data for r, _ in self._parts.values())
+    def accept_corrections(self) -> None:
+        for record, reader in self._parts.values():
+            if reader.corrected:  # the other parts can still be compared
+                record.accept_corrections()
 
     def require_training_data(self) -> None:
         if not self._has_its_parts:

@@ -5,11 +5,12 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
+from datamod.config.mixtures import naming_the_part
 from datamod.config.registry import builder_of
 from datamod.config.schema.samplers import MixtureOptions
 from datamod.epoch.mixing import PartsSampler, Phase, Source
 from datamod.errors import ConfigError, conflict
-from datamod.pipeline.mixture.data import Mixture, naming_the_part
+from datamod.pipeline.mixture.data import Mixture
 from datamod.pipeline.rows import SplitRows
 from datamod.samplers import ArraySampler, as_array_sampler
 from datamod.sources.views import split_view

@@ -120,7 +120,7 @@ def test_tables_share_their_class_numbers_and_their_scaling():
     assert batch["label"].tolist() == [1, 2] * 20 + [0, 2] * 10
     sizes = batch["features"]["numeric"][:, 0]
     assert torch.equal(sizes[1:20:2], sizes[41::2])  # equal cats
-    assert abs(sizes[data.indices("train/a")].mean()) < 1e-5
+    assert abs(sizes[data.indices("train")].mean()) < 1e-5
 
 
 def test_image_folders_share_their_class_numbers():
@@ -162,14 +162,6 @@ def test_a_changed_part_is_named_at_a_resume():
     Path("b.csv").write_text(Path("b.csv").read_text().replace("0.02", "0.03"))
     with pytest.raises(StateError, match=r"In dataset.parts.b: .* other data"):
         runs.build(TABLES).pipeline.resume(data.state_dict())
-
-
-def test_groups_that_one_part_trains_on_and_another_holds_out_are_reported(caplog):
-    for name, first in (("a", 0), ("b", 3)):
-        rows = [(n / 7, f"p{first + n % 10:02}", "xy"[n % 2]) for n in range(40)]
-        samples.write_csv(f"{name}.csv", ["size", "patient", "label"], rows)
-    runs.build(f"{TABLES} split=group split.by=patient").setup()
-    assert "trained on in one part and held out in another" in caplog.text
 
 
 def test_a_version_1_record_of_the_parts_still_resumes():

@@ -1,0 +1,95 @@
+"""The identity of data: what a faithful copy keeps, and what a change does not.
+
+It is every file's size, and checksums of its bytes. Places and times do not count. Checkpoints
+hold the result, so what goes into it must never change.
+"""
+
+import os
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from datamod.datasets.cache import arrays_of
+
+Files = Sequence[str | Path]
+MOST_BYTES, MOST_FILES = 256 << 20, 100_000  # that are read through only for their checksums
+_BLOCKS, _PROBE = 4096, 16 << 10  # larger data is cut into blocks, and each one's start is read
+_PIECE = 1 << 20  # bytes in one read
+_THREADS, _FILES_IN_A_TASK = 8, 1024  # on a network's disk, each call is a round trip
+
+
+def checksums(files: Files) -> Iterator[bytes]:
+    """The identity of files that are read bit by bit, at a cost that is bounded for any size."""
+    sizes = _of_each(_size, files)
+    yield sizes.tobytes()
+    if sizes.sum() <= MOST_BYTES and len(files) <= MOST_FILES:
+        yield _of_each(_checksum, files).tobytes()
+        return
+    probes = [(files[number], start) for number, start in _probes(sizes)]
+    yield _of_each(lambda probe: _checksum(*probe, _PROBE), probes).tobytes()
+
+
+def whole_checksums(files: Files, caches: bool) -> Iterator[bytes]:
+    """The identity of files that are read whole anyway. With `caches`, that is done once."""
+
+    def read() -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        return {"checksums": _of_each(_checksum, files)}, {}
+
+    sizes = _of_each(_size, files)
+    yield sizes.tobytes()
+    is_kept = caches and bool(sizes.sum() > MOST_BYTES)
+    yield arrays_of(is_kept, "checksums", files[0], files, {}, read).arrays["checksums"].tobytes()
+
+
+def buffer_checksums(buffers: Iterable[Any]) -> Iterator[bytes]:
+    """As `checksums`, of contiguous arrays or other buffers in memory."""
+    views = [np.frombuffer(buffer, np.uint8) for buffer in buffers]
+    sizes = np.array([len(view) for view in views], "<i8")
+    yield sizes.tobytes()
+    if sizes.sum() > MOST_BYTES:
+        views = [views[number][start : start + _PROBE] for number, start in _probes(sizes)]
+    yield np.array([zlib.crc32(view.data) for view in views], "<i8").tobytes()
+
+
+def _probes(sizes: np.ndarray) -> Iterator[tuple[int, int]]:
+    """Where each block starts if the files lie end to end: a file's number, and a place in it."""
+    ends = sizes.cumsum()
+    starts = np.arange(_BLOCKS if ends[-1] else 0) * (ends[-1] // _BLOCKS)
+    numbers = ends.searchsorted(starts, "right")
+    return zip(numbers.tolist(), (starts - (ends - sizes)[numbers]).tolist())
+
+
+def _of_each(measure: Any, items: Sequence[Any]) -> np.ndarray:
+    def task(start: int) -> list[int]:
+        stop = min(start + _FILES_IN_A_TASK, len(items))
+        return [measure(items[number]) for number in range(start, stop)]
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        tasks = pool.map(task, range(0, len(items), _FILES_IN_A_TASK))
+        return np.fromiter((value for values in tasks for value in values), "<i8", len(items))
+
+
+def _size(file: str | Path) -> int:
+    try:
+        return os.stat(file).st_size
+    except (OSError, ValueError):  # the reader reports such a file, or skips it
+        return 0
+
+
+def _checksum(file: str | Path, start: int = 0, count: int | None = None) -> int:
+    """Of the whole file, or of `count` bytes from `start` on."""
+    try:
+        with open(file, "rb", buffering=0) as stream:
+            if count is not None:
+                stream.seek(start)
+                return zlib.crc32(stream.read(count))
+            checksum = 0
+            while piece := stream.read(_PIECE):
+                checksum = zlib.crc32(piece, checksum)
+            return checksum
+    except (OSError, ValueError):
+        return -1

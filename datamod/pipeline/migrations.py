@@ -1,0 +1,72 @@
+"""All that knows the record of a dataset as version 1 stored it.
+
+Version 2 has another digest, which covers every file. An old record is checked by the old digest
+where that can still be worked out, and else by its number of rows.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from datamod.config.registry import built_in_options
+from datamod.datasets.digests import spread
+from datamod.datasets.images.walking import spelling
+from datamod.datasets.reader import DatasetReader
+from datamod.pipeline.data_digest import label_blocks
+
+_OF_WHOLE_FILES = ("table", "text", "chat", "series", "arrays")
+_PIECE = 16 << 10
+
+
+def is_old(record: Any) -> bool:
+    """Whether release 0.1 wrote it, whose readers have been corrected since."""
+    return isinstance(record, Mapping) and record.get("version") == 1
+
+
+def is_data_of_version_1(record: Mapping[str, Any], reader: DatasetReader) -> bool:
+    """Whether the reader has the data that such a record was made for."""
+    if record["data"]["rows"] != (reader.size or 0):
+        return False
+    if (pieces := _fingerprint(record["dataset"], reader)) is None:
+        return True
+    digest = hashlib.sha256(b"%d:" % (reader.size or 0))
+    for piece in pieces:
+        digest.update(piece)
+    for block in label_blocks(reader):
+        digest.update(block.astype(block.dtype.newbyteorder("<")).tobytes())
+    return bool(digest.hexdigest()[:32] == record["data"]["digest"])
+
+
+def _fingerprint(dataset: str, reader: Any) -> Iterable[bytes] | None:
+    if dataset == "shards":
+        return [reader.first_digest()]
+    if dataset in ("image_folder", "audio_folder"):
+        return _some_of_the_files(reader.places()["path"], reader.row_files())
+    is_registered = dataset not in built_in_options("dataset")
+    has_default = type(reader).fingerprint is DatasetReader.fingerprint
+    if dataset in _OF_WHOLE_FILES or (is_registered and has_default):
+        return _some_of_each_file(reader.files)
+    return None
+
+
+def _some_of_the_files(names: Sequence[str], paths: Sequence[str]) -> Iterator[bytes]:
+    yield spelling("\n".join(names)).encode(errors="surrogatepass")
+    for row in spread(len(paths), 32):
+        with suppress(OSError, ValueError), open(paths[row], "rb") as file:
+            yield file.read(_PIECE)
+
+
+def _some_of_each_file(files: Sequence[str | Path]) -> Iterator[bytes]:
+    share = max((32 << 20) // max(len(files), 1), _PIECE)
+    for path in files:
+        with open(path, "rb") as file:
+            yield b"%d:" % (size := os.fstat(file.fileno()).st_size)
+            if size <= share:
+                yield file.read()
+                continue
+            for start in spread(size - _PIECE + 1, min(256, share // _PIECE)):
+                file.seek(start)
+                yield file.read(_PIECE)

@@ -1,0 +1,79 @@
+"""Finding the files that several parts of a mixture read, and their rows in each."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+
+from datamod.config.urls import is_url, split_query
+from datamod.datasets.identity import checksums
+from datamod.datasets.reader import DatasetReader
+from datamod.errors import ConfigError, conflict
+from datamod.indices import Indices
+
+
+def rows_of_shared_files(readers: Mapping[str, DatasetReader]) -> Iterator[dict[str, Indices]]:
+    """For each such file, its rows in the parts that read it. They pair off in their order."""
+    paths = {name: reader.row_files() for name, reader in readers.items()}
+    yield from _of_row_files({name: own for name, own in paths.items() if own is not None})
+
+    tables = {name: reader for name, reader in readers.items() if paths[name] is None}
+    rows_in = {name: cache(partial(_rows_by_file, reader)) for name, reader in tables.items()}
+    for files in _shared_tables(tables):
+        rows = {name: rows_in[name]().get(file) for name, file in files.items()}
+        known = {name: own for name, own in rows.items() if own is not None}
+        if len(known) < len(rows) or len(set(map(len, known.values()))) > 1:
+            clash = (
+                f"the parts {' and '.join(files)} each make other rows of {min(files.values())}, "
+                "so one would train on what another holds out"
+            )
+            raise ConfigError(conflict(clash, "Give the file to one part, and raise its share"))
+        yield known
+
+
+def _of_row_files(paths: Mapping[str, Sequence[str]]) -> Iterator[dict[str, Indices]]:
+    """Of readers that have a file for each row, such as an image."""
+    holders: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    real_folder = cache(os.path.realpath)
+    for name, own in paths.items() if len(paths) > 1 else ():
+        for row, path in enumerate(own):
+            folder, file = os.path.split(os.path.realpath(path) if os.path.islink(path) else path)
+            holders[os.path.join(real_folder(folder), file)][name].append(row)
+    for held in holders.values():
+        if len(held) > 1:
+            yield {name: np.array(rows) for name, rows in held.items()}
+
+
+def _shared_tables(readers: Mapping[str, DatasetReader]) -> Iterator[dict[str, str]]:
+    """Of files that hold many rows: what each part calls a file that it shares.
+
+    Local files are compared by content, since each part has its own copy of what a URL names.
+    """
+    by_size: dict[int | None, list[tuple[str, str]]] = defaultdict(list)
+    for name, reader in readers.items():
+        for file in map(str, reader.files):
+            by_size[None if is_url(file) else os.path.getsize(file)].append((name, file))
+    holders: dict[str | bytes, dict[str, str]] = defaultdict(dict)
+    for size, alike in by_size.items():
+        if size != 0 and len({name for name, _ in alike}) > 1:
+            for name, file in alike:
+                identity = split_query(file)[0] if size is None else b"".join(checksums([file]))
+                holders[identity][name] = file
+    return (files for files in holders.values() if len(files) > 1)
+
+
+def _rows_by_file(reader: DatasetReader) -> dict[str, Indices]:
+    """Empty if the reader does not say which file each row is from."""
+    files = list(map(str, reader.files))
+    if len(files) == 1:
+        return {files[0]: np.arange(reader.size or 0)}
+    rows: dict[str, list[int]] = defaultdict(list)
+    for row, name in enumerate(reader.places().get("file", ())):
+        rows[name].append(row)
+    # Those names count from the folder that holds all the files.
+    whole = [split_query(f)[0] if is_url(f) else Path(os.path.abspath(f)).as_posix() for f in files]
+    root = os.path.commonprefix(whole).rfind("/") + 1  # noqa: RUF071  (they may be URLs)
+    return {f: np.array(rows[name[root:]]) for f, name in zip(files, whole) if name[root:] in rows}

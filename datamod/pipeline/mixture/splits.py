@@ -1,0 +1,157 @@
+"""Splitting the parts so that a group, a key or a file that they share is on one side."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from datamod.config.mixtures import naming_the_part
+from datamod.config.parse import Settings
+from datamod.datasets.index_files import load_split
+from datamod.epoch.splits import PARTS, Parts
+from datamod.errors import ConfigError, conflict
+from datamod.indices import Indices
+from datamod.pipeline.dataset import Data
+from datamod.pipeline.mixture.shared_files import rows_of_shared_files
+from datamod.pipeline.split import make_split
+
+Units = dict[str, tuple[Indices, np.ndarray]]  # by part: some rows, and the unit of each
+_NOWHERE = -1  # the side of a row that is in no split
+
+
+class JointSplit:
+    """Each part is split by itself. Then the rows of a shared unit follow one part's choice.
+
+    That is a part whose files or settings declare the unit's side, or else the first that splits
+    by a column, or else the first. `parts` is filled as they are opened.
+    """
+
+    def __init__(self, settings: Settings, parts: Mapping[str, Data]) -> None:
+        self._settings, self._parts = settings, parts
+        self._options = {name: own.split for name, own in settings.parts.items()}
+        self.moved: dict[str, int] = {}  # how many rows of a part have changed sides
+
+    def of(self, name: str, part: Data) -> Parts:
+        """The rows of each split of one part."""
+        return self._rows[name]
+
+    @property
+    def notes(self) -> list[str]:
+        return [
+            f"{name}: {count:,} rows take the side of the split that their file or their value of "
+            "split.by has in another part."
+            for name, count in self.moved.items()
+        ]
+
+    @cached_property
+    def _rows(self) -> dict[str, Parts]:
+        rows, first_row = {}, 0
+        for name, part in self._parts.items():
+            with naming_the_part(name):
+                rows[name] = self._alone(name, part, first_row)
+            first_row += part.size
+        keys = {name: _key_of(option) for name, option in self._options.items()}
+        ranked = sorted(rows, key=lambda name: keys[name] is None)
+        for units in (self._shared_files(rows), self._shared_keys(keys)):
+            if len(units) > 1:
+                rows |= self._reconciled({n: units[n] for n in ranked if n in units}, rows)
+        return rows
+
+    def _alone(self, name: str, part: Data, first_row: int) -> Parts:
+        option = self._options[name]
+        if option is not self._settings.split or option.name != "given" or option.path is None:
+            return make_split(option, part)
+        # A run's split.npz numbers the rows of all parts.
+        total = sum(each.size for each in self._parts.values())
+        own = {split: rows - first_row for split, rows in load_split(option.path, total).items()}
+        return {split: rows[(rows >= 0) & (rows < part.size)] for split, rows in own.items()}
+
+    def _shared_keys(self, keys: Mapping[str, Any]) -> Units:
+        from datamod.datasets.shards.keys import as_text  # it brings pyarrow
+
+        keyed = {name: self._parts[name] for name, key in keys.items() if key is not None}
+        if len(keyed) < 2 or self._hash_alike(keyed):
+            return {}
+        units = {}
+        for name, part in keyed.items():
+            with naming_the_part(name):
+                column = part.column("split.by", keys[name], whole=True)
+            units[name] = np.arange(part.size), np.array(list(map(as_text, column.tolist())))
+        return units
+
+    def _hash_alike(self, parts: Mapping[str, Data]) -> bool:
+        """Then a key's side follows from the key, and no column of a large part need be held."""
+        options = [self._options[name] for name in parts]
+        forms = {(option.name, option.seed, option.val, option.test) for option in options}
+        has_own = any(_held_out_by_files(part).size for part in parts.values())
+        return options[0].name == "hash" and len(forms) == 1 and not has_own
+
+    def _shared_files(self, rows: Mapping[str, Parts]) -> Units:
+        """Each row of such a file is a unit."""
+        if not any(len(own["val"]) or len(own["test"]) for own in rows.values()):
+            return {}
+        numbers, units = defaultdict(list), defaultdict(list)
+        readers = {name: part.reader for name, part in self._parts.items()}
+        for file, holders in enumerate(rows_of_shared_files(readers)):
+            for name, own in holders.items():
+                numbers[name].append(own)
+                units[name].append(np.arange(len(own)) + (file << 40))
+        return {n: (np.concatenate(numbers[n]), np.concatenate(units[n])) for n in numbers}
+
+    def _reconciled(self, units: Units, rows: Mapping[str, Parts]) -> dict[str, Parts]:
+        sides = {name: _sides(rows[name], self._parts[name].size) for name in units}
+        now = np.concatenate([sides[name][own] for name, (own, _) in units.items()])
+        is_fixed = np.concatenate([self._is_declared(n, own) for n, (own, _) in units.items()])
+        owners = np.repeat(np.arange(len(units)), [len(own) for own, _ in units.values()])
+        codes = np.unique(np.concatenate([each for _, each in units.values()]), return_inverse=True)
+        wanted = _agreed(codes[1], owners, now, is_fixed)
+        changed = {}
+        for owner, (name, (own, _)) in enumerate(units.items()):
+            if count := int(np.count_nonzero((wanted != now)[owners == owner])):
+                self._require_movable(name)
+                self.moved[name] = self.moved.get(name, 0) + count
+                sides[name][own] = wanted[owners == owner]
+                changed[name] = {s: np.flatnonzero(sides[name] == n) for n, s in enumerate(PARTS)}
+        return changed
+
+    def _is_declared(self, name: str, rows: Indices) -> np.ndarray:
+        is_given = self._options[name].name == "given"
+        return is_given | np.isin(rows, _held_out_by_files(self._parts[name]))
+
+    def _require_movable(self, name: str) -> None:
+        option = self._options[name]
+        is_in_time = option.name == "time" or self._parts[name].reader.timeline is not None
+        if is_in_time and _key_of(option) is None:
+            clash = (
+                f"the part {name} is split in time, and shares a file with a part that holds out "
+                "other rows of it"
+            )
+            raise ConfigError(conflict(clash, "Give the file to one part, or split both alike"))
+
+
+def _agreed(units: Indices, owners: Indices, sides: np.ndarray, is_fixed: np.ndarray) -> np.ndarray:
+    """The side of each row, which is that of the row that decides for its unit."""
+    is_held_out = is_fixed & (sides > 0)
+    order = np.lexsort((~is_fixed, ~is_held_out, sides == _NOWHERE, units))
+    deciding = order[np.unique(units[order], return_index=True)[1]][units]
+    stays = is_fixed | (sides == _NOWHERE) | (owners == owners[deciding])
+    return np.where(stays, sides, sides[deciding])
+
+
+def _sides(rows: Parts, size: int) -> np.ndarray:
+    """Each row's place in PARTS."""
+    sides = np.full(size, _NOWHERE, np.int8)
+    for side, split in enumerate(PARTS):
+        sides[np.asarray(rows[split])] = side
+    return sides
+
+
+def _key_of(option: Any) -> Any:
+    """The column whose values a split keeps together."""
+    return option.by if option.name in ("group", "kfold", "hash") else None
+
+
+def _held_out_by_files(part: Data) -> Indices:
+    return np.concatenate([np.asarray(part.own_rows[split]) for split in PARTS[1:]])
