@@ -14,6 +14,7 @@ from datamod.config.schema.base import (
     Location,
     Whole,
 )
+from datamod.config.schema.images import ImageRange
 from datamod.config.schema.packing import PackingOptions
 from datamod.config.value_types import Rule
 from datamod.errors import is_integer
@@ -50,6 +51,7 @@ class ShardsOptions(PackingOptions, DatasetOptions):
     categorical: FieldList = None
     size: Count | list[Count] | None = None
     channels: Channels | None = None
+    range: ImageRange | None = None
     text: FieldName | None = None
     tokenizer: Location | None = None
     vocab_size: Count | None = None

@@ -77,6 +77,7 @@ def cut_streams(index: "ShardIndex", size: int) -> Blocks:
 
 def cut_row_groups(index: "ShardIndex", needed: Sequence[str]) -> Blocks:
     arrays = {name: np.asarray(array) for name, array in index.arrays.items()}
+    needed = [name for name in needed if name not in index.layout.partitions]
     rows, counts = arrays["group_rows"], arrays["group_counts"]
     places, filled = [index.meta["every"].index(name) for name in needed], rows > 0
     fetched, decoded = (arrays[f"group_{n}"][filled][:, places] for n in ("fetched", "decoded"))
@@ -84,7 +85,7 @@ def cut_row_groups(index: "ShardIndex", needed: Sequence[str]) -> Blocks:
     for block, place in np.argwhere(fetched < 0)[:1]:
         raise ConfigError(
             f"{index.shards.files[index.shard_of(bounds[block])].url} lacks the column "
-            f"{needed[place]}, which the first shard has.\nAdd it, or use dataset.drop."
+            f"{needed[place]}, which another shard has.\nAdd it, or use dataset.drop."
         )
     stored = decoded.sum(axis=1) + rows[filled] * (8 + 4 * len(needed))
     return Blocks(bounds, fetched.sum(axis=1), stored, spans(np.zeros_like(counts), counts)[filled])

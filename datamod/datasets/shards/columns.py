@@ -15,11 +15,15 @@ from datamod.datasets.reader import ReadContext
 from datamod.datasets.shards.formats.base import CellKind
 from datamod.datasets.shards.index import Indexer, ShardIndex
 from datamod.datasets.shards.keys import hash_texts
+from datamod.datasets.shards.table import read_spelled
+from datamod.datasets.tables.infer.columns import kind_of
+from datamod.datasets.tables.infer.numbers import Style, Unclear
 from datamod.errors import ConfigError
 from datamod.randomness.permutations import random_bits
 
 RowHashes = Callable[[int, int], np.ndarray]  # of the rows from one number to another
 _MOST_CLASSES = 1_000_000
+_FEW_CLASSES = 20
 _MOST_NUMBERED = 100_000  # with more values than this, numbers are a quantity unless declared
 _TYPES: dict[CellKind, list[pa.DataType]] = {
     "code": [pa.int64(), pa.float64()],
@@ -64,6 +68,14 @@ def place_hashes(index: ShardIndex, by_file: bool) -> RowHashes:
     return hashes
 
 
+def mixed_fault(index: ShardIndex, name: str) -> ConfigError:
+    found = sorted(index.layout.kinds_by_file(name).items(), key=lambda each: each[1])
+    kinds = ", ".join(f"{kind} in {index.shards.names[file]}" for kind, file in found)
+    return ConfigError(
+        f"The column {name} has values of several kinds: {kinds}.\nMend it, or use dataset.drop."
+    )
+
+
 def read_labels(
     indexer: Indexer, index: ShardIndex, name: str, count: int | None, context: ReadContext
 ) -> Labels:
@@ -79,9 +91,11 @@ def _labels(
     indexer: Indexer, index: ShardIndex, name: str, count: int | None, known: list[Any] | None
 ) -> Labels:
     def build(draft: Draft) -> dict[str, Any]:
-        kind, named = indexer.kinds.get(name, "code"), indexer.layout["classes"].get(name)
+        kind, named = index.layout.kinds[name], index.meta["classes"].get(name)
         if kind == "date":
             raise ConfigError(f"dataset.label={name} holds dates.\nChoose another column.")
+        if kind == "mixed":
+            raise mixed_fault(index, name)
         words, labels = _by_word(index, name, kind, named, count, known)
         for start, stop in index.spans():
             texts = index.texts(name, start, stop)
@@ -128,6 +142,9 @@ def _by_word(
         raise ConfigError(f"dataset.label={name} has no value in any row.\nChoose another column.")
     is_named = bool(known) and not named and isinstance((known or [0])[0], str)
     values = typed_texts(texts.filter(~absent), "text" if is_named else kind)
+    if kind == "text" and not is_named and (numbers := _spelled_numbers(texts, count)) is not None:
+        absent = np.isnan(numbers)
+        values = numbers[~absent]
     column = np.zeros(len(texts), values.dtype)
     column[~absent] = values
     if named and count != 0:  # Hugging Face numbers its classes, and hides a label as -1
@@ -141,6 +158,21 @@ def _by_word(
     filler = np.full(max(min(len(index), 2 * len(texts) + 2) - len(texts), 0), absent.argmin())
     padded = np.r_[np.arange(len(texts)), filler]
     return texts, Labels.of(column[padded], count, known, absent[padded])
+
+
+def _spelled_numbers(texts: pa.Array, count: int | None) -> np.ndarray | None:
+    """The numbers, with NaN for gaps; None for words, and for a plain numbering of classes."""
+    with suppress(Unclear):
+        values = read_spelled(texts, None, Style())
+        if kind_of(values) == "numeric":
+            numbers = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+            has_words = values.null_count > pc.sum(pc.equal(texts, "")).as_py()
+            is_whole = pa.types.is_integer(values.type) and count != 0
+            is_numbering = is_whole and (
+                len(texts) <= _FEW_CLASSES or np.nanmax(np.abs(numbers)) <= len(texts)
+            )
+            return None if is_numbering and not has_words else numbers
+    return None
 
 
 def _has(index: ShardIndex, name: str, text: str, stop: int) -> bool:

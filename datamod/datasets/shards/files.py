@@ -1,23 +1,30 @@
 """Which files are the shards, and which part of the data each belongs to."""
 
+import os
+import re
 from collections import Counter
 from collections.abc import Mapping
 from os.path import commonprefix
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from datamod.config.urls import is_url, split_query
-from datamod.datasets.column_names import listed, split_part
+from datamod.datasets.column_names import listed, parts_are_corrected, parts_of_files
 from datamod.datasets.remote.clients import StoredFile
-from datamod.datasets.remote.listing import find_files
-from datamod.datasets.remote.storage import Storage
-from datamod.datasets.shards.formats.base import codec_of, format_of
+from datamod.datasets.remote.listing import find_files, folder_of
+from datamod.datasets.remote.storage import Storage, in_parallel
+from datamod.datasets.shards.formats import lines
+from datamod.datasets.shards.formats.base import ShardRecord, codec_of, format_of, unpacked
+from datamod.datasets.stored_paths import stored_path
+from datamod.datasets.tables.io.lakes.partitions import partition_cells
 from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError
 
 if TYPE_CHECKING:
     from datamod.config.schema.shards import ShardsOptions
 
-_LAKES = ("_delta_log", ".hoodie")
+_UNREAD_CODECS = (".xz", ".lz4", ".lzma", ".br", ".zip")
+_WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,14}")
+_THREADS = 16
 
 
 class ShardFiles(NamedTuple):
@@ -25,10 +32,17 @@ class ShardFiles(NamedTuple):
     files: list[StoredFile]  # part after part
     names: list[str]  # from the folder that holds them all
     homes: list[str]  # each one's part
+    partitions: list[ShardRecord]  # the cells that each one's folders give, as year=2024/ does
+    corrected: bool  # release 0.1 found other files or parts
 
     @property
     def are_compressed(self) -> list[bool]:
         return [codec_of(file.url) is not None for file in self.files]
+
+    @property
+    def have_versions(self) -> bool:
+        """Whether the storage tells when a file has been written again. Some web servers do not."""
+        return all(file.version for file in self.files)
 
     @property
     def is_remote(self) -> bool:
@@ -37,67 +51,105 @@ class ShardFiles(NamedTuple):
 
 def find_shards(option: "ShardsOptions", storage: Storage, notes: list[str]) -> ShardFiles:
     paths = option.path if isinstance(option.path, Mapping) else {"": option.path}
-    found = [
-        (part, file)
-        for part, given in paths.items()
-        for path in listed(given)
-        for file in _files(path, option.format, storage, notes)
-    ]
-    homes, files = map(list, zip(*found))
+    files, homes, partitions, corrected = [], [], [], False
+    for part, given in paths.items():
+        for path in listed(given):
+            found, is_corrected = _files(path, option.format, storage, notes)
+            files += found
+            homes += [part] * len(found)
+            partitions += _partitions(path, found)
+            corrected |= is_corrected
     places = [split_query(file.url)[0] for file in files]
     root = commonprefix(places).rfind("/") + 1  # noqa: RUF071  (they may be URLs)
     names = [place[root:] for place in places]
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise ConfigError(f"dataset.path names {twice[0]} more than once.\nName each file once.")
-    homes = homes if any(homes) else _named_parts(names, notes)
+    if not any(homes):
+        homes = parts_of_files(names, notes) or ["train"] * len(names)
+        corrected |= parts_are_corrected(names)
     kept = [n for part in PARTS for n, home in enumerate(homes) if home == part]
     files, names, homes = ([each[n] for n in kept] for each in (files, names, homes))
+    partitions = [partitions[n] for n in kept]
     if unsized := [file.url for file in files if file.size is None]:
         raise ConfigError(
             f"The server of {unsized[0]} does not say how large it is.\nServe the files as they "
             "are stored, with a Content-Length."
         )
-    return ShardFiles(option.format or _format(files), files, names, homes)
+    return ShardFiles(option.format or _format(files), files, names, homes, partitions, corrected)
 
 
 def _files(
-    path: object, format: str | None, storage: Storage, notes: list[str]
-) -> list[StoredFile]:
+    path: Any, format: str | None, storage: Storage, notes: list[str]
+) -> tuple[list[StoredFile], bool]:
+    """The shards that one path names, and whether release 0.1 found others."""
     private: list[str] = []
+    in_folder: list[str] = []
+    dead: list[str] = []
 
     def wanted(name: str) -> bool:
-        if any(lake in name.split("/") for lake in _LAKES) or name.endswith(".metadata.json"):
-            raise ConfigError(
-                f"dataset.path={path} is a Delta, Iceberg or Hudi table, whose folder also holds "
-                "deleted rows.\nList its live files, or use dataset=table."
-            )
-        if format_of(name) is None or format not in (None, format_of(name)):
+        stem, suffix = os.path.splitext(name)
+        own = format_of(stem if suffix.lower() in _UNREAD_CODECS else name)
+        if own is None or format not in (None, own):
             return False
-        if any(piece.startswith("_") for piece in name.split("/")):
+        if any(piece.startswith("_") and "=" not in piece for piece in name.split("/")):
             private.append(name)
             return False
-        return not name.endswith(".json")  # such a file describes the others
+        in_folder.append(name)
+        return True
 
-    files = find_files("dataset.path", path, storage, wanted)
-    if private := [name for name in private if not name.endswith(".json")]:
+    files = find_files("dataset.path", path, storage, wanted, dead)
+    if dead:
+        notes.append(f"Left out {len(dead):,} deleted or unfinished files, such as {dead[0]}.")
+    if private := [n for n in private if not n.endswith(".json") and "_delta_log/" not in n]:
         notes.append(f"Left out {len(private):,} files with a leading _, such as {private[0]}.")
-    return files
+    for file in files:
+        if split_query(file.url)[0].lower().endswith(_UNREAD_CODECS):
+            raise ConfigError(
+                f"{file.url} is compressed in a way that shards cannot be.\nUnpack it, or use "
+                "gzip, bzip2 or zstd."
+            )
+    if not in_folder:
+        return files, bool(dead)
+    files = _without_descriptions(files, storage, notes)
+    is_new = any(map(_is_json, files)) or any("/_" in f"/{name}" for name in in_folder)
+    return files, is_new or bool(dead)
 
 
-def _named_parts(names: list[str], notes: list[str]) -> list[str]:
-    """All are to be split, unless the names have train and another part."""
-    homes = [
-        next(filter(None, (split_part(piece)[0] for piece in name.split("/"))), "")
-        for name in names
+def _without_descriptions(
+    files: list[StoredFile], storage: Storage, notes: list[str]
+) -> list[StoredFile]:
+    """A folder's files, but for the .json files that describe the others."""
+    jsons = list(filter(_is_json, files))
+    if any(format_of(file.url) != "jsonl" for file in files):
+        return [file for file in files if not _is_json(file)]
+
+    def holds_rows(file: StoredFile) -> bool:
+        with unpacked(storage, file, 1 << 16) as stream:
+            return lines.holds_rows(stream)
+
+    answers = in_parallel(holds_rows, jsons, _THREADS)
+    others = {file.url for file, has_rows in zip(jsons, answers) if not has_rows}
+    if not 0 < len(others) < len(files):
+        return files
+    notes.append(f"Left out {len(others):,} .json files of one value, such as {min(others)}.")
+    return [file for file in files if file.url not in others]
+
+
+def _is_json(file: StoredFile) -> bool:
+    return split_query(file.url)[0].endswith(".json")
+
+
+def _partitions(path: Any, files: list[StoredFile]) -> list[ShardRecord]:
+    """From the folders below the one that `path` names, or below its first wildcard."""
+    given = os.fspath(path).removeprefix("file://")
+    base = split_query(given)[0] if is_url(given) else stored_path(given).absolute().as_posix()
+    root = folder_of(base.rstrip("/") + "/")
+    places = [split_query(file.url)[0] for file in files]
+    found = [partition_cells(at[len(root) :]) if at.startswith(root) else {} for at in places]
+    return [
+        {name: int(v) if v and _WHOLE_NUMBER.fullmatch(v) else v for name, v in cells.items()}
+        for cells in found
     ]
-    named = set(homes) - {""}
-    if "train" not in named or len(named) == 1:
-        if named - {"train"} and len(set(homes)) > 1:
-            notes.append("No file is named train, so all are joined, and split together.")
-        return ["train"] * len(names)
-    if others := [name for name, home in zip(names, homes) if not home]:
-        notes.append(f"Left out, as they are not train, val or test: {', '.join(others[:10])}.")
-    return homes
 
 
 def _format(files: list[StoredFile]) -> str:

@@ -5,7 +5,7 @@ It is an entry of the cache. The arrays with a value for each row stay mapped.
 
 import hashlib
 import json
-from collections import Counter
+import uuid
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -15,17 +15,19 @@ import pyarrow as pa
 
 from datamod.config.urls import is_url
 from datamod.datasets.cache import Draft, Entry, cached
+from datamod.datasets.column_names import is_part_column
 from datamod.datasets.remote.listing import outwait_clock
-from datamod.datasets.remote.storage import Storage, in_parallel
+from datamod.datasets.remote.storage import Storage, changed, in_parallel
 from datamod.datasets.shards.files import ShardFiles
 from datamod.datasets.shards.formats import parquet, streamed
-from datamod.datasets.shards.formats.base import CellKind, Scanned
-from datamod.datasets.shards.keys import text_buffers
-from datamod.errors import ConfigError
+from datamod.datasets.shards.formats.base import Wanted
+from datamod.datasets.shards.index_writer import IndexWriter
+from datamod.datasets.shards.keys import as_text
+from datamod.datasets.shards.layout import Layout
 from datamod.indices import Indices
 from datamod.system.progress import progress_bar
 
-VERSION = 1
+VERSION = 2
 ROWS_AT_ONCE = 1 << 16
 _THREADS, _LOCAL_THREADS = 16, 4
 
@@ -33,83 +35,55 @@ _THREADS, _LOCAL_THREADS = 16, 4
 class Indexer:
     """Makes the cache's entries for some shards. `label` is what messages call them."""
 
+    identity = ""  # of the index that the run has settled on, which other entries are made from
+
     def __init__(self, label: str, shards: ShardFiles, storage: Storage) -> None:
         self.label, self.shards, self.storage = label, shards, storage
-        stamps = [VERSION, shards.format, shards.names, shards.files]
+        stamps = [VERSION, shards.format, shards.names, shards.files, shards.partitions]
         self._stamp = hashlib.sha256(json.dumps(stamps).encode()).hexdigest()
 
     def entry(self, kind: str, settings: dict[str, Any], build: Any) -> Entry:
         """It is built again once a shard has changed."""
         local = [file.url for file in self.shards.files if not is_url(file.url)]
-        return cached(kind, self.label, local, {"shards": self._stamp, **settings}, build)
+        stamps = {"shards": self._stamp, "identity": self.identity}
+        return cached(kind, self.label, local, stamps | settings, build)
 
-    @cached_property
-    def layout(self) -> dict[str, Any]:
-        """The `kinds` of the first shard's columns, and the `classes` of those that name them."""
+    def index(self, wanted: Wanted) -> "ShardIndex":
+        """It has the `wanted` columns of the run that first asked for it."""
+        return self._scanned(wanted, {})
 
-        def probe(draft: Draft) -> dict[str, Any]:
-            outwait_clock(self.shards.files)
-            for file in self.shards.files:
-                if self.shards.format == "parquet":
-                    kinds, classes = parquet.probe(self.storage, file)
-                else:
-                    kinds, classes = streamed.probe(self.shards.format, self.storage, file), {}
-                if kinds.keys() - {"key", "folder"}:
-                    return {"kinds": list(kinds.items()), "classes": classes}
-            raise ConfigError(f"dataset.path={self.label} has no rows.\nCheck how it was written.")
+    def with_columns(self, index: "ShardIndex", columns: Sequence[str]) -> "ShardIndex":
+        """`index` if it has these columns. Otherwise the shards are scanned for them."""
+        if not index.lacking(columns):
+            return index
+        other = self._scanned(
+            lambda name: name in columns or is_part_column(name), {"columns": sorted(columns)}
+        )
+        if other.meta["identity"] != index.meta["identity"]:
+            raise changed(self.label)
+        return other
 
-        meta = self.entry("layout", {}, probe).meta
-        return meta | {"kinds": dict(meta["kinds"])}
+    def _scanned(self, wanted: Wanted, settings: dict[str, Any]) -> "ShardIndex":
+        if not self.shards.have_versions:  # only a new scan can tell whether they have changed
+            settings = settings | {"scan": uuid.uuid4().hex}
+        return ShardIndex(self.shards, self.entry("index", settings, partial(self._build, wanted)))
 
-    @property
-    def kinds(self) -> dict[str, CellKind]:
-        return self.layout["kinds"]  # type: ignore[no-any-return]
-
-    def index(self, columns: Sequence[str]) -> "ShardIndex":
-        columns = sorted(set(columns))
-        entry = self.entry("index", {"columns": columns}, partial(self._build, columns))
-        return ShardIndex(self.shards, entry)
-
-    def _build(self, columns: list[str], draft: Draft) -> dict[str, Any]:
-        shards, every = self.shards, list(self.kinds)
-        if shards.format == "parquet":
-            scan: Any = partial(parquet.scan, self.storage, names=columns, every=every)
-        else:
-            scan = partial(streamed.scan, shards.format, self.storage, names=columns)
-        counts, bad_row, digest = [], None, hashlib.sha256()
-        written: Counter[str] = Counter()
-        threads = _THREADS if shards.is_remote else _LOCAL_THREADS
+    def _build(self, wanted: Wanted, draft: Draft) -> dict[str, Any]:
+        shards = self.shards
+        outwait_clock(shards.files)
         total = sum(file.size or 0 for file in shards.files)
+        if shards.format == "parquet":
+            share = parquet.SUMMED_IN_ALL / max(total, 1)
+            scan: Any = partial(parquet.scan, self.storage, wanted=wanted, share=share)
+        else:
+            scan = partial(streamed.scan, shards.format, self.storage, wanted=wanted)
+        writer = IndexWriter(draft)
+        threads = _THREADS if shards.is_remote else _LOCAL_THREADS
         with progress_bar(f"Indexing {self.label}", total) as advance:
             for file, scanned in zip(shards.files, in_parallel(scan, shards.files, threads)):
-                _append(draft, scanned, columns, written)
-                counts.append(scanned.rows)
-                bad_row = bad_row or scanned.bad_row
-                digest.update(b"%d:%d:" % (file.size or 0, scanned.rows))
-                digest.update(scanned.arrays.get("crcs", scanned.arrays.get("footers")).tobytes())
+                writer.add(file, scanned)
                 advance(file.size or 0)
-        if not sum(counts):
-            raise ConfigError(f"dataset.path={self.label} has no rows.\nCheck how it was written.")
-        draft.save("counts", np.array(counts, "<i8"))
-        return {
-            "columns": columns,
-            "every": every,
-            "bad_row": bad_row,
-            "digest": digest.hexdigest(),
-        }
-
-
-def _append(draft: Draft, scanned: Scanned, columns: list[str], written: Counter[str]) -> None:
-    """Offsets count on from shard to shard."""
-    arrays = dict(scanned.arrays)
-    for number, name in enumerate(columns):
-        content, bounds = text_buffers(scanned.columns.get(name, pa.array([], pa.large_string())))
-        arrays |= {f"{number}/bytes": content, f"{number}/ends": bounds[1:].astype("<i8")}
-    for name, values in arrays.items():
-        if name.endswith("ends") and len(values):
-            values = values + written[name]
-            written[name] = int(values[-1])
-        draft.append(name, values)
+        return writer.finish(self.label)
 
 
 class ShardIndex:
@@ -119,6 +93,16 @@ class ShardIndex:
 
     def __len__(self) -> int:
         return int(self.starts[-1])
+
+    @cached_property
+    def layout(self) -> Layout:
+        schemas, numbers = self.meta["schemas"], np.asarray(self.arrays["schemas"]).tolist()
+        own = zip(numbers, np.diff(self.starts))
+        return Layout.of(self.shards, [schemas[n] if rows else None for n, rows in own])
+
+    def lacking(self, columns: Sequence[str]) -> list[str]:
+        """Those of the columns that `texts` cannot give."""
+        return sorted({*columns} - {*self.meta["columns"], *self.layout.partitions})
 
     def shard_of(self, rows: Any) -> Any:
         return self.starts.searchsorted(rows, "right") - 1
@@ -134,6 +118,9 @@ class ShardIndex:
 
     def texts(self, name: str, start: int, stop: int) -> pa.Array:
         """An indexed column's values in these rows."""
+        if name in self.layout.partitions:
+            cells = [as_text(each.get(name)) for each in self.shards.partitions]
+            return pa.array(cells, pa.large_string()).take(self.shard_of(np.arange(start, stop)))
         number = self.meta["columns"].index(name)
         content, ends = self.arrays[f"{number}/bytes"], self.arrays[f"{number}/ends"]
         first = int(_read(ends, start - 1, start)[0]) if start else 0

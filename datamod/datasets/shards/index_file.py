@@ -19,42 +19,76 @@ import numpy as np
 from datamod.config.urls import is_url
 from datamod.datasets.cache import Draft
 from datamod.datasets.remote.mirror import mirrored
+from datamod.datasets.shards.files import ShardFiles
 from datamod.datasets.shards.index import Indexer, ShardIndex
 from datamod.datasets.stored_paths import stored_path
 from datamod.errors import ConfigError
 
-VERSION = 1
+VERSION = 2
 _DESCRIPTION = "index.json"
 _AT_ONCE = 1 << 22
 _AGAIN = "Delete it, and a run writes it again."
 
 
-def shared_index(indexer: Indexer, given: Any, columns: Sequence[str]) -> ShardIndex:
-    """From the file if it is there. Otherwise the shards are scanned, and it is written."""
+def read_index(indexer: Indexer, given: Any, notes: list[str]) -> ShardIndex | None:
+    """None if the file is not there, or cannot vouch for the shards as they are now."""
     path = stored_path(
         mirrored("dataset.index", given, indexer.storage) if is_url(given) else given
     )
     if not path.exists():
-        index = indexer.index(columns)
-        try:
-            _export(index, path)
-        except OSError as error:
-            raise ConfigError(
-                f"Cannot write dataset.index={given}: {error.strerror}.\nChoose another place."
-            ) from None
-        return index
+        return None
     with _reading(given), zipfile.ZipFile(path) as archive:
         described = json.loads(archive.read(_DESCRIPTION))
-        _require_fit(described, indexer, given, columns)
+        _require_fit(described, indexer, given)
+        if doubt := _doubt(described, indexer.shards):
+            notes.append(f"dataset.index={given} is not used, as {doubt}. {_AGAIN}")
+            return None
         sums = [member.CRC for member in archive.infolist()]
 
         def build(draft: Draft) -> dict[str, Any]:
             for number, (name, dtype, shape) in enumerate(described["arrays"]):
                 with archive.open(f"{number}.bin") as member:
                     _unpack(member, draft, name, np.dtype(dtype), shape)
-            return described["meta"]  # type: ignore[no-any-return]
+            return {**described["meta"], "is_imported": True}
 
         return ShardIndex(indexer.shards, indexer.entry("index", {"imported": sums}, build))
+
+
+def share_index(index: ShardIndex, given: Any) -> None:
+    """Writes the file, unless it is there."""
+    if is_url(given) or stored_path(given).exists():
+        return
+    try:
+        _export(index, stored_path(given))
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot write dataset.index={given}: {error.strerror}.\nChoose another place."
+        ) from None
+
+
+def require_columns(index: ShardIndex, given: Any, columns: Sequence[str]) -> None:
+    if lacking := index.lacking(columns):
+        raise ConfigError(
+            f"dataset.index={given} was written by a run that did not use the column {lacking[0]}."
+            f"\n{_AGAIN}"
+        )
+
+
+def _doubt(described: Any, shards: ShardFiles) -> str | None:
+    """Why the shards must be scanned after all.
+
+    A row of tar or JSON Lines is checked when it is read. Parquet's labels are not read again, so
+    its files must be the very ones that were indexed.
+    """
+    if described["version"] < VERSION:
+        return "an earlier release wrote it, which took the columns from the first rows"
+    if not shards.have_versions:
+        return "the server does not say when the shards were written"
+    if shards.format == "parquet":
+        for name, file, version in zip(shards.names, shards.files, described["versions"]):
+            if file.version != version:
+                return f"{name} may have been written again since"
+    return None
 
 
 def _export(index: ShardIndex, path: Path) -> None:
@@ -63,6 +97,7 @@ def _export(index: ShardIndex, path: Path) -> None:
         "version": VERSION,
         "format": shards.format,
         "shards": [[name, file.size] for name, file in zip(shards.names, shards.files)],
+        "versions": [file.version for file in shards.files],
         "arrays": [[name, array.dtype.str, array.shape] for name, array in index.arrays.items()],
         "meta": index.meta,
     }
@@ -94,7 +129,7 @@ def _unpack(member: Any, draft: Draft, name: str, dtype: np.dtype, shape: list[i
         )
 
 
-def _require_fit(described: Any, indexer: Indexer, given: Any, columns: Sequence[str]) -> None:
+def _require_fit(described: Any, indexer: Indexer, given: Any) -> None:
     if described["version"] > VERSION:
         raise ConfigError(f"dataset.index={given} is of a newer release.\nUpgrade datamod.")
     shards, then = indexer.shards, dict(described["shards"])
@@ -109,11 +144,6 @@ def _require_fit(described: Any, indexer: Indexer, given: Any, columns: Sequence
         raise ConfigError(f"dataset.index={given} is of other shards: {name} {fault}.\n{_AGAIN}")
     if list(now) != list(then) or described["format"] != shards.format:
         raise ConfigError(f"dataset.index={given} has the shards in another order.\n{_AGAIN}")
-    if lacking := sorted({*columns} - {*described["meta"]["columns"]}):
-        raise ConfigError(
-            f"dataset.index={given} was written by a run that did not use the column {lacking[0]}."
-            f"\n{_AGAIN}"
-        )
 
 
 @contextmanager

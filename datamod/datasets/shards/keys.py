@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from datamod.datasets.tables.infer.arrow_types import plain
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError
 from datamod.indices import RowSet
@@ -29,11 +30,18 @@ def as_text(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
+def gaps(count: int) -> pa.Array:
+    """A column of texts that are all empty."""
+    return pa.repeat(pa.scalar("", _TEXT), count)
+
+
 def column_as_text(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """A gap is empty, and 7.0 is 7."""
     column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
+    if pa.types.is_duration(column.type):
+        column = plain(pa.chunked_array([column])).combine_chunks()
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
         column = column.cast(pa.timestamp("us"), safe=False)
     if not pa.types.is_floating(column.type):

@@ -8,10 +8,11 @@ import numpy as np
 
 from datamod.datasets.cache import Entry
 from datamod.datasets.images.decoding import BadImage, decode
+from datamod.datasets.images.depth import ValueRange
 from datamod.datasets.shards.blocks import Placement
 from datamod.datasets.shards.fetch.prefetch import BlockPrefetcher
 from datamod.datasets.shards.fetch.store import ShardStore
-from datamod.datasets.shards.formats.base import CellKind
+from datamod.datasets.shards.formats.base import BadShardRow, CellKind
 from datamod.sources.ragged import row_number
 from datamod.sources.views import FarRows
 from datamod.transforms.edit import Size
@@ -21,6 +22,7 @@ class ImageForm(NamedTuple):
     channels: int = 3
     size: Size | None = None
     any_layout: bool = False
+    value_range: ValueRange | None = None
 
 
 class ShardRows(FarRows):
@@ -66,10 +68,14 @@ class ShardRows(FarRows):
     def _value(self, row: int, name: str, kind: CellKind, cell: Any) -> Any:
         try:
             if kind == "image" and cell is not None:
-                return decode(NamedBytes(cell, name), *self._images)  # type: ignore[arg-type]
+                return decode(NamedBytes(cell, name), *self._images)
             return _converted(cell, kind)
         except BadImage as error:
-            fault = str(error).partition("\n")[0].replace("Cannot read the image", "in its", 1)
+            cause, _, way_out = str(error).partition("\n")
+            fault = cause.replace("Cannot read the image", "in its", 1)
+            if "dataset.range" in way_out:
+                place = self.store.place(row)
+                raise BadShardRow(f"Cannot read {place}: {fault}\n{way_out}") from None
         except (ValueError, TypeError, OverflowError) as error:
             fault = (
                 f"its {name} {error}" if cell is None else f"its {name} is {cell!r:.60}: {error}"
@@ -95,13 +101,13 @@ def _converted(cell: Any, kind: CellKind) -> Any:
         return str(cell)
     if kind == "code":
         return np.int64(cell) if cell.lstrip("-").isdecimal() else cell
-    if kind in ("bytes", "other"):
+    if kind in ("bytes", "other", "mixed"):
         return cell
     if kind == "array" and isinstance(cell, np.ndarray):
         return cell
     values = np.array(cell)
     fitting = "biu" if kind in ("integer", "integers", "boolean") else "biuf"
     if values.size and values.dtype.kind not in fitting:
-        raise ValueError("the first rows have other values there")
+        raise ValueError("it has gaps, or values of another kind")
     is_float = kind in ("float", "floats") or (kind == "array" and values.dtype.kind == "f")
     return values.astype(np.float32 if is_float else bool if kind == "boolean" else np.int64)[()]

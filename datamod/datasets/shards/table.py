@@ -1,15 +1,16 @@
 """Rows as a table's features, as dataset=table gives them, fitted in one pass of bounded memory."""
 
 import json
-import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.shards.fetch.records import Cells
 from datamod.datasets.shards.fetch.store import ShardStore
 from datamod.datasets.shards.formats.base import ShardRecord
@@ -17,6 +18,8 @@ from datamod.datasets.shards.keys import as_text, column_as_text
 from datamod.datasets.tables import features
 from datamod.datasets.tables.features import ColumnFit, Parsed
 from datamod.datasets.tables.infer.arrow_types import plain
+from datamod.datasets.tables.infer.columns import Spelling, kind_of, typed
+from datamod.datasets.tables.infer.numbers import TEXT, Style, Unclear
 from datamod.datasets.tables.io.overrides import list_override
 from datamod.datasets.tables.select import MAX_CATEGORIES
 from datamod.errors import ConfigError
@@ -30,16 +33,22 @@ FEATURE_KINDS = {
     "date": "date",
     "text": "categorical",
 }
-_NUMBER_OR_DATE = re.compile(r"[-+]?\d[-+\d.,/: eETZ]*|.*\b[A-Z][a-z]{2}.*\b\d{4}\b.*")
 SAMPLED_ROWS = 200_000  # a median and a scale are those of this many, from all over the data
 
 
-def parsed(name: str, kind: str, column: Any) -> Parsed:
+def read_spelled(texts: pa.Array, kind: Any, style: Style) -> pa.Array:
+    """Text as dataset=table reads it: as `kind`, or else as what it looks like."""
+    return typed(texts.cast(TEXT), kind, Spelling(None, None, frozenset(), None), style)
+
+
+def parsed(name: str, kind: str, column: Any, style: Mapping[str, Any] | None) -> Parsed:
+    """`style` says how the column is written, if it holds numbers or dates as text."""
     try:
+        if style is not None and _has_text(column):
+            texts = _texts(column)
+            column = pa.chunked_array([read_spelled(texts, kind, Style(**style))])
         if kind == "categorical":
-            is_list = isinstance(column, list)
-            texts = pa.array(map(as_text, column)) if is_list else column_as_text(column)
-            encoded = texts.dictionary_encode()
+            encoded = _texts(column).dictionary_encode()
             words = encoded.dictionary.to_pylist()
             codes = encoded.indices.to_numpy().astype(np.int64)
             if "" in words:
@@ -47,6 +56,8 @@ def parsed(name: str, kind: str, column: Any) -> Parsed:
             return Parsed(name, kind, codes, words=words)
         values = plain(pa.chunked_array([column]) if isinstance(column, list) else column)
         values = values.cast(pa.timestamp("us") if kind == "date" else pa.float64(), safe=False)
+    except Unclear as error:
+        raise _unclear(name, texts, error) from None
     except pa.ArrowException as error:
         raise ConfigError(
             f"the column {name} is not all {kind} ({error}).\nMend it, or read it as categories "
@@ -55,10 +66,74 @@ def parsed(name: str, kind: str, column: Any) -> Parsed:
     return Parsed(name, kind, values.to_numpy().view(np.int64))
 
 
+def _texts(column: Any) -> pa.Array:
+    is_list = isinstance(column, list)
+    return pa.array(map(as_text, column), TEXT) if is_list else column_as_text(column)
+
+
+def _has_text(column: Any) -> bool:
+    return str in map(type, column) if isinstance(column, list) else plain(column[:0]).type == TEXT
+
+
+def _unclear(name: str, texts: pa.Array, error: Unclear) -> ConfigError:
+    return ConfigError(
+        f"{texts[error.place].as_py()[:60]!r} in the column {name} {error.fault}.\nMend it, or "
+        f"read the column as categories with {list_override('dataset.categorical', [name])}"
+    )
+
+
 def fit_table(
-    store: ShardStore, kinds: Mapping[str, str], train: Indices | RowSet
+    store: ShardStore,
+    kinds: Mapping[str, str],
+    undecided: Collection[str],
+    train: Indices | RowSet,
+    draft: Draft,
 ) -> dict[str, Any]:
-    """The `columns` and their `gaps`. Categories and extremes are of all the training rows."""
+    """The fitted `columns`, their `gaps` and `styles`. The draft gets the values that were fitted.
+
+    Categories and extremes are of all the training rows. The `undecided` columns hold text, and
+    are categories unless that spells numbers or dates. Then the pass starts again.
+    """
+    kinds, styles = dict(kinds), dict[str, Any]()
+    while True:
+        sampled, seen, gaps = _gather(store, kinds, styles, train)
+        still_text = (name for name in undecided if name not in styles)
+        spelled = {name: found for name in still_text if (found := _spelling(name, seen[name]))}
+        if not spelled:
+            break
+        for name, (kind, style) in spelled.items():
+            kinds[name], styles[name] = kind, asdict(style)
+    for name in kinds:
+        if len(seen[name]) > MAX_CATEGORIES:
+            raise ConfigError(
+                f"The column {name} has over {MAX_CATEGORIES:,} categories, which is the limit."
+                f"\nLeave it out with {list_override('dataset.drop', [name])}"
+            )
+    fits = []
+    for number, (name, kind) in enumerate(kinds.items()):
+        column = _to_fit(name, kind, sampled[name], seen[name])
+        draft.save(str(number), column.stored)
+        fits.append(features.fit(column, np.arange(len(column.stored))))
+    return {"columns": fits, "gaps": list(gaps.values()), "styles": styles}
+
+
+def fitted_values(entry: Entry) -> list[Parsed]:
+    """Each column with the values from which `fit_table` has learnt."""
+    columns = []
+    for number, fit in enumerate(entry.meta["columns"]):
+        words, stored = fit.get("categories", []), np.asarray(entry.arrays[str(number)])
+        stored = np.arange(len(words)) if fit["kind"] == "categorical" else stored
+        columns.append(Parsed(fit["name"], fit["kind"], stored, words=words))
+    return columns
+
+
+def _gather(
+    store: ShardStore, kinds: Mapping[str, str], styles: Mapping[str, Any], train: Indices | RowSet
+) -> tuple[dict[str, list[np.ndarray]], dict[str, Any], dict[str, int]]:
+    """Of each column: a sample, its extremes or the count of each word, and its number of gaps.
+
+    It ends early once a column has too many words.
+    """
     bounds = store.blocks.bounds
     firsts, share = count_below(train, bounds), SAMPLED_ROWS / len(train)
 
@@ -66,46 +141,40 @@ def fit_table(
         cells, rows = store.cells(block), train[firsts[block] : firsts[block + 1]]
         own, is_sampled = rows - bounds[block], uniform(0, rows) < share
         for name, kind in kinds.items():
-            column = parsed(name, kind, cells[name])
+            column = parsed(name, kind, cells[name], styles.get(name))
             column = column._replace(stored=column.stored[own])
             if kind == "categorical":
-                values: set[Any] = {column.words[n] for n in np.unique(column.stored) if n >= 0}
+                counts = np.bincount(column.stored[~column.gaps]).tolist()
+                values: Any = {word: n for word, n in zip(column.words, counts) if n}
             else:
                 values = _extremes(column)
             yield column.stored[is_sampled], values, int(column.gaps.sum())
 
     sampled: dict[str, list[np.ndarray]] = {name: [] for name in kinds}
-    seen: dict[str, Any] = {name: set() for name in kinds}
+    seen: dict[str, Any] = {n: Counter() if k == "categorical" else set() for n, k in kinds.items()}
     gaps = dict.fromkeys(kinds, 0)
     blocks = np.flatnonzero(np.diff(firsts)).tolist()
     for found in store.pass_over("Fitting the columns", lambda block: list(look(block)), blocks):
         for (name, kind), (sample, values, count) in zip(kinds.items(), found):
             gaps[name] += count
-            seen[name] |= values
+            seen[name].update(values)
             if kind != "categorical":
                 sampled[name].append(sample)
                 seen[name] = _extremes(Parsed(name, kind, np.array([*seen[name]], np.int64)))
-            elif len(seen[name]) > MAX_CATEGORIES:
-                raise ConfigError(
-                    f"The column {name} has over {MAX_CATEGORIES:,} categories, which is the limit."
-                    f"\nLeave it out with {list_override('dataset.drop', [name])}"
-                )
-    columns = [_fit(name, kind, sampled[name], seen[name]) for name, kind in kinds.items()]
-    return {"columns": columns, "gaps": list(gaps.values())}
+        if max(map(len, seen.values())) > MAX_CATEGORIES:
+            break
+    return sampled, seen, gaps
 
 
-def category_notes(fits: list[ColumnFit], kinds: Mapping[str, str]) -> list[str]:
-    """`kinds` are as stored. Text is not parsed here, as dataset=table would."""
-    notes = []
-    for fit in (fit for fit in fits if fit.get("categories") and kinds[fit["name"]] == "text"):
-        words = fit["categories"][:1000]
-        if 2 * len(alike := list(filter(_NUMBER_OR_DATE.fullmatch, words))) >= len(words):
-            notes.append(
-                f"The column {fit['name']} has text such as {alike[0]!r}, and is used as "
-                f"{len(fit['categories']):,} categories. If it holds numbers or dates, store them "
-                "as numbers or ISO dates, with null for a gap."
-            )
-    return notes
+def _spelling(name: str, words: Counter[str]) -> tuple[str, Style] | None:
+    """The kind that the words spell and how they are written, if they are numbers or dates."""
+    repeats = np.ceil(np.array([*words.values()]) * min(SAMPLED_ROWS / max(words.total(), 1), 1))
+    texts = pa.array(list(words), TEXT).take(np.arange(len(words)).repeat(repeats.astype(np.int64)))
+    try:
+        kind = kind_of(read_spelled(texts, None, style := Style()))
+    except Unclear as error:
+        raise _unclear(name, texts, error) from None
+    return (kind, style) if kind in ("numeric", "date") else None
 
 
 def _extremes(column: Parsed) -> set[int]:
@@ -115,7 +184,7 @@ def _extremes(column: Parsed) -> set[int]:
     return set(column.stored[[np.nanargmin(numbers), np.nanargmax(numbers)]].tolist())
 
 
-def _fit(name: str, kind: str, sampled: list[np.ndarray], seen: set[Any]) -> ColumnFit:
+def _to_fit(name: str, kind: str, sampled: list[np.ndarray], seen: Any) -> Parsed:
     if kind == "categorical":
         column = Parsed(name, kind, np.arange(len(seen)), words=sorted(seen))
     else:
@@ -123,7 +192,7 @@ def _fit(name: str, kind: str, sampled: list[np.ndarray], seen: set[Any]) -> Col
         # The sample may have missed the few rows in which a column differs.
         if kind == "date" or (kind == "numeric" and len(_extremes(column)) < len(seen)):
             column = column._replace(stored=np.r_[column.stored, np.array(sorted(seen), np.int64)])
-    return features.fit(column, np.arange(len(column.stored)))
+    return column
 
 
 @dataclass(frozen=True)
@@ -131,10 +200,11 @@ class TableCodec:
     """A row is its categories' codes and then its numbers."""
 
     fits: list[ColumnFit]
+    styles: Mapping[str, Any]  # of the columns that hold numbers or dates as text
 
     @property
     def identity(self) -> Any:
-        return json.dumps(self.fits)
+        return json.dumps([self.fits, self.styles])
 
     @cached_property
     def code_counts(self) -> tuple[int, ...]:
@@ -146,7 +216,8 @@ class TableCodec:
         codes = iter(rows.T)
         numbers = iter(rows.view(np.float32).T[len(self.code_counts) :])
         for fit in self.fits:
-            column = parsed(fit["name"], fit["kind"], cells[fit["name"]])
+            name = fit["name"]
+            column = parsed(name, fit["kind"], cells[name], self.styles.get(name))
             if column.kind == "categorical":
                 next(codes)[:] = features.codes(column, fit)
             else:

@@ -7,9 +7,12 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
 from datamod import DataPipeline
 from tests.samples import write_tar
+
+WORDS = ["<pad>", "</s>", "?", *(f"w{n}" for n in range(300))]
 
 
 def payload(row, size=1000):
@@ -68,3 +71,24 @@ def cached_bytes():
 
 def data_bytes(folder="data"):
     return sum(file.stat().st_size for file in Path(folder).iterdir())
+
+
+def whole(path, keys=(), split="predict"):
+    """All rows of the split in one batch, in their order."""
+    (batch,) = pipeline(path, keys, batch_size=1000, shuffle=False).loader(split)
+    return batch
+
+
+def write_lines(path, rows):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return Path(path)
+
+
+def write_tokenizer():
+    tokenizers = pytest.importorskip("tokenizers")
+    model = tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, "?")
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.save("tokenizer.json")
+    return "tokenizer.json"

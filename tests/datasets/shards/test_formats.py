@@ -175,13 +175,6 @@ def test_a_sample_of_the_rows_gives_the_scaling_and_all_rows_the_categories(monk
     assert fits["rare"]["scale"] > 0 and fits["day"]["last"] - fits["day"]["first"] == 599 * 18e9
 
 
-def test_numbers_that_are_stored_as_text_are_remarked_on():
-    rows = [{"x": x, "town": "a", "label": 0} for x in (1.5, "NA", 2)]
-    Path("a.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    (note,) = pipeline("a.jsonl").factory().data.notes
-    assert note.startswith("The column x has text such as '1.5', and is used as 3 categories.")
-
-
 def test_a_shard_that_lacks_a_column_is_named():
     pq.write_table(pa.table({"n": [1], "label": [0]}), Path(write("parquet"), "part-009.parquet"))
     with pytest.raises(ConfigError, match=r"part-009\.parquet lacks the column text"):

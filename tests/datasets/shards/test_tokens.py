@@ -10,20 +10,9 @@ import torch
 
 from datamod import DataPipeline
 from datamod.errors import ConfigError
-from tests.datasets.shards.support import cached_bytes, pipeline
+from tests.datasets.shards.support import WORDS, cached_bytes, pipeline, write_tokenizer
 
 pytestmark = pytest.mark.slow
-
-WORDS = ["<pad>", "</s>", "?", *(f"w{n}" for n in range(300))]
-
-
-def write_tokenizer():
-    tokenizers = pytest.importorskip("tokenizers")
-    model = tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, "?")
-    tokenizer = tokenizers.Tokenizer(model)
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer.save("tokenizer.json")
-    return "tokenizer.json"
 
 
 def write_rows(format, rows):

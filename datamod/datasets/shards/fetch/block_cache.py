@@ -32,7 +32,6 @@ _STALE = 3600  # seconds after which a reader's claims are taken for those of a 
 class BlockContent(NamedTuple):
     size: int
     chunks: Iterable[bytes | memoryview]
-    syncs: bool = False  # nothing else would show that a power cut has left it half written
 
 
 @dataclass(frozen=True)
@@ -96,9 +95,6 @@ class BlockCache:
         try:
             with self._reserved(draft, content.size) as file:
                 file.writelines(content.chunks)
-                file.flush()
-                if content.syncs:
-                    os.fsync(file.fileno())
             with self._locked("count"):  # or a count might miss it under both its names
                 draft.replace(self._path(block))
                 return open(self._path(block), "rb", buffering=0)

@@ -1,5 +1,7 @@
 """Rows as the cache keeps them once they are decoded, so that one is read without the others."""
 
+import base64
+import io
 import json
 import struct
 from collections.abc import Mapping
@@ -12,10 +14,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamod.datasets.shards.formats.base import CellKind, ShardRecord
+from datamod.datasets.tables.infer.arrow_types import plain, without_extension
 from datamod.indices import Indices
 
 Cells = Mapping[str, Any]  # a block's columns: Arrow's arrays, or lists
 _DTYPES = {"integers": np.int64, "floats": np.float32}
+_BYTES = "\0bytes"  # the only key of a JSON object that stands for bytes
 
 
 class Codec(Protocol):
@@ -58,7 +62,11 @@ class CellCodec:
 
 
 def _encoded(column: Any, kind: CellKind) -> list[bytes | None]:
+    if kind == "array" and isinstance(getattr(column, "type", None), pa.FixedShapeTensorType):
+        column = _tensors(column.combine_chunks())
     if not isinstance(column, list):
+        if kind in ("text", "float"):
+            column = plain(without_extension(column))
         column = column.combine_chunks()
         column = getattr(column, "storage", column)
         if kind in ("image", "bytes") and pa.types.is_struct(column.type):
@@ -69,6 +77,13 @@ def _encoded(column: Any, kind: CellKind) -> list[bytes | None]:
             column = column.cast(pa.timestamp("us"), safe=False).cast(pa.string())
         column = _lists(column) if kind in _DTYPES else column.to_pylist()
     return [None if cell is None else _as_bytes(cell, kind) for cell in column]
+
+
+def _tensors(column: pa.FixedShapeTensorArray) -> list[np.ndarray | None]:
+    shape, axes = column.type.shape, column.type.permutation
+    dtype = np.float32 if pa.types.is_floating(column.type.value_type) else np.int64
+    cells = _lists(column.storage)
+    return [c if c is None else c.reshape(shape).transpose(axes).astype(dtype) for c in cells]
 
 
 def _lists(column: pa.Array) -> list[Any]:
@@ -93,7 +108,18 @@ def _as_bytes(cell: Any, kind: CellKind) -> bytes:
         return exact.dtype.char.encode() + exact.tobytes()
     if kind == "text":
         return str(cell).encode(errors="replace")
-    return json.dumps(cell, default=str).encode()
+    if isinstance(cell, np.ndarray):
+        np.save(content := io.BytesIO(), cell)
+        return content.getvalue()
+    return json.dumps(cell, default=_for_json).encode()
+
+
+def _for_json(value: Any) -> Any:
+    return {_BYTES: base64.b64encode(value).decode()} if isinstance(value, bytes) else str(value)
+
+
+def _from_json(record: dict[str, Any]) -> Any:
+    return base64.b64decode(record[_BYTES]) if _BYTES in record else record
 
 
 def _decoded(content: bytes, kind: CellKind) -> Any:
@@ -101,4 +127,8 @@ def _decoded(content: bytes, kind: CellKind) -> Any:
         return content
     if kind in _DTYPES:
         return np.frombuffer(content, chr(content[0]), offset=1)
-    return content.decode() if kind == "text" else json.loads(content)
+    if kind == "text":
+        return content.decode()
+    if content.startswith(np.lib.format.MAGIC_PREFIX):
+        return np.load(io.BytesIO(content))
+    return json.loads(content, object_hook=_from_json if kind in ("other", "mixed") else None)

@@ -1,11 +1,10 @@
 """Reading one row: from its shard if that is on a disk, or else from its block in the cache."""
 
-import struct
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import BinaryIO, TypeVar
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from datamod.datasets.remote.storage import Storage, changed, in_parallel
 from datamod.datasets.shards.blocks import Blocks
+from datamod.datasets.shards.fetch import framing
 from datamod.datasets.shards.fetch.block_cache import BlockCache, BlockContent
 from datamod.datasets.shards.fetch.records import Cells, Codec
 from datamod.datasets.shards.formats import parquet
@@ -32,7 +32,6 @@ from datamod.system.progress import progress_bar
 
 T = TypeVar("T")
 _THREADS, _IN_FLIGHT_BYTES = 32, 128 << 20
-_BOUNDS = struct.Struct("<2q")
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,21 +53,18 @@ class ShardStore:
 
     def record(self, row: int) -> ShardRecord:
         if self.codec is None:
-            return self._parsed(row, self.raw(row))
-        block = int(self.blocks.of(row))  # type: ignore[arg-type]
-        with self.open(block) as file:
-            file.seek(8 * (row - self.blocks.bounds.item(block)))
-            start, stop = _BOUNDS.unpack(file.read(_BOUNDS.size))
-            file.seek(start)
-            return self.codec.decode(file.read(stop - start))
+            cells = self._parsed(row, self.raw(row))
+            return cells | self._folder_cells(row) if self._from_folders else cells
+        assert self.cache is not None
+        block, limit = int(self.blocks.of(row)), self.cache.limit  # type: ignore[arg-type]
+        number = row - self.blocks.bounds.item(block)
+        record = self._checked(block, lambda file: framing.read_record(file, number, limit))
+        return self.codec.decode(record)
 
     def encoded(self, block: int) -> tuple[Indices, bytes]:
         """All of a block's rows as the codec wrote them: each one's length, and their bytes."""
         count = int(np.diff(self.blocks.bounds[block : block + 2])[0])
-        with self.open(block) as file:
-            content = file.read()
-        bounds = np.frombuffer(content, "<i8", count + 1)
-        return np.diff(bounds), content[bounds[0] :]
+        return self._checked(block, lambda file: framing.read_records(file, count))
 
     def raw(self, row: int) -> bytes:
         """Of a tar or JSON Lines file, and always the bytes that were indexed."""
@@ -83,37 +79,39 @@ class ShardStore:
                     raw = local.read(stop - start)
             except OSError:
                 raw = self.storage.read(source, start, stop)  # which names the fault
-            if zlib.crc32(raw) == crc:
-                return raw
-        else:
-            block = int(self.blocks.of(row))  # type: ignore[arg-type]
-            for _ in range(2):  # the copy may be what is damaged
-                with self.open(block) as file:
-                    file.seek(start - self._offset(self.blocks.bounds[block]))
-                    if zlib.crc32(raw := file.read(stop - start)) == crc:
-                        return raw
-                self.cache.drop(block)
-        raise self._changed(shard)
+            if zlib.crc32(raw) != crc:
+                raise self._changed(shard)
+            return raw
+        block = int(self.blocks.of(row))  # type: ignore[arg-type]
+
+        def read(file: BinaryIO) -> bytes | None:
+            file.seek(start - self._offset(self.blocks.bounds[block]))
+            raw = file.read(stop - start)
+            return raw if zlib.crc32(raw) == crc else None
+
+        return self._checked(block, read)
 
     def open(self, block: int) -> BinaryIO:
         assert self.cache is not None
         return self.cache.open(block, partial(self._fetch, block))
 
     def cells(self, block: int) -> Cells:
-        """A block's columns, past the cache. A row that cannot be parsed raises `BadShardRow`."""
+        """A block's columns, past the cache."""
         index, (first, end) = self.index, self.blocks.bounds[block : block + 2].tolist()
         shard = index.shard_of(first)
+        folders = {name: [cell] * (end - first) for name, cell in self._folder_cells(first).items()}
         if self.blocks.groups is not None:
             footer, group = index.arrays["footers"][shard].tolist(), int(self.blocks.groups[block])
             file = index.shards.files[shard]
-            return parquet.read_group(self.storage, file, footer, group, self.names)  # type: ignore[no-any-return]
+            table = parquet.read_group(self.storage, file, footer, group, self.names)
+            return {name: table[name] for name in self.names} | folders
         content = b"".join(self._chunks(block))
         bounds = (index.offsets(np.arange(first, end + 1)) - self._offset(first)).tolist()
         raws = [content[start:stop] for start, stop in pairwise(bounds)]
         if list(map(zlib.crc32, raws)) != index.arrays["crcs"][first:end].tolist():
             raise self._changed(shard)
         records = list(map(self._parsed_or_gap, range(first, end), raws))
-        return {name: [record.get(name) for record in records] for name in self.names}
+        return {name: [record.get(name) for record in records] for name in self.names} | folders
 
     def pass_over(self, title: str, work: Callable[[int], T], blocks: list[int]) -> Iterator[T]:
         """`work` on each of the blocks, in parallel and with a progress bar."""
@@ -144,6 +142,24 @@ class ShardStore:
         is_named = self.index.shards.format == "tar" and self.codec is None
         return self.index.place(row, self.raw(row) if is_named else None)
 
+    def _checked(self, block: int, read: Callable[[BinaryIO], T | None]) -> T:
+        """What `read` finds in the cached block. If it finds damage, the block is fetched again."""
+        assert self.cache is not None
+        for _ in range(2):
+            with self.open(block) as file:
+                if (found := read(file)) is not None:
+                    return found
+            self.cache.drop(block)
+        raise self._changed(self.index.shard_of(self.blocks.bounds[block]))
+
+    @cached_property
+    def _from_folders(self) -> list[str]:
+        return [name for name in self.names if name in self.index.layout.partitions]
+
+    def _folder_cells(self, row: int) -> ShardRecord:
+        cells = self.index.shards.partitions[self.index.shard_of(row)]
+        return {name: cells.get(name) for name in self._from_folders}
+
     def _parsed(self, row: int, raw: bytes) -> ShardRecord:
         try:
             return STREAMED[self.index.shards.format].parse(raw, self.names)  # type: ignore[no-any-return]
@@ -151,11 +167,11 @@ class ShardStore:
             raise self.bad_row(row, error) from None
 
     def _parsed_or_gap(self, row: int, raw: bytes) -> ShardRecord:
-        """The index has met such a row if there are labels, and then it is in no split."""
+        """A line that is not JSON is in no split, as the index has met it."""
         try:
             return self._parsed(row, raw)
         except BadShardRow as error:
-            if self.index.meta["bad_row"] is None:
+            if not self.index.meta["faults"]:
                 raise StorageError(str(error).partition("\n")[0] + "\nMend it.") from None
             return {}
 
@@ -170,8 +186,9 @@ class ShardStore:
             return BlockContent(size, list(chunks) if size <= 2 * READ_AT_ONCE else chunks)
         with self._blaming(block):
             lengths, buffers = self.codec.encode(self.cells(block))
-        bounds = (np.r_[0, lengths.cumsum()] + 8 * (len(lengths) + 1)).astype("<i8")
-        return BlockContent(int(bounds[-1]), [bounds.tobytes(), *buffers], syncs=True)
+        content = b"".join(buffers)
+        table = framing.table_of(lengths, content)
+        return BlockContent(len(table) + len(content), [table, content])
 
     @contextmanager
     def _blaming(self, block: int) -> Iterator[None]:
@@ -204,4 +221,9 @@ class ShardStore:
     def _changed(self, shard: int) -> StorageError:
         file = self.index.shards.files[shard]
         self.storage.require_unchanged(file)  # which can say more
+        if self.index.meta.get("is_imported"):
+            return StorageError(
+                f"{file.url} has changed since dataset.index was written.\nRestore it; or delete "
+                "the index, and start a new run."
+            )
         return changed(file.url)

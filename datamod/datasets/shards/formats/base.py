@@ -1,7 +1,7 @@
 """What the formats share."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, Literal, NamedTuple
 
@@ -14,14 +14,17 @@ from datamod.datasets.remote.storage import Storage
 from datamod.errors import ConfigError
 
 # A "code" is text that may spell a number. "integers" and "floats" are lists.
+# A "mixed" column has values that no one kind holds, such as numbers and lists.
 CellKind = Literal[
     "image", "text", "code", "bytes", "integer", "float", "boolean", "date", "integers", "floats",
-    "array", "other",
+    "array", "other", "mixed",
 ]  # fmt: skip
 SCALARS = ("text", "code", "integer", "float", "boolean", "date")
 ShardRecord = dict[str, Any]  # one row's cells
+Wanted = Callable[[str], bool]  # whether the index keeps the values of the column of this name
+# The kinds of each column's values. It has none if all are gaps, and "list" stands for empty lists.
+Schema = dict[str, list[str]]
 MAX_ROW_BYTES = 1 << 30
-PROBED_ROWS = 1000
 READ_AT_ONCE = 4 << 20
 _CODECS = {"gz": "gzip", "tgz": "gzip", "bz2": "bz2", "zst": "zstd", "zstd": "zstd"}
 _FORMATS = {
@@ -41,7 +44,10 @@ class Scanned(NamedTuple):
     rows: int
     arrays: dict[str, np.ndarray]
     columns: dict[str, pa.Array]  # as text, which is empty for a gap
-    bad_row: str | None = None  # the fault of the first row whose columns cannot be read
+    schema: Schema
+    checksums: np.ndarray  # one for each row, or for each row group
+    classes: dict[str, list[str]]  # the names of a column's numbers
+    faults: dict[str, str]  # of the first row that cannot be read: by its member, or else by ""
 
 
 def format_of(url: str) -> str | None:
@@ -73,6 +79,9 @@ class RangedFile(io.RawIOBase):
     def read(self, size: int = -1) -> bytes:
         start, stop = self._at, self._size if size < 0 else min(self._at + size, self._size)
         self._at = max(start, stop)
+        return self.between(start, stop)
+
+    def between(self, start: int, stop: int) -> bytes:
         for first, content in self._held.items():
             if first <= start and stop <= first + len(content):
                 return content[start - first : stop - first]

@@ -2,8 +2,10 @@
 
 import codecs
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -11,13 +13,14 @@ import pyarrow as pa
 from datamod.datasets.shards.formats.base import MAX_ROW_BYTES, CellKind, ShardRecord, damaged
 from datamod.errors import ConfigError
 
-_KINDS: dict[type, CellKind] = {str: "text", bool: "boolean", int: "integer", float: "float"}
+_KINDS: dict[type, CellKind] = {bool: "boolean", int: "integer", float: "float"}
+_LONGEST_DATE = 40
 _SPACE = b" \t\r\n\x1a"
 
 
 def rows(stream: BinaryIO, url: str) -> Iterator[bytes]:
     """Each row's stretch of the file. Blank lines belong to the row after them."""
-    blank, line, number = b"", b"", 0
+    blank, number = bytearray(), 0
     while line := stream.readline(MAX_ROW_BYTES):
         if not number:
             _require_lines(line, url)
@@ -26,14 +29,16 @@ def rows(stream: BinaryIO, url: str) -> Iterator[bytes]:
             raise damaged(url, f"line {number:,} is past the limit of {MAX_ROW_BYTES:,} bytes")
         if not line.removeprefix(codecs.BOM_UTF8).strip(_SPACE):
             blank += line
+            if len(blank) > MAX_ROW_BYTES:
+                raise damaged(url, f"it has over {MAX_ROW_BYTES:,} bytes of blank lines in a row")
             continue
         if not line.endswith(b"\n"):
             try:
                 parse(line, ())
             except ValueError as error:
                 raise damaged(url, f"in its last line, {number:,}, {error}") from None
-        yield blank + line
-        blank = b""
+        yield bytes(blank) + line
+        blank.clear()
 
 
 def parse(raw: bytes, names: Iterable[str]) -> ShardRecord:
@@ -41,32 +46,52 @@ def parse(raw: bytes, names: Iterable[str]) -> ShardRecord:
     return {name: record.get(name) for name in names}
 
 
-def kinds(raws: Sequence[bytes]) -> dict[str, CellKind]:
-    records = []
-    for raw in raws:
-        with suppress(ValueError):  # it is reported when that row is read
-            records.append(_record(raw))
-    return kinds_of(records)
+def survey(raw: bytes) -> tuple[ShardRecord, dict[str, str]]:
+    """All of a row's cells; or else why it cannot be read, under the key ""."""
+    try:
+        return _record(raw), {}
+    except ValueError as error:
+        return {}, {"": str(error)}
 
 
-def kinds_of(records: Sequence[ShardRecord]) -> dict[str, CellKind]:
-    names = dict.fromkeys(name for record in records for name in record)
-    cells = {name: [r[name] for r in records if r.get(name) is not None] for name in names}
-    return {name: _kind(values) for name, values in cells.items()}
+def kinds(records: Sequence[ShardRecord]) -> dict[str, set[str]]:
+    """The kinds of each column's values."""
+    columns = defaultdict(list)
+    for record in records:
+        for name, value in record.items():
+            columns[name].append(value)
+    return {name: _kinds(values) for name, values in columns.items()}
 
 
-def _kind(values: list[Any]) -> CellKind:
-    types = set(map(type, values))
-    if types == {list}:
-        inner = {type(item) for value in values for item in value}
-        return "integers" if inner <= {int} else "floats" if inner <= {int, float} else "other"
-    if types == {str}:
+def _kinds(values: list[Any]) -> set[str]:
+    types = set(map(type, values)) - {type(None)}
+    found: set[str] = {_KINDS.get(each, "other") for each in types - {list, str}}
+    if list in types:
+        items = chain.from_iterable(value for value in values if type(value) is list)
+        inner = set(map(type, items)) - {type(None)}
+        numbers = "floats" if float in inner else "integers" if inner else "list"
+        found.add(numbers if inner <= {int, float} else "other")
+    if str in types:
+        found.add("date" if _are_dates([each for each in values if type(each) is str]) else "text")
+    return found
+
+
+def _are_dates(texts: list[str]) -> bool:
+    if len(texts[0]) <= _LONGEST_DATE:
         with suppress(ValueError):
-            pa.array(values).cast(pa.timestamp("us"))
-            return "date"
-    if len(types) == 1:
-        return _KINDS.get(types.pop(), "other")
-    return "other" if types - {*_KINDS} else "float" if types == {int, float} else "text"
+            pa.array(texts).cast(pa.timestamp("us"))
+            return True
+    return False
+
+
+def holds_rows(stream: BinaryIO) -> bool:
+    """Whether a .json file has records, as lines or as a list. One object describes other files."""
+    lines = iter(lambda: stream.readline(MAX_ROW_BYTES), b"")
+    filled = filter(None, (line.removeprefix(codecs.BOM_UTF8).strip(_SPACE) for line in lines))
+    first, second = next(filled, b""), next(filled, b"")
+    if first.startswith(b"["):
+        return (first[1:].lstrip() or second).startswith(b"{")
+    return first.startswith(b"{") and first.endswith(b"}") and second.startswith(b"{")
 
 
 def _record(raw: bytes) -> ShardRecord:

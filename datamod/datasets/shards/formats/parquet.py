@@ -11,57 +11,98 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from datamod.config.urls import is_url
+from datamod.datasets.fields.ids import is_list
 from datamod.datasets.remote.clients import StoredFile
-from datamod.datasets.remote.storage import Storage, changed
-from datamod.datasets.shards.formats.base import CellKind, RangedFile, Scanned, damaged
+from datamod.datasets.remote.storage import Storage, changed, in_parallel
+from datamod.datasets.shards.formats.base import (
+    SCALARS,
+    RangedFile,
+    Scanned,
+    Schema,
+    Wanted,
+    damaged,
+)
 from datamod.datasets.shards.keys import column_as_text
-from datamod.datasets.texts.ids import is_list
 from datamod.errors import ConfigError
 
 _MAGIC = b"PAR1"
 _IMAGE_NAMES = ("image", "img", "jpg", "jpeg", "png", "webp", "image_bytes")
 _GAP = 16 << 10  # between wanted columns, a gap up to this costs less than one more request
 _FOOTERS = 256
+# Checkpoints hold checksums that follow from these two, so they must never change.
+SUMMED_IN_ALL = 32 << 20  # bytes; data up to this size is summed whole
+_LEAST_SUMMED = 16 << 10  # of each row group
+_THREADS = 8  # for the row groups of a remote file
 
 
-def probe(storage: Storage, file: StoredFile) -> tuple[dict[str, CellKind], dict[str, list[str]]]:
-    """The columns, and the names of the classes of those that Hugging Face has named."""
-    with _blaming(file):
-        schema = _metadata(_footer(storage, file)).schema.to_arrow_schema()
-    features: dict[str, Any] = {}
-    with suppress(KeyError, TypeError, ValueError):
-        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-    features = {name: each for name, each in features.items() if isinstance(each, dict)}
-    fields = [field for field in schema if not field.name.startswith("__index_level_")]
-    kinds = {f.name: _kind(f.name, f.type, features.get(f.name, {}).get("_type")) for f in fields}
-    return kinds, {name: each["names"] for name, each in features.items() if "names" in each}
-
-
-def scan(storage: Storage, file: StoredFile, names: Sequence[str], every: Sequence[str]) -> Scanned:
-    """The sizes are those of `every` column in each row group, and -1 where the file lacks it."""
+def scan(storage: Storage, file: StoredFile, wanted: Wanted, share: float) -> Scanned:
+    """`share` of each row group goes into its checksum. The sizes are by row group and column."""
     footer = _footer(storage, file)
     with _blaming(file):
         metadata = _metadata(footer)
+        schema, classes = _columns(metadata.schema.to_arrow_schema())
+        may_be_label = list(classes) if len(classes) == 1 and wanted("label") else []
+        scalars = (name for name, kinds in schema.items() if set(kinds) <= set(SCALARS))
+        names = [name for name in scalars if wanted(name) or name in may_be_label]
         groups = [metadata.row_group(n) for n in range(metadata.num_row_groups)]
         leaves = _leaves(metadata)
-        sizes = np.full((2, len(groups), len(every)), -1, "<i8")
+        sizes = np.zeros((2, len(groups), len(schema)), "<i8")
         for number, group in enumerate(groups):
-            for place, name in enumerate(every):
-                if chunks := [group.column(leaf) for leaf in leaves.get(name, ())]:
-                    sizes[0, number, place] = sum(c.total_compressed_size for c in chunks)
-                    sizes[1, number, place] = sum(map(_decoded_size, chunks))
-        filled = [number for number, group in enumerate(groups) if group.num_rows and names]
-        tables = (_read(storage, file, metadata, number, names) for number in filled)
-        texts = [[column_as_text(table[name]) for name in names] for table in tables]
+            for place, name in enumerate(schema):
+                chunks = [group.column(leaf) for leaf in leaves[name]]
+                sizes[0, number, place] = sum(c.total_compressed_size for c in chunks)
+                sizes[1, number, place] = sum(map(_decoded_size, chunks))
+
+        def look(number: int) -> tuple[int, list[pa.Array]]:
+            start, stop = _summed(groups[number], share)
+            held = {start: storage.read(file, start, stop)}
+            table = _read(storage, file, metadata, number, names, held) if names else {}
+            return zlib.crc32(held[start]), [column_as_text(table[name]) for name in names]
+
+        filled = [number for number, group in enumerate(groups) if group.num_rows]
+        found = list(in_parallel(look, filled, _THREADS) if is_url(file.url) else map(look, filled))
     arrays = {
         "footers": np.array([[len(footer), zlib.crc32(footer)]], "<i8"),
         "group_counts": np.array([len(groups)], "<i8"),
         "group_rows": np.array([group.num_rows for group in groups], "<i8"),
-        "group_fetched": sizes[0],
-        "group_decoded": sizes[1],
+        "group_sizes": sizes,
     }
-    columns = {name: pa.concat_arrays(each) for name, each in zip(names, zip(*texts))}
-    return Scanned(int(arrays["group_rows"].sum()), arrays, columns)
+    texts = zip(*(own for _, own in found))
+    columns = {name: pa.concat_arrays(each) for name, each in zip(names, texts)}
+    checksums = np.array([zlib.crc32(footer), *(crc for crc, _ in found)], "<u4")
+    return Scanned(int(arrays["group_rows"].sum()), arrays, columns, schema, checksums, classes, {})
+
+
+def _columns(schema: pa.Schema) -> tuple[Schema, dict[str, list[str]]]:
+    """The columns, and the names of the classes of those that Hugging Face has named."""
+    features: dict[str, Any] = {}
+    with suppress(KeyError, TypeError, ValueError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+    features = {n: each for n, each in features.items() if isinstance(each, dict)}
+    kinds: Schema = {}
+    for field in schema:
+        if not field.name.startswith("__index_level_"):
+            kind = _kind(field.name, field.type, features.get(field.name, {}).get("_type"))
+            kinds[field.name] = [] if pa.types.is_null(field.type) else [kind]
+    return kinds, {
+        n: each["names"] for n, each in features.items() if "names" in each and n in kinds
+    }
+
+
+def _summed(group: Any, share: float) -> tuple[int, int]:
+    """The bytes of a row group's checksum: one range, around the middle of its largest column."""
+    spans = [_span(group.column(leaf)) for leaf in range(group.num_columns)]
+    first, end = min(spans)[0], max(spans)[1]
+    size = min(max(int(share * (end - first)), _LEAST_SUMMED), end - first)
+    middle = sum(max(spans, key=lambda span: span[1] - span[0])) // 2
+    start = min(max(middle - size // 2, first), end - size)
+    return start, start + size
+
+
+def _span(chunk: Any) -> tuple[int, int]:
+    start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+    return start, start + chunk.total_compressed_size
 
 
 def read_group(
@@ -70,7 +111,7 @@ def read_group(
     """`footer` is the length and the checksum that the index has for it."""
     try:
         with _blaming(file):
-            return _read(storage, file, _known_metadata(storage, file, *footer), group, names)
+            return _read(storage, file, _known_metadata(storage, file, *footer), group, names, {})
     finally:
         storage.require_unchanged(file)  # its rows have no checksums
 
@@ -115,27 +156,34 @@ def _decoded_size(chunk: Any) -> int:
 
 
 def _read(
-    storage: Storage, file: StoredFile, metadata: Any, group: int, names: Sequence[str]
+    storage: Storage,
+    file: StoredFile,
+    metadata: Any,
+    group: int,
+    names: Sequence[str],
+    held: dict[int, bytes],
 ) -> pa.Table:
-    """A column that the file lacks is all gaps."""
+    """A column that the file lacks is all gaps. `held` are bytes that need not be fetched."""
     leaves, chunks = _leaves(metadata), metadata.row_group(group)
     present = [name for name in names if name in leaves]
     spans: list[list[int]] = []
     for chunk in map(chunks.column, sorted(leaf for name in present for leaf in leaves[name])):
-        start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
-        size = chunk.total_compressed_size
-        if spans and 0 <= start - spans[-1][1] <= min(_GAP, size // 16):
-            spans[-1][1] = start + size
+        start, stop = _span(chunk)
+        if spans and 0 <= start - spans[-1][1] <= min(_GAP, (stop - start) // 16):
+            spans[-1][1] = stop
         else:
-            spans.append([start, start + size])
-    source = RangedFile(storage, file, {span[0]: storage.read(file, *span) for span in spans})
+            spans.append([start, stop])
+    whole = RangedFile(storage, file, held)
+    source = RangedFile(storage, file, {span[0]: whole.between(*span) for span in spans})
     reader = pq.ParquetFile(source, metadata=metadata, pre_buffer=False)
     table = reader.read_row_group(group, present, use_threads=False)
     gaps = pa.nulls(chunks.num_rows)
     return pa.table({name: table[name] if name in present else gaps for name in names})
 
 
-def _kind(name: str, kind: pa.DataType, feature: str | None) -> CellKind:
+def _kind(name: str, kind: pa.DataType, feature: str | None) -> str:
+    if isinstance(kind, pa.FixedShapeTensorType) and len(kind.shape) > 1:
+        return "array"
     types, kind = pa.types, getattr(kind, "storage_type", kind)
     if types.is_dictionary(kind):
         return _kind(name, kind.value_type, feature)
@@ -144,6 +192,8 @@ def _kind(name: str, kind: pa.DataType, feature: str | None) -> CellKind:
     if kind in (pa.binary(), pa.large_binary(), pa.binary_view()):
         return "image" if name.lower() in _IMAGE_NAMES else "bytes"
     if is_list(kind):
+        if types.is_null(kind.value_type):
+            return "list"
         inner = _kind(name, kind.value_type, None)
         if inner in ("integer", "float"):
             return "integers" if inner == "integer" else "floats"

@@ -2,7 +2,7 @@
 
 import zlib
 from array import array
-from collections.abc import Sequence
+from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
@@ -13,56 +13,64 @@ from datamod.datasets.remote.clients import StoredFile
 from datamod.datasets.remote.storage import Storage
 from datamod.datasets.shards.formats import lines, tar
 from datamod.datasets.shards.formats.base import (
-    PROBED_ROWS,
     READ_AT_ONCE,
-    CellKind,
     Scanned,
+    ShardRecord,
+    Wanted,
     unpacked,
 )
-from datamod.datasets.shards.keys import as_text
+from datamod.datasets.shards.keys import as_text, gaps
 
 STREAMED: dict[str, Any] = {"tar": tar, "jsonl": lines}
-_CELLS_AT_ONCE = 1 << 14
+_ROWS_AT_ONCE = 1 << 9  # with more, the garbage collector takes longer than the parser
 
 
-def probe(name: str, storage: Storage, file: StoredFile) -> dict[str, CellKind]:
-    """The columns of the first rows."""
-    raws, size = [], 0
-    with unpacked(storage, file, 1 << 20) as stream:
-        for raw in STREAMED[name].rows(stream, file.url):
-            raws.append(raw)
-            if len(raws) == PROBED_ROWS or (size := size + len(raw)) > READ_AT_ONCE // 2:
-                break
-    return STREAMED[name].kinds(raws)  # type: ignore[no-any-return]
-
-
-def scan(name: str, storage: Storage, file: StoredFile, names: Sequence[str]) -> Scanned:
-    lengths, crcs, bad_row = array("q"), array("I"), None
-    cells: dict[str, list[str]] = {name: [] for name in names}
-    chunks: dict[str, list[pa.Array]] = {name: [] for name in names}
+def scan(name: str, storage: Storage, file: StoredFile, wanted: Wanted) -> Scanned:
+    reading, lengths, crcs, bad_rows = STREAMED[name], array("q"), array("I"), array("q")
+    faults: dict[str, str] = {}
+    kinds: dict[str, set[str]] = defaultdict(set)
+    chunks: dict[str, list[pa.Array]] = {}
+    records: list[ShardRecord] = []
 
     def flush() -> None:
-        for column, values in cells.items():
-            chunks[column].append(pa.array(values, pa.large_string()))
-            values.clear()
+        for column, found in reading.kinds(records).items():
+            if column not in kinds and wanted(column):
+                chunks[column] = [gaps(len(crcs) - len(records))]
+            kinds[column] |= found
+        for column, own in chunks.items():
+            own.append(pa.array([_text(each.get(column)) for each in records], pa.large_string()))
+        records.clear()
 
+    held = 0  # bytes of the records
     with unpacked(storage, file) as stream:
-        for raw in STREAMED[name].rows(stream, file.url):
+        for row, raw in enumerate(reading.rows(stream, file.url)):
             lengths.append(len(raw))
             crcs.append(zlib.crc32(raw))
-            try:
-                record = STREAMED[name].parse(raw, names) if names else {}
-            except ValueError as error:
-                record = {}
-                bad_row = bad_row or f"{place(name, file.url, len(crcs) - 1, raw)}: {error}"
-            for column, values in cells.items():
-                values.append(as_text(record.get(column)))
-            if not len(crcs) % _CELLS_AT_ONCE:
+            record, unreadable = reading.survey(raw)
+            records.append(record)
+            for member in unreadable.keys() - faults.keys() if unreadable else ():
+                faults[member] = f"{place(name, file.url, row, raw)}: {unreadable[member]}"
+            if "" in unreadable:
+                bad_rows.append(row)
+            held += len(raw)
+            if len(records) == _ROWS_AT_ONCE or held > READ_AT_ONCE:
                 flush()
+                held = 0
     flush()
-    arrays = {"ends": np.array(lengths, "<i8").cumsum(), "crcs": np.array(crcs, "<u4")}
+    checksums = np.array(crcs, "<u4")
+    arrays = {
+        "ends": np.array(lengths, "<i8").cumsum(),
+        "crcs": checksums,
+        "bad_rows": np.array(bad_rows, "<i8"),
+    }
     columns = {column: pa.concat_arrays(each) for column, each in chunks.items()}
-    return Scanned(len(crcs), arrays, columns, bad_row)
+    schema = {column: sorted(found) for column, found in kinds.items()}
+    schema = tar.with_one_image(schema) if name == "tar" else schema
+    return Scanned(len(crcs), arrays, columns, schema, checksums, {}, faults)
+
+
+def _text(cell: Any) -> str:
+    return "" if isinstance(cell, list | dict | bytes) else as_text(cell)
 
 
 def place(name: str, url: str, row: int, raw: bytes | None = None) -> str:

@@ -18,14 +18,15 @@ from datamod.datasets.images.formats import SUFFIXES
 from datamod.datasets.shards.formats import lines
 from datamod.datasets.shards.formats.base import (
     MAX_ROW_BYTES,
-    SCALARS,
     CellKind,
+    Schema,
     ShardRecord,
     damaged,
 )
 from datamod.errors import ConfigError
 
 NAMING = ("key", "folder")  # columns that come from the members' names
+PAIRED = "/"  # as a column, which no member can be, it marks a sample of several images
 _UNIT = 512
 _BLANK = bytes(_UNIT)
 _FILES, _LINKS, _SPARSE = b"0\x007", b"12", b"S"
@@ -87,24 +88,37 @@ def parse(raw: bytes, names: Iterable[str]) -> ShardRecord:
     return {name: _cell(name, members[0].key, contents) for name in names}
 
 
-def kinds(raws: Sequence[bytes]) -> dict[str, CellKind]:
-    samples = [[member.extension for member in _members(io.BytesIO(raw).read)] for raw in raws]
-    found = {extension: _kind(extension) for sample in samples for extension in sample}
-    images = [extension for extension, kind in found.items() if kind == "image"]
-    if len(images) > 1 and all(len(set(sample) & set(images)) <= 1 for sample in samples):
-        found = {"image": "image", **{name: found[name] for name in found if name not in images}}
-    if "json" in found:
-        described = [parse(raw, ["json"])["json"] for raw in raws if _has_json(raw)]
-        inner = lines.kinds_of([each for each in described if isinstance(each, dict)])
-        found |= {f"json.{name}": kind for name, kind in inner.items() if kind in SCALARS}
-    return found | dict.fromkeys(NAMING, "text")
+def survey(raw: bytes) -> tuple[ShardRecord, dict[str, str]]:
+    """All of a sample's cells but its arrays, and the fault of each member that cannot be read."""
+    members = list(_members(io.BytesIO(raw).read))
+    record: ShardRecord = {}
+    faults = {}
+    for _, extension, content in members:
+        try:
+            is_array = _kind(extension) == "array"
+            record[extension] = None if is_array else _decoded(extension, content)
+        except ValueError as error:
+            record[extension], faults[extension] = None, str(error)
+    if sum(_kind(extension) == "image" for extension in record) > 1:
+        record[PAIRED] = None
+    if isinstance(inner := record.get("json"), dict):
+        record |= {f"json.{n}": v for n, v in inner.items() if not isinstance(v, dict | list)}
+    return {name: _cell(name, members[0].key, {}) for name in NAMING} | record, faults
 
 
-def _has_json(raw: bytes) -> bool:
-    try:
-        return parse(raw, ["json"])["json"] is not None
-    except ValueError:  # it is reported when that sample is read
-        return False
+def kinds(records: Sequence[ShardRecord]) -> dict[str, set[str]]:
+    """The kinds of each column's values. A member's is that of its extension."""
+    inner = [{n: v for n, v in each.items() if n.startswith("json.")} for each in records]
+    names = dict.fromkeys(name for record in records for name in record)
+    return {n: {"text" if n in NAMING else _kind(n)} for n in names} | lines.kinds(inner)
+
+
+def with_one_image(schema: Schema) -> Schema:
+    """Images of several extensions are one column, if no sample has more than one."""
+    images = {name for name, found in schema.items() if found == ["image"]}
+    if len(images) < 2 or PAIRED in schema:
+        return schema
+    return {"image": ["image"]} | {name: schema[name] for name in schema if name not in images}
 
 
 def _kind(extension: str) -> CellKind:

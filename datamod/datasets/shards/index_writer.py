@@ -1,0 +1,126 @@
+"""Joining what the scans of the shards have found into one index."""
+
+import hashlib
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from datamod.datasets.cache import Draft
+from datamod.datasets.remote.clients import StoredFile
+from datamod.datasets.shards.formats.base import Scanned, Schema
+from datamod.datasets.shards.keys import gaps, text_buffers
+from datamod.datasets.shards.layout import joined
+from datamod.datasets.tables.io.page import check_width
+from datamod.errors import ConfigError
+
+
+class IndexWriter:
+    """Takes the shards in their order. Offsets and row numbers count on from shard to shard."""
+
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+        self._counts: list[int] = []
+        self._rows = 0
+        self._columns: list[str] = []
+        self._ends: Counter[str] = Counter()  # the last offset in each array of offsets
+        self._schemas: dict[str, int] = {}  # the distinct ones as JSON, numbered
+        self._schema_numbers: list[int] = []
+        self._group_sizes: list[np.ndarray] = []
+        self._classes: dict[str, list[str]] = {}
+        self._renumbered: dict[str, str] = {}  # each such column's first file
+        self._faults: dict[str, str] = {}
+        self._digest = hashlib.sha256()
+        self._identity = hashlib.sha256()
+
+    def add(self, file: StoredFile, scanned: Scanned) -> None:
+        check_width(len(scanned.schema), Path(file.url))
+        arrays, columns = dict(scanned.arrays), dict(scanned.columns)
+        if "group_sizes" in arrays:  # they must wait until all columns are known
+            self._group_sizes.append(arrays.pop("group_sizes"))
+        else:
+            arrays["bad_rows"] = arrays["bad_rows"] + self._rows
+        for name, values in arrays.items():
+            self._append(name, values)
+        for name, classes in scanned.classes.items():
+            numbers = self._class_numbers(name, classes, file)
+            if name in columns and name in self._renumbered:
+                columns[name] = _renumbered(columns[name], numbers, name, file)
+        for name in columns:
+            if name not in self._columns:
+                self._columns.append(name)
+                for count in self._counts:
+                    self._append_texts(name, gaps(count))
+        for name in self._columns:
+            self._append_texts(name, columns[name] if name in columns else gaps(scanned.rows))
+        self._counts.append(scanned.rows)
+        self._rows += scanned.rows
+        schema = json.dumps(scanned.schema)
+        self._schema_numbers.append(self._schemas.setdefault(schema, len(self._schemas)))
+        self._faults = scanned.faults | self._faults
+        extent = b"%d:%d:" % (file.size or 0, scanned.rows)
+        self._digest.update(extent + arrays.get("footers", scanned.checksums).tobytes())
+        self._identity.update(extent + scanned.checksums.tobytes())
+
+    def finish(self, label: str) -> dict[str, Any]:
+        """The index's metadata. `label` is what messages call the shards."""
+        if not self._rows:
+            raise ConfigError(f"dataset.path={label} has no rows.\nCheck how it was written.")
+        schemas: list[Schema] = list(map(json.loads, self._schemas))
+        every = {name: place for place, name in enumerate(joined(schemas))}
+        for number, own in zip(self._schema_numbers, self._group_sizes):
+            sizes = np.full((*own.shape[:2], len(every)), -1, "<i8")  # -1: the file lacks it
+            sizes[..., [every[name] for name in schemas[number]]] = own
+            self._draft.append("group_fetched", sizes[0])
+            self._draft.append("group_decoded", sizes[1])
+        self._draft.save("counts", np.array(self._counts, "<i8"))
+        self._draft.save("schemas", np.array(self._schema_numbers, "<i4"))
+        return {
+            "columns": self._columns,
+            "every": list(every),
+            "schemas": schemas,
+            "classes": self._classes,
+            "renumbered": self._renumbered,
+            "faults": self._faults,
+            "identity": self._identity.hexdigest(),
+            "digest": self._digest.hexdigest(),  # the identity in checkpoints of release 0.1
+        }
+
+    def _class_numbers(self, name: str, classes: list[str], file: StoredFile) -> list[int]:
+        """The number that each of a file's classes has among those of all files."""
+        every = self._classes.setdefault(name, [])
+        if classes[: len(every)] == every[: len(classes)]:  # also where two classes share a name
+            every += classes[len(every) :]
+            return list(range(len(classes)))
+        self._renumbered.setdefault(name, file.url)
+        known = set(every)
+        every += [each for each in dict.fromkeys(classes) if each not in known]
+        places = {each: place for place, each in enumerate(every)}
+        return [places[each] for each in classes]
+
+    def _append_texts(self, name: str, texts: pa.Array) -> None:
+        number, (content, bounds) = self._columns.index(name), text_buffers(texts)
+        self._append(f"{number}/bytes", content)
+        self._append(f"{number}/ends", bounds[1:].astype("<i8"))
+
+    def _append(self, name: str, values: np.ndarray) -> None:
+        if name.endswith("ends") and len(values):
+            values = values + self._ends[name]
+            self._ends[name] = int(values[-1])
+        self._draft.append(name, values)
+
+
+def _renumbered(texts: pa.Array, numbers: list[int], name: str, file: StoredFile) -> pa.Array:
+    """Gaps, and the -1 that hides a label, stay as they are."""
+    old, new = (["", "-1", *map(str, each)] for each in (range(len(numbers)), numbers))
+    places = pc.index_in(texts, pa.array(old, texts.type))
+    if places.null_count:
+        raise ConfigError(
+            f"{name} has the label {texts.filter(places.is_null())[0]} in {file.url}, which names "
+            f"{len(numbers)} classes.\nWrite the file again."
+        )
+    return pa.array(new, texts.type).take(places)

@@ -1,0 +1,60 @@
+"""The shards' columns and their kinds, from all rows of all files."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Self, cast
+
+from datamod.datasets.shards.files import ShardFiles
+from datamod.datasets.shards.formats import lines, tar
+from datamod.datasets.shards.formats.base import SCALARS, CellKind, Schema
+
+
+class Layout(NamedTuple):
+    kinds: dict[str, CellKind]  # of the columns that any training file has
+    partitions: list[str]  # those among them that the names of folders give
+    schemas: list[Schema | None]  # each file's own columns; None if it has no rows
+
+    @classmethod
+    def of(cls, shards: ShardFiles, schemas: list[Schema | None]) -> Self:
+        training = [s for s, home in zip(schemas, shards.homes) if s and home == "train"]
+        every = joined(filter(None, schemas))
+        found = {name: every[name] for name in joined(training) or every}
+        if shards.format == "tar":
+            found = tar.with_one_image(found)
+            found.pop(tar.PAIRED, None)
+            found |= {name: found.pop(name) for name in tar.NAMING}
+        folders = {
+            n: sorted(k) for n, k in lines.kinds(shards.partitions).items() if n not in found
+        }
+        kinds = {name: _common_kind(each) for name, each in (found | folders).items()}
+        return cls(kinds, list(folders), schemas)
+
+    def first_without(self, name: str) -> int | None:
+        """The number of the first file whose rows all lack the column."""
+        lacking = (n for n, each in enumerate(self.schemas) if each and not each.get(name))
+        return None if name in self.partitions else next(lacking, None)
+
+    def kinds_by_file(self, name: str) -> dict[str, int]:
+        """Each kind that the column's values have, with the first file that has it."""
+        numbered = reversed(list(enumerate(self.schemas)))
+        return {kind: n for n, each in numbered if each for kind in each.get(name, ())}
+
+
+def joined(schemas: Iterable[Schema]) -> Schema:
+    """The columns of all, in the order in which they first appear."""
+    found: dict[str, set[str]] = {}
+    for schema in {id(each): each for each in schemas}.values():  # most files share theirs
+        for name, kinds in schema.items():
+            found.setdefault(name, set()).update(kinds)
+    return {name: sorted(kinds) for name, kinds in found.items()}
+
+
+def _common_kind(found: Sequence[str]) -> CellKind:
+    kinds = set(found)
+    if "list" in kinds:  # an empty one fits any other
+        kinds.remove("list")
+        kinds |= set() if kinds & {"floats", "array", "other"} else {"integers"}
+    if len(kinds) == 1:
+        return cast(CellKind, kinds.pop())
+    if kinds in ({"integer", "float"}, {"integers", "floats"}):
+        return "float" if "float" in kinds else "floats"
+    return "text" if kinds <= set(SCALARS) else "mixed"

@@ -1,0 +1,69 @@
+"""Which rows are train, val and test, by their files or by a column such as split."""
+
+from collections.abc import Collection
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from datamod.datasets.column_names import is_part_column, names_parts, parts_of_rows
+from datamod.datasets.shards.index import ShardIndex
+from datamod.epoch.splits import PARTS
+from datamod.errors import ConfigError
+from datamod.indices import RowSet
+
+_MOST_WORDS = 1000  # a column with more is about something else
+
+
+def part_column(index: ShardIndex, taken: Collection[str | None]) -> str | None:
+    """The column that says which part each row is in, unless it is `taken` for another use."""
+    texts = [name for name, kind in index.layout.kinds.items() if kind == "text"]
+    found = [name for name in filter(is_part_column, texts) if _names_parts(index, name)]
+    if any(name in taken for name in found):
+        return None
+    if len(found) > 1:
+        raise ConfigError(
+            f"The columns {' and '.join(found)} each divide the rows into parts.\n"
+            f"Choose one, as with split=given split.by={found[0]}."
+        )
+    return found[0] if found else None
+
+
+def parts_by_file(index: ShardIndex) -> dict[str, Any]:
+    counts = np.diff(index.starts)
+    sizes = [int(counts[np.equal(index.shards.homes, part)].sum()) for part in PARTS]
+    spans = pairwise(np.cumsum([0, *sizes]).tolist())
+    return {part: RowSet(*span) for part, span in zip(PARTS, spans) if part in index.shards.homes}
+
+
+def parts_by_column(index: ShardIndex, name: str) -> dict[str, Any] | None:
+    """None if the column says only what the files' names do."""
+    homes = np.array(list(map(PARTS.index, index.shards.homes)), np.int8)
+    places, moves = np.empty(len(index), np.int8), False
+    for start, stop in index.spans():
+        of_files = homes[index.shard_of(np.arange(start, stop))]
+        encoded = index.texts(name, start, stop).dictionary_encode()
+        places[start:stop] = parts_of_rows(
+            name,
+            encoded.dictionary.to_pylist(),
+            np.asarray(encoded.indices),
+            {part: np.flatnonzero(of_files == place) for place, part in enumerate(PARTS)},
+            lambda row, start=start: index.place(start + row),  # type: ignore[misc]
+        )
+        moves |= bool((places[start:stop] != of_files).any())
+
+    def rows_in(place: int) -> RowSet:
+        return RowSet(0, len(index)).where(lambda start, stop: places[start:stop] == place)
+
+    parts = {part: rows_in(place) for place, part in enumerate(PARTS)}
+    return {part: rows for part, rows in parts.items() if len(rows)} if moves else None
+
+
+def _names_parts(index: ShardIndex, name: str) -> bool:
+    words: set[str] = set()
+    for span in index.spans():
+        words.update(pc.unique(index.texts(name, *span)).to_pylist())
+        if len(words) > _MOST_WORDS:
+            return False
+    return names_parts(words)
