@@ -1,12 +1,9 @@
 """Fields that must not be padded like the input beside them."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 import torch
-
-from datamod.errors import DataWarning
 
 IGNORED = -100  # the label that torch's losses pass over
 TOKEN_MASKS = {  # Hugging Face's names, and what stands for padding in each
@@ -23,30 +20,20 @@ _LOOKED_AT = 1 << 14  # items, as a whole column may be given
 
 def holds_ignored(values: Any) -> bool:
     """Whether these are labels of which some are -100. A signal has other negative values too."""
-    if not _are_signed_integers(values):
+    if not (_are_signed_integers(values) and len(values)):
         return False
     head = values[:_LOOKED_AT]
     return bool(head.min() == IGNORED and ((head >= 0) | (head == IGNORED)).all())
 
 
-def warn_if_misread(field: str, values: Any, fill: float) -> None:
-    """For a field that is padded with a value which was not chosen for it in particular."""
+def safe_fill(field: str, values: Any, fill: float) -> float:
+    """`fill`, unless a model would attend to it or a loss would take it for a label."""
     key = field.rpartition(".")[2]
-    if key.endswith("attention_mask") and fill:
-        outcome, better = "a model attends to the padding", 0
-    elif fill >= 0 and (
-        holds_ignored(values) or (key == "labels" and _are_signed_integers(values))
-    ):
-        outcome, better = "a loss takes the padding for real labels", IGNORED
-    else:
-        return
-    warnings.warn(
-        f"The field {field!r} is padded with {fill:g}, so {outcome}.\nGive it a value of its own, "
-        f"as in Pad(value={{{field!r}: {better}}}) or collate.value={{{field}:{better}}}. If "
-        f"{fill:g} is meant, give that in the same way.",
-        DataWarning,
-        stacklevel=2,
-    )
+    if key.endswith("attention_mask"):
+        return 0
+    if fill >= 0 and ((key == "labels" and _are_signed_integers(values)) or holds_ignored(values)):
+        return IGNORED
+    return fill
 
 
 def _are_signed_integers(values: Any) -> bool:
@@ -55,4 +42,4 @@ def _are_signed_integers(values: Any) -> bool:
         is_signed = values.is_cpu and values.dtype in (torch.int16, torch.int32, torch.int64)
     else:
         is_signed = isinstance(values, np.ndarray) and values.dtype.kind == "i"
-    return is_signed and values.ndim == 1 and len(values) > 0
+    return is_signed and values.ndim == 1

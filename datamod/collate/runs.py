@@ -26,8 +26,6 @@ def padded_run(
     if pad.side == "left":
         places += np.array(widths)[:, None] - lengths
     totals = lengths.sum(1).tolist()
-    if sum(totals) < sum(widths) * rows.shape[1]:
-        pad.check_padding(path, values)
     step = max(_ITEMS // (max(totals) or 1), 1)
     for first in range(0, len(rows), step):
         some = slice(first, first + step)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from datamod.collate.axes import Axes, axis_of, turned
-from datamod.collate.padding_values import warn_if_misread
+from datamod.collate.padding_values import safe_fill
 from datamod.collate.stacking import Collate, Field
 from datamod.errors import ConfigError, is_integer, require_count
 from datamod.indices import Indices
@@ -108,6 +108,7 @@ class Pad(SequenceCollate):
     Args:
         side: where the padding goes.
         value: what it is filled with; or a mapping from field to value, with 0 for the rest.
+            Unless the mapping names them, token labels get -100 and attention masks 0.
         shared: one width for all sequence fields.
         multiple_of: round the width up to a multiple of this.
         max_length: cut longer sequences at their end. The width never exceeds it.
@@ -167,8 +168,6 @@ class Pad(SequenceCollate):
         places = np.arange(width) if self.side == "right" else np.arange(width - 1, -1, -1)
         real = places < lengths[:, None]
         shape, fill = (*real.shape, *values.shape[1:]), self.fill_value(path, values)
-        if len(values) < real.size:
-            self.check_padding(path, values)
         if axis:
             padded = self._pad_within(flat, width, fill, axis)
         elif isinstance(values, np.ndarray):
@@ -201,16 +200,12 @@ class Pad(SequenceCollate):
             return self.value.get(field, self.declared.get(field, 0))
         return self.declared.get(field, self.value)  # type: ignore[arg-type]
 
-    def check_padding(self, path: Path, values: Any) -> None:
-        """For a field that does get padding: warns if nothing tells that from its real items."""
-        field = dotted(path)
-        is_named = isinstance(self.value, dict) and field in self.value
-        # A reader that says nothing declares 0.
-        if not (is_named or self.declared.get(field) or self.mask or self.lengths):
-            warn_if_misread(field, values, self.value_for(field))
-
     def fill_value(self, path: Path, values: Any) -> float:
-        fill = self.value_for(dotted(path))
+        fill = self.value_for(field := dotted(path))
+        is_named = isinstance(self.value, dict) and field in self.value
+        # A reader that says nothing declares 0. A mask or lengths tell padding from real items.
+        if not (is_named or self.declared.get(field) or self.mask or self.lengths):
+            fill = safe_fill(field, values, fill)
         dtype = torch.as_tensor(values[:0]).dtype if fill else None
         if dtype and not (dtype.is_floating_point or dtype.is_complex):
             limits = None if dtype == torch.bool else torch.iinfo(dtype)

@@ -5,7 +5,6 @@ from types import NoneType
 from typing import Any
 
 from datamod.collate import leaves
-from datamod.compat.released import alias_underscored
 from datamod.errors import ConfigError, annotate
 from datamod.nested import (
     Path,
@@ -47,15 +46,12 @@ class Collate:
         """
         return [self._stack(values, path) for path, values in fields]
 
-    _combine = combine
-
     def chooses(self, path: Path) -> bool:
         """Whether `combine` takes this field as sequences. If gathered, they come as a `Flat`."""
         return False
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        alias_underscored(cls, "combine")
         cls.takes_gathered = vars(cls).get("takes_gathered", False)
 
     def __call__(self, samples: Sequence[Any]) -> Any:

@@ -15,12 +15,11 @@ def first_batch(dataset, collate):
     return next(iter(loader)), loader.explain().startswith("reading: gather")
 
 
-@pytest.mark.parametrize("name", ["combine", "_combine"])
-def test_a_subclass_of_pad_is_never_skipped(name):
+def test_a_subclass_of_pad_is_never_skipped():
     def negated(self, fields):
-        return [-field for field in getattr(super(parent, self), name)(fields)]
+        return [-field for field in super(parent, self).combine(fields)]
 
-    parent = type("Negated", (Pad,), {name: negated})
+    parent = type("Negated", (Pad,), {"combine": negated})
     batch, was_gathered = first_batch(ROWS, type("Child", (parent,), {})())
     assert_same(batch, (torch.tensor([[-1, 0], [-2, -3]]), torch.tensor([-4, -5])))
     assert not was_gathered

@@ -5,7 +5,6 @@ import pytest
 
 from datamod import DataLoader, DataModule
 from datamod.collate import Pad
-from datamod.errors import DataWarning
 from datamod.sources import ArrayDataset, Ragged
 
 ROWS = [
@@ -45,16 +44,12 @@ def test_hugging_faces_labels_need_not_hold_the_ignored_value():
     assert (row["labels"], row["special_tokens_mask"]) == ([8, 9, -100], [0, 0, 1])
 
 
-def test_a_bare_pad_warns_of_padding_that_would_be_misread():
-    with pytest.warns(DataWarning, match="'labels' is padded with 0"):
-        assert Pad()(ROWS)["labels"][1].tolist() == [-100, 9, 0]
-    with pytest.warns(DataWarning, match="'1' is padded with 0"):
-        Pad()([(row["input_ids"], row["labels"]) for row in ROWS])
-    with pytest.warns(DataWarning, match="'attention_mask' is padded with -100"):
-        Pad(value=-100)(ROWS)
-    gathered = ArrayDataset(labels=Ragged([np.array(row["labels"]) for row in ROWS]))
-    with pytest.warns(DataWarning, match="'labels' is padded with 0"):
-        list(DataLoader(gathered, 2, collate_fn=Pad()))
+def test_a_bare_pad_puts_no_loss_or_attention_on_padding():
+    assert Pad()(ROWS)["labels"][1].tolist() == [-100, 9, -100]
+    assert Pad()([(row["input_ids"], row["labels"]) for row in ROWS])[1][1, 2] == -100
+    assert [field[1, 2] for field in Pad(value=3)(ROWS).values()] == [3, 0, -100]
+    gathered = ArrayDataset(labels=Ragged([np.array(row["input_ids"]) for row in ROWS]))
+    assert all(b["labels"][1, 2] == -100 for b in DataLoader(gathered, 2, collate_fn=Pad()))
 
 
 def test_a_bare_pad_is_quiet_where_nothing_is_misread():
