@@ -10,13 +10,14 @@ from torch.utils.data import Dataset
 
 from datamod.datasets.arrays.files import open_npy
 from datamod.datasets.cache import arrays_of
-from datamod.datasets.column_names import rows_by_part
+from datamod.datasets.column_names import parts_are_corrected, rows_by_part
 from datamod.datasets.fields.ids import MAX_ID, require_within
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext
 from datamod.datasets.regrouping.windows import window_fields
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables.io.files import is_hidden, is_table, natural, suffix, table_files
 from datamod.datasets.tables.io.origins import short_names, sort_into_parts
+from datamod.datasets.texts.token_headers import TokenHeader, index_beside, token_header
 from datamod.errors import ConfigError
 from datamod.indices import Indices
 from datamod.sources import ArrayDataset
@@ -88,11 +89,15 @@ class WindowReader(DatasetReader):
         self._dtype = option.dtype or fitted.get("dtype")
         self.notes = []
         homes = sort_into_parts(files, self.notes)
-        self.files, self._names = list(homes), short_names(list(homes))
+        indexes = () if self._dtype else filter(None, map(index_beside, homes))  # these give it
+        self.files = [*homes, *indexes]
+        self._names = short_names(list(homes))
+        self.corrected = parts_are_corrected(short_names(files))
         self._held, highest = [], 0
         stated = fitted.get("vocab_size") or option.vocab_size
         for path in homes:
-            tokens = _open(path, option.dtype, self._dtype)
+            tokens, header = _open(path, option.dtype, self._dtype)
+            self.corrected |= header is not None and header.offset > 0
             offset = path.stat().st_size - tokens.nbytes
             self._held.append(TokenFile(WatchedFile(path), tokens.dtype, offset, len(tokens)))
             highest = max(highest, self._highest(path, tokens, is_stated=bool(stated)))
@@ -153,7 +158,7 @@ class WindowReader(DatasetReader):
 
     def _highest(self, path: Path, tokens: np.ndarray, is_stated: bool) -> int:
         """Its highest id, if the ids look like those of a tokenizer."""
-        settings, scan = {"layout": 1, "dtype": tokens.dtype.str}, partial(_scan, path, tokens)
+        settings, scan = {"layout": 2, "dtype": tokens.dtype.str}, partial(_scan, path, tokens)
         found = arrays_of(self._option.cache, "windows", path, [path], settings, scan).meta
         if found["lowest"] < 0 or found["highest"] > (MAX_ID if is_stated else _MAX_FOUND_ID):
             raise ConfigError(
@@ -163,7 +168,7 @@ class WindowReader(DatasetReader):
             )
         if path.suffix.lower() == ".bin" and _is_read_too_narrow(tokens):
             raise ConfigError(
-                f"With dataset.dtype={self._dtype}, every second token of {path} is 0, as in a "
+                f"With dataset.dtype={tokens.dtype}, every second token of {path} is 0, as in a "
                 "file of a wider dtype.\nSet the dtype that it was written in, or save it as .npy."
             )
         return int(found["highest"])
@@ -185,7 +190,8 @@ def _scan(path: Path, tokens: np.ndarray) -> tuple[dict[str, np.ndarray], dict[s
     return {}, {"lowest": lowest, "highest": highest}
 
 
-def _open(path: Path, wish: str | None, dtype: str | None) -> np.ndarray:
+def _open(path: Path, wish: str | None, dtype: str | None) -> tuple[np.ndarray, TokenHeader | None]:
+    """`wish` is dataset.dtype, and `dtype` is that or the checkpoint's."""
     if not path.is_file():
         raise ConfigError(f"dataset.path={path} is not a file.\nGive .bin or .npy files of ids.")
     with path.open("rb") as file:
@@ -202,22 +208,34 @@ def _open(path: Path, wish: str | None, dtype: str | None) -> np.ndarray:
                 f"{path} holds {tokens.dtype} of shape {tokens.shape}, not one run of token ids.\n"
                 "Save whole numbers in one axis, or use dataset=arrays."
             )
-        if wish not in (None, tokens.dtype.name):
-            raise ConfigError(f"dataset.dtype={wish}, but {path} holds {tokens.dtype}.\nRemove it.")
-        return tokens
+        _require_dtype(path, wish, tokens.dtype.name)
+        return tokens, None
+    if header := token_header(path):
+        _require_dtype(path, wish, dtype := header.dtype)
     if dtype is None:
         raise ConfigError(
             f"{path} does not say what type its token ids have.\nSet dataset.dtype to the one that "
             "it was written in; the usual one is uint16."
         )
     stored = np.dtype(dtype).newbyteorder("<")
-    count, extra = divmod(path.stat().st_size, stored.itemsize)
+    offset = header.offset if header else 0
+    count, extra = divmod(path.stat().st_size - offset, stored.itemsize)
+    if header and header.count not in (None, count):
+        raise ConfigError(
+            f"{path} has {count:,} tokens, but its header says {header.count:,}.\n"
+            "Copy or write the whole file again."
+        )
     if extra:
         raise ConfigError(
             f"{path} has {path.stat().st_size:,} bytes, which is no whole number of "
             f"dataset.dtype={dtype}.\nCheck the dtype, and that the file is whole."
         )
-    return map_file(path, stored, (count,))
+    return map_file(path, stored, (count,), offset), header
+
+
+def _require_dtype(path: Path, wish: str | None, own: str) -> None:
+    if wish not in (None, own):
+        raise ConfigError(f"dataset.dtype={wish}, but {path} holds {own}.\nRemove it.")
 
 
 def _is_read_too_narrow(tokens: np.ndarray) -> bool:
