@@ -35,7 +35,7 @@ def read(dataset, context=None, **keys):
 
 
 def samples(source):
-    return source.dataset(source.fit(None))
+    return source.dataset(source.fit(np.arange(source.size)))
 
 
 def picture(mode="RGB", size=(4, 3), colour=(1, 2, 3)):
@@ -123,7 +123,7 @@ def test_images_are_uint8_with_channels_first():
 
 
 def test_colour_is_not_lost_unasked():
-    fitted = read(pictures(picture("L", colour=9))).fit(None)
+    fitted = read(pictures(picture("L", colour=9))).fit(np.arange(1))
     context = ReadContext(fitted, PETS.names)
     with pytest.raises(ConfigError, match="row 0 of the column img is in colour"):
         read(pictures(picture()), context).dataset(fitted)[0]
@@ -226,3 +226,30 @@ def test_an_image_with_a_large_profile_is_read():
     Image.new("RGB", (1, 1), (1, 2, 3)).save(png := io.BytesIO(), "PNG", icc_profile=bytes(2 << 20))
     dataset = samples(read(pictures({"bytes": png.getvalue(), "path": None})))
     assert dataset[0]["img"].flatten().tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"idx": [0], "label": [0]}, "not clear which"),
+        ({"tokens": [["a"]], "ner_tags": [[1]]}, "the texts in tokens would be in no sample"),
+        ({"x": [[0.5]], "caption": ["a"]}, r"the texts in caption .*\n.*dataset.drop=\[caption\]"),
+        ({"input_ids": [[5]], "images": [[picture()]]}, "the media in images"),
+        ({"input_ids": [[5], [6]], "labels": [[5], None]}, "labels has no value in row 1"),
+    ],
+)
+def test_a_guess_that_would_lose_content_is_refused(columns, message):
+    with pytest.raises(ConfigError, match=message):
+        read(rows(**columns))
+
+
+def test_a_named_input_and_a_column_of_parts_are_obeyed():
+    source = read(rows(x=[[0.5]] * 2, text=["a"] * 2, split=["test", "train"], y=[0, 1]), input="x")
+    assert source.column_use({}) == (["x"], ["y"], ["text", "split"])
+    assert [each.tolist() for each in source.parts.values()] == [[1], [], [0]]
+
+
+def test_a_mask_takes_the_loss_off_rows_that_stay_on_disk(monkeypatch):
+    monkeypatch.setattr("datamod.datasets.huggingface.reader.MAX_HELD_TOKENS", 0)
+    source = read(rows(input_ids=[[5, 6, 7]], labels=[[5, 6, 7]], completion_mask=[[0, 0, 1]]))
+    assert samples(source)[0]["labels"].tolist() == [-100, -100, 7] and source.corrected

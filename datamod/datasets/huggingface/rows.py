@@ -12,7 +12,9 @@ from PIL import Image
 from torch.utils.data import Dataset
 
 from datamod.datasets.fields.ids import is_list
+from datamod.datasets.huggingface.tokens import LossMasks
 from datamod.datasets.images.decoding import BadImage, decode, open_image
+from datamod.datasets.images.depth import ValueRange
 from datamod.sources.mapped import WatchedFile
 from datamod.sources.ragged import Ragged, row_number
 
@@ -36,6 +38,8 @@ class ArrowRows(Dataset[dict[str, Any]]):
         self._images = rows.select_columns(list(images)).with_format("arrow") if images else None
         self.size: tuple[int, int] | None = None
         self.may_lose_colour = False
+        self.value_range: ValueRange | None = None
+        self.loss: LossMasks | None = None
         self.lengths: np.ndarray | None = None  # of the tokens; spares batch samplers a scan
 
     def __len__(self) -> int:
@@ -58,7 +62,10 @@ class ArrowRows(Dataset[dict[str, Any]]):
                 columns[name] = [np.array(value)[()] for value in values]  # each owns its memory
         for name, values in self._labels.items():
             columns[name] = values[rows]
-        return [dict(zip(columns, sample)) for sample in zip(*columns.values())]
+        samples = [dict(zip(columns, sample)) for sample in zip(*columns.values())]
+        if self.loss is not None:
+            return [sample | {"labels": self.loss.labels(sample)} for sample in samples]
+        return samples
 
     def _pixels(self, name: str, row: int, cell: Any) -> torch.Tensor:
         file, channels = ImageCell(name, row, cell), self._channels[name]
@@ -67,7 +74,7 @@ class ArrowRows(Dataset[dict[str, Any]]):
                 f"The image {file} is in colour, unlike the others that were looked at.\n"
                 "Set dataset.channels=3, or dataset.channels=1 to make it grey."
             )
-        return torch.from_numpy(decode(file, channels, self.size))  # type: ignore[arg-type]
+        return torch.from_numpy(decode(file, channels, self.size, value_range=self.value_range))
 
 
 def in_memory(column: pa.ChunkedArray) -> np.ndarray | Ragged | None:
