@@ -100,7 +100,8 @@ def test_splitting_agrees_with_python_wherever_the_chunks_end(texts, chunk):
     assert [found[code] for code in codes] == [word for row in expected for word in row]
     counts = Counter(word for row in expected for word in row if word)
     ranked = sorted(counts, key=lambda word: (-counts[word], word))
-    assert words.choose_vocabulary(found, codes, 6, 1) == ranked[:4]
+    assert words.count_words(found, codes) == counts
+    assert not ranked or words.fit_vocabulary(counts, 6, 1)["vocabulary"] == ranked[:4]
 
 
 @settings(max_examples=30)

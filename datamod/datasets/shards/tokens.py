@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from datamod.datasets.cache import Draft, Entry
-from datamod.datasets.column_names import Names, listed
+from datamod.datasets.column_names import Names
 from datamod.datasets.fields.ready import (
     LOSS_ROLES,
     Tokens,
@@ -78,9 +78,6 @@ class TokenCodec:
     tokenizer: tuple[str, str] | None = None  # its name and its digest
     end_id: int | None = None
     packs: bool = False
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "marks", tuple(listed(self.marks)))
 
     @property
     def identity(self) -> Any:

@@ -1,6 +1,6 @@
 """Documents for a language model, tokenised into the cache and regrouped after the split."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
 from functools import cached_property, partial
 from pathlib import Path
@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from datamod.config.schema.tables import TabularOptions
-from datamod.datasets.cache import Draft, cached, fill_in_order
-from datamod.datasets.column_names import Names
+from datamod.datasets.cache import Draft, Entry, cached, fill_in_order
+from datamod.datasets.column_names import Names, is_part_column, parts_are_corrected
 from datamod.datasets.column_use import ColumnUse
 from datamod.datasets.fields import ids
 from datamod.datasets.fields.text import are_filled, text_runs, tokenised
 from datamod.datasets.fields.tokenizer import TextTokenizer, checked_tokenizer, portable
+from datamod.datasets.identity import whole_checksums
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext
 from datamod.datasets.regrouping.packs import pack
 from datamod.datasets.regrouping.windows import cut_windows
@@ -33,7 +34,7 @@ from datamod.sources.ragged import Ragged
 if TYPE_CHECKING:
     from datamod.config.schema.texts import TextOptions
 
-LAYOUT = 2
+LAYOUT = 3
 _NOT_FOR_READING = ("path", "cache", "fitted", "label", "categorical")
 
 
@@ -50,29 +51,23 @@ class CorpusReader(DatasetReader):
         self._window = None if option.pack else option.window or fitted.get("window")
         self._field = "tokens" if self._window else "input_ids"
         self.notes = left_out_notes(option.path)
-        self._homes = sort_into_parts(text_files(option.path), self.notes)
+        self._homes = sort_into_parts(files := text_files(option.path), self.notes)
         self.files = list(self._homes)
         self._tokenizer_name = option.tokenizer or fitted.get("tokenizer")
         self._end_token = option.end_token or fitted.get("end_token")
         tokenizer = checked_tokenizer(self._tokenizer_name, None, fitted)
         end_id = tokenizer.end_id(self._end_token) if tokenizer else None
-        entry = cached(
-            "corpus",
-            option.path or "",
-            self.files,
-            self._settings(tokenizer, end_id),
-            partial(self._tokenise, tokenizer, end_id),
-            nbytes=sum(file.stat().st_size for file in self._homes),
-            is_optional=False,
-        )
+        settings = self._settings(tokenizer, end_id)
+        entry = self._cached("corpus", settings, partial(self._tokenise, tokenizer, end_id))
         self._meta = meta = entry.meta
         self._tokens = Ragged.from_flat(entry.arrays["ids"], np.asarray(entry.arrays["lengths"]))
         counted = zip(short_names(list(self._homes)), self._homes.values(), meta["counts"])
-        self._origins = Origins(entry.arrays["rows"], list(counted))
+        self._breaks = entry.arrays.get("breaks")
+        self.corrected = meta["corrected"] or parts_are_corrected(short_names(files))
+        self._origins = Origins(entry.arrays["rows"], list(counted), self._row_parts(settings))
         self.size, self.parts = len(self._tokens), self._origins.parts()
         self.column_names = list(dict.fromkeys([*meta["names"], "file", "length"]))
         self.notes += meta["notes"]
-        self._breaks, self.corrected = entry.arrays.get("breaks"), meta["corrected"]
         if tokenizer:
             self._facts = tokenizer.facts | {"end_id": end_id}
         else:
@@ -106,13 +101,16 @@ class CorpusReader(DatasetReader):
             return None
         return cut_windows(self._tokens, fitted["vocab_size"], rows, self._window)
 
+    def fingerprint(self) -> Iterator[bytes]:
+        return whole_checksums(self.files, caches=True)
+
     def column_use(self, fitted: Fitted) -> ColumnUse:
         return ColumnUse.of(self._meta["names"], [self._meta["text"], *self._meta["marks"]], [])
 
     def column(self, key: str, name: str) -> np.ndarray:
         found = Names(self.column_names).find(key, name)
         if found in self._meta["names"]:
-            return self._documents().column(key, found)
+            return self._documents().sheet_of(found).column(key, found)
         if found == "length":
             return self._tokens.lengths
         return np.array(list(map(str, self._homes)), object).repeat(self._meta["counts"])
@@ -136,11 +134,37 @@ class CorpusReader(DatasetReader):
     def _decoder(self) -> TextTokenizer:
         return TextTokenizer(self._tokenizer_name or "", None)
 
+    def _cached(self, kind: str, settings: dict[str, Any], build: Callable[[Draft], Any]) -> Entry:
+        nbytes = sum(file.stat().st_size for file in self._homes)
+        path = self._option.path or ""
+        return cached(kind, path, self.files, settings, build, nbytes=nbytes, is_optional=False)
+
+    def _row_parts(self, settings: dict[str, Any]) -> np.ndarray | None:
+        """If a column such as split gives them. The tokens' entry does not depend on that."""
+        names, context = Names(self._meta["names"]), self._context
+        found = list(filter(is_part_column, names.names))
+        if not found or context.predicts or set(found) & set(map(names.get, context.reserved)):
+            return None
+
+        def build(draft: Draft) -> dict[str, Any]:
+            for sheet in map(self._documents().sheet_of, found):
+                if (parts := sheet.origins().row_parts) is not None:
+                    draft.save("parts", parts)
+                    return {"column": sheet.part_column, "corrected": sheet.corrected}
+            return {"corrected": False}
+
+        entry = self._cached("parts", settings, build)
+        if entry.meta["corrected"]:
+            self.corrected = True
+            column = entry.meta["column"]
+            self.notes.append(f"The column {column} says which rows are train, val and test.")
+        return entry.arrays.get("parts")
+
     def _where(self, row: int) -> str:
         return "file {file}, file row {file_row}".format_map(self.readable(row))
 
     def _documents(self) -> Documents:
-        return Documents(list(self._homes), self._option, self._context, bool(self._tokenizer_name))
+        return Documents(self._homes, self._option, self._context, bool(self._tokenizer_name))
 
     def _settings(self, tokenizer: TextTokenizer | None, end_id: int | None) -> dict[str, Any]:
         """Not the size of a window or pack, so that one entry serves them all."""
@@ -177,6 +201,7 @@ class CorpusReader(DatasetReader):
         notes = abridged(list(dict.fromkeys(documents.notes)))
         return found | {
             "text": documents.text,
+            "corrected": found["corrected"] or documents.corrected,
             "marks": list(documents.marks),
             "names": list(documents.names),
             "counts": [documents.counts[file] for file in self._homes],

@@ -47,17 +47,19 @@ class Documents:
     """What it finds out is whole once it has been iterated over. Without `as_text`, ids."""
 
     def __init__(
-        self, files: list[Path], option: "TextOptions", context: ReadContext, as_text: bool
+        self, homes: dict[Path, str], option: "TextOptions", context: ReadContext, as_text: bool
     ) -> None:
-        self._files, self._context, self._as_text = files, context, as_text
+        self._homes, self._files = homes, list(homes)
+        self._context, self._as_text = context, as_text
         self._option = replace(option, label="none")
         self._ignores_labels = option.label == "none"
-        self._are_lines = are_lines(files, option)
+        self._are_lines = are_lines(self._files, option)
         self.text: str | None = "text" if self._are_lines else None  # the column
         self.names: dict[str, None] = {}  # of all columns
         self.marks: dict[str, None] = {}  # those that mark padding and packed samples
         self.counts: Counter[Path] = Counter()
         self.notes: list[str] = []
+        self.corrected = False
 
     def __iter__(self) -> Iterator[DocumentRun]:
         if self._are_lines:
@@ -77,17 +79,19 @@ class Documents:
                 self.counts[file] += len(run.rows)
                 yield run
 
-    def column(self, key: str, name: str) -> np.ndarray:
-        """A table's column. The files are read again, and only that is kept."""
+    def sheet_of(self, name: str) -> Sheet:
+        """One column of a table. The files are read again, and only that is kept."""
         pages = []
-        for page in (page for file in self._files for page, _ in page_runs(file, self._option)):
-            found = Names(page.names).get(name)
-            kept = [] if found is None else [page.columns[page.names.index(found)]]
-            pages.append(replace(page, names=[name] * len(kept), columns=kept, is_sparse=True))
+        for file, part in self._homes.items():
+            for page, _ in page_runs(file, self._option):
+                found = Names(page.names).get(name)
+                kept = [] if found is None else [page.columns[page.names.index(found)]]
+                names = [name] * len(kept)
+                pages.append(replace(page, names=names, columns=kept, is_sparse=True, part=part))
         add_partition_columns(pages, search_root(self._option.path))
         named = self._option.categorical  # others than this column are gone
         option = replace(self._option, categorical=name if _is_among(name, named) else None)
-        return Sheet(pages, option, self._context).column(key, name)
+        return Sheet(pages, option, self._context)
 
     def _lines(self, file: Path) -> Iterator[DocumentRun]:
         blank = 0
@@ -123,6 +127,7 @@ class Documents:
         is_found = None
         for page, progress in page_runs(file, self._option):
             self.notes += page.notes
+            self.corrected |= page.corrected
             if not len(page.rows):
                 continue
             add_partition_columns([page], search_root(self._option.path))

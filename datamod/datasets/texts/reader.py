@@ -1,12 +1,13 @@
 """Texts, tokenised once into one ragged array."""
 
+from collections import Counter
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from datamod.datasets.cache import arrays_of
-from datamod.datasets.column_names import listed
+from datamod.datasets.column_names import is_part_column, listed
 from datamod.datasets.column_use import ColumnUse
 from datamod.datasets.fields import ids
 from datamod.datasets.fields.tokenizer import TextTokenizer, checked_tokenizer, portable
@@ -30,8 +31,7 @@ from datamod.sources.ragged import Ragged
 if TYPE_CHECKING:
     from datamod.config.schema.texts import TextOptions
 
-LAYOUT = 5
-DEFAULT_VOCAB_SIZE = 50_000
+LAYOUT = 6
 _DEFAULTS = {"min_count": 1, "lowercase": True, "document": "line"}
 # Each form of the data: how messages call it, and the keys that apply to it.
 _FORMS = {
@@ -89,7 +89,7 @@ class TextReader(SheetReader):
         self._arrays, meta = entry.arrays, entry.meta
         _check_form(meta["form"], option, context)
         self._codes, self._lengths = entry.arrays["codes"], np.asarray(entry.arrays["lengths"])
-        self.learns_inputs, self.corrected = meta["form"] == "words", meta.get("corrected", False)
+        self.learns_inputs = meta["form"] == "words"
         self._facts = tokenizer.facts if tokenizer else {}
         if meta["form"] == "ids":
             size = fitted.get("vocab_size", option.vocab_size)
@@ -108,16 +108,14 @@ class TextReader(SheetReader):
         fitted = {key: meta[key] for key in ("form", "text", "label", "styles")} | self._cutting
         if meta["form"] != "words":
             return fitted | self._facts | {"tokenizer": portable(option.tokenizer)}
-        size = option.vocab_size or DEFAULT_VOCAB_SIZE
-        codes = self._codes[self._tokens_of(rows)]
-        vocabulary = words.choose_vocabulary(self._words(), codes, size, option.min_count)
-        if size <= words.RESERVED or not vocabulary:
-            raise ConfigError(
-                f"No word of the training rows is kept with dataset.vocab_size={size} and "
-                f"dataset.min_count={option.min_count}.\nRaise the one or lower the other."
-            )
-        facts = {"vocab_size": words.RESERVED + len(vocabulary), "pad_id": words.PAD}
-        return fitted | facts | {"unknown_id": words.UNKNOWN, "vocabulary": vocabulary}
+        counts = self.training_words(rows)
+        return fitted | words.fit_vocabulary(counts, option.vocab_size, option.min_count)
+
+    def training_words(self, train: Indices) -> Counter[str]:
+        """How often each word is in those rows; empty unless the texts are cut into words."""
+        if self._meta["form"] != "words":
+            return Counter()
+        return words.count_words(self._words(), self._codes[self._tokens_of(train)])
 
     def dataset(self, fitted: Fitted) -> ArrayDataset:
         tokens = Ragged.from_flat(self._ids(fitted), self._lengths)
@@ -172,6 +170,7 @@ class TextReader(SheetReader):
             "tokenizer": tokenizer and tokenizer.digest,
             "restored": context.fitted and [*map(context.fitted.get, ("text", "label", "styles"))],
             "predicts": context.predicts,
+            "reserved": [name for name in context.reserved if is_part_column(str(name))],
             "classes": context.classes,
         }  # fmt: skip
 
@@ -182,6 +181,7 @@ class TextReader(SheetReader):
         labels = read_labels(sheet, label, option, context)
         tokens, about_tokens = tokenise(sheet, text, tokenizer, lowercase, max_length)
         arrays, meta = sheet_contents(sheet, label, labels)
+        meta["corrected"] |= about_tokens.pop("corrected", False)
         return arrays | tokens, meta | about_tokens | {"text": text}
 
     def _words(self) -> list[str]:

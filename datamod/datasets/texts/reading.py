@@ -99,7 +99,8 @@ def choose_columns(
         return "text", None
     text = None if option.text is None else sheet.find("dataset.text", option.text)
     label = choose_label(sheet, option.label, context, unless=text, also=_LABEL_NAMES)
-    others = [name for name in sheet.names if name not in (text, label, *sheet.partition_names)]
+    taken = (text, label, sheet.part_column, *sheet.partition_names)
+    others = [name for name in sheet.names if name not in taken]
     text = text or Names(others).first(fitted.get("text"), *TEXT_NAMES, *TOKEN_NAMES)
     if option.text is None and not is_restored:
         refuse_text_pair(others, text)

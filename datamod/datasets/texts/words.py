@@ -1,19 +1,22 @@
 """Cutting texts into words, and numbering the words that the training rows have."""
 
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamod.datasets.fields.text import text_runs
+from datamod.errors import ConfigError
 from datamod.system.cpus import usable_cpus
 from datamod.system.progress import progress_bar
 
 PAD, UNKNOWN, RESERVED = 0, 1, 2
+DEFAULT_VOCAB_SIZE = 50_000
 # Punctuation, symbols, and the characters of scripts that put no spaces between words. Each keeps
 # the accents and vowel signs that follow it.
 _STANDS_ALONE = (
@@ -72,16 +75,27 @@ def _split(texts: pa.Array, max_length: int | None) -> tuple[pa.Array, np.ndarra
     return words.dictionary_encode(), lengths
 
 
-def choose_vocabulary(words: list[str], codes: np.ndarray, size: int, min_count: int) -> list[str]:
-    """The commonest words among `codes`, commonest first; ties go in the order of `words`."""
+def count_words(words: list[str], codes: np.ndarray) -> Counter[str]:
+    """Of `codes`, which are places in `words`. The empty word stays unknown, so it has no count."""
     counts = np.zeros(len(words), np.int64)
     step = max(len(words), 1 << 20)  # bincount widens a copy
     for start in range(0, len(codes), step):
         counts += np.bincount(codes[start : start + step], minlength=len(words))
-    if words[0] == "":  # the empty word stays unknown
-        counts[0] = 0
-    order = np.argsort(-counts, kind="stable")[: size - RESERVED]
-    return [words[place] for place in order[counts[order] >= min_count].tolist()]
+    return Counter({word: n for word, n in zip(words, counts.tolist()) if word and n})
+
+
+def fit_vocabulary(counts: Counter[str], vocab_size: int | None, min_count: int) -> dict[str, Any]:
+    """The fitted keys. The commonest words come first, with ties in code point order."""
+    size = vocab_size or DEFAULT_VOCAB_SIZE
+    common = sorted(word for word, count in counts.items() if count >= min_count)
+    vocabulary = sorted(common, key=counts.__getitem__, reverse=True)[: size - RESERVED]
+    if size <= RESERVED or not vocabulary:
+        raise ConfigError(
+            f"No word of the training rows is kept with dataset.vocab_size={size} and "
+            f"dataset.min_count={min_count}.\nRaise the one or lower the other."
+        )
+    facts = {"vocab_size": RESERVED + len(vocabulary), "pad_id": PAD, "unknown_id": UNKNOWN}
+    return facts | {"vocabulary": vocabulary}
 
 
 def ids_of(words: list[str], vocabulary: list[str]) -> np.ndarray:

@@ -1,3 +1,0 @@
-"""Moved to `datamod.datasets.fields.ids`."""
-
-from datamod.datasets.fields.ids import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved to `datamod.datasets.fields.tokenizer`."""
-
-from datamod.datasets.fields.tokenizer import *  # noqa: F403
