@@ -118,6 +118,74 @@ def test_damaged_and_endless_clips_are_refused():
         pipeline(sample_rate=16_000).loader("train")
 
 
+@pytest.mark.parametrize("suffix", ["wav", "flac", "ogg", "mp3", "aiff", "au", "w64", "sph"])
+def test_a_file_that_is_cut_short_is_named(suffix):
+    noise = np.random.default_rng(0).uniform(-0.5, 0.5, 30_000)
+    path = write(f"a/1.{suffix}", noise, format="NIST" if suffix == "sph" else None)
+    assert clips(pipeline())[0].shape == (1, 30_000)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    with pytest.raises(ConfigError, match=rf"Cannot read the clip .*1\.{suffix}"):
+        clips(pipeline())
+    path.write_bytes(b"")
+    with pytest.raises(ConfigError, match="it is empty"):
+        clips(pipeline())
+
+
+def test_a_wav_that_was_written_to_a_pipe_is_whole():
+    path = write("a/1.wav", np.zeros(800))
+    content = bytearray(path.read_bytes())
+    content[4:8] = content[40:44] = b"\xff" * 4
+    path.write_bytes(content)
+    assert clips(pipeline())[0].shape == (1, 800)
+
+
+def test_the_cache_skips_a_clip_that_is_damaged_after_its_header():
+    write("a/1.wav", np.array([0, np.nan]), subtype="FLOAT")
+    write("a/2.wav", np.zeros(5))
+    (batch,) = pipeline("skip", cache=True).loader("train")
+    assert batch["audio"].shape == (1, 1, 5)
+
+
+RAMP = np.arange(24_000, dtype=np.float32) / 24_000
+
+
+def spans_of(columns, rows, **keys):
+    write("long.wav", RAMP, subtype="FLOAT")
+    write_csv("clips/m.csv", ["file", "label", *columns], [("long.wav", "a", *row) for row in rows])
+    data = pipeline(path="clips/m.csv", **keys)
+    found = [(round(float(clip[0, 0]) * 24_000), clip.shape[1]) for clip in clips(data)]
+    assert [length for _, length in found] == data.factory().data.dataset.lengths.tolist()
+    return found
+
+
+@pytest.mark.parametrize(
+    ("columns", "rows", "keys"),
+    [
+        (["offset", "duration"], [(0.5, 1), (2, "")], {}),
+        (["offset", "duration"], [(0.5, 1), (2, 1.01)], {"cache": True}),
+        (["Start Time", "End Time"], [(0.5, 1.5), (2, 3)], {}),
+        (["onset", "offset"], [(0.5, 1.5), (2, 3)], {}),
+        (["start_ms", "end_ms"], [(500, 1500), (2000, 3000)], {}),
+        (["start_sample", "end_sample"], [(4000, 12_000), (16_000, 24_000)], {}),
+        (["duration", "start", "stop"], [(1, 4000, 12_000), (1, 16_000, 24_000)], {}),
+        (["a", "b"], [(0.5, 1.5), (2, 3)], {"start": "a", "end": "b"}),
+    ],
+)
+def test_a_manifests_times_choose_a_part_of_a_recording(columns, rows, keys):
+    assert spans_of(columns, rows, **keys) == [(4000, 8000), (16_000, 8000)]
+
+
+def test_times_that_only_describe_a_file_leave_it_whole_and_unclear_ones_are_refused():
+    whole = [(0, 24_000)]
+    assert spans_of(["start", "end"], [(58.5, 61.5)]) == spans_of(["duration"], [(2.9,)]) == whole
+    assert spans_of(["start", "end"], [(58.5, 60)], start="none") == whole
+    with pytest.raises(ConfigError, match=r"start=58\.5 and end=60, which is no part of its file"):
+        spans_of(["start", "end"], [(58.5, 60)])
+    with pytest.raises(ConfigError, match=r"Set dataset\.duration=duration to cut"):
+        spans_of(["duration"], [(0.5,)])
+    assert spans_of(["duration"], [(0.5,)], duration="duration") == [(0, 4000)]
+
+
 def test_the_model_takes_no_notice_of_padding():
     waves = [torch.randn(1, length) for length in (30, 700, 3000)]
     model = AudioCNN(3).eval()

@@ -61,7 +61,7 @@ def test_boxes_are_corners_and_labels_have_no_gaps():
         (3, None, None),
     )
     notes = "\n".join(data.pipeline.factory().data.notes)
-    assert all(f"1 {said}" in notes for said in ("crowd boxes", "boxes have no", "boxes are cut"))
+    assert all(f"1 {said}" in notes for said in ("crowd or", "boxes have no", "boxes are cut"))
 
 
 @pytest.mark.parametrize("cache", [False, True])
@@ -73,6 +73,41 @@ def test_crowds_a_background_class_and_a_size(cache):
     assert [each.tolist() for each in batch["iscrowd"]] == [[0], [], [0, 0], [1]]
     assert (batch["boxes"][3].tolist(), batch["labels"][3].tolist()) == ([[0, 0, 18, 18]], [1])
     assert batch["boxes"][1].shape == (0, 4)
+
+
+@pytest.mark.parametrize("transform", ["none", "imagenet"])
+def test_the_cache_keeps_each_images_shape_and_boxes(transform):
+    write(content())
+    assert_same(*(whole(read(loader={"transform": transform}, cache=c)) for c in (False, True)))
+
+
+@pytest.mark.parametrize(
+    ("change", "boxes"),
+    [
+        ({"bbox": [4, 4, 6, 2], "attributes": {"rotation": 270}}, [6, 2, 8, 8]),
+        ({"bbox": [4, 4, 2, 2], "attributes": {"rotation": 45}}, [3.586, 3.586, 6.414, 6.414]),
+        ({"bbox": [4, 4, 6, 7], "bbox_mode": 0}, [4, 4, 6, 7]),
+        ({"ignore": 1}, []),
+        ({"attributes": {"ignore": True}}, []),
+    ],
+)
+def test_what_an_annotation_says_about_its_box_is_obeyed(change, boxes):
+    changed = content()
+    changed["annotations"][1] |= change
+    write(changed)
+    assert whole(read())["boxes"][0].flatten().tolist() == pytest.approx(boxes, abs=1e-3)
+
+
+def test_file_names_with_stale_folders_are_found():
+    write(content())
+    expected, stale = whole(read()), content()
+    for image in stale["images"]:
+        image["file_name"] = "..\\upload\\4\\" + image["file_name"]
+    write(stale)
+    assert_same(whole(read()), expected)
+    write(stale, folder="set/copies")
+    with pytest.raises(ConfigError, match=r"could be any of: copies/0\.png, images/0\.png"):
+        whole(read())
 
 
 def test_padded_labels_are_no_class():
@@ -125,6 +160,8 @@ def test_the_images_keys_are_columns():
         ("annotations", {"category_id": 5}, "category_id 5, which is not among the categories"),
         ("annotations", {"bbox": [1, 2, 3]}, r"the bbox \[1, 2, 3\]"),
         ("annotations", {"bbox": [1, 2, 3, float("nan")]}, "Give four numbers"),
+        ("annotations", {"bbox": [1, 2, 3, 4, 0.5]}, "has a turned box"),
+        ("annotations", {"bbox_mode": 4}, "has the bbox_mode 4"),
         ("annotations", {"bbox": None}, "has no bbox"),
         ("images", {"id": 30}, r"images\[0\] and images\[1\] both have the id 30"),
         ("images", {"width": 42}, r"1\.png has the height 10 and the width 21, but its boxes"),

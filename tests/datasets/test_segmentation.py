@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from datamod import DataModule, DataPipeline
 from datamod.errors import ConfigError, StateError
@@ -76,6 +76,7 @@ BY_COLOUR = {"classes": {"sky": [0, 0, 0], "car": RED, "sea": BLUE}}
     ("mask", "keys", "expected", "classes"),
     [
         (np.uint8(255) * (GRID == 1), {}, GRID == 1, ["background", "foreground"]),
+        (np.array([0, 128, 255], "u1")[GRID % 3], {}, GRID % 3, [0, 1, 2]),
         (GRID == 1, {"classes": ["no", "yes"]}, GRID == 1, ["no", "yes"]),
         (np.uint8(255) * (GRID == 1), {"num_classes": 2}, GRID == 1, [0, 1]),
         (COLOURED, BY_COLOUR, GRID, ["sky", "car", "sea"]),
@@ -201,12 +202,72 @@ def test_a_size_resizes_the_whole_pair_without_blending():
     assert mask.tolist() == (GRID * 9).repeat(2, 0).repeat(3, 1).tolist()
 
 
-def test_a_damaged_mask_is_named_or_skipped():
+def smoothly_resized(*greys):
+    mask = Image.new("L", (256, 256))
+    for place, grey in enumerate(greys):
+        ImageDraw.Draw(mask).ellipse((10, 10 + 120 * place, 230, 120 + 120 * place), fill=grey)
+    save("set/images/0.png", np.zeros((64, 64), "u1"))
+    save("set/masks/0.png", small := mask.resize((64, 64), Image.Resampling.BILINEAR))
+    return np.asarray(small)
+
+
+def test_soft_edges_go_to_the_nearer_of_two_tones_and_are_refused_among_more():
+    stored = smoothly_resized(255)
+    data = read(loader={"split": 0})
+    assert data.info.num_classes == 2 and np.array_equal(whole(data)["mask"][0], stored >= 128)
+    smoothly_resized(100, 255)
+    with pytest.raises(ConfigError, match=r"areas of 0, 100, 255.*classes were blended"):
+        whole(read(loader={"split": 0}))
+
+
+def test_many_classes_beside_an_ignored_white_are_no_soft_edges():
+    mask = np.r_[0:150, 255].astype("u1").repeat(4)[None].repeat(8, 0)
+    save("set/images/0.png", mask)
+    save("set/masks/0.png", mask)
+    assert np.array_equal(whole(read(loader={"split": 0}))["mask"][0], mask)
+
+
+CVAT = "# label:color_rgb:parts:actions\nsky:0,0,0::\ncar:255,0,0::\nsea:0,0,255::\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "mask"),
+    [
+        ("labelmap.txt", CVAT, COLOURED),
+        ("labelmap.txt", CVAT, Image.fromarray(COLOURED).quantize()),
+        ("labelmap.txt", CVAT, GRID),
+        ("label_colors.txt", "0 0 0\tsky\n255 0 0\t\tcar\n0 0 255 sea", COLOURED),
+        ("class_dict.csv", "name,r,g,b\r\nsky, 0,0,0\r\ncar,255,0,0\r\nsea,0,0,255", COLOURED),
+        ("_classes.csv", "Pixel Value, Class\n0, sky\n1, car\n2, sea", GRID),
+    ],
+)
+def test_a_label_map_says_what_the_masks_hold(name, text, mask):
+    pairs(mask, count=3)
+    Path("set", name).write_text(text)
+    data = read()
+    assert data.info.classes == ["sky", "car", "sea"]
+    assert whole(data)["mask"][0].tolist() == GRID.tolist()
+
+
+def test_the_cache_shrinks_whole_pairs():
+    for row, shape in enumerate([(300, 600), (400, 300)]):
+        mask = np.zeros(shape, "u1")
+        mask[:, :75] = 1
+        save(f"set/images/{row}.png", mask * 200)
+        save(f"set/masks/{row}.png", mask)
+    loader = {"transform": {"name": "imagenet", "size": 16}, "split": 0}
+    plain, cached = (read(loader=loader, cache=cache) for cache in (False, True))
+    assert torch.equal(whole(plain)["mask"], whole(cached)["mask"])
+    assert cached.pipeline.factory().data.dataset[0]["mask"].shape == (256, 512)
+
+
+@pytest.mark.parametrize("cache", [False, True])
+def test_a_damaged_mask_is_named_or_skipped(cache):
     pairs()
     Path("set/masks/3.png").write_bytes(b"")
     with pytest.raises(ConfigError, match=r"3\.png: the file is empty"):
         read().setup("fit")
-    loader = read(loader={"on_error": "skip", "split": 0}).train_dataloader()
+    loader = read(loader={"on_error": "skip", "split": 0}, cache=cache).train_dataloader()
     assert sorted(next(iter(loader))["image"][:, 0, 0, 0].tolist()) == [0, 1, 2, 4]
 
 

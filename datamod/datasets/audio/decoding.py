@@ -1,12 +1,13 @@
 """Reading a clip's header, and its samples at one rate and channel count."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from datamod.datasets.audio.completeness import is_cut
 from datamod.datasets.images.formats import Medium
 from datamod.errors import ConfigError, import_extra
 
@@ -26,8 +27,12 @@ class BadClip(ConfigError):
     """A file that gives no usable samples."""
 
 
-def _bad(path: str, cause: str) -> BadClip:
-    return BadClip(
+class CutClip(BadClip):
+    """A file that ends before its header says."""
+
+
+def _bad(path: str, cause: str, kind: type[BadClip] = BadClip) -> BadClip:
+    return kind(
         f"Cannot read the clip {path}: {cause}.\nReplace or remove it, or in training leave such "
         "clips out with loader.on_error=skip."
     )
@@ -66,13 +71,21 @@ def require_libraries() -> None:
 
 
 def read_header(path: str) -> Header:
-    with _opened(path) as (_, header):
+    with _opened(path) as (file, header):
+        if is_cut(path, file.format, file.extra_info, file.frames):
+            raise _bad(path, f"it is cut short, at {os.path.getsize(path):,} bytes", CutClip)
         return header
 
 
-def decode(path: str, sound: Sound) -> np.ndarray:
-    """float32 [channels, time], never longer than `sound.measure` says."""
+def decode(path: str, sound: Sound, span: Sequence[int] | None = None) -> np.ndarray:
+    """float32 [channels, time], never longer than `sound.measure` says.
+
+    `span` is the first frame to read, and the number of frames.
+    """
     with _opened(path) as (file, header):
+        if span is not None:
+            file.seek(span[0])
+            header = header._replace(frames=span[1])
         wanted, length = sound.measure(path, header)
         frames = file.read(wanted, "float32", always_2d=True)
         # An MP3 need not state its length, which is then an estimate.
@@ -99,6 +112,8 @@ def _opened(path: str) -> Iterator[tuple[Any, Header]]:
 
     if not os.path.isfile(path):
         raise _bad(path, "there is no such file")
+    if not os.path.getsize(path):
+        raise _bad(path, "it is empty")
     try:
         # As bytes, a name need not be valid UTF-8. Windows takes only text.
         with soundfile.SoundFile(path if os.name == "nt" else os.fsencode(path)) as file:

@@ -3,19 +3,22 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from datamod.datasets.audio import decoding
-from datamod.datasets.audio.decoding import BadClip, Header, Sound
+from datamod.datasets.audio.decoding import BadClip, CutClip, Header, Sound
+from datamod.datasets.audio.spans import read_spans
+from datamod.datasets.images.caching import ArrayForm, Arrays
 from datamod.datasets.images.listed import DecodedFiles, ListedFiles, list_files
 from datamod.datasets.images.listing import some
 from datamod.datasets.reader import FieldSpec, Fitted, ReadContext, input_and_label
-from datamod.datasets.sample_cache import cached_samples
 from datamod.errors import ConfigError, conflict
 from datamod.indices import Indices
 from datamod.sources import PackedList
+from datamod.state_codec import digest
 from datamod.system.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -25,16 +28,20 @@ if TYPE_CHECKING:
 class AudioFolderReader(ListedFiles):
     """It reads every header, so the lengths are known and no sample is decoded for them."""
 
-    uses_cache = True
-
     def __init__(self, option: "AudioFolderOptions", context: ReadContext) -> None:
         decoding.require_libraries()
         listing = list_files(option, context, decoding.CLIPS)
-        super().__init__(listing)
-        self._option, self._skips, self.files = option, context.skips, self._paths
+        super().__init__(listing, option, context)
         self._label_column = listing.label_column or ("label" if listing.labels else None)
         self._faults: dict[int, str] = {}
         headers = self._read_headers()
+        self._spans: np.ndarray | None = None
+        if self._sheet is not None and (spans := read_spans(self._sheet, option, headers)):
+            self._spans = spans.frames
+            self.cuts_files = self.corrected = True
+            self._inputs += spans.columns
+            counts = spans.frames[:, 1].tolist()
+            headers = {row: each._replace(frames=counts[row]) for row, each in headers.items()}
         rates, fitted = Counter(each.rate for each in headers.values()), context.fitted or {}
         commonest = max(rates, key=lambda rate: (rates[rate], rate))
         rate = _settled("sample_rate", option, fitted) or commonest
@@ -51,15 +58,19 @@ class AudioFolderReader(ListedFiles):
         if option.sample_rate is None and (others := len(headers) - rates[sound.rate]):
             self.notes.append(
                 f"{others:,} of {len(headers):,} clips are resampled to {sound.rate:,} Hz, the "
-                + ("checkpoint's rate." if fitted else "commonest rate; see dataset.sample_rate.")
+                + (
+                    "rate that was fitted."
+                    if fitted
+                    else "commonest rate; see dataset.sample_rate."
+                )
             )
 
     def _read_headers(self) -> dict[int, Header]:
-        headers = {}
+        headers, read = {}, lru_cache(maxsize=1024)(decoding.read_header)  # rows may share a file
         with progress_bar("Reading the clips' headers", self.size) as advance:
             for row, path in enumerate(self._paths):
                 with self._skipping(row):
-                    headers[row] = decoding.read_header(path)
+                    headers[row] = read(path)
                 advance(1)
         if not headers:
             cause = self._faults[0].partition("\n")[0]
@@ -71,8 +82,9 @@ class AudioFolderReader(ListedFiles):
         try:
             yield
         except BadClip as error:
-            if not self._skips:
+            if not self._context.skips:
                 raise
+            self.corrected |= isinstance(error, CutClip)
             self._faults[row] = str(error)
 
     def fit(self, train: Indices) -> Fitted:
@@ -81,9 +93,11 @@ class AudioFolderReader(ListedFiles):
 
     def dataset(self, fitted: Fitted) -> "Clips":
         labels = {"label": self.labels.values} if self.labels else {}
-        clips = Clips(self._paths, self._sound, self._lengths, labels)
+        clips = Clips(self._paths, self._sound, self._spans, self._lengths, labels)
         if self._option.cache:
-            clips.cached = cached_samples(self, self._option, fitted, _Flattened(clips), ["audio"])
+            forms = {"audio": ArrayForm(np.float32, (self._sound.channels, None))}
+            spans = None if self._spans is None else digest(self._spans)
+            self._cache(clips, "audio_folder", forms, [self._sound, spans])
         return clips
 
     def fields(self, fitted: Fitted) -> dict[str, FieldSpec]:
@@ -106,34 +120,24 @@ def _settled(key: str, option: "AudioFolderOptions", fitted: Fitted) -> int | No
 class Clips(DecodedFiles):
     """Decodes each clip when it is asked for. `lengths` is 0 for those that cannot be read."""
 
-    cached: Any = None
-
     def __init__(
-        self, paths: PackedList, sound: Sound, lengths: Indices, columns: dict[str, np.ndarray]
+        self,
+        paths: PackedList,
+        sound: Sound,
+        spans: np.ndarray | None,
+        lengths: Indices,
+        columns: Arrays,
     ) -> None:
-        self._paths, self._sound, self.lengths, self._columns = paths, sound, lengths, columns
+        self._paths, self._sound, self._spans = paths, sound, spans
+        self.lengths, self._columns = lengths, columns
 
-    @property
-    def least_seconds(self) -> float:
-        return super().least_seconds if self.cached is None else 0
+    def decode(self, row: int) -> Arrays:
+        if not self.lengths[row]:
+            decoding.read_header(self._paths[row])  # raises, where the samples alone would not
+        span = None if self._spans is None else self._spans[row].tolist()
+        return {"audio": decoding.decode(self._paths[row], self._sound, span)}
 
     def __getitem__(self, row: int) -> dict[str, Any]:
-        if self.cached is not None and self.lengths[row]:
-            audio = self.cached[row]["audio"].reshape(self._sound.channels, -1)
-        else:
-            audio = decoding.decode(self._paths[row], self._sound)
-        return {"audio": audio} | {key: values[row].copy() for key, values in self._columns.items()}
-
-
-class _Flattened:
-    """The cache takes fields whose first axis varies."""
-
-    def __init__(self, clips: Clips) -> None:
-        self._clips = clips
-
-    def __len__(self) -> int:
-        return len(self._clips)
-
-    def __getitem__(self, row: int) -> dict[str, np.ndarray]:
-        is_readable = self._clips.lengths[row] > 0
-        return {"audio": self._clips[row]["audio"].ravel() if is_readable else np.empty(0, "f4")}
+        return self._arrays(row) | {
+            key: values[row].copy() for key, values in self._columns.items()
+        }

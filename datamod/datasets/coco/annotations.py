@@ -12,6 +12,8 @@ from datamod.datasets.tables.io.content import read_bytes
 from datamod.errors import ConfigError
 
 _LARGEST = 1e9  # pixels; float32 holds it
+_FLAGS = ("iscrowd", "is_crowd", "ignore")
+_CORNERS, _SIDES = 0, 1  # Detectron2's bbox_mode: XYXY_ABS and XYWH_ABS
 _SHAPE = "Give an object with the lists images, annotations and categories, as COCO's are."
 
 
@@ -24,7 +26,8 @@ class Annotations(NamedTuple):
     owners: np.ndarray  # places in `images`
     corners: np.ndarray  # [boxes, 4]: left, top, right, bottom
     classes: np.ndarray  # places in `categories`
-    is_crowd: np.ndarray
+    is_crowd: np.ndarray  # or marked to be ignored
+    corrected: bool  # as in a reader
 
 
 def read_annotations(path: Path) -> Annotations:
@@ -58,6 +61,13 @@ def read_annotations(path: Path) -> Annotations:
             f"{path} has no box that reaches past 1, so they seem to be shares of the sides.\n"
             "Give each bbox in pixels, as [left, top, width, height]."
         )
+    is_crowd = np.array([_is_flagged(box) for box in boxes], bool)
+    is_corrected = (
+        _attributes(box).get("rotation")
+        or box.get("bbox_mode") == _CORNERS
+        or flag != _is_on(box.get("iscrowd"))
+        for box, flag in zip(boxes, is_crowd)
+    )
     return Annotations(
         images,
         sizes,
@@ -66,8 +76,21 @@ def read_annotations(path: Path) -> Annotations:
         np.array([place(at, "image_id", rows, "images") for at in each], np.int64),
         corners,
         np.array([place(at, "category_id", codes, "categories") for at in each], np.int64),
-        np.array([str(box.get("iscrowd")).lower() in ("1", "1.0", "true") for box in boxes], bool),
+        is_crowd,
+        any(is_corrected),
     )
+
+
+def _attributes(box: dict[str, Any]) -> dict[str, Any]:
+    return attributes if isinstance(attributes := box.get("attributes"), dict) else {}
+
+
+def _is_on(flag: Any) -> bool:
+    return flag is not None and str(flag).lower() in ("1", "1.0", "true")
+
+
+def _is_flagged(box: dict[str, Any]) -> bool:
+    return any(_is_on(each.get(key)) for each in (box, _attributes(box)) for key in _FLAGS)
 
 
 def _load(path: Path) -> dict[str, Any]:
@@ -128,14 +151,34 @@ def _side(value: Any) -> int:
 
 
 def _corners(path: Path, boxes: list[dict[str, Any]], at: int) -> tuple[float, ...]:
-    box = _value(path, "annotations", boxes, at, "bbox")
+    """Of a turned box, those of the upright one around it."""
+    box, mode = _value(path, "annotations", boxes, at, "bbox"), boxes[at].get("bbox_mode", _SIDES)
+    has_angle = isinstance(box, list) and len(box) == 5
+    if has_angle or boxes[at].get("rotation") or boxes[at].get("angle"):
+        raise ConfigError(
+            f"{path}: annotations[{at}] has a turned box, for which tools differ in the angle's "
+            "unit and in the point that it turns about.\nGive the upright box as bbox, and its "
+            "turn about its centre, in degrees, as attributes.rotation."
+        )
     try:
         left, top, width, height = map(float, box if isinstance(box, list) else ())
+        turn = math.radians(float(_attributes(boxes[at]).get("rotation") or 0))
     except (TypeError, ValueError, OverflowError):
-        left = top = width = height = math.nan
-    if not abs(left) + abs(top) + abs(width) + abs(height) < _LARGEST:
+        left = top = width = height = turn = math.nan
+    if not abs(left) + abs(top) + abs(width) + abs(height) + abs(turn) < _LARGEST:
         raise ConfigError(
-            f"{path}: annotations[{at}] has the bbox {reprlib.repr(box)}.\n"
-            "Give four numbers: left, top, width and height, in pixels."
+            f"{path}: annotations[{at}] has the bbox {reprlib.repr(box)}.\nGive four numbers: "
+            "left, top, width and height, in pixels. Any attributes.rotation is a number too."
         )
+    if mode == _CORNERS:
+        width, height = width - left, height - top
+    elif mode != _SIDES:
+        raise ConfigError(
+            f"{path}: annotations[{at}] has the bbox_mode {reprlib.repr(mode)}.\nRemove it, and "
+            "give each bbox as left, top, width and height, in pixels."
+        )
+    if turn:
+        cos, sin = abs(math.cos(turn)), abs(math.sin(turn))
+        wide, tall = width * cos + height * sin, width * sin + height * cos
+        left, top, width, height = left + (width - wide) / 2, top + (height - tall) / 2, wide, tall
     return left, top, left + width, top + height

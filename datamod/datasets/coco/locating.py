@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 
 from datamod.datasets.column_names import PART_NAMES
 from datamod.datasets.digests import spread
+from datamod.datasets.images.formats import IMAGES
 from datamod.datasets.images.listing import some
+from datamod.datasets.images.names import relocated
 from datamod.datasets.stored_paths import StoredNames, stored_path
 from datamod.datasets.tables.io.origins import short_names
 from datamod.epoch.splits import PARTS
@@ -53,8 +55,23 @@ def _part_of(name: str) -> str:
     return next((PART_NAMES[word] for word in words if word in PART_NAMES), "")
 
 
-def image_paths(file: Path, names: list[str], option: "CocoOptions") -> list[str]:
-    """In full, from the first of the usual folders that holds any of them."""
+def image_paths(names: dict[Path, list[str]], option: "CocoOptions") -> list[str]:
+    """In full, for the names in each file of annotations."""
+    paths: list[str] = []
+    first: dict[str, Path] = {}  # the file that names each image
+    for file in names:
+        for path in _paths_of(file, names[file], option):
+            if first.setdefault(path, file) != file:
+                raise ConfigError(
+                    f"{first[path]} and {file} both lead to the image {path}.\nList each image "
+                    "in one part, or restore the images that are missing."
+                )
+            paths.append(path)
+    return paths
+
+
+def _paths_of(file: Path, names: list[str], option: "CocoOptions") -> list[str]:
+    """From the first of the usual folders that holds any of them, or else from anywhere below."""
     tag = file.name.partition(".")[0].rpartition("_")[2]  # train2017, of instances_train2017.json
     home = Path(os.path.abspath(file)).parent
     bases = [home, home.parent] if option.root is None else [stored_path(option.root)]
@@ -62,9 +79,15 @@ def image_paths(file: Path, names: list[str], option: "CocoOptions") -> list[str
     folders = [os.path.abspath(base / each) for base in bases for each in inner]
     names, stored = [name.replace("\\", "/") for name in names], StoredNames()
     tried = [names[row] for row in spread(len(names), _LOOKED_AT)]
-    for folder in filter(os.path.isdir, folders):
-        if any(os.path.isfile(os.path.join(folder, stored.path(folder, name))) for name in tried):
-            return [os.path.normpath(os.path.join(folder, stored.path(folder, n))) for n in names]
+    holding = (
+        folder
+        for folder in filter(os.path.isdir, folders)
+        if any(os.path.isfile(os.path.join(folder, stored.path(folder, name))) for name in tried)
+    )
+    is_beside_images = option.root is None and home.name.lower() == "annotations"
+    root = next(holding, None) or os.path.abspath(home.parent if is_beside_images else bases[0])
+    if found := relocated([stored.path(root, name) for name in names], root, IMAGES, file):
+        return [os.path.normpath(os.path.join(root, name)) for name in found]
     raise ConfigError(
         f"{file} names {names[0]}, but there is no {os.path.join(bases[0], names[0])}.\n"
         "Set dataset.root to the folder that the file names start from."

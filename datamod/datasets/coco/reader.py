@@ -1,22 +1,23 @@
 """The dataset `coco`."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from datamod.datasets.coco.annotations import Annotations, read_annotations
 from datamod.datasets.coco.locating import annotation_files, image_paths
-from datamod.datasets.column_names import rows_by_part
-from datamod.datasets.digests import file_samples
-from datamod.datasets.images.decoding import BadImage, decode, resized
-from datamod.datasets.images.listed import DecodedFiles, ListedImages
+from datamod.datasets.column_names import is_part_column, names_parts, parts_of_rows, rows_of_parts
+from datamod.datasets.images.caching import ArrayForm, Arrays
+from datamod.datasets.images.decoding import BadImage, resized
+from datamod.datasets.images.held_out import ready_parts
+from datamod.datasets.images.listed import DecodedFiles, ImageForm, ListedImages
 from datamod.datasets.images.listing import Listing, some
 from datamod.datasets.reader import FieldSpec, Fitted, ReadContext
+from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError, suggest
 from datamod.sources import PackedList, Ragged
-from datamod.transforms.edit import Size
 
 if TYPE_CHECKING:
     from datamod.config.schema.images import CocoOptions
@@ -34,32 +35,29 @@ class CocoReader(ListedImages):
         read = {file: read_annotations(file) for file in homes}
         if not context.predicts:
             read = _only_annotated(read, notes)
-        paths = [
-            path
-            for file, each in read.items()
-            for path in image_paths(file, [image["file_name"] for image in each.images], option)
-        ]
+        paths = image_paths({f: [i["file_name"] for i in read[f].images] for f in read}, option)
         root = os.path.commonpath(list({os.path.dirname(path) for path in paths}))
         names = PackedList(path[len(root) :].lstrip(os.sep).replace(os.sep, "/") for path in paths)
         counts = [len(each.images) for each in read.values()]
-        parts = rows_by_part([homes[file] for file in read], counts)
-        if parts and not len(parts["train"]):  # they can still be evaluated
-            del parts["train"]
-        super().__init__(Listing(root, names, None, notes, parts), option, context)
-        self._annotation_files, self.files = list(read), PackedList([*map(str, read), *paths])
-        self._sizes = np.concatenate([each.sizes for each in read.values()])
         self.columns = _columns([image for each in read.values() for image in each.images])
+        parts = ready_parts([homes[file] for file in read], counts)
+        by_key = None if parts or context.predicts else _parts_by_key(self.columns, context)
+        listing = Listing(root, names, None, notes, parts or by_key, files=list(map(str, read)))
+        listing.corrected = bool(by_key) or any(each.corrected for each in read.values())
+        super().__init__(listing, option, context)
+        self._sizes = np.concatenate([each.sizes for each in read.values()])
         self.target_classes = context.classes or _classes(read, option)
         self._per_box: dict[str, Ragged] = {}
         with context.reading_labels(notes):
             self._per_box = self._boxes(list(read.values()), option.crowd)
-        if option.cache:
-            self._settle_size(option, context, "resized")
 
     def dataset(self, fitted: Fitted) -> Any:
-        return BoxedImages(
-            self._paths, self._sizes, self._per_box, self._channels, self._image_size
-        )
+        form = self._image_form(fitted)
+        images = BoxedImages(self._paths, self._sizes, self._per_box, form)
+        if self._option.cache:
+            forms = {"image": ArrayForm(np.uint8, form.shape), "own": ArrayForm(np.int64, (2,))}
+            self._cache(images, "coco", forms, form)
+        return images
 
     def fields(self, fitted: Fitted) -> dict[str, FieldSpec]:
         specs = {
@@ -68,10 +66,6 @@ class CocoReader(ListedImages):
             "iscrowd": FieldSpec("other", "per_box", (None,)),
         }
         return {"image": self._image_spec()} | {name: specs[name] for name in self._per_box}
-
-    def fingerprint(self) -> Iterator[bytes]:
-        yield from super().fingerprint()
-        yield from file_samples(self._annotation_files)
 
     def _boxes(self, read: list[Annotations], with_crowds: bool) -> dict[str, Ragged]:
         starts = np.cumsum([0, *(len(each.images) for each in read)])
@@ -85,7 +79,10 @@ class CocoReader(ListedImages):
         has_area = (inside[:, 2:] > inside[:, :2]).all(1)
         kept = has_area & (with_crowds | ~is_crowd)
         for chosen, text in (
-            (has_area & ~kept, "crowd boxes are left out (dataset.crowd=true keeps them)"),
+            (
+                has_area & ~kept,
+                "crowd or ignored boxes are left out (dataset.crowd=true keeps them)",
+            ),
             (~has_area, "boxes have no area within their image, and are left out"),
             (
                 kept & (np.abs(corners - inside) > _SLACK).any(1),
@@ -107,19 +104,19 @@ class BoxedImages(DecodedFiles):
     """Decodes each image when it is asked for. `sizes` are those that its boxes were drawn on."""
 
     def __init__(
-        self,
-        paths: PackedList,
-        sizes: np.ndarray,
-        per_box: dict[str, Ragged],
-        channels: int,
-        size: Size | None,
+        self, paths: PackedList, sizes: np.ndarray, per_box: dict[str, Ragged], form: ImageForm
     ) -> None:
-        self._paths, self._sizes, self._per_box = paths, sizes, per_box
-        self._channels, self._size = channels, size
+        self._paths, self._sizes, self._per_box, self._form = paths, sizes, per_box, form
+
+    def decode(self, row: int) -> Arrays:
+        """The image, and its own size."""
+        image = self._form.decode_whole(self._paths[row])
+        own = image.shape[1:]
+        return {"image": resized(image, self._form.size_for(own)), "own": np.array(own, np.int64)}
 
     def __getitem__(self, row: int) -> dict[str, Any]:
-        image = decode(self._paths[row], self._channels, None, any_layout=bool(self._size))
-        (height, width), stated = image.shape[1:], self._sizes[row].tolist()
+        arrays, stated = self._arrays(row), self._sizes[row].tolist()
+        image, (height, width) = arrays["image"], arrays["own"].tolist()
         if all(stated) and stated != [height, width]:
             turned = ", once any EXIF orientation is applied" if stated == [width, height] else ""
             raise BadImage(
@@ -130,11 +127,22 @@ class BoxedImages(DecodedFiles):
         values = {name: np.asarray(column[row]) for name, column in self._per_box.items()}
         if values:
             sides = np.array([width, height] * 2)
-            wanted = np.tile((self._size or (height, width))[::-1], 2)
+            wanted = np.tile(image.shape[:0:-1], 2)
             boxes = values["boxes"] = (values["boxes"].clip(0, sides) * wanted / sides).astype("f4")
             has_area = (boxes[:, 2:] > boxes[:, :2]).all(1)
             values = {name: each[has_area] for name, each in values.items()}
-        return {"image": resized(image, self._size), **values}
+        return {"image": image, **values}
+
+
+def _parts_by_key(columns: Mapping[str, np.ndarray], context: ReadContext) -> Parts | None:
+    """By a key such as split that every image has, unless the split is made by it."""
+    for key, values in columns.items():
+        if is_part_column(key) and values.dtype == object and key not in context.reserved:
+            words, codes = np.unique(values, return_inverse=True)
+            if names_parts(words):
+                where = "images[{}]".format
+                return rows_of_parts(parts_of_rows(key, words.tolist(), codes, None, where))
+    return None
 
 
 def _only_annotated(read: dict[Any, Annotations], notes: list[str]) -> dict[Any, Annotations]:

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from datamod.datasets.column_names import PART_NAMES, rows_by_part
 from datamod.datasets.file_labels import Labels
 from datamod.datasets.images.formats import IMAGES, Medium
+from datamod.datasets.images.held_out import are_corrected, folder_parts, ready_parts
 from datamod.datasets.images.listing import Listing, some
 from datamod.datasets.images.walking import Folder, spelling, walk
 from datamod.datasets.reader import ReadContext
@@ -48,9 +48,7 @@ def list_folder(
     if part_of:
         homes = [part_of[folder[0]] for folder in found]
         classes = _across_parts(classes, homes, notes)
-        parts = rows_by_part(homes, counts)
-        if parts and "train" not in homes:  # they can still be evaluated
-            del parts["train"]
+        parts = ready_parts(homes, counts)
     names = PackedList("/".join((*folder, file)) for folder in found for file in found[folder])
     labels = None
     with context.reading_labels(notes):
@@ -64,12 +62,12 @@ def list_folder(
                 f"dataset.path={os.path.join(root, *inner[0][: depth + 1])}"
             )
         notes.append(f"There is only one class folder, {inner[0][depth]}.")
-    return Listing(root, names, labels, notes, parts)
+    return Listing(root, names, labels, notes, parts, corrected=are_corrected(part_of))
 
 
 def _refuse_manifest_keys(option: "ImageFolderOptions", medium: Medium) -> None:
-    for key in (medium.key, "root", "label"):
-        value = getattr(option, key)
+    for key in (medium.key, "root", "label", "start", "end", "duration"):
+        value = getattr(option, key, None)
         if value is not None and not (key == "label" and value in ("label", "folder")):
             raise ConfigError(
                 conflict(
@@ -95,7 +93,7 @@ def _refuse_masks(found: Collection[Folder], option: "ImageFolderOptions") -> No
 def _part_folders(root: str, found: Collection[Folder], notes: list[str]) -> dict[str, str]:
     """The part that each top folder holds. There are none if "train" is a class, like "bus"."""
     tops = dict.fromkeys(folder[0] for folder in found if folder)
-    part_of = {name: PART_NAMES[name.lower()] for name in tops if name.lower() in PART_NAMES}
+    part_of = folder_parts(tops)
     nested = [folder[0] for folder in found if len(folder) > 1 and folder[0] in part_of]
     if len(part_of) < len(tops) and not (nested and len(part_of) > 1):
         if nested:

@@ -10,7 +10,7 @@ import torch
 from PIL import ExifTags
 
 from datamod.config.parse import Settings
-from datamod.datasets.images.decoding import MAX_PIXELS, decode, open_image
+from datamod.datasets.images.decoding import MAX_PIXELS, open_image
 from datamod.datasets.images.reader import ImageFiles
 from datamod.engine.device.copy import resolve_device
 from datamod.errors import import_extra
@@ -47,12 +47,12 @@ class EncodedFiles(ImageFiles):
 
     @property
     def is_whole_and_in_colour(self) -> bool:
-        return self._size is None and self._channels == 3
+        return self._form.size is None and self._form.channels == 3 and self.cache is None
 
     def __getitem__(self, row: int) -> dict[str, Any]:
         if (raw := _ordinary_jpeg(self._paths[row])) is None:
             file = io.BytesIO()
-            np.save(file, decode(self._paths[row], self._channels, None))
+            np.save(file, np.ascontiguousarray(self.decode(row)["pixels"]))
             raw = file.getvalue()
         return {"image": raw} | {key: values[row].copy() for key, values in self._columns.items()}
 

@@ -19,6 +19,9 @@ class Listing:
     parts: Parts | None = None
     sheet: Sheet | None = None
     label_column: str | list[str] | None = None
+    path_columns: tuple[str, str | None] | None = None  # of the sheet: the files', and the masks'
+    files: list[str] = field(default_factory=list)  # that say what the rows are, such as a manifest
+    corrected: bool = False  # as in a reader
 
     def paths(self) -> PackedList:
         return PackedList(os.path.join(self.root, name) for name in self.names)

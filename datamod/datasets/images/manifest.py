@@ -1,10 +1,14 @@
 """A table with a row for each image or clip."""
 
 import os
+import re
+from collections import Counter
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from datamod.datasets.images.formats import IMAGES, Medium, suffix
 from datamod.datasets.images.listing import Listing, some
+from datamod.datasets.images.names import relocated
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.stored_paths import StoredNames, stored_path
 from datamod.datasets.tables import Sheet, read_sheet, table_files
@@ -17,6 +21,7 @@ if TYPE_CHECKING:
     from datamod.config.schema.images import ImageFolderOptions
 
 _LOOKED_AT = 100  # rows
+_BOX_COLUMN = re.compile(r"(.*[-_. ])?(b?box|x[-_ ]?min|x[-_ ]?center|x1|left)", re.IGNORECASE)
 
 
 def list_manifest(
@@ -25,14 +30,36 @@ def list_manifest(
     sheet = read_sheet(path, option, context)
     column = _path_column(sheet, option, medium)
     root = manifest_root(path, option)
-    names = paths_in(sheet, column, root)
+    names = paths_in(sheet, column, root, medium)
+    if medium is IMAGES:
+        _refuse_boxes(sheet, names, option)
     label = _label_column(sheet, column, option, context)
     labels = read_labels(sheet, label, option, context)
-    parts = sheet.origins().parts()
-    return Listing(root, PackedList(names), labels, list(sheet.notes), parts, sheet, label)
+    listing = manifest_listing(path, sheet, root, names)
+    return replace(listing, labels=labels, label_column=label, path_columns=(column, None))
 
 
-def paths_in(sheet: Sheet, column: str, root: str) -> list[str]:
+def manifest_listing(path: str, sheet: Sheet, root: str, names: list[str]) -> Listing:
+    """The rows and parts of the manifest at `path`, without labels."""
+    parts, files = sheet.origins().parts(), list(map(os.path.abspath, table_files(path)))
+    listing = Listing(root, PackedList(names), None, list(sheet.notes), parts, sheet)
+    return replace(listing, files=files, corrected=sheet.corrected)
+
+
+def _refuse_boxes(sheet: Sheet, names: list[str], option: "ImageFolderOptions") -> None:
+    """A table of boxes would give the same whole image once for each box, with each one's label."""
+    if column := next(filter(_BOX_COLUMN.fullmatch, sheet.names), None):
+        ((name, count),) = Counter(names).most_common(1)
+        if count > 1:
+            raise ConfigError(
+                f"dataset.path={option.path} has {count} rows for {name}, and the column {column}, "
+                "so its rows are boxes and not images.\nConvert it to COCO's JSON for "
+                "dataset=coco, or save each box as an image. If they are no boxes, rename that "
+                "column."
+            )
+
+
+def paths_in(sheet: Sheet, column: str, root: str, medium: Medium = IMAGES) -> list[str]:
     """From `root`, as the disk spells them."""
     names = [(name or "").strip().replace("\\", "/") for name in sheet.text(column).to_pylist()]
     if "" in names:
@@ -42,13 +69,12 @@ def paths_in(sheet: Sheet, column: str, root: str) -> list[str]:
         )
     stored = StoredNames()
     names = [stored.path(root, name) for name in names]
-    sample = names[:: max(1, len(names) // _LOOKED_AT)]
-    if names and not any(os.path.exists(os.path.join(root, name)) for name in sample):
+    if (found := relocated(names, root, medium, f"The column {column}")) is None:
         raise ConfigError(
             f"{sheet.where(0)} names {names[0]}, but there is no {os.path.join(root, names[0])}.\n"
-            "Set dataset.root to the folder that the paths start from. They need their extensions."
+            "Set dataset.root to the folder that the paths start from."
         )
-    return names
+    return found
 
 
 def manifest_root(path: str, option: "ImageFolderOptions") -> str:
@@ -91,7 +117,7 @@ def _label_column(
     label = choose_labels(sheet, option.label, context, unless=paths)
     if label is not None or option.label is not None or context.fitted is not None:
         return label
-    taken = {paths, *sheet.partition_names, *map(sheet.get, context.reserved)}
+    taken = {paths, sheet.part_column, *sheet.partition_names, *map(sheet.get, context.reserved)}
     if others := [n for n in sheet.names if n not in taken and not n.startswith(UNNAMED)]:
         raise ConfigError(
             f"No column of dataset.path={option.path} is named like a label.\nSet "

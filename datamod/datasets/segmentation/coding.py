@@ -6,14 +6,26 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from datamod.datasets.images.listing import some
-from datamod.datasets.segmentation.masks import is_colour, read_mask, spelled, stored_value
-from datamod.errors import ConfigError
+from datamod.datasets.segmentation.label_maps import LabelMap, read_label_map
+from datamod.datasets.segmentation.masks import (
+    count_levels,
+    is_colour,
+    read_mask,
+    sampled_masks,
+    spelled,
+    stored_value,
+)
+from datamod.errors import ConfigError, conflict
+from datamod.sources import PackedList
 
 if TYPE_CHECKING:
     from datamod.config.schema.images import SegmentationOptions
 
 _WHITE = 255
 _TORCHS_IGNORE = -100
+_TWO_TONES = ["background", "foreground"]
+_MANY_LEVELS = 16
+_THIN = 0.2  # less than this share of an edge's pixels have only their own value around them
 
 
 class MaskCoding(NamedTuple):
@@ -24,6 +36,10 @@ class MaskCoding(NamedTuple):
     ignored: list[int]  # what they store for pixels without one
     ignore: int  # what such pixels are in the samples
     by_colour: bool = False  # a palette's colours count, and not its numbers
+    is_soft: bool = False  # black and white with greys between, which go to the nearer
+
+    def stored(self) -> dict[str, Any]:
+        return {key: v for key, v in self._asdict().items() if key != "is_soft" or v}
 
     @property
     def dtype(self) -> np.dtype:
@@ -33,6 +49,8 @@ class MaskCoding(NamedTuple):
     def read(self, path: str) -> np.ndarray:
         meanings = {value: number for number, value in enumerate(self.values)}
         meanings |= dict.fromkeys(self.ignored, self.ignore)  # it may be a class's, as 0 often is
+        if self.is_soft:
+            meanings = {level: int(level > _WHITE // 2) for level in range(_WHITE + 1)}
         mask = read_mask(path, self.by_colour)
         known, meant = np.array(sorted(meanings.items())).T
         # Looking up each of 256 values once is many times faster than looking up each pixel.
@@ -52,19 +70,29 @@ class MaskCoding(NamedTuple):
 
 
 def choose_coding(
-    option: "SegmentationOptions", count_values: Callable[[], dict[int, int]], notes: list[str]
+    option: "SegmentationOptions",
+    masks: PackedList,
+    label_map: str | None,
+    count_values: Callable[[], dict[int, int]],
+    notes: list[str],
 ) -> MaskCoding:
-    """The masks are read only for what the keys leave open."""
-    names: list[Any] | None = None if option.classes is None else list(map(str, option.classes))
+    """The masks are read only for what the keys and the file `label_map` leave open."""
+    classes: Any = option.classes
+    if classes is None and label_map and (classes := _fitting(read_label_map(label_map), masks)):
+        notes.append(f"The classes are those of {label_map}.")
+        if option.num_classes not in (None, len(classes)):
+            clash = f"dataset.num_classes={option.num_classes}, but {label_map} has {len(classes)}"
+            raise ConfigError(conflict(clash, "Remove dataset.num_classes"))
+    names: list[Any] | None = None if classes is None else list(map(str, classes))
     if names is None and option.num_classes:
         names = list(range(option.num_classes))
     ignored = None
     if option.ignore is not None:
         listed = option.ignore if isinstance(option.ignore, list | tuple) else [option.ignore]
         ignored = [stored_value(each) for each in listed if each != "none"]
-    if isinstance(option.classes, Mapping):
-        values = list(map(stored_value, option.classes.values()))
-        by_colour = any(isinstance(each, list | tuple) for each in option.classes.values())
+    if isinstance(classes, Mapping):
+        values = list(map(stored_value, classes.values()))
+        by_colour = any(isinstance(each, list | tuple) for each in classes.values())
         return _coding(names or [], values, ignored)._replace(by_colour=by_colour)
     if names is not None and ignored is not None:
         return _coding(names, None, ignored)
@@ -72,7 +100,9 @@ def choose_coding(
     counts = count_values()
     if counts.keys() == {0, _WHITE} and not ignored and len(names or "ab") == 2:
         notes.append("The masks are black and white, so 0 is read as class 0, and 255 as class 1.")
-        return _coding(names or ["background", "foreground"], [0, _WHITE], [])
+        return _coding(names or _TWO_TONES, [0, _WHITE], [])
+    if not ignored and (coding := _of_greys(names, counts, masks, notes)):
+        return coding
     if ignored is None:
         count = len(names) if names else max(counts.keys() - {_WHITE, 65535}, default=0) + 1
         ignored = [_WHITE] if count <= _WHITE else []
@@ -98,6 +128,56 @@ def choose_coding(
             "dataset.ignore changes that."
         )
     return _coding(names, None, ignored)
+
+
+def _fitting(label_map: LabelMap, masks: PackedList) -> LabelMap | list[str] | None:
+    """The map; its names, if the masks number the classes in its order; or None."""
+
+    def values_seen(by_colour: bool) -> set[int]:
+        return {
+            value for mask in sampled_masks(masks, by_colour) for value in np.unique(mask).tolist()
+        }
+
+    if len(label_map) < 2:
+        return None
+    has_colours = any(isinstance(value, list) for value in label_map.values())
+    seen = values_seen(has_colours)
+    if seen <= {*map(stored_value, label_map.values()), _WHITE}:
+        return label_map
+    if max(seen - {_WHITE}) < len(label_map):
+        return list(label_map)
+    # A palette's numbers do without the map. Colours do not, and the stray one will be named.
+    return label_map if any(map(is_colour, values_seen(False))) else None
+
+
+def _of_greys(
+    names: list[Any] | None, counts: dict[int, int], masks: PackedList, notes: list[str]
+) -> MaskCoding | None:
+    """For masks that are drawn in greys up to white, and do not hold the classes' numbers."""
+    levels = list(counts)
+    if len(levels) < 3 or levels[0] < 0 or levels[-1] != _WHITE or levels[-2] < _WHITE // 2:
+        return None
+    is_even = np.abs(np.linspace(0, _WHITE, len(levels)) - levels).max() <= 2
+    if is_even and len(levels) <= _MANY_LEVELS and len(names or levels) == len(levels):
+        notes.append(
+            f"The masks' greys {some(map(str, levels))} are read as classes in that order."
+        )
+        return _coding(names or list(range(len(levels))), levels, [])
+    pixels, inner = count_levels(masks)
+    blended = np.count_nonzero(inner < _THIN * pixels)
+    are_greys_thin = inner[1:_WHITE].sum() < _THIN * pixels[1:_WHITE].sum()
+    is_two_tone = inner[0] and (inner[_WHITE] or blended > _MANY_LEVELS)
+    if are_greys_thin and is_two_tone and len(names or "ab") == 2:
+        notes.append("The masks are black and white with soft edges, so 128 and up is class 1.")
+        return _coding(names or _TWO_TONES, [0, _WHITE], [])._replace(is_soft=True)
+    areas = np.flatnonzero(inner > _THIN * pixels)
+    if names is None and len(areas) and blended > max(_MANY_LEVELS, 4 * len(areas)):
+        raise ConfigError(
+            f"The masks have areas of {some(map(str, areas))}, and {blended} other values at their "
+            "edges, so their classes were blended.\nExport them again, and resize them only by the "
+            "nearest pixel. If all are classes, set dataset.num_classes."
+        )
+    return None
 
 
 def _coding(names: list[Any], values: list[int] | None, ignored: list[int] | None) -> MaskCoding:

@@ -1,21 +1,22 @@
 """From a mask's file to the numbers that it stores."""
 
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from datamod.config.schema.images import MAX_MASK_CLASSES
+from datamod.datasets.digests import spread
 from datamod.datasets.images.decoding import BadImage, load_upright
+from datamod.datasets.images.threads import read_each
 from datamod.errors import ConfigError
 from datamod.sources import PackedList
-from datamod.system.cpus import usable_cpus
-from datamod.system.progress import progress_bar
 
 _COLOUR = 1 << 24  # and red, green and blue in the bytes below it
-_CHUNK, _MAX_THREADS = 32, 16
+_SAMPLED = 32  # masks
 
 
 def stored_value(given: Any) -> int:
@@ -71,36 +72,48 @@ def _colours(path: str, image: Image.Image) -> np.ndarray:
     return np.where(is_grey, red, packed)
 
 
+def sampled_masks(paths: PackedList, by_colour: bool = False) -> Iterator[np.ndarray]:
+    """A few, from all over the dataset."""
+    for row in spread(len(paths), _SAMPLED):
+        with suppress(BadImage):  # it is reported when it is decoded
+            yield read_mask(paths[row], by_colour)
+
+
+def count_levels(paths: PackedList) -> tuple[np.ndarray, np.ndarray]:
+    """Of each value below 256 in some masks: its pixels, and those with only it around them."""
+    pixels, inner = np.zeros((2, 256), np.int64)
+    for mask in sampled_masks(paths):
+        if mask.dtype == np.uint8:
+            is_level = (mask[:, :-2] == mask[:, 1:-1]) & (mask[:, 2:] == mask[:, 1:-1])
+            centres = mask[1:-1, 1:-1]
+            is_inner = is_level[:-2] & is_level[1:-1] & is_level[2:]
+            is_inner &= (mask[:-2, 1:-1] == centres) & (mask[2:, 1:-1] == centres)
+            pixels += np.bincount(mask.ravel(), minlength=256)
+            inner += np.bincount(centres[is_inner], minlength=256)
+    return pixels, inner
+
+
 def count_values(paths: PackedList, may_skip: bool) -> dict[int, int]:
     """How many pixels hold each value, in all the masks."""
 
-    palettes: dict[tuple[int, int], str] = {}  # a file for each pair of a number and its colour
-
-    def count(start: int) -> Counter[int]:
-        counts: Counter[int] = Counter()
-        for row in range(start, min(start + _CHUNK, len(paths))):
-            try:
-                image, kind = load_upright(path := paths[row])
-                counts.update(own := _counts_in(path, _values(path, image, kind, False)))
-            except BadImage:
-                if not may_skip:
-                    raise
-                continue
-            colours = (image.getpalette() or []) if image.mode == "P" else []
-            for value in own:
-                if colour := colours[3 * value : 3 * value + 3]:
-                    palettes.setdefault((value, stored_value(colour)), path)
-        return counts
+    def count(path: str) -> tuple[dict[int, int], list[int]]:
+        try:
+            image, kind = load_upright(path)
+            counts = _counts_in(path, _values(path, image, kind, False))
+        except BadImage:
+            if not may_skip:
+                raise
+            return {}, []
+        return counts, (image.getpalette() or []) if image.mode == "P" else []
 
     total: Counter[int] = Counter()
-    pool = ThreadPoolExecutor(min(usable_cpus(), _MAX_THREADS))
-    try:
-        with progress_bar("Reading the masks for their classes", len(paths)) as advance:
-            for counts in pool.map(count, range(0, len(paths), _CHUNK)):
-                total.update(counts)
-                advance(_CHUNK)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    palettes: dict[tuple[int, int], str] = {}  # a file for each pair of a number and its colour
+    found = read_each(count, paths, "Reading the masks for their classes")
+    for (counts, colours), path in zip(found, paths, strict=True):
+        total.update(counts)
+        for value in counts:
+            if colour := colours[3 * value : 3 * value + 3]:
+                palettes.setdefault((value, stored_value(colour)), path)
     _require_one_numbering(palettes)
     return dict(sorted(total.items()))
 

@@ -2,12 +2,13 @@
 
 import os
 import posixpath
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from datamod.datasets.column_names import PART_NAMES, rows_by_part
 from datamod.datasets.images.formats import SUFFIXES, suffix
+from datamod.datasets.images.held_out import are_corrected, folder_parts, ready_parts
 from datamod.datasets.images.listing import Listing, some
-from datamod.datasets.images.manifest import holds_paths, manifest_root, paths_in
+from datamod.datasets.images.manifest import holds_paths, manifest_listing, manifest_root, paths_in
 from datamod.datasets.images.walking import spelling, walk
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.stored_paths import stored_path
@@ -82,13 +83,13 @@ def _by_name(root: str, option: "SegmentationOptions", context: ReadContext) -> 
     ):
         if names:
             notes.append(f"Left out {len(names):,} {what}: {some(names)}.")
-    homes = [PART_NAMES.get(posixpath.dirname(key).split("/")[0].lower(), "") for key in paired]
+    tops = [posixpath.dirname(key).split("/")[0] for key in paired]
+    part_of = folder_parts(set(tops))
+    homes = [part_of.get(top, "") for top in tops]
     if any(homes) and (outside := [images[key] for key, home in zip(paired, homes) if not home]):
         notes.append(f"{len(outside):,} images are in no part, and not used: {some(outside)}.")
-    parts = rows_by_part(homes, [1] * len(homes))
-    if parts and "train" not in homes:  # they can still be evaluated
-        del parts["train"]
-    listing = Listing(root, PackedList(images[key] for key in paired), None, notes, parts)
+    used = PackedList(images[key] for key in paired)
+    listing = Listing(root, used, None, notes, ready_parts(homes), corrected=are_corrected(part_of))
     return Pairs(listing, PackedList(os.path.join(root, mask) for mask in paired.values()))
 
 
@@ -156,12 +157,18 @@ def _by_manifest(path: str, option: "SegmentationOptions", context: ReadContext)
             f"dataset.path={option.path} needs a column of images and one of masks.\nName them "
             f"with dataset.image and dataset.mask, out of: {some(sheet.names)}."
         )
-    notes, masks = list(sheet.notes), None
-    with context.reading_labels(notes):
+    names, masks = paths_in(sheet, image, root), None
+    listing = replace(manifest_listing(path, sheet, root, names), path_columns=(image, mask))
+    with context.reading_labels(listing.notes):
         if mask is not None:
-            masks = PackedList(os.path.join(root, name) for name in paths_in(sheet, mask, root))
-    names = PackedList(paths_in(sheet, image, root))
-    return Pairs(Listing(root, names, None, notes, sheet.origins().parts(), sheet), masks)
+            found = paths_in(sheet, mask, root)
+            if same := [row for row, name in enumerate(names) if name == found[row]]:
+                raise ConfigError(
+                    f"{sheet.where(same[0])}: the image and the mask are both found at "
+                    f"{names[same[0]]}.\nRestore the missing one, or mend the paths."
+                )
+            masks = PackedList(os.path.join(root, name) for name in found)
+    return Pairs(listing, masks)
 
 
 def _column(

@@ -9,10 +9,12 @@ import torch
 from PIL import Image
 
 import datamod
+from datamod import transforms as T
 from datamod.config.schema.images import ImageFolderOptions
 from datamod.datasets.images.reader import ImageFolderReader
 from datamod.datasets.reader import ReadContext
 from datamod.errors import ConfigError
+from tests.support import assert_same
 
 
 def make(*names, size=(6, 8)):
@@ -155,7 +157,8 @@ def test_the_size_when_none_is_set():
     free = read(context=ReadContext(resizes=True))
     assert free.fields({})["image"].shape == (3, None, None)
     assert dataset(free)[1]["image"].shape == (3, 9, 7)
-    assert None not in read(context=ReadContext(resizes=True), cache=True).fields({})["image"].shape
+    cached = read(context=ReadContext(resizes=True), cache=True)
+    assert np.array_equal(dataset(cached)[1]["image"], dataset(free)[1]["image"])
 
 
 def test_manifest():
@@ -183,7 +186,7 @@ def test_manifest_with_quantities_and_a_root():
     with pytest.raises(ConfigError, match="out of: photo, mask"):
         read("m.csv")
     with pytest.raises(ConfigError, match=r"Set dataset\.root"):
-        read("m.csv", image="photo")
+        read("m.csv", image="photo", root="elsewhere")
     label = dataset(read("m.csv", image="photo", root="data"))[1]["label"]
     assert (label, label.dtype) == (2.25, np.float32)
     Path("m.csv").write_text("photo,label\n1.png,a\n,b\n")
@@ -224,12 +227,62 @@ def test_a_damaged_image_is_named_or_skipped(cache):
         list(module(cache, "skip").predict_dataloader())
 
 
-def test_the_cache_does_not_skip_without_end():
-    make("a/good.png")
-    for n in range(101):
-        Path(f"data/a/{n}.png").touch()
-    with pytest.raises(ConfigError, match="101 of 102 images"):
-        read(context=ReadContext(skips=True), cache=True)
+def test_a_damaged_image_does_not_let_the_cache_move_the_split():
+    make(*(f"{name}/{n}.png" for name in "ab" for n in range(15)))
+    Path("data/a/3.png").write_bytes(b"")
+    seen = []
+    for cache in (False, True):
+        keys = {"name": "image_folder", "path": "data", "cache": cache}
+        data = datamod.DataPipeline(keys, on_error="skip", batch_size=8, num_workers=0)
+        seen.append([batch for part in ("train", "val") for batch in data.loader(part)])
+    assert_same(*seen)
+
+
+@pytest.mark.parametrize(
+    ("steps", "stored"),
+    [
+        ([T.RandomResizedCrop(24)], (3, 256, 512)),
+        ([T.Resize(280), T.RandomCrop(24)], (3, 280, 560)),
+        ([T.RandomCrop(24)], (3, 300, 600)),  # it counts in pixels, so they must stay
+    ],
+)
+def test_the_cache_lowers_the_resolution_and_keeps_the_crops(steps, stored):
+    Path("data/a").mkdir(parents=True)
+    for n in range(4):
+        across, down = np.meshgrid(np.linspace(0, 255, 600), np.linspace(0, 255, 300 + 40 * n))
+        Image.fromarray(np.dstack([across, down, down]).astype("u1")).save(f"data/a/{n}.bmp")
+    seen = []
+    for cache in (False, True):
+        keys = {"name": "image_folder", "path": "data", "cache": cache}
+        transform = {"train": steps, "eval": steps}
+        data = datamod.DataPipeline(keys, split=0, transform=transform, num_workers=0)
+        seen.append(next(iter(data.loader("train")))["image"].int())
+    assert (seen[0] - seen[1]).abs().max() <= 2
+    assert data.factory().data.dataset[0]["image"].shape == stored
+
+
+def test_stale_folders_are_found_where_the_name_is_unique():
+    make("x/1.png", "x/2.png", "y/2.png", "y/3.png")
+
+    def found(*names):
+        Path("data/m.csv").write_text("file,label\n" + "".join(f"{name},a\n" for name in names))
+        return paths(read("data/m.csv", image="file"))
+
+    assert found("C:\\old\\1.png", "/gone/y/2.png", "3") == ["x/1.png", "y/2.png", "y/3.png"]
+    assert found("x/1.png", "x/3.png") == ["x/1.png", "x/3.png"]  # it is missing, and is not y's
+    with pytest.raises(ConfigError, match=r"2\.png, which could be any of: x/2\.png, y/2\.png"):
+        found("1.png", "2.png")
+    with pytest.raises(ConfigError, match=r"the only such file is x/1\.png"):
+        found("cat/1.png", "dog/1.png")
+
+
+def test_a_manifest_says_which_columns_it_uses_and_one_of_boxes_is_refused():
+    make("1.png", "2.png")
+    Path("data/m.csv").write_text("file,xmin,label\n1.png,0,a\n2.png,3,b\n")
+    assert read("data/m.csv").column_use({}) == (["file"], ["label"], ["xmin"])
+    Path("data/m.csv").write_text("file,xmin,label\n1.png,0,a\n1.png,3,b\n")
+    with pytest.raises(ConfigError, match="its rows are boxes"):
+        read("data/m.csv")
 
 
 @pytest.mark.parametrize("cache", [False, True])

@@ -1,0 +1,166 @@
+"""The parts that a dataset of files declares, by its folders' names or in lists of its files."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import takewhile
+from pathlib import Path
+
+import numpy as np
+
+from datamod.datasets.column_names import PART_NAMES, part_named, rows_by_part, split_part
+from datamod.datasets.images.listing import Listing, some
+from datamod.datasets.images.names import FileNames
+from datamod.epoch.splits import PARTS, Parts
+from datamod.errors import ConfigError
+
+_TRAINVAL = "trainval"  # it stands for train, less what a list of val holds out
+_ITEMS = "(?:list|files?|images?|clips|set|split|ids|names)"
+_LIST = re.compile(
+    rf"(?:{_ITEMS}[-_]?)?({'|'.join([_TRAINVAL, *PART_NAMES])})(?:[-_]?{_ITEMS})*"
+    r"\.(?:txt|lst|list|csv)",
+    re.IGNORECASE | re.ASCII,
+)
+_WITH_EXTENSION = re.compile(r'(?:^|[,;\t"]) *([^,;\t"]+?)(\.[A-Za-z]\w{1,3})(?![^\s,;"])')
+_LIST_FOLDERS = ("ImageSets", "meta", "splits", "split", "lists", "list", "annotations")
+# The lists of a folder with such a name may lie beside it.
+_INNER_FOLDERS = ("images", "image", "img", "imgs", "jpegimages", "audio", "clips", "wav", "wavs")
+
+
+def folder_parts(names: Iterable[str]) -> dict[str, str]:
+    """The part of those folders that name one: test, split=test, or test_set beside train_set."""
+    tagged = {name: split_part(re.sub(r"(?<=[a-zA-Z])(?=\d+$)", "_", name)) for name in names}
+    beside_train = {rest for part, rest in tagged.values() if part == "train"}
+    paired = beside_train & {rest for part, rest in tagged.values() if part in ("val", "test")}
+    parts = {
+        name: part_named(name) or (part if rest in paired else "")
+        for name, (part, rest) in tagged.items()
+    }
+    return {name: part for name, part in parts.items() if part}
+
+
+def are_corrected(part_folders: Iterable[str]) -> bool:
+    """Whether release 0.1 did not know some of these folders for parts."""
+    return any(name.lower() not in PART_NAMES for name in part_folders)
+
+
+def ready_parts(homes: list[str], counts: list[int] | None = None) -> Parts | None:
+    """As `rows_by_part`. Without a train part, the others can still be evaluated."""
+    parts = rows_by_part(homes, counts or [1] * len(homes))
+    if parts and "train" not in homes:
+        del parts["train"]
+    return parts
+
+
+def with_declared_parts(listing: Listing, voc_task: str) -> Listing:
+    """Adds the parts that inner folders or lists declare. `voc_task` is a folder of ImageSets."""
+    if listing.parts is None and (parts := _by_inner_folders(listing)):
+        listing = replace(listing, parts=parts, corrected=True)
+    known = {part for part, rows in (listing.parts or {}).items() if len(rows)}
+    if listing.parts is not None and "train" not in known:
+        return listing
+    names: FileNames | None = None
+    for folder in _list_folders(listing, voc_task):
+        lists = {
+            file: part
+            for file, part in _lists_in(folder, listing).items()
+            if PART_NAMES.get(part, "train") not in known
+        }
+        if lists:
+            names = names or FileNames(_training_names(listing))
+            named = {file: _files_in(file, names) for file in lists}
+            if any(named.values()):
+                return _with_lists(listing, lists, named)
+    return listing
+
+
+def _by_inner_folders(listing: Listing) -> Parts | None:
+    """Such as cat/train and cat/test, if every file lies in one."""
+    folders = list(map(posixpath.dirname, listing.names))
+    ways = {folder: folder.split("/") for folder in set(folders)}
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, zip(*ways.values()))))
+    part_of = folder_parts({name for way in ways.values() for name in way[shared:]})
+    homes = {
+        folder: next((part_of[name] for name in way[shared:] if name in part_of), "")
+        for folder, way in ways.items()
+    }
+    found = set(homes.values())
+    if "" in found or not found > {"train"}:
+        return None
+    return ready_parts([homes[folder] for folder in folders])
+
+
+def _list_folders(listing: Listing, voc_task: str) -> Iterator[Path]:
+    root = Path(listing.root)
+    above = [root.parent] if root.name.lower() in _INNER_FOLDERS else []
+    for base in (root, *above):
+        yield from (base / inner for inner in (f"ImageSets/{voc_task}", "", *_LIST_FOLDERS))
+
+
+def _lists_in(folder: Path, listing: Listing) -> dict[Path, str]:
+    """Each with its part, or trainval. A table beside a manifest is another manifest."""
+    lists = {}
+    for file in sorted(folder.glob("*.*")):
+        if (match := _LIST.fullmatch(file.name)) and file.is_file():
+            is_manifest = listing.sheet is not None and file.suffix.lower() == ".csv"
+            if not (is_manifest or str(file) in listing.files):
+                lists[file] = PART_NAMES.get(match[1].lower(), _TRAINVAL)
+    return lists
+
+
+def _training_names(listing: Listing) -> Iterable[str]:
+    if listing.parts is None:
+        return listing.names
+    return (listing.names[row] for row in listing.parts["train"])
+
+
+def _files_in(file: Path, names: FileNames) -> set[str]:
+    """A line is a name, which a label or a mask's name may follow."""
+    try:
+        lines = file.read_text("utf-8-sig").splitlines()
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(
+            f"Cannot read the list {file}: {error}.\nSave it as UTF-8, or move it away."
+        ) from None
+    found = set()
+    for line in filter(None, map(str.strip, lines)):
+        if match := _WITH_EXTENSION.search(line):  # the files may have been converted since
+            readings = [match[1] + match[2], match[1]]
+        else:
+            readings = [line, re.split(r"[\s,;]", line)[0]]
+        found.add(next(filter(None, (names.find(each, file) for each in readings)), ""))
+    return found - {""}
+
+
+def _with_lists(listing: Listing, lists: dict[Path, str], named: dict[Path, set[str]]) -> Listing:
+    lists = {file: part for file, part in lists.items() if named[file]}
+    source: dict[str, Path] = {}  # each file's list
+    for file in (file for file, part in lists.items() if part != _TRAINVAL):
+        for name in sorted(named[file]):
+            if lists[other := source.setdefault(name, file)] != lists[file]:
+                raise ConfigError(
+                    f"{name} is listed both in {other} and in {file}.\nList each file in one "
+                    "part, or move the lists away to split the files anew."
+                )
+    homes = {name: lists[file] for name, file in source.items()}
+    for file in (file for file, part in lists.items() if part == _TRAINVAL):
+        homes = dict.fromkeys(named[file], "train") | homes
+    rest = "" if {"train", _TRAINVAL} & set(lists.values()) else "train"
+    parts = dict(listing.parts or {"train": np.arange(len(listing.names))})
+    rows = parts.pop("train")
+    found = np.array([homes.get(listing.names[row], rest) for row in rows])
+    files = [*listing.files, *map(str, lists)]
+    if (found == "train").all():
+        return replace(listing, files=files)
+    for part in PARTS:
+        parts[part] = np.union1d(parts.get(part, rows[:0]), rows[found == part])
+    if not len(parts["train"]):
+        del parts["train"]
+    shown = some(os.path.relpath(file, listing.root) for file in lists)
+    listing.notes.append(f"The parts are those that the dataset lists, in {shown}.")
+    if len(unlisted := rows[found == ""]):
+        names = some(listing.names[row] for row in unlisted)
+        listing.notes.append(f"Left out {len(unlisted):,} files that are in no list: {names}.")
+    return replace(listing, parts=parts, files=files, corrected=True)

@@ -1,0 +1,42 @@
+"""A labelling tool's list of the classes, with the colour or number that masks have for each."""
+
+import os
+import re
+from pathlib import Path
+
+from datamod.datasets.segmentation.masks import stored_value
+from datamod.errors import ConfigError
+
+_NAMES = ("labelmap.txt", "label_colors.txt", "class_dict.csv", "_classes.csv")
+_COLOUR = r"(?P<value>\d+[,\s]+\d+[,\s]+\d+)"
+_LINES = (
+    re.compile(rf"(?P<name>[^:]+):\s*{_COLOUR}(:.*)?"),  # CVAT: road:128,64,128::
+    re.compile(rf"{_COLOUR}\s+(?P<name>.+)"),  # CamVid: 128 64 128 road
+    re.compile(rf"(?P<name>[^,]+),\s*{_COLOUR}"),  # road,128,64,128
+    re.compile(r"(?P<value>\d+),(?P<name>[^,]+)"),  # Roboflow: 1, road
+)
+LabelMap = dict[str, int | list[int]]
+
+
+def find_label_map(root: str) -> str | None:
+    """In the dataset's folder, or in that of its training part."""
+    paths = (os.path.join(root, folder, name) for folder in ("", "train") for name in _NAMES)
+    return next(filter(os.path.isfile, paths), None)
+
+
+def read_label_map(path: str) -> LabelMap:
+    """As dataset.classes would give it. Empty if no line has one of the known forms."""
+    classes: LabelMap = {}
+    for line in map(str.strip, Path(path).read_text("utf-8-sig", "replace").splitlines()):
+        match = next(filter(None, (form.fullmatch(line) for form in _LINES)), None)
+        if match is None or line.startswith("#"):  # such as a header
+            continue
+        numbers = list(map(int, re.findall(r"\d+", match["value"])))
+        name, value = match["name"].strip('" \t'), numbers if len(numbers) == 3 else numbers[0]
+        if name in classes or stored_value(value) in map(stored_value, classes.values()):
+            raise ConfigError(
+                f"{path} repeats a class or a value in the line {line!r}.\nGive each class its "
+                "own, there or in dataset.classes."
+            )
+        classes[name] = value
+    return classes
