@@ -61,8 +61,19 @@ SAVERS = {
 }
 
 
+def test_the_old_format_is_read_if_torch_can_do_so_safely():
+    SAVERS["old.pth"]("old.pth")
+    try:
+        expected = torch.load("old.pth", weights_only=True)
+    except pickle.UnpicklingError:
+        with pytest.raises(ConfigError, match=r"format from before torch 1\.6.*\n.*convert it"):
+            read("old.pth")
+    else:
+        torch.testing.assert_close(whole(read("old.pth")), expected)
+
+
 @pytest.mark.parametrize("cache", [False, True])
-@pytest.mark.parametrize("path", SAVERS)
+@pytest.mark.parametrize("path", [path for path in SAVERS if path != "old.pth"])
 def test_every_format_gives_the_same_batch(path, cache):
     SAVERS[path](path)
     batch = whole(source := read(path, cache=cache))
@@ -181,6 +192,8 @@ def test_unusable_arrays_are_refused(arrays, keys, message):
 def test_dropped_arrays_are_not_opened():
     path = npz(x=X, y=Y, names=["a", "b"], settings=np.array([{}]))
     assert set(whole(read(path, drop=["names", "settings"]))) == {"x", "y"}
+    use = read(path, drop=["names", "settings"]).column_use({})
+    assert use == (["x"], ["y"], ["names", "settings"])
 
 
 @pytest.mark.parametrize("keep", [0, 5, 0.5, 0.99])

@@ -3,6 +3,7 @@ import tracemalloc
 from datetime import datetime, timedelta
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -210,3 +211,54 @@ def test_it_trains_and_forecasts_what_follows_a_new_file():
     write_csv("new.csv", ["hour", "meter", "kwh"], [(hours(24 * t), "b", 1) for t in range(20)])
     with pytest.raises(ConfigError, match="longest stretch has 1"):  # the model knows hours
         predictions("dataset.path=new.csv")
+
+
+@pytest.mark.parametrize(
+    ("freq", "form", "is_given"),
+    [
+        ("MS", "%b %Y", False),
+        ("MS", "%m/%Y", False),
+        ("MS", "%YM%m", False),
+        ("W-SUN", "%G-W%V", False),
+        ("Q", "%YQ%q", False),
+        ("Q", "Q%q %Y", False),
+        ("MS", "%b-%y", True),
+        ("MS", "%Y%m", True),
+        ("D", "%Y%m%d", True),
+        ("W-SUN", "%G%V", True),
+    ],
+)
+def test_periods_follow_each_other_across_years(freq, form, is_given):
+    periods = pd.period_range("2020-12-15", periods=24, freq=freq.replace("MS", "M"))
+    write(
+        [range(24)], lambda n: (periods[n] if freq == "Q" else periods[n].start_time).strftime(form)
+    )
+    data = pipeline({"val": 0}, date_format=form if is_given else None)
+    assert sorted(windows(data, "train")[1][:, 0]) == list(range(4, 24))
+    starts = data.factory().data.reader.timeline.starts[:-1]  # the last window has no label
+    assert np.array_equal(starts, periods.start_time[4:])
+
+
+def test_digits_that_may_be_dates_are_refused_where_that_makes_holes():
+    write([range(24)], lambda n: f"{2020 + n // 12}{n % 12 + 1:02}")
+    with pytest.raises(ConfigError, match=r"dates or numbers.\n.*date_format=%Y%m\."):
+        pipeline().indices("train")
+    assert len(pipeline({"val": 0}, max_step=1).indices("train")) == 16
+
+
+@pytest.mark.parametrize("clock", ["%H:%M", "%I:%M:%S %p", "%H.%M.%S", "%H"])
+def test_a_day_and_a_clock_give_the_windows_of_one_column(clock):
+    write([range(60)])
+    expected = windows(pipeline(), "val")
+    moments = (START + timedelta(hours=n) for n in range(60))
+    rows = [(0, at.date(), at.strftime(clock), n) for n, at in enumerate(moments)]
+    write_csv("s.csv", ["id", "day", "clock", "y"], rows[::-1])
+    data = pipeline(time=["day", "clock"])
+    assert all(map(np.array_equal, windows(data, "val"), expected))
+    assert data.factory().data.reader.column_use({}) == (["y"], ["y"], ["id", "day", "clock"])
+
+
+def test_a_clock_that_is_none_is_named():
+    write_csv("s.csv", ["id", "day", "clock", "y"], [(0, "2024-01-13", "1330", 1)])
+    with pytest.raises(ConfigError, match="row 2: '1330' in the column clock is no time of day"):
+        pipeline(time=["day", "clock"]).indices("train")

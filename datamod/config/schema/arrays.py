@@ -12,6 +12,7 @@ from datamod.config.schema.base import (
     FieldName,
     Location,
 )
+from datamod.config.schema.images import ImageRange
 from datamod.config.value_types import Rule
 
 Url = Annotated[
@@ -53,3 +54,4 @@ class HuggingFaceOptions(DatasetOptions):
     drop: FieldList = None
     channels: Channels | None = None
     size: Count | None = None
+    range: ImageRange | None = None

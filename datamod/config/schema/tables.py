@@ -41,6 +41,14 @@ class TabularOptions(DatasetOptions):
     date_format: str | None = None
     missing: str | float | list[str | float] | None = None
     categorical: FieldList = None
+    header_rows: Count | None = None
+    sheet: FieldName | None = None  # of a workbook
+
+    def faults(self, key: str) -> Iterable[str]:
+        yield from super().faults(key)
+        if self.header is False and self.header_rows:
+            clash = f"{key}.header=false, but {key}.header_rows={self.header_rows}"
+            yield conflict(clash, f"Remove {key}.header_rows")
 
 
 @dataclass
@@ -76,7 +84,7 @@ class SeriesOptions(TabularOptions):
     """Sliding windows over a table of one or many series."""
 
     label: FieldList = None  # type: ignore[assignment]
-    time: FieldName | None = None  # or none, if the rows are evenly spaced and in order
+    time: FieldList = None  # a column, a day and a clock, or none for even rows in order
     by: FieldList = None  # what tells the series apart
     window: Count | None = None  # the steps in `past`
     horizon: Count = 1  # the steps in `label`
@@ -94,10 +102,14 @@ class SeriesOptions(TabularOptions):
         for name, meaning in needs.items():
             if getattr(self, name) in (None, [], ()):
                 yield f"{key}=series needs {key}.{name}.\nSet it to {meaning}."
+        if isinstance(self.time, list | tuple) and len(self.time) > 2:
+            yield f"{key}.time lists {len(self.time)} columns.\nGive one, or a day and a clock."
         if self.cache:
             yield f"{key}.cache=true has no effect, as no window is stored.\nRemove it."
 
     def time_column(self) -> FieldName | None:
+        if isinstance(self.time, list | tuple):
+            return self.time[0] if len(self.time) == 1 else "+".join(map(str, self.time))
         return "none" if self.time is None else self.time  # unset, it is a fault of its own
 
 

@@ -139,6 +139,12 @@ def _torch_file(path: Path) -> Openers:
     try:
         content = torch.load(path, "cpu", weights_only=True, mmap=file is not None)
     except pickle.UnpicklingError as error:
+        if "zipfile format" in str(error) and _has_old_format(path):
+            raise ConfigError(
+                f"Cannot read {path}: it has the format from before torch 1.6, which torch "
+                f"{torch.__version__} reads only in a way that could run code.\nIf you trust the "
+                "file, convert it: torch.save(torch.load(old, weights_only=False), new)."
+            ) from None
         if not (culprit := re.search(r"GLOBAL (\S+)", str(error))):
             raise ValueError("it is not a file that torch.save wrote with its defaults.") from None
         raise ConfigError(
@@ -157,6 +163,11 @@ def _torch_file(path: Path) -> Openers:
             )
         found[key] = partial(_as_array, value, f"{key or 'The content'} of {path}", file)
     return found
+
+
+def _has_old_format(path: Path) -> bool:
+    with path.open("rb") as file:
+        return torch.serialization.MAGIC_NUMBER.to_bytes(10, "little") in file.read(32)
 
 
 def _can_be_mapped(path: Path) -> bool:

@@ -22,8 +22,11 @@ NamedArrays = dict[str, Any]  # ndarrays, or tensors of a dtype that NumPy lacks
 
 def read_parts(
     option: "ArraysOptions", context: ReadContext, notes: list[str]
-) -> dict[str, NamedArrays]:
-    """Each part's fields, in the order of PARTS. Without parts, the one key is empty."""
+) -> tuple[dict[str, NamedArrays], list[str]]:
+    """Each part's fields in the order of PARTS, and the names of the arrays that are not read.
+
+    Without parts, the one key is empty.
+    """
     openers = _openers(option)
     fields = {name: _split_name(name)[1] for name in openers}
     choices = Names(dict.fromkeys([*openers, *fields.values()]), "in the dataset")
@@ -43,7 +46,7 @@ def read_parts(
                 f"{name} is an array of records, {array.dtype}.\nSave each field by itself: "
                 "numpy.savez(path, **{name: array[name] for name in array.dtype.names})."
             )
-    return _by_part(arrays)
+    return _by_part(arrays), [name for name in openers if name not in arrays]
 
 
 def array_files(path: Any) -> list[Path]:

@@ -18,6 +18,7 @@ from datamod.datasets.column_names import (
     rows_by_part,
     rows_of_parts,
 )
+from datamod.datasets.column_use import ColumnUse
 from datamod.datasets.file_labels import Labels
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext, input_and_label
 from datamod.errors import ConfigError
@@ -40,12 +41,13 @@ class ArraysReader(DatasetReader):
 
     def __init__(self, option: "ArraysOptions", context: ReadContext) -> None:
         self.notes: list[str] = []
-        self._parts = read_parts(option, context, self.notes)
+        self._parts, unread = read_parts(option, context, self.notes)
         self.files = array_files(option.path)
         self._sizes = [row_count(fields) for fields in self._parts.values()]
         self.size, self.column_names = sum(self._sizes), list(next(iter(self._parts.values())))
         self.parts = rows_by_part(list(self._parts), self._sizes)
         self.label = None
+        names = [*self.column_names, *unread]
         unnamed = ("arr_1", "1") if len(self.column_names) == 2 else ()
         label = choose_label(self._names, option.label, context, option.input, unnamed)
         if not context.predicts:
@@ -60,6 +62,7 @@ class ArraysReader(DatasetReader):
             if name != self.label or self.labels is None:
                 self._require_in_all_parts(name)
         self.input = self._choose_input(option, context)
+        self._column_use = ColumnUse.of(names, [self.input], [self.label])
         if context.fitted is not None:
             self._match(context.fitted, context.resizes)
         elif self.label is None and option.label is None and len(self.column_names) > 1:
@@ -79,6 +82,9 @@ class ArraysReader(DatasetReader):
         column = np.full((self.size, *values.shape[1:]), None if is_text else np.nan)
         column[self._has(name)] = values
         return column
+
+    def column_use(self, fitted: Fitted) -> ColumnUse:
+        return self._column_use
 
     def fit(self, rows: Indices) -> Fitted:
         return {"input": self.input, "label": self.label, **self._form()}

@@ -1,6 +1,6 @@
 """dataset=series: a row is a window of one series, and its label is what comes next."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,10 +8,13 @@ import pyarrow as pa
 from numpy.lib.stride_tricks import sliding_window_view
 
 from datamod.datasets.column_names import listed
+from datamod.datasets.column_use import ColumnUse
 from datamod.datasets.file_labels import Labels
+from datamod.datasets.identity import whole_checksums
 from datamod.datasets.images.listing import some
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext
-from datamod.datasets.series.steps import order_steps, time_column
+from datamod.datasets.series.steps import order_steps
+from datamod.datasets.series.times import time_columns
 from datamod.datasets.tables import Sheet, features, read_sheet, table_files
 from datamod.datasets.tables.features import Parsed
 from datamod.datasets.tables.infer.columns import kind_of
@@ -41,8 +44,7 @@ class SeriesReader(DatasetReader):
         self._sheet = sheet = read_sheet(files, option, context)
         self.files, self.column_names = list(sort_into_parts(files, [])), sheet.names
         self.notes: list[str] = sheet.notes
-        self.corrected = sheet.corrected
-        self._time = time_column(sheet, option.time)
+        self._time, self._time_name = time_columns(sheet, option.time), option.time_column()
         self._by = [sheet.find("dataset.by", name) for name in listed(option.by)]
         self._window = (fitted or vars(option))["window"]
         self._horizon = (fitted or vars(option))["horizon"]
@@ -55,6 +57,7 @@ class SeriesReader(DatasetReader):
         self._targets_by_step = (targets if targets.shape[1] > 1 else targets[:, 0])[
             self._steps.rows
         ]
+        self.corrected = sheet.corrected
         self._cut(context)
         if parts := sheet.origins().parts():
             self.parts = {p: np.flatnonzero(np.isin(self._rows, r)) for p, r in parts.items()}
@@ -74,7 +77,7 @@ class SeriesReader(DatasetReader):
         if option.columns is not None:
             others = [sheet.find("dataset.columns", name) for name in listed(option.columns)]
         else:
-            taken = {self._time, *self._by, *self._targets, *map(sheet.get, context.reserved)}
+            taken = {*self._time, *self._by, *self._targets, *map(sheet.get, context.reserved)}
             taken.add(sheet.part_column)
             free = [
                 n for n in sheet.names if n not in taken | dropped and not n.startswith(UNNAMED)
@@ -127,22 +130,33 @@ class SeriesReader(DatasetReader):
 
     def column(self, key: str, name: str) -> np.ndarray:
         """At each window's first target."""
-        if time_column(self._sheet, name, key) == self._time:
+        if name == self._time_name or [self._sheet.get(name)] == self._time:
             return self.timeline.starts
         return self._sheet.column(key, name)[self._rows]
 
-    def fit(self, train: Indices) -> Fitted:
+    def fingerprint(self) -> Iterator[bytes]:
+        return whole_checksums(self.files, caches=False)
+
+    def column_use(self, fitted: Fitted) -> ColumnUse:
+        inputs = [column.name for column in self._columns]
+        return ColumnUse.of(self.column_names, inputs, self._targets)
+
+    def training_columns(self, train: Indices) -> list[Parsed]:
+        """Each column of `past`, with only the steps that the training windows cover."""
         places, count = self.timeline.places[train], len(self._steps.rows) + 1
         opened = np.bincount(places - self._window, minlength=count)
         closed = np.bincount(places + self._horizon, minlength=count)
         rows = self._steps.rows[(opened - closed).cumsum()[:-1] > 0]
+        return [column._replace(stored=column.stored[rows]) for column in self._columns]
+
+    def fit(self, train: Indices) -> Fitted:
         return {
             "label": self._targets,
             "window": self._window,
             "horizon": self._horizon,
             "dates": self._steps.has_dates,
             "spacing": self._steps.spacing,
-            "columns": [features.fit(column, rows) for column in self._columns],
+            "columns": list(map(features.fit, self.training_columns(train))),
             "styles": self._sheet.styles(),
         }
 
@@ -169,16 +183,15 @@ class SeriesReader(DatasetReader):
         found = {
             name: np.array(each, object)[rows] for name, each in sheet.origins().places().items()
         }
-        if self._by:
-            texts = (sheet.text(name).take(rows).to_pylist() for name in self._by)
-            found["series"] = np.array([" ".join(each) for each in zip(*texts)], object)
-        if self._time:
-            found["after"] = np.array(sheet.text(self._time).take(rows).to_pylist(), object)
+        for place, names in (("series", self._by), ("after", self._time)):
+            if names:
+                texts = (sheet.text(name).take(rows).to_pylist() for name in names)
+                found[place] = np.array([" ".join(each) for each in zip(*texts)], object)
         return {name: each.tolist() for name, each in found.items()}
 
     def readable(self, row: int) -> dict[str, str]:
         last = self._steps.rows[self.timeline.places[row] - 1]
-        names = [*self._by, *filter(None, [self._time])]
+        names = [*self._by, *self._time]
         return {name: self._sheet.cell(name, last) for name in names}
 
     def summary(self, fitted: Fitted, parts: Parts) -> list[dict[str, Any]]:

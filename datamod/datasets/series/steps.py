@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from datamod.datasets.column_names import listed
+from datamod.datasets.series.times import filled, read_times, require_plain_numbers, time_columns
 from datamod.datasets.tables import Sheet
-from datamod.datasets.tables.infer.columns import as_numpy, kind_of, near_duplicates
-from datamod.datasets.tables.infer.numbers import mask
 from datamod.errors import ConfigError, conflict, show
 from datamod.indices import Indices
 from datamod.system.durations import duration, spelled
@@ -58,7 +57,7 @@ def order_steps(
 ) -> Steps:
     """A row that is not `usable` counts as missing."""
     series = _series(sheet, option.by)
-    times = _times(sheet, option.time, series)
+    times = read_times(sheet, option, series, fitted)
     if fitted and fitted["dates"] != (times.dtype.kind == "M"):
         raise ConfigError(
             f"dataset.time={option.time} holds {'numbers' if fitted['dates'] else 'dates'}, unlike "
@@ -77,50 +76,20 @@ def order_steps(
     places = np.arange(len(rows))
     behind = places - np.maximum.accumulate(np.where(np.r_[False, is_step], 0, places))
     holes = int((goes_on & ~is_step).sum())
+    if holes and not fitted and option.max_step is None:
+        require_plain_numbers(times, option)
     return Steps(rows, times, behind, spacing, mean, series[rows], holes)
-
-
-def _filled(sheet: Sheet, key: str, name: str, kind: Any = None) -> Any:
-    sheet.require_in_all_parts(name)
-    values = sheet.single(key, name, kind)
-    if values.null_count:
-        raise ConfigError(
-            f"{sheet.where(int(mask(values.is_null()).argmax()))} has no value in the column "
-            f"{name}, which {key} names.\nFill it in, or remove the row."
-        )
-    return values
 
 
 def _series(sheet: Sheet, by: Any) -> Indices:
     """A number for each row."""
     codes = np.zeros(len(sheet), np.int64)
     for name in (sheet.find("dataset.by", each) for each in listed(by)):
-        encoded = _filled(sheet, "dataset.by", name, "categorical").dictionary_encode()
-        sheet.notes += near_duplicates(name, encoded.dictionary.to_pylist())
+        encoded = filled(sheet, "dataset.by", name, "categorical").dictionary_encode()
+        sheet.require_one_spelling(name, encoded.dictionary.to_pylist())
         joined = codes * len(encoded.dictionary) + np.asarray(encoded.indices)
         codes = np.unique(joined, return_inverse=True)[1]
     return codes
-
-
-def time_column(sheet: Sheet, wish: Any, key: str = "dataset.time") -> str | None:
-    return None if wish == "none" and not sheet.get(wish) else sheet.find(key, wish)
-
-
-def _times(sheet: Sheet, wish: Any, series: Indices) -> np.ndarray:
-    if (name := time_column(sheet, wish)) is None:
-        rows = np.argsort(series, kind="stable")
-        counted = np.empty_like(rows)
-        counted[rows] = np.arange(len(rows)) - np.searchsorted(series[rows], series[rows])
-        return counted
-    values = _filled(sheet, "dataset.time", name)
-    if kind_of(values) not in ("numeric", "date"):
-        values = _filled(sheet, "dataset.time", name, "date")  # it names the cell that is no date
-    times = as_numpy(values)
-    if times.dtype.kind == "f" and np.isinf(times).any():
-        raise ConfigError(
-            f"{sheet.where(int(np.isinf(times).argmax()))} has an infinite time.\nRemove the row."
-        )
-    return times.astype(np.int64) if times.dtype.kind in "iu" else times
 
 
 def _spacing(
@@ -145,7 +114,7 @@ def _spacing(
 def _repeated_time(
     sheet: Sheet, option: "SeriesOptions", first: int, second: int, count: int
 ) -> ConfigError:
-    time = sheet.cell(sheet.find("dataset.time", option.time), first)
+    time = " ".join(sheet.cell(name, first) for name in time_columns(sheet, option.time))
     return ConfigError(
         f"{sheet.where(first)} and {sheet.where(second)} are in one series, and both have the time "
         f"{time} ({count:,} such rows in all).\nName the columns that tell series apart with "

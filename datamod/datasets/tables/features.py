@@ -39,7 +39,7 @@ class Parsed(NamedTuple):
         return self.stored < 0 if self.kind == "categorical" else np.isnan(self.numbers)
 
 
-def fit(column: Parsed, rows: Indices) -> ColumnFit:
+def fit(column: Parsed, rows: Indices | slice = slice(None)) -> ColumnFit:
     fitted: ColumnFit = {"name": column.name, "kind": column.kind}
     if column.kind == "categorical":
         seen = np.unique(column.stored[rows])

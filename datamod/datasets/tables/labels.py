@@ -1,5 +1,6 @@
 """A sheet's columns as labels."""
 
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import pyarrow as pa
 from datamod.datasets.column_names import choose_label, listed
 from datamod.datasets.file_labels import Labels
 from datamod.datasets.reader import ReadContext
-from datamod.datasets.tables.infer.columns import as_numpy, kind_of, near_duplicates
+from datamod.datasets.tables.infer.columns import as_numpy, kind_of
 from datamod.datasets.tables.infer.numbers import mask
 from datamod.datasets.tables.io.overrides import list_override
 from datamod.datasets.tables.io.sheet import Sheet
@@ -45,6 +46,8 @@ def read_labels(
             if several or (context.fitted is None and (separator or sheet.holds_lists(name))):
                 return from_tags(sheet, name, separator or (several and several.separator), several)
             values = _typed(sheet, name, count, known)
+            if kind_of(values) == "categorical" and not (count or sheet.is_as_written(name)):
+                _require_single_classes(sheet, name, values)
             column, absent = _as_column(sheet, name, values), mask(values.is_null())
             return Labels.of(column, count, known, absent, sheet.origins().parts())
     return None
@@ -72,24 +75,24 @@ def _typed(sheet: Sheet, name: str, count: int | None, known: list[Any] | None) 
     return values
 
 
-def _tags_note(name: str, values: pa.Array) -> list[str]:
-    words = set(values.drop_null().unique().to_pylist()[:1000])
-    for mark in "|;,":
-        for word in sorted(words):
-            if mark in word and all(part.strip() in words for part in word.split(mark)):
-                return [
-                    f"The label {word!r} is one class. If {name} lists several for a row, set "
-                    f"dataset.label_separator={_MARKS[mark]}."
-                ]
-    return []
+def _require_single_classes(sheet: Sheet, name: str, values: pa.Array) -> None:
+    """Refuses a label such as a|b beside a and b, which may be one class or two tags."""
+    distinct = values.drop_null().unique().to_pylist()
+    sheet.require_one_spelling(name, distinct)
+    words = set(distinct[:1000])
+    for mark, word in product(_MARKS, sorted(words)):
+        if mark in word and all(part.strip() in words for part in word.split(mark)):
+            raise ConfigError(
+                f"The label {word!r} may be one class or several.\nIf {name} lists several for a "
+                f"row, set dataset.label_separator={_MARKS[mark]}. If not, add: "
+                f"{sheet.as_written_override(name)}"
+            )
 
 
 def _as_column(sheet: Sheet, name: str, values: pa.Array) -> np.ndarray:
     if kind_of(values) == "boolean":
         return mask(values)
     if kind_of(values) == "categorical":
-        sheet.notes += near_duplicates(name, values.drop_null().unique().to_pylist())
-        sheet.notes += _tags_note(name, values)
         return as_numpy(values)
     column = np.array(values.fill_null(0))
     require_float32_labels(sheet, name, column)

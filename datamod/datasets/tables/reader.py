@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from datamod.datasets.cache import arrays_of
-from datamod.datasets.column_names import Names
+from datamod.datasets.column_names import Names, listed
+from datamod.datasets.column_use import ColumnUse
 from datamod.datasets.reader import FieldSpec, Fitted, ReadContext, input_and_label
 from datamod.datasets.tables import features, select
 from datamod.datasets.tables.features import Parsed
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 
 class TableReader(SheetReader):
+    _option: "TableOptions"
     settled = ("columns", "drop", *DECLARING)
 
     def __init__(self, option: "TableOptions", context: ReadContext) -> None:
@@ -67,6 +69,14 @@ class TableReader(SheetReader):
         if column.is_whole and (np.abs(values) >= 2**53).any():
             return self._sheet.column(key, name)
         return values.astype(np.int64 if column.is_whole and not column.gaps.any() else float)
+
+    def column_use(self, fitted: Fitted) -> ColumnUse:
+        inputs = [column["name"] for column in self._meta["columns"]]
+        return ColumnUse.of(self.column_names, inputs, listed(self._meta["label"]))
+
+    def training_columns(self, train: Indices) -> list[Parsed]:
+        """Each feature, with only the values that `fit` learns from."""
+        return [column._replace(stored=column.stored[train]) for column in self._columns]
 
     def fit(self, rows: Indices) -> Fitted:
         columns = [features.fit(column, rows) for column in self._columns]
@@ -128,8 +138,6 @@ def _code_counts(fitted: Fitted) -> tuple[int, ...]:
 def _cache_key(option: "TableOptions", context: ReadContext, files: list[Path]) -> dict[str, Any]:
     keys = {field.name for field in dataclasses.fields(option)} - {"path", "cache", "fitted"}
     fitted = context.fitted
-    if option.label_separator is None:  # so that entries from before this key still serve
-        keys.remove("label_separator")
     several = {"several": context.several} if context.several else {}
     return {key: repr(getattr(option, key)) for key in keys} | {
         **several,

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 VERSION = 5  # of the arrays, and of how cells are read into them
 MAX_CATEGORIES = 1_000_000
 _MAX_FAULTS = 10
+_FEW_ROWS = 10  # in so few, any column may differ in each row
+_ID_NAME = re.compile(r"(?i:\bid|_id)$|[a-z]I[dD]$")
 _MEASURE = re.compile(r"[$€£]\s?[\d.,]+\w?|[\d.,]+ [^\d\s]{1,4}")
 
 
@@ -52,8 +54,12 @@ def parse(sheet: Sheet, option: "TableOptions", context: ReadContext) -> Content
             if kind_of(values) is None:
                 unusable.append(name)
                 continue
-            if not context.fitted and option.columns is None and _is_index(name, values):
+            is_default = not context.fitted and option.columns is None
+            if is_default and _is_index(name, values):
                 notes.append(f"The column {name} numbers the rows, and is not a feature.")
+                continue
+            if is_default and kind is None and _is_id(name, values):
+                notes.append(f"The column {name} is an id, and a feature only in dataset.columns.")
                 continue
             column = _store(name, values, cells[len(columns)])
             columns.append(column)
@@ -144,6 +150,13 @@ def _is_index(name: str, values: pa.Array) -> bool:
     return is_countable and (name == f"{UNNAMED}0" or len(values.unique()) == len(values))
 
 
+def _is_id(name: str, values: pa.Array) -> bool:
+    """Named so, and different in each row. In a sorted file it would give the label away."""
+    is_whole_or_text = pa.types.is_integer(values.type) or kind_of(values) == "categorical"
+    is_named = is_whole_or_text and _ID_NAME.search(name) is not None
+    return is_named and len(values.unique()) == len(values) > _FEW_ROWS
+
+
 def _store(name: str, values: pa.Array, into: np.ndarray) -> dict[str, Any]:
     column = {"name": name, "kind": kind_of(values), "is_whole": pa.types.is_integer(values.type)}
     if column["kind"] == "date":
@@ -187,13 +200,14 @@ def _remarks(column: dict[str, Any], values: pa.Array, is_new: bool, is_alone: b
             ]
         if len(words) > 2 and all(_MEASURE.fullmatch(word) for word in words):
             return [f"The column {name} has units, as in {words[0]!r}, and is used as categories."]
-        return near_duplicates(name, words)
+        if twins := near_duplicates(words):
+            return [f"The column {name} has both {twins[0]!r} and {twins[1]!r}, which stay apart."]
     if column["kind"] == "numeric":
         low, high = (end.as_py() for end in pc.min_max(values).values())
         is_serial = 20_000 < low <= high < 80_000 or 19_000_000 < low <= high < 22_000_000
         if is_serial and re.search(r"(?i)date|datum", name):
             return [f"The column {name} may hold dates, as in {low}, but is used as numbers."]
-        is_id = high - low + 1 == count or re.search(r"(?i:\bid|_id)$|[a-z]I[dD]$", name)
-        if column["is_whole"] and is_id and count > 10 and len(values.unique()) == len(values):
+        counts_up = column["is_whole"] and high - low + 1 == count > _FEW_ROWS
+        if counts_up and len(values.unique()) == len(values):
             return [f"The column {name} looks like an id, and is used as numbers; {drop}."]
     return []

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from datamod.datasets.file_labels import Labels, Several
 from datamod.datasets.sizes import require_memory
-from datamod.datasets.tables.infer.columns import kind_of, near_duplicates
+from datamod.datasets.tables.infer.columns import kind_of
 from datamod.datasets.tables.infer.numbers import TEXT, mask
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.errors import ConfigError, suggest
@@ -109,7 +109,7 @@ def _vocabulary(sheet: Sheet, name: str, tags: pa.Array) -> list[str]:
             f"dataset.label={name} has {len(names):,} different tags, and the limits are 1 and "
             f"{MAX_TAGS:,}.\nCheck it, and dataset.label_separator."
         )
-    sheet.notes += near_duplicates(name, names)
+    sheet.require_one_spelling(name, names)
     return sorted(names, key=len) if all(each.isdecimal() for each in names) else names
 
 

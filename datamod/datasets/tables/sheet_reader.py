@@ -1,17 +1,21 @@
 """What tables and texts share: rows that come from a sheet, and that the cache can keep."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from datamod.datasets.cache import Entry
 from datamod.datasets.file_labels import Labels, Several
+from datamod.datasets.identity import whole_checksums
 from datamod.datasets.reader import DatasetReader
 from datamod.datasets.tables.io.origins import Origins, sort_into_parts
 from datamod.datasets.tables.io.sheet import Sheet
+
+if TYPE_CHECKING:
+    from datamod.config.schema.tables import TabularOptions
 
 Contents = tuple[dict[str, np.ndarray], dict[str, Any]]  # an entry's arrays and metadata
 
@@ -37,6 +41,7 @@ def sheet_contents(sheet: Sheet, label: Any, labels: Labels | None) -> Contents:
 
 class SheetReader(DatasetReader):
     size: int
+    _option: "TabularOptions"
     uses_cache = True
     label: str | None = "label"
 
@@ -65,6 +70,9 @@ class SheetReader(DatasetReader):
             self.labels = Labels(values, meta["classes"], missing, several)
         else:
             self.label = None
+
+    def fingerprint(self) -> Iterator[bytes]:
+        return whole_checksums(self.files, self._option.cache)
 
     def release(self) -> None:
         vars(self).pop("_sheet", None)

@@ -98,10 +98,9 @@ def test_any_words_pass_through_a_shell_and_hydra(words):
 @pytest.mark.parametrize(
     ("form", "keys"),
     [
-        ("3/25/{}", []),
-        ("25-Mar-{}", []),
+        ("3/25/{}", ["dataset.date_format='%m/%d/%y'"]),
         ("{}0325", ["dataset.dates=born", "dataset.date_format='%y%m%d'"]),
-        ("3/25/{}", ["dataset.drop=born"]),
+        ("3/25/{}", ["dataset.drop=born", "dataset.date_format='%m/%d/%y'"]),
     ],
 )
 def test_a_two_digit_year_in_the_future_gets_a_note(form, keys, caplog):
@@ -109,6 +108,22 @@ def test_a_two_digit_year_in_the_future_gets_a_note(form, keys, caplog):
     write_csv("t.csv", ["born", "x", "label"], rows)
     module(*keys, split={"name": "time", "by": "born"})
     assert caplog.text.count("in the column born is read as the year 2068") == 1
+
+
+@pytest.mark.parametrize("form", ["3/25/{}", "25-Mar-{}"])
+def test_a_year_whose_century_is_open_is_refused(form):
+    write_csv("t.csv", ["born", "label"], [[form.format(n), "ab"[n % 2]] for n in range(68, 90)])
+    assert "in the column born may be in 1968 or in 2068" in refusal()
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [(["cat", "dog", "Cat"], "both 'cat' and 'Cat'"), (["a", "b", "a|b"], "one class or several")],
+)
+def test_labels_that_may_be_one_class_or_two_are_refused(labels, message):
+    write_csv("t.csv", ["x", "label"], [[n / 7, labels[n % 3]] for n in range(30)])
+    assert message in (refused := refusal())
+    assert module(offered(refused, "dataset.categorical")).info.classes == sorted(labels)
 
 
 def test_other_years_get_no_note(caplog):
@@ -119,7 +134,7 @@ def test_other_years_get_no_note(caplog):
 
 
 @pytest.mark.parametrize(
-    ("first", "is_noted"),
+    ("first", "is_refused"),
     [
         (["", "Response", "Response"], True),
         (["", "Your pet", ""], True),
@@ -127,13 +142,16 @@ def test_other_years_get_no_note(caplog):
         ([7000, "fish", "Bergen"], False),
     ],
 )
-def test_a_second_header_row_gets_a_note(first, is_noted, caplog):
+def test_a_second_header_row_is_refused(first, is_refused):
     rows = [[7001 + 13 * n, ["cat", "dog"][n % 2], "uvw"[n % 3]] for n in range(20)]
     write_csv("t.csv", ["who", "label", "town"], [first, *rows])
-    module()
-    assert ("row 2 is read as data, but may be a second header" in caplog.text) == is_noted
+    if is_refused:
+        assert "row 2 may be a second header" in refusal()
+        assert module("dataset.header_rows=2").info.classes == ["cat", "dog"]
+    else:
+        assert sum(module().info.sizes.values()) == 21
 
 
 def test_a_second_header_over_numbers_is_suggested():
-    Path("t.csv").write_text("a,b,label\nAge?,Size?,Pet?\n" + "1,2,x\n3,4,y\n" * 5)
-    assert "If that row is a second header, remove it." in refusal()
+    Path("t.csv").write_text("a,b,label\nAge?,Size?,Pet?\n" + "1,2,x\n3,4,y\n" * 2)
+    assert "If that row is a second header, set dataset.header_rows=2." in refusal()

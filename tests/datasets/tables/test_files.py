@@ -14,6 +14,7 @@ from pathlib import Path
 from uuid import UUID
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
@@ -80,6 +81,7 @@ SAVED = {
     "details": "Exported,2024-01-05,\nBy,me,\n\n" + CLEAN,
     "groups": "Place,Measures,\n" + CLEAN,
     "units": f"{HEADER}\n,(kg),pieces\n{BODY}",
+    "units that are dashes": f"{HEADER}\n,-,\n{BODY}",
     "empty rows": "\n" + CLEAN.replace("\nLyon", "\n\n  \n,,\nLyon") + ",,\n",
     "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
     "trailing separators": f"{HEADER}\n" + BODY.replace("\n", ",\n"),
@@ -300,13 +302,18 @@ def test_unclear_cells(texts, message):
         ('text\ty\n"so\t2\nit is"\t3\n', "t.tsv", r"line 2 has a quote.*\n.*quoted=true"),
         (BODY, "t.csv", "dataset.header=false"),
         (CLEAN.replace("Lyon", "Subtotal,23.75,1207\nLyon"), "t.csv", "row 4.*Subtotal"),
+        (CLEAN.replace("Lyon", "Oslo Total,22.25,7\nLyon"), "t.csv", "row 4 is a Oslo Total"),
         ("a;b\n1.234;x\n", "t.csv", "dataset.decimal"),
         ("a,b\nМосква,1\n".encode("cp1251"), "t.csv", r"line 2.*\n.*dataset.encoding"),
         ("a\n🙂\n🙂".encode()[:-1], "t.csv", r"line 3.*f0 9f 99.\n.*iconv -c"),
         ("", "t.csv", "no rows"),
         (HEADER, "t.csv", "no rows"),
         (b"\x89PNG\r\n\x1a\n\0\0\0", "t.csv", "not utf-8 text"),
-        (zipped(**{"[Content_Types].xml": "", "xl/a": ""}), "t.csv", "Export the sheet as CSV"),
+        (
+            zipped(**{"[Content_Types].xml": "", "xl/a": ""}),
+            "t.csv",
+            "cannot be read as a workbook",
+        ),
         (zipped(a="", b=""), "t.zip", "holds 2 files"),
         (gzip.compress(CLEAN.encode())[:-12], "t.csv.gz", "cannot be read"),
         (b"PAR1\x15 cut", "t.parquet", "not a whole Parquet"),
@@ -394,7 +401,28 @@ def test_keys_settle_the_layout():
     assert read('a,b\n"x,1\n', quoted=False) == {"a": ['"x'], "b": [1]}
 
 
+@pytest.mark.parametrize("name", ["t.csv", "t.xlsx"])
+@pytest.mark.parametrize(
+    ("tickers", "names"),
+    [("A", ["Close", "Open"]), ("AB", ["Close A", "Close B", "Open A", "Open B"])],
+)
+def test_a_header_with_levels_from_pandas(name, tickers, names):
+    columns = pd.MultiIndex.from_product([["Close", "Open"], list(tickers)], names=["Price", "Of"])
+    days = pd.date_range("2024-01-13", periods=3, name="Date")
+    frame = pd.DataFrame(np.arange(3 * len(names)).reshape(3, -1), days, columns)
+    frame.to_csv(name) if name == "t.csv" else frame.to_excel(name)
+    found = read(Path(name).read_bytes(), name)
+    assert found == {"Date": list(days), **dict(zip(names, frame.to_numpy().T.tolist()))}
+
+
+def test_the_rows_of_a_header_can_be_counted():
+    assert read(f"{HEADER}\nWhere?,How heavy?,How many?\nq1,q2,q3\n{BODY}", header_rows=3) == VALUES
+    found = read(f"city,Box,\n,mass,count\n{BODY}", header_rows=2)
+    assert found == dict(zip(["city", "Box mass", "Box count"], VALUES.values()))
+
+
 def test_rows_are_not_taken_for_layout():
+    assert len(read("a,b,c\nSoap,1,2\nPaste Total,3,4\nGel,5,6\n")["a"]) == 3
     assert read('text\ty\n"Hi" he said\t1\n"so\t2\nit is"\t3\n', "t.tsv")["y"] == [1, 2, 3]
     assert read("text\na; b\nc; d\ne\n") == {"text": ["a; b", "c; d", "e"]}
     assert read("word,y\nred,1\nblue,0\nsum,1\n")["word"] == ["red", "blue", "sum"]

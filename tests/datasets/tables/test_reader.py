@@ -91,6 +91,15 @@ def test_choosing_columns():
     assert names(source_of(",x,y\n0,5,a\n1,6,b\n2,5,a\n")) == ["x"]
 
 
+def test_an_id_is_no_feature_unless_it_is_asked_for():
+    rows = "row_id,shop_id,y\n" + "".join(f"{3 * n},{n % 4},{n // 10}\n" for n in range(20))
+    assert source_of(rows).column_use({}) == (["shop_id"], ["y"], ["row_id"])
+    assert names(source_of(rows, columns="row_id")) == ["row_id"]
+    source_of(rows, cache=True)
+    cached = TableReader(TableOptions(path="t.csv", cache=True), ReadContext())
+    assert cached.column_use({}) == (["shop_id"], ["y"], ["row_id"])
+
+
 def test_declared_kinds():
     source = source_of(
         "a,b,c,d,y\n007,1,20240131,3,u\n010,0,20240201,4,v\n011,1,20240202,3,u\n",

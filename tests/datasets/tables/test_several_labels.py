@@ -84,14 +84,14 @@ def test_a_gap_drops_its_row_but_an_empty_cell_of_tags_has_no_class():
     assert data.indices("train").tolist() == [0, 2] and data.info.targets == ["b", "a"]
 
 
-def test_faults_and_doubts_name_the_way_out(caplog):
+def test_faults_and_doubts_name_the_way_out():
     with pytest.raises(ConfigError, match="row 2: the label b is 'cat'"):
         DataModule(write("a,b", ["1,cat", "0,dog"]) | {"label": ["a", "b"]}).setup()
     Path("hot.jsonl").write_text('{"x": 1, "label": [0, 1, 0]}\n' * 5)
     with pytest.raises(ConfigError, match="a column each"):
         DataModule({"name": "table", "path": "hot.jsonl"}).setup()
-    DataModule(write("label", ["a", "b", "a|b"] * 9)).setup()
-    assert "dataset.label_separator=pipe" in caplog.text
+    with pytest.raises(ConfigError, match="label_separator=pipe"):
+        DataModule(write("label", ["a", "b", "a|b"] * 9)).setup()
 
 
 def test_multilabel_scores_are_scikit_learns():

@@ -117,11 +117,10 @@ def has_long_numbers(values: pa.Array) -> bool:
     return any(abs(end.as_py() or 0) >= 2**53 for end in pc.min_max(values).values())
 
 
-def near_duplicates(name: str, words: list[str]) -> list[str]:
-    """A note on categories that are probably one, typed in two ways."""
+def near_duplicates(words: list[str]) -> tuple[str, str] | None:
+    """Two categories that are probably one, typed in two ways."""
     seen: dict[str, str] = {}
     for word in words[:10_000]:
-        bare = loosely(word)
-        if seen.setdefault(bare, word) != word:
-            return [f"The column {name} has both {seen[bare]!r} and {word!r}, which stay apart."]
-    return []
+        if (first := seen.setdefault(loosely(word), word)) != word:
+            return first, word
+    return None

@@ -1,7 +1,8 @@
 """Reading a column's distinct texts as dates. Times with an offset become UTC."""
 
 import re
-from datetime import UTC, datetime
+from contextlib import suppress
+from datetime import UTC, date, datetime
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +24,8 @@ _DATE = (
 )
 # Versions such as 1.2.10, and telephone numbers.
 _NO_DATE = r"\d+\.\d+\.\d|(\d\.\d+|\d+\.\d)\.\d\d|\d+ \d+ \d+|(.*\D)?\d{3}(\D\d+)*"
+_MONTH_FORMATS = ("%b %Y", "%B %Y", "%Y %b", "%Y %B", "%Y %m", "%m %Y", "%Ym%m", "%Y m%m")
+_QUARTER = re.compile(r"(\d{4}) ?q([1-4])|q([1-4]) ?(\d{4})")
 _ORDERS = {"dmy": "%d/%m/%Y", "mdy": "%m/%d/%Y", "ymd": "%Y/%m/%d"}
 
 
@@ -31,19 +34,21 @@ def dates(
 ) -> pa.Array | None:
     """None for a column of something else. `form` is dataset.date_format."""
     present = mask(texts.is_valid())
-    if form and any(_parse(text, form) for text in texts.drop_null()[:5].to_pylist()):
-        found = pa.array([_parse(text, form) for text in texts.to_pylist()], STAMP)
+    if form and any(parse_date(text, form) for text in texts.drop_null()[:5].to_pylist()):
+        found = pa.array([parse_date(text, form) for text in texts.to_pylist()], STAMP)
         if found.null_count == texts.null_count:
             return found
         fits = mask(found.is_valid())
         if declared or is_mostly(fits, present, counts):
             raise Unclear((present & ~fits).argmax(), f"does not fit dataset.date_format={form}")
     texts = pc.replace_substring_regex(pc.utf8_lower(texts), r"^(\d{4}-(0[1-9]|1[0-2]))$", r"\1-01")
+    if declared and (others := present & ~matches(texts, _DATE)).any():
+        starts = pa.array(map(_start_of_period, texts.filter(others).to_pylist()), TEXT)
+        texts = pc.replace_with_mask(texts, pa.array(others), starts)
     alike = matches(texts, _DATE) & (matches(texts, ".*:.*") | ~matches(texts, _NO_DATE))
     if not (declared or is_mostly(alike, present, counts)):
         return None
-    pieces = pc.extract_regex(texts, _DATE)
-    fields = dict(zip((field.name for field in pieces.type), pieces.flatten()))
+    fields = _fields(texts)
     readings = {order: _days(fields, order) for order in _orders(form)}
     valid = {order: alike & ~np.isnat(days) for order, days in readings.items()}
     best = max(valid, key=lambda order: counts[valid[order]].sum())
@@ -71,6 +76,16 @@ def dates(
     return pa.array(readings[best] + time, STAMP, mask=~present)
 
 
+def clock_times(texts: pa.Array) -> np.ndarray:
+    """The time since midnight of 13:30, 1:30 PM, 13.30.00 or the whole hour 13; else NaT."""
+    texts = pc.replace_substring_regex(pc.utf8_lower(texts), r"^(\d\d?)( ?[ap]m)?$", r"\1:00\2")
+    texts = pc.replace_substring_regex(texts, r"^(\d\d?)\.(\d\d)\.(\d\d)$", r"\1:\2:\3")
+    texts = pc.replace_substring_regex(texts, r"^(\d)", r"1970-01-01 \1")
+    time, is_time = _time(_fields(texts))
+    is_time &= matches(texts, _DATE) & matches(texts, "1970-01-01 .*")
+    return np.where(is_time, time, np.timedelta64("NaT", "us"))
+
+
 def first_in_a_wrong_century(found: pa.Array, texts: pa.Array) -> int | None:
     """The first row whose year has two digits and lies in the future, as 64 for 1964 does."""
     now = pa.scalar(datetime.now(UTC).replace(tzinfo=None), STAMP)
@@ -83,7 +98,25 @@ def first_in_a_wrong_century(found: pa.Array, texts: pa.Array) -> int | None:
     return None
 
 
-def _parse(text: str | None, form: str) -> datetime | None:
+def _start_of_period(text: str) -> str:
+    """The first day of a month, an ISO week or a quarter. Other text stays as it is."""
+    words = re.sub(r"[-/., ]+", " ", text)
+    if quarter := _QUARTER.fullmatch(words):
+        return f"{quarter[1] or quarter[4]}-{3 * int(quarter[2] or quarter[3]) - 2:02}-01"
+    if week := re.fullmatch(r"(\d{4}) ?w(\d\d?)", words):
+        with suppress(ValueError):
+            return date.fromisocalendar(int(week[1]), int(week[2]), 1).isoformat()
+    if len(words) < 16 and re.search(r"\d{4}", words):
+        for form in _MONTH_FORMATS:
+            if month := parse_date(words, form):
+                return month.date().isoformat()
+    return text
+
+
+def parse_date(text: str | None, form: str) -> datetime | None:
+    """The date in a strptime format, or None. A week without a day begins on its first."""
+    if re.search("%[VWU]", form) and not re.search("%[aAuwdj]", form):
+        text, form = f"{text} {0 if '%U' in form else 1}", f"{form} %w"
     try:
         found = datetime.strptime(text or "", form)
     except (ValueError, re.error):
@@ -95,6 +128,11 @@ def _orders(form: str | None) -> list[str]:
     """A format also settles the order for columns that it does not fit letter by letter."""
     order = "".join(re.findall("%([dmyY])", form or "")).lower()
     return [order] if order in _ORDERS else list(_ORDERS)
+
+
+def _fields(texts: pa.Array) -> dict[str, pa.Array]:
+    pieces = pc.extract_regex(texts, _DATE)
+    return dict(zip((field.name for field in pieces.type), pieces.flatten()))
 
 
 def _digits(texts: pa.Array) -> np.ndarray:

@@ -25,7 +25,7 @@ _ANY_RATIO = 256 << 20
 _USUAL_RATIO = 20  # a file that unpacks to more is measured before any more of it is kept
 _BLOCK = 1 << 22
 FEWER_ROWS = "Save fewer rows or columns; a table is read into memory."
-_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
+UNREADABLE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 # Bytes that Windows-1252 lacks, a word in another script, or a letter in UTF-8.
 _NOT_WESTERN = re.compile(rb"[\x00\x81\x8d\x8f\x90\x9d]|[\x80-\xff]{3}|[\xc2\xc3][\x80-\xbf]")
 
@@ -42,7 +42,7 @@ def read_bytes(path: Path) -> tuple[bytes, str]:
             blocks.append(block)
             count += len(block)
         if count > usual:
-            _check_unpacked_size(path)
+            _measure(path)
             blocks.extend(iter(lambda: file.read(_BLOCK), b""))
         return b"".join(blocks), suffix(name)
 
@@ -53,7 +53,7 @@ def opened(path: Path) -> Iterator[tuple[Any, str, Any]]:
     try:
         with path.open("rb") as raw, _unpacked(raw, path) as (file, name):
             yield file, name, raw
-    except (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as why:
+    except UNREADABLE as why:
         raise ConfigError(
             f"{path} cannot be read: {why}.\nCheck that it is complete and that you may read it."
         ) from None
@@ -64,12 +64,15 @@ def _unpacked(file: Any, path: Path) -> Iterator[tuple[Any, str]]:
     """A stream of the content, and the name that tells its format."""
     with ExitStack() as stack:
         start, name = file.peek(10)[:10], path.name
-        if suffix(path) in _WORKBOOKS or start.startswith(b"\xd0\xcf\x11\xe0"):
-            raise _workbook(path)
+        if suffix(path) in (".xlsb", ".numbers"):
+            raise ConfigError(f"{path} is a workbook that cannot be read.\nSave it as .xlsx.")
         if start.startswith(b"PK\x03\x04"):
             archive = stack.enter_context(zipfile.ZipFile(file))
-            name = _only_member(archive, path)
-            file = archive.open(name)
+            if {"[Content_Types].xml", "content.xml"}.intersection(archive.namelist()):
+                file.seek(0)  # a workbook, which is read as it is
+            else:
+                name = _only_member(archive, path)
+                file = archive.open(name)
         elif start.startswith(b"\x1f\x8b"):
             file = gzip.GzipFile(fileobj=file)
         elif start.startswith(b"BZh") and start[4:] == b"1AY&SY":
@@ -81,14 +84,8 @@ def _unpacked(file: Any, path: Path) -> Iterator[tuple[Any, str]]:
         yield stack.enter_context(file), name
 
 
-def _workbook(path: Path) -> ConfigError:
-    return ConfigError(f"{path} is a spreadsheet workbook.\nExport the sheet as CSV.")
-
-
 def _only_member(archive: zipfile.ZipFile, path: Path) -> str:
     names = [n for n in archive.namelist() if not n.endswith("/") and not is_hidden(Path(n))]
-    if "[Content_Types].xml" in names or "content.xml" in names:
-        raise _workbook(path)
     if len(names) != 1:
         raise ConfigError(
             f"{path} holds {len(names)} files, not one: {', '.join(names[:5])}.\n"
@@ -97,18 +94,22 @@ def _only_member(archive: zipfile.ZipFile, path: Path) -> str:
     return names[0]
 
 
-def _check_unpacked_size(path: Path) -> None:
+def _measure(path: Path) -> None:
     size = 0
     with path.open("rb") as raw, _unpacked(raw, path) as (file, _):
         while block := file.read(_BLOCK):
             size += len(block)
-            limit = min(MAX_UNPACKED, max(_ANY_RATIO, MAX_RATIO * raw.tell()))
-            if size > limit:
-                raise ConfigError(
-                    f"{path} unpacks to more than {limit >> 20:,} MiB, the limit for its first "
-                    f"{raw.tell():,} packed bytes.\nIf that is right, unpack it first."
-                )
+            check_unpacked_size(size, raw.tell(), path)
     require_memory(size, path, FEWER_ROWS)
+
+
+def check_unpacked_size(size: int, packed: int, path: Path) -> None:
+    limit = min(MAX_UNPACKED, max(_ANY_RATIO, MAX_RATIO * packed))
+    if size > limit:
+        raise ConfigError(
+            f"{path} unpacks to more than {limit >> 20:,} MiB, the limit for its first "
+            f"{packed:,} packed bytes.\nIf that is right, save it as a file that is not packed."
+        )
 
 
 def as_utf8(data: bytes, path: Path, encoding: str | None, notes: list[str]) -> bytes:

@@ -7,14 +7,19 @@ from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
+from datamod.datasets.remote.lakes import live_files
 from datamod.datasets.stored_paths import stored_path
-from datamod.datasets.tables.io.lakes.live_files import is_private, live_files
 from datamod.errors import ConfigError
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 BINARY_SUFFIXES = (".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
-SUFFIXES = (".csv", ".tsv", ".tab", *JSON_SUFFIXES, *BINARY_SUFFIXES)
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
+SUFFIXES = (".csv", ".tsv", ".tab", *JSON_SUFFIXES, *BINARY_SUFFIXES, *WORKBOOK_SUFFIXES)
 _PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip")
+_JOB_NAME = re.compile(
+    r"_(SUCCESS|(common_)?metadata|(started|committed)_\w+|(task_)?tmp\..*|temporary.*|SCRATCH.*"
+    r"|impala_insert_staging)"
+)
 
 
 def suffix(path: Any) -> str:
@@ -25,6 +30,10 @@ def suffix(path: Any) -> str:
 
 def is_table(path: Any) -> bool:
     return suffix(path) in SUFFIXES
+
+
+def is_workbook(path: Any) -> bool:
+    return suffix(path) in WORKBOOK_SUFFIXES
 
 
 def table_files(path: Any) -> list[Path]:
@@ -54,11 +63,17 @@ def left_out_tables(path: Any) -> list[Path]:
 
 
 def left_out_notes(path: Any) -> list[str]:
-    if not (left_out := left_out_tables(path)):
-        return []
+    left_out = left_out_tables(path)
+    kinds = {
+        "files that are private (marked by a leading _), unfinished or deleted": [
+            file for file in left_out if not is_workbook(file)
+        ],
+        "workbooks that lie beside other tables": list(filter(is_workbook, left_out)),
+    }
     return [
-        "Left out files that are private (marked by a leading _), unfinished or deleted: "
-        f"{len(left_out):,}, such as {left_out[0]}."
+        f"Left out {what}: {len(files):,}, such as {files[0]}."
+        for what, files in kinds.items()
+        if files
     ]
 
 
@@ -94,13 +109,24 @@ def _search(given: Path) -> tuple[list[Path], list[Path]]:
         return any(is_private(folder, file) and folder not in named for folder in folders)
 
     found = [file for file in matches if not in_private_folder(file)]
-    if given.is_dir():  # beside other tables, a .json file describes them
+    if given.is_dir():  # beside other tables, a workbook or a .json file describes them
+        found = [file for file in found if not is_workbook(file)] or found
         found = [file for file in found if suffix(file) != ".json"] or found
     found = live_files([file for file in found if not is_private(file.name, file)] or found, root)
     left_out = set(matches).difference(found)
     if given.is_dir() and any(suffix(file) != ".json" for file in found):
         left_out = {file for file in left_out if suffix(file) != ".json"}
     return sorted(found, key=natural), sorted(left_out, key=natural)
+
+
+def is_private(name: str, file: Path) -> bool:
+    """Whether `name`, the file's own or one of its folders', marks it as no part of the table.
+
+    For Parquet any leading _ does, as in pyarrow. Other files are often named after ids.
+    """
+    if _JOB_NAME.fullmatch(name):
+        return True
+    return file.suffix == ".parquet" and name.startswith("_") and "=" not in name
 
 
 def is_hidden(path: Path) -> bool:

@@ -15,6 +15,7 @@ UNNAMED = "unnamed_"
 
 def with_own_names(page: Page) -> Page:
     columns: dict[str, pa.ChunkedArray] = {}
+    written = set(page.names)
     for place, (name, column) in enumerate(zip(page.names, page.columns)):
         name = " ".join(unicodedata.normalize("NFC", name).replace("\ufeff", "").split())
         if re.fullmatch(r"|Unnamed: \d+|__index_level_\d+__", name):
@@ -26,7 +27,7 @@ def with_own_names(page: Page) -> Page:
                 page.notes.append(f"{page.path.name}: left out a copy of the column {name}.")
                 continue
             first, name = name, f"{name}_{place}"
-            while name in columns or name in page.names:
+            while name in columns or name in written:
                 name += "_"
             page.notes.append(f"{page.path.name}: a further column {first} is called {name}.")
         columns[name] = column

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from datamod.datasets.column_names import parts_are_corrected
 from datamod.datasets.reader import ReadContext
-from datamod.datasets.tables.io import binary, content, files
+from datamod.datasets.tables.io import binary, content, files, workbooks
 from datamod.datasets.tables.io.csv.read import read_delimited
 from datamod.datasets.tables.io.json_records import read_json
 from datamod.datasets.tables.io.lakes.partitions import add_partition_columns
@@ -62,6 +62,8 @@ def read_page(path: Path, option: "TabularOptions", keeps_json: bool = False) ->
     data, suffix = content.read_bytes(path)
     if data.startswith(binary.STARTS) or suffix in files.BINARY_SUFFIXES:
         return binary.read_binary(data, path)
+    if data.startswith(workbooks.STARTS):
+        return workbooks.read_workbook(data, path, option)
     notes: list[str] = []
     data = content.as_utf8(data, path, option.encoding, notes)
     if suffix in files.JSON_SUFFIXES or re.match(rb'\s*(\[\s*)?\{\s*"', data):

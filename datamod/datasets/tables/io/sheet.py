@@ -14,7 +14,14 @@ import pyarrow.compute as pc
 from datamod.datasets.column_names import Names, is_part_column, listed, names_parts, parts_of_rows
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.tables.infer.arrow_types import BYTES, plain
-from datamod.datasets.tables.infer.columns import Kind, Spelling, as_numpy, kind_of, typed
+from datamod.datasets.tables.infer.columns import (
+    Kind,
+    Spelling,
+    as_numpy,
+    kind_of,
+    near_duplicates,
+    typed,
+)
 from datamod.datasets.tables.infer.dates import STAMP, first_in_a_wrong_century
 from datamod.datasets.tables.infer.numbers import (
     MISSING,
@@ -62,6 +69,7 @@ class Sheet(Names):
             frozenset().union(*(page.decimals for page in pages)),
             option.date_format,
         )
+        self._is_fitted = context.fitted is not None
         trained = (context.fitted or {}).get("styles", {})
         self._styles = {self.get(name) or name: Style(**each) for name, each in trained.items()}
         self.declared: dict[str, Kind] = {}
@@ -203,7 +211,7 @@ class Sheet(Names):
         except Unclear as error:
             raise self._unclear(name, kind, error) from None
         if values.type == STAMP and raw.type != STAMP:
-            self._note_wrong_century(name, values, raw.cast(TEXT))
+            self._check_century(name, values, raw.cast(TEXT))
         return values
 
     def _unclear(self, name: str, kind: Kind | None, error: Unclear) -> ConfigError:
@@ -214,7 +222,7 @@ class Sheet(Names):
             return self.stray_words([stray])
         way_out = "Mend the cell, or list it in dataset.missing if it stands for no value."
         if kind is None:
-            override = list_override("dataset.categorical", [*self._categorical(), name])
+            override = self.as_written_override(name)
             way_out += f" To read the column as categories, add: {override}"
         return ConfigError(f"{fault}\n{error.way_out or way_out}")
 
@@ -236,16 +244,36 @@ class Sheet(Names):
     def _categorical(self) -> list[str]:
         return [name for name, kind in self.declared.items() if kind == "categorical"]
 
-    def _note_wrong_century(self, name: str, values: pa.Array, texts: pa.Array) -> None:
+    def _check_century(self, name: str, values: pa.Array, texts: pa.Array) -> None:
         if (row := first_in_a_wrong_century(values, texts)) is None:
             return
-        note = (
-            f"{self.where(row)}: {self.cell(name, row)!r} in the column {name} is read as the "
-            f"year {values[row].as_py().year}, which is in the future. Years from 00 to 68 are "
-            "taken for 2000 to 2068; write four digits if that is wrong."
-        )
-        if note not in self.notes:
+        year = values[row].as_py().year
+        cell = f"{self.where(row)}: {self.cell(name, row)!r} in the column {name}"
+        if not self._is_fitted and "%y" not in (self._spelling.date_format or ""):
+            raise ConfigError(
+                f"{cell} may be in {year - 100} or in {year}.\nWrite years with four digits, or "
+                "set a dataset.date_format with %y, which reads 00 to 68 as 2000 to 2068."
+            )
+        if (
+            note := f"{cell} is read as the year {year}, which is in the future."
+        ) not in self.notes:
             self.notes.append(note)
+
+    def is_as_written(self, name: str) -> bool:
+        """Whether the settings or a checkpoint say that each of its texts is a category."""
+        return self._is_fitted or self.declared.get(name) == "categorical"
+
+    def as_written_override(self, name: str) -> str:
+        return list_override("dataset.categorical", [*self._categorical(), name])
+
+    def require_one_spelling(self, name: str, words: list[str]) -> None:
+        """For labels and series, where a second spelling would make two of one."""
+        longer = [word for word in words if len(word) > 1]  # the letters a and A are two classes
+        if not self.is_as_written(name) and (twins := near_duplicates(longer)):
+            raise ConfigError(
+                f"The column {name} has both {twins[0]!r} and {twins[1]!r}.\nIf they are one, "
+                f"spell them alike. If they are two, add: {self.as_written_override(name)}"
+            )
 
     def why_unusable(self, name: str) -> str:
         """A sentence on a column that is of none of the four kinds."""

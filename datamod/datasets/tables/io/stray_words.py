@@ -30,7 +30,7 @@ def stray_words_error(
     if len(strays) > _MAX_COLUMNS:
         lines.append(f"{len(strays) - _MAX_COLUMNS:,} more columns have such cells.")
     if len(strays) > 1 and all(stray.in_first_row for stray in strays):
-        lines.append("If that row is a second header, remove it.")
+        lines.append("If that row is a second header, set dataset.header_rows=2.")
     words = list(dict.fromkeys(word for stray in strays for word in stray.words))
     ways = []
     if len(words) <= _MAX_WORDS and all(word.isprintable() for word in words):

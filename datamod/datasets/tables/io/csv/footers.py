@@ -23,19 +23,23 @@ def find_footer(table: pa.Table, rows: np.ndarray, path: Path, notes: list[str])
             f"{path.name}: left out row {rows[end]}, {word[:40]!r}, as a footer; "
             "dataset.skip_footer=0 keeps it."
         )
-    if table.num_columns > 2:
-        first = table.column(0)[:end]
-        if (found := matches(first, r"Sub-?[tT]otal:?|SUBTOTAL")).any():
-            raise ConfigError(
-                f"{path}, row {rows[found.argmax()]} is a {first[found.argmax()]}, not a sample.\n"
-                "Remove such rows, or keep every row with dataset.skip_footer=0."
-            )
-        if (found := matches(first, r"(.{1,40} )?(Total|TOTAL):?")).any():
-            notes.append(
-                f"{path.name}: {found.sum():,} rows look like totals, from row "
-                f"{rows[found.argmax()]} on, and are kept."
-            )
+    if table.num_columns > 2 and (place := _first_subtotal(table.column(0)[:end])) is not None:
+        raise ConfigError(
+            f"{path}, row {rows[place]} is a {table.column(0)[place]}, not a sample.\n"
+            "Remove such rows, or keep every row with dataset.skip_footer=0."
+        )
     return len(table) - end
+
+
+def _first_subtotal(cells: pa.ChunkedArray) -> int | None:
+    """The place of Subtotal or Total, or of North Total below North, as spreadsheets write it."""
+    for place in np.flatnonzero(
+        matches(cells, r"(.{1,40} |Sub-?|SUB)?(Total|TOTAL):?|Sub-?total:?")
+    ):
+        group = cells[place].as_py().rpartition(" ")[0]
+        if group in ("", "Grand") or (place and group == cells[place - 1].as_py()):
+            return int(place)
+    return None
 
 
 def _footer_word(table: pa.Table, rows: np.ndarray, place: int) -> str | None:

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from itertools import islice, pairwise
+from itertools import accumulate, islice, pairwise, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from datamod.errors import ConfigError
 CellRows = list[list[str]]
 DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "pipe": "|", "space": " "}
 _HEAD_ROWS = 200
+_MAX_LEVELS = 6
 _MIN_ROWS = 6  # in fewer, a category that comes only once is nothing odd
 _FIGURE = re.compile(r"[+-]?[.,]?\d[\d.,:/T Z+-]*([eE][+-]?\d+)?")  # a number or a date
 
@@ -131,6 +132,42 @@ def require_names(rows: CellRows, path: Path, number: int) -> None:
             "Set dataset.header=false if the file has no header, dataset.header=true if these are "
             "the names, or dataset.skip_rows to the number of rows above the header."
         )
+
+
+def pandas_header_rows(rows: CellRows) -> int | None:
+    """How many rows a header of several levels has. pandas ends it with the index's name alone."""
+    first = next(place for place, row in enumerate(rows) if any(row))
+    for place, row in enumerate(rows[first : first + _MAX_LEVELS], first):
+        if not any(row) or _FIGURE.fullmatch(row[0]):
+            break
+        if not any(row[1:]):
+            index = [each[0] for each in rows[place + 1 : place + 6] if any(each)]
+            is_name = len(row) > 1 and row[0].lower() not in NO_VALUE
+            if is_name and place > first + 1 and index and all(map(_FIGURE.fullmatch, index)):
+                return place + 1 - first
+            break
+    return None
+
+
+def joined_names(rows: CellRows) -> list[str]:
+    """A name for each column of a header of several rows.
+
+    The first row gives them if it tells all columns apart. Otherwise a column's cells are joined.
+    """
+    *levels, last = map(list, zip(*zip_longest(*rows, fillvalue="")))
+    index_name = last[0] if len(levels) > 1 and not any(last[1:]) else ""
+    names = [index_name or levels[0][0], *levels[0][1:]]
+    if all(names[1:]) and len(set(names)) == len(names):
+        return names
+    # A group's name stands only above the first of its columns.
+    levels = [list(accumulate(row, lambda left, cell: cell or left)) for row in levels]
+    names = [" ".join(dict.fromkeys(filter(None, cells))) for cells in zip(*levels, last)]
+    return [index_name or names[0], *names[1:]]
+
+
+def has_only_dashes(row: list[str]) -> bool:
+    """Whether it is a row of units for columns that have none."""
+    return len(row) > 1 and any(row) and not "".join(row).strip("-–—")
 
 
 def has_units(rows: CellRows) -> bool:

@@ -47,6 +47,8 @@ class _Reader:
     def __init__(self, data: bytes, path: Path, suffix: str, option: "TabularOptions") -> None:
         self.data, self.path, self.option = data, path, option
         self.notes: list[str] = []
+        self.guesses_header = option.header is None and option.header_rows is None
+        self.corrected = False
         self.empty = 0  # rows that were left out as such
         self.start = option.skip_rows or 0  # the rows above `head`, and later above the data
         head = layout.first_lines(data, self.start)
@@ -80,13 +82,16 @@ class _Reader:
             footer = find_footer(table, rows, self.path, self.notes)
         size = max(0, len(rows) - footer)
         table, rows = table[:size], rows[:size]
-        if self.option.header is not False and (word := layout.second_header_word(table)):
-            self._note(
-                f"row {rows[0]} is read as data, but may be a second header, as only it has "
-                f"{word[:40]!r}; if it is one, remove it"
+        if self.guesses_header and (word := layout.second_header_word(table)):
+            raise ConfigError(
+                f"{self.path}, row {rows[0]} may be a second header, as only it has "
+                f"{word[:40]!r}.\nSet dataset.header_rows to the number of rows in the header, "
+                "which is 1 if this row is data."
             )
         marks = layout.decimal_marks(self.head, self.delimiter)
-        return Page(self.path, names, table.columns, rows, self.notes, decimals=marks)
+        page = Page(self.path, names, table.columns, rows, self.notes, decimals=marks)
+        page.corrected = self.corrected
+        return page
 
     def _note(self, text: str) -> None:
         self.notes.append(f"{self.path.name}: {text}.")
@@ -102,7 +107,10 @@ class _Reader:
         if not any(map(any, self.head)):
             return []
         place = next(place for place, row in enumerate(self.head) if any(row))
-        if self.option.skip_rows is None and self.option.header is not False:
+        count = self.option.header_rows or 1
+        if self.guesses_header and (levels := layout.pandas_header_rows(self.head)):
+            count = levels
+        elif self.option.skip_rows is None and self.option.header is not False and count == 1:
             place = layout.find_header(self.head)
             if titles := [row for row in self.head[:place] if any(row)]:
                 self._note(
@@ -112,10 +120,14 @@ class _Reader:
         self.start, self.head = self.start + place, self.head[place:]
         if self.option.header is False:
             return [str(place) for place in range(len(self.head[0]))]
-        self.start += 1
-        if self.option.header is None:
+        self.start += count
+        if count > 1 and len(self.head) > 1:
+            return layout.joined_names(self.head[:count])
+        if self.guesses_header:
             layout.require_names(self.head, self.path, self.start)
-            if layout.has_units(self.head):
+            has_units = layout.has_units(self.head)
+            self.corrected = not has_units and any(map(layout.has_only_dashes, self.head[1:2]))
+            if has_units or self.corrected:
                 self.start += 1
                 self._note(f"left out row {self.start} as units; dataset.header=true keeps it")
         return self.head[0]
