@@ -82,7 +82,11 @@ def test_a_held_out_file_stays_held_out_whatever_its_column_says():
 
 @pytest.mark.parametrize(
     ("words", "keys"),
-    [(WORDS, {"drop": "split"}), (["train", "test"] * 6, {"label": "split"}), (["test", "control"] * 6, {})],
+    [
+        (WORDS, {"drop": "split"}),
+        (["train", "test"] * 6, {"label": "split"}),
+        (["test", "control"] * 6, {}),
+    ],
 )
 def test_a_column_with_another_use_gives_no_parts(words, keys):
     data = DataPipeline(table("t.csv", words) | keys, split={"val": 0})
