@@ -125,11 +125,11 @@ class Sheet(Names):
         return found[0] if found else None
 
     def _words(self, name: str) -> list[str]:
-        raw = self._raw(name)
+        raw = self.raw(name)
         return raw.drop_null().unique().to_pylist() if raw.type == TEXT else []
 
     def _read_parts(self, name: str) -> None:
-        encoded = self._raw(name).fill_null("").dictionary_encode()
+        encoded = self.raw(name).fill_null("").dictionary_encode()
         words, codes = encoded.dictionary.to_pylist(), np.asarray(encoded.indices)
         of_files = self.origins().parts()
         self._row_parts = parts_of_rows(name, words, codes, of_files, self.where)
@@ -165,7 +165,8 @@ class Sheet(Names):
         is_clear = sum(each.path.name == page.path.name for each in self._pages) == 1
         return f"{page.path.name if is_clear else page.path}, row {page.rows[place]}"
 
-    def _raw(self, name: str) -> pa.Array:
+    def raw(self, name: str) -> pa.Array:
+        """The column as the files have it, with no text read as a number, a date or a gap."""
         pieces = [plain(page[name]) for page in self._pieces]
         try:
             tables = [pa.table({name: piece}) for piece in pieces]
@@ -180,7 +181,7 @@ class Sheet(Names):
 
     def text(self, name: str) -> pa.Array:
         """Strings as they are written; null where the cell is empty."""
-        raw = self._raw(name)
+        raw = self.raw(name)
         if raw.type == BYTES:
             raise ConfigError(f"{self.why_unusable(name)}\nMend it, or choose another column.")
         texts = _as_text(raw, name)
@@ -205,7 +206,7 @@ class Sheet(Names):
 
     def read(self, name: str, kind: Kind | None) -> pa.Array:
         """As `values`, without keeping the result."""
-        raw = self._raw(name)
+        raw = self.raw(name)
         try:
             values = typed(raw, kind, self._spelling, self._styles.setdefault(name, Style()))
         except Unclear as error:
@@ -277,7 +278,7 @@ class Sheet(Names):
 
     def why_unusable(self, name: str) -> str:
         """A sentence on a column that is of none of the four kinds."""
-        raw = self._raw(name)
+        raw = self.raw(name)
         if raw.type != BYTES:
             return f"The column {name} holds {raw.type}, not one value for each row."
         row = next(row for row, cell in enumerate(raw) if not _is_utf8(cell.as_py() or b""))
