@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 import pytest
 
@@ -34,13 +34,15 @@ class Handler(BaseHTTPRequestHandler):
         server, url = self.server, urlsplit(self.path)
         query, name = parse_qs(url.query), unquote(url.path)
         server.requests.append((self.command, self.path, dict(self.headers)))
+        if answer := server.intercept(self):
+            return self.reply(*answer)
         path = server.root / name.lstrip("/")
         if "list-type" in query:
             return self.reply(200, listing(path, query.get("prefix", [""])[0]).encode())
         if path.is_dir() and path.parent == server.root and self.command == "HEAD":  # a bucket
             return self.reply(200, b"")
         if path.is_dir() and name.endswith("/") and "amz" not in str(self.headers).lower():
-            links = (f'<a href="{p.name}{"/" * p.is_dir()}">x</a>' for p in path.iterdir())
+            links = (f'<a href="{quote(p.name)}{"/" * p.is_dir()}">x</a>' for p in path.iterdir())
             return self.reply(200, "".join(links).encode(), {"Content-Type": "text/html"})
         if not path.is_file():
             return self.reply(404, b"")
@@ -49,6 +51,7 @@ class Handler(BaseHTTPRequestHandler):
             "Last-Modified": formatdate(status.st_mtime - LONG_AGO, usegmt=True),
             "ETag": f'"{status.st_mtime_ns}"',
         }
+        headers = headers if server.has_versions else {}
         span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if span and server.has_ranges:
             start, stop = int(span[1]), min(int(span[2] or len(content)) + 1, len(content))
@@ -86,12 +89,14 @@ def listing(bucket, prefix):
 
 
 def _iso(seconds):
-
     return f"{datetime.datetime.fromtimestamp(int(seconds), datetime.UTC):%FT%TZ}"
 
 
 class Server(ThreadingHTTPServer):
-    """`faults` are the next replies to GET: a status, "cut" or "stall"."""
+    """`faults` are the next replies to GET: a status, "cut" or "stall".
+
+    `intercept` sees each request first, and may answer it with a status, a body and headers.
+    """
 
     request_queue_size = 128
 
@@ -99,6 +104,7 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.root, self.has_ranges, self.is_over = Path(root).absolute(), True, threading.Event()
         self.faults, self.requests, self.sent = [], [], []
+        self.has_versions, self.intercept = True, lambda request: None
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
         self._older_threads = set(threading.enumerate())
 

@@ -21,8 +21,9 @@ from datamod.config.schema.base import DatasetOptions, OpenOptions
 from datamod.config.schema.loader import LoaderOptions
 from datamod.config.schema.run import RootOptions, TrainerOptions
 from datamod.config.schema.transform import TransformOptions
+from datamod.config.urls import shown
 from datamod.config.value_types import expected, fits
-from datamod.errors import ConfigError, Faults, show, suggest
+from datamod.errors import ConfigError, Faults, suggest
 
 _ELSEWHERE = {
     **dict.fromkeys(("epochs", "n_epochs", "num_epochs"), "Did you mean trainer.max_epochs?"),
@@ -155,9 +156,9 @@ def unknown_option(key: str, name: Any, options: Any) -> str:
     way_out = suggest(name, options, f"{key}=")
     for reader, suffixes in _READERS.items():
         if key == "dataset" and str(name).lower().endswith(suffixes):
-            keys = json.dumps({"name": reader, "path": str(name)}, ensure_ascii=False)
+            keys = json.dumps({"name": reader, "path": shown(str(name))}, ensure_ascii=False)
             way_out = f"For a file, use dataset={reader} with dataset.path, or in Python {keys}."
-    return f"{key}={show(name)} is not an option.\n{way_out}"
+    return f"{key}={shown(name)} is not an option.\n{way_out}"
 
 
 def _as_keys(group: str, key: str, value: Any, faults: Faults) -> dict[str, Any]:
@@ -192,7 +193,7 @@ def _as_keys(group: str, key: str, value: Any, faults: Faults) -> dict[str, Any]
         return {"val": value}
     first_keys = ", ".join(keys_of(next(iter(options.values())))[:2])
     faults.append(
-        f"{key}={show(value)} must be an option's name, or a mapping of keys such as {first_keys}."
+        f"{key}={shown(value)} must be an option's name, or a mapping of keys such as {first_keys}."
     )
     return {}
 
@@ -300,7 +301,7 @@ def fill(kind: Any, key: str, given: Mapping[str, Any], faults: Faults, name: st
             extras[field] = value
         else:
             hint = _hint(key, name, str(field), list(kinds))
-            faults.append(f"Unknown key: {prefix}{field}={show(value)}.\n{hint}")
+            faults.append(f"Unknown key: {prefix}{field}={shown(value)}.\n{hint}")
     option = kind(**values)
     if isinstance(option, OpenOptions):
         option.extras = extras
@@ -308,7 +309,7 @@ def fill(kind: Any, key: str, given: Mapping[str, Any], faults: Faults, name: st
 
 
 def wrong_value(key: str, value: Any, kind: Any) -> str:
-    return f"Wrong value: {key}={show(value)}.\nSet it to {expected(kind)}."
+    return f"Wrong value: {key}={shown(value)}.\nSet it to {expected(kind)}."
 
 
 def _hint(key: str, name: str, field: str, known: list[str]) -> str:

@@ -18,7 +18,7 @@ from datamod.config.parse import (
 )
 from datamod.config.schema.run import CosineOptions, ModelOptions, RootOptions
 from datamod.config.targets import is_spec, locate, targets_in
-from datamod.config.urls import secret_faults
+from datamod.config.urls import require_no_secrets
 from datamod.config.value_types import Callback, fits
 from datamod.errors import Faults, conflict, show, suggest
 
@@ -58,6 +58,7 @@ def check_run_config(
 
     Without `imports`, the arguments of the optimizer and the scheduler are left out.
     """
+    require_no_secrets(config)
     faults = Faults() if faults is None else faults
     fill(RootOptions, "", {k: v for k, v in config.items() if k not in registry.GROUPS}, faults)
     model = read_option("model", config.get("model"), faults)
@@ -87,14 +88,15 @@ def check_run_config(
 
 
 def _check(settings: Settings, faults: Faults) -> None:
+    if settings.reads_files and settings.dataset.name in registry.built_in_options("dataset"):
+        require_no_secrets({"dataset": vars(settings.dataset)})
+    require_no_secrets({"split": vars(settings.split)})
     faults.extend(_order_conflicts(settings))
     for key, option in _chosen(settings).items():
         if (key, option.name, settings.dataset.name) != ("split", "time", "mixture"):
             faults.extend(option.faults(key))  # that one is checked with each part's own time
         if key.endswith("sampler") and option.name == "mixture":
             faults.extend(mixtures.sampler_conflicts(settings, key, option))
-    if settings.reads_files and settings.dataset.name in registry.built_in_options("dataset"):
-        faults.extend(secret_faults("dataset", vars(settings.dataset)))
     for key, path in _imports(settings):
         with faults.collect():
             locate(key, path)

@@ -2,20 +2,37 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from datamod.errors import ConfigError
+from datamod.errors import ConfigError, show
 
 _URL = re.compile(r"[A-Za-z][\w+.:-]+://")
 _QUERY = re.compile(r"\?(?=[\w.%-]+=|\$\w)")  # any other question mark is a wildcard
 _USER = re.compile(r"(?<=://)(?:[^/@\s:]+:(?!\d+/)[^@\s]*|[^/@\s]+)@")
 _VARIABLE = re.compile(r"\$([A-Za-z_]\w*)")
-_SECRET_NAME = re.compile(r"sig|token|key|secret|pass|credential|auth|jwt", re.IGNORECASE)
-_ANY_QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*")
-# Their user names an account or a container. On the web it may be a token.
-_NAMES_A_USER = ("abfs", "az", "ftp", "hdfs", "sftp", "smb", "ssh", "webhdfs", "oci")
+_ANY_QUERY = re.compile(r"(://[^\s?]*)\?\S*")
+_PARAMETER = re.compile(r"[?&;#]([\w.%-]+)=([^&;#\s]*)")
+_SECRET_PARAMETER = re.compile(
+    r"sig|token|key|secret|pass|pwd|credential|auth|jwt|hmac|session|ticket|^(pw|pin|otp|sas|code)$",
+    re.IGNORECASE,
+)
+_SECRET_KEY = re.compile(
+    r"(^|[._])(password|passwd|secret|(api|access|secret)_?key|(access|auth|api|hf|hub)_token)$"
+    r"|(^|\.)token$",
+    re.IGNORECASE,
+)
+_SHORTEST_SECRET = 8  # as the value of such a key; `token: cls` is none
+# $NAME or Hydra's ${...}, and then perhaps the end of a quote or a list on the command line.
+_REFERENCE = re.compile(r"""\$([A-Za-z_]\w*|\{.*\})(['",\]})].*)?""")
+_TYPED_ITEM = re.compile(r"""[{,]\s*(\w+):\s*['"]?([^,{}'"]+)""")  # of a mapping in braces
+_FROM_THE_ENVIRONMENT = (
+    "Put them in environment variables. Name those in the URL of a dataset, a split or a "
+    "checkpoint, as in 'https://$USER:$PASSWORD@host/a.tar' or 'https://host/a.tar?$SIGNED', and "
+    "in Hydra's own keys as ${oc.env:NAME}. Let other code read them itself; S3 reads "
+    "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+)
 
 
 def is_url(path: object) -> bool:
@@ -58,28 +75,58 @@ def without_secrets(text: str, url: str = "") -> str:
     return _ANY_QUERY.sub(r"\1", _USER.sub("", text))
 
 
-def secret_faults(key: str, value: Any) -> Iterator[str]:
-    """For each URL in a setting that spells out a secret. The message does not."""
-    if isinstance(value, Mapping):
-        for name, item in value.items():
-            yield from secret_faults(f"{key}.{name}", item)
-    elif isinstance(value, list | tuple):
-        for item in value[:100_000]:
-            yield from secret_faults(key, item)
-    elif is_url(value) and _has_secret(value):
-        yield (
-            f"{key}={without_secrets(value)} is given with credentials, which would be saved in "
-            "the run's config and logs.\nPut them in environment variables, and name those in the "
-            "URL, as in 'https://$USER:$PASSWORD@host/a.tar' or 'https://host/a.tar?$SIGNED'. S3 "
-            "also reads AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+def shown(value: Any) -> str:
+    """As `show`, unless the value holds a secret."""
+    return "..." if any(_secret_keys("value", value)) else show(value)
+
+
+def require_no_secrets(settings: Mapping[str, Any]) -> None:
+    """Refuses a secret at any depth. It comes before other checks, as they quote the values."""
+    keys = dict.fromkeys(without_secrets(key) for key in _secret_keys("", settings))
+    if keys:
+        raise ConfigError(
+            f"{', '.join(keys)} is given with credentials, which would be saved in the run's "
+            f"config and logs.\n{_FROM_THE_ENVIRONMENT}"
         )
 
 
-def _has_secret(url: str) -> bool:
-    base, query = split_query(url)
-    pairs = (pair.partition("=") for pair in query[1:].split("&"))
-    secrets = [value for name, _, value in pairs if _SECRET_NAME.search(name)]
-    for found in _USER.findall(base):
-        user, _, password = found.removesuffix("@").partition(":")
-        secrets.append(password or ("" if base.startswith(_NAMES_A_USER) else user))
-    return any(secret and not _VARIABLE.fullmatch(secret) for secret in secrets)
+def require_no_typed_secrets(arguments: Iterable[str]) -> None:
+    """For a command line. Hydra saves all of it, even a value that a later one overrules."""
+    for argument in arguments:
+        key, _, value = argument.replace("\\", "").lstrip("+~").partition("=")
+        if "://" in key:
+            key, value = "An argument", argument
+        inner = {f"{key}.{name}": item for name, item in _TYPED_ITEM.findall(value)}
+        require_no_secrets({key: value.strip("'\""), **inner})
+
+
+def _secret_keys(key: str, value: Any) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            if _has_secret(str(name)):
+                yield key
+            else:
+                yield from _secret_keys(f"{key}.{name}".lstrip("."), item)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            if not isinstance(item, int):  # row numbers come in millions
+                yield from _secret_keys(key, item)
+    elif isinstance(value, str):
+        is_named_so = len(value) >= _SHORTEST_SECRET and _SECRET_KEY.search(key)
+        if _has_secret(value) or (is_named_so and not _REFERENCE.fullmatch(value)):
+            yield key
+
+
+def _has_secret(text: str) -> bool:
+    """Whether a URL in it spells out a password, a token or a signature."""
+    if "://" not in text:
+        return False
+    text = re.sub(r"\$\{[^{}]*\}", "$NAME", text)
+    parameters = _PARAMETER.findall(text.partition("://")[2])
+    secrets = [value for name, value in parameters if _SECRET_PARAMETER.search(unquote(name))]
+    for found in _USER.finditer(text):
+        user, _, password = found[0].removesuffix("@").partition(":")
+        # On the web a lone user may be a token. Elsewhere it names an account or a container.
+        is_on_the_web = text[: found.start()].lower().endswith(("http://", "https://"))
+        secrets.append(password or (user if is_on_the_web else ""))
+    return any(secret and not _REFERENCE.fullmatch(secret) for secret in secrets)

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from datamod.datasets.remote.mirror import local_path
 from datamod.datasets.sizes import require_memory
-from datamod.datasets.stored_paths import stored_path
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError, show
 from datamod.indices import Indices, as_indices
@@ -38,8 +38,9 @@ def row_numbers(key: str, value: Any) -> Indices:
     """`value` is a list of row numbers, or the path of a .npy, .json or text file of them."""
     listed = value
     if isinstance(value, str | Path):
+        path = local_path(key, value)
         try:
-            listed = _read(stored_path(value))
+            listed = _read(path)
         except _UNREADABLE as error:
             raise ConfigError(f"Cannot read {key}={value}: {error}") from None
     if (rows := as_indices(listed)) is None:
@@ -83,7 +84,7 @@ def save_split(path: Path, parts: Parts, total: int) -> None:
 
 
 def load_split(path: str | Path, total: int | None) -> Parts:
-    file = stored_path(path)
+    file = local_path("split.path", path)
     try:
         with zipfile.ZipFile(file) as archive, np.load(file) as saved:
             unpacked = sum(member.file_size for member in archive.infolist())

@@ -18,6 +18,7 @@ from datamod.config.hydra.sources import offering_options
 from datamod.config.parse import keys_of, to_plain, unknown_option
 from datamod.config.rules import check_run_config
 from datamod.config.schema.run import RootOptions
+from datamod.config.urls import require_no_secrets, require_no_typed_secrets
 from datamod.errors import ConfigError, Faults, conflict
 
 _ABSENT = object()
@@ -96,6 +97,7 @@ class Composer:
             raise ConfigError(_explain(error)) from None
         _require_the_chosen_options(config, overrides)
         if as_a_job:
+            require_no_secrets({"hydra": OmegaConf.to_container(config.hydra)})  # saved unresolved
             config.hydra.runtime.output_dir, config.hydra.job.id, config.hydra.job.num = ".", "0", 0
             HydraConfig.instance().set_config(config)
         with open_dict(config):
@@ -123,6 +125,7 @@ class Composer:
         return expand_grid(grid)
 
     def parse(self, overrides: list[str]) -> list[Override]:
+        require_no_typed_secrets(overrides)
         parser, parsed, faults = OverridesParser.create(self._loader), [], Faults()
         for line in overrides:
             with faults.collect():

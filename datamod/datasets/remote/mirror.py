@@ -16,6 +16,7 @@ from datamod.datasets.cache import Draft, Entry, cached, last_used, scratch_draf
 from datamod.datasets.remote.clients import StoredFile, s3_endpoint
 from datamod.datasets.remote.listing import find_files, folder_of, is_hidden, outwait_clock
 from datamod.datasets.remote.storage import BusyError, Storage, UnreachableError, in_parallel
+from datamod.datasets.stored_paths import stored_path
 from datamod.errors import ConfigError
 from datamod.system.progress import progress_bar
 
@@ -41,6 +42,11 @@ def with_local_files(option: T) -> T:
     return option
 
 
+def local_path(key: str, given: str | Path) -> Path:
+    """Where on the disk a setting's file or folder is: for a URL, its copy."""
+    return stored_path(mirrored(key, str(given), Storage()) if is_url(given) else given)
+
+
 def _localised(key: str, value: Any) -> Any:
     if isinstance(value, Mapping):
         return {name: _localised(f"{key}.{name}", each) for name, each in value.items()}
@@ -61,10 +67,10 @@ def mirrored(key: str, url: str, storage: Storage) -> str:
         if entry and entry.meta.get("store") == _store_of(url):
             cause = str(error).partition("\n")[0]
             log.warning("%s\nUsing the copy in the cache, as it was at its last use.", cause)
-            return _local_path(entry)
+            return _path_in(entry)
     except BusyError:
         pass
-    return _local_path(_copy(key, url, files or find_files(key, url, storage), storage))
+    return _path_in(_copy(key, url, files or find_files(key, url, storage), storage))
 
 
 def _copy(key: str, url: str, files: list[StoredFile], storage: Storage) -> Entry:
@@ -154,6 +160,6 @@ def _local_pattern(key: str, url: str, pattern: str, names: list[str]) -> str:
     return f"**/{last}"
 
 
-def _local_path(entry: Entry) -> str:
+def _path_in(entry: Entry) -> str:
     assert entry.folder is not None
     return str(entry.folder / "files" / entry.meta["path"])
