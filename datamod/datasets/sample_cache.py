@@ -11,6 +11,7 @@ from datamod.datasets.reader import DatasetReader, Fitted
 from datamod.engine.loader import DataLoader
 from datamod.errors import ConfigError
 from datamod.sources import ArrayDataset, Ragged
+from datamod.sources.mapped import Cast
 from datamod.state_codec import digest
 from datamod.system.progress import progress_bar
 
@@ -19,9 +20,19 @@ _NO_EFFECT = ("path", "cache", "fitted")  # on the samples, given the files and 
 
 
 def cached_samples(
-    reader: DatasetReader, options: Any, fitted: Fitted, dataset: Any, ragged: Sequence[str]
-) -> ArrayDataset:
-    """`ragged` are the fields whose first axis varies."""
+    reader: DatasetReader,
+    options: Any,
+    fitted: Fitted,
+    dataset: Any,
+    ragged: Sequence[str],
+    stored_as: Mapping[str, Any] | None = None,
+) -> Any:
+    """The same samples, from the cache.
+
+    `ragged` are the fields whose first axis varies. `stored_as` gives a smaller dtype for fields
+    of int64 whose values fit it.
+    """
+    narrow = stored_as or {}
     refusal = f"dataset={options.name} cannot be cached"
     if reader.size is None or not reader.files:
         cause = "it is a stream" if reader.size is None else "its reader lists no files"
@@ -29,12 +40,15 @@ def cached_samples(
 
     def build(draft: Draft) -> dict[str, Any]:
         names: list[str] = []
-        loader = DataLoader[Any](dataset, _ROWS_AT_ONCE, collate_fn=list, seed=0, training=False)
+        attempts = _Attempts(dataset)
+        loader = DataLoader[Any](attempts, _ROWS_AT_ONCE, collate_fn=list, seed=0, training=False)
         with progress_bar(f"Caching {options.path}", len(dataset)) as advance:
             for number, samples in enumerate(loader):
+                draft.append("is_read", np.array([each is not None for each in samples]))
                 try:
-                    names = names or _names_in(samples[0])
-                    _append(draft, samples, names, ragged)
+                    if read := [each for each in samples if each is not None]:
+                        names = names or _names_in(read[0])
+                        _append(draft, read, names, ragged, narrow)
                 except (TypeError, ValueError) as error:
                     first = number * _ROWS_AT_ONCE
                     raise ConfigError(
@@ -49,13 +63,54 @@ def cached_samples(
         "reader": [type(reader).__module__, type(reader).__qualname__, reader.version],
         "keys": {key: repr(v) for key, v in asdict(options).items() if key not in _NO_EFFECT},
         "fitted": fitted,
+        "rows": len(dataset),  # a reader may leave out rows under on_error=skip
         "labels": reader.labels and digest(reader.labels.values),
     }
     entry = cached(options.name, str(options.path), reader.files, settings, build)
     columns: dict[str, Any] = {name: entry.arrays[f"values/{name}"] for name in entry.meta["names"]}
+    if not columns:
+        return dataset
     for name in ragged:
         columns[name] = Ragged.from_flat(columns[name], entry.arrays[f"lengths/{name}"])
-    return ArrayDataset(**columns)
+    stored = ArrayDataset(**columns | {name: Cast(columns[name], np.int64) for name in narrow})
+    is_read = entry.arrays["is_read"]
+    return stored if is_read.all() else _PartlyCached(stored, dataset, np.flatnonzero(~is_read))
+
+
+class _Attempts:
+    """Gives None for a sample that cannot be read."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    @property
+    def least_seconds(self) -> float:
+        """For num_workers=auto."""
+        return float(getattr(self._dataset, "least_seconds", 0))
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, row: int) -> Any:
+        try:
+            return self._dataset[row]
+        except Exception:
+            return None
+
+
+class _PartlyCached:
+    """Asks the dataset for the rows that failed, so that they fail as they do without a cache."""
+
+    def __init__(self, stored: ArrayDataset, dataset: Any, failed: np.ndarray) -> None:
+        self._stored, self._dataset, self._failed = stored, dataset, failed
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, row: int) -> Any:
+        earlier = int(np.searchsorted(self._failed, row))
+        has_failed = row in self._failed[earlier : earlier + 1]
+        return self._dataset[row] if has_failed else self._stored[row - earlier]
 
 
 def _names_in(sample: Any) -> list[str]:
@@ -64,11 +119,17 @@ def _names_in(sample: Any) -> list[str]:
     return list(sample)
 
 
-def _append(draft: Draft, samples: list[Any], names: list[str], ragged: Sequence[str]) -> None:
+def _append(
+    draft: Draft,
+    samples: list[Any],
+    names: list[str],
+    ragged: Sequence[str],
+    narrow: Mapping[str, Any],
+) -> None:
     if any(set(_names_in(sample)) != set(names) for sample in samples):
         raise ValueError("the samples differ in their keys")
     for name in names:
-        values = [np.asarray(sample[name]) for sample in samples]
+        values = [np.asarray(sample[name], narrow.get(name)) for sample in samples]
         if values[0].dtype.kind not in "biufc":
             raise TypeError(f"{name!r} holds {type(samples[0][name]).__name__}")
         if name in ragged:
