@@ -147,12 +147,26 @@ def test_a_damaged_entry_is_rebuilt(name, damage):
     assert read() == read() == b"abc" and read.builds == 2
 
 
+def test_damage_is_noticed_in_a_copy_that_kept_its_times(monkeypatch):
+    read = Reader()
+    read()
+    shutil.copytree(cache_folder(), "copy")
+    monkeypatch.setenv("DATAMOD_CACHE", "copy")
+    (file,) = stored("*.entry/0.bin")
+    before = file.stat()
+    file.write_bytes(b"abd")
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert read() == b"abc" and read.builds == 2
+
+
 def test_a_copied_cache_is_not_rebuilt(monkeypatch):
     read = Reader()
     read()
     shutil.copytree(cache_folder(), "copy", copy_function=shutil.copyfile)
     monkeypatch.setenv("DATAMOD_CACHE", "copy")
     assert read() == b"abc" and read.builds == 1
+    monkeypatch.delattr("datamod.datasets.cache.entries._crc")  # nor read through again
+    assert read() == b"abc"
 
 
 def test_a_read_only_cache_serves_what_it_has(monkeypatch):

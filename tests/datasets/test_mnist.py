@@ -48,7 +48,8 @@ def server(monkeypatch):
 
     class Handler(SimpleHTTPRequestHandler):
         def log_request(self, *args):
-            host.asked.append(self.path)
+            if self.command == "GET":
+                host.asked.append(self.path)
 
         def log_error(self, *args):
             pass
@@ -72,7 +73,7 @@ def server(monkeypatch):
         local = edition._replace(url=host.url, checksums=tuple(host.sums.values()))
         monkeypatch.setitem(reader.EDITIONS, name, local)
     monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr(f"{download.__module__}.PAUSES", (0, 0, 0))
+    monkeypatch.setattr("datamod.datasets.remote.storage.FIRST_PAUSE", 0)
     threading.Thread(target=host.serve_forever, args=(0.01,), daemon=True).start()
     with host:
         yield host

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from datamod.datasets.cache import arrays_of, cache_folder
-from datamod.datasets.digests import spread
 from datamod.datasets.file_labels import Labels
+from datamod.datasets.identity import buffer_checksums
 from datamod.datasets.mnist.download import DownloadError, download
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext, input_and_label
 from datamod.datasets.stored_paths import stored_path
@@ -102,7 +102,7 @@ class MnistReader(DatasetReader):
         return input_and_label("image", FieldSpec("input", "image"), "label")
 
     def fingerprint(self) -> list[bytes]:
-        return [self._images[spread(self.size, 64)].tobytes()]  # whether gzipped or not
+        return list(buffer_checksums([self._images]))  # whether gzipped or not
 
     def readable(self, row: int) -> dict[str, str]:
         return {"label": str(self._names[row])}

@@ -6,7 +6,7 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import NamedTuple
 
-from datamod.config.urls import without_secrets
+from datamod.config.urls import is_web, without_secrets
 
 _S3_DENIAL = re.compile(r"ACCESS_DENIED|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|status 403")
 
@@ -20,16 +20,17 @@ class Failure(NamedTuple):
 
 
 def failure_of(error: Exception, url: str) -> Failure:
-    text = str(error)
+    is_absent = isinstance(error, FileNotFoundError)
+    text = "it is missing (404)" if is_absent and is_web(url) else str(error)
     reply = getattr(error, "response", error)
     status = getattr(reply, "status", None) or getattr(reply, "status_code", None)
     is_from_s3 = "AWS Error" in text and "NETWORK_CONNECTION" not in text
     is_denied = isinstance(error, PermissionError) or bool(_S3_DENIAL.search(text))
     return Failure(
         cause=without_secrets(text, url).strip()[:300].rstrip(".") or type(error).__name__,
-        is_absent=isinstance(error, FileNotFoundError),
+        is_absent=is_absent,
         is_denied=is_denied or status in (401, 403),
-        is_answered=status is not None or is_from_s3,
+        is_answered=status is not None or is_from_s3 or is_absent,
         wait=_seconds((getattr(reply, "headers", None) or {}).get("Retry-After", "0")),
     )
 

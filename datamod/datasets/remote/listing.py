@@ -78,7 +78,7 @@ def _spelled_out(key: str, path: Any) -> list[str]:
     else:
         local = stored_path(os.fspath(path).removeprefix("file://"))
         base, query = local.absolute().as_posix(), ""
-        if local.exists():
+        if os.path.exists(local):  # which is False for a list too long to be a name
             return [base]
     try:
         if _count_names(base) <= MAX_NAMES:

@@ -4,6 +4,7 @@ import errno
 import random
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
@@ -11,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Generic, TypeVar
 
 from datamod.config.urls import is_url
@@ -21,9 +23,9 @@ from datamod.errors import ConfigError, StorageError
 T = TypeVar("T")
 Item = TypeVar("Item")
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 10.0  # seconds
-LONGEST_WAIT = 600.0  # seconds, where a server asks for it
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _jitter = random.SystemRandom()  # the seeded generators are the samples'
+_bans: dict[str, float] = {}  # until when each host has asked to be left alone
 
 
 class DeniedError(StorageError):
@@ -42,6 +44,7 @@ class UnreachableError(StorageError):
 class Storage:
     timeout: float = 30.0  # seconds without a byte
     retries: int = 6
+    longest_wait: float = 600.0  # seconds, where a server asks for one
 
     def stat(self, url: str) -> StoredFile | None:
         """None for a folder. Raises FileNotFoundError."""
@@ -67,6 +70,16 @@ class Storage:
         what = f"read bytes {start:,} to {stop:,} of {file.url}"
         return self._ask(file.url, what, request, file) if stop > start else b""
 
+    def read_whole(self, url: str, limit: int | None = None) -> bytes:
+        """A small file's bytes, even from a server that has no ranges. Raises FileNotFoundError."""
+        if (file := self.stat(url)) is None:
+            raise FileNotFoundError(url)
+        if limit and (file.size or 0) > limit:
+            raise StorageError(f"{url} has more than {limit:,} bytes.\nCheck the address.")
+        with TemporaryDirectory() as folder:
+            self.download(file, copy := Path(folder, "copy"))
+            return copy.read_bytes()
+
     def download(self, file: StoredFile, target: Path) -> None:
         def request(client: Client) -> None:
             client.download(file.url, target)
@@ -82,7 +95,9 @@ class Storage:
         self, url: str, what: str, request: Callable[[Client], T], file: StoredFile | None = None
     ) -> T:
         attempts = 1 + self.retries if is_url(url) else 1
+        host = url.partition("://")[2].partition("/")[0]
         for attempt in range(1, attempts + 1):
+            self._outwait_ban(host, what)
             try:
                 return send(url, self.timeout, request)
             except (ConfigError, MemoryError):
@@ -94,24 +109,30 @@ class Storage:
             # Raised out here, since a client's own error may quote a secret.
             if failure.is_absent and file is None:
                 raise FileNotFoundError(url)
-            if failure.wait > LONGEST_WAIT:
-                raise StorageError(
-                    f"Cannot {what}: the server asks for a wait of {failure.wait:,.0f} seconds.\n"
-                    "Run again after that. A run goes on from its last checkpoint."
-                )
-            may_have_changed = attempt in (1, attempts) and not failure.wait
-            if file and may_have_changed and (fault := _fault_of(file, self.timeout)):
+            if failure.wait:
+                _bans[host] = time.monotonic() + failure.wait
+            elif file and attempt in (1, attempts) and (fault := _fault_of(file, self.timeout)):
                 raise fault
-            if failure.is_denied or attempt == attempts:
+            if failure.is_absent or failure.is_denied or attempt == attempts:
                 break
             pause = min(FIRST_PAUSE * 2 ** (attempt - 1), LONGEST_PAUSE)
-            _pause(failure.wait + pause * _jitter.uniform(0.5, 1))
+            _pause(pause * _jitter.uniform(0.5, 1))
         kind = BusyError if failure.is_answered else UnreachableError
         tries = f", in {attempt} attempts" if attempt > 1 else ""
         raise (DeniedError if failure.is_denied else kind)(
             f"Cannot {what}{tries}: {failure.cause}.\n"
             "Check the storage and your access to it. A run goes on from its last checkpoint."
         )
+
+    def _outwait_ban(self, host: str, what: str) -> None:
+        left = _bans.get(host, 0) - time.monotonic()
+        if left > self.longest_wait:
+            raise StorageError(
+                f"Cannot {what}: the server asks for a wait of {left:,.0f} seconds.\n"
+                "Run again after that. A run goes on from its last checkpoint."
+            )
+        if left > 0:
+            _pause(left)
 
 
 def changed(url: str, how: str = "has changed") -> StorageError:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path, PurePath, PurePosixPath
-from tempfile import TemporaryDirectory
 from typing import Protocol
 from urllib.parse import quote
 
@@ -71,12 +70,7 @@ class RemoteTree:
         return self._names[folder]
 
     def read(self, file: PurePath) -> bytes:
-        url = self.address(file) + self._query
-        if (stored := self._storage.stat(url)) is None:
-            raise IsADirectoryError(url)
-        with TemporaryDirectory() as folder:
-            self._storage.download(stored, copy := Path(folder, "copy"))
-            return copy.read_bytes()
+        return self._storage.read_whole(self.address(file) + self._query)
 
     def address(self, path: PurePath) -> str:
         return self._origin + (quote(str(path), "/=") if is_web(self._origin) else str(path))
