@@ -84,9 +84,10 @@ class JointSplit:
     def _hash_alike(self, parts: Mapping[str, Data]) -> bool:
         """Then a key's side follows from the key, and no column of a large part need be held."""
         options = [self._options[name] for name in parts]
-        forms = {(option.name, option.seed, option.val, option.test) for option in options}
+        if any(option.name != "hash" for option in options):
+            return False
         has_own = any(_held_out_by_files(part).size for part in parts.values())
-        return options[0].name == "hash" and len(forms) == 1 and not has_own
+        return len({(each.seed, each.val, each.test) for each in options}) == 1 and not has_own
 
     def _shared_files(self, rows: Mapping[str, Parts]) -> Units:
         """Each row of such a file is a unit."""
