@@ -81,6 +81,20 @@ def _label_column(fields: FieldScanner, label: Any, is_guess: bool) -> np.ndarra
     return fields.column("dataset.label", label)
 
 
+def scalar_label(fields: FieldScanner) -> str | None:
+    """The field that holds the label, if that is one value."""
+    field = fields.label
+    return field if field in fields.sample and not np.ndim(fields.sample[field]) else None
+
+
+def lists_other_labels(fields: FieldScanner) -> bool:
+    """Whether the first sample contradicts `targets` or the like, as after a target_transform."""
+    if (listed := fields.offered_labels()) is None or (field := scalar_label(fields)) is None:
+        return False
+    is_name = listed.dtype.kind in "USO"  # which may stand for the sample's number
+    return listed.ndim == 1 and not is_name and bool(listed[0].item() != fields.sample[field])
+
+
 def quantity_fault(wish: str, way_out: str) -> ConfigError:
     return ConfigError(
         f"{wish} needs class labels, but the label was read as a quantity.\n{way_out}; or if the "

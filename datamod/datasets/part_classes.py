@@ -1,7 +1,6 @@
-"""Notes on parts of a dataset that disagree about their classes."""
+"""Finding parts of a dataset that disagree about their classes."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from datamod.datasets import offered
 from datamod.datasets.images.listing import some
 from datamod.datasets.scan import LABEL_NAMES
+from datamod.errors import ConfigError
 from datamod.sources.wrappers import wrapped
 
 
@@ -29,22 +29,25 @@ def unshared_classes(labels: Mapping[str, np.ndarray], names: Sequence[Any] = ()
 
 
 def renumbered_classes(parts: Mapping[str, Any]) -> list[str]:
-    """For datasets that each number their own classes, as torchvision's ImageFolder does."""
+    """Refuses datasets that number the same classes differently, as torchvision's ImageFolder may.
+
+    Lists that have no name in common cannot be compared, and get a note.
+    """
     listed = [(part, names) for part, dataset in parts.items() for names in _class_lists(dataset)]
     notes: dict[str, str] = {}
     for part, names in listed[1:]:
         first, expected = listed[0]
-        if names == expected or part in notes:
+        number = next((n for n, (a, b) in enumerate(zip(expected, names)) if a != b), None)
+        if number is None:
             continue
-        pairs = enumerate(zip_longest(expected, names))
-        number, pair = next((n, pair) for n, pair in pairs if pair[0] != pair[1])
-        here, there = ("missing" if name is None else repr(name) for name in pair)
         other = f"another piece of the {part} part" if part == first else f"the {part} part"
-        notes[part] = (
-            f"Class {number} is {here} in the {first} part ({len(expected):,} classes), but "
-            f"{there} in {other} ({len(names):,}). Labels are used as they are, so give every "
-            "part the same list of classes."
-        )
+        clash = f"Class {number} is {expected[number]!r} in the {first} part, but {names[number]!r}"
+        if set(names) & set(expected):
+            raise ConfigError(
+                f"{clash} in {other}.\nGive every part the same list of classes. If the labels "
+                "are not used, set dataset.num_classes=0."
+            )
+        notes[part] = f"{clash} in {other}, and their classes have no name in common."
     return list(notes.values())
 
 
@@ -74,6 +77,8 @@ def _class_lists(dataset: Any) -> Iterator[list[Any]]:
     names, features = getattr(dataset, "classes", None), getattr(dataset, "features", None)
     if names is None and isinstance(features, dict):  # Hugging Face's
         names = next((each.names for each in features.values() if hasattr(each, "names")), None)
+    if getattr(dataset, "target_transform", None) is not None:
+        return  # the names no longer say what its labels are
     if isinstance(names, list | tuple):
         yield list(names)
     else:

@@ -16,7 +16,7 @@ from datamod.config.schema.packing import PackingOptions
 from datamod.datasets.column_names import Names
 from datamod.datasets.column_use import HasColumns
 from datamod.datasets.file_labels import Labels
-from datamod.datasets.labels import Classes, find_classes
+from datamod.datasets.labels import Classes, find_classes, lists_other_labels
 from datamod.datasets.part_classes import (
     comparable_labels,
     labels_at_hand,
@@ -210,6 +210,8 @@ class Data:
             scanner = self._own_samples
             if "val" in self.parts or scanner is self.samples:
                 scanner = self.scanner(ConcatDataset(list(self.parts.values())[:-1]))
+        if label is None and self.option.num_classes != 0 and lists_other_labels(scanner):
+            label, self.reader.corrected = scanner.label, True
         found = find_classes(scanner, label, self.option.num_classes)
         if self._awaits_classes and is_first_process():
             for note in self._scanned_class_notes(found):
@@ -280,7 +282,8 @@ class Data:
 
     def _ready_made_notes(self) -> list[str]:
         """No samples are read for these, so some wait until the classes are needed anyway."""
-        notes, label = renumbered_classes(self.parts), self.option.label
+        label = self.option.label
+        notes = renumbered_classes(self.parts) if self.option.num_classes != 0 else []
         if notes or self.is_stream or len(self.parts) == 1 or self.option.num_classes == 0:
             return notes
         if not isinstance(label, str | int | None):  # it gives the training part's labels only

@@ -1,6 +1,5 @@
 """Finding out what a model needs to know about the data."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -8,11 +7,11 @@ import numpy as np
 from datamod.collate import Pad
 from datamod.collate.axes import axis_of
 from datamod.config.info import Info, Shape
-from datamod.datasets.labels import Classes, class_names
+from datamod.datasets.labels import Classes, class_names, scalar_label
 from datamod.datasets.scan import FieldScanner, label_field, named_values
 from datamod.engine.loader import DataLoader
 from datamod.epoch.splits import PARTS
-from datamod.errors import ConfigError, DataWarning, suggest
+from datamod.errors import ConfigError, suggest
 from datamod.indices import length_of
 from datamod.pipeline.factory import Factory
 
@@ -104,7 +103,7 @@ def _pad_id(collate: Any, field: str | None) -> int | None:
 
 def _listed_labels(fields: FieldScanner, classes: Classes) -> list[Any]:
     """`targets` and the like are trusted if the first sample agrees, which spares reading more."""
-    values, field = classes.values, _scalar_label(fields)
+    values, field = classes.values, scalar_label(fields)
     if field is None or fields.offered_labels() is None:
         return values
     if values[classes.codes[0]] == fields.sample[field]:
@@ -112,18 +111,15 @@ def _listed_labels(fields: FieldScanner, classes: Classes) -> list[Any]:
     found = _labels_in_samples(fields, classes)
     if found == values or (found and isinstance(values[0], str)):  # names may stand for numbers
         return found
-    warnings.warn(
-        "The labels that the dataset lists are not those of its samples, so classes and "
-        f"weights may be wrong.\nSet dataset.label={field} to read the samples.",
-        DataWarning,
-        stacklevel=2,
+    raise ConfigError(
+        "The labels that the dataset lists are not those of its samples.\n"
+        f"Set dataset.label={field} to read the samples."
     )
-    return values
 
 
 def _labels_in_samples(fields: FieldScanner, classes: Classes) -> list[Any] | None:
     """The label in the first and last sample of each class; None unless those pair off."""
-    if (field := _scalar_label(fields)) is None:
+    if (field := scalar_label(fields)) is None:
         return None
     present, firsts = np.unique(classes.codes, return_index=True)
     lasts = len(classes.codes) - 1 - np.unique(classes.codes[::-1], return_index=True)[1]
@@ -131,11 +127,6 @@ def _labels_in_samples(fields: FieldScanner, classes: Classes) -> list[Any] | No
     if read == again == [classes.values[code] for code in present]:
         return classes.values
     return read if read == again and len(set(read)) == len(classes.values) else None
-
-
-def _scalar_label(fields: FieldScanner) -> str | None:
-    field = fields.label
-    return field if field in fields.sample and not np.ndim(fields.sample[field]) else None
 
 
 def _input(named: Any, shapes: dict[str, Shape], label: str | None) -> str | None:

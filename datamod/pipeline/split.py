@@ -2,7 +2,6 @@
 
 import datetime
 import os
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,7 +23,7 @@ from datamod.datasets.labels import Classes, quantity_fault
 from datamod.datasets.sizes import require_memory
 from datamod.epoch import margins, splits
 from datamod.epoch.splits import PARTS, Parts
-from datamod.errors import ConfigError, DataWarning, conflict, show, suggest
+from datamod.errors import ConfigError, conflict, show, suggest
 from datamod.indices import Indices
 from datamod.pipeline.dataset import Data
 from datamod.pipeline.rows import SplitRows
@@ -70,7 +69,7 @@ def build_holdout(options: HoldoutOptions, rows: SplitRows) -> Parts:
 
 def build_group(options: GroupOptions, rows: SplitRows) -> Parts:
     sizes = _sizes(options, rows.data)
-    groups = _groups(rows.data.column("split.by", options.by))
+    groups = _groups(rows.data, options.by)
     return _hold_out(rows, sizes, splits.by_group(options.seed, groups))
 
 
@@ -93,7 +92,7 @@ def build_kfold(options: KFoldOptions, rows: SplitRows) -> Parts:
     if len(rows.data.own_rows["val"]):
         raise _has_own_part("val", "split=kfold")
     sizes = _sizes(options, rows.data) | {"val": 0}
-    groups = None if options.by is None else _groups(rows.data.column("split.by", options.by))
+    groups = None if options.by is None else _groups(rows.data, options.by)
     labels = _labels(options.stratify, rows.data)
     if groups is None:
         cut = splits.at_random(options.seed, labels, must_stratify=bool(options.stratify))
@@ -169,19 +168,19 @@ def _with_the_rest(own: Parts, listed: Parts) -> Parts:
     return parts
 
 
-def _groups(column: np.ndarray) -> Indices:
-    groups = Classes.of("split.by", column)
-    seen: dict[str, str] = {}
-    for name in groups.values if isinstance(groups.values[0], str) else ():
-        if (twin := seen.setdefault(bare_number(loosely(name)), name)) != name:
-            warnings.warn(
-                f"split.by has both {twin!r} and {name!r}, which are two groups and may be in "
-                "different splits.\nIf they are one, spell them alike.",
-                DataWarning,
-                stacklevel=2,
-            )
-            break
-    return groups.codes
+def _groups(data: Data, by: Any) -> Indices:
+    """Each row's group. Names that differ only in their spelling, as P07 and p07 do, are one."""
+    groups = Classes.of("split.by", data.column("split.by", by))
+    if not isinstance(groups.values[0], str):
+        return groups.codes
+    first: dict[str, int] = {}
+    codes = [first.setdefault(group_name(name), code) for code, name in enumerate(groups.values)]
+    data.reader.corrected |= len(first) < len(codes)
+    return np.array(codes)[groups.codes]
+
+
+def group_name(text: str) -> str:
+    return bare_number(loosely(text))
 
 
 def _labels(stratify: bool | None, data: Data) -> Indices | None:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from datamod import DataModule
-from datamod.errors import ConfigError, DataWarning
+from datamod.errors import ConfigError
 from tests import samples
 from tests.samples import write_csv
 
@@ -112,11 +112,12 @@ def test_a_number_of_classes_without_effect_is_refused(shape):
 
 
 @pytest.mark.parametrize("twins", [("P3", "p3"), ("2", "2.0"), ("007", "7")])
-def test_groups_that_are_spelled_in_two_ways_are_named(twins):
+def test_groups_that_are_spelled_in_two_ways_are_on_one_side(twins):
     write_csv("t.csv", ["x", "g", "label"], [(1, g, "a") for g in [*twins, *"abcdef"]])
-    data = DataModule({"name": "table", "path": "t.csv"}, split={"name": "group", "by": "g"})
-    with pytest.warns(DataWarning, match=f"both '{twins[0]}' and '{twins[1]}'"):
-        data.setup()
+    for seed in range(8):
+        split = {"name": "group", "by": "g", "val": 0.5, "seed": seed}
+        val = DataModule({"name": "table", "path": "t.csv"}, split=split).indices("val")
+        assert (0 in val) == (1 in val)
 
 
 def test_a_split_takes_a_columns_position():

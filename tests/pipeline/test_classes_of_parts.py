@@ -72,11 +72,13 @@ def test_classes_that_only_one_part_has_are_noted_once(stored, caplog):
     assert [note for note in caplog.messages if "lacks" in note] == NOTES
 
 
-def test_parts_that_number_their_classes_differently_are_noted(caplog):
+def test_parts_that_number_their_classes_differently_are_refused():
     train, val = tensors([0, 1, 2] * 4), tensors([0, 1] * 4)
     train.classes, val.classes = ["ant", "bee", "cat"], ["ant", "cat"]
-    DataModule(custom(train, Subset(val, range(4)))).setup("fit")
-    assert "Class 1 is 'bee' in the train part (3 classes), but 'cat' in the val" in caplog.text
+    with pytest.raises(ConfigError, match="Class 1 is 'bee' in the train part, but 'cat' in the v"):
+        DataModule(custom(train, Subset(val, range(4)))).setup("fit")
+    val.classes = ["ant", "bee"]
+    assert DataModule(custom(train, val)).info.classes == train.classes
 
 
 def test_hugging_faces_splits_must_list_the_same_classes():

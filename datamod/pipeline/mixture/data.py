@@ -89,7 +89,7 @@ class Mixture(Data):
     @property
     def notes(self) -> list[str]:
         notes = [f"{name}: {note}" for name, part in self.members.items() for note in part.notes]
-        if self.record is None:
+        if self.record is None and all(p.option.num_classes != 0 for p in self.members.values()):
             notes += renumbered_classes({name: part.dataset for name, part in self.members.items()})
         return notes if self.is_restored else notes + self._splits.notes
 

@@ -15,7 +15,7 @@ from datamod.errors import ConfigError, conflict
 from datamod.indices import Indices
 from datamod.pipeline.dataset import Data
 from datamod.pipeline.mixture.shared_files import rows_of_shared_files
-from datamod.pipeline.split import make_split
+from datamod.pipeline.split import group_name, make_split
 
 Units = dict[str, tuple[Indices, np.ndarray]]  # by part: some rows, and the unit of each
 _NOWHERE = -1  # the side of a row that is in no split
@@ -78,7 +78,8 @@ class JointSplit:
         for name, part in keyed.items():
             with naming_the_part(name):
                 column = part.column("split.by", keys[name], whole=True)
-            units[name] = np.arange(part.size), np.array(list(map(as_text, column.tolist())))
+            names = [group_name(as_text(value)) for value in column.tolist()]
+            units[name] = np.arange(part.size), np.array(names)
         return units
 
     def _hash_alike(self, parts: Mapping[str, Data]) -> bool:

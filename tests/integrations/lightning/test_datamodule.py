@@ -171,10 +171,9 @@ def test_offered_labels_spare_the_decoding_and_a_scan_happens_once():
     assert minority_share(dataset, weights={"rare": 9}) == pytest.approx(0.5, abs=0.02)
     module = DataModule(data.Subset(dataset, range(50)), sampler="weighted")
     module.setup()
-    assert not reads and module.info.classes == ["common", "rare"]
-    dataset.targets = (1 - LABELS).tolist()
-    with pytest.warns(DataWarning, match="dataset.label=1"):
-        assert DataModule(dataset).info
+    assert set(reads) == {0} and module.info.classes == ["common", "rare"]
+    dataset.targets = [1] * 100  # which the first sample contradicts
+    assert minority_share(dataset) == pytest.approx(0.5, abs=0.02)
 
 
 def test_a_scan_names_a_bad_sample_or_skips_it():
