@@ -199,6 +199,8 @@ class DatasetReader:
         """Each row's own file, if it has one. Copies are then found without decoding them."""
         return None
 
+    cuts_files = False  # a row is a part of its file, which other rows may share
+
     def raw_inputs(self) -> Any:
         """Each row's input as an array or `Ragged`, if what is fitted makes unequal ones equal."""
         return None

@@ -16,7 +16,7 @@ from datamod.datasets.column_names import folded, listed
 from datamod.datasets.reader import SEVERAL, DatasetReader, Fitted
 from datamod.errors import ConfigError, Faults, StateError, show
 from datamod.pipeline.data_digest import data_digest
-from datamod.pipeline.migrations import is_data_of_version_1, is_old
+from datamod.pipeline.migrations import has_fit_of_version_1, is_data_of_version_1, is_old
 from datamod.state_codec import require_version
 
 VERSION = 2
@@ -41,6 +41,7 @@ class CheckpointRecord:
     def keep(self, reader: DatasetReader, fitted: Fitted | None = None) -> None:
         """Note the reader's data, and what was `fitted` unless that was saved."""
         content = self.saved or _new_record(self.option, reader, fitted or {})
+        self._reader = reader
         self.content = {**content, "version": VERSION, "data": _identity(self.option, reader)}
         self._trained_on = content.get("data", self.content["data"])
         self.is_training_data = self._trained_on["digest"] == self.content["data"]["digest"]
@@ -52,9 +53,17 @@ class CheckpointRecord:
         content = {key: value for key, value in self.content.items() if key != "data"}
         return content | {"fitted": content["fitted"] | changes}
 
+    def equals(self, saved: Mapping[str, Any]) -> bool:
+        """Whether a checkpoint's record is for the same data, and says to read it the same way."""
+        if not is_old(saved):
+            return self.content == saved
+        return has_fit_of_version_1(saved, self.content) and is_data_of_version_1(
+            saved, self._reader
+        )
+
     def confirm(self) -> None:
         """A checkpoint has turned out to hold this very record."""
-        self.saved, self._trained_on = self.content, self.content["data"]
+        self._trained_on = self.content["data"]
         self.is_restored = self.is_training_data = True
 
     def accept_corrections(self) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from datamod.datasets.reader import DatasetReader
 
-_AT_ONCE = 1 << 20  # values
+_AT_ONCE = 1 << 18  # values
 
 
 def data_digest(reader: DatasetReader) -> str:
@@ -16,7 +16,7 @@ def data_digest(reader: DatasetReader) -> str:
     for piece in reader.fingerprint():
         digest.update(piece)
     for block in label_blocks(reader):
-        digest.update(block.astype("<f8").tobytes())
+        digest.update(np.ascontiguousarray(block, "<f8").data)
     return digest.hexdigest()[:32]
 
 

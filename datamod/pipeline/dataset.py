@@ -255,7 +255,8 @@ class Data:
         """Lines for a run's summary: the columns that it learns from, and those left out."""
         if not isinstance(self.reader, HasColumns):
             return []
-        return [f"columns: {self.reader.column_use(self.fitted).in_words()}"]
+        use = self.reader.column_use(self.fitted)
+        return [f"columns: {use.in_words()}"] if any(use) else []
 
     def scanner(self, dataset: Any) -> FieldScanner:
         return FieldScanner(dataset, **self._scanning)

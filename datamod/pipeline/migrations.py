@@ -21,9 +21,15 @@ _OF_WHOLE_FILES = ("table", "text", "chat", "series", "arrays")
 _PIECE = 16 << 10
 
 
-def is_old(record: Any) -> bool:
-    """Whether release 0.1 wrote it, whose readers have been corrected since."""
-    return isinstance(record, Mapping) and record.get("version") == 1
+def is_old(state: Any) -> bool:
+    """Whether release 0.1 wrote this record or loader state."""
+    return isinstance(state, Mapping) and state.get("version") == 1
+
+
+def has_fit_of_version_1(record: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Whether today's record has all that such a record has fitted. It may have more keys."""
+    is_alike = all(record[key] == now[key] for key in ("dataset", "classes"))
+    return is_alike and all(now["fitted"].get(k) == v for k, v in record["fitted"].items())
 
 
 def is_data_of_version_1(record: Mapping[str, Any], reader: DatasetReader) -> bool:

@@ -198,12 +198,11 @@ class DataPipeline:
         on other files.
         """
         if self.load_fitted(state_dict) and any(self._loaders.values()):
-            warnings.warn(
-                "The state was fitted to other rows than the training loader that was made before "
-                "it was loaded, so that loader does not follow it.\nAsk for the loaders again.",
-                DataWarning,
-                stacklevel=2,
+            self._cursor.refusal = (
+                "This training loader was made before a state was loaded that was fitted to other "
+                "rows, so it cannot follow that state.\nAsk for the loaders again."
             )
+            self._cursor = Cursor(self._cursor.host)
         self._unloaded = state_dict.get("train", {})
         if self._built is not None and self._built in self._loaders.values():
             self._training_loader(**self._ranks)
@@ -211,12 +210,16 @@ class DataPipeline:
     def load_fitted(self, state_dict: Mapping[str, Any]) -> bool:
         """Take only what was fitted from the state. True if the data has to be read anew."""
         require_version(state_dict, STATE_VERSION, "DataModule")
+        place = state_dict.get("train", {})
+        is_unseen = is_old(state_dict.get("dataset", place)) and not self._cursor.is_outdated(place)
+        self._old_place = place if is_unseen else None
         if not self.settings.reads_files or "dataset" not in state_dict:
             return False
-        self._old_place = state_dict.get("train") if is_old(state_dict["dataset"]) else None
         record = self._built.data.record if self._built else None
-        if record is not None and record.content == state_dict["dataset"]:
+        if record is not None and record.equals(state_dict["dataset"]):
             record.confirm()
+            return False
+        if state_dict["dataset"] == self._record:  # the data is read with it already
             return False
         self._record = state_dict["dataset"]
         self._built = self._predicting = self._info = None
@@ -301,12 +304,12 @@ class DataPipeline:
 
     def _restart_old_epoch(self, data: Data) -> None:
         """A place among rows that a correction has changed means nothing, but its epoch does."""
-        assert data.record is not None
-        data.record.accept_corrections()
+        if data.record is not None:
+            data.record.accept_corrections()
         self._cursor.outdated, self._old_place = self._old_place, None
         if is_first_process():
             warnings.warn(
-                "The checkpoint is from datamod 0.1, which took other rows from these files, so "
+                "The checkpoint is from datamod 0.1, which took other rows from this data, so "
                 "the run goes on from the start of its epoch. The model may have been trained on "
                 "rows that are now held out.\nCHANGELOG.md lists the corrections. For clean "
                 "metrics, start a new run.",

@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pytest
 
-import datamod
 from datamod import DataModule, DataPipeline
 from datamod.errors import ConfigError, StateError
 from tests import samples
@@ -64,9 +63,9 @@ def test_a_loader_of_data_that_state_replaces_is_not_left_to_go_on_in_silence():
     table = {"name": "table", "path": "table.csv"}
     next(iter((first := DataPipeline(table, split=0.5)).loader("train")))
     loader = (second := DataPipeline(table)).loader("train")
-    with pytest.warns(datamod.errors.DataWarning, match="Ask for the loaders again"):
-        second.load_state_dict(first.state_dict())
-    assert len(loader)
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(StateError, match="Ask for the loaders again"):
+        list(loader)
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ class Joined(DatasetReader):
             values = np.concatenate([own.values for own in labels])
             self.labels = replace(labels[0], values=values, missing=np.concatenate(missing))
         self.target_classes = readers[0].target_classes
+        self.cuts_files = any(reader.cuts_files for reader in readers)
         if cuts := [reader.truncation for reader in readers if reader.truncation]:
             self.truncation = _totals(cuts) | {"max_length": max(c["max_length"] for c in cuts)}
 

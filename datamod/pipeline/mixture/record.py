@@ -33,6 +33,11 @@ class MixtureRecord(CheckpointRecord):
         records = [record for record, _ in self._parts.values()]
         self.is_training_data = self._has_its_parts and all(r.is_training_data for r in records)
 
+    def equals(self, saved: Mapping[str, Any]) -> bool:
+        then = saved.get("parts", {})
+        is_alike = list(then) == list(self._parts)
+        return is_alike and all(own.equals(then[name]) for name, (own, _) in self._parts.items())
+
     def confirm(self) -> None:
         self.saved = self.content
         self.is_restored = self.is_training_data = True

@@ -172,7 +172,7 @@ def test_offered_labels_spare_the_decoding_and_a_scan_happens_once():
     module = DataModule(data.Subset(dataset, range(50)), sampler="weighted")
     module.setup()
     assert set(reads) == {0} and module.info.classes == ["common", "rare"]
-    dataset.targets = [1] * 100  # which the first sample contradicts
+    dataset.targets = [1 - LABELS[0]] * 100  # which the first sample contradicts
     assert minority_share(dataset) == pytest.approx(0.5, abs=0.02)
 
 

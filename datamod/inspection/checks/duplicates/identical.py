@@ -34,7 +34,7 @@ def identical_samples(inspected: Inspected) -> list[Overlap]:
     if len(inspected.splits) < 2:
         raise CannotTell("there is only one split")
     reader = inspected.data.reader
-    if (paths := reader.row_files()) is not None:
+    if (paths := reader.row_files()) is not None and not reader.cuts_files:
         compared, parts = None, _by_split(inspected, _of_files(inspected, paths))
     else:
         compared = compared_fields(inspected)
