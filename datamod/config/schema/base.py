@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from os import PathLike
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from datamod.config.value_types import Rule, Target, Values
 from datamod.errors import conflict, show
@@ -58,6 +58,29 @@ class DatasetOptions(Options):
     def time_column(self) -> FieldName | None:
         """What split=time goes by, unless split.by is set."""
         return None
+
+
+@dataclass
+class FieldOptions(Options):
+    """The keys of one entry of dataset.fields."""
+
+    kind: ClassVar[str]
+
+    column: FieldName | None = None  # by default, the field's own name
+
+    def wanted(self, name: str) -> list[FieldName]:
+        """The columns that it names. `name` is the field's."""
+        return [name if self.column is None else self.column]
+
+
+@dataclass(kw_only=True)
+class ComposedOptions(Options):
+    """The keys of datasets whose samples can be declared. List it first among an option's bases."""
+
+    proposing: ClassVar[tuple[str, ...]] = ()  # the keys that only say which fields to propose
+
+    fields: dict[str, Any] | None = None
+    keep: FieldList = None
 
 
 @dataclass

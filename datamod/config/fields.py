@@ -1,0 +1,76 @@
+"""dataset.fields: the kinds of field, and reading a declaration."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict
+from pkgutil import resolve_name
+from typing import Any
+
+from datamod.config.parse import fill, given_keys
+from datamod.config.schema.base import ComposedOptions, FieldOptions
+from datamod.errors import Faults, conflict, show, suggest
+
+Declaration = dict[str, FieldOptions]  # by the fields' names
+
+
+# Each kind's keys in `config.schema`, and its class in `datasets.fields`.
+_KINDS = {
+    "image": ("images:ImageKeys", "image:ImageField"),
+    "mask": ("scenes:MaskKeys", "mask:MaskField"),
+    "audio": ("audio:AudioKeys", "audio:AudioField"),
+    "text": ("texts:TextKeys", "text:TextField"),
+    "chat": ("chat:ChatKeys", "chat.field:ChatField"),
+    "label": ("tables:LabelKeys", "label:LabelField"),
+    "features": ("tables:FeaturesKeys", "features:FeaturesField"),
+    "number": ("tables:NumberKeys", "number:NumberField"),
+    "array": ("arrays:ArrayKeys", "array:ArrayField"),
+    "raw": ("tables:RawKeys", "raw:RawField"),
+}
+
+
+def field_class(options: FieldOptions) -> Any:
+    """It is imported only now, so that checking a config stays quick."""
+    return resolve_name(f"datamod.datasets.fields.{_KINDS[options.kind][1]}")
+
+
+def declared_fields(given: Mapping[str, Any] | None) -> Declaration:
+    """Each entry is a kind, or a mapping of `kind` and that kind's keys."""
+    faults, declared = Faults(), {}
+    for name, entry in (given or {}).items():
+        key = f"dataset.fields.{name}"
+        keys = dict(entry) if isinstance(entry, Mapping) else {"kind": entry}
+        kind = keys.pop("kind", None)
+        if not isinstance(kind, str) or kind not in _KINDS:
+            faults.append(f"{key} has the kind {show(kind)}.\n{suggest(kind, _KINDS)}")
+        elif "." in str(name):
+            faults.append(f"{key} has a dot in its name.\nRename it, and set its column.")
+        else:
+            schema = resolve_name(f"datamod.config.schema.{_KINDS[kind][0]}")
+            declared[str(name)] = options = fill(schema, key, keys, faults, kind)
+            faults.extend(options.faults(key))
+    faults.raise_if_any()
+    return declared
+
+
+def as_keys(options: FieldOptions) -> dict[str, Any]:
+    """What a user would write for this field, as JSON values."""
+    unset = asdict(type(options)())
+    keys = {key: value for key, value in asdict(options).items() if value != unset[key]}
+    return {"kind": options.kind} | json.loads(json.dumps(keys, default=os.fspath))  # type: ignore[no-any-return]
+
+
+def field_faults(option: Any) -> Faults:
+    """What is wrong with dataset.fields, or with the dataset's keys beside it."""
+    faults = Faults()
+    if not isinstance(option, ComposedOptions) or option.fields is None:
+        return faults
+    with faults.collect():
+        if all(each.kind in ("label", "mask") for each in declared_fields(option.fields).values()):
+            faults.append("dataset.fields has no input.\nAdd one, such as {photo:image}.")
+    unset = given_keys(type(option)())
+    for key in ("label", "num_classes", *option.proposing):
+        if (value := getattr(option, key)) != unset[key]:
+            clash = f"dataset.{key}={show(value)} has no effect beside dataset.fields"
+            faults.append(conflict(clash, f"Remove dataset.{key}, and give that in a field"))
+    return faults

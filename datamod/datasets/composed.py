@@ -1,0 +1,259 @@
+"""The reader that joins some rows to the fields that are declared on them."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from pkgutil import resolve_name
+from typing import Any, TypeVar
+
+import numpy as np
+
+from datamod.config.fields import KINDS, Declaration, as_keys, declared_fields
+from datamod.config.schema.base import FieldOptions
+from datamod.datasets.column_use import ColumnUse
+from datamod.datasets.fields.base import Field, FieldContext
+from datamod.datasets.fields.traits import (
+    HasFiles,
+    HasLabels,
+    HasManyClasses,
+    HasRawValues,
+    HasTokens,
+)
+from datamod.datasets.identity import checksums
+from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext
+from datamod.datasets.rows.base import Rows, State, Unusable
+from datamod.epoch.splits import Parts
+from datamod.errors import ConfigError, show
+from datamod.indices import Indices
+
+Trait = TypeVar("Trait")
+_ONLY_FOR_SCORING = ("label", "mask", "raw")  # files to predict on may lack them
+_LOCATING = ("column", "root", "tokenizer", "template")  # keys that may change under a checkpoint
+
+
+class ComposedReader(DatasetReader):
+    """A preset derives from it: it opens the rows, and proposes fields unless the user declares some.
+
+    What is fitted has the `rows`' state, and for each of the `fields` its `keys` and its `state`.
+    """
+
+    size: int
+    uses_cache = True
+    learns_inputs = False
+
+    def open_rows(self, saved: State | None) -> Rows:
+        """`saved` is what `Rows.fit` gave a checkpoint."""
+        raise NotImplementedError
+
+    def propose(self) -> Declaration:
+        """The fields that the dataset's other keys and the usual names of columns suggest."""
+        raise NotImplementedError
+
+    def revise(self, trained: Declaration) -> Declaration:
+        """A checkpoint's fields, with what the dataset's keys may change, such as a column."""
+        return trained
+
+    def __init__(self, option: Any, context: ReadContext) -> None:
+        self.option, self.context = option, context
+        self.own_notes: list[str] = []  # on what the preset has guessed
+        self.rows = self.open_rows(context.fitted and context.fitted["rows"])
+        self.size, self.parts = self.rows.size, self.rows.parts
+        self.column_names = self.rows.names.names
+        self.declared = self._declaration()
+        self.opened: dict[str, Field[Any]] = {}
+        for name, options in self.declared.items():
+            self._open(name, options)
+        self._take_traits()
+        for each in self._unusable():
+            if each.fault and not context.skips:
+                raise ConfigError(each.fault)
+        self.dropped = np.unique(
+            np.concatenate([np.arange(0), *(u.rows for u in self._unusable())])
+        )
+
+    def _declaration(self) -> Declaration:
+        given = declared_fields(self.option.fields)
+        if self.context.fitted is None:
+            declared = given or self.propose()
+            return declared | self._kept(declared)
+        saved = self.context.fitted["fields"]
+        trained = declared_fields({name: each["keys"] for name, each in saved.items()})
+        _require_as_trained(given, trained)
+        declared = trained | given if given else self.revise(trained)
+        return declared | self._kept(declared)
+
+    def _kept(self, declared: Declaration) -> Declaration:
+        """The fields of dataset.keep: numbers as they are, and anything else in lists."""
+        names = self.rows.names.find_all("dataset.keep", self.option.keep, self.context)
+        for name in names:
+            if name in declared and declared[name].kind not in ("number", "raw"):
+                raise ConfigError(
+                    f"dataset.keep names {name}, which is a field of the batch already.\n"
+                    "Remove it, or declare it under another name in dataset.fields."
+                )
+        new = [name for name in names if name not in declared]
+        return declared_fields({n: "number" if self.rows.holds_numbers(n) else "raw" for n in new})
+
+    def _open(self, name: str, options: FieldOptions) -> None:
+        saved = (self.context.fitted or {}).get("fields", {}).get(name)
+        context = FieldContext(
+            name,
+            self.rows,
+            self.context,
+            saved=saved and saved["state"],
+            is_preset=self.option.fields is None,
+            caches=self.option.cache,
+            packs=bool(getattr(self.option, "pack", None)),
+            earlier=dict(self.opened),
+        )
+        kind = resolve_name(KINDS[options.kind].builder)
+        if saved is None or options.kind not in _ONLY_FOR_SCORING:
+            self.opened[name] = kind(options, context)
+        elif all(self.rows.names.get(column) for column in options.wanted(name)):
+            with self.context.reading_labels(self.own_notes):
+                self.opened[name] = kind(options, context)
+
+    def _take_traits(self) -> None:
+        if label := self.first(HasLabels):
+            self.labels, self.guesses_classes = label.labels, label.guesses_classes
+        else:
+            self.guesses_classes = False
+        if target := self.first(HasManyClasses):
+            self.target_classes = target.target_classes
+        if tokens := self.first(HasTokens):
+            self.truncation = tokens.truncation
+        if files := self.first(HasFiles):
+            self.cuts_files = files.cuts_files
+        self.files = self.rows.files
+
+    def first(self, trait: type[Trait] | Any) -> Trait | None:
+        """The first field that has the trait."""
+        return next((each for each in self.opened.values() if isinstance(each, trait)), None)
+
+    def _unusable(self) -> list[Unusable]:
+        found = chain(self.rows.unusable, *(field.unusable for field in self.opened.values()))
+        return [each for each in found if len(each.rows)]
+
+    @property
+    def notes(self) -> list[str]:  # type: ignore[override]
+        dropped = [
+            f"{len(each.rows):,} of {self.size:,} rows {each.reason} and are dropped, such as "
+            f"{self.rows.where(int(each.rows[0]))}."
+            for each in self._unusable()
+        ]
+        of_fields = chain(*(field.notes for field in self.opened.values()))
+        return list(dict.fromkeys([*self.rows.notes, *self.own_notes, *of_fields, *dropped]))
+
+    def fit(self, train: Indices) -> Fitted:
+        return fit_together([(self, train)])[0]
+
+    def _states(self, fitted: Fitted) -> Iterator[tuple[Field[Any], State]]:
+        """A column that is kept only now has nothing fitted."""
+        for name, field in self.opened.items():
+            yield field, fitted["fields"].get(name, {}).get("state", {})
+
+    def dataset(self, fitted: Fitted) -> Any:
+        columns = {}
+        for field, state in self._states(fitted):
+            values = field.values(state)
+            if twice := [name for name in values if name in columns]:
+                raise ConfigError(f"Two of dataset.fields give {twice[0]}.\nRename one of them.")
+            columns.update(values)
+            self.learns_inputs |= field.learns_inputs
+            self.corrected |= field.corrected
+        self.corrected |= self.rows.corrected
+        self._fitted = fitted
+        dataset = self.rows.dataset(columns)
+        self.release()  # the split is made, and the text is larger than the arrays
+        return dataset
+
+    def fields(self, fitted: Fitted) -> dict[str, FieldSpec]:
+        specs = {
+            n: s for field, state in self._states(fitted) for n, s in field.specs(state).items()
+        }
+        first = next(name for name, spec in specs.items() if spec.role != "target")
+        return specs | {first: specs[first]._replace(role="input")}
+
+    def column_use(self, fitted: Fitted) -> ColumnUse:
+        targets = [name for field in self.opened.values() for name in field.targets]
+        used = dict.fromkeys(name for field in self.opened.values() for name in field.columns)
+        return ColumnUse.of(self.column_names, (n for n in used if n not in targets), targets)
+
+    def fingerprint(self) -> Iterator[bytes]:
+        yield from self.rows.fingerprint()
+        for field in self.opened.values():
+            if isinstance(field, HasFiles) and field.paths is not None:
+                yield from checksums(field.paths)
+
+    def column(self, key: str, name: str) -> np.ndarray:
+        if name == "length" and not self.rows.names.get(name):
+            for field, state in self._states(self._fitted):
+                if isinstance(field, HasTokens):
+                    return field.lengths(state)
+        return self.rows.column(key, name)
+
+    def release(self) -> None:
+        self.rows.release()
+
+    def readable(self, row: int) -> dict[str, str]:
+        return self.rows.readable(row)
+
+    def places(self) -> dict[str, Sequence[Any]]:
+        return self.rows.places()
+
+    def summary(self, fitted: Fitted, parts: Parts) -> list[dict[str, Any]]:
+        return [
+            line for field, state in self._states(fitted) for line in field.summary(state, parts)
+        ]
+
+    def decode(self, ids: list[int]) -> str | None:
+        for field, state in self._states(self._fitted):
+            if isinstance(field, HasTokens):
+                return field.decode(ids, state)
+        return None
+
+    def row_files(self) -> Sequence[str] | None:
+        field = next(iter(self.opened.values()))
+        return field.paths if isinstance(field, HasFiles) else None
+
+    def raw_inputs(self) -> Any:
+        field = next(iter(self.opened.values()))
+        return field.raw_values() if isinstance(field, HasRawValues) else None
+
+    def require_every_row(self) -> None:
+        for fault in filter(None, (each.fault for each in self._unusable())):
+            raise ConfigError(f"{fault.splitlines()[0]}\nPrediction needs every row; remove it.")
+
+
+def fit_together(parts: Sequence[tuple[ComposedReader, Indices]]) -> list[Fitted]:
+    """What is fitted to each of some readers, if a field of one name gets one state in all.
+
+    Each comes with its training rows.
+    """
+    states: dict[str, State] = {}
+    for name in dict.fromkeys(chain(*(reader.opened for reader, _ in parts))):
+        having = [(each.opened[name], train) for each, train in parts if name in each.opened]
+        states[name] = having[0][0].fit([field.observe(train) for field, train in having])
+    return [
+        {
+            "rows": reader.rows.fit(),
+            "fields": {
+                name: {"keys": as_keys(field.options), "state": states[name]}
+                for name, field in reader.opened.items()
+            },
+        }
+        for reader, _ in parts
+    ]
+
+
+def _require_as_trained(given: Declaration, trained: Declaration) -> None:
+    for name, options in given.items():
+        now, then = (
+            {key: value for key, value in as_keys(each).items() if key not in _LOCATING}
+            for each in (options, trained.get(name, options))
+        )
+        if now != then or (name not in trained and options.kind not in ("number", "raw")):
+            fitted = show(then) if name in trained else f"only {', '.join(trained)}"
+            raise ConfigError(
+                f"dataset.fields.{name}={show(now)}, but the checkpoint was fitted with {fitted}.\n"
+                "Remove dataset.fields, or start a new run without dataset.fitted and ckpt_path."
+            )

@@ -1,0 +1,98 @@
+"""The contract of a field: what some columns mean, wherever their rows lie."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from datamod.config.schema.base import FieldOptions
+from datamod.datasets.cache import Entry
+from datamod.datasets.reader import FieldSpec, ReadContext
+from datamod.datasets.rows.base import Rows, State, Unusable
+from datamod.datasets.samples import Column
+from datamod.epoch.splits import Parts
+from datamod.indices import Indices
+
+Keys = TypeVar("Keys", bound=FieldOptions)
+
+
+@dataclass(frozen=True)
+class FieldContext:
+    """What a field is opened with, beside its own keys."""
+
+    name: str  # in the batch
+    rows: Rows
+    run: ReadContext
+    saved: State | None = None  # what a checkpoint has fitted to this field
+    is_preset: bool = False  # the user wrote the dataset's keys, such as dataset.size
+    caches: bool = False  # dataset.cache
+    packs: bool = False  # dataset.pack
+    earlier: Mapping[str, "Field[Any]"] = field(default_factory=dict)  # the fields before it
+
+    def key(self, name: str, in_preset: str | None = None) -> str:
+        """One of the field's keys as the user would write it, for messages."""
+        if self.is_preset:
+            return f"dataset.{in_preset or name}"
+        return f"dataset.fields.{self.name}.{name}"
+
+
+class Field(ABC, Generic[Keys]):
+    """One field of the samples. It works in steps, because what is fitted must await the split:
+
+    field = Image(options, context)          find its columns, and the rows that it cannot use
+    state = field.fit([field.observe(train)])   left out if a checkpoint has given `context.saved`
+    values = field.values(state)
+    """
+
+    columns: list[str]  # all that it reads
+    targets: Sequence[str] = ()  # those of them that a model learns to predict
+    unusable: Sequence[Unusable] = ()
+    corrected = False  # as `DatasetReader.corrected`
+    learns_inputs = False  # `fit` decides how an input is encoded, so a model needs its own state
+
+    def __init__(self, options: Keys, context: FieldContext) -> None:
+        self.options, self.context = options, context
+        self.name, self.rows = context.name, context.rows
+        self.notes: list[str] = []
+        self.columns = [self.rows.names.find(context.key("column"), n) for n in self.wanted()]
+
+    def wanted(self) -> list[Any]:
+        """Its columns as the user has named them."""
+        return self.options.wanted(self.name)
+
+    def observe(self, train: Indices) -> Any:
+        """All that `fit` needs to know of the training rows."""
+        return None
+
+    def fit(self, observed: Sequence[Any]) -> State:
+        """The state for the training rows of one dataset, or of all the parts of a mixture."""
+        return {}
+
+    @abstractmethod
+    def values(self, state: State) -> Mapping[str, Column]:
+        """What it adds to the samples, for all rows. Most add one value, under their name."""
+
+    @abstractmethod
+    def specs(self, state: State) -> dict[str, FieldSpec]:
+        """What each of those is."""
+
+    def summary(self, state: State, parts: Parts) -> list[dict[str, Any]]:
+        """As `DatasetReader.summary`."""
+        return []
+
+
+class ParsedField(Field[Keys]):
+    """A field that is worked out for many rows at once. It is their `rows.base.Parser`."""
+
+    @property
+    @abstractmethod
+    def identity(self) -> Any: ...
+
+    @abstractmethod
+    def parse(self, cells: Any) -> Entry: ...
+
+    @abstractmethod
+    def encode(self, parsed: Entry, state: State) -> dict[str, Column]: ...
+
+    def values(self, state: State) -> Mapping[str, Column]:
+        return self.rows.encoded(self, state)

@@ -1,0 +1,51 @@
+"""What some fields can tell the pipeline, beyond what all do."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+
+from datamod.datasets.file_labels import Labels
+from datamod.datasets.rows.base import State
+from datamod.indices import Indices
+
+
+@runtime_checkable
+class HasLabels(Protocol):
+    """A class or a quantity for each row, by which a split stratifies and a sampler weighs."""
+
+    labels: Labels
+    guesses_classes: bool  # whole numbers might have been classes or quantities
+
+
+@runtime_checkable
+class HasManyClasses(Protocol):
+    """A target with many classes in each row, as a mask has."""
+
+    target_classes: list[Any]
+
+
+@runtime_checkable
+class HasFiles(Protocol):
+    """A field that decodes a file for each row."""
+
+    paths: Sequence[str] | None  # None if the files lie in the cells
+    cuts_files: bool  # a row is a part of its file
+
+
+@runtime_checkable
+class HasTokens(Protocol):
+    """Token ids, which can be packed."""
+
+    truncation: Mapping[str, int] | None  # what a limit on the tokens in a row has cut
+
+    def lengths(self, state: State) -> Indices:
+        """The tokens in each row."""
+
+    def decode(self, ids: list[int], state: State) -> str | None: ...
+
+
+@runtime_checkable
+class HasRawValues(Protocol):
+    def raw_values(self) -> Any | np.ndarray | None:
+        """As `DatasetReader.raw_inputs`."""

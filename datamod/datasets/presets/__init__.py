@@ -1,0 +1,1 @@
+"""The options of the dataset group. Each opens its rows, and guesses their fields."""

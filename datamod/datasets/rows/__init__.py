@@ -1,0 +1,1 @@
+"""Where rows lie. Nothing here knows of images, tokens or labels."""

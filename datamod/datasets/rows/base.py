@@ -1,0 +1,140 @@
+"""The contract between the place where rows lie and the fields that are made of their columns."""
+
+import io
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
+
+from datamod.datasets.cache import Draft, Entry
+from datamod.datasets.column_names import Names
+from datamod.datasets.identity import checksums
+from datamod.datasets.samples import Column, samples_of
+from datamod.epoch.splits import Parts
+from datamod.indices import Indices, count_below
+
+if TYPE_CHECKING:
+    from datamod.datasets.tables.io.sheet import Sheet
+
+State = dict[str, Any]  # what is fitted; JSON values only, as it goes into checkpoints
+
+
+class NamedBytes(io.BytesIO):
+    """A file's content that lies in a cell. Messages call it by `name`."""
+
+    def __init__(self, content: bytes, name: str) -> None:
+        super().__init__(content)
+        self._name = name
+
+    def __str__(self) -> str:
+        return self._name
+
+
+Media = str | NamedBytes  # a file: its path, or its content
+
+
+class Unusable(NamedTuple):
+    """Rows that are in no split."""
+
+    rows: Indices
+    reason: str  # it completes "3 of 90 rows", as "have no answer to train on" does
+    fault: str | None = None  # the first one's error, if only loader.on_error=skip drops them
+
+
+class Parser(Protocol):
+    """A field that is worked out for many rows at once, from their cells."""
+
+    columns: list[str]
+
+    @property
+    def identity(self) -> Any:
+        """JSON values that differ if `parse` would give something else for the same cells."""
+
+    def parse(self, cells: "Sheet") -> Entry:
+        """Arrays that do not depend on the split, so that a cache can keep them."""
+
+    def encode(self, parsed: Entry, state: State) -> dict[str, Column]:
+        """The samples' values for those rows: arrays, `Ragged`, or an `ArrayDataset` of arrays."""
+
+
+class Block(NamedTuple):
+    """What a parser has made of some consecutive rows."""
+
+    start: int
+    stop: int
+    parsed: Entry
+
+    def among(self, rows: Indices) -> Indices:
+        """The places in this block of those of the ascending `rows` that lie in it."""
+        first, end = count_below(rows, np.array([self.start, self.stop]))
+        return np.asarray(rows[first:end]) - self.start
+
+
+class Rows(ABC):
+    """Numbered rows with named columns."""
+
+    size: int
+    names: Names  # of the columns
+    parts: Parts | None = None  # the rows of train, val and test, if the files come in those
+    files: Sequence[str | Path] = ()
+    unusable: Sequence[Unusable] = ()
+    notes: Sequence[str] = ()
+    corrected = False  # as `DatasetReader.corrected`
+
+    # For fields.
+
+    @abstractmethod
+    def parsed(self, parser: Parser) -> Iterable[Block]:
+        """All rows, in order. It may take a pass over the data, so ask only if you must."""
+
+    @abstractmethod
+    def encoded(self, parser: Parser, state: State) -> Mapping[str, Column]:
+        """What `parser.encode` gives for all rows, at once or as they are needed."""
+
+    @abstractmethod
+    def media(self, name: str, root: str | None = None) -> Sequence[Media]:
+        """The file in each cell of a column. Relative paths start at `root`, or beside the table.
+
+        Workers are given the result, so it holds no open file.
+        """
+
+    @abstractmethod
+    def remember(
+        self, kind: str, settings: dict[str, Any], build: Callable[[Draft], dict[str, Any]]
+    ) -> Entry:
+        """What `build` makes of these rows, through the cache if they have one."""
+
+    @abstractmethod
+    def holds_numbers(self, name: str) -> bool:
+        """Whether a column has one number in each cell that is not empty."""
+
+    @abstractmethod
+    def where(self, row: int) -> str:
+        """The file and line, for users."""
+
+    # For the pipeline. These are as in `DatasetReader`.
+
+    @abstractmethod
+    def column(self, key: str, name: str) -> np.ndarray: ...
+
+    def dataset(self, columns: Mapping[str, Column]) -> Any:
+        """The samples, from the values of all fields."""
+        return samples_of(columns)
+
+    def fit(self) -> State:
+        """What a later run needs to read these or other files alike, such as a date's order."""
+        return {}
+
+    def fingerprint(self) -> Iterable[bytes]:
+        return checksums(self.files)
+
+    def readable(self, row: int) -> dict[str, str]:
+        return {}
+
+    def places(self) -> dict[str, Sequence[Any]]:
+        return {}
+
+    def release(self) -> None:  # noqa: B027  (most hold nothing)
+        """Let go of what was read only for `column` or `readable`."""

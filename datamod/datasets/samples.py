@@ -1,0 +1,64 @@
+"""Samples as dicts, from a column of values for each field."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from datamod.sources import ArrayDataset, PackedList, Ragged
+from datamod.sources.containers import own_copy
+from datamod.sources.mapped import Cast
+from datamod.sources.ragged import row_number
+
+
+class Lazy:
+    """A column whose values are made when they are asked for, in a worker. Each is a new array."""
+
+    lengths: np.ndarray | None = None  # along the axis that varies, if known without decoding
+    least_seconds = 0.0  # for one value, so that num_workers=auto need not time it
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def __getitem__(self, row: int) -> Any:
+        raise NotImplementedError
+
+
+Column = np.ndarray | Ragged | Cast | PackedList | ArrayDataset | Lazy
+
+
+class Samples(Dataset[dict[str, Any]]):
+    """Like an `ArrayDataset`, for columns of which some are lazy."""
+
+    gives_copies = True  # so a transform need not be given another
+
+    def __init__(self, columns: Mapping[str, Column]) -> None:
+        self.columns = dict(columns)
+        self._size = len(next(iter(columns.values())))
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        row = row_number(index, self._size)
+        return {
+            name: column[row] if isinstance(column, Lazy) else own_copy(column[row])
+            for name, column in self.columns.items()
+        }
+
+    @property
+    def lengths(self) -> np.ndarray | None:
+        """Of the first field that varies, for batch samplers."""
+        known = (getattr(column, "lengths", None) for column in self.columns.values())
+        return next((each for each in known if each is not None), None)
+
+    @property
+    def least_seconds(self) -> float:
+        return sum(each.least_seconds for each in self.columns.values() if isinstance(each, Lazy))
+
+
+def samples_of(columns: Mapping[str, Column]) -> Samples | ArrayDataset:
+    """An `ArrayDataset` where that will do, since the engine gathers whole batches from it."""
+    has_lazy = any(isinstance(column, Lazy) for column in columns.values())
+    return Samples(columns) if has_lazy else ArrayDataset(**columns)
