@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import os
 import pkgutil
 import re
 from collections.abc import Callable, Mapping
@@ -168,6 +169,9 @@ _BUILT_IN: dict[str, dict[str, Registration]] = {
     },
     "trainer": {"default": Registration(run.TrainerOptions)},
 }
+for _name, _old in _BUILT_IN["dataset"].items():  # until every option is a preset
+    if os.path.exists(f"{os.path.dirname(__file__)}/../datasets/presets/{_name}.py"):
+        _BUILT_IN["dataset"][_name] = _reader(_old.options, f"presets.{_name}:Preset")
 _added: dict[str, dict[str, Registration]] = {group: {} for group in GROUPS}
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from datamod.config import mixtures, registry
+from datamod.config.fields import field_faults
 from datamod.config.parse import (
     Settings,
     fill,
@@ -92,6 +93,7 @@ def _check(settings: Settings, faults: Faults) -> None:
         require_no_secrets({"dataset": vars(settings.dataset)})
     require_no_secrets({"split": vars(settings.split)})
     faults.extend(_order_conflicts(settings))
+    faults.extend(field_faults(settings.dataset))
     for key, option in _chosen(settings).items():
         if (key, option.name, settings.dataset.name) != ("split", "time", "mixture"):
             faults.extend(option.faults(key))  # that one is checked with each part's own time

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from pkgutil import resolve_name
 from typing import Any, TypeVar
 
 import numpy as np
 
-from datamod.config.fields import KINDS, Declaration, as_keys, declared_fields
+from datamod.config.fields import Declaration, as_keys, declared_fields, field_class
 from datamod.config.schema.base import FieldOptions
 from datamod.datasets.column_use import ColumnUse
 from datamod.datasets.fields.base import Field, FieldContext
@@ -31,7 +30,7 @@ _LOCATING = ("column", "root", "tokenizer", "template")  # keys that may change 
 
 
 class ComposedReader(DatasetReader):
-    """A preset derives from it: it opens the rows, and proposes fields unless the user declares some.
+    """The base of the presets, which open the rows and propose fields for `dataset.fields`.
 
     What is fitted has the `rows`' state, and for each of the `fields` its `keys` and its `state`.
     """
@@ -66,9 +65,8 @@ class ComposedReader(DatasetReader):
         for each in self._unusable():
             if each.fault and not context.skips:
                 raise ConfigError(each.fault)
-        self.dropped = np.unique(
-            np.concatenate([np.arange(0), *(u.rows for u in self._unusable())])
-        )
+        dropped = [each.rows for each in self._unusable()]
+        self.dropped = np.unique(np.concatenate(dropped)) if dropped else ()
 
     def _declaration(self) -> Declaration:
         given = declared_fields(self.option.fields)
@@ -105,7 +103,7 @@ class ComposedReader(DatasetReader):
             packs=bool(getattr(self.option, "pack", None)),
             earlier=dict(self.opened),
         )
-        kind = resolve_name(KINDS[options.kind].builder)
+        kind = field_class(options)
         if saved is None or options.kind not in _ONLY_FOR_SCORING:
             self.opened[name] = kind(options, context)
         elif all(self.rows.names.get(column) for column in options.wanted(name)):
@@ -167,9 +165,9 @@ class ComposedReader(DatasetReader):
         return dataset
 
     def fields(self, fitted: Fitted) -> dict[str, FieldSpec]:
-        specs = {
-            n: s for field, state in self._states(fitted) for n, s in field.specs(state).items()
-        }
+        specs: dict[str, FieldSpec] = {}
+        for field, state in self._states(fitted):
+            specs |= field.specs(state)
         first = next(name for name, spec in specs.items() if spec.role != "target")
         return specs | {first: specs[first]._replace(role="input")}
 
@@ -185,10 +183,8 @@ class ComposedReader(DatasetReader):
                 yield from checksums(field.paths)
 
     def column(self, key: str, name: str) -> np.ndarray:
-        if name == "length" and not self.rows.names.get(name):
-            for field, state in self._states(self._fitted):
-                if isinstance(field, HasTokens):
-                    return field.lengths(state)
+        if name == "length" and not self.rows.names.get(name) and (tokens := self.first(HasTokens)):
+            return tokens.lengths()
         return self.rows.column(key, name)
 
     def release(self) -> None:
@@ -201,9 +197,7 @@ class ComposedReader(DatasetReader):
         return self.rows.places()
 
     def summary(self, fitted: Fitted, parts: Parts) -> list[dict[str, Any]]:
-        return [
-            line for field, state in self._states(fitted) for line in field.summary(state, parts)
-        ]
+        return list(chain(*(field.summary(state, parts) for field, state in self._states(fitted))))
 
     def decode(self, ids: list[int]) -> str | None:
         for field, state in self._states(self._fitted):

@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
-import numpy as np
-
 from datamod.datasets.file_labels import Labels
 from datamod.datasets.rows.base import State
 from datamod.indices import Indices
@@ -39,7 +37,7 @@ class HasTokens(Protocol):
 
     truncation: Mapping[str, int] | None  # what a limit on the tokens in a row has cut
 
-    def lengths(self, state: State) -> Indices:
+    def lengths(self) -> Indices:
         """The tokens in each row."""
 
     def decode(self, ids: list[int], state: State) -> str | None: ...
@@ -47,5 +45,5 @@ class HasTokens(Protocol):
 
 @runtime_checkable
 class HasRawValues(Protocol):
-    def raw_values(self) -> Any | np.ndarray | None:
+    def raw_values(self) -> Any:
         """As `DatasetReader.raw_inputs`."""
