@@ -13,10 +13,16 @@ import torch
 from datamod.compat.lightning import unsharded_part
 from datamod.config import registry
 from datamod.datasets.column_names import folded, listed
+from datamod.datasets.composed import ComposedReader
 from datamod.datasets.reader import SEVERAL, DatasetReader, Fitted
 from datamod.errors import ConfigError, Faults, StateError, show
 from datamod.pipeline.data_digest import data_digest
-from datamod.pipeline.migrations import has_fit_of_version_1, is_data_of_version_1, is_old
+from datamod.pipeline.migrations import (
+    has_fit_of_version_1,
+    in_todays_form,
+    is_data_of_version_1,
+    is_old,
+)
 from datamod.state_codec import require_version
 
 VERSION = 2
@@ -35,6 +41,9 @@ class CheckpointRecord:
     def __init__(self, option: Any, saved: Mapping[str, Any] | None) -> None:
         if saved is None and option.fitted is not None:
             saved = record_in(option.fitted)
+        if saved is not None:
+            require_version(saved, VERSION, "dataset")
+            saved = in_todays_form(saved)
         self.saved, self.is_restored = saved, saved is not None and "data" in saved
         self.option = option if saved is None else _as_recorded(option, saved)  # to read with
 
@@ -110,7 +119,7 @@ def _new_record(option: Any, reader: DatasetReader, fitted: Fitted) -> dict[str,
             f"A checkpoint cannot keep what {type(reader).__name__}.fit returns: {error}.\n"
             "Return only JSON values; an array's tolist() gives those."
         ) from None
-    if reader.labels and reader.labels.several:
+    if reader.labels and reader.labels.several and not isinstance(reader, ComposedReader):
         fitted[SEVERAL] = reader.labels.several._asdict()
     keys = (*_SETTLED, *reader.settled)
     if option.name in registry.built_in_options("dataset"):  # others may mean more by these names
@@ -133,7 +142,6 @@ def _identity(option: Any, reader: DatasetReader) -> dict[str, Any]:
 
 def _as_recorded(option: Any, record: Mapping[str, Any]) -> Any:
     """The option to read the files with. Refuses keys that the record would overrule."""
-    require_version(record, VERSION, "dataset")
     if record["dataset"] != option.name:
         raise StateError(
             f"The checkpoint was trained on dataset={record['dataset']}, but now "
@@ -141,7 +149,7 @@ def _as_recorded(option: Any, record: Mapping[str, Any]) -> Any:
         )
     then, faults = record["settings"], Faults()
     found = {
-        "label": record["fitted"].get("label", "label"),
+        "label": _label_in(record["fitted"]),
         "num_classes": len(record["classes"] or ()),
     }
     settled, unset = registry.builder_of("dataset", option.name).settled, type(option)()
@@ -163,6 +171,14 @@ def _as_recorded(option: Any, record: Mapping[str, Any]) -> Any:
         if then.get(key) is not None and getattr(option, key) == then[key] and key not in settled:
             setattr(option, key, None)
     return option
+
+
+def _label_in(fitted: Fitted) -> Any:
+    """The column or columns that were the label."""
+    for name, field in fitted.get("fields", {}).items():
+        if (keys := field["keys"])["kind"] == "label":
+            return keys.get("columns") or keys.get("column", name)
+    return fitted.get("label", "label")
 
 
 def _plain(value: Any) -> Any:

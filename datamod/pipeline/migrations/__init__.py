@@ -8,6 +8,7 @@ import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +27,28 @@ def is_old(state: Any) -> bool:
     return isinstance(state, Mapping) and state.get("version") == 1
 
 
+def in_todays_form(record: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Version 1 had keys of its own for each option, where there is now a state for each field."""
+    if not is_old(record) or "fields" in record["fitted"]:
+        return record
+    try:
+        module = import_module(f"{__name__}.{record['dataset']}")
+    except ModuleNotFoundError:
+        return record
+    return {**record, "fitted": module.migrated(record)}
+
+
 def has_fit_of_version_1(record: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     """Whether today's record has all that such a record has fitted. It may have more keys."""
+    record = in_todays_form(record)
     is_alike = all(record[key] == now[key] for key in ("dataset", "classes"))
-    return is_alike and all(now["fitted"].get(k) == v for k, v in record["fitted"].items())
+    return is_alike and _holds(now["fitted"], record["fitted"])
+
+
+def _holds(now: Any, then: Any) -> bool:
+    if isinstance(then, Mapping) and isinstance(now, Mapping):
+        return all(_holds(now.get(key), value) for key, value in then.items())
+    return bool(now == then)
 
 
 def is_data_of_version_1(record: Mapping[str, Any], reader: DatasetReader) -> bool:
@@ -48,7 +67,7 @@ def is_data_of_version_1(record: Mapping[str, Any], reader: DatasetReader) -> bo
 
 def _fingerprint(dataset: str, reader: Any) -> Iterable[bytes] | None:
     if dataset == "shards":
-        return [reader.first_digest()]
+        return [getattr(reader, "rows", reader).first_digest()]
     if dataset in ("image_folder", "audio_folder"):
         return _some_of_the_files(reader.places()["path"], reader.row_files())
     is_registered = dataset not in built_in_options("dataset")
