@@ -8,6 +8,7 @@ import sys
 import traceback
 import warnings
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
@@ -65,11 +66,6 @@ class FitLoop:
         return self._loop._combined_loader._mode == "max_size" and not self.has_one_loader
 
     @property
-    def is_restarting(self) -> bool:
-        """From a checkpoint that was written during an epoch."""
-        return bool(self._loop.restarting)
-
-    @property
     def hands_over_iterator(self) -> bool:
         """To `training_step(dataloader_iter)`, which takes as many batches as it likes."""
         return type(self._loop._data_fetcher).__name__ == "_DataLoaderIterDataFetcher"
@@ -78,15 +74,58 @@ class FitLoop:
     def overfits(self) -> bool:
         return bool(self._loop.trainer.overfit_batches)
 
+    @property
+    def accumulation(self) -> int:
+        """The batches in one step of the optimizer."""
+        return int(self._loop.trainer.accumulate_grad_batches)
+
+    @property
+    def accumulated(self) -> int:
+        """The batches since the optimizer's last step. A checkpoint lacks their gradients."""
+        epoch_loop = self._loop.epoch_loop
+        batches = epoch_loop.batch_progress.current
+        if batches.processed == batches.ready and epoch_loop._num_ready_batches_reached():
+            return 0
+        return self.trained_in_epoch % self.accumulation
+
     def fetch_anew(self) -> None:
         """Drop the pass that it holds, with the batch that it has read ahead."""
         iter(self._loop._data_fetcher)
 
     def shift_step(self, change: int) -> None:
         if self.trained_in_epoch:
-            current = self._loop.epoch_loop.batch_progress.current
-            for counter in ("ready", "started", "processed", "completed"):
-                setattr(current, counter, getattr(current, counter) + change)
+            self._loop.epoch_loop.batch_progress.current.increment_by(change)
+
+    def rewind_to(self, redo: int) -> None:
+        """Put a restored loop back into its epoch, `redo` batches before the checkpoint.
+
+        Lightning counts an epoch as finished when a run stops in the middle of it.
+        """
+        loop, batches = self._loop, self._loop.epoch_loop.batch_progress
+        epochs = loop.epoch_progress.total
+        is_counted = epochs.ready == epochs.started == epochs.processed
+        was_stopped = is_counted and batches.current.processed and not batches.is_last_batch
+        if redo:
+            batches.increment_by(-redo, is_last_batch=False)
+        if was_stopped:
+            for counts in (epochs, loop.epoch_progress.current):
+                counts.processed = counts.completed = counts.processed - 1
+            loop.restarting = True
+
+    def hand_over_states(self) -> None:
+        self._loop._load_combined_loader_states()
+
+    @property
+    def saved_states(self) -> list[Any]:
+        """Those of a checkpoint's training loaders, until Lightning hands them over."""
+        return self._loop._combined_loader_states_to_load if self._loop.is_resuming else []
+
+    def set_up_again_when_restored(self, prepare: Callable[["FitLoop"], object]) -> None:
+        """For loaders that were opened early, as by `estimated_stepping_batches`.
+
+        Lightning would never give them their states. `prepare` gets the restored loop first.
+        """
+        self._loop.load_state_dict = functools.partial(_restore_and_reset, self._loop, prepare)
 
     def mend_counters(self) -> None:
         """At the start of a resumed epoch, put right two counts that would each cost an epoch."""
@@ -101,11 +140,40 @@ class FitLoop:
             loop.epoch_loop.batch_progress.reset_on_run()
 
     def withheld_states(self) -> list[tuple[Any, Any]]:
-        """Loaders with states that Lightning never hands over: from an epoch's end, or late."""
-        loop = self._loop
-        states = loop._combined_loader_states_to_load if loop.is_resuming else []
-        loaders = [each for each in loop._combined_loader.flattened if hasattr(each, "state_dict")]
-        return list(zip(loaders, states))
+        """Loaders with states that Lightning never hands over, as they are from an epoch's end."""
+        loaders = self._loop._combined_loader.flattened
+        stateful = [each for each in loaders if hasattr(each, "state_dict")]
+        return list(zip(stateful, self.saved_states))
+
+
+def _restore_and_reset(loop: Any, prepare: Callable[[FitLoop], object], state: Any) -> None:
+    del loop.load_state_dict
+    loop.load_state_dict(state)
+    prepare(FitLoop(loop))
+    if loop.restarting and loop._combined_loader_states_to_load and loop._data_fetcher:
+        loop._data_fetcher.teardown()
+        loop._combined_loader = None
+
+
+class SetUp(NamedTuple):
+    """The loop that is opening its loaders."""
+
+    fit: FitLoop | None = None
+    is_early: bool = False  # the fit loop is not running yet, and may still be restored
+    evaluation: Any = None
+
+
+def find_set_up() -> SetUp:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name != "setup_data":
+            continue
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith(_TRAINERS) and module.endswith("evaluation_loop"):
+            return SetUp(evaluation=frame.f_locals["self"])
+        if module.startswith(_TRAINERS) and module.endswith("fit_loop"):
+            is_early = frame.f_back is not None and frame.f_back.f_globals is not frame.f_globals
+            return SetUp(FitLoop(frame.f_locals["self"]), is_early)
+    return SetUp()
 
 
 class Caller(NamedTuple):
@@ -144,10 +212,13 @@ def trainer_is_asking_for_loaders() -> bool:
     return _is_called_from("connectors.data_connector")
 
 
-def every_rank_is_saving() -> bool:
+def trainer_is_saving() -> bool:
+    return _is_called_from("connectors.checkpoint_connector")
+
+
+def is_emergency() -> bool:
     """After an exception or a signal, the other ranks may never get as far as saving."""
-    is_emergency = sys.exception() is not None or _is_called_from("connectors.signal_connector")
-    return _is_called_from("connectors.checkpoint_connector") and not is_emergency
+    return sys.exception() is not None or _is_called_from("connectors.signal_connector")
 
 
 def _is_called_from(module_end: str) -> bool:

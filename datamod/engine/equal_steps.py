@@ -53,9 +53,9 @@ class Fillers:
         if self.steps and not self.was_asked:
             self.was_asked = True
             warnings.warn(
-                f"Rank {process_rank()[0]} repeated a batch to keep in step with the others, so "
-                "its rows may be counted twice.\nLeave it out of your metrics where "
-                "is_filler(batch_idx) of the DataModule or the loader is true.",
+                f"Rank {process_rank()[0]} repeated a batch to keep in step with the others. "
+                "Lightning's self.log and a module's torchmetrics leave it out.\nIf you collect "
+                "results yourself, ask is_filler(batch_idx) of the DataModule or the loader.",
                 DataWarning,
                 stacklevel=2,
             )

@@ -21,9 +21,12 @@ from datamod.engine.resume import dataset_state
 from datamod.engine.workers.executors import ENDED_WORKERS
 from datamod.engine.workers.main import base_seed_for
 from datamod.epoch.position import Mark, Task, detail_rank
+from datamod.epoch.replay import only_another_ranks
 from datamod.errors import DataWarning, WorkerError
 from datamod.indices import length_of
 from datamod.randomness.seeding import derive, draw_seed
+from datamod.sources.views import untransformed
+from datamod.sources.wrappers import name_of
 
 _ENDED, _EMPTIED = Nothing.ENDED, Nothing.EMPTIED  # an enum's members are slow to look up
 
@@ -52,7 +55,7 @@ class LoaderIterator:
             try:
                 delivery = self._executor.next()
             except StopIteration as stop:
-                self._warn_of_early_end(stop)
+                self._report_early_end(stop)
                 delivery = None
             if delivery is None:
                 self._end()
@@ -169,8 +172,10 @@ class LoaderIterator:
         # Workers that do not persist begin each epoch with a new copy of the stream.
         if all(lane.own is None for lane in lanes) or not (is_inline or options.persistent):
             return
+        if not dataset_state.outlasts_a_pass(untransformed(spec.dataset)):
+            return
         if left.detail["rank"] != detail_rank(spec.world_size):
-            dataset_state.warn_of_lost_state(spec.dataset, "only another rank's was saved")
+            only_another_ranks(name_of(spec.dataset), left, True, spec.seed is not None)
             return
         if is_inline:
             options = replace(options, spec=replace(spec, collate=len, transform=None), workers=0)
@@ -214,7 +219,9 @@ class LoaderIterator:
             self._tracker = tracker = StreamTracker(spec, workers, start, left)
             lanes = list(tracker.lanes) if tracker.mark.step else []
             seed = self._pipe_seed if spec.seed is None else derive(spec.seed, "pipes", start.epoch)
-            return setup._replace(lanes=lanes, pipe_seed=seed), repeat((None, start))
+            is_alone = "alone" in (start.detail or ())
+            setup = setup._replace(lanes=lanes, pipe_seed=seed, is_alone=is_alone)
+            return setup, repeat((None, start))
         if start.position and not start.over and not options.in_order:
             message = "With in_order=False a resumed epoch may repeat or lose a few batches."
             warnings.warn(f"{message}\nGive the loader a seed.", DataWarning, stacklevel=5)
@@ -226,9 +233,14 @@ class LoaderIterator:
         self._ahead = TasksAhead.of(spec.dataset, plan, tasks, self._progress.marks)
         return setup._replace(spares=spares), self._ahead or tasks
 
-    def _warn_of_early_end(self, stop: StopIteration) -> None:
-        """As in torch, but not in silence."""
+    def _report_early_end(self, stop: StopIteration) -> None:
+        """Without a seed it ends the epoch, as in torch, but not in silence."""
         where = " ".join(getattr(stop, "__notes__", []))
+        if self._options.spec.seed is not None:
+            raise RuntimeError(
+                f"StopIteration from the dataset would lose the rest of the epoch. {where}\n"
+                "Let __len__ count only the rows that it has, or use an IterableDataset."
+            ) from stop
         message = f"StopIteration from the dataset ended the epoch early. {where}"
         self._options.memory.diagnostics.warn("stop", message)
 

@@ -28,7 +28,7 @@ from datamod.engine.equal_steps import StepRule
 from datamod.engine.fetch.skipping import Skips
 from datamod.engine.hosts.accelerate.handover import Handover
 from datamod.engine.hosts.accelerate.parts import LoaderParts
-from datamod.engine.hosts.lightning import LightningHost
+from datamod.engine.hosts.lightning import LightningHost, join_set_up
 from datamod.engine.iterator import LoaderIterator
 from datamod.engine.lifetime import WorkerSet
 from datamod.engine.options import LoaderMemory
@@ -173,6 +173,7 @@ class DataLoader(data.DataLoader[T_co]):
             self._show_handle(plan)
 
     def __iter__(self) -> Any:
+        join_set_up(DataLoader._gave_filler, is_opening=True)
         latest: Any = self._iterator
         is_reusable = isinstance(latest, LoaderIterator) and not latest.worker_set.is_closed
         if is_reusable and self._extras.seed is None:
@@ -186,6 +187,7 @@ class DataLoader(data.DataLoader[T_co]):
 
     def __len__(self) -> int:
         accelerate.connect()  # it may have been imported since the loader was built
+        join_set_up(DataLoader._gave_filler, is_opening=False)
         return len(self._routing())
 
     def __enter__(self) -> Self:
@@ -246,6 +248,10 @@ class DataLoader(data.DataLoader[T_co]):
     def _routing(self) -> Routing:
         device = partial(resolve_device, self._extras.device)
         return Routing(self, self._extras, self._memory, self._plan(), device)
+
+    def _gave_filler(self: object, step: int) -> bool:
+        """As `is_filler`, but of any loader, and without counting as the user's question."""
+        return isinstance(self, DataLoader) and step in self._memory.fillers.steps
 
     def _datamod_handover(self) -> Handover:
         return Handover(self._parts())

@@ -55,6 +55,7 @@ class EpochSetup(NamedTuple):
     spares: Sequence[Any] = ()
     lanes: Sequence[Lane] = ()
     pipe_seed: int | None = None
+    is_alone: bool = False  # the other ranks' lanes were not saved, so they open a stream only once
 
 
 class Nothing(enum.Enum):

@@ -28,6 +28,10 @@ from datamod.samplers import SequentialSampler
 
 _NOTHING = nullcontext()
 _UNREAD: Any = object()
+ALONE = (
+    "The checkpoint was saved after an exception or a signal, and lacks the other ranks' places, "
+    "so an earlier one may still resume. "
+)
 
 
 class Replay:
@@ -39,7 +43,7 @@ class Replay:
         rank = detail_rank(sampling.world_size)
         # A host may hand rank 0's state to every rank, where its details may not apply.
         self.saved = start.detail if start.detail and start.detail["rank"] == rank else {}
-        self.detail = self.saved or {"rank": rank}
+        self.detail = {"rank": rank} | {k: v for k, v in self.saved.items() if k != "alone"}
         self.owner = sampling.stateful_sampler()
         # The first release left keys that are not ints out of its checksums.
         self.checks_any_key = not self.saved or "any_key" in self.saved
@@ -48,7 +52,7 @@ class Replay:
 
     def groups(self) -> Iterator[Group]:
         if self.start.position and self.start.detail and not self.saved:
-            self._warn_if_unchecked()
+            self._require_replay_to_fit()
         sampling, reader = self.sampling, self._reader or self._find_the_place()
         shortest = sampling.width if sampling.drop_last else 1
         while (group := reader.read()) is not None:
@@ -109,7 +113,8 @@ class Replay:
         self._load("first")
         yield reader, False
         # Its order may follow from its earlier passes, as when it shuffles a list in place.
-        if sampling.seed is not None and self.owner is None and hasattr(sampling.source, "__len__"):
+        may_count_passes = self.owner is None and hasattr(sampling.source, "__len__")
+        if sampling.seed is not None and may_count_passes and "alone" not in self.saved:
             for sampler, attributes in zip(sampling.samplers, pristine):
                 (held := getattr(sampler, "__dict__", {})).clear()  # a count may begin in its class
                 held.update(attributes)
@@ -125,18 +130,12 @@ class Replay:
         if self.owner is not None and self.saved.get(key) is not None:
             self.owner.load_state_dict(state_codec.decode(self.saved[key]))
 
-    def _warn_if_unchecked(self) -> None:
+    def _require_replay_to_fit(self) -> None:
         """`set_epoch` says that the order follows from the epoch, unless there is state too."""
         sampling = self.sampling
         if sampling.differs_by_rank and (self.owner is not None or not sampling.wants_epoch):
-            warnings.warn(
-                f"The checkpoint has the state of rank {self.start.detail['rank']}'s sampler only, "
-                f"so rank {self.detail['rank']} replays {type(sampling.source).__name__} "
-                "unchecked. That is wrong unless its order follows from the epoch alone.\nLet the "
-                "loader shard it, or save each rank's state.",
-                DataWarning,
-                stacklevel=2,
-            )
+            name, is_seeded = type(sampling.source).__name__, sampling.seed is not None
+            only_another_ranks(name, self.start, self.owner is not None, is_seeded)
 
     def _complain(self) -> None:
         problem = (
@@ -146,8 +145,9 @@ class Replay:
         if self.sampling.seed is None:
             warnings.warn(f"{problem}\nGive the loader a seed.", DataWarning, stacklevel=2)
         else:
+            alone = ALONE if "alone" in self.saved else ""
             raise StateError(
-                f"{problem}\nMake its order follow set_epoch, or give it state_dict and "
+                f"{problem}\n{alone}Make its order follow set_epoch, or give it state_dict and "
                 "load_state_dict."
             )
 
@@ -239,6 +239,24 @@ class _Draws:
         else:
             generator.set_state(state)
         return _NOTHING
+
+
+def only_another_ranks(name: str, saved: Mark, has_state: bool, is_seeded: bool) -> None:
+    """Refuse or warn, where this rank must replay a source that shards itself without a check.
+
+    A state that is marked "alone" needs neither: its own rank refuses it unless the same replay
+    leads to the saved place there.
+    """
+    if "alone" in saved.detail and not has_state:
+        return
+    problem = (
+        f"The checkpoint has the place of rank {saved.detail['rank']}'s {name} only, so rank "
+        f"{detail_rank(1)} would replay it unchecked, and may repeat or lose rows.\nResume from a "
+        "checkpoint that all ranks have saved together, or let the loader shard the data."
+    )
+    if has_state and is_seeded:
+        raise StateError(problem)
+    warnings.warn(problem, DataWarning, stacklevel=3)
 
 
 def opened(iterable: Any) -> Iterator[Any]:

@@ -2,7 +2,6 @@
 
 import io
 import math
-import warnings
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -17,7 +16,7 @@ from datamod.engine.hosts.accelerate.prepared import PreparedLoader
 from datamod.engine.hosts.accelerate.processes import Processes
 from datamod.engine.loader import DataLoader
 from datamod.epoch.position import Mark
-from datamod.errors import ConfigError, DataWarning, StateError, conflict, import_extra
+from datamod.errors import ConfigError, StateError, conflict, import_extra
 from datamod.indices import length_of
 from datamod.integrations.packed_models import require_samples_apart
 from datamod.pipeline.pipeline import STATE_VERSION, DataPipeline
@@ -104,9 +103,15 @@ class TrainerMixin(accelerate.ChoosesTrainersPlace, _TrainerBase):
         return loader
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if dataloader is self._training_loader and self._resumed is not None:
-            return dataloader
-        return super().get_resumed_dataloader(dataloader, num_batches)
+        if dataloader is not self._training_loader:
+            return super().get_resumed_dataloader(dataloader, num_batches)
+        if self._resumed is None:
+            raise StateError(
+                f"The checkpoint is {num_batches} batches into an epoch and has no {STATE_FILE}, "
+                "so it was trained in another order, and rows would be repeated or lost.\nSet "
+                "ignore_data_skip=True to start that epoch anew."
+            )
+        return dataloader
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         chosen = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -180,13 +185,6 @@ class TrainerMixin(accelerate.ChoosesTrainersPlace, _TrainerBase):
             saved: dict[str, Any] = torch.load(folder / STATE_FILE, weights_only=True)
             require_version(saved, STATE_VERSION, "Trainer's loader")
             return saved
-        if folder.is_dir() and not self.args.ignore_data_skip:
-            warnings.warn(
-                f"{folder} has no {STATE_FILE}, so it was trained in another order, and the rest "
-                "of its epoch may repeat or lose rows.",
-                DataWarning,
-                stacklevel=3,
-            )
         return None
 
     def _resume(self, loader: PreparedLoader, saved: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 import datamod
-from datamod.errors import ConfigError, DataWarning, StateError
+from datamod.errors import ConfigError, StateError
 from datamod.integrations.transformers import STATE_FILE, TrainerMixin
 from tests import samples, tiny_lm
 from tests.ranks import on_ranks
@@ -230,7 +230,7 @@ def test_a_resume_that_would_repeat_or_lose_rows_is_refused():
         trainer_of({"train_dataset": Apply(17, row)}).train(True)
     trainer_of({"train_dataset": Apply(17, row)}, ignore_data_skip=True, max_steps=4).train(True)
     Path("run/checkpoint-2", STATE_FILE).unlink()
-    with pytest.warns(DataWarning, match="trained in another order"):
+    with pytest.raises(StateError, match="trained in another order"):
         trainer_of(data, max_steps=3).train("run/checkpoint-2")
 
 

@@ -1,7 +1,7 @@
 """Reading an IterableDataset, and keeping track of how far each worker's copy has come."""
 
 import logging
-import warnings
+import weakref
 from collections.abc import Iterator, MutableSequence
 from itertools import islice
 from typing import Any
@@ -9,14 +9,16 @@ from typing import Any
 from torch.utils.data import IterDataPipe
 
 from datamod import state_codec
+from datamod.compat import huggingface
 from datamod.engine.fetch import datapipes
 from datamod.engine.fetch.samples import Fetcher
 from datamod.engine.fetch.trail import EARLY_BATCHES, Likeness, Trail
 from datamod.engine.messages import BatchReport, EpochSetup, Fetched, FetchSpec, Lane, Nothing
+from datamod.engine.resume import dataset_state
 from datamod.epoch.plan import even_out, share_of_step
 from datamod.epoch.position import Mark, detail_rank
-from datamod.epoch.replay import opened
-from datamod.errors import DataWarning, StateError, annotate
+from datamod.epoch.replay import ALONE, only_another_ranks, opened
+from datamod.errors import StateError, annotate
 from datamod.randomness.held_generators import HeldGenerators
 from datamod.randomness.seeding import derive
 from datamod.sources.views import Transformed, untransformed
@@ -25,6 +27,7 @@ from datamod.sources.wrappers import name_of
 log = logging.getLogger("datamod")
 
 _SAVED_IN_LANE = Lane._fields.index("trail")  # the first release's fields; trails are kept apart
+_RESUMED: weakref.WeakSet[Any] = weakref.WeakSet()  # Hugging Face's streams, until their next pass
 
 
 class StreamFetcher(Fetcher):
@@ -34,7 +37,6 @@ class StreamFetcher(Fetcher):
         super().__init__(spec, place, note)
         self.worker, self.width = worker, spec.stream_width
         self._stream = untransformed(spec.dataset)
-        self.stateful = state_codec.is_stateful(self._stream)
         self._held = HeldGenerators(dataset=self._stream)
         self._before_init: dict[str, Any] | None = (
             self._held.copies() if spec.seed is not None else None
@@ -54,6 +56,13 @@ class StreamFetcher(Fetcher):
     def begin(self, setup: EpochSetup) -> None:
         super().begin(setup)
         self.target = setup.lanes[self.worker] if setup.lanes else Lane()
+        self.stateful, self._is_unread = state_codec.is_stateful(self._stream), True
+        if self.target.own is not None and not dataset_state.is_exact(self._stream):
+            self.target = Lane(self.target.batches, self.target.ended)
+        for stream in dataset_state.hugging_face_streams(self._stream) if _RESUMED else ():
+            if stream in _RESUMED:
+                _RESUMED.remove(stream)
+                huggingface.forget_loaded_state(stream)
         self._open()
 
     def _open(self) -> None:
@@ -89,7 +98,7 @@ class StreamFetcher(Fetcher):
         A stream may count its own passes, as WebDataset does. So one that differs is opened again,
         for each epoch that it has missed and for a look or two that the host may have taken.
         """
-        reopenings = self.setup.epoch + 2 if self.setup.epoch else 0
+        reopenings = self.setup.epoch + 2 if self.setup.epoch and not self.setup.is_alone else 0
         while (likeness := self._read_again(may_give_up=reopenings > 0)) == "other" and reopenings:
             reopenings -= 1
             self._open()
@@ -105,6 +114,8 @@ class StreamFetcher(Fetcher):
             f"{name} did not give the same first {count} batches as before the restart, so rows "
             "would be repeated or lost in this epoch.\n"
         )
+        if self.setup.is_alone:
+            problem += ALONE
         if self.spec.seed is None:
             return f"{problem}Give the loader a seed, or the stream state_dict and load_state_dict."
         raise StateError(
@@ -139,6 +150,8 @@ class StreamFetcher(Fetcher):
         except Exception as error:
             annotate(error, f"Raised while loading {self._where(lane.batches)}.")
             raise
+        if self._is_unread:
+            self._after_first_read()
         report.tried = len(group) + len(report.skipped)
         ended = len(group) < self.width
         batches, trail = lane.batches + bool(group), lane.trail
@@ -154,6 +167,13 @@ class StreamFetcher(Fetcher):
         if ended and spec.training:
             group = even_out(group, [], self.width if spec.in_blocks else spec.world_size)
         return group[share_of_step(spec.rank, spec.world_size, self.width, spec.in_blocks)]
+
+    def _after_first_read(self) -> None:
+        """A wrapper may make the stream that it reads only now."""
+        self._is_unread = False
+        self.stateful = self.stateful and dataset_state.is_exact(self._stream)
+        if self.target.own is not None:
+            _RESUMED.update(dataset_state.hugging_face_streams(self._stream))
 
     def _usable(self, report: BatchReport) -> Iterator[Any]:
         # Only None can be skipped: a generator that has raised cannot go on.
@@ -188,21 +208,22 @@ class StreamTracker:
         elif start.step:
             # Of rank 0's state, only the count of batches fits this rank.
             self.mark, self.to_discard = Mark(start.epoch), start.step
-            warnings.warn(
-                f"The checkpoint has the state of rank 0's stream only, so rank {self.rank} reads "
-                "this epoch again from the top, unchecked. That is wrong unless the stream's order "
-                "follows from the epoch alone.\nLet the loader shard it: dataset.shard=true.",
-                DataWarning,
-                stacklevel=2,
-            )
+            self._require_replay_to_fit(spec, start)
         if replayed := self.to_discard or sum(lane.batches - lane.at for lane in self.lanes):
             log.log(
                 logging.WARNING if replayed > len(self.lanes) else logging.DEBUG,
-                "Resuming by reading %d batches of %s again. With state_dict and load_state_dict "
-                "on the stream, that would be a seek.",
+                "Resuming by reading %d batches of %s again, as it has no state_dict that holds "
+                "its exact place.",
                 replayed,
                 name_of(spec.dataset),
             )
+
+    def _require_replay_to_fit(self, spec: FetchSpec, start: Mark) -> None:
+        stream = untransformed(spec.dataset)
+        if huggingface.is_stream(stream):
+            return  # its order follows from the epoch
+        has_state = any(lane.own is not None for lane in self.lanes_at(start))
+        only_another_ranks(name_of(stream), start, has_state, spec.seed is not None)
 
     @staticmethod
     def lanes_at(mark: Mark) -> list[Lane]:

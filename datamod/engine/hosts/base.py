@@ -15,12 +15,14 @@ class PassStart(NamedTuple):
         epoch: where a new or resumed run starts training. None goes on from the last such pass.
         replaces_last: the host threw its last training pass away unused, and begins it anew.
         repeats_batches: it wants the same batches in every epoch, to overfit them.
+        accumulation: the batches in one step of its optimizer.
     """
 
     kind: Literal["plain", "train", "look", "empty"]
     epoch: int | None = None
     replaces_last: bool = False
     repeats_batches: bool = False
+    accumulation: int = 1
 
 
 class Host(Protocol):
@@ -42,6 +44,10 @@ class Host(Protocol):
         """
         return None
 
+    def batches_to_redo(self) -> int:
+        """How many of those only live on in gradients, which its checkpoints do not keep."""
+        return 0
+
     def state_loaded(self, saved: Mark, step_change: int) -> bool:
         """Whether the state is for its training, so that a look must not use it up.
 
@@ -50,7 +56,7 @@ class Host(Protocol):
         return False
 
     def gather_states(self, own: dict[str, Any]) -> list[dict[str, Any]] | None:
-        """Every rank's state, if it will keep only one, and all ranks are now asking for theirs."""
+        """Every rank's state, if it will keep only one. Just `own` if the others cannot answer."""
         return None
 
     def epoch_announced(self) -> bool:

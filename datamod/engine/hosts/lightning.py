@@ -8,11 +8,18 @@ restores. The tests resume a real Trainer from every kind of checkpoint to hold 
 from dataclasses import dataclass
 from typing import Any
 
-from datamod.compat.lightning import FitLoop, every_rank_is_saving, find_caller
+from datamod.compat.lightning import (
+    FitLoop,
+    find_caller,
+    find_set_up,
+    is_emergency,
+    trainer_is_saving,
+    use_exact_means,
+)
+from datamod.compat.lightning_fillers import IsFiller, discount_fillers
 from datamod.engine.equal_steps import from_all_ranks
 from datamod.engine.hosts.base import Host, PassStart
-from datamod.engine.resume.state import warn_of_lost_rest
-from datamod.epoch.position import Mark
+from datamod.epoch.position import Mark, process_rank
 
 
 @dataclass
@@ -54,13 +61,20 @@ class LightningHost(Host):
         steps = self._fit.loop.trained_in_all - self._fit.trained_before
         return None if steps and self._fit.loop.hands_over_iterator else steps
 
+    def batches_to_redo(self) -> int:
+        if self._fit is None or not (loop := self._fit.loop).is_alive or loop.accumulation == 1:
+            return 0
+        return loop.accumulated if loop.has_one_loader and not loop.hands_over_iterator else 0
+
     def state_loaded(self, saved: Mark, step_change: int) -> bool:
         self._has_read_too_early |= self._fit is not None
         self._fit, self._loaded = None, (saved, step_change)
         return self._expects_trainer or find_caller().loop is not None
 
     def gather_states(self, own: dict[str, Any]) -> list[dict[str, Any]] | None:
-        return from_all_ranks(own) if every_rank_is_saving() else None
+        if not trainer_is_saving():
+            return None
+        return [own] if is_emergency() else from_all_ranks(own)
 
     def epoch_announced(self) -> bool:
         """After a resume, Lightning's and Fabric's numbers are off by a constant."""
@@ -84,9 +98,6 @@ class LightningHost(Host):
 
     def _catch_up(self, loop: FitLoop) -> None:
         """`estimated_stepping_batches` makes Lightning open the loader before it restores it."""
-        if loop.is_restarting and (self._fit is None or self._fit.origin is None):
-            for loader, state in self._withheld_states(loop):
-                loader.load_state_dict(state)
         if (fit := self._fit) is None or not fit.is_early:
             return
         if fit.origin is None and fit.trained_before != loop.trained_in_all:
@@ -107,16 +118,14 @@ class LightningHost(Host):
                 return PassStart("empty", None, replaces_last)
             epoch = saved.epoch + 1 if moves_on else saved.epoch
         self._fit = _Fit(loop, saved, loop.trained_in_all, is_early)
-        return PassStart("train", epoch, replaces_last, loop.overfits)
+        return PassStart("train", epoch, replaces_last, loop.overfits, loop.accumulation)
 
     def _first_epoch(self, loop: FitLoop) -> int:
         """Of a run that has given the loader no state, although it may be resuming."""
         if not (withheld := self._withheld_states(loop)):
             return loop.epoch
         _, state = withheld[0]
-        saved = Mark.from_state(state)
-        _warn_if_stopped(loop, saved)
-        return saved.epoch + 1
+        return Mark.from_state(state).epoch + 1
 
     def _withheld_states(self, loop: FitLoop) -> list[tuple[Any, Any]]:
         # Only a seeded loader's sampler has it, and only their epochs follow from a number.
@@ -136,17 +145,29 @@ def _moves_on(loop: FitLoop, saved: Mark) -> bool | None:
     """Whether Lightning has begun a new epoch; None if it is finishing an empty one."""
     loop.mend_counters()
     if not loop.trained_in_epoch:
-        _warn_if_stopped(loop, saved)
         return bool(saved.step) or saved.over
     if loop.trained_in_epoch >= loop.epoch_limit or (saved.over and loop.lets_loaders_run_out):
         return None
     return saved.over
 
 
-def _warn_if_stopped(loop: FitLoop, saved: Mark) -> None:
-    if saved.step and not _is_spent(loop, saved) and loop.has_one_loader:
-        warn_of_lost_rest(
-            saved,
-            "Lightning counts an epoch that was stopped as finished",
-            "\nResume with max_steps set, or from a checkpoint that was written during the epoch.",
-        )
+def join_set_up(is_filler: IsFiller, is_opening: bool) -> None:
+    """Called when a loader is measured or opened, which a Trainer does as it sets a loop up."""
+    set_up = find_set_up()
+    if set_up.evaluation is not None and process_rank()[1] > 1:
+        use_exact_means(set_up.evaluation.trainer.strategy)
+        discount_fillers(set_up.evaluation, is_filler)
+    elif set_up.fit is not None and set_up.is_early:
+        set_up.fit.set_up_again_when_restored(_rewind)
+    elif set_up.fit is not None and _rewind(set_up.fit) and is_opening:
+        set_up.fit.hand_over_states()  # a subclass has its own __len__, so this comes late
+
+
+def _rewind(loop: FitLoop) -> bool:
+    """Take a restored loop back to the place of its loaders. False if their epoch was over."""
+    states = [each for each in loop.saved_states if isinstance(each, dict) and "layout" in each]
+    redo = sum(each.pop("redo", 0) for each in states)
+    if not redo and not any(each["step"] and not each["over"] for each in states):
+        return False
+    loop.rewind_to(redo)
+    return True

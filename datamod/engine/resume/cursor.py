@@ -7,13 +7,17 @@ from typing import Any, NamedTuple
 from datamod.engine.hosts.base import Host, PassStart
 from datamod.engine.resume.state import warn_of_lost_rest
 from datamod.epoch.position import Mark
+from datamod.errors import StateError
 
 
 class Progress:
-    """What one pass has delivered. The host may be two batches behind it."""
+    """What one pass has delivered.
 
-    def __init__(self, start: Mark, left: Mark | None = None) -> None:
-        self.start, self.marks = start, deque([start], maxlen=3)
+    The host may be two batches behind it, and the host's optimizer up to one of its steps more.
+    """
+
+    def __init__(self, start: Mark, left: Mark | None = None, accumulation: int = 1) -> None:
+        self.start, self.marks = start, deque([start], maxlen=2 + accumulation)
         self.samples = 0  # that all ranks together took from a stream for the last batch
         # The end of the epoch before is the same place, and says how it has left a stream.
         follows_on = left is not None and left.over and left.epoch + 1 == start.epoch
@@ -43,6 +47,7 @@ class Cursor:
         self.unread_stream: tuple[int, list[Any]] | None = None  # its first epoch, and its state
         # A saved state whose rows have been corrected since. Loading it starts its epoch anew.
         self.outdated: Mapping[str, Any] | None = None
+        self.refusal: str | None = None  # why its loaders must not be read any more
         self._awaits_training = False  # `loaded` is for a host that has yet to read
         self._progress: Progress | None = None
         self._host_trains = False  # on `_progress`
@@ -50,6 +55,7 @@ class Cursor:
         self._look: tuple[Progress, Mark | None] | None = None  # the first since that batch
         self._asked: int | None = None  # by set_epoch
         self._announced: int | None = None
+        self._accumulation = 1  # batches in a step of the host's optimizer
         self._offset = 0  # our epoch less the announced one
 
     def __getstate__(self) -> dict[str, Any]:
@@ -99,6 +105,8 @@ class Cursor:
 
     def begin(self) -> Opening | None:
         """None if the pass is to be empty."""
+        if self.refusal is not None:
+            raise StateError(self.refusal)
         used = self._last_used()  # before the host starts to count anew
         start = self.host.begin_pass(self.loaded)
         if start.replaces_last:
@@ -119,12 +127,21 @@ class Cursor:
     def move_on(self, progress: Progress) -> Progress:
         """Go on to the next epoch, as the restored one had nothing left."""
         self._offset += 1
-        self._progress = Progress(Mark(progress.start.epoch + 1))
+        self._progress = Progress(Mark(progress.start.epoch + 1), None, self._accumulation)
         return self._progress
 
-    def mark(self) -> Mark:
-        """The place after the last batch that the consumer has used."""
-        last = self.loaded or self._last_used()
+    def batches_to_redo(self) -> int:
+        """The last used batches that a resume must deliver again, as they are not learnt yet."""
+        if self._progress is None or not self._host_trains or self._asked is not None:
+            return 0
+        count = min(self.host.batches_to_redo(), self.host.batches_used() or 0)
+        if not count or (last := self._last_used()) is None or last.over:
+            return 0
+        return count if self._progress.marks[0].step <= last.step - count else 0
+
+    def mark(self, less: int = 0) -> Mark:
+        """The place after the last batch that the consumer has used, or `less` batches earlier."""
+        last = self.loaded or self._last_used(less)
         if self._progress is not None and last is self._progress.start:
             last = self._progress.before
         if self._asked is None:
@@ -136,15 +153,15 @@ class Cursor:
     def _last_fetched(self) -> Mark | None:
         return self._progress.last if self._progress and self._host_trains else None
 
-    def _last_used(self) -> Mark | None:
+    def _last_used(self, less: int = 0) -> Mark | None:
         if (progress := self._progress) is None:
             return None
         used = self.host.batches_used() if self._host_trains else None
         if used is None:
             return progress.last
-        if used == 0:
+        if used == less:
             return self._origin or progress.start
-        step = progress.start.step + used
+        step = progress.start.step + used - less
         return next((mark for mark in progress.marks if mark.step == step), progress.last)
 
     def _latest_look(self) -> Progress | None:
@@ -155,16 +172,18 @@ class Cursor:
         loaded, is_exact = self.loaded, self._asked is not None
         continues = loaded is not None and epoch == loaded.epoch
         if loaded is not None and is_exact and not continues:
-            warn_of_lost_rest(loaded, f"set_epoch({epoch}) asks for another epoch")
+            warn_of_lost_rest(loaded, epoch)
         if self._announced is not None:
             self._offset = epoch - self._announced
         left = None if continues else loaded or used
-        self._progress = Progress(loaded if loaded and continues else Mark(epoch), left)
+        start = loaded if loaded and continues else Mark(epoch)
+        self._progress = Progress(start, left, self._accumulation)
         self.loaded = self._asked = self._announced = None
         return Opening(self._progress, left, loaded is not None, may_move_on=not is_exact)
 
     def _begin_training(self, start: PassStart, used: Mark | None) -> Opening:
         look, origin = self._latest_look(), self.loaded
+        self._accumulation = start.accumulation
         if start.epoch is not None:
             epoch, used = start.epoch, None
         elif self._progress is not None and self._host_trains:

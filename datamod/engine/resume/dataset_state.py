@@ -4,14 +4,35 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
 from datamod import state_codec
+from datamod.compat import huggingface
 from datamod.errors import DataWarning
+from datamod.randomness.object_walk import walk
 from datamod.sources.wrappers import outermost
 
 
 def stateful_parts(dataset: Any) -> Iterator[Any]:
     """The outermost datasets in `dataset` that have `state_dict` and `load_state_dict`."""
     return outermost(dataset, state_codec.is_stateful)
+
+
+def hugging_face_streams(dataset: Any) -> list[Any]:
+    """Those that a stream is or holds."""
+    if not (huggingface.is_imported() and isinstance(dataset, IterableDataset)):
+        return []
+    return [value for _, value in walk(dataset, "dataset") if huggingface.is_stream(value)]
+
+
+def is_exact(dataset: Any) -> bool:
+    """False if its state would lose rows, so that a resume has to read it again."""
+    return all(map(huggingface.has_exact_state, hugging_face_streams(dataset)))
+
+
+def outlasts_a_pass(part: Any) -> bool:
+    """Whether a stateful dataset's state is needed for more than a place within one pass."""
+    return not huggingface.is_stream(part) and is_exact(part)
 
 
 def snapshots(dataset: Any) -> list[Any]:
@@ -21,6 +42,8 @@ def snapshots(dataset: Any) -> list[Any]:
 def restore(dataset: Any, saved: list[Any], is_this_ranks: bool, is_shared: bool) -> None:
     """`is_shared` says that all ranks began with the same dataset, which the loader shards."""
     for part, state in zip(stateful_parts(dataset), saved):
+        if not outlasts_a_pass(part):
+            continue
         if state is None:
             warn_of_lost_state(part, "its state_dict() raised, or is not plain data")
         elif state == state_codec.snapshot(part):

@@ -16,21 +16,32 @@ log = logging.getLogger("datamod")
 
 
 def save(routing: Routing, cursor: Cursor) -> dict[str, Any]:
-    spec, plan, mark = routing.spec, routing.plan, cursor.mark()
+    redo = cursor.batches_to_redo()
+    spec, plan, mark = routing.spec, routing.plan, cursor.mark(less=redo)
     saved = state.dump(mark, *routing.identity())
     if plan is not None and isinstance(mixing := plan.samplers[-1], PartsSampler):
         saved["mixture"] = mixing.history()
     if datasets := _dataset_states(routing, cursor, mark):
         saved["datasets"] = {"rank": _dataset_rank(routing), "states": datasets}
+    if redo:
+        saved["redo"] = redo
+    rank, world_size = process_rank()
+    if world_size == 1 or not (saved["layout"] or datasets):
+        return state.packed(saved)
     may_differ = spec.world_size == 1 if plan is None else plan.differs_by_rank or datasets
-    if may_differ and process_rank()[1] > 1 and (of_all_ranks := cursor.host.gather_states(saved)):
-        return saved | {"ranks": of_all_ranks}
-    return saved
+    if not may_differ:  # but a pipeline that has yet to be told its rank cannot know that
+        return state.packed(saved, dict.fromkeys(range(world_size)))
+    gathered = cursor.host.gather_states(saved)
+    if gathered and len(gathered) == world_size:
+        return state.packed(saved, dict(enumerate(gathered)))
+    if gathered and saved["detail"]:
+        saved["detail"]["alone"] = True  # so the check of this rank's place must serve for all
+    return state.packed(saved, {rank: saved})
 
 
-def load(saved: Any, routing: Routing, cursor: Cursor) -> None:
-    saved = state.of_this_rank(saved)
-    if cursor.is_outdated(saved):
+def load(stored: Any, routing: Routing, cursor: Cursor) -> None:
+    saved = state.unpacked(stored)
+    if cursor.is_outdated(stored):
         _restart_epoch(Mark.from_state(saved), routing, cursor)
         return
     identity, layout = routing.identity()
@@ -96,7 +107,8 @@ def _restore_datasets(saved: dict[str, Any], routing: Routing, mark: Mark) -> No
     if datasets is not None:
         is_this_ranks = datasets["rank"] == _dataset_rank(routing)
         dataset_state.restore(spec.dataset, datasets["states"], is_this_ranks, spec.world_size > 1)
-    if (part := next(dataset_state.stateful_parts(spec.dataset), None)) is None:
+    parts = filter(dataset_state.outlasts_a_pass, dataset_state.stateful_parts(spec.dataset))
+    if (part := next(parts, None)) is None:
         return
     if spec.stream and datasets is None and mark.detail is None and (mark.epoch or mark.over):
         dataset_state.warn_of_lost_state(part, "it was saved between epochs or on other workers")

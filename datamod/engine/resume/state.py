@@ -1,6 +1,7 @@
 """The saved form of a loader's place, and the check that it fits the loader it is given to."""
 
 import copy
+import json
 import re
 import warnings
 from collections.abc import Callable
@@ -15,7 +16,8 @@ from datamod.errors import DataWarning, StateError
 from datamod.indices import RowSet, as_indices, length_of
 from datamod.sources.regrouped import regroupings
 
-VERSION = 1
+VERSION = 2
+_VARYING = ("detail", "datasets")
 _BATCH_SIZE = re.compile(r"^(batch_size=|bucket\(|token_budget\()\d+")
 _LENGTH = re.compile(r"(?<=\()\d+(?=\)$)")  # of a user's sampler
 
@@ -55,12 +57,35 @@ def dump(mark: Mark, identity: dict[str, Any], shape: dict[str, int]) -> dict[st
     return {"version": VERSION, **place, "fingerprint": identity, "layout": shape}
 
 
-def of_this_rank(state: Any) -> dict[str, Any]:
-    """A host that keeps one state for all ranks may have had each rank's put into it."""
-    state_codec.require_version(state, VERSION, "loader")
+def packed(state: dict[str, Any], of_ranks: dict[int, Any] | None = None) -> dict[str, Any]:
+    """The stored form, whose keys are the same at every place in a run.
+
+    torch.distributed.checkpoint flattens a state, loads only the keys that a fresh loader's has,
+    and keeps one rank's value of each. So the parts whose keys vary become JSON text, and a rank's
+    own state gets a key of its own.
+    """
+    varying = {key: state[key] for key in _VARYING if key in state}
+    fixed = {key: value for key, value in state.items() if key not in _VARYING}
+    if of_ranks:
+        varying["world_size"] = process_rank()[1]
+        fixed |= {f"rank {rank}": own and json.dumps(own) for rank, own in of_ranks.items()}
+    return fixed | {"detail": json.dumps(varying)}
+
+
+def unpacked(stored: Any) -> dict[str, Any]:
+    """This rank's state, from the stored form of any version."""
+    state_codec.require_version(stored, VERSION, "loader")
     rank, world_size = process_rank()
-    of_all_ranks = state.get("ranks", ())
-    return of_all_ranks[rank] if len(of_all_ranks) == world_size else state
+    if not isinstance(stored.get("detail"), str):  # version 1
+        of_all_ranks = stored.get("ranks", ())
+        return dict(of_all_ranks[rank] if len(of_all_ranks) == world_size else stored)
+    try:
+        varying, own = json.loads(stored["detail"]), stored.get(f"rank {rank}")
+        if varying.pop("world_size", None) == world_size and own:
+            return dict(json.loads(own))
+    except (AttributeError, TypeError, ValueError) as error:
+        raise _damaged(error) from None
+    return {key: stored[key] for key in stored if not key.startswith("rank ")} | dict(varying)
 
 
 def parse(
@@ -87,7 +112,7 @@ def parse(
             mark = mark._replace(detail=None)
         mark = mark._replace(detail=_converted(mark.detail, state_codec.decode))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise StateError(f"This loader state is damaged ({error!r}).") from None
+        raise _damaged(error) from None
     differences = [
         f"  {name}: saved with {saved.get(name)}, but now {value}"
         for name, value in here.items()
@@ -102,11 +127,11 @@ def parse(
     return mark
 
 
-def warn_of_lost_rest(saved: Mark, reason: str, way_out: str = "") -> None:
+def warn_of_lost_rest(saved: Mark, epoch: int) -> None:
     if saved.position and not saved.over:
         warnings.warn(
-            f"The saved state is {saved.step} batches into epoch {saved.epoch}, but {reason}, so "
-            f"the rest of that epoch is left out.{way_out}",
+            f"The saved state is {saved.step} batches into epoch {saved.epoch}, but "
+            f"set_epoch({epoch}) asks for another epoch, so the rest of that epoch is left out.",
             DataWarning,
             stacklevel=2,
         )
@@ -114,6 +139,10 @@ def warn_of_lost_rest(saved: Mark, reason: str, way_out: str = "") -> None:
 
 def has_other_batching(*fingerprints: dict[str, Any]) -> bool:
     return len({_LENGTH.sub("", str(each.get("batching"))) for each in fingerprints}) > 1
+
+
+def _damaged(error: Exception) -> StateError:
+    return StateError(f"This loader state is damaged ({error!r}).")
 
 
 def _differ_in_size_only(*fingerprints: dict[str, Any]) -> bool:

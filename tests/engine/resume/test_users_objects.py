@@ -273,3 +273,13 @@ def test_state_that_cannot_be_restored_is_warned_of():
     (dataset := Counting(6)).state_dict = lambda: {"file": object()}
     with pytest.warns(DataWarning, match="not plain data"):
         resumed_after(lambda: DataLoader(dataset, 2), 1)
+
+
+def test_stop_iteration_from_a_seeded_dataset_is_an_error():
+    def row(number):
+        return number if number < 3 else next(iter(()))
+
+    with pytest.raises(RuntimeError, match="rest of the epoch"):
+        list(DataLoader(Apply(6, row), seed=0))
+    with pytest.warns(DataWarning, match="ended the epoch early"):
+        assert len(list(DataLoader(Apply(6, row)))) == 3

@@ -10,13 +10,14 @@ import lightning
 import numpy as np
 import pytest
 import torch
+import torchmetrics
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.utils.data import IterableDataset
 
 import datamod
 from datamod import DataModule, DataPipeline
-from datamod.errors import ConfigError
+from datamod.errors import ConfigError, StateError
 from datamod.sources import ArrayDataset
 from datamod.training.supervised import Supervised
 from tests.fitting import Recorder, trainer
@@ -148,13 +149,39 @@ def test_uneven_validation_ends_and_counts_each_row_once(is_sharded, name):
         assert mean == pytest.approx(np.mean(rows)) and not warned
 
 
-def heedless():
-    fit(Recorder(), module(equal_steps=True))
+class Heedless(Recorder):
+    def __init__(self):
+        super().__init__()
+        self.mean = torchmetrics.MeanMetric()
+
+    def validation_step(self, batch, index):
+        super().validation_step(batch, index)
+        self.log("sum", batch[:, 0].sum(), sync_dist=True, reduce_fx="sum")
+        self.mean.update(batch[:, 0].float())
+        self.log("mean", self.mean)
 
 
-def test_a_module_that_never_asks_about_fillers_is_warned():
-    (_, first), (_, second) = on_ranks(2, heedless)
-    assert not first and len(second) == 1 and "is_filler" in second[0]
+def heedless(name):
+    data = module(equal_steps=True) if name == "a step fewer" else UNEVEN[name][0]()
+    metrics = fit(Heedless(), data, max_epochs=2).callback_metrics
+    return [float(metrics[key]) for key in ("val", "mean", "sum")]
+
+
+@pytest.mark.parametrize("name", ["a step fewer", "all skipped"])
+def test_a_module_that_never_asks_about_fillers_logs_the_right_metrics(name):
+    (metrics, first), (_, second) = on_ranks(2, heedless, name)
+    rows = UNEVEN[name][1]
+    assert metrics == pytest.approx([np.mean(rows), np.mean(rows), sum(rows)])
+    assert not first and "is_filler" in second[0]
+
+
+def validate_a_bare_loader():
+    loader = datamod.DataLoader(Apply(5, noisy), 2, rank=int(os.environ["RANK"]), world_size=2)
+    return trainer(devices=2, strategy="ddp").validate(Recorder(), loader, verbose=False)
+
+
+def test_a_bare_loaders_uneven_ranks_log_the_right_mean():
+    assert on_ranks(2, validate_a_bare_loader) == [([{"val": pytest.approx(2)}], [])] * 2
 
 
 class FullyShardedTask(Supervised):
@@ -267,6 +294,42 @@ def resume_own_shares():
 def test_each_rank_resumes_a_stream_that_shards_itself_from_its_own_state():
     for (rest, resumed), warned in on_ranks(2, resume_own_shares):
         assert resumed == rest and len(rest) == 6 and not warned
+
+
+class KeepsItsPlace(OwnShare):
+    def state_dict(self):
+        return {"place": 0}
+
+    def load_state_dict(self, state):
+        pass
+
+
+class SavesInAnEmergency(lightning.Callback):
+    def on_train_batch_end(self, fitter, *_):
+        try:
+            raise ZeroDivisionError
+        except ZeroDivisionError:
+            fitter.save_checkpoint(f"{fitter.global_step}.ckpt")
+
+
+def resume_after_an_emergency(kind):
+    def data():
+        return DataModule({"train": kind(8, 8)}, shard=False, batch_size=2)
+
+    fit(model := Recorder(), data(), max_epochs=2, callbacks=[SavesInAnEmergency()])
+    (resumed := data()).load_state_dict(torch.load("6.ckpt")["DataModule"])
+    try:
+        return rows_of(resumed.train_dataloader()) == rows_of(model.trained[6:])
+    except StateError as error:
+        return str(error)
+
+
+def test_a_checkpoint_without_the_other_ranks_places_resumes_exactly_or_is_refused():
+    assert on_ranks(2, resume_after_an_emergency, OwnShare) == [(True, [])] * 2
+    (first, _), _ = on_ranks(2, resume_after_an_emergency, CountsItsPasses)
+    assert "after an exception or a signal" in first
+    _, (second, _) = on_ranks(2, resume_after_an_emergency, KeepsItsPlace)
+    assert "rank 0's KeepsItsPlace only" in second
 
 
 class OwnSampler:

@@ -1,7 +1,5 @@
 """A resumed run sees the data, and ends with the weights, of one that never stopped."""
 
-import warnings
-
 import lightning
 import pytest
 import torch
@@ -116,28 +114,67 @@ def test_peeking_does_not_change_a_run():
     assert peeked.trained == plain.trained
 
 
+class Decaying(Recorder):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+
+def stop_after(batches):
+    def stop(trainer, model, *_):
+        trainer.should_stop = len(model.trained) == batches
+
+    return LambdaCallback(on_train_batch_end=stop)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("make", [module(), standalone(shuffle=True)])
-@pytest.mark.parametrize("goal", [{"max_steps": 12}, EPOCHS])
+@pytest.mark.parametrize("make", [module(), standalone(shuffle=True), stream(StatefulStream)])
+@pytest.mark.parametrize("goal", [{"max_steps": 12}, {"max_epochs": 2}])
 @pytest.mark.parametrize("stop", [2, 4, 5])
 @pytest.mark.parametrize("saved", ["by the callback", "after fit"])
-def test_a_stopped_run_resumes_exactly_or_says_that_it_cannot(make, goal, stop, saved, tmp_path):
-    unbroken, resumed = Recorder(), Recorder()
+def test_a_stopped_run_resumes_exactly(make, goal, stop, saved, tmp_path):
+    unbroken, resumed = Decaying(), Decaying()
     trainer(**goal).fit(unbroken, make())
     checkpoints = ModelCheckpoint(tmp_path, "stop", save_on_train_epoch_end=True)
     (first := trainer(max_steps=stop, callbacks=[checkpoints], enable_checkpointing=True)).fit(
-        Recorder(), make()
+        Decaying(), make()
     )
     if saved == "after fit":
         first.save_checkpoint("stop.ckpt")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        trainer(**goal).fit(resumed, make(), ckpt_path="stop.ckpt", weights_only=True)
-    if any(each.category is DataWarning for each in caught):
-        assert stop % 4 and "max_steps" not in goal
-        assert resumed.trained == unbroken.trained[-(-stop // 4) * 4 :]
-    else:
-        assert resumed.trained == unbroken.trained[stop:]
+    trainer(**goal).fit(resumed, make(), ckpt_path="stop.ckpt", weights_only=True)
+    assert resumed.trained == unbroken.trained[stop:]
+    assert torch.equal(resumed.weight, unbroken.weight)
+
+
+@pytest.mark.parametrize("make", [module(), stream(Stream)])
+def test_a_run_that_is_stopped_again_and_again_finishes_its_only_epoch(make):
+    trainer(max_epochs=1).fit(unbroken := Recorder(), make())
+    model, checkpoint = Recorder(), None
+    for stop in (1, 3, None):
+        fitter = trainer(max_epochs=1, callbacks=[stop_after(stop)])
+        fitter.fit(model, make(), ckpt_path=checkpoint)
+        fitter.save_checkpoint(checkpoint := "stop.ckpt")
+    assert model.trained == unbroken.trained and torch.equal(model.weight, unbroken.weight)
+
+
+class SaveAtEveryBatch(SaveEverywhere):
+    def on_train_batch_end(self, trainer, module, *_):
+        self.save(trainer, module)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("goal", [{"max_epochs": 2}, {"max_steps": 4}])
+@pytest.mark.parametrize("make", [module(), stream(StatefulStream), standalone(shuffle=True)])
+def test_batches_whose_gradients_were_not_saved_are_redone(make, goal):
+    goal = goal | {"accumulate_grad_batches": 3, "val_check_interval": 2}
+    trainer(**goal, callbacks=[saver := SaveAtEveryBatch()]).fit(unbroken := Recorder(), make())
+    (stopped := trainer(**goal, callbacks=[stop_after(5)])).fit(Recorder(), make())
+    stopped.save_checkpoint("stop.ckpt")
+    for path, done in [*saver.saved, ("stop.ckpt", 5)]:
+        if done < 8:
+            trainer(**goal).fit(resumed := Recorder(), make(), ckpt_path=path)
+            assert resumed.trained == unbroken.trained[done - done % 4 % 3 :], (path, done)
+            assert torch.equal(resumed.weight, unbroken.weight)
 
 
 @pytest.mark.parametrize(

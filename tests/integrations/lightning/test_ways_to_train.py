@@ -63,6 +63,17 @@ def test_a_loader_that_is_opened_before_the_checkpoint_is_restored(name, strateg
     assert_resumes_from_everywhere(Scheduled, SOURCES[name], strategy)
 
 
+@pytest.mark.parametrize("seed", [0, None])
+def test_a_stopped_loader_that_is_opened_early_finishes_its_epoch(seed):
+    def make():
+        return DataLoader(Apply(12, noisy), 3, shuffle=True, seed=seed)
+
+    (stopped := trainer(max_steps=1)).fit(model := Scheduled(), make())
+    stopped.save_checkpoint("stop.ckpt")
+    trainer(max_epochs=1).fit(model, make(), ckpt_path="stop.ckpt")
+    assert sorted(rows_of(model.trained)) == list(range(12))
+
+
 class TakesTwo(Recorder):
     def training_step(self, dataloader_iter):
         return sum(Recorder.training_step(self, next(dataloader_iter)[0], 0) for _ in range(2))

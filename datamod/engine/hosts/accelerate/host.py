@@ -82,14 +82,14 @@ class AccelerateHost(Host):
 
     def save(self) -> dict[str, Any]:
         """All processes write it to one file, so it must be the same in all."""
-        routing, saved = self.parts.routing(), self.parts.loader.state_dict()
+        routing, saved = self.parts.routing(), state.unpacked(self.parts.loader.state_dict())
         if routing.plan is not None and routing.plan.presharded and routing.plan.replicas > 1:
             saved["detail"] = None
         if self._has_trained or not self.any_has_trained or self.parts.cursor.loaded is not None:
-            return saved
+            return state.packed(saved)
         if self._was_left:  # an evaluation that stopped early, or a look at a batch
             saved |= state.dump(Mark(saved["epoch"] + 1), *routing.identity())
-        return saved | {"trains": self._is_for_training}
+        return state.packed(saved | {"trains": self._is_for_training})
 
     def load(self, saved: dict[str, Any]) -> None:
         if self.parts.extras.training is False:

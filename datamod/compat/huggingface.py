@@ -1,0 +1,48 @@
+"""All that datamod knows of the inside of Hugging Face's streams. It does not import `datasets`."""
+
+import sys
+from typing import Any
+
+# The stages of a stream whose state holds all that they have read, as the tests check. A shuffle's
+# does not: it leaves out the rows in its buffer. A concatenation's does not load in a worker.
+_EXACT_STAGES = {
+    "ArrowExamplesIterable",
+    "CyclingMultiSourcesExamplesIterable",
+    "ExamplesIterable",
+    "FilteredExamplesIterable",
+    "FormattedExamplesIterable",
+    "HorizontallyConcatenatedMultiSourcesExamplesIterable",
+    "MappedExamplesIterable",
+    "RandomlyCyclingMultiSourcesExamplesIterable",
+    "RebatchedArrowExamplesIterable",
+    "RepeatExamplesIterable",
+    "SelectColumnsIterable",
+    "SkipExamplesIterable",
+    "StepExamplesIterable",
+    "TakeExamplesIterable",
+}
+
+
+def is_imported() -> bool:
+    return "datasets.iterable_dataset" in sys.modules
+
+
+def is_stream(value: Any) -> bool:
+    """Whether it is a `datasets.IterableDataset`, whose state is only a place within one pass."""
+    return is_imported() and isinstance(value, sys.modules["datasets"].IterableDataset)
+
+
+def has_exact_state(stream: Any) -> bool:
+    """Whether loading the stream's state leads to the very next row."""
+    return _is_exact(stream._ex_iterable)
+
+
+def _is_exact(stage: Any) -> bool:
+    inner = [stage.ex_iterable] if hasattr(stage, "ex_iterable") else []
+    inner += getattr(stage, "ex_iterables", [])
+    return type(stage).__name__ in _EXACT_STAGES and all(map(_is_exact, inner))
+
+
+def forget_loaded_state(stream: Any) -> None:
+    """It would start every pass of the same epoch number from there."""
+    stream.load_state_dict({})
