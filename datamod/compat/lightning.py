@@ -258,6 +258,24 @@ def requeue_signal(trainer: Any) -> int | None:
     return cluster.requeue_signal if getattr(cluster, "auto_requeue", False) else None
 
 
+def replace_sigterm_handler(trainer: Any, handler: Any) -> None:
+    """Lightning's own starts a broadcast wherever the rank is, which the others do not expect."""
+    trainer._signal_connector._sigterm_notifier_fn = handler
+
+
+def validation_is_due(trainer: Any) -> bool:
+    """Whether a validation follows the batch that has just been trained on."""
+    loop = trainer.fit_loop
+    return bool(loop.epoch_loop._should_check_val_fx(loop._data_fetcher))
+
+
+def resume_with_validation(trainer: Any) -> None:
+    """Have a resumed fit first do all of the validation that its checkpoint was saved in."""
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    loop._restart_stage = "restarted_mid_evaluation"
+    loop.batch_progress.reset_on_run()
+
+
 def load_no_checkpoint(trainer: Any) -> None:
     """Under Slurm, `ckpt_path=None` would mean a requeue's checkpoint, even in `test`."""
     connector = trainer._checkpoint_connector

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
+from multiprocessing.util import Finalize
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -91,6 +92,8 @@ class ProcessWorker:
                     "multiprocessing_context='fork'.",
                 )
                 raise
+        # At exit multiprocessing sends SIGTERM and waits, but the worker may leave that to us.
+        self._kill_at_exit = Finalize(None, self._process.kill, exitpriority=0)
         self._inbox = Inbox(self.connection)
         self.poll, self._is_readable = _poller(self.connection), False
         self._note: Sequence[int] | None = None
@@ -220,6 +223,7 @@ class ProcessWorker:
     def kill(self) -> None:
         self._process.kill()
         self._process.join()
+        self._kill_at_exit.cancel()
         self._lifeline.close()
         self.parent_pid, self._note = 0, None
         with suppress(ValueError):  # someone else has reaped it

@@ -11,7 +11,7 @@ def _named(names: str) -> set[int]:
 
 
 _NOTICES = _named("SIGUSR1 SIGUSR2")  # of a requeue; the parent may set its handler only later
-_FATAL = _named("SIGTERM SIGSEGV SIGBUS SIGFPE SIGILL")
+_FATAL = _named("SIGSEGV SIGBUS SIGFPE SIGILL")
 _TIMERS = _named("SIGALRM SIGVTALRM SIGPROF")  # only the worker's own code sets these off
 
 
@@ -36,12 +36,14 @@ def held_back(numbers: set[int]) -> Iterator[None]:
 
 
 def leave_to_parent(numbers: set[int]) -> None:
-    """A forked trainer's handlers would save its stale copy of the model, or ignore SIGTERM."""
+    """A forked trainer's handlers would save its stale copy of the model.
+
+    A parent that handles SIGTERM may need further batches before it can save and stop.
+    """
     signal.set_wakeup_fd(-1)  # through which an event loop in the parent would hear them
     for number in numbers | handled_signals():
         # Not SIG_IGN, which the programs that a dataset runs would inherit.
         signal.signal(number, signal.SIG_DFL if number in _FATAL else lambda *_: None)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if sys.platform != "win32":
         signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
