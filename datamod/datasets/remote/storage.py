@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError, Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -180,7 +180,8 @@ class _Task(threading.Thread, Generic[T]):
             self._outcome.set_exception(error)
 
     def result(self) -> T:
-        self._outcome.exception()  # waits; an interrupted join() would mark the thread as ended
+        while not self._outcome.done():
+            wait([self._outcome], timeout=0.2)  # an endless wait can miss Ctrl-C
         self.join()
         return self._outcome.result()
 
