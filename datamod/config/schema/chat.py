@@ -4,10 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from datamod.config.schema.base import Count, FieldName, Location
+from datamod.config.schema.base import Count, FieldList, FieldName, Location
 from datamod.config.schema.packing import PackingOptions
 from datamod.config.schema.tables import TabularOptions
 from datamod.errors import conflict, show
+
+Droppable = Literal["reasoning", "system", "tools", "documents", "text"]
 
 
 @dataclass
@@ -23,6 +25,8 @@ class ChatOptions(PackingOptions, TabularOptions):
     messages: FieldName | None = None
     prompt: FieldName | None = None
     completion: FieldName | None = None
+    drop: FieldList = None  # columns, and keys of messages, that are not to be obeyed
+    template_drops: Droppable | list[Droppable] | None = None
 
     def faults(self, key: str) -> Iterable[str]:
         yield from super().faults(key)

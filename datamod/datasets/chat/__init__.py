@@ -1,1 +1,1 @@
-"""Conversations, tokenised with a chat template, with the loss on their answers."""
+"""`dataset=chat`: conversations that are the rows of a table."""

@@ -1,6 +1,6 @@
 """`dataset=chat`: `input_ids`, and `labels` that leave out all but the answers."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import fields
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -10,10 +10,14 @@ import numpy as np
 from datamod.collate.padding_values import IGNORED
 from datamod.config.schema.tables import TabularOptions
 from datamod.datasets.cache import Draft, Entry, cached
-from datamod.datasets.chat.forms import choose_columns
 from datamod.datasets.chat.ready import ready_rows
-from datamod.datasets.chat.tokenising import Block, Tally, blocks, written_rows
-from datamod.datasets.chat.tokenizer import ChatTokenizer
+from datamod.datasets.chat.sheets import changes_reading, choose_columns, sheet_records, sheet_use
+from datamod.datasets.column_names import listed
+from datamod.datasets.column_use import ColumnUse
+from datamod.datasets.fields.chat.columns import Columns
+from datamod.datasets.fields.chat.field import Chat
+from datamod.datasets.fields.chat.tokenising import Arrays
+from datamod.datasets.fields.chat.tokenizer import ChatTokenizer
 from datamod.datasets.fields.tokenizer import portable
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext
 from datamod.datasets.regrouping.packs import pack
@@ -30,8 +34,10 @@ from datamod.sources.ragged import Ragged
 if TYPE_CHECKING:
     from datamod.config.schema.chat import ChatOptions
 
-LAYOUT = 2
+Append = Callable[[str, np.ndarray], None]  # adds rows to an array of the cache's entry
+LAYOUT = 3
 _KEPT = ("tokenizer", "template", "template_args", "train_on", "max_length")  # in a checkpoint
+_KEPT_LISTS = ("drop", "template_drops")
 _READING = [key.name for key in fields(TabularOptions) if key.name not in ("path", "fitted")]
 
 
@@ -46,6 +52,7 @@ class ChatReader(SheetReader):
         fitted = context.fitted or {}
         kept: dict[str, Any] = {key: getattr(option, key) or fitted.get(key) for key in _KEPT}
         kept["train_on"] = fitted.get("train_on", option.train_on)
+        kept |= {key: listed(getattr(option, key) or fitted.get(key)) for key in _KEPT_LISTS}
         self._kept = kept
         self._tokenizer = tokenizer = (
             ChatTokenizer(kept["tokenizer"], kept["template"], kept["template_args"])
@@ -53,17 +60,19 @@ class ChatReader(SheetReader):
             else None
         )
         if tokenizer:
-            tokenizer.require_as_trained(fitted, "vocabulary or chat template")
+            tokenizer.require_as_trained(fitted)
         entry = self._entry()
         self._adopt(entry, self._files)
         self._arrays, self.truncation = entry.arrays, entry.meta["truncation"]
         self.dropped = np.flatnonzero(~entry.arrays["has_target"])
-        self.corrected = entry.meta["corrected"]
 
     def column(self, key: str, name: str) -> np.ndarray:
         if name == "length" and name not in self.column_names:
             return np.asarray(self._arrays["lengths"])
         return self._sheet.column(key, name)
+
+    def column_use(self, fitted: Fitted) -> ColumnUse:
+        return ColumnUse(*self._meta["column_use"])
 
     def fit(self, rows: Indices) -> Fitted:
         tokenizer, kept = self._tokenizer, self._kept
@@ -71,6 +80,7 @@ class ChatReader(SheetReader):
             "tokenizer": portable(kept["tokenizer"]),
             "template": portable(kept["template"]),
             "fingerprint": tokenizer and tokenizer.fingerprint,
+            "tools_fingerprint": tokenizer and tokenizer.tools_fingerprint,
             "vocabulary_digest": tokenizer and tokenizer.vocabulary_digest,
             "vocab_size": tokenizer.vocab_size if tokenizer else self._meta["highest"] + 1,
             "pad_id": tokenizer.pad_id if tokenizer else 0,
@@ -122,93 +132,73 @@ class ChatReader(SheetReader):
             "layout": LAYOUT,
             "partitions": partition_names(self._files, search_root(option.path)),
             "tokenizer": self._tokenizer and self._tokenizer.digest,
-            "train_on": self._kept["train_on"],
-            "max_length": self._kept["max_length"],
+            **{key: self._kept[key] for key in ("train_on", "max_length", *_KEPT_LISTS)},
+            "reserved": [name for name in self._context.reserved if changes_reading(name)],
+            "predicts": self._context.predicts,
             "skips": self._context.skips,
             "packs": bool(option.pack),
         }
         nbytes = sum(file.stat().st_size for file in self._files)
         return cached("chat", option.path or "", self._files, settings, build, nbytes)
 
-    def _build(self, append: Callable[[str, np.ndarray], None]) -> dict[str, Any]:
-        sheet, tally = self._sheet, Tally(self._kept["max_length"])
-        notes, had_target = list(sheet.notes), []
-        about: dict[str, Any] = {"corrected": False}
-        for block in self._blocks(tally, notes, append, about):
-            arrays = tally.arrays(block)
-            had_target.append(arrays.pop("had_target"))
+    def _build(self, append: Append) -> dict[str, Any]:
+        sheet, kept, tokenizer = self._sheet, self._kept, self._tokenizer
+        texts, flags = choose_columns(
+            sheet, self._option, self._context, kept["drop"], has_tokenizer=tokenizer is not None
+        )
+        chat = Chat(texts | flags, sheet.where, self._context.skips, kept["max_length"])
+        samples: Iterable[Arrays]
+        if texts:
+            samples = self._tokenised(chat, texts | flags)
+            use = sheet_use(sheet, texts | flags)
+        else:
+            samples, use = self._ready(chat, flags, append)
+        for arrays in samples:
             for name, rows in arrays.items():
                 append(name, rows)
-        if self._tokenizer and tally.highest >= self._tokenizer.vocab_size:
+        if tokenizer and chat.tally.highest >= tokenizer.vocab_size:
             raise ConfigError(
-                f"The data has the token id {tally.highest}, but dataset.tokenizer knows "
-                f"{self._tokenizer.vocab_size} ids.\nGive the tokenizer that made the input_ids."
+                f"The data has the token id {chat.tally.highest}, but dataset.tokenizer knows "
+                f"{tokenizer.vocab_size} ids.\nGive the tokenizer that made the input_ids."
             )
-        has_none = np.flatnonzero(~np.concatenate(had_target))
-        losses = _losses(sheet, tally, np.setdiff1d(has_none, list(tally.bad)), self._kept)
-        if len(has_none) + tally.counts["cut_to_no_target"] == len(sheet):
+        if not chat.tally.usable:
             raise ConfigError(
-                f"No row of {self._option.path} has a token to train on. {' '.join(losses)}\n"
-                "Mend the rows, raise dataset.max_length, or set dataset.train_on=all."
+                f"No row of {self._option.path} has a token to train on. {' '.join(chat.losses())}"
+                "\nMend the rows, raise dataset.max_length, or set dataset.train_on=all."
             )
+        notes = [*sheet.notes, *chat.notes, *chat.losses()]
         arrays, meta = sheet_contents(sheet, None, None)
-        append("rows", arrays["rows"])
-        truncation = self._kept["max_length"] and {
-            "max_length": self._kept["max_length"],
-            "rows": len(sheet),
-            **tally.counts,
+        for name, rows in arrays.items():
+            append(name, rows)
+        truncation = {"max_length": kept["max_length"], "rows": len(sheet), **chat.tally.counts}
+        return meta | {
+            "notes": notes,
+            "highest": chat.tally.highest,
+            "truncation": truncation if kept["max_length"] else None,
+            "column_use": use,
+            "corrected": meta["corrected"] or chat.corrected,
         }
-        meta |= about
-        return meta | {"notes": notes + losses, "highest": tally.highest, "truncation": truncation}
 
-    def _blocks(
-        self,
-        tally: Tally,
-        notes: list[str],
-        append: Callable[[str, np.ndarray], None],
-        about: dict[str, Any],
-    ) -> Iterable[Block]:
-        sheet, tokenizer, train_on = self._sheet, self._tokenizer, self._kept["train_on"]
-        if (columns := choose_columns(sheet, self._option, tokenizer is not None)) is None:
-            if self._option.template or self._option.template_args:
-                raise ConfigError("dataset.template has no effect on ready input_ids.\nRemove it.")
-            ready = ready_rows(sheet, train_on, self._kept["max_length"], bool(self._option.pack))
-            append("breaks", ready.breaks)
-            about["corrected"] = ready.corrected
-            yield ready.block
-            return
-        if tokenizer is None:
+    def _tokenised(self, chat: Chat, columns: Columns) -> Iterator[Arrays]:
+        if self._tokenizer is None:
             raise ConfigError(
                 f"{self._option.path} holds text, so dataset=chat needs a tokenizer.\n"
                 "Set dataset.tokenizer to the name or the folder of the model."
             )
-        if sheet.get("input_ids"):
-            notes.append("The column input_ids is not used, as dataset.tokenizer is set.")
-        writer = tokenizer.writer(finds_answers=train_on != "all")
-        rows = written_rows(
-            sheet, columns, writer, train_on, tally.bad if self._context.skips else None
-        )
-        yield from blocks(rows, tokenizer.encode, tokenizer.added)
-        notes += writer.notes()
+        if self._sheet.get("input_ids"):
+            chat.notes.append("The column input_ids is not used, as dataset.tokenizer is set.")
+        keys = {key: self._kept[key] for key in ("train_on", *_KEPT_LISTS)}
+        return chat.tokenised(sheet_records(self._sheet, columns), self._tokenizer, **keys)
 
-
-def _losses(sheet: Sheet, tally: Tally, unanswered: Indices, kept: dict[str, Any]) -> list[str]:
-    """A sentence for each way in which rows or tokens were left out."""
-    notes, counts, of_all = [], tally.counts, f"of {len(sheet):,} rows"
-    if tally.bad:
-        first = next(iter(tally.bad.values()))
-        notes.append(f"{len(tally.bad):,} {of_all} are malformed and dropped, such as {first}")
-    if len(unanswered):
-        notes.append(
-            f"{len(unanswered):,} {of_all} have no answer to train on and are dropped, such as "
-            f"{sheet.where(int(unanswered[0]))}."
+    def _ready(self, chat: Chat, flags: Columns, append: Append) -> tuple[list[Arrays], ColumnUse]:
+        sheet, option, kept = self._sheet, self._option, self._kept
+        for key in ("template", "template_args", "template_drops"):
+            if getattr(option, key):
+                raise ConfigError(f"dataset.{key} has no effect on ready input_ids.\nRemove it.")
+        ready = ready_rows(sheet, kept["train_on"], kept["max_length"], bool(option.pack))
+        append("breaks", ready.breaks)
+        chat.corrected |= ready.corrected
+        use = sheet_use(
+            sheet, flags, [sheet.find("dataset.path", "input_ids"), *ready.marks], ready.targets
         )
-    if counts["cut_rows"]:
-        notes.append(
-            f"dataset.max_length={kept['max_length']} cuts {counts['cut_rows']:,} {of_all}, and "
-            f"{counts['cut_targets'] / max(counts['targets'], 1):.1%} of the tokens to train on. "
-            f"The longest row has {tally.longest:,} tokens."
-        )
-    if emptied := counts["cut_to_no_target"]:
-        notes.append(f"{emptied:,} {of_all} are cut before their first answer, and are dropped.")
-    return notes
+        return [chat.screened(sheet_records(sheet, flags), ready.block)], use

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from datamod.collate.padding_values import IGNORED
-from datamod.datasets.chat.tokenising import Block
+from datamod.datasets.fields.chat.tokenising import Block
 from datamod.datasets.fields.ready import LOSS_ROLES, require_single_samples, role_of
 from datamod.datasets.tables import Sheet
 from datamod.datasets.texts.reading import marks_in, sheet_tokens

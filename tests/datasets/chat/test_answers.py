@@ -1,11 +1,15 @@
 """Finding the answers under templates that are built as real ones are."""
 
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from datamod.datasets.chat.messages import BadRow, conversation_of
-from datamod.datasets.chat.templates import TemplateWriter
+from datamod.datasets.fields.chat.errors import BadRow
+from datamod.datasets.fields.chat.messages import conversation_of
+from datamod.datasets.fields.chat.templates import Sources
+from datamod.datasets.fields.chat.writing import Writer
 from datamod.errors import ConfigError
 from tests import tiny_lm
 from tests.datasets.chat.support import answer, data_of, marked, user
@@ -95,7 +99,11 @@ def test_every_answer_and_its_end_are_trained_on_under_a_template_that(case):
 def test_reasoning_that_the_template_drops_from_earlier_turns_does_not_mislead():
     source = template("A:{{ m.content if loop.last else m.content.split('|')[-1] }}<|end|>")
     messages = [user("q"), answer("why|one"), user("why"), answer("because|two")]
-    assert read(messages, source) == "U:q<|end|>A:«one<|end|>»U:why<|end|>A:«because|two<|end|>»"
+    with pytest.raises(ConfigError, match=r"leaves out the reasoning.*\n.*template_drops"):
+        read(messages, source)
+    earlier, last = "U:q<|end|>A:«one<|end|>»U:why<|end|>A:", "«because|two<|end|>»"
+    assert read(messages, source, template_drops="reasoning") == earlier + last
+    assert read(messages, source, train_on="last") == re.sub("[«»]", "", earlier) + last
 
 
 @pytest.mark.parametrize("arguments", ["c.arguments | tojson", "'' + c.arguments"])
@@ -150,7 +158,7 @@ def test_the_tokens_and_the_mask_are_those_of_transformers():
 @pytest.fixture(scope="module")
 def bare_writer():
     source = template("A:{{ m.content }}<|end|>.", asking="U:{{ m.content }}.")
-    return TemplateWriter(tiny_lm.tokenizer(), source, {}, finds=True)
+    return Writer(tiny_lm.tokenizer(), Sources(source), {}, "answers")
 
 
 TEXTS = st.lists(st.sampled_from(["A:", "U:", ".", "x", ".U:x.A:", "<|end|>."]), min_size=1)
@@ -160,7 +168,7 @@ TEXTS = st.lists(st.sampled_from(["A:", "U:", ".", "x", ".U:x.A:", "<|end|>."]),
 def test_texts_that_imitate_the_template_are_found_exactly_or_refused(bare_writer, turns):
     messages = [each for asked, said in turns for each in (user(asked), answer(said))]
     try:
-        text, spans = bare_writer.write(conversation_of(messages), "answers")
+        text, spans = bare_writer.write(conversation_of(messages))
     except BadRow:
         assert any(".A:" in "".join(turn) + "." or "U:" in "".join(turn) for turn in turns)
         return
@@ -203,12 +211,12 @@ def test_answers_that_are_not_certain_are_refused_unless_all_is_trained(messages
     assert read(messages, source, train_on="all").count("«") == 1
 
 
-def test_a_template_with_no_end_token_is_remarked_on():
+def test_a_template_with_no_end_token_gets_the_tokenizers():
     data = data_of(
         [{"messages": TWO_TURNS}], template("A:{{ m.content }};", asking="U:{{ m.content }};")
     )
-    assert marked(data) == "U:cat;A:« red ;»U:red;A:«blue;»"
-    assert "does not learn to stop" in data.notes[0]
+    assert marked(data) == "U:cat;A:« red ;»U:red;A:«blue;<|end|>»"
+    assert data.reader.corrected
 
 
 def test_a_templates_own_refusal_names_the_row():

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from datamod.datasets.chat.tokenizer import ChatTokenizer
+from datamod.datasets.fields.chat.tokenizer import ChatTokenizer
 from datamod.errors import ConfigError
 from tests import samples, tiny_lm
 from tests.datasets.chat.support import answer, data_of, marked, user

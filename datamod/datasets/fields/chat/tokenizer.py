@@ -1,11 +1,13 @@
 """A tokenizer as transformers loads it, which alone knows its chat template and special tokens."""
 
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from datamod.datasets.chat.templates import PlainWriter, TemplateWriter, Writer, template_source
 from datamod.datasets.column_names import is_hub_name
+from datamod.datasets.fields.chat.templates import template_sources
+from datamod.datasets.fields.chat.writing import Writer
 from datamod.datasets.fields.tokenizer import Tokenizer, json_digest
 from datamod.datasets.stored_paths import stored_path
 from datamod.errors import ConfigError, import_extra
@@ -17,22 +19,30 @@ _WAY_OUT = "Give the name of a model on the Hugging Face Hub, or a folder from s
 class ChatTokenizer(Tokenizer):
     def __init__(self, name: Any, template: Any, arguments: dict[str, Any] | None) -> None:
         self._tokenizer = tokenizer = _load(name)
-        self._source, self._arguments = template_source(tokenizer, template), dict(arguments or {})
-        if arguments and self._source is None:
+        self._sources = template_sources(tokenizer, template)
+        self._arguments = dict(arguments or {})
+        if arguments and self._sources.default is None:
             raise ConfigError("dataset.template_args has no effect without a template.\nRemove it.")
         super().__init__(name, tokenizer.backend_tokenizer)
         self.added = set(tokenizer.added_tokens_decoder)
         # Any id will do at the right, where no real token attends to it and no label counts.
         padding = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
         self.pad_id = next(each for each in padding if each is not None)
-        writing = [self._source, self._arguments, tokenizer.bos_token, tokenizer.eos_token]
+        writing = [self._sources.default, self._arguments, tokenizer.bos_token, tokenizer.eos_token]
         self.fingerprint = json_digest([self._vocabulary, writing])
-        self.digest = json_digest([self.fingerprint, tokenizer.backend_tokenizer.to_str()])
+        self.digest = json_digest([self.fingerprint, self._sources, self._backend.to_str()])
+        self.tools_fingerprint = self._sources.tool_use and json_digest(self._sources.tool_use)
 
-    def writer(self, finds_answers: bool) -> Writer:
-        if self._source is None:
-            return PlainWriter(self._tokenizer)
-        return TemplateWriter(self._tokenizer, self._source, self._arguments, finds_answers)
+    def require_as_trained(self, fitted: Mapping[str, Any], what: str = "") -> None:
+        super().require_as_trained(fitted, "vocabulary or chat template")
+        if fitted.get("tools_fingerprint", self.tools_fingerprint) != self.tools_fingerprint:
+            raise ConfigError(
+                f"dataset.tokenizer={self.name} has another tool_use template than the "
+                f"checkpoint's.\nUse the tokenizer that it was trained with, {fitted['tokenizer']}."
+            )
+
+    def writer(self, train_on: str, may_drop: Collection[str]) -> Writer:
+        return Writer(self._tokenizer, self._sources, self._arguments, train_on, may_drop)
 
     def encode(self, texts: list[str]) -> list[Any]:
         """With no special tokens added, since the template has written them."""

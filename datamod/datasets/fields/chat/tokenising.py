@@ -1,4 +1,4 @@
-"""From a table's rows to token ids and labels, a block at a time."""
+"""From written conversations to token ids and labels, a block at a time."""
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
@@ -9,15 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from datamod.collate.padding_values import IGNORED
-from datamod.datasets.chat.forms import Columns, read_conversation, records
-from datamod.datasets.chat.messages import BadRow
-from datamod.datasets.chat.templates import Writer, Written
-from datamod.datasets.tables import Sheet
-from datamod.errors import ConfigError
+from datamod.datasets.fields.chat.answers import Written
 from datamod.indices import Indices
 from datamod.sources.ragged import spans
-from datamod.system.progress import progress_bar
 
+Arrays = dict[str, np.ndarray]
 _BLOCK_CHARACTERS = 1 << 20
 
 
@@ -33,17 +29,18 @@ class Tally:
     """Cuts blocks to `max_length`, and counts what becomes of their rows."""
 
     def __init__(self, max_length: int | None) -> None:
-        self._max_length = max_length
+        self.max_length = max_length
         self.counts: Counter[str] = Counter()
-        self.bad: dict[int, str] = {}  # the rows that were skipped, with their faults
         self.highest, self.longest = 0, 0
+        self.rows = self.usable = 0
+        self.untrained: list[int] = []  # the rows that had no target even before the cut
 
-    def arrays(self, block: Block) -> dict[str, np.ndarray]:
-        """As int64, which is what a model's loss takes."""
+    def arrays(self, block: Block) -> Arrays:
+        """The ids and labels, as the int64 that a model's loss takes, and each row's length."""
         ids, is_trained, lengths = block
         starts = lengths.cumsum() - lengths
         is_trained[starts[lengths > 0]] = False  # nothing comes before a first token
-        kept = np.minimum(lengths, self._max_length) if self._max_length else lengths
+        kept = np.minimum(lengths, self.max_length) if self.max_length else lengths
         before = np.r_[0, is_trained.cumsum()]
         targets, kept_targets = (before[starts + n] - before[starts] for n in (lengths, kept))
         found = {
@@ -57,6 +54,9 @@ class Tally:
         self.counts.update({name: int(values.sum()) for name, values in found.items()})
         self.highest = max(self.highest, int(ids.max(initial=0)))
         self.longest = max(self.longest, int(lengths.max(initial=0)))
+        self.untrained += (self.rows + np.flatnonzero(targets == 0)).tolist()
+        self.rows += len(lengths)
+        self.usable += int(np.count_nonzero(kept_targets))
         places = spans(starts, kept)
         ids = ids[places].astype(np.int64)
         return {
@@ -64,25 +64,7 @@ class Tally:
             "token_labels": np.where(is_trained[places], ids, IGNORED),
             "lengths": kept,
             "has_target": kept_targets > 0,
-            "had_target": targets > 0,
         }
-
-
-def written_rows(
-    sheet: Sheet, columns: Columns, writer: Writer, train_on: str, bad: dict[int, str] | None
-) -> Iterator[Written]:
-    """A malformed row is refused; or, given `bad`, it is entered there and left empty."""
-    with progress_bar("Tokenising", len(sheet)) as advance:
-        for row, record in enumerate(records(sheet, columns)):
-            try:
-                yield writer.write(read_conversation(record, columns), train_on)
-            except BadRow as error:
-                fault = f"{sheet.where(row)}: {error}"
-                if bad is None:
-                    raise ConfigError(f"{fault} loader.on_error=skip drops such rows.") from None
-                bad[row] = fault.partition("\n")[0]
-                yield Written("", [])
-            advance(1)
 
 
 def blocks(

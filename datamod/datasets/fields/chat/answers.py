@@ -8,14 +8,16 @@ not matter what a template does to an answer, such as trimming it or dropping it
 
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from datamod.datasets.chat.messages import ASSISTANT, TOOL, BadRow, Conversation, Message
+from datamod.datasets.fields.chat.errors import BadRow
+from datamod.datasets.fields.chat.messages import ASSISTANT, TOOL, Conversation, Message
 
 Span = tuple[int, int]  # of characters
-Write = Callable[[list[Message], Any, bool], str]  # messages, tools, whether to ask for an answer
+Write = Callable[[list[Message]], str]
 # Private-use characters with letters at both ends, so that no filter of a template changes them.
 MARK, _OTHER = "a\U000f6461\U000f6d64a", "u\U000f6461\U000f6d64u"
 TRIAL = [
@@ -28,26 +30,59 @@ _WAY_OUT = (
 )
 
 
+class Written(NamedTuple):
+    text: str
+    spans: list[Span]
+
+
+class Stops(NamedTuple):
+    """How to end the answers under a template that has no end token for them.
+
+    In GLM's, for one, a model stops at the next speaker's token, which the last answer lacks.
+    """
+
+    tail: str  # what the template writes after the last answer
+    answer: str  # what replaces that
+    call: str  # and after a tool call
+    heading: re.Pattern[str]  # the start of the next turn, up to and with its token
+
+    def added_to(self, written: Written, last: Message) -> Written:
+        """With a stop at the end of each answer's span."""
+        text, spans = written.text, []
+        for start, end in written.spans:
+            has_stop = text.endswith((self.answer, self.call), start, end)
+            heading = None if has_stop else self.heading.match(text, end)
+            spans.append((start, heading.end() if heading else end))
+        if last["role"] == ASSISTANT:
+            stop = self.call if "tool_calls" in last else self.answer
+            text = text.removesuffix(self.tail).removesuffix(stop) + stop
+            spans[-1:] = [(start, len(text)) for start, _ in spans[-1:]]
+        return Written(text, spans)
+
+
 class Layout(NamedTuple):
     """What a template writes around an answer. Each list has its longest text first."""
 
     leads: list[str]  # between the answer's heading and its text, such as an empty thought
     prompts: list[str]  # those that the model is given when it is asked for an answer
     endings: list[str]  # the end of the turn, up to and with its token
-    ends_last: bool  # whether a conversation's last answer has such a token
+    stops: "Stops | None"  # unless a conversation's last answer has such a token
 
 
 def unclear(why: str) -> BadRow:
     return BadRow(f"The answers cannot be found for certain: {why}.\n{_WAY_OUT}")
 
 
-def learn_layout(write: Write, tokens: Iterable[str]) -> Layout:
-    """From a trial conversation. `tokens` are those that were added to the tokenizer."""
-    pieces = re.split(f"({_OTHER}|{MARK})", write(TRIAL, None, False))
+def learn_layout(write: Write, ask: Write, tokens: Iterable[str], eos: str) -> Layout:
+    """The layout of a trial conversation.
+
+    `ask` also writes the generation prompt. `tokens` are those that were added to the tokenizer.
+    """
+    pieces = re.split(f"({_OTHER}|{MARK})", write(TRIAL))
     if pieces[1::2] != [message["content"] for message in TRIAL]:
         raise unclear("the template does not write each message once, in order and unchanged")
     _, before_first, after_first, before_last, after_last = pieces[::2]
-    asked, unasked = (write(TRIAL[:1], None, asks).rpartition(_OTHER)[2] for asks in (True, False))
+    asked, unasked = (each(TRIAL[:1]).rpartition(_OTHER)[2] for each in (ask, write))
     can_ask = asked != unasked
     shared = _shared_start([before_first, before_last, *[asked] * can_ask])
     heading = len(shared.rstrip())
@@ -66,11 +101,24 @@ def learn_layout(write: Write, tokens: Iterable[str]) -> Layout:
             end = found.end()
         return after[:end]
 
+    def stops() -> Stops:
+        heading = re.compile(rf"\s*(?:{token.pattern})")
+        answer = call = ending(after_first)
+        if eos and eos in after_last:
+            answer = call = after_last.partition(eos)[0] + eos
+        elif not token.search(answer):
+            answer = call = answer + eos
+        with suppress(BadRow):
+            with_result = write([*TRIAL[:2], {"role": TOOL, "content": _OTHER}])
+            if found := heading.match(with_result.partition(MARK)[2]):
+                call = found[0]
+        return Stops(after_last, answer, call, heading)
+
     return Layout(
         _longest_first(text[heading:] for text in (before_first, before_last)),
         _longest_first(text[heading:] for text in (shared, *[asked] * can_ask)),
         _longest_first(map(ending, (after_first, after_last))),
-        bool(token.search(ending(after_last))),
+        None if token.search(ending(after_last)) else stops(),
     )
 
 
@@ -87,9 +135,9 @@ def find_answers(text: str, conversation: Conversation, write: Write, layout: La
     ]
 
 
-def _rewritten(write: Write, *arguments: Any) -> str:
+def _rewritten(write: Write, messages: list[Message]) -> str:
     try:
-        return write(*arguments)
+        return write(messages)
     except BadRow:  # the fault is not the conversation's, which has been written
         raise unclear("the template takes these turns only with the answers' tool calls") from None
 
@@ -100,13 +148,13 @@ def _stretches(conversation: Conversation, write: Write, layout: Layout) -> list
         {"role": ASSISTANT, "content": MARK} if message["role"] == ASSISTANT else message
         for message in conversation.messages
     ]
-    stretches = write(marked, conversation.tools, False).split(MARK)
+    stretches = write(marked).split(MARK)
     if len(stretches) != len(conversation.trained) + 1:
         raise unclear("the template does not write each answer once")
     if results := sum(message["role"] == TOOL for message in marked):
         # Some templates write a result only within its call's turn, where it would be trained on.
         tried = [each | {"content": _OTHER} if each["role"] == TOOL else each for each in marked]
-        if write(tried, conversation.tools, False).count(_OTHER) != results:
+        if write(tried).count(_OTHER) != results:
             raise unclear("the template writes a tool's result as part of an answer")
     for place, stretch in enumerate(stretches):
         ending = next(filter(stretch.startswith, layout.endings), None) if place else ""

@@ -4,8 +4,9 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from datamod.datasets.chat.answers import Write
-from datamod.datasets.chat.messages import TOOL, BadRow, Conversation, Message
+from datamod.datasets.fields.chat.answers import Write
+from datamod.datasets.fields.chat.errors import BadRow
+from datamod.datasets.fields.chat.messages import TOOL, Conversation, Message
 
 _NAME, _RESULT = "datamodCallMark", "datamodResultMark"  # no template escapes or changes letters
 
@@ -18,7 +19,7 @@ def as_the_template_takes_it(conversation: Conversation, write: Write) -> Conver
     faults = []
     for form in _forms(messages):
         try:
-            _require_written(form, write(_marked(form), conversation.tools, False))
+            _require_written(form, write(_marked(form)))
         except BadRow as fault:
             faults.append(fault)
         else:

@@ -1,0 +1,59 @@
+"""What a row or a message says of itself: that it takes no loss, or that it has pictures."""
+
+import reprlib
+from collections.abc import Mapping
+from itertools import product
+from typing import Any
+
+from datamod.datasets.fields.chat.errors import Unsupported
+
+# The names that OpenAI, axolotl, torchtune, ms-swift, LLaMA-Factory and others give to a flag.
+LOSS_FLAGS = (
+    *("weight", "loss_weight", "loss_scale", "loss", "loss_mask", "step_loss_mask", "has_loss"),
+    *("compute_loss", "train", "training", "trainable", "masked", "no_loss", "mask"),
+)
+VERDICTS = ("kto_tag", "desirable", "is_desirable", "thumbs_up", "is_correct")
+FLAGS = (*LOSS_FLAGS, *VERDICTS)
+_ENDINGS = ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_files")
+MEDIA = ("pixel_values", *map("".join, product(("image", "img", "video", "audio"), _ENDINGS)))
+PARTIAL = ("train_detail", "training_detail", "reasoning_training_detail")  # axolotl's ranges
+_INVERTED = ("masked", "no_loss")
+_TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_UNSUPPORTED = frozenset((*MEDIA, *PARTIAL))
+_FLAGS = frozenset(FLAGS)
+
+
+def is_on(name: str, value: Any) -> bool:
+    """Whether this value of the flag `name` leaves the loss on."""
+    word = str(value).strip().lower()
+    if word == "nan" or (name, word) == ("mask", "user"):  # a gap; NeMo's way to mask prompts
+        return True
+    if name == "mask":
+        raise Unsupported(
+            f"mask is {reprlib.repr(value)}, which may turn the loss on or off.\nCall it train if "
+            "true means a loss, or masked if it means none; or set dataset.drop=mask."
+        )
+    if word not in _TRUTH:
+        raise Unsupported(
+            f"{name} is {reprlib.repr(value)}, but the loss can only be on or off.\n"
+            f"Write true or false, or set dataset.drop={name} to train without it."
+        )
+    return _TRUTH[word] != (name in _INVERTED)
+
+
+def flags_of(record: Mapping[str, Any]) -> dict[str, bool]:
+    """For each flag of a row, a message or a part of one, whether it leaves the loss on."""
+    flags = {name: is_on(name, record[name]) for name in record if name in _FLAGS}
+    if str(record.get("label")).lower() == "false":
+        flags["label"] = False
+    return flags
+
+
+def require_text_only(record: Mapping[str, Any]) -> None:
+    for name in record:
+        if name in _UNSUPPORTED and record[name] not in ("", "[]", [], {}):
+            why = "only text can be read" if name in MEDIA else "an answer is trained on as a whole"
+            raise Unsupported(
+                f"The conversation has {name}, but {why}.\n"
+                f"Set dataset.drop={name} to train without it."
+            )
