@@ -128,8 +128,9 @@ class FitLoop:
         self._loop.load_state_dict = functools.partial(_restore_and_reset, self._loop, prepare)
 
     def mend_counters(self) -> None:
-        """At the start of a resumed epoch, put right two counts that would each cost an epoch."""
+        """At the start of a resumed epoch, put right the counts that Lightning restores wrongly."""
         loop, epochs = self._loop, self._loop.epoch_progress
+        batches = loop.epoch_loop.batch_progress
         # After a last-batch checkpoint it begins an epoch without counting it, which spoils the
         # next checkpoint.
         if loop.restarted_mid_epoch and epochs.total.started == epochs.total.processed:
@@ -137,7 +138,12 @@ class FitLoop:
             epochs.increment_started()
         # A checkpoint from an epoch's very start still has the batch count of the epoch before.
         if loop.restarted_on_epoch_start and epochs.total.started == epochs.total.processed:
-            loop.epoch_loop.batch_progress.reset_on_run()
+            batches.reset_on_run()
+        # So has one from the last batch of a loader without a length, which shifts accumulation.
+        is_after_last = loop.epoch_loop.restarted_on_train_batch_end and batches.is_last_batch
+        if is_after_last and loop.max_batches == float("inf"):
+            batches.current.increment_by(-batches.current.processed)
+            batches.is_last_batch = False
 
     def withheld_states(self) -> list[tuple[Any, Any]]:
         """Loaders with states that Lightning never hands over, as they are from an epoch's end."""

@@ -27,6 +27,12 @@ def resolve_device(device: Any) -> torch.device | None:
     return device  # type: ignore[no-any-return]
 
 
+def narrowed(leaf: Any, device: torch.device) -> Any:
+    """`leaf` in a type that the device has. Apple's MPS has no float64."""
+    is_too_wide = device.type == "mps" and torch.is_tensor(leaf) and leaf.dtype == torch.float64
+    return leaf.float() if is_too_wide else leaf
+
+
 class OnDevice(Executor):
     """An executor whose batches are moved to `device`, and transformed there."""
 
@@ -46,10 +52,13 @@ class OnDevice(Executor):
             return delivery
         mark, batch, report = delivery
         if not self._has_arrived(batch):
-            batch = map_leaves(batch, "to", lambda leaf: leaf.to(self._device))
+            batch = map_leaves(batch, "to", self._moved)
         elif self._spec.transform is None:
             return delivery
         return Delivery(mark, self._transform(batch, mark.position, report), report)
+
+    def _moved(self, leaf: Any) -> Any:
+        return narrowed(leaf, self._device).to(self._device)
 
     def _has_arrived(self, batch: Any) -> bool:
         """For the usual flat batch. Walking a small one takes as long as gathering it."""

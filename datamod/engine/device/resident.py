@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from datamod.engine.device.copy import narrowed
 from datamod.engine.fetch.gather import Gather, gatherable_columns, only_stacks, tree_reader
 from datamod.engine.messages import FetchSpec
 from datamod.errors import ConfigError, conflict
@@ -38,11 +39,11 @@ def compile_resident(spec: FetchSpec, device: torch.device) -> Gather:
         raise ConfigError(conflict(clash, "Remove resident"))
 
     def upload(column: Column) -> torch.Tensor:
-        like = column.take(rows[:0])
+        like = narrowed(column.take(rows[:0]), device)
         step = max(int(_UPLOAD_BYTES // (column.row_bytes or 1)), 1)
         held = like.new_empty((len(rows), *like.shape[1:]), device=device)
         for start in range(0, len(rows), step):
-            held[start : start + step] = column.take(rows[start : start + step])
+            held[start : start + step] = column.take(rows[start : start + step]).to(like.dtype)
         return held
 
     columns = {path: upload(column) for path, column in flat_columns(tree)}

@@ -7,6 +7,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 from datamod import DataLoader, DataModule, DataPipeline
 from datamod.collate import Pad
+from datamod.engine.device.copy import narrowed
 from datamod.errors import ConfigError
 from datamod.sources import ArrayDataset, Ragged
 from tests import samples
@@ -153,3 +154,10 @@ def test_without_a_gpu():
     )
     with pytest.raises(ConfigError, match="device=auto"):
         DataLoader(Apply(3), device="cuda")
+
+
+def test_float64_is_narrowed_only_for_mps():
+    wide, mps = torch.zeros(2, dtype=torch.float64), torch.device("mps")
+    assert narrowed(wide, mps).dtype == torch.float32
+    assert narrowed(wide, torch.device("cuda")) is wide
+    assert narrowed(wide.long(), mps).dtype == torch.int64

@@ -10,6 +10,7 @@ from datamod.compat import huggingface
 from datamod.sources import ShardedStream
 
 datasets = pytest.importorskip("datasets")
+distributed = pytest.importorskip("datasets.distributed")
 
 pytestmark = pytest.mark.filterwarnings("error::datamod.errors.DataWarning")
 
@@ -69,7 +70,7 @@ STEPS = {
     "skipped": lambda rows: rows.skip(7),
     "taken": lambda rows: rows.take(40),
     "repeated": lambda rows: rows.repeat(2),
-    "of a node": lambda rows: datasets.distributed.split_dataset_by_node(rows, 1, 3),
+    "of a node": lambda rows: distributed.split_dataset_by_node(rows, 1, 3),
     "in turns": lambda rows: datasets.interleave_datasets([rows, numbers(100)]),
     "interleaved": lambda rows: datasets.interleave_datasets(
         [rows, numbers(100)], [0.5, 0.5], seed=0, stopping_strategy="all_exhausted"
