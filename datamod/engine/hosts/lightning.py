@@ -64,7 +64,7 @@ class LightningHost(Host):
     def batches_to_redo(self) -> int:
         if self._fit is None or not (loop := self._fit.loop).is_alive or loop.accumulation == 1:
             return 0
-        return loop.accumulated if loop.has_one_loader and not loop.hands_over_iterator else 0
+        return 0 if loop.hands_over_iterator else loop.accumulated
 
     def state_loaded(self, saved: Mark, step_change: int) -> bool:
         self._has_read_too_early |= self._fit is not None
@@ -166,7 +166,7 @@ def join_set_up(is_filler: IsFiller, is_opening: bool) -> None:
 def _rewind(loop: FitLoop) -> bool:
     """Take a restored loop back to the place of its loaders. False if their epoch was over."""
     states = [each for each in loop.saved_states if isinstance(each, dict) and "layout" in each]
-    redo = sum(each.pop("redo", 0) for each in states)
+    redo = max((each.pop("redo", 0) for each in states), default=0)
     if not redo and not any(each["step"] and not each["over"] for each in states):
         return False
     loop.rewind_to(redo)

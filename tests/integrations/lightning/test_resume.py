@@ -252,6 +252,16 @@ def test_training_loaders_of_unequal_length(mode):
         assert resumed.trained == unbroken.trained[done:], f"{path}, after {done} batches"
 
 
+def test_two_loaders_redo_their_batches_together():
+    def make():
+        return [DataLoader(Apply(12, noisy), 3, True, seed=seed) for seed in (0, 1)]
+
+    goal = {"max_epochs": 1, "accumulate_grad_batches": 2}
+    trainer(**goal, callbacks=[saver := SaveAtEveryBatch()]).fit(unbroken := TwoLoaders(), make())
+    trainer(**goal).fit(resumed := TwoLoaders(), make(), ckpt_path=saver.saved[2][0])
+    assert resumed.trained == unbroken.trained[2:]
+
+
 def test_a_look_before_an_epoch_costs_a_stateful_sampler_nothing():
     def look(trainer, _):
         next(iter(trainer.train_dataloader))
