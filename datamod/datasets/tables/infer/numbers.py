@@ -19,6 +19,7 @@ NO_VALUE = {word.lower() for word in MISSING} | {
 _TRUE = ("true", "yes", "wahr", "vrai")
 _FALSE = ("false", "no", "falsch", "faux")
 _INFINITY = "(?i:inf|infinity)"
+_DEBIT = r"^(?:\(([\d,]+\.\d+)\)|([\d.,]+[.,]\d+)-)$"  # (1.50) and 1.50-, as accounts write -1.50
 _UNIT = r"^(?P<before>[$€£¥₹]?) ?(?P<number>[+-]?[\d.,' ]*\d)(?P<after> ?[%€$£]| [^\d\s]{1,8}|)$"
 _TIGHT_UNIT = r"^(?P<before>)(?P<number>[+-]?[\d.,]*\d)(?P<after>[kcm]?[gml]|lbs?|°[CF]?|m?s)$"
 
@@ -111,7 +112,8 @@ def numbers(
     style: Style,
 ) -> pa.Array | None:
     """None for a column of something else. `counts` says how often each text occurs."""
-    texts, unit = _without_unit(pc.replace_substring(texts, "−", "-"))
+    texts = pc.replace_substring_regex(pc.replace_substring(texts, "−", "-"), _DEBIT, r"-\1\2")
+    texts, unit = _without_unit(texts)
     present = mask(texts.is_valid())
     marks = [decimal] if decimal else [".", ","]
     fits = {mark: matches(texts, _number(mark)) for mark in marks}
