@@ -13,6 +13,7 @@ from PIL import Image
 
 import datamod
 from datamod.datasets.scan import named_values
+from datamod.errors import DataWarning, StateError
 from tests import samples, tiny_lm
 
 GOLDEN = json.loads((Path(__file__).parent / "golden.json").read_text())
@@ -115,3 +116,62 @@ def test_a_seed_keeps_its_batches_and_what_was_fitted_still_encodes_alike(kind):
     if kind in RESUMED:
         (data := pipeline_of(overrides)).load_state_dict(saved["state"])
         assert sums_of(data.loader("train")) == pytest.approx(saved["next"], 1e-4)
+
+
+def visits(name, patients, more=lambda row: ()):
+    rows = [(row / 7, patient, "xy"[row % 2], *more(row)) for row, patient in enumerate(patients)]
+    samples.write_csv(f"{name}.csv", ["size", "patient", "label", "split"][: len(rows[0])], rows)
+    return f"dataset=table dataset.path={name}.csv"
+
+
+def shared_patients():
+    visits("a", [f"p{n // 2}" for n in range(20)]), visits("b", [f"p{n}" for n in range(4, 16)])
+    parts = "dataset.parts={a:{name:table,path:a.csv},b:{name:table,path:b.csv}}"
+    return f"dataset=mixture {parts} split=group split.by=patient split.val=0.4"
+
+
+# Release 0.1 trained on held-out rows of each.
+CORRECTED = {
+    "a column of parts": lambda: visits(
+        "a", "pq" * 9, lambda row: ["test" if row < 6 else "train"]
+    ),
+    "groups in two spellings": lambda: f"{visits('a', 'abcdeABCDE')} split=group split.by=patient",
+    "groups in two parts": shared_patients,
+}
+
+
+@pytest.mark.parametrize("case", CORRECTED)
+def test_a_checkpoint_whose_rows_were_corrected_starts_its_epoch_anew_with_its_fit(case):
+    overrides, saved = CORRECTED[case](), GOLDEN["corrected, version 1"][case]
+    assert (saved["state"]["train"]["epoch"], saved["state"]["train"]["step"]) == (1, 2)
+    (fresh := pipeline_of(overrides).loader("train")).set_epoch(1)
+    data = pipeline_of(overrides)
+    with pytest.warns(DataWarning, match="from the start of its epoch") as warned:
+        for _ in range(2):  # as a Trainer does after train.py
+            data.load_state_dict(saved["state"])
+            labels = [batch["label"].tolist() for batch in data.loader("train")]
+    assert len(warned) == 1 and labels == [batch["label"].tolist() for batch in fresh]
+    assert sums_of(data.loader("predict")) == pytest.approx(saved["predicted"], 1e-4)
+    pipeline_of(overrides).resume(data.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("kind", "file"), [("bitmaps", "images/a/00.bmp"), ("table in shards", "rows.jsonl")]
+)
+def test_version_1_state_still_refuses_other_data(kind, file):
+    overrides, content = KINDS[kind](), Path(file).read_bytes()
+    Path(file).write_bytes(
+        content.replace(b"0.5", b"0.7", 1)[:-1] + (b"\n" if "rows" in file else b"x")
+    )
+    with pytest.raises(StateError, match="other data"):
+        pipeline_of(overrides).resume(GOLDEN["datasets, version 1"][kind]["state"])
+
+
+@pytest.mark.parametrize("kind", ["table in shards", "series", "chat", "bitmaps"])
+def test_a_loader_that_was_made_first_follows_version_1_state(kind):
+    data, saved = pipeline_of(KINDS[kind]()), GOLDEN["datasets, version 1"][kind]
+    loader, state = data.loader("train"), json.dumps(saved["state"])
+    data.load_state_dict(
+        json.loads(state.replace('"tiny"', json.dumps(str(Path("tiny").resolve()))))
+    )
+    assert sums_of(loader) == pytest.approx(saved["next"], 1e-4)

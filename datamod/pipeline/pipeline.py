@@ -211,7 +211,7 @@ class DataPipeline:
         """Take only what was fitted from the state. True if the data has to be read anew."""
         require_version(state_dict, STATE_VERSION, "DataModule")
         place = state_dict.get("train", {})
-        is_unseen = is_old(state_dict.get("dataset", place)) and not self._cursor.is_outdated(place)
+        is_unseen = is_old(place) and not self._cursor.is_outdated(place)
         self._old_place = place if is_unseen else None
         if not self.settings.reads_files or "dataset" not in state_dict:
             return False

@@ -50,7 +50,8 @@ def fit_to_all(parts: Mapping[str, Data]) -> Fitted:
     columns, counts = [], Counter[str]()
     for part in parts.values():
         if isinstance(part.reader, HasFeatures):
-            columns.append(part.reader.training_columns(part.rows["train"]))
+            own = {each.name: each for each in part.reader.training_columns(part.rows["train"])}
+            columns.append([own[fit["name"]] for fit in part.fitted.get("columns", ())])
         if isinstance(part.reader, HasWords):
             counts += part.reader.training_words(part.rows["train"])
     if counts:
@@ -59,7 +60,7 @@ def fit_to_all(parts: Mapping[str, Data]) -> Fitted:
         option = next(iter(parts.values())).option
         return words.fit_vocabulary(counts, option.vocab_size, option.min_count)
     joined = map(_end_to_end, zip(*columns))
-    fits = [features.fit(column, np.arange(len(column.stored))) for column in joined]
+    fits = [features.fit(column) for column in joined]
     return {"columns": fits} if fits else {}
 
 
