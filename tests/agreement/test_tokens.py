@@ -115,8 +115,9 @@ def test_ready_ids_have_loss_on_their_answers_only(seed, columns):
         assert samples(keys) == with_targets(drawn), keys
         if keys["name"] != "huggingface":
             assert packed_samples(keys) == sorted(with_targets(drawn, WIDTH)), keys
-    with pytest.raises(ConfigError, match="trains on every token"):
-        packed_samples({"name": "text", "path": "rows.jsonl"})
+    for read in (samples, packed_samples):
+        with pytest.raises(ConfigError, match="trains on every token"):
+            read({"name": "text", "path": "rows.jsonl"})
 
 
 def test_padded_documents_are_the_documents():

@@ -84,6 +84,7 @@ class TextTokenizer(Tokenizer):
         super().__init__(name, backend)
         vocabulary = self._vocabulary
         self.digest = json_digest(spec)
+        pad_id: int | None
         if pad_token in vocabulary:
             pad_id = vocabulary[pad_token]
         elif padding:

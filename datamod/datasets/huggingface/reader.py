@@ -106,7 +106,7 @@ class HuggingFaceReader(DatasetReader):
 
     def fit(self, rows: Indices) -> Fitted:
         channels = {name: self._channels(name) for name in self._images}
-        scale = fit_range(getattr(self._option, "range", None), self._extremes(rows), self.notes)
+        scale = fit_range(self._option.range, self._extremes(rows), self.notes)
         named = {"input": self.input, "label": self.label, "channels": channels}
         return named | scale | self._facts
 
@@ -122,7 +122,7 @@ class HuggingFaceReader(DatasetReader):
         dataset.lengths, dataset.may_lose_colour = self._lengths, option.channels is not None
         dataset.loss, dataset.value_range = (
             self._loss,
-            ValueRange.of(getattr(option, "range", None), fitted),
+            ValueRange.of(option.range, fitted),
         )
         if option.size is not None:
             dataset.size = (option.size, option.size)

@@ -50,7 +50,7 @@ class CorpusReader(DatasetReader):
         self._option, self._context, fitted = option, context, context.fitted or {}
         self._window = None if option.pack else option.window or fitted.get("window")
         self._field = "tokens" if self._window else "input_ids"
-        self.notes = left_out_notes(option.path)
+        self.notes: list[str] = left_out_notes(option.path)
         self._homes = sort_into_parts(files := text_files(option.path), self.notes)
         self.files = list(self._homes)
         self._tokenizer_name = option.tokenizer or fitted.get("tokenizer")

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from datamod.datasets.column_names import Names, listed
 from datamod.datasets.fields.ids import is_list
-from datamod.datasets.fields.ready import LOSS_ROLES, Tokens, role_of
+from datamod.datasets.fields.ready import Tokens
 from datamod.datasets.fields.text import are_filled
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.tables import Sheet
@@ -26,6 +26,7 @@ from datamod.datasets.texts.reading import (
     choose_columns,
     contents,
     marks_in,
+    refuse_loss_marks,
     require_no_columns,
     sheet_tokens,
     split_lines,
@@ -160,12 +161,9 @@ class Documents:
             return sheet.text(name)
         if not is_list(contents(sheet, name).type):
             raise self._needs_tokenizer()
-        marks = marks_in(sheet, with_loss=not self._ignores_labels)
-        if loss := [mark for mark in marks if role_of(mark) in LOSS_ROLES]:
-            raise ConfigError(
-                f"{self._option.path} has a column {loss[0]}, but dataset=text trains on every "
-                "token.\nUse dataset=chat to obey it, or set dataset.label=none to ignore it."
-            )
+        if not self._ignores_labels:
+            refuse_loss_marks(marks_in(sheet), self._option)
+        marks = marks_in(sheet, with_loss=False)
         self.marks |= dict.fromkeys(marks)
         return sheet_tokens(sheet, name, marks)
 

@@ -31,7 +31,7 @@ from datamod.sources.ragged import Ragged
 if TYPE_CHECKING:
     from datamod.config.schema.texts import TextOptions
 
-LAYOUT = 6
+LAYOUT = 7
 _DEFAULTS = {"min_count": 1, "lowercase": True, "document": "line"}
 # Each form of the data: how messages call it, and the keys that apply to it.
 _FORMS = {

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from datamod.datasets.column_names import TOKEN_NAMES, Names, choose_label
 from datamod.datasets.fields.ids import is_list, parsed_lists
-from datamod.datasets.fields.ready import Tokens, mark_names, ready_tokens
+from datamod.datasets.fields.ready import LOSS_ROLES, Tokens, mark_names, ready_tokens, role_of
 from datamod.datasets.fields.text import TEXT_NAMES, are_filled, refuse_text_pair
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.stored_paths import stored_path
@@ -110,6 +110,10 @@ def choose_columns(
             f"{suggest('', sheet.names)}"
         )
     text = text or others[0]
+    if option.label is None and not is_restored and Names([text]).first(*TOKEN_NAMES):
+        marks = marks_in(sheet)
+        if label is None or (label in marks and _are_as_long(sheet, text, label)):
+            refuse_loss_marks(marks, option)
     if (
         label is None
         and option.label is None
@@ -130,6 +134,22 @@ def marks_in(sheet: Sheet, with_loss: bool = True) -> list[str]:
     """The columns of lists that say something of ready token ids."""
     names = mark_names(sheet.names, with_loss)
     return [name for name in names if sheet.holds_lists(name) or _spells_lists(sheet.text(name))]
+
+
+def refuse_loss_marks(marks: list[str], option: "TextOptions") -> None:
+    if loss := [name for name in marks if role_of(name) in LOSS_ROLES]:
+        raise ConfigError(
+            f"{option.path} has a column {loss[0]}, but dataset=text trains on every token.\n"
+            "Use dataset=chat to obey it, or set dataset.label=none to ignore it."
+        )
+
+
+def _are_as_long(sheet: Sheet, one: str, other: str) -> bool:
+    lists = [contents(sheet, name) for name in (one, other)]
+    return (
+        all(is_list(each.type) for each in lists)
+        and pc.all(pc.equal(*map(pc.list_value_length, lists))).as_py()
+    )
 
 
 def _spells_lists(texts: pa.Array) -> bool:

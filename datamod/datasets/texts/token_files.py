@@ -220,9 +220,9 @@ def _open(path: Path, wish: str | None, dtype: str | None) -> tuple[np.ndarray, 
     stored = np.dtype(dtype).newbyteorder("<")
     offset = header.offset if header else 0
     count, extra = divmod(path.stat().st_size - offset, stored.itemsize)
-    if header and header.count not in (None, count):
+    if header and header.tokens not in (None, count):
         raise ConfigError(
-            f"{path} has {count:,} tokens, but its header says {header.count:,}.\n"
+            f"{path} has {count:,} tokens, but its header says {header.tokens:,}.\n"
             "Copy or write the whole file again."
         )
     if extra:

@@ -17,7 +17,7 @@ _BARE = "Save the ids alone, with numpy.save or tofile()."
 class TokenHeader(NamedTuple):
     dtype: str
     offset: int = 0  # in bytes, of the first token
-    count: int | None = None
+    tokens: int | None = None
 
 
 def token_header(path: Path) -> TokenHeader | None:
