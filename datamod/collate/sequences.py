@@ -206,7 +206,7 @@ class Pad(SequenceCollate):
         # A reader that says nothing declares 0. A mask or lengths tell padding from real items.
         if not (is_named or self.declared.get(field) or self.mask or self.lengths):
             fill = safe_fill(field, values, fill)
-        dtype = torch.as_tensor(values[:0]).dtype if fill else None
+        dtype = _dtype(values) if fill else None
         if dtype and not (dtype.is_floating_point or dtype.is_complex):
             limits = None if dtype == torch.bool else torch.iinfo(dtype)
             low, high = (limits.min, limits.max) if limits else (0, 1)
@@ -237,6 +237,12 @@ def _pack(values: Any, lengths: Indices) -> Packed:
     offsets = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
     positions = torch.from_numpy(spans(np.zeros_like(lengths), lengths))
     return Packed(torch.as_tensor(values), torch.from_numpy(offsets), positions, int(lengths.max()))
+
+
+def _dtype(values: np.ndarray | torch.Tensor) -> torch.dtype:
+    """Of a new array, since torch warns of one that is read-only, as a cached column is."""
+    is_array = isinstance(values, np.ndarray)
+    return torch.as_tensor(np.empty_like(values[:0]) if is_array else values).dtype
 
 
 def _is_number(value: Any) -> bool:

@@ -16,7 +16,7 @@ from datamod.datasets.reader import ReadContext
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables import Sheet, is_table, read_sheet, table_files
 from datamod.datasets.tables.io.content import as_utf8, check_row_lengths, read_bytes
-from datamod.datasets.tables.io.files import suffix
+from datamod.datasets.tables.io.files import is_workbook, suffix
 from datamod.datasets.tables.io.page import Page
 from datamod.datasets.tables.io.read import read_pages
 from datamod.errors import ConfigError, suggest
@@ -31,9 +31,14 @@ def text_files(path: object) -> list[Path]:
     """As for tables; and a folder that has no table means the .txt files directly in it."""
     if (folder := stored_path(path)).is_dir():
         inside = sorted(f for f in folder.iterdir() if f.is_file() and not f.name.startswith("."))
-        if not any(map(is_table, inside)) and (lines := list(filter(_is_txt, inside))):
+        if not any(map(is_text_table, inside)) and (lines := list(filter(_is_txt, inside))):
             return lines
     return table_files(path)
+
+
+def is_text_table(path: Path) -> bool:
+    """Whether it counts as the data of its folder. A workbook there is more often a codebook."""
+    return is_table(path) and not is_workbook(path)
 
 
 def are_lines(files: list[Path], option: "TextOptions") -> bool:

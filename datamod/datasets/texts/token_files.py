@@ -15,8 +15,9 @@ from datamod.datasets.fields.ids import MAX_ID, require_within
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext
 from datamod.datasets.regrouping.windows import window_fields
 from datamod.datasets.stored_paths import stored_path
-from datamod.datasets.tables.io.files import is_hidden, is_table, natural, suffix, table_files
+from datamod.datasets.tables.io.files import is_hidden, natural, suffix, table_files
 from datamod.datasets.tables.io.origins import short_names, sort_into_parts
+from datamod.datasets.texts.reading import is_text_table
 from datamod.datasets.texts.token_headers import TokenHeader, index_beside, token_header
 from datamod.errors import ConfigError
 from datamod.indices import Indices
@@ -45,7 +46,7 @@ def token_files(option: "TextOptions") -> list[Path]:
     if option.tokenizer or option.pack:
         return []
     inside = [file for file in path.rglob("*") if not is_hidden(file.relative_to(path))]
-    has_texts = any(is_table(file) or suffix(file) in (".txt", ".text") for file in inside)
+    has_texts = any(is_text_table(file) or suffix(file) in (".txt", ".text") for file in inside)
     if has_texts and not option.dtype:
         return []
     return sorted((f for f in inside if f.suffix.lower() in SUFFIXES and f.is_file()), key=natural)
