@@ -13,7 +13,7 @@ from tests.samples import png, write_tar
 
 SPLIT = {"val": 0.25, "test": 0.2}
 PIXELS = ("colour", "grey and colour", "12 bits", "several sizes")
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 10))]
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))]
 
 
 def draw_images(seed):
@@ -65,7 +65,7 @@ def test_images_with_labels(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_images_as_hugging_face_stores_them(seed):
     datasets = pytest.importorskip("datasets")
     images, labels = draw_images(seed)

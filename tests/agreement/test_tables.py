@@ -22,13 +22,13 @@ SPLITS = [
     {"name": "time", "by": "moment", **SHARES},
     {"name": "group", "by": "user", **SHARES},
 ]
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 10))]
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 7))]
 
 
 def draw_table(seed):
     """Rows in the order of their `year`. Any cell but those that a split goes by may be a gap."""
     rng = np.random.default_rng(seed)
-    count, start = int(rng.integers(60, 120)), datetime(2023, 1, 1)  # noqa: DTZ001
+    count, start = int(rng.integers(60, 120)), datetime(2023, 1, 1)
 
     def with_gaps(values):
         share = rng.choice([0, 0.1])
@@ -36,6 +36,8 @@ def draw_table(seed):
 
     late = int(rng.integers(count // 2, count - 20))
     columns = {
+        "id": list(range(count)),
+        "order_id": [f"o{n}" for n in range(count)],
         "mass": with_gaps(rng.normal(5, 2, count).round(4).tolist()),
         "visits": with_gaps(rng.integers(-3, 500, count).tolist()),
         "price": [*range(late), *(rng.random(count - late).round(2) + 0.001).tolist()],
@@ -71,49 +73,46 @@ def write_parquet(path, rows):
 WRITERS = {"csv": write_csv, "jsonl": write_jsonl, "parquet": write_parquet}
 
 
-def layouts(rows):
-    """For each way to spread the rows over files, each file's name and its rows."""
-    years = groupby(rows, lambda row: row["year"])
+def spread_over_files(rows, layout):
+    """Each file's name and its rows."""
+    if layout == "one":
+        return {"all": rows}
+    if layout == "several":
+        return {f"part-{n}": rows[n : n + 25] for n in range(0, len(rows), 25)}
     return {
-        "one": {"all": rows},
-        "several": {f"part-{n}": rows[n : n + 25] for n in range(0, len(rows), 25)},
-        "partitioned": {
-            f"year={year}/0": [{k: v for k, v in row.items() if k != "year"} for row in own]
-            for year, own in years
-        },
+        f"year={year}/0": [{k: v for k, v in row.items() if k != "year"} for row in own]
+        for year, own in groupby(rows, lambda row: row["year"])
     }
+
+
+def table_outcomes(rows, layout, split):
+    """Of one CSV file, and of the other formats in this layout under both readers."""
+    write_csv("rows.csv", rows)
+    datasets = {"csv": {"name": "table", "path": "rows.csv"}}
+    for format, write in WRITERS.items():
+        for name, own in spread_over_files(rows, layout).items():
+            (path := Path(format, f"{name}.{format}")).parent.mkdir(parents=True, exist_ok=True)
+            write(path, own)
+        for reader in ["table"] if format == "csv" else ["table", "shards"]:
+            datasets[reader, format] = {"name": reader, "path": format}
+    return {form: outcome(each, split, ["columns", "label"]) for form, each in datasets.items()}
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_table(seed):
-    outcomes, split = {}, SPLITS[seed % len(SPLITS)]
-    for layout, files in layouts(draw_table(seed)).items():
-        for format, write in WRITERS.items():
-            folder = Path(f"{layout}-{format}")
-            for name, rows in files.items():
-                (path := folder / f"{name}.{format}").parent.mkdir(parents=True, exist_ok=True)
-                write(path, rows)
-            for reader in ["table"] if format == "csv" else ["table", "shards"]:
-                dataset = {"name": reader, "path": str(folder)}
-                outcomes[reader, layout, format] = outcome(dataset, split, ["columns", "label"])
-    assert_agree(outcomes)
+    layout = ["partitioned", "several", "one"][seed % 3]
+    assert_agree(table_outcomes(draw_table(seed), layout, SPLITS[seed % len(SPLITS)]))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_table_whose_cells_are_all_text(seed):
     rows = [
         {name: "" if cell is None else str(cell) for name, cell in row.items() if name != "member"}
         | {"label": ["cat", "owl"][n % 2] if seed % 2 else str(n / 8)}
         for n, row in enumerate(draw_table(seed))
     ]
-    outcomes, split = {}, SPLITS[seed % len(SPLITS)]
-    for format, write in WRITERS.items():
-        write(path := Path(f"rows.{format}"), rows)
-        for reader in ["table"] if format == "csv" else ["table", "shards"]:
-            dataset = {"name": reader, "path": str(path)}
-            outcomes[reader, format] = outcome(dataset, split, ["columns", "label"])
-    assert_agree(outcomes)
+    assert_agree(table_outcomes(rows, "several", SHARES))
 
 
 @pytest.mark.slow

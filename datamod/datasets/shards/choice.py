@@ -15,7 +15,7 @@ from datamod.datasets.column_names import (
 )
 from datamod.datasets.fields.ready import role_of
 from datamod.datasets.fields.text import TEXT_NAMES, refuse_text_pair
-from datamod.datasets.reader import ReadContext
+from datamod.datasets.reader import Fitted, ReadContext
 from datamod.datasets.shards.formats.base import SCALARS, CellKind, Wanted
 from datamod.datasets.shards.formats.tar import NAMING
 from datamod.datasets.shards.layout import Layout
@@ -90,7 +90,7 @@ def choose(
     kinds = layout.kinds
     names = Names(kinds)
     if context.fitted is not None:
-        return _as_fitted(Chosen(*context.fitted["chosen"]), kinds)
+        return _as_fitted(context.fitted, kinds)
     key = "input" if option.text is None else "text"
     wish = getattr(option, key)
     wish = None if wish is None else names.find(f"dataset.{key}", wish)
@@ -245,17 +245,21 @@ def _without_features(option: "ShardsOptions", chosen: Chosen) -> Chosen:
     return chosen
 
 
-def _as_fitted(chosen: Chosen, kinds: Mapping[str, CellKind]) -> Chosen:
+def _as_fitted(fitted: Fitted, kinds: Mapping[str, CellKind]) -> Chosen:
     """Files to try a model on need only its input."""
     known = {*kinds, *(["image"] if "image" in kinds.values() else [])}
-    needed = chosen.columns if chosen.form == "table" else [chosen.fields[chosen.input][0]]
+    chosen = Chosen(*fitted["chosen"])
+    if chosen.form == "table":
+        needed = [fit["name"] for fit in fitted["columns"]]
+    else:
+        needed = [chosen.fields[chosen.input][0]]
     if lacking := [name for name in needed if name not in known]:
         raise ConfigError(
             f"The checkpoint was trained on the columns {', '.join(lacking[:10])}, which the "
             f"shards lack.\nAdd them. They have: {', '.join(list(kinds)[:30])}."
         )
     if chosen.form == "table":
-        return chosen
+        return chosen._replace(fields={n: kind for n, kind in chosen.fields.items() if n in known})
     return chosen._replace(
         fields={f: each for f, each in chosen.fields.items() if each[0] in known}
     )

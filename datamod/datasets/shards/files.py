@@ -68,8 +68,8 @@ def find_shards(option: "ShardsOptions", storage: Storage, notes: list[str]) -> 
         homes = parts_of_files(names, notes) or ["train"] * len(names)
         corrected |= parts_are_corrected(names)
     kept = [n for part in PARTS for n, home in enumerate(homes) if home == part]
-    files, names, homes = ([each[n] for n in kept] for each in (files, names, homes))
-    partitions = [partitions[n] for n in kept]
+    names, homes = ([each[n] for n in kept] for each in (names, homes))
+    files, partitions = [files[n] for n in kept], [partitions[n] for n in kept]
     if unsized := [file.url for file in files if file.size is None]:
         raise ConfigError(
             f"The server of {unsized[0]} does not say how large it is.\nServe the files as they "

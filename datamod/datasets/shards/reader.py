@@ -94,9 +94,16 @@ class ShardsReader(DatasetReader):
             self.notes.append("dataset.cache has no effect: see dataset.cache_limit.")
 
     def fit(self, train: Any) -> Fitted:
-        fitted = {"label": self._label, "chosen": self._chosen, "order": self._order}
+        fitted: Fitted = {"label": self._label, "chosen": self._chosen, "order": self._order}
         if self._chosen.form == "table":
-            return fitted | self._fitted_table(train).meta
+            fitted |= self._fitted_table(train).meta
+            used = {fit["name"] for fit in fitted["columns"]}
+            self.notes += [
+                f"The column {name} is an id, and a feature only in dataset.columns."
+                for name in self._chosen.columns
+                if name not in used
+            ]
+            return fitted | {"gaps_of": [name for name in self._chosen.columns if name in used]}
         if self._chosen.form == "tokens":
             return fitted | self._token_facts(None) | {"marks": self._marks}
         store, resizes = self._store(self._cell_codec()), self._context.resizes
@@ -108,6 +115,8 @@ class ShardsReader(DatasetReader):
 
     def column_use(self, fitted: Fitted) -> ColumnUse:
         inputs, targets = self._chosen.columns, [self._label]
+        if self._chosen.form == "table":
+            inputs = [fit["name"] for fit in fitted["columns"]]
         if self._chosen.form == "tokens":
             losses = [name for name in self._marks if role_of(name) in LOSS_ROLES]
             inputs = [inputs[0], *(name for name in self._marks if name not in losses)]
@@ -169,7 +178,7 @@ class ShardsReader(DatasetReader):
 
     def summary(self, fitted: Fitted, parts: Parts) -> list[dict[str, Any]]:
         """The gaps are those of the training rows."""
-        names = self._chosen.columns
+        names = fitted.get("gaps_of", self._chosen.columns)
         gaps = dict(zip(names, fitted.get("gaps", ())))
         return [
             {
@@ -284,8 +293,10 @@ class ShardsReader(DatasetReader):
         store, kinds = self._store(None), self._chosen.fields
         declared = set(map(Names(kinds).get, listed(self._option.categorical)))
         undecided = [n for n, kind in kinds.items() if kind == "categorical" and n not in declared]
-        settings = {"kinds": [*kinds.items()], "undecided": undecided, "rows": rows_digest(train)}
-        build = partial(fit_table, store, kinds, undecided, train)
+        is_default = self._option.columns is None
+        ids = [n for n, k in kinds.items() if is_default and k != "date" and n not in declared]
+        settings = {"kinds": [*kinds.items()], "open": [undecided, ids], "rows": rows_digest(train)}
+        build = partial(fit_table, store, kinds, undecided, ids, train)
         return self._indexer.entry("scaling", settings, build)
 
     def _token_facts(self, fitted: Fitted | None) -> Fitted:

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -21,7 +22,7 @@ from datamod.datasets.tables.infer.arrow_types import plain
 from datamod.datasets.tables.infer.columns import Spelling, kind_of, typed
 from datamod.datasets.tables.infer.numbers import TEXT, Style, Unclear
 from datamod.datasets.tables.io.overrides import list_override
-from datamod.datasets.tables.select import MAX_CATEGORIES
+from datamod.datasets.tables.select import MAX_CATEGORIES, is_id
 from datamod.errors import ConfigError
 from datamod.indices import Indices, RowSet, count_below
 from datamod.randomness.permutations import uniform
@@ -86,23 +87,33 @@ def fit_table(
     store: ShardStore,
     kinds: Mapping[str, str],
     undecided: Collection[str],
+    may_be_ids: Collection[str],
     train: Indices | RowSet,
     draft: Draft,
 ) -> dict[str, Any]:
     """The fitted `columns`, their `gaps` and `styles`. The draft gets the values that were fitted.
 
     Categories and extremes are of all the training rows. The `undecided` columns hold text, and
-    are categories unless that spells numbers or dates. Then the pass starts again.
+    are categories unless that spells numbers or dates. Then the pass starts again. Those that
+    `may_be_ids` are left out if they are ids.
     """
     kinds, styles = dict(kinds), dict[str, Any]()
     while True:
         sampled, seen, gaps = _gather(store, kinds, styles, train)
-        still_text = (name for name in undecided if name not in styles)
+        is_whole = max(map(len, seen.values())) <= MAX_CATEGORIES
+        ids = [n for n in may_be_ids if n in kinds and is_id(n, _values(sampled[n], seen[n]))]
+        kinds = {name: kind for name, kind in kinds.items() if name not in ids}
+        if not kinds:
+            raise ConfigError(
+                f"The shards have only ids to learn from: {', '.join(ids)}.\n"
+                "Check dataset.drop, or name them in dataset.columns."
+            )
+        still_text = (name for name in undecided if name in kinds and name not in styles)
         spelled = {name: found for name in still_text if (found := _spelling(name, seen[name]))}
-        if not spelled:
-            break
         for name, (kind, style) in spelled.items():
             kinds[name], styles[name] = kind, asdict(style)
+        if not spelled and (is_whole or not ids):
+            break
     for name in kinds:
         if len(seen[name]) > MAX_CATEGORIES:
             raise ConfigError(
@@ -114,7 +125,7 @@ def fit_table(
         column = _to_fit(name, kind, sampled[name], seen[name])
         draft.save(str(number), column.stored)
         fits.append(features.fit(column, np.arange(len(column.stored))))
-    return {"columns": fits, "gaps": list(gaps.values()), "styles": styles}
+    return {"columns": fits, "gaps": [gaps[name] for name in kinds], "styles": styles}
 
 
 def fitted_values(entry: Entry) -> list[Parsed]:
@@ -164,6 +175,16 @@ def _gather(
         if max(map(len, seen.values())) > MAX_CATEGORIES:
             break
     return sampled, seen, gaps
+
+
+def _values(sampled: list[np.ndarray], seen: Any) -> pa.Array:
+    """Enough of a column to tell whether its values are whole, and whether any comes twice."""
+    if isinstance(seen, Counter):
+        return pa.array([*seen, *(word for word, count in seen.most_common(1) if count > 1)], TEXT)
+    numbers = pa.array(np.concatenate(sampled).view(np.float64), from_pandas=True)
+    with suppress(pa.ArrowInvalid):
+        return numbers.cast(pa.int64())
+    return numbers
 
 
 def _spelling(name: str, words: Counter[str]) -> tuple[str, Style] | None:

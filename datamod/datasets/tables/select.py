@@ -58,7 +58,7 @@ def parse(sheet: Sheet, option: "TableOptions", context: ReadContext) -> Content
             if is_default and _is_index(name, values):
                 notes.append(f"The column {name} numbers the rows, and is not a feature.")
                 continue
-            if is_default and kind is None and _is_id(name, values):
+            if is_default and kind is None and is_id(name, values):
                 notes.append(f"The column {name} is an id, and a feature only in dataset.columns.")
                 continue
             column = _store(name, values, cells[len(columns)])
@@ -150,7 +150,7 @@ def _is_index(name: str, values: pa.Array) -> bool:
     return is_countable and (name == f"{UNNAMED}0" or len(values.unique()) == len(values))
 
 
-def _is_id(name: str, values: pa.Array) -> bool:
+def is_id(name: str, values: pa.Array) -> bool:
     """Named so, and different in each row. In a sorted file it would give the label away."""
     is_whole_or_text = pa.types.is_integer(values.type) or kind_of(values) == "categorical"
     is_named = is_whole_or_text and _ID_NAME.search(name) is not None

@@ -62,7 +62,7 @@ class Fetches:
 
     def __init__(self, store: ShardStore) -> None:
         # A fetch that fails here is made again, with all its retries, by the batch that needs it.
-        storage = replace(store.storage, retries=min(store.storage.retries, 1))
+        storage = replace(store.storage, retries=min(store.storage.retries, 1), longest_wait=0)
         self._store, self._idle = (
             replace(store, storage=storage),
             threading.Semaphore(store.threads),

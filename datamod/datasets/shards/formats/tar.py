@@ -110,7 +110,8 @@ def kinds(records: Sequence[ShardRecord]) -> dict[str, set[str]]:
     """The kinds of each column's values. A member's is that of its extension."""
     inner = [{n: v for n, v in each.items() if n.startswith("json.")} for each in records]
     names = dict.fromkeys(name for record in records for name in record)
-    return {n: {"text" if n in NAMING else _kind(n)} for n in names} | lines.kinds(inner)
+    found: dict[str, set[str]] = {n: {"text" if n in NAMING else _kind(n)} for n in names}
+    return found | lines.kinds(inner)
 
 
 def with_one_image(schema: Schema) -> Schema:
