@@ -30,9 +30,8 @@ class CachedRows:
 
     def __init__(self, entry: Entry, names: Sequence[str]) -> None:
         self._values = {name: entry.arrays[name] for name in names}
-        self._shapes = {
-            n: entry.arrays[f"shapes/{n}"] for n in names if f"shapes/{n}" in entry.arrays
-        }
+        varying = [name for name in names if f"shapes/{name}" in entry.arrays]
+        self._shapes = {name: np.array(entry.arrays[f"shapes/{name}"]) for name in varying}
         self._starts = {n: np.r_[0, shapes.prod(1).cumsum()] for n, shapes in self._shapes.items()}
         self.is_bad = np.array(entry.arrays["is_bad"])
 

@@ -97,7 +97,7 @@ def _deep_values(path: Media, unloaded: ImageFile.ImageFile) -> np.ndarray:
 
 def _in_8_bits(path: Media, stored: ImageFile.ImageFile, scale: ValueRange | None) -> Image.Image:
     """Loads the image. Pillow's own conversion would clip deep grey at 255."""
-    needs_low_bytes = scale is not None and scale[:2] != (0, 65535) and depth.is_deep_colour(stored)
+    needs_low_bytes = depth.is_deep_colour(stored) and scale and scale[:2] != (0, 65535)
     if not (needs_low_bytes or depth.is_deep_grey(stored)):
         stored.load()
         return stored

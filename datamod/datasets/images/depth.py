@@ -7,11 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from PIL import Image, ImageFile
+from PIL import ExifTags, Image, ImageFile
 
 DEEP_SUFFIXES = (".png", ".apng", ".tif", ".tiff", ".pgm", ".pnm", ".pfm", ".jp2", ".j2k")
 _DEEP_COLOUR = re.compile(r"RGB[AX]?;16[BLN]")
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+_IN_PLANES = 2
 _MARGIN, _STRAY_SHARE = 0.25, 0.01
 
 
@@ -96,6 +97,11 @@ def is_deep_grey(image: Image.Image) -> bool:
 
 def is_deep_colour(unloaded: ImageFile.ImageFile) -> bool:
     """Whether it has 16 bits a channel, of which Pillow loads the high byte."""
+    if unloaded.format == "TIFF" and unloaded.mode.startswith("RGB"):
+        tags = unloaded.getexif()
+        bits = np.max(tags.get(ExifTags.Base.BitsPerSample, 8))
+        if bits > 8 and tags.get(ExifTags.Base.PlanarConfiguration) == _IN_PLANES:
+            raise ValueError("Pillow reads 16-bit colour only if it is interleaved, not in planes")
     return bool(unloaded.tile and _DEEP_COLOUR.fullmatch(_raw_mode(unloaded.tile[0].args)))
 
 
