@@ -32,10 +32,21 @@ class _ChangedMeanwhile(Exception):
     """The files' versions after a download are not those from before it."""
 
 
-def with_local_files(option: T) -> T:
-    """The dataset's option, with a copy in place of each URL."""
+def with_local_files(option: T, corrected: list[str] | None = None) -> T:
+    """The dataset's option, with a copy in place of each URL.
+
+    `corrected` receives the URLs of which release 0.1 read other files.
+    """
+
+    def localised(key: str, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {name: localised(f"{key}.{name}", each) for name, each in value.items()}
+        if isinstance(value, list):
+            return [localised(key, each) for each in value]
+        return mirrored(key, value, Storage(), corrected) if is_url(value) else value
+
     given = {key: getattr(option, key, None) for key in _PATH_KEYS}
-    local = {key: _localised(f"dataset.{key}", value) for key, value in given.items()}
+    local = {key: localised(f"dataset.{key}", value) for key, value in given.items()}
     if local != given:
         option = copy.copy(option)
         vars(option).update({key: value for key, value in local.items() if value is not None})
@@ -47,21 +58,14 @@ def local_path(key: str, given: str | Path) -> Path:
     return stored_path(mirrored(key, str(given), Storage()) if is_url(given) else given)
 
 
-def _localised(key: str, value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {name: _localised(f"{key}.{name}", each) for name, each in value.items()}
-    if isinstance(value, list):
-        return [_localised(key, each) for each in value]
-    return mirrored(key, value, Storage()) if is_url(value) else value
-
-
-def mirrored(key: str, url: str, storage: Storage) -> str:
+def mirrored(key: str, url: str, storage: Storage, corrected: list[str] | None = None) -> str:
     """A local file, folder or glob with the same names. It is fetched again if it has changed."""
     if url.startswith("file://"):
         return url.removeprefix("file://")
     files = None
+    dead: list[str] = []
     try:
-        files = find_files(key, url, replace(storage, retries=_FEW_RETRIES))
+        files = find_files(key, url, replace(storage, retries=_FEW_RETRIES), dead=dead)
     except UnreachableError as error:
         entry = last_used("download", url)
         if entry and entry.meta.get("store") == _store_of(url):
@@ -70,7 +74,16 @@ def mirrored(key: str, url: str, storage: Storage) -> str:
             return _path_in(entry)
     except BusyError:
         pass
-    return _path_in(_copy(key, url, files or find_files(key, url, storage), storage))
+    files = files or find_files(key, url, storage, dead=dead)
+    if corrected is not None and _was_misread(split_query(url)[0], files, dead):
+        corrected.append(url)
+    return _path_in(_copy(key, url, files, storage))
+
+
+def _was_misread(pattern: str, files: list[StoredFile], dead: list[str]) -> bool:
+    """Release 0.1 kept a glob's deleted files, and lost a brace list's deeper ones."""
+    depths = {split_query(file.url)[0].count("/") for file in files}
+    return ("*" in pattern and bool(dead)) or ("{" in pattern and len(depths) > 1)
 
 
 def _copy(key: str, url: str, files: list[StoredFile], storage: Storage) -> Entry:
@@ -93,7 +106,7 @@ def _copy(key: str, url: str, files: list[StoredFile], storage: Storage) -> Entr
     def build(draft: Draft) -> dict[str, Any]:
         outwait_clock(files)
         download(draft)
-        if find_files(key, url, storage) != files:
+        if not set(files) <= set(find_files(key, url, storage)):
             raise _ChangedMeanwhile
         return meta
 

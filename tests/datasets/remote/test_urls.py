@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import fsspec
 import pyarrow as pa
@@ -17,7 +18,7 @@ from datamod import DataPipeline
 from datamod.datasets.cache import cache_folder
 from datamod.datasets.remote import listing
 from datamod.datasets.remote.listing import find_files
-from datamod.datasets.remote.mirror import mirrored
+from datamod.datasets.remote.mirror import mirrored, with_local_files
 from datamod.datasets.remote.storage import Storage
 from datamod.errors import ConfigError
 from tests import runs, samples
@@ -265,6 +266,17 @@ def test_a_glob_in_a_table_that_we_cannot_replay_is_refused(server, scheme, mark
     path = "bucket/t/data/*.parquet"
     with pytest.raises(ConfigError, match=kind):
         find_files("path", path if scheme == "disk" else server.url(scheme, path), Storage())
+
+
+@pytest.mark.parametrize(
+    ("path", "is_corrected"),
+    [("t/", False), ("t/*/*.parquet", True), ("{a,b}.csv", False), ("{a,x/c}.csv", True)],
+)
+def test_a_url_whose_files_were_misread_is_reported(server, path, is_corrected):
+    write_delta_table("t")
+    write("a.csv", "b.csv", "x/c.csv")
+    with_local_files(SimpleNamespace(path=server.url("http", path)), corrected := [])
+    assert bool(corrected) == is_corrected
 
 
 def test_a_folder_is_read_though_its_parent_is_closed(server):
