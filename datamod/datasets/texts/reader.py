@@ -49,6 +49,7 @@ class TextReader(SheetReader):
 
     learns_inputs = False
     settled = ("vocab_size", "min_count", "lowercase")
+    _option: "TextOptions"
 
     def __new__(cls, option: Any = None, context: Any = None) -> Any:
         if option is None:
