@@ -195,7 +195,9 @@ class ChatReader(SheetReader):
         for key in ("template", "template_args", "template_drops"):
             if getattr(option, key):
                 raise ConfigError(f"dataset.{key} has no effect on ready input_ids.\nRemove it.")
-        ready = ready_rows(sheet, kept["train_on"], kept["max_length"], bool(option.pack))
+        ready = ready_rows(
+            sheet, kept["train_on"], kept["max_length"], bool(option.pack), kept["drop"]
+        )
         append("breaks", ready.breaks)
         chat.corrected |= ready.corrected
         use = sheet_use(

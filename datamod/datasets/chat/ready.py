@@ -19,8 +19,11 @@ class ReadyRows(NamedTuple):
     corrected: bool
 
 
-def ready_rows(sheet: Sheet, train_on: str, max_length: int | None, packs: bool) -> ReadyRows:
-    marks = marks_in(sheet, with_loss=train_on == "answers")
+def ready_rows(
+    sheet: Sheet, train_on: str, max_length: int | None, packs: bool, drop: list[str | int]
+) -> ReadyRows:
+    dropped = set(map(sheet.get, drop))
+    marks = [name for name in marks_in(sheet, train_on == "answers") if name not in dropped]
     tokens = sheet_tokens(sheet, sheet.find("dataset.path", "input_ids"), marks)
     if train_on != "all" and tokens.labels is None:
         raise ConfigError(

@@ -159,6 +159,8 @@ def test_rows_labelled_as_bad_are_counted_and_in_no_split_from_the_cache_too():
 def test_ready_ids_obey_a_rows_flag_unless_a_sampler_goes_by_it():
     rows = [{"input_ids": [5, 6], "loss_mask": [0, 1], "weight": n} for n in (1, 0)]
     assert data_of(rows, tokenizer=None).rows["train"].tolist() == [0]
+    both = [{"input_ids": [5, 6], "labels": [5, 6], "loss_mask": [0, 0]}]
+    assert data_of(both, tokenizer=None, drop="loss_mask").dataset[0]["labels"][1] == 6
     path = samples.write_jsonl("weighted.jsonl", [row | {"weight": 0.5} for row in rows])
     sampler = {"name": "weighted", "weights": "weight"}
     data = DataPipeline({"name": "chat", "path": path}, sampler=sampler, split={"val": 0})

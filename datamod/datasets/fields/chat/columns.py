@@ -32,8 +32,8 @@ _USUAL = {
 }
 RECORDS = (*_USUAL["chosen"], *_USUAL["variables"], *MEDIA)  # whose cells may be records
 _BESIDE_PROMPTS = ("prompt", "completion", "input", "reasoning")
-_BAD = {"0", "-1", "bad", "undesirable", "rejected", "incorrect", "wrong"}
-_GOOD = {"1", "good", "desirable", "chosen", "accepted", "correct", "right"}
+_BAD = {"0", "-1", "no", "bad", "undesirable", "rejected", "incorrect", "wrong"}
+_GOOD = {"1", "yes", "good", "desirable", "chosen", "accepted", "correct", "right"}
 
 
 def text_columns(names: Names, named: Mapping[str, str]) -> Columns:

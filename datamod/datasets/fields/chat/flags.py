@@ -18,7 +18,7 @@ _ENDINGS = ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_files")
 MEDIA = ("pixel_values", *map("".join, product(("image", "img", "video", "audio"), _ENDINGS)))
 PARTIAL = ("train_detail", "training_detail", "reasoning_training_detail")  # axolotl's ranges
 _INVERTED = ("masked", "no_loss")
-_TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_ON, _OFF = ("true", "yes", "1", "1.0"), ("false", "no", "0", "0.0")
 _UNSUPPORTED = frozenset((*MEDIA, *PARTIAL))
 _FLAGS = frozenset(FLAGS)
 
@@ -33,12 +33,12 @@ def is_on(name: str, value: Any) -> bool:
             f"mask is {reprlib.repr(value)}, which may turn the loss on or off.\nCall it train if "
             "true means a loss, or masked if it means none; or set dataset.drop=mask."
         )
-    if word not in _TRUTH:
+    if word not in _ON + _OFF:
         raise Unsupported(
             f"{name} is {reprlib.repr(value)}, but the loss can only be on or off.\n"
             f"Write true or false, or set dataset.drop={name} to train without it."
         )
-    return _TRUTH[word] != (name in _INVERTED)
+    return (word in _ON) != (name in _INVERTED)
 
 
 def flags_of(record: Mapping[str, Any]) -> dict[str, bool]:
