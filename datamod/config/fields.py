@@ -43,8 +43,6 @@ def declared_fields(given: Mapping[str, Any] | None) -> Declaration:
         kind = keys.pop("kind", None)
         if not isinstance(kind, str) or kind not in _KINDS:
             faults.append(f"{key} has the kind {show(kind)}.\n{suggest(kind, _KINDS)}")
-        elif "." in str(name):
-            faults.append(f"{key} has a dot in its name.\nRename it, and set its column.")
         else:
             schema = resolve_name(f"datamod.config.schema.{_KINDS[kind][0]}")
             declared[str(name)] = options = fill(schema, key, keys, faults, kind)
@@ -68,6 +66,8 @@ def field_faults(option: Any) -> Faults:
     with faults.collect():
         if all(each.kind in ("label", "mask") for each in declared_fields(option.fields).values()):
             faults.append("dataset.fields has no input.\nAdd one, such as {photo:image}.")
+    for name in (name for name in option.fields if "." in str(name)):
+        faults.append(f"dataset.fields has {name}, with a dot.\nRename it, and set its column.")
     unset = given_keys(type(option)())
     for key in ("label", "num_classes", *option.proposing):
         if (value := getattr(option, key)) != unset[key]:

@@ -4,13 +4,15 @@ import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.column_names import Names
+from datamod.datasets.digests import spread
 from datamod.datasets.identity import checksums
+from datamod.datasets.reader import FieldSpec
 from datamod.datasets.samples import Column, samples_of
 from datamod.epoch.splits import Parts
 from datamod.indices import Indices, count_below
@@ -58,6 +60,17 @@ class Parser(Protocol):
     def encode(self, parsed: Entry, state: State) -> dict[str, Column]:
         """The samples' values for those rows: arrays, `Ragged`, or an `ArrayDataset` of arrays."""
 
+    def specs(self, state: State) -> dict[str, FieldSpec]:
+        """One for each value that `encode` gives. It takes no pass over the data."""
+
+
+@runtime_checkable
+class ConvertsCells(Protocol):
+    """A parser that can also take one row at a time, so that files on a disk are read in place."""
+
+    def convert(self, cell: Any) -> Any:
+        """The sample's value for a Python value or an array. Raises ValueError for a bad cell."""
+
 
 class Block(NamedTuple):
     """What a parser has made of some consecutive rows."""
@@ -97,7 +110,8 @@ class Rows(ABC):
     def media(self, name: str, root: str | None = None) -> Sequence[Media]:
         """The file in each cell of a column. Relative paths start at `root`, or beside the table.
 
-        Workers are given the result, so it holds no open file.
+        Files on the disk come as a `PackedList` of paths. Workers are given the result, so it holds
+        no open file.
         """
 
     @abstractmethod
@@ -113,6 +127,10 @@ class Rows(ABC):
     @abstractmethod
     def where(self, row: int) -> str:
         """The file and line, for users."""
+
+    def probes(self, rows: Indices | range, count: int) -> list[int]:
+        """Up to `count` of these rows, from all over them, whose media are cheap to look at."""
+        return [int(rows[place]) for place in spread(len(rows), count)]
 
     # For the pipeline. These are as in `DatasetReader`.
 
