@@ -92,7 +92,7 @@ class CNN(nn.Module):
             nn.ReLU(),
             nn.Conv2d(16, 32, 3, stride=2, padding=1),
             nn.ReLU(),
-            nn.AdaptiveAvgPool2d(7),
+            _AveragePool(7),
             nn.Flatten(),
         )
         self.layers = _head(32 * 7 * 7, hidden, dropout, out_features)
@@ -101,6 +101,25 @@ class CNN(nn.Module):
         return self.layers(
             self.convolutions(_as_floats("CNN", images, self.layers[0].weight.dtype))
         )
+
+
+class _AveragePool(nn.Module):
+    """AdaptiveAvgPool2d as two matrix products, since Apple's MPS refuses it at most sizes."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        rows, columns = (self._weights(length, features) for length in features.shape[-2:])
+        return rows @ features @ columns.T
+
+    def _weights(self, length: int, like: torch.Tensor) -> torch.Tensor:
+        """[size, length]: each cell is the mean of the places that it overlaps."""
+        cells = torch.arange(self.size, device=like.device)[:, None] * length
+        places = torch.arange(length, device=like.device) * self.size
+        overlaps = ((places < cells + length) & (cells < places + self.size)).to(like.dtype)
+        return overlaps / overlaps.sum(1, keepdim=True)
 
 
 class AudioCNN(nn.Module):
@@ -120,8 +139,8 @@ class AudioCNN(nn.Module):
                 "The AudioCNN takes waveforms [batch, channels, time], but the input has the shape "
                 f"{list(audio.shape)}.\nName your own model with model._target_."
             )
-        mono, window = audio.mean(1), torch.hann_window(_FRAME, device=audio.device)
-        spectra = nn.functional.pad(mono, (0, _FRAME)).stft(
+        window = torch.hann_window(_FRAME, dtype=audio.dtype, device=audio.device)
+        spectra = nn.functional.pad(audio.mean(1), (0, _FRAME)).stft(
             _FRAME, _FRAME // 2, window=window, center=False, return_complex=True
         )
         loudness = spectra.abs().log1p().to(self.convolution.weight.dtype)
