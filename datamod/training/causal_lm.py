@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -20,6 +19,7 @@ from datamod.integrations.packed_models import require_samples_apart
 from datamod.training.metrics import set_names
 from datamod.training.optimization import TaskModule
 from datamod.training.token_batches import TokenBatch, require_tokens, token_batch
+from datamod.training.tokenizer_export import save_tokenizer
 
 _WAY_OUT = "Give the name of a model on the Hugging Face Hub, or a folder from save_pretrained."
 
@@ -71,10 +71,9 @@ class CausalLM(TaskModule):
 
     def training_step(self, batch: Any, batch_index: int) -> torch.Tensor:
         total, count = self._score(batch)
-        # The ranks' gradients are averaged, so each divides by the mean of their counts.
-        mean_count = self.trainer.strategy.reduce(count.float(), reduce_op="mean")
-        self.log("train/loss", total / count.clamp(min=1), prog_bar=True, batch_size=1)
-        return total / torch.where(mean_count > 0, mean_count, 1)
+        loss = total / count.clamp(min=1)
+        self.log("train/loss", loss, prog_bar=True, batch_size=1)
+        return self.weighted(loss, count, batch_index)
 
     def validation_step(self, batch: Any, batch_index: int, dataloader_idx: int = 0) -> None:
         total, count = self._score(batch)
@@ -90,17 +89,19 @@ class CausalLM(TaskModule):
     def on_test_epoch_end(self) -> None:
         self._report("test")
 
-    def on_train_end(self) -> None:
+    def on_fit_end(self) -> None:
         self.export()
 
     def export(self) -> None:
-        """Leaves the model in the run's folder, as `from_pretrained` loads it."""
+        """Leaves the model and its tokenizer in the run's folder, for `from_pretrained`."""
         trainer = self.trainer
-        if trainer.is_global_zero and trainer.checkpoint_callback and self._is_whole:
+        if trainer.is_global_zero and trainer.checkpoint_callback and self.is_whole:
             folder = Path(trainer.default_root_dir, "model")
             draft = folder.with_name(".model")
             shutil.rmtree(draft, ignore_errors=True)
             self.network.save_pretrained(draft)
+            if self._data:
+                save_tokenizer(self._data.pipeline, self.network.config.name_or_path, draft)
             shutil.rmtree(folder, ignore_errors=True)
             draft.rename(folder)
 
@@ -109,13 +110,6 @@ class CausalLM(TaskModule):
         data = self.trainer.datamodule  # type: ignore[attr-defined]
         return data if isinstance(data, DataModule) else None
 
-    @property
-    def _is_whole(self) -> bool:
-        """Whether each rank has all weights. If not, all must make the same forward passes."""
-        strategy = self.trainer.strategy
-        is_plain = isinstance(strategy, SingleDeviceStrategy | DDPStrategy)
-        return is_plain and not getattr(strategy, "zero_stage_3", False)
-
     def _score(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
         """The sum of the loss, and the number of tokens that it is over."""
         tokens = token_batch(batch, self.info)
@@ -123,7 +117,7 @@ class CausalLM(TaskModule):
         if tokens.positions is not None and not self._keeps_samples_apart:
             require_samples_apart(self.network, self.device, type(self.network).__name__)
             self._keeps_samples_apart = True
-        *early, last = tokens.slices(self._tokens_at_once if self._is_whole else None)
+        *early, last = tokens.slices(self._tokens_at_once if self.is_whole else None)
         # The backward pass works each early slice out again, when the later ones are freed.
         losses = [checkpoint(self._loss, each, use_reentrant=False) for each in early]
         return torch.stack([*losses, self._loss(last)]).sum(), (tokens.targets != IGNORED).sum()

@@ -54,6 +54,11 @@ def logits_of(outputs: Any) -> Any:
     return getattr(outputs, "logits", outputs)
 
 
+def widened(outputs: torch.Tensor) -> torch.Tensor:
+    """16-bit floats as float32, in which losses and metrics are worked out."""
+    return outputs.float() if outputs.dtype in (torch.float16, torch.bfloat16) else outputs
+
+
 def call_network(network: nn.Module, inputs: Any, info: Info) -> Any:
     if getattr(network, "main_input_name", None) == "input_ids":  # a text model of transformers
         ids, mask = inputs[:2] if isinstance(inputs, Padded) else (inputs, None)

@@ -10,6 +10,7 @@ from typing import Any
 
 import lightning
 import torch
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
@@ -28,8 +29,50 @@ class TaskModule(lightning.LightningModule):
 
     lr: float
 
+    def __init__(self) -> None:
+        super().__init__()
+        # The ranks' mean count: summed over the step's batches, and of the first that had any.
+        self._step_count = self._unit = torch.zeros(())
+
     def configure_optimizers(self) -> Any:
         return Optimization(self.lr).configure(self)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether each rank has all weights. If not, all must make the same forward passes."""
+        strategy = self.trainer.strategy
+        is_plain = isinstance(strategy, SingleDeviceStrategy | DDPStrategy)
+        return is_plain and not getattr(strategy, "zero_stage_3", False)
+
+    def weighted(self, loss: torch.Tensor, count: torch.Tensor, batch_index: int) -> torch.Tensor:
+        """What `training_step` returns for a loss that is a mean over `count` rows or tokens.
+
+        The step's gradient is then that of one batch, made of all ranks' accumulated batches.
+        """
+        if self.trainer.world_size == self._batches_in_step == 1:
+            return loss
+        mean_count = self.trainer.strategy.reduce(count.float(), reduce_op="mean")
+        if batch_index % self._batches_in_step == 0:
+            self._step_count = self._unit = torch.zeros_like(mean_count)
+        # The step's count is known only at its end. Until then, this keeps gradients in range.
+        self._unit = torch.where(self._unit > 0, self._unit, mean_count)
+        self._step_count = self._step_count + mean_count
+        return loss * (count / torch.where(self._unit > 0, self._unit, 1))
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Lightning has divided by the number of batches, also in an epoch's short last step."""
+        if self._batches_in_step > 1 and self._step_count > 0:
+            factor = float(self._batches_in_step * self._unit / self._step_count)
+            for parameter in self.parameters():
+                if parameter.grad is not None:
+                    parameter.grad.mul_(factor)
+
+    @property
+    def _batches_in_step(self) -> int:
+        """DeepSpeed accumulates out of our reach, so there each batch is weighted by itself."""
+        trainer = self.trainer
+        is_hidden = trainer.strategy.handles_gradient_accumulation
+        return 1 if is_hidden else trainer.accumulate_grad_batches
 
     def export(self) -> None:
         """Leave the weights in the run's folder in their library's own format, if there is one."""

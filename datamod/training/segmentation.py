@@ -8,6 +8,7 @@ import torchmetrics
 from torch import nn
 
 from datamod.errors import ConfigError
+from datamod.training.networks import widened
 
 _AUXILIARY_WEIGHT = 0.5  # as in torchvision's training of its models
 
@@ -35,7 +36,7 @@ def pixel_logits(network: nn.Module, images: torch.Tensor, classes: int) -> list
 def pixel_loss(heads: list[torch.Tensor], masks: torch.Tensor, ignore: int) -> torch.Tensor:
     """The mean over the pixels that count; 0, and not NaN, for a batch that has none."""
     main, *others = (
-        nn.functional.cross_entropy(head, masks, ignore_index=ignore, reduction="none")
+        nn.functional.cross_entropy(widened(head), masks, ignore_index=ignore, reduction="none")
         for head in heads
     )
     total = main.float().sum() + _AUXILIARY_WEIGHT * sum(each.float().sum() for each in others)

@@ -3,7 +3,7 @@
 import math
 import warnings
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Self
 
 import lightning
 import torch
@@ -14,8 +14,9 @@ from datamod.config.info import Info
 from datamod.config.targets import build, open_parameters
 from datamod.errors import ConfigError, DataWarning
 from datamod.integrations.lightning.datamodule import DataModule
+from datamod.nested import map_leaves
 from datamod.training.metrics import Scores, set_names
-from datamod.training.networks import call_network, field_of
+from datamod.training.networks import call_network, field_of, widened
 from datamod.training.optimization import TaskModule
 from datamod.training.segmentation import PixelScores, pixel_logits, pixel_loss
 from datamod.training.several_labels import SeveralScores, scaled_error
@@ -68,10 +69,31 @@ class Supervised(TaskModule):
                 "label_std", torch.ones(size) if spread is None else spread.float()
             )
 
+    def to(self, *arguments: Any, **keywords: Any) -> Self:
+        """Only the network takes another dtype: 16 bits hold neither sums nor the labels' scale."""
+        self.network.to(*arguments, **keywords)
+        return super().to(torch.empty(0, device=self.device).to(*arguments, **keywords).device)
+
+    def setup(self, stage: str) -> None:
+        # Lightning would round the labels along with the input, so `_input_of` converts that.
+        precision: Any = self.trainer.precision_plugin
+        precision.convert_input = _unchanged
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, loader_index: int) -> Any:
+        if device.type == "mps":  # which has no float64
+            batch = map_leaves(
+                batch, "float", lambda t: t.float() if t.dtype == torch.double else t
+            )
+        return super().transfer_batch_to_device(batch, device, loader_index)
+
+    def _input_of(self, batch: Any) -> Any:
+        precision = self.trainer.precision_plugin
+        return type(precision).convert_input(precision, field_of(batch, self.info.input))
+
     def forward(self, inputs: Any) -> Any:
         if self.info.kind == "segmentation":
             return pixel_logits(self.network, inputs, self._classes)[0]
-        outputs = call_network(self.network, inputs, self.info)
+        outputs = widened(call_network(self.network, inputs, self.info))
         if self._classes and outputs.shape[-1] != self._classes:
             outputs = self._one_for_each_class(outputs)
         return outputs * self.label_std + self.label_mean if self._rescales else outputs
@@ -80,12 +102,16 @@ class Supervised(TaskModule):
         checkpoint[INFO_KEY] = asdict(self.info)
 
     def predict_step(self, batch: Any, batch_index: int) -> Any:
-        return self(field_of(batch, self.info.input))
+        return self(self._input_of(batch))
 
     def training_step(self, batch: Any, batch_index: int) -> torch.Tensor:
         loss, _, targets = self._score(batch)
         self.log("train/loss", loss, prog_bar=True, batch_size=len(targets))
-        return loss
+        if self.info.ignore_index is None:
+            count = torch.full((), len(targets), device=self.device)
+        else:
+            count = (targets != self.info.ignore_index).sum()
+        return self.weighted(loss, count, batch_index)
 
     def on_validation_epoch_start(self) -> None:
         self._scores_by_set = {name: self.scores.clone() for name in set_names(self.trainer)}
@@ -121,7 +147,7 @@ class Supervised(TaskModule):
         return outputs[..., : self._classes]
 
     def _score(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        inputs, targets = (field_of(batch, name) for name in (self.info.input, self.info.label))
+        inputs, targets = self._input_of(batch), field_of(batch, self.info.label)
         if self.info.ignore_index is not None:
             heads = pixel_logits(self.network, inputs, self._classes)
             loss = pixel_loss(
@@ -161,6 +187,10 @@ class Supervised(TaskModule):
                     reduce_fx="max",
                 )
         self.scores.reset()
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
 
 
 def build_model(spec: dict[str, Any], data: DataModule, lr: float) -> lightning.LightningModule:

@@ -45,7 +45,7 @@ def sharp_model():
 
 
 class Gradients(lightning.Callback):
-    def on_before_optimizer_step(self, trainer, model, optimizer):
+    def on_train_batch_end(self, trainer, model, *_):
         self.values = [each.grad.clone() for each in model.parameters()]
 
 
@@ -94,6 +94,58 @@ def test_a_run_lowers_the_loss_and_leaves_a_model_that_transformers_loads(chat):
     rows = rows_of(build(chat), "val")
     saved = loss_of(rows, AutoModelForCausalLM.from_pretrained("run/model")).item()
     assert metrics["val/loss"] == pytest.approx(saved, rel=1e-5) and saved < loss_of(rows) - 1e-3
+
+
+def test_accumulated_batches_count_by_their_tokens(chat):
+    """In a step of three unequal batches, where four are asked for."""
+    rows = "split=given split.train=[0,1,2,3,4,5,6] split.val=[7]"
+    module, network = build(f"{chat} {rows} loader.batch_size=3"), sharp_model()
+    fitting = trainer(max_epochs=1, accumulate_grad_batches=4, callbacks=[kept := Gradients()])
+    fitting.fit(CausalLM(sharp_model(), module.info, lr=0), module)
+    loss_of(rows_of(module, "train"), network).backward()
+    expected = [each.grad for each in network.parameters()]
+    torch.testing.assert_close(kept.values, expected, atol=1e-5, rtol=1e-3)
+
+
+def test_the_saved_tokenizer_writes_a_chat_as_training_did(chat):
+    from transformers import AutoTokenizer
+
+    Path("own.jinja").write_text("{{ greeting }}" + tiny_lm.TEMPLATE)
+    own = "dataset.template=own.jinja +dataset.template_args={greeting:good}"
+    train(f"{chat} {own} {MODEL} trainer.max_steps=1")
+    messages = [{"role": "user", "content": "the cat"}, {"role": "assistant", "content": "is red"}]
+    original = tiny_lm.tokenizer(Path("own.jinja").read_text())
+    saved = AutoTokenizer.from_pretrained("run/model")
+    assert saved.apply_chat_template(messages) == original.apply_chat_template(
+        messages, greeting="good"
+    )
+    assert saved.apply_chat_template(messages, tokenize=False, greeting="bad").startswith("bad")
+
+
+@pytest.mark.parametrize("file", ["bare/tokenizer.json", "bare/mine.json"])
+def test_a_tokenizer_that_is_one_file_is_saved_too(file):
+    from transformers import AutoTokenizer
+
+    Path("corpus.txt").write_text("the cat is red\n" * 40)
+    Path("bare").mkdir()
+    shutil.copy(tiny_lm.save() / "tokenizer.json", file)
+    text = f"dataset=text dataset.path=corpus.txt dataset.tokenizer={file} dataset.window=8"
+    train(f"{text} dataset.end_token='{tiny_lm.END}' {MODEL} trainer.max_steps=1")
+    saved = AutoTokenizer.from_pretrained("run/model")
+    assert saved.encode("the cat is bad") == tiny_lm.tokenizer().encode("the cat is bad")
+
+
+def test_ready_ids_get_the_models_own_tokenizer_if_it_has_one():
+    from transformers import AutoTokenizer
+
+    np.save("tokens.npy", np.arange(161))
+    settings = f"dataset=text dataset.path=tokens.npy dataset.window=16 {MODEL} trainer.max_steps=1"
+    tiny_lm.model().save_pretrained("tiny")
+    train(settings)
+    assert not any(Path("run/model").glob("tokenizer*"))
+    tiny_lm.save_tokenizer()
+    train(settings)
+    assert AutoTokenizer.from_pretrained("run/model").chat_template == tiny_lm.TEMPLATE
 
 
 def test_a_model_that_joins_a_packs_samples_or_runs_out_of_positions_is_refused(chat):

@@ -11,7 +11,7 @@ from datamod.datasets.file_labels import Labels
 from datamod.errors import ConfigError
 from datamod.pipeline.dataset import Data
 from datamod.pipeline.factory import Factory
-from datamod.training.networks import logits_of
+from datamod.training.networks import logits_of, widened
 
 OutputColumns = dict[str, Any]
 _BETWEEN_CLASSES = "|"
@@ -68,8 +68,7 @@ def _joined(batches: list[Any]) -> torch.Tensor:
             f"The model's prediction is a {type(first).__name__}{keys}.\nReturn a tensor with a "
             "row for each sample from predict_step, or a dict with such logits."
         )
-    joined = torch.cat([each.reshape(len(each), -1) for each in outputs])
-    return joined.float() if joined.dtype in (torch.float16, torch.bfloat16) else joined
+    return widened(torch.cat([each.reshape(len(each), -1) for each in outputs]))
 
 
 def _require_numbers(outputs: torch.Tensor, places: OutputColumns) -> None:

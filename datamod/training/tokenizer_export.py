@@ -1,0 +1,57 @@
+"""The tokenizer that goes with a trained language model."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from datamod.datasets.chat.templates import template_source
+from datamod.datasets.stored_paths import stored_path
+from datamod.pipeline.pipeline import DataPipeline
+
+log = logging.getLogger("datamod")
+
+
+def save_tokenizer(pipeline: DataPipeline, pretrained: str, folder: Path) -> None:
+    """Saves dataset.tokenizer for `AutoTokenizer`, with the chat template that training used.
+
+    Data that came as ids gets the pretrained model's own tokenizer, if that has one.
+    """
+    datasets = [each.dataset for each in (pipeline.settings, *pipeline.settings.parts.values())]
+    if named := [each for each in datasets if getattr(each, "tokenizer", None)]:
+        # A mixture's parts share a vocabulary, but only its chats have a template.
+        _save_named(max(named, key=lambda each: hasattr(each, "template")), folder)
+    elif pretrained and not pipeline.factory().data.fitted.get("vocabulary"):
+        with suppress(Exception):  # the libraries raise many kinds
+            tokenizer = _load(pretrained)
+            if len(tokenizer) > len(tokenizer.all_special_ids):  # without files it loads empty
+                tokenizer.save_pretrained(folder)
+
+
+def _save_named(dataset: Any, folder: Path) -> None:
+    try:
+        tokenizer = _load(dataset.tokenizer)
+        if hasattr(dataset, "template"):
+            source = template_source(tokenizer, dataset.template)
+            tokenizer.chat_template = source and _defaults(dataset.template_args or {}) + source
+        tokenizer.save_pretrained(folder)
+    except Exception as error:  # of many kinds, and none is worth the loss of the model
+        log.warning("dataset.tokenizer=%s is not saved in model/: %s", dataset.tokenizer, error)
+
+
+def _load(name: Any) -> Any:
+    import transformers
+
+    path = stored_path(name)
+    if path.is_file() and path.name != "tokenizer.json":  # the files beside it are not its own
+        return transformers.PreTrainedTokenizerFast(tokenizer_file=str(path))
+    source = (path.parent if path.is_file() else path) if path.exists() else name
+    return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+
+
+def _defaults(arguments: dict[str, Any]) -> str:
+    """Jinja that gives a template these arguments, unless its caller passes others."""
+    return "".join(
+        f"{{% set {name} = {name} if {name} is defined else {value!r} %}}\n"
+        for name, value in arguments.items()
+    )
