@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from datamod.config.urls import require_no_typed_secrets
 from datamod.errors import ConfigError, StateError, suggest
 
 _USAGE = """usage: datamod COMMAND [--help]
@@ -30,6 +31,8 @@ _MEANT = {"fit": "train", "eval": "test", "evaluate": "test", "validate": "test"
 
 
 def main() -> None:
+    with _as_a_command():
+        require_no_typed_secrets(sys.argv[1:])
     command = sys.argv[1] if len(sys.argv) > 1 else "--help"
     if command in ("-h", "--help"):
         print(_USAGE)
@@ -58,6 +61,8 @@ def _as_a_command() -> Iterator[None]:
 
 def train(arguments: list[str]) -> None:
     """What train.py runs."""
+    with _as_a_command():
+        require_no_typed_secrets(arguments)
     if arguments and arguments[0] in _COMMANDS:
         print(f"train.py only trains.\nRun: datamod {shlex.join(arguments)}", file=sys.stderr)
         sys.exit(2)

@@ -7,12 +7,14 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import DictConfig, OmegaConf
 
 from datamod.errors import ConfigError
+from datamod.system.torchrun import from_first_attempt
 
 
 def claim_folder(config: DictConfig, key: str) -> tuple[Path, list[str]]:
     """The folder for `key`, such as hydra.run.dir, and the overrides that make Hydra use it.
 
-    A folder that is not named after the time is the user's choice, and may be used again.
+    A folder that is not named after the time is the user's choice, and may be used again. Under
+    torchrun, a node's ranks and their restarts share one.
     """
     section, _, name = key.rpartition(".")
     written = OmegaConf.to_container(OmegaConf.select(config, section))[name]  # type: ignore
@@ -20,7 +22,7 @@ def claim_folder(config: DictConfig, key: str) -> tuple[Path, list[str]]:
     if "${now:" not in str(written):
         return Path(wish), []
     try:
-        folder = _first_free(Path(wish))
+        folder = Path(from_first_attempt(key, lambda: str(_first_free(Path(wish)))))
     except OSError as error:
         raise ConfigError(
             f"Cannot make {key}={wish}: {error}\nSet it to a folder that you may write to."

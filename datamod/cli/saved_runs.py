@@ -97,7 +97,7 @@ class SavedRun:
         config = _merged(config, changes)
         config["loader"] |= {"rank": None, "world_size": None, "device": None, "resident": False}
         # A misspelt key would predict the run's own file.
-        check_run_config(config | {"trainer": None}, imports=False)
+        check_run_config(config | {"trainer": None, "ckpt_path": None}, imports=False)
         if is_other and (name := config["dataset"]["name"]).endswith("mnist"):
             from datamod.datasets.mnist.reader import require_files
 

@@ -102,7 +102,7 @@ class SweepJob:
                 process.join(1)
             process.join(_GRACE_SECONDS)  # it may be waiting for a rank that has failed
         except KeyboardInterrupt:
-            _signal_group(process, signal.SIGINT)
+            _signal_group(process, signal.SIGTERM)  # at which it saves its step
             process.join(_GRACE_SECONDS)
             raise
         finally:

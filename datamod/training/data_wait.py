@@ -15,43 +15,53 @@ _HIGH = 0.2
 
 
 class DataWait(lightning.Callback):
-    """Validation and checkpoints count neither as waiting nor as training."""
+    """Reports the waiting as a share of all time but that of validation and checkpoints.
+
+    A step's own time would not do: on a GPU it only queues work, which is awaited after it.
+    """
 
     def __init__(self) -> None:
-        self._waited = self._trained = self._began = 0.0
-        self._waited_before = self._trained_before = 0.0  # this epoch
+        self._waited = self._elapsed = 0.0  # in the epochs that have ended
+        self._waited_before = self._epoch_began = 0.0
+        self._validated = self._validation_began = 0.0
         self._has_advised = False
 
-    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
-        self._began = time.perf_counter()
+    def _clock(self, trainer: Any) -> float:
+        """Seconds that stand still in validation and saving."""
+        return time.perf_counter() - self._validated - getattr(trainer, "seconds_saving", 0.0)
 
-    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-        self._trained += time.perf_counter() - self._began
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        self._validation_began = self._clock(trainer)
+
+    def on_validation_end(self, trainer: Any, module: Any) -> None:
+        self._validated += self._clock(trainer) - self._validation_began
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         self._waited_before = _seconds_waited(trainer.train_dataloader)
+        self._epoch_began = self._clock(trainer)
+
+    on_train_start = on_train_epoch_start  # which a resume in mid-epoch leaves out
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         waited = _seconds_waited(trainer.train_dataloader) - self._waited_before
-        trained, self._trained_before = self._trained - self._trained_before, self._trained
+        elapsed = self._clock(trainer) - self._epoch_began
         self._waited += waited
-        if not trained or not trainer.is_global_zero:
+        self._elapsed += elapsed
+        if not trainer.is_global_zero:
             return
         for logger in trainer.loggers:
-            logger.log_metrics(
-                {"train/data_wait": waited / (waited + trained)}, trainer.global_step
-            )
+            logger.log_metrics({"train/data_wait": waited / elapsed}, trainer.global_step)
         if self._waited > 60:  # a long run should not have to end before it is told
             self._advise(trainer)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
-        if self._trained and trainer.is_global_zero:
+        if self._elapsed and trainer.is_global_zero:
             log.info("waited:  %.0f%% of the training time for data", 100 * self._share)
             self._advise(trainer)
 
     @property
     def _share(self) -> float:
-        return self._waited / (self._waited + self._trained)
+        return self._waited / self._elapsed
 
     def _advise(self, trainer: Any) -> None:
         if self._share > _HIGH and not self._has_advised:

@@ -18,13 +18,16 @@ from omegaconf import DictConfig, OmegaConf
 
 from datamod.compat.lightning import load_no_checkpoint
 from datamod.config.parse import to_plain, with_defaults
+from datamod.config.urls import is_url
+from datamod.datasets.remote.mirror import local_path
 from datamod.indices import RowSet
 from datamod.integrations.lightning.datamodule import DataModule
 from datamod.randomness.seeding import derive, seed_globals
 from datamod.system.atomic_write import write_atomically
 from datamod.system.cpus import cpus_per_rank
 from datamod.training.checkpoints.best import FollowMetric
-from datamod.training.checkpoints.requeue import checkpoint_to_resume
+from datamod.training.checkpoints.between_steps import waiting_for_spawned_ranks
+from datamod.training.checkpoints.restarts import checkpoint_to_resume
 from datamod.training.checkpoints.resuming import (
     RunRecord,
     check_checkpoint,
@@ -48,7 +51,10 @@ def fit(
     `jobs` runs share the machine. `swept` are a sweep's keys that only our optimizer would read.
     """
     plain = with_defaults(to_plain(config))
-    checkpoint = plain["ckpt_path"] = checkpoint_to_resume(plain, folder)
+    checkpoint = checkpoint_to_resume(plain, folder)
+    if checkpoint and is_url(checkpoint) and "$" in checkpoint:  # Lightning would log its secret
+        checkpoint = str(local_path("ckpt_path", checkpoint))
+    plain["ckpt_path"] = checkpoint
     saved, record = check_checkpoint(plain), RunRecord()
     # A resume may yet be refused, and the first run's files must then stay as they are.
     in_place = checkpoint is not None and (folder / "config.yaml").exists()
@@ -70,7 +76,7 @@ def fit(
                 load_no_checkpoint(trainer)
         if not in_place:
             _record_setup(plain, data, folder)
-        with as_config_errors(plain):
+        with as_config_errors(plain), waiting_for_spawned_ranks(trainer):
             trainer.fit(model, data, ckpt_path=checkpoint, weights_only=True)
         if in_place:
             _record_setup(plain, data, folder)
@@ -176,6 +182,8 @@ def _describe(data: DataModule) -> None:
     shape = f" {info.input_shape}" if info.input_shape else ""
     fields = f"input {info.input!r}{shape}; label {info.label!r}, {classes}"
     log.info("data:    %s; %s", sizes or "a stream", fields)
+    for line in data.pipeline.factory().data.columns_in_words():
+        log.info("%s", line)
     for line in data.train_dataloader().explain().splitlines():
         log.info("%s", line)
 

@@ -1,12 +1,10 @@
 """Building Lightning's Trainer from the trainer group."""
 
 import logging
-import signal
 import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
@@ -20,7 +18,8 @@ from datamod.config.schema.run import DEFAULT_EPOCHS
 from datamod.config.targets import build
 from datamod.errors import ConfigError
 from datamod.training.checkpoints.best import FollowMetric, follow_metric
-from datamod.training.checkpoints.requeue import RequeueBetweenSteps
+from datamod.training.checkpoints.between_steps import TERMINATED, SaveBetweenSteps
+from datamod.training.checkpoints.restarts import RequireOneStart
 from datamod.training.checkpoints.saving import SafeTrainer
 from datamod.training.data_wait import DataWait
 from datamod.training.steps import FinalStep, RequireSteps, SeedEachStep
@@ -40,7 +39,7 @@ def as_config_errors(config: dict[str, Any]) -> Iterator[None]:
     try:
         yield
     except SIGTERMException:
-        raise SystemExit(128 + signal.SIGTERM) from None  # Lightning's status would be 0
+        raise SystemExit(TERMINATED) from None
     except IsADirectoryError as error:
         if config["ckpt_path"] is None or Path(config["ckpt_path"]).name not in str(error):
             raise
@@ -81,9 +80,11 @@ def build_trainer(
         listed = [build(f"trainer.callbacks.{name}", spec) for name, spec in listed.items()]
     listed = listed if isinstance(listed, list) else [listed]
     has_own = any(isinstance(callback, ModelCheckpoint) for callback in listed)
-    saves = given.get("enable_checkpointing", True) and not has_own
-    follower = follow_metric(config, folder, saves and not given.get("fast_dev_run"))
+    may_save = given.get("enable_checkpointing", True) and not given.get("fast_dev_run")
+    saves = may_save and not has_own
+    follower = follow_metric(config, folder, saves)
     callbacks = [
+        RequireOneStart(),
         SeedEachStep(config["seed"]),
         FinalStep(),
         RequireSteps(),
@@ -91,10 +92,16 @@ def build_trainer(
         *ours,
         *listed,
         *([follower] if follower else []),
-        RequeueBetweenSteps(),  # last, so that it saves the others' state after the step
+        SaveBetweenSteps(  # last, so that it saves the others' state after the step
+            folder / "checkpoints" / "last.ckpt" if may_save else None,
+            every=config["checkpoint_every"] if saves else None,
+            after_validation=saves and "val_check_interval" in given,  # an epoch may never end
+        ),
     ]
     if saves:
-        callbacks += _savers(folder, config["checkpoint_every"], "val_check_interval" in given)
+        # Left to itself it would save only after validating, and so might miss the final weights.
+        options: dict[str, Any] = {"enable_version_counter": False, "save_on_train_epoch_end": True}
+        callbacks.append(ModelCheckpoint(folder / "checkpoints", "last", **options))
     defaults: dict[str, Any] = {
         "default_root_dir": folder,
         "logger": CSVLogger(
@@ -105,19 +112,6 @@ def build_trainer(
     }
     with as_config_errors(config):
         return SafeTrainer(**(defaults | given), callbacks=callbacks), follower
-
-
-def _savers(folder: Path, every: int | None, validates_in_epochs: bool) -> list[ModelCheckpoint]:
-    """They all write last.ckpt."""
-    save = partial(ModelCheckpoint, folder / "checkpoints", "last", enable_version_counter=False)
-    # Left to itself it would save only after validating, and so might miss the final weights.
-    savers = [save(save_on_train_epoch_end=True)]
-    if validates_in_epochs:  # a stream's epoch may never end
-        # `mode` does nothing without a monitor, but Lightning refuses two with the same settings.
-        savers.append(save(save_on_train_epoch_end=False, mode="max"))
-    if every:
-        savers.append(save(every_n_train_steps=every))
-    return savers
 
 
 def _log_folder(folder: Path, is_resumed: bool) -> str:
@@ -142,6 +136,8 @@ def quiet_lightning() -> ExitStack:
         "You passed in a `val_dataloader` but have no",  # the DataModule did, not the user
         "Checkpoint directory .* exists and is not empty",  # we keep what is in it
         "The dirpath has changed",  # of Lightning's best checkpoint, which is not ours
+        "Be aware that when using `ckpt_path`.*ModelCheckpoint",  # nothing needs its state
+        "You have overridden `transfer_batch_to_device` in `LightningModule`",
         "You defined a `validation_step` but have no",
         r".*isinstance\(treespec, LeafSpec\)",
     ):

@@ -1,9 +1,7 @@
 """A run that has not trained does not pass for one that has."""
 
-import signal
 from pathlib import Path
 
-import lightning
 import pytest
 import torch
 
@@ -17,11 +15,6 @@ HERE = "tests.training.test_steps"
 
 def three_rows():
     return Stream(3, lambda n: (torch.ones(2), n % 2))
-
-
-class Terminate(lightning.Callback):
-    def on_train_start(self, *_):
-        signal.raise_signal(signal.SIGTERM)
 
 
 @pytest.mark.parametrize("limit", ["max_epochs=1", "max_steps=5"])
@@ -40,9 +33,3 @@ def test_a_run_that_is_at_its_limit_says_so_and_evaluates(caplog):
     assert "No step was taken: trainer.max_epochs=1" in caplog.text
     assert again["val/loss"] == trained["val/loss"]
     assert "val/loss" in train(f"{settings} trainer.max_epochs=0")
-
-
-def test_sigterm_is_no_success():
-    with pytest.raises(SystemExit) as end:
-        train(f"dataset=table {samples.table()} trainer.callbacks.end._target_={HERE}.Terminate")
-    assert end.value.code == 143

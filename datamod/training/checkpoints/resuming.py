@@ -1,5 +1,6 @@
 """What a run does about an earlier one's checkpoint."""
 
+import copy
 import filecmp
 import logging
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from datamod.config.info import Info
 from datamod.config.registry import GROUPS
 from datamod.config.schema.run import CosineOptions, OptimizerOptions
 from datamod.errors import ConfigError, show
+from datamod.integrations.lightning.datamodule import DataModule
 from datamod.state_codec import require_version
 from datamod.training.checkpoints.saving import copy_checkpoint, surviving
 from datamod.training.optimization import Optimization
@@ -78,7 +80,7 @@ def _is_copied(last: Path) -> bool:
 
 
 def check_checkpoint(config: dict[str, Any]) -> dict[str, Any] | None:
-    """Returns its content. Lightning would fail only once the data is read."""
+    """Returns datamod's entries in it. Lightning would fail only once the data is read."""
     if (given := config["ckpt_path"]) is None or "://" in given:
         return None
     path, way_out = Path(given), "A run keeps its own in checkpoints/last.ckpt."
@@ -102,7 +104,9 @@ def check_checkpoint(config: dict[str, Any]) -> dict[str, Any] | None:
         _warn_of_changes(path.absolute().parent.parent / "config.yaml", config)
     elif path.name.startswith("hpc_ckpt_"):
         _warn_of_changes(path.with_name("config.yaml"), config)
-    return saved  # type: ignore[no-any-return]
+    # Copied, as Windows cannot replace the file while any tensor is mapped from it.
+    ours = saved.keys() & {RUN_KEY, INFO_KEY, DataModule.__name__}
+    return {key: copy.deepcopy(saved[key]) for key in ours}
 
 
 def _check_optimization(

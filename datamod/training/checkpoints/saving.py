@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,14 @@ class SafeTrainer(lightning.Trainer):
     folder of shards where it stands.
     """
 
+    seconds_saving = 0.0
+
     def save_checkpoint(self, filepath: Any, *arguments: Any, **keywords: Any) -> None:
+        began = time.perf_counter()
+        self._save(filepath, *arguments, **keywords)
+        self.seconds_saving += time.perf_counter() - began
+
+    def _save(self, filepath: Any, *arguments: Any, **keywords: Any) -> None:
         # Another plugin may write later, or elsewhere.
         if "://" in str(filepath) or type(self.strategy.checkpoint_io) is not TorchCheckpointIO:
             super().save_checkpoint(filepath, *arguments, **keywords)

@@ -1,0 +1,73 @@
+"""Carrying a run on when Slurm or torchrun repeats its command."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import lightning
+import torch
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.utilities.rank_zero import rank_zero_only
+
+from datamod.errors import ConfigError
+from datamod.system import torchrun
+from datamod.training.checkpoints.saving import surviving
+
+log = logging.getLogger("datamod")
+
+
+def checkpoint_to_resume(config: dict[str, Any], folder: Path) -> str | None:
+    """The newest checkpoint of a job that was interrupted, or else `ckpt_path`."""
+    given: str | None = config["ckpt_path"]
+    if (job := _job()) is None:
+        return given
+    root = Path(config["trainer"].get("default_root_dir") or folder)
+    at_signals = list(root.glob("hpc_ckpt_*.ckpt"))
+    newest = max([*at_signals, surviving(folder / "checkpoints" / "last.ckpt")], key=_saved_at)
+
+    began = folder / f".{job}"  # its time tells this job's checkpoints from older ones
+    is_restarted = torchrun.is_restarted() or os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    is_own = is_restarted and 0 < _saved_at(began) < _saved_at(newest)
+    if not (is_restarted and began.exists()):
+        folder.mkdir(parents=True, exist_ok=True)
+        rank_zero_only(began.touch)()
+    # As in Lightning, any job takes up what a signal has saved; but not once that run has ended.
+    is_left = any(_saved_at(each) > _saved_at(folder / "metrics.json") for each in at_signals)
+    if is_own or (is_left and given is None and SLURMEnvironment.detect()):
+        rank_zero_only(log.info)("resume:  %s, as this run was interrupted", newest)
+        return str(newest)
+    if is_restarted:
+        rank_zero_only(log.warning)(
+            "This job was restarted, but %s holds no checkpoint of it, so it starts over.\n"
+            "Set checkpoint_every, and give it a folder that stays the same, such as "
+            "hydra.run.dir=outputs/$SLURM_JOB_ID.",
+            folder,
+        )
+    return given
+
+
+def _job() -> str | None:
+    """A name for the job that all its attempts share, if it has a launcher that may repeat it."""
+    for launcher, variable in (("slurm", "SLURM_JOB_ID"), ("torchrun", "TORCHELASTIC_RUN_ID")):
+        if variable in os.environ:
+            return f"{launcher}_job_{quote(os.environ[variable], safe='')}"
+    return None
+
+
+def _saved_at(path: Path) -> int:
+    return path.stat().st_mtime_ns if path.exists() else 0
+
+
+class RequireOneStart(lightning.Callback):
+    """Refuses ranks that have found different checkpoints, as each node looks for itself."""
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        own = torch.tensor(trainer.global_step, device=module.device)
+        steps = trainer.strategy.all_gather(own).unique().tolist()
+        if len(steps) > 1:
+            raise ConfigError(
+                f"The ranks would start from different steps: {steps}.\nSet hydra.run.dir to one "
+                "folder that all nodes see, and resume with the same ckpt_path on each."
+            )
