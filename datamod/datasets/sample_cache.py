@@ -11,7 +11,6 @@ from datamod.datasets.reader import DatasetReader, Fitted
 from datamod.engine.loader import DataLoader
 from datamod.errors import ConfigError
 from datamod.sources import ArrayDataset, Ragged
-from datamod.sources.mapped import Cast
 from datamod.state_codec import digest
 from datamod.system.progress import progress_bar
 
@@ -20,19 +19,9 @@ _NO_EFFECT = ("path", "cache", "fitted")  # on the samples, given the files and 
 
 
 def cached_samples(
-    reader: DatasetReader,
-    options: Any,
-    fitted: Fitted,
-    dataset: Any,
-    ragged: Sequence[str],
-    stored_as: Mapping[str, Any] | None = None,
+    reader: DatasetReader, options: Any, fitted: Fitted, dataset: Any, ragged: Sequence[str]
 ) -> Any:
-    """The same samples, from the cache.
-
-    `ragged` are the fields whose first axis varies. `stored_as` gives a smaller dtype for fields
-    of int64 whose values fit it.
-    """
-    narrow = stored_as or {}
+    """The same samples, from the cache. `ragged` are the fields whose first axis varies."""
     refusal = f"dataset={options.name} cannot be cached"
     if reader.size is None or not reader.files:
         cause = "it is a stream" if reader.size is None else "its reader lists no files"
@@ -48,7 +37,7 @@ def cached_samples(
                 try:
                     if read := [each for each in samples if each is not None]:
                         names = names or _names_in(read[0])
-                        _append(draft, read, names, ragged, narrow)
+                        _append(draft, read, names, ragged)
                 except (TypeError, ValueError) as error:
                     first = number * _ROWS_AT_ONCE
                     raise ConfigError(
@@ -72,7 +61,7 @@ def cached_samples(
         return dataset
     for name in ragged:
         columns[name] = Ragged.from_flat(columns[name], entry.arrays[f"lengths/{name}"])
-    stored = ArrayDataset(**columns | {name: Cast(columns[name], np.int64) for name in narrow})
+    stored = ArrayDataset(**columns)
     is_read = entry.arrays["is_read"]
     return stored if is_read.all() else _PartlyCached(stored, dataset, np.flatnonzero(~is_read))
 
@@ -82,11 +71,6 @@ class _Attempts:
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
-
-    @property
-    def least_seconds(self) -> float:
-        """For num_workers=auto."""
-        return float(getattr(self._dataset, "least_seconds", 0))
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -119,17 +103,11 @@ def _names_in(sample: Any) -> list[str]:
     return list(sample)
 
 
-def _append(
-    draft: Draft,
-    samples: list[Any],
-    names: list[str],
-    ragged: Sequence[str],
-    narrow: Mapping[str, Any],
-) -> None:
+def _append(draft: Draft, samples: list[Any], names: list[str], ragged: Sequence[str]) -> None:
     if any(set(_names_in(sample)) != set(names) for sample in samples):
         raise ValueError("the samples differ in their keys")
     for name in names:
-        values = [np.asarray(sample[name], narrow.get(name)) for sample in samples]
+        values = [np.asarray(sample[name]) for sample in samples]
         if values[0].dtype.kind not in "biufc":
             raise TypeError(f"{name!r} holds {type(samples[0][name]).__name__}")
         if name in ragged:

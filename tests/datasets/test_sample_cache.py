@@ -34,7 +34,7 @@ def through_the_cache(rows):
     if not Path("data").exists():
         Path("data").touch()
     reader = SimpleNamespace(size=len(rows), files=["data"], version=1, labels=None)
-    return cached_samples(reader, Options(), {}, rows, (), {"mask": np.uint8})
+    return cached_samples(reader, Options(), {}, rows, ())
 
 
 @pytest.mark.parametrize("bad", [[], [0, 7, 199], list(range(64))])
