@@ -394,7 +394,11 @@ class Data:
 def _open_reader(option: Any, context: ReadContext) -> Any:
     builder = builder_of("dataset", option.name)
     reads_urls = getattr(builder, "reads_urls", False)
-    return builder(option if reads_urls else with_local_files(option), context)
+    misread: list[str] = []  # URLs of which release 0.1 took other files
+    reader = builder(option if reads_urls else with_local_files(option, misread), context)
+    if misread:
+        reader.corrected = True
+    return reader
 
 
 def _where(reader: DatasetReader, row: int) -> str:
