@@ -1,5 +1,6 @@
 """The reader that joins some rows to the fields that are declared on them."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any, TypeVar
@@ -171,6 +172,19 @@ class ComposedReader(DatasetReader):
         first = next(name for name, spec in specs.items() if spec.role != "target")
         return specs | {first: specs[first]._replace(role="input")}
 
+    def regrouped(self, fitted: Fitted, rows: Parts) -> DatasetReader | None:
+        if not getattr(self.option, "pack", None):
+            return None
+        (field, state), *others = self._states(fitted)
+        if others or not isinstance(field, HasTokens):
+            raise ConfigError(
+                "dataset.pack joins the tokens of several rows, so it needs one text or chat field "
+                f"alone, but the samples have {', '.join(self.opened)}.\nRemove the other fields "
+                "and dataset.keep, or dataset.pack."
+            )
+        spec = next(iter(self.fields(fitted).values()))
+        return self.rows.packed(field, state, spec, rows, self.option)
+
     def column_use(self, fitted: Fitted) -> ColumnUse:
         targets = [name for field in self.opened.values() for name in field.targets]
         used = dict.fromkeys(name for field in self.opened.values() for name in field.columns)
@@ -219,19 +233,23 @@ class ComposedReader(DatasetReader):
 
 
 def fit_together(parts: Sequence[tuple[ComposedReader, Indices]]) -> list[Fitted]:
-    """What is fitted to each of some readers, if a field of one name gets one state in all.
+    """What is fitted to each of some readers, if fields of one name and kind share a state.
 
     Each comes with its training rows.
     """
-    states: dict[str, State] = {}
-    for name in dict.fromkeys(chain(*(reader.opened for reader, _ in parts))):
-        having = [(each.opened[name], train) for each, train in parts if name in each.opened]
-        states[name] = having[0][0].fit([field.observe(train) for field, train in having])
+    alike: dict[tuple[str, str], list[tuple[Field[Any], Indices]]] = defaultdict(list)
+    for reader, train in parts:
+        for name, field in reader.opened.items():
+            alike[name, field.options.kind].append((field, train))
+    states = {
+        key: fields[0][0].fit([field.observe(train) for field, train in fields])
+        for key, fields in alike.items()
+    }
     return [
         {
             "rows": reader.rows.fit(),
             "fields": {
-                name: {"keys": as_keys(field.options), "state": states[name]}
+                name: {"keys": as_keys(field.options), "state": states[name, field.options.kind]}
                 for name, field in reader.opened.items()
             },
         }

@@ -33,9 +33,11 @@ class HasFiles(Protocol):
 
 @runtime_checkable
 class HasTokens(Protocol):
-    """Token ids, which can be packed."""
+    """Token ids, which can be packed. They are the first of the field's values."""
 
     truncation: Mapping[str, int] | None  # what a limit on the tokens in a row has cut
+    are_conversations: bool  # so that packing splits none by default
+    is_marked: bool  # its values may have `labels`, and its parsed arrays `breaks` within rows
 
     def lengths(self) -> Indices:
         """The tokens in each row."""

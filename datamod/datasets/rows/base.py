@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
+from datamod.config.schema.packing import PackingOptions
 from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.column_names import Names
 from datamod.datasets.digests import spread
 from datamod.datasets.identity import checksums
-from datamod.datasets.reader import FieldSpec
+from datamod.datasets.reader import DatasetReader, FieldSpec
+from datamod.datasets.regrouping.packs import pack
 from datamod.datasets.samples import Column, samples_of
 from datamod.epoch.splits import Parts
 from datamod.indices import Indices, count_below
@@ -94,6 +96,7 @@ class Rows(ABC):
     files: Sequence[str | Path] = ()
     unusable: Sequence[Unusable] = ()
     notes: Sequence[str] = ()
+    is_held = False  # `parsed` gives one block, which `encoded` needs anyway
     corrected = False  # as `DatasetReader.corrected`
 
     # For fields.
@@ -140,6 +143,16 @@ class Rows(ABC):
     def dataset(self, columns: Mapping[str, Column]) -> Any:
         """The samples, from the values of all fields."""
         return samples_of(columns)
+
+    def packed(
+        self, field: Any, state: State, spec: FieldSpec, parts: Parts, option: PackingOptions
+    ) -> DatasetReader:
+        """The packs of a parser that `HasTokens`. This serves rows that are one block."""
+        (block,) = self.parsed(field)
+        values = dict(self.encoded(field, state))
+        dataset = samples_of({"input_ids": values.pop(next(iter(values))), **values})
+        breaks = block.parsed.arrays.get("breaks")
+        return pack(dataset, spec, parts, option, self.where, breaks, field.are_conversations)
 
     def fit(self) -> State:
         """What a later run needs to read these or other files alike, such as a date's order."""
