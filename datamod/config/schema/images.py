@@ -2,9 +2,16 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
-from datamod.config.schema.base import Channels, Count, DatasetOptions, FieldName, Location
+from datamod.config.schema.base import (
+    Channels,
+    Count,
+    DatasetOptions,
+    FieldName,
+    FieldOptions,
+    Location,
+)
 from datamod.config.schema.tables import SeveralLabelsOptions
 from datamod.config.value_types import Rule
 from datamod.errors import conflict
@@ -17,6 +24,25 @@ MaskValue = int | Colour
 ImageRange = Annotated[
     list[float], Rule(lambda r: len(r) == 2 and -1e38 < r[0] < r[1] < 1e38, "[black,white], rising")
 ]
+
+
+@dataclass
+class MediaKeys(FieldOptions):
+    """For a column of files, or of their paths."""
+
+    root: Location | None = None  # where relative paths start, if not beside the table
+
+
+@dataclass
+class ImageKeys(MediaKeys):
+    """An image, as uint8 [C, H, W]."""
+
+    kind: ClassVar[str] = "image"
+
+    size: Count | list[Count] | Literal["own"] | None = None
+    stretch: bool = False  # the whole image is brought to that size, and not its middle
+    channels: Channels | Literal["auto"] | None = None  # unset, 3
+    range: ImageRange | None = None  # of images with over 8 bits; unset, that of the training rows
 
 
 @dataclass

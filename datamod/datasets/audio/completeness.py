@@ -1,8 +1,10 @@
 """Telling a file that was cut short, of which libsndfile would read what is left."""
 
-import os
 import re
 import struct
+from typing import Any
+
+from datamod.datasets.images.decoding import Media, as_file
 
 # What libsndfile logs for a chunk of samples that is larger or smaller than its header says.
 _SIZES = re.compile(
@@ -14,28 +16,29 @@ _NO_LAST_PAGE = "Last page lacks an end-of-stream bit"
 _HAS_FRAMES, _HAS_BYTES = 1, 2  # flags of an MP3's Xing header
 
 
-def is_cut(path: str, kind: str, log: str, frames: int) -> bool:
-    """`kind`, `log` and `frames` are a SoundFile's format, extra_info and frames.
+def is_cut(path: Media, size: int, sound: Any) -> bool:
+    """`size` is the file's in bytes, and `sound` is its open SoundFile.
 
     A cut FLAC file needs no check, as its decoder raises.
     """
+    kind, log = sound.format, sound.extra_info
     if kind == "OGG":
         return _NO_LAST_PAGE in log
     if kind == "MP3":
-        return _stated_mp3_bytes(path) > os.path.getsize(path)
+        return _stated_mp3_bytes(path) > size
     if kind == "NIST":
-        with open(path, "rb") as file:
+        with as_file(path) as file:
             count = re.search(rb"sample_count -i (\d+)", file.read(1024))
-        return count is not None and int(count[1]) > frames
+        return count is not None and int(count[1]) > sound.frames
     return any(
         stated > real + 1 and not any(stated in sizes for sizes in _UNKNOWN_SIZES)  # 1 may pad
         for stated, real in (map(int, pair) for pair in _SIZES.findall(log))
     )
 
 
-def _stated_mp3_bytes(path: str) -> int:
+def _stated_mp3_bytes(path: Media) -> int:
     """By the Xing header in its first frame; 0 if it has none."""
-    with open(path, "rb") as file:
+    with as_file(path) as file:
         tag = file.read(10)
         # An ID3 tag states its size in four bytes of seven bits.
         size = sum(byte << 7 * place for place, byte in enumerate(reversed(tag[6:])))

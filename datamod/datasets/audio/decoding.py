@@ -1,5 +1,6 @@
 """Reading a clip's header, and its samples at one rate and channel count."""
 
+import io
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,19 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from datamod.datasets.audio.completeness import is_cut
-from datamod.datasets.images.formats import Medium
+from datamod.datasets.images.decoding import Media
 from datamod.errors import ConfigError, import_extra
 
-CLIPS = Medium(
-    "clips",
-    "audio",
-    frozenset(".wav .wave .flac .ogg .oga .opus .mp3 .aif .aiff .aifc .au .caf .w64 .sph".split()),
-    frozenset(".m4a .aac .mp4 .wma .webm .mka .amr .ac3 .ape .wv .3gp".split()),
-    "soundfile cannot read (convert them to FLAC or WAV)",
-)
 MAX_VALUES = 1 << 28  # of one clip, before and after resampling: 1 GiB
 _NO_LENGTH = 1 << 62  # libsndfile states the largest number that it has
-_WISH = "dataset=audio_folder"
+_WISH = "Audio"
 
 
 class BadClip(ConfigError):
@@ -31,7 +25,7 @@ class CutClip(BadClip):
     """A file that ends before its header says."""
 
 
-def _bad(path: str, cause: str, kind: type[BadClip] = BadClip) -> BadClip:
+def _bad(path: Media, cause: str, kind: type[BadClip] = BadClip) -> BadClip:
     return kind(
         f"Cannot read the clip {path}: {cause}.\nReplace or remove it, or in training leave such "
         "clips out with loader.on_error=skip."
@@ -51,7 +45,7 @@ class Sound(NamedTuple):
     channels: int
     max_seconds: float | None
 
-    def measure(self, path: str, header: Header) -> tuple[int, int]:
+    def measure(self, path: Media, header: Header) -> tuple[int, int]:
         """How many frames are read, and how many that gives."""
         frames = header.frames
         if self.max_seconds is not None:
@@ -60,7 +54,7 @@ class Sound(NamedTuple):
         if max(frames * header.channels, length * self.channels) > MAX_VALUES:
             raise BadClip(
                 f"The clip {path} lasts {frames / header.rate:,.0f} s, which takes more than the "
-                f"limit of {MAX_VALUES:,} values.\nCut it into pieces, or set dataset.max_seconds."
+                f"limit of {MAX_VALUES:,} values.\nCut it into pieces, or set max_seconds."
             )
         return frames, length
 
@@ -70,14 +64,12 @@ def require_libraries() -> None:
     import_extra("soxr", _WISH)
 
 
-def read_header(path: str) -> Header:
-    with _opened(path) as (file, header):
-        if is_cut(path, file.format, file.extra_info, file.frames):
-            raise _bad(path, f"it is cut short, at {os.path.getsize(path):,} bytes", CutClip)
+def read_header(path: Media) -> Header:
+    with _opened(path) as (_, header):
         return header
 
 
-def decode(path: str, sound: Sound, span: Sequence[int] | None = None) -> np.ndarray:
+def decode(path: Media, sound: Sound, span: Sequence[int] | None = None) -> np.ndarray:
     """float32 [channels, time], never longer than `sound.measure` says.
 
     `span` is the first frame to read, and the number of frames.
@@ -107,20 +99,29 @@ def decode(path: str, sound: Sound, span: Sequence[int] | None = None) -> np.nda
 
 
 @contextmanager
-def _opened(path: str) -> Iterator[tuple[Any, Header]]:
+def _opened(path: Media) -> Iterator[tuple[Any, Header]]:
     import soundfile
 
-    if not os.path.isfile(path):
+    if isinstance(path, str) and not os.path.isfile(path):
         raise _bad(path, "there is no such file")
-    if not os.path.getsize(path):
+    size = os.path.getsize(path) if isinstance(path, str) else len(path.getvalue())
+    if not size:
         raise _bad(path, "it is empty")
     try:
-        # As bytes, a name need not be valid UTF-8. Windows takes only text.
-        with soundfile.SoundFile(path if os.name == "nt" else os.fsencode(path)) as file:
+        with soundfile.SoundFile(_source(path)) as file:
             if not 0 < file.frames < _NO_LENGTH:
                 raise _bad(path, "its header gives no length" if file.frames else "it is empty")
+            if is_cut(path, size, file):
+                raise _bad(path, f"it is cut short, at {size:,} bytes", CutClip)
             yield file, Header(file.frames, file.samplerate, file.channels)
     except soundfile.LibsndfileError as error:
         raise _bad(path, error.error_string.rstrip(".")) from None
     except TypeError:  # what soundfile raises for a .raw file
         raise _bad(path, "it has no header") from None
+
+
+def _source(path: Media) -> Any:
+    if not isinstance(path, str):
+        return io.BytesIO(path.getvalue())  # with a position of its own
+    # As bytes, a name need not be valid UTF-8. Windows takes only text.
+    return path if os.name == "nt" else os.fsencode(path)

@@ -12,6 +12,7 @@ from datamod.datasets.audio import decoding
 from datamod.datasets.audio.decoding import BadClip, CutClip, Header, Sound
 from datamod.datasets.audio.spans import read_spans
 from datamod.datasets.images.caching import ArrayForm, Arrays
+from datamod.datasets.images.formats import CLIPS
 from datamod.datasets.images.listed import DecodedFiles, ListedFiles, list_files
 from datamod.datasets.images.listing import some
 from datamod.datasets.reader import FieldSpec, Fitted, ReadContext, input_and_label
@@ -30,7 +31,7 @@ class AudioFolderReader(ListedFiles):
 
     def __init__(self, option: "AudioFolderOptions", context: ReadContext) -> None:
         decoding.require_libraries()
-        listing = list_files(option, context, decoding.CLIPS)
+        listing = list_files(option, context, CLIPS)
         super().__init__(listing, option, context)
         self._label_column = listing.label_column or ("label" if listing.labels else None)
         self._faults: dict[int, str] = {}

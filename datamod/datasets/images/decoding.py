@@ -66,7 +66,7 @@ def decode(
         if turn is not None:
             image = image.transpose(turn)
         if size and (image.height, image.width) != size:
-            return np.ascontiguousarray(resize_image(_middle(_in_place(image), size), size))
+            return np.ascontiguousarray(resize_image(middle(_in_place(image), size), size))
         return _in_place(image) if may_be_view else _planes(image)
 
 
@@ -91,7 +91,7 @@ def _deep_values(path: Media, unloaded: ImageFile.ImageFile) -> np.ndarray:
     values = np.asarray(unloaded)
     if values.ndim == 2:
         return values
-    with _as_file(path) as file, open_image(file) as again:
+    with as_file(path) as file, open_image(file) as again:
         return (values.astype(np.uint16) << 8 | depth.low_bytes(again))[..., :3]
 
 
@@ -107,7 +107,7 @@ def _in_8_bits(path: Media, stored: ImageFile.ImageFile, scale: ValueRange | Non
     return image
 
 
-def load_upright(path: str) -> tuple[Image.Image, str | None]:
+def load_upright(path: Media) -> tuple[Image.Image, str | None]:
     """The image in its own mode, and its format."""
     with _opened(path) as image:
         image.load()
@@ -123,6 +123,11 @@ def _turn(loaded: Image.Image) -> Image.Transpose | None:
 def read_size(path: Media) -> Size:
     with _opened(path) as image:
         return _upright_size(image)
+
+
+def is_grey(path: Media) -> bool:
+    with _opened(path) as image:
+        return image.mode in ("1", "L", "LA") or depth.is_deep_grey(image)
 
 
 def _by_quick_jpeg(path: Media) -> np.ndarray | None:
@@ -143,7 +148,7 @@ def open_image(file: BinaryIO) -> ImageFile.ImageFile:
 @contextmanager
 def _opened(path: Media) -> Iterator[ImageFile.ImageFile]:
     try:
-        with _as_file(path) as file, open_image(file) as image:
+        with as_file(path) as file, open_image(file) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
@@ -152,7 +157,8 @@ def _opened(path: Media) -> Iterator[ImageFile.ImageFile]:
             annotate(error, f"Raised while reading {path}.")
             raise
         way_out = (
-            "Give the values of black and white, as in 'dataset.range=[0,4095]'."
+            "Give the values of black and white, as in 'dataset.range=[0,4095]', or as the "
+            "field's range."
             if isinstance(error, depth.OutOfRange)
             else "Replace or remove it. In training, but not in prediction, loader.on_error=skip "
             "leaves such files out."
@@ -161,8 +167,12 @@ def _opened(path: Media) -> Iterator[ImageFile.ImageFile]:
         raise BadImage(f"{fault}\n{way_out}") from None
 
 
-def _as_file(path: Media) -> AbstractContextManager[BinaryIO]:
-    return open(path, "rb") if isinstance(path, str | os.PathLike) else nullcontext(path)
+def as_file(path: Media) -> AbstractContextManager[BinaryIO]:
+    """Open at its start."""
+    if isinstance(path, str | os.PathLike):
+        return open(path, "rb")
+    path.seek(0)
+    return nullcontext(path)
 
 
 def _cause(path: Media, error: Exception) -> str:
@@ -171,8 +181,7 @@ def _cause(path: Media, error: Exception) -> str:
         return f"it is past the limit of {limit:,} pixels"
     if not isinstance(error, UnidentifiedImageError):
         return str(getattr(error, "strerror", None) or error).rstrip(".") or type(error).__name__
-    with _as_file(path) as file:
-        file.seek(0)
+    with as_file(path) as file:
         start = file.read(32)
     if not start:
         return "the file is empty"
@@ -219,7 +228,8 @@ def _in_place(image: Image.Image) -> np.ndarray:
     return pixels.reshape(image.height, image.width, 4).transpose(2, 0, 1)[:3]
 
 
-def _middle(planes: np.ndarray, shape: Size) -> np.ndarray:
+def middle(planes: np.ndarray, shape: Size) -> np.ndarray:
+    """The largest middle part of [C, H, W] that has those proportions."""
     height, width = planes.shape[1:]
     step = min(height / shape[0], width / shape[1])
     tall, wide = (max(1, round(side * step)) for side in shape)

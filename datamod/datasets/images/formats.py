@@ -1,4 +1,4 @@
-"""Which files count as images."""
+"""Which files count as images, and which as clips."""
 
 import os
 from functools import cache
@@ -32,6 +32,14 @@ class Medium(NamedTuple):
 IMAGES = Medium(
     "images", "image", SUFFIXES, UNREADABLE, "Pillow cannot read here (convert them to JPEG or PNG)"
 )
+CLIPS = Medium(
+    "clips",
+    "audio",
+    frozenset(".wav .wave .flac .ogg .oga .opus .mp3 .aif .aiff .aifc .au .caf .w64 .sph".split()),
+    frozenset(".m4a .aac .mp4 .wma .webm .mka .amr .ac3 .ape .wv .3gp".split()),
+    "soundfile cannot read (convert them to FLAC or WAV)",
+)
+ANY_MEDIUM = Medium("files", "column", SUFFIXES | CLIPS.suffixes | {".npy"}, frozenset(), "")
 
 
 @cache

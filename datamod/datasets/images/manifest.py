@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from datamod.datasets.images.formats import IMAGES, Medium, suffix
+from datamod.datasets.images.formats import ANY_MEDIUM, IMAGES, Medium, suffix
 from datamod.datasets.images.listing import Listing, some
 from datamod.datasets.images.names import relocated
 from datamod.datasets.reader import ReadContext
@@ -30,7 +30,7 @@ def list_manifest(
     sheet = read_sheet(path, option, context)
     column = _path_column(sheet, option, medium)
     root = manifest_root(path, option)
-    names = paths_in(sheet, column, root, medium)
+    names = paths_in(sheet, column, root)
     if medium is IMAGES:
         _refuse_boxes(sheet, names, option)
     label = _label_column(sheet, column, option, context)
@@ -59,7 +59,7 @@ def _refuse_boxes(sheet: Sheet, names: list[str], option: "ImageFolderOptions") 
             )
 
 
-def paths_in(sheet: Sheet, column: str, root: str, medium: Medium = IMAGES) -> list[str]:
+def paths_in(sheet: Sheet, column: str, root: str) -> list[str]:
     """From `root`, as the disk spells them."""
     names = [(name or "").strip().replace("\\", "/") for name in sheet.text(column).to_pylist()]
     if "" in names:
@@ -69,7 +69,7 @@ def paths_in(sheet: Sheet, column: str, root: str, medium: Medium = IMAGES) -> l
         )
     stored = StoredNames()
     names = [stored.path(root, name) for name in names]
-    if (found := relocated(names, root, medium, f"The column {column}")) is None:
+    if (found := relocated(names, root, ANY_MEDIUM, f"The column {column}")) is None:
         raise ConfigError(
             f"{sheet.where(0)} names {names[0]}, but there is no {os.path.join(root, names[0])}.\n"
             "Set dataset.root to the folder that the paths start from."

@@ -1,0 +1,186 @@
+"""What the fields share that decode a file for each row: images, masks and clips."""
+
+import errno
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
+from typing import Any, TypeVar
+
+import numpy as np
+import PIL
+
+from datamod.config.schema.images import MediaKeys
+from datamod.datasets.cache import Draft, Entry, arrays_of, cached, fill_in_order
+from datamod.datasets.cache.places import show_size
+from datamod.datasets.digests import spread
+from datamod.datasets.fields.base import Field, FieldContext
+from datamod.datasets.images.listing import some
+from datamod.datasets.rows.base import Media
+from datamod.datasets.samples import Lazy
+from datamod.errors import ConfigError, StorageError
+from datamod.indices import Indices
+from datamod.sources import PackedList
+from datamod.system.cpus import usable_cpus
+from datamod.system.progress import progress_bar
+from datamod.system.threads import in_order
+
+Keys = TypeVar("Keys", bound=MediaKeys)
+Result = TypeVar("Result")
+_LAYOUT = 3  # raise it whenever a decoder would give other values
+_WEIGHED, _DECODED_BYTES_A_SECOND = 8, 100e6
+_CHUNK_ROWS, _CHUNK_BYTES = 32, 1 << 20
+_MAX_THREADS = 16  # each holds a whole image, and the GIL leaves little for more
+
+
+class Decoded(Lazy):
+    """A column that decodes each row's file when it is asked for."""
+
+    dtype: Any  # in which the cache keeps the values
+    shape: tuple[int | None, ...]  # of a value, with None for an axis that varies
+
+    def __init__(self, media: Sequence[Media]) -> None:
+        self.media = media
+
+    def __len__(self) -> int:
+        return len(self.media)
+
+    @property
+    def least_seconds(self) -> float:  # type: ignore[override]
+        if isinstance(paths := self.media, PackedList):
+            with suppress(OSError):
+                sizes = [os.path.getsize(paths[row]) for row in spread(len(paths), _WEIGHED)]
+                return sum(sizes) / len(sizes) / _DECODED_BYTES_A_SECOND
+        return 0
+
+
+class Cached(Lazy):
+    """A `Decoded` column from the cache. A bad file raises as it does without the cache."""
+
+    def __init__(self, column: Decoded, entry: Entry, dtype: Any) -> None:
+        self._column, self._dtype, self.lengths = column, dtype, column.lengths
+        self._values = entry.arrays["pixels"]
+        self.is_bad = np.array(entry.arrays["is_bad"])
+        # Values that vary in shape lie end to end.
+        self._shapes = np.array(entry.arrays["shapes"]) if None in column.shape else None
+        self._ends = None if self._shapes is None else self._shapes.prod(1).cumsum()
+
+    def __len__(self) -> int:
+        return len(self.is_bad)
+
+    def __getitem__(self, row: int) -> Any:
+        if self.is_bad[row]:
+            return self._column[row]
+        if self._shapes is None or self._ends is None:
+            return np.array(self._values[row], self._dtype)
+        start = self._ends[row - 1] if row else 0
+        values = np.array(self._values[start : self._ends[row]], self._dtype)
+        return values.reshape(self._shapes[row])
+
+    def stacked(self) -> np.ndarray | None:
+        """All values as one array, if every row is there and all have one shape."""
+        if self.is_bad.any():
+            return None
+        if self._shapes is None:
+            return self._values
+        is_uniform = (self._shapes == self._shapes[0]).all()
+        return self._values.reshape(len(self), *self._shapes[0]) if is_uniform else None
+
+
+class MediaField(Field[Keys]):
+    """A field whose column holds files, or their paths."""
+
+    cuts_files = False
+
+    def __init__(self, options: Keys, context: FieldContext) -> None:
+        super().__init__(options, context)
+        root = None if options.root is None else os.fspath(options.root)
+        self.media = self.rows.media(self.columns[0], root)
+        self.paths = self.media if isinstance(self.media, PackedList) else None
+
+    def sampled(
+        self, read: Callable[[Media], Result], count: int, rows: Indices | None = None
+    ) -> Iterator[Result]:
+        """What `read` gives for a few of the `rows`, or of all. Bad files are passed over."""
+        for row in self.rows.probes(range(self.rows.size) if rows is None else rows, count):
+            if (result := attempt(lambda row: read(self.media[row]), row)) is not None:
+                yield result
+
+    def read_all(
+        self, read: Callable[[int], Result], rows: Sequence[int], title: str
+    ) -> Iterator[Result]:
+        """What `read` gives for each of the `rows`, in order. `title` is the progress bar's."""
+        threads = 1 if self.paths is None else min(usable_cpus(), _MAX_THREADS)
+        chunks = (rows[start : start + _CHUNK_ROWS] for start in range(0, len(rows), _CHUNK_ROWS))
+        done = in_order(lambda chunk: list(map(read, chunk)), chunks, threads)
+        with closing(done), progress_bar(title, len(rows)) as advance:
+            for chunk, results in done:
+                yield from results
+                advance(len(chunk))
+
+    def remember(self, kind: str, settings: dict[str, Any], find: Callable[[], Any]) -> Any:
+        """The JSON values that `find` gets from the files, through the cache if there is one."""
+        if self.paths is None:
+            settings = settings | {"column": self.columns[0]}
+            return self.rows.remember(kind, settings, lambda _: {kind: find()}).meta[kind]
+        caches, label = self.context.caches, _folder_of(self.paths)
+        entry = arrays_of(caches, kind, label, self.paths, settings, lambda: ({}, {kind: find()}))
+        return entry.meta[kind]
+
+    def cached(
+        self, column: Decoded, settings: Any, dtype: Any = None, also: Sequence[str] = ()
+    ) -> Cached | None:
+        """The column from the cache, as `dtype`. None unless it is of files that are to be cached.
+
+        `settings` are JSON values: all that decides the values, beside its files and those `also`.
+        """
+        if not self.context.caches or self.paths is None:
+            return None
+        label, files = _folder_of(self.paths), PackedList([*self.paths, *also])
+        key = {"layout": _LAYOUT, "pillow": PIL.__version__, "settings": settings}
+        entry = cached(
+            f"{self.options.kind}s", label, files, key, lambda d: _fill(d, column, label)
+        )
+        stored = Cached(column, entry, dtype or column.dtype)
+        unusable = [row for each in self.unusable for row in each.rows]
+        if len(bad := np.setdiff1d(np.flatnonzero(stored.is_bad), unusable)):
+            names = some(os.path.relpath(self.paths[row], label) for row in bad)
+            self.notes.append(f"{len(bad):,} files cannot be read, so the cache lacks: {names}.")
+        return stored
+
+
+def attempt(read: Callable[[int], Result], row: int) -> Result | None:
+    """None for a bad file, which is reported when its sample is asked for."""
+    try:
+        return read(row)
+    except StorageError:
+        raise
+    except ConfigError:
+        return None
+
+
+def _folder_of(paths: Sequence[str]) -> str:
+    """What the cache's listing calls them."""
+    return os.path.commonpath([os.path.dirname(paths[row]) for row in spread(len(paths), _WEIGHED)])
+
+
+def _fill(draft: Draft, column: Decoded, label: str) -> dict[str, Any]:
+    blank, count = np.zeros([side or 0 for side in column.shape], column.dtype), len(column)
+
+    def decode(rows: Sequence[int]) -> dict[str, np.ndarray]:
+        found = [attempt(column.__getitem__, row) for row in rows]
+        values = [blank if each is None else each.astype(blank.dtype, copy=False) for each in found]
+        arrays = {"is_bad": np.array([each is None for each in found])}
+        if None not in column.shape:
+            return arrays | {"pixels": np.stack(values)}
+        shapes = np.array([each.shape for each in values], np.int64)
+        return arrays | {"pixels": np.concatenate(values, None), "shapes": shapes}
+
+    weighed = spread(count, _WEIGHED)
+    row_bytes = sum(decode([row])["pixels"].nbytes for row in weighed) // len(weighed)
+    if count * row_bytes > shutil.disk_usage(draft.folder).free:
+        raise OSError(errno.ENOSPC, f"it needs about {show_size(count * row_bytes)}")
+    step = min(_CHUNK_ROWS, _CHUNK_BYTES // (row_bytes + 1) + 1)
+    chunks = (range(start, min(start + step, count)) for start in range(0, count, step))
+    fill_in_order(draft, decode, ((rows, len(rows)) for rows in chunks), f"Caching {label}", count)
+    return {}

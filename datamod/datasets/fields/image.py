@@ -1,0 +1,199 @@
+"""The field `image`: uint8 [C, H, W]."""
+
+import math
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from datamod.config.schema.images import ImageKeys
+from datamod.datasets.fields.decoded import Decoded, MediaField, attempt
+from datamod.datasets.images import decoding
+from datamod.datasets.images.decoding import MAX_PIXELS, BadImage
+from datamod.datasets.images.depth import DEEP_SUFFIXES, ValueRange
+from datamod.datasets.reader import FieldSpec
+from datamod.datasets.rows.base import Media, State
+from datamod.datasets.samples import Column
+from datamod.errors import ConfigError, show
+from datamod.indices import Indices
+from datamod.state_codec import digest
+from datamod.transforms.edit import Size
+
+_PROBED = 128
+_COMMON_SIZE = (256, 256)
+_LEAST_CACHED_SIDE = 256  # so that small crops keep some detail
+
+
+class ImageForm(NamedTuple):
+    """What a field's images are decoded to."""
+
+    channels: int
+    size: Size | None
+    stretch: bool = False  # the whole image is brought to that size, and not its middle
+    value_range: ValueRange | None = None
+    shorter_side: int | None = None  # without a size: larger images are shrunk to it
+
+    def size_for(self, own: Size) -> Size:
+        """Of an image whose `own` size is that."""
+        if self.size or not self.shorter_side or min(own) <= self.shorter_side:
+            return self.size or own
+        return self.shorter_side * own[0] // min(own), self.shorter_side * own[1] // min(own)
+
+
+class Images(Decoded):
+    """`any_layout` is as in `decode`. `grey_key` is the key that must allow it to lose colour."""
+
+    dtype = np.uint8
+
+    def __init__(
+        self, media: Sequence[Media], form: ImageForm, any_layout: bool, grey_key: str | None
+    ) -> None:
+        super().__init__(media)
+        self.form, self._any_layout, self._grey_key = form, any_layout, grey_key
+        self.shape = (form.channels, *(form.size or (None, None)))
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        file, form = self.media[row], self.form
+        if self._grey_key and not decoding.is_grey(file):
+            raise BadImage(
+                f"The image {file} is in colour, unlike the others that were looked at.\n"
+                f"Set {self._grey_key}=3, or {self._grey_key}=1 to make it grey."
+            )
+        size = form.size_for(decoding.read_size(file)) if form.shorter_side else form.size
+        if form.stretch and size:
+            whole = decoding.decode(file, form.channels, None, True, form.value_range)
+            return decoding.resized(whole, size)
+        return decoding.decode(file, form.channels, size, self._any_layout, form.value_range)
+
+
+class Seen(NamedTuple):
+    """What a look at one dataset's images has shown, of what the keys leave open."""
+
+    sizes: set[Size]
+    is_grey: bool
+    extremes: list[float]  # of the training images that have more than 8 bits
+    declared_range: list[float] | None
+
+
+class ImageField(MediaField[ImageKeys]):
+    """Its state has the `size`, the `channels`, and for images of over 8 bits their `range`."""
+
+    form: ImageForm  # there once `specs` or `values` has been called; a mask follows it
+
+    def observe(self, train: Indices) -> Seen:
+        options = self.options
+        return Seen(
+            self.sampled_sizes() if self._needs_a_size else set(),
+            options.channels == "auto" and set(self.sampled(decoding.is_grey, _PROBED)) == {True},
+            [] if options.range else self._extremes(train),
+            options.range and list(options.range),
+        )
+
+    def fit(self, observed: Sequence[Seen]) -> State:
+        size, channels = self._declared_size(), self.options.channels
+        if self._needs_a_size:
+            size = self._one_size(set().union(*(each.sizes for each in observed)))
+        if not isinstance(channels, int):
+            channels = 1 if all(each.is_grey for each in observed) else 3
+        return {"size": size and list(size), "channels": channels} | self._fit_range(observed)
+
+    def specs(self, state: State) -> dict[str, FieldSpec]:
+        return {self.name: FieldSpec("input", "image", self._images(state).shape)}
+
+    def values(self, state: State) -> dict[str, Column]:
+        images = self._images(state)
+        self.learns_inputs = "range" in state and not state.get("range_declared")
+        if (stored := self.cached(images, self.form)) is None:
+            return {self.name: images}
+        # Release 0.1 dropped bad files before the split.
+        self.corrected = self.context.run.skips and bool(stored.is_bad.any())
+        stacked = stored.stacked()
+        return {self.name: stored if stacked is None else stacked}
+
+    def sampled_sizes(self) -> set[Size]:
+        """The sizes of some of the images. It stops at the second."""
+        sizes = set()
+        for size in self.sampled(decoding.read_size, _PROBED):
+            sizes.add(size)
+            if len(sizes) > 1:
+                break
+        return sizes
+
+    @property
+    def _needs_a_size(self) -> bool:
+        """Whether one must be found, since neither a key nor the transform gives it."""
+        return self.options.size is None and not self.context.run.resizes
+
+    def _images(self, state: State) -> Images:
+        options, run = self.options, self.context.run
+        channels = options.channels if isinstance(options.channels, int) else state["channels"]
+        size = self._declared_size() or (state["size"] and tuple(state["size"]))
+        if size is None and self._needs_a_size:  # the checkpoint's run had another transform
+            size = self._one_size(self.sampled_sizes())
+        form = ImageForm(channels, size, options.stretch, ValueRange.of(options.range, state))
+        # The cache shrinks images of mixed sizes, where the transform would resize them anyway.
+        may_shrink = self.context.caches and self.paths is not None and run.resized_side
+        if may_shrink and size is None and len(self.sampled_sizes()) > 1:
+            form = form._replace(shorter_side=max(run.resized_side, _LEAST_CACHED_SIDE))
+        self.form = form
+        is_guessed_grey = options.channels == "auto" and channels == 1
+        grey_key = self.context.key("channels") if is_guessed_grey else None
+        return Images(self.media, form, run.resamples, grey_key)
+
+    def _declared_size(self) -> Size | None:
+        size: Any = self.options.size
+        if size in (None, "own"):
+            return None
+        sides = [size] * 2 if isinstance(size, int) else list(size)
+        if len(sides) != 2 or math.prod(sides) > MAX_PIXELS:
+            raise ConfigError(
+                f"{self.context.key('size')}={show(size)} is not a size of at most {MAX_PIXELS:,} "
+                "pixels.\nGive one number for a square, or [height,width]."
+            )
+        return sides[0], sides[1]
+
+    def _one_size(self, sizes: set[Size]) -> Size:
+        height, width = next(iter(sizes)) if len(sizes) == 1 else _COMMON_SIZE
+        how = "resized" if self.options.stretch else "resized and cropped"
+        key = self.context.key("size")
+        if len(sizes) > 1:
+            self.notes.append(
+                f"The images differ in size, so each is {how} to {height}x{width}. {key} changes "
+                "that."
+            )
+        elif sizes and (self.rows.size > _PROBED or self.paths is None):
+            self.notes.append(
+                f"A sample of the images is all {height}x{width}; any others are {how} to that. "
+                f"{key} changes it."
+            )
+        return height, width
+
+    def _extremes(self, train: Indices) -> list[float]:
+        """The least and the greatest value in all these rows, if a sample has over 8 bits."""
+        if (paths := self.paths) is not None:
+            train = np.asarray(train)
+            train = train[[paths[row].lower().endswith(DEEP_SUFFIXES) for row in train.tolist()]]
+        if not any(self.sampled(decoding.extremes, _PROBED, train)):
+            return []
+        rows = self.rows.probes(train, len(train))
+
+        def of_row(row: int) -> list[float]:
+            return attempt(lambda row: decoding.extremes(self.media[row]), row) or []
+
+        def find() -> list[float]:
+            ends = list(chain(*self.read_all(of_row, rows, "Reading the images for their range")))
+            return [min(ends), max(ends)] if ends else []
+
+        return list(self.remember("range", {"rows": digest(np.array(rows))}, find))
+
+    def _fit_range(self, observed: Sequence[Seen]) -> State:
+        if declared := next(filter(None, (each.declared_range for each in observed)), None):
+            return {"range": declared, "range_declared": True}
+        if (found := ValueRange.covering(each.extremes for each in observed)) is None:
+            return {}
+        self.notes.append(
+            f"Images of more than 8 bits are scaled so that {found.black:g} is black and "
+            f"{found.white:g} is white. {self.context.key('range')} changes that."
+        )
+        return {"range": [found.black, found.white]}
