@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from datamod.config.schema import (
     arrays,
+    audio,
     chat,
     collate,
     datasets,
@@ -70,7 +71,7 @@ _BUILT_IN: dict[str, dict[str, Registration]] = {
             images.SegmentationOptions, "segmentation.reader:SegmentationReader"
         ),
         "coco": _reader(images.CocoOptions, "coco.reader:CocoReader"),
-        "audio_folder": _reader(tables.AudioFolderOptions, "audio.reader:AudioFolderReader"),
+        "audio_folder": _reader(audio.AudioFolderOptions, "audio.reader:AudioFolderReader"),
         "table": _reader(tables.TableOptions, "tables.reader:TableReader"),
         "series": _reader(tables.SeriesOptions, "series.reader:SeriesReader"),
         "text": _reader(texts.TextOptions, "texts.reader:TextReader"),

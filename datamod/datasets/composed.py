@@ -97,7 +97,7 @@ class ComposedReader(DatasetReader):
         context = FieldContext(
             name,
             self.rows,
-            self.context,
+            self.context.of_field(name),
             saved=saved and saved["state"],
             is_preset=self.option.fields is None,
             caches=self.option.cache,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -32,6 +32,13 @@ class ReadContext:
     predicts: bool = False  # the files are read only for a checkpoint's predictions
     consulted: tuple[str | int, ...] = ()  # other columns that the split or a sampler will ask for
     resized_side: int = 0  # the side that the transform's first step resizes to; 0 if it does not
+    # `resizes`, `resamples` and `resized_side` of fields that have a transform of their own; under
+    # "*", those of all other fields.
+    by_field: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    def of_field(self, name: str) -> "ReadContext":
+        """With what the transform of that field does."""
+        return replace(self, **self.by_field.get(name, self.by_field.get("*", {})))
 
     @property
     def several(self) -> Several | None:
@@ -81,6 +88,7 @@ class FieldSpec(NamedTuple):
         pad: what it is padded with. None if no value is free for that, which asks for a mask.
             For a "mask" it is the value of pixels that have no class.
         codes: how many there are of its token ids, or of the codes of each categorical column.
+        over: the image that a "mask" lies over; None for the first.
     """
 
     role: Literal["input", "target", "other"]
@@ -88,6 +96,7 @@ class FieldSpec(NamedTuple):
     shape: tuple[int | None, ...] | None = None
     pad: float | None = 0
     codes: tuple[int, ...] = ()
+    over: str | None = None
 
     @property
     def padded_axis(self) -> int | None:
