@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from datamod import DataLoader, DataModule, collate, models
 from datamod.config.schema.texts import TextOptions
 from datamod.datasets.cache import cache_folder
+from datamod.datasets.fields import tokenising, words
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.texts import reader as source_module
-from datamod.datasets.texts import words
 from datamod.datasets.texts.reader import TextReader
 from datamod.errors import ConfigError
 
@@ -93,7 +93,7 @@ def test_words_are_found_in_any_script():
 @given(st.lists(st.text("abAé \n\u2003", max_size=12), min_size=1), st.integers(1, 200))
 def test_splitting_agrees_with_python_wherever_the_chunks_end(texts, chunk):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(words, "_CHUNK_BYTES", chunk)
+        patch.setattr(tokenising, "_RUN_BYTES", chunk)
         codes, lengths, found = words.split_words(pa.array(texts), True, 3)
     expected = [text.lower().split()[:3] or [""] for text in texts]
     assert lengths.tolist() == list(map(len, expected))

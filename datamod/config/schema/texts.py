@@ -4,10 +4,27 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from datamod.config.schema.base import Count, FieldName, Location
+from datamod.config.schema.base import Count, FieldList, FieldName, FieldOptions, Location
 from datamod.config.schema.packing import PackingOptions
 from datamod.config.schema.tables import TabularOptions
 from datamod.errors import conflict
+
+
+@dataclass
+class TextKeys(FieldOptions):
+    """A text or ready token ids, as a list of ids."""
+
+    kind = "text"
+
+    tokenizer: Location | None = None
+    max_length: Count | None = None
+    vocab_size: Count | None = None
+    min_count: Count = 1
+    lowercase: bool = True
+    end_token: str | None = None
+    marks: FieldList = None
+    keep_padding: bool = False
+    model_inputs: bool = True
 
 
 @dataclass

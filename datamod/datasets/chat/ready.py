@@ -4,9 +4,14 @@ from typing import NamedTuple
 
 from datamod.collate.padding_values import IGNORED
 from datamod.datasets.fields.chat.tokenising import Block
-from datamod.datasets.fields.ready import LOSS_ROLES, require_single_samples, role_of
+from datamod.datasets.fields.ready import (
+    LOSS_ROLES,
+    marks_in,
+    require_single_samples,
+    role_of,
+    sheet_tokens,
+)
 from datamod.datasets.tables import Sheet
-from datamod.datasets.texts.reading import marks_in, sheet_tokens
 from datamod.errors import ConfigError
 from datamod.indices import Indices
 

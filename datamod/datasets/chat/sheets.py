@@ -20,9 +20,9 @@ from datamod.datasets.fields.chat.columns import (
 )
 from datamod.datasets.fields.chat.flags import LOSS_FLAGS
 from datamod.datasets.fields.chat.records import Record, records
+from datamod.datasets.fields.ready import marks_in
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.tables import Sheet
-from datamod.datasets.texts.reading import marks_in
 from datamod.errors import ConfigError
 from datamod.system.progress import progress_bar
 

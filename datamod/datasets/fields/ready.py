@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 
 from datamod.collate.padding_values import IGNORED
 from datamod.datasets.column_names import folded
-from datamod.datasets.fields.ids import flat_ids, is_list, row_of
+from datamod.datasets.fields.ids import flat_ids, is_list, parsed_lists, row_of
+from datamod.datasets.tables import Sheet
 from datamod.errors import ConfigError
 from datamod.indices import Indices
 from datamod.sources.ragged import spans
@@ -77,17 +78,52 @@ def mark_names(names: Iterable[str], with_loss: bool = True) -> list[str]:
     return [n for n in names if (role := role_of(n)) and (with_loss or role not in LOSS_ROLES)]
 
 
+def marks_in(sheet: Sheet, with_loss: bool = True) -> list[str]:
+    """Those of `mark_names` whose columns hold lists."""
+    names = mark_names(sheet.names, with_loss)
+    return [name for name in names if sheet.holds_lists(name) or _spells_lists(sheet.text(name))]
+
+
+def contents(sheet: Sheet, name: str) -> pa.Array:
+    """A column of strings or of lists. A CSV file's cells may spell lists of ids."""
+    if sheet.holds_lists(name) and is_list((lists := sheet.values(name)).type):
+        return lists
+    texts = sheet.text(name)
+    return texts if texts.null_count == len(texts) else parsed_lists(name, texts, sheet.where)
+
+
+def sheet_tokens(
+    sheet: Sheet,
+    name: str,
+    marks: list[str],
+    allows_tags: bool = False,
+    keeps_padding: bool = False,
+) -> Tokens:
+    """As `ready_tokens`, for the columns of a sheet."""
+    for each in (name, *marks):
+        sheet.require_in_all_parts(each)
+    if not is_list((lists := contents(sheet, name)).type):
+        raise ConfigError(
+            f"The column {name} does not hold a list of numbers in each row.\n"
+            "Write them all out, as in [5, 17, 2]."
+        )
+    marking = {each: contents(sheet, each) for each in marks}
+    return ready_tokens(name, lists, marking, sheet.where, allows_tags, keeps_padding)
+
+
 def ready_tokens(
     name: str,
     lists: pa.Array,
     marks: Mapping[str, pa.Array],
     where: Where,
     allows_tags: bool = False,
+    keeps_padding: bool = False,
 ) -> Tokens:
     """The ids in the column `name`, without their padding, and with what `marks` say of them.
 
     A token is trained on only if the labels and all masks agree on that. `allows_tags` also accepts
-    labels that are not the tokens themselves, such as a class for each.
+    labels that are not the tokens themselves, such as a class for each. `keeps_padding` only takes
+    the loss off the padding.
     """
     ids, lengths = flat_ids(name, lists, where)
     tokens = Tokens(ids, lengths, None, np.zeros(len(ids), bool))
@@ -106,7 +142,7 @@ def ready_tokens(
         before = ids if tokens.labels is None else tokens.labels
         is_changed = tokens.is_changed or bool(np.any((mask == 0) & (before != IGNORED)))
         tokens = tokens._replace(labels=np.where(mask == 0, IGNORED, before), is_changed=is_changed)
-    tokens = tokens.without(is_padding)
+    padded, tokens = tokens, tokens.without(is_padding)
 
     is_break = np.zeros(len(tokens.ids), bool)
     for numbers in (*attention, *per_token("numbers")):
@@ -116,7 +152,13 @@ def ready_tokens(
     for mark in marks:
         if role_of(mark) in ("lengths", "bounds"):
             is_break |= _sample_starts(mark, marks[mark], lengths, is_padding, where)
-    return tokens._replace(is_break=is_break & ~_is_first(tokens.lengths))
+    is_break &= ~_is_first(tokens.lengths)
+    if not keeps_padding:
+        return tokens._replace(is_break=is_break)
+    padded.is_break[~is_padding] = is_break
+    if padded.labels is None or np.all(padded.labels[is_padding] == IGNORED):
+        return padded
+    return padded._replace(labels=np.where(is_padding, IGNORED, padded.labels), is_changed=True)
 
 
 def are_own_labels(tokens: Tokens, is_padding: np.ndarray, where: Where, allows_tags: bool) -> bool:
@@ -147,6 +189,10 @@ def require_single_samples(tokens: Tokens, where: Where, way_out: str) -> None:
             f"{where(row)} is packed already: its columns mark several samples, which would attend "
             f"to each other.\n{way_out} dataset.pack={tokens.lengths.max()} keeps them apart."
         )
+
+
+def _spells_lists(texts: pa.Array) -> bool:
+    return bool(pc.any(pc.match_substring_regex(texts, r"^\s*(\[|-?\d+[\s,]+-?\d)")).as_py())
 
 
 def _numbers(name: str, lists: pa.Array, where: Where) -> tuple[np.ndarray, Indices]:

@@ -1,66 +1,356 @@
-"""Texts as token ids."""
+"""The field `text`: token ids from a tokenizer, from a vocabulary of words, or as they come."""
 
-from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.datasets.column_names import Names
-from datamod.datasets.fields.tokenizer import TextTokenizer
-from datamod.errors import ConfigError
+from datamod.collate.padding_values import IGNORED
+from datamod.config.schema.texts import TextKeys
+from datamod.datasets.cache import Draft, Entry
+from datamod.datasets.column_names import listed
+from datamod.datasets.fields import ids, words
+from datamod.datasets.fields.base import FieldContext, ParsedField
+from datamod.datasets.fields.ready import (
+    LOSS_ROLES,
+    contents,
+    mark_names,
+    marks_in,
+    require_single_samples,
+    role_of,
+    sheet_tokens,
+)
+from datamod.datasets.fields.tokenising import TEXT_NAMES as TEXT_NAMES
+from datamod.datasets.fields.tokenising import in_chunks, tokenised
+from datamod.datasets.fields.tokenising import refuse_text_pair as refuse_text_pair
+from datamod.datasets.fields.tokenizer import TextTokenizer, portable, shared_tokenizer
+from datamod.datasets.reader import FieldSpec
+from datamod.datasets.rows.base import State, Unusable
+from datamod.datasets.samples import Column
+from datamod.datasets.stored_paths import stored_path
+from datamod.datasets.tables import Sheet
+from datamod.epoch.splits import Parts
+from datamod.errors import ConfigError, show
 from datamod.indices import Indices
+from datamod.sources.ragged import Ragged
 
-TEXT_NAMES = ("text", "texts", "sentence", "review", "content", "body", "message", "document")
-_RUN_BYTES = 1 << 17  # a tokenizer needs about 50 times as much for it
-_PAIRS = [
-    *((f"{stem}{a}", f"{stem}{b}") for stem in ("text", "sentence", "question")
-      for a, b in (("", "_pair"), ("", "2"), ("1", "2"), ("_a", "_b"))),
-    *((first, second) for first in ("question", "query")
-      for second in ("context", "passage", "sentence", "text", "document")),
-    ("premise", "hypothesis"),
-    ("text", "hypothesis"),
-]  # fmt: skip
+# Each form of a text: how messages call it, and the keys beside max_length that apply to it.
+FORMS = {
+    "words": ("texts that are cut into words", ("vocab_size", "min_count", "lowercase")),
+    "pretrained": ("texts that a tokenizer cuts", ("tokenizer", "end_token")),
+    "ids": ("ready token ids", ("vocab_size", "marks", "keep_padding")),
+}
 
 
-def refuse_text_pair(columns: Iterable[str], text: str | None) -> None:
-    """For a `text` column that was found by its name, or None if none was."""
-    names = Names(columns)
-    for first, second in ([*map(names.get, pair)] for pair in _PAIRS):
-        if first and second and text in (None, first, second):
+class Observed(NamedTuple):
+    """What one dataset's field has seen."""
+
+    form: str
+    counts: Counter[str]  # of the training rows' words
+    facts: State  # a tokenizer's state, or the lowest and highest of ready ids
+
+
+class TextField(ParsedField[TextKeys]):
+    """`parse` gives all tokens end to end as `codes`: their ids, or their places in `words`."""
+
+    truncation = None
+    are_conversations = False
+
+    def __init__(self, options: TextKeys, context: FieldContext) -> None:
+        super().__init__(options, context)
+        self._end_id: int | None = None
+        self._digest: str | None = None
+        if options.tokenizer is None:
+            self.columns += self._mark_columns()
+            self.form = self._scan.meta["form"]
+        else:
+            self._open_tokenizer(options.tokenizer)
+            self.form = "pretrained"
+        self._check_form()
+        self.learns_inputs = self.form == "words"
+        self.is_marked = False
+        if self.form != "pretrained" or self.rows.is_held:
+            self._take_scan(self._scan)
+
+    @property
+    def identity(self) -> Any:
+        options = self.options
+        cutting = [options.lowercase, options.max_length, options.keep_padding]
+        return ["text", 1, self.columns, cutting, self._digest, self._end_id, self.context.packs]
+
+    def parse(self, cells: Sheet) -> Entry:
+        name, max_length = self.columns[0], self.options.max_length
+        cells.require_in_all_parts(name)
+        column = contents(cells, name)
+        if ids.is_list(column.type):
+            return self._parse_ready(cells)
+        is_blank = pc.utf8_is_space(column).fill_null(True)
+        meta = {"empty": pc.sum(is_blank).as_py() or 0, "missing": column.null_count}
+        if self._digest is not None:
+            work = partial(tokenised, tokenizer := self._tokenizer, end_id=self._end_id)
+            with tokenizer.on_our_threads():
+                runs = list(in_chunks(work, column, self.rows.is_held))
+            codes, lengths = map(np.concatenate, zip(*runs))
+            return Entry({"codes": codes.astype(np.int32, copy=False), "lengths": lengths}, meta)
+        if column.null_count == len(column):  # in a block, this tells no form
+            lengths = np.zeros(len(column), np.int64)
+            return Entry({"codes": np.empty(0, np.int32), "lengths": lengths}, meta)
+        lowercase, is_held = self.options.lowercase, self.rows.is_held
+        codes, lengths, found = words.split_words(column, lowercase, max_length, is_held)
+        spelled = np.frombuffer("\n".join(found).encode(), np.uint8)
+        arrays = {"codes": codes, "lengths": lengths, "words": spelled}
+        return Entry(arrays, meta | {"form": "words"})
+
+    def observe(self, train: Indices) -> Observed:
+        counts: Counter[str] = Counter()
+        for parsed, is_chosen in self._tokens_of(train) if self.form == "words" else ():
+            if "words" in parsed.arrays:
+                counts += words.count_words(_words(parsed), parsed.arrays["codes"][is_chosen])
+        return Observed(self.form, counts, self._facts if self._digest else self._scan.meta)
+
+    def fit(self, observed: Sequence[Observed]) -> State:
+        options, forms = self.options, sorted({each.form for each in observed})
+        if forms == ["words"]:
+            counts = sum((each.counts for each in observed), Counter[str]())
+            state = words.fit_vocabulary(
+                counts, options.vocab_size, options.min_count, self.context.key
+            )
+        elif "words" in forms:
             raise ConfigError(
-                f"{first} and {second} are a pair of texts, but a sample has one.\nJoin them in "
-                f"one column, or set dataset.text={text or first} to learn from that one alone."
+                f"The parts of a mixture must be of one kind, but some have {FORMS['words'][0]} "
+                f"and some {FORMS[forms[0]][0]}.\nGive them all one tokenizer."
+            )
+        elif "pretrained" in forms:
+            state = _one_tokenizer([each.facts for each in observed if each.form == "pretrained"])
+        else:
+            lowest = min(each.facts["lowest"] for each in observed)
+            highest = max(each.facts["highest"] for each in observed)
+            state = ids.id_facts(lowest, highest, options.vocab_size)
+        return state | self._model_inputs()
+
+    def values(self, state: State) -> dict[str, Column]:
+        if self.form == "ids":
+            is_restored = self.context.saved is not None
+            ids.require_within(self._scan.meta["highest"], state["vocab_size"], is_restored)
+        if "model_inputs" not in state and not (self.context.packs or self.targets):
+            self.notes += ids.padding_notes(state)
+        return dict(self.rows.encoded(self, state))
+
+    def encode(self, parsed: Entry, state: State) -> dict[str, Column]:
+        codes, lengths = self._ids(parsed, state)
+        values = {self.name: codes}
+        if self.targets:
+            values["labels"] = parsed.arrays.get("labels", codes)
+        for name in state.get("model_inputs", ()):
+            values[name] = np.full(len(codes), name == "attention_mask", np.int64)
+        if len(values) > 1 or self.options.keep_padding:  # as a model's loss takes them
+            values = {name: each.astype(np.int64, copy=False) for name, each in values.items()}
+        return {name: Ragged.from_flat(each, lengths) for name, each in values.items()}
+
+    def specs(self, state: State) -> dict[str, FieldSpec]:
+        pad_id = state["pad_id"]
+        if "model_inputs" in state:  # any id will do under an attention mask
+            pad_id = pad_id or 0
+        specs = {self.name: FieldSpec("other", "tokens", (None,), pad_id, (state["vocab_size"],))}
+        if self.targets:
+            specs["labels"] = FieldSpec("target", "token_labels", (None,), IGNORED)
+        for name in state.get("model_inputs", ()):
+            specs[name] = FieldSpec("other", "token_mask", (None,))
+        return specs
+
+    def summary(self, state: State, parts: Parts) -> list[dict[str, Any]]:
+        if not self.rows.is_held:
+            return []
+        unseen, unknown_id = {}, state.get("unknown_id")
+        for part, rows in parts.items():
+            ((parsed, is_chosen),) = self._tokens_of(rows)
+            if is_chosen.any():
+                unseen[part] = float(np.mean(self._ids(parsed, state)[0][is_chosen] == unknown_id))
+        origin = {"words": "the training rows", "ids": "the file"}.get(self.form)
+        line = {"name": self.columns[0], "kind": "text", "missing": self._scan.meta["empty"]}
+        fitted = f"{state['vocab_size']:,} token ids, from {origin or state['tokenizer']}"
+        return [line | {"unseen": unseen, "fitted": fitted}]
+
+    def lengths(self) -> Indices:
+        return np.maximum(self._scan.arrays["lengths"], self.form == "words", dtype=np.int64)
+
+    def decode(self, ids: list[int], state: State) -> str | None:
+        return self._tokenizer.decode(ids) if self.form == "pretrained" else None
+
+    def raw_values(self) -> Ragged | None:
+        """The vocabulary makes texts equal that differ in rare words only."""
+        if not self.rows.is_held:
+            return None
+        (block,) = self.rows.parsed(self)
+        return Ragged.from_flat(block.parsed.arrays["codes"], block.parsed.arrays["lengths"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_tokenizer"}
+
+    @cached_property
+    def _tokenizer(self) -> TextTokenizer:
+        return shared_tokenizer(self._tokenizer_name, self.options.max_length, self._digest)
+
+    def _open_tokenizer(self, name: Any) -> None:
+        saved = self.context.saved or {}
+        if (
+            not stored_path(name).exists()
+            and Path(saved.get("tokenizer", "")).name == Path(name).name
+        ):
+            name = saved["tokenizer"]  # a relative path, and the run was in another folder
+        tokenizer = TextTokenizer(name, self.options.max_length, self.context.key)
+        tokenizer.require_as_trained(saved)
+        self._tokenizer_name, self._digest = str(portable(name)), tokenizer.digest
+        self._facts = tokenizer.facts | {"tokenizer": self._tokenizer_name}
+        self._end_id = saved.get("end_id")
+        if self._end_id is None and self.context.packs:
+            self._end_id = tokenizer.end_id(self.options.end_token)
+        if self._end_id is not None:
+            self._facts["end_id"] = self._end_id
+        if self.rows.is_held:
+            self._tokenizer = tokenizer
+
+    def _mark_columns(self) -> list[str]:
+        names, wish, key = self.rows.names, self.options.marks, self.context.key("marks")
+        if wish is None:
+            with_loss = self.context.packs or self.name == "input_ids"
+            return [name for name in mark_names(names.names, with_loss) if name not in self.columns]
+        found = names.find_all(key, listed(wish), self.context.run)
+        if unknown := [name for name in found if role_of(name) is None]:
+            raise ConfigError(
+                f"{key} names {unknown[0]}, which is no usual name of labels, a mask or a pack's "
+                "bounds.\nRename the column, such as to loss_mask or seq_lengths."
+            )
+        return found
+
+    def _check_form(self) -> None:
+        """Refuses keys that would have no effect, and a checkpoint of another form."""
+        what, applying = FORMS[self.form]
+        saved, unset = self.context.saved, TextKeys()
+        if saved is not None and ("vocabulary" in saved) != (self.form == "words"):
+            then = FORMS["words"][0] if "vocabulary" in saved else "a tokenizer's ids"
+            raise ConfigError(
+                f"The column {self.columns[0]} holds {what}, but the checkpoint was trained on "
+                f"{then}.\nGive it data of that form."
+            )
+        if self.context.packs and self.form == "words":
+            raise ConfigError(
+                f"dataset.pack has no effect on {what}.\nName a tokenizer with "
+                f"{self.context.key('tokenizer')}, or remove it."
+            )
+        for key in sorted({key for _, keys in FORMS.values() for key in keys} - {*applying}):
+            if (value := getattr(self.options, key)) not in (getattr(unset, key), []):
+                raise ConfigError(
+                    f"{self.context.key(key)}={show(value)} has no effect on {what}.\nRemove it."
+                )
+        if self.options.end_token is not None and self._end_id is None:
+            raise ConfigError(
+                f"{self.context.key('end_token')} has no effect without dataset.pack.\nRemove it."
             )
 
+    def _parse_ready(self, cells: Sheet) -> Entry:
+        name, packs = self.columns[0], self.context.packs
+        if self._digest is not None:
+            raise ConfigError(
+                f"{self.context.key('tokenizer')} cuts texts, but the column {name} holds lists.\n"
+                "For token ids, remove it; for conversations, use dataset=chat or a chat field."
+            )
+        marks = [mark for mark in marks_in(cells) if mark in self.columns[1:]]
+        tokens = sheet_tokens(cells, name, marks, not packs, self.options.keep_padding)
+        tokens = tokens.cut(self.options.max_length)
+        if not packs:
+            require_single_samples(tokens, cells.where, "Setting")
+        arrays = {"codes": tokens.ids, "lengths": tokens.lengths, "breaks": tokens.breaks}
+        if tokens.labels is not None:
+            arrays["labels"] = tokens.labels.astype(np.int32)
+            arrays["untrained"] = np.flatnonzero(~tokens.has_target())
+        meta = {"form": "ids", "marks": marks, "corrected": tokens.is_changed, "missing": 0}
+        return Entry(arrays, meta | {"empty": int(np.sum(tokens.lengths == 0))})
 
-def are_filled(texts: pa.Array) -> np.ndarray:
-    """Whether each has more than white space."""
-    is_blank = pc.or_(pc.utf8_is_space(texts), pc.equal(pc.binary_length(texts), 0))
-    return ~is_blank.fill_null(True).to_numpy(zero_copy_only=False)
+    @cached_property
+    def _scan(self) -> Entry:
+        """Each row's `lengths`, the `untrained` rows, and the figures of one pass over all."""
+
+        def build(draft: Draft) -> dict[str, Any]:
+            found: dict[str, Any] = {"form": None, "marks": [], "lowest": 1, "highest": 0}
+            totals = Counter[str]()
+            for start, _, parsed in self.rows.parsed(self):
+                arrays, meta = parsed.arrays, parsed.meta
+                if meta.get("form") and found["form"] not in (None, meta["form"]):
+                    raise ConfigError(
+                        f"The column {self.columns[0]} holds texts in some rows and ids in others, "
+                        f"from {self.rows.where(start)} on.\nStore all in one way."
+                    )
+                draft.append("lengths", np.asarray(arrays["lengths"], "<i4"))
+                draft.append("untrained", start + arrays.get("untrained", np.empty(0, np.int64)))
+                found["form"] = found["form"] or meta.get("form")
+                found["marks"] = list(dict.fromkeys([*found["marks"], *meta.get("marks", ())]))
+                found["lowest"] = int(arrays["codes"].min(initial=found["lowest"]))
+                found["highest"] = int(arrays["codes"].max(initial=found["highest"]))
+                totals.update({key: meta.get(key, 0) for key in ("empty", "missing", "corrected")})
+            if totals["missing"] == self.rows.size:
+                raise ConfigError(
+                    f"The column {self.columns[0]} is empty in every row.\n"
+                    f"Choose another {self.context.key('column', 'text')}."
+                )
+            return found | totals
+
+        return self.rows.remember("tokens", {"tokens": self.identity}, build)
+
+    def _take_scan(self, scan: Entry) -> None:
+        meta, size, max_length = scan.meta, self.rows.size, self.options.max_length
+        self.targets = [name for name in meta["marks"] if role_of(name) in LOSS_ROLES]
+        self.is_marked = bool(meta["marks"])
+        untrained = np.asarray(scan.arrays["untrained"])
+        self.unusable = [Unusable(untrained, "have no token to train on")]
+        self.corrected = bool(meta["corrected"] or len(untrained))
+        if meta["empty"]:
+            self.notes.append(f"{meta['empty']:,} of {size:,} texts are empty.")
+        if max_length is not None and (full := np.sum(self.lengths() == max_length)):
+            key = self.context.key("max_length")
+            self.notes.append(f"{full:,} texts reach {key}={max_length}, and end there.")
+
+    def _model_inputs(self) -> State:
+        """What a field named input_ids gives beside them, so that `model(**batch)` works."""
+        options = self.options
+        if self.name != "input_ids" or self.context.packs:
+            return {}
+        if not options.model_inputs or options.keep_padding:
+            return {}
+        has_types = self.form == "pretrained" and self._tokenizer.takes_token_types()
+        return {"model_inputs": ["token_type_ids"] * has_types + ["attention_mask"]}
+
+    def _ids(self, parsed: Entry, state: State) -> tuple[np.ndarray, Indices]:
+        codes, lengths = parsed.arrays["codes"], np.asarray(parsed.arrays["lengths"])
+        if self.form != "words":
+            return codes, lengths
+        if "words" not in parsed.arrays:  # all are empty
+            return np.full(len(lengths), words.UNKNOWN, np.int32), lengths + 1
+        return words.ids_of(_words(parsed), state["vocabulary"])[codes], lengths
+
+    def _tokens_of(self, rows: Indices) -> Iterator[tuple[Entry, np.ndarray]]:
+        """Each block, with a mask over its tokens."""
+        for block in self.rows.parsed(self):
+            is_chosen = np.zeros(block.stop - block.start, bool)
+            is_chosen[block.among(rows)] = True
+            yield block.parsed, is_chosen.repeat(block.parsed.arrays["lengths"])
 
 
-def text_runs(texts: pa.Array, size: int | None = None) -> Iterator[tuple[slice, float]]:
-    """Runs of rows that are few enough to tokenise at once, each with its share of the work."""
-    ends = np.r_[0, np.cumsum(pc.binary_length(texts).fill_null(0).to_numpy() + 16)]
-    cuts = np.searchsorted(ends, np.arange(0, ends[-1], size or _RUN_BYTES)).tolist()
-    for start, stop in pairwise(sorted({*cuts, len(texts)})):
-        yield slice(start, stop), (ends[stop] - ends[start]) / ends[-1]
+def _words(parsed: Entry) -> list[str]:
+    return parsed.arrays["words"].tobytes().decode().split("\n")
 
 
-def tokenised(
-    tokenizer: TextTokenizer, texts: pa.Array, end_id: int | None = None
-) -> tuple[np.ndarray, Indices]:
-    """The ids of one run of texts end to end, and each one's length.
-
-    With `end_id` they are documents: each ends in one such token, be it the tokenizer's own, and a
-    blank one has no tokens. Call it inside `tokenizer.on_our_threads()`.
-    """
-    if end_id is None:
-        return tokenizer.encode(texts.fill_null("").to_pylist())
-    is_filled, lengths = are_filled(texts), np.zeros(len(texts), np.int64)
-    ids, lengths[is_filled] = tokenizer.encode(texts.filter(is_filled).to_pylist())
-    ends, is_open = lengths.cumsum(), lengths > 0
-    is_open[is_open] = ids[ends[is_open] - 1] != end_id
-    return np.insert(ids, ends[is_open], end_id), lengths + is_open
+def _one_tokenizer(states: list[State]) -> State:
+    """That of the first, if all give their ids one meaning."""
+    first, *others = states
+    for other in others:
+        if all(other[key] != first[key] for key in ("fingerprint", "tokenizer")):
+            raise ConfigError(
+                "The parts of a mixture must be of one kind, but they have the tokenizers "
+                f"{first['tokenizer']} and {other['tokenizer']}.\nSet one for all parts."
+            )
+    return first

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 _WAY_OUT = (
     "Give a tokenizer.json, a folder that has one, or the name of a model on the Hugging Face Hub."
 )
+_for_good = ExitStack()
 
 
 class Tokenizer:
@@ -33,6 +35,7 @@ class Tokenizer:
     """
 
     digest: str
+    _key: Callable[[str], str] = "dataset.{}".format  # a key as the user writes it
 
     def __init__(self, name: str | os.PathLike[str], backend: Any) -> None:
         self.name, self._backend = name, backend
@@ -43,7 +46,7 @@ class Tokenizer:
     def require_as_trained(self, fitted: Mapping[str, Any], what: str = "vocabulary") -> None:
         if fitted.get("fingerprint") not in (None, self.fingerprint, self.vocabulary_digest):
             raise ConfigError(
-                f"dataset.tokenizer={self.name} has another {what} than the checkpoint's.\n"
+                f"{self._key('tokenizer')}={self.name} has another {what} than the checkpoint's.\n"
                 f"Use the tokenizer that it was trained with, {fitted['tokenizer']}."
             )
 
@@ -59,10 +62,15 @@ class Tokenizer:
 class TextTokenizer(Tokenizer):
     """Its own padding, truncation and dropout are off; only `max_length` cuts a text."""
 
-    def __init__(self, name: str | os.PathLike[str], max_length: int | None) -> None:
-        self.name = name
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        max_length: int | None,
+        key: Callable[[str], str] = "dataset.{}".format,
+    ) -> None:
+        self.name, self._key = name, key
         self._is_on_hub = is_hub_name(name) and not stored_path(name).exists()
-        self._library = import_extra("tokenizers", f"dataset.tokenizer={name}")
+        self._library = import_extra("tokenizers", f"{key('tokenizer')}={name}")
         with self._blamed("load"):
             spec = json.loads(self._load().to_str())
             padding = spec.get("padding")
@@ -74,7 +82,7 @@ class TextTokenizer(Tokenizer):
             added = len(backend.encode("").ids)
         if max_length is not None and max_length <= added:
             raise ConfigError(
-                f"dataset.max_length={max_length} leaves no room beside the {added} tokens that "
+                f"{key('max_length')}={max_length} leaves no room beside the {added} tokens that "
                 f"{name} adds.\nRaise it."
             )
         if max_length is not None:  # the tokenizer cuts, so that its closing token stays
@@ -118,9 +126,21 @@ class TextTokenizer(Tokenizer):
                 return self._vocabulary[each]
         lacks = f"has no token {named!r}" if named else "names no end token"
         raise ConfigError(
-            f"dataset.tokenizer={self.name} {lacks}, to put after each document.\n"
-            "Name one of its tokens with dataset.end_token."
+            f"{self._key('tokenizer')}={self.name} {lacks}, to put after each document.\n"
+            f"Name one of its tokens with {self._key('end_token')}."
         )
+
+    def takes_token_types(self) -> bool:
+        """Whether its model takes `token_type_ids`, all 0. Only transformers knows that."""
+        try:
+            from transformers import AutoTokenizer
+
+            path = stored_path(self.name)
+            source = path.parent if path.name == "tokenizer.json" else self.name
+            names = AutoTokenizer.from_pretrained(source, trust_remote_code=False).model_input_names
+        except Exception:  # no transformers, or a bare tokenizer.json; models then assume 0
+            return False
+        return "token_type_ids" in names and not any(self._backend.encode("a").type_ids)
 
     def _load(self) -> Any:
         path = stored_path(self.name)
@@ -159,7 +179,7 @@ class TextTokenizer(Tokenizer):
         except Exception as error:  # the library raises plain Exceptions
             cause = str(error).strip().partition("\n")[0]
             raise ConfigError(
-                f"Cannot {verb} dataset.tokenizer={self.name}: {cause}\n{_WAY_OUT}"
+                f"Cannot {verb} {self._key('tokenizer')}={self.name}: {cause}\n{_WAY_OUT}"
             ) from None
 
 
@@ -184,6 +204,16 @@ def _without_own_threads(library: Any) -> Iterator[None]:
             del os.environ[key]
         else:
             os.environ[key] = before
+
+
+@cache
+def shared_tokenizer(name: str, max_length: int | None, digest: str | None) -> TextTokenizer:
+    """One for each process. Our threads call it at any time, so its own stay off from here on."""
+    tokenizer = TextTokenizer(name, max_length)
+    if tokenizer.digest != digest:
+        raise ConfigError(f"The tokenizer {name} has changed under the run.\nRestore it.")
+    _for_good.enter_context(tokenizer.on_our_threads())
+    return tokenizer
 
 
 def checked_tokenizer(

@@ -19,7 +19,7 @@ from datamod.datasets.fields.ready import (
     require_single_samples,
     role_of,
 )
-from datamod.datasets.fields.text import text_runs, tokenised
+from datamod.datasets.fields.tokenising import text_runs, tokenised
 from datamod.datasets.fields.tokenizer import TextTokenizer
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.shards.choice import Chosen

@@ -13,7 +13,7 @@ from datamod.datasets.cache import Draft, Entry, cached, fill_in_order
 from datamod.datasets.column_names import Names, is_part_column, parts_are_corrected
 from datamod.datasets.column_use import ColumnUse
 from datamod.datasets.fields import ids
-from datamod.datasets.fields.text import are_filled, text_runs, tokenised
+from datamod.datasets.fields.tokenising import are_filled, text_runs, tokenised
 from datamod.datasets.fields.tokenizer import TextTokenizer, checked_tokenizer, portable
 from datamod.datasets.identity import whole_checksums
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext

@@ -12,8 +12,8 @@ import pyarrow as pa
 
 from datamod.datasets.column_names import Names, listed
 from datamod.datasets.fields.ids import is_list
-from datamod.datasets.fields.ready import Tokens
-from datamod.datasets.fields.text import are_filled
+from datamod.datasets.fields.ready import Tokens, contents, marks_in, sheet_tokens
+from datamod.datasets.fields.tokenising import are_filled
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.tables import Sheet
 from datamod.datasets.tables.io.content import MAX_ROW_BYTES
@@ -24,11 +24,8 @@ from datamod.datasets.tables.io.runs import line_runs, page_runs
 from datamod.datasets.texts.reading import (
     are_lines,
     choose_columns,
-    contents,
-    marks_in,
     refuse_loss_marks,
     require_no_columns,
-    sheet_tokens,
     split_lines,
 )
 from datamod.errors import ConfigError

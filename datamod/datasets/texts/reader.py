@@ -9,7 +9,7 @@ import numpy as np
 from datamod.datasets.cache import arrays_of
 from datamod.datasets.column_names import is_part_column, listed
 from datamod.datasets.column_use import ColumnUse
-from datamod.datasets.fields import ids
+from datamod.datasets.fields import ids, words
 from datamod.datasets.fields.tokenizer import TextTokenizer, checked_tokenizer, portable
 from datamod.datasets.reader import FieldSpec, Fitted, ReadContext, input_and_label
 from datamod.datasets.tables import Sheet
@@ -17,7 +17,6 @@ from datamod.datasets.tables.io.files import search_root
 from datamod.datasets.tables.io.lakes.partitions import partition_names
 from datamod.datasets.tables.labels import read_labels
 from datamod.datasets.tables.sheet_reader import Contents, SheetReader, sheet_contents
-from datamod.datasets.texts import words
 from datamod.datasets.texts.corpus import CorpusReader
 from datamod.datasets.texts.reading import choose_columns, read_texts, text_files
 from datamod.datasets.texts.token_files import WindowReader, token_files

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamod.datasets.column_names import TOKEN_NAMES, Names, choose_label
-from datamod.datasets.fields.ids import is_list, parsed_lists
-from datamod.datasets.fields.ready import LOSS_ROLES, Tokens, mark_names, ready_tokens, role_of
-from datamod.datasets.fields.text import TEXT_NAMES, are_filled, refuse_text_pair
+from datamod.datasets.fields.ids import is_list
+from datamod.datasets.fields.ready import LOSS_ROLES, contents, marks_in, role_of
+from datamod.datasets.fields.tokenising import TEXT_NAMES, are_filled, refuse_text_pair
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables import Sheet, is_table, read_sheet, table_files
@@ -135,12 +135,6 @@ def choose_columns(
     return text, label
 
 
-def marks_in(sheet: Sheet, with_loss: bool = True) -> list[str]:
-    """The columns of lists that say something of ready token ids."""
-    names = mark_names(sheet.names, with_loss)
-    return [name for name in names if sheet.holds_lists(name) or _spells_lists(sheet.text(name))]
-
-
 def refuse_loss_marks(marks: list[str], option: "TextOptions") -> None:
     if loss := [name for name in marks if role_of(name) in LOSS_ROLES]:
         raise ConfigError(
@@ -155,32 +149,3 @@ def _are_as_long(sheet: Sheet, one: str, other: str) -> bool:
         all(is_list(each.type) for each in lists)
         and pc.all(pc.equal(*map(pc.list_value_length, lists))).as_py()
     )
-
-
-def _spells_lists(texts: pa.Array) -> bool:
-    return bool(pc.any(pc.match_substring_regex(texts, r"^\s*(\[|-?\d+[\s,]+-?\d)")).as_py())
-
-
-def sheet_tokens(sheet: Sheet, name: str, marks: list[str]) -> Tokens:
-    """The ready ids in the column `name`, with what the columns `marks` say of them."""
-    for each in (name, *marks):
-        sheet.require_in_all_parts(each)
-    if not is_list((lists := contents(sheet, name)).type):
-        raise ConfigError(
-            f"The column {name} does not hold a list of numbers in each row.\n"
-            "Write them all out, as in [5, 17, 2]."
-        )
-    return ready_tokens(name, lists, {each: contents(sheet, each) for each in marks}, sheet.where)
-
-
-def contents(sheet: Sheet, name: str) -> pa.Array:
-    """Strings, or lists of token ids."""
-    try:
-        texts = sheet.text(name)
-    except ConfigError:
-        if not is_list((lists := sheet.values(name)).type):
-            raise
-        return lists
-    if texts.null_count == len(texts):
-        raise ConfigError(f"The column {name} is empty in every row.\nChoose another dataset.text.")
-    return parsed_lists(name, texts, sheet.where)

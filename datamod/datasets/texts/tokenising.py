@@ -7,12 +7,11 @@ import numpy as np
 import pyarrow.compute as pc
 
 from datamod.datasets.fields.ids import is_list
-from datamod.datasets.fields.ready import require_single_samples
-from datamod.datasets.fields.text import tokenised
+from datamod.datasets.fields.ready import contents, marks_in, require_single_samples, sheet_tokens
+from datamod.datasets.fields.tokenising import in_chunks, tokenised
 from datamod.datasets.fields.tokenizer import TextTokenizer
+from datamod.datasets.fields.words import split_words
 from datamod.datasets.tables import Sheet
-from datamod.datasets.texts.reading import contents, marks_in, sheet_tokens
-from datamod.datasets.texts.words import in_chunks, split_words
 
 
 def tokenise(
@@ -38,7 +37,7 @@ def tokenise(
         meta["empty"] = pc.sum(pc.utf8_is_space(column).fill_null(True)).as_py()
         if tokenizer:
             with tokenizer.on_our_threads():
-                runs = list(in_chunks(partial(tokenised, tokenizer), column))
+                runs = list(in_chunks(partial(tokenised, tokenizer), column, True))
             codes, lengths = map(np.concatenate, zip(*runs))
         else:
             codes, lengths, words = split_words(column, lowercase, max_length)

@@ -7,10 +7,10 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from datamod.config.registry import built_in_options
+from datamod.datasets.fields import words
 from datamod.datasets.reader import Fitted
 from datamod.datasets.tables import features
 from datamod.datasets.tables.features import ColumnFit, Parsed
-from datamod.datasets.texts import words
 from datamod.errors import ConfigError, conflict, show
 from datamod.indices import Indices
 from datamod.pipeline.dataset import Data

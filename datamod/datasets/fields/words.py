@@ -2,18 +2,15 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.datasets.fields.text import text_runs
+from datamod.datasets.fields.tokenising import in_chunks
 from datamod.errors import ConfigError
-from datamod.system.cpus import usable_cpus
-from datamod.system.progress import progress_bar
 
 PAD, UNKNOWN, RESERVED = 0, 1, 2
 DEFAULT_VOCAB_SIZE = 50_000
@@ -24,31 +21,16 @@ _STANDS_ALONE = (
     r"|[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]\pM*"
 )
 _STRAIGHT_QUOTES = str.maketrans("‘’‚“”„", "'''" + '"""')
-_CHUNK_BYTES = 1 << 19
-Result = TypeVar("Result")
-
-
-def in_chunks(work: Callable[[pa.Array], Result], texts: pa.Array) -> Iterator[Result]:
-    """Runs `work` on runs of texts, on threads that have ended before any worker is forked."""
-    runs = [rows for rows, _ in text_runs(texts, _CHUNK_BYTES)]
-
-    def run(rows: slice) -> Result:
-        return work(texts[rows].cast(pa.large_string()).fill_null(""))
-
-    with ThreadPoolExecutor(usable_cpus()) as pool, progress_bar("Tokenising", len(texts)) as move:
-        for rows, result in zip(runs, pool.map(run, runs)):
-            move(rows.stop - rows.start)
-            yield result
 
 
 def split_words(
-    texts: pa.Array, lowercase: bool, max_length: int | None
+    texts: pa.Array, lowercase: bool, max_length: int | None, on_all_cores: bool = True
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
     """All words end to end, as places in a sorted list; each text's length; and that list.
 
     An empty text has one empty word, since attention over no tokens gives NaN.
     """
-    chunks, lengths = zip(*in_chunks(lambda chunk: _split(chunk, max_length), texts))
+    chunks, lengths = zip(*in_chunks(lambda chunk: _split(chunk, max_length), texts, on_all_cores))
     chunks = pa.chunked_array(chunks).unify_dictionaries().chunks
     spellings = chunks[0].dictionary.to_pylist()
     plain = [_plain(word.lower() if lowercase else word) for word in spellings]
@@ -84,15 +66,20 @@ def count_words(words: list[str], codes: np.ndarray) -> Counter[str]:
     return Counter({word: n for word, n in zip(words, counts.tolist()) if word and n})
 
 
-def fit_vocabulary(counts: Counter[str], vocab_size: int | None, min_count: int) -> dict[str, Any]:
+def fit_vocabulary(
+    counts: Counter[str],
+    vocab_size: int | None,
+    min_count: int,
+    key: Callable[[str], str] = "dataset.{}".format,
+) -> dict[str, Any]:
     """The fitted keys. The commonest words come first, with ties in code point order."""
     size = vocab_size or DEFAULT_VOCAB_SIZE
     common = sorted(word for word, count in counts.items() if count >= min_count)
     vocabulary = sorted(common, key=counts.__getitem__, reverse=True)[: size - RESERVED]
     if size <= RESERVED or not vocabulary:
         raise ConfigError(
-            f"No word of the training rows is kept with dataset.vocab_size={size} and "
-            f"dataset.min_count={min_count}.\nRaise the one or lower the other."
+            f"No word of the training rows is kept with {key('vocab_size')}={size} and "
+            f"{key('min_count')}={min_count}.\nRaise the one or lower the other."
         )
     facts = {"vocab_size": RESERVED + len(vocabulary), "pad_id": PAD, "unknown_id": UNKNOWN}
     return facts | {"vocabulary": vocabulary}

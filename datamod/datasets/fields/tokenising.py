@@ -1,0 +1,89 @@
+"""Texts as token ids."""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from datamod.datasets.column_names import Names
+from datamod.datasets.fields.tokenizer import TextTokenizer
+from datamod.errors import ConfigError
+from datamod.indices import Indices
+from datamod.system.cpus import usable_cpus
+from datamod.system.progress import progress_bar
+
+Result = TypeVar("Result")
+TEXT_NAMES = ("text", "texts", "sentence", "review", "content", "body", "message", "document")
+_RUN_BYTES = 1 << 17  # a tokenizer needs about 50 times as much for it
+_PAIRS = [
+    *((f"{stem}{a}", f"{stem}{b}") for stem in ("text", "sentence", "question")
+      for a, b in (("", "_pair"), ("", "2"), ("1", "2"), ("_a", "_b"))),
+    *((first, second) for first in ("question", "query")
+      for second in ("context", "passage", "sentence", "text", "document")),
+    ("premise", "hypothesis"),
+    ("text", "hypothesis"),
+]  # fmt: skip
+
+
+def refuse_text_pair(columns: Iterable[str], text: str | None) -> None:
+    """For a `text` column that was found by its name, or None if none was."""
+    names = Names(columns)
+    for first, second in ([*map(names.get, pair)] for pair in _PAIRS):
+        if first and second and text in (None, first, second):
+            raise ConfigError(
+                f"{first} and {second} are a pair of texts, but a sample has one.\nJoin them in "
+                f"one column, or set dataset.text={text or first} to learn from that one alone."
+            )
+
+
+def are_filled(texts: pa.Array) -> np.ndarray:
+    """Whether each has more than white space."""
+    is_blank = pc.or_(pc.utf8_is_space(texts), pc.equal(pc.binary_length(texts), 0))
+    return ~is_blank.fill_null(True).to_numpy(zero_copy_only=False)
+
+
+def text_runs(texts: pa.Array) -> Iterator[tuple[slice, float]]:
+    """Runs of rows that are few enough to tokenise at once, each with its share of the work."""
+    ends = np.r_[0, np.cumsum(pc.binary_length(texts).fill_null(0).to_numpy() + 16)]
+    cuts = np.searchsorted(ends, np.arange(0, ends[-1], _RUN_BYTES)).tolist()
+    for start, stop in pairwise(sorted({*cuts, len(texts)})):
+        yield slice(start, stop), (ends[stop] - ends[start]) / ends[-1]
+
+
+def in_chunks(
+    work: Callable[[pa.Array], Result], texts: pa.Array, on_all_cores: bool
+) -> Iterator[Result]:
+    """Runs `work` on runs of texts. Any threads have ended before a worker is forked."""
+    runs = [texts[rows] for rows, _ in text_runs(texts)]
+
+    def run(some: pa.Array) -> Result:
+        return work(some.cast(pa.large_string()).fill_null(""))
+
+    if not on_all_cores:
+        yield from map(run, runs)
+        return
+    with ThreadPoolExecutor(usable_cpus()) as pool, progress_bar("Tokenising", len(texts)) as move:
+        for some, result in zip(runs, pool.map(run, runs)):
+            move(len(some))
+            yield result
+
+
+def tokenised(
+    tokenizer: TextTokenizer, texts: pa.Array, end_id: int | None = None
+) -> tuple[np.ndarray, Indices]:
+    """The ids of one run of texts end to end, and each one's length.
+
+    With `end_id` they are documents: each ends in one such token, be it the tokenizer's own, and a
+    blank one has no tokens. Call it inside `tokenizer.on_our_threads()`.
+    """
+    if end_id is None:
+        return tokenizer.encode(texts.fill_null("").to_pylist())
+    is_filled, lengths = are_filled(texts), np.zeros(len(texts), np.int64)
+    ids, lengths[is_filled] = tokenizer.encode(texts.filter(is_filled).to_pylist())
+    ends, is_open = lengths.cumsum(), lengths > 0
+    is_open[is_open] = ids[ends[is_open] - 1] != end_id
+    return np.insert(ids, ends[is_open], end_id), lengths + is_open
