@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from datamod.config.schema.base import (
     Count,
@@ -10,6 +10,7 @@ from datamod.config.schema.base import (
     Duration,
     FieldList,
     FieldName,
+    FieldOptions,
     Location,
     Whole,
 )
@@ -25,6 +26,76 @@ Delimiter = Annotated[
     ),
 ]
 Positive = Annotated[float, Rule(lambda n: 0 < n < 1e300, "above 0")]
+
+
+@dataclass
+class ColumnsKeys(FieldOptions):
+    """The keys of a field that may be made of several columns."""
+
+    columns: FieldList = None
+
+    def wanted(self, name: str) -> list[FieldName]:
+        if self.columns is None:
+            return super().wanted(name)
+        return list(self.columns) if isinstance(self.columns, list | tuple) else [self.columns]
+
+    def faults(self, key: str) -> Iterable[str]:
+        if self.column is not None and self.columns is not None:
+            yield conflict(f"{key}.column and {key}.columns are both set", f"Remove {key}.column")
+        if self.columns in ([], ()):
+            yield f"{key}.columns is empty.\nList at least one column."
+
+
+@dataclass
+class LabelKeys(ColumnsKeys):
+    """A class, several classes, or one or more quantities."""
+
+    kind: ClassVar[str] = "label"
+
+    num_classes: Whole | None = None  # 0 for quantities
+    separator: Delimiter | None = None  # of the tags in a cell
+    as_written: bool = False  # each text is a class, also one such as 007, yes or NA
+
+    def faults(self, key: str) -> Iterable[str]:
+        yield from super().faults(key)
+        yield from _tag_faults(key, "separator", "columns", self)
+
+
+@dataclass
+class FeaturesKeys(ColumnsKeys):
+    """Scaled numbers and category codes. A column's kind is inferred unless it is listed."""
+
+    kind: ClassVar[str] = "features"
+
+    categorical: FieldList = None
+    numeric: FieldList = None
+    boolean: FieldList = None
+    dates: FieldList = None
+
+
+@dataclass
+class NumberKeys(FieldOptions):
+    """One number for each row, unscaled."""
+
+    kind: ClassVar[str] = "number"
+
+
+@dataclass
+class RawKeys(FieldOptions):
+    """The cells as they are, in a list."""
+
+    kind: ClassVar[str] = "raw"
+
+
+def _tag_faults(key: str, separator: str, columns: str, keys: object) -> Iterable[str]:
+    """`separator` and `columns` are what those keys are called."""
+    values = vars(keys)
+    if values[separator] and isinstance(values[columns], list | tuple) and len(values[columns]) > 1:
+        clash = f"{key}.{separator} divides one column, but {key}.{columns} lists several"
+        yield conflict(clash, f"Remove {key}.{separator}")
+    if values[separator] and values["num_classes"] == 0:
+        clash = f"{key}.{separator} reads classes, but {key}.num_classes=0 asks for none"
+        yield conflict(clash, f"Remove {key}.num_classes")
 
 
 @dataclass
@@ -60,12 +131,7 @@ class SeveralLabelsOptions(TabularOptions):
 
     def faults(self, key: str) -> Iterable[str]:
         yield from super().faults(key)
-        if self.label_separator and isinstance(self.label, list | tuple) and len(self.label) > 1:
-            clash = f"{key}.label_separator divides one column, but {key}.label lists several"
-            yield conflict(clash, f"Remove {key}.label_separator")
-        if self.label_separator and self.num_classes == 0:
-            clash = f"{key}.label_separator reads classes, but {key}.num_classes=0 asks for none"
-            yield conflict(clash, f"Remove {key}.num_classes")
+        yield from _tag_faults(key, "label_separator", "label", self)
 
 
 @dataclass

@@ -36,6 +36,10 @@ class Origins(NamedTuple):
         _, homes, counts = zip(*self.files)
         return rows_by_part(homes, counts)
 
+    def where(self, row: int) -> str:
+        ends = np.cumsum([count for _, _, count in self.files])
+        return f"{self.files[np.searchsorted(ends, row, 'right')][0]}, row {self.rows[row]}"
+
     def places(self) -> dict[str, Sequence[Any]]:
         names = [name for name, _, count in self.files for _ in range(count)]
         return ({"file": names} if len(self.files) > 1 else {}) | {"file_row": self.rows.tolist()}

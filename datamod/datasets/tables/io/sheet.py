@@ -1,16 +1,18 @@
 """The rows of one or more files as named columns, each typed when it is first asked for."""
 
+import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from datamod.config.schema.tables import TabularOptions
 from datamod.datasets.column_names import Names, is_part_column, listed, names_parts, parts_of_rows
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.tables.infer.arrow_types import BYTES, plain
@@ -37,10 +39,8 @@ from datamod.datasets.tables.io.origins import Origins, short_names
 from datamod.datasets.tables.io.overrides import list_override
 from datamod.datasets.tables.io.page import Page
 from datamod.datasets.tables.io.stray_words import Stray, StrayWords, stray_words_error
+from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError
-
-if TYPE_CHECKING:
-    from datamod.config.schema.tables import TabularOptions
 
 log = logging.getLogger("datamod")
 
@@ -50,12 +50,51 @@ DECLARING: dict[str, Kind] = {
     "boolean": "boolean",
     "dates": "date",
 }
+_CLASS_NAMES = b"class_names"  # in an Arrow field's metadata
+
+
+def class_field(name: str, names: Sequence[Any], kind: pa.DataType | None = None) -> pa.Field:
+    """The Arrow field of a column of class numbers, with the names of those classes."""
+    return pa.field(name, kind or pa.int64(), metadata={_CLASS_NAMES: json.dumps(list(names))})
 
 
 class Sheet(Names):
-    def __init__(self, pages: list[Page], option: "TabularOptions", context: ReadContext) -> None:
+    """Named columns of cells. `of` makes one from Arrow, and `read_sheet` from files."""
+
+    @classmethod
+    def of(
+        cls,
+        table: pa.Table,
+        where: Callable[[int], str] = "Row {}".format,
+        option: TabularOptions | None = None,
+        context: ReadContext | None = None,
+        parts: Parts | None = None,
+    ) -> Self:
+        """The table's columns as they are. `where` names a row, and `option` spells the cells."""
+        page = Page(Path("rows"), table.column_names, table.columns, np.arange(len(table)))
+        sheet = cls([page], option or TabularOptions(), context or ReadContext(), False)
+        sheet._where = where
+        for field in table.schema:
+            if field.metadata and _CLASS_NAMES in field.metadata:
+                sheet.class_names[field.name] = json.loads(field.metadata[_CLASS_NAMES])
+        if parts is not None:
+            sheet._row_parts = np.zeros(len(table), np.int8)
+            for part, rows in parts.items():
+                sheet._row_parts[rows] = PARTS.index(part)
+        return sheet
+
+    def __init__(
+        self,
+        pages: list[Page],
+        option: TabularOptions,
+        context: ReadContext,
+        finds_parts: bool = True,
+    ) -> None:
         super().__init__(_column_names(pages))
         self._pages = pages
+        self._where: Callable[[int], str] | None = None
+        self._dropped = listed(getattr(option, "drop", None))
+        self.class_names: dict[str, list[Any]] = {}  # of the columns that hold class numbers
         self.partition_names = pages[0].partition_names
         self._lacking: dict[str, Path] = {}  # columns that a held-out part is without
         self._pieces = [self._aligned(page) for page in pages]
@@ -70,8 +109,8 @@ class Sheet(Names):
             option.date_format,
         )
         self._is_fitted = context.fitted is not None
-        trained = (context.fitted or {}).get("styles", {})
-        self._styles = {self.get(name) or name: Style(**each) for name, each in trained.items()}
+        self._styles: dict[str, Style] = {}
+        self.use_styles((context.fitted or {}).get("styles", {}))
         self.declared: dict[str, Kind] = {}
         for key, kind in DECLARING.items():
             for name in self.find_all(f"dataset.{key}", getattr(option, key, None), context):
@@ -81,10 +120,20 @@ class Sheet(Names):
                         f"Remove it from dataset.{key}."
                     )
         self.corrected = any(page.corrected for page in pages)
-        self.part_column = None if context.predicts else self._find_part_column(option, context)
+        self.part_column: str | None = None
         self._row_parts: np.ndarray | None = None
-        if self.part_column:
-            self._read_parts(self.part_column)
+        if finds_parts and not context.predicts:
+            self._find_parts([*listed(option.label), *context.reserved])
+
+    def add(self, name: str, values: pa.Array) -> None:
+        """Give it a further column."""
+        super().__init__([*self.names, name])
+        for pieces, start, stop in zip(self._pieces, self._starts, self._starts[1:]):
+            pieces[name] = pa.chunked_array([values[int(start) : int(stop)]])
+
+    def use_styles(self, styles: Mapping[str, Any]) -> None:
+        """Read these columns as `styles()` has found them written elsewhere."""
+        self._styles |= {self.get(name) or name: Style(**each) for name, each in styles.items()}
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -108,21 +157,21 @@ class Sheet(Names):
             )
         return pieces
 
-    def _find_part_column(self, option: "TabularOptions", context: ReadContext) -> str | None:
-        """The column such as split that says which part each row is in, if it has no other use."""
-        used = [*listed(option.label), *listed(getattr(option, "drop", None)), *context.reserved]
-        taken = set(map(self.get, used))
+    def _find_parts(self, used: Sequence[Any]) -> None:
+        """Take the rows' parts from a column such as split, unless it is dropped or `used`."""
+        taken = set(map(self.get, [*used, *self._dropped]))
         found = [
             name for name in self.names if is_part_column(name) and names_parts(self._words(name))
         ]
-        if taken.intersection(found):
-            return None
+        if not found or taken.intersection(found):
+            return
         if len(found) > 1:
             raise ConfigError(
                 f"The columns {' and '.join(found)} each divide the rows into parts.\n"
                 f"Choose one, as with split=given split.by={found[0]}."
             )
-        return found[0] if found else None
+        self.part_column = found[0]
+        self._read_parts(found[0])
 
     def _words(self, name: str) -> list[str]:
         raw = self.raw(name)
@@ -160,6 +209,8 @@ class Sheet(Names):
         return number, int(row - self._starts[number])
 
     def where(self, row: int) -> str:
+        if self._where is not None:
+            return self._where(row)
         number, place = self._locate(row)
         page = self._pages[number]
         is_clear = sum(each.path.name == page.path.name for each in self._pages) == 1
@@ -263,6 +314,9 @@ class Sheet(Names):
     def is_as_written(self, name: str) -> bool:
         """Whether the settings or a checkpoint say that each of its texts is a category."""
         return self._is_fitted or self.declared.get(name) == "categorical"
+
+    def drop_override(self, names: Sequence[str]) -> str:
+        return list_override("dataset.drop", [*self._dropped, *names])
 
     def as_written_override(self, name: str) -> str:
         return list_override("dataset.categorical", [*self._categorical(), name])

@@ -1,0 +1,242 @@
+"""Rows whose cells are held in memory as one sheet."""
+
+import os
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from datamod.datasets.cache import Draft, Entry, arrays_of, cached
+from datamod.datasets.column_names import Names
+from datamod.datasets.rows.base import Block, Media, NamedBytes, Parser, Rows, State
+from datamod.datasets.samples import Column
+from datamod.datasets.stored_paths import stored_path
+from datamod.datasets.tables.infer.arrow_types import BYTES
+from datamod.datasets.tables.infer.columns import kind_of
+from datamod.datasets.tables.io.origins import Origins
+from datamod.datasets.tables.io.sheet import Sheet
+from datamod.errors import ConfigError
+from datamod.sources import PackedList
+
+Contents = tuple[dict[str, np.ndarray], dict[str, Any]]  # an entry's arrays and metadata
+_EXACT_IN_FLOAT32 = 2**24
+
+
+class HeldRows(Rows):
+    """With a cache, the sheet is read only if something is asked for that no run has kept.
+
+    A subclass defines `read_sheet`, and may set `size`, `parts` and `files` after this constructor.
+
+    Args:
+        kind, source: what the cache's listing calls these rows.
+        files, settings: all that decides the sheet, for the cache's keys.
+        caches: dataset.cache.
+        saved: what `fit` gave a checkpoint.
+    """
+
+    is_held = True
+    notes: list[str]
+
+    def __init__(
+        self,
+        kind: str,
+        source: str | os.PathLike[str],
+        files: Sequence[str | Path],
+        settings: Mapping[str, Any],
+        caches: bool,
+        saved: State | None = None,
+    ) -> None:
+        self.files, self._stamped, self._source, self._caches = files, files, source, caches
+        self._styles: dict[str, Any] = dict((saved or {}).get("styles", {}))
+        self._parsed: dict[str, Entry] = {}
+        settings = {**settings, "styles": self._styles}
+        index = arrays_of(caches, kind, source, files, settings, self._index)
+        # Later entries are tied to this one, so that none vouches for files that changed since.
+        self._key = {"rows": index.folder and index.folder.name}
+        meta = index.meta
+        self.origins = Origins(index.arrays["rows"], meta["files"], index.arrays.get("row_parts"))
+        self.size, self.parts = len(self.origins.rows), self.origins.parts()
+        self.names, self.notes = Names(meta["names"]), list(meta["notes"])
+        self.corrected = meta["corrected"]
+        self.part_column: str | None = meta["part_column"]
+        self.partition_names: list[str] = meta["partition_names"]
+
+    @abstractmethod
+    def read_sheet(self) -> Sheet: ...
+
+    def root(self) -> str:
+        """The folder where relative paths in the cells start."""
+        folders = sorted({os.path.dirname(os.path.abspath(file)) for file in self.files})
+        if len(folders) > 1:
+            raise ConfigError(
+                f"dataset.path={self._source} has files in several folders, such as {folders[0]} "
+                f"and {folders[1]}.\nSet root to the folder that their paths start from."
+            )
+        return folders[0] if folders else os.getcwd()
+
+    @cached_property
+    def sheet(self) -> Sheet:
+        sheet = self.read_sheet()
+        sheet.use_styles(self._styles)
+        return sheet
+
+    def release(self) -> None:
+        vars(self).pop("sheet", None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "sheet"}
+
+    def _index(self) -> Contents:
+        sheet, origins = self.sheet, self.sheet.origins()
+        arrays = {"rows": origins.rows}
+        if origins.row_parts is not None:
+            arrays["row_parts"] = origins.row_parts
+        return arrays, {
+            "names": sheet.names,
+            "files": origins.files,
+            "notes": list(sheet.notes),
+            "corrected": sheet.corrected,
+            "part_column": sheet.part_column,
+            "partition_names": sheet.partition_names,
+        }
+
+    def from_sheet(
+        self, settings: Any, read: Callable[[Sheet], Entry], columns: Sequence[str] = ()
+    ) -> Entry:
+        """What `read` makes of the sheet, through the cache.
+
+        The notes that it gives are kept too, and so is how the `columns` are written.
+        """
+
+        def contents() -> Contents:
+            wanted = set(columns)
+            sheet = self.sheet
+            noted = len(sheet.notes)
+            entry = read(sheet)
+            styles = {name: each for name, each in sheet.styles().items() if name in wanted}
+            return entry.arrays, entry.meta | {"sheet": [sheet.notes[noted:], styles]}
+
+        key = self._key | {"settings": settings}
+        entry = arrays_of(self._caches, "columns", self._source, self._stamped, key, contents)
+        notes, styles = entry.meta["sheet"]
+        self.notes += [note for note in notes if note not in self.notes]
+        self._styles |= styles
+        return entry
+
+    def parsed(self, parser: Parser) -> list[Block]:
+        settings = [type(parser).__name__, parser.columns, parser.identity]
+        if (key := repr(settings)) not in self._parsed:
+            self._parsed[key] = self.from_sheet(settings, parser.parse, parser.columns)
+        return [Block(0, self.size, self._parsed[key])]
+
+    def encoded(self, parser: Parser, state: State) -> Mapping[str, Column]:
+        return parser.encode(self.parsed(parser)[0].parsed, state)
+
+    def remember(
+        self, kind: str, settings: dict[str, Any], build: Callable[[Draft], dict[str, Any]]
+    ) -> Entry:
+        if self._caches:
+            return cached(kind, self._source, self._stamped, settings | self._key, build)
+        draft = _InMemory()
+        meta = build(draft)
+        return Entry(draft.joined(), meta)
+
+    def media(self, name: str, root: str | None = None) -> Sequence[Media]:
+        from datamod.datasets.images.manifest import paths_in  # it brings Pillow
+
+        self.sheet.require_in_all_parts(name)
+        cells = self.sheet.raw(name)
+        if pa.types.is_struct(cells.type) and cells.type.get_field_index("bytes") >= 0:
+            return _Contents(pc.struct_field(cells, "bytes"), name)
+        if cells.type == BYTES:
+            return _Contents(cells, name)
+        root = self.root() if root is None else os.path.abspath(stored_path(root))
+        return PackedList([os.path.join(root, each) for each in paths_in(self.sheet, name, root)])
+
+    def holds_numbers(self, name: str) -> bool:
+        """Not for whole numbers that float32 would round, such as ids."""
+
+        def look(sheet: Sheet) -> Entry:
+            try:
+                values = sheet.values(name)
+            except ConfigError:  # words among the numbers
+                return Entry({}, {"holds": False})
+            is_whole = pa.types.is_integer(values.type)
+            is_long = is_whole and (pc.max(pc.abs(values)).as_py() or 0) > _EXACT_IN_FLOAT32
+            return Entry({}, {"holds": kind_of(values) in ("numeric", "boolean") and not is_long})
+
+        return bool(self.from_sheet(["holds numbers", name], look).meta["holds"])
+
+    def column(self, key: str, name: str) -> np.ndarray:
+        name = self.names.find(key, name)
+
+        def read(sheet: Sheet) -> Entry:
+            values = sheet.column(key, name)
+            if values.dtype != object or not self._caches:
+                return Entry({"values": values}, {})
+            places: dict[Any, int] = {}
+            codes = np.array([places.setdefault(each, len(places)) for each in values.tolist()])
+            return Entry({"values": codes}, {"words": list(places)})
+
+        entry = self.from_sheet(["column", name], read)
+        values = np.array(entry.arrays["values"])
+        return np.array(entry.meta["words"], object)[values] if "words" in entry.meta else values
+
+    def where(self, row: int) -> str:
+        return self.sheet.where(row)
+
+    def fit(self) -> State:
+        return {"styles": self._styles}
+
+    def readable(self, row: int) -> dict[str, str]:
+        return {name: self.sheet.cell(name, row) for name in self.names.names}
+
+
+class _Contents(Sequence[Media]):
+    """The files that lie in the cells of a column."""
+
+    def __init__(self, cells: pa.Array, column: str) -> None:
+        self._cells, self._column = cells, column
+
+    def __len__(self) -> int:
+        return len(self._cells)
+
+    @overload
+    def __getitem__(self, row: int) -> Media: ...
+    @overload
+    def __getitem__(self, row: slice) -> Sequence[Media]: ...
+    def __getitem__(self, row: int | slice) -> Media | Sequence[Media]:
+        if isinstance(row, slice):
+            return [self[each] for each in range(len(self))[row]]
+        name = f"The {self._column} of row {row}"
+        if not (content := self._cells[row].as_py()):
+            raise ConfigError(f"{name} is empty.\nFill it in, or remove the row.")
+        return NamedBytes(content, name)
+
+
+class _InMemory(Draft):
+    """A draft for rows that have no cache."""
+
+    def __init__(self) -> None:
+        self._pieces: dict[str, list[np.ndarray]] = {}
+
+    def array(self, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        self.save(name, array := np.zeros(shape, dtype))
+        return array
+
+    def save(self, name: str, array: np.ndarray) -> None:
+        self._pieces[name] = [array]
+
+    def append(self, name: str, rows: np.ndarray) -> None:
+        self._pieces.setdefault(name, []).append(rows)
+
+    def joined(self) -> dict[str, np.ndarray]:
+        return {
+            name: pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+            for name, pieces in self._pieces.items()
+        }
