@@ -25,6 +25,7 @@ def padded_run(
     places = np.multiply.outer(widths, np.arange(rows.shape[1]))
     if pad.side == "left":
         places += np.array(widths)[:, None] - lengths
+    masks = pad.masks(path)
     totals = lengths.sum(1).tolist()
     step = max(_ITEMS // (max(totals) or 1), 1)
     for first in range(0, len(rows), step):
@@ -41,10 +42,10 @@ def padded_run(
             shape, real = (len(own), width), targets[span]
             batch = np.full(shape, fill, values.dtype) if fill else np.zeros(shape, values.dtype)
             batch.ravel()[real] = values.take(sources[span])
-            if pad.mask or pad.lengths:
+            if masks or pad.lengths:
                 yield Padded(
                     torch.from_numpy(batch),
-                    _mask(shape, real) if pad.mask else None,
+                    _mask(shape, real) if masks else None,
                     torch.from_numpy(own.copy()) if pad.lengths else None,
                 )
             else:

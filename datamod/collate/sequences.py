@@ -1,7 +1,7 @@
 """Collates for fields that vary in length along one axis."""
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -120,6 +120,7 @@ class Pad(SequenceCollate):
 
     takes_gathered = True
     declared: Mapping[str, float] = {}  # fields' own values, which only a mapping overrules
+    unmasked: Collection[str] = ()  # the fields that `mask` is not meant for
 
     def __init__(
         self,
@@ -177,11 +178,11 @@ class Pad(SequenceCollate):
         else:
             padded = values.new_full(shape, fill)
             padded[torch.from_numpy(real).to(values.device)] = values
-        if not (self.mask or self.lengths):
+        if not (self.masks(path) or self.lengths):
             return padded
         return Padded(
             padded,
-            torch.from_numpy(real) if self.mask else None,
+            torch.from_numpy(real) if self.masks(path) else None,
             torch.from_numpy(lengths) if self.lengths else None,
         )
 
@@ -195,6 +196,9 @@ class Pad(SequenceCollate):
             padded[at].narrow(axis, start, len(row)).copy_(row.movedim(0, axis))
         return padded
 
+    def masks(self, path: Path) -> bool:
+        return self.mask and dotted(path) not in self.unmasked
+
     def value_for(self, field: str) -> float:
         if isinstance(self.value, dict):
             return self.value.get(field, self.declared.get(field, 0))
@@ -204,7 +208,7 @@ class Pad(SequenceCollate):
         fill = self.value_for(field := dotted(path))
         is_named = isinstance(self.value, dict) and field in self.value
         # A reader that says nothing declares 0. A mask or lengths tell padding from real items.
-        if not (is_named or self.declared.get(field) or self.mask or self.lengths):
+        if not (is_named or self.declared.get(field) or self.masks(path) or self.lengths):
             fill = safe_fill(field, values, fill)
         dtype = _dtype(values) if fill else None
         if dtype and not (dtype.is_floating_point or dtype.is_complex):

@@ -1,8 +1,11 @@
 """The walk that every collate shares, and the collates that only stack."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import NoneType
 from typing import Any
+
+import numpy as np
+import torch
 
 from datamod.collate import leaves
 from datamod.errors import ConfigError, annotate
@@ -37,6 +40,9 @@ class Collate:
     takes_gathered = False
     tuple_type: type = list  # what a batch of plain tuples comes as
     _like_torch = False  # drop extra keys unseen, and refuse dataclasses and None
+    # The pipeline sets these from what a dataset declares. Such fields never reach `combine`.
+    listed: Collection[str] = ()  # the fields that stay lists, such as boxes and raw cells
+    lists_uneven: Collection[str] = ()  # those that do so in a batch where their shapes differ
 
     def combine(self, fields: list[Field]) -> list[Any]:
         """One result for each `(path, values)`, in the same order. This one stacks them.
@@ -81,6 +87,9 @@ class Collate:
         return leaves.stack(values, path)
 
     def _take_apart(self, values: Sequence[Any], path: Path, fields: list[Field]) -> Assemble:
+        if (self.listed or self.lists_uneven) and self._stays_a_list(dotted(path), values):
+            items = [torch.from_numpy(v) if isinstance(v, np.ndarray) else v for v in values]
+            return lambda combined: items
         first = values[0]
         keys = None if leaves.stacker(type(first)) else keys_of(first)
         if self._like_torch and is_dataclass_instance(first) and not isinstance(first, Mapping):
@@ -95,6 +104,11 @@ class Collate:
         if isinstance(first, tuple) and not hasattr(first, "_fields"):
             return lambda combined: self.tuple_type([part(combined) for part in parts])
         return lambda combined: rebuild(first, keys, [part(combined) for part in parts])
+
+    def _stays_a_list(self, field: str, values: Sequence[Any]) -> bool:
+        if field in self.lists_uneven:
+            return len({tuple(getattr(value, "shape", ())) for value in values}) > 1
+        return field in self.listed
 
     def _columns(self, values: Sequence[Any], keys: Sequence[Any], path: Path) -> Sequence[Any]:
         first = values[0]

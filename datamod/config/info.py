@@ -9,6 +9,19 @@ Shape = tuple[int | None, ...]
 
 
 @dataclass
+class FieldInfo:
+    """One field of a dataset of files."""
+
+    kind: str  # such as "image", "tokens", "table" or "label"
+    role: str  # "input", "target" or "other"
+    shape: Shape | None  # of one training sample; None if it has parts, as a table's features do
+    vocab_size: int | None = None
+    pad_id: int | None = None
+    categories: tuple[int, ...] = ()
+    num_classes: int | None = None
+
+
+@dataclass
 class Info:
     """Fields go by their keys, or in a tuple by their positions: "0", "1", ..."""
 
@@ -27,6 +40,13 @@ class Info:
     ignore_index: int | None = None  # what a mask holds where a pixel has no class
     multilabel: bool = False  # the label has a 0 or 1 for each of `classes`
     targets: list[str] | None = None  # the names of the label's quantities, if it has several
+    # Each field by its name, where `input`, `kind` and `vocab_size` describe only the first input.
+    fields: dict[str, FieldInfo] | None = field(default=None, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        for name, each in (self.fields or {}).items():
+            if isinstance(each, dict):  # as `asdict` has left it in a checkpoint
+                self.fields[name] = FieldInfo(**each)  # type: ignore[index]
 
     @property
     def num_classes(self) -> int | None:
@@ -37,4 +57,4 @@ class Info:
         return self.shapes.get(self.input) if self.input is not None else None
 
 
-torch.serialization.add_safe_globals([Info])  # models keep it among their hyperparameters
+torch.serialization.add_safe_globals([Info, FieldInfo])  # models' hyperparameters hold them

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 
 import numpy as np
 
@@ -74,15 +74,33 @@ class ReadContext:
             notes.append(f"The labels are not used. {str(error).splitlines()[0]}")
 
 
+class Kind:
+    """The kinds of field that change what the pipeline does. Any other word only describes one."""
+
+    # As the first input, these choose the default model.
+    IMAGE: Final = "image"
+    AUDIO: Final = "audio"
+    TOKENS: Final = "tokens"
+    TABLE: Final = "table"
+    SERIES: Final = "series"
+    # Transforms move these with the image, and the last two are batched as lists.
+    MASK: Final = "mask"  # [H, W]
+    BOXES: Final = "boxes"  # [N, 4]
+    PER_BOX: Final = "per_box"  # [N]; a box that is dropped takes its value along
+    # These have a value for each token.
+    NEXT_TOKENS: Final = "next_tokens"  # as the target, it makes the model a language model
+    TOKEN_LABELS: Final = "token_labels"  # padded with its own value, whatever collate.value is
+    TOKEN_MASK: Final = "token_mask"  # likewise
+    PACKED_POSITIONS: Final = "packed_positions"  # the rows are packs, which have their own collate
+    RAW: Final = "raw"  # cells as they are, batched as a list
+
+
 class FieldSpec(NamedTuple):
     """What one field of the samples is.
 
     Attributes:
         role: a model is given the first "input", and learns the first "target".
-        kind: "image", "audio", "tokens" and "table" choose the default model, and a target of
-            "next_tokens" makes it a language model. Transforms move a "mask" [H, W] and "boxes"
-            [N, 4] with the image, and drop a box's value in each "per_box" field with the box.
-            Any other word only describes the field.
+        kind: one of `Kind`, or any other word.
         shape: of one sample, with None for an axis that varies; None if that is not declared.
             A first axis that varies is padded, and so is any other that alone varies.
         pad: what it is padded with. None if no value is free for that, which asks for a mask.

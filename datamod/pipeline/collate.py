@@ -1,6 +1,6 @@
 """The collate group, and the lengths that batch samplers must plan with under it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any
@@ -9,26 +9,28 @@ import numpy as np
 
 from datamod import collate
 from datamod.collate.axes import Axes
-from datamod.collate.boxes import ListedBoxes
 from datamod.collate.packs import stack_packs
 from datamod.collate.padding_values import IGNORED, holds_ignored
+from datamod.collate.tuples import AsTuple
 from datamod.config.parse import Settings
 from datamod.config.registry import builder_of
 from datamod.config.schema.collate import (
     AsListOptions,
     AutoCollateOptions,
+    CollateOptions,
     CustomCollateOptions,
     PackOptions,
     PadOptions,
 )
 from datamod.config.targets import build_callable
-from datamod.errors import ConfigError, conflict, show
+from datamod.datasets.reader import Kind
+from datamod.errors import ConfigError, conflict, show, suggest
 from datamod.indices import Indices
 from datamod.pipeline.dataset import Data
 from datamod.sources.views import split_view
 
 _BY = "batch_sampler.by"
-_NOT_INPUTS = ("token_labels", "token_mask")  # kinds of field that one collate.value is not for
+_BESIDE_TOKENS = (Kind.TOKEN_LABELS, Kind.TOKEN_MASK)  # one collate.value is not for these
 
 
 class Collating:
@@ -43,6 +45,9 @@ class Collating:
         self._by_length = self._batching.name in ("bucket", "token_budget")
         self._limit = np.inf  # of a sequence's length, under batch_sampler.truncate
         option = settings.collate
+        self._as_tuple = isinstance(option, CollateOptions) and option.as_tuple
+        self._is_custom = option.name == "custom"
+        self._is_resident = settings.loader.resident
         self.axes = _axes(getattr(option, "axis", None), data)  # along which lengths are measured
         if self._batching.name == "token_budget" and self._batching.truncate:
             self._limit = self._batching.max_tokens
@@ -59,17 +64,34 @@ class Collating:
                 f"{option.name} is another"
             )
             raise ConfigError(conflict(clash, "Remove collate"))
+        boxes = self.named(Kind.BOXES, Kind.PER_BOX) if option.name == "auto" else []
+        self.listed = [*boxes, *self.named(Kind.RAW)]  # these are neither stacked nor padded
         self.collate = builder_of("collate", option.name)(option, self)
+        if self.listed and option.name in ("auto", "pad", "pack"):
+            self.collate.listed = self.listed
+        if boxes:  # their images may differ in size
+            self.collate.lists_uneven = {*self._unlisted(self._seen.sample)} - {*self.ragged}
         if isinstance(self.collate, collate.Pad):  # it may be the user's own
             self.axes = self.collate.axis
 
+    def named(self, *kinds: str) -> list[str]:
+        return [name for name, spec in self.fields.items() if spec.kind in kinds]
+
     @property
     def has_packs(self) -> bool:
-        return any(spec.kind == "packed_positions" for spec in self.fields.values())
+        return bool(self.named(Kind.PACKED_POSITIONS))
+
+    @property
+    def ragged(self) -> list[str]:
+        """The fields that are known to vary in length, and do not stay lists."""
+        return self._unlisted(self._raw.ragged)
+
+    def _unlisted(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name.partition(".")[0] not in self.listed]
 
     @property
     def needs_padding(self) -> bool:
-        return self._by_length or bool(self._raw.ragged)
+        return bool(self.ragged) or (self._by_length and not self.named(Kind.BOXES))
 
     @property
     def pad_value(self) -> float | None:
@@ -82,7 +104,7 @@ class Collating:
         declared = {
             name: spec.pad or 0
             for name, spec in self.fields.items()
-            if not is_for_all or spec.kind in _NOT_INPUTS
+            if not is_for_all or spec.kind in _BESIDE_TOKENS
         }
         # 0 is also what a reader declares by saying nothing.
         evident = {
@@ -100,6 +122,45 @@ class Collating:
         sample = {} if self._data.is_stream else self._seen.sample
         masks = {name: 0.0 for name in sample if name.endswith("attention_mask")}
         return masks | {name: IGNORED for name, value in sample.items() if _has_ignored(value)}
+
+    @cached_property
+    def tuple_names(self) -> list[str] | None:
+        """The fields that collate.as_tuple asks for, in their order."""
+        if not (wish := self._as_tuple):
+            return None
+        sample = self._seen.sample
+        if not isinstance(self._seen.first_of(self._seen.dataset), Mapping):
+            raise ConfigError("collate.as_tuple needs samples that are dicts.\nRemove it.")
+        present = list(dict.fromkeys(name.partition(".")[0] for name in sample))
+        may_lack = self._data.is_restored  # files to predict on need no target
+        if wish is True:
+            first, target = (self._data.field_name(role) for role in ("input", "target"))
+            if not self.fields:
+                target = self._seen.label
+                first = next((name for name in self._seen.sequences if name != target), None)
+            if first is None or not (target or may_lack):
+                raise ConfigError(
+                    "collate.as_tuple=true, but the samples do not have an input and a target.\n"
+                    f"List the fields, as in collate.as_tuple=[{','.join(present)}]."
+                )
+            return [first.partition(".")[0], target or ""]
+        if not may_lack and (unknown := [name for name in wish if name not in present]):
+            raise ConfigError(
+                f"collate.as_tuple names {unknown[0]}, which is not a field.\n"
+                f"{suggest(unknown[0], present)}"
+            )
+        return list(wish)
+
+    def steps(self, transform: Any, batched: bool) -> dict[str, Any]:
+        """A loader's collate_fn and batch_transform, the last of which may make tuples."""
+        collates = self.collate if batched or self._is_custom else None
+        if names := self.tuple_names:
+            # Only with no batch transform are arrays gathered in runs of batches.
+            if transform is None and batched and self._data.has_arrays and not self._is_resident:
+                collates = AsTuple(names, collates)
+            else:
+                transform = AsTuple(names, transform)
+        return {"collate_fn": collates, "batch_transform": transform}
 
     @property
     def varying(self) -> list[str]:
@@ -157,13 +218,14 @@ class Collating:
 
     @cached_property
     def _varying(self) -> list[str]:
-        return self._seen.varying(_BY, self._by_length and self._stated is None, self.axes)
+        scans = self._by_length and self._stated is None
+        return self._unlisted(self._seen.varying(_BY, scans, self.axes))
 
     def _fields_to_pad(self, limit: float) -> list[str] | None:
         """Also lists, which stacking would turn sideways, unless `limit` would cut a fixed one."""
         sample = self._seen.sample.items()
         lists = [name for name, value in sample if isinstance(value, list) and len(value) <= limit]
-        return list(dict.fromkeys([*self._varying, *lists])) or None
+        return list(dict.fromkeys([*self._varying, *self._unlisted(lists)])) or None
 
 
 def _axes(given: Any, data: Data) -> Axes:
@@ -179,15 +241,20 @@ def _has_ignored(value: Any) -> bool:
     return holds_ignored(np.array(value) if is_numbers else value)
 
 
+def _own_keys(options: PackOptions) -> dict[str, Any]:
+    return {key: value for key, value in asdict(options).items() if key != "as_tuple"}
+
+
 def build_auto(options: Any, samples: Collating) -> Any:
     if samples.has_packs:
         return stack_packs
-    if listed := [name for name, s in samples.fields.items() if s.kind in ("boxes", "per_box")]:
-        return ListedBoxes(listed)
     if not samples.needs_padding:
-        return collate.auto
-    arguments = samples.sequence_arguments({}, chooses_fields=True)
-    return samples.pad(mask=any(spec.pad is None for spec in samples.fields.values()), **arguments)
+        return collate.Collate() if samples.listed else collate.auto
+    fields = samples.fields.items()
+    masked = [name for name, spec in fields if spec.pad is None]
+    pad = samples.pad(mask=bool(masked), **samples.sequence_arguments({}, chooses_fields=True))
+    pad.unmasked = {name for name, spec in fields if spec.kind not in _BESIDE_TOKENS} - {*masked}
+    return pad
 
 
 def build_default(options: Any, samples: Collating) -> Any:
@@ -195,11 +262,11 @@ def build_default(options: Any, samples: Collating) -> Any:
 
 
 def build_pad(options: PadOptions, samples: Collating) -> Any:
-    return samples.pad(**samples.sequence_arguments(asdict(options), chooses_fields=False))
+    return samples.pad(**samples.sequence_arguments(_own_keys(options), chooses_fields=False))
 
 
 def build_pack(options: PackOptions, samples: Collating) -> Any:
-    return collate.Pack(**samples.sequence_arguments(asdict(options), chooses_fields=False))
+    return collate.Pack(**samples.sequence_arguments(_own_keys(options), chooses_fields=False))
 
 
 def build_list(options: AsListOptions, samples: Collating) -> Any:

@@ -1,13 +1,15 @@
 """Finding out what a model needs to know about the data."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from datamod.collate import Pad
 from datamod.collate.axes import axis_of
-from datamod.config.info import Info, Shape
+from datamod.config.info import FieldInfo, Info, Shape
 from datamod.datasets.labels import Classes, class_names, scalar_label
+from datamod.datasets.reader import FieldSpec, Kind
 from datamod.datasets.scan import FieldScanner, label_field, named_values
 from datamod.engine.loader import DataLoader
 from datamod.epoch.splits import PARTS
@@ -16,19 +18,38 @@ from datamod.indices import length_of
 from datamod.pipeline.factory import Factory
 
 # By the input's kind.
-_MODEL_KINDS = {"tokens": "text"} | {kind: kind for kind in ("image", "table", "audio", "series")}
-_TASK_KINDS = {"next_tokens": "windows", "mask": "segmentation", "boxes": "detection"}  # target's
+_MODEL_KINDS = {Kind.TOKENS: "text"} | {
+    kind: kind for kind in (Kind.IMAGE, Kind.TABLE, Kind.AUDIO, Kind.SERIES)
+}
+# By the target's, which comes first.
+_TASK_KINDS = {Kind.NEXT_TOKENS: "windows", Kind.MASK: "segmentation", Kind.BOXES: "detection"}
 
 
 def describe_data(factory: Factory) -> Info:
+    info, names = _described_by_name(factory), factory.collating("train").tuple_names
+    return _by_position(info, names) if names else info
+
+
+def _by_position(info: Info, names: list[str]) -> Info:
+    """For batches that are tuples of these fields. `fields` keeps their names."""
+
+    def placed(field: str | None) -> str | None:
+        name, dot, part = (field or "").partition(".")
+        return f"{names.index(name)}{dot}{part}" if field and name in names else None
+
+    shapes = {place: shape for name, shape in info.shapes.items() if (place := placed(name))}
+    return replace(info, shapes=shapes, input=placed(info.input), label=placed(info.label))
+
+
+def _described_by_name(factory: Factory) -> Info:
     data = factory.data.drawn
     fields = data.samples
     sample = fields.first_of(factory.view("train"))
     varying = {*factory.collating("train").varying, *fields.ragged}
     axes = {name: axis_of(factory.collating("train").axes, name) for name in varying}
     shapes = {name: _shape(value, axes.get(name)) for name, value in named_values(sample).items()}
-    if data.input.kind == "image" and data.input.shape and not any(factory.stages("train")):
-        shapes[str(data.field_name("input"))] = data.input.shape  # its sides may vary
+    if not any(factory.stages("train")):  # an image's sides may vary
+        shapes |= {n: s.shape for n, s in data.fields.items() if s.kind == Kind.IMAGE and s.shape}
     if factory.stages("train").batch:
         shapes |= _shapes_in_a_batch(factory, sample, shapes.keys() - varying)
     sizes = {part: length_of(factory.view(part)) if factory.has(part) else 0 for part in PARTS}
@@ -41,10 +62,15 @@ def describe_data(factory: Factory) -> Info:
             f"{suggest(name, fields.sample)}"
         )
     classes = data.record.content["classes"] if data.record else None
-    names, multilabel, _ = getattr(data.reader.labels, "several", None) or (None, False, None)
+    several = data.reader.labels.several if data.reader.labels else None
+    names, multilabel = (several.names, several.multilabel) if several else (None, False)
     classes = names if multilabel else classes
     target = data.fields.get(label or "", spec)
     kind = _TASK_KINDS.get(target.kind) or _MODEL_KINDS.get(spec.kind)
+    collate = factory.collating("train").collate
+    each = {n: _field_info(n, s, shapes.get(n), collate) for n, s in data.fields.items()}
+    if label in each and classes:
+        each[label].num_classes = len(classes)
     return Info(
         sizes,
         shapes,
@@ -53,12 +79,27 @@ def describe_data(factory: Factory) -> Info:
         classes=classes,
         labels=list(range(len(classes))) if classes else None,
         kind=kind,
-        categories=tuple(spec.codes) if spec.kind == "table" else (),
-        vocab_size=spec.codes[0] if spec.kind == "tokens" and spec.codes else None,
-        pad_id=_pad_id(factory.collating("train").collate, name),
+        categories=each[name].categories,
+        vocab_size=each[name].vocab_size,
+        pad_id=each[name].pad_id,
         ignore_index=int(target.pad or 0) if kind == "segmentation" else None,
         multilabel=multilabel,
         targets=None if multilabel else names,
+        fields=each,
+    )
+
+
+def _field_info(name: str, spec: FieldSpec, shape: Shape | None, collate: Any) -> FieldInfo:
+    count = spec.codes[0] if spec.codes else None
+    is_padded = isinstance(collate, Pad) and (spec.role == "input" or spec.kind == Kind.TOKENS)
+    return FieldInfo(
+        spec.kind,
+        spec.role,
+        shape,
+        vocab_size=count if spec.kind == Kind.TOKENS else None,
+        pad_id=int(collate.value_for(name)) if is_padded else None,
+        categories=tuple(spec.codes) if spec.kind == Kind.TABLE else (),
+        num_classes=count if spec.kind == "label" else None,
     )
 
 
@@ -95,10 +136,6 @@ def _shapes_in_a_batch(factory: Factory, sample: Any, names: set[str]) -> dict[s
     )
     batch = named_values(next(iter(loader))).items()
     return {n: tuple(v.shape[1:]) for n, v in batch if n in names and getattr(v, "ndim", 0) > 2}
-
-
-def _pad_id(collate: Any, field: str | None) -> int | None:
-    return int(collate.value_for(field or "")) if isinstance(collate, Pad) else None
 
 
 def _listed_labels(fields: FieldScanner, classes: Classes) -> list[Any]:

@@ -161,13 +161,11 @@ class Factory:
         if world_size is not None and self._shards(world_size):
             arguments |= {"rank": rank or 0, "world_size": world_size}
         is_batched = arguments.get("batch_size", 1) is not None
-        collates = is_batched or self.settings.collate.name == "custom"
         device = device if option.device == "auto" else option.device
         view, transform = self._view_and_transform(split, device)
         return DataLoader(
             view,
-            collate_fn=self.collating(split).collate if collates else None,
-            batch_transform=transform,
+            **self.collating(split).steps(transform, is_batched),
             device=device,
             seed=self.seed,
             training=split == "train",

@@ -226,7 +226,7 @@ def _quantities(data: DataModule) -> torch.Tensor | None:
 
 
 def _facts(info: Info) -> dict[str, Any]:
-    shape: Any = info.shapes.get("features.numeric") if info.kind == "table" else info.input_shape
+    shape: Any = info.shapes[f"{info.input}.numeric"] if info.kind == "table" else info.input_shape
     label_shape: Any = info.shapes.get(info.label or "", ())
     outputs = info.vocab_size if info.kind == "windows" else info.num_classes
     return {

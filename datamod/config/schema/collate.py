@@ -12,18 +12,25 @@ from datamod.config.schema.base import (
 from datamod.config.value_types import Callback
 
 
+@dataclass(kw_only=True)
+class CollateOptions(Options):
+    """The keys of every built-in collate."""
+
+    as_tuple: bool | list[str] = False  # true for (input, target), or else the fields to give
+
+
 @dataclass
-class AutoCollateOptions(Options):
+class AutoCollateOptions(CollateOptions):
     """Stacks, also dataclasses and None, and pads the dataset's ragged columns."""
 
 
 @dataclass
-class DefaultCollateOptions(Options):
+class DefaultCollateOptions(CollateOptions):
     """Exactly what torch's default_collate gives."""
 
 
 @dataclass
-class PackOptions(Options):
+class PackOptions(CollateOptions):
     """Joins sequences end to end, with offsets and position ids."""
 
     max_length: Count | None = None
@@ -44,7 +51,7 @@ class PadOptions(PackOptions):
 
 
 @dataclass
-class AsListOptions(Options):
+class AsListOptions(CollateOptions):
     """Keeps fields as lists with an entry for each sample."""
 
     fields: FieldList = None

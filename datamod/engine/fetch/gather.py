@@ -1,7 +1,7 @@
 """The fast path: a batch of array-backed data, read with one call for each column."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch.utils import data
 from datamod import collate as collates
 from datamod.collate.leaves import stacks_as_usual
 from datamod.collate.runs import padded_run
+from datamod.collate.tuples import AsTuple
 from datamod.engine.messages import FetchSpec
 from datamod.indices import Indices
 from datamod.nested import Path, dotted, keys_of
@@ -28,6 +29,8 @@ class Gather:
 
 def compile_gather(spec: FetchSpec) -> Gather:
     """Raises `NotArrays` wherever gathering could skip a user's code or change the result."""
+    if isinstance(spec.collate, AsTuple):
+        return _picking(compile_gather(replace(spec, collate=spec.collate.step)), spec.collate.pick)
     guards: list[Guard] = []
     tree, chosen = gatherable_columns(spec, guards)
     collate, columns = spec.collate, dict(flat_columns(tree))
@@ -52,6 +55,12 @@ def compile_gather(spec: FetchSpec) -> Gather:
         guards,
         _through(chosen, run) if run and columns else None,
     )
+
+
+def _picking(gather: Gather, pick: Callable[[Any], Any]) -> Gather:
+    batch, run = gather.batch, gather.run
+    picked_run = None if run is None else lambda rows: map(pick, run(rows))
+    return replace(gather, batch=lambda rows: pick(batch(rows)), run=picked_run)
 
 
 def _through(chosen: Indices | None, read: Callable[[Indices], Any]) -> Callable[[Indices], Any]:

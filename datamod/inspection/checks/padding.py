@@ -6,7 +6,6 @@ import numpy as np
 
 from datamod.collate import Pack, Pad
 from datamod.collate.axes import axis_of, length_along
-from datamod.collate.boxes import ListedBoxes
 from datamod.datasets.scan import named_values
 from datamod.epoch.plan import Epoch
 from datamod.indices import Indices
@@ -23,10 +22,8 @@ def describe_padding(inspected: Inspected, epoch: Epoch | None) -> dict[str, Any
     """None if no field varies in length. `largest` is that batch's place in the epoch."""
     with inspected.borrowed():
         collating = inspected.factory.collating("train")
-        fields = collating.varying or inspected.data.drawn.samples.ragged
+        fields = collating.varying or collating.ragged
     if not fields or (epoch is not None and not len(epoch.rows)):
-        return None
-    if isinstance(collating.collate, ListedBoxes):  # they are not padded, and take little room
         return None
     lengths, sizes = _lengths(inspected, fields, epoch)
     collate, longest = collating.collate, lengths.max(axis=0)
