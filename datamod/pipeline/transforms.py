@@ -1,15 +1,17 @@
 """The transform group: which steps run on each sample, and which on the whole batch."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from typing import Any, NamedTuple
 
 from datamod import transforms
+from datamod.config.parse import read_option
 from datamod.config.registry import builder_of
 from datamod.config.schema.transform import CifarOptions, ImageNetOptions
 from datamod.config.targets import build_callable, is_spec
 from datamod.datasets.column_names import listed
 from datamod.datasets.reader import FieldSpec
-from datamod.errors import ConfigError, conflict, show
+from datamod.errors import ConfigError, Faults, conflict, show, suggest
 from datamod.randomness.held_generators import HeldGenerators
 from datamod.transforms import apply
 from datamod.transforms.alignment import moves_pixels
@@ -32,6 +34,16 @@ class Transforming:
     def __init__(self, option: Any, reads_files: bool) -> None:
         self._option, self._reads_files = option, reads_files
         self._steps = {kind: _steps(option, kind) for kind in ("train", "eval")}
+        self._own = {name: Transforming(own, reads_files) for name, own in _own_options(option)}
+
+    @property
+    def by_field(self) -> dict[str, dict[str, Any]]:
+        """`ReadContext.by_field`."""
+        keys = ("resizes", "resamples", "resized_side")
+        chosen, others = dict(self._own), {}
+        if isinstance(self._option.field, str):
+            chosen, others = {self._option.field: self} | chosen, {"*": dict.fromkeys(keys, False)}
+        return others | {n: {key: getattr(each, key) for key in keys} for n, each in chosen.items()}
 
     @property
     def resizes(self) -> bool:
@@ -58,7 +70,55 @@ class Transforming:
     def stages(
         self, kind: str, batched: bool, one_size: bool, fields: Mapping[str, FieldSpec]
     ) -> Stages:
+        """`one_size` says whether the first input has one size before any step."""
+        own, shared = self._by_image(fields)
+        parts = []
+        for name, transforming in own.items():
+            seen = _with_overlays(name, fields)
+            pair = transforming.of_steps(kind, batched, _has_one_size(fields[name]), seen)
+            parts.append([stage and apply.OnFields(list(seen), stage) for stage in pair])
+        if shared:
+            parts.append(list(self.of_steps(kind, batched, one_size, fields)))
+        return Stages(*(_chained([part[n] for part in parts if part[n]]) for n in range(2)))
+
+    def _by_image(self, fields: Mapping[str, FieldSpec]) -> tuple[dict[str, "Transforming"], bool]:
+        """The fields that have steps of their own, and whether the whole sample gets these."""
+        for name in self._own:
+            if name not in fields or fields[name].kind in ("mask", "boxes"):
+                known = [each for each in fields if each != name]
+                raise ConfigError(
+                    f"transform.fields.{name} is none of the dataset's fields, or one that moves "
+                    f"with an image.\n{suggest(name, known)}"
+                )
+        steps = [step for each in self._steps.values() for step in each]
+        images = [name for name, spec in fields.items() if spec.kind == "image"]
+        is_for_an_image = steps and self._option.field is None and all(map(_takes_image, steps))
+        if not (is_for_an_image and (len(images) > 1 or self._own)):
+            return self._own, True
+        others = [name for name in images if name not in self._own]
+        if not others or (len(others) > 1 and any(map(moves_pixels, steps))):
+            each = ",".join(f"{name}:{self._option.name}" for name in images)
+            fault = "would move them apart, as it draws for each" if others else "is for none"
+            raise ConfigError(
+                f"Of the images {', '.join(images)}, the transform {fault}.\nGive each its own "
+                f"instead, as in 'transform.fields={{{each}}}'. To move them alike, give a "
+                "function of the whole sample."
+            )
+        own = dict(self._own)
+        for name in others:
+            own[name] = Transforming(option := copy(self._option), self._reads_files)
+            option.field = name
+        return own, False
+
+    def of_steps(
+        self, kind: str, batched: bool, one_size: bool, fields: Mapping[str, FieldSpec]
+    ) -> Stages:
+        """As `stages`, without the fields' own transforms."""
         steps, per, scene = self._steps[kind], self._option.per, scene_fields(fields)
+        images = [name for name, spec in fields.items() if spec.kind == "image"]
+        image = images[0] if len(images) == 1 else None
+        if image is not None and image != next(iter(fields)):
+            one_size = _has_one_size(fields[image])
         if scene is not None:
             steps = [inner for step in steps for inner in _flat(step, every_v2=True)]
             if per == "batch" and (scene.boxes or not all(map(_is_ours, steps))):
@@ -72,21 +132,23 @@ class Transforming:
                 cut -= 1
             if cut or not one_size:
                 cut += _sizing_steps(steps[cut:])
-        each = self._joined(steps[:cut], scene)
+        each = self._joined(steps[:cut], scene, image)
         if self._reads_files and each is not None:
             each = apply.Chain([apply.as_tensors, each])
-        return Stages(each, self._joined(steps[cut:], scene))
+        return Stages(each, self._joined(steps[cut:], scene, image))
 
-    def _joined(self, steps: list[Any], scene: SceneFields | None) -> Step | None:
+    def _joined(
+        self, steps: list[Any], scene: SceneFields | None, image: str | None
+    ) -> Step | None:
         runs: list[Any] = []
         for step in steps:  # ours are composed again, since Compose fuses them
             if _is_ours(step) and runs and _is_ours(runs[-1]):
                 step = transforms.Compose([runs.pop(), step])
             runs.append(step)
-        placed = [self._placed(step, scene) for step in runs]
-        return apply.Chain(placed) if len(placed) > 1 else next(iter(placed), None)
+        return _chained([self._placed(step, scene, image) for step in runs])
 
-    def _placed(self, step: Any, scene: SceneFields | None) -> Step:
+    def _placed(self, step: Any, scene: SceneFields | None, image: str | None) -> Step:
+        """`image` is the reader's only image field, if it has one."""
         field, library = self._option.field, apply.library_of(step)
         if scene is not None and field in (None, scene.image):
             return OnScene(scene, field, step)
@@ -98,7 +160,7 @@ class Transforming:
             apply.mixes_samples(step) or not self._reads_files
         )
         if _is_ours(step) or (library and not takes_sample):
-            return apply.OnImage(field, step)
+            return apply.OnImage(field, step, image)
         if takes_sample and field is None and moves_pixels(step) and not apply.mixes_samples(step):
             # A generator is seeded from its path, which a wrapper would change.
             return step if HeldGenerators(step=step).by_path else apply.OnSample(step)
@@ -112,10 +174,45 @@ def scene_fields(fields: Mapping[str, FieldSpec]) -> SceneFields | None:
     def named(kind: str) -> list[str]:
         return [name for name, spec in fields.items() if spec.kind == kind]
 
-    masks, boxes = {name: fields[name].pad or 0 for name in named("mask")}, named("boxes")
-    if not named("image") or not (masks or boxes):
+    overlays = [*named("mask"), *named("boxes")]
+    if not (named("image") and overlays):
         return None
-    return SceneFields(named("image")[0], masks, next(iter(boxes), None), (*named("per_box"),))
+    image = fields[overlays[0]].over or named("image")[0]
+    masks = {n: fields[n].pad or 0 for n in named("mask") if fields[n].over in (None, image)}
+    return SceneFields(image, masks, next(iter(named("boxes")), None), (*named("per_box"),))
+
+
+def _with_overlays(name: str, fields: Mapping[str, FieldSpec]) -> dict[str, FieldSpec]:
+    """One field, and those that move with it."""
+    first_image = next((each for each, spec in fields.items() if spec.kind == "image"), None)
+    return {name: fields[name]} | {
+        each: spec
+        for each, spec in fields.items()
+        if spec.kind in ("mask", "boxes", "per_box") and (spec.over or first_image) == name
+    }
+
+
+def _own_options(option: Any) -> list[tuple[str, Any]]:
+    """Each entry of transform.fields, as a transform of that field."""
+    faults, options = Faults(), []
+    for name, given in (option.fields or {}).items():
+        own = read_option("transform", given, faults, f"transform.fields.{name}")
+        faults.raise_if_any()
+        own.field = str(name)
+        options.append((str(name), own))
+    return options
+
+
+def _has_one_size(spec: FieldSpec) -> bool:
+    return spec.shape is not None and None not in spec.shape
+
+
+def _takes_image(step: Any) -> bool:
+    return _is_ours(step) or (bool(apply.library_of(step)) and not apply.mixes_samples(step))
+
+
+def _chained(steps: list[Any]) -> Step | None:
+    return apply.Chain(steps) if len(steps) > 1 else next(iter(steps), None)
 
 
 def given_steps(option: Any) -> dict[str, str]:

@@ -41,9 +41,15 @@ class OnField:
 
 
 class OnImage:
-    """Applies an image transform to `field`, or else to the one field that is an image."""
+    """Applies an image transform to `field`, or else to the one field that is an image.
 
-    def __init__(self, field: str | int | None, transform: Callable[..., Any]) -> None:
+    `declared` is the field that the reader calls its image. An earlier step may have renamed it.
+    """
+
+    def __init__(
+        self, field: str | int | None, transform: Callable[..., Any], declared: str | None = None
+    ) -> None:
+        self._declared = declared
         self.field, self.transform, self._library = field, transform, library_of(transform)
         self._wants_pillow = wants_pillow(transform)
         self._moves = alignment.moves_pixels(transform)
@@ -51,10 +57,12 @@ class OnImage:
     def __call__(self, sample: Any) -> Any:
         if keys_of(sample) is None:
             return self._apply(sample)
-        field = only_image(sample, self.transform) if self.field is None else self.field
+        if (field := self.field) is None:
+            is_there = isinstance(sample, dict) and _axes(sample.get(self._declared)) >= 3
+            field = self._declared if is_there else only_image(sample, self.transform)
         if self._moves:
             alignment.require_no_companions(sample, str(field), self.transform)
-        return OnField(field, self._apply)(sample)
+        return OnField(str(field), self._apply)(sample)
 
     def _apply(self, image: Any) -> Any:
         if self._library == "albumentations":
@@ -77,6 +85,16 @@ class OnSample:
     def __call__(self, sample: Any) -> Any:
         alignment.require_typed_companions(sample, self.transform)
         return self.transform(sample)
+
+
+class OnFields:
+    """Shows `transform` only some fields of a sample or a batch."""
+
+    def __init__(self, names: list[str], transform: Callable[[Any], Any]) -> None:
+        self.names, self.transform = names, transform
+
+    def __call__(self, sample: dict[str, Any]) -> Any:
+        return sample | self.transform({name: sample[name] for name in self.names})
 
 
 class Chain:

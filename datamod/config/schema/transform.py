@@ -1,7 +1,8 @@
 """The keys of the transform group."""
 
+import dataclasses
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from datamod.config.schema.base import Count, FieldName, Options
 from datamod.config.value_types import Callback
@@ -15,6 +16,7 @@ class TransformOptions(Options):
     eval: Callback | list[Callback] = None
     field: FieldName | None = None
     per: Literal["auto", "sample", "batch"] = "auto"
+    fields: dict[str, Any] | None = dataclasses.field(default=None, kw_only=True)  # each one's own
 
 
 @dataclass
