@@ -212,6 +212,7 @@ class Factory:
             predicts=predicts,
             consulted=_consulted_columns(settings),
             resized_side=transforming.resized_side,
+            by_field=transforming.by_field,
         )
         scanning = {key: v for key, v in self._arguments.items() if key not in _FOR_TRAINING}
         return Data(
