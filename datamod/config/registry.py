@@ -72,7 +72,7 @@ _BUILT_IN: dict[str, dict[str, Registration]] = {
         ),
         "coco": _reader(images.CocoOptions, "coco.reader:CocoReader"),
         "audio_folder": _reader(audio.AudioFolderOptions, "audio.reader:AudioFolderReader"),
-        "table": _reader(tables.TableOptions, "tables.reader:TableReader"),
+        "table": _reader(tables.TableOptions, "presets.table:Preset"),
         "series": _reader(tables.SeriesOptions, "series.reader:SeriesReader"),
         "text": _reader(texts.TextOptions, "texts.reader:TextReader"),
         "chat": _reader(chat.ChatOptions, "chat.reader:ChatReader"),

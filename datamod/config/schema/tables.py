@@ -1,10 +1,11 @@
 """The keys of datasets that are read from tables."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from datamod.config.schema.base import (
+    ComposedOptions,
     Count,
     DatasetOptions,
     Duration,
@@ -26,6 +27,16 @@ Delimiter = Annotated[
     ),
 ]
 Positive = Annotated[float, Rule(lambda n: 0 < n < 1e300, "above 0")]
+
+
+def is_frame(path: object) -> bool:
+    """Whether dataset.path is a DataFrame, an Arrow table or a list of dicts."""
+    if isinstance(path, list | tuple):
+        return all(isinstance(row, Mapping) for row in path)
+    return hasattr(path, "__arrow_c_stream__") or hasattr(path, "__dataframe__")
+
+
+Frame = Annotated[Any, Rule(is_frame, "a table in memory")]
 
 
 @dataclass
@@ -135,9 +146,12 @@ class SeveralLabelsOptions(TabularOptions):
 
 
 @dataclass
-class TableOptions(SeveralLabelsOptions):
-    """Rows of CSV, TSV, Parquet, Arrow or JSON Lines files."""
+class TableOptions(ComposedOptions, SeveralLabelsOptions):
+    """Rows of CSV, TSV, Excel, Parquet, Arrow or JSON Lines files, or of a table in memory."""
 
+    proposing = ("label_separator", "columns", "drop")
+
+    path: Location | Frame | None = None
     columns: FieldList = None
     drop: FieldList = None
     numeric: FieldList = None

@@ -17,7 +17,7 @@ from datamod.datasets.rows.base import Block, Media, NamedBytes, Parser, Rows, S
 from datamod.datasets.samples import Column
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables.infer.arrow_types import BYTES
-from datamod.datasets.tables.infer.columns import kind_of
+from datamod.datasets.tables.infer.columns import as_numpy, kind_of
 from datamod.datasets.tables.io.origins import Origins
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.errors import ConfigError
@@ -51,7 +51,7 @@ class HeldRows(Rows):
         caches: bool,
         saved: State | None = None,
     ) -> None:
-        self.files, self._stamped, self._source, self._caches = files, files, source, caches
+        self.files, self._stamped, self.source, self._caches = files, files, source, caches
         self._styles: dict[str, Any] = dict((saved or {}).get("styles", {}))
         self._parsed: dict[str, Entry] = {}
         settings = {**settings, "styles": self._styles}
@@ -74,7 +74,7 @@ class HeldRows(Rows):
         folders = sorted({os.path.dirname(os.path.abspath(file)) for file in self.files})
         if len(folders) > 1:
             raise ConfigError(
-                f"dataset.path={self._source} has files in several folders, such as {folders[0]} "
+                f"dataset.path={self.source} has files in several folders, such as {folders[0]} "
                 f"and {folders[1]}.\nSet root to the folder that their paths start from."
             )
         return folders[0] if folders else os.getcwd()
@@ -122,7 +122,7 @@ class HeldRows(Rows):
             return entry.arrays, entry.meta | {"sheet": [sheet.notes[noted:], styles]}
 
         key = self._key | {"settings": settings}
-        entry = arrays_of(self._caches, "columns", self._source, self._stamped, key, contents)
+        entry = arrays_of(self._caches, "columns", self.source, self._stamped, key, contents)
         notes, styles = entry.meta["sheet"]
         self.notes += [note for note in notes if note not in self.notes]
         self._styles |= styles
@@ -141,7 +141,7 @@ class HeldRows(Rows):
         self, kind: str, settings: dict[str, Any], build: Callable[[Draft], dict[str, Any]]
     ) -> Entry:
         if self._caches:
-            return cached(kind, self._source, self._stamped, settings | self._key, build)
+            return cached(kind, self.source, self._stamped, settings | self._key, build)
         draft = _InMemory()
         meta = build(draft)
         return Entry(draft.joined(), meta)
@@ -176,7 +176,7 @@ class HeldRows(Rows):
         name = self.names.find(key, name)
 
         def read(sheet: Sheet) -> Entry:
-            values = sheet.column(key, name)
+            values = as_numpy(sheet.single(key, name))
             if values.dtype != object or not self._caches:
                 return Entry({"values": values}, {})
             places: dict[Any, int] = {}

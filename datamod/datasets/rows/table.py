@@ -6,12 +6,16 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
 from datamod.config.schema.tables import TabularOptions
-from datamod.datasets.identity import whole_checksums
+from datamod.datasets.identity import buffer_checksums, whole_checksums
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.rows.base import State
 from datamod.datasets.rows.held import HeldRows
 from datamod.datasets.tables.io.files import search_root, table_files
+from datamod.datasets.tables.io.frames import frame_page
 from datamod.datasets.tables.io.lakes.partitions import partition_names
 from datamod.datasets.tables.io.origins import sort_into_parts
 from datamod.datasets.tables.io.read import read_sheet
@@ -57,3 +61,28 @@ class TableRows(HeldRows):
 
     def fingerprint(self) -> Iterator[bytes]:
         return whole_checksums(self.files, self.option.cache)
+
+
+class FrameRows(HeldRows):
+    """A table that is in memory already. Its rows are counted from 0."""
+
+    def __init__(
+        self,
+        option: TabularOptions,
+        context: ReadContext,
+        saved: State | None = None,
+        keeps_json: bool = False,
+    ) -> None:
+        self.option, self.context, self._keeps_json = option, context, keeps_json
+        super().__init__("table", "the table", (), {}, False, saved)
+
+    def read_sheet(self) -> Sheet:
+        return Sheet([frame_page(self.option.path, self._keeps_json)], self.option, self.context)
+
+    def fingerprint(self) -> Iterator[bytes]:
+        """Of each column with one buffer and no spare bytes, however the table was sliced."""
+        for name in self.names.names:
+            cells = self.sheet.raw(name)
+            batch = pa.record_batch({name: cells.take(np.arange(len(cells)))})
+            yield name.encode()
+            yield from buffer_checksums([batch.serialize()])

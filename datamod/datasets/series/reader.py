@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.lib.stride_tricks import sliding_window_view
 
 from datamod.datasets.column_names import listed
@@ -51,7 +50,10 @@ class SeriesReader(DatasetReader):
 
         wished = listed(fitted["label"] if fitted else option.label)
         self._targets = list(dict.fromkeys(sheet.find("dataset.label", name) for name in wished))
-        self._columns = [_parsed(sheet, name) for name in self._inputs(option, context)]
+        self._columns = [
+            Parsed(name, "numeric", sheet.numbers("dataset.columns", name))
+            for name in self._inputs(option, context)
+        ]
         targets = _targets(sheet, self._columns[: len(self._targets)])
         self._steps = order_steps(sheet, option, ~np.isnan(targets).any(1), fitted)
         self._targets_by_step = (targets if targets.shape[1] > 1 else targets[:, 0])[
@@ -200,14 +202,6 @@ class SeriesReader(DatasetReader):
             | {"unseen": {}, "fitted": features.in_words(fit)}
             for column, fit in zip(self._columns, fitted["columns"])
         ]
-
-
-def _parsed(sheet: Sheet, name: str) -> Parsed:
-    sheet.require_in_all_parts(name)
-    if kind_of(values := sheet.values(name)) not in ("numeric", "boolean"):
-        values = sheet.single("dataset.columns", name, "numeric")  # it names the cell that is not
-    numbers = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    return Parsed(name, "numeric", numbers)
 
 
 def _targets(sheet: Sheet, columns: list[Parsed]) -> np.ndarray:

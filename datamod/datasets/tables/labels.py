@@ -1,16 +1,18 @@
 """A sheet's columns as labels."""
 
+from dataclasses import replace
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
+from datamod.config.schema.tables import LabelKeys
 from datamod.datasets.column_names import choose_label, listed
-from datamod.datasets.file_labels import Labels
+from datamod.datasets.file_labels import Labels, Several
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.tables.infer.columns import as_numpy, kind_of
-from datamod.datasets.tables.infer.numbers import mask
+from datamod.datasets.tables.infer.numbers import TEXT, mask
 from datamod.datasets.tables.io.overrides import list_override
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.datasets.tables.several_labels import from_columns, from_tags, require_float32_labels
@@ -38,19 +40,89 @@ def read_labels(
 ) -> Labels | None:
     """None if there is no label, or if it is unusable and the rows are only predicted."""
     if name is not None:
-        count, known = context.class_count(option.num_classes), context.classes
+        keys = LabelKeys(num_classes=option.num_classes)
+        keys.separator = getattr(option, "label_separator", None)
+        several = context.several and context.several._asdict()
+        known = None if context.fitted is None else {"classes": context.classes, "several": several}
         with context.reading_labels(sheet.notes):
-            several, separator = context.several, getattr(option, "label_separator", None)
-            if isinstance(name, list):
-                return from_columns(sheet, name, count, several)
-            if several or (context.fitted is None and (separator or sheet.holds_lists(name))):
-                return from_tags(sheet, name, separator or (several and several.separator), several)
-            values = _typed(sheet, name, count, known)
-            if kind_of(values) == "categorical" and not (count or sheet.is_as_written(name)):
-                _require_single_classes(sheet, name, values)
-            column, absent = _as_column(sheet, name, values), mask(values.is_null())
-            return Labels.of(column, count, known, absent, sheet.origins().parts())
+            return labels_in(sheet, listed(name), keys, known)
     return None
+
+
+def state_of(labels: Labels) -> dict[str, Any]:
+    """What makes `labels_in` read other rows alike."""
+    return {"classes": labels.classes, "several": labels.several and labels.several._asdict()}
+
+
+def labels_in(
+    sheet: Sheet,
+    columns: list[str],
+    keys: LabelKeys,
+    known: dict[str, Any] | None = None,
+    is_whole: bool = True,
+) -> Labels:
+    """`known` is the `state_of` earlier labels. Unless `is_whole`, the sheet is a block of rows."""
+    classes = known["classes"] if known else None
+    several = Several(**known["several"]) if known and known["several"] else None
+    count = 0 if known and classes is None else keys.num_classes
+    if len(columns) > 1:
+        return from_columns(sheet, columns, count, several)
+    (name,) = columns
+    if name in sheet.class_names and count != 0:
+        return _from_class_numbers(sheet, name, count, classes)
+    if sheet.holds_lists(name) and pa.types.is_fixed_size_list(sheet.raw(name).type):
+        return _from_vectors(sheet, name, count, classes)
+    if several or (not known and (keys.separator or sheet.holds_lists(name))):
+        separator = keys.separator or (several.separator if several else None)
+        return from_tags(sheet, name, separator, several, is_whole)
+    if keys.as_written and sheet.raw(name).type == TEXT:
+        values = sheet.text(name)
+    else:
+        values = _typed(sheet, name, count, classes)
+        if kind_of(values) == "categorical" and not (known or count or sheet.is_as_written(name)):
+            _require_single_classes(sheet, name, values)
+    column, absent = _as_column(sheet, name, values), mask(values.is_null())
+    if name in sheet.class_names:
+        absent |= column < 0
+    return Labels.of(column, count, classes, absent, sheet.origins().parts())
+
+
+def _from_class_numbers(
+    sheet: Sheet, name: str, count: int | None, known: list[Any] | None
+) -> Labels:
+    """A negative number is a hidden label. A checkpoint's classes are matched by their names."""
+    names, codes = sheet.class_names[name], np.array(sheet.raw(name).fill_null(-1), np.int64)
+    if known is None and count not in (None, len(names)):
+        raise ConfigError(
+            f"dataset.num_classes={count}, but {name} has {len(names)} classes.\nRemove it."
+        )
+    if codes.max(initial=0) >= len(names):
+        raise ConfigError(
+            f"{sheet.where(int(codes.argmax()))} has the label {codes.max()}, but {name} names "
+            f"only {len(names)} classes.\nSave it with all their names."
+        )
+    if known in (None, names):
+        return Labels(np.maximum(codes, 0), list(names), np.flatnonzero(codes < 0))
+    texts = np.array([str(each) for each in names], object)[np.maximum(codes, 0)]
+    return replace(Labels.of(texts, None, list(map(str, known or ())), codes < 0), classes=known)
+
+
+def _from_vectors(sheet: Sheet, name: str, count: int | None, known: list[Any] | None) -> Labels:
+    """Lists of one length: one-hot rows are class numbers, and others are quantities."""
+    lists = sheet.raw(name)
+    absent, numbers = mask(lists.is_null()), lists.flatten().to_numpy(zero_copy_only=False)
+    if numbers.dtype.kind not in "biuf":
+        raise ConfigError(f"The label {name} holds {lists.type}.\nSave numbers, or one text a row.")
+    values = np.zeros((len(lists), lists.type.list_size), numbers.dtype)
+    values[~absent] = present = numbers.reshape(-1, values.shape[1])
+    if values.shape[1] == 1:
+        values = values[:, 0]
+    elif count != 0 and np.isin(present, (0, 1)).all() and (present.sum(1) == 1).all():
+        sheet.notes.append(f"{name} is one-hot, and is read as class numbers.")
+        values, count = values.argmax(1), count or values.shape[1]
+    elif known:
+        raise ConfigError(f"The label {name} was one-hot in training.\nSave it so in all rows.")
+    return Labels.of(values, count, known, absent, sheet.origins().parts())
 
 
 def _typed(sheet: Sheet, name: str, count: int | None, known: list[Any] | None) -> pa.Array:

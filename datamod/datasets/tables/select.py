@@ -1,150 +1,119 @@
-"""Choosing a table's label and features, and putting them in arrays. Nothing is fitted here."""
+"""Putting a table's feature columns in arrays. Nothing is fitted here."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.datasets.column_names import listed
-from datamod.datasets.reader import ReadContext
+from datamod.datasets.cache import Entry
+from datamod.datasets.reader import FieldSpec
 from datamod.datasets.sizes import require_memory
+from datamod.datasets.tables.features import Parsed
 from datamod.datasets.tables.infer.columns import Kind, has_long_numbers, kind_of, near_duplicates
-from datamod.datasets.tables.infer.numbers import mask
+from datamod.datasets.tables.infer.numbers import TEXT, mask
 from datamod.datasets.tables.io.names import UNNAMED
 from datamod.datasets.tables.io.overrides import list_override
 from datamod.datasets.tables.io.sheet import Sheet, abridged
 from datamod.datasets.tables.io.stray_words import Stray, StrayWords
-from datamod.datasets.tables.labels import choose_labels, read_labels
-from datamod.datasets.tables.sheet_reader import Contents, sheet_contents
-from datamod.errors import ConfigError, Faults, suggest
+from datamod.errors import ConfigError, Faults
 
-if TYPE_CHECKING:
-    from datamod.config.schema.tables import TableOptions
-
-VERSION = 5  # of the arrays, and of how cells are read into them
+Kinds = dict[str, Kind | None]  # of each column; None if it is to be inferred
 MAX_CATEGORIES = 1_000_000
+ID_NAME = re.compile(r"(?i:\bid|_id)$|[a-z]I[dD]$")
 _MAX_FAULTS = 10
 _FEW_ROWS = 10  # in so few, any column may differ in each row
-_ID_NAME = re.compile(r"(?i:\bid|_id)$|[a-z]I[dD]$")
 _MEASURE = re.compile(r"[$€£]\s?[\d.,]+\w?|[\d.,]+ [^\d\s]{1,4}")
 
 
-def parse(sheet: Sheet, option: "TableOptions", context: ReadContext) -> Contents:
-    """`cells` has a row for each feature: float64 numbers, or int64 codes or microseconds."""
-    notes: list[str] = []
-    label = _label(sheet, option, context)
-    faults, labels = Faults(), None
-    strays: list[Stray] = []
-    unusable: list[str] = []
-    with _gathering(strays):
-        labels = read_labels(sheet, label, option, context)
-    wanted = (
-        _as_fitted(sheet, context) if context.fitted else _chosen(sheet, label, option, context)
-    )
-    require_memory(8 * len(wanted) * len(sheet), option.path, "Choose fewer dataset.columns.")
-    cells = np.empty((len(wanted), len(sheet)), np.int64)
-    columns: list[dict[str, Any]] = []
-    for name, kind in wanted.items():
-        with faults.collect(), _gathering(strays):
-            values = _values(sheet, name, kind)
-            if kind_of(values) is None:
-                unusable.append(name)
-                continue
-            is_default = not context.fitted and option.columns is None
-            if is_default and _is_index(name, values):
-                notes.append(f"The column {name} numbers the rows, and is not a feature.")
-                continue
-            if is_default and kind is None and is_id(name, values):
-                notes.append(f"The column {name} is an id, and a feature only in dataset.columns.")
-                continue
-            column = _store(name, values, cells[len(columns)])
-            columns.append(column)
-            is_new = not context.fitted and kind is None
-            notes += _remarks(column, values, is_new, is_alone=len(wanted) == 1)
-        if len(faults) >= _MAX_FAULTS:
-            break
-    if strays:
-        faults.extend(sheet.stray_words(strays).faults)
-    if unusable:
-        causes = "\n".join(map(sheet.why_unusable, unusable[:_MAX_FAULTS]))
-        faults.append(f"{causes}\n{_leaving_out(unusable, option, context)}")
-    faults.raise_if_any()
-    if not columns:
+@dataclass(frozen=True)
+class FeatureParser:
+    """Its array `cells` has a row for each column: float64, or int64 codes or microseconds."""
+
+    kinds: Kinds
+    styles: dict[str, Any]  # how the columns are written, where the sheet is not to find out
+    way_out: str | None = None  # for columns that cannot be features, if not dataset.drop
+    keeps_text: bool = False  # text of no declared kind is categories, whatever it spells
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.kinds)
+
+    @property
+    def identity(self) -> Any:
+        return [1, [*map(list, self.kinds.items())], self.styles, self.keeps_text]
+
+    def fixed(self, kinds: Kinds, styles: dict[str, Any]) -> Self:
+        """One that infers nothing."""
+        way_out = "Write such columns as they were in training."
+        return replace(self, kinds=kinds, styles=styles, way_out=way_out)
+
+    def parse(self, cells: Sheet) -> Entry:
+        cells.use_styles(self.styles)
+        size = 8 * len(self.kinds) * len(cells)
+        require_memory(size, "The table of features", "Choose fewer dataset.columns.")
+        stored = np.empty((len(self.kinds), len(cells)), np.int64)
+        faults, columns, notes, unusable = Faults(), [], [], []
+        strays: list[Stray] = []
+        for into, (name, kind) in zip(stored, self.kinds.items()):
+            with faults.collect():
+                try:
+                    values = self._values(cells, name, kind or cells.declared.get(name))
+                except StrayWords as error:
+                    strays += error.strays
+                    continue
+                if kind_of(values) is None:
+                    unusable.append(name)
+                    continue
+                columns.append(_store(name, values, into))
+                is_new = kind is None and name not in cells.declared
+                notes += _remarks(columns[-1], values, is_new, is_alone=len(self.kinds) == 1)
+            if len(faults) >= _MAX_FAULTS:
+                break
+        if strays and not (faults or unusable):
+            raise cells.stray_words(strays)
+        if strays:
+            faults.extend(cells.stray_words(strays).faults)
+        if unusable:
+            causes = "\n".join(map(cells.why_unusable, unusable[:_MAX_FAULTS]))
+            way_out = f"To leave such columns out, add: {cells.drop_override(unusable)}"
+            faults.append(f"{causes}\n{self.way_out or way_out}")
+        faults.raise_if_any()
+        cells.notes += abridged(notes)
+        return Entry({"cells": stored}, {"columns": columns})
+
+    def _values(self, cells: Sheet, name: str, kind: Kind | None) -> pa.Array:
+        cells.require_in_all_parts(name)
+        if kind is None and self.keeps_text and cells.raw(name).type == TEXT:
+            kind = "categorical"
+        values = cells.read(name, kind)
+        if kind is None and has_long_numbers(values):
+            return cells.read(name, "categorical")
+        return values
+
+    def encode(self, parsed: Entry, state: dict[str, Any]) -> dict[str, Any]:
+        return {}
+
+    def specs(self, state: dict[str, Any]) -> dict[str, FieldSpec]:
+        return {}
+
+
+def columns_in(parsed: Entry) -> list[Parsed]:
+    pairs = zip(parsed.meta["columns"], np.asarray(parsed.arrays["cells"]))
+    return [Parsed(stored=stored, **column) for column, stored in pairs]
+
+
+def require_few_categories(name: str, count: int) -> None:
+    if count > MAX_CATEGORIES:
         raise ConfigError(
-            f"dataset.path={option.path} has no column left to learn from, of {sheet.names[:10]}.\n"
-            "Check dataset.columns, dataset.drop and dataset.delimiter."
+            f"The column {name} has {count:,} categories, over the limit of {MAX_CATEGORIES:,}.\n"
+            f"Leave it out with {list_override('dataset.drop', [name])}"
         )
-    arrays, meta = sheet_contents(sheet, label, labels)
-    meta |= {"columns": columns, "notes": sheet.notes + abridged(notes)}
-    return arrays | {"cells": cells[: len(columns)]}, meta
 
 
-@contextmanager
-def _gathering(strays: list[Stray]) -> Iterator[None]:
-    try:
-        yield
-    except StrayWords as error:
-        strays.extend(error.strays)
-
-
-def _leaving_out(names: list[str], option: "TableOptions", context: ReadContext) -> str:
-    if context.fitted:
-        return "Write such columns as they were in training."
-    override = list_override("dataset.drop", [*listed(option.drop), *names])
-    return f"To leave such columns out, add: {override}"
-
-
-def _label(sheet: Sheet, option: "TableOptions", context: ReadContext) -> Any:
-    label = choose_labels(sheet, option.label, context)
-    if label is None and option.label is None and not context.fitted:
-        raise ConfigError(
-            f"dataset.label is not set, and {option.path} has no column label, target, class or y."
-            f"\nSet it to the column to predict. {suggest('', sheet.names)}"
-        )
-    return label
-
-
-def _chosen(
-    sheet: Sheet, label: Any, option: "TableOptions", context: ReadContext
-) -> dict[str, Kind | None]:
-    left_out = {*listed(label), *(sheet.find("dataset.drop", name) for name in listed(option.drop))}
-    if option.columns is None:
-        names = sheet.names
-        left_out |= {sheet.part_column, *map(sheet.get, context.reserved)}
-    else:
-        names = [sheet.find("dataset.columns", name) for name in listed(option.columns)]
-    return {name: sheet.declared.get(name) for name in names if name not in left_out}
-
-
-def _as_fitted(sheet: Sheet, context: ReadContext) -> dict[str, Kind | None]:
-    kinds = {column["name"]: column["kind"] for column in (context.fitted or {})["columns"]}
-    found = {sheet.get(name) or "": kind for name, kind in kinds.items()}
-    if lacking := [name for name in kinds if sheet.get(name) is None]:
-        raise ConfigError(
-            f"The checkpoint was trained on the columns {', '.join(lacking[:10])}, which the file "
-            f"lacks.\nAdd them; their cells may be empty. It has: {', '.join(sheet.names[:30])}."
-        )
-    if len(found) < len(kinds):
-        raise ConfigError(
-            "The checkpoint was trained on columns whose names differ only in case or spacing.\n"
-            f"Write the header as in training: {', '.join(list(kinds)[:30])}."
-        )
-    return found
-
-
-def _values(sheet: Sheet, name: str, kind: Kind | None) -> pa.Array:
-    sheet.require_in_all_parts(name)
-    values = sheet.read(name, kind)
-    if kind is None and has_long_numbers(values):
-        return sheet.read(name, "categorical")
-    return values
-
-
-def _is_index(name: str, values: pa.Array) -> bool:
+def is_index(name: str, values: pa.Array) -> bool:
     """What pandas and R write beside the data."""
     is_countable = pa.types.is_integer(values.type) and name.startswith(UNNAMED)
     return is_countable and (name == f"{UNNAMED}0" or len(values.unique()) == len(values))
@@ -153,7 +122,7 @@ def _is_index(name: str, values: pa.Array) -> bool:
 def is_id(name: str, values: pa.Array) -> bool:
     """Named so, and different in each row. In a sorted file it would give the label away."""
     is_whole_or_text = pa.types.is_integer(values.type) or kind_of(values) == "categorical"
-    is_named = is_whole_or_text and _ID_NAME.search(name) is not None
+    is_named = is_whole_or_text and ID_NAME.search(name) is not None
     return is_named and len(values.unique()) == len(values) > _FEW_ROWS
 
 
@@ -163,12 +132,7 @@ def _store(name: str, values: pa.Array, into: np.ndarray) -> dict[str, Any]:
         into[:] = values.to_numpy(zero_copy_only=False).view(np.int64)
     elif column["kind"] == "categorical":
         encoded = values.dictionary_encode()
-        if len(encoded.dictionary) > MAX_CATEGORIES:
-            raise ConfigError(
-                f"The column {name} has {len(encoded.dictionary):,} categories, more than the "
-                f"limit of {MAX_CATEGORIES:,}.\nLeave it out with "
-                f"{list_override('dataset.drop', [name])}"
-            )
+        require_few_categories(name, len(encoded.dictionary))
         into[:] = encoded.indices.fill_null(-1)
         column["words"] = encoded.dictionary.to_pylist()
     else:

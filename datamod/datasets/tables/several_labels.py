@@ -1,7 +1,5 @@
 """Several values for each row: from a list of columns, or from one column of tags."""
 
-from typing import Any
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,6 +10,7 @@ from datamod.datasets.tables.infer.columns import kind_of
 from datamod.datasets.tables.infer.numbers import TEXT, mask
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.errors import ConfigError, suggest
+from datamod.indices import Indices
 
 MAX_TAGS = 100_000
 _SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " "}
@@ -37,13 +36,15 @@ def from_columns(
     return Labels(values.astype(np.float32), None, np.flatnonzero(absent), several)
 
 
-def from_tags(sheet: Sheet, name: str, separator: str | None, known: Several | None) -> Labels:
-    """An empty cell or list has no tag. A word for a gap, or a file with no cell, has no label."""
-    lists, absent = _tag_lists(sheet, name, separator)
-    tags = pc.utf8_trim_whitespace(pc.list_flatten(lists).cast(TEXT)).fill_null("")
-    rows = pc.list_parent_indices(lists).to_numpy()
-    is_tag = ~mask(pc.equal(tags, "")) & ~absent[rows]
-    tags, rows = tags.filter(is_tag), rows[is_tag]
+def from_tags(
+    sheet: Sheet, name: str, separator: str | None, known: Several | None, is_whole: bool
+) -> Labels:
+    """An empty cell or list has no tag. A word for a gap, or a part with no cell, has no label."""
+    tags, rows, absent = tags_in(sheet, name, separator)
+    if is_whole and not sheet.holds_lists(name):
+        is_empty = mask(sheet.text(name).is_null())
+        for part in (sheet.origins().parts() or {"": np.arange(len(sheet))}).values():
+            absent[part] |= is_empty[part].all()
     several = known or Several(_vocabulary(sheet, name, tags), True, separator)
     codes = pc.index_in(tags, pa.array(several.names, TEXT))
     if codes.null_count:
@@ -73,19 +74,22 @@ def _numbers(sheet: Sheet, name: str) -> np.ndarray:
     return numbers
 
 
-def _tag_lists(sheet: Sheet, name: str, separator: str | None) -> tuple[Any, np.ndarray]:
-    words = sheet.values(name, "categorical")
-    absent = mask(words.is_null())
+def tags_in(sheet: Sheet, name: str, separator: str | None) -> tuple[pa.Array, Indices, np.ndarray]:
+    """All the tags, the row of each, and which rows have no label."""
+    lists = sheet.values(name, "categorical")
+    absent = mask(lists.is_null())
     if sheet.holds_lists(name):
-        _require_tags(sheet, name, words)
-        return words, absent
-    texts = sheet.text(name)
-    is_empty = mask(texts.is_null())
-    absent = absent & ~is_empty
-    for rows in (sheet.origins().parts() or {"": np.arange(len(sheet))}).values():
-        absent[rows] |= is_empty[rows].all()
-    separator = _SEPARATORS.get(separator or "comma", separator)
-    return pc.split_pattern(texts.fill_null(""), separator), absent
+        _require_tags(sheet, name, lists)
+    else:
+        texts = sheet.text(name)
+        absent &= mask(texts.is_valid())
+        lists = pc.split_pattern(
+            texts.fill_null(""), _SEPARATORS.get(separator or "comma", separator)
+        )
+    tags = pc.utf8_trim_whitespace(pc.list_flatten(lists).cast(TEXT)).fill_null("")
+    rows = pc.list_parent_indices(lists).to_numpy()
+    is_tag = ~mask(pc.equal(tags, "")) & ~absent[rows]
+    return tags.filter(is_tag), rows[is_tag], absent
 
 
 def _require_tags(sheet: Sheet, name: str, lists: pa.Array) -> None:

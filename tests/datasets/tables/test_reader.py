@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 import datamod
 from datamod.config.schema.tables import TableOptions
+from datamod.datasets.presets.table import Preset
 from datamod.datasets.reader import ReadContext
-from datamod.datasets.tables import reader as module
+from datamod.datasets.rows import table as module
 from datamod.datasets.tables import select
-from datamod.datasets.tables.reader import TableReader
 from datamod.errors import ConfigError
 
 ROWS = """size,colour,ok,day,label
@@ -28,7 +28,7 @@ TRAIN = np.arange(3)
 
 def source_of(content=ROWS, context=None, name="t.csv", **keys):
     Path(name).write_text(content)
-    return TableReader(TableOptions(path=name, **keys), context or ReadContext())
+    return Preset(TableOptions(path=name, **keys), context or ReadContext())
 
 
 def encoded(source, fitted=None):
@@ -36,8 +36,12 @@ def encoded(source, fitted=None):
     return features["numeric"], features["categorical"]
 
 
+def fits(source):
+    return source.fit(TRAIN)["fields"]["features"]["state"]["columns"]
+
+
 def names(source):
-    return [column["name"] for column in source.fit(TRAIN)["columns"]]
+    return [column["name"] for column in fits(source)]
 
 
 def test_everything_is_fitted_on_the_training_rows():
@@ -56,11 +60,11 @@ def test_everything_is_fitted_on_the_training_rows():
 def test_a_new_file_is_encoded_as_in_training():
     trained = source_of(categorical=["colour", "label"])
     fitted = json.loads(json.dumps(trained.fit(TRAIN), allow_nan=False))
-    context = ReadContext(fitted=fitted, classes=trained.labels.classes)
+    context = ReadContext(fitted=fitted)
     numeric, categorical = encoded(trained)
     new = "Day,extra,OK,Colour,size\n20 Jan 2024,?!,0,7.0,3\n"
     source = source_of(new, context, categorical=["colour", "label"])
-    assert source.labels is source.label is None
+    assert source.labels is None
     assert list(source.dataset(fitted)[0]) == ["features"]
     assert [each.tolist() for each in encoded(source, fitted)] == [[numeric[1].tolist()], [[1]]]
     source = source_of("size,colour,ok,day,label\n5,,no,,dog\n", context)
@@ -96,7 +100,7 @@ def test_an_id_is_no_feature_unless_it_is_asked_for():
     assert source_of(rows).column_use({}) == (["shop_id"], ["y"], ["row_id"])
     assert names(source_of(rows, columns="row_id")) == ["row_id"]
     source_of(rows, cache=True)
-    cached = TableReader(TableOptions(path="t.csv", cache=True), ReadContext())
+    cached = Preset(TableOptions(path="t.csv", cache=True), ReadContext())
     assert cached.column_use({}) == (["shop_id"], ["y"], ["row_id"])
 
 
@@ -109,7 +113,7 @@ def test_declared_kinds():
         categorical="d",
         date_format="%Y%m%d",
     )
-    kinds = [column["kind"] for column in source.fit(TRAIN)["columns"]]
+    kinds = [column["kind"] for column in fits(source)]
     assert kinds == ["numeric", "boolean", "date", "categorical"]
     assert source.column("k", "c")[0] == np.datetime64("2024-01-31")
 
@@ -167,14 +171,14 @@ def test_columns_rows_and_summary():
 
 def test_the_cache_spares_the_parse_until_something_changes(monkeypatch):
     expected = encoded(source_of())
-    source_of(cache=True)
+    source_of(cache=True).column("split.by", "day")
     with monkeypatch.context() as patch:
         patch.setattr(module, "read_sheet", None)
-        again = TableReader(TableOptions(path="t.csv", cache=True), ReadContext())
+        again = Preset(TableOptions(path="t.csv", cache=True), ReadContext())
         assert all(map(np.array_equal, encoded(again), expected))
         assert len(again.column("split.by", "day")) == 5
     assert "ok" not in names(
-        TableReader(TableOptions(path="t.csv", cache=True, drop="ok"), ReadContext())
+        Preset(TableOptions(path="t.csv", cache=True, drop="ok"), ReadContext())
     )
     assert source_of(ROWS + "1,red,no,,cat\n", cache=True).size == 6
 

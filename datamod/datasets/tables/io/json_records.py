@@ -29,13 +29,13 @@ def read_json(data: bytes, path: Path, notes: list[str], keeps_json: bool = Fals
     if re.match(rb"\s*\[", data):
         records = _parse(data, path, 1)
         rows = np.arange(1, len(records) + 1)
-        return page_of(path, _from_records(records, rows, path, keeps_json), rows, is_sparse=True)
+        return page_of(path, from_records(records, rows, path, keeps_json), rows, is_sparse=True)
     check_row_lengths(data, path)
     lines = data.splitlines()
     rows = np.flatnonzero([bool(line.strip()) for line in lines]) + 1
     table = None if keeps_json else _through_arrow(data, max(map(len, lines), default=0))
     if table is None or len(table) != len(rows):
-        table = _from_records(
+        table = from_records(
             [_parse(lines[row - 1], path, row) for row in rows.tolist()], rows, path, keeps_json
         )
     if len(table) == 1 and table.num_columns and all(map(pa.types.is_struct, table.schema.types)):
@@ -103,7 +103,7 @@ def _parse(text: bytes, path: Path, line: int) -> Any:
         ) from None
 
 
-def _from_records(records: list[Any], rows: np.ndarray, path: Path, keeps_json: bool) -> pa.Table:
+def from_records(records: list[Any], rows: np.ndarray, path: Path, keeps_json: bool) -> pa.Table:
     for row, record in zip(rows, records):
         if not isinstance(record, dict):
             raise ConfigError(

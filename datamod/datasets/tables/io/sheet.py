@@ -346,6 +346,13 @@ class Sheet(Names):
             log.warning("%s", note)
         return as_numpy(values)
 
+    def numbers(self, key: str, name: str) -> np.ndarray:
+        """float64, with NaN for gaps. The first cell that is no number is refused."""
+        self.require_in_all_parts(name)
+        if kind_of(values := self.values(name)) not in ("numeric", "boolean"):
+            values = self.single(key, name, "numeric")
+        return np.array(values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+
     def single(self, key: str, name: str, kind: Kind | None = None) -> pa.Array:
         """As `values`, for a setting that has no use for lists."""
         if kind_of(values := self.values(name, kind)) is None:

@@ -1,0 +1,125 @@
+"""What features learn from rows that come in many blocks, in bounded memory."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from datamod.datasets.cache import Draft
+from datamod.datasets.rows.base import Rows
+from datamod.datasets.tables.features import Parsed
+from datamod.datasets.tables.infer.numbers import TEXT
+from datamod.datasets.tables.io.sheet import Sheet
+from datamod.datasets.tables.select import (
+    MAX_CATEGORIES,
+    FeatureParser,
+    Kinds,
+    columns_in,
+    require_few_categories,
+)
+from datamod.indices import Indices, rows_digest
+from datamod.randomness.permutations import uniform
+
+SAMPLED_ROWS = 200_000  # a median and a scale are those of this many, from all over the data
+
+
+@dataclass
+class _Seen:
+    """One column's training rows so far: all its words, or a sample and its extremes."""
+
+    name: str
+    kinds: set[str] = field(default_factory=set)
+    words: Counter[str] = field(default_factory=Counter)
+    sample: list[np.ndarray] = field(default_factory=lambda: [np.empty(0, np.int64)])
+    extremes: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    gaps: int = 0
+
+    def add(self, column: Parsed, is_sampled: np.ndarray) -> None:
+        self.gaps += int(column.gaps.sum())
+        if column.gaps.all():  # such a block says nothing about the kind
+            return
+        self.kinds.add(column.kind)
+        if column.kind == "categorical":
+            counts = np.bincount(column.stored[~column.gaps]).tolist()
+            self.words.update({word: n for word, n in zip(column.words, counts) if n})
+        else:
+            self.sample.append(column.stored[is_sampled])
+            self.extremes = _extremes(column._replace(stored=np.r_[self.extremes, column.stored]))
+
+    def kind(self, styles: dict[str, Any]) -> Any:
+        """That of all blocks, or else what the words spell. `styles` gets how they do so."""
+        if len(self.kinds) != 1:
+            return "categorical"
+        if not self.words:
+            return next(iter(self.kinds))
+        share = min(SAMPLED_ROWS / self.words.total(), 1)
+        repeats = np.ceil(np.array([*self.words.values()]) * share).astype(np.int64)
+        texts = pa.array(list(self.words), TEXT).take(np.arange(len(repeats)).repeat(repeats))
+        sheet = Sheet.of(pa.table({self.name: texts}), lambda row: "A row")
+        (column,) = columns_in(FeatureParser({self.name: None}, {}).parse(sheet))
+        styles |= sheet.styles()
+        return column.kind
+
+    def column(self, kind: str) -> Parsed:
+        if kind == "categorical":
+            require_few_categories(self.name, len(self.words))
+            return Parsed(self.name, kind, np.arange(len(self.words)), words=sorted(self.words))
+        column = Parsed(self.name, kind, np.concatenate(self.sample))
+        # The sample may have missed the few rows in which a column differs.
+        if kind == "date" or (kind == "numeric" and len(_extremes(column)) < len(self.extremes)):
+            return column._replace(stored=np.r_[column.stored, self.extremes])
+        return column
+
+
+def sample_of_blocks(
+    rows: Rows, parser: FeatureParser, train: Indices
+) -> tuple[list[Parsed], FeatureParser, dict[str, int]]:
+    """Each column's values to learn from, a parser that reads all blocks alike, and the gaps.
+
+    Text of no declared kind is first gathered as words. If they spell numbers or dates, the pass
+    starts again.
+    """
+
+    def build(draft: Draft) -> dict[str, Any]:
+        seen, is_whole = _gather(rows, replace(parser, keeps_text=True), train)
+        styles = dict(parser.styles)
+        kinds: Kinds = {n: kind or seen[n].kind(styles) for n, kind in parser.kinds.items()}
+        if not is_whole or any(seen[name].kinds - {kind} for name, kind in kinds.items()):
+            for name in (name for name, kind in kinds.items() if kind == "categorical"):
+                require_few_categories(name, len(seen[name].words))
+            seen, _ = _gather(rows, parser.fixed(kinds, styles), train)
+        columns = [seen[name].column(str(kind)) for name, kind in kinds.items()]
+        for number, column in enumerate(columns):
+            draft.save(str(number), column.stored)
+        about = [[each.name, each.kind, each.words, seen[each.name].gaps] for each in columns]
+        return {"columns": about, "styles": styles}
+
+    entry = rows.remember("features", {"of": parser.identity, "rows": rows_digest(train)}, build)
+    columns, gaps = [], {}
+    for number, (name, kind, words, count) in enumerate(entry.meta["columns"]):
+        columns.append(Parsed(name, kind, np.asarray(entry.arrays[str(number)]), words=words))
+        gaps[name] = count
+    fixed: Any = {column.name: column.kind for column in columns}
+    return columns, parser.fixed(fixed, entry.meta["styles"]), gaps
+
+
+def _gather(rows: Rows, parser: FeatureParser, train: Indices) -> tuple[dict[str, _Seen], bool]:
+    """What is seen of each column, and whether of all blocks. Too many words end it early."""
+    seen = {name: _Seen(name) for name in parser.kinds}
+    for block in rows.parsed(parser):
+        own = block.among(train)
+        is_sampled = uniform(0, block.start + own) < SAMPLED_ROWS / max(len(train), 1)
+        for column in columns_in(block.parsed):
+            seen[column.name].add(column._replace(stored=column.stored[own]), is_sampled)
+        if max(len(each.words) for each in seen.values()) > MAX_CATEGORIES:
+            return seen, False
+    return seen, True
+
+
+def _extremes(column: Parsed) -> np.ndarray:
+    numbers = column.numbers
+    if np.isnan(numbers).all():
+        return column.stored[:0]
+    return np.unique(column.stored[[np.nanargmin(numbers), np.nanargmax(numbers)]])

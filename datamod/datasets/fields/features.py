@@ -1,0 +1,196 @@
+"""The field `features`: a table's columns as scaled numbers and category codes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from datamod.config.schema.tables import FeaturesKeys
+from datamod.datasets.cache import Entry
+from datamod.datasets.column_names import Names, listed
+from datamod.datasets.fields.base import FieldContext, ParsedField
+from datamod.datasets.fields.feature_sample import sample_of_blocks
+from datamod.datasets.reader import FieldSpec, Kind
+from datamod.datasets.rows.base import State
+from datamod.datasets.samples import Column
+from datamod.datasets.tables import features
+from datamod.datasets.tables.features import Parsed
+from datamod.datasets.tables.io.sheet import DECLARING, Sheet, abridged
+from datamod.datasets.tables.select import FeatureParser, Kinds, columns_in
+from datamod.epoch.splits import Parts
+from datamod.errors import ConfigError, conflict
+from datamod.indices import Indices
+from datamod.sources import ArrayDataset
+
+
+class _Training(NamedTuple):
+    field: "FeaturesField"
+    rows: Indices
+
+
+class FeaturesField(ParsedField[FeaturesKeys]):
+    """Its state has a fit for each of the `columns`, and for rows in blocks their `styles`."""
+
+    learns_inputs = True
+
+    def __init__(self, options: FeaturesKeys, context: FieldContext) -> None:
+        if context.saved is not None:
+            _require_columns(context.rows.names, context.saved)
+        super().__init__(options, context)
+        self.columns = list(dict.fromkeys(self.columns))
+        way_out = None if context.is_preset else f"Remove them from {context.key('columns')}."
+        self._parser = FeatureParser(self._declared_kinds(), {}, way_out)
+        self._gaps: dict[str, int] = {}  # in the training rows, for rows in blocks
+        if context.saved is not None:
+            self._read_as(context.saved)
+        if self.rows.is_held:
+            self._parsed()  # so that its faults and notes come before the split
+        if self.rows.is_held and context.saved is not None:
+            self.notes += abridged(self._surprises(context.saved))
+
+    def wanted(self) -> list[Any]:
+        if self.context.saved is None:
+            return list(map(self.find, super().wanted()))
+        return [fit["name"] for fit in self.context.saved["columns"]]
+
+    def find(self, name: Any) -> str:
+        return self.rows.names.find(self.context.key("columns"), name)
+
+    def _declared_kinds(self) -> Kinds:
+        kinds: Kinds = dict.fromkeys(self.columns)
+        for key, kind in DECLARING.items() if self.context.saved is None else ():
+            for given in listed(getattr(self.options, key)):
+                name = Names(self.columns, "one of its columns").find(self.context.key(key), given)
+                if kinds[name] not in (None, kind):
+                    clash = f"the column {name} is declared both {kinds[name]} and {kind}"
+                    raise ConfigError(conflict(clash, f"Remove it from {self.context.key(key)}"))
+                kinds[name] = kind
+        return kinds
+
+    def _read_as(self, state: State) -> None:
+        kinds = {self.find(fit["name"]): fit["kind"] for fit in state["columns"]}
+        self._parser = self._parser.fixed(kinds, state.get("styles", {}))
+
+    def _parsed(self) -> list[Parsed]:
+        """Of rows that are held."""
+        (block,) = self.rows.parsed(self)
+        return columns_in(block.parsed)
+
+    @property
+    def identity(self) -> Any:
+        return self._parser.identity
+
+    def parse(self, cells: Sheet) -> Entry:
+        return self._parser.parse(cells)
+
+    def observe(self, train: Indices) -> _Training:
+        return _Training(self, train)
+
+    def _training_columns(self, train: Indices) -> dict[str, Parsed]:
+        """Each column with the values to learn from."""
+        if self.rows.is_held:
+            return {each.name: each._replace(stored=each.stored[train]) for each in self._parsed()}
+        columns, self._parser, self._gaps = sample_of_blocks(self.rows, self._parser, train)
+        return {each.name: each for each in columns}
+
+    def fit(self, observed: Sequence[_Training]) -> State:
+        """A column that is categories in one part of a mixture is so in all."""
+        for field, _ in observed:
+            if differing := sorted({*field.columns} ^ {*self.columns}):
+                clash = f"some parts learn from {differing[0]}, which another lacks"
+                way_out = f"List the columns of all parts in {self.context.key('columns')}"
+                raise ConfigError(conflict(clash, way_out))
+        parts = [field._training_columns(train) for field, train in observed]  # noqa: SLF001
+        kinds: Kinds = {}
+        for name in self.columns:
+            found = [part[name].kind for part in parts]
+            kinds[name] = "categorical" if "categorical" in found else found[0]  # type: ignore[assignment]
+        styles: dict[str, Any] = {}
+        for number, (field, train) in enumerate(observed):
+            styles |= field._parser.styles  # noqa: SLF001
+            if any(parts[number][name].kind != kind for name, kind in kinds.items()):
+                parts[number] = field._training_columns_as(kinds, train)  # noqa: SLF001
+        fits = [features.fit(_end_to_end([part[name] for part in parts])) for name in self.columns]
+        return {"columns": fits} | ({"styles": styles} if styles else {})
+
+    def _training_columns_as(self, kinds: Kinds, train: Indices) -> dict[str, Parsed]:
+        self._parser = self._parser.fixed(kinds, self._parser.styles)
+        return self._training_columns(train)
+
+    def values(self, state: State) -> Mapping[str, Column]:
+        if not self.rows.is_held:
+            self._read_as(state)
+        return super().values(state)
+
+    def _paired(self, columns: list[Parsed], state: State) -> list[tuple[Parsed, State]]:
+        by_name = {column.name: column for column in columns}
+        return [(by_name[self.find(fit["name"])], fit) for fit in state["columns"]]
+
+    def encode(self, parsed: Entry, state: State) -> dict[str, Column]:
+        size, fits = parsed.arrays["cells"].shape[1], state["columns"]
+        numeric = np.empty((size, sum(map(features.width, fits))), np.float32)
+        categorical = np.empty((size, len(_code_counts(state))), np.int64)
+        numbers_into, codes_into = iter(numeric.T), iter(categorical.T)
+        for column, fit in self._paired(columns_in(parsed), state):
+            if column.kind == "categorical":
+                next(codes_into)[:] = features.codes(column, fit)
+            else:
+                for feature in features.numbers(column, fit):
+                    next(numbers_into)[:] = feature
+        return {self.name: ArrayDataset(numeric=numeric, categorical=categorical)}
+
+    def specs(self, state: State) -> dict[str, FieldSpec]:
+        return {self.name: FieldSpec("input", Kind.TABLE, codes=_code_counts(state))}
+
+    def summary(self, state: State, parts: Parts) -> list[dict[str, Any]]:
+        lines = [
+            {"name": fit["name"], "kind": fit["kind"], "missing": self._gaps.get(fit["name"], 0)}
+            | {"unseen": {}, "fitted": features.in_words(fit)}
+            for fit in state["columns"]
+        ]
+        pairs = self._paired(self._parsed(), state) if self.rows.is_held else []
+        for line, (column, fit) in zip(lines, pairs):
+            line["missing"] = int(column.gaps.sum())
+            if column.kind == "categorical":
+                is_new = (features.codes(column, fit) == 0) & ~column.gaps
+                line["unseen"] = {part: int(is_new[rows].sum()) for part, rows in parts.items()}
+        return lines
+
+    def _surprises(self, state: State) -> list[str]:
+        """Notes on values that are unlike those of a checkpoint's training."""
+        size = self.rows.size
+        notes = [
+            f"The column {line['name']} has a category that training has not seen in {count:,} of "
+            f"{size:,} rows ({count / size:.0%})."
+            for line in self.summary(state, {"all": np.arange(size)})
+            if (count := line["unseen"].get("all"))
+        ]
+        for column, fit in self._paired(self._parsed(), state):
+            notes += features.far_values(column, fit)
+        return notes
+
+
+def _require_columns(names: Names, saved: State) -> None:
+    trained = [fit["name"] for fit in saved["columns"]]
+    if lacking := [name for name in trained if names.get(name) is None]:
+        raise ConfigError(
+            f"The checkpoint was trained on the columns {', '.join(lacking[:10])}, which the file "
+            f"lacks.\nAdd them; their cells may be empty. It has: {', '.join(names.names[:30])}."
+        )
+    if len(set(map(names.get, trained))) < len(trained):
+        raise ConfigError(
+            "The checkpoint was trained on columns whose names differ only in case or spacing.\n"
+            f"Write the header as in training: {', '.join(trained[:30])}."
+        )
+
+
+def _end_to_end(columns: list[Parsed]) -> Parsed:
+    if columns[0].kind != "categorical":
+        return columns[0]._replace(stored=np.concatenate([column.stored for column in columns]))
+    seen = [own.words[code] for own in columns for code in np.unique(own.stored) if code >= 0]
+    return columns[0]._replace(stored=np.arange(len(seen)), words=seen)
+
+
+def _code_counts(state: State) -> tuple[int, ...]:
+    fits = (fit for fit in state["columns"] if fit["kind"] == "categorical")
+    return tuple(len(fit["categories"]) + 1 for fit in fits)

@@ -1,0 +1,94 @@
+"""The field `label`: a class, several classes, or one or more quantities for each row."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from datamod.config.schema.tables import LabelKeys
+from datamod.datasets.cache import Draft, Entry
+from datamod.datasets.fields.base import FieldContext, ParsedField
+from datamod.datasets.fields.label_survey import survey
+from datamod.datasets.file_labels import Labels, Several
+from datamod.datasets.reader import FieldSpec
+from datamod.datasets.rows.base import State
+from datamod.datasets.samples import Column
+from datamod.datasets.tables.io.sheet import Sheet
+from datamod.datasets.tables.labels import labels_in, state_of
+from datamod.errors import ConfigError
+from datamod.indices import Indices
+
+_OWN_KEYS = {"label": "column", "label_separator": "separator", "num_classes": "num_classes"}
+
+
+class LabelField(ParsedField[LabelKeys]):
+    """Its state has the `classes`, or None for quantities, and what `several` values are."""
+
+    guesses_classes = True
+
+    def __init__(self, options: LabelKeys, context: FieldContext) -> None:
+        self._styles: dict[str, Any] = {}  # how its numbers are written, for rows in blocks
+        super().__init__(options, context)
+        self.columns = self.targets = list(dict.fromkeys(self.columns))
+        self._known = context.saved
+        with self._in_own_keys():
+            if not self.rows.is_held:
+                self._known, self._styles = survey(self.rows, self.columns, options, self._known)
+            self.labels = self._read()
+
+    @property
+    def identity(self) -> Any:
+        keys = self.options
+        return [1, keys.num_classes, keys.separator, keys.as_written, self._known, self._styles]
+
+    def parse(self, cells: Sheet) -> Entry:
+        cells.use_styles(self._styles)
+        labels = labels_in(cells, self.columns, self.options, self._known, self.rows.is_held)
+        return Entry({"values": labels.values, "missing": labels.missing}, state_of(labels))
+
+    def _read(self) -> Labels:
+        def join(draft: Draft) -> dict[str, Any]:
+            for block in self.rows.parsed(self):
+                draft.append("values", block.parsed.arrays["values"])
+                draft.append("missing", block.start + block.parsed.arrays["missing"])
+            return block.parsed.meta
+
+        if self.rows.is_held:
+            (block,) = self.rows.parsed(self)
+            entry, values = block.parsed, np.array(block.parsed.arrays["values"])
+        else:
+            entry = self.rows.remember("labels", {"of": [self.columns, self.identity]}, join)
+            values = entry.arrays["values"]
+        several = Several(**entry.meta["several"]) if entry.meta["several"] else None
+        return Labels(values, entry.meta["classes"], np.array(entry.arrays["missing"]), several)
+
+    @contextmanager
+    def _in_own_keys(self) -> Iterator[None]:
+        """Errors name the keys of a preset, which a declared field spells otherwise."""
+        try:
+            yield
+        except ConfigError as error:
+            if self.context.is_preset:
+                raise
+            keys = r"dataset\.(label_separator|label|num_classes)\b"
+            message = re.sub(keys, lambda key: self.context.key(_OWN_KEYS[key[1]]), str(error))
+            raise ConfigError(message) from None
+
+    def observe(self, train: Indices) -> State:
+        return state_of(self.labels)
+
+    def fit(self, observed: Sequence[State]) -> State:
+        """The parts of a mixture keep their own classes, which the mixture compares."""
+        return observed[0]
+
+    def encode(self, parsed: Entry, state: State) -> dict[str, Column]:
+        return {self.name: parsed.arrays["values"]}
+
+    def values(self, state: State) -> Mapping[str, Column]:
+        return {self.name: self.labels.values}
+
+    def specs(self, state: State) -> dict[str, FieldSpec]:
+        codes = (len(self.labels.classes),) if self.labels.classes else ()
+        return {self.name: FieldSpec("target", "label", codes=codes)}

@@ -1,0 +1,126 @@
+"""Finding the classes of rows that come in many blocks, in bounded memory."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from datamod.config.schema.tables import LabelKeys
+from datamod.datasets.cache import Draft, Entry
+from datamod.datasets.file_labels import Several
+from datamod.datasets.reader import FieldSpec
+from datamod.datasets.rows.base import Rows, State
+from datamod.datasets.samples import Column
+from datamod.datasets.tables.infer.numbers import TEXT
+from datamod.datasets.tables.io.sheet import Sheet, class_field
+from datamod.datasets.tables.labels import labels_in, state_of
+from datamod.datasets.tables.several_labels import MAX_TAGS, tags_in
+from datamod.errors import ConfigError
+
+_MOST_VALUES = 100_000  # that are looked at, unless they are classes
+_MOST_CLASSES = 1_000_000
+
+
+class _DistinctCells:
+    """A parser of the different cells in a block: of each column, or else of its tags."""
+
+    def __init__(self, columns: list[str], keys: LabelKeys) -> None:
+        self.columns, self._keys = columns, keys
+        self.identity = [1, keys.separator]
+
+    def parse(self, cells: Sheet) -> Entry:
+        name = self.columns[0]
+        if len(self.columns) > 1 or pa.types.is_fixed_size_list(cells.raw(name).type):
+            return Entry({}, {"state": state_of(labels_in(cells, self.columns, self._keys))})
+        if self._keys.separator or cells.holds_lists(name):
+            tags = tags_in(cells, name, self._keys.separator)[0]
+            return Entry({}, {"tags": tags.unique().to_pylist()})
+        raw = cells.raw(name)
+        if not (pa.types.is_integer(raw.type) or raw.type in (pa.float64(), pa.bool_())):
+            raw = cells.text(name)
+        encoded = raw.dictionary_encode(null_encoding="encode")
+        words = [None if word != word else word for word in encoded.dictionary.to_pylist()]
+        meta = {"words": words, "names": cells.class_names.get(name)}
+        return Entry({"codes": np.asarray(encoded.indices)}, meta)
+
+    def encode(self, parsed: Entry, state: State) -> dict[str, Column]:
+        return {}
+
+    def specs(self, state: State) -> dict[str, FieldSpec]:
+        return {}
+
+
+def survey(
+    rows: Rows, columns: list[str], keys: LabelKeys, saved: State | None
+) -> tuple[State, dict[str, Any]]:
+    """The label's state, and how its numbers are written. With these, each block is read alone."""
+    if saved is not None and (saved["classes"] or saved["several"]):
+        return saved, {}
+
+    def build(draft: Draft) -> dict[str, Any]:
+        sheet, state = _distinct(rows, columns, keys)
+        if sheet is not None:
+            state = state_of(labels_in(sheet, columns, keys, saved))
+        styles = sheet.styles() if sheet is not None and not state["classes"] else {}
+        return {"state": state, "styles": styles}
+
+    keys = keys if saved is None else LabelKeys(num_classes=0)
+    settings = {"columns": columns, "keys": [keys.num_classes, keys.separator, keys.as_written]}
+    meta = rows.remember("classes", settings, build).meta
+    return saved or meta["state"], meta["styles"]
+
+
+def _distinct(rows: Rows, columns: list[str], keys: LabelKeys) -> tuple[Sheet | None, State]:
+    """A short sheet that has the same label as the rows, or else the state of several labels."""
+    train = None if rows.parts is None else rows.parts["train"]
+    is_trained: dict[Any, bool] = {}  # of each different cell
+    state: State = {}
+    for block in rows.parsed(_DistinctCells(columns, keys)):
+        meta = block.parsed.meta
+        if "state" in meta:  # one block of quantities makes quantities of all
+            is_quantity = not meta["state"]["classes"] and not _is_multilabel(meta["state"])
+            state = meta["state"] if is_quantity or not state else state
+            continue
+        words = meta["tags"] if "tags" in meta else meta["words"]
+        is_trained |= {word: train is None for word in words if word not in is_trained}
+        if train is not None and "words" in meta:
+            for code in np.unique(block.parsed.arrays["codes"][block.among(train)]):
+                is_trained[words[code]] = True
+        if len(is_trained) > (MAX_TAGS if "tags" in meta else _MOST_CLASSES):
+            break
+        if len(is_trained) > _MOST_VALUES and not keys.num_classes and _has_numbers(words):
+            return None, {"classes": None, "several": None}
+    if state:
+        return None, state
+    if "tags" in meta:
+        sheet = Sheet.of(pa.table({columns[0]: [list(is_trained)]}))
+        several = labels_in(sheet, columns, keys).several or Several([], True)
+        return None, {"classes": None, "several": several._asdict()}
+    if len(is_trained) > _MOST_CLASSES and keys.num_classes != 0:
+        raise ConfigError(
+            f"dataset.label={columns[0]} has over {_MOST_CLASSES:,} values, which is too many for "
+            "classes.\nChoose another column, or set dataset.num_classes=0 for quantities."
+        )
+    return _sheet_of(columns[0], is_trained, rows.size, meta["names"]), {}
+
+
+def _is_multilabel(state: State) -> bool:
+    return bool(state["several"] and state["several"]["multilabel"])
+
+
+def _has_numbers(words: list[Any]) -> bool:
+    return any(isinstance(word, int | float) for word in words)
+
+
+def _sheet_of(name: str, is_trained: dict[Any, bool], size: int, names: list[Any] | None) -> Sheet:
+    """Each cell comes twice if the rows are enough, as classes are values that rows share."""
+    count = min(size, 2 * len(is_trained) + 2)
+    order = np.resize(np.arange(len(is_trained)), count)
+    try:
+        cells = pa.array(list(is_trained)).take(order)
+    except pa.ArrowException:  # numbers in some blocks, and text in others
+        cells = pa.array([None if c is None else str(c) for c in is_trained], TEXT).take(order)
+    field = class_field(name, names, cells.type) if names else pa.field(name, cells.type)
+    held_out = np.flatnonzero(~np.array(list(is_trained.values()))[order])
+    table = pa.table([cells], schema=pa.schema([field]))
+    return Sheet.of(table, lambda row: "A row", parts={"test": held_out})

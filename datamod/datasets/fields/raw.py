@@ -1,0 +1,36 @@
+"""The field `raw`: the cells as they are, which a batch holds in a list."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from datamod.config.schema.tables import RawKeys
+from datamod.datasets.cache import Entry
+from datamod.datasets.fields.base import ParsedField
+from datamod.datasets.reader import FieldSpec, Kind
+from datamod.datasets.rows.base import State
+from datamod.datasets.samples import Column
+from datamod.datasets.tables.io.sheet import Sheet
+from datamod.sources import PackedList
+
+
+class RawField(ParsedField[RawKeys]):
+    identity = 1
+
+    def parse(self, cells: Sheet) -> Entry:
+        """The column in Arrow's stream format, which holds cells of any type."""
+        table, sink = pa.table({"cells": cells.raw(self.columns[0])}), pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table)
+        return Entry({"stream": np.frombuffer(sink.getvalue(), np.uint8)}, {})
+
+    def convert(self, cell: Any) -> Any:
+        return cell
+
+    def encode(self, parsed: Entry, state: State) -> dict[str, Column]:
+        table = pa.ipc.open_stream(pa.py_buffer(np.asarray(parsed.arrays["stream"]))).read_all()
+        return {self.name: PackedList(cell.as_py() for cell in table["cells"])}
+
+    def specs(self, state: State) -> dict[str, FieldSpec]:
+        return {self.name: FieldSpec("other", Kind.RAW)}
