@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from datamod.datasets.chat.templates import template_source
+from datamod.datasets.fields.chat.templates import template_sources
 from datamod.datasets.stored_paths import stored_path
 from datamod.pipeline.pipeline import DataPipeline
 
@@ -32,8 +32,9 @@ def _save_named(dataset: Any, folder: Path) -> None:
     try:
         tokenizer = _load(dataset.tokenizer)
         if hasattr(dataset, "template"):
-            source = template_source(tokenizer, dataset.template)
-            tokenizer.chat_template = source and _defaults(dataset.template_args or {}) + source
+            sources = zip(("default", "tool_use"), template_sources(tokenizer, dataset.template))
+            defaults = _defaults(dataset.template_args or {})
+            tokenizer.chat_template = {name: defaults + s for name, s in sources if s} or None
         tokenizer.save_pretrained(folder)
     except Exception as error:  # of many kinds, and none is worth the loss of the model
         log.warning("dataset.tokenizer=%s is not saved in model/: %s", dataset.tokenizer, error)
