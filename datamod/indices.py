@@ -98,6 +98,13 @@ def rows_as_given(rows: Any) -> Any:
     return rows if isinstance(rows, RowSet) else np.asarray(rows)
 
 
+def rows_where(rows: Any, keeps: Callable[[int, int], NDArray[np.bool_]]) -> Any:
+    """Those of the ascending rows for which `keeps(start, stop)` is true, as in `RowSet.where`."""
+    if isinstance(rows, RowSet):
+        return rows.where(keeps)
+    return rows[keeps(0, int(rows.max()) + 1)[rows]] if len(rows) else rows
+
+
 def rows_digest(rows: Indices | RowSet) -> str:
     if isinstance(rows, RowSet):
         return rows.digest

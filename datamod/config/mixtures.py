@@ -8,7 +8,7 @@ from typing import Any
 from datamod.config.parse import Settings, given_keys, keys_of, read_option, with_time_column
 from datamod.errors import ConfigError, Faults, StateError, conflict, show, suggest
 
-_NOT_SHARED = ("name", "parts", "fitted")
+_NOT_SHARED = ("name", "parts", "fitted", "exclude")
 _IN_PART = "In dataset.parts."
 
 

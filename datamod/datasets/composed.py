@@ -143,7 +143,35 @@ class ComposedReader(DatasetReader):
         return list(dict.fromkeys([*self.rows.notes, *self.own_notes, *of_fields, *dropped]))
 
     def fit(self, train: Indices) -> Fitted:
-        return fit_together([(self, train)])[0]
+        return self.fit_together([(self, train)])[0]
+
+    @staticmethod
+    def fit_together(parts: Sequence[tuple["ComposedReader", Indices]]) -> list[Fitted]:
+        """What is fitted to each of some readers, if fields of one name and kind share a state.
+
+        Each comes with its training rows.
+        """
+        alike: dict[tuple[str, str], list[tuple[Field[Any], Indices]]] = defaultdict(list)
+        for reader, train in parts:
+            for name, field in reader.opened.items():
+                alike[name, field.options.kind].append((field, train))
+        states = {
+            key: fields[0][0].fit([field.observe(train) for field, train in fields])
+            for key, fields in alike.items()
+        }
+        return [
+            {
+                "rows": reader.rows.fit(),
+                "fields": {
+                    name: {
+                        "keys": as_keys(field.options),
+                        "state": states[name, field.options.kind],
+                    }
+                    for name, field in reader.opened.items()
+                },
+            }
+            for reader, _ in parts
+        ]
 
     def _states(self, fitted: Fitted) -> Iterator[tuple[Field[Any], State]]:
         """A column that is kept only now has nothing fitted."""
@@ -201,6 +229,11 @@ class ComposedReader(DatasetReader):
             return tokens.lengths()
         return self.rows.column(key, name)
 
+    @property
+    def tokens(self) -> Indices | None:
+        """In each row, for the shares of a mixture."""
+        return field.lengths() if (field := self.first(HasTokens)) else None
+
     def release(self) -> None:
         self.rows.release()
 
@@ -230,31 +263,6 @@ class ComposedReader(DatasetReader):
     def require_every_row(self) -> None:
         for fault in filter(None, (each.fault for each in self._unusable())):
             raise ConfigError(f"{fault.splitlines()[0]}\nPrediction needs every row; remove it.")
-
-
-def fit_together(parts: Sequence[tuple[ComposedReader, Indices]]) -> list[Fitted]:
-    """What is fitted to each of some readers, if fields of one name and kind share a state.
-
-    Each comes with its training rows.
-    """
-    alike: dict[tuple[str, str], list[tuple[Field[Any], Indices]]] = defaultdict(list)
-    for reader, train in parts:
-        for name, field in reader.opened.items():
-            alike[name, field.options.kind].append((field, train))
-    states = {
-        key: fields[0][0].fit([field.observe(train) for field, train in fields])
-        for key, fields in alike.items()
-    }
-    return [
-        {
-            "rows": reader.rows.fit(),
-            "fields": {
-                name: {"keys": as_keys(field.options), "state": states[name, field.options.kind]}
-                for name, field in reader.opened.items()
-            },
-        }
-        for reader, _ in parts
-    ]
 
 
 def _require_as_trained(given: Declaration, trained: Declaration) -> None:

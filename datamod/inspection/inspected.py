@@ -147,7 +147,7 @@ class Inspected:
     def classes(self) -> Classes | None:
         with self.log.reading("classes"):  # a dataset that does not list its labels is scanned
             try:
-                return self.data.classes
+                return self.data.source.classes
             finally:
                 self.rewind()
         return None

@@ -1,7 +1,7 @@
 """sampler=blocks, and refusing an order that would fetch the data many times over."""
 
 import logging
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from datamod.indices import Floats, Indices, count_below
 from datamod.pipeline.rows import SplitRows
 from datamod.randomness.block_order import block_order, weighted_block_order
 from datamod.randomness.permutations import Order
+from datamod.sources.views import FarRows
 from datamod.state_codec import digest
 from datamod.system.ranks import is_first_process
 
@@ -54,20 +55,25 @@ class BlockSampler(samplers.ArraySampler):
         return f"blocks({len(self)}, {mixing}, bounds {digest(self.bounds)}{weights})"
 
 
+@runtime_checkable
+class LiesInBlocks(Protocol):
+    placement: Placement
+
+
 def placement_of(dataset: Any) -> Placement | None:
-    found = getattr(dataset, "placement", None)
-    return found if isinstance(found, Placement) else None
+    is_far = isinstance(dataset, FarRows) and isinstance(dataset, LiesInBlocks)
+    return dataset.placement if is_far else None
 
 
 def prefers_blocks(rows: SplitRows) -> bool:
-    placement = placement_of(rows.data.dataset)
+    placement = placement_of(rows.built.dataset)
     return placement is not None and placement.prefers_blocks
 
 
 def block_sampler(
     options: BlocksOptions, rows: SplitRows, weights: Floats | None = None
 ) -> BlockSampler:
-    if (placement := placement_of(rows.data.dataset)) is None:
+    if (placement := placement_of(rows.built.dataset)) is None:
         clash = f"{rows.key}=blocks shuffles the blocks of shards, and this dataset has none"
         raise ConfigError(conflict(clash, f"Use dataset=shards, or {rows.key}=random"))
     bounds = count_below(rows.numbers, placement.blocks.bounds)

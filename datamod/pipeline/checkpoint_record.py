@@ -44,7 +44,7 @@ class CheckpointRecord:
         if saved is not None:
             require_version(saved, VERSION, "dataset")
             saved = in_todays_form(saved)
-        self.saved, self.is_restored = saved, saved is not None and "data" in saved
+        self.saved, self.is_restored = saved, saved is not None
         self.option = option if saved is None else _as_recorded(option, saved)  # to read with
 
     def keep(self, reader: DatasetReader, fitted: Fitted | None = None) -> None:
@@ -56,11 +56,6 @@ class CheckpointRecord:
         self.is_training_data = self._trained_on["digest"] == self.content["data"]["digest"]
         if is_old(content):
             self.is_training_data = is_data_of_version_1(content, reader)
-
-    def draft(self, changes: Fitted) -> dict[str, Any]:
-        """A record to read the same files with, as if `changes` had been fitted to them."""
-        content = {key: value for key, value in self.content.items() if key != "data"}
-        return content | {"fitted": content["fitted"] | changes}
 
     def equals(self, saved: Mapping[str, Any]) -> bool:
         """Whether a checkpoint's record is for the same data, and says to read it the same way."""

@@ -26,7 +26,7 @@ from datamod.config.targets import build_callable
 from datamod.datasets.reader import Kind
 from datamod.errors import ConfigError, conflict, show, suggest
 from datamod.indices import Indices
-from datamod.pipeline.dataset import Data
+from datamod.pipeline.dataset import SplitData
 from datamod.sources.views import split_view
 
 _BY = "batch_sampler.by"
@@ -36,12 +36,12 @@ _BESIDE_TOKENS = (Kind.TOKEN_LABELS, Kind.TOKEN_MASK)  # one collate.value is no
 class Collating:
     """The collate of the samples as `transform` leaves them. A collate's builder is given this."""
 
-    def __init__(self, settings: Settings, data: Data, transform: Any) -> None:
+    def __init__(self, settings: Settings, data: SplitData, transform: Any) -> None:
         self.fields = data.fields  # as the dataset's reader declares them
         self._data, self._batching = data, settings.batch_sampler
         self._raw = self._seen = data.samples
         if transform is not None:
-            self._seen = data.scanner(split_view(data.dataset, None, transform))
+            self._seen = data.source.scanner(split_view(data.dataset, None, transform))
         self._by_length = self._batching.name in ("bucket", "token_budget")
         self._limit = np.inf  # of a sequence's length, under batch_sampler.truncate
         option = settings.collate
@@ -208,7 +208,7 @@ class Collating:
         elif isinstance(by, str | int) and str(by) in self._seen.sequences:
             stated = None
         else:
-            stated = self._data.column(_BY, by, whole=True)
+            stated = self._data.source.column(_BY, by, whole=True)
         if stated is not None and (stated.ndim != 1 or stated.dtype.kind not in "iu"):
             raise ConfigError(
                 f"{_BY}={show(by)} holds {stated.dtype}, not lengths.\n"
@@ -228,7 +228,7 @@ class Collating:
         return list(dict.fromkeys([*self._varying, *self._unlisted(lists)])) or None
 
 
-def _axes(given: Any, data: Data) -> Axes:
+def _axes(given: Any, data: SplitData) -> Axes:
     """collate.axis, and for the fields that it leaves open, what the reader declares."""
     if given is not None and not isinstance(given, Mapping):
         return int(given)

@@ -42,7 +42,7 @@ def _by_position(info: Info, names: list[str]) -> Info:
 
 
 def _described_by_name(factory: Factory) -> Info:
-    data = factory.data.drawn
+    data = factory.data.regrouped
     fields = data.samples
     sample = fields.first_of(factory.view("train"))
     varying = {*factory.collating("train").varying, *fields.ragged}
@@ -106,7 +106,7 @@ def _field_info(name: str, spec: FieldSpec, shape: Shape | None, collate: Any) -
 def _given_fields(factory: Factory, sample: Any, shapes: dict[str, Shape]) -> dict[str, Any]:
     """The input, label, classes and labels of a dataset that declares no fields."""
     data, option = factory.data, factory.settings.dataset
-    fields, classes = data.samples, data.classes
+    fields, classes = data.samples, data.source.classes
     named = str(option.label) if isinstance(option.label, str | int) else None
     label = named if named in shapes else label_field(sample)  # a transform may have renamed it
     found: dict[str, Any] = {

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,12 +20,11 @@ from datamod.errors import ConfigError, Faults, conflict
 from datamod.indices import Indices, length_of
 from datamod.pipeline.batch_samplers import DrawnRows, build_token_budget
 from datamod.pipeline.blocks import refuse_refetching
-from datamod.pipeline.checkpoint_record import CheckpointRecord
 from datamod.pipeline.collate import Collating
-from datamod.pipeline.dataset import Data
+from datamod.pipeline.dataset import SplitData
 from datamod.pipeline.mixture.reading import read_mixture
 from datamod.pipeline.rows import SplitRows
-from datamod.pipeline.split import make_split
+from datamod.pipeline.steps import Opener, read_data
 from datamod.pipeline.transforms import Stages, Transforming
 from datamod.samplers import SequentialSampler
 from datamod.sources.views import split_view
@@ -67,11 +66,8 @@ class Factory:
         self.settings = settings
         self._arguments = _loader_arguments(settings.loader)
         transforming = Transforming(settings.transform, settings.reads_files)
-        open_data = partial(self._open, transforming, predicts)
-        if settings.parts:
-            self.data: Data = read_mixture(settings, saved, open_data)
-        else:
-            self.data = open_data(settings, saved).fit().build()
+        read = read_mixture if settings.parts else read_data
+        self.data: SplitData = read(settings, saved, self._opener(transforming, predicts))
         if self.data.is_stream:  # of a function's result, the rules could not know that
             Faults(rules.stream_conflicts(settings)).raise_if_any()
         is_batched, shape = batch_size_of(settings) is not None, self.data.input.shape
@@ -107,13 +103,13 @@ class Factory:
             self.data.assign(split, rows)
         self._views.clear()
 
-    def drawn(self, split: str) -> Data:
+    def drawn(self, split: str) -> SplitData:
         """What the split's loader draws. Predictions are for the source's rows, never for packs."""
-        return self.data if split == "predict" else self.data.drawn
+        return self.data if split == "predict" else self.data.regrouped
 
     def numbers(self, split: str) -> Indices:
         """The split's row numbers in `drawn(split)`."""
-        return self.rows(split) if split == "predict" else self.data.drawn.rows_of(split)
+        return self.rows(split) if split == "predict" else self.data.regrouped.rows_of(split)
 
     def has(self, split: str) -> bool:
         if split == "predict":
@@ -191,33 +187,17 @@ class Factory:
         """Take up a changed batch size."""
         self.__dict__.pop("_batch_sampler", None)
 
-    def _open(
-        self,
-        transforming: Transforming,
-        predicts: bool,
-        settings: Settings,
-        saved: Mapping[str, Any] | None,
-        classes: list[Any] | None = None,
-        split: Any = None,
-    ) -> Data:
-        """One dataset. A mixture may give its part the `classes` of all, or its `split`."""
-        record = CheckpointRecord(settings.dataset, saved) if settings.reads_files else None
+    def _opener(self, transforming: Transforming, predicts: bool) -> Opener:
         context = ReadContext(
-            fitted=record.saved["fitted"] if record and record.saved else None,
-            classes=record.saved["classes"] if record and record.saved else classes,
-            skips=settings.loader.on_error == "skip" and not predicts,
+            skips=self.settings.loader.on_error == "skip" and not predicts,
             resizes=transforming.resizes,
             resamples=transforming.resamples,
-            reserved=_reserved_columns(settings),
             predicts=predicts,
-            consulted=_consulted_columns(settings),
             resized_side=transforming.resized_side,
             by_field=transforming.by_field,
         )
         scanning = {key: v for key, v in self._arguments.items() if key not in _FOR_TRAINING}
-        return Data(
-            settings, context, record, split or partial(make_split, settings.split), scanning
-        )
+        return Opener(context, scanning)
 
     def _view_and_transform(self, split: str, device: Any) -> tuple[Any, Any]:
         usual = self.view(split), self.stages(split).batch
@@ -243,15 +223,18 @@ class Factory:
     def _build_sampler(self, key: str, option: Any) -> Any:
         shuffle = self.settings.loader.shuffle is not False
         data, view = self.drawn("train"), self.view("train")
-        rows = SplitRows(self.numbers("train"), key, data, self.seed, shuffle, view)
+        rows = SplitRows(
+            self.numbers("train"), key, data.source, self.seed, shuffle, view, built=data
+        )
         return builder_of("sampler", option.name)(option, rows)
 
     def _drawn_rows(self, split: str, sampler: Any) -> DrawnRows:
         return DrawnRows(
             self.numbers(split),
             "batch_sampler",
-            self.drawn(split),
+            self.drawn(split).source,
             self.seed,
+            built=self.drawn(split),
             view=self.view(split),
             sampler=sampler,
             collating=self.collating(split),
@@ -310,16 +293,3 @@ def _loader_arguments(option: LoaderOptions) -> dict[str, Any]:
         "worker_init_fn": build_callable("loader.worker_init_fn", option.worker_init_fn)
     }
     return {key: values[key] for key in keys_of(LoaderOptions) if key not in left_out}
-
-
-def _consulted_columns(settings: Settings) -> tuple[str | int, ...]:
-    options = settings.split, settings.batch_sampler, *rules.samplers_of(settings).values()
-    named = (getattr(option, "by", None) for option in options)
-    return tuple(name for name in named if isinstance(name, str | int))
-
-
-def _reserved_columns(settings: Settings) -> tuple[str | int, ...]:
-    named = [getattr(option, "weights", None) for option in rules.samplers_of(settings).values()]
-    if settings.split.name != "time":
-        named.append(getattr(settings.split, "by", None))
-    return tuple(name for name in named if isinstance(name, str | int))

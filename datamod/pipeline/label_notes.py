@@ -26,8 +26,9 @@ def _several_note(several: Several, values: np.ndarray) -> str:
     )
 
 
-def notes_on_kind(labels: Labels, labelled: np.ndarray) -> list[str]:
+def notes_on_kind(labels: Labels, is_usable: np.ndarray | None) -> list[str]:
     """Whole numbers may be classes or a quantity."""
+    labelled = slice(None) if is_usable is None else is_usable
     if labels.several:
         return [_several_note(labels.several, labels.values[labelled])]
     start = "The label's whole numbers are taken as"

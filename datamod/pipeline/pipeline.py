@@ -24,7 +24,7 @@ from datamod.engine.resume.cursor import Cursor
 from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError, DataWarning, require_count, suggest
 from datamod.indices import Indices
-from datamod.pipeline.dataset import Data
+from datamod.pipeline.dataset import SplitData
 from datamod.pipeline.describe import describe_data
 from datamod.pipeline.factory import Factory, batch_size_of
 from datamod.pipeline.migrations import is_old
@@ -302,7 +302,7 @@ class DataPipeline:
             self._unloaded = None
         return loader
 
-    def _restart_old_epoch(self, data: Data) -> None:
+    def _restart_old_epoch(self, data: SplitData) -> None:
         """A place among rows that a correction has changed means nothing, but its epoch does."""
         if data.record is not None:
             data.record.accept_corrections()

@@ -1,6 +1,6 @@
 """What the builder of a split, a sampler or a batch sampler is given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from datamod.datasets.labels import Classes, quantity_fault
 from datamod.errors import ConfigError
 from datamod.indices import Indices
-from datamod.pipeline.dataset import Data
+from datamod.pipeline.source import Source
 
 
 @dataclass
@@ -22,10 +22,11 @@ class SplitRows:
 
     numbers: Indices  # the source's row numbers, in ascending order
     key: str  # the option's place in the config, such as "sampler", for messages
-    data: Data
+    data: Source
     seed: int = 0  # the run's. A split must not follow it, but a key of its own.
     shuffle: bool = True  # false if loader.shuffle is
     view: Any = None  # the dataset of these rows alone
+    built: Any = field(default=None, kw_only=True)  # the `SplitData`; None for a split's builder
 
     def __len__(self) -> int:
         return len(self.numbers)

@@ -21,7 +21,6 @@ from datamod.epoch.splits import index_faults
 from datamod.errors import ConfigError, DataWarning, conflict, show, suggest
 from datamod.indices import Indices
 from datamod.pipeline.blocks import block_sampler, prefers_blocks
-from datamod.pipeline.mixture.data import Mixture
 from datamod.pipeline.mixture.sampler import mix
 from datamod.pipeline.rows import SplitRows
 from datamod.randomness.permutations import permutation
@@ -29,8 +28,8 @@ from datamod.randomness.seeding import derive
 
 
 def build_auto(options: Any, rows: SplitRows) -> Any:
-    if isinstance(rows.data, Mixture):
-        return mix(MixtureOptions(), rows, rows.data)
+    if rows.built.members:
+        return mix(MixtureOptions(), rows, rows.built)
     if rows.shuffle and prefers_blocks(rows):
         return block_sampler(BlocksOptions(), rows)
     kind = samplers.RandomSampler if rows.shuffle else samplers.SequentialSampler
@@ -74,9 +73,9 @@ def build_subset(options: SubsetOptions, rows: SplitRows) -> Any:
 
 
 def build_mixture(options: MixtureOptions, rows: SplitRows) -> Any:
-    if isinstance(rows.data, Mixture):
-        return mix(options, rows, rows.data)
-    dataset = rows.data.parts["train"]
+    if rows.built.members:
+        return mix(options, rows, rows.built)
+    dataset = rows.built.parts["train"]
     if not isinstance(dataset, data.ConcatDataset):
         clash = (
             f"{rows.key}=mixture mixes the parts of a ConcatDataset, but the dataset is a "
@@ -154,7 +153,7 @@ def _by_class_name(given: Mapping[Any, float], by: Any, rows: SplitRows) -> np.n
     key = f"{rows.key}.weights"
     classes = rows.all_classes(f"{key}={show(given)}", by)
     names = [str(value) for value in classes.values]
-    aliases = [*map(str, class_names(rows.data.parts["train"], classes))] if by is None else names
+    aliases = [*map(str, class_names(rows.built.parts["train"], classes))] if by is None else names
     weights = np.ones(len(names))
     for label, weight in given.items():
         label = int(label) if isinstance(label, bool) and "True" not in names else label

@@ -2,8 +2,8 @@
 
 import datetime
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -25,13 +25,33 @@ from datamod.epoch import margins, splits
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError, conflict, show, suggest
 from datamod.indices import Indices
-from datamod.pipeline.dataset import Data
 from datamod.pipeline.rows import SplitRows
+from datamod.pipeline.source import Source
 
 _ROW_BYTES = 24  # at least, while a split is made
 
 
-def make_split(options: Any, data: Data) -> Parts:
+@runtime_checkable
+class HashesKeys(Protocol):
+    """Rows that are too many to hold a whole column of keys, and have a key of their own."""
+
+    def key_hashes(self, key: str, name: Any) -> Callable[[int, int], np.ndarray]: ...
+
+
+def make_split(options: Any, data: Source) -> Parts:
+    """The usable rows of each split; none for a stream."""
+    if data.is_stream:
+        return {}
+    if not len(data.own_rows["train"]):
+        count = len((data.reader.parts or {}).get("train", range(data.size)))
+        raise ConfigError(
+            f"None of the dataset's {count:,} training rows has a label.\n"
+            "Check dataset.path and dataset.label."
+        )
+    return data.only_usable(_divided(options, data))
+
+
+def _divided(options: Any, data: Source) -> Parts:
     """A builder gives the source's row numbers of the parts that it holds out.
 
     It is given the training part alone. Its rest is trained on, and other parts stay as they are.
@@ -46,7 +66,7 @@ def make_split(options: Any, data: Data) -> Parts:
     return _apart({part: np.sort(chosen[part]) for part in PARTS}, options, data)
 
 
-def _apart(parts: Parts, options: Any, data: Data) -> Parts:
+def _apart(parts: Parts, options: Any, data: Source) -> Parts:
     if (timeline := data.reader.timeline) is None:
         return parts
     is_random = options.name in ("holdout", "kfold") and getattr(options, "by", None) is None
@@ -110,10 +130,9 @@ def build_hash(options: HashOptions, rows: SplitRows) -> Parts:
     data, shares = rows.data, _sizes(options, rows.data)
     if not any(shares.values()):
         return data.own_rows
-    if hashes := getattr(data.reader, "key_hashes", None):
-        return data.own_rows | by_hash(
-            rows.numbers, hashes("split.by", options.by), shares, options.seed
-        )
+    if isinstance(data.store, HashesKeys):
+        of_keys = data.store.key_hashes("split.by", options.by)
+        return data.own_rows | by_hash(rows.numbers, of_keys, shares, options.seed)
     if options.by is None:
         raise ConfigError(
             "split=hash needs a key.\nName the column with the rows' ids in split.by."
@@ -122,7 +141,7 @@ def build_hash(options: HashOptions, rows: SplitRows) -> Parts:
     return data.own_rows | by_hash(rows.numbers, lambda a, b: hashes[a:b], shares, options.seed)
 
 
-def _sizes(options: Any, data: Data) -> dict[str, Any]:
+def _sizes(options: Any, data: Source) -> dict[str, Any]:
     """The share or count to cut for val and test."""
     sizes, own = {}, data.own_rows
     for part, default in (("val", DEFAULT_VAL_SHARE), ("test", 0)):
@@ -147,7 +166,7 @@ def _hold_out(rows: SplitRows, sizes: dict[str, Any], cut: splits.Cut) -> Parts:
     return rows.data.own_rows | {part: taken for part, taken in parts.items() if len(taken)}
 
 
-def _completed(name: str, chosen: Mapping[str, Any], data: Data) -> Parts:
+def _completed(name: str, chosen: Mapping[str, Any], data: Source) -> Parts:
     """A registered split is checked like rows that a user has given."""
     own = data.own_rows
     for part in chosen:
@@ -168,7 +187,7 @@ def _with_the_rest(own: Parts, listed: Parts) -> Parts:
     return parts
 
 
-def _groups(data: Data, by: Any) -> Indices:
+def _groups(data: Source, by: Any) -> Indices:
     """Each row's group. Names that differ only in their spelling, as P07 and p07 do, are one."""
     groups = Classes.of("split.by", data.column("split.by", by))
     if not isinstance(groups.values[0], str):
@@ -183,7 +202,7 @@ def group_name(text: str) -> str:
     return bare_number(loosely(text))
 
 
-def _labels(stratify: bool | None, data: Data) -> Indices | None:
+def _labels(stratify: bool | None, data: Source) -> Indices | None:
     if stratify and data.is_quantity:
         raise quantity_fault("split.stratify=true", "Remove split.stratify")
     if stratify is not False and data.multilabel:

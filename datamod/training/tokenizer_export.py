@@ -17,11 +17,13 @@ def save_tokenizer(pipeline: DataPipeline, pretrained: str, folder: Path) -> Non
 
     Data that came as ids gets the pretrained model's own tokenizer, if that has one.
     """
-    datasets = [each.dataset for each in (pipeline.settings, *pipeline.settings.parts.values())]
+    data = pipeline.factory().data
+    parts = data.members.values() or [data]
+    datasets = [keys for part in parts for keys in part.declared.values() or [part.option]]
     if named := [each for each in datasets if getattr(each, "tokenizer", None)]:
         # A mixture's parts share a vocabulary, but only its chats have a template.
         _save_named(max(named, key=lambda each: hasattr(each, "template")), folder)
-    elif pretrained and not pipeline.factory().data.fitted.get("vocabulary"):
+    elif pretrained and not data.input_state.get("vocabulary"):
         with suppress(Exception):  # the libraries raise many kinds
             tokenizer = _load(pretrained)
             if len(tokenizer) > len(tokenizer.all_special_ids):  # without files it loads empty

@@ -1,11 +1,11 @@
 """The types that all options share."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from typing import Annotated, Any, ClassVar
 
-from datamod.config.value_types import Rule, Target, Values
+from datamod.config.value_types import Rule, Target, Values, fits
 from datamod.errors import conflict, show
 from datamod.system.durations import duration
 
@@ -20,6 +20,24 @@ FieldName = str | int
 ColumnRef = FieldName | Values  # a field's name or position, or the values themselves
 FieldList = FieldName | list[FieldName] | None
 Location = str | PathLike
+_Value = str | float | bool | None
+
+
+def _is_condition(given: Any) -> bool:
+    if not isinstance(given, Mapping):
+        return fits(given, _Value | list[_Value]) and given not in ([], ())
+    kinds = {"min": str | float, "max": str | float, "not": _Value | list[_Value]}
+    return bool(given) and all(key in kinds and fits(given[key], kinds[key]) for key in given)
+
+
+Conditions = Annotated[
+    dict[str, Any],
+    Rule(
+        lambda columns: all(map(_is_condition, columns.values())),
+        "a mapping from each column to a value, a list, or min, max and not, such as "
+        "{site:[north,east],age:{min:18}}",
+    ),
+]
 
 
 class Options:
@@ -74,7 +92,16 @@ class FieldOptions(Options):
 
 
 @dataclass(kw_only=True)
-class ComposedOptions(Options):
+class FilterOptions(Options):
+    """The keys that leave out rows once the split is made. List it first among the bases."""
+
+    where: Conditions | None = None
+    train_where: Conditions | None = None
+    exclude: Location | list[Whole] | None = None
+
+
+@dataclass(kw_only=True)
+class ComposedOptions(FilterOptions):
     """The keys of datasets whose samples can be declared. List it first among an option's bases."""
 
     proposing: ClassVar[tuple[str, ...]] = ()  # the keys that only say which fields to propose

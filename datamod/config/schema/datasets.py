@@ -8,9 +8,9 @@ from datamod.config.schema.base import (
     ColumnRef,
     CustomOptions,
     FieldName,
+    FilterOptions,
     Location,
     OpenOptions,
-    Options,
     Whole,
 )
 from datamod.config.value_types import Target
@@ -19,7 +19,7 @@ HeldOut = Target | dict[str, Target]  # one dataset, or several by name or in a 
 
 
 @dataclass
-class ReadyDatasetOptions(Options):
+class ReadyDatasetOptions(FilterOptions):
     input: FieldName | None = None
     label: ColumnRef | None = None
     num_classes: Whole | None = None

@@ -1,13 +1,12 @@
 """What `state_dict` and `load_state_dict` do, beyond the stored form."""
 
 import logging
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from datamod.engine.fetch.streams import StreamTracker
 from datamod.engine.resume import dataset_state, state
 from datamod.engine.resume.cursor import Cursor
 from datamod.engine.routing import Routing
-from datamod.epoch.mixing import PartsSampler
 from datamod.epoch.plan import Plan
 from datamod.epoch.position import Mark, detail_rank, process_rank
 from datamod.indices import length_of
@@ -15,11 +14,22 @@ from datamod.indices import length_of
 log = logging.getLogger("datamod")
 
 
+@runtime_checkable
+class HasHistory(Protocol):
+    """A sampler whose order may change at a resume, as a mixture's does with its shares."""
+
+    def __len__(self) -> int: ...
+
+    def history(self) -> dict[str, Any]: ...
+
+    def continue_from(self, history: Any, draw: int) -> bool: ...
+
+
 def save(routing: Routing, cursor: Cursor) -> dict[str, Any]:
     redo = cursor.batches_to_redo()
     spec, plan, mark = routing.spec, routing.plan, cursor.mark(less=redo)
     saved = state.dump(mark, *routing.identity())
-    if plan is not None and isinstance(mixing := plan.samplers[-1], PartsSampler):
+    if plan is not None and isinstance(mixing := plan.samplers[-1], HasHistory):
         saved["mixture"] = mixing.history()
     if datasets := _dataset_states(routing, cursor, mark):
         saved["datasets"] = {"rank": _dataset_rank(routing), "states": datasets}
@@ -66,7 +76,7 @@ def _restart_epoch(saved: Mark, routing: Routing, cursor: Cursor) -> None:
 
 def _continue_mixture(saved: dict[str, Any], plan: Plan, mark: Mark) -> None:
     """Its shares may be new. They must leave the draws behind the mark as they were."""
-    if not isinstance(mixing := plan.samplers[-1], PartsSampler):
+    if not isinstance(mixing := plan.samplers[-1], HasHistory):
         return
     # A batch sampler has made its batches from the whole of the epoch.
     waits = plan.batched and plan.batch_size is None and mark.position > 0 and not mark.over

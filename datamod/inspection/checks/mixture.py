@@ -7,19 +7,19 @@ import numpy as np
 from datamod.epoch.mixing import PartsSampler
 from datamod.epoch.plan import Epoch
 from datamod.inspection.inspected import Inspected
-from datamod.pipeline.mixture.data import Mixture
 
 _MANY_PASSES = 4
 
 
 def describe_mixture(inspected: Inspected, epoch: Epoch) -> dict[str, Any] | None:
     """`parts` are counted in the first epoch, and `schedule` is what each phase is due."""
-    if not isinstance(data := inspected.data.drawn, Mixture) or not len(epoch.rows):
+    if not (data := inspected.data.regrouped).members or not len(epoch.rows):
         return None
     plan, names = inspected.factory.loader("train").plan(), list(data.members)
     sampler = plan.samplers[-1] if plan is not None else None
     sizes = np.array([len(part.rows["train"]) for part in data.members.values()])
-    counted = [each for each in map(data.training_tokens, names) if each is not None]
+    tokens_in = (part.training_tokens() for part in data.members.values())
+    counted = [each for each in tokens_in if each is not None]
     held = np.array([each.sum() for each in counted]) if counted else None
     owners = np.searchsorted(sizes.cumsum(), epoch.rows, "right")
     draws = np.bincount(owners, minlength=len(names))

@@ -161,7 +161,7 @@ def _column(
         raise ConfigError(f"{key}={by} needs rows, and the dataset is a stream.\nRemove it.")
     is_name = isinstance(by, str | int)
     with inspected.borrowed():
-        values = inspected.data.column_with_gaps(key, by, whole=named is not None)
+        values = inspected.data.source.column_with_gaps(key, by, whole=named is not None)
     if values.ndim != 1:
         raise ConfigError(
             f"{key}={by} has the shape {values.shape}.\nName a column with one value for each row."

@@ -6,11 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from datamod.collate.padding_values import IGNORED
-from datamod.datasets.regrouping.groups import Groups
 from datamod.inspection.hashing import as_array
 from datamod.inspection.inspected import READ_SAMPLES, Inspected, blocks
-from datamod.pipeline.dataset import Data
-from datamod.pipeline.mixture.data import Mixture
+from datamod.pipeline.dataset import SplitData
 from datamod.randomness.permutations import permutation
 
 _COSTLY = 0.05  # of the tokens to train on, or of the places in the packs
@@ -27,10 +25,10 @@ class Excerpt(NamedTuple):
 def describe_tokens(inspected: Inspected) -> dict[str, Any] | None:
     """None unless the labels are tokens. `trained` is a share of the real tokens."""
     data, log = inspected.data, inspected.log
-    if data.is_stream or (label := _token_labels(data.drawn)) is None:
+    if data.is_stream or (label := _token_labels(data.regrouped)) is None:
         return None
-    reader, cuts = data.drawn.reader, data.reader.truncation
-    packing = reader.counts if isinstance(reader, Groups) and reader.what == "packs" else None
+    groups, cuts = data.regrouped.groups, data.reader.truncation
+    packing = groups.counts if groups and groups.what == "packs" else None
     if cuts and cuts["cut_targets"] > _COSTLY * cuts["targets"]:
         lost = cuts["cut_targets"] / cuts["targets"]
         log.remark(
@@ -53,13 +51,13 @@ def describe_tokens(inspected: Inspected) -> dict[str, Any] | None:
     return {"splits": splits, "truncation": cuts and dict(cuts), "packing": packing}
 
 
-def _token_labels(data: Data) -> str | None:
+def _token_labels(data: SplitData) -> str | None:
     name = data.field_name("target")
     return name if name and data.fields[name].kind == "token_labels" else None
 
 
 def _count(inspected: Inspected, split: str, label: str) -> dict[str, Any]:
-    drawn, rows = inspected.data.drawn, inspected.factory.numbers(split)
+    drawn, rows = inspected.data.regrouped, inspected.factory.numbers(split)
     column = inspected.columns.get(label) if drawn is inspected.data else None
     if column is not None and column.lengths and inspected.factory.stages(split).sample is None:
         tokens = int(column.lengths()[rows].sum())
@@ -73,8 +71,8 @@ def _count(inspected: Inspected, split: str, label: str) -> dict[str, Any]:
         why = f"Partial: counted in {len(positions):,} of {split}'s {len(rows):,} rows."
         inspected.log.gap("tokens trained on", why)
     total = round(lengths.mean() * len(rows))
-    if isinstance(drawn.reader, Groups):  # their lengths include padding
-        lengths, total = drawn.reader.tokens[rows[positions]], drawn.reader.tokens[rows].sum()
+    if drawn.groups:  # their lengths include padding
+        lengths, total = drawn.groups.tokens[rows[positions]], drawn.groups.tokens[rows].sum()
     return {"tokens": total, "trained": _share(trained.sum(), lengths.sum())}
 
 
@@ -89,7 +87,7 @@ def _share(part: int, whole: int) -> float:
 def decode_a_row(inspected: Inspected) -> Excerpt | None:
     """The first training row, from before any packing; in a mixture, of the first part with any."""
     whole = inspected.data
-    parts = whole.members if isinstance(whole, Mixture) else {"": whole}
+    parts = whole.members or {"": whole}
     name = next((name for name, part in parts.items() if _token_labels(part)), None)
     if whole.is_stream or name is None:
         return None

@@ -34,7 +34,7 @@ def gather_curves(inspected: Inspected, positions: Indices | None) -> tuple[list
         if not arrays or arrays[0].ndim != 2 or not arrays[0].size:
             return [], ""
         row = int(inspected.rows["train"][at])
-        lines, about = draw(data.fitted, *arrays)
+        lines, about = draw(data.input_state, *arrays)
         if (code := inspected.classes_of(np.array([row]))) is not None:
             about = f"{inspected.class_names[code[0]]}; {about}"
         place = ", ".join(data.reader.readable(row).values())

@@ -41,10 +41,8 @@ def gather_examples(inspected: Inspected, epoch: Epoch | None) -> Examples:
 
 
 def _rows(inspected: Inspected, positions: Indices | None) -> list[dict[str, str]]:
-    data, lines = inspected.data.drawn, []
-    vocabulary = (
-        data.fitted.get("vocabulary") if inspected.settings.dataset.name == "text" else None
-    )
+    data, lines = inspected.data.regrouped, []
+    vocabulary = data.input_state.get("vocabulary") if data.declared else None
     known = ["<pad>", "<unknown>", *(vocabulary or ())]
     for at, sample in inspected.samples(inspected.factory.view("train"), positions, _ROWS, 1.0):
         row = at if positions is None else int(data.rows["train"][at])
@@ -52,7 +50,7 @@ def _rows(inspected: Inspected, positions: Indices | None) -> list[dict[str, str
         cells = dict(data.reader.readable(row))
         if data.input.kind != "table":
             cells |= {n or "sample": _short(v) for n, v in fields.items() if n not in cells}
-        if vocabulary and (tokens := fields.get("tokens")) is not None:
+        if vocabulary and (tokens := fields.get(data.field_name("input") or "")) is not None:
             ids = as_array(tokens).reshape(-1)[:_CELL].tolist()
             if all(isinstance(id, int) and 0 <= id < len(known) for id in ids):
                 cells["tokens"] = " ".join(known[id] for id in ids)

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,80 +10,51 @@ from datamod.config.mixtures import naming_the_part
 from datamod.config.parse import Settings
 from datamod.datasets.labels import Classes
 from datamod.datasets.part_classes import renumbered_classes
-from datamod.datasets.reader import ReadContext
 from datamod.epoch.splits import PARTS, Parts
 from datamod.indices import Indices
-from datamod.pipeline.dataset import Data
+from datamod.pipeline.dataset import SplitData
 from datamod.pipeline.mixture.fields import require_one_input, require_one_kind
-from datamod.pipeline.mixture.joined import join
+from datamod.pipeline.mixture.joined import Joined, join
 from datamod.pipeline.mixture.record import MixtureRecord
 from datamod.pipeline.mixture.splits import JointSplit
+from datamod.pipeline.source import ReadySource, Source
+
+T = TypeVar("T")
 
 
-class Mixture(Data):
+class Mixture(SplitData):
     """Its rows are those of its `members`, end to end, and so are its packs."""
+
+    record: MixtureRecord | None
 
     def __init__(
         self,
         settings: Settings,
-        members: Mapping[str, Data],
+        members: Mapping[str, SplitData],
         splits: JointSplit,
         record: MixtureRecord | None,
-        context: ReadContext,
-        scanning: dict[str, Any],
     ) -> None:
-        reader = join(members)
-        super().__init__(settings, context, record, attrgetter("own_rows"), scanning, reader)
-        self.members, self.spans, self.of_parts = members, reader.spans, settings.parts
-        self._splits, self._record = splits, record
-        self.build()
+        reader, first = join(members), next(iter(members.values())).source
+        kind = Source if record else _ReadyParts
+        source = kind(reader, settings.dataset, first.context, first.scanning)
+        super().__init__(source, self._joined_rows)
+        self.members, self.record = members, record
+        self.member_samplers = {name: own.sampler for name, own in settings.parts.items()}
+        self._settings, self._splits, self._spans = settings, splits, reader.spans
+        self._build()
+
+    def assign(self, split: str, rows: Indices) -> None:
+        for part, span in zip(self.members.values(), self._spans.values()):
+            part.assign(split, rows[(rows >= span.start) & (rows < span.stop)] - span.start)
+        super().assign(split, rows)
 
     @property
     def is_corrected(self) -> bool:
         return any(part.is_corrected for part in self.members.values()) or bool(self._splits.moved)
 
     @property
-    def own_rows(self) -> Parts:
-        return self.rows
-
-    @cached_property
-    def rows(self) -> Parts:
-        starts = [span.start for span in self.spans.values()]
-        own = self._of_each(attrgetter("rows")).values()
-        return {
-            split: np.concatenate([np.asarray(rows[split]) + at for rows, at in zip(own, starts)])
-            for split in PARTS
-        }
-
-    def assign(self, split: str, rows: Indices) -> None:
-        for part, span in zip(self.members.values(), self.spans.values()):
-            part.assign(split, rows[(rows >= span.start) & (rows < span.stop)] - span.start)
-        for name in ("rows", "drawn"):
-            vars(self).pop(name, None)
-
-    @cached_property
-    def drawn(self) -> Data:
-        drawn = self._of_each(attrgetter("drawn"))
-        require_one_input({name: part.fields for name, part in drawn.items()})
-        require_one_kind(drawn, self._context.resizes)
-        if drawn == self.members:
-            return self
-        return Mixture(self._settings, drawn, self._splits, self._record, *self.conditions)
-
-    @cached_property
-    def classes(self) -> Classes | None:
-        """Ready-made parts each know their own, perhaps without a scan."""
-        own = list(filter(None, self._of_each(attrgetter("classes")).values()))
-        if len(own) < len(self.members):
-            return None
-        values = all_classes([each.values for each in own])
-        places = {value: place for place, value in enumerate(values)}
-        codes = np.zeros(self.size, np.int64)
-        for each, span in zip(own, self.spans.values()):  # a test part's labels may not be read
-            codes[span.start :][: len(each.codes)] = np.array([places[v] for v in each.values])[
-                each.codes
-            ]
-        return Classes(codes, values)
+    def input_state(self) -> dict[str, Any]:
+        return next(iter(self.members.values())).input_state
 
     @property
     def notes(self) -> list[str]:
@@ -94,30 +64,55 @@ class Mixture(Data):
         return notes if self.is_restored else notes + self._splits.notes
 
     def columns_in_words(self) -> list[str]:
-        own = self._of_each(Data.columns_in_words)
+        own = of_each(self.members, SplitData.columns_in_words)
         return [f"{line} (in {name})" for name, lines in own.items() for line in lines]
 
     def require_rows_to_train_on(self) -> None:
-        self._of_each(Data.require_rows_to_train_on)
+        of_each(self.members, SplitData.require_rows_to_train_on)
 
-    def training_tokens(self, name: str) -> Indices | None:
-        """The real tokens in each of that part's training rows; None unless it has tokens."""
-        part = self.members[name]
-        if part.input.kind != "tokens":
+    def _joined_rows(self) -> Parts:
+        starts = [span.start for span in self._spans.values()]
+        own = of_each(self.members, lambda part: part.rows).values()
+        return {
+            split: np.concatenate([np.asarray(rows[split]) + at for rows, at in zip(own, starts)])
+            for split in PARTS
+        }
+
+    def _regroup(self) -> SplitData:
+        regrouped = of_each(self.members, lambda part: part.regrouped)
+        require_one_input({name: part.fields for name, part in regrouped.items()})
+        require_one_kind(regrouped, self.source.context.resizes)
+        if regrouped == self.members:
+            return self
+        return Mixture(self._settings, regrouped, self._splits, self.record)
+
+
+class _ReadyParts(ReadySource):
+    reader: Joined
+
+    @cached_property
+    def classes(self) -> Classes | None:
+        """Each part knows its own, perhaps without a scan."""
+        found = of_each(self.reader.members, lambda part: part.source.classes).values()
+        if len(own := list(filter(None, found))) < len(found):
             return None
-        rows, field = np.asarray(part.rows["train"]), part.field_name("input") or ""
-        if (tokens := getattr(part.reader, "tokens", None)) is not None:
-            return tokens[rows]  # type: ignore[no-any-return]
-        if field in part.samples.ragged:
-            return part.samples.longest("sampler.shares", [field])[rows]
-        return np.full(len(rows), len(part.samples.sample[field]))
+        values = all_classes([each.values for each in own])
+        places = {value: place for place, value in enumerate(values)}
+        codes = np.zeros(self.size, np.int64)
+        for each, span in zip(own, self.reader.spans.values()):
+            renumbered = np.array([places[value] for value in each.values])[each.codes]
+            codes[span.start :][: len(renumbered)] = renumbered  # a test part's may not be read
+        self.has_found_classes = True
+        return Classes(codes, values)
 
-    def _of_each(self, ask: Callable[[Data], Any]) -> dict[str, Any]:
-        answers = {}
-        for name, part in self.members.items():
-            with naming_the_part(name):
-                answers[name] = ask(part)
-        return answers
+
+def of_each(parts: Mapping[str, Any], ask: Callable[[Any], T]) -> dict[str, T]:
+    """Each part's answer. An error names its part."""
+    answers = {}
+    for name, part in parts.items():
+        with naming_the_part(name):
+            answers[name] = ask(part)
+    return answers
 
 
 def all_classes(own: list[list[Any]]) -> list[Any]:

@@ -5,9 +5,9 @@ from itertools import combinations
 from typing import Any, NoReturn
 
 from datamod.datasets.fields.tokenizer import vocabulary_digest
-from datamod.datasets.reader import FieldSpec, Fitted
+from datamod.datasets.reader import FieldSpec
 from datamod.errors import ConfigError, conflict
-from datamod.pipeline.dataset import Data
+from datamod.pipeline.dataset import SplitData
 
 _ALIKE = "Give them the same settings: a key of dataset itself, such as dataset.pack, goes to all"
 
@@ -19,51 +19,55 @@ def require_one_input(fields: Mapping[str, Mapping[str, FieldSpec]]) -> None:
         inputs = (f"{name} ({spec.kind})" for name, spec in own.items() if spec.role == "input")
         return f"the input {next(inputs, None)}"
 
-    require_equal({name: described(own) for name, own in fields.items()}, _ALIKE)
+    _require_equal({name: described(own) for name, own in fields.items()}, _ALIKE)
 
 
-def shared_fields(parts: Mapping[str, Data]) -> dict[str, FieldSpec]:
+def shared_fields(parts: Mapping[str, SplitData]) -> dict[str, FieldSpec]:
     """Before packing, a corpus has no labels where a chat has."""
     first, *others = (part.fields for part in parts.values())
     names = [name for name in first if all(name in fields for fields in others)]
     return {name: _joined([fields[name] for fields in (first, *others)]) for name in names}
 
 
-def require_one_kind(parts: Mapping[str, Data], resizes: bool) -> None:
+def require_one_kind(parts: Mapping[str, SplitData], resizes: bool) -> None:
     """Of the rows that are drawn. `resizes` says that images may come in any size."""
     forms = {name: _form(part, resizes) for name, part in parts.items()}
-    require_equal(forms, _ALIKE)
+    _require_equal(forms, _ALIKE)
 
 
-def require_one_meaning(parts: Mapping[str, Data]) -> None:
+def require_one_meaning(parts: Mapping[str, SplitData]) -> None:
     """Of the labels and the token ids."""
     kinds = {
         name: "classes as labels" if labels.classes else "quantities as labels"
         for name, part in parts.items()
         if (labels := part.reader.labels) is not None
     }
-    require_equal(kinds, "Say which they are with dataset.num_classes; 0 means quantities")
+    _require_equal(kinds, "Say which they are with dataset.num_classes; 0 means quantities")
     several = {
         name: f"the labels {labels.several[:2]}" if labels.several else "one label for each row"
         for name, part in parts.items()
         if (labels := part.reader.labels) is not None
     }
-    require_equal(several, "Give all parts the same columns of labels, or the same tags")
+    _require_equal(several, "Give all parts the same columns of labels, or the same tags")
     numbered = {name: f"the classes {part.reader.target_classes}" for name, part in parts.items()}
-    require_equal(numbered, "Give all parts the same classes, as with dataset.num_classes")
-    tokenised = [name for name, part in parts.items() if part.fitted.get("tokenizer")]
+    _require_equal(numbered, "Give all parts the same classes, as with dataset.num_classes")
+    words = {
+        name: "a vocabulary of words" if "vocabulary" in part.input_state else "ids of a tokenizer"
+        for name, part in parts.items()
+    }
+    _require_equal(words, "Set dataset.tokenizer once, for all parts")
+    tokenised = [name for name, part in parts.items() if vocabulary_digest(part.input_state)]
     for one, other in combinations(tokenised, 2):
-        if not _have_one_vocabulary(parts[one].fitted, parts[other].fitted):
-            named = {n: f"the tokenizer {parts[n].fitted['tokenizer']}" for n in (one, other)}
+        if vocabulary_digest(parts[one].input_state) != vocabulary_digest(parts[other].input_state):
+            named = {n: f"the tokenizer {_tokenizer_of(parts[n])}" for n in (one, other)}
             _refuse(named, "Set dataset.tokenizer once, for all parts")
 
 
-def _have_one_vocabulary(one: Fitted, other: Fitted) -> bool:
-    digests = vocabulary_digest(one), vocabulary_digest(other)
-    return None in digests or digests[0] == digests[1]  # an old record was checked in its time
+def _tokenizer_of(part: SplitData) -> Any:
+    return next(iter(part.declared.values()), part.option).tokenizer
 
 
-def _form(part: Data, resizes: bool) -> str:
+def _form(part: SplitData, resizes: bool) -> str:
     def described(name: str, value: Any) -> str:
         spec = part.fields.get(name, FieldSpec("other"))
         shape = list(getattr(value, "shape", ()))
@@ -88,7 +92,7 @@ def _joined(specs: list[FieldSpec]) -> FieldSpec:
     return first._replace(shape=shape, codes=codes, pad=pad)
 
 
-def require_equal(described: Mapping[str, str], way_out: str) -> None:
+def _require_equal(described: Mapping[str, str], way_out: str) -> None:
     names = list(described)
     for name in names[1:]:
         if described[name] != described[names[0]]:

@@ -13,7 +13,7 @@ from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted
 from datamod.datasets.regrouping.groups import Groups
 from datamod.epoch.splits import PARTS, Parts
 from datamod.indices import end_to_end
-from datamod.pipeline.dataset import Data
+from datamod.pipeline.dataset import SplitData
 from datamod.pipeline.mixture.fields import shared_fields
 
 
@@ -21,7 +21,7 @@ class Joined(DatasetReader):
     size: int
     uses_cache = True  # each part sees to that
 
-    def __init__(self, members: Mapping[str, Data]) -> None:
+    def __init__(self, members: Mapping[str, SplitData]) -> None:
         self.members = members
         self.spans = spans = end_to_end({name: part.size for name, part in members.items()})
         self.size = sum(map(len, spans.values()))
@@ -32,6 +32,8 @@ class Joined(DatasetReader):
             missing = [own.missing + span.start for own, span in zip(labels, spans.values())]
             values = np.concatenate([own.values for own in labels])
             self.labels = replace(labels[0], values=values, missing=np.concatenate(missing))
+        dropped = (np.asarray(r.dropped, int) + s.start for r, s in zip(readers, spans.values()))
+        self.dropped = np.concatenate(list(dropped))
         self.target_classes = readers[0].target_classes
         self.cuts_files = any(reader.cuts_files for reader in readers)
         if cuts := [reader.truncation for reader in readers if reader.truncation]:
@@ -45,7 +47,7 @@ class Joined(DatasetReader):
 
     def column(self, key: str, name: str) -> np.ndarray:
         return np.concatenate(
-            [part.column(key, name, whole=True) for part in self.members.values()]
+            [part.source.column(key, name, whole=True) for part in self.members.values()]
         )
 
     def release(self) -> None:
@@ -86,7 +88,7 @@ class Joined(DatasetReader):
 class JoinedGroups(Joined, Groups):
     """Of parts that are all packs, or all windows."""
 
-    def __init__(self, members: Mapping[str, Data], groups: Sequence[Groups]) -> None:
+    def __init__(self, members: Mapping[str, SplitData], groups: Sequence[Groups]) -> None:
         Joined.__init__(self, members)
         self.what, self.tokens = groups[0].what, np.concatenate([each.tokens for each in groups])
         by_split = {s: [each.counts[s] for each in groups if s in each.counts] for s in PARTS}
@@ -96,8 +98,8 @@ class JoinedGroups(Joined, Groups):
                 total["waste"] = total["padding"] / (total["padding"] + total["tokens"])
 
 
-def join(members: Mapping[str, Data]) -> Joined:
-    groups = [part.reader for part in members.values() if isinstance(part.reader, Groups)]
+def join(members: Mapping[str, SplitData]) -> Joined:
+    groups = [part.groups for part in members.values() if part.groups]
     return JoinedGroups(members, groups) if len(groups) == len(members) else Joined(members)
 
 

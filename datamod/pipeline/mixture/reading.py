@@ -1,71 +1,90 @@
-"""Reading the parts so that a class number, a word's id or a scale means the same in all."""
+"""Taking the parts through their steps together, so that a value means the same in all."""
 
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from datamod.config.mixtures import naming_the_part
 from datamod.config.parse import Settings
+from datamod.datasets.reader import DatasetReader, Fitted
 from datamod.errors import ConfigError
+from datamod.indices import Indices
+from datamod.pipeline import steps
 from datamod.pipeline.checkpoint_record import record_in
-from datamod.pipeline.dataset import Data
-from datamod.pipeline.mixture.data import Mixture, all_classes
+from datamod.pipeline.mixture.data import Mixture, all_classes, of_each
 from datamod.pipeline.mixture.fields import require_one_input, require_one_meaning
-from datamod.pipeline.mixture.fitting import fit_to_all, read_alike
 from datamod.pipeline.mixture.record import MixtureRecord, record_of_part
 from datamod.pipeline.mixture.splits import JointSplit
+from datamod.pipeline.steps import Opened, Opener
 
 
-def read_mixture(
-    settings: Settings, saved: Mapping[str, Any] | None, open_data: Callable[..., Data]
-) -> Mixture:
-    """`open_data(settings, saved, classes, split)` opens one dataset."""
+@runtime_checkable
+class FitsTogether(Protocol):
+    @staticmethod
+    def fit_together(parts: Sequence[tuple[Any, Indices]]) -> list[Fitted]:
+        """What is fitted to each of some such readers, from the training rows of all."""
+
+
+def read_mixture(settings: Settings, saved: Mapping[str, Any] | None, open_data: Opener) -> Mixture:
     if saved is None and settings.dataset.fitted is not None:
         saved = record_in(settings.dataset.fitted)
-    parts: dict[str, Data] = {}
-    splits = JointSplit(settings, parts)
-
-    def open_part(name: str, record: Any, classes: list[Any] | None = None) -> None:
-        with naming_the_part(name):
-            parts[name] = open_data(settings.parts[name], record, classes, partial(splits.of, name))
-            if parts[name].is_stream:
-                raise ConfigError("A stream has no rows to count.\nMix map-style datasets.")
-
-    for name in settings.parts:
-        open_part(name, saved and record_of_part(saved, name))
+    opened = _open_parts(settings, saved, open_data)
+    splits = JointSplit(settings, opened)
     if settings.reads_files and saved is None:
-        _fit_together(parts, open_part)
+        _fit_parts(opened, splits)
     else:
-        _take_step(Data.fit, parts)
-    _take_step(Data.build, parts)
+        of_each(opened, lambda part: steps.fit(part, dict))
+    parts = {}
+    for name, part in opened.items():
+        with naming_the_part(name):
+            parts[name] = steps.build(part, partial(splits.of, name))
     require_one_input({name: part.fields for name, part in parts.items()})
     require_one_meaning(parts)
     record = MixtureRecord(settings.dataset, saved, parts) if settings.reads_files else None
-    return Mixture(settings, parts, splits, record, *next(iter(parts.values())).conditions)
+    return Mixture(settings, parts, splits, record)
 
 
-def _fit_together(parts: dict[str, Data], reopen: Callable[..., None]) -> None:
-    """Each part gets the classes of all, and what is fitted to the training rows of all."""
-    listed = {n: p.reader.labels.classes for n, p in parts.items() if p.reader.labels}
-    own = {name: classes for name, classes in listed.items() if classes}
-    for name in own:
-        if own[name] != (classes := all_classes(list(own.values()))):
-            reopen(name, None, classes)
-    _take_step(Data.fit, parts)
-    require_one_input({name: part.reader.fields(part.fitted) for name, part in parts.items()})
-    for name, changes in read_alike(parts).items():
-        if changes and (record := parts[name].record):
-            notes = parts[name].reader.notes
-            reopen(name, record.draft(changes))
-            if "columns" in changes:  # the new notes compare it with another part's scaling
-                parts[name].reader.notes = notes
-            parts[name].fit()
-    shared = fit_to_all(parts)
-    for part in parts.values():
-        part.fitted.update(shared)
+def _open_parts(
+    settings: Settings, saved: Mapping[str, Any] | None, open_data: Opener
+) -> dict[str, Opened]:
+    """Each with the classes of all."""
 
-
-def _take_step(step: Callable[[Data], Data], parts: Mapping[str, Data]) -> None:
-    for name, part in parts.items():
+    def open_part(name: str, classes: list[Any] | None = None) -> Opened:
         with naming_the_part(name):
-            step(part)
+            part = open_data(settings.parts[name], saved and record_of_part(saved, name), classes)
+            if part.source.is_stream:
+                raise ConfigError("A stream has no rows to count.\nMix map-style datasets.")
+            return part
+
+    opened = {name: open_part(name) for name in settings.parts}
+    labels = {name: part.source.reader.labels for name, part in opened.items()}
+    own = {name: each.classes for name, each in labels.items() if each and each.classes}
+    if saved is None and own:
+        classes = all_classes(list(own.values()))
+        opened |= {name: open_part(name, classes) for name in own if own[name] != classes}
+    return opened
+
+
+def _fit_parts(opened: Mapping[str, Opened], splits: JointSplit) -> None:
+    """To the training rows of all."""
+    alike: dict[Any, dict[str, Any]] = defaultdict(dict)
+    for name, (source, _) in opened.items():
+        reader = source.reader
+        together = reader.fit_together if isinstance(reader, FitsTogether) else _fit_in_turn
+        alike[together][name] = reader, splits.of(name)["train"]
+    for together, parts in alike.items():
+        for name, fitted in zip(parts, together(list(parts.values()))):
+            source, record = opened[name]
+            assert record is not None
+            record.keep(source.reader, fitted)
+
+
+def _fit_in_turn(parts: Sequence[tuple[DatasetReader, Indices]]) -> list[Fitted]:
+    """What another package's reader learns cannot be pooled, so later parts follow the first."""
+    firsts: dict[type, Fitted] = {}
+    fitted = []
+    for reader, train in parts:
+        own = reader.fit(train)
+        fitted.append(firsts.setdefault(type(reader), own) if reader.learns_inputs else own)
+    return fitted

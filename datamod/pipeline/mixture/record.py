@@ -7,7 +7,7 @@ from datamod.config.mixtures import in_part
 from datamod.datasets.reader import DatasetReader
 from datamod.errors import StateError
 from datamod.pipeline.checkpoint_record import CheckpointRecord
-from datamod.pipeline.dataset import Data
+from datamod.pipeline.dataset import SplitData
 
 
 def record_of_part(saved: Mapping[str, Any], name: str) -> Mapping[str, Any]:
@@ -19,7 +19,7 @@ class MixtureRecord(CheckpointRecord):
     """The first part's record, so that it also serves to read a plain dataset, with all in it."""
 
     def __init__(
-        self, option: Any, saved: Mapping[str, Any] | None, parts: Mapping[str, Data]
+        self, option: Any, saved: Mapping[str, Any] | None, parts: Mapping[str, SplitData]
     ) -> None:
         self.option, self.saved, self.is_restored = option, saved, saved is not None
         self._parts = {

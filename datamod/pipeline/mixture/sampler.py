@@ -10,13 +10,13 @@ from datamod.config.registry import builder_of
 from datamod.config.schema.samplers import MixtureOptions
 from datamod.epoch.mixing import PartsSampler, Phase, Source
 from datamod.errors import ConfigError, conflict
-from datamod.pipeline.mixture.data import Mixture
+from datamod.pipeline.dataset import SplitData
 from datamod.pipeline.rows import SplitRows
 from datamod.samplers import ArraySampler, as_array_sampler
 from datamod.sources.views import split_view
 
 
-def mix(options: MixtureOptions, rows: SplitRows, data: Mixture) -> PartsSampler:
+def mix(options: MixtureOptions, rows: SplitRows, data: SplitData) -> PartsSampler:
     sources, first_row = {}, 0
     for name, part in data.members.items():
         with naming_the_part(name):
@@ -37,25 +37,27 @@ def mix(options: MixtureOptions, rows: SplitRows, data: Mixture) -> PartsSampler
     return PartsSampler(sources, phases, options.num_samples or sum(sizes), rows.seed)
 
 
-def units_in_a_row(key: str, unit: str | None, data: Mixture) -> list[Fraction]:
+def units_in_a_row(key: str, unit: str | None, data: SplitData) -> list[Fraction]:
     """For each part, on average. The shares count these units."""
     is_text = data.input.kind == "tokens"
     if unit == "tokens" and not is_text:
         raise ConfigError(conflict(f"{key}.unit=tokens, but the parts have none", "Remove it"))
     if unit == "rows" or not is_text or (unit is None and data.reader.labels is not None):
         return [Fraction(1)] * len(data.members)
-    counted = (data.training_tokens(name) for name in data.members)
+    counted = (part.training_tokens() for part in data.members.values())
     return [Fraction(max(int(each.sum()), 1), len(each)) for each in counted if each is not None]
 
 
-def _own_sampler(name: str, rows: SplitRows, data: Mixture) -> ArraySampler:
+def _own_sampler(name: str, rows: SplitRows, data: SplitData) -> ArraySampler:
     """The one that the part would have alone."""
-    part, option = data.members[name], data.of_parts[name].sampler
+    part, option = data.members[name], data.member_samplers[name]
     numbers = part.rows["train"]
     if not len(numbers):
         raise ConfigError("The split leaves it no training rows.\nHold out fewer.")
     view = split_view(part.dataset, numbers, None) if option.name == "custom" else None
-    own_rows = replace(rows, numbers=numbers, key="sampler", data=part, view=view)
+    own_rows = replace(
+        rows, numbers=numbers, key="sampler", data=part.source, view=view, built=part
+    )
     sampler = builder_of("sampler", option.name)(option, own_rows)
     if (ours := as_array_sampler(sampler)) is None:
         raise ConfigError(

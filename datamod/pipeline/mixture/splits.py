@@ -12,10 +12,12 @@ from datamod.config.parse import Settings
 from datamod.datasets.index_files import load_split
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError, conflict
-from datamod.indices import Indices
-from datamod.pipeline.dataset import Data
+from datamod.indices import Indices, end_to_end
+from datamod.pipeline.filters import excluded_rows, filtered, is_own_data, without
 from datamod.pipeline.mixture.shared_files import rows_of_shared_files
+from datamod.pipeline.source import Source
 from datamod.pipeline.split import group_name, make_split
+from datamod.pipeline.steps import Opened
 
 Units = dict[str, tuple[Indices, np.ndarray]]  # by part: some rows, and the unit of each
 _NOWHERE = -1  # the side of a row that is in no split
@@ -25,15 +27,16 @@ class JointSplit:
     """Each part is split by itself. Then the rows of a shared unit follow one part's choice.
 
     That is a part whose files or settings declare the unit's side, or else the first that splits
-    by a column, or else the first. `parts` is filled as they are opened.
+    by a column, or else the first.
     """
 
-    def __init__(self, settings: Settings, parts: Mapping[str, Data]) -> None:
-        self._settings, self._parts = settings, parts
+    def __init__(self, settings: Settings, opened: Mapping[str, Opened]) -> None:
+        self._settings, self._opened = settings, opened
+        self._parts = {name: part.source for name, part in opened.items()}
         self._options = {name: own.split for name, own in settings.parts.items()}
         self.moved: dict[str, int] = {}  # how many rows of a part have changed sides
 
-    def of(self, name: str, part: Data) -> Parts:
+    def of(self, name: str) -> Parts:
         """The rows of each split of one part."""
         return self._rows[name]
 
@@ -57,16 +60,29 @@ class JointSplit:
         for units in (self._shared_files(rows), self._shared_keys(keys)):
             if len(units) > 1:
                 rows |= self._reconciled({n: units[n] for n in ranked if n in units}, rows)
-        return rows
+        return self._filtered(rows)
 
-    def _alone(self, name: str, part: Data, first_row: int) -> Parts:
+    def _filtered(self, rows: Mapping[str, Parts]) -> dict[str, Parts]:
+        """The mixture's own dataset.exclude numbers the rows of all parts."""
+        spans = end_to_end({name: part.size for name, part in self._parts.items()})
+        given, kept = self._settings.dataset.exclude, {}
+        excluded = None if given is None else excluded_rows(given, sum(map(len, spans.values())))
+        for name, span in spans.items():
+            source, record = self._opened[name]
+            with naming_the_part(name):
+                kept[name] = filtered(rows[name], source, record)
+                if excluded is not None and is_own_data(record):
+                    kept[name] = without(kept[name], excluded - span.start)
+        return kept
+
+    def _alone(self, name: str, part: Source, first_row: int) -> Parts:
         option = self._options[name]
         if option is not self._settings.split or option.name != "given" or option.path is None:
             return make_split(option, part)
         # A run's split.npz numbers the rows of all parts.
         total = sum(each.size for each in self._parts.values())
         own = {split: rows - first_row for split, rows in load_split(option.path, total).items()}
-        return {split: rows[(rows >= 0) & (rows < part.size)] for split, rows in own.items()}
+        return part.only_usable({s: r[(r >= 0) & (r < part.size)] for s, r in own.items()})
 
     def _shared_keys(self, keys: Mapping[str, Any]) -> Units:
         from datamod.datasets.shards.keys import as_text  # it brings pyarrow
@@ -82,7 +98,7 @@ class JointSplit:
             units[name] = np.arange(part.size), np.array(names)
         return units
 
-    def _hash_alike(self, parts: Mapping[str, Data]) -> bool:
+    def _hash_alike(self, parts: Mapping[str, Source]) -> bool:
         """Then a key's side follows from the key, and no column of a large part need be held."""
         options = [self._options[name] for name in parts]
         if any(option.name != "hash" for option in options):
@@ -155,5 +171,5 @@ def _key_of(option: Any) -> Any:
     return option.by if option.name in ("group", "kfold", "hash") else None
 
 
-def _held_out_by_files(part: Data) -> Indices:
+def _held_out_by_files(part: Source) -> Indices:
     return np.concatenate([np.asarray(part.own_rows[split]) for split in PARTS[1:]])

@@ -9,7 +9,7 @@ import torch
 from datamod.config.info import Info
 from datamod.datasets.file_labels import Labels
 from datamod.errors import ConfigError
-from datamod.pipeline.dataset import Data
+from datamod.pipeline.dataset import SplitData
 from datamod.pipeline.factory import Factory
 from datamod.training.networks import logits_of, widened
 
@@ -118,9 +118,9 @@ def _cells(name: str, values: np.ndarray, info: Info) -> OutputColumns:
     }
 
 
-def _labels(data: Data, rows: np.ndarray, info: Info) -> Labels | None:
+def _labels(data: SplitData, rows: np.ndarray, info: Info) -> Labels | None:
     """A ready-made dataset's are not worth a scan, but making a split has mostly found them."""
-    if data.record is not None or (found := vars(data).get("classes")) is None:
+    if not data.source.has_found_classes or (found := data.source.classes) is None:
         return data.reader.labels
     is_usable = found.values == info.labels and rows.max() < len(found.codes)
     return Labels(found.codes, info.classes) if is_usable else None

@@ -15,6 +15,7 @@ from datamod.config.info import Info
 from datamod.errors import ConfigError, DataWarning, annotate
 from datamod.integrations.lightning.datamodule import DataModule
 from datamod.pipeline.factory import Factory
+from datamod.pipeline.filters import matching
 from datamod.randomness.seeding import derive, seed_globals
 from datamod.training.checkpoints.resuming import run_record
 from datamod.training.networks import field_of
@@ -122,9 +123,10 @@ class RestoredRun:
         return factory.rows(split)
 
     def _labelled(self, factory: Factory) -> Any:
-        if not len(rows := reduce(np.union1d, factory.data.own_rows.values())):
+        source = factory.data.source
+        if not len(rows := reduce(np.union1d, source.own_rows.values())):
             raise _no_labels()
-        return rows
+        return matching({"labelled": rows}, source)["labelled"]
 
     def _run(self, method: str) -> Any:
         given = self._config["trainer"]

@@ -72,7 +72,7 @@ def pieces(loader):
 
 
 def counts(data):
-    return data.factory().data.drawn.reader.counts["train"]
+    return data.factory().data.regrouped.reader.counts["train"]
 
 
 LENGTHS = np.random.default_rng(0).integers(1, 12, 80)
@@ -146,7 +146,7 @@ def test_a_pack_has_these_values():
         "use_cache": False,
     }
     assert batch["cu_seq_lens_q"].dtype == torch.int32 and batch["labels"].dtype == torch.int64
-    groups = data.factory().data.drawn.reader
+    groups = data.factory().data.regrouped.reader
     assert groups.tokens.tolist() == [5] and groups.readable(0) == {"rows": "0, 2"}
     assert counts(data)["waste"] == pytest.approx(2 / 7) and counts(data)["empty"] == 1
 
@@ -173,8 +173,8 @@ def test_by_default_a_document_is_split_and_an_answer_keeps_its_question():
     save([6, 6], labels=np.r_[1:7, -100, -100, 9:13])
     data = pipeline(4)
     assert pieces(data.loader("train")) == [[1, 2, 3, 4], [5, 6], [7, 8, 9, 10]]
-    assert data.factory().data.drawn.reader.corrected
-    assert not pipeline(6).factory().data.drawn.reader.corrected
+    assert data.factory().data.regrouped.reader.corrected
+    assert not pipeline(6).factory().data.regrouped.reader.corrected
 
 
 def test_no_pack_is_without_a_target():
@@ -268,7 +268,7 @@ def test_a_real_model_gives_packed_samples_the_logits_and_loss_of_single_ones(at
     packed, total, targets = model(**batch), 0, 0
     own_labels = np.split(labels, LENGTHS[:20].cumsum())
     for row, logits in enumerate(packed.logits):
-        members = data.factory().data.drawn.dataset.members(row)
+        members = data.factory().data.regrouped.dataset.members(row)
         alone = [model(input_ids=torch.tensor(samples[n])[None]).logits[0] for n in members]
         torch.testing.assert_close(
             logits[: sum(map(len, alone))], torch.cat(alone), atol=1e-4, rtol=0

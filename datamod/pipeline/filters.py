@@ -1,0 +1,198 @@
+"""dataset.where, train_where and exclude: leaving out rows once the split is made."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+
+from datamod.config.schema.base import FilterOptions
+from datamod.config.schema.tables import TabularOptions
+from datamod.datasets.column_names import bare_number, listed
+from datamod.datasets.reader import ReadContext
+from datamod.datasets.remote.mirror import local_path
+from datamod.epoch.splits import Parts, index_faults
+from datamod.errors import ConfigError, show, suggest
+from datamod.indices import Indices, rows_where
+from datamod.pipeline.checkpoint_record import CheckpointRecord
+from datamod.pipeline.source import Source
+from datamod.pipeline.split import as_times
+
+Stretch = Callable[[int, int], np.ndarray]  # a value for each row from one number to another
+_AT_ONCE = 1 << 16  # rows
+
+
+@runtime_checkable
+class ReadsStretches(Protocol):
+    """Rows that are too many to hold a whole column of."""
+
+    def stretches(self, key: str, name: str) -> Stretch: ...
+
+
+def filtered_columns(option: Any) -> list[str]:
+    if not isinstance(option, FilterOptions):
+        return []
+    return [*(option.where or ()), *(option.train_where or ())]
+
+
+def filtered(parts: Parts, source: Source, record: CheckpointRecord | None) -> Parts:
+    """No row changes sides. On other data than a checkpoint's, only dataset.where applies."""
+    option = source.option
+    if not isinstance(option, FilterOptions):
+        return parts
+    if source.is_stream and (option.where or option.train_where or option.exclude):
+        raise ConfigError(
+            "dataset.where, train_where and exclude choose rows by their numbers, and a stream has "
+            "none.\nFilter inside the stream."
+        )
+    is_own = is_own_data(record)
+    parts = _matching(parts, source, "dataset.where", option.where, is_own)
+    if option.train_where:
+        key, train = "dataset.train_where", {"train": parts["train"]}
+        parts = parts | _matching(train, source, key, option.train_where, is_own)
+    if option.exclude is not None and is_own:
+        parts = without(parts, excluded_rows(option.exclude, source.size))
+    return parts
+
+
+def matching(parts: Parts, source: Source) -> Parts:
+    """The rows that dataset.where keeps, of any data."""
+    conditions = source.option.where if isinstance(source.option, FilterOptions) else None
+    return _matching(parts, source, "dataset.where", conditions, is_own=False)
+
+
+def is_own_data(record: CheckpointRecord | None) -> bool:
+    """False for other data than a checkpoint was trained on."""
+    return record is None or record.saved is None or record.is_training_data
+
+
+def without(parts: Parts, rows: Indices) -> Parts:
+    """The parts without the ascending `rows` that dataset.exclude lists."""
+
+    def keeps(start: int, stop: int) -> np.ndarray:
+        is_kept = np.ones(stop - start, bool)
+        is_kept[rows[slice(*rows.searchsorted([start, stop]))] - start] = False
+        return is_kept
+
+    return _kept(parts, keeps, "dataset.exclude")
+
+
+def excluded_rows(given: Any, total: int) -> Indices:
+    """Those that a list names, or the column `row` of a table."""
+    rows = np.array(given, np.int64) if isinstance(given, list | tuple) else _column_of_rows(given)
+    if faults := index_faults("dataset.exclude", rows, total):
+        raise ConfigError(*faults)
+    return np.unique(rows)
+
+
+def _column_of_rows(path: Any) -> Indices:
+    from datamod.datasets.tables.io.read import read_page  # it brings pyarrow
+    from datamod.datasets.tables.io.sheet import Sheet
+
+    option = TabularOptions(header=True)
+    page = read_page(local_path("dataset.exclude", path), option)
+    sheet = Sheet([page], option, ReadContext(predicts=True))
+    if (name := sheet.get("row")) is None:
+        raise ConfigError(
+            f"dataset.exclude={path} has no column row.\nPut the numbers of the rows under that "
+            "header."
+        )
+    rows = sheet.column("dataset.exclude", name) if len(sheet) else np.arange(0)
+    if rows.dtype.kind not in "iuf" or (rows != np.round(rows)).any():
+        raise ConfigError(
+            f"The column row of dataset.exclude={path} is not all whole numbers.\nMend it."
+        )
+    return rows.astype(np.int64)
+
+
+def _matching(
+    parts: Parts, source: Source, key: str, conditions: Mapping[str, Any] | None, is_own: bool
+) -> Parts:
+    for name, condition in (conditions or {}).items():
+        wish = f"{key}.{name}"
+        if isinstance(source.store, ReadsStretches):
+            stretch = source.store.stretches(key, name)
+        else:
+            stretch = _stretches_of(source.column_with_gaps(key, name))
+        test = _Condition(wish, condition, stretch)
+        if is_own:
+            test.require_known_values(source.size)
+        parts = _kept(parts, test, f"{wish}={show(condition)}")
+    return parts
+
+
+def _stretches_of(column: np.ndarray) -> Stretch:
+    return lambda start, stop: column[start:stop]
+
+
+def _kept(parts: Parts, keeps: Stretch, wish: str) -> Parts:
+    kept = {part: rows_where(rows, keeps) for part, rows in parts.items()}
+    for part, rows in parts.items():
+        if len(rows) and not len(kept[part]):
+            raise ConfigError(
+                f"{wish} leaves none of the {len(rows):,} {part} rows.\nKeep more, or change the "
+                "split."
+            )
+    return kept
+
+
+class _Condition:
+    """Says which rows have a value or one of a list, or meet `min`, `max` and `not`."""
+
+    def __init__(self, key: str, condition: Any, stretch: Stretch) -> None:
+        self._key, self._stretch = key, stretch
+        self._tests = dict(condition) if isinstance(condition, Mapping) else {"is": condition}
+
+    def __call__(self, start: int, stop: int) -> np.ndarray:
+        column, holds = self._stretch(start, stop), np.ones(stop - start, bool)
+        if column.ndim != 1:
+            raise ConfigError(f"{self._key} has several values in a row.\nChoose another column.")
+        for test, given in self._tests.items():
+            if test in ("min", "max"):
+                values, bound = self._ordered(column, given)
+                holds &= values >= bound if test == "min" else values <= bound
+            else:
+                equal = [self._equals(column, value) for value in listed(given) or [None]]
+                holds &= np.any(equal, axis=0) == (test == "is")
+        return holds
+
+    def require_known_values(self, size: int) -> None:
+        """A value that no row has is mostly misspelt, and would keep or lose the wrong rows."""
+        named = [*listed(self._tests.get("is")), *listed(self._tests.get("not"))]
+        unseen = [value for value in named if value is not None]
+        for start in range(0, size, _AT_ONCE):
+            if not unseen:
+                return
+            column = self._stretch(start, min(start + _AT_ONCE, size))
+            unseen = [value for value in unseen if not self._equals(column, value).any()]
+        if unseen:
+            hint = suggest(unseen[0], sorted({*map(str, column.tolist())}))
+            raise ConfigError(f"{self._key} names {show(unseen[0])}, which no row has.\n{hint}")
+
+    def _equals(self, column: np.ndarray, value: Any) -> np.ndarray:
+        """None stands for a gap."""
+        if value is None:
+            return (column != column) | (column == None)  # type: ignore[no-any-return]  # noqa: E711
+        if column.dtype.kind not in "OUS":
+            values, wanted = self._ordered(column, value)
+            return values == wanted  # type: ignore[no-any-return]
+        if isinstance(value, str):
+            return column == value  # type: ignore[no-any-return]
+        # YAML has made a number or a truth of what the file has as text, such as 007 or True.
+        spelled = bare_number(str(value).lower())
+        words = {word for word in set(column.tolist()) if bare_number(str(word).lower()) == spelled}
+        return np.fromiter(map(words.__contains__, column.tolist()), bool, len(column))
+
+    def _ordered(self, column: np.ndarray, value: Any) -> tuple[np.ndarray, Any]:
+        """The column as numbers or times, and the value as one of those."""
+        if column.dtype.kind in "OUS":
+            raise ConfigError(
+                f"{self._key} is text, which has no min or max.\nList its values, or have it read "
+                "as numbers or dates."
+            )
+        if column.dtype.kind == "M" and isinstance(value, str):
+            return column, as_times(self._key, np.array([value]))[0]
+        if column.dtype.kind != "M" and isinstance(value, int | float):
+            # In the column's own precision, so that 0.1 is found among float32.
+            return column, column.dtype.type(value) if column.dtype.kind == "f" else value
+        kind = "a date such as 2024-01-31" if column.dtype.kind == "M" else "a number"
+        raise ConfigError(f"{self._key} cannot be compared with {show(value)}.\nGive {kind}.")

@@ -1,0 +1,108 @@
+"""The steps from a dataset's settings to its data: open, split, fit and build."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from datamod.config import rules
+from datamod.config.parse import Settings
+from datamod.datasets.reader import ReadContext
+from datamod.epoch.splits import Parts
+from datamod.errors import ConfigError
+from datamod.pipeline.checkpoint_record import CheckpointRecord
+from datamod.pipeline.dataset import FileData, ReadyData, SplitData
+from datamod.pipeline.filters import filtered, filtered_columns
+from datamod.pipeline.source import ReadySource, Source, open_reader
+from datamod.pipeline.split import make_split
+
+Split = Callable[[], Parts]
+
+
+class Opened(NamedTuple):
+    source: Source
+    record: CheckpointRecord | None  # None for a dataset that comes ready-made
+
+
+@dataclass(frozen=True)
+class Opener:
+    """Opens the datasets of one run. `scanning` is as in `Source`."""
+
+    context: ReadContext
+    scanning: dict[str, Any]
+
+    def __call__(
+        self, settings: Settings, saved: Mapping[str, Any] | None, classes: list[Any] | None = None
+    ) -> Opened:
+        """`saved` is an earlier run's record. A mixture may give its part the `classes` of all."""
+        record = CheckpointRecord(settings.dataset, saved) if settings.reads_files else None
+        option, saved = (record.option, record.saved) if record else (settings.dataset, None)
+        context = replace(
+            self.context,
+            fitted=saved["fitted"] if saved else None,
+            classes=saved["classes"] if saved else classes,
+            reserved=_reserved_columns(settings),
+            consulted=(*_consulted_columns(settings), *filtered_columns(option)),
+        )
+        reader, kind = open_reader(option, context), Source if record else ReadySource
+        source = kind(reader, option, context, self.scanning, settings.split.name == "given")
+        has_classes = reader.labels.classes if reader.labels else reader.target_classes
+        if record and option.num_classes and not (has_classes or saved or source.is_stream):
+            raise ConfigError(
+                f"dataset.num_classes={option.num_classes} has no effect, as there is not one "
+                "label for each row.\nRemove it, or name such a label with dataset.label. A mask "
+                "stays as it is stored, and needs a LightningModule of your own."
+            )
+        return Opened(source, record)
+
+
+class LazySplit:
+    """Gives each split's rows, which it works out at the first call."""
+
+    def __init__(self, options: Any, opened: Opened) -> None:
+        self._options, self._opened = options, opened
+        self._rows: Parts | None = None
+
+    def __call__(self) -> Parts:
+        if self._rows is None:
+            source, record = self._opened
+            self._rows = filtered(make_split(self._options, source), source, record)
+        return self._rows
+
+
+def fit(opened: Opened, split: Split) -> None:
+    """Have the record keep what the reader learns from the training rows, unless it has that."""
+    source, record = opened
+    if record is not None and record.saved is not None:
+        record.keep(source.reader)
+    elif record is not None:
+        record.keep(source.reader, source.reader.fit(split().get("train", np.arange(0))))
+
+
+def build(opened: Opened, split: Split) -> SplitData:
+    source, record = opened
+    if isinstance(source, ReadySource):
+        return ReadyData(source, split)
+    assert record is not None
+    return FileData(source, split, record)
+
+
+def read_data(settings: Settings, saved: Mapping[str, Any] | None, open_data: Opener) -> SplitData:
+    opened = open_data(settings, saved)
+    split = LazySplit(settings.split, opened)
+    fit(opened, split)
+    return build(opened, split)
+
+
+def _consulted_columns(settings: Settings) -> tuple[str | int, ...]:
+    options = settings.split, settings.batch_sampler, *rules.samplers_of(settings).values()
+    named = (getattr(option, "by", None) for option in options)
+    return tuple(name for name in named if isinstance(name, str | int))
+
+
+def _reserved_columns(settings: Settings) -> tuple[str | int, ...]:
+    named = [getattr(option, "weights", None) for option in rules.samplers_of(settings).values()]
+    if settings.split.name != "time":
+        named.append(getattr(settings.split, "by", None))
+    return tuple(name for name in named if isinstance(name, str | int))
