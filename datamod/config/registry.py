@@ -20,6 +20,7 @@ from datamod.config.schema import (
     loader,
     run,
     samplers,
+    scenes,
     shards,
     splits,
     tables,
@@ -68,9 +69,9 @@ _BUILT_IN: dict[str, dict[str, Registration]] = {
         "fashion_mnist": _reader(arrays.FashionMnistOptions, "mnist.reader:MnistReader"),
         "image_folder": _reader(images.ImageFolderOptions, "images.reader:ImageFolderReader"),
         "segmentation": _reader(
-            images.SegmentationOptions, "segmentation.reader:SegmentationReader"
+            scenes.SegmentationOptions, "segmentation.reader:SegmentationReader"
         ),
-        "coco": _reader(images.CocoOptions, "coco.reader:CocoReader"),
+        "coco": _reader(scenes.CocoOptions, "coco.reader:CocoReader"),
         "audio_folder": _reader(audio.AudioFolderOptions, "audio.reader:AudioFolderReader"),
         "table": _reader(tables.TableOptions, "presets.table:Preset"),
         "series": _reader(tables.SeriesOptions, "series.reader:SeriesReader"),
