@@ -17,6 +17,7 @@ PART_NAMES = {
     "training": "train",
     "val": "val",
     "valid": "val",
+    "validate": "val",
     "validation": "val",
     "dev": "val",
     "test": "test",
@@ -85,7 +86,7 @@ def parts_of_files(paths: Sequence[str], notes: list[str]) -> list[str] | None:
 
 def parts_are_corrected(paths: Sequence[str]) -> bool:
     """Whether release 0.1 put these files in other parts than `parts_of_files` does."""
-    before = list(map(_tagged_part, paths))
+    before = [_tagged_part(re.sub("(?i)validate", "", path)) for path in paths]
     had_parts = "train" in before and ("val" in before or "test" in before)
     return parts_of_files(paths, []) != (before if had_parts else None)
 

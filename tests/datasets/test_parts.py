@@ -35,6 +35,7 @@ def table(path, words, column="split"):
         ("set=a/train.csv set=a/test.csv", ["train", "test"], False),
         ("split=train/0.csv y=1/Subset=Validation/0.csv", ["train", "val"], True),
         ("split=train/train-0.csv split=test/train-0.csv", ["train", "test"], True),
+        ("train.csv validate.csv", ["train", "val"], True),
         ("data.csv test.csv", ["train", "test"], True),
         ("train.csv eval.csv split=holdout/0.csv", ["train", "", ""], True),
     ],

@@ -262,3 +262,9 @@ def test_a_clock_that_is_none_is_named():
     write_csv("s.csv", ["id", "day", "clock", "y"], [(0, "2024-01-13", "1330", 1)])
     with pytest.raises(ConfigError, match="row 2: '1330' in the column clock is no time of day"):
         pipeline(time=["day", "clock"]).indices("train")
+
+
+def test_a_month_with_a_short_year_names_its_format():
+    write([range(9)], lambda n: f"May-{10 + n}")
+    with pytest.raises(ConfigError, match="date_format=%b-%y"):
+        pipeline().indices("train")

@@ -304,7 +304,13 @@ def test_unclear_cells(texts, message):
         ('text\ty\n"so\t2\nit is"\t3\n', "t.tsv", r"line 2 has a quote.*\n.*quoted=true"),
         (BODY, "t.csv", "dataset.header=false"),
         (CLEAN.replace("Lyon", "Subtotal,23.75,1207\nLyon"), "t.csv", "row 4.*Subtotal"),
-        (CLEAN.replace("Lyon", "Oslo Total,22.25,7\nLyon"), "t.csv", "row 4 is a Oslo Total"),
+        (
+            CLEAN.replace("Lyon", "Oslo Total,22.25,7\nLyon"),
+            "t.csv",
+            "row 4 looks like a Oslo Total",
+        ),
+        ("a,b,c\nx,1,2\ny,3,4\nTotal,4,6\nz,5,5\n", "t.csv", "row 4 looks like a Total"),
+        ("a,b,c\nx,1,u\ny,3,v\nTotal,9,\nz,5,u\n", "t.csv", "row 4 looks like a Total"),
         ("a;b\n1.234;x\n", "t.csv", "dataset.decimal"),
         ("a,b\nМосква,1\n".encode("cp1251"), "t.csv", r"line 2.*\n.*dataset.encoding"),
         ("a\n🙂\n🙂".encode()[:-1], "t.csv", r"line 3.*f0 9f 99.\n.*iconv -c"),
@@ -424,6 +430,10 @@ def test_the_rows_of_a_header_can_be_counted():
 
 
 def test_rows_are_not_taken_for_layout():
+    for last in ("v", "1"):
+        assert (
+            len(read(f"a,b,c\nBP,1,{last}\nEsso,2,{last}\nTotal,7,{last}\nBP,5,{last}\n")["a"]) == 4
+        )
     assert len(read("a,b,c\nSoap,1,2\nPaste Total,3,4\nGel,5,6\n")["a"]) == 3
     assert read('text\ty\n"Hi" he said\t1\n"so\t2\nit is"\t3\n', "t.tsv")["y"] == [1, 2, 3]
     assert read("text\na; b\nc; d\ne\n") == {"text": ["a; b", "c; d", "e"]}

@@ -61,6 +61,9 @@ def dates(
         place = stray.argmax()
         words = present & ~matches(texts, r"(?s:.*\d.*)")
         fault = "is not a date, or not in the order of the others"
+        if parse_date(texts[place].as_py(), "%b-%y"):
+            way_out = "If it is a month and a year, set dataset.date_format=%b-%y."
+            raise Unclear(place, "is not a whole date", way_out)
         raise Unclear(place, fault, strays=words if words[place] else None)
     for order, days in readings.items():
         if valid[order][present].all() and (differs := present & (days != readings[best])).any():

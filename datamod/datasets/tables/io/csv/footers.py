@@ -1,6 +1,7 @@
 """Telling totals and remarks from the rows above them."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from datamod.datasets.tables.infer.numbers import mask, matches
 from datamod.errors import ConfigError
 
 _TOTAL = r"(?i:(?:grand )?totals?|summe|gesamt|totaal|totale):?"
+_SUBTOTAL = r"(.{1,40} |Sub-?|SUB)?(Total|TOTAL):?|Sub-?total:?"
 _STATISTIC = r"Sum|SUM|Average|AVERAGE|Mean"  # in a narrow table these are likelier to be data
 
 
@@ -23,23 +25,42 @@ def find_footer(table: pa.Table, rows: np.ndarray, path: Path, notes: list[str])
             f"{path.name}: left out row {rows[end]}, {word[:40]!r}, as a footer; "
             "dataset.skip_footer=0 keeps it."
         )
-    if table.num_columns > 2 and (place := _first_subtotal(table.column(0)[:end])) is not None:
+    if table.num_columns > 2 and (place := _first_subtotal(table[:end])) is not None:
         raise ConfigError(
-            f"{path}, row {rows[place]} is a {table.column(0)[place]}, not a sample.\n"
+            f"{path}, row {rows[place]} looks like a {table.column(0)[place]}, not a sample.\n"
             "Remove such rows, or keep every row with dataset.skip_footer=0."
         )
     return len(table) - end
 
 
-def _first_subtotal(cells: pa.ChunkedArray) -> int | None:
-    """The place of Subtotal or Total, or of North Total below North, as spreadsheets write it."""
-    for place in np.flatnonzero(
-        matches(cells, r"(.{1,40} |Sub-?|SUB)?(Total|TOTAL):?|Sub-?total:?")
-    ):
-        group = cells[place].as_py().rpartition(" ")[0]
-        if group in ("", "Grand") or (place and group == cells[place - 1].as_py()):
-            return int(place)
+def _first_subtotal(table: pa.Table) -> int | None:
+    """The place of Subtotal, of North Total below North, or of a Total unlike the samples."""
+    cells = table.column(0)
+    for place in np.flatnonzero(matches(cells, _SUBTOTAL)).tolist():
+        word, above = cells[place].as_py(), cells[place - 1].as_py() if place else None
+        group = word.rpartition(" ")[0]
+        if group in ("Grand", above) or (not group and word.lower().startswith("sub")):
+            return place
+        if not group and _has_only_figures(table, place):
+            return place
     return None
+
+
+def _has_only_figures(table: pa.Table, place: int) -> bool:
+    """Whether the row has no further word, and either the row above has or its numbers are sums."""
+    above, own = (
+        any(re.search(r"[^\W\d]", column[row].as_py()) for column in table.columns[1:])
+        for row in (max(place - 1, 0), place)
+    )
+    return not own and (above or _is_sum(table, place))
+
+
+def _is_sum(table: pa.Table, place: int) -> bool:
+    """Whether each of its numbers is the sum of those above it."""
+    with suppress(pa.ArrowInvalid):
+        columns = [np.array(each[: place + 1].cast(pa.float64())) for each in table.columns[1:]]
+        return place > 1 and all(np.isclose(each[:-1].sum(), each[-1], 1e-3) for each in columns)
+    return False
 
 
 def _footer_word(table: pa.Table, rows: np.ndarray, place: int) -> str | None:
