@@ -13,6 +13,7 @@ from datamod.datasets.labels import Classes
 from datamod.datasets.part_classes import renumbered_classes
 from datamod.datasets.reader import ReadContext
 from datamod.epoch.splits import PARTS, Parts
+from datamod.errors import ConfigError, conflict
 from datamod.indices import Indices
 from datamod.pipeline.dataset import Data
 from datamod.pipeline.mixture.fields import require_one_input, require_one_kind
@@ -118,6 +119,18 @@ class Mixture(Data):
             with naming_the_part(name):
                 answers[name] = ask(part)
         return answers
+
+
+def require_comparable_classes(own: Mapping[str, list[Any]]) -> None:
+    """`own` are each part's classes. Nothing says which name a number stands for."""
+    by_kind = {isinstance(classes[0], str): name for name, classes in own.items()}
+    if len(by_kind) > 1:
+        named, numbered = by_kind[True], by_kind[False]
+        clash = (
+            f"the part {named} names its classes, such as {own[named][0]!r}, but {numbered} "
+            f"numbers them, such as {own[numbered][0]!r}"
+        )
+        raise ConfigError(conflict(clash, "Write the labels of all parts alike"))
 
 
 def all_classes(own: list[list[Any]]) -> list[Any]:

@@ -9,7 +9,7 @@ from datamod.config.parse import Settings
 from datamod.errors import ConfigError
 from datamod.pipeline.checkpoint_record import record_in
 from datamod.pipeline.dataset import Data
-from datamod.pipeline.mixture.data import Mixture, all_classes
+from datamod.pipeline.mixture.data import Mixture, all_classes, require_comparable_classes
 from datamod.pipeline.mixture.fields import require_one_input, require_one_meaning
 from datamod.pipeline.mixture.fitting import fit_to_all, read_alike
 from datamod.pipeline.mixture.record import MixtureRecord, record_of_part
@@ -48,6 +48,7 @@ def _fit_together(parts: dict[str, Data], reopen: Callable[..., None]) -> None:
     """Each part gets the classes of all, and what is fitted to the training rows of all."""
     listed = {n: p.reader.labels.classes for n, p in parts.items() if p.reader.labels}
     own = {name: classes for name, classes in listed.items() if classes}
+    require_comparable_classes(own)
     for name in own:
         if own[name] != (classes := all_classes(list(own.values()))):
             reopen(name, None, classes)

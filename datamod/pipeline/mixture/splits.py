@@ -14,6 +14,7 @@ from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError, conflict
 from datamod.indices import Indices
 from datamod.pipeline.dataset import Data
+from datamod.pipeline.mixture.cutoffs import with_one_cutoff
 from datamod.pipeline.mixture.shared_files import rows_of_shared_files
 from datamod.pipeline.split import group_name, make_split
 
@@ -40,8 +41,8 @@ class JointSplit:
     @property
     def notes(self) -> list[str]:
         return [
-            f"{name}: {count:,} rows take the side of the split that their file or their value of "
-            "split.by has in another part."
+            f"{name}: {count:,} rows are on another side of the split than they would be alone, "
+            "as the parts share a file, a group or a time."
             for name, count in self.moved.items()
         ]
 
@@ -52,6 +53,12 @@ class JointSplit:
             with naming_the_part(name):
                 rows[name] = self._alone(name, part, first_row)
             first_row += part.size
+        for name, option in with_one_cutoff(self._settings, self._parts).items():
+            with naming_the_part(name):
+                alone, rows[name] = rows[name], make_split(option, self._parts[name])
+            size = self._parts[name].size
+            if count := np.count_nonzero(_sides(alone, size) != _sides(rows[name], size)):
+                self.moved[name] = int(count)
         keys = {name: _key_of(option) for name, option in self._options.items()}
         ranked = sorted(rows, key=lambda name: keys[name] is None)
         for units in (self._shared_files(rows), self._shared_keys(keys)):
@@ -115,6 +122,11 @@ class JointSplit:
                 self._require_movable(name)
                 self.moved[name] = self.moved.get(name, 0) + count
                 sides[name][own] = wanted[owners == owner]
+                if not (sides[name] == 0).any():
+                    raise ConfigError(
+                        f"Other parts hold out the files or groups of all rows of {name}, so it "
+                        "has none to train on.\nRemove that part."
+                    )
                 changed[name] = {s: np.flatnonzero(sides[name] == n) for n, s in enumerate(PARTS)}
         return changed
 

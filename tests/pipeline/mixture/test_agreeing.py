@@ -150,3 +150,20 @@ def test_deep_images_have_one_scale():
     images = every_row(mixture({n: {"name": "image_folder", "path": n} for n in "ab"}))["image"]
     assert images[0, 0, 0, 1] == images[-1, 0, 0, 1] > 0
     assert images[0, 0, 1, 1] < 70 and images[-1, 0, 1, 1] > 245
+
+
+@pytest.mark.parametrize("test", [0, 0.1])
+def test_parts_are_cut_at_the_time_of_one_table_of_them_all(test):
+    rows = [(day, "xy"[day % 2]) for days in (range(70), range(20), range(100)) for day in days]
+    header, split = ["day", "label"], {"name": "time", "by": "day", "test": test}
+    spans = {"a": rows[:70], "b": rows[70:90], "c": rows[90:]}
+    mixed = mixture({name: table(name, header, own) for name, own in spans.items()}, split=split)
+    whole = DataPipeline(table("whole", header, rows), split=split)
+    for part in ("train", "val", "test"):
+        assert mixed.indices(part).tolist() == whole.indices(part).tolist()
+
+
+def test_names_and_numbers_of_classes_do_not_mix():
+    numbered = table("b", ["size", "patient", "label"], [(n / 7, n, n % 2) for n in range(20)])
+    with pytest.raises(ConfigError, match=r"a names its classes, such as 'x', but b numbers them"):
+        mixture({"a": visits("a", range(9)), "b": numbered}).loader("train")
