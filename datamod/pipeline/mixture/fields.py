@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from datamod.datasets.fields.tokenizer import vocabulary_digest
 from datamod.datasets.reader import FieldSpec
-from datamod.errors import ConfigError, conflict
+from datamod.errors import ConfigError, conflict, show
 from datamod.pipeline.dataset import SplitData
 
 _ALIKE = "Give them the same settings: a key of dataset itself, such as dataset.pack, goes to all"
@@ -44,7 +44,9 @@ def require_one_meaning(parts: Mapping[str, SplitData]) -> None:
     }
     _require_equal(kinds, "Say which they are with dataset.num_classes; 0 means quantities")
     several = {
-        name: f"the labels {labels.several[:2]}" if labels.several else "one label for each row"
+        name: f"the labels {show(labels.several.names)}"
+        if labels.several
+        else "one label for each row"
         for name, part in parts.items()
         if (labels := part.reader.labels) is not None
     }

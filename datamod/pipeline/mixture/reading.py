@@ -7,12 +7,13 @@ from typing import Any, Protocol, runtime_checkable
 
 from datamod.config.mixtures import naming_the_part
 from datamod.config.parse import Settings
+from datamod.datasets.file_labels import Labels
 from datamod.datasets.reader import DatasetReader, Fitted
 from datamod.errors import ConfigError
 from datamod.indices import Indices
 from datamod.pipeline import steps
 from datamod.pipeline.checkpoint_record import record_in
-from datamod.pipeline.mixture.data import Mixture, all_classes, of_each
+from datamod.pipeline.mixture.data import Mixture, all_classes, of_each, require_comparable_classes
 from datamod.pipeline.mixture.fields import require_one_input, require_one_meaning
 from datamod.pipeline.mixture.record import MixtureRecord, record_of_part
 from datamod.pipeline.mixture.splits import JointSplit
@@ -59,11 +60,18 @@ def _open_parts(
 
     opened = {name: open_part(name) for name in settings.parts}
     labels = {name: part.source.reader.labels for name, part in opened.items()}
-    own = {name: each.classes for name, each in labels.items() if each and each.classes}
+    own = {name: classes for name, each in labels.items() if (classes := _classes_or_tags(each))}
     if saved is None and own:
+        require_comparable_classes(own)
         classes = all_classes(list(own.values()))
         opened |= {name: open_part(name, classes) for name in own if own[name] != classes}
     return opened
+
+
+def _classes_or_tags(labels: Labels | None) -> list[Any] | None:
+    if labels is not None and labels.several is not None and labels.is_multilabel:
+        return labels.several.names
+    return labels and labels.classes
 
 
 def _fit_parts(opened: Mapping[str, Opened], splits: JointSplit) -> None:
