@@ -10,12 +10,14 @@ import numpy as np
 import torch
 
 from datamod.config import registry
+from datamod.config.schema.tables import is_frame
 from datamod.errors import DataWarning, require_count
 from datamod.inspection.checks import batches, overlap
 from datamod.inspection.checks.columns import describe_columns
 from datamod.inspection.checks.duplicates import identical
 from datamod.inspection.checks.epochs import plan_epoch
 from datamod.inspection.checks.fetching import describe_fetching
+from datamod.inspection.checks.fields import describe_fields
 from datamod.inspection.checks.mixture import describe_mixture
 from datamod.inspection.checks.padding import describe_padding
 from datamod.inspection.checks.ranks import describe_ranks
@@ -141,10 +143,12 @@ def _inspect(
     largest = padding.pop("largest") if padding else None
     # Before the batches, so that NaN is reported with its row where that is known.
     columns = attempt("missing values", describe_columns)
+    path = getattr(settings.dataset, "path", None)
     facts = {
         "settings": {name: getattr(settings, name).name for name in registry.DATA_GROUPS},
         "transforms": given_steps(settings.transform),
-        "path": getattr(settings.dataset, "path", None),
+        "path": None if is_frame(path) else path,
+        "fields": describe_fields(inspected),
         "classes": inspected.class_names or None,
         "splits": splits,
         "overlap": shared,

@@ -10,6 +10,7 @@ from datamod.config.schema.base import (
     DatasetOptions,
     FieldList,
     FieldName,
+    FilterOptions,
     Location,
 )
 from datamod.config.schema.images import ImageRange
@@ -21,7 +22,7 @@ Url = Annotated[
 
 
 @dataclass
-class MnistOptions(DatasetOptions):
+class MnistOptions(FilterOptions, DatasetOptions):
     """70,000 handwritten digits of 28×28; downloaded if absent."""
 
     url: Url | None = None

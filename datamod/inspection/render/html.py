@@ -31,6 +31,7 @@ def render(facts: FactList, examples: "Examples | None", excerpt: "Excerpt | Non
         verdict=verdict(facts),
         findings=facts["findings"],
         remarks=facts["remarks"],
+        fields=facts["fields"],
         examples=examples,
         excerpt=excerpt,
         sections=sections(facts),

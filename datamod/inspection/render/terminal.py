@@ -33,6 +33,10 @@ def render(facts: FactList, colour: bool = False, excerpt: Excerpt | None = None
         color_system="standard" if colour else None,
     )
     console.print(_text(headline(facts), "dim"), end="\n\n")
+    if facts["fields"]:
+        console.print(_text("Fields", "bold"))
+        # On one line, however long, so that it can be pasted.
+        console.print(_text(f"  {facts['fields']['override']}"), soft_wrap=True, end="\n\n")
     for title, tables in sections(facts).items():
         console.print(_text(title, "bold"))
         for table in tables:

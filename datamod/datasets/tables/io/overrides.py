@@ -8,10 +8,10 @@ _NOT_TEXT = ("true", "false", "null", "nan", "inf")  # to Hydra, unless they are
 
 
 def list_override(key: str, items: Iterable[object]) -> str:
-    return shlex.quote(f"{key}=[{','.join(dict.fromkeys(map(_item, items)))}]")
+    return shlex.quote(f"{key}=[{','.join(dict.fromkeys(map(hydra_value, items)))}]")
 
 
-def _item(value: object) -> str:
+def hydra_value(value: object) -> str:
     if not isinstance(value, str):
         return str(value)
     if re.fullmatch(r"[A-Za-z]\w*", value, re.ASCII) and value.lower() not in _NOT_TEXT:

@@ -1,0 +1,29 @@
+"""The fields that the samples are made of, as a setting that can be pasted and changed."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from datamod.config.fields import as_keys
+from datamod.datasets.tables.io.overrides import hydra_value
+from datamod.inspection.inspected import Inspected
+
+
+def describe_fields(inspected: Inspected) -> dict[str, Any] | None:
+    """The `declared` fields and their `override`; None unless the dataset takes dataset.fields."""
+    if not (declared := inspected.data.declared):
+        return None
+    keys = {name: as_keys(options) for name, options in declared.items()}
+    short = {name: own if len(own) > 1 else own["kind"] for name, own in keys.items()}
+    return {"declared": short, "override": shlex.quote(f"dataset.fields={_written(short)}")}
+
+
+def _written(value: Any) -> str:
+    if isinstance(value, Mapping):
+        # Hydra takes no quotes around a key, but backslashes in it.
+        names = (re.sub(r"([\\()\[\]{}:=, \t])", r"\\\1", str(name)) for name in value)
+        return "{" + ",".join(map("{}:{}".format, names, map(_written, value.values()))) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_written, value)) + "]"
+    return "null" if value is None else hydra_value(value)
