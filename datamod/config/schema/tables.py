@@ -97,6 +97,9 @@ class RawKeys(FieldOptions):
 
     kind: ClassVar[str] = "raw"
 
+    fill: str | None = None  # stands for a gap
+    collate: bool = False  # a batch joins them as torch does, so that records become a dict
+
 
 def _tag_faults(key: str, separator: str, columns: str, keys: object) -> Iterable[str]:
     """`separator` and `columns` are what those keys are called."""

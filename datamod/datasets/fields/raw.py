@@ -26,11 +26,13 @@ class RawField(ParsedField[RawKeys]):
         return Entry({"stream": np.frombuffer(sink.getvalue(), np.uint8)}, {})
 
     def convert(self, cell: Any) -> Any:
-        return cell
+        return self.options.fill if cell is None else cell
 
     def encode(self, parsed: Entry, state: State) -> dict[str, Column]:
         table = pa.ipc.open_stream(pa.py_buffer(np.asarray(parsed.arrays["stream"]))).read_all()
-        return {self.name: PackedList(cell.as_py() for cell in table["cells"])}
+        return {self.name: PackedList(self.convert(cell.as_py()) for cell in table["cells"])}
 
     def specs(self, state: State) -> dict[str, FieldSpec]:
-        return {self.name: FieldSpec("other", Kind.RAW)}
+        return {
+            self.name: FieldSpec("other") if self.options.collate else FieldSpec("other", Kind.RAW)
+        }
