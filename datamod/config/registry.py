@@ -76,7 +76,7 @@ _BUILT_IN: dict[str, dict[str, Registration]] = {
         "table": _reader(tables.TableOptions, "presets.table:Preset"),
         "series": _reader(tables.SeriesOptions, "series.reader:SeriesReader"),
         "text": _reader(texts.TextOptions, "texts.reader:TextReader"),
-        "chat": _reader(chat.ChatOptions, "chat.reader:ChatReader"),
+        "chat": _reader(chat.ChatOptions, "presets.chat:Preset"),
         "arrays": _reader(arrays.ArraysOptions, "arrays.reader:ArraysReader"),
         "huggingface": _reader(arrays.HuggingFaceOptions, "huggingface.reader:HuggingFaceReader"),
         "shards": _reader(shards.ShardsOptions, "shards.reader:ShardsReader"),

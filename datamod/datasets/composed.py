@@ -215,7 +215,12 @@ class ComposedReader(DatasetReader):
 
     def column_use(self, fitted: Fitted) -> ColumnUse:
         targets = [name for field in self.opened.values() for name in field.targets]
-        used = dict.fromkeys(name for field in self.opened.values() for name in field.columns)
+        used = dict.fromkeys(
+            name
+            for field in self.opened.values()
+            for name in field.columns
+            if name not in field.left_out
+        )
         return ColumnUse.of(self.column_names, (n for n in used if n not in targets), targets)
 
     def fingerprint(self) -> Iterator[bytes]:

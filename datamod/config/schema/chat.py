@@ -1,10 +1,18 @@
-"""The keys of the chat dataset."""
+"""The keys of conversations: of the field, and of the dataset that proposes it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from datamod.config.schema.base import Count, FieldList, FieldName, Location
+from datamod.config.schema.base import (
+    ComposedOptions,
+    Count,
+    FieldList,
+    FieldName,
+    FieldOptions,
+    Location,
+    Options,
+)
 from datamod.config.schema.packing import PackingOptions
 from datamod.config.schema.tables import TabularOptions
 from datamod.errors import conflict, show
@@ -12,11 +20,8 @@ from datamod.errors import conflict, show
 Droppable = Literal["reasoning", "system", "tools", "documents", "text"]
 
 
-@dataclass
-class ChatOptions(PackingOptions, TabularOptions):
-    """Conversations, or prompts and completions, for fine-tuning a language model."""
-
-    cache: bool = True
+@dataclass(kw_only=True)
+class _Conversations(Options):
     tokenizer: Location | None = None
     template: Location | None = None
     template_args: dict[str, Any] | None = None
@@ -30,15 +35,35 @@ class ChatOptions(PackingOptions, TabularOptions):
 
     def faults(self, key: str) -> Iterable[str]:
         yield from super().faults(key)
+        named = [
+            f"{key}.{name}={value}"
+            for name in ("column", "messages", "prompt", "completion")
+            if (value := getattr(self, name, None)) is not None
+        ]
+        if len(named) > 1 and not named[0].startswith(f"{key}.prompt="):
+            yield conflict(f"{named[0]} and {named[1]} both name the text", "Remove one of them")
+
+
+@dataclass(kw_only=True)
+class ChatKeys(_Conversations, FieldOptions):
+    """Conversations. `column` holds their messages, or their ready ids if it is input_ids."""
+
+    kind = "chat"
+
+
+@dataclass
+class ChatOptions(_Conversations, ComposedOptions, PackingOptions, TabularOptions):
+    """Conversations, or prompts and completions, for fine-tuning a language model."""
+
+    proposing = tuple(key.name for key in fields(_Conversations))
+
+    cache: bool = True
+
+    def faults(self, key: str) -> Iterable[str]:
+        yield from super().faults(key)
         for name in ("label", "num_classes"):
             if (value := getattr(self, name)) is not None:
                 yield (
                     f"{key}.{name}={show(value)} has no effect, as the labels of a chat are its "
                     f"own tokens.\nRemove it; {key}.completion names a column of answers."
                 )
-        for name in ("prompt", "completion"):
-            if self.messages is not None and (value := getattr(self, name)) is not None:
-                clash = (
-                    f"{key}.messages={self.messages} and {key}.{name}={value} both name the text"
-                )
-                yield conflict(clash, "Remove one of them")

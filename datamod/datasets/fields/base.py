@@ -46,6 +46,7 @@ class Field(ABC, Generic[Keys]):
 
     columns: list[str]  # all that it reads
     targets: Sequence[str] = ()  # those of them that a model learns to predict
+    left_out: Sequence[str] = ()  # those that it only checks
     unusable: Sequence[Unusable] = ()
     corrected = False  # as `DatasetReader.corrected`
     learns_inputs = False  # `fit` decides how an input is encoded, so a model needs its own state

@@ -43,11 +43,11 @@ class Tokenizer:
         self.vocab_size = max(self._vocabulary.values()) + 1
         self.fingerprint = self.vocabulary_digest = json_digest(self._vocabulary)
 
-    def require_as_trained(self, fitted: Mapping[str, Any], what: str = "vocabulary") -> None:
+    def require_as_trained(self, fitted: Mapping[str, Any]) -> None:
         if fitted.get("fingerprint") not in (None, self.fingerprint, self.vocabulary_digest):
             raise ConfigError(
-                f"{self._key('tokenizer')}={self.name} has another {what} than the checkpoint's.\n"
-                f"Use the tokenizer that it was trained with, {fitted['tokenizer']}."
+                f"{self._key('tokenizer')}={self.name} has another vocabulary than the "
+                f"checkpoint's.\nUse the tokenizer that it was trained with, {fitted['tokenizer']}."
             )
 
     def decode(self, ids: list[int]) -> str:
@@ -224,12 +224,6 @@ def checked_tokenizer(
     if tokenizer:
         tokenizer.require_as_trained(fitted)
     return tokenizer
-
-
-def vocabulary_digest(fitted: Mapping[str, Any]) -> str | None:
-    """That of the tokenizer in a reader's `fitted`. None if it has none, or does not say."""
-    is_chat = "template" in fitted  # its fingerprint covers the template too
-    return fitted.get("vocabulary_digest" if is_chat else "fingerprint")
 
 
 def portable(tokenizer: Any) -> str | None:

@@ -1,10 +1,8 @@
 """Whether the parts are of one kind, and the fields that they then have together."""
 
 from collections.abc import Mapping
-from itertools import combinations
 from typing import Any, NoReturn
 
-from datamod.datasets.fields.tokenizer import vocabulary_digest
 from datamod.datasets.reader import FieldSpec
 from datamod.errors import ConfigError, conflict, show
 from datamod.pipeline.dataset import SplitData
@@ -58,15 +56,13 @@ def require_one_meaning(parts: Mapping[str, SplitData]) -> None:
         for name, part in parts.items()
     }
     _require_equal(words, "Set dataset.tokenizer once, for all parts")
-    tokenised = [name for name, part in parts.items() if vocabulary_digest(part.input_state)]
-    for one, other in combinations(tokenised, 2):
-        if vocabulary_digest(parts[one].input_state) != vocabulary_digest(parts[other].input_state):
-            named = {n: f"the tokenizer {_tokenizer_of(parts[n])}" for n in (one, other)}
-            _refuse(named, "Set dataset.tokenizer once, for all parts")
-
-
-def _tokenizer_of(part: SplitData) -> Any:
-    return next(iter(part.declared.values()), part.option).tokenizer
+    # An old record of a chat has no fingerprint, and was checked in its time.
+    states = {
+        n: part.input_state for n, part in parts.items() if part.input_state.get("fingerprint")
+    }
+    if len({state["fingerprint"] for state in states.values()}) > 1:
+        named = {name: f"the tokenizer {state['tokenizer']}" for name, state in states.items()}
+        _refuse(named, "Set dataset.tokenizer once, for all parts")
 
 
 def _form(part: SplitData, resizes: bool) -> str:

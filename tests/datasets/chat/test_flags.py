@@ -8,7 +8,7 @@ import pytest
 
 from datamod import DataPipeline
 from datamod.datasets.column_names import Names
-from datamod.datasets.fields.chat.columns import flag_columns, text_columns
+from datamod.datasets.fields.chat.columns import flag_columns, is_verdict, text_columns
 from datamod.datasets.fields.chat.errors import BadRow
 from datamod.datasets.fields.chat.records import read_conversation, turned_off_by
 from datamod.errors import ConfigError
@@ -23,7 +23,9 @@ CALL = '{"name": "f", "arguments": {"n": 1}}'
 def conversation(row, drop=(), **named):
     """None if the row is turned off."""
     names = Names(name for name in row if name not in drop)
-    columns = text_columns(names, named) | flag_columns(names, lambda n: pa.array([row[n]]), ())
+    columns = text_columns(names, named) | flag_columns(names, ())
+    if "label" in columns:
+        is_verdict("label", pa.array([row["label"]]))
     record = {part: row[name] for part, name in columns.items()}
     return None if turned_off_by(record) else read_conversation(record, columns, drop)
 
@@ -148,7 +150,7 @@ def test_rows_labelled_as_bad_are_counted_and_in_no_split_from_the_cache_too():
     for _ in range(2):
         data = data_of("chats.parquet", tokenizer=tokenizer)
         assert data.rows["train"].tolist() == [0, 2] and data.reader.corrected
-        assert data.notes[0].startswith("1 of 3 rows are dropped, as their label")
+        assert data.notes[0].startswith("1 of 3 rows are turned off by their label")
         assert data.reader.column_use({}) == (["prompt"], ["completion", "label"], ["id", "image"])
     with pytest.raises(ConfigError, match="row 2: The conversation has image"):
         data_of("chats.parquet", tokenizer=tokenizer, drop="label")

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pyarrow as pa
@@ -119,7 +120,7 @@ def test_a_malformed_conversation_is_named_by_its_line_or_skipped(messages, word
         data_of("chats.jsonl")
     data = data_of("chats.jsonl", loader={"on_error": "skip"})
     assert data.rows["train"].tolist() == [0, 2] and marked(data, 2) == WRITTEN
-    assert len(data.notes) == 1 and "1 of 3 rows are malformed" in data.notes[0]
+    assert re.search(words, data.notes[0]) and "1 of 3 rows are malformed" in data.notes[1]
 
 
 def test_rows_with_no_target_are_counted_and_in_no_split():
@@ -131,9 +132,9 @@ def test_rows_with_no_target_are_counted_and_in_no_split():
     assert marked(data, 2).endswith("«cat the the the»") and len(data.dataset[2]["labels"]) == 14
     assert (
         "2 of 5 rows have no answer to train on and are dropped, such as chats.jsonl, row 4"
-        in (data.notes[0])
+        in (data.notes[1])
     )
-    assert "cuts 2 of 5 rows, and 60.0% of the tokens to train on" in data.notes[1]  # 2 + 7 of 15
+    assert "cuts 2 of 5 rows, and 60.0% of the tokens to train on" in data.notes[0]  # 2 + 7 of 15
     assert data.notes[2].startswith("1 of 5 rows are cut before their first answer")
     with pytest.raises(ConfigError, match=r"No row .* has a token to train on.*max_length=5"):
         data_of(rows, max_length=5)

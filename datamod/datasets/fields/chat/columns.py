@@ -1,18 +1,21 @@
 """Which columns hold the conversations, and which say something about them."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.datasets.column_names import Names
+from datamod.config.schema.chat import ChatKeys
+from datamod.datasets.column_names import Names, listed
+from datamod.datasets.fields.base import FieldContext
 from datamod.datasets.fields.chat.flags import FLAGS, LOSS_FLAGS, MEDIA, PARTIAL, VERDICTS
 from datamod.datasets.fields.chat.messages import REASONING
+from datamod.datasets.fields.ready import LOSS_ROLES, mark_names, role_of
 from datamod.errors import ConfigError, suggest
 
 Columns = dict[str, str]  # the column that plays each part
-MESSAGE_KEYS = (*FLAGS, "label", *MEDIA, *PARTIAL, *REASONING)  # which dataset.drop may name too
+_MESSAGE_KEYS = (*FLAGS, "label", *MEDIA, *PARTIAL, *REASONING)  # which dataset.drop may name too
 TEXTS = ("messages", "prompt", "completion")  # the parts that have a key of their own
 _USUAL = {
     "messages": ("messages", "conversations", "conversation"),
@@ -30,10 +33,51 @@ _USUAL = {
         *("preferred_output", "preferred"),
     ),
 }
-RECORDS = (*_USUAL["chosen"], *_USUAL["variables"], *MEDIA)  # whose cells may be records
+_RECORDS = Names([*_USUAL["chosen"], *_USUAL["variables"], *MEDIA])  # whose cells may be records
 _BESIDE_PROMPTS = ("prompt", "completion", "input", "reasoning")
 _BAD = {"0", "-1", "no", "bad", "undesirable", "rejected", "incorrect", "wrong"}
 _GOOD = {"1", "yes", "good", "desirable", "chosen", "accepted", "correct", "right"}
+
+
+def choose_columns(options: ChatKeys, context: FieldContext) -> tuple[Columns, list[str]]:
+    """The column of each part, and for ready ids, those that may mark their tokens."""
+    stored = context.rows.names
+    whole = Names(dict.fromkeys(map(_record_or_column, stored.names)))
+
+    def find(key: str, name: Any) -> str:
+        return stored.get(name) or whole.find(context.key(key), name)
+
+    wishes = {key: getattr(options, key) for key in ("column", *TEXTS)}
+    named = {key: find(key, wish) for key, wish in wishes.items() if wish is not None}
+    own = None if named or context.is_preset else whole.get(context.name)
+    if column := named.pop("column", own):
+        named["input_ids" if column == whole.get("input_ids") else "messages"] = column
+    # A key of messages need not be a column, and a file to try a checkpoint on may lack any.
+    dropped = [
+        find("drop", name)
+        for name in listed(options.drop)
+        if whole.get(name) or not (name in _MESSAGE_KEYS or context.saved)
+    ]
+    names = Names(name for name in whole.names if name not in dropped)
+    ids = named.get("input_ids") if named else names.get("input_ids")
+    is_ready = ids and (named or options.tokenizer is None)
+    parts, marks = {} if is_ready else text_columns(names, named), []
+    if not parts and not ids:
+        raise _no_conversations(names, context.key)
+    if not parts and ids:
+        parts, marks = {"input_ids": ids}, mark_names(names.names)
+    others = Names(name for name in names.names if name not in parts.values())
+    return parts | flag_columns(others, list(map(stored.get, context.run.reserved))), marks
+
+
+def leaves(names: Iterable[str], name: str) -> list[str]:
+    """The column, or those that a table has made of its records, such as chosen.content."""
+    return [each for each in names if name in (each, _record_or_column(each))]
+
+
+def _record_or_column(name: str) -> str:
+    record = name.partition(".")[0]
+    return record if _RECORDS.get(record) else name
 
 
 def text_columns(names: Names, named: Mapping[str, str]) -> Columns:
@@ -49,7 +93,7 @@ def text_columns(names: Names, named: Mapping[str, str]) -> Columns:
     if usual["messages"] and named.keys() <= {"messages"}:
         unused: tuple[str, ...] = _BESIDE_PROMPTS
     elif usual["prompt"] and usual["completion"]:
-        unused = ("messages", "chosen") if "completion" in named else ("messages",)
+        unused = ("messages",)
     else:
         return {}
     found = {part: each for part, each in usual.items() if each and part not in unused}
@@ -60,12 +104,12 @@ def text_columns(names: Names, named: Mapping[str, str]) -> Columns:
     return {part: each[0] for part, each in found.items()}
 
 
-def no_conversations(source: Any, names: Names) -> ConfigError:
+def _no_conversations(names: Names, key: Callable[[str], str]) -> ConfigError:
     if chosen := names.first(*_USUAL["chosen"]):
-        return ConfigError(f"{source} holds {preference_pairs(chosen)}")
+        return ConfigError(f"The rows have {preference_pairs(chosen)}")
     return ConfigError(
-        f"{source} has no column named messages, no prompt and completion, and no input_ids.\n"
-        "Name them with dataset.messages, or with dataset.prompt and dataset.completion. "
+        "The rows have no column named messages, no prompt and completion, and no input_ids.\n"
+        f"Name them with {key('messages')}, or with {key('prompt')} and {key('completion')}. "
         f"{suggest('', names.names)}"
     )
 
@@ -78,31 +122,30 @@ def preference_pairs(chosen: str) -> str:
     )
 
 
-def flag_columns(
-    names: Names, cells: Callable[[str], pa.Array], reserved: Collection[str | None]
-) -> Columns:
-    """The columns that turn a row's loss off, or that hold what cannot be read.
+def flag_columns(names: Names, reserved: Collection[str | None]) -> Columns:
+    """The columns that may turn a row's loss off, or that hold what cannot be read.
 
     A `reserved` column, by which a split or a sampler goes, is not about the loss.
     """
-    found = {part: name for part in (*VERDICTS, *MEDIA) if (name := names.get(part))}
-    found |= {
+    found = {part: name for part in ("label", *VERDICTS, *MEDIA) if (name := names.get(part))}
+    return found | {
         part: name for part in LOSS_FLAGS if (name := names.get(part)) and name not in reserved
     }
-    if (label := names.get("label")) and _is_verdict(label, cells(label)):
-        found["label"] = label
-    return found
 
 
-def inputs_and_targets(columns: Columns) -> tuple[list[str], list[str]]:
-    """The columns that are learnt from. Flags are among the targets, which they choose."""
+def roles(used: Columns, columns: list[str]) -> tuple[list[str], list[str]]:
+    """Of the `columns`, the targets with the flags that choose them, and those only checked."""
     learnt = {"messages", "completion", "reasoning", "label", *FLAGS}
-    used = {part: name for part, name in columns.items() if part not in ("chosen", *MEDIA)}
-    inputs = [name for part, name in used.items() if part not in learnt]
-    return inputs, [name for part, name in used.items() if part in learnt]
+    targets, taken = [], []
+    for part, name in used.items():
+        if part in learnt or role_of(part) in LOSS_ROLES:
+            targets += leaves(columns, name)
+        if part not in ("chosen", *MEDIA):
+            taken += leaves(columns, name)
+    return targets, [name for name in columns if name not in taken]
 
 
-def _is_verdict(name: str, cells: pa.Array) -> bool:
+def is_verdict(name: str, cells: pa.Array) -> bool:
     """Whether a column of labels says which answers are good, as KTO's true and false do."""
     if pa.types.is_nested(cells.type) or pa.types.is_large_binary(cells.type):
         return False

@@ -1,114 +1,283 @@
-"""From rows of conversations to their tokens, with an account of the rows that are left out."""
+"""The field `chat`: `input_ids`, and `labels` that leave out all but the answers."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from datamod.collate.padding_values import IGNORED
+from datamod.config.schema.chat import ChatKeys, ChatOptions
+from datamod.datasets.cache import Draft, Entry
+from datamod.datasets.column_names import listed
+from datamod.datasets.fields.base import FieldContext, ParsedField
 from datamod.datasets.fields.chat.answers import Written
-from datamod.datasets.fields.chat.columns import Columns
-from datamod.datasets.fields.chat.errors import BadRow, Unsupported
+from datamod.datasets.fields.chat.cells import cells_of
+from datamod.datasets.fields.chat.columns import (
+    TEXTS,
+    choose_columns,
+    is_verdict,
+    leaves,
+    roles,
+)
 from datamod.datasets.fields.chat.records import (
     Record,
     read_conversation,
     require_no_lists,
-    turned_off_by,
 )
-from datamod.datasets.fields.chat.tokenising import Arrays, Block, Tally, blocks
+from datamod.datasets.fields.chat.screen import Screen
+from datamod.datasets.fields.chat.tokenising import Block, blocks, samples_of_blocks
 from datamod.datasets.fields.chat.tokenizer import ChatTokenizer
+from datamod.datasets.fields.ready import (
+    LOSS_ROLES,
+    marks_in,
+    require_single_samples,
+    role_of,
+    sheet_tokens,
+)
+from datamod.datasets.fields.tokenizer import portable
+from datamod.datasets.reader import FieldSpec, Kind
+from datamod.datasets.rows.base import State, Unusable
+from datamod.datasets.samples import Column
+from datamod.datasets.stored_paths import stored_path
+from datamod.datasets.tables import Sheet
 from datamod.errors import ConfigError
+from datamod.indices import Indices
+from datamod.sources.ragged import Ragged
+from datamod.system.progress import progress_bar
 
-T = TypeVar("T")
+VERSION = 4  # of what `parse` gives
+_LOCATED = ("tokenizer", "template")
+_PRESETS_KEY = re.compile(rf"dataset\.({'|'.join(ChatOptions.proposing)})\b")
+_COUNTED = {
+    "trimmed": "have their own start or end token, which is not written twice.",
+    "with_specials": "spell out a special token, which is read as that token.",
+}
 
 
-class Chat:
-    """Reads one run of rows. A row that is left out stays in its place, with nothing to train on.
+class ChatField(ParsedField[ChatKeys]):
+    """Conversations or their ready ids. One pass finds the rows with no token to train on."""
 
-    Args:
-        columns: the column that plays each part of a `Record`.
-        where: names a row for the user.
-        skips: whether a row that cannot be used is left out rather than refused.
-    """
+    is_marked = True
 
-    def __init__(
-        self, columns: Columns, where: Callable[[int], str], skips: bool, max_length: int | None
-    ) -> None:
-        self._columns, self._where, self._skips = columns, where, skips
-        self._bad: dict[int, str] = {}  # the rows that were skipped, with their faults
-        self._turned_off: dict[int, str] = {}  # those that a flag leaves out, with its column
-        self.tally = Tally(max_length)
-        self.notes: list[str] = []
-        self.corrected = False  # release 0.1 gave other tokens or labels for these rows
+    def __init__(self, options: ChatKeys, context: FieldContext) -> None:
+        super().__init__(options, context)
+        with self._own_keys():
+            self._tokenizer = self._open_tokenizer()
+            self._parts, self._marks = choose_columns(options, context)
+        self.are_conversations = "input_ids" not in self._parts
+        self._check_keys()
+        read = dict.fromkeys([*self._parts.values(), *self._marks])
+        self.columns = [leaf for name in read for leaf in leaves(self.rows.names.names, name)]
+        with self._own_keys():
+            self._scan = self.rows.remember("chat", {"chat": self.identity}, self._scanned)
+        self._take_scan()
 
-    def tokenised(
-        self,
-        rows: Iterable[Record],
-        tokenizer: ChatTokenizer,
-        train_on: str,
-        drop: Collection[str] = (),
-        template_drops: Collection[str] = (),
-    ) -> Iterator[Arrays]:
-        """The rows' tokens, a block at a time. The last three are keys of dataset=chat."""
-        writer = tokenizer.writer(train_on, template_drops)
+    def wanted(self) -> list[Any]:
+        """None, as `choose_columns` finds them."""
+        return []
+
+    @property
+    def identity(self) -> Any:
+        options, context = self.options, self.context
+        keys = [options.train_on, options.max_length, options.drop, options.template_drops]
+        digest = self._tokenizer and self._tokenizer.digest
+        return [VERSION, self._parts, self._marks, keys, digest, context.run.skips, context.packs]
+
+    def parse(self, cells: Sheet) -> Entry:
+        """The samples end to end, and for each way to be left out, the rows that are."""
+        parts = dict(self._parts)
+        for part in parts.keys() & TEXTS:
+            cells.require_in_all_parts(parts[part])
+        if "label" in parts and not is_verdict(parts["label"], cells_of(cells, parts["label"])):
+            del parts["label"]
+        marks = [name for name in marks_in(cells) if name in self._marks] if self._marks else []
+        parts = {part: name for part, name in parts.items() if name not in marks}
+        screen = Screen(cells, parts, self.context.run.skips)
+        if self.are_conversations:
+            tokens, breaks = self._tokenised(screen), np.empty(0, np.int64)
+        else:
+            block, marks, breaks = self._ready(screen, marks)
+            tokens = iter([block])
+        samples = samples_of_blocks(tokens, self.options.max_length)
+        screen.leave_out(samples.untrained, "have no answer to train on")
+        screen.leave_out(samples.cut_to_nothing, "are cut before their first answer")
+        meta = {
+            "reasons": list(screen.reasons),
+            "used": parts | dict(zip(marks, marks)),
+            "counts": {**samples.counts, **screen.counts},
+            "notes": screen.notes,
+            "fault": screen.fault,
+            "longest": samples.longest,
+        }
+        return Entry(samples.arrays | {"breaks": breaks, "reasons": screen.codes}, meta)
+
+    def observe(self, train: Indices) -> State:
+        if (tokenizer := self._tokenizer) is None:
+            return {"vocab_size": self._scan.meta["highest"] + 1, "pad_id": 0}
+        return tokenizer.facts | {key: portable(self._located(key)) for key in _LOCATED}
+
+    def fit(self, observed: Sequence[State]) -> State:
+        """The parts of a mixture may have different templates, but one vocabulary."""
+        known = [each for each in observed if "tokenizer" in each]
+        if len({each["fingerprint"] for each in known}) > 1:
+            names = " and ".join(dict.fromkeys(each["tokenizer"] for each in known))
+            raise ConfigError(
+                f"The parts of a mixture must be of one kind, but they have the tokenizers {names}."
+                "\nSet one for all parts."
+            )
+        state = known[0] if known else max(observed, key=lambda each: each["vocab_size"])
+        pooled = ("templates", "tool_templates") if known else ()
+        return state | {key: sorted({n for each in known for n in each[key]}) for key in pooled}
+
+    def encode(self, parsed: Entry, state: State) -> dict[str, Column]:
+        arrays = parsed.arrays
+        return {n: Ragged.from_flat(arrays[n], arrays["lengths"]) for n in ("input_ids", "labels")}
+
+    def specs(self, state: State) -> dict[str, FieldSpec]:
+        codes = (state["vocab_size"],)
+        return {
+            "input_ids": FieldSpec("other", Kind.TOKENS, (None,), state["pad_id"], codes),
+            "labels": FieldSpec("target", Kind.TOKEN_LABELS, (None,), IGNORED),
+        }
+
+    def lengths(self) -> Indices:
+        return np.asarray(self._scan.arrays["lengths"])
+
+    def decode(self, ids: list[int], state: State) -> str | None:
+        return self._tokenizer.decode(ids) if self._tokenizer else None
+
+    @contextmanager
+    def _own_keys(self) -> Iterator[None]:
+        """Errors name the keys of dataset=chat, which a declared field has in another place."""
+        try:
+            yield
+        except ConfigError as error:
+            error.args = (_PRESETS_KEY.sub(lambda key: self.context.key(key[1]), str(error)),)
+            raise
+
+    def _located(self, key: str) -> Any:
+        """The key's value, or the checkpoint's if that run was in another folder."""
+        name, saved = getattr(self.options, key), (self.context.saved or {}).get(key)
+        is_moved = name and saved and Path(name).name == Path(saved).name
+        return saved if is_moved and not stored_path(name).exists() else name
+
+    def _open_tokenizer(self) -> ChatTokenizer | None:
+        if self.options.tokenizer is None:
+            return None
+        tokenizer = ChatTokenizer(*map(self._located, _LOCATED), self.options.template_args)
+        tokenizer.require_as_trained(self.context.saved or {})
+        return tokenizer
+
+    def _check_keys(self) -> None:
+        key = self.context.key
+        if not self.are_conversations:
+            for name in ("template", "template_args", "template_drops"):
+                if getattr(self.options, name):
+                    raise ConfigError(f"{key(name)} has no effect on ready input_ids.\nRemove it.")
+        elif self._tokenizer is None:
+            raise ConfigError(
+                "The rows hold text, so the chat needs a tokenizer.\n"
+                f"Set {key('tokenizer')} to the name or the folder of the model."
+            )
+        elif self.rows.names.get("input_ids"):
+            self.notes.append(f"The column input_ids is not used, as {key('tokenizer')} is set.")
+
+    def _tokenised(self, screen: Screen) -> Iterator[Block]:
+        assert self._tokenizer is not None
+        options, tokenizer, drop = self.options, self._tokenizer, listed(self.options.drop)
+        writer = tokenizer.writer(options.train_on, listed(options.template_drops))
 
         def write(record: Record) -> Written:
-            return writer.write(read_conversation(record, self._columns, drop))
+            return writer.write(read_conversation(record, screen.parts, drop))
 
-        written = (each or Written("", []) for each in self._read(rows, write))
-        yield from map(self.tally.arrays, blocks(written, tokenizer.encode, tokenizer.added))
-        self.notes += writer.notes()
-        self.corrected |= writer.corrected
+        texts = (each or Written("", []) for each in screen.read(write))
+        bar = progress_bar("Tokenising", len(screen.cells)) if self.rows.is_held else None
+        with bar or nullcontext(lambda count: None) as advance:
+            for block in blocks(texts, tokenizer.encode, tokenizer.added):
+                yield block
+                advance(len(block.lengths))
+        screen.notes += writer.notes
+        screen.counts += writer.counts
 
-    def screened(self, rows: Iterable[Record], ready: Block) -> Arrays:
-        """The ready tokens of these rows, with no loss on those that are left out."""
-        is_used = np.ones(len(ready.lengths), bool)
-        for row, _ in enumerate(self._read(rows, require_no_lists)):
-            is_used[row] = row not in self._bad and row not in self._turned_off
-        is_trained = ready.is_trained & is_used.repeat(ready.lengths)
-        return self.tally.arrays(ready._replace(is_trained=is_trained))
-
-    def losses(self) -> list[str]:
-        """A sentence for each way in which rows or tokens were left out."""
-        tally, counts = self.tally, self.tally.counts
-        notes, of_all = [], f"of {tally.rows:,} rows"
-        if bad := list(self._bad.values()):
-            notes.append(f"{len(bad):,} {of_all} are malformed and dropped, such as {bad[0]}")
-        for flag, count in Counter(self._turned_off.values()).items():
-            notes.append(
-                f"{count:,} {of_all} are dropped, as their {flag} marks them as not to be learnt. "
-                f"dataset.drop={flag} trains on them too."
+    def _ready(self, screen: Screen, marks: list[str]) -> tuple[Block, list[str], Indices]:
+        """The tokens, the columns that mark them, and where further samples begin within rows."""
+        train_on, cells = self.options.train_on, screen.cells
+        marks = [each for each in marks if train_on == "answers" or not _marks_loss(each)]
+        tokens = sheet_tokens(cells, self._parts["input_ids"], marks)
+        if train_on != "all" and tokens.labels is None:
+            key = self.context.key("train_on")
+            raise ConfigError(
+                f"{key}={train_on}, but ready input_ids do not show which tokens those are.\nUse "
+                f"train_on=answers with a column labels that holds {IGNORED} where there is no "
+                f"loss, or set {key}=all."
             )
-        explained = self._bad.keys() | self._turned_off.keys()
-        if unanswered := [row for row in tally.untrained if row not in explained]:
-            notes.append(
-                f"{len(unanswered):,} {of_all} have no answer to train on and are dropped, such as "
-                f"{self._where(unanswered[0])}."
+        if not self.context.packs:
+            require_single_samples(tokens, cells.where, "Setting")
+        list(screen.read(require_no_lists))
+        is_trained = ~tokens.is_break & (screen.codes == 0).repeat(tokens.lengths)
+        if tokens.labels is not None:
+            is_trained &= tokens.labels != IGNORED
+        breaks = tokens.cut(self.options.max_length).breaks
+        masks_changed = sum(map(_marks_loss, marks)) > 1 and tokens.is_changed
+        screen.counts["corrected"] += len(breaks) + masks_changed
+        return Block(tokens.ids, is_trained, tokens.lengths), marks, breaks
+
+    def _scanned(self, draft: Draft) -> dict[str, Any]:
+        """Saves each row's length and why it is left out, and returns the figures of all rows."""
+        found: dict[str, Any] = {"used": {}, "notes": [], "fault": None, "highest": 0, "longest": 0}
+        reasons, counts = {"": 0}, Counter[str]()
+        for _, _, parsed in self.rows.parsed(self):
+            arrays, meta = parsed.arrays, parsed.meta
+            codes = [reasons.setdefault(each, len(reasons)) for each in meta["reasons"]]
+            draft.append("reasons", np.array(codes, np.int8)[arrays["reasons"]])
+            draft.append("lengths", np.asarray(arrays["lengths"]))
+            counts.update(meta["counts"])
+            found["used"] |= meta["used"]
+            found["notes"] = list(dict.fromkeys([*found["notes"], *meta["notes"]]))
+            found["fault"] = found["fault"] or meta["fault"]
+            found["highest"] = int(arrays["input_ids"].max(initial=found["highest"]))
+            found["longest"] = max(found["longest"], meta["longest"])
+        return found | {"reasons": list(reasons), "counts": counts}
+
+    def _take_scan(self) -> None:
+        meta, codes, key = self._scan.meta, self._scan.arrays["reasons"], self.context.key
+        counts, size, limit = Counter(meta["counts"]), self.rows.size, self.options.max_length
+        if self._tokenizer and meta["highest"] >= self._tokenizer.vocab_size:
+            raise ConfigError(
+                f"The data has the token id {meta['highest']}, but {key('tokenizer')} knows "
+                f"{self._tokenizer.vocab_size} ids.\nGive the tokenizer that made the input_ids."
             )
+        self.corrected = counts["corrected"] > 0
+        self.targets, self.left_out = roles(meta["used"], self.columns)
+        cuts = {name: n for name, n in counts.items() if name not in ("corrected", *_COUNTED)}
+        self.truncation = {"max_length": limit, "rows": size, **cuts} if limit else None
+        self.unusable = [
+            Unusable(np.flatnonzero(codes == code), reason)
+            for code, reason in enumerate(meta["reasons"])
+            if reason and code in codes
+        ]
+        self.notes += meta["notes"]
+        if fault := meta["fault"]:
+            self.notes.append(f"The first malformed row is {fault}")
+        for name, what in _COUNTED.items():
+            self.notes += [f"{counts[name]:,} rows {what}"] if counts[name] else []
         if counts["cut_rows"]:
-            notes.append(
-                f"dataset.max_length={tally.max_length} cuts {counts['cut_rows']:,} {of_all}, and "
+            self.notes.append(
+                f"{key('max_length')}={limit} cuts {counts['cut_rows']:,} of {size:,} rows, and "
                 f"{counts['cut_targets'] / max(counts['targets'], 1):.1%} of the tokens to train "
-                f"on. The longest row has {tally.longest:,} tokens."
+                f"on. The longest row has {meta['longest']:,} tokens."
             )
-        if cut := counts["cut_to_no_target"]:
-            notes.append(f"{cut:,} {of_all} are cut before their first answer, and are dropped.")
-        return notes
+        if codes.all():
+            losses = [f"{len(each.rows):,} {each.reason}." for each in self.unusable]
+            raise ConfigError(
+                f"No row of the chat has a token to train on. {' '.join([*losses, *self.notes])}\n"
+                f"Mend the rows, raise {key('max_length')}, or set {key('train_on')}=all."
+            )
 
-    def _read(self, rows: Iterable[Record], read: Callable[[Record], T]) -> Iterator[T | None]:
-        """What `read` makes of each row, or None if it is left out."""
-        for row, record in enumerate(rows):
-            result = None
-            try:
-                if flag := turned_off_by(record):
-                    self._turned_off[row] = self._columns[flag]
-                    self.corrected = True
-                else:
-                    result = read(record)
-            except BadRow as error:
-                fault = f"{self._where(row)}: {error}"
-                if not self._skips:
-                    raise ConfigError(f"{fault} loader.on_error=skip drops such rows.") from None
-                self._bad[row] = fault.partition("\n")[0]
-                self.corrected |= isinstance(error, Unsupported)
-            yield result
+
+def _marks_loss(name: str) -> bool:
+    return role_of(name) in LOSS_ROLES

@@ -1,10 +1,8 @@
 """From a row's cells to its conversation."""
 
 import reprlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection
 from typing import Any
-
-import pyarrow as pa
 
 from datamod.datasets.fields.chat.columns import Columns, preference_pairs
 from datamod.datasets.fields.chat.errors import BadRow, Unsupported
@@ -21,23 +19,8 @@ from datamod.datasets.fields.chat.messages import (
 )
 
 Record = dict[str, Any]  # a row's cells, by the part that they play
-_BLOCK = 1024  # rows that are Python objects at a time
 _SAYING = {"content", "value", "tool_calls"}
 _READ_BY_0_1 = {"system", "system_prompt", "history", "tools"}
-
-
-def records(cells: Mapping[str, pa.Array]) -> Iterator[Record]:
-    """Each row of these columns, which are named by the part that they play."""
-    table = pa.table(dict(cells))
-    for start in range(0, len(table), _BLOCK):
-        yield from map(_without_gaps, table.slice(start, _BLOCK).to_pylist())
-
-
-def _without_gaps(value: Any) -> Any:
-    """Parquet gives each record the keys of all the others, which a template would write out."""
-    if isinstance(value, dict):
-        return {key: _without_gaps(item) for key, item in value.items() if item is not None}
-    return list(map(_without_gaps, value)) if isinstance(value, list) else value
 
 
 def turned_off_by(record: Record) -> str | None:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -13,7 +13,6 @@ from datamod.datasets.fields.chat.answers import Written
 from datamod.indices import Indices
 from datamod.sources.ragged import spans
 
-Arrays = dict[str, np.ndarray]
 _BLOCK_CHARACTERS = 1 << 20
 
 
@@ -25,46 +24,43 @@ class Block(NamedTuple):
     lengths: Indices
 
 
-class Tally:
-    """Cuts blocks to `max_length`, and counts what becomes of their rows."""
+class Samples(NamedTuple):
+    """Some rows' tokens once they are cut, and what became of the rows."""
 
-    def __init__(self, max_length: int | None) -> None:
-        self.max_length = max_length
-        self.counts: Counter[str] = Counter()
-        self.highest, self.longest = 0, 0
-        self.rows = self.usable = 0
-        self.untrained: list[int] = []  # the rows that had no target even before the cut
+    arrays: dict[str, np.ndarray]  # `input_ids` and `labels` as a loss takes them, and `lengths`
+    counts: Counter[str]
+    longest: int
+    untrained: Indices
+    cut_to_nothing: Indices
 
-    def arrays(self, block: Block) -> Arrays:
-        """The ids and labels, as the int64 that a model's loss takes, and each row's length."""
-        ids, is_trained, lengths = block
-        starts = lengths.cumsum() - lengths
-        is_trained[starts[lengths > 0]] = False  # nothing comes before a first token
-        kept = np.minimum(lengths, self.max_length) if self.max_length else lengths
-        before = np.r_[0, is_trained.cumsum()]
-        targets, kept_targets = (before[starts + n] - before[starts] for n in (lengths, kept))
-        found = {
-            "tokens": lengths,
-            "targets": targets,
-            "cut_rows": kept < lengths,
-            "cut_tokens": lengths - kept,
-            "cut_targets": targets - kept_targets,
-            "cut_to_no_target": (targets > 0) & (kept_targets == 0),
-        }
-        self.counts.update({name: int(values.sum()) for name, values in found.items()})
-        self.highest = max(self.highest, int(ids.max(initial=0)))
-        self.longest = max(self.longest, int(lengths.max(initial=0)))
-        self.untrained += (self.rows + np.flatnonzero(targets == 0)).tolist()
-        self.rows += len(lengths)
-        self.usable += int(np.count_nonzero(kept_targets))
-        places = spans(starts, kept)
-        ids = ids[places].astype(np.int64)
-        return {
-            "input_ids": ids,
-            "token_labels": np.where(is_trained[places], ids, IGNORED),
-            "lengths": kept,
-            "has_target": kept_targets > 0,
-        }
+
+def samples_of_blocks(given: Iterable[Block], max_length: int | None) -> Samples:
+    ids, is_trained, lengths = map(np.concatenate, zip(*given))
+    starts = lengths.cumsum() - lengths
+    is_trained[starts[lengths > 0]] = False  # nothing comes before a first token
+    kept = np.minimum(lengths, max_length) if max_length else lengths
+    places = np.flatnonzero(is_trained)
+    before = np.searchsorted(places, starts)
+    targets, kept_targets = (np.searchsorted(places, starts + n) - before for n in (lengths, kept))
+    is_cut_to_nothing = (targets > 0) & (kept_targets == 0)
+    found = {
+        "tokens": lengths,
+        "targets": targets,
+        "cut_rows": kept < lengths,
+        "cut_tokens": lengths - kept,
+        "cut_targets": targets - kept_targets,
+        "cut_to_no_target": is_cut_to_nothing,
+    }
+    if max_length:
+        ids, is_trained = ids[places := spans(starts, kept)], is_trained[places]
+    ids = ids.astype(np.int64)
+    return Samples(
+        {"input_ids": ids, "labels": np.where(is_trained, ids, IGNORED), "lengths": kept},
+        Counter({name: int(values.sum()) for name, values in found.items()}),
+        int(lengths.max(initial=0)),
+        np.flatnonzero(targets == 0),
+        np.flatnonzero(is_cut_to_nothing),
+    )
 
 
 def blocks(
@@ -85,7 +81,7 @@ def _block(rows: list[Written], encode: Callable[[list[str]], list[Any]], added:
     """A token is trained on if it has a character of a span."""
     encodings = encode([row.text for row in rows])
     lengths = np.fromiter(map(len, encodings), np.int64, len(rows))
-    ids, is_trained, at = np.empty(lengths.sum(), np.int64), np.zeros(lengths.sum(), bool), 0
+    ids, is_trained, at = np.empty(lengths.sum(), np.int32), np.zeros(lengths.sum(), bool), 0
     for row, encoding in zip(rows, encodings):
         own, offsets = encoding.ids, encoding.offsets
         ids[at : at + len(own)] = own

@@ -31,15 +31,22 @@ class ChatTokenizer(Tokenizer):
         writing = [self._sources.default, self._arguments, tokenizer.bos_token, tokenizer.eos_token]
         self.fingerprint = json_digest([self._vocabulary, writing])
         self.digest = json_digest([self.fingerprint, self._sources, self._backend.to_str()])
-        self.tools_fingerprint = self._sources.tool_use and json_digest(self._sources.tool_use)
+        tool_use = self._sources.tool_use
+        self.facts: dict[str, Any] = {
+            "vocab_size": self.vocab_size,
+            "pad_id": self.pad_id,
+            "fingerprint": self.vocabulary_digest,
+            "templates": [self.fingerprint],
+            "tool_templates": [json_digest(tool_use)] if tool_use else [],
+        }
 
-    def require_as_trained(self, fitted: Mapping[str, Any], what: str = "") -> None:
-        super().require_as_trained(fitted, "vocabulary or chat template")
-        if fitted.get("tools_fingerprint", self.tools_fingerprint) != self.tools_fingerprint:
-            raise ConfigError(
-                f"dataset.tokenizer={self.name} has another tool_use template than the "
-                f"checkpoint's.\nUse the tokenizer that it was trained with, {fitted['tokenizer']}."
-            )
+    def require_as_trained(self, fitted: Mapping[str, Any]) -> None:
+        for key in ("templates", "tool_templates"):
+            if key in fitted and not {*self.facts[key]} <= {*fitted[key]}:
+                raise ConfigError(
+                    f"The tokenizer {self.name} has another vocabulary or chat template than the "
+                    f"checkpoint's.\nUse the one that it was trained with, {fitted['tokenizer']}."
+                )
 
     def writer(self, train_on: str, may_drop: Collection[str]) -> Writer:
         return Writer(self._tokenizer, self._sources, self._arguments, train_on, may_drop)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
@@ -37,12 +38,11 @@ class Writer:
         self._tokenizer, self._sources, self._variables = tokenizer, sources, variables
         self._train_on, self._may_drop = train_on, may_drop
         self._templates: dict[tuple[bool, bool, str], Template] = {}
-        self._notes: dict[str, None] = {}
-        self._trimmed = self._with_specials = 0  # rows
+        self.notes: list[str] = []
+        self.counts: Counter[str] = Counter()  # of rows; 0.1 wrote the "corrected" otherwise
         self._bos = tokenizer.bos_token or ""
         specials = [t.content for t in tokenizer.added_tokens_decoder.values() if t.special]
         self._special = re.compile("|".join(map(re.escape, specials)) or "(?!)")
-        self.corrected = False  # release 0.1 wrote some row in another way
 
     def write(self, conversation: Conversation) -> Written:
         if (flag := conversation.prompt_flag) and self._train_on != "all":
@@ -52,8 +52,8 @@ class Writer:
             )
         template = self._template(conversation)
         messages = [self._without_ends(each, template.endings) for each in conversation.messages]
-        self._trimmed += messages != conversation.messages
-        self._with_specials += any(self._special.search(each["content"]) for each in messages)
+        self.counts["trimmed"] += messages != conversation.messages
+        self.counts["with_specials"] += any(self._special.search(m["content"]) for m in messages)
         conversation = template.adapted(conversation._replace(messages=messages))
         written, trained = template.write(conversation), self._trained(conversation)
         for kind in omissions(conversation, written.text, template.text, trained):
@@ -61,16 +61,9 @@ class Writer:
                 raise omitted(kind)
         if template.stops:
             unstopped, written = written, template.stops.added_to(written, messages[-1])
-            self.corrected |= written != unstopped
-        self.corrected |= conversation.corrected
+            self.counts["corrected"] += written != unstopped
+        self.counts["corrected"] += conversation.corrected
         return Written(written.text, self._spans(written, trained))
-
-    def notes(self) -> list[str]:
-        said = {
-            "have their own start or end token, which is not written twice.": self._trimmed,
-            "spell out a special token, which is read as that token.": self._with_specials,
-        }
-        return [*self._notes, *(f"{count:,} rows {what}" for what, count in said.items() if count)]
 
     def _template(self, conversation: Conversation) -> Template:
         uses_tools = bool(conversation.tools and self._sources.tool_use)
@@ -90,8 +83,8 @@ class Writer:
             variables = self._variables | variables
             template = JinjaTemplate(self._tokenizer, source, variables, finds, tools)
         self._templates[key] = template
-        self._notes |= dict.fromkeys(template.notes)
-        self.corrected |= uses_tools or (finds and self._train_on == "all")
+        self.notes += [note for note in template.notes if note not in self.notes]
+        self.counts["corrected"] += uses_tools or (finds and self._train_on == "all")
         return template
 
     def _trained(self, conversation: Conversation) -> list[bool]:

@@ -1,1 +1,0 @@
-"""`dataset=chat`: conversations that are the rows of a table."""

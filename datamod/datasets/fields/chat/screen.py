@@ -1,0 +1,58 @@
+"""Reading a block's rows, with an account of those that are left out."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+from datamod.datasets.fields.chat.cells import records
+from datamod.datasets.fields.chat.columns import Columns
+from datamod.datasets.fields.chat.errors import BadRow, Unsupported
+from datamod.datasets.fields.chat.records import Record, turned_off_by
+from datamod.datasets.tables import Sheet
+from datamod.errors import ConfigError
+from datamod.indices import Indices
+
+T = TypeVar("T")
+
+
+class Screen:
+    """`skips` leaves out a row that cannot be used, which is otherwise refused.
+
+    Attributes:
+        codes: for each row, why it is left out, as a number of `reasons`; 0 if it is not.
+        fault: that of the first row that was skipped.
+    """
+
+    def __init__(self, cells: Sheet, parts: Columns, skips: bool) -> None:
+        self.cells, self.parts, self._skips = cells, parts, skips
+        self.codes, self.reasons = np.zeros(len(cells), np.int8), {"": 0}
+        self.counts: Counter[str] = Counter()
+        self.notes: list[str] = []
+        self.fault: str | None = None
+
+    def leave_out(self, rows: Indices | list[int], reason: str) -> None:
+        """A row keeps the first reason that it is given."""
+        code = self.reasons.setdefault(reason, len(self.reasons))
+        self.codes[rows] = np.where(self.codes[rows], self.codes[rows], code)
+
+    def read(self, read: Callable[[Record], T]) -> Iterator[T | None]:
+        """What `read` makes of each row, or None if it is left out."""
+        columns = {part: name for part, name in self.parts.items() if part != "input_ids"}
+        for row, record in enumerate(records(self.cells, columns)):
+            result = None
+            try:
+                if flag := turned_off_by(record):
+                    self.leave_out([row], f"are turned off by their {self.parts[flag]}")
+                    self.counts["corrected"] += 1
+                else:
+                    result = read(record)
+            except BadRow as error:
+                fault = f"{self.cells.where(row)}: {error}"
+                if not self._skips:
+                    raise ConfigError(f"{fault} loader.on_error=skip drops such rows.") from None
+                self.leave_out([row], "are malformed")
+                self.fault = self.fault or fault.partition("\n")[0]
+                self.counts["corrected"] += isinstance(error, Unsupported)
+            yield result

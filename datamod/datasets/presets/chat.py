@@ -1,0 +1,35 @@
+"""`dataset=chat`: a table of conversations."""
+
+from dataclasses import replace
+from typing import Any
+
+from datamod.config.fields import Declaration
+from datamod.config.schema.chat import ChatKeys, ChatOptions
+from datamod.datasets.composed import ComposedReader
+from datamod.datasets.fields.tokenizer import portable
+from datamod.datasets.rows.base import Rows, State
+from datamod.datasets.rows.table import TableRows
+
+
+class Preset(ComposedReader):
+    option: ChatOptions
+    settled = ("train_on", "max_length")
+
+    def open_rows(self, saved: State | None) -> Rows:
+        return TableRows(self.option, self.context, saved, keeps_json=True)
+
+    def propose(self) -> Declaration:
+        return {"chat": ChatKeys(**self._given())}
+
+    def revise(self, trained: Declaration) -> Declaration:
+        """The columns are found anew, as other files may have another form."""
+        if "chat" not in trained:
+            return trained
+        keys = dict.fromkeys(("messages", "prompt", "completion")) | self._given()
+        return trained | {"chat": replace(trained["chat"], **keys)}
+
+    def _given(self) -> dict[str, Any]:
+        unset = ChatOptions()
+        keys = {key: getattr(self.option, key) for key in unset.proposing}
+        keys |= {key: portable(keys[key]) for key in ("tokenizer", "template")}
+        return {key: value for key, value in keys.items() if value != getattr(unset, key)}
