@@ -8,11 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from datamod.config.urls import is_url, split_query
+from datamod.config.urls import decoded, is_url, split_query
 from datamod.datasets.identity import checksums
 from datamod.datasets.reader import DatasetReader
+from datamod.datasets.remote.listing import find_files
+from datamod.datasets.remote.storage import Storage
 from datamod.errors import ConfigError, conflict
 from datamod.indices import Indices
+
+_COMPARED = 1 << 16  # bytes
 
 
 def rows_of_shared_files(readers: Mapping[str, DatasetReader]) -> Iterator[dict[str, Indices]]:
@@ -52,17 +56,36 @@ def _shared_tables(readers: Mapping[str, DatasetReader]) -> Iterator[dict[str, s
 
     Local files are compared by content, since each part has its own copy of what a URL names.
     """
-    by_size: dict[int | None, list[tuple[str, str]]] = defaultdict(list)
-    for name, reader in readers.items():
-        for file in map(str, reader.files):
-            by_size[None if is_url(file) else os.path.getsize(file)].append((name, file))
+    listed = [(name, str(file)) for name, reader in readers.items() for file in reader.files]
+    namesakes = defaultdict(list)
+    for file in (file for _, file in listed if not is_url(file)):
+        namesakes[os.path.basename(file)].append(file)
+    by_size: dict[int | None, list[tuple[str, str, str]]] = defaultdict(list)
+    for name, file in listed:
+        known_by = _local_copy(file, namesakes) if is_url(file) else file
+        by_size[None if is_url(known_by) else os.path.getsize(known_by)].append(
+            (name, file, known_by)
+        )
     holders: dict[str | bytes, dict[str, str]] = defaultdict(dict)
     for size, alike in by_size.items():
-        if size != 0 and len({name for name, _ in alike}) > 1:
-            for name, file in alike:
-                identity = split_query(file)[0] if size is None else b"".join(checksums([file]))
+        if size != 0 and len({name for name, *_ in alike}) > 1:
+            for name, file, known_by in alike:
+                is_far = size is None
+                identity = split_query(file)[0] if is_far else b"".join(checksums([known_by]))
                 holders[identity][name] = file
     return (files for files in holders.values() if len(files) > 1)
+
+
+def _local_copy(url: str, namesakes: Mapping[str, list[str]]) -> str:
+    """The local file that has the name, the size and the start of what a URL names; or the URL."""
+    for file in namesakes.get(decoded(url, split_query(url)[0].rpartition("/")[2]), ()):
+        (stored,) = find_files("dataset.path", url, storage := Storage())
+        if stored.size == os.path.getsize(file):
+            with open(file, "rb") as local:
+                start = local.read(_COMPARED)
+            if storage.read(stored, 0, len(start)) == start:
+                return file
+    return url
 
 
 def _rows_by_file(reader: DatasetReader) -> dict[str, Indices]:

@@ -167,3 +167,20 @@ def test_names_and_numbers_of_classes_do_not_mix():
     numbered = table("b", ["size", "patient", "label"], [(n / 7, n, n % 2) for n in range(20)])
     with pytest.raises(ConfigError, match=r"a names its classes, such as 'x', but b numbers them"):
         mixture({"a": visits("a", range(9)), "b": numbered}).loader("train")
+
+
+def test_the_tags_are_those_of_all_parts():
+    parts = {
+        name: table(name, ["size", "label"], [(n / 7, tags[n % 2]) for n in range(10)])
+        for name, tags in {"a": ["b", "a|b"], "b": ["c|b", "d"]}.items()
+    }
+    data = DataPipeline({"parts": parts, "label_separator": "pipe"}, batch_size=20)
+    assert data.info.classes == ["a", "b", "c", "d"]
+    assert every_row(data)["label"][9:11].tolist() == [[1, 1, 0, 0], [0, 1, 1, 0]]
+
+
+def test_a_second_label_has_the_classes_of_all_parts():
+    parts = {"a": visits("a", ["p", "r"] * 3), "b": visits("b", ["q", "r"] * 3)}
+    fields = {"size": "number", "label": "label", "patient": "label"}
+    patients = every_row(DataPipeline({"parts": parts, "fields": fields}, batch_size=99))["patient"]
+    assert patients[[0, 3, 18, 21]].tolist() == [0, 2, 1, 2]
