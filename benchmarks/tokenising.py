@@ -56,13 +56,13 @@ def peak_megabytes() -> float:
 def ours(path: Path, tokenizer: str) -> dict[str, float]:
     from datamod import DataPipeline
     from datamod.config.schema.texts import TextOptions
+    from datamod.datasets.presets.text import Preset
     from datamod.datasets.reader import ReadContext
-    from datamod.datasets.texts.reader import TextReader
 
     os.environ["DATAMOD_CACHE"] = str(path.parent / "cache")
     keys: dict[str, Any] = {"path": path, "tokenizer": tokenizer, "window": 1024}
     before, began, cpu = peak_megabytes(), time.perf_counter(), time.process_time()
-    reader = TextReader(TextOptions(**keys), ReadContext())
+    reader = Preset(TextOptions(**keys), ReadContext())
     found = {"seconds": time.perf_counter() - began, "cpu": time.process_time() - cpu}
     found |= {"memory": peak_megabytes() - before, "documents": reader.size}
     found["tokens"] = reader.column("split.by", "length").sum() - reader.size  # without end tokens

@@ -15,9 +15,9 @@ from datamod import DataLoader, DataModule, collate, models
 from datamod.config.schema.texts import TextOptions
 from datamod.datasets.cache import cache_folder
 from datamod.datasets.fields import tokenising, words
+from datamod.datasets.presets import text as source_module
+from datamod.datasets.presets.text import Preset
 from datamod.datasets.reader import ReadContext
-from datamod.datasets.texts import reader as source_module
-from datamod.datasets.texts.reader import TextReader
 from datamod.errors import ConfigError
 
 TEXTS = ["The cat sat.", "the café", "A dog, the dog", "zebra cat"]
@@ -34,7 +34,11 @@ def labelled(texts=TEXTS):
 
 
 def read(path, context=None, **keys):
-    return TextReader(TextOptions(path=path, **keys), context or ReadContext())
+    return Preset(TextOptions(path=path, **keys), context or ReadContext())
+
+
+def state(fitted):
+    return fitted["fields"]["tokens"]["state"]
 
 
 def size_and_pad(source, fitted):
@@ -49,14 +53,14 @@ def ids(source, fitted=None):
 
 def spelled(source, fitted=None):
     fitted = fitted or source.fit(np.arange(source.size))
-    names = ["<pad>", "<unk>", *fitted["vocabulary"]]
+    names = ["<pad>", "<unk>", *state(fitted)["vocabulary"]]
     return [" ".join(names[id] for id in row) for row in ids(source, fitted)]
 
 
 def test_the_vocabulary_comes_from_the_training_rows():
     source = read(labelled())
     fitted = json.loads(json.dumps(source.fit(np.arange(3))))
-    assert fitted["vocabulary"] == ["the", "dog", ",", ".", "a", "café", "cat", "sat"]
+    assert state(fitted)["vocabulary"] == ["the", "dog", ",", ".", "a", "café", "cat", "sat"]
     assert ids(source, fitted)[3] == [1, 8] and size_and_pad(source, fitted) == (10, 0)
     (line,) = source.summary(fitted, {"train": np.arange(3), "val": np.array([3])})
     assert line["unseen"] == {"train": 0, "val": 0.5}
@@ -136,7 +140,7 @@ def test_a_checkpoint_is_reused_on_a_file_without_labels():
     for path in ("new.txt", jsonl(id=[1], text=["The new cat sat"])):
         source = read(path, ReadContext(fitted, ["a", "b"]), label="label")
         assert spelled(source, fitted) == ["The <unk> cat"]
-        assert source.label is None and set(source.dataset(fitted)[0]) == {"tokens"}
+        assert source.labels is None and set(source.dataset(fitted)[0]) == {"tokens"}
     source = read(jsonl(text=["cat", "a"], label=["b", None]), ReadContext(fitted, ["a", "b"]))
     assert source.labels.values[0] == 1 and source.labels.missing.tolist() == [1]
     with pytest.raises(ConfigError, match="ready token ids, but the checkpoint"):
@@ -205,17 +209,18 @@ def test_unusable_texts_are_refused(columns, keys, message):
         ids(read(jsonl(**columns), **keys))
 
 
-def test_one_cache_entry_serves_every_split(monkeypatch):
+def test_the_cache_serves_every_split(monkeypatch):
     path = labelled()
     cuts = [np.arange(2), np.arange(1, 4)]
     expected = [ids(source := read(path), source.fit(rows)) for rows in cuts]
     read(path, cache=True)
+    entries = set(cache_folder().glob("entries/*.entry"))
     with monkeypatch.context() as patch:
         patch.setattr(source_module, "read_texts", None)
         source = pickle.loads(pickle.dumps(read(path, cache=True, vocab_size=99)))
         assert [ids(source, source.fit(rows)) for rows in cuts] == expected
     assert source.labels.values.tolist() == [0, 1, 0, 1] and source.readable(0)["label"] == "a"
-    assert len(list(cache_folder().glob("entries/*.entry"))) == 1
+    assert set(cache_folder().glob("entries/*.entry")) == entries
     assert spelled(read(path, cache=True, lowercase=False))[0] == "The cat sat ."
     assert spelled(read(labelled(["new"]), cache=True)) == ["new"]
 
@@ -269,7 +274,7 @@ def test_workers_pad_with_the_tokenizers_id(capfd):
 )
 def test_a_tokenizers_own_pad_token_is_used(name, file, token):
     Path(tokenizer(), file).write_text(json.dumps({"pad_token": token}))
-    assert read(labelled(), tokenizer=name).fit(None)["pad_id"] == 2
+    assert state(read(labelled(), tokenizer=name).fit(None))["pad_id"] == 2
 
 
 def test_a_changed_tokenizer_is_noticed_by_the_cache_and_the_checkpoint():

@@ -4,7 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from datamod.config.schema.base import Count, FieldList, FieldName, FieldOptions, Location
+from datamod.config.schema.base import (
+    ComposedOptions,
+    Count,
+    FieldList,
+    FieldName,
+    FieldOptions,
+    Location,
+)
 from datamod.config.schema.packing import PackingOptions
 from datamod.config.schema.tables import TabularOptions
 from datamod.errors import conflict
@@ -28,8 +35,21 @@ class TextKeys(FieldOptions):
 
 
 @dataclass
-class TextOptions(PackingOptions, TabularOptions):
+class TextOptions(ComposedOptions, PackingOptions, TabularOptions):
     """Texts or token ids, from a table, a file of lines or flat token files."""
+
+    proposing = (
+        "text",
+        "tokenizer",
+        "vocab_size",
+        "min_count",
+        "lowercase",
+        "max_length",
+        "window",
+        "dtype",
+        "end_token",
+        "document",
+    )
 
     text: FieldName | None = None
     tokenizer: Location | None = None

@@ -75,6 +75,9 @@ class TextField(ParsedField[TextKeys]):
         self.is_marked = False
         if self.form != "pretrained" or self.rows.is_held:
             self._take_scan(self._scan)
+        is_padded_blindly = not (context.packs or self.targets or self._gives_mask)
+        if is_padded_blindly and self.form != "words":
+            self.notes += ids.padding_notes(context.saved or self.fit([self.observe(np.arange(0))]))
 
     @property
     def identity(self) -> Any:
@@ -136,8 +139,6 @@ class TextField(ParsedField[TextKeys]):
         if self.form == "ids":
             is_restored = self.context.saved is not None
             ids.require_within(self._scan.meta["highest"], state["vocab_size"], is_restored)
-        if "model_inputs" not in state and not (self.context.packs or self.targets):
-            self.notes += ids.padding_notes(state)
         return dict(self.rows.encoded(self, state))
 
     def encode(self, parsed: Entry, state: State) -> dict[str, Column]:
@@ -314,12 +315,14 @@ class TextField(ParsedField[TextKeys]):
             key = self.context.key("max_length")
             self.notes.append(f"{full:,} texts reach {key}={max_length}, and end there.")
 
+    @property
+    def _gives_mask(self) -> bool:
+        is_wanted = self.name == "input_ids" and self.options.model_inputs
+        return is_wanted and not (self.context.packs or self.options.keep_padding)
+
     def _model_inputs(self) -> State:
         """What a field named input_ids gives beside them, so that `model(**batch)` works."""
-        options = self.options
-        if self.name != "input_ids" or self.context.packs:
-            return {}
-        if not options.model_inputs or options.keep_padding:
+        if not self._gives_mask:
             return {}
         has_types = self.form == "pretrained" and self._tokenizer.takes_token_types()
         return {"model_inputs": ["token_type_ids"] * has_types + ["attention_mask"]}
