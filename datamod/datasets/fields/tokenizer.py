@@ -226,12 +226,6 @@ def checked_tokenizer(
     return tokenizer
 
 
-def token_state(fitted: Mapping[str, Any]) -> Mapping[str, Any]:
-    """What is fitted to a reader's first field of tokens, such as its `tokenizer`."""
-    states = (field["state"] for field in fitted.get("fields", {}).values())
-    return next((state for state in states if "vocab_size" in state), fitted)
-
-
 def portable(tokenizer: Any) -> str | None:
     """A path as it holds from any folder; a name as it is."""
     if tokenizer is None:
