@@ -99,8 +99,9 @@ def test_bad_headers_are_named_or_left_out(cache):
     (clip,) = clips(data)
     assert (clip == soundfile.read("clips/a/1.wav", dtype="float32")[0].T).all()
     notes = " ".join(data.factory().data.notes)
-    assert "2 clips that cannot be read: a/2.wav, a/3.flac" in notes and "1 .m4a" in notes
-    with pytest.raises(ConfigError, match="Prediction needs every clip"):
+    assert "2 of 3 rows have clips that cannot be read and are dropped, such as a/2.wav" in notes
+    assert "1 .m4a" in notes
+    with pytest.raises(ConfigError, match="Prediction needs every row"):
         data.loader("predict")
 
 

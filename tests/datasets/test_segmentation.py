@@ -276,7 +276,8 @@ def test_a_checkpoint_keeps_the_classes_and_needs_no_masks_to_predict():
     trained = DataPipeline({"name": "segmentation", "path": "set"})
     trained.loader("train")
     state = trained.state_dict()
-    assert state["dataset"]["fitted"]["masks"] == {  # checkpoints hold it, so it must not change
+    # Checkpoints hold it, so it must not change.
+    assert state["dataset"]["fitted"]["fields"]["mask"]["state"] == {
         "names": ["background", "foreground"],
         "values": [0, 255],
         "ignored": [],

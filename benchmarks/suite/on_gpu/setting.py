@@ -14,7 +14,11 @@ import datamod
 from datamod.system.cpus import usable_cpus
 from suite.workloads.generated import write_photos
 
-_IMPORTED_ONCE = ("datamod.pipeline.pipeline", "datamod.datasets.images.reader", "torchvision")
+_IMPORTED_ONCE = (
+    "datamod.pipeline.pipeline",
+    "datamod.datasets.presets.image_folder",
+    "torchvision",
+)
 _ENDLESS = 1 << 19  # rows in an epoch, so that none ends while it is timed
 
 

@@ -60,7 +60,7 @@ class ClipTimes:
         if math.isnan(length):
             length = stated if stated > 0 else whole - first
         # A clip that is cut already often keeps its times in the recording that it came from.
-        if abs(length - whole) <= _SLACK:
+        if abs(length - whole) <= _SLACK and (first == 0 or first + length > whole + _SLACK):
             return None
         if not (0 <= first < whole and 0 < length <= whole - first + _SLACK):
             cells = [f"{each.name}={each.values[row]:g}" for each in columns if each]

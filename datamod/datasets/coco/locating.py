@@ -17,7 +17,7 @@ from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError
 
 if TYPE_CHECKING:
-    from datamod.config.schema.images import CocoOptions
+    from datamod.config.schema.scenes import CocoOptions
 
 _LOOKED_AT = 100  # images
 

@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from datamod.datasets.file_labels import Labels
 from datamod.datasets.images.formats import IMAGES, Medium
 from datamod.datasets.images.held_out import are_corrected, folder_parts, ready_parts
-from datamod.datasets.images.listing import Listing, some
+from datamod.datasets.images.listing import FolderClasses, Listing, some
 from datamod.datasets.images.walking import Folder, spelling, walk
 from datamod.datasets.reader import ReadContext
 from datamod.epoch.splits import PARTS
@@ -62,7 +61,7 @@ def list_folder(
                 f"dataset.path={os.path.join(root, *inner[0][: depth + 1])}"
             )
         notes.append(f"There is only one class folder, {inner[0][depth]}.")
-    return Listing(root, names, labels, notes, parts, corrected=are_corrected(part_of))
+    return Listing(root, names, notes, parts, labels, corrected=are_corrected(part_of))
 
 
 def _refuse_manifest_keys(option: "ImageFolderOptions", medium: Medium) -> None:
@@ -137,11 +136,11 @@ def _labels(
     context: ReadContext,
     medium: Medium,
     notes: list[str],
-) -> Labels | None:
+) -> FolderClasses | None:
     """`classes` and `counts` have an entry for each folder; "" is no class."""
     distinct = sorted(set(classes) - {""})
     if not distinct:
-        if context.fitted is None:
+        if context.fitted is None and option.fields is None:
             notes.append(
                 f"The {medium.plural} have no labels, as there are no class folders. To train on "
                 "them, sort them into such folders or list them in a manifest table."
@@ -157,6 +156,5 @@ def _labels(
             f"dataset.num_classes={option.num_classes}, but there are {len(known or distinct)} "
             f"classes: {some(spelled or distinct)}.\nRemove it. For quantities, use a manifest."
         )
-    column = np.repeat(np.array(classes, object), counts)
-    labels = Labels.of(column, known=spelled or distinct, absent=column == "")
-    return Labels(labels.values, known or distinct, labels.missing)
+    numbers = {name: number for number, name in enumerate(distinct)}
+    return FolderClasses(distinct, np.repeat([numbers.get(name, -1) for name in classes], counts))

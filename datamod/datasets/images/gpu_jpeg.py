@@ -10,11 +10,13 @@ import torch
 from PIL import ExifTags
 
 from datamod.config.parse import Settings
+from datamod.datasets.fields.image import Images
 from datamod.datasets.images.decoding import MAX_PIXELS, open_image
-from datamod.datasets.images.reader import ImageFiles
+from datamod.datasets.samples import Lazy, Samples
 from datamod.engine.device.copy import resolve_device
 from datamod.errors import import_extra
 from datamod.indices import Indices
+from datamod.sources import PackedList
 from datamod.sources.views import split_view
 
 _START, _END = b"\xff\xd8", b"\xff\xd9"
@@ -29,32 +31,34 @@ def decoded_on(
     """
     recipe = settings.transform
     is_ours = recipe.name == "imagenet" and recipe.train is None and settings.collate.name == "auto"
-    if not (is_ours and type(dataset) is ImageFiles and each and rest):
+    if not (is_ours and type(dataset) is Samples and each and rest and not recipe.fields):
         return None
-    encoded = EncodedFiles(dataset)
+    images = dataset.columns.get("image")
+    is_alone = sum(isinstance(column, Lazy) for column in dataset.columns.values()) == 1
+    if not (is_alone and isinstance(images, Images) and isinstance(images.media, PackedList)):
+        return None
     # A damaged file fails its whole batch there, so it could not be skipped.
-    if settings.loader.on_error == "skip" or not encoded.is_whole_and_in_colour:
+    if settings.loader.on_error == "skip" or images.shape != (3, None, None):
         return None
+    encoded = Samples(dataset.columns | {"image": EncodedFiles(images)})
     place = str(resolve_device(device) or "cpu")
     return split_view(encoded, rows, None), DecodeBatch(place, each, rest)
 
 
-class EncodedFiles(ImageFiles):
-    """The field `image` is bytes: an ordinary JPEG's own, or any other file's pixels as .npy."""
+class EncodedFiles(Lazy):
+    """Bytes for each image: an ordinary JPEG's own, or any other file's pixels as .npy."""
 
-    def __init__(self, files: ImageFiles) -> None:
-        vars(self).update(vars(files))
+    def __init__(self, images: Images) -> None:
+        self._images, self.least_seconds = images, images.least_seconds
 
-    @property
-    def is_whole_and_in_colour(self) -> bool:
-        return self._form.size is None and self._form.channels == 3 and self.cache is None
+    def __len__(self) -> int:
+        return len(self._images)
 
-    def __getitem__(self, row: int) -> dict[str, Any]:
-        if (raw := _ordinary_jpeg(self._paths[row])) is None:
-            file = io.BytesIO()
-            np.save(file, np.ascontiguousarray(self.decode(row)["pixels"]))
-            raw = file.getvalue()
-        return {"image": raw} | {key: values[row].copy() for key, values in self._columns.items()}
+    def __getitem__(self, row: int) -> bytes:
+        if (raw := _ordinary_jpeg(str(self._images.media[row]))) is None:
+            np.save(file := io.BytesIO(), np.ascontiguousarray(self._images[row]))
+            return file.getvalue()
+        return raw
 
 
 def _ordinary_jpeg(path: str) -> bytes | None:

@@ -3,7 +3,6 @@
 import os
 import re
 from collections import Counter
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from datamod.datasets.images.formats import ANY_MEDIUM, IMAGES, Medium, suffix
@@ -12,8 +11,6 @@ from datamod.datasets.images.names import relocated
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.stored_paths import StoredNames, stored_path
 from datamod.datasets.tables import Sheet, read_sheet, table_files
-from datamod.datasets.tables.io.names import UNNAMED
-from datamod.datasets.tables.labels import choose_labels, read_labels
 from datamod.errors import ConfigError
 from datamod.sources import PackedList
 
@@ -25,28 +22,33 @@ _BOX_COLUMN = re.compile(r"(.*[-_. ])?(b?box|x[-_ ]?min|x[-_ ]?center|x1|left)",
 
 
 def list_manifest(
-    path: str, option: "ImageFolderOptions", context: ReadContext, medium: Medium
+    path: str, option: "ImageFolderOptions", context: ReadContext, medium: Medium, declared: Any
 ) -> Listing:
+    """`declared` is the column of the first such field of dataset.fields, if there is one."""
     sheet = read_sheet(path, option, context)
-    column = _path_column(sheet, option, medium)
-    root = manifest_root(path, option)
-    names = paths_in(sheet, column, root)
-    if medium is IMAGES:
-        _refuse_boxes(sheet, names, option)
-    label = _label_column(sheet, column, option, context)
-    labels = read_labels(sheet, label, option, context)
-    listing = manifest_listing(path, sheet, root, names)
-    return replace(listing, labels=labels, label_column=label, path_columns=(column, None))
+    column = (declared is not None and sheet.get(declared)) or _path_column(sheet, option, medium)
+    listing = manifest_listing(path, sheet, column, option)
+    if medium is IMAGES and option.fields is None:
+        _refuse_boxes(sheet, listing.names, option)
+    return listing
 
 
-def manifest_listing(path: str, sheet: Sheet, root: str, names: list[str]) -> Listing:
-    """The rows and parts of the manifest at `path`, without labels."""
-    parts, files = sheet.origins().parts(), list(map(os.path.abspath, table_files(path)))
-    listing = Listing(root, PackedList(names), None, list(sheet.notes), parts, sheet)
-    return replace(listing, files=files, corrected=sheet.corrected)
+def manifest_listing(path: str, sheet: Sheet, column: str, option: "ImageFolderOptions") -> Listing:
+    """Of the manifest at `path`, which has the rows' files in that `column`."""
+    root = _manifest_root(path, option)
+    return Listing(
+        root,
+        PackedList(paths_in(sheet, column, root)),
+        list(sheet.notes),
+        sheet.origins().parts(),
+        sheet=sheet,
+        path_column=column,
+        files=list(map(os.path.abspath, table_files(path))),
+        corrected=sheet.corrected,
+    )
 
 
-def _refuse_boxes(sheet: Sheet, names: list[str], option: "ImageFolderOptions") -> None:
+def _refuse_boxes(sheet: Sheet, names: PackedList, option: "ImageFolderOptions") -> None:
     """A table of boxes would give the same whole image once for each box, with each one's label."""
     if column := next(filter(_BOX_COLUMN.fullmatch, sheet.names), None):
         ((name, count),) = Counter(names).most_common(1)
@@ -77,7 +79,7 @@ def paths_in(sheet: Sheet, column: str, root: str) -> list[str]:
     return found
 
 
-def manifest_root(path: str, option: "ImageFolderOptions") -> str:
+def _manifest_root(path: str, option: "ImageFolderOptions") -> str:
     if option.root is not None:
         return os.path.abspath(stored_path(option.root))
     folders = sorted({os.path.dirname(os.path.abspath(file)) for file in table_files(path)})
@@ -109,19 +111,3 @@ def holds_paths(sheet: Sheet, name: str, medium: Medium = IMAGES) -> bool:
     except ConfigError:  # such as a column of lists
         return False
     return any(suffix(cell.strip()) in medium.suffixes | medium.unreadable for cell in cells)
-
-
-def _label_column(
-    sheet: Sheet, paths: str, option: "ImageFolderOptions", context: ReadContext
-) -> Any:
-    label = choose_labels(sheet, option.label, context, unless=paths)
-    if label is not None or option.label is not None or context.fitted is not None:
-        return label
-    taken = {paths, sheet.part_column, *sheet.partition_names, *map(sheet.get, context.reserved)}
-    if others := [n for n in sheet.names if n not in taken and not n.startswith(UNNAMED)]:
-        raise ConfigError(
-            f"No column of dataset.path={option.path} is named like a label.\nSet "
-            f"dataset.label=none, or name one with dataset.label, out of: {some(others)}."
-        )
-    sheet.notes.append("There is no label column.")
-    return None

@@ -1,25 +1,23 @@
 """Which stored value stands for which class, and which for none."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from datamod.datasets.images.decoding import Media
 from datamod.datasets.images.listing import some
-from datamod.datasets.segmentation.label_maps import LabelMap, read_label_map
 from datamod.datasets.segmentation.masks import (
     count_levels,
     is_colour,
     read_mask,
-    sampled_masks,
     spelled,
     stored_value,
 )
-from datamod.errors import ConfigError, conflict
-from datamod.sources import PackedList
+from datamod.errors import ConfigError
 
 if TYPE_CHECKING:
-    from datamod.config.schema.images import SegmentationOptions
+    from datamod.config.schema.scenes import MaskKeys
 
 _WHITE = 255
 _TORCHS_IGNORE = -100
@@ -46,7 +44,7 @@ class MaskCoding(NamedTuple):
         """The narrowest that holds a sample's mask."""
         return np.result_type(*map(np.min_scalar_type, (len(self.names) - 1, self.ignore)))
 
-    def read(self, path: str) -> np.ndarray:
+    def read(self, path: Media) -> np.ndarray:
         meanings = {value: number for number, value in enumerate(self.values)}
         meanings |= dict.fromkeys(self.ignored, self.ignore)  # it may be a class's, as 0 often is
         if self.is_soft:
@@ -63,26 +61,23 @@ class MaskCoding(NamedTuple):
             raise ConfigError(
                 f"The mask {path} holds {some(map(spelled, np.unique(mask[~is_known]).tolist()))}, "
                 f"but the {len(self.names):,} classes are {some(map(spelled, self.values))}.\n"
-                "Mend the mask, add the value to dataset.classes or dataset.ignore, or raise "
-                "dataset.num_classes."
+                "Mend the mask, add the value to the key classes or ignore, or raise num_classes."
             )
         return classes  # type: ignore[no-any-return]
 
 
 def choose_coding(
-    option: "SegmentationOptions",
-    masks: PackedList,
-    label_map: str | None,
+    option: "MaskKeys",
     count_values: Callable[[], dict[int, int]],
+    sample: Iterable[np.ndarray],
     notes: list[str],
+    key: Callable[[str], str],
 ) -> MaskCoding:
-    """The masks are read only for what the keys and the file `label_map` leave open."""
-    classes: Any = option.classes
-    if classes is None and label_map and (classes := _fitting(read_label_map(label_map), masks)):
-        notes.append(f"The classes are those of {label_map}.")
-        if option.num_classes not in (None, len(classes)):
-            clash = f"dataset.num_classes={option.num_classes}, but {label_map} has {len(classes)}"
-            raise ConfigError(conflict(clash, "Remove dataset.num_classes"))
+    """The masks are counted, and a `sample` is looked at, only for what the keys leave open.
+
+    `key` spells one of those for messages.
+    """
+    classes = option.classes
     names: list[Any] | None = None if classes is None else list(map(str, classes))
     if names is None and option.num_classes:
         names = list(range(option.num_classes))
@@ -101,7 +96,7 @@ def choose_coding(
     if counts.keys() == {0, _WHITE} and not ignored and len(names or "ab") == 2:
         notes.append("The masks are black and white, so 0 is read as class 0, and 255 as class 1.")
         return _coding(names or _TWO_TONES, [0, _WHITE], [])
-    if not ignored and (coding := _of_greys(names, counts, masks, notes)):
+    if not ignored and (coding := _of_greys(names, counts, sample, notes)):
         return coding
     if ignored is None:
         count = len(names) if names else max(counts.keys() - {_WHITE, 65535}, default=0) + 1
@@ -112,46 +107,26 @@ def choose_coding(
         if max(present, default=0) < 1:
             raise ConfigError(
                 f"The masks hold only {some(map(str, counts)) or 'unreadable files'}, which gives "
-                "fewer than two classes.\nCheck them and dataset.ignore, or set "
-                "dataset.num_classes."
+                f"fewer than two classes.\nCheck them and {key('ignore')}, or set "
+                f"{key('num_classes')}."
             )
         names = list(range(max(present) + 1))
         if len(present) <= len(names) // 2:
             notes.append(
                 f"The masks hold only {some(map(str, present))}, which count as {len(names):,} "
-                "classes. A mapping such as 'dataset.classes={road:0,car:128}' renumbers them."
+                f"classes. A mapping such as '{key('classes')}={{road:0,car:128}}' renumbers them."
             )
     if pixels := sum(counts.get(value, 0) for value in ignored if option.ignore is None):
         notes.append(
             f"{pixels / sum(counts.values()):.1%} of the masks' pixels hold "
             f"{some(str(value) for value in ignored if value in counts)}, and are ignored. "
-            "dataset.ignore changes that."
+            f"{key('ignore')} changes that."
         )
     return _coding(names, None, ignored)
 
 
-def _fitting(label_map: LabelMap, masks: PackedList) -> LabelMap | list[str] | None:
-    """The map; its names, if the masks number the classes in its order; or None."""
-
-    def values_seen(by_colour: bool) -> set[int]:
-        return {
-            value for mask in sampled_masks(masks, by_colour) for value in np.unique(mask).tolist()
-        }
-
-    if len(label_map) < 2:
-        return None
-    has_colours = any(isinstance(value, list) for value in label_map.values())
-    seen = values_seen(has_colours)
-    if seen <= {*map(stored_value, label_map.values()), _WHITE}:
-        return label_map
-    if max(seen - {_WHITE}) < len(label_map):
-        return list(label_map)
-    # A palette's numbers do without the map. Colours do not, and the stray one will be named.
-    return label_map if any(map(is_colour, values_seen(False))) else None
-
-
 def _of_greys(
-    names: list[Any] | None, counts: dict[int, int], masks: PackedList, notes: list[str]
+    names: list[Any] | None, counts: dict[int, int], sample: Iterable[np.ndarray], notes: list[str]
 ) -> MaskCoding | None:
     """For masks that are drawn in greys up to white, and do not hold the classes' numbers."""
     levels = list(counts)
@@ -163,7 +138,7 @@ def _of_greys(
             f"The masks' greys {some(map(str, levels))} are read as classes in that order."
         )
         return _coding(names or list(range(len(levels))), levels, [])
-    pixels, inner = count_levels(masks)
+    pixels, inner = count_levels(sample)
     blended = np.count_nonzero(inner < _THIN * pixels)
     are_greys_thin = inner[1:_WHITE].sum() < _THIN * pixels[1:_WHITE].sum()
     is_two_tone = inner[0] and (inner[_WHITE] or blended > _MANY_LEVELS)
@@ -175,7 +150,7 @@ def _of_greys(
         raise ConfigError(
             f"The masks have areas of {some(map(str, areas))}, and {blended} other values at their "
             "edges, so their classes were blended.\nExport them again, and resize them only by the "
-            "nearest pixel. If all are classes, set dataset.num_classes."
+            "nearest pixel. If all are classes, set num_classes."
         )
     return None
 

@@ -2,9 +2,16 @@
 
 import os
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from datamod.datasets.segmentation.masks import stored_value
+import numpy as np
+
+from datamod.datasets.digests import spread
+from datamod.datasets.images.decoding import BadImage, Media
+from datamod.datasets.segmentation.masks import is_colour, read_mask, stored_value
 from datamod.errors import ConfigError
 
 _NAMES = ("labelmap.txt", "label_colors.txt", "class_dict.csv", "_classes.csv")
@@ -15,6 +22,7 @@ _LINES = (
     re.compile(rf"(?P<name>[^,]+),\s*{_COLOUR}"),  # road,128,64,128
     re.compile(r"(?P<value>\d+),(?P<name>[^,]+)"),  # Roboflow: 1, road
 )
+_PROBED, _IGNORED = 32, 255
 LabelMap = dict[str, int | list[int]]
 
 
@@ -24,7 +32,28 @@ def find_label_map(root: str) -> str | None:
     return next(filter(os.path.isfile, paths), None)
 
 
-def read_label_map(path: str) -> LabelMap:
+def classes_in(path: str, masks: Sequence[Media]) -> Any:
+    """The label map; its names, if the masks number the classes in its order; or None."""
+
+    def values_seen(by_colour: bool) -> set[int]:
+        values: set[int] = set()
+        for row in spread(len(masks), _PROBED):
+            with suppress(BadImage):  # it is reported when it is decoded
+                values.update(np.unique(read_mask(masks[row], by_colour)).tolist())
+        return values - {_IGNORED}
+
+    if len(label_map := _read_label_map(path)) < 2:
+        return None
+    seen = values_seen(any(isinstance(value, list) for value in label_map.values()))
+    if seen <= set(map(stored_value, label_map.values())):
+        return label_map
+    if max(seen) < len(label_map):
+        return list(label_map)
+    # A palette's numbers do without the map. Colours do not, and the stray one will be named.
+    return label_map if any(map(is_colour, values_seen(False))) else None
+
+
+def _read_label_map(path: str) -> LabelMap:
     """As dataset.classes would give it. Empty if no line has one of the known forms."""
     classes: LabelMap = {}
     for line in map(str.strip, Path(path).read_text("utf-8-sig", "replace").splitlines()):

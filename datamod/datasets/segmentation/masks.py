@@ -1,22 +1,17 @@
 """From a mask's file to the numbers that it stores."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from datamod.config.schema.images import MAX_MASK_CLASSES
-from datamod.datasets.digests import spread
-from datamod.datasets.images.decoding import BadImage, load_upright
-from datamod.datasets.images.threads import read_each
+from datamod.config.schema.scenes import MAX_MASK_CLASSES
+from datamod.datasets.images.decoding import BadImage, Media, load_upright
 from datamod.errors import ConfigError
-from datamod.sources import PackedList
 
 _COLOUR = 1 << 24  # and red, green and blue in the bytes below it
-_SAMPLED = 32  # masks
 
 
 def stored_value(given: Any) -> int:
@@ -36,12 +31,12 @@ def is_colour(value: int) -> bool:
     return _COLOUR <= value < 2 * _COLOUR
 
 
-def read_mask(path: str, by_colour: bool) -> np.ndarray:
+def read_mask(path: Media, by_colour: bool = False) -> np.ndarray:
     """[H, W]. A palette's colours are looked at only `by_colour`; otherwise its numbers stay."""
     return _values(path, *load_upright(path), by_colour)
 
 
-def _values(path: str, image: Image.Image, kind: str | None, by_colour: bool) -> np.ndarray:
+def _values(path: Media, image: Image.Image, kind: str | None, by_colour: bool) -> np.ndarray:
     if kind in ("JPEG", "MPO"):
         raise BadImage(
             f"The mask {path} is a JPEG, whose compression blends the classes.\n"
@@ -59,7 +54,7 @@ def _values(path: str, image: Image.Image, kind: str | None, by_colour: bool) ->
     return values.astype(np.int32)
 
 
-def _colours(path: str, image: Image.Image) -> np.ndarray:
+def _colours(path: Media, image: Image.Image) -> np.ndarray:
     red, green, blue, alpha = (np.asarray(band) for band in image.convert("RGBA").split())
     if image.mode != "P" and alpha.min() < alpha.max():
         raise BadImage(
@@ -72,17 +67,10 @@ def _colours(path: str, image: Image.Image) -> np.ndarray:
     return np.where(is_grey, red, packed)
 
 
-def sampled_masks(paths: PackedList, by_colour: bool = False) -> Iterator[np.ndarray]:
-    """A few, from all over the dataset."""
-    for row in spread(len(paths), _SAMPLED):
-        with suppress(BadImage):  # it is reported when it is decoded
-            yield read_mask(paths[row], by_colour)
-
-
-def count_levels(paths: PackedList) -> tuple[np.ndarray, np.ndarray]:
-    """Of each value below 256 in some masks: its pixels, and those with only it around them."""
+def count_levels(masks: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Of each value below 256 in the masks: its pixels, and those with only it around them."""
     pixels, inner = np.zeros((2, 256), np.int64)
-    for mask in sampled_masks(paths):
+    for mask in masks:
         if mask.dtype == np.uint8:
             is_level = (mask[:, :-2] == mask[:, 1:-1]) & (mask[:, 2:] == mask[:, 1:-1])
             centres = mask[1:-1, 1:-1]
@@ -93,32 +81,35 @@ def count_levels(paths: PackedList) -> tuple[np.ndarray, np.ndarray]:
     return pixels, inner
 
 
-def count_values(paths: PackedList, may_skip: bool) -> dict[int, int]:
+class Tally(NamedTuple):
+    """What one mask holds."""
+
+    path: str
+    counts: dict[int, int]  # the pixels that hold each value
+    palette: list[int]
+
+
+def tally(path: Media, key: str) -> Tally:
+    """`key` is the one that declares the classes, for messages."""
+    image, kind = load_upright(path)
+    counts = _counts_in(path, _values(path, image, kind, False), key)
+    return Tally(str(path), counts, (image.getpalette() or []) if image.mode == "P" else [])
+
+
+def total(tallies: Iterable[Tally], key: str) -> dict[int, int]:
     """How many pixels hold each value, in all the masks."""
-
-    def count(path: str) -> tuple[dict[int, int], list[int]]:
-        try:
-            image, kind = load_upright(path)
-            counts = _counts_in(path, _values(path, image, kind, False))
-        except BadImage:
-            if not may_skip:
-                raise
-            return {}, []
-        return counts, (image.getpalette() or []) if image.mode == "P" else []
-
-    total: Counter[int] = Counter()
+    pixels: Counter[int] = Counter()
     palettes: dict[tuple[int, int], str] = {}  # a file for each pair of a number and its colour
-    found = read_each(count, paths, "Reading the masks for their classes")
-    for (counts, colours), path in zip(found, paths, strict=True):
-        total.update(counts)
+    for path, counts, colours in tallies:
+        pixels.update(counts)
         for value in counts:
             if colour := colours[3 * value : 3 * value + 3]:
                 palettes.setdefault((value, stored_value(colour)), path)
-    _require_one_numbering(palettes)
-    return dict(sorted(total.items()))
+    _require_one_numbering(palettes, key)
+    return dict(sorted(pixels.items()))
 
 
-def _require_one_numbering(palettes: dict[tuple[int, int], str]) -> None:
+def _require_one_numbering(palettes: dict[tuple[int, int], str], key: str) -> None:
     """Programs that shrink files number each one's colours anew."""
     if len({value for value, _ in palettes}) == len(palettes):  # a number keeps its colour
         return
@@ -129,11 +120,11 @@ def _require_one_numbering(palettes: dict[tuple[int, int], str]) -> None:
             raise ConfigError(
                 f"The same colour is number {other} in the palette of {where}, but {value} in that "
                 f"of {path}.\nGive each class its colour, as in "
-                "'dataset.classes={road:[128,64,128],car:[0,0,142]}'."
+                f"'{key}={{road:[128,64,128],car:[0,0,142]}}'."
             )
 
 
-def _counts_in(path: str, mask: np.ndarray) -> dict[int, int]:
+def _counts_in(path: Media, mask: np.ndarray, key: str) -> dict[int, int]:
     if mask.dtype == np.uint8:
         return {value: n for value, n in enumerate(Image.fromarray(mask).histogram()) if n}
     values, counts = (each.tolist() for each in np.unique(mask, return_counts=True))
@@ -142,11 +133,11 @@ def _counts_in(path: str, mask: np.ndarray) -> dict[int, int]:
         pairs = ",".join(f"{name}:{spelled(value)}" for name, (_, value) in zip("abc", common))
         raise ConfigError(
             f"The mask {path} has {len(values):,} colours, and no class numbers.\nGive each class "
-            f"its colour, as in 'dataset.classes={{{pairs}}}'."
+            f"its colour, as in '{key}={{{pairs}}}'."
         )
     if values[-1] >= MAX_MASK_CLASSES:
         raise ConfigError(
             f"The mask {path} holds {values[-1]:,}, past the limit of {MAX_MASK_CLASSES:,} "
-            "classes.\nGive each class its value, as in 'dataset.classes={road:7,car:26}'."
+            f"classes.\nGive each class its value, as in '{key}={{road:7,car:26}}'."
         )
     return dict(zip(values, counts))

@@ -2,22 +2,21 @@
 
 import os
 import posixpath
-from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from datamod.datasets.images.formats import SUFFIXES, suffix
+import numpy as np
+
 from datamod.datasets.images.held_out import are_corrected, folder_parts, ready_parts
 from datamod.datasets.images.listing import Listing, some
-from datamod.datasets.images.manifest import holds_paths, manifest_listing, manifest_root, paths_in
+from datamod.datasets.images.manifest import holds_paths, manifest_listing, paths_in
 from datamod.datasets.images.walking import spelling, walk
 from datamod.datasets.reader import ReadContext
-from datamod.datasets.stored_paths import stored_path
-from datamod.datasets.tables import Sheet, is_table, read_sheet
+from datamod.datasets.tables import Sheet, read_sheet
 from datamod.errors import ConfigError
 from datamod.sources import PackedList
 
 if TYPE_CHECKING:
-    from datamod.config.schema.images import SegmentationOptions
+    from datamod.config.schema.scenes import SegmentationOptions
 
 # Of folders and columns, the likeliest first.
 _USUAL = {
@@ -27,28 +26,8 @@ _USUAL = {
 _MASK_ENDINGS = ("_mask", "-mask", ".mask", "_seg", "_segmentation", "_label", "_gt")
 
 
-class Pairs(NamedTuple):
-    listing: Listing
-    masks: PackedList | None  # a path for each image; None if they are only to be predicted
-
-
-def find_pairs(option: "SegmentationOptions", context: ReadContext) -> Pairs:
-    path = os.path.abspath(stored_path(option.path))
-    if os.path.isdir(path):
-        return _by_name(path, option, context)
-    if is_table(path):
-        return _by_manifest(path, option, context)
-    if context.predicts and suffix(path) in SUFFIXES and os.path.isfile(path):
-        root, name = os.path.split(path)
-        return Pairs(Listing(root, PackedList([name]), None), None)
-    fault = "is neither a folder nor a table" if os.path.exists(path) else "does not exist"
-    raise ConfigError(
-        f"dataset.path={option.path} {fault}.\nPoint it at a folder that holds images/ and masks/, "
-        "or at a manifest with a column of paths for each."
-    )
-
-
-def _by_name(root: str, option: "SegmentationOptions", context: ReadContext) -> Pairs:
+def pairs_by_name(root: str, option: "SegmentationOptions", context: ReadContext) -> Listing:
+    """It has no masks if the images are only to be predicted, and some lack one."""
     notes: list[str] = []
     places = [""]
     if not _subfolder(root, "", "image", option):  # as in train/images and val/images
@@ -67,7 +46,7 @@ def _by_name(root: str, option: "SegmentationOptions", context: ReadContext) -> 
     found = {key: _mask_of(key, name, masks) for key, name in images.items()}
     paired = {key: mask for key, mask in found.items() if mask}
     if context.predicts and len(paired) < len(images):
-        return Pairs(Listing(root, PackedList(images.values()), None, notes), None)
+        return Listing(root, PackedList(images.values()), notes)
     if not masks and option.mask_suffix is None:
         raise _no_folder(root, "mask", option)
     if not paired:
@@ -88,9 +67,15 @@ def _by_name(root: str, option: "SegmentationOptions", context: ReadContext) -> 
     homes = [part_of.get(top, "") for top in tops]
     if any(homes) and (outside := [images[key] for key, home in zip(paired, homes) if not home]):
         notes.append(f"{len(outside):,} images are in no part, and not used: {some(outside)}.")
-    used = PackedList(images[key] for key in paired)
-    listing = Listing(root, used, None, notes, ready_parts(homes), corrected=are_corrected(part_of))
-    return Pairs(listing, PackedList(os.path.join(root, mask) for mask in paired.values()))
+    return Listing(
+        root,
+        PackedList(images[key] for key in paired),
+        notes,
+        ready_parts(homes),
+        masks=PackedList(paired.values()),
+        columns={"mask": np.fromiter(paired.values(), object)},
+        corrected=are_corrected(part_of),
+    )
 
 
 def _folders(path: str) -> list[str]:
@@ -146,8 +131,8 @@ def _mask_of(key: str, image: str, masks: dict[str, str]) -> str | None:
     return next((mask for mask in found if mask not in (None, image)), None)
 
 
-def _by_manifest(path: str, option: "SegmentationOptions", context: ReadContext) -> Pairs:
-    sheet, root = read_sheet(path, option, context), manifest_root(path, option)
+def pairs_in_manifest(path: str, option: "SegmentationOptions", context: ReadContext) -> Listing:
+    sheet = read_sheet(path, option, context)
     fitting = [name for name in sheet.names if holds_paths(sheet, name)]
     image, mask = (_column(sheet, key, fitting, option, context) for key in ("image", "mask"))
     if image is None and len(others := [name for name in fitting if name != mask]) == 1:
@@ -157,18 +142,18 @@ def _by_manifest(path: str, option: "SegmentationOptions", context: ReadContext)
             f"dataset.path={option.path} needs a column of images and one of masks.\nName them "
             f"with dataset.image and dataset.mask, out of: {some(sheet.names)}."
         )
-    names, masks = paths_in(sheet, image, root), None
-    listing = replace(manifest_listing(path, sheet, root, names), path_columns=(image, mask))
+    listing = manifest_listing(path, sheet, image, option)
+    names = listing.names
     with context.reading_labels(listing.notes):
         if mask is not None:
-            found = paths_in(sheet, mask, root)
+            found = paths_in(sheet, mask, listing.root)
             if same := [row for row, name in enumerate(names) if name == found[row]]:
                 raise ConfigError(
                     f"{sheet.where(same[0])}: the image and the mask are both found at "
                     f"{names[same[0]]}.\nRestore the missing one, or mend the paths."
                 )
-            masks = PackedList(os.path.join(root, name) for name in found)
-    return Pairs(listing, masks)
+            listing.masks, listing.mask_column = PackedList(found), mask
+    return listing
 
 
 def _column(

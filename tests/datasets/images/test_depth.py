@@ -87,6 +87,7 @@ def test_a_declared_range_clips_and_a_record_without_one_keeps_its_scale():
     state, later, older = declared.state_dict(), pipeline(), pipeline()
     later.load_fitted(state)
     assert np.array_equal(images(later), images(declared))
-    del state["dataset"]["fitted"]["range"]
+    image = state["dataset"]["fitted"]["fields"]["image"]
+    del image["keys"]["range"], image["state"]["range"]
     older.load_fitted(state)
     assert images(older).max() == 16

@@ -11,7 +11,7 @@ from PIL import Image
 import datamod
 from datamod import transforms as T
 from datamod.config.schema.images import ImageFolderOptions
-from datamod.datasets.images.reader import ImageFolderReader
+from datamod.datasets.presets.image_folder import Preset
 from datamod.datasets.reader import ReadContext
 from datamod.errors import ConfigError
 from tests.support import assert_same
@@ -26,11 +26,15 @@ def make(*names, size=(6, 8)):
 
 
 def read(path="data", context=None, **keys):
-    return ImageFolderReader(ImageFolderOptions(path=path, **keys), context or ReadContext())
+    return Preset(ImageFolderOptions(path=path, **keys), context or ReadContext())
+
+
+def fitted(source):
+    return source.context.fitted or source.fit(np.arange(source.size))
 
 
 def dataset(source):
-    return source.dataset(source.fit(np.arange(source.size)))
+    return source.dataset(fitted(source))
 
 
 def paths(source):
@@ -134,15 +138,15 @@ def test_accents_name_one_class_however_they_are_stored():
 def test_faults_are_named(names, keys, message):
     make(*names)
     with pytest.raises(ConfigError, match=message):
-        read(**keys)
+        dataset(read(**keys))
 
 
 def test_predicting_reuses_size_channels_and_classes():
     make("a/1.png", "b/1.png", "../flat/1.png", "../some/b/1.png", "../other/monday/1.png")
-    context = ReadContext(fitted=read(size=[4, 5], channels=1).fit([0]), classes=["a", "b"])
+    context = ReadContext(fitted=fitted(read(size=[4, 5], channels=1)), classes=["a", "b"])
     for folder in ("flat", "other"):
         source = read(folder, context)
-        assert source.labels is None and source.label is None
+        assert source.labels is None
         assert {key: value.shape for key, value in dataset(source)[0].items()} == {
             "image": (1, 4, 5)
         }
@@ -153,9 +157,9 @@ def test_the_size_when_none_is_set():
     make("a/1.png")
     assert dataset(read())[0]["image"].shape == (3, 6, 8)
     make("b/1.png", size=(9, 7))
-    assert dataset(read())[0]["image"].shape == (3, 256, 256) and "256x256" in noted(read())
+    assert dataset(mixed := read())[0]["image"].shape == (3, 256, 256) and "256x256" in noted(mixed)
     free = read(context=ReadContext(resizes=True))
-    assert free.fields({})["image"].shape == (3, None, None)
+    assert free.fields(fitted(free))["image"].shape == (3, None, None)
     assert dataset(free)[1]["image"].shape == (3, 9, 7)
     cached = read(context=ReadContext(resizes=True), cache=True)
     assert np.array_equal(dataset(cached)[1]["image"], dataset(free)[1]["image"])
@@ -176,7 +180,7 @@ def test_manifest():
     with pytest.raises(ConfigError, match="out of: Kind, site"):
         read("data/m.csv")
     Path("data/new.csv").write_text("File,site\nx/1.png,7\n")
-    trained = ReadContext(fitted=source.fit([0]), classes=source.labels.classes)
+    trained = ReadContext(fitted=fitted(source), classes=source.labels.classes)
     assert read("data/new.csv", trained, label="kind").labels is None
 
 

@@ -1,36 +1,51 @@
 """The dataset `coco`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from datamod.config.schema.images import ImageKeys
 from datamod.datasets.coco.annotations import Annotations, read_annotations
 from datamod.datasets.coco.locating import annotation_files, image_paths
 from datamod.datasets.column_names import is_part_column, names_parts, parts_of_rows, rows_of_parts
-from datamod.datasets.images.caching import ArrayForm, Arrays
-from datamod.datasets.images.decoding import BadImage, resized
+from datamod.datasets.images.decoding import BadImage, read_size
 from datamod.datasets.images.held_out import ready_parts
-from datamod.datasets.images.listed import DecodedFiles, ImageForm, ListedImages
 from datamod.datasets.images.listing import Listing, some
+from datamod.datasets.presets import image_folder
 from datamod.datasets.reader import FieldSpec, Fitted, ReadContext
+from datamod.datasets.rows.base import Media
+from datamod.datasets.samples import Column, Samples
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError, suggest
 from datamod.sources import PackedList, Ragged
 
 if TYPE_CHECKING:
-    from datamod.config.schema.images import CocoOptions
+    from datamod.config.schema.scenes import CocoOptions
 
 _BACKGROUND = "__background__"
 _SLACK = 2  # pixels by which tools' rounding takes a box over the edge
 
 
-class CocoReader(ListedImages):
-    guesses_classes = False
+class Preset(image_folder.Preset):
+    """The boxes are no field that can be declared, so it adds them to the samples itself."""
+
     settled = ("background",)
 
     def __init__(self, option: "CocoOptions", context: ReadContext) -> None:
+        super().__init__(option, context)
+        read = self._read
+        self._sizes = np.concatenate([each.sizes for each in read.values()])
+        self.target_classes = context.classes or _classes(read, option)
+        self._per_box: dict[str, Ragged] = {}
+        with context.reading_labels(self.own_notes):
+            self._per_box = self._boxes(list(read.values()), option.crowd)
+        del self._read  # the records take far more memory than the arrays
+
+    def list_rows(self) -> Listing:
+        option, context = self.option, self.context
         homes, notes = annotation_files(option), list[str]()
         read = {file: read_annotations(file) for file in homes}
         if not context.predicts:
@@ -39,25 +54,21 @@ class CocoReader(ListedImages):
         root = os.path.commonpath(list({os.path.dirname(path) for path in paths}))
         names = PackedList(path[len(root) :].lstrip(os.sep).replace(os.sep, "/") for path in paths)
         counts = [len(each.images) for each in read.values()]
-        self.columns = _columns([image for each in read.values() for image in each.images])
+        columns = _columns([image for each in read.values() for image in each.images])
         parts = ready_parts([homes[file] for file in read], counts)
-        by_key = None if parts or context.predicts else _parts_by_key(self.columns, context)
-        listing = Listing(root, names, None, notes, parts or by_key, files=list(map(str, read)))
-        listing.corrected = bool(by_key) or any(each.corrected for each in read.values())
-        super().__init__(listing, option, context)
-        self._sizes = np.concatenate([each.sizes for each in read.values()])
-        self.target_classes = context.classes or _classes(read, option)
-        self._per_box: dict[str, Ragged] = {}
-        with context.reading_labels(notes):
-            self._per_box = self._boxes(list(read.values()), option.crowd)
+        by_key = None if parts or context.predicts else _parts_by_key(columns, context)
+        corrected = bool(by_key) or any(each.corrected for each in read.values())
+        self._read, files = read, list(map(str, read))
+        return Listing(
+            root, names, notes, parts or by_key, columns=columns, files=files, corrected=corrected
+        )
 
-    def dataset(self, fitted: Fitted) -> Any:
-        form = self._image_form(fitted)
-        images = BoxedImages(self._paths, self._sizes, self._per_box, form)
-        if self._option.cache:
-            forms = {"image": ArrayForm(np.uint8, form.shape), "own": ArrayForm(np.int64, (2,))}
-            self._cache(images, "coco", forms, form)
-        return images
+    def propose_input(self) -> ImageKeys:
+        return replace(super().propose_input(), size=self.option.size or "own", stretch=True)
+
+    def dataset(self, fitted: Fitted) -> "BoxedImages":
+        paths = self.rows.media("path")
+        return BoxedImages(super().dataset(fitted).columns, paths, self._sizes, self._per_box)
 
     def fields(self, fitted: Fitted) -> dict[str, FieldSpec]:
         specs = {
@@ -65,7 +76,7 @@ class CocoReader(ListedImages):
             "labels": FieldSpec("target", "per_box", (None,), pad=-1),
             "iscrowd": FieldSpec("other", "per_box", (None,)),
         }
-        return {"image": self._image_spec()} | {name: specs[name] for name in self._per_box}
+        return super().fields(fitted) | {name: specs[name] for name in self._per_box}
 
     def _boxes(self, read: list[Annotations], with_crowds: bool) -> dict[str, Ragged]:
         starts = np.cumsum([0, *(len(each.images) for each in read)])
@@ -90,8 +101,8 @@ class CocoReader(ListedImages):
             ),
         ):
             if chosen.any():
-                where = some(self._names[row] for row in np.unique(owners[chosen]))
-                self.notes.append(f"{chosen.sum():,} {text}, in: {where}.")
+                where = some(self.rows.where(row) for row in np.unique(owners[chosen]))
+                self.own_notes.append(f"{chosen.sum():,} {text}, in: {where}.")
         order = np.flatnonzero(kept)[np.argsort(owners[kept], kind="stable")]
         lengths = np.bincount(owners[order], minlength=self.size)
         columns = {"boxes": corners, "labels": labels}
@@ -100,23 +111,22 @@ class CocoReader(ListedImages):
         return {name: Ragged.from_flat(values[order], lengths) for name, values in columns.items()}
 
 
-class BoxedImages(DecodedFiles):
-    """Decodes each image when it is asked for. `sizes` are those that its boxes were drawn on."""
+class BoxedImages(Samples):
+    """`sizes` are those of the images that the boxes were drawn on."""
 
     def __init__(
-        self, paths: PackedList, sizes: np.ndarray, per_box: dict[str, Ragged], form: ImageForm
+        self,
+        columns: Mapping[str, Column],
+        paths: Sequence[Media],
+        sizes: np.ndarray,
+        per_box: dict[str, Ragged],
     ) -> None:
-        self._paths, self._sizes, self._per_box, self._form = paths, sizes, per_box, form
-
-    def decode(self, row: int) -> Arrays:
-        """The image, and its own size."""
-        image = self._form.decode_whole(self._paths[row])
-        own = image.shape[1:]
-        return {"image": resized(image, self._form.size_for(own)), "own": np.array(own, np.int64)}
+        super().__init__(columns)
+        self._paths, self._sizes, self._per_box = paths, sizes, per_box
 
     def __getitem__(self, row: int) -> dict[str, Any]:
-        arrays, stated = self._arrays(row), self._sizes[row].tolist()
-        image, (height, width) = arrays["image"], arrays["own"].tolist()
+        sample, stated = super().__getitem__(row), self._sizes[row].tolist()
+        image, (height, width) = sample["image"], read_size(self._paths[row])
         if all(stated) and stated != [height, width]:
             turned = ", once any EXIF orientation is applied" if stated == [width, height] else ""
             raise BadImage(
@@ -131,7 +141,7 @@ class BoxedImages(DecodedFiles):
             boxes = values["boxes"] = (values["boxes"].clip(0, sides) * wanted / sides).astype("f4")
             has_area = (boxes[:, 2:] > boxes[:, :2]).all(1)
             values = {name: each[has_area] for name, each in values.items()}
-        return {"image": image, **values}
+        return {"image": image} | values | sample
 
 
 def _parts_by_key(columns: Mapping[str, np.ndarray], context: ReadContext) -> Parts | None:

@@ -1,0 +1,123 @@
+"""The field `mask`: int64 [H, W], with a class for each pixel of an image."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from datamod.config.schema.scenes import MaskKeys
+from datamod.datasets.fields.base import FieldContext
+from datamod.datasets.fields.decoded import Decoded, MediaField
+from datamod.datasets.fields.image import ImageField, ImageForm
+from datamod.datasets.images.decoding import BadImage, middle, read_size
+from datamod.datasets.reader import FieldSpec
+from datamod.datasets.rows.base import Media, State
+from datamod.datasets.samples import Column
+from datamod.datasets.segmentation import masks
+from datamod.datasets.segmentation.coding import MaskCoding, choose_coding
+from datamod.errors import ConfigError
+from datamod.indices import Indices
+from datamod.sources.mapped import Cast
+from datamod.transforms.overlays import under_centres
+
+_PROBED = 32
+
+
+class Masks(Decoded):
+    """Each is cut and resized as its image is, but never blended."""
+
+    def __init__(
+        self, media: Sequence[Media], coding: MaskCoding, images: Sequence[Media], form: ImageForm
+    ) -> None:
+        super().__init__(media)
+        self._coding, self._images, self._form = coding, images, form
+        self.dtype = coding.dtype  # int64 would take most of the cache
+        self.shape = form.size or (None, None)
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        file, image = self.media[row], self._images[row]
+        mask, own = self._coding.read(file), read_size(image)
+        if mask.shape != own:
+            turned = ", once any EXIF orientation is applied" if mask.shape == own[::-1] else ""
+            raise BadImage(
+                f"The mask {file} is {mask.shape[0]}x{mask.shape[1]} pixels, but its image {image} "
+                f"is {own[0]}x{own[1]}{turned}.\nMake them match. In training, "
+                "loader.on_error=skip leaves such pairs out."
+            )
+        size = self._form.size_for(own)
+        if not self._form.stretch:
+            mask = middle(mask[None], size)[0]
+        for axis, side in enumerate(size):
+            if side != mask.shape[axis]:
+                mask = mask.take(under_centres(mask.shape[axis], side), axis)
+        return mask.astype(np.int64)
+
+
+class MaskField(MediaField[MaskKeys]):
+    """Its state is a `MaskCoding`."""
+
+    def __init__(self, options: MaskKeys, context: FieldContext) -> None:
+        super().__init__(options, context)
+        self.targets = self.columns
+        self._image = self._find_image()
+        # A mapping says it all, and the parts of a mixture may each have their own.
+        if context.saved is None or isinstance(options.classes, Mapping):
+            sample = self.sampled(masks.read_mask, _PROBED)
+            self._coding = choose_coding(options, self._counts, sample, self.notes, context.key)
+        else:
+            self._coding = MaskCoding(**context.saved)
+        self.target_classes = self._coding.names
+
+    def observe(self, train: Indices) -> MaskCoding | None:
+        return None if isinstance(self.options.classes, Mapping) else self._coding
+
+    def fit(self, observed: Sequence[MaskCoding | None]) -> State:
+        first, *others = [each for each in observed if each is not None] or [self._coding]
+        if any(other != first for other in others):
+            raise ConfigError(
+                f"The parts' masks in {self.name} hold other classes or values.\nGive all parts "
+                f"the same classes, as with {self.context.key('num_classes')}."
+            )
+        return first.stored()
+
+    def specs(self, state: State) -> dict[str, FieldSpec]:
+        size, ignore = self._image.form.size, self._coding.ignore
+        return {self.name: FieldSpec("target", "mask", size, ignore, over=self._image.name)}
+
+    def values(self, state: State) -> dict[str, Column]:
+        image = self._image
+        column = Masks(self.media, self._coding, image.media, image.form)
+        stored = None
+        if image.paths is not None:
+            stored = self.cached(column, [self._coding, image.form], np.int64, image.paths)
+        stacked = None if stored is None else stored.stacked()
+        return {self.name: (stored or column) if stacked is None else Cast(stacked, np.int64)}
+
+    def _find_image(self) -> ImageField:
+        images = {n: f for n, f in self.context.earlier.items() if isinstance(f, ImageField)}
+        name = self.options.of or (next(iter(images)) if len(images) == 1 else None)
+        if name not in images:
+            raise ConfigError(
+                f"The mask {self.name} needs an image among the fields before it, which are: "
+                f"{', '.join(images) or 'none'}.\nDeclare the image first, and if there are "
+                f"several, name it with {self.context.key('of')}."
+            )
+        return images[name]
+
+    def _counts(self) -> dict[int, int]:
+        """How many pixels hold each value, in all the masks."""
+        skips, key = self.context.run.skips, self.context.key("classes")
+
+        def count(row: int) -> masks.Tally | None:
+            try:
+                return masks.tally(self.media[row], key)
+            except BadImage:
+                if not skips:
+                    raise
+                return None
+
+        def find() -> list[tuple[int, int]]:
+            rows = range(self.rows.size)
+            tallies = self.read_all(count, rows, "Reading the masks for their classes")
+            return list(masks.total(filter(None, tallies), key).items())
+
+        return dict(self.remember("classes", {"skips": skips}, find))
