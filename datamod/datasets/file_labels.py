@@ -32,6 +32,23 @@ class Labels:
     def is_multilabel(self) -> bool:
         return self.several is not None and self.several.multilabel
 
+    @property
+    def names(self) -> list[Any] | None:
+        """Of its classes, also if a row has several."""
+        return self.several.names if self.several and self.is_multilabel else self.classes
+
+    def renumbered(self, names: list[Any]) -> "Labels":
+        """The same labels among these classes, which include its own."""
+        places = {str(name): place for place, name in enumerate(names)}
+        codes = np.array([places[str(name)] for name in self.names or ()])
+        if self.several is None:
+            values = codes[self.values]
+            values[self.missing] = 0
+            return Labels(values, names, self.missing)
+        values = np.zeros((len(self.values), len(names)), np.float32)
+        values[:, codes] = self.values
+        return Labels(values, None, self.missing, self.several._replace(names=names))
+
     def rarest(self, rows: Indices) -> Indices:
         """Of a multi-label: each row's class that is rarest among `rows`; after the last, for none.
 

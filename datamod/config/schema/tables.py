@@ -12,6 +12,7 @@ from datamod.config.schema.base import (
     FieldList,
     FieldName,
     FieldOptions,
+    FilterOptions,
     Location,
     Whole,
 )
@@ -32,7 +33,7 @@ Positive = Annotated[float, Rule(lambda n: 0 < n < 1e300, "above 0")]
 def is_frame(path: object) -> bool:
     """Whether dataset.path is a DataFrame, an Arrow table or a list of dicts."""
     if isinstance(path, list | tuple):
-        return all(isinstance(row, Mapping) for row in path)
+        return bool(path) and all(isinstance(row, Mapping) for row in path)
     return hasattr(path, "__arrow_c_stream__") or hasattr(path, "__dataframe__")
 
 
@@ -163,7 +164,7 @@ class TableOptions(ComposedOptions, SeveralLabelsOptions):
 
 
 @dataclass
-class SeriesOptions(TabularOptions):
+class SeriesOptions(FilterOptions, TabularOptions):
     """Sliding windows over a table of one or many series."""
 
     label: FieldList = None  # type: ignore[assignment]
@@ -194,17 +195,3 @@ class SeriesOptions(TabularOptions):
         if isinstance(self.time, list | tuple):
             return self.time[0] if len(self.time) == 1 else "+".join(map(str, self.time))
         return "none" if self.time is None else self.time  # unset, it is a fault of its own
-
-
-@dataclass
-class AudioFolderOptions(SeveralLabelsOptions):
-    """Audio clips in class folders, or listed in a manifest table."""
-
-    sample_rate: Count | None = None  # the commonest, or what a checkpoint was trained on
-    channels: Count | None = None  # 1, or what a checkpoint was trained on
-    max_seconds: Positive | None = None  # of each clip's start
-    audio: FieldName | None = None  # a manifest's column of paths
-    start: FieldName | None = None  # its columns that choose a part of each recording, or none
-    end: FieldName | None = None
-    duration: FieldName | None = None
-    root: Location | None = None  # where those paths start, if not beside the manifest

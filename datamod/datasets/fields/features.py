@@ -86,36 +86,32 @@ class FeaturesField(ParsedField[FeaturesKeys]):
     def observe(self, train: Indices) -> _Training:
         return _Training(self, train)
 
-    def _training_columns(self, train: Indices) -> dict[str, Parsed]:
-        """Each column with the values to learn from."""
+    def training_columns(self, train: Indices, kinds: Kinds | None = None) -> list[Parsed]:
+        """Each column with the values to learn from. `kinds` overrules what was inferred."""
+        if kinds is not None:
+            self._parser = self._parser.fixed(kinds, self._parser.styles)
         if self.rows.is_held:
-            return {each.name: each._replace(stored=each.stored[train]) for each in self._parsed()}
+            return [each._replace(stored=each.stored[train]) for each in self._parsed()]
         columns, self._parser, self._gaps = sample_of_blocks(self.rows, self._parser, train)
-        return {each.name: each for each in columns}
+        return columns
 
     def fit(self, observed: Sequence[_Training]) -> State:
         """A column that is categories in one part of a mixture is so in all."""
-        for field, _ in observed:
-            if differing := sorted({*field.columns} ^ {*self.columns}):
-                clash = f"some parts learn from {differing[0]}, which another lacks"
-                way_out = f"List the columns of all parts in {self.context.key('columns')}"
-                raise ConfigError(conflict(clash, way_out))
-        parts = [field._training_columns(train) for field, train in observed]  # noqa: SLF001
-        kinds: Kinds = {}
-        for name in self.columns:
-            found = [part[name].kind for part in parts]
-            kinds[name] = "categorical" if "categorical" in found else found[0]  # type: ignore[assignment]
-        styles: dict[str, Any] = {}
+        parts = [field.training_columns(train) for field, train in observed]
+        words = {column.name for part in parts for column in part if column.kind == "categorical"}
         for number, (field, train) in enumerate(observed):
-            styles |= field._parser.styles  # noqa: SLF001
-            if any(parts[number][name].kind != kind for name, kind in kinds.items()):
-                parts[number] = field._training_columns_as(kinds, train)  # noqa: SLF001
-        fits = [features.fit(_end_to_end([part[name] for part in parts])) for name in self.columns]
-        return {"columns": fits} | ({"styles": styles} if styles else {})
+            kinds: Any = {
+                c.name: "categorical" if c.name in words else c.kind for c in parts[number]
+            }
+            if any(column.kind != kinds[column.name] for column in parts[number]):
+                parts[number] = field.training_columns(train, kinds)
+        state: State = {"columns": features.fit_together(parts, self.context.key("columns"))}
+        styles = {name: each for field, _ in observed for name, each in field.styles.items()}
+        return state | ({"styles": styles} if styles else {})
 
-    def _training_columns_as(self, kinds: Kinds, train: Indices) -> dict[str, Parsed]:
-        self._parser = self._parser.fixed(kinds, self._parser.styles)
-        return self._training_columns(train)
+    @property
+    def styles(self) -> dict[str, Any]:
+        return self._parser.styles
 
     def values(self, state: State) -> Mapping[str, Column]:
         if not self.rows.is_held:
@@ -182,13 +178,6 @@ def _require_columns(names: Names, saved: State) -> None:
             "The checkpoint was trained on columns whose names differ only in case or spacing.\n"
             f"Write the header as in training: {', '.join(trained[:30])}."
         )
-
-
-def _end_to_end(columns: list[Parsed]) -> Parsed:
-    if columns[0].kind != "categorical":
-        return columns[0]._replace(stored=np.concatenate([column.stored for column in columns]))
-    seen = [own.words[code] for own in columns for code in np.unique(own.stored) if code >= 0]
-    return columns[0]._replace(stored=np.arange(len(seen)), words=seen)
 
 
 def _code_counts(state: State) -> tuple[int, ...]:

@@ -17,7 +17,7 @@ from datamod.datasets.rows.base import State
 from datamod.datasets.samples import Column
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.datasets.tables.labels import labels_in, state_of
-from datamod.errors import ConfigError
+from datamod.errors import ConfigError, conflict
 from datamod.indices import Indices
 
 _OWN_KEYS = {"label": "column", "label_separator": "separator", "num_classes": "num_classes"}
@@ -37,6 +37,9 @@ class LabelField(ParsedField[LabelKeys]):
             if not self.rows.is_held:
                 self._known, self._styles = survey(self.rows, self.columns, options, self._known)
             self.labels = self._read()
+        self._is_first = not any(isinstance(each, LabelField) for each in context.earlier.values())
+        if self._is_first and context.saved is None:  # a mixture gives the classes of all parts
+            self.labels = self._among(context.run.classes)
 
     @property
     def identity(self) -> Any:
@@ -76,19 +79,39 @@ class LabelField(ParsedField[LabelKeys]):
             message = re.sub(keys, lambda key: self.context.key(_OWN_KEYS[key[1]]), str(error))
             raise ConfigError(message) from None
 
-    def observe(self, train: Indices) -> State:
-        return state_of(self.labels)
+    def _among(self, names: list[Any] | None) -> Labels:
+        """Its labels, numbered among these classes or tags."""
+        own = self.labels.names
+        is_settled = not (names and own) or names == own or len(self.columns) > 1
+        return self.labels if is_settled else self.labels.renumbered(names or [])
 
-    def fit(self, observed: Sequence[State]) -> State:
-        """The parts of a mixture keep their own classes, which the mixture compares."""
-        return observed[0]
+    def observe(self, train: Indices) -> Labels:
+        return self.labels
+
+    def fit(self, observed: Sequence[Labels]) -> State:
+        """With the classes of all parts. A mixture itself compares those of its first label."""
+        states = list(map(state_of, observed))
+        if self._is_first or all(state == states[0] for state in states):
+            return states[0]
+        forms = {(bool(each.names), each.is_multilabel) for each in observed}
+        if len(forms) > 1 or len(self.columns) > 1 or not self.labels.names:
+            clash = f"the parts differ in what the label {self.name} is"
+            raise ConfigError(conflict(clash, f"Set {self.context.key('num_classes')} for all"))
+        names = {str(name): name for each in observed for name in each.names or ()}
+        ordered = sorted(names.values(), key=lambda name: (isinstance(name, str), name))
+        return state_of(self._among(ordered))
 
     def encode(self, parsed: Entry, state: State) -> dict[str, Column]:
         return {self.name: parsed.arrays["values"]}
 
     def values(self, state: State) -> Mapping[str, Column]:
-        return {self.name: self.labels.values}
+        labels = self.labels if self._is_first else self._among(_names_in(state))
+        return {self.name: labels.values}
 
     def specs(self, state: State) -> dict[str, FieldSpec]:
-        codes = (len(self.labels.classes),) if self.labels.classes else ()
+        codes = (len(state["classes"]),) if state["classes"] else ()
         return {self.name: FieldSpec("target", "label", codes=codes)}
+
+
+def _names_in(state: State) -> list[Any] | None:
+    return state["several"]["names"] if state["several"] else state["classes"]  # type: ignore[no-any-return]

@@ -152,20 +152,37 @@ class SeriesReader(DatasetReader):
         return [column._replace(stored=column.stored[rows]) for column in self._columns]
 
     def fit(self, train: Indices) -> Fitted:
+        return self.fit_together([(self, train)])[0]
+
+    @staticmethod
+    def fit_together(parts: Sequence[tuple["SeriesReader", Indices]]) -> list[Fitted]:
+        """What is fitted to each of a mixture's series, which share one scaling."""
+        if len({tuple(reader.column_use({}).targets) for reader, _ in parts}) > 1:
+            raise ConfigError("The parts forecast other columns.\nGive all the same dataset.label.")
+        columns = [reader.training_columns(train) for reader, train in parts]
+        fits = features.fit_together(columns, "dataset.columns")
+        return [reader.fitted_with(fits) for reader, _ in parts]
+
+    def fitted_with(self, fits: list[features.ColumnFit]) -> Fitted:
         return {
             "label": self._targets,
             "window": self._window,
             "horizon": self._horizon,
             "dates": self._steps.has_dates,
             "spacing": self._steps.spacing,
-            "columns": list(map(features.fit, self.training_columns(train))),
+            "columns": fits,
             "styles": self._sheet.styles(),
         }
+
+    def _paired(self, fitted: Fitted) -> list[tuple[Parsed, features.ColumnFit]]:
+        """In the fitted order, which in a mixture is the first part's."""
+        by_name = {column.name: column for column in self._columns}
+        return [(by_name[self._sheet.find("", fit["name"])], fit) for fit in fitted["columns"]]
 
     def dataset(self, fitted: Fitted) -> ArrayDataset:
         rows, places = self._steps.rows, self.timeline.places
         past = np.empty((len(rows), len(self._columns)), np.float32)
-        for into, column, fit in zip(past.T, self._columns, fitted["columns"], strict=True):
+        for into, (column, fit) in zip(past.T, self._paired(fitted), strict=True):
             into[:] = features.numbers(column, fit)[0][rows]
         starts = np.where(self._has_label, places, len(rows))
         return ArrayDataset(
@@ -200,7 +217,7 @@ class SeriesReader(DatasetReader):
         return [
             {"name": column.name, "kind": column.kind, "missing": int(column.gaps.sum())}
             | {"unseen": {}, "fitted": features.in_words(fit)}
-            for column, fit in zip(self._columns, fitted["columns"])
+            for column, fit in self._paired(fitted)
         ]
 
 

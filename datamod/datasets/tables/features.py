@@ -2,11 +2,13 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from datamod.datasets.column_names import bare_number
+from datamod.errors import ConfigError, conflict
 from datamod.indices import Indices
 
 ColumnFit = dict[str, Any]  # of one column; JSON values only
@@ -58,6 +60,27 @@ def fit(column: Parsed, rows: Indices | slice = slice(None)) -> ColumnFit:
             cycles.remove("day")
         return fitted | {"first": first, "last": last, "cycles": cycles}
     return fitted | _scaling(values)
+
+
+def fit_together(parts: Sequence[Sequence[Parsed]], key: str) -> list[ColumnFit]:
+    """One fit for each column, from its values in all parts. `key` lists the columns."""
+    named = [{column.name: column for column in part} for part in parts]
+    for own in named:
+        if differing := sorted(own.keys() ^ named[0].keys()):
+            clash = f"one part learns from {differing[0]}, which another lacks"
+            raise ConfigError(conflict(clash, f"List the columns of all parts in {key}"))
+    return [fit(_end_to_end([own[name] for own in named])) for name in named[0]]
+
+
+def _end_to_end(columns: list[Parsed]) -> Parsed:
+    first = columns[0]
+    if other := next((each.kind for each in columns if each.kind != first.kind), None):
+        clash = f"the column {first.name} is {first.kind} in one part, and {other} in another"
+        raise ConfigError(conflict(clash, "Declare its kind for all parts"))
+    if first.kind != "categorical":
+        return first._replace(stored=np.concatenate([column.stored for column in columns]))
+    seen = [own.words[code] for own in columns for code in np.unique(own.stored) if code >= 0]
+    return first._replace(stored=np.arange(len(seen)), words=seen)
 
 
 def _scaling(values: np.ndarray) -> ColumnFit:

@@ -48,9 +48,9 @@ class InBlocks(Whole):
         return {name: ArrayDataset(**joined)}
 
 
-def opened(rows, keys, saved=None):
+def opened(rows, keys, saved=None, **context):
     options = declared_fields({"a": keys})["a"]
-    return field_class(options)(options, FieldContext("a", rows, ReadContext(), saved))
+    return field_class(options)(options, FieldContext("a", rows, ReadContext(), saved, **context))
 
 
 def fitted(field):
@@ -126,6 +126,18 @@ def test_parts_of_a_mixture_share_their_categories(rows):
     assert state["columns"][0]["categories"] == ["0", "1", "x"]
     codes = [field.values(state)["a"].columns["categorical"][:2, 0].tolist() for field in fields]
     assert codes == [[1, 2], [3, 3]]
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [({}, [[0, 2], [1, 2]]), ({"separator": "pipe"}, np.eye(3)[[[0, 2], [1, 2]]].tolist())],
+)
+def test_a_second_label_is_numbered_alike_in_all_parts(keys, expected):
+    parts = [Whole(pa.table({"a": [word, "z"] * 12})) for word in "xy"]
+    earlier = {"first": opened(parts[0], "label")}
+    fields = [opened(rows, {"kind": "label", **keys}, earlier=earlier) for rows in parts]
+    state = fields[0].fit([field.observe(PARTS["train"]) for field in fields])
+    assert [field.values(state)["a"][:2].tolist() for field in fields] == expected
 
 
 def test_a_fields_error_names_its_own_key():
