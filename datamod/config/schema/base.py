@@ -63,8 +63,6 @@ class OpenOptions(Options):
 class DatasetOptions(Options):
     """The keys that every dataset of files has."""
 
-    proposing = ()  # until the images are presets
-
     path: Location | None = None
     label: FieldName | None = None
     num_classes: Whole | None = None

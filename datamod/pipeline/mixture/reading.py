@@ -7,7 +7,6 @@ from typing import Any, Protocol, runtime_checkable
 
 from datamod.config.mixtures import naming_the_part
 from datamod.config.parse import Settings
-from datamod.datasets.file_labels import Labels
 from datamod.datasets.reader import DatasetReader, Fitted
 from datamod.errors import ConfigError
 from datamod.indices import Indices
@@ -59,8 +58,7 @@ def _open_parts(
             return part
 
     opened = {name: open_part(name) for name in settings.parts}
-    labels = {name: part.source.reader.labels for name, part in opened.items()}
-    own = {name: classes for name, each in labels.items() if (classes := _classes_or_tags(each))}
+    own = {name: found for name, part in opened.items() if (found := _classes(part.source.reader))}
     if saved is None and own:
         require_comparable_classes(own)
         classes = all_classes(list(own.values()))
@@ -68,10 +66,11 @@ def _open_parts(
     return opened
 
 
-def _classes_or_tags(labels: Labels | None) -> list[Any] | None:
-    if labels is not None and labels.several is not None and labels.is_multilabel:
-        return labels.several.names
-    return labels and labels.classes
+def _classes(reader: DatasetReader) -> list[Any] | None:
+    """Those of the labels, the tags, or the masks or boxes."""
+    if (labels := reader.labels) is None:
+        return reader.target_classes
+    return labels.several.names if labels.several and labels.is_multilabel else labels.classes
 
 
 def _fit_parts(opened: Mapping[str, Opened], splits: JointSplit) -> None:
