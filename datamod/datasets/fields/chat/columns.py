@@ -11,7 +11,7 @@ from datamod.datasets.column_names import Names, listed
 from datamod.datasets.fields.base import FieldContext
 from datamod.datasets.fields.chat.flags import FLAGS, LOSS_FLAGS, MEDIA, PARTIAL, VERDICTS
 from datamod.datasets.fields.chat.messages import REASONING
-from datamod.datasets.fields.ready import LOSS_ROLES, mark_names, role_of
+from datamod.datasets.fields.ready import mark_names
 from datamod.errors import ConfigError, suggest
 
 Columns = dict[str, str]  # the column that plays each part
@@ -134,11 +134,11 @@ def flag_columns(names: Names, reserved: Collection[str | None]) -> Columns:
 
 
 def roles(used: Columns, columns: list[str]) -> tuple[list[str], list[str]]:
-    """Of the `columns`, the targets with the flags that choose them, and those only checked."""
-    learnt = {"messages", "completion", "reasoning", "label", *FLAGS}
+    """Of the `columns`, the targets, and those that are only checked."""
+    learnt = {"messages", "completion", "reasoning", "labels" if "labels" in used else "input_ids"}
     targets, taken = [], []
     for part, name in used.items():
-        if part in learnt or role_of(part) in LOSS_ROLES:
+        if part in learnt:
             targets += leaves(columns, name)
         if part not in ("chosen", *MEDIA):
             taken += leaves(columns, name)

@@ -15,7 +15,6 @@ from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.column_names import listed
 from datamod.datasets.fields.base import FieldContext, ParsedField
 from datamod.datasets.fields.chat.answers import Written
-from datamod.datasets.fields.chat.cells import cells_of
 from datamod.datasets.fields.chat.columns import (
     TEXTS,
     choose_columns,
@@ -28,8 +27,8 @@ from datamod.datasets.fields.chat.records import (
     read_conversation,
     require_no_lists,
 )
-from datamod.datasets.fields.chat.screen import Screen
-from datamod.datasets.fields.chat.tokenising import Block, blocks, samples_of_blocks
+from datamod.datasets.fields.chat.screen import Screen, cells_of
+from datamod.datasets.fields.chat.tokenising import TrainedTokens, blocks, samples_of_blocks
 from datamod.datasets.fields.chat.tokenizer import ChatTokenizer
 from datamod.datasets.fields.ready import (
     LOSS_ROLES,
@@ -49,7 +48,7 @@ from datamod.indices import Indices
 from datamod.sources.ragged import Ragged
 from datamod.system.progress import progress_bar
 
-VERSION = 4  # of what `parse` gives
+VERSION = 5  # of what `parse` gives
 _LOCATED = ("tokenizer", "template")
 _PRESETS_KEY = re.compile(rf"dataset\.({'|'.join(ChatOptions.proposing)})\b")
 _COUNTED = {
@@ -186,7 +185,7 @@ class ChatField(ParsedField[ChatKeys]):
         elif self.rows.names.get("input_ids"):
             self.notes.append(f"The column input_ids is not used, as {key('tokenizer')} is set.")
 
-    def _tokenised(self, screen: Screen) -> Iterator[Block]:
+    def _tokenised(self, screen: Screen) -> Iterator[TrainedTokens]:
         assert self._tokenizer is not None
         options, tokenizer, drop = self.options, self._tokenizer, listed(self.options.drop)
         writer = tokenizer.writer(options.train_on, listed(options.template_drops))
@@ -203,7 +202,7 @@ class ChatField(ParsedField[ChatKeys]):
         screen.notes += writer.notes
         screen.counts += writer.counts
 
-    def _ready(self, screen: Screen, marks: list[str]) -> tuple[Block, list[str], Indices]:
+    def _ready(self, screen: Screen, marks: list[str]) -> tuple[TrainedTokens, list[str], Indices]:
         """The tokens, the columns that mark them, and where further samples begin within rows."""
         train_on, cells = self.options.train_on, screen.cells
         marks = [each for each in marks if train_on == "answers" or not _marks_loss(each)]
@@ -224,7 +223,7 @@ class ChatField(ParsedField[ChatKeys]):
         breaks = tokens.cut(self.options.max_length).breaks
         masks_changed = sum(map(_marks_loss, marks)) > 1 and tokens.is_changed
         screen.counts["corrected"] += len(breaks) + masks_changed
-        return Block(tokens.ids, is_trained, tokens.lengths), marks, breaks
+        return TrainedTokens(tokens.ids, is_trained, tokens.lengths), marks, breaks
 
     def _scanned(self, draft: Draft) -> dict[str, Any]:
         """Saves each row's length and why it is left out, and returns the figures of all rows."""

@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
-from datamod.datasets.fields.chat.cells import records
-from datamod.datasets.fields.chat.columns import Columns
+from datamod.datasets.fields.chat.columns import Columns, leaves
 from datamod.datasets.fields.chat.errors import BadRow, Unsupported
 from datamod.datasets.fields.chat.records import Record, turned_off_by
 from datamod.datasets.tables import Sheet
@@ -15,6 +15,7 @@ from datamod.errors import ConfigError
 from datamod.indices import Indices
 
 T = TypeVar("T")
+_BLOCK = 1024  # rows that are Python objects at a time
 
 
 class Screen:
@@ -40,7 +41,7 @@ class Screen:
     def read(self, read: Callable[[Record], T]) -> Iterator[T | None]:
         """What `read` makes of each row, or None if it is left out."""
         columns = {part: name for part, name in self.parts.items() if part != "input_ids"}
-        for row, record in enumerate(records(self.cells, columns)):
+        for row, record in enumerate(_records(self.cells, columns)):
             result = None
             try:
                 if flag := turned_off_by(record):
@@ -56,3 +57,27 @@ class Screen:
                 self.fault = self.fault or fault.partition("\n")[0]
                 self.counts["corrected"] += isinstance(error, Unsupported)
             yield result
+
+
+def _records(sheet: Sheet, columns: Columns) -> Iterator[Record]:
+    table = pa.table({part: cells_of(sheet, name) for part, name in columns.items()})
+    for start in range(0, len(table), _BLOCK):
+        yield from map(_without_gaps, table.slice(start, _BLOCK).to_pylist())
+
+
+def cells_of(sheet: Sheet, name: str) -> pa.Array:
+    """Texts as they are written, or else lists, records or bytes."""
+    if name not in sheet.names:
+        fields = {each.partition(".")[2]: sheet.raw(each) for each in leaves(sheet.names, name)}
+        return pa.StructArray.from_arrays(fields.values(), list(fields))
+    try:
+        return sheet.text(name)
+    except ConfigError:
+        return sheet.raw(name)
+
+
+def _without_gaps(value: Any) -> Any:
+    """Parquet gives each record the keys of all the others, which a template would write out."""
+    if isinstance(value, dict):
+        return {key: _without_gaps(item) for key, item in value.items() if item is not None}
+    return list(map(_without_gaps, value)) if isinstance(value, list) else value

@@ -16,7 +16,7 @@ from datamod.sources.ragged import spans
 _BLOCK_CHARACTERS = 1 << 20
 
 
-class Block(NamedTuple):
+class TrainedTokens(NamedTuple):
     """Some rows' tokens, end to end."""
 
     ids: np.ndarray
@@ -24,7 +24,7 @@ class Block(NamedTuple):
     lengths: Indices
 
 
-class Samples(NamedTuple):
+class CutRows(NamedTuple):
     """Some rows' tokens once they are cut, and what became of the rows."""
 
     arrays: dict[str, np.ndarray]  # `input_ids` and `labels` as a loss takes them, and `lengths`
@@ -34,7 +34,7 @@ class Samples(NamedTuple):
     cut_to_nothing: Indices
 
 
-def samples_of_blocks(given: Iterable[Block], max_length: int | None) -> Samples:
+def samples_of_blocks(given: Iterable[TrainedTokens], max_length: int | None) -> CutRows:
     ids, is_trained, lengths = map(np.concatenate, zip(*given))
     starts = lengths.cumsum() - lengths
     is_trained[starts[lengths > 0]] = False  # nothing comes before a first token
@@ -54,7 +54,7 @@ def samples_of_blocks(given: Iterable[Block], max_length: int | None) -> Samples
     if max_length:
         ids, is_trained = ids[places := spans(starts, kept)], is_trained[places]
     ids = ids.astype(np.int64)
-    return Samples(
+    return CutRows(
         {"input_ids": ids, "labels": np.where(is_trained, ids, IGNORED), "lengths": kept},
         Counter({name: int(values.sum()) for name, values in found.items()}),
         int(lengths.max(initial=0)),
@@ -65,7 +65,7 @@ def samples_of_blocks(given: Iterable[Block], max_length: int | None) -> Samples
 
 def blocks(
     rows: Iterator[Written], encode: Callable[[list[str]], list[Any]], added: set[int]
-) -> Iterator[Block]:
+) -> Iterator[TrainedTokens]:
     """`added` are the ids of the tokens that were added to the tokenizer, such as special ones."""
     waiting, size = [], 0
     for row in rows:
@@ -77,7 +77,9 @@ def blocks(
         yield _block(waiting, encode, added)
 
 
-def _block(rows: list[Written], encode: Callable[[list[str]], list[Any]], added: set[int]) -> Block:
+def _block(
+    rows: list[Written], encode: Callable[[list[str]], list[Any]], added: set[int]
+) -> TrainedTokens:
     """A token is trained on if it has a character of a span."""
     encodings = encode([row.text for row in rows])
     lengths = np.fromiter(map(len, encodings), np.int64, len(rows))
@@ -92,4 +94,4 @@ def _block(rows: list[Written], encode: Callable[[list[str]], list[Any]], added:
                 first += 1  # a heading that takes in the spaces after it
             is_trained[at + first : at + stop] = True
         at += len(own)
-    return Block(ids, is_trained, lengths)
+    return TrainedTokens(ids, is_trained, lengths)
