@@ -30,9 +30,10 @@ class Times(NamedTuple):
                 f"The column {name} holds times such as {str(cells[0])!r}, which are not numbers.\n"
                 f"Write them in seconds, or set {key}=none if they choose no part of a file."
             )
-        if re.search("(sample|frame)s?$", folded(name)):
+        ending = folded(name).rstrip(")]")
+        if re.search("(sample|frame)s?$", ending):
             return cls(name, values.astype(np.float64), None)
-        return cls(name, values.astype(np.float64), 1000 if folded(name).endswith("ms") else 1)
+        return cls(name, values.astype(np.float64), 1000 if ending.endswith("ms") else 1)
 
     def seconds(self, row: int, rate: int) -> float:
         return float(self.values[row]) / (self.in_a_second or rate)

@@ -55,12 +55,12 @@ def _part_of(name: str) -> str:
     return next((PART_NAMES[word] for word in words if word in PART_NAMES), "")
 
 
-def image_paths(names: dict[Path, list[str]], option: "CocoOptions") -> list[str]:
+def image_paths(names: dict[Path, list[str]], option: "CocoOptions", notes: list[str]) -> list[str]:
     """In full, for the names in each file of annotations."""
     paths: list[str] = []
     first: dict[str, Path] = {}  # the file that names each image
     for file in names:
-        for path in _paths_of(file, names[file], option):
+        for path in _paths_of(file, names[file], option, notes):
             if first.setdefault(path, file) != file:
                 raise ConfigError(
                     f"{first[path]} and {file} both lead to the image {path}.\nList each image "
@@ -70,7 +70,7 @@ def image_paths(names: dict[Path, list[str]], option: "CocoOptions") -> list[str
     return paths
 
 
-def _paths_of(file: Path, names: list[str], option: "CocoOptions") -> list[str]:
+def _paths_of(file: Path, names: list[str], option: "CocoOptions", notes: list[str]) -> list[str]:
     """From the first of the usual folders that holds any of them, or else from anywhere below."""
     tag = file.name.partition(".")[0].rpartition("_")[2]  # train2017, of instances_train2017.json
     home = Path(os.path.abspath(file)).parent
@@ -86,7 +86,7 @@ def _paths_of(file: Path, names: list[str], option: "CocoOptions") -> list[str]:
     )
     is_beside_images = option.root is None and home.name.lower() == "annotations"
     root = next(holding, None) or os.path.abspath(home.parent if is_beside_images else bases[0])
-    if found := relocated([stored.path(root, name) for name in names], root, IMAGES, file):
+    if found := relocated([stored.path(root, name) for name in names], root, IMAGES, file, notes):
         return [os.path.normpath(os.path.join(root, name)) for name in found]
     raise ConfigError(
         f"{file} names {names[0]}, but there is no {os.path.join(bases[0], names[0])}.\n"

@@ -71,7 +71,7 @@ def paths_in(sheet: Sheet, column: str, root: str) -> list[str]:
         )
     stored = StoredNames()
     names = [stored.path(root, name) for name in names]
-    if (found := relocated(names, root, ANY_MEDIUM, f"The column {column}")) is None:
+    if (found := relocated(names, root, ANY_MEDIUM, f"The column {column}", sheet.notes)) is None:
         raise ConfigError(
             f"{sheet.where(0)} names {names[0]}, but there is no {os.path.join(root, names[0])}.\n"
             "Set dataset.root to the folder that the paths start from."

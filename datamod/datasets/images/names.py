@@ -5,6 +5,7 @@ import posixpath
 from collections import Counter
 from collections.abc import Iterable
 
+from datamod.datasets.column_names import part_in_path
 from datamod.datasets.digests import spread
 from datamod.datasets.images.formats import Medium
 from datamod.datasets.images.listing import some
@@ -51,7 +52,9 @@ class FileNames:
         return None
 
 
-def relocated(names: list[str], root: str, medium: Medium, source: object) -> list[str] | None:
+def relocated(
+    names: list[str], root: str, medium: Medium, source: object, notes: list[str]
+) -> list[str] | None:
     """Paths from `root`, also for names whose folders are stale. None if no file is there.
 
     A name that is found nowhere stays, and is reported when its file is read.
@@ -75,5 +78,16 @@ def relocated(names: list[str], root: str, medium: Medium, source: object) -> li
                 f"{source} names {some(name for name in moved if moved[name] == path)}, but the "
                 f"only such file is {path}.\nRestore the others, or remove their entries."
             )
+    for name, path in moved.items():
+        if len({part_in_path(posixpath.dirname(each)) for each in (name, path)} - {""}) > 1:
+            raise ConfigError(
+                f"{source} names {name}, but the only such file is {path}, of another part.\n"
+                "Restore the missing files, or mend the names."
+            )
+    if moved:
+        name, path = next(iter(moved.items()))
+        notes.append(
+            f"{len(moved):,} files are found by their names alone: {name} is read as {path}."
+        )
     places |= moved
     return [places.get(name, name) for name in names] if places else None

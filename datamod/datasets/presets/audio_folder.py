@@ -12,7 +12,7 @@ from datamod.datasets.presets.listed import ListedPreset
 from datamod.datasets.reader import ReadContext
 from datamod.errors import ConfigError
 
-_UNIT = r"(time)?(s|secs?|seconds|ms|samples?|frames?)?"
+_UNIT = r"(time)?[(\[]?(s|secs?|seconds|ms|samples?|frames?)?[)\]]?"
 _USUAL_TIMES = {
     "start": re.compile(rf"(segment|clip)?(start|begin|onset|offset){_UNIT}|tmin"),
     "end": re.compile(rf"(segment|clip)?(end|stop){_UNIT}|tmax"),

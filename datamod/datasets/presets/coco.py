@@ -50,7 +50,9 @@ class Preset(image_folder.Preset):
         read = {file: read_annotations(file) for file in homes}
         if not context.predicts:
             read = _only_annotated(read, notes)
-        paths = image_paths({f: [i["file_name"] for i in read[f].images] for f in read}, option)
+        paths = image_paths(
+            {f: [i["file_name"] for i in read[f].images] for f in read}, option, notes
+        )
         root = os.path.commonpath(list({os.path.dirname(path) for path in paths}))
         names = PackedList(path[len(root) :].lstrip(os.sep).replace(os.sep, "/") for path in paths)
         counts = [len(each.images) for each in read.values()]

@@ -278,6 +278,11 @@ def test_stale_folders_are_found_where_the_name_is_unique():
         found("1.png", "2.png")
     with pytest.raises(ConfigError, match=r"the only such file is x/1\.png"):
         found("cat/1.png", "dog/1.png")
+    found("old/1.png")
+    assert "old/1.png is read as x/1.png" in noted(read("data/m.csv"))
+    make("train/4.png")
+    with pytest.raises(ConfigError, match=r"train/4\.png, of another part"):
+        found("test/4.png")
 
 
 def test_a_manifest_says_which_columns_it_uses_and_one_of_boxes_is_refused():
