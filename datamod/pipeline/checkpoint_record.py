@@ -12,6 +12,7 @@ import torch
 
 from datamod.compat.lightning import unsharded_part
 from datamod.config import registry
+from datamod.config.schema.tables import is_frame
 from datamod.datasets.column_names import folded, listed
 from datamod.datasets.composed import ComposedReader
 from datamod.datasets.reader import SEVERAL, DatasetReader, Fitted
@@ -130,7 +131,8 @@ def _new_record(option: Any, reader: DatasetReader, fitted: Fitted) -> dict[str,
 
 def _identity(option: Any, reader: DatasetReader) -> dict[str, Any]:
     """The data's name, and a digest that is the same for a copy of it."""
-    paths = option.path.values() if isinstance(option.path, Mapping) else listed(option.path)
+    path = "the table" if is_frame(option.path) else option.path
+    paths = path.values() if isinstance(path, Mapping) else listed(path)
     name = ", ".join(os.path.basename(os.path.abspath(p)) for each in paths for p in listed(each))
     return {"name": name, "rows": reader.size or 0, "digest": data_digest(reader)}
 

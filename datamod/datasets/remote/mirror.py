@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from braceexpand import braceexpand
 
+from datamod.config.schema.tables import is_frame
 from datamod.config.urls import decoded, is_url, split_query, without_secrets
 from datamod.datasets.cache import Draft, Entry, cached, last_used, scratch_draft
 from datamod.datasets.remote.clients import StoredFile, s3_endpoint
@@ -39,6 +40,8 @@ def with_local_files(option: T, corrected: list[str] | None = None) -> T:
     """
 
     def localised(key: str, value: Any) -> Any:
+        if is_frame(value):  # URLs in its cells are data
+            return value
         if isinstance(value, Mapping):
             return {name: localised(f"{key}.{name}", each) for name, each in value.items()}
         if isinstance(value, list):
