@@ -64,7 +64,7 @@ def field_faults(option: Any) -> Faults:
     if not isinstance(option, ComposedOptions) or option.fields is None:
         return faults
     with faults.collect():
-        if all(each.kind in ("label", "mask") for each in declared_fields(option.fields).values()):
+        if all(each.is_target for each in declared_fields(option.fields).values()):
             faults.append("dataset.fields has no input.\nAdd one, such as {photo:image}.")
     for name in (name for name in option.fields if "." in str(name)):
         faults.append(f"dataset.fields has {name}, with a dot.\nRename it, and set its column.")

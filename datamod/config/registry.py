@@ -77,7 +77,7 @@ _BUILT_IN: dict[str, dict[str, Registration]] = {
         "series": _reader(tables.SeriesOptions, "series.reader:SeriesReader"),
         "text": _reader(texts.TextOptions, "texts.reader:TextReader"),
         "chat": _reader(chat.ChatOptions, "presets.chat:Preset"),
-        "arrays": _reader(arrays.ArraysOptions, "arrays.reader:ArraysReader"),
+        "arrays": _reader(arrays.ArraysOptions, "presets.arrays:Preset"),
         "huggingface": _reader(arrays.HuggingFaceOptions, "huggingface.reader:HuggingFaceReader"),
         "shards": _reader(shards.ShardsOptions, "shards.reader:ShardsReader"),
         "mixture": Registration(

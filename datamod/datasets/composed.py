@@ -26,7 +26,6 @@ from datamod.errors import ConfigError, show
 from datamod.indices import Indices
 
 Trait = TypeVar("Trait")
-_ONLY_FOR_SCORING = ("label", "mask", "raw")  # files to predict on may lack them
 _LOCATING = ("column", "root", "tokenizer", "template")  # keys that may change under a checkpoint
 
 
@@ -105,7 +104,8 @@ class ComposedReader(DatasetReader):
             earlier=dict(self.opened),
         )
         kind = field_class(options)
-        if saved is None or options.kind not in _ONLY_FOR_SCORING:
+        may_be_absent = options.is_target or options.kind == "raw"  # in files to predict on
+        if saved is None or not may_be_absent:
             self.opened[name] = kind(options, context)
         elif all(self.rows.names.get(column) for column in options.wanted(name)):
             with self.context.reading_labels(self.own_notes):

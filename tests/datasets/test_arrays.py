@@ -14,7 +14,7 @@ from safetensors.torch import save, save_file
 
 from datamod import DataLoader, DataModule
 from datamod.config.schema.arrays import ArraysOptions
-from datamod.datasets.arrays.reader import ArraysReader
+from datamod.datasets.presets.arrays import Preset
 from datamod.datasets.reader import ReadContext
 from datamod.errors import ConfigError
 
@@ -24,11 +24,20 @@ TENSORS = {"x": torch.from_numpy(X), "y": torch.from_numpy(Y)}
 
 
 def read(path, context=None, **keys):
-    return ArraysReader(ArraysOptions(path=path, **keys), context or ReadContext())
+    return Preset(ArraysOptions(path=path, **keys), context or ReadContext())
+
+
+def samples(source):
+    return source.dataset(source.fit(None))
+
+
+def named(source, role):
+    specs = source.fields(source.fit(None))
+    return next((name for name, spec in specs.items() if spec.role == role), None)
 
 
 def whole(source):
-    loader = DataLoader(pickle.loads(pickle.dumps(source.dataset({}))), batch_size=source.size)
+    loader = DataLoader(pickle.loads(pickle.dumps(samples(source))), batch_size=source.size)
     assert "gather" in loader.explain()
     return next(iter(loader))
 
@@ -78,8 +87,8 @@ def test_every_format_gives_the_same_batch(path, cache):
     SAVERS[path](path)
     batch = whole(source := read(path, cache=cache))
     assert len(batch) == 2 and source.labels.classes == [0, 1]
-    assert np.array_equal(batch[source.input].float(), X)
-    assert torch.equal(batch[source.label], TENSORS["y"])
+    assert np.array_equal(batch[named(source, "input")].float(), X)
+    assert torch.equal(batch[named(source, "target")], TENSORS["y"])
 
 
 @settings(max_examples=25)
@@ -94,7 +103,7 @@ def test_values_survive_any_dtype_and_order(dtype, endian, order, shape):
     np.save("a.npy", array)
     source = read("a.npy")
     assert np.array_equal(whole(source)["a"], array)
-    assert np.array_equal(source.dataset({})[3]["a"], array[3])
+    assert np.array_equal(samples(source)[3]["a"], array[3])
 
 
 def test_a_mapping_names_the_fields():
@@ -109,7 +118,7 @@ def test_a_large_file_is_neither_read_nor_pickled(dtype):
     np.lib.format.open_memmap("data/x.npy", "w+", dtype, (1000, 100_000))
     tracemalloc.start()
     source = read("data")
-    sent = pickle.dumps((source, source.dataset({})))
+    sent = pickle.dumps((source, samples(source)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(sent) < 50_000 and peak < 5_000_000
@@ -131,7 +140,7 @@ def test_named_parts_are_kept(layout):
         torch.save(pairs, path := "data.pt")
     source = read(path)
     assert [len(rows) for rows in source.parts.values()] == [15, 0, 5]
-    assert np.array_equal(whole(source)[source.input], X)
+    assert np.array_equal(whole(source)[named(source, "input")], X)
     assert DataModule({"name": "arrays", "path": path}).indices("test").tolist()[0] == 15
 
 
@@ -160,11 +169,14 @@ def test_wide_labels_stay_in_their_file():
 
 
 def test_a_checkpoint_decides_the_classes_and_needs_no_label():
-    fitted = read(npz(x=X, kind=Y), label="kind").fit(None)
-    source = read(npz(x=X, kind=Y + 1), ReadContext(fitted, [0, 1, 2]))
+    def trained_on(labels):
+        source = read(folder(x=X, kind=labels), label="kind")
+        return ReadContext(source.fit(None), source.labels.classes)
+
+    source = read(npz(x=X, kind=Y + 1), trained_on(np.arange(20) % 3))
     assert source.labels.values.tolist() == (Y + 1).tolist()
-    assert read(npz(x=X, kind=Y), ReadContext(fitted, None)).labels.classes is None
-    assert read(npz(x=X), ReadContext(fitted, [0, 1]), label="kind").label is None
+    assert read(npz(x=X, kind=Y), trained_on(np.arange(20) / 7)).labels.classes is None
+    assert named(read(npz(x=X), trained_on(Y), label="kind"), "target") is None
 
 
 @pytest.mark.parametrize(
@@ -186,7 +198,7 @@ def test_a_checkpoint_decides_the_classes_and_needs_no_label():
 )
 def test_unusable_arrays_are_refused(arrays, keys, message):
     with pytest.raises(ConfigError, match=message):
-        read(npz(**arrays), **keys).dataset({})
+        samples(read(npz(**arrays), **keys))
 
 
 def test_dropped_arrays_are_not_opened():
@@ -286,7 +298,7 @@ def test_a_file_that_is_saved_again_under_a_run_stops_it_at_the_next_batch(path,
 
 def test_a_file_that_is_replaced_under_a_run_is_read_as_it_was():
     np.save("x.npy", np.zeros((40, 8), np.float32))
-    loader = DataLoader(read("x.npy").dataset({}), batch_size=4)
+    loader = DataLoader(samples(read("x.npy")), batch_size=4)
     np.save("new.npy", np.ones((10, 8), np.float32))
     os.replace("new.npy", "x.npy")
     assert [float(batch["x"].sum()) for batch in loader] == [0] * 10

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, ClassVar, Literal
 
 from datamod.config.schema.base import (
     Channels,
+    ComposedOptions,
     Count,
     DatasetOptions,
     FieldList,
     FieldName,
+    FieldOptions,
     FilterOptions,
     Location,
 )
@@ -19,6 +21,23 @@ from datamod.config.value_types import Rule
 Url = Annotated[
     str, Rule(lambda url: url.startswith(("http://", "https://")), "an http:// or https:// address")
 ]
+
+
+@dataclass
+class ArrayKeys(FieldOptions):
+    """The numbers in each cell, or in the .npy or .npz file that it names."""
+
+    kind: ClassVar[str] = "array"
+
+    key: str | None = None  # of the array in a .npz file
+    dtype: Literal["bool", "uint8", "int32", "int64", "float16", "float32", "float64"] | None = None
+    root: Location | None = None
+    pad: float | None = None
+    target: bool = False
+
+    @property
+    def is_target(self) -> bool:
+        return self.target
 
 
 @dataclass
@@ -37,8 +56,10 @@ class FashionMnistOptions(MnistOptions):
 
 
 @dataclass
-class ArraysOptions(DatasetOptions):
+class ArraysOptions(ComposedOptions, DatasetOptions):
     """Arrays in .npy, .npz, safetensors or .pt files."""
+
+    proposing = ("input",)
 
     path: Location | dict[str, Location] | None = None  # type: ignore[assignment]
     input: FieldName | None = None

@@ -90,6 +90,11 @@ class FieldOptions(Options):
         """The columns that it names. `name` is the field's."""
         return [name if self.column is None else self.column]
 
+    @property
+    def is_target(self) -> bool:
+        """Whether a model learns to predict it, and is not given it."""
+        return self.kind in ("label", "mask")
+
 
 @dataclass(kw_only=True)
 class FilterOptions(Options):

@@ -39,7 +39,9 @@ CLIPS = Medium(
     frozenset(".m4a .aac .mp4 .wma .webm .mka .amr .ac3 .ape .wv .3gp".split()),
     "soundfile cannot read (convert them to FLAC or WAV)",
 )
-ANY_MEDIUM = Medium("files", "column", SUFFIXES | CLIPS.suffixes | {".npy"}, frozenset(), "")
+ANY_MEDIUM = Medium(
+    "files", "column", SUFFIXES | CLIPS.suffixes | {".npy", ".npz"}, frozenset(), ""
+)
 
 
 @cache

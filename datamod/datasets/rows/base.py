@@ -131,6 +131,10 @@ class Rows(ABC):
     def where(self, row: int) -> str:
         """The file and line, for users."""
 
+    def stored(self, name: str) -> Sequence[Any]:
+        """The arrays, end to end, that hold a column of numbers as it is in the files, if any."""
+        return ()
+
     def probes(self, rows: Indices | range, count: int) -> list[int]:
         """Up to `count` of these rows, from all over them, whose media are cheap to look at."""
         return [int(rows[place]) for place in spread(len(rows), count)]

@@ -75,6 +75,9 @@ def labels_in(
     if several or (not known and (keys.separator or sheet.holds_lists(name))):
         separator = keys.separator or (several.separator if several else None)
         return from_tags(sheet, name, separator, several, is_whole)
+    if keys.as_written and pa.types.is_floating(sheet.raw(name).type):  # infinite ones too
+        numbers = sheet.raw(name).to_numpy(zero_copy_only=False)
+        return Labels.of(numbers, count, classes, None, sheet.origins().parts())
     if keys.as_written and sheet.raw(name).type == TEXT:
         values = sheet.text(name)
     else:

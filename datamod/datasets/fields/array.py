@@ -1,0 +1,225 @@
+"""The field `array`: the numbers in each cell, or in the .npy or .npz file that it names."""
+
+import io
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from datamod.config.schema.arrays import ArrayKeys
+from datamod.datasets.arrays.columns import column_of, common_dtype, in_numpy
+from datamod.datasets.cache import Entry
+from datamod.datasets.fields.base import FieldContext, ParsedField
+from datamod.datasets.reader import FieldSpec, Kind
+from datamod.datasets.rows.base import Media, State
+from datamod.datasets.samples import Column, Lazy
+from datamod.datasets.tables.io.sheet import Sheet
+from datamod.errors import ConfigError
+from datamod.sources import PackedList, Ragged
+
+_DTYPES = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float32}
+_NO_LABEL = -100  # torch's losses pass over it
+_CHECKED_BYTES = 32 << 20  # of a stored array, at once
+_UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
+
+
+class ArrayField(ParsedField[ArrayKeys]):
+    """Without a `dtype`, a stored array keeps its own, and other cells are int64 or float32."""
+
+    def __init__(self, options: ArrayKeys, context: FieldContext) -> None:
+        super().__init__(options, context)
+        self.targets = self.columns if options.target else ()
+        self._parsed: Entry | None = None
+        self._files: Sequence[Media] | None = None
+        has_files = options.key is not None or options.root is not None
+        if self.rows.stored(self.columns[0]):
+            self._refuse_keys("key", "root", "pad")
+        elif self.rows.is_held and not has_files:  # other rows would take a pass to tell
+            (block,) = self.rows.parsed(self)
+            self._parsed, has_files = block.parsed, "has_files" in block.parsed.meta
+        if has_files:
+            root = None if options.root is None else os.fspath(options.root)
+            self._files = self.rows.media(self.columns[0], root)
+        if isinstance(self._files, PackedList):
+            self.paths, self.cuts_files = self._files, options.key is not None
+
+    def _refuse_keys(self, *keys: str) -> None:
+        for key in keys:
+            if getattr(self.options, key) is not None:
+                raise ConfigError(
+                    f"{self.context.key(key)} has no effect, as {self.columns[0]} is one array of "
+                    "numbers.\nRemove it."
+                )
+
+    @property
+    def identity(self) -> Any:
+        return [2, self.options.dtype]
+
+    def convert(self, cell: Any) -> Any:
+        dtype = self.options.dtype
+        if isinstance(cell, bytes):
+            cell = _load(io.BytesIO(cell), None)
+        elif _is_file(cell):
+            raise ValueError(f"for the paths of files, set {self.context.key('root')}")
+        elif isinstance(cell, str):  # as in a CSV file
+            cell = json.loads(cell)
+        if cell is None and dtype is not None and np.dtype(dtype).kind == "f":
+            cell = np.nan
+        if isinstance(cell, np.ndarray):
+            return _converted(cell, dtype)[()]
+        values = np.asarray(cell)
+        return _converted(values, dtype or _DTYPES.get(values.dtype.kind))[()]
+
+    def parse(self, cells: Sheet) -> Entry:
+        cells.require_in_all_parts(name := self.columns[0])
+        column = cells.raw(name)
+        if len(column) and _is_file(column[0].as_py()):
+            return Entry({}, {"has_files": True})
+        with suppress(ValueError):  # then one by one, which names a bad row
+            return self._entry(*_flattened(column))
+        rows: list[np.ndarray] = []
+        for row, cell in enumerate(column.to_pylist()):
+            try:
+                rows.append(value := np.asarray(self.convert(cell)))
+                if value.ndim != rows[0].ndim or value.shape[1:] != rows[0].shape[1:]:
+                    raise ValueError(f"its shape is {value.shape}, after {rows[0].shape}")
+            except ValueError as error:
+                raise ConfigError(
+                    f"{cells.where(row)}: {name} is {cell!r:.60}: {error}.\nWrite numbers, in "
+                    "lists that differ at most in the length of the outermost."
+                ) from None
+        if not rows[0].ndim:
+            return self._entry(np.stack(rows), None)
+        ragged = Ragged(rows)
+        return self._entry(ragged.values, ragged.lengths)
+
+    def _entry(self, values: np.ndarray, lengths: np.ndarray | None) -> Entry:
+        """`lengths` are those of the rows, if they lie end to end in `values`."""
+        values = _converted(values, self.options.dtype or _DTYPES.get(values.dtype.kind))
+        if lengths is None:
+            return Entry({"values": values}, {})
+        if len(np.unique(lengths)) == 1:
+            shape = (len(lengths), lengths[0], *values.shape[1:])
+            return Entry({"values": values.reshape(shape)}, {})
+        return Entry({"values": values, "lengths": lengths}, {})
+
+    def encode(self, parsed: Entry, state: State) -> dict[str, Column]:
+        values, lengths = parsed.arrays["values"], parsed.arrays.get("lengths")
+        return {self.name: values if lengths is None else Ragged.from_flat(values, lengths)}
+
+    def values(self, state: State) -> Mapping[str, Column]:
+        if self._files is not None:
+            return {self.name: _ArrayFiles(self._files, self.options)}
+        if pieces := self.rows.stored(self.columns[0]):
+            return {self.name: column_of(pieces, self._dtype_of(pieces))}
+        return super().values(state)
+
+    def _dtype_of(self, pieces: Sequence[Any]) -> np.dtype | None:
+        """For stored arrays. They are read only if it might not hold their values."""
+        own = common_dtype(pieces)
+        dtype = np.dtype(self.options.dtype) if self.options.dtype else own
+        if dtype == np.uint64 and pieces[0].ndim == 1:  # torch cannot stack single ones
+            dtype = np.dtype(np.int64)
+        if dtype is None or (own is not None and np.can_cast(own, dtype)):
+            return dtype
+        if dtype.kind == "f" and dtype.itemsize >= 4 and (own is None or own.kind != "c"):
+            return dtype
+        for piece in pieces:
+            step = _CHECKED_BYTES // (piece[:1].nbytes + 1) + 1
+            for start in range(0, len(piece), step):
+                try:
+                    _converted(in_numpy(piece[start : start + step]), dtype)
+                except ValueError as error:
+                    raise ConfigError(
+                        f"Cannot read the array {self.columns[0]}: {error}.\nDeclare it with "
+                        "another dtype in dataset.fields, or save it as text, with "
+                        f"array.astype(str), or set dataset.drop={self.columns[0]}."
+                    ) from None
+        return dtype
+
+    def specs(self, state: State) -> dict[str, FieldSpec]:
+        spec = FieldSpec("target", "label") if self.targets else FieldSpec("other")
+        if (pad := self.options.pad) is not None:
+            kind = Kind.TOKEN_LABELS if pad == _NO_LABEL else Kind.TOKEN_MASK
+            spec = spec._replace(kind=kind, shape=(None,), pad=pad)
+        if self._parsed is not None and "lengths" in self._parsed.arrays:
+            spec = spec._replace(shape=(None, *self._parsed.arrays["values"].shape[1:]))
+        return {self.name: spec}
+
+
+class _ArrayFiles(Lazy):
+    def __init__(self, files: Sequence[Media], keys: ArrayKeys) -> None:
+        self._files, self._keys = files, keys
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        file = self._files[row]
+        try:
+            return _converted(_load(file, self._keys.key), self._keys.dtype)
+        except ValueError as error:
+            raise ConfigError(
+                f"Cannot read the array {file}: {str(error).rstrip('.')}.\nSave numbers with "
+                "numpy.save or numpy.savez, or leave the row out with loader.on_error=skip."
+            ) from None
+
+
+def _is_file(cell: Any) -> bool:
+    is_path = isinstance(cell, str) and cell.strip().lower().endswith((".npy", ".npz"))
+    return is_path or isinstance(cell, bytes)
+
+
+def _load(file: str | io.BytesIO, key: str | None) -> np.ndarray:
+    """The array in a .npy file, or the one in a .npz file that has this key, or else is alone."""
+    try:
+        with open(file, "rb") if isinstance(file, str) else file as opened:
+            is_archive = opened.read(2) == b"PK"
+            opened.seek(0)
+            if not is_archive:
+                if key is not None:
+                    raise ValueError(f"it is no .npz file, so it has no key {key}")
+                return np.lib.format.read_array(opened, allow_pickle=False)
+            with np.load(opened, allow_pickle=False) as archive:
+                keys = archive.files if key is None else [key]
+                if len(keys) != 1 or keys[0] not in archive.files:
+                    raise ValueError(f"set the field's key to one of {', '.join(archive.files)}")
+                return np.asarray(archive[keys[0]])
+    except _UNREADABLE as error:
+        raise ValueError(str(error)) from None
+
+
+def _converted(values: np.ndarray, dtype: Any) -> np.ndarray:
+    """As `dtype`, or by default as its own. Only floats may round what they are given."""
+    if values.dtype.kind not in "biufc":
+        raise ValueError("it has gaps, or values that are not numbers")
+    dtype = np.dtype(dtype or common_dtype([values]))
+    if values.dtype.kind == "c" and dtype.kind != "c":
+        raise ValueError(f"{dtype} cannot hold complex numbers")
+    with np.errstate(invalid="ignore", over="ignore"):
+        converted = values.astype(dtype, copy=False)
+    if converted is not values:
+        is_lost = (
+            np.isinf(converted) & ~np.isinf(values) if dtype.kind in "fc" else converted != values
+        )
+        if is_lost.any():
+            raise ValueError(f"{values[is_lost][0]} is too large or too fine for {dtype}")
+    return converted
+
+
+def _flattened(column: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
+    """The numbers in a column and the lengths of its lists. Raises ValueError for other cells."""
+    types, lengths = pa.types, None
+    is_list = (types.is_list, types.is_large_list, types.is_fixed_size_list)
+    if any(test(column.type) for test in is_list) and not column.null_count:
+        column, lengths = column.flatten(), np.array(pc.list_value_length(column), np.int64)
+    if column.null_count or not (types.is_integer(column.type) or types.is_floating(column.type)):
+        raise ValueError("they are not plain numbers")
+    return np.array(column), lengths
