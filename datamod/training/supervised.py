@@ -15,6 +15,7 @@ from datamod.config.targets import build, open_parameters
 from datamod.errors import ConfigError, DataWarning
 from datamod.integrations.lightning.datamodule import DataModule
 from datamod.nested import map_leaves
+from datamod.pipeline.dataset import SplitData
 from datamod.training.metrics import Scores, set_names
 from datamod.training.networks import call_network, field_of, widened
 from datamod.training.optimization import TaskModule
@@ -205,7 +206,19 @@ def build_model(spec: dict[str, Any], data: DataModule, lr: float) -> lightning.
             "A stream cannot be scanned for its classes.\nSet dataset.num_classes, or to 0 for "
             "regression."
         )
+    _require_one_input(data.pipeline.factory().data)
     return Supervised(model, data.info, lr, _quantities(data))
+
+
+def _require_one_input(data: SplitData) -> None:
+    """A plain network is given the first, so it would never learn from the others."""
+    for part in data.members.values() or [data]:
+        inputs = [name for name, spec in part.fields.items() if spec.role == "input"]
+        if len(inputs) > 1 and part.declared and part.option.fields:
+            raise ConfigError(
+                f"dataset.fields has the inputs {', '.join(inputs)}, but a plain network takes "
+                "one.\nName a LightningModule with model._target_, or remove the other fields."
+            )
 
 
 def _quantities(data: DataModule) -> torch.Tensor | None:
