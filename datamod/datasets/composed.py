@@ -26,6 +26,7 @@ from datamod.errors import ConfigError, show
 from datamod.indices import Indices
 
 Trait = TypeVar("Trait")
+_EXTRAS = ("number", "raw")  # kinds that come along, such as a weight or an id
 _LOCATING = ("column", "root", "tokenizer", "template")  # keys that may change under a checkpoint
 
 
@@ -83,7 +84,7 @@ class ComposedReader(DatasetReader):
         """The fields of dataset.keep: numbers as they are, and anything else in lists."""
         names = self.rows.names.find_all("dataset.keep", self.option.keep, self.context)
         for name in names:
-            if name in declared and declared[name].kind not in ("number", "raw"):
+            if name in declared and declared[name].kind not in _EXTRAS:
                 raise ConfigError(
                     f"dataset.keep names {name}, which is a field of the batch already.\n"
                     "Remove it, or declare it under another name in dataset.fields."
@@ -104,7 +105,8 @@ class ComposedReader(DatasetReader):
             earlier=dict(self.opened),
         )
         kind = field_class(options)
-        may_be_absent = options.is_target or options.kind == "raw"  # in files to predict on
+        is_extra = options.kind in _EXTRAS and bool(self.opened)
+        may_be_absent = options.is_target or is_extra  # in files to predict on
         if saved is None or not may_be_absent:
             self.opened[name] = kind(options, context)
         elif all(self.rows.names.get(column) for column in options.wanted(name)):
@@ -196,7 +198,15 @@ class ComposedReader(DatasetReader):
     def fields(self, fitted: Fitted) -> dict[str, FieldSpec]:
         specs: dict[str, FieldSpec] = {}
         for field, state in self._states(fitted):
-            specs |= field.specs(state)
+            own = field.specs(state)
+            name = next(iter(own))
+            if (
+                self.option.fields
+                and own[name].role == "other"
+                and field.options.kind not in _EXTRAS
+            ):
+                own[name] = own[name]._replace(role="input")  # a preset has only one
+            specs |= own
         first = next(name for name, spec in specs.items() if spec.role != "target")
         return specs | {first: specs[first]._replace(role="input")}
 
@@ -276,7 +286,7 @@ def _require_as_trained(given: Declaration, trained: Declaration) -> None:
             {key: value for key, value in as_keys(each).items() if key not in _LOCATING}
             for each in (options, trained.get(name, options))
         )
-        if now != then or (name not in trained and options.kind not in ("number", "raw")):
+        if now != then or (name not in trained and options.kind not in _EXTRAS):
             fitted = show(then) if name in trained else f"only {', '.join(trained)}"
             raise ConfigError(
                 f"dataset.fields.{name}={show(now)}, but the checkpoint was fitted with {fitted}.\n"
