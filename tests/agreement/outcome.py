@@ -1,5 +1,6 @@
 """What a run sees of a dataset, for comparing the forms that hold the same rows."""
 
+import csv
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +14,8 @@ LABEL_KINDS = ("names", "numbers", "signs", "flags", "quantities")
 class Outcome(NamedTuple):
     classes: Any
     split: dict[str, list[int]]
-    fitted: dict[str, Any]
-    batches: dict[str, list]  # the input and the label of each
+    fitted: list[dict[str, Any]]  # the state of each field
+    batches: dict[str, list]  # all of each if the fields are declared, else its input and label
 
 
 def draw_labels(rng, kind, count):
@@ -28,18 +29,40 @@ def draw_labels(rng, kind, count):
     return [values[place % len(values)] for place in rng.permutation(count)]
 
 
-def outcome(dataset, split, fitted_keys=()):
-    pipeline = DataPipeline(dataset, split=split, batch_size=16, num_workers=0)
+def write_csv(path, rows):
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        (writer := csv.DictWriter(file, list(rows[0]))).writeheader()
+        writer.writerows(rows)
+
+
+def outcome(dataset, split, with_state=True, **settings):
+    pipeline = DataPipeline(dataset, split=split, batch_size=16, num_workers=0, **settings)
     data, info, parts = pipeline.factory().data, pipeline.info, ("train", "val", "test")
+
+    def compared(batch):
+        return batch if "fields" in dataset else [batch[info.input], batch[info.label]]
+
     return Outcome(
         info.classes,
         {part: np.asarray(pipeline.indices(part)).tolist() for part in parts},
-        {key: data.fitted[key] for key in fitted_keys},
-        {
-            part: [(batch[info.input], batch[info.label]) for batch in pipeline.loader(part)]
-            for part in parts
-        },
+        states_of(data.fitted) if with_state else [],
+        {part: [compared(batch) for batch in pipeline.loader(part)] for part in parts},
     )
+
+
+def states_of(fitted):
+    """Without how the cells were spelled, which belongs to the form."""
+    states = (field["state"] for field in fitted["fields"].values())
+    return [{key: value for key, value in state.items() if key != "styles"} for state in states]
+
+
+def plain(value):
+    """With tensors as their dtypes and values, which compare exactly."""
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.nan_to_num(-12345).tolist()
+    if isinstance(value, dict):
+        return {key: plain(each) for key, each in value.items()}
+    return list(map(plain, value)) if isinstance(value, list | tuple) else value
 
 
 def assert_agree(outcomes):
@@ -48,6 +71,4 @@ def assert_agree(outcomes):
     assert all(expected.batches.values())
     for form, found in outcomes.items():
         assert found[:3] == expected[:3], form
-        torch.testing.assert_close(
-            found.batches, expected.batches, rtol=0, atol=0, msg=lambda text, f=form: f"{f}: {text}"
-        )
+        assert plain(found.batches) == plain(expected.batches), form

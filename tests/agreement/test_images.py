@@ -60,8 +60,7 @@ def write_forms(images, labels):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_images_with_labels(seed):
     forms = write_forms(*draw_images(seed))
-    keys = ["size", "channels"]
-    assert_agree({name: outcome(dataset, SPLIT, keys) for name, dataset in forms.items()})
+    assert_agree({name: outcome(dataset, SPLIT, False) for name, dataset in forms.items()})
 
 
 @pytest.mark.slow
@@ -79,4 +78,4 @@ def test_images_as_hugging_face_stores_them(seed):
     forms["saved"] = {"name": "huggingface", "path": "saved"}
     forms["hub"] = {"name": "shards", "path": "hub.parquet"}
     keys = {"channels": 3} | ({"size": 6} if PIXELS[seed % len(PIXELS)] == "several sizes" else {})
-    assert_agree({name: outcome(dataset | keys, SPLIT) for name, dataset in forms.items()})
+    assert_agree({name: outcome(dataset | keys, SPLIT, False) for name, dataset in forms.items()})

@@ -1,6 +1,5 @@
 """The same rows give the same batches, classes, fitted state and split in every form."""
 
-import csv
 import io
 import json
 from datetime import datetime, timedelta
@@ -12,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.agreement.outcome import LABEL_KINDS, assert_agree, draw_labels, outcome
+from tests.agreement.outcome import LABEL_KINDS, assert_agree, draw_labels, outcome, write_csv
 from tests.samples import write_tar
 
 SHARES = {"val": 0.25, "test": 0.2}
@@ -53,12 +52,6 @@ def draw_table(seed):
     return [dict(zip(columns, cells)) for cells in zip(*columns.values())]
 
 
-def write_csv(path, rows):
-    with open(path, "w", newline="", encoding="utf-8") as file:
-        (writer := csv.DictWriter(file, list(rows[0]))).writeheader()
-        writer.writerows(rows)
-
-
 def write_jsonl(path, rows):
     """A gap is left out, but for the first row, which settles the columns' order."""
     sparse = [rows[0], *({k: v for k, v in row.items() if v is not None} for row in rows[1:])]
@@ -95,7 +88,7 @@ def table_outcomes(rows, layout, split):
             write(path, own)
         for reader in ["table"] if format == "csv" else ["table", "shards"]:
             datasets[reader, format] = {"name": reader, "path": format}
-    return {form: outcome(each, split, ["columns", "label"]) for form, each in datasets.items()}
+    return {form: outcome(each, split) for form, each in datasets.items()}
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -134,4 +127,6 @@ def test_vectors(kind):
     write_tar("rows.tar", members)
     forms = {"rows.npz": "arrays", "saved": "huggingface"}
     forms |= dict.fromkeys(["rows.jsonl", "rows.parquet", "rows.tar"], "shards")
-    assert_agree({path: outcome({"name": n, "path": path}, SHARES) for path, n in forms.items()})
+    assert_agree(
+        {path: outcome({"name": n, "path": path}, SHARES, False) for path, n in forms.items()}
+    )

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from datamod.config.schema.base import (
     Channels,
+    ComposedOptions,
     Count,
     DatasetOptions,
     FieldList,
@@ -37,8 +38,13 @@ ShardPaths = Location | list[Location]
 
 
 @dataclass
-class ShardsOptions(PackingOptions, DatasetOptions):
+class ShardsOptions(ComposedOptions, PackingOptions, DatasetOptions):
     """Tar, Parquet or JSON Lines files, local or remote, read a block at a time."""
+
+    proposing: ClassVar[tuple[str, ...]] = (
+        *("input", "columns", "drop", "categorical", "size", "channels", "range"),
+        *("text", "tokenizer", "vocab_size", "max_length", "end_token"),
+    )
 
     path: ShardPaths | dict[str, ShardPaths] | None = None  # type: ignore[assignment]
     format: Literal["tar", "parquet", "jsonl"] | None = None

@@ -60,6 +60,12 @@ def block_size_for(limit: int, total: int) -> int:
     return max(1 << fitting.bit_length() - 1, total // _MOST_BLOCKS)
 
 
+def cut(index: "ShardIndex", needed: Sequence[str], size: int) -> Blocks:
+    """`needed` are the columns that are read, and `size` is that of a block but for Parquet."""
+    is_parquet = index.shards.format == "parquet"
+    return cut_row_groups(index, needed) if is_parquet else cut_streams(index, size)
+
+
 def cut_streams(index: "ShardIndex", size: int) -> Blocks:
     """Between rows, about every `size` bytes. A compressed file is one block."""
     files, bases = index.shards.files, index.offsets(index.starts)

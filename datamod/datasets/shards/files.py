@@ -40,6 +40,11 @@ class ShardFiles(NamedTuple):
         return [codec_of(file.url) is not None for file in self.files]
 
     @property
+    def are_plain(self) -> bool:
+        """Whether a row can be read without its neighbours."""
+        return self.format != "parquet" and not any(self.are_compressed)
+
+    @property
     def have_versions(self) -> bool:
         """Whether the storage tells when a file has been written again. Some web servers do not."""
         return all(file.version for file in self.files)

@@ -23,7 +23,8 @@ from datamod.datasets.shards.formats import parquet, streamed
 from datamod.datasets.shards.formats.base import Wanted
 from datamod.datasets.shards.index_writer import IndexWriter
 from datamod.datasets.shards.keys import as_text
-from datamod.datasets.shards.layout import Layout
+from datamod.datasets.shards.layout import SHARD, Layout
+from datamod.errors import ConfigError
 from datamod.indices import Indices
 from datamod.system.progress import progress_bar
 
@@ -104,6 +105,32 @@ class ShardIndex:
         """Those of the columns that `texts` cannot give."""
         return sorted({*columns} - {*self.meta["columns"], *self.layout.partitions})
 
+    def row_bytes(self, columns: Sequence[str]) -> float:
+        """The mean size of a row's cells in these columns."""
+        numbers = (n for n, name in enumerate(self.meta["columns"]) if name in columns)
+        return sum(len(self.arrays[f"{n}/bytes"]) for n in numbers) / len(self)
+
+    def path_cells(self, shard: int) -> dict[str, Any]:
+        """The cells that a file's path gives all its rows."""
+        return {SHARD: self.shards.names[shard]} | self.shards.partitions[shard]
+
+    def mixed_fault(self, name: str) -> ConfigError:
+        found = sorted(self.layout.kinds_by_file(name).items(), key=lambda each: each[1])
+        kinds = ", ".join(f"{kind} in {self.shards.names[file]}" for kind, file in found)
+        return ConfigError(
+            f"The column {name} has values of several kinds: {kinds}.\n"
+            "Mend it, or use dataset.drop."
+        )
+
+    def require_one_meaning(self, columns: Sequence[str]) -> None:
+        """Refuses a column whose numbers stand for other classes in other files."""
+        for name in columns:
+            if url := self.meta["renumbered"].get(name):
+                raise ConfigError(
+                    f"{url} numbers the classes of {name} otherwise than the files before it.\n"
+                    "Write all with the same class names, or use dataset.drop."
+                )
+
     def shard_of(self, rows: Any) -> Any:
         return self.starts.searchsorted(rows, "right") - 1
 
@@ -111,15 +138,15 @@ class ShardIndex:
         """Where these rows start, if the tar or JSON Lines files lay end to end."""
         return np.where(rows > 0, np.asarray(self.arrays["ends"])[rows - 1], 0)
 
-    def place(self, row: int, raw: bytes | None = None) -> str:
+    def place(self, row: int, key: str | None = None) -> str:
         shard = self.shard_of(row)
         url, own = self.shards.files[shard].url, row - int(self.starts[shard])
-        return streamed.place(self.shards.format, url, own, raw)
+        return streamed.place(url, own, key if self.shards.format == "tar" else None)
 
     def texts(self, name: str, start: int, stop: int) -> pa.Array:
         """An indexed column's values in these rows."""
         if name in self.layout.partitions:
-            cells = [as_text(each.get(name)) for each in self.shards.partitions]
+            cells = [as_text(self.path_cells(n).get(name)) for n in range(len(self.shards.files))]
             return pa.array(cells, pa.large_string()).take(self.shard_of(np.arange(start, stop)))
         number = self.meta["columns"].index(name)
         content, ends = self.arrays[f"{number}/bytes"], self.arrays[f"{number}/ends"]

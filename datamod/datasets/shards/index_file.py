@@ -9,7 +9,7 @@ import os
 import uuid
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -64,14 +64,6 @@ def share_index(index: ShardIndex, given: Any) -> None:
         raise ConfigError(
             f"Cannot write dataset.index={given}: {error.strerror}.\nChoose another place."
         ) from None
-
-
-def require_columns(index: ShardIndex, given: Any, columns: Sequence[str]) -> None:
-    if lacking := index.lacking(columns):
-        raise ConfigError(
-            f"dataset.index={given} was written by a run that did not use the column {lacking[0]}."
-            f"\n{_AGAIN}"
-        )
 
 
 def _doubt(described: Any, shards: ShardFiles) -> str | None:

@@ -1,16 +1,19 @@
 """The shards' columns and their kinds, from all rows of all files."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Self, cast
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self, cast
 
+from datamod.datasets.column_names import Names
 from datamod.datasets.shards.files import ShardFiles
 from datamod.datasets.shards.formats import lines, tar
 from datamod.datasets.shards.formats.base import SCALARS, CellKind, Schema
 
+SHARD = "shard"  # the column of each row's file
+
 
 class Layout(NamedTuple):
     kinds: dict[str, CellKind]  # of the columns that any training file has
-    partitions: list[str]  # those among them that the names of folders give
+    partitions: list[str]  # those among them that a file's path gives: its folders', and `SHARD`
     schemas: list[Schema | None]  # each file's own columns; None if it has no rows
 
     @classmethod
@@ -25,6 +28,7 @@ class Layout(NamedTuple):
         folders = {
             n: sorted(k) for n, k in lines.kinds(shards.partitions).items() if n not in found
         }
+        folders |= {} if SHARD in found | folders else {SHARD: ["text"]}
         kinds = {name: _common_kind(each) for name, each in (found | folders).items()}
         return cls(kinds, list(folders), schemas)
 
@@ -37,6 +41,27 @@ class Layout(NamedTuple):
         """Each kind that the column's values have, with the first file that has it."""
         numbered = reversed(list(enumerate(self.schemas)))
         return {kind: n for n, each in numbered if each for kind in each.get(name, ())}
+
+
+class ShardNames(Names):
+    """In a tar, a field of the .json goes by its own name too, and the only image by `image`."""
+
+    def __init__(self, kinds: Mapping[str, CellKind], format: str) -> None:
+        inner = [name for name in kinds if format == "tar" and name.startswith("json.")]
+        self._short = {name: name[5:] for name in inner if name[5:] not in kinds}
+        self._stored = {short: name for name, short in self._short.items()}
+        super().__init__(self._short.get(name, name) for name in kinds)
+        images = [name for name, kind in kinds.items() if kind == "image"]
+        self._others = self._short | (
+            {"image": images[0]} if format == "tar" and len(images) == 1 else {}
+        )
+
+    def get(self, name: Any) -> str | None:
+        return self._others.get(name) or super().get(name)
+
+    def stored(self, name: str) -> str:
+        """A column's name in the index."""
+        return self._stored.get(name, name)
 
 
 def joined(schemas: Iterable[Schema]) -> Schema:

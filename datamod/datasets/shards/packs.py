@@ -2,12 +2,14 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
+from datamod.config.schema.packing import PackingOptions
 from datamod.datasets.cache import Draft, Entry
+from datamod.datasets.fields.traits import HasTokens
 from datamod.datasets.reader import FieldSpec
 from datamod.datasets.regrouping import packs
 from datamod.datasets.regrouping.groups import Groups
@@ -15,23 +17,22 @@ from datamod.datasets.regrouping.packs import Packs, Pieces
 from datamod.datasets.remote.storage import in_parallel
 from datamod.datasets.shards.blocks import Blocks
 from datamod.datasets.shards.fetch.prefetch import BlockPrefetcher
+from datamod.datasets.shards.fetch.store import ShardStore
 from datamod.datasets.shards.index import Indexer
-from datamod.datasets.shards.samples import ShardRows
-from datamod.datasets.shards.tokens import TokenCodec, block_tokens
+from datamod.datasets.shards.samples import ShardSamples
 from datamod.epoch.splits import PARTS, Parts
 from datamod.indices import Indices, count_below, rows_digest
 from datamod.sources.ragged import Ragged, row_number
 from datamod.sources.regrouped import Regrouped
 from datamod.sources.views import FarRows
 
-if TYPE_CHECKING:
-    from datamod.config.schema.shards import ShardsOptions
+Marks = Callable[[int], tuple[np.ndarray | None, Indices]]  # a block's labels, and its breaks
 
 
 class ShardPacks(Regrouped, FarRows):
     """The entry has the row, start and length of all `pieces`, and where each pack's `ends`."""
 
-    def __init__(self, documents: ShardRows, entry: Entry, width: int, pad_id: int) -> None:
+    def __init__(self, documents: ShardSamples, entry: Entry, width: int, pad_id: int) -> None:
         super().__init__(len(entry.arrays["ends"]), width, np.array(entry.meta["digest"]))
         self._documents, self._pad_id, self.worker_safe = documents, pad_id, True
         self._pieces, self._ends = entry.arrays["pieces"], entry.arrays["ends"]
@@ -51,7 +52,7 @@ class ShardPacks(Regrouped, FarRows):
             for name in cut[0][0]
         }
         own = Pieces(lengths.cumsum() - lengths, lengths)
-        ids, count = held["input_ids"], np.array([len(lengths)])
+        ids, count = next(iter(held.values())), np.array([len(lengths)])
         return Packs(ids, held.get("labels"), own, count, self.width, self._pad_id)[0]
 
     def members(self, row: int) -> Indices:
@@ -71,7 +72,13 @@ class ShardPacks(Regrouped, FarRows):
 
 
 def pack_shards(
-    indexer: Indexer, documents: ShardRows, spec: FieldSpec, rows: Parts, option: "ShardsOptions"
+    indexer: Indexer,
+    documents: ShardSamples,
+    field: HasTokens,
+    marks: Marks | None,
+    spec: FieldSpec,
+    rows: Parts,
+    option: PackingOptions,
 ) -> Groups:
     size, store = option.pack or 0, documents.store
     parts = {part: rows[part] for part in PARTS if len(rows.get(part, ()))}
@@ -80,7 +87,7 @@ def pack_shards(
         counts, digest, written, corrected = {}, hashlib.sha256(), 0, False
         for part, own in parts.items():
             total: Counter[str] = Counter()
-            for block, pieces, members, figures in _packed(documents, own, option):
+            for block, pieces, members, figures in _packed(store, field, marks, own, option):
                 total.update(figures)
                 if len(members):
                     ends = members.cumsum()
@@ -112,10 +119,10 @@ def pack_shards(
 
 
 def _packed(
-    documents: ShardRows, rows: Any, option: "ShardsOptions"
+    store: ShardStore, field: HasTokens, marks: Marks | None, rows: Any, option: PackingOptions
 ) -> Iterator[tuple[int, Indices, Indices, dict[str, Any]]]:
     """For each block: its pieces, pack after pack; the number in each pack; and its figures."""
-    store, every = documents.store, np.asarray(documents.lengths)
+    every = field.lengths()
     bounds, firsts = store.blocks.bounds, count_below(rows, store.blocks.bounds)
 
     def packed(block: int) -> tuple[int, Indices, Indices, dict[str, Any]]:
@@ -128,15 +135,18 @@ def _packed(
 
         samples = Pieces(starts, lengths).only(rows[firsts[block] : firsts[block + 1]] - first)
         labels = None
-        if is_marked:
-            tokens = block_tokens(store, block)
-            samples, labels = packs.samples_in(samples, tokens.breaks), tokens.labels
+        if marks is not None:
+            labels, breaks = marks(block)
+            samples = packs.samples_in(samples, breaks)
         cut, members, figures = packs.pack_samples(
-            samples, labels, option, lambda place: store.index.place(int(row_at(place)))
+            samples,
+            labels,
+            option,
+            lambda place: store.index.place(int(row_at(place))),
+            field.are_conversations,
         )
         owners = row_at(cut.starts)
         pieces = np.stack([owners, cut.starts - starts[owners - first], cut.lengths], axis=1)
         return block, pieces.astype("<i8"), members, figures
 
-    is_marked = isinstance(store.codec, TokenCodec) and bool(store.codec.marks)
     return in_parallel(packed, np.flatnonzero(np.diff(firsts)).tolist(), store.threads)

@@ -1,113 +1,87 @@
-"""From a row's cells to its sample."""
+"""The samples of shards, whose values are read a row at a time."""
 
-import io
+import os
+import threading
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from datamod.datasets.cache import Entry
-from datamod.datasets.images.decoding import BadImage, decode
-from datamod.datasets.images.depth import ValueRange
+from datamod.datasets.rows.base import Media, NamedBytes
+from datamod.datasets.samples import Column, Lazy, Samples
 from datamod.datasets.shards.blocks import Placement
 from datamod.datasets.shards.fetch.prefetch import BlockPrefetcher
+from datamod.datasets.shards.fetch.records import VALUES
 from datamod.datasets.shards.fetch.store import ShardStore
-from datamod.datasets.shards.formats.base import BadShardRow, CellKind
-from datamod.sources.ragged import row_number
+from datamod.datasets.shards.formats.base import ShardRecord
+from datamod.datasets.stored_paths import stored_path
 from datamod.sources.views import FarRows
-from datamod.transforms.edit import Size
+
+_NUMBERS = {"integer": int, "float": float}
 
 
-class ImageForm(NamedTuple):
-    channels: int = 3
-    size: Size | None = None
-    any_layout: bool = False
-    value_range: ValueRange | None = None
+class RowReader:
+    """Hands out a row's cells and values one by one, from one read of its record."""
+
+    store: ShardStore  # of the parsed values
+    cell_store: ShardStore  # the same one, unless the cells are read where they lie
+
+    def __init__(self) -> None:
+        self._open: dict[int, tuple[int, ShardRecord]] = {}  # what is left of each thread's row
+
+    def value(self, row: int, name: str) -> Any:
+        return self._left(self.store, row, lambda r: name in r.get(VALUES, ()))[VALUES].pop(name)
+
+    def converted(self, convert: Callable[[Any], Any], kind: str, row: int, name: str) -> Any:
+        cell = self._cell(row, name)
+        try:
+            is_spelled = isinstance(cell, str) and kind in _NUMBERS  # as in a tar's .cls
+            return convert(_NUMBERS[kind](cell) if is_spelled else cell)
+        except (ValueError, TypeError, OverflowError) as error:
+            found = "is missing" if cell is None else f"is {cell!r:.60}: {error}"
+            raise self.cell_store.bad_row(row, f"its {name} {found}".rstrip(".")) from None
+
+    def media(self, root: str | None, row: int, name: str) -> Media:
+        cell, index = self._cell(row, name), self.cell_store.index
+        if isinstance(cell, bytes):
+            key = self._open[threading.get_ident()][1].get("key")
+            return NamedBytes(cell, f"{name} of {index.place(row, key)}")
+        if not (cell and isinstance(cell, str)):
+            raise self.cell_store.bad_row(row, f"its {name} is missing")
+        beside = os.path.dirname(index.shards.files[index.shard_of(row)].url)
+        return os.path.join(beside if root is None else stored_path(root), cell)
+
+    def _cell(self, row: int, name: str) -> Any:
+        return self._left(self.cell_store, row, lambda record: name in record).pop(name)
+
+    def _left(
+        self, store: ShardStore, row: int, has_it: Callable[[ShardRecord], bool]
+    ) -> ShardRecord:
+        last, record = self._open.get(thread := threading.get_ident(), (-1, {}))
+        if last != row or not has_it(record):
+            self._open[thread] = row, (record := store.record(row))
+        return record
 
 
-class ShardRows(FarRows):
-    """`fields` gives each field's column and kind. Without them, a row's cells are its sample."""
+class ShardColumn(Lazy):
+    """`read` gives the value that has this name in a row."""
 
-    gives_copies = True
-
-    def __init__(
-        self,
-        store: ShardStore,
-        placement: Placement,
-        fields: Mapping[str, tuple[str, CellKind]] | None,
-        labels: Mapping[str, np.ndarray],
-        images: ImageForm,
-        measure: Callable[[], Entry] | None = None,
-    ) -> None:
-        self._measure = measure
-        self.store, self.placement, self.worker_safe = store, placement, True
-        self._fields, self._labels, self._images = fields, labels, images
+    def __init__(self, size: int, read: Callable[[int, str], Any], name: str) -> None:
+        self._size, self._read, self._name = size, read, name
 
     def __len__(self) -> int:
-        return len(self.store.index)
+        return self._size
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        sample = cells = self.store.record(row := row_number(index, len(self)))
-        if self._fields is not None:
-            fields = self._fields.items()
-            sample = {
-                field: self._value(row, name, kind, cells[name]) for field, (name, kind) in fields
-            }
-        for field, values in self._labels.items():
-            sample[field] = (np.int64 if values.dtype.kind == "i" else np.float32)(values.item(row))
-        return sample
+    def __getitem__(self, row: int) -> Any:
+        return self._read(row, self._name)
 
-    @property
-    def lengths(self) -> np.ndarray | None:
-        """Of the tokens. The first call may take a pass over the data."""
-        return None if self._measure is None else self._measure().arrays["lengths"]
+
+class ShardSamples(Samples, FarRows):
+    worker_safe = True
+
+    def __init__(
+        self, columns: Mapping[str, Column], store: ShardStore, placement: Placement
+    ) -> None:
+        super().__init__(columns)
+        self.store, self.placement = store, placement
 
     def prefetcher(self, share: float) -> BlockPrefetcher | None:
         return None if self.store.cache is None else BlockPrefetcher(self.store, share)
-
-    def _value(self, row: int, name: str, kind: CellKind, cell: Any) -> Any:
-        try:
-            if kind == "image" and cell is not None:
-                return decode(NamedBytes(cell, name), *self._images)
-            return _converted(cell, kind)
-        except BadImage as error:
-            cause, _, way_out = str(error).partition("\n")
-            fault = cause.replace("Cannot read the image", "in its", 1)
-            if "dataset.range" in way_out:
-                place = self.store.place(row)
-                raise BadShardRow(f"Cannot read {place}: {fault}\n{way_out}") from None
-        except (ValueError, TypeError, OverflowError) as error:
-            fault = (
-                f"its {name} {error}" if cell is None else f"its {name} is {cell!r:.60}: {error}"
-            )
-        raise self.store.bad_row(row, fault.rstrip("."))
-
-
-class NamedBytes(io.BytesIO):
-    def __init__(self, content: bytes, name: str) -> None:
-        super().__init__(content)
-        self._name = name
-
-    def __str__(self) -> str:
-        return self._name
-
-
-def _converted(cell: Any, kind: CellKind) -> Any:
-    if cell is None:
-        if kind not in ("text", "date", "float"):
-            raise ValueError("is missing; dataset.drop leaves a column out")
-        return np.float32("nan") if kind == "float" else ""
-    if kind in ("text", "date"):
-        return str(cell)
-    if kind == "code":
-        return np.int64(cell) if cell.lstrip("-").isdecimal() else cell
-    if kind in ("bytes", "other", "mixed"):
-        return cell
-    if kind == "array" and isinstance(cell, np.ndarray):
-        return cell
-    values = np.array(cell)
-    fitting = "biu" if kind in ("integer", "integers", "boolean") else "biuf"
-    if values.size and values.dtype.kind not in fitting:
-        raise ValueError("it has gaps, or values of another kind")
-    is_float = kind in ("float", "floats") or (kind == "array" and values.dtype.kind == "f")
-    return values.astype(np.float32 if is_float else bool if kind == "boolean" else np.int64)[()]

@@ -6,12 +6,9 @@ The last has the end of the block. Reading a damaged block gives None.
 
 import struct
 import zlib
-from itertools import pairwise
 from typing import BinaryIO
 
 import numpy as np
-
-from datamod.indices import Indices
 
 _SUM_BITS = 24
 _SUM_MASK = (1 << _SUM_BITS) - 1
@@ -19,10 +16,9 @@ _SEED = 1  # so that an entry of zeros is not that of an empty record
 _ENTRIES = struct.Struct("<2Q")
 
 
-def table_of(lengths: Indices, content: bytes) -> bytes:
-    """The table for records of these lengths, which lie end to end in `content`."""
-    bounds, view = np.r_[0, lengths.cumsum()], memoryview(content)
-    sums = [zlib.crc32(view[start:stop], _SEED) for start, stop in pairwise(bounds.tolist())]
+def table_of(records: list[bytes]) -> bytes:
+    bounds = np.cumsum([0, *map(len, records)])
+    sums = [zlib.crc32(record, _SEED) for record in records]
     entries = (bounds + 8 * len(bounds)) << _SUM_BITS | np.array([*sums, 0]) & _SUM_MASK
     return entries.astype("<u8").tobytes()
 
@@ -39,13 +35,3 @@ def read_record(file: BinaryIO, number: int, limit: int) -> bytes | None:
     file.seek(start)
     record = file.read(stop - start)
     return record if zlib.crc32(record, _SEED) & _SUM_MASK == own & _SUM_MASK else None
-
-
-def read_records(file: BinaryIO, count: int) -> tuple[Indices, bytes] | None:
-    """The length of each of the block's `count` records, and all their bytes."""
-    whole, size = file.read(), 8 * (count + 1)
-    if len(whole) < size:
-        return None
-    table, content = whole[:size], whole[size:]
-    lengths = np.diff((np.frombuffer(table, "<u8") >> _SUM_BITS).astype(np.int64))
-    return (lengths, content) if table_of(lengths, content) == table else None

@@ -1,134 +1,108 @@
 """Rows as the cache keeps them once they are decoded, so that one is read without the others."""
 
-import base64
-import io
 import json
+import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
+from datamod.datasets.samples import Column
+from datamod.datasets.shards.fetch.cells import cell_bytes, cell_of
 from datamod.datasets.shards.formats.base import CellKind, ShardRecord
-from datamod.datasets.tables.infer.arrow_types import plain, without_extension
-from datamod.indices import Indices
+from datamod.sources import ArrayDataset, Ragged
 
 Cells = Mapping[str, Any]  # a block's columns: Arrow's arrays, or lists
-_DTYPES = {"integers": np.int64, "floats": np.float32}
-_BYTES = "\0bytes"  # the only key of a JSON object that stands for bytes
+VALUES = ""  # the key of the parsed fields' values in a record, which no column can have
 
 
-class Codec(Protocol):
-    @property
-    def identity(self) -> Any:
-        """JSON values that differ if the bytes would."""
+class Part(NamedTuple):
+    """One array or cell of each record in a block."""
 
-    def encode(self, cells: Cells) -> tuple[Indices, list[Any]]:
-        """Each row's length, and all their bytes in some buffers."""
+    path: list[str]  # its keys in the record
+    size: int | None  # in bytes; None if it varies
+    kind: str  # of a cell; or an array's dtype
+    stored: str | None = None  # that array's dtype in the block
+    shape: Sequence[int] = ()
 
-    def decode(self, record: bytes) -> ShardRecord: ...
+
+class Header(NamedTuple):
+    """What a block's records are made of. Each starts with the sizes that vary; -1 is a gap."""
+
+    parts: list[Part]
+    sizes: str  # their format
+
+    def decode(self, record: bytes) -> ShardRecord:
+        found: ShardRecord = {VALUES: {}}
+        sizes, at = iter(struct.unpack_from(self.sizes, record)), struct.calcsize(self.sizes)
+        for (*outer, name), size, kind, stored, shape in self.parts:
+            size = next(sizes) if size is None else size
+            content, at = record[at : at + size], at + max(size, 0)
+            home = found
+            for key in outer:
+                home = home.setdefault(key, {})
+            if stored is not None:
+                home[name] = np.frombuffer(content, stored).astype(kind).reshape(shape)[()]
+            else:
+                home[name] = None if size < 0 else cell_of(content, kind)
+        return found
+
+
+@lru_cache(1024)
+def header_of(content: bytes) -> Header:
+    parts = [Part(*each) for each in json.loads(content)]
+    return Header(parts, f"<{sum(part.size is None for part in parts)}i")
 
 
 @dataclass(frozen=True)
-class CellCodec:
-    """The length of each cell, or -1 for a gap, and then the cells."""
+class RowCodec:
+    """Makes a block's records from its cells.
 
-    kinds: dict[str, CellKind]
+    Attributes:
+        kept: the columns whose cells are stored as they are.
+        parse: gives the values of the parsed fields, from the cells and their first row's number.
+        identity: JSON values that differ if the records would.
+    """
 
-    @property
-    def identity(self) -> Any:
-        return list(self.kinds.items())
+    kept: Mapping[str, CellKind]
+    parse: Callable[[Cells, int], Mapping[str, Column]]
+    identity: Any
 
-    def encode(self, cells: Cells) -> tuple[Indices, list[Any]]:
-        head = struct.Struct(f"<{len(self.kinds)}i").pack
-        columns = [_encoded(cells[name], kind) for name, kind in self.kinds.items()]
-        records = [
-            b"".join([head(*[-1 if c is None else len(c) for c in row]), *filter(None, row)])
-            for row in zip(*columns)
-        ]
-        return np.fromiter(map(len, records), np.int64, len(records)), records
-
-    def decode(self, record: bytes) -> ShardRecord:
-        cells, at = {}, 4 * len(self.kinds)
-        lengths = struct.unpack_from(f"<{len(self.kinds)}i", record)
-        for (name, kind), length in zip(self.kinds.items(), lengths):
-            cells[name] = None if length < 0 else _decoded(record[at : at + length], kind)
-            at += max(length, 0)
-        return cells
-
-
-def _encoded(column: Any, kind: CellKind) -> list[bytes | None]:
-    if kind == "array" and isinstance(getattr(column, "type", None), pa.FixedShapeTensorType):
-        column = _tensors(column.combine_chunks())
-    if not isinstance(column, list):
-        if kind in ("text", "float"):
-            column = plain(without_extension(column))
-        column = column.combine_chunks()
-        column = getattr(column, "storage", column)
-        if kind in ("image", "bytes") and pa.types.is_struct(column.type):
-            column = pc.struct_field(column, "bytes")
-        if kind == "float":
-            column = column.cast(pa.float64(), safe=False)
-        if kind == "date":
-            column = column.cast(pa.timestamp("us"), safe=False).cast(pa.string())
-        column = _lists(column) if kind in _DTYPES else column.to_pylist()
-    return [None if cell is None else _as_bytes(cell, kind) for cell in column]
+    def encode(self, cells: Cells, first: int) -> list[bytes]:
+        """The header, and then a record for each row."""
+        pieces = list(_arrays([VALUES], self.parse(cells, first)))
+        for name, kind in self.kept.items():
+            pieces.append((Part([name], None, kind), cell_bytes(cells[name], kind)))
+        header = json.dumps([part for part, _ in pieces]).encode()
+        pack = struct.Struct(header_of(header).sizes).pack
+        varying = [place for place, (part, _) in enumerate(pieces) if part.size is None]
+        records = [header]
+        for row in zip(*(column for _, column in pieces), strict=True):
+            sizes = [-1 if row[place] is None else len(row[place]) for place in varying]
+            records.append(b"".join([pack(*sizes), *filter(None, row)]))
+        return records
 
 
-def _tensors(column: pa.FixedShapeTensorArray) -> list[np.ndarray | None]:
-    shape, axes = column.type.shape, column.type.permutation
-    dtype = np.float32 if pa.types.is_floating(column.type.value_type) else np.int64
-    cells = _lists(column.storage)
-    return [c if c is None else c.reshape(shape).transpose(axes).astype(dtype) for c in cells]
-
-
-def _lists(column: pa.Array) -> list[Any]:
-    """A list that has a gap is one, unless NaN can stand for that."""
-    flat = pc.list_flatten(column)
-    values = flat.to_numpy(zero_copy_only=False)
-    bounds = np.r_[0, pc.list_value_length(column).fill_null(0).to_numpy().cumsum()].tolist()
-    is_there = np.array(column.is_valid())
-    if flat.null_count and pa.types.is_integer(flat.type):
-        is_there[np.searchsorted(bounds, np.flatnonzero(np.isnan(values)), "right") - 1] = False
-    return [values[a:b] if there else None for (a, b), there in zip(pairwise(bounds), is_there)]
-
-
-def _as_bytes(cell: Any, kind: CellKind) -> bytes:
-    if kind in ("image", "bytes"):
-        return cell  # type: ignore[no-any-return]
-    if kind in _DTYPES:
-        values = np.asarray(cell)
-        is_narrow = kind == "floats" or np.array_equal(values, values.astype(np.int32))
-        dtype = np.dtype(np.int32 if kind == "integers" and is_narrow else _DTYPES[kind])
-        exact = values.astype(dtype if is_narrow or values.dtype.kind != "f" else np.float64)
-        return exact.dtype.char.encode() + exact.tobytes()
-    if kind == "text":
-        return str(cell).encode(errors="replace")
-    if isinstance(cell, np.ndarray):
-        np.save(content := io.BytesIO(), cell)
-        return content.getvalue()
-    return json.dumps(cell, default=_for_json).encode()
-
-
-def _for_json(value: Any) -> Any:
-    return {_BYTES: base64.b64encode(value).decode()} if isinstance(value, bytes) else str(value)
-
-
-def _from_json(record: dict[str, Any]) -> Any:
-    return base64.b64decode(record[_BYTES]) if _BYTES in record else record
-
-
-def _decoded(content: bytes, kind: CellKind) -> Any:
-    if kind in ("image", "bytes"):
-        return content
-    if kind in _DTYPES:
-        return np.frombuffer(content, chr(content[0]), offset=1)
-    if kind == "text":
-        return content.decode()
-    if content.startswith(np.lib.format.MAGIC_PREFIX):
-        return np.load(io.BytesIO(content))
-    return json.loads(content, object_hook=_from_json if kind in ("other", "mixed") else None)
+def _arrays(path: list[str], columns: Mapping[str, Any]) -> Iterator[tuple[Part, list[Any]]]:
+    """Each array's description, and its bytes in each row."""
+    for name, column in columns.items():
+        if isinstance(column, ArrayDataset):
+            assert isinstance(column.columns, dict)
+            yield from _arrays([*path, name], column.columns)
+            continue
+        is_ragged = isinstance(column, Ragged)
+        values = np.asarray(column.values if is_ragged else column[:])
+        stored = values
+        if values.dtype == np.int64 and np.array_equal(values, narrow := values.astype(np.int32)):
+            stored = narrow
+        step, content = stored.itemsize * math.prod(stored.shape[1:]), stored.tobytes()
+        bounds = step * (column.offsets if is_ragged else np.arange(len(values) + 1))
+        shape = [-1] * is_ragged + [*values.shape[1:]]
+        part = Part(
+            [*path, name], None if is_ragged else step, values.dtype.str, stored.dtype.str, shape
+        )
+        yield part, [content[start:stop] for start, stop in pairwise(bounds.tolist())]

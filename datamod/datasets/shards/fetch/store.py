@@ -14,10 +14,11 @@ from datamod.datasets.remote.storage import Storage, changed, in_parallel
 from datamod.datasets.shards.blocks import Blocks
 from datamod.datasets.shards.fetch import framing
 from datamod.datasets.shards.fetch.block_cache import BlockCache, BlockContent
-from datamod.datasets.shards.fetch.records import Cells, Codec
+from datamod.datasets.shards.fetch.records import Cells, Header, RowCodec, header_of
 from datamod.datasets.shards.formats import parquet
 from datamod.datasets.shards.formats.base import (
     READ_AT_ONCE,
+    SKIPPING,
     BadShardRow,
     ShardRecord,
     codec_of,
@@ -26,7 +27,6 @@ from datamod.datasets.shards.formats.base import (
 from datamod.datasets.shards.formats.streamed import STREAMED
 from datamod.datasets.shards.index import ShardIndex
 from datamod.errors import ConfigError, StorageError
-from datamod.indices import Indices
 from datamod.system.cpus import usable_cpus
 from datamod.system.progress import progress_bar
 
@@ -48,23 +48,18 @@ class ShardStore:
     blocks: Blocks
     storage: Storage
     names: Sequence[str]
-    codec: Codec | None = None
+    codec: RowCodec | None = None
     cache: BlockCache | None = None
 
     def record(self, row: int) -> ShardRecord:
         if self.codec is None:
             cells = self._parsed(row, self.raw(row))
             return cells | self._folder_cells(row) if self._from_folders else cells
-        assert self.cache is not None
-        block, limit = int(self.blocks.of(row)), self.cache.limit  # type: ignore[arg-type]
-        number = row - self.blocks.bounds.item(block)
-        record = self._checked(block, lambda file: framing.read_record(file, number, limit))
-        return self.codec.decode(record)
-
-    def encoded(self, block: int) -> tuple[Indices, bytes]:
-        """All of a block's rows as the codec wrote them: each one's length, and their bytes."""
-        count = int(np.diff(self.blocks.bounds[block : block + 2])[0])
-        return self._checked(block, lambda file: framing.read_records(file, count))
+        block = int(self.blocks.of(row))  # type: ignore[arg-type]
+        if block not in self._headers:
+            self._headers[block] = header_of(self._record_in(block, 0))
+        number = 1 + row - self.blocks.bounds.item(block)
+        return self._headers[block].decode(self._record_in(block, number))
 
     def raw(self, row: int) -> bytes:
         """Of a tar or JSON Lines file, and always the bytes that were indexed."""
@@ -133,14 +128,19 @@ class ShardStore:
         return max(min(useful, int(_IN_FLIGHT_BYTES / copies / self.blocks.stored.mean())), 2)
 
     def bad_row(self, row: int, fault: object) -> BadShardRow:
-        return BadShardRow(
-            f"Cannot read {self.place(row)}: {fault}.\nMend it. In training, but not in "
-            "prediction, loader.on_error=skip leaves such rows out."
-        )
+        key = None
+        if self.index.shards.format == "tar" and self.codec is None:
+            key = STREAMED["tar"].parse(self.raw(row), ["key"])["key"]
+        return BadShardRow(f"Cannot read {self.index.place(row, key)}: {fault}.\n{SKIPPING}")
 
-    def place(self, row: int) -> str:
-        is_named = self.index.shards.format == "tar" and self.codec is None
-        return self.index.place(row, self.raw(row) if is_named else None)
+    @cached_property
+    def _headers(self) -> dict[int, Header]:
+        """Of the blocks that this process has read from. Most are one object."""
+        return {}
+
+    def _record_in(self, block: int, number: int) -> bytes:
+        limit = self.cache.limit if self.cache else 0
+        return self._checked(block, lambda file: framing.read_record(file, number, limit))
 
     def _checked(self, block: int, read: Callable[[BinaryIO], T | None]) -> T:
         """What `read` finds in the cached block. If it finds damage, the block is fetched again."""
@@ -157,7 +157,7 @@ class ShardStore:
         return [name for name in self.names if name in self.index.layout.partitions]
 
     def _folder_cells(self, row: int) -> ShardRecord:
-        cells = self.index.shards.partitions[self.index.shard_of(row)]
+        cells = self.index.path_cells(self.index.shard_of(row))
         return {name: cells.get(name) for name in self._from_folders}
 
     def _parsed(self, row: int, raw: bytes) -> ShardRecord:
@@ -185,10 +185,9 @@ class ShardStore:
             # Room is taken once it is here, unless it is too large to wait in memory.
             return BlockContent(size, list(chunks) if size <= 2 * READ_AT_ONCE else chunks)
         with self._blaming(block):
-            lengths, buffers = self.codec.encode(self.cells(block))
-        content = b"".join(buffers)
-        table = framing.table_of(lengths, content)
-        return BlockContent(len(table) + len(content), [table, content])
+            records = self.codec.encode(self.cells(block), first)
+        table = framing.table_of(records)
+        return BlockContent(len(table) + sum(map(len, records)), [table, *records])
 
     @contextmanager
     def _blaming(self, block: int) -> Iterator[None]:

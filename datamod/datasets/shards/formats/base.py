@@ -13,17 +13,18 @@ from datamod.datasets.remote.clients import StoredFile
 from datamod.datasets.remote.storage import Storage
 from datamod.errors import ConfigError
 
-# A "code" is text that may spell a number. "integers" and "floats" are lists.
+# "integers" and "floats" are lists.
 # A "mixed" column has values that no one kind holds, such as numbers and lists.
 CellKind = Literal[
-    "image", "text", "code", "bytes", "integer", "float", "boolean", "date", "integers", "floats",
+    "image", "text", "bytes", "integer", "float", "boolean", "date", "integers", "floats",
     "array", "other", "mixed",
 ]  # fmt: skip
-SCALARS = ("text", "code", "integer", "float", "boolean", "date")
+SCALARS = ("text", "integer", "float", "boolean", "date")
 ShardRecord = dict[str, Any]  # one row's cells
 Wanted = Callable[[str], bool]  # whether the index keeps the values of the column of this name
 # The kinds of each column's values. It has none if all are gaps, and "list" stands for empty lists.
 Schema = dict[str, list[str]]
+SKIPPING = "Mend it. In training, but not in prediction, loader.on_error=skip leaves such rows out."
 MAX_ROW_BYTES = 1 << 30
 READ_AT_ONCE = 4 << 20
 _CODECS = {"gz": "gzip", "tgz": "gzip", "bz2": "bz2", "zst": "zstd", "zstd": "zstd"}

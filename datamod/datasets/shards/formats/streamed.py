@@ -3,7 +3,6 @@
 import zlib
 from array import array
 from collections import defaultdict
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -49,7 +48,7 @@ def scan(name: str, storage: Storage, file: StoredFile, wanted: Wanted) -> Scann
             record, unreadable = reading.survey(raw)
             records.append(record)
             for member in unreadable.keys() - faults.keys() if unreadable else ():
-                faults[member] = f"{place(name, file.url, row, raw)}: {unreadable[member]}"
+                faults[member] = f"{place(file.url, row, record.get('key'))}: {unreadable[member]}"
             if "" in unreadable:
                 bad_rows.append(row)
             held += len(raw)
@@ -73,9 +72,6 @@ def _text(cell: Any) -> str:
     return "" if isinstance(cell, list | dict | bytes) else as_text(cell)
 
 
-def place(name: str, url: str, row: int, raw: bytes | None = None) -> str:
-    """A row as the user finds it. `row` counts from the start of its file."""
-    if name == "tar" and raw:
-        with suppress(ValueError, IndexError):
-            return f"sample {tar.parse(raw, ['key'])['key']} of {url}"
-    return f"record {row + 1:,} of {url}"
+def place(url: str, row: int, key: str | None) -> str:
+    """A row as the user finds it: by its `key` in a tar, or by its number in its file."""
+    return f"sample {key} of {url}" if key else f"record {row + 1:,} of {url}"

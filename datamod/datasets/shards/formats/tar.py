@@ -9,7 +9,7 @@ import json
 import posixpath
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -18,7 +18,6 @@ from datamod.datasets.images.formats import SUFFIXES
 from datamod.datasets.shards.formats import lines
 from datamod.datasets.shards.formats.base import (
     MAX_ROW_BYTES,
-    CellKind,
     Schema,
     ShardRecord,
     damaged,
@@ -30,8 +29,10 @@ PAIRED = "/"  # as a column, which no member can be, it marks a sample of severa
 _UNIT = 512
 _BLANK = bytes(_UNIT)
 _FILES, _LINKS, _SPARSE = b"0\x007", b"12", b"S"
+_INTEGER = re.compile(r"-?[0-9]{1,18}")
+_FLOAT = re.compile(r"-?([0-9]*\.[0-9]+|[0-9]{1,18}(?=[eE]))([eE][-+]?[0-9]+)?|nan")
 _PAX_FIELD = re.compile(rb"(?:^|\n)\d+ (path|GNU\.sparse\.\w+)=([^\n]*)")
-_KINDS: dict[str, CellKind] = {
+_KINDS: dict[str, str] = {  # a "code" is a number, or a word
     **dict.fromkeys(("cls", "cls2", "class", "label", "index", "inx", "id"), "code"),
     **dict.fromkeys(("txt", "text", "transcript", "caption"), "text"),
     **{suffix[1:]: "image" for suffix in SUFFIXES},
@@ -81,11 +82,16 @@ def rows(stream: BinaryIO, url: str) -> Iterator[bytes]:
         yield b"".join(taken[:own])
 
 
-def parse(raw: bytes, names: Iterable[str]) -> ShardRecord:
+def parse(raw: bytes, names: Sequence[str]) -> ShardRecord:
     """A name is an extension, one of `NAMING`, json.FIELD, or image for the only image."""
     members = list(_members(io.BytesIO(raw).read))
     contents = {member.extension: member.content for member in members}
-    return {name: _cell(name, members[0].key, contents) for name in names}
+    inner = {name: name.removeprefix("json.") for name in names if name.startswith("json.")}
+    described = _cell("json", "", contents) if inner.keys() - contents.keys() else None
+    cells = {name: _cell(name, members[0].key, contents) for name in names}
+    if isinstance(described, dict):
+        cells |= {name: described.get(key) for name, key in inner.items() if name not in contents}
+    return cells
 
 
 def survey(raw: bytes) -> tuple[ShardRecord, dict[str, str]]:
@@ -102,7 +108,7 @@ def survey(raw: bytes) -> tuple[ShardRecord, dict[str, str]]:
     if sum(_kind(extension) == "image" for extension in record) > 1:
         record[PAIRED] = None
     if isinstance(inner := record.get("json"), dict):
-        record |= {f"json.{n}": v for n, v in inner.items() if not isinstance(v, dict | list)}
+        record |= {f"json.{n}": v for n, v in inner.items() if not isinstance(v, dict)}
     return {name: _cell(name, members[0].key, {}) for name in NAMING} | record, faults
 
 
@@ -111,7 +117,13 @@ def kinds(records: Sequence[ShardRecord]) -> dict[str, set[str]]:
     inner = [{n: v for n, v in each.items() if n.startswith("json.")} for each in records]
     names = dict.fromkeys(name for record in records for name in record)
     found: dict[str, set[str]] = {n: {"text" if n in NAMING else _kind(n)} for n in names}
+    for name in (name for name in names if found[name] == {"code"}):
+        found[name] = {_spelled(each[name]) for each in records if each.get(name)}
     return found | lines.kinds(inner)
+
+
+def _spelled(code: str) -> str:
+    return "integer" if _INTEGER.fullmatch(code) else "float" if _FLOAT.fullmatch(code) else "text"
 
 
 def with_one_image(schema: Schema) -> Schema:
@@ -122,7 +134,7 @@ def with_one_image(schema: Schema) -> Schema:
     return {"image": ["image"]} | {name: schema[name] for name in schema if name not in images}
 
 
-def _kind(extension: str) -> CellKind:
+def _kind(extension: str) -> str:
     return _KINDS.get(extension.rpartition(".")[2], "bytes")
 
 
@@ -133,8 +145,6 @@ def _cell(name: str, key: str, contents: dict[str, bytes]) -> Any:
         return key if name == "key" else posixpath.dirname(key)
     if name == "image":
         return next((contents[each] for each in contents if _kind(each) == "image"), None)
-    if name.startswith("json.") and isinstance(inner := _cell("json", key, contents), dict):
-        return inner.get(name.removeprefix("json."))
     return None
 
 

@@ -1,0 +1,331 @@
+"""Rows that lie in tar, Parquet or JSON Lines files, and are read a block at a time."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from datamod.config.schema.packing import PackingOptions
+from datamod.datasets.cache import Draft, Entry
+from datamod.datasets.column_names import listed
+from datamod.datasets.digests import spread
+from datamod.datasets.reader import DatasetReader, FieldSpec, ReadContext
+from datamod.datasets.remote.storage import Storage
+from datamod.datasets.rows.base import Block, ConvertsCells, Media, Parser, Rows, State, Unusable
+from datamod.datasets.samples import Column
+from datamod.datasets.shards import blocks
+from datamod.datasets.shards.columns import (
+    RowHashes,
+    from_cells,
+    from_texts,
+    place_hashes,
+    value_hashes,
+)
+from datamod.datasets.shards.fetch.block_cache import BlockCache
+from datamod.datasets.shards.fetch.records import Cells, RowCodec
+from datamod.datasets.shards.fetch.store import ShardStore
+from datamod.datasets.shards.files import find_shards
+from datamod.datasets.shards.formats.base import SCALARS, SKIPPING, Wanted
+from datamod.datasets.shards.index import Indexer, ShardIndex
+from datamod.datasets.shards.index_file import read_index, share_index
+from datamod.datasets.shards.layout import SHARD, ShardNames
+from datamod.datasets.shards.packs import pack_shards
+from datamod.datasets.shards.parts import part_column, parts_by_column, parts_by_file
+from datamod.datasets.shards.placing import place
+from datamod.datasets.shards.samples import RowReader, ShardColumn, ShardSamples
+from datamod.datasets.sizes import require_memory
+from datamod.datasets.tables.io.sheet import Sheet, abridged, class_field
+from datamod.epoch.splits import Parts
+from datamod.errors import ConfigError, show
+from datamod.indices import Indices
+
+if TYPE_CHECKING:
+    from datamod.config.schema.shards import ShardsOptions
+
+_MOST_PROBES = 128
+_PROBED_BYTES = 32 << 20  # of blocks, where a row cannot be read without its block
+_PASSED_BYTES = 2 << 20  # of tar and JSON Lines, parsed at once in a pass
+_SHORT_CELL = 256  # bytes, on average; a pass takes longer ones from the files, not from the index
+
+
+class ShardRows(Rows):
+    """`wanted` tells the columns that the index should keep, and `saved` is a checkpoint's state.
+
+    Call `settle` once the fields are open.
+    """
+
+    names: ShardNames
+
+    def __init__(
+        self, option: "ShardsOptions", context: ReadContext, saved: State | None, wanted: Wanted
+    ) -> None:
+        self._option, self._order = option, saved and saved["order"]
+        self.notes: list[str] = []
+        storage = Storage(option.timeout, option.retries)
+        shards = find_shards(option, storage, self.notes)
+        label = str(option.path) if isinstance(option.path, str) else show(option.path)
+        self._indexer = Indexer(label, shards, storage)
+        shared = option.index and read_index(self._indexer, option.index, self.notes)
+        self.index = index = shared or self._indexer.index(wanted)
+        if option.index is not None:
+            share_index(index, option.index)
+        self._indexer.identity = index.meta["identity"]
+        self.names = ShardNames(index.layout.kinds, shards.format)
+        self.size, self.parts = len(index), parts_by_file(index)
+        self.files, self.corrected = [file.url for file in shards.files], shards.corrected
+        self._skips = context.skips
+        self._require_readable([])
+        if fault := index.meta["faults"].get(""):
+            bad = np.asarray(index.arrays["bad_rows"])
+            self.unusable = [Unusable(bad, "are not JSON", f"Cannot read {fault}.\n{SKIPPING}")]
+        self.part_column = None if context.predicts else self._obey_part_column(context)
+        self._kept: list[str] = []  # the columns whose cells are read one at a time
+        self._parsers: list[tuple[Parser, State]] = []
+        self._reader = RowReader()
+
+    def kind(self, name: str) -> str:
+        return self.index.layout.kinds[self.names.stored(name)]
+
+    def settle(self, columns: Sequence[str], is_parsed: bool, is_table: bool) -> None:
+        """Decides the blocks, from the `columns` that samples are read from."""
+        stored = list(map(self.names.stored, columns))
+        self._placement, self._order = place(
+            self.index, stored, is_parsed, is_table, self._option, self._order, self.notes
+        )
+        files = ((name, self.index.layout.first_without(name)) for name in stored)
+        if self.index.shards.format == "jsonl":
+            names = self.index.shards.names
+            gaps = [f"{names[n]} has no values for {name}." for name, n in files if n is not None]
+            self.notes += abridged(gaps)
+
+    def parsed(self, parser: Parser) -> Iterable[Block]:
+        stored = list(map(self.names.stored, parser.columns))
+        if mixed := [name for name in stored if self.kind(name) == "mixed"]:
+            raise self.index.mixed_fault(mixed[0])
+        if len(stored) == 1 and stored[0] in self.index.meta["classes"]:
+            self.corrected |= stored[0] in self.index.meta["renumbered"]
+            return self._from_index(self._indexer.with_columns(self.index, stored), parser)
+        if not self.index.lacking(stored) and self.index.row_bytes(stored) <= _SHORT_CELL:
+            return self._from_index(self.index, parser)
+        store = self._store(parser.columns, blocks.cut(self.index, stored, _PASSED_BYTES))
+        every = list(range(len(store.blocks.stored)))
+        title = f"Reading {', '.join(parser.columns[:3])}"
+        return store.pass_over(title, partial(self.parsed_block, parser, store), every)
+
+    def head(self, name: str, count: int) -> pa.ChunkedArray:
+        """A column's values in at least the first `count` rows."""
+        store = self._store([name], blocks.cut(self.index, [name], _PASSED_BYTES))
+        first = np.flatnonzero(store.blocks.bounds[:-1] < count).tolist()
+        cells = store.pass_over(f"Reading {name}", store.cells, first)
+        values = (from_cells(each[name], self.kind(name)) for each in cells)
+        return pa.concat_tables(pa.table({name: each}) for each in values)[name]
+
+    def parsed_block(self, parser: Parser, store: ShardStore, block: int) -> Block:
+        start, stop = store.blocks.bounds[block : block + 2].tolist()
+        return Block(start, stop, self._parse(parser, store.cells(block), start))
+
+    def encoded(self, parser: Parser, state: State) -> Mapping[str, Column]:
+        if isinstance(parser, ConvertsCells):
+            (name,), (column,) = parser.specs(state), map(self._keep, parser.columns)
+            read = partial(self._reader.converted, parser.convert, self.kind(column))
+            return {name: ShardColumn(self.size, read, column)}
+        self._parsers.append((parser, state))
+        names = parser.specs(state)
+        return {name: ShardColumn(self.size, self._reader.value, name) for name in names}
+
+    def media(self, name: str, root: str | None = None) -> Sequence[Media]:
+        column = self._keep(name)
+        if self.kind(name) == "text" and root is None and self.index.shards.is_remote:
+            raise ConfigError(
+                f"The column {name} holds the paths of files, and the shards lie at a URL.\n"
+                "Set the field's root to the folder that has those files."
+            )
+        # Until `dataset` knows all the fields, it serves those that look at a few files.
+        self._reader.cell_store = self._store_of(self._kept, [], None)
+        read = partial(self._reader.media, root and os.fspath(root))
+        return ShardColumn(self.size, read, column)  # type: ignore[return-value]
+
+    def probes(self, rows: Indices, count: int) -> list[int]:
+        chosen, store = (
+            np.array(super().probes(rows, min(count, _MOST_PROBES))),
+            self._reader.cell_store,
+        )
+        if store.cache is not None and len(chosen):
+            found = np.unique(of_rows := store.blocks.of(chosen))
+            most = max(int(_PROBED_BYTES / store.blocks.stored.mean()), 2)
+            chosen = chosen[np.isin(of_rows, found[spread(len(found), most)])]
+        return chosen.tolist()  # type: ignore[no-any-return]
+
+    def remember(
+        self, kind: str, settings: dict[str, Any], build: Callable[[Draft], dict[str, Any]]
+    ) -> Entry:
+        return self._indexer.entry(kind, settings, build)
+
+    def holds_numbers(self, name: str) -> bool:
+        return self.kind(name) in ("integer", "float", "boolean")
+
+    def where(self, row: int) -> str:
+        return self.index.place(row)
+
+    def dataset(self, columns: Mapping[str, Column]) -> ShardSamples:
+        is_in_place = self.index.shards.are_plain and not self.index.shards.is_remote
+        kept = [] if is_in_place and self._parsers else self._kept
+        store = self._store_of(kept, self._parsers, self._placement)
+        self._reader.store = self._reader.cell_store = store
+        if kept != self._kept:
+            self._reader.cell_store = self._store_of(self._kept, [], None)
+        self._parsers = []
+        return ShardSamples(columns, store, self._placement)
+
+    def packed(
+        self, field: Any, state: State, spec: FieldSpec, parts: Parts, option: PackingOptions
+    ) -> DatasetReader:
+        documents = self.dataset(field.values(state))
+        store = replace(documents.store, codec=None, cache=None)
+
+        def marks_of(block: int) -> tuple[np.ndarray | None, Indices]:
+            parsed = self.parsed_block(field, store, block).parsed
+            labels = field.encode(parsed, state).get("labels")
+            return labels and labels.values, parsed.arrays.get("breaks", np.empty(0, np.int64))
+
+        marks = marks_of if field.is_marked else None
+        return pack_shards(self._indexer, documents, field, marks, spec, parts, option)
+
+    def fit(self) -> State:
+        return {"order": self._order}
+
+    def fingerprint(self) -> Iterator[bytes]:
+        yield self.index.meta["identity"].encode()
+        yield json.dumps([self.index.shards.homes, self.index.shards.partitions]).encode()
+
+    def first_digest(self) -> bytes:
+        """The fingerprint that release 0.1 gave these files."""
+        return str(self.index.meta["digest"]).encode()
+
+    def column(self, key: str, name: str) -> np.ndarray:
+        require_memory(64 * self.size, f"{key}={name}", "For a split, use split=hash.")
+        index, name = self._having(key, name)
+        values = from_texts(index.texts(name, 0, self.size), index.layout.kinds[name])
+        if classes := index.meta["classes"].get(name):
+            codes = np.maximum(values.fill_null(-1).to_numpy(), -1)
+            return np.array([*classes, None], object)[codes]
+        return values.to_numpy(zero_copy_only=False)
+
+    def key_hashes(self, key: str, name: Any, unused: Any) -> RowHashes:
+        """For split=hash. By default a row's key is its file's name and its place there."""
+        if name is None:
+            return place_hashes(self.index, by_file=False)
+        index, name = self._having(key, name)
+        if name == SHARD and name in index.layout.partitions:
+            return place_hashes(index, by_file=True)
+        return value_hashes(index, key, name, unused)
+
+    def readable(self, row: int) -> dict[str, str]:
+        cells = {n: str(self.index.texts(n, row, row + 1)[0]) for n in self.index.meta["columns"]}
+        return {"place": self.where(row)} | cells
+
+    def places(self) -> dict[str, Sequence[Any]]:
+        index, counts = self.index, np.diff(self.index.starts)
+        files = np.array(index.shards.names, object).repeat(counts).tolist()
+        own = np.arange(self.size) - index.starts[:-1].repeat(counts)
+        return {"file": files, "file_row": own.tolist()}
+
+    def _having(self, key: str, name: str) -> tuple[ShardIndex, str]:
+        """An index with the column that a setting names, and the column's name there."""
+        if self.kind(name := self.names.find(key, name)) not in SCALARS:
+            raise ConfigError(f"{key}={name} is not one value a row.\nChoose another column.")
+        stored = self.names.stored(name)
+        self._require_readable([stored])
+        return self._indexer.with_columns(self.index, [stored]), stored
+
+    def _obey_part_column(self, context: ReadContext) -> str | None:
+        option = self._option
+        taken = map(self.names.get, (option.label, *listed(option.drop), *context.reserved))
+        name = part_column(self.index, {self.names.stored(each) for each in taken if each})
+        if name is not None and (parts := parts_by_column(self.index, name)) is not None:
+            self.parts, self.corrected = parts, True
+            self.notes.append(f"The column {name} says which rows are train, val and test.")
+        return name
+
+    def _require_readable(self, columns: list[str]) -> None:
+        """Refuses a row that the index could not read, or could not read these columns of."""
+        members = ["", *columns, *("json" for name in columns if name.startswith("json."))]
+        faults = list(filter(None, map(self.index.meta["faults"].get, members)))
+        if faults and not self._skips:
+            raise ConfigError(f"Cannot read {faults[0]}.\n{SKIPPING}")
+
+    def _keep(self, name: str) -> str:
+        if (column := self.names.stored(name)) not in self._kept:
+            self._kept.append(column)
+        return column
+
+    def _from_index(self, index: ShardIndex, parser: Parser) -> Iterator[Block]:
+        stored = list(map(self.names.stored, parser.columns))
+        self._require_readable(stored)
+        for start, stop in index.spans():
+            values = [from_texts(index.texts(n, start, stop), self.kind(n)) for n in stored]
+            yield Block(start, stop, parser.parse(self._sheet(parser.columns, values, start)))
+
+    def _parse(self, parser: Parser, cells: Cells, first: int) -> Entry:
+        values = [from_cells(cells[self.names.stored(n)], self.kind(n)) for n in parser.columns]
+        return parser.parse(self._sheet(parser.columns, values, first))
+
+    def _sheet(self, names: list[str], values: list[Any], first: int) -> Sheet:
+        classes = self.index.meta["classes"]
+        fields = [
+            class_field(n, classes[n], each.type) if n in classes else pa.field(n, each.type)
+            for n, each in zip(names, values)
+        ]
+        table = pa.Table.from_arrays(values, schema=pa.schema(fields))
+        return Sheet.of(table, lambda row: self.where(first + row))
+
+    def _encode(
+        self, parsers: list[tuple[Parser, State]], cells: Cells, first: int
+    ) -> dict[str, Column]:
+        values: dict[str, Column] = {}
+        for parser, state in parsers:
+            values |= parser.encode(self._parse(parser, cells, first), state)
+        return values
+
+    def _store(self, columns: Iterable[str], cut: blocks.Blocks) -> ShardStore:
+        """One that reads these columns past the cache."""
+        names = list(dict.fromkeys(map(self.names.stored, columns)))
+        self.index.require_one_meaning(names)
+        return ShardStore(self.index, cut, self._indexer.storage, names)
+
+    def _store_of(
+        self,
+        kept: list[str],
+        parsers: list[tuple[Parser, State]],
+        placement: blocks.Placement | None,
+    ) -> ShardStore:
+        """One that gives rows. Without a `placement`, it uses the cache only where it must."""
+        shards, order = self.index.shards, self._order
+        if is_probing := placement is None:
+            placement, order = place(self.index, kept, False, False, self._option, order, [])
+        key = ["key"] if shards.format == "tar" and kept else []  # it names a bad sample
+        parsed = (name for parser, _ in parsers for name in parser.columns)
+        store = self._store([*kept, *key, *parsed], placement.blocks)
+        if placement.limit is None or (is_probing and shards.are_plain):
+            return store
+        codec = None
+        if parsers or shards.format == "parquet":
+            kinds = {name: self.kind(name) for name in [*kept, *key]}
+            identity = [
+                kinds,
+                [[p.columns, [*p.specs(state)], p.identity, state] for p, state in parsers],
+            ]
+            codec = RowCodec(kinds, partial(self._encode, parsers), identity)
+        variant = json.dumps([3, order.get("block_size"), codec and codec.identity])
+        folder = self.remember("blocks", {}, lambda draft: {}).folder
+        assert folder is not None
+        name = hashlib.sha256(variant.encode()).hexdigest()[:12]
+        cache = BlockCache(folder, placement.limit, name)
+        cache.trim()
+        return replace(store, codec=codec, cache=cache)
