@@ -79,7 +79,7 @@ _BUILT_IN: dict[str, dict[str, Registration]] = {
         "chat": _reader(chat.ChatOptions, "presets.chat:Preset"),
         "arrays": _reader(arrays.ArraysOptions, "presets.arrays:Preset"),
         "huggingface": _reader(arrays.HuggingFaceOptions, "huggingface.reader:HuggingFaceReader"),
-        "shards": _reader(shards.ShardsOptions, "presets.shards:Preset"),
+        "shards": _reader(shards.ShardsOptions, "shards.reader:ShardsReader"),
         "mixture": Registration(
             datasets.MixedDatasetOptions, "datamod.pipeline.mixture.reading:read_mixture"
         ),

@@ -65,6 +65,10 @@ class Preset(ComposedReader):
         is_parsed = [isinstance(f, ParsedField) and not isinstance(f, ConvertsCells) for f in read]
         is_table = all(field.options.kind == "features" for field in read)
         self.rows.settle(list(dict.fromkeys(columns)), any(is_parsed), is_table)
+        self.rows.unused = np.union1d(self.dropped, self.labels.missing if self.labels else ())
+        labels = [name for field in self.opened.values() for name in field.targets]
+        self.rows.require_readable(list(map(self.rows.names.stored, labels)))
+        self.corrected |= any(name in self.rows.index.meta["renumbered"] for name in labels)
         # Release 0.1 dropped a line that is not JSON only for its lack of a label.
         self.corrected |= self.labels is None and any(len(e.rows) for e in self.rows.unusable)
         if option.cache:
@@ -103,10 +107,6 @@ class Preset(ComposedReader):
         use, format = super().column_use(fitted), self.rows.index.shards.format
         unstored = (SHARD, *(NAMING if format == "tar" else ()))
         return use._replace(left_out=[name for name in use.left_out if name not in unstored])
-
-    def key_hashes(self, key: str, name: Any) -> Callable[[int, int], np.ndarray]:
-        unused = np.union1d(self.dropped, self.labels.missing if self.labels else ())
-        return self.rows.key_hashes(key, name, unused)
 
     @property
     def tokens(self) -> np.ndarray | None:

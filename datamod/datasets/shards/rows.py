@@ -61,6 +61,7 @@ class ShardRows(Rows):
     """
 
     names: ShardNames
+    unused: Any = ()  # the rows that are in no split, and so need no key
 
     def __init__(
         self, option: "ShardsOptions", context: ReadContext, saved: State | None, wanted: Wanted
@@ -80,7 +81,7 @@ class ShardRows(Rows):
         self.size, self.parts = len(index), parts_by_file(index)
         self.files, self.corrected = [file.url for file in shards.files], shards.corrected
         self._skips = context.skips
-        self._require_readable([])
+        self.require_readable([])
         if fault := index.meta["faults"].get(""):
             bad = np.asarray(index.arrays["bad_rows"])
             self.unusable = [Unusable(bad, "are not JSON", f"Cannot read {fault}.\n{SKIPPING}")]
@@ -91,6 +92,13 @@ class ShardRows(Rows):
 
     def kind(self, name: str) -> str:
         return self.index.layout.kinds[self.names.stored(name)]
+
+    def require_readable(self, columns: list[str]) -> None:
+        """Refuses a row that the index could not read, or could not read these columns of."""
+        members = ["", *columns, *("json" for name in columns if name.startswith("json."))]
+        faults = list(filter(None, map(self.index.meta["faults"].get, members)))
+        if faults and not self._skips:
+            raise ConfigError(f"Cannot read {faults[0]}.\n{SKIPPING}")
 
     def settle(self, columns: Sequence[str], is_parsed: bool, is_table: bool) -> None:
         """Decides the blocks, from the `columns` that samples are read from."""
@@ -109,7 +117,6 @@ class ShardRows(Rows):
         if mixed := [name for name in stored if self.kind(name) == "mixed"]:
             raise self.index.mixed_fault(mixed[0])
         if len(stored) == 1 and stored[0] in self.index.meta["classes"]:
-            self.corrected |= stored[0] in self.index.meta["renumbered"]
             return self._from_index(self._indexer.with_columns(self.index, stored), parser)
         if not self.index.lacking(stored) and self.index.row_bytes(stored) <= _SHORT_CELL:
             return self._from_index(self.index, parser)
@@ -210,21 +217,30 @@ class ShardRows(Rows):
 
     def column(self, key: str, name: str) -> np.ndarray:
         require_memory(64 * self.size, f"{key}={name}", "For a split, use split=hash.")
+        return self.stretches(key, name)(0, self.size)
+
+    def stretches(self, key: str, name: str) -> Callable[[int, int], np.ndarray]:
+        """Gives the column's values from one row to another."""
         index, name = self._having(key, name)
-        values = from_texts(index.texts(name, 0, self.size), index.layout.kinds[name])
-        if classes := index.meta["classes"].get(name):
+        classes = index.meta["classes"].get(name)
+
+        def between(start: int, stop: int) -> np.ndarray:
+            values = from_texts(index.texts(name, start, stop), index.layout.kinds[name])
+            if not classes:
+                return values.to_numpy(zero_copy_only=False)
             codes = np.maximum(values.fill_null(-1).to_numpy(), -1)
             return np.array([*classes, None], object)[codes]
-        return values.to_numpy(zero_copy_only=False)
 
-    def key_hashes(self, key: str, name: Any, unused: Any) -> RowHashes:
+        return between
+
+    def key_hashes(self, key: str, name: Any) -> RowHashes:
         """For split=hash. By default a row's key is its file's name and its place there."""
         if name is None:
             return place_hashes(self.index, by_file=False)
         index, name = self._having(key, name)
         if name == SHARD and name in index.layout.partitions:
             return place_hashes(index, by_file=True)
-        return value_hashes(index, key, name, unused)
+        return value_hashes(index, key, name, self.unused)
 
     def readable(self, row: int) -> dict[str, str]:
         cells = {n: str(self.index.texts(n, row, row + 1)[0]) for n in self.index.meta["columns"]}
@@ -241,7 +257,7 @@ class ShardRows(Rows):
         if self.kind(name := self.names.find(key, name)) not in SCALARS:
             raise ConfigError(f"{key}={name} is not one value a row.\nChoose another column.")
         stored = self.names.stored(name)
-        self._require_readable([stored])
+        self.require_readable([stored])
         return self._indexer.with_columns(self.index, [stored]), stored
 
     def _obey_part_column(self, context: ReadContext) -> str | None:
@@ -253,13 +269,6 @@ class ShardRows(Rows):
             self.notes.append(f"The column {name} says which rows are train, val and test.")
         return name
 
-    def _require_readable(self, columns: list[str]) -> None:
-        """Refuses a row that the index could not read, or could not read these columns of."""
-        members = ["", *columns, *("json" for name in columns if name.startswith("json."))]
-        faults = list(filter(None, map(self.index.meta["faults"].get, members)))
-        if faults and not self._skips:
-            raise ConfigError(f"Cannot read {faults[0]}.\n{SKIPPING}")
-
     def _keep(self, name: str) -> str:
         if (column := self.names.stored(name)) not in self._kept:
             self._kept.append(column)
@@ -267,7 +276,6 @@ class ShardRows(Rows):
 
     def _from_index(self, index: ShardIndex, parser: Parser) -> Iterator[Block]:
         stored = list(map(self.names.stored, parser.columns))
-        self._require_readable(stored)
         for start, stop in index.spans():
             values = [from_texts(index.texts(n, start, stop), self.kind(n)) for n in stored]
             yield Block(start, stop, parser.parse(self._sheet(parser.columns, values, start)))

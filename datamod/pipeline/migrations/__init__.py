@@ -61,7 +61,8 @@ def is_data_of_version_1(record: Mapping[str, Any], reader: DatasetReader) -> bo
     for piece in pieces:
         digest.update(piece)
     for block in label_blocks(reader):
-        digest.update(block.astype(block.dtype.newbyteorder("<")).tobytes())
+        is_narrow = record["dataset"] == "shards" and block.dtype.kind == "i"
+        digest.update(block.astype("<i4" if is_narrow else block.dtype.newbyteorder("<")).tobytes())
     return bool(digest.hexdigest()[:32] == record["data"]["digest"])
 
 
