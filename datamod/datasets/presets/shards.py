@@ -83,7 +83,7 @@ class Preset(ComposedReader):
         if label is not None:
             keys = {"kind": "label", "column": label, "num_classes": self.option.num_classes}
             fields["label"] = keys
-        return declared_fields({name: terse(name, keys) for name, keys in fields.items()})
+        return declared_fields({name: terse(keys) for name, keys in fields.items()})
 
     def revise(self, trained: Declaration) -> Declaration:
         """Files to try a model on need only its input."""
@@ -194,8 +194,6 @@ class Proposal:
             found = Names(self._of("text")).first(*_NO_CATEGORIES)
         if found is None and option.columns is None:
             self._refuse_conversations(self.offered)
-        if not self.kept:
-            raise self._nothing_left()
         for key in _FOR_TOKENS:
             if getattr(option, key) is not None:
                 raise ConfigError(
@@ -204,6 +202,8 @@ class Proposal:
                 )
         if found is None and not self.is_tar and self._of(*SCALARS) == list(self.kept):
             return {"features": self._features()}
+        if not self.kept:
+            raise self._nothing_left()
         found = found or next(iter(self.kept))
         self._refuse_categorical(found)
         fields = {name: self._as_stored(name) for name in (found, *self.kept)}
@@ -339,6 +339,6 @@ def stored_keys(kind: str, settings: Mapping[str, Any]) -> Keys:
     return {"kind": "raw", "collate": True, "fill": "" if kind in ("text", "date") else None}
 
 
-def terse(name: str, keys: Keys) -> Keys:
-    """Without the keys that say nothing."""
-    return {k: v for k, v in keys.items() if v is not None and (k, v) != ("column", name)}
+def terse(keys: Keys) -> Keys:
+    """Without the keys that are not set."""
+    return {key: value for key, value in keys.items() if value is not None}

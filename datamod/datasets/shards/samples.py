@@ -16,6 +16,8 @@ from datamod.datasets.stored_paths import stored_path
 from datamod.sources.views import FarRows
 
 _NUMBERS = {"integer": int, "float": float}
+# What is left of the row that a thread read last. In the dataset, it would count as a change of it.
+_last = threading.local()
 
 
 class RowReader:
@@ -23,9 +25,6 @@ class RowReader:
 
     store: ShardStore  # of the parsed values
     cell_store: ShardStore  # the same one, unless the cells are read where they lie
-
-    def __init__(self) -> None:
-        self._open: dict[int, tuple[int, ShardRecord]] = {}  # what is left of each thread's row
 
     def value(self, row: int, name: str) -> Any:
         return self._left(self.store, row, lambda r: name in r.get(VALUES, ()))[VALUES].pop(name)
@@ -42,7 +41,7 @@ class RowReader:
     def media(self, root: str | None, row: int, name: str) -> Media:
         cell, index = self._cell(row, name), self.cell_store.index
         if isinstance(cell, bytes):
-            key = self._open[threading.get_ident()][1].get("key")
+            key = _last.record.get("key")
             return NamedBytes(cell, f"{name} of {index.place(row, key)}")
         if not (cell and isinstance(cell, str)):
             raise self.cell_store.bad_row(row, f"its {name} is missing")
@@ -55,10 +54,9 @@ class RowReader:
     def _left(
         self, store: ShardStore, row: int, has_it: Callable[[ShardRecord], bool]
     ) -> ShardRecord:
-        last, record = self._open.get(thread := threading.get_ident(), (-1, {}))
-        if last != row or not has_it(record):
-            self._open[thread] = row, (record := store.record(row))
-        return record
+        if getattr(_last, "place", None) != (store, row) or not has_it(_last.record):
+            _last.record, _last.place = store.record(row), (store, row)
+        return _last.record  # type: ignore[no-any-return]
 
 
 class ShardColumn(Lazy):

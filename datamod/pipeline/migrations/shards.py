@@ -20,7 +20,7 @@ def migrated(record: Mapping[str, Any]) -> Fitted:
         keys = {"kind": "text", "column": chosen[input][0], "model_inputs": False}
         keys |= {key: fitted[key] for key in ("tokenizer", "max_length")}
         state = {key: fitted[key] for key in _OF_TOKENS if fitted.get(key) is not None}
-        fields = {input: {"keys": terse(input, keys), "state": {"pad_id": None} | state}}
+        fields = {input: {"keys": terse(keys), "state": {"pad_id": None} | state}}
     else:
         fields = {name: _as_stored(name, chosen[name][1], fitted) for name in (input, *chosen)}
     return {"rows": {"order": fitted["order"]}, "fields": fields | label_field(record)}
@@ -29,4 +29,4 @@ def migrated(record: Mapping[str, Any]) -> Fitted:
 def _as_stored(name: str, kind: str, fitted: Fitted) -> dict[str, Any]:
     keys = stored_keys("integer" if kind == "code" else kind, {})
     state = {key: fitted[key] for key in ("size", "channels") if kind == "image"}
-    return {"keys": terse(name, keys), "state": state}
+    return {"keys": terse(keys), "state": state}

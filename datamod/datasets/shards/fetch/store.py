@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import BinaryIO, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -32,6 +33,8 @@ from datamod.system.progress import progress_bar
 
 T = TypeVar("T")
 _THREADS, _IN_FLIGHT_BYTES = 32, 128 << 20
+# Of the blocks that this process has read from. Most are one object.
+_headers: "WeakKeyDictionary[ShardStore, dict[int, Header]]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,10 +59,10 @@ class ShardStore:
             cells = self._parsed(row, self.raw(row))
             return cells | self._folder_cells(row) if self._from_folders else cells
         block = int(self.blocks.of(row))  # type: ignore[arg-type]
-        if block not in self._headers:
-            self._headers[block] = header_of(self._record_in(block, 0))
+        if block not in (headers := _headers.setdefault(self, {})):
+            headers[block] = header_of(self._record_in(block, 0))
         number = 1 + row - self.blocks.bounds.item(block)
-        return self._headers[block].decode(self._record_in(block, number))
+        return headers[block].decode(self._record_in(block, number))
 
     def raw(self, row: int) -> bytes:
         """Of a tar or JSON Lines file, and always the bytes that were indexed."""
@@ -132,11 +135,6 @@ class ShardStore:
         if self.index.shards.format == "tar" and self.codec is None:
             key = STREAMED["tar"].parse(self.raw(row), ["key"])["key"]
         return BadShardRow(f"Cannot read {self.index.place(row, key)}: {fault}.\n{SKIPPING}")
-
-    @cached_property
-    def _headers(self) -> dict[int, Header]:
-        """Of the blocks that this process has read from. Most are one object."""
-        return {}
 
     def _record_in(self, block: int, number: int) -> bytes:
         limit = self.cache.limit if self.cache else 0
