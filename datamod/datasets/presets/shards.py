@@ -34,7 +34,7 @@ from datamod.datasets.tables.io.overrides import list_override
 from datamod.datasets.tables.select import ID_NAME, is_id
 from datamod.errors import ConfigError, show, suggest
 
-Keys = dict[str, Any]  # of one field, as a user writes them
+GivenKeys = dict[str, Any]  # of one field, as a user writes them
 _ARRAYS = ("floats", "integers", "array")
 _DTYPES = {"float": "float32", "floats": "float32", "integers": "int64"}
 _NO_CATEGORIES = ("text", "txt", "content", "sentence", "document")  # also without a tokenizer
@@ -185,7 +185,7 @@ class Proposal:
         }
         self.kept |= {self.wish: kinds[self.wish]} if self.wish else {}
 
-    def inputs(self) -> dict[str, Keys]:
+    def inputs(self) -> dict[str, GivenKeys]:
         option, images, arrays = self.option, self._of("image"), self._of(*_ARRAYS)
         if column := self._token_column():
             return self._tokens(column)
@@ -220,12 +220,12 @@ class Proposal:
         is_derived = self.is_tar and (name in NAMING or name.startswith("json."))
         return not is_derived and name not in self.rows.index.layout.partitions
 
-    def _as_stored(self, name: str) -> Keys:
+    def _as_stored(self, name: str) -> GivenKeys:
         if self.kinds[name] == "mixed" and self.option.columns is None:
             raise self.rows.index.mixed_fault(name)
         return stored_keys(self.kinds[name], vars(self.option))
 
-    def _features(self) -> Keys:
+    def _features(self) -> GivenKeys:
         names = list(self.kept)
         if self.option.columns is None:
             folders = self.rows.index.layout.partitions
@@ -257,7 +257,7 @@ class Proposal:
             column = wish
         return column if column in lists and (wish or not self._of("image")) else None
 
-    def _tokens(self, column: str) -> dict[str, Keys]:
+    def _tokens(self, column: str) -> dict[str, GivenKeys]:
         option = self.option
         others = [name for name in self.kept if name != column and role_of(name) is None]
         lost = others if option.columns is not None else self._of("image")
@@ -330,7 +330,7 @@ class Proposal:
         )
 
 
-def stored_keys(kind: str, settings: Mapping[str, Any]) -> Keys:
+def stored_keys(kind: str, settings: Mapping[str, Any]) -> GivenKeys:
     """The field that gives a column of this kind as it is. `settings` are the dataset's keys."""
     if kind == "image":
         return {"kind": "image"} | {key: settings.get(key) for key in _FOR_IMAGES}
@@ -339,6 +339,6 @@ def stored_keys(kind: str, settings: Mapping[str, Any]) -> Keys:
     return {"kind": "raw", "collate": True, "fill": "" if kind in ("text", "date") else None}
 
 
-def terse(keys: Keys) -> Keys:
+def terse(keys: GivenKeys) -> GivenKeys:
     """Without the keys that are not set."""
     return {key: value for key, value in keys.items() if value is not None}

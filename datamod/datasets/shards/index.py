@@ -23,7 +23,7 @@ from datamod.datasets.shards.formats import parquet, streamed
 from datamod.datasets.shards.formats.base import Wanted
 from datamod.datasets.shards.index_writer import IndexWriter
 from datamod.datasets.shards.keys import as_text
-from datamod.datasets.shards.layout import SHARD, Layout
+from datamod.datasets.shards.layout import SHARD, ShardLayout
 from datamod.errors import ConfigError
 from datamod.indices import Indices
 from datamod.system.progress import progress_bar
@@ -96,10 +96,10 @@ class ShardIndex:
         return int(self.starts[-1])
 
     @cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> ShardLayout:
         schemas, numbers = self.meta["schemas"], np.asarray(self.arrays["schemas"]).tolist()
         own = zip(numbers, np.diff(self.starts))
-        return Layout.of(self.shards, [schemas[n] if rows else None for n, rows in own])
+        return ShardLayout.of(self.shards, [schemas[n] if rows else None for n, rows in own])
 
     def lacking(self, columns: Sequence[str]) -> list[str]:
         """Those of the columns that `texts` cannot give."""

@@ -11,7 +11,7 @@ from datamod.datasets.shards.formats.base import SCALARS, CellKind, Schema
 SHARD = "shard"  # the column of each row's file
 
 
-class Layout(NamedTuple):
+class ShardLayout(NamedTuple):
     kinds: dict[str, CellKind]  # of the columns that any training file has
     partitions: list[str]  # those among them that a file's path gives: its folders', and `SHARD`
     schemas: list[Schema | None]  # each file's own columns; None if it has no rows

@@ -169,7 +169,8 @@ def test_a_table_gives_the_batches_of_dataset_table(format):
 def test_a_sample_of_the_rows_gives_the_scaling_and_all_rows_the_categories(monkeypatch):
     write_table("parquet")
     monkeypatch.setattr(feature_sample, "SAMPLED_ROWS", 100)
-    fits = {each["name"]: each for each in pipeline("table").factory().data.fitted["fields"]["features"]["state"]["columns"]}
+    state = pipeline("table").factory().data.fitted["fields"]["features"]["state"]
+    fits = {each["name"]: each for each in state["columns"]}
     assert fits["town"]["categories"] == [f"t{n}" for n in range(7)]
     assert (fits["size"]["centre"], fits["size"]["scale"]) == pytest.approx((5, 2), abs=0.5)
     assert fits["rare"]["scale"] > 0 and fits["day"]["last"] - fits["day"]["first"] == 599 * 18e9

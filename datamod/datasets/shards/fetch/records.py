@@ -30,7 +30,7 @@ class Part(NamedTuple):
     shape: Sequence[int] = ()
 
 
-class Header(NamedTuple):
+class BlockHeader(NamedTuple):
     """What a block's records are made of. Each starts with the sizes that vary; -1 is a gap."""
 
     parts: list[Part]
@@ -53,9 +53,9 @@ class Header(NamedTuple):
 
 
 @lru_cache(1024)
-def header_of(content: bytes) -> Header:
+def header_of(content: bytes) -> BlockHeader:
     parts = [Part(*each) for each in json.loads(content)]
-    return Header(parts, f"<{sum(part.size is None for part in parts)}i")
+    return BlockHeader(parts, f"<{sum(part.size is None for part in parts)}i")
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from datamod.datasets.remote.storage import Storage, changed, in_parallel
 from datamod.datasets.shards.blocks import Blocks
 from datamod.datasets.shards.fetch import framing
 from datamod.datasets.shards.fetch.block_cache import BlockCache, BlockContent
-from datamod.datasets.shards.fetch.records import Cells, Header, RowCodec, header_of
+from datamod.datasets.shards.fetch.records import BlockHeader, Cells, RowCodec, header_of
 from datamod.datasets.shards.formats import parquet
 from datamod.datasets.shards.formats.base import (
     READ_AT_ONCE,
@@ -34,7 +34,7 @@ from datamod.system.progress import progress_bar
 T = TypeVar("T")
 _THREADS, _IN_FLIGHT_BYTES = 32, 128 << 20
 # Of the blocks that this process has read from. Most are one object.
-_headers: "WeakKeyDictionary[ShardStore, dict[int, Header]]" = WeakKeyDictionary()
+_headers: "WeakKeyDictionary[ShardStore, dict[int, BlockHeader]]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
