@@ -21,7 +21,7 @@ from datamod.datasets.tables.io.origins import sort_into_parts
 from datamod.datasets.tables.io.read import read_sheet
 from datamod.datasets.tables.io.sheet import DECLARING, Sheet
 
-VERSION = 6  # of how cells are read
+VERSION = 7  # of how cells are read
 _READING = {key.name for key in fields(TabularOptions)} - {"path", "cache", "fitted", "num_classes"}
 
 

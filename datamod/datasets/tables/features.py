@@ -65,9 +65,10 @@ def fit(column: Parsed, rows: Indices | slice = slice(None)) -> ColumnFit:
 def fit_together(parts: Sequence[Sequence[Parsed]], key: str) -> list[ColumnFit]:
     """One fit for each column, from its values in all parts. `key` lists the columns."""
     named = [{column.name: column for column in part} for part in parts]
-    for own in named:
+    for number, own in enumerate(named, 1):
         if differing := sorted(own.keys() ^ named[0].keys()):
-            clash = f"one part learns from {differing[0]}, which another lacks"
+            has, lacks = (number, 1) if differing[0] in own else (1, number)
+            clash = f"part {has} learns from {differing[0]}, which part {lacks} lacks"
             raise ConfigError(conflict(clash, f"List the columns of all parts in {key}"))
     return [fit(_end_to_end([own[name] for own in named])) for name in named[0]]
 

@@ -2,15 +2,13 @@
 
 from dataclasses import replace
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from datamod.config.schema.tables import LabelKeys
-from datamod.datasets.column_names import choose_label, listed
 from datamod.datasets.file_labels import Labels, Several
-from datamod.datasets.reader import ReadContext
 from datamod.datasets.tables.infer.columns import as_numpy, kind_of
 from datamod.datasets.tables.infer.numbers import TEXT, mask
 from datamod.datasets.tables.io.overrides import list_override
@@ -18,35 +16,7 @@ from datamod.datasets.tables.io.sheet import Sheet
 from datamod.datasets.tables.several_labels import from_columns, from_tags, require_float32_labels
 from datamod.errors import ConfigError
 
-if TYPE_CHECKING:
-    from datamod.config.schema.tables import TabularOptions
-
 _MARKS = {"|": "pipe", ";": "semicolon", ",": "comma"}
-
-
-def choose_labels(sheet: Sheet, wish: Any, context: ReadContext, unless: Any = None) -> Any:
-    """As `choose_label`, but it may give a list of columns."""
-    if context.fitted is not None and isinstance(trained := context.fitted.get("label"), list):
-        found = list(map(sheet.get, trained))
-        return None if None in found else found
-    if context.fitted is None and len(listed(wish)) > 1:
-        found = list(dict.fromkeys(sheet.find("dataset.label", name) for name in wish))
-        return found if len(found) > 1 else found[0]
-    return choose_label(sheet, next(iter(listed(wish)), None), context, unless)
-
-
-def read_labels(
-    sheet: Sheet, name: str | list[str] | None, option: "TabularOptions", context: ReadContext
-) -> Labels | None:
-    """None if there is no label, or if it is unusable and the rows are only predicted."""
-    if name is not None:
-        keys = LabelKeys(num_classes=option.num_classes)
-        keys.separator = getattr(option, "label_separator", None)
-        several = context.several and context.several._asdict()
-        known = None if context.fitted is None else {"classes": context.classes, "several": several}
-        with context.reading_labels(sheet.notes):
-            return labels_in(sheet, listed(name), keys, known)
-    return None
 
 
 def state_of(labels: Labels) -> dict[str, Any]:
@@ -68,7 +38,11 @@ def labels_in(
     if len(columns) > 1:
         return from_columns(sheet, columns, count, several)
     (name,) = columns
-    if name in sheet.class_names and count != 0:
+    if (
+        name in sheet.class_names
+        and count != 0
+        and not _were_numbers(classes, sheet.class_names[name])
+    ):
         return _from_class_numbers(sheet, name, count, classes)
     if sheet.holds_lists(name) and pa.types.is_fixed_size_list(sheet.raw(name).type):
         return _from_vectors(sheet, name, count, classes)
@@ -88,6 +62,12 @@ def labels_in(
     if name in sheet.class_names:
         absent |= column < 0
     return Labels.of(column, count, classes, absent, sheet.origins().parts())
+
+
+def _were_numbers(known: list[Any] | None, names: list[Any]) -> bool:
+    """Whether a checkpoint knows the classes by their numbers, as its files did not name them."""
+    is_numbered = known is not None and all(type(each) is int for each in known)
+    return is_numbered and set(map(str, known or ())).isdisjoint(map(str, names))
 
 
 def _from_class_numbers(

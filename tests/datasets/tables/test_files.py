@@ -7,7 +7,6 @@ import io
 import json
 import lzma
 import tracemalloc
-import zipfile
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
@@ -27,6 +26,7 @@ from datamod.datasets.tables import read_sheet, table_files
 from datamod.datasets.tables.io import binary
 from datamod.datasets.tables.io import content as file_content
 from datamod.errors import ConfigError
+from tests.datasets.tables.sheets import read, sheet_of, zipped
 
 CLEAN = "city,mass,count\nMünchen,1.5,1200\nOslo,22.25,7\nLyon,,30\nBern,0.5,4\n"
 VALUES = {
@@ -39,26 +39,9 @@ RECORDS = [dict(zip(VALUES, row)) for row in zip(*VALUES.values())]
 LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)
 
 
-def sheet_of(content, name="t.csv", **keys):
-    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_sheet(name, TabularOptions(**keys))
-
-
-def read(content, name="t.csv", **keys):
-    sheet = sheet_of(content, name, **keys)
-    return {name: sheet.values(name).to_pylist() for name in sheet.names}
-
-
 def cells(*texts, **keys):
     rows = "".join(f'"{text}",k\n' for text in texts)
     return read("x,other\n" + rows, **keys)["x"]
-
-
-def zipped(**members):
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
-        for name, content in members.items():
-            archive.writestr(name, content)
-    return buffer.getvalue()
 
 
 SAVED = {

@@ -3,6 +3,8 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from hypothesis import given
@@ -102,6 +104,21 @@ def test_an_id_is_no_feature_unless_it_is_asked_for():
     source_of(rows, cache=True)
     cached = Preset(TableOptions(path="t.csv", cache=True), ReadContext())
     assert cached.column_use({}) == (["shop_id"], ["y"], ["row_id"])
+
+
+def test_each_files_class_names_say_what_its_numbers_mean():
+    for number, classes in enumerate([["pos", "neg"], ["neg", "pos"]]):
+        about = {"info": {"features": {"label": {"names": classes, "_type": "ClassLabel"}}}}
+        columns = {"x": [0.5, 1.5, 2.5], "label": [classes.index("neg"), classes.index("pos"), -1]}
+        table = pa.table(columns, metadata={"huggingface": json.dumps(about)})
+        pq.write_table(table, f"{number}.parquet")
+    labels = Preset(TableOptions(path="*.parquet"), ReadContext()).labels
+    assert (labels.classes, labels.missing.tolist()) == (["pos", "neg"], [2, 5])
+    assert labels.values[[0, 1, 3, 4]].tolist() == [1, 0, 1, 0]
+
+    source = source_of("x,label\n1,0\n2,1\n3,0\n")  # a checkpoint that knows only the numbers
+    context = ReadContext(fitted=source.fit(TRAIN))
+    assert Preset(TableOptions(path="0.parquet"), context).labels.classes == [0, 1]
 
 
 def test_declared_kinds():

@@ -11,7 +11,7 @@ from datamod import DataPipeline
 from datamod.datasets.tables import table_files
 from datamod.errors import ConfigError
 from tests import samples
-from tests.datasets.tables.test_files import read, sheet_of, zipped
+from tests.datasets.tables.sheets import read, sheet_of, zipped
 
 ROWS = [
     ["town", "mass", "count", "zip", "ok", "day", "seen", "clock"],

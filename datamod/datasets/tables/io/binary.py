@@ -29,7 +29,8 @@ def read_binary(data: bytes, path: Path) -> Page:
     with _reading(path):
         is_arrow = data.startswith((b"ARROW1", b"\xff\xff\xff\xff"))
         table = _read_arrow(data, path) if is_arrow else _read_parquet(data, path)
-        table = pa.table(list(map(_validated, table.columns)), table.column_names)
+        columns = list(map(_validated, table.columns))
+        table = pa.table(columns, table.column_names, metadata=table.schema.metadata)
         _check_size(sum(map(_full_size, table.columns)) + len(table) * _ROW_BYTES, data, path)
     return page_of(path, table, np.arange(1, len(table) + 1), is_sparse=False)
 

@@ -1,7 +1,10 @@
 """One file's columns, before they are joined with the other files'."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -25,18 +28,35 @@ class Page:
     decimals: frozenset[str] = frozenset()  # the decimal marks that the file gives reason to expect
     part: str = ""  # train, val or test, if the files come in parts
     corrected: bool = False  # release 0.1 read other rows from it, or put them in another part
+    class_names: dict[str, list[Any]] = field(default_factory=dict)  # of columns of class numbers
     partition_names: list[str] = field(default_factory=list)  # columns that its folders give
 
 
 def page_of(path: Path, table: pa.Table, rows: np.ndarray, is_sparse: bool) -> Page:
     """Each field of a nested record becomes a column."""
+    class_names = hub_class_names(table.schema)
     while True:
         table = pa.table(list(map(without_extension, table.columns)), table.column_names)
         if not any(map(pa.types.is_struct, table.schema.types)):
             break
         table = table.flatten()
     check_width(table.num_columns, path)
-    return Page(path, table.column_names, table.columns, rows, is_sparse=is_sparse)
+    return Page(
+        path, table.column_names, table.columns, rows, is_sparse=is_sparse, class_names=class_names
+    )
+
+
+def hub_class_names(schema: pa.Schema) -> dict[str, list[Any]]:
+    """The names that Hugging Face has saved for the classes of each column."""
+    with suppress(KeyError, TypeError, ValueError, AttributeError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        return {
+            name: each["names"]
+            for name, each in features.items()
+            if isinstance(each, dict) and each.get("names") and name in schema.names
+            if pa.types.is_integer(schema.field(name).type)
+        }
+    return {}
 
 
 def check_width(count: int, path: Path) -> None:

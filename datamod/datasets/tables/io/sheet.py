@@ -120,6 +120,8 @@ class Sheet(Names):
                         f"Remove it from dataset.{key}."
                     )
         self.corrected = any(page.corrected for page in pages)
+        for number in range(len(pages)):
+            self._take_class_names(number)
         self.part_column: str | None = None
         self._row_parts: np.ndarray | None = None
         if finds_parts and not context.predicts:
@@ -156,6 +158,24 @@ class Sheet(Names):
                 f"and adds {adds[:10]}.\nGive all files the same columns, or narrow dataset.path."
             )
         return pieces
+
+    def _take_class_names(self, number: int) -> None:
+        """A file that numbers its classes otherwise than those before it is renumbered."""
+        for written, own in self._pages[number].class_names.items():
+            if (name := self.get(written)) is None:
+                continue
+            names = self.class_names[name] = list(
+                dict.fromkeys([*self.class_names.get(name, ()), *own])
+            )
+            if names[: len(own)] != own:
+                places = {each: place for place, each in enumerate(names)}
+                codes = pc.index_in(
+                    self._pieces[number][name].cast(pa.int64()), pa.array(range(len(own)))
+                )
+                self._pieces[number][name] = pa.chunked_array(
+                    [[places[each] for each in own]]
+                ).take(codes)
+                self.corrected = True
 
     def _find_parts(self, used: Sequence[Any]) -> None:
         """Take the rows' parts from a column such as split, unless it is dropped or `used`."""
