@@ -162,6 +162,11 @@ class TableOptions(ComposedOptions, SeveralLabelsOptions):
     boolean: FieldList = None
     dates: FieldList = None
 
+    def faults(self, key: str) -> Iterable[str]:
+        yield from super().faults(key)
+        if self.cache and is_frame(self.path):
+            yield f"{key}.cache=true has no effect, as {key}.path is in memory.\nRemove it."
+
 
 @dataclass
 class SeriesOptions(FilterOptions, TabularOptions):
