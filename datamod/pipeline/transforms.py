@@ -72,13 +72,13 @@ class Transforming:
     ) -> Stages:
         """`one_size` says whether the first input has one size before any step."""
         own, shared = self._by_image(fields)
-        parts = []
+        parts: list[Sequence[Step | None]] = []
         for name, transforming in own.items():
             seen = _with_overlays(name, fields)
             pair = transforming.of_steps(kind, batched, _has_one_size(fields[name]), seen)
             parts.append([stage and apply.OnFields(list(seen), stage) for stage in pair])
         if shared:
-            parts.append(list(self.of_steps(kind, batched, one_size, fields)))
+            parts.append(self.of_steps(kind, batched, one_size, fields))
         return Stages(*(_chained([part[n] for part in parts if part[n]]) for n in range(2)))
 
     def _by_image(self, fields: Mapping[str, FieldSpec]) -> tuple[dict[str, "Transforming"], bool]:

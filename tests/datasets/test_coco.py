@@ -147,6 +147,18 @@ def test_parts_stay_and_their_categories_meet_by_name(path, folder):
     assert [each.tolist() for each in whole(data)["labels"][4:]] == [[2], [], [0, 1], []]
 
 
+def test_a_mixtures_categories_meet_by_name():
+    other = content()
+    for category, name in zip(other["categories"], ["car", "fish", "toothbrush"]):
+        category["name"] = name
+    write(content(), "a/all.json", "a/images")
+    write(other, "b/all.json", "b/images")
+    parts = {part: {"name": "coco", "path": f"{part}/all.json"} for part in "ab"}
+    data = DataModule({"parts": parts}, split=0, num_workers=0)
+    names = [[data.info.classes[n] for n in each] for each in whole(data)["labels"][2::4]]
+    assert names == [["toothbrush", "car"], ["car", "fish"]]
+
+
 def test_the_images_keys_are_columns():
     write(content())
     data = read(loader={"split": {"name": "group", "by": "video", "val": 2}})

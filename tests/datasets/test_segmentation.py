@@ -249,6 +249,30 @@ def test_a_label_map_says_what_the_masks_hold(name, text, mask):
     assert whole(data)["mask"][0].tolist() == GRID.tolist()
 
 
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"classes": ["sky", "car", "sea"]}, {"classes": ["sky", "sea"]}),
+        ({"classes": {"sky": 0, "car": 1, "sea": 2}}, {"classes": {"tree": 0, "car": 1}}),
+        ({}, {}),
+    ],
+)
+def test_a_mixtures_masks_meet_by_their_classes_names(first, second):
+    stored = {"a": GRID % 3, "b": GRID % 2}
+    for part, mask in stored.items():
+        pairs(mask, f"{part}/images/{{}}.png", f"{part}/masks/{{}}.png", count=2)
+    keys = {"a": first, "b": second}
+    parts = {part: {"name": "segmentation", "path": part, **keys[part]} for part in keys}
+    trained, restored = (DataPipeline({"parts": parts}, split=0, num_workers=0) for _ in "12")
+    trained.loader("train")
+    restored.load_fitted(trained.state_dict())
+    for data in (trained, restored):
+        masks = next(iter(data.loader("predict")))["mask"]
+        for part, mask in zip(keys, masks[::2], strict=True):
+            names = np.array(list(keys[part].get("classes", range(3))))
+            assert np.array_equal(np.array(data.info.classes)[mask], names[stored[part]])
+
+
 def test_the_cache_shrinks_whole_pairs():
     for row, shape in enumerate([(300, 600), (400, 300)]):
         mask = np.zeros(shape, "u1")

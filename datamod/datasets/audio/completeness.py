@@ -4,7 +4,8 @@ import re
 import struct
 from typing import Any
 
-from datamod.datasets.images.decoding import Media, as_file
+from datamod.datasets.images.decoding import as_file
+from datamod.datasets.rows.base import Media
 
 # What libsndfile logs for a chunk of samples that is larger or smaller than its header says.
 _SIZES = re.compile(

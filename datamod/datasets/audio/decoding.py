@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from datamod.datasets.audio.completeness import is_cut
-from datamod.datasets.images.decoding import Media
+from datamod.datasets.rows.base import Media
 from datamod.errors import ConfigError, import_extra
 
 MAX_VALUES = 1 << 28  # of one clip, before and after resampling: 1 GiB

@@ -33,7 +33,7 @@ class Clips(Decoded):
 
     def __getitem__(self, row: int) -> np.ndarray:
         file = self.media[row]
-        span = self._times and self._times.span(row, decoding.read_header(file), file)
+        span = self._times.span(row, decoding.read_header(file), file) if self._times else None
         return decoding.decode(file, self._sound, span)
 
 

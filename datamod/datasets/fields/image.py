@@ -67,7 +67,7 @@ class Images(Decoded):
         return decoding.decode(file, form.channels, size, self._any_layout, form.value_range)
 
 
-class Seen(NamedTuple):
+class ImageFacts(NamedTuple):
     """What a look at one dataset's images has shown, of what the keys leave open."""
 
     sizes: set[Size]
@@ -81,16 +81,16 @@ class ImageField(MediaField[ImageKeys]):
 
     form: ImageForm  # there once `specs` or `values` has been called; a mask follows it
 
-    def observe(self, train: Indices) -> Seen:
+    def observe(self, train: Indices) -> ImageFacts:
         options = self.options
-        return Seen(
+        return ImageFacts(
             self.sampled_sizes() if self._needs_a_size else set(),
             options.channels == "auto" and set(self.sampled(decoding.is_grey, _PROBED)) == {True},
             [] if options.range else self._extremes(train),
             options.range and list(options.range),
         )
 
-    def fit(self, observed: Sequence[Seen]) -> State:
+    def fit(self, observed: Sequence[ImageFacts]) -> State:
         size, channels = self._declared_size(), self.options.channels
         if self._needs_a_size:
             size = self._one_size(set().union(*(each.sizes for each in observed)))
@@ -187,7 +187,7 @@ class ImageField(MediaField[ImageKeys]):
 
         return list(self.remember("range", {"rows": digest(np.array(rows))}, find))
 
-    def _fit_range(self, observed: Sequence[Seen]) -> State:
+    def _fit_range(self, observed: Sequence[ImageFacts]) -> State:
         if declared := next(filter(None, (each.declared_range for each in observed)), None):
             return {"range": declared, "range_declared": True}
         if (found := ValueRange.covering(each.extremes for each in observed)) is None:

@@ -22,7 +22,7 @@ from datamod.transforms.overlays import under_centres
 _PROBED = 32
 
 
-class Masks(Decoded):
+class DecodedMasks(Decoded):
     """Each is cut and resized as its image is, but never blended."""
 
     def __init__(
@@ -53,7 +53,7 @@ class Masks(Decoded):
 
 
 class MaskField(MediaField[MaskKeys]):
-    """Its state is a `MaskCoding`."""
+    """Its state is a `MaskCoding`, for a mixture with its parts' `others` and all `classes`."""
 
     def __init__(self, options: MaskKeys, context: FieldContext) -> None:
         super().__init__(options, context)
@@ -62,22 +62,37 @@ class MaskField(MediaField[MaskKeys]):
         # A mapping says it all, and the parts of a mixture may each have their own.
         if context.saved is None or isinstance(options.classes, Mapping):
             sample = self.sampled(masks.read_mask, _PROBED)
-            self._coding = choose_coding(options, self._counts, sample, self.notes, context.key)
+            self._own = choose_coding(options, self._counts, sample, self.notes, context.key)
         else:
-            self._coding = MaskCoding(**context.saved)
+            first = {
+                key: value for key, value in context.saved.items() if key in MaskCoding._fields
+            }
+            saved = [MaskCoding(**each) for each in (first, *context.saved.get("others", ()))]
+            self._own = _coding_for(options, saved)
+        classes = context.run.classes if context.saved is None else context.saved.get("classes")
+        is_among = set(self._own.names) <= set(classes or ())
+        self._coding = self._own.renumbered(classes) if classes and is_among else self._own
         self.target_classes = self._coding.names
 
-    def observe(self, train: Indices) -> MaskCoding | None:
-        return None if isinstance(self.options.classes, Mapping) else self._coding
+    def observe(self, train: Indices) -> tuple[MaskKeys, MaskCoding]:
+        return self.options, self._own
 
-    def fit(self, observed: Sequence[MaskCoding | None]) -> State:
-        first, *others = [each for each in observed if each is not None] or [self._coding]
-        if any(other != first for other in others):
-            raise ConfigError(
-                f"The parts' masks in {self.name} hold other classes or values.\nGive all parts "
-                f"the same classes, as with {self.context.key('num_classes')}."
-            )
-        return first.stored()
+    def fit(self, observed: Sequence[tuple[MaskKeys, MaskCoding]]) -> State:
+        found = [each for each in observed if not isinstance(each[0].classes, Mapping)]
+        codings = [coding for _, coding in found] or [self._own]
+        for options, own in found:
+            later = _coding_for(options, codings)  # by which a checkpoint would read that part
+            count = len(own.names)
+            if later._replace(names=later.names[:count], values=later.values[:count]) != own:
+                raise ConfigError(
+                    f"The parts' masks in {self.name} store their classes in other ways.\nGive "
+                    f"each class its value, as in '{self.context.key('classes')}={{road:0,car:1}}'."
+                )
+        state = codings[0].stored()
+        if any(coding != observed[0][1] for _, coding in observed):
+            others = [each.stored() for each in codings[1:]]
+            return state | {"others": others, "classes": self.target_classes}
+        return state
 
     def specs(self, state: State) -> dict[str, FieldSpec]:
         size, ignore = self._image.form.size, self._coding.ignore
@@ -85,7 +100,7 @@ class MaskField(MediaField[MaskKeys]):
 
     def values(self, state: State) -> dict[str, Column]:
         image = self._image
-        column = Masks(self.media, self._coding, image.media, image.form)
+        column = DecodedMasks(self.media, self._coding, image.media, image.form)
         stored = None
         if image.paths is not None:
             stored = self.cached(column, [self._coding, image.form], np.int64, image.paths)
@@ -121,3 +136,9 @@ class MaskField(MediaField[MaskKeys]):
             return list(masks.total(filter(None, tallies), key).items())
 
         return dict(self.remember("classes", {"skips": skips}, find))
+
+
+def _coding_for(options: MaskKeys, codings: Sequence[MaskCoding]) -> MaskCoding:
+    """The one with the classes that the keys name, or else with the most."""
+    names = list(map(str, options.classes or ()))
+    return max(codings, key=lambda coding: (coding.names == names, len(coding.names)))

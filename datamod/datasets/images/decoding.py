@@ -1,7 +1,6 @@
 """From a file to uint8 [C, H, W]."""
 
 import errno
-import io
 import math
 import os
 from collections.abc import Iterator
@@ -16,12 +15,12 @@ from datamod.datasets.images import depth, quick_jpeg
 from datamod.datasets.images.depth import ValueRange
 from datamod.datasets.images.formats import readable_formats
 from datamod.datasets.images.png import without_large_metadata
+from datamod.datasets.rows.base import Media
 from datamod.errors import ConfigError, annotate
 from datamod.transforms.edit import Size
 from datamod.transforms.resampling import resize_image
 
 MAX_PIXELS = 150_000_000
-Media = str | io.BytesIO  # a path, or a file's bytes
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,

@@ -8,7 +8,7 @@ import numpy as np
 
 from datamod.datasets.images.formats import IMAGES, Medium
 from datamod.datasets.images.held_out import are_corrected, folder_parts, ready_parts
-from datamod.datasets.images.listing import FolderClasses, Listing, some
+from datamod.datasets.images.listing import FileListing, FolderClasses, some
 from datamod.datasets.images.walking import Folder, spelling, walk
 from datamod.datasets.reader import ReadContext
 from datamod.epoch.splits import PARTS
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def list_folder(
     root: str, option: "ImageFolderOptions", context: ReadContext, medium: Medium
-) -> Listing:
+) -> FileListing:
     if context.fitted is None:  # a run on a manifest may go on to predict a folder
         _refuse_manifest_keys(option, medium)
     found, notes = walk(root, medium)
@@ -61,7 +61,7 @@ def list_folder(
                 f"dataset.path={os.path.join(root, *inner[0][: depth + 1])}"
             )
         notes.append(f"There is only one class folder, {inner[0][depth]}.")
-    return Listing(root, names, notes, parts, labels, corrected=are_corrected(part_of))
+    return FileListing(root, names, notes, parts, labels, corrected=are_corrected(part_of))
 
 
 def _refuse_manifest_keys(option: "ImageFolderOptions", medium: Medium) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from datamod.datasets.column_names import PART_NAMES, part_named, rows_by_part, split_part
-from datamod.datasets.images.listing import Listing, some
+from datamod.datasets.images.listing import FileListing, some
 from datamod.datasets.images.names import FileNames
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError
@@ -54,7 +54,7 @@ def ready_parts(homes: list[str], counts: list[int] | None = None) -> Parts | No
     return parts
 
 
-def with_declared_parts(listing: Listing, voc_task: str) -> Listing:
+def with_declared_parts(listing: FileListing, voc_task: str) -> FileListing:
     """Adds the parts that inner folders or lists declare. `voc_task` is a folder of ImageSets."""
     if listing.parts is None and (parts := _by_inner_folders(listing)):
         listing = replace(listing, parts=parts, corrected=True)
@@ -76,7 +76,7 @@ def with_declared_parts(listing: Listing, voc_task: str) -> Listing:
     return listing
 
 
-def _by_inner_folders(listing: Listing) -> Parts | None:
+def _by_inner_folders(listing: FileListing) -> Parts | None:
     """Such as cat/train and cat/test, if every file lies in one."""
     folders = list(map(posixpath.dirname, listing.names))
     ways = {folder: folder.split("/") for folder in set(folders)}
@@ -92,14 +92,14 @@ def _by_inner_folders(listing: Listing) -> Parts | None:
     return ready_parts([homes[folder] for folder in folders])
 
 
-def _list_folders(listing: Listing, voc_task: str) -> Iterator[Path]:
+def _list_folders(listing: FileListing, voc_task: str) -> Iterator[Path]:
     root = Path(listing.root)
     above = [root.parent] if root.name.lower() in _INNER_FOLDERS else []
     for base in (root, *above):
         yield from (base / inner for inner in (f"ImageSets/{voc_task}", "", *_LIST_FOLDERS))
 
 
-def _lists_in(folder: Path, listing: Listing) -> dict[Path, str]:
+def _lists_in(folder: Path, listing: FileListing) -> dict[Path, str]:
     """Each with its part, or trainval. A table beside a manifest is another manifest."""
     lists, numbers = {}, {}
     for file in sorted(folder.glob("*.*")):
@@ -117,7 +117,7 @@ def _lists_in(folder: Path, listing: Listing) -> dict[Path, str]:
     return {file: part for file, part in lists.items() if numbers[file] in ("", taken)}
 
 
-def _training_names(listing: Listing) -> Iterable[str]:
+def _training_names(listing: FileListing) -> Iterable[str]:
     if listing.parts is None:
         return listing.names
     return (listing.names[row] for row in listing.parts["train"])
@@ -141,7 +141,9 @@ def _files_in(file: Path, names: FileNames) -> set[str]:
     return found - {""}
 
 
-def _with_lists(listing: Listing, lists: dict[Path, str], named: dict[Path, set[str]]) -> Listing:
+def _with_lists(
+    listing: FileListing, lists: dict[Path, str], named: dict[Path, set[str]]
+) -> FileListing:
     lists = {file: part for file, part in lists.items() if named[file]}
     source: dict[str, Path] = {}  # each file's list
     for file in (file for file, part in lists.items() if part != _TRAINVAL):

@@ -18,7 +18,7 @@ class FolderClasses(NamedTuple):
 
 
 @dataclass
-class Listing:
+class FileListing:
     root: str
     names: PackedList  # paths from `root`, with forward slashes
     notes: list[str] = field(default_factory=list)

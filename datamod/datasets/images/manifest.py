@@ -6,7 +6,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from datamod.datasets.images.formats import ANY_MEDIUM, IMAGES, Medium, suffix
-from datamod.datasets.images.listing import Listing, some
+from datamod.datasets.images.listing import FileListing, some
 from datamod.datasets.images.names import relocated
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.stored_paths import StoredNames, stored_path
@@ -23,7 +23,7 @@ _BOX_COLUMN = re.compile(r"(.*[-_. ])?(b?box|x[-_ ]?min|x[-_ ]?center|x1|left)",
 
 def list_manifest(
     path: str, option: "ImageFolderOptions", context: ReadContext, medium: Medium, declared: Any
-) -> Listing:
+) -> FileListing:
     """`declared` is the column of the first such field of dataset.fields, if there is one."""
     sheet = read_sheet(path, option, context)
     column = (declared is not None and sheet.get(declared)) or _path_column(sheet, option, medium)
@@ -33,10 +33,12 @@ def list_manifest(
     return listing
 
 
-def manifest_listing(path: str, sheet: Sheet, column: str, option: "ImageFolderOptions") -> Listing:
+def manifest_listing(
+    path: str, sheet: Sheet, column: str, option: "ImageFolderOptions"
+) -> FileListing:
     """Of the manifest at `path`, which has the rows' files in that `column`."""
     root = _manifest_root(path, option)
-    return Listing(
+    return FileListing(
         root,
         PackedList(paths_in(sheet, column, root)),
         list(sheet.notes),

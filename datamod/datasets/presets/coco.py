@@ -13,7 +13,7 @@ from datamod.datasets.coco.locating import annotation_files, image_paths
 from datamod.datasets.column_names import is_part_column, names_parts, parts_of_rows, rows_of_parts
 from datamod.datasets.images.decoding import BadImage, read_size
 from datamod.datasets.images.held_out import ready_parts
-from datamod.datasets.images.listing import Listing, some
+from datamod.datasets.images.listing import FileListing, some
 from datamod.datasets.presets import image_folder
 from datamod.datasets.reader import FieldSpec, Fitted, ReadContext
 from datamod.datasets.rows.base import Media
@@ -44,7 +44,7 @@ class Preset(image_folder.Preset):
             self._per_box = self._boxes(list(read.values()), option.crowd)
         del self._read  # the records take far more memory than the arrays
 
-    def list_rows(self) -> Listing:
+    def list_rows(self) -> FileListing:
         option, context = self.option, self.context
         homes, notes = annotation_files(option), list[str]()
         read = {file: read_annotations(file) for file in homes}
@@ -61,7 +61,7 @@ class Preset(image_folder.Preset):
         by_key = None if parts or context.predicts else _parts_by_key(columns, context)
         corrected = bool(by_key) or any(each.corrected for each in read.values())
         self._read, files = read, list(map(str, read))
-        return Listing(
+        return FileListing(
             root, names, notes, parts or by_key, columns=columns, files=files, corrected=corrected
         )
 

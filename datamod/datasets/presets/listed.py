@@ -11,7 +11,7 @@ from datamod.datasets.composed import ComposedReader
 from datamod.datasets.images.folders import list_folder
 from datamod.datasets.images.formats import IMAGES, suffix
 from datamod.datasets.images.held_out import with_declared_parts
-from datamod.datasets.images.listing import Listing, some
+from datamod.datasets.images.listing import FileListing, some
 from datamod.datasets.images.manifest import list_manifest
 from datamod.datasets.presets.labels import proposed_label
 from datamod.datasets.reader import Fitted
@@ -39,7 +39,7 @@ class ListedPreset(ComposedReader):
             listing = with_declared_parts(listing, self.voc_task)
         return FolderRows(listing, saved)
 
-    def list_rows(self) -> Listing:
+    def list_rows(self) -> FileListing:
         option, medium = self.option, self.medium
         path = os.path.abspath(stored_path(option.path))
         if os.path.isdir(path):
@@ -49,17 +49,17 @@ class ListedPreset(ComposedReader):
         is_one_file = suffix(path) in medium.suffixes and os.path.isfile(path)
         if is_one_file and self.context.fitted is not None:
             root, name = os.path.split(path)
-            return Listing(root, PackedList([name]))
+            return FileListing(root, PackedList([name]))
         fault = "is neither a folder nor a table" if os.path.exists(path) else "does not exist"
         raise ConfigError(
             f"dataset.path={option.path} {fault}.\nPoint it at an unpacked folder of "
             f"{medium.plural}, or at a manifest such as a .csv file."
         )
 
-    def list_folder(self, root: str) -> Listing:
+    def list_folder(self, root: str) -> FileListing:
         return list_folder(root, self.option, self.context, self.medium)
 
-    def list_manifest(self, path: str) -> Listing:
+    def list_manifest(self, path: str) -> FileListing:
         fields = declared_fields(self.option.fields).items()
         named = (keys.wanted(name)[0] for name, keys in fields if keys.kind == self.medium.key)
         return list_manifest(path, self.option, self.context, self.medium, next(named, None))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from datamod.config.fields import Declaration
 from datamod.config.schema.images import ImageKeys
 from datamod.config.schema.scenes import MaskKeys
-from datamod.datasets.images.listing import Listing
+from datamod.datasets.images.listing import FileListing
 from datamod.datasets.presets import image_folder
 from datamod.datasets.segmentation.label_maps import classes_in, find_label_map
 from datamod.datasets.segmentation.pairs import pairs_by_name, pairs_in_manifest
@@ -16,10 +16,10 @@ class Preset(image_folder.Preset):
     voc_task = "Segmentation"
     settled = ("classes", "ignore")
 
-    def list_folder(self, root: str) -> Listing:
+    def list_folder(self, root: str) -> FileListing:
         return pairs_by_name(root, self.option, self.context)
 
-    def list_manifest(self, path: str) -> Listing:
+    def list_manifest(self, path: str) -> FileListing:
         if self.option.fields is not None:
             return super().list_manifest(path)
         return pairs_in_manifest(path, self.option, self.context)

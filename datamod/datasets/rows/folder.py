@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from datamod.datasets.identity import whole_checksums
-from datamod.datasets.images.listing import Listing
+from datamod.datasets.images.listing import FileListing
 from datamod.datasets.rows.base import Media, State
 from datamod.datasets.rows.held import HeldRows
 from datamod.datasets.tables.io.sheet import Sheet, class_field
@@ -17,7 +17,7 @@ from datamod.datasets.tables.io.sheet import Sheet, class_field
 class FolderRows(HeldRows):
     """Their columns are a manifest's or the listing's, `path` from the root, and `folder`."""
 
-    def __init__(self, listing: Listing, saved: State | None = None) -> None:
+    def __init__(self, listing: FileListing, saved: State | None = None) -> None:
         self.listing = listing
         # These hold names, which are never read as numbers or dates.
         self.own_names = list(dict.fromkeys([*listing.columns, "path", "folder"]))

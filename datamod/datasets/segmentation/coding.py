@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from datamod.datasets.images.decoding import Media
 from datamod.datasets.images.listing import some
+from datamod.datasets.rows.base import Media
 from datamod.datasets.segmentation.masks import (
     count_levels,
     is_colour,
@@ -30,7 +30,7 @@ class MaskCoding(NamedTuple):
     """JSON values, for checkpoints."""
 
     names: list[Any]
-    values: list[int]  # what the files store for each class
+    values: list[Any]  # what the files store for each class; None for one that they lack
     ignored: list[int]  # what they store for pixels without one
     ignore: int  # what such pixels are in the samples
     by_colour: bool = False  # a palette's colours count, and not its numbers
@@ -39,16 +39,28 @@ class MaskCoding(NamedTuple):
     def stored(self) -> dict[str, Any]:
         return {key: v for key, v in self._asdict().items() if key != "is_soft" or v}
 
+    def renumbered(self, classes: list[Any]) -> "MaskCoding":
+        """The same files as some of these `classes`, which are those of all a mixture's parts."""
+        stored = dict(zip(self.names, self.values))
+        coding = self._replace(names=classes, values=list(map(stored.get, classes)))
+        if classes[: len(self.names)] == self.names and not len(self.names) <= self.ignore < len(
+            classes
+        ):
+            return coding
+        return coding._replace(ignore=_WHITE if len(classes) <= _WHITE else _TORCHS_IGNORE)
+
     @property
     def dtype(self) -> np.dtype:
         """The narrowest that holds a sample's mask."""
         return np.result_type(*map(np.min_scalar_type, (len(self.names) - 1, self.ignore)))
 
     def read(self, path: Media) -> np.ndarray:
-        meanings = {value: number for number, value in enumerate(self.values)}
+        meanings = {value: number for number, value in enumerate(self.values) if value is not None}
         meanings |= dict.fromkeys(self.ignored, self.ignore)  # it may be a class's, as 0 often is
         if self.is_soft:
-            meanings = {level: int(level > _WHITE // 2) for level in range(_WHITE + 1)}
+            meanings = {
+                level: meanings[_WHITE if level > _WHITE // 2 else 0] for level in range(_WHITE + 1)
+            }
         mask = read_mask(path, self.by_colour)
         known, meant = np.array(sorted(meanings.items())).T
         # Looking up each of 256 values once is many times faster than looking up each pixel.
@@ -58,9 +70,10 @@ class MaskCoding(NamedTuple):
         if wanted is not mask:
             classes, is_known = classes.take(mask), is_known.take(mask)
         if not is_known.all():
+            own = [value for value in self.values if value is not None]
             raise ConfigError(
                 f"The mask {path} holds {some(map(spelled, np.unique(mask[~is_known]).tolist()))}, "
-                f"but the {len(self.names):,} classes are {some(map(spelled, self.values))}.\n"
+                f"but the {len(own):,} classes are {some(map(spelled, own))}.\n"
                 "Mend the mask, add the value to the key classes or ignore, or raise num_classes."
             )
         return classes  # type: ignore[no-any-return]

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from datamod.datasets.digests import spread
-from datamod.datasets.images.decoding import BadImage, Media
+from datamod.datasets.images.decoding import BadImage
+from datamod.datasets.rows.base import Media
 from datamod.datasets.segmentation.masks import is_colour, read_mask, stored_value
 from datamod.errors import ConfigError
 

@@ -8,7 +8,8 @@ import numpy as np
 from PIL import Image
 
 from datamod.config.schema.scenes import MAX_MASK_CLASSES
-from datamod.datasets.images.decoding import BadImage, Media, load_upright
+from datamod.datasets.images.decoding import BadImage, load_upright
+from datamod.datasets.rows.base import Media
 from datamod.errors import ConfigError
 
 _COLOUR = 1 << 24  # and red, green and blue in the bytes below it

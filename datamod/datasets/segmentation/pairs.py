@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from datamod.datasets.images.held_out import are_corrected, folder_parts, ready_parts
-from datamod.datasets.images.listing import Listing, some
+from datamod.datasets.images.listing import FileListing, some
 from datamod.datasets.images.manifest import holds_paths, manifest_listing, paths_in
 from datamod.datasets.images.walking import spelling, walk
 from datamod.datasets.reader import ReadContext
@@ -26,7 +26,7 @@ _USUAL = {
 _MASK_ENDINGS = ("_mask", "-mask", ".mask", "_seg", "_segmentation", "_label", "_gt")
 
 
-def pairs_by_name(root: str, option: "SegmentationOptions", context: ReadContext) -> Listing:
+def pairs_by_name(root: str, option: "SegmentationOptions", context: ReadContext) -> FileListing:
     """It has no masks if the images are only to be predicted, and some lack one."""
     notes: list[str] = []
     places = [""]
@@ -46,7 +46,7 @@ def pairs_by_name(root: str, option: "SegmentationOptions", context: ReadContext
     found = {key: _mask_of(key, name, masks) for key, name in images.items()}
     paired = {key: mask for key, mask in found.items() if mask}
     if context.predicts and len(paired) < len(images):
-        return Listing(root, PackedList(images.values()), notes)
+        return FileListing(root, PackedList(images.values()), notes)
     if not masks and option.mask_suffix is None:
         raise _no_folder(root, "mask", option)
     if not paired:
@@ -67,7 +67,7 @@ def pairs_by_name(root: str, option: "SegmentationOptions", context: ReadContext
     homes = [part_of.get(top, "") for top in tops]
     if any(homes) and (outside := [images[key] for key, home in zip(paired, homes) if not home]):
         notes.append(f"{len(outside):,} images are in no part, and not used: {some(outside)}.")
-    return Listing(
+    return FileListing(
         root,
         PackedList(images[key] for key in paired),
         notes,
@@ -131,7 +131,9 @@ def _mask_of(key: str, image: str, masks: dict[str, str]) -> str | None:
     return next((mask for mask in found if mask not in (None, image)), None)
 
 
-def pairs_in_manifest(path: str, option: "SegmentationOptions", context: ReadContext) -> Listing:
+def pairs_in_manifest(
+    path: str, option: "SegmentationOptions", context: ReadContext
+) -> FileListing:
     sheet = read_sheet(path, option, context)
     fitting = [name for name in sheet.names if holds_paths(sheet, name)]
     image, mask = (_column(sheet, key, fitting, option, context) for key in ("image", "mask"))
