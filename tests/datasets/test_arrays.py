@@ -302,3 +302,47 @@ def test_a_file_that_is_replaced_under_a_run_is_read_as_it_was():
     np.save("new.npy", np.ones((10, 8), np.float32))
     os.replace("new.npy", "x.npy")
     assert [float(batch["x"].sum()) for batch in loader] == [0] * 10
+
+
+def test_the_samples_keep_the_order_of_the_file_and_the_input_its_role():
+    source = read(npz(id=np.arange(20), y=Y, x=X))
+    assert list(whole(source)) == ["id", "y", "x"] and named(source, "input") == "x"
+
+
+def test_several_quantities_are_one_label():
+    source = read(npz(x=X, y=X[:, 0].astype(float)))
+    assert source.labels.classes is None
+    torch.testing.assert_close(whole(source)["y"], torch.from_numpy(X[:, 0]))
+
+
+def test_any_field_can_be_declared_on_arrays():
+    parts = {"x": X, "y": Y, "age": np.arange(20.0), "who": np.array(list("abcd") * 5)}
+    cuts = {"train": slice(15), "test": slice(15, None)}
+    path = npz(**{f"{n}_{part}": a[cut] for n, a in parts.items() for part, cut in cuts.items()})
+    fields = {"scan": {"kind": "array", "column": "x", "dtype": "uint8"}, "y": "label"}
+    fields["patient"] = {"kind": "features", "columns": ["age", "who"]}
+    data = DataModule({"name": "arrays", "path": path, "fields": fields, "keep": "who"})
+    (batch,) = data.test_dataloader()
+    assert list(batch) == ["scan", "y", "patient", "who"] and batch["who"] == list("dabcd")
+    torch.testing.assert_close(batch["scan"], torch.from_numpy(X[15:]).byte())
+    assert batch["y"].tolist() == Y[15:].tolist() and batch["patient"]["numeric"].shape == (5, 1)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [({"dtype": "uint8"}, "300.0 is too large"), ({"key": "a"}, r"fields\.x\.key has no effect")],
+)
+def test_keys_that_do_not_suit_a_stored_array_are_refused(keys, message):
+    with pytest.raises(ConfigError, match=message):
+        samples(read(npz(x=np.full((20, 2), 300.0)), fields={"x": {"kind": "array", **keys}}))
+
+
+@pytest.mark.parametrize("declares", [False, True])
+def test_files_to_predict_on_may_lack_a_wide_label(declares):
+    fields = {"x": "array", "mask": {"kind": "array", "target": True}}
+    keys = {"fields": fields} if declares else {"label": "mask"}
+    context = ReadContext(read(npz(x=X, mask=X > 9), **keys).fit(None), predicts=True)
+    assert named(read("data.npz", context, **keys), "target") == "mask"
+    assert list(whole(read(npz(x=X), context, **keys))) == ["x"]
+    with pytest.raises(ConfigError, match=r"trained on float32 of shape \(2, 3\)"):
+        read(npz(x=X[:, 0]), context, **keys)
