@@ -1,9 +1,12 @@
 """Loading a Hugging Face dataset, and joining its splits into one run of rows."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from datamod.datasets.column_names import PART_NAMES, is_hub_name, rows_by_part
+import pyarrow.parquet as pq
+
+from datamod.datasets.column_names import PART_NAMES, is_hub_name, part_named, rows_by_part
 from datamod.datasets.digests import spread
 from datamod.datasets.images.listing import some
 from datamod.datasets.stored_paths import stored_path
@@ -34,12 +37,15 @@ def load_splits(library: Any, option: "HuggingFaceOptions") -> dict[str, Any]:
         )
     if path.is_dir() and not is_saved:
         _refuse_job_folder(path)
+    files: dict[str, list[str]] = {}
     try:
         if is_saved:
             found = library.load_from_disk(str(path))
         else:
             where = option.path if is_name else str(path)
             found = library.load_dataset(where, option.subset, revision=option.revision)
+            if not is_name:
+                files = library.load_dataset_builder(where, option.subset).config.data_files or {}
     except Exception as error:  # the library raises all kinds
         way_out = (
             "No folder has that name either. Check the name, dataset.subset and the network."
@@ -47,6 +53,7 @@ def load_splits(library: Any, option: "HuggingFaceOptions") -> dict[str, Any]:
             else "Check that the folder is whole, or save it again."
         )
         raise ConfigError(f"Cannot load dataset.path={option.path}: {error}\n{way_out}") from None
+    _refuse_misread_files(library, path, files)
     splits = found if isinstance(found, dict) else {"train": found}
     if not (filled := {str(name): rows for name, rows in splits.items() if len(rows)}):
         raise ConfigError(f"dataset.path={option.path} has no rows.\nCheck how it was made.")
@@ -60,6 +67,21 @@ def _refuse_job_folder(folder: Path) -> None:
             f"{folder} has files that are private, unfinished or deleted, such as {needless[0]}.\n"
             "Use dataset=table or dataset=text, which leave them out, or move them away."
         )
+
+
+def _refuse_misread_files(library: Any, folder: Path, files: dict[str, list[str]]) -> None:
+    """load_dataset passes over folders such as split=test, and takes the first file's classes."""
+    way_out = "Use dataset=shards, which obeys what each file says."
+    features = {}
+    for split, file in ((split, Path(file)) for split, own in files.items() for file in own):
+        name = Path(os.path.relpath(file, folder.resolve()))
+        named = {part_named(piece) for piece in name.parts if "=" in piece} - {""}
+        if named - {part_named(str(split))}:
+            raise ConfigError(f"load_dataset puts {name} in the split {split}.\n{way_out}")
+        if file.suffix == ".parquet":
+            features[str(name)] = library.Features.from_arrow_schema(pq.read_schema(file))
+    if features:
+        _require_same_classes(features, "files", way_out)
 
 
 def watched_shards(rows: Any) -> list[WatchedFile]:
@@ -81,7 +103,10 @@ def join_splits(library: Any, splits: dict[str, Any], notes: list[str]) -> tuple
     chosen = {part: names[part] for part in PARTS if part in names}
     if others := [name for name in splits if name not in chosen.values()]:
         notes.append(f"Left out, as they are not train, val or test: {', '.join(others)}.")
-    _require_same_classes({name: splits[name].features for name in chosen.values()})
+    features = {name: splits[name].features for name in chosen.values()}
+    _require_same_classes(
+        features, "splits", "Number them alike, as with align_labels_with_mapping()."
+    )
     try:
         rows = library.concatenate_datasets([splits[n].with_format(None) for n in chosen.values()])
     except (ValueError, TypeError) as error:
@@ -92,7 +117,7 @@ def join_splits(library: Any, splits: dict[str, Any], notes: list[str]) -> tuple
     return rows, rows_by_part(list(chosen), [len(splits[name]) for name in chosen.values()])
 
 
-def _require_same_classes(features: dict[str, Any]) -> None:
+def _require_same_classes(features: dict[str, Any], what: str, way_out: str) -> None:
     """cast() would keep the numbers, and so give rows another class."""
     (first, expected), *others = features.items()
     for split, own in others:
@@ -101,7 +126,6 @@ def _require_same_classes(features: dict[str, Any]) -> None:
             ours, theirs = (getattr(kind, "names", None) for kind in kinds)
             if ours and theirs and ours != theirs:
                 raise ConfigError(
-                    f"The splits differ in the classes of {column}: {first} has {some(ours)}, and "
-                    f"{split} has {some(theirs)}.\nNumber them alike, as with "
-                    "align_labels_with_mapping()."
+                    f"The {what} differ in the classes of {column}: {first} has {some(ours)}, and "
+                    f"{split} has {some(theirs)}.\n{way_out}"
                 )
