@@ -46,19 +46,19 @@ def are_filled(texts: pa.Array) -> np.ndarray:
     return ~is_blank.fill_null(True).to_numpy(zero_copy_only=False)
 
 
-def text_runs(texts: pa.Array) -> Iterator[tuple[slice, float]]:
+def text_runs(texts: pa.Array, scale: int = 1) -> Iterator[tuple[slice, float]]:
     """Runs of rows that are few enough to tokenise at once, each with its share of the work."""
     ends = np.r_[0, np.cumsum(pc.binary_length(texts).fill_null(0).to_numpy() + 16)]
-    cuts = np.searchsorted(ends, np.arange(0, ends[-1], _RUN_BYTES)).tolist()
+    cuts = np.searchsorted(ends, np.arange(0, ends[-1], _RUN_BYTES * scale)).tolist()
     for start, stop in pairwise(sorted({*cuts, len(texts)})):
         yield slice(start, stop), (ends[stop] - ends[start]) / ends[-1]
 
 
 def in_chunks(
-    work: Callable[[pa.Array], Result], texts: pa.Array, on_all_cores: bool
+    work: Callable[[pa.Array], Result], texts: pa.Array, on_all_cores: bool, scale: int = 1
 ) -> Iterator[Result]:
-    """Runs `work` on runs of texts. Any threads have ended before a worker is forked."""
-    runs = [texts[rows] for rows, _ in text_runs(texts)]
+    """Runs `work` on runs of `scale` times the usual size. Any threads end with it."""
+    runs = [texts[rows] for rows, _ in text_runs(texts, scale)]
 
     def run(some: pa.Array) -> Result:
         return work(some.cast(pa.large_string()).fill_null(""))

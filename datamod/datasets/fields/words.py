@@ -30,7 +30,9 @@ def split_words(
 
     An empty text has one empty word, since attention over no tokens gives NaN.
     """
-    chunks, lengths = zip(*in_chunks(lambda chunk: _split(chunk, max_length), texts, on_all_cores))
+    # Long runs, as each has a list of words of its own to merge.
+    runs = in_chunks(lambda run: _split(run, max_length), texts, on_all_cores, scale=4)
+    chunks, lengths = zip(*runs)
     chunks = pa.chunked_array(chunks).unify_dictionaries().chunks
     spellings = chunks[0].dictionary.to_pylist()
     plain = [_plain(word.lower() if lowercase else word) for word in spellings]

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,20 +13,20 @@ import pyarrow as pa
 from datamod.datasets.column_names import Names, listed
 from datamod.datasets.fields.ids import is_list
 from datamod.datasets.fields.ready import Tokens, contents, marks_in, sheet_tokens
-from datamod.datasets.fields.tokenising import are_filled
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.tables import Sheet
 from datamod.datasets.tables.io.content import MAX_ROW_BYTES
 from datamod.datasets.tables.io.files import search_root
 from datamod.datasets.tables.io.lakes.partitions import add_partition_columns
 from datamod.datasets.tables.io.page import Page
-from datamod.datasets.tables.io.runs import line_runs, page_runs
+from datamod.datasets.tables.io.runs import page_runs
 from datamod.datasets.texts.reading import (
     are_lines,
     choose_columns,
+    filled_lines,
     refuse_loss_marks,
     require_no_columns,
-    split_lines,
+    wanted_lines,
 )
 from datamod.errors import ConfigError
 from datamod.indices import Indices
@@ -92,17 +92,11 @@ class Documents:
         return Sheet(pages, option, self._context)
 
     def _lines(self, file: Path) -> Iterator[DocumentRun]:
-        blank = 0
-        for lines, rows, progress in self._wanted_lines(file):
-            is_filled = are_filled(lines)
-            blank += len(lines) - int(is_filled.sum())
-            yield DocumentRun(lines.filter(is_filled), rows[is_filled], progress)
-        if blank:
-            self.notes.append(f"{file.name}: left out {blank:,} blank lines.")
+        return starmap(DocumentRun, filled_lines(file, self._option, self.notes))
 
     def _whole(self, file: Path) -> Iterator[DocumentRun]:
         lines, size = [], 0
-        for texts, _, _ in self._wanted_lines(file):
+        for texts, _, _ in wanted_lines(file, self._option, self.notes):
             lines += texts.to_pylist()
             if (size := size + texts.nbytes - 7 * len(texts)) > MAX_ROW_BYTES:
                 raise ConfigError(
@@ -111,15 +105,6 @@ class Documents:
                 )
         text = pa.array(["\n".join(lines)], pa.large_string())
         yield DocumentRun(text, np.ones(1, np.int64), file.stat().st_size)
-
-    def _wanted_lines(self, file: Path) -> Iterator[tuple[pa.Array, Indices, float]]:
-        option, held, before = self._option, pa.array([], pa.large_string()), 0
-        for run in line_runs(file, option.encoding, self.notes):
-            lines = pa.concat_arrays([held, run.read(partial(split_lines, path=file))])
-            stop = max(len(lines) - (option.skip_footer or 0), 0)  # the rest may be the footer
-            start = min(max((option.skip_rows or 0) - before, 0), stop)
-            yield lines[start:stop], before + np.arange(start, stop) + 1, run.progress
-            held, before = lines[stop:], before + stop
 
     def _rows(self, file: Path) -> Iterator[DocumentRun]:
         is_found = None

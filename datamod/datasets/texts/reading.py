@@ -1,6 +1,8 @@
 """Finding the texts and the labels in a table, or in files of lines."""
 
 import os
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,15 +17,17 @@ from datamod.datasets.fields.tokenising import TEXT_NAMES, are_filled, refuse_te
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables import Sheet, is_table, read_sheet, table_files
-from datamod.datasets.tables.io.content import as_utf8, check_row_lengths, read_bytes
 from datamod.datasets.tables.io.files import is_workbook, suffix
 from datamod.datasets.tables.io.page import Page
 from datamod.datasets.tables.io.read import read_pages
+from datamod.datasets.tables.io.runs import line_runs
 from datamod.errors import ConfigError, suggest
+from datamod.indices import Indices
 
 if TYPE_CHECKING:
     from datamod.config.schema.texts import TextOptions
 
+Lines = tuple[pa.Array, Indices, float]  # some lines, their numbers, and their bytes on the disk
 _LABEL_NAMES = ("category", "sentiment")  # beside the usual ones
 
 
@@ -59,25 +63,40 @@ def read_texts(files: list[Path], option: "TextOptions", context: ReadContext) -
 
 def _lines(path: Path, option: "TextOptions") -> Page:
     notes: list[str] = []
-    data = as_utf8(read_bytes(path)[0], path, option.encoding, notes)
-    check_row_lengths(data, path)
-    lines = split_lines(data.replace(b"\r\n", b"\n").replace(b"\r", b"\n"), path)
-    start = option.skip_rows or 0
-    lines = lines[start : max(start, len(lines) - (option.skip_footer or 0))]
-    is_filled = are_filled(lines)
-    texts = lines.filter(is_filled)
-    if blank := len(lines) - len(texts):
-        notes.append(f"{path.name}: left out {blank:,} blank lines.")
+    runs = list(filled_lines(path, option, notes))
+    texts = pa.chunked_array([lines for lines, _, _ in runs], pa.large_string())
+    rows = np.concatenate([np.empty(0, np.int64), *(numbers for _, numbers, _ in runs)])
     if len(texts) > 1 and pc.all(pc.match_substring_regex(texts, r"\S *\t *\S")).as_py():
         notes.append(f"{path.name} has a tab in each line. For a table, set dataset.delimiter=tab.")
     name = os.fsencode(path).decode(errors="replace")
     names = pa.DictionaryArray.from_arrays(np.zeros(len(texts), np.int8), [name])
-    rows = np.flatnonzero(is_filled) + start + 1
-    columns = [pa.chunked_array([texts]), pa.chunked_array([names])]
+    columns = [texts, pa.chunked_array([names])]
     return Page(path, ["text", "file"], columns, rows, notes)
 
 
-def split_lines(data: bytes, path: Path) -> pa.Array:
+def filled_lines(file: Path, option: "TextOptions", notes: list[str]) -> Iterator[Lines]:
+    """As `wanted_lines`, without the blank ones."""
+    blank = 0
+    for lines, rows, progress in wanted_lines(file, option, notes):
+        is_filled = are_filled(lines)
+        blank += len(lines) - int(is_filled.sum())
+        yield lines.filter(is_filled), rows[is_filled], progress
+    if blank:
+        notes.append(f"{file.name}: left out {blank:,} blank lines.")
+
+
+def wanted_lines(file: Path, option: "TextOptions", notes: list[str]) -> Iterator[Lines]:
+    """Those that skip_rows and skip_footer leave, a few megabytes at a time."""
+    held, before = pa.array([], pa.large_string()), 0
+    for run in line_runs(file, option.encoding, notes):
+        lines = pa.concat_arrays([held, run.read(partial(_split_lines, path=file))])
+        stop = max(len(lines) - (option.skip_footer or 0), 0)  # the rest may be the footer
+        start = min(max((option.skip_rows or 0) - before, 0), stop)
+        yield lines[start:stop], before + np.arange(start, stop) + 1, run.progress
+        held, before = lines[stop:], before + stop
+
+
+def _split_lines(data: bytes, path: Path) -> pa.Array:
     if b"\0" in data:
         raise ConfigError(
             f"{path} holds zero bytes, which no text has.\nSet dataset.encoding if it is text; a "
