@@ -60,7 +60,7 @@ def write_forms(images, labels):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_images_with_labels(seed):
     forms = write_forms(*draw_images(seed))
-    assert_agree({name: outcome(dataset, SPLIT, False) for name, dataset in forms.items()})
+    assert_agree({name: outcome(dataset, SPLIT) for name, dataset in forms.items()})
 
 
 @pytest.mark.slow

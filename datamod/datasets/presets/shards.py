@@ -80,6 +80,12 @@ class Preset(ComposedReader):
     def propose(self) -> Declaration:
         label = self._label()
         fields = Proposal(self.rows, self.option, self.context, label, self.own_notes).inputs()
+        has_images = any(keys["kind"] == "image" for keys in fields.values())
+        for key in () if has_images else _FOR_IMAGES:
+            if getattr(self.option, key) is not None:
+                raise ConfigError(
+                    f"dataset.{key} is for images, and the samples have none.\nRemove it."
+                )
         if label is not None:
             keys = {"kind": "label", "column": label, "num_classes": self.option.num_classes}
             fields["label"] = keys

@@ -15,6 +15,7 @@ from datamod.config.schema.packing import PackingOptions
 from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.column_names import listed
 from datamod.datasets.digests import spread
+from datamod.datasets.fields.traits import HasTokens
 from datamod.datasets.reader import DatasetReader, FieldSpec, ReadContext
 from datamod.datasets.remote.storage import Storage
 from datamod.datasets.rows.base import Block, ConvertsCells, Media, Parser, Rows, State, Unusable
@@ -31,7 +32,7 @@ from datamod.datasets.shards.fetch.block_cache import BlockCache
 from datamod.datasets.shards.fetch.records import Cells, RowCodec
 from datamod.datasets.shards.fetch.store import ShardStore
 from datamod.datasets.shards.files import find_shards
-from datamod.datasets.shards.formats.base import SCALARS, SKIPPING, Wanted
+from datamod.datasets.shards.formats.base import SCALARS, SKIPPING, CellKind, Wanted
 from datamod.datasets.shards.index import Indexer, ShardIndex
 from datamod.datasets.shards.index_file import read_index, share_index
 from datamod.datasets.shards.layout import SHARD, ShardNames
@@ -90,7 +91,7 @@ class ShardRows(Rows):
         self._parsers: list[tuple[Parser, State]] = []
         self._reader = RowReader()
 
-    def kind(self, name: str) -> str:
+    def kind(self, name: str) -> CellKind:
         return self.index.layout.kinds[self.names.stored(name)]
 
     def require_readable(self, columns: list[str]) -> None:
@@ -113,9 +114,7 @@ class ShardRows(Rows):
             self.notes += abridged(gaps)
 
     def parsed(self, parser: Parser) -> Iterable[Block]:
-        stored = list(map(self.names.stored, parser.columns))
-        if mixed := [name for name in stored if self.kind(name) == "mixed"]:
-            raise self.index.mixed_fault(mixed[0])
+        stored = self._of_one_kind(parser.columns)
         if len(stored) == 1 and stored[0] in self.index.meta["classes"]:
             return self._from_index(self._indexer.with_columns(self.index, stored), parser)
         if not self.index.lacking(stored) and self.index.row_bytes(stored) <= _SHORT_CELL:
@@ -140,11 +139,12 @@ class ShardRows(Rows):
     def encoded(self, parser: Parser, state: State) -> Mapping[str, Column]:
         if isinstance(parser, ConvertsCells):
             (name,), (column,) = parser.specs(state), map(self._keep, parser.columns)
-            read = partial(self._reader.converted, parser.convert, self.kind(column))
-            return {name: ShardColumn(self.size, read, column)}
+            convert = partial(self._reader.converted, parser.convert, self.kind(column))
+            return {name: ShardColumn(self.size, convert, column)}
+        self._of_one_kind(parser.columns)
         self._parsers.append((parser, state))
-        names = parser.specs(state)
-        return {name: ShardColumn(self.size, self._reader.value, name) for name in names}
+        read, tokens = self._reader.value, parser if isinstance(parser, HasTokens) else None
+        return {name: ShardColumn(self.size, read, name, tokens) for name in parser.specs(state)}
 
     def media(self, name: str, root: str | None = None) -> Sequence[Media]:
         column = self._keep(name)
@@ -158,7 +158,7 @@ class ShardRows(Rows):
         read = partial(self._reader.media, root and os.fspath(root))
         return ShardColumn(self.size, read, column)  # type: ignore[return-value]
 
-    def probes(self, rows: Indices, count: int) -> list[int]:
+    def probes(self, rows: Indices | range, count: int) -> list[int]:
         chosen, store = (
             np.array(super().probes(rows, min(count, _MOST_PROBES))),
             self._reader.cell_store,
@@ -269,6 +269,13 @@ class ShardRows(Rows):
             self.notes.append(f"The column {name} says which rows are train, val and test.")
         return name
 
+    def _of_one_kind(self, columns: list[str]) -> list[str]:
+        """Their names in the index. Refuses a column that no one Arrow type would hold."""
+        stored = list(map(self.names.stored, columns))
+        if mixed := [name for name in stored if self.kind(name) == "mixed"]:
+            raise self.index.mixed_fault(mixed[0])
+        return stored
+
     def _keep(self, name: str) -> str:
         if (column := self.names.stored(name)) not in self._kept:
             self._kept.append(column)
@@ -314,7 +321,7 @@ class ShardRows(Rows):
         placement: blocks.Placement | None,
     ) -> ShardStore:
         """One that gives rows. Without a `placement`, it uses the cache only where it must."""
-        shards, order = self.index.shards, self._order
+        shards, order = self.index.shards, self._order or {}
         if is_probing := placement is None:
             placement, order = place(self.index, kept, False, False, self._option, order, [])
         key = ["key"] if shards.format == "tar" and kept else []  # it names a bad sample

@@ -5,6 +5,9 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
+from datamod.datasets.fields.traits import HasTokens
 from datamod.datasets.rows.base import Media, NamedBytes
 from datamod.datasets.samples import Column, Lazy, Samples
 from datamod.datasets.shards.blocks import Placement
@@ -60,10 +63,17 @@ class RowReader:
 
 
 class ShardColumn(Lazy):
-    """`read` gives the value that has this name in a row."""
+    """`read` gives the value that has this name in a row. `tokens` is a field of tokens."""
 
-    def __init__(self, size: int, read: Callable[[int, str], Any], name: str) -> None:
-        self._size, self._read, self._name = size, read, name
+    def __init__(
+        self, size: int, read: Callable[[int, str], Any], name: str, tokens: HasTokens | None = None
+    ) -> None:
+        self._size, self._read, self._name, self._tokens = size, read, name, tokens
+
+    @property
+    def lengths(self) -> np.ndarray | None:  # type: ignore[override]
+        """The first call may take a pass over the data."""
+        return self._tokens.lengths() if self._tokens else None
 
     def __len__(self) -> int:
         return self._size

@@ -13,6 +13,7 @@ _OF_TOKENS = ("vocab_size", "pad_id", "unknown_id", "fingerprint", "tokenizer", 
 def migrated(record: Mapping[str, Any]) -> Fitted:
     fitted = record["fitted"]
     form, input, chosen = fitted["chosen"]
+    keys: dict[str, Any]
     if form == "table":
         keys = {"kind": "features", "columns": list(chosen)}
         fields = {input: {"keys": keys, "state": {"columns": fitted["columns"]}}}

@@ -23,7 +23,8 @@ VALUES = ""  # the key of the parsed fields' values in a record, which no column
 class Part(NamedTuple):
     """One array or cell of each record in a block."""
 
-    path: list[str]  # its keys in the record
+    outer: str | None  # the field, if that gives a dict of arrays
+    name: str
     size: int | None  # in bytes; None if it varies
     kind: str  # of a cell; or an array's dtype
     stored: str | None = None  # that array's dtype in the block
@@ -39,16 +40,15 @@ class BlockHeader(NamedTuple):
     def decode(self, record: bytes) -> ShardRecord:
         found: ShardRecord = {VALUES: {}}
         sizes, at = iter(struct.unpack_from(self.sizes, record)), struct.calcsize(self.sizes)
-        for (*outer, name), size, kind, stored, shape in self.parts:
+        for outer, name, size, kind, stored, shape in self.parts:
             size = next(sizes) if size is None else size
-            content, at = record[at : at + size], at + max(size, 0)
-            home = found
-            for key in outer:
-                home = home.setdefault(key, {})
-            if stored is not None:
-                home[name] = np.frombuffer(content, stored).astype(kind).reshape(shape)[()]
+            if stored is None:
+                found[name] = None if size < 0 else cell_of(record[at : at + size], kind)
             else:
-                home[name] = None if size < 0 else cell_of(content, kind)
+                value = np.frombuffer(record[at : at + size], stored).astype(kind)
+                home = found[VALUES].setdefault(outer, {}) if outer else found[VALUES]
+                home[name] = value if len(shape) == 1 else value.reshape(shape)[()]
+            at += max(size, 0)
         return found
 
 
@@ -74,9 +74,9 @@ class RowCodec:
 
     def encode(self, cells: Cells, first: int) -> list[bytes]:
         """The header, and then a record for each row."""
-        pieces = list(_arrays([VALUES], self.parse(cells, first)))
+        pieces = list(_arrays(None, self.parse(cells, first)))
         for name, kind in self.kept.items():
-            pieces.append((Part([name], None, kind), cell_bytes(cells[name], kind)))
+            pieces.append((Part(None, name, None, kind), cell_bytes(cells[name], kind)))
         header = json.dumps([part for part, _ in pieces]).encode()
         pack = struct.Struct(header_of(header).sizes).pack
         varying = [place for place, (part, _) in enumerate(pieces) if part.size is None]
@@ -87,12 +87,12 @@ class RowCodec:
         return records
 
 
-def _arrays(path: list[str], columns: Mapping[str, Any]) -> Iterator[tuple[Part, list[Any]]]:
+def _arrays(outer: str | None, columns: Mapping[str, Any]) -> Iterator[tuple[Part, list[Any]]]:
     """Each array's description, and its bytes in each row."""
     for name, column in columns.items():
         if isinstance(column, ArrayDataset):
             assert isinstance(column.columns, dict)
-            yield from _arrays([*path, name], column.columns)
+            yield from _arrays(name, column.columns)
             continue
         is_ragged = isinstance(column, Ragged)
         values = np.asarray(column.values if is_ragged else column[:])
@@ -103,6 +103,6 @@ def _arrays(path: list[str], columns: Mapping[str, Any]) -> Iterator[tuple[Part,
         bounds = step * (column.offsets if is_ragged else np.arange(len(values) + 1))
         shape = [-1] * is_ragged + [*values.shape[1:]]
         part = Part(
-            [*path, name], None if is_ragged else step, values.dtype.str, stored.dtype.str, shape
+            outer, name, None if is_ragged else step, values.dtype.str, stored.dtype.str, shape
         )
         yield part, [content[start:stop] for start, stop in pairwise(bounds.tolist())]

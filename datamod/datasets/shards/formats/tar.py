@@ -116,10 +116,11 @@ def kinds(records: Sequence[ShardRecord]) -> dict[str, set[str]]:
     """The kinds of each column's values. A member's is that of its extension."""
     inner = [{n: v for n, v in each.items() if n.startswith("json.")} for each in records]
     names = dict.fromkeys(name for record in records for name in record)
+    described = lines.kinds(inner)
     found: dict[str, set[str]] = {n: {"text" if n in NAMING else _kind(n)} for n in names}
-    for name in (name for name in names if found[name] == {"code"}):
+    for name in (name for name in names if found[name] == {"code"} and name not in described):
         found[name] = {_spelled(each[name]) for each in records if each.get(name)}
-    return found | lines.kinds(inner)
+    return found | described
 
 
 def _spelled(code: str) -> str:
