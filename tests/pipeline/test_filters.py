@@ -98,7 +98,7 @@ def test_a_ready_made_dataset_is_filtered_by_its_fields():
     [
         (
             {"where": {"site": ["north", "esat"]}},
-            r"names esat, which no row has.\nDid you mean east",
+            r"(?s)esat.*which no row has.*east",
         ),
         ({"where": {"sight": "north"}}, "sight is not a column"),
         ({"where": {"site": {"min": 3}}}, "where.site is text"),

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, Protocol, runtime_checkable
 
 from datamod.config.mixtures import naming_the_part
@@ -62,6 +63,8 @@ def _open_parts(
     if saved is None and own:
         require_comparable_classes(own)
         classes = all_classes(list(own.values()))
+        if any(part.source.reader.target_classes for part in opened.values()):
+            classes = list(dict.fromkeys(chain(*own.values())))  # so that a background stays 0
         opened |= {name: open_part(name, classes) for name in own if own[name] != classes}
     return opened
 
