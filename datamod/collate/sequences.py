@@ -9,7 +9,7 @@ import torch
 
 from datamod.collate.axes import Axes, axis_of, turned
 from datamod.collate.padding_values import safe_fill
-from datamod.collate.stacking import Collate, Field
+from datamod.collate.stacking import Collate, FieldValues
 from datamod.errors import ConfigError, is_integer, require_count
 from datamod.indices import Indices
 from datamod.nested import Path, blame, dotted, name, require_fields, selection
@@ -66,7 +66,7 @@ class SequenceCollate(Collate):
             return self.chooses(path) and set(map(type, first)) <= {int, float, bool}
         return isinstance(item, str | bytes) or (self.chooses(path) and _holds_numbers(item))
 
-    def combine(self, fields: list[Field]) -> list[Any]:
+    def combine(self, fields: list[FieldValues]) -> list[Any]:
         require_fields(self.fields or (), (path for path, _ in fields))
         sequences: dict[Path, Flat] = {}
         others: dict[Path, Any] = {}

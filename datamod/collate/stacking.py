@@ -23,7 +23,7 @@ from datamod.nested import (
     selection,
 )
 
-Field = tuple[Path, Any]
+FieldValues = tuple[Path, Any]
 Assemble = Callable[[Iterator[Any]], Any]
 
 
@@ -44,7 +44,7 @@ class Collate:
     listed: Collection[str] = ()  # the fields that stay lists, such as boxes and raw cells
     lists_uneven: Collection[str] = ()  # those that do so in a batch where their shapes differ
 
-    def combine(self, fields: list[Field]) -> list[Any]:
+    def combine(self, fields: list[FieldValues]) -> list[Any]:
         """One result for each `(path, values)`, in the same order. This one stacks them.
 
         `path` holds the keys that lead to the field, such as `("image",)` or `(0,)`, and `values`
@@ -61,7 +61,7 @@ class Collate:
         cls.takes_gathered = vars(cls).get("takes_gathered", False)
 
     def __call__(self, samples: Sequence[Any]) -> Any:
-        fields: list[Field] = []
+        fields: list[FieldValues] = []
         assemble = self._take_apart(samples, (), fields)
         results = list(self.combine(fields))
         if len(results) != len(fields):
@@ -86,7 +86,7 @@ class Collate:
             raise blame(error, values, lambda value: value is None)
         return leaves.stack(values, path)
 
-    def _take_apart(self, values: Sequence[Any], path: Path, fields: list[Field]) -> Assemble:
+    def _take_apart(self, values: Sequence[Any], path: Path, fields: list[FieldValues]) -> Assemble:
         if (self.listed or self.lists_uneven) and self._stays_a_list(dotted(path), values):
             items = [torch.from_numpy(v) if isinstance(v, np.ndarray) else v for v in values]
             return lambda combined: items
@@ -183,7 +183,7 @@ class AsList(Collate):
             return bool(path) or isinstance(values[0], list)
         return dotted(path) in self.fields
 
-    def combine(self, fields: list[Field]) -> list[Any]:
+    def combine(self, fields: list[FieldValues]) -> list[Any]:
         require_fields(self.fields or (), (path for path, _ in fields))
         return [
             list(values)

@@ -78,7 +78,7 @@ _BUILT_IN: dict[str, dict[str, Registration]] = {
         "text": _reader(texts.TextOptions, "texts.reader:TextReader"),
         "chat": _reader(chat.ChatOptions, "presets.chat:Preset"),
         "arrays": _reader(arrays.ArraysOptions, "presets.arrays:Preset"),
-        "huggingface": _reader(arrays.HuggingFaceOptions, "huggingface.reader:HuggingFaceReader"),
+        "huggingface": _reader(arrays.HuggingFaceOptions, "presets.huggingface:Preset"),
         "shards": _reader(shards.ShardsOptions, "shards.reader:ShardsReader"),
         "mixture": Registration(
             datasets.MixedDatasetOptions, "datamod.pipeline.mixture.reading:read_mixture"

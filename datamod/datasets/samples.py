@@ -42,10 +42,11 @@ class Samples(Dataset[dict[str, Any]]):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         row = row_number(index, self._size)
-        return {
-            name: column[row] if isinstance(column, Lazy) else own_copy(column[row])
-            for name, column in self.columns.items()
-        }
+        return {name: self.value(name, row) for name in self.columns}
+
+    def value(self, name: str, row: int) -> Any:
+        column = self.columns[name]
+        return column[row] if isinstance(column, Lazy) else own_copy(column[row])
 
     @property
     def lengths(self) -> np.ndarray | None:

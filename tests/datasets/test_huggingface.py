@@ -10,7 +10,8 @@ from PIL import Image
 
 from datamod import DataLoader, DataModule
 from datamod.config.schema.arrays import HuggingFaceOptions
-from datamod.datasets.huggingface.reader import HuggingFaceReader
+from datamod.datasets.fields.array import ArrayField
+from datamod.datasets.presets.huggingface import Preset
 from datamod.datasets.reader import ReadContext
 from datamod.errors import ConfigError
 
@@ -23,6 +24,11 @@ def no_hub(monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", None)
 
 
+@pytest.fixture
+def on_disk(monkeypatch):
+    monkeypatch.setattr("datamod.datasets.rows.huggingface.rows.MAX_HELD_BYTES", 0)
+
+
 def rows(kinds=None, **columns):
     dataset = datasets.Dataset.from_dict(columns)
     return dataset.cast(datasets.Features({**dataset.features, **kinds})) if kinds else dataset
@@ -31,7 +37,7 @@ def rows(kinds=None, **columns):
 def read(dataset, context=None, **keys):
     path = f"data{len(list(Path().glob('data*')))}"
     dataset.save_to_disk(path)
-    return HuggingFaceReader(HuggingFaceOptions(path=path, **keys), context or ReadContext())
+    return Preset(HuggingFaceOptions(path=path, **keys), context or ReadContext())
 
 
 def samples(source):
@@ -71,7 +77,8 @@ def test_minus_one_is_a_class_if_training_has_it():
 def test_an_empty_text_is_a_class_only_if_training_has_it():
     source = read(data := rows(x=[0.5] * 4, label=["a", "", None, "b"]))
     assert (source.labels.classes, source.labels.missing.tolist()) == (["", "a", "b"], [2])
-    assert read(data, ReadContext(source.fit(None), ["a", "b"])).labels.missing.tolist() == [1, 2]
+    fitted = read(rows(x=[0.5] * 2, label=["a", "b"])).fit(None)
+    assert read(data, ReadContext(fitted, ["a", "b"])).labels.missing.tolist() == [1, 2]
 
 
 def test_any_negative_class_number_is_a_hidden_label():
@@ -80,24 +87,22 @@ def test_any_negative_class_number_is_a_hidden_label():
     assert source.column("split.by", "label").tolist() == ["dog", None, None, "cat"]
 
 
-def test_a_batch_is_one_read_and_rows_stay_on_disk(monkeypatch):
+def test_a_batch_is_one_read_and_rows_stay_on_disk(monkeypatch, on_disk):
     dataset = samples(read(rows(x=np.arange(80_000.0).reshape(80, -1), who=["a"] * 80)))
     sent = pickle.dumps(dataset)
     assert len(sent) < 20_000
-    reads, original = [], datasets.Dataset.__getitem__
-    monkeypatch.setattr(
-        datasets.Dataset, "__getitem__", lambda self, key: reads.append(key) or original(self, key)
-    )
+    reads, parse = [], ArrayField.parse
+    monkeypatch.setattr(ArrayField, "parse", lambda *given: reads.append(1) or parse(*given))
     first, _ = DataLoader(pickle.loads(sent), 40)
     assert len(reads) == 2 and set(first) == {"x"} and first["x"][3, 0] == 3000
 
 
-@pytest.mark.parametrize("held", [0, 100])
+@pytest.mark.parametrize("held", [0, 10_000])
 def test_token_lists_are_padded_and_batched_by_length(monkeypatch, held):
-    monkeypatch.setattr("datamod.datasets.huggingface.reader.MAX_HELD_TOKENS", held)
+    monkeypatch.setattr("datamod.datasets.rows.huggingface.rows.MAX_HELD_BYTES", held)
     tokens = [[n + 1] * n for n in range(6)]
     source = read(rows(text=["a"] * 6, input_ids=tokens, label=[0, 1] * 3))
-    assert source.fields(source.fit(None))[source.input] == ("input", "tokens", None, 0, (7,))
+    assert source.fields(source.fit(None))["input_ids"][:5] == ("input", "tokens", (None,), 0, (7,))
     for batching in (None, {"name": "token_budget", "max_tokens": 10}):
         dataset = {"name": "huggingface", "path": "data0"}
         data = DataModule(dataset, split={"val": 0}, batch_sampler=batching, collate="pad")
@@ -117,7 +122,7 @@ def test_token_lists_are_gathered_with_no_settings():
 def test_images_are_uint8_with_channels_first():
     source = read(pictures(picture(), picture("L", colour=9), picture("RGBA", colour=(0,) * 4)))
     (batch,) = DataLoader(samples(source), 3)
-    assert source.kind == "image" and batch["img"].dtype == torch.uint8
+    assert source.declared["img"].kind == "image" and batch["img"].dtype == torch.uint8
     assert batch["img"].shape == (3, 3, 3, 4)
     assert batch["img"][:, :, 0, 0].tolist() == [[1, 2, 3], [9] * 3, [255] * 3]
 
@@ -130,10 +135,10 @@ def test_colour_is_not_lost_unasked():
     assert read(pictures(picture()), context, channels=1).dataset(fitted)[0]["img"].shape[0] == 1
 
 
-def test_mixed_sizes_need_a_size_or_a_transform():
+def test_mixed_sizes_are_brought_to_one_unless_a_transform_does_that():
     mixed = pictures(picture(), picture(size=(9, 9)))
-    with pytest.raises(ConfigError, match=r"dataset.size"):
-        samples(read(mixed))
+    assert samples(source := read(mixed))[0]["img"].shape == (3, 256, 256)
+    assert "dataset.size" in source.notes[0]
     assert samples(read(mixed, size=5))[0]["img"].shape == (3, 5, 5)
     assert samples(read(mixed, ReadContext(resizes=True)))[1]["img"].shape == (3, 9, 9)
 
@@ -146,17 +151,18 @@ def test_a_bad_image_is_named(content):
 
 
 def test_a_checkpoints_classes_keep_their_numbers():
-    fitted = read(data := rows({"label": PETS}, x=[0.5, 1], label=[0, 1])).fit(None)
+    data = rows({"label": PETS}, x=[0.5, 1], label=[0, 1])
+    fitted = read(data.cast_column("label", datasets.ClassLabel(names=["cat", "dog"]))).fit(None)
     context = ReadContext(fitted, ["cat", "dog"])
     assert read(data, context).labels.values.tolist() == [1, 0]
-    assert read(rows(x=[0.5]), context, label="label").label is None
+    assert read(rows(x=[0.5]), context, label="label").labels is None
 
 
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ({"sentence": ["a"], "label": [0], "idx": [0]}, "dataset=text"),
-        ({"a": [0.5], "b": [0.5], "label": [0]}, "dataset=table"),
+        ({"sentence": ["a"], "label": [0], "idx": [0]}, "dataset.fields={sentence:text"),
+        ({"a": [0.5], "b": [0.5], "label": [0]}, "not clear which"),
         ({"x": [[0.5], None]}, "no value in row 1"),
         ({"input_ids": [[1], [-1]]}, "Row 1: input_ids holds -1"),
     ],
@@ -172,9 +178,9 @@ def test_a_name_goes_to_the_library_and_a_wrong_path_does_not(monkeypatch):
         datasets, "load_dataset", lambda *a, **k: asked.append((a, k)) or {"train": rows(x=[0.5])}
     )
     option = HuggingFaceOptions(path="org/name", subset="small", revision="v1")
-    assert HuggingFaceReader(option, ReadContext()).size == 1
+    assert Preset(option, ReadContext()).size == 1
     with pytest.raises(ConfigError, match="is not a folder"):
-        HuggingFaceReader(HuggingFaceOptions(path="./gone"), ReadContext())
+        Preset(HuggingFaceOptions(path="./gone"), ReadContext())
     assert asked == [(("org/name", "small"), {"revision": "v1"})]
 
 
@@ -183,7 +189,7 @@ def test_a_cut_folder_is_named():
     (file,) = Path("data").glob("*.arrow")
     file.write_bytes(file.read_bytes()[:100])
     with pytest.raises(ConfigError, match=r"Cannot load dataset.path=data"):
-        HuggingFaceReader(HuggingFaceOptions(path="data"), ReadContext())
+        Preset(HuggingFaceOptions(path="data"), ReadContext())
 
 
 def shards(urls):
@@ -206,10 +212,13 @@ def test_webdataset_shards_arrive_once_through_two_workers():
     assert sorted(seen.flatten().tolist()) == list(range(20))
 
 
-def test_a_dataset_that_is_saved_again_gives_no_other_rows():
-    dataset = samples(read(rows(x=[[1.0], [2.0]], label=[0, 1])))
+def test_a_dataset_that_is_saved_again_gives_no_other_rows(request):
+    held = samples(read(rows(x=[[1.0], [2.0]], label=[0, 1])))
+    request.getfixturevalue("on_disk")
+    dataset = samples(Preset(HuggingFaceOptions(path="data0"), ReadContext()))
     assert dataset[0]["x"] == 1
     rows(x=[[2.0], [1.0], [3.0]], label=[1, 0, 1]).save_to_disk("data0")
+    assert held[0]["x"] == 1 and held[0]["label"] == 0
     with pytest.raises(ConfigError, match=r"data0.*arrow has changed"):
         dataset[0]
 
@@ -219,7 +228,7 @@ def test_a_folder_with_unfinished_files_is_refused():
     for name in ("out/0.parquet", "out/_temporary/0.parquet"):
         rows(x=[[1.0], [2.0]], label=[0, 1]).to_parquet(name)
     with pytest.raises(ConfigError, match=r"unfinished.*_temporary"):
-        HuggingFaceReader(HuggingFaceOptions(path="./out"), ReadContext())
+        Preset(HuggingFaceOptions(path="./out"), ReadContext())
 
 
 def test_an_image_with_a_large_profile_is_read():
@@ -249,7 +258,40 @@ def test_a_named_input_and_a_column_of_parts_are_obeyed():
     assert [each.tolist() for each in source.parts.values()] == [[1], [], [0]]
 
 
-def test_a_mask_takes_the_loss_off_rows_that_stay_on_disk(monkeypatch):
-    monkeypatch.setattr("datamod.datasets.huggingface.reader.MAX_HELD_TOKENS", 0)
+def test_a_mask_takes_the_loss_off_rows_that_stay_on_disk(on_disk):
     source = read(rows(input_ids=[[5, 6, 7]], labels=[[5, 6, 7]], completion_mask=[[0, 0, 1]]))
     assert samples(source)[0]["labels"].tolist() == [-100, -100, 7] and source.corrected
+
+
+@pytest.mark.parametrize("held", [0, 10_000])
+def test_any_fields_can_be_declared(monkeypatch, held):
+    monkeypatch.setattr("datamod.datasets.rows.huggingface.rows.MAX_HELD_BYTES", held)
+    more = {"caption": ["a b", "b"], "age": [1.0, 3.0], "note": ["x", None]}
+    datasets.concatenate_datasets(
+        [pictures(picture(), picture()), rows(**more)], axis=1
+    ).save_to_disk("d")
+    fields = {"img": "image", "caption": "text", "age": "features", "note": "raw", "label": "label"}
+    dataset = {"name": "huggingface", "path": "d", "fields": fields}
+    (batch,) = DataModule(dataset, split={"val": 0}, shuffle=False).train_dataloader()
+    assert batch["img"].shape == (2, 3, 3, 4) and batch["caption"].tolist() == [[3, 2], [2, 0]]
+    assert batch["age"]["numeric"].tolist() == [[-1], [1]] and batch["note"] == ["x", None]
+
+
+@pytest.mark.parametrize("others", [[], [picture()]], ids=["all", "some"])
+def test_an_image_that_a_cell_only_names_is_part_of_the_identity(others):
+    Image.new("RGB", (4, 3), (1, 2, 3)).save(file := Path("a.bmp").resolve())
+    data = pictures({"bytes": None, "path": str(file)}, *others)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(datasets, "load_dataset", lambda *a, **k: {"train": data})
+        source = Preset(HuggingFaceOptions(path="org/name"), ReadContext())
+    before = list(source.fingerprint())
+    assert samples(source)[0]["img"][:, 0, 0].tolist() == [1, 2, 3]
+    Image.new("RGB", (4, 3)).save(file)
+    assert list(source.fingerprint()) != before
+
+
+def test_nested_lists_and_tensors_keep_their_shape():
+    values = np.arange(24).reshape(2, 3, 4)
+    data = rows({"y": datasets.Array2D((3, 4), "int16")}, x=values.tolist(), y=values.tolist())
+    (batch,) = DataLoader(samples(read(data, input="x")), 2)
+    assert batch["x"].tolist() == batch["y"].tolist() == values.tolist()

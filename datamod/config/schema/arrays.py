@@ -16,6 +16,7 @@ from datamod.config.schema.base import (
     Location,
 )
 from datamod.config.schema.images import ImageRange
+from datamod.config.schema.packing import PackingOptions
 from datamod.config.value_types import Rule
 
 Url = Annotated[
@@ -67,8 +68,10 @@ class ArraysOptions(ComposedOptions, DatasetOptions):
 
 
 @dataclass
-class HuggingFaceOptions(DatasetOptions):
+class HuggingFaceOptions(ComposedOptions, PackingOptions, DatasetOptions):
     """A Hugging Face dataset, by name or from disk."""
+
+    proposing = ("input", "drop", "channels", "size", "range")
 
     subset: str | None = None
     revision: str | None = None

@@ -220,6 +220,11 @@ def _flattened(column: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
     is_list = (types.is_list, types.is_large_list, types.is_fixed_size_list)
     if any(test(column.type) for test in is_list) and not column.null_count:
         column, lengths = column.flatten(), np.array(pc.list_value_length(column), np.int64)
-    if column.null_count or not (types.is_integer(column.type) or types.is_floating(column.type)):
+    shape = [len(column)]
+    while any(test(column.type) for test in is_list) and not column.null_count:
+        (width,) = pc.list_value_length(column).unique().to_pylist()  # or a ValueError
+        column, shape = column.flatten(), [*shape, width]
+    is_plain = (types.is_integer, types.is_floating, types.is_boolean)
+    if column.null_count or not any(test(column.type) for test in is_plain):
         raise ValueError("they are not plain numbers")
-    return np.array(column), lengths
+    return np.array(column).reshape(shape), lengths

@@ -53,7 +53,7 @@ def labels_in(
         numbers = sheet.raw(name).to_numpy(zero_copy_only=False)
         return Labels.of(numbers, count, classes, None, sheet.origins().parts())
     if keys.as_written and sheet.raw(name).type == TEXT:
-        values = sheet.text(name)
+        values = sheet.raw(name)
     else:
         values = _typed(sheet, name, count, classes)
         if kind_of(values) == "categorical" and not (known or count or sheet.is_as_written(name)):

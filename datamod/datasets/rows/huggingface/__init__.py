@@ -1,0 +1,1 @@
+"""The rows of a dataset of the Hugging Face library."""
