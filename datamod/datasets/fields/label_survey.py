@@ -7,7 +7,6 @@ import pyarrow as pa
 
 from datamod.config.schema.tables import LabelKeys
 from datamod.datasets.cache import Draft, Entry
-from datamod.datasets.file_labels import Several
 from datamod.datasets.reader import FieldSpec
 from datamod.datasets.rows.base import Rows, State
 from datamod.datasets.samples import Column
@@ -93,9 +92,7 @@ def _distinct(rows: Rows, columns: list[str], keys: LabelKeys) -> tuple[Sheet | 
     if state:
         return None, state
     if "tags" in meta:
-        sheet = Sheet.of(pa.table({columns[0]: [list(is_trained)]}))
-        several = labels_in(sheet, columns, keys).several or Several([], True)
-        return None, {"classes": None, "several": several._asdict()}
+        return Sheet.of(pa.table({columns[0]: [list(is_trained)]})), {}
     if len(is_trained) > _MOST_CLASSES and keys.num_classes != 0:
         raise ConfigError(
             f"dataset.label={columns[0]} has over {_MOST_CLASSES:,} values, which is too many for "

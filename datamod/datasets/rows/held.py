@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,7 @@ from datamod.datasets.rows.base import Block, Media, NamedBytes, Parser, Rows, S
 from datamod.datasets.samples import Column
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables.infer.arrow_types import BYTES
-from datamod.datasets.tables.infer.columns import as_numpy, kind_of
+from datamod.datasets.tables.infer.columns import kind_of
 from datamod.datasets.tables.io.origins import Origins
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.errors import ConfigError
@@ -176,7 +176,7 @@ class HeldRows(Rows):
         name = self.names.find(key, name)
 
         def read(sheet: Sheet) -> Entry:
-            values = as_numpy(sheet.single(key, name))
+            values = sheet.column(key, name)
             if values.dtype != object or not self._caches:
                 return Entry({"values": values}, {})
             places: dict[Any, int] = {}
@@ -206,13 +206,7 @@ class _Contents(Sequence[Media]):
     def __len__(self) -> int:
         return len(self._cells)
 
-    @overload
-    def __getitem__(self, row: int) -> Media: ...
-    @overload
-    def __getitem__(self, row: slice) -> Sequence[Media]: ...
-    def __getitem__(self, row: int | slice) -> Media | Sequence[Media]:
-        if isinstance(row, slice):
-            return [self[each] for each in range(len(self))[row]]
+    def __getitem__(self, row: int) -> Media:  # type: ignore[override]
         name = f"The {self._column} of row {row}"
         if not (content := self._cells[row].as_py()):
             raise ConfigError(f"{name} is empty.\nFill it in, or remove the row.")

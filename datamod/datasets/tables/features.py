@@ -9,7 +9,6 @@ import numpy as np
 
 from datamod.datasets.column_names import bare_number
 from datamod.errors import ConfigError, conflict
-from datamod.indices import Indices
 
 ColumnFit = dict[str, Any]  # of one column; JSON values only
 MAX_SCORE = 100.0  # scaled numbers are clipped to this
@@ -41,13 +40,13 @@ class Parsed(NamedTuple):
         return self.stored < 0 if self.kind == "categorical" else np.isnan(self.numbers)
 
 
-def fit(column: Parsed, rows: Indices | slice = slice(None)) -> ColumnFit:
+def fit(column: Parsed) -> ColumnFit:
     fitted: ColumnFit = {"name": column.name, "kind": column.kind}
     if column.kind == "categorical":
-        seen = np.unique(column.stored[rows])
+        seen = np.unique(column.stored)
         words = {_category(column.words[code]) for code in seen[seen >= 0]}
         return fitted | {"categories": sorted(words)}
-    values = column.numbers[rows]
+    values = column.numbers
     values = values[~np.isnan(values)]
     values = values if len(values) else np.zeros(1)
     if column.kind == "boolean":

@@ -1,7 +1,6 @@
 """The rows of one or more files as named columns, each typed when it is first asked for."""
 
 import json
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
@@ -41,8 +40,6 @@ from datamod.datasets.tables.io.page import Page
 from datamod.datasets.tables.io.stray_words import Stray, StrayWords, stray_words_error
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError
-
-log = logging.getLogger("datamod")
 
 DECLARING: dict[str, Kind] = {
     "categorical": "categorical",
@@ -360,11 +357,7 @@ class Sheet(Names):
 
     def column(self, key: str, name: Any) -> np.ndarray:
         """Numbers, text or datetime64. Gaps are NaN, NaT, or None in an array of objects."""
-        noted = len(self.notes)
-        values = self.single(key, self.find(key, name))
-        for note in self.notes[noted:]:  # a split asks after the reader has taken the notes
-            log.warning("%s", note)
-        return as_numpy(values)
+        return as_numpy(self.single(key, self.find(key, name)))
 
     def numbers(self, key: str, name: str) -> np.ndarray:
         """float64, with NaN for gaps. The first cell that is no number is refused."""
