@@ -32,19 +32,19 @@ class Preset(ComposedReader):
         self._is_guessed = option.fields is None and not saved["rows"].get("declared")
         super().__init__(option, context)
         used = [column for field in self.opened.values() for column in field.columns]
-        labels = [self.rows.names.get(c) for c in _columns(self.declared, "label")]
+        labels = [self.rows.names.get(c) for c in _label_columns(self.declared)]
         for name in self.rows.all_names if self._is_guessed else used:
             if name not in labels:  # a part without labels is left out of the splits
                 self.rows.require_in_all_parts(name)
         arrays = [name for name in _inputs(self._trained) if self._trained[name].kind == "array"]
         for name in arrays[:1] if self._is_guessed else arrays:
-            (column,) = self._trained[name].wanted(name)
-            if trained := saved["rows"]["forms"].get(column):
-                self._require_form(self.opened[name].columns[0], trained)
+            forms = saved["rows"]["forms"]
+            if column := Names(forms).get(str(self._trained[name].wanted(name)[0])):
+                self._require_form(self.opened[name].columns[0], forms[column])
 
     def open_rows(self, saved: State | None) -> ArrayRows:
         known = self._trained | declared_fields(self.option.fields)
-        labels = [*listed(self.option.label), *_columns(known, "label")]
+        labels = [*listed(self.option.label), *_label_columns(known)]
         return ArrayRows(self.option, self.context, saved, labels)
 
     def propose(self) -> Declaration:
@@ -67,7 +67,7 @@ class Preset(ComposedReader):
         label_column = label and self.rows.names.get(trained[label].wanted(label)[0])
         fields = self._around(name, self._input(label_column, name), label, label_column)
         kept = {each: keys for each, keys in trained.items() if keys.kind in ("number", "raw")}
-        return fields | {each: keys for each, keys in kept.items() if self.rows.names.get(each)}
+        return fields | kept
 
     def dataset(self, fitted: Fitted) -> Any:
         if self._is_guessed:  # the samples keep the order of the files
@@ -154,10 +154,8 @@ def _inputs(fields: Declaration) -> list[str]:
     return [name for name, keys in fields.items() if not keys.is_target]
 
 
-def _columns(fields: Declaration, kind: str) -> list[Any]:
-    return [
-        each for name, keys in fields.items() if keys.kind == kind for each in keys.wanted(name)
-    ]
+def _label_columns(fields: Declaration) -> list[Any]:
+    return [c for name, keys in fields.items() if keys.kind == "label" for c in keys.wanted(name)]
 
 
 def _meaning(dtype: str) -> str:

@@ -116,13 +116,8 @@ class ArrayRows(HeldRows):
             return samples_of(columns)
         bounds = pairwise(np.cumsum([0, *self._sizes]))
         return ConcatDataset(
-            samples_of(
-                {
-                    name: column.pieces[part] if isinstance(column, Joined) else column[start:stop]
-                    for name, column in columns.items()
-                }
-            )
-            for part, (start, stop) in enumerate(bounds)
+            samples_of({name: _cut(column, part, slice(*ends)) for name, column in columns.items()})
+            for part, ends in enumerate(bounds)
         )
 
     def where(self, row: int) -> str:
@@ -177,6 +172,10 @@ class ArrayRows(HeldRows):
                 self.parts = rows_of_parts(parts_of_rows(name, words.tolist(), codes, self.parts))
                 self.corrected = True
                 self.notes.append(f"The array {name} says which rows are train, val and test.")
+
+
+def _cut(column: Any, part: int, rows: slice) -> Any:
+    return column.pieces[part] if isinstance(column, Joined) else column[rows]
 
 
 def _as_cells(name: str, values: np.ndarray) -> pa.Array:

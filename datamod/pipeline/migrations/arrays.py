@@ -11,6 +11,7 @@ def migrated(record: Mapping[str, Any]) -> Fitted:
     fitted = record["fitted"]
     fields = {fitted["input"]: {"keys": {"kind": "array"}, "state": {}}}
     for label in label_field(record).values():
+        label["keys"]["as_written"] = True
         fields[label["keys"].pop("column")] = label
     form = {key: fitted[key] for key in ("dtype", "shape")}
     return {"rows": {"forms": {fitted["input"]: form}}, "fields": fields}
