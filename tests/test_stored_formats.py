@@ -4,10 +4,10 @@ Never regenerate golden.json. A new format version adds a sample to it, beside t
 """
 
 import base64
+import copy
 import io
 import json
 import math
-import shutil
 import zipfile
 import zlib
 from itertools import islice
@@ -20,6 +20,8 @@ import torch
 from datamod import DataLoader, DataModule, samplers
 from datamod import transforms as T
 from datamod.config.schema.run import CosineOptions
+from datamod.datasets.cache.entries import open_entry
+from datamod.datasets.cache.places import ID_LENGTH
 from datamod.datasets.scan import named_values
 from datamod.errors import StateError
 from datamod.sources import ArrayDataset
@@ -376,7 +378,7 @@ def test_what_version_1_kept_of_the_training_still_applies():
 def test_version_1_tags_keep_their_order():
     Path("films.csv").write_text("x,label\n" + "1,war|drama\n2,drama\n" * 5)
     option = {"name": "table", "path": "films.csv"}
-    state = DataModule(option | {"label_separator": "pipe"}).state_dict()
+    state = copy.deepcopy(GOLDEN["tags, version 1"])
     state["dataset"]["fitted"]["several_labels"] = GOLDEN["training, version 1"]["several_labels"]
     module = DataModule(option, batch_size=2)
     module.load_state_dict(state)
@@ -404,21 +406,18 @@ def test_a_version_1_checkpoint_still_resumes_in_mid_epoch():
     assert metrics["val/rmse"] == pytest.approx(saved["val/rmse"], rel=1e-5)
 
 
-def cached_module(name):
-    return DataModule({"name": name, **FILES[name], "cache": True}, batch_size=2)
-
-
-def the_cache_entry():
-    (entry,) = Path(".cache/entries").glob("*.entry")
-    return entry
+def module_of_files(name, cache):
+    return DataModule({"name": name, **FILES[name], "cache": cache}, batch_size=2)
 
 
 @pytest.mark.parametrize("name", ["table", "text", "image_folder"])
-def test_a_version_1_cache_entry_is_read_as_it_is(name):
+def test_a_version_1_cache_entry_opens_whole_and_misleads_no_reader(name):
     samples.WRITERS[name]()
-    expected = values_in(next(iter(cached_module(name).predict_dataloader())))
-    shutil.rmtree(entry := the_cache_entry())  # its name depends on the files' times
+    expected = values_in(next(iter(module_of_files(name, cache=False).predict_dataloader())))
     stored = zipfile.ZipFile(io.BytesIO(base64.b64decode(GOLDEN["cache, version 1"][name])))
-    stored.extractall(entry)
-    assert values_in(next(iter(cached_module(name).predict_dataloader()))) == expected
-    assert (the_cache_entry() / "entry.json").read_bytes() == stored.read("entry.json")
+    stored.extractall(folder := Path(".cache/entries", f"{'0' * ID_LENGTH}.entry"))
+    entry, listed = open_entry(folder), json.loads(stored.read("entry.json"))["content"]
+    assert entry.meta == listed["meta"]
+    for key, array in listed["arrays"].items():
+        assert entry.arrays[key].tobytes() == stored.read(array["file"])
+    assert values_in(next(iter(module_of_files(name, cache=True).predict_dataloader()))) == expected

@@ -115,7 +115,7 @@ def test_tables_are_encoded_as_one_table_of_all_their_training_rows(second):
 def test_a_column_that_one_part_lacks_is_refused():
     a = table("a", ["size", "label"], [(n / 7, "xy"[n % 2]) for n in range(20)])
     b = table("b", ["size", "age", "label"], [(n / 7, n / 3, "xy"[n % 2]) for n in range(20)])
-    with pytest.raises(ConfigError, match="the part b learns from age, which a lacks"):
+    with pytest.raises(ConfigError, match="part 2 learns from age, which part 1 lacks"):
         mixture({"a": a, "b": b}).loader("train")
 
 
