@@ -69,6 +69,7 @@ def _described_by_name(factory: Factory) -> Info:
     kind = _TASK_KINDS.get(target.kind) or _MODEL_KINDS.get(spec.kind)
     collate = factory.collating("train").collate
     each = {n: _field_info(n, s, shapes.get(n), collate) for n, s in data.fields.items()}
+    first = _field_info(name or "", spec, None, collate)
     if label in each and classes:
         each[label].num_classes = len(classes)
     return Info(
@@ -79,9 +80,9 @@ def _described_by_name(factory: Factory) -> Info:
         classes=classes,
         labels=list(range(len(classes))) if classes else None,
         kind=kind,
-        categories=each[name].categories,
-        vocab_size=each[name].vocab_size,
-        pad_id=each[name].pad_id,
+        categories=first.categories,
+        vocab_size=first.vocab_size,
+        pad_id=first.pad_id,
         ignore_index=int(target.pad or 0) if kind == "segmentation" else None,
         multilabel=multilabel,
         targets=None if multilabel else names,

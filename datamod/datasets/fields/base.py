@@ -1,7 +1,9 @@
 """The contract of a field: what some columns mean, wherever their rows lie."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -11,6 +13,7 @@ from datamod.datasets.reader import FieldSpec, ReadContext
 from datamod.datasets.rows.base import Rows, State, Unusable
 from datamod.datasets.samples import Column
 from datamod.epoch.splits import Parts
+from datamod.errors import ConfigError
 from datamod.indices import Indices
 
 Keys = TypeVar("Keys", bound=FieldOptions)
@@ -34,6 +37,17 @@ class FieldContext:
         if self.is_preset:
             return f"dataset.{in_preset or name}"
         return f"dataset.fields.{self.name}.{name}"
+
+    @contextmanager
+    def own_keys(self, keys: Mapping[str, str]) -> Iterator[None]:
+        """Rewords errors that name a preset's keys. `keys` gives the field's key for each."""
+        try:
+            yield
+        except ConfigError as error:
+            if not self.is_preset:
+                named = rf"dataset\.({'|'.join(keys)})\b"
+                error.args = (re.sub(named, lambda key: self.key(keys[key[1]]), str(error)),)
+            raise
 
 
 class Field(ABC, Generic[Keys]):

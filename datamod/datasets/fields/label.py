@@ -1,8 +1,6 @@
 """The field `label`: a class, several classes, or one or more quantities for each row."""
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,7 +31,7 @@ class LabelField(ParsedField[LabelKeys]):
         super().__init__(options, context)
         self.columns = self.targets = list(dict.fromkeys(self.columns))
         self._known = context.saved
-        with self._in_own_keys():
+        with self.context.own_keys(_OWN_KEYS):
             if not self.rows.is_held:
                 self._known, self._styles = survey(self.rows, self.columns, options, self._known)
             self.labels = self._read()
@@ -66,18 +64,6 @@ class LabelField(ParsedField[LabelKeys]):
             values = entry.arrays["values"]
         several = Several(**entry.meta["several"]) if entry.meta["several"] else None
         return Labels(values, entry.meta["classes"], np.array(entry.arrays["missing"]), several)
-
-    @contextmanager
-    def _in_own_keys(self) -> Iterator[None]:
-        """Errors name the keys of a preset, which a declared field spells otherwise."""
-        try:
-            yield
-        except ConfigError as error:
-            if self.context.is_preset:
-                raise
-            keys = r"dataset\.(label_separator|label|num_classes)\b"
-            message = re.sub(keys, lambda key: self.context.key(_OWN_KEYS[key[1]]), str(error))
-            raise ConfigError(message) from None
 
     def _among(self, names: list[Any] | None) -> Labels:
         """Its labels, numbered among these classes or tags."""

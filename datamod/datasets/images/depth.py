@@ -48,21 +48,6 @@ class ValueRange(NamedTuple):
         return cls(0, 2 ** math.ceil(math.log2(most or 1)))
 
 
-def fit_range(
-    declared: Sequence[float] | None, extremes: Iterable[Sequence[float]], notes: list[str]
-) -> dict[str, Any]:
-    """The keys for `fitted`, from dataset.range or else the training images' `extremes`."""
-    if declared is not None:
-        return {"range": list(declared), "range_declared": True}
-    if (found := ValueRange.covering(extremes)) is None:
-        return {}
-    notes.append(
-        f"Images of more than 8 bits are scaled so that {found.black:g} is black and "
-        f"{found.white:g} is white. dataset.range changes that."
-    )
-    return {"range": [found.black, found.white]}
-
-
 def to_8_bits(values: np.ndarray, scale: ValueRange | None) -> np.ndarray:
     least, most = float(values.min()), float(values.max())
     if not math.isfinite(most - least):

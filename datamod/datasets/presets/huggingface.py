@@ -1,6 +1,8 @@
 """`dataset=huggingface`: an input, a label, and every other column of images or numbers."""
 
 import re
+from collections.abc import Callable
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -35,7 +37,8 @@ _TEXTS = (*TEXT_NAMES, *TOKEN_NAMES, "caption", "captions", "question", "prompt"
 _ID = re.compile(
     r"(?i:(.*[_ ])?(ids?|idx|index|key))|.*[a-z]I[dD]|__index_level_\d+__|Unnamed: \d+"
 )
-_DTYPES = {
+Dtype = Literal["int64", "float32", "bool"]
+_DTYPES: dict[Callable[[pa.DataType], bool], Dtype] = {
     pa.types.is_integer: "int64",
     pa.types.is_floating: "float32",
     pa.types.is_boolean: "bool",
@@ -154,7 +157,7 @@ class Preset(ComposedReader):
                     f"from {column} alone, add: {drop}"
                 )
 
-    def _image(self, name: str, size: int | str | None) -> ImageKeys:
+    def _image(self, name: str, size: int | Literal["own"] | None) -> ImageKeys:
         option = self.option
         return ImageKeys(
             column=name, size=size, channels=option.channels or "auto", range=option.range
@@ -193,7 +196,7 @@ class Preset(ComposedReader):
     def _is_id(self, name: str) -> bool:
         return pa.types.is_integer(self.rows.arrow(name).type) and _ID.fullmatch(name) is not None
 
-    def _dtype(self, name: str) -> str | None:
+    def _dtype(self, name: str) -> Dtype | None:
         """In which the samples hold a column's numbers; None if it has none."""
         kind = self.rows.arrow(name).type
         while is_list(kind):

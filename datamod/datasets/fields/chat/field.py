@@ -1,9 +1,8 @@
 """The field `chat`: `input_ids`, and `labels` that leave out all but the answers."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +49,7 @@ from datamod.system.progress import progress_bar
 
 VERSION = 5  # of what `parse` gives
 _LOCATED = ("tokenizer", "template")
-_PRESETS_KEY = re.compile(rf"dataset\.({'|'.join(ChatOptions.proposing)})\b")
+_OWN_KEYS = {key: key for key in ChatOptions.proposing}
 _COUNTED = {
     "trimmed": "have their own start or end token, which is not written twice.",
     "with_specials": "spell out a special token, which is read as that token.",
@@ -64,14 +63,14 @@ class ChatField(ParsedField[ChatKeys]):
 
     def __init__(self, options: ChatKeys, context: FieldContext) -> None:
         super().__init__(options, context)
-        with self._own_keys():
+        with context.own_keys(_OWN_KEYS):
             self._tokenizer = self._open_tokenizer()
             self._parts, self._marks = choose_columns(options, context)
         self.are_conversations = "input_ids" not in self._parts
         self._check_keys()
         read = dict.fromkeys([*self._parts.values(), *self._marks])
         self.columns = [leaf for name in read for leaf in leaves(self.rows.names.names, name)]
-        with self._own_keys():
+        with context.own_keys(_OWN_KEYS):
             self._scan = self.rows.remember("chat", {"chat": self.identity}, self._scanned)
         self._take_scan()
 
@@ -149,15 +148,6 @@ class ChatField(ParsedField[ChatKeys]):
     def decode(self, ids: list[int], state: State) -> str | None:
         return self._tokenizer.decode(ids) if self._tokenizer else None
 
-    @contextmanager
-    def _own_keys(self) -> Iterator[None]:
-        """Errors name the keys of dataset=chat, which a declared field has in another place."""
-        try:
-            yield
-        except ConfigError as error:
-            error.args = (_PRESETS_KEY.sub(lambda key: self.context.key(key[1]), str(error)),)
-            raise
-
     def _located(self, key: str) -> Any:
         """The key's value, or the checkpoint's if that run was in another folder."""
         name, saved = getattr(self.options, key), (self.context.saved or {}).get(key)
@@ -167,7 +157,8 @@ class ChatField(ParsedField[ChatKeys]):
     def _open_tokenizer(self) -> ChatTokenizer | None:
         if self.options.tokenizer is None:
             return None
-        tokenizer = ChatTokenizer(*map(self._located, _LOCATED), self.options.template_args)
+        name, template = map(self._located, _LOCATED)
+        tokenizer = ChatTokenizer(name, template, self.options.template_args)
         tokenizer.require_as_trained(self.context.saved or {})
         return tokenizer
 
