@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.datasets.reader import FieldSpec, Fitted
 from datamod.errors import ConfigError
 
 MAX_ID = 2**31 - 2
@@ -69,10 +68,6 @@ def flat_ids(
             f"Ids are whole numbers from 0 to {MAX_ID:,}; leave padding to the collate."
         )
     return ids.astype(np.int32, copy=False), lengths
-
-
-def token_field(fitted: Fitted) -> FieldSpec:
-    return FieldSpec("input", "tokens", pad=fitted["pad_id"], codes=(fitted["vocab_size"],))
 
 
 def id_facts(lowest: int, highest: int, vocab_size: int | None) -> dict[str, Any]:

@@ -136,8 +136,7 @@ def ready_tokens(
     is_padding = attention[0] == 0 if attention else np.zeros(len(ids), bool)
     for labels in per_token("labels"):
         tokens = tokens._replace(labels=labels)
-        if not are_own_labels(tokens, is_padding, where, allows_tags):
-            _require_padded_alike(tokens, is_padding, where)
+        _check_labels(ids, labels, lengths, is_padding, where, allows_tags)
     for mask in per_token("loss"):
         before = ids if tokens.labels is None else tokens.labels
         is_changed = tokens.is_changed or bool(np.any((mask == 0) & (before != IGNORED)))
@@ -161,33 +160,45 @@ def ready_tokens(
     return padded._replace(labels=np.where(is_padding, IGNORED, padded.labels), is_changed=True)
 
 
-def are_own_labels(tokens: Tokens, is_padding: np.ndarray, where: Where, allows_tags: bool) -> bool:
-    """Whether each label is its own token or ignored. Shifted labels are always refused."""
-    ids, lengths, labels = tokens[:3]
-    assert labels is not None
+def _check_labels(
+    ids: np.ndarray,
+    labels: np.ndarray,
+    lengths: Indices,
+    is_padding: np.ndarray,
+    where: Where,
+    allows_tags: bool,
+) -> None:
+    """Each is its own token or ignored, or else they are tags. Shifted ones are always refused."""
     is_labelled = (labels != IGNORED) & ~is_padding
     wrong = np.flatnonzero(is_labelled & (labels != ids))
     if not len(wrong):
-        return True
+        return
     has_next = is_labelled[:-1] & ~(_is_first(lengths) | is_padding)[1:]
     is_shifted = has_next.any() and np.array_equal(labels[:-1][has_next], ids[1:][has_next])
-    if allows_tags and not is_shifted:
-        return False
-    place = wrong[0]
-    raise ConfigError(
-        f"{where(row_of(place, lengths))}: the token {ids[place]} has the label {labels[place]}.\n"
-        f"A label is its own token, or {IGNORED} for no loss. Do not shift them: the model does "
-        "that."
-    )
+    if is_shifted or not allows_tags:
+        place = wrong[0]
+        raise ConfigError(
+            f"{where(row_of(place, lengths))}: the token {ids[place]} has the label "
+            f"{labels[place]}.\nA label is its own token, or {IGNORED} for no loss. Do not shift "
+            "them: the model does that."
+        )
+    # A translation that is padded to the width of its source is no label for each token.
+    padded = np.flatnonzero(is_padding & (labels != IGNORED))
+    if len(np.unique(labels[padded])) > 1:
+        raise ConfigError(
+            f"{where(row_of(padded[0], lengths))}: there are labels where attention_mask marks "
+            f"padding.\nMake them {IGNORED}. If they are a text of their own, use "
+            "dataset=huggingface."
+        )
 
 
-def require_single_samples(tokens: Tokens, where: Where, way_out: str) -> None:
+def require_single_samples(tokens: Tokens, where: Where) -> None:
     """Refuses rows that are packed already, where nothing would keep their samples apart."""
     if tokens.is_break.any():
         row = row_of(tokens.breaks[0], tokens.lengths)
         raise ConfigError(
             f"{where(row)} is packed already: its columns mark several samples, which would attend "
-            f"to each other.\n{way_out} dataset.pack={tokens.lengths.max()} keeps them apart."
+            f"to each other.\ndataset.pack={tokens.lengths.max()} keeps them apart."
         )
 
 
@@ -224,18 +235,6 @@ def _per_token(name: str, lists: pa.Array, lengths: Indices, where: Where) -> np
             f"{name}.\nGive one for each token."
         )
     return values
-
-
-def _require_padded_alike(tokens: Tokens, is_padding: np.ndarray, where: Where) -> None:
-    """A translation that is padded to the width of its source is no label for each token."""
-    assert tokens.labels is not None
-    places = np.flatnonzero(is_padding & (tokens.labels != IGNORED))
-    if len(np.unique(tokens.labels[places])) > 1:
-        raise ConfigError(
-            f"{where(row_of(places[0], tokens.lengths))}: there are labels where attention_mask "
-            f"marks padding.\nMake them {IGNORED}. If they are a text of their own, use "
-            "dataset=huggingface."
-        )
 
 
 def _sample_starts(

@@ -24,9 +24,7 @@ from datamod.datasets.fields.ready import (
     role_of,
     sheet_tokens,
 )
-from datamod.datasets.fields.tokenising import TEXT_NAMES as TEXT_NAMES
 from datamod.datasets.fields.tokenising import in_chunks, tokenised
-from datamod.datasets.fields.tokenising import refuse_text_pair as refuse_text_pair
 from datamod.datasets.fields.tokenizer import TextTokenizer, portable, shared_tokenizer
 from datamod.datasets.reader import FieldSpec
 from datamod.datasets.rows.base import State, Unusable
@@ -264,7 +262,7 @@ class TextField(ParsedField[TextKeys]):
         tokens = sheet_tokens(cells, name, marks, not packs, self.options.keep_padding)
         tokens = tokens.cut(self.options.max_length)
         if not packs:
-            require_single_samples(tokens, cells.where, "Setting")
+            require_single_samples(tokens, cells.where)
         arrays = {"codes": tokens.ids, "lengths": tokens.lengths, "breaks": tokens.breaks}
         if tokens.labels is not None:
             arrays["labels"] = tokens.labels.astype(np.int32)

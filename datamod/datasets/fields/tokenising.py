@@ -1,6 +1,6 @@
 """Texts as token ids."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import TypeVar
@@ -9,35 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.datasets.column_names import Names
 from datamod.datasets.fields.tokenizer import TextTokenizer
-from datamod.errors import ConfigError
 from datamod.indices import Indices
 from datamod.system.cpus import usable_cpus
 from datamod.system.progress import progress_bar
 
 Result = TypeVar("Result")
-TEXT_NAMES = ("text", "texts", "sentence", "review", "content", "body", "message", "document")
 _RUN_BYTES = 1 << 17  # a tokenizer needs about 50 times as much for it
-_PAIRS = [
-    *((f"{stem}{a}", f"{stem}{b}") for stem in ("text", "sentence", "question")
-      for a, b in (("", "_pair"), ("", "2"), ("1", "2"), ("_a", "_b"))),
-    *((first, second) for first in ("question", "query")
-      for second in ("context", "passage", "sentence", "text", "document")),
-    ("premise", "hypothesis"),
-    ("text", "hypothesis"),
-]  # fmt: skip
-
-
-def refuse_text_pair(columns: Iterable[str], text: str | None) -> None:
-    """For a `text` column that was found by its name, or None if none was."""
-    names = Names(columns)
-    for first, second in ([*map(names.get, pair)] for pair in _PAIRS):
-        if first and second and text in (None, first, second):
-            raise ConfigError(
-                f"{first} and {second} are a pair of texts, but a sample has one.\nJoin them in "
-                f"one column, or set dataset.text={text or first} to learn from that one alone."
-            )
 
 
 def are_filled(texts: pa.Array) -> np.ndarray:

@@ -216,16 +216,6 @@ def shared_tokenizer(name: str, max_length: int | None, digest: str | None) -> T
     return tokenizer
 
 
-def checked_tokenizer(
-    name: Any, max_length: int | None, fitted: dict[str, Any]
-) -> TextTokenizer | None:
-    """None without a name. It must have the vocabulary of any checkpoint."""
-    tokenizer = TextTokenizer(name, max_length) if name else None
-    if tokenizer:
-        tokenizer.require_as_trained(fitted)
-    return tokenizer
-
-
 def portable(tokenizer: Any) -> str | None:
     """A path as it holds from any folder; a name as it is."""
     if tokenizer is None:

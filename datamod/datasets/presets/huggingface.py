@@ -26,7 +26,7 @@ from datamod.datasets.column_names import (
 from datamod.datasets.composed import ComposedReader
 from datamod.datasets.fields.ids import is_list
 from datamod.datasets.fields.ready import LOSS_ROLES, mark_names, role_of
-from datamod.datasets.fields.tokenising import TEXT_NAMES
+from datamod.datasets.presets.text_columns import TEXT_NAMES
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.rows.base import State
 from datamod.datasets.rows.huggingface.rows import HuggingFaceRows

@@ -22,8 +22,8 @@ from datamod.datasets.column_use import ColumnUse
 from datamod.datasets.composed import ComposedReader
 from datamod.datasets.fields.base import ParsedField
 from datamod.datasets.fields.ready import mark_names, role_of
-from datamod.datasets.fields.tokenising import TEXT_NAMES, refuse_text_pair
 from datamod.datasets.fields.traits import HasTokens
+from datamod.datasets.presets.text_columns import TEXT_NAMES, refuse_text_pair
 from datamod.datasets.reader import Fitted, ReadContext
 from datamod.datasets.rows.base import ConvertsCells, State
 from datamod.datasets.shards.formats.base import SCALARS

@@ -8,12 +8,13 @@ from datamod.config.schema.tables import LabelKeys
 from datamod.config.schema.texts import TextKeys, TextOptions
 from datamod.datasets.cache import Entry
 from datamod.datasets.composed import ComposedReader
+from datamod.datasets.presets.text_columns import choose_columns
 from datamod.datasets.reader import Fitted, ReadContext
 from datamod.datasets.rows.base import State
 from datamod.datasets.rows.table import TableRows
 from datamod.datasets.tables import Sheet
 from datamod.datasets.texts.corpus import CorpusReader
-from datamod.datasets.texts.reading import choose_columns, read_texts, text_files
+from datamod.datasets.texts.reading import read_texts, text_files
 from datamod.datasets.texts.token_files import WindowReader, token_files
 from datamod.errors import ConfigError, show
 

@@ -14,7 +14,7 @@ from datamod.datasets.column_names import Names, is_part_column, parts_are_corre
 from datamod.datasets.column_use import ColumnUse
 from datamod.datasets.fields import ids
 from datamod.datasets.fields.tokenising import are_filled, text_runs, tokenised
-from datamod.datasets.fields.tokenizer import TextTokenizer, checked_tokenizer, portable
+from datamod.datasets.fields.tokenizer import TextTokenizer, portable
 from datamod.datasets.identity import whole_checksums
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext
 from datamod.datasets.regrouping.packs import pack
@@ -55,8 +55,11 @@ class CorpusReader(DatasetReader):
         self.files = list(self._homes)
         self._tokenizer_name = option.tokenizer or fitted.get("tokenizer")
         self._end_token = option.end_token or fitted.get("end_token")
-        tokenizer = checked_tokenizer(self._tokenizer_name, None, fitted)
-        end_id = tokenizer.end_id(self._end_token) if tokenizer else None
+        tokenizer = end_id = None
+        if self._tokenizer_name:
+            tokenizer = TextTokenizer(self._tokenizer_name, None)
+            tokenizer.require_as_trained(fitted)
+            end_id = tokenizer.end_id(self._end_token)
         settings = self._settings(tokenizer, end_id)
         entry = self._cached("corpus", settings, partial(self._tokenise, tokenizer, end_id))
         self._meta = meta = entry.meta
@@ -91,11 +94,12 @@ class CorpusReader(DatasetReader):
         return ArrayDataset(**{self._field: self._tokens})
 
     def fields(self, fitted: Fitted) -> dict[str, FieldSpec]:
-        return {self._field: ids.token_field(fitted)}
+        spec = FieldSpec("input", "tokens", pad=fitted["pad_id"], codes=(fitted["vocab_size"],))
+        return {self._field: spec}
 
     def regrouped(self, fitted: Fitted, rows: Parts) -> DatasetReader | None:
         if self._option.pack:
-            spec, option = ids.token_field(fitted), self._option
+            spec, option = self.fields(fitted)[self._field], self._option
             return pack(self.dataset(fitted), spec, rows, option, self._where, self._breaks)
         if not self._window:
             return None

@@ -13,6 +13,11 @@ import pyarrow as pa
 from datamod.datasets.column_names import Names, listed
 from datamod.datasets.fields.ids import is_list
 from datamod.datasets.fields.ready import Tokens, contents, marks_in, sheet_tokens
+from datamod.datasets.presets.text_columns import (
+    choose_columns,
+    refuse_loss_marks,
+    require_no_columns,
+)
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.tables import Sheet
 from datamod.datasets.tables.io.content import MAX_ROW_BYTES
@@ -20,14 +25,7 @@ from datamod.datasets.tables.io.files import search_root
 from datamod.datasets.tables.io.lakes.partitions import add_partition_columns
 from datamod.datasets.tables.io.page import Page
 from datamod.datasets.tables.io.runs import page_runs
-from datamod.datasets.texts.reading import (
-    are_lines,
-    choose_columns,
-    filled_lines,
-    refuse_loss_marks,
-    require_no_columns,
-    wanted_lines,
-)
+from datamod.datasets.texts.reading import are_lines, filled_lines, wanted_lines
 from datamod.errors import ConfigError
 from datamod.indices import Indices
 

@@ -10,10 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.datasets.column_names import TOKEN_NAMES, Names, choose_label
-from datamod.datasets.fields.ids import is_list
-from datamod.datasets.fields.ready import LOSS_ROLES, contents, marks_in, role_of
-from datamod.datasets.fields.tokenising import TEXT_NAMES, are_filled, refuse_text_pair
+from datamod.datasets.fields.tokenising import are_filled
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables import Sheet, is_table, read_sheet, table_files
@@ -21,14 +18,13 @@ from datamod.datasets.tables.io.files import is_workbook, suffix
 from datamod.datasets.tables.io.page import Page
 from datamod.datasets.tables.io.read import read_pages
 from datamod.datasets.tables.io.runs import line_runs
-from datamod.errors import ConfigError, suggest
+from datamod.errors import ConfigError
 from datamod.indices import Indices
 
 if TYPE_CHECKING:
     from datamod.config.schema.texts import TextOptions
 
 Lines = tuple[pa.Array, Indices, float]  # some lines, their numbers, and their bytes on the disk
-_LABEL_NAMES = ("category", "sentiment")  # beside the usual ones
 
 
 def text_files(path: object) -> list[Path]:
@@ -103,68 +99,3 @@ def _split_lines(data: bytes, path: Path) -> pa.Array:
             "flat file of token ids must end in .bin."
         )
     return pc.split_pattern(pa.array([data.removesuffix(b"\n")], pa.large_string()), "\n").flatten()
-
-
-def require_no_columns(option: "TextOptions", context: ReadContext) -> None:
-    if context.fitted is None and (option.text is not None or option.label not in (None, "none")):
-        raise ConfigError(
-            f"{option.path} is read as one text a line, so it has no columns.\nRemove "
-            "dataset.text and dataset.label, or read it as a table with dataset.delimiter."
-        )
-
-
-def choose_columns(
-    files: list[Path], sheet: Sheet, option: "TextOptions", context: ReadContext
-) -> tuple[str, str | None]:
-    """The names of the text's column, and of the label's if there is one."""
-    fitted, is_restored = context.fitted or {}, context.fitted is not None
-    if are_lines(files, option):
-        require_no_columns(option, context)
-        return "text", None
-    text = None if option.text is None else sheet.find("dataset.text", option.text)
-    label = choose_label(sheet, option.label, context, unless=text, also=_LABEL_NAMES)
-    taken = (text, label, sheet.part_column, *sheet.partition_names)
-    others = [name for name in sheet.names if name not in taken]
-    text = text or Names(others).first(fitted.get("text"), *TEXT_NAMES, *TOKEN_NAMES)
-    if option.text is None and not is_restored:
-        refuse_text_pair(others, text)
-    if text is None and len(others) != 1:
-        raise ConfigError(
-            f"No column of {option.path} is named like a text.\nName it with dataset.text. "
-            f"{suggest('', sheet.names)}"
-        )
-    text = text or others[0]
-    if option.label is None and not is_restored and Names([text]).first(*TOKEN_NAMES):
-        marks = marks_in(sheet)
-        if label is None or (label in marks and _are_as_long(sheet, text, label)):
-            refuse_loss_marks(marks, option)
-    if (
-        label is None
-        and option.label is None
-        and not is_restored
-        and set(others) - {text, *marks_in(sheet)}
-    ):
-        raise ConfigError(
-            f"No column of {option.path} is named like a label.\nName it with dataset.label, or "
-            f"set dataset.label=none. {suggest('', sheet.names)}"
-        )
-    if text == label:
-        raise ConfigError(f"The column {text} is both the text and the label.\nChoose two columns.")
-    sheet.require_in_all_parts(text)
-    return text, label
-
-
-def refuse_loss_marks(marks: list[str], option: "TextOptions") -> None:
-    if loss := [name for name in marks if role_of(name) in LOSS_ROLES]:
-        raise ConfigError(
-            f"{option.path} has a column {loss[0]}, but dataset=text trains on every token.\n"
-            "Use dataset=chat to obey it, or set dataset.label=none to ignore it."
-        )
-
-
-def _are_as_long(sheet: Sheet, one: str, other: str) -> bool:
-    lists = [contents(sheet, name) for name in (one, other)]
-    return (
-        all(is_list(each.type) for each in lists)
-        and pc.all(pc.equal(*map(pc.list_value_length, lists))).as_py()
-    )

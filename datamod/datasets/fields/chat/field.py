@@ -206,7 +206,7 @@ class ChatField(ParsedField[ChatKeys]):
                 f"loss, or set {key}=all."
             )
         if not self.context.packs:
-            require_single_samples(tokens, cells.where, "Setting")
+            require_single_samples(tokens, cells.where)
         list(screen.read(require_no_lists))
         is_trained = ~tokens.is_break & (screen.codes == 0).repeat(tokens.lengths)
         if tokens.labels is not None:
