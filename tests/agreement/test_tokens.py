@@ -62,7 +62,7 @@ def samples(keys):
 
 def packed_samples(keys):
     """Each piece of each pack, with its labels after the first, in sorted order."""
-    packs, found = data_of(keys | {"pack": WIDTH}).drawn.dataset, []
+    packs, found = data_of(keys | {"pack": WIDTH}).regrouped.dataset, []
     for pack in map(packs.__getitem__, range(len(packs))):
         starts = np.flatnonzero(pack["position_ids"] == 0)
         assert (pack["labels"][starts] == IGNORED).all() and (pack["labels"] != IGNORED).any()
@@ -113,8 +113,7 @@ def test_ready_ids_have_loss_on_their_answers_only(seed, columns):
         if seed == 3 and keys["path"] == "rows.csv":  # its lists hold numbers only
             continue
         assert samples(keys) == with_targets(drawn), keys
-        if keys["name"] != "huggingface":
-            assert packed_samples(keys) == sorted(with_targets(drawn, WIDTH)), keys
+        assert packed_samples(keys) == sorted(with_targets(drawn, WIDTH)), keys
     for read in (samples, packed_samples):
         with pytest.raises(ConfigError, match="trains on every token"):
             read({"name": "text", "path": "rows.jsonl"})
@@ -130,8 +129,7 @@ def test_padded_documents_are_the_documents():
             keys["train_on"] = "all"
         else:
             assert samples(keys) == documents, keys
-        if keys["name"] != "huggingface":
-            assert packed_samples(keys) == sorted((ids, ids[1:]) for ids in pieces), keys
+        assert packed_samples(keys) == sorted((ids, ids[1:]) for ids in pieces), keys
 
 
 @pytest.mark.parametrize("column", ["seq_lengths", "cu_seqlens", "position_ids", "attention_mask"])
@@ -153,8 +151,7 @@ def test_rows_that_are_packed_already_keep_their_samples_apart(column):
         keys |= {"train_on": "all"} if keys["name"] == "chat" else {}
         with pytest.raises(ConfigError, match="is packed already"):
             samples(keys)
-        if keys["name"] != "huggingface":
-            assert packed_samples(keys) == sorted((ids, ids[1:]) for ids in documents), keys
+        assert packed_samples(keys) == sorted((ids, ids[1:]) for ids in documents), keys
 
 
 def test_shifted_labels_are_refused():
