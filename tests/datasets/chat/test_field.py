@@ -31,7 +31,7 @@ def tokenizer():
     return str(tiny_lm.save_tokenizer(template=TEMPLATE))
 
 
-@pytest.mark.parametrize("rows", ["chat", "table"])
+@pytest.mark.parametrize("rows", ["chat", "table", "shards"])
 def test_a_declared_chat_gives_the_presets_batches_beside_other_fields(tokenizer, rows):
     (expected,) = pipeline_of("chat", tokenizer=tokenizer, messages="talk").loader("train")
     fields = {"talk": {"kind": "chat", "tokenizer": tokenizer}, "id": "number"}
