@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from datamod.collate import Padded
+from datamod.collate.padding_values import IGNORED
 from datamod.config.info import Info
 from datamod.config.targets import build, open_parameters
 from datamod.errors import ConfigError, DataWarning
@@ -172,7 +173,13 @@ class Supervised(TaskModule):
         if self._codes is not None:
             labels = targets.flatten().tolist() if torch.is_tensor(targets) else targets
             targets = torch.tensor([self._codes[label] for label in labels], device=self.device)
+        may_be_padded = targets.ndim > 1 and self.info.kind != "windows"
         outputs, targets = outputs.flatten(0, -2), targets.flatten().long()
+        if may_be_padded:
+            has_label = targets != IGNORED
+            outputs, targets = outputs[has_label], targets[has_label]
+            if not len(targets):  # the mean of nothing is NaN
+                return outputs.sum(), outputs, targets
         return nn.functional.cross_entropy(outputs, targets), outputs, targets
 
     def _report(self, split: str) -> None:

@@ -13,6 +13,7 @@ from tests import samples
 from tests.fitting import trainer
 from tests.ranks import on_ranks
 from tests.runs import build
+from tests.support import Stream
 
 pytestmark = pytest.mark.filterwarnings("ignore:You have overridden `transfer_batch_to_device`")
 
@@ -81,6 +82,33 @@ def test_accumulated_batches_give_the_gradient_of_one(write):
     settings = write().replace("split.val=0.8", "")
     accumulated = gradient(settings, 3, accumulate_grad_batches=4)
     torch.testing.assert_close(accumulated, gradient(settings, 8))
+
+
+def tagged(n):
+    """A label for each token, in rows of several lengths."""
+    ids = torch.arange(1 + n * n % 7)
+    return {"ids": ids, "labels": (ids + n) % 3}
+
+
+def tagged_rows():
+    return Stream(8, tagged)
+
+
+def test_padding_among_token_labels_counts_neither_in_a_step_nor_in_a_metric():
+    data = build(
+        f"dataset=custom dataset.source._target_={__name__}.tagged_rows dataset.input=ids "
+        f"dataset.val_source._target_={__name__}.tagged_rows dataset.label=labels "
+        "dataset.num_classes=3 collate=pad loader.batch_size=3 loader.num_workers=0"
+    )
+    sizes = {"num_embeddings": 7, "embedding_dim": 3}
+    model = build_model({"_target_": "torch.nn.Embedding", **sizes}, data, 0)
+    weight, kept = model.network.weight, []
+    model.on_train_batch_end = lambda *_: kept.append(weight.grad.clone())
+    (fitting := trainer(max_epochs=1, accumulate_grad_batches=3)).fit(model, data)
+    ids, labels = (torch.cat([tagged(n)[name] for n in range(8)]) for name in ("ids", "labels"))
+    loss = torch.nn.functional.cross_entropy(weight[ids], labels)
+    torch.testing.assert_close(kept[-1], torch.autograd.grad(loss, weight)[0])
+    torch.testing.assert_close(fitting.callback_metrics["val/loss"], loss)
 
 
 def on_two_ranks(folder, settings):
