@@ -269,6 +269,11 @@ def replace_sigterm_handler(trainer: Any, handler: Any) -> None:
     trainer._signal_connector._sigterm_notifier_fn = handler
 
 
+def let_ranks_end(trainer: Any) -> None:
+    """The first rank would kill itself on seeing one that it has started end with a status."""
+    getattr(trainer.strategy.launcher, "procs", []).clear()  # a thread watches this very list
+
+
 def validation_is_due(trainer: Any) -> bool:
     """Whether a validation follows the batch that has just been trained on."""
     loop = trainer.fit_loop

@@ -4,13 +4,17 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+from functools import cache
 from pathlib import Path
 
 import lightning
 import pytest
 import torch
+from omegaconf import OmegaConf
 
 import datamod
+from datamod.config.parse import to_plain
 from datamod.errors import ConfigError
 from datamod.training.run import fit
 from tests.ranks import on_ranks
@@ -62,7 +66,9 @@ class Stop(lightning.Callback):
                 os.kill(os.getpid(), signal.SIGKILL)
             if self.whom == "kill":
                 raise SystemExit(137)
-            os.kill({"rank": os.getpid(), "group": 0}[self.whom], signal.SIGTERM)
+            if self.whom == "group":
+                os.killpg(0, signal.SIGTERM)
+            signal.raise_signal(signal.SIGTERM)  # which, unlike a kill, is handled at once
 
     def on_before_backward(self, trainer, *_):
         self._reach("backward", trainer)
@@ -74,16 +80,28 @@ class Stop(lightning.Callback):
     def on_train_epoch_end(self, trainer, *_):
         self._reach("end", trainer)
 
+    def on_exception(self, *_):
+        """The first rank is the last to end, which Lightning's watch over the others must allow."""
+        for thread in threading.enumerate():
+            if self.whom == "group" and thread.name == "child-process-observer":
+                thread.join()
+
 
 def stop(at, step, whom="rank"):
     given = {"at": at, "step": step, "whom": whom}
     return " ".join(f"trainer.callbacks.stop.{key}={value}" for key, value in given.items())
 
 
+@cache
+def composed():
+    """Once, as that takes longer than a run."""
+    return to_plain(datamod.compose(JOB.split()))
+
+
 def job(overrides, folder="run"):
     """The exit status."""
     try:
-        fit(datamod.compose(f"{JOB} {overrides}".split()), Path(folder))
+        fit(OmegaConf.merge(composed(), OmegaConf.from_dotlist(overrides.split())), Path(folder))
     except SystemExit as end:
         return end.code
     return 0
@@ -93,20 +111,25 @@ def last(folder="run"):
     return torch.load(f"{folder}/checkpoints/last.ckpt")
 
 
-def require_same_end():
-    run, whole = last(), last("whole")
+@cache
+def uninterrupted(overrides):
+    assert job(overrides, "whole") == 0
+    return last("whole")
+
+
+def require_same_end(whole):
+    run = last()
     assert run["global_step"] == whole["global_step"]
     assert run["lr_schedulers"] == whole["lr_schedulers"]
     torch.testing.assert_close(run["state_dict"], whole["state_dict"], rtol=0, atol=0)
 
 
 def stop_and_resume(more, stopping, status, saved):
-    assert job(more, "whole") == 0
     assert job(f"{more} {stopping}") == status
     assert last()["global_step"] == saved and not Path("run/metrics.json").exists()
     validated = Stop.validated
     assert job(f"{more} ckpt_path=run/checkpoints/last.ckpt") == 0
-    require_same_end()
+    require_same_end(uninterrupted(more))
     return validated
 
 
@@ -213,4 +236,4 @@ def test_a_job_that_torchrun_restarts_goes_on_from_its_checkpoint():
     assert status == 0 and "as this run was interrupted" in output, output
     (folder,) = [each.parent for each in Path("outputs").rglob("train.log")]
     folder.rename("run")
-    require_same_end()
+    require_same_end(last("whole"))

@@ -13,6 +13,7 @@ import lightning
 from torch.multiprocessing import ProcessExitedException
 
 from datamod.compat.lightning import (
+    let_ranks_end,
     replace_sigterm_handler,
     requeue_signal,
     resume_with_validation,
@@ -137,6 +138,7 @@ class SaveBetweenSteps(lightning.Callback):
 
     def _save_and_stop(self, trainer: Any) -> NoReturn:
         self._is_training = self._is_save_due = True  # a second SIGTERM must not end the saving
+        let_ranks_end(trainer)
         self._save_if_due(trainer)
         if trainer.is_global_zero:
             saved = f"saved in {self._path}" if self._path else "not saved"
