@@ -28,7 +28,7 @@ class Mapped:
         return self._dataset.data.table
 
 
-class Files(Sequence[Media]):
+class FileCells(Sequence[Media]):
     """The files of a column such as Image or Audio, whose cells hold bytes or else a path."""
 
     def __init__(self, mapped: Mapped, column: str) -> None:

@@ -25,7 +25,7 @@ from datamod.datasets.reader import ReadContext
 from datamod.datasets.rows.base import Block, Media, Parser, State
 from datamod.datasets.rows.held import HeldRows
 from datamod.datasets.rows.huggingface.loading import join_splits, load_splits, watched_shards
-from datamod.datasets.rows.huggingface.on_disk import Files, Mapped, OnDisk, SamplesInBatches
+from datamod.datasets.rows.huggingface.on_disk import FileCells, Mapped, OnDisk, SamplesInBatches
 from datamod.datasets.samples import Column
 from datamod.datasets.tables.infer.arrow_types import without_extension
 from datamod.datasets.tables.io.sheet import Sheet, class_field
@@ -113,7 +113,7 @@ class HuggingFaceRows(HeldRows):
         if not self.holds_files(name):
             return super().media(name, root)
         paths = self._named_files(name)
-        return PackedList(paths) if len(paths) == self.size else Files(self._mapped, name)
+        return PackedList(paths) if len(paths) == self.size else FileCells(self._mapped, name)
 
     def root(self) -> str:
         return os.getcwd()
