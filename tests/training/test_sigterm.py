@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -194,16 +195,16 @@ def test_ranks_save_together_though_sigterm_reaches_one():
 
 def command(overrides, launcher=""):
     """The exit status and the output of a job with a process group of its own."""
-    arguments = [
-        sys.executable,
-        *launcher.split(),
-        ROOT / "train.py",
-        *overrides.split(),
-    ]
-    ended = subprocess.run(
-        arguments, env=environment(), capture_output=True, text=True, process_group=0, timeout=280
-    )
-    return ended.returncode, ended.stdout + ended.stderr
+    arguments = [sys.executable, *launcher.split(), ROOT / "train.py", *overrides.split()]
+    with open("output.log", "w") as log:
+        process = subprocess.Popen(
+            arguments, env=environment(), stdout=log, stderr=log, process_group=0
+        )
+    try:
+        return process.wait(280), Path("output.log").read_text()
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
 
 
 @pytest.mark.slow
@@ -228,7 +229,14 @@ def test_a_streams_workers_outlive_a_sigterm_to_the_whole_job(more):
 
 @pytest.mark.slow
 def test_a_job_that_torchrun_restarts_goes_on_from_its_checkpoint():
-    launcher = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --max-restarts=1"
+    # The ranks of both attempts are forked, and so share the slow imports.
+    Path("torchrun.py").write_text(
+        "import torch._dynamo, torch.distributed.run, torchmetrics\ntorch.distributed.run.main()"
+    )
+    launcher = (
+        "torchrun.py --standalone --local-addr=127.0.0.1 --max-restarts=1 --start-method=fork "
+        "--run-path"
+    )
     two = "trainer.devices=2 loader.batch_size=4"
     on_ranks(2, job, two, Path("whole").absolute(), seconds=280)
     crash = stop("backward", 7, "crash")
