@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamod import FieldSpec
-from datamod.config.schema.packing import PackingOptions
+from datamod.config.schema.files.packing import PackingOptions
 from datamod.datasets.regrouping.packs import pack
 from datamod.sources import ArrayDataset, Ragged
 

@@ -55,14 +55,14 @@ def peak_megabytes() -> float:
 
 def ours(path: Path, tokenizer: str) -> dict[str, float]:
     from datamod import DataPipeline
-    from datamod.config.schema.texts import TextOptions
-    from datamod.datasets.presets.text import Preset
+    from datamod.config.schema.files.texts import TextOptions
+    from datamod.datasets.presets.text import TextPreset
     from datamod.datasets.reader import ReadContext
 
     os.environ["DATAMOD_CACHE"] = str(path.parent / "cache")
     keys: dict[str, Any] = {"path": path, "tokenizer": tokenizer, "window": 1024}
     before, began, cpu = peak_megabytes(), time.perf_counter(), time.process_time()
-    reader = Preset(TextOptions(**keys), ReadContext())
+    reader = TextPreset(TextOptions(**keys), ReadContext())
     found = {"seconds": time.perf_counter() - began, "cpu": time.process_time() - cpu}
     found |= {"memory": peak_megabytes() - before, "documents": reader.size}
     found["tokens"] = reader.column("split.by", "length").sum() - reader.size  # without end tokens

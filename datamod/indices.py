@@ -141,3 +141,9 @@ def length_of(sized: Any) -> int | None:
     with suppress(TypeError, NotImplementedError):
         return len(sized)
     return None
+
+
+def spread(total: int, count: int) -> list[int]:
+    """Up to `count` numbers below `total`, evenly apart, with the first and the last."""
+    count = min(count, total)
+    return [place * (total - 1) // max(count - 1, 1) for place in range(count)]

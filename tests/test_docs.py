@@ -91,7 +91,8 @@ def users_files(monkeypatch, tmp_path):
             np.save(name, array)
     np.arange(1, 3000, dtype=np.uint16).tofile("train.bin")
     Path("my_data.py").write_text(
-        "from datamod.datasets.digits import load_digits as MyDataset\ndef shards(urls): ...\n"
+        "from datamod.datasets.ready.digits import load_digits as MyDataset\n"
+        "def shards(urls): ...\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
 

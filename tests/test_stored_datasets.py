@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import datamod
-from datamod.datasets.scan import named_values
+from datamod.datasets.ready.scan import named_values
 from datamod.errors import DataWarning, StateError
 from tests import samples, tiny_lm
 

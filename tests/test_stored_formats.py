@@ -22,7 +22,7 @@ from datamod import transforms as T
 from datamod.config.schema.run import CosineOptions
 from datamod.datasets.cache.entries import open_entry
 from datamod.datasets.cache.places import ID_LENGTH
-from datamod.datasets.scan import named_values
+from datamod.datasets.ready.scan import named_values
 from datamod.errors import StateError
 from datamod.sources import ArrayDataset
 from datamod.training.checkpoints.best import BestCheckpoint, FollowMetric

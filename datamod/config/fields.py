@@ -14,7 +14,7 @@ from datamod.errors import Faults, conflict, show, suggest
 Declaration = dict[str, FieldOptions]  # by the fields' names
 
 
-# Each kind's keys in `config.schema`, and its class in `datasets.fields`.
+# Each kind's keys in `config.schema.files`, and its class in `datasets.fields`.
 _KINDS = {
     "image": ("images:ImageKeys", "image:ImageField"),
     "mask": ("scenes:MaskKeys", "mask:MaskField"),
@@ -44,7 +44,7 @@ def declared_fields(given: Mapping[str, Any] | None) -> Declaration:
         if not isinstance(kind, str) or kind not in _KINDS:
             faults.append(f"{key} has the kind {show(kind)}.\n{suggest(kind, _KINDS)}")
         else:
-            schema = resolve_name(f"datamod.config.schema.{_KINDS[kind][0]}")
+            schema = resolve_name(f"datamod.config.schema.files.{_KINDS[kind][0]}")
             declared[str(name)] = options = fill(schema, key, keys, faults, kind)
             faults.extend(options.faults(key))
     faults.raise_if_any()

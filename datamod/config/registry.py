@@ -3,31 +3,15 @@
 import dataclasses
 import functools
 import logging
-import os
 import pkgutil
 import re
 from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
 from typing import Any, NamedTuple
 
-from datamod.config.schema import (
-    arrays,
-    audio,
-    chat,
-    collate,
-    datasets,
-    images,
-    loader,
-    run,
-    samplers,
-    scenes,
-    shards,
-    splits,
-    tables,
-    texts,
-    transform,
-)
+from datamod.config.schema import collate, datasets, loader, run, samplers, splits, transform
 from datamod.config.schema.base import DatasetOptions, Options
+from datamod.config.schema.files import arrays, audio, chat, images, scenes, shards, tables, texts
 from datamod.errors import ConfigError, suggest
 
 ENTRY_POINTS = "datamod.options"
@@ -64,26 +48,28 @@ def _stage(module: str, **options: type[Options]) -> dict[str, Registration]:
 # The first option of each group is its default.
 _BUILT_IN: dict[str, dict[str, Registration]] = {
     "dataset": {
-        "digits": _reader(datasets.DigitsOptions, "custom:DigitsReader"),
+        "digits": _reader(datasets.DigitsOptions, "ready.custom:DigitsReader"),
         "mnist": _reader(arrays.MnistOptions, "mnist.reader:MnistReader"),
         "fashion_mnist": _reader(arrays.FashionMnistOptions, "mnist.reader:MnistReader"),
-        "image_folder": _reader(images.ImageFolderOptions, "images.reader:ImageFolderReader"),
-        "segmentation": _reader(
-            scenes.SegmentationOptions, "segmentation.reader:SegmentationReader"
+        "image_folder": _reader(
+            images.ImageFolderOptions, "presets.image_folder:ImageFolderPreset"
         ),
-        "coco": _reader(scenes.CocoOptions, "coco.reader:CocoReader"),
-        "audio_folder": _reader(audio.AudioFolderOptions, "audio.reader:AudioFolderReader"),
-        "table": _reader(tables.TableOptions, "presets.table:Preset"),
+        "segmentation": _reader(
+            scenes.SegmentationOptions, "presets.segmentation:SegmentationPreset"
+        ),
+        "coco": _reader(scenes.CocoOptions, "presets.coco:CocoPreset"),
+        "audio_folder": _reader(audio.AudioFolderOptions, "presets.audio_folder:AudioFolderPreset"),
+        "table": _reader(tables.TableOptions, "presets.table:TablePreset"),
         "series": _reader(tables.SeriesOptions, "series.reader:SeriesReader"),
-        "text": _reader(texts.TextOptions, "texts.reader:TextReader"),
-        "chat": _reader(chat.ChatOptions, "presets.chat:Preset"),
-        "arrays": _reader(arrays.ArraysOptions, "presets.arrays:Preset"),
-        "huggingface": _reader(arrays.HuggingFaceOptions, "presets.huggingface:Preset"),
-        "shards": _reader(shards.ShardsOptions, "shards.reader:ShardsReader"),
+        "text": _reader(texts.TextOptions, "presets.text:TextPreset"),
+        "chat": _reader(chat.ChatOptions, "presets.chat:ChatPreset"),
+        "arrays": _reader(arrays.ArraysOptions, "presets.arrays:ArraysPreset"),
+        "huggingface": _reader(arrays.HuggingFaceOptions, "presets.huggingface:HuggingFacePreset"),
+        "shards": _reader(shards.ShardsOptions, "presets.shards:ShardsPreset"),
         "mixture": Registration(
             datasets.MixedDatasetOptions, "datamod.pipeline.mixture.reading:read_mixture"
         ),
-        "custom": _reader(datasets.CustomDatasetOptions, "custom:CustomReader"),
+        "custom": _reader(datasets.CustomDatasetOptions, "ready.custom:CustomReader"),
     },
     "split": _stage(
         "split",
@@ -171,9 +157,6 @@ _BUILT_IN: dict[str, dict[str, Registration]] = {
     },
     "trainer": {"default": Registration(run.TrainerOptions)},
 }
-for _name, _old in _BUILT_IN["dataset"].items():  # until every option is a preset
-    if os.path.exists(f"{os.path.dirname(__file__)}/../datasets/presets/{_name}.py"):
-        _BUILT_IN["dataset"][_name] = _reader(_old.options, f"presets.{_name}:Preset")
 _added: dict[str, dict[str, Registration]] = {group: {} for group in GROUPS}
 
 

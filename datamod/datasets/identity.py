@@ -8,14 +8,13 @@ import os
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from datamod.datasets.cache import arrays_of
+from datamod.datasets.cache.building import Files
 
-Files = Sequence[str | Path]
 MOST_BYTES, MOST_FILES = 256 << 20, 100_000  # that are read through only for their checksums
 _BLOCKS, _PROBE = 4096, 16 << 10  # larger data is cut into blocks, and each one's start is read
 _PIECE = 1 << 20  # bytes in one read
@@ -73,14 +72,14 @@ def _of_each(measure: Any, items: Sequence[Any]) -> np.ndarray:
         return np.fromiter((value for values in tasks for value in values), "<i8", len(items))
 
 
-def _size(file: str | Path) -> int:
+def _size(file: str | os.PathLike[str]) -> int:
     try:
         return os.stat(file).st_size
     except (OSError, ValueError):  # the reader reports such a file, or skips it
         return 0
 
 
-def _checksum(file: str | Path, start: int = 0, count: int | None = None) -> int:
+def _checksum(file: str | os.PathLike[str], start: int = 0, count: int | None = None) -> int:
     """Of the whole file, or of `count` bytes from `start` on."""
     try:
         with open(file, "rb", buffering=0) as stream:

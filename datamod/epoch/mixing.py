@@ -40,7 +40,7 @@ class Phase(NamedTuple):
         return cls(start, tuple(end - before for before, end in pairwise([0, *ends])))
 
 
-class Source(NamedTuple):
+class MixedPart(NamedTuple):
     first_row: int  # among the rows of all parts
     sampler: ArraySampler  # one of its epochs is a lap
 
@@ -49,7 +49,7 @@ class PartsSampler(ArraySampler):
     """Draws from each source in the shares of the phase. The first phase starts at 0."""
 
     def __init__(
-        self, sources: Mapping[str, Source], phases: Sequence[Phase], draws: int, seed: int
+        self, sources: Mapping[str, MixedPart], phases: Sequence[Phase], draws: int, seed: int
     ) -> None:
         self.sources, self._draws, self._seed, self._epoch = dict(sources), draws, seed, 0
         self.phases = self._planned = list(phases)

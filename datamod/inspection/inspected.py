@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from datamod.datasets.column_names import LABEL_NAMES
-from datamod.datasets.labels import Classes, class_names
-from datamod.datasets.scan import Numbered, unchanged
+from datamod.datasets.ready.labels import Classes, class_names
+from datamod.datasets.ready.scan import Numbered, unchanged
 from datamod.engine.loader import DataLoader
 from datamod.epoch.splits import PARTS, Parts
 from datamod.indices import Indices

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from datamod.config import registry
-from datamod.config.schema.tables import is_frame
+from datamod.config.schema.files.tables import is_frame
 from datamod.errors import DataWarning, require_count
 from datamod.inspection.checks import batches, overlap
 from datamod.inspection.checks.columns import describe_columns

@@ -26,7 +26,7 @@ from datamod.config.targets import build_callable
 from datamod.datasets.reader import Kind
 from datamod.errors import ConfigError, conflict, show, suggest
 from datamod.indices import Indices
-from datamod.pipeline.dataset import SplitData
+from datamod.pipeline.data.dataset import SplitData
 from datamod.sources.views import split_view
 
 _BY = "batch_sampler.by"

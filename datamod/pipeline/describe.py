@@ -8,9 +8,9 @@ import numpy as np
 from datamod.collate import Pad
 from datamod.collate.axes import axis_of
 from datamod.config.info import FieldInfo, Info, Shape
-from datamod.datasets.labels import Classes, class_names, scalar_label
 from datamod.datasets.reader import FieldSpec, Kind
-from datamod.datasets.scan import FieldScanner, label_field, named_values
+from datamod.datasets.ready.labels import Classes, class_names, scalar_label
+from datamod.datasets.ready.scan import FieldScanner, label_field, named_values
 from datamod.engine.loader import DataLoader
 from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError, suggest

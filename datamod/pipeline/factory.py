@@ -21,10 +21,10 @@ from datamod.indices import Indices, length_of
 from datamod.pipeline.batch_samplers import DrawnRows, build_token_budget
 from datamod.pipeline.blocks import refuse_refetching
 from datamod.pipeline.collate import Collating
-from datamod.pipeline.dataset import SplitData
+from datamod.pipeline.data.dataset import SplitData
+from datamod.pipeline.data.steps import Opener, read_data
 from datamod.pipeline.mixture.reading import read_mixture
 from datamod.pipeline.rows import SplitRows
-from datamod.pipeline.steps import Opener, read_data
 from datamod.pipeline.transforms import Stages, Transforming
 from datamod.samplers import SequentialSampler
 from datamod.sources.views import split_view

@@ -24,7 +24,7 @@ from datamod.engine.resume.cursor import Cursor
 from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError, DataWarning, require_count, suggest
 from datamod.indices import Indices
-from datamod.pipeline.dataset import SplitData
+from datamod.pipeline.data.dataset import SplitData
 from datamod.pipeline.describe import describe_data
 from datamod.pipeline.factory import Factory, batch_size_of
 from datamod.pipeline.migrations import is_old

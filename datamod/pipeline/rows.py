@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from datamod.datasets.labels import Classes, quantity_fault
+from datamod.datasets.ready.labels import Classes, quantity_fault
 from datamod.errors import ConfigError
 from datamod.indices import Indices
-from datamod.pipeline.source import Source
+from datamod.pipeline.data.source import Source
 
 
 @dataclass

@@ -16,7 +16,7 @@ from datamod.config.schema.samplers import (
     WeightedOptions,
 )
 from datamod.datasets.index_files import row_numbers
-from datamod.datasets.labels import class_names
+from datamod.datasets.ready.labels import class_names
 from datamod.epoch.splits import index_faults
 from datamod.errors import ConfigError, DataWarning, conflict, show, suggest
 from datamod.indices import Indices

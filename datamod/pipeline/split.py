@@ -19,14 +19,14 @@ from datamod.config.schema.splits import (
 )
 from datamod.datasets.column_names import PART_NAMES, bare_number, loosely
 from datamod.datasets.index_files import load_split, row_numbers
-from datamod.datasets.labels import Classes, quantity_fault
+from datamod.datasets.ready.labels import Classes, quantity_fault
 from datamod.datasets.sizes import require_memory
 from datamod.epoch import margins, splits
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError, conflict, show, suggest
 from datamod.indices import Indices
+from datamod.pipeline.data.source import Source
 from datamod.pipeline.rows import SplitRows
-from datamod.pipeline.source import Source
 
 _ROW_BYTES = 24  # at least, while a split is made
 

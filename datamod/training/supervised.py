@@ -16,7 +16,7 @@ from datamod.config.targets import build, open_parameters
 from datamod.errors import ConfigError, DataWarning
 from datamod.integrations.lightning.datamodule import DataModule
 from datamod.nested import map_leaves
-from datamod.pipeline.dataset import SplitData
+from datamod.pipeline.data.dataset import SplitData
 from datamod.training.metrics import Scores, set_names
 from datamod.training.networks import call_network, field_of, widened
 from datamod.training.optimization import TaskModule

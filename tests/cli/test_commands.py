@@ -170,7 +170,7 @@ def test_users_own_config_files_and_hydras_interpolations_are_checked(route, tra
 
 MINE = """
 import lightning, numpy as np, torch
-from datamod.datasets.digits import load_digits
+from datamod.datasets.ready.digits import load_digits
 
 class Noisy:
     def __init__(self):

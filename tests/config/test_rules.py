@@ -87,7 +87,7 @@ def build(overrides):
     ],
 )
 def test_faults_are_found_before_any_data_is_read(overrides, words, monkeypatch):
-    monkeypatch.setattr("datamod.pipeline.dataset.Data.__init__", None)
+    monkeypatch.setattr("datamod.pipeline.data.dataset.Data.__init__", None)
     with pytest.raises(ValueError) as caught:
         build(overrides)
     assert isinstance(caught.value, ConfigError) and len(caught.value.faults) == 1
@@ -208,7 +208,7 @@ def two_parts():
 
 NEEDS = {
     "split=hash": "split.by=1",
-    "dataset=custom": "dataset.source._target_=datamod.datasets.digits.load_digits",
+    "dataset=custom": "dataset.source._target_=datamod.datasets.ready.digits.load_digits",
     "dataset=mixture": "dataset.parts={a:digits,b:digits} split.val=5 sampler.num_samples=9 "
     "sampler.shares={a:1,b:2}",
     "split=group": "split.by=1",

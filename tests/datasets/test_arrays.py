@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from safetensors.torch import save, save_file
 
 from datamod import DataLoader, DataModule
-from datamod.config.schema.arrays import ArraysOptions
-from datamod.datasets.presets.arrays import Preset
+from datamod.config.schema.files.arrays import ArraysOptions
+from datamod.datasets.presets.arrays import ArraysPreset
 from datamod.datasets.reader import ReadContext
 from datamod.errors import ConfigError
 
@@ -24,7 +24,7 @@ TENSORS = {"x": torch.from_numpy(X), "y": torch.from_numpy(Y)}
 
 
 def read(path, context=None, **keys):
-    return Preset(ArraysOptions(path=path, **keys), context or ReadContext())
+    return ArraysPreset(ArraysOptions(path=path, **keys), context or ReadContext())
 
 
 def samples(source):

@@ -42,7 +42,7 @@ def save_tokenizer(words=WORDS, template=None):
 @pytest.fixture(autouse=True)
 def small_runs(monkeypatch):
     monkeypatch.setattr(runs, "RUN_BYTES", 300)
-    monkeypatch.setattr("datamod.datasets.fields.tokenising._RUN_BYTES", 150)
+    monkeypatch.setattr("datamod.datasets.fields.tokens.tokenising._RUN_BYTES", 150)
     save_tokenizer()
     Path("a.txt").write_text("\n".join(TEXTS), "utf-8")
 

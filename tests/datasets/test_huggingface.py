@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 
 from datamod import DataLoader, DataModule
-from datamod.config.schema.arrays import HuggingFaceOptions
+from datamod.config.schema.files.arrays import HuggingFaceOptions
 from datamod.datasets.fields.array import ArrayField
-from datamod.datasets.presets.huggingface import Preset
+from datamod.datasets.presets.huggingface import HuggingFacePreset
 from datamod.datasets.reader import ReadContext
 from datamod.errors import ConfigError
 
@@ -37,7 +37,7 @@ def rows(kinds=None, **columns):
 def read(dataset, context=None, **keys):
     path = f"data{len(list(Path().glob('data*')))}"
     dataset.save_to_disk(path)
-    return Preset(HuggingFaceOptions(path=path, **keys), context or ReadContext())
+    return HuggingFacePreset(HuggingFaceOptions(path=path, **keys), context or ReadContext())
 
 
 def samples(source):
@@ -178,9 +178,9 @@ def test_a_name_goes_to_the_library_and_a_wrong_path_does_not(monkeypatch):
         datasets, "load_dataset", lambda *a, **k: asked.append((a, k)) or {"train": rows(x=[0.5])}
     )
     option = HuggingFaceOptions(path="org/name", subset="small", revision="v1")
-    assert Preset(option, ReadContext()).size == 1
+    assert HuggingFacePreset(option, ReadContext()).size == 1
     with pytest.raises(ConfigError, match="is not a folder"):
-        Preset(HuggingFaceOptions(path="./gone"), ReadContext())
+        HuggingFacePreset(HuggingFaceOptions(path="./gone"), ReadContext())
     assert asked == [(("org/name", "small"), {"revision": "v1"})]
 
 
@@ -189,7 +189,7 @@ def test_a_cut_folder_is_named():
     (file,) = Path("data").glob("*.arrow")
     file.write_bytes(file.read_bytes()[:100])
     with pytest.raises(ConfigError, match=r"Cannot load dataset.path=data"):
-        Preset(HuggingFaceOptions(path="data"), ReadContext())
+        HuggingFacePreset(HuggingFaceOptions(path="data"), ReadContext())
 
 
 def shards(urls):
@@ -215,7 +215,7 @@ def test_webdataset_shards_arrive_once_through_two_workers():
 def test_a_dataset_that_is_saved_again_gives_no_other_rows(request):
     held = samples(read(rows(x=[[1.0], [2.0]], label=[0, 1])))
     request.getfixturevalue("on_disk")
-    dataset = samples(Preset(HuggingFaceOptions(path="data0"), ReadContext()))
+    dataset = samples(HuggingFacePreset(HuggingFaceOptions(path="data0"), ReadContext()))
     assert dataset[0]["x"] == 1
     rows(x=[[2.0], [1.0], [3.0]], label=[1, 0, 1]).save_to_disk("data0")
     assert held[0]["x"] == 1 and held[0]["label"] == 0
@@ -228,7 +228,7 @@ def test_a_folder_with_unfinished_files_is_refused():
     for name in ("out/0.parquet", "out/_temporary/0.parquet"):
         rows(x=[[1.0], [2.0]], label=[0, 1]).to_parquet(name)
     with pytest.raises(ConfigError, match=r"unfinished.*_temporary"):
-        Preset(HuggingFaceOptions(path="./out"), ReadContext())
+        HuggingFacePreset(HuggingFaceOptions(path="./out"), ReadContext())
 
 
 def test_an_image_with_a_large_profile_is_read():
@@ -283,7 +283,7 @@ def test_an_image_that_a_cell_only_names_is_part_of_the_identity(others):
     data = pictures({"bytes": None, "path": str(file)}, *others)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(datasets, "load_dataset", lambda *a, **k: {"train": data})
-        source = Preset(HuggingFaceOptions(path="org/name"), ReadContext())
+        source = HuggingFacePreset(HuggingFaceOptions(path="org/name"), ReadContext())
     before = list(source.fingerprint())
     assert samples(source)[0]["img"][:, 0, 0].tolist() == [1, 2, 3]
     Image.new("RGB", (4, 3)).save(file)

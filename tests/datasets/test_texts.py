@@ -12,11 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from datamod import DataLoader, DataModule, collate, models
-from datamod.config.schema.texts import TextOptions
+from datamod.config.schema.files.texts import TextOptions
 from datamod.datasets.cache import cache_folder
-from datamod.datasets.fields import tokenising, words
+from datamod.datasets.fields.tokens import tokenising, words
 from datamod.datasets.presets import text as source_module
-from datamod.datasets.presets.text import Preset
+from datamod.datasets.presets.text import TextPreset
 from datamod.datasets.reader import ReadContext
 from datamod.errors import ConfigError
 
@@ -34,7 +34,7 @@ def labelled(texts=TEXTS):
 
 
 def read(path, context=None, **keys):
-    return Preset(TextOptions(path=path, **keys), context or ReadContext())
+    return TextPreset(TextOptions(path=path, **keys), context or ReadContext())
 
 
 def state(fitted):

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from datamod.epoch.mixing import PartsSampler, Phase, Source
+from datamod.epoch.mixing import MixedPart, PartsSampler, Phase
 from datamod.indices import end_to_end
 from datamod.samplers import RandomSampler, SequentialSampler
 
@@ -14,7 +14,7 @@ WORLD_SIZES = [*range(1, 64), *range(64, 257, 8), 384, 512, 1024]
 
 def sampler(sizes, schedule, draws, seed=0, kind=RandomSampler):
     spans = end_to_end(dict(enumerate(sizes)))
-    sources = {str(n): Source(span.start, kind(span)) for n, span in spans.items()}
+    sources = {str(n): MixedPart(span.start, kind(span)) for n, span in spans.items()}
     phases = [Phase.of(start, list(map(Fraction, shares))) for start, shares in schedule.items()]
     return PartsSampler(sources, phases, draws, seed)
 

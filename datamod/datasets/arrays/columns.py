@@ -12,7 +12,7 @@ from datamod.sources.containers import own_copy
 from datamod.sources.mapped import Cast
 
 
-class Joined(Lazy):
+class JoinedArrays(Lazy):
     """The arrays of train, val and test, end to end."""
 
     def __init__(self, pieces: list[Any]) -> None:
@@ -30,7 +30,7 @@ def column_of(pieces: Sequence[Any], dtype: Any) -> Any:
     if dtype is not None:
         arrays = (in_numpy(piece) if torch.is_tensor(piece) else piece for piece in pieces)
         pieces = [array if array.dtype == dtype else Cast(array, dtype) for array in arrays]
-    return pieces[0] if len(pieces) == 1 else Joined(list(pieces))
+    return pieces[0] if len(pieces) == 1 else JoinedArrays(list(pieces))
 
 
 def common_dtype(pieces: Sequence[Any]) -> np.dtype | None:

@@ -15,7 +15,7 @@ from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError
 
 if TYPE_CHECKING:
-    from datamod.config.schema.arrays import ArraysOptions
+    from datamod.config.schema.files.arrays import ArraysOptions
 
 NamedArrays = dict[str, Any]  # ndarrays, or tensors of a dtype that NumPy lacks
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from datamod.datasets.column_names import PART_NAMES
-from datamod.datasets.digests import spread
 from datamod.datasets.images.formats import IMAGES
 from datamod.datasets.images.listing import some
 from datamod.datasets.images.names import relocated
@@ -15,9 +14,10 @@ from datamod.datasets.stored_paths import StoredNames, stored_path
 from datamod.datasets.tables.io.origins import short_names
 from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError
+from datamod.indices import spread
 
 if TYPE_CHECKING:
-    from datamod.config.schema.scenes import CocoOptions
+    from datamod.config.schema.files.scenes import CocoOptions
 
 _LOOKED_AT = 100  # images
 

@@ -10,16 +10,15 @@ from typing import Any, TypeVar
 import numpy as np
 import PIL
 
-from datamod.config.schema.images import MediaKeys
+from datamod.config.schema.files.images import MediaKeys
 from datamod.datasets.cache import Draft, Entry, arrays_of, cached, fill_in_order
 from datamod.datasets.cache.places import show_size
-from datamod.datasets.digests import spread
 from datamod.datasets.fields.base import Field, FieldContext
 from datamod.datasets.images.listing import some
 from datamod.datasets.rows.base import Media
 from datamod.datasets.samples import Lazy
 from datamod.errors import ConfigError, StorageError
-from datamod.indices import Indices
+from datamod.indices import Indices, spread
 from datamod.sources import PackedList
 from datamod.system.cpus import usable_cpus
 from datamod.system.progress import progress_bar

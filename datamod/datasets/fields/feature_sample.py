@@ -26,7 +26,7 @@ SAMPLED_ROWS = 200_000  # a median and a scale are those of this many, from all 
 
 
 @dataclass
-class _Seen:
+class _SeenValues:
     """One column's training rows so far: all its words, or a sample and its extremes."""
 
     name: str
@@ -105,9 +105,11 @@ def sample_of_blocks(
     return columns, parser.fixed(fixed, entry.meta["styles"]), gaps
 
 
-def _gather(rows: Rows, parser: FeatureParser, train: Indices) -> tuple[dict[str, _Seen], bool]:
+def _gather(
+    rows: Rows, parser: FeatureParser, train: Indices
+) -> tuple[dict[str, _SeenValues], bool]:
     """What is seen of each column, and whether of all blocks. Too many words end it early."""
-    seen = {name: _Seen(name) for name in parser.kinds}
+    seen = {name: _SeenValues(name) for name in parser.kinds}
     for block in rows.parsed(parser):
         own = block.among(train)
         is_sampled = uniform(0, block.start + own) < SAMPLED_ROWS / max(len(train), 1)

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from datamod.config.schema.tables import LabelKeys
+from datamod.config.schema.files.tables import LabelKeys
 from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.reader import FieldSpec
 from datamod.datasets.rows.base import Rows, State
-from datamod.datasets.samples import Column
+from datamod.datasets.samples import FieldValues
 from datamod.datasets.tables.infer.numbers import TEXT
 from datamod.datasets.tables.io.sheet import Sheet, class_field
 from datamod.datasets.tables.labels import labels_in, state_of
@@ -42,7 +42,7 @@ class _DistinctCells:
         meta = {"words": words, "names": cells.class_names.get(name)}
         return Entry({"codes": np.asarray(encoded.indices)}, meta)
 
-    def encode(self, parsed: Entry, state: State) -> dict[str, Column]:
+    def encode(self, parsed: Entry, state: State) -> dict[str, FieldValues]:
         return {}
 
     def specs(self, state: State) -> dict[str, FieldSpec]:

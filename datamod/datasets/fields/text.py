@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow.compute as pc
 
 from datamod.collate.padding_values import IGNORED
-from datamod.config.schema.texts import TextKeys
+from datamod.config.schema.files.texts import TextKeys
 from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.column_names import listed
-from datamod.datasets.fields import ids, words
 from datamod.datasets.fields.base import FieldContext, ParsedField
-from datamod.datasets.fields.ready import (
+from datamod.datasets.fields.tokens import ids, words
+from datamod.datasets.fields.tokens.ready import (
     LOSS_ROLES,
     contents,
     mark_names,
@@ -24,11 +24,11 @@ from datamod.datasets.fields.ready import (
     role_of,
     sheet_tokens,
 )
-from datamod.datasets.fields.tokenising import in_chunks, tokenised
-from datamod.datasets.fields.tokenizer import TextTokenizer, portable, shared_tokenizer
+from datamod.datasets.fields.tokens.tokenising import in_chunks, tokenised
+from datamod.datasets.fields.tokens.tokenizer import TextTokenizer, portable, shared_tokenizer
 from datamod.datasets.reader import FieldSpec
 from datamod.datasets.rows.base import State, Unusable
-from datamod.datasets.samples import Column
+from datamod.datasets.samples import FieldValues
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables import Sheet
 from datamod.epoch.splits import Parts
@@ -133,13 +133,13 @@ class TextField(ParsedField[TextKeys]):
             state = ids.id_facts(lowest, highest, options.vocab_size)
         return state | self._model_inputs()
 
-    def values(self, state: State) -> dict[str, Column]:
+    def values(self, state: State) -> dict[str, FieldValues]:
         if self.form == "ids":
             is_restored = self.context.saved is not None
             ids.require_within(self._scan.meta["highest"], state["vocab_size"], is_restored)
         return dict(self.rows.encoded(self, state))
 
-    def encode(self, parsed: Entry, state: State) -> dict[str, Column]:
+    def encode(self, parsed: Entry, state: State) -> dict[str, FieldValues]:
         codes, lengths = self._ids(parsed, state)
         values = {self.name: codes}
         if self.targets:

@@ -16,7 +16,7 @@ from datamod.errors import ConfigError, conflict, show
 from datamod.sources import PackedList
 
 if TYPE_CHECKING:
-    from datamod.config.schema.images import ImageFolderOptions
+    from datamod.config.schema.files.images import ImageFolderOptions
 
 
 def list_folder(

@@ -15,7 +15,7 @@ from datamod.errors import ConfigError
 from datamod.sources import PackedList
 
 if TYPE_CHECKING:
-    from datamod.config.schema.images import ImageFolderOptions
+    from datamod.config.schema.files.images import ImageFolderOptions
 
 _LOOKED_AT = 100  # rows
 _BOX_COLUMN = re.compile(r"(.*[-_. ])?(b?box|x[-_ ]?min|x[-_ ]?center|x1|left)", re.IGNORECASE)

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Iterable
 
 from datamod.datasets.column_names import part_in_path
-from datamod.datasets.digests import spread
 from datamod.datasets.images.formats import Medium
 from datamod.datasets.images.listing import some
 from datamod.datasets.images.walking import spelling, walk
 from datamod.errors import ConfigError
+from datamod.indices import spread
 
 _LOOKED_AT = 100  # names
 

@@ -18,7 +18,7 @@ from datamod.errors import ConfigError
 from datamod.sources import ArrayDataset
 
 if TYPE_CHECKING:
-    from datamod.config.schema.arrays import MnistOptions
+    from datamod.config.schema.files.arrays import MnistOptions
 
 FILES = (
     "train-images-idx3-ubyte",

@@ -7,24 +7,24 @@ from dataclasses import replace
 from typing import Any
 
 from datamod.config.fields import Declaration, declared_fields
-from datamod.config.schema.arrays import ArrayKeys, ArraysOptions
 from datamod.config.schema.base import FieldOptions
-from datamod.config.schema.tables import LabelKeys
+from datamod.config.schema.files.arrays import ArrayKeys, ArraysOptions
+from datamod.config.schema.files.tables import LabelKeys
 from datamod.datasets.arrays.columns import has_numbers, in_numpy
 from datamod.datasets.column_names import INPUT_NAMES, Names, choose_label, listed
 from datamod.datasets.column_use import ColumnUse
 from datamod.datasets.composed import ComposedReader
 from datamod.datasets.reader import Fitted, ReadContext
-from datamod.datasets.rows.arrays import ArrayRows
+from datamod.datasets.rows.arrays import ArrayFiles
 from datamod.datasets.rows.base import State
 from datamod.errors import ConfigError
 
 _MAX_LABEL_WIDTH = 1000  # wider labels, such as masks, stay in their files
 
 
-class Preset(ComposedReader):
+class ArraysPreset(ComposedReader):
     option: ArraysOptions
-    rows: ArrayRows
+    rows: ArrayFiles
 
     def __init__(self, option: ArraysOptions, context: ReadContext) -> None:
         saved = context.fitted or {"rows": {}, "fields": {}}
@@ -42,10 +42,10 @@ class Preset(ComposedReader):
             if column := Names(forms).get(str(self._trained[name].wanted(name)[0])):
                 self._require_form(self.opened[name].columns[0], forms[column])
 
-    def open_rows(self, saved: State | None) -> ArrayRows:
+    def open_rows(self, saved: State | None) -> ArrayFiles:
         known = self._trained | declared_fields(self.option.fields)
         labels = [*listed(self.option.label), *_label_columns(known)]
-        return ArrayRows(self.option, self.context, saved, labels)
+        return ArrayFiles(self.option, self.context, saved, labels)
 
     def propose(self) -> Declaration:
         option, names = self.option, self.rows.names

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from datamod.config.schema.audio import AudioKeys
+from datamod.config.schema.files.audio import AudioKeys
 from datamod.datasets.audio.times import Times
 from datamod.datasets.column_names import folded, listed
 from datamod.datasets.fields.audio import AudioField
@@ -21,7 +21,7 @@ _USUAL_TIMES = {
 _SLACK = 1.0  # seconds by which a duration that only describes its clip may be rounded
 
 
-class Preset(ListedPreset):
+class AudioFolderPreset(ListedPreset):
     medium = CLIPS
     _lone_duration: str | None = None  # a column that seems only to describe the files
 

@@ -4,14 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from datamod.config.fields import Declaration
-from datamod.config.schema.chat import ChatKeys, ChatOptions
+from datamod.config.schema.files.chat import ChatKeys, ChatOptions
 from datamod.datasets.composed import ComposedReader
-from datamod.datasets.fields.tokenizer import portable
+from datamod.datasets.fields.tokens.tokenizer import portable
 from datamod.datasets.rows.base import Rows, State
 from datamod.datasets.rows.table import TableRows
 
 
-class Preset(ComposedReader):
+class ChatPreset(ComposedReader):
     option: ChatOptions
     settled = ("train_on", "max_length")
 

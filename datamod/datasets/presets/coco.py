@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from datamod.config.schema.images import ImageKeys
+from datamod.config.schema.files.images import ImageKeys
 from datamod.datasets.coco.annotations import Annotations, read_annotations
 from datamod.datasets.coco.locating import annotation_files, image_paths
 from datamod.datasets.column_names import is_part_column, names_parts, parts_of_rows, rows_of_parts
@@ -17,19 +17,19 @@ from datamod.datasets.images.listing import FileListing, some
 from datamod.datasets.presets import image_folder
 from datamod.datasets.reader import FieldSpec, Fitted, ReadContext
 from datamod.datasets.rows.base import Media
-from datamod.datasets.samples import Column, Samples
+from datamod.datasets.samples import FieldValues, Samples
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError, suggest
 from datamod.sources import PackedList, Ragged
 
 if TYPE_CHECKING:
-    from datamod.config.schema.scenes import CocoOptions
+    from datamod.config.schema.files.scenes import CocoOptions
 
 _BACKGROUND = "__background__"
 _SLACK = 2  # pixels by which tools' rounding takes a box over the edge
 
 
-class Preset(image_folder.Preset):
+class CocoPreset(image_folder.CocoPreset):
     """The boxes are no field that can be declared, so it adds them to the samples itself."""
 
     settled = ("background",)
@@ -118,7 +118,7 @@ class BoxedImages(Samples):
 
     def __init__(
         self,
-        columns: Mapping[str, Column],
+        columns: Mapping[str, FieldValues],
         paths: Sequence[Media],
         sizes: np.ndarray,
         per_box: dict[str, Ragged],

@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 
 from datamod.collate.padding_values import IGNORED, TOKEN_MASKS
 from datamod.config.fields import Declaration
-from datamod.config.schema.arrays import ArrayKeys, HuggingFaceOptions
 from datamod.config.schema.base import FieldOptions
-from datamod.config.schema.images import ImageKeys
-from datamod.config.schema.tables import LabelKeys
-from datamod.config.schema.texts import TextKeys
+from datamod.config.schema.files.arrays import ArrayKeys, HuggingFaceOptions
+from datamod.config.schema.files.images import ImageKeys
+from datamod.config.schema.files.tables import LabelKeys
+from datamod.config.schema.files.texts import TextKeys
 from datamod.datasets.column_names import (
     INPUT_NAMES,
     TOKEN_NAMES,
@@ -24,8 +24,8 @@ from datamod.datasets.column_names import (
     only_label,
 )
 from datamod.datasets.composed import ComposedReader
-from datamod.datasets.fields.ids import is_list
-from datamod.datasets.fields.ready import LOSS_ROLES, mark_names, role_of
+from datamod.datasets.fields.tokens.ids import is_list
+from datamod.datasets.fields.tokens.ready import LOSS_ROLES, mark_names, role_of
 from datamod.datasets.presets.text_columns import TEXT_NAMES
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.rows.base import State
@@ -45,7 +45,7 @@ _DTYPES: dict[Callable[[pa.DataType], bool], Dtype] = {
 }
 
 
-class Preset(ComposedReader):
+class HuggingFacePreset(ComposedReader):
     option: HuggingFaceOptions
     rows: HuggingFaceRows
 

@@ -1,10 +1,10 @@
 """The dataset `image_folder`."""
 
-from datamod.config.schema.images import ImageKeys
+from datamod.config.schema.files.images import ImageKeys
 from datamod.datasets.presets.listed import ListedPreset
 
 
-class Preset(ListedPreset):
+class ImageFolderPreset(ListedPreset):
     def propose_input(self) -> ImageKeys:
         option, column = self.option, self.rows.listing.path_column
         return ImageKeys(column, size=option.size, channels=option.channels, range=option.range)

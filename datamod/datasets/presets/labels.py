@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from datamod.config.fields import Declaration
-from datamod.config.schema.tables import LabelKeys
+from datamod.config.schema.files.tables import LabelKeys
 from datamod.datasets.column_names import Names, choose_label, listed
 from datamod.datasets.reader import ReadContext
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from datamod.config.fields import Declaration, as_keys, declared_fields
 from datamod.config.schema.base import FieldOptions
-from datamod.config.schema.tables import LabelKeys
+from datamod.config.schema.files.tables import LabelKeys
 from datamod.datasets.column_use import ColumnUse
 from datamod.datasets.composed import ComposedReader
 from datamod.datasets.images.folders import list_folder

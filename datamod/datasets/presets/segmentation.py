@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from datamod.config.fields import Declaration
-from datamod.config.schema.images import ImageKeys
-from datamod.config.schema.scenes import MaskKeys
+from datamod.config.schema.files.images import ImageKeys
+from datamod.config.schema.files.scenes import MaskKeys
 from datamod.datasets.images.listing import FileListing
 from datamod.datasets.presets import image_folder
 from datamod.datasets.segmentation.label_maps import classes_in, find_label_map
@@ -12,7 +12,7 @@ from datamod.datasets.segmentation.pairs import pairs_by_name, pairs_in_manifest
 from datamod.errors import ConfigError, conflict
 
 
-class Preset(image_folder.Preset):
+class SegmentationPreset(image_folder.ImageFolderPreset):
     voc_task = "Segmentation"
     settled = ("classes", "ignore")
 

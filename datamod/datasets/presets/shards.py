@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from datamod.config.fields import Declaration, declared_fields
-from datamod.config.schema.shards import ShardsOptions
+from datamod.config.schema.files.shards import ShardsOptions
 from datamod.datasets.column_names import (
     INPUT_NAMES,
     LABEL_NAMES,
@@ -21,7 +21,7 @@ from datamod.datasets.column_names import (
 from datamod.datasets.column_use import ColumnUse
 from datamod.datasets.composed import ComposedReader
 from datamod.datasets.fields.base import ParsedField
-from datamod.datasets.fields.ready import mark_names, role_of
+from datamod.datasets.fields.tokens.ready import mark_names, role_of
 from datamod.datasets.fields.traits import HasTokens
 from datamod.datasets.presets.text_columns import TEXT_NAMES, refuse_text_pair
 from datamod.datasets.reader import Fitted, ReadContext
@@ -45,7 +45,7 @@ _REVISED = {"image": _FOR_IMAGES, "text": ("tokenizer", "max_length")}  # under 
 _LOOKED_AT = 200_000  # rows, to tell whether a column is an id
 
 
-class Preset(ComposedReader):
+class ShardsPreset(ComposedReader):
     option: ShardsOptions
     rows: ShardRows
     reads_urls = True

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from datamod.config.fields import Declaration, declared_fields
-from datamod.config.schema.tables import FeaturesKeys, TableOptions, is_frame
+from datamod.config.schema.files.tables import FeaturesKeys, TableOptions, is_frame
 from datamod.datasets.cache import Entry
 from datamod.datasets.column_names import listed
 from datamod.datasets.composed import ComposedReader
@@ -20,7 +20,7 @@ from datamod.datasets.tables.select import ID_NAME, is_id, is_index
 from datamod.errors import ConfigError, suggest
 
 
-class Preset(ComposedReader):
+class TablePreset(ComposedReader):
     option: TableOptions
     rows: TableRows | FrameRows
     settled = ("columns", "drop", *DECLARING)

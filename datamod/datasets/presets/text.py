@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from datamod.config.fields import Declaration
-from datamod.config.schema.tables import LabelKeys
-from datamod.config.schema.texts import TextKeys, TextOptions
+from datamod.config.schema.files.tables import LabelKeys
+from datamod.config.schema.files.texts import TextKeys, TextOptions
 from datamod.datasets.cache import Entry
 from datamod.datasets.composed import ComposedReader
 from datamod.datasets.presets.text_columns import choose_columns
@@ -39,7 +39,7 @@ class TextRows(TableRows):
         return read_texts(self.found, self.option, self.context)
 
 
-class Preset(ComposedReader):
+class TextPreset(ComposedReader):
     option: TextOptions
     rows: TextRows
     settled = ("vocab_size", "min_count", "lowercase")

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pyarrow.compute as pc
 
-from datamod.config.schema.texts import TextOptions
+from datamod.config.schema.files.texts import TextOptions
 from datamod.datasets.column_names import TOKEN_NAMES, Names, choose_label
-from datamod.datasets.fields.ids import is_list
-from datamod.datasets.fields.ready import LOSS_ROLES, contents, marks_in, role_of
+from datamod.datasets.fields.tokens.ids import is_list
+from datamod.datasets.fields.tokens.ready import LOSS_ROLES, contents, marks_in, role_of
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.tables import Sheet
 from datamod.datasets.texts.reading import are_lines

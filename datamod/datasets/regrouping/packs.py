@@ -18,7 +18,7 @@ from datamod.sources.ragged import Ragged, row_number, spans
 from datamod.sources.regrouped import Regrouped
 
 if TYPE_CHECKING:
-    from datamod.config.schema.packing import PackingOptions
+    from datamod.config.schema.files.packing import PackingOptions
 
 _CACHED_FROM = 200_000  # pieces; fewer are packed in about the time that an entry takes to write
 

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from datamod.datasets.remote.trees import Tree
+from datamod.datasets.remote.trees import FileTree
 from datamod.errors import ConfigError, StorageError
 
 LOG = "_delta_log"
@@ -28,7 +28,7 @@ _DAMAGE = (OSError, LookupError, TypeError, AttributeError, RecursionError, pa.A
 Action = dict[str, Any]  # one key, such as "add", and its details
 
 
-def current_files(tree: Tree, table: PurePath) -> set[PurePath]:
+def current_files(tree: FileTree, table: PurePath) -> set[PurePath]:
     try:
         added: dict[str, Any] = {}
         for actions in _versions(tree, table / LOG):
@@ -52,7 +52,7 @@ def current_files(tree: Tree, table: PurePath) -> set[PurePath]:
     )
 
 
-def _versions(tree: Tree, log: PurePath) -> Iterator[list[Action]]:
+def _versions(tree: FileTree, log: PurePath) -> Iterator[list[Action]]:
     """The latest checkpoint, if there is one, and each commit after it."""
     from pyarrow import parquet
 
@@ -89,7 +89,7 @@ def _require_support(action: Action) -> None:
         raise ValueError("its checkpoint is in several files")
 
 
-def _require_plain_file(tree: Tree, table: PurePath, name: str, details: Any) -> None:
+def _require_plain_file(tree: FileTree, table: PurePath, name: str, details: Any) -> None:
     if details.get("deletionVector"):
         raise ValueError(f"a deletion vector removes some rows of {name}")
     path = PurePath(name)

@@ -11,7 +11,7 @@ from datamod.config.urls import is_web, without_secrets
 _S3_DENIAL = re.compile(r"ACCESS_DENIED|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|status 403")
 
 
-class Failure(NamedTuple):
+class RequestFailure(NamedTuple):
     cause: str  # without secrets
     is_absent: bool
     is_denied: bool
@@ -19,14 +19,14 @@ class Failure(NamedTuple):
     wait: float  # the seconds for which the server asks to be left alone
 
 
-def failure_of(error: Exception, url: str) -> Failure:
+def failure_of(error: Exception, url: str) -> RequestFailure:
     is_absent = isinstance(error, FileNotFoundError)
     text = "it is missing (404)" if is_absent and is_web(url) else str(error)
     reply = getattr(error, "response", error)
     status = getattr(reply, "status", None) or getattr(reply, "status_code", None)
     is_from_s3 = "AWS Error" in text and "NETWORK_CONNECTION" not in text
     is_denied = isinstance(error, PermissionError) or bool(_S3_DENIAL.search(text))
-    return Failure(
+    return RequestFailure(
         cause=without_secrets(text, url).strip()[:300].rstrip(".") or type(error).__name__,
         is_absent=is_absent,
         is_denied=is_denied or status in (401, 403),

@@ -12,7 +12,7 @@ from functools import cache, partial
 from pathlib import Path, PurePath
 
 from datamod.datasets.remote import delta
-from datamod.datasets.remote.trees import LocalTree, Tree
+from datamod.datasets.remote.trees import FileTree, LocalTree
 from datamod.errors import ConfigError, StorageError
 
 # Tables whose records of their files we cannot read, by what lies in their folders.
@@ -33,7 +33,7 @@ def live_files(files: list[Path], root: Path) -> list[Path]:
     return [file for file in files if is_live(Path(os.path.abspath(file)))]
 
 
-def live_check(tree: Tree, root: PurePath) -> Callable[[PurePath], bool]:
+def live_check(tree: FileTree, root: PurePath) -> Callable[[PurePath], bool]:
     """A function that says whether a file in `root` or below it holds current rows."""
     top = _highest_folder(root)
 
@@ -67,7 +67,7 @@ def _highest_folder(folder: PurePath) -> PurePath:
     return folder
 
 
-def _refuse_unreadable(tree: Tree, folder: PurePath) -> None:
+def _refuse_unreadable(tree: FileTree, folder: PurePath) -> None:
     def has(mark: str) -> bool:
         inner, _, pattern = mark.rpartition("/")
         if inner and inner not in tree.names(folder):
@@ -84,7 +84,7 @@ def _refuse_unreadable(tree: Tree, folder: PurePath) -> None:
         )
 
 
-def _removed_by_databricks(tree: Tree, folder: PurePath) -> set[str]:
+def _removed_by_databricks(tree: FileTree, folder: PurePath) -> set[str]:
     removed = set()
     for name in fnmatch.filter(tree.names(folder), "_committed_*"):
         try:

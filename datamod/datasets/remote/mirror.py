@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from braceexpand import braceexpand
 
-from datamod.config.schema.tables import is_frame
+from datamod.config.schema.files.tables import is_frame
 from datamod.config.urls import decoded, is_url, split_query, without_secrets
 from datamod.datasets.cache import Draft, Entry, cached, last_used, scratch_draft
 from datamod.datasets.remote.clients import StoredFile, s3_endpoint

@@ -163,7 +163,7 @@ def _fault_of(file: StoredFile, timeout: float) -> StorageError | None:
     return None
 
 
-class _Task(threading.Thread, Generic[T]):
+class _PendingCall(threading.Thread, Generic[T]):
     """One call on a thread of its own. It is a daemon, so a stalled request holds up no exit."""
 
     def __init__(self, call: Callable[[], T]) -> None:
@@ -189,7 +189,7 @@ class _Task(threading.Thread, Generic[T]):
 def _pause(seconds: float) -> None:
     """Sleeps before a retry, unless nobody waits for its result any longer."""
     thread = threading.current_thread()
-    is_cancelled = thread.is_cancelled if isinstance(thread, _Task) else threading.Event()
+    is_cancelled = thread.is_cancelled if isinstance(thread, _PendingCall) else threading.Event()
     if is_cancelled.wait(seconds):
         raise CancelledError
 
@@ -199,11 +199,11 @@ def in_parallel(work: Callable[[Item], T], items: Iterable[Item], threads: int) 
 
     The threads end with it. Only after Ctrl-C are they left to finish their requests.
     """
-    running: deque[_Task[T]] = deque()
+    running: deque[_PendingCall[T]] = deque()
     is_interrupted = False
     try:
         for item in items:
-            running.append(_Task(partial(work, item)))
+            running.append(_PendingCall(partial(work, item)))
             if len(running) >= threads:
                 yield running[0].result()
                 running.popleft()

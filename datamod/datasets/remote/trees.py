@@ -10,7 +10,7 @@ from datamod.config.urls import decoded, is_web, split_query
 from datamod.datasets.remote.storage import DeniedError, Storage
 
 
-class Tree(Protocol):
+class FileTree(Protocol):
     def names(self, folder: PurePath) -> set[str]:
         """Those of its files and folders; none if it is absent, or closed to us."""
 

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 from torch.utils.data import ConcatDataset
 
-from datamod.config.schema.arrays import ArraysOptions
-from datamod.datasets.arrays.columns import Joined, common_dtype, has_numbers, in_numpy
+from datamod.config.schema.files.arrays import ArraysOptions
+from datamod.datasets.arrays.columns import JoinedArrays, common_dtype, has_numbers, in_numpy
 from datamod.datasets.arrays.parts import array_files, read_parts, row_count
 from datamod.datasets.column_names import (
     Names,
@@ -22,13 +22,13 @@ from datamod.datasets.column_names import (
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.rows.base import Block, Media, Parser, State
 from datamod.datasets.rows.held import HeldRows
-from datamod.datasets.samples import Column, samples_of
+from datamod.datasets.samples import FieldValues, samples_of
 from datamod.datasets.tables.infer.numbers import TEXT
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.errors import ConfigError
 
 
-class ArrayRows(HeldRows):
+class ArrayFiles(HeldRows):
     """The arrays stay in their files. The sheet has only those whose cells a field has asked for.
 
     An array among `labels` gives no parts, even if it is named split.
@@ -107,11 +107,11 @@ class ArrayRows(HeldRows):
         column[np.repeat([name in each for each in self._by_part.values()], self._sizes)] = values
         return column
 
-    def dataset(self, columns: Mapping[str, Column]) -> Any:
+    def dataset(self, columns: Mapping[str, FieldValues]) -> Any:
         """A dataset for each part, end to end, since the engine gathers whole batches from that."""
         columns = {name: columns[name] for name in self.order or columns}
-        has_parts = any(isinstance(each, Joined) for each in columns.values())
-        can_be_cut = all(isinstance(each, Joined | np.ndarray) for each in columns.values())
+        has_parts = any(isinstance(each, JoinedArrays) for each in columns.values())
+        can_be_cut = all(isinstance(each, JoinedArrays | np.ndarray) for each in columns.values())
         if not (has_parts and can_be_cut):
             return samples_of(columns)
         bounds = pairwise(np.cumsum([0, *self._sizes]))
@@ -175,7 +175,7 @@ class ArrayRows(HeldRows):
 
 
 def _cut(column: Any, part: int, rows: slice) -> Any:
-    return column.pieces[part] if isinstance(column, Joined) else column[rows]
+    return column.pieces[part] if isinstance(column, JoinedArrays) else column[rows]
 
 
 def _as_cells(name: str, values: np.ndarray) -> pa.Array:

@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from datamod.config.schema.packing import PackingOptions
+from datamod.config.schema.files.packing import PackingOptions
 from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.column_names import Names
-from datamod.datasets.digests import spread
 from datamod.datasets.identity import checksums
 from datamod.datasets.reader import DatasetReader, FieldSpec
 from datamod.datasets.regrouping.packs import pack
-from datamod.datasets.samples import Column, samples_of
+from datamod.datasets.samples import FieldValues, samples_of
 from datamod.epoch.splits import Parts
-from datamod.indices import Indices, count_below
+from datamod.indices import Indices, count_below, spread
 
 if TYPE_CHECKING:
     from datamod.datasets.tables.io.sheet import Sheet
@@ -59,7 +58,7 @@ class Parser(Protocol):
     def parse(self, cells: "Sheet") -> Entry:
         """Arrays that do not depend on the split, so that a cache can keep them."""
 
-    def encode(self, parsed: Entry, state: State) -> dict[str, Column]:
+    def encode(self, parsed: Entry, state: State) -> dict[str, FieldValues]:
         """The samples' values for those rows: arrays, `Ragged`, or an `ArrayDataset` of arrays."""
 
     def specs(self, state: State) -> dict[str, FieldSpec]:
@@ -106,7 +105,7 @@ class Rows(ABC):
         """All rows, in order. It may take a pass over the data, so ask only if you must."""
 
     @abstractmethod
-    def encoded(self, parser: Parser, state: State) -> Mapping[str, Column]:
+    def encoded(self, parser: Parser, state: State) -> Mapping[str, FieldValues]:
         """What `parser.encode` gives for all rows, at once or as they are needed."""
 
     @abstractmethod
@@ -144,7 +143,7 @@ class Rows(ABC):
     @abstractmethod
     def column(self, key: str, name: str) -> np.ndarray: ...
 
-    def dataset(self, columns: Mapping[str, Column]) -> Any:
+    def dataset(self, columns: Mapping[str, FieldValues]) -> Any:
         """The samples, from the values of all fields."""
         return samples_of(columns)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from datamod.config.schema.tables import TabularOptions
+from datamod.config.schema.files.tables import TabularOptions
 from datamod.datasets.identity import buffer_checksums, whole_checksums
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.rows.base import State

@@ -17,7 +17,7 @@ from datamod.datasets.segmentation.masks import (
 from datamod.errors import ConfigError
 
 if TYPE_CHECKING:
-    from datamod.config.schema.scenes import MaskKeys
+    from datamod.config.schema.files.scenes import MaskKeys
 
 _WHITE = 255
 _TORCHS_IGNORE = -100

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from datamod.datasets.digests import spread
 from datamod.datasets.images.decoding import BadImage
 from datamod.datasets.rows.base import Media
 from datamod.datasets.segmentation.masks import is_colour, read_mask, stored_value
 from datamod.errors import ConfigError
+from datamod.indices import spread
 
 _NAMES = ("labelmap.txt", "label_colors.txt", "class_dict.csv", "_classes.csv")
 _COLOUR = r"(?P<value>\d+[,\s]+\d+[,\s]+\d+)"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from datamod.config.schema.scenes import MAX_MASK_CLASSES
+from datamod.config.schema.files.scenes import MAX_MASK_CLASSES
 from datamod.datasets.images.decoding import BadImage, load_upright
 from datamod.datasets.rows.base import Media
 from datamod.errors import ConfigError

@@ -16,7 +16,7 @@ from datamod.errors import ConfigError
 from datamod.sources import PackedList
 
 if TYPE_CHECKING:
-    from datamod.config.schema.scenes import SegmentationOptions
+    from datamod.config.schema.files.scenes import SegmentationOptions
 
 # Of folders and columns, the likeliest first.
 _USUAL = {

@@ -27,7 +27,7 @@ from datamod.sources import ArrayDataset
 from datamod.sources.sliding import Sliding
 
 if TYPE_CHECKING:
-    from datamod.config.schema.tables import SeriesOptions
+    from datamod.config.schema.files.tables import SeriesOptions
 
 
 class SeriesReader(DatasetReader):

@@ -14,7 +14,7 @@ from datamod.indices import Indices
 from datamod.system.durations import duration, spelled
 
 if TYPE_CHECKING:
-    from datamod.config.schema.tables import SeriesOptions
+    from datamod.config.schema.files.tables import SeriesOptions
 
 _MICROSECOND = timedelta(microseconds=1)
 _LEEWAY = 0.4  # of a step: enough for months, changes of the clock and late readings

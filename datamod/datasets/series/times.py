@@ -8,7 +8,7 @@ import pyarrow as pa
 from datamod.datasets.column_names import listed
 from datamod.datasets.reader import Fitted
 from datamod.datasets.tables import Sheet
-from datamod.datasets.tables.infer.columns import Kind, as_numpy, kind_of
+from datamod.datasets.tables.infer.columns import ColumnKind, as_numpy, kind_of
 from datamod.datasets.tables.infer.dates import clock_times, parse_date
 from datamod.datasets.tables.infer.numbers import mask
 from datamod.errors import ConfigError
@@ -16,7 +16,7 @@ from datamod.indices import Indices
 
 if TYPE_CHECKING:
     from datamod.config.schema.base import FieldList
-    from datamod.config.schema.tables import SeriesOptions
+    from datamod.config.schema.files.tables import SeriesOptions
 
 _KEY = "dataset.time"
 _DIGIT_FORMATS = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M"}  # by their length
@@ -29,7 +29,7 @@ def time_columns(sheet: Sheet, wish: "FieldList") -> list[str]:
     return [sheet.find(_KEY, name) for name in listed(wish)]
 
 
-def filled(sheet: Sheet, key: str, name: str, kind: Kind | None = None) -> pa.Array:
+def filled(sheet: Sheet, key: str, name: str, kind: ColumnKind | None = None) -> pa.Array:
     """The values of a column that may have no gap."""
     sheet.require_in_all_parts(name)
     values = sheet.single(key, name, kind)

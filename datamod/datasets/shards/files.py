@@ -20,7 +20,7 @@ from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError
 
 if TYPE_CHECKING:
-    from datamod.config.schema.shards import ShardsOptions
+    from datamod.config.schema.files.shards import ShardsOptions
 
 _UNREAD_CODECS = (".xz", ".lz4", ".lzma", ".br", ".zip")
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,14}")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from datamod.config.schema.packing import PackingOptions
+from datamod.config.schema.files.packing import PackingOptions
 from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.fields.traits import HasTokens
 from datamod.datasets.reader import FieldSpec

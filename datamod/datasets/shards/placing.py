@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from datamod.config.schema.shards import as_bytes
+from datamod.config.schema.files.shards import as_bytes
 from datamod.datasets.cache.places import show_size
 from datamod.datasets.shards import blocks
 from datamod.datasets.shards.index import ShardIndex
 from datamod.errors import ConfigError
 
 if TYPE_CHECKING:
-    from datamod.config.schema.shards import ShardsOptions
+    from datamod.config.schema.files.shards import ShardsOptions
 
 _POOL_BYTES = 256  # for each token of a pack, so that a block of text makes about 64 packs
 

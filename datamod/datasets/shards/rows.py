@@ -11,15 +11,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from datamod.config.schema.packing import PackingOptions
+from datamod.config.schema.files.packing import PackingOptions
 from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.column_names import listed
-from datamod.datasets.digests import spread
 from datamod.datasets.fields.traits import HasTokens
 from datamod.datasets.reader import DatasetReader, FieldSpec, ReadContext
 from datamod.datasets.remote.storage import Storage
 from datamod.datasets.rows.base import Block, ConvertsCells, Media, Parser, Rows, State, Unusable
-from datamod.datasets.samples import Column
+from datamod.datasets.samples import FieldValues
 from datamod.datasets.shards import blocks
 from datamod.datasets.shards.columns import (
     RowHashes,
@@ -44,10 +43,10 @@ from datamod.datasets.sizes import require_memory
 from datamod.datasets.tables.io.sheet import Sheet, abridged, class_field
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError, show
-from datamod.indices import Indices
+from datamod.indices import Indices, spread
 
 if TYPE_CHECKING:
-    from datamod.config.schema.shards import ShardsOptions
+    from datamod.config.schema.files.shards import ShardsOptions
 
 _MOST_PROBES = 128
 _PROBED_BYTES = 32 << 20  # of blocks, where a row cannot be read without its block
@@ -136,7 +135,7 @@ class ShardRows(Rows):
         start, stop = store.blocks.bounds[block : block + 2].tolist()
         return Block(start, stop, self._parse(parser, store.cells(block), start))
 
-    def encoded(self, parser: Parser, state: State) -> Mapping[str, Column]:
+    def encoded(self, parser: Parser, state: State) -> Mapping[str, FieldValues]:
         if isinstance(parser, ConvertsCells):
             (name,), (column,) = parser.specs(state), map(self._keep, parser.columns)
             convert = partial(self._reader.converted, parser.convert, self.kind(column))
@@ -180,7 +179,7 @@ class ShardRows(Rows):
     def where(self, row: int) -> str:
         return self.index.place(row)
 
-    def dataset(self, columns: Mapping[str, Column]) -> ShardSamples:
+    def dataset(self, columns: Mapping[str, FieldValues]) -> ShardSamples:
         is_in_place = self.index.shards.are_plain and not self.index.shards.is_remote
         kept = [] if is_in_place and self._parsers else self._kept
         store = self._store_of(kept, self._parsers, self._placement)
@@ -302,8 +301,8 @@ class ShardRows(Rows):
 
     def _encode(
         self, parsers: list[tuple[Parser, State]], cells: Cells, first: int
-    ) -> dict[str, Column]:
-        values: dict[str, Column] = {}
+    ) -> dict[str, FieldValues]:
+        values: dict[str, FieldValues] = {}
         for parser, state in parsers:
             values |= parser.encode(self._parse(parser, cells, first), state)
         return values

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from datamod.config.schema.tables import LabelKeys
+from datamod.config.schema.files.tables import LabelKeys
 from datamod.datasets.file_labels import Labels, Several
 from datamod.datasets.tables.infer.columns import as_numpy, kind_of
 from datamod.datasets.tables.infer.numbers import TEXT, mask

@@ -12,7 +12,12 @@ from datamod.datasets.cache import Entry
 from datamod.datasets.reader import FieldSpec
 from datamod.datasets.sizes import require_memory
 from datamod.datasets.tables.features import Parsed
-from datamod.datasets.tables.infer.columns import Kind, has_long_numbers, kind_of, near_duplicates
+from datamod.datasets.tables.infer.columns import (
+    ColumnKind,
+    has_long_numbers,
+    kind_of,
+    near_duplicates,
+)
 from datamod.datasets.tables.infer.numbers import TEXT, mask
 from datamod.datasets.tables.io.names import UNNAMED
 from datamod.datasets.tables.io.overrides import list_override
@@ -20,7 +25,7 @@ from datamod.datasets.tables.io.sheet import Sheet, abridged
 from datamod.datasets.tables.io.stray_words import Stray, StrayWords
 from datamod.errors import ConfigError, Faults
 
-Kinds = dict[str, Kind | None]  # of each column; None if it is to be inferred
+Kinds = dict[str, ColumnKind | None]  # of each column; None if it is to be inferred
 MAX_CATEGORIES = 1_000_000
 ID_NAME = re.compile(r"(?i:\bid|_id)$|[a-z]I[dD]$")
 _MAX_FAULTS = 10
@@ -84,7 +89,7 @@ class FeatureParser:
         cells.notes += abridged(notes)
         return Entry({"cells": stored}, {"columns": columns})
 
-    def _values(self, cells: Sheet, name: str, kind: Kind | None) -> pa.Array:
+    def _values(self, cells: Sheet, name: str, kind: ColumnKind | None) -> pa.Array:
         cells.require_in_all_parts(name)
         if kind is None and self.keeps_text and cells.raw(name).type == TEXT:
             kind = "categorical"

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from datamod.config.schema.tables import TabularOptions
+from datamod.config.schema.files.tables import TabularOptions
 from datamod.datasets.cache import Draft, Entry, cached, fill_in_order
 from datamod.datasets.column_names import Names, is_part_column, parts_are_corrected
 from datamod.datasets.column_use import ColumnUse
-from datamod.datasets.fields import ids
-from datamod.datasets.fields.tokenising import are_filled, text_runs, tokenised
-from datamod.datasets.fields.tokenizer import TextTokenizer, portable
+from datamod.datasets.fields.tokens import ids
+from datamod.datasets.fields.tokens.tokenising import are_filled, text_runs, tokenised
+from datamod.datasets.fields.tokens.tokenizer import TextTokenizer, portable
 from datamod.datasets.identity import whole_checksums
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext
 from datamod.datasets.regrouping.packs import pack
@@ -32,7 +32,7 @@ from datamod.sources import ArrayDataset
 from datamod.sources.ragged import Ragged
 
 if TYPE_CHECKING:
-    from datamod.config.schema.texts import TextOptions
+    from datamod.config.schema.files.texts import TextOptions
 
 LAYOUT = 3
 _NOT_FOR_READING = ("path", "cache", "fitted", "label", "categorical")

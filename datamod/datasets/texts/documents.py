@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from datamod.datasets.column_names import Names, listed
-from datamod.datasets.fields.ids import is_list
-from datamod.datasets.fields.ready import Tokens, contents, marks_in, sheet_tokens
+from datamod.datasets.fields.tokens.ids import is_list
+from datamod.datasets.fields.tokens.ready import Tokens, contents, marks_in, sheet_tokens
 from datamod.datasets.presets.text_columns import (
     choose_columns,
     refuse_loss_marks,
@@ -30,7 +30,7 @@ from datamod.errors import ConfigError
 from datamod.indices import Indices
 
 if TYPE_CHECKING:
-    from datamod.config.schema.texts import TextOptions
+    from datamod.config.schema.files.texts import TextOptions
 
 
 class DocumentRun(NamedTuple):

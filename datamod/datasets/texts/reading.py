@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.datasets.fields.tokenising import are_filled
+from datamod.datasets.fields.tokens.tokenising import are_filled
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables import Sheet, is_table, read_sheet, table_files
@@ -22,7 +22,7 @@ from datamod.errors import ConfigError
 from datamod.indices import Indices
 
 if TYPE_CHECKING:
-    from datamod.config.schema.texts import TextOptions
+    from datamod.config.schema.files.texts import TextOptions
 
 Lines = tuple[pa.Array, Indices, float]  # some lines, their numbers, and their bytes on the disk
 

@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 from datamod.datasets.arrays.files import open_npy
 from datamod.datasets.cache import arrays_of
 from datamod.datasets.column_names import parts_are_corrected, rows_by_part
-from datamod.datasets.fields.ids import MAX_ID, require_within
+from datamod.datasets.fields.tokens.ids import MAX_ID, require_within
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext
 from datamod.datasets.regrouping.windows import window_fields
 from datamod.datasets.stored_paths import stored_path
@@ -27,7 +27,7 @@ from datamod.sources.ragged import row_number
 from datamod.system.progress import progress_bar
 
 if TYPE_CHECKING:
-    from datamod.config.schema.texts import TextOptions
+    from datamod.config.schema.files.texts import TextOptions
 
 SUFFIXES = (".bin", ".npy")
 DEFAULT_WINDOW = 128

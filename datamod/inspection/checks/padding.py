@@ -6,7 +6,7 @@ import numpy as np
 
 from datamod.collate import Pack, Pad
 from datamod.collate.axes import axis_of, length_along
-from datamod.datasets.scan import named_values
+from datamod.datasets.ready.scan import named_values
 from datamod.epoch.plan import Epoch
 from datamod.indices import Indices
 from datamod.inspection.findings import CannotTell

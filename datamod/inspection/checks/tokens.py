@@ -8,7 +8,7 @@ import numpy as np
 from datamod.collate.padding_values import IGNORED
 from datamod.inspection.hashing import as_array
 from datamod.inspection.inspected import READ_SAMPLES, Inspected, blocks
-from datamod.pipeline.dataset import SplitData
+from datamod.pipeline.data.dataset import SplitData
 from datamod.randomness.permutations import permutation
 
 _COSTLY = 0.05  # of the tokens to train on, or of the places in the packs

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from datamod.datasets.scan import named_values
+from datamod.datasets.ready.scan import named_values
 from datamod.epoch.plan import Epoch
 from datamod.indices import Indices
 from datamod.inspection.hashing import as_array

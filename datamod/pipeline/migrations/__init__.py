@@ -8,15 +8,14 @@ import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from datamod.config.registry import built_in_options
-from datamod.datasets.digests import spread
 from datamod.datasets.images.walking import spelling
 from datamod.datasets.reader import DatasetReader
-from datamod.pipeline.data_digest import label_blocks
+from datamod.indices import spread
+from datamod.pipeline.data.data_digest import label_blocks
 
 _OF_WHOLE_FILES = ("table", "text", "chat", "series", "arrays")
 _PIECE = 16 << 10
@@ -31,11 +30,10 @@ def in_todays_form(record: Mapping[str, Any]) -> Mapping[str, Any]:
     """Version 1 had keys of its own for each option, where there is now a state for each field."""
     if not is_old(record) or "fields" in record["fitted"]:
         return record
-    try:
-        module = import_module(f"{__name__}.{record['dataset']}")
-    except ModuleNotFoundError:
-        return record
-    return {**record, "fitted": module.migrated(record)}
+    from datamod.pipeline.migrations.fitted import MIGRATIONS  # it brings the readers
+
+    migrate = MIGRATIONS.get(record["dataset"])
+    return {**record, "fitted": migrate(record)} if migrate else record
 
 
 def has_fit_of_version_1(record: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
@@ -68,7 +66,7 @@ def is_data_of_version_1(record: Mapping[str, Any], reader: DatasetReader) -> bo
 
 def _fingerprint(dataset: str, reader: Any) -> Iterable[bytes] | None:
     if dataset == "shards":
-        return [getattr(reader, "rows", reader).first_digest()]
+        return [reader.rows.first_digest()]
     if dataset in ("image_folder", "audio_folder"):
         return _some_of_the_files(reader.places()["path"], reader.row_files())
     is_registered = dataset not in built_in_options("dataset")

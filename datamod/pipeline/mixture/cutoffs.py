@@ -10,7 +10,7 @@ from datamod.config.mixtures import naming_the_part
 from datamod.config.parse import Settings
 from datamod.config.schema.splits import DEFAULT_VAL_SHARE
 from datamod.epoch import splits
-from datamod.pipeline.source import Source
+from datamod.pipeline.data.source import Source
 from datamod.pipeline.split import as_times
 
 _CUTOFF_KEYS = {"test": "test_cutoff", "val": "cutoff"}  # in the order in which they are cut

@@ -8,17 +8,17 @@ import numpy as np
 
 from datamod.config.mixtures import naming_the_part
 from datamod.config.parse import Settings
-from datamod.datasets.labels import Classes
-from datamod.datasets.part_classes import renumbered_classes
+from datamod.datasets.ready.labels import Classes
+from datamod.datasets.ready.part_classes import renumbered_classes
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError, conflict
 from datamod.indices import Indices
-from datamod.pipeline.dataset import SplitData
+from datamod.pipeline.data.dataset import SplitData
+from datamod.pipeline.data.source import ReadySource, Source
 from datamod.pipeline.mixture.fields import require_one_input, require_one_kind
 from datamod.pipeline.mixture.joined import Joined, join
 from datamod.pipeline.mixture.record import MixtureRecord
 from datamod.pipeline.mixture.splits import JointSplit
-from datamod.pipeline.source import ReadySource, Source
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from datamod.datasets.reader import FieldSpec
 from datamod.errors import ConfigError, conflict, show
-from datamod.pipeline.dataset import SplitData
+from datamod.pipeline.data.dataset import SplitData
 
 _ALIKE = "Give them the same settings: a key of dataset itself, such as dataset.pack, goes to all"
 

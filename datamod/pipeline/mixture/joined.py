@@ -13,7 +13,7 @@ from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted
 from datamod.datasets.regrouping.groups import Groups
 from datamod.epoch.splits import PARTS, Parts
 from datamod.indices import end_to_end
-from datamod.pipeline.dataset import SplitData
+from datamod.pipeline.data.dataset import SplitData
 from datamod.pipeline.mixture.fields import shared_fields
 
 

@@ -11,13 +11,13 @@ from datamod.config.parse import Settings
 from datamod.datasets.reader import DatasetReader, Fitted
 from datamod.errors import ConfigError
 from datamod.indices import Indices
-from datamod.pipeline import steps
-from datamod.pipeline.checkpoint_record import record_in
+from datamod.pipeline.data import steps
+from datamod.pipeline.data.checkpoint_record import record_in
+from datamod.pipeline.data.steps import Opened, Opener
 from datamod.pipeline.mixture.data import Mixture, all_classes, of_each, require_comparable_classes
 from datamod.pipeline.mixture.fields import require_one_input, require_one_meaning
 from datamod.pipeline.mixture.record import MixtureRecord, record_of_part
 from datamod.pipeline.mixture.splits import JointSplit
-from datamod.pipeline.steps import Opened, Opener
 
 
 @runtime_checkable

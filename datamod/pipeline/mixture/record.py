@@ -6,8 +6,8 @@ from typing import Any
 from datamod.config.mixtures import in_part
 from datamod.datasets.reader import DatasetReader
 from datamod.errors import StateError
-from datamod.pipeline.checkpoint_record import CheckpointRecord
-from datamod.pipeline.dataset import SplitData
+from datamod.pipeline.data.checkpoint_record import CheckpointRecord
+from datamod.pipeline.data.dataset import SplitData
 
 
 def record_of_part(saved: Mapping[str, Any], name: str) -> Mapping[str, Any]:

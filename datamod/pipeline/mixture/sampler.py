@@ -8,9 +8,9 @@ from typing import Any
 from datamod.config.mixtures import naming_the_part
 from datamod.config.registry import builder_of
 from datamod.config.schema.samplers import MixtureOptions
-from datamod.epoch.mixing import PartsSampler, Phase, Source
+from datamod.epoch.mixing import MixedPart, PartsSampler, Phase
 from datamod.errors import ConfigError, conflict
-from datamod.pipeline.dataset import SplitData
+from datamod.pipeline.data.dataset import SplitData
 from datamod.pipeline.rows import SplitRows
 from datamod.samplers import ArraySampler, as_array_sampler
 from datamod.sources.views import split_view
@@ -20,7 +20,7 @@ def mix(options: MixtureOptions, rows: SplitRows, data: SplitData) -> PartsSampl
     sources, first_row = {}, 0
     for name, part in data.members.items():
         with naming_the_part(name):
-            sources[name] = Source(first_row, _own_sampler(name, rows, data))
+            sources[name] = MixedPart(first_row, _own_sampler(name, rows, data))
         first_row += len(part.rows["train"])
     sizes = tuple(len(source.sampler) for source in sources.values())
     per_row = units_in_a_row(rows.key, options.unit, data)

@@ -13,12 +13,12 @@ from datamod.datasets.index_files import load_split
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError, conflict
 from datamod.indices import Indices, end_to_end
-from datamod.pipeline.filters import excluded_rows, filtered, is_own_data, without
+from datamod.pipeline.data.filters import excluded_rows, filtered, is_own_data, without
+from datamod.pipeline.data.source import Source
+from datamod.pipeline.data.steps import Opened
 from datamod.pipeline.mixture.cutoffs import with_one_cutoff
 from datamod.pipeline.mixture.shared_files import rows_of_shared_files
-from datamod.pipeline.source import Source
 from datamod.pipeline.split import group_name, make_split
-from datamod.pipeline.steps import Opened
 
 Units = dict[str, tuple[Indices, np.ndarray]]  # by part: some rows, and the unit of each
 _NOWHERE = -1  # the side of a row that is in no split

@@ -9,7 +9,7 @@ import torch
 from datamod.config.info import Info
 from datamod.datasets.file_labels import Labels
 from datamod.errors import ConfigError
-from datamod.pipeline.dataset import SplitData
+from datamod.pipeline.data.dataset import SplitData
 from datamod.pipeline.factory import Factory
 from datamod.training.networks import logits_of, widened
 

@@ -14,8 +14,8 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from datamod.config.info import Info
 from datamod.errors import ConfigError, DataWarning, annotate
 from datamod.integrations.lightning.datamodule import DataModule
+from datamod.pipeline.data.filters import matching
 from datamod.pipeline.factory import Factory
-from datamod.pipeline.filters import matching
 from datamod.randomness.seeding import derive, seed_globals
 from datamod.training.checkpoints.resuming import run_record
 from datamod.training.networks import field_of

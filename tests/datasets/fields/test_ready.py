@@ -1,7 +1,7 @@
 import pyarrow as pa
 import pytest
 
-from datamod.datasets.fields.ready import ready_tokens
+from datamod.datasets.fields.tokens.ready import ready_tokens
 from datamod.errors import ConfigError
 
 

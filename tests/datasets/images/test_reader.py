@@ -10,8 +10,8 @@ from PIL import Image
 
 import datamod
 from datamod import transforms as T
-from datamod.config.schema.images import ImageFolderOptions
-from datamod.datasets.presets.image_folder import Preset
+from datamod.config.schema.files.images import ImageFolderOptions
+from datamod.datasets.presets.image_folder import ImageFolderPreset
 from datamod.datasets.reader import ReadContext
 from datamod.errors import ConfigError
 from tests.support import assert_same
@@ -26,7 +26,7 @@ def make(*names, size=(6, 8)):
 
 
 def read(path="data", context=None, **keys):
-    return Preset(ImageFolderOptions(path=path, **keys), context or ReadContext())
+    return ImageFolderPreset(ImageFolderOptions(path=path, **keys), context or ReadContext())
 
 
 def fitted(source):

@@ -12,7 +12,7 @@ import datamod
 from datamod import DataPipeline, FieldSpec
 from datamod.config import registry
 from datamod.config.schema.base import DatasetOptions
-from datamod.config.schema.packing import PackingOptions
+from datamod.config.schema.files.packing import PackingOptions
 from datamod.datasets.cache import cache_folder
 from datamod.datasets.regrouping import packs
 from datamod.datasets.regrouping.best_fit import _by_swapping, best_fit

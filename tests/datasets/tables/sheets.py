@@ -4,7 +4,7 @@ import io
 import zipfile
 from pathlib import Path
 
-from datamod.config.schema.tables import TabularOptions
+from datamod.config.schema.files.tables import TabularOptions
 from datamod.datasets.tables import read_sheet
 
 

@@ -21,7 +21,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from datamod.config.schema.tables import TabularOptions
+from datamod.config.schema.files.tables import TabularOptions
 from datamod.datasets.tables import read_sheet, table_files
 from datamod.datasets.tables.io import binary
 from datamod.datasets.tables.io import content as file_content

@@ -8,7 +8,7 @@ import pytest
 from pyarrow import parquet
 
 from datamod import DataModule
-from datamod.config.schema.tables import TabularOptions
+from datamod.config.schema.files.tables import TabularOptions
 from datamod.datasets.tables import read_sheet
 from datamod.errors import ConfigError
 

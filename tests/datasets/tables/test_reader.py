@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import datamod
-from datamod.config.schema.tables import TableOptions
-from datamod.datasets.presets.table import Preset
+from datamod.config.schema.files.tables import TableOptions
+from datamod.datasets.presets.table import TablePreset
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.rows import table as module
 from datamod.datasets.tables import select
@@ -30,7 +30,7 @@ TRAIN = np.arange(3)
 
 def source_of(content=ROWS, context=None, name="t.csv", **keys):
     Path(name).write_text(content)
-    return Preset(TableOptions(path=name, **keys), context or ReadContext())
+    return TablePreset(TableOptions(path=name, **keys), context or ReadContext())
 
 
 def encoded(source, fitted=None):
@@ -102,7 +102,7 @@ def test_an_id_is_no_feature_unless_it_is_asked_for():
     assert source_of(rows).column_use({}) == (["shop_id"], ["y"], ["row_id"])
     assert names(source_of(rows, columns="row_id")) == ["row_id"]
     source_of(rows, cache=True)
-    cached = Preset(TableOptions(path="t.csv", cache=True), ReadContext())
+    cached = TablePreset(TableOptions(path="t.csv", cache=True), ReadContext())
     assert cached.column_use({}) == (["shop_id"], ["y"], ["row_id"])
 
 
@@ -112,13 +112,13 @@ def test_each_files_class_names_say_what_its_numbers_mean():
         columns = {"x": [0.5, 1.5, 2.5], "label": [classes.index("neg"), classes.index("pos"), -1]}
         table = pa.table(columns, metadata={"huggingface": json.dumps(about)})
         pq.write_table(table, f"{number}.parquet")
-    labels = Preset(TableOptions(path="*.parquet"), ReadContext()).labels
+    labels = TablePreset(TableOptions(path="*.parquet"), ReadContext()).labels
     assert (labels.classes, labels.missing.tolist()) == (["pos", "neg"], [2, 5])
     assert labels.values[[0, 1, 3, 4]].tolist() == [1, 0, 1, 0]
 
     source = source_of("x,label\n1,0\n2,1\n3,0\n")  # a checkpoint that knows only the numbers
     context = ReadContext(fitted=source.fit(TRAIN))
-    assert Preset(TableOptions(path="0.parquet"), context).labels.classes == [0, 1]
+    assert TablePreset(TableOptions(path="0.parquet"), context).labels.classes == [0, 1]
 
 
 def test_declared_kinds():
@@ -191,11 +191,11 @@ def test_the_cache_spares_the_parse_until_something_changes(monkeypatch):
     source_of(cache=True).column("split.by", "day")
     with monkeypatch.context() as patch:
         patch.setattr(module, "read_sheet", None)
-        again = Preset(TableOptions(path="t.csv", cache=True), ReadContext())
+        again = TablePreset(TableOptions(path="t.csv", cache=True), ReadContext())
         assert all(map(np.array_equal, encoded(again), expected))
         assert len(again.column("split.by", "day")) == 5
     assert "ok" not in names(
-        Preset(TableOptions(path="t.csv", cache=True, drop="ok"), ReadContext())
+        TablePreset(TableOptions(path="t.csv", cache=True, drop="ok"), ReadContext())
     )
     assert source_of(ROWS + "1,red,no,,cat\n", cache=True).size == 6
 

@@ -6,12 +6,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.config.schema.chat import ChatKeys
+from datamod.config.schema.files.chat import ChatKeys
 from datamod.datasets.column_names import Names, listed
 from datamod.datasets.fields.base import FieldContext
 from datamod.datasets.fields.chat.flags import FLAGS, LOSS_FLAGS, MEDIA, PARTIAL, VERDICTS
 from datamod.datasets.fields.chat.messages import REASONING
-from datamod.datasets.fields.ready import mark_names
+from datamod.datasets.fields.tokens.ready import mark_names
 from datamod.errors import ConfigError, suggest
 
 Columns = dict[str, str]  # the column that plays each part

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from datamod.collate.padding_values import IGNORED
-from datamod.config.schema.chat import ChatKeys, ChatOptions
+from datamod.config.schema.files.chat import ChatKeys, ChatOptions
 from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.column_names import listed
 from datamod.datasets.fields.base import FieldContext, ParsedField
@@ -29,17 +29,17 @@ from datamod.datasets.fields.chat.records import (
 from datamod.datasets.fields.chat.screen import Screen, cells_of
 from datamod.datasets.fields.chat.tokenising import TrainedTokens, blocks, samples_of_blocks
 from datamod.datasets.fields.chat.tokenizer import ChatTokenizer
-from datamod.datasets.fields.ready import (
+from datamod.datasets.fields.tokens.ready import (
     LOSS_ROLES,
     marks_in,
     require_single_samples,
     role_of,
     sheet_tokens,
 )
-from datamod.datasets.fields.tokenizer import portable
+from datamod.datasets.fields.tokens.tokenizer import portable
 from datamod.datasets.reader import FieldSpec, Kind
 from datamod.datasets.rows.base import State, Unusable
-from datamod.datasets.samples import Column
+from datamod.datasets.samples import FieldValues
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables import Sheet
 from datamod.errors import ConfigError
@@ -131,7 +131,7 @@ class ChatField(ParsedField[ChatKeys]):
         pooled = ("templates", "tool_templates") if known else ()
         return state | {key: sorted({n for each in known for n in each[key]}) for key in pooled}
 
-    def encode(self, parsed: Entry, state: State) -> dict[str, Column]:
+    def encode(self, parsed: Entry, state: State) -> dict[str, FieldValues]:
         arrays = parsed.arrays
         return {n: Ragged.from_flat(arrays[n], arrays["lengths"]) for n in ("input_ids", "labels")}
 

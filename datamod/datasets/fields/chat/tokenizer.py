@@ -8,7 +8,7 @@ from typing import Any
 from datamod.datasets.column_names import is_hub_name
 from datamod.datasets.fields.chat.templates import template_sources
 from datamod.datasets.fields.chat.writing import Writer
-from datamod.datasets.fields.tokenizer import Tokenizer, json_digest
+from datamod.datasets.fields.tokens.tokenizer import Tokenizer, json_digest
 from datamod.datasets.stored_paths import stored_path
 from datamod.errors import ConfigError, import_extra
 from datamod.system.cpus import usable_cpus

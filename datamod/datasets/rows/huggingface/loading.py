@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 import pyarrow.parquet as pq
 
 from datamod.datasets.column_names import PART_NAMES, is_hub_name, part_named, rows_by_part
-from datamod.datasets.digests import spread
 from datamod.datasets.images.listing import some
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables.io.files import left_out_tables
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError
+from datamod.indices import spread
 from datamod.sources.mapped import WatchedFile
 
 if TYPE_CHECKING:
-    from datamod.config.schema.arrays import HuggingFaceOptions
+    from datamod.config.schema.files.arrays import HuggingFaceOptions
 
 _WATCHED = 8
 

@@ -6,15 +6,15 @@ from typing import Any, overload
 import pyarrow as pa
 
 from datamod.datasets.rows.base import Media, NamedBytes
-from datamod.datasets.samples import Column, Lazy, Samples
+from datamod.datasets.samples import FieldValues, Lazy, Samples
 from datamod.sources.containers import own_copy
 from datamod.sources.mapped import WatchedFile
 from datamod.sources.ragged import row_number
 
-Read = Callable[[list[int]], Mapping[str, Column]]  # a field's values for these rows
+RowReader = Callable[[list[int]], Mapping[str, FieldValues]]  # a field's values for these rows
 
 
-class Mapped:
+class MappedColumn:
     """A dataset's Arrow table. Workers are sent the names of its files, and not their content."""
 
     def __init__(self, dataset: Any, files: list[WatchedFile]) -> None:
@@ -31,7 +31,7 @@ class Mapped:
 class FileCells(Sequence[Media]):
     """The files of a column such as Image or Audio, whose cells hold bytes or else a path."""
 
-    def __init__(self, mapped: Mapped, column: str) -> None:
+    def __init__(self, mapped: MappedColumn, column: str) -> None:
         self._mapped, self._column, self._size = mapped, column, len(mapped.table)
 
     def __len__(self) -> int:
@@ -56,7 +56,7 @@ class FileCells(Sequence[Media]):
 class OnDisk(Lazy):
     """One of the values that `read` gives."""
 
-    def __init__(self, read: Read, name: str, size: int) -> None:
+    def __init__(self, read: RowReader, name: str, size: int) -> None:
         self.read, self.name, self._size = read, name, size
 
     def __len__(self) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.config.schema.arrays import HuggingFaceOptions
+from datamod.config.schema.files.arrays import HuggingFaceOptions
 from datamod.datasets.cache import Entry
 from datamod.datasets.column_names import (
     is_part_column,
@@ -18,15 +18,20 @@ from datamod.datasets.column_names import (
     parts_of_rows,
     rows_of_parts,
 )
-from datamod.datasets.fields.ids import is_list
+from datamod.datasets.fields.tokens.ids import is_list
 from datamod.datasets.fields.traits import HasTokens
 from datamod.datasets.identity import buffer_checksums, checksums
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.rows.base import Block, Media, Parser, State
 from datamod.datasets.rows.held import HeldRows
 from datamod.datasets.rows.huggingface.loading import join_splits, load_splits, watched_shards
-from datamod.datasets.rows.huggingface.on_disk import FileCells, Mapped, OnDisk, SamplesInBatches
-from datamod.datasets.samples import Column
+from datamod.datasets.rows.huggingface.on_disk import (
+    FileCells,
+    MappedColumn,
+    OnDisk,
+    SamplesInBatches,
+)
+from datamod.datasets.samples import FieldValues
 from datamod.datasets.tables.infer.arrow_types import without_extension
 from datamod.datasets.tables.io.sheet import Sheet, class_field
 from datamod.epoch.splits import Parts
@@ -48,7 +53,7 @@ class HuggingFaceRows(HeldRows):
         dataset, self._parts = join_splits(library, load_splits(library, option), self._notes)
         self.features, self._is_corrected = dataset.features, False
         self.guessed: State = {}  # the preset's input and label, for a checkpoint
-        self._mapped = Mapped(dataset, watched_shards(dataset))
+        self._mapped = MappedColumn(dataset, watched_shards(dataset))
         used = [*listed(option.label), *listed(option.drop), *context.reserved]
         if not context.predicts and not any(is_part_column(str(name)) for name in used):
             self._find_parts()
@@ -91,7 +96,7 @@ class HuggingFaceRows(HeldRows):
     def parsed(self, parser: Parser) -> Iterable[Block]:  # type: ignore[override]
         return super().parsed(parser) if self.is_held else self._blocks(parser)
 
-    def encoded(self, parser: Parser, state: State) -> Mapping[str, Column]:
+    def encoded(self, parser: Parser, state: State) -> Mapping[str, FieldValues]:
         if self.is_held:
             return super().encoded(parser, state)
         read = partial(self._encoded_rows, parser, state)
@@ -105,7 +110,7 @@ class HuggingFaceRows(HeldRows):
         kind = self.arrow(name).type
         return is_list(kind) and bool(pa.types.is_integer(kind.value_type))
 
-    def dataset(self, columns: Mapping[str, Column]) -> Any:
+    def dataset(self, columns: Mapping[str, FieldValues]) -> Any:
         is_on_disk = any(isinstance(column, OnDisk) for column in columns.values())
         return SamplesInBatches(columns) if is_on_disk else super().dataset(columns)
 
@@ -171,7 +176,9 @@ class HuggingFaceRows(HeldRows):
             rows = range(start, min(start + step, self.size))
             yield Block(start, rows.stop, self._parse(parser, table.slice(start, step), rows))
 
-    def _encoded_rows(self, parser: Parser, state: State, rows: list[int]) -> dict[str, Column]:
+    def _encoded_rows(
+        self, parser: Parser, state: State, rows: list[int]
+    ) -> dict[str, FieldValues]:
         # Arrow's `take` would first join the chunks of the whole column.
         table = self._mapped.table.select(parser.columns)
         cells = pa.concat_tables(table.slice(row, 1) for row in rows)

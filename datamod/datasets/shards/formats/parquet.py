@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from datamod.config.urls import is_url
-from datamod.datasets.fields.ids import is_list
+from datamod.datasets.fields.tokens.ids import is_list
 from datamod.datasets.remote.clients import StoredFile
 from datamod.datasets.remote.storage import Storage, changed, in_parallel
 from datamod.datasets.shards.formats.base import (

@@ -13,7 +13,7 @@ from datamod.datasets.tables.infer import numbers as cells
 from datamod.datasets.tables.infer.dates import STAMP, dates
 from datamod.datasets.tables.infer.numbers import TEXT, Style, Unclear, among, blanked
 
-Kind = Literal["numeric", "boolean", "date", "categorical"]
+ColumnKind = Literal["numeric", "boolean", "date", "categorical"]
 
 
 @dataclass(frozen=True)
@@ -26,15 +26,19 @@ class Spelling:
     date_format: str | None
 
 
-def kind_of(values: pa.Array) -> Kind | None:
+def kind_of(values: pa.Array) -> ColumnKind | None:
     """None for lists, bytes and the like."""
     if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
         return "numeric"
-    kinds: dict[pa.DataType, Kind] = {pa.bool_(): "boolean", STAMP: "date", TEXT: "categorical"}
+    kinds: dict[pa.DataType, ColumnKind] = {
+        pa.bool_(): "boolean",
+        STAMP: "date",
+        TEXT: "categorical",
+    }
     return kinds.get(values.type)
 
 
-def typed(column: pa.Array, kind: Kind | None, spelling: Spelling, style: Style) -> pa.Array:
+def typed(column: pa.Array, kind: ColumnKind | None, spelling: Spelling, style: Style) -> pa.Array:
     """The column as `kind`, or else as what it looks like. `Unclear.place` is a row.
 
     Lists and bytes stay as they are.
@@ -71,7 +75,7 @@ def _codes_for_missing(spelling: Spelling) -> list[float]:
 
 
 def _read(
-    texts: pa.Array, counts: np.ndarray, kind: Kind | None, spelling: Spelling, style: Style
+    texts: pa.Array, counts: np.ndarray, kind: ColumnKind | None, spelling: Spelling, style: Style
 ) -> pa.Array:
     texts = cells.trimmed(texts)
     missing = cells.MISSING if spelling.missing is None else ["", *spelling.missing]

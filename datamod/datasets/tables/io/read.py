@@ -19,7 +19,7 @@ from datamod.datasets.tables.io.sheet import Sheet
 from datamod.errors import ConfigError
 
 if TYPE_CHECKING:
-    from datamod.config.schema.tables import TabularOptions
+    from datamod.config.schema.files.tables import TabularOptions
 
 
 def read_sheet(

@@ -20,7 +20,7 @@ from datamod.datasets.tables.io.read import read_page
 from datamod.errors import ConfigError
 
 if TYPE_CHECKING:
-    from datamod.config.schema.tables import TabularOptions
+    from datamod.config.schema.files.tables import TabularOptions
 
 RUN_BYTES = 1 << 21
 Parsed = TypeVar("Parsed")

@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.config.schema.tables import TabularOptions
+from datamod.config.schema.files.tables import TabularOptions
 from datamod.datasets.column_names import Names, is_part_column, listed, names_parts, parts_of_rows
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.tables.infer.arrow_types import BYTES, plain
 from datamod.datasets.tables.infer.columns import (
-    Kind,
+    ColumnKind,
     Spelling,
     as_numpy,
     kind_of,
@@ -41,7 +41,7 @@ from datamod.datasets.tables.io.stray_words import Stray, StrayWords, stray_word
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError
 
-DECLARING: dict[str, Kind] = {
+DECLARING: dict[str, ColumnKind] = {
     "categorical": "categorical",
     "numeric": "numeric",
     "boolean": "boolean",
@@ -96,7 +96,7 @@ class Sheet(Names):
         self._lacking: dict[str, Path] = {}  # columns that a held-out part is without
         self._pieces = [self._aligned(page) for page in pages]
         self._starts = np.cumsum([0, *(len(page.rows) for page in pages)])
-        self._typed: dict[tuple[str, Kind | None], pa.Array] = {}
+        self._typed: dict[tuple[str, ColumnKind | None], pa.Array] = {}
         self.notes = abridged([note for page in pages for note in page.notes])
         missing = pa.array(list(map(str, listed(option.missing))), TEXT)
         self._spelling = Spelling(
@@ -108,7 +108,7 @@ class Sheet(Names):
         self._is_fitted = context.fitted is not None
         self._styles: dict[str, Style] = {}
         self.use_styles((context.fitted or {}).get("styles", {}))
-        self.declared: dict[str, Kind] = {}
+        self.declared: dict[str, ColumnKind] = {}
         for key, kind in DECLARING.items():
             for name in self.find_all(f"dataset.{key}", getattr(option, key, None), context):
                 if self.declared.setdefault(name, kind) != kind:
@@ -265,14 +265,14 @@ class Sheet(Names):
             return value.decode(errors="backslashreplace")
         return "" if value is None else str(value)
 
-    def values(self, name: str, kind: Kind | None = None) -> pa.Array:
+    def values(self, name: str, kind: ColumnKind | None = None) -> pa.Array:
         """Numbers, booleans, timestamps, strings or lists; null where a value is missing."""
         kind = kind or self.declared.get(name)
         if (name, kind) not in self._typed:
             self._typed[name, kind] = self.read(name, kind)
         return self._typed[name, kind]
 
-    def read(self, name: str, kind: Kind | None) -> pa.Array:
+    def read(self, name: str, kind: ColumnKind | None) -> pa.Array:
         """As `values`, without keeping the result."""
         raw = self.raw(name)
         try:
@@ -283,7 +283,7 @@ class Sheet(Names):
             self._check_century(name, values, raw.cast(TEXT))
         return values
 
-    def _unclear(self, name: str, kind: Kind | None, error: Unclear) -> ConfigError:
+    def _unclear(self, name: str, kind: ColumnKind | None, error: Unclear) -> ConfigError:
         cell = self.cell(name, error.place)[:60]
         fault = f"{self.where(error.place)}: {cell!r} in the column {name} {error.fault}."
         if error.words:
@@ -366,7 +366,7 @@ class Sheet(Names):
             values = self.single(key, name, "numeric")
         return np.array(values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
 
-    def single(self, key: str, name: str, kind: Kind | None = None) -> pa.Array:
+    def single(self, key: str, name: str, kind: ColumnKind | None = None) -> pa.Array:
         """As `values`, for a setting that has no use for lists."""
         if kind_of(values := self.values(name, kind)) is None:
             raise ConfigError(f"{self.why_unusable(name)}\nChoose another column for {key}.")

@@ -19,7 +19,7 @@ from datamod.errors import ConfigError
 if TYPE_CHECKING:
     from python_calamine import CalamineSheet, CalamineWorkbook
 
-    from datamod.config.schema.tables import TabularOptions
+    from datamod.config.schema.files.tables import TabularOptions
 
 STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 # Cells that calamine gives as empty, although they are not.

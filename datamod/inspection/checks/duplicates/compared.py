@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from datamod.datasets.scan import named_values
+from datamod.datasets.ready.scan import named_values
 from datamod.inspection.findings import CannotTell, some
 from datamod.inspection.hashing import as_array, hash_value
 from datamod.inspection.inspected import Inspected

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.datasets.scan import named_values
+from datamod.datasets.ready.scan import named_values
 from datamod.indices import Indices
 from datamod.inspection.checks.duplicates.chance import excuse
 from datamod.inspection.checks.duplicates.compared import Compared, compared_fields

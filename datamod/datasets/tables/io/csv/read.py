@@ -23,7 +23,7 @@ from datamod.datasets.tables.io.page import Page, check_width
 from datamod.errors import ConfigError
 
 if TYPE_CHECKING:
-    from datamod.config.schema.tables import TabularOptions
+    from datamod.config.schema.files.tables import TabularOptions
 
 _REMARK = re.compile(r"#|```|\x1a|\(\d+ rows?( affected)?\)")
 

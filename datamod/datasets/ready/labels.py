@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from datamod.datasets.scan import FieldScanner
+from datamod.datasets.ready.scan import FieldScanner
 from datamod.errors import ConfigError
 from datamod.indices import Indices
 from datamod.sources.wrappers import wrapped

@@ -8,8 +8,8 @@ from torch.utils import data
 from datamod.config.schema.datasets import CustomDatasetOptions, DigitsOptions
 from datamod.config.targets import build, is_spec
 from datamod.datasets.column_names import rows_by_part
-from datamod.datasets.digits import load_digits
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext
+from datamod.datasets.ready.digits import load_digits
 from datamod.errors import ConfigError
 from datamod.indices import end_to_end, length_of
 

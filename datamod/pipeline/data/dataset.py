@@ -7,21 +7,21 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from datamod.config.schema.packing import PackingOptions
+from datamod.config.schema.files.packing import PackingOptions
 from datamod.datasets.column_use import HasColumns
 from datamod.datasets.composed import ComposedReader
-from datamod.datasets.part_classes import unshared_classes
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted
+from datamod.datasets.ready.part_classes import unshared_classes
+from datamod.datasets.ready.scan import FieldScanner
 from datamod.datasets.regrouping.groups import Groups
 from datamod.datasets.regrouping.packs import pack
 from datamod.datasets.sample_cache import cached_samples
-from datamod.datasets.scan import FieldScanner
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError
 from datamod.indices import Indices
-from datamod.pipeline.checkpoint_record import CheckpointRecord
-from datamod.pipeline.label_notes import distinct_values, notes_on_kind
-from datamod.pipeline.source import ReadySource, Source, datasets_of
+from datamod.pipeline.data.checkpoint_record import CheckpointRecord
+from datamod.pipeline.data.label_notes import distinct_values, notes_on_kind
+from datamod.pipeline.data.source import ReadySource, Source, datasets_of
 from datamod.sources.columns import NotArrays, columns_of
 
 

@@ -11,7 +11,7 @@ from datamod.config.schema.base import (
     FieldOptions,
     Location,
 )
-from datamod.config.schema.tables import SeveralLabelsOptions
+from datamod.config.schema.files.tables import SeveralLabelsOptions
 from datamod.config.value_types import Rule
 
 ImageRange = Annotated[

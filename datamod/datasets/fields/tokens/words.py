@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.datasets.fields.tokenising import in_chunks
+from datamod.datasets.fields.tokens.tokenising import in_chunks
 from datamod.errors import ConfigError
 
 PAD, UNKNOWN, RESERVED = 0, 1, 2

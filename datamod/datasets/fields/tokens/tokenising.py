@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.datasets.fields.tokenizer import TextTokenizer
+from datamod.datasets.fields.tokens.tokenizer import TextTokenizer
 from datamod.indices import Indices
 from datamod.system.cpus import usable_cpus
 from datamod.system.progress import progress_bar

@@ -12,12 +12,12 @@ import torch
 
 from datamod.compat.lightning import unsharded_part
 from datamod.config import registry
-from datamod.config.schema.tables import is_frame
+from datamod.config.schema.files.tables import is_frame
 from datamod.datasets.column_names import folded, listed
 from datamod.datasets.composed import ComposedReader
 from datamod.datasets.reader import SEVERAL, DatasetReader, Fitted
 from datamod.errors import ConfigError, Faults, StateError, show
-from datamod.pipeline.data_digest import data_digest
+from datamod.pipeline.data.data_digest import data_digest
 from datamod.pipeline.migrations import (
     has_fit_of_version_1,
     in_todays_form,

@@ -15,8 +15,8 @@ from datamod.config.schema.base import (
     Location,
     Whole,
 )
-from datamod.config.schema.images import ImageRange
-from datamod.config.schema.packing import PackingOptions
+from datamod.config.schema.files.images import ImageRange
+from datamod.config.schema.files.packing import PackingOptions
 from datamod.config.value_types import Rule
 from datamod.errors import is_integer
 

@@ -11,10 +11,10 @@ from datamod.config.parse import Settings
 from datamod.datasets.reader import ReadContext
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError
-from datamod.pipeline.checkpoint_record import CheckpointRecord
-from datamod.pipeline.dataset import FileData, ReadyData, SplitData
-from datamod.pipeline.filters import filtered, filtered_columns
-from datamod.pipeline.source import ReadySource, Source, open_reader
+from datamod.pipeline.data.checkpoint_record import CheckpointRecord
+from datamod.pipeline.data.dataset import FileData, ReadyData, SplitData
+from datamod.pipeline.data.filters import filtered, filtered_columns
+from datamod.pipeline.data.source import ReadySource, Source, open_reader
 from datamod.pipeline.split import make_split
 
 Split = Callable[[], Parts]

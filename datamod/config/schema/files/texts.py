@@ -12,8 +12,8 @@ from datamod.config.schema.base import (
     FieldOptions,
     Location,
 )
-from datamod.config.schema.packing import PackingOptions
-from datamod.config.schema.tables import TabularOptions
+from datamod.config.schema.files.packing import PackingOptions
+from datamod.config.schema.files.tables import TabularOptions
 from datamod.errors import conflict
 
 

@@ -6,15 +6,15 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from datamod.config.schema.base import FilterOptions
-from datamod.config.schema.tables import TabularOptions
+from datamod.config.schema.files.tables import TabularOptions
 from datamod.datasets.column_names import bare_number, listed
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.remote.mirror import local_path
 from datamod.epoch.splits import Parts, index_faults
 from datamod.errors import ConfigError, show, suggest
 from datamod.indices import Indices, rows_where
-from datamod.pipeline.checkpoint_record import CheckpointRecord
-from datamod.pipeline.source import Source
+from datamod.pipeline.data.checkpoint_record import CheckpointRecord
+from datamod.pipeline.data.source import Source
 from datamod.pipeline.split import as_times
 
 Stretch = Callable[[int, int], np.ndarray]  # a value for each row from one number to another

@@ -11,7 +11,7 @@ import torch
 from torch.utils import data
 
 from datamod.collate.axes import Axes, axis_of, length_along
-from datamod.datasets import offered
+from datamod.datasets.ready import offered
 from datamod.engine.loader import DataLoader
 from datamod.errors import ConfigError, suggest
 from datamod.indices import Indices

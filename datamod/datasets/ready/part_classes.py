@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from datamod.datasets import offered
 from datamod.datasets.images.listing import some
-from datamod.datasets.scan import LABEL_NAMES
+from datamod.datasets.ready import offered
+from datamod.datasets.ready.scan import LABEL_NAMES
 from datamod.errors import ConfigError
 from datamod.sources.wrappers import wrapped
 

@@ -12,7 +12,7 @@ from datamod.config.schema.base import (
     FieldName,
     Location,
 )
-from datamod.config.schema.images import ImageFolderOptions, ImageRange, MediaKeys
+from datamod.config.schema.files.images import ImageFolderOptions, ImageRange, MediaKeys
 from datamod.config.value_types import Rule
 from datamod.errors import conflict
 

@@ -13,8 +13,8 @@ from datamod.config.schema.base import (
     Location,
     Options,
 )
-from datamod.config.schema.packing import PackingOptions
-from datamod.config.schema.tables import TabularOptions
+from datamod.config.schema.files.packing import PackingOptions
+from datamod.config.schema.files.tables import TabularOptions
 from datamod.errors import conflict, show
 
 Droppable = Literal["reasoning", "system", "tools", "documents", "text"]

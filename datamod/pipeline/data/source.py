@@ -13,16 +13,16 @@ from datamod.config.registry import builder_of
 from datamod.datasets.column_names import Names
 from datamod.datasets.composed import ComposedReader
 from datamod.datasets.file_labels import Labels
-from datamod.datasets.labels import Classes, find_classes, lists_other_labels
-from datamod.datasets.part_classes import (
+from datamod.datasets.reader import DatasetReader, ReadContext
+from datamod.datasets.ready.labels import Classes, find_classes, lists_other_labels
+from datamod.datasets.ready.part_classes import (
     comparable_labels,
     labels_at_hand,
     renumbered_classes,
     unshared_classes,
 )
-from datamod.datasets.reader import DatasetReader, ReadContext
+from datamod.datasets.ready.scan import FieldScanner, given_column
 from datamod.datasets.remote.mirror import with_local_files
-from datamod.datasets.scan import FieldScanner, given_column
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError
 from datamod.indices import RowSet, rows_as_given, rows_where

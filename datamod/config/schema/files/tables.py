@@ -16,6 +16,7 @@ from datamod.config.schema.base import (
     Location,
     Whole,
 )
+from datamod.config.schema.files.packing import PackingOptions
 from datamod.config.value_types import Rule
 from datamod.errors import conflict
 
@@ -150,7 +151,7 @@ class SeveralLabelsOptions(TabularOptions):
 
 
 @dataclass
-class TableOptions(ComposedOptions, SeveralLabelsOptions):
+class TableOptions(ComposedOptions, PackingOptions, SeveralLabelsOptions):
     """Rows of CSV, TSV, Excel, Parquet, Arrow or JSON Lines files, or of a table in memory."""
 
     proposing = ("label_separator", "columns", "drop")

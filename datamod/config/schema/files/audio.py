@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from datamod.config.schema.base import ComposedOptions, Count, FieldName, Location
-from datamod.config.schema.images import MediaKeys
-from datamod.config.schema.tables import Positive, SeveralLabelsOptions
+from datamod.config.schema.files.images import MediaKeys
+from datamod.config.schema.files.tables import Positive, SeveralLabelsOptions
 
 
 @dataclass

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from datamod.collate.padding_values import IGNORED
 from datamod.datasets.column_names import folded
-from datamod.datasets.fields.ids import flat_ids, is_list, parsed_lists, row_of
+from datamod.datasets.fields.tokens.ids import flat_ids, is_list, parsed_lists, row_of
 from datamod.datasets.tables import Sheet
 from datamod.errors import ConfigError
 from datamod.indices import Indices

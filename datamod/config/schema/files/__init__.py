@@ -1,0 +1,1 @@
+"""The keys of the datasets of files, and of their fields."""

@@ -1,0 +1,1 @@
+"""Tokenizers, words and ready ids, which the fields text and chat share."""

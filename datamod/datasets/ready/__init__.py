@@ -1,0 +1,1 @@
+"""Datasets that come ready-made, and finding their labels and columns."""

@@ -1,0 +1,1 @@
+"""From a dataset's settings to its data: open, split, fit, build and regroup."""

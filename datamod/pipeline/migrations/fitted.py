@@ -1,0 +1,147 @@
+"""What version 1 fitted, where each option had keys of its own, as a state for each field."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from datamod.config.fields import as_keys
+from datamod.config.schema.files.texts import TextKeys
+from datamod.datasets.presets.shards import stored_keys, terse
+from datamod.datasets.reader import Fitted
+
+_OF_TEXT = ("vocab_size", "pad_id", "unknown_id", "vocabulary", "fingerprint", "tokenizer")
+_OF_CHAT = ("tokenizer", "template", "template_args", "train_on", "max_length")
+_OF_TOKENS = ("vocab_size", "pad_id", "unknown_id", "fingerprint", "tokenizer", "end_id")
+
+
+def _label_field(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The field `label` in today's form, or nothing if there was no label."""
+    fitted = record["fitted"]
+    if (column := fitted.get("label")) is None:
+        return {}
+    keys = {"kind": "label", "columns" if isinstance(column, list) else "column": column}
+    several = fitted.get("several_labels")
+    if several and several.get("separator"):
+        keys["separator"] = several["separator"]
+    if (count := record["settings"].get("num_classes")) is not None:
+        keys["num_classes"] = count
+    return {"label": {"keys": keys, "state": {"classes": record["classes"], "several": several}}}
+
+
+def _table(record: Mapping[str, Any]) -> Fitted:
+    fits = record["fitted"]["columns"]
+    keys = {"kind": "features", "columns": [fit["name"] for fit in fits]}
+    return {
+        "rows": {"styles": record["fitted"]["styles"]},
+        "fields": {"features": {"keys": keys, "state": {"columns": fits}}, **_label_field(record)},
+    }
+
+
+def _text(record: Mapping[str, Any]) -> Fitted:
+    fitted, settings = record["fitted"], record["settings"]
+    if fitted["form"] not in ("words", "pretrained", "ids"):
+        return dict(fitted)  # documents and token files have no fields
+    keys = TextKeys(
+        column=fitted["text"],
+        tokenizer=fitted["tokenizer"],
+        max_length=fitted["max_length"],
+        vocab_size=settings["vocab_size"],
+        min_count=settings["min_count"],
+        lowercase=fitted["lowercase"],
+    )
+    state = {key: fitted[key] for key in _OF_TEXT if key in fitted}
+    if fitted["tokenizer"] is None:
+        del state["tokenizer"]
+    tokens = {"keys": as_keys(keys), "state": state}
+    return {
+        "rows": {"styles": fitted["styles"]},
+        "fields": {"tokens": tokens, **_label_field(record)},
+    }
+
+
+def _chat(record: Mapping[str, Any]) -> Fitted:
+    old = record["fitted"]
+    keys = {key: old[key] for key in _OF_CHAT if old[key] not in (None, "answers")}
+    state = {key: old[key] for key in ("vocab_size", "pad_id")}
+    if old["tokenizer"]:
+        state |= {key: old[key] for key in ("tokenizer", "template")}
+        state["templates"] = [old["fingerprint"]]
+    return {"rows": {}, "fields": {"chat": {"keys": {"kind": "chat", **keys}, "state": state}}}
+
+
+def _listed_files(record: Mapping[str, Any], kind: str = "image", key: str = "size") -> Fitted:
+    """The file's field is of that `kind`, and has fitted that `key` and its channels."""
+    fitted = record["fitted"]
+    state = {key: fitted[key], "channels": fitted["channels"]}
+    fields = {kind: {"keys": {"kind": kind}, "state": state}} | _label_field(record)
+    return {"rows": {"styles": fitted.get("styles", {})}, "fields": fields}
+
+
+def _segmentation(record: Mapping[str, Any]) -> Fitted:
+    fitted = _listed_files(record)
+    fitted["fields"]["mask"] = {"keys": {"kind": "mask"}, "state": record["fitted"]["masks"]}
+    return fitted
+
+
+def _arrays(record: Mapping[str, Any]) -> Fitted:
+    fitted = record["fitted"]
+    fields = {fitted["input"]: {"keys": {"kind": "array"}, "state": {}}}
+    for label in _label_field(record).values():
+        label["keys"]["as_written"] = True
+        fields[label["keys"].pop("column")] = label
+    form = {key: fitted[key] for key in ("dtype", "shape")}
+    return {"rows": {"forms": {fitted["input"]: form}}, "fields": fields}
+
+
+def _huggingface(record: Mapping[str, Any]) -> Fitted:
+    """Only what has a state. The preset finds the other columns anew, as version 1 did."""
+    old = record["fitted"]
+    fields: dict[str, Any] = {
+        name: {"keys": {"kind": "image"}, "state": {"size": None, "channels": channels}}
+        for name, channels in old["channels"].items()
+    }
+    if "vocab_size" in old:
+        state = {key: old[key] for key in ("vocab_size", "pad_id")}
+        fields[old["input"]] = {"keys": {"kind": "text"}, "state": state}
+    if label := _label_field(record):
+        fields[old["label"]] = label["label"]
+    return {"rows": {"input": old["input"], "label": old["label"]}, "fields": fields}
+
+
+def _shards(record: Mapping[str, Any]) -> Fitted:
+    """`chosen` was a form, the input's name, and the fields."""
+    fitted = record["fitted"]
+    form, input, chosen = fitted["chosen"]
+    keys: dict[str, Any]
+    if form == "table":
+        keys = {"kind": "features", "columns": list(chosen)}
+        fields = {input: {"keys": keys, "state": {"columns": fitted["columns"]}}}
+    elif form == "tokens":
+        keys = {"kind": "text", "column": chosen[input][0], "model_inputs": False}
+        keys |= {key: fitted[key] for key in ("tokenizer", "max_length")}
+        state = {key: fitted[key] for key in _OF_TOKENS if fitted.get(key) is not None}
+        fields = {input: {"keys": terse(keys), "state": {"pad_id": None} | state}}
+    else:
+        fields = {name: _as_stored(name, chosen[name][1], fitted) for name in (input, *chosen)}
+    return {"rows": {"order": fitted["order"]}, "fields": fields | _label_field(record)}
+
+
+def _as_stored(name: str, kind: str, fitted: Fitted) -> dict[str, Any]:
+    keys = stored_keys("integer" if kind == "code" else kind, {})
+    state = {key: fitted[key] for key in ("size", "channels") if kind == "image"}
+    return {"keys": terse(keys), "state": state}
+
+
+# The other options store what they did.
+MIGRATIONS: dict[str, Callable[[Mapping[str, Any]], Fitted]] = {
+    "table": _table,
+    "text": _text,
+    "chat": _chat,
+    "image_folder": _listed_files,
+    "audio_folder": partial(_listed_files, kind="audio", key="sample_rate"),
+    "segmentation": _segmentation,
+    "coco": _listed_files,
+    "arrays": _arrays,
+    "huggingface": _huggingface,
+    "shards": _shards,
+}
