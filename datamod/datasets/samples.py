@@ -25,7 +25,7 @@ class Lazy:
         raise NotImplementedError
 
 
-FieldValues = np.ndarray | Ragged | Cast | PackedList | ArrayDataset | Lazy
+SampleColumn = np.ndarray | Ragged | Cast | PackedList | ArrayDataset | Lazy
 
 
 class Samples(Dataset[dict[str, Any]]):
@@ -33,7 +33,7 @@ class Samples(Dataset[dict[str, Any]]):
 
     gives_copies = True  # so a transform need not be given another
 
-    def __init__(self, columns: Mapping[str, FieldValues]) -> None:
+    def __init__(self, columns: Mapping[str, SampleColumn]) -> None:
         self.columns = dict(columns)
         self._size = len(next(iter(columns.values())))
 
@@ -59,7 +59,7 @@ class Samples(Dataset[dict[str, Any]]):
         return sum(each.least_seconds for each in self.columns.values() if isinstance(each, Lazy))
 
 
-def samples_of(columns: Mapping[str, FieldValues]) -> Samples | ArrayDataset:
+def samples_of(columns: Mapping[str, SampleColumn]) -> Samples | ArrayDataset:
     """An `ArrayDataset` where that will do, since the engine gathers whole batches from it."""
     has_lazy = any(isinstance(column, Lazy) for column in columns.values())
     return Samples(columns) if has_lazy else ArrayDataset(**columns)

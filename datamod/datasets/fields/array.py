@@ -19,7 +19,7 @@ from datamod.datasets.cache import Entry
 from datamod.datasets.fields.base import FieldContext, ParsedField
 from datamod.datasets.reader import FieldSpec, Kind
 from datamod.datasets.rows.base import Media, State
-from datamod.datasets.samples import FieldValues, Lazy
+from datamod.datasets.samples import Lazy, SampleColumn
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.errors import ConfigError
 from datamod.sources import PackedList, Ragged
@@ -110,11 +110,11 @@ class ArrayField(ParsedField[ArrayKeys]):
             return Entry({"values": values.reshape(shape)}, {})
         return Entry({"values": values, "lengths": lengths}, {})
 
-    def encode(self, parsed: Entry, state: State) -> dict[str, FieldValues]:
+    def encode(self, parsed: Entry, state: State) -> dict[str, SampleColumn]:
         values, lengths = parsed.arrays["values"], parsed.arrays.get("lengths")
         return {self.name: values if lengths is None else Ragged.from_flat(values, lengths)}
 
-    def values(self, state: State) -> Mapping[str, FieldValues]:
+    def values(self, state: State) -> Mapping[str, SampleColumn]:
         if self._files is not None:
             return {self.name: _ArrayFiles(self._files, self.options)}
         if pieces := self.rows.stored(self.columns[0]):

@@ -15,7 +15,7 @@ from datamod.datasets.fields.base import FieldContext
 from datamod.datasets.fields.decoded import Decoded, MediaField
 from datamod.datasets.reader import FieldSpec
 from datamod.datasets.rows.base import Media, State, Unusable
-from datamod.datasets.samples import FieldValues
+from datamod.datasets.samples import SampleColumn
 from datamod.errors import ConfigError, conflict
 from datamod.indices import Indices
 from datamod.system.progress import progress_bar
@@ -85,7 +85,7 @@ class AudioField(MediaField[AudioKeys]):
     def specs(self, state: State) -> dict[str, FieldSpec]:
         return {self.name: FieldSpec("input", "audio", (self._sound(state).channels, None))}
 
-    def values(self, state: State) -> dict[str, FieldValues]:
+    def values(self, state: State) -> dict[str, SampleColumn]:
         sound, total = self._sound(state), self._rates.total()
         if self.options.sample_rate is None and (others := total - self._rates[sound.rate]):
             why = f"commonest rate; see {self.context.key('sample_rate')}"

@@ -11,7 +11,7 @@ from datamod.config.schema.base import FieldOptions
 from datamod.datasets.cache import Entry
 from datamod.datasets.reader import FieldSpec, ReadContext
 from datamod.datasets.rows.base import Rows, State, Unusable
-from datamod.datasets.samples import FieldValues
+from datamod.datasets.samples import SampleColumn
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError
 from datamod.indices import Indices
@@ -84,7 +84,7 @@ class Field(ABC, Generic[Keys]):
         return {}
 
     @abstractmethod
-    def values(self, state: State) -> Mapping[str, FieldValues]:
+    def values(self, state: State) -> Mapping[str, SampleColumn]:
         """What it adds to the samples, for all rows. Most add one value, under their name."""
 
     @abstractmethod
@@ -107,7 +107,7 @@ class ParsedField(Field[Keys]):
     def parse(self, cells: Any) -> Entry: ...
 
     @abstractmethod
-    def encode(self, parsed: Entry, state: State) -> dict[str, FieldValues]: ...
+    def encode(self, parsed: Entry, state: State) -> dict[str, SampleColumn]: ...
 
-    def values(self, state: State) -> Mapping[str, FieldValues]:
+    def values(self, state: State) -> Mapping[str, SampleColumn]:
         return self.rows.encoded(self, state)

@@ -12,7 +12,7 @@ from datamod.datasets.fields.base import FieldContext, ParsedField
 from datamod.datasets.fields.feature_sample import sample_of_blocks
 from datamod.datasets.reader import FieldSpec, Kind
 from datamod.datasets.rows.base import State
-from datamod.datasets.samples import FieldValues
+from datamod.datasets.samples import SampleColumn
 from datamod.datasets.tables import features
 from datamod.datasets.tables.features import Parsed
 from datamod.datasets.tables.io.sheet import DECLARING, Sheet, abridged
@@ -113,7 +113,7 @@ class FeaturesField(ParsedField[FeaturesKeys]):
     def styles(self) -> dict[str, Any]:
         return self._parser.styles
 
-    def values(self, state: State) -> Mapping[str, FieldValues]:
+    def values(self, state: State) -> Mapping[str, SampleColumn]:
         if not self.rows.is_held:
             self._read_as(state)
         return super().values(state)
@@ -122,7 +122,7 @@ class FeaturesField(ParsedField[FeaturesKeys]):
         by_name = {column.name: column for column in columns}
         return [(by_name[self.find(fit["name"])], fit) for fit in state["columns"]]
 
-    def encode(self, parsed: Entry, state: State) -> dict[str, FieldValues]:
+    def encode(self, parsed: Entry, state: State) -> dict[str, SampleColumn]:
         size, fits = parsed.arrays["cells"].shape[1], state["columns"]
         numeric = np.empty((size, sum(map(features.width, fits))), np.float32)
         categorical = np.empty((size, len(_code_counts(state))), np.int64)

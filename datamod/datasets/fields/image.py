@@ -14,7 +14,7 @@ from datamod.datasets.images.decoding import MAX_PIXELS, BadImage
 from datamod.datasets.images.depth import DEEP_SUFFIXES, ValueRange
 from datamod.datasets.reader import FieldSpec
 from datamod.datasets.rows.base import Media, State
-from datamod.datasets.samples import FieldValues
+from datamod.datasets.samples import SampleColumn
 from datamod.errors import ConfigError, show
 from datamod.indices import Indices
 from datamod.state_codec import digest
@@ -101,7 +101,7 @@ class ImageField(MediaField[ImageKeys]):
     def specs(self, state: State) -> dict[str, FieldSpec]:
         return {self.name: FieldSpec("input", "image", self._images(state).shape)}
 
-    def values(self, state: State) -> dict[str, FieldValues]:
+    def values(self, state: State) -> dict[str, SampleColumn]:
         images = self._images(state)
         self.learns_inputs = "range" in state and not state.get("range_declared")
         if (stored := self.cached(images, self.form)) is None:

@@ -12,7 +12,7 @@ from datamod.datasets.fields.label_survey import survey
 from datamod.datasets.file_labels import Labels, Several
 from datamod.datasets.reader import FieldSpec
 from datamod.datasets.rows.base import State
-from datamod.datasets.samples import FieldValues
+from datamod.datasets.samples import SampleColumn
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.datasets.tables.labels import labels_in, state_of
 from datamod.errors import ConfigError, conflict
@@ -87,10 +87,10 @@ class LabelField(ParsedField[LabelKeys]):
         ordered = sorted(names.values(), key=lambda name: (isinstance(name, str), name))
         return state_of(self._among(ordered))
 
-    def encode(self, parsed: Entry, state: State) -> dict[str, FieldValues]:
+    def encode(self, parsed: Entry, state: State) -> dict[str, SampleColumn]:
         return {self.name: parsed.arrays["values"]}
 
-    def values(self, state: State) -> Mapping[str, FieldValues]:
+    def values(self, state: State) -> Mapping[str, SampleColumn]:
         labels = self.labels if self._is_first else self._among(_names_in(state))
         return {self.name: labels.values}
 

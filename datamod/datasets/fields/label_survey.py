@@ -9,7 +9,7 @@ from datamod.config.schema.files.tables import LabelKeys
 from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.reader import FieldSpec
 from datamod.datasets.rows.base import Rows, State
-from datamod.datasets.samples import FieldValues
+from datamod.datasets.samples import SampleColumn
 from datamod.datasets.tables.infer.numbers import TEXT
 from datamod.datasets.tables.io.sheet import Sheet, class_field
 from datamod.datasets.tables.labels import labels_in, state_of
@@ -42,7 +42,7 @@ class _DistinctCells:
         meta = {"words": words, "names": cells.class_names.get(name)}
         return Entry({"codes": np.asarray(encoded.indices)}, meta)
 
-    def encode(self, parsed: Entry, state: State) -> dict[str, FieldValues]:
+    def encode(self, parsed: Entry, state: State) -> dict[str, SampleColumn]:
         return {}
 
     def specs(self, state: State) -> dict[str, FieldSpec]:

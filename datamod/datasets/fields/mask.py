@@ -11,7 +11,7 @@ from datamod.datasets.fields.image import ImageField, ImageForm
 from datamod.datasets.images.decoding import BadImage, middle, read_size
 from datamod.datasets.reader import FieldSpec
 from datamod.datasets.rows.base import Media, State
-from datamod.datasets.samples import FieldValues
+from datamod.datasets.samples import SampleColumn
 from datamod.datasets.segmentation import masks
 from datamod.datasets.segmentation.coding import MaskCoding, choose_coding
 from datamod.errors import ConfigError
@@ -98,7 +98,7 @@ class MaskField(MediaField[MaskKeys]):
         size, ignore = self._image.form.size, self._coding.ignore
         return {self.name: FieldSpec("target", "mask", size, ignore, over=self._image.name)}
 
-    def values(self, state: State) -> dict[str, FieldValues]:
+    def values(self, state: State) -> dict[str, SampleColumn]:
         image = self._image
         column = DecodedMasks(self.media, self._coding, image.media, image.form)
         stored = None

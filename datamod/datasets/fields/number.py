@@ -10,7 +10,7 @@ from datamod.datasets.cache import Entry
 from datamod.datasets.fields.base import ParsedField
 from datamod.datasets.reader import FieldSpec
 from datamod.datasets.rows.base import State
-from datamod.datasets.samples import FieldValues
+from datamod.datasets.samples import SampleColumn
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.errors import ConfigError
 
@@ -32,7 +32,7 @@ class NumberField(ParsedField[NumberKeys]):
         except (ConfigError, pa.ArrowException):
             raise ValueError("is not a number") from None
 
-    def encode(self, parsed: Entry, state: State) -> dict[str, FieldValues]:
+    def encode(self, parsed: Entry, state: State) -> dict[str, SampleColumn]:
         return {self.name: parsed.arrays["values"]}
 
     def specs(self, state: State) -> dict[str, FieldSpec]:

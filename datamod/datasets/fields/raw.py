@@ -10,7 +10,7 @@ from datamod.datasets.cache import Entry
 from datamod.datasets.fields.base import ParsedField
 from datamod.datasets.reader import FieldSpec, Kind
 from datamod.datasets.rows.base import State
-from datamod.datasets.samples import FieldValues
+from datamod.datasets.samples import SampleColumn
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.sources import PackedList
 
@@ -28,7 +28,7 @@ class RawField(ParsedField[RawKeys]):
     def convert(self, cell: Any) -> Any:
         return self.options.fill if cell is None else cell
 
-    def encode(self, parsed: Entry, state: State) -> dict[str, FieldValues]:
+    def encode(self, parsed: Entry, state: State) -> dict[str, SampleColumn]:
         table = pa.ipc.open_stream(pa.py_buffer(np.asarray(parsed.arrays["stream"]))).read_all()
         return {self.name: PackedList(self.convert(cell.as_py()) for cell in table["cells"])}
 

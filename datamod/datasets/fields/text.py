@@ -28,7 +28,7 @@ from datamod.datasets.fields.tokens.tokenising import in_chunks, tokenised
 from datamod.datasets.fields.tokens.tokenizer import TextTokenizer, portable, shared_tokenizer
 from datamod.datasets.reader import FieldSpec
 from datamod.datasets.rows.base import State, Unusable
-from datamod.datasets.samples import FieldValues
+from datamod.datasets.samples import SampleColumn
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables import Sheet
 from datamod.epoch.splits import Parts
@@ -133,13 +133,13 @@ class TextField(ParsedField[TextKeys]):
             state = ids.id_facts(lowest, highest, options.vocab_size)
         return state | self._model_inputs()
 
-    def values(self, state: State) -> dict[str, FieldValues]:
+    def values(self, state: State) -> dict[str, SampleColumn]:
         if self.form == "ids":
             is_restored = self.context.saved is not None
             ids.require_within(self._scan.meta["highest"], state["vocab_size"], is_restored)
         return dict(self.rows.encoded(self, state))
 
-    def encode(self, parsed: Entry, state: State) -> dict[str, FieldValues]:
+    def encode(self, parsed: Entry, state: State) -> dict[str, SampleColumn]:
         codes, lengths = self._ids(parsed, state)
         values = {self.name: codes}
         if self.targets:

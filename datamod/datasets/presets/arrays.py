@@ -15,7 +15,7 @@ from datamod.datasets.column_names import INPUT_NAMES, Names, choose_label, list
 from datamod.datasets.column_use import ColumnUse
 from datamod.datasets.composed import ComposedReader
 from datamod.datasets.reader import Fitted, ReadContext
-from datamod.datasets.rows.arrays import ArrayFiles
+from datamod.datasets.rows.arrays import StoredArrays
 from datamod.datasets.rows.base import State
 from datamod.errors import ConfigError
 
@@ -24,7 +24,7 @@ _MAX_LABEL_WIDTH = 1000  # wider labels, such as masks, stay in their files
 
 class ArraysPreset(ComposedReader):
     option: ArraysOptions
-    rows: ArrayFiles
+    rows: StoredArrays
 
     def __init__(self, option: ArraysOptions, context: ReadContext) -> None:
         saved = context.fitted or {"rows": {}, "fields": {}}
@@ -42,10 +42,10 @@ class ArraysPreset(ComposedReader):
             if column := Names(forms).get(str(self._trained[name].wanted(name)[0])):
                 self._require_form(self.opened[name].columns[0], forms[column])
 
-    def open_rows(self, saved: State | None) -> ArrayFiles:
+    def open_rows(self, saved: State | None) -> StoredArrays:
         known = self._trained | declared_fields(self.option.fields)
         labels = [*listed(self.option.label), *_label_columns(known)]
-        return ArrayFiles(self.option, self.context, saved, labels)
+        return StoredArrays(self.option, self.context, saved, labels)
 
     def propose(self) -> Declaration:
         option, names = self.option, self.rows.names

@@ -17,7 +17,7 @@ from datamod.datasets.images.listing import FileListing, some
 from datamod.datasets.presets import image_folder
 from datamod.datasets.reader import FieldSpec, Fitted, ReadContext
 from datamod.datasets.rows.base import Media
-from datamod.datasets.samples import FieldValues, Samples
+from datamod.datasets.samples import SampleColumn, Samples
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError, suggest
 from datamod.sources import PackedList, Ragged
@@ -118,7 +118,7 @@ class BoxedImages(Samples):
 
     def __init__(
         self,
-        columns: Mapping[str, FieldValues],
+        columns: Mapping[str, SampleColumn],
         paths: Sequence[Media],
         sizes: np.ndarray,
         per_box: dict[str, Ragged],

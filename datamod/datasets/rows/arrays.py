@@ -22,13 +22,13 @@ from datamod.datasets.column_names import (
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.rows.base import Block, Media, Parser, State
 from datamod.datasets.rows.held import HeldRows
-from datamod.datasets.samples import FieldValues, samples_of
+from datamod.datasets.samples import SampleColumn, samples_of
 from datamod.datasets.tables.infer.numbers import TEXT
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.errors import ConfigError
 
 
-class ArrayFiles(HeldRows):
+class StoredArrays(HeldRows):
     """The arrays stay in their files. The sheet has only those whose cells a field has asked for.
 
     An array among `labels` gives no parts, even if it is named split.
@@ -107,7 +107,7 @@ class ArrayFiles(HeldRows):
         column[np.repeat([name in each for each in self._by_part.values()], self._sizes)] = values
         return column
 
-    def dataset(self, columns: Mapping[str, FieldValues]) -> Any:
+    def dataset(self, columns: Mapping[str, SampleColumn]) -> Any:
         """A dataset for each part, end to end, since the engine gathers whole batches from that."""
         columns = {name: columns[name] for name in self.order or columns}
         has_parts = any(isinstance(each, JoinedArrays) for each in columns.values())

@@ -14,7 +14,7 @@ from datamod.datasets.column_names import Names
 from datamod.datasets.identity import checksums
 from datamod.datasets.reader import DatasetReader, FieldSpec
 from datamod.datasets.regrouping.packs import pack
-from datamod.datasets.samples import FieldValues, samples_of
+from datamod.datasets.samples import SampleColumn, samples_of
 from datamod.epoch.splits import Parts
 from datamod.indices import Indices, count_below, spread
 
@@ -58,7 +58,7 @@ class Parser(Protocol):
     def parse(self, cells: "Sheet") -> Entry:
         """Arrays that do not depend on the split, so that a cache can keep them."""
 
-    def encode(self, parsed: Entry, state: State) -> dict[str, FieldValues]:
+    def encode(self, parsed: Entry, state: State) -> dict[str, SampleColumn]:
         """The samples' values for those rows: arrays, `Ragged`, or an `ArrayDataset` of arrays."""
 
     def specs(self, state: State) -> dict[str, FieldSpec]:
@@ -105,7 +105,7 @@ class Rows(ABC):
         """All rows, in order. It may take a pass over the data, so ask only if you must."""
 
     @abstractmethod
-    def encoded(self, parser: Parser, state: State) -> Mapping[str, FieldValues]:
+    def encoded(self, parser: Parser, state: State) -> Mapping[str, SampleColumn]:
         """What `parser.encode` gives for all rows, at once or as they are needed."""
 
     @abstractmethod
@@ -143,7 +143,7 @@ class Rows(ABC):
     @abstractmethod
     def column(self, key: str, name: str) -> np.ndarray: ...
 
-    def dataset(self, columns: Mapping[str, FieldValues]) -> Any:
+    def dataset(self, columns: Mapping[str, SampleColumn]) -> Any:
         """The samples, from the values of all fields."""
         return samples_of(columns)
 

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from datamod.datasets.cache import Draft, Entry, arrays_of, cached
 from datamod.datasets.column_names import Names
 from datamod.datasets.rows.base import Block, Media, NamedBytes, Parser, Rows, State
-from datamod.datasets.samples import FieldValues
+from datamod.datasets.samples import SampleColumn
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables.infer.arrow_types import BYTES
 from datamod.datasets.tables.infer.columns import kind_of
@@ -134,7 +134,7 @@ class HeldRows(Rows):
             self._parsed[key] = self.from_sheet(settings, parser.parse, parser.columns)
         return [Block(0, self.size, self._parsed[key])]
 
-    def encoded(self, parser: Parser, state: State) -> Mapping[str, FieldValues]:
+    def encoded(self, parser: Parser, state: State) -> Mapping[str, SampleColumn]:
         return parser.encode(self.parsed(parser)[0].parsed, state)
 
     def remember(

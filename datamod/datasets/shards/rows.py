@@ -18,7 +18,7 @@ from datamod.datasets.fields.traits import HasTokens
 from datamod.datasets.reader import DatasetReader, FieldSpec, ReadContext
 from datamod.datasets.remote.storage import Storage
 from datamod.datasets.rows.base import Block, ConvertsCells, Media, Parser, Rows, State, Unusable
-from datamod.datasets.samples import FieldValues
+from datamod.datasets.samples import SampleColumn
 from datamod.datasets.shards import blocks
 from datamod.datasets.shards.columns import (
     RowHashes,
@@ -135,7 +135,7 @@ class ShardRows(Rows):
         start, stop = store.blocks.bounds[block : block + 2].tolist()
         return Block(start, stop, self._parse(parser, store.cells(block), start))
 
-    def encoded(self, parser: Parser, state: State) -> Mapping[str, FieldValues]:
+    def encoded(self, parser: Parser, state: State) -> Mapping[str, SampleColumn]:
         if isinstance(parser, ConvertsCells):
             (name,), (column,) = parser.specs(state), map(self._keep, parser.columns)
             convert = partial(self._reader.converted, parser.convert, self.kind(column))
@@ -179,7 +179,7 @@ class ShardRows(Rows):
     def where(self, row: int) -> str:
         return self.index.place(row)
 
-    def dataset(self, columns: Mapping[str, FieldValues]) -> ShardSamples:
+    def dataset(self, columns: Mapping[str, SampleColumn]) -> ShardSamples:
         is_in_place = self.index.shards.are_plain and not self.index.shards.is_remote
         kept = [] if is_in_place and self._parsers else self._kept
         store = self._store_of(kept, self._parsers, self._placement)
@@ -301,8 +301,8 @@ class ShardRows(Rows):
 
     def _encode(
         self, parsers: list[tuple[Parser, State]], cells: Cells, first: int
-    ) -> dict[str, FieldValues]:
-        values: dict[str, FieldValues] = {}
+    ) -> dict[str, SampleColumn]:
+        values: dict[str, SampleColumn] = {}
         for parser, state in parsers:
             values |= parser.encode(self._parse(parser, cells, first), state)
         return values

@@ -9,7 +9,7 @@ import numpy as np
 
 from datamod.datasets.fields.traits import HasTokens
 from datamod.datasets.rows.base import Media, NamedBytes
-from datamod.datasets.samples import FieldValues, Lazy, Samples
+from datamod.datasets.samples import Lazy, SampleColumn, Samples
 from datamod.datasets.shards.blocks import Placement
 from datamod.datasets.shards.fetch.prefetch import BlockPrefetcher
 from datamod.datasets.shards.fetch.records import VALUES
@@ -86,7 +86,7 @@ class ShardSamples(Samples, FarRows):
     worker_safe = True
 
     def __init__(
-        self, columns: Mapping[str, FieldValues], store: ShardStore, placement: Placement
+        self, columns: Mapping[str, SampleColumn], store: ShardStore, placement: Placement
     ) -> None:
         super().__init__(columns)
         self.store, self.placement = store, placement

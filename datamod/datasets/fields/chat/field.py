@@ -39,7 +39,7 @@ from datamod.datasets.fields.tokens.ready import (
 from datamod.datasets.fields.tokens.tokenizer import portable
 from datamod.datasets.reader import FieldSpec, Kind
 from datamod.datasets.rows.base import State, Unusable
-from datamod.datasets.samples import FieldValues
+from datamod.datasets.samples import SampleColumn
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables import Sheet
 from datamod.errors import ConfigError
@@ -131,7 +131,7 @@ class ChatField(ParsedField[ChatKeys]):
         pooled = ("templates", "tool_templates") if known else ()
         return state | {key: sorted({n for each in known for n in each[key]}) for key in pooled}
 
-    def encode(self, parsed: Entry, state: State) -> dict[str, FieldValues]:
+    def encode(self, parsed: Entry, state: State) -> dict[str, SampleColumn]:
         arrays = parsed.arrays
         return {n: Ragged.from_flat(arrays[n], arrays["lengths"]) for n in ("input_ids", "labels")}
 

@@ -6,12 +6,12 @@ from typing import Any, overload
 import pyarrow as pa
 
 from datamod.datasets.rows.base import Media, NamedBytes
-from datamod.datasets.samples import FieldValues, Lazy, Samples
+from datamod.datasets.samples import Lazy, SampleColumn, Samples
 from datamod.sources.containers import own_copy
 from datamod.sources.mapped import WatchedFile
 from datamod.sources.ragged import row_number
 
-RowReader = Callable[[list[int]], Mapping[str, FieldValues]]  # a field's values for these rows
+StretchReader = Callable[[list[int]], Mapping[str, SampleColumn]]  # a field's values for these rows
 
 
 class MappedColumn:
@@ -56,7 +56,7 @@ class FileCells(Sequence[Media]):
 class OnDisk(Lazy):
     """One of the values that `read` gives."""
 
-    def __init__(self, read: RowReader, name: str, size: int) -> None:
+    def __init__(self, read: StretchReader, name: str, size: int) -> None:
         self.read, self.name, self._size = read, name, size
 
     def __len__(self) -> int:

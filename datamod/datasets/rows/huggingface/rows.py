@@ -31,7 +31,7 @@ from datamod.datasets.rows.huggingface.on_disk import (
     OnDisk,
     SamplesInBatches,
 )
-from datamod.datasets.samples import FieldValues
+from datamod.datasets.samples import SampleColumn
 from datamod.datasets.tables.infer.arrow_types import without_extension
 from datamod.datasets.tables.io.sheet import Sheet, class_field
 from datamod.epoch.splits import Parts
@@ -96,7 +96,7 @@ class HuggingFaceRows(HeldRows):
     def parsed(self, parser: Parser) -> Iterable[Block]:  # type: ignore[override]
         return super().parsed(parser) if self.is_held else self._blocks(parser)
 
-    def encoded(self, parser: Parser, state: State) -> Mapping[str, FieldValues]:
+    def encoded(self, parser: Parser, state: State) -> Mapping[str, SampleColumn]:
         if self.is_held:
             return super().encoded(parser, state)
         read = partial(self._encoded_rows, parser, state)
@@ -110,7 +110,7 @@ class HuggingFaceRows(HeldRows):
         kind = self.arrow(name).type
         return is_list(kind) and bool(pa.types.is_integer(kind.value_type))
 
-    def dataset(self, columns: Mapping[str, FieldValues]) -> Any:
+    def dataset(self, columns: Mapping[str, SampleColumn]) -> Any:
         is_on_disk = any(isinstance(column, OnDisk) for column in columns.values())
         return SamplesInBatches(columns) if is_on_disk else super().dataset(columns)
 
@@ -178,7 +178,7 @@ class HuggingFaceRows(HeldRows):
 
     def _encoded_rows(
         self, parser: Parser, state: State, rows: list[int]
-    ) -> dict[str, FieldValues]:
+    ) -> dict[str, SampleColumn]:
         # Arrow's `take` would first join the chunks of the whole column.
         table = self._mapped.table.select(parser.columns)
         cells = pa.concat_tables(table.slice(row, 1) for row in rows)

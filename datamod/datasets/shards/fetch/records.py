@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from datamod.datasets.samples import FieldValues
+from datamod.datasets.samples import SampleColumn
 from datamod.datasets.shards.fetch.cells import cell_bytes, cell_of
 from datamod.datasets.shards.formats.base import CellKind, ShardRecord
 from datamod.sources import ArrayDataset, Ragged
@@ -69,7 +69,7 @@ class RowCodec:
     """
 
     kept: Mapping[str, CellKind]
-    parse: Callable[[Cells, int], Mapping[str, FieldValues]]
+    parse: Callable[[Cells, int], Mapping[str, SampleColumn]]
     identity: Any
 
     def encode(self, cells: Cells, first: int) -> list[bytes]:
