@@ -29,7 +29,7 @@ _BACKGROUND = "__background__"
 _SLACK = 2  # pixels by which tools' rounding takes a box over the edge
 
 
-class CocoPreset(image_folder.CocoPreset):
+class CocoPreset(image_folder.ImageFolderPreset):
     """The boxes are no field that can be declared, so it adds them to the samples itself."""
 
     settled = ("background",)
