@@ -118,6 +118,41 @@ def test_a_seed_keeps_its_batches_and_what_was_fitted_still_encodes_alike(kind):
         assert sums_of(data.loader("train")) == pytest.approx(saved["next"], 1e-4)
 
 
+def of_every_field():
+    bitmaps(), clips(), tiny_lm.save_tokenizer()
+    rows = (
+        {
+            "scan": f"images/{'abc'[n % 3]}/{n:02}.bmp",
+            "sound": f"clips/{'ab'[n % 2]}/{n:02}.wav",
+            "words": "the cat is " + "good " * (n % 4),
+            "age": n * 1.5,
+            "town": "xyz"[n % 3],
+            "weight": n / 4,
+            "vector": [n, n % 3],
+            "label": "ab"[n % 2],
+        }
+        for n in range(20)
+    )
+    fields = (
+        "scan:image,sound:audio,words:text,ids:{kind:text,column:words,tokenizer:tiny},"
+        "patient:{kind:features,columns:[age,town]},weight:number,vector:array,label:label"
+    )
+    path = samples.write_jsonl("rows.jsonl", rows)
+    return f"dataset=table dataset.path={path} dataset.fields={{{fields}}}"
+
+
+VERSION_2 = {"every field": of_every_field} | {
+    kind: RESUMED[kind] for kind in ("packed chat", "packed shards", "packed mixture")
+}
+
+
+@pytest.mark.parametrize("kind", VERSION_2)
+def test_version_2_state_still_resumes(kind):
+    data, saved = pipeline_of(VERSION_2[kind]()), GOLDEN["datasets, version 2"][kind]
+    data.load_state_dict(saved["state"])
+    assert sums_of(data.loader("train")) == pytest.approx(saved["next"], 1e-4)
+
+
 def visits(name, patients, more=lambda row: ()):
     rows = [(row / 7, patient, "xy"[row % 2], *more(row)) for row, patient in enumerate(patients)]
     samples.write_csv(f"{name}.csv", ["size", "patient", "label", "split"][: len(rows[0])], rows)

@@ -15,9 +15,12 @@ _VARIABLE = re.compile(r"\$([A-Za-z_]\w*)")
 _ANY_QUERY = re.compile(r"(://[^\s?]*)\?\S*")
 _PARAMETER = re.compile(r"[?&;#]([\w.%-]+)=([^&;#\s]*)")
 _SECRET_PARAMETER = re.compile(
-    r"sig|token|key|secret|pass|pwd|credential|auth|jwt|hmac|session|ticket|^(pw|pin|otp|sas|code)$",
+    r"sig|token|key(?!word)|secret|pass|pwd|credential|auth(?!ors?$)|jwt|hmac|session|ticket"
+    r"|^(pw|pin|otp|sas|code)$",
     re.IGNORECASE,
 )
+_ORDINARY_PARAMETER = re.compile(r"(code|session)=.{0,4}", re.IGNORECASE)  # a country, or a year
+_NAMES_A_COLUMN = re.compile(r"dataset.*\.(fields|where|train_where)\.")
 _SECRET_KEY = re.compile(
     r"(^|[._])(password|passwd|secret|(api|access|secret)_?key|(access|auth|api|hf|hub)_token)$"
     r"|(^|\.)token$",
@@ -113,6 +116,7 @@ def _secret_keys(key: str, value: Any) -> Iterator[str]:
                 yield from _secret_keys(key, item)
     elif isinstance(value, str):
         is_named_so = len(value) >= _SHORTEST_SECRET and _SECRET_KEY.search(key)
+        is_named_so = is_named_so and not _NAMES_A_COLUMN.match(key)
         if _has_secret(value) or (is_named_so and not _REFERENCE.fullmatch(value)):
             yield key
 
@@ -123,7 +127,12 @@ def _has_secret(text: str) -> bool:
         return False
     text = re.sub(r"\$\{[^{}]*\}", "$NAME", text)
     parameters = _PARAMETER.findall(text.partition("://")[2])
-    secrets = [value for name, value in parameters if _SECRET_PARAMETER.search(unquote(name))]
+    secrets = [
+        value
+        for name, value in parameters
+        if _SECRET_PARAMETER.search(unquote(name))
+        and not _ORDINARY_PARAMETER.fullmatch(f"{name}={value}")
+    ]
     for found in _USER.finditer(text):
         user, _, password = found[0].removesuffix("@").partition(":")
         # On the web a lone user may be a token. Elsewhere it names an account or a container.

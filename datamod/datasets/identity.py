@@ -29,7 +29,7 @@ def checksums(files: Files) -> Iterator[bytes]:
         yield _of_each(_checksum, files).tobytes()
         return
     probes = [(files[number], start) for number, start in _probes(sizes)]
-    yield _of_each(lambda probe: _checksum(*probe, _PROBE), probes).tobytes()
+    yield _of_each(lambda probe: _checksum(probe[0], probe[1], _PROBE), probes).tobytes()
 
 
 def whole_checksums(files: Files, caches: bool) -> Iterator[bytes]:

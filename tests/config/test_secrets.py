@@ -82,6 +82,8 @@ def test_what_holds_no_secret_passes():
         "dataset.path=abfs://container@account/a.csv",
         "model.pad_token=<|reserved_token|>",
         "model.token=cls",
+        f"dataset.path={HOST}/a.csv?code=US&session=2024&author=Austen&keyword=marriage",
+        "dataset.fields={token:features}",
     ]
     require_no_typed_secrets(arguments)
 

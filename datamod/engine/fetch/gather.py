@@ -29,7 +29,7 @@ class Gather:
 
 def compile_gather(spec: FetchSpec) -> Gather:
     """Raises `NotArrays` wherever gathering could skip a user's code or change the result."""
-    if isinstance(spec.collate, AsTuple):
+    if isinstance(spec.collate, AsTuple) and spec.collate.step is not None:
         return _picking(compile_gather(replace(spec, collate=spec.collate.step)), spec.collate.pick)
     guards: list[Guard] = []
     tree, chosen = gatherable_columns(spec, guards)
