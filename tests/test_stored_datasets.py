@@ -4,11 +4,13 @@ Never regenerate golden.json; see test_stored_formats.py.
 """
 
 import json
+from collections import defaultdict
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pytest
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from PIL import Image
 
 import datamod
@@ -87,8 +89,12 @@ KINDS = RESUMED | {
 
 
 def pipeline_of(overrides):
-    config = datamod.compose([*overrides.split(), "loader.batch_size=2", "loader.num_workers=0"])
-    return datamod.DataPipeline.from_config(config)
+    """Composing a whole config would take longer than the rest of a test."""
+    groups = defaultdict(dict)
+    for each in OverridesParser.create().parse_overrides(overrides.split()):
+        group, _, key = each.key_or_group.partition(".")
+        groups[group][key or "name"] = each.value()
+    return datamod.DataPipeline(**groups, batch_size=2, num_workers=0)
 
 
 def sums_of(loader, count=3):

@@ -8,6 +8,7 @@ import torch
 
 from datamod import DataPipeline, FieldSpec
 from datamod.collate import Padded
+from datamod.config import registry
 from datamod.config.info import Info
 from datamod.config.registry import register
 from datamod.config.schema.base import DatasetOptions
@@ -41,7 +42,11 @@ class Reader(DatasetReader):
         return {name: COLUMNS[name][1] for name in self.names}
 
 
-register("dataset", "of_all_kinds", DatasetOptions, Reader)
+@pytest.fixture(autouse=True)
+def registered(monkeypatch):
+    registry.options_of("dataset")  # installed packages must register before the table is swapped
+    monkeypatch.setitem(registry._added, "dataset", {})
+    register("dataset", "of_all_kinds", DatasetOptions, Reader)
 
 
 def pipeline_of(dataset, **keys):

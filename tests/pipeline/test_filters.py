@@ -97,8 +97,8 @@ def test_a_ready_made_dataset_is_filtered_by_its_fields():
     ("keys", "words"),
     [
         (
-            {"where": {"site": ["north", "esat"]}},
-            r"(?s)esat.*which no row has.*east",
+            {"where": {"site": ["north", "easst"]}},
+            r"(?s)easst.*which no row has.*east",
         ),
         ({"where": {"sight": "north"}}, "sight is not a column"),
         ({"where": {"site": {"min": 3}}}, "where.site is text"),
