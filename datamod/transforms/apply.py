@@ -55,6 +55,8 @@ class OnImage:
         self._moves = alignment.moves_pixels(transform)
 
     def __call__(self, sample: Any) -> Any:
+        if self._is_among_scalars(sample):
+            return sample | {self._declared: self._apply(sample[self._declared])}
         if keys_of(sample) is None:
             return self._apply(sample)
         if (field := self.field) is None:
@@ -63,6 +65,14 @@ class OnImage:
         if self._moves:
             alignment.require_no_companions(sample, str(field), self.transform)
         return OnField(str(field), self._apply)(sample)
+
+    def _is_among_scalars(self, sample: Any) -> bool:
+        """Whether it is the declared image and a label or the like, which need no searching."""
+        if type(sample) is not dict or self.field is not None:
+            return False
+        others = (value for name, value in sample.items() if name != self._declared)
+        is_there = _axes(sample.get(self._declared)) >= 3
+        return is_there and all(isinstance(value, np.integer) for value in others)
 
     def _apply(self, image: Any) -> Any:
         if self._library == "albumentations":

@@ -29,8 +29,11 @@ class ImageTransform:
     def __call__(self, images: torch.Tensor | np.ndarray) -> torch.Tensor:
         images = checked_images(type(self).__name__, images)
         if images.ndim == 3:  # it has yet to be collated, so it is not what a worker sends
-            return render(self.extend(Edit.of(images[None])))[0]
+            return self._of_one(images)
         return render(self.extend(Edit.of(images)), outgoing=True)
+
+    def _of_one(self, image: torch.Tensor) -> torch.Tensor:
+        return render(self.extend(Edit.of(image[None])))[0]
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{key}={value}" for key, value in vars(self).items())

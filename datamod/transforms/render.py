@@ -6,7 +6,7 @@ import torch
 
 from datamod.batch_memory import large_tensor
 from datamod.transforms.batched import render_at_once
-from datamod.transforms.edit import Edit
+from datamod.transforms.edit import Edit, Size
 from datamod.transforms.overlays import Overlay
 from datamod.transforms.per_image import render_one_by_one
 
@@ -17,17 +17,22 @@ def render(edit: Edit, outgoing: bool = False) -> torch.Tensor:
     """A new contiguous batch. If it is `outgoing`, a worker builds it in its shared memory."""
     images = edit.images
     shape = (*images.shape[:2], *edit.size)
-    is_plain = images.is_cpu and not images.requires_grad
-    if outgoing and is_plain and len(images):
+    if outgoing and images.is_cpu and not images.requires_grad and len(images):
         out = large_tensor(shape, edit.dtype)
     else:
         out = torch.empty(shape, dtype=edit.dtype, device=images.device)
-    is_large = max(math.prod(images.shape[2:]), math.prod(edit.size)) > _SMALL
-    if is_plain and is_large and images.dtype in (torch.uint8, torch.float32):
+    if goes_one_by_one(images, edit.size):
         render_one_by_one(edit, out)
     elif len(images):
         render_at_once(edit, out)
     return out
+
+
+def goes_one_by_one(images: torch.Tensor, size: Size) -> bool:
+    """Whether images that are to get this size are better handled singly, as NumPy's arrays."""
+    is_plain = images.is_cpu and not images.requires_grad
+    is_large = max(math.prod(images.shape[-2:]), math.prod(size)) > _SMALL
+    return is_plain and is_large and images.dtype in (torch.uint8, torch.float32)
 
 
 def settled(edit: Edit) -> Edit:

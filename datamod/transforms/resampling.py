@@ -37,13 +37,14 @@ def _packed(image: np.ndarray) -> np.ndarray:
     packed = image[-1].astype("<u4", order="C")
     for plane in image[-2::-1]:
         packed <<= 8
-        packed |= plane
+        packed |= plane.astype("<u4")  # faster than leaving the cast to the operator
     return packed[..., None].view(np.uint8)
 
 
 def _resize_pixels(pixels: np.ndarray, size: Size) -> np.ndarray:
     """[H, W, C] in and out."""
-    batch = _interpolate(torch.from_numpy(pixels)[None].permute(0, 3, 1, 2), size)
+    batch = torch.from_numpy(pixels.reshape(1, *pixels.shape).transpose(0, 3, 1, 2))
+    batch = _interpolate(batch, size)
     return np.ascontiguousarray(batch.numpy()[0].transpose(1, 2, 0))
 
 

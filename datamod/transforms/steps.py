@@ -12,9 +12,11 @@ from torch.nn import functional
 from datamod.errors import ConfigError, is_integer, show
 from datamod.transforms.base import ImageTransform
 from datamod.transforms.edit import Edit, Size
-from datamod.transforms.render import settled
+from datamod.transforms.per_image import cut_out
+from datamod.transforms.render import goes_one_by_one, settled
 
 _ATTEMPTS = 10
+_DRAWS = 2 * _ATTEMPTS + 2  # an area and a ratio for each attempt, and then the place
 _MAX_PIXELS = 2**28
 
 
@@ -100,9 +102,19 @@ class RandomResizedCrop(_Crop):
             raise _bad(self, "scale", scale, "shares of the area, such as [0.08, 1.0]")
 
     def extend(self, edit: Edit) -> Edit:
-        draws = _draw(edit, 2 * _ATTEMPTS + 2).tolist()
+        draws = _draw(edit, _DRAWS).tolist()
         boxes = np.array([self._box(*edit.size, own) for own in draws], np.int64)
         return settled(edit)._replace(size=self.size, boxes=boxes.reshape(-1, 4))
+
+    def _of_one(self, image: torch.Tensor) -> torch.Tensor:
+        """Photos of mixed sizes come singly, and a batch of one would cost a quarter more."""
+        if type(self) is not RandomResizedCrop or not goes_one_by_one(image, self.size):
+            return super()._of_one(image)
+        pixels = image.numpy()
+        draws = torch.rand(_DRAWS, dtype=torch.float64, device="cpu").tolist()
+        box = self._box(pixels.shape[1], pixels.shape[2], draws)
+        crop = cut_out(pixels, map(int, box), self.size)
+        return torch.from_numpy(crop if crop.base is None else crop.copy())
 
     def _box(self, height: int, width: int, draws: list[float]) -> tuple[float, float, int, int]:
         """Without NumPy, whose calls would cost a tenth of a JPEG's time when they come singly."""
