@@ -16,6 +16,7 @@ from datamod.datasets.shards.fetch.records import VALUES
 from datamod.datasets.shards.fetch.store import ShardStore
 from datamod.datasets.shards.formats.base import ShardRecord
 from datamod.datasets.stored_paths import stored_path
+from datamod.sources.containers import own_copy
 from datamod.sources.views import FarRows
 
 _NUMBERS = {"integer": int, "float": float}
@@ -30,7 +31,8 @@ class RowReader:
     cell_store: ShardStore  # the same one, unless the cells are read where they lie
 
     def value(self, row: int, name: str) -> Any:
-        return self._left(self.store, row, lambda r: name in r.get(VALUES, ()))[VALUES].pop(name)
+        values = _left(self.store, row).get(VALUES, ())
+        return (values if name in values else _read(self.store, row)[VALUES]).pop(name)
 
     def converted(self, convert: Callable[[Any], Any], kind: str, row: int, name: str) -> Any:
         cell = self._cell(row, name)
@@ -52,14 +54,18 @@ class RowReader:
         return os.path.join(beside if root is None else stored_path(root), cell)
 
     def _cell(self, row: int, name: str) -> Any:
-        return self._left(self.cell_store, row, lambda record: name in record).pop(name)
+        record = _left(self.cell_store, row)
+        return (record if name in record else _read(self.cell_store, row)).pop(name)
 
-    def _left(
-        self, store: ShardStore, row: int, has_it: Callable[[ShardRecord], bool]
-    ) -> ShardRecord:
-        if getattr(_last, "place", None) != (store, row) or not has_it(_last.record):
-            _last.record, _last.place = store.record(row), (store, row)
-        return _last.record  # type: ignore[no-any-return]
+
+def _left(store: ShardStore, row: int) -> ShardRecord:
+    return _last.record if getattr(_last, "place", None) == (store, row) else {}
+
+
+def _read(store: ShardStore, row: int) -> ShardRecord:
+    record = store.record(row)
+    _last.record, _last.place = record, (store, row)
+    return record
 
 
 class ShardColumn(Lazy):
@@ -90,6 +96,13 @@ class ShardSamples(Samples, FarRows):
     ) -> None:
         super().__init__(columns)
         self.store, self.placement = store, placement
+
+    def value(self, name: str, row: int) -> Any:
+        column = self.columns[name]
+        if isinstance(column, Lazy):
+            return column[row]
+        # A map of our own cache is never written over, so no row need look at its file.
+        return own_copy((np.asarray(column) if isinstance(column, np.ndarray) else column)[row])
 
     def prefetcher(self, share: float) -> BlockPrefetcher | None:
         return None if self.store.cache is None else BlockPrefetcher(self.store, share)

@@ -4,7 +4,9 @@ An entry of the table has a record's start in its upper 40 bits, and its checksu
 The last has the end of the block. Reading a damaged block gives None.
 """
 
+import os
 import struct
+import sys
 import zlib
 from typing import BinaryIO
 
@@ -23,15 +25,21 @@ def table_of(records: list[bytes]) -> bytes:
     return entries.astype("<u8").tobytes()
 
 
+def read_at(file: BinaryIO, size: int, start: int) -> bytes:
+    """In one call to the system, where it has such a call."""
+    if sys.platform != "win32":
+        return os.pread(file.fileno(), size, start)
+    file.seek(start)
+    return file.read(size)
+
+
 def read_record(file: BinaryIO, number: int, limit: int) -> bytes | None:
     """`limit` is a size that no block exceeds."""
-    file.seek(8 * number)
-    if len(entries := file.read(_ENTRIES.size)) < _ENTRIES.size:
+    if len(entries := read_at(file, _ENTRIES.size, 8 * number)) < _ENTRIES.size:
         return None
     own, following = _ENTRIES.unpack(entries)
     start, stop = own >> _SUM_BITS, following >> _SUM_BITS
     if not start <= stop <= limit:
         return None
-    file.seek(start)
-    record = file.read(stop - start)
+    record = read_at(file, stop - start, start)
     return record if zlib.crc32(record, _SEED) & _SUM_MASK == own & _SUM_MASK else None

@@ -26,8 +26,8 @@ class Part(NamedTuple):
     outer: str | None  # the field, if that gives a dict of arrays
     name: str
     size: int | None  # in bytes; None if it varies
-    kind: str  # of a cell; or an array's dtype
-    stored: str | None = None  # that array's dtype in the block
+    kind: Any  # of a cell; or an array's dtype
+    stored: Any = None  # that array's dtype in the block
     shape: Sequence[int] = ()
 
 
@@ -35,27 +35,31 @@ class BlockHeader(NamedTuple):
     """What a block's records are made of. Each starts with the sizes that vary; -1 is a gap."""
 
     parts: list[Part]
-    sizes: str  # their format
+    sizes: struct.Struct
 
     def decode(self, record: bytes) -> ShardRecord:
-        found: ShardRecord = {VALUES: {}}
-        sizes, at = iter(struct.unpack_from(self.sizes, record)), struct.calcsize(self.sizes)
+        values: dict[str, Any] = {}
+        found: ShardRecord = {VALUES: values}
+        sizes, at = iter(self.sizes.unpack_from(record)), self.sizes.size
         for outer, name, size, kind, stored, shape in self.parts:
             size = next(sizes) if size is None else size
             if stored is None:
                 found[name] = None if size < 0 else cell_of(record[at : at + size], kind)
             else:
                 value = np.frombuffer(record[at : at + size], stored).astype(kind)
-                home = found[VALUES].setdefault(outer, {}) if outer else found[VALUES]
+                home = values.setdefault(outer, {}) if outer else values
                 home[name] = value if len(shape) == 1 else value.reshape(shape)[()]
-            at += max(size, 0)
+            at += size if size > 0 else 0
         return found
 
 
 @lru_cache(1024)
 def header_of(content: bytes) -> BlockHeader:
     parts = [Part(*each) for each in json.loads(content)]
-    return BlockHeader(parts, f"<{sum(part.size is None for part in parts)}i")
+    for place, part in enumerate(parts):
+        if part.stored is not None:  # or NumPy would parse their names for every row
+            parts[place] = part._replace(kind=np.dtype(part.kind), stored=np.dtype(part.stored))
+    return BlockHeader(parts, struct.Struct(f"<{sum(part.size is None for part in parts)}i"))
 
 
 @dataclass(frozen=True)
@@ -72,13 +76,13 @@ class RowCodec:
     parse: Callable[[Cells, int], Mapping[str, SampleColumn]]
     identity: Any
 
-    def encode(self, cells: Cells, first: int) -> list[bytes]:
-        """The header, and then a record for each row."""
-        pieces = list(_arrays(None, self.parse(cells, first)))
+    def encode(self, cells: Cells, values: Mapping[str, SampleColumn]) -> list[bytes]:
+        """The header, and then a record for each row. `values` are what `parse` gives."""
+        pieces = list(_arrays(None, values))
         for name, kind in self.kept.items():
             pieces.append((Part(None, name, None, kind), cell_bytes(cells[name], kind)))
         header = json.dumps([part for part, _ in pieces]).encode()
-        pack = struct.Struct(header_of(header).sizes).pack
+        pack = header_of(header).sizes.pack
         varying = [place for place, (part, _) in enumerate(pieces) if part.size is None]
         records = [header]
         for row in zip(*(column for _, column in pieces), strict=True):

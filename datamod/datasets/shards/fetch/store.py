@@ -1,7 +1,7 @@
 """Reading one row: from its shard if that is on a disk, or else from its block in the cache."""
 
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from datamod.datasets.remote.storage import Storage, changed, in_parallel
+from datamod.datasets.samples import SampleColumn
 from datamod.datasets.shards.blocks import Blocks
 from datamod.datasets.shards.fetch import framing
 from datamod.datasets.shards.fetch.block_cache import BlockCache, BlockContent
@@ -28,6 +29,7 @@ from datamod.datasets.shards.formats.base import (
 from datamod.datasets.shards.formats.streamed import STREAMED
 from datamod.datasets.shards.index import ShardIndex
 from datamod.errors import ConfigError, StorageError
+from datamod.indices import Indices
 from datamod.system.cpus import usable_cpus
 from datamod.system.progress import progress_bar
 
@@ -35,6 +37,17 @@ T = TypeVar("T")
 _THREADS, _IN_FLIGHT_BYTES = 32, 128 << 20
 # Of the blocks that this process has read from. Most are one object.
 _headers: "WeakKeyDictionary[ShardStore, dict[int, BlockHeader]]" = WeakKeyDictionary()
+
+
+def _framed(records: list[bytes]) -> BlockContent:
+    table = framing.table_of(records)
+    return BlockContent(len(table) + sum(map(len, records)), [table, *records])
+
+
+def _place_in(starts: Indices, row: int) -> tuple[int, int]:
+    """The shard or block that has the row, and the row's number within it."""
+    found = int(starts.searchsorted(row, "right")) - 1
+    return found, row - starts.item(found)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,33 +71,33 @@ class ShardStore:
         if self.codec is None:
             cells = self._parsed(row, self.raw(row))
             return cells | self._folder_cells(row) if self._from_folders else cells
-        block = int(self.blocks.of(row))  # type: ignore[arg-type]
+        block, number = _place_in(self.blocks.bounds, row)
         if block not in (headers := _headers.setdefault(self, {})):
             headers[block] = header_of(self._record_in(block, 0))
-        number = 1 + row - self.blocks.bounds.item(block)
-        return headers[block].decode(self._record_in(block, number))
+        return headers[block].decode(self._record_in(block, 1 + number))
 
     def raw(self, row: int) -> bytes:
         """Of a tar or JSON Lines file, and always the bytes that were indexed."""
         start, stop = self._offset(row), self._offset(row + 1)
-        crc, shard = self.index.arrays["crcs"].item(row), self.index.shard_of(row)
+        crc, (shard, number) = (
+            self.index.arrays["crcs"].item(row),
+            _place_in(self.index.starts, row),
+        )
         source = self.index.shards.files[shard]
         if self.cache is None:
-            start, stop = (at - self._offset(self.index.starts[shard]) for at in (start, stop))
+            base = self._offset(row - number)
             try:
                 with open(source.url, "rb", buffering=0) as local:
-                    local.seek(start)
-                    raw = local.read(stop - start)
+                    raw = framing.read_at(local, stop - start, start - base)
             except OSError:
-                raw = self.storage.read(source, start, stop)  # which names the fault
+                raw = self.storage.read(source, start - base, stop - base)  # which names the fault
             if zlib.crc32(raw) != crc:
                 raise self._changed(shard)
             return raw
-        block = int(self.blocks.of(row))  # type: ignore[arg-type]
+        block, number = _place_in(self.blocks.bounds, row)
 
         def read(file: BinaryIO) -> bytes | None:
-            file.seek(start - self._offset(self.blocks.bounds[block]))
-            raw = file.read(stop - start)
+            raw = framing.read_at(file, stop - start, start - self._offset(row - number))
             return raw if zlib.crc32(raw) == crc else None
 
         return self._checked(block, read)
@@ -92,6 +105,12 @@ class ShardStore:
     def open(self, block: int) -> BinaryIO:
         assert self.cache is not None
         return self.cache.open(block, partial(self._fetch, block))
+
+    def keep(self, block: int, values: Mapping[str, SampleColumn]) -> None:
+        """Caches a block that is only these values, which a pass has made anyway."""
+        cache, codec = self.cache, self.codec
+        if cache is not None and codec is not None:
+            cache.open(block, lambda: _framed(codec.encode({}, values))).close()
 
     def cells(self, block: int) -> Cells:
         """A block's columns, past the cache."""
@@ -183,9 +202,8 @@ class ShardStore:
             # Room is taken once it is here, unless it is too large to wait in memory.
             return BlockContent(size, list(chunks) if size <= 2 * READ_AT_ONCE else chunks)
         with self._blaming(block):
-            records = self.codec.encode(self.cells(block), first)
-        table = framing.table_of(records)
-        return BlockContent(len(table) + sum(map(len, records)), [table, *records])
+            cells = self.cells(block)
+            return _framed(self.codec.encode(cells, self.codec.parse(cells, first)))
 
     @contextmanager
     def _blaming(self, block: int) -> Iterator[None]:
