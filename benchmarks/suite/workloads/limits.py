@@ -73,8 +73,12 @@ def decode(samples: list[tuple[str, int]], batch_size: int) -> Fill:
 
 
 def crop_decoded(samples: list[tuple[str, int]], batch_size: int) -> Fill:
-    size = CACHED_SIDE, CACHED_SIDE
-    pixels = np.stack([ImageOps.fit(Image.open(path).convert("RGB"), size) for path, _ in samples])
+    """From whole images, which are shrunk as in the cache if their sizes differ."""
+    images = [Image.open(path).convert("RGB") for path, _ in samples]
+    if len({image.size for image in images}) > 1:
+        size = CACHED_SIDE, CACHED_SIDE
+        images = [ImageOps.cover(i, size) if min(i.size) > CACHED_SIDE else i for i in images]
+    pixels = list(map(np.array, images))
     return _crops(lambda row: _random_crop(pixels[row]), samples, batch_size)
 
 

@@ -32,8 +32,9 @@ def workload(photos: str, scale: float, cache: bool) -> Workload:
     notes = [f"The files have {kilobytes:.0f} kB on average."]
     if cache:
         notes.append(
-            f"Ours crops from a copy of one size ({CACHED_SIDE}² where sizes differ), and torch "
-            "from the original. No peer has such a cache; the jpeg row has their figures."
+            f"Ours crops from a copy of the whole image (with a shorter side of {CACHED_SIDE} "
+            "where sizes differ), and torch from the original. No peer has such a cache; the jpeg "
+            "row has their figures."
         )
     else:
         notes.append("datamod.DataLoader is given torchvision's dataset here, as a drop-in.")
