@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pkgutil import resolve_name
 from typing import Any
@@ -51,6 +51,12 @@ def declared_fields(given: Mapping[str, Any] | None) -> Declaration:
     return declared
 
 
+def label_columns(declared: Declaration) -> list[Any]:
+    """As the user has named them."""
+    labels = (keys.wanted(name) for name, keys in declared.items() if keys.kind == "label")
+    return [column for columns in labels for column in columns]
+
+
 def as_keys(options: FieldOptions) -> dict[str, Any]:
     """What a user would write for this field, as JSON values."""
     unset = asdict(type(options)())
@@ -64,8 +70,11 @@ def field_faults(option: Any) -> Faults:
     if not isinstance(option, ComposedOptions) or option.fields is None:
         return faults
     with faults.collect():
-        if all(each.is_target for each in declared_fields(option.fields).values()):
+        declared = declared_fields(option.fields)
+        if all(each.is_target for each in declared.values()):
             faults.append("dataset.fields has no input.\nAdd one, such as {photo:image}.")
+        for name, each in declared.items():
+            faults.extend(_idle_keys(name, as_keys(each)))
     for name in (name for name in option.fields if "." in str(name)):
         faults.append(f"dataset.fields has {name}, with a dot.\nRename it, and set its column.")
     unset = given_keys(type(option)())
@@ -74,3 +83,12 @@ def field_faults(option: Any) -> Faults:
             clash = f"dataset.{key}={show(value)} has no effect beside dataset.fields"
             faults.append(conflict(clash, f"Remove dataset.{key}, and give that in a field"))
     return faults
+
+
+def _idle_keys(name: str, keys: Mapping[str, Any]) -> Iterator[str]:
+    """Only in what a user has written, as a checkpoint's fields may have them."""
+    key = f"dataset.fields.{name}"
+    if keys.get("stretch") and keys.get("size") == "own":
+        yield f"{key}.stretch has no effect with size=own.\nRemove one of them."
+    if "model_inputs" in keys and name != "input_ids":
+        yield f"{key}.model_inputs has no effect, as the field is not named input_ids.\nRemove it."

@@ -321,7 +321,8 @@ def _hint(key: str, name: str, field: str, known: list[str]) -> str:
         return f"{key}={name} does not have it. Use {' or '.join(owners)}."
     if not key:
         known = [*known, *registry.GROUPS]
-    if not difflib.get_close_matches(field, known, cutoff=0.75):
+    is_in_field = key.startswith("dataset.fields.")  # whose keys no other group stands in for
+    if not is_in_field and not difflib.get_close_matches(field, known, cutoff=0.75):
         for other in reversed(registry.DATA_GROUPS):
             if any(field in keys_of(kind) for kind in registry.options_of(other).values()):
                 return f"Did you mean {other}.{field}?"

@@ -21,6 +21,7 @@ from datamod.datasets.fields.traits import (
 from datamod.datasets.identity import checksums
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext
 from datamod.datasets.rows.base import Rows, State, Unusable
+from datamod.datasets.samples import SampleColumn
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError, show
 from datamod.indices import Indices
@@ -39,6 +40,7 @@ class ComposedReader(DatasetReader):
     size: int
     uses_cache = True
     learns_inputs = False
+    _is_corrected = False
 
     def open_rows(self, saved: State | None) -> Rows:
         """`saved` is what `Rows.fit` gave a checkpoint."""
@@ -63,9 +65,10 @@ class ComposedReader(DatasetReader):
         for name, options in self.declared.items():
             self._open(name, options)
         self._take_traits()
-        for each in self._unusable():
-            if each.fault and not context.skips:
-                raise ConfigError(each.fault)
+        self._refuse_labels_as_features()
+        self.faulty = [each for each in self._unusable() if each.fault and not context.skips]
+        if self.faulty and not (option.where or option.exclude):  # those may leave the rows out
+            raise ConfigError(self.faulty[0].fault)
         dropped = [each.rows for each in self._unusable()]
         self.dropped = np.unique(np.concatenate(dropped)) if dropped else ()
 
@@ -82,15 +85,24 @@ class ComposedReader(DatasetReader):
 
     def _kept(self, declared: Declaration) -> Declaration:
         """The fields of dataset.keep: numbers as they are, and anything else in lists."""
-        names = self.rows.names.find_all("dataset.keep", self.option.keep, self.context)
+        if not (names := self.rows.names.find_all("dataset.keep", self.option.keep, self.context)):
+            return {}
+        from datamod.datasets.fields.kept import LONG_NUMBERS, kept_keys  # it brings pyarrow
+
+        kept: dict[str, Any] = {}
         for name in names:
-            if name in declared and declared[name].kind not in _EXTRAS:
+            field = declared.get(name)
+            if field and (
+                field.kind not in _EXTRAS or self.rows.names.get(field.wanted(name)[0]) != name
+            ):
                 raise ConfigError(
                     f"dataset.keep names {name}, which is a field of the batch already.\n"
                     "Remove it, or declare it under another name in dataset.fields."
                 )
-        new = [name for name in names if name not in declared]
-        return declared_fields({n: "number" if self.rows.holds_numbers(n) else "raw" for n in new})
+            if field is None or field.kind == "number":  # a checkpoint's files had other numbers
+                keys = kept_keys(self.rows, name)
+                kept |= {name: keys} if field is None or keys == LONG_NUMBERS else {}
+        return declared_fields(kept)
 
     def _open(self, name: str, options: FieldOptions) -> None:
         saved = (self.context.fitted or {}).get("fields", {}).get(name)
@@ -107,11 +119,30 @@ class ComposedReader(DatasetReader):
         kind = field_class(options)
         is_extra = options.kind in _EXTRAS and bool(self.opened)
         may_be_absent = options.is_target or is_extra  # in files to predict on
-        if saved is None or not may_be_absent:
-            self.opened[name] = kind(options, context)
-        elif all(self.rows.names.get(column) for column in options.wanted(name)):
-            with self.context.reading_labels(self.own_notes):
+        with context.own_keys({"root": "root"}):
+            if saved is None or not may_be_absent:
                 self.opened[name] = kind(options, context)
+            elif all(self.rows.names.get(column) for column in options.wanted(name)):
+                with self.context.reading_labels(self.own_notes):
+                    self.opened[name] = kind(options, context)
+
+    def _refuse_labels_as_features(self) -> None:
+        targets = {column for field in self.opened.values() for column in field.targets}
+        for field in self.opened.values():
+            if field.options.kind == "features" and (both := targets & {*field.columns}):
+                raise ConfigError(
+                    f"The column {min(both)} is a label and a feature, so a model would be given "
+                    f"its answer.\nRemove it from {field.context.key('columns')}."
+                )
+
+    def error_of(self, unusable: Unusable, row: int) -> ConfigError:
+        """For one of those rows, if no filter leaves it out."""
+        return ConfigError(
+            unusable.fault
+            if row == unusable.rows[0]
+            else f"Some rows {unusable.reason}, such as {self.rows.where(row)}.\n"
+            "Mend them, or drop them with loader.on_error=skip."
+        )
 
     def _take_traits(self) -> None:
         if label := self.first(HasLabels):
@@ -133,6 +164,15 @@ class ComposedReader(DatasetReader):
     def _unusable(self) -> list[Unusable]:
         found = chain(self.rows.unusable, *(field.unusable for field in self.opened.values()))
         return [each for each in found if len(each.rows)]
+
+    @property
+    def corrected(self) -> bool:
+        """The rows may find that they are only when the split is made."""
+        return self._is_corrected or self.rows.corrected
+
+    @corrected.setter
+    def corrected(self, value: bool) -> None:
+        self._is_corrected = value
 
     @property
     def notes(self) -> list[str]:  # type: ignore[override]
@@ -181,7 +221,7 @@ class ComposedReader(DatasetReader):
             yield field, fitted["fields"].get(name, {}).get("state", {})
 
     def dataset(self, fitted: Fitted) -> Any:
-        columns = {}
+        columns: dict[str, SampleColumn] = {}
         for field, state in self._states(fitted):
             values = field.values(state)
             if twice := [name for name in values if name in columns]:
@@ -189,7 +229,6 @@ class ComposedReader(DatasetReader):
             columns.update(values)
             self.learns_inputs |= field.learns_inputs
             self.corrected |= field.corrected
-        self.corrected |= self.rows.corrected
         self._fitted = fitted
         dataset = self.rows.dataset(columns)
         self.release()  # the split is made, and the text is larger than the arrays

@@ -15,6 +15,7 @@ from datamod.datasets.rows.base import State
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.datasets.tables.labels import labels_in, state_of
+from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError, conflict
 from datamod.indices import Indices
 
@@ -63,7 +64,10 @@ class LabelField(ParsedField[LabelKeys]):
             entry = self.rows.remember("labels", {"of": [self.columns, self.identity]}, join)
             values = entry.arrays["values"]
         several = Several(**entry.meta["several"]) if entry.meta["several"] else None
-        return Labels(values, entry.meta["classes"], np.array(entry.arrays["missing"]), several)
+        missing = np.array(entry.arrays["missing"])
+        if not self.rows.is_held and entry.meta["classes"] is None and values.ndim == 1:
+            missing = _with_hidden_parts(values, missing, self.rows.parts or {})
+        return Labels(values, entry.meta["classes"], missing, several)
 
     def _among(self, names: list[Any] | None) -> Labels:
         """Its labels, numbered among these classes or tags."""
@@ -97,6 +101,21 @@ class LabelField(ParsedField[LabelKeys]):
     def specs(self, state: State) -> dict[str, FieldSpec]:
         codes = (len(state["classes"]),) if state["classes"] else ()
         return {self.name: FieldSpec("target", "label", codes=codes)}
+
+
+def _with_hidden_parts(values: np.ndarray, missing: Indices, parts: Parts) -> Indices:
+    """Adds each held-out part whose quantities are all -1, which no single block can tell."""
+    for part in ("val", "test"):
+        if part not in parts or "train" not in parts:
+            continue
+        rows = np.setdiff1d(parts[part], missing, assume_unique=True)
+        if (
+            len(rows)
+            and (values[rows] == -1).all()
+            and -1 not in values[np.asarray(parts["train"])]
+        ):
+            missing = np.union1d(missing, rows)
+    return missing
 
 
 def _names_in(state: State) -> list[Any] | None:

@@ -12,20 +12,34 @@ from datamod.datasets.reader import FieldSpec, Kind
 from datamod.datasets.rows.base import State
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.tables.io.sheet import Sheet
+from datamod.errors import ConfigError
 from datamod.sources import PackedList
 
 
 class RawField(ParsedField[RawKeys]):
-    identity = 1
+    @property
+    def identity(self) -> Any:
+        return [1, "numeric"] if self.options.numeric else 1
 
     def parse(self, cells: Sheet) -> Entry:
         """The column in Arrow's stream format, which holds cells of any type."""
-        table, sink = pa.table({"cells": cells.raw(self.columns[0])}), pa.BufferOutputStream()
+        table, sink = pa.table({"cells": self._column(cells)}), pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, table.schema) as writer:
             writer.write_table(table)
         return Entry({"stream": np.frombuffer(sink.getvalue(), np.uint8)}, {})
 
+    def _column(self, cells: Sheet) -> pa.Array:
+        name = self.columns[0]
+        return cells.values(name, "numeric") if self.options.numeric else cells.raw(name)
+
     def convert(self, cell: Any) -> Any:
+        if self.options.numeric and isinstance(cell, str):
+            try:
+                cell = self._column(Sheet.of(pa.table({self.columns[0]: [cell]})))[0].as_py()
+            except ConfigError:
+                raise ValueError("is not a number") from None
+        elif isinstance(cell, np.ndarray) and not self.options.collate:
+            cell = cell.tolist()
         return self.options.fill if cell is None else cell
 
     def encode(self, parsed: Entry, state: State) -> dict[str, SampleColumn]:

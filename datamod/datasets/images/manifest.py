@@ -66,11 +66,9 @@ def _refuse_boxes(sheet: Sheet, names: PackedList, option: "ImageFolderOptions")
 def paths_in(sheet: Sheet, column: str, root: str) -> list[str]:
     """From `root`, as the disk spells them."""
     names = [(name or "").strip().replace("\\", "/") for name in sheet.text(column).to_pylist()]
-    if "" in names:
-        raise ConfigError(
-            f"{sheet.where(names.index(''))} has no path in the column {column}.\n"
-            "Fill it in, or remove the row."
-        )
+    if not (stand_in := next(filter(None, names), None)):
+        raise ConfigError(f"The column {column} has no path in any row.\nChoose another column.")
+    names = [name or stand_in for name in names]  # never read: the rows drop those without a path
     stored = StoredNames()
     names = [stored.path(root, name) for name in names]
     if (found := relocated(names, root, ANY_MEDIUM, f"The column {column}", sheet.notes)) is None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from datamod.config.fields import Declaration, declared_fields
+from datamod.config.fields import Declaration, declared_fields, label_columns
 from datamod.config.schema.base import FieldOptions
 from datamod.config.schema.files.arrays import ArrayKeys, ArraysOptions
 from datamod.config.schema.files.tables import LabelKeys
@@ -32,7 +32,7 @@ class ArraysPreset(ComposedReader):
         self._is_guessed = option.fields is None and not saved["rows"].get("declared")
         super().__init__(option, context)
         used = [column for field in self.opened.values() for column in field.columns]
-        labels = [self.rows.names.get(c) for c in _label_columns(self.declared)]
+        labels = [self.rows.names.get(c) for c in label_columns(self.declared)]
         for name in self.rows.all_names if self._is_guessed else used:
             if name not in labels:  # a part without labels is left out of the splits
                 self.rows.require_in_all_parts(name)
@@ -44,7 +44,7 @@ class ArraysPreset(ComposedReader):
 
     def open_rows(self, saved: State | None) -> StoredArrays:
         known = self._trained | declared_fields(self.option.fields)
-        labels = [*listed(self.option.label), *_label_columns(known)]
+        labels = [*listed(self.option.label), *label_columns(known)]
         return StoredArrays(self.option, self.context, saved, labels)
 
     def propose(self) -> Declaration:
@@ -152,10 +152,6 @@ def _at(keys: FieldOptions, name: str, column: str) -> FieldOptions:
 
 def _inputs(fields: Declaration) -> list[str]:
     return [name for name, keys in fields.items() if not keys.is_target]
-
-
-def _label_columns(fields: Declaration) -> list[Any]:
-    return [c for name, keys in fields.items() if keys.kind == "label" for c in keys.wanted(name)]
 
 
 def _meaning(dtype: str) -> str:

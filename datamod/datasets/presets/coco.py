@@ -66,7 +66,8 @@ class CocoPreset(image_folder.ImageFolderPreset):
         )
 
     def propose_input(self) -> ImageKeys:
-        return replace(super().propose_input(), size=self.option.size or "own", stretch=True)
+        size = self.option.size
+        return replace(super().propose_input(), size=size or "own", stretch=bool(size))
 
     def dataset(self, fitted: Fitted) -> "BoxedImages":
         paths = self.rows.media("path")

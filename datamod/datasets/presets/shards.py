@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from datamod.config.fields import Declaration, declared_fields
+from datamod.config.fields import Declaration, declared_fields, label_columns
 from datamod.config.schema.files.shards import ShardsOptions
 from datamod.datasets.column_names import (
     INPUT_NAMES,
@@ -125,7 +125,7 @@ class ShardsPreset(ComposedReader):
         option, context = self.option, self.context
         saved = (context.fitted or {}).get("fields", {})
         known = declared_fields(option.fields or {n: each["keys"] for n, each in saved.items()})
-        labels = [c for n, keys in known.items() if keys.kind == "label" for c in keys.wanted(n)]
+        labels = label_columns(known)
         if not known:
             labels = listed(option.label) or ([] if option.pack else ["cls", *LABEL_NAMES])
         names = set(map(folded, (*labels, *context.reserved, *context.consulted)))
@@ -214,7 +214,7 @@ class Proposal:
         self._refuse_categorical(found)
         fields = {name: self._as_stored(name) for name in (found, *self.kept)}
         if self.is_tar and self.label is not None and [found] == images:
-            image = fields.pop(found)
+            image = fields.pop(found) | {"column": found}
             return {"image": image} | (fields if option.columns is not None else {})
         return fields
 
@@ -284,7 +284,8 @@ class Proposal:
         keys = {key: getattr(option, key) for key in ("tokenizer", "max_length")}
         keys |= {"vocab_size": option.vocab_size, "end_token": option.end_token, "marks": marks}
         name = "input_ids" if option.pack or has_loss else "tokens"
-        return {name: {"kind": "text", "column": column, "model_inputs": False, **keys}}
+        keys |= {"model_inputs": False} if name == "input_ids" else {}
+        return {name: {"kind": "text", "column": column, **keys}}
 
     def _text_column(self) -> str:
         """As under dataset=text: the one that is asked for, or has a usual name, or is alone."""

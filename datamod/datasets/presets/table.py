@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from datamod.config.fields import Declaration, declared_fields
+from datamod.config.fields import Declaration, declared_fields, label_columns
 from datamod.config.schema.files.tables import FeaturesKeys, TableOptions, is_frame
 from datamod.datasets.cache import Entry
 from datamod.datasets.column_names import listed
@@ -30,13 +30,27 @@ class TablePreset(ComposedReader):
             super().__init__(option, context)
         except StrayWords as error:
             raise self._with_those_of_the_label(error) from None
+        if option.fields is not None and context.fitted is None:
+            self._refuse_unread_columns()
+
+    def _refuse_unread_columns(self) -> None:
+        """Among those whose kind the dataset's keys declare."""
+        read = [column for field in self.opened.values() for column in field.columns]
+        found = set(
+            map(self.rows.names.get, (*read, *self.context.reserved, *self.context.consulted))
+        )
+        for key in DECLARING:
+            for name in listed(getattr(self.option, key)):
+                if self.rows.names.get(name) not in found:
+                    raise ConfigError(
+                        f"dataset.{key} has no effect on {name}, which no field or setting reads."
+                        "\nRemove it there, or add it to a field."
+                    )
 
     def open_rows(self, saved: State | None) -> TableRows | FrameRows:
         declared = declared_fields(self.option.fields)
         # A column named split gives no parts if it is a label.
-        context = replace(
-            self.context, reserved=(*self.context.reserved, *_label_columns(declared))
-        )
+        context = replace(self.context, reserved=(*self.context.reserved, *label_columns(declared)))
         has_chat = any(keys.kind == "chat" for keys in declared.values())
         kind = FrameRows if is_frame(self.option.path) else TableRows
         return kind(self.option, context, saved, keeps_json=has_chat)
@@ -50,7 +64,7 @@ class TablePreset(ComposedReader):
                 f"class or y.\nSet it to the column to predict. {suggest('', names.names)}"
             )
         left_out: set[Any] = {names.find("dataset.drop", name) for name in listed(option.drop)}
-        left_out.update(_label_columns(label))
+        left_out.update(label_columns(label))
         if option.columns is None:
             left_out |= {self.rows.part_column, *map(names.get, self.context.reserved)}
             left_out |= self._ids([name for name in names.names if name not in left_out])
@@ -92,14 +106,9 @@ class TablePreset(ComposedReader):
     def _with_those_of_the_label(self, error: StrayWords) -> StrayWords:
         """One message for all columns, so that one setting mends them."""
         strays = {stray.column: stray for stray in error.strays}
-        for name in filter(None, map(self.rows.names.get, _label_columns(self.declared))):
+        for name in filter(None, map(self.rows.names.get, label_columns(self.declared))):
             try:
                 self.rows.sheet.values(name)
             except StrayWords as further:
                 strays = {name: further.strays[0]} | strays
         return self.rows.sheet.stray_words(list(strays.values()))
-
-
-def _label_columns(declared: Declaration) -> list[Any]:
-    labels = (keys.wanted(name) for name, keys in declared.items() if keys.kind == "label")
-    return [column for columns in labels for column in columns]

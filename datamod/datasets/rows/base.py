@@ -49,7 +49,8 @@ class Unusable(NamedTuple):
 class Parser(Protocol):
     """A field that is worked out for many rows at once, from their cells."""
 
-    columns: list[str]
+    @property
+    def columns(self) -> list[str]: ...
 
     @property
     def identity(self) -> Any:
@@ -124,7 +125,7 @@ class Rows(ABC):
 
     @abstractmethod
     def holds_numbers(self, name: str) -> bool:
-        """Whether a column has one number in each cell that is not empty."""
+        """Whether each cell is empty or one number. True also where only a pass could tell."""
 
     @abstractmethod
     def where(self, row: int) -> str:

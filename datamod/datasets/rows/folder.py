@@ -27,6 +27,9 @@ class FolderRows(HeldRows):
                 listing.sheet.add(name, _as_arrow(self._own(name)))
         super().__init__("files", listing.root, listing.files, {}, False, saved)
         self.parts, self.notes, self.corrected = listing.parts, listing.notes, listing.corrected
+        for name in (listing.path_column, listing.mask_column):
+            if listing.sheet is not None and name in listing.sheet.names:
+                self.drop_rows_without_path(name)
 
     def read_sheet(self) -> Sheet:
         if self.listing.sheet is not None:

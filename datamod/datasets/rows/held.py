@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from datamod.datasets.cache import Draft, Entry, arrays_of, cached
 from datamod.datasets.column_names import Names
-from datamod.datasets.rows.base import Block, Media, NamedBytes, Parser, Rows, State
+from datamod.datasets.rows.base import Block, Media, NamedBytes, Parser, Rows, State, Unusable
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables.infer.arrow_types import BYTES
@@ -24,7 +24,7 @@ from datamod.errors import ConfigError
 from datamod.sources import PackedList
 
 Contents = tuple[dict[str, np.ndarray], dict[str, Any]]  # an entry's arrays and metadata
-_EXACT_IN_FLOAT32 = 2**24
+_BYTES = ".bytes"  # a table has the Hub's cells of files as the columns NAME.bytes and NAME.path
 
 
 class HeldRows(Rows):
@@ -61,7 +61,7 @@ class HeldRows(Rows):
         meta = index.meta
         self.origins = Origins(index.arrays["rows"], meta["files"], index.arrays.get("row_parts"))
         self.size, self.parts = len(self.origins.rows), self.origins.parts()
-        self.names, self.notes = Names(meta["names"]), list(meta["notes"])
+        self.names, self.notes = _Names(meta["names"]), list(meta["notes"])
         self.corrected = meta["corrected"]
         self.part_column: str | None = meta["part_column"]
         self.partition_names: list[str] = meta["partition_names"]
@@ -75,7 +75,7 @@ class HeldRows(Rows):
         if len(folders) > 1:
             raise ConfigError(
                 f"dataset.path={self.source} has files in several folders, such as {folders[0]} "
-                f"and {folders[1]}.\nSet root to the folder that their paths start from."
+                f"and {folders[1]}.\nSet dataset.root to the folder that their paths start from."
             )
         return folders[0] if folders else os.getcwd()
 
@@ -150,27 +150,38 @@ class HeldRows(Rows):
         from datamod.datasets.images.manifest import paths_in  # it brings Pillow
 
         self.sheet.require_in_all_parts(name)
-        cells = self.sheet.raw(name)
-        if pa.types.is_struct(cells.type) and cells.type.get_field_index("bytes") >= 0:
-            return _Contents(pc.struct_field(cells, "bytes"), name)
-        if cells.type == BYTES:
+        cells, named = self.sheet.raw(name), name.removesuffix(_BYTES) + ".path"
+        is_hub = name.endswith(_BYTES) and named in self.names.names
+        if cells.type == BYTES and not (is_hub and cells.null_count):
             return _Contents(cells, name)
         root = self.root() if root is None else os.path.abspath(stored_path(root))
+        if is_hub:
+            if cells.null_count < len(cells):
+                return _Contents(cells.cast(BYTES), name, self.sheet.text(named), root)
+            name = named
+        self.drop_rows_without_path(name)
         return PackedList([os.path.join(root, each) for each in paths_in(self.sheet, name, root)])
 
-    def holds_numbers(self, name: str) -> bool:
-        """Not for whole numbers that float32 would round, such as ids."""
+    def drop_rows_without_path(self, name: str) -> None:
+        paths = pc.utf8_trim_whitespace(self.sheet.text(name).fill_null(""))
+        reason = f"have no path in the column {name}"
+        rows = np.flatnonzero(pc.equal(paths, ""))
+        if len(rows) and all(each.reason != reason for each in self.unusable):
+            fault = (
+                f"{self.where(int(rows[0]))} has no path in the column {name}.\nFill it in, or "
+                f"leave out such rows with 'dataset.where={{{name}:{{not:null}}}}'."
+            )
+            self.unusable = [*self.unusable, Unusable(rows, reason, fault)]
 
+    def holds_numbers(self, name: str) -> bool:
         def look(sheet: Sheet) -> Entry:
             try:
                 values = sheet.values(name)
             except ConfigError:  # words among the numbers
                 return Entry({}, {"holds": False})
-            is_whole = pa.types.is_integer(values.type)
-            is_long = is_whole and (pc.max(pc.abs(values)).as_py() or 0) > _EXACT_IN_FLOAT32
-            return Entry({}, {"holds": kind_of(values) in ("numeric", "boolean") and not is_long})
+            return Entry({}, {"holds": kind_of(values) in ("numeric", "boolean")})
 
-        return bool(self.from_sheet(["holds numbers", name], look).meta["holds"])
+        return bool(self.from_sheet(["numbers", name], look).meta["holds"])
 
     def column(self, key: str, name: str) -> np.ndarray:
         name = self.names.find(key, name)
@@ -197,20 +208,31 @@ class HeldRows(Rows):
         return {name: self.sheet.cell(name, row) for name in self.names.names}
 
 
-class _Contents(Sequence[Media]):
-    """The files that lie in the cells of a column."""
+class _Names(Names):
+    """A column of the Hub's files also goes by its own name."""
 
-    def __init__(self, cells: pa.Array, column: str) -> None:
-        self._cells, self._column = cells, column
+    def get(self, name: Any) -> str | None:
+        return super().get(name) or super().get(f"{name}{_BYTES}")
+
+
+class _Contents(Sequence[Media]):
+    """The files that lie in the cells of a column. An empty one may be among `paths` instead."""
+
+    def __init__(
+        self, cells: pa.Array, column: str, paths: pa.Array | None = None, root: str = ""
+    ) -> None:
+        self._cells, self._column, self._paths, self._root = cells, column, paths, root
 
     def __len__(self) -> int:
         return len(self._cells)
 
     def __getitem__(self, row: int) -> Media:  # type: ignore[override]
         name = f"The {self._column} of row {row}"
-        if not (content := self._cells[row].as_py()):
-            raise ConfigError(f"{name} is empty.\nFill it in, or remove the row.")
-        return NamedBytes(content, name)
+        if content := self._cells[row].as_py():
+            return NamedBytes(content, name)
+        if self._paths is not None and (path := self._paths[row].as_py()):
+            return os.path.join(self._root, path)
+        raise ConfigError(f"{name} is empty.\nFill it in, or remove the row.")
 
 
 class _InMemory(Draft):

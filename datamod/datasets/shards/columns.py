@@ -57,7 +57,9 @@ def _has_records(cell: Any) -> bool:
     return isinstance(cell, dict) or (isinstance(cell, list) and dict in map(type, cell))
 
 
-def value_hashes(index: ShardIndex, key: str, name: str, unused: Any) -> RowHashes:
+def value_hashes(
+    index: ShardIndex, key: str, name: str, unused: Any, tidy: Callable[[pa.Array], pa.Array]
+) -> RowHashes:
     """A gap is refused, unless its row is among the `unused`."""
 
     def hashes(start: int, stop: int) -> np.ndarray:
@@ -65,7 +67,7 @@ def value_hashes(index: ShardIndex, key: str, name: str, unused: Any) -> RowHash
         if len(gaps := start + np.flatnonzero(pc.equal(texts, ""))):
             for row in np.setdiff1d(gaps, unused)[:1]:
                 raise ConfigError(f"{key}={name} has no value in {index.place(row)}.\nFill it in.")
-        return hash_texts(texts)
+        return hash_texts(tidy(texts))
 
     return hashes
 

@@ -18,6 +18,7 @@ from datamod.datasets.fields.traits import HasTokens
 from datamod.datasets.reader import DatasetReader, FieldSpec, ReadContext
 from datamod.datasets.remote.storage import Storage
 from datamod.datasets.rows.base import Block, ConvertsCells, Media, Parser, Rows, State, Unusable
+from datamod.datasets.rows.stretches import typed_stretches, without_spaces
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.shards import blocks
 from datamod.datasets.shards.columns import (
@@ -174,7 +175,7 @@ class ShardRows(Rows):
         return self._indexer.entry(kind, settings, build)
 
     def holds_numbers(self, name: str) -> bool:
-        return self.kind(name) in ("integer", "float", "boolean")
+        return self.kind(name) in ("integer", "float", "boolean", "text")
 
     def where(self, row: int) -> str:
         return self.index.place(row)
@@ -216,21 +217,25 @@ class ShardRows(Rows):
 
     def column(self, key: str, name: str) -> np.ndarray:
         require_memory(64 * self.size, f"{key}={name}", "For a split, use split=hash.")
-        return self.stretches(key, name)(0, self.size)
+        index, name = self._having(key, name)
+        cells = self._cells(index, name, 0, self.size)
+        return without_spaces(self, cells).to_numpy(zero_copy_only=False)
 
     def stretches(self, key: str, name: str) -> Callable[[int, int], np.ndarray]:
-        """Gives the column's values from one row to another."""
+        """Gives the column's values from one row to another, as fields read them."""
         index, name = self._having(key, name)
-        classes = index.meta["classes"].get(name)
+        cells = partial(self._cells, index, name)
+        if name in index.meta["classes"]:
+            return lambda start, stop: cells(start, stop).to_numpy(zero_copy_only=False)
+        return typed_stretches(name, cells, self.size, self.where)
 
-        def between(start: int, stop: int) -> np.ndarray:
-            values = from_texts(index.texts(name, start, stop), index.layout.kinds[name])
-            if not classes:
-                return values.to_numpy(zero_copy_only=False)
-            codes = np.maximum(values.fill_null(-1).to_numpy(), -1)
-            return np.array([*classes, None], object)[codes]
-
-        return between
+    def _cells(self, index: ShardIndex, name: str, start: int, stop: int) -> pa.Array:
+        """Of an indexed column. Classes come by their names."""
+        values = from_texts(index.texts(name, start, stop), index.layout.kinds[name])
+        if not (classes := index.meta["classes"].get(name)):
+            return values
+        codes = values.fill_null(-1).to_numpy()
+        return pa.array(classes).take(pa.array(codes, mask=codes < 0))
 
     def key_hashes(self, key: str, name: Any) -> RowHashes:
         """For split=hash. By default a row's key is its file's name and its place there."""
@@ -239,7 +244,7 @@ class ShardRows(Rows):
         index, name = self._having(key, name)
         if name == SHARD and name in index.layout.partitions:
             return place_hashes(index, by_file=True)
-        return value_hashes(index, key, name, self.unused)
+        return value_hashes(index, key, name, self.unused, partial(without_spaces, self))
 
     def readable(self, row: int) -> dict[str, str]:
         cells = {n: str(self.index.texts(n, row, row + 1)[0]) for n in self.index.meta["columns"]}

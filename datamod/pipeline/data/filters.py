@@ -1,6 +1,7 @@
 """dataset.where, train_where and exclude: leaving out rows once the split is made."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from datamod.config.schema.base import FilterOptions
 from datamod.config.schema.files.tables import TabularOptions
 from datamod.datasets.column_names import bare_number, listed
+from datamod.datasets.composed import ComposedReader
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.remote.mirror import local_path
 from datamod.epoch.splits import Parts, index_faults
@@ -49,9 +51,22 @@ def filtered(parts: Parts, source: Source, record: CheckpointRecord | None) -> P
     if option.train_where:
         key, train = "dataset.train_where", {"train": parts["train"]}
         parts = parts | _matching(train, source, key, option.train_where, is_own)
+    excluded = np.arange(0)
     if option.exclude is not None and is_own:
-        parts = without(parts, excluded_rows(option.exclude, source.size))
+        parts = without(parts, excluded := excluded_rows(option.exclude, source.size))
+    _require_faults_left_out(source, excluded)
     return parts
+
+
+def excuse_gaps(source: Source, columns: Iterable[str | int]) -> None:
+    """A split or a sampler needs no value in its column for rows that dataset.where leaves out."""
+    where = source.option.where if isinstance(source.option, FilterOptions) else None
+    for name in {*columns}.intersection(() if source.is_stream else where or ()):
+        is_gap = _condition(source, "dataset.where", str(name), None)
+        gaps = np.concatenate([a + np.flatnonzero(is_gap(a, b)) for a, b in _spans(source.size)])
+        source.excused[name] = rows = np.setdiff1d(gaps, _still_in(source, gaps))
+        if hasattr(source.store, "unused"):
+            source.store.unused = np.union1d(source.store.unused, rows)
 
 
 def matching(parts: Parts, source: Source) -> Parts:
@@ -108,20 +123,41 @@ def _matching(
     parts: Parts, source: Source, key: str, conditions: Mapping[str, Any] | None, is_own: bool
 ) -> Parts:
     for name, condition in (conditions or {}).items():
-        wish = f"{key}.{name}"
-        if isinstance(source.store, ReadsStretches):
-            stretch = source.store.stretches(key, name)
-        else:
-            stretch = _stretches_of(source.column_with_gaps(key, name))
-        test = _Condition(wish, condition, stretch)
+        test = _condition(source, key, name, condition)
         if is_own:
             test.require_known_values(source.size)
-        parts = _kept(parts, test, f"{wish}={show(condition)}")
+        parts = _kept(parts, test, f"{key}.{name}={show(condition)}")
     return parts
 
 
-def _stretches_of(column: np.ndarray) -> Stretch:
-    return lambda start, stop: column[start:stop]
+def _condition(source: Source, key: str, name: str, condition: Any) -> "_Condition":
+    # The name "label" also stands for the label's column, whatever that is called.
+    is_label = name == "label" and name not in source.reader.column_names
+    if isinstance(source.store, ReadsStretches) and not is_label:
+        return _Condition(f"{key}.{name}", condition, source.store.stretches(key, name))
+    column = source.column_with_gaps(key, name)
+    return _Condition(f"{key}.{name}", condition, lambda start, stop: column[start:stop])
+
+
+def _require_faults_left_out(source: Source, excluded: Indices) -> None:
+    """A row that its reader cannot use is a fault only if it would be in a split."""
+    if not isinstance(reader := source.reader, ComposedReader):
+        return
+    for unusable in reader.faulty:
+        if len(rows := _still_in(source, np.setdiff1d(unusable.rows, excluded))):
+            raise reader.error_of(unusable, int(rows[0]))
+
+
+def _still_in(source: Source, rows: Indices) -> Indices:
+    """Those of the ascending `rows` that dataset.where keeps."""
+    for name, condition in (source.option.where or {}).items():
+        if len(rows):
+            rows = rows_where(rows, _condition(source, "dataset.where", name, condition))
+    return rows
+
+
+def _spans(size: int) -> list[tuple[int, int]]:
+    return [(start, min(start + _AT_ONCE, size)) for start in range(0, size, _AT_ONCE)]
 
 
 def _kept(parts: Parts, keeps: Stretch, wish: str) -> Parts:
@@ -159,10 +195,10 @@ class _Condition:
         """A value that no row has is mostly misspelt, and would keep or lose the wrong rows."""
         named = [*listed(self._tests.get("is")), *listed(self._tests.get("not"))]
         unseen = [value for value in named if value is not None]
-        for start in range(0, size, _AT_ONCE):
+        for span in _spans(size):
             if not unseen:
                 return
-            column = self._stretch(start, min(start + _AT_ONCE, size))
+            column = self._stretch(*span)
             unseen = [value for value in unseen if not self._equals(column, value).any()]
         if unseen:
             hint = suggest(unseen[0], sorted({*map(str, column.tolist())}))
@@ -186,13 +222,28 @@ class _Condition:
         """The column as numbers or times, and the value as one of those."""
         if column.dtype.kind in "OUS":
             raise ConfigError(
-                f"{self._key} is text, which has no min or max.\nList its values, or have it read "
-                "as numbers or dates."
+                f"{self._key} is text, which has no min or max.\nList its values, or write all its "
+                "cells as numbers or as ISO dates."
             )
         if column.dtype.kind == "M" and isinstance(value, str):
             return column, as_times(self._key, np.array([value]))[0]
-        if column.dtype.kind != "M" and isinstance(value, int | float):
-            # In the column's own precision, so that 0.1 is found among float32.
-            return column, column.dtype.type(value) if column.dtype.kind == "f" else value
+        number = _as_number(value) if isinstance(value, str) else value
+        if column.dtype.kind != "M" and isinstance(number, int | float):
+            if number % 1:  # 0.1 is found among values that were stored as float32
+                column = np.where(column == np.float32(number), number, column.astype(float))
+            return column, number
         kind = "a date such as 2024-01-31" if column.dtype.kind == "M" else "a number"
         raise ConfigError(f"{self._key} cannot be compared with {show(value)}.\nGive {kind}.")
+
+
+def _as_number(text: str) -> Any:
+    """What a cell with this text, such as yes, would be among numbers or truths; or None."""
+    import pyarrow as pa
+
+    from datamod.datasets.tables.io.sheet import Sheet
+
+    sheet = Sheet.of(pa.table({"cell": [text]}))
+    for kind in ("numeric", "boolean"):
+        with suppress(ConfigError):
+            return sheet.values("cell", kind)[0].as_py()
+    return None

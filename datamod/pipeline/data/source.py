@@ -56,6 +56,7 @@ class Source:
         self.size = reader.size or 0
         self.is_stream = reader.size is None
         self.is_usable = self._find_usable()  # None if every row is
+        self.excused: dict[str | int, np.ndarray] = {}  # by column, gaps that a filter leaves out
 
     @property
     def store(self) -> Any:
@@ -110,10 +111,12 @@ class Source:
         if not isinstance(field, str | int):
             return given_column(key, field, size)
         values = self._named_column(key, field)[:size]
-        if self.is_usable is None:
+        if self.is_usable is None and field not in self.excused:
             return values
         # Gaps in rows that are dropped anyway must not be refused.
-        is_usable = self.is_usable[:size]
+        is_usable = np.ones(self.size, bool) if self.is_usable is None else self.is_usable.copy()
+        is_usable[self.excused.get(field, [])] = False
+        is_usable = is_usable[:size]
         return values[np.where(is_usable, np.arange(size), is_usable.argmax())]
 
     def column_with_gaps(self, key: str, field: Any, whole: bool = True) -> np.ndarray:

@@ -13,7 +13,7 @@ from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError
 from datamod.pipeline.data.checkpoint_record import CheckpointRecord
 from datamod.pipeline.data.dataset import FileData, ReadyData, SplitData
-from datamod.pipeline.data.filters import filtered, filtered_columns
+from datamod.pipeline.data.filters import excuse_gaps, filtered, filtered_columns
 from datamod.pipeline.data.source import ReadySource, Source, open_reader
 from datamod.pipeline.split import make_split
 
@@ -47,6 +47,7 @@ class Opener:
         )
         reader, kind = open_reader(option, context), Source if record else ReadySource
         source = kind(reader, option, context, self.scanning, settings.split.name == "given")
+        excuse_gaps(source, (*context.reserved, *_consulted_columns(settings)))
         has_classes = reader.labels.classes if reader.labels else reader.target_classes
         if record and option.num_classes and not (has_classes or saved or source.is_stream):
             raise ConfigError(

@@ -100,6 +100,7 @@ class RawKeys(FieldOptions):
     kind: ClassVar[str] = "raw"
 
     fill: str | None = None  # stands for a gap
+    numeric: bool = False  # numbers that are written as text become numbers, unrounded
     collate: bool = False  # a batch joins them as torch does, so that records become a dict
 
 

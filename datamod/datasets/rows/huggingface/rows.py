@@ -31,6 +31,7 @@ from datamod.datasets.rows.huggingface.on_disk import (
     OnDisk,
     SamplesInBatches,
 )
+from datamod.datasets.rows.stretches import typed_stretches, without_spaces
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.tables.infer.arrow_types import without_extension
 from datamod.datasets.tables.io.sheet import Sheet, class_field
@@ -129,7 +130,15 @@ class HuggingFaceRows(HeldRows):
             raise ConfigError(f"{key}={name} is not one value a row.\nChoose another column.")
         if names := getattr(self.features[name], "names", None):  # any negative number is a gap
             return np.array([*names, None], object)[np.maximum(values.fill_null(-1).to_numpy(), -1)]
-        return np.array(values.to_numpy())
+        return np.array(without_spaces(self, values).to_numpy())
+
+    def stretches(self, key: str, name: str) -> Callable[[int, int], np.ndarray]:
+        """Gives the column's values from one row to another, as fields read them."""
+        cells = self.arrow(name := self.names.find(key, name))
+        if pa.types.is_nested(cells.type) or hasattr(self.features[name], "names"):
+            column = self.column(key, name)
+            return lambda start, stop: column[start:stop]
+        return typed_stretches(name, lambda start, stop: cells[start:stop], self.size, self.where)
 
     def where(self, row: int) -> str:
         return f"Row {row}"

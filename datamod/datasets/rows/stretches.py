@@ -1,0 +1,52 @@
+"""Reading a column a stretch at a time, and yet as a whole table would read it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from datamod.datasets.rows.base import Rows
+from datamod.datasets.tables.infer.columns import ColumnKind, as_numpy, kind_of
+from datamod.datasets.tables.infer.numbers import TEXT, trimmed
+from datamod.datasets.tables.io.sheet import Sheet
+from datamod.errors import ConfigError
+
+_AT_ONCE = 1 << 16  # rows, and the different texts that decide a column's kind
+
+
+def without_spaces(rows: Rows, cells: Any) -> Any:
+    """A split's or a sampler's column, in which "p1 " is p1 as in a table. Release 0.1 had two."""
+    if cells.type not in (TEXT, pa.string()):
+        return cells
+    words = trimmed(cells)
+    rows.corrected |= not words.equals(cells)
+    return words
+
+
+def typed_stretches(
+    name: str, cells: Callable[[int, int], pa.Array], size: int, where: Callable[[int], str]
+) -> Callable[[int, int], np.ndarray]:
+    """As `Sheet.column`, from one row to another. `cells` gives those rows as they are stored."""
+
+    def sheet(start: int, stop: int) -> Sheet:
+        return Sheet.of(pa.table({name: cells(start, stop)}), lambda row: where(start + row))
+
+    texts: dict[str | None, None] = {}
+    for start in range(0, size, _AT_ONCE):
+        raw = sheet(start, min(start + _AT_ONCE, size)).raw(name)
+        if raw.type != TEXT or len(texts) >= _AT_ONCE:
+            break
+        texts |= dict.fromkeys(raw.unique().to_pylist())
+    distinct = Sheet.of(pa.table({name: pa.array(texts, TEXT)}))
+    try:
+        kind: ColumnKind | None = kind_of(distinct.values(name)) if texts else None
+    except ConfigError:  # words among numbers, or dates in an unclear order
+        kind = "categorical"
+
+    def between(start: int, stop: int) -> np.ndarray:
+        stretch = sheet(start, stop)
+        stretch.use_styles(distinct.styles())
+        return as_numpy(stretch.values(name, kind))
+
+    return between
