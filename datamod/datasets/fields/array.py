@@ -203,6 +203,9 @@ def _converted(values: np.ndarray, dtype: Any) -> np.ndarray:
     dtype = np.dtype(dtype or common_dtype([values]))
     if values.dtype.kind == "c" and dtype.kind != "c":
         raise ValueError(f"{dtype} cannot hold complex numbers")
+    if dtype.kind == "f":
+        with suppress(FloatingPointError), np.errstate(all="ignore", over="raise"):
+            return values.astype(dtype, copy=False)
     with np.errstate(invalid="ignore", over="ignore"):
         converted = values.astype(dtype, copy=False)
     if converted is not values:

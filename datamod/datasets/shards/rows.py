@@ -89,6 +89,7 @@ class ShardRows(Rows):
         self.part_column = None if context.predicts else self._obey_part_column(context)
         self._kept: list[str] = []  # the columns whose cells are read one at a time
         self._parsers: list[tuple[Parser, State]] = []
+        self._sole: tuple[Parser, State] | None = None  # the field that is all of a cached block
         self._reader = RowReader()
 
     def kind(self, name: str) -> CellKind:
@@ -115,13 +116,16 @@ class ShardRows(Rows):
 
     def parsed(self, parser: Parser) -> Iterable[Block]:
         stored = self._of_one_kind(parser.columns)
+        title = f"Reading {', '.join(parser.columns[:3])}"
+        if self._sole is not None and self._sole[0] is parser:
+            every = list(range(len((store := self._reader.store).blocks.stored)))
+            return store.pass_over(title, partial(self._cached_block, *self._sole, store), every)
         if len(stored) == 1 and stored[0] in self.index.meta["classes"]:
             return self._from_index(self._indexer.with_columns(self.index, stored), parser)
         if not self.index.lacking(stored) and self.index.row_bytes(stored) <= _SHORT_CELL:
             return self._from_index(self.index, parser)
         store = self._store(parser.columns, blocks.cut(self.index, stored, _PASSED_BYTES))
         every = list(range(len(store.blocks.stored)))
-        title = f"Reading {', '.join(parser.columns[:3])}"
         return store.pass_over(title, partial(self.parsed_block, parser, store), every)
 
     def head(self, name: str, count: int) -> pa.ChunkedArray:
@@ -187,6 +191,7 @@ class ShardRows(Rows):
         self._reader.store = self._reader.cell_store = store
         if kept != self._kept:
             self._reader.cell_store = self._store_of(self._kept, [], None)
+        self._sole = self._parsers[0] if len(self._parsers) == 1 and not kept else None
         self._parsers = []
         return ShardSamples(columns, store, self._placement)
 
@@ -290,6 +295,12 @@ class ShardRows(Rows):
         for start, stop in index.spans():
             values = [from_texts(index.texts(n, start, stop), self.kind(n)) for n in stored]
             yield Block(start, stop, parser.parse(self._sheet(parser.columns, values, start)))
+
+    def _cached_block(self, parser: Parser, state: State, store: ShardStore, block: int) -> Block:
+        """Counting tokens fills the cache, so that the first epoch does not tokenise again."""
+        found = self.parsed_block(parser, store, block)
+        store.keep(block, parser.encode(found.parsed, state))
+        return found
 
     def _parse(self, parser: Parser, cells: Cells, first: int) -> Entry:
         values = [from_cells(cells[self.names.stored(n)], self.kind(n)) for n in parser.columns]

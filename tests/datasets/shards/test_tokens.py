@@ -95,3 +95,13 @@ def test_keys_for_tokens_are_refused_without_them():
     write_rows("jsonl", [{"text": text} for text in texts()])
     with pytest.raises(ConfigError, match=r"dataset\.pack is for tokens"):
         pipeline("data", {"pack": 8}).factory()
+
+
+@pytest.mark.parametrize("format", ["jsonl", "parquet"])
+def test_counting_tokens_leaves_none_for_the_first_epoch_to_tokenise(monkeypatch, format):
+    write_rows(format, [{"text": text} for text in texts()])
+    keys = {"name": "shards", "path": "data", "tokenizer": write_tokenizer(), "pack": 64}
+    loader = DataPipeline(keys, split={"val": 0}, num_workers=0).loader("train")
+    monkeypatch.setattr("datamod.datasets.fields.text.tokenised", None)
+    ids = torch.cat([batch["input_ids"].flatten() for batch in loader])
+    assert Counter(ids[ids > 2].tolist()) == Counter(id for ids in documents() for id in ids)

@@ -96,7 +96,7 @@ def holds_rows(stream: BinaryIO) -> bool:
 
 def _record(raw: bytes) -> ShardRecord:
     try:
-        record = json.loads(raw.decode("utf-8-sig").strip(" \t\r\n\x1a\ufeff"))
+        record = json.loads(raw.decode().strip(" \t\r\n\x1a\ufeff"))
     except UnicodeDecodeError:
         raise ValueError("it is not UTF-8") from None
     except (ValueError, RecursionError) as error:
