@@ -22,7 +22,7 @@ ROWS = [
         "word": ["a", "NA", "", "b", None, " a"][n % 6],
         "answer": ["yes", "no"][n % 2],
         "day": f"{n + 10}/02/2024",
-        "who": f"p{n // 2}" + " " * (n % 2),
+        "who": f"é{n // 2}" + " " * (n % 2),
         "count": str(n),
         "file": None if n in (2, 7) else "a.png",
     }

@@ -19,6 +19,8 @@ def without_spaces(rows: Rows, cells: Any) -> Any:
     """A split's or a sampler's column, in which "p1 " is p1 as in a table. Release 0.1 had two."""
     if cells.type not in (TEXT, pa.string()):
         return cells
+    cells = cells.cast(TEXT)
+    cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
     words = trimmed(cells)
     rows.corrected |= not words.equals(cells)
     return words

@@ -130,7 +130,7 @@ class HuggingFaceRows(HeldRows):
             raise ConfigError(f"{key}={name} is not one value a row.\nChoose another column.")
         if names := getattr(self.features[name], "names", None):  # any negative number is a gap
             return np.array([*names, None], object)[np.maximum(values.fill_null(-1).to_numpy(), -1)]
-        return np.array(without_spaces(self, values).to_numpy())
+        return np.array(without_spaces(self, values).to_numpy(zero_copy_only=False))
 
     def stretches(self, key: str, name: str) -> Callable[[int, int], np.ndarray]:
         """Gives the column's values from one row to another, as fields read them."""
