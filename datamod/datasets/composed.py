@@ -1,7 +1,9 @@
 """The reader that joins some rows to the fields that are declared on them."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -9,6 +11,7 @@ import numpy as np
 
 from datamod.config.fields import Declaration, as_keys, declared_fields, field_class
 from datamod.config.schema.base import FieldOptions
+from datamod.datasets.column_names import listed
 from datamod.datasets.column_use import ColumnUse
 from datamod.datasets.fields.base import Field, FieldContext
 from datamod.datasets.fields.traits import (
@@ -119,12 +122,29 @@ class ComposedReader(DatasetReader):
         kind = field_class(options)
         is_extra = options.kind in _EXTRAS and bool(self.opened)
         may_be_absent = options.is_target or is_extra  # in files to predict on
-        with context.own_keys({"root": "root"}):
+        with context.own_keys({"root": "root"}), self.own_ways_out(name, options):
             if saved is None or not may_be_absent:
                 self.opened[name] = kind(options, context)
             elif all(self.rows.names.get(column) for column in options.wanted(name)):
                 with self.context.reading_labels(self.own_notes):
                     self.opened[name] = kind(options, context)
+
+    @contextmanager
+    def own_ways_out(self, name: str, options: FieldOptions) -> Iterator[None]:
+        """Where the dataset lacks a table's keys, errors offer the declared field's instead."""
+        try:
+            yield
+        except ConfigError as error:
+            if self.option.fields and not hasattr(self.option, "missing"):
+                key, known = f"dataset.fields.{name}", listed(getattr(options, "categorical", None))
+                own = f"'{key}.categorical=[{''.join(f'{each},' for each in known)}\\1]'"
+                text = re.sub(
+                    r"'dataset\.categorical=\[(.*)\]'",
+                    f"{key}.as_written=true" if options.kind == "label" else own,
+                    re.sub(r"\n.*add: 'dataset\.missing=.*", "", str(error)),
+                )
+                error.args = (text,)
+            raise
 
     def _refuse_labels_as_features(self) -> None:
         targets = {column for field in self.opened.values() for column in field.targets}
@@ -193,14 +213,14 @@ class ComposedReader(DatasetReader):
 
         Each comes with its training rows.
         """
-        alike: dict[tuple[str, str], list[tuple[Field[Any], Indices]]] = defaultdict(list)
+        alike: dict[tuple[str, str], list[tuple[Field[Any], Any]]] = defaultdict(list)
         for reader, train in parts:
             for name, field in reader.opened.items():
-                alike[name, field.options.kind].append((field, train))
-        states = {
-            key: fields[0][0].fit([field.observe(train) for field, train in fields])
-            for key, fields in alike.items()
-        }
+                alike[name, field.options.kind].append((field, field.observe(train)))
+        states = {}
+        for key, fields in alike.items():
+            with parts[0][0].own_ways_out(key[0], (first := fields[0][0]).options):
+                states[key] = first.fit([observed for _, observed in fields])
         return [
             {
                 "rows": reader.rows.fit(),

@@ -175,3 +175,26 @@ def test_a_table_packs_one_field_of_tokens():
 def test_refusals(fields, keys, message):
     with pytest.raises(ConfigError, match=message):
         batch(*TABLES[0], fields, **keys)
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys", "way_out"),
+    [
+        ("label", {"as_written": True}, "dataset.fields.s.as_written=true"),
+        ("features", {"categorical": ["s"]}, "'dataset.fields.s.categorical=[s]'"),
+    ],
+)
+def test_on_shards_a_way_out_names_the_fields_key(kind, keys, way_out):
+    cells = [str(n % 20) for n in range(79)] + ["low"]
+    pq.write_table(pa.table({"n": range(80), "s": cells}), "s.parquet")
+    with pytest.raises(ConfigError) as refusal:
+        batch("shards", "s.parquet", {"s": kind})
+    assert str(refusal.value).endswith(way_out)
+    assert "dataset.missing" not in str(refusal.value)
+    assert len(batch("shards", "s.parquet", {"s": {"kind": kind, **keys}})["n"]) == 80
+
+
+def test_labels_of_unequal_lengths_are_not_classes():
+    source = [(0.5, [1] * (n % 3 + 1)) for n in range(20)]
+    with pytest.raises(ConfigError, match="needs one label for each row"):
+        DataPipeline({"name": "custom", "source": source, "num_classes": 3}).info  # noqa: B018

@@ -43,10 +43,7 @@ def to_array(values: Any) -> np.ndarray:
     if isinstance(values, torch.Tensor):
         values = values.clone()  # numpy() would stop the user's tensor from being resized
         values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-    try:
-        array = np.asarray(values)
-    except ValueError:  # of unequal lengths, so there is not one value for each row
-        return np.empty((len(values), 0))
+    array = np.asarray(values)
     if array.dtype == object and len({isinstance(item, str) for item in array.flat}) == 1:
         array = np.array(array.tolist())  # as pandas gives text, and numbers after a merge
     return array.reshape(len(array)) if array.ndim > 1 and array.size == len(array) else array

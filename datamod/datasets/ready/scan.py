@@ -167,7 +167,10 @@ class FieldScanner:
             # Rows that were skipped will be skipped in training too, so any value will do.
             filler = next(iter(found.values()))
             rows = [found.get(row, filler) for row in range(len(probe))]
-            self._scans[names, axes] = offered.to_array(rows)
+            try:
+                self._scans[names, axes] = offered.to_array(rows)
+            except ValueError:  # of unequal lengths, so there is not one value for each row
+                self._scans[names, axes] = np.empty((len(rows), 0))
         return self._scans[names, axes]
 
 
