@@ -14,6 +14,7 @@ import datamod
 from datamod.system.cpus import usable_cpus
 from suite.workloads.generated import write_photos
 
+ONE_SIZE = "dataset.size=256"  # only the images' middles, but `resident` needs one array
 _IMPORTED_ONCE = (
     "datamod.pipeline.pipeline",
     "datamod.datasets.presets.image_folder",
@@ -78,8 +79,9 @@ class Setting:
 
 
 def prepare(setting: Setting) -> dict[str, Any]:
-    """Builds the cache of decoded images."""
+    """Builds the caches of decoded images."""
     setting.photo_pipeline("dataset.cache=true").factory()
+    setting.photo_pipeline("dataset.cache=true", ONE_SIZE).factory()
     return {}
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from suite.on_gpu import entrants
 from suite.on_gpu.entrants import ReadyImages, small_arrays
 from suite.on_gpu.measuring import Entrant, GpuRow
-from suite.on_gpu.setting import Setting
+from suite.on_gpu.setting import ONE_SIZE, Setting
 
 _WAYS = [
     ("device", ""),
@@ -64,7 +64,7 @@ def resnet_cached(setting: Setting) -> GpuRow:
         ours("", cache),
         ours("locked_slots,timed_steps", cache),
         ours("locked_slots,timed_steps,one_kernel", cache),
-        ours("one_kernel", cache, "loader.resident=true"),
+        ours("one_kernel", cache, ONE_SIZE, "loader.resident=true"),
     ]
     title, step = "ResNet-18 in bf16 from cached images", entrants.resnet_step
     return GpuRow(title, 4, _images(setting, size), field, {"limit": 0.95}, step)
@@ -132,5 +132,5 @@ def _torch_photos(
 
 def _our_photos(setting: Setting, size: int, names: str, *overrides: str) -> Entrant:
     make = partial(entrants.photos_by_datamod, setting, size, *overrides)
-    own = [each.removeprefix("loader.") for each in overrides if each.startswith("loader.")]
+    own = [each.removeprefix("loader.") for each in overrides if each != "dataset.cache=true"]
     return Entrant("datamod", " ".join(own) or "loader=gpu", make, experiments=names)
