@@ -198,3 +198,12 @@ def test_labels_of_unequal_lengths_are_not_classes():
     source = [(0.5, [1] * (n % 3 + 1)) for n in range(20)]
     with pytest.raises(ConfigError, match="needs one label for each row"):
         DataPipeline({"name": "custom", "source": source, "num_classes": 3}).info  # noqa: B018
+
+
+def test_a_manifests_row_without_a_path_is_dropped_and_never_predicted():
+    write_csv("m.csv", [{"file": row["file"], "label": "ab"[row["n"] % 2]} for row in ROWS])
+    dataset = {"name": "image_folder", "path": "m.csv"}
+    pipeline = DataPipeline(dataset, split={"val": 0}, on_error="skip", batch_size=99)
+    assert len(next(iter(pipeline.loader("train")))["label"]) == 10
+    with pytest.raises(ConfigError, match="has no path"):
+        pipeline.factory().data.reader.require_every_row()
