@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from os.path import commonprefix
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from datamod.config.urls import is_url, split_query
+from datamod.config.urls import decoded, is_url, split_query
 from datamod.datasets.column_names import listed, parts_are_corrected, parts_of_files
 from datamod.datasets.remote.clients import StoredFile
 from datamod.datasets.remote.listing import find_files, folder_of
@@ -65,8 +65,9 @@ def find_shards(option: "ShardsOptions", storage: Storage, notes: list[str]) -> 
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise ConfigError(f"dataset.path names {twice[0]} more than once.\nName each file once.")
     if not any(homes):
-        homes = parts_of_files(names, notes) or ["train"] * len(names)
-        corrected |= parts_are_corrected(names)
+        plain = list(map(decoded, places, names))  # a web page may list split=test as split%3Dtest
+        homes = parts_of_files(plain, notes) or ["train"] * len(names)
+        corrected |= parts_are_corrected(plain)
     kept = [n for part in PARTS for n, home in enumerate(homes) if home == part]
     names, homes = ([each[n] for n in kept] for each in (names, homes))
     files, partitions = [files[n] for n in kept], [partitions[n] for n in kept]
@@ -145,10 +146,10 @@ def _partitions(path: Any, files: list[StoredFile]) -> list[ShardRecord]:
     base = split_query(given)[0] if is_url(given) else stored_path(given).absolute().as_posix()
     root = folder_of(base.rstrip("/") + "/")
     places = [split_query(file.url)[0] for file in files]
-    found = [partition_cells(at[len(root) :]) if at.startswith(root) else {} for at in places]
+    below = [decoded(at, at[len(root) :]) if at.startswith(root) else "" for at in places]
     return [
         {name: int(v) if v and _WHOLE_NUMBER.fullmatch(v) else v for name, v in cells.items()}
-        for cells in found
+        for cells in map(partition_cells, below)
     ]
 
 

@@ -121,6 +121,14 @@ def test_a_column_or_a_folder_gives_the_parts_and_is_no_feature(format):
         assert batch["features"]["categorical"].shape == (2, 0) and reader_of(path).corrected
 
 
+def test_folders_whose_names_a_url_escapes_give_parts_and_columns(server):
+    for folder in ("split=train/year=1", "split=train/year=3", "split=test/year=5"):
+        write_lines(f"data/{folder}/a.jsonl", [{"label": 0}])
+    folders = "{split%3Dtrain/year%3D1,split%3Dtrain/year%3D3,split%3Dtest/year%3D5}"
+    batch = whole(server.url("http", f"data/{folders}/a.jsonl"), split="test")
+    assert batch["features"]["numeric"].tolist() == [[3]]
+
+
 def test_json_files_of_rows_are_shards_and_descriptions_are_not():
     for name in ("a.jsonl", "b.json"):
         write_lines(f"data/{name}", [{"x": [0.5], "label": n} for n in range(2)])
