@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from datamod.config.schema.chat import ChatOptions
 
 Append = Callable[[str, np.ndarray], None]  # adds rows to an array of the cache's entry
-LAYOUT = 3
+LAYOUT = 4
 _KEPT = ("tokenizer", "template", "template_args", "train_on", "max_length")  # in a checkpoint
 _KEPT_LISTS = ("drop", "template_drops")
 _READING = [key.name for key in fields(TabularOptions) if key.name not in ("path", "fitted")]
@@ -200,7 +200,7 @@ class ChatReader(SheetReader):
         )
         append("breaks", ready.breaks)
         chat.corrected |= ready.corrected
-        use = sheet_use(
-            sheet, flags, [sheet.find("dataset.path", "input_ids"), *ready.marks], ready.targets
-        )
+        used = [sheet.find("dataset.path", "input_ids"), *ready.marks]
+        target = next((name for name in used if name == sheet.get("labels")), used[0])
+        use = sheet_use(sheet, flags, [name for name in used if name != target], [target])
         return [chat.screened(sheet_records(sheet, flags), ready.block)], use

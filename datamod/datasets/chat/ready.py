@@ -13,8 +13,7 @@ from datamod.indices import Indices
 
 class ReadyRows(NamedTuple):
     block: Block  # without the padding
-    targets: list[str]  # the columns that say which tokens are trained on
-    marks: list[str]  # those that mark padding and packed samples
+    marks: list[str]  # the columns that mark the loss, padding and packed samples
     breaks: Indices  # where further samples begin within rows, once those are cut to max_length
     corrected: bool
 
@@ -40,8 +39,7 @@ def ready_rows(
     targets = [name for name in marks if role_of(name) in LOSS_ROLES]
     return ReadyRows(
         Block(tokens.ids, is_trained, tokens.lengths),
-        targets,
-        [name for name in marks if name not in targets],
+        marks,
         breaks,
         corrected=len(breaks) > 0 or (len(targets) > 1 and tokens.is_changed),
     )

@@ -40,6 +40,7 @@ def trained(row, drop=(), **named):
     [
         ("weight", 0.0, 1.0),
         ("loss_mask", 0, 1),
+        ("Weight", 0, 1),
         ("train", "False", "true"),
         ("loss", False, True),
         ("masked", True, False),
@@ -149,7 +150,7 @@ def test_rows_labelled_as_bad_are_counted_and_in_no_split_from_the_cache_too():
         data = data_of("chats.parquet", tokenizer=tokenizer)
         assert data.rows["train"].tolist() == [0, 2] and data.reader.corrected
         assert data.notes[0].startswith("1 of 3 rows are dropped, as their label")
-        assert data.reader.column_use({}) == (["prompt"], ["completion", "label"], ["id", "image"])
+        assert data.reader.column_use({}) == (["prompt", "label"], ["completion"], ["id", "image"])
     with pytest.raises(ConfigError, match="row 2: The conversation has image"):
         data_of("chats.parquet", tokenizer=tokenizer, drop="label")
     data = data_of("chats.parquet", tokenizer=tokenizer, drop=["label", "image"])
@@ -158,7 +159,9 @@ def test_rows_labelled_as_bad_are_counted_and_in_no_split_from_the_cache_too():
 
 def test_ready_ids_obey_a_rows_flag_unless_a_sampler_goes_by_it():
     rows = [{"input_ids": [5, 6], "loss_mask": [0, 1], "weight": n} for n in (1, 0)]
-    assert data_of(rows, tokenizer=None).rows["train"].tolist() == [0]
+    flagged = data_of(rows, tokenizer=None)
+    assert flagged.rows["train"].tolist() == [0]
+    assert flagged.reader.column_use({}).targets == ["input_ids"]
     both = [{"input_ids": [5, 6], "labels": [5, 6], "loss_mask": [0, 0]}]
     assert data_of(both, tokenizer=None, drop="loss_mask").dataset[0]["labels"][1] == 6
     path = samples.write_jsonl("weighted.jsonl", [row | {"weight": 0.5} for row in rows])

@@ -110,3 +110,8 @@ def test_an_answer_whose_loss_is_off_is_left_out_even_when_all_is_trained(tokeni
     assert written(tokenizer, template(), row, "all") == (
         "«user:q<|end|>assistant:»no<|end|>«user:q<|end|>assistant:a<|end|>»"
     )
+
+
+def test_no_earlier_answer_stands_in_for_a_last_one_that_is_turned_off(tokenizer):
+    row = {"messages": [*TURN, user("q"), answer("no", weight=0)]}
+    assert "«" not in written(tokenizer, template(), row, "last")

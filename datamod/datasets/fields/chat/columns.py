@@ -95,8 +95,8 @@ def flag_columns(
 
 
 def inputs_and_targets(columns: Columns) -> tuple[list[str], list[str]]:
-    """The columns that are learnt from. Flags are among the targets, which they choose."""
-    learnt = {"messages", "completion", "reasoning", "label", *FLAGS}
+    """The columns that are learnt from. Flags are among the inputs."""
+    learnt = {"messages", "completion", "reasoning"}
     used = {part: name for part, name in columns.items() if part not in ("chosen", *MEDIA)}
     inputs = [name for part, name in used.items() if part not in learnt]
     return inputs, [name for part, name in used.items() if part in learnt]

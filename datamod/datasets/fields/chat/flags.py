@@ -43,6 +43,7 @@ def is_on(name: str, value: Any) -> bool:
 
 def flags_of(record: Mapping[str, Any]) -> dict[str, bool]:
     """For each flag of a row, a message or a part of one, whether it leaves the loss on."""
+    record = {str(name).lower(): value for name, value in record.items()}
     flags = {name: is_on(name, record[name]) for name in record if name in _FLAGS}
     if str(record.get("label")).lower() == "false":
         flags["label"] = False
@@ -50,8 +51,8 @@ def flags_of(record: Mapping[str, Any]) -> dict[str, bool]:
 
 
 def require_text_only(record: Mapping[str, Any]) -> None:
-    for name in record:
-        if name in _UNSUPPORTED and record[name] not in ("", "[]", [], {}):
+    for key, value in record.items():
+        if (name := str(key).lower()) in _UNSUPPORTED and value not in ("", "[]", [], {}):
             why = "only text can be read" if name in MEDIA else "an answer is trained on as a whole"
             raise Unsupported(
                 f"The conversation has {name}, but {why}.\n"

@@ -117,7 +117,7 @@ def _messages_in(cell: Any) -> list[Any] | None:
 def _without(message: Any, keys: Collection[str]) -> Any:
     if not is_message(message):
         return message
-    return {key: value for key, value in message.items() if key not in keys}
+    return {key: value for key, value in message.items() if not {key, str(key).lower()} & {*keys}}
 
 
 def _is_list(cell: Any) -> bool:

@@ -100,8 +100,11 @@ class Writer:
         if self._train_on == "all":
             return [not is_muted for is_muted in conversation.muted]
         if self._train_on == "last":
-            last = max((place for place, is_on in enumerate(trained) if is_on), default=None)
-            return [place == last for place in range(len(trained))]
+            said = [is_on or is_muted for is_on, is_muted in zip(trained, conversation.muted)]
+            last = max((place for place, is_said in enumerate(said) if is_said), default=None)
+            chosen = [is_on and place == last for place, is_on in enumerate(trained)]
+            self.corrected |= any(trained) and not any(chosen)
+            return chosen
         return trained
 
     def _spans(self, written: Written, trained: list[bool]) -> list[Span]:
