@@ -40,7 +40,8 @@ class DataWait(lightning.Callback):
         self._waited_before = _seconds_waited(trainer.train_dataloader)
         self._epoch_began = self._clock(trainer)
 
-    on_train_start = on_train_epoch_start  # which a resume in mid-epoch leaves out
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        self.on_train_epoch_start(trainer, module)  # which a resume in mid-epoch leaves out
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         waited = _seconds_waited(trainer.train_dataloader) - self._waited_before

@@ -28,6 +28,9 @@ _MAX_OUTPUTS, _MAX_COPIED = 1000, 1 << 24
 class Supervised(TaskModule):
     """Classification if the labels are classes, otherwise regression."""
 
+    label_mean: torch.Tensor
+    label_std: torch.Tensor
+
     def __init__(
         self, network: nn.Module, info: Info, lr: float, quantities: torch.Tensor | None = None
     ) -> None:
