@@ -164,6 +164,8 @@ def spans_of(columns, rows, **keys):
         (["offset", "duration"], [(0.5, 1), (2, "")], {}),
         (["offset", "duration"], [(0.5, 1), (2, 1.01)], {"cache": True}),
         (["Start Time", "End Time"], [(0.5, 1.5), (2, 3)], {}),
+        (["Begin Time (s)", "End Time (s)"], [(0.5, 1.5), (2, 3)], {}),
+        (["Start [ms]", "End [ms]"], [(500, 1500), (2000, 3000)], {}),
         (["onset", "offset"], [(0.5, 1.5), (2, 3)], {}),
         (["start_ms", "end_ms"], [(500, 1500), (2000, 3000)], {}),
         (["start_sample", "end_sample"], [(4000, 12_000), (16_000, 24_000)], {}),

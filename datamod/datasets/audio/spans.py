@@ -15,7 +15,7 @@ from datamod.errors import ConfigError
 if TYPE_CHECKING:
     from datamod.config.schema.tables import AudioFolderOptions
 
-_UNIT = r"(time)?(s|secs?|seconds|ms|samples?|frames?)?"
+_UNIT = r"(time)?[(\[]?(s|secs?|seconds|ms|samples?|frames?)?[)\]]?"
 _USUAL = {
     "start": re.compile(rf"(segment|clip)?(start|begin|onset|offset){_UNIT}|tmin"),
     "end": re.compile(rf"(segment|clip)?(end|stop){_UNIT}|tmax"),
@@ -33,7 +33,7 @@ class Times(NamedTuple):
     values: np.ndarray
 
     def seconds(self, rates: np.ndarray) -> np.ndarray:
-        name = folded(self.name)
+        name = folded(self.name).rstrip(")]")
         if re.search("(sample|frame)s?$", name):
             return self.values / rates  # type: ignore[no-any-return]
         return self.values / 1000 if name.endswith("ms") else self.values

@@ -20,7 +20,7 @@ _TRAINVAL = "trainval"  # it stands for train, less what a list of val holds out
 _ITEMS = "(?:list|files?|images?|clips|set|split|ids|names)"
 _LIST = re.compile(
     rf"(?:{_ITEMS}[-_]?)?({'|'.join([_TRAINVAL, *PART_NAMES])})(?:[-_]?{_ITEMS})*"
-    r"\.(?:txt|lst|list|csv)",
+    r"[-_]?(\d{0,4})\.(?:txt|lst|list|csv)",
     re.IGNORECASE | re.ASCII,
 )
 _WITH_EXTENSION = re.compile(r'(?:^|[,;\t"]) *([^,;\t"]+?)(\.[A-Za-z]\w{1,3})(?![^\s,;"])')
@@ -101,13 +101,20 @@ def _list_folders(listing: Listing, voc_task: str) -> Iterator[Path]:
 
 def _lists_in(folder: Path, listing: Listing) -> dict[Path, str]:
     """Each with its part, or trainval. A table beside a manifest is another manifest."""
-    lists = {}
+    lists, numbers = {}, {}
     for file in sorted(folder.glob("*.*")):
         if (match := _LIST.fullmatch(file.name)) and file.is_file():
             is_manifest = listing.sheet is not None and file.suffix.lower() == ".csv"
             if not (is_manifest or str(file) in listing.files):
                 lists[file] = PART_NAMES.get(match[1].lower(), _TRAINVAL)
-    return lists
+                numbers[file] = match[2]
+    # Lists such as trainlist01 and testlist01 are one of several splits, and the first is taken.
+    of_train = {numbers[file] for file, part in lists.items() if part in ("train", _TRAINVAL)}
+    held_out = {numbers[file] for file, part in lists.items() if part in ("val", "test")}
+    if not (splits := (of_train & held_out) - {""}):
+        return lists
+    taken = "" if "" in of_train & held_out else min(splits, key=int)
+    return {file: part for file, part in lists.items() if numbers[file] in ("", taken)}
 
 
 def _training_names(listing: Listing) -> Iterable[str]:

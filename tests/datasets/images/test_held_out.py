@@ -53,6 +53,13 @@ def test_lists_give_the_parts(lists, train):
     assert parts(path="data/images") == [[0, 2, 3, 4][:train], [1], [5]]
 
 
+def test_the_first_of_several_numbered_splits_is_taken():
+    lists = {"trainlist01.txt": "cat/0", "testlist01.txt": "cat/1"}
+    lists |= {"trainlist02.txt": "cat/1", "testlist02.txt": "cat/0"}
+    write(dict.fromkeys(f"{name}.png" for name in NAMES) | lists)
+    assert parts() == [[0], [], [1]]
+
+
 def test_lists_hold_for_clips_manifests_masks_and_boxes():
     files = ("JPEGImages/{}.png", "SegmentationClass/{}.png", "go/{}.wav")
     write(dict.fromkeys(name.format(n) for name in files for n in range(3)))
