@@ -61,7 +61,7 @@ class HeldRows(Rows):
         meta = index.meta
         self.origins = Origins(index.arrays["rows"], meta["files"], index.arrays.get("row_parts"))
         self.size, self.parts = len(self.origins.rows), self.origins.parts()
-        self.names, self.notes = _Names(meta["names"]), list(meta["notes"])
+        self.names, self.notes = _SheetNames(meta["names"]), list(meta["notes"])
         self.corrected = meta["corrected"]
         self.part_column: str | None = meta["part_column"]
         self.partition_names: list[str] = meta["partition_names"]
@@ -208,7 +208,7 @@ class HeldRows(Rows):
         return {name: self.sheet.cell(name, row) for name in self.names.names}
 
 
-class _Names(Names):
+class _SheetNames(Names):
     """A column of the Hub's files also goes by its own name."""
 
     def get(self, name: Any) -> str | None:
