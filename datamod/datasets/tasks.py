@@ -1,0 +1,96 @@
+"""Work that is done once for each file, on whichever engine is in force."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Protocol
+
+from datamod.datasets.remote.storage import in_parallel
+from datamod.errors import ConfigError
+from datamod.system.progress import progress_bar
+
+_MOST_NAMED = 20  # failures in one message
+
+
+class Task(Protocol):
+    """One file's work. It is small when pickled, and running it twice does no harm."""
+
+    @property
+    def name(self) -> str:
+        """The file that it reads."""
+
+    @property
+    def size(self) -> int:
+        """The size of that file, in bytes."""
+
+    @property
+    def output(self) -> str:
+        """The absolute path or the URL of its result: one file, which it writes atomically."""
+
+    def __call__(self) -> object: ...
+
+
+Outcome = tuple[Task, ConfigError | None]  # with the reason, if it has failed
+Engine = Callable[[Sequence[Task]], Iterable[Outcome]]
+_engine: ContextVar[Engine | None] = ContextVar("engine", default=None)
+
+
+@contextmanager
+def using(engine: Engine) -> Iterator[None]:
+    """Has `run_tasks` use this engine."""
+    token = _engine.set(engine)
+    try:
+        yield
+    finally:
+        _engine.reset(token)
+
+
+def run_tasks(title: str, tasks: Sequence[Task], threads: int = 4) -> None:
+    """Runs all the tasks, and then raises one error for those that have failed.
+
+    Unless an engine is in force, they run on `threads` threads of this process.
+    """
+    if not tasks:
+        return
+    engine, failures = _engine.get(), {}
+    outcomes = engine(tasks) if engine else on_threads(tasks, threads)
+    with progress_bar(title, sum(task.size for task in tasks)) as advance:
+        for task, failure in outcomes:
+            advance(task.size)
+            if failure is not None:
+                failures[task.name] = failure
+    if failures:
+        raise _one_error(title, failures, len(tasks))
+
+
+def attempt(task: Task) -> ConfigError | None:
+    """Runs a task. Returns the reason if it fails, in a form that any process can unpickle."""
+    try:
+        task()
+    except ConfigError as error:
+        return error
+    except Exception as error:
+        failure = ConfigError(f"{type(error).__name__}: {error}")
+        failure.__cause__ = error
+        return failure
+    return None
+
+
+def on_threads(tasks: Sequence[Task], threads: int) -> Iterator[Outcome]:
+    return in_parallel(lambda task: (task, attempt(task)), tasks, threads)
+
+
+def _one_error(title: str, failures: dict[str, ConfigError], total: int) -> ConfigError:
+    names = sorted(failures)
+    lines = [f"{title} failed for {len(names):,} of {total:,} files."]
+    for name in names[:_MOST_NAMED]:
+        reason = str(failures[name])
+        lines.append(reason if name in reason else f"{name}: {reason}")
+    if len(names) > _MOST_NAMED:
+        lines.append(f"{len(names) - _MOST_NAMED:,} more files failed.")
+    if len(names) < total:
+        lines.append("The work on the other files is kept, and the next run does only the rest.")
+    first = failures[names[0]]
+    error = type(first)("\n".join(lines))
+    error.__cause__ = first.__cause__
+    return error
