@@ -1,7 +1,9 @@
 """What some fields can tell the pipeline, beyond what all do."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
 
 from datamod.datasets.file_labels import Labels
 from datamod.datasets.rows.base import State
@@ -49,3 +51,22 @@ class HasTokens(Protocol):
 class HasRawValues(Protocol):
     def raw_values(self) -> Any:
         """As `DatasetReader.raw_inputs`."""
+
+
+class Piece(NamedTuple):
+    """Some text or a picture, as a part of a sample that `inspect` shows."""
+
+    content: str | np.ndarray  # a picture is uint8 [H, W] or [H, W, 3]
+    note: str = ""  # it stands underneath, as a word's tag does
+    is_trained: bool = False  # it is highlighted
+
+
+Panels = dict[str, list[Piece]]  # by their titles; they stand side by side
+
+
+@runtime_checkable
+class ShowsSamples(Protocol):
+    """A field that `inspect` cannot show well as numbers or as the file's cells."""
+
+    def show(self, row: int, sample: Mapping[str, Any], state: State) -> Panels:
+        """Its part of a sample, from before transforms and packing. Empty for the usual view."""

@@ -102,7 +102,7 @@ def decode_a_row(inspected: Inspected) -> Excerpt | None:
     # From the start each time, since a token's text may depend on those before it.
     texts = [data.reader.decode(ids[:end]) or "".join(f"{n} " for n in ids[:end]) for end in shown]
     runs = [
-        (_shortened(after[len(before) :]), bool(is_trained[start : start + 1].any()))
+        (shortened(after[len(before) :]), bool(is_trained[start : start + 1].any()))
         for start, (before, after) in zip(shown, pairwise(texts))
     ]
     if shown != cuts:
@@ -110,7 +110,7 @@ def decode_a_row(inspected: Inspected) -> Excerpt | None:
     return Excerpt(f"Sample {row:,}" + (name and f" of {name}"), runs)
 
 
-def _shortened(text: str) -> str:
+def shortened(text: str) -> str:
     half, left_out = _SHOWN_CHARACTERS // 2, len(text) - _SHOWN_CHARACTERS
     if left_out < 40:
         return text

@@ -1,11 +1,9 @@
 """A few real training samples, for the page."""
 
-import reprlib
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from datamod.datasets.ready.scan import named_values
 from datamod.epoch.plan import Epoch
@@ -13,6 +11,7 @@ from datamod.indices import Indices
 from datamod.inspection.hashing import as_array
 from datamod.inspection.inspected import Inspected
 from datamod.inspection.render.curves import Curves, gather_curves
+from datamod.inspection.render.panels import Card, gather_cards, in_short
 from datamod.inspection.render.pictures import PICTURES, Picture, gather_pictures
 
 _ROWS = 10
@@ -25,6 +24,7 @@ class Examples(NamedTuple):
     note: str
     legend: Mapping[str, str] = {}
     curves: Sequence[Curves] = ()
+    cards: Sequence[Card] = ()
 
 
 def gather_examples(inspected: Inspected, epoch: Epoch | None) -> Examples:
@@ -32,8 +32,11 @@ def gather_examples(inspected: Inspected, epoch: Epoch | None) -> Examples:
     if not inspected.data.is_stream:
         first = epoch.rows if epoch is not None and len(epoch.rows) else np.arange(PICTURES)
         positions = first[first < len(inspected.factory.numbers("train"))][:PICTURES]
+    cards = gather_cards(inspected, positions)
+    if cards and inspected.data.input.kind != "image":
+        return Examples([], [], "", cards=cards)
     if gallery := gather_pictures(inspected, positions):
-        return Examples(gallery.pictures, [], gallery.note, gallery.legend)
+        return Examples(gallery.pictures, [], gallery.note, gallery.legend, cards=cards)
     curves, note = gather_curves(inspected, positions)
     if curves:
         return Examples([], [], note, curves=curves)
@@ -49,7 +52,7 @@ def _rows(inspected: Inspected, positions: Indices | None) -> list[dict[str, str
         fields = named_values(sample)
         cells = dict(data.reader.readable(row))
         if data.input.kind != "table":
-            cells |= {n or "sample": _short(v) for n, v in fields.items() if n not in cells}
+            cells |= {n or "sample": in_short(v) for n, v in fields.items() if n not in cells}
         if vocabulary and (tokens := fields.get(data.field_name("input") or "")) is not None:
             ids = as_array(tokens).reshape(-1)[:_CELL].tolist()
             if all(isinstance(id, int) and 0 <= id < len(known) for id in ids):
@@ -57,14 +60,6 @@ def _rows(inspected: Inspected, positions: Indices | None) -> list[dict[str, str
         lines.append({"#": str(row)} | {name: _cut(text) for name, text in cells.items()})
     data.reader.release()  # the file's text may have been read for this alone
     return lines
-
-
-def _short(value: Any) -> str:
-    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
-        flat = as_array(value).reshape(-1)
-        texts = [f"{v:.4g}" if isinstance(v, float) else str(v) for v in flat[:12].tolist()]
-        return ", ".join([*texts, "…"] if len(flat) > 12 else texts)
-    return value if isinstance(value, str) else reprlib.repr(value)
 
 
 def _cut(text: str) -> str:

@@ -1,0 +1,95 @@
+"""Training samples as their own fields show them, such as two texts side by side."""
+
+import io
+import reprlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from datamod.datasets.composed import ComposedReader
+from datamod.datasets.fields.traits import Panels, Piece, ShowsSamples
+from datamod.indices import Indices
+from datamod.inspection.checks.tokens import shortened
+from datamod.inspection.hashing import as_array
+from datamod.inspection.inspected import Inspected
+from datamod.pipeline.data.dataset import SplitData
+
+_CARDS = 8
+_SIDE, _PIECES = 256, 200  # the most of a picture and of a panel
+
+
+class Drawn(NamedTuple):
+    """A `Piece` as the page takes it."""
+
+    text: str
+    png: bytes | None
+    note: str
+    is_trained: bool
+
+
+class Card(NamedTuple):
+    """One sample."""
+
+    title: str
+    panels: dict[str, list[Drawn]]
+
+
+def gather_cards(inspected: Inspected, positions: Indices | None) -> list[Card]:
+    """Empty unless a field shows itself. Of a mixture or of packs, the first training rows."""
+    whole, cards = inspected.data, []
+    parts = whole.members or {"": whole}
+    for name, part in parts.items():
+        fields = part.reader.opened.values() if isinstance(part.reader, ComposedReader) else ()
+        if not any(isinstance(field, ShowsSamples) for field in fields):
+            continue
+        count, train = max(_CARDS // len(parts), 1), part.rows["train"]
+        is_drawn = part is whole.regrouped and positions is not None
+        rows = np.asarray(train[positions] if is_drawn else train[:count])
+        for row, sample in inspected.samples(part.dataset, rows, count, 2.0):
+            if not (panels := _panels(part, row, sample)):
+                break
+            drawn = {title: _drawn(pieces) for title, pieces in panels.items()}
+            cards.append(Card(f"Row {row:,}" + (name and f" of {name}"), drawn))
+    return cards
+
+
+def _panels(data: SplitData, row: int, sample: Mapping[str, Any]) -> Panels:
+    """Those of all fields, if any has its own."""
+    assert isinstance(data.reader, ComposedReader)
+    panels, has_own = Panels(), False
+    for name, field in data.reader.opened.items():
+        state = data.fitted["fields"].get(name, {}).get("state", {})
+        if isinstance(field, ShowsSamples) and (own := field.show(row, sample, state)):
+            panels, has_own = panels | own, True
+        elif field.options.kind == "label" and state["classes"]:
+            panels[name] = [Piece(str(state["classes"][int(sample[name])]))]
+        elif name in sample:
+            cell = data.reader.readable(row).get(field.columns[0]) if field.columns else None
+            is_one_cell = cell and len(field.columns) == 1
+            panels[name] = [Piece(str(cell) if is_one_cell else in_short(sample[name]))]
+    data.reader.release()
+    return panels if has_own else {}
+
+
+def _drawn(pieces: list[Piece]) -> list[Drawn]:
+    drawn = []
+    for content, note, is_trained in pieces[:_PIECES]:
+        if isinstance(content, str):
+            drawn.append(Drawn(shortened(content), None, note, is_trained))
+        else:
+            picture = Image.fromarray(np.ascontiguousarray(content))
+            picture.thumbnail((_SIDE, _SIDE))
+            picture.save(file := io.BytesIO(), "PNG")
+            drawn.append(Drawn("", file.getvalue(), note, is_trained))
+    return drawn + [Drawn(" …", None, "", False)] * (len(pieces) > _PIECES)
+
+
+def in_short(value: Any) -> str:
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        flat = as_array(value).reshape(-1)
+        texts = [f"{v:.4g}" if isinstance(v, float) else str(v) for v in flat[:12].tolist()]
+        return ", ".join([*texts, "…"] if len(flat) > 12 else texts)
+    return value if isinstance(value, str) else reprlib.repr(value)
