@@ -25,7 +25,8 @@ class ChatPreset(ComposedReader):
         """The columns are found anew, as other files may have another form."""
         if "chat" not in trained:
             return trained
-        keys = dict.fromkeys(("messages", "prompt", "completion")) | self._given()
+        columns = ("messages", "prompt", "completion", "chosen", "rejected")
+        keys = dict.fromkeys(columns) | self._given()
         return trained | {"chat": replace(trained["chat"], **keys)}
 
     def _given(self) -> dict[str, Any]:

@@ -102,9 +102,7 @@ def test_the_chosen_answer_is_trained_on_once_it_is_named(row):
     assert trained(row, completion="chosen") == ["right"]
 
 
-def test_preference_pairs_are_refused_unless_the_messages_are_the_chosen_ones():
-    with pytest.raises(ConfigError, match=r"chosen and rejected.*\n.*completion=chosen"):
-        data_of([{"prompt": "q", "chosen": "a", "rejected": "b"}], tokenizer=None)
+def test_messages_beside_a_pair_are_refused_unless_they_are_the_chosen_ones():
     with pytest.raises(BadRow, match="chosen and rejected"):
         trained({"messages": [*TURN, user("and")], "chosen": "a", "rejected": "b"})
     assert trained({"messages": TURN, "chosen": TURN, "rejected": []}) == ["right"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from itertools import combinations
 from typing import Any, Literal
 
 from datamod.config.schema.base import (
@@ -30,18 +31,25 @@ class _Conversations(Options):
     messages: FieldName | None = None
     prompt: FieldName | None = None
     completion: FieldName | None = None
+    chosen: FieldName | None = None
+    rejected: FieldName | None = None
     drop: FieldList = None  # columns, and keys of messages, that are not to be obeyed
     template_drops: Droppable | list[Droppable] | None = None
 
     def faults(self, key: str) -> Iterable[str]:
         yield from super().faults(key)
-        named = [
-            f"{key}.{name}={value}"
-            for name in ("column", "messages", "prompt", "completion")
+        named = {
+            name: f"{key}.{name}={value}"
+            for name in ("column", "messages", "prompt", "completion", "chosen", "rejected")
             if (value := getattr(self, name, None)) is not None
-        ]
-        if len(named) > 1 and not named[0].startswith(f"{key}.prompt="):
-            yield conflict(f"{named[0]} and {named[1]} both name the text", "Remove one of them")
+        }
+        for one, other in combinations(named, 2):
+            if one not in ("prompt", "chosen"):
+                clash = f"{named[one]} and {named[other]} both name the text"
+                yield conflict(clash, "Remove one of them")
+                break
+        if self.chosen is not None and self.chosen == self.rejected:
+            yield f"{named['chosen']} and {named['rejected']} are one column.\nName two."
 
 
 @dataclass(kw_only=True)

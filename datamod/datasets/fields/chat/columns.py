@@ -17,6 +17,7 @@ from datamod.errors import ConfigError, suggest
 Columns = dict[str, str]  # the column that plays each part
 _MESSAGE_KEYS = (*FLAGS, "label", *MEDIA, *PARTIAL, *REASONING)  # which dataset.drop may name too
 TEXTS = ("messages", "prompt", "completion")  # the parts that have a key of their own
+SIDES = ("chosen", "rejected")  # of a preference pair; they have keys too
 _USUAL = {
     "messages": ("messages", "conversations", "conversation"),
     "prompt": ("instruction", "prompt", "question", "query"),
@@ -33,7 +34,11 @@ _USUAL = {
         *("preferred_output", "preferred"),
     ),
 }
-_RECORDS = Names([*_USUAL["chosen"], *_USUAL["variables"], *MEDIA])  # whose cells may be records
+_REJECTED = (
+    *("rejected", "rejected_response", "response_rejected", "rejected_messages"),
+    *("non_preferred_output", "non_preferred", "dispreferred"),
+)
+_RECORDS = Names([*_USUAL["chosen"], *_REJECTED, *_USUAL["variables"], *MEDIA])  # cells may be such
 _BESIDE_PROMPTS = ("prompt", "completion", "input", "reasoning")
 _BAD = {"0", "-1", "no", "bad", "undesirable", "rejected", "incorrect", "wrong"}
 _GOOD = {"1", "yes", "good", "desirable", "chosen", "accepted", "correct", "right"}
@@ -47,7 +52,7 @@ def choose_columns(options: ChatKeys, context: FieldContext) -> tuple[Columns, l
     def find(key: str, name: Any) -> str:
         return stored.get(name) or whole.find(context.key(key), name)
 
-    wishes = {key: getattr(options, key) for key in ("column", *TEXTS)}
+    wishes = {key: getattr(options, key) for key in ("column", *TEXTS, *SIDES)}
     named = {key: find(key, wish) for key, wish in wishes.items() if wish is not None}
     own = None if named or context.is_preset else whole.get(context.name)
     if column := named.pop("column", own):
@@ -86,27 +91,37 @@ def text_columns(names: Names, named: Mapping[str, str]) -> Columns:
         part: [name for name in map(names.get, known) if name and name not in named.values()]
         for part, known in _USUAL.items()
     }
+    usual["rejected"] = list(filter(None, map(names.get, _REJECTED)))
     usual |= {part: [name] for part, name in named.items()}
+    wants_pairs = not named.keys().isdisjoint(SIDES)
     if not usual["prompt"]:
-        stand_in = "messages" if "completion" in named and not usual["input"] else "input"
+        names_answers = wants_pairs or "completion" in named
+        stand_in = "messages" if names_answers and not usual["input"] else "input"
         usual["prompt"], usual[stand_in] = usual[stand_in][:1], usual[stand_in][1:]
     if usual["messages"] and named.keys() <= {"messages"}:
-        unused: tuple[str, ...] = _BESIDE_PROMPTS
-    elif usual["prompt"] and usual["completion"]:
-        unused = ("messages",)
+        unused: tuple[str, ...] = (*_BESIDE_PROMPTS, "rejected")
+    elif usual["prompt"] and usual["completion"] and not wants_pairs:
+        unused = ("messages", "rejected")
+    elif usual["chosen"] and usual["rejected"] and "completion" not in named:
+        unused = ("messages", "completion", "reasoning")
     else:
         return {}
     found = {part: each for part, each in usual.items() if each and part not in unused}
     for part, each in found.items():
         if len(each) > 1:
-            key = f"dataset.{part}" if part in TEXTS else "dataset.drop, which leaves a column out"
+            has_key = part in TEXTS or (part in SIDES and "rejected" in found)
+            key = f"dataset.{part}" if has_key else "dataset.drop, which leaves a column out"
             raise ConfigError(f"{' and '.join(each)} could each be the {part}.\nChoose with {key}.")
     return {part: each[0] for part, each in found.items()}
 
 
 def _no_conversations(names: Names, key: Callable[[str], str]) -> ConfigError:
-    if chosen := names.first(*_USUAL["chosen"]):
-        return ConfigError(f"The rows have {preference_pairs(chosen)}")
+    if side := names.first(*_USUAL["chosen"], *_REJECTED):
+        return ConfigError(
+            f"The rows have {side}, but no pairs were found.\nName both sides with "
+            f"{key('chosen')} and {key('rejected')}. To train on one column of answers, name it "
+            f"with {key('completion')}, or with {key('messages')} if it has whole conversations."
+        )
     return ConfigError(
         "The rows have no column named messages, no prompt and completion, and no input_ids.\n"
         f"Name them with {key('messages')}, or with {key('prompt')} and {key('completion')}. "
@@ -116,9 +131,9 @@ def _no_conversations(names: Names, key: Callable[[str], str]) -> ConfigError:
 
 def preference_pairs(chosen: str) -> str:
     return (
-        "chosen and rejected answers, and dataset=chat does not compare them.\nTo train on the "
-        f"chosen ones, set dataset.completion={chosen}, or dataset.messages={chosen} if that "
-        "column has whole conversations."
+        "chosen and rejected answers beside other messages.\nTo read the pairs, set "
+        f"dataset.chosen={chosen}. To train on the chosen ones, set dataset.completion={chosen}, "
+        f"or dataset.messages={chosen} if that column has whole conversations."
     )
 
 
@@ -136,11 +151,12 @@ def flag_columns(names: Names, reserved: Collection[str | None]) -> Columns:
 def roles(used: Columns, columns: list[str]) -> tuple[list[str], list[str]]:
     """Of the `columns`, the targets, and those that are only checked."""
     learnt = {"messages", "completion", "reasoning", "labels" if "labels" in used else "input_ids"}
+    learnt |= {*SIDES} if "rejected" in used else set()
     targets, taken = [], []
     for part, name in used.items():
         if part in learnt:
             targets += leaves(columns, name)
-        if part not in ("chosen", *MEDIA):
+        if part in learnt or part not in ("chosen", *MEDIA):
             taken += leaves(columns, name)
     return targets, [name for name in columns if name not in taken]
 

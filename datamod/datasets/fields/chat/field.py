@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,14 @@ from datamod.datasets.column_names import listed
 from datamod.datasets.fields.base import FieldContext, ParsedField
 from datamod.datasets.fields.chat.answers import Written
 from datamod.datasets.fields.chat.columns import (
+    SIDES,
     TEXTS,
     choose_columns,
     is_verdict,
     leaves,
     roles,
 )
+from datamod.datasets.fields.chat.pairs import pair_values, samples_of_pairs, write_pair
 from datamod.datasets.fields.chat.records import (
     Record,
     read_conversation,
@@ -67,6 +70,7 @@ class ChatField(ParsedField[ChatKeys]):
             self._tokenizer = self._open_tokenizer()
             self._parts, self._marks = choose_columns(options, context)
         self.are_conversations = "input_ids" not in self._parts
+        self._are_pairs = "rejected" in self._parts
         self._check_keys()
         read = dict.fromkeys([*self._parts.values(), *self._marks])
         self.columns = [leaf for name in read for leaf in leaves(self.rows.names.names, name)]
@@ -88,7 +92,7 @@ class ChatField(ParsedField[ChatKeys]):
     def parse(self, cells: Sheet) -> Entry:
         """The samples end to end, and for each way to be left out, the rows that are."""
         parts = dict(self._parts)
-        for part in parts.keys() & TEXTS:
+        for part in parts.keys() & (TEXTS + SIDES if self._are_pairs else TEXTS):
             cells.require_in_all_parts(parts[part])
         if "label" in parts and not is_verdict(parts["label"], cells_of(cells, parts["label"])):
             del parts["label"]
@@ -100,7 +104,8 @@ class ChatField(ParsedField[ChatKeys]):
         else:
             block, marks, breaks = self._ready(screen, marks)
             tokens = iter([block])
-        samples = samples_of_blocks(tokens, self.options.max_length)
+        samples_of = samples_of_pairs if self._are_pairs else samples_of_blocks
+        samples = samples_of(tokens, self.options.max_length)
         screen.leave_out(samples.untrained, "have no answer to train on")
         screen.leave_out(samples.cut_to_nothing, "are cut before their first answer")
         meta = {
@@ -133,14 +138,19 @@ class ChatField(ParsedField[ChatKeys]):
 
     def encode(self, parsed: Entry, state: State) -> dict[str, SampleColumn]:
         arrays = parsed.arrays
+        if self._are_pairs:
+            return pair_values(arrays)
         return {n: Ragged.from_flat(arrays[n], arrays["lengths"]) for n in ("input_ids", "labels")}
 
     def specs(self, state: State) -> dict[str, FieldSpec]:
         codes = (state["vocab_size"],)
-        return {
+        specs = {
             "input_ids": FieldSpec("other", Kind.TOKENS, (None,), state["pad_id"], codes),
             "labels": FieldSpec("target", Kind.TOKEN_LABELS, (None,), IGNORED),
         }
+        if self._are_pairs:
+            return {f"{side}_{name}": spec for side in SIDES for name, spec in specs.items()}
+        return specs
 
     def lengths(self) -> Indices:
         return np.asarray(self._scan.arrays["lengths"])
@@ -164,6 +174,13 @@ class ChatField(ParsedField[ChatKeys]):
 
     def _check_keys(self) -> None:
         key = self.context.key
+        if self._are_pairs and (self.context.packs or self.options.train_on != "answers"):
+            name = "dataset.pack" if self.context.packs else key("train_on")
+            raise ConfigError(
+                f"{name} is not for preference pairs, whose sides are compared as a whole.\n"
+                f"Remove it, or set {key('completion')}={self._parts['chosen']} to train on the "
+                "chosen answers alone."
+            )
         if not self.are_conversations:
             for name in ("template", "template_args", "template_drops"):
                 if getattr(self.options, name):
@@ -181,11 +198,15 @@ class ChatField(ParsedField[ChatKeys]):
         options, tokenizer, drop = self.options, self._tokenizer, listed(self.options.drop)
         writer = tokenizer.writer(options.train_on, listed(options.template_drops))
 
-        def write(record: Record) -> Written:
-            return writer.write(read_conversation(record, screen.parts, drop))
+        def write(record: Record) -> list[Written]:
+            if self._are_pairs:
+                return write_pair(record, screen.parts, drop, writer, tokenizer)
+            return [writer.write(read_conversation(record, screen.parts, drop))]
 
-        texts = (each or Written("", []) for each in screen.read(write))
-        bar = progress_bar("Tokenising", len(screen.cells)) if self.rows.is_held else None
+        blank = [Written("", [])] * (2 if self._are_pairs else 1)
+        texts = chain.from_iterable(each or blank for each in screen.read(write))
+        total = len(screen.cells) * len(blank)
+        bar = progress_bar("Tokenising", total) if self.rows.is_held else None
         with bar or nullcontext(lambda count: None) as advance:
             for block in blocks(texts, tokenizer.encode, tokenizer.added):
                 yield block
@@ -229,7 +250,8 @@ class ChatField(ParsedField[ChatKeys]):
             found["used"] |= meta["used"]
             found["notes"] = list(dict.fromkeys([*found["notes"], *meta["notes"]]))
             found["fault"] = found["fault"] or meta["fault"]
-            found["highest"] = int(arrays["input_ids"].max(initial=found["highest"]))
+            for name in filter(lambda name: name.endswith("input_ids"), arrays):
+                found["highest"] = int(arrays[name].max(initial=found["highest"]))
             found["longest"] = max(found["longest"], meta["longest"])
         return found | {"reasons": list(reasons), "counts": counts}
 

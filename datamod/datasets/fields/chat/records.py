@@ -68,14 +68,14 @@ def read_conversation(record: Record, columns: Columns, drop: Collection[str] = 
 def _prompt_and_completion(record: Record, columns: Columns) -> tuple[list[Any], list[Any]]:
     prompt, completion = record.get("prompt", ""), record.get("completion", "")
     more = record.get("input", "")
-    if isinstance(more, str) and isinstance(prompt, str) and not _messages_in(prompt):
+    if isinstance(more, str) and isinstance(prompt, str) and not messages_in(prompt):
         prompt = "\n\n".join(text for text in (prompt, more) if text.strip())
     elif more:
         raise BadRow(f"{columns['input']} and {columns['prompt']} are not texts.\nJoin them.")
     if not prompt:
         raise BadRow(f"{columns['prompt']} is empty.\nGive it a text, or remove the row.")
-    before = _messages_in(prompt) or [{"role": "user", "content": prompt}]
-    after = _messages_in(completion) or [{"role": ASSISTANT, "content": completion}]
+    before = messages_in(prompt) or [{"role": "user", "content": prompt}]
+    after = messages_in(completion) or [{"role": ASSISTANT, "content": completion}]
     if after[: len(before)] == before:  # preference data often repeats the prompt
         after = after[len(before) :]
     elif role_of(after[0]) in ("system", "user"):
@@ -88,7 +88,7 @@ def _prompt_and_completion(record: Record, columns: Columns) -> tuple[list[Any],
     return before, after
 
 
-def _messages_in(cell: Any) -> list[Any] | None:
+def messages_in(cell: Any) -> list[Any] | None:
     """The messages that a cell holds, if it holds any rather than a text."""
     value = parsed(cell) if isinstance(cell, str) and cell.startswith(("[{", "{")) else cell
     items = value if isinstance(value, list) else [value]
@@ -140,7 +140,7 @@ def _with_history(messages: list[Any], record: Record, columns: Columns) -> list
             raise BadRow(
                 f"{columns['history']} is not a list of pairs.\nWrite each as [prompt, answer]."
             )
-    if earlier and _messages_in(record.get("messages", record.get("prompt"))):
+    if earlier and messages_in(record.get("messages", record.get("prompt"))):
         raise Unsupported(
             f"{columns['history']} may come before the messages, or repeat them.\nPut all turns "
             f"among the messages, and set dataset.drop={columns['history']}."
@@ -181,8 +181,8 @@ def _variables(record: Record) -> dict[str, Any] | None:
 
 def _is_corrected(record: Record, columns: Columns) -> bool:
     """Whether the row has a cell that release 0.1 passed over, or misread."""
-    answers = _messages_in(record.get("completion"))
-    if answers and (role_of(answers[0]) != ASSISTANT or not _messages_in(record["prompt"])):
+    answers = messages_in(record.get("completion"))
+    if answers and (role_of(answers[0]) != ASSISTANT or not messages_in(record["prompt"])):
         return True
     if "input" in record and columns["prompt"].lower() == "query":
         return True

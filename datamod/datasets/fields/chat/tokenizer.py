@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from datamod.datasets.column_names import is_hub_name
-from datamod.datasets.fields.chat.templates import template_sources
+from datamod.datasets.fields.chat.templates import PlainTemplate, template_sources
 from datamod.datasets.fields.chat.writing import Writer
 from datamod.datasets.fields.tokens.tokenizer import Tokenizer, json_digest
 from datamod.datasets.stored_paths import stored_path
@@ -50,6 +50,11 @@ class ChatTokenizer(Tokenizer):
 
     def writer(self, train_on: str, may_drop: Collection[str]) -> Writer:
         return Writer(self._tokenizer, self._sources, self._arguments, train_on, may_drop)
+
+    @cached_property
+    def plain(self) -> PlainTemplate:
+        """What writes only the start and the end token around a text, whatever the template."""
+        return PlainTemplate(self._tokenizer)
 
     def encode(self, texts: list[str]) -> list[Any]:
         """With no special tokens added, since the template has written them."""
