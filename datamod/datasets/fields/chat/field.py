@@ -1,7 +1,7 @@
 """The field `chat`: `input_ids`, and `labels` that leave out all but the answers."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import chain
 from pathlib import Path
@@ -23,7 +23,12 @@ from datamod.datasets.fields.chat.columns import (
     leaves,
     roles,
 )
-from datamod.datasets.fields.chat.pairs import pair_values, samples_of_pairs, write_pair
+from datamod.datasets.fields.chat.pairs import (
+    pair_panels,
+    pair_values,
+    samples_of_pairs,
+    write_pair,
+)
 from datamod.datasets.fields.chat.records import (
     Record,
     read_conversation,
@@ -40,6 +45,7 @@ from datamod.datasets.fields.tokens.ready import (
     sheet_tokens,
 )
 from datamod.datasets.fields.tokens.tokenizer import portable
+from datamod.datasets.fields.traits import Panels
 from datamod.datasets.reader import FieldSpec, Kind
 from datamod.datasets.rows.base import State, Unusable
 from datamod.datasets.samples import SampleColumn
@@ -157,6 +163,11 @@ class ChatField(ParsedField[ChatKeys]):
 
     def decode(self, ids: list[int], state: State) -> str | None:
         return self._tokenizer.decode(ids) if self._tokenizer else None
+
+    def show(self, row: int, sample: Mapping[str, Any], state: State) -> Panels:
+        if self._are_pairs and self._tokenizer:
+            return pair_panels(sample, self._tokenizer.decode)
+        return {}
 
     def _located(self, key: str) -> Any:
         """The key's value, or the checkpoint's if that run was in another folder."""

@@ -1,12 +1,13 @@
 """Preference pairs: a chosen and a rejected answer to one prompt, in one sample."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import takewhile
 from os.path import commonprefix
 from typing import Any
 
 import numpy as np
 
+from datamod.collate.padding_values import IGNORED
 from datamod.datasets.fields.chat.answers import MARK, Written
 from datamod.datasets.fields.chat.columns import SIDES, Columns
 from datamod.datasets.fields.chat.errors import BadRow, Unsupported
@@ -16,6 +17,7 @@ from datamod.datasets.fields.chat.templates import PlainTemplate
 from datamod.datasets.fields.chat.tokenising import CutRows, TrainedTokens, samples_of_blocks
 from datamod.datasets.fields.chat.tokenizer import ChatTokenizer
 from datamod.datasets.fields.chat.writing import Writer
+from datamod.datasets.fields.traits import Panels, Piece
 from datamod.datasets.samples import SampleColumn
 from datamod.sources.ragged import Ragged
 
@@ -130,3 +132,13 @@ def pair_values(arrays: Mapping[str, np.ndarray]) -> dict[str, SampleColumn]:
         for side in SIDES
         for name in ("input_ids", "labels")
     }
+
+
+def pair_panels(sample: Mapping[str, Any], decode: Callable[[list[int]], str]) -> Panels:
+    """Each side as its prompt, and then what is scored."""
+    panels = {}
+    for side in SIDES:
+        ids = np.asarray(sample[f"{side}_input_ids"])
+        prompt = decode(ids[np.asarray(sample[f"{side}_labels"]) == IGNORED].tolist())
+        panels[side] = [Piece(prompt), Piece(decode(ids.tolist())[len(prompt) :], is_trained=True)]
+    return panels
