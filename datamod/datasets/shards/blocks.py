@@ -68,16 +68,12 @@ def cut(index: "ShardIndex", needed: Sequence[str], size: int) -> Blocks:
 
 def cut_streams(index: "ShardIndex", size: int) -> Blocks:
     """Between rows, about every `size` bytes. A compressed file is one block."""
-    files, bases = index.shards.files, index.offsets(index.starts)
-    is_whole = np.array(index.shards.are_compressed)
-    lengths = np.diff(bases)
-    counts = np.where(is_whole, 1, np.maximum(np.round(lengths / size), 1)).astype(np.int64)
-    steps = (lengths / counts).repeat(counts) * spans(np.zeros_like(counts), counts)
-    marks = bases[:-1].repeat(counts) + steps.astype(np.int64)
-    cuts = np.searchsorted(np.asarray(index.arrays["ends"]), marks, "right")
-    bounds = np.union1d(cuts, index.starts)
-    stored, shards = np.diff(index.offsets(bounds)), index.shard_of(bounds[:-1])
-    sizes = np.array([file.size for file in files])
+    is_whole, (bounds, stored) = np.array(index.shards.are_compressed), index.cuts(size)
+    shards = index.shard_of(bounds[:-1])
+    firsts = np.flatnonzero(~is_whole[shards] | (bounds[:-1] == index.starts[shards]))
+    bounds, shards = np.r_[bounds[firsts], bounds[-1]], shards[firsts]
+    stored = np.add.reduceat(stored, firsts)
+    sizes = np.array([file.size for file in index.shards.files])
     return Blocks(bounds, np.where(is_whole[shards], sizes[shards], stored), stored)
 
 

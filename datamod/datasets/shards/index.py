@@ -26,6 +26,7 @@ from datamod.datasets.shards.keys import as_text
 from datamod.datasets.shards.layout import SHARD, ShardLayout
 from datamod.errors import ConfigError
 from datamod.indices import Indices
+from datamod.sources.ragged import spans
 from datamod.system.progress import progress_bar
 
 VERSION = 2
@@ -134,8 +135,26 @@ class ShardIndex:
     def shard_of(self, rows: Any) -> Any:
         return self.starts.searchsorted(rows, "right") - 1
 
-    def offsets(self, rows: Indices) -> Indices:
-        """Where these rows start, if the tar or JSON Lines files lay end to end."""
+    @property
+    def sizes(self) -> Indices:
+        """The bytes of each tar or JSON Lines file's rows, without its compression."""
+        return np.diff(self._offsets(self.starts))
+
+    def cuts(self, size: int) -> tuple[Indices, Indices]:
+        """Each file's rows in stretches of about `size` bytes: their bounds, and their bytes."""
+        counts = np.maximum(np.round(self.sizes / size), 1).astype(np.int64)
+        steps = (self.sizes / counts).repeat(counts) * spans(np.zeros_like(counts), counts)
+        marks = self._offsets(self.starts[:-1]).repeat(counts) + steps.astype(np.int64)
+        cuts = np.searchsorted(np.asarray(self.arrays["ends"]), marks, "right")
+        bounds = np.union1d(cuts, self.starts)
+        return bounds, np.diff(self._offsets(bounds))
+
+    def extents(self, first: int, end: int) -> tuple[list[int], list[int]]:
+        """Of some rows of one file: where each starts there and the last ends; their checksums."""
+        offsets = self._offsets(np.r_[self.starts[self.shard_of(first)], first : end + 1])
+        return (offsets[1:] - offsets[0]).tolist(), self.arrays["crcs"][first:end].tolist()
+
+    def _offsets(self, rows: Indices) -> Indices:
         return np.where(rows > 0, np.asarray(self.arrays["ends"])[rows - 1], 0)
 
     def place(self, row: int, key: str | None = None) -> str:

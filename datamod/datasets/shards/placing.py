@@ -35,7 +35,7 @@ def place(
             raise ConfigError("A block of Parquet is a row group.\nRemove dataset.block_size.")
         cut = blocks.cut_row_groups(index, columns)
     else:
-        usual = blocks.block_size_for(order["limit"], int(index.offsets(index.starts)[-1]))
+        usual = blocks.block_size_for(order["limit"], int(index.sizes.sum()))
         usual = order.get("block_size") or max(usual, _POOL_BYTES * (option.pack or 0))
         order["block_size"] = as_bytes(option.block_size) or usual
         cut = blocks.cut_streams(index, order["block_size"])

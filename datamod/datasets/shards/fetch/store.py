@@ -9,8 +9,6 @@ from itertools import pairwise
 from typing import BinaryIO, TypeVar
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
 from datamod.datasets.remote.storage import Storage, changed, in_parallel
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.shards.blocks import Blocks
@@ -78,26 +76,22 @@ class ShardStore:
 
     def raw(self, row: int) -> bytes:
         """Of a tar or JSON Lines file, and always the bytes that were indexed."""
-        start, stop = self._offset(row), self._offset(row + 1)
-        crc, (shard, number) = (
-            self.index.arrays["crcs"].item(row),
-            _place_in(self.index.starts, row),
-        )
-        source = self.index.shards.files[shard]
+        (start, stop), (crc,) = self.index.extents(row, row + 1)
         if self.cache is None:
-            base = self._offset(row - number)
+            source = self.index.shards.files[shard := self.index.shard_of(row)]
             try:
                 with open(source.url, "rb", buffering=0) as local:
-                    raw = framing.read_at(local, stop - start, start - base)
+                    raw = framing.read_at(local, stop - start, start)
             except OSError:
-                raw = self.storage.read(source, start - base, stop - base)  # which names the fault
+                raw = self.storage.read(source, start, stop)  # which names the fault
             if zlib.crc32(raw) != crc:
                 raise self._changed(shard)
             return raw
         block, number = _place_in(self.blocks.bounds, row)
+        (base, _), _ = self.index.extents(row - number, row - number + 1)
 
         def read(file: BinaryIO) -> bytes | None:
-            raw = framing.read_at(file, stop - start, start - self._offset(row - number))
+            raw = framing.read_at(file, stop - start, start - base)
             return raw if zlib.crc32(raw) == crc else None
 
         return self._checked(block, read)
@@ -123,9 +117,9 @@ class ShardStore:
             table = parquet.read_group(self.storage, file, footer, group, self.names)
             return {name: table[name] for name in self.names} | folders
         content = b"".join(self._chunks(block))
-        bounds = (index.offsets(np.arange(first, end + 1)) - self._offset(first)).tolist()
-        raws = [content[start:stop] for start, stop in pairwise(bounds)]
-        if list(map(zlib.crc32, raws)) != index.arrays["crcs"][first:end].tolist():
+        offsets, crcs = index.extents(first, end)
+        raws = [content[a - offsets[0] : b - offsets[0]] for a, b in pairwise(offsets)]
+        if list(map(zlib.crc32, raws)) != crcs:
             raise self._changed(shard)
         records = list(map(self._parsed_or_gap, range(first, end), raws))
         return {name: [record.get(name) for record in records] for name in self.names} | folders
@@ -192,13 +186,11 @@ class ShardStore:
                 raise StorageError(str(error).partition("\n")[0] + "\nMend it.") from None
             return {}
 
-    def _offset(self, row: int) -> int:
-        return self.index.arrays["ends"].item(row - 1) if row else 0  # type: ignore[no-any-return]
-
     def _fetch(self, block: int) -> BlockContent:
         first, end = self.blocks.bounds[block : block + 2].tolist()
         if self.codec is None:
-            size, chunks = self._offset(end) - self._offset(first), self._chunks(block)
+            offsets, chunks = self.index.extents(first, end)[0], self._chunks(block)
+            size = offsets[-1] - offsets[0]
             # Room is taken once it is here, unless it is too large to wait in memory.
             return BlockContent(size, list(chunks) if size <= 2 * READ_AT_ONCE else chunks)
         with self._blaming(block):
@@ -220,8 +212,8 @@ class ShardStore:
     def _chunks(self, block: int) -> Iterator[bytes]:
         first, end = self.blocks.bounds[block : block + 2].tolist()
         shard = self.index.shard_of(first)
-        file, base = self.index.shards.files[shard], self._offset(self.index.starts[shard])
-        start, stop = self._offset(first) - base, self._offset(end) - base
+        file, offsets = self.index.shards.files[shard], self.index.extents(first, end)[0]
+        start, stop = offsets[0], offsets[-1]
         if codec_of(file.url) is None:
             for at in range(start, stop, 2 * READ_AT_ONCE):
                 yield self.storage.read(file, at, min(at + 2 * READ_AT_ONCE, stop))
