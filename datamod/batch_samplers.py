@@ -1,4 +1,4 @@
-"""Batch samplers that regroup any inner sampler's draws by length or by class.
+"""Batch samplers that regroup any inner sampler's draws by length, class or group.
 
 Each reshuffles every epoch and has the same `len()` in every epoch, which Lightning relies on.
 If the inner sampler gives the same rows each epoch, none is lost. If its rows vary, as with
@@ -7,7 +7,7 @@ replacement, the number of steps stays fixed and the number of draws may vary.
 
 import copy
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from functools import cached_property
 from typing import Any, Self
 
@@ -19,11 +19,16 @@ from datamod.indices import Indices
 from datamod.randomness.held_generators import HeldGenerators
 from datamod.randomness.permutations import permutation, shuffled
 from datamod.randomness.seeding import derive, draw_seed
-from datamod.samplers import as_array_sampler
+from datamod.samplers import RandomSampler, SequentialSampler, SubsetRandomSampler, as_array_sampler
 from datamod.sources.ragged import Ragged, spans
 from datamod.state_codec import digest
 
-__all__ = ["BucketBatchSampler", "PerClassBatchSampler", "TokenBudgetBatchSampler"]
+__all__ = [
+    "BucketBatchSampler",
+    "GroupedBatchSampler",
+    "PerClassBatchSampler",
+    "TokenBudgetBatchSampler",
+]
 
 _POOL_BATCHES = 100
 _MIXING_ROUNDS = 4
@@ -224,6 +229,74 @@ class PerClassBatchSampler(ArrayBatchSampler):
     def describe(self) -> str:
         settings = f"{self.classes}, {self.rows}, {self.drop_last}"
         return f"per_class({settings}, labels {digest(self._codes)})"
+
+
+class GroupedBatchSampler(ArrayBatchSampler):
+    """Batches of up to `batch_size` rows that have the same value in `groups`.
+
+    Each group's draws are cut as they come, and the batches keep about the order of the draws. So
+    a sampler's shares stay as they are, and so does its keeping to a few blocks of shards.
+
+    If the sampler's rows may vary, an epoch has as many steps as any draws could need, and a few
+    batches are halved to make up that number. With `drop_last` all batches are full, and an epoch
+    has as many as any draws are sure to fill.
+    """
+
+    def __init__(
+        self, sampler: Iterable[int], groups: Any, batch_size: int, drop_last: bool = False
+    ) -> None:
+        self.sampler, self.drop_last = sampler, require_flag("drop_last", drop_last)
+        self.batch_size = require_count("batch_size", batch_size)
+        if np.ndim(groups) != 1:
+            raise ConfigError("groups must be one number or name for each row.")
+        self._codes = np.unique(np.asarray(groups), return_inverse=True)[1].astype(np.int64)
+
+    def __len__(self) -> int:
+        return self._steps
+
+    @cached_property
+    def _steps(self) -> int:
+        size = self.batch_size
+        if _has_same_rows(self.sampler):
+            counts = np.bincount(_look_up(self._codes, self._draws(0), "groups"))
+            return int((counts // size if self.drop_last else -(-counts // size)).sum())
+        draws = len(self.sampler) if isinstance(self.sampler, Sized) else len(self._draws(0))
+        # Each group's last batch lacks at most size - 1 rows, and has at most as many.
+        slack = min(int(np.count_nonzero(np.bincount(self._codes))), draws) * (size - 1)
+        return max(-((slack - draws) // size), 0) if self.drop_last else (draws + slack) // size
+
+    def _regroup(self, draws: Indices, key: int) -> Ragged:
+        if not len(draws):
+            return Ragged.from_flat(draws, draws)
+        codes = _look_up(self._codes, draws, "groups")
+        places, counts = np.argsort(codes, kind="stable"), np.bincount(codes)
+        nth = spans(np.zeros_like(counts), counts)  # of each draw, in its group
+        bounds = np.r_[np.flatnonzero(nth % self.batch_size == 0), len(draws)]
+        if not self.drop_last:
+            bounds = _split_largest(bounds, len(self))
+        rows, starts, sizes = draws[places], bounds[:-1], np.diff(bounds)
+        # A batch comes when its lowest row is drawn. In a shuffle that is any of its draws, so
+        # small groups gather neither at the start of the epoch nor at its end.
+        is_lowest = rows == np.minimum.reduceat(rows, starts).repeat(sizes)
+        times = np.minimum.reduceat(np.where(is_lowest, places, len(draws)), starts)
+        kept = np.flatnonzero(sizes == self.batch_size) if self.drop_last else np.arange(len(sizes))
+        if self.drop_last:
+            kept = shuffled(kept, key)[: len(self)]
+        kept = kept[np.argsort(times[kept])]
+        return Ragged.from_flat(rows[spans(starts[kept], sizes[kept])], sizes[kept])
+
+    def describe(self) -> str:
+        return f"grouped({self.batch_size}, {self.drop_last}, groups {digest(self._codes)})"
+
+
+def _has_same_rows(sampler: Any) -> bool:
+    """Whether it is known to give the same rows in every epoch."""
+    ours = as_array_sampler(sampler)
+    if type(ours) is RandomSampler:
+        return not ours.replacement and len(ours) % len(ours.data_source) == 0
+    is_listed = isinstance(sampler, list | tuple | range | np.ndarray)
+    is_fixed = type(ours) in (SequentialSampler, SubsetRandomSampler)
+    return is_listed or is_fixed or getattr(ours, "has_same_rows", False)
 
 
 def check_budget(lengths: Indices, max_tokens: int) -> None:

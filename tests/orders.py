@@ -45,6 +45,12 @@ SEEKING = {
     "per_class": lambda: {
         "batch_sampler": batch_samplers.PerClassBatchSampler(shuffle(), LENGTHS, 2, 2)
     },
+    "grouped": lambda: {"batch_sampler": batch_samplers.GroupedBatchSampler(shuffle(), LENGTHS, 2)},
+    "grouped, weighted": lambda: {
+        "batch_sampler": batch_samplers.GroupedBatchSampler(
+            samplers.WeightedRandomSampler(LENGTHS, 12), LENGTHS % 2, 3
+        )
+    },
 }
 REPLAYING = {
     "global generator": lambda: {"batch_size": 3, "sampler": GlobalShuffle(range(ROWS))},

@@ -7,7 +7,12 @@ from hypothesis import strategies as st
 from torch.utils import data
 
 from datamod import DataLoader, samplers
-from datamod.batch_samplers import BucketBatchSampler, PerClassBatchSampler, TokenBudgetBatchSampler
+from datamod.batch_samplers import (
+    BucketBatchSampler,
+    GroupedBatchSampler,
+    PerClassBatchSampler,
+    TokenBudgetBatchSampler,
+)
 from datamod.errors import ConfigError
 from tests.support import GlobalShuffle, lists
 
@@ -110,3 +115,53 @@ def test_refusals():
         list(BucketBatchSampler(range(3), [1, 2], 2))
     with pytest.raises(ConfigError, match="unequal"):
         TokenBudgetBatchSampler(data.DistributedSampler(range(4), 2, 0), [1] * 4, 8)
+
+
+all_groups = st.lists(st.integers(0, 5), min_size=1, max_size=60).map(np.array)
+
+
+def plainly_grouped(draws, groups, size):
+    """Each group's draws are cut as they come. A batch comes when its lowest row is drawn."""
+    cut = []
+    for group in set(groups):
+        own = [(row, time) for time, row in enumerate(draws) if groups[row] == group]
+        cut += [own[start : start + size] for start in range(0, len(own), size)]
+    return [[row for row, _ in batch] for batch in sorted(cut, key=lambda batch: min(batch)[1])]
+
+
+@given(all_groups, st.integers(1, 9), st.booleans(), st.integers(0, 99))
+def test_grouped_batches_follow_the_plain_rule(groups, size, drop_last, key):
+    inner = samplers.RandomSampler(groups)
+    batches = GroupedBatchSampler(inner, groups, size, drop_last)
+    expected = plainly_grouped(inner.order(key)[:].tolist(), groups, size)
+    expected = [batch for batch in expected if len(batch) == size or not drop_last]
+    found = batches.epoch_batches(key)
+    assert [found[step].tolist() for step in range(len(found))] == expected
+    assert len(batches) == len(expected)
+
+
+@given(all_groups, st.integers(1, 9), st.integers(1, 80), st.booleans())
+def test_grouped_keeps_its_length_and_every_draw_of_a_weighted_sampler(groups, size, draws, drops):
+    inner = samplers.WeightedRandomSampler(groups + 0.1, draws)
+    batches = GroupedBatchSampler(inner, groups, size, drops)
+    for key in range(4):
+        found, drawn = batches.epoch_batches(key), Counter(inner.order(key)[:].tolist())
+        assert len(found) == len(batches)
+        assert all(len(set(groups[found[step]])) == 1 for step in range(len(found)))
+        assert set(found.lengths) <= ({size} if drops else set(range(1, size + 1)))
+        given_out = Counter(found.values.tolist())
+        assert given_out <= drawn if drops else given_out == drawn
+        assert draws - given_out.total() <= len(set(groups)) * (size - 1)
+
+
+@given(all_groups, inners, st.integers(1, 9), seeds)
+def test_grouped_loses_no_row_of_any_sampler(groups, inner, size, seed):
+    for epoch in epochs(GroupedBatchSampler(inner(groups), groups, size), len(groups), seed, 2):
+        assert sorted(row for batch in epoch for row in batch) == list(range(len(groups)))
+
+
+def test_small_groups_come_at_any_time_of_the_epoch():
+    groups = np.r_[np.zeros(4000, int), 1 + np.arange(4000) // 8]
+    (epoch,) = epochs(GroupedBatchSampler(samplers.RandomSampler(groups), groups, 8), 8000, 0, 1)
+    is_small = np.array([groups[batch[0]] > 0 for batch in epoch])
+    assert np.abs(is_small.reshape(5, -1).mean(1) - 0.5).max() < 0.1

@@ -102,6 +102,7 @@ _BUILT_IN: dict[str, dict[str, Registration]] = {
         bucket=samplers.BucketOptions,
         token_budget=samplers.TokenBudgetOptions,
         per_class=samplers.PerClassOptions,
+        grouped=samplers.GroupedOptions,
     )
     | {
         "custom": Registration(

@@ -14,6 +14,7 @@ from datamod.epoch.margins import Timeline
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError, suggest
 from datamod.indices import Indices
+from datamod.transforms.aspects import Aspects
 
 Fitted = dict[str, Any]  # JSON values only, as it goes into checkpoints
 SEVERAL = "several_labels"  # the key in it that the pipeline adds for such labels
@@ -35,6 +36,7 @@ class ReadContext:
     # `resizes`, `resamples` and `resized_side` of fields that have a transform of their own; under
     # "*", those of all other fields.
     by_field: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    aspects: Aspects | None = None  # images are batched by their proportions
 
     def of_field(self, name: str) -> "ReadContext":
         """With what the transform of that field does."""

@@ -38,6 +38,7 @@ class BlockSampler(samplers.ArraySampler):
     ) -> None:
         self.bounds, (self.lanes, self.window), self.weights = bounds, mixing, weights
         self._draws = draws or int(bounds[-1])
+        self.has_same_rows = weights is None and self._draws == bounds[-1]  # in every epoch
 
     def __len__(self) -> int:
         return self._draws

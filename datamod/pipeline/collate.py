@@ -196,7 +196,7 @@ class Collating:
 
     @property
     def _by(self) -> Any:
-        return getattr(self._batching, "by", None)
+        return self._batching.by if self._by_length else None
 
     @cached_property
     def _stated(self) -> Indices | None:

@@ -15,7 +15,7 @@ from datamod.engine.loader import DataLoader
 from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError, suggest
 from datamod.indices import length_of
-from datamod.pipeline.factory import Factory
+from datamod.pipeline.factory import Factory, aspects_of
 
 # By the input's kind.
 _MODEL_KINDS = {Kind.TOKENS: "text"} | {
@@ -52,6 +52,9 @@ def _described_by_name(factory: Factory) -> Info:
         shapes |= {n: s.shape for n, s in data.fields.items() if s.kind == Kind.IMAGE and s.shape}
     if factory.stages("train").batch:
         shapes |= _shapes_in_a_batch(factory, sample, shapes.keys() - varying)
+    if aspects_of(factory.settings):  # each group has its own height and width
+        planar = {n for n, s in data.fields.items() if s.kind in (Kind.IMAGE, Kind.MASK)}
+        shapes |= {name: (*shapes[name][:-2], None, None) for name in planar & shapes.keys()}
     sizes = {part: length_of(factory.view(part)) if factory.has(part) else 0 for part in PARTS}
     if not data.fields:
         return Info(sizes, shapes, **_given_fields(factory, sample, shapes))

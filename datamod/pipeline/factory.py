@@ -18,7 +18,12 @@ from datamod.datasets.reader import ReadContext
 from datamod.engine.loader import DataLoader
 from datamod.errors import ConfigError, Faults, conflict
 from datamod.indices import Indices, length_of
-from datamod.pipeline.batch_samplers import DrawnRows, build_token_budget
+from datamod.pipeline.batch_samplers import (
+    DrawnRows,
+    build_token_budget,
+    grouped_for_evaluation,
+    grouped_in_row_order,
+)
 from datamod.pipeline.blocks import refuse_refetching
 from datamod.pipeline.collate import Collating
 from datamod.pipeline.data.dataset import SplitData
@@ -29,6 +34,7 @@ from datamod.pipeline.transforms import Stages, Transforming
 from datamod.samplers import SequentialSampler
 from datamod.sources.views import split_view
 from datamod.system import experiments
+from datamod.transforms.aspects import Aspects
 
 # Of the loader's keys, these differ between splits or ranks; the others are passed on as they are.
 _DECIDED_HERE = (
@@ -65,7 +71,7 @@ class Factory:
     ) -> None:
         self.settings = settings
         self._arguments = _loader_arguments(settings.loader)
-        transforming = Transforming(settings.transform, settings.reads_files)
+        transforming = Transforming(settings.transform, settings.reads_files, aspects_of(settings))
         read = read_mixture if settings.parts else read_data
         self.data: SplitData = read(settings, saved, self._opener(transforming, predicts))
         if self.data.is_stream:  # of a function's result, the rules could not know that
@@ -195,6 +201,7 @@ class Factory:
             predicts=predicts,
             resized_side=transforming.resized_side,
             by_field=transforming.by_field,
+            aspects=transforming.aspects,
         )
         scanning = {key: v for key, v in self._arguments.items() if key not in _FOR_TRAINING}
         return Opener(context, scanning)
@@ -272,7 +279,12 @@ class Factory:
         return arguments
 
     def _eval_order(self, split: str, option: Any) -> dict[str, Any]:
-        if (size := self.settings.loader.eval_batch_size) or option.name != "token_budget":
+        size = self.settings.loader.eval_batch_size
+        if option.name == "grouped":
+            rows = self.drawn(split), self.numbers(split)
+            build = grouped_in_row_order if split == "predict" else grouped_for_evaluation
+            return {"batch_sampler": build(option, *rows, size or option.batch_size)}
+        if size or option.name != "token_budget":
             return {"batch_size": size or batch_size_of(self.settings)}
         rows = self._drawn_rows(split, SequentialSampler(self.numbers(split)))
         return {"batch_sampler": build_token_budget(option, rows, training=False)}
@@ -285,6 +297,13 @@ def batch_size_of(settings: Settings) -> int | None:
         return int(batching.classes * batching.rows)
     size = getattr(batching, "batch_size", None) or settings.loader.batch_size
     return None if size == "none" else size or DEFAULT_BATCH_SIZE
+
+
+def aspects_of(settings: Settings) -> Aspects | None:
+    """None unless images are batched by their proportions."""
+    batching = settings.batch_sampler
+    is_wanted = batching.name == "grouped" and batching.is_by_aspect
+    return Aspects(batching.multiple_of) if is_wanted else None
 
 
 def _loader_arguments(option: LoaderOptions) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
+from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
 from datamod import transforms
@@ -15,6 +16,7 @@ from datamod.errors import ConfigError, Faults, conflict, show, suggest
 from datamod.randomness.held_generators import HeldGenerators
 from datamod.transforms import apply
 from datamod.transforms.alignment import moves_pixels
+from datamod.transforms.aspects import Aspects, InGroupShape
 from datamod.transforms.base import ImageTransform
 from datamod.transforms.steps import GreyToColour
 from datamod.transforms.together import OnScene, SceneFields
@@ -31,10 +33,10 @@ class Stages(NamedTuple):
 class Transforming:
     """`reads_files` says that the samples are ours: dicts of arrays, not of what a step expects."""
 
-    def __init__(self, option: Any, reads_files: bool) -> None:
-        self._option, self._reads_files = option, reads_files
+    def __init__(self, option: Any, reads_files: bool, aspects: Aspects | None = None) -> None:
+        self._option, self._reads_files, self.aspects = option, reads_files, aspects
         self._steps = {kind: _steps(option, kind) for kind in ("train", "eval")}
-        self._own = {name: Transforming(own, reads_files) for name, own in _own_options(option)}
+        self._own = {n: Transforming(own, reads_files, aspects) for n, own in _own_options(option)}
 
     @property
     def by_field(self) -> dict[str, dict[str, Any]]:
@@ -48,6 +50,9 @@ class Transforming:
     @property
     def resizes(self) -> bool:
         """Whether images may come in any size. Others' transforms are trusted to see to that."""
+        if self.aspects:  # only ours find the group, from an image that no other step has changed
+            firsts = (list(takewhile(_is_ours, steps)) for steps in self._steps.values())
+            return self._option.per != "batch" and all(map(_sizing_steps, firsts))
         return self._option.per != "batch" and all(
             _sizing_steps(steps) or not all(_is_ours(s) or apply.mixes_samples(s) for s in steps)
             for steps in self._steps.values()
@@ -106,7 +111,7 @@ class Transforming:
             )
         own = dict(self._own)
         for name in others:
-            own[name] = Transforming(option := copy(self._option), self._reads_files)
+            own[name] = Transforming(option := copy(self._option), self._reads_files, self.aspects)
             option.field = name
         return own, False
 
@@ -125,6 +130,8 @@ class Transforming:
                 clash = f"transform.per=batch, but {scene.overlays[0]!r} moves with each sample"
                 raise ConfigError(conflict(clash, "Remove transform.per"))
             per = "sample" if scene.boxes else per
+        if self.aspects and images:
+            steps = _in_group_shapes(steps, self.aspects)
         cut = 0 if per == "batch" else len(steps)
         if per == "auto" and batched:
             cut = next((n for n, step in enumerate(steps) if apply.mixes_samples(step)), cut)
@@ -180,6 +187,35 @@ def scene_fields(fields: Mapping[str, FieldSpec]) -> SceneFields | None:
     image = fields[overlays[0]].over or named("image")[0]
     masks = {n: fields[n].pad or 0 for n in named("mask") if fields[n].over in (None, image)}
     return SceneFields(image, masks, next(iter(named("boxes")), None), (*named("per_box"),))
+
+
+def _in_group_shapes(steps: list[Any], aspects: Aspects) -> list[Any]:
+    """The steps, changed so that images end in the shape of their group and not in one size."""
+    changed: list[Any] = []
+    for are_ours, each in groupby(steps, _is_ours):
+        run = list(each)
+        if are_ours and _sizing_steps(run):
+            end = len(run) + 1 - _sizing_steps(run[::-1])
+            run = [InGroupShape(run[:end], aspects), *run[end:]]
+        elif name := next(filter(None, map(_forcing_one_size, run)), None):
+            clash = (
+                f"batch_sampler.by=aspect gives each group its own shape, but the transform's "
+                f"{name} gives all images the same"
+            )
+            way_out = "Use transform=imagenet or datamod.transforms' steps, or remove that step"
+            raise ConfigError(conflict(clash, way_out))
+        changed += run
+    return changed
+
+
+def _forcing_one_size(step: Any) -> str | None:
+    """The name of another library's crop or resize to one size, if the step is or holds one."""
+    name = type(step).__name__
+    if type(step).__module__.partition(".")[0] not in ("torchvision", "albumentations", "timm"):
+        return None
+    if "Crop" in name or (name == "Resize" and len(listed(getattr(step, "size", None))) != 1):
+        return name
+    return next(filter(None, map(_forcing_one_size, getattr(step, "transforms", ()))), None)
 
 
 def _with_overlays(name: str, fields: Mapping[str, FieldSpec]) -> dict[str, FieldSpec]:

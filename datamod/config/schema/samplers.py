@@ -151,6 +151,27 @@ class PerClassOptions(BatchingOptions):
 
 
 @dataclass
+class GroupedOptions(FixedOptions):
+    """Batches whose rows share a column's value, a mixture's part or their images' proportions."""
+
+    by: ColumnRef | None = None
+    multiple_of: Count | None = None  # of the images' sides
+
+    @property
+    def is_by_aspect(self) -> bool:
+        return isinstance(self.by, str) and self.by == "aspect"
+
+    def faults(self, key: str) -> Iterator[str]:
+        if self.by is None:
+            yield (
+                f"{key}=grouped needs to know the groups.\nAdd {key}.by with a column's name, with "
+                "part for the parts of a mixture, or with aspect for the proportions of images."
+            )
+        elif self.multiple_of and not self.is_by_aspect:
+            yield f"{key}.multiple_of has no effect without {key}.by=aspect.\nRemove it."
+
+
+@dataclass
 class CustomBatchingOptions(CustomOptions):
     """Your own."""
 

@@ -126,6 +126,19 @@ class MediaField(Field[Keys]):
         entry = arrays_of(caches, kind, label, self.paths, settings, lambda: ({}, {kind: find()}))
         return entry.meta[kind]
 
+    def remember_array(self, kind: str, find: Callable[[], np.ndarray]) -> np.ndarray:
+        """As `remember`, for an array with a value for each row."""
+
+        def build(draft: Draft) -> dict[str, Any]:
+            draft.save(kind, find())
+            return {}
+
+        if self.paths is None:
+            return self.rows.remember(kind, {"column": self.columns[0]}, build).arrays[kind]
+        if not self.context.caches:
+            return find()
+        return cached(kind, _folder_of(self.paths), self.paths, {}, build).arrays[kind]
+
     def cached(
         self, column: Decoded, settings: Any, dtype: Any = None, also: Sequence[str] = ()
     ) -> Cached | None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from datamod.datasets.samples import SampleColumn
 from datamod.errors import ConfigError, show
 from datamod.indices import Indices
 from datamod.state_codec import digest
+from datamod.transforms.aspects import PROPORTIONS, RATIOS, aspect_group
 from datamod.transforms.edit import Size
 
 _PROBED = 128
@@ -33,9 +35,17 @@ class ImageForm(NamedTuple):
     stretch: bool = False  # the whole image is brought to that size, and not its middle
     value_range: ValueRange | None = None
     shorter_side: int | None = None  # without a size: larger images are shrunk to it
+    shapes: tuple[Size, ...] | None = None  # in place of a size: one for each aspect group
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """For the cache, whose earlier entries know no shapes."""
+        return self if self.shapes else self[:-1]
 
     def size_for(self, own: Size) -> Size:
         """Of an image whose `own` size is that."""
+        if self.shapes:
+            return self.shapes[int(aspect_group(*own))]
         if self.size or not self.shorter_side or min(own) <= self.shorter_side:
             return self.size or own
         return self.shorter_side * own[0] // min(own), self.shorter_side * own[1] // min(own)
@@ -60,7 +70,8 @@ class Images(Decoded):
                 f"The image {file} is in colour, unlike the others that were looked at.\n"
                 f"Set {self._grey_key}=3, or {self._grey_key}=1 to make it grey."
             )
-        size = form.size_for(decoding.read_size(file)) if form.shorter_side else form.size
+        varies = form.shorter_side or form.shapes
+        size = form.size_for(decoding.read_size(file)) if varies else form.size
         if form.stretch and size:
             whole = decoding.decode(file, form.channels, None, True, form.value_range)
             return decoding.resized(whole, size)
@@ -104,7 +115,7 @@ class ImageField(MediaField[ImageKeys]):
     def values(self, state: State) -> dict[str, SampleColumn]:
         images = self._images(state)
         self.learns_inputs = "range" in state and not state.get("range_declared")
-        if (stored := self.cached(images, self.form)) is None:
+        if (stored := self.cached(images, self.form.key)) is None:
             return {self.name: images}
         # Release 0.1 dropped bad files before the split.
         self.corrected = self.context.run.skips and bool(stored.is_bad.any())
@@ -119,6 +130,27 @@ class ImageField(MediaField[ImageKeys]):
             if len(sizes) > 1:
                 break
         return sizes
+
+    @cached_property
+    def own_sizes(self) -> np.ndarray:
+        """Each image's height and width, from its header. They are 0 for a bad file."""
+
+        def of_row(row: int) -> Size:
+            return attempt(lambda row: decoding.read_size(self.media[row]), row) or (0, 0)
+
+        def find() -> np.ndarray:
+            sizes = self.read_all(of_row, range(self.rows.size), "Reading the images' sizes")
+            return np.fromiter(sizes, np.dtype((np.int32, 2)))
+
+        return self.remember_array("sizes", find)
+
+    def aspect_groups(self) -> np.ndarray:
+        """The name of each row's group, such as "4:3". A bad file counts as a square."""
+        names = [f"{width}:{height}" for width, height in PROPORTIONS]
+        # Shapes may differ between the parts of a mixture, which then cannot share a batch.
+        for group, (height, width) in enumerate(self.form.shapes or ()):
+            names[group] += f" (read as {height}x{width})"
+        return np.array(names, object)[aspect_group(*np.maximum(self.own_sizes, 1).T)]
 
     @property
     def _needs_a_size(self) -> bool:
@@ -135,7 +167,13 @@ class ImageField(MediaField[ImageKeys]):
         # The cache shrinks images of mixed sizes, where the transform would resize them anyway.
         may_shrink = self.context.caches and self.paths is not None and run.resized_side
         if may_shrink and size is None and len(self.sampled_sizes()) > 1:
-            form = form._replace(shorter_side=max(run.resized_side, _LEAST_CACHED_SIDE))
+            side = max(run.resized_side, _LEAST_CACHED_SIDE)
+            form = form._replace(shorter_side=side)
+            if run.aspects:  # rounding its own proportions could take an image to another group
+                shapes = ((round(side / min(r, 1)), round(side * max(r, 1))) for r in RATIOS)
+                form = form._replace(shapes=tuple(shapes))
+        if run.aspects and size:
+            form = form._replace(size=None, shapes=run.aspects.shapes(size))
         self.form = form
         is_guessed_grey = options.channels == "auto" and channels == 1
         grey_key = self.context.key("channels") if is_guessed_grey else None
@@ -157,7 +195,12 @@ class ImageField(MediaField[ImageKeys]):
         height, width = next(iter(sizes)) if len(sizes) == 1 else _COMMON_SIZE
         how = "resized" if self.options.stretch else "resized and cropped"
         key = self.context.key("size")
-        if len(sizes) > 1:
+        if self.context.run.aspects:
+            self.notes.append(
+                f"Each image is {how} to its group's shape, of about the area of {height}x{width}. "
+                f"{key} changes that."
+            )
+        elif len(sizes) > 1:
             self.notes.append(
                 f"The images differ in size, so each is {how} to {height}x{width}. {key} changes "
                 "that."

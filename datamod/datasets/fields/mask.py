@@ -103,7 +103,7 @@ class MaskField(MediaField[MaskKeys]):
         column = DecodedMasks(self.media, self._coding, image.media, image.form)
         stored = None
         if image.paths is not None:
-            stored = self.cached(column, [self._coding, image.form], np.int64, image.paths)
+            stored = self.cached(column, [self._coding, image.form.key], np.int64, image.paths)
         stacked = None if stored is None else stored.stacked()
         return {self.name: (stored or column) if stacked is None else Cast(stacked, np.int64)}
 

@@ -38,7 +38,7 @@ def decoded_on(
     if not (is_alone and isinstance(images, Images) and isinstance(images.media, PackedList)):
         return None
     # A damaged file fails its whole batch there, so it could not be skipped.
-    if settings.loader.on_error == "skip" or images.shape != (3, None, None):
+    if settings.loader.on_error == "skip" or images.shape != (3, None, None) or images.form.shapes:
         return None
     encoded = Samples(dataset.columns | {"image": EncodedFiles(images)})
     place = str(resolve_device(device) or "cpu")

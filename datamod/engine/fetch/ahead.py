@@ -78,7 +78,7 @@ class TasksAhead:
             return None
         # Ranks that keep to lanes of their own each need their own blocks. Evaluation may come in
         # the middle of a training epoch.
-        lanes = getattr(plan.ours, "lanes", 1)
+        lanes = 1 if plan.regroups else getattr(plan.ours, "lanes", 1)
         share = 1 / math.gcd(lanes, plan.world_size) if plan.training else 0.15
         made = [(source.prefetcher(share), narrow) for source, narrow in far_sources(dataset)]
         prefetchers = [each for each in made if each[0] is not None]

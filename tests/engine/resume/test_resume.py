@@ -212,7 +212,11 @@ def test_a_stateful_stream_is_not_read_again():
 
 @given(
     st.sampled_from(
-        sorted(set(ORDERS) - {"global generator", "bucket", "token_budget", "per_class"})
+        sorted(
+            set(ORDERS)
+            - {"global generator", "bucket", "token_budget", "per_class"}
+            - {"grouped", "grouped, weighted"}
+        )
     ),
     st.integers(1, 2),
     st.booleans(),
