@@ -55,3 +55,13 @@ class Scores(torchmetrics.Metric):
         recalls = (self.hits / self.rows)[self.rows > 0]
         accuracy = self.hits.sum() / self.rows.sum()
         return {"loss": loss, "acc": accuracy, "balanced_acc": recalls.mean()}
+
+
+class MeanLoss(Scores):
+    """The loss alone, for labels that are tokens."""
+
+    def __init__(self) -> None:
+        super().__init__(0)
+
+    def compute(self) -> dict[str, torch.Tensor]:
+        return {"loss": self.loss_sum / self.rows.sum()}

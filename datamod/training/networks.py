@@ -8,19 +8,26 @@ from typing import Any
 import torch
 from torch import nn
 
-from datamod.collate import Padded
+from datamod.collate import Packed, Padded
 from datamod.config.info import Info
 from datamod.config.targets import locate
 from datamod.errors import ConfigError, annotate
 from datamod.nested import keys_of, part_of
 
 _FACTS_OF_OUTPUTS = {"num_classes", "out_features", "info"}
+_ONE_INPUT = ("segmentation", "detection", "windows")  # kinds of data that are never passed whole
+
+
+class Arguments(dict[str, Any]):
+    """The fields of a batch, which a network takes by their names."""
 
 
 def factory_sizes(spec: Mapping[str, Any], info: Info) -> dict[str, int]:
     """What a function such as timm.create_model takes among its `**kwargs`, without naming it."""
     label_shape: Any = info.shapes.get(info.label or "", (None,))
     outputs = info.num_classes or (None if None in label_shape else math.prod(label_shape))
+    if info.label == "labels" and info.kind == "text" and not info.classes and label_shape:
+        outputs = len(info.targets or ()) or None  # the length of a text says nothing of them
     target = locate("model._target_", spec["_target_"])
     is_function = inspect.isfunction(target) or inspect.ismethod(target)
     if not is_function or outputs is None or info.kind == "windows":
@@ -59,7 +66,72 @@ def widened(outputs: torch.Tensor) -> torch.Tensor:
     return outputs.float() if outputs.dtype in (torch.float16, torch.bfloat16) else outputs
 
 
+def takes_batch(network: nn.Module, info: Info, *names: str) -> bool:
+    """Whether it is called as `network(**batch)`: it names the input, `names`, and any labels."""
+    parameters = _parameters(network)
+    is_library = hasattr(network, "main_input_name")
+    wanted = {info.input, *names, *([] if is_library else ["labels"])}
+    return info.kind not in _ONE_INPUT and wanted <= parameters.keys()
+
+
+def ignored_inputs(network: nn.Module, info: Info, inputs: list[str]) -> list[str]:
+    """Those of the declared `inputs` that a network would never be given, or would pass over."""
+    if not takes_batch(network, info):
+        return inputs[1:]
+    return [name for name in inputs if name not in _parameters(network)]
+
+
+def model_arguments(network: nn.Module, batch: Mapping[str, Any], info: Info) -> Arguments:
+    """The batch as plain tensors, without what only comes along, such as a kept column."""
+    parameters, fields = _parameters(network), info.fields or {}
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    arguments = Arguments()
+    for name, value in batch.items():
+        is_extra = name in fields and fields[name].kind in ("number", "raw", "label")
+        if name in parameters or (takes_any and not is_extra):
+            if isinstance(value, Packed):
+                raise ConfigError(
+                    f"{type(network).__name__} cannot be given the batches of collate=pack.\n"
+                    "Remove collate, or use model=causal_lm."
+                )
+            value = value.values if isinstance(value, Padded) else value
+            is_narrow = getattr(value, "dtype", None) == torch.int32 and name in info.shapes
+            arguments[name] = value.long() if is_narrow else value
+    lacks_mask = "attention_mask" in parameters and "attention_mask" not in batch
+    if lacks_mask and info.input == "input_ids" and "cu_seq_lens_q" not in batch:
+        # A causal model reads no padding at the right, and its padding id may be a real token.
+        has_own = getattr(batch["input_ids"], "mask", None) is not None
+        if has_own or not is_causal(network):
+            arguments["attention_mask"] = real_tokens(batch, info)
+    return arguments
+
+
+def _parameters(network: Any) -> Mapping[str, inspect.Parameter]:
+    base = network.get_base_model() if hasattr(network, "peft_config") else network
+    return inspect.signature(base.forward).parameters
+
+
+def real_tokens(batch: Any, info: Info) -> Any:
+    """A mask of the input's tokens that are no padding."""
+    ids = field_of(batch, info.input)
+    if isinstance(batch, Mapping) and "attention_mask" in batch:
+        mask = batch["attention_mask"]
+        return mask.values if isinstance(mask, Padded) else mask
+    values, mask = ids[:2] if isinstance(ids, Padded) else (ids, None)
+    if mask is not None:
+        return mask
+    return torch.ones_like(values) if info.pad_id is None else values != info.pad_id
+
+
+def is_causal(network: Any) -> bool:
+    """Whether it predicts each token of its input from those before it."""
+    generates = hasattr(network, "can_generate") and network.can_generate()
+    return generates and not network.config.is_encoder_decoder
+
+
 def call_network(network: nn.Module, inputs: Any, info: Info) -> Any:
+    if isinstance(inputs, Arguments):
+        return logits_of(network(**inputs))
     if getattr(network, "main_input_name", None) == "input_ids":  # a text model of transformers
         ids, mask = inputs[:2] if isinstance(inputs, Padded) else (inputs, None)
         if mask is None and info.pad_id is not None:

@@ -36,7 +36,7 @@ from datamod.training.checkpoints.resuming import (
 )
 from datamod.training.networks import factory_sizes
 from datamod.training.optimization import optimize
-from datamod.training.supervised import build_model
+from datamod.training.tasks.building import build_model
 from datamod.training.trainers import as_config_errors, build_trainer, quiet_lightning
 
 log = logging.getLogger("datamod")

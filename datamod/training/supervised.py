@@ -5,31 +5,36 @@ import warnings
 from dataclasses import asdict
 from typing import Any, Self
 
-import lightning
 import torch
 from torch import nn
 
 from datamod.collate import Padded
 from datamod.collate.padding_values import IGNORED
 from datamod.config.info import Info
-from datamod.config.targets import build, open_parameters
 from datamod.errors import ConfigError, DataWarning
 from datamod.integrations.lightning.datamodule import DataModule
 from datamod.nested import map_leaves
-from datamod.pipeline.data.dataset import SplitData
 from datamod.training.metrics import Scores, set_names
-from datamod.training.networks import call_network, field_of, widened
+from datamod.training.networks import (
+    Arguments,
+    call_network,
+    field_of,
+    model_arguments,
+    real_tokens,
+    takes_batch,
+    widened,
+)
 from datamod.training.optimization import TaskModule
 from datamod.training.segmentation import PixelScores, pixel_logits, pixel_loss
 from datamod.training.several_labels import SeveralScores, scaled_error
 
 INFO_KEY = "datamod_info"
-_MAX_OUTPUTS, _MAX_COPIED = 1000, 1 << 24
 
 
 class Supervised(TaskModule):
     """Classification if the labels are classes, otherwise regression."""
 
+    learns_quantities = True  # from labels that are no classes
     label_mean: torch.Tensor
     label_std: torch.Tensor
 
@@ -58,6 +63,7 @@ class Supervised(TaskModule):
         )
         self._classes = (info.vocab_size or 0) if info.kind == "windows" else len(labels)
         self._has_spare_outputs = False
+        self._takes_batch = takes_batch(network, info)
         mean = None if quantities is None else quantities.mean(0).flatten().float()
         self.scores: Any = Scores(self._classes, mean)
         if info.ignore_index is not None:
@@ -65,7 +71,7 @@ class Supervised(TaskModule):
         if names := info.classes if info.multilabel else info.targets:
             self.scores = SeveralScores(names, info.multilabel, mean)
         self._scores_by_set: dict[str, Scores] = {}
-        self._rescales = info.kind is not None and not self._classes
+        self._rescales = self.learns_quantities and info.kind is not None and not self._classes
         if self._rescales:  # so that prices and minutes are learnt as fast as labels near 0
             size = math.prod(info.shapes[info.label])  # type: ignore[arg-type]
             spread = None if quantities is None else quantities.std(0, correction=0).flatten()
@@ -92,14 +98,21 @@ class Supervised(TaskModule):
         return super().transfer_batch_to_device(batch, device, loader_index)
 
     def _input_of(self, batch: Any) -> Any:
+        inputs = field_of(batch, self.info.input)
+        if not self._takes_batch:
+            return self._converted(inputs)
+        unlabelled = {name: value for name, value in batch.items() if name != self.info.label}
+        return Arguments(self._converted(model_arguments(self.network, unlabelled, self.info)))
+
+    def _converted(self, inputs: Any) -> Any:
         precision = self.trainer.precision_plugin
-        return type(precision).convert_input(precision, field_of(batch, self.info.input))
+        return type(precision).convert_input(precision, inputs)
 
     def forward(self, inputs: Any) -> Any:
         if self.info.kind == "segmentation":
             return pixel_logits(self.network, inputs, self._classes)[0]
         outputs = widened(call_network(self.network, inputs, self.info))
-        if self._classes and outputs.shape[-1] != self._classes:
+        if self._classes:
             outputs = self._one_for_each_class(outputs)
         return outputs * self.label_std + self.label_mean if self._rescales else outputs
 
@@ -107,7 +120,11 @@ class Supervised(TaskModule):
         checkpoint[INFO_KEY] = asdict(self.info)
 
     def predict_step(self, batch: Any, batch_index: int) -> Any:
-        return self(self._input_of(batch))
+        outputs = self(self._input_of(batch))
+        if not has_tags(self.info):
+            return outputs
+        is_real = real_tokens(batch, self.info)
+        return [row[real.bool()].tolist() for row, real in zip(outputs.argmax(-1), is_real)]
 
     def training_step(self, batch: Any, batch_index: int) -> torch.Tensor:
         loss, _, targets = self._score(batch)
@@ -141,6 +158,8 @@ class Supervised(TaskModule):
         self._report("test")
 
     def _one_for_each_class(self, outputs: torch.Tensor) -> torch.Tensor:
+        if outputs.shape[-1] == self._classes:
+            return outputs
         clash = f"The model has {outputs.shape[-1]:,} outputs for {self._classes:,} classes"
         way_out = f"Set its argument for that, such as model.num_classes={self._classes}."
         if outputs.shape[-1] < self._classes:
@@ -176,6 +195,11 @@ class Supervised(TaskModule):
         if self._codes is not None:
             labels = targets.flatten().tolist() if torch.is_tensor(targets) else targets
             targets = torch.tensor([self._codes[label] for label in labels], device=self.device)
+        if has_tags(self.info) and outputs.shape[:-1] != targets.shape:
+            raise ConfigError(
+                "The tags need an output for each token, but the model gives one for each row.\n"
+                "Name a model such as transformers.AutoModelForTokenClassification.from_pretrained."
+            )
         may_be_padded = targets.ndim > 1 and self.info.kind != "windows"
         outputs, targets = outputs.flatten(0, -2), targets.flatten().long()
         if may_be_padded:
@@ -204,84 +228,7 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def build_model(spec: dict[str, Any], data: DataModule, lr: float) -> lightning.LightningModule:
-    model = build_network(spec, data.info)
-    if isinstance(model, lightning.LightningModule):
-        return model
-    if (
-        data.pipeline.factory().data.is_stream
-        and data.pipeline.settings.dataset.num_classes is None
-    ):
-        raise ConfigError(
-            "A stream cannot be scanned for its classes.\nSet dataset.num_classes, or to 0 for "
-            "regression."
-        )
-    _require_one_input(data.pipeline.factory().data)
-    return Supervised(model, data.info, lr, _quantities(data))
-
-
-def _require_one_input(data: SplitData) -> None:
-    """A plain network is given the first, so it would never learn from the others."""
-    for part in data.members.values() or [data]:
-        inputs = [name for name, spec in part.fields.items() if spec.role == "input"]
-        if len(inputs) > 1 and part.declared and part.option.fields:
-            raise ConfigError(
-                f"dataset.fields has the inputs {', '.join(inputs)}, but a plain network takes "
-                "one.\nName a LightningModule with model._target_, or remove the other fields."
-            )
-
-
-def _quantities(data: DataModule) -> torch.Tensor | None:
-    """The training labels of a regression, where they can be had without reading every sample."""
-    info, factory = data.info, data.pipeline.factory()
-    if info.classes or info.label is None or info.kind == "windows" or factory.data.is_stream:
-        return None
-    if factory.data.reader.labels:
-        labels: Any = factory.data.reader.labels.values
-    else:
-        labels = None if factory.stages("eval").sample else factory.data.samples.at_hand(info.label)
-    if labels is None or labels.dtype.kind not in "biuf" or labels[0].size > _MAX_OUTPUTS:
-        return None
-    rows = factory.rows("train")
-    if not labels.flags.forc:  # overlapping windows, of which a copy may not fit in memory
-        rows = rows[:: math.ceil(len(rows) * labels[0].size / _MAX_COPIED)]
-    return torch.from_numpy(labels[rows].astype(float))
-
-
-def _facts(info: Info) -> dict[str, Any]:
-    shape: Any = info.shapes[f"{info.input}.numeric"] if info.kind == "table" else info.input_shape
-    label_shape: Any = info.shapes.get(info.label or "", ())
-    outputs = info.vocab_size if info.kind == "windows" else info.num_classes
-    return {
-        "info": info,
-        "input_shape": info.input_shape,
-        "num_classes": info.num_classes,
-        "in_features": None if shape is None or None in shape else math.prod(shape),
-        "out_features": outputs or (None if None in label_shape else math.prod(label_shape)),
-    } | ({} if info.kind is None else {
-        "categories": info.categories,
-        "channels": shape[0] if info.kind in ("image", "segmentation", "detection") else None,
-        "ignore_index": info.ignore_index,
-        "vocab_size": info.vocab_size,
-        "pad_id": info.pad_id,
-    })  # fmt: skip
-
-
-def build_network(spec: dict[str, Any], info: Info) -> nn.Module:
-    """It gets whichever facts about the data its constructor names."""
-    wanted, facts = open_parameters("model", spec), _facts(info)
-    for name, parameter in wanted.items():
-        if name in facts and facts[name] is None and parameter.default is parameter.empty:
-            raise ConfigError(
-                f"model._target_={spec['_target_']} needs {name}, which the data does not give: "
-                f"its fields have the shapes {info.shapes}.\nSet model.{name}, or choose another "
-                "model."
-            )
-    known = {name: fact for name, fact in facts.items() if name in wanted and fact is not None}
-    model = build("model", spec, **known)
-    if not isinstance(model, nn.Module):
-        raise ConfigError(
-            f"model._target_={spec['_target_']} gives a {type(model).__name__}.\n"
-            "Name an nn.Module or a LightningModule."
-        )
-    return model
+def has_tags(info: Info) -> bool:
+    """Whether the label is a class for each token."""
+    target = (info.fields or {}).get(info.label or "")
+    return bool(info.classes) and target is not None and target.kind == "token_labels"

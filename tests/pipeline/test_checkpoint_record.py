@@ -11,7 +11,7 @@ import torch
 
 from datamod import DataModule
 from datamod.errors import ConfigError, DataWarning, StateError
-from datamod.training.supervised import build_model
+from datamod.training.tasks.building import build_model
 from tests import samples
 from tests.fitting import trainer
 

@@ -14,7 +14,7 @@ from datamod.collate import Pack, Pad
 from datamod.datasets import file_labels
 from datamod.errors import ConfigError, DataWarning, StateError
 from datamod.training.run import fit
-from datamod.training.supervised import build_model
+from datamod.training.tasks.building import build_model
 from tests import samples
 from tests.fitting import trainer
 from tests.runs import PRICES, QUIET, build, predictions, train

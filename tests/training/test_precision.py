@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from datamod.training.supervised import build_model
+from datamod.training.tasks.building import build_model
 from tests import samples
 from tests.fitting import trainer
 from tests.ranks import on_ranks

@@ -20,7 +20,8 @@ from datamod.randomness.seeding import derive, seed_globals
 from datamod.training.checkpoints.resuming import run_record
 from datamod.training.networks import field_of
 from datamod.training.run import has_step
-from datamod.training.supervised import INFO_KEY, Supervised, build_network
+from datamod.training.supervised import INFO_KEY
+from datamod.training.tasks.building import build_network, task_for
 from datamod.training.trainers import as_config_errors, quiet_lightning
 
 _STEPS = {"test": "test_step", "val": "validation_step"}
@@ -44,7 +45,7 @@ class RestoredRun:
         model = build_network(run_record(saved)["sizes"] | config["model"], self.info)
         is_module = isinstance(model, lightning.LightningModule)
         self.gives_logits = not is_module
-        self.model: Any = model if is_module else Supervised(model, self.info, config["lr"])
+        self.model: Any = model if is_module else task_for(model, self.info, config["lr"])
 
     def score(self, split: str | None) -> tuple[dict[str, float], str]:
         """The metrics, and the rows in words. `split` may be "all", or None for the usual one."""

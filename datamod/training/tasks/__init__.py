@@ -1,0 +1,1 @@
+"""Choosing and building the module that trains a network."""

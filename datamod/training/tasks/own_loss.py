@@ -1,0 +1,101 @@
+"""Training a model that computes its own loss, as those of transformers do."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from datamod.collate.padding_values import IGNORED
+from datamod.config.info import Info
+from datamod.errors import ConfigError
+from datamod.integrations.lightning.datamodule import DataModule
+from datamod.integrations.packed_models import require_samples_apart
+from datamod.training.metrics import MeanLoss
+from datamod.training.networks import (
+    field_of,
+    is_causal,
+    logits_of,
+    model_arguments,
+    widened,
+)
+from datamod.training.supervised import Supervised
+
+_NEW_TOKENS = 256  # the most that are predicted, unless the model's generation_config has a limit
+
+
+class OwnLoss(Supervised):
+    """It calls `model(**batch)`. The loss must be a mean over the labels that are not -100."""
+
+    learns_quantities = False
+
+    def __init__(self, network: nn.Module, info: Info, lr: float) -> None:
+        super().__init__(network, info, lr)
+        if not self._classes:
+            self.scores = MeanLoss()
+        config, name = getattr(network, "config", None), type(network).__name__
+        self._translates = getattr(config, "is_encoder_decoder", False) and not self._classes
+        self._is_causal = is_causal(network)
+        self._keeps_samples_apart = False  # as far as has been tried
+        if (outputs := getattr(config, "num_labels", self._classes)) < self._classes:
+            raise ConfigError(
+                f"The model has {outputs:,} outputs for {self._classes:,} classes.\n"
+                f"Set model.num_labels={self._classes}."
+            )
+        has_target_text = info.fields is not None and info.fields["labels"].kind == "tokens"
+        if config is not None and has_target_text and not self._translates:
+            raise ConfigError(
+                f"The labels are a text of their own, but {name} has no encoder and decoder.\nName "
+                "a model such as T5. For a causal one, use dataset=chat with prompt and completion."
+            )
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if self._is_causal and "attention_mask" not in self.info.shapes:
+            require_known_padding(self.trainer.datamodule)  # type: ignore[attr-defined]
+
+    def predict_step(self, batch: Any, batch_index: int) -> Any:
+        if not self._translates:
+            return super().predict_step(batch, batch_index)
+        network: Any = self.network
+        limits = network.generation_config
+        limit = {} if limits.max_length or limits.max_new_tokens else {"max_length": _NEW_TOKENS}
+        return network.generate(**self._input_of(batch), **limit).tolist()
+
+    def _score(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        if self._codes is not None or _is_mixed(field_of(batch, "labels")):
+            return super()._score(batch)
+        arguments = self._converted(model_arguments(self.network, batch, self.info))
+        if "cu_seq_lens_q" in arguments and not self._keeps_samples_apart:
+            require_samples_apart(self.network, self.device, type(self.network).__name__)
+            self._keeps_samples_apart = True
+        outputs, labels = self.network(**arguments), arguments["labels"]
+        loss = outputs.get("loss") if isinstance(outputs, dict) else getattr(outputs, "loss", None)
+        if loss is None:
+            raise ConfigError(
+                f"{type(self.network).__name__} takes labels, but returns no loss.\nReturn a dict "
+                "with the loss and the logits."
+            )
+        if self._is_causal:  # nothing predicts the first token
+            labels = labels[:, 1:]
+        has_label, logits = labels != IGNORED, logits_of(outputs)
+        targets = labels[has_label]
+        if not len(targets):  # the mean of nothing is NaN
+            loss = logits.sum() * 0
+        if not self._classes:
+            return widened(loss), targets, targets
+        return widened(loss), self._one_for_each_class(logits[has_label]), targets
+
+
+def _is_mixed(labels: Any) -> bool:
+    """Whether a transform such as MixUp has made shares of the classes."""
+    return torch.is_tensor(labels) and labels.is_floating_point()
+
+
+def require_known_padding(data: Any) -> None:
+    """For a causal model whose samples bring no attention mask."""
+    option = data.pipeline.settings.collate if isinstance(data, DataModule) else None
+    if getattr(option, "side", None) == "left" and not getattr(option, "mask", False):
+        raise ConfigError(
+            "With collate.side=left, the model would read the padding as text.\n"
+            "Add collate.mask=true, or remove collate.side."
+        )
