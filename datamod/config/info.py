@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from datamod.errors import ConfigError
+
 Shape = tuple[int | None, ...]
 
 
@@ -55,6 +57,20 @@ class Info:
     @property
     def input_shape(self) -> Shape | None:
         return self.shapes.get(self.input) if self.input is not None else None
+
+    @property
+    def has_pairs(self) -> bool:
+        """Whether a sample is a chosen and a rejected answer."""
+        return {"chosen_labels", "rejected_labels"} <= self.shapes.keys()
+
+    def refuse_pairs(self, learner: str) -> None:
+        if self.has_pairs:
+            raise ConfigError(
+                f"The samples are preference pairs, and {learner} does not compare answers.\n"
+                "Use TRL's DPOTrainer with TrainerMixin, or your own LightningModule. To train on "
+                "the chosen answers alone, set dataset.completion to their column, or "
+                "dataset.messages if it has whole conversations."
+            )
 
 
 torch.serialization.add_safe_globals([Info, FieldInfo])  # models' hyperparameters hold them
