@@ -17,6 +17,7 @@ from datamod.indices import Indices
 from datamod.inspection.findings import CannotTell, Log
 from datamod.inspection.restore import Rewinder
 from datamod.nested import dotted
+from datamod.pipeline.batch_samplers import groups_of
 from datamod.pipeline.factory import Factory
 from datamod.randomness.object_walk import walk
 from datamod.randomness.permutations import permutation
@@ -157,6 +158,13 @@ class Inspected:
         if (classes := self.classes) is None:
             return []
         return [str(name) for name in class_names(self.data.parts["train"], classes)]
+
+    @cached_property
+    def batch_groups(self) -> Classes | None:
+        """Under batch_sampler=grouped, the group at each position of the training rows."""
+        if (option := self.settings.batch_sampler).name != "grouped":
+            return None
+        return groups_of(option, self.factory.drawn("train"), self.factory.numbers("train"))
 
     def classes_of(self, rows: Indices) -> Indices | None:
         """None also for a test part whose labels are not read."""

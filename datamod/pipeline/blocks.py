@@ -6,6 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from datamod import samplers
+from datamod.batch_samplers import GroupedBatchSampler
 from datamod.config.schema.samplers import BlocksOptions
 from datamod.datasets.cache.places import show_size
 from datamod.datasets.shards.blocks import Mixing, Placement, mixing_for, require_room
@@ -117,10 +118,15 @@ def refuse_refetching(loader: DataLoader[Any], choice: str) -> None:
             drawn, is_whole = plan.draws(0, SIMULATED_DRAWS)
             rows = narrow(np.asarray(drawn.values))
             draws = len(rows) if is_whole else len(plan.source) * len(rows) // len(drawn.values)
-            _require_little(placement, rows, draws, choice)
+            advice = "Use sampler=blocks, which also takes weights"
+            if isinstance(plan.source, GroupedBatchSampler) and hasattr(plan.ours, "lanes"):
+                advice = "Lower batch_sampler.batch_size, store each group's rows together"
+            _require_little(placement, rows, draws, choice, advice)
 
 
-def _require_little(placement: Placement, rows: Indices, draws: int, choice: str) -> None:
+def _require_little(
+    placement: Placement, rows: Indices, draws: int, choice: str, advice: str
+) -> None:
     blocks, limit = placement.blocks, placement.limit or 0
     fetched, total = simulated(blocks, rows, draws, limit).bytes, blocks.fetched.sum()
     if fetched > MOST_FETCHES * total * max(draws / blocks.bounds[-1], 1):
@@ -128,8 +134,5 @@ def _require_little(placement: Placement, rows: Indices, draws: int, choice: str
             f"{choice} would fetch about {show_size(fetched)} in each epoch, "
             f"{fetched / total:,.1f} times the data, with dataset.cache_limit={show_size(limit)}"
         )
-        way_out = (
-            "Use sampler=blocks, which also takes weights, or raise dataset.cache_limit to "
-            f"{placement.limit_for_all}"
-        )
+        way_out = f"{advice}, or raise dataset.cache_limit to {placement.limit_for_all}"
         raise ConfigError(conflict(clash, way_out))

@@ -15,8 +15,11 @@ from PIL import Image
 from datamod import DataPipeline
 from datamod import transforms as T
 from datamod.errors import ConfigError, DataWarning
+from datamod.inspection.report import inspect_data
 from datamod.transforms.aspects import Aspects, InGroupShape
 from tests import samples
+from tests.datasets.shards.support import data_bytes, payload, write_lines
+from tests.servers import server  # noqa: F401
 
 LANGUAGES = np.random.default_rng(0).choice(["en", "de", "fi"], 90, p=[0.7, 0.2, 0.1])
 # Each picture's height and width, with the shape of its group at a size of 32.
@@ -196,3 +199,43 @@ def test_another_librarys_square_crop_is_refused():
     transform = {"train": v2.Compose([v2.RandomResizedCrop(32)])}
     with pytest.raises(ConfigError, match="RandomResizedCrop gives all images the same"):
         grouped(photos("files"), "aspect", transform=transform).loader("train")
+
+
+def remote_languages(server, shares, size):  # noqa: F811
+    """Shards in which the languages lie scattered, with a cache for a quarter of them."""
+    languages = np.random.default_rng(0).choice(len(shares), 1200, p=shares).tolist()
+    for shard in range(2):
+        rows = range(600 * shard, 600 * (shard + 1))
+        records = [{"n": n, "lang": languages[n], "text": payload(n, 2000)} for n in rows]
+        write_lines(f"data/{shard}.jsonl", records)
+    dataset = {
+        "name": "shards",
+        "path": server.url("http", "data/{0..1}.jsonl"),
+        "fields": {"text": "raw", "n": "number"},
+        "cache_limit": data_bytes() // 4,
+    }
+    return grouped(dataset, "lang", size, split={"val": 0}), np.array(languages)
+
+
+@pytest.mark.slow
+def test_remote_shards_are_fetched_about_once(server):  # noqa: F811
+    data, languages = remote_languages(server, [0.7, 0.25, 0.05], 8)
+    loader = data.loader("train")
+    server.await_fetches()
+    server.sent.clear()
+    batches = numbers(loader)
+    server.await_fetches()
+    assert sorted(np.concatenate(batches)) == list(range(1200))
+    assert all(len(set(languages[batch])) == 1 for batch in batches)
+    assert sum(server.sent) < 1.15 * data_bytes()
+
+
+@pytest.mark.slow
+def test_inspect_counts_the_groups_and_shows_their_shapes():
+    data = grouped(photos("files", size=32), "aspect", 3, split={"val": 0})
+    report = inspect_data(data.factory())
+    assert not report.findings and not report.to_dict()["incomplete"]
+    groups = report.to_dict()["sampling"]["groups"]
+    assert [(each["rows"], each["draws"], each["batches"]) for each in groups] == [(5, 5, 2)] * 4
+    assert "3:1 (read as 20x56)" in report.to_text()
+    assert all(f">{height}x{width}<" in report.to_html() for height, width in SHAPES.values())

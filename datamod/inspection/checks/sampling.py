@@ -42,7 +42,27 @@ def describe_sampling(inspected: Inspected, epoch: Epoch) -> dict[str, Any]:
         "most_repeats": most,
         "classes_before": before,
         "classes_after": after,
+        "groups": _describe_groups(inspected, epoch),
     }
+
+
+def _describe_groups(inspected: Inspected, epoch: Epoch) -> list[dict[str, Any]] | None:
+    """Of batch_sampler=grouped, with the most drawn first."""
+    if (groups := inspected.batch_groups) is None:
+        return None
+    rows, draws, batches = (
+        np.bincount(codes, minlength=len(groups.values))
+        for codes in (
+            groups.codes,
+            groups.codes[epoch.rows],
+            groups.codes[epoch.rows[epoch.starts]],
+        )
+    )
+    return [
+        {"name": groups.values[n], "rows": rows[n], "draws": draws[n], "batches": batches[n]}
+        for n in np.argsort(-draws, kind="stable")
+        if rows[n]
+    ]
 
 
 def _check_length(inspected: Inspected, epoch: Epoch) -> None:
@@ -80,7 +100,8 @@ def _check_batches(inspected: Inspected, epoch: Epoch, counts: Indices) -> None:
     """Batches of one class, where the mix would hardly ever give one."""
     codes = inspected.classes_of(inspected.factory.numbers("train")[epoch.rows])
     judged = epoch.sizes >= _MIXED_BATCH
-    if codes is None or not judged.any() or inspected.settings.batch_sampler.name == "per_class":
+    is_meant = inspected.settings.batch_sampler.name in ("per_class", "grouped")
+    if codes is None or not judged.any() or is_meant:
         return
     changes = np.r_[0, np.cumsum(codes[1:] != codes[:-1])]
     starts, sizes = epoch.starts[judged], epoch.sizes[judged]

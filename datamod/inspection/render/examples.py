@@ -13,8 +13,9 @@ from datamod.inspection.inspected import Inspected
 from datamod.inspection.render.curves import Curves, gather_curves
 from datamod.inspection.render.panels import Card, gather_cards, in_short
 from datamod.inspection.render.pictures import PICTURES, Picture, gather_pictures
+from datamod.sources.ragged import spans
 
-_ROWS = 10
+_ROWS, _GROUPS = 10, 4
 _CELL = 300  # characters
 
 
@@ -32,6 +33,8 @@ def gather_examples(inspected: Inspected, epoch: Epoch | None) -> Examples:
     if not inspected.data.is_stream:
         first = epoch.rows if epoch is not None and len(epoch.rows) else np.arange(PICTURES)
         positions = first[first < len(inspected.factory.numbers("train"))][:PICTURES]
+        if epoch is not None and len(epoch.rows) and inspected.batch_groups is not None:
+            positions = _of_several_groups(inspected.batch_groups.codes, epoch)
     cards = gather_cards(inspected, positions)
     if cards and inspected.data.input.kind != "image":
         return Examples([], [], "", cards=cards)
@@ -41,6 +44,13 @@ def gather_examples(inspected: Inspected, epoch: Epoch | None) -> Examples:
     if curves:
         return Examples([], [], note, curves=curves)
     return Examples([], _rows(inspected, positions), "The first training samples of an epoch.")
+
+
+def _of_several_groups(codes: Indices, epoch: Epoch) -> Indices:
+    """The start of the first batch of each of the groups that come first."""
+    starts = epoch.starts
+    steps = np.sort(np.unique(codes[epoch.rows[starts]], return_index=True)[1])[:_GROUPS]
+    return epoch.rows[spans(starts[steps], np.minimum(epoch.sizes[steps], PICTURES // len(steps)))]
 
 
 def _rows(inspected: Inspected, positions: Indices | None) -> list[dict[str, str]]:

@@ -13,7 +13,7 @@ from datamod.indices import Indices
 from datamod.inspection.checks.batches import leaves
 from datamod.inspection.hashing import as_array
 from datamod.inspection.inspected import Inspected, normalisers
-from datamod.pipeline.factory import batch_size_of
+from datamod.pipeline.factory import aspects_of, batch_size_of
 from datamod.pipeline.transforms import scene_fields
 
 PICTURES = 24
@@ -58,6 +58,8 @@ def gather_pictures(inspected: Inspected, positions: Indices | None) -> Gallery 
             picture, codes = _marked(inspected, picture, fields)
             drawn.update(codes)
             caption = [", ".join(_name(names, code) for code in codes) or "(nothing)"]
+        if aspects_of(inspected.settings):
+            caption.append(f"{pixels.shape[0]}x{pixels.shape[1]}")
         if row is not None:
             caption.append(inspected.data.reader.readable(row).get("path") or f"row {row}")
         picture.save(file := io.BytesIO(), "PNG")
@@ -79,7 +81,9 @@ def _samples(inspected: Inspected, positions: Indices | None) -> list[_Shown]:
         with inspected.loader("train") as loader:
             batches = [dict(leaves(each)) for each in islice(loader, 1)]
     else:
-        batches = [dict(leaves(inspected.batch_of(positions)))]
+        groups = inspected.batch_groups  # each needs a batch of its own
+        cuts = [] if groups is None else np.flatnonzero(np.diff(groups.codes[positions])) + 1
+        batches = [dict(leaves(inspected.batch_of(each))) for each in np.split(positions, cuts)]
     shown = []
     for batch in batches:
         images = next(filter(None, map(_as_images, batch.values())), [])

@@ -113,6 +113,12 @@ def _sampling(facts: FactList) -> Iterator[Table]:
                 ["most repeats of a row", number(drawn["most_repeats"])],
             ],
         )
+    keys = ["rows", "draws", "batches"]
+    rows = [
+        [str(each["name"]), *(number(each[k]) for k in keys), _share(each["draws"], drawn["draws"])]
+        for each in drawn.get("groups") or ()
+    ]
+    yield Table(["group", *keys, "of the draws"], rows, (1, 2, 3, 4))
     counts = {name: each["classes"] for name, each in facts["splits"].items() if each["classes"]}
     mixes = {"before": drawn.get("classes_before"), "after": drawn.get("classes_after")}
     mixes = {f"{name} sampling": mix for name, mix in mixes.items() if mix}
