@@ -1,9 +1,11 @@
 """transformers' Trainer on datamod's loaders."""
 
+import inspect
 import io
 import math
 from collections.abc import Mapping
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,13 @@ from datamod.engine.loader import DataLoader
 from datamod.epoch.position import Mark
 from datamod.errors import ConfigError, StateError, conflict, import_extra
 from datamod.indices import length_of
+from datamod.integrations import trl
 from datamod.integrations.packed_models import require_samples_apart
+from datamod.integrations.trainer_arguments import (
+    check_data_arguments,
+    positional_names,
+    take_batch_sizes,
+)
 from datamod.pipeline.pipeline import STATE_VERSION, DataPipeline
 from datamod.state_codec import require_version
 from datamod.system.atomic_write import write_atomically
@@ -32,37 +40,57 @@ _TrainerBase: Any = object  # whichever Trainer follows the mixin among the base
 class TrainerMixin(accelerate.ChoosesTrainersPlace, _TrainerBase):
     """`class MyTrainer(TrainerMixin, transformers.Trainer)` reads its data with datamod's engine.
 
-    It takes Trainer's arguments, and each checkpoint also holds the loader's place.
+    It takes its base's arguments, and each checkpoint also holds the loader's place. The base may
+    also be TRL's SFTTrainer or DPOTrainer.
 
     Args:
         pipeline: gives the training and validation data, in place of `train_dataset`,
             `eval_dataset` and `data_collator`. `evaluate` and `predict` then take a split's name.
     """
 
-    def __init__(
-        self,
-        model: Any = None,
-        args: Any = None,
-        *more: Any,
-        pipeline: DataPipeline | None = None,
-        **keys: Any,
-    ) -> None:
+    def __init__(self, *given: Any, pipeline: DataPipeline | None = None, **keys: Any) -> None:
         self.pipeline = pipeline
         self._resumed: dict[str, Any] | None = None
         self._training_loader: PreparedLoader | None = None
         self._split_loaders: dict[str, PreparedLoader] = {}
         self._keeps_samples_apart = False  # as far as has been tried
-        if pipeline is not None:
-            if any(given is not None for given in (*more[:2], *map(keys.get, _FROM_PIPELINE))):
-                clash = "pipeline gives the training data and the collate"
-                raise ConfigError(conflict(clash, f"Remove {' and '.join(_FROM_PIPELINE)}"))
-            args = args or _transformers().TrainingArguments("tmp_trainer")
-            self._sets_batch_size = not _take_batch_sizes(pipeline, args)
-            keys["train_dataset"] = pipeline.factory().view("train")
-            if keys.get("eval_dataset") is None and pipeline.has("val"):
-                sets = {name: f"val/{name}" for name in pipeline.sets("val")}
-                keys["eval_dataset"] = sets or "val"
-        super().__init__(model, args, *more, **keys)
+        self._finishes: tuple[Any, ...] = ()  # what the base needs done to a pipeline's batches
+        if pipeline is None:
+            super().__init__(*given, **keys)
+        else:
+            bases = type(self).__mro__
+            names = positional_names(bases[bases.index(TrainerMixin) + 1 :])[: len(given)]
+            self._init_with(pipeline, **dict(zip(names, given, strict=True)), **keys)
+
+    def _init_with(self, pipeline: DataPipeline, /, **keys: Any) -> None:
+        if any(keys.get(name) is not None for name in _FROM_PIPELINE):
+            clash = "pipeline gives the training data and the collate"
+            raise ConfigError(conflict(clash, f"Remove {' and '.join(_FROM_PIPELINE)}"))
+        if keys.get("formatting_func"):
+            raise ConfigError(conflict("pipeline writes the texts", "Remove formatting_func"))
+        base = trl.trl_base(self)
+        keys["args"] = args = keys.get("args") or _default_arguments(base)
+        check_data_arguments(pipeline, args, is_trl=base is not None)
+        self._sets_batch_size = not take_batch_sizes(pipeline, args)
+        ours = {"train_dataset": pipeline.factory().view("train")}
+        wish = keys.get("eval_dataset")
+        if wish is None and pipeline.has("val"):
+            wish = {name: f"val/{name}" for name in pipeline.sets("val")} or "val"
+        if all(isinstance(v, str) for v in (wish.values() if isinstance(wish, dict) else [wish])):
+            ours["eval_dataset"] = wish
+        if base is None:
+            super().__init__(**keys | ours)
+            has_own_loss = type(self).compute_loss is not _transformers().Trainer.compute_loss
+            taken = inspect.signature(self.model.forward).parameters
+            if not has_own_loss and "rejected_labels" not in taken:
+                pipeline.info.refuse_pairs(type(self.model).__name__)
+            return
+        trl.require_suitable(base, pipeline)
+        with trl.stand_in(base, pipeline) as dataset:
+            super().__init__(**keys | dict.fromkeys(ours, dataset))
+        vars(self).update(ours)
+        batches = trl.TrlBatches(pipeline, self.args)
+        self._finishes = (batches.pairs if base == trl.DPO else batches.conversations,)
 
     def train(self, resume_from_checkpoint: Any = None, *more: Any, **keys: Any) -> Any:
         folder = resume_from_checkpoint
@@ -164,7 +192,7 @@ class TrainerMixin(accelerate.ChoosesTrainersPlace, _TrainerBase):
 
     def _prepared(self, pipeline: DataPipeline, loader: DataLoader[Any]) -> Any:
         prepared = self.accelerator.prepare(loader)
-        prepared.finishes += (partial(_model_arguments, info=pipeline.info),)
+        prepared.finishes += (partial(_model_arguments, info=pipeline.info), *self._finishes)
         return prepared
 
     def _split_loader(self, pipeline: DataPipeline, split: str) -> PreparedLoader:
@@ -226,22 +254,10 @@ def _trainers_loader(dataset: Any, **arguments: Any) -> DataLoader[Any]:
     return DataLoader(dataset, **arguments)
 
 
-def _take_batch_sizes(pipeline: DataPipeline, args: Any) -> bool:
-    """Put those that the pipeline names into the Trainer's arguments. False if it names none."""
-    settings, size = pipeline.settings, pipeline.batch_size
-    is_named = settings.batch_sampler.name != "none" or settings.loader.batch_size is not None
-    sizes = {"eval": settings.loader.eval_batch_size}
-    if is_named and settings.batch_sampler.name != "token_budget":
-        sizes["train"] = size
-    for kind, wish in sizes.items():
-        name = f"per_device_{kind}_batch_size"
-        given, default = getattr(args, name), getattr(type(args), name)
-        if wish and given not in (wish, default):
-            clash = f"the pipeline's batch size is {wish}, but {name}={given}"
-            raise ConfigError(conflict(clash, "Set only one of them"))
-        if given == default:
-            setattr(args, name, wish or sizes.get("train") or default)
-    return is_named
+def _default_arguments(trl_base: str | None) -> Any:
+    if trl_base is None:
+        return _transformers().TrainingArguments("tmp_trainer")
+    return getattr(import_module("trl"), trl_base.replace("Trainer", "Config"))("tmp_trainer")
 
 
 def _model_arguments(batch: Any, info: Info) -> dict[str, Any]:
@@ -251,6 +267,8 @@ def _model_arguments(batch: Any, info: Info) -> dict[str, Any]:
             "Trainer needs batches that are dicts of tensors.\nLet the samples be dicts of the "
             "model's arguments, and use dataset.pack in place of collate=pack."
         )
+    if info.has_pairs:  # neither side is the model's input
+        return dict(batch)
     arguments = {name: v.values if isinstance(v, Padded) else v for name, v in batch.items()}
     if "labels" not in arguments and info.label in arguments:
         arguments["labels"] = arguments.pop(info.label)

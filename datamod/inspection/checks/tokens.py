@@ -43,6 +43,12 @@ def describe_tokens(inspected: Inspected) -> dict[str, Any] | None:
             "Raise dataset.pack, so that more samples fit together.",
         )
     splits = {split: _count(inspected, split, label) for split in inspected.splits}
+    if "rejected_labels" in data.fields:  # the other side of each pair
+        for split, chosen in splits.items():
+            both = chosen, _count(inspected, split, "rejected_labels")
+            tokens = sum(side["tokens"] for side in both)
+            trained = sum(side["tokens"] * side["trained"] for side in both)
+            splits[split] = {"tokens": tokens, "trained": _share(trained, tokens)}
     if packing and (lost := packing["train"]["dropped_targets"]):
         share = lost / (lost + splits["train"]["tokens"] * splits["train"]["trained"])
         if share > _COSTLY:
@@ -95,8 +101,15 @@ def decode_a_row(inspected: Inspected) -> Excerpt | None:
     label, row = _token_labels(data), int(data.rows["train"][0])
     with inspected.borrowed():
         sample = data.dataset[row]
-    ids = as_array(sample[data.field_name("input")]).tolist()
-    is_trained = as_array(sample[label]) != IGNORED
+    runs = _runs(data, sample[data.field_name("input")], sample[label])
+    if "rejected_labels" in data.fields:
+        rejected = _runs(data, sample["rejected_input_ids"], sample["rejected_labels"])
+        runs = [("Chosen:\n", False), *runs, ("\n\nRejected:\n", False), *rejected]
+    return Excerpt(f"Sample {row:,}" + (name and f" of {name}"), runs)
+
+
+def _runs(data: SplitData, tokens: Any, labels: Any) -> list[tuple[str, bool]]:
+    ids, is_trained = as_array(tokens).tolist(), as_array(labels) != IGNORED
     cuts = [0, *(np.flatnonzero(np.diff(is_trained)) + 1).tolist(), len(ids)]
     shown = cuts[: _SHOWN_RUNS + 1]
     # From the start each time, since a token's text may depend on those before it.
@@ -107,7 +120,7 @@ def decode_a_row(inspected: Inspected) -> Excerpt | None:
     ]
     if shown != cuts:
         runs.append((f" … ({len(ids) - shown[-1]:,} more tokens)", False))
-    return Excerpt(f"Sample {row:,}" + (name and f" of {name}"), runs)
+    return runs
 
 
 def shortened(text: str) -> str:
