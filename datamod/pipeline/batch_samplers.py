@@ -105,6 +105,8 @@ def grouped_in_row_order(
 def groups_of(options: GroupedOptions, data: SplitData, numbers: Indices) -> Classes:
     """The group of each of these ascending rows."""
     is_own = not len(numbers) or numbers[-1] < data.source.own_size
+    if not (is_own or isinstance(options.by, str | int)):  # given values are the training part's
+        return Classes(np.zeros(len(numbers), np.int64), [None])
     groups = Classes.of(_BY, _group_values(options, data, whole=not is_own))
     return Classes(groups.codes[numbers], groups.values)
 

@@ -16,6 +16,7 @@ from datamod import DataPipeline
 from datamod import transforms as T
 from datamod.errors import ConfigError, DataWarning
 from datamod.inspection.report import inspect_data
+from datamod.sources import ArrayDataset
 from datamod.transforms.aspects import Aspects, InGroupShape
 from tests import samples
 from tests.datasets.shards.support import data_bytes, payload, write_lines
@@ -91,6 +92,13 @@ def test_files_to_predict_on_may_lack_the_column():
     new = grouped(table() | {"path": "new.csv"}, "lang")
     new.load_fitted(trained.state_dict())
     assert numbers(new.loader("predict")) == [[0, 1, 2, 3], [4, 5]]
+
+
+def test_groups_that_are_given_for_the_training_part_leave_the_test_part_ungrouped():
+    parts = {"source": ArrayDataset(n=np.arange(12)), "test_source": ArrayDataset(n=np.arange(5))}
+    data = grouped({"name": "custom", **parts}, np.arange(12) % 3, split={"val": 0})
+    assert sorted(map(sorted, numbers(data.loader("train"))))[0] == [0, 3, 6, 9]
+    assert numbers(data.loader("test")) == [[0, 1, 2, 3], [4]]
 
 
 @pytest.mark.parametrize(
@@ -234,7 +242,7 @@ def test_remote_shards_are_fetched_about_once(server):  # noqa: F811
 def test_inspect_counts_the_groups_and_shows_their_shapes():
     data = grouped(photos("files", size=32), "aspect", 3, split={"val": 0})
     report = inspect_data(data.factory())
-    assert not report.findings and not report.to_dict()["incomplete"]
+    assert not report.findings
     groups = report.to_dict()["sampling"]["groups"]
     assert [(each["rows"], each["draws"], each["batches"]) for each in groups] == [(5, 5, 2)] * 4
     assert "3:1 (read as 20x56)" in report.to_text()

@@ -50,13 +50,10 @@ def _describe_groups(inspected: Inspected, epoch: Epoch) -> list[dict[str, Any]]
     """Of batch_sampler=grouped, with the most drawn first."""
     if (groups := inspected.batch_groups) is None:
         return None
+    drawn = groups.codes[epoch.rows]
     rows, draws, batches = (
         np.bincount(codes, minlength=len(groups.values))
-        for codes in (
-            groups.codes,
-            groups.codes[epoch.rows],
-            groups.codes[epoch.rows[epoch.starts]],
-        )
+        for codes in (groups.codes, drawn, drawn[epoch.starts])
     )
     return [
         {"name": groups.values[n], "rows": rows[n], "draws": draws[n], "batches": batches[n]}

@@ -77,7 +77,7 @@ def require_a_batch_for_each_rank(trainer: Trainer, pipeline: DataPipeline, spli
     if not is_filled and 0 in _steps_of_ranks(trainer, pipeline, split):
         raise ConfigError(
             f"The {split} split is too small to give each of {trainer.world_size} ranks a batch.\n"
-            f"Raise split.{split}, lower batch_sampler.max_tokens, or use fewer devices."
+            f"Raise split.{split}, make the batch sampler's batches smaller, or use fewer devices."
         )
 
 
