@@ -23,6 +23,7 @@ class RowSet:
 
     def __init__(self, start: int, stop: int, bits: NDArray[np.uint8] | None = None) -> None:
         self.start, self.stop, self._bits = start, stop, bits
+        self._edges = np.array([start, stop])
         self._length, digest = stop - start, hashlib.sha256(b"%d:%d:" % (start, stop))
         digest.update(b"" if bits is None else bits.reshape(-1).data)
         self.digest = digest.hexdigest()[:12]
@@ -70,6 +71,14 @@ class RowSet:
             bits &= self._bits
         return RowSet(self.start, self.stop, bits)
 
+    def within(self, edges: Indices) -> "RowSet":
+        """Those in the runs that the ascending `edges` start and stop in turn."""
+        if self._bits is not None:
+            return self.where(lambda start, stop: _is_within(edges, np.arange(start, stop)))
+        points = np.union1d(edges, self._edges)
+        is_kept = _is_within(edges, points) & _is_within(self._edges, points)
+        return RowRuns(points[np.diff(is_kept, prepend=False)])
+
     def count_below(self, rows: Indices) -> Indices:
         offsets = rows.clip(self.start, self.stop) - self.start
         if self._bits is None or not len(self):
@@ -92,6 +101,35 @@ class RowSet:
         counts = self._before[words + 1] - self._before[words]
         skipped = self._before[words] - (counts.cumsum() - counts)
         return found[places - skipped[which]] + (words[which] - which) * _WORD  # type: ignore[no-any-return]
+
+
+class RowRuns(RowSet):
+    """Runs of consecutive rows, which take nothing for each row. `edges` start and stop them."""
+
+    def __init__(self, edges: Indices) -> None:
+        super().__init__(*(edges[[0, -1]].tolist() if len(edges) else (0, 0)))
+        self._edges, self._before = edges, np.r_[0, (edges[1::2] - edges[::2]).cumsum()]
+        self._skipped = edges[::2] - self._before[:-1] - self.start  # rows, before each run
+        self._length, self.digest = int(self._before[-1]), rows_digest(edges)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, int | np.integer):
+            return self.start + int(self._offsets(range(self._length)[index]))
+        return super().__getitem__(index)
+
+    def where(self, keeps: Callable[[int, int], NDArray[np.bool_]]) -> RowSet:
+        return super().where(lambda a, b: keeps(a, b) & _is_within(self._edges, np.arange(a, b)))
+
+    def count_below(self, rows: Indices) -> Indices:
+        begun = self._edges[::2].searchsorted(rows)  # runs
+        return self._before[begun] - (np.r_[0, self._edges[1::2]][begun] - rows).clip(0)
+
+    def _offsets(self, places: Any) -> Any:
+        return places + self._skipped[self._before.searchsorted(places, "right") - 1]
+
+
+def _is_within(edges: Indices, rows: Indices) -> NDArray[np.bool_]:
+    return edges.searchsorted(rows, "right") % 2 == 1  # type: ignore[no-any-return]
 
 
 def rows_as_given(rows: Any) -> Any:

@@ -4,11 +4,14 @@ Each part has a stretch of a circle, as wide as its share. Every draw turns a po
 angle, and goes to the part that it points at. That part gives its next row, and begins a new lap
 when it has given them all. How often the pointer has been in a stretch is a sum that takes
 logarithmic time, so any draw is found without those before it.
+
+A part that is read in blocks has lanes, as it has alone. A draw then takes the next row of its own
+lane, so that a rank keeps to its own blocks.
 """
 
 import math
-from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from functools import lru_cache
 from itertools import accumulate, count, pairwise
@@ -23,7 +26,7 @@ from datamod.randomness.seeding import derive
 from datamod.samplers import ArraySampler
 from datamod.state_codec import require_version
 
-VERSION = 1
+VERSION = 2  # 1 has no lanes, and is still written where no part has any
 _CIRCLE = 1 << 40
 # A rank sees every n-th draw, and so n times this angle. It was searched for, so that 1,000 turns
 # spread evenly for each of the world sizes that the tests list.
@@ -43,6 +46,7 @@ class Phase(NamedTuple):
 class MixedPart(NamedTuple):
     first_row: int  # among the rows of all parts
     sampler: ArraySampler  # one of its epochs is a lap
+    lanes: int = 1  # position p of a lap is in lane p % lanes
 
 
 class PartsSampler(ArraySampler):
@@ -53,6 +57,13 @@ class PartsSampler(ArraySampler):
     ) -> None:
         self.sources, self._draws, self._seed, self._epoch = dict(sources), draws, seed, 0
         self.phases = self._planned = list(phases)
+        self._has_lanes = any(part.lanes > 1 for part in sources.values())
+
+    @property
+    def lanes(self) -> int:
+        """Ranks keep to their own blocks of every part if their number divides this."""
+        own = (part.lanes for part in self.sources.values() if part.lanes > 1)
+        return (math.gcd(*own) or 1) if self._has_lanes else 1
 
     def __len__(self) -> int:
         return self._draws
@@ -69,14 +80,23 @@ class PartsSampler(ArraySampler):
 
     def order(self, key: int) -> Order:
         """A lap goes on from one epoch into the next, so `set_epoch` decides, and not `key`."""
-        dial, first = _Dial(self.phases, self._seed), self._epoch * len(self)
+        dial, first = _dial(tuple(self.phases), self._seed), self._epoch * len(self)
         readers = [self._reader(name) for name in self.sources]
+        in_lanes = {
+            number: _Lanes(dial, number, len(part.sampler), part.lanes, len(self))
+            for number, part in enumerate(self.sources.values())
+            if self._has_lanes and part.lanes > 1
+        }
 
         def rows_between(start: int, stop: int) -> Indices:
             owners, rows = dial.owners(start, stop), np.empty(stop - start, np.int64)
-            for part, before in enumerate(dial.counts_before(start)):
+            for part in range(len(readers)):
                 if len(own := np.flatnonzero(owners == part)):
-                    rows[own] = readers[part](before, before + len(own))
+                    before = dial.visits(part, range(start))
+                    turns = before + np.arange(len(own))
+                    if part in in_lanes:
+                        turns = in_lanes[part].turns(start + own, before)
+                    rows[own] = readers[part](turns)
             return rows
 
         def at(positions: Indices) -> Indices:
@@ -92,14 +112,16 @@ class PartsSampler(ArraySampler):
 
     def history(self) -> dict[str, Any]:
         phases = [[phase.start, list(phase.widths)] for phase in self.phases]
-        return {"version": VERSION, "phases": phases}
+        return {"version": VERSION if self._has_lanes else 1, "phases": phases}
 
     def continue_from(self, history: Any, draw: int) -> bool:
         """Keep the draws before `draw` as they were. True if the shares from there on differ."""
+        self._has_lanes = any(part.lanes > 1 for part in self.sources.values())
         if not draw:
             self.phases = self._planned
             return False
         saved = self._parse(history)
+        self._has_lanes &= history["version"] > 1  # a lap must end in the order that it began in
         current = _in_force(self._planned, draw)
         self.phases = [phase for phase in saved if phase.start < draw]
         if current.widths != self.phases[-1].widths:
@@ -121,18 +143,74 @@ class PartsSampler(ArraySampler):
             raise StateError(f"This mixture state is damaged ({error!r}).") from None
         return phases
 
-    def _reader(self, name: str) -> Callable[[int, int], Indices]:
-        """Gives the rows of a span of the source's own draws."""
-        (first_row, sampler), key = self.sources[name], derive(self._seed, "part", name)
+    def _reader(self, name: str) -> Callable[[Indices], Indices]:
+        """Gives the rows at some places in the source's laps, which lie end to end."""
+        (first_row, sampler, _), key = self.sources[name], derive(self._seed, "part", name)
         order_of = lru_cache(1)(lambda lap: sampler.checked_order(derive(key, lap)))
         size = len(sampler)
 
-        def read(start: int, stop: int) -> Indices:
-            laps = range(start // size, (stop - 1) // size + 1)
-            spans = (order_of(n)[max(start - n * size, 0) : stop - n * size] for n in laps)
-            return first_row + np.concatenate(list(spans))
+        def read(turns: Indices) -> Indices:
+            laps = np.split(turns, np.flatnonzero(np.diff(turns // size)) + 1)
+            rows = [order_of(int(lap[0]) // size).at(lap % size) for lap in laps]
+            return first_row + np.concatenate(rows)
 
         return read
+
+
+class _Lanes:
+    """Where in its laps of `size` rows each draw of one part falls. An epoch has `period` draws.
+
+    The lanes get the part's draws almost equally often. At the end of a lap, one that has run out
+    takes from another, so that the lap still has every row once.
+    """
+
+    def __init__(self, dial: "_Dial", part: int, size: int, lanes: int, period: int) -> None:
+        self._dial, self._part, self._size, self._period = dial, part, size, period
+        self._due = (size - np.arange(lanes) + lanes - 1) // lanes
+        # Lanes that are a large power of two apart are the likeliest to be one rank's.
+        self._nearest = sorted(range(lanes), key=lambda gap: -math.gcd(gap, lanes & -lanes))
+        self._lap_starts: dict[int, int] = {}
+
+    def turns(self, draws: Indices, before: int) -> Indices:
+        """Of consecutive draws of the part, which has had `before` others."""
+        lap, due, lanes = before // self._size, self._due.tolist(), len(self._due)
+        start, taken = self._known_before(int(draws[0]), lap)
+        every = np.concatenate([*self._dial.draws_of(self._part, start, int(draws[0])), draws])
+        turns, left = [], self._size - sum(taken)
+        for lane in (every % self._period % lanes).tolist():
+            if not left:
+                lap, taken, left = lap + 1, [0] * lanes, self._size
+            if taken[lane] == due[lane]:
+                others = ((lane + gap) % lanes for gap in self._nearest)
+                lane = next(other for other in others if taken[other] < due[other])
+            turns.append(lap * self._size + taken[lane] * lanes + lane)
+            taken[lane] += 1
+            left -= 1
+        return np.array(turns[-len(draws) :])
+
+    def _known_before(self, draw: int, lap: int) -> tuple[int, list[int]]:
+        """A draw of the lap, up to this one, before any lane ran out; and what each had given."""
+        if lap not in self._lap_starts:
+            self._lap_starts[lap] = bisect_left(
+                range(draw), lap * self._size, key=lambda n: self._dial.visits(self._part, range(n))
+            )
+        start, step = self._lap_starts[lap], BLOCK // 8
+        while ((taken := self._taken(start, draw)) > self._due).any():
+            draw, step = max(draw - step, start), 2 * step
+        return draw, taken.tolist()
+
+    def _taken(self, start: int, stop: int) -> Indices:
+        """Each lane's draws of the part. Every epoch begins in the first lane, as its ranks do."""
+        taken, lanes = np.zeros_like(self._due), len(self._due)
+        for first in range(start - start % self._period, stop, self._period):
+            draws = range(max(first, start), min(first + self._period, stop))
+            taken += np.roll(_by_lane(self._dial, self._part, draws, lanes), draws.start - first)
+        return taken
+
+
+@lru_cache(1 << 14)  # a lap may last many epochs
+def _by_lane(dial: "_Dial", part: int, draws: range, lanes: int) -> list[int]:
+    return [dial.visits(part, draws[lane::lanes]) for lane in range(lanes)]
 
 
 class _Dial:
@@ -141,9 +219,6 @@ class _Dial:
     def __init__(self, phases: Sequence[Phase], seed: int) -> None:
         self._phases, self._offset = phases, derive(seed, "mixture")
         self.starts = [phase.start for phase in phases]
-        self._counts = [[0] * len(phases[0].widths)]  # as each phase starts
-        for number, following in enumerate(phases[1:]):
-            self._counts.append(self._counts_in(number, following.start))
 
     def owners(self, start: int, stop: int) -> Indices:
         """Of draws in one phase."""
@@ -152,24 +227,33 @@ class _Dial:
         places = (place + angle * np.arange(stop - start)) % circle
         return np.searchsorted(np.cumsum(widths), places, "right")
 
-    def counts_before(self, draw: int) -> list[int]:
-        return self._counts_in(bisect_right(self.starts, draw) - 1, draw)
+    def draws_of(self, part: int, start: int, stop: int) -> Iterator[Indices]:
+        """Those between `start` and `stop` that go to the part."""
+        cuts = {*range(start, stop, BLOCK), *(n for n in self.starts if start < n < stop), stop}
+        for first, end in pairwise(sorted(cuts)):
+            yield first + np.flatnonzero(self.owners(first, end) == part)
 
-    def _counts_in(self, number: int, draw: int) -> list[int]:
-        start, widths = self._phases[number]
-        circle, angle, place = self._pointer(widths, start)
-        # The pointer is in a stretch if it has passed its start once more often than its end.
-        passes = [
-            _floor_sum(draw - start, angle, place + circle - mark, circle)
-            for mark in accumulate(widths, initial=0)
-        ]
-        return [n + one - other for n, (one, other) in zip(self._counts[number], pairwise(passes))]
+    def visits(self, part: int, draws: range) -> int:
+        """How many of the draws go to the part."""
+        total, cuts = 0, [*(bisect_left(draws, start) for start in self.starts), len(draws)]
+        for (_, widths), (first, end) in zip(self._phases, pairwise(cuts)):
+            if first == end:
+                continue
+            circle, angle, place = self._pointer(widths, draws.start + first * draws.step)
+            # The pointer is in a stretch if it has passed its start once more often than its end.
+            for sign, mark in ((1, sum(widths[:part])), (-1, sum(widths[: part + 1]))):
+                passes = _floor_sum(end - first, angle * draws.step, place + circle - mark, circle)
+                total += sign * passes
+        return total
 
     def _pointer(self, widths: Sequence[int], draw: int) -> tuple[int, int, int]:
         """It visits every place once before any again, so widths of the parts' sizes are exact."""
         circle = sum(widths)
         angle = next(n for n in count(_ANGLE * circle // _CIRCLE) if math.gcd(n, circle) == 1)
         return circle, angle, (self._offset + draw * angle) % circle
+
+
+_dial = lru_cache(8)(_Dial)
 
 
 def _in_force(phases: Sequence[Phase], draw: int) -> Phase:

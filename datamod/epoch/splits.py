@@ -22,16 +22,21 @@ Parts = dict[str, Indices]
 Cut = Callable[[Indices, int, str], Indices]  # (rows, about how many, for which part) -> those rows
 
 
-def hold_out(rows: Indices, val: float, test: float, cut: Cut) -> Parts:
-    """`val` and `test` are each a share of `rows` or a count."""
-    counts = {"test": _count("test", test, len(rows)), "val": _count("val", val, len(rows))}
-    if sum(counts.values()) >= len(rows):
+def held_counts(total: int, val: float, test: float) -> dict[str, int]:
+    """The rows of each part, in the order of cutting. `val` and `test` are shares or counts."""
+    counts = {"test": _count("test", test, total), "val": _count("val", val, total)}
+    if sum(counts.values()) >= total:
         raise ConfigError(
             f"split.val={show(val)} and split.test={show(test)} leave the training split empty: "
-            f"there are {len(rows)} rows.\nHold out fewer."
+            f"there are {total} rows.\nHold out fewer."
         )
+    return counts
+
+
+def hold_out(rows: Indices, val: float, test: float, cut: Cut) -> Parts:
+    """`val` and `test` are each a share of `rows` or a count."""
     parts = {}
-    for part, count in counts.items():
+    for part, count in held_counts(len(rows), val, test).items():
         parts[part] = np.sort(cut(rows, count, part)) if count else np.empty(0, rows.dtype)
         rows = _without(rows, parts[part]) if count else rows
     return {"train": rows, **parts}

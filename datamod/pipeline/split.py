@@ -20,15 +20,18 @@ from datamod.config.schema.splits import (
 from datamod.datasets.column_names import PART_NAMES, bare_number, loosely
 from datamod.datasets.index_files import load_split, row_numbers
 from datamod.datasets.ready.labels import Classes, quantity_fault
+from datamod.datasets.shards.blocks import Placement
 from datamod.datasets.sizes import require_memory
 from datamod.epoch import margins, splits
+from datamod.epoch.block_splits import FEWEST_BLOCKS, hold_out_blocks
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError, conflict, show, suggest
-from datamod.indices import Indices
+from datamod.indices import Indices, count_below
 from datamod.pipeline.data.source import Source
 from datamod.pipeline.rows import SplitRows
 
 _ROW_BYTES = 24  # at least, while a split is made
+_MANY_ROWS = 10**7
 
 
 @runtime_checkable
@@ -57,13 +60,46 @@ def _divided(options: Any, data: Source) -> Parts:
     It is given the training part alone. Its rest is trained on, and other parts stay as they are.
     """
     own, builder = data.own_rows, builder_of("split", options.name)
-    if options.name == "hash":  # the only one that needs no array of the rows
+    if options.name == "holdout" and (parts := _in_blocks(options, data)):
+        return parts
+    if options.name == "hash":  # it needs no array of the rows either
         return _apart(builder(options, SplitRows(own["train"], "split", data)), options, data)
     require_memory(_ROW_BYTES * data.size, f"split={options.name}", "Use split=hash.")
     chosen = builder(options, SplitRows(np.asarray(own["train"]), "split", data))
     if options.name not in built_in_options("split"):
         chosen = _completed(options.name, chosen, data)
     return _apart({part: np.sort(chosen[part]) for part in PARTS}, options, data)
+
+
+def _in_blocks(options: HoldoutOptions, data: Source) -> Parts | None:
+    """split=holdout on shards that are read in blocks. None where it takes single rows."""
+    if not isinstance(placement := getattr(data.store, "placement", None), Placement):
+        if options.blocks:
+            clash = "split.blocks=true holds out the blocks of shards, and this dataset has none"
+            raise ConfigError(conflict(clash, "Remove it"))
+        return None
+    own, blocks, sizes = data.own_rows, placement.blocks, _sizes(options, data)
+    rows: Any = own["train"]
+    bounds = blocks.bounds
+    if blocks.streams is not None:  # a block of a compressed file costs all those before it
+        of_files = np.r_[bounds[np.unique(blocks.streams)], bounds[-1]]
+        bounds = of_files if _filled(rows, of_files) >= FEWEST_BLOCKS else bounds
+    gains = (
+        _filled(rows, bounds) >= FEWEST_BLOCKS if any(sizes.values()) else len(rows) > _MANY_ROWS
+    )
+    is_default = placement.prefers_blocks and gains and not options.stratify
+    if options.blocks is False or not (
+        options.blocks or (is_default and placement.order.setdefault("holds_out_blocks", True))
+    ):
+        return None
+    counts = splits.held_counts(len(rows), **sizes)
+    labels = _labels(options.stratify, data) if any(sizes.values()) else None
+    return own | hold_out_blocks(rows, bounds, counts, options.seed, labels)
+
+
+def _filled(rows: Any, bounds: Indices) -> int:
+    """How many of the blocks have some of the rows."""
+    return int(np.count_nonzero(np.diff(count_below(rows, bounds))))
 
 
 def _apart(parts: Parts, options: Any, data: Source) -> Parts:

@@ -8,6 +8,7 @@ Planning takes time and memory for each block, and none for each row.
 """
 
 import heapq
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,7 @@ from datamod.indices import Floats, Indices
 from datamod.randomness.permutations import Order, random_bits, uniform
 from datamod.randomness.seeding import derive
 
+OPEN_FILES = 48  # compressed ones, over all lanes
 _FEISTEL_ROUNDS = 6
 _ONE = np.uint64(1)
 
@@ -23,7 +25,7 @@ _ONE = np.uint64(1)
 def block_order(bounds: Indices, lanes: int, window: int, key: int) -> Order:
     """Each of `bounds[-1]` rows once. Block b has the rows from `bounds[b]` to `bounds[b + 1]`."""
     total, filled = int(bounds[-1]), np.flatnonzero(np.diff(bounds))
-    blocks = filled[_evenly(len(filled), derive(key, "blocks"))]
+    blocks = filled[evenly(len(filled), derive(key, "blocks"))]
     sizes = np.diff(bounds)[blocks]
     starts, owners = _deal(sizes, lanes, window, derive(key, "lanes"))
 
@@ -46,11 +48,7 @@ def block_order(bounds: Indices, lanes: int, window: int, key: int) -> Order:
 
     def at(positions: Indices) -> Indices:
         offset, lane = np.divmod(positions, lanes)
-        slot = lane_starts[lane] + offset
-        after = np.searchsorted(cuts, slot, side="right")
-        first = cuts[after - 1]
-        keys = random_bits(derive(key, "windows"), first)
-        offset = first - lane_starts[lane] + _shuffle(slot - first, cuts[after] - first, keys)
+        offset = _in_windows(lane_starts[lane] + offset, cuts, key) - lane_starts[lane]
         place = line_starts[lane] + offset
         borrowed = np.flatnonzero(offset >= held[lane])
         spared = to_spare[lane[borrowed]] + offset[borrowed]
@@ -60,8 +58,93 @@ def block_order(bounds: Indices, lanes: int, window: int, key: int) -> Order:
     return Order(total, at)
 
 
+def streamed_order(
+    bounds: Indices, lanes: int, window: int, key: int, *, streams: Indices, fits: bool
+) -> Order:
+    """As `block_order`, where blocks with one number in `streams` are a file that has no seek.
+
+    A lane has whole files, and goes through a few at a time from their start. If the data `fits`
+    the cache, it only begins so, and then takes its blocks evenly.
+    """
+    total, together = int(bounds[-1]), max(OPEN_FILES // lanes, 1)
+    due = (total - np.arange(lanes) + lanes - 1) // lanes
+    runs, widths = [], []
+    for lane, own in enumerate(_lanes_of_files(bounds, streams, due, together, key)):
+        first = min(together, window, len(own))
+        if fits:
+            own[first:] = own[first:][evenly(len(own) - first, derive(key, "blocks", lane))]
+        # The windows grow, so that a start is quick, and differ, so that lanes fetch in turn.
+        growing = np.r_[first, first * (1 + lane / lanes) * 2.0 ** np.arange(1, 32)]
+        ends = np.r_[growing.clip(1, window), [window] * (len(own) // window)].astype(int).cumsum()
+        runs.append(own)
+        widths.append(np.diff(ends[ends < len(own)], prepend=0, append=len(own)))
+    starts, stops = np.concatenate(runs).T
+    line_bounds, lane_starts = np.r_[0, (stops - starts).cumsum()], due.cumsum() - due
+    cuts = line_bounds[np.r_[0, np.concatenate(widths).cumsum()]]
+
+    def at(positions: Indices) -> Indices:
+        offset, lane = np.divmod(positions, lanes)
+        place = _in_windows(lane_starts[lane] + offset, cuts, key)
+        run = line_bounds.searchsorted(place, "right") - 1
+        return starts[run] + place - line_bounds[run]  # type: ignore[no-any-return]
+
+    return Order(total, at)
+
+
+def _lanes_of_files(
+    bounds: Indices, streams: Indices, due: Indices, together: int, key: int
+) -> Iterator[Indices]:
+    """For each lane, the start and stop of the runs that make up its `due` rows."""
+    filled = np.flatnonzero(np.diff(bounds))
+    _, heads, counts = np.unique(streams[filled], return_index=True, return_counts=True)
+    files = evenly(len(heads), derive(key, "files"))
+    rows = np.add.reduceat(np.diff(bounds)[filled], heads)
+    owners = _deal(rows[files], len(due), 1, derive(key, "lanes"))[1]
+    kept, spare = [], []
+    for lane, wanted in enumerate(due):
+        own = files[owners == lane]
+        within = np.arange(counts[own].sum()) - (counts[own].cumsum() - counts[own]).repeat(
+            counts[own]
+        )
+        turns = (np.arange(len(own)) // together).repeat(counts[own])
+        in_line = (turns + within / counts[own].repeat(counts[own])).argsort(kind="stable")
+        blocks = filled[(heads[own].repeat(counts[own]) + within)[in_line]]
+        runs = np.stack([bounds[blocks], bounds[blocks + 1]], axis=1)
+        # A long lane gives away the heads of its last files, which cost others the least to read.
+        early = np.diff(runs[turns < turns.max(initial=0)]).sum()
+        before, rest = _parted(runs, min(early, wanted))
+        given, after = _parted(rest, rows[own].sum() - wanted)
+        kept.append(np.r_[before, after])
+        spare.append(given)
+    left = np.concatenate(spare)
+    for runs, wanted in zip(kept, due):
+        borrowed, left = _parted(left, wanted - np.diff(runs).sum())
+        yield np.r_[runs, borrowed]
+
+
+def _parted(runs: Indices, count: int) -> tuple[Indices, Indices]:
+    """The runs of the first `count` rows, and those of the others."""
+    starts, stops = runs.T
+    cuts = (stops + count - (stops - starts).cumsum()).clip(starts, stops)
+    return np.c_[starts, cuts][starts < cuts], np.c_[cuts, stops][cuts < stops]
+
+
+def _in_windows(slots: Indices, cuts: Indices, key: int) -> Indices:
+    """Where a shuffle between each two `cuts` takes these slots."""
+    after = np.searchsorted(cuts, slots, side="right")
+    first = cuts[after - 1]
+    keys = random_bits(derive(key, "windows"), first)
+    return first + _shuffle(slots - first, cuts[after] - first, keys)  # type: ignore[no-any-return]
+
+
 def weighted_block_order(
-    bounds: Indices, weights: Floats, draws: int, lanes: int, window: int, key: int
+    bounds: Indices,
+    weights: Floats,
+    draws: int,
+    lanes: int,
+    window: int,
+    key: int,
+    each_once: Callable[[Indices, int, int, int], Order] = block_order,
 ) -> Order:
     """Each row as often as its weight is due, rounded up or down by chance.
 
@@ -72,11 +155,11 @@ def weighted_block_order(
     ends += uniform(derive(key, "rounding"), np.arange(1))
     ends = np.minimum(ends, draws).astype(np.int64)  # the draws up to and with each row
     ends[np.flatnonzero(weights)[-1] :] = draws
-    order = block_order(np.where(bounds, ends[bounds - 1], 0), lanes, window, key)
+    order = each_once(np.where(bounds, ends[bounds - 1], 0), lanes, window, key)
     return Order(draws, lambda positions: np.searchsorted(ends, order.at(positions), side="right"))
 
 
-def _evenly(count: int, key: int) -> Indices:
+def evenly(count: int, key: int) -> Indices:
     """A shuffle of which any stretch is spread evenly: halves take turns, as do their halves."""
     turns = np.zeros(1, np.int64)
     while (nodes := len(turns)) < count:

@@ -28,9 +28,15 @@ class HoldoutOptions(Options):
     test: SplitSize | None = None
     seed: int = 0
     stratify: bool | None = None
+    blocks: bool | None = None  # of shards, rows that lie together; by default if they are far
 
     def faults(self, key: str) -> Iterator[str]:
         yield from _leaves_no_training_rows(self.val, self.test)
+        if self.blocks and self.stratify:
+            yield conflict(
+                "split.stratify=true trades single rows, but split.blocks=true keeps them together",
+                "Remove split.stratify; the classes still keep their shares",
+            )
 
 
 @dataclass

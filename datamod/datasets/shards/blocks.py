@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:  # it brings pyarrow, and every pipeline imports this module
 LANES = (48, 24, 16, 12, 8, 4)  # with many divisors, so that most world sizes share them out
 _OPEN_SHARE = 0.55  # of the cache; the rest is for what is fetched ahead
 _WIDEST_WINDOW = 16
+_MOST_STREAMED = 1536  # blocks that are open in all lanes, where files are compressed
 _BLOCKS_IN_ROOM = 256
 _UNITS = (("GB", 10**9), ("MB", 10**6), ("kB", 10**3))
 _SMALLEST, _LARGEST, _MOST_BLOCKS = 4 << 10, 2 << 20, 1 << 20
@@ -27,9 +28,17 @@ class Blocks(NamedTuple):
     fetched: Indices  # the bytes that come from the storage
     stored: Indices  # the bytes in the cache; an estimate where they are decoded
     groups: Indices | None = None  # of Parquet, each one's row group in its file
+    # If a compressed file has several: the block that each one's stream starts with, or itself.
+    streams: Indices | None = None
 
     def of(self, rows: Indices) -> Indices:
         return self.bounds.searchsorted(rows, "right") - 1
+
+    def taken(self, sources: Indices, counts: Indices) -> "Blocks":
+        """Those of the rows, such as packs, of which each of the `sources` makes so many."""
+        streams = None if self.streams is None else self.streams[sources]
+        bounds = np.r_[0, counts.cumsum()]
+        return Blocks(bounds, self.fetched[sources], self.stored[sources], streams=streams)
 
 
 class Placement(NamedTuple):
@@ -39,6 +48,7 @@ class Placement(NamedTuple):
     limit: int | None  # of the cache; None if rows are read where they lie
     planned_limit: int  # that of the run's start, which the order goes by
     prefers_blocks: bool  # the data is remote, or exceeds that limit
+    order: dict[str, Any]  # what has decided the order and the split, for a checkpoint to keep
 
     @property
     def exceeds_cache(self) -> bool:
@@ -66,15 +76,20 @@ def cut(index: "ShardIndex", needed: Sequence[str], size: int) -> Blocks:
     return cut_row_groups(index, needed) if is_parquet else cut_streams(index, size)
 
 
-def cut_streams(index: "ShardIndex", size: int) -> Blocks:
-    """Between rows, about every `size` bytes. A compressed file is one block."""
-    is_whole, (bounds, stored) = np.array(index.shards.are_compressed), index.cuts(size)
+def cut_streams(index: "ShardIndex", size: int, whole_up_to: float = 0) -> Blocks:
+    """Between rows, about every `size` bytes. Compressed files `whole_up_to` a size are not cut."""
+    is_compressed, (bounds, stored) = np.array(index.shards.are_compressed), index.cuts(size)
+    is_whole = is_compressed & (index.sizes <= whole_up_to)
     shards = index.shard_of(bounds[:-1])
     firsts = np.flatnonzero(~is_whole[shards] | (bounds[:-1] == index.starts[shards]))
     bounds, shards = np.r_[bounds[firsts], bounds[-1]], shards[firsts]
     stored = np.add.reduceat(stored, firsts)
     sizes = np.array([file.size for file in index.shards.files])
-    return Blocks(bounds, np.where(is_whole[shards], sizes[shards], stored), stored)
+    packed = np.ceil(stored / index.sizes[shards] * sizes[shards]).astype(np.int64)
+    own, is_packed = np.arange(len(shards)), is_compressed[shards]
+    streams = np.where(is_packed, shards.searchsorted(shards), own)
+    fetched = np.where(is_packed, packed, stored)
+    return Blocks(bounds, fetched, stored, streams=streams if (streams < own).any() else None)
 
 
 def cut_row_groups(index: "ShardIndex", needed: Sequence[str]) -> Blocks:
@@ -94,14 +109,22 @@ def cut_row_groups(index: "ShardIndex", needed: Sequence[str]) -> Blocks:
 
 
 def mixing_for(
-    stored: Indices, limit: int, lanes: int | None = None, window: int | None = None
+    stored: Indices,
+    limit: int,
+    lanes: int | None = None,
+    window: int | None = None,
+    streams: Indices | None = None,
 ) -> Mixing:
     """As many open blocks as leave room to fetch ahead. An epoch starts without most of them."""
     total, typical = int(stored.sum()), _typical(stored)
     fitting = [n for n in LANES if total <= limit or n * typical <= _OPEN_SHARE * limit]
+    if streams is not None:  # lanes have whole files, and borrow little if they get about as many
+        files = np.count_nonzero(np.diff(streams)) + 1
+        fitting = [n for n in (*fitting, 2, 1) if files % n == 0 or files >= 2 * n]
     lanes = lanes or max(fitting, default=LANES[-1])
+    most = _WIDEST_WINDOW if streams is None else max(_MOST_STREAMED // lanes, 1)
     widest = _OPEN_SHARE * min(limit, total / 2) // (lanes * typical)
-    return Mixing(lanes, window or int(min(max(widest, 1), _WIDEST_WINDOW)))
+    return Mixing(lanes, window or int(min(max(widest, 1), most)))
 
 
 def require_room(stored: Indices, mixing: Mixing, limit: int) -> None:

@@ -18,6 +18,10 @@ class Traffic(NamedTuple):
 
 def each_block_once(blocks: Blocks, rows: Indices) -> Traffic:
     needed = np.flatnonzero(np.bincount(blocks.of(rows)))
+    if (streams := blocks.streams) is not None:  # a compressed file is read up to the last of them
+        last = np.full(streams.max() + 1, -1)
+        last[streams[needed]] = needed
+        needed = np.flatnonzero(np.arange(len(streams)) <= last[streams])
     return Traffic(int(blocks.fetched[needed].sum()), len(needed))
 
 

@@ -15,7 +15,6 @@ from datamod.datasets.regrouping import packs
 from datamod.datasets.regrouping.groups import Groups
 from datamod.datasets.regrouping.packs import Packs, Pieces
 from datamod.datasets.remote.storage import in_parallel
-from datamod.datasets.shards.blocks import Blocks
 from datamod.datasets.shards.fetch.prefetch import BlockPrefetcher
 from datamod.datasets.shards.fetch.store import ShardStore
 from datamod.datasets.shards.index import Indexer
@@ -37,8 +36,7 @@ class ShardPacks(Regrouped, FarRows):
         self._documents, self._pad_id, self.worker_safe = documents, pad_id, True
         self._pieces, self._ends = entry.arrays["pieces"], entry.arrays["ends"]
         sources, counts = np.asarray(entry.arrays["blocks"]).T
-        whole = documents.placement.blocks
-        blocks = Blocks(np.r_[0, counts.cumsum()], whole.fetched[sources], whole.stored[sources])
+        blocks = documents.placement.blocks.taken(sources, counts)
         self.placement = documents.placement._replace(blocks=blocks)
 
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:

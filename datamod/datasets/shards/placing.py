@@ -1,12 +1,12 @@
 """Deciding the blocks, and whether they go through the cache."""
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from datamod.config.schema.files.shards import as_bytes
-from datamod.datasets.cache.places import show_size
 from datamod.datasets.shards import blocks
 from datamod.datasets.shards.index import ShardIndex
 from datamod.errors import ConfigError
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from datamod.config.schema.files.shards import ShardsOptions
 
 _POOL_BYTES = 256  # for each token of a pack, so that a block of text makes about 64 packs
+_SMALL_FILE = 16 << 20  # unpacked; on a disk, in data that fits the cache, it stays one block
 
 
 def place(
@@ -24,28 +25,30 @@ def place(
     is_table: bool,
     option: "ShardsOptions",
     saved: Any,
-    notes: list[str],
 ) -> tuple[blocks.Placement, dict[str, Any]]:
     """Also what decides the order, which is `saved` so that a resume may have another limit."""
     shards, limit = index.shards, as_bytes(option.cache_limit)
     total = sum(file.size or 0 for file in shards.files)
-    order = dict(saved) if saved and saved["bytes"] == total else {"bytes": total, "limit": limit}
+    # None marks what release 0.1 did otherwise. Its runs go on so, also with other data.
+    order = {key: None for key, value in (saved or {}).items() if value is None}
+    order |= saved if saved and saved["bytes"] == total else {"bytes": total, "limit": limit}
+    row_bytes = 8 + sum(28 if index.layout.kinds[name] == "date" else 4 for name in columns)
     if shards.format == "parquet":
         if option.block_size is not None:
             raise ConfigError("A block of Parquet is a row group.\nRemove dataset.block_size.")
         cut = blocks.cut_row_groups(index, columns)
     else:
-        usual = blocks.block_size_for(order["limit"], int(index.sizes.sum()))
+        size = int(index.sizes.sum())
+        usual = blocks.block_size_for(order["limit"], size)
         usual = order.get("block_size") or max(usual, _POOL_BYTES * (option.pack or 0))
         order["block_size"] = as_bytes(option.block_size) or usual
-        cut = blocks.cut_streams(index, order["block_size"])
-        if any(shards.are_compressed) and cut.stored.sum() > limit:
-            notes.append(
-                f"A compressed file is one block, here of up to {show_size(cut.stored.max())}, and "
-                "large blocks mix poorly. Store the shards uncompressed."
-            )
-    if is_table:
-        row_bytes = 8 + sum(28 if index.layout.kinds[name] == "date" else 4 for name in columns)
+        is_large = (len(index) * row_bytes if is_table else size) > limit
+        is_far = order.get("in_blocks", shards.is_remote or is_large)
+        whole = order.get("whole_up_to", 0 if is_far else _SMALL_FILE)
+        cut = blocks.cut_streams(index, order["block_size"], math.inf if whole is None else whole)
+        if cut.streams is not None:
+            order["whole_up_to"] = whole
+    if is_table and cut.streams is None:  # a stream's blocks also wait in the cache as they are
         cut = cut._replace(stored=np.diff(cut.bounds) * row_bytes)
     is_decoded = is_parsed or shards.format == "parquet"
     is_cached = is_decoded or shards.is_remote or any(shards.are_compressed)
@@ -53,6 +56,6 @@ def place(
         blocks.require_room(cut.stored, blocks.Mixing(blocks.LANES[-1], 1), limit)
     order.setdefault("in_blocks", shards.is_remote or int(cut.stored.sum()) > limit)
     placement = blocks.Placement(
-        cut, limit if is_cached else None, order["limit"], bool(order["in_blocks"])
+        cut, limit if is_cached else None, order["limit"], bool(order["in_blocks"]), order
     )
     return placement, order

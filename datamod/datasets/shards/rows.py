@@ -105,8 +105,8 @@ class ShardRows(Rows):
     def settle(self, columns: Sequence[str], is_parsed: bool, is_table: bool) -> None:
         """Decides the blocks, from the `columns` that samples are read from."""
         stored = list(map(self.names.stored, columns))
-        self._placement, self._order = place(
-            self.index, stored, is_parsed, is_table, self._option, self._order, self.notes
+        self.placement, self._order = place(
+            self.index, stored, is_parsed, is_table, self._option, self._order
         )
         files = ((name, self.index.layout.first_without(name)) for name in stored)
         if self.index.shards.format == "jsonl":
@@ -187,13 +187,13 @@ class ShardRows(Rows):
     def dataset(self, columns: Mapping[str, SampleColumn]) -> ShardSamples:
         is_in_place = self.index.shards.are_plain and not self.index.shards.is_remote
         kept = [] if is_in_place and self._parsers else self._kept
-        store = self._store_of(kept, self._parsers, self._placement)
+        store = self._store_of(kept, self._parsers, self.placement)
         self._reader.store = self._reader.cell_store = store
         if kept != self._kept:
             self._reader.cell_store = self._store_of(self._kept, [], None)
         self._sole = self._parsers[0] if len(self._parsers) == 1 and not kept else None
         self._parsers = []
-        return ShardSamples(columns, store, self._placement)
+        return ShardSamples(columns, store, self.placement)
 
     def packed(
         self, field: Any, state: State, spec: FieldSpec, parts: Parts, option: PackingOptions
@@ -338,7 +338,7 @@ class ShardRows(Rows):
         """One that gives rows. Without a `placement`, it uses the cache only where it must."""
         shards, order = self.index.shards, self._order or {}
         if is_probing := placement is None:
-            placement, order = place(self.index, kept, False, False, self._option, order, [])
+            placement, order = place(self.index, kept, False, False, self._option, order)
         key = ["key"] if shards.format == "tar" and kept else []  # it names a bad sample
         parsed = (name for parser, _ in parsers for name in parser.columns)
         store = self._store([*kept, *key, *parsed], placement.blocks)
@@ -352,7 +352,8 @@ class ShardRows(Rows):
                 [[p.columns, [*p.specs(state)], p.identity, state] for p, state in parsers],
             ]
             codec = RowCodec(kinds, partial(self._encode, parsers), identity)
-        variant = json.dumps([3, order.get("block_size"), codec and codec.identity])
+        cut = [] if placement.blocks.streams is None else [order["whole_up_to"]]
+        variant = json.dumps([3, order.get("block_size"), codec and codec.identity, *cut])
         folder = self.remember("blocks", {}, lambda draft: {}).folder
         assert folder is not None
         name = hashlib.sha256(variant.encode()).hexdigest()[:12]

@@ -123,7 +123,9 @@ def _shards(record: Mapping[str, Any]) -> Fitted:
         fields = {input: {"keys": terse(keys), "state": {"pad_id": None} | state}}
     else:
         fields = {name: _as_stored(name, chosen[name][1], fitted) for name in (input, *chosen)}
-    return {"rows": {"order": fitted["order"]}, "fields": fields | _label_field(record)}
+    # The run goes on with a compressed file as one block, and with single rows held out.
+    order = fitted["order"] | {"whole_up_to": None, "holds_out_blocks": None}
+    return {"rows": {"order": order}, "fields": fields | _label_field(record)}
 
 
 def _as_stored(name: str, kind: str, fitted: Fitted) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from datamod.config.registry import builder_of
 from datamod.config.schema.samplers import MixtureOptions
 from datamod.epoch.mixing import MixedPart, PartsSampler, Phase
 from datamod.errors import ConfigError, conflict
+from datamod.pipeline.blocks import placement_of
 from datamod.pipeline.data.dataset import SplitData
 from datamod.pipeline.rows import SplitRows
 from datamod.samplers import ArraySampler, as_array_sampler
@@ -20,7 +21,10 @@ def mix(options: MixtureOptions, rows: SplitRows, data: SplitData) -> PartsSampl
     sources, first_row = {}, 0
     for name, part in data.members.items():
         with naming_the_part(name):
-            sources[name] = MixedPart(first_row, _own_sampler(name, rows, data))
+            sampler = _own_sampler(name, rows, data)
+        placement = placement_of(part.dataset)
+        is_far = placement is not None and placement.prefers_blocks
+        sources[name] = MixedPart(first_row, sampler, getattr(sampler, "lanes", 1) if is_far else 1)
         first_row += len(part.rows["train"])
     sizes = tuple(len(source.sampler) for source in sources.values())
     per_row = units_in_a_row(rows.key, options.unit, data)

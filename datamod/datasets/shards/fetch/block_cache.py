@@ -20,6 +20,7 @@ from filelock import FileLock
 
 from datamod.datasets.cache.places import has_ended, show_size
 from datamod.datasets.remote.storage import DISK_FULL
+from datamod.datasets.shards.fetch import framing
 from datamod.errors import StorageError
 
 _STRIPES = 512  # of the blocks' locks
@@ -33,6 +34,12 @@ class BlockContent(NamedTuple):
     size: int
     chunks: Iterable[bytes | memoryview]
 
+    @classmethod
+    def of(cls, records: list[bytes]) -> "BlockContent":
+        """The records behind a table that finds and checks them."""
+        table = framing.table_of(records)
+        return cls(len(table) + sum(map(len, records)), [table, *records])
+
 
 @dataclass(frozen=True)
 class BlockCache:
@@ -45,7 +52,7 @@ class BlockCache:
     def open(self, block: int, fetch: Callable[[], BlockContent]) -> BinaryIO:
         """Of the processes that ask for a missing block, one fetches it and the others wait."""
         try:
-            return open(self._path(block), "rb", buffering=0)
+            return self.open_cached(block)
         except FileNotFoundError:
             pass
         stripe = zlib.crc32(self._name(block).encode()) % _STRIPES
@@ -53,8 +60,19 @@ class BlockCache:
             os.mkdir(self.folder)  # if the cache has been cleared under the run
         with self._refusing(), self._locked(str(stripe)):
             with suppress(FileNotFoundError):
-                return open(self._path(block), "rb", buffering=0)
+                return self.open_cached(block)
             return self._write(block, self.folder / f"{stripe}.draft", fetch())
+
+    def open_cached(self, block: int) -> BinaryIO:
+        return open(self._path(block), "rb", buffering=0)
+
+    @contextmanager
+    def writing(self, group: int) -> Iterator[Callable[[int, BlockContent], None]]:
+        """Gives one thread of the machine at a time a way to add the blocks of a group."""
+        lock = f"group-{zlib.crc32(self._name(group).encode()) % _STRIPES}"
+        draft = self.folder / f"{lock}.draft"
+        with self._refusing(), self._locked(lock):
+            yield lambda block, content: self._write(block, draft, content).close()
 
     def has(self, block: int) -> bool:
         return os.path.exists(self._path(block))
@@ -97,7 +115,7 @@ class BlockCache:
                 file.writelines(content.chunks)
             with self._locked("count"):  # or a count might miss it under both its names
                 draft.replace(self._path(block))
-                return open(self._path(block), "rb", buffering=0)
+                return self.open_cached(block)
         except BaseException:
             draft.unlink(missing_ok=True)
             raise

@@ -77,6 +77,10 @@ class Fetches:
                 break
             self._submit()
 
+    def finish(self, block: int) -> None:
+        with suppress(Exception):
+            self._store.open(block).close()
+
     def stop(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
@@ -90,8 +94,8 @@ class Fetches:
         except IndexError:
             self._idle.release()
             return
-        with _gate.passing(), suppress(Exception):
-            self._store.open(block).close()
+        with _gate.passing():
+            self.finish(block)
         self._submit()
 
 
@@ -112,11 +116,13 @@ class BlockPrefetcher:
         self._last_use: OrderedDict[int, int] = OrderedDict()  # of each claimed block, in order
         self._claimed, self._has_news, self._has_warned = 0, False, False
         self._to_fetch: list[int] = []
+        self._first_uses: deque[tuple[int, int]] = deque()  # steps, with a compressed file's block
+        self._due: int | None = None  # the step that is handed out after the next `fetch`
         self._reader = self._cache.new_reader()
         self._finalizer = weakref.finalize(self, _end, os.getpid(), self._fetches, self._reader)
 
     def want(self, step: int, rows: Indices, is_due: bool) -> bool:
-        is_whole = True
+        is_whole, self._due = True, step if self._due is None else self._due
         for block in dict.fromkeys(self._store.blocks.of(self._to_rows(rows)).tolist()):
             if block not in self._last_use:
                 size = self._sizes.item(block)
@@ -125,6 +131,8 @@ class BlockPrefetcher:
                     continue
                 self._claimed += size
                 self._to_fetch.append(block)
+                if self._store.blocks.streams is not None:
+                    self._first_uses.append((step, block))
             self._last_use[block] = step
             self._last_use.move_to_end(block)
         return is_whole
@@ -141,6 +149,11 @@ class BlockPrefetcher:
             self._cache.claim(self._reader, list(self._last_use))
         self._fetches.add(block for block in self._to_fetch if not self._cache.has(block))
         self._to_fetch, self._has_news = [], False
+        if self._due is not None:
+            # A worker that missed such a block would unpack its file from the start.
+            while self._first_uses and self._first_uses[0][0] <= self._due:
+                self._fetches.finish(self._first_uses.popleft()[1])
+            self._due += 1
         if self._claimed > 1.25 * self._cache.limit and not self._has_warned:
             self._has_warned = True
             log.warning(

@@ -15,6 +15,7 @@ from datamod.datasets.shards.blocks import Blocks
 from datamod.datasets.shards.fetch import framing
 from datamod.datasets.shards.fetch.block_cache import BlockCache, BlockContent
 from datamod.datasets.shards.fetch.records import BlockHeader, Cells, RowCodec, header_of
+from datamod.datasets.shards.fetch.streams import unpack_block
 from datamod.datasets.shards.formats import parquet
 from datamod.datasets.shards.formats.base import (
     READ_AT_ONCE,
@@ -35,11 +36,6 @@ T = TypeVar("T")
 _THREADS, _IN_FLIGHT_BYTES = 32, 128 << 20
 # Of the blocks that this process has read from. Most are one object.
 _headers: "WeakKeyDictionary[ShardStore, dict[int, BlockHeader]]" = WeakKeyDictionary()
-
-
-def _framed(records: list[bytes]) -> BlockContent:
-    table = framing.table_of(records)
-    return BlockContent(len(table) + sum(map(len, records)), [table, *records])
 
 
 def _place_in(starts: Indices, row: int) -> tuple[int, int]:
@@ -104,7 +100,7 @@ class ShardStore:
         """Caches a block that is only these values, which a pass has made anyway."""
         cache, codec = self.cache, self.codec
         if cache is not None and codec is not None:
-            cache.open(block, lambda: _framed(codec.encode({}, values))).close()
+            cache.open(block, lambda: BlockContent.of(codec.encode({}, values))).close()
 
     def cells(self, block: int) -> Cells:
         """A block's columns, past the cache."""
@@ -131,8 +127,9 @@ class ShardStore:
             with self._blaming(block):
                 return work(block)
 
+        threads = self.threads if self.blocks.streams is None else 1  # so a stream has no way back
         with progress_bar(title, len(blocks)) as advance:
-            for result in in_parallel(named, blocks, self.threads):
+            for result in in_parallel(named, blocks, threads):
                 advance(1)
                 yield result
 
@@ -195,7 +192,7 @@ class ShardStore:
             return BlockContent(size, list(chunks) if size <= 2 * READ_AT_ONCE else chunks)
         with self._blaming(block):
             cells = self.cells(block)
-            return _framed(self.codec.encode(cells, self.codec.parse(cells, first)))
+            return BlockContent.of(self.codec.encode(cells, self.codec.parse(cells, first)))
 
     @contextmanager
     def _blaming(self, block: int) -> Iterator[None]:
@@ -219,6 +216,9 @@ class ShardStore:
                 yield self.storage.read(file, at, min(at + 2 * READ_AT_ONCE, stop))
             return
         try:
+            if self.blocks.streams is not None:
+                yield unpack_block(self.index, self.blocks, block, self.storage, self.cache)
+                return
             with unpacked(self.storage, file) as stream:
                 for at in range(start, stop, READ_AT_ONCE):
                     yield stream.read(min(READ_AT_ONCE, stop - at))

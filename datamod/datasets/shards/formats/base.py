@@ -64,7 +64,7 @@ class RangedFile(io.RawIOBase):
     """Each read is a request, unless its bytes are among those that are `held` by their start."""
 
     def __init__(self, storage: Storage, file: StoredFile, held: dict[int, bytes] | None = None):
-        self._storage, self._file, self._held, self._at = storage, file, held or {}, 0
+        self.storage, self._file, self._held, self._at = storage, file, held or {}, 0
         self._size = file.size or 0
 
     def readable(self) -> bool:
@@ -86,7 +86,7 @@ class RangedFile(io.RawIOBase):
         for first, content in self._held.items():
             if first <= start and stop <= first + len(content):
                 return content[start - first : stop - first]
-        return self._storage.read(self._file, start, stop)
+        return self.storage.read(self._file, start, stop)
 
     def readinto(self, buffer: Any) -> int:
         content = self.read(len(buffer))

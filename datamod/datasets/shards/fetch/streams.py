@@ -1,0 +1,140 @@
+"""Reading the blocks of a compressed file, which can only be unpacked from its start.
+
+A process keeps its streams open where they stopped, so blocks that come in order cost one pass.
+Those that a stream passes wait in the cache as they are, until their turn comes.
+"""
+
+import io
+import os
+import threading
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pyarrow as pa
+
+from datamod.datasets.remote.clients import StoredFile
+from datamod.datasets.remote.storage import Storage
+from datamod.datasets.shards.blocks import Blocks, mixing_for
+from datamod.datasets.shards.fetch import framing
+from datamod.datasets.shards.fetch.block_cache import BlockCache, BlockContent
+from datamod.datasets.shards.formats.base import READ_AT_ONCE, RangedFile, codec_of, damaged
+from datamod.datasets.shards.index import ShardIndex
+
+_MOST_OPEN = 128  # streams of a dataset, each of a few MB
+_SMALLEST_REQUEST = 1 << 16
+
+
+class _Stream:
+    """`at` counts the unpacked bytes behind it, and `ahead` is the size of its requests."""
+
+    def __init__(self, storage: Storage, file: StoredFile, ahead: int) -> None:
+        self.file, self.at, self.packed = file, 0, RangedFile(storage, file)
+        buffered = io.BufferedReader(self.packed, min(max(ahead, _SMALLEST_REQUEST), READ_AT_ONCE))
+        self._unpacked = pa.CompressedInputStream(buffered, codec_of(file.url))
+
+    def between(self, start: int, stop: int) -> bytes:
+        try:
+            for at in range(self.at, start, READ_AT_ONCE):
+                self._unpacked.read(min(READ_AT_ONCE, start - at))
+            self.at = stop
+            return self._unpacked.read(stop - start)  # type: ignore[no-any-return]
+        except OSError as error:
+            raise damaged(self.file.url, str(error)) from None
+
+
+class _Resting:
+    """The streams that no thread is reading, by their dataset."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        self._streams: WeakKeyDictionary[Any, list[_Stream]] = WeakKeyDictionary()
+
+    def take(self, index: ShardIndex, file: StoredFile, start: int) -> _Stream | None:
+        """The one that has the least to skip."""
+        with self._lock:
+            own = self._streams.get(index, [])
+            if not (behind := [each for each in own if each.file == file and each.at <= start]):
+                return None
+            own.remove(nearest := max(behind, key=lambda stream: stream.at))
+            return nearest
+
+    def put(self, index: ShardIndex, stream: _Stream) -> None:
+        with self._lock:
+            self._streams[index] = [*self._streams.get(index, []), stream][-_MOST_OPEN:]
+
+
+_resting = _Resting()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_resting.reset)
+
+
+def unpack_block(
+    index: ShardIndex, blocks: Blocks, block: int, storage: Storage, cache: BlockCache | None
+) -> bytes:
+    """The block's bytes. Without a `cache`, ask for those of a file in ascending order."""
+    assert blocks.streams is not None
+    head, file = (
+        int(blocks.streams[block]),
+        index.shards.files[index.shard_of(blocks.bounds[block])],
+    )
+    end = int(blocks.streams.searchsorted(head, "right"))
+    starts = np.r_[0, blocks.stored[head:end].cumsum()]
+
+    def resumed() -> _Stream:
+        stream = _resting.take(index, file, starts[block - head])
+        stream = stream or _Stream(storage, file, int(blocks.fetched[block]))
+        stream.packed.storage = storage  # fetching ahead has fewer retries
+        return stream
+
+    def read(number: int) -> bytes:
+        return stream.between(*starts[number - head :][:2].tolist())
+
+    if cache is None:
+        stream = resumed()
+        content = read(block)
+    else:
+        passed = replace(cache, variant=f"{cache.variant}-raw")
+        with passed.writing(head) as write:
+            if (waiting := _taken(passed, block)) is not None:
+                return waiting
+            stream = resumed()
+            first = head + int(starts.searchsorted(stream.at))
+            for number in _worth_keeping(blocks, cache, range(first, end), block):
+                if number == block:
+                    content = read(block)
+                elif not (cache.has(number) or passed.has(number)):
+                    write(number, BlockContent.of([read(number)]))
+            if stream.at < starts[-1]:  # before the next thread looks for it
+                _resting.put(index, stream)
+            return content
+    if stream.at < starts[-1]:
+        _resting.put(index, stream)
+    return content
+
+
+def _worth_keeping(blocks: Blocks, cache: BlockCache, ahead: range, block: int) -> range:
+    """Of the blocks `ahead` of a stream, those to unpack on its way to `block`."""
+    assert blocks.streams is not None
+    if ahead.start == block or ahead.start > blocks.streams[block]:
+        return range(ahead.start, block + 1)
+    if blocks.stored.sum() > cache.limit:  # as at a resume: only the open window is still to come
+        window = mixing_for(blocks.stored, cache.limit, streams=blocks.streams).window
+        return range(max(block - window, ahead.start), block + 1)
+    # If another process has begun this file too, one of them had better finish it for all.
+    return ahead if cache.has(ahead.start) else range(ahead.start, block + 1)
+
+
+def _taken(passed: BlockCache, block: int) -> bytes | None:
+    """A waiting block, which then leaves the cache. None if it is missing or damaged."""
+    try:
+        with passed.open_cached(block) as file:
+            return framing.read_record(file, 0, passed.limit)
+    except FileNotFoundError:
+        return None
+    finally:
+        passed.drop(block)
