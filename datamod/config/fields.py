@@ -31,6 +31,8 @@ _KINDS = {
 
 def field_class(options: FieldOptions) -> Any:
     """It is imported only now, so that checking a config stays quick."""
+    if getattr(options, "processor", None) is not None:
+        return resolve_name("datamod.datasets.fields.chat.images.field:ImageChatField")
     return resolve_name(f"datamod.datasets.fields.{_KINDS[options.kind][1]}")
 
 

@@ -153,6 +153,8 @@ def bare_number(word: str) -> str:
 class Names:
     """Finds columns or arrays by the names that users type."""
 
+    image_members: Sequence[str] = ()  # the columns that are a tar's image files
+
     def __init__(self, names: Iterable[str], what: str = "a column") -> None:
         self.names, self._what = list(names), what
         self._exact = set(self.names)

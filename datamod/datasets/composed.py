@@ -31,7 +31,8 @@ from datamod.indices import Indices
 
 Trait = TypeVar("Trait")
 _EXTRAS = ("number", "raw")  # kinds that come along, such as a weight or an id
-_LOCATING = ("column", "root", "tokenizer", "template")  # keys that may change under a checkpoint
+# Keys that may change under a checkpoint.
+_LOCATING = ("column", "root", "tokenizer", "processor", "template")
 
 
 class ComposedReader(DatasetReader):
@@ -116,7 +117,7 @@ class ComposedReader(DatasetReader):
             saved=saved and saved["state"],
             is_preset=self.option.fields is None,
             caches=self.option.cache,
-            packs=bool(getattr(self.option, "pack", None)),
+            packing=self.option if getattr(self.option, "pack", None) else None,
             earlier=dict(self.opened),
         )
         kind = field_class(options)

@@ -95,6 +95,7 @@ class Kind:
     TOKEN_MASK: Final = "token_mask"  # likewise
     PACKED_POSITIONS: Final = "packed_positions"  # the rows are packs, which have their own collate
     RAW: Final = "raw"  # cells as they are, batched as a list
+    CHAT_IMAGES: Final = "chat_images"  # a list of them, for the input's `processor`
 
 
 class FieldSpec(NamedTuple):
@@ -109,6 +110,7 @@ class FieldSpec(NamedTuple):
             For a "mask" it is the value of pixels that have no class.
         codes: how many there are of its token ids, or of the codes of each categorical column.
         over: the image that a "mask" lies over; None for the first.
+        processor: of a chat's ids, what turns its images into the model's arguments. It is private.
     """
 
     role: Literal["input", "target", "other"]
@@ -117,6 +119,7 @@ class FieldSpec(NamedTuple):
     pad: float | None = 0
     codes: tuple[int, ...] = ()
     over: str | None = None
+    processor: Any = None
 
     @property
     def padded_axis(self) -> int | None:

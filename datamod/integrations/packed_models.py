@@ -14,17 +14,27 @@ _PACKED = [*range(len(_FIRST)), *range(len(_SECOND))]  # position_ids
 _UNPACKED = list(range(len(_PACKED)))
 
 
-def require_samples_apart(network: Any, device: torch.device, name: str) -> None:
-    """Some models take position_ids, and still let a sample see those before it."""
+def require_samples_apart(
+    network: Any, device: torch.device, name: str, positions: Any = None
+) -> None:
+    """Some models take position_ids, and still let a sample see those before it.
+
+    `positions` are a batch's. The model is tried with as many axes as they have before [B, T].
+    """
+    axes = tuple(getattr(positions, "shape", ())[:-2])
+    with torch.inference_mode(False):
+        packed, unpacked = (
+            torch.tensor([each], device=device).repeat(*axes, 1, 1) for each in (_PACKED, _UNPACKED)
+        )
     if isinstance(network, nn.parallel.DistributedDataParallel):
         network = network.module  # the wrapper would wait for the weights' gradients
     was_training = network.training
     network.eval()
     if _is_sharded(network):  # a backward pass that skips the weights would upset its hooks
-        leaks = _effect(network, device, _PACKED) > 0
+        leaks = _effect(network, packed) > 0
     else:  # ids can also cross with no gradient, as in hashed n-grams
-        leaks = _gradient_crosses(network, device) or (
-            _effect(network, device, _PACKED) > _effect(network, device, _UNPACKED) / 10
+        leaks = _gradient_crosses(network, packed) or (
+            _effect(network, packed) > _effect(network, unpacked) / 10
         )
     network.train(was_training)
     if leaks:
@@ -43,7 +53,7 @@ def _is_sharded(network: nn.Module) -> bool:
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def _gradient_crosses(network: Any, device: torch.device) -> bool:
+def _gradient_crosses(network: Any, positions: torch.Tensor) -> bool:
     """Whether the second sample's logits have a gradient at the first one's embeddings.
 
     With no path between them it is exactly zero, in any precision and with any kernel.
@@ -60,7 +70,7 @@ def _gradient_crosses(network: Any, device: torch.device) -> bool:
         for module in network.modules():
             if isinstance(module, nn.Embedding):
                 hooks.enter_context(module.register_forward_hook(add_probe))
-        logits = _second_logits(network, device, _FIRST, _PACKED)
+        logits = _second_logits(network, _FIRST, positions)
     if not probes:
         return False
     gradients = torch.autograd.grad(logits.amax(-1).sum(), probes, materialize_grads=True)
@@ -68,7 +78,7 @@ def _gradient_crosses(network: Any, device: torch.device) -> bool:
 
 
 @torch.no_grad()
-def _effect(network: Any, device: torch.device, positions: list[int]) -> float:
+def _effect(network: Any, positions: torch.Tensor) -> float:
     """How much the second sample's logits change when the first sample is another.
 
     Experts round differently when other tokens take other routes. So both times, they are given
@@ -79,7 +89,7 @@ def _effect(network: Any, device: torch.device, positions: list[int]) -> float:
     def pin(experts: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(
             torch.cat([then[: len(_FIRST)], now[len(_FIRST) :]])
-            if isinstance(now, torch.Tensor) and now.shape[:1] == (len(positions),)
+            if isinstance(now, torch.Tensor) and now.shape[:1] == (len(_PACKED),)
             else now
             for then, now in zip(first_inputs.setdefault(experts, inputs), inputs)
         )
@@ -88,13 +98,12 @@ def _effect(network: Any, device: torch.device, positions: list[int]) -> float:
         for name, module in network.named_modules():
             if name.endswith(".experts"):
                 hooks.enter_context(module.register_forward_pre_hook(pin))
-        one, other = (_second_logits(network, device, ids, positions) for ids in (_FIRST, _OTHER))
+        one, other = (_second_logits(network, ids, positions) for ids in (_FIRST, _OTHER))
     return float((one - other).abs().max())
 
 
-def _second_logits(
-    network: Any, device: torch.device, first: list[int], positions: list[int]
-) -> torch.Tensor:
-    ids, places = (torch.tensor([row], device=device) for row in (first + _SECOND, positions))
-    output = network(input_ids=ids, position_ids=places, use_cache=False, **sample_bounds(places))
+def _second_logits(network: Any, first: list[int], positions: torch.Tensor) -> torch.Tensor:
+    ids = torch.tensor([first + _SECOND], device=positions.device)
+    bounds = sample_bounds(positions.flatten()[: ids.shape[1]])
+    output = network(input_ids=ids, position_ids=positions, use_cache=False, **bounds)
     return output.logits[0, len(first) :]

@@ -69,10 +69,18 @@ class Collating:
         self.collate = builder_of("collate", option.name)(option, self)
         if self.listed and option.name in ("auto", "pad", "pack"):
             self.collate.listed = self.listed
+        if data.input.processor and not self._is_custom:
+            self._require_whole_images(option.name)
         if boxes:  # their images may differ in size
             self.collate.lists_uneven = {*self._unlisted(self._seen.sample)} - {*self.ragged}
         if isinstance(self.collate, collate.Pad):  # it may be the user's own
             self.axes = self.collate.axis
+
+    def _require_whole_images(self, name: str) -> None:
+        if name not in ("auto", "pad") or getattr(self.collate, "max_length", None):
+            clash = "dataset.processor needs whole rows, and the collate would cut or not pad them"
+            way_out = "Use the default collate or collate=pad, and cut rows with dataset.max_length"
+            raise ConfigError(conflict(clash, way_out))
 
     def named(self, *kinds: str) -> list[str]:
         return [name for name, spec in self.fields.items() if spec.kind in kinds]
@@ -87,7 +95,8 @@ class Collating:
         return self._unlisted(self._raw.ragged)
 
     def _unlisted(self, names: Iterable[str]) -> list[str]:
-        return [name for name in names if name.partition(".")[0] not in self.listed]
+        apart = [*self.listed, *self.named(Kind.CHAT_IMAGES)]
+        return [name for name in names if name.partition(".")[0] not in apart]
 
     @property
     def needs_padding(self) -> bool:
@@ -154,6 +163,10 @@ class Collating:
     def steps(self, transform: Any, batched: bool) -> dict[str, Any]:
         """A loader's collate_fn and batch_transform, the last of which may make tuples."""
         collates = self.collate if batched or self._is_custom else None
+        if (processor := self._data.input.processor) and batched and not self._is_custom:
+            from datamod.datasets.fields.chat.images.batches import WithImages  # it brings Pillow
+
+            collates = WithImages(self.collate, processor)
         if names := self.tuple_names:
             # Only with no batch transform are arrays gathered in runs of batches.
             if transform is None and batched and self._data.has_arrays and not self._is_resident:

@@ -18,7 +18,7 @@ from datamod.integrations.lightning.datamodule import DataModule
 from datamod.integrations.packed_models import require_samples_apart
 from datamod.training.metrics import set_names
 from datamod.training.optimization import TaskModule
-from datamod.training.token_batches import TokenBatch, require_tokens, token_batch
+from datamod.training.token_batches import TokenBatch, has_images, require_tokens, token_batch
 from datamod.training.tokenizer_export import save_tokenizer
 
 _WAY_OUT = "Give the name of a model on the Hugging Face Hub, or a folder from save_pretrained."
@@ -47,7 +47,8 @@ class CausalLM(TaskModule):
         if tokens_at_once is not None:
             require_count("model.tokens_at_once", tokens_at_once)
         is_ready = isinstance(pretrained, nn.Module)
-        self.network: Any = (pretrained if is_ready else _load(pretrained, loading)).train()
+        network = pretrained if is_ready else _load(pretrained, loading, has_images(info))
+        self.network: Any = network.train()
         known = self.network.get_input_embeddings().num_embeddings
         if (info.vocab_size or 0) > known:
             raise ConfigError(
@@ -63,7 +64,8 @@ class CausalLM(TaskModule):
 
     def setup(self, stage: str) -> None:
         option = self._data and self._data.pipeline.settings.collate
-        if getattr(option, "side", None) == "left" and not getattr(option, "mask", False):
+        is_masked = getattr(option, "mask", False) or has_images(self.info)
+        if getattr(option, "side", None) == "left" and not is_masked:
             raise ConfigError(
                 "With collate.side=left, the model would read the padding as text.\n"
                 "Add collate.mask=true, or remove collate.side."
@@ -73,6 +75,9 @@ class CausalLM(TaskModule):
         total, count = self._score(batch)
         loss = total / count.clamp(min=1)
         self.log("train/loss", loss, prog_bar=True, batch_size=1)
+        if has_images(self.info) and self.trainer.world_size > 1 and self.is_whole:
+            # DDP waits for every weight's gradient, also if this rank's rows have no image.
+            loss = loss + 0 * sum(each.flatten()[0] for each in self.network.parameters())
         return self.weighted(loss, count, batch_index)
 
     def validation_step(self, batch: Any, batch_index: int, dataloader_idx: int = 0) -> None:
@@ -115,7 +120,8 @@ class CausalLM(TaskModule):
         tokens = token_batch(batch, self.info)
         self._require_positions_for(tokens)
         if tokens.positions is not None and not self._keeps_samples_apart:
-            require_samples_apart(self.network, self.device, type(self.network).__name__)
+            name = type(self.network).__name__
+            require_samples_apart(self.network, self.device, name, batch.get("position_ids"))
             self._keeps_samples_apart = True
         *early, last = tokens.slices(self._tokens_at_once if self.is_whole else None)
         # The backward pass works each early slice out again, when the later ones are freed.
@@ -130,6 +136,7 @@ class CausalLM(TaskModule):
     def _require_positions_for(self, tokens: TokenBatch) -> None:
         """A table of positions has an end, where rotary ones go on."""
         config = self.network.config
+        config = config.get_text_config() if has_images(self.info) else config
         limit = getattr(config, "max_position_embeddings", None)
         if limit and tokens.ids.shape[1] > limit and not getattr(config, "rope_parameters", None):
             longest = (
@@ -153,7 +160,7 @@ class CausalLM(TaskModule):
             self.log(name, total / tokens, prog_bar=True, sync_dist=True, reduce_fx="max")
 
 
-def _load(name: Any, loading: dict[str, Any]) -> Any:
+def _load(name: Any, loading: dict[str, Any], sees_images: bool) -> Any:
     if name is None:
         raise ConfigError(f"model=causal_lm needs model.pretrained.\n{_WAY_OUT}")
     transformers = import_extra("transformers", "model=causal_lm")
@@ -164,7 +171,8 @@ def _load(name: Any, loading: dict[str, Any]) -> Any:
     loading = {"dtype": "float32", "trust_remote_code": False} | loading
     try:
         source = path if path.is_dir() else name
-        return transformers.AutoModelForCausalLM.from_pretrained(source, **loading)
+        kind = "AutoModelForImageTextToText" if sees_images else "AutoModelForCausalLM"
+        return getattr(transformers, kind).from_pretrained(source, **loading)
     except Exception as error:  # the libraries raise many kinds
         cause = str(error).strip().partition("\n")[0]
         raise ConfigError(

@@ -10,6 +10,7 @@ from datamod.collate import Packed, Padded
 from datamod.collate.packs import sample_bounds
 from datamod.collate.padding_values import IGNORED
 from datamod.config.info import Info
+from datamod.datasets.reader import Kind
 from datamod.errors import ConfigError
 
 
@@ -20,10 +21,14 @@ class TokenBatch(NamedTuple):
     targets: torch.Tensor  # the token that follows each place, or IGNORED
     mask: torch.Tensor | None = None  # of the real tokens; padding at the right needs none
     positions: torch.Tensor | None = None  # if a row holds several samples
+    # With a processor, all that the model takes beside the ids. Such a batch is not sliced.
+    processed: Mapping[str, Any] | None = None
 
     def arguments(self) -> dict[str, Any]:
         """A cache would make the model overlook where samples start."""
         arguments = {"input_ids": self.ids, "use_cache": False}
+        if self.processed is not None:
+            return arguments | {**self.processed}
         if self.positions is not None:
             return arguments | {"position_ids": self.positions, **sample_bounds(self.positions)}
         if self.mask is not None:
@@ -33,7 +38,10 @@ class TokenBatch(NamedTuple):
 
     def slices(self, tokens: int | None) -> Iterator["TokenBatch"]:
         """Of whole rows, with at most that many places unless one row has more."""
-        step = max(tokens // self.ids.shape[1], 1) if tokens else len(self.ids)
+        if not tokens or self.processed is not None:
+            yield self
+            return
+        step = max(tokens // self.ids.shape[1], 1)
         for start in range(0, len(self.ids), step):
             fields: list[Any] = [None if t is None else t[start : start + step] for t in self]
             yield TokenBatch(*fields)
@@ -48,11 +56,20 @@ def require_tokens(info: Info) -> None:
         )
 
 
+def has_images(info: Info) -> bool:
+    return any(field.kind == Kind.CHAT_IMAGES for field in info.fields.values())
+
+
 def token_batch(batch: Mapping[str, Any], info: Info) -> TokenBatch:
     if "labels" not in batch:  # windows, whose label is shifted already
         return TokenBatch(*(_values(batch[str(name)]) for name in (info.input, info.label)))
     ids, labels = batch["input_ids"], _values(batch["labels"])
     mask, positions = batch.get("attention_mask"), batch.get("position_ids")
+    processed = None
+    if has_images(info):
+        known = {"input_ids", "labels", *info.fields} - {"position_ids"}  # also dataset.keep
+        processed = {name: value for name, value in batch.items() if name not in known}
+        positions = positions[0] if positions is not None and positions.ndim == 3 else positions
     if isinstance(ids, Packed):
         mask, positions = None, ids.position_ids[None]
     elif isinstance(ids, Padded) and ids.mask is not None:
@@ -63,7 +80,8 @@ def token_batch(batch: Mapping[str, Any], info: Info) -> TokenBatch:
     if positions is not None:  # nor from the sample before it
         positions = _values(positions)
         labels = labels.masked_fill(positions == 0, IGNORED)
-    return TokenBatch(_values(ids), pad(labels[:, 1:], (0, 1), value=IGNORED), mask, positions)
+    targets = pad(labels[:, 1:], (0, 1), value=IGNORED)
+    return TokenBatch(_values(ids), targets, mask, positions, processed)
 
 
 def _values(field: Any) -> torch.Tensor:

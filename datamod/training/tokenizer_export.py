@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,17 @@ log = logging.getLogger("datamod")
 
 
 def save_tokenizer(pipeline: DataPipeline, pretrained: str, folder: Path) -> None:
-    """Saves dataset.tokenizer for `AutoTokenizer`, with the chat template that training used.
+    """Saves dataset.tokenizer or dataset.processor, with the chat template that training used.
 
     Data that came as ids gets the pretrained model's own tokenizer, if that has one.
     """
     data = pipeline.factory().data
     parts = data.members.values() or [data]
     datasets = [keys for part in parts for keys in part.declared.values() or [part.option]]
-    if named := [each for each in datasets if getattr(each, "tokenizer", None)]:
+    if processor := data.input.processor:
+        chat = next(each for each in datasets if hasattr(each, "processor"))
+        _save_named(chat, folder, processor.loaded)
+    elif named := [each for each in datasets if getattr(each, "tokenizer", None)]:
         # A mixture's parts share a vocabulary, but only its chats have a template.
         _save_named(max(named, key=lambda each: hasattr(each, "template")), folder)
     elif pretrained and not data.input_state.get("vocabulary"):
@@ -30,9 +34,9 @@ def save_tokenizer(pipeline: DataPipeline, pretrained: str, folder: Path) -> Non
                 tokenizer.save_pretrained(folder)
 
 
-def _save_named(dataset: Any, folder: Path) -> None:
+def _save_named(dataset: Any, folder: Path, processor: Any = None) -> None:
     try:
-        tokenizer = _load(dataset.tokenizer)
+        tokenizer = copy(processor) if processor else _load(dataset.tokenizer)
         if hasattr(dataset, "template"):
             sources = zip(("default", "tool_use"), template_sources(tokenizer, dataset.template))
             defaults = _defaults(dataset.template_args or {})

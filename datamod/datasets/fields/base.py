@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from datamod.config.schema.base import FieldOptions
+from datamod.config.schema.files.packing import PackingOptions
 from datamod.datasets.cache import Entry
 from datamod.datasets.reader import FieldSpec, ReadContext
 from datamod.datasets.rows.base import Rows, State, Unusable
@@ -29,8 +30,12 @@ class FieldContext:
     saved: State | None = None  # what a checkpoint has fitted to this field
     is_preset: bool = False  # the user wrote the dataset's keys, such as dataset.size
     caches: bool = False  # dataset.cache
-    packs: bool = False  # dataset.pack
+    packing: PackingOptions | None = None  # the dataset's keys, if dataset.pack is set
     earlier: Mapping[str, "Field[Any]"] = field(default_factory=dict)  # the fields before it
+
+    @property
+    def packs(self) -> bool:
+        return self.packing is not None
 
     def key(self, name: str, in_preset: str | None = None) -> str:
         """One of the field's keys as the user would write it, for messages."""

@@ -32,5 +32,5 @@ class ChatPreset(ComposedReader):
     def _given(self) -> dict[str, Any]:
         unset = ChatOptions()
         keys = {key: getattr(self.option, key) for key in unset.proposing}
-        keys |= {key: portable(keys[key]) for key in ("tokenizer", "template")}
+        keys |= {key: portable(keys[key]) for key in ("tokenizer", "processor", "template")}
         return {key: value for key, value in keys.items() if value != getattr(unset, key)}

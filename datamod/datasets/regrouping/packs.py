@@ -1,6 +1,6 @@
 """`dataset.pack`: whole samples, fitted into rows of one length."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -8,9 +8,10 @@ import numpy as np
 from datamod import state_codec
 from datamod.collate.padding_values import IGNORED
 from datamod.datasets.cache import arrays_of
-from datamod.datasets.reader import FieldSpec
+from datamod.datasets.reader import FieldSpec, Kind
 from datamod.datasets.regrouping.best_fit import best_fit
 from datamod.datasets.regrouping.groups import Groups
+from datamod.datasets.samples import Lazy
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError
 from datamod.indices import Indices
@@ -37,7 +38,7 @@ class Packs(Regrouped):
     """Rows of `input_ids`, `labels` and `position_ids`, with the padding as a last sample.
 
     Positions start at 0 in each sample. Labels are not shifted, so a sample's first one is ignored:
-    it would be predicted from the sample before.
+    it would be predicted from the sample before. A row also has any `images` of its samples.
     """
 
     def __init__(
@@ -48,12 +49,13 @@ class Packs(Regrouped):
         counts: Indices,
         width: int,
         pad_id: int,
+        images: Lazy | Sequence[list[np.ndarray]] | None = None,
     ) -> None:
         super().__init__(len(counts), width, *pieces, counts)
         self._ids, self._labels, self._pieces, self._pad_id = ids, labels, pieces, pad_id
-        self._firsts = np.r_[0, counts.cumsum()]
+        self._firsts, self._images = np.r_[0, counts.cumsum()], images
 
-    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
+    def __getitem__(self, index: int) -> dict[str, Any]:
         starts, lengths = self._pieces_of(index)
         places = spans(starts, lengths)
         real, padding = len(places), self.width - len(places)
@@ -62,7 +64,10 @@ class Packs(Regrouped):
         labels[:real] = ids[:real] if self._labels is None else self._labels.values[places]
         positions = np.concatenate([places - starts.repeat(lengths), np.arange(padding)])
         labels[positions == 0] = IGNORED
-        return {"input_ids": ids, "labels": labels, "position_ids": positions}
+        row: dict[str, Any] = {"input_ids": ids, "labels": labels, "position_ids": positions}
+        if self._images is not None:
+            row["images"] = [each for n in self.members(index).tolist() for each in self._images[n]]
+        return row
 
     def members(self, row: int) -> Indices:
         return np.searchsorted(self._ids.offsets, self._pieces_of(row).starts, "right") - 1
@@ -115,7 +120,8 @@ def pack(
         corrected |= len(samples.starts) > len(starts) or is_corrected(counts[part], option)
     starts, lengths, members = map(np.concatenate, zip(*packed))
     packed.clear()
-    packs = Packs(ids, labels, Pieces(starts, lengths), members, size, int(spec.pad or 0))
+    images = dataset.columns["images"] if spec.processor else None
+    packs = Packs(ids, labels, Pieces(starts, lengths), members, size, int(spec.pad or 0), images)
     fields, notes = pack_fields(spec, size), pack_notes(counts, size)
     groups = Groups("packs", packs, fields, packs.real_tokens(), counts, notes)
     groups.corrected = corrected
@@ -210,6 +216,7 @@ def pack_fields(spec: FieldSpec, size: int) -> dict[str, FieldSpec]:
         "input_ids": spec._replace(shape=(size,), pad=spec.pad or 0),
         "labels": FieldSpec("target", "token_labels", (size,), pad=IGNORED),
         "position_ids": FieldSpec("other", "packed_positions", (size,)),
+        **({"images": FieldSpec("other", Kind.CHAT_IMAGES)} if spec.processor else {}),
     }
 
 

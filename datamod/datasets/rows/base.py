@@ -1,6 +1,7 @@
 """The contract between the place where rows lie and the fields that are made of their columns."""
 
 import io
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from datamod.datasets.reader import DatasetReader, FieldSpec
 from datamod.datasets.regrouping.packs import pack
 from datamod.datasets.samples import SampleColumn, samples_of
 from datamod.epoch.splits import Parts
+from datamod.errors import ConfigError
 from datamod.indices import Indices, count_below, spread
 
 if TYPE_CHECKING:
@@ -131,6 +133,13 @@ class Rows(ABC):
     def where(self, row: int) -> str:
         """The file and line, for users."""
 
+    def root(self) -> str:
+        """The folder where relative paths in the cells start."""
+        folders = {os.path.dirname(file) for file in self.files}
+        if len(folders) != 1 or "://" in (folder := folders.pop()):
+            raise ConfigError("The files do not lie in one folder of this machine.\nSet a root.")
+        return folder
+
     def stored(self, name: str) -> Sequence[Any]:
         """The arrays, end to end, that hold a column of numbers as it is in the files, if any."""
         return ()
@@ -153,7 +162,7 @@ class Rows(ABC):
     ) -> DatasetReader:
         """The packs of a parser that `HasTokens`. This serves rows that are one block."""
         (block,) = self.parsed(field)
-        values = dict(self.encoded(field, state))
+        values = dict(field.values(state))
         dataset = samples_of({"input_ids": values.pop(next(iter(values))), **values})
         breaks = block.parsed.arrays.get("breaks")
         return pack(dataset, spec, parts, option, self.where, breaks, field.are_conversations)

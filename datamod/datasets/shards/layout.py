@@ -52,6 +52,7 @@ class ShardNames(Names):
         self._stored = {short: name for name, short in self._short.items()}
         super().__init__(self._short.get(name, name) for name in kinds)
         images = [name for name, kind in kinds.items() if kind == "image"]
+        self.image_members = images if format == "tar" else ()
         self._others = self._short | (
             {"image": images[0]} if format == "tar" and len(images) == 1 else {}
         )

@@ -75,7 +75,10 @@ def _form(part: SplitData, resizes: bool) -> str:
             shape = list(spec.shape[:1] if resizes else spec.shape)
         return f"{name} {shape}".replace("'", "") if shape and part.fields else name
 
-    fields = sorted(described(name, value) for name, value in part.samples.sample.items())
+    sample = part.samples.sample
+    if part.input.processor:  # a row may have any number of images
+        sample = {n: v for n, v in sample.items() if not n.startswith("images")} | {"images": None}
+    fields = sorted(described(name, value) for name, value in sample.items())
     return f"the fields {', '.join(fields)}"
 
 

@@ -24,6 +24,10 @@ Droppable = Literal["reasoning", "system", "tools", "documents", "text"]
 @dataclass(kw_only=True)
 class _Conversations(Options):
     tokenizer: Location | None = None
+    processor: Location | None = None  # in place of the tokenizer, for conversations with images
+    processor_args: dict[str, Any] | None = None
+    images: FieldName | None = None  # their column, or none
+    root: Location | None = None  # where their relative paths start, if not beside the table
     template: Location | None = None
     template_args: dict[str, Any] | None = None
     train_on: Literal["answers", "last", "all"] = "answers"
@@ -38,6 +42,12 @@ class _Conversations(Options):
 
     def faults(self, key: str) -> Iterable[str]:
         yield from super().faults(key)
+        if self.processor is not None and self.tokenizer is not None:
+            clash = f"{key}.processor has a tokenizer of its own, but {key}.tokenizer names one"
+            yield conflict(clash, f"Remove {key}.tokenizer")
+        for name in ("processor_args", "images", "root"):
+            if self.processor is None and getattr(self, name) is not None:
+                yield f"{key}.{name} has no effect without {key}.processor.\nRemove it."
         named = {
             name: f"{key}.{name}={value}"
             for name in ("column", "messages", "prompt", "completion", "chosen", "rejected")

@@ -71,6 +71,8 @@ def choose_columns(options: ChatKeys, context: FieldContext) -> tuple[Columns, l
         raise _no_conversations(names, context.key)
     if not parts and ids:
         parts, marks = {"input_ids": ids}, mark_names(names.names)
+    if stored.image_members and not {"image", *stored.image_members} & {*listed(options.drop)}:
+        parts["image"] = stored.image_members[0]
     others = Names(name for name in names.names if name not in parts.values())
     return parts | flag_columns(others, list(map(stored.get, context.run.reserved))), marks
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from datamod.datasets.fields.chat.answers import Written
 from datamod.datasets.fields.chat.columns import (
     SIDES,
     TEXTS,
+    Columns,
     choose_columns,
     is_verdict,
     leaves,
@@ -35,7 +37,12 @@ from datamod.datasets.fields.chat.records import (
     require_no_lists,
 )
 from datamod.datasets.fields.chat.screen import Screen, cells_of
-from datamod.datasets.fields.chat.tokenising import TrainedTokens, blocks, samples_of_blocks
+from datamod.datasets.fields.chat.tokenising import (
+    CutRows,
+    TrainedTokens,
+    blocks,
+    samples_of_blocks,
+)
 from datamod.datasets.fields.chat.tokenizer import ChatTokenizer
 from datamod.datasets.fields.tokens.ready import (
     LOSS_ROLES,
@@ -72,9 +79,11 @@ class ChatField(ParsedField[ChatKeys]):
 
     def __init__(self, options: ChatKeys, context: FieldContext) -> None:
         super().__init__(options, context)
+        self._keys = replace(options, tokenizer=options.tokenizer or options.processor)
+        self._limit, self._limit_key = self._choose_limit()
         with context.own_keys(_OWN_KEYS):
             self._tokenizer = self._open_tokenizer()
-            self._parts, self._marks = choose_columns(options, context)
+            self._parts, self._marks = self._choose_columns()
         self.are_conversations = "input_ids" not in self._parts
         self._are_pairs = "rejected" in self._parts
         self._check_keys()
@@ -91,7 +100,7 @@ class ChatField(ParsedField[ChatKeys]):
     @property
     def identity(self) -> Any:
         options, context = self.options, self.context
-        keys = [options.train_on, options.max_length, options.drop, options.template_drops]
+        keys = [options.train_on, self._limit, options.drop, options.template_drops]
         digest = self._tokenizer and self._tokenizer.digest
         return [VERSION, self._parts, self._marks, keys, digest, context.run.skips, context.packs]
 
@@ -106,12 +115,10 @@ class ChatField(ParsedField[ChatKeys]):
         parts = {part: name for part, name in parts.items() if name not in marks}
         screen = Screen(cells, parts, self.context.run.skips)
         if self.are_conversations:
-            tokens, breaks = self._tokenised(screen), np.empty(0, np.int64)
+            samples, breaks = self._conversations(screen), np.empty(0, np.int64)
         else:
             block, marks, breaks = self._ready(screen, marks)
-            tokens = iter([block])
-        samples_of = samples_of_pairs if self._are_pairs else samples_of_blocks
-        samples = samples_of(tokens, self.options.max_length)
+            samples = samples_of_blocks([block], self._limit)
         screen.leave_out(samples.untrained, "have no answer to train on")
         screen.leave_out(samples.cut_to_nothing, "are cut before their first answer")
         meta = {
@@ -171,7 +178,7 @@ class ChatField(ParsedField[ChatKeys]):
 
     def _located(self, key: str) -> Any:
         """The key's value, or the checkpoint's if that run was in another folder."""
-        name, saved = getattr(self.options, key), (self.context.saved or {}).get(key)
+        name, saved = getattr(self._keys, key), (self.context.saved or {}).get(key)
         is_moved = name and saved and Path(name).name == Path(saved).name
         return saved if is_moved and not stored_path(name).exists() else name
 
@@ -182,6 +189,13 @@ class ChatField(ParsedField[ChatKeys]):
         tokenizer = ChatTokenizer(name, template, self.options.template_args)
         tokenizer.require_as_trained(self.context.saved or {})
         return tokenizer
+
+    def _choose_columns(self) -> tuple[Columns, list[str]]:
+        return choose_columns(self._keys, self.context)
+
+    def _choose_limit(self) -> tuple[int | None, str]:
+        """The most tokens in a row, and the key that says so."""
+        return self.options.max_length, self.context.key("max_length")
 
     def _check_keys(self) -> None:
         key = self.context.key
@@ -203,6 +217,10 @@ class ChatField(ParsedField[ChatKeys]):
             )
         elif self.rows.names.get("input_ids"):
             self.notes.append(f"The column input_ids is not used, as {key('tokenizer')} is set.")
+
+    def _conversations(self, screen: Screen) -> CutRows:
+        samples_of = samples_of_pairs if self._are_pairs else samples_of_blocks
+        return samples_of(self._tokenised(screen), self._limit)
 
     def _tokenised(self, screen: Screen) -> Iterator[TrainedTokens]:
         assert self._tokenizer is not None
@@ -268,7 +286,7 @@ class ChatField(ParsedField[ChatKeys]):
 
     def _take_scan(self) -> None:
         meta, codes, key = self._scan.meta, self._scan.arrays["reasons"], self.context.key
-        counts, size, limit = Counter(meta["counts"]), self.rows.size, self.options.max_length
+        counts, size, limit = Counter(meta["counts"]), self.rows.size, self._limit
         if self._tokenizer and meta["highest"] >= self._tokenizer.vocab_size:
             raise ConfigError(
                 f"The data has the token id {meta['highest']}, but {key('tokenizer')} knows "
@@ -290,7 +308,7 @@ class ChatField(ParsedField[ChatKeys]):
             self.notes += [f"{counts[name]:,} rows {what}"] if counts[name] else []
         if counts["cut_rows"]:
             self.notes.append(
-                f"{key('max_length')}={limit} cuts {counts['cut_rows']:,} of {size:,} rows, and "
+                f"{self._limit_key}={limit} cuts {counts['cut_rows']:,} of {size:,} rows, and "
                 f"{counts['cut_targets'] / max(counts['targets'], 1):.1%} of the tokens to train "
                 f"on. The longest row has {meta['longest']:,} tokens."
             )
@@ -298,7 +316,7 @@ class ChatField(ParsedField[ChatKeys]):
             losses = [f"{len(each.rows):,} {each.reason}." for each in self.unusable]
             raise ConfigError(
                 f"No row of the chat has a token to train on. {' '.join([*losses, *self.notes])}\n"
-                f"Mend the rows, raise {key('max_length')}, or set {key('train_on')}=all."
+                f"Mend the rows, raise {self._limit_key}, or set {key('train_on')}=all."
             )
 
 

@@ -54,6 +54,7 @@ def require_text_only(record: Mapping[str, Any]) -> None:
     for key, value in record.items():
         if (name := str(key).lower()) in _UNSUPPORTED and value not in ("", "[]", [], {}):
             why = "only text can be read" if name in MEDIA else "an answer is trained on as a whole"
+            why += " without dataset.processor" * name.startswith(("image", "img"))
             raise Unsupported(
                 f"The conversation has {name}, but {why}.\n"
                 f"Set dataset.drop={name} to train without it."

@@ -136,7 +136,7 @@ def _joined_parts(content: Any, role: str, number: int) -> Message:
         if kind not in (*_TEXT_TYPES, *REASONING) or not isinstance(text, str):
             raise BadRow(
                 f"The content of message {number} is {reprlib.repr(content)}, not text.\n"
-                "Write it as a string; images and sounds cannot be read."
+                "Write it as a string. Images need dataset.processor, and sounds cannot be read."
             )
         if role == ASSISTANT and not all(flags_of(part).values()):
             raise Unsupported(

@@ -1,6 +1,7 @@
 """Chat templates: a conversation as text, and where its answers are."""
 
 import re
+from collections.abc import Callable
 from datetime import date
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -98,6 +99,7 @@ class JinjaTemplate:
     Args:
         finds: whether the answers' places are needed.
         tools: any that the template needs, to be tried with.
+        reshape: as for `Writer`.
     """
 
     def __init__(
@@ -107,10 +109,11 @@ class JinjaTemplate:
         variables: dict[str, Any],
         finds: bool,
         tools: list[Any] | None = None,
+        reshape: Callable[[Message], Message] = dict,
     ) -> None:
         self._source = _TODAY.sub(lambda call: repr(_DATE.strftime(call[2])), source)
         self._variables = {**tokenizer.special_tokens_map, **variables}
-        self._finds, self._declares = finds, False
+        self._finds, self._declares, self._reshape = finds, False, reshape
         self.notes: list[str] = []
         self.endings = [tokenizer.eos_token or ""]
         self.stops: Stops | None = None
@@ -174,7 +177,7 @@ class JinjaTemplate:
         documents = {"documents": conversation.documents} if conversation.documents else {}
         try:
             texts, spans = render_jinja_template(
-                [conversation.messages],
+                [list(map(self._reshape, conversation.messages))],
                 conversation.tools,
                 chat_template=self._source,
                 return_assistant_tokens_mask=declares,

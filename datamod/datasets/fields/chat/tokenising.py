@@ -34,7 +34,10 @@ class CutRows(NamedTuple):
     cut_to_nothing: Indices
 
 
-def samples_of_blocks(given: Iterable[TrainedTokens], max_length: int | None) -> CutRows:
+def samples_of_blocks(
+    given: Iterable[TrainedTokens], max_length: int | None, ends_at_targets: bool = False
+) -> CutRows:
+    """With `ends_at_targets`, a row that is cut also loses what follows its last target."""
     ids, is_trained, lengths = map(np.concatenate, zip(*given))
     starts = lengths.cumsum() - lengths
     is_trained[starts[lengths > 0]] = False  # nothing comes before a first token
@@ -43,6 +46,9 @@ def samples_of_blocks(given: Iterable[TrainedTokens], max_length: int | None) ->
     before = np.searchsorted(places, starts)
     targets, kept_targets = (np.searchsorted(places, starts + n) - before for n in (lengths, kept))
     is_cut_to_nothing = (targets > 0) & (kept_targets == 0)
+    if ends_at_targets:
+        ends = np.r_[0, places + 1][before + kept_targets]
+        kept = np.where(kept < lengths, np.maximum(ends - starts, 0), kept)
     found = {
         "tokens": lengths,
         "targets": targets,

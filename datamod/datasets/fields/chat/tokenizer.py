@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from datamod.datasets.column_names import is_hub_name
@@ -17,8 +17,10 @@ _WAY_OUT = "Give the name of a model on the Hugging Face Hub, or a folder from s
 
 
 class ChatTokenizer(Tokenizer):
-    def __init__(self, name: Any, template: Any, arguments: dict[str, Any] | None) -> None:
-        self._tokenizer = tokenizer = _load(name)
+    def __init__(
+        self, name: Any, template: Any, arguments: dict[str, Any] | None, loaded: Any = None
+    ) -> None:
+        self._tokenizer = tokenizer = _plain(name, _load(name) if loaded is None else loaded)
         self._sources = template_sources(tokenizer, template)
         self._arguments = dict(arguments or {})
         if arguments and self._sources.default is None:
@@ -57,12 +59,14 @@ class ChatTokenizer(Tokenizer):
         return PlainTemplate(self._tokenizer)
 
     def encode(self, texts: list[str]) -> list[Any]:
-        """With no special tokens added, since the template has written them."""
-        encode = partial(self._backend.encode_batch, add_special_tokens=False)
         step = -(-len(texts) // (threads := usable_cpus()))
         runs = [texts[start : start + step] for start in range(0, len(texts), step)]
         with self.on_our_threads(), ThreadPoolExecutor(threads) as pool:
-            return [encoding for run in pool.map(encode, runs) for encoding in run]
+            return [encoding for run in pool.map(self._encode_run, runs) for encoding in run]
+
+    def _encode_run(self, texts: list[str]) -> list[Any]:
+        """With no special tokens added, since the template has written them."""
+        return list(self._backend.encode_batch(texts, add_special_tokens=False))
 
 
 def _load(name: Any) -> Any:
@@ -73,10 +77,14 @@ def _load(name: Any) -> Any:
     # The template and the special tokens are in the files beside it.
     source = (path.parent if path.is_file() else path) if path.exists() else name
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except Exception as error:  # the libraries raise plain Exceptions too
         cause = str(error).strip().partition("\n")[0]
         raise ConfigError(f"Cannot load dataset.tokenizer={name}: {cause}\n{_WAY_OUT}") from None
+
+
+def _plain(name: Any, tokenizer: Any) -> Any:
+    """With its padding, truncation and dropout turned off."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ConfigError(
             f"dataset.tokenizer={name} cannot tell which characters each token has.\n"

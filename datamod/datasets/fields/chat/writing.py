@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 from datamod.datasets.fields.chat.answers import Span, Written, unclear
@@ -25,6 +25,7 @@ class Writer:
     Args:
         variables: dataset.template_args.
         may_drop: dataset.template_drops.
+        reshape: gives a message the form that the template takes.
     """
 
     def __init__(
@@ -34,9 +35,10 @@ class Writer:
         variables: dict[str, Any],
         train_on: str,
         may_drop: Collection[str] = (),
+        reshape: Callable[[Message], Message] = dict,
     ) -> None:
         self._tokenizer, self._sources, self._variables = tokenizer, sources, variables
-        self._train_on, self._may_drop = train_on, may_drop
+        self._train_on, self._may_drop, self._reshape = train_on, may_drop, reshape
         self._templates: dict[tuple[bool, bool, str], Template] = {}
         self.notes: list[str] = []
         self.counts: Counter[str] = Counter()  # of rows; 0.1 wrote the "corrected" otherwise
@@ -81,7 +83,9 @@ class Writer:
         else:
             tools = conversation.tools if uses_tools else None
             variables = self._variables | variables
-            template = JinjaTemplate(self._tokenizer, source, variables, finds, tools)
+            template = JinjaTemplate(
+                self._tokenizer, source, variables, finds, tools, self._reshape
+            )
         self._templates[key] = template
         self.notes += [note for note in template.notes if note not in self.notes]
         self.counts["corrected"] += uses_tools or (finds and self._train_on == "all")

@@ -75,8 +75,10 @@ class SamplesInBatches(Samples):
         batch = {name: values for read in reads if rows for name, values in read(rows).items()}
         return [
             {
-                name: own_copy(batch[name][place]) if name in batch else self.value(name, row)
-                for name in self.columns
+                name: own_copy(batch[name][place])
+                if isinstance(column, OnDisk)
+                else self.value(name, row)
+                for name, column in self.columns.items()
             }
             for place, row in enumerate(rows)
         ]

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamod.config.schema.files.arrays import HuggingFaceOptions
+from datamod.config.schema.files.packing import PackingOptions
 from datamod.datasets.cache import Entry
 from datamod.datasets.column_names import (
     is_part_column,
@@ -21,7 +22,8 @@ from datamod.datasets.column_names import (
 from datamod.datasets.fields.tokens.ids import is_list
 from datamod.datasets.fields.traits import HasTokens
 from datamod.datasets.identity import buffer_checksums, checksums
-from datamod.datasets.reader import ReadContext
+from datamod.datasets.reader import DatasetReader, FieldSpec, ReadContext
+from datamod.datasets.regrouping.packs import pack
 from datamod.datasets.rows.base import Block, Media, Parser, State
 from datamod.datasets.rows.held import HeldRows
 from datamod.datasets.rows.huggingface.loading import join_splits, load_splits, watched_shards
@@ -32,12 +34,12 @@ from datamod.datasets.rows.huggingface.on_disk import (
     SamplesInBatches,
 )
 from datamod.datasets.rows.stretches import typed_stretches, without_spaces
-from datamod.datasets.samples import SampleColumn
+from datamod.datasets.samples import SampleColumn, Samples
 from datamod.datasets.tables.infer.arrow_types import without_extension
 from datamod.datasets.tables.io.sheet import Sheet, class_field
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError, import_extra
-from datamod.sources import PackedList
+from datamod.sources import PackedList, Ragged
 
 MAX_HELD_BYTES = 1 << 28  # of all columns but those of media
 _BLOCK_BYTES = 1 << 24
@@ -95,16 +97,39 @@ class HuggingFaceRows(HeldRows):
         return super().from_sheet(settings, copied, columns)
 
     def parsed(self, parser: Parser) -> Iterable[Block]:  # type: ignore[override]
-        return super().parsed(parser) if self.is_held else self._blocks(parser)
+        return super().parsed(parser) if self._holds(parser) else self._blocks(parser)
 
     def encoded(self, parser: Parser, state: State) -> Mapping[str, SampleColumn]:
-        if self.is_held:
+        if self._holds(parser):
             return super().encoded(parser, state)
         read = partial(self._encoded_rows, parser, state)
         values = {name: OnDisk(read, name, self.size) for name in parser.specs(state)}
-        if isinstance(parser, HasTokens) and self.holds_ids(parser.columns[0]):
+        is_measured = self._has_files(parser) or self.holds_ids(parser.columns[0])
+        if isinstance(parser, HasTokens) and is_measured:
             next(iter(values.values())).lengths = parser.lengths()
         return values
+
+    def packed(
+        self, field: Any, state: State, spec: FieldSpec, parts: Parts, option: PackingOptions
+    ) -> DatasetReader:
+        """Of conversations with files in their cells, only the tokens are held."""
+        if self._holds(field):
+            return super().packed(field, state, spec, parts, option)
+        names = ("input_ids", "labels")
+        blocks = [[each.parsed.arrays[name] for name in names] for each in self._blocks(field)]
+        flat = zip(names, map(np.concatenate, zip(*blocks)))
+        tokens = {name: Ragged.from_flat(values, field.lengths()) for name, values in flat}
+        return pack(
+            Samples(field.values(state) | tokens), spec, parts, option, self.where, None, True
+        )
+
+    def _holds(self, parser: Parser) -> bool:
+        return self.is_held and not self._has_files(parser)
+
+    def _has_files(self, parser: Parser) -> bool:
+        """Whether it makes tokens of cells that hold images."""
+        kinds = (str(self.arrow(name).type) for name in parser.columns)
+        return isinstance(parser, HasTokens) and any("binary" in kind for kind in kinds)
 
     def holds_ids(self, name: str) -> bool:
         """Whether each cell is a list of whole numbers."""

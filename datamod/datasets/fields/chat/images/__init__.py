@@ -1,0 +1,1 @@
+"""Conversations with images, through the model's own processor."""
