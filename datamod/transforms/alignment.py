@@ -9,7 +9,9 @@ from datamod.nested import keys_of, part_of
 from datamod.transforms.base import Compose, ImageTransform
 from datamod.transforms.edit import MAX_COLOURS, Size
 
-_MOVING = re.compile("Flip|Crop|Rotation|Affine|Perspective|Elastic|Pad|ZoomOut|Augment|AugMix")
+_MOVING = re.compile(
+    "Flip|Crop|Rotation|Affine|Perspective|Elastic|Pad|ZoomOut|Augment|AugMix|TrimBorder"
+)
 _IN_PLACE = re.compile("^Resize$|MaxSize|RandomScale|Dropout|Erasing|Masking|NoOp|Lambda")
 _TARGETS = re.compile(r"mask|seg|depth|heatmap|(^|\.)(labels?|targets?|y)(\.|$)", re.IGNORECASE)
 _COORDINATES = re.compile(r"(^|[._])(b?box(es)?|keypoints|landmarks)$", re.IGNORECASE)
@@ -25,11 +27,11 @@ def moves_pixels(step: Any) -> bool:
     if isinstance(step, ImageTransform):
         return step.moves
     name, library = type(step).__name__, type(step).__module__.partition(".")[0]
-    if library not in ("torchvision", "albumentations"):
+    if library not in ("torchvision", "timm", "albumentations"):
         return False
     if hasattr(step, "transforms"):
         return any(map(moves_pixels, step.transforms))
-    if library == "torchvision":
+    if library != "albumentations":
         return bool(_MOVING.search(name))
     is_dual = any(base.__name__ == "DualTransform" for base in type(step).__mro__)
     return is_dual and not _IN_PLACE.search(name)

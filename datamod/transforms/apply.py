@@ -11,6 +11,9 @@ from datamod.nested import keys_of, part_of, rebuild
 from datamod.transforms import alignment
 from datamod.transforms.edit import MAX_COLOURS
 
+_FROM_PILLOW = ("ToTensor", "PILToTensor", "MaybeToTensor", "MaybePILToTensor", "ToNumpy")
+_TIMM = ("timm.data.transforms", "timm.data.auto_augment", "timm.data.random_erasing")
+
 
 class OnField:
     """Applies `transform` to one field of a sample."""
@@ -78,10 +81,8 @@ class OnImage:
         if self._library == "albumentations":
             return _through_albumentations(self.transform, image)
         if self._wants_pillow and getattr(image, "dtype", None) == torch.uint8 and image.ndim == 3:
-            from PIL import Image
-
-            image = Image.fromarray(channels_first(image).permute(1, 2, 0).squeeze(2).numpy())
-        elif self._library is None and not isinstance(image, torch.Tensor):
+            return _through_pillow(self.transform, image)
+        if self._library is None and not isinstance(image, torch.Tensor):
             image = channels_first(image)
         return self.transform(image)
 
@@ -140,10 +141,12 @@ def only_image(sample: Any, transform: Any) -> Any:
 
 
 def library_of(transform: Any) -> str | None:
-    """Told by name, since neither library need be installed."""
+    """Told by name, since none of the libraries need be installed."""
     module = type(transform).__module__
     if module.startswith("torchvision.transforms"):
         return "torchvision v2" if ".v2" in module else "torchvision v1"
+    if module in _TIMM:
+        return "timm"
     return "albumentations" if module.startswith("albumentations") else None
 
 
@@ -154,14 +157,14 @@ def mixes_samples(transform: Any) -> bool:
 def wants_pillow(transform: Any) -> bool:
     """Given a tensor, such a pipeline raises, or leaves it from 0 to 255."""
     for name in step_names(transform):
-        if name in ("ToTensor", "PILToTensor", "ToPILImage"):
+        if name in (*_FROM_PILLOW, "ToPILImage"):
             return name != "ToPILImage"
-    return False
+    return type(transform).__module__ == "timm.data.auto_augment"
 
 
 def step_names(transform: Any) -> Iterator[str]:
-    """The names of torchvision's steps in it, and "" for each of anyone else's."""
-    if (library_of(transform) or "").startswith("torchvision"):
+    """The names of torchvision's and timm's steps in it, and "" for each of anyone else's."""
+    if (library_of(transform) or "").startswith(("torchvision", "timm")):
         yield type(transform).__name__
         for inner in getattr(transform, "transforms", ()):
             yield from step_names(inner)
@@ -182,6 +185,18 @@ def channels_first(image: Any) -> torch.Tensor:
     """From Pillow's image, or an array or tensor in either layout."""
     pixels = image if isinstance(image, torch.Tensor) else torch.from_numpy(np.array(image))
     return torch.atleast_3d(pixels).permute(2, 0, 1) if _has_channels_last(image) else pixels
+
+
+def _through_pillow(transform: Any, image: torch.Tensor) -> Any:
+    """A grey image becomes RGB for a pipeline that normalises three channels, as timm's does."""
+    from PIL import Image
+
+    picture = Image.fromarray(channels_first(image).permute(1, 2, 0).squeeze(2).numpy())
+    means = (getattr(step, "mean", ()) for step in getattr(transform, "transforms", ()))
+    if picture.mode == "L" and any(np.shape(mean) == (3,) for mean in means):
+        picture = picture.convert("RGB")
+    result = transform(picture)
+    return channels_first(result) if isinstance(result, Image.Image) else result
 
 
 def _through_albumentations(transform: Any, image: Any) -> Any:
