@@ -1,3 +1,3 @@
-# Arrays in .npy, .npz, safetensors or .pt files.
+# Arrays in .npy, .npz, HDF5, safetensors or .pt files.
 defaults:
   - /datamod_dataset_arrays@_here_

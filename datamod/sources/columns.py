@@ -1,5 +1,6 @@
 """Seeing through known dataset classes to the arrays inside them."""
 
+import math
 import mmap
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -78,7 +79,7 @@ def columns_of(dataset: Any, guards: list[Guard] | None = None) -> Tree:
         return _array_column(dataset)
     if type(dataset) is Cast:
         watch_file(dataset.stored)
-        return _cast_column(np.asarray(dataset.stored), dataset.dtype)
+        return _cast_column(dataset.stored, dataset.dtype)
     if type(dataset) is Sliding:
         return _sliding_column(dataset)
     if reads_like(dataset, Ragged):
@@ -172,12 +173,14 @@ def _array_column(source: np.ndarray) -> Column:
     return replace(column, take=take, take_each=take_each) if direct else column
 
 
-def _cast_column(stored: np.ndarray, dtype: np.dtype) -> Column:
+def _cast_column(source: Any, dtype: np.dtype) -> Column:
+    is_array = isinstance(source, np.ndarray | torch.Tensor)
+    stored = np.asarray(source) if is_array else source
     return Column(
         lambda rows: torch.from_numpy(stored[rows].astype(dtype, order="C")),
         (dtype, stored.shape[1:]),
-        stored[:1].size * dtype.itemsize,
-        _is_mapped(stored),
+        math.prod(stored.shape[1:]) * dtype.itemsize,
+        not is_array or _is_mapped(stored),
     )
 
 

@@ -26,6 +26,10 @@ class WatchedFile:
         if (status.st_size, status.st_mtime_ns) != self.version and status.st_ino == self._inode:
             raise _changed(self.path)
 
+    def check_path(self) -> None:
+        """As `check`, for a file that is opened again by its path, and so may not be replaced."""
+        _watch_again(self.path, self.version)
+
     def holds(self) -> bool:
         """`check` as a guard of gathered columns, which are read past `Mapped.__getitem__`."""
         self.check()
@@ -41,7 +45,7 @@ class WatchedFile:
 
     def __reduce__(self) -> Any:
         """Another process opens the path again, so there a replaced file is a changed one too."""
-        _watch_again(self.path, self.version)  # in a worker, the error would only end the process
+        self.check_path()  # in a worker, the error would only end the process
         return _watch_again, (self.path, self.version)
 
 
@@ -115,9 +119,12 @@ def file_of(array: Any) -> WatchedFile | None:
 
 
 class Cast:
-    """A column that is stored in one dtype and read in another, such as uint16 token ids."""
+    """A column that is stored in one dtype and read in another, such as uint16 token ids.
 
-    def __init__(self, stored: np.ndarray, dtype: Any) -> None:
+    `stored` is an array, or reads like one from a file.
+    """
+
+    def __init__(self, stored: Any, dtype: Any) -> None:
         self.stored, self.dtype = stored, np.dtype(dtype)
 
     def __len__(self) -> int:

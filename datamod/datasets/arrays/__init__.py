@@ -1,1 +1,1 @@
-"""Arrays in .npy, .npz, safetensors and .pt files."""
+"""Arrays in .npy, .npz, HDF5, NIfTI, safetensors and .pt files."""

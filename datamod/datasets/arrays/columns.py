@@ -29,7 +29,10 @@ def column_of(pieces: Sequence[Any], dtype: Any) -> Any:
     """One column of the pieces, which is converted to `dtype` only as rows are read."""
     if dtype is not None:
         arrays = (in_numpy(piece) if torch.is_tensor(piece) else piece for piece in pieces)
-        pieces = [array if array.dtype == dtype else Cast(array, dtype) for array in arrays]
+        pieces = [
+            array if isinstance(array, np.ndarray) and array.dtype == dtype else Cast(array, dtype)
+            for array in arrays
+        ]
     return pieces[0] if len(pieces) == 1 else JoinedArrays(list(pieces))
 
 

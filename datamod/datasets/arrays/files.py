@@ -1,4 +1,4 @@
-"""The arrays in .npy, .npz, safetensors and .pt files, memory-mapped wherever they can be."""
+"""The arrays in .npy, .npz, HDF5, safetensors and .pt files, memory-mapped wherever they can be."""
 
 import json
 import math
@@ -17,28 +17,31 @@ from typing import IO, Any
 import numpy as np
 import torch
 
+from datamod.datasets.arrays.hdf5 import HDF5_SUFFIXES, array_keys, open_column, open_hdf5
 from datamod.datasets.cache import arrays_of
+from datamod.datasets.images.formats import OTHER_FORMATS
 from datamod.datasets.sizes import require_memory
 from datamod.errors import ConfigError
 from datamod.sources.mapped import WatchedFile, map_file, watched
 
-SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth")
+SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth", *HDF5_SUFFIXES)
 MAX_ARRAYS = 1000  # in one file
 # An array is opened only when it is asked for, so that one that is dropped cannot be a fault.
 Openers = dict[str, Callable[[], Any]]
 _UNREADABLE = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
+_SAVE_AGAIN = "Check that it is whole and of the format that its name says, or save it again."
 _SAFETENSORS = {"BOOL": "?", "F16": "<f2", "F32": "<f4", "F64": "<f8"} | {
     f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)
 }
 
 
 def open_arrays(path: Path, cache: bool) -> Openers:
-    """By key; the key is empty if the file is one bare array. They give ndarrays or tensors."""
+    """By key; the key is empty if the file is one bare array. They give arrays or tensors."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise ConfigError(
             f"{path} is not a file of arrays.\nUse {', '.join(SUFFIXES)}; for CSV or Parquet, "
-            "use dataset=table."
+            f"use dataset=table. {OTHER_FORMATS}"
         )
     with _reading(path):
         if suffix == ".npy":
@@ -47,21 +50,20 @@ def open_arrays(path: Path, cache: bool) -> Openers:
             with zipfile.ZipFile(path) as archive:
                 members = [each for each in archive.infolist() if each.filename.endswith(".npy")]
             return {m.filename[:-4]: partial(_open_member, path, m, cache) for m in members}
+        if suffix in HDF5_SUFFIXES:
+            return _hdf5_file(path, cache)
         return _safetensors(path) if suffix == ".safetensors" else _torch_file(path)
 
 
 @contextmanager
-def _reading(what: object) -> Iterator[None]:
+def _reading(what: object, way_out: str = _SAVE_AGAIN) -> Iterator[None]:
     try:
         yield
     except ConfigError:
         raise
     except _UNREADABLE as error:
         cause = str(error).partition("\n")[0] or "it ends too soon"
-        raise ConfigError(
-            f"Cannot read {what}: {cause}\n"
-            "Check that it is whole and of the format that its name says, or save it again."
-        ) from None
+        raise ConfigError(f"Cannot read {what}: {cause}\n{way_out}") from None
 
 
 def open_npy(path: Path) -> np.ndarray:
@@ -111,6 +113,25 @@ def _open_member(path: Path, member: zipfile.ZipInfo, cache: bool) -> np.ndarray
             raw.seek(member.header_offset + 26)  # the sizes of the name and extras that follow
             start = sum(struct.unpack("<HH", raw.read(4))) + raw.tell()
         return map_file(path, dtype, shape, start + header_size, order)
+
+
+def _hdf5_file(path: Path, cache: bool) -> Openers:
+    """The array train/x is named train_x."""
+
+    def open_array(key: str) -> Any:
+        with _reading(f"{key} in {path}", "Save it again, or leave it out with dataset.drop."):
+            return open_column(path, key, cache)
+
+    with open_hdf5(path) as file:
+        keys = array_keys(file)
+    found: Openers = {key.replace("/", "_"): partial(open_array, key) for key in keys}
+    if len(keys) > min(len(found), MAX_ARRAYS):
+        fault = f"over {MAX_ARRAYS} arrays" if len(keys) > MAX_ARRAYS else "two arrays of one name"
+        raise ConfigError(
+            f"{path} holds {fault}.\nSave one array for each field, with a row for each sample, "
+            "or read the file with dataset=custom."
+        )
+    return found
 
 
 def _safetensors(path: Path) -> Openers:

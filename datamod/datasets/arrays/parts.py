@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from datamod.datasets.arrays.files import SUFFIXES, Openers, open_arrays
+from datamod.datasets.arrays.hdf5 import HDF5_SUFFIXES, Chunked
 from datamod.datasets.column_names import Names, part_named, split_part
+from datamod.datasets.images.formats import OTHER_FORMATS
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.sizes import require_memory
 from datamod.datasets.stored_paths import stored_path
@@ -17,7 +19,7 @@ from datamod.errors import ConfigError
 if TYPE_CHECKING:
     from datamod.config.schema.files.arrays import ArraysOptions
 
-NamedArrays = dict[str, Any]  # ndarrays, or tensors of a dtype that NumPy lacks
+NamedArrays = dict[str, Any]  # ndarrays, `Chunked` ones, or tensors of a dtype that NumPy lacks
 
 
 def read_parts(
@@ -38,9 +40,14 @@ def read_parts(
     if not any(map(len, arrays.values())):
         raise ConfigError(
             f"dataset.path={option.path} holds no array with rows.\nGive a file that ends in "
-            f"{', '.join(SUFFIXES)}, or a folder of them."
+            f"{', '.join(SUFFIXES)}, or a folder of them. {OTHER_FORMATS}"
         )
     for name, array in arrays.items():
+        if isinstance(array, Chunked) and array.is_wasteful:
+            notes.append(
+                f"Each chunk of {name} has many rows, which are all unpacked to read one. "
+                "dataset.cache=true unpacks them once."
+            )
         if isinstance(array, np.ndarray) and array.dtype.kind == "V":
             raise ConfigError(
                 f"{name} is an array of records, {array.dtype}.\nSave each field by itself: "
@@ -63,13 +70,18 @@ def _files(path: Any) -> Iterator[tuple[Path, str, bool]]:
         if not place.is_dir():
             yield place, str(name) or place.stem, bool(name)
             continue
-        for file in sorted(place.iterdir()):
+        files = sorted(place.iterdir())
+        # An HDF5 file beside other arrays is likely their source, or a model's weights.
+        others = {*SUFFIXES} - {*HDF5_SUFFIXES}
+        has_others = any(file.suffix.lower() in others and file.name[0] != "." for file in files)
+        suffixes = others if has_others else HDF5_SUFFIXES
+        for file in files:
             stem = file.stem.rpartition("=")[2] if part_named(file.stem) else file.stem
             is_part = bool(part_named(stem))
             own = f"{name}_{stem}" if name else stem
             if file.is_dir() and is_part and not name:
                 yield from _files({own: file})
-            elif file.suffix.lower() in SUFFIXES and not file.name.startswith("."):
+            elif file.suffix.lower() in suffixes and not file.name.startswith("."):
                 yield file, own, is_part or bool(name)
 
 
@@ -88,7 +100,7 @@ def _openers(option: "ArraysOptions") -> Openers:
             if full in found:
                 raise ConfigError(
                     f"{file} holds {full}, and so does another file.\nName the files with a "
-                    "mapping, as in dataset.path='{train: a.npz, test: b.npz}'."
+                    f"mapping, as in dataset.path='{{train: a.npz, test: b.npz}}'. {OTHER_FORMATS}"
                 )
             found[full] = opener
     return found

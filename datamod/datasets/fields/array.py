@@ -1,10 +1,8 @@
-"""The field `array`: the numbers in each cell, or in the .npy or .npz file that it names."""
+"""The field `array`: the numbers in a cell, or in the .npy, .npz, HDF5 or NIfTI file that it names."""
 
 import io
 import json
-import os
-import zipfile
-import zlib
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -12,22 +10,27 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import DTypeLike
 
 from datamod.config.schema.files.arrays import ArrayKeys
 from datamod.datasets.arrays.columns import column_of, common_dtype, in_numpy
+from datamod.datasets.arrays.row_files import load
 from datamod.datasets.cache import Entry
 from datamod.datasets.fields.base import FieldContext, ParsedField
+from datamod.datasets.fields.decoded import Decoded, MediaField
 from datamod.datasets.reader import FieldSpec, Kind
 from datamod.datasets.rows.base import Media, State
-from datamod.datasets.samples import Lazy, SampleColumn
+from datamod.datasets.samples import SampleColumn
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.errors import ConfigError
-from datamod.sources import PackedList, Ragged
+from datamod.indices import Indices
+from datamod.sources import Ragged
 
 _DTYPES = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float32}
 _NO_LABEL = -100  # torch's losses pass over it
 _CHECKED_BYTES = 32 << 20  # of a stored array, at once
-_UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
+_PROBED = 128  # files, at most, to find one that can be read
+_SUFFIX = re.compile(r"\.(?![eE]\d)[a-zA-Z]\w*\s*$")  # of a path, and not of the number 1.e5
 
 
 class ArrayField(ParsedField[ArrayKeys]):
@@ -37,7 +40,7 @@ class ArrayField(ParsedField[ArrayKeys]):
         super().__init__(options, context)
         self.targets = self.columns if options.target else ()
         self._parsed: Entry | None = None
-        self._files: Sequence[Media] | None = None
+        self._files: _FileField | None = None
         has_files = options.key is not None or options.root is not None
         if self.rows.stored(self.columns[0]):
             self._refuse_keys("key", "root", "pad")
@@ -45,10 +48,9 @@ class ArrayField(ParsedField[ArrayKeys]):
             (block,) = self.rows.parsed(self)
             self._parsed, has_files = block.parsed, "has_files" in block.parsed.meta
         if has_files:
-            root = None if options.root is None else os.fspath(options.root)
-            self._files = self.rows.media(self.columns[0], root)
-        if isinstance(self._files, PackedList):
-            self.paths, self.cuts_files = self._files, options.key is not None
+            self._files = _FileField(options, context)
+            self.notes = self._files.notes
+            self.paths, self.cuts_files = self._files.paths, options.key is not None
 
     def _refuse_keys(self, *keys: str) -> None:
         for key in keys:
@@ -60,12 +62,12 @@ class ArrayField(ParsedField[ArrayKeys]):
 
     @property
     def identity(self) -> Any:
-        return [2, self.options.dtype]
+        return [3, self.options.dtype]
 
     def convert(self, cell: Any) -> Any:
         dtype = self.options.dtype
         if isinstance(cell, bytes):
-            cell = _load(io.BytesIO(cell), None)
+            cell = load(io.BytesIO(cell), None, dtype)
         elif _is_file(cell):
             raise ValueError(f"for the paths of files, set {self.context.key('root')}")
         elif isinstance(cell, str):  # as in a CSV file
@@ -80,7 +82,7 @@ class ArrayField(ParsedField[ArrayKeys]):
     def parse(self, cells: Sheet) -> Entry:
         cells.require_in_all_parts(name := self.columns[0])
         column = cells.raw(name)
-        if len(column) and _is_file(column[0].as_py()):
+        if _is_file(next(filter(None, (cell.as_py() for cell in column[:_PROBED])), None)):
             return Entry({}, {"has_files": True})
         with suppress(ValueError):  # then one by one, which names a bad row
             return self._entry(*_flattened(column))
@@ -93,7 +95,8 @@ class ArrayField(ParsedField[ArrayKeys]):
             except ValueError as error:
                 raise ConfigError(
                     f"{cells.where(row)}: {name} is {cell!r:.60}: {error}.\nWrite numbers, in "
-                    "lists that differ at most in the length of the outermost."
+                    "lists that differ at most in the length of the outermost. If the cells are "
+                    f"paths, set {self.context.key('root')}."
                 ) from None
         if not rows[0].ndim:
             return self._entry(np.stack(rows), None)
@@ -114,9 +117,15 @@ class ArrayField(ParsedField[ArrayKeys]):
         values, lengths = parsed.arrays["values"], parsed.arrays.get("lengths")
         return {self.name: values if lengths is None else Ragged.from_flat(values, lengths)}
 
+    def observe(self, train: Indices) -> State:
+        return {} if self._files is None else self._files.observe(train)
+
+    def fit(self, observed: Sequence[State]) -> State:
+        return next(filter(None, observed), {})
+
     def values(self, state: State) -> Mapping[str, SampleColumn]:
         if self._files is not None:
-            return {self.name: _ArrayFiles(self._files, self.options)}
+            return self._files.values(state)
         if pieces := self.rows.stored(self.columns[0]):
             return {self.name: column_of(pieces, self._dtype_of(pieces))}
         return super().values(state)
@@ -127,9 +136,7 @@ class ArrayField(ParsedField[ArrayKeys]):
         dtype = np.dtype(self.options.dtype) if self.options.dtype else own
         if dtype == np.uint64 and pieces[0].ndim == 1:  # torch cannot stack single ones
             dtype = np.dtype(np.int64)
-        if dtype is None or (own is not None and np.can_cast(own, dtype)):
-            return dtype
-        if dtype.kind == "f" and dtype.itemsize >= 4 and (own is None or own.kind != "c"):
+        if dtype is None or _holds(dtype, own):
             return dtype
         for piece in pieces:
             step = _CHECKED_BYTES // (piece[:1].nbytes + 1) + 1
@@ -154,46 +161,76 @@ class ArrayField(ParsedField[ArrayKeys]):
         return {self.name: spec}
 
 
-class _ArrayFiles(Lazy):
-    def __init__(self, files: Sequence[Media], keys: ArrayKeys) -> None:
-        self._files, self._keys = files, keys
+class _FileField(MediaField[ArrayKeys]):
+    """The field where each row has a file. Its state has the arrays' `dtype` and `axes`."""
 
-    def __len__(self) -> int:
-        return len(self._files)
+    def observe(self, train: Indices) -> State:
+        """That of the first file that can be read. If none can, skipping them would not help."""
+        files, faults = _ArrayFiles(self.media, self.options, {}), []
+        for row in self.rows.probes(train, _PROBED):
+            try:
+                first = files[row]
+            except ConfigError as error:
+                faults.append(error)
+            else:
+                return {"dtype": first.dtype.name, "axes": first.ndim}
+        if faults:
+            raise faults[0]
+        return {}
+
+    def values(self, state: State) -> Mapping[str, SampleColumn]:
+        files = _ArrayFiles(self.media, self.options, state)
+        stored = (
+            self.cached(files, [self.options.key, self.options.dtype, state]) if state else None
+        )
+        if stored is None:
+            return {self.name: files}
+        stacked = stored.stacked()
+        return {self.name: stored if stacked is None else stacked}
+
+    def specs(self, state: State) -> dict[str, FieldSpec]:
+        return {}  # they are those of `ArrayField`
+
+
+class _ArrayFiles(Decoded):
+    """All get the dtype in `state`, so that a batch's does not depend on its rows."""
+
+    def __init__(self, media: Sequence[Media], keys: ArrayKeys, state: State) -> None:
+        super().__init__(media)
+        self._keys, self._axes = keys, state.get("axes")
+        self.dtype, self.shape = keys.dtype or state.get("dtype"), (None,) * (self._axes or 0)
 
     def __getitem__(self, row: int) -> np.ndarray:
-        file = self._files[row]
+        file = self.media[row]
         try:
-            return _converted(_load(file, self._keys.key), self._keys.dtype)
+            return self._alike(load(file, self._keys.key, self._keys.dtype))
         except ValueError as error:
             raise ConfigError(
-                f"Cannot read the array {file}: {str(error).rstrip('.')}.\nSave numbers with "
-                "numpy.save or numpy.savez, or leave the row out with loader.on_error=skip."
+                f"Cannot read the array {file}: {str(error).rstrip('.')}.\nIf the other files "
+                "can be read, replace this one, or leave its row out with loader.on_error=skip."
             ) from None
+
+    def _alike(self, values: np.ndarray) -> np.ndarray:
+        if self._axes not in (None, values.ndim):
+            raise ValueError(f"its shape is {values.shape}, but others have {self._axes} axes")
+        is_guessed = self.dtype is not None and self._keys.dtype is None
+        if is_guessed and values.dtype.kind in "biufc" and not _holds(self.dtype, values.dtype):
+            raise ValueError(
+                f"it holds {values.dtype.name}, but others {self.dtype}; set the field's dtype"
+            )
+        return _converted(values, self.dtype)
 
 
 def _is_file(cell: Any) -> bool:
-    is_path = isinstance(cell, str) and cell.strip().lower().endswith((".npy", ".npz"))
-    return is_path or isinstance(cell, bytes)
+    return isinstance(cell, bytes) or (isinstance(cell, str) and bool(_SUFFIX.search(cell)))
 
 
-def _load(file: str | io.BytesIO, key: str | None) -> np.ndarray:
-    """The array in a .npy file, or the one in a .npz file that has this key, or else is alone."""
-    try:
-        with open(file, "rb") if isinstance(file, str) else file as opened:
-            is_archive = opened.read(2) == b"PK"
-            opened.seek(0)
-            if not is_archive:
-                if key is not None:
-                    raise ValueError(f"it is no .npz file, so it has no key {key}")
-                return np.lib.format.read_array(opened, allow_pickle=False)
-            with np.load(opened, allow_pickle=False) as archive:
-                keys = archive.files if key is None else [key]
-                if len(keys) != 1 or keys[0] not in archive.files:
-                    raise ValueError(f"set the field's key to one of {', '.join(archive.files)}")
-                return np.asarray(archive[keys[0]])
-    except _UNREADABLE as error:
-        raise ValueError(str(error)) from None
+def _holds(dtype: DTypeLike, own: np.dtype | None) -> bool:
+    """Whether `dtype` will do for any values of the type `own`, which is None for bfloat16."""
+    if own is not None and np.can_cast(own, dtype):
+        return True
+    dtype = np.dtype(dtype)
+    return dtype.kind == "f" and dtype.itemsize >= 4 and (own is None or own.kind != "c")
 
 
 def _converted(values: np.ndarray, dtype: Any) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from datamod.datasets.images.formats import IMAGES, Medium
+from datamod.datasets.images.formats import IMAGES, OTHER_FORMATS, Medium
 from datamod.datasets.images.held_out import are_corrected, folder_parts, ready_parts
 from datamod.datasets.images.listing import FileListing, FolderClasses, some
 from datamod.datasets.images.walking import Folder, spelling, walk
@@ -26,7 +26,7 @@ def list_folder(
         _refuse_manifest_keys(option, medium)
     found, notes = walk(root, medium)
     if not found:
-        way_out = "Point it at a folder of class folders, or at a manifest table."
+        way_out = f"Point it at a folder of class folders, or at a manifest table. {OTHER_FORMATS}"
         raise ConfigError(
             f"dataset.path={option.path} has no {medium.plural}.\n" + " ".join([*notes, way_out])
         )

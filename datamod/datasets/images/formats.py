@@ -17,6 +17,10 @@ UNREADABLE = frozenset(
     ".heic .heif .hif .jxl .svg .eps .ps .pdf .psd .exr .hdr .dcm .nii .dng .cr2 .cr3 .nef .arw "
     ".raf .orf .rw2".split()
 )
+OTHER_FORMATS = (
+    "For a .npy, HDF5 or NIfTI file for each row, list the files in a table, and declare a field "
+    "of the kind array. For other formats, such as video or DICOM, use dataset=custom."
+)
 
 
 class Medium(NamedTuple):
@@ -39,9 +43,8 @@ CLIPS = Medium(
     frozenset(".m4a .aac .mp4 .wma .webm .mka .amr .ac3 .ape .wv .3gp".split()),
     "soundfile cannot read (convert them to FLAC or WAV)",
 )
-ANY_MEDIUM = Medium(
-    "files", "column", SUFFIXES | CLIPS.suffixes | {".npy", ".npz"}, frozenset(), ""
-)
+_ARRAYS = frozenset(".npy .npz .h5 .hdf5 .hdf .nii .gz".split())
+ANY_MEDIUM = Medium("files", "column", SUFFIXES | CLIPS.suffixes | _ARRAYS, frozenset(), "")
 
 
 @cache

@@ -11,11 +11,10 @@ from datamod.config.schema.base import (
     DatasetOptions,
     FieldList,
     FieldName,
-    FieldOptions,
     FilterOptions,
     Location,
 )
-from datamod.config.schema.files.images import ImageRange
+from datamod.config.schema.files.images import ImageRange, MediaKeys
 from datamod.config.schema.files.packing import PackingOptions
 from datamod.config.value_types import Rule
 
@@ -25,14 +24,13 @@ Url = Annotated[
 
 
 @dataclass
-class ArrayKeys(FieldOptions):
-    """The numbers in each cell, or in the .npy or .npz file that it names."""
+class ArrayKeys(MediaKeys):
+    """The numbers in each cell, or in the .npy, .npz, HDF5 or NIfTI file that it names."""
 
     kind: ClassVar[str] = "array"
 
-    key: str | None = None  # of the array in a .npz file
+    key: str | None = None  # of the array in a .npz or HDF5 file
     dtype: Literal["bool", "uint8", "int32", "int64", "float16", "float32", "float64"] | None = None
-    root: Location | None = None
     pad: float | None = None
     target: bool = False
 
@@ -58,7 +56,7 @@ class FashionMnistOptions(MnistOptions):
 
 @dataclass
 class ArraysOptions(ComposedOptions, DatasetOptions):
-    """Arrays in .npy, .npz, safetensors or .pt files."""
+    """Arrays in .npy, .npz, HDF5, safetensors or .pt files."""
 
     proposing = ("input",)
 

@@ -1,0 +1,138 @@
+"""The arrays in an HDF5 file.
+
+No file stays open between two reads, so a forked worker has no handle of its parent's to share.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from datamod.datasets.cache import Draft, cached
+from datamod.errors import StorageError, import_extra
+from datamod.sources.mapped import WatchedFile, map_file
+
+HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
+_HELD_BYTES = 64 << 20  # a chunked array of up to this size is read whole; so is a piece to cache
+_WASTEFUL_ROWS = 8  # in one chunk
+
+
+def open_hdf5(file: Any) -> Any:
+    """The h5py.File of a path, or of an open binary file."""
+    return import_extra("h5py", "Reading HDF5").File(file, "r")
+
+
+def array_keys(file: Any) -> list[str]:
+    """Those in all its groups. Links to other files are among them, for `array_at` to refuse."""
+    import h5py
+
+    keys: list[str] = []
+    file.visit_links(keys.append)
+    return [
+        key for key in keys if (found := _own(file, key)) is None or isinstance(found, h5py.Dataset)
+    ]
+
+
+def array_at(file: Any, key: str) -> Any:
+    """The h5py.Dataset. One whose values lie in other files is refused, since those could change
+    without a change to this file, by which the cache and checkpoints know the data.
+    """
+    array = _own(file, key)
+    if array is not None and not hasattr(array, "is_virtual"):
+        raise ValueError(f"{key} is a group; set the key to one of {', '.join(array_keys(file))}")
+    if array is None or array.is_virtual or array.external:
+        raise ValueError(
+            f"{key} is a link, or is virtual or external, so its values could change unnoticed. "
+            "Name the file that has them, or copy them into this one"
+        )
+    return array
+
+
+def _own(file: Any, key: str) -> Any:
+    """What the key names. None for a link that leads nowhere, or to another file."""
+    found = file.get(key)
+    return found if found is not None and found.id.fileno == file.id.fileno else None
+
+
+def open_column(path: Path, key: str, cache: bool) -> Any:
+    """An array of the file, which is mapped if its values lie end to end there."""
+    with open_hdf5(path) as file:
+        import h5py
+
+        array = array_at(file, key)
+        if not array.shape:
+            return np.array(0)  # a setting or the like, which has no rows
+        if h5py.check_string_dtype(array.dtype):
+            return array.asstr("utf-8", "backslashreplace")[()].astype(str)
+        if array.dtype.kind not in "biufc":
+            raise ValueError("it holds records, or rows of several lengths, and not plain numbers")
+        # HDF5 also has numbers, such as those of 12 bits, that only the library can convert.
+        is_plain = array.id.get_type() == h5py.h5t.py_create(array.dtype, logical=True)
+        is_written = array.id.get_storage_size() == array.nbytes
+        dtype = np.dtype(array.dtype.str)  # without h5py's metadata
+        if is_plain and is_written and (offset := array.id.get_offset()) is not None:
+            return map_file(path, dtype, array.shape, offset)
+        if array.nbytes <= _HELD_BYTES:
+            return array[()].view(dtype)
+        column = Chunked(WatchedFile(path), key, array.shape, dtype, (array.chunks or (1,))[0])
+    return column.unpacked() if cache else column
+
+
+class Chunked:
+    """An array that is stored in chunks, perhaps compressed. Rows may be asked for in any order."""
+
+    def __init__(
+        self, file: WatchedFile, key: str, shape: tuple[int, ...], dtype: np.dtype, chunk_rows: int
+    ) -> None:
+        self.file, self._key, self._chunk_rows = file, key, chunk_rows
+        self.shape, self.ndim, self.dtype = shape, len(shape), dtype
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[:], dtype)
+
+    def __getitem__(self, index: Any) -> Any:
+        with self._opened() as array:
+            if not np.ndim(index):  # a row or a slice
+                return array[index]
+            # h5py takes rows only in ascending order, and is slow to select them across chunks.
+            rows, places = np.unique(index + len(self) * (index < 0), return_inverse=True)
+            by_chunk = np.split(rows, np.flatnonzero(np.diff(rows // self._chunk_rows)) + 1)
+            return np.concatenate([array[each] for each in by_chunk])[places]
+
+    @property
+    def is_wasteful(self) -> bool:
+        """Whether reading one row means unpacking many."""
+        return self._chunk_rows >= _WASTEFUL_ROWS
+
+    def unpacked(self) -> np.ndarray:
+        """The same values from the cache, where they are mapped."""
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        step = max(_HELD_BYTES // row_bytes, 1)
+        step = step // self._chunk_rows * self._chunk_rows or step  # whole chunks, if they fit
+
+        def build(draft: Draft) -> dict[str, Any]:
+            for start in range(0, len(self), step):
+                draft.append("array", self[start : start + step].view(self.dtype))
+            return {}
+
+        path, settings = self.file.path, {"layout": 1, "key": self._key}
+        entry = cached("arrays", path, [path], settings, build, len(self) * row_bytes)
+        return entry.arrays["array"]
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        self.file.check_path()
+        try:
+            with open_hdf5(self.file.path) as file:
+                yield file[self._key]
+        except OSError as error:
+            raise StorageError(
+                f"Cannot read {self._key} in {self.file.path}: {error}.\nCheck that the file is "
+                "whole and that no program writes to it. Some compressions need hdf5plugin."
+            ) from None
