@@ -45,9 +45,8 @@ def whole(dataset):
 def test_batches_are_gathered_and_equal_those_of_numpys_files(layout, workers, cache):
     np.savez("data.npz", x=X, y=Y)
     settings = {"sampler": "weighted", "batch_size": 8, "seed": 0}  # it draws some rows twice
-    expected = list(
-        DataPipeline({"name": "arrays", "path": "data.npz"}, **settings).loader("train")
-    )
+    plain = DataPipeline({"name": "arrays", "path": "data.npz"}, **settings)
+    expected = list(plain.loader("train"))
     dataset = write(layout=layout, userblock_size=512) | {"cache": cache}
     data = DataPipeline(dataset, num_workers=workers, **settings)
     with h5py.File("data.h5") as held:  # workers inherit it

@@ -1,4 +1,4 @@
-"""The field `array`: the numbers in a cell, or in the .npy, .npz, HDF5 or NIfTI file that it names."""
+"""The field `array`: the numbers in each cell, or in the file that it names or holds."""
 
 import io
 import json
@@ -18,6 +18,7 @@ from datamod.datasets.arrays.row_files import load
 from datamod.datasets.cache import Entry
 from datamod.datasets.fields.base import FieldContext, ParsedField
 from datamod.datasets.fields.decoded import Decoded, MediaField
+from datamod.datasets.fields.traits import Panels, Piece
 from datamod.datasets.reader import FieldSpec, Kind
 from datamod.datasets.rows.base import Media, State
 from datamod.datasets.samples import SampleColumn
@@ -25,6 +26,7 @@ from datamod.datasets.tables.io.sheet import Sheet
 from datamod.errors import ConfigError
 from datamod.indices import Indices
 from datamod.sources import Ragged
+from datamod.transforms.edit import MAX_COLOURS
 
 _DTYPES = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float32}
 _NO_LABEL = -100  # torch's losses pass over it
@@ -160,6 +162,24 @@ class ArrayField(ParsedField[ArrayKeys]):
             spec = spec._replace(shape=(None, *self._parsed.arrays["values"].shape[1:]))
         return {self.name: spec}
 
+    def show(self, row: int, sample: Mapping[str, Any], state: State) -> Panels:
+        """A volume's middle slice across its thinnest side. Short axes are taken as channels."""
+        shape = tuple(np.shape(sample[self.name]))
+        axes = [axis for axis, side in enumerate(shape) if side > MAX_COLOURS][:3]
+        if len(axes) < 3 or 0 in shape:
+            return {}
+        index = [slice(None) if axis in axes else 0 for axis in range(len(shape))]
+        cut = min(reversed(axes), key=shape.__getitem__)
+        index[cut] = shape[cut] // 2
+        values = in_numpy(sample[self.name][tuple(index)]).real.astype(np.float64)
+        finite = values[np.isfinite(values)]
+        black, white = (finite.min(), finite.max()) if len(finite) else (0, 0)
+        shares = np.nan_to_num((values - black) / (white - black or 1), posinf=0, neginf=0)
+        place = ", ".join(str(each) if isinstance(each, int) else ":" for each in index)
+        note = f"[{place}], from {black:.4g} to {white:.4g}"
+        title = f"{self.name}: {' × '.join(map(str, shape))}"
+        return {title: [Piece((255 * shares).round().astype(np.uint8), note)]}
+
 
 class _FileField(MediaField[ArrayKeys]):
     """The field where each row has a file. Its state has the arrays' `dtype` and `axes`."""
@@ -180,10 +200,8 @@ class _FileField(MediaField[ArrayKeys]):
 
     def values(self, state: State) -> Mapping[str, SampleColumn]:
         files = _ArrayFiles(self.media, self.options, state)
-        stored = (
-            self.cached(files, [self.options.key, self.options.dtype, state]) if state else None
-        )
-        if stored is None:
+        settings = [self.options.key, self.options.dtype, state]
+        if not state or (stored := self.cached(files, settings)) is None:
             return {self.name: files}
         stacked = stored.stacked()
         return {self.name: stored if stacked is None else stacked}

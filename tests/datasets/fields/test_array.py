@@ -214,3 +214,14 @@ def test_a_missing_package_is_not_skipped(monkeypatch):
     monkeypatch.setitem(sys.modules, "nibabel", None)
     with pytest.raises(ConfigError, match="pip install nibabel"):
         pipeline(path, {"on_error": "skip"}).loader("train")
+
+
+@pytest.mark.parametrize("channels", [(), (2,)])
+def test_inspect_is_shown_the_middle_slice_of_a_volume(channels):
+    volume = np.zeros((*channels, 5, 160, 7), np.float32)
+    volume[..., 2, 0, 0], volume[..., 2, 1, 1], volume[..., 0, 0, 0] = 4, np.nan, 9
+    field = pipeline([content(volume)] * 6).factory().data.reader.opened["x"]
+    ((piece,),) = field.show(0, {"x": volume}, {}).values()
+    assert piece.note.endswith("2, :, :], from 0 to 4") and piece.content.shape == (160, 7)
+    assert np.argwhere(piece.content).tolist() == [[0, 0]]
+    assert not field.show(0, {"x": np.zeros((3, 8, 8))}, {})  # an image has the usual view
