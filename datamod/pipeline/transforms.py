@@ -22,7 +22,6 @@ from datamod.transforms.steps import GreyToColour
 from datamod.transforms.together import OnScene, SceneFields
 
 Step = Callable[[Any], Any]
-_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class Stages(NamedTuple):
@@ -276,7 +275,7 @@ def build_none(options: Any, training: bool) -> list[Any]:
 
 
 def build_imagenet(options: ImageNetOptions, training: bool) -> list[Any]:
-    size, colours = options.size, [GreyToColour(), transforms.Normalize(*_IMAGENET)]
+    size, colours = options.size, [GreyToColour(), transforms.Normalize(options.mean, options.std)]
     if training:
         return [transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip(), *colours]
     return [transforms.Resize(round(size * 256 / 224)), transforms.CenterCrop(size), *colours]
@@ -287,7 +286,7 @@ def build_cifar(options: CifarOptions, training: bool) -> list[Any]:
     steps: list[Any] = [transforms.Resize(size), transforms.CenterCrop(size)]
     if training:
         steps += [transforms.RandomCrop(size, padding=size // 8), transforms.RandomHorizontalFlip()]
-    return [*steps, transforms.Normalize([0.5], [0.25])]
+    return [*steps, transforms.Normalize(options.mean, options.std)]
 
 
 def _flat(step: Any, every_v2: bool = False) -> list[Any]:

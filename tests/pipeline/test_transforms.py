@@ -126,3 +126,15 @@ def test_messages_name_users_things_and_not_our_wrappers():
         with pytest.raises(RuntimeError) as caught:
             next(iter(DataModule(dataset, transform={"train": step}).train_dataloader()))
         assert name in text_of(caught.value)
+
+
+@pytest.mark.parametrize("name", ["imagenet", "cifar"])
+def test_the_recipes_take_a_mean_and_a_deviation(name):
+    dataset = arrays(x=np.full_like(PIXELS, 51))
+    transform = {"name": name, "size": 8, "mean": 0.1, "std": [0.1, 0.2, 0.4]}
+    data = DataModule(dataset, transform=transform)
+    for loader in (data.train_dataloader(), data.val_dataloader()):
+        assert np.allclose(next(iter(loader))["x"][..., 4, 4], [1, 0.5, 0.25])
+    for keys, message in [({"std": 0}, "above 0"), ({"train": [], "eval": []}, "no effect")]:
+        with pytest.raises(ConfigError, match=rf"(?s)transform\.std.*{message}"):
+            DataModule(dataset, transform=transform | keys)
