@@ -168,7 +168,8 @@ class TrainerMixin(accelerate.ChoosesTrainersPlace, _TrainerBase):
         """Only here is a sharded model ready to be called."""
         if self.pipeline and not self._keeps_samples_apart and "cu_seq_lens_q" in inputs:
             whole = model.module if isinstance(model, torch.nn.DataParallel) else model
-            require_samples_apart(whole, self.args.device, type(self.model).__name__)
+            name, positions = type(self.model).__name__, inputs.get("position_ids")
+            require_samples_apart(whole, self.args.device, name, positions)
             self._keeps_samples_apart = True
 
     def _building(self, training: bool) -> Any:

@@ -18,6 +18,7 @@ from datamod.integrations.lightning.datamodule import DataModule
 from datamod.integrations.packed_models import require_samples_apart
 from datamod.training.metrics import set_names
 from datamod.training.optimization import TaskModule
+from datamod.training.tasks.own_loss import require_known_padding
 from datamod.training.token_batches import TokenBatch, has_images, require_tokens, token_batch
 from datamod.training.tokenizer_export import save_tokenizer
 
@@ -63,13 +64,7 @@ class CausalLM(TaskModule):
         return self.network(**arguments)
 
     def setup(self, stage: str) -> None:
-        option = self._data and self._data.pipeline.settings.collate
-        is_masked = getattr(option, "mask", False) or has_images(self.info)
-        if getattr(option, "side", None) == "left" and not is_masked:
-            raise ConfigError(
-                "With collate.side=left, the model would read the padding as text.\n"
-                "Add collate.mask=true, or remove collate.side."
-            )
+        require_known_padding(self._data)
 
     def training_step(self, batch: Any, batch_index: int) -> torch.Tensor:
         total, count = self._score(batch)

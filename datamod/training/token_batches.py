@@ -48,6 +48,7 @@ class TokenBatch(NamedTuple):
 
 
 def require_tokens(info: Info) -> None:
+    info.refuse_pairs("model=causal_lm")
     if info.kind != "windows" and not {"input_ids", "labels"} <= info.shapes.keys():
         raise ConfigError(
             f"model=causal_lm needs input_ids and labels, but the samples' fields are "

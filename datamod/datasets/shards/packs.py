@@ -39,10 +39,11 @@ class ShardPacks(Regrouped, FarRows):
         blocks = documents.placement.blocks.taken(sources, counts)
         self.placement = documents.placement._replace(blocks=blocks)
 
-    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
+    def __getitem__(self, index: int) -> dict[str, Any]:
         pieces = self._pieces_of(index)
         cut = [(self._documents[row], slice(at, at + n)) for row, at, n in pieces.tolist()]
         lengths = pieces[:, 2]
+        images = [each.pop("images") for each, _ in cut if isinstance(each.get("images"), list)]
         held = {
             name: Ragged.from_flat(
                 np.concatenate([each[name][span] for each, span in cut]), lengths
@@ -51,7 +52,8 @@ class ShardPacks(Regrouped, FarRows):
         }
         own = Pieces(lengths.cumsum() - lengths, lengths)
         ids, count = next(iter(held.values())), np.array([len(lengths)])
-        return Packs(ids, held.get("labels"), own, count, self.width, self._pad_id)[0]
+        labels = held.get("labels")
+        return Packs(ids, labels, own, count, self.width, self._pad_id, images or None)[0]
 
     def members(self, row: int) -> Indices:
         return self._pieces_of(row)[:, 0]
