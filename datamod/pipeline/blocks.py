@@ -1,6 +1,8 @@
 """sampler=blocks, and refusing an order that would fetch the data many times over."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -16,7 +18,7 @@ from datamod.engine.loader import DataLoader
 from datamod.errors import ConfigError, conflict
 from datamod.indices import Floats, Indices, count_below
 from datamod.pipeline.rows import SplitRows
-from datamod.randomness.block_order import block_order, weighted_block_order
+from datamod.randomness.block_order import block_order, streamed_order, weighted_block_order
 from datamod.randomness.permutations import Order
 from datamod.sources.views import FarRows
 from datamod.state_codec import digest
@@ -28,7 +30,10 @@ _FEW_OPEN = 24
 
 
 class BlockSampler(samplers.ArraySampler):
-    """Every row once, or `draws` by `weights`. A block has the rows from one bound to the next."""
+    """Every row once, or `draws` by `weights`. A block has the rows from one bound to the next.
+
+    `streams` and `fits` are for compressed files, as in `streamed_order`.
+    """
 
     def __init__(
         self,
@@ -36,7 +41,10 @@ class BlockSampler(samplers.ArraySampler):
         mixing: Mixing,
         weights: Floats | None = None,
         draws: int | None = None,
+        streams: Indices | None = None,
+        fits: bool = False,
     ) -> None:
+        self._streams, self._fits = streams, fits
         self.bounds, (self.lanes, self.window), self.weights = bounds, mixing, weights
         self._draws = draws or int(bounds[-1])
         self.has_same_rows = weights is None and self._draws == bounds[-1]  # in every epoch
@@ -45,15 +53,20 @@ class BlockSampler(samplers.ArraySampler):
         return self._draws
 
     def order(self, key: int) -> Order:
+        each_once: Callable[..., Order] = block_order
+        if self._streams is not None:
+            each_once = partial(streamed_order, streams=self._streams, fits=self._fits)
         if self.weights is None:
-            return Order(len(self), block_order(self.bounds, self.lanes, self.window, key).at)
+            return Order(len(self), each_once(self.bounds, self.lanes, self.window, key).at)
         return weighted_block_order(
-            self.bounds, self.weights, len(self), self.lanes, self.window, key
+            self.bounds, self.weights, len(self), self.lanes, self.window, key, each_once
         )
 
     def describe(self) -> str:
         weights = "" if self.weights is None else f", weights {digest(self.weights.astype('f4'))}"
         mixing = f"lanes={self.lanes}, window={self.window}"
+        if self._streams is not None:
+            mixing += ", unpacked" if self._fits else ", streamed"
         return f"blocks({len(self)}, {mixing}, bounds {digest(self.bounds)}{weights})"
 
 
@@ -79,10 +92,15 @@ def block_sampler(
         clash = f"{rows.key}=blocks shuffles the blocks of shards, and this dataset has none"
         raise ConfigError(conflict(clash, f"Use dataset=shards, or {rows.key}=random"))
     bounds = count_below(rows.numbers, placement.blocks.bounds)
-    stored = placement.blocks.stored[np.diff(bounds) > 0]
-    mixing = mixing_for(stored, placement.planned_limit, options.lanes, options.window)
+    is_filled, streams = np.diff(bounds) > 0, placement.blocks.streams
+    stored, files = (
+        placement.blocks.stored[is_filled],
+        None if streams is None else streams[is_filled],
+    )
+    mixing = mixing_for(stored, placement.planned_limit, options.lanes, options.window, files)
+    fits = streams is not None and placement.blocks.stored.sum() <= placement.planned_limit
     if placement.limit is not None:
-        require_room(stored, mixing, placement.limit)
+        require_room(stored, Mixing(1, len(stored)) if fits else mixing, placement.limit)
     if weights is None and (options.num_samples or 0) > len(rows):
         weights = np.ones(len(rows))
     count = mixing.lanes * mixing.window
@@ -92,7 +110,7 @@ def block_sampler(
             "poorly. Raise dataset.cache_limit, or write smaller row groups.",
             *(count, show_size(stored.mean())),
         )
-    return BlockSampler(bounds, mixing, weights, options.num_samples)
+    return BlockSampler(bounds, mixing, weights, options.num_samples, streams, fits)
 
 
 def keeps_to_blocks(loader: DataLoader[Any]) -> bool:
