@@ -12,6 +12,7 @@ defaults:
   - optimizer: adamw
   - scheduler: none
   - trainer: default
+  - prepare: default
   - sweep: null
   - _self_
 

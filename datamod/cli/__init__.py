@@ -14,6 +14,7 @@ _USAGE = """usage: datamod COMMAND [--help]
 
   train      fit a model on the configured data; `datamod train --help` lists the groups
   inspect    show what a config will feed the model, and check it, without training
+  prepare    index shards and fill the cache before training, here or on a cluster
   resume     carry on a run in its own folder, with its own settings
   test       score a run's model on one of its splits, or on new files
   predict    write a run's predictions for one of its splits, or for new files
@@ -22,6 +23,7 @@ _USAGE = """usage: datamod COMMAND [--help]
 _COMMANDS = {
     "train": "datamod.cli.commands.train:main",
     "inspect": "datamod.cli.commands.inspect:main",
+    "prepare": "datamod.cli.commands.prepare:main",
     "resume": "datamod.cli.commands.resume:main",
     "test": "datamod.cli.commands.test:main",
     "predict": "datamod.cli.commands.predict:main",

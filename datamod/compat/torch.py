@@ -66,6 +66,11 @@ def timeout_of(group: Any) -> timedelta | None:
     return None
 
 
+def default_store() -> Any:
+    """The key-value store through which the default process group was set up."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def untyped_storage(storage: torch.TypedStorage) -> torch.UntypedStorage:
     """Like `storage.untyped()`, without its deprecation warning."""
     return storage._untyped_storage

@@ -9,14 +9,23 @@ from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
 from typing import Any, NamedTuple
 
-from datamod.config.schema import collate, datasets, loader, run, samplers, splits, transform
+from datamod.config.schema import (
+    collate,
+    datasets,
+    loader,
+    prepare,
+    run,
+    samplers,
+    splits,
+    transform,
+)
 from datamod.config.schema.base import DatasetOptions, Options
 from datamod.config.schema.files import arrays, audio, chat, images, scenes, shards, tables, texts
 from datamod.errors import ConfigError, suggest
 
 ENTRY_POINTS = "datamod.options"
 DATA_GROUPS = ("dataset", "split", "sampler", "batch_sampler", "collate", "transform", "loader")
-GROUPS = (*DATA_GROUPS, "model", "optimizer", "scheduler", "trainer")
+GROUPS = (*DATA_GROUPS, "model", "optimizer", "scheduler", "trainer", "prepare")
 # The class that a registered option's keys must extend.
 _BASES: dict[str, type[Options]] = {
     "dataset": DatasetOptions,
@@ -157,6 +166,7 @@ _BUILT_IN: dict[str, dict[str, Registration]] = {
         "cosine": Registration(run.CosineOptions),
     },
     "trainer": {"default": Registration(run.TrainerOptions)},
+    "prepare": {"default": Registration(prepare.PrepareOptions)},
 }
 _added: dict[str, dict[str, Registration]] = {group: {} for group in GROUPS}
 

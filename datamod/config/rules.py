@@ -81,6 +81,7 @@ def check_run_config(
             with faults.collect():
                 target = locate(f"{group}._target_", option._target_)
                 faults.extend(_argument_faults(group, target, option.extras))
+    faults.extend(read_option("prepare", config.get("prepare"), faults).faults("prepare"))
     trainer = read_option("trainer", config.get("trainer"), faults)
     if trainer.extras:
         target = locate("trainer", "lightning.Trainer")

@@ -1,9 +1,9 @@
 """Work that is done once for each file, on whichever engine is in force."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from contextvars import ContextVar
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from datamod.datasets.remote.storage import in_parallel
 from datamod.errors import ConfigError
@@ -12,7 +12,7 @@ from datamod.system.progress import progress_bar
 _MOST_NAMED = 20  # failures in one message
 
 
-class Task(Protocol):
+class FileTask(Protocol):
     """One file's work. It is small when pickled, and running it twice does no harm."""
 
     @property
@@ -25,14 +25,35 @@ class Task(Protocol):
 
     @property
     def output(self) -> str:
-        """The absolute path or the URL of its result: one file, which it writes atomically."""
+        """The absolute path or the URL of its result: one file, which it writes atomically.
+
+        The last part tells it from the results of other files and settings.
+        """
 
     def __call__(self) -> object: ...
 
 
-Outcome = tuple[Task, ConfigError | None]  # with the reason, if it has failed
-Engine = Callable[[Sequence[Task]], Iterable[Outcome]]
-_engine: ContextVar[Engine | None] = ContextVar("engine", default=None)
+class Work(NamedTuple):
+    title: str
+    tasks: Sequence[FileTask]
+    threads: int  # if the tasks run in this process
+
+
+TaskOutcome = tuple[FileTask, ConfigError | None]  # with the reason, if it has failed
+Engine = Callable[
+    [Work], Generator[TaskOutcome, None, None]
+]  # an outcome for each task, in any order
+
+
+def on_threads(work: Work) -> Generator[TaskOutcome, None, None]:
+    yield from in_parallel(lambda task: (task, attempt(task)), work.tasks, work.threads)
+
+
+_engine: ContextVar[Engine] = ContextVar("engine", default=on_threads)
+
+
+def engine_in_force() -> Engine:
+    return _engine.get()
 
 
 @contextmanager
@@ -45,16 +66,15 @@ def using(engine: Engine) -> Iterator[None]:
         _engine.reset(token)
 
 
-def run_tasks(title: str, tasks: Sequence[Task], threads: int = 4) -> None:
+def run_tasks(title: str, tasks: Sequence[FileTask], threads: int = 4) -> None:
     """Runs all the tasks, and then raises one error for those that have failed.
 
     Unless an engine is in force, they run on `threads` threads of this process.
     """
     if not tasks:
         return
-    engine, failures = _engine.get(), {}
-    outcomes = engine(tasks) if engine else on_threads(tasks, threads)
-    with progress_bar(title, sum(task.size for task in tasks)) as advance:
+    outcomes, failures = engine_in_force()(Work(title, tasks, threads)), {}
+    with closing(outcomes), progress_bar(title, sum(task.size for task in tasks)) as advance:
         for task, failure in outcomes:
             advance(task.size)
             if failure is not None:
@@ -63,7 +83,7 @@ def run_tasks(title: str, tasks: Sequence[Task], threads: int = 4) -> None:
         raise _one_error(title, failures, len(tasks))
 
 
-def attempt(task: Task) -> ConfigError | None:
+def attempt(task: FileTask) -> ConfigError | None:
     """Runs a task. Returns the reason if it fails, in a form that any process can unpickle."""
     try:
         task()
@@ -74,10 +94,6 @@ def attempt(task: Task) -> ConfigError | None:
         failure.__cause__ = error
         return failure
     return None
-
-
-def on_threads(tasks: Sequence[Task], threads: int) -> Iterator[Outcome]:
-    return in_parallel(lambda task: (task, attempt(task)), tasks, threads)
 
 
 def _one_error(title: str, failures: dict[str, ConfigError], total: int) -> ConfigError:

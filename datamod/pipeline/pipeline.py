@@ -5,6 +5,7 @@ import logging
 import warnings
 import weakref
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from datamod.config.info import Info
 from datamod.config.parse import data_groups, keys_of, to_plain
 from datamod.config.rules import check_data_config, misspelt_groups
 from datamod.config.schema.loader import LoaderOptions
+from datamod.datasets.engines.ranks import reading_together
 from datamod.datasets.index_files import save_split
 from datamod.engine.equal_steps import StepRule
 from datamod.engine.hosts.base import Host
@@ -273,9 +275,10 @@ class DataPipeline:
             raise ConfigError(f"There is no split {split!r}.\n{suggest(split, known)}")
 
     def _read(self, predicts: bool) -> Factory:
-        factory = Factory(self.settings, self._record, predicts)
-        if not factory.data.is_restored:  # otherwise it may only have to predict
-            factory.check_first_epoch()
+        with reading_together() if self.settings.reads_files else nullcontext():
+            factory = Factory(self.settings, self._record, predicts)
+            if not factory.data.is_restored:  # otherwise it may only have to predict
+                factory.check_first_epoch()
         if is_first_process():
             for note in factory.data.notes:
                 log.warning("%s", note)

@@ -19,6 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from datamod.compat.lightning import load_no_checkpoint
 from datamod.config.parse import to_plain, with_defaults
 from datamod.config.urls import is_url
+from datamod.datasets.engines.ranks import meet_ranks
 from datamod.datasets.remote.mirror import local_path
 from datamod.indices import RowSet
 from datamod.integrations.lightning.datamodule import DataModule
@@ -61,6 +62,8 @@ def fit(
     once_accepted = LambdaCallback(on_train_start=partial(_record_config, plain, folder))
     with quiet_lightning():
         trainer, follower = build_trainer(plain, folder, record, once_accepted)
+        if trainer.world_size > 1:
+            meet_ranks()  # they read the data before Lightning joins them up
         if jobs > 1:
             _share_cpus(jobs * trainer.num_devices)
         data = DataModule.from_config(plain)

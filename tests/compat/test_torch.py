@@ -70,3 +70,12 @@ def test_a_process_group_tells_its_timeout():
         assert compat.timeout_of(dist.group.WORLD) == timeout
     finally:
         dist.destroy_process_group()
+
+
+def test_the_default_store_is_the_process_groups():
+    dist = torch.distributed
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        assert [compat.default_store().add("count", 2) for _ in range(2)] == [2, 4]
+    finally:
+        dist.destroy_process_group()

@@ -35,7 +35,7 @@ def _list(found: list[Place]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
-    print(f"{_amount(list(map(_size, found)))} in {cache_folder()}")
+    print(f"{_amount([place.size() for place in found])} in {cache_folder()}")
 
 
 def _describe(place: Place) -> list[str]:
@@ -50,7 +50,7 @@ def _describe(place: Place) -> list[str]:
             if not idle:
                 source = "(being built)"
     source = source if source.isprintable() else ascii(source)
-    return [place.id[:_SHOWN_ID], kind, show_size(_size(place)), used, source]
+    return [place.id[:_SHOWN_ID], kind, show_size(place.size()), used, source]
 
 
 def _named(id: str, parser: argparse.ArgumentParser) -> Place:
@@ -67,7 +67,7 @@ def _clear(chosen: list[Place]) -> None:
         try:
             with place.if_idle() as idle:
                 if idle:
-                    size = _size(place)
+                    size = place.size()
                     place.empty()
                     freed.append(size)
                 else:
@@ -77,14 +77,6 @@ def _clear(chosen: list[Place]) -> None:
     print(f"Removed {_amount(freed)} from {cache_folder()}")
     if failures:
         sys.exit("\n".join(failures))
-
-
-def _size(place: Place) -> int:
-    size = 0
-    for folder in (place.entry, place.draft):
-        with suppress(OSError):  # it may be renamed or removed meanwhile
-            size += sum(file.lstat().st_size for file in folder.rglob("*") if file.is_file())
-    return size
 
 
 def _amount(sizes: list[int]) -> str:

@@ -10,8 +10,8 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from datamod.cli.arguments import add_config_flags, composer_for
 from datamod.cli.outputs import is_data, save_output
-from datamod.config.hydra.compose import Composer
 from datamod.config.hydra.jobs import check_job
 from datamod.config.hydra.overrides import output_file
 from datamod.config.parse import Settings, data_groups
@@ -26,8 +26,6 @@ FINDINGS_STATUS = 3  # 1 is a crash, and 2 a fault in the settings
 
 def main(arguments: list[str]) -> None:
     parsed = _parser().parse_intermixed_args(arguments)
-    if parsed.multirun:
-        raise _one_point_only("--multirun")
     if parsed.world_size is not None:
         require_count("--world-size", parsed.world_size)
     page = None if parsed.html is None else output_file("--html", parsed.html, (".html", ".htm"))
@@ -64,29 +62,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", action="store_true", help="print JSON instead of tables")
     add("--html", metavar="FILE", help="also write a page with plots and samples")
     add("--strict", action="store_true", help=f"end with status {FINDINGS_STATUS} on a finding")
-    add("--config-dir", "-cd", metavar="FOLDER", help="a further folder of configs")
-    add("--config-path", "-cp", type=Path, metavar="FOLDER", help="in place of datamod's conf/")
-    add("--config-name", "-cn", default="config", metavar="NAME", help="the config to start from")
-    add("--multirun", "-m", action="store_true", help=argparse.SUPPRESS)
+    add_config_flags(parser)
     return parser
-
-
-def _one_point_only(sweep: str) -> ConfigError:
-    return ConfigError(
-        f"{sweep} asks for a sweep, but datamod inspect takes one point.\n"
-        "Give each key one value, and inspect the points one by one."
-    )
 
 
 def _settings(parsed: argparse.Namespace) -> tuple[Settings, int]:
     """And the number of ranks."""
-    if parsed.config_dir is not None and not Path(parsed.config_dir).is_dir():
-        raise ConfigError(f"--config-dir {parsed.config_dir} is not a folder.\nCheck its path.")
-    folder = parsed.config_path.resolve() if parsed.config_path else None
-    composer, faults = Composer(parsed.config_name, folder, parsed.config_dir), Faults()
-    for each in composer.parse(parsed.overrides):
-        if each.is_sweep_override():
-            raise _one_point_only(str(each.input_line))
+    composer, faults = composer_for("inspect", parsed), Faults()
     overrides = composer.accept(parsed.overrides, faults)
     config = check_job(composer, overrides, faults) or {}
     faults.raise_if_any()

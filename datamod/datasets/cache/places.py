@@ -62,6 +62,14 @@ class Place:
                 _remove(folder)
                 self.draft.rmdir()  # unless another builder has a folder there
 
+    def size(self) -> int:
+        """The bytes of the entry and the draft."""
+        size = 0
+        for folder in (self.entry, self.draft):
+            with suppress(OSError):  # it may be renamed or removed meanwhile
+                size += sum(file.lstat().st_size for file in folder.rglob("*") if file.is_file())
+        return size
+
     def drop_entry(self) -> None:
         """It goes in one step, so that no reader sees half of it."""
         with self.own_draft() as folder, suppress(FileNotFoundError):

@@ -29,7 +29,7 @@ from datamod.training.supervised import INFO_KEY
 log = logging.getLogger("datamod")
 
 # The loader's keys either cannot change the batches, or are checked against its state.
-_COMPARED = [group for group in GROUPS if group not in ("loader", "trainer")]
+_COMPARED = [group for group in GROUPS if group not in ("loader", "trainer", "prepare")]
 RUN_KEY, RUN_VERSION = "datamod_run", 1
 
 

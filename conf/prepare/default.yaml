@@ -1,0 +1,3 @@
+# Where `datamod prepare` runs its tasks.
+defaults:
+  - /datamod_prepare_default@_here_
