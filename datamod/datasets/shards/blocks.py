@@ -124,6 +124,8 @@ def mixing_for(
     lanes = lanes or max(fitting, default=LANES[-1])
     most = _WIDEST_WINDOW if streams is None else max(_MOST_STREAMED // lanes, 1)
     widest = _OPEN_SHARE * min(limit, total / 2) // (lanes * typical)
+    if streams is not None:  # a window more waits in the cache, as the streams have passed it
+        widest /= 2
     return Mixing(lanes, window or int(min(max(widest, 1), most)))
 
 

@@ -19,6 +19,7 @@ from datamod.indices import Indices
 
 log = logging.getLogger("datamod")
 _CLAIMED_SHARE = 0.85  # of the cache, as ranks drift apart
+_STREAMED_SHARE = 0.6  # of compressed files, where blocks that a stream has passed wait too
 
 
 class ForkGate:
@@ -112,7 +113,8 @@ class BlockPrefetcher:
         self._to_rows = to_rows
         self._store, self._fetches = store, Fetches(store)
         self._cache, self._sizes = store.cache, store.blocks.stored
-        self._room = self._cache.limit * share
+        claimable = _CLAIMED_SHARE if store.blocks.streams is None else _STREAMED_SHARE
+        self._room = self._cache.limit * share * claimable
         self._last_use: OrderedDict[int, int] = OrderedDict()  # of each claimed block, in order
         self._claimed, self._has_news, self._has_warned = 0, False, False
         self._to_fetch: list[int] = []
@@ -126,7 +128,7 @@ class BlockPrefetcher:
         for block in dict.fromkeys(self._store.blocks.of(self._to_rows(rows)).tolist()):
             if block not in self._last_use:
                 size = self._sizes.item(block)
-                if not is_due and self._claimed + size > _CLAIMED_SHARE * self._room:
+                if not is_due and self._claimed + size > self._room:
                     is_whole = False
                     continue
                 self._claimed += size
