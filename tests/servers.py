@@ -2,7 +2,11 @@
 
 import datetime
 import re
+import socket
+import subprocess
+import sys
 import threading
+import time
 from contextlib import contextmanager, suppress
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -136,3 +140,20 @@ def server(tmp_path, monkeypatch):
     with serving(tmp_path) as running:
         monkeypatch.setenv("AWS_ENDPOINT_URL", running.endpoint)
         yield running
+
+
+@pytest.fixture
+def moto(monkeypatch):
+    """A client of a real S3 server, which the environment names."""
+    boto3 = pytest.importorskip("boto3")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            while process.poll() is None and socket.socket().connect_ex(("127.0.0.1", port)):
+                time.sleep(0.1)
+            monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint := f"http://127.0.0.1:{port}")
+            yield boto3.client("s3", endpoint_url=endpoint)
+        finally:
+            process.kill()

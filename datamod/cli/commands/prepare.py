@@ -80,16 +80,16 @@ def _prepare(config: dict[str, Any], option: PrepareOptions, stack: ExitStack) -
             f"Each of the {ranks} ranks would start prepare.engine={option.engine} by itself.\n"
             "Remove that key, and the ranks share the work. Or run without torchrun and srun."
         )
-    tally = _Tally(_engine(option, ranks, stack))
+    engine = _Metered(_engine(option, ranks, stack))
     pipeline = stack.enter_context(closing(DataPipeline.from_config(config)))
-    with using(tally):
+    with using(engine):
         info = pipeline.info  # which takes all that a run reads and remembers
     if ranks > 1 and not is_first_process():
         return
     sizes = ", ".join(f"{size:,} {part}" for part, size in info.sizes.items() if size)
     print(f"data:    {sizes or 'a stream'}")
     if _has_shards(pipeline.settings):
-        print(f"read:    {tally.summary()}{f', on the first of {ranks} ranks' * (ranks > 1)}")
+        print(f"read:    {engine.summary()}{f', on the first of {ranks} ranks' * (ranks > 1)}")
     for each in (pipeline.settings, *pipeline.settings.parts.values()):
         if index := getattr(each.dataset, "index", None):
             print(f"index:   {index}")
@@ -130,7 +130,7 @@ def _appears(path: str) -> bool:
     return os.path.exists(path)
 
 
-class _Tally:
+class _Metered:
     """An engine that counts what another one does, and says so now and then in a log."""
 
     def __init__(self, engine: "Engine") -> None:

@@ -2,10 +2,6 @@
 
 import os
 import signal
-import socket
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import lightning
@@ -17,24 +13,9 @@ from datamod import DataModule
 from tests import fitting, samples
 from tests.datasets.shards.support import cached_bytes, data_bytes
 from tests.ranks import on_ranks
+from tests.servers import moto  # noqa: F401
 
 ROWS, SHARDS, BATCH, STEPS = 288, 8, 6, 9  # the rest is as many rows for each of three ranks
-
-
-@pytest.fixture
-def moto(monkeypatch):
-    boto3 = pytest.importorskip("boto3")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            while process.poll() is None and socket.socket().connect_ex(("127.0.0.1", port)):
-                time.sleep(0.1)
-            monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint := f"http://127.0.0.1:{port}")
-            yield boto3.client("s3", endpoint_url=endpoint)
-        finally:
-            process.kill()
 
 
 def picture(row):
@@ -78,7 +59,7 @@ def rows_of(ranks):
 
 
 @pytest.mark.slow
-def test_two_ranks_are_killed_and_three_go_on_with_each_row_once(moto):
+def test_two_ranks_are_killed_and_three_go_on_with_each_row_once(moto):  # noqa: F811
     moto.create_bucket(Bucket="bucket")
     for shard, rows in enumerate(np.array_split(range(ROWS), SHARDS)):
         contents = [
