@@ -54,7 +54,7 @@ def stand_in(base: str, pipeline: DataPipeline) -> Iterator[Any]:
     """A Dataset of one row, since TRL's constructors take no other kind of dataset."""
     import datasets
 
-    row: dict[str, Any] = {"prompt": "a", "chosen": "b", "rejected": "c"}
+    row: dict[str, Any] = {"prompt": "a", "chosen": " b", "rejected": " c"}
     if base == SFT:
         row = {"input_ids": [0, 0], "labels": [0, 0]}
         if _has_conversations(pipeline):  # then TRL has the model stop at the end of a turn

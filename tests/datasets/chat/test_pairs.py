@@ -3,9 +3,12 @@
 from itertools import groupby
 
 import pytest
+from torch import nn
 
 import datamod
 from datamod.errors import ConfigError
+from datamod.training.causal_lm import CausalLM
+from datamod.training.tasks.building import task_for
 from tests import samples, tiny_lm
 from tests.datasets.chat.support import answer, data_of, marked, user
 
@@ -112,3 +115,26 @@ def test_shards_give_the_batches_of_a_table(tokenizer):
     expected = batches(name="chat", path=path, tokenizer=tokenizer)
     assert [len(batch["rejected_labels"]) for batch in expected] == [4, 4, 1]
     assert batches(name="shards", path=path, fields=fields) == expected
+
+
+def test_modules_with_a_plain_loss_refuse_pairs(tokenizer):
+    info = module_of(tokenizer).info
+    with pytest.raises(ConfigError, match="model=causal_lm does not compare answers"):
+        CausalLM(nn.Identity(), info, 0.1)
+    with pytest.raises(ConfigError, match="Identity does not compare answers"):
+        task_for(nn.Identity(), info, 0.1)
+
+
+def test_inspect_shows_and_counts_both_sides(tokenizer):
+    report = module_of(tokenizer).inspect()
+    assert "⟦good<|end|>" in report.to_text() and "⟦bad<|end|>" in report.to_text()
+    page = report.to_html()
+    assert page.count("good&lt;|end|&gt;") == page.count("bad&lt;|end|&gt;") > 1
+    assert report.to_dict()["tokens"]["splits"]["train"] == {"tokens": 52, "trained": 3 / 13}
+
+
+def module_of(tokenizer):
+    path = samples.write_jsonl("pairs.jsonl", [PAIR] * 2)
+    return datamod.DataModule(
+        {"name": "chat", "path": path, "tokenizer": tokenizer}, split={"val": 0}
+    )
