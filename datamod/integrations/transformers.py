@@ -88,7 +88,8 @@ class TrainerMixin(accelerate.ChoosesTrainersPlace, _TrainerBase):
         trl.require_suitable(base, pipeline)
         with trl.stand_in(base, pipeline) as dataset:
             super().__init__(**keys | dict.fromkeys(ours, dataset))
-        vars(self).update(ours)
+        for name, value in ours.items():
+            setattr(self, name, value)
         batches = trl.TrlBatches(pipeline, self.args)
         self._finishes = (batches.pairs if base == trl.DPO else batches.conversations,)
 
