@@ -22,7 +22,7 @@ PATHS = {path.name: path for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"
 PAGES = {name: path.read_text("utf-8") for name, path in PATHS.items()}
 # These need a network, an extra or several processes; the tests of sweeps and ranks run their like.
 ONLY_CHECKED = re.compile(
-    r" -m |sweep=|devices=2|=fashion_mnist trainer|org/name|s3:|google-bert|HuggingFaceTB"
+    r" -m |sweep=|devices=2|=fashion_mnist trainer|org/name|s3:|google-bert|google-t5|HuggingFaceTB"
     r"|=torchvision"
 )
 

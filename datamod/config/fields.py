@@ -33,7 +33,9 @@ def field_class(options: FieldOptions) -> Any:
     """It is imported only now, so that checking a config stays quick."""
     if getattr(options, "processor", None) is not None:
         return resolve_name("datamod.datasets.fields.chat.images.field:ImageChatField")
-    return resolve_name(f"datamod.datasets.fields.{_KINDS[options.kind][1]}")
+    has_tags = getattr(options, "tags", None) is not None
+    name = "tokens.tags:TaggedField" if has_tags else _KINDS[options.kind][1]
+    return resolve_name(f"datamod.datasets.fields.{name}")
 
 
 def declared_fields(given: Mapping[str, Any] | None) -> Declaration:
@@ -43,6 +45,8 @@ def declared_fields(given: Mapping[str, Any] | None) -> Declaration:
         key = f"dataset.fields.{name}"
         keys = dict(entry) if isinstance(entry, Mapping) else {"kind": entry}
         kind = keys.pop("kind", None)
+        if (name, kind) == ("labels", "text"):
+            keys.setdefault("target", True)
         if not isinstance(kind, str) or kind not in _KINDS:
             faults.append(f"{key} has the kind {show(kind)}.\n{suggest(kind, _KINDS)}")
         else:

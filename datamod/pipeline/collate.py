@@ -122,6 +122,7 @@ class Collating:
         if is_for_all and value < 0:  # it was chosen for the labels
             evident = {name: own for name, own in evident.items() if own != IGNORED}
         arguments["axis"] = self.axes
+        arguments.setdefault("side", self._data.input_state.get("padding_side", "right"))
         pad = collate.Pad(value=(self.pad_value or 0) if value is None else value, **arguments)
         pad.declared = declared | evident
         return pad

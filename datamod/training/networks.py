@@ -43,6 +43,18 @@ def factory_sizes(spec: Mapping[str, Any], info: Info) -> dict[str, int]:
     return {name: size for name, size in sizes.items() if name not in spec}
 
 
+def has_tags(info: Info) -> bool:
+    """Whether the label is a class for each token."""
+    target = (info.fields or {}).get(info.label or "")
+    return bool(info.classes) and target is not None and target.kind == "token_labels"
+
+
+def has_target_text(info: Info) -> bool:
+    """Whether the labels are a text of their own, as a translation is."""
+    target = (info.fields or {}).get("labels")
+    return target is not None and (target.role, target.kind) == ("target", "tokens")
+
+
 def field_of(batch: Any, name: str | None) -> Any:
     for key in str(name).split(".") if name else ():
         keys = {str(each): each for each in keys_of(batch) or ()}
@@ -88,6 +100,7 @@ def model_arguments(network: nn.Module, batch: Mapping[str, Any], info: Info) ->
     arguments = Arguments()
     for name, value in batch.items():
         is_extra = name in fields and fields[name].kind in ("number", "raw", "label")
+        is_extra |= name == "token_type_ids"  # some tokenizers give them to models that take none
         if name in parameters or (takes_any and not is_extra):
             if isinstance(value, Packed):
                 raise ConfigError(

@@ -19,6 +19,7 @@ from datamod.training.networks import (
     Arguments,
     call_network,
     field_of,
+    has_tags,
     model_arguments,
     real_tokens,
     takes_batch,
@@ -196,10 +197,7 @@ class Supervised(TaskModule):
             labels = targets.flatten().tolist() if torch.is_tensor(targets) else targets
             targets = torch.tensor([self._codes[label] for label in labels], device=self.device)
         if has_tags(self.info) and outputs.shape[:-1] != targets.shape:
-            raise ConfigError(
-                "The tags need an output for each token, but the model gives one for each row.\n"
-                "Name a model such as transformers.AutoModelForTokenClassification.from_pretrained."
-            )
+            raise one_output_a_row()
         may_be_padded = targets.ndim > 1 and self.info.kind != "windows"
         outputs, targets = outputs.flatten(0, -2), targets.flatten().long()
         if may_be_padded:
@@ -228,7 +226,8 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def has_tags(info: Info) -> bool:
-    """Whether the label is a class for each token."""
-    target = (info.fields or {}).get(info.label or "")
-    return bool(info.classes) and target is not None and target.kind == "token_labels"
+def one_output_a_row() -> ConfigError:
+    return ConfigError(
+        "The tags need an output for each token, but the model gives one for each row.\n"
+        "Name a model such as transformers.AutoModelForTokenClassification.from_pretrained."
+    )

@@ -1,9 +1,14 @@
 """Models of transformers, named by `_target_`, which are called as `model(**batch)`."""
 
+import json
+import random
+from pathlib import Path
+
 import pytest
+import torch
 
 from datamod.errors import ConfigError
-from tests import runs, samples, tiny_lm
+from tests import runs, samples, tiny_encoders, tiny_lm
 
 
 def auto(task, folder):
@@ -35,3 +40,79 @@ def test_ids_as_labels_are_refused_for_a_network_without_a_loss():
         runs.train(
             f"dataset=table dataset.path=ner.jsonl dataset.fields={{input_ids:text}} {model}"
         )
+
+
+TAGS = {"anna": "PER", "paris": "LOC"}
+TEXT = "input_ids:{kind:text,tokenizer:tiny,"
+FIELDS = {
+    "SequenceClassification": TEXT + "columns:[a,b]},labels:{kind:label,column:mood}",
+    "TokenClassification": TEXT + "column:a,tags:ner,max_length:9}",
+    "Seq2SeqLM": TEXT + "column:b,prefix:say},labels:{kind:text,column:mood}",
+}
+
+
+def job(task):
+    """The overrides for 60 rows, from which each task can be learnt."""
+    draw, rows = random.Random(0), []
+    for n in range(60):
+        words = draw.choices(["anna", "paris", "cats", "in"], k=draw.randrange(1, 4))
+        mood, tags = ["good", "bad"][n % 2], [TAGS.get(word, "O") for word in words]
+        rows.append({"a": " ".join(words), "b": f" {mood} dog", "mood": mood, "ner": tags, "id": n})
+    samples.write_jsonl("rows.jsonl", rows)
+    tiny_encoders.save_t5() if task == "Seq2SeqLM" else tiny_encoders.save_bert()
+    data = (
+        f"dataset=table dataset.path=rows.jsonl dataset.fields={{{FIELDS[task]}}} dataset.keep=id"
+    )
+    return f"{data} {auto(task, 'tiny')} lr=0.02"
+
+
+def weights():
+    return torch.load("run/checkpoints/last.ckpt", weights_only=True)["state_dict"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("task", "expected"),
+    [
+        ("SequenceClassification", ["bad", "good"]),
+        ("Seq2SeqLM", ["bad", "good"]),
+        ("TokenClassification", [["PER", None, "O", "LOC"], ["O", "O", "O", "PER", None]]),
+    ],
+)
+def test_it_learns_scores_as_the_model_does_and_predicts_on_rows_without_labels(task, expected):
+    overrides = job(task)
+    metrics = runs.train(f"{overrides} trainer.max_epochs=8")
+    data = runs.build(f"{overrides} loader.batch_size=64")
+    load = getattr(pytest.importorskip("transformers"), f"AutoModelFor{task}").from_pretrained
+    network = load("tiny", num_labels=data.info.num_classes or 2)
+    network.load_state_dict({n.removeprefix("network."): w for n, w in weights().items()})
+    (batch,) = data.val_dataloader()
+    del batch["id"]
+    assert metrics["val/loss"] == pytest.approx(network(**batch).loss.item(), rel=1e-3)
+    new = [
+        {"a": "anna \u200b cats paris", "b": " bad dog"},
+        {"a": "cats cats cats anna in", "b": " good dog"},
+    ]
+    found = runs.predictions(f"dataset.path={samples.write_jsonl('new.jsonl', new)}")
+    read = json.loads if task == "TokenClassification" else str
+    assert [read(row["prediction"]) for row in found] == expected
+    assert metrics.get("val/acc", 1) == 1 and ("val/acc" in metrics) == (task != "Seq2SeqLM")
+
+
+@pytest.mark.slow
+def test_a_resumed_run_ends_with_the_same_weights():
+    overrides = job("TokenClassification") + " trainer.accumulate_grad_batches=2"
+    runs.train(f"{overrides} trainer.max_steps=6")
+    whole = weights()
+    runs.train(f"{overrides} trainer.max_steps=2")
+    Path("run/checkpoints/last.ckpt").rename("early.ckpt")
+    runs.train(f"{overrides} trainer.max_steps=6 ckpt_path=early.ckpt")
+    assert all(torch.equal(whole[name], each) for name, each in weights().items())
+
+
+@pytest.mark.slow
+def test_a_model_of_another_task_is_refused():
+    with pytest.raises(ConfigError, match="need an output for each token"):
+        runs.train(job("TokenClassification").replace("ForToken", "ForSequence"))
+    with pytest.raises(ConfigError, match="has no encoder and decoder"):
+        runs.train(f"{job('Seq2SeqLM')} {auto('CausalLM', tiny_lm.save('llama'))}")

@@ -1,12 +1,13 @@
 """The field `text`: token ids from a tokenizer, from a vocabulary of words, or as they come."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamod.collate.padding_values import IGNORED
@@ -24,8 +25,20 @@ from datamod.datasets.fields.tokens.ready import (
     role_of,
     sheet_tokens,
 )
-from datamod.datasets.fields.tokens.tokenising import in_chunks, tokenised
-from datamod.datasets.fields.tokens.tokenizer import TextTokenizer, portable, shared_tokenizer
+from datamod.datasets.fields.tokens.tokenising import (
+    are_filled,
+    in_chunks,
+    in_runs,
+    text_sizes,
+    tokenised,
+)
+from datamod.datasets.fields.tokens.tokenizer import (
+    TextTokenizer,
+    conventions_of,
+    portable,
+    shared_tokenizer,
+)
+from datamod.datasets.fields.traits import Panels, Piece
 from datamod.datasets.reader import FieldSpec
 from datamod.datasets.rows.base import State, Unusable
 from datamod.datasets.samples import SampleColumn
@@ -39,9 +52,10 @@ from datamod.sources.ragged import Ragged
 # Each form of a text: how messages call it, and the keys beside max_length that apply to it.
 FORMS = {
     "words": ("texts that are cut into words", ("vocab_size", "min_count", "lowercase")),
-    "pretrained": ("texts that a tokenizer cuts", ("tokenizer", "end_token")),
+    "pretrained": ("texts that a tokenizer cuts", ("tokenizer", "end_token", "prefix")),
     "ids": ("ready token ids", ("vocab_size", "marks", "keep_padding")),
 }
+_CONVENTIONS = ("takes_types", "pad_type", "padding_side", "cuts_left")
 
 
 class Observed(NamedTuple):
@@ -57,21 +71,29 @@ class TextField(ParsedField[TextKeys]):
 
     truncation = None
     are_conversations = False
+    _takes_types = _keeps_types = False  # it gives token_type_ids; and they are not all 0
 
     def __init__(self, options: TextKeys, context: FieldContext) -> None:
         super().__init__(options, context)
         self._end_id: int | None = None
         self._digest: str | None = None
-        if options.tokenizer is None:
+        self._own_tokenizer: TextTokenizer | None = None
+        self._conventions: State = {}  # those of transformers, for a field that a model takes whole
+        self._is_pair = options.columns is not None
+        self._require_support()
+        if (tokenizer := self._named_tokenizer()) is None:
             self.columns += self._mark_columns()
             self.form = self._scan.meta["form"]
         else:
-            self._open_tokenizer(options.tokenizer)
+            self.columns += self._further_columns()
+            self._open_tokenizer(tokenizer)
             self.form = "pretrained"
         self._check_form()
         self.learns_inputs = self.form == "words"
         self.is_marked = False
-        if self.form != "pretrained" or self.rows.is_held:
+        if options.target:
+            self.targets = self.columns
+        if self.form != "pretrained" or self.rows.is_held or self.targets:
             self._take_scan(self._scan)
         is_padded_blindly = not (context.packs or self.targets or self._gives_mask)
         if is_padded_blindly and self.form != "words":
@@ -81,10 +103,13 @@ class TextField(ParsedField[TextKeys]):
     def identity(self) -> Any:
         options = self.options
         cutting = [options.lowercase, options.max_length, options.keep_padding]
+        cutting += [options.prefix, options.target, options.tags, self._keeps_types]
         return ["text", 1, self.columns, cutting, self._digest, self._end_id, self.context.packs]
 
     def parse(self, cells: Sheet) -> Entry:
         name, max_length = self.columns[0], self.options.max_length
+        if self._is_pair or self._keeps_types or self.options.target or self.options.prefix:
+            return self._parse_inputs(cells)
         cells.require_in_all_parts(name)
         column = contents(cells, name)
         if ids.is_list(column.type):
@@ -131,7 +156,7 @@ class TextField(ParsedField[TextKeys]):
             lowest = min(each.facts["lowest"] for each in observed)
             highest = max(each.facts["highest"] for each in observed)
             state = ids.id_facts(lowest, highest, options.vocab_size)
-        return state | self._model_inputs()
+        return state | self._conventions | self._model_inputs()
 
     def values(self, state: State) -> dict[str, SampleColumn]:
         if self.form == "ids":
@@ -142,11 +167,13 @@ class TextField(ParsedField[TextKeys]):
     def encode(self, parsed: Entry, state: State) -> dict[str, SampleColumn]:
         codes, lengths = self._ids(parsed, state)
         values = {self.name: codes}
-        if self.targets:
-            values["labels"] = parsed.arrays.get("labels", codes)
+        if self._gives_labels:
+            values["labels"] = self._labels(parsed)
         for name in state.get("model_inputs", ()):
             values[name] = np.full(len(codes), name == "attention_mask", np.int64)
-        if len(values) > 1 or self.options.keep_padding:  # as a model's loss takes them
+        if "token_type_ids" in values and "types" in parsed.arrays:
+            values["token_type_ids"] = parsed.arrays["types"]
+        if len(values) > 1 or self.options.keep_padding or self.targets:  # as a loss takes them
             values = {name: each.astype(np.int64, copy=False) for name, each in values.items()}
         return {name: Ragged.from_flat(each, lengths) for name, each in values.items()}
 
@@ -155,10 +182,13 @@ class TextField(ParsedField[TextKeys]):
         if "model_inputs" in state:  # any id will do under an attention mask
             pad_id = pad_id or 0
         specs = {self.name: FieldSpec("other", "tokens", (None,), pad_id, (state["vocab_size"],))}
-        if self.targets:
+        if self.options.target:
+            specs[self.name] = specs[self.name]._replace(role="target", pad=IGNORED)
+        if self._gives_labels:
             specs["labels"] = FieldSpec("target", "token_labels", (None,), IGNORED)
         for name in state.get("model_inputs", ()):
-            specs[name] = FieldSpec("other", "token_mask", (None,))
+            pad = state.get("pad_type", 0) if name == "token_type_ids" else 0
+            specs[name] = FieldSpec("other", "token_mask", (None,), pad)
         return specs
 
     def summary(self, state: State, parts: Parts) -> list[dict[str, Any]]:
@@ -170,7 +200,8 @@ class TextField(ParsedField[TextKeys]):
             if is_chosen.any():
                 unseen[part] = float(np.mean(self._ids(parsed, state)[0][is_chosen] == unknown_id))
         origin = {"words": "the training rows", "ids": "the file"}.get(self.form)
-        line = {"name": self.columns[0], "kind": "text", "missing": self._scan.meta["empty"]}
+        name = " + ".join(self.columns[: 1 + self._is_pair])
+        line = {"name": name, "kind": "text", "missing": self._scan.meta["empty"]}
         fitted = f"{state['vocab_size']:,} token ids, from {origin or state['tokenizer']}"
         return [line | {"unseen": unseen, "fitted": fitted}]
 
@@ -180,6 +211,23 @@ class TextField(ParsedField[TextKeys]):
     def decode(self, ids: list[int], state: State) -> str | None:
         return self._tokenizer.decode(ids) if self.form == "pretrained" else None
 
+    def show(self, row: int, sample: Mapping[str, Any], state: State) -> Panels:
+        """A pair, or a source and its target, as their tokens spell them."""
+        if self.form != "pretrained" or not (self._is_pair or self.targets or "labels" in sample):
+            return {}
+        ids = sample[self.name].tolist()
+        texts = {self.columns[0]: ids}
+        if self._is_pair:
+            before, *between, _ = self._tokenizer.added_tokens()
+            mark = between[0] if between else []
+            ends = range(len(before) + len(mark), len(ids) + 1) if mark else ()
+            end = next((end for end in ends if ids[end - len(mark) : end] == mark), None)
+            texts = {" + ".join(self.columns): ids}
+            if end is not None:
+                texts = dict(zip(self.columns, (ids[:end], ids[end:])))
+        decode, is_trained = self._tokenizer.decode, bool(self.targets)
+        return {name: [Piece(decode(ids), "", is_trained)] for name, ids in texts.items()}
+
     def raw_values(self) -> Ragged | None:
         """The vocabulary makes texts equal that differ in rare words only."""
         if not self.rows.is_held:
@@ -188,11 +236,48 @@ class TextField(ParsedField[TextKeys]):
         return Ragged.from_flat(block.parsed.arrays["codes"], block.parsed.arrays["lengths"])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_tokenizer"}
+        return vars(self) | {"_own_tokenizer": None}
 
-    @cached_property
+    @property
     def _tokenizer(self) -> TextTokenizer:
-        return shared_tokenizer(self._tokenizer_name, self.options.max_length, self._digest)
+        """A field that workers are given holds none, and uses that of its process."""
+        if self._own_tokenizer is not None:
+            return self._own_tokenizer
+        name, cuts_left = self._tokenizer_name, self._conventions.get("cuts_left", False)
+        return shared_tokenizer(
+            name, self.options.max_length, self._digest, self._is_pair, cuts_left
+        )
+
+    def _named_tokenizer(self) -> Any:
+        """A target has by default that of the text before it."""
+        earlier = self.context.earlier.values() if self.options.target else ()
+        texts = [self, *(each for each in earlier if isinstance(each, TextField))]
+        return next(filter(None, (each.options.tokenizer for each in texts)), None)
+
+    def _require_support(self) -> None:
+        """Pairs, tags and targets need a tokenizer, and cannot be packed."""
+        options, key = self.options, self.context.key
+        uses = {
+            "a pair of texts": self._is_pair,
+            "words with tags": options.tags is not None,
+            "a target text": options.target,
+        }
+        if (what := next((what for what, is_so in uses.items() if is_so), None)) is None:
+            return
+        if self.context.packs:
+            raise ConfigError(
+                f"dataset.pack is for predicting each next token, but the field {self.name} is "
+                f"{what}.\nRemove it; batch_sampler=bucket also saves padding."
+            )
+        if self._named_tokenizer() is None:
+            raise ConfigError(
+                f"The field {self.name} is {what}, which needs a tokenizer.\n"
+                f"Name one with {key('tokenizer')}."
+            )
+
+    def _further_columns(self) -> list[str]:
+        """Those that it reads beside the texts."""
+        return []
 
     def _open_tokenizer(self, name: Any) -> None:
         saved = self.context.saved or {}
@@ -201,7 +286,18 @@ class TextField(ParsedField[TextKeys]):
             and Path(saved.get("tokenizer", "")).name == Path(name).name
         ):
             name = saved["tokenizer"]  # a relative path, and the run was in another folder
-        tokenizer = TextTokenizer(name, self.options.max_length, self.context.key)
+        if self._gives_mask or self.options.target:
+            kept = {key: saved[key] for key in _CONVENTIONS if key in saved}
+            self._conventions = kept if saved else conventions_of(str(portable(name)))
+        if self.options.target and self._conventions.get("marks_languages"):
+            raise ConfigError(
+                f"The tokenizer {name} marks a target with its language, which a text field "
+                "cannot do.\nTokenise the rows with it, and read them with dataset=huggingface."
+            )
+        cutting = self._is_pair, self._conventions.get("cuts_left", False)
+        tokenizer = TextTokenizer(name, self.options.max_length, self.context.key, *cutting)
+        self._takes_types = self._conventions.get("takes_types", tokenizer.has_types)
+        self._keeps_types = self._gives_mask and self._takes_types and tokenizer.has_types
         tokenizer.require_as_trained(saved)
         self._tokenizer_name, self._digest = str(portable(name)), tokenizer.digest
         self._facts = tokenizer.facts | {"tokenizer": self._tokenizer_name}
@@ -211,7 +307,7 @@ class TextField(ParsedField[TextKeys]):
         if self._end_id is not None:
             self._facts["end_id"] = self._end_id
         if self.rows.is_held:
-            self._tokenizer = tokenizer
+            self._own_tokenizer = tokenizer
 
     def _mark_columns(self) -> list[str]:
         names, wish, key = self.rows.names, self.options.marks, self.context.key("marks")
@@ -251,6 +347,37 @@ class TextField(ParsedField[TextKeys]):
                 f"{self.context.key('end_token')} has no effect without dataset.pack.\nRemove it."
             )
 
+    def _parse_inputs(self, cells: Sheet) -> Entry:
+        """Texts or pairs, with their tokens' types. A blank target is no label."""
+        for name in () if self.options.target else self.columns:
+            cells.require_in_all_parts(name)
+        texts = [cells.text(name) for name in self.columns]
+        is_filled = np.all(list(map(are_filled, texts)), 0)
+        meta = {"empty": int(np.sum(~is_filled)), "missing": min(t.null_count for t in texts)}
+        first, *second = (each.fill_null("") for each in texts)
+        if prefix := self.options.prefix:
+            start, between = (pa.scalar(text, first.type) for text in (prefix, ""))
+            first = pc.binary_join_element_wise(start, first, between)
+        inputs = pa.table([first, *second], ["first", "second"][: len(texts)])
+        arrays = self._encoded(inputs, sum(map(text_sizes, [first, *second])))
+        if self.options.target:
+            arrays["untrained"] = np.flatnonzero(~is_filled)
+        return Entry(arrays, meta)
+
+    def _encoded(self, inputs: Any, sizes: Any, are_words: bool = False) -> dict[str, np.ndarray]:
+        """`inputs` are lists of words, or a table with the one or two texts of each row."""
+        tokenizer = self._tokenizer
+
+        def work(rows: slice) -> dict[str, np.ndarray]:
+            if are_words:
+                return tokenizer.encode_inputs(inputs[rows], are_words)
+            first, *second = inputs[rows].to_pydict().values()
+            return tokenizer.encode_inputs(list(zip(first, *second)) if second else first, False)
+
+        with tokenizer.on_our_threads():
+            runs = list(in_runs(work, sizes, self.rows.is_held))
+        return {name: np.concatenate([run[name] for run in runs]) for name in runs[0]}
+
     def _parse_ready(self, cells: Sheet) -> Entry:
         name, packs = self.columns[0], self.context.packs
         if self._digest is not None:
@@ -275,7 +402,7 @@ class TextField(ParsedField[TextKeys]):
         """Each row's `lengths`, the `untrained` rows, and the figures of one pass over all."""
 
         def build(draft: Draft) -> dict[str, Any]:
-            found: dict[str, Any] = {"form": None, "marks": [], "lowest": 1, "highest": 0}
+            found: dict[str, Any] = {"form": None, "lowest": 1, "highest": 0}
             totals = Counter[str]()
             for start, _, parsed in self.rows.parsed(self):
                 arrays, meta = parsed.arrays, parsed.meta
@@ -287,7 +414,8 @@ class TextField(ParsedField[TextKeys]):
                 draft.append("lengths", np.asarray(arrays["lengths"], "<i4"))
                 draft.append("untrained", start + arrays.get("untrained", np.empty(0, np.int64)))
                 found["form"] = found["form"] or meta.get("form")
-                found["marks"] = list(dict.fromkeys([*found["marks"], *meta.get("marks", ())]))
+                for key in ("marks", "tags", "names"):
+                    found[key] = list(dict.fromkeys([*found.get(key, ()), *meta.get(key, ())]))
                 found["lowest"] = int(arrays["codes"].min(initial=found["lowest"]))
                 found["highest"] = int(arrays["codes"].max(initial=found["highest"]))
                 totals.update({key: meta.get(key, 0) for key in ("empty", "missing", "corrected")})
@@ -302,28 +430,38 @@ class TextField(ParsedField[TextKeys]):
 
     def _take_scan(self, scan: Entry) -> None:
         meta, size, max_length = scan.meta, self.rows.size, self.options.max_length
-        self.targets = [name for name in meta["marks"] if role_of(name) in LOSS_ROLES]
+        self.targets = self.targets or [n for n in meta["marks"] if role_of(n) in LOSS_ROLES]
         self.is_marked = bool(meta["marks"])
         untrained = np.asarray(scan.arrays["untrained"])
         self.unusable = [Unusable(untrained, "have no token to train on")]
         self.corrected = bool(meta["corrected"] or len(untrained))
         if meta["empty"]:
-            self.notes.append(f"{meta['empty']:,} of {size:,} texts are empty.")
+            what = "pairs have an empty text" if self._is_pair else "texts are empty"
+            self.notes.append(f"{meta['empty']:,} of {size:,} {what}.")
         if max_length is not None and (full := np.sum(self.lengths() == max_length)):
             key = self.context.key("max_length")
             self.notes.append(f"{full:,} texts reach {key}={max_length}, and end there.")
 
     @property
     def _gives_mask(self) -> bool:
-        is_wanted = self.name == "input_ids" and self.options.model_inputs
+        is_wanted = (
+            self.name == "input_ids" and self.options.model_inputs and not self.options.target
+        )
         return is_wanted and not (self.context.packs or self.options.keep_padding)
 
     def _model_inputs(self) -> State:
         """What a field named input_ids gives beside them, so that `model(**batch)` works."""
         if not self._gives_mask:
             return {}
-        has_types = self.form == "pretrained" and self._tokenizer.takes_token_types()
-        return {"model_inputs": ["token_type_ids"] * has_types + ["attention_mask"]}
+        return {"model_inputs": ["token_type_ids"] * self._takes_types + ["attention_mask"]}
+
+    @property
+    def _gives_labels(self) -> bool:
+        """Beside its ids, one for each token."""
+        return bool(self.targets) and not self.options.target
+
+    def _labels(self, parsed: Entry) -> np.ndarray:
+        return parsed.arrays.get("labels", parsed.arrays["codes"])
 
     def _ids(self, parsed: Entry, state: State) -> tuple[np.ndarray, Indices]:
         codes, lengths = parsed.arrays["codes"], np.asarray(parsed.arrays["lengths"])

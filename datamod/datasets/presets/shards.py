@@ -144,7 +144,8 @@ class ShardsPreset(ComposedReader):
             return None
         if option.label is not None:
             return choose_label(self.rows.names, option.label, self.context)
-        kinds, named = index.layout.kinds, index.meta["classes"]
+        kinds = index.layout.kinds
+        named = [name for name in index.meta["classes"] if kinds.get(name) in SCALARS]
         names = Names(name for name, kind in kinds.items() if kind in (*SCALARS, "mixed"))
         usual = choose_label(names, None, self.context, option.input)
         return names.first("cls", usual, "json.label", *(named if len(named) == 1 else ()))

@@ -50,6 +50,8 @@ def describe_padding(inspected: Inspected, epoch: Epoch | None) -> dict[str, Any
         inspected.log.gap("padding", "Skipped: only collate=pad and collate=pack are understood.")
     if waste > _WASTEFUL and inspected.settings.batch_sampler.name == "none":
         way_out = "collate=pack" if epoch is None else "batch_sampler=bucket or collate=pack"
+        if epoch is not None and "attention_mask" in inspected.data.fields:  # for an encoder
+            way_out = "batch_sampler=bucket"
         inspected.log.remark(
             "padding", f"{waste:.0%} of the training batches is padding.", f"Use {way_out}."
         )

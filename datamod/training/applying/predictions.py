@@ -1,6 +1,7 @@
 """A model's outputs as the columns of a table, beside the data's own labels."""
 
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from datamod.datasets.file_labels import Labels
 from datamod.errors import ConfigError
 from datamod.pipeline.data.dataset import SplitData
 from datamod.pipeline.factory import Factory
-from datamod.training.networks import logits_of, widened
+from datamod.training.applying.texts import predicted_tags, predicted_texts
+from datamod.training.networks import has_tags, has_target_text, logits_of, widened
 
 OutputColumns = dict[str, Any]
 _BETWEEN_CLASSES = "|"
@@ -24,7 +26,8 @@ def prediction_columns(
 
     Without `are_logits` the outputs are a user's module's, and may be probabilities already.
     """
-    outputs, data = _joined(batches), factory.data
+    data, are_lists = factory.data, are_logits and (has_tags(info) or has_target_text(info))
+    outputs: Any = list(chain(*batches)) if are_lists else _joined(batches)
     rows = np.arange(len(outputs)) if data.is_stream else np.asarray(factory.rows("predict"))
     if len(rows) != len(outputs):
         raise ConfigError(
@@ -35,13 +38,17 @@ def prediction_columns(
     columns |= {
         name: [each[row] for row in columns["row"]] for name, each in data.reader.places().items()
     }
-    _require_numbers(outputs, columns)
-
-    chances = _chances(outputs, info, are_logits)
+    if not are_lists:
+        _require_numbers(outputs, columns)
+    chances = None if are_lists else _chances(outputs, info, are_logits)
     if every_class and chances is None:
         raise ConfigError(
             "--probabilities needs an output for each class, and this model has none.\nRemove it."
         )
+    if are_lists and has_tags(info):
+        return columns | {"prediction": predicted_tags(outputs, rows, info, data)}, None
+    if are_lists:
+        return columns | {"prediction": predicted_texts(outputs, data)}, None
     if chances is not None and info.multilabel:
         predicted = (chances > 0.5).numpy()
     elif chances is not None:

@@ -18,7 +18,7 @@ from datamod.pipeline.data.filters import matching
 from datamod.pipeline.factory import Factory
 from datamod.randomness.seeding import derive, seed_globals
 from datamod.training.checkpoints.resuming import run_record
-from datamod.training.networks import field_of
+from datamod.training.networks import field_of, has_target_text
 from datamod.training.run import has_step
 from datamod.training.supervised import INFO_KEY
 from datamod.training.tasks.building import build_network, task_for
@@ -52,7 +52,11 @@ class RestoredRun:
         self.data = self._data(self._config)
         factory = self.data.pipeline.factory()
         has_labels = factory.data.field_name("target") or not factory.data.record
-        if self.info.label == "label" and not has_labels and self.info.kind != "windows":
+        if (
+            self.info.label in ("label", "labels")
+            and not has_labels
+            and self.info.kind != "windows"
+        ):
             raise _no_labels()
         split = split or ("test" if factory.has("test") else "val")
         stages = [stage for stage, step in _STEPS.items() if has_step(self.model, step)]
@@ -78,7 +82,10 @@ class RestoredRun:
 
     def choose_predicted(self, split: str) -> Factory:
         """Reads the data, of which `predict` is to take this split, or "all"."""
-        is_language = self.info.label == "labels" and self.info.input == "input_ids"
+        info = self.info
+        is_language = (info.input, info.label) == ("input_ids", "labels") and not (
+            info.classes or info.targets or has_target_text(info) or not info.shapes["labels"]
+        )
         if fault := _NO_TABLE.get("windows" if is_language else self.info.kind or ""):
             raise ConfigError(f"{fault}\nUse `datamod test`, or trainer.predict in Python.")
         self.data = self._data(self._config)

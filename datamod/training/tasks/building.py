@@ -39,6 +39,7 @@ def task_for(
     network: nn.Module, info: Info, lr: float, quantities: torch.Tensor | None = None
 ) -> Supervised:
     """The module that trains a network. Quantities keep our loss, which rescales them."""
+    info.refuse_pairs(type(network).__name__)
     target = (info.fields or {}).get("labels")
     are_tokens = target is not None and target.kind in ("token_labels", "tokens")
     are_classes = bool(info.classes) and not info.multilabel

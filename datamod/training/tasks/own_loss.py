@@ -13,12 +13,14 @@ from datamod.integrations.packed_models import require_samples_apart
 from datamod.training.metrics import MeanLoss
 from datamod.training.networks import (
     field_of,
+    has_tags,
+    has_target_text,
     is_causal,
     logits_of,
     model_arguments,
     widened,
 )
-from datamod.training.supervised import Supervised
+from datamod.training.supervised import Supervised, one_output_a_row
 
 _NEW_TOKENS = 256  # the most that are predicted, unless the model's generation_config has a limit
 
@@ -41,8 +43,9 @@ class OwnLoss(Supervised):
                 f"The model has {outputs:,} outputs for {self._classes:,} classes.\n"
                 f"Set model.num_labels={self._classes}."
             )
-        has_target_text = info.fields is not None and info.fields["labels"].kind == "tokens"
-        if config is not None and has_target_text and not self._translates:
+        if has_tags(info) and name.endswith("ForSequenceClassification"):
+            raise one_output_a_row()
+        if config is not None and has_target_text(info) and not self._translates:
             raise ConfigError(
                 f"The labels are a text of their own, but {name} has no encoder and decoder.\nName "
                 "a model such as T5. For a causal one, use dataset=chat with prompt and completion."

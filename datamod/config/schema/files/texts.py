@@ -14,7 +14,15 @@ from datamod.config.schema.base import (
 )
 from datamod.config.schema.files.packing import PackingOptions
 from datamod.config.schema.files.tables import TabularOptions
-from datamod.errors import conflict
+from datamod.errors import conflict, show
+
+_APART = (  # keys of a text that exclude each other
+    ("column", "columns"),
+    ("columns", "tags"),
+    ("columns", "target"),
+    ("tags", "target"),
+    ("tags", "prefix"),
+)
 
 
 @dataclass
@@ -32,6 +40,28 @@ class TextKeys(FieldOptions):
     marks: FieldList = None
     keep_padding: bool = False
     model_inputs: bool = True
+    columns: list[FieldName] | None = None  # the two texts of a pair
+    tags: FieldName | None = None  # the column that has a class for each word
+    target: bool | None = None  # a model learns to write it; true for a field named labels
+    prefix: str | None = None  # it is put before each text, as T5's tasks are
+
+    def wanted(self, name: str) -> list[FieldName]:
+        return list(self.columns or super().wanted(name))
+
+    @property
+    def is_target(self) -> bool:
+        return bool(self.target)
+
+    def faults(self, key: str) -> Iterable[str]:
+        if self.columns is not None and len(self.columns) != 2:
+            yield (
+                f"{key}.columns={show(self.columns)} is no pair of texts.\n"
+                "Name two columns, or one with column."
+            )
+        for first, second in _APART:
+            values = getattr(self, first), getattr(self, second)
+            if not any(value is None or value is False for value in values):
+                yield conflict(f"{key} has both {first} and {second}", "Remove one of them")
 
 
 @dataclass

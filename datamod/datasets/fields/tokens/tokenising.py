@@ -26,9 +26,18 @@ def are_filled(texts: pa.Array) -> np.ndarray:
 
 def text_runs(texts: pa.Array, scale: int = 1) -> Iterator[tuple[slice, float]]:
     """Runs of rows that are few enough to tokenise at once, each with its share of the work."""
-    ends = np.r_[0, np.cumsum(pc.binary_length(texts).fill_null(0).to_numpy() + 16)]
+    return _runs(text_sizes(texts), scale)
+
+
+def text_sizes(texts: pa.Array) -> Indices:
+    """In bytes."""
+    return np.asarray(pc.binary_length(texts).fill_null(0), np.int64)
+
+
+def _runs(sizes: Indices, scale: int) -> Iterator[tuple[slice, float]]:
+    ends = np.r_[0, np.cumsum(sizes + 16)]
     cuts = np.searchsorted(ends, np.arange(0, ends[-1], _RUN_BYTES * scale)).tolist()
-    for start, stop in pairwise(sorted({*cuts, len(texts)})):
+    for start, stop in pairwise(sorted({*cuts, len(sizes)})):
         yield slice(start, stop), (ends[stop] - ends[start]) / ends[-1]
 
 
@@ -36,17 +45,24 @@ def in_chunks(
     work: Callable[[pa.Array], Result], texts: pa.Array, on_all_cores: bool, scale: int = 1
 ) -> Iterator[Result]:
     """Runs `work` on runs of `scale` times the usual size. Any threads end with it."""
-    runs = [texts[rows] for rows, _ in text_runs(texts, scale)]
 
-    def run(some: pa.Array) -> Result:
-        return work(some.cast(pa.large_string()).fill_null(""))
+    def run(rows: slice) -> Result:
+        return work(texts[rows].cast(pa.large_string()).fill_null(""))
 
+    return in_runs(run, text_sizes(texts), on_all_cores, scale)
+
+
+def in_runs(
+    work: Callable[[slice], Result], sizes: Indices, on_all_cores: bool, scale: int = 1
+) -> Iterator[Result]:
+    """As `in_chunks`, for rows of these sizes in bytes. `work` is told which rows to take."""
+    runs = [rows for rows, _ in _runs(sizes, scale)]
     if not on_all_cores:
-        yield from map(run, runs)
+        yield from map(work, runs)
         return
-    with ThreadPoolExecutor(usable_cpus()) as pool, progress_bar("Tokenising", len(texts)) as move:
-        for some, result in zip(runs, pool.map(run, runs)):
-            move(len(some))
+    with ThreadPoolExecutor(usable_cpus()) as pool, progress_bar("Tokenising", len(sizes)) as move:
+        for rows, result in zip(runs, pool.map(work, runs)):
+            move(rows.stop - rows.start)
             yield result
 
 

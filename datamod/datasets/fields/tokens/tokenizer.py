@@ -50,13 +50,11 @@ class Tokenizer:
                 f"checkpoint's.\nUse the tokenizer that it was trained with, {fitted['tokenizer']}."
             )
 
-    def decode(self, ids: list[int]) -> str:
-        return str(self._backend.decode(ids, skip_special_tokens=False))
+    def decode(self, ids: list[int], skips_special: bool = False) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens=skips_special))
 
     def on_our_threads(self) -> AbstractContextManager[None]:
-        import tokenizers
-
-        return _without_own_threads(tokenizers)
+        return without_own_threads()
 
 
 class TextTokenizer(Tokenizer):
@@ -67,6 +65,8 @@ class TextTokenizer(Tokenizer):
         name: str | os.PathLike[str],
         max_length: int | None,
         key: Callable[[str], str] = "dataset.{}".format,
+        is_pair: bool = False,
+        cuts_left: bool = False,
     ) -> None:
         self.name, self._key = name, key
         self._is_on_hub = is_hub_name(name) and not stored_path(name).exists()
@@ -79,14 +79,20 @@ class TextTokenizer(Tokenizer):
                 spec["model"]["dropout"] = None
             backend = self._built(spec)
             pad_token = self._named_token("pad_token")
-            added = len(backend.encode("").ids)
+            added = len(backend.encode(*[""] * (1 + is_pair)).ids)
+            self._example = backend.encode(*["a"] * (1 + is_pair))
+        self._marks_spaces = "ByteLevel" in json.dumps(spec.get("pre_tokenizer"))
         if max_length is not None and max_length <= added:
             raise ConfigError(
                 f"{key('max_length')}={max_length} leaves no room beside the {added} tokens that "
                 f"{name} adds.\nRaise it."
             )
         if max_length is not None:  # the tokenizer cuts, so that its closing token stays
-            cut = {"direction": "Right", "strategy": "LongestFirst", "stride": 0}
+            cut = {
+                "direction": "Left" if cuts_left else "Right",
+                "strategy": "LongestFirst",
+                "stride": 0,
+            }
             spec["truncation"] = cut | {"max_length": max_length}
             backend = self._built(spec)
         super().__init__(name, backend)
@@ -110,12 +116,46 @@ class TextTokenizer(Tokenizer):
 
     def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
         """All ids end to end, and each text's length. Call it inside `on_our_threads`."""
+        return _flat([encoding.ids for encoding in self._encodings(texts)])
+
+    def encode_inputs(self, inputs: list[Any], are_words: bool) -> dict[str, np.ndarray]:
+        """As `encode`, for pairs or lists of words too: `codes`, `lengths` and the tokens' `types`.
+
+        For words, `starts` has the place of each one's first token in its row, or -1.
+        """
+        if are_words and self._marks_spaces:  # as a word has within a text
+            inputs = [[word and f" {word.removeprefix(' ')}" for word in row] for row in inputs]
+        encodings = self._encodings(inputs, are_words)
+        codes, lengths = _flat([encoding.ids for encoding in encodings])
+        types = _flat([encoding.type_ids for encoding in encodings])[0].astype(np.uint8)
+        arrays = {"codes": codes, "lengths": lengths, "types": types}
+        if are_words:
+            arrays["starts"] = _flat(list(map(_word_starts, encodings, inputs)))[0]
+        return arrays
+
+    def _encodings(self, inputs: list[Any], are_words: bool = False) -> list[Any]:
         # The fast one leaves out the offsets. Not all releases have it.
         encode = getattr(self._backend, "encode_batch_fast", self._backend.encode_batch)
         with self._blamed("use"):
-            rows = [encoding.ids for encoding in encode(texts)]
-        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-        return np.fromiter(chain.from_iterable(rows), np.int32, lengths.sum()), lengths
+            if are_words:
+                return list(self._backend.encode_batch(inputs, is_pretokenized=True))
+            return list(encode(inputs))
+
+    @property
+    def has_types(self) -> bool:
+        """Whether its `token_type_ids` are not all 0."""
+        return any(self._example.type_ids)
+
+    def added_tokens(self) -> list[list[int]]:
+        """The ids that it puts before the text, between those of a pair, and at the end."""
+        found: list[list[int]] = [[]]
+        texts = self._example.sequence_ids
+        for id, text, before in zip(self._example.ids, texts, [None, *texts]):
+            if text is None:
+                found[-1].append(id)
+            elif text != before:
+                found.append([])
+        return found
 
     def end_id(self, token: str | None) -> int:
         """Of `token`, or else of the one that ends a text for this tokenizer."""
@@ -129,18 +169,6 @@ class TextTokenizer(Tokenizer):
             f"{self._key('tokenizer')}={self.name} {lacks}, to put after each document.\n"
             f"Name one of its tokens with {self._key('end_token')}."
         )
-
-    def takes_token_types(self) -> bool:
-        """Whether its model takes `token_type_ids`, all 0. Only transformers knows that."""
-        try:
-            from transformers import AutoTokenizer
-
-            path = stored_path(self.name)
-            source = path.parent if path.name == "tokenizer.json" else self.name
-            names = AutoTokenizer.from_pretrained(source, trust_remote_code=False).model_input_names
-        except Exception:  # no transformers, or a bare tokenizer.json; models then assume 0
-            return False
-        return "token_type_ids" in names and not any(self._backend.encode("a").type_ids)
 
     def _load(self) -> Any:
         path = stored_path(self.name)
@@ -184,8 +212,10 @@ class TextTokenizer(Tokenizer):
 
 
 @contextmanager
-def _without_own_threads(library: Any) -> Iterator[None]:
+def without_own_threads() -> Iterator[None]:
     """The library's own pool would outlive the call, and is not there in a forked worker."""
+    import tokenizers as library
+
     if hasattr(library, "set_max_threads"):
         threads = library.get_max_threads()
         library.set_max_threads(1)
@@ -206,10 +236,42 @@ def _without_own_threads(library: Any) -> Iterator[None]:
             os.environ[key] = before
 
 
+def _flat(rows: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
+    """All values end to end, and each row's length."""
+    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+    return np.fromiter(chain.from_iterable(rows), np.int32, lengths.sum()), lengths
+
+
+def _word_starts(encoding: Any, words: list[str]) -> list[int]:
+    firsts = {word: place for place, word in reversed(list(enumerate(encoding.word_ids)))}
+    return [firsts.get(word, -1) for word in range(len(words))]
+
+
+def conventions_of(name: str) -> dict[str, Any]:
+    """What only transformers knows of a tokenizer. Empty without it, or for a bare file."""
+    path = stored_path(name)
+    source = path.parent if path.name == "tokenizer.json" else name
+    try:
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    except Exception:  # the libraries raise many kinds
+        return {}
+    return {
+        "takes_types": "token_type_ids" in tokenizer.model_input_names,
+        "pad_type": tokenizer.pad_token_type_id,
+        "padding_side": tokenizer.padding_side,
+        "cuts_left": tokenizer.truncation_side == "left",
+        "marks_languages": hasattr(tokenizer, "tgt_lang"),
+    }
+
+
 @cache
-def shared_tokenizer(name: str, max_length: int | None, digest: str | None) -> TextTokenizer:
+def shared_tokenizer(
+    name: str, max_length: int | None, digest: str | None, is_pair: bool, cuts_left: bool
+) -> TextTokenizer:
     """One for each process. Our threads call it at any time, so its own stay off from here on."""
-    tokenizer = TextTokenizer(name, max_length)
+    tokenizer = TextTokenizer(name, max_length, is_pair=is_pair, cuts_left=cuts_left)
     if tokenizer.digest != digest:
         raise ConfigError(f"The tokenizer {name} has changed under the run.\nRestore it.")
     _for_good.enter_context(tokenizer.on_our_threads())

@@ -197,7 +197,7 @@ class HuggingFaceRows(HeldRows):
         columns = list(map(without_extension, table.columns))
         schema = pa.schema(
             class_field(name, classes, cells.type)
-            if (classes := getattr(self.features[name], "names", None))
+            if (classes := _class_names(self.features[name]))
             else pa.field(name, cells.type)
             for name, cells in zip(table.column_names, columns)
         )
@@ -234,3 +234,8 @@ class HuggingFaceRows(HeldRows):
                     self._notes.append(
                         f"The column {name} says which rows are train, val and test."
                     )
+
+
+def _class_names(feature: Any) -> list[str] | None:
+    """Of a ClassLabel, or of a list of them."""
+    return getattr(getattr(feature, "feature", feature), "names", None)

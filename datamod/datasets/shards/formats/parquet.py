@@ -24,6 +24,7 @@ from datamod.datasets.shards.formats.base import (
     damaged,
 )
 from datamod.datasets.shards.keys import column_as_text
+from datamod.datasets.tables.io.page import hub_tag_names
 from datamod.errors import ConfigError
 
 _MAGIC = b"PAR1"
@@ -43,6 +44,7 @@ def scan(storage: Storage, file: StoredFile, wanted: Wanted, share: float) -> Sc
         metadata = _metadata(footer)
         schema, classes = _columns(metadata.schema.to_arrow_schema())
         may_be_label = list(classes) if len(classes) == 1 and wanted("label") else []
+        classes |= hub_tag_names(metadata.schema.to_arrow_schema())
         scalars = (name for name, kinds in schema.items() if set(kinds) <= set(SCALARS))
         names = [name for name in scalars if wanted(name) or name in may_be_label]
         groups = [metadata.row_group(n) for n in range(metadata.num_row_groups)]

@@ -2,7 +2,7 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,21 +29,31 @@ class Page:
     part: str = ""  # train, val or test, if the files come in parts
     corrected: bool = False  # release 0.1 read other rows from it, or put them in another part
     class_names: dict[str, list[Any]] = field(default_factory=dict)  # of columns of class numbers
+    tag_names: dict[str, list[Any]] = field(default_factory=dict)  # of columns of lists of those
     partition_names: list[str] = field(default_factory=list)  # columns that its folders give
 
 
 def page_of(path: Path, table: pa.Table, rows: np.ndarray, is_sparse: bool) -> Page:
     """Each field of a nested record becomes a column."""
-    class_names = hub_class_names(table.schema)
+    class_names, tag_names = hub_class_names(table.schema), hub_tag_names(table.schema)
     while True:
         table = pa.table(list(map(without_extension, table.columns)), table.column_names)
         if not any(map(pa.types.is_struct, table.schema.types)):
             break
         table = table.flatten()
     check_width(table.num_columns, path)
-    return Page(
-        path, table.column_names, table.columns, rows, is_sparse=is_sparse, class_names=class_names
-    )
+    page = Page(path, table.column_names, table.columns, rows, is_sparse=is_sparse)
+    return replace(page, class_names=class_names, tag_names=tag_names)
+
+
+def hub_tag_names(schema: pa.Schema) -> dict[str, list[Any]]:
+    """The names that Hugging Face has saved for the classes in each column of lists."""
+    found = {}
+    with suppress(KeyError, TypeError, ValueError, AttributeError):
+        for name, each in json.loads(schema.metadata[b"huggingface"])["info"]["features"].items():
+            with suppress(LookupError, TypeError):
+                found[name] = (each[0] if isinstance(each, list) else each["feature"])["names"]
+    return found
 
 
 def hub_class_names(schema: pa.Schema) -> dict[str, list[Any]]:

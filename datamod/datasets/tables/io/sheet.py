@@ -51,7 +51,7 @@ _CLASS_NAMES = b"class_names"  # in an Arrow field's metadata
 
 
 def class_field(name: str, names: Sequence[Any], kind: pa.DataType | None = None) -> pa.Field:
-    """The Arrow field of a column of class numbers, with the names of those classes."""
+    """The Arrow field of a column of class numbers, or of lists of them, with their names."""
     return pa.field(name, kind or pa.int64(), metadata={_CLASS_NAMES: json.dumps(list(names))})
 
 
@@ -73,7 +73,8 @@ class Sheet(Names):
         sheet._where = where
         for field in table.schema:
             if field.metadata and _CLASS_NAMES in field.metadata:
-                sheet.class_names[field.name] = json.loads(field.metadata[_CLASS_NAMES])
+                names = page.tag_names if pa.types.is_nested(field.type) else sheet.class_names
+                names[field.name] = json.loads(field.metadata[_CLASS_NAMES])
         if parts is not None:
             sheet._row_parts = np.zeros(len(table), np.int8)
             for part, rows in parts.items():
@@ -173,6 +174,17 @@ class Sheet(Names):
                     [[places[each] for each in own]]
                 ).take(codes)
                 self.corrected = True
+
+    def tag_names(self, name: str) -> list[Any] | None:
+        """The names that the files give the class numbers in a column of lists."""
+        named = [page for page in self._pages if name in page.tag_names]
+        for page in named[1:]:
+            if page.tag_names[name] != named[0].tag_names[name]:
+                raise ConfigError(
+                    f"{page.path} numbers the classes of {name} otherwise than {named[0].path}.\n"
+                    "Write all with the same class names."
+                )
+        return named[0].tag_names[name] if named else None
 
     def _find_parts(self, used: Sequence[Any]) -> None:
         """Take the rows' parts from a column such as split, unless it is dropped or `used`."""
