@@ -70,9 +70,6 @@ class CausalLM(TaskModule):
         total, count = self._score(batch)
         loss = total / count.clamp(min=1)
         self.log("train/loss", loss, prog_bar=True, batch_size=1)
-        if has_images(self.info) and self.trainer.world_size > 1 and self.is_whole:
-            # DDP waits for every weight's gradient, also if this rank's rows have no image.
-            loss = loss + 0 * sum(each.flatten()[0] for each in self.network.parameters())
         return self.weighted(loss, count, batch_index)
 
     def validation_step(self, batch: Any, batch_index: int, dataloader_idx: int = 0) -> None:

@@ -14,11 +14,13 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
+from datamod.config.info import Info
 from datamod.config.parse import defaults_of, with_defaults
 from datamod.config.schema.run import OPTIMIZER_KEYS, OptimizerOptions, reaches_nothing
 from datamod.config.targets import build, open_parameters
 from datamod.errors import ConfigError
 from datamod.training.goal import Goal
+from datamod.training.token_batches import has_images
 
 _LENGTHS = ("total_steps", "num_training_steps")  # what schedulers call the run's length
 log = logging.getLogger("datamod")
@@ -27,6 +29,7 @@ log = logging.getLogger("datamod")
 class TaskModule(lightning.LightningModule):
     """What train.py's own modules extend. They leave `configure_optimizers` to this."""
 
+    info: Info
     lr: float
 
     def __init__(self) -> None:
@@ -51,6 +54,9 @@ class TaskModule(lightning.LightningModule):
         """
         if self.trainer.world_size == self._batches_in_step == 1:
             return loss
+        if self.trainer.world_size > 1 and self.is_whole and has_images(self.info):
+            # DDP waits for every weight's gradient, also if this rank's rows have no image.
+            loss = loss + 0 * sum(each.flatten()[0] for each in self.parameters())
         mean_count = self.trainer.strategy.reduce(count.float(), reduce_op="mean")
         if batch_index % self._batches_in_step == 0:
             self._step_count = self._unit = torch.zeros_like(mean_count)

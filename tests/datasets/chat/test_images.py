@@ -263,6 +263,14 @@ def test_settings_that_would_lose_the_count_are_refused(keys, run, message, llav
         pipeline(in_column(), llava, run, **keys).loader("train")
 
 
+def test_other_settings_of_the_processor_are_counted_anew():
+    rows, folder = in_column(), tiny_vlm.save("Idefics3")
+    (tiled,) = pipeline(rows, folder).loader("train")
+    keys = {"processor": folder, "processor_args": {"do_image_splitting": False}}
+    (whole,) = opened({"name": "chat", "path": "chats.jsonl", **keys}).loader("train")
+    assert (tiled["pixel_values"].shape[1], whole["pixel_values"].shape[1]) == (6, 2)
+
+
 def test_a_processor_of_another_kind_is_refused():
     parts = tiny_vlm.processor("Llava")
     transformers.CLIPProcessor(parts.image_processor, parts.tokenizer).save_pretrained("clip")
@@ -291,6 +299,16 @@ def test_counts_are_checked_when_the_images_are_processed(llava):
         loader.collate_fn([sample | {"images": [np.zeros((3, 9, 9), np.uint8)]}])
     Image.new("RGB", (9, 9)).save("a.png")
     with pytest.raises(ConfigError, match=r"a\.png is 9x9, but its tokens were counted for 45x20"):
+        list(loader)
+
+
+def test_shards_notice_an_image_that_was_replaced_after_packing(llava):
+    data = declared(*stored("jsonl"), llava, pack=90)
+    loader = data.loader("train")
+    for block in Path(".cache").glob("**/*.block"):
+        block.unlink()
+    Image.new("RGB", (32, 32)).save("a.png")
+    with pytest.raises(ConfigError, match="counted"):
         list(loader)
 
 

@@ -17,7 +17,7 @@ from datamod.datasets.fields.chat.answers import Span, Written
 from datamod.datasets.fields.chat.columns import Columns
 from datamod.datasets.fields.chat.errors import BadRow
 from datamod.datasets.fields.chat.field import ChatField
-from datamod.datasets.fields.chat.images.files import ImageLists, file_record
+from datamod.datasets.fields.chat.images.files import ImageLists, file_record, row_record
 from datamod.datasets.fields.chat.images.marks import COLUMN, MEMBER, Source, read_with_images
 from datamod.datasets.fields.chat.images.processor import ProcessorTokenizer
 from datamod.datasets.fields.chat.records import Record
@@ -32,6 +32,8 @@ from datamod.datasets.stored_paths import StoredNames, stored_path
 from datamod.errors import ConfigError, conflict
 from datamod.sources.ragged import Ragged
 from datamod.system.progress import progress_bar
+
+VERSION = 1  # of what it adds to a chat's arrays
 
 
 class _Counted(NamedTuple):
@@ -63,7 +65,7 @@ class ImageChatField(ChatField):
 
     @property
     def identity(self) -> Any:
-        return [super().identity, self._root]
+        return [super().identity, VERSION, self._root]
 
     def fit(self, observed: Sequence[State]) -> State:
         if len({each.get("images") for each in observed}) > 1:
@@ -77,7 +79,7 @@ class ImageChatField(ChatField):
 
     def values(self, state: State) -> Mapping[str, SampleColumn]:
         values = super().values(state)
-        return {**values, "images": ImageLists(values["images"])}
+        return {**values, "images": ImageLists(values["images"], self.lengths())}
 
     def specs(self, state: State) -> dict[str, FieldSpec]:
         specs = super().specs(state) | {"images": FieldSpec("other", Kind.CHAT_IMAGES)}
@@ -226,6 +228,6 @@ class ImageChatField(ChatField):
         for ids, own in zip(np.split(arrays["input_ids"], arrays["lengths"].cumsum()), images):
             ends = np.cumsum([each.text.count(processor.token) for each in own])
             kept = np.count_nonzero(ends <= np.count_nonzero(ids == processor.token_id))
-            rows.append(b"".join(each.record for each in own[:kept]))
+            rows.append(row_record(len(ids), (each.record for each in own[:kept])))
         sizes = np.fromiter(map(len, rows), np.int64, len(rows))
         return {"files": np.frombuffer(b"".join(rows), np.uint8), "file_bytes": sizes}

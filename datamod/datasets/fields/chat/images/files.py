@@ -1,7 +1,7 @@
 """A row's image files as one run of bytes, which any kind of rows can keep beside its tokens."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,11 @@ import numpy as np
 from datamod.datasets.images.decoding import BadImage, decode
 from datamod.datasets.rows.base import Media, NamedBytes
 from datamod.datasets.samples import Lazy
+from datamod.indices import Indices
 from datamod.transforms.edit import Size
 
+_RECOUNT = "If it has been replaced, run `datamod cache clear` and start a new run."
+_TOKENS = struct.Struct("<I")
 _HEADER = struct.Struct("<4I")  # the height and width, and the bytes of the name and the content
 
 
@@ -21,8 +24,12 @@ def file_record(media: Media, size: Size) -> bytes:
     return _HEADER.pack(*size, len(name), len(content)) + name + content
 
 
+def row_record(tokens: int, files: Iterable[bytes]) -> bytes:
+    return _TOKENS.pack(tokens) + b"".join(files)
+
+
 def _files(records: bytes) -> Iterator[tuple[Media, Size]]:
-    at = 0
+    at = _TOKENS.size
     while at < len(records):
         height, width, name_bytes, content_bytes = _HEADER.unpack_from(records, at)
         start = at + _HEADER.size + name_bytes
@@ -32,22 +39,27 @@ def _files(records: bytes) -> Iterator[tuple[Media, Size]]:
 
 
 class ImageLists(Lazy):
-    """Each row's images, upright and as uint8 [3, H, W]. `records` is a column of their records."""
+    """Each row's images, upright and as uint8 [3, H, W].
 
-    def __init__(self, records: Any) -> None:
-        self._records = records
+    `records` has each `row_record`. Shards make them anew as they are read, so `tokens` are the
+    rows' lengths as they were planned with.
+    """
+
+    def __init__(self, records: Any, tokens: Indices) -> None:
+        self._records, self._tokens = records, tokens
 
     def __len__(self) -> int:
         return len(self._records)
 
     def __getitem__(self, row: int) -> list[np.ndarray]:
-        images = []
-        for media, (height, width) in _files(self._records[row].tobytes()):
+        images, record = [], self._records[row].tobytes()
+        if _TOKENS.unpack_from(record)[0] != self._tokens[row]:
+            raise BadImage(f"An image of row {row:,} has changed since it was counted.\n{_RECOUNT}")
+        for media, (height, width) in _files(record):
             images.append(image := decode(media, 3, None))
             if image.shape[1:] != (height, width):
                 raise BadImage(
                     f"The image {media} is {image.shape[2]}x{image.shape[1]}, but its tokens were "
-                    f"counted for {width}x{height}.\nIf it has been replaced, run `datamod cache "
-                    "clear` and start a new run."
+                    f"counted for {width}x{height}.\n{_RECOUNT}"
                 )
         return images
