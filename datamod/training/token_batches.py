@@ -58,7 +58,7 @@ def require_tokens(info: Info) -> None:
 
 
 def has_images(info: Info) -> bool:
-    return any(field.kind == Kind.CHAT_IMAGES for field in info.fields.values())
+    return any(field.kind == Kind.CHAT_IMAGES for field in (info.fields or {}).values())
 
 
 def token_batch(batch: Mapping[str, Any], info: Info) -> TokenBatch:
@@ -68,7 +68,7 @@ def token_batch(batch: Mapping[str, Any], info: Info) -> TokenBatch:
     mask, positions = batch.get("attention_mask"), batch.get("position_ids")
     processed = None
     if has_images(info):
-        known = {"input_ids", "labels", *info.fields} - {"position_ids"}  # also dataset.keep
+        known = {"input_ids", "labels", *(info.fields or ())} - {"position_ids"}
         processed = {name: value for name, value in batch.items() if name not in known}
         positions = positions[0] if positions is not None and positions.ndim == 3 else positions
     if isinstance(ids, Packed):
