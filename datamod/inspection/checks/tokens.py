@@ -1,5 +1,6 @@
 """For a language model: the tokens that are trained on, and those lost to cuts and padding."""
 
+import re
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from datamod.pipeline.data.dataset import SplitData
 from datamod.randomness.permutations import permutation
 
 _COSTLY = 0.05  # of the tokens to train on, or of the places in the packs
+_REPEATS = re.compile(r"(<[^<>]{1,40}>)\1{7,}")  # of a special token, such as an image's
 _SHOWN_RUNS, _SHOWN_CHARACTERS = 12, 600
 
 
@@ -124,6 +126,7 @@ def _runs(data: SplitData, tokens: Any, labels: Any) -> list[tuple[str, bool]]:
 
 
 def shortened(text: str) -> str:
+    text = _REPEATS.sub(lambda run: f"{run[1]}×{len(run[0]) // len(run[1]):,}", text)
     half, left_out = _SHOWN_CHARACTERS // 2, len(text) - _SHOWN_CHARACTERS
     if left_out < 40:
         return text
