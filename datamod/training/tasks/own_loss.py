@@ -69,7 +69,8 @@ class OwnLoss(Supervised):
             return super()._score(batch)
         arguments = self._converted(model_arguments(self.network, batch, self.info))
         if "cu_seq_lens_q" in arguments and not self._keeps_samples_apart:
-            require_samples_apart(self.network, self.device, type(self.network).__name__)
+            name, positions = type(self.network).__name__, arguments.get("position_ids")
+            require_samples_apart(self.network, self.device, name, positions)
             self._keeps_samples_apart = True
         outputs, labels = self.network(**arguments), arguments["labels"]
         loss = outputs.get("loss") if isinstance(outputs, dict) else getattr(outputs, "loss", None)

@@ -16,6 +16,7 @@ from datamod.datasets.fields.chat.images.processor import Processor
 from datamod.errors import ConfigError
 from datamod.integrations.packed_models import require_samples_apart
 from datamod.training.causal_lm import CausalLM
+from datamod.training.tasks.own_loss import OwnLoss
 from tests import samples, tiny_vlm
 from tests.datasets.chat.support import answer, marked, user
 from tests.fitting import trainer
@@ -345,9 +346,8 @@ def test_workers_resume_a_mixture_of_packs(llava):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["Idefics3", "Qwen2VL"])
-@pytest.mark.parametrize("pack", [None, 200])
-def test_both_trainers_take_the_loss_of_each_row_alone(family, pack):
+@pytest.mark.parametrize(("family", "pack"), [("Idefics3", None), ("Llava", 200), ("Qwen2VL", 200)])
+def test_each_trainer_takes_the_loss_of_each_row_alone(family, pack):
     from datamod.integrations.transformers import TrainerMixin
 
     folder, network = tiny_vlm.save(family), tiny_vlm.model(family)
@@ -357,8 +357,9 @@ def test_both_trainers_take_the_loss_of_each_row_alone(family, pack):
     expected = pytest.approx(np.average(losses, weights=tokens), rel=1e-4)
     dataset = {"name": "chat", "path": "chats.jsonl", "processor": folder, "pack": pack}
     module = datamod.DataModule(dataset, split={"val": 0}, batch_size=8)
-    (fitting := trainer(max_epochs=1)).fit(CausalLM(network, module.info, lr=0), module)
-    assert fitting.callback_metrics["train/loss"].item() == expected
+    for task in (CausalLM, OwnLoss):
+        (fitting := trainer(max_epochs=1)).fit(task(network, module.info, lr=0), module)
+        assert fitting.callback_metrics["train/loss"].item() == expected
     kind = type("DataTrainer", (TrainerMixin, transformers.Trainer), {})
     arguments = transformers.TrainingArguments("out", max_steps=1, use_cpu=True, report_to=[])
     assert kind(network, arguments, pipeline=opened(dataset)).train().training_loss == expected
