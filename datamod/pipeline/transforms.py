@@ -71,6 +71,9 @@ class Transforming:
         sides = [_resized_side(steps[0]) if steps else 0 for steps in self._steps.values()]
         return max(sides) if all(sides) else 0
 
+    def moves(self, kind: str) -> bool:
+        return any(map(moves_pixels, self._steps[kind]))
+
     def stages(
         self, kind: str, batched: bool, one_size: bool, fields: Mapping[str, FieldSpec]
     ) -> Stages:
@@ -79,6 +82,8 @@ class Transforming:
         parts: list[Sequence[Step | None]] = []
         for name, transforming in own.items():
             seen = _with_overlays(name, fields)
+            if transforming.moves(kind):  # so that a target which it leaves behind is noticed
+                seen |= {n: spec for n, spec in _targets(fields).items() if spec.kind == "label"}
             pair = transforming.of_steps(kind, batched, _has_one_size(fields[name]), seen)
             parts.append([stage and apply.OnFields(list(seen), stage) for stage in pair])
         if shared:
@@ -138,22 +143,29 @@ class Transforming:
                 cut -= 1
             if cut or not one_size:
                 cut += _sizing_steps(steps[cut:])
-        each = self._joined(steps[:cut], scene, image)
+        targets = tuple(_targets(fields))
+        each = self._joined(steps[:cut], scene, image, targets)
         if self._reads_files and each is not None:
             each = apply.Chain([apply.as_tensors, each])
-        return Stages(each, self._joined(steps[cut:], scene, image))
+        return Stages(each, self._joined(steps[cut:], scene, image, targets))
 
     def _joined(
-        self, steps: list[Any], scene: SceneFields | None, image: str | None
+        self,
+        steps: list[Any],
+        scene: SceneFields | None,
+        image: str | None,
+        targets: tuple[str, ...],
     ) -> Step | None:
         runs: list[Any] = []
         for step in steps:  # ours are composed again, since Compose fuses them
             if _is_ours(step) and runs and _is_ours(runs[-1]):
                 step = transforms.Compose([runs.pop(), step])
             runs.append(step)
-        return _chained([self._placed(step, scene, image) for step in runs])
+        return _chained([self._placed(step, scene, image, targets) for step in runs])
 
-    def _placed(self, step: Any, scene: SceneFields | None, image: str | None) -> Step:
+    def _placed(
+        self, step: Any, scene: SceneFields | None, image: str | None, targets: tuple[str, ...]
+    ) -> Step:
         """`image` is the reader's only image field, if it has one."""
         field, library = self._option.field, apply.library_of(step)
         if scene is not None and field in (None, scene.image):
@@ -166,7 +178,7 @@ class Transforming:
             apply.mixes_samples(step) or not self._reads_files
         )
         if _is_ours(step) or (library and not takes_sample):
-            return apply.OnImage(field, step, image)
+            return apply.OnImage(field, step, image, targets)
         if takes_sample and field is None and moves_pixels(step) and not apply.mixes_samples(step):
             # A generator is seeded from its path, which a wrapper would change.
             return step if HeldGenerators(step=step).by_path else apply.OnSample(step)
@@ -225,6 +237,10 @@ def _with_overlays(name: str, fields: Mapping[str, FieldSpec]) -> dict[str, Fiel
         for each, spec in fields.items()
         if spec.kind in ("mask", "boxes", "per_box") and (spec.over or first_image) == name
     }
+
+
+def _targets(fields: Mapping[str, FieldSpec]) -> dict[str, FieldSpec]:
+    return {name: spec for name, spec in fields.items() if spec.role == "target"}
 
 
 def _own_options(option: Any) -> list[tuple[str, Any]]:

@@ -1,7 +1,7 @@
 """Which steps move pixels, and which fields would have to move with them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from datamod.errors import ConfigError
@@ -37,10 +37,11 @@ def moves_pixels(step: Any) -> bool:
     return is_dual and not _IN_PLACE.search(name)
 
 
-def companions(sample: Any, field: str) -> dict[str, Any]:
+def companions(sample: Any, field: str, targets: Collection[str] = ()) -> dict[str, Any]:
     """The fields that lie over the image in `field`: masks, other dense targets, and boxes.
 
-    Another image with as many channels may be a second view, unless it is named as a target.
+    Another image with as many channels may be a second view, unless it is named as a target,
+    or is among the declared `targets`.
     """
     values = dict(_leaves(sample, ""))
     image = values.pop(field, None)
@@ -54,7 +55,7 @@ def companions(sample: Any, field: str) -> dict[str, Any]:
             found[name] = value
         elif (own := _layout(value, is_batch)) is not None:
             (rows, columns), count = own
-            is_target = is_pair or bool(_TARGETS.search(name))
+            is_target = is_pair or name in targets or bool(_TARGETS.search(name))
             is_scaled = rows * width == columns * height and min(rows, columns) > MAX_COLOURS
             is_as_large = (rows, columns) == (height, width)
             if (is_target and is_scaled) or (is_as_large and (is_target or count != channels)):
@@ -62,8 +63,10 @@ def companions(sample: Any, field: str) -> dict[str, Any]:
     return found
 
 
-def require_no_companions(sample: Any, field: str, step: Any) -> None:
-    if left := companions(sample, field):
+def require_no_companions(
+    sample: Any, field: str, step: Any, targets: Collection[str] = ()
+) -> None:
+    if left := companions(sample, field, targets):
         raise _left_behind(step, field, next(iter(left)))
 
 

@@ -47,12 +47,17 @@ class OnImage:
     """Applies an image transform to `field`, or else to the one field that is an image.
 
     `declared` is the field that the reader calls its image. An earlier step may have renamed it.
+    `targets` are the fields that the reader says a model learns.
     """
 
     def __init__(
-        self, field: str | int | None, transform: Callable[..., Any], declared: str | None = None
+        self,
+        field: str | int | None,
+        transform: Callable[..., Any],
+        declared: str | None = None,
+        targets: tuple[str, ...] = (),
     ) -> None:
-        self._declared = declared
+        self._declared, self._targets = declared, targets
         self.field, self.transform, self._library = field, transform, library_of(transform)
         self._wants_pillow = wants_pillow(transform)
         self._moves = alignment.moves_pixels(transform)
@@ -66,7 +71,7 @@ class OnImage:
             is_there = isinstance(sample, dict) and _axes(sample.get(self._declared)) >= 3
             field = self._declared if is_there else only_image(sample, self.transform)
         if self._moves:
-            alignment.require_no_companions(sample, str(field), self.transform)
+            alignment.require_no_companions(sample, str(field), self.transform, self._targets)
         return OnField(str(field), self._apply)(sample)
 
     def _is_among_scalars(self, sample: Any) -> bool:

@@ -125,9 +125,13 @@ def test_values_in_other_files_are_refused(add):
             whole({"name": "table", "path": pa.table({"x": [cell] * 9}), "fields": fields})
 
 
-def test_a_file_that_is_replaced_under_a_run_stops_it():
-    loader = DataPipeline(write(), num_workers=0, on_error="skip").loader("train")
-    os.replace(write("new.h5", -X)["path"], "data.h5")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_file_that_changes_under_a_run_stops_it(workers):
+    loader = DataPipeline(write(), num_workers=workers, on_error="skip").loader("train")
+    if workers:  # they open its path again
+        os.replace(write("new.h5", -X)["path"], "data.h5")
+    else:
+        os.utime("data.h5", (0, 0))
     with pytest.raises(StorageError, match="has changed"):
         list(loader)
 

@@ -138,3 +138,12 @@ def test_the_recipes_take_a_mean_and_a_deviation(name):
     for keys, message in [({"std": 0}, "above 0"), ({"train": [], "eval": []}, "no effect")]:
         with pytest.raises(ConfigError, match=rf"(?s)transform\.std.*{message}"):
             DataModule(dataset, transform=transform | keys)
+
+
+def test_a_volume_is_not_moved_without_its_declared_target():
+    fields = {"scan": "array", "organs": {"kind": "array", "target": True}}
+    dataset = arrays(scan=PIXELS, organs=PIXELS) | {"fields": fields}
+    flip = transforms.RandomHorizontalFlip(1)
+    for step, keys in [(flip, {"field": "scan"}), (None, {"fields": {"scan": {"eval": flip}}})]:
+        with pytest.raises(ConfigError, match="leave 'organs' where it is"):
+            evaluated(dataset, step, **keys)

@@ -1,13 +1,10 @@
-"""The arrays in an HDF5 file.
-
-No file stays open between two reads, so a forked worker has no handle of its parent's to share.
-"""
+"""The arrays in an HDF5 file."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -18,6 +15,10 @@ from datamod.sources.mapped import WatchedFile, map_file
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
 _HELD_BYTES = 64 << 20  # a chunked array of up to this size is read whole; so is a piece to cache
 _WASTEFUL_ROWS = 8  # in one chunk
+# The h5py.Dataset of each. A worker opens its own, so they are neither pickled nor inherited.
+_handles: WeakKeyDictionary["Chunked", Any] = WeakKeyDictionary()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_handles.clear)
 
 
 def open_hdf5(file: Any) -> Any:
@@ -97,13 +98,15 @@ class Chunked:
         return np.asarray(self[:], dtype)
 
     def __getitem__(self, index: Any) -> Any:
-        with self._opened() as array:
-            if not np.ndim(index):  # a row or a slice
-                return array[index]
-            # h5py takes rows only in ascending order, and is slow to select them across chunks.
-            rows, places = np.unique(index + len(self) * (index < 0), return_inverse=True)
-            by_chunk = np.split(rows, np.flatnonzero(np.diff(rows // self._chunk_rows)) + 1)
-            return np.concatenate([array[each] for each in by_chunk])[places]
+        self.file.check()
+        if not np.ndim(index):  # a row or a slice
+            return self._read(index)
+        if self._chunk_rows == 1:
+            return np.stack([self._read(row) for row in index.tolist()])
+        # h5py takes rows only in ascending order, and is slow to select them across chunks.
+        rows, places = np.unique(index + len(self) * (index < 0), return_inverse=True)
+        by_chunk = np.split(rows, np.flatnonzero(np.diff(rows // self._chunk_rows)) + 1)
+        return np.concatenate([self._read(each) for each in by_chunk])[places]
 
     @property
     def is_wasteful(self) -> bool:
@@ -125,12 +128,12 @@ class Chunked:
         entry = cached("arrays", path, [path], settings, build, len(self) * row_bytes)
         return entry.arrays["array"]
 
-    @contextmanager
-    def _opened(self) -> Iterator[Any]:
-        self.file.check_path()
+    def _read(self, index: Any) -> np.ndarray:
         try:
-            with open_hdf5(self.file.path) as file:
-                yield file[self._key]
+            if self not in _handles:
+                self.file.check_path()
+                _handles[self] = open_hdf5(self.file.path)[self._key]
+            return _handles[self][index]
         except OSError as error:
             raise StorageError(
                 f"Cannot read {self._key} in {self.file.path}: {error}.\nCheck that the file is "

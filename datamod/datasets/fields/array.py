@@ -240,6 +240,8 @@ class _ArrayFiles(Decoded):
 
 
 def _is_file(cell: Any) -> bool:
+    if isinstance(cell, dict):  # as Hugging Face stores a file
+        return cell.keys() == {"bytes", "path"}
     return isinstance(cell, bytes) or (isinstance(cell, str) and bool(_SUFFIX.search(cell)))
 
 

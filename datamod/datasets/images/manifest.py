@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from datamod.datasets.images.formats import ANY_MEDIUM, IMAGES, Medium, suffix
+from datamod.datasets.images.formats import ANY_MEDIUM, IMAGES, OTHER_FORMATS, Medium, suffix
 from datamod.datasets.images.listing import FileListing, some
 from datamod.datasets.images.names import relocated
 from datamod.datasets.reader import ReadContext
@@ -72,6 +72,8 @@ def paths_in(sheet: Sheet, column: str, root: str) -> list[str]:
     stored = StoredNames()
     names = [stored.path(root, name) for name in names]
     if (found := relocated(names, root, ANY_MEDIUM, f"The column {column}", sheet.notes)) is None:
+        if os.path.isdir(os.path.join(root, names[0])):
+            raise ConfigError(f"{sheet.where(0)} names {names[0]}, a folder.\n{OTHER_FORMATS}")
         raise ConfigError(
             f"{sheet.where(0)} names {names[0]}, but there is no {os.path.join(root, names[0])}.\n"
             "Set dataset.root to the folder that the paths start from."
