@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import DTypeLike
 
 from datamod.config.schema.files.arrays import ArrayKeys
 from datamod.datasets.arrays.columns import column_of, common_dtype, in_numpy
 from datamod.datasets.arrays.row_files import load
 from datamod.datasets.cache import Entry
 from datamod.datasets.fields.base import FieldContext, ParsedField
-from datamod.datasets.fields.decoded import Decoded, MediaField
+from datamod.datasets.fields.decoded import Decoded, MediaField, attempt
 from datamod.datasets.fields.traits import Panels, Piece
 from datamod.datasets.reader import FieldSpec, Kind
 from datamod.datasets.rows.base import Media, State
@@ -119,11 +118,9 @@ class ArrayField(ParsedField[ArrayKeys]):
         values, lengths = parsed.arrays["values"], parsed.arrays.get("lengths")
         return {self.name: values if lengths is None else Ragged.from_flat(values, lengths)}
 
-    def observe(self, train: Indices) -> State:
-        return {} if self._files is None else self._files.observe(train)
-
-    def fit(self, observed: Sequence[State]) -> State:
-        return next(filter(None, observed), {})
+    def observe(self, train: Indices) -> None:
+        if self._files is not None:
+            self._files.observe(train)
 
     def values(self, state: State) -> Mapping[str, SampleColumn]:
         if self._files is not None:
@@ -138,7 +135,9 @@ class ArrayField(ParsedField[ArrayKeys]):
         dtype = np.dtype(self.options.dtype) if self.options.dtype else own
         if dtype == np.uint64 and pieces[0].ndim == 1:  # torch cannot stack single ones
             dtype = np.dtype(np.int64)
-        if dtype is None or _holds(dtype, own):
+        if dtype is None or (own is not None and np.can_cast(own, dtype)):
+            return dtype
+        if dtype.kind == "f" and dtype.itemsize >= 4 and (own is None or own.kind != "c"):
             return dtype
         for piece in pieces:
             step = _CHECKED_BYTES // (piece[:1].nbytes + 1) + 1
@@ -182,75 +181,56 @@ class ArrayField(ParsedField[ArrayKeys]):
 
 
 class _FileField(MediaField[ArrayKeys]):
-    """The field where each row has a file. Its state has the arrays' `dtype` and `axes`."""
+    """The field where each row has a file."""
 
-    def observe(self, train: Indices) -> State:
-        """That of the first file that can be read. If none can, skipping them would not help."""
-        files, faults = _ArrayFiles(self.media, self.options, {}), []
-        for row in self.rows.probes(train, _PROBED):
-            try:
-                first = files[row]
-            except ConfigError as error:
-                faults.append(error)
-            else:
-                return {"dtype": first.dtype.name, "axes": first.ndim}
-        if faults:
-            raise faults[0]
-        return {}
+    def observe(self, train: Indices) -> None:
+        """Raises if no file can be read, as without its package, since skipping would not help."""
+        files, rows = _ArrayFiles(self.media, self.options), self.rows.probes(train, _PROBED)
+        if rows and all(attempt(files.__getitem__, row) is None for row in rows):
+            files.read(self.media[rows[0]])
 
     def values(self, state: State) -> Mapping[str, SampleColumn]:
-        files = _ArrayFiles(self.media, self.options, state)
-        settings = [self.options.key, self.options.dtype, state]
-        if not state or (stored := self.cached(files, settings)) is None:
-            return {self.name: files}
-        stacked = stored.stacked()
-        return {self.name: stored if stacked is None else stacked}
+        files, stored = _ArrayFiles(self.media, self.options), None
+        first = next(self.sampled(files.read, _PROBED), None) if self.context.caches else None
+        if first is not None:
+            files.dtype, files.shape = first.dtype, (None,) * first.ndim
+            keys = [self.options.key, self.options.dtype, first.dtype.name, first.ndim]
+            stored = self.cached(files, keys)
+        stacked = stored and stored.stacked()
+        return {self.name: (stored or files) if stacked is None else stacked}
 
     def specs(self, state: State) -> dict[str, FieldSpec]:
         return {}  # they are those of `ArrayField`
 
 
 class _ArrayFiles(Decoded):
-    """All get the dtype in `state`, so that a batch's does not depend on its rows."""
+    uncached = "cannot be read, or differ from the first in their dtype or number of axes"
 
-    def __init__(self, media: Sequence[Media], keys: ArrayKeys, state: State) -> None:
+    def __init__(self, media: Sequence[Media], keys: ArrayKeys) -> None:
         super().__init__(media)
-        self._keys, self._axes = keys, state.get("axes")
-        self.dtype, self.shape = keys.dtype or state.get("dtype"), (None,) * (self._axes or 0)
+        self._keys = keys
 
     def __getitem__(self, row: int) -> np.ndarray:
-        file = self.media[row]
+        return self.read(self.media[row])
+
+    def for_cache(self, row: int) -> np.ndarray | None:
+        values = self[row]
+        return values if (values.dtype, values.ndim) == (self.dtype, len(self.shape)) else None
+
+    def read(self, file: Media) -> np.ndarray:
         try:
-            return self._alike(load(file, self._keys.key, self._keys.dtype))
+            return _converted(load(file, self._keys.key, self._keys.dtype), self._keys.dtype)
         except ValueError as error:
             raise ConfigError(
                 f"Cannot read the array {file}: {str(error).rstrip('.')}.\nIf the other files "
                 "can be read, replace this one, or leave its row out with loader.on_error=skip."
             ) from None
 
-    def _alike(self, values: np.ndarray) -> np.ndarray:
-        if self._axes not in (None, values.ndim):
-            raise ValueError(f"its shape is {values.shape}, but others have {self._axes} axes")
-        is_guessed = self.dtype is not None and self._keys.dtype is None
-        if is_guessed and values.dtype.kind in "biufc" and not _holds(self.dtype, values.dtype):
-            raise ValueError(
-                f"it holds {values.dtype.name}, but others {self.dtype}; set the field's dtype"
-            )
-        return _converted(values, self.dtype)
-
 
 def _is_file(cell: Any) -> bool:
     if isinstance(cell, dict):  # as Hugging Face stores a file
         return cell.keys() == {"bytes", "path"}
     return isinstance(cell, bytes) or (isinstance(cell, str) and bool(_SUFFIX.search(cell)))
-
-
-def _holds(dtype: DTypeLike, own: np.dtype | None) -> bool:
-    """Whether `dtype` will do for any values of the type `own`, which is None for bfloat16."""
-    if own is not None and np.can_cast(own, dtype):
-        return True
-    dtype = np.dtype(dtype)
-    return dtype.kind == "f" and dtype.itemsize >= 4 and (own is None or own.kind != "c")
 
 
 def _converted(values: np.ndarray, dtype: Any) -> np.ndarray:

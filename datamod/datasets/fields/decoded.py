@@ -37,12 +37,17 @@ class Decoded(Lazy):
 
     dtype: Any  # in which the cache keeps the values
     shape: tuple[int | None, ...]  # of a value, with None for an axis that varies
+    uncached = "cannot be read"  # what a note says of the files that the cache lacks
 
     def __init__(self, media: Sequence[Media]) -> None:
         self.media = media
 
     def __len__(self) -> int:
         return len(self.media)
+
+    def for_cache(self, row: int) -> np.ndarray | None:
+        """The row's value, or None if the cache cannot hold it and its file must be read."""
+        return self[row]
 
     @property
     def least_seconds(self) -> float:  # type: ignore[override]
@@ -157,7 +162,7 @@ class MediaField(Field[Keys]):
         unusable = [row for each in self.unusable for row in each.rows]
         if len(bad := np.setdiff1d(np.flatnonzero(stored.is_bad), unusable)):
             names = some(os.path.relpath(self.paths[row], label) for row in bad)
-            self.notes.append(f"{len(bad):,} files cannot be read, so the cache lacks: {names}.")
+            self.notes.append(f"{len(bad):,} files {column.uncached}, so the cache lacks: {names}.")
         return stored
 
 
@@ -180,7 +185,7 @@ def _fill(draft: Draft, column: Decoded, label: str) -> dict[str, Any]:
     blank, count = np.zeros([side or 0 for side in column.shape], column.dtype), len(column)
 
     def decode(rows: Sequence[int]) -> dict[str, np.ndarray]:
-        found = [attempt(column.__getitem__, row) for row in rows]
+        found = [attempt(column.for_cache, row) for row in rows]
         values = [blank if each is None else each.astype(blank.dtype, copy=False) for each in found]
         arrays = {"is_bad": np.array([each is None for each in found])}
         if None not in column.shape:

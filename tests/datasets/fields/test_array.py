@@ -192,12 +192,12 @@ def test_the_cache_holds_arrays_of_several_shapes_and_follows_their_files():
         assert [each["x"][0].tolist() for each in found] == [each.tolist() for each in expected]
 
 
-@pytest.mark.parametrize(("odd", "message"), [(X[0] / 2, "set the field's dtype"), (X, "2 axes")])
-def test_a_file_unlike_the_others_is_refused(odd, message):
-    path = files(np.save, ".npy")
+@pytest.mark.parametrize(("odd", "batch_size"), [(X[1] / 4, 6), (X, 1)])
+def test_the_cache_does_not_change_a_file_unlike_the_others(odd, batch_size):
+    dataset = {"name": "table", "path": files(np.save, ".npy"), "fields": {"x": "array"}}
     np.save("data/scans/5.npy", odd)
-    with pytest.raises(ConfigError, match=rf"5\.npy: .*{message}"):
-        batch(path)
+    data = DataPipeline(dataset | {"cache": True}, batch_size=batch_size, num_workers=0)
+    assert np.array_equal(list(data.loader("predict"))[-1]["x"][-1], odd)
 
 
 def test_a_changed_byte_in_a_packed_volume_is_noticed():
