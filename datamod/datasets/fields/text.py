@@ -206,7 +206,7 @@ class TextField(ParsedField[TextKeys]):
         return [line | {"unseen": unseen, "fitted": fitted}]
 
     def lengths(self) -> Indices:
-        return np.maximum(self._scan.arrays["lengths"], self.form == "words", dtype=np.int64)
+        return np.maximum(self._lengths, self.form == "words", dtype=np.int64)
 
     def decode(self, ids: list[int], state: State) -> str | None:
         return self._tokenizer.decode(ids) if self.form == "pretrained" else None
@@ -398,20 +398,34 @@ class TextField(ParsedField[TextKeys]):
         return Entry(arrays, meta | {"empty": int(np.sum(tokens.lengths == 0))})
 
     @cached_property
+    def _lengths(self) -> np.ndarray:
+        """Rows in blocks keep them apart from the scan, as most runs need none."""
+
+        def build(draft: Draft) -> dict[str, Any]:
+            for block in self.rows.outlined(self):
+                draft.append("lengths", np.asarray(block.parsed.arrays["lengths"], "<i4"))
+            return {}
+
+        if self.rows.is_held:
+            return self._scan.arrays["lengths"]
+        return self.rows.remember("lengths", {"tokens": self.identity}, build).arrays["lengths"]
+
+    @cached_property
     def _scan(self) -> Entry:
-        """Each row's `lengths`, the `untrained` rows, and the figures of one pass over all."""
+        """The `untrained` rows, the figures of one pass over all, and held rows' `lengths`."""
 
         def build(draft: Draft) -> dict[str, Any]:
             found: dict[str, Any] = {"form": None, "lowest": 1, "highest": 0}
             totals = Counter[str]()
-            for start, _, parsed in self.rows.parsed(self):
+            for start, _, parsed in self.rows.outlined(self):
                 arrays, meta = parsed.arrays, parsed.meta
                 if meta.get("form") and found["form"] not in (None, meta["form"]):
                     raise ConfigError(
                         f"The column {self.columns[0]} holds texts in some rows and ids in others, "
                         f"from {self.rows.where(start)} on.\nStore all in one way."
                     )
-                draft.append("lengths", np.asarray(arrays["lengths"], "<i4"))
+                if self.rows.is_held:
+                    draft.append("lengths", np.asarray(arrays["lengths"], "<i4"))
                 draft.append("untrained", start + arrays.get("untrained", np.empty(0, np.int64)))
                 found["form"] = found["form"] or meta.get("form")
                 for key in ("marks", "tags", "names"):

@@ -1,6 +1,7 @@
 """dataset=shards: which columns a sample has, and which of them are its input and its label."""
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +16,6 @@ from datamod.datasets.column_names import (
     Names,
     choose_label,
     folded,
-    is_part_column,
     listed,
 )
 from datamod.datasets.column_use import ColumnUse
@@ -26,9 +26,10 @@ from datamod.datasets.fields.traits import HasTokens
 from datamod.datasets.presets.text_columns import TEXT_NAMES, refuse_text_pair
 from datamod.datasets.reader import Fitted, ReadContext
 from datamod.datasets.rows.base import ConvertsCells, State
+from datamod.datasets.shards.files import SHARD
 from datamod.datasets.shards.formats.base import SCALARS
 from datamod.datasets.shards.formats.tar import NAMING
-from datamod.datasets.shards.layout import SHARD
+from datamod.datasets.shards.prepared.scanning import WantedColumns
 from datamod.datasets.shards.rows import ShardRows
 from datamod.datasets.tables.io.overrides import list_override
 from datamod.datasets.tables.select import ID_NAME, is_id
@@ -39,6 +40,7 @@ _ARRAYS = ("floats", "integers", "array")
 _DTYPES = {"float": "float32", "floats": "float32", "integers": "int64"}
 _NO_CATEGORIES = ("text", "txt", "content", "sentence", "document")  # also without a tokenizer
 _CHAT_NAMES = ("messages", "conversations", "conversation", "chosen", "prompt")
+_OF_TOKENS = {"text", "chat"}  # kinds of fields
 _FOR_TOKENS = ("pack", "vocab_size", "max_length", "end_token")
 _FOR_IMAGES = ("size", "channels", "range")
 _REVISED = {"image": _FOR_IMAGES, "text": ("tokenizer", "max_length")}  # under a checkpoint
@@ -75,7 +77,21 @@ class ShardsPreset(ComposedReader):
             self.own_notes.append("dataset.cache has no effect: see dataset.cache_limit.")
 
     def open_rows(self, saved: State | None) -> ShardRows:
-        return ShardRows(self.option, self.context, saved, self._worth_indexing())
+        option, fitted = self.option, (self.context.fitted or {}).get("fields", {})
+        known = declared_fields(option.fields or {n: each["keys"] for n, each in fitted.items()})
+        kinds = {options.kind for options in known.values()}
+        has_tokens = option.tokenizer or option.pack or option.vocab_size or kinds & _OF_TOKENS
+        try_on = copy.copy(self).try_on if has_tokens else None
+        return ShardRows(option, self.context, saved, self._worth_indexing(known), try_on)
+
+    def try_on(self, rows: ShardRows) -> None:
+        """Opens the fields of tokens on these rows, as far as the pass that they would ask for."""
+        self.rows, self.own_notes, self.opened = rows, [], {}
+        for name, options in self._declaration().items():
+            if options.kind in _OF_TOKENS:
+                self._open(name, options)
+        if self.option.pack and (field := self.first(HasTokens)):
+            field.lengths()
 
     def propose(self) -> Declaration:
         label = self._label()
@@ -120,21 +136,15 @@ class ShardsPreset(ComposedReader):
         field = self.first(HasTokens)
         return field and field.lengths()
 
-    def _worth_indexing(self) -> Callable[[str], bool]:
-        """Tells by its name whether a column may turn out to be a label, or to decide the split."""
+    def _worth_indexing(self, known: Declaration) -> WantedColumns:
+        """The columns that may turn out to be a label, or to decide the split."""
         option, context = self.option, self.context
-        saved = (context.fitted or {}).get("fields", {})
-        known = declared_fields(option.fields or {n: each["keys"] for n, each in saved.items()})
         labels = label_columns(known)
         if not known:
             labels = listed(option.label) or ([] if option.pack else ["cls", *LABEL_NAMES])
-        names = set(map(folded, (*labels, *context.reserved, *context.consulted)))
-
-        def wanted(name: str) -> bool:
-            spellings = {folded(name), folded(name.removeprefix("json."))}
-            return is_part_column(name) or not names.isdisjoint(spellings)
-
-        return wanted
+        return WantedColumns(
+            frozenset(map(folded, (*labels, *context.reserved, *context.consulted)))
+        )
 
     def _label(self) -> str | None:
         option, index = self.option, self.rows.index

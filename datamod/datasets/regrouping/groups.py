@@ -7,6 +7,7 @@ import numpy as np
 
 from datamod.datasets.column_names import rows_by_part
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted
+from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError
 from datamod.indices import Indices
 from datamod.sources.regrouped import Regrouped
@@ -19,6 +20,7 @@ class Groups(DatasetReader):
         what: "packs" or "windows".
         tokens: the real tokens in each row. It is also the column `length`.
         counts: JSON values for each split that has rows, with its number of new rows under `what`.
+        parts: those rows, where they are too many for arrays.
     """
 
     size: int
@@ -33,11 +35,12 @@ class Groups(DatasetReader):
         tokens: Indices,
         counts: Mapping[str, dict[str, Any]],
         notes: list[str],
+        parts: Parts | None = None,
     ) -> None:
         self.what, self.tokens, self.counts, self.notes = what, tokens, dict(counts), notes
         self._rows, self._fields = rows, fields
         self.size, self.columns = len(tokens), {"length": tokens}
-        self.parts = rows_by_part(list(counts), [each[what] for each in counts.values()])
+        self.parts = parts or rows_by_part(list(counts), [each[what] for each in counts.values()])
 
     def dataset(self, fitted: Fitted) -> Regrouped:
         return self._rows

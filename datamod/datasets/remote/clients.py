@@ -4,8 +4,9 @@ import os
 import re
 import shutil
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from functools import cache, lru_cache
 from pathlib import Path
@@ -57,6 +58,9 @@ class Client(Protocol):
 
     def download(self, url: str, target: Path) -> None: ...
 
+    def upload(self, source: Path, url: str) -> None:
+        """A reader finds the whole file or none. Raises PermissionError if none can be written."""
+
     def forget(self) -> None:
         """Drops what it remembers of files, as they may have been written again."""
 
@@ -106,6 +110,16 @@ class ArrowClient:
         stream = self._system.open_input_stream(self._path(url), compression=None)
         with stream, target.open("wb") as file:
             shutil.copyfileobj(stream, file, _COPIED)
+
+    def upload(self, source: Path, url: str) -> None:
+        if self._is_local:
+            with replacing(url) as draft:
+                shutil.copyfile(source, draft)
+            return
+        # S3 shows an object only once it is whole.
+        path = self._path(url)
+        with source.open("rb") as file, self._system.open_output_stream(path, None) as stream:
+            shutil.copyfileobj(file, stream, _COPIED)
 
     def forget(self) -> None:
         self._open.cache_clear()
@@ -159,6 +173,18 @@ class FsspecClient:
 
     def download(self, url: str, target: Path) -> None:
         self._system.get_file(self._path(url), str(target))
+
+    def upload(self, source: Path, url: str) -> None:
+        if is_web(url) or isinstance(self, HubClient):
+            raise PermissionError("such a place can only be read")
+        path = self._path(url)
+        try:
+            self._system.put_file(str(source), path)
+        except FileNotFoundError:  # a store that has real folders
+            self._system.makedirs(path.rpartition("/")[0], exist_ok=True)
+            self._system.put_file(str(source), path)
+        except NotImplementedError:
+            raise PermissionError("such a place can only be read") from None
 
     def forget(self) -> None:
         self._system.invalidate_cache()
@@ -259,6 +285,18 @@ class HubClient(FsspecClient):
 
         api = HfApi(self._system.endpoint, self._system.token)
         return str(api.repo_info(repository, repo_type=kind, revision=revision).sha)
+
+
+@contextmanager
+def replacing(path: str | Path) -> Iterator[Path]:
+    """A file to write, which then takes the place of this one in one step."""
+    (path := Path(path)).parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _described(url: str, info: dict[str, Any]) -> StoredFile | None:

@@ -88,6 +88,24 @@ class Storage:
 
         self._ask(file.url, f"download {file.url}", request, file)
 
+    def upload(self, source: Path, url: str) -> None:
+        """Writes a copy of the file, whole or not at all. Raises DeniedError if it may not."""
+
+        def request(client: Client) -> None:
+            try:
+                client.upload(source, url)
+            except OSError as error:
+                if error.errno == errno.EROFS:
+                    raise PermissionError(error.strerror) from None
+                if error.errno in DISK_FULL or isinstance(error, FileNotFoundError):
+                    raise StorageError(
+                        f"Cannot write {url}: {error.strerror or 'its folder is missing'}.\n"
+                        "Make room for it, or choose another place."
+                    ) from None
+                raise
+
+        self._ask(url, f"write {url}", request)
+
     def require_unchanged(self, file: StoredFile) -> None:
         self._ask(file.url, f"look up {file.url}", lambda client: _compare(client, file))
 

@@ -140,6 +140,14 @@ class Rows(ABC):
             raise ConfigError("The files do not lie in one folder of this machine.\nSet a root.")
         return folder
 
+    def outlined(self, parser: Parser) -> Iterable[Block]:
+        """As `parsed`, for tokens, but of their ids there may be only the lowest and the highest.
+
+        It also has the metadata, `lengths`, `breaks`, `untrained` and `reasons`. Shards keep that
+        much for each file. Call it inside `remember`.
+        """
+        return self.parsed(parser)
+
     def stored(self, name: str) -> Sequence[Any]:
         """The arrays, end to end, that hold a column of numbers as it is in the files, if any."""
         return ()

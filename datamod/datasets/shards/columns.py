@@ -1,7 +1,7 @@
 """A column's cells as Arrow arrays of one type in all blocks, and as hashes for a split."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +13,7 @@ from datamod.datasets.shards.formats.base import CellKind
 from datamod.datasets.shards.index import ShardIndex
 from datamod.datasets.shards.keys import as_text, hash_texts
 from datamod.datasets.tables.infer.arrow_types import plain, without_extension
+from datamod.datasets.tables.io.sheet import Sheet, class_field
 from datamod.errors import ConfigError
 from datamod.randomness.permutations import random_bits
 
@@ -51,6 +52,22 @@ def from_cells(cells: Any, kind: CellKind) -> pa.Array | pa.ChunkedArray:
             return pa.array([c.tolist() if isinstance(c, np.ndarray) else c for c in cells])
     # One type for all records would reorder their keys, and change their numbers.
     return pa.array([None if cell is None else json.dumps(cell) for cell in cells], _TEXT)
+
+
+def sheet_of(
+    names: list[str],
+    values: list[Any],
+    classes: Mapping[str, list[str]],
+    where: Callable[[int], str],
+) -> Sheet:
+    """These columns as a field parses them. `classes` name the numbers of some."""
+    fields = [
+        class_field(name, classes[name], each.type)
+        if name in classes
+        else pa.field(name, each.type)
+        for name, each in zip(names, values)
+    ]
+    return Sheet.of(pa.Table.from_arrays(values, schema=pa.schema(fields)), where)
 
 
 def _has_records(cell: Any) -> bool:

@@ -22,6 +22,7 @@ from datamod.errors import ConfigError
 if TYPE_CHECKING:
     from datamod.config.schema.files.shards import ShardsOptions
 
+SHARD = "shard"  # the column of each row's file
 _UNREAD_CODECS = (".xz", ".lz4", ".lzma", ".br", ".zip")
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,14}")
 _THREADS = 16
@@ -34,6 +35,11 @@ class ShardFiles(NamedTuple):
     homes: list[str]  # each one's part
     partitions: list[ShardRecord]  # the cells that each one's folders give, as year=2024/ does
     corrected: bool  # release 0.1 found other files or parts
+    root: str  # the folder of the first path, before any wildcard
+
+    def path_cells(self, shard: int) -> ShardRecord:
+        """The cells that a file's path gives all its rows."""
+        return {SHARD: self.names[shard]} | self.partitions[shard]
 
     @property
     def are_compressed(self) -> list[bool]:
@@ -81,7 +87,8 @@ def find_shards(option: "ShardsOptions", storage: Storage, notes: list[str]) -> 
             f"The server of {unsized[0]} does not say how large it is.\nServe the files as they "
             "are stored, with a Content-Length."
         )
-    return ShardFiles(option.format or _format(files), files, names, homes, partitions, corrected)
+    format, first = option.format or _format(files), listed(next(iter(paths.values())))[0]
+    return ShardFiles(format, files, names, homes, partitions, corrected, _root(first, ""))
 
 
 def _files(
@@ -145,11 +152,16 @@ def _is_json(file: StoredFile) -> bool:
     return split_query(file.url)[0].endswith(".json")
 
 
-def _partitions(path: Any, files: list[StoredFile]) -> list[ShardRecord]:
-    """From the folders below the one that `path` names, or below its first wildcard."""
+def _root(path: Any, end: str) -> str:
+    """The last folder that the path, with this `end`, names before any wildcard."""
     given = os.fspath(path).removeprefix("file://")
     base = split_query(given)[0] if is_url(given) else stored_path(given).absolute().as_posix()
-    root = folder_of(base.rstrip("/") + "/")
+    return folder_of(base.rstrip("/") + end)
+
+
+def _partitions(path: Any, files: list[StoredFile]) -> list[ShardRecord]:
+    """From the folders below the one that `path` names, or below its first wildcard."""
+    root = _root(path, "/")
     places = [split_query(file.url)[0] for file in files]
     below = [decoded(at, at[len(root) :]) if at.startswith(root) else "" for at in places]
     return [

@@ -1,97 +1,40 @@
 """Where each row lies, and its value in the columns that the settings name.
 
-It is an entry of the cache. The arrays with a value for each row stay mapped.
+A run starts from a summary of all files. A file's own rows are looked up when they are read.
 """
 
-import hashlib
-import json
-import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from datamod.config.urls import is_url
-from datamod.datasets.cache import Draft, Entry, cached
-from datamod.datasets.column_names import is_part_column
-from datamod.datasets.remote.listing import outwait_clock
-from datamod.datasets.remote.storage import Storage, changed, in_parallel
+from datamod.datasets.cache import Draft, Entry
+from datamod.datasets.remote.storage import changed
 from datamod.datasets.shards.files import ShardFiles
-from datamod.datasets.shards.formats import parquet, streamed
-from datamod.datasets.shards.formats.base import Wanted
-from datamod.datasets.shards.index_writer import IndexWriter
+from datamod.datasets.shards.formats import streamed
 from datamod.datasets.shards.keys import as_text
-from datamod.datasets.shards.layout import SHARD, ShardLayout
+from datamod.datasets.shards.layout import ShardLayout
+from datamod.datasets.shards.prepared.place import Build, IndexPlace, Job, key_of
 from datamod.errors import ConfigError
 from datamod.indices import Indices
-from datamod.sources.ragged import spans
-from datamod.system.progress import progress_bar
 
-VERSION = 2
 ROWS_AT_ONCE = 1 << 16
-_THREADS, _LOCAL_THREADS = 16, 4
-
-
-class Indexer:
-    """Makes the cache's entries for some shards. `label` is what messages call them."""
-
-    identity = ""  # of the index that the run has settled on, which other entries are made from
-
-    def __init__(self, label: str, shards: ShardFiles, storage: Storage) -> None:
-        self.label, self.shards, self.storage = label, shards, storage
-        stamps = [VERSION, shards.format, shards.names, shards.files, shards.partitions]
-        self._stamp = hashlib.sha256(json.dumps(stamps).encode()).hexdigest()
-
-    def entry(self, kind: str, settings: dict[str, Any], build: Any) -> Entry:
-        """It is built again once a shard has changed."""
-        local = [file.url for file in self.shards.files if not is_url(file.url)]
-        stamps = {"shards": self._stamp, "identity": self.identity}
-        return cached(kind, self.label, local, stamps | settings, build)
-
-    def index(self, wanted: Wanted) -> "ShardIndex":
-        """It has the `wanted` columns of the run that first asked for it."""
-        return self._scanned(wanted, {})
-
-    def with_columns(self, index: "ShardIndex", columns: Sequence[str]) -> "ShardIndex":
-        """`index` if it has these columns. Otherwise the shards are scanned for them."""
-        if not index.lacking(columns):
-            return index
-        other = self._scanned(
-            lambda name: name in columns or is_part_column(name), {"columns": sorted(columns)}
-        )
-        if other.meta["identity"] != index.meta["identity"]:
-            raise changed(self.label)
-        return other
-
-    def _scanned(self, wanted: Wanted, settings: dict[str, Any]) -> "ShardIndex":
-        if not self.shards.have_versions:  # only a new scan can tell whether they have changed
-            settings = settings | {"scan": uuid.uuid4().hex}
-        return ShardIndex(self.shards, self.entry("index", settings, partial(self._build, wanted)))
-
-    def _build(self, wanted: Wanted, draft: Draft) -> dict[str, Any]:
-        shards = self.shards
-        outwait_clock(shards.files)
-        total = sum(file.size or 0 for file in shards.files)
-        if shards.format == "parquet":
-            share = parquet.SUMMED_IN_ALL / max(total, 1)
-            scan: Any = partial(parquet.scan, self.storage, wanted=wanted, share=share)
-        else:
-            scan = partial(streamed.scan, shards.format, self.storage, wanted=wanted)
-        writer = IndexWriter(draft)
-        threads = _THREADS if shards.is_remote else _LOCAL_THREADS
-        with progress_bar(f"Indexing {self.label}", total) as advance:
-            for file, scanned in zip(shards.files, in_parallel(scan, shards.files, threads)):
-                writer.add(file, scanned)
-                advance(file.size or 0)
-        return writer.finish(self.label)
 
 
 class ShardIndex:
-    def __init__(self, shards: ShardFiles, entry: Entry) -> None:
+    """`scan_of` gives the job that scans a file again, if its result has gone from the `home`."""
+
+    def __init__(
+        self, shards: ShardFiles, entry: Entry, home: IndexPlace, scan_of: Callable[[int], Job]
+    ) -> None:
         self.shards, self.arrays, self.meta = shards, entry.arrays, entry.meta
+        self.home, self._scan_of = home, scan_of
         self.starts: Indices = np.r_[0, np.cumsum(np.asarray(entry.arrays["counts"]))]
+        # The bytes of each tar or JSON Lines file's rows, without its compression.
+        self.sizes: Indices = np.array(entry.arrays["sizes"])
+        self._contents = np.array(entry.arrays["contents"])
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -104,7 +47,8 @@ class ShardIndex:
 
     def lacking(self, columns: Sequence[str]) -> list[str]:
         """Those of the columns that `texts` cannot give."""
-        return sorted({*columns} - {*self.meta["columns"], *self.layout.partitions})
+        whole = {*self.meta["columns"]} - {*self.meta["partial"]}
+        return sorted({*columns} - whole - {*self.layout.partitions})
 
     def row_bytes(self, columns: Sequence[str]) -> float:
         """The mean size of a row's cells in these columns."""
@@ -112,8 +56,20 @@ class ShardIndex:
         return sum(len(self.arrays[f"{n}/bytes"]) for n in numbers) / len(self)
 
     def path_cells(self, shard: int) -> dict[str, Any]:
-        """The cells that a file's path gives all its rows."""
-        return {SHARD: self.shards.names[shard]} | self.shards.partitions[shard]
+        return self.shards.path_cells(shard)
+
+    def content(self, shard: int) -> str:
+        """A digest of what a file holds."""
+        return self._contents.item(shard).decode()  # type: ignore[no-any-return]
+
+    def remember(self, kind: str, settings: dict[str, Any], build: Build) -> Entry:
+        """What `build` makes of all rows. It is made once for all machines that share the index."""
+        return self.home.entry(kind, key_of(self._key, settings), build)
+
+    @cached_property
+    def _key(self) -> str:
+        shards = self.shards
+        return key_of(self.meta["content"], shards.names, shards.homes, shards.partitions)
 
     def mixed_fault(self, name: str) -> ConfigError:
         found = sorted(self.layout.kinds_by_file(name).items(), key=lambda each: each[1])
@@ -135,27 +91,41 @@ class ShardIndex:
     def shard_of(self, rows: Any) -> Any:
         return self.starts.searchsorted(rows, "right") - 1
 
-    @property
-    def sizes(self) -> Indices:
-        """The bytes of each tar or JSON Lines file's rows, without its compression."""
-        return np.diff(self._offsets(self.starts))
-
     def cuts(self, size: int) -> tuple[Indices, Indices]:
         """Each file's rows in stretches of about `size` bytes: their bounds, and their bytes."""
-        counts = np.maximum(np.round(self.sizes / size), 1).astype(np.int64)
-        steps = (self.sizes / counts).repeat(counts) * spans(np.zeros_like(counts), counts)
-        marks = self._offsets(self.starts[:-1]).repeat(counts) + steps.astype(np.int64)
-        cuts = np.searchsorted(np.asarray(self.arrays["ends"]), marks, "right")
-        bounds = np.union1d(cuts, self.starts)
-        return bounds, np.diff(self._offsets(bounds))
+
+        def build(draft: Draft) -> dict[str, Any]:
+            filled = np.flatnonzero(np.diff(self.starts)).tolist()
+            for scan in self.home.map(self._scan, filled):
+                offsets = np.r_[0, scan.arrays["lengths"].cumsum(dtype=np.int64)]
+                count = max(round(offsets[-1] / size), 1)
+                marks = (offsets[-1] / count * np.arange(count)).astype(np.int64)
+                bounds = np.union1d(offsets[1:].searchsorted(marks, "right"), len(offsets) - 1)
+                draft.append("blocks", np.diff([bounds, offsets[bounds]]).T.astype("<i8"))
+            return {}
+
+        rows, sizes = np.array(self.remember("cuts", {"size": size}, build).arrays["blocks"]).T
+        return np.r_[0, rows.cumsum()], np.ascontiguousarray(sizes)
 
     def extents(self, first: int, end: int) -> tuple[list[int], list[int]]:
         """Of some rows of one file: where each starts there and the last ends; their checksums."""
-        offsets = self._offsets(np.r_[self.starts[self.shard_of(first)], first : end + 1])
-        return (offsets[1:] - offsets[0]).tolist(), self.arrays["crcs"][first:end].tolist()
+        shard = int(self.shard_of(first))
+        own, make = first - self.starts.item(shard), partial(self._extents, shard)
+        found = self.home.numbers(self.content(shard), make, 2 * own, 2 * (own + end - first) + 1)
+        return (numbers := found.tolist())[::2], numbers[1::2]
 
-    def _offsets(self, rows: Indices) -> Indices:
-        return np.where(rows > 0, np.asarray(self.arrays["ends"])[rows - 1], 0)
+    def _extents(self, shard: int) -> Indices:
+        """Each row's start and its checksum in turn, and then the end of the last."""
+        arrays = self._scan(shard).arrays
+        ends = arrays["lengths"].cumsum(dtype=np.int64)
+        return np.r_[0, np.stack([arrays["checksums"], ends], axis=1).ravel()]
+
+    def _scan(self, shard: int) -> Entry:
+        scan = self.home.read(f"files/{self.arrays['scans'].item(shard).decode()}")
+        scan = scan or self.home.result(self._scan_of(shard))
+        if scan.meta["content"] != self.content(shard):
+            raise changed(self.shards.files[shard].url)
+        return scan
 
     def place(self, row: int, key: str | None = None) -> str:
         shard = self.shard_of(row)

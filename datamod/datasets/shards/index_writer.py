@@ -10,24 +10,28 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.datasets.cache import Draft
+from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.remote.clients import StoredFile
-from datamod.datasets.shards.formats.base import Scanned, Schema
+from datamod.datasets.shards.formats.base import Schema
 from datamod.datasets.shards.keys import gaps, text_buffers
 from datamod.datasets.shards.layout import joined
+from datamod.datasets.shards.prepared.scanning import columns_in
 from datamod.datasets.tables.io.page import check_width
 from datamod.errors import ConfigError
 
 
 class IndexWriter:
-    """Takes the shards in their order. Offsets and row numbers count on from shard to shard."""
+    """Takes the shards in their order. Row numbers count on from shard to shard."""
 
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
         self._counts: list[int] = []
         self._rows = 0
         self._columns: list[str] = []
-        self._ends: Counter[str] = Counter()  # the last offset in each array of offsets
+        self._partial: set[str] = set()  # columns that the scans of some files have not kept
+        self._ends: Counter[int] = Counter()  # the bytes of each column so far
+        self._sizes: list[int] = []
+        self._contents: list[str] = []
         self._schemas: dict[str, int] = {}  # the distinct ones as JSON, numbered
         self._schema_numbers: list[int] = []
         self._group_sizes: list[np.ndarray] = []
@@ -37,16 +41,17 @@ class IndexWriter:
         self._digest = hashlib.sha256()
         self._identity = hashlib.sha256()
 
-    def add(self, file: StoredFile, scanned: Scanned) -> None:
-        check_width(len(scanned.schema), Path(file.url))
-        arrays, columns = dict(scanned.arrays), dict(scanned.columns)
+    def add(self, file: StoredFile, scan: Entry) -> None:
+        arrays, meta, columns = scan.arrays, scan.meta, columns_in(scan)
+        rows, schema = meta["rows"], meta["schema"]
+        check_width(len(schema), Path(file.url))
         if "group_sizes" in arrays:  # they must wait until all columns are known
-            self._group_sizes.append(arrays.pop("group_sizes"))
+            self._group_sizes.append(arrays["group_sizes"])
+            for name in ("footers", "group_counts", "group_rows"):
+                self._draft.append(name, arrays[name])
         else:
-            arrays["bad_rows"] = arrays["bad_rows"] + self._rows
-        for name, values in arrays.items():
-            self._append(name, values)
-        for name, classes in scanned.classes.items():
+            self._draft.append("bad_rows", arrays["bad_rows"] + self._rows)
+        for name, classes in meta["classes"].items():
             numbers = self._class_numbers(name, classes, file)
             if name in columns and name in self._renumbered:
                 columns[name] = _renumbered(columns[name], numbers, name, file)
@@ -56,15 +61,19 @@ class IndexWriter:
                 for count in self._counts:
                     self._append_texts(name, gaps(count))
         for name in self._columns:
-            self._append_texts(name, columns[name] if name in columns else gaps(scanned.rows))
-        self._counts.append(scanned.rows)
-        self._rows += scanned.rows
-        schema = json.dumps(scanned.schema)
-        self._schema_numbers.append(self._schemas.setdefault(schema, len(self._schemas)))
-        self._faults = scanned.faults | self._faults
-        extent = b"%d:%d:" % (file.size or 0, scanned.rows)
-        self._digest.update(extent + arrays.get("footers", scanned.checksums).tobytes())
-        self._identity.update(extent + scanned.checksums.tobytes())
+            self._append_texts(name, columns[name] if name in columns else gaps(rows))
+        self._partial |= schema.keys() - columns.keys() if rows else set()
+        self._counts.append(rows)
+        self._sizes.append(int(arrays["lengths"].sum()) if "lengths" in arrays else 0)
+        self._contents.append(meta["content"])
+        self._rows += rows
+        self._schema_numbers.append(
+            self._schemas.setdefault(json.dumps(schema), len(self._schemas))
+        )
+        self._faults = meta["faults"] | self._faults
+        extent, checksums = b"%d:%d:" % (file.size or 0, rows), arrays["checksums"]
+        self._digest.update(extent + arrays.get("footers", checksums).tobytes())
+        self._identity.update(extent + checksums.tobytes())
 
     def finish(self, label: str) -> dict[str, Any]:
         """The index's metadata. `label` is what messages call the shards."""
@@ -79,8 +88,12 @@ class IndexWriter:
             self._draft.append("group_decoded", sizes[1])
         self._draft.save("counts", np.array(self._counts, "<i8"))
         self._draft.save("schemas", np.array(self._schema_numbers, "<i4"))
+        self._draft.save("sizes", np.array(self._sizes, "<i8"))
+        self._draft.save("contents", np.array(self._contents, "S"))
         return {
+            "content": hashlib.sha256("".join(self._contents).encode()).hexdigest(),
             "columns": self._columns,
+            "partial": sorted(self._partial.intersection(self._columns)),
             "every": list(every),
             "schemas": schemas,
             "classes": self._classes,
@@ -104,14 +117,9 @@ class IndexWriter:
 
     def _append_texts(self, name: str, texts: pa.Array) -> None:
         number, (content, bounds) = self._columns.index(name), text_buffers(texts)
-        self._append(f"{number}/bytes", content)
-        self._append(f"{number}/ends", bounds[1:].astype("<i8"))
-
-    def _append(self, name: str, values: np.ndarray) -> None:
-        if name.endswith("ends") and len(values):
-            values = values + self._ends[name]
-            self._ends[name] = int(values[-1])
-        self._draft.append(name, values)
+        self._draft.append(f"{number}/bytes", content)
+        self._draft.append(f"{number}/ends", bounds[1:].astype("<i8") + self._ends[number])
+        self._ends[number] += len(content)
 
 
 def _renumbered(texts: pa.Array, numbers: list[int], name: str, file: StoredFile) -> pa.Array:

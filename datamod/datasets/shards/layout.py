@@ -4,11 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, cast
 
 from datamod.datasets.column_names import Names
-from datamod.datasets.shards.files import ShardFiles
+from datamod.datasets.shards.files import SHARD, ShardFiles
 from datamod.datasets.shards.formats import lines, tar
 from datamod.datasets.shards.formats.base import SCALARS, CellKind, Schema
-
-SHARD = "shard"  # the column of each row's file
 
 
 class ShardLayout(NamedTuple):

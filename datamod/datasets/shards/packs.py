@@ -1,42 +1,196 @@
 """`dataset.pack` on shards. A pack's samples come from one block, so packs lie in blocks too."""
 
 import hashlib
+import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from datamod.config.schema.files.packing import PackingOptions
 from datamod.datasets.cache import Draft, Entry
-from datamod.datasets.fields.traits import HasTokens
 from datamod.datasets.reader import FieldSpec
 from datamod.datasets.regrouping import packs
 from datamod.datasets.regrouping.groups import Groups
 from datamod.datasets.regrouping.packs import Packs, Pieces
-from datamod.datasets.remote.storage import in_parallel
 from datamod.datasets.shards.fetch.prefetch import BlockPrefetcher
 from datamod.datasets.shards.fetch.store import ShardStore
-from datamod.datasets.shards.index import Indexer
+from datamod.datasets.shards.prepared.indexer import Indexer
+from datamod.datasets.shards.prepared.outlines import Outliner
+from datamod.datasets.shards.prepared.packing import PackJob, PackRules
+from datamod.datasets.shards.prepared.place import key_of
 from datamod.datasets.shards.samples import ShardSamples
 from datamod.epoch.splits import PARTS, Parts
-from datamod.indices import Indices, count_below, rows_digest
+from datamod.indices import Indices, RowSet, count_below, rows_digest
 from datamod.sources.ragged import Ragged, row_number
 from datamod.sources.regrouped import Regrouped
 from datamod.sources.views import FarRows
 
-Marks = Callable[[int], tuple[np.ndarray | None, Indices]]  # a block's labels, and its breaks
+_AT_ONCE = 1 << 20  # packs
+
+
+class Packer:
+    """Has each file packed by a job of its own, and joins what a run needs to know of all."""
+
+    def __init__(
+        self, indexer: Indexer, store: ShardStore, outliner: Outliner, rows: Parts, rules: PackRules
+    ) -> None:
+        self.index, self.rules, self._indexer, self._outliner = (
+            store.index,
+            rules,
+            indexer,
+            outliner,
+        )
+        self._rows = {part: rows[part] for part in PARTS if len(rows.get(part, ()))}
+        self._bounds, starts = store.blocks.bounds, store.index.starts
+        self._first_blocks = self._bounds.searchsorted(starts)
+        self._before = {part: count_below(own, starts) for part, own in self._rows.items()}
+        self._settings = {
+            "packing": [rules.identity, outliner.key, rows_digest(self._bounds)],
+            "rows": {part: [rows_digest(own), len(own)] for part, own in self._rows.items()},
+        }
+
+    def summary(self) -> Entry:
+        """It has the key of each file's job, and no array with a value for each row or pack.
+
+        `blocks` come part after part, with their number, first pack in the file, and count.
+        """
+        return self.index.remember("packs", self._settings, self._merged)
+
+    def tokens(self) -> Indices:
+        """The real tokens in each pack."""
+
+        def build(draft: Draft) -> dict[str, Any]:
+            for part in self._rows:
+                for result in self.index.home.map(self._result, self._files_of(part)):
+                    pieces, members = _of_part(result, part)[:2]
+                    if len(members):
+                        firsts = members.cumsum() - members
+                        draft.append("tokens", np.add.reduceat(pieces[:, 2], firsts))
+            return {}
+
+        return np.asarray(
+            self.index.remember("pack lengths", self._settings, build).arrays["tokens"]
+        )
+
+    def pieces(self, key: str, shard: int, pack: int) -> Indices:
+        """The row, start and length of each piece of one of a file's packs."""
+
+        def make() -> Indices:
+            """Where each pack's numbers start and the last one's end, and then those."""
+            result = self.index.home.read(f"files/{key}") or self._result(shard)
+            ends = np.r_[0, result.arrays["members"].cumsum(dtype=np.int64)]
+            return np.r_[len(ends) + 3 * ends, result.arrays["pieces"].ravel()]
+
+        numbers = partial(self.index.home.numbers, key, make)
+        pieces = numbers(*numbers(pack, pack + 2).tolist()).reshape(-1, 3)
+        return pieces + np.array([self.index.starts[shard], 0, 0])
+
+    def _files_of(self, part: str) -> list[int]:
+        return np.flatnonzero(np.diff(self._before[part])).tolist()
+
+    def _job(self, shard: int) -> PackJob:
+        index, scan = self.index, self._indexer.job(shard, self._outliner)
+        first, end = index.starts[shard : shard + 2].tolist()
+        sides = np.full(end - first, -1, np.int8)
+        for part, rows in self._rows.items():
+            start, stop = self._before[part][shard : shard + 2].tolist()
+            own = slice(None) if stop - start == len(sides) else rows[start:stop] - first
+            sides[own] = PARTS.index(part)
+        bounds = self._bounds[self._first_blocks[shard] : self._first_blocks[shard + 1] + 1] - first
+        tokens = key_of(self._outliner.key, scan.path_cells)
+        return PackJob(
+            *(scan.file, index.content(shard), tokens, scan.key, bounds.tolist()),
+            *(zlib.compress(sides.tobytes(), 1), self.rules, index.home),
+        )
+
+    def _result(self, shard: int) -> Entry:
+        """A file's packs. If they have been lost, its outlines may have been too."""
+        home, job = self.index.home, self._job(shard)
+        if result := home.read(f"files/{job.key}"):
+            return result
+        home.result(self._indexer.job(shard, self._outliner))
+        return home.result(job)
+
+    def _merged(self, draft: Draft) -> dict[str, Any]:
+        home, option = self.index.home, self.rules.option
+        shards = sorted({shard for part in self._rows for shard in self._files_of(part)})
+        jobs = {shard: self._job(shard) for shard in shards}
+        missing = home.missing(jobs.values())
+        keys = {job.key for job in missing}
+        unpacked = [self._indexer.job(n, self._outliner) for n in shards if jobs[n].key in keys]
+        self._indexer.require("Tokenising", unpacked)
+        home.run("Packing", missing)
+        every = (jobs[n].key if n in jobs else "" for n in range(len(self.index.shards.files)))
+        draft.save("jobs", np.array(list(every), "S"))
+
+        def result_of(shard: int) -> Entry:
+            return home.read(f"files/{jobs[shard].key}") or self._result(shard)
+
+        counts, digest, corrected = {}, hashlib.sha256(), False
+        for part, own in self._rows.items():
+            total, shards = Counter[str](), self._files_of(part)
+            for shard, result in zip(shards, home.map(result_of, shards)):
+                total.update(result.meta[part])
+                pieces, members, blocks = _of_part(result, part)
+                draft.append("blocks", blocks + np.array([self._first_blocks[shard], 0, 0]))
+                pieces[:, 0] += self.index.starts[shard]
+                # Saved state holds this digest, which goes block by block.
+                ends = blocks[:-1, 2].cumsum()
+                for some, sizes in zip(
+                    np.split(pieces, members.cumsum()[ends - 1]), np.split(members, ends)
+                ):
+                    digest.update(some.tobytes() + sizes.tobytes())
+            packs.require_packs(total, part, option)
+            corrected |= total["samples"] > len(own) or total["pieces_without_target"] > 0
+            corrected |= packs.is_corrected(total, option)
+            waste = total["padding"] / (total["packs"] * (option.pack or 0))
+            counts[part] = dict(total) | {"waste": waste}
+        ranges = {part: _digest_as_array(rows) for part, rows in _ranges(counts).items()}
+        return {
+            "counts": counts,
+            "digest": list(digest.digest()),
+            "corrected": corrected,
+            "ranges": ranges,
+        }
+
+
+def _of_part(result: Entry, part: str) -> tuple[Indices, Indices, Indices]:
+    """A file's pieces and members; and its blocks with their first packs and counts."""
+    sides, numbers, counts = result.arrays["blocks"].T
+    members, is_own = result.arrays["members"], sides == PARTS.index(part)
+    first = counts[sides < PARTS.index(part)].sum()
+    own = members[first : first + counts[is_own].sum()].astype("<i8")
+    pieces = result.arrays["pieces"][members[:first].sum() :][: own.sum()].astype("<i8")
+    return pieces, own, np.stack([numbers, counts.cumsum() - counts, counts], axis=1)[is_own]
+
+
+def _ranges(counts: dict[str, Any]) -> dict[str, RowSet]:
+    ends = accumulate(each["packs"] for each in counts.values())
+    return {part: RowSet(end - counts[part]["packs"], end) for part, end in zip(counts, ends)}
+
+
+def _digest_as_array(rows: RowSet) -> str:
+    """Saved state knows a split of packs by this."""
+    digest = hashlib.sha256()
+    for start in range(rows.start, rows.stop, _AT_ONCE):
+        digest.update(np.arange(start, min(start + _AT_ONCE, rows.stop), dtype="<i8").data)
+    return digest.hexdigest()[:12]
 
 
 class ShardPacks(Regrouped, FarRows):
-    """The entry has the row, start and length of all `pieces`, and where each pack's `ends`."""
+    """`summary` is the packer's. Which samples a pack has is looked up when it is read."""
 
-    def __init__(self, documents: ShardSamples, entry: Entry, width: int, pad_id: int) -> None:
-        super().__init__(len(entry.arrays["ends"]), width, np.array(entry.meta["digest"]))
-        self._documents, self._pad_id, self.worker_safe = documents, pad_id, True
-        self._pieces, self._ends = entry.arrays["pieces"], entry.arrays["ends"]
-        sources, counts = np.asarray(entry.arrays["blocks"]).T
-        blocks = documents.placement.blocks.taken(sources, counts)
+    def __init__(
+        self, documents: ShardSamples, packer: Packer, summary: Entry, pad_id: int
+    ) -> None:
+        self._sources, self._firsts, counts = np.array(summary.arrays["blocks"]).T
+        width = packer.rules.option.pack or 0
+        super().__init__(int(counts.sum()), width, np.array(summary.meta["digest"]))
+        self._documents, self._packer, self._pad_id = documents, packer, pad_id
+        self._jobs, self.worker_safe = np.array(summary.arrays["jobs"]), True
+        blocks = documents.placement.blocks.taken(self._sources, counts)
         self.placement = documents.placement._replace(blocks=blocks)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
@@ -59,94 +213,53 @@ class ShardPacks(Regrouped, FarRows):
         return self._pieces_of(row)[:, 0]
 
     def prefetcher(self, share: float) -> BlockPrefetcher:
-        def last_members(rows: Indices) -> Indices:
-            return np.asarray(self._pieces)[np.asarray(self._ends)[rows] - 1, 0]  # type: ignore[no-any-return]
+        return BlockPrefetcher(self._documents.store, share, self._first_documents)
 
-        return BlockPrefetcher(self._documents.store, share, last_members)
-
-    def _pieces_of(self, index: int) -> Indices:
-        row = row_number(index, len(self))
-        return np.asarray(self._pieces)[
-            self._ends.item(row - 1) if row else 0 : self._ends.item(row)
+    def _first_documents(self, rows: Any) -> Any:
+        """Of the block that each of these packs is made from."""
+        return self._documents.placement.blocks.bounds[
+            self._sources[self.placement.blocks.of(rows)]
         ]
 
+    def _pieces_of(self, index: int) -> Indices:
+        row: Any = row_number(index, len(self))
+        block = self.placement.blocks.of(row)
+        shard = int(self._packer.index.shard_of(self._first_documents(row)))
+        pack = int(self._firsts[block] + row - self.placement.blocks.bounds[block])
+        return self._packer.pieces(self._jobs.item(shard).decode(), shard, pack)
 
-def pack_shards(
-    indexer: Indexer,
-    documents: ShardSamples,
-    field: HasTokens,
-    marks: Marks | None,
-    spec: FieldSpec,
-    rows: Parts,
-    option: PackingOptions,
-) -> Groups:
-    size, store = option.pack or 0, documents.store
-    parts = {part: rows[part] for part in PARTS if len(rows.get(part, ()))}
 
-    def build(draft: Draft) -> dict[str, Any]:
-        counts, digest, written, corrected = {}, hashlib.sha256(), 0, False
-        for part, own in parts.items():
-            total: Counter[str] = Counter()
-            for block, pieces, members, figures in _packed(store, field, marks, own, option):
-                total.update(figures)
-                if len(members):
-                    ends = members.cumsum()
-                    draft.append("pieces", pieces)
-                    draft.append("ends", written + ends)
-                    draft.append("tokens", np.add.reduceat(pieces[:, 2], ends - members))
-                    draft.append("blocks", np.array([[block, len(members)]], "<i8"))
-                    digest.update(pieces.tobytes() + members.astype("<i8").tobytes())
-                    written += len(pieces)
-            packs.require_packs(total, part, option)
-            corrected |= total["samples"] > len(own) or total["pieces_without_target"] > 0
-            corrected |= packs.is_corrected(total, option)
-            counts[part] = dict(total) | {"waste": total["padding"] / (total["packs"] * size)}
-        return {"counts": counts, "digest": list(digest.digest()), "corrected": corrected}
+class _PackTokens:
+    """Stands for the array of each pack's tokens, which is made only if it is looked into."""
 
-    assert store.codec is not None
-    settings = {
-        "layout": 2,
-        "tokens": store.codec.identity,
-        "packing": [size, option.overlong, rows_digest(store.blocks.bounds)],
-        "rows": {part: rows_digest(own) for part, own in parts.items()},
-    }
-    entry = indexer.entry("packs", settings, build)
-    dataset, counts = ShardPacks(documents, entry, size, int(spec.pad or 0)), entry.meta["counts"]
-    fields, notes = packs.pack_fields(spec, size), packs.pack_notes(counts, size)
-    groups = Groups("packs", dataset, fields, np.asarray(entry.arrays["tokens"]), counts, notes)
-    groups.corrected = entry.meta["corrected"]
+    def __init__(self, packer: Packer, size: int) -> None:
+        self._packer, self._size = packer, size
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._values[index]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Indices:
+        return self._values
+
+    @cached_property
+    def _values(self) -> Indices:
+        return self._packer.tokens()
+
+
+def pack_shards(packer: Packer, documents: ShardSamples, spec: FieldSpec) -> Groups:
+    summary = packer.summary()
+    dataset, counts = (
+        ShardPacks(documents, packer, summary, int(spec.pad or 0)),
+        summary.meta["counts"],
+    )
+    fields, notes = packs.pack_fields(spec, dataset.width), packs.pack_notes(counts, dataset.width)
+    parts: dict[str, Any] = dict.fromkeys(PARTS, np.arange(0)) | _ranges(counts)
+    for part, digest in summary.meta["ranges"].items():
+        parts[part].digest = digest
+    tokens: Any = _PackTokens(packer, len(dataset))
+    groups = Groups("packs", dataset, fields, tokens, counts, notes, parts)
+    groups.corrected = summary.meta["corrected"]
     return groups
-
-
-def _packed(
-    store: ShardStore, field: HasTokens, marks: Marks | None, rows: Any, option: PackingOptions
-) -> Iterator[tuple[int, Indices, Indices, dict[str, Any]]]:
-    """For each block: its pieces, pack after pack; the number in each pack; and its figures."""
-    every = field.lengths()
-    bounds, firsts = store.blocks.bounds, count_below(rows, store.blocks.bounds)
-
-    def packed(block: int) -> tuple[int, Indices, Indices, dict[str, Any]]:
-        first, end = bounds[block : block + 2].tolist()
-        lengths = every[first:end].astype(np.int64)
-        starts = lengths.cumsum() - lengths
-
-        def row_at(places: Any) -> Any:
-            return first + np.searchsorted(starts, places, "right") - 1
-
-        samples = Pieces(starts, lengths).only(rows[firsts[block] : firsts[block + 1]] - first)
-        labels = None
-        if marks is not None:
-            labels, breaks = marks(block)
-            samples = packs.samples_in(samples, breaks)
-        cut, members, figures = packs.pack_samples(
-            samples,
-            labels,
-            option,
-            lambda place: store.index.place(int(row_at(place))),
-            field.are_conversations,
-        )
-        owners = row_at(cut.starts)
-        pieces = np.stack([owners, cut.starts - starts[owners - first], cut.lengths], axis=1)
-        return block, pieces.astype("<i8"), members, figures
-
-    return in_parallel(packed, np.flatnonzero(np.diff(firsts)).tolist(), store.threads)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,7 +17,7 @@ from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.column_names import listed
 from datamod.datasets.fields.traits import HasTokens
 from datamod.datasets.reader import DatasetReader, FieldSpec, ReadContext
-from datamod.datasets.remote.storage import Storage
+from datamod.datasets.remote.storage import Storage, changed
 from datamod.datasets.rows.base import Block, ConvertsCells, Media, Parser, Rows, State, Unusable
 from datamod.datasets.rows.stretches import typed_stretches, without_spaces
 from datamod.datasets.samples import SampleColumn
@@ -26,24 +27,29 @@ from datamod.datasets.shards.columns import (
     from_cells,
     from_texts,
     place_hashes,
+    sheet_of,
     value_hashes,
 )
 from datamod.datasets.shards.fetch.block_cache import BlockCache
 from datamod.datasets.shards.fetch.records import Cells, RowCodec
 from datamod.datasets.shards.fetch.store import ShardStore
-from datamod.datasets.shards.files import find_shards
-from datamod.datasets.shards.formats.base import SCALARS, SKIPPING, CellKind, Wanted
-from datamod.datasets.shards.index import Indexer, ShardIndex
-from datamod.datasets.shards.index_file import read_index, share_index
-from datamod.datasets.shards.layout import SHARD, ShardNames
-from datamod.datasets.shards.packs import pack_shards
+from datamod.datasets.shards.files import SHARD, find_shards
+from datamod.datasets.shards.formats.base import SCALARS, SKIPPING, CellKind
+from datamod.datasets.shards.index import ShardIndex
+from datamod.datasets.shards.layout import ShardNames
+from datamod.datasets.shards.packs import Packer, pack_shards
 from datamod.datasets.shards.parts import part_column, parts_by_column, parts_by_file
 from datamod.datasets.shards.placing import place
+from datamod.datasets.shards.prepared.indexer import Indexer
+from datamod.datasets.shards.prepared.outlines import Outliner, spare_blocks
+from datamod.datasets.shards.prepared.packing import PackRules
+from datamod.datasets.shards.prepared.pilot import Foreseen, first_index
+from datamod.datasets.shards.prepared.scanning import WantedColumns, outlines_in
 from datamod.datasets.shards.samples import RowReader, ShardColumn, ShardSamples
 from datamod.datasets.sizes import require_memory
-from datamod.datasets.tables.io.sheet import Sheet, abridged, class_field
+from datamod.datasets.tables.io.sheet import Sheet, abridged
 from datamod.epoch.splits import Parts
-from datamod.errors import ConfigError, show
+from datamod.errors import ConfigError
 from datamod.indices import Indices, spread
 
 if TYPE_CHECKING:
@@ -58,6 +64,7 @@ _SHORT_CELL = 256  # bytes, on average; a pass takes longer ones from the files,
 class ShardRows(Rows):
     """`wanted` tells the columns that the index should keep, and `saved` is a checkpoint's state.
 
+    `try_on` opens any fields of tokens on the first rows, to learn what the scans should parse.
     Call `settle` once the fields are open.
     """
 
@@ -65,19 +72,19 @@ class ShardRows(Rows):
     unused: Any = ()  # the rows that are in no split, and so need no key
 
     def __init__(
-        self, option: "ShardsOptions", context: ReadContext, saved: State | None, wanted: Wanted
+        self,
+        option: "ShardsOptions",
+        context: ReadContext,
+        saved: State | None,
+        wanted: WantedColumns,
+        try_on: Callable[["ShardRows"], None] | None,
     ) -> None:
         self._option, self._order = option, saved and saved["order"]
         self.notes: list[str] = []
-        storage = Storage(option.timeout, option.retries)
-        shards = find_shards(option, storage, self.notes)
-        label = str(option.path) if isinstance(option.path, str) else show(option.path)
-        self._indexer = Indexer(label, shards, storage)
-        shared = option.index and read_index(self._indexer, option.index, self.notes)
-        self.index = index = shared or self._indexer.index(wanted)
-        if option.index is not None:
-            share_index(index, option.index)
-        self._indexer.identity = index.meta["identity"]
+        self._storage = Storage(option.timeout, option.retries)
+        shards = find_shards(option, self._storage, self.notes)
+        self._indexer = Indexer(option, shards, self._storage, wanted, self.notes)
+        self.index = index = self._indexer.index(lambda: try_on and self._foreseen(try_on))
         self.names = ShardNames(index.layout.kinds, shards.format)
         self.size, self.parts = len(index), parts_by_file(index)
         self.files, self.corrected = [file.url for file in shards.files], shards.corrected
@@ -117,16 +124,28 @@ class ShardRows(Rows):
     def parsed(self, parser: Parser) -> Iterable[Block]:
         stored = self._of_one_kind(parser.columns)
         title = f"Reading {', '.join(parser.columns[:3])}"
-        if self._sole is not None and self._sole[0] is parser:
-            every = list(range(len((store := self._reader.store).blocks.stored)))
-            return store.pass_over(title, partial(self._cached_block, *self._sole, store), every)
-        if len(stored) == 1 and stored[0] in self.index.meta["classes"]:
+        if (
+            len(stored) == 1
+            and stored[0] in self.index.meta["classes"]
+            and self.kind(stored[0]) == "integer"
+        ):
             return self._from_index(self._indexer.with_columns(self.index, stored), parser)
         if not self.index.lacking(stored) and self.index.row_bytes(stored) <= _SHORT_CELL:
             return self._from_index(self.index, parser)
         store = self._store(parser.columns, blocks.cut(self.index, stored, _PASSED_BYTES))
         every = list(range(len(store.blocks.stored)))
         return store.pass_over(title, partial(self.parsed_block, parser, store), every)
+
+    def outlined(self, parser: Parser) -> Iterator[Block]:
+        outliner = self._outliner(parser)
+        scans = self._indexer.scans("Tokenising", self._indexer.jobs(outliner))
+        for shard, scan in enumerate(scans):
+            if scan.meta["content"] != self.index.content(shard):
+                raise changed(self.index.shards.files[shard].url)
+            start = int(self.index.starts[shard])
+            for outline in outlines_in(scan):
+                yield Block(start, start := start + outline.meta["rows"], outline)
+        self._keep_spare_ids(parser, outliner)
 
     def head(self, name: str, count: int) -> pa.ChunkedArray:
         """A column's values in at least the first `count` rows."""
@@ -176,7 +195,7 @@ class ShardRows(Rows):
     def remember(
         self, kind: str, settings: dict[str, Any], build: Callable[[Draft], dict[str, Any]]
     ) -> Entry:
-        return self._indexer.entry(kind, settings, build)
+        return self.index.remember(kind, settings, build)
 
     def holds_numbers(self, name: str) -> bool:
         return self.kind(name) in ("integer", "float", "boolean", "text")
@@ -199,15 +218,19 @@ class ShardRows(Rows):
         self, field: Any, state: State, spec: FieldSpec, parts: Parts, option: PackingOptions
     ) -> DatasetReader:
         documents = self.dataset(field.values(state))
-        store = replace(documents.store, codec=None, cache=None)
-
-        def marks_of(block: int) -> tuple[np.ndarray | None, Indices]:
-            parsed = self.parsed_block(field, store, block).parsed
-            labels = field.encode(parsed, state).get("labels")
-            return labels and labels.values, parsed.arrays.get("breaks", np.empty(0, np.int64))
-
-        marks = marks_of if field.is_marked else None
-        return pack_shards(self._indexer, documents, field, marks, spec, parts, option)
+        outliner = self._outliner(field)
+        has_labels = field.is_marked and "labels" in field.specs(state)
+        rules = PackRules(
+            PackingOptions(pack=option.pack, overlong=option.overlong),
+            field.is_marked,
+            has_labels,
+            field.are_conversations,
+        )
+        groups = pack_shards(
+            Packer(self._indexer, documents.store, outliner, parts, rules), documents, spec
+        )
+        self._keep_spare_ids(field, outliner)
+        return groups
 
     def fit(self) -> State:
         return {"order": self._order}
@@ -296,11 +319,37 @@ class ShardRows(Rows):
             values = [from_texts(index.texts(n, start, stop), self.kind(n)) for n in stored]
             yield Block(start, stop, parser.parse(self._sheet(parser.columns, values, start)))
 
-    def _cached_block(self, parser: Parser, state: State, store: ShardStore, block: int) -> Block:
-        """Counting tokens fills the cache, so that the first epoch does not tokenise again."""
-        found = self.parsed_block(parser, store, block)
-        store.keep(block, parser.encode(found.parsed, state))
-        return found
+    def _foreseen(self, try_on: Callable[["ShardRows"], None]) -> Outliner | None:
+        """What the field of tokens will ask of each file, as far as the first rows can tell."""
+        try:
+            try_on(_FirstRows(first_index(self._indexer.shards, self._storage), self._indexer))
+        except Foreseen as foreseen:
+            return foreseen.outliner
+        except ConfigError:  # all rows will show whether it is one
+            pass
+        return None
+
+    def _outliner(self, parser: Parser) -> Outliner:
+        stored = self._of_one_kind(parser.columns)
+        self.index.require_one_meaning(stored)
+        return Outliner(parser, stored, self.index, self._indexer.spare(parser))
+
+    def _keep_spare_ids(self, parser: Parser, outliner: Outliner) -> None:
+        """Caches the blocks that counting has tokenised, so that the first epoch need not."""
+        if not (spare := outliner.spare) or not spare.is_dir():
+            return
+        left = {path.name.partition("-")[0] for path in spare.glob("*")}
+        if left and self._sole is not None and self._sole[0] is parser:
+            store, starts = self._reader.store, self.index.starts
+            firsts = store.blocks.bounds.searchsorted(starts).tolist()
+            for shard, job in enumerate(self._indexer.jobs(outliner)):
+                if job.key in left:
+                    own = store.blocks.bounds[firsts[shard] : firsts[shard + 1] + 1] - starts[shard]
+                    outlines = outlines_in(self.index.home.result(job))
+                    values = spare_blocks(spare, job.key, outlines, own.tolist(), *self._sole)
+                    for block, each in enumerate(values, firsts[shard]):
+                        store.keep(block, each)
+        shutil.rmtree(spare, ignore_errors=True)
 
     def _parse(self, parser: Parser, cells: Cells, first: int) -> Entry:
         values = [from_cells(cells[self.names.stored(n)], self.kind(n)) for n in parser.columns]
@@ -308,12 +357,7 @@ class ShardRows(Rows):
 
     def _sheet(self, names: list[str], values: list[Any], first: int) -> Sheet:
         classes = self.index.meta["classes"]
-        fields = [
-            class_field(n, classes[n], each.type) if n in classes else pa.field(n, each.type)
-            for n, each in zip(names, values)
-        ]
-        table = pa.Table.from_arrays(values, schema=pa.schema(fields))
-        return Sheet.of(table, lambda row: self.where(first + row))
+        return sheet_of(names, values, classes, lambda row: self.where(first + row))
 
     def _encode(
         self, parsers: list[tuple[Parser, State]], cells: Cells, first: int
@@ -327,7 +371,7 @@ class ShardRows(Rows):
         """One that reads these columns past the cache."""
         names = list(dict.fromkeys(map(self.names.stored, columns)))
         self.index.require_one_meaning(names)
-        return ShardStore(self.index, cut, self._indexer.storage, names)
+        return ShardStore(self.index, cut, self._storage, names)
 
     def _store_of(
         self,
@@ -354,9 +398,28 @@ class ShardRows(Rows):
             codec = RowCodec(kinds, partial(self._encode, parsers), identity)
         cut = [] if placement.blocks.streams is None else [order["whole_up_to"]]
         variant = json.dumps([3, order.get("block_size"), codec and codec.identity, *cut])
-        folder = self.remember("blocks", {}, lambda draft: {}).folder
-        assert folder is not None
+        folder = self._indexer.folder_of_blocks()
         name = hashlib.sha256(variant.encode()).hexdigest()[:12]
         cache = BlockCache(folder, placement.limit, name)
         cache.trim()
         return replace(store, codec=codec, cache=cache)
+
+
+class _FirstRows(ShardRows):
+    """Rows that have only their columns. A field that asks for a pass ends with `Foreseen`."""
+
+    def __init__(self, index: ShardIndex, indexer: Indexer) -> None:
+        self.index, self._indexer, self.size, self.part_column = index, indexer, 1, None
+        self.names = ShardNames(index.layout.kinds, index.shards.format)
+
+    def remember(self, kind: str, settings: dict[str, Any], build: Any) -> Entry:
+        return Entry({}, build(None))
+
+    def outlined(self, parser: Parser) -> Iterator[Block]:
+        raise Foreseen(self._outliner(parser))
+
+    def parsed(self, parser: Parser) -> Iterable[Block]:
+        raise Foreseen(None)
+
+    def head(self, name: str, count: int) -> pa.ChunkedArray:
+        raise Foreseen(None)

@@ -168,7 +168,7 @@ def test_an_order_that_fetches_many_times_over_is_refused_with_the_figure(server
     assert pipeline("data", keys, sampler="random").loader("train")  # a disk serves any order
 
 
-def test_an_exported_index_spares_the_scan_and_refuses_other_shards(server, monkeypatch):
+def test_an_exported_index_spares_the_scan_and_serves_other_shards(server, monkeypatch):
     expected = epoch(remote(server, counts=(30, 9), keys={"index": "shared/index"}).loader("train"))
     monkeypatch.setenv("DATAMOD_CACHE", "other node")
     server.await_fetches()
@@ -176,8 +176,8 @@ def test_an_exported_index_spares_the_scan_and_refuses_other_shards(server, monk
     data = remote(server, counts=(30, 9), keys={"index": "s3://shared/index"})
     assert not [path for method, path, _ in server.requests if method == "GET" and "001" in path]
     assert epoch(islice(data.loader("train"), 3)) == expected[:24]
-    with pytest.raises(ConfigError, match=r"part-001\.tar is missing from dataset\.path"):
-        pipeline(["data/part-000.tar"], {"index": "shared/index"}).factory()
+    fewer = pipeline(["data/part-000.tar"], {"index": "shared/index"})
+    assert epoch(fewer.loader("predict")) == list(range(30))
 
 
 def test_a_pipeline_is_pickled_without_its_clients(server):

@@ -1,6 +1,5 @@
 """No index, cached block or checkpoint vouches for bytes that it has not seen."""
 
-import os
 import shutil
 from pathlib import Path
 
@@ -30,11 +29,15 @@ def test_a_stale_index_file_never_gives_its_labels(format):
     path, keys = f"a.{format}", {"index": "index"}
     assert write_labels(format, 0) == whole(path, keys)["label"].tolist()
     labels = write_labels(format, 1)
-    if format == "jsonl":
-        with pytest.raises(ConfigError, match=r"has changed since dataset\.index was written"):
-            whole(path, keys)
-        os.remove("index")
     assert whole(path, keys)["label"].tolist() == whole(path)["label"].tolist() == labels
+    write_labels(format, 0)
+    Path("copy").mkdir()
+    copy = shutil.copy(path, "copy")
+    if format == "jsonl":  # it has the name and the size of the file that was indexed last
+        with pytest.raises(ConfigError, match=r"has changed since dataset\.index was written"):
+            whole(copy, keys)
+        shutil.rmtree("index")
+    assert whole(copy, keys)["label"].tolist() == labels[::-1]
 
 
 def test_files_without_a_version_are_indexed_anew(server, monkeypatch):

@@ -270,7 +270,7 @@ class ChatField(ParsedField[ChatKeys]):
         """Saves each row's length and why it is left out, and returns the figures of all rows."""
         found: dict[str, Any] = {"used": {}, "notes": [], "fault": None, "highest": 0, "longest": 0}
         reasons, counts = {"": 0}, Counter[str]()
-        for _, _, parsed in self.rows.parsed(self):
+        for _, _, parsed in self.rows.outlined(self):
             arrays, meta = parsed.arrays, parsed.meta
             codes = [reasons.setdefault(each, len(reasons)) for each in meta["reasons"]]
             draft.append("reasons", np.array(codes, np.int8)[arrays["reasons"]])

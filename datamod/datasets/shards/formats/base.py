@@ -39,6 +39,14 @@ class BadShardRow(ConfigError):
     """One sample cannot be read, and the others can."""
 
 
+class Parsing(NamedTuple):
+    """What a scan does with the cells of some columns, as it has them at hand."""
+
+    names: list[str]
+    parse: Callable[[int, int, Any], Any]  # is given the first row's number, the count, the cells
+    threads: int
+
+
 class Scanned(NamedTuple):
     """One shard's share of the index."""
 
@@ -49,6 +57,7 @@ class Scanned(NamedTuple):
     checksums: np.ndarray  # one for each row, or for each row group
     classes: dict[str, list[str]]  # the names of a column's numbers
     faults: dict[str, str]  # of the first row that cannot be read: by its member, or else by ""
+    parsed: list[Any]  # what a `Parsing` has given for each stretch of rows
 
 
 def format_of(url: str) -> str | None:
@@ -86,6 +95,9 @@ class RangedFile(io.RawIOBase):
         for first, content in self._held.items():
             if first <= start and stop <= first + len(content):
                 return content[start - first : stop - first]
+        for first, content in self._held.items():
+            if (a := max(start, first)) < (b := min(stop, first + len(content))):
+                return self.between(start, a) + self.between(a, b) + self.between(b, stop)
         return self.storage.read(self._file, start, stop)
 
     def readinto(self, buffer: Any) -> int:

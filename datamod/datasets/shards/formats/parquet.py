@@ -17,6 +17,7 @@ from datamod.datasets.remote.clients import StoredFile
 from datamod.datasets.remote.storage import Storage, changed, in_parallel
 from datamod.datasets.shards.formats.base import (
     SCALARS,
+    Parsing,
     RangedFile,
     Scanned,
     Schema,
@@ -37,8 +38,10 @@ _LEAST_SUMMED = 16 << 10  # of each row group
 _THREADS = 8  # for the row groups of a remote file
 
 
-def scan(storage: Storage, file: StoredFile, wanted: Wanted, share: float) -> Scanned:
-    """`share` of each row group goes into its checksum. The sizes are by row group and column."""
+def scan(
+    storage: Storage, file: StoredFile, wanted: Wanted, sums_all: bool, parsing: Parsing | None
+) -> Scanned:
+    """A row group's checksum is of all or a little of it. Sizes are by row group and column."""
     footer = _footer(storage, file)
     with _blaming(file):
         metadata = _metadata(footer)
@@ -56,24 +59,39 @@ def scan(storage: Storage, file: StoredFile, wanted: Wanted, share: float) -> Sc
                 sizes[0, number, place] = sum(c.total_compressed_size for c in chunks)
                 sizes[1, number, place] = sum(map(_decoded_size, chunks))
 
-        def look(number: int) -> tuple[int, list[pa.Array]]:
-            start, stop = _summed(groups[number], share)
-            held = {start: storage.read(file, start, stop)}
-            table = _read(storage, file, metadata, number, names, held) if names else {}
-            return zlib.crc32(held[start]), [column_as_text(table[name]) for name in names]
+    firsts = np.cumsum([0, *(group.num_rows for group in groups)]).tolist()
+    read = list(dict.fromkeys([*names, *(parsing.names if parsing else ())]))
 
-        filled = [number for number, group in enumerate(groups) if group.num_rows]
-        found = list(in_parallel(look, filled, _THREADS) if is_url(file.url) else map(look, filled))
+    def look(number: int) -> tuple[int, list[pa.Array], Any]:
+        start, stop = _summed(groups[number], sums_all)
+        with _blaming(file):
+            held = {start: storage.read(file, start, stop)}
+            table = _read(storage, file, metadata, number, read, held) if read else {}
+            texts = [column_as_text(table[name]) for name in names]
+        cells = {name: table[name] for name in read}
+        parsed = parsing and parsing.parse(firsts[number], groups[number].num_rows, cells)
+        return zlib.crc32(held[start]), texts, parsed
+
+    filled = [number for number, group in enumerate(groups) if group.num_rows]
+    threads = parsing.threads if parsing else _THREADS if is_url(file.url) else 1
+    found = list(in_parallel(look, filled, threads) if threads > 1 else map(look, filled))
     arrays = {
         "footers": np.array([[len(footer), zlib.crc32(footer)]], "<i8"),
         "group_counts": np.array([len(groups)], "<i8"),
         "group_rows": np.array([group.num_rows for group in groups], "<i8"),
         "group_sizes": sizes,
     }
-    texts = zip(*(own for _, own in found))
+    texts = zip(*(own for _, own, _ in found))
     columns = {name: pa.concat_arrays(each) for name, each in zip(names, texts)}
-    checksums = np.array([zlib.crc32(footer), *(crc for crc, _ in found)], "<u4")
-    return Scanned(int(arrays["group_rows"].sum()), arrays, columns, schema, checksums, classes, {})
+    checksums = np.array([zlib.crc32(footer), *(crc for crc, _, _ in found)], "<u4")
+    parsed = [each for _, _, each in found if each is not None]
+    return Scanned(firsts[-1], arrays, columns, schema, checksums, classes, {}, parsed)
+
+
+def columns_of(storage: Storage, file: StoredFile) -> tuple[Schema, dict[str, list[str]]]:
+    """From the footer alone, as `_columns` gives them."""
+    with _blaming(file):
+        return _columns(_metadata(_footer(storage, file)).schema.to_arrow_schema())
 
 
 def _columns(schema: pa.Schema) -> tuple[Schema, dict[str, list[str]]]:
@@ -92,11 +110,11 @@ def _columns(schema: pa.Schema) -> tuple[Schema, dict[str, list[str]]]:
     }
 
 
-def _summed(group: Any, share: float) -> tuple[int, int]:
+def _summed(group: Any, is_whole: bool) -> tuple[int, int]:
     """The bytes of a row group's checksum: one range, around the middle of its largest column."""
     spans = [_span(group.column(leaf)) for leaf in range(group.num_columns)]
     first, end = min(spans)[0], max(spans)[1]
-    size = min(max(int(share * (end - first)), _LEAST_SUMMED), end - first)
+    size = end - first if is_whole else min(_LEAST_SUMMED, end - first)
     middle = sum(max(spans, key=lambda span: span[1] - span[0])) // 2
     start = min(max(middle - size // 2, first), end - size)
     return start, start + size

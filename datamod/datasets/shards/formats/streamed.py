@@ -2,70 +2,124 @@
 
 import zlib
 from array import array
-from collections import defaultdict
-from typing import Any
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from datamod.datasets.remote.clients import StoredFile
-from datamod.datasets.remote.storage import Storage
+from datamod.datasets.remote.storage import Storage, in_parallel
 from datamod.datasets.shards.formats import lines, tar
 from datamod.datasets.shards.formats.base import (
-    READ_AT_ONCE,
+    Parsing,
     Scanned,
     ShardRecord,
     Wanted,
     unpacked,
 )
 from datamod.datasets.shards.keys import as_text, gaps
+from datamod.errors import StorageError
 
 STREAMED: dict[str, Any] = {"tar": tar, "jsonl": lines}
 _ROWS_AT_ONCE = 1 << 9  # with more, the garbage collector takes longer than the parser
+_BYTES_AT_ONCE, _FIRST_BYTES = 4 << 20, 16 << 10
 
 
-def scan(name: str, storage: Storage, file: StoredFile, wanted: Wanted) -> Scanned:
-    reading, lengths, crcs, bad_rows = STREAMED[name], array("q"), array("I"), array("q")
-    faults: dict[str, str] = {}
-    kinds: dict[str, set[str]] = defaultdict(set)
-    chunks: dict[str, list[pa.Array]] = {}
-    records: list[ShardRecord] = []
-
-    def flush() -> None:
-        for column, found in reading.kinds(records).items():
-            if column not in kinds and wanted(column):
-                chunks[column] = [gaps(len(crcs) - len(records))]
-            kinds[column] |= found
-        for column, own in chunks.items():
-            own.append(pa.array([_text(each.get(column)) for each in records], pa.large_string()))
-        records.clear()
-
-    held = 0  # bytes of the records
+def scan(
+    name: str, storage: Storage, file: StoredFile, wanted: Wanted, parsing: Parsing | None = None
+) -> Scanned:
+    """Reads the file once, in bounded memory."""
+    reading, survey = STREAMED[name], _Survey(name, file.url, wanted)
+    parsed = []
     with unpacked(storage, file) as stream:
-        for row, raw in enumerate(reading.rows(stream, file.url)):
-            lengths.append(len(raw))
-            crcs.append(zlib.crc32(raw))
-            record, unreadable = reading.survey(raw)
+        stretches = map(survey.add, _stretches(reading.rows(stream, file.url)))
+        if parsing is None:
+            deque(stretches, 0)
+        else:
+            work = partial(_parsed, name, file.url, parsing)
+            parsed = list(in_parallel(work, stretches, parsing.threads))
+    return survey.scanned(parsed)
+
+
+def first_rows(name: str, storage: Storage, file: StoredFile) -> Scanned:
+    """Of a few rows only."""
+    survey = _Survey(name, file.url, lambda column: False)
+    with unpacked(storage, file, _FIRST_BYTES) as stream:
+        survey.add(next(_stretches(STREAMED[name].rows(stream, file.url), _FIRST_BYTES // 2), []))
+    return survey.scanned([])
+
+
+class _Stretch(NamedTuple):
+    first: int  # the row's number in its file
+    raws: list[bytes]
+    records: list[ShardRecord]
+
+
+class _Survey:
+    """What a file's rows have shown so far."""
+
+    def __init__(self, format: str, url: str, wanted: Wanted) -> None:
+        self._format, self._url, self._wanted = format, url, wanted
+        self._lengths, self._crcs, self._bad_rows = array("I"), array("I"), array("q")
+        self._faults: dict[str, str] = {}
+        self._kinds: dict[str, set[str]] = defaultdict(set)
+        self._chunks: dict[str, list[pa.Array]] = {}
+
+    def add(self, raws: list[bytes]) -> _Stretch:
+        reading, first, records = STREAMED[self._format], len(self._crcs), []
+        self._lengths.extend(map(len, raws))
+        self._crcs.extend(map(zlib.crc32, raws))
+        for row, (record, unreadable) in enumerate(map(reading.survey, raws), first):
             records.append(record)
-            for member in unreadable.keys() - faults.keys() if unreadable else ():
-                faults[member] = f"{place(file.url, row, record.get('key'))}: {unreadable[member]}"
+            for member in unreadable.keys() - self._faults.keys() if unreadable else ():
+                where = place(self._url, row, record.get("key"))
+                self._faults[member] = f"{where}: {unreadable[member]}"
             if "" in unreadable:
-                bad_rows.append(row)
-            held += len(raw)
-            if len(records) == _ROWS_AT_ONCE or held > READ_AT_ONCE:
-                flush()
-                held = 0
-    flush()
-    checksums = np.array(crcs, "<u4")
-    arrays = {
-        "ends": np.array(lengths, "<i8").cumsum(),
-        "crcs": checksums,
-        "bad_rows": np.array(bad_rows, "<i8"),
-    }
-    columns = {column: pa.concat_arrays(each) for column, each in chunks.items()}
-    schema = {column: sorted(found) for column, found in kinds.items()}
-    schema = tar.with_one_image(schema) if name == "tar" else schema
-    return Scanned(len(crcs), arrays, columns, schema, checksums, {}, faults)
+                self._bad_rows.append(row)
+        for column, found in reading.kinds(records).items():
+            if column not in self._kinds and self._wanted(column):
+                self._chunks[column] = [gaps(first)]
+            self._kinds[column] |= found
+        for column, own in self._chunks.items():
+            own.append(pa.array([_text(each.get(column)) for each in records], pa.large_string()))
+        return _Stretch(first, raws, records)
+
+    def scanned(self, parsed: list[Any]) -> Scanned:
+        lengths, bad_rows = np.array(self._lengths, "<u4"), np.array(self._bad_rows, "<i8")
+        arrays, checksums = {"lengths": lengths, "bad_rows": bad_rows}, np.array(self._crcs, "<u4")
+        columns = {column: pa.concat_arrays(each) for column, each in self._chunks.items()}
+        schema = {column: sorted(found) for column, found in self._kinds.items()}
+        schema = tar.with_one_image(schema) if self._format == "tar" else schema
+        return Scanned(len(lengths), arrays, columns, schema, checksums, {}, self._faults, parsed)
+
+
+def _stretches(rows: Iterator[bytes], most_bytes: int = _BYTES_AT_ONCE) -> Iterator[list[bytes]]:
+    raws, size = [], 0
+    for raw in rows:
+        raws.append(raw)
+        if (size := size + len(raw)) > most_bytes or len(raws) == _ROWS_AT_ONCE:
+            yield raws
+            raws, size = [], 0
+    if raws:
+        yield raws
+
+
+def _parsed(format: str, url: str, parsing: Parsing, stretch: _Stretch) -> Any:
+    """A survey has all the cells of JSON Lines. A row that it could not read is all gaps."""
+    first, raws, records = stretch
+    for number, raw in enumerate(raws if format == "tar" else ()):
+        try:
+            records[number] = tar.parse(raw, parsing.names)
+        except ValueError as error:
+            if not tar.survey(raw)[1]:
+                where = place(url, first + number, records[number]["key"])
+                raise StorageError(f"Cannot read {where}: {error}.\nMend it.") from None
+            records[number] = {}
+    cells = {name: [record.get(name) for record in records] for name in parsing.names}
+    return parsing.parse(first, len(records), cells)
 
 
 def _text(cell: Any) -> str:

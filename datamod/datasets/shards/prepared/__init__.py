@@ -1,0 +1,1 @@
+"""What is worked out once for each file of shards, and where it is kept."""

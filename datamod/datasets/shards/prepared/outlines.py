@@ -1,0 +1,90 @@
+"""What the index keeps of a field of tokens: enough to count and to pack them, but not the ids."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from datamod.collate.padding_values import IGNORED
+from datamod.datasets.cache import Entry
+from datamod.datasets.remote.clients import replacing
+from datamod.datasets.rows.base import Parser, State
+from datamod.datasets.shards.columns import from_cells, sheet_of
+from datamod.datasets.shards.formats.streamed import place
+from datamod.datasets.shards.index import ShardIndex
+from datamod.datasets.shards.prepared.place import key_of
+from datamod.datasets.shards.prepared.scanning import ScanJob
+
+_KEPT = ("lengths", "breaks", "untrained", "reasons")
+
+
+class Outliner:
+    """Parses a field's cells in any process. `stored` are its columns' names in the index.
+
+    If the folder `spare` is on that machine, the ids of plain texts are left there for its cache.
+    """
+
+    def __init__(
+        self, parser: Parser, stored: list[str], index: ShardIndex, spare: Path | None = None
+    ) -> None:
+        self.stored, self.spare, self._parser = stored, spare, _without_rows(parser)
+        self.from_paths = [name for name in stored if name in index.layout.partitions]
+        self._kinds = [index.layout.kinds[name] for name in stored]
+        self._classes = {n: each for n, each in index.meta["classes"].items() if n in stored}
+        self.key = key_of(parser.identity, parser.columns, stored, self._kinds, self._classes)
+
+    def outline(self, job: ScanJob, first: int, count: int, cells: Mapping[str, Any]) -> Entry:
+        """Of `count` rows of the job's file, from its row `first` on."""
+        cells = {**cells, **{name: [cell] * count for name, cell in job.path_cells.items()}}
+        values = [from_cells(cells[name], kind) for name, kind in zip(self.stored, self._kinds)]
+
+        def where(row: int) -> str:
+            return place(job.file.url, first + row, None)
+
+        parsed = self._parser.parse(sheet_of(self._parser.columns, values, self._classes, where))
+        arrays = {name: np.asarray(parsed.arrays[name]) for name in _KEPT if name in parsed.arrays}
+        for name, ids in parsed.arrays.items():
+            if name.endswith(("codes", "input_ids")):
+                arrays[name] = np.array([ids.min(), ids.max()] if len(ids) else [], "<i8")
+        if "labels" in parsed.arrays:
+            arrays["targets"] = np.packbits(parsed.arrays["labels"] != IGNORED)
+        if self.spare and self.spare.is_dir() and parsed.arrays.keys() == {"codes", "lengths"}:
+            with suppress(OSError), replacing(self.spare / f"{job.key}-{first}") as draft:
+                draft.write_bytes(parsed.arrays["codes"].astype("<i4").tobytes())
+        return Entry(arrays, parsed.meta | {"rows": count})
+
+
+def spare_blocks(
+    spare: Path, key: str, outlines: list[Entry], bounds: list[int], parser: Parser, state: State
+) -> Iterator[Mapping[str, Any]]:
+    """The values of one file's blocks, for as long as its job has left their ids in `spare`."""
+    lengths = np.concatenate([each.arrays["lengths"] for each in outlines])
+    stretches, row, ids = iter(outlines), 0, np.empty(0, np.int32)
+    for first, end in pairwise(bounds):
+        pieces = [ids]
+        while row < end:
+            own = next(stretches).arrays["lengths"]
+            try:
+                pieces.append(np.fromfile(spare / f"{key}-{row}", "<i4"))
+            except OSError:
+                return
+            if len(pieces[-1]) != own.sum():
+                return
+            row += len(own)
+        codes, ids = np.split(np.concatenate(pieces), [lengths[first:end].sum()])
+        yield parser.encode(Entry({"codes": codes, "lengths": lengths[first:end]}, {}), state)
+
+
+def _without_rows(field: Any) -> Parser:
+    """A copy that can only parse. The rows and what was found in them are too large to send."""
+    bare, rows = copy.copy(field), SimpleNamespace(is_held=False)
+    bare.rows, bare.context = rows, replace(field.context, rows=rows, earlier={})
+    for name in ("_scan", "_lengths", "unusable"):
+        vars(bare).pop(name, None)
+    return bare  # type: ignore[no-any-return]

@@ -1,0 +1,45 @@
+"""A look at the first rows, so that a scan can tokenise as it reads.
+
+Fields are chosen by the columns of all files, which only the scans can tell. So they are first
+opened on a few rows. Where that guess is wrong, the files are read a second time.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from datamod.datasets.cache import Entry
+from datamod.datasets.remote.storage import Storage
+from datamod.datasets.shards.files import ShardFiles
+from datamod.datasets.shards.formats import parquet, streamed
+from datamod.datasets.shards.index import ShardIndex
+from datamod.datasets.shards.prepared.outlines import Outliner
+
+
+class Foreseen(Exception):
+    """Ends the look, once a field asks for a pass. The `outliner` does that, if it is of tokens."""
+
+    def __init__(self, outliner: Outliner | None) -> None:
+        self.outliner = outliner
+
+
+def first_index(shards: ShardFiles, storage: Storage) -> ShardIndex:
+    """It has the columns of the first rows, and cannot read any."""
+    number = next((n for n, file in enumerate(shards.files) if file.size), 0)
+    own = slice(number, number + 1)
+    first = shards._replace(
+        files=shards.files[own],
+        names=shards.names[own],
+        homes=shards.homes[own],
+        partitions=shards.partitions[own],
+    )
+    if shards.format == "parquet":
+        schema, classes = parquet.columns_of(storage, first.files[0])
+    else:
+        schema, classes = streamed.first_rows(shards.format, storage, first.files[0]).schema, {}
+    arrays = {"counts": np.ones(1, int)} | dict.fromkeys(
+        ("schemas", "sizes", "contents"), np.zeros(1, int)
+    )
+    meta = {"schemas": [schema], "classes": classes, "renumbered": {}, "columns": [], "partial": []}
+    unused: Any = None
+    return ShardIndex(first, Entry(arrays, meta), unused, unused)

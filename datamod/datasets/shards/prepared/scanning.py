@@ -1,0 +1,126 @@
+"""The one pass over a file: where its rows lie, their labels, and what a field makes of them."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from datamod.datasets.cache import Entry
+from datamod.datasets.column_names import folded, is_part_column
+from datamod.datasets.remote.clients import StoredFile
+from datamod.datasets.remote.storage import Storage
+from datamod.datasets.shards.formats import parquet, streamed
+from datamod.datasets.shards.formats.base import Parsing, Scanned, ShardRecord
+from datamod.datasets.shards.keys import text_buffers
+from datamod.datasets.shards.prepared.place import key_of
+
+VERSION = 1  # of a scan's result
+
+
+@dataclass(frozen=True)
+class WantedColumns:
+    """Those whose values the index keeps, by their folded names; and any that may name parts."""
+
+    names: frozenset[str] = frozenset()
+
+    def __call__(self, name: str) -> bool:
+        spellings = {folded(name), folded(name.removeprefix("json."))}
+        return is_part_column(name) or not self.names.isdisjoint(spellings)
+
+
+class Outlining(Protocol):
+    """Parses some columns, and keeps little of the result. Its `key` differs if that would."""
+
+    key: str
+    stored: list[str]
+    from_paths: list[str]  # those of the `stored` columns that a file's path gives
+    spare: Path | None  # a folder that it may leave more in
+
+    def outline(self, job: "ScanJob", first: int, count: int, cells: Any) -> Entry: ...
+
+
+@dataclass(frozen=True)
+class ScanJob:
+    """`stamp` is the file's identity, and `path_cells` are the outlined ones that its path gives.
+
+    The `wanted` columns are those of the run that comes first, unless they `are_required`.
+    """
+
+    file: StoredFile
+    stamp: str
+    format: str
+    storage: Storage
+    sums_all: bool  # of Parquet
+    wanted: WantedColumns
+    are_required: bool
+    outlining: Outlining | None
+    path_cells: ShardRecord
+
+    @cached_property
+    def key(self) -> str:
+        columns = sorted(self.wanted.names) if self.are_required else None
+        outlining = self.outlining and [self.outlining.key, self.path_cells]
+        return key_of(VERSION, self.stamp, self.format, self.sums_all, columns, outlining)
+
+    def run(self, threads: int) -> Entry:
+        parsing = None
+        if self.outlining is not None:
+            names = [name for name in self.outlining.stored if name not in self.path_cells]
+            parsing = Parsing(names, partial(self.outlining.outline, self), threads)
+        if self.format == "parquet":
+            scanned = parquet.scan(self.storage, self.file, self.wanted, self.sums_all, parsing)
+        else:
+            scanned = streamed.scan(self.format, self.storage, self.file, self.wanted, parsing)
+        self.storage.require_unchanged(self.file)
+        return self._stored(scanned)
+
+    def _stored(self, scanned: Scanned) -> Entry:
+        """The outlines' arrays of one name lie end to end."""
+        arrays = scanned.arrays | {"checksums": scanned.checksums}
+        for number, texts in enumerate(scanned.columns.values()):
+            content, bounds = text_buffers(texts)
+            arrays |= {f"{number}/bytes": content, f"{number}/lengths": np.diff(bounds)}
+        outlines: list[Entry] = scanned.parsed
+        for name in dict.fromkeys(name for each in outlines for name in each.arrays):
+            own = [each.arrays[name] for each in outlines if name in each.arrays]
+            arrays[f"outline/{name}"] = np.concatenate(own)
+        # A checksum of each row tells the content. Of Parquet, only the stamp vouches for it.
+        sums = hashlib.sha256(scanned.checksums.data).hexdigest()
+        stamp = self.stamp if self.format == "parquet" else None
+        meta = {
+            "rows": scanned.rows,
+            "content": key_of(self.format, self.file.size, sums, stamp),
+            "columns": list(scanned.columns),
+            "schema": scanned.schema,
+            "classes": scanned.classes,
+            "faults": scanned.faults,
+            "outlines": [[e.meta, {n: len(a) for n, a in e.arrays.items()}] for e in outlines],
+        }
+        return Entry(arrays, meta)
+
+
+def columns_in(result: Entry) -> dict[str, pa.Array]:
+    """The texts of the wanted columns."""
+    columns = {}
+    for number, name in enumerate(result.meta["columns"]):
+        bounds = np.r_[0, result.arrays[f"{number}/lengths"].cumsum()]
+        buffers = map(pa.py_buffer, (bounds, result.arrays[f"{number}/bytes"]))
+        columns[name] = pa.LargeStringArray.from_buffers(result.meta["rows"], *buffers)
+    return columns
+
+
+def outlines_in(result: Entry) -> list[Entry]:
+    """One for each stretch of rows that was parsed at once."""
+    outlines, taken = [], dict[str, int]()
+    for meta, sizes in result.meta["outlines"]:
+        arrays = {}
+        for name, size in sizes.items():
+            start = taken.get(name, 0)
+            arrays[name] = result.arrays[f"outline/{name}"][start : start + size]
+            taken[name] = start + size
+        outlines.append(Entry(arrays, meta))
+    return outlines
