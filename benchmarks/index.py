@@ -177,7 +177,8 @@ def main() -> None:
     parser.add_argument("--split", default="default", choices=SPLITS)
     options = parser.parse_args(namespace=argparse.Namespace(script=os.path.abspath(__file__)))
     if options.what == "node":
-        return start_a_node(options.split)
+        start_a_node(options.split)
+        return
     with TemporaryDirectory() as folder, contextlib.chdir(folder):
         write_tokenizer()
         (count_bytes if options.what == "bytes" else time_the_start)(options)

@@ -33,6 +33,10 @@ class RowSet:
                 self._before[at + 1 :][:_WORD] = np.unpackbits(bits[at : at + _WORD], 1).sum(1)
             self._length = int(self._before.cumsum(out=self._before)[-1])
 
+    @property
+    def bits(self) -> NDArray[np.uint8] | None:
+        return self._bits
+
     def __len__(self) -> int:
         return self._length
 

@@ -2,7 +2,7 @@
 
 import datetime
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -38,7 +38,7 @@ _MANY_ROWS = 10**7
 class HashesKeys(Protocol):
     """Rows that are too many to hold a whole column of keys, and have a key of their own."""
 
-    def key_hashes(self, key: str, name: Any) -> Callable[[int, int], np.ndarray]: ...
+    def hash_split(self, rows: Any, by: Any, shares: Mapping[str, float], seed: int) -> Parts: ...
 
 
 def make_split(options: Any, data: Source) -> Parts:
@@ -167,8 +167,7 @@ def build_hash(options: HashOptions, rows: SplitRows) -> Parts:
     if not any(shares.values()):
         return data.own_rows
     if isinstance(data.store, HashesKeys):
-        of_keys = data.store.key_hashes("split.by", options.by)
-        return data.own_rows | by_hash(rows.numbers, of_keys, shares, options.seed)
+        return data.own_rows | data.store.hash_split(rows.numbers, options.by, shares, options.seed)
     if options.by is None:
         raise ConfigError(
             "split=hash needs a key.\nName the column with the rows' ids in split.by."

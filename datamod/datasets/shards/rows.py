@@ -23,7 +23,6 @@ from datamod.datasets.rows.stretches import typed_stretches, without_spaces
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.shards import blocks
 from datamod.datasets.shards.columns import (
-    RowHashes,
     from_cells,
     from_texts,
     place_hashes,
@@ -36,6 +35,7 @@ from datamod.datasets.shards.fetch.store import ShardStore
 from datamod.datasets.shards.files import SHARD, find_shards
 from datamod.datasets.shards.formats.base import SCALARS, SKIPPING, CellKind
 from datamod.datasets.shards.index import ShardIndex
+from datamod.datasets.shards.keys import by_hash
 from datamod.datasets.shards.layout import ShardNames
 from datamod.datasets.shards.packs import Packer, pack_shards
 from datamod.datasets.shards.parts import part_column, parts_by_column, parts_by_file
@@ -50,7 +50,7 @@ from datamod.datasets.sizes import require_memory
 from datamod.datasets.tables.io.sheet import Sheet, abridged
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError
-from datamod.indices import Indices, spread
+from datamod.indices import Indices, RowSet, spread
 
 if TYPE_CHECKING:
     from datamod.config.schema.files.shards import ShardsOptions
@@ -265,14 +265,26 @@ class ShardRows(Rows):
         codes = values.fill_null(-1).to_numpy()
         return pa.array(classes).take(pa.array(codes, mask=codes < 0))
 
-    def key_hashes(self, key: str, name: Any) -> RowHashes:
-        """For split=hash. By default a row's key is its file's name and its place there."""
-        if name is None:
-            return place_hashes(self.index, by_file=False)
-        index, name = self._having(key, name)
-        if name == SHARD and name in index.layout.partitions:
-            return place_hashes(index, by_file=True)
-        return value_hashes(index, key, name, self.unused, partial(without_spaces, self))
+    def hash_split(self, rows: RowSet, by: Any, shares: Mapping[str, float], seed: int) -> Parts:
+        """By default a row's key is its file's name and its place there. The index keeps those."""
+        if by is not None:
+            index, by = self._having("split.by", by)
+            if by != SHARD or by not in index.layout.partitions:
+                tidy = partial(without_spaces, self)
+                hashes = value_hashes(index, "split.by", by, self.unused, tidy)
+                return by_hash(rows, hashes, shares, seed)
+
+        def build(draft: Draft) -> dict[str, Any]:
+            hashes = place_hashes(self.index, by_file=by is not None)
+            parts: dict[str, Any] = by_hash(rows, hashes, shares, seed)
+            for part, own in parts.items():
+                draft.save(part, own.bits)
+            return {}
+
+        settings = {"rows": rows.digest, "by": by, "shares": dict(shares), "seed": seed}
+        found = self.remember("split", settings, build).arrays.items()
+        sets: Any = {part: RowSet(rows.start, rows.stop, np.asarray(bits)) for part, bits in found}
+        return sets  # type: ignore[no-any-return]
 
     def readable(self, row: int) -> dict[str, str]:
         cells = {n: str(self.index.texts(n, row, row + 1)[0]) for n in self.index.meta["columns"]}
