@@ -16,7 +16,7 @@ from datamod.datasets.shards.files import ShardFiles
 from datamod.datasets.shards.formats import streamed
 from datamod.datasets.shards.keys import as_text
 from datamod.datasets.shards.layout import ShardLayout
-from datamod.datasets.shards.prepared.place import Build, IndexPlace, Job, key_of
+from datamod.datasets.shards.prepared.place import Build, FileJob, IndexPlace, key_of
 from datamod.errors import ConfigError
 from datamod.indices import Indices
 
@@ -27,7 +27,7 @@ class ShardIndex:
     """`scan_of` gives the job that scans a file again, if its result has gone from the `home`."""
 
     def __init__(
-        self, shards: ShardFiles, entry: Entry, home: IndexPlace, scan_of: Callable[[int], Job]
+        self, shards: ShardFiles, entry: Entry, home: IndexPlace, scan_of: Callable[[int], FileJob]
     ) -> None:
         self.shards, self.arrays, self.meta = shards, entry.arrays, entry.meta
         self.home, self._scan_of = home, scan_of

@@ -52,7 +52,7 @@ def first_rows(name: str, storage: Storage, file: StoredFile) -> Scanned:
     return survey.scanned([])
 
 
-class _Stretch(NamedTuple):
+class _SurveyedRows(NamedTuple):
     first: int  # the row's number in its file
     raws: list[bytes]
     records: list[ShardRecord]
@@ -68,7 +68,7 @@ class _Survey:
         self._kinds: dict[str, set[str]] = defaultdict(set)
         self._chunks: dict[str, list[pa.Array]] = {}
 
-    def add(self, raws: list[bytes]) -> _Stretch:
+    def add(self, raws: list[bytes]) -> _SurveyedRows:
         reading, first, records = STREAMED[self._format], len(self._crcs), []
         self._lengths.extend(map(len, raws))
         self._crcs.extend(map(zlib.crc32, raws))
@@ -85,7 +85,7 @@ class _Survey:
             self._kinds[column] |= found
         for column, own in self._chunks.items():
             own.append(pa.array([_text(each.get(column)) for each in records], pa.large_string()))
-        return _Stretch(first, raws, records)
+        return _SurveyedRows(first, raws, records)
 
     def scanned(self, parsed: list[Any]) -> Scanned:
         lengths, bad_rows = np.array(self._lengths, "<u4"), np.array(self._bad_rows, "<i8")
@@ -107,7 +107,7 @@ def _stretches(rows: Iterator[bytes], most_bytes: int = _BYTES_AT_ONCE) -> Itera
         yield raws
 
 
-def _parsed(format: str, url: str, parsing: Parsing, stretch: _Stretch) -> Any:
+def _parsed(format: str, url: str, parsing: Parsing, stretch: _SurveyedRows) -> Any:
     """A survey has all the cells of JSON Lines. A row that it could not read is all gaps."""
     first, raws, records = stretch
     for number, raw in enumerate(raws if format == "tar" else ()):

@@ -33,7 +33,7 @@ from datamod.system.cpus import usable_cpus
 
 T = TypeVar("T")
 Item = TypeVar("Item")
-AnyJob = TypeVar("AnyJob", bound="Job")
+AnyJob = TypeVar("AnyJob", bound="FileJob")
 Build = Callable[[Draft], dict[str, Any]]
 VERSION = 1  # of the folder
 _MARKER = "datamod-index.json"
@@ -45,7 +45,7 @@ def key_of(*settings: Any) -> str:
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:24]
 
 
-class Job(Protocol):
+class FileJob(Protocol):
     """What is to be worked out for one file. Jobs with one `key` have one result."""
 
     @property
@@ -61,7 +61,7 @@ class Job(Protocol):
 class JobTask:
     """A job as the engines take it."""
 
-    job: Job
+    job: FileJob
     output: str
     storage: Storage
     threads: int
@@ -82,7 +82,7 @@ class JobTask:
 class _Unprepared(Exception):
     """Leaves a build, and so its lock, so that the machine's other ranks can help with the jobs."""
 
-    def __init__(self, title: str, jobs: Sequence[Job]) -> None:
+    def __init__(self, title: str, jobs: Sequence[FileJob]) -> None:
         self.title, self.jobs = title, jobs
 
 
@@ -158,12 +158,12 @@ class IndexPlace:
         found = self.map(self.has, (f"files/{key}" for key in distinct))
         return [job for job, is_there in zip(distinct.values(), found) if not is_there]
 
-    def run(self, title: str, jobs: Sequence[Job]) -> None:
+    def run(self, title: str, jobs: Sequence[FileJob]) -> None:
         """Has any jobs run as tasks. The build that calls it then starts again."""
         if jobs:
             raise _Unprepared(f"{title} {self.label}", jobs)
 
-    def result(self, job: Job) -> Entry:
+    def result(self, job: FileJob) -> Entry:
         """It is made again here if it has been lost or damaged."""
         return self.read(f"files/{job.key}") or self._task(job, 1)()
 
@@ -247,7 +247,7 @@ class IndexPlace:
             return False
         return True
 
-    def _task(self, job: Job, threads: int) -> JobTask:
+    def _task(self, job: FileJob, threads: int) -> JobTask:
         name = f"files/{job.key}"
         output = self._address(name) if self._is_writable else f"{self.folder}/{name}"
         return JobTask(job, output, self.storage, max(threads, 1))
