@@ -31,14 +31,18 @@ class _SeenValues:
 
     name: str
     kinds: set[str] = field(default_factory=set)
+    held_out_kinds: set[str] = field(default_factory=set)  # of blocks with no training value
     words: Counter[str] = field(default_factory=Counter)
     sample: list[np.ndarray] = field(default_factory=lambda: [np.empty(0, np.int64)])
     extremes: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     gaps: int = 0
 
-    def add(self, column: Parsed, is_sampled: np.ndarray) -> None:
+    def add(self, whole: Parsed, train: Indices, is_sampled: np.ndarray) -> None:
+        column = whole._replace(stored=whole.stored[train])
         self.gaps += int(column.gaps.sum())
-        if column.gaps.all():  # such a block says nothing about the kind
+        if column.gaps.all():
+            if not whole.gaps.all():
+                self.held_out_kinds.add(whole.kind)
             return
         self.kinds.add(column.kind)
         if column.kind == "categorical":
@@ -50,10 +54,11 @@ class _SeenValues:
 
     def kind(self, styles: dict[str, Any]) -> Any:
         """That of all blocks, or else what the words spell. `styles` gets how they do so."""
-        if len(self.kinds) != 1:
+        kinds = self.kinds or self.held_out_kinds
+        if len(kinds) != 1:
             return "categorical"
         if not self.words:
-            return next(iter(self.kinds))
+            return next(iter(kinds))
         share = min(SAMPLED_ROWS / self.words.total(), 1)
         repeats = np.ceil(np.array([*self.words.values()]) * share).astype(np.int64)
         texts = pa.array(list(self.words), TEXT).take(np.arange(len(repeats)).repeat(repeats))
@@ -114,7 +119,7 @@ def _gather(
         own = block.among(train)
         is_sampled = uniform(0, block.start + own) < SAMPLED_ROWS / max(len(train), 1)
         for column in columns_in(block.parsed):
-            seen[column.name].add(column._replace(stored=column.stored[own]), is_sampled)
+            seen[column.name].add(column, own, is_sampled)
         if max(len(each.words) for each in seen.values()) > MAX_CATEGORIES:
             return seen, False
     return seen, True
