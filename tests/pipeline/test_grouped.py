@@ -147,7 +147,10 @@ def photos(place, **keys):
     return {"name": "table", "path": "photos.csv", "fields": fields, "cache": place == "cached"}
 
 
-@pytest.mark.parametrize("place", ["files", "cached", "parquet", "tar"])
+@pytest.mark.parametrize(
+    "place",
+    ["files", *(pytest.param(n, marks=pytest.mark.slow) for n in ("cached", "parquet", "tar"))],
+)
 @pytest.mark.parametrize("recipe", ["none", "imagenet", "cifar"])
 def test_images_get_the_shape_of_their_group(place, recipe):
     has_size = recipe == "none"
@@ -180,6 +183,7 @@ def test_a_random_crop_is_not_squeezed_into_its_shape():
     assert np.median(np.diff(down.T)) == pytest.approx(np.median(np.diff(across)), rel=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache", [False, True])
 @pytest.mark.parametrize("keys", [{"size": 32}, {}])
 def test_masks_take_the_shape_of_their_images(cache, keys):
