@@ -152,7 +152,7 @@ class BlockCache:
         """Makes room for `wanted` bytes if it can, and returns the bytes in use."""
         used, claimed = 0, dict[str, int]()
         blocks: list[tuple[bool, float, int, str]] = []
-        for entry in os.scandir(self.folder):
+        for entry in (each for each in os.scandir(self.folder) if not each.name.endswith(".lock")):
             with suppress(FileNotFoundError):
                 if entry.name.endswith(".block"):
                     status, is_own = entry.stat(), entry.name.startswith(self.variant)

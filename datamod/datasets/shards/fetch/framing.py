@@ -1,4 +1,4 @@
-"""A decoded block in the cache: a table that finds and checks each record, and then the records.
+"""A block in the cache: a table that finds and checks each record, and then the records.
 
 An entry of the table has a record's start in its upper 40 bits, and its checksum in the lower 24.
 The last has the end of the block. Reading a damaged block gives None.
@@ -19,9 +19,13 @@ _ENTRIES = struct.Struct("<2Q")
 
 
 def table_of(records: list[bytes]) -> bytes:
-    bounds = np.cumsum([0, *map(len, records)])
     sums = [zlib.crc32(record, _SEED) for record in records]
-    entries = (bounds + 8 * len(bounds)) << _SUM_BITS | np.array([*sums, 0]) & _SUM_MASK
+    return table_for(np.cumsum([0, *map(len, records)]), sums)
+
+
+def table_for(bounds: np.ndarray, sums: list[int]) -> bytes:
+    """Of records that lie end to end between these bounds, and have these checksums."""
+    entries = (bounds - bounds[0] + 8 * len(bounds)) << _SUM_BITS | np.array([*sums, 0]) & _SUM_MASK
     return entries.astype("<u8").tobytes()
 
 
@@ -33,8 +37,8 @@ def read_at(file: BinaryIO, size: int, start: int) -> bytes:
     return file.read(size)
 
 
-def read_record(file: BinaryIO, number: int, limit: int) -> bytes | None:
-    """`limit` is a size that no block exceeds."""
+def read_record(file: BinaryIO, number: int, limit: int, seed: int = _SEED) -> bytes | None:
+    """`limit` is a size that no block exceeds, and `seed` is where the checksums began."""
     if len(entries := read_at(file, _ENTRIES.size, 8 * number)) < _ENTRIES.size:
         return None
     own, following = _ENTRIES.unpack(entries)
@@ -42,4 +46,4 @@ def read_record(file: BinaryIO, number: int, limit: int) -> bytes | None:
     if not start <= stop <= limit:
         return None
     record = read_at(file, stop - start, start)
-    return record if zlib.crc32(record, _SEED) & _SUM_MASK == own & _SUM_MASK else None
+    return record if zlib.crc32(record, seed) & _SUM_MASK == own & _SUM_MASK else None

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import BinaryIO, TypeVar
 from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from datamod.datasets.remote.storage import Storage, changed, in_parallel
 from datamod.datasets.samples import SampleColumn
@@ -72,25 +74,22 @@ class ShardStore:
 
     def raw(self, row: int) -> bytes:
         """Of a tar or JSON Lines file, and always the bytes that were indexed."""
+        if (cache := self.cache) is not None:
+            block, number = _place_in(self.blocks.bounds, row)
+            # The table has the index's checksums. No row is empty, so an empty one is damage.
+            return self._checked(
+                block, lambda file: framing.read_record(file, number, cache.limit, seed=0) or None
+            )
         (start, stop), (crc,) = self.index.extents(row, row + 1)
-        if self.cache is None:
-            source = self.index.shards.files[shard := self.index.shard_of(row)]
-            try:
-                with open(source.url, "rb", buffering=0) as local:
-                    raw = framing.read_at(local, stop - start, start)
-            except OSError:
-                raw = self.storage.read(source, start, stop)  # which names the fault
-            if zlib.crc32(raw) != crc:
-                raise self._changed(shard)
-            return raw
-        block, number = _place_in(self.blocks.bounds, row)
-        (base, _), _ = self.index.extents(row - number, row - number + 1)
-
-        def read(file: BinaryIO) -> bytes | None:
-            raw = framing.read_at(file, stop - start, start - base)
-            return raw if zlib.crc32(raw) == crc else None
-
-        return self._checked(block, read)
+        source = self.index.shards.files[shard := self.index.shard_of(row)]
+        try:
+            with open(source.url, "rb", buffering=0) as local:
+                raw = framing.read_at(local, stop - start, start)
+        except OSError:
+            raw = self.storage.read(source, start, stop)  # which names the fault
+        if zlib.crc32(raw) != crc:
+            raise self._changed(shard)
+        return raw
 
     def open(self, block: int) -> BinaryIO:
         assert self.cache is not None
@@ -186,8 +185,12 @@ class ShardStore:
     def _fetch(self, block: int) -> BlockContent:
         first, end = self.blocks.bounds[block : block + 2].tolist()
         if self.codec is None:
-            offsets, chunks = self.index.extents(first, end)[0], self._chunks(block)
-            size = offsets[-1] - offsets[0]
+            offsets, crcs = self.index.extents(first, end)
+            table = framing.table_for(np.array(offsets), crcs)
+            size, chunks = (
+                len(table) + offsets[-1] - offsets[0],
+                chain([table], self._chunks(block)),
+            )
             # Room is taken once it is here, unless it is too large to wait in memory.
             return BlockContent(size, list(chunks) if size <= 2 * READ_AT_ONCE else chunks)
         with self._blaming(block):
