@@ -87,7 +87,7 @@ def build(overrides):
     ],
 )
 def test_faults_are_found_before_any_data_is_read(overrides, words, monkeypatch):
-    monkeypatch.setattr("datamod.pipeline.data.dataset.SplitData.__init__", None)
+    monkeypatch.setattr("datamod.pipeline.data.source.Source.__init__", None)
     with pytest.raises(ValueError) as caught:
         build(overrides)
     assert isinstance(caught.value, ConfigError) and len(caught.value.faults) == 1
