@@ -22,7 +22,7 @@ from datamod.datasets.fields.traits import (
     HasTokens,
 )
 from datamod.datasets.identity import checksums
-from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext
+from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext, RowPlace
 from datamod.datasets.rows.base import Rows, State, Unusable
 from datamod.datasets.samples import SampleColumn
 from datamod.epoch.splits import Parts
@@ -317,6 +317,9 @@ class ComposedReader(DatasetReader):
 
     def places(self) -> dict[str, Sequence[Any]]:
         return self.rows.places()
+
+    def places_of(self, rows: Indices) -> list[RowPlace]:
+        return self.rows.places_of(rows) or super().places_of(rows)
 
     def summary(self, fitted: Fitted, parts: Parts) -> list[dict[str, Any]]:
         return list(chain(*(field.summary(state, parts) for field, state in self._states(fitted))))

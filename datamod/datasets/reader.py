@@ -17,6 +17,7 @@ from datamod.indices import Indices
 from datamod.transforms.aspects import Aspects
 
 Fitted = dict[str, Any]  # JSON values only, as it goes into checkpoints
+RowPlace = dict[str, Any]  # how the user finds a row, such as by its file and line
 SEVERAL = "several_labels"  # the key in it that the pipeline adds for such labels
 
 
@@ -216,6 +217,13 @@ class DatasetReader:
     def places(self) -> dict[str, Sequence[Any]]:
         """Columns by which the user finds each row in the files."""
         return {}
+
+    def places_of(self, rows: Indices) -> list[RowPlace]:
+        """The `places` of some rows, with their file. Override it if there are too many to list."""
+        columns = self.places() or {"index": range(self.size or 0)}
+        is_one_file = len(self.files) == 1 and "path" not in columns
+        file = {"file": Path(self.files[0]).name} if is_one_file else {}
+        return [file | {name: each[row] for name, each in columns.items()} for row in rows.tolist()]
 
     def summary(self, fitted: Fitted, parts: Parts) -> list[dict[str, Any]]:
         """For each column: `name`, `kind`, `missing`, `unseen` by part, and `fitted` in words."""

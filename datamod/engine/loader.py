@@ -31,6 +31,7 @@ from datamod.engine.hosts.accelerate.parts import LoaderParts
 from datamod.engine.hosts.lightning import LightningHost, join_set_up
 from datamod.engine.iterator import LoaderIterator
 from datamod.engine.lifetime import WorkerSet
+from datamod.engine.messages import FetchSpec
 from datamod.engine.options import LoaderMemory
 from datamod.engine.resume import saving
 from datamod.engine.resume.cursor import Cursor
@@ -335,3 +336,8 @@ class DataLoader(data.DataLoader[T_co]):
 
     def _plan(self) -> Plan | None:
         return self._planner()()
+
+
+def fetch_spec(loader: DataLoader[Any]) -> FetchSpec:
+    """How the loader turns indices into a batch."""
+    return loader._routing().spec  # noqa: SLF001  (a method could clash with a subclass's)

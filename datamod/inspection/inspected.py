@@ -15,12 +15,12 @@ from datamod.engine.loader import DataLoader
 from datamod.epoch.splits import PARTS, Parts
 from datamod.indices import Indices
 from datamod.inspection.findings import CannotTell, Log
-from datamod.inspection.restore import Rewinder
 from datamod.nested import dotted
 from datamod.pipeline.batch_samplers import groups_of
 from datamod.pipeline.factory import Factory
 from datamod.randomness.object_walk import walk
 from datamod.randomness.permutations import permutation
+from datamod.randomness.rewinder import Rewinder
 from datamod.sources.columns import Column, NotArrays, columns_of, flat_columns
 
 READ_SAMPLES = 20_000  # of each split, where they must be read one by one

@@ -2,9 +2,10 @@
 
 import copy
 import logging
+import operator
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Self
@@ -18,11 +19,13 @@ from datamod.config.rules import check_data_config, misspelt_groups
 from datamod.config.schema.loader import LoaderOptions
 from datamod.datasets.engines.ranks import reading_together
 from datamod.datasets.index_files import save_split
+from datamod.datasets.reader import RowPlace
 from datamod.engine.equal_steps import StepRule
 from datamod.engine.hosts.base import Host
 from datamod.engine.hosts.lightning import LightningHost
 from datamod.engine.loader import DataLoader
 from datamod.engine.resume.cursor import Cursor
+from datamod.epoch.position import Task
 from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError, DataWarning, require_count, suggest
 from datamod.indices import Indices
@@ -30,6 +33,7 @@ from datamod.pipeline.data.dataset import SplitData
 from datamod.pipeline.describe import describe_data
 from datamod.pipeline.factory import Factory, batch_size_of
 from datamod.pipeline.migrations import is_old
+from datamod.pipeline.tracing import NO_PLAN, Tracer
 from datamod.state_codec import require_version
 from datamod.system.ranks import is_first_process
 
@@ -143,6 +147,30 @@ class DataPipeline:
         """Write the split to a file that `split=given split.path=...` reads."""
         parts = {part: self.indices(part) for part in PARTS}
         save_split(Path(path), parts, self.factory().data.size)
+
+    def rows_at(self, step: int, epoch: int = 0, rank: int = 0, world_size: int = 1) -> Indices:
+        """The source's row numbers in a training batch; for packs, those of their samples.
+
+        Args:
+            step: the batch's number in its epoch, from 0. After a resume that changed the batch
+                size or the world size, the epoch's last batch is still `len(loader) - 1`.
+        """
+        tracer, task = self._trace(step, epoch, rank, world_size)
+        return tracer.rows(task)
+
+    def batch_at(self, step: int, epoch: int = 0, rank: int = 0, world_size: int = 1) -> Any:
+        """The very batch that `rows_at` has the rows of, with its augmentation, on the CPU."""
+        tracer, task = self._trace(step, epoch, rank, world_size)
+        return tracer.batch(task)
+
+    def places(self, rows: Iterable[int] | Indices) -> list[RowPlace]:
+        """For each of the source's row numbers, a dict of its file, and its line or key there."""
+        if (data := self.factory().data).is_stream:
+            raise ConfigError(NO_PLAN)
+        numbers = np.fromiter(map(operator.index, rows), np.int64)
+        if len(outside := numbers[(numbers < 0) | (numbers >= data.size)]):
+            raise ConfigError(f"There is no row {outside[0]}.\nThe rows are 0 to {data.size - 1}.")
+        return data.reader.places_of(numbers)
 
     def loader(
         self,
@@ -273,6 +301,17 @@ class DataPipeline:
             known = [whole, *(f"{whole}/{name}" for name in self.sets(whole))]
         if split not in known:
             raise ConfigError(f"There is no split {split!r}.\n{suggest(split, known)}")
+
+    def _trace(self, step: int, epoch: int, rank: int, world_size: int) -> tuple[Tracer, Task]:
+        for name, number in (("step", step), ("epoch", epoch)):
+            if operator.index(number) < 0:
+                raise ConfigError(f"{name}={number} is negative.\nSteps and epochs count from 0.")
+        if self._unloaded is not None:  # it says what a mixture's shares have been
+            self._training_loader(rank, world_size)
+        cursor = self._cursor
+        known = cursor.progress.last if cursor.progress else cursor.loaded
+        tracer = Tracer(self.factory(), rank, world_size, known)
+        return tracer, tracer.task(tracer.start_of(int(step), int(epoch), cursor.resumed))
 
     def _read(self, predicts: bool) -> Factory:
         with reading_together() if self.settings.reads_files else nullcontext():

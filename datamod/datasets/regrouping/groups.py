@@ -24,6 +24,7 @@ class Groups(DatasetReader):
     """
 
     size: int
+    source_size: int  # the number of rows that they are made from; the pipeline sets it
     uses_cache = True
     learns_inputs = False
 
@@ -56,5 +57,9 @@ class Groups(DatasetReader):
             )
         return self.tokens
 
+    def rows_in(self, row: int) -> Indices:
+        """The numbers of the source's rows that it is made of."""
+        return self._rows.members(row)
+
     def readable(self, row: int) -> dict[str, str]:
-        return {"rows": ", ".join(map(str, self._rows.members(row).tolist()))}
+        return {"rows": ", ".join(map(str, self.rows_in(row).tolist()))}

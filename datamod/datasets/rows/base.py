@@ -13,7 +13,7 @@ from datamod.config.schema.files.packing import PackingOptions
 from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.column_names import Names
 from datamod.datasets.identity import checksums
-from datamod.datasets.reader import DatasetReader, FieldSpec
+from datamod.datasets.reader import DatasetReader, FieldSpec, RowPlace
 from datamod.datasets.regrouping.packs import pack
 from datamod.datasets.samples import SampleColumn, samples_of
 from datamod.epoch.splits import Parts
@@ -187,6 +187,10 @@ class Rows(ABC):
 
     def places(self) -> dict[str, Sequence[Any]]:
         return {}
+
+    def places_of(self, rows: Indices) -> list[RowPlace] | None:
+        """None if `places` tells them."""
+        return None
 
     def release(self) -> None:  # noqa: B027  (most hold nothing)
         """Let go of what was read only for `column` or `readable`."""

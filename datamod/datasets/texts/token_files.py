@@ -12,7 +12,7 @@ from datamod.datasets.arrays.files import open_npy
 from datamod.datasets.cache import arrays_of
 from datamod.datasets.column_names import parts_are_corrected, rows_by_part
 from datamod.datasets.fields.tokens.ids import MAX_ID, require_within
-from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext
+from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext, RowPlace
 from datamod.datasets.regrouping.windows import window_fields
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables.io.files import is_hidden, natural, suffix, table_files
@@ -147,6 +147,10 @@ class WindowReader(DatasetReader):
         return ({"file": self._names[number]} if self._mapped is None else {}) | {
             "start": str(start)
         }
+
+    def places_of(self, rows: Indices) -> list[RowPlace]:
+        found = (_locate(self._firsts, row, self._window) for row in rows.tolist())
+        return [{"file": self._names[number], "start": start} for number, start in found]
 
     def _require_windows(self, homes: list[str], lengths: Indices) -> None:
         for part in dict.fromkeys(homes):

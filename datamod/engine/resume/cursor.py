@@ -44,6 +44,7 @@ class Cursor:
     def __init__(self, host: Host) -> None:
         self.host = host
         self.loaded: Mark | None = None
+        self.resumed: Mark | None = None  # what was loaded last, also once a pass has used it
         self.unread_stream: tuple[int, list[Any]] | None = None  # its first epoch, and its state
         # A saved state whose rows have been corrected since. Loading it starts its epoch anew.
         self.outdated: Mapping[str, Any] | None = None
@@ -89,7 +90,8 @@ class Cursor:
         return known is not None and all(state.get(name) == known.get(name) for name in names)
 
     def load(self, mark: Mark, step_change: int = 0) -> None:
-        self.loaded, self._host_trains = mark, False
+        self.loaded = self.resumed = mark
+        self._host_trains = False
         self._awaits_training = self.host.state_loaded(mark, step_change)
         self._asked = self._announced = self._progress = self._look = None
 

@@ -248,6 +248,8 @@ class RegroupedData(SplitData):
         source = Source(reader, data.option, data.source.context, data.source.scanning)
         super().__init__(source, partial(dict, source.own_rows))
         self.record = data.record
+        if isinstance(reader, Groups):
+            reader.source_size = data.size
         self._build()
 
 

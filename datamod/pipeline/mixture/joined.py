@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset
 
-from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted
+from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, RowPlace
 from datamod.datasets.regrouping.groups import Groups
 from datamod.epoch.splits import PARTS, Parts
-from datamod.indices import end_to_end
+from datamod.indices import Indices, end_to_end
 from datamod.pipeline.data.dataset import SplitData
 from datamod.pipeline.mixture.fields import shared_fields
 
@@ -66,6 +66,14 @@ class Joined(DatasetReader):
             for key in dict.fromkeys(chain(*own))
         }
 
+    def places_of(self, rows: Indices) -> list[RowPlace]:
+        found: dict[int, RowPlace] = {}
+        for name, span in self.spans.items():
+            if len(own := rows[(rows >= span.start) & (rows < span.stop)]):
+                places = self.members[name].reader.places_of(own - span.start)
+                found |= {row: {"part": name} | place for row, place in zip(own.tolist(), places)}
+        return [found[row] for row in rows.tolist()]
+
     def summary(self, fitted: Fitted, parts: Parts) -> list[dict[str, Any]]:
         return [
             line | {"name": f"{name}: {line['name']}"}
@@ -90,12 +98,21 @@ class JoinedGroups(Joined, Groups):
 
     def __init__(self, members: Mapping[str, SplitData], groups: Sequence[Groups]) -> None:
         Joined.__init__(self, members)
+        self._groups = groups
         self.what, self.tokens = groups[0].what, np.concatenate([each.tokens for each in groups])
         by_split = {s: [each.counts[s] for each in groups if s in each.counts] for s in PARTS}
         self.counts = {split: _totals(counts) for split, counts in by_split.items() if counts}
         for total in self.counts.values():
             if "waste" in total:
                 total["waste"] = total["padding"] / (total["padding"] + total["tokens"])
+
+    def rows_in(self, row: int) -> Indices:
+        first = 0  # of the part, among the source's rows
+        for groups, span in zip(self._groups, self.spans.values()):
+            if row in span:
+                return first + groups.rows_in(row - span.start)
+            first += groups.source_size
+        raise IndexError(row)
 
 
 def join(members: Mapping[str, SplitData]) -> Joined:

@@ -1,0 +1,122 @@
+"""Any training batch and its rows, worked out again from its place in the run."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from datamod.engine.dataset_epoch import epoch_aware
+from datamod.engine.fetch.samples import MapFetcher
+from datamod.engine.loader import fetch_spec
+from datamod.engine.messages import EpochSetup
+from datamod.epoch.position import Mark, Task
+from datamod.errors import ConfigError, StateError
+from datamod.indices import Indices, as_indices
+from datamod.pipeline.factory import Factory
+from datamod.randomness.rewinder import Rewinder
+
+NO_PLAN = (
+    "The dataset is a stream, whose samples have no row numbers and come in an order that only "
+    "reading it can tell.\nTo trace steps, give it __getitem__ and __len__, or use dataset=shards."
+)
+
+
+class Tracer:
+    """One rank's training batches. Asking for them leaves the samplers and the run as they were.
+
+    `known` is a place that the run has reached. A sampler whose order cannot be computed is run
+    again from the first epoch, and has to lead there.
+    """
+
+    def __init__(
+        self, factory: Factory, rank: int, world_size: int, known: Mark | None = None
+    ) -> None:
+        self._factory, self._known = factory, known
+        self._loader = factory.loader("train", rank, world_size, device=None)
+        if (plan := self._loader.plan()) is None:
+            raise ConfigError(NO_PLAN)
+        if plan.presharded and plan.seed_rank != rank:
+            raise ConfigError(
+                f"The sampler shards itself, and gives only the rows of rank {plan.seed_rank}.\n"
+                "Use one that draws from all rows, and the loader shares them out."
+            )
+        self.plan = plan.for_rank(rank)
+
+    def start_of(self, step: int, epoch: int, resumed: Mark | None) -> Mark:
+        """The place before a step. In the `resumed` epoch, batches are cut from that place on."""
+        plan = self.plan
+        position = step * plan.width
+        if resumed and resumed.epoch == epoch and resumed.position % plan.width:
+            first = max(len(plan) - plan.steps_in(len(plan.source) - resumed.position), 0)
+            if step >= first:
+                position = resumed.position + (step - first) * plan.width
+            elif not resumed.over:
+                raise ConfigError(
+                    f"Step {step} of epoch {epoch} was before a resume that changed the batch size "
+                    "or the world size.\nAsk a new pipeline that has the earlier settings."
+                )
+        return Mark(epoch, step, position)
+
+    def task(self, start: Mark) -> Task:
+        """The batch after `start`, as indices among the split's rows, and the place after it."""
+        rewinder = Rewinder(sampler=self.plan.source)
+        try:
+            if self._known and self._known.detail and self._known.position:
+                self._require_same_order(self._known)
+                rewinder.rewind()
+            task = next(self._tasks(start), None)
+        except StateError:
+            raise ConfigError(
+                f"{type(self.plan.source).__name__} does not give the run's order again, or ends "
+                f"before step {start.step}.\nMake its order follow from set_epoch alone."
+            ) from None
+        finally:
+            rewinder.rewind()
+        if task is None:
+            raise ConfigError(
+                f"Epoch {start.epoch} ends before step {start.step}.\nSteps count from 0 in each."
+            )
+        return task
+
+    def drawn(self, task: Task) -> Indices:
+        """Its rows among those that the loader draws, which may be packs."""
+        indices = as_indices(task[0] if self.plan.batched else [task[0]])
+        if indices is None:
+            raise ConfigError("The sampler's keys are not row numbers.\nLook at the batch itself.")
+        return np.asarray(self._factory.numbers("train")[indices])
+
+    def rows(self, task: Task) -> Indices:
+        """Its rows in the source. A pack stands for those of its samples."""
+        drawn = self.drawn(task)
+        if (groups := self._factory.drawn("train").groups) is None:
+            return drawn
+        return np.concatenate([groups.rows_in(row) for row in drawn.tolist()])
+
+    def batch(self, task: Task) -> Any:
+        """Its batch, with the random draws that the run made for it."""
+        indices, after = task
+        spec = replace(fetch_spec(self._loader), seed_rank=self.plan.seed_rank)
+        datasets = list(epoch_aware(spec.dataset))
+        rewinder = Rewinder(sampler=self.plan.source, datasets=datasets)
+        try:
+            for dataset in datasets:
+                dataset.set_epoch(after.epoch)
+            spares = self.plan.with_spares(Mark(after.epoch))[1] if spec.skips else []
+            fetcher = MapFetcher(spec, "inline")
+            fetcher.begin(EpochSetup(after.epoch, spares=spares))
+            return fetcher.fetch(indices, after.position)[0]
+        finally:
+            rewinder.rewind()
+
+    def _tasks(self, start: Mark) -> Iterator[Task]:
+        if not (self.plan.seeks or self.plan.regroups):
+            for epoch in range(start.epoch):  # its order may follow from its earlier passes
+                deque(self.plan.tasks(Mark(epoch)), maxlen=0)
+        return self.plan.tasks(start)
+
+    def _require_same_order(self, known: Mark) -> None:
+        """Raises StateError unless the draws up to there have the checksum that they had."""
+        detail = {key: known.detail[key] for key in known.detail.keys() & {"check", "any_key"}}
+        next(self._tasks(known._replace(detail=detail | {"rank": known.detail["rank"]})), None)
