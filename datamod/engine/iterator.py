@@ -69,6 +69,8 @@ class LoaderIterator:
                 self._tracker.to_discard -= 1
                 continue
             self._progress.marks.append(mark)
+            if self._drawn is not None:
+                self._keep_keys(self._drawn.pop(mark.step), batch, report)
             if batch is not _EMPTIED:
                 batch = pin(batch) if self._options.pins else batch
                 self._options.memory.waited += perf_counter() - began
@@ -80,6 +82,7 @@ class LoaderIterator:
         self._options, self._begun, self._finished = options, False, False
         self._tracker: StreamTracker | None = None
         self._ahead: TasksAhead | None = None
+        self._drawn: dict[int, Any] | None = None  # the keys of each step that is under way
         self._pipe_seed: int | None = None
         spec, plan, worker_set = options.spec, options.plan, self.worker_set
         if spec.seed is not None:
@@ -230,8 +233,15 @@ class LoaderIterator:
         else:
             tasks, spares = plan.tasks(start), []
         memory.sampler_epochs = plan.sampler_epochs()
+        if memory.cursor.keeps_keys:
+            self._drawn = {}
+            tasks = _noted(tasks, self._drawn)
         self._ahead = TasksAhead.of(spec.dataset, plan, tasks, self._progress.marks)
         return setup._replace(spares=spares), self._ahead or tasks
+
+    def _keep_keys(self, drawn: Any, batch: Any, report: BatchReport | None) -> None:
+        if batch is not _EMPTIED:
+            self._progress.keys.append(drawn if not report or report.kept is None else report.kept)
 
     def _report_early_end(self, stop: StopIteration) -> None:
         """Without a seed it ends the epoch, as in torch, but not in silence."""
@@ -280,3 +290,9 @@ class LoaderIterator:
         memory.skips.count(report)
         self._progress.samples = report.tried - len(report.skipped)
         return self._tracker.advance(report, delivered) if self._tracker else mark
+
+
+def _noted(tasks: Iterator[Task], drawn: dict[int, Any]) -> Iterator[Task]:
+    for keys, mark in tasks:
+        drawn[mark.step] = keys
+        yield keys, mark

@@ -72,6 +72,7 @@ class BatchReport:
     tried: int = 0
     skipped: list[str] = field(default_factory=list)
     replaced: int = 0
+    kept: Sequence[Any] | None = None  # the keys in the batch, if they are not all those asked for
     cloned_generators: list[str] = field(default_factory=list)
     worker: int = 0
     lane: Lane | None = None

@@ -125,6 +125,11 @@ class DataPipeline:
         if self._built is not None:
             self._built.rebatch()
 
+    @property
+    def cursor(self) -> Cursor:
+        """The training loaders' place in the run, for datamod's own use."""
+        return self._cursor
+
     def has(self, split: str) -> bool:
         """Whether "train", "val" or "test" has any rows."""
         return self.factory(split).has(split)

@@ -171,6 +171,8 @@ class MapFetcher(Fetcher):
             keys, samples, stage = self._read(keys, report)
         finally:
             self.note[0] = NO_SAMPLE
+        if report and report.skipped:
+            report.kept = keys
         if report and not len(keys):
             return Nothing.EMPTIED
         try:
@@ -258,10 +260,11 @@ class MapFetcher(Fetcher):
         spares = self.setup.spares
         first = derive("spare", self.setup.epoch, self.spec.seed_rank, position)
         for attempt in range(len(spares)):
-            trial = BatchReport()
-            batch = self._load(spares[(first + attempt) % len(spares)], trial)
+            trial, spare = BatchReport(), spares[(first + attempt) % len(spares)]
+            batch = self._load(spare, trial)
             if batch is not Nothing.EMPTIED:
                 report.replaced = trial.tried - len(trial.skipped)
+                report.kept = trial.kept or spare
                 return batch
         raise SkipLimitError(
             f"Every sample of a batch was bad, and so were those of {len(spares)} other batches "

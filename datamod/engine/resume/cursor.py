@@ -18,6 +18,7 @@ class Progress:
 
     def __init__(self, start: Mark, left: Mark | None = None, accumulation: int = 1) -> None:
         self.start, self.marks = start, deque([start], maxlen=2 + accumulation)
+        self.keys: deque[Any] = deque()  # of each batch, under `Cursor.keeps_keys`
         self.samples = 0  # that all ranks together took from a stream for the last batch
         # The end of the epoch before is the same place, and says how it has left a stream.
         follows_on = left is not None and left.over and left.epoch + 1 == start.epoch
@@ -49,6 +50,7 @@ class Cursor:
         # A saved state whose rows have been corrected since. Loading it starts its epoch anew.
         self.outdated: Mapping[str, Any] | None = None
         self.refusal: str | None = None  # why its loaders must not be read any more
+        self.keeps_keys = False  # in `progress.keys`, from where whoever sets it must take them
         self._awaits_training = False  # `loaded` is for a host that has yet to read
         self._progress: Progress | None = None
         self._host_trains = False  # on `_progress`
