@@ -27,16 +27,16 @@ def main(arguments: list[str]) -> None:
     config["trainer"].setdefault("accelerator", "cpu")
     run.protect(out, config, _is_output(out))
 
-    from datamod.training.applying.predictions import prediction_columns
+    from datamod.training.applying.predictions import as_written
     from datamod.training.applying.restored import RestoredRun
 
     restored = RestoredRun(config, run.trained, checkpoint)
     factory = restored.choose_predicted(split)
     if is_among(out, factory.data.reader.files):
         raise taken(out, "a file to be predicted")
-    columns, score = prediction_columns(
-        restored.predict(), restored.info, factory, given.probabilities, restored.gives_logits
-    )
+    rows = None if factory.data.is_stream else factory.rows("predict")
+    columns, score = restored.columns(restored.predict(), factory.data, rows, given.probabilities)
+    columns = as_written(columns, restored.info)
     if score:
         record = factory.data.record
         is_mixed = split == "all" and (record.is_training_data if record else not given.overrides)

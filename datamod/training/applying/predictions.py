@@ -1,5 +1,6 @@
 """A model's outputs as the columns of a table, beside the data's own labels."""
 
+import json
 from collections.abc import Mapping
 from itertools import chain
 from typing import Any
@@ -11,7 +12,6 @@ from datamod.config.info import Info
 from datamod.datasets.file_labels import Labels
 from datamod.errors import ConfigError
 from datamod.pipeline.data.dataset import SplitData
-from datamod.pipeline.factory import Factory
 from datamod.training.applying.texts import predicted_tags, predicted_texts
 from datamod.training.networks import has_tags, has_target_text, logits_of, widened
 
@@ -20,15 +20,21 @@ _BETWEEN_CLASSES = "|"
 
 
 def prediction_columns(
-    batches: list[Any], info: Info, factory: Factory, every_class: bool, are_logits: bool
+    batches: list[Any],
+    info: Info,
+    data: SplitData,
+    rows: np.ndarray | None,
+    every_class: bool,
+    are_logits: bool,
 ) -> tuple[OutputColumns, str | None]:
-    """The columns, and the score in words if there are labels.
+    """The columns as Python's values, and the score in words if there are labels.
 
+    `rows` are the numbers of the data's rows that were predicted; None for a stream.
     Without `are_logits` the outputs are a user's module's, and may be probabilities already.
     """
-    data, are_lists = factory.data, are_logits and (has_tags(info) or has_target_text(info))
+    are_lists = are_logits and (has_tags(info) or has_target_text(info))
     outputs: Any = list(chain(*batches)) if are_lists else _joined(batches)
-    rows = np.arange(len(outputs)) if data.is_stream else np.asarray(factory.rows("predict"))
+    rows = np.arange(len(outputs)) if rows is None else np.asarray(rows)
     if len(rows) != len(outputs):
         raise ConfigError(
             f"The model gives {len(outputs):,} outputs for {len(rows):,} rows.\nReturn one for "
@@ -55,14 +61,32 @@ def prediction_columns(
         predicted = chances.argmax(1).numpy()
     else:
         predicted = _class_numbers(outputs, info)
-    columns |= _cells("prediction", predicted, info)
+    columns |= cells("prediction", predicted, info)
     if chances is not None and not info.multilabel:
-        columns["probability"] = [f"{chance:.4f}" for chance in chances.amax(1).tolist()]
+        columns["probability"] = chances.amax(1).tolist()
     if chances is not None and every_class:
         for name, column in zip(info.classes or (), chances.T.tolist()):
-            columns[f"probability_{name}"] = [f"{chance:.6g}" for chance in column]
+            columns[f"probability_{name}"] = column
     labelled, score = _compared(predicted, _labels(data, rows, info), rows, info)
     return columns | labelled, score
+
+
+def as_written(columns: OutputColumns, info: Info) -> OutputColumns:
+    """The columns as the cells of a file."""
+
+    def text(name: str, value: Any) -> Any:
+        if isinstance(value, list) and info.multilabel:
+            return _BETWEEN_CLASSES.join(value)
+        if isinstance(value, list):
+            return json.dumps(value, ensure_ascii=False)
+        if not isinstance(value, float):
+            return "" if value is None else value
+        if name.startswith("probability"):
+            return format(value, ".4f" if name == "probability" else ".6g")
+        is_class = name != "loss" and value in (info.classes or ())
+        return value if is_class else f"{value:.7g}"
+
+    return {name: [text(name, value) for value in each] for name, each in columns.items()}
 
 
 def _joined(batches: list[Any]) -> torch.Tensor:
@@ -109,18 +133,17 @@ def _class_numbers(outputs: torch.Tensor, info: Info) -> np.ndarray:
     return values.astype(float)
 
 
-def _cells(name: str, values: np.ndarray, info: Info) -> OutputColumns:
+def cells(name: str, values: np.ndarray, info: Info) -> OutputColumns:
     """Of class numbers, of a truth for each class, or of quantities."""
     classes = info.classes or []
     if values.ndim == 1:
         return {name: [classes[code] for code in values.tolist()]}
     if values.dtype == bool:
-        found = ([classes[code] for code in row.nonzero()[0]] for row in values)
-        return {name: list(map(_BETWEEN_CLASSES.join, found))}
+        return {name: [[classes[code] for code in row.nonzero()[0]] for row in values]}
     count = values.shape[1]
     ends: Any = info.targets if len(info.targets or ()) == count else range(count)
     return {
-        name if count == 1 else f"{name}_{end}": [f"{value:.7g}" for value in column]
+        name if count == 1 else f"{name}_{end}": column
         for end, column in zip(ends, values.T.tolist())
     }
 
@@ -146,10 +169,8 @@ def _compared(
         score = f"{_score(predicted[has], true[has], info)} on {has.sum():,} labelled rows"
     elif not info.classes:
         return {}, None
-    cells = _cells("label", true, info)
-    return {
-        name: [v if h else "" for v, h in zip(each, has)] for name, each in cells.items()
-    }, score
+    labelled = cells("label", true, info).items()
+    return {name: [v if h else None for v, h in zip(each, has)] for name, each in labelled}, score
 
 
 def _score(predicted: np.ndarray, true: np.ndarray, info: Info) -> str:

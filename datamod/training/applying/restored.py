@@ -14,9 +14,11 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from datamod.config.info import Info
 from datamod.errors import ConfigError, DataWarning, annotate
 from datamod.integrations.lightning.datamodule import DataModule
+from datamod.pipeline.data.dataset import SplitData
 from datamod.pipeline.data.filters import matching
 from datamod.pipeline.factory import Factory
-from datamod.randomness.seeding import derive, seed_globals
+from datamod.randomness.seeding import derive, private_globals, seed_globals
+from datamod.training.applying.predictions import OutputColumns, prediction_columns
 from datamod.training.checkpoints.resuming import run_record
 from datamod.training.networks import field_of, has_target_text
 from datamod.training.run import has_step
@@ -38,11 +40,11 @@ class RestoredRun:
     def __init__(self, config: dict[str, Any], trained: dict[str, Any], checkpoint: Path) -> None:
         self._config, self._checkpoint = config, checkpoint
         self._saved = saved = _load(checkpoint)
-        self._state = saved[DataModule.__name__]
+        self.state = saved[DataModule.__name__]
         self.origin = f"{checkpoint}, after {saved.get('global_step', 0):,} steps"
         self.info = Info(**saved[INFO_KEY]) if INFO_KEY in saved else self._data(trained).info
-        seed_globals(derive(config["seed"], "weights"))
-        model = build_network(run_record(saved)["sizes"] | config["model"], self.info)
+        with private_globals(derive(config["seed"], "weights")):
+            model = build_network(run_record(saved)["sizes"] | config["model"], self.info)
         is_module = isinstance(model, lightning.LightningModule)
         self.gives_logits = not is_module
         self.model: Any = model if is_module else task_for(model, self.info, config["lr"])
@@ -80,14 +82,18 @@ class RestoredRun:
         results = self._run("test" if stage == "test" else "validate")
         return {name: value for of_set in results for name, value in of_set.items()}, rows
 
-    def choose_predicted(self, split: str) -> Factory:
-        """Reads the data, of which `predict` is to take this split, or "all"."""
+    def require_one_prediction(self, way_out: str) -> None:
+        """Refuses a model whose outputs for a row would not fit in a table."""
         info = self.info
         is_language = (info.input, info.label) == ("input_ids", "labels") and not (
             info.classes or info.targets or has_target_text(info) or not info.shapes["labels"]
         )
-        if fault := _NO_TABLE.get("windows" if is_language else self.info.kind or ""):
-            raise ConfigError(f"{fault}\nUse `datamod test`, or trainer.predict in Python.")
+        if fault := _NO_TABLE.get("windows" if is_language else info.kind or ""):
+            raise ConfigError(f"{fault}\n{way_out}")
+
+    def choose_predicted(self, split: str) -> Factory:
+        """Reads the data, of which `predict` is to take this split, or "all"."""
+        self.require_one_prediction("Use `datamod test`, or trainer.predict in Python.")
         self.data = self._data(self._config)
         pipeline = self.data.pipeline
         if split == "all" or not pipeline.settings.reads_files:  # else it may decide the split
@@ -103,6 +109,29 @@ class RestoredRun:
 
     def predict(self) -> list[Any]:
         """Each batch's output."""
+        self.require_predict_step()
+        return self._run("predict")
+
+    def columns(
+        self, outputs: list[Any], data: SplitData, rows: Any, every_class: bool
+    ) -> tuple[OutputColumns, str | None]:
+        """As `prediction_columns`."""
+        return prediction_columns(outputs, self.info, data, rows, every_class, self.gives_logits)
+
+    def prepare(self) -> DataModule:
+        """Readies the model to be called outside of a Trainer's loop. It reads no data."""
+        model, trainer = self.model, self._trainer()
+        model.trainer, trainer.datamodule = trainer, self._data(self._config)  # type: ignore[attr-defined]
+        model.setup("predict")
+        model.configure_model()
+        trainer.precision_plugin.convert_module(model)
+        _LoadWeights(self._saved, self._checkpoint).on_predict_start(trainer, model)
+        model.to(trainer.strategy.root_device).eval()
+        model.on_predict_start()
+        return trainer.datamodule  # type: ignore[attr-defined,no-any-return]
+
+    def require_predict_step(self) -> None:
+        """A module that has none gets one that calls its forward."""
         if not has_step(self.model, "predict_step"):
             if not has_step(self.model, "forward"):
                 raise ConfigError(
@@ -110,11 +139,10 @@ class RestoredRun:
                     "Add one that returns an output for each row."
                 )
             self.model.predict_step = partial(_forward, self.model, self.info.input)
-        return self._run("predict")
 
     def _data(self, config: dict[str, Any]) -> DataModule:
         data = DataModule.from_config(config)
-        data.pipeline.load_fitted(self._state)
+        data.pipeline.load_fitted(self.state)
         return data
 
     def _require(self, factory: Factory, split: str) -> None:
@@ -127,7 +155,7 @@ class RestoredRun:
 
     def _rows(self, factory: Factory, split: str) -> Any:
         self._require(factory, split)
-        self.data.pipeline.warn_of_another_split(self._state)
+        self.data.pipeline.warn_of_another_split(self.state)
         return factory.rows(split)
 
     def _labelled(self, factory: Factory) -> Any:
@@ -137,9 +165,16 @@ class RestoredRun:
         return matching({"labelled": rows}, source)["labelled"]
 
     def _run(self, method: str) -> Any:
+        trainer = self._trainer()
+        seed_globals(derive(self._config["seed"], "weights"))  # for a module that draws
+        with quiet_lightning(), as_config_errors(self._config | {"ckpt_path": self._checkpoint}):
+            quietly = {} if method == "predict" else {"verbose": False}
+            return getattr(trainer, method)(self.model, datamodule=self.data, **quietly)
+
+    def _trainer(self) -> lightning.Trainer:
         given = self._config["trainer"]
         with quiet_lightning(), as_config_errors(self._config | {"ckpt_path": self._checkpoint}):
-            trainer = lightning.Trainer(
+            return lightning.Trainer(
                 accelerator=given.get("accelerator", "auto"),
                 precision=given.get("precision"),
                 devices=1,
@@ -149,8 +184,6 @@ class RestoredRun:
                 enable_progress_bar=given.get("enable_progress_bar", sys.stdout.isatty()),
                 callbacks=_LoadWeights(self._saved, self._checkpoint),
             )
-            quietly = {} if method == "predict" else {"verbose": False}
-            return getattr(trainer, method)(self.model, datamodule=self.data, **quietly)
 
 
 class _LoadWeights(lightning.Callback):

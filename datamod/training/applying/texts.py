@@ -1,6 +1,5 @@
 """Predictions that are no row of numbers: a tag for each word, or a text."""
 
-import json
 from itertools import chain
 from typing import Any
 
@@ -13,8 +12,8 @@ from datamod.datasets.fields.tokens.tokenizer import TextTokenizer
 from datamod.pipeline.data.dataset import SplitData
 
 
-def predicted_tags(outputs: list[Any], rows: np.ndarray, info: Info, data: SplitData) -> list[str]:
-    """Each row's tags as a JSON list, from a class for each token. A word that is cut has null."""
+def predicted_tags(outputs: list[Any], rows: np.ndarray, info: Info, data: SplitData) -> list[Any]:
+    """Each row's list of tags, from a class for each token. A word that is cut has None."""
     readers = [part.reader for part in data.members.values() or [data]]
     fields = [each.first(TaggedField) for each in readers if isinstance(each, ComposedReader)]
     starts = list(chain(*(field.word_starts() for field in fields if field)))
@@ -22,7 +21,7 @@ def predicted_tags(outputs: list[Any], rows: np.ndarray, info: Info, data: Split
     for codes, row in zip(outputs, rows):
         places = starts[row].tolist() if starts else range(len(codes))
         tags = [classes[codes[place]] if 0 <= place < len(codes) else None for place in places]
-        cells.append(json.dumps(tags, ensure_ascii=False))
+        cells.append(tags)
     return cells
 
 
