@@ -37,9 +37,12 @@ def hold_out_blocks(
 def _line(firsts: Indices, count: int, key: int) -> tuple[Indices, Indices]:
     """The starts and sizes of runs of rows. A small part gets the heads of several blocks."""
     filled = np.flatnonzero(np.diff(firsts))
-    blocks = filled[evenly(len(filled), key)]
+    order = evenly(len(filled), key)
+    some = min(max(len(order) // 8, FEWEST_BLOCKS), _ENOUGH_BLOCKS)
+    # The line begins with a block from each of `some` equal stretches.
+    front = np.sort(np.unique(order * some // len(order), return_index=True)[1])
+    blocks = filled[np.r_[order[front], np.delete(order, front)]]
     starts, sizes = firsts[blocks], np.diff(firsts)[blocks]
-    some = min(max(len(blocks) // 8, FEWEST_BLOCKS), _ENOUGH_BLOCKS)
     ends = sizes[:some].cumsum()
     heads = np.diff(np.round(ends * min(count / ends[-1], 1)).astype(np.int64), prepend=0)
     starts = np.r_[starts[:some], starts[:some] + heads, starts[some:]]

@@ -1,4 +1,4 @@
-"""sampler=blocks, and refusing an order that would fetch the data many times over."""
+"""The orders that keep to blocks, and the checks for those that would fetch far more."""
 
 import logging
 from collections.abc import Callable
@@ -12,11 +12,11 @@ from datamod.batch_samplers import GroupedBatchSampler
 from datamod.config.schema.samplers import BlocksOptions
 from datamod.datasets.cache.places import show_size
 from datamod.datasets.shards.blocks import Mixing, Placement, mixing_for, require_room
-from datamod.datasets.shards.forecast import SIMULATED_DRAWS, simulated
+from datamod.datasets.shards.forecast import SIMULATED_DRAWS, each_block_once, simulated
 from datamod.engine.fetch.ahead import far_sources
 from datamod.engine.loader import DataLoader
 from datamod.errors import ConfigError, conflict
-from datamod.indices import Floats, Indices, count_below
+from datamod.indices import Floats, Indices, count_below, spread
 from datamod.pipeline.rows import SplitRows
 from datamod.randomness.block_order import block_order, streamed_order, weighted_block_order
 from datamod.randomness.permutations import Order
@@ -70,6 +70,28 @@ class BlockSampler(samplers.ArraySampler):
         return f"blocks({len(self)}, {mixing}, bounds {digest(self.bounds)}{weights})"
 
 
+class StretchSampler(samplers.ArraySampler):
+    """Every row once, so that each of `lanes` ranks reads one stretch of them in order."""
+
+    def __init__(self, size: int, lanes: int) -> None:
+        self._size, self.lanes = size, lanes
+
+    def __len__(self) -> int:
+        return self._size
+
+    def order(self, key: int) -> Order:
+        length, longer = divmod(self._size, self.lanes)
+
+        def at(positions: Indices) -> Indices:
+            offset, lane = np.divmod(positions, self.lanes)
+            return lane * length + np.minimum(lane, longer) + offset  # type: ignore[no-any-return]
+
+        return Order(self._size, at)
+
+    def describe(self) -> str:
+        return f"stretches({self._size}, lanes={self.lanes})"
+
+
 @runtime_checkable
 class LiesInBlocks(Protocol):
     placement: Placement
@@ -78,6 +100,11 @@ class LiesInBlocks(Protocol):
 def placement_of(dataset: Any) -> Placement | None:
     is_far = isinstance(dataset, FarRows) and isinstance(dataset, LiesInBlocks)
     return dataset.placement if is_far else None
+
+
+def has_large_shards(dataset: Any) -> bool:
+    placements = (placement_of(source) for source, _ in far_sources(dataset))
+    return any(each and each.is_large for each in placements)
 
 
 def prefers_blocks(rows: SplitRows) -> bool:
@@ -140,6 +167,23 @@ def refuse_refetching(loader: DataLoader[Any], choice: str) -> None:
             if isinstance(plan.source, GroupedBatchSampler) and hasattr(plan.ours, "lanes"):
                 advice = "Lower batch_sampler.batch_size, store each group's rows together"
             _require_little(placement, rows, draws, choice, advice)
+
+
+def warn_of_scattered_rows(validation: Any) -> None:
+    """Warns if each pass over this dataset fetches far more than its rows, past a full cache."""
+    for source, narrow in far_sources(validation):
+        placement = placement_of(source)
+        if placement is None or not placement.exceeds_cache or not is_first_process():
+            continue
+        blocks, rows = placement.blocks, narrow(np.array(spread(len(validation), SIMULATED_DRAWS)))
+        fetched, share = each_block_once(blocks, rows).bytes, len(validation) / blocks.bounds[-1]
+        if fetched > max(2 * share, 0.5) * blocks.fetched.sum():
+            log.warning(
+                "Each validation fetches %s or more, as its rows lie all over the data. In a new "
+                "run, hold out neighbours with split=holdout split.blocks=true, or whole files "
+                "with split=hash split.by=shard.",
+                show_size(fetched),
+            )
 
 
 def _require_little(

@@ -24,7 +24,12 @@ from datamod.pipeline.batch_samplers import (
     grouped_for_evaluation,
     grouped_in_row_order,
 )
-from datamod.pipeline.blocks import refuse_refetching
+from datamod.pipeline.blocks import (
+    StretchSampler,
+    has_large_shards,
+    refuse_refetching,
+    warn_of_scattered_rows,
+)
 from datamod.pipeline.collate import Collating
 from datamod.pipeline.data.dataset import SplitData
 from datamod.pipeline.data.steps import Opener, read_data
@@ -162,6 +167,10 @@ class Factory:
             arguments = self._eval_order(split, self.settings.batch_sampler)
         if world_size is not None and self._shards(world_size):
             arguments |= {"rank": rank or 0, "world_size": world_size}
+            # If ranks took turns, each would fetch every block. Trainer relies on their turns.
+            is_free = split.startswith("val") and "batch_sampler" not in arguments | more
+            if is_free and world_size > 1 and has_large_shards(self.view(split)):
+                arguments["sampler"] = StretchSampler(len(self.view(split)), world_size)
         is_batched = arguments.get("batch_size", 1) is not None
         device = device if option.device == "auto" else option.device
         view, transform = self._view_and_transform(split, device)
@@ -180,6 +189,8 @@ class Factory:
         refuse_refetching(loader, f"{group}={getattr(self.settings, group).name}")
         for split in filter(self.has, ("val", "test")):
             self._eval_order(split, self.settings.batch_sampler)  # refuses rows over a budget
+        if self.has("val"):
+            warn_of_scattered_rows(self.view("val"))
 
     def require_a_step(self, training_loader: DataLoader[Any], world_size: int = 1) -> None:
         if length_of(training_loader) == 0:

@@ -20,7 +20,7 @@ from datamod.config.schema.splits import (
 from datamod.datasets.column_names import PART_NAMES, bare_number, loosely
 from datamod.datasets.index_files import load_split, row_numbers
 from datamod.datasets.ready.labels import Classes, quantity_fault
-from datamod.datasets.shards.blocks import Placement
+from datamod.datasets.shards.blocks import Placement, cut_for_split
 from datamod.datasets.sizes import require_memory
 from datamod.epoch import margins, splits
 from datamod.epoch.block_splits import FEWEST_BLOCKS, hold_out_blocks
@@ -31,7 +31,6 @@ from datamod.pipeline.data.source import Source
 from datamod.pipeline.rows import SplitRows
 
 _ROW_BYTES = 24  # at least, while a split is made
-_MANY_ROWS = 10**7
 
 
 @runtime_checkable
@@ -39,6 +38,14 @@ class HashesKeys(Protocol):
     """Rows that are too many to hold a whole column of keys, and have a key of their own."""
 
     def hash_split(self, rows: Any, by: Any, shares: Mapping[str, float], seed: int) -> Parts: ...
+
+
+@runtime_checkable
+class HasBlocks(Protocol):
+    """The rows of shards."""
+
+    index: Any
+    placement: Placement
 
 
 def make_split(options: Any, data: Source) -> Parts:
@@ -72,29 +79,24 @@ def _divided(options: Any, data: Source) -> Parts:
 
 
 def _in_blocks(options: HoldoutOptions, data: Source) -> Parts | None:
-    """split=holdout on shards that are read in blocks. None where it takes single rows."""
-    if not isinstance(placement := getattr(data.store, "placement", None), Placement):
+    """split=holdout on large shards. None where it takes single rows."""
+    if not isinstance(store := data.store, HasBlocks):
         if options.blocks:
             clash = "split.blocks=true holds out the blocks of shards, and this dataset has none"
             raise ConfigError(conflict(clash, "Remove it"))
         return None
-    own, blocks, sizes = data.own_rows, placement.blocks, _sizes(options, data)
-    rows: Any = own["train"]
+    is_default = store.placement.is_large and not options.stratify
+    if not (is_default if options.blocks is None else options.blocks):
+        return None
+    blocks, sizes = cut_for_split(store.index), _sizes(options, data)
+    rows: Any = data.own_rows["train"]
     bounds = blocks.bounds
     if blocks.streams is not None:  # a block of a compressed file costs all those before it
         of_files = np.r_[bounds[np.unique(blocks.streams)], bounds[-1]]
         bounds = of_files if _filled(rows, of_files) >= FEWEST_BLOCKS else bounds
-    gains = (
-        _filled(rows, bounds) >= FEWEST_BLOCKS if any(sizes.values()) else len(rows) > _MANY_ROWS
-    )
-    is_default = placement.prefers_blocks and gains and not options.stratify
-    if options.blocks is False or not (
-        options.blocks or (is_default and placement.order.setdefault("holds_out_blocks", True))
-    ):
-        return None
     counts = splits.held_counts(len(rows), **sizes)
     labels = _labels(options.stratify, data) if any(sizes.values()) else None
-    return own | hold_out_blocks(rows, bounds, counts, options.seed, labels)
+    return data.own_rows | hold_out_blocks(rows, bounds, counts, options.seed, labels)
 
 
 def _filled(rows: Any, bounds: Indices) -> int:

@@ -28,7 +28,7 @@ class HoldoutOptions(Options):
     test: SplitSize | None = None
     seed: int = 0
     stratify: bool | None = None
-    blocks: bool | None = None  # of shards, rows that lie together; by default if they are far
+    blocks: bool | None = None  # of shards, rows that lie together; by default if they are large
 
     def faults(self, key: str) -> Iterator[str]:
         yield from _leaves_no_training_rows(self.val, self.test)

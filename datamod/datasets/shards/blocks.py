@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # it brings pyarrow, and every pipeline imports this module
     from datamod.datasets.shards.index import ShardIndex
 
 LANES = (48, 24, 16, 12, 8, 4)  # with many divisors, so that most world sizes share them out
+LARGE = 10**10  # bytes, unpacked: more than the default cache holds
 _OPEN_SHARE = 0.55  # of the cache; the rest is for what is fetched ahead
 _WIDEST_WINDOW = 16
 _MOST_STREAMED = 1536  # blocks that are open in all lanes, where files are compressed
@@ -48,7 +49,7 @@ class Placement(NamedTuple):
     limit: int | None  # of the cache; None if rows are read where they lie
     planned_limit: int  # that of the run's start, which the order goes by
     prefers_blocks: bool  # the data is remote, or exceeds that limit
-    order: dict[str, Any]  # what has decided the order and the split, for a checkpoint to keep
+    is_large: bool  # wherever the data lies, and whatever the limit; never in a run of release 0.1
 
     @property
     def exceeds_cache(self) -> bool:
@@ -68,6 +69,17 @@ def block_size_for(limit: int, total: int) -> int:
     """Small enough that the cache, and half of the data, hold a few hundred."""
     fitting = min(max(min(limit, total // 2) // _BLOCKS_IN_ROOM, _SMALLEST), _LARGEST)
     return max(1 << fitting.bit_length() - 1, total // _MOST_BLOCKS)
+
+
+def is_large(index: "ShardIndex") -> bool:
+    is_parquet = index.shards.format == "parquet"
+    sizes = np.asarray(index.arrays["group_decoded"]).clip(0) if is_parquet else index.sizes
+    return int(sizes.sum()) > LARGE
+
+
+def cut_for_split(index: "ShardIndex") -> Blocks:
+    """The blocks that the default settings give, so that no other setting moves a held-out row."""
+    return cut(index, [], block_size_for(LARGE, int(index.sizes.sum())))
 
 
 def cut(index: "ShardIndex", needed: Sequence[str], size: int) -> Blocks:

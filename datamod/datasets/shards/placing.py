@@ -42,8 +42,8 @@ def place(
         usual = blocks.block_size_for(order["limit"], size)
         usual = order.get("block_size") or max(usual, _POOL_BYTES * (option.pack or 0))
         order["block_size"] = as_bytes(option.block_size) or usual
-        is_large = (len(index) * row_bytes if is_table else size) > limit
-        is_far = order.get("in_blocks", shards.is_remote or is_large)
+        exceeds = (len(index) * row_bytes if is_table else size) > limit
+        is_far = order.get("in_blocks", shards.is_remote or exceeds)
         whole = order.get("whole_up_to", 0 if is_far else _SMALL_FILE)
         cut = blocks.cut_streams(index, order["block_size"], math.inf if whole is None else whole)
         if cut.streams is not None:
@@ -55,7 +55,8 @@ def place(
     if is_cached:
         blocks.require_room(cut.stored, blocks.Mixing(blocks.LANES[-1], 1), limit)
     order.setdefault("in_blocks", shards.is_remote or int(cut.stored.sum()) > limit)
+    is_large = blocks.is_large(index) and bool(order.setdefault("holds_out_blocks", True))
     placement = blocks.Placement(
-        cut, limit if is_cached else None, order["limit"], bool(order["in_blocks"]), order
+        cut, limit if is_cached else None, order["limit"], bool(order["in_blocks"]), is_large
     )
     return placement, order

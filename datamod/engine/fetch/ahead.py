@@ -79,7 +79,7 @@ class TasksAhead:
         # Ranks that keep to lanes of their own each need their own blocks. Evaluation may come in
         # the middle of a training epoch.
         lanes = 1 if plan.regroups else getattr(plan.ours, "lanes", 1)
-        share = 1 / math.gcd(lanes, plan.world_size) if plan.training else 0.15
+        share = (1 if plan.training else 0.15) / math.gcd(lanes, plan.world_size)
         made = [(source.prefetcher(share), narrow) for source, narrow in far_sources(dataset)]
         prefetchers = [each for each in made if each[0] is not None]
         return cls(tasks, prefetchers, delivered) if prefetchers else None

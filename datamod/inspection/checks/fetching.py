@@ -90,7 +90,7 @@ def _judge_traffic(
                 "scattered_validation",
                 f"Each validation fetches {show_size(traffic['val'][0])} for {share:.0%} of the "
                 "rows, as they lie all over the data.",
-                "Name validation shards, or use split=hash split.by=shard.",
+                "Name validation shards, or use split.blocks=true or split=hash split.by=shard.",
             )
 
 

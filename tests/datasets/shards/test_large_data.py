@@ -1,4 +1,4 @@
-"""The defaults for far data: compressed files, the split, and mixtures."""
+"""The defaults for large data: compressed files, the split, and mixtures."""
 
 import gzip
 import json
@@ -22,7 +22,13 @@ from tests.datasets.shards.support import data_bytes, epoch, numbers_in, pipelin
 
 GOLDEN = json.loads((Path(__file__).parents[2] / "golden.json").read_text())["large data"]
 SIZES = st.lists(st.integers(0, 9), min_size=1, max_size=40).filter(any)
+LARGE = "datamod.datasets.shards.blocks.LARGE"
 FEW = settings(max_examples=25)
+
+
+@pytest.fixture
+def large(monkeypatch):
+    monkeypatch.setattr(LARGE, 60_000)
 
 
 def fetched(server, loader, size=1000):
@@ -47,7 +53,8 @@ def test_a_lane_has_files_of_its_own_and_never_goes_back_by_more_than_a_window()
     streams = np.arange(9600) // 100 * 100
     blocks = streamed_order(np.arange(9601) * 5, 48, 4, 1, streams=streams, fits=False)[:] // 5
     for lane in blocks.reshape(-1, 48).T:
-        assert len(files := set(lane // 100)) == 2
+        files = set(lane // 100)
+        assert len(files) == 2
         for own in (lane[lane // 100 == file] for file in files):
             assert (np.maximum.accumulate(own) - own).max() < 4
     assert len(set(blocks[2400:2448] // 100)) == 48
@@ -119,14 +126,32 @@ def test_a_billion_rows_are_held_out_evenly_and_from_few_blocks(count):
 @pytest.mark.parametrize(
     ("format", "counts"), [("tar", [800]), ("parquet", [400] * 2), ("jsonl.zst", [20] * 40)]
 )
-def test_validation_fetches_its_share_and_has_each_class_in_proportion(server, format, counts):
+def test_validation_fetches_its_share_and_has_each_class_in_proportion(
+    server, large, format, counts
+):
     url = server.url("http", write(format, counts, classes=5, size=2000) + "/")
     data = pipeline(url, split=None)
     rows, share = fetched(server, data.loader("val"), 2000)
     assert np.bincount(np.array(rows) // 160).tolist() == [32] * 5 and share < 0.35
     assert sorted([*rows, *data.indices("train")]) == list(range(800))
-    by_rows = pipeline(url, split={"blocks": False}).indices("val")
-    assert by_rows.tolist() == pipeline("data", split=None).indices("val").tolist() != rows
+    ranks = [fetched(server, data.loader("val", rank=n, world_size=3), 2000) for n in range(3)]
+    assert [row for own, _ in ranks for row in own] == rows
+    assert sum(share for _, share in ranks) < 0.4
+
+
+@pytest.mark.parametrize("format", ["jsonl", "parquet"])
+def test_the_split_goes_by_the_datas_size_alone(server, monkeypatch, caplog, format):
+    def held_out(path, keys=(), **split):
+        return pipeline(path, keys, split=split or None).indices("val").tolist()
+
+    url, small = server.url("http", write(format, [200]) + "/"), {"cache_limit": "100kB"}
+    by_rows = held_out("data")
+    assert held_out(url) == by_rows and "Each validation" not in caplog.text
+    assert held_out(url, small) == by_rows and "Each validation fetches" in caplog.text
+    caplog.clear()
+    monkeypatch.setattr(LARGE, data_bytes() // 2)
+    assert held_out(url, small) == held_out("data") != by_rows
+    assert "Each validation" not in caplog.text and held_out(url, blocks=False) == by_rows
 
 
 def test_only_shards_have_blocks_to_hold_out():
@@ -186,7 +211,7 @@ def mixed():
 
 @pytest.mark.filterwarnings("error::datamod.errors.DataWarning")
 @pytest.mark.parametrize("make", [compressed, mixed])
-def test_a_seed_keeps_its_rows_and_a_run_of_release_0_1_goes_on_in_its_own(make):
+def test_a_seed_keeps_its_rows_and_a_run_of_release_0_1_goes_on_in_its_own(large, make):
     data, saved = make(), GOLDEN[make.__name__]
     assert epoch(data.loader("train"), 400)[:40] == saved["seeded"]
     assert data.indices("val").tolist() == saved["seeded val"]
