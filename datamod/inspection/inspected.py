@@ -34,9 +34,6 @@ class Inspected:
         self.log = Log()
         self.not_finite_columns: set[str] = set()  # those that have been reported
         self.splits = [split for split in PARTS if factory.has(split)]
-        self.rows: Parts = (
-            {} if self.data.is_stream else {s: np.asarray(factory.rows(s)) for s in self.splits}
-        )
         owners = {"dataset": self.data.dataset}
         for split in self.splits:
             loader = factory.loader(split)
@@ -50,6 +47,11 @@ class Inspected:
                 with suppress(TypeError):
                     len(loader)  # what is counted and kept now is not lost at each rewind
         self._rewinder = Rewinder(**owners)
+
+    @cached_property
+    def rows(self) -> Parts:
+        splits = [] if self.data.is_stream else self.splits
+        return {split: np.asarray(self.factory.rows(split)) for split in splits}
 
     def rewind(self) -> None:
         self._rewinder.rewind()

@@ -65,6 +65,7 @@ class Tracer:
         try:
             if self._known and self._known.detail and self._known.position:
                 self._require_same_order(self._known)
+                self._known = None
                 rewinder.rewind()
             task = next(self._tasks(start), None)
         except StateError:

@@ -16,7 +16,7 @@ from datamod.config.schema.files.packing import PackingOptions
 from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.column_names import listed
 from datamod.datasets.fields.traits import HasTokens
-from datamod.datasets.reader import DatasetReader, FieldSpec, ReadContext
+from datamod.datasets.reader import DatasetReader, FieldSpec, ReadContext, RowPlace
 from datamod.datasets.remote.storage import Storage, changed
 from datamod.datasets.rows.base import Block, ConvertsCells, Media, Parser, Rows, State, Unusable
 from datamod.datasets.rows.stretches import typed_stretches, without_spaces
@@ -294,7 +294,23 @@ class ShardRows(Rows):
         index, counts = self.index, np.diff(self.index.starts)
         files = np.array(index.shards.names, object).repeat(counts).tolist()
         own = np.arange(self.size) - index.starts[:-1].repeat(counts)
-        return {"file": files, "file_row": own.tolist()}
+        return {"file": files, "file_row": (own + 1).tolist()}
+
+    def places_of(self, rows: Indices) -> list[RowPlace]:
+        """With a tar's keys, unless blocks would have to be fetched for them."""
+        index, store, places = self.index, self._reader.cell_store, []
+        for row in rows.tolist():
+            shard = int(index.shard_of(row))
+            place = {
+                "file": index.shards.names[shard],
+                "file_row": row - index.starts.item(shard) + 1,
+            }
+            if "key" in index.meta["columns"] and index.shards.format == "tar":
+                place["key"] = str(index.texts("key", row, row + 1)[0])
+            elif store.cache is None and (key := store.key(row)):
+                place["key"] = key
+            places.append(place)
+        return places
 
     def _having(self, key: str, name: str) -> tuple[ShardIndex, str]:
         """An index with the column that a setting names, and the column's name there."""

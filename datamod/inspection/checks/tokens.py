@@ -103,14 +103,14 @@ def decode_a_row(inspected: Inspected) -> Excerpt | None:
     label, row = _token_labels(data), int(data.rows["train"][0])
     with inspected.borrowed():
         sample = data.dataset[row]
-    runs = _runs(data, sample[data.field_name("input")], sample[label])
+    runs = decoded_runs(data, sample[data.field_name("input")], sample[label])
     if "rejected_labels" in data.fields:
-        rejected = _runs(data, sample["rejected_input_ids"], sample["rejected_labels"])
+        rejected = decoded_runs(data, sample["rejected_input_ids"], sample["rejected_labels"])
         runs = [("Chosen:\n", False), *runs, ("\n\nRejected:\n", False), *rejected]
     return Excerpt(f"Sample {row:,}" + (name and f" of {name}"), runs)
 
 
-def _runs(data: SplitData, tokens: Any, labels: Any) -> list[tuple[str, bool]]:
+def decoded_runs(data: SplitData, tokens: Any, labels: Any) -> list[tuple[str, bool]]:
     ids, is_trained = as_array(tokens).tolist(), as_array(labels) != IGNORED
     cuts = [0, *(np.flatnonzero(np.diff(is_trained)) + 1).tolist(), len(ids)]
     shown = cuts[: _SHOWN_RUNS + 1]

@@ -1,5 +1,6 @@
 """Waveforms and windows of series, as lines for the page."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,19 +22,26 @@ class Curves(NamedTuple):
 
 def gather_curves(inspected: Inspected, positions: Indices | None) -> tuple[list[Curves], str]:
     """With a note. There are none for other data, or if a transform has changed its kind."""
+    if positions is None:
+        return [], ""
+    rows = inspected.factory.numbers("train")
+    read = inspected.samples(inspected.factory.view("train"), positions, _SHOWN, _SECONDS)
+    return curves_of(inspected, ((int(rows[at]), named_values(sample)) for at, sample in read))
+
+
+def curves_of(
+    inspected: Inspected, samples: Iterable[tuple[int, Mapping[str, Any]]]
+) -> tuple[list[Curves], str]:
+    """As `gather_curves`, of rows with their samples' fields."""
     data, found = inspected.data, []
-    if data.input.kind not in _KINDS or positions is None:
+    if data.input.kind not in _KINDS:
         return [], ""
     (draw, note), names = _KINDS[data.input.kind], map(data.field_name, ("input", "target"))
     fields = [name for name in names if name is not None]
-    for at, sample in inspected.samples(
-        inspected.factory.view("train"), positions, _SHOWN, _SECONDS
-    ):
-        values = named_values(sample)
+    for row, values in samples:
         arrays = [as_array(values[name]) for name in fields if hasattr(values.get(name), "shape")]
         if not arrays or arrays[0].ndim != 2 or not arrays[0].size:
             return [], ""
-        row = int(inspected.rows["train"][at])
         lines, about = draw(data.input_state, *arrays)
         if (code := inspected.classes_of(np.array([row]))) is not None:
             about = f"{inspected.class_names[code[0]]}; {about}"

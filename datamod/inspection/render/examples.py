@@ -1,7 +1,7 @@
 """A few real training samples, for the page."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from datamod.inspection.inspected import Inspected
 from datamod.inspection.render.curves import Curves, gather_curves
 from datamod.inspection.render.panels import Card, gather_cards, in_short
 from datamod.inspection.render.pictures import PICTURES, Picture, gather_pictures
+from datamod.pipeline.data.dataset import SplitData
 from datamod.sources.ragged import spans
 
 _ROWS, _GROUPS = 10, 4
@@ -26,6 +27,7 @@ class Examples(NamedTuple):
     legend: Mapping[str, str] = {}
     curves: Sequence[Curves] = ()
     cards: Sequence[Card] = ()
+    card_note: str = "Training samples before any transform."
 
 
 def gather_examples(inspected: Inspected, epoch: Epoch | None) -> Examples:
@@ -54,12 +56,22 @@ def _of_several_groups(codes: Indices, epoch: Epoch) -> Indices:
 
 
 def _rows(inspected: Inspected, positions: Indices | None) -> list[dict[str, str]]:
-    data, lines = inspected.data.regrouped, []
+    data = inspected.data.regrouped
+    read = inspected.samples(inspected.factory.view("train"), positions, _ROWS, 1.0)
+    numbered = (
+        (at if positions is None else int(data.rows["train"][at]), named_values(sample))
+        for at, sample in read
+    )
+    return rows_as_text(data, numbered)
+
+
+def rows_as_text(
+    data: SplitData, samples: Iterable[tuple[int, Mapping[str, Any]]]
+) -> list[dict[str, str]]:
+    """The cells to show for rows, which come with their samples' fields."""
     vocabulary = data.input_state.get("vocabulary") if data.declared else None
-    known = ["<pad>", "<unknown>", *(vocabulary or ())]
-    for at, sample in inspected.samples(inspected.factory.view("train"), positions, _ROWS, 1.0):
-        row = at if positions is None else int(data.rows["train"][at])
-        fields = named_values(sample)
+    known, lines = ["<pad>", "<unknown>", *(vocabulary or ())], []
+    for row, fields in samples:
         cells = dict(data.reader.readable(row))
         if data.input.kind != "table":
             cells |= {n or "sample": in_short(v) for n, v in fields.items() if n not in cells}

@@ -27,15 +27,26 @@ _SMALL_WIDTH = 100  # a narrower picture is enlarged without smoothing
 
 def render(facts: FactList, examples: "Examples | None", excerpt: "Excerpt | None" = None) -> str:
     return _template().render(
+        title="datamod inspect",
         headline=headline(facts),
         verdict=verdict(facts),
         findings=facts["findings"],
         remarks=facts["remarks"],
         fields=facts["fields"],
-        examples=examples,
+        galleries={"Samples": examples} if examples else {},
         excerpt=excerpt,
         sections=sections(facts),
         plots={"Sampling": plots.class_mix(facts), "Batches": plots.lengths(facts)},
+    )
+
+
+def samples_page(
+    title: str, subtitle: str, galleries: "dict[str, Examples]", tables: dict[str, list[Table]]
+) -> str:
+    """A page of samples and then tables, each under its heading."""
+    unused = dict.fromkeys(("verdict", "remarks", "fields", "excerpt"))
+    return _template().render(
+        unused, title=title, headline=subtitle, galleries=galleries, sections=tables, plots={}
     )
 
 
@@ -63,12 +74,12 @@ def _template() -> "Template":
     environment.filters["printable"] = printable
     environment.filters["printable_lines"] = printable_lines
     environment.filters["base64"] = lambda raw: b64encode(raw).decode()
-    environment.filters["as_table"] = _as_table
+    environment.filters["as_table"] = as_table
     environment.tests["small"] = _is_small
     return environment.get_template("page.html")
 
 
-def _as_table(rows: list[dict[str, str]]) -> Table:
+def as_table(rows: list[dict[str, str]]) -> Table:
     names = list(dict.fromkeys(name for row in rows for name in row))
     return Table(names, [[row.get(name, "") for name in names] for row in rows])
 

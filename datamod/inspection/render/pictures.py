@@ -17,6 +17,7 @@ from datamod.pipeline.factory import aspects_of, batch_size_of
 from datamod.pipeline.transforms import scene_fields
 
 PICTURES = 24
+_KINDS = ("array", "image")  # of inputs that may be images
 _SIDE, _SMALLEST_SIDE, _MARKED_SIDE = 160, 8, 256
 _OPACITY, _STRIPE = 0.45, 4
 _GOLDEN = 0.618034  # steps of this share of the colour wheel keep any number of hues apart
@@ -40,12 +41,20 @@ class _Shown(NamedTuple):
 
 def gather_pictures(inspected: Inspected, positions: Indices | None) -> Gallery | None:
     """None if the batches hold no images."""
-    if not (shown := _samples(inspected, positions)):
+    rows = None if positions is None else inspected.factory.numbers("train")[positions]
+    return pictures_in(inspected, _batches(inspected, positions), rows, PICTURES)
+
+
+def pictures_in(
+    inspected: Inspected, batches: list[dict[str, Any]], numbers: Indices | None, most: int
+) -> Gallery | None:
+    """The first images in the batches' fields. `numbers` are their rows."""
+    if inspected.data.input.kind not in _KINDS or not (shown := _samples(batches, most)):
         return None
     images, how = _displayable(inspected, [each.image for each in shown])
     rows: list[Any] = [None] * len(shown)
-    if positions is not None and len(positions) == len(shown):  # else some were skipped
-        rows = inspected.rows["train"][positions].tolist()
+    if numbers is not None and len(numbers) == len(shown):  # else some were skipped
+        rows = numbers.tolist()
     names, pictures, drawn = inspected.data.reader.target_classes or [], [], set()
     for pixels, (_, fields), row in zip(images, shown, rows):
         picture = Image.fromarray(
@@ -71,8 +80,8 @@ def gather_pictures(inspected: Inspected, positions: Indices | None) -> Gallery 
     return Gallery(pictures, note, legend)
 
 
-def _samples(inspected: Inspected, positions: Indices | None) -> list[_Shown]:
-    if inspected.data.input.kind not in ("array", "image"):
+def _batches(inspected: Inspected, positions: Indices | None) -> list[dict[str, Any]]:
+    if inspected.data.input.kind not in _KINDS:
         return []
     if batch_size_of(inspected.settings) is None:
         with inspected.loader("train") as loader:
@@ -84,20 +93,24 @@ def _samples(inspected: Inspected, positions: Indices | None) -> list[_Shown]:
         groups = inspected.batch_groups  # each needs a batch of its own
         cuts = [] if groups is None else np.flatnonzero(np.diff(groups.codes[positions])) + 1
         batches = [dict(leaves(inspected.batch_of(each))) for each in np.split(positions, cuts)]
+    return batches
+
+
+def _samples(batches: list[dict[str, Any]], most: int) -> list[_Shown]:
     shown = []
     for batch in batches:
-        images = next(filter(None, map(_as_images, batch.values())), [])
+        images = next(filter(None, (_as_images(field, most) for field in batch.values())), [])
         rowed = {n: v for n, v in batch.items() if isinstance(v, list) or getattr(v, "ndim", 0)}
         for at, image in enumerate(images):
             shown.append(_Shown(image, {n: v[at] for n, v in rowed.items() if at < len(v)}))
-    return shown[:PICTURES]
+    return shown[:most]
 
 
-def _as_images(field: Any) -> list[np.ndarray]:
+def _as_images(field: Any, most: int) -> list[np.ndarray]:
     if not isinstance(field, list | tuple) and getattr(field, "ndim", 0) < 3:
         return []
     images = []
-    for item in field[:PICTURES]:
+    for item in field[:most]:
         is_pillow = hasattr(item, "getbands")
         if not (is_pillow or isinstance(item, torch.Tensor | np.ndarray)):
             return []

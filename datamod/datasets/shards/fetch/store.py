@@ -139,11 +139,15 @@ class ShardStore:
         copies = 1 if self.codec is None and self.blocks.groups is None else 8
         return max(min(useful, int(_IN_FLIGHT_BYTES / copies / self.blocks.stored.mean())), 2)
 
+    def key(self, row: int) -> str | None:
+        """Of a tar's sample, unless the cache has only its decoded values."""
+        if self.index.shards.format != "tar" or self.codec is not None:
+            return None
+        return str(STREAMED["tar"].parse(self.raw(row), ["key"])["key"])
+
     def bad_row(self, row: int, fault: object) -> BadShardRow:
-        key = None
-        if self.index.shards.format == "tar" and self.codec is None:
-            key = STREAMED["tar"].parse(self.raw(row), ["key"])["key"]
-        return BadShardRow(f"Cannot read {self.index.place(row, key)}: {fault}.\n{SKIPPING}")
+        place = self.index.place(row, self.key(row))
+        return BadShardRow(f"Cannot read {place}: {fault}.\n{SKIPPING}")
 
     def _record_in(self, block: int, number: int) -> bytes:
         limit = self.cache.limit if self.cache else 0
