@@ -9,6 +9,7 @@ defaults:
   - transform: none
   - loader: default
   - model: auto
+  - loss: default
   - optimizer: adamw
   - scheduler: none
   - trainer: default

@@ -25,7 +25,7 @@ from datamod.errors import ConfigError, suggest
 
 ENTRY_POINTS = "datamod.options"
 DATA_GROUPS = ("dataset", "split", "sampler", "batch_sampler", "collate", "transform", "loader")
-GROUPS = (*DATA_GROUPS, "model", "optimizer", "scheduler", "trainer", "prepare")
+GROUPS = (*DATA_GROUPS, "model", "loss", "optimizer", "scheduler", "trainer", "prepare")
 # The class that a registered option's keys must extend.
 _BASES: dict[str, type[Options]] = {
     "dataset": DatasetOptions,
@@ -155,6 +155,7 @@ _BUILT_IN: dict[str, dict[str, Registration]] = {
             },
         ),
     },
+    "loss": {"default": Registration(run.LossOptions)},
     "optimizer": {
         "adamw": Registration(run.OptimizerOptions),
         "sgd": Registration(

@@ -57,7 +57,7 @@ def check_run_config(
 ) -> None:
     """Check a whole config of train.py, in which every key must be known.
 
-    Without `imports`, the arguments of the optimizer and the scheduler are left out.
+    Without `imports`, the arguments of the loss, the optimizer and the scheduler are left out.
     """
     require_no_secrets(config)
     faults = Faults() if faults is None else faults
@@ -67,7 +67,7 @@ def check_run_config(
         with faults.collect():
             target = locate("model._target_", model._target_)
             faults.extend(_argument_faults("model", target, model.extras))
-    for group in ("optimizer", "scheduler"):
+    for group in ("loss", "optimizer", "scheduler"):
         keys = config.get(group) or {}
         if not isinstance(keys, Mapping):
             faults.append(f"{group}={show(keys)} is a value.\nChoose it in the defaults list.")

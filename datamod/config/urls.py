@@ -26,6 +26,7 @@ _SECRET_KEY = re.compile(
     r"|(^|\.)token$",
     re.IGNORECASE,
 )
+_SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)(_|$)", re.IGNORECASE)
 _SHORTEST_SECRET = 8  # as the value of such a key; `token: cls` is none
 # $NAME or Hydra's ${...}, and then perhaps the end of a quote or a list on the command line.
 _REFERENCE = re.compile(r"""\$([A-Za-z_]\w*|\{.*\})(['",\]})].*)?""")
@@ -81,6 +82,22 @@ def without_secrets(text: str, url: str = "") -> str:
 def shown(value: Any) -> str:
     """As `show`, unless the value holds a secret."""
     return "..." if any(_secret_keys("value", value)) else show(value)
+
+
+def publishable(value: Any, key: str = "") -> Any:
+    """Settings for a service that others read: without anything that may be a secret."""
+    if isinstance(value, Mapping):
+        return {name: publishable(item, str(name)) for name, item in value.items()}
+    if isinstance(value, list):
+        return [item if isinstance(item, int) else publishable(item, key) for item in value]
+    if value is not None and _SECRET_KEY.search(key):
+        return "..."
+    if not isinstance(value, str):
+        return value
+    for name in filter(_SECRET_VARIABLE.search, os.environ):  # ${oc.env:...} has been resolved
+        if len(os.environ[name]) >= _SHORTEST_SECRET:
+            value = value.replace(os.environ[name], f"${name}")
+    return without_secrets(value)
 
 
 def require_no_secrets(settings: Mapping[str, Any]) -> None:

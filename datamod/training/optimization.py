@@ -36,6 +36,7 @@ class TaskModule(lightning.LightningModule):
         super().__init__()
         # The ranks' mean count: summed over the step's batches, and of the first that had any.
         self._step_count = self._unit = torch.zeros(())
+        self.batch_sums = torch.zeros(2)  # of all ranks' latest batches: the loss, and its count
 
     def configure_optimizers(self) -> Any:
         return Optimization(self.lr).configure(self)
@@ -52,12 +53,14 @@ class TaskModule(lightning.LightningModule):
 
         The step's gradient is then that of one batch, made of all ranks' accumulated batches.
         """
+        sums = torch.stack([loss.detach().float() * count, count.float()])
+        self.batch_sums = self.trainer.strategy.reduce(sums, reduce_op="sum")
         if self.trainer.world_size == self._batches_in_step == 1:
             return loss
         if self.trainer.world_size > 1 and self.is_whole and has_images(self.info):
             # DDP waits for every weight's gradient, also if this rank's rows have no image.
             loss = loss + 0 * sum(each.flatten()[0] for each in self.parameters())
-        mean_count = self.trainer.strategy.reduce(count.float(), reduce_op="mean")
+        mean_count = self.batch_sums[1] / self.trainer.world_size
         if batch_index % self._batches_in_step == 0:
             self._step_count = self._unit = torch.zeros_like(mean_count)
         # The step's count is known only at its end. Until then, this keeps gradients in range.

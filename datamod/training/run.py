@@ -37,7 +37,7 @@ from datamod.training.checkpoints.resuming import (
 )
 from datamod.training.networks import factory_sizes
 from datamod.training.optimization import optimize
-from datamod.training.tasks.building import build_model
+from datamod.training.tasks.building import build_model, choose_loss
 from datamod.training.trainers import as_config_errors, build_trainer, quiet_lightning
 
 log = logging.getLogger("datamod")
@@ -70,6 +70,7 @@ def fit(
         if state := (saved or {}).get(DataModule.__name__):
             data.pipeline.load_fitted(state)  # the model must be built for the checkpoint's classes
         model, sizes = _sized_model(plain, data, saved)
+        choose_loss(model, plain, data)
         goal = follower.goal if follower else None
         record.keep(sizes, data.info, optimize(model, plain, goal, swept))
         _describe(data)

@@ -10,7 +10,7 @@ from torch import nn
 from datamod.errors import ConfigError
 from datamod.training.networks import widened
 
-_AUXILIARY_WEIGHT = 0.5  # as in torchvision's training of its models
+AUXILIARY_WEIGHT = 0.5  # as in torchvision's training of its models
 
 
 def pixel_logits(network: nn.Module, images: torch.Tensor, classes: int) -> list[torch.Tensor]:
@@ -39,7 +39,7 @@ def pixel_loss(heads: list[torch.Tensor], masks: torch.Tensor, ignore: int) -> t
         nn.functional.cross_entropy(widened(head), masks, ignore_index=ignore, reduction="none")
         for head in heads
     )
-    total = main.float().sum() + _AUXILIARY_WEIGHT * sum(each.float().sum() for each in others)
+    total = main.float().sum() + AUXILIARY_WEIGHT * sum(each.float().sum() for each in others)
     return total / (masks != ignore).sum().clamp(min=1)
 
 

@@ -1,16 +1,7 @@
-"""The tasks with several labels for each row: their losses and their metrics."""
-
-from typing import Any
+"""The metrics of the tasks with several labels for each row."""
 
 import torch
 import torchmetrics
-from torch import nn
-
-
-def scaled_error(outputs: torch.Tensor, targets: torch.Tensor, std: Any) -> torch.Tensor:
-    """In each target's own deviations, so that grams do not drown out metres."""
-    scale = torch.where(std > 0, std, 1)
-    return nn.functional.mse_loss(outputs / scale, targets / scale)
 
 
 class SeveralScores(torchmetrics.Metric):

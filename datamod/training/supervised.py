@@ -11,9 +11,11 @@ from torch import nn
 from datamod.collate import Padded
 from datamod.collate.padding_values import IGNORED
 from datamod.config.info import Info
+from datamod.config.schema.run import LossOptions
 from datamod.errors import ConfigError, DataWarning
 from datamod.integrations.lightning.datamodule import DataModule
 from datamod.nested import map_leaves
+from datamod.pipeline.factory import Factory
 from datamod.training.metrics import Scores, set_names
 from datamod.training.networks import (
     Arguments,
@@ -27,7 +29,8 @@ from datamod.training.networks import (
 )
 from datamod.training.optimization import TaskModule
 from datamod.training.segmentation import PixelScores, pixel_logits, pixel_loss
-from datamod.training.several_labels import SeveralScores, scaled_error
+from datamod.training.several_labels import SeveralScores
+from datamod.training.tasks.loss import Loss
 
 INFO_KEY = "datamod_info"
 
@@ -71,6 +74,7 @@ class Supervised(TaskModule):
             self.scores = PixelScores(self._classes, info.ignore_index)
         if names := info.classes if info.multilabel else info.targets:
             self.scores = SeveralScores(names, info.multilabel, mean)
+        self.loss: Loss | None = None  # for training, in place of the plain one
         self._scores_by_set: dict[str, Scores] = {}
         self._rescales = self.learns_quantities and info.kind is not None and not self._classes
         if self._rescales:  # so that prices and minutes are learnt as fast as labels near 0
@@ -80,6 +84,9 @@ class Supervised(TaskModule):
             self.register_buffer(
                 "label_std", torch.ones(size) if spread is None else spread.float()
             )
+
+    def use_loss(self, options: LossOptions, factory: Factory) -> None:
+        self.loss = Loss(options, self.info, self._classes, factory)
 
     def to(self, *arguments: Any, **keywords: Any) -> Self:
         """Only the network takes another dtype: 16 bits hold neither sums nor the labels' scale."""
@@ -128,12 +135,16 @@ class Supervised(TaskModule):
         return [row[real.bool()].tolist() for row, real in zip(outputs.argmax(-1), is_real)]
 
     def training_step(self, batch: Any, batch_index: int) -> torch.Tensor:
-        loss, _, targets = self._score(batch)
-        self.log("train/loss", loss, prog_bar=True, batch_size=len(targets))
-        if self.info.ignore_index is None:
-            count = torch.full((), len(targets), device=self.device)
+        if self.loss is not None:
+            heads, targets = self._compared(batch)
+            loss, count = self.loss([*map(self._scaled, heads)], self._scaled(targets), batch)
         else:
-            count = (targets != self.info.ignore_index).sum()
+            loss, _, targets = self._score(batch)
+            if self.info.ignore_index is None:
+                count = torch.full((), len(targets), device=self.device)
+            else:
+                count = (targets != self.info.ignore_index).sum()
+        self.log("train/loss", loss, prog_bar=True, batch_size=len(targets))
         return self.weighted(loss, count, batch_index)
 
     def on_validation_epoch_start(self) -> None:
@@ -172,27 +183,31 @@ class Supervised(TaskModule):
         return outputs[..., : self._classes]
 
     def _score(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The plain loss, with the outputs and the targets."""
+        heads, targets = self._compared(batch)
+        outputs = heads[0]
+        if self.info.ignore_index is not None:
+            loss = pixel_loss(heads, targets, self.info.ignore_index)
+        elif self.info.multilabel:
+            loss = nn.functional.binary_cross_entropy_with_logits(outputs, targets)
+        elif not self._classes:
+            loss = nn.functional.mse_loss(self._scaled(outputs), self._scaled(targets))
+        else:  # the mean of nothing is NaN
+            loss = nn.functional.cross_entropy(outputs, targets) if len(targets) else outputs.sum()
+        return loss, outputs, targets
+
+    def _compared(self, batch: Any) -> tuple[list[torch.Tensor], torch.Tensor]:
+        """The outputs, then any auxiliary ones, and the targets, as a loss takes them."""
         inputs, targets = self._input_of(batch), field_of(batch, self.info.label)
         if self.info.ignore_index is not None:
             heads = pixel_logits(self.network, inputs, self._classes)
-            loss = pixel_loss(
-                heads if self.training else heads[:1], targets, self.info.ignore_index
-            )
-            return loss, heads[0], targets
+            return [*map(widened, heads if self.training else heads[:1])], targets
         outputs = self(inputs)
         targets = targets.values if isinstance(targets, Padded) else targets
-        if self.info.multilabel:
-            loss = nn.functional.binary_cross_entropy_with_logits(
-                outputs, targets.to(outputs.dtype)
-            )
-            return loss, outputs, targets
-        if not self._classes:
-            targets = targets.to(outputs.dtype).reshape(outputs.shape)
-            if self.info.targets:
-                return scaled_error(outputs, targets, self.label_std), outputs, targets
-            return nn.functional.mse_loss(outputs, targets), outputs, targets
+        if self.info.multilabel or not self._classes:
+            return [outputs], targets.to(outputs.dtype).reshape(outputs.shape)
         if self.training and getattr(targets, "shape", None) == outputs.shape and self._classes > 1:
-            return nn.functional.cross_entropy(outputs, targets), outputs, targets  # as from MixUp
+            return [outputs], targets  # as from MixUp
         if self._codes is not None:
             labels = targets.flatten().tolist() if torch.is_tensor(targets) else targets
             targets = torch.tensor([self._codes[label] for label in labels], device=self.device)
@@ -203,9 +218,13 @@ class Supervised(TaskModule):
         if may_be_padded:
             has_label = targets != IGNORED
             outputs, targets = outputs[has_label], targets[has_label]
-            if not len(targets):  # the mean of nothing is NaN
-                return outputs.sum(), outputs, targets
-        return nn.functional.cross_entropy(outputs, targets), outputs, targets
+        return [outputs], targets
+
+    def _scaled(self, values: torch.Tensor) -> torch.Tensor:
+        """Several quantities in their own deviations, so that grams do not drown out metres."""
+        if not self.info.targets:
+            return values
+        return values / torch.where(self.label_std > 0, self.label_std, 1)
 
     def _report(self, split: str) -> None:
         of_sets = {f"{split}/{name}": scores for name, scores in self._scores_by_set.items()}

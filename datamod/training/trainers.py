@@ -22,6 +22,7 @@ from datamod.training.checkpoints.between_steps import TERMINATED, SaveBetweenSt
 from datamod.training.checkpoints.restarts import RequireOneStart
 from datamod.training.checkpoints.saving import SafeTrainer
 from datamod.training.data_wait import DataWait
+from datamod.training.logged import EpochLoss, LogSettings
 from datamod.training.steps import FinalStep, RequireSteps, SeedEachStep
 
 _NO_NEWS = (
@@ -89,6 +90,8 @@ def build_trainer(
         FinalStep(),
         RequireSteps(),
         DataWait(),
+        LogSettings(config),
+        EpochLoss(),
         *ours,
         *listed,
         *([follower] if follower else []),

@@ -72,5 +72,5 @@ def check_with_lightning(configs: list[dict[str, Any]], faults: Faults) -> None:
         if isinstance(trainer, dict):
             trainer = {k: v for k, v in trainer.items() if type(v) is not _SET_BY_SWEEPS.get(k)}
         with faults.collect():
-            built = {group: config.get(group) for group in ("model", "optimizer", "scheduler")}
+            built = {name: config.get(name) for name in ("model", "loss", "optimizer", "scheduler")}
             check_run_config(built | {"trainer": trainer})

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from datamod.config.schema.base import Count, NonNegative, OpenOptions, Options, Share, Whole
 from datamod.config.value_types import Rule
+from datamod.errors import suggest
 
 DEFAULT_EPOCHS = 15  # unless max_steps is set
 OPTIMIZER_KEYS = ("lr", "optimizer", "scheduler")  # a module's own optimizer ignores them
@@ -24,6 +25,21 @@ class ModelOptions(OpenOptions):
     """A network or a LightningModule; other keys are its arguments."""
 
     _target_: str = "datamod.models.auto"
+
+
+@dataclass
+class LossOptions(OpenOptions):
+    """What training minimises; other keys are the arguments of `_target_`."""
+
+    _target_: str | None = None  # by default cross-entropy, or squared error for quantities
+    label_smoothing: Share = 0.0
+    class_weights: Literal["balanced"] | list[NonNegative] | dict[str, NonNegative] | None = None
+    row_weights: str | int | None = None  # a field
+
+    def faults(self, key: str) -> Iterable[str]:
+        for name in self.extras if self._target_ is None else ():
+            known = ["label_smoothing", "class_weights", "row_weights", "_target_"]
+            yield f"Unknown key: {key}.{name}.\n{suggest(name, known, f'{key}.')}"
 
 
 @dataclass
@@ -75,6 +91,8 @@ class RootOptions(Options):
 
     seed: int = 0
     ckpt_path: str | None = None
+    init_from: str | None = None  # a run or a checkpoint, whose weights this one starts from
+    freeze: str | list[str] | None = None  # patterns of the parameters that are not trained
     lr: NonNegative = 0.003
     checkpoint_every: Count | None = None
     early_stopping: Count | None = None  # validations without a better metric

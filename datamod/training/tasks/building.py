@@ -8,8 +8,10 @@ import torch
 from torch import nn
 
 from datamod.config.info import Info
+from datamod.config.parse import defaults_of, fill
+from datamod.config.schema.run import LossOptions
 from datamod.config.targets import build, open_parameters
-from datamod.errors import ConfigError
+from datamod.errors import ConfigError, Faults
 from datamod.integrations.lightning.datamodule import DataModule
 from datamod.pipeline.data.dataset import SplitData
 from datamod.training.networks import ignored_inputs, takes_batch
@@ -33,6 +35,21 @@ def build_model(spec: dict[str, Any], data: DataModule, lr: float) -> lightning.
         )
     _require_all_inputs(model, data.info, data.pipeline.factory().data)
     return task_for(model, data.info, lr, _quantities(data))
+
+
+def choose_loss(model: lightning.LightningModule, config: dict[str, Any], data: DataModule) -> None:
+    """Gives the module the group loss, if any of its keys is set."""
+    given, usual = config.get("loss") or {}, defaults_of("loss", "default")
+    changed = {key: value for key, value in given.items() if value != usual.get(key)}
+    has_own = isinstance(model, OwnLoss) and not data.info.classes
+    if changed and isinstance(model, Supervised) and not has_own:
+        model.use_loss(fill(LossOptions, "loss", given, Faults()), data.pipeline.factory())
+    elif idle := [key for key, value in changed.items() if value not in config["model"].values()]:
+        raise ConfigError(
+            f"loss.{idle[0]} has no effect, as {type(getattr(model, 'network', model)).__name__} "
+            f"computes its own loss.\nRemove it, or pass it on to a module that takes it, as in "
+            f"'model.{idle[0].strip('_')}=${{loss.{idle[0]}}}'."
+        )
 
 
 def task_for(
