@@ -12,7 +12,7 @@ from torch.nn import functional as F
 import datamod
 from datamod.errors import ConfigError
 from datamod.training.tasks.building import build_model, choose_loss
-from tests import samples
+from tests import samples, tiny_encoders
 from tests.fitting import trainer
 from tests.ranks import on_ranks
 from tests.runs import train
@@ -49,14 +49,6 @@ def focal(outputs, targets, gamma):
 
 def always_mean(outputs, targets):
     return F.cross_entropy(outputs, targets)
-
-
-def tokens():
-    """Sequences of uneven length, with a class for each token."""
-    return [
-        {"x": torch.arange(n % 3 + 1), "label": torch.arange(n % 3 + 1).flip(0), "w": n % 4}
-        for n in range(16)
-    ]
 
 
 def built(settings, rows=16):
@@ -126,12 +118,6 @@ CASES = {
         f"{TABLE} dataset.label=price loss._target_=torch.nn.L1Loss loss.row_weights=w",
         repeated(lambda o, t: F.l1_loss(o[:, 0], t)),
     ),
-    "tokens": (
-        f"dataset=custom dataset.source._target_={HERE}.tokens dataset.num_classes=3 split.val=0 "
-        "collate=pad model._target_=torch.nn.Embedding model.num_embeddings=3 "
-        f"model.embedding_dim=3 {BOTH} loss.row_weights=w",
-        repeated(lambda o, t: smooth(o.mT, t)),
-    ),
 }
 
 
@@ -148,6 +134,21 @@ def test_accumulated_batches_give_the_gradient_of_torchs_loss(case):
 def test_masks_leave_out_their_ignored_pixels():
     settings = f"dataset=segmentation {samples.segmentation()} model.hidden=16 {BOTH}"
     expected = expected_gradient(settings, lambda o, t, _: smooth(o, t, ignore_index=255))
+    torch.testing.assert_close(gradient(settings, 4, accumulate_grad_batches=4), expected)
+
+
+@pytest.mark.slow
+def test_each_word_has_the_weight_of_its_row():
+    tiny_encoders.tokenizer()
+    words = [tiny_encoders.WORDS[n % 5 : n % 5 + n % 3 + 1] for n in range(16)]
+    rows = [{"a": a, "ner": list("xyz"[: len(a)]), "w": n % 4} for n, a in enumerate(words)]
+    settings = (
+        f"dataset=table dataset.path={samples.write_jsonl('words.jsonl', rows)} split.val=0 "
+        "dataset.fields={input_ids:{kind:text,column:a,tags:ner,tokenizer:tiny},w:number} "
+        "model._target_=torch.nn.Embedding model.num_embeddings=30 model.embedding_dim=3 "
+        f"{BOTH} loss.row_weights=w"
+    )
+    expected = expected_gradient(settings, repeated(lambda o, t: smooth(o.mT, t)))
     torch.testing.assert_close(gradient(settings, 4, accumulate_grad_batches=4), expected)
 
 
