@@ -20,7 +20,15 @@ from datamod.config.rules import check_data_config, check_run_config
 from datamod.errors import ConfigError
 
 _LAYOUT_KEYS = ("skip_rows", "skip_footer", "encoding", "quoted")  # they describe one file
-_RUN_FILES = ("config.yaml", "split.npz", "metrics.json", "*.log", "checkpoints/*", "logs*/*")
+_RUN_FILES = (
+    "config.yaml",
+    "split.npz",
+    "metrics.json",
+    "steps.jsonl",
+    "*.log",
+    "checkpoints/*",
+    "logs*/*",
+)
 _NAMES_FILES = re.compile("path|root|fitted|tokenizer|pretrained|indices")
 
 
@@ -81,6 +89,16 @@ class SavedRun:
 
     def config_with(self, overrides: list[str]) -> dict[str, Any]:
         return _merged(self.trained, _changes(overrides))
+
+    def earlier_config(self, text: str, overrides: list[str]) -> dict[str, Any]:
+        """From the YAML of settings that the run once had. The overrides say where files went."""
+        for override in overrides:
+            if not _NAMES_FILES.search(override.partition("=")[0]):
+                raise ConfigError(
+                    f"{override} is not what the run had.\nSet only the places of files that have "
+                    "moved, as in dataset.path=moved.csv."
+                )
+        return _merged(self._found(to_plain(OmegaConf.create(text))), _changes(overrides))
 
     def config_to_apply(self, overrides: list[str]) -> tuple[dict[str, Any], bool]:
         """For one process that reads and does not train; and whether the files are other ones."""
