@@ -28,6 +28,7 @@ from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError, conflict, show, suggest
 from datamod.indices import Indices, count_below
 from datamod.pipeline.data.source import Source
+from datamod.pipeline.near_copies import means_near_copies
 from datamod.pipeline.rows import SplitRows
 
 _ROW_BYTES = 24  # at least, while a split is made
@@ -226,6 +227,8 @@ def _with_the_rest(own: Parts, listed: Parts) -> Parts:
 
 def _groups(data: Source, by: Any) -> Indices:
     """Each row's group. Names that differ only in their spelling, as P07 and p07 do, are one."""
+    if means_near_copies(by, data):
+        return data.clusters
     groups = Classes.of("split.by", data.column("split.by", by))
     if not isinstance(groups.values[0], str):
         return groups.codes

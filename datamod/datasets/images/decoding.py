@@ -69,6 +69,18 @@ def decode(
         return _in_place(image) if may_be_view else _planes(image)
 
 
+def grey_square(path: Media, side: int) -> Image.Image:
+    """The whole image, upright and squeezed into a square. A deep one is scaled by its own ends."""
+    with _opened(path) as stored:
+        drafted = stored.draft(None, (2 * side, 2 * side))
+        is_deep = depth.is_deep_grey(stored) or depth.is_deep_colour(stored)
+        scale = ValueRange.covering([extremes(path)]) if is_deep else None
+        image = _in_mode(_in_8_bits(path, stored, scale), "L")
+        image = image.resize((side, side), Image.Resampling.BILINEAR, drafted and drafted[1])
+        turn = _turn(stored)
+        return image if turn is None else image.transpose(turn)
+
+
 def resized(planes: np.ndarray, size: Size | None) -> np.ndarray:
     """The whole image at `size`, whatever its proportions, and contiguous."""
     is_right = size is None or planes.shape[1:] == size

@@ -1,6 +1,6 @@
 """A field's value in every row: from arrays or attributes where possible, else by one scan."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import islice
@@ -145,6 +145,21 @@ class FieldScanner:
     def has(self, field: str) -> bool:
         return field in self.sample
 
+    def measured(
+        self, measure: Callable[[Any], Any], title: str, rows: list[int] | None = None
+    ) -> dict[int, Any]:
+        """By row, what `measure` gives for each sample that is not skipped."""
+        probe, found = Numbered(self.dataset, measure), {}
+        reading = self._reading | {"sampler": rows, "collate_fn": unchanged}
+        with (
+            DataLoader[Any](probe, 64, seed=0, training=False, **reading) as loader,
+            progress_bar(title, len(rows or probe)) as advance,
+        ):
+            for batch in loader:
+                found.update(batch)
+                advance(len(batch))
+        return found
+
     def _scan(self, key: str, names: tuple[str, ...], axes: tuple[int, ...] = ()) -> np.ndarray:
         """The fields' values, or their lengths along `axes`."""
         for name in names:
@@ -153,20 +168,11 @@ class FieldScanner:
                     f"{key}={name} is not a field of the dataset.\n{suggest(name, self.sample)}"
                 )
         if (names, axes) not in self._scans:
-            probe = Numbered(self.dataset, partial(_measure_fields, names, axes))
-            found: dict[int, Any] = {}
-            with (
-                DataLoader[Any](
-                    probe, 64, collate_fn=unchanged, seed=0, training=False, **self._reading
-                ) as loader,
-                progress_bar(f"Reading every sample for {key}", len(probe)) as advance,
-            ):
-                for batch in loader:
-                    found.update(batch)
-                    advance(len(batch))
+            measure = partial(_measure_fields, names, axes)
+            found = self.measured(measure, f"Reading every sample for {key}")
             # Rows that were skipped will be skipped in training too, so any value will do.
             filler = next(iter(found.values()))
-            rows = [found.get(row, filler) for row in range(len(probe))]
+            rows = [found.get(row, filler) for row in range(len(self.dataset))]
             try:
                 self._scans[names, axes] = offered.to_array(rows)
             except ValueError:  # of unequal lengths, so there is not one value for each row

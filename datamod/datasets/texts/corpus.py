@@ -119,6 +119,14 @@ class CorpusReader(DatasetReader):
             return self._tokens.lengths
         return np.array(list(map(str, self._homes)), object).repeat(self._meta["counts"])
 
+    def documents(self) -> Iterator[Any]:
+        """Each row's text, or its ready ids. The files are read again."""
+        for run, _, _ in self._documents():
+            if self._tokenizer_name:
+                yield from run.to_pylist()
+            else:
+                yield from Ragged.from_flat(run.ids, run.lengths)
+
     def readable(self, row: int) -> dict[str, str]:
         file = int(np.searchsorted(np.cumsum(self._meta["counts"]), row, "right"))
         return {"file": self._origins.files[file][0], "file_row": str(self._origins.rows[row])}

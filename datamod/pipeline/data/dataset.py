@@ -136,7 +136,7 @@ class SplitData:
 
     @property
     def notes(self) -> list[str]:
-        return list(self.reader.notes)
+        return [*self.reader.notes, *self.source.split_notes]
 
     def columns_in_words(self) -> list[str]:
         """Lines for a run's summary: the columns that it learns from, and those left out."""

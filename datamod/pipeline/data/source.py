@@ -25,7 +25,7 @@ from datamod.datasets.ready.scan import FieldScanner, given_column
 from datamod.datasets.remote.mirror import with_local_files
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError
-from datamod.indices import RowSet, rows_as_given, rows_where
+from datamod.indices import Indices, RowSet, rows_as_given, rows_where
 from datamod.system.ranks import is_first_process
 
 log = logging.getLogger(__name__)
@@ -42,6 +42,7 @@ class Source:
 
     samples: FieldScanner | None = None  # once they can be read
     has_found_classes = False  # by a look at the samples
+    clusters: Indices  # each row's cluster of near copies, once split.by=similar has asked
 
     def __init__(
         self,
@@ -57,6 +58,7 @@ class Source:
         self.is_stream = reader.size is None
         self.is_usable = self._find_usable()  # None if every row is
         self.excused: dict[str | int, np.ndarray] = {}  # by column, gaps that a filter leaves out
+        self.split_notes: list[str] = []
 
     @property
     def store(self) -> Any:

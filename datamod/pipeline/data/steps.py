@@ -9,12 +9,13 @@ import numpy as np
 from datamod.config import rules
 from datamod.config.parse import Settings
 from datamod.datasets.reader import ReadContext
-from datamod.epoch.splits import Parts
+from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError
 from datamod.pipeline.data.checkpoint_record import CheckpointRecord
 from datamod.pipeline.data.dataset import FileData, ReadyData, SplitData
 from datamod.pipeline.data.filters import excuse_gaps, filtered, filtered_columns
 from datamod.pipeline.data.source import ReadySource, Source, open_reader
+from datamod.pipeline.near_copies import cluster, on_one_side, splits_by_near_copies
 from datamod.pipeline.split import make_split
 
 Split = Callable[[], Parts]
@@ -68,7 +69,13 @@ class LazySplit:
     def __call__(self) -> Parts:
         if self._rows is None:
             source, record = self._opened
-            self._rows = filtered(make_split(self._options, source), source, record)
+            if is_similar := splits_by_near_copies(self._options, source):
+                cluster([source])
+            rows = make_split(self._options, source)
+            # Without a train part, the held-out rows only stand in for one.
+            if is_similar and "train" in (source.reader.parts or PARTS):
+                (rows,) = on_one_side([(source, rows)])
+            self._rows = filtered(rows, source, record)
         return self._rows
 
 

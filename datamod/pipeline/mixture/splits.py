@@ -18,6 +18,7 @@ from datamod.pipeline.data.source import Source
 from datamod.pipeline.data.steps import Opened
 from datamod.pipeline.mixture.cutoffs import with_one_cutoff
 from datamod.pipeline.mixture.shared_files import rows_of_shared_files
+from datamod.pipeline.near_copies import cluster, on_one_side, splits_by_near_copies
 from datamod.pipeline.split import group_name, make_split
 
 Units = dict[str, tuple[Indices, np.ndarray]]  # by part: some rows, and the unit of each
@@ -51,6 +52,9 @@ class JointSplit:
 
     @cached_property
     def _rows(self) -> dict[str, Parts]:
+        similar = [n for n, p in self._parts.items() if splits_by_near_copies(self._options[n], p)]
+        if similar:
+            cluster(list(self._parts.values()))
         rows, first_row = {}, 0
         for name, part in self._parts.items():
             with naming_the_part(name):
@@ -64,10 +68,20 @@ class JointSplit:
                 self.moved[name] = int(count)
         keys = {name: _key_of(option) for name, option in self._options.items()}
         ranked = sorted(rows, key=lambda name: keys[name] is None)
-        for units in (self._shared_files(rows), self._shared_keys(keys)):
+        named = {name: key for name, key in keys.items() if name not in similar}
+        for units in (self._clusters(similar), self._shared_files(rows), self._shared_keys(named)):
             if len(units) > 1:
                 rows |= self._reconciled({n: units[n] for n in ranked if n in units}, rows)
+        if similar:
+            rows = dict(zip(rows, on_one_side([(self._parts[n], rows[n]) for n in rows])))
         return self._filtered(rows)
+
+    def _clusters(self, names: list[str]) -> Units:
+        """Of near copies, but not those that the files hold out, since no row may join these."""
+        parts = self._parts.values() if names else ()
+        held = np.concatenate([[], *(part.clusters[_held_out_by_files(part)] for part in parts)])
+        free = {n: np.flatnonzero(~np.isin(self._parts[n].clusters, held)) for n in names}
+        return {name: (own, self._parts[name].clusters[own]) for name, own in free.items()}
 
     def _filtered(self, rows: Mapping[str, Parts]) -> dict[str, Parts]:
         """The mixture's own dataset.exclude numbers the rows of all parts."""

@@ -65,6 +65,7 @@ from datamod.system.progress import progress_bar
 
 VERSION = 5  # of what `parse` gives
 _LOCATED = ("tokenizer", "template")
+_SPOKEN = ("history", "messages", "prompt", "input", "completion", *SIDES, "input_ids")
 _OWN_KEYS = {key: key for key in ChatOptions.proposing}
 _COUNTED = {
     "trimmed": "have their own start or end token, which is not written twice.",
@@ -96,6 +97,12 @@ class ChatField(ParsedField[ChatKeys]):
     def wanted(self) -> list[Any]:
         """None, as `choose_columns` finds them."""
         return []
+
+    @property
+    def spoken_columns(self) -> list[str]:
+        """Those with the turns or their ids, without a system prompt, tools or flags."""
+        names = (self._parts[part] for part in _SPOKEN if part in self._parts)
+        return [leaf for name in names for leaf in leaves(self.rows.names.names, name)]
 
     @property
     def identity(self) -> Any:

@@ -1,0 +1,123 @@
+"""Images are near copies if the edges of their grey thumbnails agree, either way round."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from datamod.datasets.similar.search import COLUMNS, Clusters, near_pairs
+from datamod.indices import Indices
+from datamod.randomness.permutations import random_bits
+
+SIDE = 16
+_EDGES = 2 * SIDE * (SIDE - 1)
+_LEAST_CORRELATION = 0.9
+_MOST_BITS = 50  # of a signature's 256. At that correlation, 37 differ on average.
+_FAINT, _FEWEST_EDGES = 4, 24  # an edge of one grey level, and how many must be above that
+_AT_ONCE = 1 << 11  # images
+
+
+def as_image(value: Any) -> Image.Image | None:
+    """A sample's value as a picture, if it has the shape of one and is no smaller than `SIDE`."""
+    if isinstance(value, Image.Image):
+        return as_image(np.asarray(value if value.mode[0] in "IF" else value.convert("RGB")))
+    if not isinstance(value, np.ndarray | torch.Tensor) or value.ndim not in (2, 3):
+        return None
+    if isinstance(value, torch.Tensor):
+        value = value.to(torch.uint8 if value.dtype == torch.uint8 else torch.float32, copy=True)
+        value = value.numpy(force=True)
+    if value.ndim == 2 and (value.dtype == np.uint8 or len(set(value.shape)) == 1):
+        value = value[..., None]
+    elif value.ndim == 3 and value.shape[0] in (1, 3, 4):
+        value = value.transpose(1, 2, 0)
+    if value.shape[2:] not in ((1,), (3,), (4,)) or min(value.shape[:2]) < SIDE:
+        return None
+    if value.dtype != np.uint8:
+        value = np.nan_to_num(value.real.astype(np.float64), posinf=0, neginf=0)
+        value = ((value - value.min()) * (255 / (np.ptp(value) or 1))).round().astype(np.uint8)
+    return Image.fromarray(value[..., 0] if value.shape[2] == 1 else value[..., :3])
+
+
+def thumbnail(image: Image.Image | None) -> np.ndarray:
+    """uint16 [SIDE, SIDE], in quarters of a grey level. Blank if there is no image."""
+    if image is None:
+        return np.zeros((SIDE, SIDE), np.uint16)
+    small = image.convert("L").resize((2 * SIDE, 2 * SIDE), Image.Resampling.BILINEAR)
+    pixels = np.asarray(small).astype(np.uint16)
+    pixels = pixels[::2] + pixels[1::2]
+    return pixels[:, ::2] + pixels[:, 1::2]
+
+
+def cluster_images(thumbnails: np.ndarray) -> Clusters:
+    def link(rows: Indices) -> tuple[Indices, Indices]:
+        edges = np.concatenate([_edges(thumbnails[each]) for each in _chunks(rows)])
+        telling = np.flatnonzero(edges.any(1))
+        return telling, _near(edges, telling)
+
+    weights = random_bits(0, np.arange(SIDE * SIDE))
+    flat = thumbnails.reshape(len(thumbnails), -1)
+    return Clusters.of(np.concatenate([each @ weights for each in _chunks(flat)]), link)
+
+
+def _edges(thumbnails: np.ndarray) -> np.ndarray:
+    """int8 [N, _EDGES]: the steps down, then those across. All are 0 for a nearly flat image."""
+    steps = np.stack(
+        [
+            np.diff(thumbnails.astype(np.int32), axis=axis).reshape(len(thumbnails), -1)
+            for axis in (1, 2)
+        ],
+        1,
+    )
+    # Without the mean slope, in which all smooth images agree.
+    slopes = np.rint(steps.sum(2, keepdims=True) / steps.shape[2]).astype(np.int32)
+    steps = (steps - slopes).reshape(len(steps), -1)
+    # The strongest fifth are cut down, so that a shared frame or logo does not decide.
+    sizes = np.sort(np.abs(steps), axis=1)
+    limit = np.maximum(sizes[:, [_EDGES * 4 // 5]], 3 * _FAINT)
+    has_edges = sizes[:, [-_FEWEST_EDGES]] >= _FAINT
+    return np.rint(steps.clip(-limit, limit) * has_edges * 127 / limit).astype(np.int8)
+
+
+def _mirrored(edges: np.ndarray) -> np.ndarray:
+    down, across = np.split(edges, 2, axis=1)
+    down = down.reshape(-1, SIDE - 1, SIDE)[..., ::-1].reshape(down.shape)
+    return np.c_[down, -across.reshape(-1, SIDE, SIDE - 1)[..., ::-1].reshape(across.shape)]
+
+
+def _near(edges: np.ndarray, rows: Indices) -> Indices:
+    """Pairs of places in `rows`. Each has two signatures, of which the second is its mirror's."""
+    # Sums of these products stay below 2**24, so float32 gives them exactly in any order.
+    signs = random_bits(1, np.arange(_EDGES * 8 * COLUMNS)) % 2
+    planes = 2 * signs.reshape(-1, _EDGES).astype(np.float32) - 1
+    signatures = [
+        np.packbits(edges[each].astype(np.float32) @ side.T > 0, axis=1)
+        for side in (planes, _mirrored(planes))
+        for each in _chunks(rows)
+    ]
+
+    def are_near(ones: Indices, others: Indices) -> np.ndarray:
+        one, other = edges[rows[ones % len(rows)]], edges[rows[others % len(rows)]]
+        is_turned = ones // len(rows) != others // len(rows)
+        other[is_turned] = _mirrored(other[is_turned])
+        one, other = one.astype(np.float32), other.astype(np.float32)
+        both, first, second = (
+            np.einsum("ij,ij->i", a, b).astype(np.float64)
+            for a, b in ((one, other), (one, one), (other, other))
+        )
+        return both >= _LEAST_CORRELATION * np.sqrt(first * second)
+
+    return near_pairs(np.concatenate(signatures), len(rows), _share_most_bits, are_near)
+
+
+def _share_most_bits(ones: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """It counts them as np.bitwise_count would, which NumPy 1 lacks."""
+    bits = ones ^ others
+    bits -= bits >> 1 & 0x55
+    bits = (bits & 0x33) + (bits >> 2 & 0x33)
+    counts = (bits + (bits >> 4) & 0x0F).astype(np.float32)
+    return counts @ np.ones(COLUMNS, np.float32) <= _MOST_BITS
+
+
+def _chunks(values: np.ndarray) -> list[np.ndarray]:
+    return np.array_split(values, len(values) // _AT_ONCE + 1)

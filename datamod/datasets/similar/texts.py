@@ -1,0 +1,109 @@
+"""Texts are near copies if they share most of their runs of three words, apart from boilerplate."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from datamod.datasets.fields.tokens.words import split_words
+from datamod.datasets.similar.search import COLUMNS, Clusters, near_pairs
+from datamod.indices import Indices
+from datamod.randomness.permutations import random_bits
+from datamod.randomness.seeding import derive
+from datamod.sources.ragged import Ragged
+
+_LEAST_SHARE = 0.5  # of the runs that either text has
+_FEWEST_RUNS = 8  # that both have
+_FEWEST_EQUAL = 8  # of a signature's 32 values. At that share, 16 are on average.
+_USES = 8, 50  # a run is boilerplate if over 5% of the texts have it, within these bounds
+_AT_ONCE = 1 << 12  # texts
+_INSTRUCTING = ("system", "developer")
+
+
+def word_runs(cells: Iterable[Any]) -> Ragged:
+    """For each text, conversation or list of ids, a hash of the run that starts at each word."""
+    remaining = iter(cells)
+    return joined(map(_runs, iter(lambda: list(islice(remaining, _AT_ONCE)), [])))
+
+
+def joined(pieces: Iterable[Ragged]) -> Ragged:
+    values, lengths = zip(*((each.values, each.lengths) for each in pieces))
+    return Ragged.from_flat(np.concatenate(values), np.concatenate(lengths))
+
+
+def _runs(cells: list[Any]) -> Ragged:
+    texts = pa.array([" ".join(_strings(cell)) for cell in cells], pa.large_string())
+    codes, lengths, words = split_words(texts, True, None, on_all_cores=False)
+    is_word = np.array([any(map(str.isalnum, word)) for word in words])[codes]
+    hashes = np.array([derive(word) for word in words], np.uint64)[codes[is_word]]
+    owners = np.arange(len(cells)).repeat(lengths)[is_word]
+    runs = random_bits(0, hashes)
+    for step in (1, 2):
+        runs[:-step] += hashes[step:] * (owners[step:] == owners[:-step])
+        runs = random_bits(0, runs)
+    return Ragged.from_flat((runs >> 2).astype(np.int64), np.bincount(owners, minlength=len(cells)))
+
+
+def _strings(cell: Any) -> Iterator[str]:
+    if isinstance(cell, str) and cell.startswith("[{"):  # messages, as a CSV file has them
+        with suppress(ValueError, RecursionError):
+            cell = json.loads(cell)
+    if isinstance(cell, str):
+        yield cell
+    elif isinstance(cell, Mapping):
+        if cell.get("role", cell.get("from")) not in _INSTRUCTING:
+            yield from _strings([cell[key] for key in sorted(cell) if key not in ("role", "from")])
+    elif isinstance(cell, list | tuple):
+        for each in cell:
+            yield from [str(each)] if type(each) is int else _strings(each)
+    elif hasattr(cell, "tolist"):
+        yield from _strings(cell.tolist())
+
+
+def cluster_texts(runs: Ragged) -> Clusters:
+    from scipy.sparse import csr_array
+
+    starts = np.r_[0, runs.lengths.cumsum()]
+    marks = np.ones(starts[-1], bool)
+    texts = csr_array((marks, runs.values, starts), (len(runs), 1 << 62))  # a column for each run
+
+    def link(rows: Indices) -> tuple[Indices, Indices]:
+        own = texts[rows]
+        own.sum_duplicates()
+        most, ordered = np.clip(len(rows) // 20, *_USES), np.sort(own.indices)
+        boilerplate = np.unique(ordered[most:][ordered[most:] == ordered[:-most]])
+        del ordered
+        own.data = np.append(boilerplate, -1)[boilerplate.searchsorted(own.indices)] != own.indices
+        own.eliminate_zeros()
+        telling = np.flatnonzero(np.diff(own.indptr) >= _FEWEST_RUNS)
+        return telling, _near(own[telling])
+
+    sums = np.r_[0, np.cumsum(runs.values)]  # they wrap around
+    return Clusters.of(np.diff(sums[starts]), link)
+
+
+def _near(texts: Any) -> Indices:
+    """`texts` is a sparse matrix."""
+    from rensa import RMinHash
+
+    sizes = np.diff(texts.indptr)
+    signatures = np.empty((len(sizes), COLUMNS), "<u4")
+    for start in range(0, len(sizes), _AT_ONCE):
+        some = texts[start : start + _AT_ONCE]
+        flat = some.indices.astype(np.uint64), some.indptr.astype(np.uint64)
+        digests = RMinHash.digest_matrix_from_flat_token_hashes(*flat, COLUMNS, 0)
+        signatures[start : start + _AT_ONCE] = digests.to_rows()
+
+    def may_be_near(ones: np.ndarray, others: np.ndarray) -> np.ndarray:
+        return np.count_nonzero(ones == others, axis=1) >= _FEWEST_EQUAL
+
+    def are_near(ones: Indices, others: Indices) -> np.ndarray:
+        both = np.diff(texts[ones].multiply(texts[others]).indptr)
+        either = sizes[ones] + sizes[others] - both
+        return (both >= _FEWEST_RUNS) & (both >= _LEAST_SHARE * either)
+
+    return near_pairs(signatures, len(sizes), may_be_near, are_near)
