@@ -18,6 +18,7 @@ from datamod.integrations.lightning.datamodule import DataModule
 from datamod.integrations.packed_models import require_samples_apart
 from datamod.training.metrics import set_names
 from datamod.training.optimization import TaskModule
+from datamod.training.row_losses import mean_scores
 from datamod.training.tasks.own_loss import require_known_padding
 from datamod.training.token_batches import TokenBatch, has_images, require_tokens, token_batch
 from datamod.training.tokenizer_export import save_tokenizer
@@ -118,12 +119,14 @@ class CausalLM(TaskModule):
         *early, last = tokens.slices(self._tokens_at_once if self.is_whole else None)
         # The backward pass works each early slice out again, when the later ones are freed.
         losses = [checkpoint(self._loss, each, use_reentrant=False) for each in early]
-        return torch.stack([*losses, self._loss(last)]).sum(), (tokens.targets != IGNORED).sum()
+        of_tokens, is_trained = torch.cat([*losses, self._loss(last)]), tokens.targets != IGNORED
+        self.score_rows(mean_scores, of_tokens, is_trained)
+        return of_tokens.sum(), is_trained.sum()
 
     def _loss(self, tokens: TokenBatch) -> torch.Tensor:
         logits = self.network(**tokens.arguments()).logits.flatten(0, 1).float()
-        targets = tokens.targets.flatten()
-        return nn.functional.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
+        losses = nn.functional.cross_entropy(logits, tokens.targets.flatten(), reduction="none")
+        return losses.view(tokens.targets.shape)
 
     def _require_positions_for(self, tokens: TokenBatch) -> None:
         """A table of positions has an end, where rotary ones go on."""

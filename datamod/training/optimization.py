@@ -3,7 +3,7 @@
 import logging
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -20,6 +20,7 @@ from datamod.config.schema.run import OPTIMIZER_KEYS, OptimizerOptions, reaches_
 from datamod.config.targets import build, open_parameters
 from datamod.errors import ConfigError
 from datamod.training.goal import Goal
+from datamod.training.row_losses import RowScores
 from datamod.training.token_batches import has_images
 
 _LENGTHS = ("total_steps", "num_training_steps")  # what schedulers call the run's length
@@ -31,6 +32,8 @@ class TaskModule(lightning.LightningModule):
 
     info: Info
     lr: float
+    scores_rows = False  # `KeepRowLosses` sets it, and then reads `row_scores` after each step
+    row_scores: RowScores | None = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -47,6 +50,10 @@ class TaskModule(lightning.LightningModule):
         strategy = self.trainer.strategy
         is_plain = isinstance(strategy, SingleDeviceStrategy | DDPStrategy)
         return is_plain and not getattr(strategy, "zero_stage_3", False)
+
+    def score_rows(self, score: Callable[..., RowScores], *arguments: Any) -> None:
+        if self.scores_rows and self.training:
+            self.row_scores = score(*arguments)
 
     def weighted(self, loss: torch.Tensor, count: torch.Tensor, batch_index: int) -> torch.Tensor:
         """What `training_step` returns for a loss that is a mean over `count` rows or tokens.

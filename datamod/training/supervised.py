@@ -28,6 +28,13 @@ from datamod.training.networks import (
     widened,
 )
 from datamod.training.optimization import TaskModule
+from datamod.training.row_losses import (
+    class_scores,
+    multilabel_scores,
+    pixel_scores,
+    quantity_scores,
+    token_scores,
+)
 from datamod.training.segmentation import PixelScores, pixel_logits, pixel_loss
 from datamod.training.several_labels import SeveralScores
 from datamod.training.tasks.loss import Loss
@@ -201,12 +208,17 @@ class Supervised(TaskModule):
         inputs, targets = self._input_of(batch), field_of(batch, self.info.label)
         if self.info.ignore_index is not None:
             heads = pixel_logits(self.network, inputs, self._classes)
+            self.score_rows(pixel_scores, heads[0], targets, self.info.ignore_index)
             return [*map(widened, heads if self.training else heads[:1])], targets
         outputs = self(inputs)
         targets = targets.values if isinstance(targets, Padded) else targets
         if self.info.multilabel or not self._classes:
-            return [outputs], targets.to(outputs.dtype).reshape(outputs.shape)
+            targets = targets.to(outputs.dtype).reshape(outputs.shape)
+            score = multilabel_scores if self.info.multilabel else quantity_scores
+            self.score_rows(score, self._scaled(outputs), self._scaled(targets))
+            return [outputs], targets
         if self.training and getattr(targets, "shape", None) == outputs.shape and self._classes > 1:
+            self.score_rows(class_scores, outputs, targets)
             return [outputs], targets  # as from MixUp
         if self._codes is not None:
             labels = targets.flatten().tolist() if torch.is_tensor(targets) else targets
@@ -214,7 +226,9 @@ class Supervised(TaskModule):
         if has_tags(self.info) and outputs.shape[:-1] != targets.shape:
             raise one_output_a_row()
         may_be_padded = targets.ndim > 1 and self.info.kind != "windows"
-        outputs, targets = outputs.flatten(0, -2), targets.flatten().long()
+        targets = targets.flatten().long()
+        self.score_rows(token_scores if outputs.ndim > 2 else class_scores, outputs, targets)
+        outputs = outputs.flatten(0, -2)
         if may_be_padded:
             has_label = targets != IGNORED
             outputs, targets = outputs[has_label], targets[has_label]

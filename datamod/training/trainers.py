@@ -23,6 +23,7 @@ from datamod.training.checkpoints.restarts import RequireOneStart
 from datamod.training.checkpoints.saving import SafeTrainer
 from datamod.training.data_wait import DataWait
 from datamod.training.logged import EpochLoss, LogSettings
+from datamod.training.row_losses import KeepRowLosses
 from datamod.training.steps import FinalStep, RequireSteps, SeedEachStep
 
 _NO_NEWS = (
@@ -92,6 +93,7 @@ def build_trainer(
         DataWait(),
         LogSettings(config),
         EpochLoss(),
+        *([KeepRowLosses(folder)] if config["row_losses"] else []),
         *ours,
         *listed,
         *([follower] if follower else []),

@@ -95,6 +95,7 @@ class RootOptions(Options):
     freeze: str | list[str] | None = None  # patterns of the parameters that are not trained
     lr: NonNegative = 0.003
     checkpoint_every: Count | None = None
+    row_losses: bool = True  # keep each training row's mean loss, for `datamod suspects`
     early_stopping: Count | None = None  # validations without a better metric
     metric: str | None = None  # decides the best checkpoint and a sweep's order; val/loss if unset
     direction: Literal["minimize", "maximize"] | None = None  # for a metric of the user's own

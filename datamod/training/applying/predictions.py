@@ -1,7 +1,8 @@
 """A model's outputs as the columns of a table, beside the data's own labels."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -14,6 +15,7 @@ from datamod.errors import ConfigError
 from datamod.pipeline.data.dataset import SplitData
 from datamod.training.applying.texts import predicted_tags, predicted_texts
 from datamod.training.networks import has_tags, has_target_text, logits_of, widened
+from datamod.training.row_losses import class_scores, multilabel_scores
 
 OutputColumns = dict[str, Any]
 _BETWEEN_CLASSES = "|"
@@ -67,7 +69,8 @@ def prediction_columns(
     if chances is not None and every_class:
         for name, column in zip(info.classes or (), chances.T.tolist()):
             columns[f"probability_{name}"] = column
-    labelled, score = _compared(predicted, _labels(data, rows, info), rows, info)
+    losses = partial(_losses, outputs, chances, info)
+    labelled, score = _compared(predicted, _labels(data, rows, info), rows, info, losses)
     return columns | labelled, score
 
 
@@ -157,7 +160,11 @@ def _labels(data: SplitData, rows: np.ndarray, info: Info) -> Labels | None:
 
 
 def _compared(
-    predicted: np.ndarray, labels: Labels | None, rows: np.ndarray, info: Info
+    predicted: np.ndarray,
+    labels: Labels | None,
+    rows: np.ndarray,
+    info: Info,
+    losses: Callable[[np.ndarray], OutputColumns],
 ) -> tuple[OutputColumns, str | None]:
     if labels is None or not (has := np.isin(rows, labels.missing, invert=True)).any():
         return {}, None
@@ -169,8 +176,26 @@ def _compared(
         score = f"{_score(predicted[has], true[has], info)} on {has.sum():,} labelled rows"
     elif not info.classes:
         return {}, None
-    labelled = cells("label", true, info).items()
+    labelled = (cells("label", true, info) | (losses(true) if score else {})).items()
     return {name: [v if h else None for v, h in zip(each, has)] for name, each in labelled}, score
+
+
+def _losses(
+    outputs: torch.Tensor, chances: torch.Tensor | None, info: Info, true: np.ndarray
+) -> OutputColumns:
+    """Each row's cross-entropy or mean squared error. A class that a module has chosen has none."""
+    targets, are_chances = torch.tensor(true), chances is outputs
+    if not info.classes:
+        losses = (outputs.double() - targets).square().mean(1)
+    elif chances is None:
+        return {}
+    elif info.multilabel:
+        logits = outputs.double().logit(1e-12) if are_chances else outputs
+        losses = multilabel_scores(logits, targets).loss
+    else:
+        logits = outputs.clamp(min=1e-12).log() if are_chances else outputs
+        losses = class_scores(logits, targets.long()).loss
+    return {"loss": losses.abs().tolist()}  # a sure answer would have -0
 
 
 def _score(predicted: np.ndarray, true: np.ndarray, info: Info) -> str:

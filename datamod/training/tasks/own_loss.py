@@ -20,6 +20,7 @@ from datamod.training.networks import (
     model_arguments,
     widened,
 )
+from datamod.training.row_losses import class_scores, token_scores
 from datamod.training.supervised import Supervised, one_output_a_row
 
 _NEW_TOKENS = 256  # the most that are predicted, unless the model's generation_config has a limit
@@ -82,6 +83,12 @@ class OwnLoss(Supervised):
         if self._is_causal:  # nothing predicts the first token
             labels = labels[:, 1:]
         has_label, logits = labels != IGNORED, logits_of(outputs)
+        shape = logits.shape[:-1] if torch.is_tensor(logits) else None
+        if self._is_causal and shape == arguments["labels"].shape:
+            self.score_rows(token_scores, logits, nn.functional.pad(labels, (0, 1), value=IGNORED))
+        elif (self._classes or self._translates) and shape == labels.shape:
+            score = token_scores if labels.ndim > 1 else class_scores
+            self.score_rows(score, logits[..., : self._classes or None], labels)
         targets = labels[has_label]
         if not len(targets):  # the mean of nothing is NaN
             loss = logits.sum() * 0

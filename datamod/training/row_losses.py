@@ -1,0 +1,256 @@
+"""Keeping each training row's mean loss and likeliest class, for `datamod suspects`."""
+
+import io
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import lightning
+import numpy as np
+import torch
+from torch.nn import functional
+
+from datamod.collate.padding_values import IGNORED
+from datamod.compat.lightning import is_emergency
+from datamod.engine.equal_steps import from_all_ranks
+from datamod.indices import as_indices
+from datamod.pipeline.factory import Factory
+from datamod.state_codec import require_version
+from datamod.system.atomic_write import write_atomically
+
+FILE, KEY, VERSION = "row_losses.npz", "datamod_row_losses", 1
+MOST_ROWS = 1 << 22  # of a larger dataset, only so many of the worst are kept
+# `loss` is the sum over the visits. `likeliest` is the latest prediction that was not the label.
+RECORD = np.dtype(
+    [("row", "<i8"), ("visits", "<f4"), ("loss", "<f4"), ("label", "<f4"), ("likeliest", "<f4")]
+)
+_STEPS_AT_ONCE = 256
+_NO_LOSS = (
+    "the model gives no loss for each row.\nReturn a dict from training_step with the loss, and "
+    "under row_losses a tensor with one for each row of the batch."
+)
+_OTHER_ROWS = (
+    "nothing shows which loss in a batch is which row's.\nTrain without collate=pack. A collate or "
+    "batch transform of your own must keep the order, and needs one label for each row to show it."
+)
+
+
+class RowScores(NamedTuple):
+    """A number for each row of a batch, on the model's device. Classes are given by number."""
+
+    loss: torch.Tensor
+    label: torch.Tensor | None = None
+    likeliest: torch.Tensor | None = None
+    is_mixed: bool = False  # as by MixUp; `label` is then the class with the largest share
+
+
+def class_scores(logits: torch.Tensor, targets: torch.Tensor) -> RowScores:
+    """Of logits [rows, classes], and each row's class or its share of each."""
+    is_mixed = targets.ndim > 1
+    labels = targets.argmax(1) if is_mixed else targets.clone()  # a batch's memory is used again
+    logits = logits.detach()
+    losses = functional.cross_entropy(logits, labels, reduction="none")
+    return RowScores(losses, labels, logits.argmax(1), is_mixed)
+
+
+def token_scores(logits: torch.Tensor, targets: torch.Tensor) -> RowScores:
+    """The mean over each row's labelled tokens, of logits [rows, tokens, classes]."""
+    flat, labels = logits.detach().flatten(0, -2), targets.reshape(len(logits), -1)
+    losses = functional.cross_entropy(flat, labels.flatten(), reduction="none")
+    return mean_scores(losses.view(labels.shape), labels != IGNORED)
+
+
+def pixel_scores(logits: torch.Tensor, masks: torch.Tensor, ignore: int) -> RowScores:
+    losses = functional.cross_entropy(logits.detach(), masks, ignore_index=ignore, reduction="none")
+    return mean_scores(losses, masks != ignore)
+
+
+def mean_scores(losses: torch.Tensor, is_counted: torch.Tensor) -> RowScores:
+    """The mean over each row's tokens or pixels. Those that do not count must have a loss of 0."""
+    return RowScores(losses.detach().flatten(1).float().sum(1) / is_counted.flatten(1).sum(1))
+
+
+def quantity_scores(outputs: torch.Tensor, targets: torch.Tensor) -> RowScores:
+    outputs, targets = (each.detach().reshape(len(each), -1) for each in (outputs, targets))
+    losses = (outputs - targets).square().mean(1)
+    if outputs.shape[1] > 1:
+        return RowScores(losses)
+    return RowScores(losses, targets[:, 0].clone(), outputs[:, 0])
+
+
+def multilabel_scores(logits: torch.Tensor, targets: torch.Tensor) -> RowScores:
+    """`likeliest` is the class that is most likely to be missing or too many."""
+    logits, targets = logits.detach(), targets.to(logits.dtype)
+    losses = functional.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+    return RowScores(losses.mean(1), None, losses.argmax(1))
+
+
+class KeepRowLosses(lightning.Callback):
+    """Sums up the scores of each step, and leaves them in checkpoints and in the run's folder.
+
+    Scores leave the device in blocks, and each block is read when the next one is sent, so no
+    step waits. Each rank sums up its own until a save or an epoch's end hands them to the first.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._file, self._is_training = folder / FILE, False
+        self._all = np.empty(0, RECORD)  # on the first rank
+        self._own = [np.empty(0, RECORD)]  # since then: those summed up, and later blocks
+        self._steps: list[
+            tuple[Any, RowScores]
+        ] = []  # with their positions among the training rows
+        self._sent: tuple[np.ndarray, torch.Tensor, Any, bool] | None = None
+        self._obstacle: str | None = None  # why the rows have no losses
+
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        pipeline = trainer.datamodule.pipeline
+        self._cursor, factory = pipeline.cursor, pipeline.factory()
+        self._data, self._ranks = factory.data, trainer.world_size
+        self._obstacle = _obstacle(factory)
+        self._cursor.keeps_keys = self._obstacle is None
+        if is_ours := hasattr(module, "score_rows"):
+            module.scores_rows = self._obstacle is None
+        # A user's module says which loss is whose. For ours, the batch's labels have to show it.
+        self._is_checked = is_ours and _may_reorder(factory)
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        self._is_training = True
+        self._save(trainer)  # the folder may hold an earlier run's
+
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
+        if not self._cursor.keeps_keys:
+            return
+        delivered = self._cursor.progress.keys
+        keys = as_indices(delivered.popleft()) if delivered else None
+        if self._obstacle or not outputs:  # the step was left out
+            return
+        if "row_losses" in outputs:
+            scores = RowScores(outputs["row_losses"].detach().flatten())
+        elif (scores := getattr(module, "row_scores", None)) is None:  # type: ignore[assignment]
+            self._obstacle = _NO_LOSS
+            return
+        if keys is None or keys.shape != scores.loss.shape:
+            self._obstacle = _OTHER_ROWS
+            return
+        self._steps.append((keys, scores))
+        if len(self._steps) == _STEPS_AT_ONCE:
+            self._send()
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        self._collect(trainer)
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        self._collect(trainer)
+        self._save(trainer)
+        self._is_training = False
+
+    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._is_training and not is_emergency():
+            self._collect(trainer)
+            self._save(trainer)
+        columns = {name: torch.from_numpy(self._all[name].copy()) for name in RECORD.names or ()}
+        checkpoint[KEY] = {"version": VERSION, **columns}
+
+    def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        if KEY in checkpoint and trainer.is_global_zero:
+            require_version(saved := checkpoint[KEY], VERSION, "row losses")
+            self._all = np.empty(len(saved["row"]), RECORD)
+            for name in RECORD.names or ():
+                self._all[name] = saved[name].cpu().numpy()
+
+    def _send(self) -> None:
+        self._receive()
+        if not self._steps:
+            return
+        keys, scores = zip(*self._steps)
+        *columns, are_mixed = zip(*scores)
+        losses = torch.cat(columns[0]).float()
+        none = torch.full_like(losses, torch.nan)
+        others = [none if each[0] is None else torch.cat(each).float() for each in columns[1:]]
+        block = torch.stack([losses, *others]).to("cpu", non_blocking=losses.is_cuda)
+        arrival = (
+            torch.cuda.current_stream(losses.device).record_event() if losses.is_cuda else None
+        )
+        self._sent, self._steps = (np.concatenate(keys), block, arrival, any(are_mixed)), []
+
+    def _receive(self) -> None:
+        if self._sent is None:
+            return
+        (positions, block, arrival, is_mixed), self._sent = self._sent, None
+        if arrival is not None:
+            arrival.synchronize()
+        visits = np.ones(len(positions), RECORD)
+        visits["row"] = self._data.rows["train"][positions]
+        visits["loss"], visits["label"], visits["likeliest"] = block.numpy()
+        visits["likeliest"][visits["likeliest"] == visits["label"]] = np.nan
+        if self._is_checked:
+            # A mixed image counts for its row if most of it is of that row's class.
+            is_own = np.isclose(visits["label"], self._labels_of(visits["row"]), 1e-6, 0)
+            visits = visits[is_own]
+            if not (is_own.any() if is_mixed else is_own.all()):
+                self._obstacle = _OTHER_ROWS
+        self._own.append(visits[np.isfinite(visits["loss"])])
+        if sum(map(len, self._own[1:])) > len(self._own[0]):  # so the work grows as the visits do
+            self._own = [self._summed(self._own, MOST_ROWS // self._ranks)]
+
+    def _labels_of(self, rows: np.ndarray) -> Any:
+        """NaN unless each has one that is known without reading it."""
+        source, labels = self._data.source, self._data.reader.labels
+        if source.classes:
+            return source.classes.codes[rows]
+        return labels.values[rows] if labels and labels.values.ndim == 1 else np.nan
+
+    def _collect(self, trainer: Any) -> None:
+        self._send()
+        self._receive()
+        own = self._summed(self._own, MOST_ROWS // self._ranks), self._obstacle
+        records, obstacles = zip(*(from_all_ranks(own) if self._ranks > 1 else [own]))
+        self._own, self._obstacle = [np.empty(0, RECORD)], next(filter(None, obstacles), None)
+        if trainer.is_global_zero and any(map(len, records)):
+            self._all = self._summed([self._all, *records], MOST_ROWS)
+
+    def _summed(self, parts: list[np.ndarray], most: int) -> np.ndarray:
+        """One record for each row. `most` holds only if the dataset has over `MOST_ROWS`."""
+        given = np.concatenate(parts)
+        _, first, places = np.unique(given["row"], return_index=True, return_inverse=True)
+        records = given[first]
+        for name in ("visits", "loss"):
+            records[name] = np.bincount(places, given[name])
+        disagrees = ~np.isnan(given["likeliest"])
+        records["likeliest"][places[disagrees]] = given["likeliest"][disagrees]
+        if len(records) > most and len(self._data.rows["train"]) > MOST_ROWS:
+            return records[np.sort(np.argpartition(-mean_losses(records), most)[:most])]
+        return records
+
+    def _save(self, trainer: Any) -> None:
+        if trainer.is_global_zero:
+            record = self._data.record
+            about = {"version": VERSION, "obstacle": self._obstacle, "size": self._data.size}
+            text = json.dumps(about | {"dataset": record and record.content})
+            np.savez(file := io.BytesIO(), about=text.encode(), records=self._all)
+            write_atomically(self._file, file.getvalue())
+
+
+def mean_losses(records: np.ndarray) -> np.ndarray:
+    return records["loss"] / records["visits"]  # type: ignore[no-any-return]
+
+
+def _may_reorder(factory: Factory) -> bool:
+    """Whether other code than ours handles whole batches."""
+    transform, steps = factory.settings.transform, factory.stages("train").batch
+    has_steps = transform.train is not None and steps is not None
+    return factory.settings.collate.name == "custom" or (
+        has_steps and (transform.per == "batch" or factory.data.source.classes is not None)
+    )
+
+
+def _obstacle(factory: Factory) -> str | None:
+    data = factory.data
+    if data.is_stream:
+        return "a stream has no row numbers.\nUse a dataset with a length, or dataset=shards."
+    if data.regrouped is not data:
+        return (
+            "it trained on packs or windows, which each hold several rows.\nTrain without "
+            "dataset.pack or dataset.window."
+        )
+    return None
