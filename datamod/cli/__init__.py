@@ -18,6 +18,7 @@ _USAGE = """usage: datamod COMMAND [--help]
   resume     carry on a run in its own folder, with its own settings
   test       score a run's model on one of its splits, or on new files
   predict    write a run's predictions for one of its splits, or for new files
+  trace      list the rows that one of a run's steps was trained on, and show its batch
   cache      list or clear what dataset.cache=true has stored
 """
 _COMMANDS = {
@@ -27,6 +28,7 @@ _COMMANDS = {
     "resume": "datamod.cli.commands.resume:main",
     "test": "datamod.cli.commands.test:main",
     "predict": "datamod.cli.commands.predict:main",
+    "trace": "datamod.cli.commands.trace:main",
     "cache": "datamod.cli.commands.cache:main",
 }
 _MEANT = {"fit": "train", "eval": "test", "evaluate": "test", "validate": "test"}

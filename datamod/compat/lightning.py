@@ -88,6 +88,27 @@ class FitLoop:
             return 0
         return self.trained_in_epoch % self.accumulation
 
+    def skip_batch(self) -> None:
+        """Have it count the batch that is starting, and any step, but neither run nor log it."""
+        loop = self._loop.epoch_loop
+        is_automatic = loop.trainer.lightning_module.automatic_optimization
+        optimization = loop.automatic_optimization if is_automatic else loop.manual_optimization
+
+        def skip(*_: Any) -> dict[str, Any]:
+            del optimization.run
+            if is_automatic and not loop._should_accumulate():
+                optimization.optim_progress.optimizer.step.increment_ready()
+                optimization.optim_progress.optimizer.step.increment_completed()
+            for metric in loop._results.values():
+                metric._forward_cache = None  # or the last step's value would be logged again
+            return {}
+
+        optimization.run = skip
+
+    def log_at(self, step: int) -> None:
+        """Tell the loggers' count, which a checkpoint from the end of a batch has one too low."""
+        self._loop.epoch_loop._batches_that_stepped = step
+
     def fetch_anew(self) -> None:
         """Drop the pass that it holds, with the batch that it has read ahead."""
         iter(self._loop._data_fetcher)

@@ -37,6 +37,7 @@ from datamod.training.checkpoints.resuming import (
 )
 from datamod.training.networks import factory_sizes
 from datamod.training.optimization import optimize
+from datamod.training.step_keeping import KeepSteps
 from datamod.training.tasks.building import build_model, choose_loss
 from datamod.training.trainers import as_config_errors, build_trainer, quiet_lightning
 
@@ -60,8 +61,9 @@ def fit(
     # A resume may yet be refused, and the first run's files must then stay as they are.
     in_place = checkpoint is not None and (folder / "config.yaml").exists()
     once_accepted = LambdaCallback(on_train_start=partial(_record_config, plain, folder))
+    steps_kept = KeepSteps(plain, folder)
     with quiet_lightning():
-        trainer, follower = build_trainer(plain, folder, record, once_accepted)
+        trainer, follower = build_trainer(plain, folder, record, steps_kept, once_accepted)
         if trainer.world_size > 1:
             meet_ranks()  # they read the data before Lightning joins them up
         if jobs > 1:

@@ -1,0 +1,117 @@
+"""The callback that records where a run's steps are in its data, and leaves out `skip_steps`."""
+
+import logging
+import math
+import uuid
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import lightning
+from omegaconf import OmegaConf
+
+from datamod.compat.lightning import FitLoop
+from datamod.config.parse import data_groups
+from datamod.errors import ConfigError
+from datamod.pipeline.tracing import NO_PLAN
+from datamod.state_codec import require_version
+from datamod.training.step_record import VERSION, Leg, Stretch, append
+
+log = logging.getLogger("datamod")
+_UNKNOWN_BATCHES = (
+    "The run had overfit_batches, or a training_step that takes the iterator, so its steps do not "
+    "follow the loader's order.\nUse pipeline.rows_at in Python for the loader's own steps."
+)
+
+
+class KeepSteps(lightning.Callback):
+    """Steps count from 0, as in the logs. A skipped one keeps its number, and so do its rows."""
+
+    def __init__(self, config: dict[str, Any], folder: Path) -> None:
+        self._config, self._folder = config, folder
+        self._skipped: list[list[int]] = []  # the first and the last step of each stretch
+        self._leg: str | None = None
+        self._has_begun = False  # until then, `_leg` is the checkpoint's
+        self._stretch: Stretch | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": VERSION, "leg": self._leg, "skip_steps": self._skipped}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        require_version(state_dict, VERSION, "step record")
+        self._leg, self._skipped = state_dict["leg"], state_dict["skip_steps"]
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        FitLoop(trainer.fit_loop).log_at(step := _step(trainer))
+        wanted = self._config.get("skip_steps")
+        for first, last in wanted or ():
+            if first < step and not any(a <= first and last <= b for a, b in self._skipped):
+                raise ConfigError(
+                    f"skip_steps has [{first}, {last}], but the checkpoint has taken the steps up "
+                    f"to {step - 1}.\nSet ckpt_path to one from before step {first}, or start a "
+                    "new run with these skip_steps."
+                )
+        if wanted is not None:
+            self._skipped = [list(each) for each in wanted]
+        for first, last in self._skipped:
+            if last >= step and trainer.is_global_zero:
+                log.info("skip:    steps %d to %d", first, last)
+
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, number: int) -> None:
+        if self._stretch is None and trainer.is_global_zero:
+            self._begin_stretch(trainer, number)
+        if any(first <= _step(trainer) <= last for first, last in self._skipped):
+            FitLoop(trainer.fit_loop).skip_batch()
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        if self._stretch is not None:
+            end = FitLoop(trainer.fit_loop).trained_in_epoch
+            append(self._folder, replace(self._stretch, end=end, known=_known(trainer)))
+        self._stretch = None
+
+    def _begin_stretch(self, trainer: Any, batch: int) -> None:
+        if not self._has_begun:
+            append(self._folder, leg := self._new_leg(trainer))
+            self._leg, self._has_begun = leg.id, True
+        start, end = trainer.datamodule.pipeline.cursor.progress.start, trainer.num_training_batches
+        self._stretch = Stretch(
+            leg=str(self._leg),
+            step=_step(trainer),
+            epoch=start.epoch,
+            position=start.position,
+            batch=batch,
+            end=end if math.isfinite(end) else None,
+            accumulation=trainer.accumulate_grad_batches,
+            known=_known(trainer),
+        )
+        append(self._folder, self._stretch)
+
+    def _new_leg(self, trainer: Any) -> Leg:
+        loop, plan = FitLoop(trainer.fit_loop), trainer.train_dataloader.plan()
+        obstacle = None if plan is not None else NO_PLAN
+        if loop.overfits or loop.hands_over_iterator:
+            obstacle = _UNKNOWN_BATCHES
+        return Leg(
+            id=uuid.uuid4().hex,
+            after=self._leg,
+            ckpt_path=self._config["ckpt_path"],
+            config=OmegaConf.to_yaml(data_groups(self._config)),
+            world_size=1 if plan is None else plan.replicas,
+            skip_steps=self._skipped,
+            state=None if obstacle else trainer.datamodule.state_dict(),
+            obstacle=obstacle,
+        )
+
+
+def _step(trainer: Any) -> int:
+    """The one under way. A module that steps its own optimizers may do so any number of times."""
+    if trainer.lightning_module.automatic_optimization:
+        return int(trainer.global_step)
+    return FitLoop(trainer.fit_loop).trained_in_all
+
+
+def _known(trainer: Any) -> list[Any]:
+    """The loader's place, without a sampler's own state."""
+    mark = trainer.datamodule.pipeline.cursor.progress.last
+    kept = {key: v for key, v in (mark.detail or {}).items() if key in ("rank", "check", "any_key")}
+    return [*mark[:4], kept]

@@ -1,0 +1,101 @@
+"""steps.jsonl in a run's folder: what it takes to find the batches of any step again.
+
+Each start or resume of a run appends a `Leg`, and each of its epochs a `Stretch`, once as it begins
+and once more when it has ended. Nothing is ever removed, as any checkpoint may yet be resumed.
+"""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from datamod.errors import ConfigError
+from datamod.state_codec import require_version
+
+FILE, VERSION = "steps.jsonl", 1
+
+
+@dataclass
+class Leg:
+    """The training between one start or resume and the next."""
+
+    id: str  # its checkpoints have it too
+    after: str | None  # the id in the checkpoint that it resumed
+    ckpt_path: str | None
+    config: str  # the seed and the data's groups, as YAML
+    world_size: int
+    skip_steps: list[list[int]]
+    state: dict[str, Any] | None  # the pipeline's, before the first batch
+    obstacle: str | None  # why its steps cannot be traced
+
+
+@dataclass
+class Stretch:
+    """A leg's steps in one epoch."""
+
+    leg: str
+    step: int  # the first one
+    epoch: int  # the loader's
+    position: int  # the loader's, before the first batch
+    batch: int  # the Trainer's number for that batch
+    end: int | None  # and for the one after the last, if that is known
+    accumulation: int
+    known: list[Any]  # a `Mark` that it has reached, with the checksum of a user's sampler
+
+    def batches_of(self, step: int) -> range:
+        """The Trainer's numbers. It steps at multiples of the accumulation, wherever it began."""
+        first = (self.batch // self.accumulation + step - self.step) * self.accumulation
+        end = first + self.accumulation
+        return range(max(first, self.batch), end if self.end is None else min(end, self.end))
+
+
+def append(folder: Path, entry: Leg | Stretch) -> None:
+    with (folder / FILE).open("a") as file:
+        # A leg starts on a new line, also if a kill has cut the last one short.
+        lead = "\n" if isinstance(entry, Leg) and file.tell() else ""
+        file.write(lead + json.dumps({"version": VERSION, **asdict(entry)}) + "\n")
+
+
+def find_step(folder: Path, step: int) -> tuple[Leg, Stretch]:
+    """Where the step was taken, on the way to the latest weights."""
+    legs = _read(folder)
+    if not legs:
+        raise ConfigError(
+            f"{folder} has no steps in {FILE}, so its ranks and resumes are not known: it took no "
+            "step, or datamod 0.1 trained it.\nIf you know them, use pipeline.rows_at in Python."
+        )
+    wanted: str | None = legs[-1][0].id
+    for leg, stretches in reversed(legs):
+        if leg.id != wanted:
+            continue
+        if leg.obstacle and stretches[0].step <= step:
+            raise ConfigError(leg.obstacle)
+        if begun := [each for each in stretches if each.step <= step]:
+            if not begun[-1].batches_of(step):
+                raise ConfigError(f"The run has not reached step {step}.\nSteps count from 0.")
+            return leg, begun[-1]
+        wanted, earliest = leg.after, leg
+    raise ConfigError(
+        f"Step {step} was before the run resumed from {earliest.ckpt_path}, and {folder} has no "
+        "record of it.\nTrace the run that saved that checkpoint, unless datamod 0.1 trained it."
+    )
+
+
+def _read(folder: Path) -> list[tuple[Leg, list[Stretch]]]:
+    """The legs that have begun a step, oldest first."""
+    legs: dict[str, tuple[Leg, list[Stretch]]] = {}
+    for line in (folder / FILE).read_bytes().splitlines() if (folder / FILE).exists() else ():
+        try:
+            entry = json.loads(line)
+        except ValueError:  # it is empty, or a kill has cut it short
+            continue
+        require_version(entry, VERSION, "step record")
+        del entry["version"]
+        try:
+            if "leg" in entry:
+                legs[entry["leg"]][1].append(Stretch(**entry))
+            else:
+                legs[entry["id"]] = Leg(**entry), []
+        except (KeyError, TypeError) as error:
+            raise ConfigError(f"{folder / FILE} is damaged ({error!r}).\nRestore it.") from None
+    return [each for each in legs.values() if each[1]]
