@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from datamod.integrations.lightning.datamodule import DataModule
     from datamod.pipeline.pipeline import DataPipeline
     from datamod.pipeline.rows import SplitRows
+    from datamod.serving import load
 
 __all__ = [
     "BatchingOptions",
@@ -38,6 +39,7 @@ __all__ = [
     "collate",
     "compose",
     "errors",
+    "load",
     "models",
     "register",
     "samplers",
@@ -60,6 +62,7 @@ _HOMES = {
     "SplitRows": "datamod.pipeline.rows",
     "TransformOptions": "datamod.config.schema.transform",
     "compose": "datamod.config.hydra.compose",
+    "load": "datamod.serving",
     "register": "datamod.config.registry",
 }
 

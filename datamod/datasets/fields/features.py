@@ -11,7 +11,7 @@ from datamod.datasets.column_names import Names, listed
 from datamod.datasets.fields.base import FieldContext, ParsedField
 from datamod.datasets.fields.feature_sample import sample_of_blocks
 from datamod.datasets.reader import FieldSpec, Kind
-from datamod.datasets.rows.base import State
+from datamod.datasets.rows.base import Rows, State
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.tables import features
 from datamod.datasets.tables.features import Parsed
@@ -35,7 +35,7 @@ class FeaturesField(ParsedField[FeaturesKeys]):
 
     def __init__(self, options: FeaturesKeys, context: FieldContext) -> None:
         if context.saved is not None:
-            _require_columns(context.rows.names, context.saved)
+            _require_columns(context.rows, context.saved)
         super().__init__(options, context)
         self.columns = list(dict.fromkeys(self.columns))
         way_out = None if context.is_preset else f"Remove them from {context.key('columns')}."
@@ -45,7 +45,7 @@ class FeaturesField(ParsedField[FeaturesKeys]):
             self._read_as(context.saved)
         if self.rows.is_held:
             self._parsed()  # so that its faults and notes come before the split
-        if self.rows.is_held and context.saved is not None:
+        if self.rows.is_held and context.saved is not None and not self.rows.is_request:
             self.notes += abridged(self._surprises(context.saved))
 
     def wanted(self) -> list[Any]:
@@ -166,12 +166,13 @@ class FeaturesField(ParsedField[FeaturesKeys]):
         return notes
 
 
-def _require_columns(names: Names, saved: State) -> None:
-    trained = [fit["name"] for fit in saved["columns"]]
+def _require_columns(rows: Rows, saved: State) -> None:
+    names, trained = rows.names, [fit["name"] for fit in saved["columns"]]
     if lacking := [name for name in trained if names.get(name) is None]:
         raise ConfigError(
-            f"The checkpoint was trained on the columns {', '.join(lacking[:10])}, which the file "
-            f"lacks.\nAdd them; their cells may be empty. It has: {', '.join(names.names[:30])}."
+            f"The checkpoint was trained on the columns {', '.join(lacking[:10])}, which the "
+            f"{'request' if rows.is_request else 'file'} lacks.\nAdd them; their cells may be "
+            f"empty. It has: {', '.join(names.names[:30])}."
         )
     if len(set(map(names.get, trained))) < len(trained):
         raise ConfigError(

@@ -83,7 +83,7 @@ class TextField(ParsedField[TextKeys]):
         self._require_support()
         if (tokenizer := self._named_tokenizer()) is None:
             self.columns += self._mark_columns()
-            self.form = self._scan.meta["form"]
+            self.form = self._scan.meta["form"] or "words"  # a request's texts may all be empty
         else:
             self.columns += self._further_columns()
             self._open_tokenizer(tokenizer)
@@ -295,7 +295,8 @@ class TextField(ParsedField[TextKeys]):
                 "cannot do.\nTokenise the rows with it, and read them with dataset=huggingface."
             )
         cutting = self._is_pair, self._conventions.get("cuts_left", False)
-        tokenizer = TextTokenizer(name, self.options.max_length, self.context.key, *cutting)
+        make = partial(TextTokenizer, name, self.options.max_length, self.context.key, *cutting)
+        tokenizer = self.rows.once(f"{self.name}.tokenizer", make)
         self._takes_types = self._conventions.get("takes_types", tokenizer.has_types)
         self._keeps_types = self._gives_mask and self._takes_types and tokenizer.has_types
         tokenizer.require_as_trained(saved)
@@ -433,7 +434,7 @@ class TextField(ParsedField[TextKeys]):
                 found["lowest"] = int(arrays["codes"].min(initial=found["lowest"]))
                 found["highest"] = int(arrays["codes"].max(initial=found["highest"]))
                 totals.update({key: meta.get(key, 0) for key in ("empty", "missing", "corrected")})
-            if totals["missing"] == self.rows.size:
+            if totals["missing"] == self.rows.size and not self.rows.is_request:
                 raise ConfigError(
                     f"The column {self.columns[0]} is empty in every row.\n"
                     f"Choose another {self.context.key('column', 'text')}."

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -40,7 +39,8 @@ class ArraysPreset(ComposedReader):
         for name in arrays[:1] if self._is_guessed else arrays:
             forms = saved["rows"]["forms"]
             if column := Names(forms).get(str(self._trained[name].wanted(name)[0])):
-                self._require_form(self.opened[name].columns[0], forms[column])
+                now = self.rows.form(own := self.opened[name].columns[0])
+                require_form(f"The rows of {own} are", now, forms[column], context.resizes)
 
     def open_rows(self, saved: State | None) -> StoredArrays:
         known = self._trained | declared_fields(self.option.fields)
@@ -134,16 +134,17 @@ class ArraysPreset(ComposedReader):
                 "numbers or one text a row, or choose another dataset.label."
             )
 
-    def _require_form(self, column: str, trained: Mapping[str, Any]) -> None:
-        now = self.rows.form(column)
-        is_resized = self.context.resizes and len(now["shape"]) == len(trained["shape"])
-        has_shape = is_resized or now["shape"] == trained["shape"]
-        if not has_shape or _meaning(now["dtype"]) != _meaning(trained["dtype"]):
-            found, then = (f"{f['dtype']} of shape {tuple(f['shape'])}" for f in (now, trained))
-            raise ConfigError(
-                f"The rows of {column} are {found}, but the checkpoint was trained on {then}.\n"
-                "Save them alike and on the same scale, with the rows on the first axis."
-            )
+
+def require_form(what: str, now: State, trained: State, resizes: bool) -> None:
+    """Refuses rows of another dtype or shape than a checkpoint's."""
+    is_resized = resizes and len(now["shape"]) == len(trained["shape"])
+    has_shape = is_resized or now["shape"] == trained["shape"]
+    if not has_shape or _meaning(now["dtype"]) != _meaning(trained["dtype"]):
+        found, then = (f"{f['dtype']} of shape {tuple(f['shape'])}" for f in (now, trained))
+        raise ConfigError(
+            f"{what} {found}, but the checkpoint was trained on {then}.\n"
+            "Save them alike and on the same scale, with the rows on the first axis."
+        )
 
 
 def _at(keys: FieldOptions, name: str, column: str) -> FieldOptions:

@@ -5,7 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from datamod.indices import Indices, count_below, spread
 if TYPE_CHECKING:
     from datamod.datasets.tables.io.sheet import Sheet
 
+Made = TypeVar("Made")
 State = dict[str, Any]  # what is fitted; JSON values only, as it goes into checkpoints
 
 
@@ -99,6 +100,7 @@ class Rows(ABC):
     unusable: Sequence[Unusable] = ()
     notes: Sequence[str] = ()
     is_held = False  # `parsed` gives one block, which `encoded` needs anyway
+    is_request = False  # they are given to a trained model, and nobody reads their notes
     corrected = False  # as `DatasetReader.corrected`
 
     # For fields.
@@ -132,6 +134,10 @@ class Rows(ABC):
     @abstractmethod
     def where(self, row: int) -> str:
         """The file and line, for users."""
+
+    def once(self, key: str, make: Callable[[], Made]) -> Made:
+        """What `make` gives, such as a tokenizer. The requests to one model share it."""
+        return make()
 
     def root(self) -> str:
         """The folder where relative paths in the cells start."""

@@ -1,11 +1,12 @@
 """dataset=series: a row is a window of one series, and its label is what comes next."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from datamod.config.schema.files.tables import SeriesOptions, is_frame
 from datamod.datasets.column_names import listed
 from datamod.datasets.column_use import ColumnUse
 from datamod.datasets.file_labels import Labels
@@ -17,6 +18,7 @@ from datamod.datasets.series.times import time_columns
 from datamod.datasets.tables import Sheet, features, read_sheet, table_files
 from datamod.datasets.tables.features import Parsed
 from datamod.datasets.tables.infer.columns import kind_of
+from datamod.datasets.tables.io.frames import frame_page
 from datamod.datasets.tables.io.names import UNNAMED
 from datamod.datasets.tables.io.origins import sort_into_parts
 from datamod.epoch.margins import Timeline
@@ -25,9 +27,6 @@ from datamod.errors import ConfigError
 from datamod.indices import Indices
 from datamod.sources import ArrayDataset
 from datamod.sources.sliding import Sliding
-
-if TYPE_CHECKING:
-    from datamod.config.schema.files.tables import SeriesOptions
 
 
 class SeriesReader(DatasetReader):
@@ -38,10 +37,13 @@ class SeriesReader(DatasetReader):
     settled = ("window", "horizon", "columns", "drop")
     guesses_classes = False
 
-    def __init__(self, option: "SeriesOptions", context: ReadContext) -> None:
-        files, fitted = table_files(option.path), context.fitted
-        self._sheet = sheet = read_sheet(files, option, context)
-        self.files, self.column_names = list(sort_into_parts(files, [])), sheet.names
+    def __init__(self, option: SeriesOptions, context: ReadContext) -> None:
+        files, fitted = [] if is_frame(option.path) else table_files(option.path), context.fitted
+        if files:
+            self._sheet = sheet = read_sheet(files, option, context)
+        else:  # the records of a request
+            self._sheet = sheet = Sheet([frame_page(option.path, False)], option, context)
+        self.files, self.column_names = files and list(sort_into_parts(files, [])), sheet.names
         self.notes: list[str] = sheet.notes
         self._time, self._time_name = time_columns(sheet, option.time), option.time_column()
         self._by = [sheet.find("dataset.by", name) for name in listed(option.by)]
@@ -64,7 +66,7 @@ class SeriesReader(DatasetReader):
         if parts := sheet.origins().parts():
             self.parts = {p: np.flatnonzero(np.isin(self._rows, r)) for p, r in parts.items()}
 
-    def _inputs(self, option: "SeriesOptions", context: ReadContext) -> list[str]:
+    def _inputs(self, option: SeriesOptions, context: ReadContext) -> list[str]:
         """The labels, and then the other columns of `past`."""
         sheet = self._sheet
         if context.fitted:
@@ -199,9 +201,8 @@ class SeriesReader(DatasetReader):
     def places(self) -> dict[str, Sequence[Any]]:
         """A forecast is for the steps after its window's last row."""
         rows, sheet = self._steps.rows[self.timeline.places - 1], self._sheet
-        found = {
-            name: np.array(each, object)[rows] for name, each in sheet.origins().places().items()
-        }
+        in_files = sheet.origins().places() if self.files else {}
+        found = {name: np.array(each, object)[rows] for name, each in in_files.items()}
         for place, names in (("series", self._by), ("after", self._time)):
             if names:
                 texts = (sheet.text(name).take(rows).to_pylist() for name in names)

@@ -79,7 +79,15 @@ def _listed_files(record: Mapping[str, Any], kind: str = "image", key: str = "si
 
 def _segmentation(record: Mapping[str, Any]) -> Fitted:
     fitted = _listed_files(record)
+    fitted["fields"]["image"]["keys"]["stretch"] = True
     fitted["fields"]["mask"] = {"keys": {"kind": "mask"}, "state": record["fitted"]["masks"]}
+    return fitted
+
+
+def _coco(record: Mapping[str, Any]) -> Fitted:
+    fitted = _listed_files(record)
+    sizing = {"stretch": True} if record["fitted"]["size"] else {"size": "own"}
+    fitted["fields"]["image"]["keys"] |= sizing
     return fitted
 
 
@@ -142,7 +150,7 @@ MIGRATIONS: dict[str, Callable[[Mapping[str, Any]], Fitted]] = {
     "image_folder": _listed_files,
     "audio_folder": partial(_listed_files, kind="audio", key="sample_rate"),
     "segmentation": _segmentation,
-    "coco": _listed_files,
+    "coco": _coco,
     "arrays": _arrays,
     "huggingface": _huggingface,
     "shards": _shards,

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import lightning
 import numpy as np
 import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.utilities import move_data_to_device
 
 from datamod.config.info import Info
 from datamod.errors import ConfigError, DataWarning, annotate
@@ -19,8 +20,9 @@ from datamod.pipeline.data.filters import matching
 from datamod.pipeline.factory import Factory
 from datamod.randomness.seeding import derive, private_globals, seed_globals
 from datamod.training.applying.predictions import OutputColumns, prediction_columns
+from datamod.training.applying.texts import on_device
 from datamod.training.checkpoints.resuming import run_record
-from datamod.training.networks import field_of, has_target_text
+from datamod.training.networks import field_of, has_target_text, is_causal
 from datamod.training.run import has_step
 from datamod.training.supervised import INFO_KEY
 from datamod.training.tasks.building import build_network, task_for
@@ -129,6 +131,18 @@ class RestoredRun:
         model.to(trainer.strategy.root_device).eval()
         model.on_predict_start()
         return trainer.datamodule  # type: ignore[attr-defined,no-any-return]
+
+    def step(self, batch: Any) -> Any:
+        """The output for one batch, on the CPU, once `prepare` has been called."""
+        model = self.model
+        self.require_predict_step()
+        with model.trainer.precision_plugin.predict_step_context():
+            return move_data_to_device(model.predict_step(on_device(model, batch), 0), "cpu")
+
+    @cached_property
+    def writes_text(self) -> bool:
+        """Whether the model goes on from a prompt."""
+        return is_causal(getattr(self.model, "network", None))
 
     def require_predict_step(self) -> None:
         """A module that has none gets one that calls its forward."""

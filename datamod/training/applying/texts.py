@@ -1,15 +1,21 @@
 """Predictions that are no row of numbers: a tag for each word, or a text."""
 
+import math
 from itertools import chain
 from typing import Any
 
 import numpy as np
+import torch
 
 from datamod.config.info import Info
+from datamod.datasets.column_names import listed
 from datamod.datasets.composed import ComposedReader
 from datamod.datasets.fields.tokens.tags import TaggedField
 from datamod.datasets.fields.tokens.tokenizer import TextTokenizer
 from datamod.pipeline.data.dataset import SplitData
+from datamod.training.networks import model_arguments
+
+_NEW_TOKENS = 256  # unless the model's generation_config has a limit
 
 
 def predicted_tags(outputs: list[Any], rows: np.ndarray, info: Info, data: SplitData) -> list[Any]:
@@ -30,3 +36,27 @@ def predicted_texts(outputs: list[Any], data: SplitData) -> list[str]:
     part = next(iter(data.members.values()), data)
     tokenizer = TextTokenizer(part.fitted["fields"]["labels"]["state"]["tokenizer"], None)
     return [tokenizer.decode(ids, skips_special=True).strip() for ids in outputs]
+
+
+def generated_text(module: Any, batch: Any, data: SplitData) -> str | list[int]:
+    """What a causal model writes after the one prompt in a batch; ids if there is no tokenizer."""
+    network, batch = module.network, on_device(module, batch)
+    arguments = model_arguments(network, batch, module.info)
+    arguments.pop("labels", None)
+    prompt = arguments["input_ids"] = arguments.pop(module.info.input).long()
+    arguments.setdefault("attention_mask", torch.ones_like(prompt))
+    settings = network.generation_config
+    room = getattr(network.config, "max_position_embeddings", math.inf) - prompt.shape[1]
+    count = max(min(settings.max_new_tokens or _NEW_TOKENS, room), 1)
+    with module.trainer.precision_plugin.predict_step_context():
+        ids = network.generate(**arguments, max_new_tokens=count)[0, prompt.shape[1] :].tolist()
+    if ids[-1] in listed(settings.eos_token_id):
+        ids.pop()
+    return ids if (text := data.reader.decode(ids)) is None else text.strip()
+
+
+def on_device(module: Any, batch: Any) -> Any:
+    """The batch as a Trainer would hand it to the module."""
+    batch = module.on_before_batch_transfer(module.trainer.precision_plugin.convert_input(batch), 0)
+    batch = module.transfer_batch_to_device(batch, module.device, 0)
+    return module.on_after_batch_transfer(batch, 0)

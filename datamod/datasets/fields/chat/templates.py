@@ -87,6 +87,11 @@ class PlainTemplate:
     def text(self, conversation: Conversation) -> str:
         return self.write(conversation).text
 
+    def prompt(self, conversation: Conversation) -> str:
+        answer = {"role": ASSISTANT, "content": ""}
+        answered = self.adapted(conversation._replace(messages=[*conversation.messages, answer]))
+        return self.text(answered).removesuffix(self.endings[0])
+
     def write(self, conversation: Conversation) -> Written:
         prompt, completion = (message["content"] for message in conversation.messages)
         text = self._start + prompt + completion + self.endings[0]
@@ -155,6 +160,10 @@ class JinjaTemplate:
 
     def text(self, conversation: Conversation) -> str:
         return self._render(conversation).text
+
+    def prompt(self, conversation: Conversation) -> str:
+        """The text up to where the next answer begins."""
+        return self._render(self.adapted(conversation), asks=True).text
 
     def write(self, conversation: Conversation) -> Written:
         text, spans = self._render(conversation, declares=self._declares)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from datamod.datasets.fields.chat.answers import Span, Written, unclear
 from datamod.datasets.fields.chat.errors import Unsupported
-from datamod.datasets.fields.chat.messages import Conversation, Message
+from datamod.datasets.fields.chat.messages import ASSISTANT, Conversation, Message
 from datamod.datasets.fields.chat.omissions import omissions, omitted
 from datamod.datasets.fields.chat.templates import JinjaTemplate, PlainTemplate, Sources
 
@@ -27,6 +27,8 @@ class Writer:
         may_drop: dataset.template_drops.
         reshape: gives a message the form that the template takes.
     """
+
+    asks = False  # a conversation that lacks its last answer is a prompt for that
 
     def __init__(
         self,
@@ -53,6 +55,11 @@ class Writer:
                 f"dataset.train_on=all; dataset.drop={flag} ignores it everywhere."
             )
         template = self._template(conversation)
+        *before, last = conversation.messages
+        is_answer = last["role"] == ASSISTANT
+        if self.asks and not (is_answer and (last["content"] or "tool_calls" in last)):
+            asked = conversation._replace(messages=before) if is_answer else conversation
+            return Written(template.prompt(asked), [])
         messages = [self._without_ends(each, template.endings) for each in conversation.messages]
         self.counts["trimmed"] += messages != conversation.messages
         self.counts["with_specials"] += any(self._special.search(m["content"]) for m in messages)

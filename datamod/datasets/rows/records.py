@@ -1,0 +1,139 @@
+"""The rows of a request to a trained model: dicts of Python's values, arrays and images."""
+
+import io
+import os
+from base64 import b64encode
+from collections.abc import Callable, Mapping, Sequence
+from datetime import date
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from PIL import Image, ImageOps
+
+from datamod.config.schema.files.tables import TabularOptions
+from datamod.datasets.column_names import Names
+from datamod.datasets.reader import ReadContext
+from datamod.datasets.rows.base import Made, Media, NamedBytes, State
+from datamod.datasets.rows.held import HeldRows
+from datamod.datasets.tables.io.frames import frame_page
+from datamod.datasets.tables.io.sheet import Sheet
+from datamod.errors import ConfigError
+
+Record = Mapping[Any, Any]
+_AS_THEY_ARE = (str, int, float, bytes, date, Decimal, type(None))
+
+
+class RecordRows(HeldRows):
+    """`kept` outlasts the request, and holds what `once` has made."""
+
+    is_request = True
+
+    def __init__(
+        self,
+        records: Sequence[Record],
+        option: TabularOptions,
+        context: ReadContext,
+        saved: State | None,
+        kept: dict[str, Any],
+        keeps_json: bool = False,
+    ) -> None:
+        self._records, self._kept = records, kept
+        self.arrays: dict[str, np.ndarray] = {}  # the columns that are to be read as `stored`
+        plain = [{str(key): as_cell(cell) for key, cell in each.items()} for each in records]
+        self._sheet = Sheet([frame_page(plain, keeps_json)], option, context)
+        super().__init__("table", "the records", (), {}, False, saved)
+
+    def read_sheet(self) -> Sheet:
+        return self._sheet
+
+    def once(self, key: str, make: Callable[[], Made]) -> Made:
+        if key not in self._kept:
+            self._kept[key] = make()
+        return self._kept[key]  # type: ignore[no-any-return]
+
+    def cells(self, name: str) -> list[Any]:
+        """A column as it was given. Empty for one that is made of a nested record."""
+        keys = (key for each in self._records for key in each if self.names.get(str(key)) == name)
+        return [] if (key := next(keys, None)) is None else [r.get(key) for r in self._records]
+
+    def put(self, name: str, cells: list[Any]) -> None:
+        """Add or replace a column."""
+        self._sheet.add(name, pa.array(cells))
+        self.names = Names(dict.fromkeys(self._sheet.names))
+
+    def stored(self, name: str) -> Sequence[Any]:
+        return [self.arrays[name]] if name in self.arrays else ()
+
+    def media(self, name: str, root: str | None = None) -> Sequence[Media]:
+        if not (cells := self.cells(name)):
+            return super().media(name, root)
+        start = os.path.expanduser(root or "")
+        return [_file(cell, f"{name} of record {row}", start) for row, cell in enumerate(cells)]
+
+    def where(self, row: int) -> str:
+        return f"record {row}"
+
+
+def as_cell(value: Any, is_nested: bool = False) -> Any:
+    """The value as a JSON or Parquet file would hold it. Arrays and images stay in the record."""
+    if isinstance(value, np.datetime64):
+        return value.astype("datetime64[us]").item()
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, _AS_THEY_ARE):
+        return value if is_nested or value == value else None  # NaN and NaT are gaps
+    if isinstance(value, Mapping):
+        return {str(key): as_cell(item, True) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_cell(item, True) for item in value]
+    if isinstance(value, np.ndarray | torch.Tensor) and value.ndim < 2:
+        return as_cell(value.tolist())
+    if isinstance(value, Image.Image) and is_nested:  # in a conversation
+        return "data:image/tiff;base64," + b64encode(_encoded(value)).decode()
+    if isinstance(value, np.ndarray | torch.Tensor) or type(value).__name__ == "NAType":
+        return None
+    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+
+
+def _file(cell: Any, name: str, root: str) -> Media:
+    if isinstance(cell, str | os.PathLike) and (path := os.fspath(cell).strip()):
+        return os.path.join(root, os.path.expanduser(path))
+    if isinstance(cell, np.ndarray | torch.Tensor):
+        cell = _picture(np.asarray(cell), name)
+    if isinstance(cell, Image.Image):
+        cell = _encoded(cell)
+    elif hasattr(cell, "read"):
+        cell = cell.read()
+    if not isinstance(cell, bytes | bytearray | memoryview):
+        raise ConfigError(f"The {name} is {cell!r:.60}.\nGive a path, or a file's bytes.")
+    return NamedBytes(bytes(cell), f"in {name}")
+
+
+def _picture(pixels: np.ndarray, name: str) -> Image.Image:
+    """Of [H, W], [H, W, C] or [C, H, W]."""
+    shape = pixels.shape
+    if pixels.ndim == 3 and shape[0] <= 4 < shape[2]:
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.ndim == 3 and pixels.shape[2] == 1:
+        pixels = pixels[..., 0]
+    if pixels.dtype == np.int64 and pixels.size and 0 <= pixels.min() <= pixels.max() <= 255:
+        pixels = pixels.astype(np.uint8)  # as masks and Python's lists come
+    try:
+        if pixels.ndim > 1 and pixels.size:
+            return Image.fromarray(pixels)
+    except (TypeError, ValueError):
+        pass
+    raise ConfigError(
+        f"The {name} is an array of {pixels.dtype} with the shape {shape}.\nGive an image as "
+        "uint8 pixels that are not yet scaled, and a clip as its path or its file's bytes."
+    )
+
+
+def _encoded(image: Image.Image) -> bytes:
+    """A file that loses nothing, so that the image takes the same way as in training."""
+    form = "PNG" if "transparency" in image.info else "TIFF"
+    ImageOps.exif_transpose(image).save(content := io.BytesIO(), form, compression=None)
+    return content.getvalue()

@@ -1,0 +1,126 @@
+"""`datamod.load`: a finished run, to be used on records in memory."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from omegaconf import DictConfig, OmegaConf
+
+from datamod.cli.saved_runs import SavedRun
+from datamod.config.info import Info
+from datamod.datasets.tables import is_table
+from datamod.errors import ConfigError
+from datamod.pipeline.data.dataset import SplitData
+from datamod.pipeline.factory import Factory, batch_size_of
+from datamod.pipeline.pipeline import DataPipeline
+from datamod.pipeline.requests import Requests
+from datamod.training.applying.restored import RestoredRun
+from datamod.training.applying.texts import generated_text
+
+
+def load(run: str | os.PathLike[str], *overrides: str, checkpoint: str | None = None) -> "Run":
+    """A run's model with its own preprocessing. The training data need not be there.
+
+    Args:
+        run: the run's folder. Its config.yaml can run any code.
+        *overrides: as for `datamod predict`, such as "trainer.accelerator=gpu".
+        checkpoint: "best", "last" or a file. By default the best if the run has `early_stopping`.
+    """
+    return Run(SavedRun(Path(run).expanduser()), list(overrides), checkpoint)
+
+
+class Run:
+    """What `load` gives.
+
+    Its methods take records: dicts, a DataFrame, or the model's inputs alone, such as texts, paths,
+    images or arrays. Give one, or a list. The path of a table or a folder stands for all its rows.
+
+    Attributes:
+        model: the LightningModule, in evaluation mode. Its outputs are logits, or quantities in
+            the label's own unit.
+        info: the shapes and classes that it was built for.
+        config: the run's config.yaml.
+    """
+
+    def __init__(self, saved: SavedRun, overrides: list[str], checkpoint: str | None) -> None:
+        self._saved, self._overrides = saved, overrides
+        self.config: DictConfig = OmegaConf.create(saved.config_with(overrides))
+        config, file = saved.config_to_predict(overrides), saved.checkpoint(checkpoint)
+        self._restored = restored = RestoredRun(config, saved.trained, file)
+        self.model: Any = restored.model
+        self.info: Info = restored.info
+        settings = restored.prepare().pipeline.settings
+        self._requests = Requests(settings, restored.state.get("dataset"), self.info.input)
+        self._size = settings.loader.eval_batch_size or batch_size_of(settings) or 1
+        if settings.batch_sampler.name == "grouped" or restored.writes_text:
+            self._size = 1  # groups differ in shape, and padding would end a prompt
+
+    def batch(self, records: Any) -> Any:
+        """One batch of all the records, as validation would give it, on the CPU."""
+        data = self._read(records)
+        return next(self._requests.batches(data, data.size))
+
+    def predict(self, records: Any, probabilities: bool = False) -> list[dict[str, Any]]:
+        """A dict for each record, with the columns of the predictions file.
+
+        Args:
+            probabilities: add that of each class.
+        """
+        restored = self._restored
+        if not (restored.writes_text or self.info.kind == "segmentation"):
+            restored.require_one_prediction("Call run.model on what run.batch gives.")
+        if isinstance(records, list | tuple) and not records:
+            return []
+        data = self._read(records)
+        batches = self._requests.batches(data, self._size)
+        with torch.inference_mode():
+            if restored.writes_text:
+                cells = [generated_text(self.model, batch, data) for batch in batches]
+            elif self.info.kind == "segmentation":
+                cells = [m for b in batches for m in restored.step(b).argmax(1).numpy()]
+            else:
+                outputs = list(map(restored.step, batches))
+                columns, _ = restored.columns(outputs, data, np.arange(data.size), probabilities)
+                return [dict(zip(columns, values)) for values in zip(*columns.values())]
+        return [{"row": row, "prediction": cell} for row, cell in enumerate(cells)]
+
+    def _read(self, records: Any) -> SplitData:
+        if self._names_rows(records):
+            path = f"dataset.path={json.dumps(os.fspath(records), ensure_ascii=False)}"
+            config = self._saved.config_to_predict([*self._overrides, path])
+            settings = DataPipeline.from_config(config).settings
+            data = Factory(settings, self._restored.state.get("dataset"), predicts=True).data
+            data.reader.require_every_row()
+            return data
+        if not (listed := _listed(records)):
+            raise ConfigError("There are no records.\nGive at least one.")
+        return self._requests.read(listed)
+
+    def _names_rows(self, records: Any) -> bool:
+        """Whether this is the path of many rows, and not a text or one row's own file."""
+        kind = self._requests.input_kind
+        if kind in ("text", "chat"):
+            return isinstance(records, os.PathLike)
+        if not isinstance(records, str | os.PathLike) or "dataset" not in self._restored.state:
+            return False
+        is_own_file = kind in ("image", "audio", "array") and self.config.dataset.name != "arrays"
+        return not is_own_file or os.path.isdir(records) or is_table(os.fspath(records))
+
+
+def _listed(records: Any) -> list[Any]:
+    if type(records).__module__.startswith("pandas."):
+        if records.ndim == 2:
+            return records.to_dict("records")  # type: ignore[no-any-return]
+        is_row = records.index.inferred_type == "string"  # otherwise it is a column of inputs
+        return [records.to_dict()] if is_row else list(records)
+    if hasattr(records, "__arrow_c_stream__"):
+        import pyarrow
+
+        return pyarrow.table(records).to_pylist()  # type: ignore[no-any-return]
+    is_one = isinstance(records, Mapping | str | bytes | bytearray | np.ndarray | torch.Tensor)
+    is_one |= hasattr(records, "read") or not isinstance(records, Iterable)
+    return [records] if is_one else list(records)
