@@ -15,7 +15,7 @@ from datamod.config.info import Info
 from datamod.datasets.tables import is_table
 from datamod.errors import ConfigError
 from datamod.pipeline.data.dataset import SplitData
-from datamod.pipeline.factory import Factory, batch_size_of
+from datamod.pipeline.factory import batch_size_of
 from datamod.pipeline.pipeline import DataPipeline
 from datamod.pipeline.requests import Requests
 from datamod.training.applying.restored import RestoredRun
@@ -91,9 +91,9 @@ class Run:
     def _read(self, records: Any) -> SplitData:
         if self._names_rows(records):
             path = f"dataset.path={json.dumps(os.fspath(records), ensure_ascii=False)}"
-            config = self._saved.config_to_predict([*self._overrides, path])
-            settings = DataPipeline.from_config(config).settings
-            data = Factory(settings, self._restored.state.get("dataset"), predicts=True).data
+            pipeline = DataPipeline.from_config(self._saved.config_to_predict([*self._overrides, path]))
+            pipeline.load_fitted(self._restored.state)
+            data = pipeline.factory("predict").data
             data.reader.require_every_row()
             return data
         if not (listed := _listed(records)):

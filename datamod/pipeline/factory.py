@@ -14,7 +14,6 @@ from datamod.config.registry import builder_of
 from datamod.config.schema.loader import LoaderOptions
 from datamod.config.schema.samplers import DEFAULT_BATCH_SIZE
 from datamod.config.targets import build_callable
-from datamod.datasets.reader import ReadContext
 from datamod.engine.loader import DataLoader
 from datamod.errors import ConfigError, Faults, conflict
 from datamod.indices import Indices, length_of
@@ -205,17 +204,9 @@ class Factory:
         self.__dict__.pop("_batch_sampler", None)
 
     def _opener(self, transforming: Transforming, predicts: bool) -> Opener:
-        context = ReadContext(
-            skips=self.settings.loader.on_error == "skip" and not predicts,
-            resizes=transforming.resizes,
-            resamples=transforming.resamples,
-            predicts=predicts,
-            resized_side=transforming.resized_side,
-            by_field=transforming.by_field,
-            aspects=transforming.aspects,
-        )
+        skips = self.settings.loader.on_error == "skip" and not predicts
         scanning = {key: v for key, v in self._arguments.items() if key not in _FOR_TRAINING}
-        return Opener(context, scanning)
+        return Opener(transforming.context(predicts, skips), scanning)
 
     def _view_and_transform(self, split: str, device: Any) -> tuple[Any, Any]:
         usual = self.view(split), self.stages(split).batch

@@ -30,7 +30,8 @@ from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError, DataWarning, require_count, suggest
 from datamod.indices import Indices
 from datamod.pipeline.data.dataset import SplitData
-from datamod.pipeline.describe import describe_data
+from datamod.pipeline.data.saved_transform import as_saved, fitted_transform, is_unset
+from datamod.pipeline.describe import describe_data, describe_unsplit
 from datamod.pipeline.factory import Factory, batch_size_of
 from datamod.pipeline.migrations import is_old
 from datamod.pipeline.tracing import NO_PLAN, Tracer
@@ -81,6 +82,9 @@ class DataPipeline:
         short = {"label": label, "shard": shard, "num_classes": num_classes}
         extra = {key: to_plain(value) for key, value in short.items() if value is not None}
         self.settings = check_data_config(config, dataset_keys=extra)
+        self._fitted = getattr(self.settings.dataset, "fitted", None)
+        is_open = is_unset(self.settings.transform) and not isinstance(transform, str)
+        self._takes_transform = is_open and self._fitted is not None
         self._built: Factory | None = None
         self._predicting: Factory | None = None  # stands in for `_built`, and needs no labels
         self._info: Info | None = None
@@ -105,9 +109,14 @@ class DataPipeline:
 
     @property
     def info(self) -> Info:
-        """Sizes, shapes and classes."""
+        """Sizes, shapes and classes. Rows that can only be predicted have sizes of 0."""
         if self._info is None:
-            self._info = describe_data(self.factory())
+            try:
+                self._info = describe_data(self.factory())
+            except ConfigError:
+                if not (self._record or self._fitted):
+                    raise
+                self._info = describe_unsplit(self._read(predicts=True))
         return self._info
 
     @property
@@ -222,8 +231,10 @@ class DataPipeline:
         `rank` and `world_size` are by default those of the latest training loader.
         """
         loader = self._training_loader(**(self._ranks | ranks))
-        state = {"version": STATE_VERSION, "train": loader.state_dict()}
+        state: dict[str, Any] = {"version": STATE_VERSION, "train": loader.state_dict()}
         record = self.factory().data.record
+        if record and not is_unset(self.settings.transform):
+            state["transform"] = as_saved(self.settings.transform)
         return state | {"dataset": copy.deepcopy(record.content)} if record else state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -257,6 +268,8 @@ class DataPipeline:
         if state_dict["dataset"] == self._record:  # the data is read with it already
             return False
         self._record = state_dict["dataset"]
+        if self._takes_transform:
+            self.settings.transform = fitted_transform(self._fitted, state_dict)
         self._built = self._predicting = self._info = None
         return True
 
@@ -293,7 +306,7 @@ class DataPipeline:
         self._require_split(split)
         if self._built is not None:
             return self._built
-        if split == "predict" and (self._record or getattr(self.settings.dataset, "fitted", None)):
+        if split == "predict" and (self._record or self._fitted):
             self._predicting = self._predicting or self._read(predicts=True)
             return self._predicting
         self._built = self._read(predicts=False)
@@ -319,6 +332,8 @@ class DataPipeline:
         return tracer, tracer.task(tracer.start_of(int(step), int(epoch), cursor.resumed))
 
     def _read(self, predicts: bool) -> Factory:
+        if self._takes_transform and self._record is None:
+            self.settings.transform = fitted_transform(self._fitted)
         with reading_together() if self.settings.reads_files else nullcontext():
             factory = Factory(self.settings, self._record, predicts)
             if not factory.data.is_restored:  # otherwise it may only have to predict

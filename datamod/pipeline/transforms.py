@@ -11,7 +11,7 @@ from datamod.config.registry import builder_of
 from datamod.config.schema.transform import CifarOptions, ImageNetOptions
 from datamod.config.targets import build_callable, is_spec
 from datamod.datasets.column_names import listed
-from datamod.datasets.reader import FieldSpec
+from datamod.datasets.reader import FieldSpec, ReadContext
 from datamod.errors import ConfigError, Faults, conflict, show, suggest
 from datamod.randomness.held_generators import HeldGenerators
 from datamod.transforms import apply
@@ -36,6 +36,18 @@ class Transforming:
         self._option, self._reads_files, self.aspects = option, reads_files, aspects
         self._steps = {kind: _steps(option, kind) for kind in ("train", "eval")}
         self._own = {n: Transforming(own, reads_files, aspects) for n, own in _own_options(option)}
+
+    def context(self, predicts: bool, skips: bool = False) -> ReadContext:
+        """For a reader, with what the steps do to its images."""
+        return ReadContext(
+            skips=skips,
+            resizes=self.resizes,
+            resamples=self.resamples,
+            predicts=predicts,
+            resized_side=self.resized_side,
+            by_field=self.by_field,
+            aspects=self.aspects,
+        )
 
     @property
     def by_field(self) -> dict[str, dict[str, Any]]:

@@ -189,6 +189,11 @@ def _meant(value: Any) -> set[str]:
 
 
 def record_in(path: Any) -> Mapping[str, Any]:
+    return state_in(path)["dataset"]  # type: ignore[no-any-return]
+
+
+def state_in(path: Any) -> Mapping[str, Any]:
+    """The DataModule's state in the checkpoint that dataset.fitted names."""
     found: Any = None
     try:
         file = unsharded_part(Path(path).expanduser())
@@ -201,7 +206,7 @@ def record_in(path: Any) -> Mapping[str, Any]:
     with suppress(AttributeError):
         # Lightning files a DataModule's state under its class's name.
         states = [checkpoint, *checkpoint.values()]
-        found = next((s["dataset"] for s in states if _is_state(s)), None)
+        found = next(filter(_is_state, states), None)
     if found is None:
         raise ConfigError(
             f"dataset.fitted={path} holds nothing that datamod has fitted.\n"

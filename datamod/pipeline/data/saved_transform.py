@@ -1,0 +1,49 @@
+"""The transform in a checkpoint, which dataset.fitted brings along. No code is taken from there."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from datamod.config.parse import given_keys, read_option
+from datamod.config.schema.transform import TransformOptions
+from datamod.errors import ConfigError, Faults
+from datamod.pipeline.data.checkpoint_record import state_in
+from datamod.pipeline.migrations import is_old
+
+
+def is_unset(option: TransformOptions) -> bool:
+    return option.name == "none" and option == TransformOptions()
+
+
+def as_saved(option: TransformOptions) -> dict[str, Any]:
+    """Its keys as JSON values. Of an object, only the name of its class is kept."""
+    text = json.dumps(given_keys(option), default=lambda step: {"_target_": type(step).__name__})
+    return dict(json.loads(text))
+
+
+def fitted_transform(path: Any, state: Mapping[str, Any] | None = None) -> TransformOptions:
+    """That of the state, or else of the checkpoint at `path`."""
+    saved = state or state_in(path)
+    keys, config = saved.get("transform"), Path(path).expanduser().parent / ".." / "config.yaml"
+    if state is None and is_old(saved["dataset"]) and config.is_file():
+        keys = yaml.safe_load(config.read_bytes()).get("transform")  # release 0.1 kept it only here
+    keys = _without_code(keys or "none", path)
+    option = read_option("transform", keys, faults := Faults())
+    faults.raise_if_any()
+    return option  # type: ignore[no-any-return]
+
+
+def _without_code(keys: Any, path: Any) -> Any:
+    if isinstance(keys, str):
+        return keys
+    if not isinstance(keys, Mapping) or keys.get("eval") or "_target_" in keys:
+        raise ConfigError(
+            f"dataset.fitted={path} was evaluated with transform steps of the run's own, and no "
+            "code is taken from a checkpoint.\nSet the same transform here, or use datamod.load. "
+            "For no transform, set transform.eval=[]."
+        )
+    own = {name: _without_code(each, path) for name, each in (keys.get("fields") or {}).items()}
+    return {**keys, "train": None, "fields": own or None}
