@@ -30,6 +30,12 @@ def describe_data(factory: Factory) -> Info:
     return _by_position(info, names) if names else info
 
 
+def describe_unsplit(factory: Factory) -> Info:
+    """For rows that are only predicted. The factory is of no further use."""
+    factory.assign("train", np.arange(factory.data.size))
+    return replace(describe_data(factory), sizes=dict.fromkeys(PARTS, 0))
+
+
 def _by_position(info: Info, names: list[str]) -> Info:
     """For batches that are tuples of these fields. `fields` keeps their names."""
 

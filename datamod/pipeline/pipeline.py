@@ -111,12 +111,10 @@ class DataPipeline:
     def info(self) -> Info:
         """Sizes, shapes and classes. Rows that can only be predicted have sizes of 0."""
         if self._info is None:
-            try:
+            if (data := self.factory().data).is_restored and not _can_be_split(data):
+                self._info = describe_unsplit(Factory(self.settings, self._record, predicts=True))
+            else:
                 self._info = describe_data(self.factory())
-            except ConfigError:
-                if not (self._record or self._fitted):
-                    raise
-                self._info = describe_unsplit(self._read(predicts=True))
         return self._info
 
     @property
@@ -387,6 +385,13 @@ def built_from_config(kind: Any, config: Mapping[str, Any]) -> Any:
         built = kind(**groups)
     faults.raise_if_any()
     return built
+
+
+def _can_be_split(data: SplitData) -> bool:
+    try:
+        return data.is_stream or len(data.rows["train"]) > 0
+    except ConfigError:  # it is raised again if a split is asked for
+        return False
 
 
 def _with_short_keys(loader: Any, short: dict[str, Any]) -> Any:
