@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from omegaconf import DictConfig, OmegaConf
 
+from datamod.cli.commands.predict import config_to_predict
 from datamod.cli.saved_runs import SavedRun
 from datamod.config.info import Info
 from datamod.datasets.tables import is_table
@@ -49,7 +50,7 @@ class Run:
     def __init__(self, saved: SavedRun, overrides: list[str], checkpoint: str | None) -> None:
         self._saved, self._overrides = saved, overrides
         self.config: DictConfig = OmegaConf.create(saved.config_with(overrides))
-        config, file = saved.config_to_predict(overrides), saved.checkpoint(checkpoint)
+        config, file = config_to_predict(saved, overrides), saved.checkpoint(checkpoint)
         self._restored = restored = RestoredRun(config, saved.trained, file)
         self.model: Any = restored.model
         self.info: Info = restored.info
@@ -91,7 +92,9 @@ class Run:
     def _read(self, records: Any) -> SplitData:
         if self._names_rows(records):
             path = f"dataset.path={json.dumps(os.fspath(records), ensure_ascii=False)}"
-            pipeline = DataPipeline.from_config(self._saved.config_to_predict([*self._overrides, path]))
+            pipeline = DataPipeline.from_config(
+                config_to_predict(self._saved, [*self._overrides, path])
+            )
             pipeline.load_fitted(self._restored.state)
             data = pipeline.factory("predict").data
             data.reader.require_every_row()

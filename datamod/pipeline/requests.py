@@ -9,7 +9,7 @@ from datamod.config.parse import Settings
 from datamod.config.schema.datasets import CustomDatasetOptions
 from datamod.config.schema.files.tables import TableOptions
 from datamod.datasets.presets.records import RecordsReader, with_fields
-from datamod.datasets.reader import DatasetReader, ReadContext
+from datamod.datasets.reader import DatasetReader
 from datamod.datasets.ready.custom import CustomReader
 from datamod.datasets.rows.records import as_cell
 from datamod.errors import ConfigError
@@ -41,7 +41,9 @@ class Requests:
             fitted, classes = record.content["fitted"], record.content["classes"]
             self._context = replace(self._context, fitted=fitted, classes=classes)
             keys = {key.name for key in fields(TableOptions)}.difference(_NOT_FOR_RECORDS)
-            self._option = TableOptions(**{k: v for k, v in vars(record.option).items() if k in keys})
+            self._option = TableOptions(
+                **{k: v for k, v in vars(record.option).items() if k in keys}
+            )
 
     @property
     def input_kind(self) -> str | None:

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from datamod.cli.outputs import is_among, save_output
 from datamod.cli.saved_runs import SavedRun, add_choices, parser_for, taken
@@ -22,9 +23,7 @@ def main(arguments: list[str]) -> None:
         out = output_file("--out", given.out, (".csv", ".tsv", ".txt")).expanduser()
     run, split = SavedRun(given.run), given.split or "all"
     checkpoint = run.checkpoint(given.checkpoint)
-    run.trained["trainer"] = {}  # full precision, unless an override says otherwise
-    config, _ = run.config_to_apply(given.overrides)
-    config["trainer"].setdefault("accelerator", "cpu")
+    config = config_to_predict(run, given.overrides)
     run.protect(out, config, _is_output(out))
 
     from datamod.training.applying.predictions import as_written
@@ -45,6 +44,14 @@ def main(arguments: list[str]) -> None:
     text = "".join(as_line(row, delimiter) for row in [list(columns), *zip(*columns.values())])
     save_output("--out", out, text.encode(errors="surrogateescape"))
     print(f"saved:   {len(columns['row']):,} predictions of {checkpoint.name} in {out}")
+
+
+def config_to_predict(run: SavedRun, overrides: list[str]) -> dict[str, Any]:
+    """At full precision and on the CPU, unless an override says otherwise."""
+    run.trained["trainer"] = {}
+    config, _ = run.config_to_apply(overrides)
+    config["trainer"].setdefault("accelerator", "cpu")
+    return config
 
 
 def _is_output(out: Path) -> bool:
