@@ -117,7 +117,8 @@ class Run:
 def _listed(records: Any) -> list[Any]:
     if type(records).__module__.startswith("pandas."):
         if records.ndim == 2:
-            return records.to_dict("records")  # type: ignore[no-any-return]
+            names = list(records.columns)  # measured: to_dict takes a millisecond longer
+            return [dict(zip(names, row)) for row in records.to_numpy(object)]
         is_row = records.index.inferred_type == "string"  # otherwise it is a column of inputs
         return [records.to_dict()] if is_row else list(records)
     if hasattr(records, "__arrow_c_stream__"):

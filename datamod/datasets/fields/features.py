@@ -1,7 +1,8 @@
 """The field `features`: a table's columns as scaled numbers and category codes."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -15,12 +16,16 @@ from datamod.datasets.rows.base import Rows, State
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.tables import features
 from datamod.datasets.tables.features import Parsed
+from datamod.datasets.tables.infer.plain_cells import store_plain
 from datamod.datasets.tables.io.sheet import DECLARING, Sheet, abridged
 from datamod.datasets.tables.select import FeatureParser, Kinds, columns_in
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError, conflict
 from datamod.indices import Indices
 from datamod.sources import ArrayDataset
+
+if TYPE_CHECKING:
+    from datamod.datasets.rows.records import RecordRows
 
 
 class _Training(NamedTuple):
@@ -83,6 +88,21 @@ class FeaturesField(ParsedField[FeaturesKeys]):
     def parse(self, cells: Sheet) -> Entry:
         return self._parser.parse(cells)
 
+    def parse_records(self, rows: "RecordRows") -> Entry:
+        """As `parse`, with a short cut for the columns whose cells are plain."""
+        kinds, own = self._parser.kinds, self._parser.styles
+        stored, columns = np.empty((len(kinds), rows.size), np.int64), []
+        styles = {rows.names.get(name): each for name, each in (rows.fit()["styles"] | own).items()}
+        for into, (name, kind) in zip(stored, kinds.items()):
+            has_comma = styles.get(name, {}).get("decimal") == ","
+            cells = rows.plain.get(name)
+            column = cells and store_plain(cells, str(kind), rows.spelling, has_comma, into)
+            if not column:
+                parsed = self._parser.fixed({name: kind}, own).parse(rows.sheet_of([name]))
+                (into[:],), (column,) = parsed.arrays["cells"], parsed.meta["columns"]
+            columns.append({"name": name, **column})
+        return Entry({"cells": stored}, {"columns": columns})
+
     def observe(self, train: Indices) -> _Training:
         return _Training(self, train)
 
@@ -129,7 +149,8 @@ class FeaturesField(ParsedField[FeaturesKeys]):
         numbers_into, codes_into = iter(numeric.T), iter(categorical.T)
         for column, fit in self._paired(columns_in(parsed), state):
             if column.kind == "categorical":
-                next(codes_into)[:] = features.codes(column, fit)
+                codes = self.rows.once(f"{self.name}.{fit['name']}", partial(features.Codes, fit))
+                next(codes_into)[:] = codes(column)
             else:
                 for feature in features.numbers(column, fit):
                     next(numbers_into)[:] = feature
@@ -148,7 +169,7 @@ class FeaturesField(ParsedField[FeaturesKeys]):
         for line, (column, fit) in zip(lines, pairs):
             line["missing"] = int(column.gaps.sum())
             if column.kind == "categorical":
-                is_new = (features.codes(column, fit) == 0) & ~column.gaps
+                is_new = (features.Codes(fit)(column) == 0) & ~column.gaps
                 line["unseen"] = {part: int(is_new[rows].sum()) for part, rows in parts.items()}
         return lines
 

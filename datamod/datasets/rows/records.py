@@ -6,20 +6,20 @@ from base64 import b64encode
 from collections.abc import Callable, Mapping, Sequence
 from datetime import date
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 from PIL import Image, ImageOps
 
 from datamod.config.schema.files.tables import TabularOptions
 from datamod.datasets.column_names import Names
 from datamod.datasets.reader import ReadContext
-from datamod.datasets.rows.base import Made, Media, NamedBytes, State
-from datamod.datasets.rows.held import HeldRows
-from datamod.datasets.tables.io.frames import frame_page
-from datamod.datasets.tables.io.sheet import Sheet
+from datamod.datasets.rows.base import Block, Made, Media, NamedBytes, State
+from datamod.datasets.rows.held import Contents, HeldRows
+from datamod.datasets.tables.io.json_records import from_records
+from datamod.datasets.tables.io.sheet import Sheet, spelling_of
 from datamod.errors import ConfigError
 
 Record = Mapping[Any, Any]
@@ -40,14 +40,40 @@ class RecordRows(HeldRows):
         kept: dict[str, Any],
         keeps_json: bool = False,
     ) -> None:
-        self._records, self._kept = records, kept
+        self._records, self._kept, self._keeps_json = records, kept, keeps_json
+        self._option, self._context = option, context
+        self.spelling = self.once("spelling", lambda: spelling_of(option))
         self.arrays: dict[str, np.ndarray] = {}  # the columns that are to be read as `stored`
-        plain = [{str(key): as_cell(cell) for key, cell in each.items()} for each in records]
-        self._sheet = Sheet([frame_page(plain, keeps_json)], option, context)
+        keys = dict.fromkeys(key for each in records for key in each)
+        self.plain = {str(key): [as_cell(each.get(key)) for each in records] for key in keys}
         super().__init__("table", "the records", (), {}, False, saved)
 
+    def _index(self) -> Contents:
+        """Without a sheet, unless a nested record has to be made into columns."""
+        is_nested = any(type(cell) is dict for cells in self.plain.values() for cell in cells)
+        names = self.sheet.names if is_nested else list(self.plain)
+        meta = {"names": names, "files": [["", "", len(self._records)]], "notes": []}
+        meta |= {"corrected": False, "part_column": None, "partition_names": []}
+        return {"rows": np.arange(len(self._records))}, meta
+
     def read_sheet(self) -> Sheet:
-        return self._sheet
+        return self.sheet_of(list(self.plain))
+
+    def sheet_of(self, names: Sequence[str]) -> Sheet:
+        """With at least these columns."""
+        plain = self.plain
+        columns = {name: plain[name] for name in names} if {*names} <= {*plain} else plain
+        records = [dict(zip(columns, cells)) for cells in zip(*columns.values())]
+        table = from_records(records, np.arange(len(records)), Path(), self._keeps_json)
+        sheet = Sheet.of(table, self.where, self._option, self._context)
+        sheet.use_styles(self._styles)
+        return sheet
+
+    def parsed(self, parser: Any) -> list[Block]:
+        if (key := f"{parser.name} {parser.identity}") not in self._parsed:
+            own = getattr(parser, "parse_records", None)
+            self._parsed[key] = own(self) if own else parser.parse(self.sheet_of(parser.columns))
+        return [Block(0, self.size, self._parsed[key])]
 
     def once(self, key: str, make: Callable[[], Made]) -> Made:
         if key not in self._kept:
@@ -61,8 +87,8 @@ class RecordRows(HeldRows):
 
     def put(self, name: str, cells: list[Any]) -> None:
         """Add or replace a column."""
-        self._sheet.add(name, pa.array(cells))
-        self.names = Names(dict.fromkeys(self._sheet.names))
+        self.plain[name], self.names = cells, Names(dict.fromkeys([*self.names.names, name]))
+        self.release()
 
     def stored(self, name: str) -> Sequence[Any]:
         return [self.arrays[name]] if name in self.arrays else ()
@@ -79,6 +105,8 @@ class RecordRows(HeldRows):
 
 def as_cell(value: Any, is_nested: bool = False) -> Any:
     """The value as a JSON or Parquet file would hold it. Arrays and images stay in the record."""
+    if type(value) in (str, int):  # most are
+        return value
     if isinstance(value, np.datetime64):
         return value.astype("datetime64[us]").item()
     if isinstance(value, np.generic):

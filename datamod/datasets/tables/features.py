@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,16 +101,25 @@ def _category(word: str) -> str:
     return word[:-2] if word.endswith(".0") and re.fullmatch(r"-?\d+", word[:-2]) else word
 
 
-def codes(column: Parsed, fitted: ColumnFit) -> np.ndarray:
-    """0 is for a gap, and for a category that training has not seen."""
-    known = {word: code for code, word in enumerate(fitted["categories"], 1)}
-    found = [known.get(_category(word), 0) for word in column.words]
-    if not all(found):  # 7 is 007, unless training has 07 too
-        bare = list(map(bare_number, known))
+class Codes:
+    """Gives a column's codes. 0 is for a gap, and for a category that training has not seen."""
+
+    def __init__(self, fitted: ColumnFit) -> None:
+        self._known = {word: code for code, word in enumerate(fitted["categories"], 1)}
+
+    def __call__(self, column: Parsed) -> np.ndarray:
+        found = [
+            self._known.get(_category(word)) or self._bare.get(bare_number(word), 0)
+            for word in column.words
+        ]
+        return np.array([*found, 0])[column.stored]
+
+    @cached_property
+    def _bare(self) -> dict[str, int]:
+        """7 is 007, unless training has 07 too."""
+        bare = list(map(bare_number, self._known))
         spellings = Counter(bare)
-        known = {word: code for code, word in enumerate(bare, 1) if spellings[word] == 1}
-        found = [code or known.get(bare_number(word), 0) for code, word in zip(found, column.words)]
-    return np.array([*found, 0])[column.stored]
+        return {word: code for code, word in enumerate(bare, 1) if spellings[word] == 1}
 
 
 def width(fitted: ColumnFit) -> int:

@@ -48,7 +48,7 @@ def typed(column: pa.Array, kind: ColumnKind | None, spelling: Spelling, style: 
     own = kind_of(column)
     if own == "numeric":
         floats = np.array(column.cast(pa.float64(), safe=False))
-        column = blanked(column, np.isnan(floats) | np.isin(floats, _codes_for_missing(spelling)))
+        column = blanked(column, np.isnan(floats) | np.isin(floats, codes_for_missing(spelling)))
     if own is None or (own != "categorical" and kind in (None, own)):
         return column
     # Each distinct text is read once.
@@ -64,7 +64,7 @@ def typed(column: pa.Array, kind: ColumnKind | None, spelling: Spelling, style: 
         raise
 
 
-def _codes_for_missing(spelling: Spelling) -> list[float]:
+def codes_for_missing(spelling: Spelling) -> list[float]:
     def number(text: str) -> float:
         try:
             return float(text)

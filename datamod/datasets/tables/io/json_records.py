@@ -138,8 +138,14 @@ def _columns(records: list[dict[str, Any]], prefix: str) -> Iterator[tuple[str, 
         except (pa.ArrowException, OverflowError):
             pass
         # Mixed types become text, which is then typed as a CSV's cells are.
-        texts = [v if v is None or isinstance(v, str) else json.dumps(v) for v in values]
-        yield prefix + name, pa.array(texts, pa.large_string())
+        yield prefix + name, pa.array(map(_as_text, values), pa.large_string())
+
+
+def _as_text(value: Any) -> str | None:
+    """Records in memory may also hold dates and decimals."""
+    if isinstance(value, bool | int | float | list | dict):
+        return json.dumps(value, default=str)
+    return None if value is None else str(value)
 
 
 def _check_nesting(data: bytes, path: Path) -> None:

@@ -55,6 +55,15 @@ def class_field(name: str, names: Sequence[Any], kind: pa.DataType | None = None
     return pa.field(name, kind or pa.int64(), metadata={_CLASS_NAMES: json.dumps(list(names))})
 
 
+def spelling_of(option: TabularOptions, decimals: frozenset[str] = frozenset()) -> Spelling:
+    """`decimals` are the marks that the files give reason to expect."""
+    missing = None
+    if option.missing is not None:
+        missing = trimmed(pa.array(list(map(str, listed(option.missing))), TEXT)).to_pylist()
+    decimal = {"point": ".", "comma": ",", None: None}[option.decimal]
+    return Spelling(missing, decimal, decimals, option.date_format)
+
+
 class Sheet(Names):
     """Named columns of cells. `of` makes one from Arrow, and `read_sheet` from files."""
 
@@ -99,13 +108,7 @@ class Sheet(Names):
         self._starts = np.cumsum([0, *(len(page.rows) for page in pages)])
         self._typed: dict[tuple[str, ColumnKind | None], pa.Array] = {}
         self.notes = abridged([note for page in pages for note in page.notes])
-        missing = pa.array(list(map(str, listed(option.missing))), TEXT)
-        self._spelling = Spelling(
-            None if option.missing is None else trimmed(missing).to_pylist(),
-            {"point": ".", "comma": ",", None: None}[option.decimal],
-            frozenset().union(*(page.decimals for page in pages)),
-            option.date_format,
-        )
+        self._spelling = spelling_of(option, frozenset().union(*(page.decimals for page in pages)))
         self._is_fitted = context.fitted is not None
         self._styles: dict[str, Style] = {}
         self.use_styles((context.fitted or {}).get("styles", {}))
