@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,7 @@ from datamod.datasets.fields.chat.tokenising import (
     samples_of_blocks,
 )
 from datamod.datasets.fields.chat.tokenizer import ChatTokenizer
+from datamod.datasets.fields.chat.writing import Writer
 from datamod.datasets.fields.tokens.ready import (
     LOSS_ROLES,
     marks_in,
@@ -83,7 +85,7 @@ class ChatField(ParsedField[ChatKeys]):
         self._keys = replace(options, tokenizer=options.tokenizer or options.processor)
         self._limit, self._limit_key = self._choose_limit()
         with context.own_keys(_OWN_KEYS):
-            self._tokenizer = self._open_tokenizer()
+            self._tokenizer = self.rows.once(f"{self.name}.tokenizer", self._open_tokenizer)
             self._parts, self._marks = self._choose_columns()
         self.are_conversations = "input_ids" not in self._parts
         self._are_pairs = "rejected" in self._parts
@@ -231,8 +233,8 @@ class ChatField(ParsedField[ChatKeys]):
 
     def _tokenised(self, screen: Screen) -> Iterator[TrainedTokens]:
         assert self._tokenizer is not None
-        options, tokenizer, drop = self.options, self._tokenizer, listed(self.options.drop)
-        writer = tokenizer.writer(options.train_on, listed(options.template_drops))
+        tokenizer, drop = self._tokenizer, listed(self.options.drop)
+        writer = self._writer(tokenizer)
 
         def write(record: Record) -> list[Written]:
             if self._are_pairs:
@@ -249,6 +251,12 @@ class ChatField(ParsedField[ChatKeys]):
                 advance(len(block.lengths))
         screen.notes += writer.notes
         screen.counts += writer.counts
+
+    def _writer(self, tokenizer: ChatTokenizer) -> Writer:
+        make = partial(tokenizer.writer, self.options.train_on, listed(self.options.template_drops))
+        writer = self.rows.once(f"{self.name}.writer", make)
+        writer.asks = self.rows.is_request
+        return writer
 
     def _ready(self, screen: Screen, marks: list[str]) -> tuple[TrainedTokens, list[str], Indices]:
         """The tokens, the columns that mark them, and where further samples begin within rows."""
@@ -319,12 +327,23 @@ class ChatField(ParsedField[ChatKeys]):
                 f"{counts['cut_targets'] / max(counts['targets'], 1):.1%} of the tokens to train "
                 f"on. The longest row has {meta['longest']:,} tokens."
             )
-        if codes.all():
+        if self.rows.is_request:
+            self._require_whole_prompts(np.flatnonzero(codes))
+        elif codes.all():
             losses = [f"{len(each.rows):,} {each.reason}." for each in self.unusable]
             raise ConfigError(
                 f"No row of the chat has a token to train on. {' '.join([*losses, *self.notes])}\n"
                 f"Mend the rows, raise {self._limit_key}, or set {key('train_on')}=all."
             )
+
+    def _require_whole_prompts(self, rows: Indices) -> None:
+        """Rows of a request need no answer, but one that is cut does not end where that begins."""
+        for row, length in zip(rows.tolist(), self.lengths()[rows].tolist()):
+            if not 0 < length < (self._limit or np.inf):
+                raise ConfigError(
+                    f"The prompt of {self.rows.where(row)} is turned off by a flag, or leaves no "
+                    f"room for an answer under {self._limit_key}={self._limit}.\nShorten it."
+                )
 
 
 def _marks_loss(name: str) -> bool:

@@ -151,7 +151,7 @@ class ImageChatField(ChatField):
 
     def _conversations(self, screen: Screen) -> CutRows:
         options, tokenizer, stored = self.options, self._tokenizer, StoredNames()
-        writer = tokenizer.writer(options.train_on, listed(options.template_drops))
+        writer = self._writer(tokenizer)
         images: list[list[_Counted]] = []  # of each row
 
         def write(record: Record) -> tuple[Written, list[_Counted]]:
