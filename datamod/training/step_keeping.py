@@ -43,7 +43,7 @@ class KeepSteps(lightning.Callback):
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         FitLoop(trainer.fit_loop).log_at(step := _step(trainer))
-        wanted = self._config.get("skip_steps")
+        wanted = self._config["skip_steps"]
         for first, last in wanted or ():
             if first < step and not any(a <= first and last <= b for a, b in self._skipped):
                 raise ConfigError(

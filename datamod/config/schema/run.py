@@ -10,6 +10,10 @@ from datamod.errors import suggest
 
 DEFAULT_EPOCHS = 15  # unless max_steps is set
 OPTIMIZER_KEYS = ("lr", "optimizer", "scheduler")  # a module's own optimizer ignores them
+StepRange = Annotated[
+    list[int],
+    Rule(lambda ends: len(ends) == 2 and 0 <= ends[0] <= ends[1], "a pair [first, last] of steps"),
+]
 
 
 def reaches_nothing(key: str, module: str) -> str:
@@ -96,6 +100,7 @@ class RootOptions(Options):
     lr: NonNegative = 0.003
     checkpoint_every: Count | None = None
     row_losses: bool = True  # keep each training row's mean loss, for `datamod suspects`
+    skip_steps: list[StepRange] | None = None  # unset, those of the checkpoint
     early_stopping: Count | None = None  # validations without a better metric
     metric: str | None = None  # decides the best checkpoint and a sweep's order; val/loss if unset
     direction: Literal["minimize", "maximize"] | None = None  # for a metric of the user's own
