@@ -1,6 +1,6 @@
 """How many wrong labels `datamod suspects` finds, beside cleanlab, and what the keeping costs.
 
-    python benchmarks/suspects.py FOLDER [--rows 20000] [--epochs 5] [--folds 5]
+    python benchmarks/suspects.py FOLDER [--rows 20000] [--epochs 5] [--folds 5] [--rounds 7]
 
 FOLDER has Fashion-MNIST's files. 5% of the labels are changed at random, and each tool lists as
 many rows as were changed. datamod takes one run of train.py. cleanlab takes each row's
@@ -14,6 +14,7 @@ import gzip
 import logging
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ from lightning.pytorch import loops
 import datamod
 from datamod.cli.commands import suspects
 from datamod.engine import iterator
-from datamod.training import supervised
+from datamod.training.optimization import TaskModule
 from datamod.training.row_losses import KeepRowLosses
 from datamod.training.run import fit
 
@@ -87,21 +88,28 @@ class Stopwatch:
 
 def with_datamod(folder: Path, images: np.ndarray, labels: np.ndarray, epochs: int) -> list[Any]:
     """Each listed row, with its suggested label."""
-    keeping, steps = Stopwatch(), Stopwatch()
-    for hook in ("on_train_batch_end", "on_train_epoch_end", "on_save_checkpoint", "on_train_end"):
-        keeping.watch(KeepRowLosses, hook)
-    keeping.watch(supervised, "class_scores")
-    keeping.watch(iterator.LoaderIterator, "_keep_keys")
-    steps.watch(loops._TrainingEpochLoop, "run")  # noqa: SLF001
     train(folder, images, labels, epochs)
-    count = epochs * -(-len(labels) // BATCH)
-    print(
-        f"keeping: {keeping.seconds / count * 1e6:.0f} us of a step of "
-        f"{steps.seconds / count * 1e6:.0f} us, or {keeping.seconds / steps.seconds:.1%}"
-    )
     suspects.main([str(folder / "run"), "--top", f"{WRONG:.0%}"])
     with open(folder / "run" / "suspects.csv", newline="") as file:
         return [(int(line["row"]), int(line["suggested"])) for line in csv.DictReader(file)]
+
+
+def report_cost(folder: Path, images: np.ndarray, labels: np.ndarray, rounds: int) -> None:
+    """Timed directly, and as the difference of alternating epochs, which is noisier but has all."""
+    keeping, steps = Stopwatch(), Stopwatch()
+    for hook in ("on_train_batch_end", "on_train_epoch_end", "on_save_checkpoint"):
+        keeping.watch(KeepRowLosses, hook)
+    keeping.watch(TaskModule, "score_rows")
+    keeping.watch(iterator.LoaderIterator, "_keep_keys")
+    steps.watch(loops._TrainingEpochLoop, "run")  # noqa: SLF001
+    seconds = np.zeros((rounds, 2, 2))  # with and without it: of the steps, and of the keeping
+    for number, is_off in np.ndindex(rounds, 2):
+        steps.seconds = keeping.seconds = 0
+        train(folder / f"{number}_{is_off}", images, labels, 1, f"row_losses={not is_off}")
+        seconds[number, is_off] = steps.seconds, keeping.seconds
+    (step, own), (bare, _) = np.median(seconds, 0) / -(-len(labels) // BATCH) * 1e6
+    print(f"keeping: {own:.0f} us of a step of {step:.0f} us, or {own / step:.1%}")
+    print(f"without: {bare:.0f} us, so a step with it is {step / bare - 1:+.1%}")
 
 
 def with_cleanlab(
@@ -133,10 +141,12 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=20_000)
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--folds", type=int, default=5, help="0 leaves cleanlab out")
+    parser.add_argument("--rounds", type=int, default=7, help="pairs of epochs, for the cost")
     parser.add_argument("--seed", type=int, default=0, help="of the changed labels")
     given = parser.parse_args()
     torch.set_num_threads(1)
-    logging.disable(logging.INFO)
+    logging.disable(logging.WARNING)
+    warnings.filterwarnings("ignore", "Total length of")  # of the empty validation split
     images, true, labels = planted(given.folder, given.rows, given.seed)
 
     def report(name: str, listed: list[Any], seconds: float) -> None:
@@ -157,6 +167,8 @@ def main() -> None:
             found = with_cleanlab(Path(scratch), images, labels, given.epochs, given.folds)
             for name, listed in found.items():
                 report(name, listed, time.process_time() - began)
+        if given.rounds:
+            report_cost(Path(scratch), images, labels, given.rounds)
 
 
 if __name__ == "__main__":

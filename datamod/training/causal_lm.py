@@ -18,7 +18,7 @@ from datamod.integrations.lightning.datamodule import DataModule
 from datamod.integrations.packed_models import require_samples_apart
 from datamod.training.metrics import set_names
 from datamod.training.optimization import TaskModule
-from datamod.training.row_losses import mean_scores
+from datamod.training.row_scores import mean_scores
 from datamod.training.tasks.own_loss import require_known_padding
 from datamod.training.token_batches import TokenBatch, has_images, require_tokens, token_batch
 from datamod.training.tokenizer_export import save_tokenizer

@@ -3,7 +3,8 @@
 import logging
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -20,7 +21,7 @@ from datamod.config.schema.run import OPTIMIZER_KEYS, OptimizerOptions, reaches_
 from datamod.config.targets import build, open_parameters
 from datamod.errors import ConfigError
 from datamod.training.goal import Goal
-from datamod.training.row_losses import RowScores
+from datamod.training.row_scores import RowScores, Scorer, Unscored, now_or_later
 from datamod.training.token_batches import has_images
 
 _LENGTHS = ("total_steps", "num_training_steps")  # what schedulers call the run's length
@@ -32,8 +33,7 @@ class TaskModule(lightning.LightningModule):
 
     info: Info
     lr: float
-    scores_rows = False  # `KeepRowLosses` sets it, and then reads `row_scores` after each step
-    row_scores: RowScores | None = None
+    row_scores: deque[RowScores | Unscored] | None = None  # given and emptied by `KeepRowLosses`
 
     def __init__(self) -> None:
         super().__init__()
@@ -51,9 +51,9 @@ class TaskModule(lightning.LightningModule):
         is_plain = isinstance(strategy, SingleDeviceStrategy | DDPStrategy)
         return is_plain and not getattr(strategy, "zero_stage_3", False)
 
-    def score_rows(self, score: Callable[..., RowScores], *arguments: Any) -> None:
-        if self.scores_rows and self.training:
-            self.row_scores = score(*arguments)
+    def score_rows(self, scorer: Scorer, outputs: torch.Tensor, targets: torch.Tensor) -> None:
+        if self.row_scores is not None and self.training:
+            self.row_scores.append(now_or_later(scorer, outputs, targets))
 
     def weighted(self, loss: torch.Tensor, count: torch.Tensor, batch_index: int) -> torch.Tensor:
         """What `training_step` returns for a loss that is a mean over `count` rows or tokens.

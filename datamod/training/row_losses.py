@@ -2,21 +2,22 @@
 
 import io
 import json
+from collections import deque
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import lightning
 import numpy as np
 import torch
-from torch.nn import functional
 
-from datamod.collate.padding_values import IGNORED
 from datamod.compat.lightning import is_emergency
 from datamod.engine.equal_steps import from_all_ranks
 from datamod.indices import as_indices
 from datamod.pipeline.factory import Factory
 from datamod.state_codec import require_version
 from datamod.system.atomic_write import write_atomically
+from datamod.training.optimization import TaskModule
+from datamod.training.row_scores import RowScores, Unscored, all_scored
 
 FILE, KEY, VERSION = "row_losses.npz", "datamod_row_losses", 1
 MOST_ROWS = 1 << 22  # of a larger dataset, only so many of the worst are kept
@@ -35,56 +36,6 @@ _OTHER_ROWS = (
 )
 
 
-class RowScores(NamedTuple):
-    """A number for each row of a batch, on the model's device. Classes are given by number."""
-
-    loss: torch.Tensor
-    label: torch.Tensor | None = None
-    likeliest: torch.Tensor | None = None
-    is_mixed: bool = False  # as by MixUp; `label` is then the class with the largest share
-
-
-def class_scores(logits: torch.Tensor, targets: torch.Tensor) -> RowScores:
-    """Of logits [rows, classes], and each row's class or its share of each."""
-    is_mixed = targets.ndim > 1
-    labels = targets.argmax(1) if is_mixed else targets.clone()  # a batch's memory is used again
-    logits = logits.detach()
-    losses = functional.cross_entropy(logits, labels, reduction="none")
-    return RowScores(losses, labels, logits.argmax(1), is_mixed)
-
-
-def token_scores(logits: torch.Tensor, targets: torch.Tensor) -> RowScores:
-    """The mean over each row's labelled tokens, of logits [rows, tokens, classes]."""
-    flat, labels = logits.detach().flatten(0, -2), targets.reshape(len(logits), -1)
-    losses = functional.cross_entropy(flat, labels.flatten(), reduction="none")
-    return mean_scores(losses.view(labels.shape), labels != IGNORED)
-
-
-def pixel_scores(logits: torch.Tensor, masks: torch.Tensor, ignore: int) -> RowScores:
-    losses = functional.cross_entropy(logits.detach(), masks, ignore_index=ignore, reduction="none")
-    return mean_scores(losses, masks != ignore)
-
-
-def mean_scores(losses: torch.Tensor, is_counted: torch.Tensor) -> RowScores:
-    """The mean over each row's tokens or pixels. Those that do not count must have a loss of 0."""
-    return RowScores(losses.detach().flatten(1).float().sum(1) / is_counted.flatten(1).sum(1))
-
-
-def quantity_scores(outputs: torch.Tensor, targets: torch.Tensor) -> RowScores:
-    outputs, targets = (each.detach().reshape(len(each), -1) for each in (outputs, targets))
-    losses = (outputs - targets).square().mean(1)
-    if outputs.shape[1] > 1:
-        return RowScores(losses)
-    return RowScores(losses, targets[:, 0].clone(), outputs[:, 0])
-
-
-def multilabel_scores(logits: torch.Tensor, targets: torch.Tensor) -> RowScores:
-    """`likeliest` is the class that is most likely to be missing or too many."""
-    logits, targets = logits.detach(), targets.to(logits.dtype)
-    losses = functional.binary_cross_entropy_with_logits(logits, targets, reduction="none")
-    return RowScores(losses.mean(1), None, losses.argmax(1))
-
-
 class KeepRowLosses(lightning.Callback):
     """Sums up the scores of each step, and leaves them in checkpoints and in the run's folder.
 
@@ -96,9 +47,8 @@ class KeepRowLosses(lightning.Callback):
         self._file, self._is_training = folder / FILE, False
         self._all = np.empty(0, RECORD)  # on the first rank
         self._own = [np.empty(0, RECORD)]  # since then: those summed up, and later blocks
-        self._steps: list[
-            tuple[Any, RowScores]
-        ] = []  # with their positions among the training rows
+        self._latest: deque[RowScores | Unscored] = deque(maxlen=1)  # our modules put them here
+        self._steps: list[tuple[Any, RowScores | Unscored]] = []  # with their batches' keys
         self._sent: tuple[np.ndarray, torch.Tensor, Any, bool] | None = None
         self._obstacle: str | None = None  # why the rows have no losses
 
@@ -108,8 +58,9 @@ class KeepRowLosses(lightning.Callback):
         self._data, self._ranks = factory.data, trainer.world_size
         self._obstacle = _obstacle(factory)
         self._cursor.keeps_keys = self._obstacle is None
-        if is_ours := hasattr(module, "score_rows"):
-            module.scores_rows = self._obstacle is None
+        is_ours = isinstance(module, TaskModule)
+        if is_ours and self._obstacle is None:
+            module.row_scores = self._latest
         # A user's module says which loss is whose. For ours, the batch's labels have to show it.
         self._is_checked = is_ours and _may_reorder(factory)
 
@@ -121,16 +72,14 @@ class KeepRowLosses(lightning.Callback):
         if not self._cursor.keeps_keys:
             return
         delivered = self._cursor.progress.keys
-        keys = as_indices(delivered.popleft()) if delivered else None
+        keys = delivered.popleft() if delivered else None
+        scores = self._latest.pop() if self._latest else None
         if self._obstacle or not outputs:  # the step was left out
             return
         if "row_losses" in outputs:
-            scores = RowScores(outputs["row_losses"].detach().flatten())
-        elif (scores := getattr(module, "row_scores", None)) is None:  # type: ignore[assignment]
+            scores = RowScores(torch.as_tensor(outputs["row_losses"]).detach().flatten().clone())
+        if scores is None:
             self._obstacle = _NO_LOSS
-            return
-        if keys is None or keys.shape != scores.loss.shape:
-            self._obstacle = _OTHER_ROWS
             return
         self._steps.append((keys, scores))
         if len(self._steps) == _STEPS_AT_ONCE:
@@ -162,8 +111,12 @@ class KeepRowLosses(lightning.Callback):
         self._receive()
         if not self._steps:
             return
-        keys, scores = zip(*self._steps)
-        *columns, are_mixed = zip(*scores)
+        (keys, scores), self._steps = zip(*self._steps), []
+        positions: list[Any] = list(map(as_indices, keys))
+        if any(at is None or len(at) != len(each[0]) for at, each in zip(positions, scores)):
+            self._obstacle = _OTHER_ROWS
+            return
+        *columns, are_mixed = zip(*all_scored(list(scores)))
         losses = torch.cat(columns[0]).float()
         none = torch.full_like(losses, torch.nan)
         others = [none if each[0] is None else torch.cat(each).float() for each in columns[1:]]
@@ -171,7 +124,7 @@ class KeepRowLosses(lightning.Callback):
         arrival = (
             torch.cuda.current_stream(losses.device).record_event() if losses.is_cuda else None
         )
-        self._sent, self._steps = (np.concatenate(keys), block, arrival, any(are_mixed)), []
+        self._sent = np.concatenate(positions), block, arrival, any(are_mixed)
 
     def _receive(self) -> None:
         if self._sent is None:

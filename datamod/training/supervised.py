@@ -3,6 +3,7 @@
 import math
 import warnings
 from dataclasses import asdict
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -28,7 +29,7 @@ from datamod.training.networks import (
     widened,
 )
 from datamod.training.optimization import TaskModule
-from datamod.training.row_losses import (
+from datamod.training.row_scores import (
     class_scores,
     multilabel_scores,
     pixel_scores,
@@ -208,7 +209,7 @@ class Supervised(TaskModule):
         inputs, targets = self._input_of(batch), field_of(batch, self.info.label)
         if self.info.ignore_index is not None:
             heads = pixel_logits(self.network, inputs, self._classes)
-            self.score_rows(pixel_scores, heads[0], targets, self.info.ignore_index)
+            self.score_rows(partial(pixel_scores, ignore=self.info.ignore_index), heads[0], targets)
             return [*map(widened, heads if self.training else heads[:1])], targets
         outputs = self(inputs)
         targets = targets.values if isinstance(targets, Padded) else targets
