@@ -2,8 +2,8 @@
 
     python benchmarks/shards.py --photos FOLDER --fashion-mnist FOLDER [--weed PROGRAM] [ROW ...]
 
-The rows bytes, speed and resume start SeaweedFS (`weed`, from conda-forge) on loopback, behind a
-relay that delays each request. The peers come with `pip install "datamod[bench]"`. Linux only.
+The rows from mixture on start SeaweedFS (`weed`, from conda-forge) on loopback, behind a relay
+that delays each request. The peers come with `pip install "datamod[bench]"`. Linux only.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import torch
-from suite.shards import fetching, mixing, scaling, servers
+from suite.shards import fetching, mixing, scaling, servers, texts
 
 LOCAL_ROWS = {
     "distinct": mixing.distinct_shards,
@@ -21,26 +21,32 @@ LOCAL_ROWS = {
     "plan": scaling.plan,
     "memory": scaling.memory,
 }
-SERVED_ROWS = {"bytes": fetching.fetched, "resume": fetching.resume, "speed": fetching.speed}
+TEXT_ROWS = {
+    "mixture": texts.mixture,
+    "validation": texts.validation,
+    "compressed": texts.compressed,
+}
+PHOTO_ROWS = {"bytes": fetching.fetched, "resume": fetching.resume, "speed": fetching.speed}
+ROWS = [*LOCAL_ROWS, *TEXT_ROWS, *PHOTO_ROWS]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(LOCAL_ROWS | SERVED_ROWS))
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
     parser.add_argument("--photos", type=Path, help="class folders of JPEGs")
     parser.add_argument("--fashion-mnist", type=Path, help="a folder of its four IDX files")
     parser.add_argument("--weed", default="weed")
     parser.add_argument("--seeds", type=int, default=5, help="for the accuracy")
     parser.add_argument("--scale", type=float, default=1.0, help="of the sizes, for a trial")
     options = parser.parse_args()
-    rows = options.rows or [*LOCAL_ROWS, *SERVED_ROWS]
-    if unknown := set(rows) - {*LOCAL_ROWS, *SERVED_ROWS}:
+    rows = options.rows or ROWS
+    if unknown := set(rows) - set(ROWS):
         parser.error(f"there is no row {unknown.pop()}")
     if "accuracy" in rows and not options.fashion_mnist:
         parser.error("the row accuracy needs --fashion-mnist")
-    if (is_served := bool(set(rows) & set(SERVED_ROWS))) and not options.photos:
+    if (of_photos := [row for row in rows if row in PHOTO_ROWS]) and not options.photos:
         parser.error("the rows bytes, resume and speed need --photos")
     torch.set_num_threads(1)
     with ExitStack() as stack:
@@ -48,11 +54,14 @@ def main() -> None:
         os.environ["DATAMOD_CACHE"] = str(options.folder / "cache")
         for row in (row for row in rows if row in LOCAL_ROWS):
             LOCAL_ROWS[row](options)
-        if is_served:
+        if set(rows) - set(LOCAL_ROWS):
             store = stack.enter_context(servers.object_store(options.weed, options.folder))
+        for row in (row for row in rows if row in TEXT_ROWS):
+            TEXT_ROWS[row](options, store)
+        if of_photos:
             photos = fetching.upload_photos(options, store)
-            for row in (row for row in rows if row in SERVED_ROWS):
-                SERVED_ROWS[row](photos)
+            for row in of_photos:
+                PHOTO_ROWS[row](photos)
 
 
 if __name__ == "__main__":

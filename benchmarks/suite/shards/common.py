@@ -60,4 +60,4 @@ def peak_memory() -> int:
 
 def show(row: str, result: str, goal: str = "", is_met: bool | None = None) -> None:
     verdict = "" if is_met is None else f"  [{goal}: {'met' if is_met else 'MISSED'}]"
-    print(f"{row:<10}{result}{verdict}", flush=True)
+    print(f"{row:<12}{result}{verdict}", flush=True)

@@ -180,7 +180,7 @@ def speed(photos: Photos) -> None:
     if rates:
         best = max(rates, key=rates.__getitem__)
         times = remote / rates[best]
-        show("speed", f"{times:.2f}x the best peer ({best})", "1.3x", times >= 1.3)
+        show("speed", f"{times:.2f}x the best peer ({best})", "1.5x", times >= 1.5)
 
 
 def _peers(photos: Photos) -> dict[str, MakeBatches]:
