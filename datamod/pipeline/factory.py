@@ -166,9 +166,8 @@ class Factory:
             arguments = self._eval_order(split, self.settings.batch_sampler)
         if world_size is not None and self._shards(world_size):
             arguments |= {"rank": rank or 0, "world_size": world_size}
-            # If ranks took turns, each would fetch every block. Trainer relies on their turns.
-            is_free = split.startswith("val") and "batch_sampler" not in arguments | more
-            if is_free and world_size > 1 and has_large_shards(self.view(split)):
+            # Transformers' Trainer passes the key too, and gathers rows as if ranks took turns.
+            if "batch_sampler" not in arguments | more and self._reads_stretches(split, world_size):
                 arguments["sampler"] = StretchSampler(len(self.view(split)), world_size)
         is_batched = arguments.get("batch_size", 1) is not None
         device = device if option.device == "auto" else option.device
@@ -216,6 +215,12 @@ class Factory:
 
         data, rows = self.drawn(split), None if self.data.is_stream else self.numbers(split)
         return decoded_on(device, self.settings, data.dataset, rows, *self.stages(split)) or usual
+
+    def _reads_stretches(self, split: str, world_size: int) -> bool:
+        """Whether ranks validate on a stretch each. Taking turns, each would fetch every block."""
+        if world_size == 1 or not split.startswith("val"):
+            return False
+        return getattr(self.settings.split, "blocks", False) or has_large_shards(self.view(split))
 
     def _shards(self, world_size: int) -> bool:
         if not self.data.is_stream:

@@ -99,7 +99,7 @@ def _lanes_of_files(
     _, heads, counts = np.unique(streams[filled], return_index=True, return_counts=True)
     files = evenly(len(heads), derive(key, "files"))
     rows = np.add.reduceat(np.diff(bounds)[filled], heads)
-    owners = _deal(rows[files], len(due), 1, derive(key, "lanes"))[1]
+    owners = _deal_files(rows[files], len(due))
     kept, spare = [], []
     for lane, wanted in enumerate(due):
         own = files[owners == lane]
@@ -120,6 +120,17 @@ def _lanes_of_files(
     for runs, wanted in zip(kept, due):
         borrowed, left = _parted(left, wanted - np.diff(runs).sum())
         yield np.r_[runs, borrowed]
+
+
+def _deal_files(sizes: Indices, lanes: int) -> Indices:
+    """Each file's lane: the shortest. The last go by falling size, so that lanes end up alike."""
+    last = max(len(sizes) - 3 * lanes, 0)
+    queue, owners = [(0, lane) for lane in range(lanes)], np.empty_like(sizes)
+    for file in np.r_[:last, last + np.argsort(-sizes[last:], kind="stable")].tolist():
+        held, lane = queue[0]
+        owners[file] = lane
+        heapq.heapreplace(queue, (held + sizes.item(file), lane))
+    return owners
 
 
 def _parted(runs: Indices, count: int) -> tuple[Indices, Indices]:

@@ -18,6 +18,7 @@ LANES = (48, 24, 16, 12, 8, 4)  # with many divisors, so that most world sizes s
 LARGE = 10**10  # bytes, unpacked: more than the default cache holds
 _OPEN_SHARE = 0.55  # of the cache; the rest is for what is fetched ahead
 _WIDEST_WINDOW = 16
+_NODE_RANKS = 8  # so many lanes are worth some borrowing
 _MOST_STREAMED = 1536  # blocks that are open in all lanes, where files are compressed
 _BLOCKS_IN_ROOM = 256
 _UNITS = (("GB", 10**9), ("MB", 10**6), ("kB", 10**3))
@@ -132,7 +133,8 @@ def mixing_for(
     fitting = [n for n in LANES if total <= limit or n * typical <= _OPEN_SHARE * limit]
     if streams is not None:  # lanes have whole files, and borrow little if they get about as many
         files = np.count_nonzero(np.diff(streams)) + 1
-        fitting = [n for n in (*fitting, 2, 1) if files % n == 0 or files >= 2 * n]
+        most = max(files // 2, min(files, _NODE_RANKS))
+        fitting = [n for n in (*fitting, 2, 1) if files % n == 0 or n <= most]
     lanes = lanes or max(fitting, default=LANES[-1])
     most = _WIDEST_WINDOW if streams is None else max(_MOST_STREAMED // lanes, 1)
     widest = _OPEN_SHARE * min(limit, total / 2) // (lanes * typical)
