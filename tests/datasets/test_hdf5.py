@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from datamod import DataPipeline
 from datamod.datasets.arrays import hdf5
+from datamod.datasets.images.decoding import read_size
 from datamod.errors import ConfigError, StorageError
 
 X = np.arange(40 * 6, dtype=np.int16).reshape(40, 2, 3)
@@ -150,3 +151,11 @@ def test_a_folder_of_videos_is_pointed_to_custom(name):
     Path("videos/cats/1.mp4").write_bytes(b"\0\0\0 ftypisom")
     with pytest.raises(ConfigError, match="dataset=custom"):
         whole({"name": name, "path": "videos"})
+
+
+@pytest.mark.parametrize(("name", "is_pointed"), [("a.mp4", True), ("a.jpg", False)])
+def test_a_damaged_image_is_not_taken_for_another_format(name, is_pointed):
+    Path(name).write_bytes(b"\0\0\0 ftypisom")
+    with pytest.raises(ConfigError, match="damaged") as caught:
+        read_size(name)
+    assert ("dataset=custom" in str(caught.value)) == is_pointed

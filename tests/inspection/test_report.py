@@ -177,6 +177,7 @@ def test_sampling_and_ranks_match_a_real_epoch():
         "most_repeats": max(drawn.values()),
         "classes_before": [128, 32],
         "classes_after": [162 - rare, rare],
+        "groups": None,
     }
     assert facts["ranks"]["splits"] == {
         "train": {"steps": [*map(len, read["train"])], "dropped": 0, "repeated": 2},

@@ -13,7 +13,7 @@ from PIL.TiffImagePlugin import TiffImageFile
 
 from datamod.datasets.images import depth, quick_jpeg
 from datamod.datasets.images.depth import ValueRange
-from datamod.datasets.images.formats import OTHER_FORMATS, readable_formats
+from datamod.datasets.images.formats import OTHER_FORMATS, SUFFIXES, readable_formats, suffix
 from datamod.datasets.images.png import without_large_metadata
 from datamod.datasets.rows.base import Media
 from datamod.errors import ConfigError, annotate
@@ -200,7 +200,9 @@ def _cause(path: Media, error: Exception) -> str:
         return "it is HEIC, which Pillow cannot read"
     if start.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer, which `git lfs pull` replaces with the image"
-    return f"it is damaged, or none of {', '.join(readable_formats())}. {OTHER_FORMATS[:-1]}"
+    cause = f"it is damaged, or none of {', '.join(readable_formats())}"
+    is_other = isinstance(path, str) and suffix(path) not in SUFFIXES
+    return f"{cause}. {OTHER_FORMATS[:-1]}" if is_other else cause
 
 
 def _orientation(image: Image.Image) -> int:

@@ -325,9 +325,11 @@ class Proposal:
 
     def _refuse_conversations(self, columns: list[str]) -> None:
         if name := Names(n for n in columns if self.kinds[n] == "other").first(*_CHAT_NAMES):
+            # A field that is named after a column reads that one alone.
+            field = "chat" if name.lower() in ("chosen", "prompt") else name
             raise ConfigError(
                 f"The column {name} holds conversations.\nDeclare them, as with "
-                f"'dataset.fields={{{name}:{{kind:chat,tokenizer:NAME}}}}'; or to learn from the "
+                f"'dataset.fields={{{field}:{{kind:chat,tokenizer:NAME}}}}'; or to learn from the "
                 f"other columns, add {self._dropping(name)}"
             )
 

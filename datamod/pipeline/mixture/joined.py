@@ -15,6 +15,7 @@ from datamod.epoch.splits import PARTS, Parts
 from datamod.indices import Indices, end_to_end
 from datamod.pipeline.data.dataset import SplitData
 from datamod.pipeline.mixture.fields import shared_fields
+from datamod.sources.views import Transformed
 
 
 class Joined(DatasetReader):
@@ -40,7 +41,15 @@ class Joined(DatasetReader):
             self.truncation = _totals(cuts) | {"max_length": max(c["max_length"] for c in cuts)}
 
     def dataset(self, fitted: Fitted) -> Any:
-        return ConcatDataset([part.dataset for part in self.members.values()])
+        """Before packing, a corpus has no labels, so a chat beside it comes without its own."""
+        parts = self.members.values()
+        has_corpus = any(part.fields.keys() == {"input_ids"} for part in parts)
+        return ConcatDataset(
+            Transformed(part.dataset, _only_ids)
+            if has_corpus and "labels" in part.fields
+            else part.dataset
+            for part in parts
+        )
 
     def fields(self, fitted: Fitted) -> dict[str, FieldSpec]:
         return shared_fields(self.members)
@@ -118,6 +127,10 @@ class JoinedGroups(Joined, Groups):
 def join(members: Mapping[str, SplitData]) -> Joined:
     groups = [part.groups for part in members.values() if part.groups]
     return JoinedGroups(members, groups) if len(groups) == len(members) else Joined(members)
+
+
+def _only_ids(sample: Mapping[str, Any]) -> dict[str, Any]:
+    return {"input_ids": sample["input_ids"]}
 
 
 def _totals(counts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -55,7 +55,7 @@ class RestoredRun:
         """The metrics, and the rows in words. `split` may be "all", or None for the usual one."""
         self.data = self._data(self._config)
         factory = self.data.pipeline.factory()
-        has_labels = factory.data.field_name("target") or not factory.data.record
+        has_labels = factory.data.regrouped.field_name("target") or not factory.data.record
         if (
             self.info.label in ("label", "labels")
             and not has_labels

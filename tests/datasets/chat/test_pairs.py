@@ -115,6 +115,15 @@ def test_shards_give_the_batches_of_a_table(tokenizer):
     expected = batches(name="chat", path=path, tokenizer=tokenizer)
     assert [len(batch["rejected_labels"]) for batch in expected] == [4, 4, 1]
     assert batches(name="shards", path=path, fields=fields) == expected
+    shards = datamod.DataPipeline({"name": "shards", "path": path, "fields": fields})
+    assert shards.loader("train").route().undeclared is None  # so num_workers=auto may start some
+
+
+def test_inspect_shows_the_prompt_once(tokenizer):
+    data = data_of([PAIR], tokenizer=tokenizer)
+    panels = data.reader.opened["chat"].show(0, data.dataset[0], {})
+    shown = {title: piece.content for title, (piece,) in panels.items()}
+    assert shown == {"prompt": ASKED, "chosen": "good<|end|>\n", "rejected": "bad<|end|>\n"}
 
 
 def test_modules_with_a_plain_loss_refuse_pairs(tokenizer):

@@ -151,6 +151,7 @@ def test_a_line_that_is_skipped_is_no_row_of_gaps():
     [
         ({"id": "w1", "messages": TURNS}, {}, "messages holds conversations"),
         ({"id": "w1", "messages": TURNS}, {"tokenizer": None}, "messages holds conversations"),
+        ({"chosen": TURNS, "rejected": TURNS}, {}, "fields={chat:"),
         ({"id": "w1", "story": ["w2"]}, {}, "named like a text"),
         ({"text": "w1", "text_pair": "w2"}, {}, "pair of texts"),
         ({"text": "w1", "title": "w2"}, {"columns": ["text", "title"]}, "lose title"),

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from datamod import DataModule, DataPipeline
+from datamod.cli.commands import test as scoring
 from datamod.errors import ConfigError, StateError
 from tests import runs, samples, tiny_lm
 
@@ -191,6 +192,12 @@ def test_a_language_model_trains_on_chats_and_plain_text():
     report = runs.build(data).inspect()
     assert "read_error" not in [each.code for each in report.findings]
     assert report.to_dict()["tokens"]["packing"]["train"]["samples"] > 64
+    scoring.main(["run", "--out", "scores.json"])
+    assert json.loads(Path("scores.json").read_text())["val/loss"] == pytest.approx(
+        metrics["val/loss"]
+    )
+    unpacked = list(runs.build(data).pipeline.loader("predict"))
+    assert {name for batch in unpacked for name in batch} == {"input_ids"}
 
 
 def test_parts_need_one_vocabulary_but_not_one_folder():

@@ -135,10 +135,11 @@ def pair_values(arrays: Mapping[str, np.ndarray]) -> dict[str, SampleColumn]:
 
 
 def pair_panels(sample: Mapping[str, Any], decode: Callable[[list[int]], str]) -> Panels:
-    """Each side as its prompt, and then what is scored."""
+    """The prompt once, and what is scored of each side."""
     panels = {}
     for side in SIDES:
         ids = np.asarray(sample[f"{side}_input_ids"])
         prompt = decode(ids[np.asarray(sample[f"{side}_labels"]) == IGNORED].tolist())
-        panels[side] = [Piece(prompt), Piece(decode(ids.tolist())[len(prompt) :], is_trained=True)]
+        panels["prompt"] = [Piece(prompt)]
+        panels[side] = [Piece(decode(ids.tolist())[len(prompt) :], is_trained=True)]
     return panels

@@ -18,7 +18,7 @@ from datamod.datasets.fields.chat.columns import Columns
 from datamod.datasets.fields.chat.errors import BadRow
 from datamod.datasets.fields.chat.field import ChatField
 from datamod.datasets.fields.chat.images.files import ImageLists, file_record, row_record
-from datamod.datasets.fields.chat.images.marks import COLUMN, MEMBER, Source, read_with_images
+from datamod.datasets.fields.chat.images.marks import COLUMN, MEMBER, ImageSource, read_with_images
 from datamod.datasets.fields.chat.images.processor import ProcessorTokenizer
 from datamod.datasets.fields.chat.records import Record
 from datamod.datasets.fields.chat.screen import Screen
@@ -181,7 +181,7 @@ class ImageChatField(ChatField):
         samples.arrays.update(self._files_kept(samples.arrays, images))
         return samples
 
-    def _media(self, source: Source, name: str, stored: StoredNames) -> Media:
+    def _media(self, source: ImageSource, name: str, stored: StoredNames) -> Media:
         if isinstance(source, bytes):
             return NamedBytes(source, name)
         if self._root is None and not os.path.isabs(source):

@@ -14,7 +14,7 @@ from datamod.datasets.fields.chat.errors import BadRow
 from datamod.datasets.fields.chat.messages import Conversation, Message, is_message, parsed
 from datamod.datasets.fields.chat.records import Record, read_conversation
 
-Source = str | bytes  # an image's path, or its content
+ImageSource = str | bytes  # an image's path, or its content
 # The parts that columns play in a record; a tar's members each have their name after `MEMBER`.
 COLUMN, MEMBER = "pictures", "member "
 MARK = "<\U000f696d>"  # with a private-use character
@@ -26,12 +26,12 @@ _SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path")
 
 def read_with_images(
     record: Record, columns: Columns, drop: Collection[str]
-) -> tuple[Conversation, list[Source]]:
+) -> tuple[Conversation, list[ImageSource]]:
     """The conversation with its marks, and the image of each mark."""
     column = record.get(COLUMN)
     column = parsed(column) if isinstance(column, str) else column
     given = list(filter(None, map(_source, column if isinstance(column, list) else [column])))
-    named: dict[Source, int] = {}
+    named: dict[ImageSource, int] = {}
     marked = {part: _marked(record[part], given, named) for part in TEXTS if part in record}
     conversation = read_conversation(record | marked, columns, drop)
     members = {part[len(MEMBER) :]: record[part] for part in record if part.startswith(MEMBER)}
@@ -68,7 +68,7 @@ def in_parts(message: Message) -> Message:
     return message | {"content": parts or [{"type": "text", "text": ""}]}
 
 
-def _source(cell: Any) -> Source | None:
+def _source(cell: Any) -> ImageSource | None:
     """From a path, bytes, a data URL, or a record that holds one of those."""
     if isinstance(cell, dict):
         return next(filter(None, (_source(cell.get(key)) for key in _SOURCE_KEYS)), None)
@@ -86,7 +86,7 @@ def _source(cell: Any) -> Source | None:
     return path.replace("\\", "/")
 
 
-def _marked(cell: Any, given: list[Source], named: dict[Source, int]) -> Any:
+def _marked(cell: Any, given: list[ImageSource], named: dict[ImageSource, int]) -> Any:
     """The cell with a mark in place of each image part. Their own sources are added to `named`."""
 
     def marked(part: Any) -> Any:
@@ -123,7 +123,7 @@ def _with_marks(messages: list[Message], count: int) -> list[str]:
     return texts
 
 
-def _in_order(members: Mapping[str, bytes], names: list[Source]) -> list[Source]:
+def _in_order(members: Mapping[str, bytes], names: list[ImageSource]) -> list[ImageSource]:
     """A tar sample's images: as its JSON names them, or else by the numbers in their names."""
     order = sorted(members, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))
     endings = [
