@@ -33,6 +33,8 @@ class Inspected:
         self.factory, self.data, self.settings = factory, factory.data, factory.settings
         self.log = Log()
         self.not_finite_columns: set[str] = set()  # those that have been reported
+        self.twins: dict[tuple[str, str], Indices] = {}  # of two splits, the second's exact copies
+        self.near_pairs: list[dict[str, int]] = []  # some near copies: the row in each split
         self.splits = [split for split in PARTS if factory.has(split)]
         owners = {"dataset": self.data.dataset}
         for split in self.splits:
@@ -178,6 +180,12 @@ class Inspected:
     def class_counts(self, rows: Indices) -> Indices | None:
         codes = self.classes_of(rows)
         return None if codes is None else np.bincount(codes, minlength=len(self.class_names))
+
+    def name_of(self, row: int) -> str:
+        """For messages: the row's number, or its own file."""
+        if (paths := self.data.reader.row_files()) is None:
+            return str(row)
+        return repr(self.data.reader.readable(row).get("path", paths[row]))
 
     def scanned_rows(self, what: str, row_bytes: float) -> Indices:
         """The rows of all splits, or an even spread of them if they take too many bytes."""

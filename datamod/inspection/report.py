@@ -14,7 +14,7 @@ from datamod.config.schema.files.tables import is_frame
 from datamod.errors import DataWarning, require_count
 from datamod.inspection.checks import batches, overlap
 from datamod.inspection.checks.columns import describe_columns
-from datamod.inspection.checks.duplicates import identical
+from datamod.inspection.checks.duplicates import identical, similar
 from datamod.inspection.checks.epochs import plan_epoch
 from datamod.inspection.checks.fetching import describe_fetching
 from datamod.inspection.checks.fields import describe_fields
@@ -137,6 +137,7 @@ def _inspect(
         *by_column("shared group", overlap.shared_groups, group),
         *by_column("shared time", overlap.shared_time, time),
         *(attempt(identical.WHAT, identical.identical_samples) or ()),
+        *(attempt(similar.WHAT, similar.similar_samples, group) or ()),
     ]
     epoch = attempt("sampling", plan_epoch, world_size)
     padding = attempt("padding", describe_padding, epoch)

@@ -56,8 +56,8 @@ def cluster(sources: Sequence[Source]) -> None:
     for source, compared, own in zip(sources, inputs, np.split(codes, ends[:-1])):
         source.clusters = own
         source.split_notes.append(
-            f"By their {compared.name or 'samples'}, {np.sum(sizes[own] > 1):,} of {len(own):,} "
-            f"rows have a near copy. The largest cluster has {sizes[own].max():,} rows."
+            f"{np.sum(sizes[own] > 1):,} of {len(own):,} rows have a near copy, and the largest "
+            f"cluster has {sizes[own].max():,}. Compared: {compared.name or 'the sample'}."
         )
 
 

@@ -32,6 +32,12 @@ def test_a_shared_frame_makes_no_copies():
     assert of_images(framed).codes.tolist() == list(range(20))
 
 
+def test_look_alikes_are_not_joined_but_their_copies_are():
+    alike = [Image.blend(picture(99), picture(seed), 0.15) for seed in range(20)]
+    assert of_images(alike[:2]).codes.tolist() == [0, 0]
+    assert of_images([*alike, ImageOps.mirror(alike[3])]).codes.tolist() == [*range(20), 3]
+
+
 def test_flat_images_join_only_equal_ones():
     ramp = np.tile(np.arange(64, dtype=np.uint8), (64, 1))
     flat = [Image.fromarray(each) for each in (ramp * 0, ramp * 0, ramp * 0 + 9, ramp, ramp * 3)]

@@ -12,7 +12,7 @@ from datamod import transforms
 from datamod.errors import ConfigError
 from datamod.inspection import inspected
 from datamod.sources import ArrayDataset, Ragged
-from tests import samples
+from tests import near_copies, samples
 from tests.inspection.support import (
     ROWS,
     Noisy,
@@ -106,6 +106,7 @@ SCALE = transforms.Normalize(0.5, 0.25)
 FAULTS = {
     "shared_rows identical_samples": lambda: inspect(overlapping()),
     "identical_samples": lambda: inspect(with_copies(), split=LAST_40),
+    "similar_samples": lambda: inspect(near_copies.texts(), batch_size=4),
     "shared_groups": lambda: inspect(arrays(user=np.arange(ROWS) // 5), group="user"),
     "shared_time": lambda: inspect(arrays(day=np.arange(ROWS)), time="day"),
     "class_not_in_train": lambda: inspect(

@@ -1,4 +1,7 @@
-"""Images are near copies if the edges of their grey thumbnails agree, either way round."""
+"""Images are near copies if the edges of their grey thumbnails agree, either way round.
+
+Sums of products of edges stay below 2**24, so float32 gives them exactly on any machine.
+"""
 
 from typing import Any
 
@@ -7,13 +10,14 @@ import torch
 from PIL import Image
 
 from datamod.datasets.similar.search import COLUMNS, Clusters, near_pairs
-from datamod.indices import Indices
+from datamod.indices import Indices, spread
 from datamod.randomness.permutations import random_bits
 
 SIDE = 16
 _EDGES = 2 * SIDE * (SIDE - 1)
-_LEAST_CORRELATION = 0.9
-_MOST_BITS = 50  # of a signature's 256. At that correlation, 37 differ on average.
+_DISTANCES = 0.015, 0.1  # 1 - correlation: a pair is always near below one, never above the other
+_SAMPLED, _RANK, _CLOSER = 512, 8, 6  # see _reach
+_MOST_BITS = 50  # of a signature's 256. At a distance of 0.1, 37 differ on average.
 _FAINT, _FEWEST_EDGES = 4, 24  # an edge of one grey level, and how many must be above that
 _AT_ONCE = 1 << 11  # images
 
@@ -53,7 +57,8 @@ def cluster_images(thumbnails: np.ndarray) -> Clusters:
     def link(rows: Indices) -> tuple[Indices, Indices]:
         edges = np.concatenate([_edges(thumbnails[each]) for each in _chunks(rows)])
         telling = np.flatnonzero(edges.any(1))
-        return telling, _near(edges, telling)
+        edges = edges[telling]
+        return telling, _near(edges)
 
     weights = random_bits(0, np.arange(SIDE * SIDE))
     flat = thumbnails.reshape(len(thumbnails), -1)
@@ -85,29 +90,46 @@ def _mirrored(edges: np.ndarray) -> np.ndarray:
     return np.c_[down, -across.reshape(-1, SIDE, SIDE - 1)[..., ::-1].reshape(across.shape)]
 
 
-def _near(edges: np.ndarray, rows: Indices) -> Indices:
-    """Pairs of places in `rows`. Each has two signatures, of which the second is its mirror's."""
-    # Sums of these products stay below 2**24, so float32 gives them exactly in any order.
+def _near(edges: np.ndarray) -> Indices:
+    """Each image has two signatures, of which the second is its mirror's."""
+    norms = np.sqrt(np.concatenate([_dot(each, each) for each in _chunks(edges)]))
+    reach = _reach(edges, norms)
     signs = random_bits(1, np.arange(_EDGES * 8 * COLUMNS)) % 2
     planes = 2 * signs.reshape(-1, _EDGES).astype(np.float32) - 1
     signatures = [
-        np.packbits(edges[each].astype(np.float32) @ side.T > 0, axis=1)
+        np.packbits(each.astype(np.float32) @ side.T > 0, axis=1)
         for side in (planes, _mirrored(planes))
-        for each in _chunks(rows)
+        for each in _chunks(edges)
     ]
 
     def are_near(ones: Indices, others: Indices) -> np.ndarray:
-        one, other = edges[rows[ones % len(rows)]], edges[rows[others % len(rows)]]
-        is_turned = ones // len(rows) != others // len(rows)
-        other[is_turned] = _mirrored(other[is_turned])
-        one, other = one.astype(np.float32), other.astype(np.float32)
-        both, first, second = (
-            np.einsum("ij,ij->i", a, b).astype(np.float64)
-            for a, b in ((one, other), (one, one), (other, other))
-        )
-        return both >= _LEAST_CORRELATION * np.sqrt(first * second)
+        is_turned = ones // len(edges) != others // len(edges)
+        ones, others = ones % len(edges), others % len(edges)
+        turned = edges[others]
+        turned[is_turned] = _mirrored(turned[is_turned])
+        distances = 1 - _dot(edges[ones], turned) / (norms[ones] * norms[others])
+        return distances <= np.minimum(reach[ones], reach[others])
 
-    return near_pairs(np.concatenate(signatures), len(rows), _share_most_bits, are_near)
+    return near_pairs(np.concatenate(signatures), len(edges), _share_most_bits, are_near)
+
+
+def _reach(edges: np.ndarray, norms: np.ndarray) -> np.ndarray:
+    """The distance within which each image has its copies.
+
+    Plain trousers on a black ground all look alike. So a copy must be `_CLOSER` times as close as
+    the image's look-alikes are, for which its `_RANK`th nearest in a sample of the images stands.
+    """
+    if len(edges) <= _RANK:
+        return np.full(len(edges), _DISTANCES[1])
+    sampled = spread(len(edges), _SAMPLED)
+    sample = edges[sampled].astype(np.float32).T
+    scores = (each.astype(np.float32) @ sample / norms[sampled] for each in _chunks(edges))
+    ranked = np.concatenate([np.partition(each, -_RANK)[:, -_RANK].copy() for each in scores])
+    return np.clip((1 - ranked / norms) / _CLOSER, *_DISTANCES)
+
+
+def _dot(ones: np.ndarray, others: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->i", ones.astype(np.float32), others.astype(np.float32)).astype(float)
 
 
 def _share_most_bits(ones: np.ndarray, others: np.ndarray) -> np.ndarray:

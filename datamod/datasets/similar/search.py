@@ -1,7 +1,4 @@
-"""Joining near rows into clusters, in time that grows about as their number does.
-
-All arithmetic is on whole numbers, so every machine finds the same clusters.
-"""
+"""Joining near rows into clusters, in time that grows about as their number does."""
 
 from collections.abc import Callable
 from typing import NamedTuple

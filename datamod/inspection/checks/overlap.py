@@ -12,6 +12,7 @@ from datamod.errors import ConfigError
 from datamod.indices import Indices, as_indices, length_of
 from datamod.inspection.findings import CannotTell, override, some
 from datamod.inspection.inspected import Inspected
+from datamod.pipeline.near_copies import means_near_copies
 from datamod.pipeline.split import as_times
 from datamod.randomness.object_walk import walk
 from datamod.sources.wrappers import reads_like
@@ -111,7 +112,15 @@ def _related(datasets: list[Any]) -> list[set[int]]:
     return [places for places in holders.values() if len(places) > 1]
 
 
+def names_near_copies(inspected: Inspected, named: Any) -> bool:
+    parts = inspected.data.members.values() or [inspected.data]
+    return any(means_near_copies(named, part.source) for part in parts)
+
+
 def shared_groups(inspected: Inspected, named: Any) -> list[Overlap]:
+    by = getattr(inspected.settings.split, "by", None) if named is None else named
+    if names_near_copies(inspected, by):  # they have a check of their own
+        return []
     name, values, parts = _column(inspected, "group", named, ("group", "kfold", "hash"))
     codes, found = _codes(values), []
     for first, second in combinations(parts, 2):

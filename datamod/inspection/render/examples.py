@@ -11,7 +11,7 @@ from datamod.indices import Indices
 from datamod.inspection.hashing import as_array
 from datamod.inspection.inspected import Inspected
 from datamod.inspection.render.curves import Curves, gather_curves
-from datamod.inspection.render.panels import Card, gather_cards, in_short
+from datamod.inspection.render.panels import Card, gather_cards, gather_pairs, in_short
 from datamod.inspection.render.pictures import PICTURES, Picture, gather_pictures
 from datamod.pipeline.data.dataset import SplitData
 from datamod.sources.ragged import spans
@@ -28,9 +28,14 @@ class Examples(NamedTuple):
     curves: Sequence[Curves] = ()
     cards: Sequence[Card] = ()
     card_note: str = "Training samples before any transform."
+    pairs: Sequence[Card] = ()  # near copies across the splits
 
 
 def gather_examples(inspected: Inspected, epoch: Epoch | None) -> Examples:
+    return _first_samples(inspected, epoch)._replace(pairs=gather_pairs(inspected))
+
+
+def _first_samples(inspected: Inspected, epoch: Epoch | None) -> Examples:
     positions = None
     if not inspected.data.is_stream:
         first = epoch.rows if epoch is not None and len(epoch.rows) else np.arange(PICTURES)

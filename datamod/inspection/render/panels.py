@@ -11,11 +11,14 @@ from PIL import Image
 
 from datamod.datasets.composed import ComposedReader
 from datamod.datasets.fields.traits import Panels, Piece, ShowsSamples
+from datamod.datasets.ready.scan import named_values
+from datamod.datasets.similar.images import as_image
 from datamod.indices import Indices
 from datamod.inspection.checks.tokens import shortened
 from datamod.inspection.hashing import as_array
 from datamod.inspection.inspected import Inspected
 from datamod.pipeline.data.dataset import SplitData
+from datamod.pipeline.near_copies import compared_input
 
 _CARDS = 8
 _SIDE, _PIECES = 256, 200  # the most of a picture and of a panel
@@ -54,6 +57,34 @@ def gather_cards(inspected: Inspected, positions: Indices | None) -> list[Card]:
             drawn = {title: _drawn(pieces) for title, pieces in panels.items()}
             cards.append(Card(f"Row {row:,}" + (name and f" of {name}"), drawn))
     return cards
+
+
+def gather_pairs(inspected: Inspected) -> list[Card]:
+    """Near copies, side by side."""
+    data, cards = inspected.data, []
+    first = next(iter(data.members.values()), data)
+    for pair in inspected.near_pairs:
+        compared, panels = compared_input(first.source), {}
+        assert compared is not None
+        rows = np.array(list(pair.values()))
+        samples = dict(inspected.samples(data.dataset, rows, 2, 2.0))
+        for (split, row), place in zip(pair.items(), data.reader.places_of(rows)):
+            values = named_values(samples.get(row))
+            value = values.get(compared.name, values.get(data.field_name("input") or ""))
+            image = as_image(value)
+            title = f"{split}, row {row:,}: " + " ".join(map(str, place.values()))
+            panels[title] = _drawn([Piece(np.asarray(image) if image else _spelled(data, value))])
+        cards.append(Card("", panels))
+    return cards
+
+
+def _spelled(data: SplitData, value: Any) -> str:
+    """A text as the model gets it."""
+    if not (data.fields and isinstance(value, np.ndarray | torch.Tensor)):
+        return in_short(value)
+    if vocabulary := data.input_state.get("vocabulary"):
+        return " ".join(np.array(["<pad>", "<unknown>", *vocabulary], object)[value.tolist()])
+    return data.reader.decode(value.tolist()) or in_short(value)
 
 
 def _panels(data: SplitData, row: int, sample: Mapping[str, Any]) -> Panels:

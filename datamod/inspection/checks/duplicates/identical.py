@@ -50,11 +50,8 @@ def identical_samples(inspected: Inspected) -> list[Overlap]:
                 _compare_contents(inspected, compared, parts, first, second)
             continue
         pair = one.rows[np.argmax(one.values == other.values[twins[0]])], other.rows[twins[0]]
-        names = (
-            pair
-            if paths is None
-            else [repr(reader.readable(r).get("path", paths[r])) for r in pair]
-        )
+        names = list(map(inspected.name_of, pair))
+        inspected.twins[first, second] = other.rows[twins]
         total = len(inspected.rows.get(second, other.rows))
         message = (
             f"{len(twins):,} of {second}'s {total:,} samples are identical to one in {first}, such "
