@@ -116,7 +116,21 @@ def model_arguments(network: nn.Module, batch: Mapping[str, Any], info: Info) ->
         has_own = getattr(batch["input_ids"], "mask", None) is not None
         if has_own or not is_causal(network):
             arguments["attention_mask"] = real_tokens(batch, info)
+    if "input_ids" in arguments and "position_ids" not in arguments:
+        _require_positions(network, arguments["input_ids"])
     return arguments
+
+
+def _require_positions(network: Any, ids: torch.Tensor) -> None:
+    """BERT and its kin have a table of positions. RoBERTa's begin after its padding id."""
+    embeddings = getattr(getattr(network, "base_model", None), "embeddings", None)
+    if isinstance(table := getattr(embeddings, "position_embeddings", None), nn.Embedding):
+        limit = table.num_embeddings - (0 if table.padding_idx is None else table.padding_idx + 1)
+        if ids.shape[-1] > limit:
+            raise ConfigError(
+                f"A row has {ids.shape[-1]:,} tokens, but {type(network).__name__} takes at most "
+                f"{limit:,}.\nCut the texts with max_length={limit}, on their field or the dataset."
+            )
 
 
 def _parameters(network: Any) -> Mapping[str, inspect.Parameter]:
@@ -149,6 +163,7 @@ def call_network(network: nn.Module, inputs: Any, info: Info) -> Any:
         ids, mask = inputs[:2] if isinstance(inputs, Padded) else (inputs, None)
         if mask is None and info.pad_id is not None:
             mask = ids != info.pad_id
+        _require_positions(network, ids)
         return logits_of(network(ids.long(), attention_mask=mask))
     try:
         return logits_of(network(inputs))

@@ -14,6 +14,7 @@ from datamod import DataPipeline
 from datamod.datasets.arrays import hdf5
 from datamod.datasets.images.decoding import read_size
 from datamod.errors import ConfigError, StorageError
+from tests.samples import write_tar
 
 X = np.arange(40 * 6, dtype=np.int16).reshape(40, 2, 3)
 Y = np.arange(40) % 3
@@ -159,3 +160,9 @@ def test_a_damaged_image_is_not_taken_for_another_format(name, is_pointed):
     with pytest.raises(ConfigError, match="damaged") as caught:
         read_size(name)
     assert ("dataset=custom" in str(caught.value)) == is_pointed
+
+
+def test_videos_in_tars_are_pointed_to_custom():
+    write_tar("a.tar", [(f"{n}.mp4", b"\0\0\0 ftypisom") for n in range(5)])
+    notes = DataPipeline({"name": "shards", "path": "a.tar"}).factory().data.notes
+    assert any("dataset=custom" in note for note in notes)

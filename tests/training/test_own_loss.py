@@ -116,3 +116,15 @@ def test_a_model_of_another_task_is_refused():
         runs.train(job("TokenClassification").replace("ForToken", "ForSequence"))
     with pytest.raises(ConfigError, match="has no encoder and decoder"):
         runs.train(f"{job('Seq2SeqLM')} {auto('CausalLM', tiny_lm.save('llama'))}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("length", "label", "words"), [(513, 0, "max_length=512"), (3, 2, "Set model.num_labels")]
+)
+def test_rows_that_the_model_cannot_take_are_refused(length, label, words):
+    tiny_encoders.save_bert()
+    samples.write_jsonl("ner.jsonl", [{"input_ids": [5] * length, "labels": [label] * length}] * 5)
+    data = "dataset=table dataset.path=ner.jsonl dataset.fields={input_ids:text}"
+    with pytest.raises(ConfigError, match=words):
+        runs.train(f"{data} {auto('TokenClassification', 'tiny')}")

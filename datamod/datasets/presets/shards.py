@@ -223,6 +223,11 @@ class Proposal:
             raise self._nothing_left()
         found = found or next(iter(self.kept))
         self._refuse_categorical(found)
+        if self.kinds[found] == "bytes":
+            self.notes.append(
+                f"The input {found} comes as undecoded bytes. For HDF5 or NIfTI, declare a field "
+                "of the kind array. For video, decode it in a transform, or use dataset=custom."
+            )
         fields = {name: self._as_stored(name) for name in (found, *self.kept)}
         if self.is_tar and self.label is not None and [found] == images:
             image = fields.pop(found) | {"column": found}

@@ -39,17 +39,21 @@ class OwnLoss(Supervised):
         self._translates = getattr(config, "is_encoder_decoder", False) and not self._classes
         self._is_causal = is_causal(network)
         self._keeps_samples_apart = False  # as far as has been tried
-        if (outputs := getattr(config, "num_labels", self._classes)) < self._classes:
-            raise ConfigError(
-                f"The model has {outputs:,} outputs for {self._classes:,} classes.\n"
-                f"Set model.num_labels={self._classes}."
-            )
+        self._require_outputs(self._classes)
         if has_tags(info) and name.endswith("ForSequenceClassification"):
             raise one_output_a_row()
         if config is not None and has_target_text(info) and not self._translates:
             raise ConfigError(
                 f"The labels are a text of their own, but {name} has no encoder and decoder.\nName "
                 "a model such as T5. For a causal one, use dataset=chat with prompt and completion."
+            )
+
+    def _require_outputs(self, classes: int) -> None:
+        outputs = getattr(getattr(self.network, "config", None), "num_labels", classes)
+        if outputs < classes:
+            raise ConfigError(
+                f"The model has {outputs:,} outputs, but the labels need {classes:,}.\n"
+                "Set model.num_labels to the number of classes."
             )
 
     def setup(self, stage: str) -> None:
@@ -73,7 +77,10 @@ class OwnLoss(Supervised):
             name, positions = type(self.network).__name__, arguments.get("position_ids")
             require_samples_apart(self.network, self.device, name, positions)
             self._keeps_samples_apart = True
-        outputs, labels = self.network(**arguments), arguments["labels"]
+        labels = arguments["labels"]
+        if not self._classes and type(self.network).__name__.endswith("ForTokenClassification"):
+            self._require_outputs(int(labels.max()) + 1)  # ready labels declare no classes
+        outputs = self.network(**arguments)
         loss = outputs.get("loss") if isinstance(outputs, dict) else getattr(outputs, "loss", None)
         if loss is None:
             raise ConfigError(
