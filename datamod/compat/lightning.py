@@ -105,8 +105,8 @@ class FitLoop:
 
         optimization.run = skip
 
-    def log_at(self, step: int) -> None:
-        """Tell the loggers' count, which a checkpoint from the end of a batch has one too low."""
+    def log_as(self, step: int) -> None:
+        """Set the loggers' step, which Lightning restores one too high or too low at times."""
         self._loop.epoch_loop._batches_that_stepped = step
 
     def fetch_anew(self) -> None:

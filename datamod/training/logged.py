@@ -63,8 +63,9 @@ class EpochLoss(lightning.Callback):
         dtype = torch.float32 if module.device.type == "mps" else torch.float64
         self._of_epoch, self._step = self._of_epoch.to(module.device, dtype), trainer.global_step
 
-    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
-        if not isinstance(module, TaskModule):
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
+        if not (outputs and isinstance(module, TaskModule)):  # a skipped step has none
+            self._step = trainer.global_step
             return
         if self._epoch != trainer.current_epoch:
             self._epoch, self._of_epoch = trainer.current_epoch, torch.zeros_like(self._of_epoch)

@@ -42,8 +42,7 @@ class KeepSteps(lightning.Callback):
         self._leg, self._skipped = state_dict["leg"], state_dict["skip_steps"]
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        FitLoop(trainer.fit_loop).log_at(step := _step(trainer))
-        wanted = self._config["skip_steps"]
+        step, wanted = _step(trainer), self._config["skip_steps"]
         for first, last in wanted or ():
             if first < step and not any(a <= first and last <= b for a, b in self._skipped):
                 raise ConfigError(
@@ -60,8 +59,10 @@ class KeepSteps(lightning.Callback):
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, number: int) -> None:
         if self._stretch is None and trainer.is_global_zero:
             self._begin_stretch(trainer, number)
-        if any(first <= _step(trainer) <= last for first, last in self._skipped):
-            FitLoop(trainer.fit_loop).skip_batch()
+        loop, step = FitLoop(trainer.fit_loop), _step(trainer)
+        loop.log_as(step)
+        if any(first <= step <= last for first, last in self._skipped):
+            loop.skip_batch()
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         if self._stretch is not None:
