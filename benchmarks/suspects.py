@@ -1,6 +1,6 @@
 """How many wrong labels `datamod suspects` finds, beside cleanlab, and what the keeping costs.
 
-    python benchmarks/suspects.py FOLDER [--rows 20000] [--epochs 5] [--folds 5] [--rounds 7]
+    python benchmarks/suspects.py FOLDER [--rows 20000] [--epochs 5] [--folds 5] [--cost-epochs 20]
 
 FOLDER has Fashion-MNIST's files. 5% of the labels are changed at random, and each tool lists as
 many rows as were changed. datamod takes one run of train.py. cleanlab takes each row's
@@ -15,7 +15,6 @@ import logging
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +24,6 @@ from lightning.pytorch import loops
 
 import datamod
 from datamod.cli.commands import suspects
-from datamod.engine import iterator
-from datamod.training.optimization import TaskModule
 from datamod.training.row_losses import KeepRowLosses
 from datamod.training.run import fit
 
@@ -64,28 +61,6 @@ def train(folder: Path, images: np.ndarray, labels: np.ndarray, epochs: int, *mo
     fit(datamod.compose([*overrides.split(), path, *more]), folder / "run")
 
 
-class Stopwatch:
-    """Adds up the time in some functions, which may call each other."""
-
-    def __init__(self) -> None:
-        self.seconds, self._is_running = 0.0, False
-
-    def watch(self, owner: Any, name: str) -> None:
-        function: Callable[..., Any] = getattr(owner, name)
-
-        def timed(*arguments: Any) -> Any:
-            if self._is_running:
-                return function(*arguments)
-            self._is_running, began = True, time.thread_time()
-            try:
-                return function(*arguments)
-            finally:
-                self.seconds += time.thread_time() - began
-                self._is_running = False
-
-        setattr(owner, name, timed)
-
-
 def with_datamod(folder: Path, images: np.ndarray, labels: np.ndarray, epochs: int) -> list[Any]:
     """Each listed row, with its suggested label."""
     train(folder, images, labels, epochs)
@@ -94,22 +69,43 @@ def with_datamod(folder: Path, images: np.ndarray, labels: np.ndarray, epochs: i
         return [(int(line["row"]), int(line["suggested"])) for line in csv.DictReader(file)]
 
 
-def report_cost(folder: Path, images: np.ndarray, labels: np.ndarray, rounds: int) -> None:
-    """Timed directly, and as the difference of alternating epochs, which is noisier but has all."""
-    keeping, steps = Stopwatch(), Stopwatch()
-    for hook in ("on_train_batch_end", "on_train_epoch_end", "on_save_checkpoint"):
-        keeping.watch(KeepRowLosses, hook)
-    keeping.watch(TaskModule, "score_rows")
-    keeping.watch(iterator.LoaderIterator, "_keep_keys")
-    steps.watch(loops._TrainingEpochLoop, "run")  # noqa: SLF001
-    seconds = np.zeros((rounds, 2, 2))  # with and without it: of the steps, and of the keeping
-    for number, is_off in np.ndindex(rounds, 2):
-        steps.seconds = keeping.seconds = 0
-        train(folder / f"{number}_{is_off}", images, labels, 1, f"row_losses={not is_off}")
-        seconds[number, is_off] = steps.seconds, keeping.seconds
-    (step, own), (bare, _) = np.median(seconds, 0) / -(-len(labels) // BATCH) * 1e6
-    print(f"keeping: {own:.0f} us of a step of {step:.0f} us, or {own / step:.1%}")
-    print(f"without: {bare:.0f} us, so a step with it is {step / bare - 1:+.1%}")
+def report_cost(
+    folder: Path, images: np.ndarray, labels: np.ndarray, epochs: int, *more: str
+) -> None:
+    """One run keeps losses in every other ten steps, so that any drift touches both alike."""
+    loop: Any = loops._TrainingEpochLoop  # noqa: SLF001
+    advance, hooks = loop.advance, {}
+    seconds: dict[bool, list[float]] = {True: [], False: []}
+    at_ends: list[float] = []
+
+    def timed_step(self: Any, fetcher: Any) -> None:
+        trainer, is_on = self.trainer, self.global_step // 10 % 2 == 0
+        module, callbacks = trainer.lightning_module, trainer.callbacks
+        scores = module.row_scores
+        if not is_on:
+            trainer.callbacks = [each for each in callbacks if not isinstance(each, KeepRowLosses)]
+            module.row_scores = None
+        began = time.thread_time()
+        advance(self, fetcher)
+        seconds[is_on].append(time.thread_time() - began)
+        trainer.callbacks, module.row_scores = callbacks, scores
+        trainer.datamodule.pipeline.cursor.progress.keys.clear()
+
+    def timed_hook(name: str, *arguments: Any) -> None:
+        began = time.thread_time()
+        hooks[name](*arguments)
+        at_ends.append(time.thread_time() - began)
+
+    for name in ("on_train_epoch_end", "on_save_checkpoint"):
+        hooks[name] = getattr(KeepRowLosses, name)
+        setattr(KeepRowLosses, name, lambda *given, name=name: timed_hook(name, *given))
+    loop.advance = timed_step
+    train(folder / "cost", images, labels, epochs, *more)
+    bare, count = np.mean(seconds[False]), len(seconds[True])
+    added = np.mean(seconds[True]) - bare
+    error = np.hypot(np.std(seconds[True]), np.std(seconds[False])) / count**0.5
+    print(f"a step takes {bare * 1e6:.0f} us; keeping adds {added / bare:.1%} ± {error / bare:.1%}")
+    print(f"the epochs' ends and checkpoints add {sum(at_ends) / (2 * count * bare):.1%}")
 
 
 def with_cleanlab(
@@ -141,7 +137,8 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=20_000)
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--folds", type=int, default=5, help="0 leaves cleanlab out")
-    parser.add_argument("--rounds", type=int, default=7, help="pairs of epochs, for the cost")
+    parser.add_argument("--cost-epochs", type=int, default=20, help="0 leaves the cost out")
+    parser.add_argument("--cnn", action="store_true", help="the cost with the default model")
     parser.add_argument("--seed", type=int, default=0, help="of the changed labels")
     given = parser.parse_args()
     torch.set_num_threads(1)
@@ -167,8 +164,10 @@ def main() -> None:
             found = with_cleanlab(Path(scratch), images, labels, given.epochs, given.folds)
             for name, listed in found.items():
                 report(name, listed, time.process_time() - began)
-        if given.rounds:
-            report_cost(Path(scratch), images, labels, given.rounds)
+        if given.cost_epochs:
+            model = ["model._target_=datamod.models.auto"] if given.cnn else []
+            images = images.reshape(-1, 1, 28, 28) if given.cnn else images
+            report_cost(Path(scratch), images, labels, given.cost_epochs, *model)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ _USAGE = """usage: datamod COMMAND [--help]
   test       score a run's model on one of its splits, or on new files
   predict    write a run's predictions for one of its splits, or for new files
   trace      list the rows that one of a run's steps was trained on, and show its batch
+  suspects   list a run's training rows whose labels may be wrong
   cache      list or clear what dataset.cache=true has stored
 """
 _COMMANDS = {
@@ -29,6 +30,7 @@ _COMMANDS = {
     "test": "datamod.cli.commands.test:main",
     "predict": "datamod.cli.commands.predict:main",
     "trace": "datamod.cli.commands.trace:main",
+    "suspects": "datamod.cli.commands.suspects:main",
     "cache": "datamod.cli.commands.cache:main",
 }
 _MEANT = {"fit": "train", "eval": "test", "evaluate": "test", "validate": "test"}

@@ -96,7 +96,8 @@ class KeepRowLosses(lightning.Callback):
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if self._is_training and not is_emergency():
             self._collect(trainer)
-            self._save(trainer)
+            if self._saved_step != trainer.global_step:  # the best and the last may be at one
+                self._save(trainer)
         columns = {name: torch.from_numpy(self._all[name].copy()) for name in RECORD.names or ()}
         checkpoint[KEY] = {"version": VERSION, **columns}
 
@@ -176,6 +177,7 @@ class KeepRowLosses(lightning.Callback):
         return records
 
     def _save(self, trainer: Any) -> None:
+        self._saved_step = trainer.global_step
         if trainer.is_global_zero:
             record = self._data.record
             about = {"version": VERSION, "obstacle": self._obstacle, "size": self._data.size}
