@@ -78,7 +78,7 @@ class Run:
             return []
         data = self._read(records)
         batches = self._requests.batches(data, self._size)
-        with torch.inference_mode():
+        with torch.no_grad():
             if restored.writes_text:
                 cells = [generated_text(self.model, batch, data) for batch in batches]
             elif self.info.kind == "segmentation":
@@ -99,7 +99,7 @@ class Run:
             data = pipeline.factory("predict").data
             data.reader.require_every_row()
             return data
-        if not (listed := _listed(records)):
+        if not (listed := _listed(records, self.info)):
             raise ConfigError("There are no records.\nGive at least one.")
         return self._requests.read(listed)
 
@@ -114,8 +114,8 @@ class Run:
         return not is_own_file or os.path.isdir(records) or is_table(os.fspath(records))
 
 
-def _listed(records: Any) -> list[Any]:
-    if type(records).__module__.startswith("pandas."):
+def _listed(records: Any, info: Info) -> list[Any]:
+    if hasattr(records, "iloc"):
         if records.ndim == 2:
             names = list(records.columns)  # measured: to_dict takes a millisecond longer
             return [dict(zip(names, row)) for row in records.to_numpy(object)]
@@ -125,6 +125,17 @@ def _listed(records: Any) -> list[Any]:
         import pyarrow
 
         return pyarrow.table(records).to_pylist()  # type: ignore[no-any-return]
-    is_one = isinstance(records, Mapping | str | bytes | bytearray | np.ndarray | torch.Tensor)
+    if isinstance(records, np.ndarray | torch.Tensor):
+        return list(records) if _is_stack(records, info) else [records]
+    is_one = isinstance(records, Mapping | str | bytes | bytearray | memoryview)
     is_one |= hasattr(records, "read") or not isinstance(records, Iterable)
     return [records] if is_one else list(records)
+
+
+def _is_stack(array: Any, info: Info) -> bool:
+    """Whether its first axis counts records. Up to four planes are the channels of one image."""
+    if getattr(array.dtype, "kind", "") in ("O", "U"):
+        return True
+    if info.kind in ("image", "segmentation", "detection"):
+        return bool(array.ndim > 3 or (array.ndim == 3 and min(array.shape[::2]) > 4))
+    return bool(array.ndim > len(info.input_shape or ()))

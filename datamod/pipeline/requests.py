@@ -1,6 +1,7 @@
 """From the records of a request to batches, as a checkpoint's run made them for evaluation."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import fields, replace
 from typing import Any
@@ -18,6 +19,7 @@ from datamod.pipeline.data.checkpoint_record import CheckpointRecord
 from datamod.pipeline.data.dataset import FileData, ReadyData, SplitData
 from datamod.pipeline.data.source import ReadySource, Source, open_reader
 from datamod.pipeline.factory import aspects_of
+from datamod.pipeline.mixture.record import record_of_part
 from datamod.pipeline.transforms import Transforming
 from datamod.sources.views import split_view
 
@@ -28,8 +30,13 @@ class Requests:
     """Reads no file of the training. `saved` is its record, and `input` is as in `Info`."""
 
     def __init__(self, settings: Settings, saved: Any, input: str | None) -> None:
-        first = next(iter(settings.parts.values()), settings)  # as `datamod predict` reads a file
-        self._settings = settings = replace(settings, dataset=first.dataset, parts={})
+        first, *others = [*settings.parts.items()] or [("", settings)]
+        self._others = [  # a mixture's parts that take other columns than the first
+            Requests(replace(settings, dataset=part.dataset, parts={}), own, input)
+            for name, part in others
+            if saved and _columns(own := record_of_part(saved, name)) != _columns(saved)
+        ]
+        self._settings = settings = replace(settings, dataset=first[1].dataset, parts={})
         self._input, self._record = input or "0", None
         self._transforming = Transforming(settings.transform, bool(saved), aspects_of(settings))
         self._context = self._transforming.context(predicts=True)
@@ -53,6 +60,15 @@ class Requests:
 
     def read(self, records: Sequence[Any]) -> SplitData:
         """They are not split, and nothing is fitted to them."""
+        try:
+            return self._read(records)
+        except ConfigError:
+            for other in self._others:
+                with suppress(ConfigError):
+                    return other.read(records)
+            raise
+
+    def _read(self, records: Sequence[Any]) -> SplitData:
         context, record = self._context, self._record
         if record is None:
             option = CustomDatasetOptions(source=list(map(self._as_sample, records)))
@@ -99,3 +115,8 @@ class Requests:
             return given
         name = self._input.partition(".")[0]
         return (*[0] * int(name), given) if name.isdecimal() else {name: given}
+
+
+def _columns(record: Mapping[str, Any]) -> list[Any]:
+    saved = record["fitted"].get("fields", {}).values()
+    return [record["dataset"], *(each["keys"] for each in saved)]

@@ -16,7 +16,7 @@ from datamod.datasets.rows.base import Rows, State
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.tables import features
 from datamod.datasets.tables.features import Parsed
-from datamod.datasets.tables.infer.plain_cells import store_plain
+from datamod.datasets.tables.infer.plain_cells import store_plain, with_comma
 from datamod.datasets.tables.io.sheet import DECLARING, Sheet, abridged
 from datamod.datasets.tables.select import FeatureParser, Kinds, columns_in
 from datamod.epoch.splits import Parts
@@ -98,6 +98,8 @@ class FeaturesField(ParsedField[FeaturesKeys]):
             cells = rows.plain.get(name)
             column = cells and store_plain(cells, str(kind), rows.spelling, has_comma, into)
             if not column:
+                if cells and kind == "numeric" and (has_comma or rows.spelling.decimal == ","):
+                    rows.put(name, list(map(with_comma, cells)))
                 parsed = self._parser.fixed({name: kind}, own).parse(rows.sheet_of([name]))
                 (into[:],), (column,) = parsed.arrays["cells"], parsed.meta["columns"]
             columns.append({"name": name, **column})

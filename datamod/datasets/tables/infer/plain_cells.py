@@ -7,6 +7,7 @@ cells are left to `columns.typed`, and a test holds the two to the same values.
 import re
 from collections.abc import Sequence
 from datetime import UTC, date, datetime
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,11 @@ def store_plain(
     except (ValueError, OverflowError):
         return None
     return {"kind": kind}
+
+
+def with_comma(cell: Any) -> Any:
+    """Among texts a number becomes one too, and must not then have a point read as thousands."""
+    return str(cell).replace(".", ",") if isinstance(cell, float | Decimal) else cell
 
 
 def _number(cell: Any, takes_text: bool, codes: list[float]) -> float:
