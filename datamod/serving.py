@@ -127,7 +127,7 @@ def _listed(records: Any, info: Info) -> list[Any]:
         return pyarrow.table(records).to_pylist()  # type: ignore[no-any-return]
     if isinstance(records, np.ndarray | torch.Tensor):
         return list(records) if _is_stack(records, info) else [records]
-    is_one = isinstance(records, Mapping | str | bytes | bytearray | memoryview)
+    is_one = isinstance(records, Mapping | str | bytes | bytearray)
     is_one |= hasattr(records, "read") or not isinstance(records, Iterable)
     return [records] if is_one else list(records)
 

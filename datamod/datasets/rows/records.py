@@ -45,7 +45,9 @@ class RecordRows(HeldRows):
         self.spelling = self.once("spelling", lambda: spelling_of(option))
         self.arrays: dict[str, np.ndarray] = {}  # the columns that are to be read as `stored`
         keys = dict.fromkeys(key for each in records for key in each)
-        self.plain = {str(key): [as_cell(each.get(key)) for each in records] for key in keys}
+        self.plain = {
+            str(key): [as_cell(each.get(key), keeps_json) for each in records] for key in keys
+        }
         super().__init__("table", "the records", (), {}, False, saved)
 
     def _index(self) -> Contents:
@@ -64,7 +66,12 @@ class RecordRows(HeldRows):
         plain = self.plain
         columns = {name: plain[name] for name in names} if {*names} <= {*plain} else plain
         records = [dict(zip(columns, cells)) for cells in zip(*columns.values())]
-        table = from_records(records, np.arange(len(records)), Path(), self._keeps_json)
+        try:
+            table = from_records(records, np.arange(len(records)), Path(), self._keeps_json)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(
+                f"Cannot read {', '.join(columns)} in the records: {error}.\nGive JSON's values."
+            ) from None
         sheet = Sheet.of(table, self.where, self._option, self._context)
         sheet.use_styles(self._styles)
         return sheet
@@ -103,41 +110,43 @@ class RecordRows(HeldRows):
         return f"record {row}"
 
 
-def as_cell(value: Any, is_nested: bool = False) -> Any:
-    """The value as a JSON or Parquet file would hold it. Arrays and images stay in the record."""
+def as_cell(value: Any, in_chat: bool = False) -> Any:
+    """The value as a JSON or Parquet file would hold it. Only a chat's images go into cells."""
     if type(value) in (str, int):  # most are
         return value
     if isinstance(value, np.datetime64):
         return value.astype("datetime64[us]").item()
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, _AS_THEY_ARE):
-        return value if is_nested or value == value else None  # NaN and NaT are gaps
+    if isinstance(value, np.generic | np.ndarray | torch.Tensor) and value.ndim < 2:
+        value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): as_cell(item, True) for key, item in value.items()}
+        return {str(key): as_cell(item, in_chat) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [as_cell(item, True) for item in value]
-    if isinstance(value, np.ndarray | torch.Tensor) and value.ndim < 2:
-        return as_cell(value.tolist())
-    if isinstance(value, Image.Image) and is_nested:  # in a conversation
-        return "data:image/tiff;base64," + b64encode(_encoded(value)).decode()
-    if isinstance(value, np.ndarray | torch.Tensor) or type(value).__name__ == "NAType":
-        return None
-    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+        return [item if type(item) is float else as_cell(item, in_chat) for item in value]
+    is_pixels = isinstance(value, Image.Image | np.ndarray | torch.Tensor)
+    if in_chat and (is_pixels or isinstance(value, bytes)):
+        return "data:;base64," + b64encode(_content(value, "image")).decode()
+    if isinstance(value, _AS_THEY_ARE):
+        return value if value == value else None  # NaN and NaT are gaps
+    return None if is_pixels or type(value).__name__ == "NAType" else str(value)
 
 
 def _file(cell: Any, name: str, root: str) -> Media:
     if isinstance(cell, str | os.PathLike) and (path := os.fspath(cell).strip()):
         return os.path.join(root, os.path.expanduser(path))
+    return NamedBytes(_content(cell, name), f"in the {name}")
+
+
+def _content(cell: Any, name: str) -> bytes:
+    """Pixels become a file that loses nothing, so that they take the same way as in training."""
     if isinstance(cell, np.ndarray | torch.Tensor):
         cell = _picture(np.asarray(cell), name)
     if isinstance(cell, Image.Image):
-        cell = _encoded(cell)
-    elif hasattr(cell, "read"):
-        cell = cell.read()
-    if not isinstance(cell, bytes | bytearray | memoryview):
+        form = "PNG" if "transparency" in cell.info else "TIFF"
+        ImageOps.exif_transpose(cell).save(content := io.BytesIO(), form, compression=None)
+        return content.getvalue()
+    if not isinstance(given := cell.read() if hasattr(cell, "read") else cell, bytes | bytearray):
         raise ConfigError(f"The {name} is {cell!r:.60}.\nGive a path, or a file's bytes.")
-    return NamedBytes(bytes(cell), f"in {name}")
+    return bytes(given)
 
 
 def _picture(pixels: np.ndarray, name: str) -> Image.Image:
@@ -158,10 +167,3 @@ def _picture(pixels: np.ndarray, name: str) -> Image.Image:
         f"The {name} is an array of {pixels.dtype} with the shape {shape}.\nGive an image as "
         "uint8 pixels that are not yet scaled, and a clip as its path or its file's bytes."
     )
-
-
-def _encoded(image: Image.Image) -> bytes:
-    """A file that loses nothing, so that the image takes the same way as in training."""
-    form = "PNG" if "transparency" in image.info else "TIFF"
-    ImageOps.exif_transpose(image).save(content := io.BytesIO(), form, compression=None)
-    return content.getvalue()
