@@ -3,6 +3,7 @@
 import csv
 import datetime as dt
 import os
+import pickle
 import random
 import shutil
 from contextlib import chdir
@@ -142,6 +143,7 @@ def test_a_record_may_come_in_any_form_and_nothing_is_written(run):
     assert run.model(run.batch(ROW)["features"]).item() == expected["prediction"] < -50
     assert run.predict(ROW | {"price": "-3"})[0]["label"] == -3
     assert run.predict(ROW | {"price": "ask"}) == [expected]
+    assert pickle.loads(pickle.dumps(run)).predict(ROW) == [expected]
     assert (run.config.dataset.label, run.info.label) == ("price", "label")
     assert not (run.predict([]) or run.model.training or os.listdir())
 
@@ -152,6 +154,7 @@ def test_a_record_may_come_in_any_form_and_nothing_is_written(run):
         ({"sise": 1} | {n: ROW[n] for n in list(ROW)[1:]}, "columns size, which the request lacks"),
         ([ROW, ROW | {"size": "big"}], "record 1: 'big' in the column size"),
         ([[3.5, 2]], "Give a dict of size, count"),
+        (ROW | {"size": np.ones((2, 2))}, "'<ndarray>' in the column size"),
         ({}, "which the request lacks"),
         ([], "no records"),
     ],
@@ -214,6 +217,7 @@ KINDS = {
                 [read(f) for f in files("images/*/*")]
                 for read in (str, Path.read_bytes, Image.open)
             ),
+            [{"image": {"bytes": f.read_bytes(), "path": None}} for f in files("images/*/*")],
             [{"image": np.asarray(Image.open(f).convert("RGB"))} for f in files("images/*/*")],
         ],
     ),

@@ -14,6 +14,7 @@ from datamod.config.schema.base import FieldOptions
 from datamod.config.schema.files.arrays import ArrayKeys
 from datamod.config.schema.files.chat import ChatKeys
 from datamod.datasets.composed import ComposedReader
+from datamod.datasets.fields.label import LabelField
 from datamod.datasets.presets.arrays import require_form
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.rows.base import State
@@ -76,6 +77,10 @@ class RecordsReader(ComposedReader):
         is_listed = self._preset.name.endswith("_folder") or self._preset.name == "segmentation"
         return {"path": media} if is_listed and all(type(m) is str for m in media) else {}
 
+    def _take_traits(self) -> None:
+        """Only the labels are of use, and looking for a trait takes time."""
+        self.labels = next((f.labels for f in self.opened.values() if type(f) is LabelField), None)
+
     def _trained(self) -> Declaration:
         saved = (self.context.fitted or {})["fields"]
         fields = {}
@@ -119,6 +124,8 @@ class RecordsReader(ComposedReader):
                     keys = self._located(name, keys, column)
                 elif is_preset and not is_input:
                     continue
+                elif is_input:
+                    raise ConfigError(f"The records lack {wish}.\nAdd it. They have {names.names}.")
             declared[name] = keys
         return declared
 
@@ -137,7 +144,10 @@ class RecordsReader(ComposedReader):
         are_arrays = cells and all(isinstance(each, np.ndarray | torch.Tensor) for each in cells)
         if not (are_arrays or (form and name == self._input)):
             return False
-        arrays = list(map(np.asarray, cells))
+        try:
+            arrays = list(map(np.asarray, cells))
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"Cannot read {column}: {error}\nGive arrays of numbers.") from None
         has_one_shape = len({each.shape for each in arrays}) == 1
         if not form and (keys.pad is not None or not has_one_shape):
             self.rows.put(column, [each.tolist() for each in arrays])

@@ -73,7 +73,7 @@ class RecordRows(HeldRows):
                 f"Cannot read {', '.join(columns)} in the records: {error}.\nGive JSON's values."
             ) from None
         sheet = Sheet.of(table, self.where, self._option, self._context)
-        sheet.use_styles(self._styles)
+        sheet.use_styles({name: own for name, own in self._styles.items() if sheet.get(name)})
         return sheet
 
     def parsed(self, parser: Any) -> list[Block]:
@@ -101,10 +101,13 @@ class RecordRows(HeldRows):
         return [self.arrays[name]] if name in self.arrays else ()
 
     def media(self, name: str, root: str | None = None) -> Sequence[Media]:
-        if not (cells := self.cells(name)):
+        if name not in self.plain:  # it is part of a nested record
             return super().media(name, root)
         start = os.path.expanduser(root or "")
-        return [_file(cell, f"{name} of record {row}", start) for row, cell in enumerate(cells)]
+        return [
+            _file(cell, f"{name} of record {row}", start)
+            for row, cell in enumerate(self.cells(name))
+        ]
 
     def where(self, row: int) -> str:
         return f"record {row}"
@@ -127,13 +130,15 @@ def as_cell(value: Any, in_chat: bool = False) -> Any:
         return "data:;base64," + b64encode(_content(value, "image")).decode()
     if isinstance(value, _AS_THEY_ARE):
         return value if value == value else None  # NaN and NaT are gaps
-    return None if is_pixels or type(value).__name__ == "NAType" else str(value)
+    if is_pixels:
+        return f"<{type(value).__name__}>"
+    return None if type(value).__name__ == "NAType" else str(value)
 
 
 def _file(cell: Any, name: str, root: str) -> Media:
     if isinstance(cell, str | os.PathLike) and (path := os.fspath(cell).strip()):
         return os.path.join(root, os.path.expanduser(path))
-    return NamedBytes(_content(cell, name), f"in the {name}")
+    return NamedBytes(_content(cell, name), f"given as the {name}")
 
 
 def _content(cell: Any, name: str) -> bytes:

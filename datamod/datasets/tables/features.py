@@ -135,7 +135,7 @@ def numbers(column: Parsed, fitted: ColumnFit) -> list[np.ndarray]:
         trend = (2 * values.clip(first, last) - first - last) / max(last - first, 1)
         angles = [2 * np.pi * (values / _CYCLES[cycle] % 1) for cycle in fitted["cycles"]]
         waves = [wave(angle) for angle in angles for wave in (np.sin, np.cos)]
-        return [np.nan_to_num(feature) for feature in (trend, *waves)]
+        return [np.where(np.isnan(values), 0, feature) for feature in (trend, *waves)]
     values = np.where(np.isnan(values), fitted["fill"], values)
     if column.kind == "boolean":
         return [values]

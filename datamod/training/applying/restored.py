@@ -122,7 +122,8 @@ class RestoredRun:
 
     def prepare(self) -> DataModule:
         """Readies the model to be called outside of a Trainer's loop. It reads no data."""
-        model, trainer = self.model, self._trainer()
+        model = self.model
+        trainer = self._attached = self._trainer()
         model.trainer, trainer.datamodule = trainer, self._data(self._config)  # type: ignore[attr-defined]
         model.setup("predict")
         model.configure_model()
@@ -131,6 +132,10 @@ class RestoredRun:
         model.to(trainer.strategy.root_device).eval()
         model.on_predict_start()
         return trainer.datamodule  # type: ignore[attr-defined,no-any-return]
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        self.model.trainer = attributes.get("_attached")  # a module is pickled without it
 
     def step(self, batch: Any) -> Any:
         """The output for one batch, on the CPU, once `prepare` has been called."""
