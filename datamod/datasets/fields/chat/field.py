@@ -254,6 +254,8 @@ class ChatField(ParsedField[ChatKeys]):
 
     def _writer(self, tokenizer: ChatTokenizer) -> Writer:
         make = partial(tokenizer.writer, self.options.train_on, listed(self.options.template_drops))
+        if not self.rows.is_held:  # a block is parsed apart from its rows
+            return make()
         writer = self.rows.once(f"{self.name}.writer", make)
         writer.asks = self.rows.is_request
         return writer
