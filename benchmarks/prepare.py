@@ -78,9 +78,9 @@ def prepare(folder: Path, arguments: argparse.Namespace, engine: str, workers: i
 
 def in_tasks(run: Timed) -> float:
     """The seconds for which the engine had work, as the command's summary gives them."""
-    found = re.search(r"read: .* in ([\d.]+) s", run.output)
+    found = re.findall(r"tasks: .* in ([\d.]+) s", run.output)
     assert found, run.output
-    return float(found[1])
+    return sum(map(float, found))
 
 
 def tokenizer_alone(

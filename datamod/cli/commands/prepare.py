@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Generator
 from contextlib import ExitStack, closing, suppress
 from datetime import timedelta
@@ -89,7 +90,8 @@ def _prepare(config: dict[str, Any], option: PrepareOptions, stack: ExitStack) -
     sizes = ", ".join(f"{size:,} {part}" for part, size in info.sizes.items() if size)
     print(f"data:    {sizes or 'a stream'}")
     if _has_shards(pipeline.settings):
-        print(f"read:    {engine.summary()}{f', on the first of {ranks} ranks' * (ranks > 1)}")
+        for line in engine.summary():
+            print(f"tasks:   {line}{f', on the first of {ranks} ranks' * (ranks > 1)}")
     for each in (pipeline.settings, *pipeline.settings.parts.values()):
         if index := getattr(each.dataset, "index", None):
             print(f"index:   {index}")
@@ -134,8 +136,9 @@ class _Metered:
     """An engine that counts what another one does, and says so now and then in a log."""
 
     def __init__(self, engine: "Engine") -> None:
-        self._engine, self._seconds = engine, 0.0
-        self._sizes: dict[str, int] = {}  # a file may have a task in several rounds
+        self._engine = engine
+        self._sizes: dict[str, list[int]] = defaultdict(list)  # by the work's title
+        self._seconds: dict[str, float] = defaultdict(float)
 
     def __call__(self, work: "Work") -> Generator["TaskOutcome", None, None]:
         began = said = time.monotonic()
@@ -147,17 +150,17 @@ class _Metered:
                         f"{task.output}.\nSet dataset.index to a URL, or to a folder that all "
                         "machines share."
                     )
-                self._sizes.setdefault(task.name, task.size)
+                self._sizes[work.title].append(task.size)
                 if time.monotonic() - said > _LINE_EVERY and not sys.stderr.isatty():
                     log.info("%s: %s of %s files", work.title, f"{count:,}", f"{len(work.tasks):,}")
                     said = time.monotonic()
                 yield task, failure
-        self._seconds += time.monotonic() - began
+        self._seconds[work.title] += time.monotonic() - began
 
-    def summary(self) -> str:
-        if not self._sizes:
-            return "no file, as none was left to prepare"
-        count, total = len(self._sizes), sum(self._sizes.values())
-        files = f"{count:,} {'file' if count == 1 else 'files'}"
-        speed = show_size(total / self._seconds)
-        return f"{files}, {show_size(total)} in {self._seconds:.1f} s ({speed}/s)"
+    def summary(self) -> list[str]:
+        lines = []
+        for title, sizes in self._sizes.items():
+            files = f"{len(sizes):,} {'file' if len(sizes) == 1 else 'files'}"
+            seconds = self._seconds[title]
+            lines.append(f"{title}: {files} of {show_size(sum(sizes))} in {seconds:.1f} s")
+        return lines or ["none, as every file was prepared"]

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from datamod.datasets.cache import Draft
-from datamod.datasets.rows.base import Rows
+from datamod.datasets.cache import Draft, Entry
+from datamod.datasets.rows.base import Block, Rows, marks_of
 from datamod.datasets.tables.features import Parsed
 from datamod.datasets.tables.infer.numbers import TEXT
 from datamod.datasets.tables.io.sheet import Sheet
@@ -23,6 +23,7 @@ from datamod.indices import Indices, rows_digest
 from datamod.randomness.permutations import uniform
 
 SAMPLED_ROWS = 200_000  # a median and a scale are those of this many, from all over the data
+_SAMPLED = 2  # the mark of such a row
 
 
 @dataclass
@@ -33,12 +34,16 @@ class _SeenValues:
     kinds: set[str] = field(default_factory=set)
     held_out_kinds: set[str] = field(default_factory=set)  # of blocks with no training value
     words: Counter[str] = field(default_factory=Counter)
-    sample: list[np.ndarray] = field(default_factory=lambda: [np.empty(0, np.int64)])
+    samples: dict[int, np.ndarray] = field(default_factory=dict)  # by their blocks' first rows
     extremes: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     gaps: int = 0
 
-    def add(self, whole: Parsed, train: Indices, is_sampled: np.ndarray) -> None:
-        column = whole._replace(stored=whole.stored[train])
+    @property
+    def sample(self) -> np.ndarray:
+        return np.concatenate([self.extremes[:0], *map(self.samples.get, sorted(self.samples))])
+
+    def add(self, whole: Parsed, start: int, marks: np.ndarray) -> None:
+        column = whole._replace(stored=whole.stored[marks > 0])
         self.gaps += int(column.gaps.sum())
         if column.gaps.all():
             if not whole.gaps.all():
@@ -49,8 +54,11 @@ class _SeenValues:
             counts = np.bincount(column.stored[~column.gaps]).tolist()
             self.words.update({word: n for word, n in zip(column.words, counts) if n})
         else:
-            self.sample.append(column.stored[is_sampled])
-            self.extremes = _extremes(column._replace(stored=np.r_[self.extremes, column.stored]))
+            self.add_numbers(column.kind, start, whole.stored[marks == _SAMPLED], column.stored)
+
+    def add_numbers(self, kind: str, start: int, sample: np.ndarray, every: np.ndarray) -> None:
+        self.samples[start] = sample
+        self.extremes = _extremes(Parsed(self.name, kind, np.r_[self.extremes, every]))
 
     def kind(self, styles: dict[str, Any]) -> Any:
         """That of all blocks, or else what the words spell. `styles` gets how they do so."""
@@ -71,11 +79,47 @@ class _SeenValues:
         if kind == "categorical":
             require_few_categories(self.name, len(self.words))
             return Parsed(self.name, kind, np.arange(len(self.words)), words=sorted(self.words))
-        column = Parsed(self.name, kind, np.concatenate(self.sample))
+        column = Parsed(self.name, kind, self.sample)
         # The sample may have missed the few rows in which a column differs.
         if kind == "date" or (kind == "numeric" and len(_extremes(column)) < len(self.extremes)):
             return column._replace(stored=np.r_[column.stored, self.extremes])
         return column
+
+
+class _SeenColumns(dict[str, _SeenValues]):
+    """The tally of features. Too many words end it early."""
+
+    name = "features 1"
+
+    def __missing__(self, name: str) -> _SeenValues:
+        return self.setdefault(name, _SeenValues(name))
+
+    @property
+    def is_full(self) -> bool:
+        return any(len(each.words) > MAX_CATEGORIES for each in [*self.values()])
+
+    def add(self, block: Block, marks: np.ndarray) -> None:
+        for column in columns_in(block.parsed):
+            self[column.name].add(column, block.start, marks)
+
+    def entry(self) -> Entry:
+        arrays, meta = {}, {}
+        for name, each in self.items():
+            arrays |= {f"sample/{name}": each.sample, f"extremes/{name}": each.extremes}
+            kinds = sorted(each.kinds), sorted(each.held_out_kinds)
+            meta[name] = [*kinds, dict(sorted(each.words.items())), each.gaps]
+        return Entry(arrays, meta)
+
+    def join(self, start: int, entry: Entry) -> None:
+        for name, (kinds, held_out_kinds, words, gaps) in entry.meta.items():
+            seen = self[name]
+            seen.kinds.update(kinds)
+            seen.held_out_kinds.update(held_out_kinds)
+            seen.words.update(words)
+            seen.gaps += gaps
+            if len(extremes := entry.arrays[f"extremes/{name}"]):
+                kind = next(kind for kind in kinds if kind != "categorical")
+                seen.add_numbers(kind, start, entry.arrays[f"sample/{name}"], extremes)
 
 
 def sample_of_blocks(
@@ -87,14 +131,20 @@ def sample_of_blocks(
     starts again.
     """
 
+    def marks(start: int, stop: int) -> np.ndarray:
+        found = marks_of(train, start, stop)
+        own = np.flatnonzero(found)
+        found[own[uniform(0, start + own) < SAMPLED_ROWS / max(len(train), 1)]] = _SAMPLED
+        return found
+
     def build(draft: Draft) -> dict[str, Any]:
-        seen, is_whole = _gather(rows, replace(parser, keeps_text=True), train)
+        seen = rows.tallied(replace(parser, keeps_text=True), _SeenColumns, marks)
         styles = dict(parser.styles)
         kinds: Kinds = {n: kind or seen[n].kind(styles) for n, kind in parser.kinds.items()}
-        if not is_whole or any(seen[name].kinds - {kind} for name, kind in kinds.items()):
+        if seen.is_full or any(seen[name].kinds - {kind} for name, kind in kinds.items()):
             for name in (name for name, kind in kinds.items() if kind == "categorical"):
                 require_few_categories(name, len(seen[name].words))
-            seen, _ = _gather(rows, parser.fixed(kinds, styles), train)
+            seen = rows.tallied(parser.fixed(kinds, styles), _SeenColumns, marks)
         columns = [seen[name].column(str(kind)) for name, kind in kinds.items()]
         for number, column in enumerate(columns):
             draft.save(str(number), column.stored)
@@ -108,21 +158,6 @@ def sample_of_blocks(
         gaps[name] = count
     fixed: Any = {column.name: column.kind for column in columns}
     return columns, parser.fixed(fixed, entry.meta["styles"]), gaps
-
-
-def _gather(
-    rows: Rows, parser: FeatureParser, train: Indices
-) -> tuple[dict[str, _SeenValues], bool]:
-    """What is seen of each column, and whether of all blocks. Too many words end it early."""
-    seen = {name: _SeenValues(name) for name in parser.kinds}
-    for block in rows.parsed(parser):
-        own = block.among(train)
-        is_sampled = uniform(0, block.start + own) < SAMPLED_ROWS / max(len(train), 1)
-        for column in columns_in(block.parsed):
-            seen[column.name].add(column, own, is_sampled)
-        if max(len(each.words) for each in seen.values()) > MAX_CATEGORIES:
-            return seen, False
-    return seen, True
 
 
 def _extremes(column: Parsed) -> np.ndarray:

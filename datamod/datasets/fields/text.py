@@ -1,7 +1,7 @@
 """The field `text`: token ids from a tokenizer, from a vocabulary of words, or as they come."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,13 +40,13 @@ from datamod.datasets.fields.tokens.tokenizer import (
 )
 from datamod.datasets.fields.traits import Panels, Piece
 from datamod.datasets.reader import FieldSpec
-from datamod.datasets.rows.base import State, Unusable
+from datamod.datasets.rows.base import Block, State, Unusable, marks_of
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables import Sheet
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError, show
-from datamod.indices import Indices
+from datamod.indices import Indices, rows_digest
 from datamod.sources.ragged import Ragged
 
 # Each form of a text: how messages call it, and the keys beside max_length that apply to it.
@@ -132,10 +132,15 @@ class TextField(ParsedField[TextKeys]):
         return Entry(arrays, meta | {"form": "words"})
 
     def observe(self, train: Indices) -> Observed:
+        def count(draft: Draft | None = None) -> dict[str, Any]:
+            return self.rows.tallied(self, _WordCounts, partial(marks_of, train)).entry().meta
+
         counts: Counter[str] = Counter()
-        for parsed, is_chosen in self._tokens_of(train) if self.form == "words" else ():
-            if "words" in parsed.arrays:
-                counts += words.count_words(_words(parsed), parsed.arrays["codes"][is_chosen])
+        if self.form == "words" and self.rows.is_held:
+            counts.update(count()["counts"])
+        elif self.form == "words":
+            settings = {"of": self.identity, "rows": rows_digest(train)}
+            counts.update(self.rows.remember("words", settings, count).meta["counts"])
         return Observed(self.form, counts, self._facts if self._digest else self._scan.meta)
 
     def fit(self, observed: Sequence[Observed]) -> State:
@@ -196,7 +201,8 @@ class TextField(ParsedField[TextKeys]):
             return []
         unseen, unknown_id = {}, state.get("unknown_id")
         for part, rows in parts.items():
-            ((parsed, is_chosen),) = self._tokens_of(rows)
+            ((start, stop, parsed),) = self.rows.parsed(self)
+            is_chosen = marks_of(rows, start, stop).astype(bool).repeat(parsed.arrays["lengths"])
             if is_chosen.any():
                 unseen[part] = float(np.mean(self._ids(parsed, state)[0][is_chosen] == unknown_id))
         origin = {"words": "the training rows", "ids": "the file"}.get(self.form)
@@ -486,12 +492,25 @@ class TextField(ParsedField[TextKeys]):
             return np.full(len(lengths), words.UNKNOWN, np.int32), lengths + 1
         return words.ids_of(_words(parsed), state["vocabulary"])[codes], lengths
 
-    def _tokens_of(self, rows: Indices) -> Iterator[tuple[Entry, np.ndarray]]:
-        """Each block, with a mask over its tokens."""
-        for block in self.rows.parsed(self):
-            is_chosen = np.zeros(block.stop - block.start, bool)
-            is_chosen[block.among(rows)] = True
-            yield block.parsed, is_chosen.repeat(block.parsed.arrays["lengths"])
+
+class _WordCounts:
+    """The tally that a vocabulary is made from."""
+
+    name, is_full = "words 1", False
+
+    def __init__(self) -> None:
+        self._counts = Counter[str]()
+
+    def add(self, block: Block, marks: np.ndarray) -> None:
+        if "words" in (arrays := block.parsed.arrays):
+            codes = arrays["codes"][marks.astype(bool).repeat(arrays["lengths"])]
+            self._counts.update(words.count_words(_words(block.parsed), codes))
+
+    def entry(self) -> Entry:
+        return Entry({}, {"counts": dict(sorted(self._counts.items()))})
+
+    def join(self, start: int, entry: Entry) -> None:
+        self._counts.update(entry.meta["counts"])
 
 
 def _words(parsed: Entry) -> list[str]:

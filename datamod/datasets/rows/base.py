@@ -5,7 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -90,6 +90,35 @@ class Block(NamedTuple):
         return np.asarray(rows[first:end]) - self.start
 
 
+class Tally(Protocol):
+    """What a field has learnt from some rows. It starts empty, and grows slower than they do."""
+
+    name: ClassVar[str]  # with a version, as shards store a tally for each file
+
+    @property
+    def is_full(self) -> bool:
+        """Whether it has no use for more rows."""
+
+    def add(self, block: Block, marks: np.ndarray) -> None:
+        """Blocks come in any order. `marks` has a byte for each row, 0 unless it is trained on."""
+
+    def entry(self) -> Entry: ...
+
+    def join(self, start: int, entry: Entry) -> None:
+        """Adds the `entry` of another tally, whose rows come from `start` on."""
+
+
+AnyTally = TypeVar("AnyTally", bound=Tally)
+Marks = Callable[[int, int], np.ndarray]  # for `Tally.add`, of the rows from a start to a stop
+
+
+def marks_of(train: Indices, start: int, stop: int) -> np.ndarray:
+    """1 for those that are among the ascending `train`, and else 0."""
+    marks = np.zeros(stop - start, np.int8)
+    marks[Block(start, stop, Entry({}, {})).among(train)] = 1
+    return marks
+
+
 class Rows(ABC):
     """Numbered rows with named columns."""
 
@@ -153,6 +182,15 @@ class Rows(ABC):
         much for each file. Call it inside `remember`.
         """
         return self.parsed(parser)
+
+    def tallied(self, parser: Parser, kind: type[AnyTally], marks: Marks) -> AnyTally:
+        """A tally of all rows. Shards have a task for each file. Call it inside `remember`."""
+        tally = kind()
+        for block in self.parsed(parser):
+            tally.add(block, marks(block.start, block.stop))
+            if tally.is_full:
+                break
+        return tally
 
     def stored(self, name: str) -> Sequence[Any]:
         """The arrays, end to end, that hold a column of numbers as it is in the files, if any."""

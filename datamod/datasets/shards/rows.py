@@ -4,9 +4,11 @@ import hashlib
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,7 +20,17 @@ from datamod.datasets.column_names import listed
 from datamod.datasets.fields.traits import HasTokens
 from datamod.datasets.reader import DatasetReader, FieldSpec, ReadContext, RowPlace
 from datamod.datasets.remote.storage import Storage, changed
-from datamod.datasets.rows.base import Block, ConvertsCells, Media, Parser, Rows, State, Unusable
+from datamod.datasets.rows.base import (
+    AnyTally,
+    Block,
+    ConvertsCells,
+    Marks,
+    Media,
+    Parser,
+    Rows,
+    State,
+    Unusable,
+)
 from datamod.datasets.rows.stretches import typed_stretches, without_spaces
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.shards import blocks
@@ -45,6 +57,7 @@ from datamod.datasets.shards.prepared.outlines import Outliner, spare_blocks
 from datamod.datasets.shards.prepared.packing import PackRules
 from datamod.datasets.shards.prepared.pilot import Foreseen, first_index
 from datamod.datasets.shards.prepared.scanning import WantedColumns, outlines_in
+from datamod.datasets.shards.prepared.tallying import TallyJob
 from datamod.datasets.shards.samples import RowReader, ShardColumn, ShardSamples
 from datamod.datasets.sizes import require_memory
 from datamod.datasets.tables.io.sheet import Sheet, abridged
@@ -124,14 +137,8 @@ class ShardRows(Rows):
     def parsed(self, parser: Parser) -> Iterable[Block]:
         stored = self._of_one_kind(parser.columns)
         title = f"Reading {', '.join(parser.columns[:3])}"
-        if (
-            len(stored) == 1
-            and stored[0] in self.index.meta["classes"]
-            and self.kind(stored[0]) == "integer"
-        ):
-            return self._from_index(self._indexer.with_columns(self.index, stored), parser)
-        if not self.index.lacking(stored) and self.index.row_bytes(stored) <= _SHORT_CELL:
-            return self._from_index(self.index, parser)
+        if index := self._index_with(stored):
+            return self._from_index(index, parser)
         store = self._store(parser.columns, blocks.cut(self.index, stored, _PASSED_BYTES))
         every = list(range(len(store.blocks.stored)))
         return store.pass_over(title, partial(self.parsed_block, parser, store), every)
@@ -146,6 +153,23 @@ class ShardRows(Rows):
             for outline in outlines_in(scan):
                 yield Block(start, start := start + outline.meta["rows"], outline)
         self._keep_spare_ids(parser, outliner)
+
+    def tallied(self, parser: Parser, kind: type[AnyTally], marks: Marks) -> AnyTally:
+        if self._index_with(self._of_one_kind(parser.columns)):
+            return super().tallied(parser, kind, marks)
+        index, outliner, jobs = self.index, self._outliner(parser), {}
+        for shard, (start, stop) in enumerate(pairwise(index.starts.tolist())):
+            if stop > start:
+                scan = self._indexer.job(shard, outliner)
+                own = zlib.compress(marks(start, stop).data, 1)
+                jobs[start] = TallyJob(scan, index.content(shard), outliner, kind, own)
+        index.home.run("Fitting to", index.home.missing(jobs.values()))
+        tally = kind()
+        for start, result in zip(jobs, index.home.map(index.home.result, jobs.values())):
+            tally.join(start, result)
+            if tally.is_full:
+                break
+        return tally
 
     def head(self, name: str, count: int) -> pa.ChunkedArray:
         """A column's values in at least the first `count` rows."""
@@ -341,6 +365,14 @@ class ShardRows(Rows):
             self._kept.append(column)
         return column
 
+    def _index_with(self, stored: list[str]) -> ShardIndex | None:
+        """One that has these columns, unless a pass should take them from the files."""
+        index, first = self.index, stored[0]
+        if len(stored) == 1 and first in index.meta["classes"] and self.kind(first) == "integer":
+            return self._indexer.with_columns(index, stored)
+        is_short = not index.lacking(stored) and index.row_bytes(stored) <= _SHORT_CELL
+        return index if is_short else None
+
     def _from_index(self, index: ShardIndex, parser: Parser) -> Iterator[Block]:
         stored = list(map(self.names.stored, parser.columns))
         for start, stop in index.spans():
@@ -439,6 +471,7 @@ class _FirstRows(ShardRows):
     def __init__(self, index: ShardIndex, indexer: Indexer) -> None:
         self.index, self._indexer, self.size, self.part_column = index, indexer, 1, None
         self.names = ShardNames(index.layout.kinds, index.shards.format)
+        self.files = [file.url for file in indexer.shards.files]
 
     def remember(self, kind: str, settings: dict[str, Any], build: Any) -> Entry:
         return Entry({}, build(None))

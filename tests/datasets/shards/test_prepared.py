@@ -4,6 +4,7 @@ import os
 import pickle
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,8 @@ import pytest
 
 from datamod.datasets import tasks
 from datamod.datasets.fields import text
+from datamod.datasets.rows.base import Rows
+from datamod.datasets.shards.rows import ShardRows
 from datamod.errors import ConfigError
 from tests.datasets.shards.support import WORDS, pipeline, whole, write_lines, write_tokenizer
 from tests.samples import write_tar
@@ -185,3 +188,55 @@ def test_a_place_that_is_no_index_is_refused():
     Path("shared/index/datamod-index.json").write_text('{"version": 99, "id": ""}')
     with pytest.raises(ConfigError, match="of a newer release"):
         packed().loader("train")
+
+
+@pytest.mark.parametrize(
+    "keys", [{"columns": ["size", "sort"]}, {"fields": {"text": {"kind": "text"}}}], ids=str
+)
+def test_fitting_is_a_task_for_each_file(keys, server, new_machine):
+    def add(number):
+        words = np.random.default_rng(number).choice(WORDS[3:], (40, 4))
+        rows = [{"size": n * number, "sort": f"s{number}"} for n in range(40)]
+        rows = rows if "columns" in keys else [{"text": " ".join(each)} for each in words]
+        write_lines(f"data/{number}.jsonl", rows)
+
+    def fitted(path=f"{server.endpoint}/data/", **more):
+        new_machine()
+        return pipeline(path, keys | more, split="hash").factory().data.fitted["fields"]
+
+    Path("data").mkdir()
+    for number in range(3):
+        add(number)
+    first = fitted(index="index")
+    shards_read(server)
+    assert fitted(index="index") == first and set(shards_read(server)) <= {"0", "data"}
+    add(3)
+    grown = fitted(index="index")
+    assert set(shards_read(server)) <= {"0", "3", "data"}  # the first rows tell the fields
+    with patch.object(ShardRows, "tallied", Rows.tallied):  # one pass over all blocks
+        assert first != grown == fitted("data")
+
+
+def test_a_file_that_the_tokenizer_fails_on_is_named_and_alone_read_again(monkeypatch, tokenised):
+    def failing(tokenizer, texts, end_id=None):
+        if len(texts) == 7:
+            raise ConfigError("It is too odd.")
+        return counting(tokenizer, texts, end_id)
+
+    counting = text.tokenised
+    write(0), write(1, count=7)
+    with monkeypatch.context() as patches, pytest.raises(ConfigError, match=r"1\.jsonl: It is"):
+        patches.setattr(text, "tokenised", failing)
+        packed().loader("train")
+    packed().loader("train")
+    assert tokenised == [60, 7]
+
+
+def test_blocks_of_a_file_whose_time_was_set_back_are_not_served():
+    write(0)
+    packs(packed())
+    before, path = os.stat("data/0.jsonl"), Path("data/0.jsonl")
+    path.write_text("".join(reversed(path.read_text().splitlines(keepends=True))))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(ConfigError, match=r"0\.jsonl has changed since dataset\.index"):
+        packs(packed())

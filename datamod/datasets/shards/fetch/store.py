@@ -235,7 +235,7 @@ class ShardStore:
     def _changed(self, shard: int) -> StorageError:
         file = self.index.shards.files[shard]
         self.storage.require_unchanged(file)  # which can say more
-        if self.index.meta.get("is_imported"):
+        if self.index.home.url:
             return StorageError(
                 f"{file.url} has changed since dataset.index was written.\nRestore it; or delete "
                 "the index, and start a new run."

@@ -4,7 +4,7 @@ import os
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +22,7 @@ from datamod.datasets.shards.formats import parquet
 from datamod.datasets.shards.index import ShardIndex
 from datamod.datasets.shards.index_writer import IndexWriter
 from datamod.datasets.shards.prepared.place import IndexPlace, key_of
-from datamod.datasets.shards.prepared.scanning import Outlining, ScanJob, WantedColumns
+from datamod.datasets.shards.prepared.scanning import Outlining, ScanJob, WantedColumns, WrongGuess
 from datamod.errors import ConfigError, show
 
 if TYPE_CHECKING:
@@ -62,15 +62,18 @@ class Indexer:
         """`foresee` tells what else the scans should do. It is called only if they are needed."""
         if index := self._of_the_original():
             return index
-        foreseen: list[Outlining | None] = []
 
-        def jobs() -> list[ScanJob]:
-            if not foreseen:
-                foreseen.append(foresee())
-            return self.jobs(foreseen[0])
+        @cache
+        def guessed() -> list[ScanJob]:
+            return [replace(job, is_guess=True) for job in self.jobs(foresee())]
 
-        index = self._merged(self._key, jobs)
-        if foreseen and self._may_be_copied:
+        try:
+            index = self._merged(self._key, guessed)
+        except WrongGuess:  # the true field reads those files again, and names any fault
+            failed = {job.key for job in self.place.missing(guessed())}
+            jobs = [self.job(n) if job.key in failed else job for n, job in enumerate(guessed())]
+            index = self._merged(self._key, lambda: jobs)
+        if guessed.cache_info().currsize and self._may_be_copied:
             self.place.share(self._name_of_copies, Entry({}, self._origin))
         return index
 
@@ -119,7 +122,9 @@ class Indexer:
     def folder_of_blocks(self) -> Path:
         shards, label = self.shards, self.place.label
         settings = {"shards": key_of(self._key, shards.names, shards.partitions)}
-        return cached("blocks", label, [], settings, lambda draft: {}).folder or Path()
+        # The stamps of a shared index hold on any machine, so they miss a time that was set back.
+        files = self._local_files if self.place.url else []
+        return cached("blocks", label, files, settings, lambda draft: {}).folder or Path()
 
     def _merged(self, key: str, jobs: Callable[[], list[ScanJob]]) -> ShardIndex:
         def build(draft: Draft) -> dict[str, Any]:
@@ -129,8 +134,7 @@ class Indexer:
             draft.save("scans", np.array([job.key for job in every], "S"))
             return writer.finish(self.place.label)
 
-        local = [file.url for file in self.shards.files if not is_url(file.url)]
-        entry = self.place.entry("index", key, build, local)
+        entry = self.place.entry("index", key, build, self._local_files)
         return ShardIndex(self.shards, entry, self.place, self.job)
 
     def _of_the_original(self) -> ShardIndex | None:
@@ -142,12 +146,14 @@ class Indexer:
             return None
         if not self.place.has(f"merged/index-{found.meta['key']}"):
             return None
-        index = self._merged(found.meta["key"], self._no_jobs)
-        index.meta["is_imported"] = True
-        return index
+        return self._merged(found.meta["key"], self._no_jobs)
 
     def _no_jobs(self) -> list[ScanJob]:
         raise ConfigError("dataset.index is damaged.\nDelete it, and a run writes it again.")
+
+    @property
+    def _local_files(self) -> list[str]:
+        return [file.url for file in self.shards.files if not is_url(file.url)]
 
     @property
     def _may_be_copied(self) -> bool:

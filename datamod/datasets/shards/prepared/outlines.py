@@ -39,7 +39,7 @@ class Outliner:
         self._classes = {n: each for n, each in index.meta["classes"].items() if n in stored}
         self.key = key_of(parser.identity, parser.columns, stored, self._kinds, self._classes)
 
-    def outline(self, job: ScanJob, first: int, count: int, cells: Mapping[str, Any]) -> Entry:
+    def parse(self, job: ScanJob, first: int, count: int, cells: Mapping[str, Any]) -> Entry:
         """Of `count` rows of the job's file, from its row `first` on."""
         cells = {**cells, **{name: [cell] * count for name, cell in job.path_cells.items()}}
         values = [from_cells(cells[name], kind) for name, kind in zip(self.stored, self._kinds)]
@@ -47,7 +47,10 @@ class Outliner:
         def where(row: int) -> str:
             return place(job.file.url, first + row, None)
 
-        parsed = self._parser.parse(sheet_of(self._parser.columns, values, self._classes, where))
+        return self._parser.parse(sheet_of(self._parser.columns, values, self._classes, where))
+
+    def outline(self, job: ScanJob, first: int, count: int, cells: Mapping[str, Any]) -> Entry:
+        parsed = self.parse(job, first, count, cells)
         arrays = {name: np.asarray(parsed.arrays[name]) for name in _KEPT if name in parsed.arrays}
         for name, ids in parsed.arrays.items():
             if name.endswith(("codes", "input_ids")):
@@ -83,6 +86,8 @@ def spare_blocks(
 
 def _without_rows(field: Any) -> Parser:
     """A copy that can only parse. The rows and what was found in them are too large to send."""
+    if not hasattr(field, "rows"):
+        return field  # type: ignore[no-any-return]
     bare, rows = copy.copy(field), SimpleNamespace(is_held=False)
     bare.rows, bare.context = rows, replace(field.context, rows=rows, earlier={})
     for name in ("_scan", "_lengths", "unusable"):

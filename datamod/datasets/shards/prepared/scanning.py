@@ -1,6 +1,7 @@
 """The one pass over a file: where its rows lie, their labels, and what a field makes of them."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from datamod.datasets.shards.formats import parquet, streamed
 from datamod.datasets.shards.formats.base import Parsing, Scanned, ShardRecord
 from datamod.datasets.shards.keys import text_buffers
 from datamod.datasets.shards.prepared.place import key_of
+from datamod.errors import ConfigError
 
 VERSION = 1  # of a scan's result
 
@@ -43,6 +45,10 @@ class Outlining(Protocol):
     def outline(self, job: "ScanJob", first: int, count: int, cells: Any) -> Entry: ...
 
 
+class WrongGuess(ConfigError):
+    """A file has rows that cannot be parsed as the first rows of all have suggested."""
+
+
 @dataclass(frozen=True)
 class ScanJob:
     """`stamp` is the file's identity, and `path_cells` are the outlined ones that its path gives.
@@ -59,6 +65,7 @@ class ScanJob:
     are_required: bool
     outlining: Outlining | None
     path_cells: ShardRecord
+    is_guess: bool = False  # the outlining goes by the first rows alone
 
     @cached_property
     def key(self) -> str:
@@ -67,10 +74,21 @@ class ScanJob:
         return key_of(VERSION, self.stamp, self.format, self.sums_all, columns, outlining)
 
     def run(self, threads: int) -> Entry:
+        return self.read(self._outline, threads)
+
+    def _outline(self, *rows: Any) -> Entry:
+        assert self.outlining is not None
+        try:
+            return self.outlining.outline(*rows)
+        except ConfigError as error:
+            raise WrongGuess(str(error)) if self.is_guess else error from error.__cause__
+
+    def read(self, outline: Callable[..., Entry], threads: int) -> Entry:
+        """`outline` is called as that of the `outlining` would be, on its columns."""
         parsing = None
         if self.outlining is not None:
             names = [name for name in self.outlining.stored if name not in self.path_cells]
-            parsing = Parsing(names, partial(self.outlining.outline, self), threads)
+            parsing = Parsing(names, partial(outline, self), threads)
         if self.format == "parquet":
             scanned = parquet.scan(self.storage, self.file, self.wanted, self.sums_all, parsing)
         else:
