@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from datamod.collate import Padded
 from datamod.collate.padding_values import IGNORED
 from datamod.errors import ConfigError, conflict
+from datamod.pipeline.collate import require_known_padding
 from datamod.pipeline.data.dataset import CountsTokens
 from datamod.pipeline.pipeline import DataPipeline
 
@@ -28,7 +29,7 @@ def trl_base(trainer: Any) -> str | None:
 
 
 def require_suitable(base: str, pipeline: DataPipeline) -> None:
-    info, collate = pipeline.info, pipeline.settings.collate
+    info = pipeline.info
     if base == DPO and not info.has_pairs:
         raise ConfigError(
             f"{DPO} needs preference pairs, but the samples' fields are {list(info.shapes)}.\n"
@@ -42,11 +43,7 @@ def require_suitable(base: str, pipeline: DataPipeline) -> None:
                 f"{list(info.shapes)}.\nUse dataset=chat, or dataset=text with dataset.window or "
                 "dataset.pack."
             )
-    if getattr(collate, "side", None) == "left" and not getattr(collate, "mask", False):
-        raise ConfigError(
-            "With collate.side=left, the model would read the padding as text.\n"
-            "Add collate.mask=true, or remove collate.side."
-        )
+    require_known_padding(pipeline.settings.collate)
 
 
 @contextmanager

@@ -242,6 +242,15 @@ class Collating:
         return list(dict.fromkeys([*self._varying, *self._unlisted(lists)])) or None
 
 
+def require_known_padding(options: object) -> None:
+    """Of the collate for a causal model whose samples bring no attention mask."""
+    if getattr(options, "side", None) == "left" and not getattr(options, "mask", False):
+        raise ConfigError(
+            "With collate.side=left, the model would read the padding as text.\n"
+            "Add collate.mask=true, or remove collate.side."
+        )
+
+
 def _axes(given: Any, data: SplitData) -> Axes:
     """collate.axis, and for the fields that it leaves open, what the reader declares."""
     if given is not None and not isinstance(given, Mapping):

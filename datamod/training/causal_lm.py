@@ -16,10 +16,10 @@ from datamod.datasets.stored_paths import stored_path
 from datamod.errors import ConfigError, import_extra, require_count
 from datamod.integrations.lightning.datamodule import DataModule
 from datamod.integrations.packed_models import require_samples_apart
+from datamod.pipeline.collate import require_known_padding
 from datamod.training.metrics import set_names
 from datamod.training.optimization import TaskModule
 from datamod.training.row_scores import mean_scores
-from datamod.training.tasks.own_loss import require_known_padding
 from datamod.training.token_batches import TokenBatch, has_images, require_tokens, token_batch
 from datamod.training.tokenizer_export import save_tokenizer
 
@@ -65,7 +65,8 @@ class CausalLM(TaskModule):
         return self.network(**arguments)
 
     def setup(self, stage: str) -> None:
-        require_known_padding(self._data)
+        if self._data:
+            require_known_padding(self._data.pipeline.settings.collate)
 
     def training_step(self, batch: Any, batch_index: int) -> torch.Tensor:
         total, count = self._score(batch)

@@ -10,6 +10,7 @@ from datamod.config.info import Info
 from datamod.errors import ConfigError
 from datamod.integrations.lightning.datamodule import DataModule
 from datamod.integrations.packed_models import require_samples_apart
+from datamod.pipeline.collate import require_known_padding
 from datamod.training.metrics import MeanLoss
 from datamod.training.networks import (
     field_of,
@@ -58,8 +59,10 @@ class OwnLoss(Supervised):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        if self._is_causal and "attention_mask" not in self.info.shapes:
-            require_known_padding(self.trainer.datamodule)  # type: ignore[attr-defined]
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        lacks_mask = self._is_causal and "attention_mask" not in self.info.shapes
+        if lacks_mask and isinstance(data, DataModule):
+            require_known_padding(data.pipeline.settings.collate)
 
     def predict_step(self, batch: Any, batch_index: int) -> Any:
         if not self._translates:
@@ -107,13 +110,3 @@ class OwnLoss(Supervised):
 def _is_mixed(labels: Any) -> bool:
     """Whether a transform such as MixUp has made shares of the classes."""
     return torch.is_tensor(labels) and labels.is_floating_point()
-
-
-def require_known_padding(data: Any) -> None:
-    """For a causal model whose samples bring no attention mask."""
-    option = data.pipeline.settings.collate if isinstance(data, DataModule) else None
-    if getattr(option, "side", None) == "left" and not getattr(option, "mask", False):
-        raise ConfigError(
-            "With collate.side=left, the model would read the padding as text.\n"
-            "Add collate.mask=true, or remove collate.side."
-        )
