@@ -84,22 +84,18 @@ def mixture(options: Namespace, store: ObjectStore) -> None:
 
 
 def validation(options: Namespace, store: ObjectStore) -> None:
-    """split.blocks=true is the default over 10 GB, and false below."""
+    """With the split that is the default over 10 GB."""
     for format in FORMATS:
         url, size, _ = _corpus(options, store, "web", format)
         keys = {"name": "shards", "path": url, "cache_limit": _limits(options)["a quarter cached"]}
-        blocks, rows = (
-            started(_pass, store, _pipeline(keys, split={"blocks": each}), "val", 1)()[0] / size
-            for each in (True, False)
-        )
-        result = f"a fifth of the rows takes {blocks:.0%} of the bytes; as single rows {rows:.0%}"
-        show("validation", f"{result}, {format}")
+        sent, _ = started(_pass, store, _pipeline(keys, split={"blocks": True}), "val", 1)()
+        show("validation", f"a fifth of the rows takes {sent / size:.0%} of the bytes, {format}")
 
 
 def compressed(options: Namespace, store: ObjectStore) -> None:
     """From nothing: indexing one file, and 200 batches."""
     results = []
-    for size in (round(size * options.scale) for size in (100 * 10**6, 800 * 10**6)):
+    for size in (round(size * options.scale) for size in (100 * 10**6, 400 * 10**6)):
         path = options.folder / f"{size}.jsonl.zst"
         _write(path, _texts(size // ROW_BYTES, np.random.default_rng(0)), 0)
         store.put(path.name, path.read_bytes())
