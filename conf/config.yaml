@@ -44,6 +44,7 @@ hydra:
 
         python train.py sampler=weighted loader.batch_size=64
         python train.py -m sampler=random,weighted loader.batch_size=32,64
+        python train.py --from FILE_OR_RUN lr=0.01
         python train.py sweep=optuna metric=val/acc "lr=tag(log,interval(1e-4,1e-1))"
 
       == Groups (group=option) ==

@@ -29,7 +29,7 @@ _RUN_FILES = (
     "checkpoints/*",
     "logs*/*",
 )
-_NAMES_FILES = re.compile("path|root|fitted|tokenizer|pretrained|indices")
+_NAMES_FILES = re.compile("path|root|fitted|tokenizer|pretrained|indices|init_from|exclude")
 
 
 def parser_for(command: str, description: str | None, example: str) -> argparse.ArgumentParser:
@@ -63,9 +63,9 @@ class SavedRun:
             raise ConfigError(f"{folder} has no config.yaml.\n{way_out}")
         self.folder, self._start = folder, Path()
         with suppress(ConfigError, AttributeError):
-            self._start = Path(_read(folder / ".hydra" / "hydra.yaml").hydra.runtime.cwd)
+            self._start = Path(read_yaml(folder / ".hydra" / "hydra.yaml").hydra.runtime.cwd)
             sys.path.append(str(self._start))  # for users' own modules
-        self._recorded = with_defaults(to_plain(_read(folder / "config.yaml")))
+        self._recorded = with_defaults(to_plain(read_yaml(folder / "config.yaml")))
         self.trained = {key: self._found(value) for key, value in self._recorded.items()}
 
     def checkpoint(self, choice: str | None) -> Path:
@@ -156,14 +156,14 @@ def _leads_somewhere(path: str, start: Path) -> bool:
     return os.path.exists(start / path) or any(glob.iglob(pattern, root_dir=start, recursive=True))
 
 
-def _read(file: Path) -> DictConfig:
+def read_yaml(file: Path) -> DictConfig:
     try:
         if isinstance(content := OmegaConf.load(file), DictConfig):
             return content
         cause = "it holds no settings"
     except (OSError, ValueError, yaml.YAMLError) as error:
         cause = str(error)
-    raise ConfigError(f"Cannot read {file}: {cause}\nGive the folder as the run left it.")
+    raise ConfigError(f"Cannot read {file}: {cause}\nGive YAML, as a run writes it.")
 
 
 def _changes(overrides: list[str]) -> DictConfig:

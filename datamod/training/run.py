@@ -35,6 +35,7 @@ from datamod.training.checkpoints.resuming import (
     keep_earlier_checkpoint,
     run_record,
 )
+from datamod.training.checkpoints.warm_start import WarmStart, freeze
 from datamod.training.networks import factory_sizes
 from datamod.training.optimization import optimize
 from datamod.training.step_keeping import KeepSteps
@@ -71,7 +72,10 @@ def fit(
         data = DataModule.from_config(plain)
         if state := (saved or {}).get(DataModule.__name__):
             data.pipeline.load_fitted(state)  # the model must be built for the checkpoint's classes
-        model, sizes = _sized_model(plain, data, saved)
+            read = data.pipeline.factory().data
+            if read.record and not read.is_corrected:  # before a model is refused for that data
+                read.record.require_training_data()
+        model, sizes = _starting_model(plain, data, saved)
         choose_loss(model, plain, data)
         goal = follower.goal if follower else None
         record.keep(sizes, data.info, optimize(model, plain, goal, swept))
@@ -93,6 +97,19 @@ def fit(
     rank_zero_only(write_atomically)(folder / "metrics.json", text.encode())
     _log_results(metrics, steps, folder)
     return finite
+
+
+def _starting_model(
+    config: dict[str, Any], data: DataModule, saved: dict[str, Any] | None
+) -> tuple[lightning.LightningModule, dict[str, int]]:
+    """As `_sized_model`, with init_from and freeze. A resume brings its own weights."""
+    is_warm = config["init_from"] is not None and config["ckpt_path"] is None
+    start = WarmStart(config, data) if is_warm else None
+    model, sizes = _sized_model(config, data, saved)
+    new_head = start.load_into(model, sizes) if start else set()
+    if config["freeze"]:
+        freeze(model, config["freeze"], new_head)
+    return model, sizes
 
 
 def _sized_model(

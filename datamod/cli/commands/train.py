@@ -1,5 +1,6 @@
 """`datamod train`: check the arguments, then have Hydra start one run or a sweep."""
 
+import argparse
 import os
 import sys
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from datamod.cli.experiments import add_from_flag, with_experiment
 from datamod.cli.run_folders import claim_folder
 from datamod.compat.hydra import parse_arguments, unchecked_help
 from datamod.config.hydra.compose import Composer, conf_dir
@@ -25,6 +27,8 @@ _SET_IT = "Set it on the command line."  # for Hydra's own keys, which may refer
 
 def main(arguments: list[str]) -> None:
     os.environ.setdefault("HYDRA_FULL_ERROR", "1")  # Hydra would print our errors as tracebacks
+    own_flags = add_from_flag(argparse.ArgumentParser(add_help=False, allow_abbrev=False))
+    own, arguments = own_flags.parse_known_args(arguments)
     parsed = parse_arguments(arguments)
     if parsed.shell_completion or parsed.hydra_help:
         return _start_hydra(arguments)
@@ -34,7 +38,8 @@ def main(arguments: list[str]) -> None:
         flags.append(f"--config-path={path}")
     composer, faults = Composer(parsed.config_name or "config", path, parsed.config_dir), Faults()
     with resolving(_SET_IT):
-        overrides = composer.accept(parsed.overrides, faults)
+        given = with_experiment(own.experiment, parsed.overrides, composer)
+        overrides = composer.accept(given, faults)
         if parsed.help or parsed.cfg or parsed.info:
             faults.raise_if_any()
             return _start_hydra([*overrides, *flags])

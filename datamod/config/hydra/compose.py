@@ -114,7 +114,7 @@ class Composer:
         unknown = [each.key_or_group for each in parsed if not self._is_known(each, faults)]
         # The keys of a misspelt option would only add faults that are none.
         parsed = [each for each in parsed if each.key_or_group.split(".")[0] not in unknown]
-        choices = [str(each.input_line) for each in parsed if self._is_group(each)]
+        choices = [str(each.input_line) for each in parsed if self.is_group(each)]
         bases = [self.compose(point) for point in self.points(choices)]
         return [self._forced(each, bases) for each in parsed]
 
@@ -133,15 +133,19 @@ class Composer:
         faults.raise_if_any()
         return parsed
 
-    def _is_group(self, override: Override) -> bool:
+    def options(self, group: str) -> list[str]:
+        """Also those from users' own files."""
+        return group_options(self._loader, group)
+
+    def is_group(self, override: Override) -> bool:
         is_mapping = isinstance(override.value(), dict)
-        return not is_mapping and bool(group_options(self._loader, override.key_or_group))
+        return not is_mapping and bool(self.options(override.key_or_group))
 
     def _is_known(self, override: Override, faults: Faults) -> bool:
         group = override.key_or_group
-        if group not in registry.GROUPS or override.is_delete() or not self._is_group(override):
+        if group not in registry.GROUPS or override.is_delete() or not self.is_group(override):
             return True
-        options = group_options(self._loader, group)
+        options = self.options(group)
         is_swept = override.is_discrete_sweep()
         names = override.sweep_string_iterator() if is_swept else [str(override.value())]
         unknown = [unknown_option(group, name, options) for name in names if name not in options]
@@ -150,7 +154,7 @@ class Composer:
 
     def _forced(self, override: Override, bases: list[DictConfig]) -> str:
         line, key = str(override.input_line), override.key_or_group
-        if override.is_delete() or self._is_group(override) or key.split(".")[0] == "hydra":
+        if override.is_delete() or self.is_group(override) or key.split(".")[0] == "hydra":
             return line
         value = line.partition("=")[2]
         if key == "batch_sampler.sampler" and not value.startswith("{"):

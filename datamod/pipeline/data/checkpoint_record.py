@@ -81,8 +81,8 @@ class CheckpointRecord:
             raise StateError(
                 f"The checkpoint was trained on other data ({then['name']}, {then['rows']:,} rows) "
                 f"than {now['name']} holds now ({now['rows']:,} rows), so resuming would mix up "
-                "training and validation rows.\nRestore that data; or start a new run with the "
-                "model's weights, and set dataset.fitted to the checkpoint."
+                "training and validation rows.\nRestore that data; or start a new run from its "
+                "weights, with init_from in place of ckpt_path."
             )
 
     def doubt(self, split: str, reader: DatasetReader) -> str | None:
@@ -142,11 +142,11 @@ def _as_recorded(option: Any, record: Mapping[str, Any]) -> Any:
     if record["dataset"] != option.name:
         raise StateError(
             f"The checkpoint was trained on dataset={record['dataset']}, but now "
-            f"dataset={option.name}.\nUse that dataset, or load only the model's weights."
+            f"dataset={option.name}.\nUse that dataset, or take only its weights with init_from."
         )
     then, faults = record["settings"], Faults()
     found = {
-        "label": _label_in(record["fitted"]),
+        "label": label_in(record["fitted"]),
         "num_classes": len(record["classes"] or ()),
     }
     settled, unset = registry.builder_of("dataset", option.name).settled, type(option)()
@@ -170,7 +170,7 @@ def _as_recorded(option: Any, record: Mapping[str, Any]) -> Any:
     return option
 
 
-def _label_in(fitted: Fitted) -> Any:
+def label_in(fitted: Fitted) -> Any:
     """The column or columns that were the label."""
     for name, field in fitted.get("fields", {}).items():
         if (keys := field["keys"])["kind"] == "label":

@@ -55,7 +55,7 @@ class MixtureRecord(CheckpointRecord):
             raise StateError(
                 f"The checkpoint was trained on other parts ({then}) than the mixture has now "
                 f"({', '.join(self._parts)}).\nKeep them, in that order; a share of 0 leaves one "
-                "out. Or start a new run with the model's weights."
+                "out. Or start a new run from its weights, with init_from."
             )
         for name, (record, _) in self._parts.items():
             try:

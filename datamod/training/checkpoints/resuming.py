@@ -147,6 +147,8 @@ def _warn_of_changes(file: Path, config: dict[str, Any]) -> None:
 
 
 def _changes(then: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+    if then.get("freeze") != now["freeze"]:
+        yield f"freeze={show(then.get('freeze'))}, now {show(now['freeze'])}"
     for group in _COMPARED:
         old, new = then.get(group), now[group]
         if not isinstance(old, dict) or not isinstance(new, dict):

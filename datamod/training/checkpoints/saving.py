@@ -1,4 +1,4 @@
-"""Saving checkpoints so that a kill at any moment leaves a whole one."""
+"""Saving checkpoints so that a kill at any moment leaves a whole one, and reading them."""
 
 import os
 import shutil
@@ -7,7 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import lightning
+import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
+
+from datamod.errors import ConfigError
+from datamod.integrations.lightning.datamodule import DataModule
 
 
 class SafeTrainer(lightning.Trainer):
@@ -37,6 +41,22 @@ class SafeTrainer(lightning.Trainer):
         if self.is_global_zero:
             _put_in_place(path)
         self.strategy.barrier()
+
+
+def read_checkpoint(checkpoint: Path) -> dict[str, Any]:
+    try:
+        saved = dict(torch.load(checkpoint, "cpu", weights_only=True, mmap=True))
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"[:300]
+        raise ConfigError(
+            f"Cannot read {checkpoint} ({cause}).\nCopy it again, or train the run anew."
+        ) from None
+    if not {"state_dict", DataModule.__name__} <= saved.keys():
+        raise ConfigError(
+            f"{checkpoint} lacks the weights, or how the data was read.\nGive a whole checkpoint "
+            "of train.py."
+        )
+    return saved
 
 
 def copy_checkpoint(source: Path, path: Path) -> None:

@@ -40,16 +40,15 @@ def build_model(spec: dict[str, Any], data: DataModule, lr: float) -> lightning.
 def choose_loss(model: lightning.LightningModule, config: dict[str, Any], data: DataModule) -> None:
     """Gives the module the group loss, if any of its keys is set."""
     given, usual = config.get("loss") or {}, defaults_of("loss", "default")
-    changed = {key: value for key, value in given.items() if value != usual.get(key)}
-    has_own = isinstance(model, OwnLoss) and not data.info.classes
-    if changed and isinstance(model, Supervised) and not has_own:
-        model.use_loss(fill(LossOptions, "loss", given, Faults()), data.pipeline.factory())
-    elif idle := [key for key, value in changed.items() if value not in config["model"].values()]:
+    if not (changed := [key for key, value in given.items() if value != usual.get(key)]):
+        return
+    if not isinstance(model, Supervised) or (isinstance(model, OwnLoss) and not data.info.classes):
+        name = type(getattr(model, "network", model)).__name__
         raise ConfigError(
-            f"loss.{idle[0]} has no effect, as {type(getattr(model, 'network', model)).__name__} "
-            f"computes its own loss.\nRemove it, or pass it on to a module that takes it, as in "
-            f"'model.{idle[0].strip('_')}=${{loss.{idle[0]}}}'."
+            f"loss.{changed[0]} has no effect, as {name} computes its own loss.\nRemove it. The "
+            "arguments of a module of your own go under model."
         )
+    model.use_loss(fill(LossOptions, "loss", given, Faults()), data.pipeline.factory())
 
 
 def task_for(

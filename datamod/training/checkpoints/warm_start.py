@@ -1,0 +1,147 @@
+"""`init_from` and `freeze`: starting from another run's weights, and keeping some as they are."""
+
+import logging
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import lightning
+from lightning.pytorch.utilities.rank_zero import rank_zero_only
+from omegaconf import OmegaConf
+from torch import nn
+
+from datamod.config.info import Info
+from datamod.datasets.column_names import listed
+from datamod.errors import ConfigError, suggest
+from datamod.integrations.lightning.datamodule import DataModule
+from datamod.pipeline.data.inherited import label_of, warn_of_run, with_inputs_of
+from datamod.training.checkpoints.saving import read_checkpoint
+from datamod.training.optimization import TaskModule
+from datamod.training.supervised import INFO_KEY
+from datamod.training.tasks.building import build_network
+
+log = logging.getLogger("datamod")
+_LABEL_SCALE = {"label_mean", "label_std"}  # buffers that belong to a regression's head
+_OUTPUT_COUNTS = ("num_classes", "out_features", "num_labels")  # as models name that argument
+
+
+class WarmStart:
+    """Has `data` read its inputs as the run of init_from did, before a model is built for it."""
+
+    def __init__(self, config: dict[str, Any], data: DataModule) -> None:
+        self._config, self._data = config, data
+        self._file, trained = _find(Path(config["init_from"]).expanduser())
+        if trained and _evaluation(trained) != _evaluation(config):
+            warn_of_run("had another transform, so its weights may expect other values")
+        self._saved = read_checkpoint(self._file)
+        state, record = self._saved[DataModule.__name__], data.pipeline.factory().data.record
+        then, now = state.get("dataset", {}), record.content if record else {}
+        data.pipeline.load_fitted(state | {"train": {}, "dataset": with_inputs_of(then, now)})
+        self._has_same_label = label_of(then) == label_of(now)
+        if then.get("data") == now.get("data"):
+            data.pipeline.warn_of_another_split(state)
+        elif then and now and then["data"]["name"] == now["data"]["name"]:
+            warn_of_run(
+                f"had another {now['data']['name']}, whose training rows may now be evaluated"
+            )
+
+    def load_into(self, model: lightning.LightningModule, sizes: dict[str, int]) -> set[str]:
+        """Returns the names of a new head's weights, which stay as they were built."""
+        weights, own = self._saved["state_dict"], model.state_dict()
+        head: set[str] = set()
+        if not self._has_same_outputs():
+            head = self._head(model, sizes) | _LABEL_SCALE
+        for name in sorted((weights.keys() | own.keys()) - head):
+            then, now = (_shape(each.get(name)) for each in (weights, own))
+            if then != now:
+                raise ConfigError(
+                    f"init_from={self._file} does not fit the model: {name} is {then} there, and "
+                    f"{now} here.\nUse that run's model keys, and inputs of the same size."
+                )
+        model.load_state_dict({k: v for k, v in weights.items() if k not in head}, strict=False)
+        new = f", with a new head: {', '.join(sorted(head & own.keys()))}" if head else ""
+        rank_zero_only(log.info)("weights: from %s%s", self._file, new)
+        return head
+
+    def _has_same_outputs(self) -> bool:
+        if INFO_KEY not in self._saved:
+            warn_of_run("has not recorded its classes, so they are taken to be the same")
+            return True
+        then, now = Info(**self._saved[INFO_KEY]), self._data.info
+        return self._has_same_label and _outputs(then) == _outputs(now)
+
+    def _head(self, model: lightning.LightningModule, sizes: dict[str, int]) -> set[str]:
+        """The weights that change their shape when the network is built with one more output."""
+        info, spec = self._data.info, sizes | self._config["model"]
+        spec |= {key: spec[key] + 1 for key in _OUTPUT_COUNTS if spec.get(key)}
+        if info.classes:
+            info = replace(info, classes=[*info.classes, "one more"])
+        elif (shape := info.shapes.get(info.label or "")) is not None and None not in shape:
+            wider = (*shape[:-1], (shape or (1,))[-1] + 1)  # type: ignore[operator]
+            info = replace(info, shapes=info.shapes | {str(info.label): wider})
+        network, own = build_network(spec, info), model.state_dict()
+        prefix = "" if isinstance(network, lightning.LightningModule) else "network."
+        wide = network.state_dict(prefix=prefix)
+        if head := {
+            name for name in own if name in wide and _shape(own[name]) != _shape(wide[name])
+        }:
+            return head
+        raise ConfigError(
+            f"init_from={self._file} learnt other labels, but no weight of the model depends on "
+            "their number, so its head cannot be found.\nLet the model take num_classes."
+        )
+
+
+def freeze(model: lightning.LightningModule, patterns: Any, new_head: set[str]) -> None:
+    """Takes the parameters that match out of training. A layer's name stands for all of its own."""
+    prefix = "network." if isinstance(model, TaskModule) else ""
+    named: dict[str, nn.Parameter] = {
+        name.removeprefix(prefix): each
+        for name, each in model.named_parameters(remove_duplicate=False)
+    }
+    for pattern in listed(patterns):
+        found = [name for name in named if fnmatchcase(f"{name}.", f"{pattern}.*")]
+        if not found:
+            raise ConfigError(f"freeze={pattern} matches no parameter.\n{suggest(pattern, named)}")
+        if untrained := [name for name in found if prefix + name in new_head]:
+            raise ConfigError(
+                f"freeze={pattern} matches {untrained[0]}, of the new head, which would stay "
+                "random.\nLeave the head out of the pattern."
+            )
+        for name in found:
+            named[name].requires_grad_(False)
+    counts = [each.numel() for each in model.parameters() if each.requires_grad]
+    if not counts:
+        raise ConfigError(f"freeze={patterns} leaves nothing to train.\nNarrow it.")
+    total = sum(each.numel() for each in model.parameters())
+    rank_zero_only(log.info)(f"frozen:  {total - sum(counts):,} of {total:,} weights")
+
+
+def _find(path: Path) -> tuple[Path, Any]:
+    """The checkpoint, which of a run is the one that `datamod test` takes, and any run's config."""
+    file = (path.absolute().parent.parent if path.is_file() else path) / "config.yaml"
+    trained: Any = OmegaConf.load(file) if file.is_file() else {}
+    last, best = (path / "checkpoints" / f"{name}.ckpt" for name in ("last", "best"))
+    usual = best if trained.get("early_stopping") and best.exists() else last
+    if not (path.is_file() or usual.is_file()):
+        raise ConfigError(
+            f"init_from={path} is no file, and has no file checkpoints/last.ckpt.\nGive a run's "
+            "folder, or a checkpoint that is not sharded."
+        )
+    return path if path.is_file() else usual, trained
+
+
+def _outputs(info: Info) -> tuple[Any, ...]:
+    """What the outputs stand for, in their order."""
+    is_sized = info.kind not in ("windows", "text", "segmentation") and not info.classes
+    shape = info.shapes.get(info.label or "") if is_sized else None
+    return info.classes, info.multilabel, info.targets, shape
+
+
+def _evaluation(config: dict[str, Any]) -> list[Any]:
+    return [(config.get("transform") or {}).get(key) for key in ("name", "eval", "mean", "std")]
+
+
+def _shape(weight: Any) -> Any:
+    return "absent" if weight is None else list(getattr(weight, "shape", ()))
