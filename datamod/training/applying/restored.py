@@ -8,7 +8,6 @@ from typing import Any
 
 import lightning
 import numpy as np
-import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities import move_data_to_device
 
@@ -22,6 +21,7 @@ from datamod.randomness.seeding import derive, private_globals, seed_globals
 from datamod.training.applying.predictions import OutputColumns, prediction_columns
 from datamod.training.applying.texts import on_device
 from datamod.training.checkpoints.resuming import run_record
+from datamod.training.checkpoints.saving import read_checkpoint
 from datamod.training.networks import field_of, has_target_text, is_causal
 from datamod.training.run import has_step
 from datamod.training.supervised import INFO_KEY
@@ -41,7 +41,7 @@ class RestoredRun:
 
     def __init__(self, config: dict[str, Any], trained: dict[str, Any], checkpoint: Path) -> None:
         self._config, self._checkpoint = config, checkpoint
-        self._saved = saved = _load(checkpoint)
+        self._saved = saved = read_checkpoint(checkpoint)
         self.state = saved[DataModule.__name__]
         self.origin = f"{checkpoint}, after {saved.get('global_step', 0):,} steps"
         self.info = Info(**saved[INFO_KEY]) if INFO_KEY in saved else self._data(trained).info
@@ -221,22 +221,6 @@ class _LoadWeights(lightning.Callback):
             ) from None
 
     on_validation_start = on_predict_start = on_test_start  # type: ignore[assignment]
-
-
-def _load(checkpoint: Path) -> dict[str, Any]:
-    try:
-        saved = dict(torch.load(checkpoint, "cpu", weights_only=True, mmap=True))
-    except Exception as error:
-        cause = f"{type(error).__name__}: {error}"[:300]
-        raise ConfigError(
-            f"Cannot read {checkpoint} ({cause}).\nCopy it again, or train the run anew."
-        ) from None
-    if not {"state_dict", DataModule.__name__} <= saved.keys():
-        raise ConfigError(
-            f"{checkpoint} lacks the weights, or how the data was read.\nGive a whole checkpoint "
-            "of train.py."
-        )
-    return saved
 
 
 def _no_labels() -> ConfigError:
