@@ -74,6 +74,9 @@ class KeepRowLosses(lightning.Callback):
         delivered = self._cursor.progress.keys
         keys = delivered.popleft() if delivered else None
         scores = self._latest.pop() if self._latest else None
+        if len(delivered) > 1:  # Lightning reads one ahead at most, so a step has taken several
+            self._obstacle = self._obstacle or _OTHER_ROWS
+            delivered.clear()
         if self._obstacle or not outputs:  # the step was left out
             return
         if "row_losses" in outputs:
@@ -120,7 +123,10 @@ class KeepRowLosses(lightning.Callback):
         *columns, are_mixed = zip(*all_scored(list(scores)))
         losses = torch.cat(columns[0]).float()
         none = torch.full_like(losses, torch.nan)
-        others = [none if each[0] is None else torch.cat(each).float() for each in columns[1:]]
+        others = [
+            none if any(part is None for part in each) else torch.cat(each).float()
+            for each in columns[1:]
+        ]
         block = torch.stack([losses, *others]).to("cpu", non_blocking=losses.is_cuda)
         arrival = (
             torch.cuda.current_stream(losses.device).record_event() if losses.is_cuda else None

@@ -22,7 +22,7 @@ from datamod.pipeline.transforms import Stages
 from datamod.randomness.seeding import derive, seed_globals
 from datamod.state_codec import require_version
 from datamod.training.applying.predictions import OutputColumns, as_written, cells
-from datamod.training.row_losses import FILE, VERSION, mean_losses
+from datamod.training.row_losses import FILE, MOST_ROWS, VERSION, mean_losses
 
 _USUAL_SHARE, _USUAL_MOST = 0.01, 1000
 _SHOWN = 48
@@ -64,6 +64,8 @@ class Suspects:
             "score": [f"{loss:.4g}" for loss in mean_losses(worst)],
         }
         self.summary = f"the {len(worst):,} of {count:,} training rows with the highest mean loss"
+        if len(records) < min(count, MOST_ROWS):
+            self.summary += f" (only {len(records):,} have one)"
 
     def to_html(self) -> str:
         """The worst rows' samples without augmentation, and then the whole table."""
@@ -106,8 +108,8 @@ def _captioned(sample: Examples, line: dict[str, str]) -> Examples:
     """One row's sample, with its line of the table."""
     title = f"row {line['row']}, score {line['score']}"
     labels = {name: line[name] for name in ("label", "suggested") if line["suggested"]}
-    caption = [*(f"{name}: {text}" for name, text in labels.items()), title]
-    first = {"#": line["row"], "score": line["score"], **labels}
+    caption = [*(f"{name}: {text}" for name, text in labels.items()), *title.split(", ")]
+    first = {"#": line["row"], "mean loss": line["score"], **labels}
     return sample._replace(
         pictures=[each._replace(caption=caption) for each in sample.pictures],
         rows=[first | cells | first for cells in sample.rows],
@@ -132,7 +134,7 @@ def _read(file: Path) -> tuple[dict[str, Any], np.ndarray]:
         raise ConfigError(f"The run has no loss for each row, as {about['obstacle']}")
     if not len(records):
         raise ConfigError(
-            "No row has a loss: the run has not saved yet, or its losses were not numbers.\n"
-            "Wait for its first checkpoint; or if it has diverged, lower lr."
+            "No row has a loss yet.\nWait for the run's first checkpoint. If it has one, its losses "
+            "were not numbers, or its training_step returns no dict with row_losses."
         )
     return about, records
