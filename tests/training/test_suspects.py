@@ -136,6 +136,7 @@ def test_skipped_samples_and_stand_ins_shift_no_loss(workers):
     assert kept()["visits"].sum() > 50 - len(BAD)
 
 
+@pytest.mark.slow
 def test_a_mixed_sample_counts_only_for_a_row_whose_class_leads():
     runs.train(
         f"{FIXED} collate=custom collate.source={HERE}.mixing split.val=0 trainer.max_epochs=2"
@@ -151,6 +152,7 @@ def test_of_too_many_rows_the_worst_are_kept(monkeypatch):
     assert_right(np.tile(np.argsort(-LOSSES)[:10], 2))
 
 
+@pytest.mark.slow
 def test_a_users_module_can_give_its_losses():
     runs.train(f"{FIXED} model._target_={HERE}.Own model.tells=true trainer.max_epochs=1")
     (line,) = listed()
@@ -166,6 +168,7 @@ def test_a_users_module_can_give_its_losses():
         ("row_losses=false", "row_losses=false"),
     ],
 )
+@pytest.mark.slow
 def test_it_says_why_rows_have_no_loss(overrides, reason):
     runs.train(f"{FIXED} {overrides} trainer.max_steps=2")
     with pytest.raises(ConfigError, match=reason):
