@@ -134,7 +134,7 @@ def _read(file: Path) -> tuple[dict[str, Any], np.ndarray]:
         raise ConfigError(f"The run has no loss for each row, as {about['obstacle']}")
     if not len(records):
         raise ConfigError(
-            "No row has a loss yet.\nWait for the run's first checkpoint. If it has one, its losses "
+            "No row has a loss yet.\nWait for the first checkpoint. If the run has one, its losses "
             "were not numbers, or its training_step returns no dict with row_losses."
         )
     return about, records
