@@ -1,7 +1,6 @@
 """Models of transformers, named by `_target_`, which are called as `model(**batch)`."""
 
 import json
-import random
 from pathlib import Path
 
 import pytest
@@ -9,11 +8,7 @@ import torch
 
 from datamod.errors import ConfigError
 from tests import runs, samples, tiny_encoders, tiny_lm
-
-
-def auto(task, folder):
-    name = f"transformers.AutoModelFor{task}.from_pretrained"
-    return f"model._target_={name} model.pretrained_model_name_or_path={folder}"
+from tests.tiny_encoders import auto, job
 
 
 @pytest.mark.slow
@@ -40,30 +35,6 @@ def test_ids_as_labels_are_refused_for_a_network_without_a_loss():
         runs.train(
             f"dataset=table dataset.path=ner.jsonl dataset.fields={{input_ids:text}} {model}"
         )
-
-
-TAGS = {"anna": "PER", "paris": "LOC"}
-TEXT = "input_ids:{kind:text,tokenizer:tiny,"
-FIELDS = {
-    "SequenceClassification": TEXT + "columns:[a,b]},labels:{kind:label,column:mood}",
-    "TokenClassification": TEXT + "column:a,tags:ner,max_length:9}",
-    "Seq2SeqLM": TEXT + "column:b,prefix:say},labels:{kind:text,column:mood}",
-}
-
-
-def job(task):
-    """The overrides for 60 rows, from which each task can be learnt."""
-    draw, rows = random.Random(0), []
-    for n in range(60):
-        words = draw.choices(["anna", "paris", "cats", "in"], k=draw.randrange(1, 4))
-        mood, tags = ["good", "bad"][n % 2], [TAGS.get(word, "O") for word in words]
-        rows.append({"a": " ".join(words), "b": f" {mood} dog", "mood": mood, "ner": tags, "id": n})
-    samples.write_jsonl("rows.jsonl", rows)
-    tiny_encoders.save_t5() if task == "Seq2SeqLM" else tiny_encoders.save_bert()
-    data = (
-        f"dataset=table dataset.path=rows.jsonl dataset.fields={{{FIELDS[task]}}} dataset.keep=id"
-    )
-    return f"{data} {auto(task, 'tiny')} lr=0.02"
 
 
 def weights():

@@ -13,9 +13,8 @@ from torch.nn import functional
 from datamod.cli.commands import suspects
 from datamod.errors import ConfigError, StateError
 from datamod.training import row_losses
-from tests import runs, samples, tiny_lm
+from tests import runs, samples, tiny_encoders, tiny_lm
 from tests.ranks import on_ranks
-from tests.training import test_own_loss
 
 HERE = "tests.training.test_suspects"
 INPUTS = torch.randn(50, 3, generator=torch.Generator().manual_seed(0)) * 3
@@ -249,9 +248,9 @@ JOBS = {
     "shards": lambda: f"dataset=shards {samples.shards()} transform=cifar",
     "series": lambda: f"dataset=series {samples.series()}",
     "audio": lambda: f"dataset=audio_folder {samples.audio_folder()}",
-    "tags": lambda: test_own_loss.job("TokenClassification"),
-    "translation": lambda: test_own_loss.job("Seq2SeqLM"),
-    "pairs": lambda: test_own_loss.job("SequenceClassification"),
+    "tags": lambda: tiny_encoders.job("TokenClassification"),
+    "translation": lambda: tiny_encoders.job("Seq2SeqLM"),
+    "pairs": lambda: tiny_encoders.job("SequenceClassification"),
 }
 
 
