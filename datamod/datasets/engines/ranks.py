@@ -47,11 +47,11 @@ def meet_ranks() -> int:
             return 1
         from lightning.fabric.plugins.environments import SLURMEnvironment
 
-        slurm = SLURMEnvironment()  # a process group at its port will share this server
+        # A process group at its port will share this server. Its __init__ refuses srun --ntasks.
+        slurm = object.__new__(SLURMEnvironment)
         rank, address = slurm.global_rank(), (slurm.main_address, slurm.main_port)
-        _met.append(
-            job := (dist.TCPStore(*address, None, rank == 0, multi_tenant=True), rank, size)
-        )
+        job = dist.TCPStore(*address, None, rank == 0, multi_tenant=True), rank, size
+        _met.append(job)
     store, _, size = job
     store.add("datamod/arrived", 1)
     deadline = time.monotonic() + PATIENCE
