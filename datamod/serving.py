@@ -23,7 +23,9 @@ from datamod.training.applying.restored import RestoredRun
 from datamod.training.applying.texts import generated_text
 
 
-def load(run: str | os.PathLike[str], *overrides: str, checkpoint: str | None = None) -> "Run":
+def load(
+    run: str | os.PathLike[str], *overrides: str, checkpoint: str | None = None
+) -> "LoadedRun":
     """A run's model with its own preprocessing. The training data need not be there.
 
     Args:
@@ -31,10 +33,10 @@ def load(run: str | os.PathLike[str], *overrides: str, checkpoint: str | None = 
         *overrides: as for `datamod predict`, such as "trainer.accelerator=gpu".
         checkpoint: "best", "last" or a file. By default the best if the run has `early_stopping`.
     """
-    return Run(SavedRun(Path(run).expanduser()), list(overrides), checkpoint)
+    return LoadedRun(SavedRun(Path(run).expanduser()), list(overrides), checkpoint)
 
 
-class Run:
+class LoadedRun:
     """What `load` gives.
 
     Its methods take records: dicts, a DataFrame, or the model's inputs alone, such as texts, paths,

@@ -2,6 +2,7 @@
 
 import csv
 import datetime as dt
+import json
 import os
 import pickle
 import random
@@ -10,6 +11,7 @@ from contextlib import chdir
 from decimal import Decimal
 from pathlib import Path
 
+import lightning
 import numpy as np
 import pytest
 import torch
@@ -19,8 +21,7 @@ import datamod
 from datamod.datasets.fields import features
 from datamod.datasets.ready.digits import load_digits
 from datamod.errors import ConfigError
-from tests import runs, samples, tiny_lm, tiny_vlm
-from tests.training import test_declared_fields, test_own_loss
+from tests import runs, samples, tiny_encoders, tiny_lm, tiny_vlm
 
 BRIEFLY = "trainer.max_steps=2 trainer.limit_val_batches=1 loader.num_workers=0"
 ROW = {"size": 3.5, "count": 2, "town": "x", "zip": "007", "ok": True, "day": "2024-03-09"}
@@ -280,31 +281,57 @@ def test_a_mask_is_predicted_for_an_image_and_is_read_if_given():
     assert np.array_equal(masks, run.model(expected["image"][:8]).argmax(1))
 
 
+class SeveralInputs(lightning.LightningModule):
+    """Its layer is made late, as a large model's may be."""
+
+    def setup(self, stage):
+        self.head = getattr(self, "head", None) or torch.nn.Linear(3, 2)
+
+    def predict_step(self, batch, index):
+        pixels, words = batch["file"].float().mean((1, 2, 3)), batch["note"][:, 1].float()
+        return self.head(torch.stack([pixels / 99, words / 99, batch["age"]["numeric"][:, 0]], 1))
+
+    def training_step(self, batch, index):
+        return torch.nn.functional.cross_entropy(self.predict_step(batch, index), batch["sick"])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
 @pytest.mark.slow
-def test_several_declared_fields_reach_a_module_of_ones_own(monkeypatch):
-    test_declared_fields.visits()
-    Path("served_net.py").write_text(test_declared_fields.MODEL)
-    monkeypatch.syspath_prepend(".")
-    data = f"dataset=table dataset.path=visits.csv {test_declared_fields.FIELDS}"
-    runs.train(f"{data} model._target_=served_net.Net {BRIEFLY}")
-    written, records = runs.predictions("dataset.path=new.csv"), rows_of("new.csv")
+def test_several_declared_fields_reach_a_module_of_ones_own():
+    samples.image_folder(), tiny_lm.save_tokenizer()
+    rows = [(f, "ab"[n % 2], n, "yn"[n % 2]) for n, f in enumerate(files("images/*/*")[::3])]
+    samples.write_csv("visits.csv", ["file", "note", "age", "sick"], rows)
+    fields = "{file:image,note:{kind:text,tokenizer:tiny},age:features,sick:label}"
+    data = f"dataset=table dataset.path=visits.csv dataset.fields={fields}"
+    runs.train(f"{data} model._target_={__name__}.SeveralInputs {BRIEFLY}")
+    written, records = runs.predictions(), rows_of("visits.csv")
     os.rename("tiny", "moved")
-    run = datamod.load("run", "dataset.fields.report.tokenizer=moved")
+    run = datamod.load("run", "dataset.fields.note.tokenizer=moved")
     agree(run.predict(records), written)
     shutil.rmtree("moved")  # it is loaded only once
     agree(run.predict([each | {"file": Image.open(each["file"])} for each in records]), written)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", ["SequenceClassification", "TokenClassification"])
-def test_pairs_and_tags(task):
-    runs.train(f"{test_own_loss.job(task)} {BRIEFLY}")
-    new = [{"a": "anna cats paris", "b": " bad dog"}, {"a": "in", "b": None}]
+@pytest.mark.parametrize(
+    ("task", "keys"),
+    [("Sequence", "columns:[a,b]},labels:{kind:label,column:b"), ("Token", "column:a,tags:ner")],
+)
+def test_pairs_and_tags(task, keys):
+    rows = [{"a": "anna cats", "b": mood, "ner": ["PER", "O"]} for mood in ["good", "bad"] * 9]
+    samples.write_jsonl("rows.jsonl", rows), tiny_encoders.save_bert()
+    runs.train(
+        "dataset=table dataset.path=rows.jsonl "
+        f"dataset.fields={{input_ids:{{kind:text,tokenizer:tiny,{keys}}}}} "
+        f"model._target_=transformers.AutoModelFor{task}Classification.from_pretrained "
+        f"+model.pretrained_model_name_or_path=tiny {BRIEFLY}"
+    )
+    new = [{"a": "anna cats paris", "b": "bad"}, {"a": "in", "b": None}]
     served = datamod.load("run").predict(new)
-    if task == "TokenClassification":
-        served = [
-            each | {"prediction": str(each["prediction"]).replace("'", '"')} for each in served
-        ]
+    if task == "Token":
+        served = [each | {"prediction": json.dumps(each["prediction"])} for each in served]
     agree(served, runs.predictions(f"dataset.path={samples.write_jsonl('new.jsonl', new)}"))
 
 

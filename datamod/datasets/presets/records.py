@@ -18,7 +18,7 @@ from datamod.datasets.fields.label import LabelField
 from datamod.datasets.presets.arrays import require_form
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.rows.base import State
-from datamod.datasets.rows.records import Record, RecordRows
+from datamod.datasets.rows.records import RecordRows
 from datamod.errors import ConfigError
 
 # For each kind of field, the keys of a preset that hold also under a checkpoint.
@@ -95,7 +95,7 @@ class RecordsReader(ComposedReader):
             fields.get(name, {}).update({key: given[key] for key in _LOCATING if key in given})
         return declared_fields(fields)
 
-    def _as_record(self, given: Any) -> Record:
+    def _as_record(self, given: Any) -> Mapping[Any, Any]:
         if isinstance(given, Mapping):
             return given
         keys = self._fields[self._input]

@@ -22,7 +22,6 @@ from datamod.datasets.tables.io.json_records import from_records
 from datamod.datasets.tables.io.sheet import Sheet, spelling_of
 from datamod.errors import ConfigError
 
-Record = Mapping[Any, Any]
 _AS_THEY_ARE = (str, int, float, bytes, date, Decimal, type(None))
 
 
@@ -33,7 +32,7 @@ class RecordRows(HeldRows):
 
     def __init__(
         self,
-        records: Sequence[Record],
+        records: Sequence[Mapping[Any, Any]],
         option: TabularOptions,
         context: ReadContext,
         saved: State | None,
