@@ -90,8 +90,8 @@ class RecordsReader(ComposedReader):
                 if (value := getattr(self._preset, key, None)) is not None:
                     keys[key] = value
             fields[name] = keys
-        for name, keys in declared_fields(self.option.fields).items():  # they may have moved
-            given = as_keys(keys)
+        for name, options in declared_fields(self.option.fields).items():  # they may have moved
+            given = as_keys(options)
             fields.get(name, {}).update({key: given[key] for key in _LOCATING if key in given})
         return declared_fields(fields)
 

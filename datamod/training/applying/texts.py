@@ -21,7 +21,9 @@ _NEW_TOKENS = 256  # unless the model's generation_config has a limit
 def predicted_tags(outputs: list[Any], rows: np.ndarray, info: Info, data: SplitData) -> list[Any]:
     """Each row's list of tags, from a class for each token. A word that is cut has None."""
     readers = [part.reader for part in data.members.values() or [data]]
-    fields = [each.first(TaggedField) for each in readers if isinstance(each, ComposedReader)]
+    fields: list[TaggedField | None] = [
+        each.first(TaggedField) for each in readers if isinstance(each, ComposedReader)
+    ]
     starts = list(chain(*(field.word_starts() for field in fields if field)))
     classes, cells = info.classes or [], []
     for codes, row in zip(outputs, rows):
