@@ -175,8 +175,9 @@ def warn_of_scattered_rows(validation: Any) -> None:
         placement = placement_of(source)
         if placement is None or not placement.exceeds_cache or not is_first_process():
             continue
-        blocks, rows = placement.blocks, narrow(np.array(spread(len(validation), SIMULATED_DRAWS)))
-        fetched, share = each_block_once(blocks, rows).bytes, len(validation) / blocks.bounds[-1]
+        blocks, tried = placement.blocks, np.array(spread(len(validation), SIMULATED_DRAWS))
+        fetched = each_block_once(blocks, rows := narrow(tried)).bytes
+        share = len(rows) / len(tried) * len(validation) / blocks.bounds[-1]
         if fetched > max(2 * share, 0.5) * blocks.fetched.sum():
             log.warning(
                 "Each validation fetches %s or more, as its rows lie all over the data. In a new "

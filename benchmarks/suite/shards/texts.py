@@ -93,19 +93,22 @@ def validation(options: Namespace, store: ObjectStore) -> None:
 
 
 def compressed(options: Namespace, store: ObjectStore) -> None:
-    """From nothing: indexing one file, and 200 batches."""
-    results = []
+    """From nothing: indexing one file, and 200 batches. A text is one token, which is quick."""
+    from tokenizers import Tokenizer, models
+
+    results, tokenizer = [], str(options.folder / "tokenizer.json")
+    Tokenizer(models.WordLevel({"<pad>": 0, "?": 1}, "?")).save(tokenizer)
     for size in (round(size * options.scale) for size in (100 * 10**6, 400 * 10**6)):
         path = options.folder / f"{size}.jsonl.zst"
         _write(path, _texts(size // ROW_BYTES, np.random.default_rng(0)), 0)
         store.put(path.name, path.read_bytes())
-        grown = started(_read, f"s3://{BUCKET}/{path.name}", method="spawn")()
+        grown = started(_read, f"s3://{BUCKET}/{path.name}", tokenizer, method="spawn")()
         results.append(f"{grown / 1e6:.0f} MB more for {size / 1e6:.0f} MB unpacked")
     show("compressed", "; ".join(results))
 
 
-def _read(url: str) -> int:
-    before, data = peak_memory(), _pipeline({"name": "shards", "path": url})
+def _read(url: str, tokenizer: str) -> int:
+    before, data = peak_memory(), _pipeline({"name": "shards", "path": url, "tokenizer": tokenizer})
     for _ in islice(data.loader("train"), 200):
         pass
     return peak_memory() - before

@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from datamod import DataPipeline
-from datamod.datasets.shards.blocks import Mixing
+from datamod.datasets.shards.blocks import Blocks, Mixing, mixing_for
+from datamod.datasets.shards.forecast import each_block_once
 from datamod.epoch.block_splits import hold_out_blocks
 from datamod.epoch.mixing import MixedPart, PartsSampler, Phase
 from datamod.errors import ConfigError
@@ -58,6 +59,16 @@ def test_a_lane_has_files_of_its_own_and_never_goes_back_by_more_than_a_window()
         for own in (lane[lane // 100 == file] for file in files):
             assert (np.maximum.accumulate(own) - own).max() < 4
     assert len(set(blocks[2400:2448] // 100)) == 48
+
+
+@pytest.mark.parametrize("files", [40, 77, 200])
+def test_ranks_read_little_of_each_others_files_where_those_are_uneven(files):
+    counts = np.random.default_rng(0).integers(25, 75, files)
+    streams, sizes = (counts.cumsum() - counts).repeat(counts), np.ones(counts.sum(), int)
+    blocks = Blocks(np.arange(len(sizes) + 1), sizes, sizes, streams=streams)
+    mixing = mixing_for(sizes, len(sizes) // 4, streams=streams)
+    rows = BlockSampler(blocks.bounds, mixing, streams=streams).order(0)[:]
+    assert max(each_block_once(blocks, rows[n::8]).bytes for n in range(8)) < 1.2 * len(rows) / 8
 
 
 @pytest.mark.slow
