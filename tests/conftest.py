@@ -31,7 +31,6 @@ os.environ.pop("AWS_ENDPOINT_URL_S3", None)
 # tests/test_on_a_gpu.py runs tests/gpu in a Python that sees it again.
 os.environ.setdefault("DATAMOD_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
-os.environ.pop("DATAMOD_EXPERIMENTS", None)
 collect_ignore = ["gpu"]
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or it asks the network when it is imported
 
@@ -40,9 +39,3 @@ os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or it asks the network when it i
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DATAMOD_CACHE", str(tmp_path / ".cache"))
-
-
-@pytest.fixture
-def experiments(monkeypatch):
-    """Call it with the names to switch on."""
-    return lambda names: monkeypatch.setenv("DATAMOD_EXPERIMENTS", names)

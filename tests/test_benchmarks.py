@@ -113,7 +113,7 @@ def test_the_gpu_command_runs_all_that_it_can_on_the_cpu():
     for row in found["rows"].values():
         for entry in row["entries"].values():
             assert entry.get("rate") or "torchvision" in entry["why"]
-    assert len(found["rows"]["ready"]["verdicts"]) == 4
+    assert len(found["rows"]["ready"]["verdicts"]) == 2
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")

@@ -10,7 +10,6 @@ from typing import Any
 
 from torch.utils.data import IterDataPipe
 
-from datamod.engine.device.pinning import pin
 from datamod.engine.fetch import datapipes
 from datamod.engine.fetch.ahead import TasksAhead
 from datamod.engine.fetch.streams import StreamTracker
@@ -72,7 +71,6 @@ class LoaderIterator:
             if self._drawn is not None:
                 self._keep_keys(self._drawn.pop(mark.step), batch, report)
             if batch is not _EMPTIED:
-                batch = pin(batch) if self._options.pins else batch
                 self._options.memory.waited += perf_counter() - began
                 return batch
         raise StopIteration

@@ -10,9 +10,6 @@ from datamod.engine.autotune.holdings import Holdings
 from datamod.engine.dataset_epoch import Told
 from datamod.engine.device import cuda
 from datamod.engine.device.copy import CopiedAhead, OnDevice
-from datamod.engine.device.copy_thread import CopiedInThread, PinnedInThread
-from datamod.engine.device.locked_slots import CopiedFromSlots
-from datamod.engine.device.timed_steps import AfterEachStep
 from datamod.engine.diagnostics.stale_dataset import Snapshot
 from datamod.engine.messages import Executor, FetchSpec
 from datamod.engine.options import PassOptions
@@ -21,7 +18,6 @@ from datamod.engine.workers.main import Identity
 from datamod.engine.workers.process import ProcessWorker
 from datamod.engine.workers.thread import ThreadWorker
 from datamod.epoch.position import process_rank
-from datamod.system import experiments
 
 
 class WorkerSet:
@@ -45,11 +41,10 @@ class WorkerSet:
     def executor(self, options: PassOptions) -> Executor:
         spec, device = options.spec, options.device
         if device is None:
-            reader = self._reader(options, spec)
-            return PinnedInThread(reader) if options.pins_ahead else reader
+            return self._reader(options, spec)
         reader = self._reader(options, replace(spec, transform=None))
         if cuda.has_streams(device) and not spec.resident:
-            reader = _copier(options.backend)(reader, device)
+            reader = CopiedAhead(reader, device)
         return OnDevice(reader, spec, device)
 
     def fresh_pool(self, holdings: Holdings, hire: Callable[[], Pool]) -> Pool:
@@ -73,14 +68,13 @@ class WorkerSet:
             choice.reopen()
         if options.backend == "inline" or (options.backend == "tuned" and choice.is_inline):
             ahead = options.prefetch * options.workers if spec.seed is None else 0
-            has_runs = not spec.resident or spec.resident.run
-            if options.gathers_in_runs and spec.transform is None and has_runs:
+            is_plain = spec.transform is None and not (spec.resident or spec.pins)
+            if options.gathers_in_runs and is_plain:
                 return Gathering(spec, ahead)
             return Inline(spec, ahead)
         if options.backend == "tuned":
             hire = partial(self._hire, options, spec)
-            tuned = Tuned(spec, choice, options.workers, self, hire, options.find_undeclared)
-            return AfterEachStep(tuned, choice) if experiments.is_on("timed_steps") else tuned
+            return Tuned(spec, choice, options.workers, self, hire, options.find_undeclared)
         if self._pool is None:
             if options.backend == "process":
                 options.memory.diagnostics.check_size(spec.dataset)
@@ -112,11 +106,3 @@ class WorkerSet:
         shared = count, self.base_seed, options.init, process_rank(), options.persistent
         identities = [Identity(number, *shared) for number in range(count)]
         return Pool(spec, hire, identities, options.prefetch, options.timeout, options.in_order)
-
-
-def _copier(backend: str) -> type[CopiedAhead]:
-    if backend in ("process", "tuned") and experiments.is_on("locked_slots"):
-        return CopiedFromSlots
-    if backend != "inline" and experiments.is_on("copy_thread"):
-        return CopiedInThread
-    return CopiedAhead

@@ -29,6 +29,7 @@ class FetchSpec:
     training: bool
     in_blocks: bool = False  # as in `Sampling`
     resident: Any = None  # a gather from a copy of the data on a device
+    pins: bool = False  # batches are delivered in pinned memory
 
     @property
     def stream_width(self) -> int:

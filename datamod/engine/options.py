@@ -50,8 +50,6 @@ class PassOptions:
     persistent: bool
     timeout: float
     in_order: bool
-    pins: bool  # in the consumer's thread
-    pins_ahead: bool
     device: torch.device | None
     evaluates: bool
     init: Callable[[int], None] | None

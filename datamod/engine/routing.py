@@ -14,7 +14,6 @@ from datamod.engine.arguments import ExtraArguments
 from datamod.engine.autotune.timing import Auto, remedy
 from datamod.engine.autotune.worker_safety import Undeclared, find_undeclared
 from datamod.engine.backend import Backend, choose_backend, tuned_backend
-from datamod.engine.device.copy_thread import can_pin_ahead
 from datamod.engine.device.pinning import can_pin
 from datamod.engine.device.resident import compile_resident
 from datamod.engine.equal_steps import InStep, Pass, StepRule
@@ -103,8 +102,8 @@ class Routing:
             spec = replace(spec, resident=memory.resident)
         is_tuned = backend.name == "tuned"
         context = self._tuned_context() if is_tuned else loader.multiprocessing_context
-        pins = loader.pin_memory and device is None and can_pin(loader.pin_memory_device)
-        pins_ahead = pins and backend.name != "inline" and can_pin_ahead()
+        if loader.pin_memory and device is None and can_pin(loader.pin_memory_device):
+            spec = replace(spec, pins=True)
         return PassOptions(
             spec=spec,
             plan=plan,
@@ -116,8 +115,6 @@ class Routing:
             persistent=loader.persistent_workers and loader.num_workers > 0,
             timeout=loader.timeout,
             in_order=loader.in_order or extras.seed is not None or backend.name == "inline",
-            pins=pins and not pins_ahead,
-            pins_ahead=pins_ahead,
             device=device,
             evaluates=extras.training is False,
             init=loader.worker_init_fn,

@@ -37,7 +37,6 @@ from datamod.pipeline.rows import SplitRows
 from datamod.pipeline.transforms import Stages, Transforming
 from datamod.samplers import SequentialSampler
 from datamod.sources.views import split_view
-from datamod.system import experiments
 from datamod.transforms.aspects import Aspects
 
 # Of the loader's keys, these differ between splits or ranks; the others are passed on as they are.
@@ -45,6 +44,7 @@ _DECIDED_HERE = (
     "batch_size",
     "shuffle",
     "drop_last",
+    "pin_memory",
     "device",
     "seed",
     "rank",
@@ -61,7 +61,7 @@ _FOR_WORKERS = (
     "multiprocessing_context",
     "backend",
 )
-_FOR_TRAINING = ("in_order", "pin_memory", "pin_memory_device", "resident")  # not for a scan
+_FOR_TRAINING = ("in_order", "pin_memory_device", "resident")  # not for a scan
 
 
 class Factory:
@@ -170,12 +170,12 @@ class Factory:
             if "batch_sampler" not in arguments | more and self._reads_stretches(split, world_size):
                 arguments["sampler"] = StretchSampler(len(self.view(split)), world_size)
         is_batched = arguments.get("batch_size", 1) is not None
-        device = device if option.device == "auto" else option.device
-        view, transform = self._view_and_transform(split, device)
+        is_for_cuda = getattr(device, "type", None) == "cuda"
         return DataLoader(
-            view,
-            **self.collating(split).steps(transform, is_batched),
-            device=device,
+            self.view(split),
+            **self.collating(split).steps(self.stages(split).batch, is_batched),
+            pin_memory=is_for_cuda if option.pin_memory is None else option.pin_memory,
+            device=device if option.device == "auto" else option.device,
             seed=self.seed,
             training=split == "train",
             **(self._arguments | arguments | more),
@@ -206,15 +206,6 @@ class Factory:
         skips = self.settings.loader.on_error == "skip" and not predicts
         scanning = {key: v for key, v in self._arguments.items() if key not in _FOR_TRAINING}
         return Opener(transforming.context(predicts, skips), scanning)
-
-    def _view_and_transform(self, split: str, device: Any) -> tuple[Any, Any]:
-        usual = self.view(split), self.stages(split).batch
-        if split != "train" or device is None or not experiments.is_on("gpu_jpeg"):
-            return usual
-        from datamod.datasets.images.gpu_jpeg import decoded_on
-
-        data, rows = self.drawn(split), None if self.data.is_stream else self.numbers(split)
-        return decoded_on(device, self.settings, data.dataset, rows, *self.stages(split)) or usual
 
     def _reads_stretches(self, split: str, world_size: int) -> bool:
         """Whether ranks validate on a stretch each. Taking turns, each would fetch every block."""

@@ -68,6 +68,13 @@ class CausalLM(TaskModule):
         if self._data:
             require_known_padding(self._data.pipeline.settings.collate)
 
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, loader_index: int) -> Any:
+        """A pack's positions stay behind, or `token_batch` would have to fetch them back."""
+        moved = super().transfer_batch_to_device(batch, device, loader_index)
+        if "position_ids" in batch and not has_images(self.info):
+            return {**moved, "position_ids": batch["position_ids"]}
+        return moved
+
     def training_step(self, batch: Any, batch_index: int) -> torch.Tensor:
         total, count = self._score(batch)
         loss = total / count.clamp(min=1)

@@ -61,7 +61,11 @@ class TaskModule(lightning.LightningModule):
         The step's gradient is then that of one batch, made of all ranks' accumulated batches.
         """
         sums = torch.stack([loss.detach().float() * count, count.float()])
-        self.batch_sums = self.trainer.strategy.reduce(sums, reduce_op="sum")
+        if self.trainer.world_size > 1 and torch.distributed.is_initialized():
+            torch.distributed.all_reduce(sums)  # the strategy's `reduce` first waits at a barrier
+        else:
+            sums = self.trainer.strategy.reduce(sums, reduce_op="sum")
+        self.batch_sums = sums
         if self.trainer.world_size == self._batches_in_step == 1:
             return loss
         if self.trainer.world_size > 1 and self.is_whole and has_images(self.info):
@@ -77,8 +81,9 @@ class TaskModule(lightning.LightningModule):
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Lightning has divided by the number of batches, also in an epoch's short last step."""
-        if self._batches_in_step > 1 and self._step_count > 0:
-            factor = float(self._batches_in_step * self._unit / self._step_count)
+        if self._batches_in_step > 1:
+            factor = self._batches_in_step * self._unit / self._step_count
+            factor = torch.where(self._step_count > 0, factor, 1)  # an `if` would wait for a GPU
             for parameter in self.parameters():
                 if parameter.grad is not None:
                     parameter.grad.mul_(factor)

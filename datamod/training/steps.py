@@ -26,7 +26,9 @@ class SeedEachStep(lightning.Callback):
     def on_train_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
         key = derive(self.seed, "model", self._rank, batches_trained(trainer))
         seed_globals(key)
-        if module.device.type != "cpu":
+        if module.device.type == "cuda":
+            torch.cuda.manual_seed_all(key)  # torch.manual_seed also prepares every other backend
+        elif module.device.type != "cpu":
             torch.manual_seed(key)
 
 

@@ -1,6 +1,7 @@
 """A batch of tokens, in whichever layout it comes, as a transformers model takes it."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from datamod.collate.padding_values import IGNORED
 from datamod.config.info import Info
 from datamod.datasets.reader import Kind
 from datamod.errors import ConfigError
+from datamod.nested import map_leaves
 
 
 class TokenBatch(NamedTuple):
@@ -20,7 +22,8 @@ class TokenBatch(NamedTuple):
     ids: torch.Tensor
     targets: torch.Tensor  # the token that follows each place, or IGNORED
     mask: torch.Tensor | None = None  # of the real tokens; padding at the right needs none
-    positions: torch.Tensor | None = None  # if a row holds several samples
+    # If a row holds several samples. They are on the CPU, where finding their bounds stalls no GPU.
+    positions: torch.Tensor | None = None
     # With a processor, all that the model takes beside the ids. Such a batch is not sliced.
     processed: Mapping[str, Any] | None = None
 
@@ -30,7 +33,9 @@ class TokenBatch(NamedTuple):
         if self.processed is not None:
             return arguments | {**self.processed}
         if self.positions is not None:
-            return arguments | {"position_ids": self.positions, **sample_bounds(self.positions)}
+            packing = {"position_ids": self.positions, **sample_bounds(self.positions)}
+            send = partial(torch.Tensor.to, device=self.ids.device, non_blocking=self.ids.is_cuda)
+            return arguments | map_leaves(packing, "to", send)
         if self.mask is not None:
             positions = (self.mask.cumsum(1) - 1).clamp(min=0)
             return arguments | {"attention_mask": self.mask, "position_ids": positions}
@@ -79,8 +84,9 @@ def token_batch(batch: Mapping[str, Any], info: Info) -> TokenBatch:
         mask, positions = _values(mask), None
         labels = labels.masked_fill((mask == 0) | (mask.cumsum(1) == 1), IGNORED)
     if positions is not None:  # nor from the sample before it
-        positions = _values(positions)
-        labels = labels.masked_fill(positions == 0, IGNORED)
+        positions = _values(positions).cpu()
+        starts = (positions == 0).to(labels.device, non_blocking=labels.is_cuda)
+        labels = labels.masked_fill(starts, IGNORED)
     targets = pad(labels[:, 1:], (0, 1), value=IGNORED)
     return TokenBatch(_values(ids), targets, mask, positions, processed)
 

@@ -6,18 +6,12 @@ Nothing here reads a value back from the device.
 import numpy as np
 import torch
 
-from datamod.system import experiments
 from datamod.transforms.edit import Edit, Size
 from datamod.transforms.resampling import resize_batch, resize_boxes
 
 
 def render_at_once(edit: Edit, out: torch.Tensor) -> None:
     images = edit.images
-    if images.is_cuda and images.dtype == torch.uint8 and experiments.is_on("one_kernel"):
-        from datamod.transforms.one_kernel import render_in_one_kernel
-
-        render_in_one_kernel(edit, out)
-        return
     if edit.boxes is not None:
         images = _cut(images, edit.boxes, edit.size)
     if edit.flips is not None:

@@ -1,6 +1,5 @@
-"""Each test's name has that of the experiment that it switches on, if any."""
+"""Pinning, copies and transforms on a real GPU."""
 
-import gc
 import os
 import signal
 import threading
@@ -10,25 +9,14 @@ import pytest
 import torch
 from torch.utils import data
 
-import datamod
 from datamod import DataLoader, transforms
 from datamod.collate import Pad
-from datamod.engine.device import cuda, locked_slots
+from datamod.engine.device import cuda
 from datamod.errors import DataWarning
 from datamod.sources import ArrayDataset, Ragged
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 SIZE = 1 << 18
-COPIES = ["", "copy_thread", "locked_slots"]
-
-
-@pytest.fixture(autouse=True)
-def names(monkeypatch, request):
-    monkeypatch.setenv("DATAMOD_EXPERIMENTS", getattr(request, "param", ""))
-
-
-def under(*lists):
-    return pytest.mark.parametrize("names", lists, indirect=True, ids=lambda each: each or "plain")
 
 
 class Filled(data.Dataset):
@@ -57,7 +45,6 @@ def assert_whole(batches):
     assert all((batch["x"] == batch["row"][:, None]).all() for batch in batches)
 
 
-@under(*COPIES)
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("make", [Filled, filled_arrays])
 @pytest.mark.parametrize("how", [{"device": "cuda"}, {"pin_memory": True}])
@@ -74,7 +61,6 @@ def test_a_slow_consumer_never_sees_a_wrong_byte(make, workers, how):
     assert wrong.item() == 0 and torch.cat(rows).tolist() == expected
 
 
-@under(*COPIES)
 def test_late_copies_bring_the_right_bytes_also_after_a_break():
     side, batches = cuda.side_stream(torch.device("cuda", torch.cuda.current_device())), []
     with DataLoader(Filled(), 16, num_workers=2, persistent_workers=True, device="cuda") as loader:
@@ -98,23 +84,11 @@ class Fatal(Filled):
         return super().__getitem__(index)
 
 
-@under(*COPIES)
 def test_a_killed_worker_loses_nothing(tmp_path):
     with pytest.warns(DataWarning, match="redoing"):
         batches = list(DataLoader(Fatal(tmp_path / "killed"), 16, num_workers=2, device="cuda"))
     assert_whole(batches)
     assert torch.cat([batch["row"] for batch in batches]).tolist() == list(range(640))
-
-
-@under("locked_slots")
-def test_slots_are_pinned_once_and_can_be_pinned_again_by_the_next_workers():
-    gc.collect()  # other tests' workers
-    for _ in range(3):
-        with DataLoader(Filled(), 16, num_workers=2, persistent_workers=True, device="cuda") as own:
-            assert_whole([*own, *own])
-            slots = [torch.frombuffer(s.memory, dtype=torch.uint8) for s in locked_slots._unlockers]
-            assert 2 <= len(slots) <= 10 and all(slot.is_pinned() for slot in slots)
-        assert not any(slot.is_pinned() for slot in slots)
 
 
 class Noted:
@@ -126,10 +100,12 @@ class Noted:
         return self
 
 
-@under("copy_thread")
 def test_pinning_leaves_the_consumers_thread():
-    loader = DataLoader(Filled(), 320, num_workers=1, collate_fn=Noted, pin_memory=True)
-    assert [batch.thread for batch in loader] == ["datamod-copy_0"] * 2
+    threads = []
+    for batch in DataLoader(range(8), num_workers=1, collate_fn=Noted, pin_memory=True):
+        threads.append(batch.thread)
+        threading.Event().wait(0.2)  # the step, during which the worker gets ahead
+    assert threads[-1] == "datamod-pin_0"
 
 
 class Slow(data.Dataset):
@@ -143,22 +119,12 @@ class Slow(data.Dataset):
         return index
 
 
-@under("timed_steps")
-def test_auto_waits_for_each_step_while_it_measures():
-    loader = DataLoader(Slow(), num_workers="auto", seed=0)
-    for _ in zip(range(3), loader):
-        assert torch.cuda.current_stream().query()
-        torch.cuda._sleep(200_000_000)
-    torch.cuda.synchronize()
-
-
 def test_auto_forks_its_workers_after_cuda_has_started():
     with DataLoader(Slow(), num_workers="auto", seed=0, device="cuda") as loader:
         assert torch.cat(list(loader)).tolist() == list(range(120))
         assert loader.stats().workers and not loader.route().has_doubts
 
 
-@under("", "resident_runs")
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bool, torch.bfloat16, torch.float64])
 def test_resident_batches_are_those_of_the_cpu_and_own_their_memory(dtype):
     dataset = data.TensorDataset(torch.randint(200, (1000, 3, 5)).to(dtype), torch.arange(1000))
@@ -176,7 +142,6 @@ def test_cuda_tensors_from_a_worker_arrive_on_their_device():
     assert batch.is_cuda and batch.tolist() == [[1, 1], [1, 1]]
 
 
-@under(*COPIES)
 def test_kept_batches_stay_whole():
     batches = list(DataLoader(Filled(), 16, num_workers=2, device="cuda"))
     assert_whole(batches)
@@ -189,7 +154,6 @@ def test_padded_fields_keep_their_container():
     assert batch.values.is_cuda and batch.mask.tolist() == [[True, True], [True, False]]
 
 
-@under("", "one_kernel")
 @pytest.mark.parametrize("shape", [(3, 256, 256), (3, 375, 1000), (1, 40, 1)])
 @pytest.mark.parametrize("count", [1, 9])
 def test_resized_crops_are_within_a_level_of_the_cpus(shape, count):
@@ -202,28 +166,6 @@ def test_resized_crops_are_within_a_level_of_the_cpus(shape, count):
     )
 
 
-@under("gpu_jpeg")
-def test_jpegs_decoded_on_the_gpu_keep_their_labels_and_their_colours(tmp_path):
-    pytest.importorskip("torchvision")
-    pytest.importorskip("hydra")
-    image = pytest.importorskip("PIL.Image")
-    colours = [(200, 30, 30), (30, 200, 30), (30, 30, 200)]
-    for number in range(60):
-        (folder := tmp_path / "photos" / str(number % 3)).mkdir(parents=True, exist_ok=True)
-        name = f"{number}.{'png' if number % 10 == 0 else 'jpg'}"
-        picture = image.new("RGB", (300 + number, 200), colours[number % 3])
-        picture.save(folder / name, progressive=number % 7 == 0)
-    overrides = ["dataset=image_folder", f"dataset.path={folder.parent}", "transform=imagenet"]
-    config = datamod.compose([*overrides, "loader=gpu", "loader.batch_size=8", "split.val=0"])
-    loader, found = datamod.DataPipeline.from_config(config).loader("train"), []
-    assert type(loader.dataset[0]["image"]) is bytes
-    for batch in loader:
-        stall()
-        found.append((batch["image"].argmax(1) == batch["label"][:, None, None]).flatten(1).all(1))
-    assert torch.cat(found).tolist() == [True] * 60
-
-
-@under("", "one_kernel")
 @pytest.mark.parametrize("resident", [False, True])
 def test_transforms_on_the_gpu_match_those_on_the_cpu(resident):
     images = torch.randint(256, (64, 3, 40, 40), dtype=torch.uint8)
@@ -240,7 +182,6 @@ def test_transforms_on_the_gpu_match_those_on_the_cpu(resident):
     torch.testing.assert_close(torch.cat(there).cpu(), torch.cat([*DataLoader(images, **settings)]))
 
 
-@under(*COPIES)
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("how", [{"device": "cuda"}, {"pin_memory": True}])
 def test_a_resume_counts_delivered_batches_not_copied_ones(workers, how):

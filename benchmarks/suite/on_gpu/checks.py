@@ -8,30 +8,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from datamod.system.experiments import NAMES
 from suite.on_gpu.setting import Setting
 
 _ROOT = Path(__file__).resolve().parents[3]
 
 
 def jobs(setting: Setting) -> dict[str, Callable[[], dict[str, Any]]]:
-    """A CUDA fault lasts as long as its process, so each experiment's tests get their own."""
-    found = {"tests": partial(_tests, setting, f"not ({' or '.join(NAMES)})")}
-    found["train.py"] = partial(_train, setting, "")
-    if not setting.is_smoke:  # on the CPU these would only repeat those two
-        found |= {f"tests +{name}": partial(_tests, setting, name) for name in NAMES}
-        for names in ("locked_slots,timed_steps,one_kernel", "copy_thread,gpu_jpeg"):
-            found[f"train.py +{names}"] = partial(_train, setting, names)
-    return found
+    return {"tests": partial(_tests, setting), "train.py": partial(_train, setting)}
 
 
-def _tests(setting: Setting, chosen: str) -> dict[str, Any]:
-    options = ["-q", "-rfEs", "--tb=short", "-p", "no:cacheprovider", "-k", chosen]
-    summary = _python(setting, "", "-m", "pytest", _ROOT / "tests/gpu", *options)
+def _tests(setting: Setting) -> dict[str, Any]:
+    options = ["-q", "-rfEs", "--tb=short", "-p", "no:cacheprovider"]
+    summary = _python(setting, "-m", "pytest", _ROOT / "tests/gpu", *options)
     return {"status": "ok" if "passed" in summary[-1] else "skipped", "why": summary[-1]}
 
 
-def _train(setting: Setting, names: str) -> dict[str, Any]:
+def _train(setting: Setting) -> dict[str, Any]:
     backend, steps = setting.sized("nccl", "gloo"), setting.sized(25, 1)
     overrides = {
         "loader.num_workers": setting.sized(2, 0),
@@ -45,16 +37,16 @@ def _train(setting: Setting, names: str) -> dict[str, Any]:
         "hydra.run.dir": f"run-{os.getpid()}",
     }
     given = [*setting.photo_overrides(), *(f"{key}={value}" for key, value in overrides.items())]
-    lines = _python(setting, names, _ROOT / "train.py", *given)
+    lines = _python(setting, _ROOT / "train.py", *given)
     if not any(f"distributed_backend={backend}" in line for line in lines):
         raise RuntimeError(f"It did not use {backend}.")
     return {"why": f"loader=gpu, bf16, {backend}"}
 
 
-def _python(setting: Setting, names: str, *arguments: Any) -> list[str]:
+def _python(setting: Setting, *arguments: Any) -> list[str]:
     """Its lines are passed on as they come, so that a hang leaves them behind."""
     paths = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
-    added = {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1", "DATAMOD_EXPERIMENTS": names}
+    added = {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
     with subprocess.Popen(
         [sys.executable, "-u", *arguments],
         cwd=setting.folder,

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from importlib import import_module
 from itertools import repeat
 from typing import Any
 
@@ -11,7 +10,6 @@ import torch
 from torch.utils import data
 
 import datamod
-from datamod.system import experiments
 from suite.on_gpu.setting import Setting
 
 TrainingStep = Callable[[torch.Tensor, torch.Tensor], Any]
@@ -76,8 +74,6 @@ def one_batch(setting: Setting, size: int, place: str) -> Iterable[Any]:
 
 
 def photos_by_datamod(setting: Setting, size: int, *overrides: str) -> Any:
-    if experiments.is_on("gpu_jpeg"):
-        import_module("torchvision")  # without it this entrant is skipped, and has not failed
     return setting.photo_pipeline(f"loader.batch_size={size}", *overrides).loader("train")
 
 
@@ -109,16 +105,6 @@ def _normalised(loader: Any, device: str) -> Iterator[Any]:
     while True:
         for images, labels in loader:
             yield torch.addcmul(offset, images.to(device, non_blocking=True), factor), labels
-
-
-def decoder_alone(setting: Setting, size: int) -> Iterator[Any]:
-    """The most that decoding on the device could give: no reading, and no augmentation."""
-    from torchvision import io
-
-    files = [io.read_file(str(path)) for path in sorted(setting.photos.glob("*/*.jpg"))[:size]]
-    for batch in one_batch(setting, size, "device"):
-        io.decode_jpeg(files, io.ImageReadMode.RGB, setting.device)
-        yield batch
 
 
 def idle_step(setting: Setting) -> TrainingStep:

@@ -1,6 +1,5 @@
 """Timing one loader in the loop that a user would write."""
 
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, repeat
@@ -23,12 +22,10 @@ class Entrant:
     name: str
     make: Callable[[], Any]
     workers: int = 0
-    experiments: str = ""
 
     @property
     def label(self) -> str:
-        name = f"{self.side}: {self.name}"
-        return f"{name} +{self.experiments}" if self.experiments else name
+        return f"{self.side}: {self.name}"
 
 
 @dataclass(frozen=True)
@@ -71,7 +68,6 @@ class _Loop:
 
 
 def measure(setting: Setting, row: GpuRow, entrant: Entrant) -> dict[str, Any]:
-    os.environ["DATAMOD_EXPERIMENTS"] = entrant.experiments
     step = row.step and row.step(setting)
     if step:  # its first call chooses kernels, which would pass for a slow consumer
         labels = torch.zeros(row.shape[0], dtype=torch.long, device=setting.device)

@@ -32,7 +32,6 @@ class Setting:
     @classmethod
     def create(cls, folder: Path, is_smoke: bool) -> Self:
         os.environ["DATAMOD_CACHE"] = str(folder / "cache")
-        os.environ.pop("DATAMOD_EXPERIMENTS", None)
         if is_smoke:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         warnings.filterwarnings("ignore", "This DataLoader will create")

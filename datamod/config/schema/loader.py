@@ -27,7 +27,7 @@ class LoaderOptions(Options):
     in_order: bool = True
     backend: Literal["auto", "inline", "thread", "process"] = "auto"
     on_error: Literal["raise", "skip"] = "raise"
-    pin_memory: bool = False
+    pin_memory: bool | None = None  # unset, it is true under a Trainer on CUDA
     pin_memory_device: str = ""
     device: Any = None
     resident: bool = False

@@ -1,6 +1,6 @@
 """Delivering batches on a device. The copy of the next one overlaps the consumer's work."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -9,11 +9,12 @@ import torch
 
 from datamod import batch_memory
 from datamod.engine.device import cuda
-from datamod.engine.device.ahead import Due, OneAhead
 from datamod.engine.fetch.samples import BatchTransform
 from datamod.engine.messages import Delivery, EpochSetup, Executor, FetchSpec, Nothing
 from datamod.epoch.position import Task
 from datamod.nested import map_leaves
+
+Due = Callable[[], Delivery | None]  # finishes what was started, and gives the result
 
 
 def resolve_device(device: Any) -> torch.device | None:
@@ -69,7 +70,7 @@ class OnDevice(Executor):
         return True
 
 
-class CopiedAhead(OneAhead):
+class CopiedAhead(Executor):
     """Copies tensors one batch ahead, on a stream of its own.
 
     Every copy is from torch's pinned allocator, which reuses no block until its copies have ended.
@@ -77,8 +78,25 @@ class CopiedAhead(OneAhead):
     """
 
     def __init__(self, executor: Executor, device: torch.device) -> None:
-        super().__init__(executor)
-        self._device, self._stream = device, cuda.side_stream(device)
+        self._executor, self._device, self._stream = executor, device, cuda.side_stream(device)
+
+    def start(self, setup: EpochSetup, tasks: Iterator[Task], first_worker: int = 0) -> None:
+        self._executor.start(setup, tasks, first_worker)
+        self._ahead: Due | None = None
+
+    def next(self) -> Delivery | None:
+        due, self._ahead = self._ahead or self._stage(), None
+        if (delivery := due()) is not None:
+            self._ahead = self._stage()
+        return delivery
+
+    def _stage(self) -> Due:
+        """An error waits for its turn, so the batch before it is not lost."""
+        try:
+            delivery = self._read()
+            return (lambda: None) if delivery is None else self._begin(delivery)
+        except Exception as error:
+            return partial(_raise, error)
 
     def _read(self) -> Delivery | None:
         pinned: dict[int, torch.Tensor] = {}
@@ -118,6 +136,10 @@ class CopiedAhead(OneAhead):
         else:  # through the block itself, or the allocator would not know of the copy
             source = block.view(leaf.dtype).view(leaf.shape)
         return cuda.start_copy(source, self._device)
+
+
+def _raise(error: Exception) -> Any:
+    raise error
 
 
 def _hand_over(

@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 
-_PORTABLE = 1  # cudaHostRegisterPortable: the pages count as pinned for every device
-
 
 def has_streams(device: torch.device) -> bool:
     return device.type == "cuda"
@@ -45,27 +43,12 @@ def used_on(tensor: torch.Tensor, stream: Any) -> None:
     tensor.record_stream(stream)
 
 
-def lock_pages(address: int, nbytes: int) -> None:
-    runtime: Any = torch.cuda.cudart()
-    torch.cuda.check_error(int(runtime.cudaHostRegister(address, nbytes, _PORTABLE)))
-
-
-def unlock_pages(address: int) -> None:
-    runtime: Any = torch.cuda.cudart()
-    torch.cuda.check_error(int(runtime.cudaHostUnregister(address)))
-
-
-def await_queued_work() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.current_stream().synchronize()
-
-
-def copying_thread(device: torch.device | None) -> ThreadPoolExecutor:
+def copying_thread() -> ThreadPoolExecutor:
     """It ends when it is dropped."""
-    index = torch.cuda.current_device() if device is None else device.index
+    index = torch.cuda.current_device()
 
     def prepare() -> None:
         torch.set_num_threads(1)  # for this thread, or each copy would take the workers' CPUs
         torch.cuda.set_device(index)  # a new thread would start CUDA on the first device
 
-    return ThreadPoolExecutor(1, "datamod-copy", prepare)
+    return ThreadPoolExecutor(1, "datamod-pin", prepare)

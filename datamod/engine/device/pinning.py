@@ -1,10 +1,15 @@
-"""The last step before a batch reaches the consumer."""
+"""Copying batches to pinned memory, from which a GPU reads them without holding up the host."""
 
 import warnings
+from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import torch
 
+from datamod.engine.device import cuda
+from datamod.engine.messages import Fetched
+from datamod.engine.transport.exceptions import Failure
 from datamod.nested import map_leaves
 
 
@@ -24,6 +29,25 @@ def can_pin(pin_memory_device: str) -> bool:
     return False
 
 
-def pin(batch: Any) -> Any:
-    """`batch` in the same containers, with `pin_memory()` called on whatever has it."""
-    return map_leaves(batch, "pin_memory", lambda leaf: leaf.pin_memory())
+def pinned(answer: Fetched | Failure) -> Any:
+    """The answer with `pin_memory()` called on whatever has it in the batch."""
+    if isinstance(answer, Failure):
+        return answer
+    batch, report = answer
+    return map_leaves(batch, "pin_memory", lambda leaf: leaf.pin_memory()), report
+
+
+class PinningThread:
+    """Pins a worker's batch while the consumer works on the one before."""
+
+    def __init__(self) -> None:
+        self._thread = cuda.copying_thread()
+
+    def start(self, answer: Callable[[], Any]) -> Callable[[], Any]:
+        """A function that gives the pinned answer, or raises its error."""
+        outcome: Future[Any] = Future()
+        try:  # only this thread may open an answer, as that leases the worker's slot
+            outcome = self._thread.submit(pinned, answer())
+        except Exception as error:
+            outcome.set_exception(error)
+        return outcome.result

@@ -1,8 +1,6 @@
 """Keeping a whole dataset on the device, and gathering its batches there."""
 
-from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,10 +11,8 @@ from datamod.engine.messages import FetchSpec
 from datamod.errors import ConfigError, conflict
 from datamod.indices import Indices
 from datamod.sources.columns import Column, Guard, NotArrays, flat_columns
-from datamod.system import experiments
 
 _UPLOAD_BYTES = 64 << 20
-_RUN_BYTES = 32 << 20  # a run is copied twice, which pays only while launches are the cost
 
 
 def compile_resident(spec: FetchSpec, device: torch.device) -> Gather:
@@ -48,7 +44,6 @@ def compile_resident(spec: FetchSpec, device: torch.device) -> Gather:
 
     columns = {path: upload(column) for path, column in flat_columns(tree)}
     read = tree_reader(tree, list, lambda path, _: partial(columns[path].index_select, 0))
-    assemble = tree_reader(tree, list, lambda path, _: next)
 
     def sent(wanted: Indices) -> torch.Tensor:
         # On a GPU a bad row would end the process. Read as unsigned, negative ones are huge.
@@ -56,25 +51,7 @@ def compile_resident(spec: FetchSpec, device: torch.device) -> Gather:
             raise IndexError
         return torch.from_numpy(wanted).to(device, non_blocking=True)
 
-    def run(wanted: Indices) -> Iterator[Any]:
-        index = sent(wanted)
-        if wanted.size * row_bytes > _RUN_BYTES:
-            return map(read, index)
-        fields = [_gathered_apart(column, index) for column in columns.values()]
-        return map(assemble, map(iter, zip(*fields)))
-
-    has_runs = experiments.is_on("resident_runs")
-    return Gather(lambda own: read(sent(own)), row_bytes, False, guards, run if has_runs else None)
-
-
-def _gathered_apart(column: torch.Tensor, index: torch.Tensor) -> list[torch.Tensor]:
-    """The batches of [batches, batch size] rows, each in its own memory, by two kernels in all."""
-    count, size = index.shape
-    whole = column.index_select(0, index.flatten())
-    first = whole[:size]
-    batches = [torch.empty_like(first) for _ in range(count)]
-    torch.split_with_sizes_copy(whole, [size] * count, out=batches)  # without `out`, one for each
-    return batches
+    return Gather(lambda own: read(sent(own)), row_bytes, False, guards)
 
 
 def _free_bytes(device: torch.device) -> int:

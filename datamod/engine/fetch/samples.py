@@ -120,7 +120,7 @@ class MapFetcher(Fetcher):
             compiled = resident if is_current else compile_gather(self.spec)
             self.gather, self._run, self.guards = compiled.batch, compiled.run, compiled.guards
             is_large = compiled.row_bytes * (self.spec.batch_size or 1) >= RECYCLED_BYTES
-            if is_large and not resident:  # these gain more from memory that is used again
+            if is_large:  # these gain more from memory that is used again
                 self._run = None
 
     def in_a_run(self, tasks: list[Task]) -> Iterator[Delivery]:

@@ -21,7 +21,6 @@ import numpy as np
 
 from datamod.batch_memory import ALIGNMENT
 from datamod.engine.transport import pickling
-from datamod.engine.transport.leases import Lease, MappedSlot, viewed
 from datamod.engine.transport.shared_memory import Segment, receive_segment
 from datamod.errors import DataWarning
 
@@ -32,6 +31,7 @@ _LARGE = 8 << 20
 # descriptor, and outlives its worker.
 _KEPT_PER_WORKER = 8
 _KEPT_PER_PROCESS = 48
+_kept: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 # A process that the user forks may go on reading a batch that the parent has dropped, so the slots
 # that are held at that moment are never written again.
 _inboxes: weakref.WeakSet["Inbox"] = weakref.WeakSet()
@@ -190,16 +190,20 @@ class Inbox:
 
     def __init__(self, connection: Any) -> None:
         self._connection = connection
-        self._memories: dict[int, MappedSlot] = {}
-        self._leases: dict[int, Lease] = {}
+        self._memories: dict[int, mmap.mmap] = {}
+        # For each slot that was sent here, the array that its batch's views keep alive, if any.
+        self._owners: dict[int, Callable[[], np.ndarray | None]] = {}
         self._retired: set[int] = set()
         _inboxes.add(self)
 
     def retire_held_slots(self) -> None:
-        self._retired |= {slot for slot, lease in self._leases.copy().items() if lease in viewed}
+        self._retired.update(self._held())
 
     def holds_a_large_batch(self) -> bool:
-        return any(lease.slot.size > _LARGE and lease.holds() for lease in self._leases.values())
+        return any(len(self._memories[slot]) > _LARGE for slot in self._held())
+
+    def _held(self) -> list[int]:
+        return [slot for slot, owner in self._owners.copy().items() if owner() is not None]
 
     def read(self) -> Any:
         """Take one message off the pipe. It raises only if the pipe is broken."""
@@ -207,18 +211,17 @@ class Inbox:
         _, slot, size, _ = message
         if slot >= 0:
             if size:
-                self._memories[slot] = MappedSlot(receive_segment(self._connection, size))
-            self._leases[slot] = Lease(self._memories[slot])
+                self._memories[slot] = receive_segment(self._connection, size)
+            self._owners[slot] = lambda: None
         return message
 
     def open(self, message: Any) -> Any:
         payload, slot, size, buffers = message
         if slot >= 0:
-            owner = np.frombuffer(self._memories[slot].memory, np.uint8)
+            owner = np.frombuffer(self._memories[slot], np.uint8)
             buffers = [owner[start:stop] for start, stop in buffers]
-            kept = sum(lease.holds() for lease in self._leases.values())
-            if kept < _KEPT_PER_WORKER and len(viewed) < _KEPT_PER_PROCESS:
-                self._leases[slot].follow(owner)
+            if len(self._held()) < _KEPT_PER_WORKER and len(_kept) < _KEPT_PER_PROCESS:
+                self._owners[slot], _kept[id(owner)] = weakref.ref(owner), owner
             else:
                 buffers = [buffer.copy() for buffer in buffers]
         elif buffers:
@@ -227,9 +230,9 @@ class Inbox:
 
     def released(self) -> list[int]:
         """The slots that the worker may write again."""
-        free = [slot for slot, lease in self._leases.items() if not lease.holds()]
+        free = [slot for slot, owner in self._owners.items() if owner() is None]
         for slot in free:
-            del self._leases[slot]
+            del self._owners[slot]
         retired = self._retired.intersection(free)
         for slot in retired:
             self._retired.remove(slot)

@@ -6,10 +6,14 @@ import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any, Protocol, Self
 
+import torch
+
 from datamod.batch_memory import Recycler, destination
+from datamod.engine.device.pinning import PinningThread, pinned
 from datamod.engine.fetch import datapipes
 from datamod.engine.fetch.samples import NO_SAMPLE, MapFetcher, describe
 from datamod.engine.fetch.streams import StreamFetcher
@@ -71,6 +75,7 @@ class Inline(Executor):
         self._fetcher = kind(spec, "inline")
         self._fetch = self._fetcher.fetch if spec.transform is not None else self._fetcher.collated
         self._ahead, self._recycle = ahead, Recycler().allocate
+        self._pins = spec.pins
         datapipes.shard(spec.dataset, process_rank())
 
     def start(self, setup: EpochSetup, tasks: Iterator[Task], first_worker: int = 0) -> None:
@@ -96,10 +101,10 @@ class Inline(Executor):
         usual = destination.allocate  # a device's pinned memory, or the slot of an outer worker
         destination.allocate = usual or self._recycle
         try:
-            batch, report = self._fetch(indices, mark.position)
+            fetched = self._fetch(indices, mark.position)
         finally:
             destination.allocate = usual
-        return Delivery(mark, batch, report)
+        return Delivery(mark, *(pinned(fetched) if self._pins else fetched))
 
 
 class Gathering(Inline):
@@ -142,6 +147,8 @@ class Pool(Executor):
         self._pending: deque[tuple[int, Task]] = deque()  # worker and task, oldest first
         self._deaths = [0] * len(identities)  # since each worker's last answer
         self._hired = 0
+        self._pinner = PinningThread() if spec.pins and torch.cuda.is_available() else None
+        self._early: Callable[[], Any] | None = None  # the oldest task's answer, being pinned
         self.patience = float("inf")  # seconds; it applies if the user has set no timeout
         self.close = weakref.finalize(self, _stop, self._workers)
         for identity in identities:
@@ -160,17 +167,12 @@ class Pool(Executor):
             raise WorkerError(ENDED_WORKERS)
         if not self._pending:
             return None
-        while True:
-            number = self._wait()
-            try:
-                answer = self._workers[number].receive()
-                break
-            except Died as death:
-                self._recover(number, str(death))
+        early, self._early = self._early, None
+        number, answer = (self._pending[0][0], early) if early else self._receive()
         self._deaths[number] = 0
         _, mark = self._take_oldest(number)
         try:
-            fetched = answer()
+            fetched = pinned(answer()) if self._spec.pins and not early else answer()
             if isinstance(fetched, Failure):
                 raise fetched.rebuild()
         except Exception:
@@ -179,7 +181,30 @@ class Pool(Executor):
         delivery = Delivery(mark, *fetched)
         if delivery.batch is not Nothing.ENDED:
             self._assign(number)
+        if self._pinner and self._pending:
+            self._pin_ahead(self._pinner)
         return delivery
+
+    def _receive(self) -> tuple[int, Callable[[], Any]]:
+        while True:
+            number = self._wait()
+            try:
+                return number, self._workers[number].receive()
+            except Died as death:
+                self._recover(number, str(death))
+
+    def _pin_ahead(self, pinner: PinningThread) -> None:
+        """Only if the next answer has come, so that no batch is held up for a later one."""
+        self._flush()
+        worker = self._workers[self._pending[0][0]]
+        if worker.ready([worker], 0):
+            with suppress(Died):  # it shows again when that batch is due
+                self._early = pinner.start(worker.receive())
+
+    def _flush(self) -> None:
+        for worker in self._workers:
+            if worker.has_deferred:  # the consumer may have let go of a batch
+                worker.flush()  # type: ignore[attr-defined]
 
     def _assign(self, number: int) -> None:
         if (task := next(self._tasks, None)) is not None:
@@ -201,9 +226,7 @@ class Pool(Executor):
 
     def _wait(self) -> int:
         """The number of a worker whose answer is due, once it has one or has died."""
-        for worker in self._workers:
-            if worker.has_deferred:  # the consumer may have let go of a batch
-                worker.flush()  # type: ignore[attr-defined]
+        self._flush()
         if self._in_order:
             numbers = [self._pending[0][0]]
             workers = [self._workers[numbers[0]]]
@@ -270,6 +293,9 @@ class Pool(Executor):
 
     def _drop_pending(self) -> None:
         """Wait out the tasks of an epoch that was left early."""
+        if self._early:
+            self._early = None
+            self._pending.popleft()
         while self._pending:
             number = self._pending[0][0]
             try:

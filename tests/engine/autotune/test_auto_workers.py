@@ -16,7 +16,6 @@ from datamod import DataLoader, DataModule
 from datamod.engine import loader
 from datamod.engine.autotune import executor, holdings, timing
 from datamod.engine.autotune.timing import Choice
-from datamod.engine.device import cuda
 from datamod.engine.workers import executors
 from datamod.errors import ConfigError, DataWarning
 from datamod.sources import ArrayDataset
@@ -396,23 +395,3 @@ def test_the_cpus_that_a_rank_may_use(files, variables, ranks, cpus, tmp_path, m
 def test_only_the_ranks_on_this_node_share_its_cpus(nodes, monkeypatch):
     monkeypatch.setenv(nodes, "8")
     assert machine.ranks_on_node(32) == 4
-
-
-@pytest.mark.parametrize(("names", "workers"), [("", 0), ("timed_steps", 2)])
-def test_steps_that_are_only_queued_do_not_count_against_workers(
-    clock, monkeypatch, experiments, names, workers
-):
-    """A step takes the GPU 0.14 s, and the host must wait once it is a second ahead of it."""
-    experiments(names)
-    gpu = types.SimpleNamespace(busy_until=0.0)
-
-    def wait(ahead=0.0):
-        clock.now = max(clock.now, gpu.busy_until - ahead)
-
-    monkeypatch.setattr(cuda, "await_queued_work", wait)
-    clock.handed = 0.001
-    with auto(Apply(120)) as tuned:
-        for _ in tuned:
-            gpu.busy_until = max(gpu.busy_until, clock.now) + 0.14
-            wait(ahead=1.0)
-        assert (tuned.stats().workers, tuned.stats().is_tuning) == (workers, False)

@@ -43,10 +43,9 @@ def test_the_transform_runs_on_the_device_and_not_in_workers():
     assert list(DataLoader(Apply(2), **settings)) == ["cpu", "cpu"]
 
 
-@pytest.mark.parametrize(("workers", "names"), [(0, ""), (2, ""), (2, "copy_thread")])
+@pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("dataset", [Apply(23, noisy), Stream(23, noisy), np.arange(23.0)])
-def test_copying_ahead_changes_no_batch_and_no_resume(gpu, experiments, dataset, workers, names):
-    experiments(names)
+def test_copying_ahead_changes_no_batch_and_no_resume(gpu, dataset, workers):
     settings = {"batch_size": 4, "seed": 1, "num_workers": workers, "batch_transform": add_noise}
     expected = lists(DataLoader(dataset, **settings))
     first, second = (DataLoader(dataset, device="cpu", **settings) for _ in range(2))
@@ -63,9 +62,8 @@ def test_a_gather_is_built_in_pinned_memory_with_no_further_copy(gpu):
     assert len(gpu.sizes("use")) == 4 and not gpu.sizes("pin")
 
 
-@pytest.mark.parametrize(("workers", "names"), [(0, ""), (1, "copy_thread"), (1, "locked_slots")])
-def test_an_error_ahead_waits_for_its_turn(gpu, experiments, workers, names):
-    experiments(names)
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_error_ahead_waits_for_its_turn(gpu, workers):
     dataset = Apply(4, lambda row: 6 // (2 - row))
     batches = iter(DataLoader(dataset, num_workers=workers, device="cpu"))
     assert flat([next(batches), next(batches)]) == [3, 6]
@@ -74,9 +72,7 @@ def test_an_error_ahead_waits_for_its_turn(gpu, experiments, workers, names):
     assert flat(batches) == [-6]
 
 
-@pytest.mark.parametrize("names", ["", "resident_runs"])
-def test_resident_arrays_are_copied_once_and_give_the_same_batches(gpu, experiments, names):
-    experiments(names)
+def test_resident_arrays_are_copied_once_and_give_the_same_batches(gpu):
     values = np.arange(40.0).reshape(20, 2)
     dataset = torch.utils.data.Subset(ArrayDataset(x=values, y=np.arange(20)), range(3, 20, 2))
     settings = {"batch_size": 4, "shuffle": True, "seed": 0}
@@ -88,27 +84,7 @@ def test_resident_arrays_are_copied_once_and_give_the_same_batches(gpu, experime
     assert_same(list(resident), expected[1])
 
 
-def test_a_resident_run_is_one_gather_and_each_batch_owns_its_memory(gpu, experiments):
-    dataset = ArrayDataset(np.arange(400.0).reshape(200, 2), np.arange(200))
-    settings = {"batch_size": 3, "shuffle": True, "seed": 0}
-    experiments("resident_runs")
-    gathers = []
-
-    class Counting(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, arguments=(), keywords=None):
-            gathers.append(function is torch.Tensor.index_select)
-            return function(*arguments, **keywords or {})
-
-    with Counting():
-        batches = list(DataLoader(dataset, device="cpu", resident=True, **settings))
-    assert_same(batches, list(DataLoader(dataset, **settings)))
-    assert 0 < sum(gathers) <= 8 < len(batches)
-    assert all(x.untyped_storage().nbytes() == x.nbytes for batch in batches for x in batch)
-
-
-@pytest.mark.parametrize("names", ["", "resident_runs"])
-def test_a_resident_gather_names_a_row_that_is_out_of_range(experiments, names):
-    experiments(names)
+def test_a_resident_gather_names_a_row_that_is_out_of_range():
     with pytest.raises(IndexError):
         list(DataLoader(np.arange(3), sampler=[7], device="meta", resident=True))
 

@@ -4,8 +4,10 @@ import threading
 import pytest
 import torch
 
-from datamod import DataLoader
-from tests.support import Apply, Pair, Record, assert_same
+from datamod import DataLoader, DataPipeline
+from datamod.engine.workers.process import ProcessWorker
+from datamod.errors import DataWarning
+from tests.support import Apply, Pair, Record, Stream, assert_same, kill_once, lists, noisy
 
 
 class Leaf:
@@ -27,7 +29,7 @@ def deliver(batch, **arguments):
 
 
 @pytest.fixture
-def accelerator(monkeypatch):
+def accelerator(monkeypatch, gpu):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
 
 
@@ -61,19 +63,78 @@ class Noted:
         return self
 
 
-def test_a_thread_pins_each_batch_once_in_order_and_its_errors_arrive(
-    accelerator, gpu, experiments
-):
-    experiments("copy_thread")
+@pytest.fixture
+def early(accelerator, monkeypatch):
+    """Workers' answers have always come by the time that the loader looks."""
+    ready = ProcessWorker.ready
+
+    def patiently(workers, seconds):
+        return ready(workers, 60) or ready(workers, 60)  # a worker's first message is no answer
+
+    monkeypatch.setattr(ProcessWorker, "ready", staticmethod(patiently))
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
+
+
+def test_a_thread_pins_each_batch_once_in_order_and_its_errors_arrive(early):
     batches = iter(DataLoader(Apply(8), 2, num_workers=2, collate_fn=Noted, pin_memory=True))
     found = [next(batches), next(batches)]
     with pytest.raises(MemoryError):
         next(batches)
     found += batches
     assert [batch.rows for batch in found] == [[0, 1], [2, 3], [6, 7]]
-    (thread,) = found[0].pinned_in
+    assert [len(batch.pinned_in) for batch in found] == [1, 1, 1]
+    (thread,) = found[1].pinned_in
     assert thread is not threading.current_thread()
     del batches
     gc.collect()  # the error's traceback holds it too
     thread.join(20)
     assert not thread.is_alive()
+
+
+@pytest.mark.parametrize("dataset", [Apply(23, noisy), Stream(23, noisy)])
+def test_pinning_ahead_changes_no_batch_also_after_a_break_or_a_resume(early, dataset):
+    def run(**pinning):
+        settings = {"batch_size": 4, "seed": 1, "num_workers": 2, "persistent_workers": True}
+        with DataLoader(dataset, **settings, **pinning) as loader:
+            head, state = lists([next(iter(loader))]), loader.state_dict()
+            second = lists(loader)
+            loader.load_state_dict(state)
+            return head, second, lists(loader)
+
+    assert run(pin_memory=True) == run()
+
+
+def test_pinning_ahead_draws_from_the_sampler_when_torch_does(early):
+    def drawn_by_each_step(kind, **pinning):
+        drawn = []
+        sampler = (drawn.append(row) or row for row in range(9))
+        return [len(drawn) for _ in kind(Apply(9), sampler=sampler, num_workers=2, **pinning)]
+
+    theirs = drawn_by_each_step(torch.utils.data.DataLoader)
+    assert drawn_by_each_step(DataLoader, pin_memory=True) == theirs
+
+
+def test_a_death_that_is_seen_early_loses_no_batch(early, tmp_path):
+    dataset = Apply(8, lambda row: kill_once(tmp_path / "killed") or row if row == 5 else row)
+    with pytest.warns(DataWarning, match="redoing"):
+        assert lists(DataLoader(dataset, 2, num_workers=2, pin_memory=True)) == lists(
+            DataLoader(Apply(8), 2)
+        )
+
+
+def test_a_batch_does_not_wait_for_the_next_one(accelerator):
+    asked = threading.Event()
+    dataset = Apply(2, lambda row: str(row == 0 or asked.wait(20)))
+    batches = iter(DataLoader(dataset, num_workers=1, backend="thread", pin_memory=True))
+    assert next(batches) == ["True"]
+    asked.set()
+    assert list(batches) == [["True"]]
+
+
+@pytest.mark.parametrize(
+    ("device", "settings", "pins"),
+    [("cuda", {}, True), ("cuda", {"pin_memory": False}, False), ("cpu", {}, False)],
+)
+def test_a_pipeline_pins_for_a_trainer_on_cuda(device, settings, pins):
+    loader = DataPipeline(Apply(20), **settings).loader("train", device=torch.device(device))
+    assert loader.pin_memory is pins
