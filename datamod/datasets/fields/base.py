@@ -71,6 +71,7 @@ class Field(ABC, Generic[Keys]):
     learns_inputs = False  # `fit` decides how an input is encoded, so a model needs its own state
 
     def __init__(self, options: Keys, context: FieldContext) -> None:
+        self.worker_safe = True  # with all that it holds, such as a tokenizer
         self.options, self.context = options, context
         self.name, self.rows = context.name, context.rows
         self.notes: list[str] = []

@@ -55,7 +55,8 @@ class RestoredRun:
         """The metrics, and the rows in words. `split` may be "all", or None for the usual one."""
         self.data = self._data(self._config)
         factory = self.data.pipeline.factory()
-        has_labels = factory.data.regrouped.field_name("target") or not factory.data.record
+        has_labels = factory.data.field_name("target") or not factory.data.record
+        has_labels = has_labels or "position_ids" in self.info.shapes  # packs make their own
         if (
             self.info.label in ("label", "labels")
             and not has_labels

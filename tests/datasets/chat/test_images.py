@@ -202,10 +202,22 @@ def stored(form):
 @pytest.mark.parametrize("form", ["table", "shards", "jsonl", "tar", "huggingface"])
 def test_all_rows_give_the_same_batches_and_packs(form, llava):
     name, path = stored(form)
-    assert_as_processor(declared(name, path, llava), llava)
+    assert_as_processor(data := declared(name, path, llava), llava)
+    assert data.loader("train").route().undeclared is None  # so num_workers=auto may start some
     name = "chat" if name == "table" else name
     expected = list(pipeline(in_column(), llava, pack=90).loader("train"))
     assert_same(list(declared(name, path, llava, pack=90).loader("train")), expected)
+
+
+@pytest.mark.slow
+def test_a_later_tar_may_have_other_members(llava):
+    for row, names in enumerate(NAMES):
+        members = [
+            (f"{row}.{n}{name[1:]}", Path(name).read_bytes()) for n, name in enumerate(names)
+        ]
+        record = json.dumps({"messages": with_marks()[row]["messages"]}).encode()
+        samples.write_tar(f"{row}.tar", [*members, (f"{row}.json", record)])
+    assert_as_processor(declared("shards", "*.tar", llava), llava)
 
 
 def test_the_loss_is_on_the_answers_and_never_on_an_image(llava):

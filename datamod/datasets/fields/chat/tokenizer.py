@@ -21,7 +21,6 @@ class ChatTokenizer(Tokenizer):
         self, name: Any, template: Any, arguments: dict[str, Any] | None, loaded: Any = None
     ) -> None:
         self._tokenizer = tokenizer = _plain(name, _load(name) if loaded is None else loaded)
-        self.worker_safe = True  # the workers of shards tokenise with it
         self._sources = template_sources(tokenizer, template)
         self._arguments = dict(arguments or {})
         if arguments and self._sources.default is None:

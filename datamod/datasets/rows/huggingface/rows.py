@@ -55,6 +55,7 @@ class HuggingFaceRows(HeldRows):
         self._notes: list[str] = []
         dataset, self._parts = join_splits(library, load_splits(library, option), self._notes)
         self.features, self._is_corrected = dataset.features, False
+        self.worker_safe = True  # it reads the Arrow files itself, past any code of the dataset's
         self.guessed: State = {}  # the preset's input and label, for a checkpoint
         self._mapped = MappedColumn(dataset, watched_shards(dataset))
         used = [*listed(option.label), *listed(option.drop), *context.reserved]
