@@ -34,7 +34,7 @@ class LogSettings(lightning.Callback):
 
 def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Without the unset ones. Users' own names, as of columns, stay within a value."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         if isinstance(value, dict) and all(str(name).isidentifier() for name in value):
             flat |= _flat(value, f"{prefix}{key}.")

@@ -131,6 +131,13 @@ def test_accumulated_batches_give_the_gradient_of_torchs_loss(case):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("target", ["null", "torch.nn.functional.cross_entropy"])
+def test_class_weights_follow_the_outputs_dtype(target):
+    found = gradient(f"{CLASSES} {BOTH} loss._target_={target}", precision="64-true")
+    torch.testing.assert_close(found.float(), expected_gradient(CLASSES, smooth))
+
+
+@pytest.mark.slow
 def test_masks_leave_out_their_ignored_pixels():
     settings = f"dataset=segmentation {samples.segmentation()} model.hidden=16 {BOTH}"
     expected = expected_gradient(settings, lambda o, t, _: smooth(o, t, ignore_index=255))

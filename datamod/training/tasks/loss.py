@@ -1,6 +1,7 @@
 """The group loss: what training minimises in place of the task's plain loss."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,8 +37,9 @@ class Loss:
         if options.row_weights is not None or options.class_weights is not None:
             offered["reduction"] = "none"
         taken = open_parameters("loss", spec)
+        self._weight_argument = "pos_weight" if info.multilabel else "weight"
         needed = {
-            "pos_weight" if info.multilabel else "weight": self._class_weights,
+            self._weight_argument: self._class_weights,
             "label_smoothing": (options.label_smoothing - self._tag_smoothing) or None,
         }
         for name, value in (offered | needed).items():
@@ -60,8 +62,7 @@ class Loss:
         """The mean, and the weight that it is over. Heads after the first are auxiliary."""
         if not len(targets):  # the mean of nothing is NaN
             return heads[0].sum(), heads[0].new_zeros(())
-        if isinstance(self._function, nn.Module):
-            self._function.to(targets.device)
+        self._move_to(heads[0])
         if self._tag_smoothing:
             targets = targets * (1 - self._tag_smoothing) + self._tag_smoothing / 2
         main, *others = (self._function(head, targets) for head in heads)
@@ -78,6 +79,15 @@ class Loss:
         total = (rows * losses.reshape(len(targets), -1).mean(1)).sum() * shares.shape[1]
         return total / torch.where(count > 0, count, torch.inf), count
 
+    def _move_to(self, outputs: torch.Tensor) -> None:
+        """Gives the weights the outputs' device and dtype."""
+        if isinstance(self._function, nn.Module):
+            self._function.to(outputs)
+        if self._class_weights is not None:
+            self._class_weights = self._class_weights.to(outputs)
+            if isinstance(self._function, partial):
+                self._function.keywords[self._weight_argument] = self._class_weights
+
     def _shares(self, targets: torch.Tensor) -> torch.Tensor:
         """[rows, pixels or 1]: what each label adds to the mean's divisor, as torch counts it."""
         if targets.is_floating_point():
@@ -86,7 +96,6 @@ class Loss:
         counted = labels != self._ignored
         if self._class_weights is None:
             return counted.float()
-        self._class_weights = self._class_weights.to(labels.device)
         return self._class_weights[labels * counted] * counted
 
     def _rows(self, batch: Any, targets: torch.Tensor) -> torch.Tensor | int:
