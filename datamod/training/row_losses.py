@@ -20,7 +20,7 @@ from datamod.training.optimization import TaskModule
 from datamod.training.row_scores import RowScores, Unscored, all_scored
 
 FILE, KEY, VERSION = "row_losses.npz", "datamod_row_losses", 1
-MOST_ROWS = 1 << 22  # of a larger dataset, only so many of the worst are kept
+MOST_ROWS = 1 << 21  # of a larger dataset, only so many of the worst are kept
 # `loss` is the sum over the visits. `likeliest` is the latest prediction that was not the label.
 RECORD = np.dtype(
     [("row", "<i8"), ("visits", "<f4"), ("loss", "<f4"), ("label", "<f4"), ("likeliest", "<f4")]
