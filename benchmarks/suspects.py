@@ -24,7 +24,7 @@ from lightning.pytorch import loops
 
 import datamod
 from datamod.cli.commands import suspects
-from datamod.training.row_losses import KeepRowLosses
+from datamod.training.row_losses.keeping import KeepRowLosses
 from datamod.training.run import fit
 
 WRONG, CLASSES, BATCH = 0.05, 10, 64
@@ -138,7 +138,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--folds", type=int, default=5, help="0 leaves cleanlab out")
     parser.add_argument("--cost-epochs", type=int, default=20, help="0 leaves the cost out")
-    parser.add_argument("--cnn", action="store_true", help="the cost with the default model")
+    parser.add_argument("--cnn", action="store_true", help="the cost with the default CNN")
     parser.add_argument("--seed", type=int, default=0, help="of the changed labels")
     given = parser.parse_args()
     torch.set_num_threads(1)
@@ -165,7 +165,7 @@ def main() -> None:
             for name, listed in found.items():
                 report(name, listed, time.process_time() - began)
         if given.cost_epochs:
-            model = ["model._target_=datamod.models.auto"] if given.cnn else []
+            model = ["model._target_=datamod.models.CNN", "model.channels=1"] if given.cnn else []
             images = images.reshape(-1, 1, 28, 28) if given.cnn else images
             report_cost(Path(scratch), images, labels, given.cost_epochs, *model)
 

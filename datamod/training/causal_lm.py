@@ -19,7 +19,7 @@ from datamod.integrations.packed_models import require_samples_apart
 from datamod.pipeline.collate import require_known_padding
 from datamod.training.metrics import set_names
 from datamod.training.optimization import TaskModule
-from datamod.training.row_scores import mean_scores
+from datamod.training.row_losses.scores import mean_scores
 from datamod.training.token_batches import TokenBatch, has_images, require_tokens, token_batch
 from datamod.training.tokenizer_export import save_tokenizer
 

@@ -21,7 +21,7 @@ from datamod.config.schema.run import OPTIMIZER_KEYS, OptimizerOptions, reaches_
 from datamod.config.targets import build, open_parameters
 from datamod.errors import ConfigError
 from datamod.training.goal import Goal
-from datamod.training.row_scores import RowScores, Scorer, Unscored, now_or_later
+from datamod.training.row_losses.scores import RowScores, Scorer, Unscored, now_or_later
 from datamod.training.token_batches import has_images
 
 _LENGTHS = ("total_steps", "num_training_steps")  # what schedulers call the run's length

@@ -29,7 +29,7 @@ from datamod.training.networks import (
     widened,
 )
 from datamod.training.optimization import TaskModule
-from datamod.training.row_scores import (
+from datamod.training.row_losses.scores import (
     class_scores,
     multilabel_scores,
     pixel_scores,

@@ -23,7 +23,7 @@ from datamod.training.checkpoints.restarts import RequireOneStart
 from datamod.training.checkpoints.saving import SafeTrainer
 from datamod.training.data_wait import DataWait
 from datamod.training.logged import EpochLoss, LogSettings
-from datamod.training.row_losses import KeepRowLosses
+from datamod.training.row_losses.keeping import KeepRowLosses
 from datamod.training.steps import FinalStep, RequireSteps, SeedEachStep
 
 _NO_NEWS = (

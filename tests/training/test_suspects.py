@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from datamod.cli.commands import suspects
 from datamod.errors import ConfigError, StateError
-from datamod.training import row_losses
+from datamod.training.row_losses import keeping
 from tests import runs, samples, tiny_encoders, tiny_lm
 from tests.ranks import on_ranks
 
@@ -96,7 +96,7 @@ def listed(*arguments):
 
 def assert_right(visits=None):
     records = kept()
-    assert row_losses.mean_losses(records) == pytest.approx(LOSSES[records["row"]], abs=1e-5)
+    assert keeping.mean_losses(records) == pytest.approx(LOSSES[records["row"]], abs=1e-5)
     assert (records["label"] == LABELS.numpy()[records["row"]]).all()
     if visits is not None:
         rows, counts = np.unique(visits, return_counts=True)
@@ -111,7 +111,7 @@ def drawn(overrides, epochs, ranks=1):
 
 
 def test_repeated_rows_are_counted_once_each_over_a_resume_with_accumulation(monkeypatch):
-    monkeypatch.setattr(row_losses, "_STEPS_AT_ONCE", 2)
+    monkeypatch.setattr(keeping, "_STEPS_AT_ONCE", 2)
     job = f"{FIXED} sampler=weighted trainer.accumulate_grad_batches=2"
     runs.train(f"{job} trainer.max_steps=4")
     Path("run/checkpoints/last.ckpt").rename("early.ckpt")
@@ -145,8 +145,8 @@ def test_a_mixed_sample_counts_only_for_a_row_whose_class_leads():
 
 
 def test_of_too_many_rows_the_worst_are_kept(monkeypatch):
-    monkeypatch.setattr(row_losses, "MOST_ROWS", 10)
-    monkeypatch.setattr(row_losses, "_STEPS_AT_ONCE", 1)
+    monkeypatch.setattr(keeping, "MOST_ROWS", 10)
+    monkeypatch.setattr(keeping, "_STEPS_AT_ONCE", 1)
     runs.train(f"{FIXED} split.val=0 trainer.max_epochs=2")
     assert_right(np.tile(np.argsort(-LOSSES)[:10], 2))
 

@@ -15,7 +15,7 @@ from datamod.errors import ConfigError
 from datamod.pipeline.data.dataset import SplitData
 from datamod.training.applying.texts import predicted_tags, predicted_texts
 from datamod.training.networks import has_tags, has_target_text, logits_of, widened
-from datamod.training.row_scores import class_scores, multilabel_scores
+from datamod.training.row_losses.scores import class_scores, multilabel_scores
 
 OutputColumns = dict[str, Any]
 _BETWEEN_CLASSES = "|"

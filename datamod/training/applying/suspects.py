@@ -22,7 +22,7 @@ from datamod.pipeline.transforms import Stages
 from datamod.randomness.seeding import derive, seed_globals
 from datamod.state_codec import require_version
 from datamod.training.applying.predictions import OutputColumns, as_written, cells
-from datamod.training.row_losses import FILE, MOST_ROWS, VERSION, mean_losses
+from datamod.training.row_losses.keeping import FILE, MOST_ROWS, VERSION, mean_losses
 
 _USUAL_SHARE, _USUAL_MOST = 0.01, 1000
 _SHOWN = 48

@@ -21,7 +21,7 @@ from datamod.training.networks import (
     model_arguments,
     widened,
 )
-from datamod.training.row_scores import class_scores, token_scores
+from datamod.training.row_losses.scores import class_scores, token_scores
 from datamod.training.supervised import Supervised, one_output_a_row
 
 _NEW_TOKENS = 256  # the most that are predicted, unless the model's generation_config has a limit

@@ -17,7 +17,7 @@ from datamod.pipeline.factory import Factory
 from datamod.state_codec import require_version
 from datamod.system.atomic_write import write_atomically
 from datamod.training.optimization import TaskModule
-from datamod.training.row_scores import RowScores, Unscored, all_scored
+from datamod.training.row_losses.scores import RowScores, Unscored, all_scored
 
 FILE, KEY, VERSION = "row_losses.npz", "datamod_row_losses", 1
 MOST_ROWS = 1 << 21  # of a larger dataset, only so many of the worst are kept
