@@ -107,7 +107,8 @@ def compare(folder: Path, texts: list[str], arguments: argparse.Namespace) -> No
     index = sum(path.stat().st_size for path in folder.glob("*/corpus.index/*/*"))
     print(f"    its index: {index / 1e6:.2f} MB, {index / 1e6 / size:.2%} of the text")
     for name, alone in tokenizer_alone(folder, texts, arguments).items():
-        print(f"  the tokenizer {name}: {alone:.2f} MB/s; datamod has {speed / alone:.0%}")
+        shares = f"{speed / alone:.0%}, and its tasks alone {size / in_tasks(ours) / alone:.0%}"
+        print(f"  the tokenizer {name}: {alone:.2f} MB/s; datamod has {shares}")
     if arguments.datatrove:
         (script := folder / "with_datatrove.py").write_text(DATATROVE)
         command = [arguments.datatrove, script, folder / "corpus", folder / "tokenizer.json"]
