@@ -232,6 +232,21 @@ def test_a_file_that_the_tokenizer_fails_on_is_named_and_alone_read_again(monkey
     assert tokenised == [60, 7]
 
 
+def test_a_task_does_not_grow_with_the_number_of_files():
+    def measuring(work):
+        sizes.append(len(pickle.dumps(work.tasks[0])))
+        yield from tasks.on_threads(work)
+
+    sizes = []
+    for files in (2, 12):
+        for number in range(files):
+            write(number, count=10)
+        packed(index=f"index{files:02}").loader("train")
+        with tasks.using(measuring):  # they are tokenised again, and then packed
+            packed(index=f"index{files:02}", end_token=WORDS[5]).loader("train")
+    assert len(sizes) == 4 and abs(sizes[3] - sizes[1]) < 100
+
+
 def test_blocks_of_a_file_whose_time_was_set_back_are_not_served():
     write(0)
     packs(packed())

@@ -106,6 +106,10 @@ class IndexPlace:
         entry = cached("files", label, [], {"root": root, "place": self._id}, lambda draft: {})
         self.folder = str(entry.folder)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A task is sent with its place, and must not grow with the number of files."""
+        return vars(self) | {"_attempted": set()}
+
     def entry(self, kind: str, key: str, build: Build, files: Sequence[str] = ()) -> Entry:
         """What `build` makes: from the cache, or else from the place, which is given a copy.
 
