@@ -12,14 +12,11 @@ import datamod
 from datamod import DataPipeline
 from datamod.errors import ConfigError
 from tests import samples
+from tests.support import assert_same
 
 
 def pipeline_of(overrides):
     return DataPipeline.from_config(datamod.compose(overrides.split()))
-
-
-def assert_same(batch, other):
-    torch.testing.assert_close(batch, other, rtol=0, atol=0, equal_nan=True)
 
 
 class Noisy:
@@ -120,6 +117,22 @@ def test_places_name_the_file_and_the_line():
     assert pipeline.places([]) == []
     with pytest.raises(ConfigError, match="no row -1"):
         pipeline.places([-1])
+
+
+def test_places_in_shards_count_from_one_and_have_a_tars_key():
+    places = pipeline_of(f"dataset=shards {samples.shards()}").places([20])
+    assert places == [{"file": "part-1.tar", "file_row": 1, "key": "20"}]
+
+
+@pytest.mark.slow
+def test_a_mixtures_packs_hold_the_tokens_of_the_rows_that_they_name():
+    pipeline = pipeline_of(f"{samples.chats_and_text()} loader.batch_size=1")
+    data = pipeline.factory().data
+    for step, batch in enumerate(pipeline.loader("train")):
+        named = np.concatenate(
+            [next(iter(data.dataset[row].values())) for row in pipeline.rows_at(step)]
+        )
+        assert batch["input_ids"][0, : len(named)].tolist() == named.tolist()
 
 
 def token_file():

@@ -1,16 +1,61 @@
 """The batches of one of a run's steps, found again from its record."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from datamod.epoch.position import Mark, Task
 from datamod.errors import ConfigError, StateError
+from datamod.inspection.inspected import Inspected
+from datamod.inspection.render.batch import batch_examples
+from datamod.inspection.render.html import as_table, samples_page
 from datamod.pipeline.pipeline import DataPipeline
 from datamod.pipeline.tracing import Tracer
 from datamod.training.step_record import Leg, Stretch
 
 
-def pipeline_of(leg: Leg, config: dict[str, Any]) -> DataPipeline:
+class TracedStep:
+    """`table` has a line for each row that `rank` had in the step, or with None that any had."""
+
+    def __init__(
+        self, leg: Leg, stretch: Stretch, config: dict[str, Any], step: int, rank: int | None
+    ) -> None:
+        if rank is not None and rank not in range(leg.world_size):
+            raise ConfigError(
+                f"There was no rank {rank} at step {step}.\nSet --rank from 0 to "
+                f"{leg.world_size - 1}, or remove it."
+            )
+        self._step, self._pipeline = step, _pipeline_of(leg, config)
+        self._batches: dict[str, tuple[Tracer, Task]] = {}
+        lines = []
+        for each in range(leg.world_size) if rank is None else [rank]:
+            tracer = Tracer(self._pipeline.factory(), each, leg.world_size, Mark(*stretch.known))
+            for batch in stretch.batches_of(step):
+                position = stretch.position + (batch - stretch.batch) * tracer.plan.width
+                task = tracer.task(Mark(stretch.epoch, batch, position))
+                self._batches[f"Rank {each}, batch {batch}"] = tracer, task
+                rows = tracer.rows(task)
+                for row, place in zip(rows.tolist(), self._pipeline.places(rows)):
+                    line = {"rank": each, "batch": batch, "row": row} | place
+                    lines.append({name: str(cell) for name, cell in line.items()})
+                if task[1].over:
+                    break
+        self.table = as_table(lines)
+        self.summary = f"epoch {stretch.epoch}, world size {leg.world_size}, {len(lines):,} rows"
+        if self._pipeline.settings.loader.on_error == "skip":
+            self.summary += ", with any that on_error=skip left out"
+        if any(first <= step <= last for first, last in leg.skip_steps):
+            self.summary += "; skip_steps left the step out"
+
+    def page(self, run: str) -> str:
+        inspected = Inspected(self._pipeline.factory())
+        shown = {
+            title: batch_examples(inspected, tracer.batch(task), tracer.drawn(task))
+            for title, (tracer, task) in self._batches.items()
+        }
+        subtitle = f"{run}: {self.summary}"
+        return samples_page(f"Step {self._step}", subtitle, shown, {"Rows": [self.table]})
+
+
+def _pipeline_of(leg: Leg, config: dict[str, Any]) -> DataPipeline:
     """As the leg had it at its start. Data that would now give other rows is refused."""
     assert leg.state is not None
     pipeline, ranks = DataPipeline.from_config(config), {"rank": 0, "world_size": leg.world_size}
@@ -29,15 +74,3 @@ def pipeline_of(leg: Leg, config: dict[str, Any]) -> DataPipeline:
             + "Restore it, or set dataset.path to a copy of it as it was."
         )
     return pipeline
-
-
-def tasks_of(
-    pipeline: DataPipeline, leg: Leg, stretch: Stretch, step: int, rank: int
-) -> Iterator[tuple[int, Tracer, Task]]:
-    """The rank's batches in the step, each with the Trainer's number for it."""
-    tracer = Tracer(pipeline.factory(), rank, leg.world_size, Mark(*stretch.known))
-    for batch in stretch.batches_of(step):
-        position = stretch.position + (batch - stretch.batch) * tracer.plan.width
-        yield batch, tracer, (task := tracer.task(Mark(stretch.epoch, batch, position)))
-        if task[1].over:
-            return
