@@ -14,6 +14,7 @@ def near(report):
     return [each["rows"] for each in report.to_dict()["overlap"] if each["of"] == "near copies"]
 
 
+@pytest.mark.slow
 def test_near_copies_of_images_are_counted_and_shown_apart_from_exact_ones():
     test = [*(edit(picture(seed)) for seed, edit in enumerate(EDITS)), picture(4), picture(50)]
     for part, images in {"train": map(picture, range(12)), "test": test}.items():

@@ -16,7 +16,7 @@ from tests.samples import png, write_csv, write_jsonl, write_tar
 
 BY = {"name": "group", "by": "similar", "val": 0.4}
 LABELS = np.arange(40) // 2 % 2
-# Both kinds of data have the same clusters, and so the same split. A seed must keep it.
+# Pictures and texts have the same clusters, and so the same split. A seed must keep it.
 VAL = [4, 5, 6, 7, 8, 9, 10, 11, 26, 27, 28, 29, 30, 31, 38, 39]
 
 
@@ -119,6 +119,7 @@ def test_the_split_is_the_same_wherever_the_rows_lie(write):
     assert any("40 of 40 rows have a near copy" in note for note in notes)
 
 
+@pytest.mark.slow
 def test_folds_keep_clusters_whole():
     rows, _ = sides(lines("text"), {"name": "kfold", "by": "similar", "fold": 1})
     assert len(rows["val"]) == 8

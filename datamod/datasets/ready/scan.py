@@ -150,7 +150,7 @@ class FieldScanner:
     ) -> dict[int, Any]:
         """By row, what `measure` gives for each sample that is not skipped."""
         probe, found = Numbered(self.dataset, measure), {}
-        reading = self._reading | {"sampler": rows, "collate_fn": unchanged}
+        reading: dict[str, Any] = self._reading | {"sampler": rows, "collate_fn": unchanged}
         with (
             DataLoader[Any](probe, 64, seed=0, training=False, **reading) as loader,
             progress_bar(title, len(rows or probe)) as advance,

@@ -60,7 +60,7 @@ def input_of(
     if not isinstance(reader, ComposedReader):
         if samples is None and type(reader).fit is DatasetReader.fit:
             samples = scanner(reader.dataset({}))
-        return samples and _in_samples(samples)
+        return None if samples is None else _in_samples(samples)
     for name, field in reader.opened.items():
         if isinstance(field, ImageField):
             return Input(name, True, partial(_of_files, field))
