@@ -13,6 +13,7 @@ from datamod.datasets.cache import Draft, Entry, cached, fill_in_order
 from datamod.datasets.column_names import Names, is_part_column, parts_are_corrected
 from datamod.datasets.column_use import ColumnUse
 from datamod.datasets.fields.tokens import ids
+from datamod.datasets.fields.tokens.ready import Tokens
 from datamod.datasets.fields.tokens.tokenising import are_filled, text_runs, tokenised
 from datamod.datasets.fields.tokens.tokenizer import TextTokenizer, portable
 from datamod.datasets.identity import whole_checksums
@@ -122,10 +123,10 @@ class CorpusReader(DatasetReader):
     def documents(self) -> Iterator[Any]:
         """Each row's text, or its ready ids. The files are read again."""
         for run, _, _ in self._documents():
-            if self._tokenizer_name:
-                yield from run.to_pylist()
+            if isinstance(run, Tokens):
+                yield from np.split(run.ids, run.lengths.cumsum())[:-1]
             else:
-                yield from Ragged.from_flat(run.ids, run.lengths)
+                yield from run.to_pylist()
 
     def readable(self, row: int) -> dict[str, str]:
         file = int(np.searchsorted(np.cumsum(self._meta["counts"]), row, "right"))
