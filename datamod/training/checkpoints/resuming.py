@@ -150,7 +150,7 @@ def _changes(then: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
     if then.get("freeze") != now["freeze"]:
         yield f"freeze={show(then.get('freeze'))}, now {show(now['freeze'])}"
     for group in _COMPARED:
-        old, new = then.get(group), now[group]
+        old, new = then.get(group), now.get(group)
         if not isinstance(old, dict) or not isinstance(new, dict):
             continue
         if old.get("name") != new.get("name"):
