@@ -67,7 +67,8 @@ class KeepSteps(lightning.Callback):
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         if self._stretch is not None:
             end = FitLoop(trainer.fit_loop).trained_in_epoch
-            append(self._folder, replace(self._stretch, end=end, known=_known(trainer)))
+            ended = replace(self._stretch, end=end, known=_known(trainer), has_ended=True)
+            append(self._folder, ended)
         self._stretch = None
 
     def _begin_stretch(self, trainer: Any, batch: int) -> None:

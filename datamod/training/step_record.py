@@ -41,6 +41,7 @@ class Stretch:
     end: int | None  # and for the one after the last, if that is known
     accumulation: int
     known: list[Any]  # a `Mark` that it has reached, with the checksum of a user's sampler
+    has_ended: bool = False  # until then, `end` is only where the epoch would end
 
     def batches_of(self, step: int) -> range:
         """The Trainer's numbers. It steps at multiples of the accumulation, wherever it began."""

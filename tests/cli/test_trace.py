@@ -13,6 +13,7 @@ import lightning
 import numpy as np
 import pytest
 import torch
+import yaml
 from PIL import Image
 
 import datamod
@@ -137,11 +138,12 @@ class Stop(lightning.Callback):
 
 
 @pytest.mark.slow
-def test_a_crashed_run_and_the_steps_in_its_logs():
+def test_a_crashed_run_and_the_steps_in_its_logs(capsys):
     crash = TABLE.replace("}]", "},{_target_:tests.cli.test_trace.Stop}]")
     with pytest.raises(KeyError):
         train(f"{crash} checkpoint_every=2 +trainer.log_every_n_steps=1")
     assert traced(3) == witnessed()[3]
+    assert "may not have come so far" in capsys.readouterr().err
     with open("run/steps.jsonl", "a") as file:
         file.write('{"version": 1, "le')
     resume.main(["run", "trainer.callbacks=[]", "trainer.max_steps=5", "skip_steps=[[3,3]]"])
@@ -169,6 +171,9 @@ def test_what_cannot_be_told_is_refused():
     with pytest.raises(StateError, match="version"):
         traced(1)
     record.unlink()  # as release 0.1 left its runs
+    config = yaml.safe_load(Path("run/config.yaml").read_text())
+    del config["loss"], config["skip_steps"]
+    Path("run/config.yaml").write_text(yaml.safe_dump(config))
     saved = torch.load("run/checkpoints/last.ckpt")
     del saved["callbacks"]["KeepSteps"]
     torch.save(saved, "run/checkpoints/last.ckpt")

@@ -42,6 +42,8 @@ class TracedStep:
         self.summary = f"epoch {stretch.epoch}, world size {leg.world_size}, {len(lines):,} rows"
         if self._pipeline.settings.loader.on_error == "skip":
             self.summary += ", with any that on_error=skip left out"
+        if not stretch.has_ended:
+            self.summary += "; the run has not ended this epoch, and may not have come so far"
         if any(first <= step <= last for first, last in leg.skip_steps):
             self.summary += "; skip_steps left the step out"
 
