@@ -279,9 +279,9 @@ class Factory:
     def _eval_order(self, split: str, option: Any) -> dict[str, Any]:
         size = self.settings.loader.eval_batch_size
         if option.name == "grouped":
-            rows = self.drawn(split), self.numbers(split)
+            data, numbers = self.drawn(split), self.numbers(split)
             build = grouped_in_row_order if split == "predict" else grouped_for_evaluation
-            return {"batch_sampler": build(option, *rows, size or option.batch_size)}
+            return {"batch_sampler": build(option, data, numbers, size or option.batch_size)}
         if size or option.name != "token_budget":
             return {"batch_size": size or batch_size_of(self.settings)}
         rows = self._drawn_rows(split, SequentialSampler(self.numbers(split)))

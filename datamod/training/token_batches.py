@@ -48,8 +48,9 @@ class TokenBatch(NamedTuple):
             return
         step = max(tokens // self.ids.shape[1], 1)
         for start in range(0, len(self.ids), step):
-            fields: list[Any] = [None if t is None else t[start : start + step] for t in self]
-            yield TokenBatch(*fields)
+            fields: tuple[Any, ...] = self
+            cut: list[Any] = [None if t is None else t[start : start + step] for t in fields]
+            yield TokenBatch(*cut)
 
 
 def require_tokens(info: Info) -> None:
@@ -68,7 +69,7 @@ def has_images(info: Info) -> bool:
 
 def token_batch(batch: Mapping[str, Any], info: Info) -> TokenBatch:
     if "labels" not in batch:  # windows, whose label is shifted already
-        return TokenBatch(*(_values(batch[str(name)]) for name in (info.input, info.label)))
+        return TokenBatch(_values(batch[str(info.input)]), _values(batch[str(info.label)]))
     ids, labels = batch["input_ids"], _values(batch["labels"])
     mask, positions = batch.get("attention_mask"), batch.get("position_ids")
     processed = None

@@ -102,7 +102,7 @@ class TextField(ParsedField[TextKeys]):
     @property
     def identity(self) -> Any:
         options = self.options
-        cutting = [options.lowercase, options.max_length, options.keep_padding]
+        cutting: list[object] = [options.lowercase, options.max_length, options.keep_padding]
         cutting += [options.prefix, options.target, options.tags, self._keeps_types]
         return ["text", 1, self.columns, cutting, self._digest, self._end_id, self.context.packs]
 

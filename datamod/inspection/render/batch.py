@@ -45,7 +45,7 @@ def batch_examples(inspected: Inspected, batch: Any, rows: Indices) -> Examples:
 
 
 def _length(field: Any) -> int | None:
-    return len(field) if isinstance(field, list) or getattr(field, "ndim", 0) else None
+    return len(field) if isinstance(field, list) or getattr(field, "ndim", None) else None
 
 
 def _card(data: SplitData, row: int, sample: Mapping[str, Any], tokens: str, labels: str) -> Card:

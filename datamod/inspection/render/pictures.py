@@ -91,7 +91,7 @@ def _batches(inspected: Inspected, positions: Indices | None) -> list[dict[str, 
             batches = [dict(leaves(each)) for each in islice(loader, 1)]
     else:
         groups = inspected.batch_groups  # each needs a batch of its own
-        cuts = [] if groups is None else np.flatnonzero(np.diff(groups.codes[positions])) + 1
+        cuts: Any = [] if groups is None else np.flatnonzero(np.diff(groups.codes[positions])) + 1
         batches = [dict(leaves(inspected.batch_of(each))) for each in np.split(positions, cuts)]
     return batches
 
@@ -100,7 +100,7 @@ def _samples(batches: list[dict[str, Any]], most: int) -> list[_Shown]:
     shown = []
     for batch in batches:
         images = next(filter(None, (_as_images(field, most) for field in batch.values())), [])
-        rowed = {n: v for n, v in batch.items() if isinstance(v, list) or getattr(v, "ndim", 0)}
+        rowed = {n: v for n, v in batch.items() if isinstance(v, list) or getattr(v, "ndim", None)}
         for at, image in enumerate(images):
             shown.append(_Shown(image, {n: v[at] for n, v in rowed.items() if at < len(v)}))
     return shown[:most]
