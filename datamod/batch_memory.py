@@ -19,7 +19,6 @@ class _Destination(threading.local):
     """Where batches are built. A worker points `allocate` at its shared memory."""
 
     allocate: Callable[[int], np.ndarray | None] | None = None
-    staged: Sequence[tuple[Any, list[Any]]] = ()  # batches that are filled already, and their rows
 
 
 destination = _Destination()
@@ -34,10 +33,23 @@ class Recycler:
 
     def __init__(self) -> None:
         self._blocks: list[tuple[np.ndarray, Callable[[], Any]]] = []  # the latest first
+        self._lock = threading.Lock()  # threads may each have a pass over one loader
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recycler, ()
+
+    def release(self) -> None:
+        """Give the memory back. A batch that is still held keeps its own."""
+        with self._lock:
+            self._blocks = []
 
     def allocate(self, nbytes: int) -> np.ndarray | None:
         if nbytes < RECYCLED_BYTES:
             return None
+        with self._lock:
+            return self._lease(nbytes)
+
+    def _lease(self, nbytes: int) -> np.ndarray:
         fitting = (
             at
             for at, (block, lease) in enumerate(self._blocks)
@@ -46,8 +58,10 @@ class Recycler:
         at = next(fitting, None)
         block = _aligned_bytes(nbytes) if at is None else self._blocks.pop(at)[0]
         owner = np.frombuffer(block.data, np.uint8, nbytes)
-        if at is None:  # where sizes vary, idle blocks would pile up
-            self._blocks = [each for each in self._blocks if each[1]() is not None]
+        if at is None:
+            # Where sizes vary, idle blocks would pile up. One stays, to outlast a short last batch.
+            spare = next((each for each in self._blocks if each[1]() is None), None)
+            self._blocks = [each for each in self._blocks if each is spare or each[1]() is not None]
         self._blocks = [(block, weakref.ref(owner)), *self._blocks[: _BLOCKS - 1]]
         return owner
 
@@ -66,7 +80,11 @@ def large_bytes(nbytes: int) -> np.ndarray:
 
 
 def large_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    room = large_bytes(math.prod(shape) * dtype.itemsize)
+    nbytes = math.prod(shape) * dtype.itemsize
+    if (room := reserve(nbytes)) is None:
+        if nbytes < RECYCLED_BYTES:  # a quarter of the time that it takes by way of NumPy
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        room = _aligned_bytes(nbytes)
     return torch.from_numpy(room).view(dtype).view(*shape)
 
 

@@ -1,13 +1,12 @@
 """Stacking the values of one field, with torch's results."""
 
 from collections.abc import Callable, Iterable, Sequence
-from operator import is_
 from typing import Any
 
 import numpy as np
 import torch
 
-from datamod.batch_memory import destination, reserve
+from datamod.batch_memory import reserve
 from datamod.compat.torch import COLLATE_REGISTRY, collate_arrays, collate_ints, collate_tensors
 from datamod.errors import annotate
 from datamod.nested import Path, blame, name, odd_one
@@ -19,8 +18,6 @@ _EQUAL_LISTS = "each element in list of batch should be of equal size"
 
 
 def stack_tensors(values: Sequence[Any], **_: Any) -> torch.Tensor:
-    if destination.staged and (staged := _staged(values)) is not None:
-        return staged
     first, out = values[0], None
     if first.is_nested or first.layout != torch.strided:
         raise RuntimeError(
@@ -35,8 +32,6 @@ def stack_tensors(values: Sequence[Any], **_: Any) -> torch.Tensor:
 
 
 def stack_arrays(values: Sequence[Any], **_: Any) -> torch.Tensor:
-    if destination.staged and (staged := _staged(values)) is not None:
-        return staged
     dtype, shape = values[0].dtype, values[0].shape
     if dtype.kind in "OSU":
         raise TypeError(f"The {_BATCHABLE}; found {dtype}.\nKeep it with collate.AsList.")
@@ -58,13 +53,6 @@ def stack_ints(values: Sequence[Any], **_: Any) -> torch.Tensor:
         except OverflowError:
             pass
     return torch.tensor(values)
-
-
-def _staged(values: Sequence[Any]) -> torch.Tensor | None:
-    for batch, rows in destination.staged:
-        if len(values) == len(rows) == len(batch) and all(map(is_, values, rows)):
-            return batch.detach() if isinstance(batch, torch.Tensor) else torch.from_numpy(batch)
-    return None
 
 
 _OURS: dict[Any, Callable[..., Any]] = {
@@ -91,12 +79,13 @@ def own_stackers(fields: Iterable[Any]) -> list[Any] | None:
 
 
 def stacks_as_usual() -> bool:
-    """False if a user has registered their own way to stack tensors, arrays or their items."""
+    """False if a user has registered their own way to stack tensors, arrays or records."""
     return all(
         function is stack_tensors or function.__module__ == collate_tensors.__module__
         for kinds, function in COLLATE_REGISTRY.items()
         for kind in (kinds if isinstance(kinds, tuple) else [kinds])
-        if kind in (torch.Tensor, np.ndarray, np.memmap) or issubclass(kind, np.generic)
+        if kind in (torch.Tensor, np.ndarray, np.memmap, tuple, list, dict)
+        or issubclass(kind, np.generic)
     )
 
 

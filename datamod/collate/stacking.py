@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from datamod.collate import leaves
+from datamod.compat.torch import COLLATE_REGISTRY
 from datamod.errors import ConfigError, annotate
 from datamod.nested import (
     Path,
@@ -142,15 +143,15 @@ _DEFAULT, _AUTO = _LikeTorch(), Collate()
 
 
 def _flat_records(samples: Sequence[Any]) -> Any:
-    """Tuples or dicts of tensors, arrays and ints, in half the time. None for anything else."""
+    """Tuples, lists or dicts of tensors, arrays and ints, in half the time. Otherwise None."""
     first = samples[0]
-    if type(first) is not tuple and type(first) is not dict:
+    if (kind := type(first)) not in (tuple, list, dict) or kind in COLLATE_REGISTRY:
         return None
-    stackers = leaves.own_stackers(first.values() if isinstance(first, dict) else first)
+    stackers = leaves.own_stackers(first.values() if kind is dict else first)
     try:
         if not stackers or len(set(map(len, samples))) > 1:
             return None
-        if type(first) is tuple:
+        if kind is not dict:
             return [stack(values) for stack, values in zip(stackers, zip(*samples))]
         return {key: stack([each[key] for each in samples]) for key, stack in zip(first, stackers)}
     except Exception:

@@ -26,7 +26,8 @@ _FEW_ITEMS = 100  # a longer one that starts with plain data is taken to be all 
 _CHUNK = 1024
 _ROW_ITEMS, _ROW_DEPTH = 16, 3
 _CODE = (types.FunctionType, types.GeneratorType, types.FrameType, types.ModuleType, type)
-_CLOSED = (*_CODE, *ATOMS, *CONSTANTS, torch.Tensor, logging.Logger)
+_DESCRIPTORS = (types.MethodDescriptorType, types.GetSetDescriptorType)  # of classes written in C
+_CLOSED = (*_CODE, *_DESCRIPTORS, *ATOMS, *CONSTANTS, torch.Tensor, logging.Logger)
 
 
 class Search:

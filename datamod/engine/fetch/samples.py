@@ -13,7 +13,7 @@ from datamod import collate as collates
 from datamod.batch_memory import RECYCLED_BYTES
 from datamod.collate import leaves
 from datamod.engine.fetch.gather import compile_gather, only_stacks
-from datamod.engine.fetch.staging import Stage
+from datamod.engine.fetch.staging import Stage, stage_for
 from datamod.engine.messages import (
     BatchReport,
     Delivery,
@@ -33,6 +33,8 @@ from datamod.sources.wrappers import name_of, reads_like
 NO_SAMPLE = -1
 _LISTED = 64
 _INT64 = np.dtype(np.int64)
+# The keys that gave a sample, their samples, and the stage that holds any large fields.
+_Read = tuple[Sequence[Any], Any, Stage | None]
 
 
 class BatchTransform:
@@ -176,10 +178,9 @@ class MapFetcher(Fetcher):
         if report and not len(keys):
             return Nothing.EMPTIED
         try:
-            if stage is None:
-                return self.collate(samples if self.spec.batched else samples[0])
-            with stage:
-                return self.collate(samples)
+            if stage is not None:
+                return stage.collate(samples, self.collate)
+            return self.collate(samples if self.spec.batched else samples[0])
         except Exception as error:
             # A user's collate may have reordered the samples before it passed them to ours.
             if hasattr(error, "batch_positions") and _is_our_collate(self.collate):
@@ -187,10 +188,7 @@ class MapFetcher(Fetcher):
             annotate(error, f"Raised while collating {describe(self.spec.dataset, keys)}.")
             raise
 
-    def _read(
-        self, keys: Sequence[Any], report: BatchReport | None
-    ) -> tuple[Sequence[Any], Any, Any]:
-        """The keys that gave a sample, their samples, and the `Stage` that holds large ones."""
+    def _read(self, keys: Sequence[Any], report: BatchReport | None) -> _Read:
         if report:
             report.tried += len(keys)
         source, subsets = unwrap_subsets(self.spec.dataset)
@@ -206,14 +204,15 @@ class MapFetcher(Fetcher):
                     raise
         if not self.spec.batched:
             source, subsets = self.spec.dataset, []  # a Subset reads a list as one key its own way
-        if not (report or read_many or self._may_stage):
-            with suppress(IndexError, TypeError):  # the loop below names the key at fault
-                rows = keys
+        if not (report or read_many):
+            rows = keys
+            try:
                 for indices in subsets:
                     rows = [indices[row] for row in rows]
-                subsets = []
-            if not subsets:
-                return keys, self._read_plainly(source, rows, keys), None
+            except (IndexError, TypeError):
+                pass  # the loop below names the key at fault
+            else:
+                return self._read_plainly(source, rows, keys)
         one_by_one = read_many and not _has_getitem(source)
         kept: list[Any] = []
         samples, stage, note = [], None, self.note
@@ -235,26 +234,34 @@ class MapFetcher(Fetcher):
                 report.skipped.append(f"{describe(self.spec.dataset, [key])}: it is None")
             else:
                 if self._may_stage and not kept:
-                    stage = Stage(sample, len(keys))
-                    self._may_stage = bool(stage.fields)
-                if stage and self._may_stage:
+                    stage = stage_for(sample, len(keys))
+                if stage:
                     sample = stage.put(sample)  # which frees it for the next one
                 kept.append(key)
                 samples.append(sample)
         return kept, samples, stage
 
-    def _read_plainly(self, source: Any, rows: Sequence[Any], keys: Sequence[Any]) -> list[Any]:
-        """With nothing to skip or stage. The loop is bare, which small samples repay."""
+    def _read_plainly(self, source: Any, rows: Sequence[Any], keys: Sequence[Any]) -> _Read:
+        """With nothing to skip. The loop is bare, which small samples repay."""
         samples: list[Any] = []
-        note, keep = self.note, samples.append
+        note, stage, unread = self.note, None, enumerate(rows)
         try:
-            for note[0], row in enumerate(rows):
-                keep(source[row])
+            if self._may_stage and len(rows):
+                note[0], row = next(unread)
+                samples.append(source[row])
+                stage = stage_for(samples[0], len(rows))
+            if stage:
+                samples[0] = stage.put(samples[0])
+                for note[0], row in unread:
+                    samples.append(stage.put(source[row]))
+            else:
+                for note[0], row in unread:
+                    samples.append(source[row])
         except Exception as error:
-            where = describe(self.spec.dataset, [list(keys)[len(samples)]])
+            where = describe(self.spec.dataset, [list(keys)[note[0]]])
             annotate(error, f"Raised while loading {where}.")
             raise
-        return samples
+        return keys, samples, stage
 
     def _stand_in(self, position: int, report: BatchReport) -> Any:
         spares = self.setup.spares

@@ -5,6 +5,8 @@ would hold a whole batch of samples, each in pages that the system must first ha
 copy Python finds the cache cold, so all that can be is worked out beforehand.
 """
 
+from collections.abc import Callable
+from ctypes import memmove
 from typing import Any
 
 import numpy as np
@@ -14,85 +16,119 @@ from datamod import batch_memory
 
 _LARGE = 64 * 1024
 _MAX_FIELDS = 16
-_WHOLE = object()  # the key of a sample that is itself a field
+_ONE_THREAD = 32_768  # torch copies up to this many elements on one thread
+_COPIED = 0  # stands in a sample for a field that is in its batch, and is quick to collate
 
 
 class Stage:
-    """Replaces a sample's large fields by their rows in the batch, which the collate then finds."""
+    """Collects the samples of one batch, and moves their large fields into it as they come."""
 
-    def __init__(self, first: Any, count: int) -> None:
-        self.fields = {
-            key: (_ArrayRows if type(value) is np.ndarray else _TensorRows)(value, count)
-            for key, value in _fields(first)
-            if _is_large(value)
-        }
+    def __init__(self, first: Any, keys: list[Any], count: int) -> None:
+        self._is_bare = type(first) in _ROWS  # such a sample is kept in a list of one
+        parts = [first] if self._is_bare else first
+        self._fields = [(key, _ROWS[type(parts[key])](parts[key], count)) for key in keys]
+        self._count = count
 
     def put(self, sample: Any) -> Any:
+        """What to keep of the sample, for `collate`."""
         kind = type(sample)
-        if kind is not tuple and kind is not list and kind is not dict:
-            return self.fields[_WHOLE].put(sample) if _WHOLE in self.fields else sample
-        parts = sample.copy() if kind is dict else list(sample)
-        for key, rows in self.fields.items():
+        if self._is_bare:
+            parts = [sample]
+        elif kind is tuple or kind is list:
+            parts = list(sample)
+        elif kind is dict:
+            parts = sample.copy()
+        else:
+            return sample
+        for key, rows in self._fields:
             try:
                 value = parts[key]
             except (LookupError, TypeError):  # the collate will say how the samples differ
                 continue
-            parts[key] = rows.put(value)
-        return tuple(parts) if kind is tuple else parts
+            if rows.copy_in(value, len(rows.owners)):
+                rows.owners.append(parts)
+                parts[key] = _COPIED
+            elif type(value) in _ROWS:  # its dtype differs, say, but it may be the same buffer
+                parts[key] = value.copy() if type(value) is np.ndarray else value.clone()
+        return parts
 
-    def __enter__(self) -> None:
-        batch_memory.destination.staged = [(rows.batch, rows.used) for rows in self.fields.values()]
+    def collate(self, samples: list[Any], collate: Callable[[Any], Any]) -> Any:
+        """The batch of what `put` returned."""
+        if all(len(rows.owners) == self._count for _, rows in self._fields):
+            batch = [None] if self._is_bare else collate(samples)
+            for key, rows in self._fields:
+                batch[key] = torch.as_tensor(rows.batch, device="cpu")
+            return batch[0] if self._is_bare else batch
+        for key, rows in self._fields:  # some sample was skipped, or is unlike the first
+            for parts, row in zip(rows.owners, rows.batch):
+                parts[key] = row
+        return collate([parts[0] for parts in samples] if self._is_bare else samples)
 
-    def __exit__(self, *_: object) -> None:
-        batch_memory.destination.staged = ()
+
+def stage_for(first: Any, count: int) -> Stage | None:
+    """A stage for the batch that begins with this sample, or None if it has no large field."""
+    kind = type(first)
+    if kind is dict:
+        fields = first.items()
+    elif (kind is tuple or kind is list) and len(first) <= _MAX_FIELDS:
+        fields = enumerate(first)
+    else:
+        fields = [(0, first)]
+    keys = []
+    for key, value in fields:
+        if type(value) in _ROWS and _is_large(value):
+            keys.append(key)
+    return Stage(first, keys, count) if keys else None
 
 
 class _TensorRows:
-    def __init__(self, like: torch.Tensor, count: int) -> None:
-        self._dtype, self._shape = like.dtype, like.shape
-        self.batch = batch_memory.large_tensor((count, *like.shape), like.dtype)
-        self._free = iter(self.batch.unbind())
-        self.used: list[torch.Tensor] = []
+    """One field of a batch. `owners` has the sample that each filled row came from."""
 
-    def put(self, value: Any) -> Any:
+    def __init__(self, like: torch.Tensor, count: int) -> None:
+        self._dtype, self._shape, self._nbytes = like.dtype, like.shape, like.nbytes
+        self.batch = batch_memory.large_tensor((count, *like.shape), like.dtype)
+        self.owners: list[Any] = []
+        # memmove takes a fifth off a sample of 64 KiB, but would miss a complex one's conj().
+        self._moves_bytes = like.numel() <= _ONE_THREAD and not like.is_complex()
+        start = self.batch.data_ptr()
+        self._addresses = range(start, start + count * self._nbytes, self._nbytes)
+
+    def copy_in(self, value: Any, row: int) -> bool:
         if not (_is_plain(value) and value.dtype is self._dtype and value.shape == self._shape):
-            return value
-        self.used.append(row := next(self._free))
-        return row.copy_(value)
+            return False
+        if self._moves_bytes and value.is_contiguous() and not value.is_neg():
+            memmove(self._addresses[row], value.data_ptr(), self._nbytes)
+        else:
+            self.batch[row] = value
+        return True
 
 
 class _ArrayRows:
+    """The same for NumPy's arrays."""
+
     def __init__(self, like: np.ndarray, count: int) -> None:
         self._form, shape = (like.dtype, like.shape), (count, *like.shape)
-        room = batch_memory.large_bytes(like.nbytes * count)
-        self.batch = np.ndarray(shape, like.dtype, room)
-        self._free = iter(list(self.batch))
-        self.used: list[np.ndarray] = []
+        self.batch = np.ndarray(shape, like.dtype, batch_memory.large_bytes(like.nbytes * count))
+        self.owners: list[Any] = []
 
-    def put(self, value: Any) -> Any:
+    def copy_in(self, value: Any, row: int) -> bool:
         if type(value) is not np.ndarray or (value.dtype, value.shape) != self._form:
-            return value
-        self.used.append(row := next(self._free))
-        row[...] = value
-        return row
+            return False
+        self.batch[row] = value
+        return True
 
 
-def _fields(sample: Any) -> Any:
-    if type(sample) is dict:
-        return sample.items()
-    if type(sample) in (tuple, list):
-        return enumerate(sample) if len(sample) <= _MAX_FIELDS else ()
-    return [(_WHOLE, sample)]
+_ROWS: dict[type, Any] = {torch.Tensor: _TensorRows, np.ndarray: _ArrayRows}
 
 
 def _is_large(value: Any) -> bool:
     if type(value) is np.ndarray:
         return value.nbytes >= _LARGE and value.dtype.kind in "biufc" and value.dtype.isnative
-    return _is_plain(value) and not value.is_quantized and value.nbytes >= _LARGE
+    return value.numel() * value.itemsize >= _LARGE and _is_plain(value) and not value.is_quantized
 
 
 def _is_plain(value: Any) -> bool:
     if type(value) is not torch.Tensor or value.layout is not torch.strided or value.is_nested:
         return False
-    # Stacking keeps a channels-last order, which a row of the batch would lose.
-    return value.is_cpu and not value.requires_grad and (value.is_contiguous() or value.ndim < 3)
+    # Stacking keeps a 4-D sample's channels-last order, which a row of the batch would lose.
+    return value.is_cpu and not value.requires_grad and (value.ndim < 4 or value.is_contiguous())
