@@ -63,18 +63,19 @@ class WorkerSet:
     def _reader(self, options: PassOptions, spec: FetchSpec) -> Executor:
         if spec.seed is not None and options.backend != "thread":
             options.memory.diagnostics.check_generators(spec)
-        choice = options.memory.choice
+        choice, recycler = options.memory.choice, options.memory.recycler
         if choice.undeclared is not None and options.find_undeclared() is None:
             choice.reopen()
         if options.backend == "inline" or (options.backend == "tuned" and choice.is_inline):
             ahead = options.prefetch * options.workers if spec.seed is None else 0
             is_plain = spec.transform is None and not (spec.resident or spec.pins)
             if options.gathers_in_runs and is_plain:
-                return Gathering(spec, ahead)
-            return Inline(spec, ahead)
+                return Gathering(spec, ahead, recycler)
+            return Inline(spec, ahead, recycler)
         if options.backend == "tuned":
             hire = partial(self._hire, options, spec)
-            return Tuned(spec, choice, options.workers, self, hire, options.find_undeclared)
+            find = options.find_undeclared
+            return Tuned(spec, choice, options.workers, self, hire, find, recycler)
         if self._pool is None:
             if options.backend == "process":
                 options.memory.diagnostics.check_size(spec.dataset)

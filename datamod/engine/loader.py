@@ -218,10 +218,11 @@ class DataLoader(data.DataLoader[T_co]):
         saving.load(state_dict, self._routing(), self._memory.cursor)
 
     def close(self) -> None:
-        """End all workers now. The loader stays usable, and starts new ones when needed."""
+        """End all workers now, and give back the memory for batches. The loader stays usable."""
         for worker_set in list(self._worker_sets):
             worker_set.close()
         self._iterator = None
+        self._memory.recycler.release()
         self._memory.fillers.warn_if_unasked()
 
     def is_filler(self, step: int) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from datamod.batch_memory import Recycler
 from datamod.engine.autotune.timing import Choice
 from datamod.engine.autotune.worker_safety import Undeclared
 from datamod.engine.dataset_epoch import DatasetEpochs
@@ -29,6 +30,7 @@ class LoaderMemory:
     sampler_epochs: list[Any]
     choice: Choice = field(default_factory=Choice)  # of num_workers="auto"
     fillers: Fillers = field(default_factory=Fillers)
+    recycler: Recycler = field(default_factory=Recycler)  # for batches made without workers
     resident: Gather | None = None
     waited: float = 0  # seconds that the consumer has spent in next()
 

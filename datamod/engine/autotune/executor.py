@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
+from datamod.batch_memory import Recycler
 from datamod.engine.autotune.holdings import Holdings
 from datamod.engine.autotune.timing import Choice
 from datamod.engine.autotune.worker_safety import Undeclared
@@ -71,10 +72,11 @@ class Tuned(Executor):
         keeper: PoolKeeper,
         hire: Callable[[int], Pool],
         find_undeclared: Callable[[], Undeclared | None],
+        recycler: Recycler,
     ) -> None:
         self._spec, self._choice, self._most = spec, choice, most
         self._keeper, self._hire, self._find_undeclared = keeper, hire, find_undeclared
-        self._inline = Inline(spec, 0)
+        self._inline, self._recycler = Inline(spec, 0, recycler), recycler
         self._pool: Pool | None = None
 
     def start(self, setup: EpochSetup, tasks: Iterator[Task], first_worker: int = 0) -> None:
@@ -123,6 +125,7 @@ class Tuned(Executor):
             self._pool = self._keeper.fresh_pool(self._holdings, lambda: self._hire(count))
             self._pool.patience = self._choice.patience
             self._pool.start(self._setup, self._tasks)
+            self._recycler.release()
 
     def _from_workers(self, pool: Pool) -> Delivery | None:
         with self._or_inline(WorkerError):

@@ -70,11 +70,11 @@ class PoolWorker(Protocol):
 class Inline(Executor):
     """`ahead` tasks are drawn early, so that a sampler runs just as it would for workers."""
 
-    def __init__(self, spec: FetchSpec, ahead: int) -> None:
+    def __init__(self, spec: FetchSpec, ahead: int, recycler: Recycler) -> None:
         kind = StreamFetcher if spec.stream else MapFetcher
         self._fetcher = kind(spec, "inline")
         self._fetch = self._fetcher.fetch if spec.transform is not None else self._fetcher.collated
-        self._ahead, self._recycle = ahead, Recycler().allocate
+        self._ahead, self._recycle = ahead, recycler.allocate
         self._pins = spec.pins
         datapipes.shard(spec.dataset, process_rank())
 
@@ -104,7 +104,8 @@ class Inline(Executor):
             fetched = self._fetch(indices, mark.position)
         finally:
             destination.allocate = usual
-        return Delivery(mark, *(pinned(fetched) if self._pins else fetched))
+        batch, report = pinned(fetched) if self._pins else fetched
+        return tuple.__new__(Delivery, (mark, batch, report))  # in half the time of Delivery(...)
 
 
 class Gathering(Inline):

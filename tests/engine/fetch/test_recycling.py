@@ -1,5 +1,8 @@
 """Without workers, a large batch's memory is used again, but never while anything points to it."""
 
+import copy
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -36,6 +39,37 @@ def test_what_is_let_go_is_used_again(name):
         assert batch.untyped_storage().nbytes() == batch.nbytes and batch.data_ptr() % 64 == 0
         others.append(np.empty(batch.nbytes, np.uint8))  # takes what malloc would hand out again
     assert len(places) == 2
+
+
+def blocks_of(loader):
+    return [weakref.ref(block) for block, _ in loader._memory.recycler._blocks]
+
+
+@pytest.mark.parametrize("name", DATASETS)
+def test_later_epochs_take_no_new_memory_and_spare_what_is_kept(name):
+    loader = DataLoader(DATASETS[name], 20, seed=0)  # its last batch is short
+    kept = next(iter(loader))
+    for epoch in range(4):
+        if epoch == 2:
+            blocks = blocks_of(loader)
+        assert [float(batch[0, 0]) for batch in loader] == [0, 20, 40]
+    assert len(blocks_of(loader)) == len(blocks) > 0 and all(b() is not None for b in blocks)
+    assert kept[:, 0].tolist() == list(range(20))
+
+
+@pytest.mark.parametrize("closes", [False, True])
+def test_a_loader_that_is_closed_or_dropped_gives_its_memory_back(closes):
+    loader = DataLoader(DATASETS["tensors"], 4, seed=0)
+    for last in loader:  # noqa: B007
+        pass
+    blocks = blocks_of(loader)
+    assert not blocks_of(copy.deepcopy(loader))
+    if closes:
+        loader.close()
+    else:
+        del loader
+    assert sorted(block() is None for block in blocks) == [False, True]
+    assert last[:, 0].tolist() == [44, 45, 46, 47]
 
 
 @pytest.mark.parametrize("name", DATASETS)

@@ -4,6 +4,7 @@ import torch
 from torch.utils import data
 
 from datamod import DataLoader
+from datamod.compat.torch import COLLATE_REGISTRY
 from tests.support import Apply, Pair, assert_same, text_of
 
 
@@ -17,6 +18,12 @@ SAMPLES = {
     "dict": lambda n: {"x": big(n).numpy(), "name": str(n)},
     "named tuple": lambda n: Pair(big(n), n),
     "channels last": lambda n: big(n).permute(1, 2, 0).contiguous().permute(2, 0, 1),
+    "channels last, 4-D": lambda n: big(n)[None].contiguous(memory_format=torch.channels_last),
+    "strided": lambda n: (torch.arange(40_000.0) + n)[::2],
+    "conjugate": lambda n: (big(n) * 1j).conj(),
+    "for several threads": lambda n: (big(n).repeat(2, 1, 1), n),
+    "tuple or list": lambda n: (tuple, list)[n % 2]([big(n), n]),
+    "one field differs": lambda n: {"x": big(n), "y": big(n, torch.int32 if n else torch.int64)},
     "bfloat16": lambda n: [big(n, torch.bfloat16).repeat(2, 1, 1)],
     "mixed dtypes": lambda n: big(n, torch.float64 if n % 3 == 1 else torch.float32),
     "array or tensor": lambda n: big(n) if n % 3 else big(n).numpy(),
@@ -63,6 +70,23 @@ def test_a_dataset_may_hand_out_one_large_buffer(as_array):
 
     (batch,) = DataLoader(Apply(3, overwrite), 3)
     assert batch["x"][:, 0, 0, 0].tolist() == batch[None].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_every_batch_is_safe_from_a_shared_buffer_whatever_came_before(on_error):
+    buffer, doubles = big(0), big(0, torch.float64)
+    forms = [buffer[:1, :1], buffer, buffer.permute(2, 0, 1)]
+    samples = [form for form in forms for _ in range(3)] + [buffer, doubles, doubles]
+    loader = DataLoader(Apply(12, lambda n: (samples[n].fill_(n), n)), 3, on_error=on_error)
+    for images, rows in list(loader)[1:]:
+        assert images[:, 0, 0, 0].tolist() == rows.tolist()
+
+
+@pytest.mark.parametrize("kind", [tuple, list])
+def test_a_registered_collate_for_records_gets_the_samples_as_they_were(kind, monkeypatch):
+    monkeypatch.setitem(COLLATE_REGISTRY, kind, lambda samples, **_: [x.sum() for x, _ in samples])
+    dataset = Apply(3, lambda n: kind([big(n), n]))
+    assert_same(list(DataLoader(dataset, 3)), list(data.DataLoader(dataset, 3)))
 
 
 @pytest.mark.parametrize("odd", [{"y": big(1)}, (), [big(1)]])
