@@ -8,6 +8,7 @@ Each contender has a process of its own. Their warm epochs alternate, and the me
 
 import argparse
 import json
+import math
 import os
 import tempfile
 from pathlib import Path
@@ -16,7 +17,7 @@ from suite.jobs import in_fresh_process
 
 SIZES = (8, 16, 32, 64, 128, 256, 512)
 LOADERS = ("arrays", "tokens", "inline", "small", "large_inline", "large", "jpeg", "cached")
-ROWS = (*LOADERS, "auto", "step")
+ROWS = (*LOADERS, "tensor_sizes", "numpy_sizes", "auto", "step")
 WITH_PHOTOS = {"jpeg", "cached", "auto", "step"}
 QUICK_SCALE = 0.05
 
@@ -38,10 +39,10 @@ def parse() -> argparse.Namespace:
 
 def show(name: str, sizes: list[int], cells: list[dict[str, float]]) -> None:
     print(f"\n{name:<44}" + "".join(f"{size:>9}" for size in sizes))
-    for figure in cells[0]:
-        values = (cell[figure] for cell in cells)
+    for figure in max(cells, key=len):
+        values = (cell.get(figure, math.nan) for cell in cells)
         shown = (f"{value:9.2f}" if value < 100 else f"{value:9.0f}" for value in values)
-        print(f"  {figure:<42}" + "".join(shown), flush=True)
+        print(f"  {figure:<42}" + "".join(shown).replace("nan", "  -"), flush=True)
 
 
 def main() -> None:

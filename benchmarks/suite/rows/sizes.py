@@ -1,5 +1,6 @@
 """One row over several batch sizes. Each size gives some named figures."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 from torch.utils import data
 
+import datamod
 from datamod.system.cpus import usable_cpus
 from suite.contenders import basic
 from suite.contenders.feed import Feed
@@ -20,7 +22,7 @@ from suite.contenders.peers import index_loops
 from suite.figures.results import AUTO
 from suite.isolated import IsolatedFeed
 from suite.timing import settle
-from suite.workloads import catalog
+from suite.workloads import catalog, in_memory, limits
 from suite.workloads.workload import Workload
 
 Starts = dict[str, Callable[[], Feed]]
@@ -31,11 +33,16 @@ _SOURCES = {"large_inline": "large", "auto": "jpeg", "step": "jpeg"}
 _ROWS = {"small": (30_000, 4096), "inline": (30_000, 4096), "large": (4096, 1024)}
 _ROWS |= dict.fromkeys(["jpeg", "cached"], (512, 512))
 _PHOTOS_FOR_AUTO = 2400
+_KILOBYTES = (1, 4, 16, 64, 75, 256, 1024, 4096)  # of a sample; 75 is 3×80×80 float32
+_LARGEST_BATCH = 128 * 1024  # in kilobytes, which bounds the time and the memory of a sweep
+_SWEEP_TURN = 0.04
 
 
 def measure(name: str, sizes: list[int], scale: float, photos: str, rounds: int) -> list[Any]:
     torch.set_num_threads(1)  # only here; the contenders have torch's default
     import_module("datamod.integrations.lightning.datamodule")  # once for all contenders
+    if name in ("tensor_sizes", "numpy_sizes"):
+        return [_sample_sizes(size, scale, rounds, name == "numpy_sizes") for size in sizes]
     source, cell = _SOURCES.get(name, name), {"auto": _auto, "step": _step}.get(name, _speeds)
     usual, enough = _ROWS.get(source, (1, 0))
     found = []
@@ -57,6 +64,8 @@ def _speeds(load: Workload, rounds: int) -> dict[str, float]:
     if not load.module:
         ours["bare"] = partial(basic.bare, load)
     loops: Starts = {"limit": basic.limit(load).start}
+    if isinstance(load.dataset, in_memory.Opaque) and not load.workers:
+        loops["seeded limit"] = _seeded_limit(load)
     if isinstance(load.dataset, data.TensorDataset):
         loops["loop"] = index_loops(load)["index_select"]
         loops["one thread"] = partial(_on_one_thread, loops["loop"])
@@ -69,6 +78,8 @@ def _speeds(load: Workload, rounds: int) -> dict[str, float]:
         f"against torch with {load.workers} workers": slower / peer,
         "the bare loop, against the same": rates["limit"] / peer,
     }
+    if "seeded limit" in rates:
+        figures["the bare loop with a seed"] = rates["seeded limit"] / peer
     if "bare" in rates and not load.workers:
         figures["without a seed, against the same"] = rates["bare"] / peer
     if len(theirs) > 1:
@@ -77,6 +88,34 @@ def _speeds(load: Workload, rounds: int) -> dict[str, float]:
         figures["against an index_select loop"] = slower / rates["loop"]
         figures["against that loop on one thread"] = slower / rates["one thread"]
     return figures
+
+
+def _sample_sizes(batch_size: int, scale: float, rounds: int, as_numpy: bool) -> dict[str, float]:
+    """Against torch with no workers: the slower of a seeded `DataLoader` and the DataModule."""
+    figures, ratios = {}, []
+    for kilobytes in _KILOBYTES:
+        if kilobytes * batch_size > _LARGEST_BATCH * scale:
+            break
+        enough = round(scale * min(_ROWS["inline"][1], _LARGEST_BATCH // kilobytes))
+        load = in_memory.of_size(
+            kilobytes, max(enough, _BATCHES * batch_size), batch_size, as_numpy
+        )
+        starts: Starts = {
+            "torch": partial(basic.like_torch, load, data.DataLoader, 0),
+            "loader": partial(basic.like_torch, load, partial(datamod.DataLoader, seed=0), 0),
+            "module": partial(basic.module, load, 0),
+            "limit": _seeded_limit(load),
+        }
+        turns = _in_turns(starts, rounds, partial(Feed.rate, seconds=_SWEEP_TURN))
+        peer, loader, module, limit = map(median, turns.values())
+        ratios.append(min(loader, module) / peer)
+        figures[f"{kilobytes} KiB, against torch"] = ratios[-1]
+        figures[f"  the bare loop with a seed, {kilobytes} KiB"] = limit / peer
+    return figures | {"the worst, against torch": min(ratios, default=math.nan)}
+
+
+def _seeded_limit(load: Workload) -> Callable[[], Feed]:
+    return basic.limit(replace(load, limit=partial(limits.seeded, load.limit))).start
 
 
 def _on_one_thread(start: Callable[[], Feed]) -> Feed:

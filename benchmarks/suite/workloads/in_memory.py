@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,6 +29,15 @@ class Opaque(data.Dataset):
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         return self.templates[index % 8].clone(), index
+
+
+class OpaqueArrays(Opaque):
+    def __init__(self, rows: int, shape: tuple[int, ...]) -> None:
+        super().__init__(rows, shape)
+        self.arrays = self.templates.numpy()
+
+    def __getitem__(self, index: int) -> Any:
+        return self.arrays[index % 8].copy(), index
 
 
 class Zipped:
@@ -107,6 +117,13 @@ def _small(title: str, scale: float, workers: int, goal: float) -> Workload:
         torch_workers=(workers,),
         rounds=3 if workers else 5,
     )
+
+
+def of_size(kilobytes: int, rows: int, batch_size: int, as_numpy: bool) -> Workload:
+    dataset = (OpaqueArrays if as_numpy else Opaque)(rows, (kilobytes, 256))
+    loop = limits.copy_each if as_numpy or kilobytes > 128 else limits.stack
+    title = f"opaque float32 of {kilobytes} KiB, no workers"
+    return Workload(title, dataset, batch_size, workers=0, goal=1, limit=partial(loop, dataset))
 
 
 def large(scale: float) -> Workload:

@@ -15,6 +15,8 @@ import torch
 from PIL import Image, ImageOps
 from torch.nn.functional import interpolate
 
+from datamod.randomness.seeding import private_globals
+
 Fill = Callable[[np.ndarray], Any]
 
 SIDE, CACHED_SIDE = 224, 256
@@ -52,13 +54,26 @@ def stack(dataset: Any, batch_size: int) -> Fill:
 
 def copy_each(dataset: Any, batch_size: int) -> Fill:
     """A large sample is copied while it is still in the CPU's cache."""
-    out = torch.empty(batch_size, *dataset[0][0].shape)
+    first = dataset[0][0]
+    out: Any = torch.empty(batch_size, *first.shape)
+    out = out.numpy() if isinstance(first, np.ndarray) else out
     labels = np.empty(batch_size, np.int64)
 
     def fill(rows: np.ndarray) -> Any:
         for number, row in enumerate(rows.tolist()):
             out[number], labels[number] = dataset[row]
-        return out[: len(rows)], torch.from_numpy(labels[: len(rows)])
+        return torch.as_tensor(out[: len(rows)]), torch.from_numpy(labels[: len(rows)])
+
+    return fill
+
+
+def seeded(prepare: Callable[[int], Fill], batch_size: int) -> Fill:
+    """Another loop, which also seeds the global generators for each batch and puts them back."""
+    unseeded = prepare(batch_size)
+
+    def fill(rows: np.ndarray) -> Any:
+        with private_globals(1 << 62):
+            return unseeded(rows)
 
     return fill
 
