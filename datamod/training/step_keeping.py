@@ -15,7 +15,7 @@ from datamod.config.parse import data_groups
 from datamod.errors import ConfigError
 from datamod.pipeline.tracing import NO_PLAN
 from datamod.state_codec import require_version
-from datamod.training.step_record import VERSION, Leg, Stretch, append
+from datamod.training.step_record import VERSION, EpochSteps, Leg, append
 
 log = logging.getLogger("datamod")
 _UNKNOWN_BATCHES = (
@@ -32,7 +32,7 @@ class KeepSteps(lightning.Callback):
         self._skipped: list[list[int]] = []  # the first and the last step of each stretch
         self._leg: str | None = None
         self._has_begun = False  # until then, `_leg` is the checkpoint's
-        self._stretch: Stretch | None = None
+        self._stretch: EpochSteps | None = None
 
     def state_dict(self) -> dict[str, Any]:
         return {"version": VERSION, "leg": self._leg, "skip_steps": self._skipped}
@@ -76,7 +76,7 @@ class KeepSteps(lightning.Callback):
             append(self._folder, leg := self._new_leg(trainer))
             self._leg, self._has_begun = leg.id, True
         start, end = trainer.datamodule.pipeline.cursor.progress.start, trainer.num_training_batches
-        self._stretch = Stretch(
+        self._stretch = EpochSteps(
             leg=str(self._leg),
             step=_step(trainer),
             epoch=start.epoch,

@@ -1,7 +1,7 @@
 """steps.jsonl in a run's folder: what it takes to find the batches of any step again.
 
-Each start or resume of a run appends a `Leg`, and each of its epochs a `Stretch`, once as it begins
-and once more when it has ended. Nothing is ever removed, as any checkpoint may yet be resumed.
+Each start or resume of a run appends a `Leg`, and each of its epochs its `EpochSteps`, as it begins
+and again when it has ended. Nothing is ever removed, as any checkpoint may yet be resumed.
 """
 
 import json
@@ -30,7 +30,7 @@ class Leg:
 
 
 @dataclass
-class Stretch:
+class EpochSteps:
     """A leg's steps in one epoch."""
 
     leg: str
@@ -50,14 +50,14 @@ class Stretch:
         return range(max(first, self.batch), end if self.end is None else min(end, self.end))
 
 
-def append(folder: Path, entry: Leg | Stretch) -> None:
+def append(folder: Path, entry: Leg | EpochSteps) -> None:
     with (folder / FILE).open("a") as file:
         # A leg starts on a new line, also if a kill has cut the last one short.
         lead = "\n" if isinstance(entry, Leg) and file.tell() else ""
         file.write(lead + json.dumps({"version": VERSION, **asdict(entry)}) + "\n")
 
 
-def find_step(folder: Path, step: int) -> tuple[Leg, Stretch]:
+def find_step(folder: Path, step: int) -> tuple[Leg, EpochSteps]:
     """Where the step was taken, on the way to the latest weights."""
     legs = _read(folder)
     if not legs:
@@ -82,9 +82,9 @@ def find_step(folder: Path, step: int) -> tuple[Leg, Stretch]:
     )
 
 
-def _read(folder: Path) -> list[tuple[Leg, list[Stretch]]]:
+def _read(folder: Path) -> list[tuple[Leg, list[EpochSteps]]]:
     """The legs that have begun a step, oldest first."""
-    legs: dict[str, tuple[Leg, list[Stretch]]] = {}
+    legs: dict[str, tuple[Leg, list[EpochSteps]]] = {}
     for line in (folder / FILE).read_bytes().splitlines() if (folder / FILE).exists() else ():
         try:
             entry = json.loads(line)
@@ -94,7 +94,7 @@ def _read(folder: Path) -> list[tuple[Leg, list[Stretch]]]:
         del entry["version"]
         try:
             if "leg" in entry:
-                legs[entry["leg"]][1].append(Stretch(**entry))
+                legs[entry["leg"]][1].append(EpochSteps(**entry))
             else:
                 legs[entry["id"]] = Leg(**entry), []
         except (KeyError, TypeError) as error:

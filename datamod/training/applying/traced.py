@@ -9,14 +9,14 @@ from datamod.inspection.render.batch import batch_examples
 from datamod.inspection.render.html import as_table, samples_page
 from datamod.pipeline.pipeline import DataPipeline
 from datamod.pipeline.tracing import Tracer
-from datamod.training.step_record import Leg, Stretch
+from datamod.training.step_record import EpochSteps, Leg
 
 
 class TracedStep:
     """`table` has a line for each row that `rank` had in the step, or with None that any had."""
 
     def __init__(
-        self, leg: Leg, stretch: Stretch, config: dict[str, Any], step: int, rank: int | None
+        self, leg: Leg, stretch: EpochSteps, config: dict[str, Any], step: int, rank: int | None
     ) -> None:
         if rank is not None and rank not in range(leg.world_size):
             raise ConfigError(
