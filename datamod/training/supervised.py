@@ -36,9 +36,9 @@ from datamod.training.row_losses.scores import (
     quantity_scores,
     token_scores,
 )
-from datamod.training.segmentation import PixelScores, pixel_logits, pixel_loss
-from datamod.training.several_labels import SeveralScores
 from datamod.training.tasks.loss import Loss
+from datamod.training.tasks.segmentation import PixelScores, pixel_logits, pixel_loss
+from datamod.training.tasks.several_labels import SeveralScores
 
 INFO_KEY = "datamod_info"
 

@@ -6,7 +6,7 @@ from sklearn.metrics import jaccard_score
 
 from datamod.errors import ConfigError
 from datamod.models import UNet
-from datamod.training.segmentation import PixelScores, pixel_loss
+from datamod.training.tasks.segmentation import PixelScores, pixel_loss
 from tests import samples
 from tests.runs import train
 

@@ -122,7 +122,7 @@ class MaskField(MediaField[MaskKeys]):
         """How many pixels hold each value, in all the masks."""
         skips, key = self.context.run.skips, self.context.key("classes")
 
-        def count(row: int) -> masks.Tally | None:
+        def count(row: int) -> masks.MaskCounts | None:
             try:
                 return masks.tally(self.media[row], key)
             except BadImage:

@@ -82,7 +82,7 @@ def count_levels(masks: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     return pixels, inner
 
 
-class Tally(NamedTuple):
+class MaskCounts(NamedTuple):
     """What one mask holds."""
 
     path: str
@@ -90,14 +90,14 @@ class Tally(NamedTuple):
     palette: list[int]
 
 
-def tally(path: Media, key: str) -> Tally:
+def tally(path: Media, key: str) -> MaskCounts:
     """`key` is the one that declares the classes, for messages."""
     image, kind = load_upright(path)
     counts = _counts_in(path, _values(path, image, kind, False), key)
-    return Tally(str(path), counts, (image.getpalette() or []) if image.mode == "P" else [])
+    return MaskCounts(str(path), counts, (image.getpalette() or []) if image.mode == "P" else [])
 
 
-def total(tallies: Iterable[Tally], key: str) -> dict[int, int]:
+def total(tallies: Iterable[MaskCounts], key: str) -> dict[int, int]:
     """How many pixels hold each value, in all the masks."""
     pixels: Counter[int] = Counter()
     palettes: dict[tuple[int, int], str] = {}  # a file for each pair of a number and its colour

@@ -1,1 +1,1 @@
-"""Choosing and building the module that trains a network."""
+"""The tasks that a network is trained on: their modules, losses and metrics."""

@@ -16,7 +16,7 @@ from datamod.config.targets import build_callable, open_parameters
 from datamod.errors import ConfigError, conflict, suggest
 from datamod.pipeline.factory import Factory
 from datamod.training.networks import field_of
-from datamod.training.segmentation import AUXILIARY_WEIGHT
+from datamod.training.tasks.segmentation import AUXILIARY_WEIGHT
 
 
 class Loss:

@@ -11,7 +11,7 @@ from sklearn.metrics import accuracy_score, f1_score
 
 from datamod import DataModule
 from datamod.errors import ConfigError
-from datamod.training.several_labels import SeveralScores
+from datamod.training.tasks.several_labels import SeveralScores
 from tests.runs import predictions, train
 
 X = np.random.default_rng(0).normal(size=(200, 2))
