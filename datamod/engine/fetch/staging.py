@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from datamod import batch_memory
 
@@ -27,7 +28,7 @@ class Stage:
         self._is_bare = type(first) in _ROWS  # such a sample is kept in a list of one
         parts = [first] if self._is_bare else first
         self._fields = [(key, _ROWS[type(parts[key])](parts[key], count)) for key in keys]
-        self._count = count
+        self._count, self._copied = count, 0
 
     def put(self, sample: Any) -> Any:
         """What to keep of the sample, for `collate`."""
@@ -48,16 +49,19 @@ class Stage:
             if rows.copy_in(value, len(rows.owners)):
                 rows.owners.append(parts)
                 parts[key] = _COPIED
+                self._copied += 1
             elif type(value) in _ROWS:  # its dtype differs, say, but it may be the same buffer
                 parts[key] = value.copy() if type(value) is np.ndarray else value.clone()
         return parts
 
     def collate(self, samples: list[Any], collate: Callable[[Any], Any]) -> Any:
         """The batch of what `put` returned."""
-        if all(len(rows.owners) == self._count for _, rows in self._fields):
+        if self._copied == self._count * len(self._fields):
             batch = [None] if self._is_bare else collate(samples)
             for key, rows in self._fields:
-                batch[key] = torch.as_tensor(rows.batch, device="cpu")
+                batch[key] = (
+                    rows.batch if type(rows.batch) is Tensor else torch.from_numpy(rows.batch)
+                )
             return batch[0] if self._is_bare else batch
         for key, rows in self._fields:  # some sample was skipped, or is unlike the first
             for parts, row in zip(rows.owners, rows.batch):
@@ -84,7 +88,7 @@ def stage_for(first: Any, count: int) -> Stage | None:
 class _TensorRows:
     """One field of a batch. `owners` has the sample that each filled row came from."""
 
-    def __init__(self, like: torch.Tensor, count: int) -> None:
+    def __init__(self, like: Tensor, count: int) -> None:
         self._dtype, self._shape, self._nbytes = like.dtype, like.shape, like.nbytes
         self.batch = batch_memory.large_tensor((count, *like.shape), like.dtype)
         self.owners: list[Any] = []
@@ -94,13 +98,14 @@ class _TensorRows:
         self._addresses = range(start, start + count * self._nbytes, self._nbytes)
 
     def copy_in(self, value: Any, row: int) -> bool:
-        if not (_is_plain(value) and value.dtype is self._dtype and value.shape == self._shape):
+        if type(value) is not Tensor or value.dtype is not self._dtype or value.requires_grad:
             return False
-        if self._moves_bytes and value.is_contiguous() and not value.is_neg():
-            memmove(self._addresses[row], value.data_ptr(), self._nbytes)
-        else:
-            self.batch[row] = value
-        return True
+        if self._moves_bytes and value.is_cpu and value.is_contiguous():
+            if fits := value.shape == self._shape:
+                memmove(self._addresses[row], value.data_ptr(), self._nbytes)
+        elif fits := _is_plain(value) and value.shape == self._shape:
+            self.batch[row].copy_(value)
+        return fits
 
 
 class _ArrayRows:
@@ -118,7 +123,7 @@ class _ArrayRows:
         return True
 
 
-_ROWS: dict[type, Any] = {torch.Tensor: _TensorRows, np.ndarray: _ArrayRows}
+_ROWS: dict[type, Any] = {Tensor: _TensorRows, np.ndarray: _ArrayRows}
 
 
 def _is_large(value: Any) -> bool:
@@ -128,7 +133,7 @@ def _is_large(value: Any) -> bool:
 
 
 def _is_plain(value: Any) -> bool:
-    if type(value) is not torch.Tensor or value.layout is not torch.strided or value.is_nested:
+    if type(value) is not Tensor or value.layout is not torch.strided or value.is_nested:
         return False
     # Stacking keeps a 4-D sample's channels-last order, which a row of the batch would lose.
     return value.is_cpu and not value.requires_grad and (value.ndim < 4 or value.is_contiguous())
