@@ -82,7 +82,7 @@ def large_bytes(nbytes: int) -> np.ndarray:
 def large_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     nbytes = math.prod(shape) * dtype.itemsize
     if (room := reserve(nbytes)) is None:
-        if nbytes < RECYCLED_BYTES:  # a quarter of the time that it takes by way of NumPy
+        if nbytes < RECYCLED_BYTES:  # in fewer steps than by way of NumPy
             return torch.empty(shape, dtype=dtype, device="cpu")
         room = _aligned_bytes(nbytes)
     return torch.from_numpy(room).view(dtype).view(*shape)

@@ -59,9 +59,8 @@ class Stage:
         if self._copied == self._count * len(self._fields):
             batch = [None] if self._is_bare else collate(samples)
             for key, rows in self._fields:
-                batch[key] = (
-                    rows.batch if type(rows.batch) is Tensor else torch.from_numpy(rows.batch)
-                )
+                is_tensor = type(rows) is _TensorRows
+                batch[key] = rows.batch if is_tensor else torch.from_numpy(rows.batch)
             return batch[0] if self._is_bare else batch
         for key, rows in self._fields:  # some sample was skipped, or is unlike the first
             for parts, row in zip(rows.owners, rows.batch):
@@ -92,7 +91,7 @@ class _TensorRows:
         self._dtype, self._shape, self._nbytes = like.dtype, like.shape, like.nbytes
         self.batch = batch_memory.large_tensor((count, *like.shape), like.dtype)
         self.owners: list[Any] = []
-        # memmove takes a fifth off a sample of 64 KiB, but would miss a complex one's conj().
+        # memmove saves over 1 µs a sample, but would miss a complex one's pending conj().
         self._moves_bytes = like.numel() <= _ONE_THREAD and not like.is_complex()
         start = self.batch.data_ptr()
         self._addresses = range(start, start + count * self._nbytes, self._nbytes)
