@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -89,7 +89,7 @@ class _SeenValues:
 class _SeenColumns(dict[str, _SeenValues]):
     """The tally of features. Too many words end it early."""
 
-    name = "features 1"
+    name: ClassVar[str] = "features 1"
 
     def __missing__(self, name: str) -> _SeenValues:
         return self.setdefault(name, _SeenValues(name))
@@ -103,7 +103,7 @@ class _SeenColumns(dict[str, _SeenValues]):
             self[column.name].add(column, block.start, marks)
 
     def entry(self) -> Entry:
-        arrays, meta = {}, {}
+        arrays, meta = dict[str, np.ndarray](), {}
         for name, each in self.items():
             arrays |= {f"sample/{name}": each.sample, f"extremes/{name}": each.extremes}
             kinds = sorted(each.kinds), sorted(each.held_out_kinds)

@@ -90,7 +90,7 @@ class Block(NamedTuple):
         return np.asarray(rows[first:end]) - self.start
 
 
-class Tally(Protocol):
+class FitTally(Protocol):
     """What a field has learnt from some rows. It starts empty, and grows slower than they do."""
 
     name: ClassVar[str]  # with a version, as shards store a tally for each file
@@ -108,8 +108,8 @@ class Tally(Protocol):
         """Adds the `entry` of another tally, whose rows come from `start` on."""
 
 
-AnyTally = TypeVar("AnyTally", bound=Tally)
-Marks = Callable[[int, int], np.ndarray]  # for `Tally.add`, of the rows from a start to a stop
+AnyTally = TypeVar("AnyTally", bound=FitTally)
+Marks = Callable[[int, int], np.ndarray]  # for `FitTally.add`, of the rows from a start to a stop
 
 
 def marks_of(train: Indices, start: int, stop: int) -> np.ndarray:

@@ -13,7 +13,7 @@ import numpy as np
 from datamod.datasets.cache import Entry
 from datamod.datasets.remote.clients import StoredFile
 from datamod.datasets.remote.storage import changed
-from datamod.datasets.rows.base import Block, Tally
+from datamod.datasets.rows.base import Block, FitTally
 from datamod.datasets.shards.prepared.outlines import Outliner
 from datamod.datasets.shards.prepared.place import key_of
 from datamod.datasets.shards.prepared.scanning import ScanJob, WantedColumns
@@ -26,7 +26,7 @@ class TallyJob:
     scan: ScanJob
     content: str
     outliner: Outliner
-    kind: type[Tally]
+    kind: type[FitTally]
     marks: bytes
 
     @property
