@@ -1,6 +1,7 @@
 """Samples as dicts, from a column of values for each field."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,10 @@ class Lazy:
     def __getitem__(self, row: int) -> Any:
         raise NotImplementedError
 
+    def unread(self, row: int) -> Any:
+        """The value, or an `Unread` in place of an image that is cheaper to read in part."""
+        return self[row]
+
 
 SampleColumn = np.ndarray | Ragged | Cast | PackedList | ArrayDataset | Lazy
 
@@ -32,6 +37,7 @@ class Samples(Dataset[dict[str, Any]]):
     """Like an `ArrayDataset`, for columns of which some are lazy."""
 
     gives_copies = True  # so a transform need not be given another
+    unread_names: Collection[str] = ()
 
     def __init__(self, columns: Mapping[str, SampleColumn]) -> None:
         self.columns = dict(columns)
@@ -46,7 +52,15 @@ class Samples(Dataset[dict[str, Any]]):
 
     def value(self, name: str, row: int) -> Any:
         column = self.columns[name]
-        return column[row] if isinstance(column, Lazy) else own_copy(column[row])
+        if not isinstance(column, Lazy):
+            return own_copy(column[row])
+        return column.unread(row) if name in self.unread_names else column[row]
+
+    def leaving_unread(self, names: Collection[str]) -> "Samples":
+        """The same samples, in which the images of these names may be `Unread`."""
+        samples = copy(self)
+        samples.unread_names = names
+        return samples
 
     @property
     def lengths(self) -> np.ndarray | None:

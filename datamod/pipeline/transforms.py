@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from itertools import groupby, takewhile
+from math import ceil, sqrt
 from typing import Any, NamedTuple
 
 from datamod import transforms
@@ -45,6 +46,7 @@ class Transforming:
             resamples=self.resamples,
             predicts=predicts,
             resized_side=self.resized_side,
+            detail_side=self.detail_side,
             by_field=self.by_field,
             aspects=self.aspects,
         )
@@ -52,7 +54,7 @@ class Transforming:
     @property
     def by_field(self) -> dict[str, dict[str, Any]]:
         """`ReadContext.by_field`."""
-        keys = ("resizes", "resamples", "resized_side")
+        keys = ("resizes", "resamples", "resized_side", "detail_side")
         chosen, others = dict(self._own), {}
         if isinstance(self._option.field, str):
             chosen, others = {self._option.field: self} | chosen, {"*": dict.fromkeys(keys, False)}
@@ -71,8 +73,7 @@ class Transforming:
 
     @property
     def resamples(self) -> bool:
-        kinds = transforms.Resize, transforms.RandomResizedCrop
-        return all(steps and type(steps[0]) in kinds for steps in self._steps.values())
+        return all(map(_begins_with_resize, self._steps.values()))
 
     @property
     def resized_side(self) -> int:
@@ -80,8 +81,17 @@ class Transforming:
 
         Only then do images with fewer pixels give the same crops.
         """
-        sides = [_resized_side(steps[0]) if steps else 0 for steps in self._steps.values()]
-        return max(sides) if all(sides) else 0
+        return max((max(listed(step.size)) for step in self._first_resizes), default=0)
+
+    @property
+    def detail_side(self) -> int:
+        """As `resized_side`, but so large that even their smallest crop is not enlarged."""
+        return max(map(_detail_side, self._first_resizes), default=0)
+
+    @property
+    def _first_resizes(self) -> list[Any]:
+        firsts = [_first_resize(steps) for steps in self._steps.values()]
+        return firsts if all(firsts) else []
 
     def moves(self, kind: str) -> bool:
         return any(map(moves_pixels, self._steps[kind]))
@@ -158,8 +168,14 @@ class Transforming:
         targets = tuple(_targets(fields))
         each = self._joined(steps[:cut], scene, image, targets)
         if self._reads_files and each is not None:
-            each = apply.Chain([apply.as_tensors, each])
+            each = apply.Chain([apply.as_tensors, each], self._unread(kind, scene, image))
         return Stages(each, self._joined(steps[cut:], scene, image, targets))
+
+    def _unread(self, kind: str, scene: SceneFields | None, image: str | None) -> list[str]:
+        """The image that nothing sees before a resize of ours, so that it can be read for that."""
+        name = self._option.field or (scene.image if scene else image)
+        is_first = _begins_with_resize(self._steps[kind]) and name not in self._own
+        return [name] if name and is_first else []
 
     def _joined(
         self,
@@ -326,13 +342,26 @@ def _flat(step: Any, every_v2: bool = False) -> list[Any]:
     return [step]
 
 
-def _resized_side(step: Any) -> int:
+def _begins_with_resize(steps: list[Any]) -> bool:
+    """One of ours, and no subclass of it."""
+    return bool(steps) and type(steps[0]) in (transforms.Resize, transforms.RandomResizedCrop)
+
+
+def _first_resize(steps: list[Any]) -> Any:
+    """The first step, if it is our or torchvision's resize to a given size."""
+    step = steps[0] if steps else None
     name, library = type(step).__name__, apply.library_of(step) or ""
-    if not (_is_ours(step) or library.startswith("torchvision")):
-        return 0
+    if step is None or not (_is_ours(step) or library.startswith("torchvision")):
+        return None
     if name == "Compose":
-        return _resized_side(step.transforms[0]) if step.transforms else 0
-    return max(listed(step.size), default=0) if name in ("Resize", "RandomResizedCrop") else 0
+        return _first_resize(step.transforms)
+    return step if name in ("Resize", "RandomResizedCrop") and listed(step.size) else None
+
+
+def _detail_side(resize: Any) -> int:
+    narrowest, widest = getattr(resize, "ratio", (1, 1))
+    least_area = max(getattr(resize, "scale", [1])[0], 1e-9)  # torchvision allows 0
+    return ceil(max(listed(resize.size)) * sqrt(max(widest, 1 / narrowest) / least_area))
 
 
 def _is_ours(step: Any) -> bool:

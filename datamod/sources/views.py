@@ -2,11 +2,14 @@
 
 from array import array
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils import data
 
+from datamod.errors import ConfigError
 from datamod.indices import Indices, RowSet
 from datamod.sources.containers import own_copy
 
@@ -52,6 +55,41 @@ class TransformedStream(Transformed, data.IterableDataset[Any]):
         return map(self._apply, self.dataset)
 
 
+class TransformedUnread(Transformed):
+    """For a transform that reads the images in its `takes_unread` itself, once it has their crops.
+
+    `dataset` still gives whole images, to anyone else who looks.
+    """
+
+    def __init__(self, dataset: Any, transform: Any) -> None:
+        super().__init__(dataset, transform)
+        self._view = Transformed(_leaving_unread(dataset, transform.takes_unread), transform)
+
+    def __getitem__(self, index: Any) -> Any:
+        return _drawing_only_if_read(self._view.__getitem__, index)
+
+    @property
+    def __getitems__(self) -> Callable[[list[Any]], list[Any]] | None:
+        read = self._view.__getitems__
+        return read and partial(_drawing_only_if_read, read)
+
+
+def _leaving_unread(dataset: Any, names: list[str]) -> Any:
+    if type(dataset) is data.ConcatDataset:
+        return data.ConcatDataset(_leaving_unread(part, names) for part in dataset.datasets)
+    return dataset.leaving_unread(names) if hasattr(dataset, "leaving_unread") else dataset
+
+
+def _drawing_only_if_read(read: Callable[[Any], Any], index: Any) -> Any:
+    """A damaged file shows after its crop is drawn. If it is skipped, the next gets that draw."""
+    before = torch.get_rng_state()
+    try:
+        return read(index)
+    except ConfigError:
+        torch.set_rng_state(before)
+        raise
+
+
 class FarRows(data.Dataset[Any]):
     """A dataset whose rows are worth fetching before they are read."""
 
@@ -68,6 +106,8 @@ def split_view(dataset: Any, rows: Indices | None, transform: Callable[[Any], An
     """A view, not a subset sampler, so even a sampler that Lightning swaps in stays inside."""
     if rows is None:
         kind = TransformedStream if isinstance(dataset, data.IterableDataset) else Transformed
+        if kind is Transformed and getattr(transform, "takes_unread", None):
+            kind = TransformedUnread
         return dataset if transform is None else kind(dataset, transform)
     # Packed like an ndarray, but its items are Python ints, which is what datasets expect.
     numbers: Any = rows if isinstance(rows, RowSet) else array("q", rows.astype("q").tobytes())

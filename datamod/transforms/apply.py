@@ -1,6 +1,6 @@
 """Handing a step the part of a sample or batch that it expects, in the form that it expects."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from datamod.errors import ConfigError, suggest
 from datamod.nested import keys_of, part_of, rebuild
 from datamod.transforms import alignment
-from datamod.transforms.edit import MAX_COLOURS
+from datamod.transforms.edit import MAX_COLOURS, Unread
 
 _FROM_PILLOW = ("ToTensor", "PILToTensor", "MaybeToTensor", "MaybePILToTensor", "ToNumpy")
 _TIMM = ("timm.data.transforms", "timm.data.auto_augment", "timm.data.random_erasing")
@@ -87,7 +87,7 @@ class OnImage:
             return _through_albumentations(self.transform, image)
         if self._wants_pillow and getattr(image, "dtype", None) == torch.uint8 and image.ndim == 3:
             return _through_pillow(self.transform, image)
-        if self._library is None and not isinstance(image, torch.Tensor):
+        if self._library is None and not isinstance(image, torch.Tensor | Unread):
             image = channels_first(image)
         return self.transform(image)
 
@@ -108,14 +108,20 @@ class OnFields:
 
     def __init__(self, names: list[str], transform: Callable[[Any], Any]) -> None:
         self.names, self.transform = names, transform
+        self.takes_unread: list[str] = getattr(transform, "takes_unread", [])
 
     def __call__(self, sample: dict[str, Any]) -> Any:
         return sample | self.transform({name: sample[name] for name in self.names})
 
 
 class Chain:
-    def __init__(self, steps: list[Callable[[Any], Any]]) -> None:
-        self.steps = steps
+    """Steps in order. `takes_unread` names the images that they may be given as `Unread`."""
+
+    def __init__(self, steps: list[Callable[[Any], Any]], takes_unread: Iterable[str] = ()) -> None:
+        self.steps, self.takes_unread = steps, [*takes_unread]
+        for step in steps:
+            if isinstance(step, Chain | OnFields):
+                self.takes_unread += step.takes_unread
 
     def __call__(self, value: Any) -> Any:
         for step in self.steps:

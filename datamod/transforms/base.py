@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from datamod.errors import ConfigError, show
-from datamod.transforms.edit import MAX_COLOURS, Edit
+from datamod.transforms.edit import MAX_COLOURS, Edit, Unread
 from datamod.transforms.render import render
 
 
@@ -26,14 +26,14 @@ class ImageTransform:
         """`edit`, followed by this step."""
         raise NotImplementedError
 
-    def __call__(self, images: torch.Tensor | np.ndarray) -> torch.Tensor:
+    def __call__(self, images: torch.Tensor | np.ndarray | Unread) -> torch.Tensor:
         images = checked_images(type(self).__name__, images)
         if images.ndim == 3:  # it has yet to be collated, so it is not what a worker sends
             return self._of_one(images)
         return render(self.extend(Edit.of(images)), outgoing=True)
 
-    def _of_one(self, image: torch.Tensor) -> torch.Tensor:
-        return render(self.extend(Edit.of(image[None])))[0]
+    def _of_one(self, image: torch.Tensor | Unread) -> torch.Tensor:
+        return render(self.extend(Edit.of(image)))[0]
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{key}={value}" for key, value in vars(self).items())
@@ -67,7 +67,9 @@ class Compose(ImageTransform):
         return edit
 
 
-def checked_images(who: str, images: Any) -> torch.Tensor:
+def checked_images(who: str, images: Any) -> torch.Tensor | Unread:
+    if isinstance(images, Unread):
+        return images
     if isinstance(images, np.ndarray) and images.dtype.kind in "biuf":
         is_shareable = images.flags.writeable and min(images.strides, default=0) >= 0
         images = torch.from_numpy(images if is_shareable else images.copy())

@@ -1,5 +1,7 @@
 """Work on a batch that is decided but not yet done, so that steps can share one pass."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +13,18 @@ Size = tuple[int, int]  # height, width
 MAX_COLOURS = 4  # a longer axis is not taken for the channels
 
 
+@dataclass(slots=True)
+class Unread:
+    """A uint8 image that is read only once its crop is known, so that less of it need be.
+
+    `read` takes a box (top, left, height, width) and a size, and gives that part at that size.
+    """
+
+    shape: tuple[int, ...]  # [C, H, W]
+    read: Callable[[Sequence[int], Size], np.ndarray]
+    ndim = 3
+
+
 class Edit(NamedTuple):
     """In this order: cut out `boxes`, resize them to `size`, flip, then multiply and add."""
 
@@ -20,10 +34,16 @@ class Edit(NamedTuple):
     flips: np.ndarray | None = None  # [B] bool
     affine: np.ndarray | None = None  # [2, C, 1, 1] float32: factor, offset
     overlays: tuple[Overlay, ...] = ()  # they lie over `images`, and are cut and flipped alike
+    unread: Unread | None = None  # the one image, of which `images` then has only the shape
 
     @classmethod
-    def of(cls, images: torch.Tensor) -> "Edit":
-        return cls(images, (images.shape[2], images.shape[3]))
+    def of(cls, images: torch.Tensor | Unread) -> "Edit":
+        """Of a batch, or of one image as a batch of one."""
+        size = images.shape[-2], images.shape[-1]
+        if isinstance(images, Unread):
+            blank = torch.empty(1, *images.shape, dtype=torch.uint8, device="meta")
+            return cls(blank, size, unread=images)
+        return cls(images if images.ndim == 4 else images[None], size)
 
     @property
     def is_empty(self) -> bool:

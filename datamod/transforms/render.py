@@ -15,6 +15,11 @@ _SMALL = 48 * 48  # up to here, Python for each image costs more than the CPU's 
 
 def render(edit: Edit, outgoing: bool = False) -> torch.Tensor:
     """A new contiguous batch. If it is `outgoing`, a worker builds it in its shared memory."""
+    if edit.unread is not None:
+        box = (0, 0, *edit.size) if edit.boxes is None else edit.boxes[0].tolist()
+        pixels = torch.from_numpy(edit.unread.read(box, edit.size))
+        pixels = pixels.expand(*edit.images.shape[:2], -1, -1)  # grey may have become colour
+        edit = edit._replace(images=pixels, boxes=None, unread=None)
     images = edit.images
     shape = (*images.shape[:2], *edit.size)
     if outgoing and images.is_cpu and not images.requires_grad and len(images):
@@ -37,7 +42,12 @@ def goes_one_by_one(images: torch.Tensor, size: Size) -> bool:
 
 def settled(edit: Edit) -> Edit:
     """The same result with nothing left to do, for a step that cannot be fused."""
-    return edit if edit.is_empty else Edit.of(render(edit))._replace(overlays=moved_overlays(edit))
+    return edit if edit.is_empty else rendered(edit)
+
+
+def rendered(edit: Edit) -> Edit:
+    """As `settled`, and an unread image is read."""
+    return Edit.of(render(edit))._replace(overlays=moved_overlays(edit))
 
 
 def moved_overlays(edit: Edit) -> tuple[Overlay, ...]:

@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from datamod.errors import ConfigError, is_integer, show
 from datamod.transforms.base import ImageTransform
-from datamod.transforms.edit import Edit, Size
+from datamod.transforms.edit import Edit, Size, Unread
 from datamod.transforms.per_image import cut_out
-from datamod.transforms.render import goes_one_by_one, settled
+from datamod.transforms.render import goes_one_by_one, rendered, settled
 
 _ATTEMPTS = 10
 _DRAWS = 2 * _ATTEMPTS + 2  # an area and a ratio for each attempt, and then the place
@@ -106,14 +106,17 @@ class RandomResizedCrop(_Crop):
         boxes = np.array([self._box(*edit.size, own) for own in draws], np.int64)
         return settled(edit)._replace(size=self.size, boxes=boxes.reshape(-1, 4))
 
-    def _of_one(self, image: torch.Tensor) -> torch.Tensor:
+    def _of_one(self, image: torch.Tensor | Unread) -> torch.Tensor:
         """Photos of mixed sizes come singly, and a batch of one would cost a quarter more."""
-        if type(self) is not RandomResizedCrop or not goes_one_by_one(image, self.size):
+        is_single = isinstance(image, Unread) or goes_one_by_one(image, self.size)
+        if type(self) is not RandomResizedCrop or not is_single:
             return super()._of_one(image)
-        pixels = image.numpy()
         draws = torch.rand(_DRAWS, dtype=torch.float64, device="cpu").tolist()
-        box = self._box(pixels.shape[1], pixels.shape[2], draws)
-        crop = cut_out(pixels, map(int, box), self.size)
+        box = list(map(int, self._box(image.shape[1], image.shape[2], draws)))
+        if isinstance(image, Unread):
+            crop = image.read(box, self.size)
+        else:
+            crop = cut_out(image.numpy(), box, self.size)
         return torch.from_numpy(crop if crop.base is None else crop.copy())
 
     def _box(self, height: int, width: int, draws: list[float]) -> tuple[float, float, int, int]:
@@ -204,7 +207,7 @@ def _cut(edit: Edit, size: Size, *box: Any) -> Edit:
 def _padded(edit: Edit, *sides: int) -> Edit:
     if not any(sides):
         return edit
-    edit = settled(edit)
+    edit = settled(edit) if edit.unread is None else rendered(edit)
     overlays = tuple(each.padded(sides) for each in edit.overlays)
     return Edit.of(functional.pad(edit.images, sides))._replace(overlays=overlays)
 

@@ -11,7 +11,7 @@ from datamod.errors import ConfigError
 from datamod.transforms import apply
 from datamod.transforms.alignment import moves_pixels
 from datamod.transforms.base import ImageTransform, checked_images
-from datamod.transforms.edit import Edit, Size
+from datamod.transforms.edit import Edit, Size, Unread
 from datamod.transforms.overlays import Boxes, Masks, Overlay
 from datamod.transforms.render import moved_overlays, render
 
@@ -76,7 +76,8 @@ def _way_for(step: Any, fields: SceneFields, field: str | int | None) -> Callabl
 def _by_ours(step: ImageTransform, fields: SceneFields, scene: Scene) -> Scene:
     """The step draws as it would for the image alone."""
     image, name = scene[fields.image], type(step).__name__
-    images = checked_images(name, image if torch.is_tensor(image) else apply.channels_first(image))
+    is_ready = isinstance(image, torch.Tensor | Unread)
+    images = checked_images(name, image if is_ready else apply.channels_first(image))
     is_batch = images.ndim == 4
     overlays: dict[str, Overlay] = {}
     for key in filter(scene.__contains__, fields.overlays):
@@ -90,8 +91,7 @@ def _by_ours(step: ImageTransform, fields: SceneFields, scene: Scene) -> Scene:
                 f"{name} is given an image of {list(images.shape)} with {key!r} of "
                 f"{list(value.shape)}.\nKeep them the same size in the steps before it."
             )
-    start = Edit.of(images if is_batch else images[None])
-    edit = step.extend(start._replace(overlays=tuple(overlays.values())))
+    edit = step.extend(Edit.of(images)._replace(overlays=tuple(overlays.values())))
     result = {fields.image: render(edit, outgoing=True) if is_batch else render(edit)[0]}
     for (key, before), after in zip(overlays.items(), moved_overlays(edit)):
         if isinstance(after, Masks):

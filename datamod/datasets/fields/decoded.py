@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,6 +24,8 @@ from datamod.sources import PackedList
 from datamod.system.cpus import usable_cpus
 from datamod.system.progress import progress_bar
 from datamod.system.threads import in_order
+from datamod.transforms.edit import Size, Unread
+from datamod.transforms.per_image import cut_out
 
 Keys = TypeVar("Keys", bound=MediaKeys)
 Result = TypeVar("Result")
@@ -38,6 +41,7 @@ class Decoded(Lazy):
     dtype: Any  # in which the cache keeps the values
     shape: tuple[int | None, ...]  # of a value, with None for an axis that varies
     uncached = "cannot be read"  # what a note says of the files that the cache lacks
+    channels_last = False  # the cache keeps each [C, H, W] as [H, W, C], which resizes faster
 
     def __init__(self, media: Sequence[Media]) -> None:
         self.media = media
@@ -75,15 +79,28 @@ class Cached(Lazy):
     def __getitem__(self, row: int) -> Any:
         if self.is_bad[row]:
             return self._column[row]
+        return np.array(self._stored(row), self._dtype, order="C")
+
+    def unread(self, row: int) -> Any:
+        if self.is_bad[row] or self._shapes is None:
+            return self[row]
+        planes = self._stored(row)
+        return Unread(planes.shape, partial(_own_cut, planes))
+
+    def _stored(self, row: int) -> np.ndarray:
+        """A view. A map of our own cache is never written over, so its file needs no look."""
+        values = np.asarray(self._values)
         if self._shapes is None or self._ends is None:
-            return np.array(self._values[row], self._dtype)
+            return values[row]  # type: ignore[no-any-return]
         start = self._ends[row - 1] if row else 0
-        values = np.array(self._values[start : self._ends[row]], self._dtype)
-        return values.reshape(self._shapes[row])
+        values, shape = values[start : self._ends[row]], self._shapes[row].tolist()
+        if self._column.channels_last:
+            return values.reshape(*shape[1:], -1).transpose(2, 0, 1)
+        return values.reshape(shape)
 
     def stacked(self) -> np.ndarray | None:
         """All values as one array, if every row is there and all have one shape."""
-        if self.is_bad.any():
+        if self.is_bad.any() or self._column.channels_last:
             return None
         if self._shapes is None:
             return self._values
@@ -155,6 +172,8 @@ class MediaField(Field[Keys]):
             return None
         label, files = _folder_of(self.paths), PackedList([*self.paths, *also])
         key = {"layout": _LAYOUT, "pillow": PIL.__version__, "settings": settings}
+        if column.channels_last:
+            key["channels_last"] = True
         entry = cached(
             f"{self.options.kind}s", label, files, key, lambda d: _fill(d, column, label)
         )
@@ -176,6 +195,11 @@ def attempt(read: Callable[[int], Result], row: int) -> Result | None:
         return None
 
 
+def _own_cut(planes: np.ndarray, box: Sequence[int], size: Size) -> np.ndarray:
+    cut = cut_out(planes, box, size)
+    return cut if cut.flags.writeable else cut.copy()
+
+
 def _folder_of(paths: Sequence[str]) -> str:
     """What the cache's listing calls them."""
     return os.path.commonpath([os.path.dirname(paths[row]) for row in spread(len(paths), _WEIGHED)])
@@ -191,6 +215,8 @@ def _fill(draft: Draft, column: Decoded, label: str) -> dict[str, Any]:
         if None not in column.shape:
             return arrays | {"pixels": np.stack(values)}
         shapes = np.array([each.shape for each in values], np.int64)
+        if column.channels_last:
+            values = [each.transpose(1, 2, 0) for each in values]
         return arrays | {"pixels": np.concatenate(values, None), "shapes": shapes}
 
     weighed = spread(count, _WEIGHED)

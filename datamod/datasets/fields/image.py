@@ -20,7 +20,7 @@ from datamod.errors import ConfigError, show
 from datamod.indices import Indices
 from datamod.state_codec import digest
 from datamod.transforms.aspects import PROPORTIONS, RATIOS, aspect_group
-from datamod.transforms.edit import Size
+from datamod.transforms.edit import Size, Unread
 
 _PROBED = 128
 _COMMON_SIZE = (256, 256)
@@ -64,18 +64,28 @@ class Images(Decoded):
         self.shape = (form.channels, *(form.size or (None, None)))
 
     def __getitem__(self, row: int) -> np.ndarray:
-        file, form = self.media[row], self.form
-        if self._grey_key and not decoding.is_grey(file):
-            raise BadImage(
-                f"The image {file} is in colour, unlike the others that were looked at.\n"
-                f"Set {self._grey_key}=3, or {self._grey_key}=1 to make it grey."
-            )
+        file, form = self._file(row), self.form
         varies = form.shorter_side or form.shapes
         size = form.size_for(decoding.read_size(file)) if varies else form.size
         if form.stretch and size:
             whole = decoding.decode(file, form.channels, None, True, form.value_range)
             return decoding.resized(whole, size)
         return decoding.decode(file, form.channels, size, self._any_layout, form.value_range)
+
+    def unread(self, row: int) -> np.ndarray | Unread:
+        form = self.form
+        if form.size or form.shorter_side or form.shapes:
+            return self[row]
+        return decoding.decode_unless_large(self._file(row), form.channels, form.value_range)
+
+    def _file(self, row: int) -> Media:
+        file = self.media[row]
+        if self._grey_key and not decoding.is_grey(file):
+            raise BadImage(
+                f"The image {file} is in colour, unlike the others that were looked at.\n"
+                f"Set {self._grey_key}=3, or {self._grey_key}=1 to make it grey."
+            )
+        return file
 
 
 class ImageFacts(NamedTuple):
@@ -164,10 +174,12 @@ class ImageField(MediaField[ImageKeys]):
         if size is None and self._needs_a_size:  # the checkpoint's run had another transform
             size = self._one_size(self.sampled_sizes())
         form = ImageForm(channels, size, options.stretch, ValueRange.of(options.range, state))
-        # The cache shrinks images of mixed sizes, where the transform would resize them anyway.
+        # The cache shrinks images where the transform would resize them anyway.
         may_shrink = self.context.caches and self.paths is not None and run.resized_side
-        if may_shrink and size is None and len(self.sampled_sizes()) > 1:
-            side = max(run.resized_side, _LEAST_CACHED_SIDE)
+        sizes = self.sampled_sizes() if may_shrink and size is None else set()
+        # Those of one size keep all the detail that a crop can show.
+        side = max(run.resized_side if len(sizes) > 1 else run.detail_side, _LEAST_CACHED_SIDE)
+        if len(sizes) > 1 or any(min(own) >= 2 * side for own in sizes):
             form = form._replace(shorter_side=side)
             if run.aspects:  # rounding its own proportions could take an image to another group
                 shapes = ((round(side / min(r, 1)), round(side * max(r, 1))) for r in RATIOS)
@@ -177,7 +189,9 @@ class ImageField(MediaField[ImageKeys]):
         self.form = form
         is_guessed_grey = options.channels == "auto" and channels == 1
         grey_key = self.context.key("channels") if is_guessed_grey else None
-        return Images(self.media, form, run.resamples, grey_key)
+        images = Images(self.media, form, run.resamples, grey_key)
+        images.channels_last = run.resamples and len(sizes) > 1
+        return images
 
     def _declared_size(self) -> Size | None:
         size: Any = self.options.size

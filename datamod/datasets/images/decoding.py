@@ -3,8 +3,9 @@
 import errno
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import BinaryIO
 
 import numpy as np
@@ -17,10 +18,13 @@ from datamod.datasets.images.formats import OTHER_FORMATS, SUFFIXES, readable_fo
 from datamod.datasets.images.png import without_large_metadata
 from datamod.datasets.rows.base import Media
 from datamod.errors import ConfigError, annotate
-from datamod.transforms.edit import Size
+from datamod.transforms.edit import Size, Unread
+from datamod.transforms.per_image import cut_out
 from datamod.transforms.resampling import resize_image
 
 MAX_PIXELS = 150_000_000
+_LARGE_PIXELS = 500_000  # a smaller JPEG gains nothing from a decoder that shrinks it
+_JPEGS = ("JPEG", "MPO")
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -32,6 +36,7 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _SIDEWAYS = (5, 6, 7, 8)
+_MIRRORED_ACROSS, _MIRRORED_DOWN = (2, 3, 6, 7), (3, 4, 7, 8)  # after any swap of the axes
 # These say nothing about the file, so the cache must not remember it as damaged.
 _PASSING = (errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE, errno.ETIMEDOUT)
 
@@ -56,17 +61,60 @@ def decode(
     if may_be_view and channels == 3 and (planes := _by_quick_jpeg(path)) is not None:
         return planes
     with _opened(path) as stored:
-        if size and stored.format in ("JPEG", "MPO"):
+        if size and stored.format in _JPEGS:
             # The decoder can shrink by 2, 4 or 8 for less than the cost of a full decode.
             share = max(wanted / has for wanted, has in zip(size, _upright_size(stored)))
             stored.draft(None, (math.ceil(stored.width * share), math.ceil(stored.height * share)))
-        image = _in_mode(_in_8_bits(path, stored, value_range), "L" if channels == 1 else "RGB")
-        turn = _turn(stored)
-        if turn is not None:
-            image = image.transpose(turn)
+        image = _upright(_loaded(path, stored, channels, value_range), stored)
         if size and (image.height, image.width) != size:
             return np.ascontiguousarray(resize_image(middle(_in_place(image), size), size))
         return _in_place(image) if may_be_view else _planes(image)
+
+
+def decode_unless_large(
+    path: Media, channels: int, value_range: ValueRange | None
+) -> np.ndarray | Unread:
+    """As `decode` for a caller that resizes it next, but a large JPEG waits for its crop."""
+    if channels == 3 and (planes := _by_quick_jpeg(path, _LARGE_PIXELS)) is not None:
+        return planes
+    with _opened(path) as stored:
+        if stored.format in _JPEGS and stored.width * stored.height > _LARGE_PIXELS:
+            return Unread((channels, *_upright_size(stored)), partial(_decode_box, path, channels))
+        return _in_place(_upright(_loaded(path, stored, channels, value_range), stored))
+
+
+def _decode_box(path: Media, channels: int, box: Sequence[int], size: Size) -> np.ndarray:
+    """A box of the upright JPEG at `size`, decoded as coarsely as leaves the box that many pixels.
+
+    Only halves have fast code in the decoder: 5/8 takes longer than the whole. And at those scales
+    simplejpeg is hardly faster than Pillow.
+    """
+    top, left, height, width = box
+    factor = next((n for n in (8, 4, 2) if n * size[0] <= height and n * size[1] <= width), None)
+    if factor is None:
+        return cut_out(decode(path, channels, None, any_layout=True), box, size)
+    with _opened(path) as stored:
+        orientation, whole = _orientation(stored), _upright_size(stored)
+        if orientation in _MIRRORED_DOWN:
+            top = whole[0] - top - height
+        if orientation in _MIRRORED_ACROSS:
+            left = whole[1] - left - width
+        if orientation in _SIDEWAYS:
+            top, left, height, width, size = left, top, width, height, (size[1], size[0])
+        full_width = stored.width
+        drafted = stored.draft(None, (stored.width // factor, stored.height // factor))
+        share = drafted[1][2] / full_width if drafted else 1
+        # Its edges fall between the decoded pixels, and rounding them would shift it under a mask.
+        edges = left * share, top * share, (left + width) * share, (top + height) * share
+        image = _loaded(path, stored, channels, None)
+        image = image.resize((size[1], size[0]), Image.Resampling.BILINEAR, edges)
+        return _planes(_upright(image, stored))
+
+
+def _loaded(
+    path: Media, stored: ImageFile.ImageFile, channels: int, scale: ValueRange | None
+) -> Image.Image:
+    return _in_mode(_in_8_bits(path, stored, scale), "L" if channels == 1 else "RGB")
 
 
 def grey_square(path: Media, side: int) -> Image.Image:
@@ -75,10 +123,9 @@ def grey_square(path: Media, side: int) -> Image.Image:
         drafted = stored.draft(None, (2 * side, 2 * side))
         is_deep = depth.is_deep_grey(stored) or depth.is_deep_colour(stored)
         scale = ValueRange.covering([extremes(path)]) if is_deep else None
-        image = _in_mode(_in_8_bits(path, stored, scale), "L")
+        image = _loaded(path, stored, 1, scale)
         image = image.resize((side, side), Image.Resampling.BILINEAR, drafted and drafted[1])
-        turn = _turn(stored)
-        return image if turn is None else image.transpose(turn)
+        return _upright(image, stored)
 
 
 def resized(planes: np.ndarray, size: Size | None) -> np.ndarray:
@@ -122,13 +169,13 @@ def load_upright(path: Media) -> tuple[Image.Image, str | None]:
     """The image in its own mode, and its format."""
     with _opened(path) as image:
         image.load()
-        turn = _turn(image)
-        return image.copy() if turn is None else image.transpose(turn), image.format
+        return _upright(image.copy(), image), image.format
 
 
-def _turn(loaded: Image.Image) -> Image.Transpose | None:
-    """Pillow has turned a TIFF in loading it."""
-    return None if loaded.format == "TIFF" else _UPRIGHT.get(_orientation(loaded))
+def _upright(image: Image.Image, loaded: Image.Image) -> Image.Image:
+    """`image`, turned as the file `loaded` says. Pillow has turned a TIFF in loading it."""
+    turn = None if loaded.format == "TIFF" else _UPRIGHT.get(_orientation(loaded))
+    return image if turn is None else image.transpose(turn)
 
 
 def read_size(path: Media) -> Size:
@@ -141,9 +188,9 @@ def is_grey(path: Media) -> bool:
         return image.mode in ("1", "L", "LA") or depth.is_deep_grey(image)
 
 
-def _by_quick_jpeg(path: Media) -> np.ndarray | None:
+def _by_quick_jpeg(path: Media, max_pixels: int = MAX_PIXELS) -> np.ndarray | None:
     """None leaves the file to Pillow, which also names any fault."""
-    raw = quick_jpeg.read(path, min(MAX_PIXELS, Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
+    raw = quick_jpeg.read(path, min(max_pixels, MAX_PIXELS, Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
     if raw is not None and quick_jpeg.may_be_turned(raw):
         with _opened(path) as image:
             if _orientation(image) in _UPRIGHT:

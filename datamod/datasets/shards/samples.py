@@ -100,7 +100,7 @@ class ShardSamples(Samples, FarRows):
     def value(self, name: str, row: int) -> Any:
         column = self.columns[name]
         if isinstance(column, Lazy):
-            return column[row]
+            return super().value(name, row)
         # A map of our own cache is never written over, so no row need look at its file.
         return own_copy((np.asarray(column) if isinstance(column, np.ndarray) else column)[row])
 
