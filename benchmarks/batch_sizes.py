@@ -17,7 +17,8 @@ from suite.jobs import in_fresh_process
 
 SIZES = (8, 16, 32, 64, 128, 256, 512)
 LOADERS = ("arrays", "tokens", "inline", "small", "large_inline", "large", "jpeg", "cached")
-ROWS = (*LOADERS, "tensor_sizes", "numpy_sizes", "auto", "step")
+CAMERA = ("camera", "camera_cached")
+ROWS = (*LOADERS, *CAMERA, "tensor_sizes", "numpy_sizes", "auto", "step")
 WITH_PHOTOS = {"jpeg", "cached", "auto", "step"}
 QUICK_SCALE = 0.05
 
@@ -29,6 +30,7 @@ def parse() -> argparse.Namespace:
     add("--sizes", type=int, nargs="+", default=SIZES, help="the batch sizes")
     add("--rounds", type=int, default=3, help="timed turns for each contender")
     add("--photos", type=Path, metavar="FOLDER", help="JPEGs in class folders; else generated")
+    add("--camera", type=Path, metavar="FOLDER", help="the same, for the camera rows")
     add("--quick", action="store_true", help="a smoke test on little data")
     add("--json", type=Path, metavar="FILE", help="save the figures")
     arguments = parser.parse_args()
@@ -50,11 +52,15 @@ def main() -> None:
     names, scale = arguments.rows or ROWS, QUICK_SCALE if arguments.quick else 1
     figures = {}
     with tempfile.TemporaryDirectory() as scratch:
+        small = os.path.abspath(arguments.photos or Path(scratch, "photos"))
+        large = os.path.abspath(arguments.camera or Path(scratch, "camera"))
         if WITH_PHOTOS & set(names) and not arguments.photos:
-            in_fresh_process("workloads.photos.generate", folder=scratch, scale=scale)
-        photos = os.path.abspath(arguments.photos or scratch)
+            in_fresh_process("workloads.photos.generate", folder=small, scale=scale)
+        if set(CAMERA) & set(names) and not arguments.camera:
+            in_fresh_process("workloads.generated.write_camera_photos", folder=large)
         given = {"sizes": arguments.sizes, "scale": scale, "rounds": arguments.rounds}
         for name in names:
+            photos = large if name in CAMERA else small
             figures[name] = in_fresh_process(
                 "rows.sizes.measure", name=name, photos=photos, **given
             )

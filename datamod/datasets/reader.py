@@ -34,11 +34,11 @@ class ReadContext:
     predicts: bool = False  # the files are read only for a checkpoint's predictions
     consulted: tuple[str | int, ...] = ()  # other columns that the split or a sampler will ask for
     resized_side: int = 0  # the side that the transform's first step resizes to; 0 if it does not
-    # `resizes`, `resamples` and the two sides of fields that have a transform of their own; under
+    # `resizes`, `resamples` and the two sizes of fields that have a transform of their own; under
     # "*", those of all other fields.
     by_field: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     aspects: Aspects | None = None  # images are batched by their proportions
-    detail_side: int = 0  # the shorter side from which that first step never enlarges a crop
+    detail_pixels: float = 0  # that an image needs for that first step to enlarge no crop
 
     def of_field(self, name: str) -> "ReadContext":
         """With what the transform of that field does."""

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from itertools import groupby, takewhile
-from math import ceil, sqrt
 from typing import Any, NamedTuple
 
 from datamod import transforms
@@ -46,7 +45,7 @@ class Transforming:
             resamples=self.resamples,
             predicts=predicts,
             resized_side=self.resized_side,
-            detail_side=self.detail_side,
+            detail_pixels=self.detail_pixels,
             by_field=self.by_field,
             aspects=self.aspects,
         )
@@ -54,7 +53,7 @@ class Transforming:
     @property
     def by_field(self) -> dict[str, dict[str, Any]]:
         """`ReadContext.by_field`."""
-        keys = ("resizes", "resamples", "resized_side", "detail_side")
+        keys = ("resizes", "resamples", "resized_side", "detail_pixels")
         chosen, others = dict(self._own), {}
         if isinstance(self._option.field, str):
             chosen, others = {self._option.field: self} | chosen, {"*": dict.fromkeys(keys, False)}
@@ -84,9 +83,9 @@ class Transforming:
         return max((max(listed(step.size)) for step in self._first_resizes), default=0)
 
     @property
-    def detail_side(self) -> int:
-        """As `resized_side`, but so large that even their smallest crop is not enlarged."""
-        return max(map(_detail_side, self._first_resizes), default=0)
+    def detail_pixels(self) -> float:
+        """How many an image needs so that those steps do not enlarge even their smallest crop."""
+        return max(map(_detail_pixels, self._first_resizes), default=0)
 
     @property
     def _first_resizes(self) -> list[Any]:
@@ -358,10 +357,10 @@ def _first_resize(steps: list[Any]) -> Any:
     return step if name in ("Resize", "RandomResizedCrop") and listed(step.size) else None
 
 
-def _detail_side(resize: Any) -> int:
+def _detail_pixels(resize: Any) -> float:
     narrowest, widest = getattr(resize, "ratio", (1, 1))
     least_area = max(getattr(resize, "scale", [1])[0], 1e-9)  # torchvision allows 0
-    return ceil(max(listed(resize.size)) * sqrt(max(widest, 1 / narrowest) / least_area))
+    return float(max(listed(resize.size)) ** 2 * max(widest, 1 / narrowest) / least_area)
 
 
 def _is_ours(step: Any) -> bool:

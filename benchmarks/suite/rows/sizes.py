@@ -33,6 +33,8 @@ _SOURCES = {"large_inline": "large", "auto": "jpeg", "step": "jpeg"}
 _ROWS = {"small": (30_000, 4096), "inline": (30_000, 4096), "large": (4096, 1024)}
 _ROWS |= dict.fromkeys(["jpeg", "cached"], (512, 512))
 _PHOTOS_FOR_AUTO = 2400
+_CAMERA_PHOTOS = 32  # in an epoch at least. With no workers, one batch is as good as several
+_LONG_TURN = 4  # seconds: a turn at camera photos that takes so long is not repeated
 _KILOBYTES = (1, 4, 16, 64, 75, 256, 1024, 4096)  # of a sample; 75 is 3×80×80 float32
 _LARGEST_BATCH = 128 * 1024  # in kilobytes, which bounds the time and the memory of a sweep
 _SWEEP_TURN = 0.04
@@ -43,6 +45,8 @@ def measure(name: str, sizes: list[int], scale: float, photos: str, rounds: int)
     import_module("datamod.integrations.lightning.datamodule")  # once for all contenders
     if name in ("tensor_sizes", "numpy_sizes"):
         return [_sample_sizes(size, scale, rounds, name == "numpy_sizes") for size in sizes]
+    if name in ("camera", "camera_cached"):
+        return [_camera(photos, size, scale, rounds, name == "camera_cached") for size in sizes]
     source, cell = _SOURCES.get(name, name), {"auto": _auto, "step": _step}.get(name, _speeds)
     usual, enough = _ROWS.get(source, (1, 0))
     found = []
@@ -88,6 +92,24 @@ def _speeds(load: Workload, rounds: int) -> dict[str, float]:
         figures["against an index_select loop"] = slower / rates["loop"]
         figures["against that loop on one thread"] = slower / rates["one thread"]
     return figures
+
+
+def _camera(photos: str, size: int, scale: float, rounds: int, cache: bool) -> dict[str, float]:
+    from suite.workloads.photos import camera  # it needs torchvision
+
+    load = replace(camera(photos, max(size, round(_CAMERA_PHOTOS * scale)), cache), batch_size=size)
+    starts: Starts = {
+        "torch": partial(basic.like_torch, load, data.DataLoader, 0),
+        "module": partial(basic.module, load, 0),
+        "limit": basic.limit(load).start,
+    }
+    turns = _in_turns(starts, rounds, partial(Feed.rate, seconds=_TURN), _LONG_TURN)
+    peer, ours, limit = map(median, turns.values())
+    return {
+        "datamod, samples a second": ours,
+        "against torch with 0 workers": ours / peer,
+        "the bare loop, against the same": limit / peer,
+    }
 
 
 def _sample_sizes(batch_size: int, scale: float, rounds: int, as_numpy: bool) -> dict[str, float]:
@@ -164,13 +186,21 @@ def _train(feed: Feed) -> tuple[float, float]:
     return 1e3 * (time.perf_counter() - began) / feed.load.steps, 1e3 * waited / feed.load.steps
 
 
-def _in_turns(starts: Starts, rounds: int, turn: Callable[[Feed], Any]) -> dict[str, list[Any]]:
-    """What `turn` gives for each contender, after one that warms it up."""
+def _in_turns(
+    starts: Starts, rounds: int, turn: Callable[[Feed], Any], long: float = math.inf
+) -> dict[str, list[Any]]:
+    """What `turn` gives for each contender, after one that warms it up.
+
+    A turn of over `long` seconds needs no warming up, and is that contender's last.
+    """
     with ExitStack() as stack:
         feeds = {n: stack.enter_context(closing(IsolatedFeed(s))) for n, s in starts.items()}
         found: dict[str, list[Any]] = {name: [] for name in starts}
         for _ in range(rounds + 1):
-            for name, feed in feeds.items():
+            for name, feed in list(feeds.items()):
                 settle()
+                began = time.perf_counter()
                 found[name].append(feed.call(turn))
-    return {name: turns[1:] for name, turns in found.items()}
+                if time.perf_counter() - began > long:
+                    del feeds[name]
+    return {name: turns[1:] or turns for name, turns in found.items()}

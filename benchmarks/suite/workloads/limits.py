@@ -4,6 +4,7 @@ Each function prepares what it can, and returns the function from rows to a batc
 share one buffer.
 """
 
+import functools
 import math
 import random
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from datamod.randomness.seeding import private_globals
 Fill = Callable[[np.ndarray], Any]
 
 SIDE, CACHED_SIDE = 224, 256
+_DETAIL_SIDE = 792  # from which no crop of a 4:3 image is enlarged
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _GAIN = 1 / (255 * np.float32(STD)).reshape(3, 1, 1)
 _SHIFT = -(np.float32(MEAN) / np.float32(STD)).reshape(3, 1, 1)
@@ -87,13 +89,33 @@ def decode(samples: list[tuple[str, int]], batch_size: int) -> Fill:
     return _crops(crop, samples, batch_size)
 
 
+def decode_for_crop(samples: list[tuple[str, int]], batch_size: int) -> Fill:
+    """The decoder shrinks each photo as far as its crop allows."""
+    from simplejpeg import decode_jpeg, decode_jpeg_header
+
+    def crop(row: int) -> torch.Tensor:
+        raw = Path(samples[row][0]).read_bytes()
+        height, width = decode_jpeg_header(raw)[:2]
+        box = random_box(height, width)
+        factor = next((n for n in (8, 4, 2) if n * SIDE <= min(box[2:])), 1)
+        pixels = decode_jpeg(raw, min_height=height // factor, min_width=width // factor)
+        return _crop(pixels, *(side // factor for side in box))
+
+    return _crops(crop, samples, batch_size)
+
+
 def crop_decoded(samples: list[tuple[str, int]], batch_size: int) -> Fill:
-    """From whole images, which are shrunk as in the cache if their sizes differ."""
-    images = [Image.open(path).convert("RGB") for path, _ in samples]
-    if len({image.size for image in images}) > 1:
-        size = CACHED_SIDE, CACHED_SIDE
-        images = [ImageOps.cover(i, size) if min(i.size) > CACHED_SIDE else i for i in images]
-    pixels = list(map(np.array, images))
+    """From whole images, which are shrunk as in the cache."""
+    paths = [Path(path).resolve() for path, _ in samples]
+    is_mixed = len({Image.open(path).size for path in set(paths)}) > 1
+
+    @functools.cache
+    def shrunk(path: Path) -> Image.Image:
+        image = Image.open(path).convert("RGB")
+        side, least = (CACHED_SIDE, CACHED_SIDE) if is_mixed else (_DETAIL_SIDE, 2 * _DETAIL_SIDE)
+        return ImageOps.cover(image, (side, side)) if min(image.size) >= least else image
+
+    pixels = [np.array(shrunk(path)) for path in paths]
     return _crops(lambda row: _random_crop(pixels[row]), samples, batch_size)
 
 
@@ -115,7 +137,10 @@ def normalise(pixels: np.ndarray, out: np.ndarray) -> None:
 
 
 def _random_crop(pixels: np.ndarray) -> torch.Tensor:
-    top, left, height, width = random_box(*pixels.shape[:2])
+    return _crop(pixels, *random_box(*pixels.shape[:2]))
+
+
+def _crop(pixels: np.ndarray, top: int, left: int, height: int, width: int) -> torch.Tensor:
     # With the channels last, torch resizes uint8 with SIMD.
     box = torch.from_numpy(pixels[None, top : top + height, left : left + width])
     image = interpolate(box.permute(0, 3, 1, 2), (SIDE, SIDE), mode="bilinear", antialias=True)

@@ -58,6 +58,21 @@ def workload(photos: str, scale: float, cache: bool) -> Workload:
     )
 
 
+def camera(photos: str, count: int, cache: bool) -> Workload:
+    folder = _selection(photos, count)
+    dataset = _torchvision_datasets(folder)["v2, decode_image"]
+    source = {"name": "image_folder", "path": folder, "cache": cache}
+    return Workload(
+        f"{count:,} camera JPEGs to normalised {SIDE}² crops, no workers",
+        dataset,
+        batch_size=64,
+        workers=0,
+        goal=50 if cache else 2.5,
+        limit=partial(limits.crop_decoded if cache else limits.decode_for_crop, dataset.samples),
+        module={"dataset": source, "transform": "imagenet"},
+    )
+
+
 def generate(folder: str, scale: float) -> None:
     write_photos(folder, max(_FEWEST, round(_IMAGES * scale)))
 

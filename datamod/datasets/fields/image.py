@@ -177,8 +177,10 @@ class ImageField(MediaField[ImageKeys]):
         # The cache shrinks images where the transform would resize them anyway.
         may_shrink = self.context.caches and self.paths is not None and run.resized_side
         sizes = self.sampled_sizes() if may_shrink and size is None else set()
-        # Those of one size keep all the detail that a crop can show.
-        side = max(run.resized_side if len(sizes) > 1 else run.detail_side, _LEAST_CACHED_SIDE)
+        side = max(run.resized_side, _LEAST_CACHED_SIDE)
+        if len(sizes) == 1:  # these keep all the detail that a crop can show
+            shorter, longer = sorted(*sizes)
+            side = max(side, math.ceil(math.sqrt(run.detail_pixels * shorter / longer)))
         if len(sizes) > 1 or any(min(own) >= 2 * side for own in sizes):
             form = form._replace(shorter_side=side)
             if run.aspects:  # rounding its own proportions could take an image to another group

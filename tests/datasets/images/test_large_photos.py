@@ -192,8 +192,8 @@ def test_the_cache_shrinks_photos_of_one_size_as_far_as_no_crop_is_enlarged():
         pipeline = datamod.DataPipeline(FOLDER | {"cache": True}, **settings)
         return pipeline.loader("train").dataset[0]["image"].shape
 
-    assert cached_shape(70) == (3, 286, 429)  # 70 * (4 / 3 / 0.08) ** 0.5
-    assert cached_shape(80) == (3, 600, 900)  # too little to gain
+    assert cached_shape(80) == (3, 267, 400)  # 0.08 of that is 80 by 80 * 4 / 3
+    assert cached_shape(96) == (3, 600, 900)  # too little to gain
 
 
 def test_a_cache_of_mixed_sizes_gives_the_batches_of_the_files(monkeypatch):
