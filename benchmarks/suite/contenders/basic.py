@@ -1,6 +1,8 @@
 """torch's loader, ours, and the limit."""
 
 import multiprocessing
+import socket
+import struct
 import time
 from collections.abc import Iterable
 from functools import partial
@@ -19,6 +21,8 @@ from suite.workloads.limits import Fill
 from suite.workloads.workload import Workload
 
 MODULE_WORKERS = (0, 1, 2, AUTO)
+_SLOTS = 3  # for each worker: two batches under way, and one with the consumer
+_TASK = struct.Struct("ii")  # a slot, and the number of rows in it
 
 
 def torch_settings(load: Workload, workers: int) -> dict[str, Any]:
@@ -101,6 +105,50 @@ class BareLoop(Feed):
         shares = np.array_split(np.random.default_rng().permutation(len(self.load)), self._cores)
         self._pool.map(partial(_fill_all, batch_size=self.load.batch_size), shares, chunksize=1)
         return len(self.load), time.perf_counter() - began
+
+
+class BareHandOver(Feed):
+    """The bare loop in workers that hand each batch over, in order and two ahead as torch's do.
+
+    It knows the one layout of an opaque dataset's batches, and has no seed, checks or recovery.
+    """
+
+    def __init__(self, load: Workload) -> None:
+        shape = load.workers * _SLOTS, load.batch_size
+        self._rows = torch.empty(shape, dtype=torch.int64).share_memory_().numpy()
+        self._samples = torch.empty(*shape, *load.dataset[0][0].shape).share_memory_().numpy()
+        self._pipes = [socket.socketpair() for _ in range(load.workers)]
+        fork = multiprocessing.get_context("fork")
+        workers = [fork.Process(target=self._serve, args=[end]) for _, end in self._pipes]
+        super().__init__(load, None, lambda: [worker.kill() for worker in workers])
+        for worker in workers:
+            worker.start()
+
+    def epoch(self, steps: int | None = None) -> Iterable[Any]:
+        batches = shuffled_batches(len(self.load), self.load.batch_size)[:steps]
+        ends, ahead = [end for end, _ in self._pipes], 2 * len(self._pipes)
+        for step in range(len(batches) + ahead):
+            end, done = ends[step % len(ends)], step - ahead
+            if done >= 0:
+                slot, count = _TASK.unpack(end.recv(_TASK.size))
+                batch = self._samples[slot, :count], self._rows[slot, :count]
+            if step < len(batches):
+                slot, count = step % len(self._rows), len(batches[step])
+                self._rows[slot, :count] = batches[step]
+                end.send(_TASK.pack(slot, count))
+            if done >= 0:
+                yield list(map(torch.from_numpy, batch))
+
+    def _serve(self, end: socket.socket) -> None:
+        torch.set_num_threads(1)
+        dataset, slots = self.load.dataset, torch.from_numpy(self._samples).unbind()
+        while task := end.recv(_TASK.size):
+            slot, count = _TASK.unpack(task)
+            rows = self._rows[slot, :count]
+            samples, rows[:] = zip(*[dataset[row] for row in rows.tolist()])
+            torch.stack(samples, out=slots[slot][:count])
+            end.send(task)
+            del samples
 
 
 def _adopt(fill: Fill) -> None:

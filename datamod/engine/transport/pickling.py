@@ -13,6 +13,10 @@ from torch.multiprocessing.reductions import reduce_tensor
 from datamod.compat.python import MULTIPROCESSING_REDUCERS
 from datamod.compat.torch import typed_storage, untyped_storage
 
+# The container's name or a dict's keys, and each tensor's bytes (if few), dtype and shape.
+Layout = tuple[str | list[str], list[Any]]
+_FIELD_BYTES = 64  # at most, for a tensor's dtype and shape
+
 
 def dump_request(setup: Any, indices: Any, position: int, free: list[int]) -> bytes:
     is_packed = type(indices) is np.ndarray and indices.dtype == np.int64 and indices.ndim == 1
@@ -49,19 +53,55 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def _reduce_tensor(tensor: torch.Tensor) -> Any:
-    if type(tensor) is torch.Tensor and not tensor.__dict__:
-        try:  # it refuses all but the usual kind, which is quicker than asking
-            array = tensor.numpy()
-        except (TypeError, RuntimeError):
-            pass
+def flatten(batch: Any, small: int) -> tuple[Layout, list[np.ndarray]] | None:
+    """The layout and the large buffers of a tensor, or of a few in a list, tuple or dict.
+
+    Most batches are of that kind, and this takes a third of the pickler's time. Others give None.
+    """
+    container: str | list[str] = type(batch).__name__
+    if type(batch) is dict and set(map(type, batch)) == {str}:
+        container, tensors = list(batch), batch.values()
+    else:
+        tensors = batch if type(batch) in (list, tuple) else [batch]
+    fields: list[Any] = []
+    large, inside = [], 0
+    for tensor in tensors:
+        if (array := _usual_array(tensor)) is None or inside > small:
+            return None
+        if array.nbytes < small:
+            fields.append((pickle.PickleBuffer(array), array.dtype.char, array.shape))
+            inside += array.nbytes + _FIELD_BYTES
         else:
-            if array.size and array.flags.c_contiguous:
-                return _usual_tensor, (
-                    pickle.PickleBuffer(array.data),
-                    array.dtype.char,
-                    array.shape,
-                )
+            fields.append((None, array.dtype.char, array.shape))
+            large.append(np.frombuffer(array, np.uint8))
+    # A tensor that is in the batch twice must arrive as one.
+    return ((container, fields), large) if len(set(map(id, tensors))) == len(fields) else None
+
+
+def unflatten(layout: Layout, large: list[Any]) -> Any:
+    container, fields = layout
+    tensors = [_usual_tensor(raw or large.pop(0), dtype, shape) for raw, dtype, shape in fields]
+    if container == "list":
+        return tensors
+    if container == "Tensor":
+        return tensors[0]
+    return tuple(tensors) if container == "tuple" else dict(zip(container, tensors))
+
+
+def _usual_array(tensor: Any) -> np.ndarray | None:
+    """A tensor's memory, if its dtype and shape are all else that there is to it."""
+    if type(tensor) is not torch.Tensor or tensor.__dict__:
+        return None
+    try:  # it refuses all but the usual kind, which is quicker than asking
+        array = tensor.numpy()
+    except (TypeError, RuntimeError):
+        return None
+    return array if array.size and array.flags.c_contiguous else None
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    if (array := _usual_array(tensor)) is not None:
+        return _usual_tensor, (pickle.PickleBuffer(array.data), array.dtype.char, array.shape)
     if tensor.requires_grad and not tensor.is_leaf:
         raise RuntimeError(
             "A batch holds a tensor that was computed with gradients, which cannot leave the "

@@ -20,10 +20,12 @@ from typing import Any
 import numpy as np
 
 from datamod.batch_memory import ALIGNMENT
+from datamod.engine.messages import Fetched
 from datamod.engine.transport import pickling
 from datamod.engine.transport.shared_memory import Segment, receive_segment
 from datamod.errors import DataWarning
 
+Prepared = tuple[bytes | pickling.Layout, list[np.ndarray]]
 # Smaller things go through the pipe, so that keeping a batch's labels does not hold its slot.
 _SMALL = 16 * 1024
 _LARGE = 8 << 20
@@ -31,7 +33,7 @@ _LARGE = 8 << 20
 # descriptor, and outlives its worker.
 _KEPT_PER_WORKER = 8
 _KEPT_PER_PROCESS = 48
-_kept: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+_kept: list[weakref.ref[np.ndarray]] = []
 # A process that the user forks may go on reading a batch that the parent has dropped, so the slots
 # that are held at that moment are never written again.
 _inboxes: weakref.WeakSet["Inbox"] = weakref.WeakSet()
@@ -96,10 +98,15 @@ class Outbox:
             return None
         if self._memory is None:
             # User code that keeps what it collates would tie up one slot after another.
-            if sum(self._slots[number].owner() is not None for number in self._free) > 4:
+            free = self._free
+            if len(free) > 4 and sum(self._slots[n].owner() is not None for n in free) > 4:
                 return None
             self._open(max(nbytes, self._expected))
         return self._take(nbytes)
+
+    def prepare_batch(self, fetched: Fetched) -> Prepared:
+        batch, report = fetched
+        return (report is None and pickling.flatten(batch, _SMALL)) or self.prepare(fetched)
 
     def prepare(self, value: Any) -> tuple[bytes, list[np.ndarray]]:
         """The pickle of `value`, and the large buffers that were left out of it."""
@@ -117,9 +124,10 @@ class Outbox:
         payload, large = self.prepare(value)
         return hashlib.sha256(b"".join([payload, *map(bytes, large)])).digest()
 
-    def send(self, payload: bytes, large: list[np.ndarray]) -> None:
-        inside: bytes | None = payload
-        if len(payload) >= 4 * _SMALL:  # a full pipe would stop the worker from running ahead
+    def send(self, payload: bytes | pickling.Layout, large: list[np.ndarray]) -> None:
+        inside: Any = payload
+        # A full pipe would stop the worker from running ahead.
+        if type(payload) is bytes and len(payload) >= 4 * _SMALL:
             inside, large = None, [*large, np.frombuffer(payload, np.uint8)]
         places = self._place(large) if large else []
         slot = self._slot if places else None
@@ -137,11 +145,12 @@ class Outbox:
             slot.segment.send(self._connection)
 
     def _place(self, buffers: list[np.ndarray]) -> list[Any] | None:
-        starts = [self._offset(buffer) for buffer in buffers]
-        needed = sum(_aligned(len(each)) for each, at in zip(buffers, starts) if at is None)
-        if self._memory is None or self._used + needed > len(self._memory):
-            self._open(self._used + sum(_aligned(len(buffer)) for buffer in buffers))
-            starts = [None] * len(buffers)
+        starts = list(map(self._offset, buffers))
+        if None in starts:  # some were not built in the slot
+            needed = sum(_aligned(len(each)) for each, at in zip(buffers, starts) if at is None)
+            if self._memory is None or self._used + needed > len(self._memory):
+                self._open(self._used + sum(_aligned(len(buffer)) for buffer in buffers))
+                starts = [None] * len(buffers)
         places = []
         for buffer, start in zip(buffers, starts):
             if start is None:
@@ -169,10 +178,11 @@ class Outbox:
         """Make a slot of at least `nbytes` the current one, or none if memory cannot be had."""
         slot, outgrown = self._slot, self._slot is not None
         if slot is None:
-            idle = [n for n in self._free if self._slots[n].owner() is None]
-            if idle:  # the one used last is the likeliest to be in the cache
-                self._free.remove(idle[-1])
-                slot = self._slots[idle[-1]]
+            for number in reversed(self._free):  # the last is the likeliest to be in the cache
+                if self._slots[number].owner() is None:
+                    self._free.remove(number)
+                    slot = self._slots[number]
+                    break
         self._slot, self._memory, self._used = slot, None, 0
         if slot is None or outgrown or slot.segment.size < nbytes:
             number = max(self._slots, default=-1) + 1 if slot is None else slot.number
@@ -194,13 +204,14 @@ class Inbox:
         # For each slot that was sent here, the array that its batch's views keep alive, if any.
         self._owners: dict[int, Callable[[], np.ndarray | None]] = {}
         self._retired: set[int] = set()
+        self._has_large = False
         _inboxes.add(self)
 
     def retire_held_slots(self) -> None:
         self._retired.update(self._held())
 
     def holds_a_large_batch(self) -> bool:
-        return any(len(self._memories[slot]) > _LARGE for slot in self._held())
+        return self._has_large and any(len(self._memories[slot]) > _LARGE for slot in self._held())
 
     def _held(self) -> list[int]:
         return [slot for slot, owner in self._owners.copy().items() if owner() is not None]
@@ -212,6 +223,7 @@ class Inbox:
         if slot >= 0:
             if size:
                 self._memories[slot] = receive_segment(self._connection, size)
+                self._has_large |= size > _LARGE
             self._owners[slot] = lambda: None
         return message
 
@@ -220,24 +232,34 @@ class Inbox:
         if slot >= 0:
             owner = np.frombuffer(self._memories[slot], np.uint8)
             buffers = [owner[start:stop] for start, stop in buffers]
-            if len(self._held()) < _KEPT_PER_WORKER and len(_kept) < _KEPT_PER_PROCESS:
-                self._owners[slot], _kept[id(owner)] = weakref.ref(owner), owner
+            if self._may_keep():
+                self._owners[slot] = lease = weakref.ref(owner)
+                _kept.append(lease)
             else:
                 buffers = [buffer.copy() for buffer in buffers]
         elif buffers:
             _warn_of_no_memory(size)
+        if type(payload) is tuple:
+            return pickling.unflatten(payload, buffers), None
         return pickle.loads(buffers.pop() if payload is None else payload, buffers=buffers)
+
+    def _may_keep(self) -> bool:
+        """Whether one more batch may stay in its slot. Leases are counted only near a limit."""
+        if len(_kept) >= _KEPT_PER_PROCESS:
+            _kept[:] = [lease for lease in _kept if lease() is not None]
+        has_room = len(self._owners) < _KEPT_PER_WORKER or len(self._held()) < _KEPT_PER_WORKER
+        return has_room and len(_kept) < _KEPT_PER_PROCESS
 
     def released(self) -> list[int]:
         """The slots that the worker may write again."""
         free = [slot for slot, owner in self._owners.items() if owner() is None]
-        for slot in free:
+        for at, slot in enumerate(free):
             del self._owners[slot]
-        retired = self._retired.intersection(free)
-        for slot in retired:
-            self._retired.remove(slot)
-            del self._memories[slot]
-        return [~slot if slot in retired else slot for slot in free]
+            if slot in self._retired:
+                self._retired.remove(slot)
+                del self._memories[slot]
+                free[at] = ~slot
+        return free
 
 
 _warned = False

@@ -27,7 +27,7 @@ from datamod.engine.messages import BatchReport, EpochSetup, Fetched, FetchSpec
 from datamod.engine.transport import pickling
 from datamod.engine.transport.exceptions import Failure
 from datamod.engine.transport.shared_memory import Segment
-from datamod.engine.transport.slots import Outbox
+from datamod.engine.transport.slots import Outbox, Prepared
 from datamod.engine.workers.signals import leave_to_parent
 from datamod.errors import annotate
 from datamod.randomness.seeding import derive
@@ -102,6 +102,7 @@ class _Worker:
         self.outbox.release(free)
         if setup is not None:
             self.failure = self.failure_at_start or self._attempt(partial(self._begin, setup))
+        message: Prepared
         try:
             if self.failure:
                 message = self.outbox.prepare(self.failure)
@@ -156,9 +157,9 @@ class _Worker:
             self.is_first_batch = False
         return batch, report
 
-    def _prepare(self, fetched: Fetched, indices: Any) -> tuple[bytes, list[np.ndarray]]:
+    def _prepare(self, fetched: Fetched, indices: Any) -> Prepared:
         try:
-            return self.outbox.prepare(fetched)
+            return self.outbox.prepare_batch(fetched)
         except Exception as error:
             keys = indices if self.spec.batched else [indices]
             where = "a batch" if self.spec.stream else describe(self.spec.dataset, keys)
