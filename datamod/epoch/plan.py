@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, cycle, islice
+from itertools import chain, cycle, islice, repeat
 from typing import Any, Self
 
 import numpy as np
@@ -182,17 +182,17 @@ class Plan(Sampling):
 
     def _seek(self, order: Order, position: int) -> Iterator[Group]:
         last_start = len(order) - (self.width if self.drop_last else 1)
-        for group in regroup(order.blocks(position), self.width):
-            position += self.width
-            yield group, position > last_start, None
+        before_last = (last_start - position) // self.width
+        are_last = chain(repeat(False, before_last), repeat(True))
+        return zip(regroup(order.blocks(position), self.width), are_last, repeat(None))
 
     def _share(self, groups: Iterator[Group], start: Mark, head: list[Any]) -> Iterator[Task]:
         epoch, step, position = start[:3]
-        world_size, size = self.world_size, self.batch_size
-        share = share_of_step(self.rank, world_size, self.width, self.in_blocks)
+        world_size, size, width = self.world_size, self.batch_size, self.width
+        share = share_of_step(self.rank, world_size, width, self.in_blocks)
         for group, last, detail in groups:
-            position += len(group)
-            if len(group) < self.width:
+            position += (drawn := len(group))
+            if drawn < width:
                 if self.drop_last:
                     return
                 if self.training:

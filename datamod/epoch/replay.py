@@ -71,6 +71,8 @@ class Replay:
                 detail["any_key"] = True
             self.detail = detail
             yield group, last, detail
+            if sampling.seed is None and self.owner is None and _is_rows(group):
+                yield from reader.plain_groups(detail)
 
     def settle(self) -> None:
         """Leave the sampler as the epoch that stopped at `start` had left it."""
@@ -205,11 +207,17 @@ class _Draws:
             self.check = self.checksum(group, self.check)
         return group
 
+    def plain_groups(self, detail: dict[str, Any]) -> Iterator[Group]:
+        """The rest of our own sampler's rows, if it has no state. It halves the time of `read`."""
+        for group in self._groups:
+            self.check = zlib.crc32(np.ascontiguousarray(group), self.check)
+            yield group, False, {**detail, "check": self.check}
+
     def checksum(self, group: Any, running: int = 0) -> int:
         if group is None:
             return -1
-        if isinstance(group, np.ndarray) and group.dtype != object:
-            return zlib.crc32(np.ascontiguousarray(group).data, running)
+        if _is_rows(group):
+            return zlib.crc32(np.ascontiguousarray(group), running)
         for keys in group if self._draws_batches else [group]:
             if not hasattr(keys, "__len__"):  # reading a generator would use it up
                 continue
@@ -262,6 +270,10 @@ def only_another_ranks(name: str, saved: Mark, has_state: bool, is_seeded: bool)
 def opened(iterable: Any) -> Iterator[Any]:
     """Its iterator, hidden from further iter() calls, at which some start over."""
     return map(next, repeat(iter(iterable)))
+
+
+def _is_rows(group: Any) -> bool:
+    return isinstance(group, np.ndarray) and group.dtype != object
 
 
 def _detached(value: Any) -> Any:

@@ -68,9 +68,7 @@ def permutation(count: int, key: int) -> Order:
     for first in range(0, count, BLOCK):
         rows = tagged[first : first + BLOCK]
         rows |= random_bits(key, rows) << np.uint64(_SORTED_BITS)
-    # A radix sort by the top bits leaves little to do. On some CPUs that halves the time.
-    tagged = tagged[(tagged >> np.uint64(48)).astype(np.uint16).argsort(kind="stable")]
-    tagged.sort(kind="stable")
+    tagged.sort()
     tagged &= np.uint64((1 << _SORTED_BITS) - 1)
     return Order.of(tagged.view(np.int64))
 
@@ -174,13 +172,13 @@ def regroup(blocks: Iterator[Indices], size: int) -> Iterator[Indices]:
     parts: list[Indices] = []
     missing = size
     for block in blocks:
-        start = 0
-        while start + missing <= len(block):
-            group = block[start : start + missing]
-            yield np.concatenate([*parts, group]) if parts else group
-            start, missing, parts = start + missing, size, []
-        if start < len(block):
-            parts.append(block[start:])
-            missing -= len(block) - start
+        if len(block) >= missing:
+            yield np.concatenate([*parts, block[:missing]]) if parts else block[:missing]
+            end = len(block) - (len(block) - missing) % size
+            yield from block[missing:end].reshape(-1, size)
+            block, missing, parts = block[end:], size, []
+        if len(block):
+            parts.append(block)
+            missing -= len(block)
     if parts:
         yield np.concatenate(parts)

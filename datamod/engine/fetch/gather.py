@@ -64,7 +64,7 @@ def _picking(gather: Gather, pick: Callable[[Any], Any]) -> Gather:
 
 
 def _through(chosen: Indices | None, read: Callable[[Indices], Any]) -> Callable[[Indices], Any]:
-    return read if chosen is None else lambda rows: read(chosen[rows])
+    return read if chosen is None else lambda rows: read(chosen.take(rows))
 
 
 def gatherable_columns(spec: FetchSpec, guards: list[Guard]) -> tuple[Tree, Indices | None]:

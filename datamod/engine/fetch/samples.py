@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, MutableSequence, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from itertools import groupby
 from operator import call
 from typing import Any
 
@@ -131,7 +132,7 @@ class MapFetcher(Fetcher):
         if self._run is None or not is_plain:
             return
         rows = [indices for indices, _ in tasks]
-        count = next((n for n, each in enumerate(rows) if len(each) != len(rows[0])), len(rows))
+        count = len(list(next(groupby(map(len, rows)))[1]))  # of the first one's size
         with suppress(Exception):
             batches, guards = self._run(np.array(rows[:count])), self.guards
             for _, mark in tasks[:count]:
