@@ -179,12 +179,12 @@ class Pool(Executor):
         except Exception:
             self._assign(number)  # as with torch, the consumer may catch it and go on
             raise
-        delivery = Delivery(mark, *fetched)
-        if delivery.batch is not Nothing.ENDED:
+        batch, report = fetched
+        if batch is not Nothing.ENDED:
             self._assign(number)
         if self._pinner and self._pending:
             self._pin_ahead(self._pinner)
-        return delivery
+        return tuple.__new__(Delivery, (mark, batch, report))
 
     def _receive(self) -> tuple[int, Callable[[], Any]]:
         while True:
