@@ -141,6 +141,8 @@ class BareHandOver(Feed):
 
     def _serve(self, end: socket.socket) -> None:
         torch.set_num_threads(1)
+        for parents, _ in self._pipes:
+            parents.close()  # so that this worker ends with its parent
         dataset, slots = self.load.dataset, torch.from_numpy(self._samples).unbind()
         while task := end.recv(_TASK.size):
             slot, count = _TASK.unpack(task)

@@ -88,6 +88,18 @@ def test_any_payload_arrives_as_it_was(name):
     assert_same(through_a_worker(PAYLOADS[name]), [PAYLOADS[name]()] * 3)
 
 
+def test_flat_batches_keep_their_container_and_a_tensor_that_is_there_twice_stays_one():
+    large, small = filled(1), torch.tensor([[True], [False]])
+    tensors = [small, large, torch.tensor(2.5), torch.arange(9000), torch.ones(3).half()]
+    batches = [large, small, [], (), {}, tensors, tuple(tensors), dict(zip("edcba", tensors))]
+    batches += [dict(enumerate(tensors)), Pair(large, small), {"list": large}]
+    batches += [[filled(n, 1000) for n in range(40)], {"input": large, "target": large}]
+    arrived = list(DataLoader(batches, None, num_workers=1, collate_fn=identity))
+    assert_same(arrived, batches)
+    assert list(map(type, arrived)) == list(map(type, batches))
+    assert list(arrived[7]) == list("edcba") and arrived[-1]["input"] is arrived[-1]["target"]
+
+
 def test_layout_attributes_and_writability_survive():
     image = torch.rand(2, 3, 40, 40).contiguous(memory_format=torch.channels_last)
     moved, tagged, array = through_a_worker(lambda: (image, with_attribute(), read_only()))[0]
