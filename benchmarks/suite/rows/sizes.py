@@ -70,6 +70,8 @@ def _speeds(load: Workload, rounds: int) -> dict[str, float]:
     loops: Starts = {"limit": basic.limit(load).start}
     if isinstance(load.dataset, in_memory.Opaque) and not load.workers:
         loops["seeded limit"] = _seeded_limit(load)
+    if load.workers and getattr(load.limit, "func", None) is limits.stack:
+        loops["hand-over"] = partial(basic.BareHandOver, load)
     if isinstance(load.dataset, data.TensorDataset):
         loops["loop"] = index_loops(load)["index_select"]
         loops["one thread"] = partial(_on_one_thread, loops["loop"])
@@ -84,6 +86,8 @@ def _speeds(load: Workload, rounds: int) -> dict[str, float]:
     }
     if "seeded limit" in rates:
         figures["the bare loop with a seed"] = rates["seeded limit"] / peer
+    if "hand-over" in rates:
+        figures["the bare loop with a hand-over"] = rates["hand-over"] / peer
     if "bare" in rates and not load.workers:
         figures["without a seed, against the same"] = rates["bare"] / peer
     if len(theirs) > 1:
