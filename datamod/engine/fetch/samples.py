@@ -35,7 +35,7 @@ NO_SAMPLE = -1
 _LISTED = 64
 _INT64 = np.dtype(np.int64)
 # The keys that gave a sample, their samples, and the stage that holds any large fields.
-_Read = tuple[Sequence[Any], Any, Stage | None]
+_Loaded = tuple[Sequence[Any], Any, Stage | None]
 
 
 class BatchTransform:
@@ -189,7 +189,7 @@ class MapFetcher(Fetcher):
             annotate(error, f"Raised while collating {describe(self.spec.dataset, keys)}.")
             raise
 
-    def _read(self, keys: Sequence[Any], report: BatchReport | None) -> _Read:
+    def _read(self, keys: Sequence[Any], report: BatchReport | None) -> _Loaded:
         if report:
             report.tried += len(keys)
         source, subsets = unwrap_subsets(self.spec.dataset)
@@ -242,7 +242,7 @@ class MapFetcher(Fetcher):
                 samples.append(sample)
         return kept, samples, stage
 
-    def _read_plainly(self, source: Any, rows: Sequence[Any], keys: Sequence[Any]) -> _Read:
+    def _read_plainly(self, source: Any, rows: Sequence[Any], keys: Sequence[Any]) -> _Loaded:
         """With nothing to skip. The loop is bare, which small samples repay."""
         samples: list[Any] = []
         note, stage, unread = self.note, None, enumerate(rows)
