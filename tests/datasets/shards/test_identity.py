@@ -10,7 +10,7 @@ import pytest
 
 from datamod.datasets.remote.clients import ArrowClient
 from datamod.datasets.shards.formats import parquet
-from datamod.errors import ConfigError, StateError
+from datamod.errors import StateError
 from tests.datasets.shards.support import data_bytes, pipeline, whole, write_lines
 
 
@@ -33,10 +33,6 @@ def test_a_stale_index_file_never_gives_its_labels(format):
     write_labels(format, 0)
     Path("copy").mkdir()
     copy = shutil.copy(path, "copy")
-    if format == "jsonl":  # it has the name and the size of the file that was indexed last
-        with pytest.raises(ConfigError, match=r"has changed since dataset\.index was written"):
-            whole(copy, keys)
-        shutil.rmtree("index")
     assert whole(copy, keys)["label"].tolist() == labels[::-1]
 
 

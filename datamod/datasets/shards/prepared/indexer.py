@@ -4,7 +4,7 @@ import os
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +23,7 @@ from datamod.datasets.shards.index import ShardIndex
 from datamod.datasets.shards.index_writer import IndexWriter
 from datamod.datasets.shards.prepared.place import IndexPlace, key_of
 from datamod.datasets.shards.prepared.scanning import Outlining, ScanJob, WantedColumns, WrongGuess
-from datamod.errors import ConfigError, show
+from datamod.errors import show
 
 if TYPE_CHECKING:
     from datamod.config.schema.files.shards import ShardsOptions
@@ -60,21 +60,21 @@ class Indexer:
 
     def index(self, foresee: Callable[[], Outlining | None]) -> ShardIndex:
         """`foresee` tells what else the scans should do. It is called only if they are needed."""
-        if index := self._of_the_original():
-            return index
+        copies = self._name_of_copies()
 
         @cache
         def guessed() -> list[ScanJob]:
-            return [replace(job, is_guess=True) for job in self.jobs(foresee())]
+            jobs = [replace(job, is_guess=True) for job in self.jobs(foresee())]
+            # Copies must be read to be known as such. Their tokens are then found by their content.
+            return self._plain_if_missing(jobs) if copies and self.place.has(copies) else jobs
 
         try:
             index = self._merged(self._key, guessed)
         except WrongGuess:  # the true field reads those files again, and names any fault
-            failed = {job.key for job in self.place.missing(guessed())}
-            jobs = [self.job(n) if job.key in failed else job for n, job in enumerate(guessed())]
+            jobs = self._plain_if_missing(guessed())
             index = self._merged(self._key, lambda: jobs)
-        if guessed.cache_info().currsize and self._may_be_copied:
-            self.place.share(self._name_of_copies, Entry({}, self._origin))
+        if copies and guessed.cache_info().currsize:
+            self.place.share(copies, Entry({}, {}))
         return index
 
     def with_columns(self, index: ShardIndex, columns: Sequence[str]) -> ShardIndex:
@@ -120,11 +120,8 @@ class Indexer:
         return None
 
     def folder_of_blocks(self) -> Path:
-        shards, label = self.shards, self.place.label
-        settings = {"shards": key_of(self._key, shards.names, shards.partitions)}
-        # The stamps of a shared index hold on any machine, so they miss a time that was set back.
-        files = self._local_files if self.place.url else []
-        return cached("blocks", label, files, settings, lambda draft: {}).folder or Path()
+        settings = {"shards": key_of(self._key, self.shards.names, self.shards.partitions)}
+        return cached("blocks", self.place.label, [], settings, lambda draft: {}).folder or Path()
 
     def _merged(self, key: str, jobs: Callable[[], list[ScanJob]]) -> ShardIndex:
         def build(draft: Draft) -> dict[str, Any]:
@@ -134,45 +131,29 @@ class Indexer:
             draft.save("scans", np.array([job.key for job in every], "S"))
             return writer.finish(self.place.label)
 
-        entry = self.place.entry("index", key, build, self._local_files)
+        local = [file.url for file in self.shards.files if not is_url(file.url)]
+        entry = self.place.entry("index", key, build, local)
         return ShardIndex(self.shards, entry, self.place, self.job)
 
-    def _of_the_original(self) -> ShardIndex | None:
-        """The index of files with these names and sizes that lie elsewhere, if there is one."""
-        found = self._may_be_copied and self.place.read(self._name_of_copies)
-        if not found or found.meta["urls"] == self._origin["urls"]:
+    def _plain_if_missing(self, jobs: list[ScanJob]) -> list[ScanJob]:
+        """These jobs, of which those without a result only index their files."""
+        missing = {job.key for job in self.place.missing(jobs)}
+        return [self.job(n) if job.key in missing else job for n, job in enumerate(jobs)]
+
+    def _name_of_copies(self) -> str | None:
+        """A mark in the place, that it has seen files of these names and sizes."""
+        shards = self.shards
+        if self.place.url is None or shards.format == "parquet":  # which is not summed whole
             return None
-        if self.place.has(f"merged/index-{self._key}"):
-            return None
-        if not self.place.has(f"merged/index-{found.meta['key']}"):
-            return None
-        return self._merged(found.meta["key"], self._no_jobs)
-
-    def _no_jobs(self) -> list[ScanJob]:
-        raise ConfigError("dataset.index is damaged.\nDelete it, and a run writes it again.")
-
-    @property
-    def _local_files(self) -> list[str]:
-        return [file.url for file in self.shards.files if not is_url(file.url)]
-
-    @property
-    def _may_be_copied(self) -> bool:
-        """A row of tar or JSON Lines is checked when it is read. Parquet's labels are not."""
-        return self.place.url is not None and self.shards.format != "parquet"
-
-    @cached_property
-    def _name_of_copies(self) -> str:
-        sizes = [file.size for file in self.shards.files]
-        return f"merged/copies-{key_of(VERSION, self.shards.format, self.shards.names, sizes)}"
-
-    @cached_property
-    def _origin(self) -> dict[str, str]:
-        return {"key": self._key, "urls": key_of([file.url for file in self.shards.files])}
+        sizes = [file.size for file in shards.files]
+        return f"merged/copies-{key_of(VERSION, shards.format, shards.names, sizes)}"
 
 
 def _stamp(file: StoredFile, is_shared: bool) -> str:
     """A file's identity. Without a version, only a new scan can tell whether it has changed."""
-    if is_shared or is_url(file.url):
-        return f"{file.url} {file.size} {file.version or uuid.uuid4().hex}"
-    status = os.stat(file.url)  # which also shows a write whose time was set back
-    return f"{file.url} {file.size} {file.version} {status.st_ino} {status.st_ctime_ns}"
+    stamp = f"{file.url} {file.size} {file.version or uuid.uuid4().hex}"
+    if is_url(file.url):
+        return stamp
+    # The time of the last change cannot be set back. Inodes may differ from machine to machine.
+    status = os.stat(file.url)
+    return f"{stamp} {'' if is_shared else status.st_ino} {status.st_ctime_ns}"
