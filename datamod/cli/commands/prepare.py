@@ -1,6 +1,7 @@
 """`datamod prepare`. Nothing here imports torch before the config has passed its checks."""
 
 import argparse
+import gc
 import logging
 import os
 import sys
@@ -70,11 +71,14 @@ def _require_no_engine(option: PrepareOptions) -> None:
 
 def _prepare(config: dict[str, Any], option: PrepareOptions, stack: ExitStack) -> None:
     began, used_before = time.monotonic(), _last_uses()
+    gc.disable()  # looking through what the imports make would take a second, here and at the exit
     from datamod.datasets.engines.ranks import meet_ranks
     from datamod.datasets.tasks import using
     from datamod.pipeline.pipeline import DataPipeline
     from datamod.system.ranks import is_first_process
 
+    gc.freeze()
+    gc.enable()
     ranks = meet_ranks()
     if ranks > 1 and option.engine != "local":
         raise ConfigError(

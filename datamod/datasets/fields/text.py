@@ -35,6 +35,7 @@ from datamod.datasets.fields.tokens.tokenising import (
 from datamod.datasets.fields.tokens.tokenizer import (
     TextTokenizer,
     conventions_of,
+    keep_loaded,
     portable,
     shared_tokenizer,
 )
@@ -315,6 +316,8 @@ class TextField(ParsedField[TextKeys]):
             self._facts["end_id"] = self._end_id
         if self.rows.is_held:
             self._own_tokenizer = tokenizer
+        else:
+            keep_loaded(self._tokenizer_name, tokenizer, self._is_pair)
 
     def _mark_columns(self) -> list[str]:
         names, wish, key = self.rows.names, self.options.marks, self.context.key("marks")

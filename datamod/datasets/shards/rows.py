@@ -24,6 +24,7 @@ from datamod.datasets.rows.base import (
     AnyTally,
     Block,
     ConvertsCells,
+    Made,
     Marks,
     Media,
     Parser,
@@ -96,6 +97,7 @@ class ShardRows(Rows):
         self.notes: list[str] = []
         self._storage = Storage(option.timeout, option.retries)
         shards = find_shards(option, self._storage, self.notes)
+        self._made: dict[str, Any] = {}  # for the first rows, and kept until the fields are open
         self._indexer = Indexer(option, shards, self._storage, wanted, self.notes)
         self.index = index = self._indexer.index(lambda: try_on and self._foreseen(try_on))
         self.names = ShardNames(index.layout.kinds, shards.format)
@@ -112,6 +114,9 @@ class ShardRows(Rows):
         self._sole: tuple[Parser, State] | None = None  # the field that is all of a cached block
         self._reader = RowReader()
 
+    def once(self, key: str, make: Callable[[], Made]) -> Made:
+        return self._made.get(key) or make()
+
     def kind(self, name: str) -> CellKind:
         return self.index.layout.kinds[self.names.stored(name)]
 
@@ -124,6 +129,7 @@ class ShardRows(Rows):
 
     def settle(self, columns: Sequence[str], is_parsed: bool, is_table: bool) -> None:
         """Decides the blocks, from the `columns` that samples are read from."""
+        self._made.clear()
         stored = list(map(self.names.stored, columns))
         self.placement, self._order = place(
             self.index, stored, is_parsed, is_table, self._option, self._order
@@ -329,7 +335,7 @@ class ShardRows(Rows):
                 "file": index.shards.names[shard],
                 "file_row": row - index.starts.item(shard) + 1,
             }
-            if "key" in index.meta["columns"] and index.shards.format == "tar":
+            if index.shards.format == "tar" and not index.lacking(["key"]):
                 place["key"] = str(index.texts("key", row, row + 1)[0])
             elif store.cache is None and (key := store.key(row)):
                 place["key"] = key
@@ -382,7 +388,8 @@ class ShardRows(Rows):
     def _foreseen(self, try_on: Callable[["ShardRows"], None]) -> Outliner | None:
         """What the field of tokens will ask of each file, as far as the first rows can tell."""
         try:
-            try_on(_FirstRows(first_index(self._indexer.shards, self._storage), self._indexer))
+            if index := first_index(self._indexer.shards, self._storage):
+                try_on(_FirstRows(index, self._indexer, self._made))
         except Foreseen as foreseen:
             return foreseen.outliner
         except ConfigError:  # all rows will show whether it is one
@@ -468,10 +475,14 @@ class ShardRows(Rows):
 class _FirstRows(ShardRows):
     """Rows that have only their columns. A field that asks for a pass ends with `Foreseen`."""
 
-    def __init__(self, index: ShardIndex, indexer: Indexer) -> None:
+    def __init__(self, index: ShardIndex, indexer: Indexer, made: dict[str, Any]) -> None:
         self.index, self._indexer, self.size, self.part_column = index, indexer, 1, None
         self.names = ShardNames(index.layout.kinds, index.shards.format)
-        self.files = [file.url for file in indexer.shards.files]
+        self.files, self._made = [file.url for file in indexer.shards.files], made
+
+    def once(self, key: str, make: Callable[[], Made]) -> Made:
+        self._made[key] = made = super().once(key, make)
+        return made
 
     def remember(self, kind: str, settings: dict[str, Any], build: Any) -> Entry:
         return Entry({}, build(None))

@@ -247,11 +247,56 @@ def test_a_task_does_not_grow_with_the_number_of_files():
     assert len(sizes) == 4 and abs(sizes[3] - sizes[1]) < 100
 
 
-def test_blocks_of_a_file_whose_time_was_set_back_are_not_served():
-    write(0)
-    packs(packed())
-    before, path = os.stat("data/0.jsonl"), Path("data/0.jsonl")
+@pytest.mark.parametrize("format", ["jsonl", "tar", "parquet"])
+@pytest.mark.parametrize("folder", ["data", "copy"])
+def test_other_bytes_of_the_same_name_size_and_time_are_indexed_again(format, folder, new_machine):
+    def labelled(folder, labels):
+        Path(folder).mkdir(exist_ok=True)
+        path = f"{folder}/0.{format}"
+        rows = [{"x": [n / 2], "label": label} for n, label in enumerate(labels)]
+        if format == "parquet":  # the footer is the same for both
+            pq.write_table(pa.Table.from_pylist(rows), path, compression=None, use_dictionary=False)
+        elif format == "tar":
+            ends = ("txt", "cls")
+            write_tar(path, [(f"{n}.{e}", b"%d" % c) for n, c in enumerate(labels) for e in ends])
+        else:
+            write_lines(path, rows)
+        os.utime(path, (1e9, 1e9))
+        return whole(folder, {"index": "index"})["label"].tolist()
+
+    assert labelled("data", [0, 0, 1, 1]) == [0, 0, 1, 1]
+    assert labelled(folder, [1, 0, 1, 0]) == [1, 0, 1, 0]
+    new_machine()
+    assert labelled(folder, [0, 1, 1, 0]) == [0, 1, 1, 0]
+
+
+def test_a_copy_with_other_texts_gets_packs_of_its_own():
+    write(0), write(1)
+    expected = packs(packed())
+    shutil.copytree("data", "copy")
+    path = Path("copy/0.jsonl")
     path.write_text("".join(reversed(path.read_text().splitlines(keepends=True))))
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    with pytest.raises(ConfigError, match=r"0\.jsonl has changed since dataset\.index"):
+    assert expected != packs(packed("copy")) == packs(packed("copy", index=None))
+
+
+@pytest.mark.parametrize("format", ["jsonl", "tar", "parquet"])
+def test_a_first_file_without_rows_costs_no_second_pass(format):
+    def noting(work):
+        titles.append(work.title.split()[0])
+        yield from tasks.on_threads(work)
+
+    titles = []
+    write(0, format, count=0), write(1, format)
+    if format == "jsonl":
+        Path("data/0.jsonl").write_text("\n")
+    with tasks.using(noting):
+        packed().loader("train")
+    assert titles == ["Indexing", "Packing"]
+
+
+def test_the_tokenizer_is_loaded_once():
+    write(0)
+    load = text.TextTokenizer._load
+    with patch.object(text.TextTokenizer, "_load", autospec=True, side_effect=load) as loading:
         packs(packed())
+    assert loading.call_count == 1

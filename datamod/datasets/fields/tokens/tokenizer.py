@@ -1,5 +1,6 @@
 """Hugging Face tokenizers. They run once, before training, and no dataset holds one."""
 
+import copy
 import hashlib
 import json
 import os
@@ -23,6 +24,7 @@ _WAY_OUT = (
     "Give a tokenizer.json, a folder that has one, or the name of a model on the Hugging Face Hub."
 )
 _for_good = ExitStack()
+_loaded: dict[tuple[str, str | None, bool], "TextTokenizer"] = {}
 
 
 class Tokenizer:
@@ -266,12 +268,20 @@ def conventions_of(name: str) -> dict[str, Any]:
     }
 
 
+def keep_loaded(name: str, tokenizer: TextTokenizer, is_pair: bool) -> None:
+    """Spares `shared_tokenizer` a second load, here and in the processes that are forked later."""
+    kept = _loaded[name, tokenizer.digest, is_pair] = copy.copy(tokenizer)
+    del vars(kept)["_key"]  # which would keep its dataset alive
+
+
 @cache
 def shared_tokenizer(
     name: str, max_length: int | None, digest: str | None, is_pair: bool, cuts_left: bool
 ) -> TextTokenizer:
     """One for each process. Our threads call it at any time, so its own stay off from here on."""
-    tokenizer = TextTokenizer(name, max_length, is_pair=is_pair, cuts_left=cuts_left)
+    tokenizer = _loaded.get((name, digest, is_pair)) or TextTokenizer(
+        name, max_length, is_pair=is_pair, cuts_left=cuts_left
+    )
     if tokenizer.digest != digest:
         raise ConfigError(f"The tokenizer {name} has changed under the run.\nRestore it.")
     _for_good.enter_context(tokenizer.on_our_threads())

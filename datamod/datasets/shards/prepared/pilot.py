@@ -12,6 +12,7 @@ from datamod.datasets.cache import Entry
 from datamod.datasets.remote.storage import Storage
 from datamod.datasets.shards.files import ShardFiles
 from datamod.datasets.shards.formats import parquet, streamed
+from datamod.datasets.shards.formats.base import Schema
 from datamod.datasets.shards.index import ShardIndex
 from datamod.datasets.shards.prepared.outlines import Outliner
 
@@ -23,9 +24,23 @@ class Foreseen(Exception):
         self.outliner = outliner
 
 
-def first_index(shards: ShardFiles, storage: Storage) -> ShardIndex:
-    """It has the columns of the first rows, and cannot read any."""
-    number = next((n for n, file in enumerate(shards.files) if file.size), 0)
+def first_index(shards: ShardFiles, storage: Storage) -> ShardIndex | None:
+    """It has the columns of the first rows, and cannot read any. None if there are no rows."""
+    for number, file in enumerate(shards.files):
+        if not file.size:
+            continue
+        if shards.format == "parquet":
+            schema, classes = parquet.columns_of(storage, file)
+        else:
+            schema, classes = streamed.first_rows(shards.format, storage, file).schema, {}
+        if any(schema.values()):
+            return _index_of(shards, number, schema, classes)
+    return None
+
+
+def _index_of(
+    shards: ShardFiles, number: int, schema: Schema, classes: dict[str, list[str]]
+) -> ShardIndex:
     own = slice(number, number + 1)
     first = shards._replace(
         files=shards.files[own],
@@ -33,10 +48,6 @@ def first_index(shards: ShardFiles, storage: Storage) -> ShardIndex:
         homes=shards.homes[own],
         partitions=shards.partitions[own],
     )
-    if shards.format == "parquet":
-        schema, classes = parquet.columns_of(storage, first.files[0])
-    else:
-        schema, classes = streamed.first_rows(shards.format, storage, first.files[0]).schema, {}
     arrays = {"counts": np.ones(1, int)} | dict.fromkeys(
         ("schemas", "sizes", "contents"), np.zeros(1, int)
     )
