@@ -13,27 +13,29 @@ def resize_image(image: np.ndarray, size: Size) -> np.ndarray:
     channels = len(image)
     if image.dtype != np.uint8 or channels > 4 or 1 in (*image.shape[1:], *size):
         return resize_batch(torch.from_numpy(image.copy())[None], size).numpy()[0]
-    # torch's uint8 kernel wants four bytes for each pixel. Shifts pack and unpack them with SIMD,
+    channel_step, line_step, pixel_step = image.strides
+    has_word_pixels = channel_step == 1 and pixel_step == 4
+    is_packed = has_word_pixels and line_step % 4 == 0 and image.ctypes.data % 4 == 0
+    if channels == 3 and channel_step == 1 and not is_packed:
+        return _resize_pixels(image.transpose(1, 2, 0).copy(), size).transpose(2, 0, 1)
+    # torch's uint8 kernel wants four bytes for each pixel. Shifts and casts of words use SIMD,
     # which makes the whole three times as fast as leaving that to torch.
-    has_channels_last = image.strides[0] == 1 and image.strides[2] >= 3
-    pixels = _as_words(image) if has_channels_last else _packed(image)
-    packed = _resize_pixels(pixels, size).view("<u4")[..., 0]
+    if is_packed:  # whole aligned words, so the spare byte is there to read
+        pixels = as_strided(image[0], (*image.shape[1:], 4), (line_step, 4, 1)).copy()
+    else:
+        pixels = _packed(image)
+    return resize_packed(pixels, channels, size)
+
+
+def resize_packed(pixels: np.ndarray, channels: int, size: Size) -> np.ndarray:
+    """[C, H, W] from contiguous uint8 [H, W, 4]. No side may be of one pixel."""
+    pixels = _resize_pixels(pixels, size)
     planes = np.empty((channels, *size), np.uint8)
-    planes[0] = packed
-    for plane in planes[1:]:
-        packed >>= 8
-        plane[...] = packed
+    flat = planes.reshape(channels, -1)
+    # A cast keeps a word's first byte, so each channel is cast from the words that begin with it.
+    flat[:, :-1] = np.ndarray((channels, flat.shape[1] - 1), "<u4", pixels, 0, (1, 4))
+    flat[:, -1] = pixels[-1, -1, :channels]
     return planes
-
-
-def _as_words(image: np.ndarray) -> np.ndarray:
-    """[H, W, 4]. Each pixel is copied as one word, with whatever byte follows it."""
-    channels, height, width = image.shape
-    pixels = np.empty((height, width, 4), np.uint8)
-    words = as_strided(image[0], (height, width - 1, 4), (*image.strides[1:], 1))
-    pixels.view("<u4")[:, :-1] = words.view("<u4")
-    pixels[:, -1, :channels] = image[:, :, -1].T  # no byte need follow these
-    return pixels
 
 
 def _packed(image: np.ndarray) -> np.ndarray:

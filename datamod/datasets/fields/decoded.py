@@ -26,6 +26,7 @@ from datamod.system.progress import progress_bar
 from datamod.system.threads import in_order
 from datamod.transforms.edit import Size, Unread
 from datamod.transforms.per_image import cut_out
+from datamod.transforms.resampling import resize_packed
 
 Keys = TypeVar("Keys", bound=MediaKeys)
 Result = TypeVar("Result")
@@ -41,7 +42,7 @@ class Decoded(Lazy):
     dtype: Any  # in which the cache keeps the values
     shape: tuple[int | None, ...]  # of a value, with None for an axis that varies
     uncached = "cannot be read"  # what a note says of the files that the cache lacks
-    channels_last = False  # the cache keeps each [C, H, W] as [H, W, C], which resizes faster
+    channels_last = False  # the cache keeps each [3, H, W] as [H, W, 3], which resizes faster
 
     def __init__(self, media: Sequence[Media]) -> None:
         self.media = media
@@ -71,7 +72,7 @@ class Cached(Lazy):
         self.is_bad = np.array(entry.arrays["is_bad"])
         # Values that vary in shape lie end to end.
         self._shapes = np.array(entry.arrays["shapes"]) if None in column.shape else None
-        self._ends = None if self._shapes is None else self._shapes.prod(1).cumsum()
+        self._starts = np.cumsum(0 if self._shapes is None else np.r_[0, self._shapes.prod(1)])
 
     def __len__(self) -> int:
         return len(self.is_bad)
@@ -84,16 +85,24 @@ class Cached(Lazy):
     def unread(self, row: int) -> Any:
         if self.is_bad[row] or self._shapes is None:
             return self[row]
-        planes = self._stored(row)
-        return Unread(planes.shape, partial(_own_cut, planes))
+        shape = tuple(self._shapes[row].tolist())
+        return Unread(shape, partial(self._cut, row, shape[2]))
+
+    def _cut(self, row: int, columns: int, box: Sequence[int], size: Size) -> np.ndarray:
+        top, left, height, width = box
+        if self._column.channels_last and row + 1 < len(self) and min(height, width, *size) > 1:
+            # Each pixel is copied as a word, with the byte after it, which the last row lacks.
+            start = self._starts.item(row) + 3 * (top * columns + left)
+            words = np.ndarray((height, width, 1), "<u4", self._values, start, (3 * columns, 3, 4))
+            return resize_packed(words.copy().view(np.uint8), 3, size)
+        return np.require(cut_out(self._stored(row), box, size), requirements="W")
 
     def _stored(self, row: int) -> np.ndarray:
         """A view. A map of our own cache is never written over, so its file needs no look."""
         values = np.asarray(self._values)
-        if self._shapes is None or self._ends is None:
+        if self._shapes is None:
             return values[row]  # type: ignore[no-any-return]
-        start = self._ends[row - 1] if row else 0
-        values, shape = values[start : self._ends[row]], self._shapes[row].tolist()
+        values, shape = values[self._starts[row] : self._starts[row + 1]], self._shapes[row]
         if self._column.channels_last:
             return values.reshape(*shape[1:], -1).transpose(2, 0, 1)
         return values.reshape(shape)
@@ -193,11 +202,6 @@ def attempt(read: Callable[[int], Result], row: int) -> Result | None:
         raise
     except ConfigError:
         return None
-
-
-def _own_cut(planes: np.ndarray, box: Sequence[int], size: Size) -> np.ndarray:
-    cut = cut_out(planes, box, size)
-    return cut if cut.flags.writeable else cut.copy()
 
 
 def _folder_of(paths: Sequence[str]) -> str:

@@ -192,7 +192,7 @@ class ImageField(MediaField[ImageKeys]):
         is_guessed_grey = options.channels == "auto" and channels == 1
         grey_key = self.context.key("channels") if is_guessed_grey else None
         images = Images(self.media, form, run.resamples, grey_key)
-        images.channels_last = run.resamples and len(sizes) > 1
+        images.channels_last = run.resamples and len(sizes) > 1 and channels == 3
         return images
 
     def _declared_size(self) -> Size | None:
