@@ -19,7 +19,8 @@ from datamod.sources.ragged import Ragged
 _LEAST_SHARE = 0.5  # of the runs that either text has
 _FEWEST_RUNS = 8  # that both have
 _FEWEST_EQUAL = 8  # of a signature's 32 values. At that share, 16 are on average.
-_USES = 8, 50  # a run is boilerplate if over 5% of the texts have it, within these bounds
+_USES = 8, 50  # a run is common if over 5% of the texts have it, within these bounds
+_BAND = 8  # common runs are judged together with those that are up to so many times as common
 _AT_ONCE = 1 << 12  # texts
 _INSTRUCTING = ("system", "developer")
 
@@ -73,17 +74,48 @@ def cluster_texts(runs: Ragged) -> Clusters:
 
     def link(rows: Indices) -> tuple[Indices, Indices]:
         own = texts[rows]
-        own.sum_duplicates()
-        most, ordered = np.clip(len(rows) // 20, *_USES), np.sort(own.indices)
-        boilerplate = np.unique(ordered[most:][ordered[most:] == ordered[:-most]])
-        del ordered
-        own.data = np.append(boilerplate, -1)[boilerplate.searchsorted(own.indices)] != own.indices
+        own.data = ~_is_boilerplate(own)
         own.eliminate_zeros()
+        own.sum_duplicates()
         telling = np.flatnonzero(np.diff(own.indptr) >= _FEWEST_RUNS)
         return telling, _near(own[telling])
 
     sums = np.r_[0, np.cumsum(runs.values)]  # they wrap around
     return Clusters.of(np.diff(sums[starts]), link)
+
+
+def _is_boilerplate(texts: Any) -> np.ndarray:
+    """For each entry of the sparse matrix, whose rows hold their runs in the order of the words.
+
+    A prompt's runs are common, and so are those of a text in many versions. But a prompt stands
+    beside passages of rarer runs, whereas versions differ by a word here and there.
+    """
+    size, distinct = texts.shape[0], texts.copy()
+    distinct.sum_duplicates()
+    least, ordered = int(np.clip(size // 20, *_USES)), np.sort(distinct.indices)
+    repeated = ordered[least:][ordered[least:] == ordered[:-least]]
+    common, uses = np.unique(repeated, return_counts=True)
+    del distinct, ordered, repeated
+    places = common.searchsorted(texts.indices)
+    places[np.append(common, -1)[places] != texts.indices] = len(common)
+    uses = np.append(uses + least, 0)  # the last stands for all other runs
+    found = uses > 0.9 * size
+    while least < uses.max():
+        has_passage = _has_passage((uses <= least // 2)[places], texts.indptr)
+        beside = np.bincount(places[has_passage.repeat(np.diff(texts.indptr))], None, len(uses))
+        found |= (least < uses) & (uses <= _BAND * least) & (4 * beside >= uses)
+        least *= _BAND
+    return found[places]
+
+
+def _has_passage(is_rare: np.ndarray, bounds: Indices) -> np.ndarray:
+    """For each text, whether most of its rare runs lie in long stretches."""
+    goes_on = np.r_[False, is_rare[1:] & is_rare[:-1], False]
+    goes_on[bounds] = False
+    starts = np.flatnonzero(is_rare & ~goes_on[:-1])
+    lengths = np.flatnonzero(is_rare & ~goes_on[1:]) + 1 - starts
+    votes = np.where(lengths >= _FEWEST_RUNS, lengths, -lengths)
+    return np.bincount(bounds.searchsorted(starts, "right") - 1, votes, len(bounds) - 1) > 0
 
 
 def _near(texts: Any) -> Indices:
