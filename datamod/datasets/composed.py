@@ -285,13 +285,19 @@ class ComposedReader(DatasetReader):
 
     def column_use(self, fitted: Fitted) -> ColumnUse:
         targets = [name for field in self.opened.values() for name in field.targets]
+        kept = list(filter(None, map(self.rows.names.get, listed(self.option.keep))))
         used = dict.fromkeys(
             name
             for field in self.opened.values()
+            if not (field.name in kept and field.options.kind in _EXTRAS)
             for name in field.columns
             if name not in field.left_out
         )
-        return ColumnUse.of(self.column_names, (n for n in used if n not in targets), targets)
+        use = ColumnUse.of(self.column_names, (n for n in used if n not in targets), targets)
+        return use._replace(
+            left_out=[name for name in use.left_out if name not in kept],
+            kept=[name for name in use.left_out if name in kept],
+        )
 
     def fingerprint(self) -> Iterator[bytes]:
         yield from self.rows.fingerprint()

@@ -82,6 +82,15 @@ def test_a_text_that_is_often_repeated_is_no_boilerplate():
     assert not of_texts([text(0)] * 100 + [reworded(text(0))]).codes.any()
 
 
+@pytest.mark.parametrize("prompt", ["", text(99, 300)])
+@pytest.mark.parametrize("count", [12, 70])
+def test_a_text_in_many_versions_is_no_boilerplate(prompt, count):
+    words = text(0, 80).split()
+    versions = [" ".join([*words[:n], f"edit{n}", *words[n + 1 :]]) for n in range(count)]
+    some = [f"{prompt} {each}" for each in [*map(text, range(1, 41)), *versions]]
+    assert of_texts(some).codes.tolist() == [*range(40), *[40] * count]
+
+
 def test_short_texts_join_only_those_with_the_same_words():
     found = of_texts(["Yes, sir!", "yes sir", "sir yes", "yes sir no", "", None])
     assert found.codes.tolist() == [0, 0, 2, 3, 4, 4]

@@ -15,7 +15,7 @@ from datamod.training.tasks.building import build_model, choose_loss
 from tests import samples, tiny_encoders
 from tests.fitting import trainer
 from tests.ranks import on_ranks
-from tests.runs import train
+from tests.runs import build, train
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:You have overridden `transfer_batch_to_device`", "ignore:Total length of"
@@ -159,10 +159,18 @@ def test_each_word_has_the_weight_of_its_row():
     torch.testing.assert_close(gradient(settings, 4, accumulate_grad_batches=4), expected)
 
 
+def test_a_kept_column_is_not_listed_as_an_input():
+    data = build(CLASSES).pipeline.factory().data
+    assert data.columns_in_words() == [
+        "columns: inputs a, b; target kind; kept w; left out tags, price"
+    ]
+
+
 @pytest.mark.parametrize(
     ("settings", "fault"),
     [
         (f"{CLASSES} loss.label_smothing=0.1", "Did you mean loss.label_smoothing"),
+        (f"{CLASSES} dataset.columns=null loss.row_weights=w", "also a feature"),
         (f"{CLASSES} loss.class_weights=[1,2]", "2 weights for 3 classes"),
         (f"{CLASSES} loss.class_weights={{xx:2}}", "names xx, which is no class"),
         (f"{CLASSES} loss.row_weights=a", r"add 'dataset.keep=\[a\]'"),

@@ -76,6 +76,12 @@ def run(trained):
     return datamod.load(trained)
 
 
+@pytest.mark.slow
+def test_each_record_may_spell_its_keys_in_its_own_way(run):
+    shouted = {key.upper(): cell for key, cell in ROW.items()}
+    assert run.predict([ROW, shouted, ROW]) == run.predict([ROW] * 3)
+
+
 def drawn(draw, count):
     """Records with ids, gaps, unseen categories, numbers as text, and missing and extra keys."""
     records = []

@@ -100,8 +100,30 @@ def test_what_would_misread_the_weights_is_refused():
     }.items():
         with pytest.raises(ConfigError, match=fault):
             start(f"{NEW} dataset.drop=age {more}")
-    with pytest.warns(DataWarning, match="trained with another split"):
-        start(f"{OLD} split.seed=5")
+
+
+@slow
+def test_rows_that_were_trained_on_are_not_drawn_for_validation():
+    def write(name, numbers):
+        samples.write_csv(f"{name}.csv", ["size", "y"], [(n + 0.5, "ab"[n % 2]) for n in numbers])
+
+    write("old", range(100))
+    first(OLD)
+    start(OLD)
+    write("new", range(100, 200))
+    start(NEW)
+    Path("run").rename("second")
+    with pytest.raises(ConfigError, match="trained on rows that are now in val"):
+        train(f"{OLD} init_from=second split.seed=5")
+    write("new", reversed(range(150)))
+    for settings in (NEW, f"{OLD} split.seed=5", f"{OLD} split=kfold split.fold=1"):
+        with pytest.raises(ConfigError, match="trained on rows that are now in val"):
+            start(settings)
+    with pytest.warns(DataWarning, match="trained on rows that are now in val"):
+        start(f"{NEW} split=time split.by=size")
+    Path("new.csv").replace("old.csv")
+    with pytest.raises(ConfigError, match="held out other rows of old"):
+        start(OLD)
 
 
 @slow
@@ -121,6 +143,19 @@ def test_words_keep_their_ids_and_another_tokenizer_is_refused():
     tiny_encoders.tokenizer()
     with pytest.raises(ConfigError, match="token ids other meanings"):
         start("dataset=text dataset.path=new.csv dataset.tokenizer=tiny")
+
+
+@slow
+def test_a_forgotten_transform_is_refused():
+    for n in range(10):
+        (folder := Path("old", "ab"[n % 2])).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (16, 16), (n * 20, 9, 9)).save(folder / f"{n}.png")
+    settings = "dataset=image_folder dataset.path=old model.hidden=4"
+    first(f"{settings} transform=cifar transform.size=16")
+    with pytest.raises(ConfigError, match=r"had a transform \(name=cifar"):
+        start(settings)
+    with pytest.warns(DataWarning, match="another transform"):
+        start(f"{settings} transform.eval=[]")
 
 
 @slow

@@ -3,6 +3,7 @@
 import io
 import os
 from base64 import b64encode
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from datetime import date
 from decimal import Decimal
@@ -14,7 +15,7 @@ import torch
 from PIL import Image, ImageOps
 
 from datamod.config.schema.files.tables import TabularOptions
-from datamod.datasets.column_names import Names
+from datamod.datasets.column_names import Names, folded
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.rows.base import Block, Made, Media, NamedBytes, State
 from datamod.datasets.rows.held import Contents, HeldRows
@@ -39,7 +40,8 @@ class RecordRows(HeldRows):
         kept: dict[str, Any],
         keeps_json: bool = False,
     ) -> None:
-        self._records, self._kept, self._keeps_json = records, kept, keeps_json
+        self._records = records = _spelt_alike(records)
+        self._kept, self._keeps_json = kept, keeps_json
         self._option, self._context = option, context
         self.spelling = self.once("spelling", lambda: spelling_of(option))
         self.arrays: dict[str, np.ndarray] = {}  # the columns that are to be read as `stored`
@@ -110,6 +112,17 @@ class RecordRows(HeldRows):
 
     def where(self, row: int) -> str:
         return f"record {row}"
+
+
+def _spelt_alike(records: Sequence[Mapping[Any, Any]]) -> Sequence[Mapping[Any, Any]]:
+    """With one spelling for keys such as Size and size, unless a record has both."""
+    forms = dict.fromkeys(map(tuple, records))
+    if len(forms) < 2:
+        return records
+    apart = {name for keys in forms for name, n in Counter(map(folded, keys)).items() if n > 1}
+    names = {key: folded(key) for keys in forms for key in keys}
+    usual = {name: key for key, name in reversed(names.items()) if name not in apart}
+    return [{usual.get(names[key], key): cell for key, cell in each.items()} for each in records]
 
 
 def as_cell(value: Any, in_chat: bool = False) -> Any:

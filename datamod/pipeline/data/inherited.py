@@ -12,9 +12,7 @@ from datamod.pipeline.data.checkpoint_record import label_in
 from datamod.pipeline.migrations import in_todays_form
 
 _NO_INPUTS = ("label", "mask", "boxes", "number", "raw")
-RecordContent = Mapping[
-    str, Any
-]  # as `CheckpointRecord.content`; empty for a dataset of the user's own
+RecordContent = Mapping[str, Any]  # a `CheckpointRecord.content`; empty for a user's own dataset
 
 
 def with_inputs_of(earlier: RecordContent, record: RecordContent) -> dict[str, Any]:
@@ -73,8 +71,8 @@ def _columns(state: Mapping[str, Any]) -> set[str]:
 def _inherit_tokens(then: Mapping[str, Any], now: dict[str, Any]) -> None:
     digests = {each.get("fingerprint") for each in (then, now)}
     if ("vocabulary" in then) != ("vocabulary" in now) or len(digests - {None}) > 1:
-        tokenizer = then.get("tokenizer") or "null"
-        raise _misfit("gave its token ids other meanings", f"Set the tokenizer to its {tokenizer}")
+        way_out = f"Use {then.get('tokenizer') or 'a field of words without a tokenizer'} as it did"
+        raise _misfit("gave its token ids other meanings", way_out)
     if "vocabulary" in now:
         if unknown := len({*now["vocabulary"]} - {*then["vocabulary"]}):
             warn_of_run(

@@ -1,6 +1,8 @@
 """`init_from` and `freeze`: starting from another run's weights, and keeping some as they are."""
 
 import logging
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -12,11 +14,13 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from datamod.config.info import Info
+from datamod.config.parse import to_plain
 from datamod.datasets.column_names import listed
 from datamod.errors import ConfigError, suggest
 from datamod.integrations.lightning.datamodule import DataModule
 from datamod.pipeline.data.inherited import label_of, warn_of_run, with_inputs_of
 from datamod.training.checkpoints.saving import read_checkpoint
+from datamod.training.checkpoints.seen_rows import require_unseen_rows
 from datamod.training.optimization import TaskModule
 from datamod.training.supervised import INFO_KEY
 from datamod.training.tasks.building import build_network
@@ -32,19 +36,16 @@ class WarmStart:
     def __init__(self, config: dict[str, Any], data: DataModule) -> None:
         self._config, self._data = config, data
         self._file, trained = _find(Path(config["init_from"]).expanduser())
-        if trained and _evaluation(trained) != _evaluation(config):
-            warn_of_run("had another transform, so its weights may expect other values")
         self._saved = read_checkpoint(self._file)
         state, record = self._saved[DataModule.__name__], data.pipeline.factory().data.record
+        _compare_transforms(trained.get("transform") or state.get("transform") or {}, config)
         then, now = state.get("dataset", {}), record.content if record else {}
         data.pipeline.load_fitted(state | {"train": {}, "dataset": with_inputs_of(then, now)})
         self._has_same_label = label_of(then) == label_of(now)
-        if then.get("data") == now.get("data"):
-            data.pipeline.warn_of_another_split(state)
-        elif then and now and then["data"]["name"] == now["data"]["name"]:
-            warn_of_run(
-                f"had another {now['data']['name']}, whose training rows may now be evaluated"
-            )
+        self._classes = then.get("classes")
+        require_unseen_rows(data.pipeline, state, trained)
+        for file, before in _forerunners(trained):
+            require_unseen_rows(data.pipeline, read_checkpoint(file)[DataModule.__name__], before)
 
     def load_into(self, model: lightning.LightningModule, sizes: dict[str, int]) -> set[str]:
         """Returns the names of a new head's weights, which stay as they were built."""
@@ -66,8 +67,7 @@ class WarmStart:
 
     def _has_same_outputs(self) -> bool:
         if INFO_KEY not in self._saved:
-            warn_of_run("has not recorded its classes, so they are taken to be the same")
-            return True
+            return self._has_same_label and self._classes == self._data.info.classes
         then, now = Info(**self._saved[INFO_KEY]), self._data.info
         return self._has_same_label and _outputs(then) == _outputs(now)
 
@@ -121,7 +121,7 @@ def freeze(model: lightning.LightningModule, patterns: Any, new_head: set[str]) 
 def _find(path: Path) -> tuple[Path, Any]:
     """The checkpoint, which of a run is the one that `datamod test` takes, and any run's config."""
     file = (path.absolute().parent.parent if path.is_file() else path) / "config.yaml"
-    trained: Any = OmegaConf.load(file) if file.is_file() else {}
+    trained = to_plain(OmegaConf.load(file)) if file.is_file() else {}
     last, best = (path / "checkpoints" / f"{name}.ckpt" for name in ("last", "best"))
     usual = best if trained.get("early_stopping") and best.exists() else last
     if not (path.is_file() or usual.is_file()):
@@ -132,6 +132,18 @@ def _find(path: Path) -> tuple[Path, Any]:
     return path if path.is_file() else usual, trained
 
 
+def _forerunners(trained: Any) -> Iterable[tuple[Path, Any]]:
+    """As `_find`, for the runs that this one started from, as far as they are still there."""
+    found: dict[Path, Any] = {}
+    with suppress(ConfigError):
+        while trained.get("init_from"):
+            file, trained = _find(Path(trained["init_from"]).expanduser())
+            if file in found:
+                break
+            found[file] = trained
+    return found.items()
+
+
 def _outputs(info: Info) -> tuple[Any, ...]:
     """What the outputs stand for, in their order."""
     is_sized = info.kind not in ("windows", "text", "segmentation") and not info.classes
@@ -139,8 +151,22 @@ def _outputs(info: Info) -> tuple[Any, ...]:
     return info.classes, info.multilabel, info.targets, shape
 
 
-def _evaluation(config: dict[str, Any]) -> list[Any]:
-    return [(config.get("transform") or {}).get(key) for key in ("name", "eval", "mean", "std")]
+def _compare_transforms(then: dict[str, Any], config: dict[str, Any]) -> None:
+    """By what they do in evaluation. Another one may be meant, but none at all is an oversight."""
+    before, now = (_evaluation(each) for each in (then, config["transform"]))
+    if before and not now and config["transform"].get("eval") is None:
+        keys = ", ".join(f"{key}={value}" for key, value in before.items())
+        raise ConfigError(
+            f"The run of init_from had a transform ({keys}), and this has none, so its weights "
+            "would misread the inputs.\nSet the same transform, or for none 'transform.eval=[]'."
+        )
+    if before != now:
+        warn_of_run("had another transform, so its weights may expect other values")
+
+
+def _evaluation(transform: dict[str, Any]) -> dict[str, Any]:
+    keys = ("name", "eval", "mean", "std", "fields")
+    return {key: transform[key] for key in keys if transform.get(key) not in (None, "none", [])}
 
 
 def _shape(weight: Any) -> Any:

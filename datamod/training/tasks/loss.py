@@ -13,6 +13,7 @@ from datamod.collate.padding_values import IGNORED
 from datamod.config.info import Info
 from datamod.config.schema.run import LossOptions
 from datamod.config.targets import build_callable, open_parameters
+from datamod.datasets.column_names import folded
 from datamod.errors import ConfigError, conflict, suggest
 from datamod.pipeline.factory import Factory
 from datamod.training.networks import field_of
@@ -25,6 +26,8 @@ class Loss:
     def __init__(self, options: LossOptions, info: Info, classes: int, factory: Factory) -> None:
         self._info, self._row_weights = info, options.row_weights
         _require_an_effect(options, info, classes)
+        if options.row_weights is not None:
+            _require_no_input(str(options.row_weights), factory)
         self._class_weights = _class_weights(options.class_weights, info, factory)
         # Torch smooths only classes that exclude each other.
         self._tag_smoothing = options.label_smoothing if info.multilabel else 0
@@ -131,6 +134,18 @@ def _require_an_effect(options: LossOptions, info: Info, classes: int) -> None:
             f"loss.row_weights={name} is not a field with one number for each row. The fields are "
             f"{info.shapes}.\nFor a column of the files, add 'dataset.keep=[{name}]'."
         )
+
+
+def _require_no_input(name: str, factory: Factory) -> None:
+    """Weights often follow from the label, so they are a feature only if the user has listed it."""
+    for data in factory.data.members.values() or [factory.data]:
+        is_guessed = not (getattr(data.option, "columns", 0) or getattr(data.option, "fields", 0))
+        features = [folded(column["name"]) for column in data.input_state.get("columns", ())]
+        if is_guessed and folded(name) in features:
+            raise ConfigError(
+                f"loss.row_weights={name} is also a feature, and may give the label away.\n"
+                f"Add dataset.drop={name}; or to learn from it, list it in dataset.columns."
+            )
 
 
 def _class_weights(given: Any, info: Info, factory: Factory) -> torch.Tensor | None:
