@@ -1,6 +1,6 @@
 """Which of the files' columns a run learns from, and which it leaves out."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 from datamod.datasets.reader import Fitted
@@ -9,12 +9,11 @@ _MOST_NAMED = 40
 
 
 class ColumnUse(NamedTuple):
-    """Every column of the files, by the name that it has there, in one of these lists."""
+    """Every column of the files, by the name that it has there, in one of three lists."""
 
     inputs: list[str]
     targets: list[str]
     left_out: list[str]
-    kept: Sequence[str] = ()  # only by dataset.keep
 
     @classmethod
     def of(
@@ -35,7 +34,6 @@ class ColumnUse(NamedTuple):
             for role, names in lists.items()
             if names
         ]
-        used += [f"kept {_abbreviated([*self.kept])}"] if self.kept else []
         return "; ".join([*used, f"left out {_abbreviated(self.left_out) or 'none'}"])
 
 

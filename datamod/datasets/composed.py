@@ -285,7 +285,7 @@ class ComposedReader(DatasetReader):
 
     def column_use(self, fitted: Fitted) -> ColumnUse:
         targets = [name for field in self.opened.values() for name in field.targets]
-        kept = list(filter(None, map(self.rows.names.get, listed(self.option.keep))))
+        kept = set(map(self.rows.names.get, listed(self.option.keep)))
         used = dict.fromkeys(
             name
             for field in self.opened.values()
@@ -293,11 +293,7 @@ class ComposedReader(DatasetReader):
             for name in field.columns
             if name not in field.left_out
         )
-        use = ColumnUse.of(self.column_names, (n for n in used if n not in targets), targets)
-        return use._replace(
-            left_out=[name for name in use.left_out if name not in kept],
-            kept=[name for name in use.left_out if name in kept],
-        )
+        return ColumnUse.of(self.column_names, (n for n in used if n not in targets), targets)
 
     def fingerprint(self) -> Iterator[bytes]:
         yield from self.rows.fingerprint()

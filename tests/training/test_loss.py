@@ -161,9 +161,7 @@ def test_each_word_has_the_weight_of_its_row():
 
 def test_a_kept_column_is_not_listed_as_an_input():
     data = build(CLASSES).pipeline.factory().data
-    assert data.columns_in_words() == [
-        "columns: inputs a, b; target kind; kept w; left out tags, price"
-    ]
+    assert data.columns_in_words() == ["columns: inputs a, b; target kind; left out w, tags, price"]
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def test_a_table_is_read_as_the_weights_know_it():
 def test_other_labels_get_a_new_head(labels, head):
     table("old")
     first(OLD)
-    table("new", labels)
+    table("new", labels, shift=10)
     start(NEW)
     assert changed() == head
 
@@ -89,7 +89,7 @@ def test_classes_in_another_order_get_a_new_head():
 def test_what_would_misread_the_weights_is_refused():
     table("old")
     first(OLD)
-    table("new", "cd", ("size", "town", "age", "y"))
+    table("new", "cd", ("size", "town", "age", "y"), shift=10)
     with pytest.raises(ConfigError, match=r"differs in the columns age \(numeric\)"):
         start(NEW)
     for more, fault in {
@@ -120,7 +120,7 @@ def test_rows_that_were_trained_on_are_not_drawn_for_validation():
         with pytest.raises(ConfigError, match="trained on rows that are now in val"):
             start(settings)
     with pytest.warns(DataWarning, match="trained on rows that are now in val"):
-        start(f"{NEW} split=time split.by=size")
+        start(f"{NEW} split=hash split.by=size dataset.columns=[size]")
     Path("new.csv").replace("old.csv")
     with pytest.raises(ConfigError, match="held out other rows of old"):
         start(OLD)

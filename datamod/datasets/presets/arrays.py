@@ -76,7 +76,7 @@ class ArraysPreset(ComposedReader):
         return super().dataset(fitted)
 
     def column_use(self, fitted: Fitted) -> ColumnUse:
-        inputs, targets, *_ = super().column_use(fitted)
+        inputs, targets, _ = super().column_use(fitted)
         names = [*self.column_names, *self.rows.unread]
         return ColumnUse.of(names, inputs[:1] if self._is_guessed else inputs, targets)
 
