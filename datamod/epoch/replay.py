@@ -210,14 +210,14 @@ class _Draws:
     def plain_groups(self, detail: dict[str, Any]) -> Iterator[Group]:
         """The rest of our own sampler's rows, if it has no state. It halves the time of `read`."""
         for group in self._groups:
-            self.check = zlib.crc32(np.ascontiguousarray(group), self.check)
+            self.check = zlib.crc32(group.tobytes(), self.check)
             yield group, False, {**detail, "check": self.check}
 
     def checksum(self, group: Any, running: int = 0) -> int:
         if group is None:
             return -1
         if _is_rows(group):
-            return zlib.crc32(np.ascontiguousarray(group), running)
+            return zlib.crc32(group.tobytes(), running)
         for keys in group if self._draws_batches else [group]:
             if not hasattr(keys, "__len__"):  # reading a generator would use it up
                 continue

@@ -14,7 +14,7 @@ from datamod.compat.python import MULTIPROCESSING_REDUCERS
 from datamod.compat.torch import typed_storage, untyped_storage
 
 # The container's name or a dict's keys, and each tensor's bytes (if few), dtype and shape.
-Layout = tuple[str | list[str], list[Any]]
+FlatBatch = tuple[str | list[str], list[Any]]
 _FIELD_BYTES = 64  # at most, for a tensor's dtype and shape
 
 
@@ -53,23 +53,23 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def flatten(batch: Any, small: int) -> tuple[Layout, list[np.ndarray]] | None:
+def flatten(batch: Any, small: int) -> tuple[FlatBatch, list[np.ndarray]] | None:
     """The layout and the large buffers of a tensor, or of a few in a list, tuple or dict.
 
     Most batches are of that kind, and this takes a third of the pickler's time. Others give None.
     """
     container: str | list[str] = type(batch).__name__
     if type(batch) is dict and set(map(type, batch)) == {str}:
-        container, tensors = list(batch), batch.values()
+        container, tensors = list(batch), list(batch.values())
     else:
-        tensors = batch if type(batch) in (list, tuple) else [batch]
+        tensors = list(batch) if type(batch) in (list, tuple) else [batch]
     fields: list[Any] = []
     large, inside = [], 0
     for tensor in tensors:
         if (array := _usual_array(tensor)) is None or inside > small:
             return None
         if array.nbytes < small:
-            fields.append((pickle.PickleBuffer(array), array.dtype.char, array.shape))
+            fields.append((pickle.PickleBuffer(array.data), array.dtype.char, array.shape))
             inside += array.nbytes + _FIELD_BYTES
         else:
             fields.append((None, array.dtype.char, array.shape))
@@ -78,7 +78,7 @@ def flatten(batch: Any, small: int) -> tuple[Layout, list[np.ndarray]] | None:
     return ((container, fields), large) if len(set(map(id, tensors))) == len(fields) else None
 
 
-def unflatten(layout: Layout, large: list[Any]) -> Any:
+def unflatten(layout: FlatBatch, large: list[Any]) -> Any:
     container, fields = layout
     tensors = [_usual_tensor(raw or large.pop(0), dtype, shape) for raw, dtype, shape in fields]
     if container == "list":

@@ -25,7 +25,7 @@ from datamod.engine.transport import pickling
 from datamod.engine.transport.shared_memory import Segment, receive_segment
 from datamod.errors import DataWarning
 
-Prepared = tuple[bytes | pickling.Layout, list[np.ndarray]]
+Prepared = tuple[bytes | pickling.FlatBatch, list[np.ndarray]]
 # Smaller things go through the pipe, so that keeping a batch's labels does not hold its slot.
 _SMALL = 16 * 1024
 _LARGE = 8 << 20
@@ -124,7 +124,7 @@ class Outbox:
         payload, large = self.prepare(value)
         return hashlib.sha256(b"".join([payload, *map(bytes, large)])).digest()
 
-    def send(self, payload: bytes | pickling.Layout, large: list[np.ndarray]) -> None:
+    def send(self, payload: bytes | pickling.FlatBatch, large: list[np.ndarray]) -> None:
         inside: Any = payload
         # A full pipe would stop the worker from running ahead.
         if type(payload) is bytes and len(payload) >= 4 * _SMALL:
