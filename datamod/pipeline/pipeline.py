@@ -326,8 +326,8 @@ class DataPipeline:
             self._training_loader(rank, world_size)
         cursor = self._cursor
         known = cursor.progress.last if cursor.progress else cursor.loaded
-        tracer = Tracer(self.factory(), rank, world_size, known)
-        return tracer, tracer.task(tracer.start_of(int(step), int(epoch), cursor.resumed))
+        tracer = Tracer(self.factory(), rank, world_size, known, cursor.resumed)
+        return tracer, tracer.task(tracer.start_of(int(step), int(epoch)))
 
     def _read(self, predicts: bool) -> Factory:
         if self._takes_transform and self._record is None:

@@ -10,7 +10,7 @@ import numpy as np
 from datamod.engine.dataset_epoch import epoch_aware
 from datamod.engine.fetch.samples import MapFetcher
 from datamod.engine.loader import fetch_spec
-from datamod.engine.messages import EpochSetup
+from datamod.engine.messages import EpochSetup, Fetched
 from datamod.epoch.position import Mark, Task
 from datamod.errors import ConfigError, StateError
 from datamod.indices import Indices, as_indices
@@ -27,13 +27,13 @@ class Tracer:
     """One rank's training batches. Asking for them leaves the samplers and the run as they were.
 
     `known` is a place that the run has reached. A sampler whose order cannot be computed is run
-    again from the first epoch, and has to lead there.
+    again from the first epoch, and has to lead there. `resumed` is where the run took up an epoch.
     """
 
     def __init__(
-        self, factory: Factory, rank: int, world_size: int, known: Mark | None = None
+        self, factory: Factory, rank: int, world_size: int, known: Mark | None, resumed: Mark | None
     ) -> None:
-        self._factory, self._known = factory, known
+        self._factory, self._known, self._resumed = factory, known, resumed
         self._loader = factory.loader("train", rank, world_size, device=None)
         if (plan := self._loader.plan()) is None:
             raise ConfigError(NO_PLAN)
@@ -44,9 +44,9 @@ class Tracer:
             )
         self.plan = plan.for_rank(rank)
 
-    def start_of(self, step: int, epoch: int, resumed: Mark | None) -> Mark:
-        """The place before a step. In the `resumed` epoch, batches are cut from that place on."""
-        plan = self.plan
+    def start_of(self, step: int, epoch: int) -> Mark:
+        """The place before a step. In the resumed epoch, batches are cut from that place on."""
+        plan, resumed = self.plan, self._resumed
         position = step * plan.width
         if resumed and resumed.epoch == epoch and resumed.position % plan.width:
             first = max(len(plan) - plan.steps_in(len(plan.source) - resumed.position), 0)
@@ -83,7 +83,11 @@ class Tracer:
 
     def drawn(self, task: Task) -> Indices:
         """Its rows among those that the loader draws, which may be packs."""
-        indices = as_indices(task[0] if self.plan.batched else [task[0]])
+        keys = task[0]
+        if self._factory.settings.loader.on_error == "skip":  # only reading tells which are left
+            report = self._fetched(task)[1]
+            keys = keys if report is None or report.kept is None else report.kept
+        indices = as_indices(keys if self.plan.batched else [keys])
         if indices is None:
             raise ConfigError("The sampler's keys are not row numbers.\nLook at the batch itself.")
         return np.asarray(self._factory.numbers("train")[indices])
@@ -97,6 +101,9 @@ class Tracer:
 
     def batch(self, task: Task) -> Any:
         """Its batch, with the random draws that the run made for it."""
+        return self._fetched(task)[0]
+
+    def _fetched(self, task: Task) -> Fetched:
         indices, after = task
         spec = replace(fetch_spec(self._loader), seed_rank=self.plan.seed_rank)
         datasets = list(epoch_aware(spec.dataset))
@@ -104,10 +111,12 @@ class Tracer:
         try:
             for dataset in datasets:
                 dataset.set_epoch(after.epoch)
-            spares = self.plan.with_spares(Mark(after.epoch))[1] if spec.skips else []
+            resumed = self._resumed
+            began = resumed if resumed and resumed.epoch == after.epoch else Mark(after.epoch)
+            spares = self.plan.with_spares(began)[1] if spec.skips else []
             fetcher = MapFetcher(spec, "inline")
             fetcher.begin(EpochSetup(after.epoch, spares=spares))
-            return fetcher.fetch(indices, after.position)[0]
+            return fetcher.fetch(indices, after.position)
         finally:
             rewinder.rewind()
 

@@ -3,6 +3,7 @@
 import logging
 import math
 import uuid
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from datamod.config.parse import data_groups
 from datamod.errors import ConfigError
 from datamod.pipeline.tracing import NO_PLAN
 from datamod.state_codec import require_version
+from datamod.training.checkpoints.saving import read_checkpoint
 from datamod.training.step_record import VERSION, EpochSteps, Leg, append
 
 log = logging.getLogger("datamod")
@@ -47,8 +49,7 @@ class KeepSteps(lightning.Callback):
             if first < step and not any(a <= first and last <= b for a, b in self._skipped):
                 raise ConfigError(
                     f"skip_steps has [{first}, {last}], but the checkpoint has taken the steps up "
-                    f"to {step - 1}.\nSet ckpt_path to one from before step {first}, or start a "
-                    "new run with these skip_steps."
+                    f"to {step - 1}.\n{_way_back(self._folder, min(each[0] for each in wanted))}"
                 )
         if wanted is not None:
             self._skipped = [list(each) for each in wanted]
@@ -103,6 +104,22 @@ class KeepSteps(lightning.Callback):
             state=None if obstacle else trainer.datamodule.state_dict(),
             obstacle=obstacle,
         )
+
+
+def _way_back(folder: Path, step: int) -> str:
+    """Names the run's latest checkpoint that has not taken the step."""
+    taken: dict[Path, int] = {}
+    for path in folder.rglob("*.ckpt"):
+        if not path.name.startswith("earlier_"):  # those may be another run's
+            with suppress(ConfigError):
+                taken[path] = read_checkpoint(path)["global_step"]
+    if early := [path for path in taken if taken[path] <= step]:
+        path = max(early, key=taken.__getitem__)
+        return f"Add ckpt_path={path}, which goes on at step {taken[path]}."
+    return (
+        f"Set ckpt_path to one from before step {step}. As {folder} has none, you may have to "
+        f"start anew: `datamod train --from {folder}`, with these skip_steps."
+    )
 
 
 def _step(trainer: Any) -> int:

@@ -93,8 +93,8 @@ def build_trainer(
         DataWait(),
         LogSettings(config),
         EpochLoss(),
+        *ours,  # these may refuse a resume, and the run's row losses must then stay as they are
         *([KeepRowLosses(folder)] if config["row_losses"] else []),
-        *ours,
         *listed,
         *([follower] if follower else []),
         SaveBetweenSteps(  # last, so that it saves the others' state after the step

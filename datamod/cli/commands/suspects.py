@@ -4,7 +4,7 @@ import argparse
 import re
 from pathlib import Path
 
-from datamod.cli.outputs import is_among, save_output
+from datamod.cli.outputs import is_among, is_data, save_output
 from datamod.cli.saved_runs import SavedRun, parser_for, taken
 from datamod.config.hydra.overrides import output_file
 from datamod.errors import ConfigError
@@ -25,6 +25,8 @@ def main(arguments: list[str]) -> None:
     config = run.config_with(given.overrides)
     if not config["row_losses"]:
         raise ConfigError("The run has row_losses=false, so it kept none.\nTrain without that.")
+    if is_data(out, config["dataset"].get("exclude"), is_output=True):
+        raise taken(out, "the run's dataset.exclude, which its resumes and traces read again")
     run.protect(out, config, _is_output(out))
     if page is not None:
         run.protect(page, config, is_output=True)

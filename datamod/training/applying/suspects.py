@@ -16,6 +16,7 @@ from datamod.inspection.inspected import Inspected
 from datamod.inspection.render import html
 from datamod.inspection.render.batch import batch_examples
 from datamod.inspection.render.examples import Examples
+from datamod.pipeline.data.filters import excluded_rows
 from datamod.pipeline.describe import describe_data
 from datamod.pipeline.factory import Factory
 from datamod.pipeline.transforms import Stages
@@ -36,7 +37,10 @@ class _Unaugmented(Factory):
 
 
 class Suspects:
-    """`top` is the number of rows to list, or as a float their share of the training rows."""
+    """`top` is the number of rows to list, or as a float their share of the training rows.
+
+    The rows of the run's own dataset.exclude follow, so that the list can take that one's place.
+    """
 
     def __init__(self, folder: Path, config: dict[str, Any], top: int | float | None) -> None:
         about, records = _read(folder / FILE)
@@ -53,19 +57,23 @@ class Suspects:
             top = min(math.ceil(count * _USUAL_SHARE), _USUAL_MOST)
         elif isinstance(top, float):
             top = max(round(count * top), 1)
+        excluded = excluded_rows(config["dataset"].get("exclude") or [], data.size)
+        records = records[~np.isin(records["row"], excluded)]  # a resume may have added to them
         worst = records[np.argsort(-mean_losses(records), kind="stable")[:top]]
-        self._rows = worst["row"]
-        places = data.reader.places_of(self._rows)
+        self._rows, rows = worst["row"], np.concatenate([worst["row"], excluded])
+        places = data.reader.places_of(rows)
         names = dict.fromkeys(name for place in places for name in place)
         self.columns: OutputColumns = {
-            "row": self._rows.tolist(),
+            "row": rows.tolist(),
             **{name: [place.get(name, "") for place in places] for name in names},
-            **self._labels(worst),
-            "score": [f"{loss:.4g}" for loss in mean_losses(worst)],
+            **{name: each + [""] * len(excluded) for name, each in self._labels(worst).items()},
+            "score": [f"{loss:.4g}" for loss in mean_losses(worst)] + ["excluded"] * len(excluded),
         }
         self.summary = f"the {len(worst):,} of {count:,} training rows with the highest mean loss"
         if len(records) < min(count, MOST_ROWS):
             self.summary += f" (only {len(records):,} have one)"
+        if len(excluded):
+            self.summary += f", and the {len(excluded):,} that the run excluded"
 
     def to_html(self) -> str:
         """The worst rows' samples without augmentation, and then the whole table."""
@@ -73,7 +81,7 @@ class Suspects:
         train, inspected = self._factory.numbers("train"), Inspected(self._factory)
         shown = []
         for row, at, line in zip(self._rows, count_below(train, self._rows[:_SHOWN]), lines):
-            if at < len(train) and train[at] == row:  # dataset.exclude may have grown since
+            if at < len(train) and train[at] == row:  # a resume may have changed dataset.where
                 batch = inspected.batch_of(np.array([at]))
                 shown.append(_captioned(batch_examples(inspected, batch, np.array([row])), line))
         together = Examples(
@@ -97,6 +105,9 @@ class Suspects:
             given = labels.values[self._rows] > 0
             suggested = given ^ (np.arange(given.shape[1]) == likeliest[:, None])
         elif np.isnan(given).any():
+            if info.classes and (classes := self._factory.data.source.classes):
+                named = cells("label", classes.codes[self._rows], info)  # for a user's module
+                return as_written(named, info) | {"suggested": [""] * len(worst)}
             return {name: [""] * len(worst) for name in ("label", "suggested")}
         else:
             both = np.stack([given, np.where(np.isnan(likeliest), given, likeliest)])
@@ -107,7 +118,7 @@ class Suspects:
 def _captioned(sample: Examples, line: dict[str, str]) -> Examples:
     """One row's sample, with its line of the table."""
     title = f"row {line['row']}, score {line['score']}"
-    labels = {name: line[name] for name in ("label", "suggested") if line["suggested"]}
+    labels = {name: line[name] for name in ("label", "suggested") if line[name]}
     caption = [*(f"{name}: {text}" for name, text in labels.items()), *title.split(", ")]
     first = {"#": line["row"], "mean loss": line["score"], **labels}
     return sample._replace(

@@ -25,9 +25,10 @@ class TracedStep:
             )
         self._step, self._pipeline = step, _pipeline_of(leg, config)
         self._batches: dict[str, tuple[Tracer, Task]] = {}
+        known, began = Mark(*stretch.known), Mark(stretch.epoch, stretch.batch, stretch.position)
         lines = []
         for each in range(leg.world_size) if rank is None else [rank]:
-            tracer = Tracer(self._pipeline.factory(), each, leg.world_size, Mark(*stretch.known))
+            tracer = Tracer(self._pipeline.factory(), each, leg.world_size, known, began)
             for batch in stretch.batches_of(step):
                 position = stretch.position + (batch - stretch.batch) * tracer.plan.width
                 task = tracer.task(Mark(stretch.epoch, batch, position))
@@ -41,7 +42,7 @@ class TracedStep:
         self.table = as_table(lines)
         self.summary = f"epoch {stretch.epoch}, world size {leg.world_size}, {len(lines):,} rows"
         if self._pipeline.settings.loader.on_error == "skip":
-            self.summary += ", with any that on_error=skip left out"
+            self.summary += ", read again to see which on_error=skip leaves"
         if not stretch.has_ended:
             self.summary += "; the run has not ended this epoch, and may not have come so far"
         if any(first <= step <= last for first, last in leg.skip_steps):
