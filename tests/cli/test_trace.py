@@ -118,16 +118,20 @@ def test_skipped_steps_are_not_learnt_and_the_others_keep_their_numbers():
     train(f"{settings} trainer.max_steps=9")
     plain = witnessed()
     train(f"{settings} trainer.max_steps=1")
-    shutil.copy("run/checkpoints/last.ckpt", "early.ckpt")
+    shutil.copy("run/checkpoints/last.ckpt", "run/early.ckpt")
     resume.main(["run", "skip_steps=[[2,3],[5,6]]", "trainer.max_steps=4"])
     train(f"{settings} trainer.max_steps=9 ckpt_path=run/checkpoints/last.ckpt")  # from the state
     assert witnessed() == {step: plain[step] for step in (0, 1, 4, 7, 8)}
     assert_traced(plain)
-    with pytest.raises(ConfigError, match="has taken the steps up to 8"):
-        resume.main(["run", "skip_steps=[[7,20]]", "trainer.max_steps=30"])
+    with pytest.raises(ConfigError, match=r"up to 8.\nAdd ckpt_path=run.early.ckpt, .* step 1"):
+        resume.main(["run", "skip_steps=[[1,20]]", "trainer.max_steps=30"])
+    losses = Path("run/row_losses.npz").read_bytes()
+    with pytest.raises(ConfigError, match="datamod train --from run"):
+        resume.main(["run", "ckpt_path=run/early.ckpt", "skip_steps=[[0,1]]"])
+    assert Path("run/row_losses.npz").read_bytes() == losses
 
     # Back to an earlier checkpoint, whose line of steps is then the one that counts.
-    resume.main(["run", "ckpt_path=early.ckpt", "loader.batch_size=3", "trainer.max_steps=5"])
+    resume.main(["run", "ckpt_path=run/early.ckpt", "loader.batch_size=3", "trainer.max_steps=5"])
     assert_traced({0: plain[0]} | witnessed())
 
 

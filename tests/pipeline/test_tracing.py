@@ -69,6 +69,30 @@ def test_any_step_of_any_rank_is_what_its_loader_gives(order):
             asked.rows_at(len(loader), 1, rank, 2)
 
 
+class Damaged(Noisy):
+    def __getitem__(self, row):
+        return super().__getitem__(row) if row % 3 == 0 else None
+
+
+@pytest.mark.parametrize("order", [ORDERS[0] | {"batch_size": 2}, ORDERS[3]])
+@pytest.mark.filterwarnings("ignore::datamod.errors.DataWarning")
+def test_rows_that_fail_are_not_listed_and_those_that_stand_in_are(order):
+    def pipeline():
+        dataset = Damaged()
+        dataset.targets = [row % 2 for row in range(len(dataset))]
+        return DataPipeline(dataset, split={"val": 0}, on_error="skip", **order)
+
+    first, resumed, place = pipeline(), pipeline(), {"rank": 1, "world_size": 2}
+    batch = next(iter(first.loader("train", **place)))
+    assert first.rows_at(0, **place).tolist() == batch["row"].tolist()
+    resumed.resume(first.state_dict(**place), **place)
+    loader = resumed.loader("train", **place)
+    for epoch in range(3):
+        for step, batch in enumerate(loader, start=epoch == 0):
+            assert resumed.rows_at(step, epoch, **place).tolist() == batch["row"].tolist()
+    assert loader.replaced
+
+
 def test_asking_in_the_middle_of_a_loop_changes_nothing():
     plain, asked = (DataPipeline(Noisy(), batch_size=8) for _ in range(2))
     for step, (batch, other) in enumerate(zip(plain.loader("train"), asked.loader("train"))):

@@ -1,6 +1,7 @@
 """Built-in datasets from end to end: config, split, fit, checkpoint and prediction."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -177,7 +178,9 @@ def test_two_ranks_share_one_cache_and_the_command_predicts():
     settings = f"dataset=text {samples.text()} dataset.cache=true trainer.max_epochs=8 {QUIET}"
     ranks = "trainer.devices=2 trainer.accelerator=cpu hydra.run.dir=run"
     assert "waited:" in run(ROOT / "train.py", *settings.split(), *ranks.split())
-    assert run("-m", "datamod", "cache").count("texts.csv") == 1
+    entries = Path(".cache/entries").rename("of_two_ranks")
+    build(settings).train_dataloader()  # a file has an entry for each stage of its reading
+    assert {*os.listdir(entries)} == {*os.listdir(".cache/entries")} != set()
     Path("new.txt").write_text("bad the\nfine good\n")
     assert [row["prediction"] for row in predictions("dataset.path=new.txt")] == ["n", "p"]
     assert "no config.yaml" in run("-m", "datamod", "predict", "nowhere", status=2)

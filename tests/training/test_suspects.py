@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from datamod.cli.commands import suspects
+from datamod.cli.commands import resume, suspects
 from datamod.errors import ConfigError, StateError
 from datamod.training.row_losses import keeping
 from tests import runs, samples, tiny_encoders, tiny_lm
@@ -156,6 +156,21 @@ def test_a_users_module_can_give_its_losses():
     runs.train(f"{FIXED} model._target_={HERE}.Own model.tells=true trainer.max_epochs=1")
     (line,) = listed()
     assert float(line["score"]) == pytest.approx(LOSSES[drawn(FIXED, 1)].max(), rel=1e-3)
+    assert (line["label"], line["suggested"]) == (str(int(line["row"]) % 3), "")
+
+
+@pytest.mark.slow
+def test_a_second_list_keeps_out_the_rows_of_the_first():
+    job, worst = f"{FIXED} split.val=0", np.argsort(-LOSSES)[:4].tolist()
+    runs.train(f"{job} trainer.max_epochs=1")
+    listed("--top", "2")
+    Path("run/suspects.csv").rename("first.csv")
+    resume.main(["run", "dataset.exclude=first.csv", "trainer.max_epochs=2"])
+    lines = listed("--top", "2", "--html", "page.html")
+    assert [int(line["row"]) for line in lines] == worst[2:] + sorted(worst[:2])
+    assert [line["score"] == "excluded" for line in lines] == [False, False, True, True]
+    with pytest.raises(ConfigError, match="the run's dataset.exclude"):
+        listed("--out", "first.csv")
 
 
 @pytest.mark.parametrize(
