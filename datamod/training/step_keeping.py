@@ -44,6 +44,15 @@ class KeepSteps(lightning.Callback):
         self._leg, self._skipped = state_dict["leg"], state_dict["skip_steps"]
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
+        self._take_skip_steps(trainer)
+        for first, last in self._skipped:
+            if last >= _step(trainer) and trainer.is_global_zero:
+                log.info("skip:    steps %d to %d", first, last)
+
+    def on_fit_end(self, trainer: Any, module: Any) -> None:
+        self._take_skip_steps(trainer)  # a run that had ended never gets to on_train_start
+
+    def _take_skip_steps(self, trainer: Any) -> None:
         step, wanted = _step(trainer), self._config["skip_steps"]
         for first, last in wanted or ():
             if first < step and not any(a <= first and last <= b for a, b in self._skipped):
@@ -53,9 +62,6 @@ class KeepSteps(lightning.Callback):
                 )
         if wanted is not None:
             self._skipped = [list(each) for each in wanted]
-        for first, last in self._skipped:
-            if last >= step and trainer.is_global_zero:
-                log.info("skip:    steps %d to %d", first, last)
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, number: int) -> None:
         if self._stretch is None and trainer.is_global_zero:

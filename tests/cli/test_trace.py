@@ -124,7 +124,7 @@ def test_skipped_steps_are_not_learnt_and_the_others_keep_their_numbers():
     assert witnessed() == {step: plain[step] for step in (0, 1, 4, 7, 8)}
     assert_traced(plain)
     with pytest.raises(ConfigError, match=r"up to 8.\nAdd ckpt_path=run.early.ckpt, .* step 1"):
-        resume.main(["run", "skip_steps=[[1,20]]", "trainer.max_steps=30"])
+        resume.main(["run", "skip_steps=[[1,20]]"])  # the run has ended
     losses = Path("run/row_losses.npz").read_bytes()
     with pytest.raises(ConfigError, match="datamod train --from run"):
         resume.main(["run", "ckpt_path=run/early.ckpt", "skip_steps=[[0,1]]"])

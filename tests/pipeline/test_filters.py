@@ -114,3 +114,21 @@ def test_a_filter_that_cannot_be_meant_is_refused(keys, words):
     samples.table()
     with pytest.raises(ConfigError, match=words):
         visits(**keys).indices("train")
+
+
+@pytest.mark.parametrize("is_mixture", [False, True])
+def test_a_list_of_rows_is_refused_once_its_files_have_moved(is_mixture):
+    for name in ("one/a/0", "one/b/1", "two/a/0", "two/a/1", "two/b/=2", "two/b/=3"):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(f"{name}.png").write_bytes(samples.png(np.full((4, 4), len(name), np.uint8)))
+    parts = {name: {"name": "image_folder", "path": name} for name in ("one", "two")}
+    dataset = {"name": "mixture", "parts": parts} if is_mixture else parts["two"]
+    Path("list.csv").write_text(f"row,path\n{(row := 2 + 2 * is_mixture)},b/=2.png\n")
+
+    def kept():
+        return DataPipeline(dataset | {"exclude": "list.csv"}, split={"val": 0}).indices("train")
+
+    assert kept().tolist() == [*range(row), row + 1]
+    Path("two/b/=3.png").rename("two/a/3.png")
+    with pytest.raises(ConfigError, match="but that is now a/3.png"):
+        kept()

@@ -1,6 +1,7 @@
 """dataset.where, train_where and exclude: leaving out rows once the split is made."""
 
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, Protocol, runtime_checkable
 
@@ -53,7 +54,7 @@ def filtered(parts: Parts, source: Source, record: CheckpointRecord | None) -> P
         parts = parts | _matching(train, source, key, option.train_where, is_own)
     excluded = np.arange(0)
     if option.exclude is not None and is_own:
-        parts = without(parts, excluded := excluded_rows(option.exclude, source.size))
+        parts = without(parts, excluded := excluded_rows(option.exclude, [source]))
     _require_faults_left_out(source, excluded)
     return parts
 
@@ -91,15 +92,33 @@ def without(parts: Parts, rows: Indices) -> Parts:
     return _kept(parts, keeps, "dataset.exclude")
 
 
-def excluded_rows(given: Any, total: int) -> Indices:
-    """Those that a list names, or the column `row` of a table."""
-    rows = np.array(given, np.int64) if isinstance(given, list | tuple) else _column_of_rows(given)
-    if faults := index_faults("dataset.exclude", rows, total):
+def excluded_rows(given: Any, sources: Collection[Source]) -> Indices:
+    """Those that a list names, or the column `row` of a table. The sources count end to end."""
+    is_list = isinstance(given, list | tuple)
+    rows, paths = (np.array(given, np.int64), None) if is_list else _rows_and_paths(given)
+    if faults := index_faults("dataset.exclude", rows, sum(each.size for each in sources)):
         raise ConfigError(*faults)
+    first = 0
+    for source in sources if paths is not None else ():
+        is_own = (rows >= first) & (rows < first + source.size)
+        places = source.reader.places_of(rows[is_own] - first)
+        for row, path, place in zip(rows[is_own], np.asarray(paths)[is_own], places):
+            if isinstance(path, str) and not _bare(path).endswith(_bare(place.get("path", ""))):
+                raise ConfigError(
+                    f"dataset.exclude={given} has {path} as row {row}, but that is now "
+                    f"{place['path']}.\nFiles have moved since it was written. Put them back, or "
+                    "train without the list and run `datamod suspects` again."
+                )
+        first += source.size
     return np.unique(rows)
 
 
-def _column_of_rows(path: Any) -> Indices:
+def _bare(path: Any) -> str:
+    """Only its letters and digits of ASCII, which no spreadsheet changes."""
+    return re.sub("[^a-zA-Z0-9]", "", str(path))
+
+
+def _rows_and_paths(path: Any) -> tuple[Indices, np.ndarray | None]:
     from datamod.datasets.tables.io.read import read_page  # it brings pyarrow
     from datamod.datasets.tables.io.sheet import Sheet
 
@@ -116,7 +135,8 @@ def _column_of_rows(path: Any) -> Indices:
         raise ConfigError(
             f"The column row of dataset.exclude={path} is not all whole numbers.\nMend it."
         )
-    return rows.astype(np.int64)
+    name = sheet.get("path") if len(sheet) else None
+    return rows.astype(np.int64), None if name is None else sheet.column("dataset.exclude", name)
 
 
 def _matching(

@@ -87,7 +87,7 @@ class JointSplit:
         """The mixture's own dataset.exclude numbers the rows of all parts."""
         spans = end_to_end({name: part.size for name, part in self._parts.items()})
         given, kept = self._settings.dataset.exclude, {}
-        excluded = None if given is None else excluded_rows(given, sum(map(len, spans.values())))
+        excluded = None if given is None else excluded_rows(given, self._parts.values())
         for name, span in spans.items():
             source, record = self._opened[name]
             with naming_the_part(name):

@@ -57,7 +57,7 @@ class Suspects:
             top = min(math.ceil(count * _USUAL_SHARE), _USUAL_MOST)
         elif isinstance(top, float):
             top = max(round(count * top), 1)
-        excluded = excluded_rows(config["dataset"].get("exclude") or [], data.size)
+        excluded = excluded_rows(config["dataset"].get("exclude") or [], [data.source])
         records = records[~np.isin(records["row"], excluded)]  # a resume may have added to them
         worst = records[np.argsort(-mean_losses(records), kind="stable")[:top]]
         self._rows, rows = worst["row"], np.concatenate([worst["row"], excluded])
