@@ -130,5 +130,5 @@ def test_a_list_of_rows_is_refused_once_its_files_have_moved(is_mixture):
 
     assert kept().tolist() == [*range(row), row + 1]
     Path("two/b/=3.png").rename("two/a/3.png")
-    with pytest.raises(ConfigError, match="but that is now a/3.png"):
+    with pytest.raises(ConfigError, match="but that is now a/3"):
         kept()

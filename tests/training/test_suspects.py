@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from datamod.cli.commands import resume, suspects
+from datamod.cli.commands import suspects
 from datamod.errors import ConfigError, StateError
 from datamod.training.row_losses import keeping
 from tests import runs, samples, tiny_encoders, tiny_lm
@@ -152,24 +152,16 @@ def test_of_too_many_rows_the_worst_are_kept(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_users_module_can_give_its_losses():
-    runs.train(f"{FIXED} model._target_={HERE}.Own model.tells=true trainer.max_epochs=1")
-    (line,) = listed()
-    assert float(line["score"]) == pytest.approx(LOSSES[drawn(FIXED, 1)].max(), rel=1e-3)
-    assert (line["label"], line["suggested"]) == (str(int(line["row"]) % 3), "")
-
-
-@pytest.mark.slow
-def test_a_second_list_keeps_out_the_rows_of_the_first():
-    job, worst = f"{FIXED} split.val=0", np.argsort(-LOSSES)[:4].tolist()
-    runs.train(f"{job} trainer.max_epochs=1")
-    listed("--top", "2")
-    Path("run/suspects.csv").rename("first.csv")
-    resume.main(["run", "dataset.exclude=first.csv", "trainer.max_epochs=2"])
-    lines = listed("--top", "2", "--html", "page.html")
-    assert [int(line["row"]) for line in lines] == worst[2:] + sorted(worst[:2])
-    assert [line["score"] == "excluded" for line in lines] == [False, False, True, True]
-    with pytest.raises(ConfigError, match="the run's dataset.exclude"):
+def test_a_users_module_gives_its_losses_and_earlier_exclusions_stay_listed():
+    worst, second = np.argsort(-LOSSES)[:2]
+    Path("first.csv").write_text(f"row\n{worst}\n")
+    job = f"{FIXED} model._target_={HERE}.Own model.tells=true split.val=0"
+    runs.train(f"{job} dataset.exclude=first.csv trainer.max_epochs=1")
+    line, earlier = listed("--html", "page.html")
+    assert float(line["score"]) == pytest.approx(LOSSES[second], rel=1e-3)
+    assert (line["row"], line["label"], line["suggested"]) == (f"{second}", f"{second % 3}", "")
+    assert (earlier["row"], earlier["score"]) == (f"{worst}", "excluded")
+    with pytest.raises(ConfigError, match="its resumes and traces read"):
         listed("--out", "first.csv")
 
 

@@ -58,7 +58,6 @@ class Suspects:
         elif isinstance(top, float):
             top = max(round(count * top), 1)
         excluded = excluded_rows(config["dataset"].get("exclude") or [], [data.source])
-        records = records[~np.isin(records["row"], excluded)]  # a resume may have added to them
         worst = records[np.argsort(-mean_losses(records), kind="stable")[:top]]
         self._rows, rows = worst["row"], np.concatenate([worst["row"], excluded])
         places = data.reader.places_of(rows)
@@ -81,7 +80,7 @@ class Suspects:
         train, inspected = self._factory.numbers("train"), Inspected(self._factory)
         shown = []
         for row, at, line in zip(self._rows, count_below(train, self._rows[:_SHOWN]), lines):
-            if at < len(train) and train[at] == row:  # a resume may have changed dataset.where
+            if at < len(train) and train[at] == row:  # dataset.exclude may have grown since
                 batch = inspected.batch_of(np.array([at]))
                 shown.append(_captioned(batch_examples(inspected, batch, np.array([row])), line))
         together = Examples(
