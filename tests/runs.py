@@ -1,7 +1,10 @@
 """What train.py and `datamod predict` do, in this process."""
 
 import csv
+from functools import cache
 from pathlib import Path
+
+from omegaconf import OmegaConf
 
 import datamod
 from datamod import DataModule
@@ -18,6 +21,17 @@ def build(overrides):
 
 def train(overrides):
     return fit(datamod.compose(f"{QUIET} {overrides}".split()), Path("run"))
+
+
+def varied(base, keys):
+    """The config of `base`, with some plain keys set. Composing costs more than a small run."""
+    config = OmegaConf.to_container(_composed(f"{QUIET} {base}"))
+    return OmegaConf.merge(config, OmegaConf.from_dotlist(keys.replace("+", "").split()))
+
+
+@cache
+def _composed(overrides):
+    return datamod.compose(overrides.split())
 
 
 def predictions(*overrides):

@@ -22,7 +22,7 @@ from datamod.errors import ConfigError, StateError
 from datamod.training.run import fit
 from tests import samples
 from tests.ranks import on_ranks
-from tests.runs import train
+from tests.runs import train, varied
 
 WITNESS = "+trainer.callbacks=[{_target_:tests.cli.test_trace.Witness}] trainer.accelerator=cpu"
 TABLE = f"dataset=table dataset.path=a.csv dataset.label=label dataset.keep=[own] {WITNESS}"
@@ -75,6 +75,10 @@ def assert_traced(steps):
         traced(len(steps))
 
 
+def on_table(keys):
+    fit(varied(TABLE, keys), Path("run"))
+
+
 def fit_in_run(overrides):
     fit(datamod.compose(f"trainer.enable_progress_bar=false {overrides}".split()), Path("run"))
 
@@ -114,13 +118,15 @@ def test_other_orders_over_several_epochs(overrides):
 
 @pytest.mark.slow
 def test_skipped_steps_are_not_learnt_and_the_others_keep_their_numbers():
-    settings = f"{TABLE} +trainer.accumulate_grad_batches=2 +trainer.log_every_n_steps=1"
-    train(f"{settings} trainer.max_steps=9")
+    settings = "trainer.accumulate_grad_batches=2 trainer.log_every_n_steps=1"
+    on_table(f"{settings} trainer.max_steps=9")
     plain = witnessed()
-    train(f"{settings} trainer.max_steps=1")
+    on_table(f"{settings} trainer.max_steps=1")
     shutil.copy("run/checkpoints/last.ckpt", "run/early.ckpt")
     resume.main(["run", "skip_steps=[[2,3],[5,6]]", "trainer.max_steps=4"])
-    train(f"{settings} trainer.max_steps=9 ckpt_path=run/checkpoints/last.ckpt")  # from the state
+    on_table(
+        f"{settings} trainer.max_steps=9 ckpt_path=run/checkpoints/last.ckpt"
+    )  # from the state
     assert witnessed() == {step: plain[step] for step in (0, 1, 4, 7, 8)}
     assert_traced(plain)
     with pytest.raises(ConfigError, match=r"up to 8.\nAdd ckpt_path=run.early.ckpt, .* step 1"):
@@ -160,7 +166,7 @@ def test_a_crashed_run_and_the_steps_in_its_logs(capsys):
 
 @pytest.mark.slow
 def test_what_cannot_be_told_is_refused():
-    train(f"{TABLE} trainer.max_steps=2")
+    on_table("trainer.max_steps=2")
     shutil.move("a.csv", "moved.csv")
     assert traced(1, "dataset.path=moved.csv")[0].startswith("0 moved.csv:")
     with pytest.raises(ConfigError, match="is not what the run had"):

@@ -8,11 +8,14 @@ import lightning
 import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
 from torch.nn import functional
 
+from datamod import DataPipeline
 from datamod.cli.commands import suspects
 from datamod.errors import ConfigError, StateError
 from datamod.training.row_losses import keeping
+from datamod.training.run import fit
 from tests import runs, samples, tiny_encoders, tiny_lm
 from tests.ranks import on_ranks
 
@@ -83,6 +86,10 @@ def mixing(rows):
     return inputs, own * shares + (1 - own) * shares.roll(1, 0)
 
 
+def train(keys, base=FIXED):
+    fit(runs.varied(base, keys), Path("run"))
+
+
 def kept():
     with np.load("run/row_losses.npz") as saved:
         return saved["records"]
@@ -104,7 +111,7 @@ def assert_right(visits=None):
 
 
 def drawn(overrides, epochs, ranks=1):
-    pipeline = runs.build(f"{runs.QUIET} {overrides}").pipeline
+    pipeline = DataPipeline.from_config(runs.varied(overrides, ""))
     plan = pipeline.loader("train", rank=0, world_size=ranks).plan()
     positions = np.concatenate([plan.whole_epoch(epoch).rows for epoch in range(epochs)])
     return pipeline.indices("train")[positions]
@@ -113,10 +120,10 @@ def drawn(overrides, epochs, ranks=1):
 def test_repeated_rows_are_counted_once_each_over_a_resume_with_accumulation(monkeypatch):
     monkeypatch.setattr(keeping, "_STEPS_AT_ONCE", 2)
     job = f"{FIXED} sampler=weighted trainer.accumulate_grad_batches=2"
-    runs.train(f"{job} trainer.max_steps=4")
+    train("trainer.max_steps=4", job)
     Path("run/checkpoints/last.ckpt").rename("early.ckpt")
     for _ in range(2):  # what the first has added to the folder must not count again
-        runs.train(f"{job} trainer.max_steps=9 ckpt_path=early.ckpt")
+        train("trainer.max_steps=9 ckpt_path=early.ckpt", job)
     assert_right(visits := drawn(job, epochs=3))
     lines, rows = listed("--top", "100%"), np.unique(visits)
     assert [int(line["row"]) for line in lines] == rows[np.argsort(-LOSSES[rows])].tolist()
@@ -129,7 +136,7 @@ def test_repeated_rows_are_counted_once_each_over_a_resume_with_accumulation(mon
 def test_skipped_samples_and_stand_ins_shift_no_loss(workers):
     skips = f"+dataset.source.bad={str(BAD).replace(' ', '')} loader.on_error=skip"
     order = f"loader.shuffle=false loader.num_workers={workers} split.val=0"
-    runs.train(f"{FIXED} {skips} {order} trainer.max_epochs=1")
+    train(f"{skips} {order} trainer.max_epochs=1")
     assert_right()
     assert kept()["row"].tolist() == sorted({*range(50)} - {*BAD})
     assert kept()["visits"].sum() > 50 - len(BAD)
@@ -147,7 +154,7 @@ def test_a_mixed_sample_counts_only_for_a_row_whose_class_leads():
 def test_of_too_many_rows_the_worst_are_kept(monkeypatch):
     monkeypatch.setattr(keeping, "MOST_ROWS", 10)
     monkeypatch.setattr(keeping, "_STEPS_AT_ONCE", 1)
-    runs.train(f"{FIXED} split.val=0 trainer.max_epochs=2")
+    train("split.val=0 trainer.max_epochs=2")
     assert_right(np.tile(np.argsort(-LOSSES)[:10], 2))
 
 
@@ -155,8 +162,8 @@ def test_of_too_many_rows_the_worst_are_kept(monkeypatch):
 def test_a_users_module_gives_its_losses_and_earlier_exclusions_stay_listed():
     worst, second = np.argsort(-LOSSES)[:2]
     Path("first.csv").write_text(f"row\n{worst}\n")
-    job = f"{FIXED} model._target_={HERE}.Own model.tells=true split.val=0"
-    runs.train(f"{job} dataset.exclude=first.csv trainer.max_epochs=1")
+    job = f"model._target_={HERE}.Own model.tells=true split.val=0"
+    train(f"{job} dataset.exclude=first.csv trainer.max_epochs=1")
     line, earlier = listed("--html", "page.html")
     assert float(line["score"]) == pytest.approx(LOSSES[second], rel=1e-3)
     assert (line["row"], line["label"], line["suggested"]) == (f"{second}", f"{second % 3}", "")
@@ -267,7 +274,7 @@ def test_every_kind_of_row_has_its_share_of_a_steps_loss_and_a_place_on_the_page
     job = f"{JOBS[name]()} trainer.max_steps=1 trainer.limit_val_batches=1"
     loss = runs.train(job)["train/loss"]
     lines = listed("--top", "8", "--html", "page.html")
-    rows = runs.build(f"{runs.QUIET} {job}").pipeline.rows_at(0)
+    rows = DataPipeline.from_config(OmegaConf.load("run/config.yaml")).rows_at(0)
     assert sorted(int(line["row"]) for line in lines) == sorted(rows)
     scores = [float(line["score"]) for line in lines]
     assert scores[0] > loss > scores[-1] and np.mean(scores) == pytest.approx(loss, rel=0.05)
