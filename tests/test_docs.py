@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from hydra.core.hydra_config import HydraConfig
+from PIL import Image, ImageOps
 
 from datamod.config import registry
 from datamod.config.hydra.compose import Composer
@@ -78,6 +79,8 @@ def users_files(monkeypatch, tmp_path):
     copies = {"data": "idx", "photos": "images", "pets": "images", "saved_folder": "saved"}
     for name, source in copies.items():
         shutil.copytree(source, name)
+    for file in Path("photos").rglob("*.png"):  # init_from refuses those that were trained on
+        ImageOps.invert(Image.open(file)).save(file)
     shutil.copy("arrays.npz", "data.npz")
     shutil.copy("table.csv", "new.csv")
     rows = Path("table.csv").read_text().partition("\n")[2]
