@@ -96,10 +96,8 @@ class Indexer:
     def job(self, shard: int, outlining: Outlining | None = None) -> ScanJob:
         shards, names = self.shards, outlining.from_paths if outlining else ()
         cells = {name: shards.path_cells(shard).get(name) for name in names}
-        return ScanJob(
-            *(shards.files[shard], self._stamps[shard], shards.format, self.place.storage),
-            *(self._sums_all, self._wanted, False, outlining, cells),
-        )
+        source = shards.files[shard], self._stamps[shard], shards.format, self.place.storage
+        return ScanJob(*source, self._sums_all, self._wanted, False, outlining, cells)
 
     def scans(self, title: str, jobs: list[ScanJob]) -> Iterator[Entry]:
         """Their results, for a build of the place."""
