@@ -132,8 +132,8 @@ def _secret_keys(key: str, value: Any) -> Iterator[str]:
             if not isinstance(item, int):  # row numbers come in millions
                 yield from _secret_keys(key, item)
     elif isinstance(value, str):
-        is_named_so = len(value) >= _SHORTEST_SECRET and _SECRET_KEY.search(key)
-        is_named_so = is_named_so and not _NAMES_A_COLUMN.match(key)
+        is_secret_key = _SECRET_KEY.search(key) and not _NAMES_A_COLUMN.match(key)
+        is_named_so = is_secret_key and len(value) >= _SHORTEST_SECRET
         if _has_secret(value) or (is_named_so and not _REFERENCE.fullmatch(value)):
             yield key
 

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from datamod.epoch.splits import Parts
 from datamod.indices import Indices, RowSet
 from datamod.randomness.block_order import evenly
 from datamod.randomness.seeding import derive
@@ -20,9 +19,9 @@ _AT_ONCE = 1 << 20  # rows
 
 def hold_out_blocks(
     rows: RowSet, bounds: Indices, counts: Mapping[str, int], seed: int, labels: Indices | None
-) -> Parts:
+) -> dict[str, RowSet]:
     """The parts of these `counts` in turn, and the rest as "train". `bounds` are the blocks'."""
-    parts: Parts = {}
+    parts: dict[str, RowSet] = {}
     for part, count in ((part, count) for part, count in counts.items() if count):
         starts, sizes = _line(rows.count_below(bounds), count, derive(seed, "split", part))
         if labels is not None and (quotas := _quotas(rows, labels, count)).any():

@@ -3,7 +3,7 @@
 import datetime
 import os
 from collections.abc import Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, cast, runtime_checkable
 
 import numpy as np
 
@@ -97,7 +97,8 @@ def _in_blocks(options: HoldoutOptions, data: Source) -> Parts | None:
         bounds = of_files if _filled(rows, of_files) >= FEWEST_BLOCKS else bounds
     counts = splits.held_counts(len(rows), **sizes)
     labels = _labels(options.stratify, data) if any(sizes.values()) else None
-    return data.own_rows | hold_out_blocks(rows, bounds, counts, options.seed, labels)
+    held = hold_out_blocks(rows, bounds, counts, options.seed, labels)
+    return data.own_rows | cast(Parts, held)  # a RowSet stands in for its array
 
 
 def _filled(rows: Any, bounds: Indices) -> int:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -499,7 +499,8 @@ class TextField(ParsedField[TextKeys]):
 class _WordCounts:
     """The tally that a vocabulary is made from."""
 
-    name, is_full = "words 1", False
+    name: ClassVar[str] = "words 1"
+    is_full = False
 
     def __init__(self) -> None:
         self._counts = Counter[str]()

@@ -132,7 +132,7 @@ def mixing_for(
     total, typical = int(stored.sum()), _typical(stored)
     fitting = [n for n in LANES if total <= limit or n * typical <= _OPEN_SHARE * limit]
     if streams is not None:  # lanes have whole files, and borrow little if they get about as many
-        files = np.count_nonzero(np.diff(streams)) + 1
+        files = int(np.count_nonzero(np.diff(streams))) + 1
         most = max(files // 2, min(files, _NODE_RANKS))
         fitting = [n for n in (*fitting, 2, 1) if files % n == 0 or n <= most]
     lanes = lanes or max(fitting, default=LANES[-1])

@@ -30,7 +30,7 @@ def place(
     shards, limit = index.shards, as_bytes(option.cache_limit)
     total = sum(file.size or 0 for file in shards.files)
     # None marks what release 0.1 did otherwise. Its runs go on so, also with other data.
-    order = {key: None for key, value in (saved or {}).items() if value is None}
+    order: dict[str, Any] = {key: None for key, value in (saved or {}).items() if value is None}
     order |= saved if saved and saved["bytes"] == total else {"bytes": total, "limit": limit}
     row_bytes = 8 + sum(28 if index.layout.kinds[name] == "date" else 4 for name in columns)
     if shards.format == "parquet":

@@ -96,8 +96,17 @@ class Indexer:
     def job(self, shard: int, outlining: Outlining | None = None) -> ScanJob:
         shards, names = self.shards, outlining.from_paths if outlining else ()
         cells = {name: shards.path_cells(shard).get(name) for name in names}
-        source = shards.files[shard], self._stamps[shard], shards.format, self.place.storage
-        return ScanJob(*source, self._sums_all, self._wanted, False, outlining, cells)
+        return ScanJob(
+            file=shards.files[shard],
+            stamp=self._stamps[shard],
+            format=shards.format,
+            storage=self.place.storage,
+            sums_all=self._sums_all,
+            wanted=self._wanted,
+            are_required=False,
+            outlining=outlining,
+            path_cells=cells,
+        )
 
     def scans(self, title: str, jobs: list[ScanJob]) -> Iterator[Entry]:
         """Their results, for a build of the place."""
