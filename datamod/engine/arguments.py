@@ -1,4 +1,4 @@
-"""The loader's arguments and their checks. Each fault has the type that torch gives it."""
+"""Checks of the loader's arguments. Each error has the exception type that torch would raise."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -25,7 +25,7 @@ _NEED_FOR_WORKERS = {
 
 @dataclass(frozen=True)
 class ExtraArguments:
-    """Those that torch's loader does not have. `DataLoader` documents them."""
+    """The arguments that torch's loader does not have. `DataLoader` documents them."""
 
     seed: int | None
     backend: str
@@ -38,10 +38,11 @@ class ExtraArguments:
     resident: bool
     worker_safe: bool | None
     equal_steps: bool | StepRule | None
-    in_blocks: bool = False  # no argument: only a loader that Accelerate has prepared deals so
+    in_blocks: bool = False  # see `Sampling`; only Accelerate's `prepare` sets it
 
     @classmethod
     def among(cls, given: dict[str, Any]) -> Self:
+        """Pick them from the loader's arguments. A `world_size` without a seed implies seed 0."""
         extras = {field.name: given[field.name] for field in fields(cls) if field.name in given}
         if given["seed"] is not None or given["world_size"] is not None:
             extras["seed"] = int(given["seed"] or 0)
@@ -53,19 +54,22 @@ class ExtraArguments:
 
 
 class WeightsFault(NamedTuple):
+    """A mismatch between a weighted sampler and the dataset."""
+
     message: str
     is_our_sampler: bool
 
 
 class AssertedError(ConfigError, AssertionError):
-    """For the faults that torch finds with an assertion."""
+    """A bad argument for which torch raises AssertionError."""
 
 
 class WrongTypeError(ConfigError, TypeError):
-    """For the faults that torch meets as a TypeError."""
+    """A bad argument for which torch raises TypeError."""
 
 
 def check_arguments(given: dict[str, Any]) -> None:
+    """Raise a ConfigError if the loader's arguments are invalid or contradict each other."""
     if isinstance(workers := given["num_workers"], str):
         if workers != "auto":
             raise WrongTypeError(f'num_workers={workers!r} must be a number, or "auto".')
@@ -155,6 +159,7 @@ def _worker_faults(given: dict[str, Any]) -> list[str]:
 
 
 def needs_workers(name: str, value: Any) -> str:
+    """The error message for an argument that needs workers, given with num_workers=0."""
     clash = f"{name}={show(value)} is about workers, but num_workers=0 starts none"
     rule = _NEED_FOR_WORKERS.get(name, "it needs num_workers > 0")
     return conflict(clash, f"Remove {name}, or raise num_workers: {rule}")
@@ -203,7 +208,7 @@ def _device_faults(device: Any) -> list[str]:
 
 
 def weights_fault(sampler: Any, rows: int | None) -> WeightsFault | None:
-    """A mismatch between a weighted sampler and the dataset."""
+    """The fault if a weighted sampler has not one weight for each row, or else None."""
     if type(sampler) not in (WeightedRandomSampler, data.WeightedRandomSampler):
         return None
     if rows is None or len(sampler.weights) == rows:

@@ -9,20 +9,23 @@ from datamod.engine.messages import FetchSpec
 from datamod.errors import ConfigError
 from datamod.sources.columns import NotArrays
 
-# Below this, gathering a batch costs the consumer less than receiving it from a worker.
+# Below this size, gathering a batch costs the main process less than receiving it from a worker.
 _INLINE_GATHER_BYTES = 1 << 20
 _USUAL_BATCH = 64
 
 
 class Backend(NamedTuple):
+    """Where batches are made, and the reason for that choice."""
+
     name: str  # "inline", "thread", "process" or "tuned"
     why: str
-    obstacle: str | None  # to gathering
+    obstacle: str | None  # why batches cannot be gathered from arrays; None if they can
 
 
 def choose_backend(
     spec: FetchSpec, backend: str, workers: int, init: Callable[[int], Any] | None
 ) -> Backend:
+    """Resolve the `backend` argument for a fixed number of workers. `init` is worker_init_fn."""
     try:
         gather, obstacle = compile_gather(spec), None
     except (NotArrays, ConfigError) as reason:
@@ -46,7 +49,7 @@ def choose_backend(
 
 
 def tuned_backend(fixed: Backend, can_start: bool) -> Backend:
-    """Where a fixed number of workers would be processes, `num_workers="auto"` measures first."""
+    """The backend for `num_workers="auto"`: "tuned" in place of "process", if workers can start."""
     if fixed.name != "process":
         return fixed
     if not can_start:

@@ -1,4 +1,4 @@
-"""Following a dataset from epoch to epoch, for the sake of workers that hold an old copy."""
+"""Calling `set_epoch` on datasets, and on the copies that persistent workers hold."""
 
 import operator
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 from datamod.sources.wrappers import outermost
 
 EPOCH_NAMES = ("epoch", "_epoch", "current_epoch", "_current_epoch", "cur_epoch")
-Told = tuple[int, int | None]  # the argument for set_epoch, and the number that it stores
+Told = tuple[int, int | None]  # the argument for set_epoch, and the epoch stored after it
 
 
 def epoch_aware(dataset: Any) -> Iterator[Any]:
@@ -30,7 +30,10 @@ class DatasetEpochs:
         return None in stored or stored != self._seen
 
     def advance(self, epoch: int | None) -> list[Told | None]:
-        """What workers must tell their copies of each dataset, if anything."""
+        """Call `set_epoch(epoch)` on each dataset whose epoch the user has not changed.
+
+        Returns the latest epoch that each was given, for `pass_on_epochs` in the workers.
+        """
         for number, dataset in zip(range(len(self._seen)), epoch_aware(self._dataset)):
             stored = _stored_epoch(dataset)
             if stored is not None and stored != self._seen[number]:
@@ -43,13 +46,14 @@ class DatasetEpochs:
 
 
 def pass_on_epochs(dataset: Any, epochs: Sequence[Told | None]) -> None:
+    """In a worker, give its copies of the datasets the epochs from `DatasetEpochs.advance`."""
     for each, told in zip(epoch_aware(dataset), epochs):
         if told is not None:
             epoch, expected = told
             each.set_epoch(epoch)
             stored = _stored_epoch(each)
             if stored is not None and expected is not None and stored != expected:
-                each.set_epoch(epoch + expected - stored)  # it keeps its number with an offset
+                each.set_epoch(epoch + expected - stored)  # it stores the epoch with an offset
 
 
 def _stored_epoch(dataset: Any) -> int | None:

@@ -22,17 +22,18 @@ from datamod.nested import map_leaves
 
 log = logging.getLogger("datamod")
 
-_COUNTED = 100  # batches of what is left; the stream may be endless
+_COUNTED = 100  # the most left-over batches to count, as a stream may be endless
 _NONE: Any = object()
 
 
 @dataclass(frozen=True)
 class StepRule:
-    """What `equal_steps=True` stands for, unless the DataModule narrows it."""
+    """How ranks are kept in step. The defaults are `equal_steps=True`; the DataModule
+    sets others."""
 
-    first_step_only: bool = False  # ranks may differ, as long as each has a batch
-    trainer_only: bool = False  # any other pass may be one rank's alone, and must not wait
-    length: int | None = None  # that the ranks have agreed on, where only each knows its own
+    first_step_only: bool = False  # only ensure that each rank has at least one batch
+    trainer_only: bool = False  # only in a Trainer's passes: one rank may run others alone
+    length: int | None = None  # the agreed number of steps, where the ranks' lengths differ
 
     def applies(self) -> bool:
         return process_rank()[1] > 1 and (not self.trainer_only or trainer_is_fetching())
@@ -40,7 +41,7 @@ class StepRule:
 
 @dataclass
 class Fillers:
-    """The steps of the latest pass that were fillers."""
+    """The steps of the latest pass at which this rank repeated a batch to stay in step."""
 
     steps: set[int] = field(default_factory=set)
     was_asked: bool = False
@@ -62,6 +63,8 @@ class Fillers:
 
 
 class Pass(Protocol):
+    """The part of `LoaderIterator` that `InStep` uses."""
+
     def __next__(self) -> Any: ...
 
     def __len__(self) -> int: ...
@@ -75,7 +78,7 @@ class Pass(Protocol):
 
 
 class InStep:
-    """A pass that all ranks must take together."""
+    """An iterator that ends at the same step on all ranks. All ranks must iterate it together."""
 
     def __init__(
         self, batches: Pass, rule: StepRule, training: bool, fillers: Fillers, device: Any
@@ -110,7 +113,11 @@ class InStep:
         return batch
 
     def _in_the_same_epoch(self, batch: Any) -> Any:
-        """Resumed after the last common step, only the ranks that had run out begin a new one."""
+        """The first batch of a pass, taken from the next epoch if another rank has moved on to
+        that.
+
+        After a resume from the last common step, only the ranks that had run out start a new epoch.
+        """
         epoch = -1 if batch is _NONE else self._batches.epoch
         epochs = _numbers_of_all_ranks(epoch)
         if epoch < 0 or epoch + 1 not in epochs or not self._batches.leave_resumed_epoch(_COUNTED):
@@ -141,14 +148,15 @@ class InStep:
         return copy.deepcopy(self._filler)
 
     def _lent(self, batch: Any, lender: int) -> Any:
-        """For ranks that have no batch at all."""
+        """Broadcast the batch of rank `lender`, as a filler for ranks that have no batch at all."""
         held = [_moved(batch, "cpu") if process_rank()[0] == lender else None]
         dist.broadcast_object_list(held, lender, _cpu_group(dist.group.WORLD), torch.device("cpu"))
         return _moved(held[0], self._device or "cpu")
 
 
 def agreed_length(own: int, training: bool) -> int:
-    """The steps that all ranks will take. All must call it."""
+    """The steps that all ranks will take: the fewest in training, else the most. All must
+    call it."""
     lengths = from_all_ranks(own)
     steps = min(lengths) if training else max(lengths)
     if own > steps:
@@ -168,14 +176,14 @@ def _log_the_rest(steps: int, empty_rank: int, left: int | str) -> None:
 
 
 def from_all_ranks(value: Any) -> list[Any]:
-    """Each rank's value. All ranks must call it, at a place where the host has its own barrier."""
+    """Every rank's `value`. All ranks must call it, at a point where the host synchronises them."""
     values: list[Any] = [None] * process_rank()[1]
     dist.all_gather_object(values, value)
     return values
 
 
 def _numbers_of_all_ranks(number: int) -> list[int]:
-    """The same in one message, since it is asked at every step."""
+    """Every rank's `number`. It takes a single all-reduce, since it runs at every step."""
     rank, world_size = process_rank()
     numbers = torch.zeros(world_size, dtype=torch.int64, device="cpu")
     numbers[rank] = number
@@ -185,7 +193,8 @@ def _numbers_of_all_ranks(number: int) -> list[int]:
 
 @functools.lru_cache(maxsize=1)
 def _cpu_group(world: Any) -> Any:
-    """Our own, so that its messages neither wait for a GPU nor come between the model's."""
+    """A separate gloo group, so that our messages neither wait for a GPU nor mix with the
+    model's."""
     return dist.new_group(backend="gloo", timeout=timeout_of(world))
 
 

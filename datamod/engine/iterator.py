@@ -31,6 +31,12 @@ _ENDED, _EMPTIED = Nothing.ENDED, Nothing.EMPTIED  # an enum's members are slow 
 
 
 class LoaderIterator:
+    """The iterator of a `DataLoader`.
+
+    `_begin` asks the cursor where the pass starts, and `_open` gives the tasks from there to an
+    executor. `__next__` takes the executor's batches and records the resume position after each.
+    """
+
     def __init__(self, options: PassOptions, worker_set: WorkerSet) -> None:
         self.worker_set = worker_set
         self.restart(options)
@@ -50,7 +56,7 @@ class LoaderIterator:
             self._begin()
         while not self._finished:
             if self.worker_set.serves is not self._progress:
-                self._open()  # another iterator has had the persistent workers in between
+                self._open()  # another iterator has used the persistent workers meanwhile
             try:
                 delivery = self._executor.next()
             except StopIteration as stop:
@@ -76,11 +82,11 @@ class LoaderIterator:
         raise StopIteration
 
     def restart(self, options: PassOptions) -> None:
-        """Prepare a pass. Without a seed, this draws from generators exactly when torch does."""
+        """Prepare a new pass. Without a seed, it draws random numbers exactly when torch does."""
         self._options, self._begun, self._finished = options, False, False
         self._tracker: StreamTracker | None = None
         self._ahead: TasksAhead | None = None
-        self._drawn: dict[int, Any] | None = None  # the keys of each step that is under way
+        self._drawn: dict[int, Any] | None = None  # step -> keys, for batches not yet delivered
         self._pipe_seed: int | None = None
         spec, plan, worker_set = options.spec, options.plan, self.worker_set
         if spec.seed is not None:
@@ -92,15 +98,20 @@ class LoaderIterator:
         waits = options.memory.cursor.loaded is not None or announces_late
         if worker_set.base_seed is None and (waits or options.workers):
             if plan is not None and plan.batch_size is None and not waits:
-                iter(plan.source)  # torch opens it once more before it starts workers
+                # torch calls iter() on the sampler once more before it starts workers
+                iter(plan.source)
             worker_set.base_seed = draw_seed(options.generator)
             if self._pipe_seed is not None and options.workers:
-                draw_seed(options.generator)  # and draws a second shared seed, which it never uses
+                # torch draws a second shared seed, which it never uses
+                draw_seed(options.generator)
         if not waits:
             self._begin()
 
     def end_before_last_batch(self, count_up_to: int) -> int:
-        """End the epoch as if its last batch had not been delivered, and count what is left."""
+        """End the epoch as if the latest batch had not been delivered.
+
+        Returns the number of batches left out, including that one, up to `count_up_to`.
+        """
         marks = self._progress.marks
         kept = list(marks)[:-1]
         left = 1 + sum(1 for _ in islice(self, count_up_to - 1))
@@ -111,14 +122,17 @@ class LoaderIterator:
 
     @property
     def epoch(self) -> int:
-        """Of the last batch."""
+        """The epoch of the latest batch."""
         return self._progress.start.epoch
 
     def leave_resumed_epoch(self, count_up_to: int) -> bool:
-        """Go on to the next epoch, as ranks have that had nothing left. False if it must not."""
+        """Skip the rest of a resumed epoch, to join ranks that have started the next one.
+
+        Returns False, and does nothing, unless the pass was resumed in mid-epoch and may move on.
+        """
         if not (self._progress.start.position and self._opening.may_move_on):
             return False
-        with suppress(StopIteration):  # as far as an epoch that was not stopped is read
+        with suppress(StopIteration):  # read as far as an uninterrupted epoch would have
             for _ in range(count_up_to - 1):
                 if self._executor.next() is None:
                     break
@@ -126,10 +140,11 @@ class LoaderIterator:
         return True
 
     def _shutdown_workers(self) -> None:
-        """Private in torch, yet programs call it."""
+        """End the workers. The name is private in torch, but programs call it."""
         self.worker_set.close()
 
     def _begin(self) -> None:
+        """Find the epoch and position to start from, restore any state, and start the executor."""
         options = self._options
         plan, memory, seeded = options.plan, options.memory, options.spec.seed is not None
         cursor = memory.cursor
@@ -152,7 +167,7 @@ class LoaderIterator:
         if plan is not None and plan.regroups:
             plan.is_frozen = opening.repeats_batches
         self._needs_spares = options.spec.skips and opening.must_be_full
-        # A sampler runs ahead of an epoch that is left early, by as much as is prefetched.
+        # If the last epoch was left early, prefetching has advanced the sampler too far.
         has_run_ahead = left is not None and plan is not None and seeded and not left.over
         if left is not None and (opening.is_restored or has_run_ahead):
             self._settle(left)
@@ -163,7 +178,8 @@ class LoaderIterator:
         self._begun = True
 
     def _settle(self, left: Mark) -> None:
-        """Give a stateful sampler or stream the state that the epoch before this one left."""
+        """Restore a stateful sampler or stream to its state at `left`, where the last epoch
+        stopped."""
         options, spec = self._options, self._options.spec
         if options.plan is not None:
             options.plan.settle(left)
@@ -186,7 +202,7 @@ class LoaderIterator:
             pass
 
     def _open(self) -> None:
-        """Set the workers to work from the last delivered batch on."""
+        """Start an executor on the tasks that follow the last delivered batch."""
         options, start, worker_set = self._options, self._progress.last, self.worker_set
         spec, memory = options.spec, options.memory
         if worker_set.is_closed:
@@ -209,6 +225,8 @@ class LoaderIterator:
         return worker_set.executor(options)
 
     def _work(self, setup: EpochSetup, start: Mark) -> tuple[EpochSetup, Iterator[Task]]:
+        """The workers' setup and the tasks from `start` on. A stream's tasks are empty
+        and endless."""
         options = self._options
         spec, plan, memory = options.spec, options.plan, options.memory
         if plan is None:
@@ -242,7 +260,7 @@ class LoaderIterator:
             self._progress.keys.append(drawn if not report or report.kept is None else report.kept)
 
     def _report_early_end(self, stop: StopIteration) -> None:
-        """Without a seed it ends the epoch, as in torch, but not in silence."""
+        """Handle a dataset's StopIteration: raise with a seed, else warn and let the epoch end."""
         where = " ".join(getattr(stop, "__notes__", []))
         if self._options.spec.seed is not None:
             raise RuntimeError(
@@ -253,10 +271,11 @@ class LoaderIterator:
         self._options.memory.diagnostics.warn("stop", message)
 
     def _end(self) -> None:
+        """Finish the pass, or start the next epoch if the resumed one had no batches left."""
         progress = self._progress
         resumed_at_end = progress.last is progress.start and progress.start.position > 0
         if resumed_at_end and self._opening.may_move_on and not self._others_may_go_on():
-            self._move_on()  # it was saved after its last batch
+            self._move_on()  # the state was saved after the epoch's last batch
         else:
             self._finish()
 
@@ -265,7 +284,7 @@ class LoaderIterator:
         self._progress = self._options.memory.cursor.move_on(self._progress)
 
     def _others_may_go_on(self) -> bool:
-        """In evaluation, the last rows of an epoch may all be other ranks'."""
+        """Whether other ranks may still have batches in this epoch, which happens in evaluation."""
         spec = self._options.spec
         if spec.training or spec.world_size == 1:
             return False
@@ -283,6 +302,8 @@ class LoaderIterator:
             self.worker_set.close()
 
     def _read(self, report: BatchReport, mark: Mark, batch: Any) -> Mark:
+        """Pass a report to the diagnostics and skip counts, and return the position after its
+        batch."""
         memory, delivered = self._options.memory, batch is not Nothing.ENDED
         memory.diagnostics.check_report(report, delivered)
         memory.skips.count(report)
@@ -291,6 +312,7 @@ class LoaderIterator:
 
 
 def _noted(tasks: Iterator[Task], drawn: dict[int, Any]) -> Iterator[Task]:
+    """Yield the tasks, and record the keys of each in `drawn` under its step."""
     for keys, mark in tasks:
         drawn[mark.step] = keys
         yield keys, mark

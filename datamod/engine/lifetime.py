@@ -1,4 +1,4 @@
-"""The workers behind an iterator. Persistent ones pass from one iterator to the next."""
+"""Starting, keeping and ending the workers behind an iterator."""
 
 import threading
 from collections.abc import Callable
@@ -21,12 +21,15 @@ from datamod.epoch.position import process_rank
 
 
 class WorkerSet:
+    """Builds an iterator's executor and owns its workers. Persistent ones pass to the next
+    iterator."""
+
     def __init__(self) -> None:
         self.base_seed: int | None = None
-        self.serves: object = None  # the pass whose tasks it has
+        self.serves: object = None  # the `Progress` of the pass that the workers are busy with
         self._pool: Pool | None = None
         self._snapshot: Snapshot | None = None
-        self._holdings: Holdings | None = None  # of what the pool has copies of
+        self._holdings: Holdings | None = None  # what the pool's workers copied when they started
         self._closed = False
 
     @property
@@ -39,6 +42,7 @@ class WorkerSet:
             self._pool.close()
 
     def executor(self, options: PassOptions) -> Executor:
+        """The executor for a pass, including any copy to a device."""
         spec, device = options.spec, options.device
         if device is None:
             return self._reader(options, spec)
@@ -48,7 +52,7 @@ class WorkerSet:
         return OnDevice(reader, spec, device)
 
     def fresh_pool(self, holdings: Holdings, hire: Callable[[], Pool]) -> Pool:
-        """Workers whose copies hold the same."""
+        """The current pool if its copies still match `holdings`, or else a new one from `hire`."""
         is_current = holdings.is_complete and self._holdings and holdings.matches(self._holdings)
         if self._pool is None or not is_current:
             self.dismiss()
@@ -56,6 +60,7 @@ class WorkerSet:
         return self._pool
 
     def dismiss(self) -> None:
+        """End the workers but stay open, so that new ones can be started."""
         pool, self._pool, self._holdings = self._pool, None, None
         if pool is not None:
             pool.close()
@@ -83,7 +88,11 @@ class WorkerSet:
         return self._pool
 
     def pass_epoch(self, options: PassOptions, epoch: int | None) -> list[Told | None]:
-        """Tell the dataset the epoch, and return what running workers must tell their copies."""
+        """Give the dataset the epoch, and return the epochs for running workers to give their
+        copies.
+
+        It warns of any other change to the dataset, which persistent workers would miss.
+        """
         dataset, transform, memory = options.spec.dataset, options.spec.transform, options.memory
         if not options.persistent or options.backend != "process":
             return memory.dataset_epochs.advance(epoch)

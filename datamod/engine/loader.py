@@ -49,7 +49,7 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class _SkipCount:
-    """Like a property, but a subclass may assign to its name."""
+    """A read-only counter, like a property, except that a subclass may assign to its name."""
 
     def __init__(self, read: Callable[[Any], int]) -> None:
         self._read = read
@@ -59,38 +59,44 @@ class _SkipCount:
 
 
 class DataLoader(data.DataLoader[T_co]):
-    """torch's DataLoader, with its arguments and its results, on a faster engine.
+    """A drop-in replacement for torch's DataLoader that is faster and can resume in mid-epoch.
 
-    It subclasses torch's because Lightning and Fabric shard and rebuild nothing else.
+    It subclasses torch's because Lightning and Fabric shard and rebuild only those. Arguments that
+    are not listed here mean what they do in torch.
 
     Args:
-        num_workers: as in torch, or "auto", which times the first batches and then takes none or
-            as many as help. That needs a seed, and the attribute is then the most that it may take.
-        seed: makes the order, and every random draw in the dataset and the collate, a function
-            of (seed, epoch, rank, step) alone. The caller's generators are left untouched.
-        backend: where batches are made when there are workers. "auto" is "process", except for
-            small batches of array data, which are faster "inline".
-        on_error: "skip" leaves out samples that raise or are None.
-        rank, world_size: give this process its share of each epoch. They imply `seed=0`.
-        training: True evens out the ranks' step counts by repeating a few rows. False never
-            repeats a row, and makes every pass the same. By default, ranks are evened out unless
-            the loader is sequential.
-        batch_transform: is called with each collated batch. Array data stays on the fast path.
-        device: deliver batches there, and run `batch_transform` there. "auto" is CUDA, if any.
+        num_workers: as in torch, or "auto", which times the first batches and then starts as many
+            workers as help, or none. "auto" needs a seed, and the attribute then holds the upper
+            limit.
+        seed: makes the order, and every random draw in the dataset and the collate, a function of
+            (seed, epoch, rank, step) alone. The caller's generators are left untouched.
+        backend: where batches are made when there are workers: "process", "thread", or "inline" in
+            the calling thread. "auto" is "process", except for small batches of array data, which
+            are faster "inline".
+        on_error: "raise", or "skip" to leave out samples that raise or are None.
+        rank: this process's rank, from 0. It is given together with `world_size`.
+        world_size: the number of ranks that share each epoch. Without a seed, it implies `seed=0`.
+        training: True evens out the ranks' step counts by repeating a few rows. False never repeats
+            a row, and makes every pass the same. By default, ranks are evened out unless the loader
+            is sequential.
+        batch_transform: a function that is applied to each collated batch. Array data stays on the
+            fast path.
+        device: the device to deliver batches on, where `batch_transform` then runs. "auto" is CUDA
+            if it is available.
         resident: keep a copy of the dataset's arrays on `device`, and gather batches from that.
-        worker_safe: `num_workers="auto"` starts workers only if the dataset, the collate and the
-            transforms are known to us, or have the attribute `worker_safe = True`. It says that a
-            sample depends only on its index, the seeded generators and `set_epoch`, and that each
-            process opens its own files. True says so of all of them. With False it starts none.
+        worker_safe: whether `num_workers="auto"` may start workers. True declares that a sample
+            depends only on its index, the seeded generators and `set_epoch`, and that each process
+            opens its own files. False starts none. By default, the dataset, the collate and the
+            transforms must each be known to datamod or have the attribute `worker_safe = True`.
         equal_steps: keeps the ranks of torch.distributed at the same step, so all must iterate.
-            Training ends when one of them runs out. In evaluation, a rank that has run out
-            repeats a batch, which `is_filler` tells from the others.
-        resume_cursor: is for `DataPipeline`, whose training loaders share one place and one host.
+            Training ends when one of them runs out. In evaluation, a rank that has run out repeats
+            a batch, which `is_filler` identifies.
+        resume_cursor: for `DataPipeline` only, whose training loaders share one resume position.
     """
 
     # Samples that on_error="skip" has left out on this rank, in all passes.
     skipped = _SkipCount(lambda self: self._memory.skips.skipped)
-    # Rows that were delivered in place of batches that it had emptied.
+    # Rows that were delivered in place of batches whose samples were all skipped.
     replaced = _SkipCount(lambda self: self._memory.skips.replaced)
     _is_accelerate_prepared = accelerate.NotPrepared()
 
@@ -151,7 +157,7 @@ class DataLoader(data.DataLoader[T_co]):
             in_order=in_order,
         )
         self._extras = ExtraArguments.among(given)
-        # Shown for Lightning to rebuild from. A subclass may have these names for its own use.
+        # Lightning rebuilds a loader from its attributes. A subclass may already use these names.
         for name, value in vars(self._extras).items():
             if name in given and not hasattr(self, name):
                 setattr(self, name, value)
@@ -162,7 +168,7 @@ class DataLoader(data.DataLoader[T_co]):
 
     def _set_up(self) -> None:
         self._worker_sets: weakref.WeakSet[WorkerSet] = weakref.WeakSet()
-        self._own_sampler = self._index_source()  # as it was before a handle took its place
+        self._own_sampler = self._index_source()  # before a `SamplerHandle` replaces it
         self._handle: SamplerHandle | None = None
         if (plan := self._plan()) is not None:
             self._check_weights(plan)
@@ -204,21 +210,24 @@ class DataLoader(data.DataLoader[T_co]):
         self.__dict__.update(attributes, _worker_sets=weakref.WeakSet())
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass this epoch. Later passes count on from it."""
+        """Make the next pass epoch number `epoch`. Later passes count on from it."""
         self._memory.cursor.set_epoch(int(epoch))
         if self._extras.seed is None and (plan := self._plan()) is not None:
             plan.tell_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last delivered batch, as plain data that is equal on all ranks."""
+        """Return the position after the last delivered batch, as plain data for a checkpoint."""
         return saving.save(self._routing(), self._memory.cursor)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Make the next pass continue from there. State of a different loader is refused."""
+        """Make the next pass continue from `state_dict`, a result of `state_dict()`.
+
+        Raises StateError if it was saved by a loader whose data or order differs.
+        """
         saving.load(state_dict, self._routing(), self._memory.cursor)
 
     def close(self) -> None:
-        """End all workers now, and give back the memory for batches. The loader stays usable."""
+        """End all workers now, and free the memory kept for batches. The loader stays usable."""
         for worker_set in list(self._worker_sets):
             worker_set.close()
         self._iterator = None
@@ -226,24 +235,25 @@ class DataLoader(data.DataLoader[T_co]):
         self._memory.fillers.warn_if_unasked()
 
     def is_filler(self, step: int) -> bool:
-        """Whether that batch of the latest pass only keeps this rank in step with the others."""
+        """Whether batch number `step` of the latest pass is a repeat that `equal_steps` added."""
         return self._memory.fillers.has(step)
 
     def plan(self) -> Plan | None:
-        """Which indices this rank reads at each step of any epoch. A stream has no plan."""
+        """Return the `Plan` of the indices that this rank reads at each step, or None for
+        a stream."""
         return self._plan()
 
     def route(self) -> Route:
-        """The path that this loader takes, and why."""
+        """Return how this loader reads, orders and delivers its batches, and why."""
         return self._routing().route()
 
     def explain(self) -> str:
-        """`route()` as text."""
+        """Return `route()` as text, with one line for each aspect."""
         lines = self._routing().route().in_words().items()
         return "\n".join(f"{heading + ':':9}{text}" for heading, text in lines)
 
     def stats(self) -> Stats:
-        """The time waited, the workers in use and the samples skipped, so far."""
+        """Return the time waited for batches, the workers in use and the samples skipped so far."""
         return self._routing().stats()
 
     # Our own code calls private methods, as a subclass may have the public names for its own use.
@@ -252,17 +262,18 @@ class DataLoader(data.DataLoader[T_co]):
         return Routing(self, self._extras, self._memory, self._plan(), device)
 
     def _gave_filler(self: object, step: int) -> bool:
-        """As `is_filler`, but of any loader, and without counting as the user's question."""
+        """Like `is_filler`, but it accepts any loader and does not silence the filler warning."""
         return isinstance(self, DataLoader) and step in self._memory.fillers.steps
 
     def _datamod_handover(self) -> Handover:
+        """The hook through which `compat/accelerate.py` reaches this loader."""
         return Handover(self._parts())
 
     def _parts(self) -> LoaderParts:
         return LoaderParts(self, self._extras, self._memory.cursor, self._routing, self._changed)
 
     def _changed(self, batch_size: int | None = None, **extras: Any) -> LoaderParts:
-        """Of a copy that has other settings, and has not been read yet."""
+        """The parts of an unread copy of this loader, with another batch size or other extras."""
         twin, source = copy.copy(self), self._unwrapped_source()
         if batch_size is not None:
             source = copy.copy(source)
@@ -293,6 +304,7 @@ class DataLoader(data.DataLoader[T_co]):
             warnings.warn(fault.message, DataWarning, stacklevel=4)  # torch lets it run
 
     def _show_handle(self, plan: Plan | None) -> None:
+        """Replace `self.sampler` with a `SamplerHandle`, for frameworks that inspect it."""
         shards = plan is not None and (self._extras.world_size is not None or plan.presharded)
         kind = handle_kind(shards, plan is not None and plan.batched and plan.batch_size is None)
         handle = kind(self.sampler, self._planner(), self._memory.cursor)
@@ -306,7 +318,7 @@ class DataLoader(data.DataLoader[T_co]):
         return self.sampler if self.batch_sampler is None else self.batch_sampler
 
     def _unwrapped_source(self) -> Any:
-        """The index source without the handle. A subclass may have changed or replaced it."""
+        """The sampler or batch sampler without the handle. A subclass may have replaced it."""
         source, own, handle = self._index_source(), self._own_sampler, self._handle
         if handle is None or source is own:
             return source
@@ -325,7 +337,8 @@ class DataLoader(data.DataLoader[T_co]):
         return source
 
     def _planner(self) -> Callable[[], Plan | None]:
-        """Plans are made anew for each pass, since samplers get changed between epochs."""
+        """A function that builds the plan. Each pass needs a new one, as samplers may be
+        changed."""
         if isinstance(self.dataset, data.IterableDataset):
             return no_plan
         extras = self._extras
@@ -340,5 +353,5 @@ class DataLoader(data.DataLoader[T_co]):
 
 
 def fetch_spec(loader: DataLoader[Any]) -> FetchSpec:
-    """How the loader turns indices into a batch."""
+    """Return the `FetchSpec` by which `loader` turns indices into a batch."""
     return loader._routing().spec  # noqa: SLF001  (a method could clash with a subclass's)

@@ -1,4 +1,4 @@
-"""What the parent and its workers tell each other."""
+"""The records that an iterator, its executor and the workers exchange."""
 
 import enum
 from collections.abc import Callable, Iterator, Sequence
@@ -14,9 +14,9 @@ class FetchSpec:
 
     dataset: Any
     collate: Callable[[Any], Any]
-    transform: Callable[[Any], Any] | None  # of each batch, after the collate
+    transform: Callable[[Any], Any] | None  # applied to each batch, after the collate
     batched: bool
-    plain_keys: bool  # index arrays are the plan's, and the dataset expects Python ints
+    plain_keys: bool  # the plan made the index arrays, so the dataset gets Python ints
     skips: bool
     seed: int | None
     seed_rank: int
@@ -33,19 +33,19 @@ class FetchSpec:
 
     @property
     def stream_width(self) -> int:
-        """Samples that all ranks together take at each step."""
+        """The number of samples that all ranks together take at each step."""
         return (self.batch_size or 1) * self.world_size
 
 
 class Lane(NamedTuple):
-    """How far one worker's copy of a stream has come."""
+    """The position of one worker in its copy of a stream."""
 
     batches: int = 0
     ended: bool = False
-    own: Any = None  # the stream's own state ...
-    at: int = 0  # ... as it was after this many batches
-    generators: Any = None  # and that of the generators it holds
-    trail: Any = None  # of what it has given, until it has a state of its own
+    own: Any = None  # the stream's encoded state_dict(), if it has one
+    at: int = 0  # the value of `batches` when `own` was taken
+    generators: Any = None  # the state of the stream's random generators at that time
+    trail: Any = None  # a `Trail` of the samples so far, kept while `own` is None
 
 
 class EpochSetup(NamedTuple):
@@ -56,11 +56,11 @@ class EpochSetup(NamedTuple):
     spares: Sequence[Any] = ()
     lanes: Sequence[Lane] = ()
     pipe_seed: int | None = None
-    is_alone: bool = False  # the other ranks' lanes were not saved, so they open a stream only once
+    is_alone: bool = False  # only one rank's position was saved, so a stream is not reopened
 
 
 class Nothing(enum.Enum):
-    """Stands in for a batch, which may itself be None."""
+    """Markers for a missing batch. None cannot serve, as a batch may itself be None."""
 
     EMPTIED = enum.auto()  # every sample was skipped
     ENDED = enum.auto()  # the stream has no more
@@ -68,7 +68,8 @@ class Nothing(enum.Enum):
 
 @dataclass
 class BatchReport:
-    """What came with a batch. Most batches have none."""
+    """Facts that accompany a batch: skips, a stream's position, warnings. Most batches
+    have none."""
 
     tried: int = 0
     skipped: list[str] = field(default_factory=list)
@@ -79,16 +80,16 @@ class BatchReport:
     lane: Lane | None = None
     asked_worker_id: bool = False
     digest: bytes | None = None  # of a stream's first batch
-    doubt: str | None = None  # about a stream that was read again
+    doubt: str | None = None  # a warning that a replayed stream gave different samples
 
 
 Fetched = tuple[Any, BatchReport | None]
 
 
 class Delivery(NamedTuple):
-    """What an executor gives for one task."""
+    """An executor's result for one task."""
 
-    mark: Mark  # the place after it
+    mark: Mark  # the resume position after this batch
     batch: Any  # or a `Nothing`
     report: BatchReport | None
 
@@ -97,7 +98,7 @@ class Executor(Protocol):
     """Turns tasks into batches: in this thread, on workers, or by wrapping another executor."""
 
     def start(self, setup: EpochSetup, tasks: Iterator[Task], first_worker: int = 0) -> None:
-        """Begin a pass, and drop what is left of the last. A stream goes on at `first_worker`."""
+        """Begin a pass, dropping any unfinished one. `first_worker` gets the first task."""
 
     def next(self) -> Delivery | None:
-        """The next task's result, or None after the last. A task's error is raised in its turn."""
+        """The next task's result, or None after the last. A task's error is raised in order."""

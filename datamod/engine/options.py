@@ -21,7 +21,7 @@ from datamod.epoch.plan import Plan
 
 @dataclass
 class LoaderMemory:
-    """What a loader keeps between passes."""
+    """The state that a loader keeps between passes."""
 
     cursor: Cursor
     dataset_epochs: DatasetEpochs
@@ -40,7 +40,10 @@ class LoaderMemory:
 
 @dataclass(frozen=True)
 class PassOptions:
-    """A loader's attributes at `iter()`. Not the loader itself, so dropping that ends workers."""
+    """A loader's settings at the time of `iter()`.
+
+    It holds no reference to the loader, so dropping the loader ends its workers.
+    """
 
     spec: FetchSpec
     plan: Plan | None

@@ -1,4 +1,4 @@
-"""From a loader's attributes, as they are at this moment, to the path that a pass takes."""
+"""Deriving the backend, length and options of a pass from a loader's current attributes."""
 
 import multiprocessing
 import sys
@@ -27,7 +27,11 @@ _DEEPEST_PREFETCH = 4096  # batches for each worker; more would only delay the f
 
 
 class Routing:
-    """It is made anew for each question, and nothing that it gives refers to the loader."""
+    """A view of a loader's current attributes, and of the decisions that follow from them.
+
+    The loader builds a new one for each call, since its attributes may change. Nothing that it
+    returns refers to the loader.
+    """
 
     def __init__(
         self,
@@ -37,7 +41,7 @@ class Routing:
         plan: Plan | None,
         device: Callable[[], torch.device | None],
     ) -> None:
-        self._device = device  # asked only where it matters, since that may start CUDA
+        self._device = device  # called only when needed, since that may start CUDA
         self._loader, self._extras, self._memory, self.plan = loader, extras, memory, plan
         self._is_auto = isinstance(loader.num_workers, Auto)
         batch_size = getattr(loader.batch_sampler, "batch_size", None)
@@ -64,7 +68,7 @@ class Routing:
 
     @property
     def _read_spec(self) -> FetchSpec:
-        """With a device, the batch transform runs there, and is no part of reading."""
+        """The spec without the batch transform, if that runs on a device."""
         if self._device() is None:
             return self.spec
         return replace(self.spec, transform=None)
@@ -73,7 +77,8 @@ class Routing:
         return _count_batches(self.spec, self.plan, self._extras.step_rule)
 
     def in_step(self, batches: Pass) -> Any:
-        """The pass, kept at the other ranks' step if that is asked for and they could differ."""
+        """Wrap `batches` in `InStep` if `equal_steps` is set and the ranks' lengths could
+        differ."""
         rule, spec, plan = self._extras.step_rule, self.spec, self.plan
         shards_itself = self._extras.world_size is None if plan is None else plan.presharded
         if rule is None or (spec.training and not shards_itself) or not rule.applies():
@@ -81,11 +86,12 @@ class Routing:
         return InStep(batches, rule, spec.training, self._memory.fillers, self._device())
 
     def has_worker_processes(self) -> bool:
-        """Not counting those of num_workers=auto, which are for datasets that never change."""
+        """Whether the backend is "process". Auto-tuned workers do not count: their data
+        is fixed."""
         return self._backend().name == "process"
 
     def identity(self) -> tuple[dict[str, Any], dict[str, int]]:
-        """The fingerprint and the layout that a saved state must fit."""
+        """The fingerprint and the layout that a saved state must match."""
         is_inline = self._extras.backend == "inline" or self._is_auto
         workers = 0 if is_inline else self._loader.num_workers
         spec, plan = self.spec, self.plan
@@ -175,7 +181,10 @@ class Routing:
         return tuned_backend(fixed, can_start=self._tuned_context() is not None)
 
     def _tuned_context(self) -> Any:
-        """Unasked, workers are only forked: other ways run the main script again in each one."""
+        """The user's multiprocessing context, else fork on Linux, else None.
+
+        Other start methods are never chosen, since they run the main script again in each worker.
+        """
         context = self._loader.multiprocessing_context
         if context is None and sys.platform == "linux":
             return multiprocessing.get_context("fork")
@@ -207,7 +216,7 @@ class Routing:
 def _count_batches(spec: FetchSpec, plan: Plan | None, rule: StepRule | None) -> int:
     if rule is not None and rule.length is not None:
         return rule.length
-    is_filled = rule is not None and not rule.first_step_only  # up to rank 0's count
+    is_filled = rule is not None and not rule.first_step_only  # fillers pad it to rank 0's count
     if plan is not None:
         return len(plan.for_rank(0) if is_filled else plan)
     first = 0 if spec.training or is_filled else spec.rank

@@ -1,21 +1,21 @@
-"""What a loader tells others about itself."""
+"""The results of `DataLoader.route()` and `DataLoader.stats()`."""
 
 from typing import NamedTuple
 
 
 class Route(NamedTuple):
-    """The path that a loader's batches take."""
+    """How a loader reads, orders and delivers its batches."""
 
     backend: str  # "inline", "thread" or "process"
     workers: int  # 0 if it is inline
-    why: str  # it has that backend
+    why: str  # the reason for that backend
     is_tuned: bool  # num_workers="auto" chooses the backend by timing batches
-    obstacle: str | None  # to gathering whole batches from arrays; None if it does that
+    obstacle: str | None  # why batches cannot be gathered from arrays; None if they are
     order: str
     device: str | None
     ranks: str | None
-    undeclared: str | None  # the part that keeps "auto" inline for want of `worker_safe`
-    has_doubts: bool  # "auto" is inline because workers went wrong
+    undeclared: str | None  # the object whose missing `worker_safe` keeps "auto" inline
+    has_doubts: bool  # "auto" fell back to inline because workers failed
 
     def in_words(self) -> dict[str, str]:
         """The lines of `DataLoader.explain()`, by their headings."""
@@ -34,10 +34,10 @@ class Route(NamedTuple):
 
 
 class Stats(NamedTuple):
-    """A loader's figures on this rank, over all its passes."""
+    """A loader's statistics on this rank, over all its passes."""
 
     waited: float  # seconds that the consumer has spent in next()
     workers: int  # in use now
     is_tuning: bool  # num_workers="auto" has yet to settle on that number
     skipped: int  # samples that on_error="skip" has left out
-    replaced: int  # rows that were delivered in place of batches that it had emptied
+    replaced: int  # rows delivered in place of batches whose samples were all skipped

@@ -1,1 +1,1 @@
-"""Where a loader is in its run, and the saved form of that place."""
+"""Tracking, saving and restoring a loader's position in its run."""

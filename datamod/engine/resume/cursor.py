@@ -1,4 +1,8 @@
-"""Where a loader is in its run: which epoch comes next, and from where."""
+"""Tracking a loader's position in its run: which epoch comes next, and from which batch.
+
+The "host" is the training framework. A "look" is a pass that it makes without training on it, as
+when a callback peeks at a batch.
+"""
 
 from collections import deque
 from collections.abc import Mapping
@@ -11,16 +15,17 @@ from datamod.errors import StateError
 
 
 class Progress:
-    """What one pass has delivered.
+    """The start of one pass, and the resume positions after its latest batches.
 
-    The host may be two batches behind it, and the host's optimizer up to one of its steps more.
+    Several are kept because the host may have read two batches ahead, and a checkpoint may go back
+    further, to the optimizer's last step.
     """
 
     def __init__(self, start: Mark, left: Mark | None = None, accumulation: int = 1) -> None:
         self.start, self.marks = start, deque([start], maxlen=2 + accumulation)
-        self.keys: deque[Any] = deque()  # of each batch, under `Cursor.keeps_keys`
-        self.samples = 0  # that all ranks together took from a stream for the last batch
-        # The end of the epoch before is the same place, and says how it has left a stream.
+        self.keys: deque[Any] = deque()  # each batch's keys, if `Cursor.keeps_keys` is set
+        self.samples = 0  # how many all ranks together took from a stream for the last batch
+        # Before the first batch, save the end of the previous epoch if that holds a stream's state.
         follows_on = left is not None and left.over and left.epoch + 1 == start.epoch
         self.before = left if left and follows_on and "lanes" in (left.detail or ()) else start
 
@@ -30,54 +35,64 @@ class Progress:
 
 
 class Opening(NamedTuple):
+    """How a pass starts, as decided by `Cursor.begin`."""
+
     progress: Progress
     left: Mark | None = None  # where the epoch before this one stopped
     is_restored: bool = False  # `left` or the start comes from saved state
     may_move_on: bool = True  # to the next epoch, if the restored one has nothing left
-    is_a_look: bool = False  # a callback's, beside the pass that the host trains on
+    is_a_look: bool = False  # a callback's pass, which must not move the training position
     must_be_full: bool = False
     repeats_batches: bool = False
 
 
 class Cursor:
-    """Its own rule is to continue the saved epoch, or start the next. The host may know better."""
+    """Decides the epoch and position at which each pass starts, and the position to save.
+
+    By default a pass continues the loaded epoch or starts the next one. `set_epoch` and the host
+    can override that.
+    """
 
     def __init__(self, host: Host) -> None:
         self.host = host
         self.loaded: Mark | None = None
-        self.resumed: Mark | None = None  # what was loaded last, also once a pass has used it
-        self.unread_stream: tuple[int, list[Any]] | None = None  # its first epoch, and its state
-        # A saved state whose rows have been corrected since. Loading it starts its epoch anew.
+        self.resumed: Mark | None = None  # the position loaded last, even after a pass has used it
+        self.unread_stream: tuple[int, list[Any]] | None = None  # epoch, and states before reading
+        # A saved state from before a correction that changed the rows. Loading it restarts its
+        # epoch.
         self.outdated: Mapping[str, Any] | None = None
-        self.refusal: str | None = None  # why its loaders must not be read any more
-        self.keeps_keys = False  # in `progress.keys`, from where whoever sets it must take them
-        self._awaits_training = False  # `loaded` is for a host that has yet to read
+        self.refusal: str | None = None  # if set, starting a pass raises this message
+        self.keeps_keys = False  # record keys in `progress.keys`, which the caller must drain
+        self._awaits_training = False  # `loaded` is reserved for the host's training pass
         self._progress: Progress | None = None
-        self._host_trains = False  # on `_progress`
+        self._host_trains = False  # `_progress` is the host's training pass
         self._origin: Mark | None = None  # the saved state that the host's pass began from
-        self._look: tuple[Progress, Mark | None] | None = None  # the first since that batch
+        # The first look since the latest training batch, and that batch's position.
+        self._look: tuple[Progress, Mark | None] | None = None
         self._asked: int | None = None  # by set_epoch
         self._announced: int | None = None
         self._accumulation = 1  # batches in a step of the host's optimizer
-        self._offset = 0  # our epoch less the announced one
+        self._offset = 0  # our epoch minus the announced one
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_host_trains": False}  # not on a copy
+        return {**self.__dict__, "_host_trains": False}  # no host trains on a copy
 
     @property
     def was_asked(self) -> bool:
+        """Whether `set_epoch` has fixed the epoch of the next pass."""
         return self._asked is not None
 
     @property
     def progress(self) -> Progress | None:
-        """Of the latest pass, other than a look."""
+        """The progress of the latest pass, not counting a look during training."""
         return self._progress
 
     def set_epoch(self, epoch: int) -> None:
         self._asked, self._offset = epoch, 0
 
     def announce(self, epoch: int) -> None:
-        """The epoch as told to a sampler."""
+        """Note an epoch that was given to the sampler. A framework's number may be off by a
+        constant."""
         self._announced = epoch
         if (begun := self._progress) and begun.last is begun.start and begun.start.epoch == epoch:
             # A loader that was rebuilt around our sampler passes on our own number.
@@ -86,12 +101,14 @@ class Cursor:
             self.set_epoch(epoch)
 
     def is_outdated(self, state: Mapping[str, Any]) -> bool:
-        """Whether it is `outdated`. A host may keep a copy of its own, and load that too."""
+        """Whether `state` matches `outdated`. It compares values, as a host may load its
+        own copy."""
         known = self.outdated
         names = ("epoch", "position", "fingerprint")
         return known is not None and all(state.get(name) == known.get(name) for name in names)
 
     def load(self, mark: Mark, step_change: int = 0) -> None:
+        """Resume from `mark`. `step_change` is how far a new batch or world size moved its step."""
         self.loaded = self.resumed = mark
         self._host_trains = False
         self._awaits_training = self.host.state_loaded(mark, step_change)
@@ -108,7 +125,7 @@ class Cursor:
         return self._progress.start.epoch + 1 if self._progress else 0
 
     def begin(self) -> Opening | None:
-        """None if the pass is to be empty."""
+        """Start a pass and return how it opens, or None if the host wants an empty one."""
         if self.refusal is not None:
             raise StateError(self.refusal)
         used = self._last_used()  # before the host starts to count anew
@@ -135,7 +152,7 @@ class Cursor:
         return self._progress
 
     def batches_to_redo(self) -> int:
-        """The last used batches that a resume must deliver again, as they are not learnt yet."""
+        """How many used batches a resume must repeat, as the optimizer has not applied them yet."""
         if self._progress is None or not self._host_trains or self._asked is not None:
             return 0
         count = min(self.host.batches_to_redo(), self.host.batches_used() or 0)
@@ -144,7 +161,8 @@ class Cursor:
         return count if self._progress.marks[0].step <= last.step - count else 0
 
     def mark(self, less: int = 0) -> Mark:
-        """The place after the last batch that the consumer has used, or `less` batches earlier."""
+        """The position after the last batch that the consumer has used, or `less` batches
+        earlier."""
         last = self.loaded or self._last_used(less)
         if self._progress is not None and last is self._progress.start:
             last = self._progress.before
@@ -199,7 +217,7 @@ class Cursor:
             must_be_full=self.host.needs_full_epoch, repeats_batches=start.repeats_batches
         )
         self._host_trains, self._origin, self._look = True, origin, None
-        # A look has used up draws of a stateful sampler, which training must get again.
+        # A look has advanced a stateful sampler, so rewind it for training.
         if origin is None and look and "first" in (detail := look.last.detail or {}):
             before_the_look = Mark(epoch, detail=detail | {"own": detail["first"]})
             return opening._replace(left=before_the_look, is_restored=True)

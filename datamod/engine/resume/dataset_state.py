@@ -1,4 +1,4 @@
-"""The state that users' datasets offer, as the copy in this process has it."""
+"""Saving and restoring the state of users' datasets, for the copies in this process."""
 
 import warnings
 from collections.abc import Iterator
@@ -19,28 +19,33 @@ def stateful_parts(dataset: Any) -> Iterator[Any]:
 
 
 def hugging_face_streams(dataset: Any) -> list[Any]:
-    """Those that a stream is or holds."""
+    """The Hugging Face streams in an IterableDataset, including the dataset itself."""
     if not (huggingface.is_imported() and isinstance(dataset, IterableDataset)):
         return []
     return [value for _, value in walk(dataset, "dataset") if huggingface.is_stream(value)]
 
 
 def is_exact(dataset: Any) -> bool:
-    """False if its state would lose rows, so that a resume has to read it again."""
+    """Whether its state resumes without losing rows. If not, a resume must replay the stream."""
     return all(map(huggingface.has_exact_state, hugging_face_streams(dataset)))
 
 
 def outlasts_a_pass(part: Any) -> bool:
-    """Whether a stateful dataset's state is needed for more than a place within one pass."""
+    """Whether a dataset's state carries over between passes, rather than only tracking one pass."""
     return not huggingface.is_stream(part) and is_exact(part)
 
 
 def snapshots(dataset: Any) -> list[Any]:
+    """The encoded state of each stateful part of `dataset`."""
     return [state_codec.snapshot(part) for part in stateful_parts(dataset)]
 
 
 def restore(dataset: Any, saved: list[Any], is_this_ranks: bool, is_shared: bool) -> None:
-    """`is_shared` says that all ranks began with the same dataset, which the loader shards."""
+    """Load the result of `snapshots` into `dataset`, and warn of any state that cannot be loaded.
+
+    `is_this_ranks` says that this rank saved it. `is_shared` says that all ranks began with the
+    same dataset, which the loader shards.
+    """
     for part, state in zip(stateful_parts(dataset), saved):
         if not outlasts_a_pass(part):
             continue
@@ -63,6 +68,7 @@ def restore(dataset: Any, saved: list[Any], is_this_ranks: bool, is_shared: bool
 
 
 def warn_of_lost_state(owner: Any, reason: str) -> None:
+    """Warn that the state of `owner` is not restored."""
     warnings.warn(
         f"The state of {type(owner).__name__} is not restored, because {reason}.\nIf what it gives "
         "depends on that state, save and load it yourself, or make it follow set_epoch.",

@@ -1,6 +1,6 @@
-"""What a seeded loader shows as its `sampler`.
+"""The proxy that a seeded loader exposes as its `sampler`.
 
-Lightning and Fabric tell the epoch to `loader.sampler` only, and shard every loader again unless
+Lightning and Fabric call `set_epoch` only on `loader.sampler`, and shard every loader again unless
 that is a DistributedSampler.
 """
 
@@ -16,18 +16,21 @@ from datamod.epoch.position import Mark
 
 
 def no_plan() -> None:
-    """For a stream. A lambda could not be pickled with its loader."""
+    """The plan factory of a stream. It is a named function so that its loader can be pickled."""
 
 
 class SamplerHandle(data.Sampler[Any]):
-    """Iterates the indices of the loader's next pass on this rank, without using that pass up."""
+    """A proxy for the sampler that yields this rank's indices for the loader's next pass.
+
+    Iterating it does not advance the loader's epoch. Public attributes are the sampler's.
+    """
 
     def __init__(self, sampler: Any, make_plan: Callable[[], Plan | None], cursor: Cursor) -> None:
         vars(self).update(sampler=sampler, _make_plan=make_plan, _cursor=cursor)
 
     @property
     def datamod_host(self) -> Host:
-        """By which a host knows its own among a framework's loaders."""
+        """The loader's host, by which a host recognises its loaders among the framework's."""
         return self._cursor.host
 
     def set_epoch(self, epoch: int) -> None:
@@ -36,7 +39,7 @@ class SamplerHandle(data.Sampler[Any]):
             self.sampler.set_epoch(epoch)
 
     def step_aside(self) -> None:
-        """From now on give the sampler's own draws, for something that has been put around it."""
+        """Yield the sampler's own indices from now on, as another sampler has wrapped this one."""
         self._make_plan = no_plan
 
     def __iter__(self) -> Iterator[Any]:
@@ -74,14 +77,17 @@ class SamplerHandle(data.Sampler[Any]):
 
 
 class ShardHandle(SamplerHandle, data.DistributedSampler[Any]):
+    """A handle that is a DistributedSampler, so that frameworks do not shard the loader again."""
+
     def __init__(self, sampler: Any, make_plan: Callable[[], Any], cursor: Cursor) -> None:
         super().__init__(sampler, make_plan, cursor)
         plan = make_plan()
         vars(self).update(rank=plan.seed_rank, num_replicas=plan.replicas)
 
 
-# Under overfit_batches, Lightning rebuilds a loader whose sampler is not a SequentialSampler, as
-# torch's is beside a batch sampler, and it cannot rebuild most batch samplers.
+# These two stand beside a batch sampler, where torch has an unused SequentialSampler. Under
+# overfit_batches Lightning rebuilds a loader with any other sampler, and it cannot rebuild most
+# batch samplers.
 class IdleHandle(SamplerHandle, data.SequentialSampler):  # type: ignore[misc]
     pass
 
@@ -91,6 +97,7 @@ class IdleShardHandle(ShardHandle, data.SequentialSampler):  # type: ignore[misc
 
 
 def handle_kind(shards: bool, has_batch_sampler: bool) -> type[SamplerHandle]:
+    """The handle class for a loader, by whether it is sharded and has a custom batch sampler."""
     if has_batch_sampler:
         return IdleShardHandle if shards else IdleHandle
     return ShardHandle if shards else SamplerHandle

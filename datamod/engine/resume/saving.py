@@ -1,4 +1,4 @@
-"""What `state_dict` and `load_state_dict` do, beyond the stored form."""
+"""The work of a loader's `state_dict` and `load_state_dict`. `state.py` has the stored format."""
 
 import logging
 from typing import Any, Protocol, runtime_checkable
@@ -26,6 +26,7 @@ class HasHistory(Protocol):
 
 
 def save(routing: Routing, cursor: Cursor) -> dict[str, Any]:
+    """The loader's state: its position, and any state of its mixture, datasets and other ranks."""
     redo = cursor.batches_to_redo()
     spec, plan, mark = routing.spec, routing.plan, cursor.mark(less=redo)
     saved = state.dump(mark, *routing.identity())
@@ -39,17 +40,18 @@ def save(routing: Routing, cursor: Cursor) -> dict[str, Any]:
     if world_size == 1 or not (saved["layout"] or datasets):
         return state.packed(saved)
     may_differ = spec.world_size == 1 if plan is None else plan.differs_by_rank or datasets
-    if not may_differ:  # but a pipeline that has yet to be told its rank cannot know that
+    if not may_differ:  # a pipeline that does not know its rank yet cannot tell, so keep the keys
         return state.packed(saved, dict.fromkeys(range(world_size)))
     gathered = cursor.host.gather_states(saved)
     if gathered and len(gathered) == world_size:
         return state.packed(saved, dict(enumerate(gathered)))
     if gathered and saved["detail"]:
-        saved["detail"]["alone"] = True  # so the check of this rank's place must serve for all
+        saved["detail"]["alone"] = True  # only this rank's position can be checked at a resume
     return state.packed(saved, {rank: saved})
 
 
 def load(stored: Any, routing: Routing, cursor: Cursor) -> None:
+    """Check that `stored` fits the loader, restore its datasets, and move the cursor there."""
     saved = state.unpacked(stored)
     if cursor.is_outdated(stored):
         _restart_epoch(Mark.from_state(saved), routing, cursor)
@@ -67,7 +69,7 @@ def load(stored: Any, routing: Routing, cursor: Cursor) -> None:
 
 
 def _restart_epoch(saved: Mark, routing: Routing, cursor: Cursor) -> None:
-    """Go to the start of the saved epoch. One that was finished stays so."""
+    """Move to the start of the saved epoch, unless that epoch was finished."""
     mark = Mark(saved.epoch)
     if saved.over:
         mark = _in_todays_steps(saved._replace(detail=None), routing)
@@ -75,7 +77,7 @@ def _restart_epoch(saved: Mark, routing: Routing, cursor: Cursor) -> None:
 
 
 def _continue_mixture(saved: dict[str, Any], plan: Plan, mark: Mark) -> None:
-    """Its shares may be new. They must leave the draws behind the mark as they were."""
+    """Resume a mixture, whose shares may have changed, keeping the draws before `mark`."""
     if not isinstance(mixing := plan.samplers[-1], HasHistory):
         return
     # A batch sampler has made its batches from the whole of the epoch.
@@ -86,24 +88,28 @@ def _continue_mixture(saved: dict[str, Any], plan: Plan, mark: Mark) -> None:
 
 
 def _in_todays_steps(mark: Mark, routing: Routing) -> Mark:
-    """With another batch size or world size, the rows that are left make other steps."""
+    """`mark` with its step recounted for the current batch size and world size."""
     plan = routing.plan
     if (steps := length_of(routing)) is None:
         return mark
     if mark.over or plan is None:
         return mark._replace(step=steps)
     left = len(plan.source) - mark.position
-    is_over = plan.seeks and not plan.for_rank(0).steps_in(left)  # it is the last to run out
+    is_over = plan.seeks and not plan.for_rank(0).steps_in(left)  # rank 0 runs out last
     return mark._replace(step=max(len(plan) - plan.steps_in(left), 0), over=is_over)
 
 
 def _dataset_rank(routing: Routing) -> int:
-    """Ranks that share out a stream all read it alike, but each reads its own rows of a table."""
+    """The rank that owns the datasets' state: 0 for a stream that all ranks read alike."""
     return detail_rank(routing.spec.world_size if routing.plan is None else 1)
 
 
 def _dataset_states(routing: Routing, cursor: Cursor, mark: Mark) -> list[Any]:
-    """A stream's state is needed as it was before it was read, until its lanes have a later one."""
+    """The dataset states to save.
+
+    A stream's is its state before the epoch was read, and is saved only until every worker has
+    reported a later one.
+    """
     if routing.plan is not None or (cursor.unread_stream is None and not mark.position):
         return dataset_state.snapshots(routing.spec.dataset)
     epoch, states = cursor.unread_stream or (None, [])

@@ -1,4 +1,4 @@
-"""The saved form of a loader's place, and the check that it fits the loader it is given to."""
+"""The stored format of a loader's state, and the check that a state fits a loader."""
 
 import copy
 import json
@@ -23,7 +23,7 @@ _LENGTH = re.compile(r"(?<=\()\d+(?=\)$)")  # of a user's sampler
 
 
 def fingerprint(spec: FetchSpec, plan: Plan | None) -> dict[str, Any]:
-    """What must be the same for a position to mean the same rows."""
+    """The settings that must match for a saved position to mean the same rows."""
     source, subsets = unwrap_subsets(spec.dataset)
     split = [state_codec.digest(rows) for rows in map(as_indices, subsets) if rows is not None]
     split += [rows.digest for rows in subsets if isinstance(rows, RowSet)]
@@ -45,7 +45,7 @@ def fingerprint(spec: FetchSpec, plan: Plan | None) -> dict[str, Any]:
 
 
 def layout(spec: FetchSpec, plan: Plan | None, workers: int) -> dict[str, int]:
-    """What must also be the same in mid-epoch, where the order cannot be computed."""
+    """The process counts that must also match in mid-epoch, unless the plan can seek."""
     if plan is not None and plan.seeks:
         return {}
     shape = {"world_size": max(spec.world_size, process_rank()[1])}
@@ -53,16 +53,17 @@ def layout(spec: FetchSpec, plan: Plan | None, workers: int) -> dict[str, int]:
 
 
 def dump(mark: Mark, identity: dict[str, Any], shape: dict[str, int]) -> dict[str, Any]:
+    """A mark, a fingerprint and a layout as one dict of plain data."""
     place = mark._replace(detail=_converted(mark.detail, state_codec.encode))._asdict()
     return {"version": VERSION, **place, "fingerprint": identity, "layout": shape}
 
 
 def packed(state: dict[str, Any], of_ranks: dict[int, Any] | None = None) -> dict[str, Any]:
-    """The stored form, whose keys are the same at every place in a run.
+    """`state` in the stored format, whose keys are the same throughout a run.
 
     torch.distributed.checkpoint flattens a state, loads only the keys that a fresh loader's has,
-    and keeps one rank's value of each. So the parts whose keys vary become JSON text, and a rank's
-    own state gets a key of its own.
+    and keeps one rank's value of each. So the parts whose keys vary become JSON text, and each
+    rank's state in `of_ranks` gets a key of its own.
     """
     varying = {key: state[key] for key in _VARYING if key in state}
     fixed = {key: value for key, value in state.items() if key not in _VARYING}
@@ -91,6 +92,10 @@ def unpacked(stored: Any) -> dict[str, Any]:
 def parse(
     state: Any, identity: dict[str, Any], shape: dict[str, int], spec: FetchSpec, plan: Plan | None
 ) -> Mark:
+    """The position in `state`. Raises StateError if it is damaged or is another loader's.
+
+    `identity` and `shape` are this loader's `fingerprint` and `layout`.
+    """
     try:
         mark = Mark.from_state(state)
         saved, here = dict(state["fingerprint"]), dict(identity)
@@ -101,10 +106,10 @@ def parse(
         if (counts_rows or not is_in_mid_epoch) and _differ_in_size_only(saved, here):
             del here["batching"]
         if spec.stream and mark.detail and mark.detail["rank"] != detail_rank(spec.world_size):
-            del here["dataset length"]  # it is that of another rank's share
+            del here["dataset length"]  # the saved length is that of another rank's share
         is_share = plan is not None and plan.presharded
         if is_share and mark.detail and mark.detail["rank"] != detail_rank(1):
-            for name in {"sampler", "batching"} & set(here):  # and so are their lengths
+            for name in {"sampler", "batching"} & set(here):  # the saved lengths are another rank's
                 saved[name], here[name] = (_LENGTH.sub("", each[name]) for each in (saved, here))
         if is_in_mid_epoch:
             saved, here = saved | state["layout"], here | shape
@@ -128,6 +133,7 @@ def parse(
 
 
 def warn_of_lost_rest(saved: Mark, epoch: int) -> None:
+    """Warn if starting `epoch` leaves out the rest of the saved epoch."""
     if saved.position and not saved.over:
         warnings.warn(
             f"The saved state is {saved.step} batches into epoch {saved.epoch}, but "
@@ -138,6 +144,7 @@ def warn_of_lost_rest(saved: Mark, epoch: int) -> None:
 
 
 def has_other_batching(*fingerprints: dict[str, Any]) -> bool:
+    """Whether the fingerprints differ in their batching, apart from a sampler's length."""
     return len({_LENGTH.sub("", str(each.get("batching"))) for each in fingerprints}) > 1
 
 
@@ -150,7 +157,7 @@ def _differ_in_size_only(*fingerprints: dict[str, Any]) -> bool:
 
 
 def _converted(detail: Any, convert: Callable[[Any], Any]) -> Any:
-    """A copy of `detail`. Only the generator's state is not plain data all along."""
+    """A deep copy of `detail`, with `convert` applied to the generator's state, a tensor."""
     return detail and {
         key: convert(value) if key == "generator" else copy.deepcopy(value)
         for key, value in detail.items()
@@ -158,6 +165,6 @@ def _converted(detail: Any, convert: Callable[[Any], Any]) -> Any:
 
 
 def _custom(sampler: Any) -> str:
-    # The length of one with its own state may be what is left of its epoch.
+    # A stateful sampler's length may count only what is left of its epoch.
     length = "" if state_codec.is_stateful(sampler) else length_of(sampler)
     return f"{type(sampler).__name__}({length})"
