@@ -1,7 +1,7 @@
-"""Holding out rows that lie together, so that evaluation fetches only its own share of the data.
+"""Holding out contiguous rows, so that evaluation fetches only its own blocks of the data.
 
-The blocks are lined up so that any first few are spread evenly over the storage order, and a part
-takes the rows at the front of that line. With labels, each class gives its first rows there.
+The blocks are put in an order of which any prefix is spread evenly over the storage, and a held-out
+part takes the first rows in that order. With labels, it takes the first rows of each class.
 """
 
 from collections.abc import Iterator, Mapping
@@ -20,7 +20,10 @@ _AT_ONCE = 1 << 20  # rows
 def hold_out_blocks(
     rows: RowSet, bounds: Indices, counts: Mapping[str, int], seed: int, labels: Indices | None
 ) -> dict[str, RowSet]:
-    """The parts of these `counts` in turn, and the rest as "train". `bounds` are the blocks'."""
+    """Cut a part for each of `counts` from `rows`, and return them with the rest as "train".
+
+    `bounds` are the row numbers at the edges of the blocks.
+    """
     parts: dict[str, RowSet] = {}
     for part, count in ((part, count) for part, count in counts.items() if count):
         starts, sizes = _line(rows.count_below(bounds), count, derive(seed, "split", part))
@@ -34,11 +37,14 @@ def hold_out_blocks(
 
 
 def _line(firsts: Indices, count: int, key: int) -> tuple[Indices, Indices]:
-    """The starts and sizes of runs of rows. A small part gets the heads of several blocks."""
+    """The starts and sizes of runs of rows, in the order in which they are held out.
+
+    A small part gets the first rows of several blocks rather than all of one.
+    """
     filled = np.flatnonzero(np.diff(firsts))
     order = evenly(len(filled), key)
     some = min(max(len(order) // 8, FEWEST_BLOCKS), _ENOUGH_BLOCKS)
-    # The line begins with a block from each of `some` equal stretches.
+    # The order begins with one block from each of `some` equal stretches of the storage.
     front = np.sort(np.unique(order * some // len(order), return_index=True)[1])
     blocks = filled[np.r_[order[front], np.delete(order, front)]]
     starts, sizes = firsts[blocks], np.diff(firsts)[blocks]
@@ -63,7 +69,7 @@ def _quotas(rows: RowSet, labels: Indices, count: int) -> Indices:
 def _by_class(
     rows: RowSet, labels: Indices, quotas: Indices, starts: Indices, sizes: Indices
 ) -> Iterator[Indices]:
-    """Where the runs that fill the quotas start and stop."""
+    """Yield the alternating starts and stops of the runs of rows that fill the classes' quotas."""
     missing = quotas.sum()
     for start, size in zip(starts.tolist(), sizes.tolist()):
         if not missing:

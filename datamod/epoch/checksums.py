@@ -12,22 +12,25 @@ import torch
 
 from datamod.nested import keys_of, part_of
 
-_ITEMS = 256  # of a larger array, so many are taken at even distances
+_ITEMS = 256  # sampled at even distances from a larger array
 _WHOLE = 4096  # up to here an array is read whole, as most of it may be padding
-_PARTS = 32  # of containers, in all
+_PARTS = 32  # the most parts of containers that are read, in all
 _DEPTH = 6
 _SCALARS = {int, float, bool, str, type(None)}
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
 
 
 def checksum(value: Any, running: int = 0, most: int = _PARTS, depth: int = _DEPTH) -> int:
-    """From about `most` of its parts. A value that cannot be spelt out counts by its type."""
+    """A CRC of about `most` parts of `value`, continuing from the CRC `running`.
+
+    A value that cannot be read contributes only the name of its type.
+    """
     if type(value) in _SCALARS:
         return zlib.crc32(ascii(value).encode(), running)
     if isinstance(value, bytes | bytearray):
         return zlib.crc32(value[:: _stride(len(value))], running)
     if type(value) is list and len(value) > most:
-        with suppress(TypeError, OverflowError):  # unless they are token ids
+        with suppress(TypeError, OverflowError):  # it works for a list of ints, such as token ids
             return zlib.crc32(array("q", value[:: _stride(len(value))]), running)
     with suppress(Exception):  # users' objects may refuse any of this
         if (items := _items_of(value)) is not None:
@@ -43,7 +46,7 @@ def checksum(value: Any, running: int = 0, most: int = _PARTS, depth: int = _DEP
 
 
 def parts_of(value: Any, most: int = _PARTS) -> list[Any] | None:
-    """What a container or a plain object holds, at even distances. None for anything else."""
+    """Up to `most` evenly spaced parts of a container or plain object, or None for other values."""
     if isinstance(value, set | frozenset):
         value = sorted(map(repr, value))
     elif type(value).__repr__ is object.__repr__ and keys_of(value) is None:

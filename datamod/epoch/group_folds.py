@@ -1,7 +1,7 @@
 """Folds of whole groups, with each class spread over them as evenly as the groups allow.
 
-They are the folds of scikit-learn 1.9's StratifiedGroupKFold, whose earlier releases gave others.
-Rounding settles its ties, so every sum here must add the same numbers in the same order.
+They match scikit-learn 1.9's StratifiedGroupKFold; its earlier releases gave other folds. Rounding
+errors break its ties, so every sum here must add the same numbers in the same order.
 """
 
 from itertools import pairwise
@@ -15,7 +15,11 @@ _CELLS = 1 << 20  # of the table of groups by classes, at a time
 
 
 def stratified_group_folds(labels: Indices, groups: Indices, folds: int, state: int) -> Indices:
-    """Each row's fold. The most lopsided groups go first, each where it evens out the classes."""
+    """Each row's fold, with `state` as the random seed.
+
+    The groups with the most uneven class counts are placed first, each in the fold where it best
+    evens out the classes.
+    """
     _, labels, totals = np.unique(labels, return_inverse=True, return_counts=True)
     names, groups = np.unique(groups, return_inverse=True)
     groups = np.argsort(np.random.RandomState(state).permutation(len(names)))[groups]
@@ -31,7 +35,7 @@ def stratified_group_folds(labels: Indices, groups: Indices, folds: int, state: 
 
 
 def _deviations(cells: Indices, counts: np.ndarray, groups: int, classes: int) -> np.ndarray:
-    """Of each group's counts over all classes."""
+    """The standard deviation of each group's class counts."""
     found, step = [], max(_CELLS // classes, 1)
     for first, last in pairwise([*range(0, groups, step), groups]):
         own = slice(*np.searchsorted(cells, [first * classes, last * classes]))
@@ -42,17 +46,18 @@ def _deviations(cells: Indices, counts: np.ndarray, groups: int, classes: int) -
 
 
 class _Filling:
-    """Tries a group in all folds at once, and only for the classes that the group has."""
+    """The class counts of the folds, as groups are added one by one."""
 
     def __init__(self, folds: int, totals: Indices) -> None:
         self._totals, self._sizes = totals.astype(np.float64), [0.0] * folds
         self._counts = np.zeros((folds, len(totals)))
-        self._spreads = np.zeros((folds, len(totals)))  # [try, class]: of its shares in the folds
+        self._spreads = np.zeros((folds, len(totals)))  # [trial, class]: std of the class's shares
         self._tries = np.eye(folds)[:, :, None]
         # NumPy sums a lone column pairwise, and several columns row by row.
         self._order: Literal["C", "F"] = "F" if len(totals) == 1 else "C"
 
     def place(self, classes: Indices, counts: np.ndarray) -> int:
+        """Add a group with these `counts` of `classes` to the best fold, and return that fold."""
         folds, total = len(self._sizes), np.add.reduce
         held = self._counts.take(classes, 1)[:, None]
         shares = np.add(held, self._tries * counts, order=self._order)  # [fold, try, class]
@@ -67,7 +72,7 @@ class _Filling:
         return fold
 
     def _best(self, costs: list[float]) -> int:
-        """The cheapest, or a later and smaller fold that is nearly as cheap."""
+        """The fold with the lowest cost. A near tie goes to the smaller fold."""
         best = 0
         for fold, cost in enumerate(costs):
             is_near = cost - costs[best] <= 1e-8 + 1e-5 * costs[best]

@@ -1,4 +1,4 @@
-"""Leaving out the rows at a split's edges, which would tell training about held-out ones."""
+"""Dropping the rows at the edges of a split that would leak held-out data into training."""
 
 from dataclasses import dataclass
 from itertools import combinations
@@ -14,22 +14,22 @@ from datamod.system.durations import duration
 
 @dataclass(frozen=True)
 class Timeline:
-    """Where rows lie that share their steps, as sliding windows do.
+    """The positions in time of rows that overlap, as sliding windows do.
 
-    Steps are numbered through all series. A row reads the `before` steps up to its place, and its
-    target is the `after` steps from there on.
+    Time steps are numbered through all series. A row's input is the `before` steps up to its entry
+    in `places`, and its target is the `after` steps from there on.
     """
 
     places: Indices  # ascending
     before: int
     after: int
     starts: np.ndarray  # the time of each row's first target
-    ends: np.ndarray  # and of its last
+    ends: np.ndarray  # the time of each row's last target
     step: Any  # the mean time from one step to the next
 
 
 def kept_apart(parts: Parts, timeline: Timeline) -> Parts:
-    """Without the rows that read or predict a target of a later part."""
+    """`parts` without the rows whose input or target overlaps a target of a later part."""
     parts = dict(parts)
     for part, later in combinations(PARTS, 2):
         places, held = timeline.places[parts[part]], timeline.places[parts[later]]
@@ -51,9 +51,10 @@ def with_gap(
     gap: int | str,
     timeline: Timeline | None,
 ) -> Parts:
-    """Without the rows that end within `gap` of the start of a later part, or after it.
+    """`parts` without the rows that end within `gap` of the start of a later part, or after it.
 
-    A number counts the timeline's steps, or without one the distinct `times`.
+    A string `gap` is a duration. A number counts the timeline's steps, or without a timeline the
+    distinct `times`.
     """
     parts, ends = dict(parts), times if timeline is None else timeline.ends
     if isinstance(gap, str) and times.dtype.kind != "M":

@@ -1,12 +1,13 @@
-"""The order of a mixture: one endless run of draws, which the epochs only cut into lengths.
+"""The order of a mixture: one endless sequence of draws, which is cut into epochs.
 
-Each part has a stretch of a circle, as wide as its share. Every draw turns a pointer on by the same
-angle, and goes to the part that it points at. That part gives its next row, and begins a new lap
-when it has given them all. How often the pointer has been in a stretch is a sum that takes
-logarithmic time, so any draw is found without those before it.
+Each part has an arc of a circle, as wide as its share. Every draw turns a pointer by a fixed angle,
+and goes to the part that it points at. That part gives its next row; one pass through all its rows
+is a "lap". The number of draws that have fallen in an arc can be computed in logarithmic time, so
+any draw is found without those before it.
 
-A part that is read in blocks has lanes, as it has alone. A draw then takes the next row of its own
-lane, so that a rank keeps to its own blocks.
+A part that is read in blocks has "lanes", as it does outside a mixture: interleaved sequences of
+rows from separate blocks. A draw takes the next row of its lane, so that a rank keeps to its own
+blocks.
 """
 
 import math
@@ -26,16 +27,18 @@ from datamod.randomness.seeding import derive
 from datamod.samplers import ArraySampler
 from datamod.state_codec import require_version
 
-VERSION = 2  # 1 has no lanes, and is still written where no part has any
+VERSION = 2  # version 1 has no lanes, and is still written if no part has any
 _CIRCLE = 1 << 40
-# A rank sees every n-th draw, and so n times this angle. It was searched for, so that 1,000 turns
-# spread evenly for each of the world sizes that the tests list.
+# With n ranks, each sees the pointer turn by n times this angle. The value was found by a search,
+# so that 1,000 turns spread evenly for each of the world sizes that the tests list.
 _ANGLE = 421_277_274_099
 
 
 class Phase(NamedTuple):
+    """The shares of the parts from one draw on, until the next phase starts."""
+
     start: int  # in draws since the run began, over all ranks
-    widths: tuple[int, ...]  # of the parts' stretches; their sum is the circle
+    widths: tuple[int, ...]  # of the parts' arcs; their sum is the circle
 
     @classmethod
     def of(cls, start: int, weights: Sequence[Fraction]) -> "Phase":
@@ -44,13 +47,18 @@ class Phase(NamedTuple):
 
 
 class MixedPart(NamedTuple):
+    """One part of a mixture, and the sampler that orders its rows."""
+
     first_row: int  # among the rows of all parts
     sampler: ArraySampler  # one of its epochs is a lap
     lanes: int = 1  # position p of a lap is in lane p % lanes
 
 
 class PartsSampler(ArraySampler):
-    """Draws from each source in the shares of the phase. The first phase starts at 0."""
+    """A sampler that draws from each source in the shares of the current phase.
+
+    An epoch has `draws` draws. The first phase must start at draw 0.
+    """
 
     def __init__(
         self, sources: Mapping[str, MixedPart], phases: Sequence[Phase], draws: int, seed: int
@@ -61,7 +69,8 @@ class PartsSampler(ArraySampler):
 
     @property
     def lanes(self) -> int:
-        """Ranks keep to their own blocks of every part if their number divides this."""
+        """The lanes common to all parts. Ranks keep to their own blocks if their number
+        divides it."""
         own = (part.lanes for part in self.sources.values() if part.lanes > 1)
         return (math.gcd(*own) or 1) if self._has_lanes else 1
 
@@ -72,14 +81,14 @@ class PartsSampler(ArraySampler):
         self._epoch = epoch
 
     def describe(self) -> str:
-        """Without the shares, which may change: `history` has those."""
+        """The sampler's fingerprint. It omits the shares, which may change and are in `history`."""
         parts = ", ".join(
             f"{name}: {each.sampler.describe()}" for name, each in self.sources.items()
         )
         return f"parts({len(self)} of {parts})"
 
     def order(self, key: int) -> Order:
-        """A lap goes on from one epoch into the next, so `set_epoch` decides, and not `key`."""
+        """The order of the epoch given to `set_epoch`. `key` is unused, since laps span epochs."""
         dial, first = _dial(tuple(self.phases), self._seed), self._epoch * len(self)
         readers = [self._reader(name) for name in self.sources]
         in_lanes = {
@@ -111,11 +120,15 @@ class PartsSampler(ArraySampler):
         return Order(len(self), at)
 
     def history(self) -> dict[str, Any]:
+        """The phases as plain data, for a checkpoint."""
         phases = [[phase.start, list(phase.widths)] for phase in self.phases]
         return {"version": VERSION if self._has_lanes else 1, "phases": phases}
 
     def continue_from(self, history: Any, draw: int) -> bool:
-        """Keep the draws before `draw` as they were. True if the shares from there on differ."""
+        """Use the saved `history` before `draw` and the configured phases from there on.
+
+        Returns whether the shares at `draw` differ from the saved ones.
+        """
         self._has_lanes = any(part.lanes > 1 for part in self.sources.values())
         if not draw:
             self.phases = self._planned
@@ -144,7 +157,8 @@ class PartsSampler(ArraySampler):
         return phases
 
     def _reader(self, name: str) -> Callable[[Indices], Indices]:
-        """Gives the rows at some places in the source's laps, which lie end to end."""
+        """A function from positions in the source's laps, laid end to end, to the
+        mixture's rows."""
         (first_row, sampler, _), key = self.sources[name], derive(self._seed, "part", name)
         order_of = lru_cache(1)(lambda lap: sampler.checked_order(derive(key, lap)))
         size = len(sampler)
@@ -158,10 +172,10 @@ class PartsSampler(ArraySampler):
 
 
 class _Lanes:
-    """Where in its laps of `size` rows each draw of one part falls. An epoch has `period` draws.
+    """Maps the draws of one part to positions in its laps of `size` rows, lane by lane.
 
-    The lanes get the part's draws almost equally often. At the end of a lap, one that has run out
-    takes from another, so that the lap still has every row once.
+    An epoch has `period` draws. The lanes get the part's draws almost equally often. At the end of
+    a lap, a lane that has run out takes from another, so that the lap still has every row once.
     """
 
     def __init__(self, dial: "_Dial", part: int, size: int, lanes: int, period: int) -> None:
@@ -172,7 +186,7 @@ class _Lanes:
         self._lap_starts: dict[int, int] = {}
 
     def turns(self, draws: Indices, before: int) -> Indices:
-        """Of consecutive draws of the part, which has had `before` others."""
+        """The positions in the laps for consecutive `draws` of the part, after `before` others."""
         lap, due, lanes = before // self._size, self._due.tolist(), len(self._due)
         start, taken = self._known_before(int(draws[0]), lap)
         every = np.concatenate([*self._dial.draws_of(self._part, start, int(draws[0])), draws])
@@ -189,7 +203,8 @@ class _Lanes:
         return np.array(turns[-len(draws) :])
 
     def _known_before(self, draw: int, lap: int) -> tuple[int, list[int]]:
-        """A draw of the lap, up to this one, before any lane ran out; and what each had given."""
+        """A draw of the lap, at most `draw`, before which no lane ran out, and each
+        lane's count."""
         if lap not in self._lap_starts:
             self._lap_starts[lap] = bisect_left(
                 range(draw), lap * self._size, key=lambda n: self._dial.visits(self._part, range(n))
@@ -200,7 +215,7 @@ class _Lanes:
         return draw, taken.tolist()
 
     def _taken(self, start: int, stop: int) -> Indices:
-        """Each lane's draws of the part. Every epoch begins in the first lane, as its ranks do."""
+        """Each lane's count of the part's draws from `start` to `stop`. Epochs begin in lane 0."""
         taken, lanes = np.zeros_like(self._due), len(self._due)
         for first in range(start - start % self._period, stop, self._period):
             draws = range(max(first, start), min(first + self._period, stop))
@@ -214,21 +229,21 @@ def _by_lane(dial: "_Dial", part: int, draws: range, lanes: int) -> list[int]:
 
 
 class _Dial:
-    """Which part each draw goes to."""
+    """The circle and its pointer, which assign each draw to a part."""
 
     def __init__(self, phases: Sequence[Phase], seed: int) -> None:
         self._phases, self._offset = phases, derive(seed, "mixture")
         self.starts = [phase.start for phase in phases]
 
     def owners(self, start: int, stop: int) -> Indices:
-        """Of draws in one phase."""
+        """The part of each draw from `start` to `stop`, which must lie in one phase."""
         widths = _in_force(self._phases, start).widths
         circle, angle, place = self._pointer(widths, start)
         places = (place + angle * np.arange(stop - start)) % circle
         return np.searchsorted(np.cumsum(widths), places, "right")
 
     def draws_of(self, part: int, start: int, stop: int) -> Iterator[Indices]:
-        """Those between `start` and `stop` that go to the part."""
+        """Yield arrays of the draws from `start` to `stop` that go to the part."""
         cuts = {*range(start, stop, BLOCK), *(n for n in self.starts if start < n < stop), stop}
         for first, end in pairwise(sorted(cuts)):
             yield first + np.flatnonzero(self.owners(first, end) == part)
@@ -240,14 +255,18 @@ class _Dial:
             if first == end:
                 continue
             circle, angle, place = self._pointer(widths, draws.start + first * draws.step)
-            # The pointer is in a stretch if it has passed its start once more often than its end.
+            # The pointer is in an arc if it has passed the start once more often than the end.
             for sign, mark in ((1, sum(widths[:part])), (-1, sum(widths[: part + 1]))):
                 passes = _floor_sum(end - first, angle * draws.step, place + circle - mark, circle)
                 total += sign * passes
         return total
 
     def _pointer(self, widths: Sequence[int], draw: int) -> tuple[int, int, int]:
-        """It visits every place once before any again, so widths of the parts' sizes are exact."""
+        """The circle's size, the angle of one turn, and the pointer's position at `draw`.
+
+        The angle is coprime with the size, so the pointer visits every position once in a cycle.
+        Widths that equal the parts' sizes therefore give each part exactly that many draws.
+        """
         circle = sum(widths)
         angle = next(n for n in count(_ANGLE * circle // _CIRCLE) if math.gcd(n, circle) == 1)
         return circle, angle, (self._offset + draw * angle) % circle

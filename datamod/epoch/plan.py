@@ -1,8 +1,9 @@
 """Which indices a rank reads at each step of an epoch.
 
-All ranks see one global order of draws. A draw is a row, or a whole batch if a batch sampler
-makes the batches. Each step takes the next group of draws, and each rank strides over the group,
-or takes a block of it for a host that joins the ranks' batches end to end.
+All ranks see one global order of draws. A draw is a row, or a whole batch if a batch sampler makes
+the batches. Each step takes the next group of draws, of which a rank gets every `world_size`-th.
+With `in_blocks` it gets a contiguous block instead, for a framework that concatenates the ranks'
+batches.
 """
 
 import copy
@@ -34,17 +35,18 @@ class NotRows(TypeError):
 
 @dataclass
 class Epoch:
-    """All ranks' batches in the order of their steps. Rows are those of the loader's dataset."""
+    """The batches of all ranks in one epoch, step by step, as rows of the loader's dataset."""
 
     rows: Indices  # of all batches, end to end
     sizes: Indices  # of each batch
-    draws: int  # rows or whole batches, as the sampler gave them
-    dropped: int  # rows, by drop_last
-    repeated: int | None  # rows, to even out the ranks; unknown if the sampler shards itself
+    draws: int  # how many rows or whole batches the sampler gave
+    dropped: int  # rows left out by drop_last
+    repeated: int | None  # rows repeated to even out the ranks; None if the sampler shards
     is_whole: bool  # False if a limit cut it short
 
     @property
     def starts(self) -> Indices:
+        """The offset of each batch in `rows`."""
         return self.sizes.cumsum() - self.sizes
 
 
@@ -55,13 +57,14 @@ class Plan(Sampling):
     `for_rank` another rank's plan. `Sampling` lists the attributes.
     """
 
-    is_frozen = False  # every epoch is the first
+    is_frozen = False  # if True, every epoch has the order of epoch 0
 
     def __len__(self) -> int:
         return self.steps_in(len(self.source))
 
     def for_rank(self, rank: int) -> Self:
-        """The plan that `rank` has. A sampler that shards itself still gives its own share."""
+        """The plan of another `rank`. If the sampler shards itself, this plan is returned
+        as it is."""
         if self.presharded:
             return self
         if not 0 <= rank < self.world_size:
@@ -71,22 +74,22 @@ class Plan(Sampling):
         return plan
 
     def steps_in(self, draws: int) -> int:
-        """The steps that this rank takes over so many global draws."""
+        """The number of steps that this rank takes for `draws` global draws."""
         return count_steps(draws, self.width, self.drop_last, 0 if self.training else self.rank)
 
     @property
     def is_settled(self) -> bool:
-        """Whether batches are of one size, and nobody could tell if they were drawn early."""
+        """Whether batches have a fixed size, and drawing them early has no visible effect."""
         is_private = self.seed is not None or getattr(self.ours, "generator", None) is None
         return self.ours is not None and self.batch_size is not None and is_private
 
     @property
     def _multiple(self) -> int:
-        """Of draws, to which a short step is topped up."""
+        """The number of draws to a multiple of which a short last step is padded."""
         return self.width if self.in_blocks else self.world_size
 
     def tasks(self, start: Mark) -> Iterator[Task]:
-        """This rank's tasks from `start` on."""
+        """This rank's tasks from `start` on: each step's indices, and the position after it."""
         if self.seed is not None:
             self.tell_epoch(start.epoch)
         if self.seeks or self.regroups:
@@ -97,7 +100,8 @@ class Plan(Sampling):
         return self._share(replay.groups(), start, replay.head)
 
     def with_spares(self, start: Mark) -> tuple[Iterator[Task], list[Any]]:
-        """The tasks, and some of the epoch's batches that can stand in for one that empties."""
+        """The tasks, and the keys of some batches that can replace one whose samples are all
+        skipped."""
         tasks = self.tasks(start)
         if not self.seeks:
             first = list(islice(tasks, _SPARES))
@@ -110,7 +114,8 @@ class Plan(Sampling):
         return tasks, spares
 
     def settle(self, left: Mark) -> None:
-        """Put a sampler's own state where the epoch that ended at `left` had put it."""
+        """Restore a sampler that cannot seek to its state at `left`, where the last epoch
+        stopped."""
         if left.detail and not (self.seeks or self.regroups):
             if self.seed is not None:
                 self.tell_epoch(left.epoch)
@@ -127,9 +132,10 @@ class Plan(Sampling):
     def draws(
         self, epoch: int, most: float = math.inf, seconds: float = math.inf
     ) -> tuple[Ragged, bool]:
-        """The rows of each global draw, and whether the limits let that be the whole epoch.
+        """The rows of each global draw of `epoch`, and whether they are the whole epoch.
 
-        The sampler is told the epoch, and one that cannot seek is run, so its state moves on.
+        Drawing may stop early after `most` draws or `seconds`. It calls the sampler's `set_epoch`,
+        and iterates a sampler that cannot seek, which advances that sampler's state.
         """
         self.tell_epoch(epoch)
         if self.regroups:
@@ -149,7 +155,7 @@ class Plan(Sampling):
         return _as_rows(drawn), True
 
     def whole_epoch(self, epoch: int, most: float = math.inf, seconds: float = math.inf) -> Epoch:
-        """What `tasks` gives all the ranks, as arrays. It draws as `draws` does."""
+        """The batches of all ranks in `epoch`. The limits and side effects are those of `draws`."""
         draws, is_whole = self.draws(epoch, most, seconds)
         count, lengths, ranks = len(draws), draws.lengths, self.world_size
         in_full_steps = count - count % self.width
@@ -187,6 +193,8 @@ class Plan(Sampling):
         return zip(regroup(order.blocks(position), self.width), are_last, repeat(None))
 
     def _share(self, groups: Iterator[Group], start: Mark, head: list[Any]) -> Iterator[Task]:
+        """Yield this rank's task from each group. `head` has the draws that pad a short
+        last one."""
         epoch, step, position = start[:3]
         world_size, size, width = self.world_size, self.batch_size, self.width
         share = share_of_step(self.rank, world_size, width, self.in_blocks)
@@ -207,17 +215,18 @@ class Plan(Sampling):
 
 
 def count_steps(draws: int, width: int, drop_last: bool, first: int) -> int:
-    """Groups of `width` in `draws`; a short one counts if it reaches position `first`."""
+    """The number of groups of `width` in `draws`. A short one counts if it has an index `first`."""
     return draws // width if drop_last else max(0, -(-(draws - first) // width))
 
 
 def share_of_step(rank: int, world_size: int, width: int, in_blocks: bool) -> slice:
+    """The slice of a step's `width` draws that belongs to `rank`."""
     each = width // world_size
     return slice(rank * each, (rank + 1) * each) if in_blocks else slice(rank, None, world_size)
 
 
 def even_out(group: Any, head: list[Any], multiple: int) -> Any:
-    """Top up the last group with the epoch's first draws, or its own."""
+    """`group` padded to a multiple of `multiple`, with draws from `head` or else from itself."""
     if not (missing := -len(group) % multiple):
         return group
     draws = group if isinstance(group, list) else group.tolist()

@@ -1,4 +1,4 @@
-"""Places in a run."""
+"""Resume positions, and the rank of this process."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,20 +7,20 @@ import torch.distributed as dist
 
 
 class Mark(NamedTuple):
-    """A place in a run. It is the same on every rank."""
+    """A resume position: an epoch, and how much of it has been delivered."""
 
     epoch: int
-    step: int = 0  # batches behind it, on each rank
-    position: int = 0  # global draws behind it
+    step: int = 0  # batches delivered, on each rank
+    position: int = 0  # draws used, by all ranks together
     over: bool = False  # nothing is left of the epoch
-    detail: Any = None  # what it takes to get here without seeking
+    detail: Any = None  # the state and checksums that resume a source that cannot seek
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "Mark":
         return cls(*(state[name] for name in cls._fields))
 
 
-Task = tuple[Any, Mark]  # the indices to read, and the place after they are delivered
+Task = tuple[Any, Mark]  # the indices to read, and the position after they are delivered
 Group = tuple[Any, bool, Any]  # one step's draws, whether it is the last, and its detail
 
 
@@ -32,5 +32,8 @@ def process_rank() -> tuple[int, int]:
 
 
 def detail_rank(world_size: int) -> int:
-    """The rank that a mark's detail is for. Ranks that the loader shards all draw as rank 0."""
+    """The rank that a mark's detail belongs to.
+
+    It is 0 if the loader shards the data (`world_size` > 1), as all ranks then draw alike.
+    """
     return process_rank()[0] if world_size == 1 else 0

@@ -1,7 +1,7 @@
 """Drawing from a sampler that cannot seek, in a way that can still be resumed.
 
-Users' samplers keep their state in many styles, so none is trusted: each way back to the saved
-position is checked against checksums of what was drawn there.
+Users' samplers keep their state in many ways, so a resume tries several, and checks each result
+against a saved checksum of the draws.
 """
 
 import copy
@@ -35,7 +35,12 @@ ALONE = (
 
 
 class Replay:
-    """One epoch's groups of draws from `start` on, each with the detail that finds it again."""
+    """Iterates a sampler for one epoch, from the position `start` on.
+
+    Each step's draws come with a `Mark.detail` from which they can be resumed. Its main keys are
+    "check" (the checksum of all draws so far), "next" (that of the next step's), "first" (the
+    sampler's state at the start of the epoch), "own" (its state after "at" draws) and "generator".
+    """
 
     def __init__(self, sampling: Sampling, start: Mark) -> None:
         self.sampling, self.start = sampling, start
@@ -51,6 +56,7 @@ class Replay:
         self._reader = None if start.position else self._from_the_top()
 
     def groups(self) -> Iterator[Group]:
+        """Yield each step's draws, whether it is known to be the last step, and its detail."""
         if self.start.position and self.start.detail and not self.saved:
             self._require_replay_to_fit()
         sampling, reader = self.sampling, self._reader or self._find_the_place()
@@ -61,7 +67,7 @@ class Replay:
             if self.owner is not None and len(group) == sampling.width:
                 detail |= {"own": state_codec.snapshot(self.owner), "at": reader.position}
             last = False
-            # One step ahead, so that it runs to its end even with no prefetch.
+            # Read one step ahead, so that the sampler runs to its end even with no prefetch.
             if sampling.seed is not None:
                 following = reader.peek()
                 last = following is None or len(following) < shortest
@@ -75,7 +81,7 @@ class Replay:
                 yield from reader.plain_groups(detail)
 
     def settle(self) -> None:
-        """Leave the sampler as the epoch that stopped at `start` had left it."""
+        """Restore the sampler to its state at `start`, where an earlier epoch stopped."""
         if not self.start.over:
             self._load("own")
         elif self.saved:
@@ -90,6 +96,7 @@ class Replay:
         return reader
 
     def _find_the_place(self, must_find: bool = True) -> "_Draws":
+        """A reader at the saved position, from the first of `_ways_back` whose checksum matches."""
         for reader, by_own_state in self._ways_back():
             reader.read_up_to(self.start.position)
             if by_own_state:
@@ -105,6 +112,10 @@ class Replay:
         return reader
 
     def _ways_back(self) -> Iterator[tuple["_Draws", bool]]:
+        """Yield readers that may reach the saved position, and whether each starts from "own".
+
+        It tries the sampler's saved state, then a replay of the epoch, then one of all epochs.
+        """
         sampling, epoch = self.sampling, self.start.epoch
         pristine = [_attributes(sampler) for sampler in sampling.samplers]
         if self.saved.get("own") is not None and self.owner is not None:
@@ -133,7 +144,10 @@ class Replay:
             self.owner.load_state_dict(state_codec.decode(self.saved[key]))
 
     def _require_replay_to_fit(self) -> None:
-        """`set_epoch` says that the order follows from the epoch, unless there is state too."""
+        """Raise or warn if this rank's order may depend on state that only another rank saved.
+
+        A stateless sampler with `set_epoch` is taken to depend on the epoch alone.
+        """
         sampling = self.sampling
         if sampling.differs_by_rank and (self.owner is not None or not sampling.wants_epoch):
             name, is_seeded = type(sampling.source).__name__, sampling.seed is not None
@@ -155,7 +169,7 @@ class Replay:
 
 
 class _Draws:
-    """One run through the sampler, a group at a time."""
+    """One iteration of the sampler, a step's draws at a time, with a running checksum."""
 
     def __init__(self, replay: Replay, epoch: int, position: int) -> None:
         self._replay, self._epoch, sampling = replay, epoch, replay.sampling
@@ -208,7 +222,7 @@ class _Draws:
         return group
 
     def plain_groups(self, detail: dict[str, Any]) -> Iterator[Group]:
-        """The rest of our own sampler's rows, if it has no state. It halves the time of `read`."""
+        """Yield the remaining groups of our own stateless sampler, in half the time of `read`."""
         for group in self._groups:
             self.check = zlib.crc32(group.tobytes(), self.check)
             yield group, False, {**detail, "check": self.check}
@@ -232,6 +246,7 @@ class _Draws:
         return running
 
     def _randomness(self) -> AbstractContextManager[Any]:
+        """The context to draw in, which seeds or restores the generators that the sampler uses."""
         replay, sampling = self._replay, self._replay.sampling
         if sampling.seed is not None:
             return private_globals(derive(sampling.seed, "sampler", self._epoch, self.position))
@@ -250,10 +265,10 @@ class _Draws:
 
 
 def only_another_ranks(name: str, saved: Mark, has_state: bool, is_seeded: bool) -> None:
-    """Refuse or warn, where this rank must replay a source that shards itself without a check.
+    """Warn that a self-sharding source must be replayed unchecked, as another rank saved its state.
 
-    A state that is marked "alone" needs neither: its own rank refuses it unless the same replay
-    leads to the saved place there.
+    It raises instead if the source has state and the loader has a seed. A stateless source whose
+    mark is "alone" passes silently: the rank that saved it checks the same replay.
     """
     if "alone" in saved.detail and not has_state:
         return
@@ -268,7 +283,7 @@ def only_another_ranks(name: str, saved: Mark, has_state: bool, is_seeded: bool)
 
 
 def opened(iterable: Any) -> Iterator[Any]:
-    """Its iterator, hidden from further iter() calls, at which some start over."""
+    """An iterator that hides `iterable`'s own from later iter() calls, at which some restart."""
     return map(next, repeat(iter(iterable)))
 
 

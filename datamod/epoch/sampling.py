@@ -1,4 +1,4 @@
-"""What a loader's samplers are, and how many of their draws make a step."""
+"""Working out what kind of sampler a loader has, and how many of its draws make a step."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from datamod.samplers import BatchSampler, SequentialSampler, as_array_sampler
 
 
 def is_plain_batching(batch_sampler: Any) -> bool:
+    """Whether a batch sampler only cuts its sampler's indices into batches, as torch's does."""
     kind = type(batch_sampler)
     if getattr(kind, "__iter__", None) not in (data.BatchSampler.__iter__, BatchSampler.__iter__):
         return False
@@ -26,19 +27,20 @@ def replicas_of(sampler: Any) -> int:
 
 
 class Sampling:
-    """The facts that a `Plan` and a `Replay` both work from.
+    """The properties of a loader's sampler that `Plan` and `Replay` both need.
 
     Attributes:
         source: what gives the draws: the sampler, or a batch sampler that makes its own batches.
         samplers: the source, and the sampler inside it if it has one.
-        ours: the innermost sampler as an `ArraySampler`, if it can be read as one.
+        ours: the innermost sampler as an `ArraySampler`, or None if it cannot be read as one.
         batch_size: None if each draw is a whole batch, or batching is off.
-        width: the draws that one step takes, over all ranks.
-        seeks: any place in an epoch can be computed from the seed.
-        regroups: the source computes an epoch's batches from the seed.
-        presharded: the sampler shards itself over `replicas` ranks, so `world_size` is 1.
-        training: a short last step is topped up, so that all ranks take as many steps.
-        in_blocks: the ranks' shares of a step follow each other, and the last step is made full.
+        width: the number of draws in one step, over all ranks.
+        seeks: whether any position in an epoch can be computed from the seed.
+        regroups: whether the source is a batch sampler that computes its batches from the seed.
+        presharded: whether the sampler shards itself over `replicas` ranks. `world_size` is then 1.
+        training: whether a short last step is padded, so that all ranks take as many steps.
+        in_blocks: whether each rank takes a contiguous block of a step's draws. The last step is
+            then padded to full size.
     """
 
     def __init__(
@@ -86,7 +88,7 @@ class Sampling:
 
     @property
     def differs_by_rank(self) -> bool:
-        """Whether it may take a rank's own state to find that rank's place again."""
+        """Whether each rank may need its own saved state to resume."""
         if self.world_size > 1 or self.seeks or self.regroups:
             return False
         is_stock = getattr(type(self.source), "__iter__", None) is data.DistributedSampler.__iter__
@@ -98,9 +100,11 @@ class Sampling:
         return any(hasattr(sampler, "set_epoch") for sampler in self.samplers)
 
     def tell_epoch(self, epoch: int) -> None:
+        """Call `set_epoch` on the samplers that have it."""
         for sampler in self.samplers:
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
 
     def sampler_epochs(self) -> list[Any]:
+        """Each sampler's `epoch` attribute, or None where it has none."""
         return [getattr(sampler, "epoch", None) for sampler in self.samplers]

@@ -23,7 +23,7 @@ Cut = Callable[[Indices, int, str], Indices]  # (rows, about how many, for which
 
 
 def held_counts(total: int, val: float, test: float) -> dict[str, int]:
-    """The rows of each part, in the order of cutting. `val` and `test` are shares or counts."""
+    """The size of the test and validation parts. A float is a share of `total`, an int a count."""
     counts = {"test": _count("test", test, total), "val": _count("val", val, total)}
     if sum(counts.values()) >= total:
         raise ConfigError(
@@ -34,7 +34,7 @@ def held_counts(total: int, val: float, test: float) -> dict[str, int]:
 
 
 def hold_out(rows: Indices, val: float, test: float, cut: Cut) -> Parts:
-    """`val` and `test` are each a share of `rows` or a count."""
+    """Split `rows` into the three parts by `cut`. `val` and `test` are shares or counts."""
     parts = {}
     for part, count in held_counts(len(rows), val, test).items():
         parts[part] = np.sort(cut(rows, count, part)) if count else np.empty(0, rows.dtype)
@@ -43,7 +43,7 @@ def hold_out(rows: Indices, val: float, test: float, cut: Cut) -> Parts:
 
 
 def _without(rows: Indices, taken: Indices) -> Indices:
-    """`np.setdiff1d` would take three times the memory of the rows."""
+    """`rows` without `taken`. `np.setdiff1d` would take three times the memory of the rows."""
     is_left = np.ones(rows.max() + 1, bool)
     is_left[taken] = False
     return rows[is_left[rows]]
@@ -60,7 +60,11 @@ def _count(part: str, size: float, total: int) -> int:
 
 
 def at_random(seed: int, labels: Indices | None = None, must_stratify: bool = False) -> Cut:
-    """With `labels`, class shares are kept, and a class with one row stays in training."""
+    """A cut of random rows, stratified by `labels` where possible.
+
+    When it stratifies, a class with one row stays in training. `must_stratify` puts every other
+    class on both sides, or raises.
+    """
 
     def cut(rows: Indices, count: int, part: str) -> Indices:
         if labels is not None:
@@ -98,7 +102,7 @@ def _give_every_class(side: Indices, other: Indices, labels: Indices) -> None:
 
 
 def by_group(seed: int, groups: Indices) -> Cut:
-    """Whole groups in random order, passing over those that would overshoot."""
+    """A cut of whole groups in random order, skipping any that would overshoot too far."""
 
     def cut(rows: Indices, count: int, part: str) -> Indices:
         _, codes, sizes = np.unique(groups[rows], return_inverse=True, return_counts=True)
@@ -117,7 +121,8 @@ def by_group(seed: int, groups: Indices) -> Cut:
 
 
 def by_time(times: np.ndarray, cutoffs: dict[str, Any]) -> Cut:
-    """The latest rows, with equal times on one side; or all from the part's cut-off on."""
+    """A cut of the rows from the part's cut-off on, or else the latest. Equal times stay
+    together."""
 
     def cut(rows: Indices, count: int, part: str) -> Indices:
         if (cutoff := cutoffs.get(part)) is None:
@@ -152,7 +157,10 @@ def _require_two(found: int, what: str, part: str) -> None:
 def one_fold(
     rows: Indices, folds: int, fold: int, seed: int, labels: Indices | None, groups: Indices | None
 ) -> Parts:
-    """A class with fewer rows than there are folds is missing from some folds' validation."""
+    """The training and validation rows of fold number `fold`, stratified and grouped if asked.
+
+    A class with fewer rows than there are folds is missing from some folds' validation.
+    """
     units = len(rows) if groups is None else len(np.unique(groups[rows]))
     if folds > units:
         raise ConfigError(
@@ -182,7 +190,7 @@ def one_fold(
 
 
 def check_parts(parts: Parts, total: int) -> None:
-    """Rows that a user has assigned must exist, and be in one part once."""
+    """Raise if a user's own split has unknown, shared or repeated rows, or no training rows."""
     faults = Faults()
     for part, rows in parts.items():
         faults.extend(index_faults(f"split.{part}", rows, total))
@@ -202,6 +210,7 @@ def check_parts(parts: Parts, total: int) -> None:
 
 
 def index_faults(key: str, rows: Indices, total: int) -> list[str]:
+    """The error message, if any, for rows of the setting `key` that are out of range."""
     outside = rows[(rows < 0) | (rows >= total)]
     if not len(outside):
         return []

@@ -11,6 +11,8 @@ class WorkerTraceback(Exception):
 
 
 class Failure:
+    """A worker's exception in a form that always pickles, even if the exception does not."""
+
     def __init__(self, error: BaseException, worker: int) -> None:
         lines = "".join(traceback.format_exception(error)).rstrip()
         self.trace = f"in worker {worker}\n{lines}"
@@ -25,6 +27,7 @@ class Failure:
         self.attributes = {name: _pickled(value) for name, value in vars(error).items()}
 
     def rebuild(self) -> BaseException:
+        """The exception, with the worker's traceback as its cause."""
         error = _unpickled(self.whole)
         if not isinstance(error, BaseException) or _text(error) != self.text:
             error = self._from_parts()

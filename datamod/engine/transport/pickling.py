@@ -13,24 +13,27 @@ from torch.multiprocessing.reductions import reduce_tensor
 from datamod.compat.python import MULTIPROCESSING_REDUCERS
 from datamod.compat.torch import typed_storage, untyped_storage
 
-# The container's name or a dict's keys, and each tensor's bytes (if few), dtype and shape.
+# The container's type name or a dict's keys; then each tensor's bytes (if small), dtype and shape.
 FlatBatch = tuple[str | list[str], list[Any]]
 _FIELD_BYTES = 64  # at most, for a tensor's dtype and shape
 
 
 def dump_request(setup: Any, indices: Any, position: int, free: list[int]) -> bytes:
+    """Pickle a task for a worker. `free` lists the slots that the parent has released."""
     is_packed = type(indices) is np.ndarray and indices.dtype == np.int64 and indices.ndim == 1
-    if is_packed and setup is None:  # as most are; NumPy's own pickling takes ten times as long
+    if is_packed and setup is None:  # the usual case; NumPy's pickling takes ten times as long
         return pickle.dumps((True, None, bytearray(indices.tobytes()), position, free), 5)
     return dumps((False, setup, indices, position, free), keep_inside=lambda _: True)
 
 
 def load_request(raw: bytes) -> tuple[Any, Any, int, list[int]]:
+    """The arguments that were given to `dump_request`."""
     is_packed, setup, indices, position, free = pickle.loads(raw)
     return setup, np.frombuffer(indices, np.int64) if is_packed else indices, position, free
 
 
 def dumps(value: Any, keep_inside: Callable[[pickle.PickleBuffer], bool]) -> bytes:
+    """Pickle `value`, leaving out each buffer for which `keep_inside` returns False."""
     file = io.BytesIO()
     pickler = _Pickler(file, protocol=5, buffer_callback=keep_inside)
     # Types that users registered with multiprocessing cross as they would in torch's loader.
@@ -54,9 +57,10 @@ class _Pickler(pickle.Pickler):
 
 
 def flatten(batch: Any, small: int) -> tuple[FlatBatch, list[np.ndarray]] | None:
-    """The layout and the large buffers of a tensor, or of a few in a list, tuple or dict.
+    """The layout and large buffers of a tensor, or of a flat list, tuple or dict of tensors.
 
-    Most batches are of that kind, and this takes a third of the pickler's time. Others give None.
+    Most batches are of that kind, and this takes a third of the pickler's time. It returns None for
+    any other. Buffers under `small` bytes stay in the layout.
     """
     container: str | list[str] = type(batch).__name__
     if type(batch) is dict and set(map(type, batch)) == {str}:
@@ -79,6 +83,7 @@ def flatten(batch: Any, small: int) -> tuple[FlatBatch, list[np.ndarray]] | None
 
 
 def unflatten(layout: FlatBatch, large: list[Any]) -> Any:
+    """Rebuild the batch from the results of `flatten`."""
     container, fields = layout
     tensors = [_usual_tensor(raw or large.pop(0), dtype, shape) for raw, dtype, shape in fields]
     if container == "list":
@@ -89,10 +94,10 @@ def unflatten(layout: FlatBatch, large: list[Any]) -> Any:
 
 
 def _usual_array(tensor: Any) -> np.ndarray | None:
-    """A tensor's memory, if its dtype and shape are all else that there is to it."""
+    """A NumPy view of a plain, contiguous, non-empty CPU tensor, or None for any other value."""
     if type(tensor) is not torch.Tensor or tensor.__dict__:
         return None
-    try:  # it refuses all but the usual kind, which is quicker than asking
+    try:  # numpy() refuses unusual tensors, which is quicker than testing for them
         array = tensor.numpy()
     except (TypeError, RuntimeError):
         return None

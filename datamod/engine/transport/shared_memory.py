@@ -19,6 +19,8 @@ _MFD_CLOEXEC = 1
 
 
 class Segment:
+    """A block of shared memory that a worker creates and maps."""
+
     def __init__(self, size: int) -> None:
         self.size = size
         self.handle: Any
@@ -30,6 +32,7 @@ class Segment:
             self.memory = mmap.mmap(self.handle.fileno(), size)
 
     def send(self, connection: Any) -> None:
+        """Give the parent access to it, once. The parent calls `receive_segment`."""
         if sys.platform == "win32":
             connection.send(self.handle)
         else:
@@ -41,6 +44,7 @@ class Segment:
 
 
 def receive_segment(connection: Any, size: int) -> mmap.mmap:
+    """Map the memory that a worker has sent with `Segment.send`."""
     if sys.platform == "win32":
         return mmap.mmap(-1, size, tagname=connection.recv())
     else:  # noqa: RET505  (mypy reads this branch by platform)

@@ -1,8 +1,8 @@
 """Handing batches from a worker to its parent in reusable shared memory.
 
-A worker builds each batch in a slot, and the parent's tensors point straight into it. On each
-side the slot is reached through a fresh array that every view keeps alive, so a slot is written
-again only when both of those arrays are gone.
+A worker builds each batch in a "slot", a segment of shared memory, and the parent's tensors point
+straight into it. Each side reaches the slot through a fresh array that all views of it keep alive,
+so a slot is written again only when both of those arrays have been freed.
 """
 
 import ctypes
@@ -29,8 +29,8 @@ Prepared = tuple[bytes | pickling.FlatBatch, list[np.ndarray]]
 # Smaller things go through the pipe, so that keeping a batch's labels does not hold its slot.
 _SMALL = 16 * 1024
 _LARGE = 8 << 20
-# Past these numbers of batches kept by the consumer, more are copied out: each slot costs a file
-# descriptor, and outlives its worker.
+# If the consumer keeps more batches than this, further ones are copied out of their slots: each
+# slot costs a file descriptor, and outlives its worker.
 _KEPT_PER_WORKER = 8
 _KEPT_PER_PROCESS = 48
 _kept: list[weakref.ref[np.ndarray]] = []
@@ -42,6 +42,7 @@ _own_fork = threading.local()
 
 @contextmanager
 def forking_a_worker() -> Iterator[None]:
+    """Mark a fork as the loader's own, so that it retires no slots."""
     _own_fork.active = True
     try:
         yield
@@ -72,7 +73,7 @@ class _Slot:
 
 
 class Outbox:
-    """The worker's end."""
+    """The worker's end of the transport, which owns the slots and sends batches in them."""
 
     def __init__(self, connection: Any) -> None:
         self._connection = connection
@@ -85,7 +86,8 @@ class Outbox:
         self._used = 0
 
     def release(self, numbers: list[int]) -> None:
-        """A number's complement means that the slot is to be given up."""
+        """Take back slots from the parent. A negative number `~n` means that slot n is
+        discarded."""
         for number in numbers:
             if number < 0:
                 del self._slots[~number]
@@ -93,7 +95,8 @@ class Outbox:
                 self._free.append(number)
 
     def allocate(self, nbytes: int) -> np.ndarray | None:
-        """Room in the current slot for a collate to write to, if there is any."""
+        """`nbytes` of the current slot for a collate to write to, or None to use ordinary
+        memory."""
         if nbytes < _SMALL:
             return None
         if self._memory is None:
@@ -105,6 +108,7 @@ class Outbox:
         return self._take(nbytes)
 
     def prepare_batch(self, fetched: Fetched) -> Prepared:
+        """Serialise a batch and its report for `send`, without the pickler if it is flat."""
         batch, report = fetched
         return (report is None and pickling.flatten(batch, _SMALL)) or self.prepare(fetched)
 
@@ -121,10 +125,12 @@ class Outbox:
         return pickling.dumps(value, keep_inside), large
 
     def digest(self, value: Any) -> bytes:
+        """The SHA-256 of the pickled `value`."""
         payload, large = self.prepare(value)
         return hashlib.sha256(b"".join([payload, *map(bytes, large)])).digest()
 
     def send(self, payload: bytes | pickling.FlatBatch, large: list[np.ndarray]) -> None:
+        """Send a prepared value. Its large buffers go in a slot, or by pipe if there is none."""
         inside: Any = payload
         # A full pipe would stop the worker from running ahead.
         if type(payload) is bytes and len(payload) >= 4 * _SMALL:
@@ -145,6 +151,8 @@ class Outbox:
             slot.segment.send(self._connection)
 
     def _place(self, buffers: list[np.ndarray]) -> list[Any] | None:
+        """Copy into the slot any buffers not yet there. Returns their ranges; None
+        without memory."""
         starts = list(map(self._offset, buffers))
         if None in starts:  # some were not built in the slot
             needed = sum(_aligned(len(each)) for each, at in zip(buffers, starts) if at is None)
@@ -196,7 +204,7 @@ class Outbox:
 
 
 class Inbox:
-    """The parent's end."""
+    """The parent's end of the transport, which rebuilds batches and tracks the slots they hold."""
 
     def __init__(self, connection: Any) -> None:
         self._connection = connection
@@ -208,6 +216,7 @@ class Inbox:
         _inboxes.add(self)
 
     def retire_held_slots(self) -> None:
+        """Keep the slots that batches hold now from ever being written again."""
         self._retired.update(self._held())
 
     def holds_a_large_batch(self) -> bool:
@@ -228,6 +237,7 @@ class Inbox:
         return message
 
     def open(self, message: Any) -> Any:
+        """The value in a message from `read`. Its tensors hold their slot until they are freed."""
         payload, slot, size, buffers = message
         if slot >= 0:
             owner = np.frombuffer(self._memories[slot], np.uint8)
@@ -244,14 +254,14 @@ class Inbox:
         return pickle.loads(buffers.pop() if payload is None else payload, buffers=buffers)
 
     def _may_keep(self) -> bool:
-        """Whether one more batch may stay in its slot. Leases are counted only near a limit."""
+        """Whether one more batch may stay in its slot. Live ones are counted only near a limit."""
         if len(_kept) >= _KEPT_PER_PROCESS:
             _kept[:] = [lease for lease in _kept if lease() is not None]
         has_room = len(self._owners) < _KEPT_PER_WORKER or len(self._held()) < _KEPT_PER_WORKER
         return has_room and len(_kept) < _KEPT_PER_PROCESS
 
     def released(self) -> list[int]:
-        """The slots that the worker may write again."""
+        """The slots that were freed since the last call, for `Outbox.release`."""
         free = [slot for slot, owner in self._owners.items() if owner() is None]
         for at, slot in enumerate(free):
             del self._owners[slot]
