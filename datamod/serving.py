@@ -1,4 +1,4 @@
-"""`datamod.load`: a finished run, to be used on records in memory."""
+"""`datamod.load`: using a finished run on records in memory."""
 
 import json
 import os
@@ -26,18 +26,19 @@ from datamod.training.applying.texts import generated_text
 def load(
     run: str | os.PathLike[str], *overrides: str, checkpoint: str | None = None
 ) -> "LoadedRun":
-    """A run's model with its own preprocessing. The training data need not be there.
+    """Loads a run's model together with its preprocessing. The training data is not needed.
 
     Args:
-        run: the run's folder. Its config.yaml can run any code.
-        *overrides: as for `datamod predict`, such as "trainer.accelerator=gpu".
-        checkpoint: "best", "last" or a file. By default the best if the run has `early_stopping`.
+        run: the run's folder. Its config.yaml can run any code, so load only runs that you trust.
+        *overrides: config overrides, as for `datamod predict`, such as "trainer.accelerator=gpu".
+        checkpoint: "best", "last" or a file. The default is "best" if the run has `early_stopping`,
+            otherwise "last".
     """
     return LoadedRun(SavedRun(Path(run).expanduser()), list(overrides), checkpoint)
 
 
 class LoadedRun:
-    """What `load` gives.
+    """A trained model with its preprocessing, as `load` returns it.
 
     Its methods take records: dicts, a DataFrame, or the model's inputs alone, such as texts, paths,
     images or arrays. Give one, or a list. The path of a table or a folder stands for all its rows.
@@ -63,15 +64,20 @@ class LoadedRun:
             self._size = 1  # groups differ in shape, and padding would end a prompt
 
     def batch(self, records: Any) -> Any:
-        """One batch of all the records, as validation would give it, on the CPU."""
+        """Returns all the records as one batch on the CPU, preprocessed as in validation.
+
+        Args:
+            records: one or more records, in any form that the class describes.
+        """
         data = self._read(records)
         return next(self._requests.batches(data, data.size))
 
     def predict(self, records: Any, probabilities: bool = False) -> list[dict[str, Any]]:
-        """A dict for each record, with the columns of the predictions file.
+        """Returns a dict for each record, with the columns of the predictions file.
 
         Args:
-            probabilities: add that of each class.
+            records: one or more records, in any form that the class describes.
+            probabilities: whether to add each class's probability.
         """
         restored = self._restored
         if not (restored.writes_text or self.info.kind == "segmentation"):
@@ -106,7 +112,7 @@ class LoadedRun:
         return self._requests.read(listed)
 
     def _names_rows(self, records: Any) -> bool:
-        """Whether this is the path of many rows, and not a text or one row's own file."""
+        """Returns whether `records` is the path of a dataset, not a text or one row's file."""
         kind = self._requests.input_kind
         if kind in ("text", "chat"):
             return isinstance(records, os.PathLike)
@@ -117,6 +123,7 @@ class LoadedRun:
 
 
 def _listed(records: Any, info: Info) -> list[Any]:
+    """Returns the records as a list, whichever form they came in."""
     if hasattr(records, "iloc"):
         if records.ndim == 2:
             names = list(records.columns)  # measured: to_dict takes a millisecond longer
@@ -135,7 +142,7 @@ def _listed(records: Any, info: Info) -> list[Any]:
 
 
 def _is_stack(array: Any, info: Info) -> bool:
-    """Whether its first axis counts records. Up to four planes are the channels of one image."""
+    """Returns whether the first axis counts records. Up to four planes are one image's channels."""
     if getattr(array.dtype, "kind", "") in ("O", "U"):
         return True
     if info.kind in ("image", "segmentation", "detection"):

@@ -1,1 +1,1 @@
-"""What `train.py` and `datamod train` run."""
+"""The training code behind `train.py` and `datamod train`."""

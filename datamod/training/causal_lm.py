@@ -27,12 +27,16 @@ _WAY_OUT = "Give the name of a model on the Hugging Face Hub, or a folder from s
 
 
 class CausalLM(TaskModule):
-    """Its losses are means over the tokens that are trained on, not over rows or batches.
+    """The LightningModule that trains a transformers model to predict each next token.
+
+    Its losses are means over the tokens that are trained on, not over rows or batches.
 
     Args:
-        pretrained: a name, a folder, or a model.
-        tokens_at_once: a larger batch goes through the model in slices. That bounds the memory,
-            and takes one more forward pass. None takes each batch whole.
+        pretrained: a model's name on the Hugging Face Hub, a folder, or a loaded model.
+        info: the description of the data.
+        lr: the learning rate.
+        tokens_at_once: a batch with more tokens goes through the model in slices, which bounds the
+            memory but repeats their forward passes. None never slices.
         loading: passed on to `from_pretrained`.
     """
 
@@ -58,8 +62,9 @@ class CausalLM(TaskModule):
                 f"{known:,}.\nSet dataset.tokenizer to that model's own."
             )
         self.info, self.lr, self._tokens_at_once = info, lr, tokens_at_once
-        self._keeps_samples_apart = False  # as far as has been tried
-        self._sums: dict[int, list[float]] = defaultdict(lambda: [0.0, 0])  # by loader
+        self._keeps_samples_apart = False  # True once a packed batch has been checked
+        # Loss sum and token count, for each loader.
+        self._sums: dict[int, list[float]] = defaultdict(lambda: [0.0, 0])
 
     def forward(self, **arguments: Any) -> Any:
         return self.network(**arguments)
@@ -69,7 +74,7 @@ class CausalLM(TaskModule):
             require_known_padding(self._data.pipeline.settings.collate)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, loader_index: int) -> Any:
-        """A pack's positions stay behind, or `token_batch` would have to fetch them back."""
+        """Moves the batch, but leaves `position_ids` on the CPU, where `token_batch` needs them."""
         moved = super().transfer_batch_to_device(batch, device, loader_index)
         if "position_ids" in batch and not has_images(self.info):
             return {**moved, "position_ids": batch["position_ids"]}
@@ -99,7 +104,7 @@ class CausalLM(TaskModule):
         self.export()
 
     def export(self) -> None:
-        """Leaves the model and its tokenizer in the run's folder, for `from_pretrained`."""
+        """Saves the model and its tokenizer in the run's model/ folder, for `from_pretrained`."""
         trainer = self.trainer
         if trainer.is_global_zero and trainer.checkpoint_callback and self.is_whole:
             folder = Path(trainer.default_root_dir, "model")
@@ -117,7 +122,7 @@ class CausalLM(TaskModule):
         return data if isinstance(data, DataModule) else None
 
     def _score(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        """The sum of the loss, and the number of tokens that it is over."""
+        """Returns the summed loss, and the number of tokens that it covers."""
         tokens = token_batch(batch, self.info)
         self._require_positions_for(tokens)
         if tokens.positions is not None and not self._keeps_samples_apart:
@@ -125,7 +130,7 @@ class CausalLM(TaskModule):
             require_samples_apart(self.network, self.device, name, batch.get("position_ids"))
             self._keeps_samples_apart = True
         *early, last = tokens.slices(self._tokens_at_once if self.is_whole else None)
-        # The backward pass works each early slice out again, when the later ones are freed.
+        # Activation checkpointing: the backward pass recomputes all slices but the last.
         losses = [checkpoint(self._loss, each, use_reentrant=False) for each in early]
         of_tokens, is_trained = torch.cat([*losses, self._loss(last)]), tokens.targets != IGNORED
         self.score_rows(mean_scores, of_tokens, is_trained)
@@ -137,7 +142,7 @@ class CausalLM(TaskModule):
         return losses.view(tokens.targets.shape)
 
     def _require_positions_for(self, tokens: TokenBatch) -> None:
-        """A table of positions has an end, where rotary ones go on."""
+        """Refuses a sample longer than the model's position table. Rotary models have no limit."""
         config = self.network.config
         config = config.get_text_config() if has_images(self.info) else config
         limit = getattr(config, "max_position_embeddings", None)
@@ -159,7 +164,7 @@ class CausalLM(TaskModule):
         self._sums.clear()
         named = {f"{split}/{name}/loss": each for name, each in zip(names, sums)}
         for name, (total, tokens) in {f"{split}/loss": sums.sum(0), **named}.items():
-            # Equal on all ranks already; "max" says so to Lightning without rounding it.
+            # The value is already equal on all ranks, so "max" syncs it without rounding.
             self.log(name, total / tokens, prog_bar=True, sync_dist=True, reduce_fx="max")
 
 
@@ -170,7 +175,7 @@ def _load(name: Any, loading: dict[str, Any], sees_images: bool) -> Any:
     path = stored_path(str(name))
     if not (path.is_dir() or is_hub_name(name)):
         raise ConfigError(f"model.pretrained={name} is not a folder.\n{_WAY_OUT}")
-    # In the 16 bits that most are stored in, small steps would not change the weights.
+    # Most models are stored in 16 bits, where small updates would be rounded away.
     loading = {"dtype": "float32", "trust_remote_code": False} | loading
     try:
         source = path if path.is_dir() else name

@@ -1,4 +1,4 @@
-"""How much of a training run goes on waiting for data, and what to change if that is much."""
+"""Measures how long training waits for data, and gives advice if that is too long."""
 
 import logging
 import time
@@ -15,9 +15,10 @@ _HIGH = 0.2
 
 
 class DataWait(lightning.Callback):
-    """Reports the waiting as a share of all time but that of validation and checkpoints.
+    """Logs the share of the training time that is spent waiting for data.
 
-    A step's own time would not do: on a GPU it only queues work, which is awaited after it.
+    The total is wall time without validation and saving. Timing the steps themselves would be wrong
+    on a GPU, where a step only queues its work.
     """
 
     def __init__(self) -> None:
@@ -27,7 +28,7 @@ class DataWait(lightning.Callback):
         self._has_advised = False
 
     def _clock(self, trainer: Any) -> float:
-        """Seconds that stand still in validation and saving."""
+        """Returns the seconds on a clock that stops during validation and saving."""
         return time.perf_counter() - self._validated - getattr(trainer, "seconds_saving", 0.0)
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
@@ -41,7 +42,7 @@ class DataWait(lightning.Callback):
         self._epoch_began = self._clock(trainer)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        self.on_train_epoch_start(trainer, module)  # which a resume in mid-epoch leaves out
+        self.on_train_epoch_start(trainer, module)  # Lightning skips it on a mid-epoch resume
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         waited = _seconds_waited(trainer.train_dataloader) - self._waited_before
@@ -52,7 +53,7 @@ class DataWait(lightning.Callback):
             return
         for logger in trainer.loggers:
             logger.log_metrics({"train/data_wait": waited / elapsed}, trainer.global_step)
-        if self._waited > 60:  # a long run should not have to end before it is told
+        if self._waited > 60:  # advise a long run before it ends
             self._advise(trainer)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:

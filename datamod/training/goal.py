@@ -18,14 +18,17 @@ _KNOWN = {
 
 @dataclass(frozen=True)
 class Goal:
+    """A metric's name, and whether to "minimize" or "maximize" it."""
+
     metric: str
     direction: str
-    is_required: bool  # a grid that names no metric may hold runs without validation
+    is_required: bool  # whether a run must log it; a grid may hold runs without validation
 
     @classmethod
     def of(cls, config: Mapping[Any, Any], is_search: bool) -> "Goal":
+        """Returns the goal that the config's `metric` and `direction` name, by default val/loss."""
         metric, given = str(config.get("metric") or "val/loss"), config.get("direction")
-        overall = re.sub("/.+/", "/", metric)  # val/web/loss goes the way of val/loss
+        overall = re.sub("/.+/", "/", metric)  # val/web/loss has the direction of val/loss
         direction = _KNOWN.get(metric, given or _KNOWN.get(overall))
         if direction is None:
             raise ConfigError(
@@ -42,16 +45,17 @@ class Goal:
         return cls(metric, direction, is_search or config.get("metric") is not None)
 
     def on_validation(self) -> "Goal":
-        """To choose a checkpoint by the test rows would spoil their score."""
+        """Returns the goal with val/ for test/, as choosing by test rows would bias their score."""
         return Goal(re.sub("^test/", "val/", self.metric), self.direction, self.is_required)
 
     def prefers(self, value: float, best: float | None) -> bool:
+        """Returns whether `value` is finite and better than `best`."""
         if not math.isfinite(value) or best is None:
             return math.isfinite(value)
         return value > best if self.direction == "maximize" else value < best
 
     def fault_in(self, metrics: Mapping[str, float | None]) -> str | None:
-        """Why a finished run cannot be ranked."""
+        """Returns why a run with these metrics cannot be ranked, or None."""
         if self.metric in metrics:
             return f"{self.metric} is NaN or infinite" if metrics[self.metric] is None else None
         if self.is_required:
@@ -59,6 +63,7 @@ class Goal:
         return None
 
     def badness(self, metrics: Mapping[str, float | None]) -> float:
+        """Returns a sort key that puts the best run first, and runs without the metric last."""
         value = metrics.get(self.metric)
         if value is None:
             return float("inf")

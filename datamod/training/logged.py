@@ -1,4 +1,4 @@
-"""What a run tells its loggers beside the metrics of each step."""
+"""Callbacks that log a run's settings and each epoch's mean loss."""
 
 import logging
 from typing import Any
@@ -17,23 +17,26 @@ class LogSettings(lightning.Callback):
     """Gives the loggers the config as hyperparameters, under its dotted keys."""
 
     def __init__(self, config: dict[str, Any]) -> None:
-        # A logger's arguments may hold its credentials, and a resume is the same experiment.
+        # A logger's arguments may hold its credentials, and a resume must log the same settings.
         others = config | {"trainer": config["trainer"] | {"logger": None}, "ckpt_path": None}
         self._settings = _flat(publishable(others))
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        # Lightning has logged the module's own, and MLflow takes no second value for a name.
+        # Lightning has logged `module.hparams`, and MLflow refuses a second value for a name.
         settings = {key: v for key, v in self._settings.items() if key not in module.hparams}
         for logger in trainer.loggers:
             try:
                 logger.log_hyperparams(settings)
-            except Exception as error:  # as when a resume has changed one, which must go on
+            except Exception as error:  # such as a setting changed on resume; training goes on
                 log.warning("%s has not taken the settings: %s", type(logger).__name__, error)
             logger.save()
 
 
 def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Without the unset ones. Users' own names, as of columns, stay within a value."""
+    """Flattens to dotted keys, without None values.
+
+    A dict whose keys are not all identifiers, such as column names, stays one value.
+    """
     flat: dict[str, Any] = {}
     for key, value in settings.items():
         if isinstance(value, dict) and all(str(name).isidentifier() for name in value):
@@ -44,11 +47,12 @@ def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 class EpochLoss(lightning.Callback):
-    """Logs train/epoch_loss, the mean over what all ranks have trained on, also across a resume."""
+    """Logs train/epoch_loss: the epoch's mean loss over all ranks, also across a resume."""
 
     def __init__(self) -> None:
         self._epoch, self._step = 0, 0
-        # Each is the loss's sum and its count. A resume repeats the batches of an unfinished step.
+        # Each holds the loss's sum and count. An unfinished step is kept apart, as a resume repeats
+        # its batches.
         self._of_epoch: Any = torch.zeros(2, dtype=torch.float64)
         self._of_step: Any = 0
 
@@ -64,7 +68,7 @@ class EpochLoss(lightning.Callback):
         self._of_epoch, self._step = self._of_epoch.to(module.device, dtype), trainer.global_step
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
-        if not (outputs and isinstance(module, TaskModule)):  # a skipped step has none
+        if not (outputs and isinstance(module, TaskModule)):  # a skipped step has no outputs
             self._step = trainer.global_step
             return
         if self._epoch != trainer.current_epoch:

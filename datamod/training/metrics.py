@@ -8,7 +8,7 @@ import torchmetrics
 
 
 def set_names(trainer: lightning.Trainer) -> list[str]:
-    """Of the loaders that it is evaluating, by `dataloader_idx`. A lone loader has no name."""
+    """Returns the names of the loaders being evaluated, by `dataloader_idx`; [] for a lone one."""
     loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
     if isinstance(loaders, list | tuple):
         return [str(number) for number in range(len(loaders))]
@@ -16,7 +16,12 @@ def set_names(trainer: lightning.Trainer) -> list[str]:
 
 
 class Scores(torchmetrics.Metric):
-    """Loss, with accuracy and the mean recall of the classes present, or else with RMSE."""
+    """The loss, with accuracy and balanced accuracy for classes, or with RMSE for regression.
+
+    Args:
+        classes: the number of classes, or 0 for regression.
+        mean: the mean training label. baseline_rmse is the error of always predicting it.
+    """
 
     loss_sum: torch.Tensor
     rows: torch.Tensor  # for each class
@@ -24,7 +29,6 @@ class Scores(torchmetrics.Metric):
     baseline_sum: torch.Tensor
 
     def __init__(self, classes: int, mean: torch.Tensor | None = None) -> None:
-        """`mean` is that of the training labels. The baseline is to predict it for every row."""
         super().__init__()
         self.classes, self.mean = classes, mean
         for name in ("loss_sum", "baseline_sum"):

@@ -1,4 +1,4 @@
-"""Sizing and calling the networks of other libraries."""
+"""Helpers that size and call networks from other libraries, such as timm and transformers."""
 
 import inspect
 import math
@@ -15,19 +15,22 @@ from datamod.errors import ConfigError, annotate
 from datamod.nested import keys_of, part_of
 
 _FACTS_OF_OUTPUTS = {"num_classes", "out_features", "info"}
-_ONE_INPUT = ("segmentation", "detection", "windows")  # kinds of data that are never passed whole
+_ONE_INPUT = ("segmentation", "detection", "windows")  # never called as network(**batch)
 
 
 class Arguments(dict[str, Any]):
-    """The fields of a batch, which a network takes by their names."""
+    """A batch's fields, to be passed to a network as keyword arguments."""
 
 
 def factory_sizes(spec: Mapping[str, Any], info: Info) -> dict[str, int]:
-    """What a function such as timm.create_model takes among its `**kwargs`, without naming it."""
+    """Returns the size arguments, such as num_classes, to pass in a model factory's `**kwargs`.
+
+    This serves functions such as timm.create_model, whose signature does not name them.
+    """
     label_shape: Any = info.shapes.get(info.label or "", (None,))
     outputs = info.num_classes or (None if None in label_shape else math.prod(label_shape))
     if info.label == "labels" and info.kind == "text" and not info.classes and label_shape:
-        outputs = len(info.targets or ()) or None  # the length of a text says nothing of them
+        outputs = len(info.targets or ()) or None  # a text's length is no output count
     target = locate("model._target_", spec["_target_"])
     is_function = inspect.isfunction(target) or inspect.ismethod(target)
     if not is_function or outputs is None or info.kind == "windows":
@@ -44,18 +47,19 @@ def factory_sizes(spec: Mapping[str, Any], info: Info) -> dict[str, int]:
 
 
 def has_tags(info: Info) -> bool:
-    """Whether the label is a class for each token."""
+    """Returns whether the label has a class for each token."""
     target = (info.fields or {}).get(info.label or "")
     return bool(info.classes) and target is not None and target.kind == "token_labels"
 
 
 def has_target_text(info: Info) -> bool:
-    """Whether the labels are a text of their own, as a translation is."""
+    """Returns whether the label is a separate text, such as a translation."""
     target = (info.fields or {}).get("labels")
     return target is not None and (target.role, target.kind) == ("target", "tokens")
 
 
 def field_of(batch: Any, name: str | None) -> Any:
+    """Returns the batch's field with this dotted name, or the whole batch for None."""
     for key in str(name).split(".") if name else ():
         keys = {str(each): each for each in keys_of(batch) or ()}
         if key not in keys:
@@ -68,18 +72,23 @@ def field_of(batch: Any, name: str | None) -> Any:
 
 
 def logits_of(outputs: Any) -> Any:
+    """Returns the `logits` key or attribute of a model's outputs, or else the outputs."""
     if isinstance(outputs, Mapping) and "logits" in outputs:
         return outputs["logits"]
     return getattr(outputs, "logits", outputs)
 
 
 def widened(outputs: torch.Tensor) -> torch.Tensor:
-    """16-bit floats as float32, in which losses and metrics are worked out."""
+    """Converts 16-bit floats to float32, in which losses and metrics are computed."""
     return outputs.float() if outputs.dtype in (torch.float16, torch.bfloat16) else outputs
 
 
 def takes_batch(network: nn.Module, info: Info, *names: str) -> bool:
-    """Whether it is called as `network(**batch)`: it names the input, `names`, and any labels."""
+    """Returns whether the network is called as `network(**batch)`.
+
+    Its `forward` must name the input field and `names`. Unless it is a transformers model, it must
+    also name `labels`.
+    """
     parameters = _parameters(network)
     is_library = hasattr(network, "main_input_name")
     wanted = {info.input, *names, *([] if is_library else ["labels"])}
@@ -87,14 +96,18 @@ def takes_batch(network: nn.Module, info: Info, *names: str) -> bool:
 
 
 def ignored_inputs(network: nn.Module, info: Info, inputs: list[str]) -> list[str]:
-    """Those of the declared `inputs` that a network would never be given, or would pass over."""
+    """Returns those of the declared `inputs` that the network would not use."""
     if not takes_batch(network, info):
         return inputs[1:]
     return [name for name in inputs if name not in _parameters(network)]
 
 
 def model_arguments(network: nn.Module, batch: Mapping[str, Any], info: Info) -> Arguments:
-    """The batch as plain tensors, without what only comes along, such as a kept column."""
+    """Returns the network's keyword arguments for a batch, as plain tensors.
+
+    Extra fields, such as kept columns, are left out unless `forward` names them. An attention mask
+    is added where one is needed.
+    """
     parameters, fields = _parameters(network), info.fields or {}
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     arguments = Arguments()
@@ -112,7 +125,7 @@ def model_arguments(network: nn.Module, batch: Mapping[str, Any], info: Info) ->
             arguments[name] = value.long() if is_narrow else value
     lacks_mask = "attention_mask" in parameters and "attention_mask" not in batch
     if lacks_mask and info.input == "input_ids" and "cu_seq_lens_q" not in batch:
-        # A causal model reads no padding at the right, and its padding id may be a real token.
+        # A causal model needs no mask for right padding, and its padding id may be a real token.
         has_own = getattr(batch["input_ids"], "mask", None) is not None
         if has_own or not is_causal(network):
             arguments["attention_mask"] = real_tokens(batch, info)
@@ -122,7 +135,10 @@ def model_arguments(network: nn.Module, batch: Mapping[str, Any], info: Info) ->
 
 
 def _require_positions(network: Any, ids: torch.Tensor) -> None:
-    """BERT and its kin have a table of positions. RoBERTa's begin after its padding id."""
+    """Refuses rows longer than a BERT-like model's position table.
+
+    RoBERTa's positions begin after its padding id.
+    """
     embeddings = getattr(getattr(network, "base_model", None), "embeddings", None)
     if isinstance(table := getattr(embeddings, "position_embeddings", None), nn.Embedding):
         limit = table.num_embeddings - (0 if table.padding_idx is None else table.padding_idx + 1)
@@ -139,7 +155,7 @@ def _parameters(network: Any) -> Mapping[str, inspect.Parameter]:
 
 
 def real_tokens(batch: Any, info: Info) -> Any:
-    """A mask of the input's tokens that are no padding."""
+    """Returns a mask of the input's tokens that are not padding."""
     ids = field_of(batch, info.input)
     if isinstance(batch, Mapping) and "attention_mask" in batch:
         mask = batch["attention_mask"]
@@ -151,12 +167,13 @@ def real_tokens(batch: Any, info: Info) -> Any:
 
 
 def is_causal(network: Any) -> bool:
-    """Whether it predicts each token of its input from those before it."""
+    """Returns whether the network predicts each token from those before it."""
     generates = hasattr(network, "can_generate") and network.can_generate()
     return generates and not network.config.is_encoder_decoder
 
 
 def call_network(network: nn.Module, inputs: Any, info: Info) -> Any:
+    """Calls the network on `Arguments` or on a single input, and returns its logits."""
     if isinstance(inputs, Arguments):
         return logits_of(network(**inputs))
     if getattr(network, "main_input_name", None) == "input_ids":  # a text model of transformers

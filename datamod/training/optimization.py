@@ -1,4 +1,4 @@
-"""The groups optimizer and scheduler: the one place that builds them, for every task."""
+"""The base of datamod's LightningModules, and the building of optimizers and schedulers."""
 
 import logging
 import math
@@ -29,36 +29,39 @@ log = logging.getLogger("datamod")
 
 
 class TaskModule(lightning.LightningModule):
-    """What train.py's own modules extend. They leave `configure_optimizers` to this."""
+    """The base class of datamod's LightningModules, with their optimizer and loss weighting."""
 
     info: Info
     lr: float
-    row_scores: deque[RowScores | Unscored] | None = None  # given and emptied by `KeepRowLosses`
+    row_scores: deque[RowScores | Unscored] | None = None  # set and emptied by `KeepRowLosses`
 
     def __init__(self) -> None:
         super().__init__()
-        # The ranks' mean count: summed over the step's batches, and of the first that had any.
+        # Both count rows or tokens, averaged over ranks: `_step_count` over the step's batches so
+        # far, and `_unit` in its first batch that had any.
         self._step_count = self._unit = torch.zeros(())
-        self.batch_sums = torch.zeros(2)  # of all ranks' latest batches: the loss, and its count
+        self.batch_sums = torch.zeros(2)  # the latest batch's loss sum and count, over all ranks
 
     def configure_optimizers(self) -> Any:
         return Optimization(self.lr).configure(self)
 
     @property
     def is_whole(self) -> bool:
-        """Whether each rank has all weights. If not, all must make the same forward passes."""
+        """Whether each rank has all the weights. If not, all must make the same forward passes."""
         strategy = self.trainer.strategy
         is_plain = isinstance(strategy, SingleDeviceStrategy | DDPStrategy)
         return is_plain and not getattr(strategy, "zero_stage_3", False)
 
     def score_rows(self, scorer: Scorer, outputs: torch.Tensor, targets: torch.Tensor) -> None:
+        """Records each row's loss for `KeepRowLosses`, if that is active and this is training."""
         if self.row_scores is not None and self.training:
             self.row_scores.append(now_or_later(scorer, outputs, targets))
 
     def weighted(self, loss: torch.Tensor, count: torch.Tensor, batch_index: int) -> torch.Tensor:
-        """What `training_step` returns for a loss that is a mean over `count` rows or tokens.
+        """Returns the loss for `training_step`, given a mean `loss` over `count` rows or tokens.
 
-        The step's gradient is then that of one batch, made of all ranks' accumulated batches.
+        It is scaled so that the step's gradient equals that of one large batch, made of all ranks'
+        accumulated batches.
         """
         sums = torch.stack([loss.detach().float() * count, count.float()])
         if self.trainer.world_size > 1 and torch.distributed.is_initialized():
@@ -80,7 +83,10 @@ class TaskModule(lightning.LightningModule):
         return loss * (count / torch.where(self._unit > 0, self._unit, 1))
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        """Lightning has divided by the number of batches, also in an epoch's short last step."""
+        """Rescales the accumulated gradients to a mean over the step's rows or tokens.
+
+        Lightning has divided by `accumulate_grad_batches`, even in an epoch's short last step.
+        """
         if self._batches_in_step > 1:
             factor = self._batches_in_step * self._unit / self._step_count
             factor = torch.where(self._step_count > 0, factor, 1)  # an `if` would wait for a GPU
@@ -90,17 +96,17 @@ class TaskModule(lightning.LightningModule):
 
     @property
     def _batches_in_step(self) -> int:
-        """DeepSpeed accumulates out of our reach, so there each batch is weighted by itself."""
+        """The batches accumulated in a step; 1 under DeepSpeed, which accumulates internally."""
         trainer = self.trainer
         is_hidden = trainer.strategy.handles_gradient_accumulation
         return 1 if is_hidden else trainer.accumulate_grad_batches
 
     def export(self) -> None:
-        """Leave the weights in the run's folder in their library's own format, if there is one."""
+        """Saves the weights in the run's folder in their library's own format, if it has one."""
 
 
 def has_own_optimizer(kind: Any) -> bool:
-    """Whether a model's class builds its optimizer itself, and so ignores lr and both groups."""
+    """Returns whether a model class builds its own optimizer, ignoring the config's."""
     method = getattr(kind, "configure_optimizers", TaskModule.configure_optimizers)
     return method not in (
         TaskModule.configure_optimizers,
@@ -110,12 +116,15 @@ def has_own_optimizer(kind: Any) -> bool:
 
 @dataclass
 class Optimization:
+    """The config's `lr`, `optimizer` and `scheduler`, and the goal for a plateau scheduler."""
+
     lr: float
     optimizer: dict[str, Any] = field(default_factory=lambda: defaults_of("optimizer", "adamw"))
     scheduler: dict[str, Any] = field(default_factory=lambda: defaults_of("scheduler", "none"))
     goal: Goal | None = None
 
     def configure(self, module: lightning.LightningModule) -> Any:
+        """Builds the optimizer and any scheduler, as `configure_optimizers` returns them."""
         lr = module.lr if isinstance(module, TaskModule) else self.lr  # a tuner may change it
         spec = {"_target_": OptimizerOptions._target_, "lr": lr} | _set(self.optimizer)
         optimizer = _built("optimizer", spec, module.parameters())
@@ -127,13 +136,14 @@ class Optimization:
         spec = _set(self.scheduler)
         interval, wanted = spec.pop("interval", None), open_parameters("scheduler", spec)
         counts_steps = any(name in wanted or name in spec for name in _LENGTHS)
-        if "steps_per_epoch" not in spec:  # OneCycleLR's other way to be told
+        if "steps_per_epoch" not in spec:  # OneCycleLR's alternative to total_steps
             spec |= {name: _total_steps(name, trainer) for name in _LENGTHS if name in wanted}
         if self.goal and getattr(wanted.get("mode"), "default", None) == "min":
             spec["mode"] = self.goal.direction[:3]
         scheduler = _built("scheduler", spec, optimizer)
         if isinstance(scheduler, ReduceLROnPlateau):
-            # Lightning would step it after the epoch's checkpoint, and a resume would miss that.
+            # `FollowMetric` steps it. Lightning would do so after the epoch's checkpoint, and a
+            # resume would miss that step.
             return {"scheduler": scheduler, "monitor": "", "frequency": sys.maxsize}
         default = "step" if counts_steps else "epoch"
         return {"scheduler": scheduler, "interval": interval or default}
@@ -145,7 +155,10 @@ def optimize(
     goal: Goal | None,
     swept: Sequence[str] = (),
 ) -> Optimization | None:
-    """Gives the module the config's optimizer, unless it has its own."""
+    """Gives the module the config's optimizer and returns its settings; None if it has its own.
+
+    Optimizer keys then have no effect: those in `swept` are refused, and others get a warning.
+    """
     if not has_own_optimizer(type(module)):
         optimization = Optimization(config["lr"], config["optimizer"], config["scheduler"], goal)
         module.configure_optimizers = partial(optimization.configure, module)  # type: ignore
@@ -160,12 +173,19 @@ def optimize(
 
 
 def plateau_schedulers(trainer: lightning.Trainer) -> list[Any]:
-    """Those that `Optimization` leaves to be stepped after each validation."""
+    """Returns the ReduceLROnPlateau schedulers that `FollowMetric` steps after each validation."""
     return [c.scheduler for c in trainer.lr_scheduler_configs if c.frequency == sys.maxsize]
 
 
 def cosine(optimizer: Any, total_steps: int, warmup: float = 0, floor: float = 0) -> LambdaLR:
-    """`warmup` is a share of the steps, or their number. `floor` is the share of lr at the end."""
+    """Returns a scheduler with a linear warmup and then a cosine decay.
+
+    Args:
+        optimizer: the optimizer whose learning rate it sets.
+        total_steps: the number of steps in the run, warmup included.
+        warmup: the number of warmup steps or, if below 1, their share of `total_steps`.
+        floor: the final learning rate, as a share of the optimizer's.
+    """
     rising = warmup if warmup >= 1 else round(warmup * total_steps)
 
     def factor(step: int) -> float:
@@ -182,7 +202,7 @@ def _set(spec: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _built(group: str, spec: dict[str, Any], subject: Any) -> Any:
-    """`subject` is the target's argument of the name `optimizer`, or else its first."""
+    """Builds the group's target, passing `subject` as its `optimizer` or else first argument."""
     make = build(group, spec | {"_partial_": True})
     try:
         is_named = "optimizer" in open_parameters(group, spec)

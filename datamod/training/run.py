@@ -1,4 +1,4 @@
-"""One training run: build, fit, and write down what happened."""
+"""One training run: builds the data and the model, fits, and saves the results."""
 
 import json
 import logging
@@ -43,15 +43,19 @@ from datamod.training.tasks.building import build_model, choose_loss
 from datamod.training.trainers import as_config_errors, build_trainer, quiet_lightning
 
 log = logging.getLogger("datamod")
-_MOST_LISTED = 1 << 20  # rows of a split that the config alone gives again
+_MOST_LISTED = 1 << 20  # above this many rows, a split computed from the config is not saved
 
 
 def fit(
     config: DictConfig | dict[str, Any], folder: Path, jobs: int = 1, swept: Sequence[str] = ()
 ) -> dict[str, Any]:
-    """Train as `config` says, and return what metrics.json holds.
+    """Trains as `config` says, and returns the metrics that it writes to metrics.json.
 
-    `jobs` runs share the machine. `swept` are a sweep's keys that only our optimizer would read.
+    Args:
+        config: the whole config of the run.
+        folder: where the run's files are written.
+        jobs: the number of runs that share this machine's CPUs.
+        swept: the optimizer keys that a sweep varies. A model with its own optimizer refuses them.
     """
     plain = with_defaults(to_plain(config))
     checkpoint = checkpoint_to_resume(plain, folder)
@@ -66,14 +70,14 @@ def fit(
     with quiet_lightning():
         trainer, follower = build_trainer(plain, folder, record, steps_kept, once_accepted)
         if trainer.world_size > 1:
-            meet_ranks()  # they read the data before Lightning joins them up
+            meet_ranks()  # ranks read the data before Lightning connects them
         if jobs > 1:
             _share_cpus(jobs * trainer.num_devices)
         data = DataModule.from_config(plain)
         if state := (saved or {}).get(DataModule.__name__):
             data.pipeline.load_fitted(state)  # the model must be built for the checkpoint's classes
             read = data.pipeline.factory().data
-            if read.record and not read.is_corrected:  # before a model is refused for that data
+            if read.record and not read.is_corrected:  # report changed data before a model mismatch
                 read.record.require_training_data()
         model, sizes = _starting_model(plain, data, saved)
         choose_loss(model, plain, data)
@@ -102,7 +106,10 @@ def fit(
 def _starting_model(
     config: dict[str, Any], data: DataModule, saved: dict[str, Any] | None
 ) -> tuple[lightning.LightningModule, dict[str, int]]:
-    """As `_sized_model`, with init_from and freeze. A resume brings its own weights."""
+    """Returns `_sized_model`'s result with init_from and freeze applied.
+
+    A resume ignores init_from, as its checkpoint has the weights.
+    """
     is_warm = config["init_from"] is not None and config["ckpt_path"] is None
     start = WarmStart(config, data) if is_warm else None
     model, sizes = _sized_model(config, data, saved)
@@ -115,7 +122,7 @@ def _starting_model(
 def _sized_model(
     config: dict[str, Any], data: DataModule, saved: dict[str, Any] | None
 ) -> tuple[lightning.LightningModule, dict[str, int]]:
-    """The model, and the sizes that its factory has taken."""
+    """Returns the model, and the size arguments that its factory accepted."""
 
     def build(sizes: dict[str, int]) -> tuple[lightning.LightningModule, dict[str, int]]:
         seed_globals(derive(config["seed"], "weights"))
@@ -141,7 +148,10 @@ def _final_metrics(
     config: dict[str, Any],
     follower: FollowMetric | None,
 ) -> tuple[dict[str, float], int]:
-    """Those of the final weights, or with early stopping of the best; and the number of steps."""
+    """Returns the metrics of the final weights, and the number of steps.
+
+    With early stopping they are those of the best weights.
+    """
     metrics: dict[str, Any] = dict(trainer.callback_metrics)
     steps = int(metrics.get("_steps", trainer.global_step))
     was_spawned = steps != trainer.global_step  # this process's trainer has then taken no step
@@ -163,7 +173,10 @@ def _final_metrics(
 
 
 def _share_cpus(processes: int) -> None:
-    """For `num_workers=auto` and torch's threads, here and in the ranks that this starts."""
+    """Divides the CPUs among `processes`, for `num_workers=auto` and torch's threads.
+
+    The ranks that this process starts inherit the setting.
+    """
     os.environ["LOCAL_WORLD_SIZE"] = str(processes)
     if "OMP_NUM_THREADS" not in os.environ:
         os.environ["OMP_NUM_THREADS"] = str(cpus_per_rank())
@@ -180,6 +193,7 @@ def _evaluate(
 
 
 def has_step(model: Any, step: str) -> bool:
+    """Returns whether the model's class overrides LightningModule's method named `step`."""
     return getattr(type(model), step) is not getattr(lightning.LightningModule, step)
 
 

@@ -1,4 +1,4 @@
-"""The callback that records where a run's steps are in its data, and leaves out `skip_steps`."""
+"""The callback that records which batches each step took, and applies `skip_steps`."""
 
 import logging
 import math
@@ -27,11 +27,14 @@ _UNKNOWN_BATCHES = (
 
 
 class KeepSteps(lightning.Callback):
-    """Steps count from 0, as in the logs. A skipped one keeps its number, and so do its rows."""
+    """Writes steps.jsonl for `datamod trace`, and skips the steps in `skip_steps`.
+
+    Steps count from 0, as in the logs. A skipped step still uses up its number and its rows.
+    """
 
     def __init__(self, config: dict[str, Any], folder: Path) -> None:
         self._config, self._folder = config, folder
-        self._skipped: list[list[int]] = []  # the first and the last step of each stretch
+        self._skipped: list[list[int]] = []  # the first and the last step of each range
         self._leg: str | None = None
         self._has_begun = False  # until then, `_leg` is the checkpoint's
         self._stretch: EpochSteps | None = None
@@ -113,7 +116,7 @@ class KeepSteps(lightning.Callback):
 
 
 def _way_back(folder: Path, step: int) -> str:
-    """Names the run's latest checkpoint that has not taken the step."""
+    """Returns advice that names the run's latest checkpoint from before `step`."""
     taken: dict[Path, int] = {}
     for path in folder.rglob("*.ckpt"):
         if not path.name.startswith("earlier_"):  # those may be another run's
@@ -129,14 +132,17 @@ def _way_back(folder: Path, step: int) -> str:
 
 
 def _step(trainer: Any) -> int:
-    """The one under way. A module that steps its own optimizers may do so any number of times."""
+    """Returns the number of the current step.
+
+    Under manual optimization it counts batches, as the module may step any number of times in each.
+    """
     if trainer.lightning_module.automatic_optimization:
         return int(trainer.global_step)
     return FitLoop(trainer.fit_loop).trained_in_all
 
 
 def _known(trainer: Any) -> list[Any]:
-    """The loader's place, without a sampler's own state."""
+    """Returns the loader's latest `Mark` as a list, without a sampler's own state."""
     mark = trainer.datamodule.pipeline.cursor.progress.last
     kept = {key: v for key, v in (mark.detail or {}).items() if key in ("rank", "check", "any_key")}
     return [*mark[:4], kept]

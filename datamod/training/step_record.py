@@ -1,7 +1,7 @@
-"""steps.jsonl in a run's folder: what it takes to find the batches of any step again.
+"""The format of a run's steps.jsonl, from which the batches of any step can be found again.
 
-Each start or resume of a run appends a `Leg`, and each of its epochs its `EpochSteps`, as it begins
-and again when it has ended. Nothing is ever removed, as any checkpoint may yet be resumed.
+Each start or resume appends a `Leg`. Each epoch appends an `EpochSteps` when it begins, and another
+when it ends. Nothing is ever removed, as any checkpoint may yet be resumed.
 """
 
 import json
@@ -17,40 +17,44 @@ FILE, VERSION = "steps.jsonl", 1
 
 @dataclass
 class Leg:
-    """The training between one start or resume and the next."""
+    """The part of a run from one start or resume to the next."""
 
-    id: str  # its checkpoints have it too
+    id: str  # also stored in its checkpoints
     after: str | None  # the id in the checkpoint that it resumed
     ckpt_path: str | None
     config: str  # the seed and the data's groups, as YAML
     world_size: int
     skip_steps: list[list[int]]
-    state: dict[str, Any] | None  # the pipeline's, before the first batch
+    state: dict[str, Any] | None  # the pipeline's state before the first batch
     obstacle: str | None  # why its steps cannot be traced
 
 
 @dataclass
 class EpochSteps:
-    """A leg's steps in one epoch."""
+    """The steps that one leg took in one epoch."""
 
     leg: str
-    step: int  # the first one
-    epoch: int  # the loader's
-    position: int  # the loader's, before the first batch
+    step: int  # the number of the first step
+    epoch: int  # the loader's epoch
+    position: int  # the loader's position before the first batch
     batch: int  # the Trainer's number for that batch
-    end: int | None  # and for the one after the last, if that is known
+    end: int | None  # the Trainer's number for the batch after the last, if known
     accumulation: int
-    known: list[Any]  # a `Mark` that it has reached, with the checksum of a user's sampler
+    known: list[Any]  # a `Mark` that the loader has reached, with the checksum of a user's sampler
     has_ended: bool = False  # until then, `end` is only where the epoch would end
 
     def batches_of(self, step: int) -> range:
-        """The Trainer's numbers. It steps at multiples of the accumulation, wherever it began."""
+        """Returns the Trainer's numbers for the batches of `step`.
+
+        The Trainer steps at multiples of `accumulation`, whichever batch it began at.
+        """
         first = (self.batch // self.accumulation + step - self.step) * self.accumulation
         end = first + self.accumulation
         return range(max(first, self.batch), end if self.end is None else min(end, self.end))
 
 
 def append(folder: Path, entry: Leg | EpochSteps) -> None:
+    """Appends an entry to the folder's steps.jsonl."""
     with (folder / FILE).open("a") as file:
         # A leg starts on a new line, also if a kill has cut the last one short.
         lead = "\n" if isinstance(entry, Leg) and file.tell() else ""
@@ -58,7 +62,7 @@ def append(folder: Path, entry: Leg | EpochSteps) -> None:
 
 
 def find_step(folder: Path, step: int) -> tuple[Leg, EpochSteps]:
-    """Where the step was taken, on the way to the latest weights."""
+    """Returns the leg and epoch that took `step`, among those that led to the latest weights."""
     legs = _read(folder)
     if not legs:
         raise ConfigError(
@@ -83,7 +87,7 @@ def find_step(folder: Path, step: int) -> tuple[Leg, EpochSteps]:
 
 
 def _read(folder: Path) -> list[tuple[Leg, list[EpochSteps]]]:
-    """The legs that have begun a step, oldest first."""
+    """Returns the legs that have begun a step, oldest first, each with its epochs."""
     legs: dict[str, tuple[Leg, list[EpochSteps]]] = {}
     for line in (folder / FILE).read_bytes().splitlines() if (folder / FILE).exists() else ():
         try:

@@ -14,7 +14,10 @@ log = logging.getLogger("datamod")
 
 
 class SeedEachStep(lightning.Callback):
-    """Makes dropout a function of the step, so that a resumed run needs no generator state."""
+    """Seeds the global generators before each batch, so that a resume repeats dropout exactly.
+
+    No generator state needs to be saved.
+    """
 
     def __init__(self, seed: int) -> None:
         self.seed, self._rank = seed, 0
@@ -33,9 +36,9 @@ class SeedEachStep(lightning.Callback):
 
 
 class FinalStep(lightning.Callback):
-    """Leaves the step count, and whether validation has seen the final weights, among the metrics.
+    """Adds the metrics `_steps` and `_validated` (whether the final weights were validated).
 
-    Only those come back from spawned processes.
+    Metrics are used because they come back from spawned processes.
     """
 
     validated_at: int | None = None
@@ -52,7 +55,10 @@ class FinalStep(lightning.Callback):
 
 
 class RequireSteps(lightning.Callback):
-    """Lightning calls a fit without batches a success, or with `max_steps` never ends it."""
+    """Refuses a fit whose data gives no batch, and warns if a limit allowed no step.
+
+    Lightning would call a fit without batches a success, or with `max_steps` never end it.
+    """
 
     def __init__(self) -> None:
         self._has_trained, self._epochs = False, 0
@@ -62,7 +68,7 @@ class RequireSteps(lightning.Callback):
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         self._epochs += 1
-        # Nothing may be left of the epoch that a run resumes in.
+        # The epoch that a run resumes in may have no batches left.
         if not self._has_trained and self._epochs > bool(trainer.ckpt_path):
             raise _no_batches()
 

@@ -1,4 +1,4 @@
-"""The loss and metrics around a plain network."""
+"""The LightningModule that adds a loss and metrics to a plain network."""
 
 import math
 import warnings
@@ -44,16 +44,23 @@ INFO_KEY = "datamod_info"
 
 
 class Supervised(TaskModule):
-    """Classification if the labels are classes, otherwise regression."""
+    """Trains a network for classification if the labels are classes, otherwise for regression.
 
-    learns_quantities = True  # from labels that are no classes
+    Args:
+        network: the network to train.
+        info: the description of the data.
+        lr: the learning rate.
+        quantities: the training labels of a regression. Their mean and standard deviation scale the
+            outputs.
+    """
+
+    learns_quantities = True  # whether labels that are not classes mean regression
     label_mean: torch.Tensor
     label_std: torch.Tensor
 
     def __init__(
         self, network: nn.Module, info: Info, lr: float, quantities: torch.Tensor | None = None
     ) -> None:
-        """`quantities` are the training rows' labels, for regression."""
         super().__init__()
         if info.input is None or info.label is None:
             raise ConfigError(
@@ -82,7 +89,7 @@ class Supervised(TaskModule):
             self.scores = PixelScores(self._classes, info.ignore_index)
         if names := info.classes if info.multilabel else info.targets:
             self.scores = SeveralScores(names, info.multilabel, mean)
-        self.loss: Loss | None = None  # for training, in place of the plain one
+        self.loss: Loss | None = None  # replaces the plain loss, in training only
         self._scores_by_set: dict[str, Scores] = {}
         self._rescales = self.learns_quantities and info.kind is not None and not self._classes
         if self._rescales:  # so that prices and minutes are learnt as fast as labels near 0
@@ -94,15 +101,19 @@ class Supervised(TaskModule):
             )
 
     def use_loss(self, options: LossOptions, factory: Factory) -> None:
+        """Makes training use the loss that the config's `loss` group describes."""
         self.loss = Loss(options, self.info, self._classes, factory)
 
     def to(self, *arguments: Any, **keywords: Any) -> Self:
-        """Only the network takes another dtype: 16 bits hold neither sums nor the labels' scale."""
+        """Moves the module, but changes only the network's dtype.
+
+        16 bits are too few for the metrics' sums and the labels' scale.
+        """
         self.network.to(*arguments, **keywords)
         return super().to(torch.empty(0, device=self.device).to(*arguments, **keywords).device)
 
     def setup(self, stage: str) -> None:
-        # Lightning would round the labels along with the input, so `_input_of` converts that.
+        # Lightning would cast the labels along with the input, so `_input_of` casts instead.
         precision: Any = self.trainer.precision_plugin
         precision.convert_input = _unchanged
 
@@ -191,7 +202,7 @@ class Supervised(TaskModule):
         return outputs[..., : self._classes]
 
     def _score(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The plain loss, with the outputs and the targets."""
+        """Returns the plain loss (without the `loss` group), the outputs and the targets."""
         heads, targets = self._compared(batch)
         outputs = heads[0]
         if self.info.ignore_index is not None:
@@ -205,7 +216,7 @@ class Supervised(TaskModule):
         return loss, outputs, targets
 
     def _compared(self, batch: Any) -> tuple[list[torch.Tensor], torch.Tensor]:
-        """The outputs, then any auxiliary ones, and the targets, as a loss takes them."""
+        """Returns a list of the main and any auxiliary outputs, and the targets, for a loss."""
         inputs, targets = self._input_of(batch), field_of(batch, self.info.label)
         if self.info.ignore_index is not None:
             heads = pixel_logits(self.network, inputs, self._classes)
@@ -220,7 +231,7 @@ class Supervised(TaskModule):
             return [outputs], targets
         if self.training and getattr(targets, "shape", None) == outputs.shape and self._classes > 1:
             self.score_rows(class_scores, outputs, targets)
-            return [outputs], targets  # as from MixUp
+            return [outputs], targets  # soft labels, as from MixUp
         if self._codes is not None:
             labels = targets.flatten().tolist() if torch.is_tensor(targets) else targets
             targets = torch.tensor([self._codes[label] for label in labels], device=self.device)
@@ -236,7 +247,10 @@ class Supervised(TaskModule):
         return [outputs], targets
 
     def _scaled(self, values: torch.Tensor) -> torch.Tensor:
-        """Several quantities in their own deviations, so that grams do not drown out metres."""
+        """Divides each of several regression targets by its standard deviation.
+
+        Otherwise a target with large values would dominate the loss.
+        """
         if not self.info.targets:
             return values
         return values / torch.where(self.label_std > 0, self.label_std, 1)
@@ -245,7 +259,7 @@ class Supervised(TaskModule):
         of_sets = {f"{split}/{name}": scores for name, scores in self._scores_by_set.items()}
         for prefix, scores in {split: self.scores, **of_sets}.items():
             for name, value in scores.compute().items():
-                # Equal on all ranks already; "max" says so to Lightning without rounding it.
+                # The value is already equal on all ranks, so "max" syncs it without rounding.
                 self.log(
                     f"{prefix}/{name}",
                     value,
@@ -261,6 +275,7 @@ def _unchanged(batch: Any) -> Any:
 
 
 def one_output_a_row() -> ConfigError:
+    """Returns the error for a model with one output per row where each token needs one."""
     return ConfigError(
         "The tags need an output for each token, but the model gives one for each row.\n"
         "Name a model such as transformers.AutoModelForTokenClassification.from_pretrained."

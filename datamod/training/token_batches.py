@@ -1,4 +1,4 @@
-"""A batch of tokens, in whichever layout it comes, as a transformers model takes it."""
+"""Converts padded, packed or windowed batches of tokens to a causal model's arguments."""
 
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -17,18 +17,21 @@ from datamod.nested import map_leaves
 
 
 class TokenBatch(NamedTuple):
-    """Each is [rows, length]."""
+    """The inputs and next-token targets of a causal model. Each tensor is [rows, length]."""
 
     ids: torch.Tensor
     targets: torch.Tensor  # the token that follows each place, or IGNORED
     mask: torch.Tensor | None = None  # of the real tokens; padding at the right needs none
-    # If a row holds several samples. They are on the CPU, where finding their bounds stalls no GPU.
+    # Position ids of packed rows. They stay on the CPU, so finding sample bounds stalls no GPU.
     positions: torch.Tensor | None = None
-    # With a processor, all that the model takes beside the ids. Such a batch is not sliced.
+    # A processor's other model arguments, such as pixels. Such a batch is never sliced.
     processed: Mapping[str, Any] | None = None
 
     def arguments(self) -> dict[str, Any]:
-        """A cache would make the model overlook where samples start."""
+        """Returns the model's keyword arguments.
+
+        The key-value cache is off, as it would make the model ignore where packed samples start.
+        """
         arguments = {"input_ids": self.ids, "use_cache": False}
         if self.processed is not None:
             return arguments | {**self.processed}
@@ -42,7 +45,7 @@ class TokenBatch(NamedTuple):
         return arguments
 
     def slices(self, tokens: int | None) -> Iterator["TokenBatch"]:
-        """Of whole rows, with at most that many places unless one row has more."""
+        """Yields slices of whole rows, of at most `tokens` tokens unless one row has more."""
         if not tokens or self.processed is not None:
             yield self
             return
@@ -54,6 +57,7 @@ class TokenBatch(NamedTuple):
 
 
 def require_tokens(info: Info) -> None:
+    """Refuses data that a causal language model cannot be trained on."""
     info.refuse_pairs("model=causal_lm")
     if info.kind != "windows" and not {"input_ids", "labels"} <= info.shapes.keys():
         raise ConfigError(
@@ -64,10 +68,12 @@ def require_tokens(info: Info) -> None:
 
 
 def has_images(info: Info) -> bool:
+    """Returns whether the samples are conversations with images."""
     return any(field.kind == Kind.CHAT_IMAGES for field in (info.fields or {}).values())
 
 
 def token_batch(batch: Mapping[str, Any], info: Info) -> TokenBatch:
+    """Returns a loader's batch as a `TokenBatch`, with the labels shifted by one token."""
     if "labels" not in batch:  # windows, whose label is shifted already
         return TokenBatch(_values(batch[str(info.input)]), _values(batch[str(info.label)]))
     ids, labels = batch["input_ids"], _values(batch["labels"])

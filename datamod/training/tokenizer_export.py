@@ -1,4 +1,4 @@
-"""The tokenizer that goes with a trained language model."""
+"""Saves the tokenizer beside a trained language model."""
 
 import logging
 from contextlib import suppress
@@ -42,7 +42,7 @@ def _save_named(dataset: Any, folder: Path, processor: Any = None) -> None:
             defaults = _defaults(dataset.template_args or {})
             tokenizer.chat_template = {name: defaults + s for name, s in sources if s} or None
         tokenizer.save_pretrained(folder)
-    except Exception as error:  # of many kinds, and none is worth the loss of the model
+    except Exception as error:  # no error here is worth losing the trained model
         log.warning("dataset.tokenizer=%s is not saved in model/: %s", dataset.tokenizer, error)
 
 
@@ -57,7 +57,7 @@ def _load(name: Any) -> Any:
 
 
 def _defaults(arguments: dict[str, Any]) -> str:
-    """Jinja that gives a template these arguments, unless its caller passes others."""
+    """Returns Jinja code that makes `arguments` the defaults of a chat template."""
     return "".join(
         f"{{% set {name} = {name} if {name} is defined else {value!r} %}}\n"
         for name, value in arguments.items()

@@ -1,4 +1,4 @@
-"""Building Lightning's Trainer from the trainer group."""
+"""Builds Lightning's Trainer from the config's `trainer` group."""
 
 import logging
 import traceback
@@ -37,7 +37,10 @@ _NO_NEWS = (
 
 @contextmanager
 def as_config_errors(config: dict[str, Any]) -> Iterator[None]:
-    """Lightning's own refusals are about the settings. Users' errors keep their tracebacks."""
+    """Turns Lightning's errors about settings and checkpoints into ConfigErrors.
+
+    Errors in users' code keep their tracebacks.
+    """
     try:
         yield
     except SIGTERMException:
@@ -74,6 +77,10 @@ def _is_refusal(error: Exception) -> bool:
 def build_trainer(
     config: dict[str, Any], folder: Path, *ours: lightning.Callback
 ) -> tuple[lightning.Trainer, FollowMetric | None]:
+    """Returns the Trainer, and its callback that follows `metric`, if any.
+
+    `ours` are added to datamod's standard callbacks, ahead of the user's.
+    """
     given = {key: _built(f"trainer.{key}", value) for key, value in config["trainer"].items()}
     if given["max_epochs"] is None:
         given["max_epochs"] = DEFAULT_EPOCHS if given["max_steps"] < 0 else -1
@@ -120,7 +127,10 @@ def build_trainer(
 
 
 def _log_folder(folder: Path, is_resumed: bool) -> str:
-    """The logger would erase the metrics that a run wrote before it was resumed in place."""
+    """Returns the name of the CSV logger's folder.
+
+    A resume takes an unused one, as the logger would erase the earlier metrics.
+    """
     names = chain(["logs"], (f"logs_{number}" for number in count(2)))
     return next(
         name for name in names if not (is_resumed and (folder / name / "metrics.csv").exists())
@@ -132,7 +142,7 @@ def _built(key: str, value: Any) -> Any:
 
 
 def quiet_lightning() -> ExitStack:
-    """Within `with`, drop advice that does not apply to our loader, or that nobody can act on."""
+    """Returns a context that hides Lightning's messages that do not apply or cannot be acted on."""
     undo = ExitStack()
     undo.enter_context(warnings.catch_warnings())
     for message in (

@@ -1,1 +1,1 @@
-"""What `datamod test` and `datamod predict` do with a checkpoint."""
+"""Using a finished run: the work behind `datamod test`, `predict`, `trace` and `suspects`."""

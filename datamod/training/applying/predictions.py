@@ -1,4 +1,4 @@
-"""A model's outputs as the columns of a table, beside the data's own labels."""
+"""Turns a model's outputs into the columns of the predictions table."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -29,10 +29,13 @@ def prediction_columns(
     every_class: bool,
     are_logits: bool,
 ) -> tuple[OutputColumns, str | None]:
-    """The columns as Python's values, and the score in words if there are labels.
+    """Returns the table's columns as Python values, and the score as text if there are labels.
 
-    `rows` are the numbers of the data's rows that were predicted; None for a stream.
-    Without `are_logits` the outputs are a user's module's, and may be probabilities already.
+    Args:
+        batches: each batch's output from `predict_step`.
+        rows: the numbers of the rows that were predicted; None for a stream.
+        every_class: whether to add a probability column for each class.
+        are_logits: False for a user's module, whose outputs may already be probabilities.
     """
     are_lists = are_logits and (has_tags(info) or has_target_text(info))
     outputs: Any = list(chain(*batches)) if are_lists else _joined(batches)
@@ -75,7 +78,7 @@ def prediction_columns(
 
 
 def as_written(columns: OutputColumns, info: Info) -> OutputColumns:
-    """The columns as the cells of a file."""
+    """Returns the columns with lists, floats and None formatted as the cells of a file."""
 
     def text(name: str, value: Any) -> Any:
         if isinstance(value, list) and info.multilabel:
@@ -93,7 +96,7 @@ def as_written(columns: OutputColumns, info: Info) -> OutputColumns:
 
 
 def _joined(batches: list[Any]) -> torch.Tensor:
-    """[rows, outputs]"""
+    """Concatenates the batches' outputs into one tensor of [rows, outputs]."""
     outputs = [logits_of(batch) for batch in batches or [None]]
     if not all(torch.is_tensor(each) and each.ndim for each in outputs):
         first = outputs[0]
@@ -116,6 +119,7 @@ def _require_numbers(outputs: torch.Tensor, places: OutputColumns) -> None:
 
 
 def _chances(outputs: torch.Tensor, info: Info, are_logits: bool) -> torch.Tensor | None:
+    """Returns the class probabilities, or None unless there is one float for each class."""
     if outputs.shape[1] != info.num_classes or not outputs.is_floating_point():
         return None
     are_shares = not are_logits and bool(((outputs >= 0) & (outputs <= 1)).all())
@@ -126,7 +130,7 @@ def _chances(outputs: torch.Tensor, info: Info, are_logits: bool) -> torch.Tenso
 
 
 def _class_numbers(outputs: torch.Tensor, info: Info) -> np.ndarray:
-    """Where a module has chosen the classes itself. Any other outputs stay numbers."""
+    """Returns the classes that a module has chosen itself, or any other outputs as floats."""
     values = outputs.numpy()
     if info.classes and not outputs.is_floating_point():
         if info.multilabel and values.shape[1] == len(info.classes):
@@ -137,7 +141,7 @@ def _class_numbers(outputs: torch.Tensor, info: Info) -> np.ndarray:
 
 
 def cells(name: str, values: np.ndarray, info: Info) -> OutputColumns:
-    """Of class numbers, of a truth for each class, or of quantities."""
+    """Returns the table's columns for class numbers, multi-label flags or regression values."""
     classes = info.classes or []
     if values.ndim == 1:
         return {name: [classes[code] for code in values.tolist()]}
@@ -152,7 +156,10 @@ def cells(name: str, values: np.ndarray, info: Info) -> OutputColumns:
 
 
 def _labels(data: SplitData, rows: np.ndarray, info: Info) -> Labels | None:
-    """A ready-made dataset's are not worth a scan, but making a split has mostly found them."""
+    """Returns the rows' labels, if they are known without a scan.
+
+    Those of a user's own dataset have usually been found while making the split.
+    """
     if not data.source.has_found_classes or (found := data.source.classes) is None:
         return data.reader.labels
     is_usable = found.values == info.labels and rows.max() < len(found.codes)
@@ -166,6 +173,7 @@ def _compared(
     info: Info,
     losses: Callable[[np.ndarray], OutputColumns],
 ) -> tuple[OutputColumns, str | None]:
+    """Returns the label and loss columns, and the score as text."""
     if labels is None or not (has := np.isin(rows, labels.missing, invert=True)).any():
         return {}, None
     true = labels.values[rows]
@@ -183,7 +191,7 @@ def _compared(
 def _losses(
     outputs: torch.Tensor, chances: torch.Tensor | None, info: Info, true: np.ndarray
 ) -> OutputColumns:
-    """Each row's cross-entropy or mean squared error. A class that a module has chosen has none."""
+    """Returns each row's cross-entropy or mean squared error; none for ready-chosen classes."""
     targets, are_chances = torch.tensor(true), chances is outputs
     if not info.classes:
         losses = (outputs.double() - targets).square().mean(1)
@@ -195,7 +203,7 @@ def _losses(
     else:
         logits = outputs.clamp(min=1e-12).log() if are_chances else outputs
         losses = class_scores(logits, targets.long()).loss
-    return {"loss": losses.abs().tolist()}  # a sure answer would have -0
+    return {"loss": losses.abs().tolist()}  # abs turns -0.0 into 0.0
 
 
 def _score(predicted: np.ndarray, true: np.ndarray, info: Info) -> str:

@@ -1,4 +1,4 @@
-"""A run's model and data, built again from a checkpoint to be scored or to predict."""
+"""Rebuilds a run's model and data from a checkpoint, to score or to predict."""
 
 import sys
 import warnings
@@ -37,7 +37,10 @@ _NO_TABLE = {
 
 
 class RestoredRun:
-    """`config` says what to read now, and `trained` what the run read."""
+    """A run's model and data, rebuilt from a checkpoint.
+
+    `config` says what to read now, and `trained` is the config that the run was trained with.
+    """
 
     def __init__(self, config: dict[str, Any], trained: dict[str, Any], checkpoint: Path) -> None:
         self._config, self._checkpoint = config, checkpoint
@@ -52,7 +55,10 @@ class RestoredRun:
         self.model: Any = model if is_module else task_for(model, self.info, config["lr"])
 
     def score(self, split: str | None) -> tuple[dict[str, float], str]:
-        """The metrics, and the rows in words. `split` may be "all", or None for the usual one."""
+        """Returns the metrics on a split, and a description of its rows.
+
+        `split` may be "all". None means test if there is one, otherwise val.
+        """
         self.data = self._data(self._config)
         factory = self.data.pipeline.factory()
         has_labels = factory.data.field_name("target") or not factory.data.record
@@ -95,11 +101,12 @@ class RestoredRun:
             raise ConfigError(f"{fault}\n{way_out}")
 
     def choose_predicted(self, split: str) -> Factory:
-        """Reads the data, of which `predict` is to take this split, or "all"."""
+        """Reads the data, and selects the split (or "all") that `predict` will run on."""
         self.require_one_prediction("Use `datamod test`, or trainer.predict in Python.")
         self.data = self._data(self._config)
         pipeline = self.data.pipeline
-        if split == "all" or not pipeline.settings.reads_files:  # else it may decide the split
+        # Else on_error may affect the split.
+        if split == "all" or not pipeline.settings.reads_files:
             pipeline.settings.loader.on_error = "raise"  # a skipped row would shift the others
         if split == "all":
             return pipeline.factory("predict")
@@ -111,18 +118,18 @@ class RestoredRun:
         return factory
 
     def predict(self) -> list[Any]:
-        """Each batch's output."""
+        """Returns the model's output for each batch."""
         self.require_predict_step()
         return self._run("predict")
 
     def columns(
         self, outputs: list[Any], data: SplitData, rows: Any, every_class: bool
     ) -> tuple[OutputColumns, str | None]:
-        """As `prediction_columns`."""
+        """Returns `prediction_columns` for this run's model."""
         return prediction_columns(outputs, self.info, data, rows, every_class, self.gives_logits)
 
     def prepare(self) -> DataModule:
-        """Readies the model to be called outside of a Trainer's loop. It reads no data."""
+        """Loads the weights so that `step` can be called, and returns the unread DataModule."""
         model = self.model
         trainer = self._attached = self._trainer()
         model.trainer, trainer.datamodule = trainer, self._data(self._config)  # type: ignore[attr-defined]
@@ -139,7 +146,7 @@ class RestoredRun:
         self.model.trainer = attributes.get("_attached")  # a module is pickled without it
 
     def step(self, batch: Any) -> Any:
-        """The output for one batch, on the CPU, once `prepare` has been called."""
+        """Returns the output for one batch, on the CPU. Call `prepare` first."""
         model = self.model
         self.require_predict_step()
         with model.trainer.precision_plugin.predict_step_context():
@@ -147,11 +154,11 @@ class RestoredRun:
 
     @cached_property
     def writes_text(self) -> bool:
-        """Whether the model goes on from a prompt."""
+        """Whether the model generates text from a prompt."""
         return is_causal(getattr(self.model, "network", None))
 
     def require_predict_step(self) -> None:
-        """A module that has none gets one that calls its forward."""
+        """Gives a module without `predict_step` one that calls `forward`, or else refuses it."""
         if not has_step(self.model, "predict_step"):
             if not has_step(self.model, "forward"):
                 raise ConfigError(
@@ -186,7 +193,7 @@ class RestoredRun:
 
     def _run(self, method: str) -> Any:
         trainer = self._trainer()
-        seed_globals(derive(self._config["seed"], "weights"))  # for a module that draws
+        seed_globals(derive(self._config["seed"], "weights"))  # for a module that is random
         with quiet_lightning(), as_config_errors(self._config | {"ckpt_path": self._checkpoint}):
             quietly = {} if method == "predict" else {"verbose": False}
             return getattr(trainer, method)(self.model, datamodule=self.data, **quietly)
@@ -207,7 +214,7 @@ class RestoredRun:
 
 
 class _LoadWeights(lightning.Callback):
-    """Only now, as a module may make its layers in `setup` or `configure_model`."""
+    """Loads the weights as a loop starts, after `setup` and `configure_model` may add layers."""
 
     def __init__(self, saved: dict[str, Any], file: Path) -> None:
         self._saved, self._file = saved, file
@@ -232,7 +239,7 @@ def _no_labels() -> ConfigError:
 
 
 def _forward(module: Any, name: str | None, batch: Any, *_: Any) -> Any:
-    """Lightning would give it the whole batch, label and all."""
+    """Calls the module on the input field alone, where Lightning would pass the whole batch."""
     inputs = field_of(batch, name)
     try:
         return module(inputs)

@@ -1,4 +1,4 @@
-"""A run's training rows with the highest mean loss, as a table and as a page."""
+"""`datamod suspects`: a run's training rows with the highest mean loss."""
 
 import json
 import math
@@ -30,21 +30,22 @@ _SHOWN = 48
 
 
 class _Unaugmented(Factory):
-    """Its training rows look as they would in evaluation."""
+    """A factory that applies the evaluation transforms to every split."""
 
     def stages(self, split: str) -> Stages:
         return super().stages("val")
 
 
 class Suspects:
-    """`top` is the number of rows to list, or as a float their share of the training rows.
+    """The table of a run's training rows with the highest mean loss.
 
-    The rows of the run's own dataset.exclude follow, so that the list can take that one's place.
+    `top` is the number of rows to list, or as a float their share of the training rows. The rows of
+    the run's dataset.exclude are appended, so that the table can replace that list.
     """
 
     def __init__(self, folder: Path, config: dict[str, Any], top: int | float | None) -> None:
         about, records = _read(folder / FILE)
-        seed_globals(derive(config["seed"], "weights"))  # as in training, for a dataset that draws
+        seed_globals(derive(config["seed"], "weights"))  # as in training, for a random dataset
         self._factory = _Unaugmented(check_data_config(data_groups(config)), about["dataset"])
         data = self._factory.data
         if data.size != about["size"] or (data.record and not data.record.is_training_data):
@@ -75,7 +76,7 @@ class Suspects:
             self.summary += f", and the {len(excluded):,} that the run excluded"
 
     def to_html(self) -> str:
-        """The worst rows' samples without augmentation, and then the whole table."""
+        """Returns a page with the worst rows' samples, without augmentation, and the table."""
         lines = [dict(zip(self.columns, map(str, line))) for line in zip(*self.columns.values())]
         train, inspected = self._factory.numbers("train"), Inspected(self._factory)
         shown = []
@@ -97,7 +98,7 @@ class Suspects:
         return html.samples_page("datamod suspects", self.summary, galleries, tables)
 
     def _labels(self, worst: np.ndarray) -> OutputColumns:
-        """The columns label and suggested. Both are empty for a mask, or a label on each token."""
+        """Returns the columns `label` and `suggested`, which are empty for masks and token tags."""
         info, labels = describe_data(self._factory), self._factory.data.reader.labels
         given, likeliest = worst["label"], worst["likeliest"]
         if info.multilabel and labels and not np.isnan(likeliest).any():
@@ -115,7 +116,7 @@ class Suspects:
 
 
 def _captioned(sample: Examples, line: dict[str, str]) -> Examples:
-    """One row's sample, with its line of the table."""
+    """Returns one row's sample, captioned with its line of the table."""
     title = f"row {line['row']}, score {line['score']}"
     labels = {name: line[name] for name in ("label", "suggested") if line[name]}
     caption = [*(f"{name}: {text}" for name, text in labels.items()), *title.split(", ")]

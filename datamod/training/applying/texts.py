@@ -1,4 +1,4 @@
-"""Predictions that are no row of numbers: a tag for each word, or a text."""
+"""Predictions that are words: a tag for each word, or a generated text."""
 
 import math
 from itertools import chain
@@ -19,7 +19,7 @@ _NEW_TOKENS = 256  # unless the model's generation_config has a limit
 
 
 def predicted_tags(outputs: list[Any], rows: np.ndarray, info: Info, data: SplitData) -> list[Any]:
-    """Each row's list of tags, from a class for each token. A word that is cut has None."""
+    """Returns each row's word tags, from a class for each token. A truncated word gets None."""
     readers = [part.reader for part in data.members.values() or [data]]
     fields: list[TaggedField | None] = [
         each.first(TaggedField) for each in readers if isinstance(each, ComposedReader)
@@ -34,14 +34,14 @@ def predicted_tags(outputs: list[Any], rows: np.ndarray, info: Info, data: Split
 
 
 def predicted_texts(outputs: list[Any], data: SplitData) -> list[str]:
-    """From each row's ids, with the tokenizer that the targets were trained with."""
+    """Decodes each row's ids with the tokenizer of the training targets."""
     part = next(iter(data.members.values()), data)
     tokenizer = TextTokenizer(part.fitted["fields"]["labels"]["state"]["tokenizer"], None)
     return [tokenizer.decode(ids, skips_special=True).strip() for ids in outputs]
 
 
 def generated_text(module: Any, batch: Any, data: SplitData) -> str | list[int]:
-    """What a causal model writes after the one prompt in a batch; ids if there is no tokenizer."""
+    """Returns a causal model's continuation of the batch's one prompt; ids without a tokenizer."""
     network, batch = module.network, on_device(module, batch)
     arguments = model_arguments(network, batch, module.info)
     arguments.pop("labels", None)
@@ -58,7 +58,7 @@ def generated_text(module: Any, batch: Any, data: SplitData) -> str | list[int]:
 
 
 def on_device(module: Any, batch: Any) -> Any:
-    """The batch as a Trainer would hand it to the module."""
+    """Returns the batch cast and moved as a Trainer would do it, with the module's hooks."""
     batch = module.on_before_batch_transfer(module.trainer.precision_plugin.convert_input(batch), 0)
     batch = module.transfer_batch_to_device(batch, module.device, 0)
     return module.on_after_batch_transfer(batch, 0)

@@ -1,4 +1,4 @@
-"""The batches of one of a run's steps, found again from its record."""
+"""`datamod trace`: finds the batches of a run's step again from steps.jsonl."""
 
 from typing import Any
 
@@ -13,7 +13,12 @@ from datamod.training.step_record import EpochSteps, Leg
 
 
 class TracedStep:
-    """`table` has a line for each row that `rank` had in the step, or with None that any had."""
+    """The rows that one step was trained on, for one `rank`, or for all if that is None.
+
+    Attributes:
+        table: a line for each row, with its rank, its batch and its place in the data.
+        summary: the epoch, the world size, the number of rows and any caveats.
+    """
 
     def __init__(
         self, leg: Leg, stretch: EpochSteps, config: dict[str, Any], step: int, rank: int | None
@@ -49,6 +54,7 @@ class TracedStep:
             self.summary += "; skip_steps left the step out"
 
     def page(self, run: str) -> str:
+        """Returns an HTML page with the step's samples and the table."""
         inspected = Inspected(self._pipeline.factory())
         shown = {
             title: batch_examples(inspected, tracer.batch(task), tracer.drawn(task))
@@ -59,7 +65,7 @@ class TracedStep:
 
 
 def _pipeline_of(leg: Leg, config: dict[str, Any]) -> DataPipeline:
-    """As the leg had it at its start. Data that would now give other rows is refused."""
+    """Returns the pipeline as it was when the leg began, and refuses data that has changed."""
     assert leg.state is not None
     pipeline, ranks = DataPipeline.from_config(config), {"rank": 0, "world_size": leg.world_size}
     try:

@@ -1,1 +1,1 @@
-"""Saving a run, keeping its best, and carrying it on."""
+"""Checkpoints: saving them, keeping the best, resuming, and starting from another run."""

@@ -1,4 +1,4 @@
-"""Following `metric` through a run: the best checkpoint, and early stopping."""
+"""Follows `metric` through a run, to keep the best checkpoint and to stop early."""
 
 import json
 import logging
@@ -24,13 +24,13 @@ log = logging.getLogger("datamod")
 
 
 class BestCheckpoint:
-    """best.ckpt, and beside it best.json with its score. Only the first rank looks at them."""
+    """A folder's best.ckpt, and best.json with its score. Only rank 0's view of them counts."""
 
     def __init__(self, folder: Path, goal: Goal) -> None:
         self.path, self._note, self._goal = folder / "best.ckpt", folder / "best.json", goal
 
     def read(self) -> dict[str, Any] | None:
-        """Its `value` and `step`, if there is one by this metric."""
+        """Returns best.json's content, or None if there is no best checkpoint for this metric."""
         with suppress(OSError, ValueError, KeyError, TypeError):
             note: dict[str, Any] = json.loads(self._note.read_bytes())
             is_alike = (note["version"], note["metric"]) == (VERSION, self._goal.metric)
@@ -41,16 +41,18 @@ class BestCheckpoint:
         return self._goal.prefers(value, (self.read() or {}).get("value"))
 
     def note(self, value: float, step: int) -> None:
+        """Writes best.json."""
         content = {"version": VERSION, "metric": self._goal.metric, "value": value, "step": step}
         write_atomically(self._note, (json.dumps(content, indent=2) + "\n").encode())
 
     def take(self, checkpoint: Path, value: float, step: int) -> None:
+        """Copies `checkpoint` to best.ckpt, and records its score."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         copy_checkpoint(checkpoint, self.path)
         self.note(value, step)
 
     def continue_from(self, checkpoint: Path | None, step: int) -> None:
-        """Keep the best of the run that is resumed, and put any other run's aside."""
+        """Keeps the best checkpoint of the run being resumed, and renames any other run's."""
         earlier = None
         if checkpoint is not None and checkpoint.name.startswith("hpc_ckpt_"):
             earlier = BestCheckpoint(checkpoint.parent / "checkpoints", self._goal)
@@ -95,14 +97,14 @@ class FollowMetric(lightning.Callback):
             raise _needs_validation(user)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        # Only now is a resume accepted, and whatever the settings name in this folder read.
+        # Files may move only now: the resume is accepted, and any that the config names are read.
         if self.best and trainer.is_global_zero and not self._has_begun:
             resumed = Path(trainer.ckpt_path) if trainer.ckpt_path else None
             self.best.continue_from(resumed, trainer.global_step)
         self._has_begun = True
 
     def on_fit_end(self, trainer: Any, module: Any) -> None:
-        self.on_train_start(trainer, module)  # which a fit with no step left leaves out
+        self.on_train_start(trainer, module)  # Lightning skips it if no step is left
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         if self._exports and isinstance(module, TaskModule):
@@ -126,14 +128,17 @@ class FollowMetric(lightning.Callback):
                 self.best.note(value, trainer.global_step)
 
     def offer_last(self, trainer: Any, metrics: dict[str, Any], step: int) -> None:
-        """The final weights, where they were validated only after the fit."""
+        """Makes last.ckpt the best if it scored better in a validation after the fit."""
         value = float(metrics.get(self.goal.metric, math.nan))
         if self.best and trainer.is_global_zero and self.best.is_beaten_by(value):
             with suppress(FileNotFoundError):  # no step was taken
                 self.best.take(self.best.path.with_name("last.ckpt"), value, step)
 
     def result(self, trainer: Any, step: int) -> str | None:
-        """The checkpoint to score in place of the final weights: with early stopping, the best."""
+        """Returns the path of best.ckpt if early stopping makes it replace the final weights.
+
+        The module is then exported again at the end of the next validation.
+        """
         if not (self.best and self.patience):
             return None
         note = trainer.strategy.broadcast(self.best.read())
@@ -141,6 +146,7 @@ class FollowMetric(lightning.Callback):
         return str(self.best.path) if self._exports else None
 
     def report(self, trainer: Any) -> None:
+        """Logs the best checkpoint's score and step."""
         if trainer.is_global_zero and self.best and (note := self.best.read()):
             role = ", which the result is of" if self.patience else ""
             message = "best:    %s %.4f at step %d, in best.ckpt%s"
@@ -151,12 +157,13 @@ class FollowMetric(lightning.Callback):
         return self.patience is not None and self._waited >= self.patience
 
     def _needed_by(self, trainer: Any) -> str | None:
+        """Returns the setting that cannot work without the metric, if any."""
         if self.patience:
             return f"early_stopping={self.patience}"
         return "ReduceLROnPlateau" if plateau_schedulers(trainer) else None
 
     def _measured(self, trainer: Any) -> float | None:
-        """The first rank's value, so that all decide alike."""
+        """Returns rank 0's value of the metric, so that all ranks decide alike."""
         logged = trainer.callback_metrics
         if self.goal.metric in logged:
             return float(trainer.strategy.broadcast(float(logged[self.goal.metric])))
@@ -171,7 +178,11 @@ class FollowMetric(lightning.Callback):
 
 
 def follow_metric(config: dict[str, Any], folder: Path, saves: bool) -> FollowMetric | None:
-    """None if it is not known which way the metric is better, and nothing depends on that."""
+    """Returns the `FollowMetric` callback for a config.
+
+    It is None if the metric's direction is unknown and neither early stopping nor a scheduler is
+    set.
+    """
     try:
         goal = Goal.of(config, is_search=False).on_validation()
     except ConfigError as error:

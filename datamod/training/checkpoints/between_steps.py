@@ -1,4 +1,4 @@
-"""Saving within an epoch: every so many steps, after validations, and at signals."""
+"""Saves checkpoints within an epoch: every so many steps, after validations, and on signals."""
 
 import logging
 import signal
@@ -26,12 +26,12 @@ TERMINATED = 128 + signal.SIGTERM  # the exit status; Lightning's would be 0
 
 
 class SaveBetweenSteps(lightning.Callback):
-    """Puts off each save until all ranks have ended an optimizer step, so that a resume is exact.
+    """Saves checkpoints only when all ranks have ended an optimizer step, so a resume is exact.
 
-    Anywhere else, half of the weights may be updated, or accumulated gradients be lost.
+    At any other moment the weights may be half updated, or accumulated gradients be lost.
 
     Args:
-        path: where to save. None saves nothing but at Slurm's requeue signal.
+        path: where to save. With None, only Slurm's requeue signal leads to a save.
         every: the number of steps between saves.
         after_validation: whether to save after each validation too.
     """
@@ -41,7 +41,7 @@ class SaveBetweenSteps(lightning.Callback):
         self._step = 0  # at the start of the batch
         self._is_training = False
         self._is_between_steps = True
-        self._is_validating = False  # a checkpoint that says so is resumed with that validation
+        self._is_validating = False  # if saved as True, a resume repeats the validation
         self._is_save_due = False
         self._signals: set[int] = set()  # received, and not yet answered
         self._requeue: tuple[int, Any] | None = None  # the signal, and Lightning's handler
@@ -97,14 +97,14 @@ class SaveBetweenSteps(lightning.Callback):
             self._save_if_due(trainer)
 
     def on_validation_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
-        # The kill that follows SIGTERM may not wait for the rest. Another module's ranks may be
-        # waiting for each other in every batch, so they have to finish.
+        # Cut validation short, as a kill may soon follow SIGTERM. Sharded or users' modules may
+        # sync their ranks in every batch, so those have to finish.
         is_free = trainer.world_size == 1 or (isinstance(module, TaskModule) and module.is_whole)
         if self._is_validating and is_free and signal.SIGTERM in self._signals:
             raise StopIteration
 
     def on_validation_epoch_end(self, trainer: Any, module: Any) -> None:
-        # This comes before the module reports what it has of the validation.
+        # This runs before the module would log the metrics of a partial validation.
         if self._is_validating and self._any_rank_has(signal.SIGTERM, trainer):
             self._save_and_stop(trainer)
         self._is_validating = False
@@ -148,9 +148,12 @@ class SaveBetweenSteps(lightning.Callback):
 
 @contextmanager
 def waiting_for_spawned_ranks(trainer: lightning.Trainer) -> Iterator[None]:
-    """Under ddp_spawn this process only waits for the ranks, and its end would be theirs."""
+    """Under ddp_spawn, passes SIGTERM on to the ranks and waits for them to save.
+
+    If this process exited at once, they would die with it.
+    """
     launcher: Any = trainer.strategy.launcher
-    spawns = hasattr(launcher, "get_extra_results")  # which come from other processes
+    spawns = hasattr(launcher, "get_extra_results")  # only launchers that spawn have it
     if not (spawns and _can_handle_signals()):
         yield
         return

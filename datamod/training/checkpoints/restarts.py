@@ -1,4 +1,4 @@
-"""Carrying a run on when Slurm or torchrun repeats its command."""
+"""Resumes a run when Slurm or torchrun restarts its command."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ log = logging.getLogger("datamod")
 
 
 def checkpoint_to_resume(config: dict[str, Any], folder: Path) -> str | None:
-    """The newest checkpoint of a job that was interrupted, or else `ckpt_path`."""
+    """Returns the newest checkpoint of an interrupted job, or else the config's `ckpt_path`."""
     given: str | None = config["ckpt_path"]
     if (job := _job()) is None:
         return given
@@ -33,7 +33,7 @@ def checkpoint_to_resume(config: dict[str, Any], folder: Path) -> str | None:
     if not (is_restarted and began.exists()):
         folder.mkdir(parents=True, exist_ok=True)
         rank_zero_only(began.touch)()
-    # As in Lightning, any job takes up what a signal has saved; but not once that run has ended.
+    # As in Lightning, any Slurm job resumes a requeue checkpoint, but not once its run has ended.
     is_left = any(_saved_at(each) > _saved_at(folder / "metrics.json") for each in at_signals)
     if is_own or (is_left and given is None and SLURMEnvironment.detect()):
         rank_zero_only(log.info)("resume:  %s, as this run was interrupted", newest)
@@ -49,7 +49,7 @@ def checkpoint_to_resume(config: dict[str, Any], folder: Path) -> str | None:
 
 
 def _job() -> str | None:
-    """A name for the job that all its attempts share, if it has a launcher that may repeat it."""
+    """Returns a name shared by all attempts of a Slurm or torchrun job, or None outside one."""
     for launcher, variable in (("slurm", "SLURM_JOB_ID"), ("torchrun", "TORCHELASTIC_RUN_ID")):
         if variable in os.environ:
             return f"{launcher}_job_{quote(os.environ[variable], safe='')}"
@@ -61,7 +61,7 @@ def _saved_at(path: Path) -> int:
 
 
 class RequireOneStart(lightning.Callback):
-    """Refuses ranks that have found different checkpoints, as each node looks for itself."""
+    """Refuses ranks that start at different steps, as each node finds its own checkpoint."""
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         own = torch.tensor(trainer.global_step, device=module.device)

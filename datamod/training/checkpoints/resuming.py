@@ -1,4 +1,4 @@
-"""What a run does about an earlier one's checkpoint."""
+"""Finds and checks the checkpoint to resume, and protects an earlier run's."""
 
 import copy
 import filecmp
@@ -34,13 +34,17 @@ RUN_KEY, RUN_VERSION = "datamod_run", 1
 
 
 class RunRecord(lightning.Callback):
-    """Leaves in each checkpoint what it takes to build its model and its optimizer again."""
+    """Stores in each checkpoint what is needed to rebuild its model and check its optimizer."""
 
     def __init__(self) -> None:
         self._entries: dict[str, Any] = {}
 
     def keep(self, sizes: dict[str, int], info: Info, optimization: Optimization | None) -> None:
-        """`sizes` are what the model's factory was told. An own optimizer has no `optimization`."""
+        """Sets what is stored.
+
+        `sizes` are the size arguments of the model's factory, and `optimization` is None if the
+        model builds its own optimizer.
+        """
         targets = optimization and {
             "optimizer": optimization.optimizer.get("_target_", OptimizerOptions._target_),
             "scheduler": optimization.scheduler.get("_target_"),
@@ -54,7 +58,10 @@ class RunRecord(lightning.Callback):
 
 
 def run_record(saved: dict[str, Any]) -> dict[str, Any]:
-    """Earlier releases kept none: they sized no factory, and always took a constant AdamW."""
+    """Returns what `RunRecord` stored in a checkpoint.
+
+    Earlier releases stored nothing; they passed no sizes, and used AdamW without a scheduler.
+    """
     targets = {"optimizer": OptimizerOptions._target_, "scheduler": None}
     earlier = {"version": 1, "sizes": {}, "targets": targets if INFO_KEY in saved else None}
     require_version(record := saved.get(RUN_KEY, earlier), RUN_VERSION, "run")
@@ -62,7 +69,10 @@ def run_record(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def newest_checkpoint(config: dict[str, Any], folder: Path) -> str | None:
-    """Of the folder's latest run. Until that has saved, last.ckpt may be an earlier one's."""
+    """Returns the newest checkpoint of the folder's latest run, or None if that has saved none.
+
+    Until it saves, last.ckpt may belong to an earlier run.
+    """
     last = surviving(folder / "checkpoints" / "last.ckpt")
     root = Path(config["trainer"].get("default_root_dir") or folder)
     saved = {p: p.stat().st_mtime_ns for p in [last, *root.glob("hpc_ckpt_*.ckpt")] if p.exists()}
@@ -73,14 +83,19 @@ def newest_checkpoint(config: dict[str, Any], folder: Path) -> str | None:
 
 
 def _is_copied(last: Path) -> bool:
+    """Returns whether `keep_earlier_checkpoint` has copied this very last.ckpt."""
     copies = last.parent.glob("earlier_[0-9]*")
-    # The time as well, since a run that is repeated may save the very same bytes.
+    # Compare the times too, since a repeated run may save the very same bytes.
     twins = (each for each in copies if each.stat().st_mtime_ns == last.stat().st_mtime_ns)
     return any(last.is_dir() or filecmp.cmp(last, each, shallow=False) for each in twins)
 
 
 def check_checkpoint(config: dict[str, Any]) -> dict[str, Any] | None:
-    """Returns datamod's entries in it. Lightning would fail only once the data is read."""
+    """Checks that `ckpt_path` can be resumed, and returns datamod's entries in it.
+
+    Lightning would fail only after the data is read. Returns None if there is no checkpoint, or it
+    is remote or DeepSpeed's.
+    """
     if (given := config["ckpt_path"]) is None or "://" in given:
         return None
     path, way_out = Path(given), "A run keeps its own in checkpoints/last.ckpt."
@@ -100,7 +115,7 @@ def check_checkpoint(config: dict[str, Any]) -> dict[str, Any] | None:
         ) from None
     if targets := run_record(saved)["targets"]:
         _check_optimization(config, targets, optimizers[0]["param_groups"] if optimizers else [])
-    if path.name == "last.ckpt":  # the folder's config need not be that of any other
+    if path.name == "last.ckpt":  # other checkpoints may not match the folder's config
         _warn_of_changes(path.absolute().parent.parent / "config.yaml", config)
     elif path.name.startswith("hpc_ckpt_"):
         _warn_of_changes(path.with_name("config.yaml"), config)
@@ -112,7 +127,10 @@ def check_checkpoint(config: dict[str, Any]) -> dict[str, Any] | None:
 def _check_optimization(
     config: dict[str, Any], then: dict[str, Any], groups: list[dict[str, Any]]
 ) -> None:
-    """The checkpoint holds the optimizer's settings along with its state."""
+    """Refuses a changed optimizer or scheduler, and warns of a changed lr or weight decay.
+
+    A resume takes those values from the checkpoint.
+    """
     for group in ("optimizer", "scheduler"):
         if then[group] != (now := config[group].get("_target_")):
             raise ConfigError(
@@ -134,7 +152,7 @@ def _check_optimization(
 
 @rank_zero_only
 def _warn_of_changes(file: Path, config: dict[str, Any]) -> None:
-    """Resuming means typing every override again, and one is easily forgotten."""
+    """Warns of settings that differ from the resumed run's, as an override is easily forgotten."""
     with suppress(OSError, ValueError, yaml.YAMLError):
         then = yaml.safe_load(file.read_bytes())
         if changes := list(_changes(then, config)) if isinstance(then, dict) else []:
@@ -163,7 +181,10 @@ def _changes(then: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
 
 @rank_zero_only
 def keep_earlier_checkpoint(folder: Path) -> None:
-    """A new run in a used folder would overwrite it. It is copied, as this run may yet read it."""
+    """Copies an earlier run's last.ckpt to earlier_N.ckpt before a new run overwrites it.
+
+    It is not moved, as the new run may yet read it.
+    """
     if (last := surviving(folder / "checkpoints" / "last.ckpt")).exists():
         names = (last.with_name(f"earlier_{number}.ckpt") for number in count(1))
         kept = next(name for name in names if not name.exists())

@@ -1,4 +1,4 @@
-"""Saving checkpoints so that a kill at any moment leaves a whole one, and reading them."""
+"""Reads checkpoints, and saves them so that a kill at any moment leaves a complete one."""
 
 import os
 import shutil
@@ -15,10 +15,10 @@ from datamod.integrations.lightning.datamodule import DataModule
 
 
 class SafeTrainer(lightning.Trainer):
-    """Writes each checkpoint beside its place, and then renames it.
+    """A Trainer that writes each checkpoint under a temporary name, and then renames it.
 
     Lightning copies a file over the old one if TMPDIR is on another file system, and rewrites a
-    folder of shards where it stands.
+    folder of shards in place.
     """
 
     seconds_saving = 0.0
@@ -44,6 +44,7 @@ class SafeTrainer(lightning.Trainer):
 
 
 def read_checkpoint(checkpoint: Path) -> dict[str, Any]:
+    """Loads a checkpoint on the CPU, and refuses one without weights or the data's state."""
     try:
         saved = dict(torch.load(checkpoint, "cpu", weights_only=True, mmap=True))
     except Exception as error:
@@ -60,13 +61,14 @@ def read_checkpoint(checkpoint: Path) -> dict[str, Any]:
 
 
 def copy_checkpoint(source: Path, path: Path) -> None:
+    """Copies a checkpoint file or folder, replacing `path` only once the copy is complete."""
     _remove(draft := _beside(path, "draft"))
     (shutil.copytree if source.is_dir() else shutil.copy2)(source, draft)
     _put_in_place(path)
 
 
 def surviving(path: Path) -> Path:
-    """`path`, or its forerunner if a kill came between the two renames that replace a folder."""
+    """Returns `path`, or its previous version if a kill came while a folder was being replaced."""
     return _beside(path, "old") if not path.exists() and _beside(path, "old").exists() else path
 
 

@@ -1,4 +1,4 @@
-"""Whether a run evaluates on rows that the run of its init_from was trained on."""
+"""Checks that a run does not evaluate on rows that its init_from run was trained on."""
 
 import os
 from collections import Counter
@@ -24,9 +24,10 @@ _COMPARED_ROWS, _COMPARED_FILES = 20_000, 2_000  # of each split
 def require_unseen_rows(
     pipeline: DataPipeline, state: Mapping[str, Any], trained: Mapping[str, Any]
 ) -> None:
-    """Refuses a split that was left to chance, and warns of one that the user has laid down.
+    """Checks that the val and test rows were not among the earlier run's training rows.
 
-    `state` and `trained` are the earlier run's checkpoint of its data, and its config.
+    An overlap is an error if the split was drawn at random, and otherwise a warning. `state` is the
+    earlier run's data state from its checkpoint, and `trained` is its config.
     """
     data = pipeline.factory().data
     if not (data.record and "dataset" in state) or data.is_stream:
@@ -64,7 +65,7 @@ def require_unseen_rows(
 
 
 def _reopened(state: Mapping[str, Any], trained: Mapping[str, Any]) -> SplitData | None:
-    """None unless the data is on this machine, unchanged, and not too large."""
+    """Returns the earlier run's data, or None unless it is local, unchanged and not too large."""
     if not trained or state["dataset"].get("data", {}).get("rows", 0) > _MOST_ROWS:
         return None
     try:
@@ -86,7 +87,10 @@ def _is_local(path: Any) -> bool:
 
 
 def _counted(data: SplitData, rows: Any) -> list[Counter[int]]:
-    """The inputs of evenly spread rows: alone, and with their targets, which repeat less often."""
+    """Counts the hashes of evenly spaced rows: of their inputs, and of inputs with targets.
+
+    The second kind repeats less often by chance.
+    """
     roles = [
         [name for name, spec in data.fields.items() if spec.role == role]
         for role in ("input", "target")
@@ -103,7 +107,7 @@ def _hashed(inputs: list[str], targets: list[str], sample: Any) -> tuple[int, in
 
 
 def _overlap(held: Counter[int], known: Counter[int]) -> bool:
-    """Whether more of the held-out samples are known than the repeats among the known explain."""
+    """Returns whether more held-out samples are in `known` than its own repeats would explain."""
     chance = sum(count for count in known.values() if count > 1) / max(known.total(), 1)
     expected = chance * held.total()
     found = sum(count for each, count in held.items() if each in known)

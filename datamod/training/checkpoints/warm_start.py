@@ -31,7 +31,10 @@ _OUTPUT_COUNTS = ("num_classes", "out_features", "num_labels")  # as models name
 
 
 class WarmStart:
-    """Has `data` read its inputs as the run of init_from did, before a model is built for it."""
+    """The `init_from` run, whose weights a new run starts from.
+
+    Creating it makes `data` read its inputs as that run did, so create it before the model.
+    """
 
     def __init__(self, config: dict[str, Any], data: DataModule) -> None:
         self._config, self._data = config, data
@@ -48,7 +51,7 @@ class WarmStart:
             require_unseen_rows(data.pipeline, read_checkpoint(file)[DataModule.__name__], before)
 
     def load_into(self, model: lightning.LightningModule, sizes: dict[str, int]) -> set[str]:
-        """Returns the names of a new head's weights, which stay as they were built."""
+        """Loads the weights, and returns the names of those left out because the head is new."""
         weights, own = self._saved["state_dict"], model.state_dict()
         head: set[str] = set()
         if not self._has_same_outputs():
@@ -72,7 +75,7 @@ class WarmStart:
         return self._has_same_label and _outputs(then) == _outputs(now)
 
     def _head(self, model: lightning.LightningModule, sizes: dict[str, int]) -> set[str]:
-        """The weights that change their shape when the network is built with one more output."""
+        """Returns the names of the weights whose shape changes with one more output."""
         info, spec = self._data.info, sizes | self._config["model"]
         spec |= {key: spec[key] + 1 for key in _OUTPUT_COUNTS if spec.get(key)}
         if info.classes:
@@ -94,7 +97,7 @@ class WarmStart:
 
 
 def freeze(model: lightning.LightningModule, patterns: Any, new_head: set[str]) -> None:
-    """Takes the parameters that match out of training. A layer's name stands for all of its own."""
+    """Stops training the parameters that match. A layer's name matches all of its parameters."""
     prefix = "network." if isinstance(model, TaskModule) else ""
     named: dict[str, nn.Parameter] = {
         name.removeprefix(prefix): each
@@ -119,7 +122,10 @@ def freeze(model: lightning.LightningModule, patterns: Any, new_head: set[str]) 
 
 
 def _find(path: Path) -> tuple[Path, Any]:
-    """The checkpoint, which of a run is the one that `datamod test` takes, and any run's config."""
+    """Returns the checkpoint that `path` names, and its run's config if there is one.
+
+    For a run's folder, it is the checkpoint that `datamod test` would take.
+    """
     file = (path.absolute().parent.parent if path.is_file() else path) / "config.yaml"
     trained = to_plain(OmegaConf.load(file)) if file.is_file() else {}
     last, best = (path / "checkpoints" / f"{name}.ckpt" for name in ("last", "best"))
@@ -133,7 +139,7 @@ def _find(path: Path) -> tuple[Path, Any]:
 
 
 def _forerunners(trained: Any) -> Iterable[tuple[Path, Any]]:
-    """As `_find`, for the runs that this one started from, as far as they are still there."""
+    """Returns the checkpoint and config of each earlier init_from run that still exists."""
     found: dict[Path, Any] = {}
     with suppress(ConfigError):
         while trained.get("init_from"):
@@ -145,14 +151,17 @@ def _forerunners(trained: Any) -> Iterable[tuple[Path, Any]]:
 
 
 def _outputs(info: Info) -> tuple[Any, ...]:
-    """What the outputs stand for, in their order."""
+    """Returns what a model's outputs mean, for comparing two runs."""
     is_sized = info.kind not in ("windows", "text", "segmentation") and not info.classes
     shape = info.shapes.get(info.label or "") if is_sized else None
     return info.classes, info.multilabel, info.targets, shape
 
 
 def _compare_transforms(then: dict[str, Any], config: dict[str, Any]) -> None:
-    """By what they do in evaluation. Another one may be meant, but none at all is an oversight."""
+    """Warns if the evaluation transform differs from the earlier run's, and refuses a lost one.
+
+    A different transform may be intended, but a missing one is an oversight.
+    """
     before, now = (_evaluation(each) for each in (then, config["transform"]))
     if before and not now and config["transform"].get("eval") is None:
         keys = ", ".join(f"{key}={value}" for key, value in before.items())

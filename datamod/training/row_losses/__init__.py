@@ -1,1 +1,1 @@
-"""Each training row's loss: worked out in a step, and kept over the run."""
+"""Computes each training row's loss, and averages it over the run."""

@@ -1,4 +1,4 @@
-"""Keeping each training row's mean loss and likeliest class, for `datamod suspects`."""
+"""Records each training row's mean loss and likeliest class, for `datamod suspects`."""
 
 import io
 import json
@@ -37,17 +37,18 @@ _OTHER_ROWS = (
 
 
 class KeepRowLosses(lightning.Callback):
-    """Sums up the scores of each step, and leaves them in checkpoints and in the run's folder.
+    """Accumulates each row's loss, and saves the sums in checkpoints and in row_losses.npz.
 
-    Scores leave the device in blocks, and each block is read when the next one is sent, so no
-    step waits. Each rank sums up its own until a save or an epoch's end hands them to the first.
+    Scores are copied from the device in blocks, and a block is read only when the next is sent, so
+    no step waits. Each rank keeps its own sums until rank 0 collects them, at a save or an epoch's
+    end.
     """
 
     def __init__(self, folder: Path) -> None:
         self._file, self._is_training = folder / FILE, False
-        self._all = np.empty(0, RECORD)  # on the first rank
-        self._own = [np.empty(0, RECORD)]  # since then: those summed up, and later blocks
-        self._latest: deque[RowScores | Unscored] = deque(maxlen=1)  # our modules put them here
+        self._all = np.empty(0, RECORD)  # the collected sums, on rank 0
+        self._own = [np.empty(0, RECORD)]  # not yet collected: the sums, then newer blocks
+        self._latest: deque[RowScores | Unscored] = deque(maxlen=1)  # filled by `score_rows`
         self._steps: list[tuple[Any, RowScores | Unscored]] = []  # with their batches' keys
         self._sent: tuple[np.ndarray, torch.Tensor, Any, bool] | None = None
         self._obstacle: str | None = None  # why the rows have no losses
@@ -61,7 +62,7 @@ class KeepRowLosses(lightning.Callback):
         is_ours = isinstance(module, TaskModule)
         if is_ours and self._obstacle is None:
             module.row_scores = self._latest
-        # A user's module says which loss is whose. For ours, the batch's labels have to show it.
+        # A user's module is trusted to keep the rows' order. For ours, the labels must confirm it.
         self._is_checked = is_ours and _may_reorder(factory)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
@@ -99,7 +100,7 @@ class KeepRowLosses(lightning.Callback):
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if self._is_training and not is_emergency():
             self._collect(trainer)
-            if self._saved_step != trainer.global_step:  # the best and the last may be at one
+            if self._saved_step != trainer.global_step:  # best and last may share a step
                 self._save(trainer)
         columns = {name: torch.from_numpy(self._all[name].copy()) for name in RECORD.names or ()}
         checkpoint[KEY] = {"version": VERSION, **columns}
@@ -112,6 +113,7 @@ class KeepRowLosses(lightning.Callback):
                 self._all[name] = saved[name].cpu().numpy()
 
     def _send(self) -> None:
+        """Starts copying the pending steps' scores to the CPU, without waiting."""
         self._receive()
         if not self._steps:
             return
@@ -134,6 +136,7 @@ class KeepRowLosses(lightning.Callback):
         self._sent = np.concatenate(positions), block, arrival, any(are_mixed)
 
     def _receive(self) -> None:
+        """Adds the block that was last sent to this rank's records."""
         if self._sent is None:
             return
         (positions, block, arrival, is_mixed), self._sent = self._sent, None
@@ -150,17 +153,18 @@ class KeepRowLosses(lightning.Callback):
             if not (is_own.any() if is_mixed else is_own.all()):
                 self._obstacle = _OTHER_ROWS
         self._own.append(visits[np.isfinite(visits["loss"])])
-        if sum(map(len, self._own[1:])) > len(self._own[0]):  # so the work grows as the visits do
+        if sum(map(len, self._own[1:])) > len(self._own[0]):  # keeps the total work near linear
             self._own = [self._summed(self._own, MOST_ROWS // self._ranks)]
 
     def _labels_of(self, rows: np.ndarray) -> Any:
-        """NaN unless each has one that is known without reading it."""
+        """Returns the rows' labels, or NaN unless each has a single one that is already known."""
         source, labels = self._data.source, self._data.reader.labels
         if source.classes:
             return source.classes.codes[rows]
         return labels.values[rows] if labels and labels.values.ndim == 1 else np.nan
 
     def _collect(self, trainer: Any) -> None:
+        """Merges all ranks' records on rank 0. Every rank must call it."""
         self._send()
         self._receive()
         own = self._summed(self._own, MOST_ROWS // self._ranks), self._obstacle
@@ -170,7 +174,10 @@ class KeepRowLosses(lightning.Callback):
             self._all = self._summed([self._all, *records], MOST_ROWS)
 
     def _summed(self, parts: list[np.ndarray], most: int) -> np.ndarray:
-        """One record for each row. `most` holds only if the dataset has over `MOST_ROWS`."""
+        """Merges records into one for each row.
+
+        Above `MOST_ROWS` training rows, only the `most` with the highest loss are kept.
+        """
         given = np.concatenate(parts)
         _, first, places = np.unique(given["row"], return_index=True, return_inverse=True)
         records = given[first]
@@ -193,11 +200,12 @@ class KeepRowLosses(lightning.Callback):
 
 
 def mean_losses(records: np.ndarray) -> np.ndarray:
+    """Returns each record's mean loss over its visits."""
     return records["loss"] / records["visits"]  # type: ignore[no-any-return]
 
 
 def _may_reorder(factory: Factory) -> bool:
-    """Whether other code than ours handles whole batches."""
+    """Returns whether a custom collate or a batch transform could reorder a batch's rows."""
     transform, steps = factory.settings.transform, factory.stages("train").batch
     has_steps = transform.train is not None and steps is not None
     return factory.settings.collate.name == "custom" or (
@@ -206,6 +214,7 @@ def _may_reorder(factory: Factory) -> bool:
 
 
 def _obstacle(factory: Factory) -> str | None:
+    """Returns why this data can have no loss for each row, or None."""
     data = factory.data
     if data.is_stream:
         return "a stream has no row numbers.\nUse a dataset with a length, or dataset=shards."

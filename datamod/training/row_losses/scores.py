@@ -1,4 +1,4 @@
-"""Each row's plain loss in a batch, whatever weights or smoothing the training's loss has."""
+"""Computes the loss of each row in a batch, without class weights or label smoothing."""
 
 from collections.abc import Callable, Iterator
 from itertools import groupby
@@ -9,11 +9,11 @@ from torch.nn import functional
 
 from datamod.collate.padding_values import IGNORED
 
-_MOST_HELD = 4096  # outputs of a batch that is scored later
+_MOST_HELD = 4096  # a batch with more outputs than this is scored immediately
 
 
 class RowScores(NamedTuple):
-    """A number for each row of a batch, on the model's device. Classes are given by number."""
+    """Each row's loss, label and prediction, on the model's device. Classes are numbers."""
 
     loss: torch.Tensor
     label: torch.Tensor | None = None
@@ -25,7 +25,7 @@ Scorer = Callable[[torch.Tensor, torch.Tensor], RowScores]  # of outputs and tar
 
 
 class Unscored(NamedTuple):
-    """A small batch. Scoring many of them at once costs little more than scoring one."""
+    """A small batch to be scored later, as scoring many at once costs little more than one."""
 
     outputs: torch.Tensor
     targets: torch.Tensor
@@ -35,7 +35,10 @@ class Unscored(NamedTuple):
 def now_or_later(
     scorer: Scorer, outputs: torch.Tensor, targets: torch.Tensor
 ) -> RowScores | Unscored:
-    """Neither holds on to the batch's memory, nor to the model's."""
+    """Scores a large batch now, or copies a small one to be scored later.
+
+    The result shares no memory with the batch or the model.
+    """
     outputs, targets = outputs.detach(), targets.clone()
     if outputs.numel() > _MOST_HELD:
         return scorer(outputs, targets)
@@ -43,7 +46,7 @@ def now_or_later(
 
 
 def all_scored(batches: list[RowScores | Unscored]) -> Iterator[RowScores]:
-    """In their order, with neighbours of one kind and shape joined."""
+    """Yields the batches' scores in order, scoring similar neighbours in one call."""
 
     def kind(batch: RowScores | Unscored) -> object:
         if isinstance(batch, RowScores):
@@ -59,7 +62,7 @@ def all_scored(batches: list[RowScores | Unscored]) -> Iterator[RowScores]:
 
 
 def class_scores(logits: torch.Tensor, targets: torch.Tensor) -> RowScores:
-    """Of logits [rows, classes], and each row's class or its share of each."""
+    """Scores logits of [rows, classes] against class numbers or soft labels."""
     is_mixed = targets.ndim > 1
     labels = targets.argmax(1) if is_mixed else targets
     losses = functional.cross_entropy(logits.float(), labels, reduction="none")
@@ -67,23 +70,25 @@ def class_scores(logits: torch.Tensor, targets: torch.Tensor) -> RowScores:
 
 
 def token_scores(logits: torch.Tensor, targets: torch.Tensor) -> RowScores:
-    """The mean over each row's labelled tokens, of logits [rows, tokens, classes]."""
+    """Scores logits of [rows, tokens, classes] by the mean loss of each row's labelled tokens."""
     losses = functional.cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="none")
     return mean_scores(losses, (targets != IGNORED).reshape(len(logits), -1))
 
 
 def pixel_scores(logits: torch.Tensor, masks: torch.Tensor, ignore: int) -> RowScores:
+    """Scores each image by the mean loss of its pixels whose class is not `ignore`."""
     losses = functional.cross_entropy(logits, masks, ignore_index=ignore, reduction="none")
     return mean_scores(losses, masks != ignore)
 
 
 def mean_scores(losses: torch.Tensor, is_counted: torch.Tensor) -> RowScores:
-    """The mean over each row's tokens or pixels. Those that do not count must have a loss of 0."""
+    """Averages each row's losses over its counted tokens or pixels. The others' must be 0."""
     sums = losses.reshape(len(is_counted), -1).float().sum(1)
     return RowScores(sums / is_counted.flatten(1).sum(1))
 
 
 def quantity_scores(outputs: torch.Tensor, targets: torch.Tensor) -> RowScores:
+    """Scores a regression by each row's mean squared error."""
     outputs, targets = (each.reshape(len(each), -1) for each in (outputs, targets))
     losses = (outputs - targets).square().mean(1)
     if outputs.shape[1] > 1:
@@ -92,7 +97,10 @@ def quantity_scores(outputs: torch.Tensor, targets: torch.Tensor) -> RowScores:
 
 
 def multilabel_scores(logits: torch.Tensor, targets: torch.Tensor) -> RowScores:
-    """`likeliest` is the class that is most likely to be missing or too many."""
+    """Scores multi-label logits by binary cross-entropy.
+
+    `likeliest` is the class with the highest loss, and so the one most likely to be mislabelled.
+    """
     targets = targets.to(logits.dtype)
     losses = functional.binary_cross_entropy_with_logits(logits, targets, reduction="none")
     return RowScores(losses.mean(1), None, losses.argmax(1))

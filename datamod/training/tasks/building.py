@@ -1,4 +1,4 @@
-"""Building the network that `model` names, and the module that trains it."""
+"""Builds the network that `model` names, and the LightningModule that trains it."""
 
 import math
 from typing import Any
@@ -22,6 +22,7 @@ _MAX_OUTPUTS, _MAX_COPIED = 1000, 1 << 24
 
 
 def build_model(spec: dict[str, Any], data: DataModule, lr: float) -> lightning.LightningModule:
+    """Returns the LightningModule that `spec` names, or its plain network wrapped in one."""
     model = build_network(spec, data.info)
     if isinstance(model, lightning.LightningModule):
         return model
@@ -38,7 +39,7 @@ def build_model(spec: dict[str, Any], data: DataModule, lr: float) -> lightning.
 
 
 def choose_loss(model: lightning.LightningModule, config: dict[str, Any], data: DataModule) -> None:
-    """Gives the module the group loss, if any of its keys is set."""
+    """Applies the config's `loss` group to the module, if any of its keys is set."""
     given, usual = config.get("loss") or {}, defaults_of("loss", "default")
     if not (changed := [key for key, value in given.items() if value != usual.get(key)]):
         return
@@ -54,7 +55,10 @@ def choose_loss(model: lightning.LightningModule, config: dict[str, Any], data: 
 def task_for(
     network: nn.Module, info: Info, lr: float, quantities: torch.Tensor | None = None
 ) -> Supervised:
-    """The module that trains a network. Quantities keep our loss, which rescales them."""
+    """Returns the module that trains a network: `OwnLoss` or `Supervised`.
+
+    A regression always gets `Supervised`, which rescales its outputs.
+    """
     info.refuse_pairs(type(network).__name__)
     target = (info.fields or {}).get("labels")
     are_tokens = target is not None and target.kind in ("token_labels", "tokens")
@@ -73,7 +77,7 @@ def task_for(
 
 
 def _require_all_inputs(network: nn.Module, info: Info, data: SplitData) -> None:
-    """A plain network is given the first, so it would never learn from the others."""
+    """Refuses declared input fields that the network would never be given."""
     for part in data.members.values() or [data]:
         inputs = [name for name, spec in part.fields.items() if spec.role == "input"]
         if part.declared and part.option.fields and ignored_inputs(network, info, inputs):
@@ -85,7 +89,7 @@ def _require_all_inputs(network: nn.Module, info: Info, data: SplitData) -> None
 
 
 def _quantities(data: DataModule) -> torch.Tensor | None:
-    """The training labels of a regression, where they can be had without reading every sample."""
+    """Returns a regression's training labels, if they are known without reading every sample."""
     info, factory = data.info, data.pipeline.factory()
     if info.classes or info.label is None or info.kind == "windows" or factory.data.is_stream:
         return None
@@ -102,6 +106,7 @@ def _quantities(data: DataModule) -> torch.Tensor | None:
 
 
 def _facts(info: Info) -> dict[str, Any]:
+    """Returns the facts about the data that a model's constructor may ask for by name."""
     shape: Any = info.shapes[f"{info.input}.numeric"] if info.kind == "table" else info.input_shape
     label_shape: Any = info.shapes.get(info.label or "", ())
     outputs = info.vocab_size if info.kind == "windows" else info.num_classes
@@ -121,7 +126,7 @@ def _facts(info: Info) -> dict[str, Any]:
 
 
 def build_network(spec: dict[str, Any], info: Info) -> nn.Module:
-    """It gets whichever facts about the data its constructor names."""
+    """Builds `model._target_`, passing it the facts about the data that its constructor names."""
     wanted, facts = open_parameters("model", spec), _facts(info)
     for name, parameter in wanted.items():
         if name in facts and facts[name] is None and parameter.default is parameter.empty:

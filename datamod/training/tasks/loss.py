@@ -1,4 +1,4 @@
-"""The group loss: what training minimises in place of the task's plain loss."""
+"""The config's `loss` group: a weighted, smoothed or custom loss for training."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -21,7 +21,10 @@ from datamod.training.tasks.segmentation import AUXILIARY_WEIGHT
 
 
 class Loss:
-    """A weighted mean over a batch's labels. It is no nn.Module, so checkpoints do not hold it."""
+    """The training loss that the `loss` group describes: a weighted mean over a batch's labels.
+
+    It is not an nn.Module, so checkpoints do not hold it.
+    """
 
     def __init__(self, options: LossOptions, info: Info, classes: int, factory: Factory) -> None:
         self._info, self._row_weights = info, options.row_weights
@@ -62,7 +65,7 @@ class Loss:
     def __call__(
         self, heads: list[torch.Tensor], targets: torch.Tensor, batch: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The mean, and the weight that it is over. Heads after the first are auxiliary."""
+        """Returns the mean loss and its total weight. `heads` after the first are auxiliary."""
         if not len(targets):  # the mean of nothing is NaN
             return heads[0].sum(), heads[0].new_zeros(())
         self._move_to(heads[0])
@@ -92,7 +95,7 @@ class Loss:
                 self._function.keywords[self._weight_argument] = self._class_weights
 
     def _shares(self, targets: torch.Tensor) -> torch.Tensor:
-        """[rows, pixels or 1]: what each label adds to the mean's divisor, as torch counts it."""
+        """Returns what each label adds to the mean's divisor in torch, as [rows, pixels or 1]."""
         if targets.is_floating_point():
             return torch.ones(len(targets), 1, device=targets.device)
         labels = targets.reshape(len(targets), -1)
@@ -102,7 +105,7 @@ class Loss:
         return self._class_weights[labels * counted] * counted
 
     def _rows(self, batch: Any, targets: torch.Tensor) -> torch.Tensor | int:
-        """The weight of each target's row."""
+        """Returns the row weight of each target, or 1 without `row_weights`."""
         if self._row_weights is None:
             return 1
         weights = torch.as_tensor(field_of(batch, str(self._row_weights))).float()
@@ -117,7 +120,7 @@ class Loss:
             clash = f"loss.row_weights={self._row_weights} weighs rows, but a transform blends them"
             raise ConfigError(conflict(clash, "Remove one, or draw rows by sampler.weights"))
         are_tokens = not targets.is_floating_point() and getattr(labels, "ndim", 1) > targets.ndim
-        if are_tokens:  # those of all rows, end to end
+        if are_tokens:  # the targets are all rows' tokens, concatenated
             return weights.repeat_interleave((labels != IGNORED).flatten(1).sum(1))
         return weights
 
@@ -137,7 +140,10 @@ def _require_an_effect(options: LossOptions, info: Info, classes: int) -> None:
 
 
 def _require_no_input(name: str, factory: Factory) -> None:
-    """Weights often follow from the label, so they are a feature only if the user has listed it."""
+    """Refuses a weight column that is also a feature, unless the user listed it as one.
+
+    Weights often follow from the label, and would leak it.
+    """
     for data in factory.data.members.values() or [factory.data]:
         is_guessed = not (getattr(data.option, "columns", 0) or getattr(data.option, "fields", 0))
         features = [folded(column["name"]) for column in data.input_state.get("columns", ())]
@@ -169,7 +175,10 @@ def _class_weights(given: Any, info: Info, factory: Factory) -> torch.Tensor | N
 
 
 def _balanced(factory: Factory, classes: int) -> np.ndarray:
-    """Weights with which each class counts alike in the training rows, or each tag's two sides."""
+    """Returns class weights that make all classes count equally in the training rows.
+
+    For multi-label data they balance each class's positive and negative rows.
+    """
     source = factory.data.source
     if source.multilabel is not None:
         tags = source.multilabel.values[factory.rows("train")]

@@ -28,7 +28,10 @@ _NEW_TOKENS = 256  # the most that are predicted, unless the model's generation_
 
 
 class OwnLoss(Supervised):
-    """It calls `model(**batch)`. The loss must be a mean over the labels that are not -100."""
+    """Trains a network that returns its own loss from `network(**batch)`.
+
+    The loss must be a mean over the labels that are not -100.
+    """
 
     learns_quantities = False
 
@@ -39,7 +42,7 @@ class OwnLoss(Supervised):
         config, name = getattr(network, "config", None), type(network).__name__
         self._translates = getattr(config, "is_encoder_decoder", False) and not self._classes
         self._is_causal = is_causal(network)
-        self._keeps_samples_apart = False  # as far as has been tried
+        self._keeps_samples_apart = False  # True once a packed batch has been checked
         self._require_outputs(self._classes)
         if has_tags(info) and name.endswith("ForSequenceClassification"):
             raise one_output_a_row()
@@ -108,5 +111,5 @@ class OwnLoss(Supervised):
 
 
 def _is_mixed(labels: Any) -> bool:
-    """Whether a transform such as MixUp has made shares of the classes."""
+    """Returns whether the labels are soft, as MixUp makes them."""
     return torch.is_tensor(labels) and labels.is_floating_point()

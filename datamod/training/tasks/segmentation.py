@@ -1,4 +1,4 @@
-"""The task of giving each pixel a class: its loss and its metrics."""
+"""The loss and metrics of semantic segmentation."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,7 @@ AUXILIARY_WEIGHT = 0.5  # as in torchvision's training of its models
 
 
 def pixel_logits(network: nn.Module, images: torch.Tensor, classes: int) -> list[torch.Tensor]:
-    """[B, classes, H, W] at the images' size: the output, and then any auxiliary one."""
+    """Returns the main and any auxiliary logits, resized to the images: [B, classes, H, W]."""
     outputs = network(images / 255 if images.dtype == torch.uint8 else images)
     outputs = getattr(outputs, "logits", outputs)
     heads = [outputs]
@@ -34,7 +34,7 @@ def pixel_logits(network: nn.Module, images: torch.Tensor, classes: int) -> list
 
 
 def pixel_loss(heads: list[torch.Tensor], masks: torch.Tensor, ignore: int) -> torch.Tensor:
-    """The mean over the pixels that count; 0, and not NaN, for a batch that has none."""
+    """Returns the mean cross-entropy of the pixels that are not ignored, or 0 if all are."""
     main, *others = (
         nn.functional.cross_entropy(widened(head), masks, ignore_index=ignore, reduction="none")
         for head in heads

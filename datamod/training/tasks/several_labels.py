@@ -1,17 +1,17 @@
-"""The metrics of the tasks with several labels for each row."""
+"""The metrics of multi-label classification, and of regression with several targets."""
 
 import torch
 import torchmetrics
 
 
 class SeveralScores(torchmetrics.Metric):
-    """From sums over rows. Multi-label: F1, and the share of rows that are wholly right.
+    """The loss with F1 and exact-match accuracy, or for regression with each target's RMSE.
 
-    Quantities have an RMSE each, under their `names`.
+    `names` are the classes or targets. `mean` is the mean training label, for the baseline RMSE.
     """
 
-    totals: torch.Tensor  # the rows, their loss, and those that are wholly right
-    sums: torch.Tensor  # [3, labels]: true, predicted and both; or two kinds of squared error
+    totals: torch.Tensor  # the row count, the loss sum, and the count of exact matches
+    sums: torch.Tensor  # [3, labels]: true, predicted, both; or model and baseline squared error
 
     def __init__(self, names: list[str], multilabel: bool, mean: torch.Tensor | None) -> None:
         super().__init__()
