@@ -11,7 +11,7 @@ from datamod.sources.columns import NotArrays
 
 # Below this size, gathering a batch costs the main process less than receiving it from a worker.
 _INLINE_GATHER_BYTES = 1 << 20
-_USUAL_BATCH = 64
+_USUAL_BATCH = 64  # assumed where the batch size is unknown
 
 
 class Backend(NamedTuple):

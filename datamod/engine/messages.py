@@ -15,11 +15,11 @@ class FetchSpec:
     dataset: Any
     collate: Callable[[Any], Any]
     transform: Callable[[Any], Any] | None  # applied to each batch, after the collate
-    batched: bool
+    batched: bool  # False with batch_size=None
     plain_keys: bool  # the plan made the index arrays, so the dataset gets Python ints
-    skips: bool
+    skips: bool  # on_error="skip"
     seed: int | None
-    seed_rank: int
+    seed_rank: int  # the rank from which random draws are seeded
     batch_size: int | None  # None also where a batch sampler does not say
     # The rest is for streams, which have no plan to do their batching and sharding.
     stream: bool
@@ -52,10 +52,10 @@ class EpochSetup(NamedTuple):
     """What a worker needs to begin an epoch."""
 
     epoch: int
-    dataset_epochs: Sequence[Any] = ()
-    spares: Sequence[Any] = ()
-    lanes: Sequence[Lane] = ()
-    pipe_seed: int | None = None
+    dataset_epochs: Sequence[Any] = ()  # for `pass_on_epochs`
+    spares: Sequence[Any] = ()  # keys of batches that can replace a fully skipped one
+    lanes: Sequence[Lane] = ()  # where each worker resumes a stream
+    pipe_seed: int | None = None  # for a DataPipe's shuffling
     is_alone: bool = False  # only one rank's position was saved, so a stream is not reopened
 
 
@@ -71,9 +71,9 @@ class BatchReport:
     """Facts that accompany a batch: skips, a stream's position, warnings. Most batches
     have none."""
 
-    tried: int = 0
-    skipped: list[str] = field(default_factory=list)
-    replaced: int = 0
+    tried: int = 0  # samples read, including skipped ones
+    skipped: list[str] = field(default_factory=list)  # a message for each
+    replaced: int = 0  # rows delivered in place of a fully skipped batch
     kept: Sequence[Any] | None = None  # the keys in the batch, if they are not all those asked for
     cloned_generators: list[str] = field(default_factory=list)
     worker: int = 0

@@ -27,7 +27,7 @@ class LoaderMemory:
     dataset_epochs: DatasetEpochs
     skips: Skips
     diagnostics: Diagnostics
-    sampler_epochs: list[Any]
+    sampler_epochs: list[Any]  # as last seen, to notice the user's own set_epoch calls
     choice: Choice = field(default_factory=Choice)  # of num_workers="auto"
     fillers: Fillers = field(default_factory=Fillers)
     recycler: Recycler = field(default_factory=Recycler)  # for batches made without workers
@@ -49,7 +49,7 @@ class PassOptions:
     plan: Plan | None
     memory: LoaderMemory
     backend: str  # "inline", "thread", "process" or "tuned"
-    gathers_in_runs: bool
+    gathers_in_runs: bool  # several batches may be gathered from arrays in one go
     workers: int
     prefetch: int
     persistent: bool

@@ -11,9 +11,9 @@ class Route(NamedTuple):
     why: str  # the reason for that backend
     is_tuned: bool  # num_workers="auto" chooses the backend by timing batches
     obstacle: str | None  # why batches cannot be gathered from arrays; None if they are
-    order: str
-    device: str | None
-    ranks: str | None
+    order: str  # where the order comes from, and how it resumes
+    device: str | None  # how batches reach the device, if there is one
+    ranks: str | None  # how the ranks share the data, if they do
     undeclared: str | None  # the object whose missing `worker_safe` keeps "auto" inline
     has_doubts: bool  # "auto" fell back to inline because workers failed
 

@@ -1,4 +1,4 @@
-"""Telling a dataset whose rows are far away which of them the coming batches will read."""
+"""Telling a dataset with remote rows which of them the coming batches will read."""
 
 import math
 from collections import deque
@@ -14,25 +14,28 @@ from datamod.epoch.position import Mark, Task
 from datamod.indices import Indices, RowSet, as_indices
 from datamod.sources.views import FarRows, Transformed
 
-_STEPS_AT_ONCE = 8  # the look ahead grows by these with each batch, so that a start is quick
+_STEPS_AT_ONCE = 8  # the look-ahead grows by this many with each batch, so that a start is quick
 _MOST_ROWS = 1 << 18
-Narrow = Callable[[Indices], Indices]  # from the loader's rows to those in one source
+Narrow = Callable[[Indices], Indices]  # maps the loader's rows to the rows of one source
 
 
 class Prefetcher(Protocol):
+    """Fetches the remote rows of one source before they are read."""
+
     def want(self, step: int, rows: Indices, is_due: bool) -> bool:
-        """That step reads these rows. False if they do not all fit yet, unless it `is_due`."""
+        """Announce the rows of a step. False if they do not fit yet, unless the step `is_due`."""
 
     def release(self, step: int) -> None:
-        """The steps up to this one have been delivered."""
+        """Free the rows of the steps up to `step`, which have been delivered."""
 
     def fetch(self) -> None:
-        """Start on what has been wanted."""
+        """Start fetching the announced rows."""
 
     def close(self) -> None: ...
 
 
 def far_sources(dataset: Any, narrow: Narrow = np.asarray) -> Iterator[tuple[FarRows, Narrow]]:
+    """Yield each remote source in `dataset`, with the map from the dataset's rows to its own."""
     if isinstance(dataset, FarRows):
         yield dataset, narrow
     elif isinstance(dataset, Transformed):
@@ -57,7 +60,10 @@ def _within(start: int, stop: int, narrow: Narrow, rows: Indices) -> Indices:
 
 
 class TasksAhead:
-    """The plan's tasks, drawn early. The last of `delivered` is where the pass is."""
+    """An iterator of tasks that draws them early, and announces their rows to prefetchers.
+
+    The last mark in `delivered` is the pass's current position.
+    """
 
     def __init__(
         self,
@@ -67,17 +73,17 @@ class TasksAhead:
     ) -> None:
         self._tasks, self._prefetchers, self._delivered = tasks, prefetchers, delivered
         self._told: deque[Task] = deque()
-        self._waiting = next(tasks, None)  # the first task that has not been told in full
+        self._waiting = next(tasks, None)  # the first task that is not fully announced
 
     @classmethod
     def of(
         cls, dataset: Any, plan: Plan, tasks: Iterator[Task], delivered: Sequence[Mark]
     ) -> "TasksAhead | None":
-        """None if nothing is far away, or if a sampler could tell that it is read early."""
+        """Wrap `tasks`, or return None if no source prefetches or the plan cannot seek."""
         if not plan.seeks:
             return None
-        # Ranks that keep to lanes of their own each need their own blocks. Evaluation may come in
-        # the middle of a training epoch.
+        # The share of the cache to fill. Ranks with separate lanes each need their own blocks, and
+        # evaluation may come in the middle of a training epoch.
         lanes = 1 if plan.regroups else getattr(plan.ours, "lanes", 1)
         share = (1 if plan.training else 0.15) / math.gcd(lanes, plan.world_size)
         made = [(source.prefetcher(share), narrow) for source, narrow in far_sources(dataset)]
@@ -103,7 +109,7 @@ class TasksAhead:
             prefetcher.close()
 
     def _tell(self, delivered: int) -> bool:
-        """Whether one more task could be told."""
+        """Announce one more task, and return whether that was possible."""
         for prefetcher, _ in self._prefetchers:
             prefetcher.release(delivered)
         if self._waiting is None:

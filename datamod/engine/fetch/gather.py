@@ -19,16 +19,18 @@ from datamod.sources.columns import Column, Guard, NotArrays, Tree, columns_and_
 
 @dataclass(frozen=True)
 class Gather:
-    batch: Callable[[Indices], Any]
+    """A compiled reader of whole batches from arrays."""
+
+    batch: Callable[[Indices], Any]  # from rows to their collated batch
     row_bytes: float
     on_disk: bool
-    guards: list[Guard]
-    # The batches of [batches, batch size] rows. Each is still read only when it is asked for.
+    guards: list[Guard]  # it is valid only while all of these return True
+    # From a [batches, batch size] array of rows to their batches, each read only when asked for.
     run: Callable[[Indices], Iterator[Any]] | None = None
 
 
 def compile_gather(spec: FetchSpec) -> Gather:
-    """Raises `NotArrays` wherever gathering could skip a user's code or change the result."""
+    """Build a `Gather`. Raises `NotArrays` if it could skip a user's code or change the result."""
     if isinstance(spec.collate, AsTuple) and spec.collate.step is not None:
         return _picking(compile_gather(replace(spec, collate=spec.collate.step)), spec.collate.pick)
     guards: list[Guard] = []
@@ -68,7 +70,7 @@ def _through(chosen: Indices | None, read: Callable[[Indices], Any]) -> Callable
 
 
 def gatherable_columns(spec: FetchSpec, guards: list[Guard]) -> tuple[Tree, Indices | None]:
-    """The dataset's columns, and a Subset's rows in them, if the collate can take them gathered."""
+    """The dataset's columns, and a Subset's rows in them. Raises `NotArrays` with any obstacle."""
     if spec.stream:
         raise NotArrays("the dataset is a stream")
     if not spec.batched:
@@ -89,6 +91,7 @@ def gatherable_columns(spec: FetchSpec, guards: list[Guard]) -> tuple[Tree, Indi
 
 
 def only_stacks(collate: Any) -> bool:
+    """Whether `collate` is a default one, which stacks samples without padding them."""
     return any(collate is each for each in (data.default_collate, collates.default, collates.auto))
 
 
@@ -128,7 +131,7 @@ def tree_reader(
 def _tree_runner(
     tree: Tree, tuples: type, leaf: Callable[[Path, Column], Any], path: Path = ()
 ) -> Callable[[Indices], Iterator[Any]]:
-    """As `tree_reader`, for leaves that give an iterator of batches."""
+    """Like `tree_reader`, for leaves that return an iterator of batches."""
     if isinstance(tree, Column):
         return leaf(path, tree)  # type: ignore[no-any-return]
     keys = keys_of(tree) or ()

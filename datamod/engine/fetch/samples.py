@@ -32,17 +32,20 @@ from datamod.sources.columns import Guard, NotArrays
 from datamod.sources.wrappers import name_of, reads_like
 
 NO_SAMPLE = -1
-_LISTED = 64
+_LISTED = 64  # the most keys that an error message lists
 _INT64 = np.dtype(np.int64)
 # The keys that gave a sample, their samples, and the stage that holds any large fields.
 _Loaded = tuple[Sequence[Any], Any, Stage | None]
 
 
 class BatchTransform:
-    """Its draws have a key of their own, so they are the same on a worker and on a device."""
+    """Applies the user's batch transform, with its generators seeded for each batch.
+
+    The seed is separate from the dataset's, so the draws are the same in a worker and on a device.
+    """
 
     def __init__(self, spec: FetchSpec, place: str, epoch: int, generator: Any = None) -> None:
-        """`generator` is the global one of the device that it runs on."""
+        """`generator` is the global generator of the device on which the transform runs."""
         self._spec, self._place, self._epoch = spec, place, epoch
         is_seeded = spec.transform is not None and spec.seed is not None and place != "thread"
         self._generators = HeldGenerators(batch_transform=spec.transform) if is_seeded else None
@@ -65,10 +68,10 @@ class BatchTransform:
 
 
 class Fetcher:
-    """What map-style and stream fetchers share.
+    """The base of the classes that read, collate and transform one batch at a time.
 
-    `place` is "inline", "thread" or "process". `note[0]` always holds the position in the batch
-    of the sample being read, so that someone else can name it after a crash or a stall.
+    `place` is "inline", "thread" or "process". `note[0]` holds the index, within the batch, of the
+    sample being read, so that the parent can name it after a crash or a stall.
     """
 
     def __init__(
@@ -80,6 +83,7 @@ class Fetcher:
         self._scratch = batch_memory.Recycler().allocate
 
     def begin(self, setup: EpochSetup) -> None:
+        """Prepare for an epoch."""
         self.setup = setup
         self.transform = BatchTransform(self.spec, self.place, setup.epoch)
         self.generators = None
@@ -91,6 +95,7 @@ class Fetcher:
         return self.spec.dataset
 
     def fetch(self, indices: Any, position: int) -> Fetched:
+        """The transformed batch and its report. The plan's `position` seeds the random draws."""
         if self.spec.transform is None:
             return self.collated(indices, position)
         with batch_memory.built_in(self._scratch):  # only the transform's result is handed over
@@ -98,9 +103,11 @@ class Fetcher:
         return self.transform(batch, position, report), report
 
     def collated(self, indices: Any, position: int) -> Fetched:
+        """The batch before the batch transform, and its report."""
         raise NotImplementedError
 
     def randomness(self, *place: int) -> AbstractContextManager[None]:
+        """A context in which generators are seeded for this `place` in the epoch, given a seed."""
         if self.generators is None:
             return nullcontext()
         key = derive(self.spec.seed or 0, "batch", self.setup.epoch, self.spec.seed_rank, *place)
@@ -108,6 +115,8 @@ class Fetcher:
 
 
 class MapFetcher(Fetcher):
+    """Reads batches of a map-style dataset: by a gather if it can, or else sample by sample."""
+
     def begin(self, setup: EpochSetup) -> None:
         super().begin(setup)
         self._compile()
@@ -123,16 +132,19 @@ class MapFetcher(Fetcher):
             compiled = resident if is_current else compile_gather(self.spec)
             self.gather, self._run, self.guards = compiled.batch, compiled.run, compiled.guards
             is_large = compiled.row_bytes * (self.spec.batch_size or 1) >= RECYCLED_BYTES
-            if is_large:  # these gain more from memory that is used again
+            if is_large:  # large batches gain more from recycled memory than from runs
                 self._run = None
 
     def in_a_run(self, tasks: list[Task]) -> Iterator[Delivery]:
-        """As many of the tasks as can be gathered together. It stops short at any trouble."""
+        """Yield the batches of as many leading tasks as can be gathered together.
+
+        It stops at any error or failed guard, and leaves that task to `collated`.
+        """
         is_plain = self.spec.transform is None and type(tasks[0][0]) is np.ndarray
         if self._run is None or not is_plain:
             return
         rows = [indices for indices, _ in tasks]
-        count = len(list(next(groupby(map(len, rows)))[1]))  # of the first one's size
+        count = len(list(next(groupby(map(len, rows)))[1]))  # leading batches of equal size
         with suppress(Exception):
             batches, guards = self._run(np.array(rows[:count])), self.guards
             for _, mark in tasks[:count]:
@@ -243,7 +255,7 @@ class MapFetcher(Fetcher):
         return kept, samples, stage
 
     def _read_plainly(self, source: Any, rows: Sequence[Any], keys: Sequence[Any]) -> _Loaded:
-        """With nothing to skip. The loop is bare, which small samples repay."""
+        """Read the rows when none may be skipped. The loop is minimal, for small samples' sake."""
         samples: list[Any] = []
         note, stage, unread = self.note, None, enumerate(rows)
         try:
@@ -265,6 +277,7 @@ class MapFetcher(Fetcher):
         return keys, samples, stage
 
     def _stand_in(self, position: int, report: BatchReport) -> Any:
+        """A spare batch, in place of one whose samples were all skipped."""
         spares = self.setup.spares
         first = derive("spare", self.setup.epoch, self.spec.seed_rank, position)
         for attempt in range(len(spares)):
@@ -299,7 +312,7 @@ def unwrap_subsets(dataset: Any) -> tuple[Any, list[Any]]:
 
 
 def describe(dataset: Any, keys: Sequence[Any]) -> str:
-    """Samples by the numbers that the user knows them by: those of the dataset under a Subset."""
+    """Name samples for a message, by their indices in the dataset under any Subsets."""
     source, subsets = unwrap_subsets(dataset)
     shown = list(keys)[:_LISTED]
     rows = shown

@@ -13,6 +13,8 @@ _LOGGED = 10
 
 
 class Skips:
+    """Counts and logs skipped samples, and raises SkipLimitError if an epoch has too many."""
+
     def __init__(self) -> None:
         self.skipped = self.replaced = 0
         self.begin_epoch(0)

@@ -1,8 +1,8 @@
 """Copying each large sample into its batch as soon as it has been read.
 
-It is then still in the CPU's cache, and the next sample reuses its memory. Stacking at the end
-would hold a whole batch of samples, each in pages that the system must first hand out. After each
-copy Python finds the cache cold, so all that can be is worked out beforehand.
+The sample is then still in the CPU's cache, and the next one reuses its memory. Stacking at the end
+would hold a whole batch of samples, each in fresh pages from the system. Each copy leaves the cache
+cold for Python, so as much as possible is computed beforehand.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from datamod import batch_memory
 _LARGE = 64 * 1024
 _MAX_FIELDS = 16
 _ONE_THREAD = 32_768  # torch copies up to this many elements on one thread
-_COPIED = 0  # stands in a sample for a field that is in its batch, and is quick to collate
+_COPIED = 0  # a placeholder for a field that has been copied; it is quick to collate
 
 
 class Stage:
@@ -31,7 +31,7 @@ class Stage:
         self._count, self._copied = count, 0
 
     def put(self, sample: Any) -> Any:
-        """What to keep of the sample, for `collate`."""
+        """Copy the sample's large fields into the batch, and return the rest for `collate`."""
         kind = type(sample)
         if self._is_bare:
             parts = [sample]
@@ -50,12 +50,13 @@ class Stage:
                 rows.owners.append(parts)
                 parts[key] = _COPIED
                 self._copied += 1
-            elif type(value) in _ROWS:  # its dtype differs, say, but it may be the same buffer
+            # it does not fit, so copy it: the dataset may reuse its buffer
+            elif type(value) in _ROWS:
                 parts[key] = value.copy() if type(value) is np.ndarray else value.clone()
         return parts
 
     def collate(self, samples: list[Any], collate: Callable[[Any], Any]) -> Any:
-        """The batch of what `put` returned."""
+        """The finished batch. `samples` are the results of `put`."""
         if self._copied == self._count * len(self._fields):
             batch = [None] if self._is_bare else collate(samples)
             for key, rows in self._fields:
@@ -108,7 +109,7 @@ class _TensorRows:
 
 
 class _ArrayRows:
-    """The same for NumPy's arrays."""
+    """Like `_TensorRows`, for NumPy arrays."""
 
     def __init__(self, like: np.ndarray, count: int) -> None:
         self._form, shape = (like.dtype, like.shape), (count, *like.shape)

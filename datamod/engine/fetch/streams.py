@@ -26,11 +26,17 @@ from datamod.sources.wrappers import name_of
 
 log = logging.getLogger("datamod")
 
-_SAVED_IN_LANE = Lane._fields.index("trail")  # the first release's fields; trails are kept apart
-_RESUMED: weakref.WeakSet[Any] = weakref.WeakSet()  # Hugging Face's streams, until their next pass
+_SAVED_IN_LANE = Lane._fields.index("trail")  # a saved lane has the first release's fields only
+# resumed Hugging Face streams, until their next pass
+_RESUMED: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class StreamFetcher(Fetcher):
+    """Reads batches from one worker's copy of a stream.
+
+    `lane` is its position. To resume, it loads any saved state and reads on until `target`.
+    """
+
     def __init__(
         self, spec: FetchSpec, place: str, note: MutableSequence[int] | None = None, worker: int = 0
     ) -> None:
@@ -46,7 +52,10 @@ class StreamFetcher(Fetcher):
         return self.spec.dataset.transform if isinstance(self.spec.dataset, Transformed) else None
 
     def _seed_held_generators(self, epoch: int) -> None:
-        """Once an epoch, and alike in all workers: they may shuffle with them and then shard."""
+        """Seed the stream's generators once an epoch, alike in all workers.
+
+        They must agree because a stream may shuffle with them before it shards.
+        """
         if self._before_init is not None:  # those that worker_init_fn has seeded are the user's
             self._held.keep_unchanged(self._before_init)
             self._before_init = None
@@ -93,10 +102,10 @@ class StreamFetcher(Fetcher):
                 raise
 
     def _find_the_place(self) -> str | None:
-        """Read up to the saved place, and say if there is a doubt that the rows were the same.
+        """Read up to the saved position. Returns a warning, or raises, if the samples differ.
 
         A stream may count its own passes, as WebDataset does. So one that differs is opened again,
-        for each epoch that it has missed and for a look or two that the host may have taken.
+        once for each epoch that it has missed and twice more for any peeks by the host.
         """
         reopenings = self.setup.epoch + 2 if self.setup.epoch and not self.setup.is_alone else 0
         while (likeness := self._read_again(may_give_up=reopenings > 0)) == "other" and reopenings:
@@ -124,6 +133,7 @@ class StreamFetcher(Fetcher):
         )
 
     def _read_again(self, may_give_up: bool) -> Likeness:
+        """Replay the stream up to `target`, and compare its samples with the saved trail."""
         saved = self.target.trail and Trail(*self.target.trail)
         while self.lane.batches < self.target.batches and not self.lane.ended:
             with self.randomness(self.worker, self.lane.batches):
@@ -140,7 +150,7 @@ class StreamFetcher(Fetcher):
         return self.lane.trail.likeness(saved) if saved and self.lane.trail else "same"
 
     def _read(self, report: BatchReport) -> list[Any]:
-        """This rank's samples for the next batch. Every rank reads them all, so that all agree."""
+        """This rank's samples for the next batch. Each rank reads the whole step, so all agree."""
         spec, lane = self.spec, self.lane
         if lane.ended:
             return []
@@ -169,7 +179,8 @@ class StreamFetcher(Fetcher):
         return group[share_of_step(spec.rank, spec.world_size, self.width, spec.in_blocks)]
 
     def _after_first_read(self) -> None:
-        """A wrapper may make the stream that it reads only now."""
+        """Check the stream's state again, as a wrapper may only now have created its
+        inner stream."""
         self._is_unread = False
         self.stateful = self.stateful and dataset_state.is_exact(self._stream)
         if self.target.own is not None:
@@ -188,9 +199,9 @@ class StreamFetcher(Fetcher):
 
 
 class StreamTracker:
-    """Turns the workers' reports into marks, and a mark back into a place for each worker.
+    """Turns the workers' reports into marks, and a mark back into a position for each worker.
 
-    `left` is where the epoch before stopped, if the workers go on with the same copies.
+    `left` is where the previous epoch stopped, if the workers go on with the same copies.
     """
 
     def __init__(self, spec: FetchSpec, workers: int, start: Mark, left: Mark | None) -> None:
@@ -201,12 +212,12 @@ class StreamTracker:
             detail = {key: value for key, value in left.detail.items() if key != "left"}
             self._left = [*left._replace(detail=detail)]
         self.mark, self.lanes, self.turn = start, [Lane()] * max(workers, 1), 0
-        self.to_discard = 0
-        self.has_had_rows = False  # for any rank, in this pass
+        self.to_discard = 0  # batches to read and drop in order to resume
+        self.has_had_rows = False  # on any rank, in this pass
         if start.step and start.detail["rank"] == self.rank:
             self.lanes, self.turn = self.lanes_at(start), start.detail["turn"]
         elif start.step:
-            # Of rank 0's state, only the count of batches fits this rank.
+            # The state is another rank's, so only its count of batches applies here.
             self.mark, self.to_discard = Mark(start.epoch), start.step
             self._require_replay_to_fit(spec, start)
         if replayed := self.to_discard or sum(lane.batches - lane.at for lane in self.lanes):
@@ -227,16 +238,19 @@ class StreamTracker:
 
     @staticmethod
     def lanes_at(mark: Mark) -> list[Lane]:
+        """Each worker's position, as saved in `mark`."""
         lanes = mark.detail["lanes"]
         trails = mark.detail.get("trails", [None] * len(lanes))
         return [Lane(*lane)._replace(trail=trail) for lane, trail in zip(lanes, trails)]
 
     @staticmethod
     def left_before(mark: Mark) -> Mark | None:
-        """The end of the epoch before, for workers that have yet to report a state in this one."""
+        """The end of the previous epoch, which `mark` keeps until all workers report a
+        new state."""
         return Mark(*mark.detail["left"]) if mark.detail and "left" in mark.detail else None
 
     def advance(self, report: BatchReport, delivered: bool) -> Mark:
+        """Record a worker's report, and return the current position."""
         assert report.lane is not None
         self.lanes[report.worker] = report.lane
         self.has_had_rows |= report.tried > len(report.skipped)

@@ -1,4 +1,4 @@
-"""What a stream has given so far, in a few numbers, so that reading it again can be checked."""
+"""Checksums of a stream's samples so far, against which a replay is checked."""
 
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
@@ -13,7 +13,7 @@ Likeness = Literal["same", "partly", "other"]
 
 
 class Trail(NamedTuple):
-    """Checksums for each field, of the epoch's first sample and of some batches' last.
+    """Checksums, field by field, of an epoch's first sample and of the last of some batches.
 
     Fields are kept apart because one may differ between runs, such as a path in a job's folder,
     while another still shows that the rows are the same.
@@ -21,7 +21,7 @@ class Trail(NamedTuple):
 
     first: list[int]
     running: list[int]  # 0 for a field that has never changed, and so shows nothing
-    early: list[int]  # `running` after `EARLY_BATCHES`, to give a wrong pass up soon
+    early: list[int]  # `running` after `EARLY_BATCHES`, to abandon a wrong replay early
 
     @classmethod
     def beginning_with(cls, sample: Any) -> "Trail":
@@ -29,7 +29,9 @@ class Trail(NamedTuple):
         return cls(first, [0] * len(first), [0] * len(first))
 
     def after(self, sample: Any, batches: int) -> "Trail":
-        # A checksum may cost more than a batch, so the gap grows to an eighth of what is behind.
+        """The trail after batch number `batches`, whose last sample is `sample`."""
+        # A checksum may cost more than a batch, so checks thin out to an eighth of the batches so
+        # far.
         if batches % min(1 << max(batches.bit_length() - 4, 0), _WIDEST_GAP):
             return self
         fields = _by_field(sample) + self.first  # so that one with fewer fields also fits
@@ -40,6 +42,7 @@ class Trail(NamedTuple):
         return Trail(self.first, running, running if batches <= EARLY_BATCHES else self.early)
 
     def likeness(self, saved: "Trail", early: bool = False) -> Likeness:
+        """Whether all fields match those of `saved`, only some, or none."""
         now, then = (self.early, saved.early) if early else (self.running, saved.running)
         if self.first == saved.first and now == then:
             return "same"

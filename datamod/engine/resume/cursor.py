@@ -42,8 +42,8 @@ class Opening(NamedTuple):
     is_restored: bool = False  # `left` or the start comes from saved state
     may_move_on: bool = True  # to the next epoch, if the restored one has nothing left
     is_a_look: bool = False  # a callback's pass, which must not move the training position
-    must_be_full: bool = False
-    repeats_batches: bool = False
+    must_be_full: bool = False  # a fully skipped batch must be replaced
+    repeats_batches: bool = False  # every epoch has the same batches, for overfitting
 
 
 class Cursor:
@@ -55,7 +55,7 @@ class Cursor:
 
     def __init__(self, host: Host) -> None:
         self.host = host
-        self.loaded: Mark | None = None
+        self.loaded: Mark | None = None  # a loaded position that no pass has used yet
         self.resumed: Mark | None = None  # the position loaded last, even after a pass has used it
         self.unread_stream: tuple[int, list[Any]] | None = None  # epoch, and states before reading
         # A saved state from before a correction that changed the rows. Loading it restarts its
@@ -70,7 +70,7 @@ class Cursor:
         # The first look since the latest training batch, and that batch's position.
         self._look: tuple[Progress, Mark | None] | None = None
         self._asked: int | None = None  # by set_epoch
-        self._announced: int | None = None
+        self._announced: int | None = None  # by the sampler's set_epoch
         self._accumulation = 1  # batches in a step of the host's optimizer
         self._offset = 0  # our epoch minus the announced one
 

@@ -1,4 +1,4 @@
-"""Running tasks: in the consumer's thread, or ahead of it on a pool of workers."""
+"""The executors, which run tasks in the consumer's thread or on a pool of workers."""
 
 import logging
 import time
@@ -49,7 +49,7 @@ class PoolWorker(Protocol):
 
     @property
     def has_deferred(self) -> bool:
-        """Whether it holds tasks back. Only such a worker needs a `flush()` that sends them."""
+        """Whether it is holding tasks back. Only then must it have a `flush()` that sends them."""
 
     def submit(self, setup: EpochSetup | None, indices: Any, position: int) -> None: ...
 
@@ -57,7 +57,7 @@ class PoolWorker(Protocol):
         """One of `workers` that has an answer or has died, or None after `seconds`."""
 
     def receive(self) -> Callable[[], Any]:
-        """A function that gives the oldest answer, or raises its error. It may raise `Died`."""
+        """A function that returns the oldest answer, or raises its error. Raises `Died` if dead."""
 
     def sample_position(self) -> int: ...
 
@@ -68,7 +68,10 @@ class PoolWorker(Protocol):
 
 
 class Inline(Executor):
-    """`ahead` tasks are drawn early, so that a sampler runs just as it would for workers."""
+    """An executor that runs each task in the calling thread.
+
+    It draws `ahead` tasks early, so that a sampler advances just as it would with workers.
+    """
 
     def __init__(self, spec: FetchSpec, ahead: int, recycler: Recycler) -> None:
         kind = StreamFetcher if spec.stream else MapFetcher
@@ -109,7 +112,7 @@ class Inline(Executor):
 
 
 class Gathering(Inline):
-    """Inline, for an order that is the same however early it is drawn: it takes tasks in runs."""
+    """An inline executor that gathers runs of batches. The plan must be `is_settled`."""
 
     def start(self, setup: EpochSetup, tasks: Iterator[Task], first_worker: int = 0) -> None:
         super().start(setup, tasks)
@@ -128,9 +131,10 @@ class Gathering(Inline):
 
 
 class Pool(Executor):
-    """Each worker answers its own tasks in order, and gets a new one for each that it answers.
+    """An executor that runs tasks on workers, and replaces any that die.
 
-    Taking the answers in turn then restores the plan's order with no buffer.
+    Each worker answers its own tasks in order, and gets a new one for each answer. Taking the
+    answers in turn then restores the plan's order with no buffer.
     """
 
     def __init__(
@@ -150,7 +154,7 @@ class Pool(Executor):
         self._hired = 0
         self._pinner = PinningThread() if spec.pins and torch.cuda.is_available() else None
         self._early: Callable[[], Any] | None = None  # the oldest task's answer, being pinned
-        self.patience = float("inf")  # seconds; it applies if the user has set no timeout
+        self.patience = float("inf")  # seconds until `Stalled`, if the user has set no timeout
         self.close = weakref.finalize(self, _stop, self._workers)
         for identity in identities:
             self._workers.append(hire(identity))
@@ -159,7 +163,7 @@ class Pool(Executor):
         self._drop_pending()
         self._setup, self._tasks = setup, tasks
         count = len(self._workers)
-        self._uninformed = set(range(count))
+        self._uninformed = set(range(count))  # workers that have not been sent `setup` yet
         for turn in range(self._prefetch * count):
             self._assign((first_worker + turn) % count)
 
@@ -195,11 +199,11 @@ class Pool(Executor):
                 self._recover(number, str(death))
 
     def _pin_ahead(self, pinner: PinningThread) -> None:
-        """Only if the next answer has come, so that no batch is held up for a later one."""
+        """Start pinning the next batch if it has arrived. Waiting would delay the current one."""
         self._flush()
         worker = self._workers[self._pending[0][0]]
         if worker.ready([worker], 0):
-            with suppress(Died):  # it shows again when that batch is due
+            with suppress(Died):  # it is raised again when that batch is due
                 self._early = pinner.start(worker.receive())
 
     def _flush(self) -> None:
@@ -226,7 +230,7 @@ class Pool(Executor):
         return task
 
     def _wait(self) -> int:
-        """The number of a worker whose answer is due, once it has one or has died."""
+        """Wait until a worker whose turn it is has an answer or has died, and return its number."""
         self._flush()
         if self._in_order:
             numbers = [self._pending[0][0]]
@@ -293,7 +297,7 @@ class Pool(Executor):
         self._workers[number] = self._hire(old.identity._replace(base_seed=seed))
 
     def _drop_pending(self) -> None:
-        """Wait out the tasks of an epoch that was left early."""
+        """Wait for the tasks of an epoch that was left early, and discard their results."""
         if self._early:
             self._early = None
             self._pending.popleft()

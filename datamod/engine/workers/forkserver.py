@@ -7,12 +7,13 @@ import numpy as np
 import torch
 
 _SERVER = os.getpid()
-# If a signal to the whole job ended it, its workers would pass for dead. It ends with its parent.
+# If SIGTERM to the whole job ended the server, its workers would seem dead. It ends with its
+# parent.
 _ON_SIGTERM = signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
 def _reseed() -> None:
-    """The server may also start the user's own processes, which must not share their draws."""
+    """Reseed a child of the server, which may be a user's process and must not share draws."""
     if os.getppid() == _SERVER:
         signal.signal(signal.SIGTERM, _ON_SIGTERM)
         np.random.seed()

@@ -34,15 +34,18 @@ from datamod.randomness.seeding import derive
 
 
 class Identity(NamedTuple):
+    """A worker's number, and the settings that it starts with."""
+
     id: int
     workers: int
     base_seed: int
-    init: Callable[[int], None] | None
-    ranks: tuple[int, int]  # of the parent, for DataPipes
+    init: Callable[[int], None] | None  # worker_init_fn
+    ranks: tuple[int, int]  # the parent's rank and world size, for DataPipes
     persistent: bool
 
 
 def base_seed_for(spec: FetchSpec, epoch: int) -> int:
+    """The workers' base seed in an epoch of a seeded loader."""
     return derive(spec.seed or 0, "workers", epoch, spec.seed_rank) >> 1  # room to add the id
 
 
@@ -61,7 +64,7 @@ def serve(
 
 
 def _follow_parent(lifeline: Any) -> None:
-    """Tell the parent where the worker is stuck when it asks, and die when it does."""
+    """Send the main thread's stack whenever the parent asks, and exit when the parent dies."""
     with suppress(EOFError, OSError):
         while True:
             lifeline.recv_bytes()
@@ -70,6 +73,7 @@ def _follow_parent(lifeline: Any) -> None:
 
 
 def stack_of(thread: threading.Thread) -> str:
+    """The thread's current stack as text, from the `fetch` call on."""
     frame = current_frame(thread)
     frames = traceback.extract_stack(frame) if frame else []
     # A forked worker's stack begins with its parent's, which says nothing about the stall.
@@ -172,6 +176,7 @@ class _Worker:
 
 
 def _share_note(connection: Any) -> Any:
+    """Create `Fetcher.note` in shared memory, and send it to the parent as the first message."""
     try:
         segment = Segment(mmap.PAGESIZE)
     except (OSError, MemoryError):

@@ -65,6 +65,8 @@ class Died(Exception):
 
 
 class ProcessWorker:
+    """A `PoolWorker` that starts a process, sends it tasks and receives its batches."""
+
     def __init__(self, spec: FetchSpec, identity: Identity, context: Any) -> None:
         self.identity, self.parent_pid = identity, os.getpid()
         self.connection, theirs = multiprocessing.Pipe()
@@ -73,7 +75,7 @@ class ProcessWorker:
         with theirs, their_lifeline, _ordinary_start_method():
             context, signals = context or multiprocessing, handled_signals()
             _preload(context)
-            # A fork server that starts now would hold them back for good.
+            # A fork server that starts now would keep the signals blocked for good.
             has_server = context.get_start_method(allow_none=False) == "forkserver"
             self._process = context.Process(
                 target=serve,
@@ -92,7 +94,7 @@ class ProcessWorker:
                     "multiprocessing_context='fork'.",
                 )
                 raise
-        # At exit multiprocessing sends SIGTERM and waits, but the worker may leave that to us.
+        # At exit multiprocessing sends SIGTERM and waits, but the worker may ignore that signal.
         self._kill_at_exit = Finalize(None, self._process.kill, exitpriority=0)
         self._inbox = Inbox(self.connection)
         self.poll, self._is_readable = _poller(self.connection), False
@@ -114,8 +116,8 @@ class ProcessWorker:
         self.flush()
 
     def flush(self) -> None:
-        # While the worker has a task, the next can wait for the slot that the consumer is reading.
-        # That saves one large slot in three.
+        # While the worker is busy, its next task waits for the large slot that the consumer is
+        # reading. That saves one large slot in three.
         while self._deferred and not (self._unanswered and self._inbox.holds_a_large_batch()):
             request = pickling.dump_request(*self._deferred.popleft(), self._inbox.released())
             self._unsent.append(request)
@@ -152,6 +154,7 @@ class ProcessWorker:
         return not readable and not self._process.is_alive()
 
     def _greet(self) -> bool:
+        """Receive the worker's first message, its shared note. False if the worker has died."""
         with suppress(EOFError, OSError):
             size = self._whole_or_killed(self.connection.recv)
             page = self._whole_or_killed(receive_segment, self.connection, size) if size else None
@@ -171,7 +174,10 @@ class ProcessWorker:
         return lambda: self._inbox.open(message)
 
     def _whole_or_killed(self, transfer: Callable[..., Any], *arguments: Any) -> Any:
-        """After Ctrl-C in mid-message the pipe is useless; a new worker redoes the work."""
+        """Run `transfer`, and kill the worker if that is interrupted, as by Ctrl-C.
+
+        Half a message makes the pipe useless. A new worker then redoes the tasks.
+        """
         try:
             return transfer(*arguments)
         except (EOFError, OSError):
@@ -205,7 +211,7 @@ class ProcessWorker:
 
     @staticmethod
     def stop(workers: Sequence["ProcessWorker"], patient: bool = True) -> None:
-        """Let the workers end by themselves for a moment, so that they flush, then kill them."""
+        """Give the workers a moment to exit and flush their output, then kill them."""
         workers = [worker for worker in workers if worker.parent_pid == os.getpid()]
         for worker in workers:
             worker.connection.close()
@@ -240,7 +246,7 @@ def _poller(connection: Any) -> Any:
 
 
 def _preload(context: Any) -> None:
-    """Have a fork server that is yet to start import, once, what every worker would import."""
+    """Have a fork server that has not started yet preload the modules that workers need."""
     if sys.platform != "linux" or context.get_start_method(allow_none=False) != "forkserver":
         return
     if _RESEEDER not in (listed := forkserver_preloads()):

@@ -14,6 +14,8 @@ _GRACE_SECONDS = 1.0
 
 
 class ThreadWorker:
+    """A `PoolWorker` that reads in a thread. The threads of a pool share `answered`."""
+
     has_started, has_deferred = True, False
 
     def __init__(self, spec: FetchSpec, identity: Identity, answered: threading.Condition) -> None:
@@ -70,7 +72,7 @@ class ThreadWorker:
 
     @staticmethod
     def stop(workers: Sequence["ThreadWorker"], patient: bool = True) -> None:
-        """A thread cannot be killed: one that is stuck is left to end by itself."""
+        """Ask the threads to end. A thread cannot be killed, so a stuck one is left running."""
         for worker in workers:
             worker.ask_to_end()
         for worker in workers:
