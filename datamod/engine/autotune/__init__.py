@@ -1,1 +1,1 @@
-"""`num_workers="auto"`."""
+"""Choosing the number of workers for `num_workers="auto"`."""

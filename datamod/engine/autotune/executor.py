@@ -16,11 +16,11 @@ from datamod.engine.workers.executors import Inline, Pool, Stalled
 from datamod.epoch.position import Task
 from datamod.errors import DataWarning, WorkerError
 
-_WATCH_SECONDS = 0.5  # between looks at the dataset, or 100 times what a look takes
+_WATCH_SECONDS = 0.5  # between checks for a changed dataset, or 100 times what a check takes
 
 
 class _Doubt(Exception):
-    """Workers do not give what this process gives. The message says how."""
+    """The workers' batches may differ from this process's. The message says why."""
 
 
 class PoolKeeper(Protocol):
@@ -32,7 +32,7 @@ class PoolKeeper(Protocol):
 
 
 class _Tasks:
-    """The plan's tasks. Those that were drawn and not delivered can be drawn again."""
+    """An iterator of tasks that can take back those that were drawn but not delivered."""
 
     def __init__(self, tasks: Iterator[Task]) -> None:
         self._tasks = tasks
@@ -58,10 +58,11 @@ class _Tasks:
 
 
 class Tuned(Executor):
-    """An executor that moves between this process and workers in mid-pass.
+    """An executor that switches between this process and workers in mid-pass.
 
-    It is for seeded loaders only, whose batches are the same in either place. As nobody asked for
-    workers, only declared code goes there, and any error in one brings the work back here.
+    It needs a seeded loader, whose batches are the same in either place. As the user did not ask
+    for workers, only code that is declared safe runs in them, and an exception there sends the work
+    back to this process.
     """
 
     def __init__(
@@ -87,7 +88,7 @@ class Tuned(Executor):
         at_once = choice.workers_to_start_with(spec.dataset, spec.world_size, self._most)
         if choice.workers or (at_once and self._find_undeclared() is None):
             self._use_workers(choice.workers or at_once)
-        self._owed = time.perf_counter() - began  # short passes must pay for their start
+        self._owed = time.perf_counter() - began  # start-up time counts towards the first batch
 
     def next(self) -> Delivery | None:
         began, choice = time.perf_counter(), self._choice
@@ -148,6 +149,7 @@ class Tuned(Executor):
 
     @contextmanager
     def _or_inline(self, *passes: type) -> Iterator[None]:
+        """Fall back to reading inline if the block raises, except for the types in `passes`."""
         try:
             yield
         except Exception as error:

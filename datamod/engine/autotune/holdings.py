@@ -18,7 +18,7 @@ _NOT_OWNED = (ModuleType, logging.Logger)
 
 
 class Holdings:
-    """The attributes, items and array values that some objects hold at one moment."""
+    """A snapshot of the attributes, items and array checksums that `roots` hold, at any depth."""
 
     def __init__(self, *roots: Any) -> None:
         self.is_complete = True  # False if some were too large to look into

@@ -1,4 +1,4 @@
-"""What `num_workers="auto"` has measured, and what follows from it."""
+"""The timings that `num_workers="auto"` takes, and the number of workers that follows."""
 
 import logging
 import math
@@ -17,25 +17,27 @@ log = logging.getLogger("datamod")
 _TIMED_SECONDS = 0.25  # of reading, so a job that reads less than this never starts a worker
 _TIMED_BATCHES = 4
 _TRIAL_SECONDS = 1.0
-_WARM_UP = 4  # batches for each worker, which pay for its memory
+_WARM_UP = 4  # untimed batches for each worker, while it allocates its memory
 _NOTICEABLE = 0.05  # share of each step that reading must take for workers to be tried
-_SLOWER = 0.9  # only a clear loss counts, as workers gain more once their pages are their own
+_SLOWER = 0.9  # the least speed-up that keeps workers; they gain more once their pages are copied
 _HANDOVER_SECONDS = 100e-6
 _MAX_WORKERS = 32
 _FIRST_WORKERS = 8  # for data that is known to be slow, until the consumer has been timed
 
-# Undeclared parts that were logged, by name. The loaders of one run share them, and one line.
+# Undeclared parts that were logged, by name, so that a run's loaders log each only once.
 _logged: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
 class Auto(int):
-    """The most workers to take. It is a number, since Lightning compares and copies it."""
+    """The value of `num_workers="auto"`: the upper limit, as an int that Lightning can compare."""
 
 
 @dataclass
 class Timings:
-    waits: list[float] = field(default_factory=list)  # seconds for a batch
-    rests: list[float] = field(default_factory=list)  # seconds that the consumer took before it
+    """How long the consumer waited for each batch, and how long it worked between batches."""
+
+    waits: list[float] = field(default_factory=list)
+    rests: list[float] = field(default_factory=list)
     waited: float = 0
     rested: float = 0
 
@@ -48,18 +50,19 @@ class Timings:
 
     @property
     def rest(self) -> float:
-        """The median, since a checkpoint or a validation may fall between two batches."""
+        """The consumer's median time between batches, which a checkpoint or validation
+        cannot skew."""
         return median(self.rests or [0])
 
 
 @dataclass
 class Choice:
-    """It lasts from pass to pass."""
+    """The decision of `num_workers="auto"` and its timings, kept from pass to pass."""
 
     workers: int = 0
     why: str | None = None  # None until it is settled
-    has_doubts: bool = False  # it is inline because workers went wrong
-    undeclared: str | None = None  # it is inline for want of this part's `worker_safe`
+    has_doubts: bool = False  # it is inline because workers failed
+    undeclared: str | None = None  # it is inline because this part lacks `worker_safe`
     inline: Timings = field(default_factory=Timings)
     trial: Timings = field(default_factory=Timings)
     _warmed: int = 0
@@ -76,12 +79,12 @@ class Choice:
 
     @property
     def reading_share(self) -> float:
-        """Of each step, without workers."""
+        """The share of each step that reading takes without workers."""
         read = median(self.inline.waits or [0])
         return read / (read + self.inline.rest) if read else 0
 
     def workers_to_try(self, most: int) -> int:
-        """0 while it is too early to say, or if they could not help."""
+        """The number of workers to try: 0 if it is too early to say, or if they could not help."""
         timings = self.inline
         if timings.waited < _TIMED_SECONDS or len(timings.waits) < _TIMED_BATCHES:
             return 0
@@ -91,14 +94,17 @@ class Choice:
         return _to_keep_up(median(timings.waits), timings.rest, most)
 
     def workers_to_start_with(self, dataset: Any, world_size: int, most: int) -> int:
-        """Timing takes four batches, which may be half an epoch. Some datasets make it needless."""
+        """The workers to start at once for a dataset that is known to be slow, or else 0.
+
+        That saves timing four batches inline, which may be half an epoch.
+        """
         is_new = self.why is None and not self.workers and not self.inline.waits
         seconds = _known_seconds(dataset) if is_new else 0
         is_slow = seconds and seconds * len(dataset) / world_size >= _TIMED_SECONDS
         return min(most, _FIRST_WORKERS) if is_slow else 0
 
     def judge(self, wait: float, rest: float | None, most: int) -> None:
-        """Take in one batch from the workers, and settle once there have been enough."""
+        """Record the timing of one batch from the workers, and decide once there are enough."""
         self._warmed, trial = self._warmed + 1, self.trial
         if self._warmed <= _WARM_UP * self.workers:
             return
@@ -130,7 +136,7 @@ class Choice:
         self._has_logged = True
 
     def reopen(self) -> None:
-        """Give workers a trial after all."""
+        """Undo `hold_back`, so that workers get a trial."""
         self.why, self.undeclared, self.trial, self._warmed = None, None, Timings(), 0
 
 
@@ -139,13 +145,14 @@ def _to_keep_up(read: float, rest: float, most: int) -> int:
 
 
 def _known_seconds(dataset: Any) -> float:
-    """The least that a sample takes to read, as our own datasets state it."""
+    """The minimum time to read a sample, as our own datasets state it in `least_seconds`."""
     if parts := wrapped(dataset):
         return min(map(_known_seconds, parts))
     return float(dataset.least_seconds) if hasattr(type(dataset), "least_seconds") else 0
 
 
 def remedy(undeclared: Undeclared) -> str:
+    """The message that says why there are no workers, and how to allow them."""
     return (
         f"{undeclared} is not declared safe for workers. If samples depend only on their index, "
         "the seeded generators and set_epoch, and each process opens its own files, give it "

@@ -1,8 +1,9 @@
-"""Which code `num_workers="auto"` may run in workers: what is declared, and what we know.
+"""Deciding which code `num_workers="auto"` may run in workers.
 
-`worker_safe = True` on a dataset, collate or transform says that a sample depends only on its
-index, the seeded generators and `set_epoch`, and that each process opens its own files. It speaks
-for all that the object holds. A known class needs no declaration, but each of its parts must pass.
+`worker_safe = True` on a dataset, collate or transform declares that a sample depends only on its
+index, the seeded generators and `set_epoch`, and that each process opens its own files. It covers
+everything that the object holds. A known class needs no declaration, but each of its parts is
+checked in turn.
 """
 
 from array import array
@@ -55,6 +56,8 @@ _KNOWN_IDS = frozenset(map(id, _KNOWN))
 
 
 class Undeclared(NamedTuple):
+    """An object that is not known or declared to be safe in workers, and its attribute path."""
+
     path: str
     part: Any
 
@@ -68,9 +71,9 @@ class Undeclared(NamedTuple):
 
 
 def find_undeclared(spec: FetchSpec, init: Any) -> Undeclared | None:
-    """The outermost part that keeps the work out of workers.
+    """The outermost object that is not safe for workers, or None if all are.
 
-    `worker_init_fn` counts, since it runs for the batches of workers and not for the others.
+    `init`, the worker_init_fn, is checked too, since it affects only batches made in workers.
     """
     roots = {"dataset": spec.dataset, "collate_fn": spec.collate, "batch_transform": spec.transform}
     # A generator that the loader seeds for each batch is safe. Any other is an unknown object.
@@ -96,7 +99,8 @@ def find_undeclared(spec: FetchSpec, init: Any) -> Undeclared | None:
 
 
 def _declaration(value: Any) -> Any:
-    """Its own `worker_safe`: not one that it forwards by `__getattr__`, or inherits from us."""
+    """Its own `worker_safe` or None, ignoring one forwarded by `__getattr__` or set by
+    our classes."""
     if "worker_safe" in getattr(value, "__dict__", ()):
         return value.worker_safe
     for base in type(value).__mro__:

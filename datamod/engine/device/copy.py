@@ -18,7 +18,7 @@ Due = Callable[[], Delivery | None]  # finishes what was started, and gives the 
 
 
 def resolve_device(device: Any) -> torch.device | None:
-    """None for the CPU, where there is nothing to deliver to."""
+    """The device that a `device` argument names, or None for the CPU, which needs no copy."""
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else None
     if device is None or (device := torch.device(device)).type == "cpu":
@@ -29,7 +29,7 @@ def resolve_device(device: Any) -> torch.device | None:
 
 
 def narrowed(leaf: Any, device: torch.device) -> Any:
-    """`leaf` in a type that the device has. Apple's MPS has no float64."""
+    """`leaf` in a dtype that the device supports. Apple's MPS has no float64."""
     is_too_wide = device.type == "mps" and torch.is_tensor(leaf) and leaf.dtype == torch.float64
     return leaf.float() if is_too_wide else leaf
 
@@ -62,7 +62,8 @@ class OnDevice(Executor):
         return narrowed(leaf, self._device).to(self._device)
 
     def _has_arrived(self, batch: Any) -> bool:
-        """For the usual flat batch. Walking a small one takes as long as gathering it."""
+        """Whether a flat batch is on the device already. A general walk costs as much as
+        a gather."""
         parts = batch.values() if type(batch) is dict else batch if type(batch) is list else [batch]
         for part in parts:
             if type(part) is not torch.Tensor or part.device != self._device:
@@ -71,10 +72,10 @@ class OnDevice(Executor):
 
 
 class CopiedAhead(Executor):
-    """Copies tensors one batch ahead, on a stream of its own.
+    """An executor that copies tensors to the GPU one batch ahead, on a separate CUDA stream.
 
-    Every copy is from torch's pinned allocator, which reuses no block until its copies have ended.
-    So a worker's slot is free as soon as its batch has been staged.
+    Every copy is made from torch's pinned allocator, which reuses no block until its copies have
+    ended. So a worker's slot is free as soon as its batch has been staged.
     """
 
     def __init__(self, executor: Executor, device: torch.device) -> None:
@@ -91,7 +92,8 @@ class CopiedAhead(Executor):
         return delivery
 
     def _stage(self) -> Due:
-        """An error waits for its turn, so the batch before it is not lost."""
+        """Read the next batch and start its copy. An error is raised only when that batch
+        is due."""
         try:
             delivery = self._read()
             return (lambda: None) if delivery is None else self._begin(delivery)
@@ -102,7 +104,7 @@ class CopiedAhead(Executor):
         pinned: dict[int, torch.Tensor] = {}
 
         def allocate(nbytes: int) -> np.ndarray | None:
-            """Lets a batch that is made in this thread be built where it will be copied from."""
+            """Pinned memory, so that a batch made in this thread needs no staging copy."""
             if not nbytes:
                 return None
             block = cuda.pinned_bytes(nbytes)
@@ -121,7 +123,7 @@ class CopiedAhead(Executor):
         return partial(_hand_over, self._device, self._stream.record_event(), copies, copied)
 
     def _copy(self, copies: list[torch.Tensor], leaf: Any) -> Any:
-        # Other things are moved on the consumer's stream, since their tensors cannot be reached.
+        # Anything but a plain tensor is left to `OnDevice`, which uses the consumer's stream.
         if type(leaf) is not torch.Tensor or leaf.layout != torch.strided or leaf.is_nested:
             return leaf
         if not leaf.is_cpu or leaf.requires_grad or leaf.is_quantized:

@@ -1,4 +1,4 @@
-"""The calls that need a GPU. Tests put stand-ins in their place."""
+"""The calls that need a GPU, in one place so that tests can replace them."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -14,7 +14,7 @@ def has_streams(device: torch.device) -> bool:
 
 @cache
 def side_stream(device: torch.device) -> Any:
-    """One for all passes, since the device's allocator keeps a pool for each stream."""
+    """The stream for copies. All passes share it, as the allocator keeps a pool for each stream."""
     return torch.cuda.Stream(device)
 
 
@@ -31,7 +31,7 @@ def pinned_bytes(nbytes: int) -> torch.Tensor:
 
 
 def pinned_copy(tensor: torch.Tensor) -> torch.Tensor:
-    # Not pin_memory(), which would pass on a view of a block that the allocator does not follow.
+    # Not pin_memory(), which could return a view of a block that the allocator does not track.
     return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
 
 
@@ -44,7 +44,7 @@ def used_on(tensor: torch.Tensor, stream: Any) -> None:
 
 
 def copying_thread() -> ThreadPoolExecutor:
-    """It ends when it is dropped."""
+    """A thread for pinning on the current device. It ends when it is garbage-collected."""
     index = torch.cuda.current_device()
 
     def prepare() -> None:

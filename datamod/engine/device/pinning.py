@@ -30,7 +30,7 @@ def can_pin(pin_memory_device: str) -> bool:
 
 
 def pinned(answer: Fetched | Failure) -> Any:
-    """The answer with `pin_memory()` called on whatever has it in the batch."""
+    """A worker's answer, with `pin_memory()` called on each part of the batch that has it."""
     if isinstance(answer, Failure):
         return answer
     batch, report = answer
@@ -44,7 +44,7 @@ class PinningThread:
         self._thread = cuda.copying_thread()
 
     def start(self, answer: Callable[[], Any]) -> Callable[[], Any]:
-        """A function that gives the pinned answer, or raises its error."""
+        """Start pinning, and return a function that gives the pinned answer or raises its error."""
         outcome: Future[Any] = Future()
         try:  # only this thread may open an answer, as that leases the worker's slot
             outcome = self._thread.submit(pinned, answer())

@@ -16,7 +16,7 @@ _UPLOAD_BYTES = 64 << 20
 
 
 def compile_resident(spec: FetchSpec, device: torch.device) -> Gather:
-    """A gather from a copy of the dataset's rows on `device`."""
+    """Copy the dataset's rows to `device`, and return a `Gather` that reads batches there."""
     guards: list[Guard] = []
     try:
         tree, chosen = gatherable_columns(spec, guards)

@@ -12,7 +12,7 @@ class _Seen(NamedTuple):
 
 
 class Snapshot:
-    """A dataset's public attributes, as they were when workers copied it."""
+    """The public attributes of a dataset and a batch transform at one moment."""
 
     def __init__(self, dataset: Any, transform: Any) -> None:
         self.by_path = {
@@ -22,6 +22,7 @@ class Snapshot:
         }
 
     def changes(self, later: "Snapshot") -> list[str]:
+        """The paths of the attributes that differ in `later`."""
         return [
             path
             for path, seen in self.by_path.items()

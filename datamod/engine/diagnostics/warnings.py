@@ -19,7 +19,10 @@ _WATCHED_BATCHES = 100
 
 
 class CloneWatch:
-    """In one worker, looks for held generators that are drawn from as the parent left them."""
+    """Detects, in worker 0, random generators whose draws repeat across workers or epochs.
+
+    Those are the generators that a worker copies from its parent and uses without reseeding.
+    """
 
     def __init__(self, spec: FetchSpec, worker: int, workers: int, persistent: bool) -> None:
         if spec.stream:  # DataPipes are seeded alike on purpose
@@ -41,14 +44,17 @@ class CloneWatch:
         self._copies = self._held.copies()
 
     def after_init(self) -> None:
+        """Stop watching the generators that worker_init_fn has changed."""
         self._held.keep_unchanged(self._copies)
 
     def after_batch(self) -> list[str]:
+        """The paths of any such generators. They are reported only once."""
         self._batches += 1
         if not self._held.by_path or self._batches > _WATCHED_BATCHES:
             return []
         if self._is_stream and self._batches == 1:
-            self._copies = self._held.copies()  # to shuffle before it shards, it must draw alike
+            # a stream may draw alike at first, to shuffle before it shards
+            self._copies = self._held.copies()
         elif self._held.any_moved(self._copies):
             self._batches = _WATCHED_BATCHES
             return self._held.drawn_on_from(self._copies)
@@ -56,18 +62,20 @@ class CloneWatch:
 
 
 class Diagnostics:
-    """Each warning is given once for a loader."""
+    """The checks of one loader. Each kind of warning is given only once."""
 
     def __init__(self) -> None:
         self._given: set[str] = set()
         self.begin_epoch(0, None)
 
     def warn(self, trap: str, message: str) -> None:
+        """Warn, unless a warning of the kind `trap` has been given."""
         if trap not in self._given:
             self._given.add(trap)
             warnings.warn(message, DataWarning, stacklevel=4)
 
     def check_size(self, dataset: Any) -> None:
+        """Warn of a large container of Python objects, which each worker would copy."""
         if "size" in self._given:
             return
         for path, value in walk(dataset, "dataset"):
@@ -80,6 +88,7 @@ class Diagnostics:
                 )
 
     def check_generators(self, spec: FetchSpec) -> None:
+        """Warn of a random generator that the loader's seed does not reach."""
         if "search" in self._given:
             return
         held = HeldGenerators(
@@ -96,6 +105,7 @@ class Diagnostics:
         self._given.add("search")  # it reads all the data, so once is enough
 
     def check_changes(self, paths: list[str]) -> None:
+        """Warn that these attributes have changed since persistent workers copied them."""
         if paths:
             self.warn(
                 "stale",
@@ -111,6 +121,8 @@ class Diagnostics:
         self._streamed = 0
 
     def check_report(self, report: BatchReport, delivered: bool) -> None:
+        """Warn of an inexact replay, of copied generators, or of a stream that workers
+        duplicate."""
         if report.doubt:
             self.warn("replay", report.doubt)
         if report.cloned_generators:

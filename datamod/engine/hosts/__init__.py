@@ -1,1 +1,1 @@
-"""What a loader must know about the training framework that reads it."""
+"""Hosts: what a loader must know about the training framework that reads it."""

@@ -6,16 +6,16 @@ from datamod.epoch.position import Mark
 
 
 class PassStart(NamedTuple):
-    """What the pass that is about to begin is for.
+    """The host's account of the pass that is about to begin.
 
     Attributes:
-        kind: "train" if the host trains on it, and "look" if the host reads it for another reason,
-            which leaves the training's place alone. "empty" gives no batches. "plain" is a pass
+        kind: "train" if the host trains on it. "look" if the host reads it for another reason,
+            which leaves the training position alone. "empty" gives no batches. "plain" is a pass
             that the host has no part in: it continues the saved epoch, or starts the next.
-        epoch: where a new or resumed run starts training. None goes on from the last such pass.
-        replaces_last: the host threw its last training pass away unused, and begins it anew.
-        repeats_batches: it wants the same batches in every epoch, to overfit them.
-        accumulation: the batches in one step of its optimizer.
+        epoch: the epoch at which a new or resumed run starts. None follows the last training pass.
+        replaces_last: the host discarded its last training pass unused, and begins it again.
+        repeats_batches: the host wants the same batches in every epoch, to overfit them.
+        accumulation: the number of batches in one step of the optimizer.
     """
 
     kind: Literal["plain", "train", "look", "empty"]
@@ -31,38 +31,41 @@ class Host(Protocol):
     Subclass it and override what differs from a plain `for` loop, which the defaults describe.
     """
 
-    needs_full_epoch: bool = False  # so a training batch that skipping has emptied is replaced
+    needs_full_epoch: bool = False  # if True, a fully skipped training batch is replaced
 
     def begin_pass(self, saved: Mark | None) -> PassStart:
         """Called as a pass begins. `saved` is loaded state that no pass has used yet."""
         return PassStart("plain")
 
     def batches_used(self) -> int | None:
-        """How many batches of its training pass it is done with. None means all that it got.
+        """How many batches of the training pass the host has finished. None means all it got.
 
-        State is saved from there, so a host may read up to two batches ahead.
+        State is saved at that position, so a host may read up to two batches ahead.
         """
         return None
 
     def batches_to_redo(self) -> int:
-        """How many of those only live on in gradients, which its checkpoints do not keep."""
+        """How many used batches exist only as accumulated gradients, which checkpoints lose."""
         return 0
 
     def state_loaded(self, saved: Mark, step_change: int) -> bool:
-        """Whether the state is for its training, so that a look must not use it up.
+        """Called when state is loaded. True reserves it for training, so a look cannot use it up.
 
-        On another world size or batch size, `saved` is `step_change` steps later than it was.
+        `step_change` is how far a new world size or batch size has moved `saved.step`.
         """
         return False
 
     def gather_states(self, own: dict[str, Any]) -> list[dict[str, Any]] | None:
-        """Every rank's state, if it will keep only one. Just `own` if the others cannot answer."""
+        """Every rank's state if the host saves only one, or None if it does not gather them.
+
+        It returns just `[own]` if the other ranks cannot answer.
+        """
         return None
 
     def epoch_announced(self) -> bool:
-        """Called when the loader's sampler is told an epoch. False if the number may be off."""
+        """Called on the sampler's `set_epoch`. Returns whether the number can be trusted."""
         return True
 
     def announces_after_iter(self) -> bool:
-        """Whether it has called `iter()` and has yet to tell the sampler its epoch."""
+        """Whether the host has called `iter()` and has yet to call the sampler's `set_epoch`."""
         return False

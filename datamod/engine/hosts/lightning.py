@@ -1,8 +1,8 @@
-"""Lightning's Trainer as a host. Outside a Trainer, it is a plain loop.
+"""Lightning's Trainer as a host. Outside a Trainer, it behaves as a plain loop.
 
-Lightning tells a loader next to nothing, yet it skips validation after a short epoch, reads ahead
-of a loader with no length, throws iterators away, and does not always continue the epoch that it
-restores. The tests resume a real Trainer from every kind of checkpoint to hold this file true.
+Lightning tells a loader almost nothing, yet it skips validation after a short epoch, reads ahead of
+a loader with no length, discards iterators, and does not always continue the epoch that it
+restores. The tests check this file by resuming a real Trainer from every kind of checkpoint.
 """
 
 from dataclasses import dataclass
@@ -33,14 +33,17 @@ class _Fit:
 
 
 class LightningHost(Host):
-    """`expects_trainer` says that loaded state is for a Trainer, even if none is running yet."""
+    """The default host, which finds any Trainer on the call stack.
+
+    `expects_trainer` says that loaded state is for a Trainer, even if none is running yet.
+    """
 
     needs_full_epoch = True
 
     def __init__(self, expects_trainer: bool = False) -> None:
         self._expects_trainer = expects_trainer
         self._fit: _Fit | None = None
-        self._loaded: tuple[Mark, int] | None = None  # with its change of step, until that is made
+        self._loaded: tuple[Mark, int] | None = None  # with its step change, until that is applied
         self._has_read_too_early = False  # Lightning holds a pass from before the resume
 
     def __getstate__(self) -> dict[str, Any]:
@@ -77,7 +80,10 @@ class LightningHost(Host):
         return [own] if is_emergency() else from_all_ranks(own)
 
     def epoch_announced(self) -> bool:
-        """After a resume, Lightning's and Fabric's numbers are off by a constant."""
+        """Correct Lightning's counters after a resume. Its and Fabric's epochs are not trusted.
+
+        After a resume their numbers are off by a constant.
+        """
         caller = find_caller()
         if (loop := caller.loop) is None:
             return not caller.in_fabric
@@ -97,7 +103,10 @@ class LightningHost(Host):
         return find_caller().is_fetching
 
     def _catch_up(self, loop: FitLoop) -> None:
-        """`estimated_stepping_batches` makes Lightning open the loader before it restores it."""
+        """Correct for a pass that was opened before Lightning restored its counters.
+
+        `estimated_stepping_batches` causes that.
+        """
         if (fit := self._fit) is None or not fit.is_early:
             return
         if fit.origin is None and fit.trained_before != loop.trained_in_all:
@@ -105,7 +114,7 @@ class LightningHost(Host):
         fit.trained_before, fit.is_early = loop.trained_in_all, False
 
     def _begin_training(self, loop: FitLoop, is_early: bool, saved: Mark | None) -> PassStart:
-        """Lightning's epoch numbers skip after a resume, so they only say where to start."""
+        """Start a training pass. Lightning's epoch only sets the first: it skips after a resume."""
         epoch, replaces_last, self._has_read_too_early = None, False, False
         if self._fit is None or self._fit.loop != loop:
             if saved is None:
@@ -121,14 +130,14 @@ class LightningHost(Host):
         return PassStart("train", epoch, replaces_last, loop.overfits, loop.accumulation)
 
     def _first_epoch(self, loop: FitLoop) -> int:
-        """Of a run that has given the loader no state, although it may be resuming."""
+        """The first epoch of a run that gave the loader no state, although it may be resuming."""
         if not (withheld := self._withheld_states(loop)):
             return loop.epoch
         _, state = withheld[0]
         return Mark.from_state(state).epoch + 1
 
     def _withheld_states(self, loop: FitLoop) -> list[tuple[Any, Any]]:
-        # Only a seeded loader's sampler has it, and only their epochs follow from a number.
+        # Only a seeded loader has `datamod_host`, and only its order follows from the epoch.
         return [
             (loader, state)
             for loader, state in loop.withheld_states()
@@ -152,7 +161,10 @@ def _moves_on(loop: FitLoop, saved: Mark) -> bool | None:
 
 
 def join_set_up(is_filler: IsFiller, is_opening: bool) -> None:
-    """Called when a loader is measured or opened, which a Trainer does as it sets a loop up."""
+    """Adjust the loop that a Trainer is setting up, if any. A loader's len() and iter() call it.
+
+    Distributed evaluation is made to leave out fillers, and a restored fit loop is rewound.
+    """
     set_up = find_set_up()
     if set_up.evaluation is not None and process_rank()[1] > 1:
         use_exact_means(set_up.evaluation.trainer.strategy)
@@ -164,7 +176,7 @@ def join_set_up(is_filler: IsFiller, is_opening: bool) -> None:
 
 
 def _rewind(loop: FitLoop) -> bool:
-    """Take a restored loop back to the place of its loaders. False if their epoch was over."""
+    """Rewind a restored loop to its loaders' position. False if none stopped in mid-epoch."""
     states = [each for each in loop.saved_states if isinstance(each, dict) and "layout" in each]
     redo = max((each.pop("redo", 0) for each in states), default=0)
     if not redo and not any(each["step"] and not each["over"] for each in states):

@@ -1,4 +1,4 @@
-"""Making a loader ready for Accelerate, or saying why it cannot be."""
+"""Preparing a loader for Accelerate, and refusing the settings that cannot work."""
 
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from datamod.randomness.seeding import draw_seed
 
 
 class Handover:
-    """Each method stands in for a function of Accelerate, and is `given` its arguments."""
+    """Our versions of Accelerate's functions for one loader. `given` holds their arguments."""
 
     def __init__(self, parts: LoaderParts) -> None:
         self._parts, self._routing = parts, parts.routing()
@@ -25,7 +25,7 @@ class Handover:
         return PreparedLoader(AccelerateHost(self._parts)).skipping(given.num_batches)
 
     def prepare(self, given: Any) -> PreparedLoader:
-        """`prepare_data_loader`. It works on a copy, as scripts go on using the original."""
+        """`prepare_data_loader`. It shards a copy, as scripts go on using the original."""
         from accelerate import PartialState
         from accelerate.utils import send_to_device
 
@@ -52,7 +52,7 @@ class Handover:
             rank=processes.rank,
             world_size=processes.world_size,
             in_blocks=True,
-            equal_steps=None,  # they are
+            equal_steps=None,  # `in_blocks` already gives the ranks equal steps
         )
         host = AccelerateHost(changed, parts.extras.seed is not None, given.use_stateful_dataloader)
         host.take_over()
@@ -65,7 +65,7 @@ class Handover:
         return PreparedLoader(host, processes, (move,) if moves else ())
 
     def _batch_size(self) -> int:
-        """0 unless the loader cuts its rows into batches of one size."""
+        """The batch size, or 0 if the loader does not cut its rows into batches of one size."""
         plan = self._routing.plan
         return (self._routing.spec.batch_size if plan is None else plan.batch_size) or 0
 
@@ -108,7 +108,11 @@ class Handover:
         return faults
 
     def _common_seed(self, data_seed: int | None, processes: Processes) -> int:
-        """The loader's own, or else one that the first process draws. They compare loaders too."""
+        """The seed for all processes: the loader's own, else the first process's given or drawn
+        one.
+
+        It raises if the processes' loaders differ.
+        """
         from accelerate.utils import gather_object
 
         own, plan = self._parts.extras.seed, self._routing.plan

@@ -1,4 +1,4 @@
-"""A loop under Accelerate, which must know a step's place in the epoch before it takes the step."""
+"""The host for Accelerate, which must know that a batch is the last before it is used."""
 
 import logging
 import warnings
@@ -21,18 +21,18 @@ log = logging.getLogger("datamod")
 
 
 class DealtStep(NamedTuple):
-    """What all ranks together got at one step."""
+    """The size of one step over all ranks, and whether it ends the epoch."""
 
-    draws: int = 0  # rows, or a batch sampler's batches; without those that only fill the step
+    draws: int = 0  # rows, or a batch sampler's batches, not counting padding
     is_last: bool = False
 
 
 class AccelerateHost(Host):
-    """It is shared by a prepared loader and by the views of it that skip batches.
+    """Runs and resumes the passes of a prepared loader, and of its views that skip batches.
 
     Args:
-        has_own_seed: False if the seed was drawn for it, so that a saved one takes its place.
-        expects_state: the script has said that `load_state` is to continue an epoch.
+        has_own_seed: False if `prepare` chose the seed, so that a saved one may replace it.
+        expects_state: whether the script has asked for `load_state` to continue an epoch.
     """
 
     any_has_trained = False  # in this process
@@ -49,7 +49,7 @@ class AccelerateHost(Host):
         self._is_for_training = False  # an optimizer has stepped during one of its passes
 
     def take_over(self) -> None:
-        """Be the loader's host from now on."""
+        """Become the loader's host."""
         spec = self.parts.routing().spec
         self.needs_full_epoch = spec.skips and spec.training
         self.parts.cursor.host = self
@@ -69,7 +69,7 @@ class AccelerateHost(Host):
         return islice(self.parts.loader, unread, None)
 
     def batches(self, skip: int | None) -> Generator[Any, None, None]:
-        """One pass. `step` describes the batch that was delivered last."""
+        """One pass, without its first `skip` batches. `step` describes the latest batch."""
         if skip is None:
             self._tell_of_continuing()
         unread = 0 if skip is None else self._seek(skip)
@@ -81,7 +81,7 @@ class AccelerateHost(Host):
                 self._was_left = not self.step.is_last
 
     def save(self) -> dict[str, Any]:
-        """All processes write it to one file, so it must be the same in all."""
+        """The loader's state, made equal in all processes because they write it to one file."""
         routing, saved = self.parts.routing(), state.unpacked(self.parts.loader.state_dict())
         if routing.plan is not None and routing.plan.presharded and routing.plan.replicas > 1:
             saved["detail"] = None
@@ -92,6 +92,7 @@ class AccelerateHost(Host):
         return state.packed(saved | {"trains": self._is_for_training})
 
     def load(self, saved: dict[str, Any]) -> None:
+        """Load the result of `save`, taking over its seed if the loader has none of its own."""
         if self.parts.extras.training is False:
             return  # all of its passes are the same
         seed = saved.get("fingerprint", {}).get("seed")
@@ -99,7 +100,7 @@ class AccelerateHost(Host):
             self.parts.loader.close()
             self.parts = self.parts.changed(seed=seed)
             self.take_over()
-        # The validation data may change at a resume.
+        # A mismatch is ignored for a loader that does not train, as validation data may change.
         with suppress(*(() if saved.get("trains", True) else (StateError,))):
             self.parts.loader.load_state_dict(saved)
 
@@ -107,6 +108,7 @@ class AccelerateHost(Host):
         self._has_trained = self._is_for_training = AccelerateHost.any_has_trained = True
 
     def _described(self) -> Iterator[Any]:
+        """Yield the batches, and set `step` for each."""
         batches = self._with_progress()
         if not self._is_stream:
             for batch, progress in batches:
@@ -150,7 +152,8 @@ class AccelerateHost(Host):
             )
 
     def _seek(self, count: int) -> int:
-        """Start that far into the epoch. Returns the batches that must be read to get there."""
+        """Start the next pass `count` batches in. Returns how many must still be read and
+        dropped."""
         cursor, plan = self.parts.cursor, self.parts.routing().plan
         saved, epoch = cursor.loaded, cursor.upcoming()
         if saved is not None and 0 < saved.step <= count and not cursor.was_asked:

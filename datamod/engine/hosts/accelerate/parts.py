@@ -1,4 +1,4 @@
-"""What Accelerate's side is given of a loader, which it must not import."""
+"""The parts of a loader that the Accelerate code needs, as it cannot import the loader."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,8 +9,10 @@ from datamod.engine.routing import Routing
 
 
 class LoaderParts(NamedTuple):
+    """A loader, with access to its private state."""
+
     loader: Any
     extras: ExtraArguments
     cursor: Cursor
     routing: Callable[[], Routing]
-    changed: Callable[..., "LoaderParts"]  # of a copy with another batch size, or other extras
+    changed: Callable[..., "LoaderParts"]  # makes a copy with another batch size or other extras

@@ -13,12 +13,14 @@ from datamod.indices import length_of
 
 
 class PreparedLoader:
-    """Has the members of Accelerate's own loaders, and passes for the loader inside it.
+    """A proxy for a loader that adds the members of Accelerate's own loaders.
+
+    `isinstance` sees the class of the loader inside.
 
     Attributes:
-        processes: None for a loader that only skips, and was never prepared.
-        finishes: are applied to each batch in turn.
-        first_epoch: what `set_epoch(0)` stands for.
+        processes: None for a loader that only skips batches, and was never prepared.
+        finishes: functions that are applied to each batch in turn.
+        first_epoch: the epoch that `set_epoch(0)` stands for.
     """
 
     use_stateful_dataloader = True  # so that save_state and load_state call ours
@@ -72,7 +74,7 @@ class PreparedLoader:
 
     @property
     def remainder(self) -> int:
-        """The real rows of a short step, or 0."""
+        """The number of rows in a short step, not counting padding, or 0 for a full one."""
         return self._real()[1] or 0
 
     @property
@@ -114,6 +116,7 @@ class PreparedLoader:
         return self.skipping(given.num_batches)
 
     def gather(self, given: Any) -> Any:
+        """`gather_for_metrics`, which leaves out the rows that only pad the last step."""
         assert self.processes is not None
         if obstacle := self._obstacle_to_gathering():
             raise ConfigError(f"gather_for_metrics cannot give each row once, because {obstacle}.")
@@ -122,7 +125,7 @@ class PreparedLoader:
         )
 
     def _real(self) -> tuple[int, int | None]:
-        """The ranks that have real rows in this step, and the number of those if it is short."""
+        """How many ranks have real rows in this step, and how many rows if the step is short."""
         routing, draws = self.host.parts.routing(), self.host.step.draws
         plan, ranks = routing.plan, (self.processes or Processes()).world_size
         if plan is not None and plan.presharded:

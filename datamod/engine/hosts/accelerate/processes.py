@@ -1,4 +1,4 @@
-"""Which of Accelerate's processes read which rows, and joining what they make of them."""
+"""Mapping Accelerate's processes to data-parallel ranks, and gathering their results."""
 
 from typing import Any, NamedTuple, Self
 
@@ -6,7 +6,10 @@ from datamod.errors import ConfigError
 
 
 class Processes(NamedTuple):
-    """Neighbours that hold parts of one model or of one sequence form one rank."""
+    """The layout of Accelerate's processes.
+
+    Adjacent processes that hold parts of one model or one sequence form one data-parallel rank.
+    """
 
     own: int = 0  # this process
     total: int = 1
@@ -25,7 +28,7 @@ class Processes(NamedTuple):
 
     @property
     def peers(self) -> int:
-        """Processes that get the same batches. They are the last dimensions of the mesh."""
+        """The number of processes that get the same batches: the last dimensions of the mesh."""
         return self.tensor_parts * self.sequence_parts
 
     @property
@@ -39,7 +42,7 @@ class Processes(NamedTuple):
     def gather(
         self, accelerator: Any, values: Any, as_objects: bool, ranks: int, rows: int | None
     ) -> Any:
-        """The first `rows` of the first `ranks` ranks' values, end to end."""
+        """Concatenate the `values` of the first `ranks` ranks, and keep the first `rows`."""
         from accelerate.utils import gather_object, recursively_apply
 
         heard = slice(0, ranks * self.peers, self.peers)
