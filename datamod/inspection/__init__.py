@@ -1,1 +1,1 @@
-"""What a config will feed the model, found without training."""
+"""`datamod inspect`: checks what a config will feed the model, without training."""

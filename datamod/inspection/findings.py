@@ -1,4 +1,4 @@
-"""What an inspection has to say beside its figures."""
+"""The findings, remarks and gaps that an inspection collects."""
 
 import shlex
 from collections.abc import Iterator
@@ -7,24 +7,26 @@ from typing import Any, NamedTuple
 
 
 class Finding(NamedTuple):
+    """A fault or remark: its `code`, a `message`, and a suggested fix in `way_out`."""
+
     code: str  # stable, for scripts to match
     message: str
     way_out: str
 
 
 class Gap(NamedTuple):
-    """Something that was looked at only in part, or not at all."""
+    """A check that was skipped or only partly done, with the reason."""
 
     what: str
     why: str
 
 
 class CannotTell(Exception):
-    """The data does not allow this part of the inspection. The message says why."""
+    """Raised when the data does not allow a check. The message says why."""
 
 
 class Log:
-    """Findings are faults. Remarks are worth knowing, but may well be intended."""
+    """Collects an inspection's findings (faults), remarks (possibly intended) and gaps."""
 
     def __init__(self) -> None:
         self.findings: list[Finding] = []
@@ -42,7 +44,10 @@ class Log:
 
     @contextmanager
     def reading(self, what: str) -> Iterator[None]:
-        """An error in the user's code ends this part of the inspection, and not the others."""
+        """Runs a check, and logs any error in it as a gap, so that the other checks go on.
+
+        The first error other than `CannotTell` also becomes a finding.
+        """
         try:
             yield
         except CannotTell as reason:
@@ -61,7 +66,7 @@ class Log:
 
 
 def override(key: str, value: Any) -> str:
-    """As it can be pasted into a shell, whatever the value holds."""
+    """Returns `key=value`, quoted for Hydra and for a shell."""
     text = str(value)
     if not text.replace(".", "").replace("_", "").isalnum():
         text = '"' + text.replace('"', '\\"') + '"'
@@ -69,6 +74,7 @@ def override(key: str, value: Any) -> str:
 
 
 def some(names: list[Any], most: int = 5) -> str:
+    """Returns the first `most` names as text, with a count of the rest."""
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(repr(name) for name in names[:most]) + rest
 

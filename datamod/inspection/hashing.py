@@ -18,6 +18,7 @@ _ODD = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9)
 
 
 def hash_value(value: Any) -> int:
+    """Returns a hash of a sample or batch, by the values nested in it."""
     digest = hashlib.blake2b(digest_size=8)
     for piece in _pieces(value):
         digest.update(len(piece).to_bytes(8) + piece)
@@ -25,12 +26,13 @@ def hash_value(value: Any) -> int:
 
 
 def hash_file(path: str) -> int:
+    """Returns a hash of a file's contents."""
     with open(path, "rb") as file:
         return int.from_bytes(hashlib.file_digest(file, "sha1").digest()[:8])
 
 
 def hash_rows(taken: Any) -> np.ndarray:
-    """One for each row of what a `Column` has taken, with no Python for each row."""
+    """Returns a hash for each row of a `Column.take` result, without a Python loop."""
     if not isinstance(taken, Flat):
         return _hash_array(as_array(taken))
     lengths = taken.lengths
@@ -42,7 +44,7 @@ def hash_rows(taken: Any) -> np.ndarray:
 
 
 def mix(words: np.ndarray) -> np.ndarray:
-    """Spreads each bit over the whole word, in place."""
+    """Scrambles 64-bit words in place, so that each bit affects the whole word."""
     for odd in _ODD:
         words ^= words >> np.uint64(32)
         words *= odd
@@ -51,6 +53,7 @@ def mix(words: np.ndarray) -> np.ndarray:
 
 
 def as_array(value: Any) -> np.ndarray:
+    """Returns a value as a NumPy array, including sparse, nested, quantized and GPU tensors."""
     if not isinstance(value, torch.Tensor):
         return np.asarray(value)
     # Not numpy(), after which the user's tensor could never be resized.
@@ -93,7 +96,10 @@ def _pieces(value: Any) -> Iterator[bytes]:
 
 
 def _attributes(value: Any) -> list[str] | None:
-    """Pickling would tell equal tensors inside an object apart by their addresses."""
+    """Returns a plain object's attribute names, or None.
+
+    Such objects are hashed by attribute, as their pickles differ with the addresses of tensors.
+    """
     held = getattr(value, "__dict__", None)
     is_plain = held and not (callable(value) or hasattr(value, "_value_"))
     return list(held or ()) if is_plain else None

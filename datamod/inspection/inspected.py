@@ -1,4 +1,4 @@
-"""The data under inspection, and ways to read it that leave no trace."""
+"""The data under inspection, and ways to read it without changing its state."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -29,11 +29,13 @@ _BLOCK_BYTES = 1 << 19  # stays in the CPU's cache
 
 
 class Inspected:
+    """What all checks share: the data, the log, and ways to read that are undone afterwards."""
+
     def __init__(self, factory: Factory) -> None:
         self.factory, self.data, self.settings = factory, factory.data, factory.settings
         self.log = Log()
         self.not_finite_columns: set[str] = set()  # those that have been reported
-        self.twins: dict[tuple[str, str], Indices] = {}  # of two splits, the second's exact copies
+        self.twins: dict[tuple[str, str], Indices] = {}  # by split pair: the second's copied rows
         self.near_pairs: list[dict[str, int]] = []  # some near copies: the row in each split
         self.splits = [split for split in PARTS if factory.has(split)]
         owners = {"dataset": self.data.dataset}
@@ -47,20 +49,22 @@ class Inspected:
             }
             if not self.data.is_stream:
                 with suppress(TypeError):
-                    len(loader)  # what is counted and kept now is not lost at each rewind
+                    len(loader)  # cache the length now, so that rewinding keeps it
         self._rewinder = Rewinder(**owners)
 
     @cached_property
     def rows(self) -> Parts:
+        """Each split's row numbers; empty for a stream."""
         splits = [] if self.data.is_stream else self.splits
         return {split: np.asarray(self.factory.rows(split)) for split in splits}
 
     def rewind(self) -> None:
+        """Restores the datasets, samplers, collates and transforms to their first state."""
         self._rewinder.rewind()
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
-        """Users' objects may be read inside it. Each such block finds them as a new run would."""
+        """A context in which users' objects may be read. They are rewound at its end."""
         if (path := self._rewinder.obstacle) is not None:
             raise CannotTell(f"{path} is an iterator, which reading would use up")
         try:
@@ -70,6 +74,7 @@ class Inspected:
 
     @contextmanager
     def loader(self, split: str, tunes: bool = False) -> Iterator[DataLoader[Any]]:
+        """A context with the split's loader. `tunes` lets num_workers=auto start workers."""
         # Otherwise num_workers=auto would start workers, for a few equal batches.
         arguments: dict[str, Any] = {} if tunes else {"worker_safe": False}
         with self.borrowed(), self.factory.loader(split, **arguments) as loader:
@@ -82,7 +87,7 @@ class Inspected:
                 )
 
     def batch_of(self, positions: Indices, split: str = "train") -> Any:
-        """These rows of the split as one batch, as the model would get it."""
+        """Returns the rows at these positions of the split as one batch, as the model gets it."""
         with self.loader(split) as real:
             loader = DataLoader[Any](
                 real.dataset,
@@ -97,7 +102,10 @@ class Inspected:
     def samples(
         self, dataset: Any, rows: Indices | None, most: int, seconds: float
     ) -> Iterator[tuple[int, Any]]:
-        """Rows with their samples, or a stream's first ones, until either limit is reached."""
+        """Yields (row, sample) pairs until `most` are read or `seconds` have passed.
+
+        With `rows=None` it reads a stream from its start.
+        """
         with self.borrowed():
             loader = DataLoader[Any](
                 dataset if rows is None else Numbered(dataset, unchanged),
@@ -115,7 +123,10 @@ class Inspected:
                     return
 
     def untransformed(self, split: str) -> tuple[Any, Indices | None]:
-        """The split's dataset and rows, in an order of which any start is a fair sample."""
+        """Returns the dataset without transforms, and the split's rows (None for a stream).
+
+        The rows are shuffled, so that any prefix is a fair sample, and cut to `READ_SAMPLES`.
+        """
         if self.data.is_stream:
             return self.data.parts[split], None
         rows = self.rows[split]
@@ -123,13 +134,14 @@ class Inspected:
 
     @cached_property
     def columns(self) -> dict[str, Column]:
-        """Empty unless the data is arrays."""
+        """The dataset's columns by dotted name; empty unless the data is arrays."""
         with suppress(NotArrays):
             return {dotted(at): each for at, each in flat_columns(columns_of(self.data.dataset))}
         return {}
 
     @cached_property
     def label(self) -> str | None:
+        """The name of the label's field, if there is one."""
         if self.data.fields:
             return self.data.field_name("target")
         named, fields = self.settings.dataset.label, self.data.samples
@@ -139,17 +151,22 @@ class Inspected:
 
     @cached_property
     def guesses_label(self) -> bool:
-        """The second of over two fields is often an input, as in (user, item, rating)."""
+        """Whether the label is only a guess from its position among three or more fields.
+
+        The second of those is often an input, as in (user, item, rating).
+        """
         if self.data.fields or self.settings.dataset.label is not None or self.label is None:
             return False
         width = len({name.partition(".")[0] for name in self.data.samples.sample})
         return width > 2 and self.label.lower() not in LABEL_NAMES
 
     def is_label(self, field: str) -> bool:
+        """Returns whether the field is the label or is nested in it."""
         return self.label is not None and f"{field}.".startswith(f"{self.label}.")
 
     @cached_property
     def classes(self) -> Classes | None:
+        """The classes and each row's class, or None if there are none or reading them fails."""
         with self.log.reading("classes"):  # a dataset that does not list its labels is scanned
             try:
                 return self.data.source.classes
@@ -171,24 +188,25 @@ class Inspected:
         return groups_of(option, self.factory.drawn("train"), self.factory.numbers("train"))
 
     def classes_of(self, rows: Indices) -> Indices | None:
-        """None also for a test part whose labels are not read."""
+        """Returns the rows' class numbers, or None if any is unknown, as in an unread test part."""
         classes = self.classes
         if classes is None or rows.max(initial=0) >= len(classes.codes):
             return None
         return np.asarray(classes.codes)[rows]
 
     def class_counts(self, rows: Indices) -> Indices | None:
+        """Returns how many of the rows each class has, or None as for `classes_of`."""
         codes = self.classes_of(rows)
         return None if codes is None else np.bincount(codes, minlength=len(self.class_names))
 
     def name_of(self, row: int) -> str:
-        """For messages: the row's number, or its own file."""
+        """Returns a row's name for messages: its file if it has one, otherwise its number."""
         if (paths := self.data.reader.row_files()) is None:
             return str(row)
         return repr(self.data.reader.readable(row).get("path", paths[row]))
 
     def scanned_rows(self, what: str, row_bytes: float) -> Indices:
-        """The rows of all splits, or an even spread of them if they take too many bytes."""
+        """Returns the rows of all splits, or a random subset if they exceed `SCANNED_BYTES`."""
         rows = np.sort(np.concatenate(list(self.rows.values())))
         if (most := max(int(SCANNED_BYTES / max(row_bytes, 1)), 1)) >= len(rows):
             return rows
@@ -198,11 +216,12 @@ class Inspected:
 
 
 def blocks(rows: Indices, row_bytes: float) -> Iterable[Indices]:
+    """Cuts `rows` into blocks whose data fits in the CPU's cache."""
     size = max(int(_BLOCK_BYTES / max(row_bytes, 8)), 1)
     return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
 def normalisers(holder: Any) -> list[Any]:
-    """The Normalize steps in it. Ours, torchvision's and Albumentations' are named alike."""
+    """Returns the steps named Normalize in `holder`: ours, torchvision's or Albumentations'."""
     named = (value for _, value in walk(holder, "") if type(value).__name__ == "Normalize")
     return [s for s in named if all(getattr(s, key, None) is not None for key in ("mean", "std"))]

@@ -1,4 +1,4 @@
-"""`inspect_data`, and the report that it gives."""
+"""`inspect_data`, which runs all checks, and the `Report` that it returns."""
 
 import copy
 import math
@@ -38,7 +38,7 @@ T = TypeVar("T")
 
 
 class Report:
-    """What a config will feed the model. It prints as tables, and shows as a page in a notebook."""
+    """The result of an inspection. It prints as tables, and shows as a page in a notebook."""
 
     def __init__(
         self, facts: dict[str, Any], examples: Examples | None, excerpt: Excerpt | None = None
@@ -47,23 +47,28 @@ class Report:
 
     @property
     def findings(self) -> list[Finding]:
-        """The faults, each with `code`, `message` and `way_out`."""
+        """The faults that were found, each with `code`, `message` and `way_out`."""
         return [Finding(**each) for each in self._facts["findings"]]
 
     @property
     def remarks(self) -> list[Finding]:
-        """What is worth knowing, but may be intended."""
+        """Observations that may be intended, in the same form as `findings`."""
         return [Finding(**each) for each in self._facts["remarks"]]
 
     def to_dict(self) -> dict[str, Any]:
-        """All but the samples, as JSON values."""
+        """Returns the report as JSON values, without the example samples."""
         return copy.deepcopy(self._facts)
 
     def to_html(self) -> str:
-        """One page that needs no other file, and runs no script."""
+        """Returns the report as one HTML page that needs no other file and runs no script."""
         return html.render(self._facts, self._examples, self._excerpt)
 
     def to_text(self, colour: bool = False) -> str:
+        """Returns the report as tables for a terminal.
+
+        Args:
+            colour: whether to use ANSI colours.
+        """
         return terminal.render(self._facts, colour, self._excerpt)
 
     def __repr__(self) -> str:
@@ -81,7 +86,15 @@ def inspect_data(
     time: Any = None,
     examples: bool = True,
 ) -> Report:
-    """`group` and `time` name columns that the splits must keep apart; by default `split.by`."""
+    """Runs all checks on the factory's data, and returns the report.
+
+    Args:
+        factory: the pipeline's factory.
+        world_size: the number of ranks to plan for.
+        group: a column whose values no two splits may share; by default a group split's `split.by`.
+        time: a column by which held-out rows must follow training; by default a time split's.
+        examples: whether to gather samples for the HTML page.
+    """
     world_size = require_count("world_size", world_size)
     if factory.settings.loader.rank is not None:  # such a loader ignores the Trainer's
         world_size = factory.settings.loader.world_size or world_size
@@ -171,7 +184,7 @@ def _inspect(
 
 
 def _as_json(value: Any) -> Any:
-    """JSON has no NaN and no infinity."""
+    """Converts to JSON values, with None for NaN and infinity."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, dict):

@@ -12,7 +12,7 @@ _SMALL_BATCH = 64
 
 
 def speed_advice(factory: Factory, loader: DataLoader[Any]) -> list[str]:
-    """Each starts with the override, and the likeliest to help comes first."""
+    """Returns lines of advice, the likeliest to help first. Each starts with an override."""
     settings, route = factory.settings, loader.route()
     option, cpus, advice = settings.loader, usable_cpus(), []
     gathers, is_inline = route.obstacle is None, route.backend == "inline"

@@ -1,1 +1,1 @@
-"""One module for each thing that an inspection looks at."""
+"""The inspection's checks, one topic in each module."""

@@ -1,4 +1,4 @@
-"""What a batch looks like, and how large it gets."""
+"""Checks the batches' fields, dtypes, values and size."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -14,12 +14,13 @@ from datamod.inspection.inspected import Inspected, normalisers
 from datamod.nested import Path, dotted, keys_of, part_of
 from datamod.pipeline.factory import batch_size_of
 
-LOOKED_AT = 3  # batches, in each pass that really reads
+LOOKED_AT = 3  # the number of batches read in each pass
 FILL_IN = "Fill those values in, or leave their rows out."
 _MAX_FIELDS = 16  # a longer list is a sequence of values
 
 
 def leaves(value: Any, path: Path = ()) -> Iterator[tuple[str, Any]]:
+    """Yields the dotted name and the value of each field in a nested batch."""
     keys = keys_of(value)
     is_listed = isinstance(value, list | tuple) and not hasattr(value, "_fields")
     holds_values = is_listed and (len(value) > _MAX_FIELDS or all(map(np.isscalar, value)))
@@ -31,7 +32,10 @@ def leaves(value: Any, path: Path = ()) -> Iterator[tuple[str, Any]]:
 
 
 def describe_structure(inspected: Inspected) -> dict[str, Any]:
-    """Of the first batches of each split. `varies` lists the axes that differ between them."""
+    """Returns the fields of each split's first batches.
+
+    `varies` lists the axes whose sizes differ between those batches.
+    """
     found, not_finite = {}, {}
     for split in inspected.splits:
         with inspected.loader(split) as loader:
@@ -72,7 +76,7 @@ def _field(name: str, values: list[Any]) -> dict[str, Any]:
 
 
 def _report_not_finite(inspected: Inspected, fields: dict[str, list[str]]) -> None:
-    """Once, since a collate that does not stack makes a field of each place in the batch."""
+    """Logs one finding for all fields, as a collate that does not stack has one for each row."""
     if known := inspected.not_finite_columns:  # a field that is no column may be made of these
         others = inspected.columns.keys() - known
         fields = {split: [n for n in names if n in others] for split, names in fields.items()}
@@ -83,11 +87,12 @@ def _report_not_finite(inspected: Inspected, fields: dict[str, list[str]]) -> No
 
 
 def is_not_finite(name: str, array: np.ndarray) -> Any:
-    """For each value. Infinity is usual in a mask."""
+    """Returns where the array is NaN or infinite. A field named as a mask may hold infinity."""
     return np.isnan(array) if "mask" in name.lower() else ~np.isfinite(array)
 
 
 def holds_not_finite(name: str, value: Any) -> bool:
+    """Returns whether `is_not_finite` holds anywhere in a nested value."""
     if isinstance(value, torch.Tensor | np.ndarray | np.floating | float):
         array = as_array(value)
         return array.dtype.kind == "f" and bool(is_not_finite(name, array).any())
@@ -102,7 +107,7 @@ def _shape(value: Any) -> list[int]:
 
 
 def _compare_dtypes(inspected: Inspected, found: dict[str, Any]) -> None:
-    """A transform that was given for training only."""
+    """Reports dtypes that differ from train's, as when only training has a transform."""
     dtypes = {s: {field["name"]: field["dtype"] for field in found[s]["fields"]} for s in found}
     trained = dtypes.pop("train", {})
     differing: dict[tuple[str, str, str], list[str]] = {}
@@ -142,7 +147,10 @@ def _compare_scaling(inspected: Inspected) -> None:
 def describe_largest(
     inspected: Inspected, epoch: Epoch | None, place: int | None
 ) -> dict[str, Any]:
-    """That batch is really made, so that its bytes are measured."""
+    """Builds the epoch's largest batch, and returns its rows, bytes and shapes.
+
+    `place` is its index in the epoch; None takes the batch with the most rows.
+    """
     if epoch is None or not len(epoch.rows):
         raise CannotTell("the epoch's batches are not known in advance")
     starts, sizes = epoch.starts[epoch.sizes > 0], epoch.sizes[epoch.sizes > 0]

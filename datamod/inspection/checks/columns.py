@@ -1,4 +1,4 @@
-"""Each column's gaps, its values that training has not seen, and what was fitted to it."""
+"""Checks each column for missing values, and for values that training has not seen."""
 
 from typing import Any
 
@@ -18,7 +18,11 @@ _TRIED_ROWS = 8
 
 
 def describe_columns(inspected: Inspected) -> list[dict[str, Any]]:
-    """`unseen` is a share for each held-out split: of its rows, or for text of its tokens."""
+    """Returns a summary of each column.
+
+    `unseen` is each held-out split's share of rows, or for text of tokens, with a value that was
+    not fitted.
+    """
     data = inspected.data
     if not (lines := data.reader.summary(data.fitted, inspected.rows)):
         return _array_columns(inspected)
@@ -81,7 +85,7 @@ def _array_columns(inspected: Inspected) -> list[dict[str, Any]]:
 
 
 def _reaches_model(inspected: Inspected, split: str, name: str, bad: Indices) -> bool:
-    """A transform or a collate may fill the values in, so a few such rows are put through them."""
+    """Returns whether the `bad` rows' NaN or infinity survives the transforms and the collate."""
     if not len(positions := np.flatnonzero(np.isin(inspected.rows[split], bad))):
         return False
     if not any(inspected.factory.stages(split)) and inspected.settings.collate.name != "custom":

@@ -1,4 +1,4 @@
-"""A training epoch as row numbers, worked out from the plan without reading a sample."""
+"""Computes a training epoch's rows from the loader's plan, without reading a sample."""
 
 from datamod.epoch.plan import Epoch, NotRows
 from datamod.inspection.findings import CannotTell
@@ -8,6 +8,7 @@ MAX_DRAWS, DRAWING_SECONDS = 20_000_000, 3.0
 
 
 def plan_epoch(inspected: Inspected, world_size: int) -> Epoch:
+    """Returns the first training epoch on `world_size` ranks, or its start if it is too long."""
     if inspected.data.is_stream:
         raise CannotTell("a stream decides its own order")
     with inspected.borrowed():

@@ -1,4 +1,4 @@
-"""For shards: how well the order mixes the labels, and what an epoch will fetch."""
+"""Checks shards: how well the order mixes the classes, and how much an epoch will fetch."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ _SIMULATED_RANKS = 4
 
 
 def describe_fetching(inspected: Inspected, epoch: Epoch, world_size: int) -> dict[str, Any] | None:
-    """None unless rows lie in blocks."""
+    """Returns each split's traffic and the mixing of classes; None unless rows are in blocks."""
     loader = inspected.factory.loader("train", 0, world_size)
     if not any(far_sources(loader.dataset)):
         return None
@@ -52,7 +52,7 @@ def describe_fetching(inspected: Inspected, epoch: Epoch, world_size: int) -> di
 
 
 def _traffic(dataset: Any, rows: Indices, is_local: bool, scale: float) -> np.ndarray:
-    """Bytes and requests, from an empty cache. The epoch has `scale` times these rows."""
+    """Returns the bytes and requests of an epoch of `scale` times `rows`, from an empty cache."""
     total = np.zeros(2)
     for source, narrow in far_sources(dataset):
         placement = placement_of(source)
@@ -97,7 +97,7 @@ def _judge_traffic(
 def _mixing(
     inspected: Inspected, epoch: Epoch, of_one_rank: Indices, world_size: int
 ) -> list[dict[str, Any]]:
-    """How far the classes in spans of draws stray from the epoch's: 1 for a full shuffle."""
+    """Returns how far the class mix in spans of draws is from the epoch's; a full shuffle has 1."""
     numbers = inspected.factory.numbers("train")
     codes = inspected.classes_of(numbers[epoch.rows])
     if codes is None or not len(codes) or codes.min() == codes.max():
@@ -124,7 +124,7 @@ def _mixing(
 
 
 def _stray(codes: Indices, span: int, shares: np.ndarray, total: int) -> float:
-    """The mean chi-square of the class counts, over what drawing without replacement gives."""
+    """Returns the spans' mean chi-square of class counts, relative to that of a full shuffle."""
     count, due = len(codes) // span, shares[shares > 0] * span
     starts = np.unique(np.linspace(0, count - 1, _MOST_SPANS).astype(int)) * span
     seen = (np.bincount(codes[at : at + span], minlength=len(shares))[shares > 0] for at in starts)

@@ -1,4 +1,4 @@
-"""The fields that the samples are made of, as a setting that can be pasted and changed."""
+"""Reports the samples' fields as a `dataset.fields` override that can be pasted and edited."""
 
 import re
 import shlex
@@ -11,7 +11,7 @@ from datamod.inspection.inspected import Inspected
 
 
 def describe_fields(inspected: Inspected) -> dict[str, Any] | None:
-    """The `declared` fields and their `override`; None unless the dataset takes dataset.fields."""
+    """Returns the `declared` fields and their `override`; None without dataset.fields support."""
     if not (declared := inspected.data.declared):
         return None
     keys = {name: as_keys(options) for name, options in declared.items()}

@@ -1,4 +1,4 @@
-"""How much of an epoch each part of a mixture gets, and how often that repeats it."""
+"""Checks each part's share of a mixture's epoch, and how often the part is repeated."""
 
 from typing import Any
 
@@ -12,7 +12,10 @@ _MANY_PASSES = 4
 
 
 def describe_mixture(inspected: Inspected, epoch: Epoch) -> dict[str, Any] | None:
-    """`parts` are counted in the first epoch, and `schedule` is what each phase is due."""
+    """Returns the parts' shares, or None unless the data is a mixture.
+
+    `parts` is counted in the first epoch, and `schedule` has the expected shares in each phase.
+    """
     if not (data := inspected.data.regrouped).members or not len(epoch.rows):
         return None
     plan, names = inspected.factory.loader("train").plan(), list(data.members)

@@ -1,4 +1,4 @@
-"""The splits: their sizes and classes, and the rows, groups and times that they share."""
+"""Checks the splits: their sizes and classes, and the rows, groups and times that they share."""
 
 from itertools import combinations
 from typing import Any
@@ -22,6 +22,7 @@ Bases = dict[int, tuple[int, Any]]  # by id: the number of a dataset's first row
 
 
 def describe_splits(inspected: Inspected) -> dict[str, Any]:
+    """Returns each split's size and class counts, and reports classes that a split lacks."""
     counts = {split: inspected.class_counts(rows) for split, rows in inspected.rows.items()}
     if (trained := counts.get("train")) is not None:
         for split in inspected.splits[1:]:
@@ -58,7 +59,7 @@ def _compare_classes(inspected: Inspected, split: str, trained: Indices, held: I
 
 
 def shared_rows(inspected: Inspected) -> list[Overlap]:
-    """A split never shares rows, but parts that are Subsets of one dataset may."""
+    """Returns how many rows each pair of splits shares, as Subsets of one dataset may."""
     if inspected.data.is_stream:
         raise CannotTell("a stream has no row numbers")
     bases: Bases = {}
@@ -90,7 +91,7 @@ def shared_rows(inspected: Inspected) -> list[Overlap]:
 
 
 def _origins(dataset: Any, bases: Bases) -> Indices:
-    """A number for each row, equal for those that are one row of one dataset."""
+    """Returns an id for each row, equal for rows that are the same row of an underlying dataset."""
     if reads_like(dataset, data.Subset) and (rows := as_indices(dataset.indices)) is not None:
         return _origins(dataset.dataset, bases)[rows]
     if reads_like(dataset, data.ConcatDataset):
@@ -102,7 +103,7 @@ def _origins(dataset: Any, bases: Bases) -> Indices:
 
 
 def _related(datasets: list[Any]) -> list[set[int]]:
-    """The places of those that are, or hold, one and the same dataset."""
+    """Returns the sets of indices into `datasets` that are, or wrap, the same dataset."""
     holders: dict[int, set[int]] = {}
     for place, dataset in enumerate(datasets):
         held = [each for _, each in walk(dataset, "") if issubclass(type(each), data.Dataset)]
@@ -113,11 +114,13 @@ def _related(datasets: list[Any]) -> list[set[int]]:
 
 
 def names_near_copies(inspected: Inspected, named: Any) -> bool:
+    """Returns whether the group `named` stands for clusters of near copies, and not a column."""
     parts = inspected.data.members.values() or [inspected.data]
     return any(means_near_copies(named, part.source) for part in parts)
 
 
 def shared_groups(inspected: Inspected, named: Any) -> list[Overlap]:
+    """Returns, for each pair of splits, how many of the second's rows have a group of the first."""
     by = getattr(inspected.settings.split, "by", None) if named is None else named
     if names_near_copies(inspected, by):  # they have a check of their own
         return []
@@ -138,6 +141,7 @@ def shared_groups(inspected: Inspected, named: Any) -> list[Overlap]:
 
 
 def shared_time(inspected: Inspected, named: Any) -> list[Overlap]:
+    """Returns how many rows of each held-out split are earlier than the latest training row."""
     name, values, parts = _column(inspected, "time", named, ("time",))
     known = np.concatenate(list(parts.values()))
     filled = np.full(len(values), known[0])
@@ -161,7 +165,7 @@ def shared_time(inspected: Inspected, named: Any) -> list[Overlap]:
 def _column(
     inspected: Inspected, kind: str, named: Any, splitters: tuple[str, ...]
 ) -> tuple[str, np.ndarray, Parts]:
-    """The column's name and values, and each split's rows that have a value."""
+    """Returns the column's name and values, and each split's rows that have a value."""
     split, key = inspected.settings.split, f"--{kind}"
     by = split.by if named is None and split.name in splitters else named
     if by is None:

@@ -1,4 +1,4 @@
-"""The lengths of the training rows, and how much of their batches is padding."""
+"""Checks the lengths of the training rows, and how much of their batches is padding."""
 
 from typing import Any
 
@@ -19,7 +19,10 @@ _BINS = 40
 
 
 def describe_padding(inspected: Inspected, epoch: Epoch | None) -> dict[str, Any] | None:
-    """None if no field varies in length. `largest` is that batch's place in the epoch."""
+    """Returns the length and padding figures, or None if no field varies in length.
+
+    `largest` is the index in the epoch of the batch with the most tokens, padding included.
+    """
     with inspected.borrowed():
         collating = inspected.factory.collating("train")
         fields = collating.varying or collating.ragged
@@ -71,7 +74,10 @@ def describe_padding(inspected: Inspected, epoch: Epoch | None) -> dict[str, Any
 
 
 def _lengths(inspected: Inspected, fields: list[str], epoch: Epoch | None) -> tuple[Any, Indices]:
-    """Lengths [field, draw] and batch sizes: of the whole epoch, unless samples must be read."""
+    """Returns the lengths as [field, draw], and the batch sizes.
+
+    They cover the whole epoch, or only its start if samples must be read.
+    """
     factory = inspected.factory
     measures = [getattr(inspected.columns.get(name), "lengths", None) for name in fields]
     if epoch is not None:

@@ -1,4 +1,4 @@
-"""How the steps and rows fall to the ranks."""
+"""Checks how the steps and rows are divided among the ranks."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ _NOTABLE_SHARE = 0.05
 
 
 def describe_ranks(inspected: Inspected, world_size: int, epoch: Epoch | None) -> dict[str, Any]:
+    """Returns each split's steps on each rank, and its numbers of dropped and repeated rows."""
     splits: dict[str, dict[str, Any]] = {}
     for split in inspected.splits:
         at_first = None if inspected.data.is_stream else 0

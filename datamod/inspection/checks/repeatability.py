@@ -1,4 +1,4 @@
-"""Promises that are checked by really reading: repeated validation, new epochs, exact resumes."""
+"""Reads batches to check that validation repeats, epochs differ and a resume is exact."""
 
 import copy
 import logging
@@ -34,6 +34,7 @@ class Outcome(NamedTuple):
 
 
 def run_checks(inspected: Inspected) -> dict[str, Any]:
+    """Returns the `status` and `detail` of each of the three checks."""
     checks: dict[str, Callable[[Inspected], Outcome]] = {
         "validation_repeats": _validation_repeats,
         "epochs_differ": _epochs_differ,
@@ -114,7 +115,10 @@ def _epochs_differ(inspected: Inspected) -> Outcome:
 
 
 def _orders_differ(inspected: Inspected, otherwise: bool) -> tuple[bool, float]:
-    """Augmentation makes batches differ, even if their rows are the same."""
+    """Returns whether two epochs' row orders differ, and how many draws were compared.
+
+    Batches would not show it, as augmentation makes them differ even with the same rows.
+    """
     with inspected.loader("train") as loader:
         plan = loader.plan()
         assert plan is not None
@@ -161,7 +165,7 @@ def _stop_and_resume(inspected: Inspected, epoch: int) -> Outcome:
 
 @contextmanager
 def _without_resume_notes() -> Iterator[None]:
-    """The loader says how it resumes a stream, which here would read as if a run had begun."""
+    """Hides the loader's "Resuming" messages, which would read as if a run had begun."""
 
     def keeps(record: logging.LogRecord) -> bool:
         return not str(record.msg).startswith("Resuming")

@@ -1,4 +1,4 @@
-"""What the sampler makes of the training rows."""
+"""Checks which training rows and classes the sampler draws."""
 
 from typing import Any
 
@@ -10,13 +10,14 @@ from datamod.indices import Indices, length_of
 from datamod.inspection.findings import some
 from datamod.inspection.inspected import Inspected
 
-_SURE_DRAWS = 20  # a class that is due this many is not left out by chance
+_SURE_DRAWS = 20  # a class expected this often is not missed by chance
 _IMBALANCE = 10
 _DOMINANT_SHARE, _MANY_REPEATS = 0.1, 20
 _MIXED_BATCH = 8
 
 
 def describe_sampling(inspected: Inspected, epoch: Epoch) -> dict[str, Any]:
+    """Returns an epoch's draws and repeats, and the class counts before and after sampling."""
     train, log = inspected.factory.numbers("train"), inspected.log
     drawn = train[epoch.rows]
     repeats = np.bincount(drawn, minlength=1)
@@ -47,7 +48,7 @@ def describe_sampling(inspected: Inspected, epoch: Epoch) -> dict[str, Any]:
 
 
 def _describe_groups(inspected: Inspected, epoch: Epoch) -> list[dict[str, Any]] | None:
-    """Of batch_sampler=grouped, with the most drawn first."""
+    """Returns the counts of each group under batch_sampler=grouped, the most drawn first."""
     if (groups := inspected.batch_groups) is None:
         return None
     drawn = groups.codes[epoch.rows]
@@ -94,7 +95,7 @@ def _check_mix(inspected: Inspected, before: Indices, after: Indices, is_whole: 
 
 
 def _check_batches(inspected: Inspected, epoch: Epoch, counts: Indices) -> None:
-    """Batches of one class, where the mix would hardly ever give one."""
+    """Reports batches of a single class, if there are far more than chance would give."""
     codes = inspected.classes_of(inspected.factory.numbers("train")[epoch.rows])
     judged = epoch.sizes >= _MIXED_BATCH
     is_meant = inspected.settings.batch_sampler.name in ("per_class", "grouped")

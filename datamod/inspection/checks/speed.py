@@ -1,4 +1,4 @@
-"""The engine's path, and how fast it delivers when nothing is trained."""
+"""Measures how fast the training loader delivers batches without a model."""
 
 from collections.abc import Iterator
 from time import perf_counter
@@ -17,6 +17,7 @@ _EPOCHS = 3
 
 
 def describe_engine(inspected: Inspected, epoch: Epoch | None) -> dict[str, Any]:
+    """Returns the loader's route, its measured speed, and advice on making it faster."""
     with inspected.loader("train", tunes=True) as loader:
         is_tuned, began = loader.route().is_tuned, perf_counter()
         batches = _epochs_of(loader)

@@ -1,4 +1,4 @@
-"""For a language model: the tokens that are trained on, and those lost to cuts and padding."""
+"""Counts a language model's tokens: those trained on, and those lost to truncation and padding."""
 
 import re
 from itertools import pairwise
@@ -25,7 +25,10 @@ class Excerpt(NamedTuple):
 
 
 def describe_tokens(inspected: Inspected) -> dict[str, Any] | None:
-    """None unless the labels are tokens. `trained` is a share of the real tokens."""
+    """Returns the token counts, or None unless the labels are tokens.
+
+    `trained` is the share of the tokens, without padding, that are trained on.
+    """
     data, log = inspected.data, inspected.log
     if data.is_stream or (label := _token_labels(data.regrouped)) is None:
         return None
@@ -93,7 +96,10 @@ def _share(part: int, whole: int) -> float:
 
 
 def decode_a_row(inspected: Inspected) -> Excerpt | None:
-    """The first training row, from before any packing; in a mixture, of the first part with any."""
+    """Returns the first training row as text, before any packing; None without token labels.
+
+    In a mixture it comes from the first part that has them.
+    """
     whole = inspected.data
     parts = whole.members or {"": whole}
     name = next((name for name, part in parts.items() if _token_labels(part)), None)
@@ -111,10 +117,11 @@ def decode_a_row(inspected: Inspected) -> Excerpt | None:
 
 
 def decoded_runs(data: SplitData, tokens: Any, labels: Any) -> list[tuple[str, bool]]:
+    """Decodes the tokens as runs of text, each with whether it is trained on."""
     ids, is_trained = as_array(tokens).tolist(), as_array(labels) != IGNORED
     cuts = [0, *(np.flatnonzero(np.diff(is_trained)) + 1).tolist(), len(ids)]
     shown = cuts[: _SHOWN_RUNS + 1]
-    # From the start each time, since a token's text may depend on those before it.
+    # Decode from the start each time, since a token's text may depend on those before it.
     texts = [data.reader.decode(ids[:end]) or "".join(f"{n} " for n in ids[:end]) for end in shown]
     runs = [
         (shortened(after[len(before) :]), bool(is_trained[start : start + 1].any()))
@@ -126,6 +133,7 @@ def decoded_runs(data: SplitData, tokens: Any, labels: Any) -> list[tuple[str, b
 
 
 def shortened(text: str) -> str:
+    """Collapses long repeats of a special token, and cuts the middle out of a long text."""
     text = _REPEATS.sub(lambda run: f"{run[1]}×{len(run[0]) // len(run[1]):,}", text)
     half, left_out = _SHOWN_CHARACTERS // 2, len(text) - _SHOWN_CHARACTERS
     if left_out < 40:

@@ -1,1 +1,1 @@
-"""A report as text for a terminal, or as a page."""
+"""Renders a report as text for a terminal, or as an HTML page."""

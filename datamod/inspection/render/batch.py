@@ -1,4 +1,4 @@
-"""One training batch as the model gets it, for a page."""
+"""Shows one training batch on a page, as the model gets it."""
 
 from collections.abc import Mapping
 from itertools import pairwise
@@ -22,7 +22,10 @@ _PER_TOKEN = (Kind.TOKEN_LABELS, Kind.NEXT_TOKENS)
 
 
 def batch_examples(inspected: Inspected, batch: Any, rows: Indices) -> Examples:
-    """`rows` are those that the loader drew for it, which may be packs."""
+    """Returns the batch as pictures, curves, decoded tokens or a table, whichever fits.
+
+    `rows` are the numbers that the loader drew for it, which may be those of packs.
+    """
     data, fields = inspected.data.regrouped, dict(leaves(batch))
     if gallery := pictures_in(inspected, [fields], rows, len(rows)):
         return Examples(gallery.pictures, [], gallery.note, gallery.legend)
@@ -49,7 +52,7 @@ def _length(field: Any) -> int | None:
 
 
 def _card(data: SplitData, row: int, sample: Mapping[str, Any], tokens: str, labels: str) -> Card:
-    """A pack has a panel for each of its samples, and one for any padding."""
+    """Returns a row's decoded tokens. A pack has a panel for each sample, and one for padding."""
     ids, groups = as_array(sample[tokens]), data.regrouped.groups
     title, names, starts = f"Row {row:,}", [""], [0]
     if groups is not None:

@@ -16,12 +16,17 @@ _MOST_LINES = 4  # for one field
 
 
 class Curves(NamedTuple):
+    """One sample's lines and caption."""
+
     lines: list[tuple[str, str]]  # the class in page.css that gives its colour, and its points
     caption: list[str]
 
 
 def gather_curves(inspected: Inspected, positions: Indices | None) -> tuple[list[Curves], str]:
-    """With a note. There are none for other data, or if a transform has changed its kind."""
+    """Returns the curves of the training samples at `positions`, and a note on them.
+
+    There are none unless the samples are still audio or series after their transforms.
+    """
     if positions is None:
         return [], ""
     rows = inspected.factory.numbers("train")
@@ -32,7 +37,7 @@ def gather_curves(inspected: Inspected, positions: Indices | None) -> tuple[list
 def curves_of(
     inspected: Inspected, samples: Iterable[tuple[int, Mapping[str, Any]]]
 ) -> tuple[list[Curves], str]:
-    """As `gather_curves`, of rows with their samples' fields."""
+    """Returns curves and a note as `gather_curves` does, for (row, fields) pairs already read."""
     data, found = inspected.data, []
     if data.input.kind not in _KINDS:
         return [], ""
@@ -62,7 +67,10 @@ def _waveform(fitted: dict[str, Any], audio: np.ndarray, *_: Any) -> tuple[list[
 def _window(
     fitted: dict[str, Any], past: np.ndarray, label: np.ndarray | None = None
 ) -> tuple[list[Any], str]:
-    """A label's own past is the column at its place, which is scaled back."""
+    """Returns the lines and value range of a window's past and forecast, in the label's units.
+
+    The past of each label is the input column at the same index, with its scaling undone.
+    """
     label = np.empty((0, 1)) if label is None else label.reshape((*label.shape[:1], -1))
     count = min(label.shape[-1], past.shape[1], _MOST_LINES)
     known = past[:, :count].astype(float)
@@ -76,7 +84,10 @@ def _window(
 
 
 def _points(values: np.ndarray, first: int, total: int, low: float, high: float) -> str:
-    """`values` are some of `total` steps. Where many share a pixel, their range is drawn."""
+    """Returns the SVG points of `values`, which start at step `first` of `total`.
+
+    Where many share a pixel, their range is drawn.
+    """
     places = np.arange(len(values))
     if total > 4 * _WIDTH:
         places = places[:: total // _WIDTH]

@@ -1,4 +1,4 @@
-"""A few real training samples, for the page."""
+"""Gathers a few training samples for the HTML page."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -21,6 +21,8 @@ _CELL = 300  # characters
 
 
 class Examples(NamedTuple):
+    """The samples that a page shows, as pictures, table rows, curves or cards."""
+
     pictures: list[Picture]
     rows: list[dict[str, str]]
     note: str
@@ -32,6 +34,7 @@ class Examples(NamedTuple):
 
 
 def gather_examples(inspected: Inspected, epoch: Epoch | None) -> Examples:
+    """Returns an epoch's first training samples, and the pairs of near copies that were found."""
     return _first_samples(inspected, epoch)._replace(pairs=gather_pairs(inspected))
 
 
@@ -54,7 +57,7 @@ def _first_samples(inspected: Inspected, epoch: Epoch | None) -> Examples:
 
 
 def _of_several_groups(codes: Indices, epoch: Epoch) -> Indices:
-    """The start of the first batch of each of the groups that come first."""
+    """Returns the first rows of the first batch of each of the epoch's first few groups."""
     starts = epoch.starts
     steps = np.sort(np.unique(codes[epoch.rows[starts]], return_index=True)[1])[:_GROUPS]
     return epoch.rows[spans(starts[steps], np.minimum(epoch.sizes[steps], PICTURES // len(steps)))]
@@ -73,7 +76,7 @@ def _rows(inspected: Inspected, positions: Indices | None) -> list[dict[str, str
 def rows_as_text(
     data: SplitData, samples: Iterable[tuple[int, Mapping[str, Any]]]
 ) -> list[dict[str, str]]:
-    """The cells to show for rows, which come with their samples' fields."""
+    """Returns a line of table cells for each (row, fields) pair."""
     vocabulary = data.input_state.get("vocabulary") if data.declared else None
     known, lines = ["<pad>", "<unknown>", *(vocabulary or ())], []
     for row, fields in samples:

@@ -26,6 +26,7 @@ _SMALL_WIDTH = 100  # a narrower picture is enlarged without smoothing
 
 
 def render(facts: FactList, examples: "Examples | None", excerpt: "Excerpt | None" = None) -> str:
+    """Returns the page of an inspection's report."""
     return _template().render(
         title="datamod inspect",
         headline=headline(facts),
@@ -43,7 +44,7 @@ def render(facts: FactList, examples: "Examples | None", excerpt: "Excerpt | Non
 def samples_page(
     title: str, subtitle: str, galleries: "dict[str, Examples]", tables: dict[str, list[Table]]
 ) -> str:
-    """A page of samples and then tables, each under its heading."""
+    """Returns a page of samples and then tables, each under its heading."""
     unused = dict.fromkeys(("verdict", "remarks", "fields", "excerpt"))
     return _template().render(
         unused, title=title, headline=subtitle, galleries=galleries, sections=tables, plots={}
@@ -51,7 +52,7 @@ def samples_page(
 
 
 def framed(page: str) -> str:
-    """In a frame of its own, the page and a notebook cannot style each other."""
+    """Wraps the page in an iframe, so that it and a notebook cannot style each other."""
     return (
         f'<iframe sandbox="" title="datamod inspect" width="100%" height="720" frameborder="0" '
         f'srcdoc="{escape(page)}"></iframe>'
@@ -70,7 +71,8 @@ def _template() -> "Template":
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    # It gives a plain str, so text of a class that claims to be safe markup is escaped too.
+    # `printable` gives a plain str, so text of a class that claims to be safe markup is escaped
+    # too.
     environment.filters["printable"] = printable
     environment.filters["printable_lines"] = printable_lines
     environment.filters["base64"] = lambda raw: b64encode(raw).decode()
@@ -80,6 +82,7 @@ def _template() -> "Template":
 
 
 def as_table(rows: list[dict[str, str]]) -> Table:
+    """Returns dicts as a table with a column for each key."""
     names = list(dict.fromkeys(name for row in rows for name in row))
     return Table(names, [[row.get(name, "") for name in names] for row in rows])
 

@@ -1,4 +1,4 @@
-"""Training samples as their own fields show them, such as two texts side by side."""
+"""Shows samples as cards with a panel for each field, such as two texts side by side."""
 
 import io
 import reprlib
@@ -21,11 +21,11 @@ from datamod.pipeline.data.dataset import SplitData
 from datamod.pipeline.near_copies import compared_input
 
 _CARDS = 8
-_SIDE, _PIECES = 256, 200  # the most of a picture and of a panel
+_SIDE, _PIECES = 256, 200  # the most pixels on a picture's side, and pieces in a panel
 
 
 class Drawn(NamedTuple):
-    """A `Piece` as the page takes it."""
+    """A `Piece` that is ready for the page: shortened text, or a PNG."""
 
     text: str
     png: bytes | None
@@ -34,14 +34,17 @@ class Drawn(NamedTuple):
 
 
 class Card(NamedTuple):
-    """One sample."""
+    """One sample, or a pair of near copies, as titled panels."""
 
     title: str
     panels: dict[str, list[Drawn]]
 
 
 def gather_cards(inspected: Inspected, positions: Indices | None) -> list[Card]:
-    """Empty unless a field shows itself. Of a mixture or of packs, the first training rows."""
+    """Returns cards of training samples, or none unless a field is a `ShowsSamples`.
+
+    A mixture or packs show the first training rows, and other data those at `positions`.
+    """
     whole, cards = inspected.data, []
     parts = whole.members or {"": whole}
     for name, part in parts.items():
@@ -60,7 +63,7 @@ def gather_cards(inspected: Inspected, positions: Indices | None) -> list[Card]:
 
 
 def gather_pairs(inspected: Inspected) -> list[Card]:
-    """Near copies, side by side."""
+    """Returns a card for each of `inspected.near_pairs`, with its two rows side by side."""
     data, cards = inspected.data, []
     first = next(iter(data.members.values()), data)
     for pair in inspected.near_pairs:
@@ -79,7 +82,7 @@ def gather_pairs(inspected: Inspected) -> list[Card]:
 
 
 def _spelled(data: SplitData, value: Any) -> str:
-    """A text as the model gets it."""
+    """Returns token ids as text where they can be decoded, and any other value in short."""
     if not (data.fields and isinstance(value, np.ndarray | torch.Tensor)):
         return in_short(value)
     if vocabulary := data.input_state.get("vocabulary"):
@@ -88,7 +91,7 @@ def _spelled(data: SplitData, value: Any) -> str:
 
 
 def _panels(data: SplitData, row: int, sample: Mapping[str, Any]) -> Panels:
-    """Those of all fields, if any has its own."""
+    """Returns the panels of all the sample's fields, or none unless some field draws its own."""
     assert isinstance(data.reader, ComposedReader)
     panels, has_own = Panels(), False
     for name, field in data.reader.opened.items():
@@ -119,6 +122,7 @@ def _drawn(pieces: list[Piece]) -> list[Drawn]:
 
 
 def in_short(value: Any) -> str:
+    """Returns a value as text, with arrays and containers abbreviated."""
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
         flat = as_array(value).reshape(-1)
         texts = [f"{v:.4g}" if isinstance(v, float) else str(v) for v in flat[:12].tolist()]

@@ -24,11 +24,15 @@ _GOLDEN = 0.618034  # steps of this share of the colour wheel keep any number of
 
 
 class Picture(NamedTuple):
+    """An image for the page, with the lines of its caption."""
+
     png: bytes
     caption: list[str]
 
 
 class Gallery(NamedTuple):
+    """Pictures, with a note on how they are shown and a legend."""
+
     pictures: list[Picture]
     note: str
     legend: dict[str, str]  # each class that is drawn, with its colour in CSS
@@ -36,11 +40,11 @@ class Gallery(NamedTuple):
 
 class _Shown(NamedTuple):
     image: np.ndarray  # [H, W, C]
-    fields: dict[str, Any]  # the sample's share of the batch
+    fields: dict[str, Any]  # this sample's values in the batch
 
 
 def gather_pictures(inspected: Inspected, positions: Indices | None) -> Gallery | None:
-    """None if the batches hold no images."""
+    """Returns pictures of the training samples at `positions`, or None if they are not images."""
     rows = None if positions is None else inspected.factory.numbers("train")[positions]
     return pictures_in(inspected, _batches(inspected, positions), rows, PICTURES)
 
@@ -48,7 +52,7 @@ def gather_pictures(inspected: Inspected, positions: Indices | None) -> Gallery 
 def pictures_in(
     inspected: Inspected, batches: list[dict[str, Any]], numbers: Indices | None, most: int
 ) -> Gallery | None:
-    """The first images in the batches' fields. `numbers` are their rows."""
+    """Returns the first `most` images in the batches, or None. `numbers` are their rows."""
     if inspected.data.input.kind not in _KINDS or not (shown := _samples(batches, most)):
         return None
     images, how = _displayable(inspected, [each.image for each in shown])
@@ -127,6 +131,7 @@ def _as_images(field: Any, most: int) -> list[np.ndarray]:
 
 
 def _displayable(inspected: Inspected, images: list[np.ndarray]) -> tuple[list[np.ndarray], str]:
+    """Returns the images as uint8, and a phrase that says how their values were changed."""
     if images[0].dtype == np.uint8:
         return images, ""
     how, images = "", [np.nan_to_num(i.astype(np.float32), posinf=0, neginf=0) for i in images]
@@ -143,7 +148,7 @@ def _displayable(inspected: Inspected, images: list[np.ndarray]) -> tuple[list[n
 
 
 def _classes(inspected: Inspected, fields: dict[str, Any], row: int | None) -> list[str]:
-    """The row's class, or each one's share if a step such as MixUp has mixed rows."""
+    """Returns the row's class, or the two largest shares if MixUp or the like has mixed rows."""
     names, label = inspected.class_names, fields.get(inspected.label or "")
     if isinstance(label, torch.Tensor) and label.is_floating_point() and len(names) > 1:
         shares = as_array(label)
@@ -157,7 +162,7 @@ def _classes(inspected: Inspected, fields: dict[str, Any], row: int | None) -> l
 def _marked(
     inspected: Inspected, image: Image.Image, fields: dict[str, Any]
 ) -> tuple[Image.Image, list[int]]:
-    """The picture with its masks and boxes, and the classes of those."""
+    """Returns the picture with its masks and boxes drawn on it, and their classes."""
     scene, scale = scene_fields(inspected.data.fields), _MARKED_SIDE / max(image.size)
     assert scene is not None
     size = max(1, round(image.width * scale)), max(1, round(image.height * scale))

@@ -1,4 +1,4 @@
-"""Where the bars and captions of each plot go. The page draws them as SVG."""
+"""Lays out the bars and captions of the plots, which page.html draws as SVG."""
 
 import math
 from typing import NamedTuple
@@ -36,6 +36,7 @@ class Plot(NamedTuple):
 
 
 def class_mix(facts: FactList) -> Plot | None:
+    """Returns the plot of the classes' shares before and after sampling; None without classes."""
     before = facts["splits"]["train"]["classes"]
     if not before:
         return None
@@ -63,6 +64,7 @@ def class_mix(facts: FactList) -> Plot | None:
 
 
 def lengths(facts: FactList) -> Plot | None:
+    """Returns the histogram of the training rows' lengths; None if no field varies in length."""
     if not (padding := facts["batches"]["padding"]):
         return None
     counts, edges = padding["histogram"]["counts"], padding["histogram"]["edges"]

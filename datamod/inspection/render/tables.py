@@ -12,6 +12,8 @@ _UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\ud
 
 
 class Table(NamedTuple):
+    """A table whose cells are formatted text."""
+
     head: list[str]  # empty for pairs of a name and a value
     rows: list[list[str]]
     numeric: tuple[int, ...] = ()  # the columns to set flush right
@@ -19,14 +21,17 @@ class Table(NamedTuple):
 
 
 def printable(text: str) -> str:
+    """Escapes control codes, marks that reorder text, and surrogates."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def printable_lines(text: str) -> str:
+    """Escapes text as `printable` does, but keeps its line breaks."""
     return "\n".join(map(printable, text.split("\n")))
 
 
 def headline(facts: FactList) -> str:
+    """Returns the inspected settings as one line of overrides."""
     chosen = [f"{group}={name}" for group, name in facts["settings"].items()]
     if facts["transforms"] and "transform=none" in chosen:
         chosen.remove("transform=none")
@@ -37,11 +42,13 @@ def headline(facts: FactList) -> str:
 
 
 def verdict(facts: FactList) -> str:
+    """Returns the number of findings in words."""
     count = len(facts["findings"])
     return {0: "No findings", 1: "1 finding"}.get(count, f"{count} findings")
 
 
 def sections(facts: FactList) -> dict[str, list[Table]]:
+    """Returns the report's tables by section title, without the empty ones."""
     makers = {
         "Splits": _splits,
         "Sampling": _sampling,
@@ -60,7 +67,7 @@ def sections(facts: FactList) -> dict[str, list[Table]]:
 
 
 def shown_classes(facts: FactList) -> list[int]:
-    """All of a few; of many, the most and the least frequent in training."""
+    """Returns the classes to show: all, or of many the most and least frequent in training."""
     counts = facts["splits"]["train"]["classes"] or []
     if len(counts) <= SHOWN_CLASSES:
         return list(range(len(counts)))

@@ -24,6 +24,7 @@ _INDENT = (0, 0, 1, 2)
 
 
 def render(facts: FactList, colour: bool = False, excerpt: Excerpt | None = None) -> str:
+    """Returns the report as text, wrapped to the terminal's width."""
     text = io.StringIO()
     console = Console(
         file=text,
@@ -58,7 +59,7 @@ def _text(text: str, style: str = "") -> Text:
 
 
 def _marked(excerpt: Excerpt) -> Text:
-    """With brackets too, for a pipe or a log, which have no colour."""
+    """Marks the trained text in green, and in brackets for output that has no colour."""
     runs = ((printable_lines(text), is_trained) for text, is_trained in excerpt.runs)
     pieces = ((f"⟦{text}⟧", "green") if is_trained else (text, "dim") for text, is_trained in runs)
     return Text.assemble(*pieces, overflow="fold")

@@ -1,1 +1,1 @@
-"""Finding copies of a sample on both sides of a split."""
+"""Finds samples that have copies in another split."""

@@ -1,4 +1,4 @@
-"""Whether samples may be equal without having been copied."""
+"""Judges whether samples are equal by chance, and not because they were copied."""
 
 from collections import Counter
 from itertools import zip_longest
@@ -19,7 +19,7 @@ _MANY_REPEATS, _FEW_PLACES = 5, 8
 def excuse(
     inspected: Inspected, fields: list[str], split: str, hashes: np.ndarray, share: float
 ) -> str:
-    """Why `share` of the rows may have a twin among that split's `hashes`; empty for no reason."""
+    """Returns an innocent reason why `share` of the rows match the split's `hashes`, or ""."""
     samples = list(probe(inspected, fields, split))
     has_text = any(is_text(inspected, name, value) for name, value in zip(fields, samples[0]))
     if has_text and share < _COMMON_IN_TEXT:
@@ -41,7 +41,10 @@ def _traits(value: Any) -> list[Any]:
 
 
 def _are_combinations(places: list[Counter[Any]], samples: int) -> bool:
-    """Of a few values at a few places. Copied measurements have as many values as samples."""
+    """Returns whether the samples only combine a few values at a few positions.
+
+    Real measurements have about as many values as there are samples.
+    """
     varying = [len(place) for place in places if len(place) > 1]
     if len(varying or places) >= _FEW_PLACES:
         return False
@@ -53,7 +56,7 @@ def _repeat_often(hashes: np.ndarray) -> bool:
 
 
 def _chance_of_a_match(places: list[Counter[Any]], samples: int) -> float:
-    """That two unrelated samples are equal, from how often they agree at each place."""
+    """Estimates the chance that two unrelated samples are equal, from each position's values."""
     if samples < 2:
         return 0.0
     agreeing = np.array([sum(n * (n - 1) for n in place.values()) for place in places])

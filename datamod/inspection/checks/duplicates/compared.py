@@ -1,4 +1,4 @@
-"""Which fields say that two samples are the same."""
+"""Chooses the fields by which samples are compared."""
 
 import re
 from collections.abc import Generator
@@ -19,8 +19,10 @@ _TELLING_WORDS, _TELLING_FLOATS = 4, 3
 
 
 class Compared(NamedTuple):
+    """The names of the fields that are compared."""
+
     contents: list[str]
-    floats: list[str]  # single ones beside arrays: each may be an input, or just a note on the row
+    floats: list[str]  # float scalars beside arrays, which may be inputs or only metadata
 
     @property
     def fields(self) -> list[str]:
@@ -28,6 +30,7 @@ class Compared(NamedTuple):
 
 
 def compared_fields(inspected: Inspected) -> Compared:
+    """Returns the fields to compare: normally the inputs, without the label and row ids."""
     with inspected.borrowed():
         sample, arrays = inspected.data.samples.sample, inspected.data.samples.sequences
     arrays += [name for name, value in sample.items() if hasattr(value, "getbands")]
@@ -40,7 +43,7 @@ def compared_fields(inspected: Inspected) -> Compared:
     floats = [name for name in beside if contents and _is_float(sample[name])]
     contents = contents or inputs  # beside arrays, other single values are mostly ids and paths
     if inspected.data.reader.raw_inputs() is not None:
-        return Compared(contents, [])  # its own words are compared, whatever their tokens are
+        return Compared(contents, [])  # the raw inputs are compared, not their tokens
     if not _varies(inspected, contents) and _varies(inspected, list(sample)):
         inspected.log.remark(
             "constant_input",
@@ -60,12 +63,13 @@ def compared_fields(inspected: Inspected) -> Compared:
 def probe(
     inspected: Inspected, fields: list[str], split: str = "train"
 ) -> Generator[Any, None, None]:
-    """The values of those fields in a fair few of the split's samples."""
+    """Yields the values of `fields` in a few random samples of the split, or a stream's first."""
     read = inspected.samples(*inspected.untransformed(split), _PROBED_ROWS, _PROBE_SECONDS)
     return ([*map(named_values(sample).get, fields)] for _, sample in read)
 
 
 def is_text(inspected: Inspected, name: str, value: Any) -> bool:
+    """Returns whether the field is a string, a list, or of varying length."""
     return isinstance(value, str | list) or name in inspected.data.samples.ragged
 
 
@@ -76,7 +80,7 @@ def _varies(inspected: Inspected, fields: list[str]) -> bool:
 
 
 def _ids(inspected: Inspected, fields: list[str], sample: dict[str, Any]) -> list[str]:
-    """Single values that no two rows share: whole numbers of any dtype, or named as an id."""
+    """Returns the fields that look like row ids: unique scalars, whole or named as an id."""
     fixed = [name for name in fields if name not in inspected.data.samples.ragged]
     if not (suspects := [name for name in fixed if _may_be_id(name, sample[name])]):
         return []
@@ -98,7 +102,10 @@ def _may_be_id(name: str, value: Any) -> bool:
 
 
 def _is_telling(values: list[Any]) -> bool:
-    """Whether they say enough without the ids. In (user, item, rating), the ids are the data."""
+    """Returns whether the values identify a sample without its ids.
+
+    In (user, item, rating) they do not, as the ids are the data.
+    """
 
     def tells_alone(value: Any) -> bool:
         if isinstance(value, np.ndarray | torch.Tensor):

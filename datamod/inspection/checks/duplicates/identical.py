@@ -1,4 +1,4 @@
-"""Identical samples on both sides of a split."""
+"""Finds identical samples in different splits."""
 
 import os
 from contextlib import suppress
@@ -25,12 +25,15 @@ _WAY_OUT = "Remove the copies, or keep them on one side with split=group."
 
 
 class Hashes(NamedTuple):
+    """Row numbers, with two hashes for each row."""
+
     rows: Indices
     contents: np.ndarray
     values: np.ndarray  # of the contents and the floats beside them
 
 
 def identical_samples(inspected: Inspected) -> list[Overlap]:
+    """Returns, for each pair of splits, how many of the second's samples are also in the first."""
     if len(inspected.splits) < 2:
         raise CannotTell("there is only one split")
     reader = inspected.data.reader
@@ -68,7 +71,10 @@ def identical_samples(inspected: Inspected) -> list[Overlap]:
 def _compare_contents(
     inspected: Inspected, compared: Compared, parts: dict[str, Hashes], first: str, second: str
 ) -> None:
-    """Only the user knows whether a float is an input, or a time stamp that hides copies."""
+    """Remarks on samples that differ only in a float scalar.
+
+    Only the user knows whether that is an input, or a time stamp that hides copies.
+    """
     one, other = parts[first].contents, parts[second].contents
     count = len(_among(other, one))
     if count and not excuse(inspected, compared.contents, first, one, count / len(other)):
@@ -81,7 +87,7 @@ def _compare_contents(
 
 
 def _among(hashes: np.ndarray, others: np.ndarray) -> Indices:
-    """The places of the `hashes` that are in `others`. np.isin takes ten times as long."""
+    """Returns the indices of the `hashes` that are in `others`. np.isin takes ten times as long."""
     return np.flatnonzero(pc.is_in(pa.array(hashes), pa.array(others)))
 
 
@@ -109,7 +115,7 @@ def _of_arrays(inspected: Inspected, compared: Compared) -> dict[str, Hashes]:
 
 
 def _of_files(inspected: Inspected, paths: Any) -> Hashes:
-    """Only a file that is as long as one in another split is read."""
+    """Hashes the files whose size also occurs in another split, as only those can be copies."""
     sizes = np.full(len(paths), -1)
     for row, path in enumerate(paths):
         with suppress(OSError):  # it is reported when it is decoded

@@ -1,4 +1,4 @@
-"""Near copies on both sides of a split."""
+"""Finds near copies in different splits."""
 
 import os
 from itertools import combinations
@@ -22,7 +22,10 @@ _SHOWN = 8  # pairs, for each two splits
 
 
 def similar_samples(inspected: Inspected, group: Any) -> list[Overlap]:
-    """Those that `identical_samples` has found are left out. `group` is --group."""
+    """Returns, for each pair of splits, how many of the second's samples have a near copy.
+
+    Those that `identical_samples` has found are left out. `group` is the value of --group.
+    """
     data, is_asked_for = inspected.data, names_near_copies(inspected, group)
     parts = list(data.members.values()) or [data]
     if data.is_stream or len(inspected.splits) < 2:
@@ -70,14 +73,17 @@ def similar_samples(inspected: Inspected, group: Any) -> list[Overlap]:
 
 
 def _require_small(parts: list[SplitData], inputs: list[Input]) -> None:
-    """A share of the rows would hold only the square of that share of the pairs."""
+    """Skips the check on large or remote data.
+
+    Sampling would not help: a tenth of the rows holds only a hundredth of the pairs.
+    """
     most = _MOST_IMAGE_BYTES if inputs[0].is_image else _MOST_TEXT_BYTES
     if sum(part.size for part in parts) > _MOST_ROWS or sum(map(_bytes, parts, inputs)) > most:
         raise CannotTell("the data is large or far away; to read all of it, give --group similar")
 
 
 def _bytes(part: SplitData, compared: Input) -> float:
-    """About how many must be read."""
+    """Estimates how many bytes must be read; infinity for remote files."""
     if files := [*map(str, part.reader.files), *(part.reader.row_files() or ())]:
         if any(map(is_url, files)):
             return np.inf
