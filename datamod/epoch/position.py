@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 
 class Mark(NamedTuple):
-    """A resume position: an epoch, and how much of it has been delivered."""
+    """A resume position: an epoch, and how much of it is delivered. All ranks count alike."""
 
     epoch: int
     step: int = 0  # batches delivered, on each rank
