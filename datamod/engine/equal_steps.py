@@ -28,8 +28,7 @@ _NONE: Any = object()
 
 @dataclass(frozen=True)
 class StepRule:
-    """How ranks are kept in step. The defaults are `equal_steps=True`; the DataModule
-    sets others."""
+    """How ranks are kept in step. The defaults are what `equal_steps=True` means."""
 
     first_step_only: bool = False  # only ensure that each rank has at least one batch
     trainer_only: bool = False  # only in a Trainer's passes: one rank may run others alone
@@ -113,8 +112,7 @@ class InStep:
         return batch
 
     def _in_the_same_epoch(self, batch: Any) -> Any:
-        """The first batch of a pass, taken from the next epoch if another rank has moved on to
-        that.
+        """The first batch of a pass, from the next epoch if another rank has moved on.
 
         After a resume from the last common step, only the ranks that had run out start a new epoch.
         """
@@ -155,8 +153,7 @@ class InStep:
 
 
 def agreed_length(own: int, training: bool) -> int:
-    """The steps that all ranks will take: the fewest in training, else the most. All must
-    call it."""
+    """The ranks' fewest steps in training, and their most otherwise. All ranks must call it."""
     lengths = from_all_ranks(own)
     steps = min(lengths) if training else max(lengths)
     if own > steps:
@@ -193,8 +190,7 @@ def _numbers_of_all_ranks(number: int) -> list[int]:
 
 @functools.lru_cache(maxsize=1)
 def _cpu_group(world: Any) -> Any:
-    """A separate gloo group, so that our messages neither wait for a GPU nor mix with the
-    model's."""
+    """Our own gloo group, whose messages neither wait for a GPU nor mix with the model's."""
     return dist.new_group(backend="gloo", timeout=timeout_of(world))
 
 

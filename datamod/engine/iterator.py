@@ -178,8 +178,7 @@ class LoaderIterator:
         self._begun = True
 
     def _settle(self, left: Mark) -> None:
-        """Restore a stateful sampler or stream to its state at `left`, where the last epoch
-        stopped."""
+        """Restore a stateful sampler or stream to `left`, where the last epoch stopped."""
         options, spec = self._options, self._options.spec
         if options.plan is not None:
             options.plan.settle(left)
@@ -225,8 +224,7 @@ class LoaderIterator:
         return worker_set.executor(options)
 
     def _work(self, setup: EpochSetup, start: Mark) -> tuple[EpochSetup, Iterator[Task]]:
-        """The workers' setup and the tasks from `start` on. A stream's tasks are empty
-        and endless."""
+        """The workers' setup and the tasks from `start` on. A stream's tasks have no indices."""
         options = self._options
         spec, plan, memory = options.spec, options.plan, options.memory
         if plan is None:
@@ -302,8 +300,7 @@ class LoaderIterator:
             self.worker_set.close()
 
     def _read(self, report: BatchReport, mark: Mark, batch: Any) -> Mark:
-        """Pass a report to the diagnostics and skip counts, and return the position after its
-        batch."""
+        """Check a report, count its skips, and return the position after its batch."""
         memory, delivered = self._options.memory, batch is not Nothing.ENDED
         memory.diagnostics.check_report(report, delivered)
         memory.skips.count(report)

@@ -21,8 +21,7 @@ from datamod.epoch.position import process_rank
 
 
 class WorkerSet:
-    """Builds an iterator's executor and owns its workers. Persistent ones pass to the next
-    iterator."""
+    """Builds an iterator's executor and owns its workers, which may persist to the next one."""
 
     def __init__(self) -> None:
         self.base_seed: int | None = None
@@ -88,8 +87,7 @@ class WorkerSet:
         return self._pool
 
     def pass_epoch(self, options: PassOptions, epoch: int | None) -> list[Told | None]:
-        """Give the dataset the epoch, and return the epochs for running workers to give their
-        copies.
+        """Give the dataset the epoch, and return the epochs for the workers' copies.
 
         It warns of any other change to the dataset, which persistent workers would miss.
         """

@@ -222,7 +222,7 @@ class DataLoader(data.DataLoader[T_co]):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next pass continue from `state_dict`, a result of `state_dict()`.
 
-        Raises StateError if it was saved by a loader whose data or order differs.
+        Raises StateError if it was saved with another dataset length, split, order or seed.
         """
         saving.load(state_dict, self._routing(), self._memory.cursor)
 
@@ -239,8 +239,7 @@ class DataLoader(data.DataLoader[T_co]):
         return self._memory.fillers.has(step)
 
     def plan(self) -> Plan | None:
-        """Return the `Plan` of the indices that this rank reads at each step, or None for
-        a stream."""
+        """Return the `Plan` of this rank's indices at each step, or None for a stream."""
         return self._plan()
 
     def route(self) -> Route:
@@ -337,8 +336,7 @@ class DataLoader(data.DataLoader[T_co]):
         return source
 
     def _planner(self) -> Callable[[], Plan | None]:
-        """A function that builds the plan. Each pass needs a new one, as samplers may be
-        changed."""
+        """A function that builds the plan, anew for each pass as samplers may be changed."""
         if isinstance(self.dataset, data.IterableDataset):
             return no_plan
         extras = self._extras

@@ -68,8 +68,7 @@ class Nothing(enum.Enum):
 
 @dataclass
 class BatchReport:
-    """Facts that accompany a batch: skips, a stream's position, warnings. Most batches
-    have none."""
+    """A batch's skipped samples, stream position and warnings. Most batches have no report."""
 
     tried: int = 0  # samples read, including skipped ones
     skipped: list[str] = field(default_factory=list)  # a message for each

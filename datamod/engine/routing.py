@@ -77,8 +77,7 @@ class Routing:
         return _count_batches(self.spec, self.plan, self._extras.step_rule)
 
     def in_step(self, batches: Pass) -> Any:
-        """Wrap `batches` in `InStep` if `equal_steps` is set and the ranks' lengths could
-        differ."""
+        """Wrap `batches` in `InStep` if `equal_steps` is set and the ranks could differ."""
         rule, spec, plan = self._extras.step_rule, self.spec, self.plan
         shards_itself = self._extras.world_size is None if plan is None else plan.presharded
         if rule is None or (spec.training and not shards_itself) or not rule.applies():
@@ -86,8 +85,7 @@ class Routing:
         return InStep(batches, rule, spec.training, self._memory.fillers, self._device())
 
     def has_worker_processes(self) -> bool:
-        """Whether the backend is "process". Auto-tuned workers do not count: their data
-        is fixed."""
+        """Whether the backend is "process". Tuned workers are for unchanging datasets only."""
         return self._backend().name == "process"
 
     def identity(self) -> tuple[dict[str, Any], dict[str, int]]:

@@ -69,8 +69,7 @@ class PartsSampler(ArraySampler):
 
     @property
     def lanes(self) -> int:
-        """The lanes common to all parts. Ranks keep to their own blocks if their number
-        divides it."""
+        """The parts' common lanes. Ranks keep to their own blocks if their count divides it."""
         own = (part.lanes for part in self.sources.values() if part.lanes > 1)
         return (math.gcd(*own) or 1) if self._has_lanes else 1
 
@@ -157,8 +156,7 @@ class PartsSampler(ArraySampler):
         return phases
 
     def _reader(self, name: str) -> Callable[[Indices], Indices]:
-        """A function from positions in the source's laps, laid end to end, to the
-        mixture's rows."""
+        """A function from positions in the source's consecutive laps to the mixture's rows."""
         (first_row, sampler, _), key = self.sources[name], derive(self._seed, "part", name)
         order_of = lru_cache(1)(lambda lap: sampler.checked_order(derive(key, lap)))
         size = len(sampler)
@@ -203,8 +201,7 @@ class _Lanes:
         return np.array(turns[-len(draws) :])
 
     def _known_before(self, draw: int, lap: int) -> tuple[int, list[int]]:
-        """A draw of the lap, at most `draw`, before which no lane ran out, and each
-        lane's count."""
+        """A draw of the lap, up to `draw`, before any lane ran out, and each lane's count."""
         if lap not in self._lap_starts:
             self._lap_starts[lap] = bisect_left(
                 range(draw), lap * self._size, key=lambda n: self._dial.visits(self._part, range(n))

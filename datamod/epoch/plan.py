@@ -63,8 +63,7 @@ class Plan(Sampling):
         return self.steps_in(len(self.source))
 
     def for_rank(self, rank: int) -> Self:
-        """The plan of another `rank`. If the sampler shards itself, this plan is returned
-        as it is."""
+        """The plan of `rank`. If the sampler shards itself, this plan is returned as it is."""
         if self.presharded:
             return self
         if not 0 <= rank < self.world_size:
@@ -100,8 +99,7 @@ class Plan(Sampling):
         return self._share(replay.groups(), start, replay.head)
 
     def with_spares(self, start: Mark) -> tuple[Iterator[Task], list[Any]]:
-        """The tasks, and the keys of some batches that can replace one whose samples are all
-        skipped."""
+        """The tasks, and the keys of some batches that can replace a fully skipped one."""
         tasks = self.tasks(start)
         if not self.seeks:
             first = list(islice(tasks, _SPARES))
@@ -114,8 +112,7 @@ class Plan(Sampling):
         return tasks, spares
 
     def settle(self, left: Mark) -> None:
-        """Restore a sampler that cannot seek to its state at `left`, where the last epoch
-        stopped."""
+        """Restore a sampler that cannot seek to `left`, where the last epoch stopped."""
         if left.detail and not (self.seeks or self.regroups):
             if self.seed is not None:
                 self.tell_epoch(left.epoch)
@@ -193,8 +190,7 @@ class Plan(Sampling):
         return zip(regroup(order.blocks(position), self.width), are_last, repeat(None))
 
     def _share(self, groups: Iterator[Group], start: Mark, head: list[Any]) -> Iterator[Task]:
-        """Yield this rank's task from each group. `head` has the draws that pad a short
-        last one."""
+        """Yield this rank's task from each group. Draws from `head` pad a short last group."""
         epoch, step, position = start[:3]
         world_size, size, width = self.world_size, self.batch_size, self.width
         share = share_of_step(self.rank, world_size, width, self.in_blocks)

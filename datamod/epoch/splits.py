@@ -121,8 +121,7 @@ def by_group(seed: int, groups: Indices) -> Cut:
 
 
 def by_time(times: np.ndarray, cutoffs: dict[str, Any]) -> Cut:
-    """A cut of the rows from the part's cut-off on, or else the latest. Equal times stay
-    together."""
+    """A cut of the latest rows, or those from the part's cut-off on. Equal times stay together."""
 
     def cut(rows: Indices, count: int, part: str) -> Indices:
         if (cutoff := cutoffs.get(part)) is None:

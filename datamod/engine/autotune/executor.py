@@ -149,7 +149,7 @@ class Tuned(Executor):
 
     @contextmanager
     def _or_inline(self, *passes: type) -> Iterator[None]:
-        """Fall back to reading inline if the block raises, except for the types in `passes`."""
+        """Go inline if the block raises, except for `passes`, DataWarning or sampler errors."""
         try:
             yield
         except Exception as error:

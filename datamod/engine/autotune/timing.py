@@ -50,8 +50,7 @@ class Timings:
 
     @property
     def rest(self) -> float:
-        """The consumer's median time between batches, which a checkpoint or validation
-        cannot skew."""
+        """The consumer's time between batches: a median, so a checkpoint cannot skew it."""
         return median(self.rests or [0])
 
 

@@ -99,8 +99,7 @@ def find_undeclared(spec: FetchSpec, init: Any) -> Undeclared | None:
 
 
 def _declaration(value: Any) -> Any:
-    """Its own `worker_safe` or None, ignoring one forwarded by `__getattr__` or set by
-    our classes."""
+    """Its own `worker_safe`, ignoring one from `__getattr__` or from our base classes."""
     if "worker_safe" in getattr(value, "__dict__", ()):
         return value.worker_safe
     for base in type(value).__mro__:

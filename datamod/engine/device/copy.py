@@ -62,8 +62,7 @@ class OnDevice(Executor):
         return narrowed(leaf, self._device).to(self._device)
 
     def _has_arrived(self, batch: Any) -> bool:
-        """Whether a flat batch is on the device already. A general walk costs as much as
-        a gather."""
+        """Whether a flat batch is on the device. A general walk costs as much as a gather."""
         parts = batch.values() if type(batch) is dict else batch if type(batch) is list else [batch]
         for part in parts:
             if type(part) is not torch.Tensor or part.device != self._device:
@@ -92,8 +91,7 @@ class CopiedAhead(Executor):
         return delivery
 
     def _stage(self) -> Due:
-        """Read the next batch and start its copy. An error is raised only when that batch
-        is due."""
+        """Read the next batch and start its copy. An error is raised when that batch is due."""
         try:
             delivery = self._read()
             return (lambda: None) if delivery is None else self._begin(delivery)

@@ -9,6 +9,7 @@ import torch
 
 
 def has_streams(device: torch.device) -> bool:
+    """Whether copies to the device can run on a separate stream."""
     return device.type == "cuda"
 
 
@@ -27,6 +28,7 @@ def on_stream(stream: Any) -> AbstractContextManager[Any]:
 
 
 def pinned_bytes(nbytes: int) -> torch.Tensor:
+    """An uninitialised block from torch's pinned allocator."""
     return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
@@ -36,10 +38,12 @@ def pinned_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def start_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy to the device without waiting for the copy to end."""
     return tensor.to(device, non_blocking=True)
 
 
 def used_on(tensor: torch.Tensor, stream: Any) -> None:
+    """Keep the tensor's memory from being reused until the stream's queued work is done."""
     tensor.record_stream(stream)
 
 

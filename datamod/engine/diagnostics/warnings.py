@@ -121,8 +121,7 @@ class Diagnostics:
         self._streamed = 0
 
     def check_report(self, report: BatchReport, delivered: bool) -> None:
-        """Warn of an inexact replay, of copied generators, or of a stream that workers
-        duplicate."""
+        """Warn of an inexact replay, copied generators, or a stream that workers duplicate."""
         if report.doubt:
             self.warn("replay", report.doubt)
         if report.cloned_generators:

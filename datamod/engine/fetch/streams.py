@@ -179,8 +179,7 @@ class StreamFetcher(Fetcher):
         return group[share_of_step(spec.rank, spec.world_size, self.width, spec.in_blocks)]
 
     def _after_first_read(self) -> None:
-        """Check the stream's state again, as a wrapper may only now have created its
-        inner stream."""
+        """Check the state again, as a wrapper may only now have created its inner stream."""
         self._is_unread = False
         self.stateful = self.stateful and dataset_state.is_exact(self._stream)
         if self.target.own is not None:
@@ -245,8 +244,7 @@ class StreamTracker:
 
     @staticmethod
     def left_before(mark: Mark) -> Mark | None:
-        """The end of the previous epoch, which `mark` keeps until all workers report a
-        new state."""
+        """The end of the previous epoch, which `mark` keeps until all workers report a state."""
         return Mark(*mark.detail["left"]) if mark.detail and "left" in mark.detail else None
 
     def advance(self, report: BatchReport, delivered: bool) -> Mark:

@@ -58,8 +58,7 @@ class Cursor:
         self.loaded: Mark | None = None  # a loaded position that no pass has used yet
         self.resumed: Mark | None = None  # the position loaded last, even after a pass has used it
         self.unread_stream: tuple[int, list[Any]] | None = None  # epoch, and states before reading
-        # A saved state from before a correction that changed the rows. Loading it restarts its
-        # epoch.
+        # A state saved before a correction changed the rows. Loading it restarts its epoch.
         self.outdated: Mapping[str, Any] | None = None
         self.refusal: str | None = None  # if set, starting a pass raises this message
         self.keeps_keys = False  # record keys in `progress.keys`, which the caller must drain
@@ -91,8 +90,7 @@ class Cursor:
         self._asked, self._offset = epoch, 0
 
     def announce(self, epoch: int) -> None:
-        """Note an epoch that was given to the sampler. A framework's number may be off by a
-        constant."""
+        """Note the epoch given to the sampler. A framework's number may be off by a constant."""
         self._announced = epoch
         if (begun := self._progress) and begun.last is begun.start and begun.start.epoch == epoch:
             # A loader that was rebuilt around our sampler passes on our own number.
@@ -101,8 +99,7 @@ class Cursor:
             self.set_epoch(epoch)
 
     def is_outdated(self, state: Mapping[str, Any]) -> bool:
-        """Whether `state` matches `outdated`. It compares values, as a host may load its
-        own copy."""
+        """Whether `state` matches `outdated` by value, as a host may load its own copy."""
         known = self.outdated
         names = ("epoch", "position", "fingerprint")
         return known is not None and all(state.get(name) == known.get(name) for name in names)
@@ -161,8 +158,7 @@ class Cursor:
         return count if self._progress.marks[0].step <= last.step - count else 0
 
     def mark(self, less: int = 0) -> Mark:
-        """The position after the last batch that the consumer has used, or `less` batches
-        earlier."""
+        """The position after the last batch that was used, or `less` batches earlier."""
         last = self.loaded or self._last_used(less)
         if self._progress is not None and last is self._progress.start:
             last = self._progress.before

@@ -86,8 +86,7 @@ class Outbox:
         self._used = 0
 
     def release(self, numbers: list[int]) -> None:
-        """Take back slots from the parent. A negative number `~n` means that slot n is
-        discarded."""
+        """Take back slots from the parent. A negative number `~n` discards slot n."""
         for number in numbers:
             if number < 0:
                 del self._slots[~number]
@@ -95,8 +94,7 @@ class Outbox:
                 self._free.append(number)
 
     def allocate(self, nbytes: int) -> np.ndarray | None:
-        """`nbytes` of the current slot for a collate to write to, or None to use ordinary
-        memory."""
+        """`nbytes` of the current slot for a collate to fill, or None to use ordinary memory."""
         if nbytes < _SMALL:
             return None
         if self._memory is None:
@@ -151,8 +149,7 @@ class Outbox:
             slot.segment.send(self._connection)
 
     def _place(self, buffers: list[np.ndarray]) -> list[Any] | None:
-        """Copy into the slot any buffers not yet there. Returns their ranges; None
-        without memory."""
+        """Put the buffers in the slot and return their ranges, or None if memory is lacking."""
         starts = list(map(self._offset, buffers))
         if None in starts:  # some were not built in the slot
             needed = sum(_aligned(len(each)) for each, at in zip(buffers, starts) if at is None)

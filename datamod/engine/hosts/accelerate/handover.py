@@ -108,8 +108,7 @@ class Handover:
         return faults
 
     def _common_seed(self, data_seed: int | None, processes: Processes) -> int:
-        """The seed for all processes: the loader's own, else the first process's given or drawn
-        one.
+        """The seed for all processes: the loader's own, or else the first process's.
 
         It raises if the processes' loaders differ.
         """

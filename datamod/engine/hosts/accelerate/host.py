@@ -152,8 +152,7 @@ class AccelerateHost(Host):
             )
 
     def _seek(self, count: int) -> int:
-        """Start the next pass `count` batches in. Returns how many must still be read and
-        dropped."""
+        """Start the next pass `count` batches in. Returns how many must be read and dropped."""
         cursor, plan = self.parts.cursor, self.parts.routing().plan
         saved, epoch = cursor.loaded, cursor.upcoming()
         if saved is not None and 0 < saved.step <= count and not cursor.was_asked:
