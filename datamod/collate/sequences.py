@@ -208,8 +208,15 @@ class Pad(SequenceCollate):
         fill = self.value_for(field := dotted(path))
         is_named = isinstance(self.value, dict) and field in self.value
         # A reader that says nothing declares 0. A mask or lengths tell padding from real items.
-        if not (is_named or self.declared.get(field) or self.masks(path) or self.lengths):
-            fill = safe_fill(field, values, fill)
+        is_clear = is_named or self.declared.get(field) or self.masks(path) or self.lengths
+        if not is_clear and (safe := safe_fill(field, values, fill)) != fill:
+            return safe
+        self.check_padding(path, values)
+        return fill
+
+    def check_padding(self, path: Path, values: Any) -> None:
+        """Refuse a padding value that the field's dtype cannot hold."""
+        fill = self.value_for(dotted(path))
         dtype = _dtype(values) if fill else None
         if dtype and not (dtype.is_floating_point or dtype.is_complex):
             limits = None if dtype == torch.bool else torch.iinfo(dtype)
@@ -219,7 +226,6 @@ class Pad(SequenceCollate):
                     f"The padding value {fill} does not fit {name(path)}, which is {dtype}.\n"
                     "Choose another value, give one for each field, or widen the field's dtype."
                 )
-        return fill
 
 
 class Pack(SequenceCollate):
