@@ -97,6 +97,13 @@ def test_short_texts_join_only_those_with_the_same_words():
     assert not found.is_telling.any()
 
 
+def test_ids_of_letters_join_only_their_copies():
+    rows = list(np.random.default_rng(0).integers(4, size=(6, 500)))
+    copy = rows[0].copy()
+    copy[::100] = 0
+    assert of_texts([*rows, copy]).codes.tolist() == [*range(6), 0]
+
+
 def test_a_rare_system_prompt_does_not_count():
     chats = [
         [{"role": "system", "content": text(99, 300)}, {"role": "user", "content": text(seed)}]

@@ -16,6 +16,9 @@ from datamod.randomness.permutations import random_bits
 from datamod.randomness.seeding import derive
 from datamod.sources.ragged import Ragged
 
+_WORD_RUN, _LETTER_RUN = 3, 16
+# Ids that are all below this are bytes, characters or bases. Unrelated rows share their short runs.
+_LETTERS = 512
 _LEAST_SHARE = 0.5  # of the runs that either text has
 _FEWEST_RUNS = 8  # that both have
 _FEWEST_EQUAL = 8  # of a signature's 32 values. At that share, 16 are on average.
@@ -42,10 +45,14 @@ def _runs(cells: list[Any]) -> Ragged:
     is_word = np.array([any(map(str.isalnum, word)) for word in words])[codes]
     hashes = np.array([derive(word) for word in words], np.uint64)[codes[is_word]]
     owners = np.arange(len(cells)).repeat(lengths)[is_word]
+    is_letter = np.array([len(w) < 4 and w.isdecimal() and int(w) < _LETTERS for w in words], bool)
+    has_words = np.bincount(owners, ~is_letter[codes[is_word]], len(cells)) > 0
+    run_lengths = np.where(has_words, _WORD_RUN, _LETTER_RUN)[owners]
     runs = random_bits(0, hashes)
-    for step in (1, 2):
-        runs[:-step] += hashes[step:] * (owners[step:] == owners[:-step])
-        runs = random_bits(0, runs)
+    for step in range(1, run_lengths.max(initial=0)):
+        longer = runs.copy()
+        longer[:-step] += hashes[step:] * (owners[step:] == owners[:-step])
+        runs = np.where(step < run_lengths, random_bits(0, longer), runs)
     return Ragged.from_flat((runs >> 2).astype(np.int64), np.bincount(owners, minlength=len(cells)))
 
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from datamod.config.schema.files.tables import TabularOptions
 
 STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_CellRange = tuple[tuple[int, int], tuple[int, int]]  # its first and last cell's row and column
 # Cells that calamine gives as empty, although they are not.
 _UNCOMPUTED = re.compile(rb'<c (?![^<>]*t="str")[^<>]*><f\b[^<]*(?:</f>)?(?:<v ?/>|<v></v>)?</c>')
 _MERGED_ROWS = re.compile(rb'number-rows-spanned="(?!1")')
@@ -31,10 +32,11 @@ def read_workbook(data: bytes, path: Path, option: "TabularOptions") -> Page:
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
-        if data.startswith(b"PK"):
-            _check_archive(data, path)
+        is_opendocument = data.startswith(b"PK") and "content.xml" in _checked_members(data, path)
         with CalamineWorkbook.from_filelike(io.BytesIO(data)) as book:
-            text = _as_csv(_choose_sheet(book, path, option.sheet), option.decimal == "comma")
+            sheet = _choose_sheet(book, path, option.sheet)
+            merges = None if is_opendocument else sheet.merged_cell_ranges  # calamine has none
+            text = _as_csv(sheet, merges or [], option.decimal == "comma")
     except (CalamineError, *content.UNREADABLE) as error:
         raise ConfigError(
             f"{path} cannot be read as a workbook: {error}.\n"
@@ -46,7 +48,8 @@ def read_workbook(data: bytes, path: Path, option: "TabularOptions") -> Page:
     return page
 
 
-def _check_archive(data: bytes, path: Path) -> None:
+def _checked_members(data: bytes, path: Path) -> list[str]:
+    """The names in the archive, which is refused if it is too large or would be misread."""
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         size = sum(member.file_size for member in archive.infolist())
         content.check_unpacked_size(size, len(data), path)
@@ -62,6 +65,7 @@ def _check_archive(data: bytes, path: Path) -> None:
                     f"{path} has cells that are merged across rows, which cannot be read in this "
                     "format.\nSave it as .xlsx."
                 )
+        return archive.namelist()
 
 
 def _choose_sheet(book: "CalamineWorkbook", path: Path, wish: str | int | None) -> "CalamineSheet":
@@ -85,11 +89,11 @@ def _choose_sheet(book: "CalamineWorkbook", path: Path, wish: str | int | None) 
     return filled[0]
 
 
-def _as_csv(sheet: "CalamineSheet", has_decimal_commas: bool) -> bytes:
+def _as_csv(sheet: "CalamineSheet", merges: list[_CellRange], has_decimal_commas: bool) -> bytes:
     """A cell that is merged downwards gives its value to each of its rows."""
     rows = sheet.to_python()
     first_row, first_column = sheet.start or (0, 0)
-    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+    for (top, left), (bottom, _) in merges:
         column = left - first_column
         if top >= first_row and 0 <= column < sheet.width:
             merged = rows[top - first_row : bottom - first_row + 1]
