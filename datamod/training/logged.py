@@ -21,15 +21,15 @@ class LogSettings(lightning.Callback):
         others = config | {"trainer": config["trainer"] | {"logger": None}, "ckpt_path": None}
         self._settings = _flat(publishable(others))
 
-    def on_train_start(self, trainer: Any, module: Any) -> None:
-        # Lightning has logged `module.hparams`, and MLflow refuses a second value for a name.
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        # Lightning next logs `module.hparams`, and MLflow refuses a second value for a name. Then
+        # it saves the loggers, which is the only time that TensorBoard's writes hparams.yaml.
         settings = {key: v for key, v in self._settings.items() if key not in module.hparams}
         for logger in trainer.loggers:
             try:
                 logger.log_hyperparams(settings)
             except Exception as error:  # such as a setting changed on resume; training goes on
                 log.warning("%s has not taken the settings: %s", type(logger).__name__, error)
-            logger.save()
 
 
 def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import yaml
+from lightning.pytorch.loggers import CSVLogger
 
 from datamod.config.urls import publishable
 from tests.runs import train
@@ -13,6 +14,20 @@ def test_the_settings_are_hyperparameters():
     logged = yaml.safe_load(Path("run/logs/hparams.yaml").read_text())
     expected = {"lr": 0.0123, "sampler.name": "weighted", "optimizer.betas": "[0.8, 0.9]"}
     assert expected.items() <= logged.items() and None not in logged.values()
+
+
+class WritesOnce(CSVLogger):
+    """As TensorBoard's logger does with hparams.yaml."""
+
+    def save(self):
+        if not Path("first.yaml").exists():
+            Path("first.yaml").write_text(yaml.safe_dump(self.experiment.hparams))
+
+
+def test_a_logger_has_the_settings_when_it_is_first_saved():
+    logger = f"trainer.logger={{_target_:{__name__}.WritesOnce,save_dir:own}}"
+    train(f"lr=0.0123 trainer.max_steps=1 split.val=0 {logger}")
+    assert yaml.safe_load(Path("first.yaml").read_text())["lr"] == 0.0123
 
 
 def test_what_may_be_a_secret_is_left_out(monkeypatch):
