@@ -31,6 +31,8 @@ os.environ.pop("AWS_ENDPOINT_URL_S3", None)
 # tests/test_on_a_gpu.py runs tests/gpu in a Python that sees it again.
 os.environ.setdefault("DATAMOD_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# Or a rank that torchrun restarts may read its peers' addresses from the attempt before.
+os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
 collect_ignore = ["gpu"]
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or it asks the network when it is imported
 

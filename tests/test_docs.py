@@ -45,10 +45,10 @@ def commands_of(page):
 
 
 def commands(only_checked):
-    """Those of all pages but the tutorial, which brings its own files."""
+    """Those of all pages but two, which have tests of their own."""
     found = [
         command
-        for page in sorted(PAGES.keys() - {"tutorial.md"})
+        for page in sorted(PAGES.keys() - {"tutorial.md", "runs.md"})
         for command in commands_of(page)
         if bool(ONLY_CHECKED.search(" ".join(command))) == only_checked
     ]
@@ -97,6 +97,7 @@ def users_files(monkeypatch, tmp_path):
         "from datamod.datasets.ready.digits import load_digits as MyDataset\n"
         "def shards(urls): ...\n"
     )
+    Path("my_model.py").write_text("import lightning\nclass Net(lightning.LightningModule): ...\n")
     monkeypatch.syspath_prepend(tmp_path)
 
 
@@ -122,6 +123,18 @@ def test_the_commands_run(users_files):
     assert len(re.findall(r"result: .* steps", output)) == len(fits)
     assert Path("predictions.csv").exists() and Path("report.html").exists()
     run_python("checkpoints.md")
+
+
+@pytest.mark.slow
+def test_the_commands_about_a_run_work_on_a_shorter_one():
+    first = "train hydra.run.dir=RUN trainer.max_epochs=2 trainer.limit_train_batches=2"
+    listed = [first, *map(" ".join, commands_of("runs.md"))]
+    for long, short in (("1200", "1"), ("--rank 3", "--rank 0"), ("[[1190,1260]]", "[[4,4]]")):
+        listed = [command.replace(long, short) for command in listed]
+    listed[2] += " trainer.max_epochs=3"
+    output = run(ROOT / "tests/programs/commands.py", json.dumps(list(map(str.split, listed))))
+    assert "rank,batch,row,index" in output and "after 6 steps" in output
+    assert all(Path(name).exists() for name in ("step.html", "suspects.csv", "suspects.html"))
 
 
 @pytest.mark.slow

@@ -217,6 +217,7 @@ NEEDS = {
     "sampler=subset": "sampler.share=0.5",
     "sampler=mixture": "dataset=custom dataset.source._target_=tests.config.test_rules.two_parts",
     "sampler=custom": "sampler.source._target_=tests.support.GlobalShuffle",
+    "batch_sampler=grouped": "batch_sampler.by=1",
     "batch_sampler=custom": "batch_sampler.source._target_=torch.utils.data.BatchSampler "
     "batch_sampler.source.batch_size=4 batch_sampler.source.drop_last=false",
     "collate=custom": "collate.source._target_=torch.utils.data.default_collate",

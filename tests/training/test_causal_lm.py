@@ -232,7 +232,10 @@ def test_two_ranks_report_each_part_of_a_mixture_over_its_own_tokens():
     ranks = "trainer.devices=2 trainer.strategy=ddp trainer.max_steps=2 lr=1e-12"
     run(ROOT / "train.py", *f"{mixture} {MODEL} {ranks} hydra.run.dir=two".split())
     reported, module = json.loads(Path("two/metrics.json").read_text()), build(mixture)
+    chats = build("dataset=chat dataset.path=chats.jsonl dataset.tokenizer=tiny")
+    labelled = {tuple(row["input_ids"]): row for row in chats.pipeline.factory().data.dataset}
     for name in ("val/web", "val/chats", "val"):
-        rows = [{"labels": row["input_ids"]} | row for row in rows_of(module, name)]
+        ids = [row["input_ids"] for row in rows_of(module, name)]
+        rows = [labelled.get(tuple(each), {"input_ids": each, "labels": each}) for each in ids]
         expected = loss_of(rows, sharp_model()).item()
         assert reported[f"{name}/loss"] == pytest.approx(expected, rel=1e-4)

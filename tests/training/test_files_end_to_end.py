@@ -223,7 +223,9 @@ def test_recipes_size_mixed_images_alike_for_any_worker_count(recipe, cache):
     assert first[0]["image"].dtype == torch.float32
     assert not torch.equal(first[0]["image"], second[0]["image"])
     assert_same(list(inline.val_dataloader()), list(workers.val_dataloader()))
-    assert ("reading: gather" in loader.explain()) == (cache == "true")
+    if cache == "true":  # it keeps whole images, and these are too small to be shrunk
+        uncached = build(f"{settings} dataset.cache=false loader.num_workers=0")
+        assert_same(list(uncached.train_dataloader()), first)
     workers.teardown()
 
 
