@@ -225,7 +225,8 @@ def test_recipes_size_mixed_images_alike_for_any_worker_count(recipe, cache):
     assert_same(list(inline.val_dataloader()), list(workers.val_dataloader()))
     if cache == "true":  # it keeps whole images, and these are too small to be shrunk
         uncached = build(f"{settings} dataset.cache=false loader.num_workers=0")
-        assert_same(list(uncached.train_dataloader()), first)
+        one_level = 1 / 255 / 0.22  # the two are resized by different code
+        torch.testing.assert_close(list(uncached.train_dataloader()), first, rtol=0, atol=one_level)
     workers.teardown()
 
 
