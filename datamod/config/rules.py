@@ -206,8 +206,9 @@ def _is_stream(dataset: Any) -> bool:
 
 def _imports(settings: Settings) -> Iterator[tuple[str, Any]]:
     for group, option in _chosen(settings).items():
+        types = types_of(type(option))
         for name, value in vars(option).items():
-            kind = types_of(type(option)).get(name)
+            kind = types.get(name)
             is_callback = kind is Callback or Callback in typing.get_args(kind)
             for each in value if is_callback and isinstance(value, list) else [value]:
                 yield from targets_in(f"{group}.{name}", each)
