@@ -14,17 +14,23 @@ _USAGE = """usage: datamod COMMAND [--help]
 
   train      fit a model on the configured data; `datamod train --help` lists the groups
   inspect    show what a config will feed the model, and check it, without training
+  prepare    index shards and fill the cache before training, here or on a cluster
   resume     carry on a run in its own folder, with its own settings
   test       score a run's model on one of its splits, or on new files
   predict    write a run's predictions for one of its splits, or for new files
+  trace      list the rows that one of a run's steps was trained on, and show its batch
+  suspects   list a run's training rows whose labels may be wrong
   cache      list or clear what dataset.cache=true has stored
 """
 _COMMANDS = {
     "train": "datamod.cli.commands.train:main",
     "inspect": "datamod.cli.commands.inspect:main",
+    "prepare": "datamod.cli.commands.prepare:main",
     "resume": "datamod.cli.commands.resume:main",
     "test": "datamod.cli.commands.test:main",
     "predict": "datamod.cli.commands.predict:main",
+    "trace": "datamod.cli.commands.trace:main",
+    "suspects": "datamod.cli.commands.suspects:main",
     "cache": "datamod.cli.commands.cache:main",
 }
 _MEANT = {"fit": "train", "eval": "test", "evaluate": "test", "validate": "test"}

@@ -20,8 +20,16 @@ from datamod.config.rules import check_data_config, check_run_config
 from datamod.errors import ConfigError
 
 _LAYOUT_KEYS = ("skip_rows", "skip_footer", "encoding", "quoted")  # they describe one file
-_RUN_FILES = ("config.yaml", "split.npz", "metrics.json", "*.log", "checkpoints/*", "logs*/*")
-_NAMES_FILES = re.compile("path|root|fitted|tokenizer|pretrained|indices")
+_RUN_FILES = (
+    "config.yaml",
+    "split.npz",
+    "metrics.json",
+    "steps.jsonl",
+    "*.log",
+    "checkpoints/*",
+    "logs*/*",
+)
+_NAMES_FILES = re.compile("path|root|fitted|tokenizer|pretrained|indices|init_from|exclude")
 
 
 def parser_for(command: str, description: str | None, example: str) -> argparse.ArgumentParser:
@@ -55,9 +63,9 @@ class SavedRun:
             raise ConfigError(f"{folder} has no config.yaml.\n{way_out}")
         self.folder, self._start = folder, Path()
         with suppress(ConfigError, AttributeError):
-            self._start = Path(_read(folder / ".hydra" / "hydra.yaml").hydra.runtime.cwd)
+            self._start = Path(read_yaml(folder / ".hydra" / "hydra.yaml").hydra.runtime.cwd)
             sys.path.append(str(self._start))  # for users' own modules
-        self._recorded = with_defaults(to_plain(_read(folder / "config.yaml")))
+        self._recorded = with_defaults(to_plain(read_yaml(folder / "config.yaml")))
         self.trained = {key: self._found(value) for key, value in self._recorded.items()}
 
     def checkpoint(self, choice: str | None) -> Path:
@@ -81,6 +89,16 @@ class SavedRun:
 
     def config_with(self, overrides: list[str]) -> dict[str, Any]:
         return _merged(self.trained, _changes(overrides))
+
+    def earlier_config(self, text: str, overrides: list[str]) -> dict[str, Any]:
+        """From the YAML of settings that the run once had. The overrides say where files went."""
+        for override in overrides:
+            if not _NAMES_FILES.search(override.partition("=")[0]):
+                raise ConfigError(
+                    f"{override} is not what the run had.\nSet only the places of files that have "
+                    "moved, as in dataset.path=moved.csv."
+                )
+        return _merged(self._found(to_plain(OmegaConf.create(text))), _changes(overrides))
 
     def config_to_apply(self, overrides: list[str]) -> tuple[dict[str, Any], bool]:
         """For one process that reads and does not train; and whether the files are other ones."""
@@ -138,14 +156,14 @@ def _leads_somewhere(path: str, start: Path) -> bool:
     return os.path.exists(start / path) or any(glob.iglob(pattern, root_dir=start, recursive=True))
 
 
-def _read(file: Path) -> DictConfig:
+def read_yaml(file: Path) -> DictConfig:
     try:
         if isinstance(content := OmegaConf.load(file), DictConfig):
             return content
         cause = "it holds no settings"
     except (OSError, ValueError, yaml.YAMLError) as error:
         cause = str(error)
-    raise ConfigError(f"Cannot read {file}: {cause}\nGive the folder as the run left it.")
+    raise ConfigError(f"Cannot read {file}: {cause}\nGive YAML, as a run writes it.")
 
 
 def _changes(overrides: list[str]) -> DictConfig:

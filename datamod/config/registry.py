@@ -9,14 +9,23 @@ from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
 from typing import Any, NamedTuple
 
-from datamod.config.schema import collate, datasets, loader, run, samplers, splits, transform
+from datamod.config.schema import (
+    collate,
+    datasets,
+    loader,
+    prepare,
+    run,
+    samplers,
+    splits,
+    transform,
+)
 from datamod.config.schema.base import DatasetOptions, Options
 from datamod.config.schema.files import arrays, audio, chat, images, scenes, shards, tables, texts
 from datamod.errors import ConfigError, suggest
 
 ENTRY_POINTS = "datamod.options"
 DATA_GROUPS = ("dataset", "split", "sampler", "batch_sampler", "collate", "transform", "loader")
-GROUPS = (*DATA_GROUPS, "model", "optimizer", "scheduler", "trainer")
+GROUPS = (*DATA_GROUPS, "model", "loss", "optimizer", "scheduler", "trainer", "prepare")
 # The class that a registered option's keys must extend.
 _BASES: dict[str, type[Options]] = {
     "dataset": DatasetOptions,
@@ -102,6 +111,7 @@ _BUILT_IN: dict[str, dict[str, Registration]] = {
         bucket=samplers.BucketOptions,
         token_budget=samplers.TokenBudgetOptions,
         per_class=samplers.PerClassOptions,
+        grouped=samplers.GroupedOptions,
     )
     | {
         "custom": Registration(
@@ -145,6 +155,7 @@ _BUILT_IN: dict[str, dict[str, Registration]] = {
             },
         ),
     },
+    "loss": {"default": Registration(run.LossOptions)},
     "optimizer": {
         "adamw": Registration(run.OptimizerOptions),
         "sgd": Registration(
@@ -156,6 +167,7 @@ _BUILT_IN: dict[str, dict[str, Registration]] = {
         "cosine": Registration(run.CosineOptions),
     },
     "trainer": {"default": Registration(run.TrainerOptions)},
+    "prepare": {"default": Registration(prepare.PrepareOptions)},
 }
 _added: dict[str, dict[str, Registration]] = {group: {} for group in GROUPS}
 

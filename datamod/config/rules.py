@@ -57,7 +57,7 @@ def check_run_config(
 ) -> None:
     """Check a whole config of train.py, in which every key must be known.
 
-    Without `imports`, the arguments of the optimizer and the scheduler are left out.
+    Without `imports`, the arguments of the loss, the optimizer and the scheduler are left out.
     """
     require_no_secrets(config)
     faults = Faults() if faults is None else faults
@@ -67,7 +67,7 @@ def check_run_config(
         with faults.collect():
             target = locate("model._target_", model._target_)
             faults.extend(_argument_faults("model", target, model.extras))
-    for group in ("optimizer", "scheduler"):
+    for group in ("loss", "optimizer", "scheduler"):
         keys = config.get(group) or {}
         if not isinstance(keys, Mapping):
             faults.append(f"{group}={show(keys)} is a value.\nChoose it in the defaults list.")
@@ -81,6 +81,7 @@ def check_run_config(
             with faults.collect():
                 target = locate(f"{group}._target_", option._target_)
                 faults.extend(_argument_faults(group, target, option.extras))
+    faults.extend(read_option("prepare", config.get("prepare"), faults).faults("prepare"))
     trainer = read_option("trainer", config.get("trainer"), faults)
     if trainer.extras:
         target = locate("trainer", "lightning.Trainer")
@@ -205,8 +206,9 @@ def _is_stream(dataset: Any) -> bool:
 
 def _imports(settings: Settings) -> Iterator[tuple[str, Any]]:
     for group, option in _chosen(settings).items():
+        types = types_of(type(option))
         for name, value in vars(option).items():
-            kind = types_of(type(option)).get(name)
+            kind = types.get(name)
             is_callback = kind is Callback or Callback in typing.get_args(kind)
             for each in value if is_callback and isinstance(value, list) else [value]:
                 yield from targets_in(f"{group}.{name}", each)

@@ -22,7 +22,7 @@ from datamod.datasets.fields.traits import (
     HasTokens,
 )
 from datamod.datasets.identity import checksums
-from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext
+from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext, RowPlace
 from datamod.datasets.rows.base import Rows, State, Unusable
 from datamod.datasets.samples import SampleColumn
 from datamod.epoch.splits import Parts
@@ -31,7 +31,8 @@ from datamod.indices import Indices
 
 Trait = TypeVar("Trait")
 _EXTRAS = ("number", "raw")  # kinds that come along, such as a weight or an id
-_LOCATING = ("column", "root", "tokenizer", "template")  # keys that may change under a checkpoint
+# Keys that may change under a checkpoint.
+_LOCATING = ("column", "root", "tokenizer", "processor", "template")
 
 
 class ComposedReader(DatasetReader):
@@ -116,7 +117,7 @@ class ComposedReader(DatasetReader):
             saved=saved and saved["state"],
             is_preset=self.option.fields is None,
             caches=self.option.cache,
-            packs=bool(getattr(self.option, "pack", None)),
+            packing=self.option if getattr(self.option, "pack", None) else None,
             earlier=dict(self.opened),
         )
         kind = field_class(options)
@@ -284,9 +285,11 @@ class ComposedReader(DatasetReader):
 
     def column_use(self, fitted: Fitted) -> ColumnUse:
         targets = [name for field in self.opened.values() for name in field.targets]
+        kept = set(map(self.rows.names.get, listed(self.option.keep)))
         used = dict.fromkeys(
             name
             for field in self.opened.values()
+            if not (field.name in kept and field.options.kind in _EXTRAS)
             for name in field.columns
             if name not in field.left_out
         )
@@ -316,6 +319,9 @@ class ComposedReader(DatasetReader):
 
     def places(self) -> dict[str, Sequence[Any]]:
         return self.rows.places()
+
+    def places_of(self, rows: Indices) -> list[RowPlace]:
+        return self.rows.places_of(rows) or super().places_of(rows)
 
     def summary(self, fitted: Fitted, parts: Parts) -> list[dict[str, Any]]:
         return list(chain(*(field.summary(state, parts) for field, state in self._states(fitted))))

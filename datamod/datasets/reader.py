@@ -14,8 +14,10 @@ from datamod.epoch.margins import Timeline
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError, suggest
 from datamod.indices import Indices
+from datamod.transforms.aspects import Aspects
 
 Fitted = dict[str, Any]  # JSON values only, as it goes into checkpoints
+RowPlace = dict[str, Any]  # how the user finds a row, such as by its file and line
 SEVERAL = "several_labels"  # the key in it that the pipeline adds for such labels
 
 
@@ -32,9 +34,11 @@ class ReadContext:
     predicts: bool = False  # the files are read only for a checkpoint's predictions
     consulted: tuple[str | int, ...] = ()  # other columns that the split or a sampler will ask for
     resized_side: int = 0  # the side that the transform's first step resizes to; 0 if it does not
-    # `resizes`, `resamples` and `resized_side` of fields that have a transform of their own; under
+    # `resizes`, `resamples` and the two sizes of fields that have a transform of their own; under
     # "*", those of all other fields.
     by_field: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    aspects: Aspects | None = None  # images are batched by their proportions
+    detail_pixels: float = 0  # that an image needs for that first step to enlarge no crop
 
     def of_field(self, name: str) -> "ReadContext":
         """With what the transform of that field does."""
@@ -93,6 +97,7 @@ class Kind:
     TOKEN_MASK: Final = "token_mask"  # likewise
     PACKED_POSITIONS: Final = "packed_positions"  # the rows are packs, which have their own collate
     RAW: Final = "raw"  # cells as they are, batched as a list
+    CHAT_IMAGES: Final = "chat_images"  # a list of them, for the input's `processor`
 
 
 class FieldSpec(NamedTuple):
@@ -107,6 +112,7 @@ class FieldSpec(NamedTuple):
             For a "mask" it is the value of pixels that have no class.
         codes: how many there are of its token ids, or of the codes of each categorical column.
         over: the image that a "mask" lies over; None for the first.
+        processor: of a chat's ids, what turns its images into the model's arguments. It is private.
     """
 
     role: Literal["input", "target", "other"]
@@ -115,6 +121,7 @@ class FieldSpec(NamedTuple):
     pad: float | None = 0
     codes: tuple[int, ...] = ()
     over: str | None = None
+    processor: Any = None
 
     @property
     def padded_axis(self) -> int | None:
@@ -211,6 +218,13 @@ class DatasetReader:
     def places(self) -> dict[str, Sequence[Any]]:
         """Columns by which the user finds each row in the files."""
         return {}
+
+    def places_of(self, rows: Indices) -> list[RowPlace]:
+        """The `places` of some rows, with their file. Override it if there are too many to list."""
+        columns = self.places() or {"index": range(self.size or 0)}
+        is_one_file = len(self.files) == 1 and "path" not in columns
+        file = {"file": Path(self.files[0]).name} if is_one_file else {}
+        return [file | {name: each[row] for name, each in columns.items()} for row in rows.tolist()]
 
     def summary(self, fitted: Fitted, parts: Parts) -> list[dict[str, Any]]:
         """For each column: `name`, `kind`, `missing`, `unseen` by part, and `fitted` in words."""

@@ -1,4 +1,4 @@
-"""The workers behind an iterator. Persistent ones pass from one iterator to the next."""
+"""Starting, keeping and ending the workers behind an iterator."""
 
 import threading
 from collections.abc import Callable
@@ -10,9 +10,6 @@ from datamod.engine.autotune.holdings import Holdings
 from datamod.engine.dataset_epoch import Told
 from datamod.engine.device import cuda
 from datamod.engine.device.copy import CopiedAhead, OnDevice
-from datamod.engine.device.copy_thread import CopiedInThread, PinnedInThread
-from datamod.engine.device.locked_slots import CopiedFromSlots
-from datamod.engine.device.timed_steps import AfterEachStep
 from datamod.engine.diagnostics.stale_dataset import Snapshot
 from datamod.engine.messages import Executor, FetchSpec
 from datamod.engine.options import PassOptions
@@ -21,16 +18,17 @@ from datamod.engine.workers.main import Identity
 from datamod.engine.workers.process import ProcessWorker
 from datamod.engine.workers.thread import ThreadWorker
 from datamod.epoch.position import process_rank
-from datamod.system import experiments
 
 
 class WorkerSet:
+    """Builds an iterator's executor and owns its workers, which may persist to the next one."""
+
     def __init__(self) -> None:
         self.base_seed: int | None = None
-        self.serves: object = None  # the pass whose tasks it has
+        self.serves: object = None  # the `Progress` of the pass that the workers are busy with
         self._pool: Pool | None = None
         self._snapshot: Snapshot | None = None
-        self._holdings: Holdings | None = None  # of what the pool has copies of
+        self._holdings: Holdings | None = None  # what the pool's workers copied when they started
         self._closed = False
 
     @property
@@ -43,17 +41,17 @@ class WorkerSet:
             self._pool.close()
 
     def executor(self, options: PassOptions) -> Executor:
+        """The executor for a pass, including any copy to a device."""
         spec, device = options.spec, options.device
         if device is None:
-            reader = self._reader(options, spec)
-            return PinnedInThread(reader) if options.pins_ahead else reader
+            return self._reader(options, spec)
         reader = self._reader(options, replace(spec, transform=None))
         if cuda.has_streams(device) and not spec.resident:
-            reader = _copier(options.backend)(reader, device)
+            reader = CopiedAhead(reader, device)
         return OnDevice(reader, spec, device)
 
     def fresh_pool(self, holdings: Holdings, hire: Callable[[], Pool]) -> Pool:
-        """Workers whose copies hold the same."""
+        """The current pool if its copies still match `holdings`, or else a new one from `hire`."""
         is_current = holdings.is_complete and self._holdings and holdings.matches(self._holdings)
         if self._pool is None or not is_current:
             self.dismiss()
@@ -61,6 +59,7 @@ class WorkerSet:
         return self._pool
 
     def dismiss(self) -> None:
+        """End the workers but stay open, so that new ones can be started."""
         pool, self._pool, self._holdings = self._pool, None, None
         if pool is not None:
             pool.close()
@@ -68,19 +67,19 @@ class WorkerSet:
     def _reader(self, options: PassOptions, spec: FetchSpec) -> Executor:
         if spec.seed is not None and options.backend != "thread":
             options.memory.diagnostics.check_generators(spec)
-        choice = options.memory.choice
+        choice, recycler = options.memory.choice, options.memory.recycler
         if choice.undeclared is not None and options.find_undeclared() is None:
             choice.reopen()
         if options.backend == "inline" or (options.backend == "tuned" and choice.is_inline):
             ahead = options.prefetch * options.workers if spec.seed is None else 0
-            has_runs = not spec.resident or spec.resident.run
-            if options.gathers_in_runs and spec.transform is None and has_runs:
-                return Gathering(spec, ahead)
-            return Inline(spec, ahead)
+            is_plain = spec.transform is None and not (spec.resident or spec.pins)
+            if options.gathers_in_runs and is_plain:
+                return Gathering(spec, ahead, recycler)
+            return Inline(spec, ahead, recycler)
         if options.backend == "tuned":
             hire = partial(self._hire, options, spec)
-            tuned = Tuned(spec, choice, options.workers, self, hire, options.find_undeclared)
-            return AfterEachStep(tuned, choice) if experiments.is_on("timed_steps") else tuned
+            find = options.find_undeclared
+            return Tuned(spec, choice, options.workers, self, hire, find, recycler)
         if self._pool is None:
             if options.backend == "process":
                 options.memory.diagnostics.check_size(spec.dataset)
@@ -88,7 +87,10 @@ class WorkerSet:
         return self._pool
 
     def pass_epoch(self, options: PassOptions, epoch: int | None) -> list[Told | None]:
-        """Tell the dataset the epoch, and return what running workers must tell their copies."""
+        """Give the dataset the epoch, and return the epochs for the workers' copies.
+
+        It warns of any other change to the dataset, which persistent workers would miss.
+        """
         dataset, transform, memory = options.spec.dataset, options.spec.transform, options.memory
         if not options.persistent or options.backend != "process":
             return memory.dataset_epochs.advance(epoch)
@@ -112,11 +114,3 @@ class WorkerSet:
         shared = count, self.base_seed, options.init, process_rank(), options.persistent
         identities = [Identity(number, *shared) for number in range(count)]
         return Pool(spec, hire, identities, options.prefetch, options.timeout, options.in_order)
-
-
-def _copier(backend: str) -> type[CopiedAhead]:
-    if backend in ("process", "tuned") and experiments.is_on("locked_slots"):
-        return CopiedFromSlots
-    if backend != "inline" and experiments.is_on("copy_thread"):
-        return CopiedInThread
-    return CopiedAhead

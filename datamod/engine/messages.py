@@ -1,4 +1,4 @@
-"""What the parent and its workers tell each other."""
+"""The records that an iterator, its executor and the workers exchange."""
 
 import enum
 from collections.abc import Callable, Iterator, Sequence
@@ -14,12 +14,12 @@ class FetchSpec:
 
     dataset: Any
     collate: Callable[[Any], Any]
-    transform: Callable[[Any], Any] | None  # of each batch, after the collate
-    batched: bool
-    plain_keys: bool  # index arrays are the plan's, and the dataset expects Python ints
-    skips: bool
+    transform: Callable[[Any], Any] | None  # applied to each batch, after the collate
+    batched: bool  # False with batch_size=None
+    plain_keys: bool  # the plan made the index arrays, so the dataset gets Python ints
+    skips: bool  # on_error="skip"
     seed: int | None
-    seed_rank: int
+    seed_rank: int  # the rank from which random draws are seeded
     batch_size: int | None  # None also where a batch sampler does not say
     # The rest is for streams, which have no plan to do their batching and sharding.
     stream: bool
@@ -29,37 +29,38 @@ class FetchSpec:
     training: bool
     in_blocks: bool = False  # as in `Sampling`
     resident: Any = None  # a gather from a copy of the data on a device
+    pins: bool = False  # batches are delivered in pinned memory
 
     @property
     def stream_width(self) -> int:
-        """Samples that all ranks together take at each step."""
+        """The number of samples that all ranks together take at each step."""
         return (self.batch_size or 1) * self.world_size
 
 
 class Lane(NamedTuple):
-    """How far one worker's copy of a stream has come."""
+    """The position of one worker in its copy of a stream."""
 
     batches: int = 0
     ended: bool = False
-    own: Any = None  # the stream's own state ...
-    at: int = 0  # ... as it was after this many batches
-    generators: Any = None  # and that of the generators it holds
-    trail: Any = None  # of what it has given, until it has a state of its own
+    own: Any = None  # the stream's encoded state_dict(), if it has one
+    at: int = 0  # the value of `batches` when `own` was taken
+    generators: Any = None  # the state of the stream's random generators at that time
+    trail: Any = None  # a `Trail` of the samples so far, kept while `own` is None
 
 
 class EpochSetup(NamedTuple):
     """What a worker needs to begin an epoch."""
 
     epoch: int
-    dataset_epochs: Sequence[Any] = ()
-    spares: Sequence[Any] = ()
-    lanes: Sequence[Lane] = ()
-    pipe_seed: int | None = None
-    is_alone: bool = False  # the other ranks' lanes were not saved, so they open a stream only once
+    dataset_epochs: Sequence[Any] = ()  # for `pass_on_epochs`
+    spares: Sequence[Any] = ()  # keys of batches that can replace a fully skipped one
+    lanes: Sequence[Lane] = ()  # where each worker resumes a stream
+    pipe_seed: int | None = None  # for a DataPipe's shuffling
+    is_alone: bool = False  # only one rank's position was saved, so a stream is not reopened
 
 
 class Nothing(enum.Enum):
-    """Stands in for a batch, which may itself be None."""
+    """Markers for a missing batch. None cannot serve, as a batch may itself be None."""
 
     EMPTIED = enum.auto()  # every sample was skipped
     ENDED = enum.auto()  # the stream has no more
@@ -67,26 +68,27 @@ class Nothing(enum.Enum):
 
 @dataclass
 class BatchReport:
-    """What came with a batch. Most batches have none."""
+    """A batch's skipped samples, stream position and warnings. Most batches have no report."""
 
-    tried: int = 0
-    skipped: list[str] = field(default_factory=list)
-    replaced: int = 0
+    tried: int = 0  # samples read, including skipped ones
+    skipped: list[str] = field(default_factory=list)  # a message for each
+    replaced: int = 0  # rows delivered in place of a fully skipped batch
+    kept: Sequence[Any] | None = None  # the keys in the batch, if they are not all those asked for
     cloned_generators: list[str] = field(default_factory=list)
     worker: int = 0
     lane: Lane | None = None
     asked_worker_id: bool = False
     digest: bytes | None = None  # of a stream's first batch
-    doubt: str | None = None  # about a stream that was read again
+    doubt: str | None = None  # a warning that a replayed stream gave different samples
 
 
 Fetched = tuple[Any, BatchReport | None]
 
 
 class Delivery(NamedTuple):
-    """What an executor gives for one task."""
+    """An executor's result for one task."""
 
-    mark: Mark  # the place after it
+    mark: Mark  # the resume position after this batch
     batch: Any  # or a `Nothing`
     report: BatchReport | None
 
@@ -95,7 +97,7 @@ class Executor(Protocol):
     """Turns tasks into batches: in this thread, on workers, or by wrapping another executor."""
 
     def start(self, setup: EpochSetup, tasks: Iterator[Task], first_worker: int = 0) -> None:
-        """Begin a pass, and drop what is left of the last. A stream goes on at `first_worker`."""
+        """Begin a pass, dropping any unfinished one. `first_worker` gets the first task."""
 
     def next(self) -> Delivery | None:
-        """The next task's result, or None after the last. A task's error is raised in its turn."""
+        """The next task's result, or None after the last. A task's error is raised in order."""

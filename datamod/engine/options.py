@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from datamod.batch_memory import Recycler
 from datamod.engine.autotune.timing import Choice
 from datamod.engine.autotune.worker_safety import Undeclared
 from datamod.engine.dataset_epoch import DatasetEpochs
@@ -20,15 +21,16 @@ from datamod.epoch.plan import Plan
 
 @dataclass
 class LoaderMemory:
-    """What a loader keeps between passes."""
+    """The state that a loader keeps between passes."""
 
     cursor: Cursor
     dataset_epochs: DatasetEpochs
     skips: Skips
     diagnostics: Diagnostics
-    sampler_epochs: list[Any]
+    sampler_epochs: list[Any]  # as last seen, to notice the user's own set_epoch calls
     choice: Choice = field(default_factory=Choice)  # of num_workers="auto"
     fillers: Fillers = field(default_factory=Fillers)
+    recycler: Recycler = field(default_factory=Recycler)  # for batches made without workers
     resident: Gather | None = None
     waited: float = 0  # seconds that the consumer has spent in next()
 
@@ -38,20 +40,21 @@ class LoaderMemory:
 
 @dataclass(frozen=True)
 class PassOptions:
-    """A loader's attributes at `iter()`. Not the loader itself, so dropping that ends workers."""
+    """A loader's settings at the time of `iter()`.
+
+    It holds no reference to the loader, so dropping the loader ends its workers.
+    """
 
     spec: FetchSpec
     plan: Plan | None
     memory: LoaderMemory
     backend: str  # "inline", "thread", "process" or "tuned"
-    gathers_in_runs: bool
+    gathers_in_runs: bool  # several batches may be gathered from arrays in one go
     workers: int
     prefetch: int
     persistent: bool
     timeout: float
     in_order: bool
-    pins: bool  # in the consumer's thread
-    pins_ahead: bool
     device: torch.device | None
     evaluates: bool
     init: Callable[[int], None] | None

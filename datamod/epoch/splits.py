@@ -22,23 +22,28 @@ Parts = dict[str, Indices]
 Cut = Callable[[Indices, int, str], Indices]  # (rows, about how many, for which part) -> those rows
 
 
-def hold_out(rows: Indices, val: float, test: float, cut: Cut) -> Parts:
-    """`val` and `test` are each a share of `rows` or a count."""
-    counts = {"test": _count("test", test, len(rows)), "val": _count("val", val, len(rows))}
-    if sum(counts.values()) >= len(rows):
+def held_counts(total: int, val: float, test: float) -> dict[str, int]:
+    """The size of the test and validation parts. A float is a share of `total`, an int a count."""
+    counts = {"test": _count("test", test, total), "val": _count("val", val, total)}
+    if sum(counts.values()) >= total:
         raise ConfigError(
             f"split.val={show(val)} and split.test={show(test)} leave the training split empty: "
-            f"there are {len(rows)} rows.\nHold out fewer."
+            f"there are {total} rows.\nHold out fewer."
         )
+    return counts
+
+
+def hold_out(rows: Indices, val: float, test: float, cut: Cut) -> Parts:
+    """Split `rows` into the three parts by `cut`. `val` and `test` are shares or counts."""
     parts = {}
-    for part, count in counts.items():
+    for part, count in held_counts(len(rows), val, test).items():
         parts[part] = np.sort(cut(rows, count, part)) if count else np.empty(0, rows.dtype)
         rows = _without(rows, parts[part]) if count else rows
     return {"train": rows, **parts}
 
 
 def _without(rows: Indices, taken: Indices) -> Indices:
-    """`np.setdiff1d` would take three times the memory of the rows."""
+    """`rows` without `taken`. `np.setdiff1d` would take three times the memory of the rows."""
     is_left = np.ones(rows.max() + 1, bool)
     is_left[taken] = False
     return rows[is_left[rows]]
@@ -55,7 +60,11 @@ def _count(part: str, size: float, total: int) -> int:
 
 
 def at_random(seed: int, labels: Indices | None = None, must_stratify: bool = False) -> Cut:
-    """With `labels`, class shares are kept, and a class with one row stays in training."""
+    """A cut of random rows, stratified by `labels` where possible.
+
+    When it stratifies, a class with one row stays in training. `must_stratify` puts every other
+    class on both sides, or raises.
+    """
 
     def cut(rows: Indices, count: int, part: str) -> Indices:
         if labels is not None:
@@ -93,7 +102,7 @@ def _give_every_class(side: Indices, other: Indices, labels: Indices) -> None:
 
 
 def by_group(seed: int, groups: Indices) -> Cut:
-    """Whole groups in random order, passing over those that would overshoot."""
+    """A cut of whole groups in random order, skipping any that would overshoot too far."""
 
     def cut(rows: Indices, count: int, part: str) -> Indices:
         _, codes, sizes = np.unique(groups[rows], return_inverse=True, return_counts=True)
@@ -112,7 +121,7 @@ def by_group(seed: int, groups: Indices) -> Cut:
 
 
 def by_time(times: np.ndarray, cutoffs: dict[str, Any]) -> Cut:
-    """The latest rows, with equal times on one side; or all from the part's cut-off on."""
+    """A cut of the latest rows, or those from the part's cut-off on. Equal times stay together."""
 
     def cut(rows: Indices, count: int, part: str) -> Indices:
         if (cutoff := cutoffs.get(part)) is None:
@@ -147,7 +156,10 @@ def _require_two(found: int, what: str, part: str) -> None:
 def one_fold(
     rows: Indices, folds: int, fold: int, seed: int, labels: Indices | None, groups: Indices | None
 ) -> Parts:
-    """A class with fewer rows than there are folds is missing from some folds' validation."""
+    """The training and validation rows of fold number `fold`, stratified and grouped if asked.
+
+    A class with fewer rows than there are folds is missing from some folds' validation.
+    """
     units = len(rows) if groups is None else len(np.unique(groups[rows]))
     if folds > units:
         raise ConfigError(
@@ -177,7 +189,7 @@ def one_fold(
 
 
 def check_parts(parts: Parts, total: int) -> None:
-    """Rows that a user has assigned must exist, and be in one part once."""
+    """Raise if a user's own split has unknown, shared or repeated rows, or no training rows."""
     faults = Faults()
     for part, rows in parts.items():
         faults.extend(index_faults(f"split.{part}", rows, total))
@@ -197,6 +209,7 @@ def check_parts(parts: Parts, total: int) -> None:
 
 
 def index_faults(key: str, rows: Indices, total: int) -> list[str]:
+    """The error message, if any, for rows of the setting `key` that are out of range."""
     outside = rows[(rows < 0) | (rows >= total)]
     if not len(outside):
         return []

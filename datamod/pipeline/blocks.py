@@ -1,21 +1,24 @@
-"""sampler=blocks, and refusing an order that would fetch the data many times over."""
+"""The orders that keep to blocks, and the checks for those that would fetch far more."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from datamod import samplers
+from datamod.batch_samplers import GroupedBatchSampler
 from datamod.config.schema.samplers import BlocksOptions
 from datamod.datasets.cache.places import show_size
 from datamod.datasets.shards.blocks import Mixing, Placement, mixing_for, require_room
-from datamod.datasets.shards.forecast import SIMULATED_DRAWS, simulated
+from datamod.datasets.shards.forecast import SIMULATED_DRAWS, each_block_once, simulated
 from datamod.engine.fetch.ahead import far_sources
 from datamod.engine.loader import DataLoader
 from datamod.errors import ConfigError, conflict
-from datamod.indices import Floats, Indices, count_below
+from datamod.indices import Floats, Indices, count_below, spread
 from datamod.pipeline.rows import SplitRows
-from datamod.randomness.block_order import block_order, weighted_block_order
+from datamod.randomness.block_order import block_order, streamed_order, weighted_block_order
 from datamod.randomness.permutations import Order
 from datamod.sources.views import FarRows
 from datamod.state_codec import digest
@@ -27,7 +30,10 @@ _FEW_OPEN = 24
 
 
 class BlockSampler(samplers.ArraySampler):
-    """Every row once, or `draws` by `weights`. A block has the rows from one bound to the next."""
+    """Every row once, or `draws` by `weights`. A block has the rows from one bound to the next.
+
+    `streams` and `fits` are for compressed files, as in `streamed_order`.
+    """
 
     def __init__(
         self,
@@ -35,24 +41,55 @@ class BlockSampler(samplers.ArraySampler):
         mixing: Mixing,
         weights: Floats | None = None,
         draws: int | None = None,
+        streams: Indices | None = None,
+        fits: bool = False,
     ) -> None:
+        self._streams, self._fits = streams, fits
         self.bounds, (self.lanes, self.window), self.weights = bounds, mixing, weights
         self._draws = draws or int(bounds[-1])
+        self.has_same_rows = weights is None and self._draws == bounds[-1]  # in every epoch
 
     def __len__(self) -> int:
         return self._draws
 
     def order(self, key: int) -> Order:
+        each_once: Callable[..., Order] = block_order
+        if self._streams is not None:
+            each_once = partial(streamed_order, streams=self._streams, fits=self._fits)
         if self.weights is None:
-            return Order(len(self), block_order(self.bounds, self.lanes, self.window, key).at)
+            return Order(len(self), each_once(self.bounds, self.lanes, self.window, key).at)
         return weighted_block_order(
-            self.bounds, self.weights, len(self), self.lanes, self.window, key
+            self.bounds, self.weights, len(self), self.lanes, self.window, key, each_once
         )
 
     def describe(self) -> str:
         weights = "" if self.weights is None else f", weights {digest(self.weights.astype('f4'))}"
         mixing = f"lanes={self.lanes}, window={self.window}"
+        if self._streams is not None:
+            mixing += ", unpacked" if self._fits else ", streamed"
         return f"blocks({len(self)}, {mixing}, bounds {digest(self.bounds)}{weights})"
+
+
+class StretchSampler(samplers.ArraySampler):
+    """Every row once, so that each of `lanes` ranks reads one stretch of them in order."""
+
+    def __init__(self, size: int, lanes: int) -> None:
+        self._size, self.lanes = size, lanes
+
+    def __len__(self) -> int:
+        return self._size
+
+    def order(self, key: int) -> Order:
+        length, longer = divmod(self._size, self.lanes)
+
+        def at(positions: Indices) -> Indices:
+            offset, lane = np.divmod(positions, self.lanes)
+            return lane * length + np.minimum(lane, longer) + offset  # type: ignore[no-any-return]
+
+        return Order(self._size, at)
+
+    def describe(self) -> str:
+        return f"stretches({self._size}, lanes={self.lanes})"
 
 
 @runtime_checkable
@@ -63,6 +100,11 @@ class LiesInBlocks(Protocol):
 def placement_of(dataset: Any) -> Placement | None:
     is_far = isinstance(dataset, FarRows) and isinstance(dataset, LiesInBlocks)
     return dataset.placement if is_far else None
+
+
+def has_large_shards(dataset: Any) -> bool:
+    placements = (placement_of(source) for source, _ in far_sources(dataset))
+    return any(each and each.is_large for each in placements)
 
 
 def prefers_blocks(rows: SplitRows) -> bool:
@@ -77,10 +119,15 @@ def block_sampler(
         clash = f"{rows.key}=blocks shuffles the blocks of shards, and this dataset has none"
         raise ConfigError(conflict(clash, f"Use dataset=shards, or {rows.key}=random"))
     bounds = count_below(rows.numbers, placement.blocks.bounds)
-    stored = placement.blocks.stored[np.diff(bounds) > 0]
-    mixing = mixing_for(stored, placement.planned_limit, options.lanes, options.window)
+    is_filled, streams = np.diff(bounds) > 0, placement.blocks.streams
+    stored, files = (
+        placement.blocks.stored[is_filled],
+        None if streams is None else streams[is_filled],
+    )
+    mixing = mixing_for(stored, placement.planned_limit, options.lanes, options.window, files)
+    fits = streams is not None and placement.blocks.stored.sum() <= placement.planned_limit
     if placement.limit is not None:
-        require_room(stored, mixing, placement.limit)
+        require_room(stored, Mixing(1, len(stored)) if fits else mixing, placement.limit)
     if weights is None and (options.num_samples or 0) > len(rows):
         weights = np.ones(len(rows))
     count = mixing.lanes * mixing.window
@@ -90,7 +137,7 @@ def block_sampler(
             "poorly. Raise dataset.cache_limit, or write smaller row groups.",
             *(count, show_size(stored.mean())),
         )
-    return BlockSampler(bounds, mixing, weights, options.num_samples)
+    return BlockSampler(bounds, mixing, weights, options.num_samples, streams, fits)
 
 
 def keeps_to_blocks(loader: DataLoader[Any]) -> bool:
@@ -116,10 +163,33 @@ def refuse_refetching(loader: DataLoader[Any], choice: str) -> None:
             drawn, is_whole = plan.draws(0, SIMULATED_DRAWS)
             rows = narrow(np.asarray(drawn.values))
             draws = len(rows) if is_whole else len(plan.source) * len(rows) // len(drawn.values)
-            _require_little(placement, rows, draws, choice)
+            advice = "Use sampler=blocks, which also takes weights"
+            if isinstance(plan.source, GroupedBatchSampler) and hasattr(plan.ours, "lanes"):
+                advice = "Lower batch_sampler.batch_size, store each group's rows together"
+            _require_little(placement, rows, draws, choice, advice)
 
 
-def _require_little(placement: Placement, rows: Indices, draws: int, choice: str) -> None:
+def warn_of_scattered_rows(validation: Any) -> None:
+    """Warns if each pass over this dataset fetches far more than its rows, past a full cache."""
+    for source, narrow in far_sources(validation):
+        placement = placement_of(source)
+        if placement is None or not placement.exceeds_cache or not is_first_process():
+            continue
+        blocks, tried = placement.blocks, np.array(spread(len(validation), SIMULATED_DRAWS))
+        fetched = each_block_once(blocks, rows := narrow(tried)).bytes
+        share = len(rows) / len(tried) * len(validation) / blocks.bounds[-1]
+        if fetched > max(2 * share, 0.5) * blocks.fetched.sum():
+            log.warning(
+                "Each validation fetches %s or more, as its rows lie all over the data. In a new "
+                "run, hold out neighbours with split=holdout split.blocks=true, or whole files "
+                "with split=hash split.by=shard.",
+                show_size(fetched),
+            )
+
+
+def _require_little(
+    placement: Placement, rows: Indices, draws: int, choice: str, advice: str
+) -> None:
     blocks, limit = placement.blocks, placement.limit or 0
     fetched, total = simulated(blocks, rows, draws, limit).bytes, blocks.fetched.sum()
     if fetched > MOST_FETCHES * total * max(draws / blocks.bounds[-1], 1):
@@ -127,8 +197,5 @@ def _require_little(placement: Placement, rows: Indices, draws: int, choice: str
             f"{choice} would fetch about {show_size(fetched)} in each epoch, "
             f"{fetched / total:,.1f} times the data, with dataset.cache_limit={show_size(limit)}"
         )
-        way_out = (
-            "Use sampler=blocks, which also takes weights, or raise dataset.cache_limit to "
-            f"{placement.limit_for_all}"
-        )
+        way_out = f"{advice}, or raise dataset.cache_limit to {placement.limit_for_all}"
         raise ConfigError(conflict(clash, way_out))

@@ -69,10 +69,18 @@ class Collating:
         self.collate = builder_of("collate", option.name)(option, self)
         if self.listed and option.name in ("auto", "pad", "pack"):
             self.collate.listed = self.listed
+        if data.input.processor and not self._is_custom:
+            self._require_whole_images(option.name)
         if boxes:  # their images may differ in size
             self.collate.lists_uneven = {*self._unlisted(self._seen.sample)} - {*self.ragged}
         if isinstance(self.collate, collate.Pad):  # it may be the user's own
             self.axes = self.collate.axis
+
+    def _require_whole_images(self, name: str) -> None:
+        if name not in ("auto", "pad") or getattr(self.collate, "max_length", None):
+            clash = "dataset.processor needs whole rows, and the collate would cut or not pad them"
+            way_out = "Use the default collate or collate=pad, and cut rows with dataset.max_length"
+            raise ConfigError(conflict(clash, way_out))
 
     def named(self, *kinds: str) -> list[str]:
         return [name for name, spec in self.fields.items() if spec.kind in kinds]
@@ -87,7 +95,8 @@ class Collating:
         return self._unlisted(self._raw.ragged)
 
     def _unlisted(self, names: Iterable[str]) -> list[str]:
-        return [name for name in names if name.partition(".")[0] not in self.listed]
+        apart = [*self.listed, *self.named(Kind.CHAT_IMAGES)]
+        return [name for name in names if name.partition(".")[0] not in apart]
 
     @property
     def needs_padding(self) -> bool:
@@ -113,6 +122,7 @@ class Collating:
         if is_for_all and value < 0:  # it was chosen for the labels
             evident = {name: own for name, own in evident.items() if own != IGNORED}
         arguments["axis"] = self.axes
+        arguments.setdefault("side", self._data.input_state.get("padding_side", "right"))
         pad = collate.Pad(value=(self.pad_value or 0) if value is None else value, **arguments)
         pad.declared = declared | evident
         return pad
@@ -154,6 +164,10 @@ class Collating:
     def steps(self, transform: Any, batched: bool) -> dict[str, Any]:
         """A loader's collate_fn and batch_transform, the last of which may make tuples."""
         collates = self.collate if batched or self._is_custom else None
+        if (processor := self._data.input.processor) and batched and not self._is_custom:
+            from datamod.datasets.fields.chat.images.batches import WithImages  # it brings Pillow
+
+            collates = WithImages(self.collate, processor)
         if names := self.tuple_names:
             # Only with no batch transform are arrays gathered in runs of batches.
             if transform is None and batched and self._data.has_arrays and not self._is_resident:
@@ -196,7 +210,7 @@ class Collating:
 
     @property
     def _by(self) -> Any:
-        return getattr(self._batching, "by", None)
+        return self._batching.by if self._by_length else None
 
     @cached_property
     def _stated(self) -> Indices | None:
@@ -226,6 +240,15 @@ class Collating:
         sample = self._seen.sample.items()
         lists = [name for name, value in sample if isinstance(value, list) and len(value) <= limit]
         return list(dict.fromkeys([*self._varying, *self._unlisted(lists)])) or None
+
+
+def require_known_padding(options: object) -> None:
+    """Of the collate for a causal model whose samples bring no attention mask."""
+    if getattr(options, "side", None) == "left" and not getattr(options, "mask", False):
+        raise ConfigError(
+            "With collate.side=left, the model would read the padding as text.\n"
+            "Add collate.mask=true, or remove collate.side."
+        )
 
 
 def _axes(given: Any, data: SplitData) -> Axes:

@@ -15,7 +15,7 @@ from datamod.engine.loader import DataLoader
 from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError, suggest
 from datamod.indices import length_of
-from datamod.pipeline.factory import Factory
+from datamod.pipeline.factory import Factory, aspects_of
 
 # By the input's kind.
 _MODEL_KINDS = {Kind.TOKENS: "text"} | {
@@ -28,6 +28,12 @@ _TASK_KINDS = {Kind.NEXT_TOKENS: "windows", Kind.MASK: "segmentation", Kind.BOXE
 def describe_data(factory: Factory) -> Info:
     info, names = _described_by_name(factory), factory.collating("train").tuple_names
     return _by_position(info, names) if names else info
+
+
+def describe_unsplit(factory: Factory) -> Info:
+    """For rows that are only predicted. The factory is of no further use."""
+    factory.assign("train", np.arange(factory.data.size))
+    return replace(describe_data(factory), sizes=dict.fromkeys(PARTS, 0))
 
 
 def _by_position(info: Info, names: list[str]) -> Info:
@@ -52,6 +58,9 @@ def _described_by_name(factory: Factory) -> Info:
         shapes |= {n: s.shape for n, s in data.fields.items() if s.kind == Kind.IMAGE and s.shape}
     if factory.stages("train").batch:
         shapes |= _shapes_in_a_batch(factory, sample, shapes.keys() - varying)
+    if aspects_of(factory.settings):  # each group has its own height and width
+        planar = {n for n, s in data.fields.items() if s.kind in (Kind.IMAGE, Kind.MASK)}
+        shapes |= {name: (*shapes[name][:-2], None, None) for name in planar & shapes.keys()}
     sizes = {part: length_of(factory.view(part)) if factory.has(part) else 0 for part in PARTS}
     if not data.fields:
         return Info(sizes, shapes, **_given_fields(factory, sample, shapes))

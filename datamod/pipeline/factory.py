@@ -14,12 +14,21 @@ from datamod.config.registry import builder_of
 from datamod.config.schema.loader import LoaderOptions
 from datamod.config.schema.samplers import DEFAULT_BATCH_SIZE
 from datamod.config.targets import build_callable
-from datamod.datasets.reader import ReadContext
 from datamod.engine.loader import DataLoader
 from datamod.errors import ConfigError, Faults, conflict
 from datamod.indices import Indices, length_of
-from datamod.pipeline.batch_samplers import DrawnRows, build_token_budget
-from datamod.pipeline.blocks import refuse_refetching
+from datamod.pipeline.batch_samplers import (
+    DrawnRows,
+    build_token_budget,
+    grouped_for_evaluation,
+    grouped_in_row_order,
+)
+from datamod.pipeline.blocks import (
+    StretchSampler,
+    has_large_shards,
+    refuse_refetching,
+    warn_of_scattered_rows,
+)
 from datamod.pipeline.collate import Collating
 from datamod.pipeline.data.dataset import SplitData
 from datamod.pipeline.data.steps import Opener, read_data
@@ -28,13 +37,14 @@ from datamod.pipeline.rows import SplitRows
 from datamod.pipeline.transforms import Stages, Transforming
 from datamod.samplers import SequentialSampler
 from datamod.sources.views import split_view
-from datamod.system import experiments
+from datamod.transforms.aspects import Aspects
 
 # Of the loader's keys, these differ between splits or ranks; the others are passed on as they are.
 _DECIDED_HERE = (
     "batch_size",
     "shuffle",
     "drop_last",
+    "pin_memory",
     "device",
     "seed",
     "rank",
@@ -51,7 +61,7 @@ _FOR_WORKERS = (
     "multiprocessing_context",
     "backend",
 )
-_FOR_TRAINING = ("in_order", "pin_memory", "pin_memory_device", "resident")  # not for a scan
+_FOR_TRAINING = ("in_order", "pin_memory_device", "resident")  # not for a scan
 
 
 class Factory:
@@ -65,7 +75,7 @@ class Factory:
     ) -> None:
         self.settings = settings
         self._arguments = _loader_arguments(settings.loader)
-        transforming = Transforming(settings.transform, settings.reads_files)
+        transforming = Transforming(settings.transform, settings.reads_files, aspects_of(settings))
         read = read_mixture if settings.parts else read_data
         self.data: SplitData = read(settings, saved, self._opener(transforming, predicts))
         if self.data.is_stream:  # of a function's result, the rules could not know that
@@ -156,13 +166,16 @@ class Factory:
             arguments = self._eval_order(split, self.settings.batch_sampler)
         if world_size is not None and self._shards(world_size):
             arguments |= {"rank": rank or 0, "world_size": world_size}
+            # Transformers' Trainer passes the key too, and gathers rows as if ranks took turns.
+            if "batch_sampler" not in arguments | more and self._reads_stretches(split, world_size):
+                arguments["sampler"] = StretchSampler(len(self.view(split)), world_size)
         is_batched = arguments.get("batch_size", 1) is not None
-        device = device if option.device == "auto" else option.device
-        view, transform = self._view_and_transform(split, device)
+        is_for_cuda = getattr(device, "type", None) == "cuda"
         return DataLoader(
-            view,
-            **self.collating(split).steps(transform, is_batched),
-            device=device,
+            self.view(split),
+            **self.collating(split).steps(self.stages(split).batch, is_batched),
+            pin_memory=is_for_cuda if option.pin_memory is None else option.pin_memory,
+            device=device if option.device == "auto" else option.device,
             seed=self.seed,
             training=split == "train",
             **(self._arguments | arguments | more),
@@ -174,6 +187,8 @@ class Factory:
         refuse_refetching(loader, f"{group}={getattr(self.settings, group).name}")
         for split in filter(self.has, ("val", "test")):
             self._eval_order(split, self.settings.batch_sampler)  # refuses rows over a budget
+        if self.has("val"):
+            warn_of_scattered_rows(self.view("val"))
 
     def require_a_step(self, training_loader: DataLoader[Any], world_size: int = 1) -> None:
         if length_of(training_loader) == 0:
@@ -188,25 +203,15 @@ class Factory:
         self.__dict__.pop("_batch_sampler", None)
 
     def _opener(self, transforming: Transforming, predicts: bool) -> Opener:
-        context = ReadContext(
-            skips=self.settings.loader.on_error == "skip" and not predicts,
-            resizes=transforming.resizes,
-            resamples=transforming.resamples,
-            predicts=predicts,
-            resized_side=transforming.resized_side,
-            by_field=transforming.by_field,
-        )
+        skips = self.settings.loader.on_error == "skip" and not predicts
         scanning = {key: v for key, v in self._arguments.items() if key not in _FOR_TRAINING}
-        return Opener(context, scanning)
+        return Opener(transforming.context(predicts, skips), scanning)
 
-    def _view_and_transform(self, split: str, device: Any) -> tuple[Any, Any]:
-        usual = self.view(split), self.stages(split).batch
-        if split != "train" or device is None or not experiments.is_on("gpu_jpeg"):
-            return usual
-        from datamod.datasets.images.gpu_jpeg import decoded_on
-
-        data, rows = self.drawn(split), None if self.data.is_stream else self.numbers(split)
-        return decoded_on(device, self.settings, data.dataset, rows, *self.stages(split)) or usual
+    def _reads_stretches(self, split: str, world_size: int) -> bool:
+        """Whether ranks validate on a stretch each. Taking turns, each would fetch every block."""
+        if world_size == 1 or not split.startswith("val"):
+            return False
+        return getattr(self.settings.split, "blocks", False) or has_large_shards(self.view(split))
 
     def _shards(self, world_size: int) -> bool:
         if not self.data.is_stream:
@@ -272,7 +277,12 @@ class Factory:
         return arguments
 
     def _eval_order(self, split: str, option: Any) -> dict[str, Any]:
-        if (size := self.settings.loader.eval_batch_size) or option.name != "token_budget":
+        size = self.settings.loader.eval_batch_size
+        if option.name == "grouped":
+            data, numbers = self.drawn(split), self.numbers(split)
+            build = grouped_in_row_order if split == "predict" else grouped_for_evaluation
+            return {"batch_sampler": build(option, data, numbers, size or option.batch_size)}
+        if size or option.name != "token_budget":
             return {"batch_size": size or batch_size_of(self.settings)}
         rows = self._drawn_rows(split, SequentialSampler(self.numbers(split)))
         return {"batch_sampler": build_token_budget(option, rows, training=False)}
@@ -285,6 +295,13 @@ def batch_size_of(settings: Settings) -> int | None:
         return int(batching.classes * batching.rows)
     size = getattr(batching, "batch_size", None) or settings.loader.batch_size
     return None if size == "none" else size or DEFAULT_BATCH_SIZE
+
+
+def aspects_of(settings: Settings) -> Aspects | None:
+    """None unless images are batched by their proportions."""
+    batching = settings.batch_sampler
+    is_wanted = batching.name == "grouped" and batching.is_by_aspect
+    return Aspects(batching.multiple_of) if is_wanted else None
 
 
 def _loader_arguments(option: LoaderOptions) -> dict[str, Any]:

@@ -2,9 +2,11 @@
 
 import copy
 import logging
+import operator
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,19 +17,24 @@ from datamod.config.info import Info
 from datamod.config.parse import data_groups, keys_of, to_plain
 from datamod.config.rules import check_data_config, misspelt_groups
 from datamod.config.schema.loader import LoaderOptions
+from datamod.datasets.engines.ranks import reading_together
 from datamod.datasets.index_files import save_split
+from datamod.datasets.reader import RowPlace
 from datamod.engine.equal_steps import StepRule
 from datamod.engine.hosts.base import Host
 from datamod.engine.hosts.lightning import LightningHost
 from datamod.engine.loader import DataLoader
 from datamod.engine.resume.cursor import Cursor
+from datamod.epoch.position import Task
 from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError, DataWarning, require_count, suggest
 from datamod.indices import Indices
 from datamod.pipeline.data.dataset import SplitData
-from datamod.pipeline.describe import describe_data
+from datamod.pipeline.data.saved_transform import as_saved, fitted_transform, is_unset
+from datamod.pipeline.describe import describe_data, describe_unsplit
 from datamod.pipeline.factory import Factory, batch_size_of
 from datamod.pipeline.migrations import is_old
+from datamod.pipeline.tracing import NO_PLAN, Tracer
 from datamod.state_codec import require_version
 from datamod.system.ranks import is_first_process
 
@@ -75,6 +82,9 @@ class DataPipeline:
         short = {"label": label, "shard": shard, "num_classes": num_classes}
         extra = {key: to_plain(value) for key, value in short.items() if value is not None}
         self.settings = check_data_config(config, dataset_keys=extra)
+        self._fitted = getattr(self.settings.dataset, "fitted", None)
+        is_open = is_unset(self.settings.transform) and not isinstance(transform, str)
+        self._takes_transform = is_open and self._fitted is not None
         self._built: Factory | None = None
         self._predicting: Factory | None = None  # stands in for `_built`, and needs no labels
         self._info: Info | None = None
@@ -99,9 +109,12 @@ class DataPipeline:
 
     @property
     def info(self) -> Info:
-        """Sizes, shapes and classes."""
+        """Sizes, shapes and classes. Rows that can only be predicted have sizes of 0."""
         if self._info is None:
-            self._info = describe_data(self.factory())
+            if (data := self.factory().data).is_restored and not _can_be_split(data):
+                self._info = describe_unsplit(Factory(self.settings, self._record, predicts=True))
+            else:
+                self._info = describe_data(self.factory())
         return self._info
 
     @property
@@ -118,6 +131,11 @@ class DataPipeline:
         owner.batch_size = require_count("batch_size", size)
         if self._built is not None:
             self._built.rebatch()
+
+    @property
+    def cursor(self) -> Cursor:
+        """The training loaders' place in the run, for datamod's own use."""
+        return self._cursor
 
     def has(self, split: str) -> bool:
         """Whether "train", "val" or "test" has any rows."""
@@ -141,6 +159,30 @@ class DataPipeline:
         """Write the split to a file that `split=given split.path=...` reads."""
         parts = {part: self.indices(part) for part in PARTS}
         save_split(Path(path), parts, self.factory().data.size)
+
+    def rows_at(self, step: int, epoch: int = 0, rank: int = 0, world_size: int = 1) -> Indices:
+        """The source's row numbers in a training batch; for packs, those of their samples.
+
+        Args:
+            step: the batch's number in its epoch, from 0. After a resume that changed the batch
+                size or the world size, the epoch's last batch is still `len(loader) - 1`.
+        """
+        tracer, task = self._trace(step, epoch, rank, world_size)
+        return tracer.rows(task)
+
+    def batch_at(self, step: int, epoch: int = 0, rank: int = 0, world_size: int = 1) -> Any:
+        """The very batch that `rows_at` has the rows of, with its augmentation, on the CPU."""
+        tracer, task = self._trace(step, epoch, rank, world_size)
+        return tracer.batch(task)
+
+    def places(self, rows: Iterable[int] | Indices) -> list[RowPlace]:
+        """For each of the source's row numbers, a dict of its file, and its line or key there."""
+        if (data := self.factory().data).is_stream:
+            raise ConfigError(NO_PLAN)
+        numbers = np.fromiter(map(operator.index, rows), np.int64)
+        if len(outside := numbers[(numbers < 0) | (numbers >= data.size)]):
+            raise ConfigError(f"There is no row {outside[0]}.\nThe rows are 0 to {data.size - 1}.")
+        return data.reader.places_of(numbers)
 
     def loader(
         self,
@@ -187,8 +229,10 @@ class DataPipeline:
         `rank` and `world_size` are by default those of the latest training loader.
         """
         loader = self._training_loader(**(self._ranks | ranks))
-        state = {"version": STATE_VERSION, "train": loader.state_dict()}
+        state: dict[str, Any] = {"version": STATE_VERSION, "train": loader.state_dict()}
         record = self.factory().data.record
+        if record and not is_unset(self.settings.transform):
+            state["transform"] = as_saved(self.settings.transform)
         return state | {"dataset": copy.deepcopy(record.content)} if record else state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -222,6 +266,8 @@ class DataPipeline:
         if state_dict["dataset"] == self._record:  # the data is read with it already
             return False
         self._record = state_dict["dataset"]
+        if self._takes_transform:
+            self.settings.transform = fitted_transform(self._fitted, state_dict)
         self._built = self._predicting = self._info = None
         return True
 
@@ -258,7 +304,7 @@ class DataPipeline:
         self._require_split(split)
         if self._built is not None:
             return self._built
-        if split == "predict" and (self._record or getattr(self.settings.dataset, "fitted", None)):
+        if split == "predict" and (self._record or self._fitted):
             self._predicting = self._predicting or self._read(predicts=True)
             return self._predicting
         self._built = self._read(predicts=False)
@@ -272,10 +318,24 @@ class DataPipeline:
         if split not in known:
             raise ConfigError(f"There is no split {split!r}.\n{suggest(split, known)}")
 
+    def _trace(self, step: int, epoch: int, rank: int, world_size: int) -> tuple[Tracer, Task]:
+        for name, number in (("step", step), ("epoch", epoch)):
+            if operator.index(number) < 0:
+                raise ConfigError(f"{name}={number} is negative.\nSteps and epochs count from 0.")
+        if self._unloaded is not None:  # it says what a mixture's shares have been
+            self._training_loader(rank, world_size)
+        cursor = self._cursor
+        known = cursor.progress.last if cursor.progress else cursor.loaded
+        tracer = Tracer(self.factory(), rank, world_size, known, cursor.resumed)
+        return tracer, tracer.task(tracer.start_of(int(step), int(epoch)))
+
     def _read(self, predicts: bool) -> Factory:
-        factory = Factory(self.settings, self._record, predicts)
-        if not factory.data.is_restored:  # otherwise it may only have to predict
-            factory.check_first_epoch()
+        if self._takes_transform and self._record is None:
+            self.settings.transform = fitted_transform(self._fitted)
+        with reading_together() if self.settings.reads_files else nullcontext():
+            factory = Factory(self.settings, self._record, predicts)
+            if not factory.data.is_restored:  # otherwise it may only have to predict
+                factory.check_first_epoch()
         if is_first_process():
             for note in factory.data.notes:
                 log.warning("%s", note)
@@ -325,6 +385,13 @@ def built_from_config(kind: Any, config: Mapping[str, Any]) -> Any:
         built = kind(**groups)
     faults.raise_if_any()
     return built
+
+
+def _can_be_split(data: SplitData) -> bool:
+    try:
+        return data.is_stream or len(data.rows["train"]) > 0
+    except ConfigError:  # it is raised again if a split is asked for
+        return False
 
 
 def _with_short_keys(loader: Any, short: dict[str, Any]) -> Any:

@@ -2,8 +2,8 @@
 
 import datetime
 import os
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Mapping
+from typing import Any, Protocol, cast, runtime_checkable
 
 import numpy as np
 
@@ -20,12 +20,15 @@ from datamod.config.schema.splits import (
 from datamod.datasets.column_names import PART_NAMES, bare_number, loosely
 from datamod.datasets.index_files import load_split, row_numbers
 from datamod.datasets.ready.labels import Classes, quantity_fault
+from datamod.datasets.shards.blocks import Placement, cut_for_split
 from datamod.datasets.sizes import require_memory
 from datamod.epoch import margins, splits
+from datamod.epoch.block_splits import FEWEST_BLOCKS, hold_out_blocks
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError, conflict, show, suggest
-from datamod.indices import Indices
+from datamod.indices import Indices, count_below
 from datamod.pipeline.data.source import Source
+from datamod.pipeline.near_copies import means_near_copies
 from datamod.pipeline.rows import SplitRows
 
 _ROW_BYTES = 24  # at least, while a split is made
@@ -35,7 +38,15 @@ _ROW_BYTES = 24  # at least, while a split is made
 class HashesKeys(Protocol):
     """Rows that are too many to hold a whole column of keys, and have a key of their own."""
 
-    def key_hashes(self, key: str, name: Any) -> Callable[[int, int], np.ndarray]: ...
+    def hash_split(self, rows: Any, by: Any, shares: Mapping[str, float], seed: int) -> Parts: ...
+
+
+@runtime_checkable
+class HasBlocks(Protocol):
+    """The rows of shards."""
+
+    index: Any
+    placement: Placement
 
 
 def make_split(options: Any, data: Source) -> Parts:
@@ -57,13 +68,42 @@ def _divided(options: Any, data: Source) -> Parts:
     It is given the training part alone. Its rest is trained on, and other parts stay as they are.
     """
     own, builder = data.own_rows, builder_of("split", options.name)
-    if options.name == "hash":  # the only one that needs no array of the rows
+    if options.name == "holdout" and (parts := _in_blocks(options, data)):
+        return parts
+    if options.name == "hash":  # it needs no array of the rows either
         return _apart(builder(options, SplitRows(own["train"], "split", data)), options, data)
     require_memory(_ROW_BYTES * data.size, f"split={options.name}", "Use split=hash.")
     chosen = builder(options, SplitRows(np.asarray(own["train"]), "split", data))
     if options.name not in built_in_options("split"):
         chosen = _completed(options.name, chosen, data)
     return _apart({part: np.sort(chosen[part]) for part in PARTS}, options, data)
+
+
+def _in_blocks(options: HoldoutOptions, data: Source) -> Parts | None:
+    """split=holdout on large shards. None where it takes single rows."""
+    if not isinstance(store := data.store, HasBlocks):
+        if options.blocks:
+            clash = "split.blocks=true holds out the blocks of shards, and this dataset has none"
+            raise ConfigError(conflict(clash, "Remove it"))
+        return None
+    is_default = store.placement.is_large and not options.stratify
+    if not (is_default if options.blocks is None else options.blocks):
+        return None
+    blocks, sizes = cut_for_split(store.index), _sizes(options, data)
+    rows: Any = data.own_rows["train"]
+    bounds = blocks.bounds
+    if blocks.streams is not None:  # a block of a compressed file costs all those before it
+        of_files = np.r_[bounds[np.unique(blocks.streams)], bounds[-1]]
+        bounds = of_files if _filled(rows, of_files) >= FEWEST_BLOCKS else bounds
+    counts = splits.held_counts(len(rows), **sizes)
+    labels = _labels(options.stratify, data) if any(sizes.values()) else None
+    held = hold_out_blocks(rows, bounds, counts, options.seed, labels)
+    return data.own_rows | cast(Parts, held)  # a RowSet stands in for its array
+
+
+def _filled(rows: Any, bounds: Indices) -> int:
+    """How many of the blocks have some of the rows."""
+    return int(np.count_nonzero(np.diff(count_below(rows, bounds))))
 
 
 def _apart(parts: Parts, options: Any, data: Source) -> Parts:
@@ -131,8 +171,7 @@ def build_hash(options: HashOptions, rows: SplitRows) -> Parts:
     if not any(shares.values()):
         return data.own_rows
     if isinstance(data.store, HashesKeys):
-        of_keys = data.store.key_hashes("split.by", options.by)
-        return data.own_rows | by_hash(rows.numbers, of_keys, shares, options.seed)
+        return data.own_rows | data.store.hash_split(rows.numbers, options.by, shares, options.seed)
     if options.by is None:
         raise ConfigError(
             "split=hash needs a key.\nName the column with the rows' ids in split.by."
@@ -189,6 +228,8 @@ def _with_the_rest(own: Parts, listed: Parts) -> Parts:
 
 def _groups(data: Source, by: Any) -> Indices:
     """Each row's group. Names that differ only in their spelling, as P07 and p07 do, are one."""
+    if means_near_copies(by, data):
+        return data.clusters
     groups = Classes.of("split.by", data.column("split.by", by))
     if not isinstance(groups.values[0], str):
         return groups.codes

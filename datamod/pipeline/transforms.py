@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
+from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
 from datamod import transforms
@@ -10,17 +11,17 @@ from datamod.config.registry import builder_of
 from datamod.config.schema.transform import CifarOptions, ImageNetOptions
 from datamod.config.targets import build_callable, is_spec
 from datamod.datasets.column_names import listed
-from datamod.datasets.reader import FieldSpec
+from datamod.datasets.reader import FieldSpec, ReadContext
 from datamod.errors import ConfigError, Faults, conflict, show, suggest
 from datamod.randomness.held_generators import HeldGenerators
 from datamod.transforms import apply
 from datamod.transforms.alignment import moves_pixels
+from datamod.transforms.aspects import Aspects, InGroupShape
 from datamod.transforms.base import ImageTransform
 from datamod.transforms.steps import GreyToColour
 from datamod.transforms.together import OnScene, SceneFields
 
 Step = Callable[[Any], Any]
-_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class Stages(NamedTuple):
@@ -31,15 +32,28 @@ class Stages(NamedTuple):
 class Transforming:
     """`reads_files` says that the samples are ours: dicts of arrays, not of what a step expects."""
 
-    def __init__(self, option: Any, reads_files: bool) -> None:
-        self._option, self._reads_files = option, reads_files
+    def __init__(self, option: Any, reads_files: bool, aspects: Aspects | None = None) -> None:
+        self._option, self._reads_files, self.aspects = option, reads_files, aspects
         self._steps = {kind: _steps(option, kind) for kind in ("train", "eval")}
-        self._own = {name: Transforming(own, reads_files) for name, own in _own_options(option)}
+        self._own = {n: Transforming(own, reads_files, aspects) for n, own in _own_options(option)}
+
+    def context(self, predicts: bool, skips: bool = False) -> ReadContext:
+        """For a reader, with what the steps do to its images."""
+        return ReadContext(
+            skips=skips,
+            resizes=self.resizes,
+            resamples=self.resamples,
+            predicts=predicts,
+            resized_side=self.resized_side,
+            detail_pixels=self.detail_pixels,
+            by_field=self.by_field,
+            aspects=self.aspects,
+        )
 
     @property
     def by_field(self) -> dict[str, dict[str, Any]]:
         """`ReadContext.by_field`."""
-        keys = ("resizes", "resamples", "resized_side")
+        keys = ("resizes", "resamples", "resized_side", "detail_pixels")
         chosen, others = dict(self._own), {}
         if isinstance(self._option.field, str):
             chosen, others = {self._option.field: self} | chosen, {"*": dict.fromkeys(keys, False)}
@@ -48,6 +62,9 @@ class Transforming:
     @property
     def resizes(self) -> bool:
         """Whether images may come in any size. Others' transforms are trusted to see to that."""
+        if self.aspects:  # only ours find the group, from an image that no other step has changed
+            firsts = (list(takewhile(_is_ours, steps)) for steps in self._steps.values())
+            return self._option.per != "batch" and all(map(_sizing_steps, firsts))
         return self._option.per != "batch" and all(
             _sizing_steps(steps) or not all(_is_ours(s) or apply.mixes_samples(s) for s in steps)
             for steps in self._steps.values()
@@ -55,8 +72,7 @@ class Transforming:
 
     @property
     def resamples(self) -> bool:
-        kinds = transforms.Resize, transforms.RandomResizedCrop
-        return all(steps and type(steps[0]) in kinds for steps in self._steps.values())
+        return all(map(_begins_with_resize, self._steps.values()))
 
     @property
     def resized_side(self) -> int:
@@ -64,8 +80,20 @@ class Transforming:
 
         Only then do images with fewer pixels give the same crops.
         """
-        sides = [_resized_side(steps[0]) if steps else 0 for steps in self._steps.values()]
-        return max(sides) if all(sides) else 0
+        return max((max(listed(step.size)) for step in self._first_resizes), default=0)
+
+    @property
+    def detail_pixels(self) -> float:
+        """How many an image needs so that those steps do not enlarge even their smallest crop."""
+        return max(map(_detail_pixels, self._first_resizes), default=0)
+
+    @property
+    def _first_resizes(self) -> list[Any]:
+        firsts = [_first_resize(steps) for steps in self._steps.values()]
+        return firsts if all(firsts) else []
+
+    def moves(self, kind: str) -> bool:
+        return any(map(moves_pixels, self._steps[kind]))
 
     def stages(
         self, kind: str, batched: bool, one_size: bool, fields: Mapping[str, FieldSpec]
@@ -75,6 +103,8 @@ class Transforming:
         parts: list[Sequence[Step | None]] = []
         for name, transforming in own.items():
             seen = _with_overlays(name, fields)
+            if transforming.moves(kind):  # so that a target which it leaves behind is noticed
+                seen |= {n: spec for n, spec in _targets(fields).items() if spec.kind == "label"}
             pair = transforming.of_steps(kind, batched, _has_one_size(fields[name]), seen)
             parts.append([stage and apply.OnFields(list(seen), stage) for stage in pair])
         if shared:
@@ -106,7 +136,7 @@ class Transforming:
             )
         own = dict(self._own)
         for name in others:
-            own[name] = Transforming(option := copy(self._option), self._reads_files)
+            own[name] = Transforming(option := copy(self._option), self._reads_files, self.aspects)
             option.field = name
         return own, False
 
@@ -125,6 +155,8 @@ class Transforming:
                 clash = f"transform.per=batch, but {scene.overlays[0]!r} moves with each sample"
                 raise ConfigError(conflict(clash, "Remove transform.per"))
             per = "sample" if scene.boxes else per
+        if self.aspects and images:
+            steps = _in_group_shapes(steps, self.aspects)
         cut = 0 if per == "batch" else len(steps)
         if per == "auto" and batched:
             cut = next((n for n, step in enumerate(steps) if apply.mixes_samples(step)), cut)
@@ -132,22 +164,35 @@ class Transforming:
                 cut -= 1
             if cut or not one_size:
                 cut += _sizing_steps(steps[cut:])
-        each = self._joined(steps[:cut], scene, image)
+        targets = tuple(_targets(fields))
+        each = self._joined(steps[:cut], scene, image, targets)
         if self._reads_files and each is not None:
-            each = apply.Chain([apply.as_tensors, each])
-        return Stages(each, self._joined(steps[cut:], scene, image))
+            each = apply.Chain([apply.as_tensors, each], self._unread(kind, scene, image))
+        return Stages(each, self._joined(steps[cut:], scene, image, targets))
+
+    def _unread(self, kind: str, scene: SceneFields | None, image: str | None) -> list[str]:
+        """The image that nothing sees before a resize of ours, so that it can be read for that."""
+        name = self._option.field or (scene.image if scene else image)
+        is_first = _begins_with_resize(self._steps[kind]) and name not in self._own
+        return [name] if name and is_first else []
 
     def _joined(
-        self, steps: list[Any], scene: SceneFields | None, image: str | None
+        self,
+        steps: list[Any],
+        scene: SceneFields | None,
+        image: str | None,
+        targets: tuple[str, ...],
     ) -> Step | None:
         runs: list[Any] = []
         for step in steps:  # ours are composed again, since Compose fuses them
             if _is_ours(step) and runs and _is_ours(runs[-1]):
                 step = transforms.Compose([runs.pop(), step])
             runs.append(step)
-        return _chained([self._placed(step, scene, image) for step in runs])
+        return _chained([self._placed(step, scene, image, targets) for step in runs])
 
-    def _placed(self, step: Any, scene: SceneFields | None, image: str | None) -> Step:
+    def _placed(
+        self, step: Any, scene: SceneFields | None, image: str | None, targets: tuple[str, ...]
+    ) -> Step:
         """`image` is the reader's only image field, if it has one."""
         field, library = self._option.field, apply.library_of(step)
         if scene is not None and field in (None, scene.image):
@@ -160,7 +205,7 @@ class Transforming:
             apply.mixes_samples(step) or not self._reads_files
         )
         if _is_ours(step) or (library and not takes_sample):
-            return apply.OnImage(field, step, image)
+            return apply.OnImage(field, step, image, targets)
         if takes_sample and field is None and moves_pixels(step) and not apply.mixes_samples(step):
             # A generator is seeded from its path, which a wrapper would change.
             return step if HeldGenerators(step=step).by_path else apply.OnSample(step)
@@ -182,6 +227,35 @@ def scene_fields(fields: Mapping[str, FieldSpec]) -> SceneFields | None:
     return SceneFields(image, masks, next(iter(named("boxes")), None), (*named("per_box"),))
 
 
+def _in_group_shapes(steps: list[Any], aspects: Aspects) -> list[Any]:
+    """The steps, changed so that images end in the shape of their group and not in one size."""
+    changed: list[Any] = []
+    for are_ours, each in groupby(steps, _is_ours):
+        run = list(each)
+        if are_ours and _sizing_steps(run):
+            end = len(run) + 1 - _sizing_steps(run[::-1])
+            run = [InGroupShape(run[:end], aspects), *run[end:]]
+        elif name := next(filter(None, map(_forcing_one_size, run)), None):
+            clash = (
+                f"batch_sampler.by=aspect gives each group its own shape, but the transform's "
+                f"{name} gives all images the same"
+            )
+            way_out = "Use transform=imagenet or datamod.transforms' steps, or remove that step"
+            raise ConfigError(conflict(clash, way_out))
+        changed += run
+    return changed
+
+
+def _forcing_one_size(step: Any) -> str | None:
+    """The name of another library's crop or resize to one size, if the step is or holds one."""
+    name = type(step).__name__
+    if type(step).__module__.partition(".")[0] not in ("torchvision", "albumentations", "timm"):
+        return None
+    if "Crop" in name or (name == "Resize" and len(listed(getattr(step, "size", None))) != 1):
+        return name
+    return next(filter(None, map(_forcing_one_size, getattr(step, "transforms", ()))), None)
+
+
 def _with_overlays(name: str, fields: Mapping[str, FieldSpec]) -> dict[str, FieldSpec]:
     """One field, and those that move with it."""
     first_image = next((each for each, spec in fields.items() if spec.kind == "image"), None)
@@ -190,6 +264,10 @@ def _with_overlays(name: str, fields: Mapping[str, FieldSpec]) -> dict[str, Fiel
         for each, spec in fields.items()
         if spec.kind in ("mask", "boxes", "per_box") and (spec.over or first_image) == name
     }
+
+
+def _targets(fields: Mapping[str, FieldSpec]) -> dict[str, FieldSpec]:
+    return {name: spec for name, spec in fields.items() if spec.role == "target"}
 
 
 def _own_options(option: Any) -> list[tuple[str, Any]]:
@@ -240,7 +318,7 @@ def build_none(options: Any, training: bool) -> list[Any]:
 
 
 def build_imagenet(options: ImageNetOptions, training: bool) -> list[Any]:
-    size, colours = options.size, [GreyToColour(), transforms.Normalize(*_IMAGENET)]
+    size, colours = options.size, [GreyToColour(), transforms.Normalize(options.mean, options.std)]
     if training:
         return [transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip(), *colours]
     return [transforms.Resize(round(size * 256 / 224)), transforms.CenterCrop(size), *colours]
@@ -251,7 +329,7 @@ def build_cifar(options: CifarOptions, training: bool) -> list[Any]:
     steps: list[Any] = [transforms.Resize(size), transforms.CenterCrop(size)]
     if training:
         steps += [transforms.RandomCrop(size, padding=size // 8), transforms.RandomHorizontalFlip()]
-    return [*steps, transforms.Normalize([0.5], [0.25])]
+    return [*steps, transforms.Normalize(options.mean, options.std)]
 
 
 def _flat(step: Any, every_v2: bool = False) -> list[Any]:
@@ -263,13 +341,26 @@ def _flat(step: Any, every_v2: bool = False) -> list[Any]:
     return [step]
 
 
-def _resized_side(step: Any) -> int:
+def _begins_with_resize(steps: list[Any]) -> bool:
+    """One of ours, and no subclass of it."""
+    return bool(steps) and type(steps[0]) in (transforms.Resize, transforms.RandomResizedCrop)
+
+
+def _first_resize(steps: list[Any]) -> Any:
+    """The first step, if it is our or torchvision's resize to a given size."""
+    step = steps[0] if steps else None
     name, library = type(step).__name__, apply.library_of(step) or ""
-    if not (_is_ours(step) or library.startswith("torchvision")):
-        return 0
+    if step is None or not (_is_ours(step) or library.startswith("torchvision")):
+        return None
     if name == "Compose":
-        return _resized_side(step.transforms[0]) if step.transforms else 0
-    return max(listed(step.size), default=0) if name in ("Resize", "RandomResizedCrop") else 0
+        return _first_resize(step.transforms)
+    return step if name in ("Resize", "RandomResizedCrop") and listed(step.size) else None
+
+
+def _detail_pixels(resize: Any) -> float:
+    narrowest, widest = getattr(resize, "ratio", (1, 1))
+    least_area = max(getattr(resize, "scale", [1])[0], 1e-9)  # torchvision allows 0
+    return float(max(listed(resize.size)) ** 2 * max(widest, 1 / narrowest) / least_area)
 
 
 def _is_ours(step: Any) -> bool:

@@ -16,21 +16,27 @@ from datamod.datasets.stored_paths import stored_path
 from datamod.errors import ConfigError, import_extra, require_count
 from datamod.integrations.lightning.datamodule import DataModule
 from datamod.integrations.packed_models import require_samples_apart
+from datamod.pipeline.collate import require_known_padding
 from datamod.training.metrics import set_names
 from datamod.training.optimization import TaskModule
-from datamod.training.token_batches import TokenBatch, require_tokens, token_batch
+from datamod.training.row_losses.scores import mean_scores
+from datamod.training.token_batches import TokenBatch, has_images, require_tokens, token_batch
 from datamod.training.tokenizer_export import save_tokenizer
 
 _WAY_OUT = "Give the name of a model on the Hugging Face Hub, or a folder from save_pretrained."
 
 
 class CausalLM(TaskModule):
-    """Its losses are means over the tokens that are trained on, not over rows or batches.
+    """The LightningModule that trains a transformers model to predict each next token.
+
+    Its losses are means over the tokens that are trained on, not over rows or batches.
 
     Args:
-        pretrained: a name, a folder, or a model.
-        tokens_at_once: a larger batch goes through the model in slices. That bounds the memory,
-            and takes one more forward pass. None takes each batch whole.
+        pretrained: a model's name on the Hugging Face Hub, a folder, or a loaded model.
+        info: the description of the data.
+        lr: the learning rate.
+        tokens_at_once: a batch with more tokens goes through the model in slices, which bounds the
+            memory but repeats their forward passes. None never slices.
         loading: passed on to `from_pretrained`.
     """
 
@@ -47,7 +53,8 @@ class CausalLM(TaskModule):
         if tokens_at_once is not None:
             require_count("model.tokens_at_once", tokens_at_once)
         is_ready = isinstance(pretrained, nn.Module)
-        self.network: Any = (pretrained if is_ready else _load(pretrained, loading)).train()
+        network = pretrained if is_ready else _load(pretrained, loading, has_images(info))
+        self.network: Any = network.train()
         known = self.network.get_input_embeddings().num_embeddings
         if (info.vocab_size or 0) > known:
             raise ConfigError(
@@ -55,19 +62,23 @@ class CausalLM(TaskModule):
                 f"{known:,}.\nSet dataset.tokenizer to that model's own."
             )
         self.info, self.lr, self._tokens_at_once = info, lr, tokens_at_once
-        self._keeps_samples_apart = False  # as far as has been tried
-        self._sums: dict[int, list[float]] = defaultdict(lambda: [0.0, 0])  # by loader
+        self._keeps_samples_apart = False  # True once a packed batch has been checked
+        # Loss sum and token count, for each loader.
+        self._sums: dict[int, list[float]] = defaultdict(lambda: [0.0, 0])
 
     def forward(self, **arguments: Any) -> Any:
         return self.network(**arguments)
 
     def setup(self, stage: str) -> None:
-        option = self._data and self._data.pipeline.settings.collate
-        if getattr(option, "side", None) == "left" and not getattr(option, "mask", False):
-            raise ConfigError(
-                "With collate.side=left, the model would read the padding as text.\n"
-                "Add collate.mask=true, or remove collate.side."
-            )
+        if self._data:
+            require_known_padding(self._data.pipeline.settings.collate)
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, loader_index: int) -> Any:
+        """Moves the batch, but leaves `position_ids` on the CPU, where `token_batch` needs them."""
+        moved = super().transfer_batch_to_device(batch, device, loader_index)
+        if "position_ids" in batch and not has_images(self.info):
+            return {**moved, "position_ids": batch["position_ids"]}
+        return moved
 
     def training_step(self, batch: Any, batch_index: int) -> torch.Tensor:
         total, count = self._score(batch)
@@ -93,7 +104,7 @@ class CausalLM(TaskModule):
         self.export()
 
     def export(self) -> None:
-        """Leaves the model and its tokenizer in the run's folder, for `from_pretrained`."""
+        """Saves the model and its tokenizer in the run's model/ folder, for `from_pretrained`."""
         trainer = self.trainer
         if trainer.is_global_zero and trainer.checkpoint_callback and self.is_whole:
             folder = Path(trainer.default_root_dir, "model")
@@ -111,25 +122,29 @@ class CausalLM(TaskModule):
         return data if isinstance(data, DataModule) else None
 
     def _score(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        """The sum of the loss, and the number of tokens that it is over."""
+        """Returns the summed loss, and the number of tokens that it covers."""
         tokens = token_batch(batch, self.info)
         self._require_positions_for(tokens)
         if tokens.positions is not None and not self._keeps_samples_apart:
-            require_samples_apart(self.network, self.device, type(self.network).__name__)
+            name = type(self.network).__name__
+            require_samples_apart(self.network, self.device, name, batch.get("position_ids"))
             self._keeps_samples_apart = True
         *early, last = tokens.slices(self._tokens_at_once if self.is_whole else None)
-        # The backward pass works each early slice out again, when the later ones are freed.
+        # Activation checkpointing: the backward pass recomputes all slices but the last.
         losses = [checkpoint(self._loss, each, use_reentrant=False) for each in early]
-        return torch.stack([*losses, self._loss(last)]).sum(), (tokens.targets != IGNORED).sum()
+        of_tokens, is_trained = torch.cat([*losses, self._loss(last)]), tokens.targets != IGNORED
+        self.score_rows(mean_scores, of_tokens, is_trained)
+        return of_tokens.sum(), is_trained.sum()
 
     def _loss(self, tokens: TokenBatch) -> torch.Tensor:
         logits = self.network(**tokens.arguments()).logits.flatten(0, 1).float()
-        targets = tokens.targets.flatten()
-        return nn.functional.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
+        losses = nn.functional.cross_entropy(logits, tokens.targets.flatten(), reduction="none")
+        return losses.view(tokens.targets.shape)
 
     def _require_positions_for(self, tokens: TokenBatch) -> None:
-        """A table of positions has an end, where rotary ones go on."""
+        """Refuses a sample longer than the model's position table. Rotary models have no limit."""
         config = self.network.config
+        config = config.get_text_config() if has_images(self.info) else config
         limit = getattr(config, "max_position_embeddings", None)
         if limit and tokens.ids.shape[1] > limit and not getattr(config, "rope_parameters", None):
             longest = (
@@ -149,22 +164,23 @@ class CausalLM(TaskModule):
         self._sums.clear()
         named = {f"{split}/{name}/loss": each for name, each in zip(names, sums)}
         for name, (total, tokens) in {f"{split}/loss": sums.sum(0), **named}.items():
-            # Equal on all ranks already; "max" says so to Lightning without rounding it.
+            # The value is already equal on all ranks, so "max" syncs it without rounding.
             self.log(name, total / tokens, prog_bar=True, sync_dist=True, reduce_fx="max")
 
 
-def _load(name: Any, loading: dict[str, Any]) -> Any:
+def _load(name: Any, loading: dict[str, Any], sees_images: bool) -> Any:
     if name is None:
         raise ConfigError(f"model=causal_lm needs model.pretrained.\n{_WAY_OUT}")
     transformers = import_extra("transformers", "model=causal_lm")
     path = stored_path(str(name))
     if not (path.is_dir() or is_hub_name(name)):
         raise ConfigError(f"model.pretrained={name} is not a folder.\n{_WAY_OUT}")
-    # In the 16 bits that most are stored in, small steps would not change the weights.
+    # Most models are stored in 16 bits, where small updates would be rounded away.
     loading = {"dtype": "float32", "trust_remote_code": False} | loading
     try:
         source = path if path.is_dir() else name
-        return transformers.AutoModelForCausalLM.from_pretrained(source, **loading)
+        kind = "AutoModelForImageTextToText" if sees_images else "AutoModelForCausalLM"
+        return getattr(transformers, kind).from_pretrained(source, **loading)
     except Exception as error:  # the libraries raise many kinds
         cause = str(error).strip().partition("\n")[0]
         raise ConfigError(

@@ -1,4 +1,4 @@
-"""Sizing and calling the networks of other libraries."""
+"""Helpers that size and call networks from other libraries, such as timm and transformers."""
 
 import inspect
 import math
@@ -8,19 +8,29 @@ from typing import Any
 import torch
 from torch import nn
 
-from datamod.collate import Padded
+from datamod.collate import Packed, Padded
 from datamod.config.info import Info
 from datamod.config.targets import locate
 from datamod.errors import ConfigError, annotate
 from datamod.nested import keys_of, part_of
 
 _FACTS_OF_OUTPUTS = {"num_classes", "out_features", "info"}
+_ONE_INPUT = ("segmentation", "detection", "windows")  # never called as network(**batch)
+
+
+class Arguments(dict[str, Any]):
+    """A batch's fields, to be passed to a network as keyword arguments."""
 
 
 def factory_sizes(spec: Mapping[str, Any], info: Info) -> dict[str, int]:
-    """What a function such as timm.create_model takes among its `**kwargs`, without naming it."""
+    """Returns the size arguments, such as num_classes, to pass in a model factory's `**kwargs`.
+
+    This serves functions such as timm.create_model, whose signature does not name them.
+    """
     label_shape: Any = info.shapes.get(info.label or "", (None,))
     outputs = info.num_classes or (None if None in label_shape else math.prod(label_shape))
+    if info.label == "labels" and info.kind == "text" and not info.classes and label_shape:
+        outputs = len(info.targets or ()) or None  # a text's length is no output count
     target = locate("model._target_", spec["_target_"])
     is_function = inspect.isfunction(target) or inspect.ismethod(target)
     if not is_function or outputs is None or info.kind == "windows":
@@ -36,7 +46,20 @@ def factory_sizes(spec: Mapping[str, Any], info: Info) -> dict[str, int]:
     return {name: size for name, size in sizes.items() if name not in spec}
 
 
+def has_tags(info: Info) -> bool:
+    """Returns whether the label has a class for each token."""
+    target = (info.fields or {}).get(info.label or "")
+    return bool(info.classes) and target is not None and target.kind == "token_labels"
+
+
+def has_target_text(info: Info) -> bool:
+    """Returns whether the label is a separate text, such as a translation."""
+    target = (info.fields or {}).get("labels")
+    return target is not None and (target.role, target.kind) == ("target", "tokens")
+
+
 def field_of(batch: Any, name: str | None) -> Any:
+    """Returns the batch's field with this dotted name, or the whole batch for None."""
     for key in str(name).split(".") if name else ():
         keys = {str(each): each for each in keys_of(batch) or ()}
         if key not in keys:
@@ -49,21 +72,115 @@ def field_of(batch: Any, name: str | None) -> Any:
 
 
 def logits_of(outputs: Any) -> Any:
+    """Returns the `logits` key or attribute of a model's outputs, or else the outputs."""
     if isinstance(outputs, Mapping) and "logits" in outputs:
         return outputs["logits"]
     return getattr(outputs, "logits", outputs)
 
 
 def widened(outputs: torch.Tensor) -> torch.Tensor:
-    """16-bit floats as float32, in which losses and metrics are worked out."""
+    """Converts 16-bit floats to float32, in which losses and metrics are computed."""
     return outputs.float() if outputs.dtype in (torch.float16, torch.bfloat16) else outputs
 
 
+def takes_batch(network: nn.Module, info: Info, *names: str) -> bool:
+    """Returns whether the network is called as `network(**batch)`.
+
+    Its `forward` must name the input field and `names`. Unless it is a transformers model, it must
+    also name `labels`.
+    """
+    parameters = _parameters(network)
+    is_library = hasattr(network, "main_input_name")
+    wanted = {info.input, *names, *([] if is_library else ["labels"])}
+    return info.kind not in _ONE_INPUT and wanted <= parameters.keys()
+
+
+def ignored_inputs(network: nn.Module, info: Info, inputs: list[str]) -> list[str]:
+    """Returns those of the declared `inputs` that the network would not use."""
+    if not takes_batch(network, info):
+        return inputs[1:]
+    return [name for name in inputs if name not in _parameters(network)]
+
+
+def model_arguments(network: nn.Module, batch: Mapping[str, Any], info: Info) -> Arguments:
+    """Returns the network's keyword arguments for a batch, as plain tensors.
+
+    Extra fields, such as kept columns, are left out unless `forward` names them. An attention mask
+    is added where one is needed.
+    """
+    parameters, fields = _parameters(network), info.fields or {}
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    arguments = Arguments()
+    for name, value in batch.items():
+        is_extra = name in fields and fields[name].kind in ("number", "raw", "label")
+        is_extra |= name == "token_type_ids"  # some tokenizers give them to models that take none
+        if name in parameters or (takes_any and not is_extra):
+            if isinstance(value, Packed):
+                raise ConfigError(
+                    f"{type(network).__name__} cannot be given the batches of collate=pack.\n"
+                    "Remove collate, or use model=causal_lm."
+                )
+            value = value.values if isinstance(value, Padded) else value
+            is_narrow = getattr(value, "dtype", None) == torch.int32 and name in info.shapes
+            arguments[name] = value.long() if is_narrow else value
+    lacks_mask = "attention_mask" in parameters and "attention_mask" not in batch
+    if lacks_mask and info.input == "input_ids" and "cu_seq_lens_q" not in batch:
+        # A causal model needs no mask for right padding, and its padding id may be a real token.
+        has_own = getattr(batch["input_ids"], "mask", None) is not None
+        if has_own or not is_causal(network):
+            arguments["attention_mask"] = real_tokens(batch, info)
+    if "input_ids" in arguments and "position_ids" not in arguments:
+        _require_positions(network, arguments["input_ids"])
+    return arguments
+
+
+def _require_positions(network: Any, ids: torch.Tensor) -> None:
+    """Refuses rows longer than a BERT-like model's position table.
+
+    RoBERTa's positions begin after its padding id.
+    """
+    embeddings = getattr(getattr(network, "base_model", None), "embeddings", None)
+    if isinstance(table := getattr(embeddings, "position_embeddings", None), nn.Embedding):
+        limit = table.num_embeddings - (0 if table.padding_idx is None else table.padding_idx + 1)
+        if ids.shape[-1] > limit:
+            raise ConfigError(
+                f"A row has {ids.shape[-1]:,} tokens, but {type(network).__name__} takes at most "
+                f"{limit:,}.\nCut the texts with max_length={limit}, on their field or the dataset."
+            )
+
+
+def _parameters(network: Any) -> Mapping[str, inspect.Parameter]:
+    base = network.get_base_model() if hasattr(network, "peft_config") else network
+    return inspect.signature(base.forward).parameters
+
+
+def real_tokens(batch: Any, info: Info) -> Any:
+    """Returns a mask of the input's tokens that are not padding."""
+    ids = field_of(batch, info.input)
+    if isinstance(batch, Mapping) and "attention_mask" in batch:
+        mask = batch["attention_mask"]
+        return mask.values if isinstance(mask, Padded) else mask
+    values, mask = ids[:2] if isinstance(ids, Padded) else (ids, None)
+    if mask is not None:
+        return mask
+    return torch.ones_like(values) if info.pad_id is None else values != info.pad_id
+
+
+def is_causal(network: Any) -> bool:
+    """Returns whether the network predicts each token from those before it."""
+    generates = hasattr(network, "can_generate") and network.can_generate()
+    return generates and not network.config.is_encoder_decoder
+
+
 def call_network(network: nn.Module, inputs: Any, info: Info) -> Any:
+    """Calls the network on `Arguments` or on a single input, and returns its logits."""
+    if isinstance(inputs, Arguments):
+        return logits_of(network(**inputs))
     if getattr(network, "main_input_name", None) == "input_ids":  # a text model of transformers
         ids, mask = inputs[:2] if isinstance(inputs, Padded) else (inputs, None)
         if mask is None and info.pad_id is not None:
             mask = ids != info.pad_id
+        _require_positions(network, ids)
         return logits_of(network(ids.long(), attention_mask=mask))
     try:
         return logits_of(network(inputs))

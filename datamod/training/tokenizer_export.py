@@ -1,7 +1,8 @@
-"""The tokenizer that goes with a trained language model."""
+"""Saves the tokenizer beside a trained language model."""
 
 import logging
 from contextlib import suppress
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,17 @@ log = logging.getLogger("datamod")
 
 
 def save_tokenizer(pipeline: DataPipeline, pretrained: str, folder: Path) -> None:
-    """Saves dataset.tokenizer for `AutoTokenizer`, with the chat template that training used.
+    """Saves dataset.tokenizer or dataset.processor, with the chat template that training used.
 
     Data that came as ids gets the pretrained model's own tokenizer, if that has one.
     """
     data = pipeline.factory().data
     parts = data.members.values() or [data]
     datasets = [keys for part in parts for keys in part.declared.values() or [part.option]]
-    if named := [each for each in datasets if getattr(each, "tokenizer", None)]:
+    if processor := data.input.processor:
+        chat = next(each for each in datasets if hasattr(each, "processor"))
+        _save_named(chat, folder, processor.loaded)
+    elif named := [each for each in datasets if getattr(each, "tokenizer", None)]:
         # A mixture's parts share a vocabulary, but only its chats have a template.
         _save_named(max(named, key=lambda each: hasattr(each, "template")), folder)
     elif pretrained and not data.input_state.get("vocabulary"):
@@ -30,15 +34,15 @@ def save_tokenizer(pipeline: DataPipeline, pretrained: str, folder: Path) -> Non
                 tokenizer.save_pretrained(folder)
 
 
-def _save_named(dataset: Any, folder: Path) -> None:
+def _save_named(dataset: Any, folder: Path, processor: Any = None) -> None:
     try:
-        tokenizer = _load(dataset.tokenizer)
+        tokenizer = copy(processor) if processor else _load(dataset.tokenizer)
         if hasattr(dataset, "template"):
             sources = zip(("default", "tool_use"), template_sources(tokenizer, dataset.template))
             defaults = _defaults(dataset.template_args or {})
             tokenizer.chat_template = {name: defaults + s for name, s in sources if s} or None
         tokenizer.save_pretrained(folder)
-    except Exception as error:  # of many kinds, and none is worth the loss of the model
+    except Exception as error:  # no error here is worth losing the trained model
         log.warning("dataset.tokenizer=%s is not saved in model/: %s", dataset.tokenizer, error)
 
 
@@ -53,7 +57,7 @@ def _load(name: Any) -> Any:
 
 
 def _defaults(arguments: dict[str, Any]) -> str:
-    """Jinja that gives a template these arguments, unless its caller passes others."""
+    """Returns Jinja code that makes `arguments` the defaults of a chat template."""
     return "".join(
         f"{{% set {name} = {name} if {name} is defined else {value!r} %}}\n"
         for name, value in arguments.items()

@@ -1,4 +1,4 @@
-"""Building Lightning's Trainer from the trainer group."""
+"""Builds Lightning's Trainer from the config's `trainer` group."""
 
 import logging
 import traceback
@@ -22,6 +22,8 @@ from datamod.training.checkpoints.between_steps import TERMINATED, SaveBetweenSt
 from datamod.training.checkpoints.restarts import RequireOneStart
 from datamod.training.checkpoints.saving import SafeTrainer
 from datamod.training.data_wait import DataWait
+from datamod.training.logged import EpochLoss, LogSettings
+from datamod.training.row_losses.keeping import KeepRowLosses
 from datamod.training.steps import FinalStep, RequireSteps, SeedEachStep
 
 _NO_NEWS = (
@@ -35,7 +37,10 @@ _NO_NEWS = (
 
 @contextmanager
 def as_config_errors(config: dict[str, Any]) -> Iterator[None]:
-    """Lightning's own refusals are about the settings. Users' errors keep their tracebacks."""
+    """Turns Lightning's errors about settings and checkpoints into ConfigErrors.
+
+    Errors in users' code keep their tracebacks.
+    """
     try:
         yield
     except SIGTERMException:
@@ -72,6 +77,10 @@ def _is_refusal(error: Exception) -> bool:
 def build_trainer(
     config: dict[str, Any], folder: Path, *ours: lightning.Callback
 ) -> tuple[lightning.Trainer, FollowMetric | None]:
+    """Returns the Trainer, and its callback that follows `metric`, if any.
+
+    `ours` are added to datamod's standard callbacks, ahead of the user's.
+    """
     given = {key: _built(f"trainer.{key}", value) for key, value in config["trainer"].items()}
     if given["max_epochs"] is None:
         given["max_epochs"] = DEFAULT_EPOCHS if given["max_steps"] < 0 else -1
@@ -89,7 +98,10 @@ def build_trainer(
         FinalStep(),
         RequireSteps(),
         DataWait(),
-        *ours,
+        LogSettings(config),
+        EpochLoss(),
+        *ours,  # these may refuse a resume, and the run's row losses must then stay as they are
+        *([KeepRowLosses(folder)] if config["row_losses"] else []),
         *listed,
         *([follower] if follower else []),
         SaveBetweenSteps(  # last, so that it saves the others' state after the step
@@ -115,7 +127,10 @@ def build_trainer(
 
 
 def _log_folder(folder: Path, is_resumed: bool) -> str:
-    """The logger would erase the metrics that a run wrote before it was resumed in place."""
+    """Returns the name of the CSV logger's folder.
+
+    A resume takes an unused one, as the logger would erase the earlier metrics.
+    """
     names = chain(["logs"], (f"logs_{number}" for number in count(2)))
     return next(
         name for name in names if not (is_resumed and (folder / name / "metrics.csv").exists())
@@ -127,7 +142,7 @@ def _built(key: str, value: Any) -> Any:
 
 
 def quiet_lightning() -> ExitStack:
-    """Within `with`, drop advice that does not apply to our loader, or that nobody can act on."""
+    """Returns a context that hides Lightning's messages that do not apply or cannot be acted on."""
     undo = ExitStack()
     undo.enter_context(warnings.catch_warnings())
     for message in (

@@ -1,7 +1,7 @@
 """Which steps move pixels, and which fields would have to move with them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from datamod.errors import ConfigError
@@ -9,7 +9,9 @@ from datamod.nested import keys_of, part_of
 from datamod.transforms.base import Compose, ImageTransform
 from datamod.transforms.edit import MAX_COLOURS, Size
 
-_MOVING = re.compile("Flip|Crop|Rotation|Affine|Perspective|Elastic|Pad|ZoomOut|Augment|AugMix")
+_MOVING = re.compile(
+    "Flip|Crop|Rotation|Affine|Perspective|Elastic|Pad|ZoomOut|Augment|AugMix|TrimBorder"
+)
 _IN_PLACE = re.compile("^Resize$|MaxSize|RandomScale|Dropout|Erasing|Masking|NoOp|Lambda")
 _TARGETS = re.compile(r"mask|seg|depth|heatmap|(^|\.)(labels?|targets?|y)(\.|$)", re.IGNORECASE)
 _COORDINATES = re.compile(r"(^|[._])(b?box(es)?|keypoints|landmarks)$", re.IGNORECASE)
@@ -25,20 +27,21 @@ def moves_pixels(step: Any) -> bool:
     if isinstance(step, ImageTransform):
         return step.moves
     name, library = type(step).__name__, type(step).__module__.partition(".")[0]
-    if library not in ("torchvision", "albumentations"):
+    if library not in ("torchvision", "timm", "albumentations"):
         return False
     if hasattr(step, "transforms"):
         return any(map(moves_pixels, step.transforms))
-    if library == "torchvision":
+    if library != "albumentations":
         return bool(_MOVING.search(name))
     is_dual = any(base.__name__ == "DualTransform" for base in type(step).__mro__)
     return is_dual and not _IN_PLACE.search(name)
 
 
-def companions(sample: Any, field: str) -> dict[str, Any]:
+def companions(sample: Any, field: str, targets: Collection[str] = ()) -> dict[str, Any]:
     """The fields that lie over the image in `field`: masks, other dense targets, and boxes.
 
-    Another image with as many channels may be a second view, unless it is named as a target.
+    Another image with as many channels may be a second view, unless it is named as a target,
+    or is among the declared `targets`.
     """
     values = dict(_leaves(sample, ""))
     image = values.pop(field, None)
@@ -52,7 +55,7 @@ def companions(sample: Any, field: str) -> dict[str, Any]:
             found[name] = value
         elif (own := _layout(value, is_batch)) is not None:
             (rows, columns), count = own
-            is_target = is_pair or bool(_TARGETS.search(name))
+            is_target = is_pair or name in targets or bool(_TARGETS.search(name))
             is_scaled = rows * width == columns * height and min(rows, columns) > MAX_COLOURS
             is_as_large = (rows, columns) == (height, width)
             if (is_target and is_scaled) or (is_as_large and (is_target or count != channels)):
@@ -60,8 +63,10 @@ def companions(sample: Any, field: str) -> dict[str, Any]:
     return found
 
 
-def require_no_companions(sample: Any, field: str, step: Any) -> None:
-    if left := companions(sample, field):
+def require_no_companions(
+    sample: Any, field: str, step: Any, targets: Collection[str] = ()
+) -> None:
+    if left := companions(sample, field, targets):
         raise _left_behind(step, field, next(iter(left)))
 
 

@@ -1,6 +1,6 @@
 """Handing a step the part of a sample or batch that it expects, in the form that it expects."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,10 @@ import torch
 from datamod.errors import ConfigError, suggest
 from datamod.nested import keys_of, part_of, rebuild
 from datamod.transforms import alignment
-from datamod.transforms.edit import MAX_COLOURS
+from datamod.transforms.edit import MAX_COLOURS, Unread
+
+_FROM_PILLOW = ("ToTensor", "PILToTensor", "MaybeToTensor", "MaybePILToTensor", "ToNumpy")
+_TIMM = ("timm.data.transforms", "timm.data.auto_augment", "timm.data.random_erasing")
 
 
 class OnField:
@@ -44,12 +47,17 @@ class OnImage:
     """Applies an image transform to `field`, or else to the one field that is an image.
 
     `declared` is the field that the reader calls its image. An earlier step may have renamed it.
+    `targets` are the fields that the reader says a model learns.
     """
 
     def __init__(
-        self, field: str | int | None, transform: Callable[..., Any], declared: str | None = None
+        self,
+        field: str | int | None,
+        transform: Callable[..., Any],
+        declared: str | None = None,
+        targets: tuple[str, ...] = (),
     ) -> None:
-        self._declared = declared
+        self._declared, self._targets = declared, targets
         self.field, self.transform, self._library = field, transform, library_of(transform)
         self._wants_pillow = wants_pillow(transform)
         self._moves = alignment.moves_pixels(transform)
@@ -63,7 +71,7 @@ class OnImage:
             is_there = isinstance(sample, dict) and _axes(sample.get(self._declared)) >= 3
             field = self._declared if is_there else only_image(sample, self.transform)
         if self._moves:
-            alignment.require_no_companions(sample, str(field), self.transform)
+            alignment.require_no_companions(sample, str(field), self.transform, self._targets)
         return OnField(str(field), self._apply)(sample)
 
     def _is_among_scalars(self, sample: Any) -> bool:
@@ -78,10 +86,8 @@ class OnImage:
         if self._library == "albumentations":
             return _through_albumentations(self.transform, image)
         if self._wants_pillow and getattr(image, "dtype", None) == torch.uint8 and image.ndim == 3:
-            from PIL import Image
-
-            image = Image.fromarray(channels_first(image).permute(1, 2, 0).squeeze(2).numpy())
-        elif self._library is None and not isinstance(image, torch.Tensor):
+            return _through_pillow(self.transform, image)
+        if self._library is None and not isinstance(image, torch.Tensor | Unread):
             image = channels_first(image)
         return self.transform(image)
 
@@ -102,14 +108,20 @@ class OnFields:
 
     def __init__(self, names: list[str], transform: Callable[[Any], Any]) -> None:
         self.names, self.transform = names, transform
+        self.takes_unread: list[str] = getattr(transform, "takes_unread", [])
 
     def __call__(self, sample: dict[str, Any]) -> Any:
         return sample | self.transform({name: sample[name] for name in self.names})
 
 
 class Chain:
-    def __init__(self, steps: list[Callable[[Any], Any]]) -> None:
-        self.steps = steps
+    """Steps in order. `takes_unread` names the images that they may be given as `Unread`."""
+
+    def __init__(self, steps: list[Callable[[Any], Any]], takes_unread: Iterable[str] = ()) -> None:
+        self.steps, self.takes_unread = steps, [*takes_unread]
+        for step in steps:
+            if isinstance(step, Chain | OnFields):
+                self.takes_unread += step.takes_unread
 
     def __call__(self, value: Any) -> Any:
         for step in self.steps:
@@ -140,10 +152,12 @@ def only_image(sample: Any, transform: Any) -> Any:
 
 
 def library_of(transform: Any) -> str | None:
-    """Told by name, since neither library need be installed."""
+    """Told by name, since none of the libraries need be installed."""
     module = type(transform).__module__
     if module.startswith("torchvision.transforms"):
         return "torchvision v2" if ".v2" in module else "torchvision v1"
+    if module in _TIMM:
+        return "timm"
     return "albumentations" if module.startswith("albumentations") else None
 
 
@@ -154,14 +168,14 @@ def mixes_samples(transform: Any) -> bool:
 def wants_pillow(transform: Any) -> bool:
     """Given a tensor, such a pipeline raises, or leaves it from 0 to 255."""
     for name in step_names(transform):
-        if name in ("ToTensor", "PILToTensor", "ToPILImage"):
+        if name in (*_FROM_PILLOW, "ToPILImage"):
             return name != "ToPILImage"
-    return False
+    return type(transform).__module__ == "timm.data.auto_augment"
 
 
 def step_names(transform: Any) -> Iterator[str]:
-    """The names of torchvision's steps in it, and "" for each of anyone else's."""
-    if (library_of(transform) or "").startswith("torchvision"):
+    """The names of torchvision's and timm's steps in it, and "" for each of anyone else's."""
+    if (library_of(transform) or "").startswith(("torchvision", "timm")):
         yield type(transform).__name__
         for inner in getattr(transform, "transforms", ()):
             yield from step_names(inner)
@@ -182,6 +196,18 @@ def channels_first(image: Any) -> torch.Tensor:
     """From Pillow's image, or an array or tensor in either layout."""
     pixels = image if isinstance(image, torch.Tensor) else torch.from_numpy(np.array(image))
     return torch.atleast_3d(pixels).permute(2, 0, 1) if _has_channels_last(image) else pixels
+
+
+def _through_pillow(transform: Any, image: torch.Tensor) -> Any:
+    """A grey image becomes RGB for a pipeline that normalises three channels, as timm's does."""
+    from PIL import Image
+
+    picture = Image.fromarray(channels_first(image).permute(1, 2, 0).squeeze(2).numpy())
+    means = (getattr(step, "mean", ()) for step in getattr(transform, "transforms", ()))
+    if picture.mode == "L" and any(np.shape(mean) == (3,) for mean in means):
+        picture = picture.convert("RGB")
+    result = transform(picture)
+    return channels_first(result) if isinstance(result, Image.Image) else result
 
 
 def _through_albumentations(transform: Any, image: Any) -> Any:

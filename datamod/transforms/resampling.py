@@ -18,18 +18,23 @@ def resize_image(image: np.ndarray, size: Size) -> np.ndarray:
     is_packed = has_word_pixels and line_step % 4 == 0 and image.ctypes.data % 4 == 0
     if channels == 3 and channel_step == 1 and not is_packed:
         return _resize_pixels(image.transpose(1, 2, 0).copy(), size).transpose(2, 0, 1)
-    # torch's uint8 kernel wants four bytes for each pixel. Shifts pack and unpack them with SIMD,
+    # torch's uint8 kernel wants four bytes for each pixel. Shifts and casts of words use SIMD,
     # which makes the whole three times as fast as leaving that to torch.
     if is_packed:  # whole aligned words, so the spare byte is there to read
         pixels = as_strided(image[0], (*image.shape[1:], 4), (line_step, 4, 1)).copy()
     else:
         pixels = _packed(image)
-    packed = _resize_pixels(pixels, size).view("<u4")[..., 0]
+    return resize_packed(pixels, channels, size)
+
+
+def resize_packed(pixels: np.ndarray, channels: int, size: Size) -> np.ndarray:
+    """[C, H, W] from contiguous uint8 [H, W, 4]. No side may be of one pixel."""
+    pixels = _resize_pixels(pixels, size)
     planes = np.empty((channels, *size), np.uint8)
-    planes[0] = packed
-    for plane in planes[1:]:
-        packed >>= 8
-        plane[...] = packed
+    flat = planes.reshape(channels, -1)
+    # A cast keeps a word's first byte, so each channel is cast from the words that begin with it.
+    flat[:, :-1] = np.ndarray((channels, flat.shape[1] - 1), "<u4", pixels, 0, (1, 4))
+    flat[:, -1] = pixels[-1, -1, :channels]
     return planes
 
 

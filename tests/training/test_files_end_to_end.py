@@ -1,6 +1,7 @@
 """Built-in datasets from end to end: config, split, fit, checkpoint and prediction."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from datamod.collate import Pack, Pad
 from datamod.datasets import file_labels
 from datamod.errors import ConfigError, DataWarning, StateError
 from datamod.training.run import fit
-from datamod.training.supervised import build_model
+from datamod.training.tasks.building import build_model
 from tests import samples
 from tests.fitting import trainer
 from tests.runs import PRICES, QUIET, build, predictions, train
@@ -177,7 +178,9 @@ def test_two_ranks_share_one_cache_and_the_command_predicts():
     settings = f"dataset=text {samples.text()} dataset.cache=true trainer.max_epochs=8 {QUIET}"
     ranks = "trainer.devices=2 trainer.accelerator=cpu hydra.run.dir=run"
     assert "waited:" in run(ROOT / "train.py", *settings.split(), *ranks.split())
-    assert run("-m", "datamod", "cache").count("texts.csv") == 1
+    entries = Path(".cache/entries").rename("of_two_ranks")
+    build(settings).train_dataloader()  # a file has an entry for each stage of its reading
+    assert {*os.listdir(entries)} == {*os.listdir(".cache/entries")} != set()
     Path("new.txt").write_text("bad the\nfine good\n")
     assert [row["prediction"] for row in predictions("dataset.path=new.txt")] == ["n", "p"]
     assert "no config.yaml" in run("-m", "datamod", "predict", "nowhere", status=2)
@@ -220,7 +223,10 @@ def test_recipes_size_mixed_images_alike_for_any_worker_count(recipe, cache):
     assert first[0]["image"].dtype == torch.float32
     assert not torch.equal(first[0]["image"], second[0]["image"])
     assert_same(list(inline.val_dataloader()), list(workers.val_dataloader()))
-    assert ("reading: gather" in loader.explain()) == (cache == "true")
+    if cache == "true":  # it keeps whole images, and these are too small to be shrunk
+        uncached = build(f"{settings} dataset.cache=false loader.num_workers=0")
+        one_level = 1 / 255 / 0.22  # the two are resized by different code
+        torch.testing.assert_close(list(uncached.train_dataloader()), first, rtol=0, atol=one_level)
     workers.teardown()
 
 

@@ -1,10 +1,8 @@
-"""The field `array`: the numbers in each cell, or in the .npy or .npz file that it names."""
+"""The field `array`: the numbers in each cell, or in the file that it names or holds."""
 
 import io
 import json
-import os
-import zipfile
-import zlib
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -15,19 +13,25 @@ import pyarrow.compute as pc
 
 from datamod.config.schema.files.arrays import ArrayKeys
 from datamod.datasets.arrays.columns import column_of, common_dtype, in_numpy
+from datamod.datasets.arrays.row_files import load
 from datamod.datasets.cache import Entry
 from datamod.datasets.fields.base import FieldContext, ParsedField
+from datamod.datasets.fields.decoded import Decoded, MediaField, attempt
+from datamod.datasets.fields.traits import Panels, Piece
 from datamod.datasets.reader import FieldSpec, Kind
 from datamod.datasets.rows.base import Media, State
-from datamod.datasets.samples import Lazy, SampleColumn
+from datamod.datasets.samples import SampleColumn
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.errors import ConfigError
-from datamod.sources import PackedList, Ragged
+from datamod.indices import Indices
+from datamod.sources import Ragged
+from datamod.transforms.edit import MAX_COLOURS
 
 _DTYPES = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float32}
 _NO_LABEL = -100  # torch's losses pass over it
 _CHECKED_BYTES = 32 << 20  # of a stored array, at once
-_UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
+_PROBED = 128  # files, at most, to find one that can be read
+_SUFFIX = re.compile(r"\.(?![eE]\d)[a-zA-Z]\w*\s*$")  # of a path, and not of the number 1.e5
 
 
 class ArrayField(ParsedField[ArrayKeys]):
@@ -37,7 +41,7 @@ class ArrayField(ParsedField[ArrayKeys]):
         super().__init__(options, context)
         self.targets = self.columns if options.target else ()
         self._parsed: Entry | None = None
-        self._files: Sequence[Media] | None = None
+        self._files: _FileField | None = None
         has_files = options.key is not None or options.root is not None
         if self.rows.stored(self.columns[0]):
             self._refuse_keys("key", "root", "pad")
@@ -45,10 +49,9 @@ class ArrayField(ParsedField[ArrayKeys]):
             (block,) = self.rows.parsed(self)
             self._parsed, has_files = block.parsed, "has_files" in block.parsed.meta
         if has_files:
-            root = None if options.root is None else os.fspath(options.root)
-            self._files = self.rows.media(self.columns[0], root)
-        if isinstance(self._files, PackedList):
-            self.paths, self.cuts_files = self._files, options.key is not None
+            self._files = _FileField(options, context)
+            self.notes = self._files.notes
+            self.paths, self.cuts_files = self._files.paths, options.key is not None
 
     def _refuse_keys(self, *keys: str) -> None:
         for key in keys:
@@ -60,12 +63,12 @@ class ArrayField(ParsedField[ArrayKeys]):
 
     @property
     def identity(self) -> Any:
-        return [2, self.options.dtype]
+        return [3, self.options.dtype]
 
     def convert(self, cell: Any) -> Any:
         dtype = self.options.dtype
         if isinstance(cell, bytes):
-            cell = _load(io.BytesIO(cell), None)
+            cell = load(io.BytesIO(cell), None, dtype)
         elif _is_file(cell):
             raise ValueError(f"for the paths of files, set {self.context.key('root')}")
         elif isinstance(cell, str):  # as in a CSV file
@@ -80,7 +83,7 @@ class ArrayField(ParsedField[ArrayKeys]):
     def parse(self, cells: Sheet) -> Entry:
         cells.require_in_all_parts(name := self.columns[0])
         column = cells.raw(name)
-        if len(column) and _is_file(column[0].as_py()):
+        if _is_file(next(filter(None, (cell.as_py() for cell in column[:_PROBED])), None)):
             return Entry({}, {"has_files": True})
         with suppress(ValueError):  # then one by one, which names a bad row
             return self._entry(*_flattened(column))
@@ -93,7 +96,8 @@ class ArrayField(ParsedField[ArrayKeys]):
             except ValueError as error:
                 raise ConfigError(
                     f"{cells.where(row)}: {name} is {cell!r:.60}: {error}.\nWrite numbers, in "
-                    "lists that differ at most in the length of the outermost."
+                    "lists that differ at most in the length of the outermost. If the cells are "
+                    f"paths, set {self.context.key('root')}."
                 ) from None
         if not rows[0].ndim:
             return self._entry(np.stack(rows), None)
@@ -114,9 +118,13 @@ class ArrayField(ParsedField[ArrayKeys]):
         values, lengths = parsed.arrays["values"], parsed.arrays.get("lengths")
         return {self.name: values if lengths is None else Ragged.from_flat(values, lengths)}
 
+    def observe(self, train: Indices) -> None:
+        if self._files is not None:
+            self._files.observe(train)
+
     def values(self, state: State) -> Mapping[str, SampleColumn]:
         if self._files is not None:
-            return {self.name: _ArrayFiles(self._files, self.options)}
+            return self._files.values(state)
         if pieces := self.rows.stored(self.columns[0]):
             return {self.name: column_of(pieces, self._dtype_of(pieces))}
         return super().values(state)
@@ -153,47 +161,76 @@ class ArrayField(ParsedField[ArrayKeys]):
             spec = spec._replace(shape=(None, *self._parsed.arrays["values"].shape[1:]))
         return {self.name: spec}
 
+    def show(self, row: int, sample: Mapping[str, Any], state: State) -> Panels:
+        """A volume's middle slice across its thinnest side. Short axes are taken as channels."""
+        shape = tuple(np.shape(sample[self.name]))
+        axes = [axis for axis, side in enumerate(shape) if side > MAX_COLOURS][:3]
+        if len(axes) < 3 or 0 in shape:
+            return {}
+        index = [slice(None) if axis in axes else 0 for axis in range(len(shape))]
+        cut = min(reversed(axes), key=shape.__getitem__)
+        index[cut] = shape[cut] // 2
+        values = in_numpy(sample[self.name][tuple(index)]).real.astype(np.float64)
+        finite = values[np.isfinite(values)]
+        black, white = (finite.min(), finite.max()) if len(finite) else (0, 0)
+        shares = np.nan_to_num((values - black) / (white - black or 1), posinf=0, neginf=0)
+        place = ", ".join(str(each) if isinstance(each, int) else ":" for each in index)
+        note = f"[{place}], from {black:.4g} to {white:.4g}"
+        title = f"{self.name}: {' × '.join(map(str, shape))}"
+        return {title: [Piece((255 * shares).round().astype(np.uint8), note)]}
 
-class _ArrayFiles(Lazy):
-    def __init__(self, files: Sequence[Media], keys: ArrayKeys) -> None:
-        self._files, self._keys = files, keys
 
-    def __len__(self) -> int:
-        return len(self._files)
+class _FileField(MediaField[ArrayKeys]):
+    """The field where each row has a file."""
+
+    def observe(self, train: Indices) -> None:
+        """Raises if no file can be read, as without its package, since skipping would not help."""
+        files, rows = _ArrayFiles(self.media, self.options), self.rows.probes(train, _PROBED)
+        if rows and all(attempt(files.__getitem__, row) is None for row in rows):
+            files.read(self.media[rows[0]])
+
+    def values(self, state: State) -> Mapping[str, SampleColumn]:
+        files, stored = _ArrayFiles(self.media, self.options), None
+        first = next(self.sampled(files.read, _PROBED), None) if self.context.caches else None
+        if first is not None:
+            files.dtype, files.shape = first.dtype, (None,) * first.ndim
+            keys = [self.options.key, self.options.dtype, first.dtype.name, first.ndim]
+            stored = self.cached(files, keys)
+        stacked = stored and stored.stacked()
+        return {self.name: (stored or files) if stacked is None else stacked}
+
+    def specs(self, state: State) -> dict[str, FieldSpec]:
+        return {}  # they are those of `ArrayField`
+
+
+class _ArrayFiles(Decoded):
+    uncached = "cannot be read, or differ from the first in their dtype or number of axes"
+
+    def __init__(self, media: Sequence[Media], keys: ArrayKeys) -> None:
+        super().__init__(media)
+        self._keys = keys
 
     def __getitem__(self, row: int) -> np.ndarray:
-        file = self._files[row]
+        return self.read(self.media[row])
+
+    def for_cache(self, row: int) -> np.ndarray | None:
+        values = self[row]
+        return values if (values.dtype, values.ndim) == (self.dtype, len(self.shape)) else None
+
+    def read(self, file: Media) -> np.ndarray:
         try:
-            return _converted(_load(file, self._keys.key), self._keys.dtype)
+            return _converted(load(file, self._keys.key, self._keys.dtype), self._keys.dtype)
         except ValueError as error:
             raise ConfigError(
-                f"Cannot read the array {file}: {str(error).rstrip('.')}.\nSave numbers with "
-                "numpy.save or numpy.savez, or leave the row out with loader.on_error=skip."
+                f"Cannot read the array {file}: {str(error).rstrip('.')}.\nIf the other files "
+                "can be read, replace this one, or leave its row out with loader.on_error=skip."
             ) from None
 
 
 def _is_file(cell: Any) -> bool:
-    is_path = isinstance(cell, str) and cell.strip().lower().endswith((".npy", ".npz"))
-    return is_path or isinstance(cell, bytes)
-
-
-def _load(file: str | io.BytesIO, key: str | None) -> np.ndarray:
-    """The array in a .npy file, or the one in a .npz file that has this key, or else is alone."""
-    try:
-        with open(file, "rb") if isinstance(file, str) else file as opened:
-            is_archive = opened.read(2) == b"PK"
-            opened.seek(0)
-            if not is_archive:
-                if key is not None:
-                    raise ValueError(f"it is no .npz file, so it has no key {key}")
-                return np.lib.format.read_array(opened, allow_pickle=False)
-            with np.load(opened, allow_pickle=False) as archive:
-                keys = archive.files if key is None else [key]
-                if len(keys) != 1 or keys[0] not in archive.files:
-                    raise ValueError(f"set the field's key to one of {', '.join(archive.files)}")
-                return np.asarray(archive[keys[0]])
-    except _UNREADABLE as error:
-        raise ValueError(str(error)) from None
+    if isinstance(cell, dict):  # as Hugging Face stores a file
+        return cell.keys() == {"bytes", "path"}
+    return isinstance(cell, bytes) or (isinstance(cell, str) and bool(_SUFFIX.search(cell)))
 
 
 def _converted(values: np.ndarray, dtype: Any) -> np.ndarray:

@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,6 +24,9 @@ from datamod.sources import PackedList
 from datamod.system.cpus import usable_cpus
 from datamod.system.progress import progress_bar
 from datamod.system.threads import in_order
+from datamod.transforms.edit import Size, Unread
+from datamod.transforms.per_image import cut_out
+from datamod.transforms.resampling import resize_packed
 
 Keys = TypeVar("Keys", bound=MediaKeys)
 Result = TypeVar("Result")
@@ -37,12 +41,18 @@ class Decoded(Lazy):
 
     dtype: Any  # in which the cache keeps the values
     shape: tuple[int | None, ...]  # of a value, with None for an axis that varies
+    uncached = "cannot be read"  # what a note says of the files that the cache lacks
+    channels_last = False  # the cache keeps each [3, H, W] as [H, W, 3], which resizes faster
 
     def __init__(self, media: Sequence[Media]) -> None:
         self.media = media
 
     def __len__(self) -> int:
         return len(self.media)
+
+    def for_cache(self, row: int) -> np.ndarray | None:
+        """The row's value, or None if the cache cannot hold it and its file must be read."""
+        return self[row]
 
     @property
     def least_seconds(self) -> float:  # type: ignore[override]
@@ -62,7 +72,7 @@ class Cached(Lazy):
         self.is_bad = np.array(entry.arrays["is_bad"])
         # Values that vary in shape lie end to end.
         self._shapes = np.array(entry.arrays["shapes"]) if None in column.shape else None
-        self._ends = None if self._shapes is None else self._shapes.prod(1).cumsum()
+        self._starts = np.cumsum(0 if self._shapes is None else np.r_[0, self._shapes.prod(1)])
 
     def __len__(self) -> int:
         return len(self.is_bad)
@@ -70,15 +80,36 @@ class Cached(Lazy):
     def __getitem__(self, row: int) -> Any:
         if self.is_bad[row]:
             return self._column[row]
-        if self._shapes is None or self._ends is None:
-            return np.array(self._values[row], self._dtype)
-        start = self._ends[row - 1] if row else 0
-        values = np.array(self._values[start : self._ends[row]], self._dtype)
-        return values.reshape(self._shapes[row])
+        return np.array(self._stored(row), self._dtype, order="C")
+
+    def unread(self, row: int) -> Any:
+        if self.is_bad[row] or self._shapes is None:
+            return self[row]
+        shape = tuple(self._shapes[row].tolist())
+        return Unread(shape, partial(self._cut, row, shape[2]))
+
+    def _cut(self, row: int, columns: int, box: Sequence[int], size: Size) -> np.ndarray:
+        top, left, height, width = box
+        if self._column.channels_last and row + 1 < len(self) and min(height, width, *size) > 1:
+            # Each pixel is copied as a word, with the byte after it, which the last row lacks.
+            start = self._starts.item(row) + 3 * (top * columns + left)
+            words = np.ndarray((height, width, 1), "<u4", self._values, start, (3 * columns, 3, 4))
+            return resize_packed(words.copy().view(np.uint8), 3, size)
+        return np.require(cut_out(self._stored(row), box, size), requirements="W")
+
+    def _stored(self, row: int) -> np.ndarray:
+        """A view. A map of our own cache is never written over, so its file needs no look."""
+        values = np.asarray(self._values)
+        if self._shapes is None:
+            return values[row]  # type: ignore[no-any-return]
+        values, shape = values[self._starts[row] : self._starts[row + 1]], self._shapes[row]
+        if self._column.channels_last:
+            return values.reshape(*shape[1:], -1).transpose(2, 0, 1)
+        return values.reshape(shape)
 
     def stacked(self) -> np.ndarray | None:
         """All values as one array, if every row is there and all have one shape."""
-        if self.is_bad.any():
+        if self.is_bad.any() or self._column.channels_last:
             return None
         if self._shapes is None:
             return self._values
@@ -126,6 +157,19 @@ class MediaField(Field[Keys]):
         entry = arrays_of(caches, kind, label, self.paths, settings, lambda: ({}, {kind: find()}))
         return entry.meta[kind]
 
+    def remember_array(self, kind: str, find: Callable[[], np.ndarray]) -> np.ndarray:
+        """As `remember`, for an array with a value for each row."""
+
+        def build(draft: Draft) -> dict[str, Any]:
+            draft.save(kind, find())
+            return {}
+
+        if self.paths is None:
+            return self.rows.remember(kind, {"column": self.columns[0]}, build).arrays[kind]
+        if not self.context.caches:
+            return find()
+        return cached(kind, _folder_of(self.paths), self.paths, {}, build).arrays[kind]
+
     def cached(
         self, column: Decoded, settings: Any, dtype: Any = None, also: Sequence[str] = ()
     ) -> Cached | None:
@@ -137,6 +181,8 @@ class MediaField(Field[Keys]):
             return None
         label, files = _folder_of(self.paths), PackedList([*self.paths, *also])
         key = {"layout": _LAYOUT, "pillow": PIL.__version__, "settings": settings}
+        if column.channels_last:
+            key["channels_last"] = True
         entry = cached(
             f"{self.options.kind}s", label, files, key, lambda d: _fill(d, column, label)
         )
@@ -144,7 +190,7 @@ class MediaField(Field[Keys]):
         unusable = [row for each in self.unusable for row in each.rows]
         if len(bad := np.setdiff1d(np.flatnonzero(stored.is_bad), unusable)):
             names = some(os.path.relpath(self.paths[row], label) for row in bad)
-            self.notes.append(f"{len(bad):,} files cannot be read, so the cache lacks: {names}.")
+            self.notes.append(f"{len(bad):,} files {column.uncached}, so the cache lacks: {names}.")
         return stored
 
 
@@ -167,12 +213,14 @@ def _fill(draft: Draft, column: Decoded, label: str) -> dict[str, Any]:
     blank, count = np.zeros([side or 0 for side in column.shape], column.dtype), len(column)
 
     def decode(rows: Sequence[int]) -> dict[str, np.ndarray]:
-        found = [attempt(column.__getitem__, row) for row in rows]
+        found = [attempt(column.for_cache, row) for row in rows]
         values = [blank if each is None else each.astype(blank.dtype, copy=False) for each in found]
         arrays = {"is_bad": np.array([each is None for each in found])}
         if None not in column.shape:
             return arrays | {"pixels": np.stack(values)}
         shapes = np.array([each.shape for each in values], np.int64)
+        if column.channels_last:
+            values = [each.transpose(1, 2, 0) for each in values]
         return arrays | {"pixels": np.concatenate(values, None), "shapes": shapes}
 
     weighed = spread(count, _WEIGHED)

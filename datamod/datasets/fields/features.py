@@ -1,7 +1,8 @@
 """The field `features`: a table's columns as scaled numbers and category codes."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -11,16 +12,20 @@ from datamod.datasets.column_names import Names, listed
 from datamod.datasets.fields.base import FieldContext, ParsedField
 from datamod.datasets.fields.feature_sample import sample_of_blocks
 from datamod.datasets.reader import FieldSpec, Kind
-from datamod.datasets.rows.base import State
+from datamod.datasets.rows.base import Rows, State
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.tables import features
 from datamod.datasets.tables.features import Parsed
+from datamod.datasets.tables.infer.plain_cells import store_plain, with_comma
 from datamod.datasets.tables.io.sheet import DECLARING, Sheet, abridged
 from datamod.datasets.tables.select import FeatureParser, Kinds, columns_in
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError, conflict
 from datamod.indices import Indices
 from datamod.sources import ArrayDataset
+
+if TYPE_CHECKING:
+    from datamod.datasets.rows.records import RecordRows
 
 
 class _Training(NamedTuple):
@@ -35,7 +40,7 @@ class FeaturesField(ParsedField[FeaturesKeys]):
 
     def __init__(self, options: FeaturesKeys, context: FieldContext) -> None:
         if context.saved is not None:
-            _require_columns(context.rows.names, context.saved)
+            _require_columns(context.rows, context.saved)
         super().__init__(options, context)
         self.columns = list(dict.fromkeys(self.columns))
         way_out = None if context.is_preset else f"Remove them from {context.key('columns')}."
@@ -45,7 +50,7 @@ class FeaturesField(ParsedField[FeaturesKeys]):
             self._read_as(context.saved)
         if self.rows.is_held:
             self._parsed()  # so that its faults and notes come before the split
-        if self.rows.is_held and context.saved is not None:
+        if self.rows.is_held and context.saved is not None and not self.rows.is_request:
             self.notes += abridged(self._surprises(context.saved))
 
     def wanted(self) -> list[Any]:
@@ -82,6 +87,23 @@ class FeaturesField(ParsedField[FeaturesKeys]):
 
     def parse(self, cells: Sheet) -> Entry:
         return self._parser.parse(cells)
+
+    def parse_records(self, rows: "RecordRows") -> Entry:
+        """As `parse`, with a short cut for the columns whose cells are plain."""
+        kinds, own = self._parser.kinds, self._parser.styles
+        stored, columns = np.empty((len(kinds), rows.size), np.int64), []
+        styles = {rows.names.get(name): each for name, each in (rows.fit()["styles"] | own).items()}
+        for into, (name, kind) in zip(stored, kinds.items()):
+            has_comma = styles.get(name, {}).get("decimal") == ","
+            cells = rows.plain.get(name)
+            column = cells and store_plain(cells, str(kind), rows.spelling, has_comma, into)
+            if not column:
+                if cells and kind == "numeric" and (has_comma or rows.spelling.decimal == ","):
+                    rows.put(name, list(map(with_comma, cells)))
+                parsed = self._parser.fixed({name: kind}, own).parse(rows.sheet_of([name]))
+                (into[:],), (column,) = parsed.arrays["cells"], parsed.meta["columns"]
+            columns.append({"name": name, **column})
+        return Entry({"cells": stored}, {"columns": columns})
 
     def observe(self, train: Indices) -> _Training:
         return _Training(self, train)
@@ -129,7 +151,8 @@ class FeaturesField(ParsedField[FeaturesKeys]):
         numbers_into, codes_into = iter(numeric.T), iter(categorical.T)
         for column, fit in self._paired(columns_in(parsed), state):
             if column.kind == "categorical":
-                next(codes_into)[:] = features.codes(column, fit)
+                codes = self.rows.once(f"{self.name}.{fit['name']}", partial(features.Codes, fit))
+                next(codes_into)[:] = codes(column)
             else:
                 for feature in features.numbers(column, fit):
                     next(numbers_into)[:] = feature
@@ -148,7 +171,7 @@ class FeaturesField(ParsedField[FeaturesKeys]):
         for line, (column, fit) in zip(lines, pairs):
             line["missing"] = int(column.gaps.sum())
             if column.kind == "categorical":
-                is_new = (features.codes(column, fit) == 0) & ~column.gaps
+                is_new = (features.Codes(fit)(column) == 0) & ~column.gaps
                 line["unseen"] = {part: int(is_new[rows].sum()) for part, rows in parts.items()}
         return lines
 
@@ -166,12 +189,13 @@ class FeaturesField(ParsedField[FeaturesKeys]):
         return notes
 
 
-def _require_columns(names: Names, saved: State) -> None:
-    trained = [fit["name"] for fit in saved["columns"]]
+def _require_columns(rows: Rows, saved: State) -> None:
+    names, trained = rows.names, [fit["name"] for fit in saved["columns"]]
     if lacking := [name for name in trained if names.get(name) is None]:
         raise ConfigError(
-            f"The checkpoint was trained on the columns {', '.join(lacking[:10])}, which the file "
-            f"lacks.\nAdd them; their cells may be empty. It has: {', '.join(names.names[:30])}."
+            f"The checkpoint was trained on the columns {', '.join(lacking[:10])}, which the "
+            f"{'request' if rows.is_request else 'file'} lacks.\nAdd them; their cells may be "
+            f"empty. It has: {', '.join(names.names[:30])}."
         )
     if len(set(map(names.get, trained))) < len(trained):
         raise ConfigError(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -18,7 +19,8 @@ from datamod.datasets.samples import SampleColumn
 from datamod.errors import ConfigError, show
 from datamod.indices import Indices
 from datamod.state_codec import digest
-from datamod.transforms.edit import Size
+from datamod.transforms.aspects import PROPORTIONS, RATIOS, aspect_group
+from datamod.transforms.edit import Size, Unread
 
 _PROBED = 128
 _COMMON_SIZE = (256, 256)
@@ -33,9 +35,17 @@ class ImageForm(NamedTuple):
     stretch: bool = False  # the whole image is brought to that size, and not its middle
     value_range: ValueRange | None = None
     shorter_side: int | None = None  # without a size: larger images are shrunk to it
+    shapes: tuple[Size, ...] | None = None  # in place of a size: one for each aspect group
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """For the cache, whose earlier entries know no shapes."""
+        return self if self.shapes else self[:-1]
 
     def size_for(self, own: Size) -> Size:
         """Of an image whose `own` size is that."""
+        if self.shapes:
+            return self.shapes[int(aspect_group(*own))]
         if self.size or not self.shorter_side or min(own) <= self.shorter_side:
             return self.size or own
         return self.shorter_side * own[0] // min(own), self.shorter_side * own[1] // min(own)
@@ -54,17 +64,28 @@ class Images(Decoded):
         self.shape = (form.channels, *(form.size or (None, None)))
 
     def __getitem__(self, row: int) -> np.ndarray:
-        file, form = self.media[row], self.form
+        file, form = self._file(row), self.form
+        varies = form.shorter_side or form.shapes
+        size = form.size_for(decoding.read_size(file)) if varies else form.size
+        if form.stretch and size:
+            whole = decoding.decode(file, form.channels, None, True, form.value_range)
+            return decoding.resized(whole, size)
+        return decoding.decode(file, form.channels, size, self._any_layout, form.value_range)
+
+    def unread(self, row: int) -> np.ndarray | Unread:
+        form = self.form
+        if form.size or form.shorter_side or form.shapes:
+            return self[row]
+        return decoding.decode_unless_large(self._file(row), form.channels, form.value_range)
+
+    def _file(self, row: int) -> Media:
+        file = self.media[row]
         if self._grey_key and not decoding.is_grey(file):
             raise BadImage(
                 f"The image {file} is in colour, unlike the others that were looked at.\n"
                 f"Set {self._grey_key}=3, or {self._grey_key}=1 to make it grey."
             )
-        size = form.size_for(decoding.read_size(file)) if form.shorter_side else form.size
-        if form.stretch and size:
-            whole = decoding.decode(file, form.channels, None, True, form.value_range)
-            return decoding.resized(whole, size)
-        return decoding.decode(file, form.channels, size, self._any_layout, form.value_range)
+        return file
 
 
 class ImageFacts(NamedTuple):
@@ -104,7 +125,7 @@ class ImageField(MediaField[ImageKeys]):
     def values(self, state: State) -> dict[str, SampleColumn]:
         images = self._images(state)
         self.learns_inputs = "range" in state and not state.get("range_declared")
-        if (stored := self.cached(images, self.form)) is None:
+        if (stored := self.cached(images, self.form.key)) is None:
             return {self.name: images}
         # Release 0.1 dropped bad files before the split.
         self.corrected = self.context.run.skips and bool(stored.is_bad.any())
@@ -120,6 +141,27 @@ class ImageField(MediaField[ImageKeys]):
                 break
         return sizes
 
+    @cached_property
+    def own_sizes(self) -> np.ndarray:
+        """Each image's height and width, from its header. They are 0 for a bad file."""
+
+        def of_row(row: int) -> Size:
+            return attempt(lambda row: decoding.read_size(self.media[row]), row) or (0, 0)
+
+        def find() -> np.ndarray:
+            sizes = self.read_all(of_row, range(self.rows.size), "Reading the images' sizes")
+            return np.fromiter(sizes, np.dtype((np.int32, 2)))
+
+        return self.remember_array("sizes", find)
+
+    def aspect_groups(self) -> np.ndarray:
+        """The name of each row's group, such as "4:3". A bad file counts as a square."""
+        names = [f"{width}:{height}" for width, height in PROPORTIONS]
+        # Shapes may differ between the parts of a mixture, which then cannot share a batch.
+        for group, (height, width) in enumerate(self.form.shapes or ()):
+            names[group] += f" (read as {height}x{width})"
+        return np.array(names, object)[aspect_group(*np.maximum(self.own_sizes, 1).T)]
+
     @property
     def _needs_a_size(self) -> bool:
         """Whether one must be found, since neither a key nor the transform gives it."""
@@ -132,14 +174,26 @@ class ImageField(MediaField[ImageKeys]):
         if size is None and self._needs_a_size:  # the checkpoint's run had another transform
             size = self._one_size(self.sampled_sizes())
         form = ImageForm(channels, size, options.stretch, ValueRange.of(options.range, state))
-        # The cache shrinks images of mixed sizes, where the transform would resize them anyway.
+        # The cache shrinks images where the transform would resize them anyway.
         may_shrink = self.context.caches and self.paths is not None and run.resized_side
-        if may_shrink and size is None and len(self.sampled_sizes()) > 1:
-            form = form._replace(shorter_side=max(run.resized_side, _LEAST_CACHED_SIDE))
+        sizes = self.sampled_sizes() if may_shrink and size is None else set()
+        side = max(run.resized_side, _LEAST_CACHED_SIDE)
+        if len(sizes) == 1:  # these keep all the detail that a crop can show
+            shorter, longer = sorted(*sizes)
+            side = max(side, math.ceil(math.sqrt(run.detail_pixels * shorter / longer)))
+        if len(sizes) > 1 or any(min(own) >= 2 * side for own in sizes):
+            form = form._replace(shorter_side=side)
+            if run.aspects:  # rounding its own proportions could take an image to another group
+                shapes = ((round(side / min(r, 1)), round(side * max(r, 1))) for r in RATIOS)
+                form = form._replace(shapes=tuple(shapes))
+        if run.aspects and size:
+            form = form._replace(size=None, shapes=run.aspects.shapes(size))
         self.form = form
         is_guessed_grey = options.channels == "auto" and channels == 1
         grey_key = self.context.key("channels") if is_guessed_grey else None
-        return Images(self.media, form, run.resamples, grey_key)
+        images = Images(self.media, form, run.resamples, grey_key)
+        images.channels_last = run.resamples and len(sizes) > 1 and channels == 3
+        return images
 
     def _declared_size(self) -> Size | None:
         size: Any = self.options.size
@@ -157,7 +211,12 @@ class ImageField(MediaField[ImageKeys]):
         height, width = next(iter(sizes)) if len(sizes) == 1 else _COMMON_SIZE
         how = "resized" if self.options.stretch else "resized and cropped"
         key = self.context.key("size")
-        if len(sizes) > 1:
+        if self.context.run.aspects:
+            self.notes.append(
+                f"Each image is {how} to its group's shape, of about the area of {height}x{width}. "
+                f"{key} changes that."
+            )
+        elif len(sizes) > 1:
             self.notes.append(
                 f"The images differ in size, so each is {how} to {height}x{width}. {key} changes "
                 "that."

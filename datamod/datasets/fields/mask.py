@@ -103,7 +103,7 @@ class MaskField(MediaField[MaskKeys]):
         column = DecodedMasks(self.media, self._coding, image.media, image.form)
         stored = None
         if image.paths is not None:
-            stored = self.cached(column, [self._coding, image.form], np.int64, image.paths)
+            stored = self.cached(column, [self._coding, image.form.key], np.int64, image.paths)
         stacked = None if stored is None else stored.stacked()
         return {self.name: (stored or column) if stacked is None else Cast(stacked, np.int64)}
 
@@ -122,7 +122,7 @@ class MaskField(MediaField[MaskKeys]):
         """How many pixels hold each value, in all the masks."""
         skips, key = self.context.run.skips, self.context.key("classes")
 
-        def count(row: int) -> masks.Tally | None:
+        def count(row: int) -> masks.MaskCounts | None:
             try:
                 return masks.tally(self.media[row], key)
             except BadImage:

@@ -25,11 +25,12 @@ class ChatPreset(ComposedReader):
         """The columns are found anew, as other files may have another form."""
         if "chat" not in trained:
             return trained
-        keys = dict.fromkeys(("messages", "prompt", "completion")) | self._given()
+        columns = ("messages", "prompt", "completion", "chosen", "rejected")
+        keys = dict.fromkeys(columns) | self._given()
         return trained | {"chat": replace(trained["chat"], **keys)}
 
     def _given(self) -> dict[str, Any]:
         unset = ChatOptions()
         keys = {key: getattr(self.option, key) for key in unset.proposing}
-        keys |= {key: portable(keys[key]) for key in ("tokenizer", "template")}
+        keys |= {key: portable(keys[key]) for key in ("tokenizer", "processor", "template")}
         return {key: value for key, value in keys.items() if value != getattr(unset, key)}

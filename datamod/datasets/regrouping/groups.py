@@ -7,6 +7,7 @@ import numpy as np
 
 from datamod.datasets.column_names import rows_by_part
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted
+from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError
 from datamod.indices import Indices
 from datamod.sources.regrouped import Regrouped
@@ -19,9 +20,11 @@ class Groups(DatasetReader):
         what: "packs" or "windows".
         tokens: the real tokens in each row. It is also the column `length`.
         counts: JSON values for each split that has rows, with its number of new rows under `what`.
+        parts: those rows, where they are too many for arrays.
     """
 
     size: int
+    source_size: int  # the number of rows that they are made from; the pipeline sets it
     uses_cache = True
     learns_inputs = False
 
@@ -33,11 +36,12 @@ class Groups(DatasetReader):
         tokens: Indices,
         counts: Mapping[str, dict[str, Any]],
         notes: list[str],
+        parts: Parts | None = None,
     ) -> None:
         self.what, self.tokens, self.counts, self.notes = what, tokens, dict(counts), notes
         self._rows, self._fields = rows, fields
         self.size, self.columns = len(tokens), {"length": tokens}
-        self.parts = rows_by_part(list(counts), [each[what] for each in counts.values()])
+        self.parts = parts or rows_by_part(list(counts), [each[what] for each in counts.values()])
 
     def dataset(self, fitted: Fitted) -> Regrouped:
         return self._rows
@@ -53,5 +57,9 @@ class Groups(DatasetReader):
             )
         return self.tokens
 
+    def rows_in(self, row: int) -> Indices:
+        """The numbers of the source's rows that it is made of."""
+        return self._rows.members(row)
+
     def readable(self, row: int) -> dict[str, str]:
-        return {"rows": ", ".join(map(str, self._rows.members(row).tolist()))}
+        return {"rows": ", ".join(map(str, self.rows_in(row).tolist()))}

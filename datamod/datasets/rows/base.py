@@ -1,10 +1,11 @@
 """The contract between the place where rows lie and the fields that are made of their columns."""
 
 import io
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -12,15 +13,17 @@ from datamod.config.schema.files.packing import PackingOptions
 from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.column_names import Names
 from datamod.datasets.identity import checksums
-from datamod.datasets.reader import DatasetReader, FieldSpec
+from datamod.datasets.reader import DatasetReader, FieldSpec, RowPlace
 from datamod.datasets.regrouping.packs import pack
 from datamod.datasets.samples import SampleColumn, samples_of
 from datamod.epoch.splits import Parts
+from datamod.errors import ConfigError
 from datamod.indices import Indices, count_below, spread
 
 if TYPE_CHECKING:
     from datamod.datasets.tables.io.sheet import Sheet
 
+Made = TypeVar("Made")
 State = dict[str, Any]  # what is fitted; JSON values only, as it goes into checkpoints
 
 
@@ -87,6 +90,35 @@ class Block(NamedTuple):
         return np.asarray(rows[first:end]) - self.start
 
 
+class FitTally(Protocol):
+    """What a field has learnt from some rows. It starts empty, and grows slower than they do."""
+
+    name: ClassVar[str]  # with a version, as shards store a tally for each file
+
+    @property
+    def is_full(self) -> bool:
+        """Whether it has no use for more rows."""
+
+    def add(self, block: Block, marks: np.ndarray) -> None:
+        """Blocks come in any order. `marks` has a byte for each row, 0 unless it is trained on."""
+
+    def entry(self) -> Entry: ...
+
+    def join(self, start: int, entry: Entry) -> None:
+        """Adds the `entry` of another tally, whose rows come from `start` on."""
+
+
+AnyTally = TypeVar("AnyTally", bound=FitTally)
+Marks = Callable[[int, int], np.ndarray]  # for `FitTally.add`, of the rows from a start to a stop
+
+
+def marks_of(train: Indices, start: int, stop: int) -> np.ndarray:
+    """1 for those that are among the ascending `train`, and else 0."""
+    marks = np.zeros(stop - start, np.int8)
+    marks[Block(start, stop, Entry({}, {})).among(train)] = 1
+    return marks
+
+
 class Rows(ABC):
     """Numbered rows with named columns."""
 
@@ -97,6 +129,7 @@ class Rows(ABC):
     unusable: Sequence[Unusable] = ()
     notes: Sequence[str] = ()
     is_held = False  # `parsed` gives one block, which `encoded` needs anyway
+    is_request = False  # they are given to a trained model, and nobody reads their notes
     corrected = False  # as `DatasetReader.corrected`
 
     # For fields.
@@ -131,6 +164,34 @@ class Rows(ABC):
     def where(self, row: int) -> str:
         """The file and line, for users."""
 
+    def once(self, key: str, make: Callable[[], Made]) -> Made:
+        """What `make` gives, such as a tokenizer. The requests to one model share it."""
+        return make()
+
+    def root(self) -> str:
+        """The folder where relative paths in the cells start."""
+        folders = {os.path.dirname(file) for file in self.files}
+        if len(folders) != 1 or "://" in (folder := folders.pop()):
+            raise ConfigError("The files do not lie in one folder of this machine.\nSet a root.")
+        return folder
+
+    def outlined(self, parser: Parser) -> Iterable[Block]:
+        """As `parsed`, for tokens, but of their ids there may be only the lowest and the highest.
+
+        It also has the metadata, `lengths`, `breaks`, `untrained` and `reasons`. Shards keep that
+        much for each file. Call it inside `remember`.
+        """
+        return self.parsed(parser)
+
+    def tallied(self, parser: Parser, kind: type[AnyTally], marks: Marks) -> AnyTally:
+        """A tally of all rows. Shards have a task for each file. Call it inside `remember`."""
+        tally = kind()
+        for block in self.parsed(parser):
+            tally.add(block, marks(block.start, block.stop))
+            if tally.is_full:
+                break
+        return tally
+
     def stored(self, name: str) -> Sequence[Any]:
         """The arrays, end to end, that hold a column of numbers as it is in the files, if any."""
         return ()
@@ -153,7 +214,7 @@ class Rows(ABC):
     ) -> DatasetReader:
         """The packs of a parser that `HasTokens`. This serves rows that are one block."""
         (block,) = self.parsed(field)
-        values = dict(self.encoded(field, state))
+        values = dict(field.values(state))
         dataset = samples_of({"input_ids": values.pop(next(iter(values))), **values})
         breaks = block.parsed.arrays.get("breaks")
         return pack(dataset, spec, parts, option, self.where, breaks, field.are_conversations)
@@ -170,6 +231,10 @@ class Rows(ABC):
 
     def places(self) -> dict[str, Sequence[Any]]:
         return {}
+
+    def places_of(self, rows: Indices) -> list[RowPlace] | None:
+        """None if `places` tells them."""
+        return None
 
     def release(self) -> None:  # noqa: B027  (most hold nothing)
         """Let go of what was read only for `column` or `readable`."""

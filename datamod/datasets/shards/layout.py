@@ -4,11 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, cast
 
 from datamod.datasets.column_names import Names
-from datamod.datasets.shards.files import ShardFiles
+from datamod.datasets.shards.files import SHARD, ShardFiles
 from datamod.datasets.shards.formats import lines, tar
 from datamod.datasets.shards.formats.base import SCALARS, CellKind, Schema
-
-SHARD = "shard"  # the column of each row's file
 
 
 class ShardLayout(NamedTuple):
@@ -52,6 +50,7 @@ class ShardNames(Names):
         self._stored = {short: name for name, short in self._short.items()}
         super().__init__(self._short.get(name, name) for name in kinds)
         images = [name for name, kind in kinds.items() if kind == "image"]
+        self.image_members = images if format == "tar" else ()
         self._others = self._short | (
             {"image": images[0]} if format == "tar" and len(images) == 1 else {}
         )

@@ -3,9 +3,12 @@
 import hashlib
 import json
 import os
+import shutil
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,36 +18,53 @@ from datamod.config.schema.files.packing import PackingOptions
 from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.column_names import listed
 from datamod.datasets.fields.traits import HasTokens
-from datamod.datasets.reader import DatasetReader, FieldSpec, ReadContext
-from datamod.datasets.remote.storage import Storage
-from datamod.datasets.rows.base import Block, ConvertsCells, Media, Parser, Rows, State, Unusable
+from datamod.datasets.reader import DatasetReader, FieldSpec, ReadContext, RowPlace
+from datamod.datasets.remote.storage import Storage, changed
+from datamod.datasets.rows.base import (
+    AnyTally,
+    Block,
+    ConvertsCells,
+    Made,
+    Marks,
+    Media,
+    Parser,
+    Rows,
+    State,
+    Unusable,
+)
 from datamod.datasets.rows.stretches import typed_stretches, without_spaces
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.shards import blocks
 from datamod.datasets.shards.columns import (
-    RowHashes,
     from_cells,
     from_texts,
     place_hashes,
+    sheet_of,
     value_hashes,
 )
 from datamod.datasets.shards.fetch.block_cache import BlockCache
 from datamod.datasets.shards.fetch.records import Cells, RowCodec
 from datamod.datasets.shards.fetch.store import ShardStore
-from datamod.datasets.shards.files import find_shards
-from datamod.datasets.shards.formats.base import SCALARS, SKIPPING, CellKind, Wanted
-from datamod.datasets.shards.index import Indexer, ShardIndex
-from datamod.datasets.shards.index_file import read_index, share_index
-from datamod.datasets.shards.layout import SHARD, ShardNames
-from datamod.datasets.shards.packs import pack_shards
+from datamod.datasets.shards.files import SHARD, find_shards
+from datamod.datasets.shards.formats.base import SCALARS, SKIPPING, CellKind
+from datamod.datasets.shards.index import ShardIndex
+from datamod.datasets.shards.keys import by_hash
+from datamod.datasets.shards.layout import ShardNames
+from datamod.datasets.shards.packs import Packer, pack_shards
 from datamod.datasets.shards.parts import part_column, parts_by_column, parts_by_file
 from datamod.datasets.shards.placing import place
+from datamod.datasets.shards.prepared.indexer import Indexer
+from datamod.datasets.shards.prepared.outlines import Outliner, spare_blocks
+from datamod.datasets.shards.prepared.packing import PackRules
+from datamod.datasets.shards.prepared.pilot import Foreseen, first_index
+from datamod.datasets.shards.prepared.scanning import WantedColumns, outlines_in
+from datamod.datasets.shards.prepared.tallying import TallyJob
 from datamod.datasets.shards.samples import RowReader, ShardColumn, ShardSamples
 from datamod.datasets.sizes import require_memory
-from datamod.datasets.tables.io.sheet import Sheet, abridged, class_field
+from datamod.datasets.tables.io.sheet import Sheet, abridged
 from datamod.epoch.splits import Parts
-from datamod.errors import ConfigError, show
-from datamod.indices import Indices, spread
+from datamod.errors import ConfigError
+from datamod.indices import Indices, RowSet, spread
 
 if TYPE_CHECKING:
     from datamod.config.schema.files.shards import ShardsOptions
@@ -58,6 +78,7 @@ _SHORT_CELL = 256  # bytes, on average; a pass takes longer ones from the files,
 class ShardRows(Rows):
     """`wanted` tells the columns that the index should keep, and `saved` is a checkpoint's state.
 
+    `try_on` opens any fields of tokens on the first rows, to learn what the scans should parse.
     Call `settle` once the fields are open.
     """
 
@@ -65,19 +86,20 @@ class ShardRows(Rows):
     unused: Any = ()  # the rows that are in no split, and so need no key
 
     def __init__(
-        self, option: "ShardsOptions", context: ReadContext, saved: State | None, wanted: Wanted
+        self,
+        option: "ShardsOptions",
+        context: ReadContext,
+        saved: State | None,
+        wanted: WantedColumns,
+        try_on: Callable[["ShardRows"], None] | None,
     ) -> None:
         self._option, self._order = option, saved and saved["order"]
         self.notes: list[str] = []
-        storage = Storage(option.timeout, option.retries)
-        shards = find_shards(option, storage, self.notes)
-        label = str(option.path) if isinstance(option.path, str) else show(option.path)
-        self._indexer = Indexer(label, shards, storage)
-        shared = option.index and read_index(self._indexer, option.index, self.notes)
-        self.index = index = shared or self._indexer.index(wanted)
-        if option.index is not None:
-            share_index(index, option.index)
-        self._indexer.identity = index.meta["identity"]
+        self._storage = Storage(option.timeout, option.retries)
+        shards = find_shards(option, self._storage, self.notes)
+        self._made: dict[str, Any] = {}  # for the first rows, and kept until the fields are open
+        self._indexer = Indexer(option, shards, self._storage, wanted, self.notes)
+        self.index = index = self._indexer.index(lambda: try_on and self._foreseen(try_on))
         self.names = ShardNames(index.layout.kinds, shards.format)
         self.size, self.parts = len(index), parts_by_file(index)
         self.files, self.corrected = [file.url for file in shards.files], shards.corrected
@@ -92,6 +114,9 @@ class ShardRows(Rows):
         self._sole: tuple[Parser, State] | None = None  # the field that is all of a cached block
         self._reader = RowReader()
 
+    def once(self, key: str, make: Callable[[], Made]) -> Made:
+        return self._made.get(key) or make()
+
     def kind(self, name: str) -> CellKind:
         return self.index.layout.kinds[self.names.stored(name)]
 
@@ -104,9 +129,10 @@ class ShardRows(Rows):
 
     def settle(self, columns: Sequence[str], is_parsed: bool, is_table: bool) -> None:
         """Decides the blocks, from the `columns` that samples are read from."""
+        self._made.clear()
         stored = list(map(self.names.stored, columns))
-        self._placement, self._order = place(
-            self.index, stored, is_parsed, is_table, self._option, self._order, self.notes
+        self.placement, self._order = place(
+            self.index, stored, is_parsed, is_table, self._option, self._order
         )
         files = ((name, self.index.layout.first_without(name)) for name in stored)
         if self.index.shards.format == "jsonl":
@@ -117,16 +143,39 @@ class ShardRows(Rows):
     def parsed(self, parser: Parser) -> Iterable[Block]:
         stored = self._of_one_kind(parser.columns)
         title = f"Reading {', '.join(parser.columns[:3])}"
-        if self._sole is not None and self._sole[0] is parser:
-            every = list(range(len((store := self._reader.store).blocks.stored)))
-            return store.pass_over(title, partial(self._cached_block, *self._sole, store), every)
-        if len(stored) == 1 and stored[0] in self.index.meta["classes"]:
-            return self._from_index(self._indexer.with_columns(self.index, stored), parser)
-        if not self.index.lacking(stored) and self.index.row_bytes(stored) <= _SHORT_CELL:
-            return self._from_index(self.index, parser)
+        if index := self._index_with(stored):
+            return self._from_index(index, parser)
         store = self._store(parser.columns, blocks.cut(self.index, stored, _PASSED_BYTES))
         every = list(range(len(store.blocks.stored)))
         return store.pass_over(title, partial(self.parsed_block, parser, store), every)
+
+    def outlined(self, parser: Parser) -> Iterator[Block]:
+        outliner = self._outliner(parser)
+        scans = self._indexer.scans("Tokenising", self._indexer.jobs(outliner))
+        for shard, scan in enumerate(scans):
+            if scan.meta["content"] != self.index.content(shard):
+                raise changed(self.index.shards.files[shard].url)
+            start = int(self.index.starts[shard])
+            for outline in outlines_in(scan):
+                yield Block(start, start := start + outline.meta["rows"], outline)
+        self._keep_spare_ids(parser, outliner)
+
+    def tallied(self, parser: Parser, kind: type[AnyTally], marks: Marks) -> AnyTally:
+        if self._index_with(self._of_one_kind(parser.columns)):
+            return super().tallied(parser, kind, marks)
+        index, outliner, jobs = self.index, self._outliner(parser), {}
+        for shard, (start, stop) in enumerate(pairwise(index.starts.tolist())):
+            if stop > start:
+                scan = self._indexer.job(shard, outliner)
+                own = zlib.compress(marks(start, stop).data, 1)
+                jobs[start] = TallyJob(scan, index.content(shard), outliner, kind, own)
+        index.home.run("Fitting to", index.home.missing(jobs.values()))
+        tally = kind()
+        for start, result in zip(jobs, index.home.map(index.home.result, jobs.values())):
+            tally.join(start, result)
+            if tally.is_full:
+                break
+        return tally
 
     def head(self, name: str, count: int) -> pa.ChunkedArray:
         """A column's values in at least the first `count` rows."""
@@ -176,7 +225,7 @@ class ShardRows(Rows):
     def remember(
         self, kind: str, settings: dict[str, Any], build: Callable[[Draft], dict[str, Any]]
     ) -> Entry:
-        return self._indexer.entry(kind, settings, build)
+        return self.index.remember(kind, settings, build)
 
     def holds_numbers(self, name: str) -> bool:
         return self.kind(name) in ("integer", "float", "boolean", "text")
@@ -187,27 +236,31 @@ class ShardRows(Rows):
     def dataset(self, columns: Mapping[str, SampleColumn]) -> ShardSamples:
         is_in_place = self.index.shards.are_plain and not self.index.shards.is_remote
         kept = [] if is_in_place and self._parsers else self._kept
-        store = self._store_of(kept, self._parsers, self._placement)
+        store = self._store_of(kept, self._parsers, self.placement)
         self._reader.store = self._reader.cell_store = store
         if kept != self._kept:
             self._reader.cell_store = self._store_of(self._kept, [], None)
         self._sole = self._parsers[0] if len(self._parsers) == 1 and not kept else None
         self._parsers = []
-        return ShardSamples(columns, store, self._placement)
+        return ShardSamples(columns, store, self.placement)
 
     def packed(
         self, field: Any, state: State, spec: FieldSpec, parts: Parts, option: PackingOptions
     ) -> DatasetReader:
         documents = self.dataset(field.values(state))
-        store = replace(documents.store, codec=None, cache=None)
-
-        def marks_of(block: int) -> tuple[np.ndarray | None, Indices]:
-            parsed = self.parsed_block(field, store, block).parsed
-            labels = field.encode(parsed, state).get("labels")
-            return labels and labels.values, parsed.arrays.get("breaks", np.empty(0, np.int64))
-
-        marks = marks_of if field.is_marked else None
-        return pack_shards(self._indexer, documents, field, marks, spec, parts, option)
+        outliner = self._outliner(field)
+        has_labels = field.is_marked and "labels" in field.specs(state)
+        rules = PackRules(
+            PackingOptions(pack=option.pack, overlong=option.overlong),
+            field.is_marked,
+            has_labels,
+            field.are_conversations,
+        )
+        groups = pack_shards(
+            Packer(self._indexer, documents.store, outliner, parts, rules), documents, spec
+        )
+        self._keep_spare_ids(field, outliner)
+        return groups
 
     def fit(self) -> State:
         return {"order": self._order}
@@ -242,14 +295,26 @@ class ShardRows(Rows):
         codes = values.fill_null(-1).to_numpy()
         return pa.array(classes).take(pa.array(codes, mask=codes < 0))
 
-    def key_hashes(self, key: str, name: Any) -> RowHashes:
-        """For split=hash. By default a row's key is its file's name and its place there."""
-        if name is None:
-            return place_hashes(self.index, by_file=False)
-        index, name = self._having(key, name)
-        if name == SHARD and name in index.layout.partitions:
-            return place_hashes(index, by_file=True)
-        return value_hashes(index, key, name, self.unused, partial(without_spaces, self))
+    def hash_split(self, rows: RowSet, by: Any, shares: Mapping[str, float], seed: int) -> Parts:
+        """By default a row's key is its file's name and its place there. The index keeps those."""
+        if by is not None:
+            index, by = self._having("split.by", by)
+            if by != SHARD or by not in index.layout.partitions:
+                tidy = partial(without_spaces, self)
+                hashes = value_hashes(index, "split.by", by, self.unused, tidy)
+                return by_hash(rows, hashes, shares, seed)
+
+        def build(draft: Draft) -> dict[str, Any]:
+            hashes = place_hashes(self.index, by_file=by is not None)
+            parts: dict[str, Any] = by_hash(rows, hashes, shares, seed)
+            for part, own in parts.items():
+                draft.save(part, own.bits)
+            return {}
+
+        settings = {"rows": rows.digest, "by": by, "shares": dict(shares), "seed": seed}
+        found = self.remember("split", settings, build).arrays.items()
+        sets: Any = {part: RowSet(rows.start, rows.stop, np.asarray(bits)) for part, bits in found}
+        return sets  # type: ignore[no-any-return]
 
     def readable(self, row: int) -> dict[str, str]:
         cells = {n: str(self.index.texts(n, row, row + 1)[0]) for n in self.index.meta["columns"]}
@@ -259,7 +324,23 @@ class ShardRows(Rows):
         index, counts = self.index, np.diff(self.index.starts)
         files = np.array(index.shards.names, object).repeat(counts).tolist()
         own = np.arange(self.size) - index.starts[:-1].repeat(counts)
-        return {"file": files, "file_row": own.tolist()}
+        return {"file": files, "file_row": (own + 1).tolist()}
+
+    def places_of(self, rows: Indices) -> list[RowPlace]:
+        """With a tar's keys, unless blocks would have to be fetched for them."""
+        index, store, places = self.index, self._reader.cell_store, []
+        for row in rows.tolist():
+            shard = int(index.shard_of(row))
+            place = {
+                "file": index.shards.names[shard],
+                "file_row": row - index.starts.item(shard) + 1,
+            }
+            if index.shards.format == "tar" and not index.lacking(["key"]):
+                place["key"] = str(index.texts("key", row, row + 1)[0])
+            elif store.cache is None and (key := store.key(row)):
+                place["key"] = key
+            places.append(place)
+        return places
 
     def _having(self, key: str, name: str) -> tuple[ShardIndex, str]:
         """An index with the column that a setting names, and the column's name there."""
@@ -290,17 +371,52 @@ class ShardRows(Rows):
             self._kept.append(column)
         return column
 
+    def _index_with(self, stored: list[str]) -> ShardIndex | None:
+        """One that has these columns, unless a pass should take them from the files."""
+        index, first = self.index, stored[0]
+        if len(stored) == 1 and first in index.meta["classes"] and self.kind(first) == "integer":
+            return self._indexer.with_columns(index, stored)
+        is_short = not index.lacking(stored) and index.row_bytes(stored) <= _SHORT_CELL
+        return index if is_short else None
+
     def _from_index(self, index: ShardIndex, parser: Parser) -> Iterator[Block]:
         stored = list(map(self.names.stored, parser.columns))
         for start, stop in index.spans():
             values = [from_texts(index.texts(n, start, stop), self.kind(n)) for n in stored]
             yield Block(start, stop, parser.parse(self._sheet(parser.columns, values, start)))
 
-    def _cached_block(self, parser: Parser, state: State, store: ShardStore, block: int) -> Block:
-        """Counting tokens fills the cache, so that the first epoch does not tokenise again."""
-        found = self.parsed_block(parser, store, block)
-        store.keep(block, parser.encode(found.parsed, state))
-        return found
+    def _foreseen(self, try_on: Callable[["ShardRows"], None]) -> Outliner | None:
+        """What the field of tokens will ask of each file, as far as the first rows can tell."""
+        try:
+            if index := first_index(self._indexer.shards, self._storage):
+                try_on(_FirstRows(index, self._indexer, self._made))
+        except Foreseen as foreseen:
+            return foreseen.outliner
+        except ConfigError:  # all rows will show whether it is one
+            pass
+        return None
+
+    def _outliner(self, parser: Parser) -> Outliner:
+        stored = self._of_one_kind(parser.columns)
+        self.index.require_one_meaning(stored)
+        return Outliner(parser, stored, self.index, self._indexer.spare(parser))
+
+    def _keep_spare_ids(self, parser: Parser, outliner: Outliner) -> None:
+        """Caches the blocks that counting has tokenised, so that the first epoch need not."""
+        if not (spare := outliner.spare) or not spare.is_dir():
+            return
+        left = {path.name.partition("-")[0] for path in spare.glob("*")}
+        if left and self._sole is not None and self._sole[0] is parser:
+            store, starts = self._reader.store, self.index.starts
+            firsts = store.blocks.bounds.searchsorted(starts).tolist()
+            for shard, job in enumerate(self._indexer.jobs(outliner)):
+                if job.key in left:
+                    own = store.blocks.bounds[firsts[shard] : firsts[shard + 1] + 1] - starts[shard]
+                    outlines = outlines_in(self.index.home.result(job))
+                    values = spare_blocks(spare, job.key, outlines, own.tolist(), *self._sole)
+                    for block, each in enumerate(values, firsts[shard]):
+                        store.keep(block, each)
+        shutil.rmtree(spare, ignore_errors=True)
 
     def _parse(self, parser: Parser, cells: Cells, first: int) -> Entry:
         values = [from_cells(cells[self.names.stored(n)], self.kind(n)) for n in parser.columns]
@@ -308,12 +424,7 @@ class ShardRows(Rows):
 
     def _sheet(self, names: list[str], values: list[Any], first: int) -> Sheet:
         classes = self.index.meta["classes"]
-        fields = [
-            class_field(n, classes[n], each.type) if n in classes else pa.field(n, each.type)
-            for n, each in zip(names, values)
-        ]
-        table = pa.Table.from_arrays(values, schema=pa.schema(fields))
-        return Sheet.of(table, lambda row: self.where(first + row))
+        return sheet_of(names, values, classes, lambda row: self.where(first + row))
 
     def _encode(
         self, parsers: list[tuple[Parser, State]], cells: Cells, first: int
@@ -327,7 +438,7 @@ class ShardRows(Rows):
         """One that reads these columns past the cache."""
         names = list(dict.fromkeys(map(self.names.stored, columns)))
         self.index.require_one_meaning(names)
-        return ShardStore(self.index, cut, self._indexer.storage, names)
+        return ShardStore(self.index, cut, self._storage, names)
 
     def _store_of(
         self,
@@ -338,7 +449,7 @@ class ShardRows(Rows):
         """One that gives rows. Without a `placement`, it uses the cache only where it must."""
         shards, order = self.index.shards, self._order or {}
         if is_probing := placement is None:
-            placement, order = place(self.index, kept, False, False, self._option, order, [])
+            placement, order = place(self.index, kept, False, False, self._option, order)
         key = ["key"] if shards.format == "tar" and kept else []  # it names a bad sample
         parsed = (name for parser, _ in parsers for name in parser.columns)
         store = self._store([*kept, *key, *parsed], placement.blocks)
@@ -352,10 +463,35 @@ class ShardRows(Rows):
                 [[p.columns, [*p.specs(state)], p.identity, state] for p, state in parsers],
             ]
             codec = RowCodec(kinds, partial(self._encode, parsers), identity)
-        variant = json.dumps([3, order.get("block_size"), codec and codec.identity])
-        folder = self.remember("blocks", {}, lambda draft: {}).folder
-        assert folder is not None
+        cut = [] if placement.blocks.streams is None else [order["whole_up_to"]]
+        variant = json.dumps([3, order.get("block_size"), codec and codec.identity, *cut])
+        folder = self._indexer.folder_of_blocks()
         name = hashlib.sha256(variant.encode()).hexdigest()[:12]
         cache = BlockCache(folder, placement.limit, name)
         cache.trim()
         return replace(store, codec=codec, cache=cache)
+
+
+class _FirstRows(ShardRows):
+    """Rows that have only their columns. A field that asks for a pass ends with `Foreseen`."""
+
+    def __init__(self, index: ShardIndex, indexer: Indexer, made: dict[str, Any]) -> None:
+        self.index, self._indexer, self.size, self.part_column = index, indexer, 1, None
+        self.names = ShardNames(index.layout.kinds, index.shards.format)
+        self.files, self._made = [file.url for file in indexer.shards.files], made
+
+    def once(self, key: str, make: Callable[[], Made]) -> Made:
+        self._made[key] = made = super().once(key, make)
+        return made
+
+    def remember(self, kind: str, settings: dict[str, Any], build: Any) -> Entry:
+        return Entry({}, build(None))
+
+    def outlined(self, parser: Parser) -> Iterator[Block]:
+        raise Foreseen(self._outliner(parser))
+
+    def parsed(self, parser: Parser) -> Iterable[Block]:
+        raise Foreseen(None)
+
+    def head(self, name: str, count: int) -> pa.ChunkedArray:
+        raise Foreseen(None)

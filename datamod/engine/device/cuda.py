@@ -1,4 +1,4 @@
-"""The calls that need a GPU. Tests put stand-ins in their place."""
+"""The calls that need a GPU, in one place so that tests can replace them."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -7,16 +7,15 @@ from typing import Any
 
 import torch
 
-_PORTABLE = 1  # cudaHostRegisterPortable: the pages count as pinned for every device
-
 
 def has_streams(device: torch.device) -> bool:
+    """Whether copies to the device can run on a separate stream."""
     return device.type == "cuda"
 
 
 @cache
 def side_stream(device: torch.device) -> Any:
-    """One for all passes, since the device's allocator keeps a pool for each stream."""
+    """The stream for copies. All passes share it, as the allocator keeps a pool for each stream."""
     return torch.cuda.Stream(device)
 
 
@@ -29,43 +28,31 @@ def on_stream(stream: Any) -> AbstractContextManager[Any]:
 
 
 def pinned_bytes(nbytes: int) -> torch.Tensor:
+    """An uninitialised block from torch's pinned allocator."""
     return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
 def pinned_copy(tensor: torch.Tensor) -> torch.Tensor:
-    # Not pin_memory(), which would pass on a view of a block that the allocator does not follow.
+    # Not pin_memory(), which could return a view of a block that the allocator does not track.
     return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
 
 
 def start_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy to the device without waiting for the copy to end."""
     return tensor.to(device, non_blocking=True)
 
 
 def used_on(tensor: torch.Tensor, stream: Any) -> None:
+    """Keep the tensor's memory from being reused until the stream's queued work is done."""
     tensor.record_stream(stream)
 
 
-def lock_pages(address: int, nbytes: int) -> None:
-    runtime: Any = torch.cuda.cudart()
-    torch.cuda.check_error(int(runtime.cudaHostRegister(address, nbytes, _PORTABLE)))
-
-
-def unlock_pages(address: int) -> None:
-    runtime: Any = torch.cuda.cudart()
-    torch.cuda.check_error(int(runtime.cudaHostUnregister(address)))
-
-
-def await_queued_work() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.current_stream().synchronize()
-
-
-def copying_thread(device: torch.device | None) -> ThreadPoolExecutor:
-    """It ends when it is dropped."""
-    index = torch.cuda.current_device() if device is None else device.index
+def copying_thread() -> ThreadPoolExecutor:
+    """A thread for pinning on the current device. It ends when it is garbage-collected."""
+    index = torch.cuda.current_device()
 
     def prepare() -> None:
         torch.set_num_threads(1)  # for this thread, or each copy would take the workers' CPUs
         torch.cuda.set_device(index)  # a new thread would start CUDA on the first device
 
-    return ThreadPoolExecutor(1, "datamod-copy", prepare)
+    return ThreadPoolExecutor(1, "datamod-pin", prepare)

@@ -13,20 +13,27 @@ from torch.multiprocessing.reductions import reduce_tensor
 from datamod.compat.python import MULTIPROCESSING_REDUCERS
 from datamod.compat.torch import typed_storage, untyped_storage
 
+# The container's type name or a dict's keys; then each tensor's bytes (if small), dtype and shape.
+FlatBatch = tuple[str | list[str], list[Any]]
+_FIELD_BYTES = 64  # at most, for a tensor's dtype and shape
+
 
 def dump_request(setup: Any, indices: Any, position: int, free: list[int]) -> bytes:
+    """Pickle a task for a worker. `free` lists the slots that the parent has released."""
     is_packed = type(indices) is np.ndarray and indices.dtype == np.int64 and indices.ndim == 1
-    if is_packed and setup is None:  # as most are; NumPy's own pickling takes ten times as long
+    if is_packed and setup is None:  # the usual case; NumPy's pickling takes ten times as long
         return pickle.dumps((True, None, bytearray(indices.tobytes()), position, free), 5)
     return dumps((False, setup, indices, position, free), keep_inside=lambda _: True)
 
 
 def load_request(raw: bytes) -> tuple[Any, Any, int, list[int]]:
+    """The arguments that were given to `dump_request`."""
     is_packed, setup, indices, position, free = pickle.loads(raw)
     return setup, np.frombuffer(indices, np.int64) if is_packed else indices, position, free
 
 
 def dumps(value: Any, keep_inside: Callable[[pickle.PickleBuffer], bool]) -> bytes:
+    """Pickle `value`, leaving out each buffer for which `keep_inside` returns False."""
     file = io.BytesIO()
     pickler = _Pickler(file, protocol=5, buffer_callback=keep_inside)
     # Types that users registered with multiprocessing cross as they would in torch's loader.
@@ -49,19 +56,57 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def _reduce_tensor(tensor: torch.Tensor) -> Any:
-    if type(tensor) is torch.Tensor and not tensor.__dict__:
-        try:  # it refuses all but the usual kind, which is quicker than asking
-            array = tensor.numpy()
-        except (TypeError, RuntimeError):
-            pass
+def flatten(batch: Any, small: int) -> tuple[FlatBatch, list[np.ndarray]] | None:
+    """The layout and large buffers of a tensor, or of a flat list, tuple or dict of tensors.
+
+    Most batches are of that kind, and this takes a third of the pickler's time. It returns None for
+    any other. Buffers under `small` bytes stay in the layout.
+    """
+    container: str | list[str] = type(batch).__name__
+    if type(batch) is dict and set(map(type, batch)) == {str}:
+        container, tensors = list(batch), list(batch.values())
+    else:
+        tensors = list(batch) if type(batch) in (list, tuple) else [batch]
+    fields: list[Any] = []
+    large, inside = [], 0
+    for tensor in tensors:
+        if (array := _usual_array(tensor)) is None or inside > small:
+            return None
+        if array.nbytes < small:
+            fields.append((pickle.PickleBuffer(array.data), array.dtype.char, array.shape))
+            inside += array.nbytes + _FIELD_BYTES
         else:
-            if array.size and array.flags.c_contiguous:
-                return _usual_tensor, (
-                    pickle.PickleBuffer(array.data),
-                    array.dtype.char,
-                    array.shape,
-                )
+            fields.append((None, array.dtype.char, array.shape))
+            large.append(np.frombuffer(array, np.uint8))
+    # A tensor that is in the batch twice must arrive as one.
+    return ((container, fields), large) if len(set(map(id, tensors))) == len(fields) else None
+
+
+def unflatten(layout: FlatBatch, large: list[Any]) -> Any:
+    """Rebuild the batch from the results of `flatten`."""
+    container, fields = layout
+    tensors = [_usual_tensor(raw or large.pop(0), dtype, shape) for raw, dtype, shape in fields]
+    if container == "list":
+        return tensors
+    if container == "Tensor":
+        return tensors[0]
+    return tuple(tensors) if container == "tuple" else dict(zip(container, tensors))
+
+
+def _usual_array(tensor: Any) -> np.ndarray | None:
+    """A NumPy view of a plain, contiguous, non-empty CPU tensor, or None for any other value."""
+    if type(tensor) is not torch.Tensor or tensor.__dict__:
+        return None
+    try:  # numpy() refuses unusual tensors, which is quicker than testing for them
+        array = tensor.numpy()
+    except (TypeError, RuntimeError):
+        return None
+    return array if array.size and array.flags.c_contiguous else None
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    if (array := _usual_array(tensor)) is not None:
+        return _usual_tensor, (pickle.PickleBuffer(array.data), array.dtype.char, array.shape)
     if tensor.requires_grad and not tensor.is_leaf:
         raise RuntimeError(
             "A batch holds a tensor that was computed with gradients, which cannot leave the "

@@ -1,8 +1,8 @@
 """Handing batches from a worker to its parent in reusable shared memory.
 
-A worker builds each batch in a slot, and the parent's tensors point straight into it. On each
-side the slot is reached through a fresh array that every view keeps alive, so a slot is written
-again only when both of those arrays are gone.
+A worker builds each batch in a "slot", a segment of shared memory, and the parent's tensors point
+straight into it. Each side reaches the slot through a fresh array that all views of it keep alive,
+so a slot is written again only when both of those arrays have been freed.
 """
 
 import ctypes
@@ -20,18 +20,20 @@ from typing import Any
 import numpy as np
 
 from datamod.batch_memory import ALIGNMENT
+from datamod.engine.messages import Fetched
 from datamod.engine.transport import pickling
-from datamod.engine.transport.leases import Lease, MappedSlot, viewed
 from datamod.engine.transport.shared_memory import Segment, receive_segment
 from datamod.errors import DataWarning
 
+Prepared = tuple[bytes | pickling.FlatBatch, list[np.ndarray]]
 # Smaller things go through the pipe, so that keeping a batch's labels does not hold its slot.
 _SMALL = 16 * 1024
 _LARGE = 8 << 20
-# Past these numbers of batches kept by the consumer, more are copied out: each slot costs a file
-# descriptor, and outlives its worker.
+# If the consumer keeps more batches than this, further ones are copied out of their slots: each
+# slot costs a file descriptor, and outlives its worker.
 _KEPT_PER_WORKER = 8
 _KEPT_PER_PROCESS = 48
+_kept: list[weakref.ref[np.ndarray]] = []
 # A process that the user forks may go on reading a batch that the parent has dropped, so the slots
 # that are held at that moment are never written again.
 _inboxes: weakref.WeakSet["Inbox"] = weakref.WeakSet()
@@ -40,6 +42,7 @@ _own_fork = threading.local()
 
 @contextmanager
 def forking_a_worker() -> Iterator[None]:
+    """Mark a fork as the loader's own, so that it retires no slots."""
     _own_fork.active = True
     try:
         yield
@@ -70,7 +73,7 @@ class _Slot:
 
 
 class Outbox:
-    """The worker's end."""
+    """The worker's end of the transport, which owns the slots and sends batches in them."""
 
     def __init__(self, connection: Any) -> None:
         self._connection = connection
@@ -83,7 +86,7 @@ class Outbox:
         self._used = 0
 
     def release(self, numbers: list[int]) -> None:
-        """A number's complement means that the slot is to be given up."""
+        """Take back slots from the parent. A negative number `~n` discards slot n."""
         for number in numbers:
             if number < 0:
                 del self._slots[~number]
@@ -91,15 +94,21 @@ class Outbox:
                 self._free.append(number)
 
     def allocate(self, nbytes: int) -> np.ndarray | None:
-        """Room in the current slot for a collate to write to, if there is any."""
+        """`nbytes` of the current slot for a collate to fill, or None to use ordinary memory."""
         if nbytes < _SMALL:
             return None
         if self._memory is None:
             # User code that keeps what it collates would tie up one slot after another.
-            if sum(self._slots[number].owner() is not None for number in self._free) > 4:
+            free = self._free
+            if len(free) > 4 and sum(self._slots[n].owner() is not None for n in free) > 4:
                 return None
             self._open(max(nbytes, self._expected))
         return self._take(nbytes)
+
+    def prepare_batch(self, fetched: Fetched) -> Prepared:
+        """Serialise a batch and its report for `send`, without the pickler if it is flat."""
+        batch, report = fetched
+        return (report is None and pickling.flatten(batch, _SMALL)) or self.prepare(fetched)
 
     def prepare(self, value: Any) -> tuple[bytes, list[np.ndarray]]:
         """The pickle of `value`, and the large buffers that were left out of it."""
@@ -114,12 +123,15 @@ class Outbox:
         return pickling.dumps(value, keep_inside), large
 
     def digest(self, value: Any) -> bytes:
+        """The SHA-256 of the pickled `value`."""
         payload, large = self.prepare(value)
         return hashlib.sha256(b"".join([payload, *map(bytes, large)])).digest()
 
-    def send(self, payload: bytes, large: list[np.ndarray]) -> None:
-        inside: bytes | None = payload
-        if len(payload) >= 4 * _SMALL:  # a full pipe would stop the worker from running ahead
+    def send(self, payload: bytes | pickling.FlatBatch, large: list[np.ndarray]) -> None:
+        """Send a prepared value. Its large buffers go in a slot, or by pipe if there is none."""
+        inside: Any = payload
+        # A full pipe would stop the worker from running ahead.
+        if type(payload) is bytes and len(payload) >= 4 * _SMALL:
             inside, large = None, [*large, np.frombuffer(payload, np.uint8)]
         places = self._place(large) if large else []
         slot = self._slot if places else None
@@ -137,11 +149,13 @@ class Outbox:
             slot.segment.send(self._connection)
 
     def _place(self, buffers: list[np.ndarray]) -> list[Any] | None:
-        starts = [self._offset(buffer) for buffer in buffers]
-        needed = sum(_aligned(len(each)) for each, at in zip(buffers, starts) if at is None)
-        if self._memory is None or self._used + needed > len(self._memory):
-            self._open(self._used + sum(_aligned(len(buffer)) for buffer in buffers))
-            starts = [None] * len(buffers)
+        """Put the buffers in the slot and return their ranges, or None if memory is lacking."""
+        starts = list(map(self._offset, buffers))
+        if None in starts:  # some were not built in the slot
+            needed = sum(_aligned(len(each)) for each, at in zip(buffers, starts) if at is None)
+            if self._memory is None or self._used + needed > len(self._memory):
+                self._open(self._used + sum(_aligned(len(buffer)) for buffer in buffers))
+                starts = [None] * len(buffers)
         places = []
         for buffer, start in zip(buffers, starts):
             if start is None:
@@ -169,10 +183,11 @@ class Outbox:
         """Make a slot of at least `nbytes` the current one, or none if memory cannot be had."""
         slot, outgrown = self._slot, self._slot is not None
         if slot is None:
-            idle = [n for n in self._free if self._slots[n].owner() is None]
-            if idle:  # the one used last is the likeliest to be in the cache
-                self._free.remove(idle[-1])
-                slot = self._slots[idle[-1]]
+            for number in reversed(self._free):  # the last is the likeliest to be in the cache
+                if self._slots[number].owner() is None:
+                    self._free.remove(number)
+                    slot = self._slots[number]
+                    break
         self._slot, self._memory, self._used = slot, None, 0
         if slot is None or outgrown or slot.segment.size < nbytes:
             number = max(self._slots, default=-1) + 1 if slot is None else slot.number
@@ -186,20 +201,26 @@ class Outbox:
 
 
 class Inbox:
-    """The parent's end."""
+    """The parent's end of the transport, which rebuilds batches and tracks the slots they hold."""
 
     def __init__(self, connection: Any) -> None:
         self._connection = connection
-        self._memories: dict[int, MappedSlot] = {}
-        self._leases: dict[int, Lease] = {}
+        self._memories: dict[int, mmap.mmap] = {}
+        # For each slot that was sent here, the array that its batch's views keep alive, if any.
+        self._owners: dict[int, Callable[[], np.ndarray | None]] = {}
         self._retired: set[int] = set()
+        self._has_large = False
         _inboxes.add(self)
 
     def retire_held_slots(self) -> None:
-        self._retired |= {slot for slot, lease in self._leases.copy().items() if lease in viewed}
+        """Keep the slots that batches hold now from ever being written again."""
+        self._retired.update(self._held())
 
     def holds_a_large_batch(self) -> bool:
-        return any(lease.slot.size > _LARGE and lease.holds() for lease in self._leases.values())
+        return self._has_large and any(len(self._memories[slot]) > _LARGE for slot in self._held())
+
+    def _held(self) -> list[int]:
+        return [slot for slot, owner in self._owners.copy().items() if owner() is not None]
 
     def read(self) -> Any:
         """Take one message off the pipe. It raises only if the pipe is broken."""
@@ -207,34 +228,45 @@ class Inbox:
         _, slot, size, _ = message
         if slot >= 0:
             if size:
-                self._memories[slot] = MappedSlot(receive_segment(self._connection, size))
-            self._leases[slot] = Lease(self._memories[slot])
+                self._memories[slot] = receive_segment(self._connection, size)
+                self._has_large |= size > _LARGE
+            self._owners[slot] = lambda: None
         return message
 
     def open(self, message: Any) -> Any:
+        """The value in a message from `read`. Its tensors hold their slot until they are freed."""
         payload, slot, size, buffers = message
         if slot >= 0:
-            owner = np.frombuffer(self._memories[slot].memory, np.uint8)
+            owner = np.frombuffer(self._memories[slot], np.uint8)
             buffers = [owner[start:stop] for start, stop in buffers]
-            kept = sum(lease.holds() for lease in self._leases.values())
-            if kept < _KEPT_PER_WORKER and len(viewed) < _KEPT_PER_PROCESS:
-                self._leases[slot].follow(owner)
+            if self._may_keep():
+                self._owners[slot] = lease = weakref.ref(owner)
+                _kept.append(lease)
             else:
                 buffers = [buffer.copy() for buffer in buffers]
         elif buffers:
             _warn_of_no_memory(size)
+        if type(payload) is tuple:
+            return pickling.unflatten(payload, buffers), None
         return pickle.loads(buffers.pop() if payload is None else payload, buffers=buffers)
 
+    def _may_keep(self) -> bool:
+        """Whether one more batch may stay in its slot. Live ones are counted only near a limit."""
+        if len(_kept) >= _KEPT_PER_PROCESS:
+            _kept[:] = [lease for lease in _kept if lease() is not None]
+        has_room = len(self._owners) < _KEPT_PER_WORKER or len(self._held()) < _KEPT_PER_WORKER
+        return has_room and len(_kept) < _KEPT_PER_PROCESS
+
     def released(self) -> list[int]:
-        """The slots that the worker may write again."""
-        free = [slot for slot, lease in self._leases.items() if not lease.holds()]
-        for slot in free:
-            del self._leases[slot]
-        retired = self._retired.intersection(free)
-        for slot in retired:
-            self._retired.remove(slot)
-            del self._memories[slot]
-        return [~slot if slot in retired else slot for slot in free]
+        """The slots that were freed since the last call, for `Outbox.release`."""
+        free = [slot for slot, owner in self._owners.items() if owner() is None]
+        for at, slot in enumerate(free):
+            del self._owners[slot]
+            if slot in self._retired:
+                self._retired.remove(slot)
+                del self._memories[slot]
+                free[at] = ~slot
+        return free
 
 
 _warned = False

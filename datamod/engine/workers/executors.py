@@ -1,4 +1,4 @@
-"""Running tasks: in the consumer's thread, or ahead of it on a pool of workers."""
+"""The executors, which run tasks in the consumer's thread or on a pool of workers."""
 
 import logging
 import time
@@ -6,10 +6,14 @@ import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any, Protocol, Self
 
+import torch
+
 from datamod.batch_memory import Recycler, destination
+from datamod.engine.device.pinning import PinningThread, pinned
 from datamod.engine.fetch import datapipes
 from datamod.engine.fetch.samples import NO_SAMPLE, MapFetcher, describe
 from datamod.engine.fetch.streams import StreamFetcher
@@ -45,7 +49,7 @@ class PoolWorker(Protocol):
 
     @property
     def has_deferred(self) -> bool:
-        """Whether it holds tasks back. Only such a worker needs a `flush()` that sends them."""
+        """Whether it is holding tasks back. Only then must it have a `flush()` that sends them."""
 
     def submit(self, setup: EpochSetup | None, indices: Any, position: int) -> None: ...
 
@@ -53,7 +57,7 @@ class PoolWorker(Protocol):
         """One of `workers` that has an answer or has died, or None after `seconds`."""
 
     def receive(self) -> Callable[[], Any]:
-        """A function that gives the oldest answer, or raises its error. It may raise `Died`."""
+        """A function that returns the oldest answer, or raises its error. Raises `Died` if dead."""
 
     def sample_position(self) -> int: ...
 
@@ -64,13 +68,17 @@ class PoolWorker(Protocol):
 
 
 class Inline(Executor):
-    """`ahead` tasks are drawn early, so that a sampler runs just as it would for workers."""
+    """An executor that runs each task in the calling thread.
 
-    def __init__(self, spec: FetchSpec, ahead: int) -> None:
+    It draws `ahead` tasks early, so that a sampler advances just as it would with workers.
+    """
+
+    def __init__(self, spec: FetchSpec, ahead: int, recycler: Recycler) -> None:
         kind = StreamFetcher if spec.stream else MapFetcher
         self._fetcher = kind(spec, "inline")
         self._fetch = self._fetcher.fetch if spec.transform is not None else self._fetcher.collated
-        self._ahead, self._recycle = ahead, Recycler().allocate
+        self._ahead, self._recycle = ahead, recycler.allocate
+        self._pins = spec.pins
         datapipes.shard(spec.dataset, process_rank())
 
     def start(self, setup: EpochSetup, tasks: Iterator[Task], first_worker: int = 0) -> None:
@@ -96,14 +104,15 @@ class Inline(Executor):
         usual = destination.allocate  # a device's pinned memory, or the slot of an outer worker
         destination.allocate = usual or self._recycle
         try:
-            batch, report = self._fetch(indices, mark.position)
+            fetched = self._fetch(indices, mark.position)
         finally:
             destination.allocate = usual
-        return Delivery(mark, batch, report)
+        batch, report = pinned(fetched) if self._pins else fetched
+        return tuple.__new__(Delivery, (mark, batch, report))  # in half the time of Delivery(...)
 
 
 class Gathering(Inline):
-    """Inline, for an order that is the same however early it is drawn: it takes tasks in runs."""
+    """An inline executor that gathers runs of batches. The plan must be `is_settled`."""
 
     def start(self, setup: EpochSetup, tasks: Iterator[Task], first_worker: int = 0) -> None:
         super().start(setup, tasks)
@@ -122,9 +131,10 @@ class Gathering(Inline):
 
 
 class Pool(Executor):
-    """Each worker answers its own tasks in order, and gets a new one for each that it answers.
+    """An executor that runs tasks on workers, and replaces any that die.
 
-    Taking the answers in turn then restores the plan's order with no buffer.
+    Each worker answers its own tasks in order, and gets a new one for each answer. Taking the
+    answers in turn then restores the plan's order with no buffer.
     """
 
     def __init__(
@@ -142,7 +152,9 @@ class Pool(Executor):
         self._pending: deque[tuple[int, Task]] = deque()  # worker and task, oldest first
         self._deaths = [0] * len(identities)  # since each worker's last answer
         self._hired = 0
-        self.patience = float("inf")  # seconds; it applies if the user has set no timeout
+        self._pinner = PinningThread() if spec.pins and torch.cuda.is_available() else None
+        self._early: Callable[[], Any] | None = None  # the oldest task's answer, being pinned
+        self.patience = float("inf")  # seconds until `Stalled`, if the user has set no timeout
         self.close = weakref.finalize(self, _stop, self._workers)
         for identity in identities:
             self._workers.append(hire(identity))
@@ -151,7 +163,7 @@ class Pool(Executor):
         self._drop_pending()
         self._setup, self._tasks = setup, tasks
         count = len(self._workers)
-        self._uninformed = set(range(count))
+        self._uninformed = set(range(count))  # workers that have not been sent `setup` yet
         for turn in range(self._prefetch * count):
             self._assign((first_worker + turn) % count)
 
@@ -160,26 +172,44 @@ class Pool(Executor):
             raise WorkerError(ENDED_WORKERS)
         if not self._pending:
             return None
-        while True:
-            number = self._wait()
-            try:
-                answer = self._workers[number].receive()
-                break
-            except Died as death:
-                self._recover(number, str(death))
+        early, self._early = self._early, None
+        number, answer = (self._pending[0][0], early) if early else self._receive()
         self._deaths[number] = 0
         _, mark = self._take_oldest(number)
         try:
-            fetched = answer()
+            fetched = pinned(answer()) if self._spec.pins and not early else answer()
             if isinstance(fetched, Failure):
                 raise fetched.rebuild()
         except Exception:
             self._assign(number)  # as with torch, the consumer may catch it and go on
             raise
-        delivery = Delivery(mark, *fetched)
-        if delivery.batch is not Nothing.ENDED:
+        batch, report = fetched
+        if batch is not Nothing.ENDED:
             self._assign(number)
-        return delivery
+        if self._pinner and self._pending:
+            self._pin_ahead(self._pinner)
+        return tuple.__new__(Delivery, (mark, batch, report))
+
+    def _receive(self) -> tuple[int, Callable[[], Any]]:
+        while True:
+            number = self._wait()
+            try:
+                return number, self._workers[number].receive()
+            except Died as death:
+                self._recover(number, str(death))
+
+    def _pin_ahead(self, pinner: PinningThread) -> None:
+        """Start pinning the next batch if it has arrived. Waiting would delay the current one."""
+        self._flush()
+        worker = self._workers[self._pending[0][0]]
+        if worker.ready([worker], 0):
+            with suppress(Died):  # it is raised again when that batch is due
+                self._early = pinner.start(worker.receive())
+
+    def _flush(self) -> None:
+        for worker in self._workers:
+            if worker.has_deferred:  # the consumer may have let go of a batch
+                worker.flush()  # type: ignore[attr-defined]
 
     def _assign(self, number: int) -> None:
         if (task := next(self._tasks, None)) is not None:
@@ -200,10 +230,8 @@ class Pool(Executor):
         return task
 
     def _wait(self) -> int:
-        """The number of a worker whose answer is due, once it has one or has died."""
-        for worker in self._workers:
-            if worker.has_deferred:  # the consumer may have let go of a batch
-                worker.flush()  # type: ignore[attr-defined]
+        """Wait until a worker whose turn it is has an answer or has died, and return its number."""
+        self._flush()
         if self._in_order:
             numbers = [self._pending[0][0]]
             workers = [self._workers[numbers[0]]]
@@ -269,7 +297,10 @@ class Pool(Executor):
         self._workers[number] = self._hire(old.identity._replace(base_seed=seed))
 
     def _drop_pending(self) -> None:
-        """Wait out the tasks of an epoch that was left early."""
+        """Wait for the tasks of an epoch that was left early, and discard their results."""
+        if self._early:
+            self._early = None
+            self._pending.popleft()
         while self._pending:
             number = self._pending[0][0]
             try:

@@ -1,5 +1,6 @@
-"""For a language model: the tokens that are trained on, and those lost to cuts and padding."""
+"""Counts a language model's tokens: those trained on, and those lost to truncation and padding."""
 
+import re
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from datamod.pipeline.data.dataset import SplitData
 from datamod.randomness.permutations import permutation
 
 _COSTLY = 0.05  # of the tokens to train on, or of the places in the packs
+_REPEATS = re.compile(r"(<[^<>]{1,40}>)\1{7,}")  # of a special token, such as an image's
 _SHOWN_RUNS, _SHOWN_CHARACTERS = 12, 600
 
 
@@ -23,7 +25,10 @@ class Excerpt(NamedTuple):
 
 
 def describe_tokens(inspected: Inspected) -> dict[str, Any] | None:
-    """None unless the labels are tokens. `trained` is a share of the real tokens."""
+    """Returns the token counts, or None unless the labels are tokens.
+
+    `trained` is the share of the tokens, without padding, that are trained on.
+    """
     data, log = inspected.data, inspected.log
     if data.is_stream or (label := _token_labels(data.regrouped)) is None:
         return None
@@ -43,6 +48,12 @@ def describe_tokens(inspected: Inspected) -> dict[str, Any] | None:
             "Raise dataset.pack, so that more samples fit together.",
         )
     splits = {split: _count(inspected, split, label) for split in inspected.splits}
+    if "rejected_labels" in data.fields:  # the other side of each pair
+        for split, chosen in splits.items():
+            both = chosen, _count(inspected, split, "rejected_labels")
+            tokens = sum(side["tokens"] for side in both)
+            trained = sum(side["tokens"] * side["trained"] for side in both)
+            splits[split] = {"tokens": tokens, "trained": _share(trained, tokens)}
     if packing and (lost := packing["train"]["dropped_targets"]):
         share = lost / (lost + splits["train"]["tokens"] * splits["train"]["trained"])
         if share > _COSTLY:
@@ -85,7 +96,10 @@ def _share(part: int, whole: int) -> float:
 
 
 def decode_a_row(inspected: Inspected) -> Excerpt | None:
-    """The first training row, from before any packing; in a mixture, of the first part with any."""
+    """Returns the first training row as text, before any packing; None without token labels.
+
+    In a mixture it comes from the first part that has them.
+    """
     whole = inspected.data
     parts = whole.members or {"": whole}
     name = next((name for name, part in parts.items() if _token_labels(part)), None)
@@ -95,22 +109,32 @@ def decode_a_row(inspected: Inspected) -> Excerpt | None:
     label, row = _token_labels(data), int(data.rows["train"][0])
     with inspected.borrowed():
         sample = data.dataset[row]
-    ids = as_array(sample[data.field_name("input")]).tolist()
-    is_trained = as_array(sample[label]) != IGNORED
+    runs = decoded_runs(data, sample[data.field_name("input")], sample[label])
+    if "rejected_labels" in data.fields:
+        rejected = decoded_runs(data, sample["rejected_input_ids"], sample["rejected_labels"])
+        runs = [("Chosen:\n", False), *runs, ("\n\nRejected:\n", False), *rejected]
+    return Excerpt(f"Sample {row:,}" + (name and f" of {name}"), runs)
+
+
+def decoded_runs(data: SplitData, tokens: Any, labels: Any) -> list[tuple[str, bool]]:
+    """Decodes the tokens as runs of text, each with whether it is trained on."""
+    ids, is_trained = as_array(tokens).tolist(), as_array(labels) != IGNORED
     cuts = [0, *(np.flatnonzero(np.diff(is_trained)) + 1).tolist(), len(ids)]
     shown = cuts[: _SHOWN_RUNS + 1]
-    # From the start each time, since a token's text may depend on those before it.
+    # Decode from the start each time, since a token's text may depend on those before it.
     texts = [data.reader.decode(ids[:end]) or "".join(f"{n} " for n in ids[:end]) for end in shown]
     runs = [
-        (_shortened(after[len(before) :]), bool(is_trained[start : start + 1].any()))
+        (shortened(after[len(before) :]), bool(is_trained[start : start + 1].any()))
         for start, (before, after) in zip(shown, pairwise(texts))
     ]
     if shown != cuts:
         runs.append((f" … ({len(ids) - shown[-1]:,} more tokens)", False))
-    return Excerpt(f"Sample {row:,}" + (name and f" of {name}"), runs)
+    return runs
 
 
-def _shortened(text: str) -> str:
+def shortened(text: str) -> str:
+    """Collapses long repeats of a special token, and cuts the middle out of a long text."""
+    text = _REPEATS.sub(lambda run: f"{run[1]}×{len(run[0]) // len(run[1]):,}", text)
     half, left_out = _SHOWN_CHARACTERS // 2, len(text) - _SHOWN_CHARACTERS
     if left_out < 40:
         return text

@@ -1,5 +1,6 @@
 """Waveforms and windows of series, as lines for the page."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,25 +16,37 @@ _MOST_LINES = 4  # for one field
 
 
 class Curves(NamedTuple):
+    """One sample's lines and caption."""
+
     lines: list[tuple[str, str]]  # the class in page.css that gives its colour, and its points
     caption: list[str]
 
 
 def gather_curves(inspected: Inspected, positions: Indices | None) -> tuple[list[Curves], str]:
-    """With a note. There are none for other data, or if a transform has changed its kind."""
+    """Returns the curves of the training samples at `positions`, and a note on them.
+
+    There are none unless the samples are still audio or series after their transforms.
+    """
+    if positions is None:
+        return [], ""
+    rows = inspected.factory.numbers("train")
+    read = inspected.samples(inspected.factory.view("train"), positions, _SHOWN, _SECONDS)
+    return curves_of(inspected, ((int(rows[at]), named_values(sample)) for at, sample in read))
+
+
+def curves_of(
+    inspected: Inspected, samples: Iterable[tuple[int, Mapping[str, Any]]]
+) -> tuple[list[Curves], str]:
+    """Returns curves and a note as `gather_curves` does, for (row, fields) pairs already read."""
     data, found = inspected.data, []
-    if data.input.kind not in _KINDS or positions is None:
+    if data.input.kind not in _KINDS:
         return [], ""
     (draw, note), names = _KINDS[data.input.kind], map(data.field_name, ("input", "target"))
     fields = [name for name in names if name is not None]
-    for at, sample in inspected.samples(
-        inspected.factory.view("train"), positions, _SHOWN, _SECONDS
-    ):
-        values = named_values(sample)
+    for row, values in samples:
         arrays = [as_array(values[name]) for name in fields if hasattr(values.get(name), "shape")]
         if not arrays or arrays[0].ndim != 2 or not arrays[0].size:
             return [], ""
-        row = int(inspected.rows["train"][at])
         lines, about = draw(data.input_state, *arrays)
         if (code := inspected.classes_of(np.array([row]))) is not None:
             about = f"{inspected.class_names[code[0]]}; {about}"
@@ -54,7 +67,10 @@ def _waveform(fitted: dict[str, Any], audio: np.ndarray, *_: Any) -> tuple[list[
 def _window(
     fitted: dict[str, Any], past: np.ndarray, label: np.ndarray | None = None
 ) -> tuple[list[Any], str]:
-    """A label's own past is the column at its place, which is scaled back."""
+    """Returns the lines and value range of a window's past and forecast, in the label's units.
+
+    The past of each label is the input column at the same index, with its scaling undone.
+    """
     label = np.empty((0, 1)) if label is None else label.reshape((*label.shape[:1], -1))
     count = min(label.shape[-1], past.shape[1], _MOST_LINES)
     known = past[:, :count].astype(float)
@@ -68,7 +84,10 @@ def _window(
 
 
 def _points(values: np.ndarray, first: int, total: int, low: float, high: float) -> str:
-    """`values` are some of `total` steps. Where many share a pixel, their range is drawn."""
+    """Returns the SVG points of `values`, which start at step `first` of `total`.
+
+    Where many share a pixel, their range is drawn.
+    """
     places = np.arange(len(values))
     if total > 4 * _WIDTH:
         places = places[:: total // _WIDTH]

@@ -26,21 +26,33 @@ _SMALL_WIDTH = 100  # a narrower picture is enlarged without smoothing
 
 
 def render(facts: FactList, examples: "Examples | None", excerpt: "Excerpt | None" = None) -> str:
+    """Returns the page of an inspection's report."""
     return _template().render(
+        title="datamod inspect",
         headline=headline(facts),
         verdict=verdict(facts),
         findings=facts["findings"],
         remarks=facts["remarks"],
         fields=facts["fields"],
-        examples=examples,
+        galleries={"Samples": examples} if examples else {},
         excerpt=excerpt,
         sections=sections(facts),
         plots={"Sampling": plots.class_mix(facts), "Batches": plots.lengths(facts)},
     )
 
 
+def samples_page(
+    title: str, subtitle: str, galleries: "dict[str, Examples]", tables: dict[str, list[Table]]
+) -> str:
+    """Returns a page of samples and then tables, each under its heading."""
+    unused = dict.fromkeys(("verdict", "remarks", "fields", "excerpt"))
+    return _template().render(
+        unused, title=title, headline=subtitle, galleries=galleries, sections=tables, plots={}
+    )
+
+
 def framed(page: str) -> str:
-    """In a frame of its own, the page and a notebook cannot style each other."""
+    """Wraps the page in an iframe, so that it and a notebook cannot style each other."""
     return (
         f'<iframe sandbox="" title="datamod inspect" width="100%" height="720" frameborder="0" '
         f'srcdoc="{escape(page)}"></iframe>'
@@ -59,16 +71,18 @@ def _template() -> "Template":
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    # It gives a plain str, so text of a class that claims to be safe markup is escaped too.
+    # `printable` gives a plain str, so text of a class that claims to be safe markup is escaped
+    # too.
     environment.filters["printable"] = printable
     environment.filters["printable_lines"] = printable_lines
     environment.filters["base64"] = lambda raw: b64encode(raw).decode()
-    environment.filters["as_table"] = _as_table
+    environment.filters["as_table"] = as_table
     environment.tests["small"] = _is_small
     return environment.get_template("page.html")
 
 
-def _as_table(rows: list[dict[str, str]]) -> Table:
+def as_table(rows: list[dict[str, str]]) -> Table:
+    """Returns dicts as a table with a column for each key."""
     names = list(dict.fromkeys(name for row in rows for name in row))
     return Table(names, [[row.get(name, "") for name in names] for row in rows])
 

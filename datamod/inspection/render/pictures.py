@@ -13,21 +13,26 @@ from datamod.indices import Indices
 from datamod.inspection.checks.batches import leaves
 from datamod.inspection.hashing import as_array
 from datamod.inspection.inspected import Inspected, normalisers
-from datamod.pipeline.factory import batch_size_of
+from datamod.pipeline.factory import aspects_of, batch_size_of
 from datamod.pipeline.transforms import scene_fields
 
 PICTURES = 24
+_KINDS = ("array", "image")  # of inputs that may be images
 _SIDE, _SMALLEST_SIDE, _MARKED_SIDE = 160, 8, 256
 _OPACITY, _STRIPE = 0.45, 4
 _GOLDEN = 0.618034  # steps of this share of the colour wheel keep any number of hues apart
 
 
 class Picture(NamedTuple):
+    """An image for the page, with the lines of its caption."""
+
     png: bytes
     caption: list[str]
 
 
 class Gallery(NamedTuple):
+    """Pictures, with a note on how they are shown and a legend."""
+
     pictures: list[Picture]
     note: str
     legend: dict[str, str]  # each class that is drawn, with its colour in CSS
@@ -35,17 +40,25 @@ class Gallery(NamedTuple):
 
 class _Shown(NamedTuple):
     image: np.ndarray  # [H, W, C]
-    fields: dict[str, Any]  # the sample's share of the batch
+    fields: dict[str, Any]  # this sample's values in the batch
 
 
 def gather_pictures(inspected: Inspected, positions: Indices | None) -> Gallery | None:
-    """None if the batches hold no images."""
-    if not (shown := _samples(inspected, positions)):
+    """Returns pictures of the training samples at `positions`, or None if they are not images."""
+    rows = None if positions is None else inspected.factory.numbers("train")[positions]
+    return pictures_in(inspected, _batches(inspected, positions), rows, PICTURES)
+
+
+def pictures_in(
+    inspected: Inspected, batches: list[dict[str, Any]], numbers: Indices | None, most: int
+) -> Gallery | None:
+    """Returns the first `most` images in the batches, or None. `numbers` are their rows."""
+    if inspected.data.input.kind not in _KINDS or not (shown := _samples(batches, most)):
         return None
     images, how = _displayable(inspected, [each.image for each in shown])
     rows: list[Any] = [None] * len(shown)
-    if positions is not None and len(positions) == len(shown):  # else some were skipped
-        rows = inspected.rows["train"][positions].tolist()
+    if numbers is not None and len(numbers) == len(shown):  # else some were skipped
+        rows = numbers.tolist()
     names, pictures, drawn = inspected.data.reader.target_classes or [], [], set()
     for pixels, (_, fields), row in zip(images, shown, rows):
         picture = Image.fromarray(
@@ -58,6 +71,8 @@ def gather_pictures(inspected: Inspected, positions: Indices | None) -> Gallery 
             picture, codes = _marked(inspected, picture, fields)
             drawn.update(codes)
             caption = [", ".join(_name(names, code) for code in codes) or "(nothing)"]
+        if aspects_of(inspected.settings):
+            caption.append(f"{pixels.shape[0]}x{pixels.shape[1]}")
         if row is not None:
             caption.append(inspected.data.reader.readable(row).get("path") or f"row {row}")
         picture.save(file := io.BytesIO(), "PNG")
@@ -69,8 +84,8 @@ def gather_pictures(inspected: Inspected, positions: Indices | None) -> Gallery 
     return Gallery(pictures, note, legend)
 
 
-def _samples(inspected: Inspected, positions: Indices | None) -> list[_Shown]:
-    if inspected.data.input.kind not in ("array", "image"):
+def _batches(inspected: Inspected, positions: Indices | None) -> list[dict[str, Any]]:
+    if inspected.data.input.kind not in _KINDS:
         return []
     if batch_size_of(inspected.settings) is None:
         with inspected.loader("train") as loader:
@@ -79,21 +94,27 @@ def _samples(inspected: Inspected, positions: Indices | None) -> list[_Shown]:
         with inspected.loader("train") as loader:
             batches = [dict(leaves(each)) for each in islice(loader, 1)]
     else:
-        batches = [dict(leaves(inspected.batch_of(positions)))]
+        groups = inspected.batch_groups  # each needs a batch of its own
+        cuts: Any = [] if groups is None else np.flatnonzero(np.diff(groups.codes[positions])) + 1
+        batches = [dict(leaves(inspected.batch_of(each))) for each in np.split(positions, cuts)]
+    return batches
+
+
+def _samples(batches: list[dict[str, Any]], most: int) -> list[_Shown]:
     shown = []
     for batch in batches:
-        images = next(filter(None, map(_as_images, batch.values())), [])
-        rowed = {n: v for n, v in batch.items() if isinstance(v, list) or getattr(v, "ndim", 0)}
+        images = next(filter(None, (_as_images(field, most) for field in batch.values())), [])
+        rowed = {n: v for n, v in batch.items() if isinstance(v, list) or getattr(v, "ndim", None)}
         for at, image in enumerate(images):
             shown.append(_Shown(image, {n: v[at] for n, v in rowed.items() if at < len(v)}))
-    return shown[:PICTURES]
+    return shown[:most]
 
 
-def _as_images(field: Any) -> list[np.ndarray]:
+def _as_images(field: Any, most: int) -> list[np.ndarray]:
     if not isinstance(field, list | tuple) and getattr(field, "ndim", 0) < 3:
         return []
     images = []
-    for item in field[:PICTURES]:
+    for item in field[:most]:
         is_pillow = hasattr(item, "getbands")
         if not (is_pillow or isinstance(item, torch.Tensor | np.ndarray)):
             return []
@@ -110,6 +131,7 @@ def _as_images(field: Any) -> list[np.ndarray]:
 
 
 def _displayable(inspected: Inspected, images: list[np.ndarray]) -> tuple[list[np.ndarray], str]:
+    """Returns the images as uint8, and a phrase that says how their values were changed."""
     if images[0].dtype == np.uint8:
         return images, ""
     how, images = "", [np.nan_to_num(i.astype(np.float32), posinf=0, neginf=0) for i in images]
@@ -126,7 +148,7 @@ def _displayable(inspected: Inspected, images: list[np.ndarray]) -> tuple[list[n
 
 
 def _classes(inspected: Inspected, fields: dict[str, Any], row: int | None) -> list[str]:
-    """The row's class, or each one's share if a step such as MixUp has mixed rows."""
+    """Returns the row's class, or the two largest shares if MixUp or the like has mixed rows."""
     names, label = inspected.class_names, fields.get(inspected.label or "")
     if isinstance(label, torch.Tensor) and label.is_floating_point() and len(names) > 1:
         shares = as_array(label)
@@ -140,7 +162,7 @@ def _classes(inspected: Inspected, fields: dict[str, Any], row: int | None) -> l
 def _marked(
     inspected: Inspected, image: Image.Image, fields: dict[str, Any]
 ) -> tuple[Image.Image, list[int]]:
-    """The picture with its masks and boxes, and the classes of those."""
+    """Returns the picture with its masks and boxes drawn on it, and their classes."""
     scene, scale = scene_fields(inspected.data.fields), _MARKED_SIDE / max(image.size)
     assert scene is not None
     size = max(1, round(image.width * scale)), max(1, round(image.height * scale))

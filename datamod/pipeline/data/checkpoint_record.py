@@ -81,8 +81,8 @@ class CheckpointRecord:
             raise StateError(
                 f"The checkpoint was trained on other data ({then['name']}, {then['rows']:,} rows) "
                 f"than {now['name']} holds now ({now['rows']:,} rows), so resuming would mix up "
-                "training and validation rows.\nRestore that data; or start a new run with the "
-                "model's weights, and set dataset.fitted to the checkpoint."
+                "training and validation rows.\nRestore that data; or start a new run from its "
+                "weights, with init_from in place of ckpt_path."
             )
 
     def doubt(self, split: str, reader: DatasetReader) -> str | None:
@@ -142,11 +142,11 @@ def _as_recorded(option: Any, record: Mapping[str, Any]) -> Any:
     if record["dataset"] != option.name:
         raise StateError(
             f"The checkpoint was trained on dataset={record['dataset']}, but now "
-            f"dataset={option.name}.\nUse that dataset, or load only the model's weights."
+            f"dataset={option.name}.\nUse that dataset, or take only its weights with init_from."
         )
     then, faults = record["settings"], Faults()
     found = {
-        "label": _label_in(record["fitted"]),
+        "label": label_in(record["fitted"]),
         "num_classes": len(record["classes"] or ()),
     }
     settled, unset = registry.builder_of("dataset", option.name).settled, type(option)()
@@ -170,7 +170,7 @@ def _as_recorded(option: Any, record: Mapping[str, Any]) -> Any:
     return option
 
 
-def _label_in(fitted: Fitted) -> Any:
+def label_in(fitted: Fitted) -> Any:
     """The column or columns that were the label."""
     for name, field in fitted.get("fields", {}).items():
         if (keys := field["keys"])["kind"] == "label":
@@ -189,6 +189,11 @@ def _meant(value: Any) -> set[str]:
 
 
 def record_in(path: Any) -> Mapping[str, Any]:
+    return state_in(path)["dataset"]  # type: ignore[no-any-return]
+
+
+def state_in(path: Any) -> Mapping[str, Any]:
+    """The DataModule's state in the checkpoint that dataset.fitted names."""
     found: Any = None
     try:
         file = unsharded_part(Path(path).expanduser())
@@ -201,7 +206,7 @@ def record_in(path: Any) -> Mapping[str, Any]:
     with suppress(AttributeError):
         # Lightning files a DataModule's state under its class's name.
         states = [checkpoint, *checkpoint.values()]
-        found = next((s["dataset"] for s in states if _is_state(s)), None)
+        found = next(filter(_is_state, states), None)
     if found is None:
         raise ConfigError(
             f"dataset.fitted={path} holds nothing that datamod has fitted.\n"

@@ -136,7 +136,7 @@ class SplitData:
 
     @property
     def notes(self) -> list[str]:
-        return list(self.reader.notes)
+        return [*self.reader.notes, *self.source.split_notes]
 
     def columns_in_words(self) -> list[str]:
         """Lines for a run's summary: the columns that it learns from, and those left out."""
@@ -248,6 +248,8 @@ class RegroupedData(SplitData):
         source = Source(reader, data.option, data.source.context, data.source.scanning)
         super().__init__(source, partial(dict, source.own_rows))
         self.record = data.record
+        if isinstance(reader, Groups):
+            reader.source_size = data.size
         self._build()
 
 

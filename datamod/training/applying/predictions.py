@@ -1,6 +1,9 @@
-"""A model's outputs as the columns of a table, beside the data's own labels."""
+"""Turns a model's outputs into the columns of the predictions table."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,22 +13,33 @@ from datamod.config.info import Info
 from datamod.datasets.file_labels import Labels
 from datamod.errors import ConfigError
 from datamod.pipeline.data.dataset import SplitData
-from datamod.pipeline.factory import Factory
-from datamod.training.networks import logits_of, widened
+from datamod.training.applying.texts import predicted_tags, predicted_texts
+from datamod.training.networks import has_tags, has_target_text, logits_of, widened
+from datamod.training.row_losses.scores import class_scores, multilabel_scores
 
 OutputColumns = dict[str, Any]
 _BETWEEN_CLASSES = "|"
 
 
 def prediction_columns(
-    batches: list[Any], info: Info, factory: Factory, every_class: bool, are_logits: bool
+    batches: list[Any],
+    info: Info,
+    data: SplitData,
+    rows: np.ndarray | None,
+    every_class: bool,
+    are_logits: bool,
 ) -> tuple[OutputColumns, str | None]:
-    """The columns, and the score in words if there are labels.
+    """Returns the table's columns as Python values, and the score as text if there are labels.
 
-    Without `are_logits` the outputs are a user's module's, and may be probabilities already.
+    Args:
+        batches: each batch's output from `predict_step`.
+        rows: the numbers of the rows that were predicted; None for a stream.
+        every_class: whether to add a probability column for each class.
+        are_logits: False for a user's module, whose outputs may already be probabilities.
     """
-    outputs, data = _joined(batches), factory.data
-    rows = np.arange(len(outputs)) if data.is_stream else np.asarray(factory.rows("predict"))
+    are_lists = are_logits and (has_tags(info) or has_target_text(info))
+    outputs: Any = list(chain(*batches)) if are_lists else _joined(batches)
+    rows = np.arange(len(outputs)) if rows is None else np.asarray(rows)
     if len(rows) != len(outputs):
         raise ConfigError(
             f"The model gives {len(outputs):,} outputs for {len(rows):,} rows.\nReturn one for "
@@ -35,31 +49,54 @@ def prediction_columns(
     columns |= {
         name: [each[row] for row in columns["row"]] for name, each in data.reader.places().items()
     }
-    _require_numbers(outputs, columns)
-
-    chances = _chances(outputs, info, are_logits)
+    if not are_lists:
+        _require_numbers(outputs, columns)
+    chances = None if are_lists else _chances(outputs, info, are_logits)
     if every_class and chances is None:
         raise ConfigError(
             "--probabilities needs an output for each class, and this model has none.\nRemove it."
         )
+    if are_lists and has_tags(info):
+        return columns | {"prediction": predicted_tags(outputs, rows, info, data)}, None
+    if are_lists:
+        return columns | {"prediction": predicted_texts(outputs, data)}, None
     if chances is not None and info.multilabel:
         predicted = (chances > 0.5).numpy()
     elif chances is not None:
         predicted = chances.argmax(1).numpy()
     else:
         predicted = _class_numbers(outputs, info)
-    columns |= _cells("prediction", predicted, info)
+    columns |= cells("prediction", predicted, info)
     if chances is not None and not info.multilabel:
-        columns["probability"] = [f"{chance:.4f}" for chance in chances.amax(1).tolist()]
+        columns["probability"] = chances.amax(1).tolist()
     if chances is not None and every_class:
         for name, column in zip(info.classes or (), chances.T.tolist()):
-            columns[f"probability_{name}"] = [f"{chance:.6g}" for chance in column]
-    labelled, score = _compared(predicted, _labels(data, rows, info), rows, info)
+            columns[f"probability_{name}"] = column
+    losses = partial(_losses, outputs, chances, info)
+    labelled, score = _compared(predicted, _labels(data, rows, info), rows, info, losses)
     return columns | labelled, score
 
 
+def as_written(columns: OutputColumns, info: Info) -> OutputColumns:
+    """Returns the columns with lists, floats and None formatted as the cells of a file."""
+
+    def text(name: str, value: Any) -> Any:
+        if isinstance(value, list) and info.multilabel:
+            return _BETWEEN_CLASSES.join(value)
+        if isinstance(value, list):
+            return json.dumps(value, ensure_ascii=False)
+        if not isinstance(value, float):
+            return "" if value is None else value
+        if name.startswith("probability"):
+            return format(value, ".4f" if name == "probability" else ".6g")
+        is_class = name != "loss" and value in (info.classes or ())
+        return value if is_class else f"{value:.7g}"
+
+    return {name: [text(name, value) for value in each] for name, each in columns.items()}
+
+
 def _joined(batches: list[Any]) -> torch.Tensor:
-    """[rows, outputs]"""
+    """Concatenates the batches' outputs into one tensor of [rows, outputs]."""
     outputs = [logits_of(batch) for batch in batches or [None]]
     if not all(torch.is_tensor(each) and each.ndim for each in outputs):
         first = outputs[0]
@@ -82,6 +119,7 @@ def _require_numbers(outputs: torch.Tensor, places: OutputColumns) -> None:
 
 
 def _chances(outputs: torch.Tensor, info: Info, are_logits: bool) -> torch.Tensor | None:
+    """Returns the class probabilities, or None unless there is one float for each class."""
     if outputs.shape[1] != info.num_classes or not outputs.is_floating_point():
         return None
     are_shares = not are_logits and bool(((outputs >= 0) & (outputs <= 1)).all())
@@ -92,7 +130,7 @@ def _chances(outputs: torch.Tensor, info: Info, are_logits: bool) -> torch.Tenso
 
 
 def _class_numbers(outputs: torch.Tensor, info: Info) -> np.ndarray:
-    """Where a module has chosen the classes itself. Any other outputs stay numbers."""
+    """Returns the classes that a module has chosen itself, or any other outputs as floats."""
     values = outputs.numpy()
     if info.classes and not outputs.is_floating_point():
         if info.multilabel and values.shape[1] == len(info.classes):
@@ -102,24 +140,26 @@ def _class_numbers(outputs: torch.Tensor, info: Info) -> np.ndarray:
     return values.astype(float)
 
 
-def _cells(name: str, values: np.ndarray, info: Info) -> OutputColumns:
-    """Of class numbers, of a truth for each class, or of quantities."""
+def cells(name: str, values: np.ndarray, info: Info) -> OutputColumns:
+    """Returns the table's columns for class numbers, multi-label flags or regression values."""
     classes = info.classes or []
     if values.ndim == 1:
         return {name: [classes[code] for code in values.tolist()]}
     if values.dtype == bool:
-        found = ([classes[code] for code in row.nonzero()[0]] for row in values)
-        return {name: list(map(_BETWEEN_CLASSES.join, found))}
+        return {name: [[classes[code] for code in row.nonzero()[0]] for row in values]}
     count = values.shape[1]
     ends: Any = info.targets if len(info.targets or ()) == count else range(count)
     return {
-        name if count == 1 else f"{name}_{end}": [f"{value:.7g}" for value in column]
+        name if count == 1 else f"{name}_{end}": column
         for end, column in zip(ends, values.T.tolist())
     }
 
 
 def _labels(data: SplitData, rows: np.ndarray, info: Info) -> Labels | None:
-    """A ready-made dataset's are not worth a scan, but making a split has mostly found them."""
+    """Returns the rows' labels, if they are known without a scan.
+
+    Those of a user's own dataset have usually been found while making the split.
+    """
     if not data.source.has_found_classes or (found := data.source.classes) is None:
         return data.reader.labels
     is_usable = found.values == info.labels and rows.max() < len(found.codes)
@@ -127,8 +167,13 @@ def _labels(data: SplitData, rows: np.ndarray, info: Info) -> Labels | None:
 
 
 def _compared(
-    predicted: np.ndarray, labels: Labels | None, rows: np.ndarray, info: Info
+    predicted: np.ndarray,
+    labels: Labels | None,
+    rows: np.ndarray,
+    info: Info,
+    losses: Callable[[np.ndarray], OutputColumns],
 ) -> tuple[OutputColumns, str | None]:
+    """Returns the label and loss columns, and the score as text."""
     if labels is None or not (has := np.isin(rows, labels.missing, invert=True)).any():
         return {}, None
     true = labels.values[rows]
@@ -139,10 +184,26 @@ def _compared(
         score = f"{_score(predicted[has], true[has], info)} on {has.sum():,} labelled rows"
     elif not info.classes:
         return {}, None
-    cells = _cells("label", true, info)
-    return {
-        name: [v if h else "" for v, h in zip(each, has)] for name, each in cells.items()
-    }, score
+    labelled = (cells("label", true, info) | (losses(true) if score else {})).items()
+    return {name: [v if h else None for v, h in zip(each, has)] for name, each in labelled}, score
+
+
+def _losses(
+    outputs: torch.Tensor, chances: torch.Tensor | None, info: Info, true: np.ndarray
+) -> OutputColumns:
+    """Returns each row's cross-entropy or mean squared error; none for ready-chosen classes."""
+    targets, are_chances = torch.tensor(true), chances is outputs
+    if not info.classes:
+        losses = (outputs.double() - targets).square().mean(1)
+    elif chances is None:
+        return {}
+    elif info.multilabel:
+        logits = outputs.double().logit(1e-12) if are_chances else outputs
+        losses = multilabel_scores(logits, targets).loss
+    else:
+        logits = outputs.clamp(min=1e-12).log() if are_chances else outputs
+        losses = class_scores(logits, targets.long()).loss
+    return {"loss": losses.abs().tolist()}  # abs turns -0.0 into 0.0
 
 
 def _score(predicted: np.ndarray, true: np.ndarray, info: Info) -> str:

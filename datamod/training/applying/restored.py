@@ -1,26 +1,31 @@
-"""A run's model and data, built again from a checkpoint to be scored or to predict."""
+"""Rebuilds a run's model and data from a checkpoint, to score or to predict."""
 
 import sys
 import warnings
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from pathlib import Path
 from typing import Any
 
 import lightning
 import numpy as np
-import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.utilities import move_data_to_device
 
 from datamod.config.info import Info
 from datamod.errors import ConfigError, DataWarning, annotate
 from datamod.integrations.lightning.datamodule import DataModule
+from datamod.pipeline.data.dataset import SplitData
 from datamod.pipeline.data.filters import matching
 from datamod.pipeline.factory import Factory
-from datamod.randomness.seeding import derive, seed_globals
+from datamod.randomness.seeding import derive, private_globals, seed_globals
+from datamod.training.applying.predictions import OutputColumns, prediction_columns
+from datamod.training.applying.texts import on_device
 from datamod.training.checkpoints.resuming import run_record
-from datamod.training.networks import field_of
+from datamod.training.checkpoints.saving import read_checkpoint
+from datamod.training.networks import field_of, has_target_text, is_causal
 from datamod.training.run import has_step
-from datamod.training.supervised import INFO_KEY, Supervised, build_network
+from datamod.training.supervised import INFO_KEY
+from datamod.training.tasks.building import build_network, task_for
 from datamod.training.trainers import as_config_errors, quiet_lightning
 
 _STEPS = {"test": "test_step", "val": "validation_step"}
@@ -32,26 +37,37 @@ _NO_TABLE = {
 
 
 class RestoredRun:
-    """`config` says what to read now, and `trained` what the run read."""
+    """A run's model and data, rebuilt from a checkpoint.
+
+    `config` says what to read now, and `trained` is the config that the run was trained with.
+    """
 
     def __init__(self, config: dict[str, Any], trained: dict[str, Any], checkpoint: Path) -> None:
         self._config, self._checkpoint = config, checkpoint
-        self._saved = saved = _load(checkpoint)
-        self._state = saved[DataModule.__name__]
+        self._saved = saved = read_checkpoint(checkpoint)
+        self.state = saved[DataModule.__name__]
         self.origin = f"{checkpoint}, after {saved.get('global_step', 0):,} steps"
         self.info = Info(**saved[INFO_KEY]) if INFO_KEY in saved else self._data(trained).info
-        seed_globals(derive(config["seed"], "weights"))
-        model = build_network(run_record(saved)["sizes"] | config["model"], self.info)
+        with private_globals(derive(config["seed"], "weights")):
+            model = build_network(run_record(saved)["sizes"] | config["model"], self.info)
         is_module = isinstance(model, lightning.LightningModule)
         self.gives_logits = not is_module
-        self.model: Any = model if is_module else Supervised(model, self.info, config["lr"])
+        self.model: Any = model if is_module else task_for(model, self.info, config["lr"])
 
     def score(self, split: str | None) -> tuple[dict[str, float], str]:
-        """The metrics, and the rows in words. `split` may be "all", or None for the usual one."""
+        """Returns the metrics on a split, and a description of its rows.
+
+        `split` may be "all". None means test if there is one, otherwise val.
+        """
         self.data = self._data(self._config)
         factory = self.data.pipeline.factory()
         has_labels = factory.data.field_name("target") or not factory.data.record
-        if self.info.label == "label" and not has_labels and self.info.kind != "windows":
+        has_labels = has_labels or "position_ids" in self.info.shapes  # packs make their own
+        if (
+            self.info.label in ("label", "labels")
+            and not has_labels
+            and self.info.kind != "windows"
+        ):
             raise _no_labels()
         split = split or ("test" if factory.has("test") else "val")
         stages = [stage for stage, step in _STEPS.items() if has_step(self.model, step)]
@@ -75,14 +91,22 @@ class RestoredRun:
         results = self._run("test" if stage == "test" else "validate")
         return {name: value for of_set in results for name, value in of_set.items()}, rows
 
+    def require_one_prediction(self, way_out: str) -> None:
+        """Refuses a model whose outputs for a row would not fit in a table."""
+        info = self.info
+        is_language = (info.input, info.label) == ("input_ids", "labels") and not (
+            info.classes or info.targets or has_target_text(info) or not info.shapes["labels"]
+        )
+        if fault := _NO_TABLE.get("windows" if is_language else info.kind or ""):
+            raise ConfigError(f"{fault}\n{way_out}")
+
     def choose_predicted(self, split: str) -> Factory:
-        """Reads the data, of which `predict` is to take this split, or "all"."""
-        is_language = self.info.label == "labels" and self.info.input == "input_ids"
-        if fault := _NO_TABLE.get("windows" if is_language else self.info.kind or ""):
-            raise ConfigError(f"{fault}\nUse `datamod test`, or trainer.predict in Python.")
+        """Reads the data, and selects the split (or "all") that `predict` will run on."""
+        self.require_one_prediction("Use `datamod test`, or trainer.predict in Python.")
         self.data = self._data(self._config)
         pipeline = self.data.pipeline
-        if split == "all" or not pipeline.settings.reads_files:  # else it may decide the split
+        # Else on_error may affect the split.
+        if split == "all" or not pipeline.settings.reads_files:
             pipeline.settings.loader.on_error = "raise"  # a skipped row would shift the others
         if split == "all":
             return pipeline.factory("predict")
@@ -94,7 +118,47 @@ class RestoredRun:
         return factory
 
     def predict(self) -> list[Any]:
-        """Each batch's output."""
+        """Returns the model's output for each batch."""
+        self.require_predict_step()
+        return self._run("predict")
+
+    def columns(
+        self, outputs: list[Any], data: SplitData, rows: Any, every_class: bool
+    ) -> tuple[OutputColumns, str | None]:
+        """Returns `prediction_columns` for this run's model."""
+        return prediction_columns(outputs, self.info, data, rows, every_class, self.gives_logits)
+
+    def prepare(self) -> DataModule:
+        """Loads the weights so that `step` can be called, and returns the unread DataModule."""
+        model = self.model
+        trainer = self._attached = self._trainer()
+        model.trainer, trainer.datamodule = trainer, self._data(self._config)  # type: ignore[attr-defined]
+        model.setup("predict")
+        model.configure_model()
+        trainer.precision_plugin.convert_module(model)
+        _LoadWeights(self._saved, self._checkpoint).on_predict_start(trainer, model)
+        model.to(trainer.strategy.root_device).eval()
+        model.on_predict_start()
+        return trainer.datamodule  # type: ignore[attr-defined,no-any-return]
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        self.model.trainer = attributes.get("_attached")  # a module is pickled without it
+
+    def step(self, batch: Any) -> Any:
+        """Returns the output for one batch, on the CPU. Call `prepare` first."""
+        model = self.model
+        self.require_predict_step()
+        with model.trainer.precision_plugin.predict_step_context():
+            return move_data_to_device(model.predict_step(on_device(model, batch), 0), "cpu")
+
+    @cached_property
+    def writes_text(self) -> bool:
+        """Whether the model generates text from a prompt."""
+        return is_causal(getattr(self.model, "network", None))
+
+    def require_predict_step(self) -> None:
+        """Gives a module without `predict_step` one that calls `forward`, or else refuses it."""
         if not has_step(self.model, "predict_step"):
             if not has_step(self.model, "forward"):
                 raise ConfigError(
@@ -102,11 +166,10 @@ class RestoredRun:
                     "Add one that returns an output for each row."
                 )
             self.model.predict_step = partial(_forward, self.model, self.info.input)
-        return self._run("predict")
 
     def _data(self, config: dict[str, Any]) -> DataModule:
         data = DataModule.from_config(config)
-        data.pipeline.load_fitted(self._state)
+        data.pipeline.load_fitted(self.state)
         return data
 
     def _require(self, factory: Factory, split: str) -> None:
@@ -119,7 +182,7 @@ class RestoredRun:
 
     def _rows(self, factory: Factory, split: str) -> Any:
         self._require(factory, split)
-        self.data.pipeline.warn_of_another_split(self._state)
+        self.data.pipeline.warn_of_another_split(self.state)
         return factory.rows(split)
 
     def _labelled(self, factory: Factory) -> Any:
@@ -129,9 +192,16 @@ class RestoredRun:
         return matching({"labelled": rows}, source)["labelled"]
 
     def _run(self, method: str) -> Any:
+        trainer = self._trainer()
+        seed_globals(derive(self._config["seed"], "weights"))  # for a module that is random
+        with quiet_lightning(), as_config_errors(self._config | {"ckpt_path": self._checkpoint}):
+            quietly = {} if method == "predict" else {"verbose": False}
+            return getattr(trainer, method)(self.model, datamodule=self.data, **quietly)
+
+    def _trainer(self) -> lightning.Trainer:
         given = self._config["trainer"]
         with quiet_lightning(), as_config_errors(self._config | {"ckpt_path": self._checkpoint}):
-            trainer = lightning.Trainer(
+            return lightning.Trainer(
                 accelerator=given.get("accelerator", "auto"),
                 precision=given.get("precision"),
                 devices=1,
@@ -141,12 +211,10 @@ class RestoredRun:
                 enable_progress_bar=given.get("enable_progress_bar", sys.stdout.isatty()),
                 callbacks=_LoadWeights(self._saved, self._checkpoint),
             )
-            quietly = {} if method == "predict" else {"verbose": False}
-            return getattr(trainer, method)(self.model, datamodule=self.data, **quietly)
 
 
 class _LoadWeights(lightning.Callback):
-    """Only now, as a module may make its layers in `setup` or `configure_model`."""
+    """Loads the weights as a loop starts, after `setup` and `configure_model` may add layers."""
 
     def __init__(self, saved: dict[str, Any], file: Path) -> None:
         self._saved, self._file = saved, file
@@ -163,22 +231,6 @@ class _LoadWeights(lightning.Callback):
     on_validation_start = on_predict_start = on_test_start  # type: ignore[assignment]
 
 
-def _load(checkpoint: Path) -> dict[str, Any]:
-    try:
-        saved = dict(torch.load(checkpoint, "cpu", weights_only=True, mmap=True))
-    except Exception as error:
-        cause = f"{type(error).__name__}: {error}"[:300]
-        raise ConfigError(
-            f"Cannot read {checkpoint} ({cause}).\nCopy it again, or train the run anew."
-        ) from None
-    if not {"state_dict", DataModule.__name__} <= saved.keys():
-        raise ConfigError(
-            f"{checkpoint} lacks the weights, or how the data was read.\nGive a whole checkpoint "
-            "of train.py."
-        )
-    return saved
-
-
 def _no_labels() -> ConfigError:
     return ConfigError(
         "The data has no labels to score the model on.\nAdd them, named as in training; "
@@ -187,7 +239,7 @@ def _no_labels() -> ConfigError:
 
 
 def _forward(module: Any, name: str | None, batch: Any, *_: Any) -> Any:
-    """Lightning would give it the whole batch, label and all."""
+    """Calls the module on the input field alone, where Lightning would pass the whole batch."""
     inputs = field_of(batch, name)
     try:
         return module(inputs)

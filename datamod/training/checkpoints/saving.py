@@ -1,4 +1,4 @@
-"""Saving checkpoints so that a kill at any moment leaves a whole one."""
+"""Reads checkpoints, and saves them so that a kill at any moment leaves a complete one."""
 
 import os
 import shutil
@@ -7,14 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import lightning
+import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
+
+from datamod.errors import ConfigError
+from datamod.integrations.lightning.datamodule import DataModule
 
 
 class SafeTrainer(lightning.Trainer):
-    """Writes each checkpoint beside its place, and then renames it.
+    """A Trainer that writes each checkpoint under a temporary name, and then renames it.
 
     Lightning copies a file over the old one if TMPDIR is on another file system, and rewrites a
-    folder of shards where it stands.
+    folder of shards in place.
     """
 
     seconds_saving = 0.0
@@ -39,14 +43,32 @@ class SafeTrainer(lightning.Trainer):
         self.strategy.barrier()
 
 
+def read_checkpoint(checkpoint: Path) -> dict[str, Any]:
+    """Loads a checkpoint on the CPU, and refuses one without weights or the data's state."""
+    try:
+        saved = dict(torch.load(checkpoint, "cpu", weights_only=True, mmap=True))
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"[:300]
+        raise ConfigError(
+            f"Cannot read {checkpoint} ({cause}).\nCopy it again, or train the run anew."
+        ) from None
+    if not {"state_dict", DataModule.__name__} <= saved.keys():
+        raise ConfigError(
+            f"{checkpoint} lacks the weights, or how the data was read.\nGive a whole checkpoint "
+            "of train.py."
+        )
+    return saved
+
+
 def copy_checkpoint(source: Path, path: Path) -> None:
+    """Copies a checkpoint file or folder, replacing `path` only once the copy is complete."""
     _remove(draft := _beside(path, "draft"))
     (shutil.copytree if source.is_dir() else shutil.copy2)(source, draft)
     _put_in_place(path)
 
 
 def surviving(path: Path) -> Path:
-    """`path`, or its forerunner if a kill came between the two renames that replace a folder."""
+    """Returns `path`, or its previous version if a kill came while a folder was being replaced."""
     return _beside(path, "old") if not path.exists() and _beside(path, "old").exists() else path
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from itertools import combinations
 from typing import Any, Literal
 
 from datamod.config.schema.base import (
@@ -23,6 +24,10 @@ Droppable = Literal["reasoning", "system", "tools", "documents", "text"]
 @dataclass(kw_only=True)
 class _Conversations(Options):
     tokenizer: Location | None = None
+    processor: Location | None = None  # in place of the tokenizer, for conversations with images
+    processor_args: dict[str, Any] | None = None
+    images: FieldName | None = None  # their column, or none
+    root: Location | None = None  # where their relative paths start, if not beside the table
     template: Location | None = None
     template_args: dict[str, Any] | None = None
     train_on: Literal["answers", "last", "all"] = "answers"
@@ -30,18 +35,31 @@ class _Conversations(Options):
     messages: FieldName | None = None
     prompt: FieldName | None = None
     completion: FieldName | None = None
+    chosen: FieldName | None = None
+    rejected: FieldName | None = None
     drop: FieldList = None  # columns, and keys of messages, that are not to be obeyed
     template_drops: Droppable | list[Droppable] | None = None
 
     def faults(self, key: str) -> Iterable[str]:
         yield from super().faults(key)
-        named = [
-            f"{key}.{name}={value}"
-            for name in ("column", "messages", "prompt", "completion")
+        if self.processor is not None and self.tokenizer is not None:
+            clash = f"{key}.processor has a tokenizer of its own, but {key}.tokenizer names one"
+            yield conflict(clash, f"Remove {key}.tokenizer")
+        for name in ("processor_args", "images", "root"):
+            if self.processor is None and getattr(self, name) is not None:
+                yield f"{key}.{name} has no effect without {key}.processor.\nRemove it."
+        named = {
+            name: f"{key}.{name}={value}"
+            for name in ("column", "messages", "prompt", "completion", "chosen", "rejected")
             if (value := getattr(self, name, None)) is not None
-        ]
-        if len(named) > 1 and not named[0].startswith(f"{key}.prompt="):
-            yield conflict(f"{named[0]} and {named[1]} both name the text", "Remove one of them")
+        }
+        for one, other in combinations(named, 2):
+            if one not in ("prompt", "chosen"):
+                clash = f"{named[one]} and {named[other]} both name the text"
+                yield conflict(clash, "Remove one of them")
+                break
+        if self.chosen is not None and self.chosen == self.rejected:
+            yield f"{named['chosen']} and {named['rejected']} are one column.\nName two."
 
 
 @dataclass(kw_only=True)

@@ -1,8 +1,11 @@
 """The field `chat`: `input_ids`, and `labels` that leave out all but the answers."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +18,19 @@ from datamod.datasets.column_names import listed
 from datamod.datasets.fields.base import FieldContext, ParsedField
 from datamod.datasets.fields.chat.answers import Written
 from datamod.datasets.fields.chat.columns import (
+    SIDES,
     TEXTS,
+    Columns,
     choose_columns,
     is_verdict,
     leaves,
     roles,
+)
+from datamod.datasets.fields.chat.pairs import (
+    pair_panels,
+    pair_values,
+    samples_of_pairs,
+    write_pair,
 )
 from datamod.datasets.fields.chat.records import (
     Record,
@@ -27,8 +38,14 @@ from datamod.datasets.fields.chat.records import (
     require_no_lists,
 )
 from datamod.datasets.fields.chat.screen import Screen, cells_of
-from datamod.datasets.fields.chat.tokenising import TrainedTokens, blocks, samples_of_blocks
+from datamod.datasets.fields.chat.tokenising import (
+    CutRows,
+    TrainedTokens,
+    blocks,
+    samples_of_blocks,
+)
 from datamod.datasets.fields.chat.tokenizer import ChatTokenizer
+from datamod.datasets.fields.chat.writing import Writer
 from datamod.datasets.fields.tokens.ready import (
     LOSS_ROLES,
     marks_in,
@@ -37,6 +54,7 @@ from datamod.datasets.fields.tokens.ready import (
     sheet_tokens,
 )
 from datamod.datasets.fields.tokens.tokenizer import portable
+from datamod.datasets.fields.traits import Panels
 from datamod.datasets.reader import FieldSpec, Kind
 from datamod.datasets.rows.base import State, Unusable
 from datamod.datasets.samples import SampleColumn
@@ -49,6 +67,7 @@ from datamod.system.progress import progress_bar
 
 VERSION = 5  # of what `parse` gives
 _LOCATED = ("tokenizer", "template")
+_SPOKEN = ("history", "messages", "prompt", "input", "completion", *SIDES, "input_ids")
 _OWN_KEYS = {key: key for key in ChatOptions.proposing}
 _COUNTED = {
     "trimmed": "have their own start or end token, which is not written twice.",
@@ -63,10 +82,13 @@ class ChatField(ParsedField[ChatKeys]):
 
     def __init__(self, options: ChatKeys, context: FieldContext) -> None:
         super().__init__(options, context)
+        self._keys = replace(options, tokenizer=options.tokenizer or options.processor)
+        self._limit, self._limit_key = self._choose_limit()
         with context.own_keys(_OWN_KEYS):
-            self._tokenizer = self._open_tokenizer()
-            self._parts, self._marks = choose_columns(options, context)
+            self._tokenizer = self.rows.once(f"{self.name}.tokenizer", self._open_tokenizer)
+            self._parts, self._marks = self._choose_columns()
         self.are_conversations = "input_ids" not in self._parts
+        self._are_pairs = "rejected" in self._parts
         self._check_keys()
         read = dict.fromkeys([*self._parts.values(), *self._marks])
         self.columns = [leaf for name in read for leaf in leaves(self.rows.names.names, name)]
@@ -79,16 +101,22 @@ class ChatField(ParsedField[ChatKeys]):
         return []
 
     @property
+    def spoken_columns(self) -> list[str]:
+        """Those with the turns or their ids, without a system prompt, tools or flags."""
+        names = (self._parts[part] for part in _SPOKEN if part in self._parts)
+        return [leaf for name in names for leaf in leaves(self.rows.names.names, name)]
+
+    @property
     def identity(self) -> Any:
         options, context = self.options, self.context
-        keys = [options.train_on, options.max_length, options.drop, options.template_drops]
+        keys = [options.train_on, self._limit, options.drop, options.template_drops]
         digest = self._tokenizer and self._tokenizer.digest
         return [VERSION, self._parts, self._marks, keys, digest, context.run.skips, context.packs]
 
     def parse(self, cells: Sheet) -> Entry:
         """The samples end to end, and for each way to be left out, the rows that are."""
         parts = dict(self._parts)
-        for part in parts.keys() & TEXTS:
+        for part in parts.keys() & (TEXTS + SIDES if self._are_pairs else TEXTS):
             cells.require_in_all_parts(parts[part])
         if "label" in parts and not is_verdict(parts["label"], cells_of(cells, parts["label"])):
             del parts["label"]
@@ -96,11 +124,10 @@ class ChatField(ParsedField[ChatKeys]):
         parts = {part: name for part, name in parts.items() if name not in marks}
         screen = Screen(cells, parts, self.context.run.skips)
         if self.are_conversations:
-            tokens, breaks = self._tokenised(screen), np.empty(0, np.int64)
+            samples, breaks = self._conversations(screen), np.empty(0, np.int64)
         else:
             block, marks, breaks = self._ready(screen, marks)
-            tokens = iter([block])
-        samples = samples_of_blocks(tokens, self.options.max_length)
+            samples = samples_of_blocks([block], self._limit)
         screen.leave_out(samples.untrained, "have no answer to train on")
         screen.leave_out(samples.cut_to_nothing, "are cut before their first answer")
         meta = {
@@ -133,14 +160,19 @@ class ChatField(ParsedField[ChatKeys]):
 
     def encode(self, parsed: Entry, state: State) -> dict[str, SampleColumn]:
         arrays = parsed.arrays
+        if self._are_pairs:
+            return pair_values(arrays)
         return {n: Ragged.from_flat(arrays[n], arrays["lengths"]) for n in ("input_ids", "labels")}
 
     def specs(self, state: State) -> dict[str, FieldSpec]:
         codes = (state["vocab_size"],)
-        return {
+        specs = {
             "input_ids": FieldSpec("other", Kind.TOKENS, (None,), state["pad_id"], codes),
             "labels": FieldSpec("target", Kind.TOKEN_LABELS, (None,), IGNORED),
         }
+        if self._are_pairs:
+            return {f"{side}_{name}": spec for side in SIDES for name, spec in specs.items()}
+        return specs
 
     def lengths(self) -> Indices:
         return np.asarray(self._scan.arrays["lengths"])
@@ -148,9 +180,14 @@ class ChatField(ParsedField[ChatKeys]):
     def decode(self, ids: list[int], state: State) -> str | None:
         return self._tokenizer.decode(ids) if self._tokenizer else None
 
+    def show(self, row: int, sample: Mapping[str, Any], state: State) -> Panels:
+        if self._are_pairs and self._tokenizer:
+            return pair_panels(sample, self._tokenizer.decode)
+        return {}
+
     def _located(self, key: str) -> Any:
         """The key's value, or the checkpoint's if that run was in another folder."""
-        name, saved = getattr(self.options, key), (self.context.saved or {}).get(key)
+        name, saved = getattr(self._keys, key), (self.context.saved or {}).get(key)
         is_moved = name and saved and Path(name).name == Path(saved).name
         return saved if is_moved and not stored_path(name).exists() else name
 
@@ -162,8 +199,22 @@ class ChatField(ParsedField[ChatKeys]):
         tokenizer.require_as_trained(self.context.saved or {})
         return tokenizer
 
+    def _choose_columns(self) -> tuple[Columns, list[str]]:
+        return choose_columns(self._keys, self.context)
+
+    def _choose_limit(self) -> tuple[int | None, str]:
+        """The most tokens in a row, and the key that says so."""
+        return self.options.max_length, self.context.key("max_length")
+
     def _check_keys(self) -> None:
         key = self.context.key
+        if self._are_pairs and (self.context.packs or self.options.train_on != "answers"):
+            name = "dataset.pack" if self.context.packs else key("train_on")
+            raise ConfigError(
+                f"{name} is not for preference pairs, whose sides are compared as a whole.\n"
+                f"Remove it, or set {key('completion')}={self._parts['chosen']} to train on the "
+                "chosen answers alone."
+            )
         if not self.are_conversations:
             for name in ("template", "template_args", "template_drops"):
                 if getattr(self.options, name):
@@ -176,22 +227,38 @@ class ChatField(ParsedField[ChatKeys]):
         elif self.rows.names.get("input_ids"):
             self.notes.append(f"The column input_ids is not used, as {key('tokenizer')} is set.")
 
+    def _conversations(self, screen: Screen) -> CutRows:
+        samples_of = samples_of_pairs if self._are_pairs else samples_of_blocks
+        return samples_of(self._tokenised(screen), self._limit)
+
     def _tokenised(self, screen: Screen) -> Iterator[TrainedTokens]:
         assert self._tokenizer is not None
-        options, tokenizer, drop = self.options, self._tokenizer, listed(self.options.drop)
-        writer = tokenizer.writer(options.train_on, listed(options.template_drops))
+        tokenizer, drop = self._tokenizer, listed(self.options.drop)
+        writer = self._writer(tokenizer)
 
-        def write(record: Record) -> Written:
-            return writer.write(read_conversation(record, screen.parts, drop))
+        def write(record: Record) -> list[Written]:
+            if self._are_pairs:
+                return write_pair(record, screen.parts, drop, writer, tokenizer)
+            return [writer.write(read_conversation(record, screen.parts, drop))]
 
-        texts = (each or Written("", []) for each in screen.read(write))
-        bar = progress_bar("Tokenising", len(screen.cells)) if self.rows.is_held else None
+        blank = [Written("", [])] * (2 if self._are_pairs else 1)
+        texts = chain.from_iterable(each or blank for each in screen.read(write))
+        total = len(screen.cells) * len(blank)
+        bar = progress_bar("Tokenising", total) if self.rows.is_held else None
         with bar or nullcontext(lambda count: None) as advance:
             for block in blocks(texts, tokenizer.encode, tokenizer.added):
                 yield block
                 advance(len(block.lengths))
         screen.notes += writer.notes
         screen.counts += writer.counts
+
+    def _writer(self, tokenizer: ChatTokenizer) -> Writer:
+        make = partial(tokenizer.writer, self.options.train_on, listed(self.options.template_drops))
+        if not self.rows.is_held:  # a block is parsed apart from its rows
+            return make()
+        writer = self.rows.once(f"{self.name}.writer", make)
+        writer.asks = self.rows.is_request
+        return writer
 
     def _ready(self, screen: Screen, marks: list[str]) -> tuple[TrainedTokens, list[str], Indices]:
         """The tokens, the columns that mark them, and where further samples begin within rows."""
@@ -220,7 +287,7 @@ class ChatField(ParsedField[ChatKeys]):
         """Saves each row's length and why it is left out, and returns the figures of all rows."""
         found: dict[str, Any] = {"used": {}, "notes": [], "fault": None, "highest": 0, "longest": 0}
         reasons, counts = {"": 0}, Counter[str]()
-        for _, _, parsed in self.rows.parsed(self):
+        for _, _, parsed in self.rows.outlined(self):
             arrays, meta = parsed.arrays, parsed.meta
             codes = [reasons.setdefault(each, len(reasons)) for each in meta["reasons"]]
             draft.append("reasons", np.array(codes, np.int8)[arrays["reasons"]])
@@ -229,13 +296,14 @@ class ChatField(ParsedField[ChatKeys]):
             found["used"] |= meta["used"]
             found["notes"] = list(dict.fromkeys([*found["notes"], *meta["notes"]]))
             found["fault"] = found["fault"] or meta["fault"]
-            found["highest"] = int(arrays["input_ids"].max(initial=found["highest"]))
+            for name in filter(lambda name: name.endswith("input_ids"), arrays):
+                found["highest"] = int(arrays[name].max(initial=found["highest"]))
             found["longest"] = max(found["longest"], meta["longest"])
         return found | {"reasons": list(reasons), "counts": counts}
 
     def _take_scan(self) -> None:
         meta, codes, key = self._scan.meta, self._scan.arrays["reasons"], self.context.key
-        counts, size, limit = Counter(meta["counts"]), self.rows.size, self.options.max_length
+        counts, size, limit = Counter(meta["counts"]), self.rows.size, self._limit
         if self._tokenizer and meta["highest"] >= self._tokenizer.vocab_size:
             raise ConfigError(
                 f"The data has the token id {meta['highest']}, but {key('tokenizer')} knows "
@@ -257,16 +325,27 @@ class ChatField(ParsedField[ChatKeys]):
             self.notes += [f"{counts[name]:,} rows {what}"] if counts[name] else []
         if counts["cut_rows"]:
             self.notes.append(
-                f"{key('max_length')}={limit} cuts {counts['cut_rows']:,} of {size:,} rows, and "
+                f"{self._limit_key}={limit} cuts {counts['cut_rows']:,} of {size:,} rows, and "
                 f"{counts['cut_targets'] / max(counts['targets'], 1):.1%} of the tokens to train "
                 f"on. The longest row has {meta['longest']:,} tokens."
             )
-        if codes.all():
+        if self.rows.is_request:
+            self._require_whole_prompts(np.flatnonzero(codes))
+        elif codes.all():
             losses = [f"{len(each.rows):,} {each.reason}." for each in self.unusable]
             raise ConfigError(
                 f"No row of the chat has a token to train on. {' '.join([*losses, *self.notes])}\n"
-                f"Mend the rows, raise {key('max_length')}, or set {key('train_on')}=all."
+                f"Mend the rows, raise {self._limit_key}, or set {key('train_on')}=all."
             )
+
+    def _require_whole_prompts(self, rows: Indices) -> None:
+        """Rows of a request need no answer, but one that is cut does not end where that begins."""
+        for row, length in zip(rows.tolist(), self.lengths()[rows].tolist()):
+            if not 0 < length < (self._limit or np.inf):
+                raise ConfigError(
+                    f"The prompt of {self.rows.where(row)} is turned off by a flag, or leaves no "
+                    f"room for an answer under {self._limit_key}={self._limit}.\nShorten it."
+                )
 
 
 def _marks_loss(name: str) -> bool:

@@ -3,12 +3,12 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 from datamod.datasets.fields.chat.answers import Span, Written, unclear
 from datamod.datasets.fields.chat.errors import Unsupported
-from datamod.datasets.fields.chat.messages import Conversation, Message
+from datamod.datasets.fields.chat.messages import ASSISTANT, Conversation, Message
 from datamod.datasets.fields.chat.omissions import omissions, omitted
 from datamod.datasets.fields.chat.templates import JinjaTemplate, PlainTemplate, Sources
 
@@ -25,7 +25,10 @@ class Writer:
     Args:
         variables: dataset.template_args.
         may_drop: dataset.template_drops.
+        reshape: gives a message the form that the template takes.
     """
+
+    asks = False  # a conversation that lacks its last answer is a prompt for that
 
     def __init__(
         self,
@@ -34,9 +37,10 @@ class Writer:
         variables: dict[str, Any],
         train_on: str,
         may_drop: Collection[str] = (),
+        reshape: Callable[[Message], Message] = dict,
     ) -> None:
         self._tokenizer, self._sources, self._variables = tokenizer, sources, variables
-        self._train_on, self._may_drop = train_on, may_drop
+        self._train_on, self._may_drop, self._reshape = train_on, may_drop, reshape
         self._templates: dict[tuple[bool, bool, str], Template] = {}
         self.notes: list[str] = []
         self.counts: Counter[str] = Counter()  # of rows; 0.1 wrote the "corrected" otherwise
@@ -51,6 +55,11 @@ class Writer:
                 f"dataset.train_on=all; dataset.drop={flag} ignores it everywhere."
             )
         template = self._template(conversation)
+        *before, last = conversation.messages
+        is_answer = last["role"] == ASSISTANT
+        if self.asks and not (is_answer and (last["content"] or "tool_calls" in last)):
+            asked = conversation._replace(messages=before) if is_answer else conversation
+            return Written(template.prompt(asked), [])
         messages = [self._without_ends(each, template.endings) for each in conversation.messages]
         self.counts["trimmed"] += messages != conversation.messages
         self.counts["with_specials"] += any(self._special.search(m["content"]) for m in messages)
@@ -81,7 +90,9 @@ class Writer:
         else:
             tools = conversation.tools if uses_tools else None
             variables = self._variables | variables
-            template = JinjaTemplate(self._tokenizer, source, variables, finds, tools)
+            template = JinjaTemplate(
+                self._tokenizer, source, variables, finds, tools, self._reshape
+            )
         self._templates[key] = template
         self.notes += [note for note in template.notes if note not in self.notes]
         self.counts["corrected"] += uses_tools or (finds and self._train_on == "all")

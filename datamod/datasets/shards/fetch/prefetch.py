@@ -19,6 +19,7 @@ from datamod.indices import Indices
 
 log = logging.getLogger("datamod")
 _CLAIMED_SHARE = 0.85  # of the cache, as ranks drift apart
+_STREAMED_SHARE = 0.6  # of compressed files, where blocks that a stream has passed wait too
 
 
 class ForkGate:
@@ -77,6 +78,10 @@ class Fetches:
                 break
             self._submit()
 
+    def finish(self, block: int) -> None:
+        with suppress(Exception):
+            self._store.open(block).close()
+
     def stop(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
@@ -90,8 +95,8 @@ class Fetches:
         except IndexError:
             self._idle.release()
             return
-        with _gate.passing(), suppress(Exception):
-            self._store.open(block).close()
+        with _gate.passing():
+            self.finish(block)
         self._submit()
 
 
@@ -108,23 +113,28 @@ class BlockPrefetcher:
         self._to_rows = to_rows
         self._store, self._fetches = store, Fetches(store)
         self._cache, self._sizes = store.cache, store.blocks.stored
-        self._room = self._cache.limit * share
+        claimable = _CLAIMED_SHARE if store.blocks.streams is None else _STREAMED_SHARE
+        self._room = self._cache.limit * share * claimable
         self._last_use: OrderedDict[int, int] = OrderedDict()  # of each claimed block, in order
         self._claimed, self._has_news, self._has_warned = 0, False, False
         self._to_fetch: list[int] = []
+        self._first_uses: deque[tuple[int, int]] = deque()  # steps, with a compressed file's block
+        self._due: int | None = None  # the step that is handed out after the next `fetch`
         self._reader = self._cache.new_reader()
         self._finalizer = weakref.finalize(self, _end, os.getpid(), self._fetches, self._reader)
 
     def want(self, step: int, rows: Indices, is_due: bool) -> bool:
-        is_whole = True
+        is_whole, self._due = True, step if self._due is None else self._due
         for block in dict.fromkeys(self._store.blocks.of(self._to_rows(rows)).tolist()):
             if block not in self._last_use:
                 size = self._sizes.item(block)
-                if not is_due and self._claimed + size > _CLAIMED_SHARE * self._room:
+                if not is_due and self._claimed + size > self._room:
                     is_whole = False
                     continue
                 self._claimed += size
                 self._to_fetch.append(block)
+                if self._store.blocks.streams is not None:
+                    self._first_uses.append((step, block))
             self._last_use[block] = step
             self._last_use.move_to_end(block)
         return is_whole
@@ -141,6 +151,11 @@ class BlockPrefetcher:
             self._cache.claim(self._reader, list(self._last_use))
         self._fetches.add(block for block in self._to_fetch if not self._cache.has(block))
         self._to_fetch, self._has_news = [], False
+        if self._due is not None:
+            # A worker that missed such a block would unpack its file from the start.
+            while self._first_uses and self._first_uses[0][0] <= self._due:
+                self._fetches.finish(self._first_uses.popleft()[1])
+            self._due += 1
         if self._claimed > 1.25 * self._cache.limit and not self._has_warned:
             self._has_warned = True
             log.warning(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import BinaryIO, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -17,6 +17,7 @@ from datamod.datasets.shards.blocks import Blocks
 from datamod.datasets.shards.fetch import framing
 from datamod.datasets.shards.fetch.block_cache import BlockCache, BlockContent
 from datamod.datasets.shards.fetch.records import BlockHeader, Cells, RowCodec, header_of
+from datamod.datasets.shards.fetch.streams import unpack_block
 from datamod.datasets.shards.formats import parquet
 from datamod.datasets.shards.formats.base import (
     READ_AT_ONCE,
@@ -37,11 +38,6 @@ T = TypeVar("T")
 _THREADS, _IN_FLIGHT_BYTES = 32, 128 << 20
 # Of the blocks that this process has read from. Most are one object.
 _headers: "WeakKeyDictionary[ShardStore, dict[int, BlockHeader]]" = WeakKeyDictionary()
-
-
-def _framed(records: list[bytes]) -> BlockContent:
-    table = framing.table_of(records)
-    return BlockContent(len(table) + sum(map(len, records)), [table, *records])
 
 
 def _place_in(starts: Indices, row: int) -> tuple[int, int]:
@@ -78,29 +74,22 @@ class ShardStore:
 
     def raw(self, row: int) -> bytes:
         """Of a tar or JSON Lines file, and always the bytes that were indexed."""
-        start, stop = self._offset(row), self._offset(row + 1)
-        crc, (shard, number) = (
-            self.index.arrays["crcs"].item(row),
-            _place_in(self.index.starts, row),
-        )
-        source = self.index.shards.files[shard]
-        if self.cache is None:
-            base = self._offset(row - number)
-            try:
-                with open(source.url, "rb", buffering=0) as local:
-                    raw = framing.read_at(local, stop - start, start - base)
-            except OSError:
-                raw = self.storage.read(source, start - base, stop - base)  # which names the fault
-            if zlib.crc32(raw) != crc:
-                raise self._changed(shard)
-            return raw
-        block, number = _place_in(self.blocks.bounds, row)
-
-        def read(file: BinaryIO) -> bytes | None:
-            raw = framing.read_at(file, stop - start, start - self._offset(row - number))
-            return raw if zlib.crc32(raw) == crc else None
-
-        return self._checked(block, read)
+        if (cache := self.cache) is not None:
+            block, number = _place_in(self.blocks.bounds, row)
+            # The table has the index's checksums. No row is empty, so an empty one is damage.
+            return self._checked(
+                block, lambda file: framing.read_record(file, number, cache.limit, seed=0) or None
+            )
+        (start, stop), (crc,) = self.index.extents(row, row + 1)
+        source = self.index.shards.files[shard := self.index.shard_of(row)]
+        try:
+            with open(source.url, "rb", buffering=0) as local:
+                raw = framing.read_at(local, stop - start, start)
+        except OSError:
+            raw = self.storage.read(source, start, stop)  # which names the fault
+        if zlib.crc32(raw) != crc:
+            raise self._changed(shard)
+        return raw
 
     def open(self, block: int) -> BinaryIO:
         assert self.cache is not None
@@ -110,7 +99,7 @@ class ShardStore:
         """Caches a block that is only these values, which a pass has made anyway."""
         cache, codec = self.cache, self.codec
         if cache is not None and codec is not None:
-            cache.open(block, lambda: _framed(codec.encode({}, values))).close()
+            cache.open(block, lambda: BlockContent.of(codec.encode({}, values))).close()
 
     def cells(self, block: int) -> Cells:
         """A block's columns, past the cache."""
@@ -123,9 +112,9 @@ class ShardStore:
             table = parquet.read_group(self.storage, file, footer, group, self.names)
             return {name: table[name] for name in self.names} | folders
         content = b"".join(self._chunks(block))
-        bounds = (index.offsets(np.arange(first, end + 1)) - self._offset(first)).tolist()
-        raws = [content[start:stop] for start, stop in pairwise(bounds)]
-        if list(map(zlib.crc32, raws)) != index.arrays["crcs"][first:end].tolist():
+        offsets, crcs = index.extents(first, end)
+        raws = [content[a - offsets[0] : b - offsets[0]] for a, b in pairwise(offsets)]
+        if list(map(zlib.crc32, raws)) != crcs:
             raise self._changed(shard)
         records = list(map(self._parsed_or_gap, range(first, end), raws))
         return {name: [record.get(name) for record in records] for name in self.names} | folders
@@ -137,8 +126,9 @@ class ShardStore:
             with self._blaming(block):
                 return work(block)
 
+        threads = self.threads if self.blocks.streams is None else 1  # so a stream has no way back
         with progress_bar(title, len(blocks)) as advance:
-            for result in in_parallel(named, blocks, self.threads):
+            for result in in_parallel(named, blocks, threads):
                 advance(1)
                 yield result
 
@@ -149,11 +139,15 @@ class ShardStore:
         copies = 1 if self.codec is None and self.blocks.groups is None else 8
         return max(min(useful, int(_IN_FLIGHT_BYTES / copies / self.blocks.stored.mean())), 2)
 
+    def key(self, row: int) -> str | None:
+        """Of a tar's sample, unless the cache has only its decoded values."""
+        if self.index.shards.format != "tar" or self.codec is not None:
+            return None
+        return str(STREAMED["tar"].parse(self.raw(row), ["key"])["key"])
+
     def bad_row(self, row: int, fault: object) -> BadShardRow:
-        key = None
-        if self.index.shards.format == "tar" and self.codec is None:
-            key = STREAMED["tar"].parse(self.raw(row), ["key"])["key"]
-        return BadShardRow(f"Cannot read {self.index.place(row, key)}: {fault}.\n{SKIPPING}")
+        place = self.index.place(row, self.key(row))
+        return BadShardRow(f"Cannot read {place}: {fault}.\n{SKIPPING}")
 
     def _record_in(self, block: int, number: int) -> bytes:
         limit = self.cache.limit if self.cache else 0
@@ -192,18 +186,20 @@ class ShardStore:
                 raise StorageError(str(error).partition("\n")[0] + "\nMend it.") from None
             return {}
 
-    def _offset(self, row: int) -> int:
-        return self.index.arrays["ends"].item(row - 1) if row else 0  # type: ignore[no-any-return]
-
     def _fetch(self, block: int) -> BlockContent:
         first, end = self.blocks.bounds[block : block + 2].tolist()
         if self.codec is None:
-            size, chunks = self._offset(end) - self._offset(first), self._chunks(block)
+            offsets, crcs = self.index.extents(first, end)
+            table = framing.table_for(np.array(offsets), crcs)
+            size, chunks = (
+                len(table) + offsets[-1] - offsets[0],
+                chain([table], self._chunks(block)),
+            )
             # Room is taken once it is here, unless it is too large to wait in memory.
             return BlockContent(size, list(chunks) if size <= 2 * READ_AT_ONCE else chunks)
         with self._blaming(block):
             cells = self.cells(block)
-            return _framed(self.codec.encode(cells, self.codec.parse(cells, first)))
+            return BlockContent.of(self.codec.encode(cells, self.codec.parse(cells, first)))
 
     @contextmanager
     def _blaming(self, block: int) -> Iterator[None]:
@@ -220,13 +216,16 @@ class ShardStore:
     def _chunks(self, block: int) -> Iterator[bytes]:
         first, end = self.blocks.bounds[block : block + 2].tolist()
         shard = self.index.shard_of(first)
-        file, base = self.index.shards.files[shard], self._offset(self.index.starts[shard])
-        start, stop = self._offset(first) - base, self._offset(end) - base
+        file, offsets = self.index.shards.files[shard], self.index.extents(first, end)[0]
+        start, stop = offsets[0], offsets[-1]
         if codec_of(file.url) is None:
             for at in range(start, stop, 2 * READ_AT_ONCE):
                 yield self.storage.read(file, at, min(at + 2 * READ_AT_ONCE, stop))
             return
         try:
+            if self.blocks.streams is not None:
+                yield unpack_block(self.index, self.blocks, block, self.storage, self.cache)
+                return
             with unpacked(self.storage, file) as stream:
                 for at in range(start, stop, READ_AT_ONCE):
                     yield stream.read(min(READ_AT_ONCE, stop - at))
@@ -236,7 +235,7 @@ class ShardStore:
     def _changed(self, shard: int) -> StorageError:
         file = self.index.shards.files[shard]
         self.storage.require_unchanged(file)  # which can say more
-        if self.index.meta.get("is_imported"):
+        if self.index.home.url:
             return StorageError(
                 f"{file.url} has changed since dataset.index was written.\nRestore it; or delete "
                 "the index, and start a new run."

@@ -51,8 +51,17 @@ _CLASS_NAMES = b"class_names"  # in an Arrow field's metadata
 
 
 def class_field(name: str, names: Sequence[Any], kind: pa.DataType | None = None) -> pa.Field:
-    """The Arrow field of a column of class numbers, with the names of those classes."""
+    """The Arrow field of a column of class numbers, or of lists of them, with their names."""
     return pa.field(name, kind or pa.int64(), metadata={_CLASS_NAMES: json.dumps(list(names))})
+
+
+def spelling_of(option: TabularOptions, decimals: frozenset[str] = frozenset()) -> Spelling:
+    """`decimals` are the marks that the files give reason to expect."""
+    missing = None
+    if option.missing is not None:
+        missing = trimmed(pa.array(list(map(str, listed(option.missing))), TEXT)).to_pylist()
+    decimal = {"point": ".", "comma": ",", None: None}[option.decimal]
+    return Spelling(missing, decimal, decimals, option.date_format)
 
 
 class Sheet(Names):
@@ -73,7 +82,8 @@ class Sheet(Names):
         sheet._where = where
         for field in table.schema:
             if field.metadata and _CLASS_NAMES in field.metadata:
-                sheet.class_names[field.name] = json.loads(field.metadata[_CLASS_NAMES])
+                names = page.tag_names if pa.types.is_nested(field.type) else sheet.class_names
+                names[field.name] = json.loads(field.metadata[_CLASS_NAMES])
         if parts is not None:
             sheet._row_parts = np.zeros(len(table), np.int8)
             for part, rows in parts.items():
@@ -98,13 +108,7 @@ class Sheet(Names):
         self._starts = np.cumsum([0, *(len(page.rows) for page in pages)])
         self._typed: dict[tuple[str, ColumnKind | None], pa.Array] = {}
         self.notes = abridged([note for page in pages for note in page.notes])
-        missing = pa.array(list(map(str, listed(option.missing))), TEXT)
-        self._spelling = Spelling(
-            None if option.missing is None else trimmed(missing).to_pylist(),
-            {"point": ".", "comma": ",", None: None}[option.decimal],
-            frozenset().union(*(page.decimals for page in pages)),
-            option.date_format,
-        )
+        self._spelling = spelling_of(option, frozenset().union(*(page.decimals for page in pages)))
         self._is_fitted = context.fitted is not None
         self._styles: dict[str, Style] = {}
         self.use_styles((context.fitted or {}).get("styles", {}))
@@ -173,6 +177,17 @@ class Sheet(Names):
                     [[places[each] for each in own]]
                 ).take(codes)
                 self.corrected = True
+
+    def tag_names(self, name: str) -> list[Any] | None:
+        """The names that the files give the class numbers in a column of lists."""
+        named = [page for page in self._pages if name in page.tag_names]
+        for page in named[1:]:
+            if page.tag_names[name] != named[0].tag_names[name]:
+                raise ConfigError(
+                    f"{page.path} numbers the classes of {name} otherwise than {named[0].path}.\n"
+                    "Write all with the same class names."
+                )
+        return named[0].tag_names[name] if named else None
 
     def _find_parts(self, used: Sequence[Any]) -> None:
         """Take the rows' parts from a column such as split, unless it is dropped or `used`."""

@@ -1,0 +1,1 @@
+"""Computes each training row's loss, and averages it over the run."""
