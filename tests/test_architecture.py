@@ -97,6 +97,7 @@ def repeated_types(modules):
     return {name: sorted(places) for name, places in homes.items() if len(places) > 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["datamod", "benchmarks"])
 def test_imports_form_no_cycle(folder):
     assert find_cycle(modules_in(folder)) == []
@@ -124,6 +125,7 @@ def test_no_folder_is_crowded(folder):
     assert {name: count for name, count in counts.items() if count > MOST_FILES} == {}
 
 
+@pytest.mark.slow
 def test_no_two_types_share_a_name():
     assert repeated_types([*modules_in("datamod"), *modules_in("benchmarks")]) == {}
 
@@ -156,6 +158,7 @@ def test_only_the_compatibility_modules_import_private_parts_of_libraries():
     assert offenders == []
 
 
+@pytest.mark.slow
 def test_no_test_module_is_imported():
     names = {module.name for module in modules_in("tests")}
     tests = {name for name in names if name.rpartition(".")[2].startswith("test_")}

@@ -81,6 +81,7 @@ def outcomes(forms, fields, seed):
     return {n: outcome(form | {"fields": fields}, split, **settings) for n, form in forms.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_files(seed, server):
     rows, fields = draw(seed)

@@ -94,6 +94,7 @@ def with_targets(drawn, width=None):
     return [(ids, labels) for ids, labels in cut if set(labels) != {IGNORED}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "columns"),
     list(
@@ -132,6 +133,7 @@ def test_padded_documents_are_the_documents():
         assert packed_samples(keys) == sorted((ids, ids[1:]) for ids in pieces), keys
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("column", ["seq_lengths", "cu_seqlens", "position_ids", "attention_mask"])
 def test_rows_that_are_packed_already_keep_their_samples_apart(column):
     random, rows, documents = np.random.default_rng(0), [], []

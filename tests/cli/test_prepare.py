@@ -75,6 +75,7 @@ def test_it_says_so_if_nothing_is_kept(prepare):
     assert "set dataset.cache=true" in prepare(f"dataset=table {samples.table()}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [

@@ -177,6 +177,7 @@ def test_faults_that_need_the_data(overrides, words):
     assert [word for word in words.split("|") if word not in str(caught.value)] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [

@@ -42,6 +42,7 @@ def whole(dataset):
     return next(iter(DataPipeline(dataset, batch_size=64, num_workers=0).loader("predict")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("workers", "cache"), [(0, False), (2, False), (0, True)])
 def test_batches_are_gathered_and_equal_those_of_numpys_files(layout, workers, cache):

@@ -72,6 +72,7 @@ COLOURED = np.array([[[0] * 3, RED, RED], [BLUE, [255] * 3, [0] * 3]], np.uint8)
 BY_COLOUR = {"classes": {"sky": [0, 0, 0], "car": RED, "sea": BLUE}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mask", "keys", "expected", "classes"),
     [

@@ -190,6 +190,7 @@ def test_what_is_refused(keys, split, message):
         pipeline(split, **keys).loader("train")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("gap", "last"), [(0, 15), (2, 13), ("3d", 12), ("12h", 15)])
 def test_a_tables_gap_counts_distinct_times_or_is_a_length_of_time(gap, last):
     split = f"split=time split.by=day split.cutoff=2024-03-16 split.gap={gap}"

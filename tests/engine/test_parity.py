@@ -138,6 +138,7 @@ def test_a_stream_without_a_length_gives_a_loader_without_one():
         len(DataLoader(Stream(3)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
 )

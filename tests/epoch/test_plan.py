@@ -8,6 +8,7 @@ from datamod.epoch.plan import NotRows
 from tests.orders import ORDERS, ROWS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", sorted(set(ORDERS) - {"distributed"}))
 @pytest.mark.parametrize("world_size", [1, 3, 13])
 @pytest.mark.parametrize("training", [False, True])

@@ -17,6 +17,7 @@ def first_batch(overrides):
     return data, next(iter(data.loader("train")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*PRESETS, "huggingface", "arrays"])
 def test_the_fields_that_a_preset_arrived_at_can_be_pasted(name):
     path, *keys = (samples.WRITERS | samples.OTHER_WRITERS)[name]().split()

@@ -137,6 +137,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("expected", FAULTS)
 def test_a_planted_fault_is_reported_with_a_way_out(expected):
     report = FAULTS[expected]()
@@ -210,6 +211,7 @@ def test_nan_in_samples_that_must_be_read_is_found_in_batches():
     assert codes(inspect(Opaque(with_nan()), batch_size=100)) == {"not_finite"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("split", "column", "of"), [("group", "town", "groups"), ("time", "day", "time")]
 )

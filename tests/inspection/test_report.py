@@ -244,6 +244,7 @@ class Resumable(Stream):
         self.at = state["at"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

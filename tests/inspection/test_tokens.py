@@ -46,6 +46,7 @@ def test_a_conversation_stays_text_in_the_terminal_and_on_the_page():
     assert "long &lt;|end|&gt;</mark>" in report.to_html()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overlong", "words"), [("split", "without their questions"), ("truncate", "to a pack takes")]
 )

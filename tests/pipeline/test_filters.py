@@ -42,6 +42,7 @@ def visits(name="table", **keys):
     return DataPipeline({"name": name, "path": path, **keys}, split=split, batch_size=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["table", "shards"])
 @pytest.mark.parametrize(("condition", "query"), CONDITIONS)
 def test_where_keeps_the_rows_that_pandas_does_and_none_changes_sides(name, condition, query):

@@ -25,6 +25,7 @@ def test_data_that_gives_no_batch_is_refused(limit):
     assert not Path("run/metrics.json").exists()
 
 
+@pytest.mark.slow
 def test_a_run_that_is_at_its_limit_says_so_and_evaluates(caplog):
     settings = f"dataset=table {samples.table()} trainer.max_epochs=1"
     trained = train(settings)

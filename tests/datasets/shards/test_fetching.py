@@ -36,6 +36,7 @@ def remote(server, format="tar", scheme="s3", counts=(40, 40, 40), keys=(), **se
     return data
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scheme", "format"), [("s3", "tar"), ("http", "jsonl"), ("s3", "parquet")]
 )

@@ -190,6 +190,7 @@ def test_a_place_that_is_no_index_is_refused():
         packed().loader("train")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys", [{"columns": ["size", "sort"]}, {"fields": {"text": {"kind": "text"}}}], ids=str
 )
@@ -247,6 +248,7 @@ def test_a_task_does_not_grow_with_the_number_of_files():
     assert len(sizes) == 4 and abs(sizes[3] - sizes[1]) < 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["jsonl", "tar", "parquet"])
 @pytest.mark.parametrize("folder", ["data", "copy"])
 def test_other_bytes_of_the_same_name_size_and_time_are_indexed_again(format, folder, new_machine):

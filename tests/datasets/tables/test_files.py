@@ -452,12 +452,14 @@ def test_any_text_comes_back_as_written(texts, delimiter, quoting):
     assert sheet_of(buffer.getvalue(), quoted=quoted).text("text").to_pylist() == texts
 
 
+@pytest.mark.slow
 @given(st.lists(st.floats(allow_nan=False), min_size=1, max_size=8))
 def test_any_float_comes_back(values):
     assert cells(*map(repr, values)) == values
     assert cells(*(repr(value).replace(".", ",") for value in values), decimal="comma") == values
 
 
+@pytest.mark.slow
 @given(
     st.datetimes(datetime(1000, 1, 1)),
     st.sampled_from(["%Y-%m-%dT%H:%M:%S.%fZ", "%d %b %Y %I:%M:%S.%f %p", "%B %d, %Y %H:%M:%S.%f"]),

@@ -206,6 +206,7 @@ def test_one_wild_value_does_not_flatten_the_rest():
     assert numeric[:99].std() == pytest.approx(1, abs=0.01)
 
 
+@pytest.mark.slow
 @given(st.lists(st.floats() | st.sampled_from([0.0, 1.0]), min_size=4, max_size=8))
 def test_features_are_always_finite(values):
     source = source_of("x,y\n" + "".join(f"{value!r},a\n" for value in values), numeric="x")

@@ -220,6 +220,7 @@ class Lookup(Apply):
         return self._values[index]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("values", [np.zeros(80), torch.zeros(80), [0] * 80])
 def test_workers_are_kept_until_the_dataset_changes_even_in_place(values):
     dataset = Lookup(80)
@@ -343,6 +344,7 @@ def test_errors_of_the_dataset_and_the_sampler_are_not_swallowed():
         list(tuned)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [3, 5, 6, 20])
 def test_a_resume_is_exact_around_the_move(stop):
     with (

@@ -43,6 +43,7 @@ def test_the_transform_runs_on_the_device_and_not_in_workers():
     assert list(DataLoader(Apply(2), **settings)) == ["cpu", "cpu"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("dataset", [Apply(23, noisy), Stream(23, noisy), np.arange(23.0)])
 def test_copying_ahead_changes_no_batch_and_no_resume(gpu, dataset, workers):

@@ -52,6 +52,7 @@ def test_workers_draw_different_numbers_from_the_global_generators():
     assert len(torch.cat([*loader, *loader])[:, 1:].unique()) == 24
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", GENERATORS)
 def test_a_cloned_generator_is_named_or_with_a_seed_reseeded(kind):
     (warning,) = warnings_of(DataLoader(Augmented(kind), num_workers=2))
@@ -66,6 +67,7 @@ def reseed(worker):
     info.dataset.steps[0].x = info.dataset.make(info.seed % 2**32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", GENERATORS)
 def test_generators_that_do_not_repeat_are_healthy(kind):
     assert not warnings_of(DataLoader(Augmented(kind, "never"), num_workers=2))
@@ -102,6 +104,7 @@ class Curriculum(data.Dataset):
         self.epoch, self.scale = epoch, epoch * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments", [{}, {"num_workers": 1}, {"num_workers": 2, "persistent_workers": True}]
 )
@@ -149,6 +152,7 @@ class SharedShuffle(data.IterableDataset):
             yield row + (self.rng.random() if self.noise else 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [None, 0])
 def test_a_stream_may_shuffle_alike_in_all_workers_but_repeated_noise_is_named(seed):
     loader = DataLoader(SharedShuffle(noise=False), 2, num_workers=2, seed=seed)

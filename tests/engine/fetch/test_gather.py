@@ -72,6 +72,7 @@ def gathers_like_torch(dataset, size, collate_fn=None):
     assert_same(batches, list(data.DataLoader(dataset, size, sampler=order, collate_fn=collate_fn)))
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(datasets(columns()), st.integers(1, 9), st.integers(1, 5))
 def test_gathered_batches_are_torchs(make, rows, size):

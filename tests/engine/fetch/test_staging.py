@@ -30,6 +30,7 @@ SAMPLES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("kind", SAMPLES)
 def test_large_samples_give_torchs_batches(kind, workers):

@@ -34,6 +34,7 @@ def unfinished(run):
     return [saved for saved in run.checkpoints if saved.step < len(run.trained)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "arguments"), RUNS)
 def test_resume_from_every_checkpoint(source, arguments):
     unbroken = FakeHost(**arguments).fit(loaders_of(source))
@@ -63,6 +64,7 @@ def test_a_host_trains_on_the_batches_of_a_plain_loop(source, arguments):
     assert trained == expected[: len(trained)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("goal", GOALS)
 @pytest.mark.parametrize("habit", HABITS)
 def test_a_pipeline_resumes_under_the_host_that_it_is_given(habit, goal):

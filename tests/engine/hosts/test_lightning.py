@@ -27,6 +27,7 @@ def real_fit(source, checkpoint=None, limit=None, peeks=False, **goal):
     return model.trained, paths, [loop["combined_loader"][0] for loop in loops]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "arguments"),
     [

@@ -86,6 +86,7 @@ def check_resumes(name):
         assert rest and repr(list(loader_of(resumed))) == repr(rest), (name, steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OWNERS)
 def test_on_one_rank(name):
     check_resumes(name)

@@ -101,6 +101,7 @@ def check_resumes(make, stops, **arguments):
         assert rows_of(resumed) == epochs[epoch + 1], (epoch, stop)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, None])
 @pytest.mark.parametrize("name", [name for name in STEPS if "shuffled" in name] + ["wrapped"])
 def test_no_row_is_lost_or_repeated(name, seed):

@@ -79,6 +79,7 @@ def test_resume_from_every_step_with_another_worker_count(order):
     resumes_everywhere(make(2), make(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dataset", [Apply(8, noisy), Stream(8, noisy)])
 def test_seeded_iterators_share_persistent_workers_and_keep_their_own_places(dataset):
     shared, separate = (

@@ -82,6 +82,7 @@ def through_a_worker(make):
     return list(DataLoader(Apply(3, lambda _: make()), None, num_workers=1, collate_fn=identity))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", PAYLOADS)
 def test_any_payload_arrives_as_it_was(name):
