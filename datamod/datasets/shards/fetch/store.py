@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain, pairwise
 from typing import BinaryIO, TypeVar
 from weakref import WeakKeyDictionary
@@ -163,9 +163,10 @@ class ShardStore:
             self.cache.drop(block)
         raise self._changed(self.index.shard_of(self.blocks.bounds[block]))
 
-    @cached_property
+    @property
     def _from_folders(self) -> list[str]:
-        return [name for name in self.names if name in self.index.layout.partitions]
+        """Not cached: a store that changes as it is read would dismiss the workers."""
+        return [name for name in self.index.layout.partitions if name in self.names]
 
     def _folder_cells(self, row: int) -> ShardRecord:
         cells = self.index.path_cells(self.index.shard_of(row))
