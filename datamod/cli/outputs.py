@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -60,3 +61,11 @@ def save_output(flag: str, out: Path, content: bytes) -> None:
         raise ConfigError(
             f"Cannot write {flag} {out}: {error.strerror}.\nChoose another place."
         ) from None
+
+
+def has_header(path: Path, header: re.Pattern[bytes]) -> bool:
+    """Whether the file exists and begins so, which marks it as a command's earlier output."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return bool(header.match(file.readline(200)))

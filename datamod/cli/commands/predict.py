@@ -1,10 +1,9 @@
 """`datamod predict`: a finished run's model on other rows, as a CSV file."""
 
 import re
-from pathlib import Path
 from typing import Any
 
-from datamod.cli.outputs import is_among, save_output
+from datamod.cli.outputs import has_header, is_among, save_output
 from datamod.cli.saved_runs import SavedRun, add_choices, parser_for, taken
 from datamod.config.hydra.overrides import output_file
 from datamod.system.spreadsheets import as_line
@@ -24,7 +23,7 @@ def main(arguments: list[str]) -> None:
     run, split = SavedRun(given.run), given.split or "all"
     checkpoint = run.checkpoint(given.checkpoint)
     config = config_to_predict(run, given.overrides)
-    run.protect(out, config, _is_output(out))
+    run.protect(out, config, has_header(out, _HEADER))
 
     from datamod.training.applying.predictions import as_written
     from datamod.training.applying.restored import RestoredRun
@@ -52,10 +51,3 @@ def config_to_predict(run: SavedRun, overrides: list[str]) -> dict[str, Any]:
     config, _ = run.config_to_apply(overrides)
     config["trainer"].setdefault("accelerator", "cpu")
     return config
-
-
-def _is_output(out: Path) -> bool:
-    if not out.is_file():
-        return False
-    with out.open("rb") as file:
-        return bool(_HEADER.match(file.readline(200)))

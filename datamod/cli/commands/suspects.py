@@ -4,7 +4,7 @@ import argparse
 import re
 from pathlib import Path
 
-from datamod.cli.outputs import is_among, is_data, save_output
+from datamod.cli.outputs import has_header, is_among, is_data, save_output
 from datamod.cli.saved_runs import SavedRun, parser_for, taken
 from datamod.config.hydra.overrides import output_file
 from datamod.errors import ConfigError
@@ -27,7 +27,7 @@ def main(arguments: list[str]) -> None:
         raise ConfigError("The run has row_losses=false, so it kept none.\nTrain without that.")
     if is_data(out, config["dataset"].get("exclude"), is_output=True):
         raise taken(out, "the run's dataset.exclude, which its resumes and traces read again")
-    run.protect(out, config, _is_output(out))
+    run.protect(out, config, has_header(out, _HEADER))
     if page is not None:
         run.protect(page, config, is_output=True)
 
@@ -62,10 +62,3 @@ def _file(flag: str, typed: str | None, suffix: str) -> Path | None:
     if path.suffix.lower() != suffix:
         raise ConfigError(f"{flag} {typed} does not end in {suffix}.\nName such a file.")
     return path
-
-
-def _is_output(out: Path) -> bool:
-    if not out.is_file():
-        return False
-    with out.open("rb") as file:
-        return bool(_HEADER.match(file.readline(200)))
