@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from datamod.aliases import State
 from datamod.config.fields import Declaration, as_keys, declared_fields, field_class
 from datamod.config.schema.base import FieldOptions
 from datamod.datasets.column_names import listed
@@ -23,7 +24,7 @@ from datamod.datasets.fields.traits import (
 )
 from datamod.datasets.identity import checksums
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext, RowPlace
-from datamod.datasets.rows.base import Rows, State, Unusable
+from datamod.datasets.rows.base import Rows, Unusable
 from datamod.datasets.samples import SampleColumn
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError, show

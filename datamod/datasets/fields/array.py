@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from datamod.aliases import State
 from datamod.config.schema.files.arrays import ArrayKeys
 from datamod.datasets.arrays.columns import column_of, common_dtype, in_numpy
 from datamod.datasets.arrays.row_files import load
@@ -19,7 +20,7 @@ from datamod.datasets.fields.base import FieldContext, ParsedField
 from datamod.datasets.fields.decoded import Decoded, MediaField, attempt
 from datamod.datasets.fields.traits import Panels, Piece
 from datamod.datasets.reader import FieldSpec, Kind
-from datamod.datasets.rows.base import Media, State
+from datamod.datasets.rows.base import Media
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.errors import ConfigError

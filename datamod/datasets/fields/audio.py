@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from datamod.aliases import State
 from datamod.config.schema.files.audio import AudioKeys
 from datamod.datasets.audio import decoding
 from datamod.datasets.audio.decoding import BadClip, CutClip, Header, Sound
@@ -14,7 +15,7 @@ from datamod.datasets.audio.times import ClipTimes, Times
 from datamod.datasets.fields.base import FieldContext
 from datamod.datasets.fields.decoded import Decoded, MediaField
 from datamod.datasets.reader import FieldSpec
-from datamod.datasets.rows.base import Media, State, Unusable
+from datamod.datasets.rows.base import Media, Unusable
 from datamod.datasets.samples import SampleColumn
 from datamod.errors import ConfigError, conflict
 from datamod.indices import Indices

@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from datamod.aliases import State
 from datamod.config.schema.base import FieldOptions
 from datamod.config.schema.files.packing import PackingOptions
 from datamod.datasets.cache import Entry
 from datamod.datasets.reader import FieldSpec, ReadContext
-from datamod.datasets.rows.base import Rows, State, Unusable
+from datamod.datasets.rows.base import Rows, Unusable
 from datamod.datasets.samples import SampleColumn
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from datamod.aliases import State
 from datamod.config.schema.files.tables import FeaturesKeys
 from datamod.datasets.cache import Entry
 from datamod.datasets.column_names import Names, listed
 from datamod.datasets.fields.base import FieldContext, ParsedField
 from datamod.datasets.fields.feature_sample import sample_of_blocks
 from datamod.datasets.reader import FieldSpec, Kind
-from datamod.datasets.rows.base import Rows, State
+from datamod.datasets.rows.base import Rows
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.tables import features
 from datamod.datasets.tables.features import Parsed

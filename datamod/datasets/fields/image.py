@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from datamod.aliases import State
 from datamod.config.schema.files.images import ImageKeys
 from datamod.datasets.fields.decoded import Decoded, MediaField, attempt
 from datamod.datasets.images import decoding
 from datamod.datasets.images.decoding import MAX_PIXELS, BadImage
 from datamod.datasets.images.depth import DEEP_SUFFIXES, ValueRange
 from datamod.datasets.reader import FieldSpec
-from datamod.datasets.rows.base import Media, State
+from datamod.datasets.rows.base import Media
 from datamod.datasets.samples import SampleColumn
 from datamod.errors import ConfigError, show
 from datamod.indices import Indices

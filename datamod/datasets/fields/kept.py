@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from datamod.aliases import State
 from datamod.datasets.cache import Entry
 from datamod.datasets.reader import FieldSpec
-from datamod.datasets.rows.base import Rows, State
+from datamod.datasets.rows.base import Rows
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.tables.infer.columns import kind_of
 from datamod.datasets.tables.io.sheet import Sheet

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from datamod.aliases import State
 from datamod.config.schema.files.tables import LabelKeys
 from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.fields.base import FieldContext, ParsedField
 from datamod.datasets.fields.label_survey import survey
 from datamod.datasets.file_labels import Labels, Several
 from datamod.datasets.reader import FieldSpec
-from datamod.datasets.rows.base import State
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.datasets.tables.labels import labels_in, state_of

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from datamod.aliases import State
 from datamod.config.schema.files.tables import LabelKeys
 from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.reader import FieldSpec
-from datamod.datasets.rows.base import Rows, State
+from datamod.datasets.rows.base import Rows
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.tables.infer.numbers import TEXT
 from datamod.datasets.tables.io.sheet import Sheet, class_field

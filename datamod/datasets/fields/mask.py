@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from datamod.aliases import State
 from datamod.config.schema.files.scenes import MaskKeys
 from datamod.datasets.fields.base import FieldContext
 from datamod.datasets.fields.decoded import Decoded, MediaField
 from datamod.datasets.fields.image import ImageField, ImageForm
 from datamod.datasets.images.decoding import BadImage, middle, read_size
 from datamod.datasets.reader import FieldSpec
-from datamod.datasets.rows.base import Media, State
+from datamod.datasets.rows.base import Media
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.segmentation import masks
 from datamod.datasets.segmentation.coding import MaskCoding, choose_coding

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from datamod.aliases import State
 from datamod.config.schema.files.tables import NumberKeys
 from datamod.datasets.cache import Entry
 from datamod.datasets.fields.base import ParsedField
 from datamod.datasets.reader import FieldSpec
-from datamod.datasets.rows.base import State
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.errors import ConfigError

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from datamod.aliases import State
 from datamod.collate.padding_values import IGNORED
 from datamod.config.schema.files.texts import TextKeys
 from datamod.datasets.cache import Draft, Entry
@@ -41,7 +42,7 @@ from datamod.datasets.fields.tokens.tokenizer import (
 )
 from datamod.datasets.fields.traits import Panels, Piece
 from datamod.datasets.reader import FieldSpec
-from datamod.datasets.rows.base import Block, State, Unusable, marks_of
+from datamod.datasets.rows.base import Block, Unusable, marks_of
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables import Sheet

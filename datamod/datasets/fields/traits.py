@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
+from datamod.aliases import State
 from datamod.datasets.file_labels import Labels
-from datamod.datasets.rows.base import State
 from datamod.indices import Indices
 
 

@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from datamod.aliases import State
 from datamod.config.fields import Declaration, declared_fields, label_columns
 from datamod.config.schema.base import FieldOptions
 from datamod.config.schema.files.arrays import ArrayKeys, ArraysOptions
@@ -15,7 +16,6 @@ from datamod.datasets.column_use import ColumnUse
 from datamod.datasets.composed import ComposedReader
 from datamod.datasets.reader import Fitted, ReadContext
 from datamod.datasets.rows.arrays import StoredArrays
-from datamod.datasets.rows.base import State
 from datamod.errors import ConfigError
 
 _MAX_LABEL_WIDTH = 1000  # wider labels, such as masks, stay in their files

@@ -3,11 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
+from datamod.aliases import State
 from datamod.config.fields import Declaration
 from datamod.config.schema.files.chat import ChatKeys, ChatOptions
 from datamod.datasets.composed import ComposedReader
 from datamod.datasets.fields.tokens.tokenizer import portable
-from datamod.datasets.rows.base import Rows, State
+from datamod.datasets.rows.base import Rows
 from datamod.datasets.rows.table import TableRows
 
 

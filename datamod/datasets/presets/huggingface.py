@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from datamod.aliases import State
 from datamod.collate.padding_values import IGNORED, TOKEN_MASKS
 from datamod.config.fields import Declaration
 from datamod.config.schema.base import FieldOptions
@@ -28,7 +29,6 @@ from datamod.datasets.fields.tokens.ids import is_list
 from datamod.datasets.fields.tokens.ready import LOSS_ROLES, mark_names, role_of
 from datamod.datasets.presets.text_columns import TEXT_NAMES
 from datamod.datasets.reader import ReadContext
-from datamod.datasets.rows.base import State
 from datamod.datasets.rows.huggingface.rows import HuggingFaceRows
 from datamod.datasets.tables.io.overrides import list_override
 from datamod.errors import ConfigError

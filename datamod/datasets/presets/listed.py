@@ -3,6 +3,7 @@
 import os
 from typing import Any, ClassVar
 
+from datamod.aliases import State
 from datamod.config.fields import Declaration, as_keys, declared_fields
 from datamod.config.schema.base import FieldOptions
 from datamod.config.schema.files.tables import LabelKeys
@@ -15,7 +16,6 @@ from datamod.datasets.images.listing import FileListing, some
 from datamod.datasets.images.manifest import list_manifest
 from datamod.datasets.presets.labels import proposed_label
 from datamod.datasets.reader import Fitted
-from datamod.datasets.rows.base import State
 from datamod.datasets.rows.folder import FolderRows
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables import is_table

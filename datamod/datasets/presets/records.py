@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from datamod.aliases import State
 from datamod.config.fields import Declaration, as_keys, declared_fields
 from datamod.config.schema.base import FieldOptions
 from datamod.config.schema.files.arrays import ArrayKeys
@@ -17,7 +18,6 @@ from datamod.datasets.composed import ComposedReader
 from datamod.datasets.fields.label import LabelField
 from datamod.datasets.presets.arrays import require_form
 from datamod.datasets.reader import ReadContext
-from datamod.datasets.rows.base import State
 from datamod.datasets.rows.records import RecordRows
 from datamod.errors import ConfigError
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from datamod.aliases import State
 from datamod.config.fields import Declaration, declared_fields, label_columns
 from datamod.config.schema.files.shards import ShardsOptions
 from datamod.datasets.column_names import (
@@ -25,7 +26,7 @@ from datamod.datasets.fields.tokens.ready import mark_names, role_of
 from datamod.datasets.fields.traits import HasTokens
 from datamod.datasets.presets.text_columns import TEXT_NAMES, refuse_text_pair
 from datamod.datasets.reader import Fitted, ReadContext
-from datamod.datasets.rows.base import ConvertsCells, State
+from datamod.datasets.rows.base import ConvertsCells
 from datamod.datasets.shards.files import SHARD
 from datamod.datasets.shards.formats.base import SCALARS
 from datamod.datasets.shards.formats.tar import NAMING

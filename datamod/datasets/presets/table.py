@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from datamod.aliases import State
 from datamod.config.fields import Declaration, declared_fields, label_columns
 from datamod.config.schema.files.tables import FeaturesKeys, TableOptions, is_frame
 from datamod.datasets.cache import Entry
@@ -11,7 +12,6 @@ from datamod.datasets.column_names import listed
 from datamod.datasets.composed import ComposedReader
 from datamod.datasets.presets.labels import proposed_label
 from datamod.datasets.reader import ReadContext
-from datamod.datasets.rows.base import State
 from datamod.datasets.rows.table import FrameRows, TableRows
 from datamod.datasets.tables.io.names import UNNAMED
 from datamod.datasets.tables.io.sheet import DECLARING, Sheet

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from datamod.aliases import State
 from datamod.config.fields import Declaration
 from datamod.config.schema.files.tables import LabelKeys
 from datamod.config.schema.files.texts import TextKeys, TextOptions
@@ -10,7 +11,6 @@ from datamod.datasets.cache import Entry
 from datamod.datasets.composed import ComposedReader
 from datamod.datasets.presets.text_columns import choose_columns
 from datamod.datasets.reader import Fitted, ReadContext
-from datamod.datasets.rows.base import State
 from datamod.datasets.rows.table import TableRows
 from datamod.datasets.tables import Sheet
 from datamod.datasets.texts.corpus import CorpusReader

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from torch.utils.data import ConcatDataset
 
+from datamod.aliases import State
 from datamod.config.schema.files.arrays import ArraysOptions
 from datamod.datasets.arrays.columns import JoinedArrays, common_dtype, has_numbers, in_numpy
 from datamod.datasets.arrays.parts import array_files, read_parts, row_count
@@ -20,7 +21,7 @@ from datamod.datasets.column_names import (
     rows_of_parts,
 )
 from datamod.datasets.reader import ReadContext
-from datamod.datasets.rows.base import Block, Media, Parser, State
+from datamod.datasets.rows.base import Block, Media, Parser
 from datamod.datasets.rows.held import HeldRows
 from datamod.datasets.samples import SampleColumn, samples_of
 from datamod.datasets.tables.infer.numbers import TEXT

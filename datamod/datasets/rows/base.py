@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar, 
 
 import numpy as np
 
+from datamod.aliases import State
 from datamod.config.schema.files.packing import PackingOptions
 from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.column_names import Names
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from datamod.datasets.tables.io.sheet import Sheet
 
 Made = TypeVar("Made")
-State = dict[str, Any]  # what is fitted; JSON values only, as it goes into checkpoints
 
 
 class NamedBytes(io.BytesIO):

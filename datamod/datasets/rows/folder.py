@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from datamod.aliases import State
 from datamod.datasets.identity import whole_checksums
 from datamod.datasets.images.listing import FileListing
-from datamod.datasets.rows.base import Media, State
+from datamod.datasets.rows.base import Media
 from datamod.datasets.rows.held import HeldRows
 from datamod.datasets.tables.io.sheet import Sheet, class_field
 

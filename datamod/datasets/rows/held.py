@@ -11,9 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from datamod.aliases import State
 from datamod.datasets.cache import Draft, Entry, arrays_of, cached
 from datamod.datasets.column_names import Names
-from datamod.datasets.rows.base import Block, Media, NamedBytes, Parser, Rows, State, Unusable
+from datamod.datasets.rows.base import Block, Media, NamedBytes, Parser, Rows, Unusable
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables.infer.arrow_types import BYTES

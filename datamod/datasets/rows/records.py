@@ -14,10 +14,11 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
+from datamod.aliases import State
 from datamod.config.schema.files.tables import TabularOptions
 from datamod.datasets.column_names import Names, folded
 from datamod.datasets.reader import ReadContext
-from datamod.datasets.rows.base import Block, Made, Media, NamedBytes, State
+from datamod.datasets.rows.base import Block, Made, Media, NamedBytes
 from datamod.datasets.rows.held import Contents, HeldRows
 from datamod.datasets.tables.io.json_records import from_records
 from datamod.datasets.tables.io.sheet import Sheet, spelling_of

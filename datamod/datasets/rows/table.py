@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from datamod.aliases import State
 from datamod.config.schema.files.tables import TabularOptions
 from datamod.datasets.identity import buffer_checksums, whole_checksums
 from datamod.datasets.reader import ReadContext
-from datamod.datasets.rows.base import State
 from datamod.datasets.rows.held import HeldRows
 from datamod.datasets.tables.io.files import search_root, table_files
 from datamod.datasets.tables.io.frames import frame_page

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
+from datamod.aliases import State
 from datamod.config.schema.files.packing import PackingOptions
 from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.column_names import listed
@@ -29,7 +30,6 @@ from datamod.datasets.rows.base import (
     Media,
     Parser,
     Rows,
-    State,
     Unusable,
 )
 from datamod.datasets.rows.stretches import typed_stretches, without_spaces

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from datamod.aliases import State
 from datamod.collate.padding_values import IGNORED
 from datamod.config.schema.files.chat import ChatKeys, ChatOptions
 from datamod.datasets.cache import Draft, Entry
@@ -56,7 +57,7 @@ from datamod.datasets.fields.tokens.ready import (
 from datamod.datasets.fields.tokens.tokenizer import portable
 from datamod.datasets.fields.traits import Panels
 from datamod.datasets.reader import FieldSpec, Kind
-from datamod.datasets.rows.base import State, Unusable
+from datamod.datasets.rows.base import Unusable
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables import Sheet

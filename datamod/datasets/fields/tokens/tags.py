@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from datamod.aliases import State
 from datamod.collate.padding_values import IGNORED
 from datamod.config.schema.files.texts import TextKeys
 from datamod.datasets.cache import Entry
@@ -16,7 +17,6 @@ from datamod.datasets.fields.base import FieldContext
 from datamod.datasets.fields.text import Observed, TextField
 from datamod.datasets.fields.tokens.ids import is_list, row_of
 from datamod.datasets.fields.traits import Panels, Piece
-from datamod.datasets.rows.base import State
 from datamod.datasets.tables import Sheet
 from datamod.errors import ConfigError, suggest
 from datamod.indices import Indices

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from datamod.aliases import State
 from datamod.config.schema.files.arrays import HuggingFaceOptions
 from datamod.config.schema.files.packing import PackingOptions
 from datamod.datasets.cache import Entry
@@ -24,7 +25,7 @@ from datamod.datasets.fields.traits import HasTokens
 from datamod.datasets.identity import buffer_checksums, checksums
 from datamod.datasets.reader import DatasetReader, FieldSpec, ReadContext
 from datamod.datasets.regrouping.packs import pack
-from datamod.datasets.rows.base import Block, Media, Parser, State
+from datamod.datasets.rows.base import Block, Media, Parser
 from datamod.datasets.rows.held import HeldRows
 from datamod.datasets.rows.huggingface.loading import join_splits, load_splits, watched_shards
 from datamod.datasets.rows.huggingface.on_disk import (

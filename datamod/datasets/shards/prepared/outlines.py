@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from datamod.aliases import State
 from datamod.collate.padding_values import IGNORED
 from datamod.datasets.cache import Entry
 from datamod.datasets.remote.clients import replacing
-from datamod.datasets.rows.base import Parser, State
+from datamod.datasets.rows.base import Parser
 from datamod.datasets.shards.columns import from_cells, sheet_of
 from datamod.datasets.shards.formats.streamed import place
 from datamod.datasets.shards.index import ShardIndex

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from datamod.aliases import State
 from datamod.collate.padding_values import IGNORED
 from datamod.config.schema.files.chat import ChatKeys
 from datamod.datasets.cache import Entry
@@ -26,7 +27,7 @@ from datamod.datasets.fields.chat.tokenising import CutRows, blocks, samples_of_
 from datamod.datasets.fields.traits import Panels, Piece
 from datamod.datasets.images.decoding import BadImage, read_size
 from datamod.datasets.reader import FieldSpec, Kind
-from datamod.datasets.rows.base import Media, NamedBytes, State
+from datamod.datasets.rows.base import Media, NamedBytes
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.stored_paths import StoredNames, stored_path
 from datamod.errors import ConfigError, conflict
