@@ -13,7 +13,7 @@ _MANY_CLASSES = 20
 _MAX_CLASSES = 1_000_000
 
 
-class Several(NamedTuple):
+class MultiLabelInfo(NamedTuple):
     """What the columns of labels are that have several values for each row."""
 
     names: list[str]
@@ -26,7 +26,7 @@ class Labels:
     values: np.ndarray  # for each row its class's number, or else its quantity; 0 if it has none
     classes: list[Any] | None  # their names
     missing: Indices = field(default_factory=lambda: np.empty(0, np.int64))
-    several: Several | None = None
+    several: MultiLabelInfo | None = None
 
     @property
     def is_multilabel(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, Final, Literal, NamedTuple
 
 import numpy as np
 
-from datamod.datasets.file_labels import Labels, Several
+from datamod.datasets.file_labels import Labels, MultiLabelInfo
 from datamod.datasets.identity import checksums
 from datamod.epoch.margins import Timeline
 from datamod.epoch.splits import Parts
@@ -45,9 +45,9 @@ class ReadContext:
         return replace(self, **self.by_field.get(name, self.by_field.get("*", {})))
 
     @property
-    def several(self) -> Several | None:
+    def several(self) -> MultiLabelInfo | None:
         """What the checkpoint's labels are, if a row has several."""
-        return Several(**kept) if (kept := (self.fitted or {}).get(SEVERAL)) else None
+        return MultiLabelInfo(**kept) if (kept := (self.fitted or {}).get(SEVERAL)) else None
 
     def class_count(self, given: int | None) -> int | None:
         """dataset.num_classes, or 0 if the checkpoint was trained on quantities."""

@@ -19,7 +19,7 @@ from datamod.config.schema.samplers import (
 from datamod.datasets.ready.labels import Classes
 from datamod.errors import ConfigError, DataWarning, StorageError, conflict
 from datamod.indices import Indices
-from datamod.pipeline.collate import Collating
+from datamod.pipeline.collate import CollateContext
 from datamod.pipeline.data.dataset import SplitData
 from datamod.pipeline.mixture.data import of_each
 from datamod.pipeline.rows import SplitRows
@@ -32,7 +32,7 @@ class DrawnRows(SplitRows):
     """The rows to put into batches, with the order in which they are drawn."""
 
     sampler: Iterable[int]
-    collating: Collating
+    collating: CollateContext
 
     def lengths(self) -> Indices:
         """Each row's length, as the collate will see it."""

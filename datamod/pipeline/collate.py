@@ -33,7 +33,7 @@ _BY = "batch_sampler.by"
 _BESIDE_TOKENS = (Kind.TOKEN_LABELS, Kind.TOKEN_MASK)  # one collate.value is not for these
 
 
-class Collating:
+class CollateContext:
     """The collate of the samples as `transform` leaves them. A collate's builder is given this."""
 
     def __init__(self, settings: Settings, data: SplitData, transform: Any) -> None:
@@ -268,7 +268,7 @@ def _own_keys(options: PackOptions) -> dict[str, Any]:
     return {key: value for key, value in asdict(options).items() if key != "as_tuple"}
 
 
-def build_auto(options: Any, samples: Collating) -> Any:
+def build_auto(options: Any, samples: CollateContext) -> Any:
     if samples.has_packs:
         return stack_packs
     if not samples.needs_padding:
@@ -280,21 +280,21 @@ def build_auto(options: Any, samples: Collating) -> Any:
     return pad
 
 
-def build_default(options: Any, samples: Collating) -> Any:
+def build_default(options: Any, samples: CollateContext) -> Any:
     return collate.default
 
 
-def build_pad(options: PadOptions, samples: Collating) -> Any:
+def build_pad(options: PadOptions, samples: CollateContext) -> Any:
     return samples.pad(**samples.sequence_arguments(_own_keys(options), chooses_fields=False))
 
 
-def build_pack(options: PackOptions, samples: Collating) -> Any:
+def build_pack(options: PackOptions, samples: CollateContext) -> Any:
     return collate.Pack(**samples.sequence_arguments(_own_keys(options), chooses_fields=False))
 
 
-def build_list(options: AsListOptions, samples: Collating) -> Any:
+def build_list(options: AsListOptions, samples: CollateContext) -> Any:
     return collate.AsList(options.fields)
 
 
-def build_custom(options: CustomCollateOptions, samples: Collating) -> Any:
+def build_custom(options: CustomCollateOptions, samples: CollateContext) -> Any:
     return build_callable("collate.source", options.source)

@@ -29,7 +29,7 @@ from datamod.pipeline.blocks import (
     refuse_refetching,
     warn_of_scattered_rows,
 )
-from datamod.pipeline.collate import Collating
+from datamod.pipeline.collate import CollateContext
 from datamod.pipeline.data.dataset import SplitData
 from datamod.pipeline.data.steps import Opener, read_data
 from datamod.pipeline.mixture.reading import read_mixture
@@ -88,7 +88,7 @@ class Factory:
         }
         self._predicted: Indices | None = None  # unless it is every row
         self._views: dict[str, Any] = {}
-        self._collatings: dict[Any, Collating] = {}
+        self._collatings: dict[Any, CollateContext] = {}
 
     @property
     def has_arrays(self) -> bool:
@@ -139,11 +139,11 @@ class Factory:
             self._views[split] = view
         return self._views[split]
 
-    def collating(self, split: str) -> Collating:
+    def collating(self, split: str) -> CollateContext:
         data, transform = self.drawn(split), self.stages(split).sample
         key = data, transform is not None and split == "train"  # so that splits share their scans
         if key not in self._collatings:
-            self._collatings[key] = Collating(self.settings, data, transform)
+            self._collatings[key] = CollateContext(self.settings, data, transform)
         return self._collatings[key]
 
     def loader(

@@ -14,7 +14,7 @@ from datamod.datasets.reader import DatasetReader
 from datamod.datasets.ready.custom import CustomReader
 from datamod.datasets.rows.records import as_cell
 from datamod.errors import ConfigError
-from datamod.pipeline.collate import Collating
+from datamod.pipeline.collate import CollateContext
 from datamod.pipeline.data.checkpoint_record import CheckpointRecord
 from datamod.pipeline.data.dataset import FileData, ReadyData, SplitData
 from datamod.pipeline.data.source import ReadySource, Source, open_reader
@@ -103,7 +103,7 @@ class Requests:
         shape = data.input.shape
         has_one_size = (shape is not None and None not in shape) or data.has_arrays
         stages = self._transforming.stages("eval", True, has_one_size, data.fields)
-        collating = Collating(self._settings, data, stages.sample).steps(stages.batch, True)
+        collating = CollateContext(self._settings, data, stages.sample).steps(stages.batch, True)
         steps = stages.sample, collating["collate_fn"], collating["batch_transform"]
         if data.fields:  # otherwise they depend on what the samples look like
             self._steps[key] = steps

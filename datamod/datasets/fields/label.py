@@ -10,7 +10,7 @@ from datamod.config.schema.files.tables import LabelKeys
 from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.fields.base import FieldContext, ParsedField
 from datamod.datasets.fields.label_survey import survey
-from datamod.datasets.file_labels import Labels, Several
+from datamod.datasets.file_labels import Labels, MultiLabelInfo
 from datamod.datasets.reader import FieldSpec
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.tables.io.sheet import Sheet
@@ -63,7 +63,7 @@ class LabelField(ParsedField[LabelKeys]):
         else:
             entry = self.rows.remember("labels", {"of": [self.columns, self.identity]}, join)
             values = entry.arrays["values"]
-        several = Several(**entry.meta["several"]) if entry.meta["several"] else None
+        several = MultiLabelInfo(**entry.meta["several"]) if entry.meta["several"] else None
         missing = np.array(entry.arrays["missing"])
         if not self.rows.is_held and entry.meta["classes"] is None and values.ndim == 1:
             missing = _with_hidden_parts(values, missing, self.rows.parts or {})

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from datamod.config.schema.files.tables import LabelKeys
-from datamod.datasets.file_labels import Labels, Several
+from datamod.datasets.file_labels import Labels, MultiLabelInfo
 from datamod.datasets.tables.infer.columns import as_numpy, kind_of
 from datamod.datasets.tables.infer.numbers import TEXT, mask
 from datamod.datasets.tables.io.overrides import list_override
@@ -33,7 +33,7 @@ def labels_in(
 ) -> Labels:
     """`known` is the `state_of` earlier labels. Unless `is_whole`, the sheet is a block of rows."""
     classes = known["classes"] if known else None
-    several = Several(**known["several"]) if known and known["several"] else None
+    several = MultiLabelInfo(**known["several"]) if known and known["several"] else None
     count = 0 if known and classes is None else keys.num_classes
     if len(columns) > 1:
         return from_columns(sheet, columns, count, several)

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.datasets.file_labels import Labels, Several
+from datamod.datasets.file_labels import Labels, MultiLabelInfo
 from datamod.datasets.sizes import require_memory
 from datamod.datasets.tables.infer.columns import kind_of
 from datamod.datasets.tables.infer.numbers import TEXT, mask
@@ -17,7 +17,7 @@ _SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space"
 
 
 def from_columns(
-    sheet: Sheet, names: list[str], count: int | None, known: Several | None
+    sheet: Sheet, names: list[str], count: int | None, known: MultiLabelInfo | None
 ) -> Labels:
     """Multi-label if all values are 0 or 1, and otherwise quantities. A gap drops its row."""
     values = np.stack([_numbers(sheet, name) for name in names], 1)
@@ -26,7 +26,7 @@ def from_columns(
         absent[rows] |= part != "train" and (values[rows] == -1).all()  # hidden labels
     values[absent] = 0
     is_flag = np.isin(values, (0, 1))
-    several = known or Several(names, multilabel=count != 0 and bool(is_flag.all()))
+    several = known or MultiLabelInfo(names, multilabel=count != 0 and bool(is_flag.all()))
     if several.multilabel and not is_flag.all():
         row, column = np.argwhere(~is_flag)[0]
         raise ConfigError(
@@ -37,7 +37,7 @@ def from_columns(
 
 
 def from_tags(
-    sheet: Sheet, name: str, separator: str | None, known: Several | None, is_whole: bool
+    sheet: Sheet, name: str, separator: str | None, known: MultiLabelInfo | None, is_whole: bool
 ) -> Labels:
     """An empty cell or list has no tag. A word for a gap, or a part with no cell, has no label."""
     tags, rows, absent = tags_in(sheet, name, separator)
@@ -45,7 +45,7 @@ def from_tags(
         is_empty = mask(sheet.text(name).is_null())
         for part in (sheet.origins().parts() or {"": np.arange(len(sheet))}).values():
             absent[part] |= is_empty[part].all()
-    several = known or Several(_vocabulary(sheet, name, tags), True, separator)
+    several = known or MultiLabelInfo(_vocabulary(sheet, name, tags), True, separator)
     codes = pc.index_in(tags, pa.array(several.names, TEXT))
     if codes.null_count:
         place = int(mask(codes.is_null()).argmax())

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from datamod.datasets.file_labels import Labels, Several
+from datamod.datasets.file_labels import Labels, MultiLabelInfo
 
 _AT_ONCE = 1 << 18  # rows
 
@@ -15,7 +15,7 @@ def distinct_values(values: np.ndarray, rows: Any) -> np.ndarray:
     return np.concatenate([np.unique(values[rows[at : at + _AT_ONCE]]) for at in starts])
 
 
-def _several_note(several: Several, values: np.ndarray) -> str:
+def _several_note(several: MultiLabelInfo, values: np.ndarray) -> str:
     if not several.multilabel:
         return f"The label is {len(several.names):,} quantities, as its columns are not all 0 or 1."
     counts = values.sum(0)
