@@ -7,7 +7,10 @@ import pandas as pd
 import pytest
 
 from datamod import DataPipeline
+from datamod.config.rules import check_data_config
 from datamod.errors import ConfigError, StateError
+from datamod.pipeline.data.exclusions import data_checksum
+from datamod.pipeline.factory import Factory
 from datamod.sources import ArrayDataset
 from tests import samples
 
@@ -115,6 +118,36 @@ def test_a_filter_that_cannot_be_meant_is_refused(keys, words):
     samples.table()
     with pytest.raises(ConfigError, match=words):
         visits(**keys).indices("train")
+
+
+def table_of(numbers, name="rows.csv"):
+    samples.write_csv(name, ["x", "label"], [(n / 2, "ab"[n % 2]) for n in numbers])
+    return {"name": "table", "path": name}
+
+
+def own_dataset(numbers):
+    return {"source": [(np.float32(n), n % 2) for n in numbers]}
+
+
+def mixture_of(numbers):
+    parts = {"first": table_of(numbers), "second": table_of(range(6), "more.csv")}
+    return {"name": "mixture", "parts": parts}
+
+
+@pytest.mark.parametrize("dataset_of", [table_of, own_dataset, mixture_of])
+def test_a_list_with_a_checksum_is_refused_once_rows_have_shifted(dataset_of):
+    def kept(numbers):
+        dataset = dataset_of(numbers) | {"exclude": "list.csv"}
+        return DataPipeline(dataset, split={"val": 0}).indices("train").tolist()
+
+    data = Factory(check_data_config({"dataset": dataset_of(range(8))})).data
+    parts = data.members.values() if dataset_of is mixture_of else [data]
+    checksum = data_checksum([part.source for part in parts])
+    Path("list.csv").write_text(f"row,checksum\n3,{checksum}\n5,\n")
+    assert kept(range(8))[:6] == [0, 1, 2, 4, 6, 7]
+    for changed in (range(-1, 8), range(1, 9), range(4)):
+        with pytest.raises(ConfigError, match="written for other data"):
+            kept(changed)
 
 
 @pytest.mark.parametrize("is_mixture", [False, True])

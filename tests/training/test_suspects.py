@@ -210,13 +210,15 @@ def test_a_wrong_label_is_found_shown_and_left_out():
     job = "dataset=table dataset.path=table.csv split.val=0"
     runs.train(f"{job} trainer.max_epochs=5")
     (line,) = listed("--html", "page.html")
-    assert list(line.values())[:-1] == ["7", "table.csv", "9", "'=no", "yes"]
+    assert list(line.values())[:-2] == ["7", "table.csv", "9", "'=no", "yes"]
     assert "&lt;i&gt;" in (page := Path("page.html").read_text()) and "<i>" not in page
     left = runs.build(f"{job} dataset.exclude=run/suspects.csv").indices("train")
     assert left.tolist() == [row for row in range(60) if row != 7]
     with pytest.raises(ConfigError, match="Choose another name"):
         listed("--out", "table.csv")
     samples.write_csv("table.csv", ["size", "note", "label"], rows[::-1])
+    with pytest.raises(ConfigError, match="written for other data"):
+        runs.build(f"{job} dataset.exclude=run/suspects.csv").indices("train")
     with pytest.raises(ConfigError, match="The data has changed"):
         listed()
     np.savez("run/row_losses.npz", about=b'{"version": 2}')

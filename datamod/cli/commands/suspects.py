@@ -10,7 +10,7 @@ from datamod.config.hydra.overrides import output_file
 from datamod.errors import ConfigError
 from datamod.system.spreadsheets import as_line
 
-_HEADER = re.compile(rb"row,(\w+,)*suggested,score\n")
+_HEADER = re.compile(rb"row,(\w+,)*suggested,score(,checksum)?\n")
 
 
 def main(arguments: list[str]) -> None:
@@ -36,7 +36,7 @@ def main(arguments: list[str]) -> None:
     suspects = Suspects(given.run, config, given.top)
     if is_among(out, suspects.files):
         raise taken(out, "a file that the run was trained on")
-    columns = suspects.columns
+    columns = suspects.columns | {"checksum": [suspects.checksum] * len(suspects.columns["row"])}
     text = "".join(as_line(row, ",") for row in [list(columns), *zip(*columns.values())])
     save_output("--out", out, text.encode(errors="surrogateescape"))
     print(f"saved:   {suspects.summary} in {out}")

@@ -1,22 +1,19 @@
 """dataset.where, train_where and exclude: leaving out rows once the split is made."""
 
-import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from datamod.config.schema.base import FilterOptions
-from datamod.config.schema.files.tables import TabularOptions
 from datamod.datasets.column_names import bare_number, listed
 from datamod.datasets.composed import ComposedReader
-from datamod.datasets.reader import ReadContext
-from datamod.datasets.remote.mirror import local_path
-from datamod.epoch.splits import Parts, index_faults
+from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError, show, suggest
 from datamod.indices import Indices, rows_where
 from datamod.pipeline.data.checkpoint_record import CheckpointRecord
+from datamod.pipeline.data.exclusions import excluded_rows
 from datamod.pipeline.data.source import Source
 from datamod.pipeline.split import as_times
 
@@ -90,53 +87,6 @@ def without(parts: Parts, rows: Indices) -> Parts:
         return is_kept
 
     return _kept(parts, keeps, "dataset.exclude")
-
-
-def excluded_rows(given: Any, sources: Collection[Source]) -> Indices:
-    """Those that a list names, or the column `row` of a table. The sources count end to end."""
-    is_list = isinstance(given, list | tuple)
-    rows, paths = (np.array(given, np.int64), None) if is_list else _rows_and_paths(given)
-    if faults := index_faults("dataset.exclude", rows, sum(each.size for each in sources)):
-        raise ConfigError(*faults)
-    first = 0
-    for source in sources if paths is not None else ():
-        is_own = (rows >= first) & (rows < first + source.size)
-        places = source.reader.places_of(rows[is_own] - first)
-        for row, path, place in zip(rows[is_own], np.asarray(paths)[is_own], places):
-            if isinstance(path, str) and not _bare(path).endswith(_bare(place.get("path", ""))):
-                raise ConfigError(
-                    f"dataset.exclude={given} has {path} as row {row}, but that is now "
-                    f"{place['path']}.\nFiles have moved since it was written. Put them back, or "
-                    "train without the list and run `datamod suspects` again."
-                )
-        first += source.size
-    return np.unique(rows)
-
-
-def _bare(path: Any) -> str:
-    """Only its letters and digits of ASCII, which no spreadsheet changes."""
-    return re.sub("[^a-zA-Z0-9]", "", str(path))
-
-
-def _rows_and_paths(path: Any) -> tuple[Indices, np.ndarray | None]:
-    from datamod.datasets.tables.io.read import read_page  # it brings pyarrow
-    from datamod.datasets.tables.io.sheet import Sheet
-
-    option = TabularOptions(header=True)
-    page = read_page(local_path("dataset.exclude", path), option)
-    sheet = Sheet([page], option, ReadContext(predicts=True))
-    if (name := sheet.get("row")) is None:
-        raise ConfigError(
-            f"dataset.exclude={path} has no column row.\nPut the numbers of the rows under that "
-            "header."
-        )
-    rows = sheet.column("dataset.exclude", name) if len(sheet) else np.arange(0)
-    if rows.dtype.kind not in "iuf" or (rows != np.round(rows)).any():
-        raise ConfigError(
-            f"The column row of dataset.exclude={path} is not all whole numbers.\nMend it."
-        )
-    name = sheet.get("path") if len(sheet) else None
-    return rows.astype(np.int64), None if name is None else sheet.column("dataset.exclude", name)
 
 
 def _matching(

@@ -13,7 +13,8 @@ from datamod.datasets.index_files import load_split
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError, conflict
 from datamod.indices import Indices, end_to_end
-from datamod.pipeline.data.filters import excluded_rows, filtered, is_own_data, without
+from datamod.pipeline.data.exclusions import excluded_rows
+from datamod.pipeline.data.filters import filtered, is_own_data, without
 from datamod.pipeline.data.source import Source
 from datamod.pipeline.data.steps import Opened
 from datamod.pipeline.mixture.cutoffs import with_one_cutoff

@@ -16,9 +16,10 @@ from datamod.inspection.inspected import Inspected
 from datamod.inspection.render import html
 from datamod.inspection.render.batch import batch_examples
 from datamod.inspection.render.examples import Examples
-from datamod.pipeline.data.filters import excluded_rows
+from datamod.pipeline.data.exclusions import data_checksum, excluded_rows
 from datamod.pipeline.describe import describe_data
 from datamod.pipeline.factory import Factory
+from datamod.pipeline.mixture.data import Mixture
 from datamod.pipeline.transforms import Stages
 from datamod.randomness.seeding import derive, seed_globals
 from datamod.state_codec import require_version
@@ -58,7 +59,10 @@ class Suspects:
             top = min(math.ceil(count * _USUAL_SHARE), _USUAL_MOST)
         elif isinstance(top, float):
             top = max(round(count * top), 1)
-        excluded = excluded_rows(config["dataset"].get("exclude") or [], [data.source])
+        parts = data.members.values() if isinstance(data, Mixture) else [data]
+        sources = [part.source for part in parts]
+        self.checksum = data_checksum(sources)
+        excluded = excluded_rows(config["dataset"].get("exclude") or [], sources)
         worst = records[np.argsort(-mean_losses(records), kind="stable")[:top]]
         self._rows, rows = worst["row"], np.concatenate([worst["row"], excluded])
         places = data.reader.places_of(rows)
