@@ -6,7 +6,7 @@ A list names rows by their numbers, which mean other rows once the data has chan
 
 import hashlib
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -21,16 +21,18 @@ from datamod.pipeline.data.data_digest import data_digest
 from datamod.pipeline.data.source import ReadySource, Source
 
 
-def excluded_rows(given: Sequence[int] | str | Path, sources: Collection[Source]) -> Indices:
+def excluded_rows(
+    given: list[int] | tuple[int, ...] | str | Path, sources: Collection[Source]
+) -> Indices:
     """Return the ascending rows that a list names, or the column `row` of a file.
 
     `sources` is the dataset, or the parts of a mixture, whose rows are numbered end to end.
     """
-    if isinstance(given, str | Path):
-        rows = _checked_rows(given, sources)
-    else:
+    if isinstance(given, list | tuple):
         rows = np.array(given, np.int64)
         _require_in_range(rows, sources)
+    else:
+        rows = _checked_rows(given, sources)
     return np.unique(rows)
 
 
