@@ -19,7 +19,7 @@ from datamod.engine.options import PassOptions
 from datamod.engine.resume import dataset_state
 from datamod.engine.workers.executors import ENDED_WORKERS
 from datamod.engine.workers.main import base_seed_for
-from datamod.epoch.position import Mark, Task, detail_rank
+from datamod.epoch.position import Bookmark, Task, detail_rank
 from datamod.epoch.replay import only_another_ranks
 from datamod.errors import DataWarning, WorkerError
 from datamod.indices import length_of
@@ -177,16 +177,16 @@ class LoaderIterator:
         self._open()
         self._begun = True
 
-    def _settle(self, left: Mark) -> None:
+    def _settle(self, left: Bookmark) -> None:
         """Restore a stateful sampler or stream to `left`, where the last epoch stopped."""
         options, spec = self._options, self._options.spec
         if options.plan is not None:
             options.plan.settle(left)
             return
         is_inline = options.backend == "inline"
-        lanes = StreamTracker.lanes_at(left) if left.detail else []
+        offsets = StreamTracker.offsets_at(left) if left.detail else []
         # Workers that do not persist begin each epoch with a new copy of the stream.
-        if all(lane.own is None for lane in lanes) or not (is_inline or options.persistent):
+        if all(offset.own is None for offset in offsets) or not (is_inline or options.persistent):
             return
         if not dataset_state.outlasts_a_pass(untransformed(spec.dataset)):
             return
@@ -196,7 +196,7 @@ class LoaderIterator:
         if is_inline:
             options = replace(options, spec=replace(spec, collate=len, transform=None), workers=0)
         reader = self._executor_for(options)
-        reader.start(EpochSetup(left.epoch, lanes=lanes), repeat((None, left)))
+        reader.start(EpochSetup(left.epoch, offsets=offsets), repeat((None, left)))
         while left.over and reader.next():
             pass
 
@@ -223,7 +223,7 @@ class LoaderIterator:
                 worker_set.base_seed = base_seed_for(options.spec, self._progress.last.epoch)
         return worker_set.executor(options)
 
-    def _work(self, setup: EpochSetup, start: Mark) -> tuple[EpochSetup, Iterator[Task]]:
+    def _work(self, setup: EpochSetup, start: Bookmark) -> tuple[EpochSetup, Iterator[Task]]:
         """The workers' setup and the tasks from `start` on. A stream's tasks have no indices."""
         options = self._options
         spec, plan, memory = options.spec, options.plan, options.memory
@@ -234,10 +234,10 @@ class LoaderIterator:
             )
             left = self._left if options.persistent else None
             self._tracker = tracker = StreamTracker(spec, workers, start, left)
-            lanes = list(tracker.lanes) if tracker.mark.step else []
+            offsets = list(tracker.offsets) if tracker.mark.step else []
             seed = self._pipe_seed if spec.seed is None else derive(spec.seed, "pipes", start.epoch)
             is_alone = "alone" in (start.detail or ())
-            setup = setup._replace(lanes=lanes, pipe_seed=seed, is_alone=is_alone)
+            setup = setup._replace(offsets=offsets, pipe_seed=seed, is_alone=is_alone)
             return setup, repeat((None, start))
         if start.position and not start.over and not options.in_order:
             message = "With in_order=False a resumed epoch may repeat or lose a few batches."
@@ -299,7 +299,7 @@ class LoaderIterator:
         if not self._options.persistent:
             self.worker_set.close()
 
-    def _read(self, report: BatchReport, mark: Mark, batch: Any) -> Mark:
+    def _read(self, report: BatchReport, mark: Bookmark, batch: Any) -> Bookmark:
         """Check a report, count its skips, and return the position after its batch."""
         memory, delivered = self._options.memory, batch is not Nothing.ENDED
         memory.diagnostics.check_report(report, delivered)

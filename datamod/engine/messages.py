@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from datamod.epoch.position import Mark, Task
+from datamod.epoch.position import Bookmark, Task
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class FetchSpec:
         return (self.batch_size or 1) * self.world_size
 
 
-class Lane(NamedTuple):
+class StreamOffset(NamedTuple):
     """The position of one worker in its copy of a stream."""
 
     batches: int = 0
@@ -54,7 +54,7 @@ class EpochSetup(NamedTuple):
     epoch: int
     dataset_epochs: Sequence[Any] = ()  # for `pass_on_epochs`
     spares: Sequence[Any] = ()  # keys of batches that can replace a fully skipped one
-    lanes: Sequence[Lane] = ()  # where each worker resumes a stream
+    offsets: Sequence[StreamOffset] = ()  # where each worker resumes a stream
     pipe_seed: int | None = None  # for a DataPipe's shuffling
     is_alone: bool = False  # only one rank's position was saved, so a stream is not reopened
 
@@ -76,7 +76,7 @@ class BatchReport:
     kept: Sequence[Any] | None = None  # the keys in the batch, if they are not all those asked for
     cloned_generators: list[str] = field(default_factory=list)
     worker: int = 0
-    lane: Lane | None = None
+    offset: StreamOffset | None = None
     asked_worker_id: bool = False
     digest: bytes | None = None  # of a stream's first batch
     doubt: str | None = None  # a warning that a replayed stream gave different samples
@@ -88,7 +88,7 @@ Fetched = tuple[Any, BatchReport | None]
 class Delivery(NamedTuple):
     """An executor's result for one task."""
 
-    mark: Mark  # the resume position after this batch
+    mark: Bookmark  # the resume position after this batch
     batch: Any  # or a `Nothing`
     report: BatchReport | None
 

@@ -113,7 +113,7 @@ class Routing:
             plan=plan,
             memory=self._memory,
             backend=backend.name,
-            gathers_in_runs=backend.obstacle is None and plan is not None and plan.is_settled,
+            gathers_in_runs=backend.obstacle is None and plan is not None and plan.can_draw_ahead,
             workers=loader.num_workers,
             prefetch=min(loader.prefetch_factor or 2, _DEEPEST_PREFETCH),
             persistent=loader.persistent_workers and loader.num_workers > 0,

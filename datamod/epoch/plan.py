@@ -17,7 +17,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from datamod.epoch.position import Group, Mark, Task
+from datamod.epoch.position import Bookmark, Group, Task
 from datamod.epoch.replay import Replay
 from datamod.epoch.sampling import Sampling
 from datamod.indices import Indices
@@ -77,7 +77,7 @@ class Plan(Sampling):
         return count_steps(draws, self.width, self.drop_last, 0 if self.training else self.rank)
 
     @property
-    def is_settled(self) -> bool:
+    def can_draw_ahead(self) -> bool:
         """Whether batches have a fixed size, and drawing them early has no visible effect."""
         is_private = self.seed is not None or getattr(self.ours, "generator", None) is None
         return self.ours is not None and self.batch_size is not None and is_private
@@ -87,7 +87,7 @@ class Plan(Sampling):
         """The number of draws to a multiple of which a short last step is padded."""
         return self.width if self.in_blocks else self.world_size
 
-    def tasks(self, start: Mark) -> Iterator[Task]:
+    def tasks(self, start: Bookmark) -> Iterator[Task]:
         """This rank's tasks from `start` on: each step's indices, and the position after it."""
         if self.seed is not None:
             self.tell_epoch(start.epoch)
@@ -98,7 +98,7 @@ class Plan(Sampling):
         replay = Replay(self, start)
         return self._share(replay.groups(), start, replay.head)
 
-    def with_spares(self, start: Mark) -> tuple[Iterator[Task], list[Any]]:
+    def with_spares(self, start: Bookmark) -> tuple[Iterator[Task], list[Any]]:
         """The tasks, and the keys of some batches that can replace a fully skipped one."""
         tasks = self.tasks(start)
         if not self.seeks:
@@ -111,7 +111,7 @@ class Plan(Sampling):
             return tasks, [spare.tolist()[0] for spare in spares]
         return tasks, spares
 
-    def settle(self, left: Mark) -> None:
+    def settle(self, left: Bookmark) -> None:
         """Restore a sampler that cannot seek to `left`, where the last epoch stopped."""
         if left.detail and not (self.seeks or self.regroups):
             if self.seed is not None:
@@ -145,7 +145,7 @@ class Plan(Sampling):
         in_bulk.width, in_bulk.drop_last = _DRAWN_AT_ONCE, False
         drawn: list[Any] = []
         deadline = time.monotonic() + seconds
-        for group, is_last, _ in Replay(in_bulk, Mark(epoch)).groups():
+        for group, is_last, _ in Replay(in_bulk, Bookmark(epoch)).groups():
             drawn.extend(group)
             if not is_last and (len(drawn) >= most or time.monotonic() > deadline):
                 return _as_rows(drawn), False
@@ -189,7 +189,7 @@ class Plan(Sampling):
         are_last = chain(repeat(False, before_last), repeat(True))
         return zip(regroup(order.blocks(position), self.width), are_last, repeat(None))
 
-    def _share(self, groups: Iterator[Group], start: Mark, head: list[Any]) -> Iterator[Task]:
+    def _share(self, groups: Iterator[Group], start: Bookmark, head: list[Any]) -> Iterator[Task]:
         """Yield this rank's task from each group. Draws from `head` pad a short last group."""
         epoch, step, position = start[:3]
         world_size, size, width = self.world_size, self.batch_size, self.width
@@ -206,8 +206,8 @@ class Plan(Sampling):
             if size is None:
                 group = group[0] if isinstance(group, list) else group.tolist()[0]
             step += 1
-            # Measured: this takes half the time of Mark(...).
-            yield group, tuple.__new__(Mark, (epoch, step, position, last, detail))
+            # Measured: this takes half the time of Bookmark(...).
+            yield group, tuple.__new__(Bookmark, (epoch, step, position, last, detail))
 
 
 def count_steps(draws: int, width: int, drop_last: bool, first: int) -> int:

@@ -1,27 +1,63 @@
-"""Resume positions, and the rank of this process."""
+"""Bookmarks, which say where a loader resumes, and the rank of this process.
+
+A `Plan` puts a bookmark on each task, the `Cursor` keeps the latest, and `engine/resume/state.py`
+stores it. So the fields of `Bookmark` and the keys of `ResumeDetail` keep their spelling.
+"""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypedDict
 
+import torch
 import torch.distributed as dist
 
 
-class Mark(NamedTuple):
+class ResumeDetail(TypedDict, total=False):
+    """What a sampler or stream that cannot seek needs in order to get back to a bookmark."""
+
+    rank: int  # whose detail this is; see `detail_rank`
+    alone: bool  # one rank saved it in an emergency, so the other ranks' details are missing
+    # For a sampler. `Replay` writes and reads these.
+    check: int  # the checksum of all draws so far
+    next: int  # the checksum of the next step's draws
+    any_key: bool  # the checksums cover keys that are not ints
+    first: object  # the sampler's encoded state_dict() at the start of the epoch
+    own: object  # and the same after `at` draws
+    at: int
+    generator: torch.Tensor  # without a seed, the state from which the order was drawn
+    # For a stream. `StreamTracker` writes and reads these.
+    lanes: list[list[Any]]  # each worker's `StreamOffset`, without its trail
+    trails: list[list[list[int]] | None]  # each worker's `Trail`
+    turn: int  # the worker that makes the next batch
+    left: list[Any]  # the `Bookmark` at the end of the previous epoch
+
+
+class Bookmark(NamedTuple):
     """A resume position: an epoch, and how much of it is delivered. All ranks count alike."""
 
     epoch: int
     step: int = 0  # batches delivered, on each rank
     position: int = 0  # draws used, by all ranks together
     over: bool = False  # nothing is left of the epoch
-    detail: Any = None  # the state and checksums that resume a source that cannot seek
+    detail: ResumeDetail | None = None  # None if the order can be computed from the seed
 
     @classmethod
-    def from_state(cls, state: Mapping[str, Any]) -> "Mark":
+    def from_state(cls, state: Mapping[str, Any]) -> "Bookmark":
+        """Return the bookmark in a loader's saved state."""
         return cls(*(state[name] for name in cls._fields))
 
+    def without_state(self) -> "Bookmark":
+        """Return it with only the detail that checks a replay, and no sampler's own state."""
+        detail, kept = self.detail or {}, ResumeDetail()
+        for key in ("rank", "check", "any_key"):
+            if key in detail:
+                kept[key] = detail[key]
+        return self._replace(detail=kept)
 
-Task = tuple[Any, Mark]  # the indices to read, and the position after they are delivered
-Group = tuple[Any, bool, Any]  # one step's draws, whether it is the last, and its detail
+
+# What a user's sampler gives for a batch or a step: an array or a list of keys, or a single key.
+Keys: TypeAlias = Any
+Task = tuple[Keys, Bookmark]  # the keys to read, and the position after they are delivered
+Group = tuple[Keys, bool, ResumeDetail | None]  # a step's draws, whether it is the last, its detail
 
 
 def process_rank() -> tuple[int, int]:

@@ -18,7 +18,7 @@ import torch
 
 from datamod import state_codec
 from datamod.epoch.checksums import checksum
-from datamod.epoch.position import Group, Mark, detail_rank
+from datamod.epoch.position import Bookmark, Group, detail_rank
 from datamod.epoch.sampling import Sampling
 from datamod.errors import DataWarning, StateError
 from datamod.randomness.held_generators import HeldGenerators
@@ -37,12 +37,10 @@ ALONE = (
 class Replay:
     """Iterates a sampler for one epoch, from the position `start` on.
 
-    Each step's draws come with a `Mark.detail` from which they can be resumed. Its main keys are
-    "check" (the checksum of all draws so far), "next" (that of the next step's), "first" (the
-    sampler's state at the start of the epoch), "own" (its state after "at" draws) and "generator".
+    Each step's draws come with a `ResumeDetail` from which they can be resumed.
     """
 
-    def __init__(self, sampling: Sampling, start: Mark) -> None:
+    def __init__(self, sampling: Sampling, start: Bookmark) -> None:
         self.sampling, self.start = sampling, start
         self.head: list[Any] = []  # the epoch's first draws, if a resume will find them again
         rank = detail_rank(sampling.world_size)
@@ -264,7 +262,7 @@ class _Draws:
         return _NOTHING
 
 
-def only_another_ranks(name: str, saved: Mark, has_state: bool, is_seeded: bool) -> None:
+def only_another_ranks(name: str, saved: Bookmark, has_state: bool, is_seeded: bool) -> None:
     """Warn that a self-sharding source must be replayed unchecked, as another rank saved its state.
 
     It raises instead if the source has state and the loader has a seed. A stateless source whose

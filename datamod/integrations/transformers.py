@@ -17,7 +17,7 @@ from datamod.config.info import Info
 from datamod.engine.hosts.accelerate.prepared import PreparedLoader
 from datamod.engine.hosts.accelerate.processes import Processes
 from datamod.engine.loader import DataLoader
-from datamod.epoch.position import Mark
+from datamod.epoch.position import Bookmark
 from datamod.errors import ConfigError, StateError, conflict, import_extra
 from datamod.indices import length_of
 from datamod.integrations import trl
@@ -222,7 +222,7 @@ class TrainerMixin(accelerate.ChoosesTrainersPlace, _TrainerBase):
         if self.pipeline and (record := self.pipeline.factory().data.record) is not None:
             record.require_training_data()
         loader.load_state_dict(saved["train"])
-        mark: Mark | None = loader.host.parts.cursor.loaded
+        mark: Bookmark | None = loader.host.parts.cursor.loaded
         assert mark is not None
         length, together = length_of(loader), self.args.gradient_accumulation_steps
         is_over = mark.over or (length is not None and mark.step >= length)

@@ -11,7 +11,7 @@ from datamod.engine.dataset_epoch import epoch_aware
 from datamod.engine.fetch.samples import MapFetcher
 from datamod.engine.loader import fetch_spec
 from datamod.engine.messages import EpochSetup, Fetched
-from datamod.epoch.position import Mark, Task
+from datamod.epoch.position import Bookmark, Task
 from datamod.errors import ConfigError, StateError
 from datamod.indices import Indices, as_indices
 from datamod.pipeline.factory import Factory
@@ -31,7 +31,12 @@ class Tracer:
     """
 
     def __init__(
-        self, factory: Factory, rank: int, world_size: int, known: Mark | None, resumed: Mark | None
+        self,
+        factory: Factory,
+        rank: int,
+        world_size: int,
+        known: Bookmark | None,
+        resumed: Bookmark | None,
     ) -> None:
         self._factory, self._known, self._resumed = factory, known, resumed
         self._loader = factory.loader("train", rank, world_size, device=None)
@@ -44,7 +49,7 @@ class Tracer:
             )
         self.plan = plan.for_rank(rank)
 
-    def start_of(self, step: int, epoch: int) -> Mark:
+    def start_of(self, step: int, epoch: int) -> Bookmark:
         """The place before a step. In the resumed epoch, batches are cut from that place on."""
         plan, resumed = self.plan, self._resumed
         position = step * plan.width
@@ -57,9 +62,9 @@ class Tracer:
                     f"Step {step} of epoch {epoch} was before a resume that changed the batch size "
                     "or the world size.\nAsk a new pipeline that has the earlier settings."
                 )
-        return Mark(epoch, step, position)
+        return Bookmark(epoch, step, position)
 
-    def task(self, start: Mark) -> Task:
+    def task(self, start: Bookmark) -> Task:
         """The batch after `start`, as indices among the split's rows, and the place after it."""
         rewinder = Rewinder(sampler=self.plan.source)
         try:
@@ -112,7 +117,7 @@ class Tracer:
             for dataset in datasets:
                 dataset.set_epoch(after.epoch)
             resumed = self._resumed
-            began = resumed if resumed and resumed.epoch == after.epoch else Mark(after.epoch)
+            began = resumed if resumed and resumed.epoch == after.epoch else Bookmark(after.epoch)
             spares = self.plan.with_spares(began)[1] if spec.skips else []
             fetcher = MapFetcher(spec, "inline")
             fetcher.begin(EpochSetup(after.epoch, spares=spares))
@@ -120,13 +125,12 @@ class Tracer:
         finally:
             rewinder.rewind()
 
-    def _tasks(self, start: Mark) -> Iterator[Task]:
+    def _tasks(self, start: Bookmark) -> Iterator[Task]:
         if not (self.plan.seeks or self.plan.regroups):
             for epoch in range(start.epoch):  # its order may follow from its earlier passes
-                deque(self.plan.tasks(Mark(epoch)), maxlen=0)
+                deque(self.plan.tasks(Bookmark(epoch)), maxlen=0)
         return self.plan.tasks(start)
 
-    def _require_same_order(self, known: Mark) -> None:
+    def _require_same_order(self, known: Bookmark) -> None:
         """Raises StateError unless the draws up to there have the checksum that they had."""
-        detail = {key: known.detail[key] for key in known.detail.keys() & {"check", "any_key"}}
-        next(self._tasks(known._replace(detail=detail | {"rank": known.detail["rank"]})), None)
+        next(self._tasks(known.without_state()), None)

@@ -142,7 +142,5 @@ def _step(trainer: Any) -> int:
 
 
 def _known(trainer: Any) -> list[Any]:
-    """Returns the loader's latest `Mark` as a list, without a sampler's own state."""
-    mark = trainer.datamodule.pipeline.cursor.progress.last
-    kept = {key: v for key, v in (mark.detail or {}).items() if key in ("rank", "check", "any_key")}
-    return [*mark[:4], kept]
+    """Returns the loader's latest `Bookmark` as a list, without a sampler's own state."""
+    return list(trainer.datamodule.pipeline.cursor.progress.last.without_state())

@@ -125,14 +125,14 @@ class Diagnostics:
         if report.doubt:
             self.warn("replay", report.doubt)
         if report.cloned_generators:
-            or_seed = ", or give the loader a seed" if report.lane is None else ""
+            or_seed = ", or give the loader a seed" if report.offset is None else ""
             self.warn(
                 "generator",
                 f"{', '.join(report.cloned_generators)} is a random generator that every worker "
                 "starts from a copy of, so the same draws repeat across workers and epochs.\n"
                 f"Reseed it in worker_init_fn{or_seed}.",
             )
-        if report.lane is None or self._workers < 2 or report.asked_worker_id or not delivered:
+        if report.offset is None or self._workers < 2 or report.asked_worker_id or not delivered:
             return
         self._streamed += report.tried
         too_long = self._stream_length is not None and self._streamed > self._stream_length

@@ -10,7 +10,7 @@ import numpy as np
 from torch.utils import data
 
 from datamod.epoch.plan import Plan
-from datamod.epoch.position import Mark, Task
+from datamod.epoch.position import Bookmark, Task
 from datamod.indices import Indices, RowSet, as_indices
 from datamod.sources.views import FarRows, Transformed
 
@@ -69,7 +69,7 @@ class TasksAhead:
         self,
         tasks: Iterator[Task],
         prefetchers: list[tuple[Prefetcher, Narrow]],
-        delivered: Sequence[Mark],
+        delivered: Sequence[Bookmark],
     ) -> None:
         self._tasks, self._prefetchers, self._delivered = tasks, prefetchers, delivered
         self._told: deque[Task] = deque()
@@ -77,7 +77,7 @@ class TasksAhead:
 
     @classmethod
     def of(
-        cls, dataset: Any, plan: Plan, tasks: Iterator[Task], delivered: Sequence[Mark]
+        cls, dataset: Any, plan: Plan, tasks: Iterator[Task], delivered: Sequence[Bookmark]
     ) -> "TasksAhead | None":
         """Wrap `tasks`, or return None if no source prefetches or the plan cannot seek."""
         if not plan.seeks:

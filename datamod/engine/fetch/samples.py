@@ -56,7 +56,7 @@ class BatchTransform:
         spec = self._spec
         if spec.transform is None or isinstance(batch, Nothing):
             return batch
-        step = (report.worker, report.lane.batches) if report and report.lane else (position,)
+        step = (report.worker, report.offset.batches) if report and report.offset else (position,)
         key = derive(spec.seed or 0, "transform", self._epoch, spec.seed_rank, *step)
         held = self._generators
         try:

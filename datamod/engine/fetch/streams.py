@@ -13,10 +13,17 @@ from datamod.compat import huggingface
 from datamod.engine.fetch import datapipes
 from datamod.engine.fetch.samples import Fetcher
 from datamod.engine.fetch.trail import EARLY_BATCHES, Likeness, Trail
-from datamod.engine.messages import BatchReport, EpochSetup, Fetched, FetchSpec, Lane, Nothing
+from datamod.engine.messages import (
+    BatchReport,
+    EpochSetup,
+    Fetched,
+    FetchSpec,
+    Nothing,
+    StreamOffset,
+)
 from datamod.engine.resume import dataset_state
 from datamod.epoch.plan import even_out, share_of_step
-from datamod.epoch.position import Mark, detail_rank
+from datamod.epoch.position import Bookmark, detail_rank
 from datamod.epoch.replay import ALONE, only_another_ranks, opened
 from datamod.errors import StateError, annotate
 from datamod.randomness.held_generators import HeldGenerators
@@ -26,7 +33,9 @@ from datamod.sources.wrappers import name_of
 
 log = logging.getLogger("datamod")
 
-_SAVED_IN_LANE = Lane._fields.index("trail")  # a saved lane has the first release's fields only
+_SAVED_FIELDS = StreamOffset._fields.index(
+    "trail"
+)  # a saved offset has the first release's fields only
 # resumed Hugging Face streams, until their next pass
 _RESUMED: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -34,7 +43,7 @@ _RESUMED: weakref.WeakSet[Any] = weakref.WeakSet()
 class StreamFetcher(Fetcher):
     """Reads batches from one worker's copy of a stream.
 
-    `lane` is its position. To resume, it loads any saved state and reads on until `target`.
+    `offset` is its position. To resume, it loads any saved state and reads on until `target`.
     """
 
     def __init__(
@@ -64,10 +73,10 @@ class StreamFetcher(Fetcher):
 
     def begin(self, setup: EpochSetup) -> None:
         super().begin(setup)
-        self.target = setup.lanes[self.worker] if setup.lanes else Lane()
+        self.target = setup.offsets[self.worker] if setup.offsets else StreamOffset()
         self.stateful, self._is_unread = state_codec.is_stateful(self._stream), True
         if self.target.own is not None and not dataset_state.is_exact(self._stream):
-            self.target = Lane(self.target.batches, self.target.ended)
+            self.target = StreamOffset(self.target.batches, self.target.ended)
         for stream in dataset_state.hugging_face_streams(self._stream) if _RESUMED else ():
             if stream in _RESUMED:
                 _RESUMED.remove(stream)
@@ -79,7 +88,7 @@ class StreamFetcher(Fetcher):
         self._seed_held_generators(setup.epoch)
         if isinstance(dataset, IterDataPipe) and setup.pipe_seed is not None:
             datapipes.seed(dataset, setup.pipe_seed)
-        self.lane = self.target._replace(batches=self.target.at, ended=False, trail=None)
+        self.offset = self.target._replace(batches=self.target.at, ended=False, trail=None)
         self._held.restore(state_codec.decode(self.target.generators or {}))
         if self.target.own is not None:
             self._stream.load_state_dict(state_codec.decode(self.target.own))
@@ -88,17 +97,17 @@ class StreamFetcher(Fetcher):
 
     def collated(self, indices: Any, position: int) -> Fetched:
         report = BatchReport(worker=self.worker)
-        if self.lane.batches < self.target.batches and not self.lane.ended:
+        if self.offset.batches < self.target.batches and not self.offset.ended:
             report.doubt = self._find_the_place()
-        with self.randomness(self.worker, self.lane.batches):
+        with self.randomness(self.worker, self.offset.batches):
             samples = self._read(report)
-            report.lane = self.lane
+            report.offset = self.offset
             if not samples:
                 return Nothing.ENDED, report
             try:
                 return self.collate(samples if self.spec.batched else samples[0]), report
             except Exception as error:
-                annotate(error, f"Raised while collating {self._where(self.lane.batches - 1)}.")
+                annotate(error, f"Raised while collating {self._where(self.offset.batches - 1)}.")
                 raise
 
     def _find_the_place(self) -> str | None:
@@ -135,43 +144,43 @@ class StreamFetcher(Fetcher):
     def _read_again(self, may_give_up: bool) -> Likeness:
         """Replay the stream up to `target`, and compare its samples with the saved trail."""
         saved = self.target.trail and Trail(*self.target.trail)
-        while self.lane.batches < self.target.batches and not self.lane.ended:
-            with self.randomness(self.worker, self.lane.batches):
+        while self.offset.batches < self.target.batches and not self.offset.ended:
+            with self.randomness(self.worker, self.offset.batches):
                 self._read(BatchReport())
-            is_due = may_give_up and saved and self.lane.batches == EARLY_BATCHES
+            is_due = may_give_up and saved and self.offset.batches == EARLY_BATCHES
             if (
                 is_due
-                and self.lane.trail
-                and self.lane.trail.likeness(saved, early=True) == "other"
+                and self.offset.trail
+                and self.offset.trail.likeness(saved, early=True) == "other"
             ):
                 return "other"
-        if self.lane.batches < self.target.batches and self.target.own is None:
+        if self.offset.batches < self.target.batches and self.target.own is None:
             return "other"
-        return self.lane.trail.likeness(saved) if saved and self.lane.trail else "same"
+        return self.offset.trail.likeness(saved) if saved and self.offset.trail else "same"
 
     def _read(self, report: BatchReport) -> list[Any]:
         """This rank's samples for the next batch. Each rank reads the whole step, so all agree."""
-        spec, lane = self.spec, self.lane
-        if lane.ended:
+        spec, offset = self.spec, self.offset
+        if offset.ended:
             return []
         try:
             samples = self._usable(report) if spec.skips else self.samples
             group = list(islice(samples, self.width))
         except Exception as error:
-            annotate(error, f"Raised while loading {self._where(lane.batches)}.")
+            annotate(error, f"Raised while loading {self._where(offset.batches)}.")
             raise
         if self._is_unread:
             self._after_first_read()
         report.tried = len(group) + len(report.skipped)
         ended = len(group) < self.width
-        batches, trail = lane.batches + bool(group), lane.trail
-        if group and lane.own is None:
+        batches, trail = offset.batches + bool(group), offset.trail
+        if group and offset.own is None:
             trail = (trail or Trail.beginning_with(group[0])).after(group[-1], batches)
-        self.lane = Lane(batches, ended, lane.own, lane.at, lane.generators, trail)
+        self.offset = StreamOffset(batches, ended, offset.own, offset.at, offset.generators, trail)
         # At its end a stream may rewind itself, so the state from before that is the one to keep.
         if self.stateful and not ended and (own := state_codec.snapshot(self._stream)) is not None:
             held = state_codec.encode(self._held.states()) if spec.seed is not None else None
-            self.lane = Lane(batches, ended, own, batches, held)
+            self.offset = StreamOffset(batches, ended, own, batches, held)
         if ended and spec.drop_last:
             return []
         if ended and spec.training:
@@ -189,7 +198,7 @@ class StreamFetcher(Fetcher):
         # Only None can be skipped: a generator that has raised cannot go on.
         for sample in self.samples:
             if sample is None:
-                report.skipped.append(f"a sample in {self._where(self.lane.batches)}: it is None")
+                report.skipped.append(f"a sample in {self._where(self.offset.batches)}: it is None")
             else:
                 yield sample
 
@@ -203,62 +212,68 @@ class StreamTracker:
     `left` is where the previous epoch stopped, if the workers go on with the same copies.
     """
 
-    def __init__(self, spec: FetchSpec, workers: int, start: Mark, left: Mark | None) -> None:
+    def __init__(
+        self, spec: FetchSpec, workers: int, start: Bookmark, left: Bookmark | None
+    ) -> None:
         self.rank = detail_rank(spec.world_size)
         self._left: list[Any] | None = None
         left = self.left_before(start) or left
-        if left and left.detail and any(lane.own is not None for lane in self.lanes_at(left)):
+        if left and left.detail and any(offset.own is not None for offset in self.offsets_at(left)):
             detail = {key: value for key, value in left.detail.items() if key != "left"}
             self._left = [*left._replace(detail=detail)]
-        self.mark, self.lanes, self.turn = start, [Lane()] * max(workers, 1), 0
+        self.mark, self.offsets, self.turn = start, [StreamOffset()] * max(workers, 1), 0
         self.to_discard = 0  # batches to read and drop in order to resume
         self.has_had_rows = False  # on any rank, in this pass
         if start.step and start.detail["rank"] == self.rank:
-            self.lanes, self.turn = self.lanes_at(start), start.detail["turn"]
+            self.offsets, self.turn = self.offsets_at(start), start.detail["turn"]
         elif start.step:
             # The state is another rank's, so only its count of batches applies here.
-            self.mark, self.to_discard = Mark(start.epoch), start.step
+            self.mark, self.to_discard = Bookmark(start.epoch), start.step
             self._require_replay_to_fit(spec, start)
-        if replayed := self.to_discard or sum(lane.batches - lane.at for lane in self.lanes):
+        if replayed := self.to_discard or sum(
+            offset.batches - offset.at for offset in self.offsets
+        ):
             log.log(
-                logging.WARNING if replayed > len(self.lanes) else logging.DEBUG,
+                logging.WARNING if replayed > len(self.offsets) else logging.DEBUG,
                 "Resuming by reading %d batches of %s again, as it has no state_dict that holds "
                 "its exact place.",
                 replayed,
                 name_of(spec.dataset),
             )
 
-    def _require_replay_to_fit(self, spec: FetchSpec, start: Mark) -> None:
+    def _require_replay_to_fit(self, spec: FetchSpec, start: Bookmark) -> None:
         stream = untransformed(spec.dataset)
         if huggingface.is_stream(stream):
             return  # its order follows from the epoch
-        has_state = any(lane.own is not None for lane in self.lanes_at(start))
+        has_state = any(offset.own is not None for offset in self.offsets_at(start))
         only_another_ranks(name_of(stream), start, has_state, spec.seed is not None)
 
     @staticmethod
-    def lanes_at(mark: Mark) -> list[Lane]:
+    def offsets_at(mark: Bookmark) -> list[StreamOffset]:
         """Each worker's position, as saved in `mark`."""
-        lanes = mark.detail["lanes"]
-        trails = mark.detail.get("trails", [None] * len(lanes))
-        return [Lane(*lane)._replace(trail=trail) for lane, trail in zip(lanes, trails)]
+        offsets = mark.detail["lanes"]
+        trails = mark.detail.get("trails", [None] * len(offsets))
+        return [
+            StreamOffset(*offset)._replace(trail=trail) for offset, trail in zip(offsets, trails)
+        ]
 
     @staticmethod
-    def left_before(mark: Mark) -> Mark | None:
+    def left_before(mark: Bookmark) -> Bookmark | None:
         """The end of the previous epoch, which `mark` keeps until all workers report a state."""
-        return Mark(*mark.detail["left"]) if mark.detail and "left" in mark.detail else None
+        return Bookmark(*mark.detail["left"]) if mark.detail and "left" in mark.detail else None
 
-    def advance(self, report: BatchReport, delivered: bool) -> Mark:
+    def advance(self, report: BatchReport, delivered: bool) -> Bookmark:
         """Record a worker's report, and return the current position."""
-        assert report.lane is not None
-        self.lanes[report.worker] = report.lane
+        assert report.offset is not None
+        self.offsets[report.worker] = report.offset
         self.has_had_rows |= report.tried > len(report.skipped)
         if delivered:
-            step, turn = self.mark.step + 1, (report.worker + 1) % len(self.lanes)
-            lanes = [[*lane[:_SAVED_IN_LANE]] for lane in self.lanes]
-            detail = {"rank": self.rank, "turn": turn, "lanes": lanes}
-            if any(trails := [lane.trail and [*lane.trail] for lane in self.lanes]):
+            step, turn = self.mark.step + 1, (report.worker + 1) % len(self.offsets)
+            offsets = [[*offset[:_SAVED_FIELDS]] for offset in self.offsets]
+            detail = {"rank": self.rank, "turn": turn, "lanes": offsets}
+            if any(trails := [offset.trail and [*offset.trail] for offset in self.offsets]):
                 detail["trails"] = trails
-            if self._left and any(lane.own is None for lane in self.lanes):
+            if self._left and any(offset.own is None for offset in self.offsets):
                 detail["left"] = self._left
-            self.mark = Mark(self.mark.epoch, step, step, False, detail)
+            self.mark = Bookmark(self.mark.epoch, step, step, False, detail)
         return self.mark

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, NamedTuple, Protocol
 
-from datamod.epoch.position import Mark
+from datamod.epoch.position import Bookmark
 
 
 class PassStart(NamedTuple):
@@ -33,7 +33,7 @@ class Host(Protocol):
 
     needs_full_epoch: bool = False  # if True, a fully skipped training batch is replaced
 
-    def begin_pass(self, saved: Mark | None) -> PassStart:
+    def begin_pass(self, saved: Bookmark | None) -> PassStart:
         """Called as a pass begins. `saved` is loaded state that no pass has used yet."""
         return PassStart("plain")
 
@@ -48,7 +48,7 @@ class Host(Protocol):
         """How many used batches exist only as accumulated gradients, which checkpoints lose."""
         return 0
 
-    def state_loaded(self, saved: Mark, step_change: int) -> bool:
+    def state_loaded(self, saved: Bookmark, step_change: int) -> bool:
         """Called when state is loaded. True reserves it for training, so a look cannot use it up.
 
         `step_change` is how far a new world size or batch size has moved `saved.step`.

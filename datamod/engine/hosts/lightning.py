@@ -19,7 +19,7 @@ from datamod.compat.lightning import (
 from datamod.compat.lightning_fillers import IsFiller, discount_fillers
 from datamod.engine.equal_steps import from_all_ranks
 from datamod.engine.hosts.base import Host, PassStart
-from datamod.epoch.position import Mark, process_rank
+from datamod.epoch.position import Bookmark, process_rank
 
 
 @dataclass
@@ -27,7 +27,7 @@ class _Fit:
     """The pass that Lightning trains on."""
 
     loop: FitLoop
-    origin: Mark | None  # the saved state that it began from
+    origin: Bookmark | None  # the saved state that it began from
     trained_before: int
     is_early: bool  # begun before Lightning's counters were sure to be restored
 
@@ -43,13 +43,15 @@ class LightningHost(Host):
     def __init__(self, expects_trainer: bool = False) -> None:
         self._expects_trainer = expects_trainer
         self._fit: _Fit | None = None
-        self._loaded: tuple[Mark, int] | None = None  # with its step change, until that is applied
+        self._loaded: tuple[Bookmark, int] | None = (
+            None  # with its step change, until that is applied
+        )
         self._has_read_too_early = False  # Lightning holds a pass from before the resume
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_fit": None}
 
-    def begin_pass(self, saved: Mark | None) -> PassStart:
+    def begin_pass(self, saved: Bookmark | None) -> PassStart:
         caller = find_caller()
         if caller.loop is not None and caller.is_fetching:
             return self._begin_training(caller.loop, caller.is_setting_up, saved)
@@ -69,7 +71,7 @@ class LightningHost(Host):
             return 0
         return 0 if loop.hands_over_iterator else loop.accumulated
 
-    def state_loaded(self, saved: Mark, step_change: int) -> bool:
+    def state_loaded(self, saved: Bookmark, step_change: int) -> bool:
         self._has_read_too_early |= self._fit is not None
         self._fit, self._loaded = None, (saved, step_change)
         return self._expects_trainer or find_caller().loop is not None
@@ -113,7 +115,7 @@ class LightningHost(Host):
             self._fit, self._has_read_too_early = None, True
         fit.trained_before, fit.is_early = loop.trained_in_all, False
 
-    def _begin_training(self, loop: FitLoop, is_early: bool, saved: Mark | None) -> PassStart:
+    def _begin_training(self, loop: FitLoop, is_early: bool, saved: Bookmark | None) -> PassStart:
         """Start a training pass. Lightning's epoch only sets the first: it skips after a resume."""
         epoch, replaces_last, self._has_read_too_early = None, False, False
         if self._fit is None or self._fit.loop != loop:
@@ -134,7 +136,7 @@ class LightningHost(Host):
         if not (withheld := self._withheld_states(loop)):
             return loop.epoch
         _, state = withheld[0]
-        return Mark.from_state(state).epoch + 1
+        return Bookmark.from_state(state).epoch + 1
 
     def _withheld_states(self, loop: FitLoop) -> list[tuple[Any, Any]]:
         # Only a seeded loader has `datamod_host`, and only its order follows from the epoch.
@@ -146,11 +148,11 @@ class LightningHost(Host):
         ]
 
 
-def _is_spent(loop: FitLoop, saved: Mark) -> bool:
+def _is_spent(loop: FitLoop, saved: Bookmark) -> bool:
     return saved.over or saved.step >= loop.epoch_limit
 
 
-def _moves_on(loop: FitLoop, saved: Mark) -> bool | None:
+def _moves_on(loop: FitLoop, saved: Bookmark) -> bool | None:
     """Whether Lightning has begun a new epoch; None if it is finishing an empty one."""
     loop.mend_counters()
     if not loop.trained_in_epoch:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from datamod.engine.hosts.base import Host, PassStart
 from datamod.engine.resume.state import warn_of_lost_rest
-from datamod.epoch.position import Mark
+from datamod.epoch.position import Bookmark
 from datamod.errors import StateError
 
 
@@ -21,7 +21,9 @@ class Progress:
     further, to the optimizer's last step.
     """
 
-    def __init__(self, start: Mark, left: Mark | None = None, accumulation: int = 1) -> None:
+    def __init__(
+        self, start: Bookmark, left: Bookmark | None = None, accumulation: int = 1
+    ) -> None:
         self.start, self.marks = start, deque([start], maxlen=2 + accumulation)
         self.keys: deque[Any] = deque()  # each batch's keys, if `Cursor.keeps_keys` is set
         self.samples = 0  # how many all ranks together took from a stream for the last batch
@@ -30,7 +32,7 @@ class Progress:
         self.before = left if left and follows_on and "lanes" in (left.detail or ()) else start
 
     @property
-    def last(self) -> Mark:
+    def last(self) -> Bookmark:
         return self.marks[-1]
 
 
@@ -38,7 +40,7 @@ class Opening(NamedTuple):
     """How a pass starts, as decided by `Cursor.begin`."""
 
     progress: Progress
-    left: Mark | None = None  # where the epoch before this one stopped
+    left: Bookmark | None = None  # where the epoch before this one stopped
     is_restored: bool = False  # `left` or the start comes from saved state
     may_move_on: bool = True  # to the next epoch, if the restored one has nothing left
     is_a_look: bool = False  # a callback's pass, which must not move the training position
@@ -55,8 +57,10 @@ class Cursor:
 
     def __init__(self, host: Host) -> None:
         self.host = host
-        self.loaded: Mark | None = None  # a loaded position that no pass has used yet
-        self.resumed: Mark | None = None  # the position loaded last, even after a pass has used it
+        self.loaded: Bookmark | None = None  # a loaded position that no pass has used yet
+        self.resumed: Bookmark | None = (
+            None  # the position loaded last, even after a pass has used it
+        )
         self.unread_stream: tuple[int, list[Any]] | None = None  # epoch, and states before reading
         # A state saved before a correction changed the rows. Loading it restarts its epoch.
         self.outdated: Mapping[str, Any] | None = None
@@ -65,9 +69,9 @@ class Cursor:
         self._awaits_training = False  # `loaded` is reserved for the host's training pass
         self._progress: Progress | None = None
         self._host_trains = False  # `_progress` is the host's training pass
-        self._origin: Mark | None = None  # the saved state that the host's pass began from
+        self._origin: Bookmark | None = None  # the saved state that the host's pass began from
         # The first look since the latest training batch, and that batch's position.
-        self._look: tuple[Progress, Mark | None] | None = None
+        self._look: tuple[Progress, Bookmark | None] | None = None
         self._asked: int | None = None  # by set_epoch
         self._announced: int | None = None  # by the sampler's set_epoch
         self._accumulation = 1  # batches in a step of the host's optimizer
@@ -104,7 +108,7 @@ class Cursor:
         names = ("epoch", "position", "fingerprint")
         return known is not None and all(state.get(name) == known.get(name) for name in names)
 
-    def load(self, mark: Mark, step_change: int = 0) -> None:
+    def load(self, mark: Bookmark, step_change: int = 0) -> None:
         """Resume from `mark`. `step_change` is how far a new batch or world size moved its step."""
         self.loaded = self.resumed = mark
         self._host_trains = False
@@ -134,7 +138,7 @@ class Cursor:
         if start.kind == "train":
             return self._begin_training(start, used)
         if start.kind == "look" and (self._host_trains or (self.loaded and self._awaits_training)):
-            opening = Opening(Progress(Mark(self.upcoming())), is_a_look=True)
+            opening = Opening(Progress(Bookmark(self.upcoming())), is_a_look=True)
         else:
             self._host_trains = False
             opening = self._open(self.upcoming(), self._last_used())
@@ -145,7 +149,7 @@ class Cursor:
     def move_on(self, progress: Progress) -> Progress:
         """Go on to the next epoch, as the restored one had nothing left."""
         self._offset += 1
-        self._progress = Progress(Mark(progress.start.epoch + 1), None, self._accumulation)
+        self._progress = Progress(Bookmark(progress.start.epoch + 1), None, self._accumulation)
         return self._progress
 
     def batches_to_redo(self) -> int:
@@ -157,21 +161,23 @@ class Cursor:
             return 0
         return count if self._progress.marks[0].step <= last.step - count else 0
 
-    def mark(self, less: int = 0) -> Mark:
+    def mark(self, less: int = 0) -> Bookmark:
         """The position after the last batch that was used, or `less` batches earlier."""
         last = self.loaded or self._last_used(less)
         if self._progress is not None and last is self._progress.start:
             last = self._progress.before
         if self._asked is None:
-            return last or Mark(self.upcoming())
+            return last or Bookmark(self.upcoming())
         if last is not None and last is self.loaded and last.epoch == self._asked:
             return last
-        return last if last and last.over and last.epoch + 1 == self._asked else Mark(self._asked)
+        return (
+            last if last and last.over and last.epoch + 1 == self._asked else Bookmark(self._asked)
+        )
 
-    def _last_fetched(self) -> Mark | None:
+    def _last_fetched(self) -> Bookmark | None:
         return self._progress.last if self._progress and self._host_trains else None
 
-    def _last_used(self, less: int = 0) -> Mark | None:
+    def _last_used(self, less: int = 0) -> Bookmark | None:
         if (progress := self._progress) is None:
             return None
         used = self.host.batches_used() if self._host_trains else None
@@ -186,7 +192,7 @@ class Cursor:
         """The first look since training last fetched a batch."""
         return self._look[0] if self._look and self._look[1] is self._last_fetched() else None
 
-    def _open(self, epoch: int, used: Mark | None) -> Opening:
+    def _open(self, epoch: int, used: Bookmark | None) -> Opening:
         loaded, is_exact = self.loaded, self._asked is not None
         continues = loaded is not None and epoch == loaded.epoch
         if loaded is not None and is_exact and not continues:
@@ -194,12 +200,12 @@ class Cursor:
         if self._announced is not None:
             self._offset = epoch - self._announced
         left = None if continues else loaded or used
-        start = loaded if loaded and continues else Mark(epoch)
+        start = loaded if loaded and continues else Bookmark(epoch)
         self._progress = Progress(start, left, self._accumulation)
         self.loaded = self._asked = self._announced = None
         return Opening(self._progress, left, loaded is not None, may_move_on=not is_exact)
 
-    def _begin_training(self, start: PassStart, used: Mark | None) -> Opening:
+    def _begin_training(self, start: PassStart, used: Bookmark | None) -> Opening:
         look, origin = self._latest_look(), self.loaded
         self._accumulation = start.accumulation
         if start.epoch is not None:
@@ -215,6 +221,6 @@ class Cursor:
         self._host_trains, self._origin, self._look = True, origin, None
         # A look has advanced a stateful sampler, so rewind it for training.
         if origin is None and look and "first" in (detail := look.last.detail or {}):
-            before_the_look = Mark(epoch, detail=detail | {"own": detail["first"]})
+            before_the_look = Bookmark(epoch, detail=detail | {"own": detail["first"]})
             return opening._replace(left=before_the_look, is_restored=True)
         return opening

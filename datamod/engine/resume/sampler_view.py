@@ -12,7 +12,7 @@ from torch.utils import data
 from datamod.engine.hosts.base import Host
 from datamod.engine.resume.cursor import Cursor
 from datamod.epoch.plan import Plan
-from datamod.epoch.position import Mark
+from datamod.epoch.position import Bookmark
 
 
 def no_plan() -> None:
@@ -46,7 +46,7 @@ class SamplerHandle(data.Sampler[Any]):
         if (plan := self._make_plan()) is None:
             yield from self.sampler
             return
-        for indices, _ in plan.tasks(Mark(self._cursor.upcoming())):
+        for indices, _ in plan.tasks(Bookmark(self._cursor.upcoming())):
             if not plan.batched:
                 yield indices
             else:

@@ -8,7 +8,7 @@ from datamod.engine.resume import dataset_state, state
 from datamod.engine.resume.cursor import Cursor
 from datamod.engine.routing import Routing
 from datamod.epoch.plan import Plan
-from datamod.epoch.position import Mark, detail_rank, process_rank
+from datamod.epoch.position import Bookmark, detail_rank, process_rank
 from datamod.indices import length_of
 
 log = logging.getLogger("datamod")
@@ -54,7 +54,7 @@ def load(stored: Any, routing: Routing, cursor: Cursor) -> None:
     """Check that `stored` fits the loader, restore its datasets, and move the cursor there."""
     saved = state.unpacked(stored)
     if cursor.is_outdated(stored):
-        _restart_epoch(Mark.from_state(saved), routing, cursor)
+        _restart_epoch(Bookmark.from_state(saved), routing, cursor)
         return
     identity, layout = routing.identity()
     parsed = mark = state.parse(saved, identity, layout, routing.spec, routing.plan)
@@ -68,15 +68,15 @@ def load(stored: Any, routing: Routing, cursor: Cursor) -> None:
     cursor.load(mark, mark.step - parsed.step)
 
 
-def _restart_epoch(saved: Mark, routing: Routing, cursor: Cursor) -> None:
+def _restart_epoch(saved: Bookmark, routing: Routing, cursor: Cursor) -> None:
     """Move to the start of the saved epoch, unless that epoch was finished."""
-    mark = Mark(saved.epoch)
+    mark = Bookmark(saved.epoch)
     if saved.over:
         mark = _in_todays_steps(saved._replace(detail=None), routing)
     cursor.load(mark, mark.step - saved.step)
 
 
-def _continue_mixture(saved: dict[str, Any], plan: Plan, mark: Mark) -> None:
+def _continue_mixture(saved: dict[str, Any], plan: Plan, mark: Bookmark) -> None:
     """Resume a mixture, whose shares may have changed, keeping the draws before `mark`."""
     if not isinstance(mixing := plan.samplers[-1], HasHistory):
         return
@@ -87,7 +87,7 @@ def _continue_mixture(saved: dict[str, Any], plan: Plan, mark: Mark) -> None:
         log.warning("The new shares begin with epoch %d, as this one is batched.", mark.epoch + 1)
 
 
-def _in_todays_steps(mark: Mark, routing: Routing) -> Mark:
+def _in_todays_steps(mark: Bookmark, routing: Routing) -> Bookmark:
     """`mark` with its step recounted for the current batch size and world size."""
     plan = routing.plan
     if (steps := length_of(routing)) is None:
@@ -104,7 +104,7 @@ def _dataset_rank(routing: Routing) -> int:
     return detail_rank(routing.spec.world_size if routing.plan is None else 1)
 
 
-def _dataset_states(routing: Routing, cursor: Cursor, mark: Mark) -> list[Any]:
+def _dataset_states(routing: Routing, cursor: Cursor, mark: Bookmark) -> list[Any]:
     """The dataset states to save.
 
     A stream's is its state before the epoch was read, and is saved only until every worker has
@@ -113,12 +113,12 @@ def _dataset_states(routing: Routing, cursor: Cursor, mark: Mark) -> list[Any]:
     if routing.plan is not None or (cursor.unread_stream is None and not mark.position):
         return dataset_state.snapshots(routing.spec.dataset)
     epoch, states = cursor.unread_stream or (None, [])
-    lanes = StreamTracker.lanes_at(mark) if mark.detail else []
-    begins_at_the_top = not lanes or any(lane.own is None for lane in lanes)
+    offsets = StreamTracker.offsets_at(mark) if mark.detail else []
+    begins_at_the_top = not offsets or any(offset.own is None for offset in offsets)
     return states if mark.epoch == epoch and not mark.over and begins_at_the_top else []
 
 
-def _restore_datasets(saved: dict[str, Any], routing: Routing, mark: Mark) -> None:
+def _restore_datasets(saved: dict[str, Any], routing: Routing, mark: Bookmark) -> None:
     spec, datasets = routing.spec, saved.get("datasets")
     if datasets is not None:
         is_this_ranks = datasets["rank"] == _dataset_rank(routing)

@@ -11,7 +11,7 @@ from datamod import state_codec
 from datamod.engine.fetch.samples import unwrap_subsets
 from datamod.engine.messages import FetchSpec
 from datamod.epoch.plan import Plan
-from datamod.epoch.position import Mark, detail_rank, process_rank
+from datamod.epoch.position import Bookmark, detail_rank, process_rank
 from datamod.errors import DataWarning, StateError
 from datamod.indices import RowSet, as_indices, length_of
 from datamod.sources.regrouped import regroupings
@@ -52,7 +52,7 @@ def layout(spec: FetchSpec, plan: Plan | None, workers: int) -> dict[str, int]:
     return shape | {"num_workers": max(workers, 1)} if spec.stream else shape
 
 
-def dump(mark: Mark, identity: dict[str, Any], shape: dict[str, int]) -> dict[str, Any]:
+def dump(mark: Bookmark, identity: dict[str, Any], shape: dict[str, int]) -> dict[str, Any]:
     """A mark, a fingerprint and a layout as one dict of plain data."""
     place = mark._replace(detail=_converted(mark.detail, state_codec.encode))._asdict()
     return {"version": VERSION, **place, "fingerprint": identity, "layout": shape}
@@ -91,13 +91,13 @@ def unpacked(stored: Any) -> dict[str, Any]:
 
 def parse(
     state: Any, identity: dict[str, Any], shape: dict[str, int], spec: FetchSpec, plan: Plan | None
-) -> Mark:
+) -> Bookmark:
     """The position in `state`. Raises StateError if it is damaged or is another loader's.
 
     `identity` and `shape` are this loader's `fingerprint` and `layout`.
     """
     try:
-        mark = Mark.from_state(state)
+        mark = Bookmark.from_state(state)
         saved, here = dict(state["fingerprint"]), dict(identity)
         if not all(type(count) is int and count >= 0 for count in mark[:3]):
             raise ValueError(f"epoch, step and position are {mark[:3]}")
@@ -132,7 +132,7 @@ def parse(
     return mark
 
 
-def warn_of_lost_rest(saved: Mark, epoch: int) -> None:
+def warn_of_lost_rest(saved: Bookmark, epoch: int) -> None:
     """Warn if starting `epoch` leaves out the rest of the saved epoch."""
     if saved.position and not saved.over:
         warnings.warn(

@@ -112,7 +112,7 @@ class Inline(Executor):
 
 
 class Gathering(Inline):
-    """An inline executor that gathers runs of batches. The plan must be `is_settled`."""
+    """An inline executor that gathers runs of batches. It needs `Plan.can_draw_ahead`."""
 
     def start(self, setup: EpochSetup, tasks: Iterator[Task], first_worker: int = 0) -> None:
         super().start(setup, tasks)

@@ -142,7 +142,7 @@ class _Worker:
         if self.identity.persistent:
             pass_on_epochs(spec.dataset, setup.dataset_epochs)
         self.fetcher.begin(setup)
-        self.is_first_batch = self.identity.workers > 1 and spec.stream and not setup.lanes
+        self.is_first_batch = self.identity.workers > 1 and spec.stream and not setup.offsets
 
     def _publish(self, base_seed: int) -> None:
         me = self.identity

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from datamod.epoch.position import Mark, Task
+from datamod.epoch.position import Bookmark, Task
 from datamod.errors import ConfigError, StateError
 from datamod.inspection.inspected import Inspected
 from datamod.inspection.render.batch import batch_examples
@@ -30,13 +30,16 @@ class TracedStep:
             )
         self._step, self._pipeline = step, _pipeline_of(leg, config)
         self._batches: dict[str, tuple[Tracer, Task]] = {}
-        known, began = Mark(*stretch.known), Mark(stretch.epoch, stretch.batch, stretch.position)
+        known, began = (
+            Bookmark(*stretch.known),
+            Bookmark(stretch.epoch, stretch.batch, stretch.position),
+        )
         lines = []
         for each in range(leg.world_size) if rank is None else [rank]:
             tracer = Tracer(self._pipeline.factory(), each, leg.world_size, known, began)
             for batch in stretch.batches_of(step):
                 position = stretch.position + (batch - stretch.batch) * tracer.plan.width
-                task = tracer.task(Mark(stretch.epoch, batch, position))
+                task = tracer.task(Bookmark(stretch.epoch, batch, position))
                 self._batches[f"Rank {each}, batch {batch}"] = tracer, task
                 rows = tracer.rows(task)
                 for row, place in zip(rows.tolist(), self._pipeline.places(rows)):

@@ -13,7 +13,7 @@ from datamod.engine.hosts.accelerate.parts import LoaderParts
 from datamod.engine.hosts.base import Host, PassStart
 from datamod.engine.resume import state
 from datamod.engine.resume.cursor import Progress
-from datamod.epoch.position import Mark
+from datamod.epoch.position import Bookmark
 from datamod.errors import ConfigError, DataWarning, StateError
 from datamod.indices import length_of
 
@@ -54,7 +54,7 @@ class AccelerateHost(Host):
         self.needs_full_epoch = spec.skips and spec.training
         self.parts.cursor.host = self
 
-    def begin_pass(self, saved: Mark | None) -> PassStart:
+    def begin_pass(self, saved: Bookmark | None) -> PassStart:
         is_ours, self._is_opening = self._is_opening, False
         self._used = 0 if is_ours and self._is_stream else None
         trains = is_ours and (self._is_stream or self.needs_full_epoch)
@@ -88,7 +88,7 @@ class AccelerateHost(Host):
         if self._has_trained or not self.any_has_trained or self.parts.cursor.loaded is not None:
             return state.packed(saved)
         if self._was_left:  # an evaluation that stopped early, or a look at a batch
-            saved |= state.dump(Mark(saved["epoch"] + 1), *routing.identity())
+            saved |= state.dump(Bookmark(saved["epoch"] + 1), *routing.identity())
         return state.packed(saved | {"trains": self._is_for_training})
 
     def load(self, saved: dict[str, Any]) -> None:
@@ -138,7 +138,7 @@ class AccelerateHost(Host):
                 raise _out_of_pace(loader)
             yield batch, progress
 
-    def _require_one_stream(self, mark: Mark) -> None:
+    def _require_one_stream(self, mark: Bookmark) -> None:
         from accelerate.utils import gather_object
 
         if (self.parts.extras.world_size or 1) == 1:
@@ -171,9 +171,9 @@ class AccelerateHost(Host):
         else:
             steps, position = length_of(plan), count * plan.width
             if steps is not None and count >= steps:
-                cursor.load(Mark(epoch, steps, min(steps * plan.width, len(plan.source)), True))
+                cursor.load(Bookmark(epoch, steps, min(steps * plan.width, len(plan.source)), True))
             else:
-                cursor.load(Mark(epoch, count, position))
+                cursor.load(Bookmark(epoch, count, position))
         cursor.set_epoch(epoch)
         return 0
 
