@@ -9,23 +9,36 @@ from typing import Any
 
 from datamod.config.parse import fill, given_keys
 from datamod.config.schema.base import ComposedOptions, FieldOptions
+from datamod.config.schema.files import arrays, audio, chat, images, scenes, tables, texts
 from datamod.errors import Faults, conflict, show, suggest
 
 Declaration = dict[str, FieldOptions]  # by the fields' names
 
-
-# Each kind's keys in `config.schema.files`, and its class in `datasets.fields`.
-_KINDS = {
-    "image": ("images:ImageKeys", "image:ImageField"),
-    "mask": ("scenes:MaskKeys", "mask:MaskField"),
-    "audio": ("audio:AudioKeys", "audio:AudioField"),
-    "text": ("texts:TextKeys", "text:TextField"),
-    "chat": ("chat:ChatKeys", "chat.field:ChatField"),
-    "label": ("tables:LabelKeys", "label:LabelField"),
-    "features": ("tables:FeaturesKeys", "features:FeaturesField"),
-    "number": ("tables:NumberKeys", "number:NumberField"),
-    "array": ("arrays:ArrayKeys", "array:ArrayField"),
-    "raw": ("tables:RawKeys", "raw:RawField"),
+# Each kind's keys.
+KINDS: dict[str, type[FieldOptions]] = {
+    "image": images.ImageKeys,
+    "mask": scenes.MaskKeys,
+    "audio": audio.AudioKeys,
+    "text": texts.TextKeys,
+    "chat": chat.ChatKeys,
+    "label": tables.LabelKeys,
+    "features": tables.FeaturesKeys,
+    "number": tables.NumberKeys,
+    "array": arrays.ArrayKeys,
+    "raw": tables.RawKeys,
+}
+# Each kind's class, in `datamod.datasets.fields`.
+_CLASSES = {
+    "image": "image:ImageField",
+    "mask": "mask:MaskField",
+    "audio": "audio:AudioField",
+    "text": "text:TextField",
+    "chat": "chat.field:ChatField",
+    "label": "label:LabelField",
+    "features": "features:FeaturesField",
+    "number": "number:NumberField",
+    "array": "array:ArrayField",
+    "raw": "raw:RawField",
 }
 
 
@@ -34,7 +47,7 @@ def field_class(options: FieldOptions) -> Any:
     if getattr(options, "processor", None) is not None:
         return resolve_name("datamod.datasets.fields.chat.images.field:ImageChatField")
     has_tags = getattr(options, "tags", None) is not None
-    name = "tokens.tags:TaggedField" if has_tags else _KINDS[options.kind][1]
+    name = "tokens.tags:TaggedField" if has_tags else _CLASSES[options.kind]
     return resolve_name(f"datamod.datasets.fields.{name}")
 
 
@@ -47,11 +60,10 @@ def declared_fields(given: Mapping[str, Any] | None) -> Declaration:
         kind = keys.pop("kind", None)
         if (name, kind) == ("labels", "text"):
             keys.setdefault("target", True)
-        if not isinstance(kind, str) or kind not in _KINDS:
-            faults.append(f"{key} has the kind {show(kind)}.\n{suggest(kind, _KINDS)}")
+        if not isinstance(kind, str) or kind not in KINDS:
+            faults.append(f"{key} has the kind {show(kind)}.\n{suggest(kind, KINDS)}")
         else:
-            schema = resolve_name(f"datamod.config.schema.files.{_KINDS[kind][0]}")
-            declared[str(name)] = options = fill(schema, key, keys, faults, kind)
+            declared[str(name)] = options = fill(KINDS[kind], key, keys, faults, kind)
             faults.extend(options.faults(key))
     faults.raise_if_any()
     return declared

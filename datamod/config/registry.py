@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
 from typing import Any, NamedTuple
 
+from datamod.config.descriptions import class_description
 from datamod.config.schema import (
     collate,
     datasets,
@@ -42,6 +43,7 @@ class Registration(NamedTuple):
     options: type[Options]
     builder: str | Callable[..., Any] = ""  # "module:name", which is imported when it is needed
     preset: Mapping[str, Any] = {}  # defaults that differ from those of `options`
+    description: str = ""  # if it is not the docstring of `options`
 
 
 def _reader(options: type[Options], path: str) -> Registration:
@@ -52,6 +54,15 @@ def _stage(module: str, **options: type[Options]) -> dict[str, Registration]:
     """Options that the functions of their names build, in that module of the pipeline."""
     prefix = f"datamod.pipeline.{module}:build_"
     return {name: Registration(kind, prefix + name) for name, kind in options.items()}
+
+
+def _model(target: str, description: str, **preset: object) -> Registration:
+    preset = {"_target_": f"datamod.{target}", **preset}
+    return Registration(run.ModelOptions, preset=preset, description=description)
+
+
+def _loader(description: str, **preset: object) -> Registration:
+    return Registration(loader.LoaderOptions, preset=preset, description=description)
 
 
 # The first option of each group is its default.
@@ -135,31 +146,42 @@ _BUILT_IN: dict[str, dict[str, Registration]] = {
     ),
     "loader": {
         "default": Registration(loader.LoaderOptions),
-        "debug": Registration(loader.LoaderOptions, preset={"backend": "inline", "shuffle": False}),
-        "workers": Registration(loader.LoaderOptions, preset={"num_workers": 4}),
-        "gpu": Registration(loader.LoaderOptions, preset={"device": "auto"}),
+        "debug": _loader(
+            "In order and in this process, so that breakpoints work.",
+            backend="inline",
+            shuffle=False,
+        ),
+        "workers": _loader("Four workers, for datasets that decode or augment.", num_workers=4),
+        "gpu": _loader("Delivers batches on the Trainer's device.", device="auto"),
     },
     "model": {
-        "auto": Registration(run.ModelOptions),
-        "mlp": Registration(run.ModelOptions, preset={"_target_": "datamod.models.MLP"}),
-        "cnn": Registration(run.ModelOptions, preset={"_target_": "datamod.models.CNN"}),
-        "unet": Registration(run.ModelOptions, preset={"_target_": "datamod.models.UNet"}),
-        "text": Registration(run.ModelOptions, preset={"_target_": "datamod.models.BagOfTokens"}),
-        "audio": Registration(run.ModelOptions, preset={"_target_": "datamod.models.AudioCNN"}),
-        "causal_lm": Registration(
-            run.ModelOptions,
-            preset={
-                "_target_": "datamod.training.causal_lm.CausalLM",
-                "pretrained": None,
-                "lr": "${lr}",
-            },
+        "auto": _model(
+            "models.auto",
+            "`cnn` for images, `unet` for masks, `audio` for clips, `text` for texts, and "
+            "otherwise `mlp`. These small models take `hidden` and `dropout`.",
+        ),
+        "mlp": _model("models.MLP", "One hidden layer, and an embedding for each category."),
+        "cnn": _model("models.CNN", "Two convolutions and a hidden layer."),
+        "unet": _model("models.UNet", "A small U-Net, with a class for each pixel."),
+        "text": _model("models.BagOfTokens", "The mean of the token vectors, and a hidden layer."),
+        "audio": _model("models.AudioCNN", "A convolution over a spectrogram, and a hidden layer."),
+        "causal_lm": _model(
+            "training.causal_lm.CausalLM",
+            "A language model from transformers. `pretrained` is its name, its folder or a "
+            "`_target_`, and `lr` is the root key, which this option lowers to 2e-5. A batch of "
+            "over `tokens_at_once` (2048, or `null` for no limit) goes through it in slices. "
+            "Other keys go to `from_pretrained`; `dtype` is float32 unless set.",
+            pretrained=None,
+            lr="${lr}",
         ),
     },
     "loss": {"default": Registration(run.LossOptions)},
     "optimizer": {
-        "adamw": Registration(run.OptimizerOptions),
+        "adamw": Registration(run.OptimizerOptions, description="torch's AdamW."),
         "sgd": Registration(
-            run.OptimizerOptions, preset={"_target_": "torch.optim.SGD", "momentum": 0.9}
+            run.OptimizerOptions,
+            preset={"_target_": "torch.optim.SGD", "momentum": 0.9},
+            description="torch's SGD, with `momentum`.",
         ),
     },
     "scheduler": {
@@ -181,7 +203,9 @@ def register(
 
     Args:
         group: dataset, split, sampler, batch_sampler, collate or transform.
-        options: a dataclass of its keys, each with a type and a default.
+        name: the option's name, of letters, digits and underscores.
+        options: a dataclass of its keys, each with a type and a default. `--help` shows its
+            docstring, and for each key the string on the line below it.
         builder: what builds it from an instance of `options`: for a dataset, its `DatasetReader`.
             Given as "module:name", it is not imported for the checks, which keeps them quick.
     """
@@ -211,6 +235,12 @@ def options_of(group: str) -> dict[str, type[Options]]:
 
 def preset_of(group: str, name: str) -> dict[str, Any]:
     return dict(_registrations(group)[name].preset)
+
+
+def description_of(group: str, name: str) -> str:
+    """What the option is, on one line."""
+    registration = _registrations(group)[name]
+    return registration.description or class_description(registration.options)
 
 
 def builder_of(group: str, name: str) -> Any:

@@ -41,14 +41,20 @@ Conditions = Annotated[
 
 
 class Options:
-    """The keys of one option of a group, as a dataclass. Values are checked against its types."""
+    """The keys of one option of a group, as a dataclass. Values are checked against its types.
+
+    `--help` shows the class's docstring, and for each key the string on the line below it.
+    """
 
     name: str  # the option's, such as "weighted"
+    # Classes whose keys of the same names mean the same, so that those are described only there.
+    described_in: ClassVar[tuple[type["Options"], ...]] = ()
 
     def faults(self, key: str) -> Iterable[str]:
         """What is wrong with the keys together, each with its way out. It must read no data.
 
-        `key` is the option's place in the config, such as "sampler".
+        Args:
+            key: The option's place in the config, such as "sampler".
         """
         return ()
 
@@ -64,10 +70,17 @@ class DatasetOptions(Options):
     """The keys that every dataset of files has."""
 
     path: Location | None = None
+    """Where the files are, on a disk or at a URL."""
     label: FieldName | None = None
+    """The column to predict, or `none`. Unset, it is `label`, or the only one of `labels`, `y`,
+    `target`, `targets` and `class`."""
     num_classes: Whole | None = None
+    """The number of classes, or 0 for regression. Unset, the labels decide."""
     cache: bool = False
+    """Decode, parse or tokenise once, and keep the result on disk for later runs."""
     fitted: Location | None = None
+    """A checkpoint whose scaling, categories, vocabulary, classes and transform are used, so that
+    nothing is fitted anew."""
 
     def faults(self, key: str) -> Iterable[str]:
         if self.path is None:
@@ -84,7 +97,8 @@ class FieldOptions(Options):
 
     kind: ClassVar[str]
 
-    column: FieldName | None = None  # by default, the field's own name
+    column: FieldName | None = None
+    """The column that it reads. Unset, it has the field's name."""
 
     def wanted(self, name: str) -> list[FieldName]:
         """The columns that it names. `name` is the field's."""
@@ -101,8 +115,12 @@ class FilterOptions(Options):
     """The keys that leave out rows once the split is made. List it first among the bases."""
 
     where: Conditions | None = None
+    """For each column a value, a list, or any of `min`, `max` (both inclusive) and `not`, as in
+    `{site:[north,east],age:{min:18}}`. Rows that fail are in no split."""
     train_where: Conditions | None = None
+    """As `where`, for the training rows only."""
     exclude: Location | list[Whole] | None = None
+    """The numbers of rows to leave out: a list, or a table with a column `row`."""
 
 
 @dataclass(kw_only=True)
@@ -112,7 +130,11 @@ class ComposedOptions(FilterOptions):
     proposing: ClassVar[tuple[str, ...]] = ()  # the keys that only say which fields to propose
 
     fields: dict[str, Any] | None = None
+    """What a sample holds: a kind, or `kind` and its keys, for each name, as in
+    `{photo:image,outcome:label}`. Keys that only propose fields, such as `label` and `size`, are
+    then refused."""
     keep: FieldList = None
+    """Columns to add to each batch: numbers as tensors, and the rest as lists."""
 
 
 @dataclass

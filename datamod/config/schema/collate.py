@@ -16,17 +16,21 @@ from datamod.config.value_types import Callback
 class CollateOptions(Options):
     """The keys of every built-in collate."""
 
-    as_tuple: bool | list[str] = False  # true for (input, target), or else the fields to give
+    as_tuple: bool | list[str] = False
+    """`true` gives `(input, target)` in place of a dict, and a list gives those fields in that
+    order."""
 
 
 @dataclass
 class AutoCollateOptions(CollateOptions):
-    """Stacks, also dataclasses and None, and pads the dataset's ragged columns."""
+    """As `default`, but it also takes dataclasses and None, refuses samples whose keys differ, and
+    pads the fields that are known to vary in length.
+    """
 
 
 @dataclass
 class DefaultCollateOptions(CollateOptions):
-    """Exactly what torch's default_collate gives."""
+    """Exactly what torch's `default_collate` gives."""
 
 
 @dataclass
@@ -34,7 +38,9 @@ class PackOptions(CollateOptions):
     """Joins sequences end to end, with offsets and position ids."""
 
     max_length: Count | None = None
+    """Cuts off the end of longer sequences."""
     fields: FieldList = None
+    """The fields that are sequences. Unset, any field with an axis may be taken for one."""
 
 
 @dataclass
@@ -42,12 +48,21 @@ class PadOptions(PackOptions):
     """Pads sequences to the longest in the batch."""
 
     side: Literal["left", "right"] = "right"
-    value: float | dict[Any, float] | None = None  # the tokenizer's padding id, or else 0
+    """Where the padding goes: `left` or `right`."""
+    value: float | dict[Any, float] | None = None
+    """A number, or a mapping from fields to numbers. Unset, it is the tokenizer's padding id, or 0.
+    Labels that hold -100 get -100, and attention masks 0, unless a mapping names them."""
     shared: bool = False
+    """Pad all fields to one width."""
     multiple_of: Count = 1
+    """Round the width up to a multiple of this, within `max_length`."""
     mask: bool = False
+    """Give each padded field as a `Padded` with a mask, which is true on real items."""
     lengths: bool = False
-    axis: int | dict[Any, int] | None = None  # the one that the dataset says varies, or else 0
+    """Give each padded field as a `Padded` with the rows' lengths."""
+    axis: int | dict[Any, int] | None = None
+    """The axis of a sample that varies, or a mapping from fields to axes. Unset, it is the one that
+    the dataset declares, or 0."""
 
 
 @dataclass
@@ -55,10 +70,12 @@ class AsListOptions(CollateOptions):
     """Keeps fields as lists with an entry for each sample."""
 
     fields: FieldList = None
+    """The fields to keep as lists. Unset, all."""
 
 
 @dataclass
 class CustomCollateOptions(CustomOptions):
-    """Your own."""
+    """Your own function of a list of samples."""
 
     source: Callback = None
+    """The callable, by its import path or `_target_`."""

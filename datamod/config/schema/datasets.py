@@ -20,31 +20,52 @@ HeldOut = Target | dict[str, Target]  # one dataset, or several by name or in a 
 
 @dataclass
 class ReadyDatasetOptions(FilterOptions):
+    """The keys of datasets that are not read from files."""
+
     input: FieldName | None = None
+    """The field that the model gets. Unset, it is the first with an axis, other than the label."""
     label: ColumnRef | None = None
+    """The label's field, an attribute of the dataset, or a list of labels. Unset, it is the
+    attribute `targets` or `labels`, a field with a usual name, or a tuple's second field."""
     num_classes: Whole | None = None
+    """The number of classes, or 0 for regression. A plain network on a stream needs it."""
 
 
 @dataclass
 class DigitsOptions(ReadyDatasetOptions):
-    """scikit-learn's 1,797 handwritten digits; no download."""
+    """scikit-learn's 1,797 handwritten digits of 1×8×8 (Alpaydin and Kaynak, UCI; CC BY 4.0).
+
+    Nothing is downloaded.
+    """
 
 
 @dataclass
 class CustomDatasetOptions(CustomOptions, ReadyDatasetOptions):
-    """Any map-style or iterable dataset."""
+    """Your own map-style or iterable dataset."""
 
+    source: Target = None
+    """The dataset, or its `_target_` and arguments."""
     val_source: HeldOut = None
+    """A ready validation set, or several by name or in a list."""
     test_source: HeldOut = None
+    """A ready test set, or several."""
     shard: bool | None = None
+    """For a stream on several ranks: `true` if every rank would read the same samples, `false` if
+    it divides itself by rank."""
 
 
 @dataclass
 class MixedDatasetOptions(ReadyDatasetOptions, OpenOptions):
-    """Several datasets by name; other keys go to each part that has them."""
+    """Several datasets, drawn in the shares of `sampler=mixture`.
+
+    Any other key goes to each part that has it and does not set its own.
+    """
 
     parts: dict[str, Any] | None = None
+    """The datasets by name, as in `{web:{name:text,path:web/}}`. Each may have its own `split` and
+    `sampler`. All are files or all are ready-made, and none is a stream."""
     fitted: Location | None = None
+    """One checkpoint for all parts, whose scaling, vocabulary and classes are used."""
 
     def faults(self, key: str) -> Iterator[str]:
         if not self.parts:

@@ -11,12 +11,21 @@ from datamod.errors import show
 
 @dataclass
 class PrepareOptions(Options):
-    """Where `datamod prepare` runs its tasks."""
+    """Where `datamod prepare` runs the tasks of `dataset=shards`.
+
+    Training accepts these keys, and starts no engine.
+    """
 
     engine: Literal["local", "slurm", "ray"] = "local"
-    workers: Count | None = None  # of one core each
-    address: str | None = None  # of a Ray cluster
-    slurm: dict[str, Any] | None = None  # arguments of submitit's SlurmExecutor, and its folder
+    """`local` processes, a `slurm` job array, or a `ray` cluster."""
+    workers: Count | None = None
+    """The tasks that run at once, on one core each. Unset, this machine's cores, 64 on Slurm, or
+    all of a Ray cluster."""
+    address: str | None = None
+    """The Ray cluster to join. Unset, `RAY_ADDRESS`, or else a Ray on this machine."""
+    slurm: dict[str, Any] | None = None
+    """Arguments of submitit's `SlurmExecutor`, such as `partition`, `mem`, `cpus_per_task` (1) and
+    `time` (240 minutes), and the `folder` for its logs (`outputs/prepare`)."""
 
     def faults(self, key: str) -> Iterator[str]:
         for name, engine in (("address", "ray"), ("slurm", "slurm")):

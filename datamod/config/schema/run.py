@@ -29,16 +29,27 @@ class ModelOptions(OpenOptions):
     """A network or a LightningModule; other keys are its arguments."""
 
     _target_: str = "datamod.models.auto"
+    """An `nn.Module`, a LightningModule, or a function that returns one. The group's other keys are
+    its arguments."""
 
 
 @dataclass
 class LossOptions(OpenOptions):
-    """What training minimises; other keys are the arguments of `_target_`."""
+    """Cross-entropy, or squared error for quantities.
 
-    _target_: str | None = None  # by default cross-entropy, or squared error for quantities
+    A language model or a LightningModule has its own loss, and refuses these keys.
+    """
+
+    _target_: str | None = None
+    """A class or function of the outputs and the labels, which gives their mean loss or each row's.
+    Other keys are its arguments."""
     label_smoothing: Share = 0.0
+    """As in torch's cross-entropy."""
     class_weights: Literal["balanced"] | list[NonNegative] | dict[str, NonNegative] | None = None
-    row_weights: str | int | None = None  # a field
+    """A list, a mapping from classes' names to weights, or `balanced`. With several tags for a row,
+    they are torch's `pos_weight`."""
+    row_weights: str | int | None = None
+    """A field with a weight for each row. It cannot go with MixUp."""
 
     def faults(self, key: str) -> Iterable[str]:
         for name in self.extras if self._target_ is None else ():
@@ -51,15 +62,20 @@ class OptimizerOptions(OpenOptions):
     """An optimizer; other keys are its arguments, and the root key lr is its learning rate."""
 
     _target_: str = "torch.optim.AdamW"
-    weight_decay: NonNegative | None = None  # the optimizer's own: 0.01 for AdamW, 0 for SGD
+    """Any optimizer. Other keys are its arguments."""
+    weight_decay: NonNegative | None = None
+    """Unset, the optimizer's own: 0.01 for AdamW, and 0 for SGD."""
 
 
 @dataclass
 class SchedulerOptions(OpenOptions):
-    """A scheduler of the learning rate; other keys are its arguments."""
+    """A constant learning rate, unless `_target_` is set."""
 
     _target_: str | None = None
-    interval: Literal["step", "epoch"] | None = None  # step, if it takes the number of steps
+    """Any scheduler. Other keys are its arguments, and one named `total_steps` or
+    `num_training_steps` gets the run's length."""
+    interval: Literal["step", "epoch"] | None = None
+    """When it is stepped: each `step` or `epoch`. Unset, each step if it takes the run's length."""
 
     def faults(self, key: str) -> Iterable[str]:
         if self._target_ is None:
@@ -72,21 +88,27 @@ class SchedulerOptions(OpenOptions):
 
 @dataclass
 class CosineOptions(SchedulerOptions):
-    """A linear warm-up, and then half a cosine."""
+    """A linear warm-up to `lr`, and then half a cosine."""
 
     _target_: str | None = "datamod.training.optimization.cosine"
-    warmup: Whole | Share = 0.05  # a share of the steps, or their number
-    floor: Share = 0.0  # the share of lr that is left at the end
+    warmup: Whole | Share = 0.05
+    """A share of the steps, or their number."""
+    floor: Share = 0.0
+    """The share of `lr` that is left at the end."""
 
 
 @dataclass
 class TrainerOptions(OpenOptions):
-    """Lightning's Trainer; it takes any of its arguments."""
+    """Lightning's Trainer. It takes any of its arguments, with objects given by `_target_`."""
 
     max_epochs: Annotated[int, Rule(lambda n: n >= -1, "-1 or more")] | None = None
+    """Unset, 15, unless `max_steps` is set. -1 is no limit."""
     max_steps: Annotated[int, Rule(lambda n: n >= -1, "-1 or more")] = -1
+    """The most optimizer steps; -1 is no limit."""
     accelerator: str = "auto"
+    """Such as `cpu` or `gpu`."""
     devices: int | str | list[int] = 1
+    """Their number on each node, a list of them, or `auto`."""
 
 
 @dataclass
@@ -94,13 +116,26 @@ class RootOptions(Options):
     """The keys that belong to no group."""
 
     seed: int = 0
+    """Seeds the order, the augmentation and the model. It does not move the split."""
     ckpt_path: str | None = None
-    init_from: str | None = None  # a run or a checkpoint, whose weights this one starts from
-    freeze: str | list[str] | None = None  # patterns of the parameters that are not trained
+    """A checkpoint to resume from, on a disk or at a URL. The run keeps its learning rate."""
+    init_from: str | None = None
+    """A run or a checkpoint whose weights a new run starts from."""
+    freeze: str | list[str] | None = None
+    """Names of the layers or parameters that are not trained, in which `*` stands for anything."""
     lr: NonNegative = 0.003
+    """The optimizer's learning rate."""
     checkpoint_every: Count | None = None
-    row_losses: bool = True  # keep each training row's mean loss, for `datamod suspects`
-    skip_steps: list[StepRange] | None = None  # unset, those of the checkpoint
-    early_stopping: Count | None = None  # validations without a better metric
-    metric: str | None = None  # decides the best checkpoint and a sweep's order; val/loss if unset
-    direction: Literal["minimize", "maximize"] | None = None  # for a metric of the user's own
+    """Also save every so many steps, and not only after each epoch."""
+    row_losses: bool = True
+    """Keep each training row's mean loss, for `datamod suspects`."""
+    skip_steps: list[StepRange] | None = None
+    """Steps to leave out, as pairs of the first and the last: `[[1190,1260]]`. Unset, the
+    checkpoint's."""
+    early_stopping: Count | None = None
+    """Stop after so many validations without a better `metric`. The result is then the best
+    checkpoint."""
+    metric: str | None = None
+    """What the best checkpoint and a sweep go by. Unset, `val/loss`."""
+    direction: Literal["minimize", "maximize"] | None = None
+    """`minimize` or `maximize`, for a metric that your own code logs."""

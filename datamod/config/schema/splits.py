@@ -25,10 +25,17 @@ class HoldoutOptions(Options):
     """Random rows, stratified where there are class labels."""
 
     val: SplitSize | None = None
+    """The rows for validation: a share such as `0.1`, or a count. 0 turns it off. Unset, a fifth,
+    unless the data has its own."""
     test: SplitSize | None = None
+    """The rows for the test, in the same way. Unset, none but the data's own."""
     seed: int = 0
+    """Decides the split, which the root key `seed` does not."""
     stratify: bool | None = None
-    blocks: bool | None = None  # of shards, rows that lie together; by default if they are large
+    """Keep each class's share on every side. Unset, it is done where possible; `true` makes it an
+    error where not."""
+    blocks: bool | None = None
+    """Of shards, hold out rows that lie together. Unset, true over 10 GB."""
 
     def faults(self, key: str) -> Iterator[str]:
         yield from _leaves_no_training_rows(self.val, self.test)
@@ -41,9 +48,12 @@ class HoldoutOptions(Options):
 
 @dataclass
 class GroupOptions(Options):
-    """Whole groups, so that none is on two sides."""
+    """Whole groups, so that none is on two sides. It needs `by`."""
+
+    described_in = (HoldoutOptions,)
 
     by: ColumnRef | None = None
+    """The column of groups, or `similar` for near copies of images or texts."""
     val: SplitSize | None = None
     test: SplitSize | None = None
     seed: int = 0
@@ -55,9 +65,15 @@ class GroupOptions(Options):
 
 @dataclass
 class HashOptions(Options):
-    """Rows by a hash of their key, so that they stay on their side when data is added."""
+    """Rows by a hash of their key, so that they stay on their side when data is added.
+
+    `val` and `test` must be shares.
+    """
+
+    described_in = (HoldoutOptions,)
 
     by: ColumnRef | None = None
+    """The column of keys. Only shards can do without, and then go by each row's file and place."""
     val: Share | None = None
     test: Share | None = None
     seed: int = 0
@@ -71,14 +87,21 @@ class HashOptions(Options):
 
 @dataclass
 class TimeOptions(Options):
-    """The latest rows by a column's values."""
+    """The latest rows. Equal times stay on one side."""
+
+    described_in = (HoldoutOptions,)
 
     by: ColumnRef | None = None
+    """The column of numbers, dates or ISO text. A series has its own."""
     val: SplitSize | None = None
     test: SplitSize | None = None
     cutoff: Any = None
+    """The time from which rows are for validation, in place of `val`."""
     test_cutoff: Any = None
-    gap: Whole | Duration = 0  # what is left out before each held-out part
+    """The time from which rows are for the test, in place of `test`."""
+    gap: Whole | Duration = 0
+    """What is left out before each held-out part: a time such as `12h` or `7d`, or a number of
+    distinct times."""
 
     def faults(self, key: str) -> Iterator[str]:
         yield from _needs_a_column(self.name, self.by)
@@ -91,12 +114,17 @@ class TimeOptions(Options):
 class KFoldOptions(Options):
     """One fold of a cross-validation."""
 
+    described_in = (HoldoutOptions,)
+
     folds: Annotated[int, Rule(lambda n: n >= 2, "2 or more")] = 5
+    """Their number, 2 or more."""
     fold: Whole = 0
+    """The one to validate on, from 0."""
     test: SplitSize | None = None
     seed: int = 0
     stratify: bool | None = None
     by: ColumnRef | None = None
+    """A column of groups to keep whole, or `similar` for near copies."""
 
     def faults(self, key: str) -> Iterator[str]:
         if self.fold >= self.folds:
@@ -108,13 +136,20 @@ class KFoldOptions(Options):
 
 @dataclass
 class GivenOptions(Options):
-    """Rows that you have assigned, or the dataset's own parts."""
+    """Rows that you assign by their numbers, with `by` or with `path`; or else the dataset's own
+    parts.
+    """
 
     train: RowList | None = None
+    """Row numbers, as a list or a .npy, JSON or text file. Unset, the rest."""
     val: RowList | None = None
+    """The same for validation."""
     test: RowList | None = None
+    """The same for the test."""
     by: ColumnRef | None = None
+    """A column that says train, val or test."""
     path: Location | None = None
+    """The `split.npz` of a run, or of `DataModule.save_split`."""
 
     def faults(self, key: str) -> Iterator[str]:
         for part in ("train", "val", "test"):

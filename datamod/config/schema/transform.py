@@ -13,13 +13,22 @@ Deviation = Annotated[float, Rule(lambda value: value > 0, "above 0")]
 
 @dataclass
 class TransformOptions(Options):
-    """Samples as they are, unless train or eval is set."""
+    """Samples as they are, unless `train` or `eval` is set."""
 
     train: Callback | list[Callback] = None
+    """A callable for training, by its import path or `_target_`, or a list of them. It replaces
+    that half of a ready option."""
     eval: Callback | list[Callback] = None
+    """The same for all other splits."""
     field: FieldName | None = None
+    """The field that the steps get. Unset, those of image libraries get the image, and any other
+    the whole sample."""
     per: Literal["auto", "sample", "batch"] = "auto"
-    fields: dict[str, Any] | None = dataclasses.field(default=None, kw_only=True)  # each one's own
+    """Whether steps get each `sample` or the collated `batch`. `auto` gives batches to datamod's
+    steps at the end of the list, and from a MixUp or CutMix on."""
+    fields: dict[str, Any] | None = dataclasses.field(default=None, kw_only=True)
+    """A transform for each of several fields, as in
+    `{photo:imagenet,scan:{name:cifar,size:64}}`."""
 
 
 @dataclass
@@ -38,15 +47,20 @@ class ImageNetOptions(RecipeOptions):
     """Random resized crops and flips, normalised as for ImageNet; centre crops to evaluate."""
 
     size: Count = 224
+    """The side of the square that comes out."""
     mean: float | list[float] = dataclasses.field(default_factory=lambda: [0.485, 0.456, 0.406])
+    """One number, or one for each channel, on the scale of 0 to 1."""
     std: Deviation | list[Deviation] = dataclasses.field(
         default_factory=lambda: [0.229, 0.224, 0.225]
     )
+    """The standard deviation, in the same way."""
 
 
 @dataclass
 class CifarOptions(RecipeOptions):
-    """Small shifts and flips for small images, normalised."""
+    """For small images: resized, shifted by up to an eighth, flipped and normalised."""
+
+    described_in = (ImageNetOptions,)
 
     size: Count = 32
     mean: float | list[float] = 0.5

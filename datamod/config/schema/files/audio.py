@@ -10,32 +10,44 @@ from datamod.config.schema.files.tables import Positive, SeveralLabelsOptions
 
 @dataclass
 class AudioKeys(MediaKeys):
-    """A waveform, from a file or a part of one."""
+    """A WAV, FLAC, OGG or MP3 clip, as float32 `[channels, time]`."""
 
     kind: ClassVar[str] = "audio"
 
-    sample_rate: Count | None = None  # the commonest, or what a checkpoint was trained on
-    channels: Count | None = None  # 1, or what a checkpoint was trained on
-    max_seconds: Positive | None = None  # of each clip's start
-    start: FieldName | None = None  # the columns that choose a part of each recording
+    sample_rate: Count | None = None
+    """Other rates are resampled to it. Unset, it is the commonest."""
+    channels: Count | None = None
+    """A clip with another number is averaged, and the mean goes to each channel. Unset, 1."""
+    max_seconds: Positive | None = None
+    """Read only so much of each clip's start."""
+    start: FieldName | None = None
+    """The column that says where in its recording a clip starts: in seconds, unless its name ends
+    in `_ms`, `_sample` or `_frame`."""
     end: FieldName | None = None
+    """The column that says where it ends."""
     duration: FieldName | None = None
+    """The column that says how long it is."""
 
 
 @dataclass
 class AudioFolderOptions(ComposedOptions, SeveralLabelsOptions):
-    """Audio clips in class folders, or listed in a manifest table."""
+    """Audio clips in class folders, or listed in a manifest table.
+
+    Unset, `start`, `end` and `duration` are found by name; `none` turns each off.
+    """
 
     proposing = (
         *("sample_rate", "channels", "max_seconds", "start", "end", "duration"),
         "label_separator",
     )
+    described_in = (AudioKeys,)
 
     sample_rate: Count | None = None
     channels: Count | None = None
     max_seconds: Positive | None = None
-    audio: FieldName | None = None  # a manifest's column of paths
-    root: Location | None = None  # where those paths start, if not beside the manifest
-    start: FieldName | None = None  # as the field's, or none
+    audio: FieldName | None = None
+    """A manifest's column of paths. Unset, it is found."""
+    root: Location | None = None
+    start: FieldName | None = None
     end: FieldName | None = None
     duration: FieldName | None = None

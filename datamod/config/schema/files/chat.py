@@ -23,22 +23,43 @@ Droppable = Literal["reasoning", "system", "tools", "documents", "text"]
 
 @dataclass(kw_only=True)
 class _Conversations(Options):
+    """The keys that the field and the dataset share."""
+
     tokenizer: Location | None = None
-    processor: Location | None = None  # in place of the tokenizer, for conversations with images
+    """A model's name on the Hugging Face Hub, or a folder from `save_pretrained`."""
+    processor: Location | None = None
+    """The same, in place of `tokenizer`, for conversations with images."""
     processor_args: dict[str, Any] | None = None
-    images: FieldName | None = None  # their column, or none
-    root: Location | None = None  # where their relative paths start, if not beside the table
+    """Settings for the processor, such as `{max_pixels:401408}`."""
+    images: FieldName | None = None
+    """The column of images, or `none`. Unset, it is found by name."""
+    root: Location | None = None
+    """Where the images' relative paths start, if not beside the table."""
     template: Location | None = None
+    """A Jinja file, the name of one of the tokenizer's templates, or `none`. Unset, the tokenizer's
+    own."""
     template_args: dict[str, Any] | None = None
+    """Variables for the template, such as `{enable_thinking:false}`."""
     train_on: Literal["answers", "last", "all"] = "answers"
+    """What takes a loss: all `answers`, the `last` answer, or `all` tokens. Answers that are turned
+    off never do."""
     max_length: Count | None = None
+    """Cuts each conversation, or each side of a pair, to so many tokens."""
     messages: FieldName | None = None
+    """The column of messages. Unset, this and the next four are found by name."""
     prompt: FieldName | None = None
+    """The column of prompts."""
     completion: FieldName | None = None
+    """The column of their answers."""
     chosen: FieldName | None = None
+    """The column of a preference pair's better answer."""
     rejected: FieldName | None = None
-    drop: FieldList = None  # columns, and keys of messages, that are not to be obeyed
+    """The column of its worse answer."""
+    drop: FieldList = None
+    """Columns, and flags, media or reasoning among a message's keys, to read the file without."""
     template_drops: Droppable | list[Droppable] | None = None
+    """What the template may leave out: any of `reasoning`, `system`, `tools`, `documents` and
+    `text`. Otherwise such a row is refused."""
 
     def faults(self, key: str) -> Iterable[str]:
         yield from super().faults(key)
@@ -64,18 +85,25 @@ class _Conversations(Options):
 
 @dataclass(kw_only=True)
 class ChatKeys(_Conversations, FieldOptions):
-    """Conversations. `column` holds their messages, or their ready ids if it is input_ids."""
+    """A conversation, written by a chat template, as `input_ids` and `labels`.
+
+    `column` holds its messages, or ready ids if it is `input_ids`.
+    """
 
     kind = "chat"
 
 
 @dataclass
 class ChatOptions(_Conversations, ComposedOptions, PackingOptions, TabularOptions):
-    """Conversations, or prompts and completions, for fine-tuning a language model."""
+    """Conversations, prompts with completions, or preference pairs, from any table.
+
+    It takes no `label`.
+    """
 
     proposing = tuple(key.name for key in fields(_Conversations))
 
     cache: bool = True
+    """Tokenise once, and keep the tokens on disk for later runs."""
 
     def faults(self, key: str) -> Iterable[str]:
         yield from super().faults(key)

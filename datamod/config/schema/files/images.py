@@ -10,6 +10,7 @@ from datamod.config.schema.base import (
     FieldName,
     FieldOptions,
     Location,
+    Options,
 )
 from datamod.config.schema.files.tables import SeveralLabelsOptions
 from datamod.config.value_types import Rule
@@ -23,19 +24,27 @@ ImageRange = Annotated[
 class MediaKeys(FieldOptions):
     """For a column of files, or of their paths."""
 
-    root: Location | None = None  # where relative paths start, if not beside the table
+    root: Location | None = None
+    """Where relative paths start, if not beside the table."""
 
 
 @dataclass
 class ImageKeys(MediaKeys):
-    """An image, as uint8 [C, H, W]."""
+    """An image from a path or a cell's bytes, as uint8 `[C, H, W]`."""
 
     kind: ClassVar[str] = "image"
 
     size: Count | list[Count] | Literal["own"] | None = None
-    stretch: bool = False  # the whole image is brought to that size, and not its middle
-    channels: Channels | Literal["auto"] | None = None  # unset, 3
-    range: ImageRange | None = None  # of images with over 8 bits; unset, that of the training rows
+    """A number for a square, `[height,width]`, or in a field `own` to resize none. Unset, the
+    transform decides, or else the size that the images share, or else 256."""
+    stretch: bool = False
+    """Resize the whole image, and not its largest middle part of that shape."""
+    channels: Channels | Literal["auto"] | None = None
+    """1 for grey, or 3, which unset means. In a field, `auto` is 1 if a sample of the images is
+    grey."""
+    range: ImageRange | None = None
+    """`[black,white]`, for images of more than 8 bits; values beyond are clipped. Unset, it is
+    learnt from the training images."""
 
 
 @dataclass
@@ -43,9 +52,11 @@ class ImageFolderOptions(ComposedOptions, SeveralLabelsOptions):
     """Images in class folders, or listed in a manifest table."""
 
     proposing: ClassVar[tuple[str, ...]] = ("size", "channels", "range", "label_separator")
+    described_in: ClassVar[tuple[type[Options], ...]] = (ImageKeys,)
 
     size: Count | list[Count] | None = None
-    channels: Channels | None = None  # 3, or what a checkpoint was trained on
-    range: ImageRange | None = None  # of images with over 8 bits; unset, that of the training rows
-    image: FieldName | None = None  # a manifest's column of paths
-    root: Location | None = None  # where those paths start, if not beside the manifest
+    channels: Channels | None = None
+    range: ImageRange | None = None
+    image: FieldName | None = None
+    """A manifest's column of paths. Unset, it is the only such column."""
+    root: Location | None = None

@@ -18,7 +18,11 @@ class PackingOptions(Options):
     """
 
     pack: PackSize | None = None
+    """Fit whole samples into rows of so many tokens, from 2 to 16,777,216. The loader then counts
+    packs."""
     overlong: Literal["auto", "split", "truncate", "refuse"] = "auto"
+    """For a sample longer than `pack`: `split`, `truncate` or `refuse`. `auto` splits documents and
+    truncates conversations."""
 
     def faults(self, key: str) -> Iterable[str]:
         yield from super().faults(key)

@@ -12,7 +12,7 @@ from datamod.config.schema.base import (
     FieldName,
     Location,
 )
-from datamod.config.schema.files.images import ImageFolderOptions, ImageRange, MediaKeys
+from datamod.config.schema.files.images import ImageFolderOptions, ImageKeys, ImageRange, MediaKeys
 from datamod.config.value_types import Rule
 from datamod.errors import conflict
 
@@ -27,14 +27,20 @@ Ignored = Literal["none"] | int | list[MaskValue] | None  # unset, 255 unless th
 
 @dataclass
 class MaskKeys(MediaKeys):
-    """A class for each pixel of an image."""
+    """A class for each pixel of an image, as int64 `[H, W]`. It is moved with that image."""
 
     kind: ClassVar[str] = "mask"
 
-    of: str | None = None  # the image's field, if there are several
+    of: str | None = None
+    """The image's field. Unset, the one image before it."""
     classes: MaskClasses = None
+    """Names for 0, 1, 2 and so on, or a mapping from each name to its number or `[r,g,b]` colour.
+    Unset, the masks' numbers."""
     num_classes: Count | None = None
+    """From 2 to 65,536. Unset, the largest number + 1."""
     ignore: Ignored = None
+    """The pixels that have no class: a number, a list of numbers and colours, or `none`. Unset, 255
+    unless that is a class, -1 and 65535."""
 
     def faults(self, key: str) -> Iterable[str]:
         return _class_faults(key, self.classes, self.num_classes)
@@ -42,13 +48,23 @@ class MaskKeys(MediaKeys):
 
 @dataclass
 class SegmentationOptions(ImageFolderOptions):
-    """Images with a mask of classes for each, matched by name or by a manifest table."""
+    """Images with a mask for each, matched by name or by a manifest table.
+
+    `size` resizes the whole image. It takes no `label`.
+    """
 
     proposing = (*ImageFolderOptions.proposing, "classes", "ignore")
+    described_in = (ImageKeys, MaskKeys)
 
-    mask: FieldName | None = None  # a manifest's column or, like `image` here, a folder
-    image_suffix: str | None = None  # endings by which the names differ, before the extension
+    image: FieldName | None = None
+    """The images' folder inside `path`, or a manifest's column. Unset, it has a usual name."""
+    mask: FieldName | None = None
+    """The same for the masks."""
+    image_suffix: str | None = None
+    """The ending of the images' names that the masks' lack, such as `_leftImg8bit`. Files without
+    it are passed over."""
     mask_suffix: str | None = None
+    """The same for the masks, such as `_gtFine_labelIds`."""
     classes: MaskClasses = None
     ignore: Ignored = None
 
@@ -76,14 +92,24 @@ def _class_faults(key: str, classes: Any, num_classes: int | None) -> Iterable[s
 
 @dataclass
 class CocoOptions(ComposedOptions, DatasetOptions):
-    """Images with boxes, from annotations in COCO's JSON."""
+    """Images with boxes.
 
-    root: Location | None = None  # where the images' file names start
-    size: Count | list[Count] | None = None  # unset, each image keeps its own
+    `path` is a JSON file in COCO's format, or a folder or glob with one for each part. It takes no
+    `label` or `fields`.
+    """
+
+    described_in = (ImageKeys,)
+
+    root: Location | None = None
+    """Where the images' file names start. Unset, the file's folder or the one above."""
+    size: Count | list[Count] | None = None
+    """The whole image is resized to it. Unset, each keeps its own."""
     channels: Channels | None = None
     range: ImageRange | None = None
-    crowd: bool = False  # keep crowd boxes, marked in the field iscrowd
-    background: bool = False  # leave class 0 for it, as torchvision's detectors need
+    crowd: bool = False
+    """Keep boxes that are flagged `iscrowd` or `ignore`, and mark them in the field `iscrowd`."""
+    background: bool = False
+    """Leave class 0 for the background, as torchvision's detectors need."""
 
     def faults(self, key: str) -> Iterable[str]:
         yield from super().faults(key)

@@ -15,8 +15,10 @@ from datamod.config.schema.base import (
     Location,
     Whole,
 )
-from datamod.config.schema.files.images import ImageRange
+from datamod.config.schema.files.images import ImageKeys, ImageRange
 from datamod.config.schema.files.packing import PackingOptions
+from datamod.config.schema.files.tables import FeaturesKeys
+from datamod.config.schema.files.texts import TextKeys
 from datamod.config.value_types import Rule
 from datamod.errors import is_integer
 
@@ -45,26 +47,40 @@ class ShardsOptions(ComposedOptions, PackingOptions, DatasetOptions):
         *("input", "columns", "drop", "categorical", "size", "channels", "range"),
         *("text", "tokenizer", "vocab_size", "max_length", "end_token"),
     )
+    described_in = (ImageKeys, TextKeys, FeaturesKeys)
 
     path: ShardPaths | dict[str, ShardPaths] | None = None  # type: ignore[assignment]
+    """A file, folder, glob or brace list, a list of those, or a mapping from `train`, `val` and
+    `test` to them."""
     format: Literal["tar", "parquet", "jsonl"] | None = None
+    """`tar`, `parquet` or `jsonl`. Unset, the files' names decide."""
     cache_limit: ByteSize = "10GB"
+    """The most that this dataset's blocks take on the disk. Its index comes on top."""
     block_size: ByteSize | None = None
+    """For tar and JSON Lines, such as `1MB`. Smaller blocks mix better, and take more requests.
+    Unset, it follows from the limit and the data's size."""
     index: Location | None = None
+    """A folder or URL that keeps the index, so that only one machine scans the files."""
     input: FieldName | None = None
+    """The field that the model gets."""
     columns: FieldList = None
+    """The columns to read. Unset, all but ids and nested ones."""
     drop: FieldList = None
+    """Columns to leave out."""
     categorical: FieldList = None
     size: Count | list[Count] | None = None
     channels: Channels | None = None
     range: ImageRange | None = None
     text: FieldName | None = None
+    """The column to tokenise. Unset, one with a usual name, or the only one."""
     tokenizer: Location | None = None
     vocab_size: Count | None = None
     max_length: Count | None = None
     end_token: str | None = None
     timeout: Annotated[float, Rule(lambda n: 0 < n < 1e6, "above 0")] = 30.0
+    """Seconds without a byte before a request fails."""
     retries: Whole = 6
+    """Further attempts after a failed request."""
 
     def faults(self, key: str) -> Iterator[str]:
         yield from super().faults(key)

@@ -46,6 +46,7 @@ class ColumnsKeys(FieldOptions):
     """The keys of a field that may be made of several columns."""
 
     columns: FieldList = None
+    """Several columns in place of `column`, in their order in the sample."""
 
     def wanted(self, name: str) -> list[FieldName]:
         if self.columns is None:
@@ -61,13 +62,20 @@ class ColumnsKeys(FieldOptions):
 
 @dataclass
 class LabelKeys(ColumnsKeys):
-    """A class, several classes, or one or more quantities."""
+    """What the model learns: an int64 class, a float32 quantity, or a vector of several.
+
+    Rows without one are dropped.
+    """
 
     kind: ClassVar[str] = "label"
 
-    num_classes: Whole | None = None  # 0 for quantities
-    separator: Delimiter | None = None  # of the tags in a cell
-    as_written: bool = False  # each text is a class, also one such as 007, yes or NA
+    num_classes: Whole | None = None
+    """The number of classes, or 0 for quantities. Unset, text, booleans and whole numbers that are
+    few or count up from 0 or 1 are classes."""
+    separator: Delimiter | None = None
+    """What divides the tags in a cell, written as a `delimiter` is. Lists need none."""
+    as_written: bool = False
+    """Each text is a class, also one such as `007`, `yes` or `NA`."""
 
     def faults(self, key: str) -> Iterable[str]:
         yield from super().faults(key)
@@ -76,32 +84,42 @@ class LabelKeys(ColumnsKeys):
 
 @dataclass
 class FeaturesKeys(ColumnsKeys):
-    """Scaled numbers and category codes. A column's kind is inferred unless it is listed."""
+    """Columns as `numeric` and `categorical`, fitted to the training rows.
+
+    A column's kind is inferred unless it is listed.
+    """
 
     kind: ClassVar[str] = "features"
 
     categorical: FieldList = None
+    """Columns to read as categories."""
     numeric: FieldList = None
+    """Columns to read as numbers."""
     boolean: FieldList = None
+    """Columns to read as true or false."""
     dates: FieldList = None
+    """Columns to read as dates."""
 
 
 @dataclass
 class NumberKeys(FieldOptions):
-    """One number for each row, unscaled."""
+    """One unscaled float32 for each row, such as a weight. A gap is NaN. Use `raw` for ids."""
 
     kind: ClassVar[str] = "number"
 
 
 @dataclass
 class RawKeys(FieldOptions):
-    """The cells as they are, in a list."""
+    """The cells as the files have them, in a list."""
 
     kind: ClassVar[str] = "raw"
 
-    fill: str | None = None  # stands for a gap
-    numeric: bool = False  # numbers that are written as text become numbers, unrounded
-    collate: bool = False  # a batch joins them as torch does, so that records become a dict
+    fill: str | None = None
+    """The text that stands for a null."""
+    numeric: bool = False
+    """Read numbers that are written as text, without rounding them."""
+    collate: bool = False
+    """Join the cells as torch's default collate does, so that records become a dict of lists."""
 
 
 def _tag_faults(key: str, separator: str, columns: str, keys: object) -> Iterable[str]:
@@ -120,17 +138,32 @@ class TabularOptions(DatasetOptions):
     """How a table's file is read. Each key is found from the file unless it is set."""
 
     encoding: str | None = None
+    """A Python codec's name. Unset, UTF-8, UTF-16, UTF-32 or Windows-1252."""
     delimiter: Delimiter | None = None
+    """`comma`, `semicolon`, `tab`, `pipe`, `space`, or one character."""
     quoted: bool | None = None
+    """Whether `"` encloses cells."""
     header: bool | None = None
+    """`false` names the columns `0`, `1` and so on. A file of text alone gives no sign that it
+    needs this."""
     skip_rows: Whole | None = None
+    """The number of rows above the header. Unset, titles are skipped."""
     skip_footer: Whole | None = None
+    """The number of non-empty rows below the data. Unset, a total and remarks are skipped."""
     decimal: Literal["point", "comma"] | None = None
+    """The decimal mark: `point` or `comma`."""
     date_format: str | None = None
+    """A `strptime` format. Unset, ISO 8601, English month names, and any order that only one
+    reading allows."""
     missing: str | float | list[str | float] | None = None
+    """What means no value, such as `[NA,-999]`; `[]` keeps `NA` as a category. Unset, `NA`, `N/A`,
+    `#N/A`, `<NA>`, `NaN`, `NaT`, `null`, `\\N` and `?`."""
     categorical: FieldList = None
+    """Columns to take as categories, as they are written."""
     header_rows: Count | None = None
-    sheet: FieldName | None = None  # of a workbook
+    """The number of rows in the header. Unset, 1, or the levels that pandas wrote."""
+    sheet: FieldName | None = None
+    """A workbook's sheet, by name or by position from 0. It is needed if several have cells."""
 
     def faults(self, key: str) -> Iterable[str]:
         yield from super().faults(key)
@@ -144,7 +177,10 @@ class SeveralLabelsOptions(TabularOptions):
     """For a table whose label may be several columns, or one column of tags."""
 
     label: FieldList = None  # type: ignore[assignment]
+    """The column to predict, a list of several, or `none`. Unset, one with a usual name such as
+    `label` or `y`."""
     label_separator: Delimiter | None = None
+    """What divides the tags in the label's cells, written as a `delimiter` is."""
 
     def faults(self, key: str) -> Iterable[str]:
         yield from super().faults(key)
@@ -153,13 +189,19 @@ class SeveralLabelsOptions(TabularOptions):
 
 @dataclass
 class TableOptions(ComposedOptions, PackingOptions, SeveralLabelsOptions):
-    """Rows of CSV, TSV, Excel, Parquet, Arrow or JSON Lines files, or of a table in memory."""
+    """Rows of CSV, TSV, Excel, Parquet, Arrow or JSON Lines files. The table must fit in memory."""
 
     proposing = ("label_separator", "columns", "drop")
+    described_in = (FeaturesKeys,)
 
     path: Location | Frame | None = None
+    """A file, a folder or a glob. In Python, also a DataFrame, an Arrow table or a list of
+    dicts."""
     columns: FieldList = None
+    """The features, in order. Unset, all but the label, ids, and the columns of groups and
+    weights."""
     drop: FieldList = None
+    """Columns to leave out of the features."""
     numeric: FieldList = None
     boolean: FieldList = None
     dates: FieldList = None
@@ -172,16 +214,29 @@ class TableOptions(ComposedOptions, PackingOptions, SeveralLabelsOptions):
 
 @dataclass
 class SeriesOptions(FilterOptions, TabularOptions):
-    """Sliding windows over a table of one or many series."""
+    """Sliding windows over a table of one or many series.
+
+    It needs `label`, `time` and `window`, and takes no `cache`.
+    """
 
     label: FieldList = None  # type: ignore[assignment]
-    time: FieldList = None  # a column, a day and a clock, or none for even rows in order
-    by: FieldList = None  # what tells the series apart
-    window: Count | None = None  # the steps in `past`
-    horizon: Count = 1  # the steps in `label`
+    """The column or columns to forecast."""
+    time: FieldList = None
+    """The column of dates or numbers, or two as in `[day,clock]`. `none` says that the rows are
+    evenly spaced and in order."""
+    by: FieldList = None
+    """The column or columns that tell the series apart."""
+    window: Count | None = None
+    """The steps in `past`, which the model is given."""
+    horizon: Count = 1
+    """The steps in `label`."""
     max_step: Positive | Duration | None = None
-    columns: FieldList = None  # in `past`, after the label; unset, all that hold numbers
+    """The longest distance between rows that is no hole: a number, or a time such as `4d`. Unset,
+    it is found."""
+    columns: FieldList = None
+    """The columns of `past` that follow the labels. Unset, all numbers and booleans."""
     drop: FieldList = None
+    """Columns to leave out of `past`."""
 
     def faults(self, key: str) -> Iterable[str]:
         yield from super().faults(key)

@@ -27,23 +27,40 @@ _APART = (  # keys of a text that exclude each other
 
 @dataclass
 class TextKeys(FieldOptions):
-    """A text or ready token ids, as a list of ids."""
+    """A text or ready token ids, as ids that a batch pads."""
 
     kind = "text"
 
     tokenizer: Location | None = None
+    """A `tokenizer.json`, its folder, or a name on the Hugging Face Hub. Unset, a vocabulary of
+    words is built from the training rows."""
     max_length: Count | None = None
+    """Keeps the first so many tokens. Special tokens stay."""
     vocab_size: Count | None = None
+    """The most ids in a vocabulary of words; unset, 50,000. For ready ids it is the model's; unset,
+    the highest id + 1."""
     min_count: Count = 1
+    """How often a word must occur in the training rows."""
     lowercase: bool = True
+    """Whether words are lower-cased."""
     end_token: str | None = None
+    """The token after each text in packs and windows. Unset, the tokenizer's."""
     marks: FieldList = None
+    """The columns of masks, labels or lengths beside ready ids; `[]` for none. Unset, they are
+    found by name."""
     keep_padding: bool = False
+    """Leave ready ids padded as they are stored, with no loss on the padding."""
     model_inputs: bool = True
-    columns: list[FieldName] | None = None  # the two texts of a pair
-    tags: FieldName | None = None  # the column that has a class for each word
-    target: bool | None = None  # a model learns to write it; true for a field named labels
-    prefix: str | None = None  # it is put before each text, as T5's tasks are
+    """Whether a field named `input_ids` also gives `attention_mask` and the model's other
+    inputs."""
+    columns: list[FieldName] | None = None
+    """The two texts of a pair, in place of `column`. This and the next three need a tokenizer."""
+    tags: FieldName | None = None
+    """The column that has a class for each word."""
+    target: bool | None = None
+    """The model learns to write this text. Unset, true for a field named `labels`."""
+    prefix: str | None = None
+    """Text to put before each, such as `"summarize: "`."""
 
     def wanted(self, name: str) -> list[FieldName]:
         return list(self.columns or super().wanted(name))
@@ -80,17 +97,25 @@ class TextOptions(ComposedOptions, PackingOptions, TabularOptions):
         "end_token",
         "document",
     )
+    described_in = (TextKeys,)
 
     text: FieldName | None = None
+    """The column of texts or ids. Unset, one with a usual name, or the only one beside the
+    label."""
     tokenizer: Location | None = None
     vocab_size: Count | None = None
     min_count: Count = 1
     lowercase: bool = True
     max_length: Count | None = None
     window: Count | None = None
+    """Join the documents, and cut them into windows of so many tokens. Unset, 128 for flat token
+    files. It excludes `pack`."""
     dtype: Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"] | None = None
+    """The type of a .bin file's little-endian ids: `uint8`, `uint16`, `uint32`, `int16`, `int32` or
+    `int64`. Unset, its header says."""
     end_token: str | None = None
     document: Literal["line", "file"] = "line"
+    """What a document is in a .txt file: each `line`, or the whole `file`."""
 
     def faults(self, key: str) -> Iterable[str]:
         yield from super().faults(key)

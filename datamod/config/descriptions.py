@@ -1,0 +1,80 @@
+"""What each group, option and key means, as `--help` and docs/keys.md show it.
+
+An option is described by its class's docstring, and a key by the string on the line below it.
+"""
+
+import ast
+import dataclasses
+import functools
+import inspect
+import json
+import textwrap
+from itertools import pairwise
+from typing import NamedTuple
+
+from datamod.config.schema.base import Options
+
+GROUPS = {
+    "dataset": "Where the rows lie, and what a sample holds.",
+    "split": "Which rows are held out. Parts that the data brings are kept.",
+    "sampler": "Which training rows are drawn, and in what order.",
+    "batch_sampler": "Which rows share a batch. Any option but `none` takes the place of "
+    "`sampler` and of the loader's `batch_size`, `shuffle` and `drop_last`.",
+    "collate": "How a list of samples becomes a batch.",
+    "transform": "How samples are changed as they are read.",
+    "loader": "How batches are read. The options differ only in their defaults.",
+    "model": "The network to train. The options differ only in their defaults.",
+    "loss": "What training minimises. `val/loss` and `test/loss` stay the plain loss.",
+    "optimizer": "How the weights are updated, at the root key `lr`.",
+    "scheduler": "How the learning rate changes.",
+    "trainer": "How long training runs, and on which devices.",
+    "prepare": "How shards are indexed ahead of training.",
+}
+
+
+class Description(NamedTuple):
+    text: str
+    owner: type[Options]  # the class in which it is written
+
+
+def class_description(options: type[Options]) -> str:
+    """The class's docstring on one line, or nothing if it has only the one that dataclass made."""
+    text = " ".join((options.__doc__ or "").split())
+    return "" if text.startswith(f"{options.__name__}(") else text
+
+
+def key_descriptions(options: type[Options]) -> dict[str, Description]:
+    """Each key's description, from the class, its bases or its `described_in`, if there is one."""
+    keys = [field.name for field in dataclasses.fields(options)]  # type: ignore[arg-type]
+    owners = [base for each in (options, *options.described_in) for base in each.__mro__]
+    found = {
+        key: Description(text, owner)
+        for owner in reversed(owners)  # so that the first one wins
+        if dataclasses.is_dataclass(owner) and issubclass(owner, Options)
+        for key, text in _attribute_docstrings(owner).items()
+    }
+    return {key: found[key] for key in keys if key in found}
+
+
+def as_override(key: str, value: object) -> str:
+    """The key with its value, as on the command line. An unset key stands alone."""
+    if value is None:
+        return key
+    is_bare = isinstance(value, str) and value != ""
+    written = json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)
+    return f"{key}={value if is_bare else written}"
+
+
+@functools.cache
+def _attribute_docstrings(owner: type) -> dict[str, str]:
+    """Python does not keep these strings, so they are read from the source."""
+    try:
+        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(owner))).body
+    except (OSError, TypeError, SyntaxError):  # as for a class that was made at run time
+        return {}
+    found = {}
+    for statement, following in pairwise(ast.iter_child_nodes(definition)):
+        match statement, following:
+            case ast.AnnAssign(target=ast.Name(id=key)), ast.Expr(ast.Constant(str(text))):
+                found[key] = " ".join(text.split())
+    return found
