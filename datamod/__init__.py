@@ -4,7 +4,7 @@ Public names load on first use, so that `import datamod` does not import torch.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from datamod import batch_samplers, collate, errors, models, samplers, sources, transforms
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from datamod.pipeline.pipeline import DataPipeline
     from datamod.pipeline.rows import SplitRows
     from datamod.serving import load
+
+__version__ = "0.2.0"
 
 __all__ = [
     "BatchingOptions",
@@ -47,6 +49,7 @@ __all__ = [
     "transforms",
 ]
 
+# The module that defines each public name. The other names in `__all__` are modules themselves.
 _HOMES = {
     "BatchingOptions": "datamod.config.schema.samplers",
     "DataLoader": "datamod.engine.loader",
@@ -67,7 +70,7 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)
     if name in __all__:

@@ -7,10 +7,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from datamod import __version__
 from datamod.config.urls import require_no_typed_secrets
 from datamod.errors import ConfigError, StateError, suggest
 
 _USAGE = """usage: datamod COMMAND [--help]
+       datamod --version
 
   train      fit a model on the configured data; `datamod train --help` lists the groups
   inspect    show what a config will feed the model, and check it, without training
@@ -42,6 +44,8 @@ def main() -> None:
     command = sys.argv[1] if len(sys.argv) > 1 else "--help"
     if command in ("-h", "--help"):
         print(_USAGE)
+    elif command == "--version":
+        print(f"datamod {__version__}")
     elif command in _COMMANDS:
         with _as_a_command():
             pkgutil.resolve_name(_COMMANDS[command])(sys.argv[2:])
