@@ -1,52 +1,95 @@
-"""The private parts of Hydra 1.3 that we use. It must not import torch.
+"""The private parts of Hydra that we use, and what differs between its versions 1.3 and 1.4.
 
-hydra_plugins/datamod_groups.py is the one other place, as it may not import this package.
+The config layer and the commands call this, so it must not import torch. The one other file that
+touches Hydra's private parts is hydra_plugins/datamod_groups.py, which loads without this package.
 """
 
 import argparse
+import functools
 import sys
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
+import hydra
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.utils import _locate, create_config_search_path, get_args_parser
-from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.override_parser.types import Override
 from hydra.core.plugins import Plugins
+from hydra.errors import InstantiationException
 from hydra.plugins.search_path_plugin import SearchPathPlugin
+from omegaconf import DictConfig
+
+_Built = TypeVar("_Built")
 
 
 def import_object(path: str) -> Any:
-    """As `hydra.utils.get_object`, which would also log each failure."""
+    """The object at a dotted path. `hydra.utils.get_object` would also log each failure."""
     return _locate(path)
 
 
+def instantiate_partial(spec: Mapping[str, object]) -> Callable[..., object]:
+    """A spec's `_target_` with its arguments built and bound, but not yet called.
+
+    Hydra 1.4 warns of every target unless the app lists those that it allows, and only the user
+    can know them. So that warning is hidden for this call alone. Hydra still refuses the targets
+    that it holds to be dangerous, and those that are missing from an app's list.
+    """
+    warnings.filterwarnings("ignore", r"(?s).* with no\s+_execution_whitelist_", module=__name__)
+    try:
+        return hydra.utils.instantiate({**spec, "_partial_": True}, _convert_="all")
+    except InstantiationException:
+        raise
+    except Exception as error:  # Hydra 1.4 does not wrap the error of a nested target
+        raise InstantiationException(
+            "\n".join([repr(error), *getattr(error, "__notes__", [])])
+        ) from error
+
+
+def picklable(built: _Built) -> _Built | functools.partial[object]:
+    """The object, or a plain partial for one of Hydra's, which 1.4 cannot send to a worker."""
+    if isinstance(built, functools.partial) and type(built).__module__.startswith("hydra."):
+        return functools.partial(built.func, *built.args, **built.keywords)
+    return built
+
+
+def run_app(folder: str, name: str, task: Callable[[DictConfig], object]) -> None:
+    """Run `task` under `hydra.main`, with the config `name` and the arguments in `sys.argv`."""
+    with _unchecked_help():
+        if hydra.__version__.startswith("1.3."):  # it warns without a version_base, and 1.4 with
+            hydra.main(folder, name, version_base="1.3")(task)()
+        else:
+            hydra.main(folder, name)(task)()
+
+
 def expand_grid(overrides: list[Override]) -> list[list[str]]:
+    """The overrides of each job of a grid sweep."""
     (points,) = BasicSweeper.split_arguments(overrides, max_batch_size=None)
     return points
 
 
-def new_loader(folder: str) -> ConfigLoader:
-    """One that is not Hydra's global instance."""
+def new_loader(folder: str) -> ConfigLoaderImpl:
+    """A loader of the configs in `folder`, apart from Hydra's global instance."""
     return ConfigLoaderImpl(create_config_search_path(folder))
 
 
-def group_options(loader: Any, group: str) -> list[str]:
-    # The loader's own method copies all of its sources on every call.
+def group_options(loader: ConfigLoaderImpl, group: str) -> list[str]:
+    """The names of a group's options. The loader's own method copies all sources on each call."""
     return list(loader.repository.get_group_options(group))
 
 
-def add_search_path(loader: Any, provider: str, path: str) -> None:
-    """It is searched after the folders that the loader has."""
+def add_search_path(loader: ConfigLoaderImpl, provider: str, path: str) -> None:
+    """Have the loader also search `path`, after the folders that it has."""
     search_path = loader.get_search_path()
     search_path.prepend(provider, path, anchor=SearchPathQuery(provider="schema"))
     loader.repository.initialize_sources(search_path)
 
 
-def remove_search_paths(loader: Any, scheme: str) -> None:
+def remove_search_paths(loader: ConfigLoaderImpl, scheme: str) -> None:
+    """Have the loader forget its paths that start with `scheme://`."""
     search_path = loader.get_search_path()
     entries = search_path.get_path()
     entries[:] = [each for each in entries if not each.path.startswith(f"{scheme}://")]
@@ -55,7 +98,7 @@ def remove_search_paths(loader: Any, scheme: str) -> None:
 
 @contextmanager
 def searching_last(path: str) -> Iterator[None]:
-    """Loaders that are made within it, as by `hydra.main`, also look in `path`."""
+    """A context in which new loaders, such as that of `hydra.main`, search `path` last."""
 
     class LastPath(SearchPathPlugin):
         def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
@@ -71,13 +114,13 @@ def searching_last(path: str) -> Iterator[None]:
 
 def parse_arguments(arguments: list[str]) -> argparse.Namespace:
     """Hydra's flags, and the overrides before, between and after them."""
-    with unchecked_help():
+    with _unchecked_help():
         return get_args_parser().parse_intermixed_args(arguments)
 
 
 @contextmanager
-def unchecked_help() -> Iterator[None]:
-    """From Python 3.14 on, argparse checks help texts, and refuses one of Hydra's."""
+def _unchecked_help() -> Iterator[None]:
+    """From Python 3.14 on, argparse checks help texts, and refuses one of Hydra 1.3's."""
     if sys.version_info < (3, 14):
         yield
         return

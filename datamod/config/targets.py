@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hydra.errors import InstantiationException
-from hydra.utils import instantiate
 
-from datamod.compat.hydra import import_object
+from datamod.compat.hydra import import_object, instantiate_partial, picklable
 from datamod.errors import ConfigError
 
 
@@ -60,11 +59,11 @@ def build(key: str, value: Any, **arguments: Any) -> Any:
         make = value["_target_"]
     else:
         try:
-            make = instantiate({**value, "_partial_": True}, _convert_="all")
+            make = instantiate_partial(value)
         except InstantiationException as error:
             raise ConfigError(f"Cannot build {key}: {error}") from error
     if value.get("_partial_"):
-        return make
+        return picklable(make)
     try:
         inspect.signature(make).bind(**arguments)
     except (TypeError, ValueError) as error:
@@ -73,7 +72,7 @@ def build(key: str, value: Any, **arguments: Any) -> Any:
                 f"{key}._target_={value['_target_']} does not fit its arguments: "
                 f"{error.__cause__ or error}\nGive each one as {key}.NAME=VALUE."
             ) from None
-    return make(**arguments)
+    return picklable(make(**arguments))
 
 
 def build_callable(key: str, value: Any) -> Any:

@@ -35,7 +35,7 @@ def optuna_overrides(sweeper: Any, goal: Goal, typed: set[str]) -> list[str]:
                 "Remove hydra.sweeper.direction, and choose with metric",
             )
         )
-    if sweeper.storage and int(metadata.version("sqlalchemy").partition(".")[0]) >= 2:
+    if sweeper.storage and _major_version("optuna") < 3 and _major_version("sqlalchemy") >= 2:
         raise ConfigError(
             "hydra.sweeper.storage needs an SQLAlchemy older than 2, as Hydra's Optuna does.\n"
             'Run: pip install "sqlalchemy<2"'
@@ -45,6 +45,10 @@ def optuna_overrides(sweeper: Any, goal: Goal, typed: set[str]) -> list[str]:
     if not has_limit:
         overrides.append("hydra.sweeper.max_failure_rate=1.0")
     return overrides
+
+
+def _major_version(package: str) -> int:
+    return int(metadata.version(package).partition(".")[0])
 
 
 def jobs_at_once(hydra: Any, points: int) -> int:

@@ -356,7 +356,8 @@ hydra.__version__, before = sys.argv[1], dict(vars(ConfigLoaderImpl))
 import hydra_plugins.datamod_groups
 print(vars(ConfigLoaderImpl) == before)
 """
-    assert [python(ROOT)("-c", code, each) for each in ("1.3.2", "1.4.0")] == ["False\n", "True\n"]
+    outputs = [python(ROOT)("-c", code, each) for each in (hydra.__version__, "1.5.0")]
+    assert outputs == ["False\n", "True\n"]
 
 
 def in_turn(site, example, *commands):

@@ -106,9 +106,12 @@ def test_a_missing_plugin_names_its_install_command(choice, group, option, packa
 def test_optunas_storage_is_refused_without_an_sqlalchemy_that_fits(monkeypatch):
     search = "sweep=optuna lr=0,1"
     stored = f"{search} hydra.sweeper.storage=sqlite:///study.db"
-    monkeypatch.setattr("importlib.metadata.version", {"sqlalchemy": "1.4.54"}.get)
+    versions = {"optuna": "2.10.1", "sqlalchemy": "1.4.54"}
+    monkeypatch.setattr("importlib.metadata.version", versions.get)
     assert plan(stored).is_search
-    monkeypatch.setattr("importlib.metadata.version", {"sqlalchemy": "2.0.36"}.get)
+    versions.update(optuna="4.9.0", sqlalchemy="2.0.36")
+    assert plan(stored).is_search
+    versions.update(optuna="2.10.1")
     assert plan(search).is_search
     with pytest.raises(ConfigError, match='pip install "sqlalchemy<2"'):
         plan(stored)

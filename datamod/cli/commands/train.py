@@ -8,14 +8,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from datamod.cli.experiments import add_from_flag, with_experiment
 from datamod.cli.run_folders import claim_folder
-from datamod.compat.hydra import parse_arguments, unchecked_help
+from datamod.compat.hydra import parse_arguments, run_app
 from datamod.config.hydra.compose import Composer, conf_dir
 from datamod.config.hydra.jobs import check_job, shared_config
 from datamod.config.hydra.sources import offering_options
@@ -65,7 +64,8 @@ def _sweep(composer: Composer, overrides: list[str], flags: list[str], faults: F
     with resolving(_SET_IT):
         plan = plan_sweep(composer, overrides, faults)
         folder, pinned = claim_folder(shared_config(composer, plan.overrides), "hydra.sweep.dir")
-    arguments = [*plan.overrides, *pinned, *flags]
+    # Hydra 1.4 no longer takes the mode from a group's file, such as those of conf/sweep/.
+    arguments = [*plan.overrides, *pinned, *flags, "--multirun"]
     return run_sweep(plan, folder, lambda job: _start_hydra(arguments, job))
 
 
@@ -78,8 +78,7 @@ def _start_hydra(arguments: list[str], job: Callable[[DictConfig], Any] | None =
 
             fit(config, Path(HydraConfig.get().runtime.output_dir))
 
-        undo.enter_context(unchecked_help())
         undo.enter_context(offering_options())
         undo.callback(setattr, sys, "argv", sys.argv)
         sys.argv = [sys.argv[0], *arguments]  # hydra.main takes them in no other way
-        hydra.main(str(conf_dir()), "config", version_base="1.3")(job or single_run)()
+        run_app(str(conf_dir()), "config", job or single_run)

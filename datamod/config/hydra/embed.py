@@ -6,12 +6,13 @@ hydra_plugins/datamod_groups.py calls this for the apps that ask. It must not im
 import re
 from typing import Any
 
-from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.core.plugins import Plugins
 from hydra.errors import ConfigCompositionException
 from omegaconf import DictConfig, OmegaConf
 
-from datamod.compat.hydra import add_search_path, remove_search_paths
+from datamod.compat.hydra import ConfigLoaderImpl, add_search_path, remove_search_paths
 from datamod.config import registry
 from datamod.config.hydra.sources import MadeSource
 from datamod.config.parse import defaults_of, infer_option, keys_of
@@ -24,7 +25,7 @@ _NAME = "datamod"
 class Mounts:
     """The folders of an app's config tree in which it has asked for the groups; "" is the root."""
 
-    def __init__(self, loader: ConfigLoader) -> None:
+    def __init__(self, loader: ConfigLoaderImpl) -> None:
         self.folders: list[str] = []
         self._loader = loader
 
@@ -57,6 +58,11 @@ class Mounts:
             return override
 
         return [respelt(each) for each in overrides]
+
+    def respell_parsed(self, overrides: list[Override]) -> list[Override]:
+        """As `respell`, for the overrides that Hydra 1.4 has parsed ahead in a sweep or a rerun."""
+        lines = self.respell([str(each.input_line) for each in overrides])
+        return OverridesParser.create().parse_overrides(lines)
 
     def checked(self, composed: Any) -> Any:
         """Refuses a config in which a group does not hold the option that was chosen for it."""
