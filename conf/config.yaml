@@ -1,4 +1,4 @@
-# Keys and defaults are defined in datamod/config/schema/, and described in docs/config.md.
+# Keys and defaults are defined in datamod/config/schema/, and described in docs/keys.md.
 defaults:
   - datamod_root
   - dataset: digits
@@ -37,18 +37,3 @@ hydra:
         level: WARNING
       httpx2:
         level: WARNING
-  help:
-    app_name: datamod train
-    template: |
-      Train a model on the data that the config describes.
-
-        python train.py sampler=weighted loader.batch_size=64
-        python train.py -m sampler=random,weighted loader.batch_size=32,64
-        python train.py --from FILE_OR_RUN lr=0.01
-        python train.py sweep=optuna metric=val/acc "lr=tag(log,interval(1e-4,1e-1))"
-
-      == Groups (group=option) ==
-      $APP_CONFIG_GROUPS
-      == Keys of the chosen options (group.key=value) ==
-      $CONFIG
-      Choose an option before --help to see its keys. --hydra-help lists Hydra's own flags.

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from datamod.config import registry
-from datamod.config.descriptions import GROUPS, as_override, class_description, key_descriptions
+from datamod.config.descriptions import as_override, class_description, key_descriptions
 from datamod.config.fields import KINDS
 from datamod.config.parse import keys_of
 from datamod.config.schema import base, collate, datasets, run, samplers
@@ -22,17 +22,27 @@ INTRODUCTION = """\
 <!-- scripts/write_keys.py writes this page from datamod/config/schema/. -->
 # Config keys
 
-Choose an option with `group=option`, and set its keys with `group.key=value`; [Settings](config.md)
-says more. Each group's first option is its default. A key is shown with its default, or alone if it
+[Choose an option](config.md) with `group=option`, and set its keys with `group.key=value`.
+Each group's first option is its default. A key is shown with its default, or alone if it
 is unset. `datamod train sampler=weighted --help` prints the same for the options that you choose.
 
 A *field* is a key of a sample or a position in a tuple, with dots for nesting. A *column* is one of
 the files', a field, an attribute of the dataset with a value for each row, or in Python the values.
 """
-FIELDS = (
-    "The kinds in `dataset.fields`, as in `{photo:{kind:image,size:64}}`. "
-    "[What a sample holds](fields.md) has examples."
-)
+GROUPS = {
+    "dataset": "Where the samples come from.",
+    "fields": "The kinds in `dataset.fields`, as in `{photo:{kind:image,size:64}}`.",
+    "split": "Which rows are held out. Parts that the data brings are kept.",
+    "sampler": "Which training rows are drawn, and in what order.",
+    "batch_sampler": "Which rows share a batch. Any option but `none` takes the place of "
+    "`sampler` and of the loader's `batch_size`, `shuffle` and `drop_last`.",
+    "collate": "How a list of samples becomes a batch.",
+    "transform": "How samples are changed as they are read.",
+    "loader": "How batches are read. All options have the same keys.",
+    "model": "The network to train. All options have the same keys.",
+    "loss": "What training minimises. `val/loss` and `test/loss` stay the plain loss.",
+    "optimizer": "How the weights are updated, at the root key `lr`.",
+}
 # Keys that several options have stand once, after their group's options.
 SHARED: dict[str, dict[str, type[base.Options]]] = {
     "dataset": {
@@ -112,8 +122,8 @@ def option_section(heading: str, options: type[base.Options], homes: Homes) -> I
         changed |= {key for key in keys if defaults[key] != getattr(OPTIONS[home](), key)}
         if OPTIONS[home] is not options:  # or else they differ only in their defaults
             is_all = len(keys) == list(homes.values()).count(home) > 2
-            named = "those" if is_all else ", ".join(f"`{key}`" for key in keys)
-            links.append(f"{named} of {link(home)}")
+            named = "" if is_all else ", ".join(f"`{key}`" for key in keys) + " of "
+            links.append(named + link(home))
     if changed:
         settings = (f"`{as_override(key, defaults[key])}`" for key in defaults if key in changed)
         yield f"Defaults: {', '.join(settings)}."
@@ -126,7 +136,7 @@ def paragraphs() -> Iterator[str]:
     yield INTRODUCTION.strip()
     for group in ("dataset", "fields", *registry.GROUPS[1:]):
         yield f"## {group}"
-        yield FIELDS if group == "fields" else GROUPS[group]
+        yield GROUPS.get(group, "")
         for heading, options in options_in(group).items():
             yield from option_section(heading, options, homes)
         for heading, shared in SHARED.get(group, {}).items():
@@ -135,7 +145,6 @@ def paragraphs() -> Iterator[str]:
             yield key_list(shared, own_keys(shared), vars(shared()))
     yield "## Root keys"
     yield key_list(run.RootOptions, keys_of(run.RootOptions), vars(run.RootOptions()))
-    yield "The group `sweep` has [ready configs](sweeps.md) for launchers and Optuna."
 
 
 def page() -> str:

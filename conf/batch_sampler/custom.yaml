@@ -1,3 +1,2 @@
-# Your own: set batch_sampler.source._target_.
 defaults:
   - /datamod_batch_sampler_custom@_here_

@@ -1,3 +1,2 @@
-# Batches of one size.
 defaults:
   - /datamod_batch_sampler_fixed@_here_

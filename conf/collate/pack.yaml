@@ -1,3 +1,2 @@
-# Joins sequences end to end, with offsets and position ids.
 defaults:
   - /datamod_collate_pack@_here_

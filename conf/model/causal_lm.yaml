@@ -1,5 +1,4 @@
 # @package _global_
-# A pretrained language model from transformers, which model.pretrained names.
 defaults:
   - /datamod_model_causal_lm@model
   - _self_

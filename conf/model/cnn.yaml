@@ -1,3 +1,2 @@
-# Two convolutions and a hidden layer, for images.
 defaults:
   - /datamod_model_cnn@_here_

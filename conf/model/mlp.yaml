@@ -1,3 +1,2 @@
-# One hidden layer, for tables and arrays.
 defaults:
   - /datamod_model_mlp@_here_

@@ -1,3 +1,2 @@
-# Your own: set sampler.source._target_.
 defaults:
   - /datamod_sampler_custom@_here_

@@ -1,3 +1,2 @@
-# Every training row once, in order.
 defaults:
   - /datamod_sampler_sequential@_here_

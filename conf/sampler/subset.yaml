@@ -1,3 +1,2 @@
-# Some of the training rows, shuffled.
 defaults:
   - /datamod_sampler_subset@_here_

@@ -1,3 +1,2 @@
-# The latest rows by a column's values.
 defaults:
   - /datamod_split_time@_here_

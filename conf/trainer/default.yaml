@@ -1,3 +1,2 @@
-# Lightning's Trainer; it takes any of its arguments.
 defaults:
   - /datamod_trainer_default@_here_

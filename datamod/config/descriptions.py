@@ -1,4 +1,4 @@
-"""What each group, option and key means, as `--help` and docs/keys.md show it.
+"""What each option and key means, as `--help` and docs/keys.md show it.
 
 An option is described by its class's docstring, and a key by the string on the line below it.
 """
@@ -13,23 +13,6 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from datamod.config.schema.base import Options
-
-GROUPS = {
-    "dataset": "Where the rows lie, and what a sample holds.",
-    "split": "Which rows are held out. Parts that the data brings are kept.",
-    "sampler": "Which training rows are drawn, and in what order.",
-    "batch_sampler": "Which rows share a batch. Any option but `none` takes the place of "
-    "`sampler` and of the loader's `batch_size`, `shuffle` and `drop_last`.",
-    "collate": "How a list of samples becomes a batch.",
-    "transform": "How samples are changed as they are read.",
-    "loader": "How batches are read. The options differ only in their defaults.",
-    "model": "The network to train. The options differ only in their defaults.",
-    "loss": "What training minimises. `val/loss` and `test/loss` stay the plain loss.",
-    "optimizer": "How the weights are updated, at the root key `lr`.",
-    "scheduler": "How the learning rate changes.",
-    "trainer": "How long training runs, and on which devices.",
-    "prepare": "How shards are indexed ahead of training.",
-}
 
 
 class Description(NamedTuple):

@@ -73,7 +73,7 @@ def test_help_and_config_errors_do_not_import_torch():
         "train --help": "sweep: grid, joblib, optuna, slurm, submitit_local",
         "predict --help": "usage: datamod predict",
         "predict run dataset.labl=y": "Did you mean dataset.label?",
-        "train trainer.precision=32 model=mlp --help": "precision: 32",
+        "train trainer.precision=32 model=mlp --help": "trainer.precision=32",
         "train trainer.max_epochs=many": "Wrong value: trainer.max_epochs",
         "train trainer.precision=32 model=mlp loader.batchsize=1": "mean loader.batch_size?",
         "train sweep=joblib trainer.precision=32 sampler=auto,weighted loader.shuffle=true": (

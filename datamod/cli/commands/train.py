@@ -13,6 +13,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from datamod.cli.experiments import add_from_flag, with_experiment
+from datamod.cli.help import help_text
 from datamod.cli.run_folders import claim_folder
 from datamod.compat.hydra import parse_arguments, run_app
 from datamod.config.hydra.compose import Composer, conf_dir
@@ -39,7 +40,10 @@ def main(arguments: list[str]) -> None:
     with resolving(_SET_IT):
         given = with_experiment(own.experiment, parsed.overrides, composer)
         overrides = composer.accept(given, faults)
-        if parsed.help or parsed.cfg or parsed.info:
+        if parsed.help:
+            faults.raise_if_any()
+            return print(help_text(composer, overrides))
+        if parsed.cfg or parsed.info:
             faults.raise_if_any()
             return _start_hydra([*overrides, *flags])
         is_sweep = False

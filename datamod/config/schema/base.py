@@ -72,15 +72,14 @@ class DatasetOptions(Options):
     path: Location | None = None
     """Where the files are, on a disk or at a URL."""
     label: FieldName | None = None
-    """The column to predict, or `none`. Unset, it is `label`, or the only one of `labels`, `y`,
-    `target`, `targets` and `class`."""
+    """The column to predict, or `none`. Unset, `label`, or the only one of `labels`, `y`, `target`,
+    `targets` and `class`."""
     num_classes: Whole | None = None
     """The number of classes, or 0 for regression. Unset, the labels decide."""
     cache: bool = False
-    """Decode, parse or tokenise once, and keep the result on disk for later runs."""
+    """Decode, parse or tokenise once, and keep the result on disk."""
     fitted: Location | None = None
-    """A checkpoint whose scaling, categories, vocabulary, classes and transform are used, so that
-    nothing is fitted anew."""
+    """A checkpoint whose scaling, categories, vocabulary, classes and transform are used."""
 
     def faults(self, key: str) -> Iterable[str]:
         if self.path is None:
@@ -98,7 +97,7 @@ class FieldOptions(Options):
     kind: ClassVar[str]
 
     column: FieldName | None = None
-    """The column that it reads. Unset, it has the field's name."""
+    """The column that it reads. Unset, the field's name."""
 
     def wanted(self, name: str) -> list[FieldName]:
         """The columns that it names. `name` is the field's."""
@@ -120,7 +119,7 @@ class FilterOptions(Options):
     train_where: Conditions | None = None
     """As `where`, for the training rows only."""
     exclude: Location | list[Whole] | None = None
-    """The numbers of rows to leave out: a list, or a table with a column `row`."""
+    """Row numbers to leave out: a list, or a table with a column `row`."""
 
 
 @dataclass(kw_only=True)

@@ -40,7 +40,7 @@ class PackOptions(CollateOptions):
     max_length: Count | None = None
     """Cuts off the end of longer sequences."""
     fields: FieldList = None
-    """The fields that are sequences. Unset, any field with an axis may be taken for one."""
+    """The fields that are sequences. Unset, all that have an axis."""
 
 
 @dataclass
@@ -48,21 +48,21 @@ class PadOptions(PackOptions):
     """Pads sequences to the longest in the batch."""
 
     side: Literal["left", "right"] = "right"
-    """Where the padding goes: `left` or `right`."""
+    """Pad on the `left` or `right`."""
     value: float | dict[Any, float] | None = None
-    """A number, or a mapping from fields to numbers. Unset, it is the tokenizer's padding id, or 0.
-    Labels that hold -100 get -100, and attention masks 0, unless a mapping names them."""
+    """A number, or one for each field. Unset, the tokenizer's padding id, or 0. Labels that hold
+    -100 get -100, and attention masks 0, unless a mapping names them."""
     shared: bool = False
     """Pad all fields to one width."""
     multiple_of: Count = 1
     """Round the width up to a multiple of this, within `max_length`."""
     mask: bool = False
-    """Give each padded field as a `Padded` with a mask, which is true on real items."""
+    """Give `Padded` fields, with a mask that is true on real items."""
     lengths: bool = False
-    """Give each padded field as a `Padded` with the rows' lengths."""
+    """Give `Padded` fields, with the rows' lengths."""
     axis: int | dict[Any, int] | None = None
-    """The axis of a sample that varies, or a mapping from fields to axes. Unset, it is the one that
-    the dataset declares, or 0."""
+    """A sample's axis that varies, or one for each field. Unset, the one that the dataset declares,
+    or 0."""
 
 
 @dataclass

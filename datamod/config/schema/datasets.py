@@ -23,20 +23,17 @@ class ReadyDatasetOptions(FilterOptions):
     """The keys of datasets that are not read from files."""
 
     input: FieldName | None = None
-    """The field that the model gets. Unset, it is the first with an axis, other than the label."""
+    """The field that the model gets. Unset, the first with an axis, other than the label."""
     label: ColumnRef | None = None
-    """The label's field, an attribute of the dataset, or a list of labels. Unset, it is the
-    attribute `targets` or `labels`, a field with a usual name, or a tuple's second field."""
+    """The label's field, an attribute of the dataset, or a list of labels. Unset, the attribute
+    `targets` or `labels`, a field with a usual name, or a tuple's second field."""
     num_classes: Whole | None = None
     """The number of classes, or 0 for regression. A plain network on a stream needs it."""
 
 
 @dataclass
 class DigitsOptions(ReadyDatasetOptions):
-    """scikit-learn's 1,797 handwritten digits of 1×8×8 (Alpaydin and Kaynak, UCI; CC BY 4.0).
-
-    Nothing is downloaded.
-    """
+    """scikit-learn's 1,797 handwritten digits of 1×8×8 (Alpaydin and Kaynak, UCI; CC BY 4.0)."""
 
 
 @dataclass

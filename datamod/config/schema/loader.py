@@ -19,12 +19,12 @@ class LoaderOptions(Options):
     shuffle: bool | None = None
     """Whether `sampler=auto` shuffles. Unset, it does."""
     drop_last: bool | None = None
-    """Leave out an epoch's last training batch if it is short."""
+    """Leave out a short last batch in training."""
     num_workers: Whole | Literal["auto"] = "auto"
     """A number, or `auto` to time the first batches and start workers if they help."""
     worker_safe: bool | None = None
     """`true` promises that your dataset, transforms and collate may be copied into the workers of
-    `auto`. Unset, each one's own `worker_safe` attribute decides."""
+    `auto`. Unset, each one's `worker_safe` attribute decides."""
     prefetch_factor: Count | None = None
     """The batches that each worker reads ahead."""
     persistent_workers: bool = True
@@ -32,11 +32,11 @@ class LoaderOptions(Options):
     timeout: NonNegative = 0
     """Seconds to wait for a worker's batch before an error; 0 for no limit."""
     worker_init_fn: Callback = None
-    """A callable that each worker calls with its number as it starts."""
+    """A callable, given each worker's number as it starts."""
     multiprocessing_context: Any = None
     """How workers are started: `fork`, `forkserver` or `spawn`."""
     in_order: bool = True
-    """Accepted as in torch. Batches come in order whatever it says."""
+    """Accepted, but batches always come in order."""
     backend: Literal["auto", "inline", "thread", "process"] = "auto"
     """What reads the samples: `auto`, `inline`, `thread` or `process`. Random draws in threads are
     not reproducible."""
@@ -53,7 +53,7 @@ class LoaderOptions(Options):
     resident: bool = False
     """Copy a dataset of arrays to `device` once, and gather from that copy."""
     seed: int | None = None
-    """Seeds the order and the augmentation. Unset, it is the root key."""
+    """Seeds the order and the augmentation. Unset, the root key."""
     rank: Whole | None = None
     """This process's rank. Set it with `world_size`, or leave both to the Trainer."""
     world_size: Count | None = None
@@ -62,7 +62,7 @@ class LoaderOptions(Options):
     """Keep the ranks at one step where their data ends at different ones, with fillers in
     evaluation. Unset, the Trainer's strategy decides."""
     eval_batch_size: Count | None = None
-    """The batch size for validation, the test and prediction. Unset, it follows training's."""
+    """The batch size for validation, the test and prediction. Unset, training's."""
 
     def faults(self, key: str) -> Iterator[str]:
         is_half_set = (self.rank is None) != (self.world_size is None)

@@ -13,7 +13,7 @@ from datamod.errors import show
 class PrepareOptions(Options):
     """Where `datamod prepare` runs the tasks of `dataset=shards`.
 
-    Training accepts these keys, and starts no engine.
+    Training ignores these keys.
     """
 
     engine: Literal["local", "slurm", "ray"] = "local"

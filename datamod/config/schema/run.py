@@ -29,8 +29,8 @@ class ModelOptions(OpenOptions):
     """A network or a LightningModule; other keys are its arguments."""
 
     _target_: str = "datamod.models.auto"
-    """An `nn.Module`, a LightningModule, or a function that returns one. The group's other keys are
-    its arguments."""
+    """An `nn.Module`, a LightningModule, or a function that returns one. Other keys are its
+    arguments."""
 
 
 @dataclass

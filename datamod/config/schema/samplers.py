@@ -51,7 +51,7 @@ class RandomOptions(Options):
     replacement: bool = False
     """Draw each row independently, so that rows may repeat."""
     num_samples: Count | None = None
-    """The draws in an epoch. Unset, the number of training rows."""
+    """The draws in an epoch. Unset, one for each training row."""
 
 
 @dataclass
@@ -68,7 +68,7 @@ class WeightedOptions(Options):
     replacement: bool = True
     """Without it, the weights only decide the order, unless `num_samples` is small."""
     num_samples: Count | None = None
-    """The draws in an epoch. Unset, the number of training rows that can be drawn."""
+    """The draws in an epoch. Unset, one for each training row that can be drawn."""
 
 
 @dataclass
@@ -149,7 +149,7 @@ class BatchingOptions(Options):
     """The keys that every batch sampler has."""
 
     sampler: Any = None
-    """The option of the sampler group that draws the rows, with its keys below it."""
+    """The sampler that draws the rows, with its keys below it."""
     drop_last: bool = False
     """Leave out training batches that are not full."""
 
@@ -230,4 +230,4 @@ class CustomBatchingOptions(CustomOptions):
     source: Target = None
     """A batch sampler, or its `_target_` and arguments."""
     sampler: Any = None
-    """The option of the sampler group that the source's argument `sampler` gets."""
+    """The sampler that the source's argument `sampler` gets."""

@@ -25,15 +25,14 @@ class HoldoutOptions(Options):
     """Random rows, stratified where there are class labels."""
 
     val: SplitSize | None = None
-    """The rows for validation: a share such as `0.1`, or a count. 0 turns it off. Unset, a fifth,
-    unless the data has its own."""
+    """Validation's share, such as `0.1`, or count; 0 turns it off. Unset, a fifth, unless the data
+    has its own."""
     test: SplitSize | None = None
-    """The rows for the test, in the same way. Unset, none but the data's own."""
+    """The test's share or count. Unset, none but the data's own."""
     seed: int = 0
-    """Decides the split, which the root key `seed` does not."""
+    """Decides the split; the root `seed` does not."""
     stratify: bool | None = None
-    """Keep each class's share on every side. Unset, it is done where possible; `true` makes it an
-    error where not."""
+    """Keep each class's share on every side. Unset, where possible; `true` insists."""
     blocks: bool | None = None
     """Of shards, hold out rows that lie together. Unset, true over 10 GB."""
 
@@ -65,7 +64,7 @@ class GroupOptions(Options):
 
 @dataclass
 class HashOptions(Options):
-    """Rows by a hash of their key, so that they stay on their side when data is added.
+    """Rows by a hash of their key, so that added data moves none.
 
     `val` and `test` must be shares.
     """
@@ -96,9 +95,9 @@ class TimeOptions(Options):
     val: SplitSize | None = None
     test: SplitSize | None = None
     cutoff: Any = None
-    """The time from which rows are for validation, in place of `val`."""
+    """When validation starts, in place of `val`."""
     test_cutoff: Any = None
-    """The time from which rows are for the test, in place of `test`."""
+    """When the test starts, in place of `test`."""
     gap: Whole | Duration = 0
     """What is left out before each held-out part: a time such as `12h` or `7d`, or a number of
     distinct times."""

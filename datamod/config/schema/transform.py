@@ -47,7 +47,7 @@ class ImageNetOptions(RecipeOptions):
     """Random resized crops and flips, normalised as for ImageNet; centre crops to evaluate."""
 
     size: Count = 224
-    """The side of the square that comes out."""
+    """The side of the resulting square."""
     mean: float | list[float] = dataclasses.field(default_factory=lambda: [0.485, 0.456, 0.406])
     """One number, or one for each channel, on the scale of 0 to 1."""
     std: Deviation | list[Deviation] = dataclasses.field(

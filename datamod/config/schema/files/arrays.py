@@ -38,7 +38,7 @@ class ArrayKeys(MediaKeys):
     """Declares a value for each token, which is padded with this whatever `collate.value` is. -100
     declares labels."""
     target: bool = False
-    """The model learns to predict it as it is stored."""
+    """The model learns to predict it, as stored."""
 
     @property
     def is_target(self) -> bool:
@@ -49,11 +49,11 @@ class ArrayKeys(MediaKeys):
 class MnistOptions(FilterOptions, DatasetOptions):
     """70,000 handwritten digits of 28×28.
 
-    They are downloaded to `path`, or else to the cache's folder, if they are not there.
+    If absent, they are downloaded to `path`, or else to the cache's folder.
     """
 
     url: Url | None = None
-    """A mirror that has the four .gz files as they were published."""
+    """A mirror of the four published .gz files."""
 
     def faults(self, key: str) -> Iterable[str]:
         return ()  # without a path, the files are downloaded
@@ -73,8 +73,7 @@ class ArraysOptions(ComposedOptions, DatasetOptions):
     path: Location | dict[str, Location] | None = None  # type: ignore[assignment]
     """A file, a folder of files, or a mapping from each field or part to its file."""
     input: FieldName | None = None
-    """The array that the model gets. Unset, one with a usual name such as `x`, or the only
-    candidate."""
+    """The array that the model gets. Unset, a usual name such as `x`, or the only candidate."""
     drop: FieldList = None
     """Arrays to leave unopened."""
 

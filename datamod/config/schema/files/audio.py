@@ -15,18 +15,18 @@ class AudioKeys(MediaKeys):
     kind: ClassVar[str] = "audio"
 
     sample_rate: Count | None = None
-    """Other rates are resampled to it. Unset, it is the commonest."""
+    """Other rates are resampled to it. Unset, the commonest."""
     channels: Count | None = None
     """A clip with another number is averaged, and the mean goes to each channel. Unset, 1."""
     max_seconds: Positive | None = None
     """Read only so much of each clip's start."""
     start: FieldName | None = None
-    """The column that says where in its recording a clip starts: in seconds, unless its name ends
-    in `_ms`, `_sample` or `_frame`."""
+    """The column of each clip's start in its recording: in seconds, unless its name ends in `_ms`,
+    `_sample` or `_frame`."""
     end: FieldName | None = None
-    """The column that says where it ends."""
+    """The column of its end."""
     duration: FieldName | None = None
-    """The column that says how long it is."""
+    """The column of its length."""
 
 
 @dataclass

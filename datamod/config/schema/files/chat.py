@@ -32,7 +32,7 @@ class _Conversations(Options):
     processor_args: dict[str, Any] | None = None
     """Settings for the processor, such as `{max_pixels:401408}`."""
     images: FieldName | None = None
-    """The column of images, or `none`. Unset, it is found by name."""
+    """The column of images, or `none`. Unset, found by name."""
     root: Location | None = None
     """Where the images' relative paths start, if not beside the table."""
     template: Location | None = None
@@ -103,7 +103,7 @@ class ChatOptions(_Conversations, ComposedOptions, PackingOptions, TabularOption
     proposing = tuple(key.name for key in fields(_Conversations))
 
     cache: bool = True
-    """Tokenise once, and keep the tokens on disk for later runs."""
+    """Tokenise once, and keep the tokens on disk."""
 
     def faults(self, key: str) -> Iterable[str]:
         yield from super().faults(key)

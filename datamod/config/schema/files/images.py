@@ -40,11 +40,10 @@ class ImageKeys(MediaKeys):
     stretch: bool = False
     """Resize the whole image, and not its largest middle part of that shape."""
     channels: Channels | Literal["auto"] | None = None
-    """1 for grey, or 3, which unset means. In a field, `auto` is 1 if a sample of the images is
-    grey."""
+    """1 for grey; unset, 3. In a field, `auto` is 1 if a sample of the images is grey."""
     range: ImageRange | None = None
-    """`[black,white]`, for images of more than 8 bits; values beyond are clipped. Unset, it is
-    learnt from the training images."""
+    """`[black,white]`, for images of more than 8 bits; values beyond are clipped. Unset, learnt
+    from the training images."""
 
 
 @dataclass
@@ -58,5 +57,5 @@ class ImageFolderOptions(ComposedOptions, SeveralLabelsOptions):
     channels: Channels | None = None
     range: ImageRange | None = None
     image: FieldName | None = None
-    """A manifest's column of paths. Unset, it is the only such column."""
+    """A manifest's column of paths. Unset, the only one."""
     root: Location | None = None

@@ -57,12 +57,12 @@ class SegmentationOptions(ImageFolderOptions):
     described_in = (ImageKeys, MaskKeys)
 
     image: FieldName | None = None
-    """The images' folder inside `path`, or a manifest's column. Unset, it has a usual name."""
+    """The images' folder inside `path`, or a manifest's column. Unset, a usual name."""
     mask: FieldName | None = None
     """The same for the masks."""
     image_suffix: str | None = None
-    """The ending of the images' names that the masks' lack, such as `_leftImg8bit`. Files without
-    it are passed over."""
+    """An ending that only the images' names have, such as `_leftImg8bit`. Files without it are
+    passed over."""
     mask_suffix: str | None = None
     """The same for the masks, such as `_gtFine_labelIds`."""
     classes: MaskClasses = None
@@ -101,7 +101,7 @@ class CocoOptions(ComposedOptions, DatasetOptions):
     described_in = (ImageKeys,)
 
     root: Location | None = None
-    """Where the images' file names start. Unset, the file's folder or the one above."""
+    """Where the images' names start. Unset, the file's folder or the one above."""
     size: Count | list[Count] | None = None
     """The whole image is resized to it. Unset, each keeps its own."""
     channels: Channels | None = None
@@ -109,7 +109,7 @@ class CocoOptions(ComposedOptions, DatasetOptions):
     crowd: bool = False
     """Keep boxes that are flagged `iscrowd` or `ignore`, and mark them in the field `iscrowd`."""
     background: bool = False
-    """Leave class 0 for the background, as torchvision's detectors need."""
+    """Reserve class 0 for it, as torchvision's detectors need."""
 
     def faults(self, key: str) -> Iterable[str]:
         yield from super().faults(key)

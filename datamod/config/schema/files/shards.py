@@ -58,7 +58,7 @@ class ShardsOptions(ComposedOptions, PackingOptions, DatasetOptions):
     """The most that this dataset's blocks take on the disk. Its index comes on top."""
     block_size: ByteSize | None = None
     """For tar and JSON Lines, such as `1MB`. Smaller blocks mix better, and take more requests.
-    Unset, it follows from the limit and the data's size."""
+    Unset, `cache_limit` and the data's size decide."""
     index: Location | None = None
     """A folder or URL that keeps the index, so that only one machine scans the files."""
     input: FieldName | None = None
@@ -72,7 +72,7 @@ class ShardsOptions(ComposedOptions, PackingOptions, DatasetOptions):
     channels: Channels | None = None
     range: ImageRange | None = None
     text: FieldName | None = None
-    """The column to tokenise. Unset, one with a usual name, or the only one."""
+    """The column to tokenise. Unset, a usual name, or the only one."""
     tokenizer: Location | None = None
     vocab_size: Count | None = None
     max_length: Count | None = None

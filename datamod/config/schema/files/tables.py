@@ -46,7 +46,7 @@ class ColumnsKeys(FieldOptions):
     """The keys of a field that may be made of several columns."""
 
     columns: FieldList = None
-    """Several columns in place of `column`, in their order in the sample."""
+    """Several columns, in order, in place of `column`."""
 
     def wanted(self, name: str) -> list[FieldName]:
         if self.columns is None:
@@ -92,13 +92,13 @@ class FeaturesKeys(ColumnsKeys):
     kind: ClassVar[str] = "features"
 
     categorical: FieldList = None
-    """Columns to read as categories."""
+    """Columns of categories."""
     numeric: FieldList = None
-    """Columns to read as numbers."""
+    """Columns of numbers."""
     boolean: FieldList = None
-    """Columns to read as true or false."""
+    """Columns of true and false."""
     dates: FieldList = None
-    """Columns to read as dates."""
+    """Columns of dates."""
 
 
 @dataclass
@@ -144,12 +144,11 @@ class TabularOptions(DatasetOptions):
     quoted: bool | None = None
     """Whether `"` encloses cells."""
     header: bool | None = None
-    """`false` names the columns `0`, `1` and so on. A file of text alone gives no sign that it
-    needs this."""
+    """`false` names the columns `0`, `1` and so on. It is not inferred if all cells are text."""
     skip_rows: Whole | None = None
-    """The number of rows above the header. Unset, titles are skipped."""
+    """The rows above the header. Unset, titles are skipped."""
     skip_footer: Whole | None = None
-    """The number of non-empty rows below the data. Unset, a total and remarks are skipped."""
+    """The non-empty rows below the data. Unset, a total and remarks are skipped."""
     decimal: Literal["point", "comma"] | None = None
     """The decimal mark: `point` or `comma`."""
     date_format: str | None = None
@@ -161,9 +160,9 @@ class TabularOptions(DatasetOptions):
     categorical: FieldList = None
     """Columns to take as categories, as they are written."""
     header_rows: Count | None = None
-    """The number of rows in the header. Unset, 1, or the levels that pandas wrote."""
+    """The rows in the header. Unset, 1, or the levels that pandas wrote."""
     sheet: FieldName | None = None
-    """A workbook's sheet, by name or by position from 0. It is needed if several have cells."""
+    """A workbook's sheet, by name or position from 0. Unset, the only one with cells."""
 
     def faults(self, key: str) -> Iterable[str]:
         yield from super().faults(key)
@@ -177,8 +176,8 @@ class SeveralLabelsOptions(TabularOptions):
     """For a table whose label may be several columns, or one column of tags."""
 
     label: FieldList = None  # type: ignore[assignment]
-    """The column to predict, a list of several, or `none`. Unset, one with a usual name such as
-    `label` or `y`."""
+    """The column to predict, a list of several, or `none`. Unset, a usual name such as `label` or
+    `y`."""
     label_separator: Delimiter | None = None
     """What divides the tags in the label's cells, written as a `delimiter` is."""
 
@@ -189,7 +188,7 @@ class SeveralLabelsOptions(TabularOptions):
 
 @dataclass
 class TableOptions(ComposedOptions, PackingOptions, SeveralLabelsOptions):
-    """Rows of CSV, TSV, Excel, Parquet, Arrow or JSON Lines files. The table must fit in memory."""
+    """Rows of CSV, TSV, Excel, Parquet, Arrow or JSON Lines files. They must fit in memory."""
 
     proposing = ("label_separator", "columns", "drop")
     described_in = (FeaturesKeys,)
@@ -220,12 +219,12 @@ class SeriesOptions(FilterOptions, TabularOptions):
     """
 
     label: FieldList = None  # type: ignore[assignment]
-    """The column or columns to forecast."""
+    """The columns to forecast."""
     time: FieldList = None
     """The column of dates or numbers, or two as in `[day,clock]`. `none` says that the rows are
     evenly spaced and in order."""
     by: FieldList = None
-    """The column or columns that tell the series apart."""
+    """The columns that tell the series apart."""
     window: Count | None = None
     """The steps in `past`, which the model is given."""
     horizon: Count = 1

@@ -46,8 +46,8 @@ class TextKeys(FieldOptions):
     end_token: str | None = None
     """The token after each text in packs and windows. Unset, the tokenizer's."""
     marks: FieldList = None
-    """The columns of masks, labels or lengths beside ready ids; `[]` for none. Unset, they are
-    found by name."""
+    """The columns of masks, labels or lengths beside ready ids; `[]` for none. Unset, found by
+    name."""
     keep_padding: bool = False
     """Leave ready ids padded as they are stored, with no loss on the padding."""
     model_inputs: bool = True
@@ -100,8 +100,7 @@ class TextOptions(ComposedOptions, PackingOptions, TabularOptions):
     described_in = (TextKeys,)
 
     text: FieldName | None = None
-    """The column of texts or ids. Unset, one with a usual name, or the only one beside the
-    label."""
+    """The column of texts or ids. Unset, a usual name, or the only one beside the label."""
     tokenizer: Location | None = None
     vocab_size: Count | None = None
     min_count: Count = 1
