@@ -19,12 +19,12 @@ Homes = dict[tuple[type, str], str]  # a heading for each class and key that it 
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "keys.md"
 INTRODUCTION = """\
-<!-- scripts/write_keys.py writes this page from datamod/config/schema/. -->
+<!-- Written by scripts/write_keys.py from datamod/config/schema/. -->
 # Config keys
 
 [Choose an option](config.md) with `group=option`, and set its keys with `group.key=value`.
 Each group's first option is its default. A key is shown with its default, or alone if it
-is unset. `datamod train sampler=weighted --help` prints the same for the options that you choose.
+is unset. `datamod train sampler=weighted --help` prints the same descriptions.
 
 A *field* is a key of a sample or a position in a tuple, with dots for nesting. A *column* is one of
 the files', a field, an attribute of the dataset with a value for each row, or in Python the values.

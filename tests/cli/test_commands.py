@@ -132,7 +132,7 @@ def test_lightnings_logging_is_put_back_after_a_run():
 
 
 def test_help_lists_the_groups(train):
-    output = train("--help", status=0)
+    output = " ".join(train("--help", status=0).split())
     assert all(
         f"{group}: {', '.join(sorted(registry.options_of(group)))}" in output
         for group in registry.GROUPS

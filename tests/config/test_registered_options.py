@@ -115,7 +115,8 @@ def test_faults_are_reported_as_for_built_in_options(overrides, words):
 
 
 def test_help_lists_it_and_its_keys(capsys):
-    main(["sampler=strips", "sampler.size=9", "--help"])
+    with pytest.raises(SystemExit):
+        main(["sampler=strips", "sampler.size=9", "--help"])
     output = capsys.readouterr().out
     assert "sampler: auto, blocks, custom" in output and "sampler.size=9" in output
 

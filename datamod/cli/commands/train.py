@@ -42,7 +42,8 @@ def main(arguments: list[str]) -> None:
         overrides = composer.accept(given, faults)
         if parsed.help:
             faults.raise_if_any()
-            return print(help_text(composer, overrides))
+            print(help_text(composer, overrides))
+            sys.exit(0)
         if parsed.cfg or parsed.info:
             faults.raise_if_any()
             return _start_hydra([*overrides, *flags])
