@@ -23,7 +23,7 @@ INTRODUCTION = """\
 # Config keys
 
 [Choose an option](config.md) with `group=option`, and set its keys with `group.key=value`.
-Each group's first option is its default. A key is shown with its default, or alone if it
+The first option is the default. A key is shown with its default, or alone if it
 is unset. `datamod train sampler=weighted --help` prints the same descriptions.
 
 A *field* is a key of a sample or a position in a tuple, with dots for nesting. A *column* is one of
