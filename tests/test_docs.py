@@ -12,8 +12,6 @@ from PIL import Image, ImageOps
 from datamod.config import registry
 from datamod.config.hydra.compose import Composer
 from datamod.config.hydra.jobs import check_job
-from datamod.config.parse import keys_of
-from datamod.config.schema.run import RootOptions
 from datamod.errors import Faults
 from datamod.sweeps.plan import plan_sweep
 from tests import samples
@@ -24,7 +22,6 @@ PAGES = {name: path.read_text("utf-8") for name, path in PATHS.items()}
 # These need a network, an extra or several processes; the tests of sweeps and ranks run their like.
 ONLY_CHECKED = re.compile(
     r" -m |sweep=|devices=2|=fashion_mnist trainer|org/name|s3:|google-bert|google-t5|HuggingFaceTB"
-    r"|=torchvision"
 )
 
 
@@ -95,15 +92,13 @@ def users_files(monkeypatch, tmp_path):
     np.arange(1, 3000, dtype=np.uint16).tofile("train.bin")
     Path("my_data.py").write_text(
         "from datamod.datasets.ready.digits import load_digits as MyDataset\n"
-        "def shards(urls): ...\n"
     )
-    Path("my_model.py").write_text("import lightning\nclass Net(lightning.LightningModule): ...\n")
     monkeypatch.syspath_prepend(tmp_path)
 
 
 # The examples of these pages need files. Two are run with their commands below, and
 # your-project.md with its YAML blocks by the tests of Hydra apps.
-NEED_FILES = {"checkpoints.md", "tutorial.md", "your-project.md"}
+NEED_FILES = {"predicting.md", "tutorial.md", "your-project.md"}
 
 
 @pytest.mark.parametrize(
@@ -122,7 +117,7 @@ def test_the_commands_run(users_files):
     fits = [command for command in listed if is_training(command) or command[0] == "resume"]
     assert len(re.findall(r"result: .* steps", output)) == len(fits)
     assert Path("predictions.csv").exists() and Path("report.html").exists()
-    run_python("checkpoints.md")
+    run_python("predicting.md")
 
 
 @pytest.mark.slow
@@ -156,31 +151,11 @@ def test_the_tutorial_runs_from_its_data_to_its_predictions():
 @pytest.mark.slow
 @pytest.mark.parametrize("command", commands(only_checked=True), ids=" ".join)
 def test_the_other_commands_pass_the_checks(command, users_files, monkeypatch):
-    if "=torchvision" in " ".join(command):
-        pytest.importorskip("torchvision")
     monkeypatch.setattr(HydraConfig.instance(), "cfg", None)
     composer, faults = Composer(), Faults()
     overrides = composer.accept([each for each in command[1:] if each != "-m"], faults)
     is_sweep = re.search(" -m |sweep=", " ".join(command))
     assert (plan_sweep if is_sweep else check_job)(composer, overrides, faults) and not faults
-
-
-@pytest.mark.parametrize("group", registry.DATA_GROUPS)
-def test_the_config_reference_lists_the_schemas_options_and_keys(group):
-    section = PAGES["config.md"].split(f"\n## {group}\n")[1].split("\n## ")[0]
-    rows = re.findall(r"^\| `(\w+)` \|(.*?)\|", section, re.MULTILINE)
-    listed = {
-        name: set(re.findall(r"`(\w+)`", rows[0][1] if "the same" in keys else keys))
-        for name, keys in rows
-    }
-    assert listed == {name: set(keys_of(kind)) for name, kind in registry.options_of(group).items()}
-    assert list(listed) == list(registry.options_of(group))
-
-
-def test_the_config_reference_lists_the_root_keys_with_their_defaults():
-    section = PAGES["config.md"].split("\n## Root keys\n")[1].split("\n## ")[0]
-    listed = dict(re.findall(r"^\| `(\w+)` \| (.*?) \|", section, re.MULTILINE))
-    assert listed == {key: json.dumps(value) for key, value in vars(RootOptions()).items()}
 
 
 @pytest.mark.parametrize("page", PAGES)

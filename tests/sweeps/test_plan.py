@@ -152,7 +152,7 @@ def test_the_plan_counts_the_jobs_that_share_the_machine(overrides, jobs):
 @pytest.mark.slow
 def test_the_docs_slurm_sweep_asks_for_a_task_for_each_rank():
     page = (ROOT / "docs/sweeps.md").read_text("utf-8").replace("\\\n", "")
-    planned = plan(re.search(r"python train.py (sweep=slurm .*)", page)[1])
+    planned = plan(re.search(r"datamod train (sweep=slurm .*)", page)[1])
     launcher = shared_config(Composer(), planned.overrides).hydra.launcher
     assert (len(planned.grid), launcher.nodes, launcher.tasks_per_node) == (2, 2, 4)
 
