@@ -124,6 +124,11 @@ class FieldSpec(NamedTuple):
     processor: Any = None
 
     @property
+    def has_one_size(self) -> bool:
+        """Whether `shape` is declared, and no axis of it varies."""
+        return self.shape is not None and None not in self.shape
+
+    @property
     def padded_axis(self) -> int | None:
         """0, or counted from the end, so that it holds if a transform adds an axis in front."""
         if self.shape and not self.shape[0]:

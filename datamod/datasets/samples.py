@@ -2,15 +2,24 @@
 
 from collections.abc import Collection, Mapping
 from copy import copy
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from torch.utils.data import Dataset
 
+from datamod.aliases import Sample
 from datamod.sources import ArrayDataset, PackedList, Ragged
 from datamod.sources.containers import own_copy
 from datamod.sources.mapped import Cast
 from datamod.sources.ragged import row_number
+
+
+class MapDataset(Protocol):
+    """A map-style dataset, as PyTorch means it."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, row: int, /) -> Sample: ...
 
 
 class Lazy:

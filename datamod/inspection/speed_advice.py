@@ -36,7 +36,7 @@ def speed_advice(factory: Factory, loader: DataLoader[Any]) -> list[str]:
             advice.append(f"loader.num_workers=auto may use up to {cpus} CPUs.")
         if not is_inline and not option.persistent_workers:
             advice.append("loader.persistent_workers=true starts the workers once.")
-    if transforms.sample and factory.has_arrays:
+    if transforms.sample and factory.data.has_arrays:
         advice.append("transform.per=batch keeps the arrays on the fast path, if it takes batches.")
     if torch.cuda.is_available() and option.device is None:
         advice.append("loader=gpu copies batches ahead, and transforms them on the GPU.")

@@ -7,6 +7,7 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
+from torch.utils.data import BatchSampler
 
 from datamod import batch_samplers, samplers
 from datamod.config.schema.samplers import (
@@ -22,14 +23,14 @@ from datamod.indices import Indices
 from datamod.pipeline.collate import CollateContext
 from datamod.pipeline.data.dataset import SplitData
 from datamod.pipeline.mixture.data import of_each
-from datamod.pipeline.rows import SplitRows
+from datamod.pipeline.rows import SamplerRows
 
 _BY = "batch_sampler.by"
 
 
 @dataclass(kw_only=True)
-class DrawnRows(SplitRows):
-    """The rows to put into batches, with the order in which they are drawn."""
+class DrawnRows(SamplerRows):
+    """What a batch sampler's builder is given: the rows, and the sampler that orders them."""
 
     sampler: Iterable[int]
     collating: CollateContext
@@ -39,24 +40,26 @@ class DrawnRows(SplitRows):
         return self.collating.lengths()[self.numbers]
 
 
-def build_fixed(options: FixedOptions, rows: DrawnRows) -> Any:
+def build_fixed(options: FixedOptions, rows: DrawnRows) -> BatchSampler:
     return samplers.BatchSampler(rows.sampler, options.batch_size, options.drop_last)
 
 
-def build_bucket(options: BucketOptions, rows: DrawnRows) -> Any:
+def build_bucket(options: BucketOptions, rows: DrawnRows) -> BatchSampler:
     return batch_samplers.BucketBatchSampler(
         rows.sampler, rows.lengths(), options.batch_size, options.drop_last
     )
 
 
-def build_per_class(options: PerClassOptions, rows: DrawnRows) -> Any:
+def build_per_class(options: PerClassOptions, rows: DrawnRows) -> BatchSampler:
     codes = rows.all_classes("batch_sampler=per_class", options.by).codes[rows.numbers]
     return batch_samplers.PerClassBatchSampler(
         rows.sampler, codes, options.classes, options.rows, options.drop_last
     )
 
 
-def build_token_budget(options: TokenBudgetOptions, rows: DrawnRows, training: bool = True) -> Any:
+def build_token_budget(
+    options: TokenBudgetOptions, rows: DrawnRows, training: bool = True
+) -> BatchSampler:
     lengths = rows.collating.padded_lengths()
     # Checked among the source's rows, so that the message has the row number that the user knows.
     in_place = np.zeros_like(lengths)
@@ -68,7 +71,7 @@ def build_token_budget(options: TokenBudgetOptions, rows: DrawnRows, training: b
     )
 
 
-def build_grouped(options: GroupedOptions, rows: DrawnRows) -> Any:
+def build_grouped(options: GroupedOptions, rows: DrawnRows) -> BatchSampler:
     codes, size = groups_of(options, rows.built, rows.numbers).codes, options.batch_size
     is_left_out = np.bincount(codes)[codes] < size
     if options.drop_last and options.sampler.name == "auto" and is_left_out.any():
@@ -83,15 +86,16 @@ def build_grouped(options: GroupedOptions, rows: DrawnRows) -> Any:
 
 def grouped_for_evaluation(
     options: GroupedOptions, data: SplitData, numbers: Indices, size: int
-) -> Any:
+) -> BatchSampler:
+    """Batches of one group each, which cover the rows `numbers` without shuffling."""
     codes = groups_of(options, data, numbers).codes
     return batch_samplers.GroupedBatchSampler(samplers.SequentialSampler(codes), codes, size)
 
 
 def grouped_in_row_order(
     options: GroupedOptions, data: SplitData, numbers: Indices, size: int
-) -> Any:
-    """For predictions: a batch ends wherever the next row is of another group."""
+) -> BatchSampler:
+    """Batches for prediction: in row order, ending wherever the group changes."""
     runs = np.zeros(len(numbers), np.int64)
     try:
         values = _group_values(options, data, has_gaps=True)[numbers].astype(str)
@@ -114,7 +118,7 @@ def groups_of(options: GroupedOptions, data: SplitData, numbers: Indices) -> Cla
 def _group_values(
     options: GroupedOptions, data: SplitData, whole: bool = True, has_gaps: bool = False
 ) -> np.ndarray:
-    """For all rows, or unless `whole` at least for the training part. `has_gaps` allows those."""
+    """The value that each row is grouped by. `whole` is as in `Source.column`."""
     by, parts = options.by, data.members
     if parts and isinstance(by, str):
         if by == "part":

@@ -1,23 +1,25 @@
-"""The orders that keep to blocks, and the checks for those that would fetch far more."""
+"""Samplers that read shards block by block, and checks for orders that would fetch too much."""
 
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from datamod import samplers
+from datamod.aliases import Batch
 from datamod.batch_samplers import GroupedBatchSampler
 from datamod.config.schema.samplers import BlocksOptions
 from datamod.datasets.cache.places import show_size
+from datamod.datasets.samples import MapDataset
 from datamod.datasets.shards.blocks import Mixing, Placement, mixing_for, require_room
 from datamod.datasets.shards.forecast import SIMULATED_DRAWS, each_block_once, simulated
 from datamod.engine.fetch.ahead import far_sources
 from datamod.engine.loader import DataLoader
 from datamod.errors import ConfigError, conflict
 from datamod.indices import Floats, Indices, count_below, spread
-from datamod.pipeline.rows import SplitRows
+from datamod.pipeline.rows import SamplerRows
 from datamod.randomness.block_order import block_order, streamed_order, weighted_block_order
 from datamod.randomness.permutations import Order
 from datamod.sources.views import FarRows
@@ -30,8 +32,9 @@ _FEW_OPEN = 24
 
 
 class BlockSampler(samplers.ArraySampler):
-    """Every row once, or `draws` by `weights`. A block has the rows from one bound to the next.
+    """Shuffles the blocks of shards, and the rows within the few blocks that are open at once.
 
+    Block i has the rows from `bounds[i]` to `bounds[i + 1]`. Without `weights`, no row comes twice.
     `streams` and `fits` are for compressed files, as in `streamed_order`.
     """
 
@@ -71,7 +74,7 @@ class BlockSampler(samplers.ArraySampler):
 
 
 class StretchSampler(samplers.ArraySampler):
-    """Every row once, so that each of `lanes` ranks reads one stretch of them in order."""
+    """Interleaves the rows so that each of `lanes` ranks reads one contiguous range of them."""
 
     def __init__(self, size: int, lanes: int) -> None:
         self._size, self.lanes = size, lanes
@@ -97,24 +100,27 @@ class LiesInBlocks(Protocol):
     placement: Placement
 
 
-def placement_of(dataset: Any) -> Placement | None:
-    is_far = isinstance(dataset, FarRows) and isinstance(dataset, LiesInBlocks)
-    return dataset.placement if is_far else None
+def placement_of(dataset: object) -> Placement | None:
+    """How the dataset's rows lie in blocks, or None unless it reads shards."""
+    if isinstance(dataset, FarRows) and isinstance(dataset, LiesInBlocks):
+        return dataset.placement
+    return None
 
 
-def has_large_shards(dataset: Any) -> bool:
+def has_large_shards(dataset: object) -> bool:
     placements = (placement_of(source) for source, _ in far_sources(dataset))
     return any(each and each.is_large for each in placements)
 
 
-def prefers_blocks(rows: SplitRows) -> bool:
+def prefers_blocks(rows: SamplerRows) -> bool:
     placement = placement_of(rows.built.dataset)
     return placement is not None and placement.prefers_blocks
 
 
 def block_sampler(
-    options: BlocksOptions, rows: SplitRows, weights: Floats | None = None
+    options: BlocksOptions, rows: SamplerRows, weights: Floats | None = None
 ) -> BlockSampler:
+    """The sampler of sampler=blocks, which keeps as many blocks open as the cache can hold."""
     if (placement := placement_of(rows.built.dataset)) is None:
         clash = f"{rows.key}=blocks shuffles the blocks of shards, and this dataset has none"
         raise ConfigError(conflict(clash, f"Use dataset=shards, or {rows.key}=random"))
@@ -140,14 +146,15 @@ def block_sampler(
     return BlockSampler(bounds, mixing, weights, options.num_samples, streams, fits)
 
 
-def keeps_to_blocks(loader: DataLoader[Any]) -> bool:
-    plan = loader.plan()
-    is_local = plan is not None and isinstance(plan.ours, BlockSampler | samplers.SequentialSampler)
-    return is_local and plan is not None and not plan.regroups
+def keeps_to_blocks(loader: DataLoader[Batch]) -> bool:
+    """Whether the loader's order is one that fetches each block about once."""
+    if (plan := loader.plan()) is None or plan.regroups:
+        return False
+    return isinstance(plan.ours, BlockSampler | samplers.SequentialSampler)
 
 
-def refuse_refetching(loader: DataLoader[Any], choice: str) -> None:
-    """`choice` is the setting that decides the order of this training loader."""
+def refuse_refetching(loader: DataLoader[Batch], choice: str) -> None:
+    """Raises if an epoch would fetch the data many times. `choice` is the setting to blame."""
     plan = loader.plan()
     for source, narrow in far_sources(loader.dataset):
         placement = placement_of(source)
@@ -166,11 +173,11 @@ def refuse_refetching(loader: DataLoader[Any], choice: str) -> None:
             advice = "Use sampler=blocks, which also takes weights"
             if isinstance(plan.source, GroupedBatchSampler) and hasattr(plan.ours, "lanes"):
                 advice = "Lower batch_sampler.batch_size, store each group's rows together"
-            _require_little(placement, rows, draws, choice, advice)
+            _require_few_fetches(placement, rows, draws, choice, advice)
 
 
-def warn_of_scattered_rows(validation: Any) -> None:
-    """Warns if each pass over this dataset fetches far more than its rows, past a full cache."""
+def warn_of_scattered_rows(validation: MapDataset) -> None:
+    """Warns if the validation rows are so scattered that each pass fetches most of the shards."""
     for source, narrow in far_sources(validation):
         placement = placement_of(source)
         if placement is None or not placement.exceeds_cache or not is_first_process():
@@ -187,7 +194,7 @@ def warn_of_scattered_rows(validation: Any) -> None:
             )
 
 
-def _require_little(
+def _require_few_fetches(
     placement: Placement, rows: Indices, draws: int, choice: str, advice: str
 ) -> None:
     blocks, limit = placement.blocks, placement.limit or 0

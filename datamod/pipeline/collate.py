@@ -1,4 +1,4 @@
-"""The collate group, and the lengths that batch samplers must plan with under it."""
+"""The collate group: building the collate, and the rows' lengths as that will see them."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from datamod import collate
+from datamod.aliases import Sample
 from datamod.collate.axes import Axes
 from datamod.collate.packs import stack_packs
 from datamod.collate.padding_values import IGNORED, holds_ignored
 from datamod.collate.tuples import AsTuple
 from datamod.config.parse import Settings
 from datamod.config.registry import builder_of
+from datamod.config.schema.base import ColumnRef
 from datamod.config.schema.collate import (
     AsListOptions,
     AutoCollateOptions,
@@ -27,6 +29,7 @@ from datamod.datasets.reader import Kind
 from datamod.errors import ConfigError, conflict, show, suggest
 from datamod.indices import Indices
 from datamod.pipeline.data.dataset import SplitData
+from datamod.pipeline.transforms import Step
 from datamod.sources.views import split_view
 
 _BY = "batch_sampler.by"
@@ -34,14 +37,18 @@ _BESIDE_TOKENS = (Kind.TOKEN_LABELS, Kind.TOKEN_MASK)  # one collate.value is no
 
 
 class CollateContext:
-    """The collate of the samples as `transform` leaves them. A collate's builder is given this."""
+    """One split's `collate`, and what is known of its samples after `transform`.
 
-    def __init__(self, settings: Settings, data: SplitData, transform: Any) -> None:
+    The factory makes one for each split. A collate's builder is given it to look at the samples,
+    and batch samplers take the rows' lengths from it.
+    """
+
+    def __init__(self, settings: Settings, data: SplitData, transform: Step | None) -> None:
         self.fields = data.fields  # as the dataset's reader declares them
         self._data, self._batching = data, settings.batch_sampler
-        self._raw = self._seen = data.samples
+        self._stored = self._transformed = data.samples
         if transform is not None:
-            self._seen = data.source.scanner(split_view(data.dataset, None, transform))
+            self._transformed = data.source.scanner(split_view(data.dataset, None, transform))
         self._by_length = self._batching.name in ("bucket", "token_budget")
         self._limit = np.inf  # of a sequence's length, under batch_sampler.truncate
         option = settings.collate
@@ -72,7 +79,7 @@ class CollateContext:
         if data.input.processor and not self._is_custom:
             self._require_whole_images(option.name)
         if boxes:  # their images may differ in size
-            self.collate.lists_uneven = {*self._unlisted(self._seen.sample)} - {*self.ragged}
+            self.collate.lists_uneven = {*self._unlisted(self._transformed.sample)} - {*self.ragged}
         if isinstance(self.collate, collate.Pad):  # it may be the user's own
             self.axes = self.collate.axis
 
@@ -83,6 +90,7 @@ class CollateContext:
             raise ConfigError(conflict(clash, way_out))
 
     def named(self, *kinds: str) -> list[str]:
+        """The names of the fields of these kinds."""
         return [name for name, spec in self.fields.items() if spec.kind in kinds]
 
     @property
@@ -92,7 +100,7 @@ class CollateContext:
     @property
     def ragged(self) -> list[str]:
         """The fields that are known to vary in length, and do not stay lists."""
-        return self._unlisted(self._raw.ragged)
+        return self._unlisted(self._stored.ragged)
 
     def _unlisted(self, names: Iterable[str]) -> list[str]:
         apart = [*self.listed, *self.named(Kind.CHAT_IMAGES)]
@@ -102,13 +110,10 @@ class CollateContext:
     def needs_padding(self) -> bool:
         return bool(self.ragged) or (self._by_length and not self.named(Kind.BOXES))
 
-    @property
-    def pad_value(self) -> float | None:
-        """The input's. None for texts in which any id may be a real token."""
-        return self._data.input.pad
-
-    def pad(self, value: Any = None, **arguments: Any) -> collate.Pad:
-        """A Pad that gives each field its own value, unless `value` is meant for that field."""
+    def pad(
+        self, value: float | Mapping[str, float] | None = None, **arguments: Any
+    ) -> collate.Pad:
+        """A Pad that pads each field with its declared value, unless `value` overrules that."""
         is_for_all = not (value is None or isinstance(value, Mapping))
         declared = {
             name: spec.pad or 0
@@ -119,17 +124,19 @@ class CollateContext:
         evident = {
             name: own for name, own in self._evident_pads().items() if not declared.get(name)
         }
-        if is_for_all and value < 0:  # it was chosen for the labels
+        if not isinstance(value, Mapping | None) and value < 0:  # it was chosen for the labels
             evident = {name: own for name, own in evident.items() if own != IGNORED}
         arguments["axis"] = self.axes
         arguments.setdefault("side", self._data.input_state.get("padding_side", "right"))
-        pad = collate.Pad(value=(self.pad_value or 0) if value is None else value, **arguments)
+        pad = collate.Pad(
+            value=(self._data.input.pad or 0) if value is None else value, **arguments
+        )
         pad.declared = declared | evident
         return pad
 
     def _evident_pads(self) -> dict[str, float]:
-        """Of labels that hold -100, and attention masks. A stream is not read to find them."""
-        sample = {} if self._data.is_stream else self._seen.sample
+        """Pad values that the first sample shows: -100 for labels that hold it, and 0 for masks."""
+        sample = {} if self._data.is_stream else self._transformed.sample
         masks = {name: 0.0 for name in sample if name.endswith("attention_mask")}
         return masks | {name: IGNORED for name, value in sample.items() if _has_ignored(value)}
 
@@ -138,16 +145,16 @@ class CollateContext:
         """The fields that collate.as_tuple asks for, in their order."""
         if not (wish := self._as_tuple):
             return None
-        sample = self._seen.sample
-        if not isinstance(self._seen.first_of(self._seen.dataset), Mapping):
+        sample = self._transformed.sample
+        if not isinstance(self._transformed.first_of(self._transformed.dataset), Mapping):
             raise ConfigError("collate.as_tuple needs samples that are dicts.\nRemove it.")
         present = list(dict.fromkeys(name.partition(".")[0] for name in sample))
         may_lack = self._data.is_restored  # files to predict on need no target
         if wish is True:
             first, target = (self._data.field_name(role) for role in ("input", "target"))
             if not self.fields:
-                target = self._seen.label
-                first = next((name for name in self._seen.sequences if name != target), None)
+                target = self._transformed.label
+                first = next((name for name in self._transformed.sequences if name != target), None)
             if first is None or not (target or may_lack):
                 raise ConfigError(
                     "collate.as_tuple=true, but the samples do not have an input and a target.\n"
@@ -161,8 +168,8 @@ class CollateContext:
             )
         return list(wish)
 
-    def steps(self, transform: Any, batched: bool) -> dict[str, Any]:
-        """A loader's collate_fn and batch_transform, the last of which may make tuples."""
+    def steps(self, transform: Step | None, batched: bool) -> dict[str, Any]:
+        """The loader's arguments `collate_fn` and `batch_transform`, given the batch transform."""
         collates = self.collate if batched or self._is_custom else None
         if (processor := self._data.input.processor) and batched and not self._is_custom:
             from datamod.datasets.fields.chat.images.batches import WithImages  # it brings Pillow
@@ -182,14 +189,15 @@ class CollateContext:
         return self._varying if isinstance(self.collate, collate.Pad | collate.Pack) else []
 
     def lengths(self) -> Indices:
-        if self._stated is not None:
-            return self._stated
-        seen, by = self._seen, self._by
+        """Each row's length, by which batch samplers group the rows."""
+        if self._given_lengths is not None:
+            return self._given_lengths
+        samples, by = self._transformed, self._by
         if getattr(self.collate, "shared", False):
-            names = getattr(self.collate, "fields", None) or seen.sequences
+            names = getattr(self.collate, "fields", None) or samples.sequences
         else:
-            names = (self._varying or seen.sequences) if by is None else [str(by)]
-        return seen.longest(_BY, names, self.axes)
+            names = (self._varying or samples.sequences) if by is None else [str(by)]
+        return samples.longest(_BY, names, self.axes)
 
     def padded_lengths(self) -> Indices:
         """The width that each row alone would give a batch."""
@@ -200,7 +208,7 @@ class CollateContext:
         return np.minimum(lengths, limit) if limit else lengths
 
     def sequence_arguments(self, given: dict[str, Any], chooses_fields: bool) -> dict[str, Any]:
-        """For Pad or Pack. With `chooses_fields`, those that never vary are only stacked."""
+        """The arguments of Pad or Pack. With `chooses_fields`, only varying fields are padded."""
         arguments, is_limited = dict(given), self._limit < np.inf
         if is_limited:
             arguments["max_length"] = min(given.get("max_length") or self._limit, self._limit)
@@ -209,17 +217,17 @@ class CollateContext:
         return arguments
 
     @property
-    def _by(self) -> Any:
+    def _by(self) -> ColumnRef | None:
         return self._batching.by if self._by_length else None
 
     @cached_property
-    def _stated(self) -> Indices | None:
+    def _given_lengths(self) -> Indices | None:
         """Lengths that the user or the dataset gives, which spare a scan."""
         if (by := self._by) is None:
             # Those from before a transform are near enough to sort by, but not for a budget.
-            will_do = self._seen is self._raw or self._batching.name == "bucket"
-            stated = self._raw.offered_lengths() if will_do else None
-        elif isinstance(by, str | int) and str(by) in self._seen.sequences:
+            will_do = self._transformed is self._stored or self._batching.name == "bucket"
+            stated = self._stored.offered_lengths() if will_do else None
+        elif isinstance(by, str | int) and str(by) in self._transformed.sequences:
             stated = None
         else:
             stated = self._data.source.column(_BY, by, whole=True)
@@ -232,18 +240,18 @@ class CollateContext:
 
     @cached_property
     def _varying(self) -> list[str]:
-        scans = self._by_length and self._stated is None
-        return self._unlisted(self._seen.varying(_BY, scans, self.axes))
+        scans = self._by_length and self._given_lengths is None
+        return self._unlisted(self._transformed.varying(_BY, scans, self.axes))
 
     def _fields_to_pad(self, limit: float) -> list[str] | None:
-        """Also lists, which stacking would turn sideways, unless `limit` would cut a fixed one."""
-        sample = self._seen.sample.items()
+        """The fields that vary, and lists within `limit`, which stacking would transpose."""
+        sample = self._transformed.sample.items()
         lists = [name for name, value in sample if isinstance(value, list) and len(value) <= limit]
         return list(dict.fromkeys([*self._varying, *self._unlisted(lists)])) or None
 
 
 def require_known_padding(options: object) -> None:
-    """Of the collate for a causal model whose samples bring no attention mask."""
+    """Refuses left padding without a mask, for a causal model whose samples have none."""
     if getattr(options, "side", None) == "left" and not getattr(options, "mask", False):
         raise ConfigError(
             "With collate.side=left, the model would read the padding as text.\n"
@@ -251,15 +259,15 @@ def require_known_padding(options: object) -> None:
         )
 
 
-def _axes(given: Any, data: SplitData) -> Axes:
-    """collate.axis, and for the fields that it leaves open, what the reader declares."""
+def _axes(given: int | Mapping[str, int] | None, data: SplitData) -> Axes:
+    """Each field's padded axis: from collate.axis, or else as the reader declares it."""
     if given is not None and not isinstance(given, Mapping):
         return int(given)
     declared = {name: spec.padded_axis for name, spec in data.fields.items() if spec.padded_axis}
     return declared | {str(name): axis for name, axis in (given or {}).items()} or 0
 
 
-def _has_ignored(value: Any) -> bool:
+def _has_ignored(value: Sample) -> bool:
     is_numbers = isinstance(value, list) and all(type(item) is int for item in value)
     return holds_ignored(np.array(value) if is_numbers else value)
 
@@ -268,7 +276,7 @@ def _own_keys(options: PackOptions) -> dict[str, Any]:
     return {key: value for key, value in asdict(options).items() if key != "as_tuple"}
 
 
-def build_auto(options: Any, samples: CollateContext) -> Any:
+def build_auto(options: AutoCollateOptions, samples: CollateContext) -> Step:
     if samples.has_packs:
         return stack_packs
     if not samples.needs_padding:
@@ -280,21 +288,21 @@ def build_auto(options: Any, samples: CollateContext) -> Any:
     return pad
 
 
-def build_default(options: Any, samples: CollateContext) -> Any:
+def build_default(options: CollateOptions, samples: CollateContext) -> Step:
     return collate.default
 
 
-def build_pad(options: PadOptions, samples: CollateContext) -> Any:
+def build_pad(options: PadOptions, samples: CollateContext) -> collate.Pad:
     return samples.pad(**samples.sequence_arguments(_own_keys(options), chooses_fields=False))
 
 
-def build_pack(options: PackOptions, samples: CollateContext) -> Any:
+def build_pack(options: PackOptions, samples: CollateContext) -> collate.Pack:
     return collate.Pack(**samples.sequence_arguments(_own_keys(options), chooses_fields=False))
 
 
-def build_list(options: AsListOptions, samples: CollateContext) -> Any:
+def build_list(options: AsListOptions, samples: CollateContext) -> collate.AsList:
     return collate.AsList(options.fields)
 
 
-def build_custom(options: CustomCollateOptions, samples: CollateContext) -> Any:
+def build_custom(options: CustomCollateOptions, samples: CollateContext) -> Step | None:
     return build_callable("collate.source", options.source)

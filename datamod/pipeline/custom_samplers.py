@@ -1,6 +1,6 @@
-"""Fitting users' own samplers and batch samplers to the training rows."""
+"""sampler=custom and batch_sampler=custom: confining users' own samplers to the training rows."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,11 @@ from datamod.pipeline.training_rows import TrainingBatchesOnly, TrainingRowsOnly
 from datamod.randomness.seeding import derive, private_globals
 
 
-def build_sampler(options: CustomSamplerOptions, rows: SplitRows) -> Any:
+def build_sampler(options: CustomSamplerOptions, rows: SplitRows) -> Iterable[int]:
     return _for_training(options.source, rows)
 
 
-def build_batch_sampler(options: CustomBatchingOptions, rows: DrawnRows) -> Any:
+def build_batch_sampler(options: CustomBatchingOptions, rows: DrawnRows) -> Iterable[list[int]]:
     source, sees_view = _make(options.source, rows, {"sampler": rows.sampler})
     if options.sampler.name != "auto" and getattr(source, "sampler", None) is not rows.sampler:
         clash = (
@@ -40,7 +40,7 @@ def build_batch_sampler(options: CustomBatchingOptions, rows: DrawnRows) -> Any:
 
 
 def _for_training(source: Any, rows: SplitRows) -> Any:
-    """A sampler of positions among `rows`, from one that may be of the whole dataset's rows."""
+    """A sampler of positions among `rows`, made from one that may draw from the whole dataset."""
     source, sees_view = _make(source, rows, {})
     if sees_view:
         return source
@@ -69,7 +69,10 @@ def _for_training(source: Any, rows: SplitRows) -> Any:
 
 
 def _make(source: Any, rows: SplitRows, offers: dict[str, Any]) -> tuple[Any, bool]:
-    """The user's sampler, and whether it was built over the training view."""
+    """Builds the user's sampler, and says whether it was given only the training rows.
+
+    `offers` are arguments that it gets if it has parameters of those names.
+    """
     key, arguments = f"{rows.key}.source", {}
     if isinstance(source, type) or (callable(source) and not hasattr(source, "__iter__")):
         source = {"_target_": source}
@@ -89,7 +92,7 @@ def _make(source: Any, rows: SplitRows, offers: dict[str, Any]) -> tuple[Any, bo
 
 
 def _cut_to_rows(key: str, spec: Mapping[str, Any], rows: SplitRows) -> dict[str, Any]:
-    """Arguments with a value for each source row, cut down to match the training view."""
+    """The spec, with each argument that has a value for every row cut to the training rows."""
     total, numbers = rows.data.own_size, rows.numbers.tolist()
 
     def cut(value: Any) -> Any:

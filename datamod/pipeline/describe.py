@@ -1,13 +1,15 @@
-"""Finding out what a model needs to know about the data."""
+"""Building `Info`: the sizes, shapes and classes that a model needs to know."""
 
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from datamod.aliases import Cell, Sample
 from datamod.collate import Pad
 from datamod.collate.axes import axis_of
 from datamod.config.info import FieldInfo, Info, Shape
+from datamod.config.schema.base import FieldName
 from datamod.datasets.reader import FieldSpec, Kind
 from datamod.datasets.ready.labels import Classes, class_names, scalar_label
 from datamod.datasets.ready.scan import FieldScanner, label_field, named_values
@@ -31,13 +33,13 @@ def describe_data(factory: Factory) -> Info:
 
 
 def describe_unsplit(factory: Factory) -> Info:
-    """For rows that are only predicted. The factory is of no further use."""
+    """The `Info` of rows that are only predicted on. It spoils the factory's split."""
     factory.assign("train", np.arange(factory.data.size))
     return replace(describe_data(factory), sizes=dict.fromkeys(PARTS, 0))
 
 
 def _by_position(info: Info, names: list[str]) -> Info:
-    """For batches that are tuples of these fields. `fields` keeps their names."""
+    """The info with positions in place of field names, for collate.as_tuple."""
 
     def placed(field: str | None) -> str | None:
         name, dot, part = (field or "").partition(".")
@@ -99,21 +101,21 @@ def _described_by_name(factory: Factory) -> Info:
     )
 
 
-def _field_info(name: str, spec: FieldSpec, shape: Shape | None, collate: Any) -> FieldInfo:
+def _field_info(name: str, spec: FieldSpec, shape: Shape | None, collate: object) -> FieldInfo:
     count = spec.codes[0] if spec.codes else None
-    is_padded = isinstance(collate, Pad) and (spec.role == "input" or spec.kind == Kind.TOKENS)
+    is_padded = spec.role == "input" or spec.kind == Kind.TOKENS
     return FieldInfo(
         spec.kind,
         spec.role,
         shape,
         vocab_size=count if spec.kind == Kind.TOKENS else None,
-        pad_id=int(collate.value_for(name)) if is_padded else None,
+        pad_id=int(collate.value_for(name)) if is_padded and isinstance(collate, Pad) else None,
         categories=tuple(spec.codes) if spec.kind == Kind.TABLE else (),
         num_classes=count if spec.kind == "label" else None,
     )
 
 
-def _given_fields(factory: Factory, sample: Any, shapes: dict[str, Shape]) -> dict[str, Any]:
+def _given_fields(factory: Factory, sample: Sample, shapes: dict[str, Shape]) -> dict[str, Any]:
     """The input, label, classes and labels of a dataset that declares no fields."""
     data, option = factory.data, factory.settings.dataset
     fields, classes = data.samples, data.source.classes
@@ -135,8 +137,8 @@ def _given_fields(factory: Factory, sample: Any, shapes: dict[str, Shape]) -> di
     return found | {"classes": class_names(data.parts["train"], classes), "labels": labels}
 
 
-def _shapes_in_a_batch(factory: Factory, sample: Any, names: set[str]) -> dict[str, Shape]:
-    """A transform of whole batches may change them."""
+def _shapes_in_a_batch(factory: Factory, sample: Sample, names: set[str]) -> dict[str, Shape]:
+    """The shapes of these fields after the batch transform, which may change them."""
     loader = DataLoader[Any](
         [sample, sample],
         batch_size=2,
@@ -148,8 +150,8 @@ def _shapes_in_a_batch(factory: Factory, sample: Any, names: set[str]) -> dict[s
     return {n: tuple(v.shape[1:]) for n, v in batch if n in names and getattr(v, "ndim", 0) > 2}
 
 
-def _listed_labels(fields: FieldScanner, classes: Classes) -> list[Any]:
-    """`targets` and the like are trusted if the first sample agrees, which spares reading more."""
+def _listed_labels(fields: FieldScanner, classes: Classes) -> list[Cell]:
+    """The label of each class. `dataset.targets` is trusted if the first sample agrees."""
     values, field = classes.values, scalar_label(fields)
     if field is None or fields.offered_labels() is None:
         return values
@@ -164,8 +166,8 @@ def _listed_labels(fields: FieldScanner, classes: Classes) -> list[Any]:
     )
 
 
-def _labels_in_samples(fields: FieldScanner, classes: Classes) -> list[Any] | None:
-    """The label in the first and last sample of each class; None unless those pair off."""
+def _labels_in_samples(fields: FieldScanner, classes: Classes) -> list[Cell] | None:
+    """Each class's label as its first and last sample hold it, or None if those disagree."""
     if (field := scalar_label(fields)) is None:
         return None
     present, firsts = np.unique(classes.codes, return_index=True)
@@ -176,8 +178,8 @@ def _labels_in_samples(fields: FieldScanner, classes: Classes) -> list[Any] | No
     return read if read == again and len(set(read)) == len(classes.values) else None
 
 
-def _input(named: Any, shapes: dict[str, Shape], label: str | None) -> str | None:
-    """By default the first field beside the label that has an axis, so not an id or a path."""
+def _input(named: FieldName | None, shapes: dict[str, Shape], label: str | None) -> str | None:
+    """The input's name. By default the first field with an axis, other than the label."""
     others = [name for name in shapes if label not in (name, name.split(".")[0])]
     if named is None:
         chosen = next((name for name in others if shapes[name]), next(iter(others), None))
@@ -188,7 +190,7 @@ def _input(named: Any, shapes: dict[str, Shape], label: str | None) -> str | Non
     return str(named)
 
 
-def _shape(value: Any, varying: int | None) -> Shape:
+def _shape(value: Sample, varying: int | None) -> Shape:
     shape = tuple(getattr(value, "shape", (len(value),) if isinstance(value, list) else ()))
     if varying is None:
         return shape

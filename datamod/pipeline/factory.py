@@ -1,12 +1,14 @@
 """Building each split's view of the data, and its loader, from checked settings."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 
+from datamod.aliases import Batch, State
 from datamod.config import rules
 from datamod.config.mixtures import drawing_sampler
 from datamod.config.parse import Settings, keys_of
@@ -33,8 +35,8 @@ from datamod.pipeline.collate import CollateContext
 from datamod.pipeline.data.dataset import SplitData
 from datamod.pipeline.data.steps import Opener, read_data
 from datamod.pipeline.mixture.reading import read_mixture
-from datamod.pipeline.rows import SplitRows
-from datamod.pipeline.transforms import Stages, Transforming
+from datamod.pipeline.rows import SamplerRows
+from datamod.pipeline.transforms import Stages, TransformPlan
 from datamod.samplers import SequentialSampler
 from datamod.sources.views import split_view
 from datamod.transforms.aspects import Aspects
@@ -64,35 +66,34 @@ _FOR_WORKERS = (
 _FOR_TRAINING = ("in_order", "pin_memory_device", "resident")  # not for a scan
 
 
-class Factory:
-    """Reads the data. `saved` is the record of what an earlier run has fitted.
+Device = torch.device | str | int | None
 
-    With it and `predicts`, the labels may be unusable, so the data must not be split at all.
+
+class Factory:
+    """Reads the data once, and builds each split's dataset, sampler, collate and loader.
+
+    `saved` is a checkpoint's record of the dataset. `predicts` says that the data is only predicted
+    on, so its labels may be unusable and it is never split.
     """
 
     def __init__(
-        self, settings: Settings, saved: Mapping[str, Any] | None = None, predicts: bool = False
+        self, settings: Settings, saved: State | None = None, predicts: bool = False
     ) -> None:
         self.settings = settings
         self._arguments = _loader_arguments(settings.loader)
-        transforming = Transforming(settings.transform, settings.reads_files, aspects_of(settings))
+        transforms = TransformPlan(settings.transform, settings.reads_files, aspects_of(settings))
         read = read_mixture if settings.parts else read_data
-        self.data: SplitData = read(settings, saved, self._opener(transforming, predicts))
+        self.data: SplitData = read(settings, saved, self._opener(transforms, predicts))
         if self.data.is_stream:  # of a function's result, the rules could not know that
             Faults(rules.stream_conflicts(settings)).raise_if_any()
-        is_batched, shape = batch_size_of(settings) is not None, self.data.input.shape
-        has_one_size = (shape is not None and None not in shape) or self.has_arrays
+        is_batched, has_one_size = batch_size_of(settings) is not None, self.data.has_one_size
         self._stages = {
-            kind: transforming.stages(kind, is_batched, has_one_size, self.data.fields)
+            kind: transforms.stages(kind, is_batched, has_one_size, self.data.fields)
             for kind in ("train", "eval")
         }
         self._predicted: Indices | None = None  # unless it is every row
         self._views: dict[str, Any] = {}
-        self._collatings: dict[Any, CollateContext] = {}
-
-    @property
-    def has_arrays(self) -> bool:
-        return self.data.has_arrays
+        self._collatings: dict[tuple[SplitData, bool], CollateContext] = {}
 
     @property
     def seed(self) -> int:
@@ -100,7 +101,7 @@ class Factory:
         return self.settings.seed if own is None else own
 
     def rows(self, split: str) -> Indices:
-        """The source's row numbers."""
+        """The split's row numbers in the dataset."""
         if split != "predict":
             return self.data.rows_of(split)
         return np.arange(self.data.size) if self._predicted is None else self._predicted
@@ -114,7 +115,7 @@ class Factory:
         self._views.clear()
 
     def drawn(self, split: str) -> SplitData:
-        """What the split's loader draws. Predictions are for the source's rows, never for packs."""
+        """The data that the split's loader draws from: any packs, except for predictions."""
         return self.data if split == "predict" else self.data.regrouped
 
     def numbers(self, split: str) -> Indices:
@@ -130,6 +131,7 @@ class Factory:
         return self._stages["train" if split == "train" else "eval"]
 
     def view(self, split: str) -> Any:
+        """The dataset of the split's rows alone, with its per-sample transform."""
         if split not in self._views:
             data, transform = self.drawn(split), self.stages(split).sample
             if data.is_stream:
@@ -151,10 +153,10 @@ class Factory:
         split: str,
         rank: int | None = None,
         world_size: int | None = None,
-        device: Any = "auto",
+        device: Device = "auto",
         **more: Any,
-    ) -> DataLoader[Any]:
-        """`device` is what loader.device=auto stands for, and `more` are the loader's arguments."""
+    ) -> DataLoader[Batch]:
+        """A new loader. `device` stands for loader.device=auto, and `more` are passed on."""
         option = self.settings.loader
         if option.rank is not None and option.world_size is not None:
             rank, world_size = option.rank, option.world_size
@@ -182,6 +184,7 @@ class Factory:
         )
 
     def check_first_epoch(self) -> None:
+        """Raises now what the first epoch would: no batch, a row over budget, or refetching."""
         self.require_a_step(loader := self.loader("train"))
         group = "sampler" if self.settings.batch_sampler.name == "none" else "batch_sampler"
         refuse_refetching(loader, f"{group}={getattr(self.settings, group).name}")
@@ -190,7 +193,7 @@ class Factory:
         if self.has("val"):
             warn_of_scattered_rows(self.view("val"))
 
-    def require_a_step(self, training_loader: DataLoader[Any], world_size: int = 1) -> None:
+    def require_a_step(self, training_loader: DataLoader[Batch], world_size: int = 1) -> None:
         if length_of(training_loader) == 0:
             needed = f"batch_size={batch_size_of(self.settings)}"
             if world_size > 1:
@@ -199,16 +202,16 @@ class Factory:
             raise ConfigError(conflict(clash, "Lower the batch size, or remove drop_last"))
 
     def rebatch(self) -> None:
-        """Take up a changed batch size."""
+        """Forgets the batch sampler, so that the next loader takes a changed batch size."""
         self.__dict__.pop("_batch_sampler", None)
 
-    def _opener(self, transforming: Transforming, predicts: bool) -> Opener:
+    def _opener(self, transforms: TransformPlan, predicts: bool) -> Opener:
         skips = self.settings.loader.on_error == "skip" and not predicts
         scanning = {key: v for key, v in self._arguments.items() if key not in _FOR_TRAINING}
-        return Opener(transforming.context(predicts, skips), scanning)
+        return Opener(transforms.context(predicts, skips), scanning)
 
     def _reads_stretches(self, split: str, world_size: int) -> bool:
-        """Whether ranks validate on a stretch each. Taking turns, each would fetch every block."""
+        """Whether each rank validates on a contiguous range, so that it fetches fewer blocks."""
         if world_size == 1 or not split.startswith("val"):
             return False
         return getattr(self.settings.split, "blocks", False) or has_large_shards(self.view(split))
@@ -225,15 +228,7 @@ class Factory:
             )
         return bool(shard)
 
-    def _build_sampler(self, key: str, option: Any) -> Any:
-        shuffle = self.settings.loader.shuffle is not False
-        data, view = self.drawn("train"), self.view("train")
-        rows = SplitRows(
-            self.numbers("train"), key, data.source, self.seed, shuffle, view, built=data
-        )
-        return builder_of("sampler", option.name)(option, rows)
-
-    def _drawn_rows(self, split: str, sampler: Any) -> DrawnRows:
+    def _drawn_rows(self, split: str, sampler: Iterable[int]) -> DrawnRows:
         return DrawnRows(
             self.numbers(split),
             "batch_sampler",
@@ -246,12 +241,18 @@ class Factory:
         )
 
     @cached_property
-    def _sampler(self) -> Any:
-        """It outlasts a change of the batch size, as a mixture's holds where its parts are."""
-        return self._build_sampler(*drawing_sampler(self.settings))
+    def _sampler(self) -> Iterable[int]:
+        """The training sampler. `rebatch` keeps it, as a mixture's holds each part's progress."""
+        key, option = drawing_sampler(self.settings)
+        shuffle = self.settings.loader.shuffle is not False
+        data, view = self.drawn("train"), self.view("train")
+        rows = SamplerRows(
+            self.numbers("train"), key, data.source, self.seed, shuffle, view, built=data
+        )
+        return builder_of("sampler", option.name)(option, rows)
 
     @cached_property
-    def _batch_sampler(self) -> Any:
+    def _batch_sampler(self) -> Iterable[list[int]]:
         option, rows = self.settings.batch_sampler, self._drawn_rows("train", self._sampler)
         return builder_of("batch_sampler", option.name)(option, rows)
 
@@ -265,7 +266,7 @@ class Factory:
         return order if self.data.is_stream else order | {"sampler": self._sampler}
 
     def _prediction_arguments(self) -> dict[str, Any]:
-        """Every row gets a prediction, however long it is."""
+        """Loader arguments under which every row is predicted, even one over the token budget."""
         option = self.settings.batch_sampler
         if option.name == "token_budget":
             option, longest = copy.copy(option), self.collating("predict").padded_lengths().max()
@@ -298,7 +299,7 @@ def batch_size_of(settings: Settings) -> int | None:
 
 
 def aspects_of(settings: Settings) -> Aspects | None:
-    """None unless images are batched by their proportions."""
+    """The settings of batching by aspect ratio, or None if that is off."""
     batching = settings.batch_sampler
     is_wanted = batching.name == "grouped" and batching.is_by_aspect
     return Aspects(batching.multiple_of) if is_wanted else None

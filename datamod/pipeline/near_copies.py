@@ -19,8 +19,8 @@ SIMILAR = "similar"
 _ROW_BYTES = 1500  # about, while the clusters are found
 
 
-def means_near_copies(by: Any, source: Source) -> bool:
-    """False also if the data has a column of that name."""
+def means_near_copies(by: object, source: Source) -> bool:
+    """Whether split.by is "similar", and the data has no column of that name."""
     if not isinstance(by, str) or by != SIMILAR or source.is_stream:
         return False
     reader, samples = source.reader, source.samples
@@ -40,7 +40,7 @@ def compared_input(source: Source) -> "Input | None":
 
 
 def cluster(sources: Sequence[Source]) -> None:
-    """Gives each its `clusters`, which are found among the rows of all."""
+    """Sets each source's `clusters` of near copies, which are found among the rows of all."""
     from datamod.datasets.similar.inputs import find_clusters
 
     inputs = list(filter(None, map(compared_input, sources)))
@@ -62,9 +62,9 @@ def cluster(sources: Sequence[Source]) -> None:
 
 
 def on_one_side(splits: Sequence[tuple[Source, Parts]]) -> list[Parts]:
-    """The splits without the rows whose cluster another side has a better claim to.
+    """The splits, with each cluster kept on one side only. Its other rows are left out.
 
-    A dataset's own held-out part has the best, and is not added to. Then come test, val and train.
+    A dataset's own held-out part has the first claim to a cluster. Then come test, val and train.
     """
     best = np.zeros(sum(source.size for source, _ in splits), np.int8)
     for is_own in (False, True):

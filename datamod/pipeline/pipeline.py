@@ -1,17 +1,18 @@
-"""`datamod.DataPipeline`."""
+"""`datamod.DataPipeline`, the public way from settings to loaders. `Factory` builds them."""
 
 import copy
 import logging
 import operator
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from datamod.aliases import Batch, State
 from datamod.config import registry
 from datamod.config.info import Info
 from datamod.config.parse import data_groups, keys_of, to_plain
@@ -32,7 +33,7 @@ from datamod.indices import Indices
 from datamod.pipeline.data.dataset import SplitData
 from datamod.pipeline.data.saved_transform import as_saved, fitted_transform, is_unset
 from datamod.pipeline.describe import describe_data, describe_unsplit
-from datamod.pipeline.factory import Factory, batch_size_of
+from datamod.pipeline.factory import Device, Factory, batch_size_of
 from datamod.pipeline.migrations import is_old
 from datamod.pipeline.tracing import NO_PLAN, Tracer
 from datamod.state_codec import require_version
@@ -40,6 +41,8 @@ from datamod.system.ranks import is_first_process
 
 STATE_VERSION = 1
 SPLITS = (*PARTS, "predict")
+Built = TypeVar("Built")
+
 log = logging.getLogger("datamod")
 
 
@@ -52,24 +55,32 @@ class DataPipeline:
     Args:
         dataset: a dataset, an option of the dataset group, or {"train": ..., "val": ...},
             where "val" and "test" may each be a dict or a list of several datasets.
+        split: how rows are held out, such as "kfold" or {"val": 0.2}.
+        sampler: the order of the training rows.
+        batch_sampler: how those rows are grouped into batches.
+        collate: how samples are joined into a batch.
+        transform: what is done to each sample or batch, in training and in evaluation.
+        loader: the loader's own keys, such as `num_workers`.
         seed: decides the order and the random draws. Only the split's own seed moves the split.
             None means 0.
-        label, num_classes, shard: short for the dataset group's keys of those names.
+        label: short for dataset.label, the field or column to predict.
+        num_classes: short for dataset.num_classes; 0 means regression.
+        shard: short for dataset.shard, which says whether to shard a stream between ranks.
         **loader_keys: short for the loader group's keys, such as `batch_size=64`. None is unset.
     """
 
     def __init__(
         self,
-        dataset: Any = None,
+        dataset: object = None,
         *,
-        split: Any = None,
-        sampler: Any = None,
-        batch_sampler: Any = None,
-        collate: Any = None,
-        transform: Any = None,
-        loader: Any = None,
+        split: object = None,
+        sampler: object = None,
+        batch_sampler: object = None,
+        collate: object = None,
+        transform: object = None,
+        loader: object = None,
         seed: int | None = 0,
-        label: Any = None,
+        label: object = None,
         num_classes: int | None = None,
         shard: bool | None = None,
         **loader_keys: Any,
@@ -82,24 +93,30 @@ class DataPipeline:
         short = {"label": label, "shard": shard, "num_classes": num_classes}
         extra = {key: to_plain(value) for key, value in short.items() if value is not None}
         self.settings = check_data_config(config, dataset_keys=extra)
-        self._fitted = getattr(self.settings.dataset, "fitted", None)
+        self._fitted: Any = getattr(self.settings.dataset, "fitted", None)
         is_open = is_unset(self.settings.transform) and not isinstance(transform, str)
         self._takes_transform = is_open and self._fitted is not None
         self._built: Factory | None = None
         self._predicting: Factory | None = None  # stands in for `_built`, and needs no labels
         self._info: Info | None = None
-        self._record: dict[str, Any] | None = None  # from a checkpoint
-        self._old_place: dict[str, Any] | None = None  # the loader's state, if release 0.1 saved it
-        self._unloaded: dict[str, Any] | None = None  # state that waits for a training loader
+        self._record: State | None = None  # from a checkpoint
+        self._old_place: State | None = None  # the loader's state, if release 0.1 saved it
+        self._unloaded: State | None = None  # state that waits for a training loader
         self._cursor = Cursor(LightningHost(expects_trainer=True))  # of all training loaders
-        self._ranks: dict[str, Any] = {}  # of the latest one
+        self._ranks: dict[str, int | None] = {}  # of the latest one
         # Each with the factory that made it, if it is for training.
-        self._loaders: weakref.WeakKeyDictionary[Any, Factory | None] = weakref.WeakKeyDictionary()
+        self._loaders: weakref.WeakKeyDictionary[DataLoader[Batch], Factory | None] = (
+            weakref.WeakKeyDictionary()
+        )
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
-        """From a config with the root key `seed` and our groups, as `datamod.compose` gives."""
-        return built_from_config(cls, config)  # type: ignore[no-any-return]
+        """A pipeline from a whole config.
+
+        Args:
+            config: the root key `seed` and the data groups, as `datamod.compose` gives them.
+        """
+        return built_from_config(cls, config)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_loaders": None}
@@ -134,7 +151,7 @@ class DataPipeline:
 
     @property
     def cursor(self) -> Cursor:
-        """The training loaders' place in the run, for datamod's own use."""
+        """The position that all training loaders share, for datamod's own use."""
         return self._cursor
 
     def has(self, split: str) -> bool:
@@ -149,7 +166,7 @@ class DataPipeline:
         return self.factory(split).data.sets(split)
 
     def indices(self, split: str) -> Indices:
-        """The source's row numbers in "train", "val", "test" or "predict", in ascending order."""
+        """The dataset's row numbers in "train", "val", "test" or "predict", in ascending order."""
         if self.factory().data.is_stream:
             raise ConfigError("An IterableDataset has no row numbers.")
         self._require_split(split)
@@ -161,22 +178,25 @@ class DataPipeline:
         save_split(Path(path), parts, self.factory().data.size)
 
     def rows_at(self, step: int, epoch: int = 0, rank: int = 0, world_size: int = 1) -> Indices:
-        """The source's row numbers in a training batch; for packs, those of their samples.
+        """The dataset's row numbers in a training batch; for packs, those of their samples.
 
         Args:
             step: the batch's number in its epoch, from 0. After a resume that changed the batch
                 size or the world size, the epoch's last batch is still `len(loader) - 1`.
+            epoch: the epoch's number, from 0.
+            rank: the rank that got the batch.
+            world_size: the number of ranks in the run.
         """
         tracer, task = self._trace(step, epoch, rank, world_size)
         return tracer.rows(task)
 
-    def batch_at(self, step: int, epoch: int = 0, rank: int = 0, world_size: int = 1) -> Any:
-        """The very batch that `rows_at` has the rows of, with its augmentation, on the CPU."""
+    def batch_at(self, step: int, epoch: int = 0, rank: int = 0, world_size: int = 1) -> Batch:
+        """A training batch again, with its augmentation, on the CPU. See `rows_at`."""
         tracer, task = self._trace(step, epoch, rank, world_size)
         return tracer.batch(task)
 
     def places(self, rows: Iterable[int] | Indices) -> list[RowPlace]:
-        """For each of the source's row numbers, a dict of its file, and its line or key there."""
+        """For each of these row numbers, a dict of the row's file, and its line or key there."""
         if (data := self.factory().data).is_stream:
             raise ConfigError(NO_PLAN)
         numbers = np.fromiter(map(operator.index, rows), np.int64)
@@ -190,18 +210,20 @@ class DataPipeline:
         *,
         rank: int | None = None,
         world_size: int | None = None,
-        device: Any = "auto",
+        device: Device = "auto",
         host: Host | None = None,
         equal_steps: bool | StepRule | None = None,
-    ) -> DataLoader[Any]:
-        """A new loader. Those for "train" share one place in the run, and so continue each other.
-
-        "predict" has every row in order, so that prediction i belongs to row i.
+    ) -> DataLoader[Batch]:
+        """A new loader. Training loaders share their position, so each continues the last.
 
         Args:
+            split: "train", "val", "test", a set such as "val/web", or "predict". The last has every
+                row in order, so that prediction i belongs to row i.
+            rank: this process's rank, to shard the rows.
+            world_size: the number of ranks.
             device: what loader.device=auto stands for.
             host: the framework that trains, unless it is a plain loop or Lightning.
-            equal_steps: in place of loader.equal_steps.
+            equal_steps: overrules loader.equal_steps.
         """
         factory = self.factory(split)
         if not factory.has(split):
@@ -223,10 +245,11 @@ class DataPipeline:
         self._loaders[loader] = factory
         return loader
 
-    def state_dict(self, **ranks: int | None) -> dict[str, Any]:
-        """The place in the training, and what was fitted, as plain data that all ranks share.
+    def state_dict(self, **ranks: int | None) -> State:
+        """The training position and what was fitted, as plain data that is equal on all ranks.
 
-        `rank` and `world_size` are by default those of the latest training loader.
+        Args:
+            **ranks: `rank` and `world_size`. By default, those of the latest training loader.
         """
         loader = self._training_loader(**(self._ranks | ranks))
         state: dict[str, Any] = {"version": STATE_VERSION, "train": loader.state_dict()}
@@ -236,10 +259,10 @@ class DataPipeline:
         return state | {"dataset": copy.deepcopy(record.content)} if record else state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Read the data as it was fitted there, and make training go on from there.
+        """Reads the data as the state has fitted it, and resumes training at its position.
 
-        The place is checked once there is a training loader, so the state also serves to predict
-        on other files.
+        The position is checked only once there is a training loader, so the state also serves to
+        predict on other files.
         """
         if self.load_fitted(state_dict) and any(self._loaders.values()):
             self._cursor.refusal = (
@@ -252,7 +275,7 @@ class DataPipeline:
             self._training_loader(**self._ranks)
 
     def load_fitted(self, state_dict: Mapping[str, Any]) -> bool:
-        """Take only what was fitted from the state. True if the data has to be read anew."""
+        """Loads only what the state has fitted. Returns whether the data must be read anew."""
         require_version(state_dict, STATE_VERSION, "DataModule")
         place = state_dict.get("train", {})
         is_unseen = is_old(place) and not self._cursor.is_outdated(place)
@@ -281,7 +304,7 @@ class DataPipeline:
             self._unloaded = None
 
     def warn_of_another_split(self, state_dict: Mapping[str, Any]) -> None:
-        """Evaluating a model on other data is fine, but not on other rows of the same data."""
+        """Warns if the state was trained on this same data, but with another split."""
         then, factory = state_dict["train"]["fingerprint"], self.factory()
         now, record = factory.loader("train").state_dict()["fingerprint"], factory.data.record
         has_same_length = then["dataset length"] == now["dataset length"]
@@ -345,9 +368,9 @@ class DataPipeline:
         self,
         rank: int | None = None,
         world_size: int | None = None,
-        device: Any = "cpu",  # for a loader that only saves or loads state
+        device: Device = "cpu",  # for a loader that only saves or loads state
         **more: Any,
-    ) -> DataLoader[Any]:
+    ) -> DataLoader[Batch]:
         factory = self.factory()
         loader = factory.loader(
             "train", rank, world_size, device, resume_cursor=self._cursor, **more
@@ -363,7 +386,7 @@ class DataPipeline:
         return loader
 
     def _restart_old_epoch(self, data: SplitData) -> None:
-        """A place among rows that a correction has changed means nothing, but its epoch does."""
+        """Resumes at the start of the saved epoch, since a correction has changed the rows."""
         if data.record is not None:
             data.record.accept_corrections()
         self._cursor.outdated, self._old_place = self._old_place, None
@@ -378,8 +401,8 @@ class DataPipeline:
             )
 
 
-def built_from_config(kind: Any, config: Mapping[str, Any]) -> Any:
-    """`kind` takes the pipeline's arguments. Its faults are reported with the root keys'."""
+def built_from_config(kind: Callable[..., Built], config: Mapping[str, Any]) -> Built:
+    """Calls `kind` with the config's data groups. One error lists all faults in the config."""
     groups, faults = data_groups(config), misspelt_groups(config)
     with faults.collect():
         built = kind(**groups)
@@ -394,8 +417,11 @@ def _can_be_split(data: SplitData) -> bool:
         return False
 
 
-def _with_short_keys(loader: Any, short: dict[str, Any]) -> Any:
-    """None unsets a key of `loader`, except from LightningCLI, which passes every key."""
+def _with_short_keys(loader: object, short: Mapping[str, object]) -> object:
+    """The loader group with the short keys, such as `batch_size=64`, merged in.
+
+    None unsets a key, except when it comes from LightningCLI, which passes every key.
+    """
     if loader is not None and not isinstance(loader, str | Mapping):
         return loader  # the rules refuse it
     keys = loader if isinstance(loader, Mapping) else {"name": loader}

@@ -1,11 +1,12 @@
-"""From the records of a request to batches, as a checkpoint's run made them for evaluation."""
+"""Turning the records that a loaded model is given into batches, as its run did for evaluation."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import fields, replace
 from typing import Any
 
+from datamod.aliases import Batch, Sample, State
 from datamod.config.parse import Settings
 from datamod.config.schema.datasets import CustomDatasetOptions
 from datamod.config.schema.files.tables import TableOptions
@@ -20,16 +21,22 @@ from datamod.pipeline.data.dataset import FileData, ReadyData, SplitData
 from datamod.pipeline.data.source import ReadySource, Source, open_reader
 from datamod.pipeline.factory import aspects_of
 from datamod.pipeline.mixture.record import record_of_part
-from datamod.pipeline.transforms import Transforming
+from datamod.pipeline.transforms import Step, TransformPlan
 from datamod.sources.views import split_view
 
 _NOT_FOR_RECORDS = ("cache", "where", "train_where", "exclude", "pack")
 
 
-class Requests:
-    """Reads no file of the training. `saved` is its record, and `input` is as in `Info`."""
+_Steps = tuple[Step | None, Step, Step | None]
 
-    def __init__(self, settings: Settings, saved: Any, input: str | None) -> None:
+
+class Requests:
+    """Reads and batches records for `datamod.load`, without the training files.
+
+    `saved` is the checkpoint's record of the dataset, and `input` is `Info.input`.
+    """
+
+    def __init__(self, settings: Settings, saved: State | None, input: str | None) -> None:
         first, *others = [*settings.parts.items()] or [("", settings)]
         self._others = [  # a mixture's parts that take other columns than the first
             Requests(replace(settings, dataset=part.dataset, parts={}), own, input)
@@ -38,10 +45,10 @@ class Requests:
         ]
         self._settings = settings = replace(settings, dataset=first[1].dataset, parts={})
         self._input, self._record = input or "0", None
-        self._transforming = Transforming(settings.transform, bool(saved), aspects_of(settings))
-        self._context = self._transforming.context(predicts=True)
+        self._transforms = TransformPlan(settings.transform, bool(saved), aspects_of(settings))
+        self._context = self._transforms.context(predicts=True)
         self._kept: dict[str, Any] = {}
-        self._steps: dict[Any, tuple[Any, Any, Any]] = {}
+        self._steps: dict[object, _Steps] = {}
         if saved:
             self._record = record = CheckpointRecord(settings.dataset, saved)
             record.content = with_fields(record.saved or {})
@@ -54,12 +61,12 @@ class Requests:
 
     @property
     def input_kind(self) -> str | None:
-        """That of the first field, if the samples are made of fields."""
+        """The kind of the first field, such as "image". None if the run had no fields."""
         saved = (self._context.fitted or {}).get("fields", {})
         return next((each["keys"]["kind"] for each in saved.values()), None)
 
-    def read(self, records: Sequence[Any]) -> SplitData:
-        """They are not split, and nothing is fitted to them."""
+    def read(self, records: Sequence[Sample]) -> SplitData:
+        """The records as data. Of a mixture, the first part that can read them does so."""
         try:
             return self._read(records)
         except ConfigError:
@@ -68,7 +75,7 @@ class Requests:
                     return other.read(records)
             raise
 
-    def _read(self, records: Sequence[Any]) -> SplitData:
+    def _read(self, records: Sequence[Sample]) -> SplitData:
         context, record = self._context, self._record
         if record is None:
             option = CustomDatasetOptions(source=list(map(self._as_sample, records)))
@@ -88,35 +95,33 @@ class Requests:
         reader.require_every_row()
         return FileData(Source(reader, self._option, context, {}), dict, record)
 
-    def batches(self, data: SplitData, size: int) -> Iterator[Any]:
+    def batches(self, data: SplitData, size: int) -> Iterator[Batch]:
         transform, collate, finish = self._steps_for(data)
         view = split_view(data.dataset, None, transform)
         for start in range(0, data.size, size):
             batch = collate([view[row] for row in range(start, min(start + size, data.size))])
             yield finish(batch) if finish else batch
 
-    def _steps_for(self, data: SplitData) -> tuple[Any, Callable[[Any], Any], Any]:
+    def _steps_for(self, data: SplitData) -> _Steps:
         """What is done to each sample, the collate, and what is done to the batch."""
         key = tuple((name, spec.shape) for name, spec in data.fields.items())
         if steps := self._steps.get(key):
             return steps
-        shape = data.input.shape
-        has_one_size = (shape is not None and None not in shape) or data.has_arrays
-        stages = self._transforming.stages("eval", True, has_one_size, data.fields)
+        stages = self._transforms.stages("eval", True, data.has_one_size, data.fields)
         collating = CollateContext(self._settings, data, stages.sample).steps(stages.batch, True)
         steps = stages.sample, collating["collate_fn"], collating["batch_transform"]
         if data.fields:  # otherwise they depend on what the samples look like
             self._steps[key] = steps
         return steps
 
-    def _as_sample(self, given: Any) -> Any:
-        """A sample of a user's own dataset. The input alone gets the place that it has there."""
+    def _as_sample(self, given: Sample) -> Sample:
+        """The record as a sample of a user's own dataset. A bare input is put in its place."""
         if isinstance(given, Mapping | tuple):
             return given
         name = self._input.partition(".")[0]
         return (*[0] * int(name), given) if name.isdecimal() else {name: given}
 
 
-def _columns(record: Mapping[str, Any]) -> list[Any]:
+def _columns(record: State) -> list[object]:
     saved = record["fitted"].get("fields", {}).values()
     return [record["dataset"], *(each["keys"] for each in saved)]

@@ -8,6 +8,8 @@ import numpy as np
 from torch.utils import data
 
 from datamod import samplers
+from datamod.aliases import Cell
+from datamod.config.schema.base import ColumnRef, Options
 from datamod.config.schema.samplers import (
     BlocksOptions,
     MixtureOptions,
@@ -22,36 +24,36 @@ from datamod.errors import ConfigError, DataWarning, conflict, show, suggest
 from datamod.indices import Indices
 from datamod.pipeline.blocks import block_sampler, prefers_blocks
 from datamod.pipeline.mixture.sampler import mix
-from datamod.pipeline.rows import SplitRows
+from datamod.pipeline.rows import SamplerRows, SplitRows
 from datamod.randomness.permutations import permutation
 from datamod.randomness.seeding import derive
 
 
-def build_auto(options: Any, rows: SplitRows) -> Any:
+def build_auto(options: Options, rows: SamplerRows) -> samplers.ArraySampler:
     if rows.built.members:
-        return mix(MixtureOptions(), rows, rows.built)
+        return mix(MixtureOptions(), rows)
     if rows.shuffle and prefers_blocks(rows):
         return block_sampler(BlocksOptions(), rows)
     kind = samplers.RandomSampler if rows.shuffle else samplers.SequentialSampler
     return kind(range(len(rows)))
 
 
-def build_sequential(options: Any, rows: SplitRows) -> Any:
+def build_sequential(options: Options, rows: SamplerRows) -> samplers.ArraySampler:
     return samplers.SequentialSampler(range(len(rows)))
 
 
-def build_random(options: RandomOptions, rows: SplitRows) -> Any:
+def build_random(options: RandomOptions, rows: SamplerRows) -> samplers.ArraySampler:
     return samplers.RandomSampler(range(len(rows)), options.replacement, options.num_samples)
 
 
-def build_weighted(options: WeightedOptions, rows: SplitRows) -> Any:
+def build_weighted(options: WeightedOptions, rows: SamplerRows) -> samplers.ArraySampler:
     weights = _weights(options, rows)
     if options.replacement and prefers_blocks(rows):
         return block_sampler(BlocksOptions(num_samples=options.num_samples), rows, weights)
     return weighted_sampler(rows.key, weights, options.num_samples, options.replacement)
 
 
-def build_blocks(options: BlocksOptions, rows: SplitRows) -> Any:
+def build_blocks(options: BlocksOptions, rows: SamplerRows) -> samplers.ArraySampler:
     if options.weights is options.by is options.power is None:
         return block_sampler(options, rows)
     power = 1.0 if options.power is None else options.power
@@ -60,7 +62,7 @@ def build_blocks(options: BlocksOptions, rows: SplitRows) -> Any:
     )
 
 
-def build_subset(options: SubsetOptions, rows: SplitRows) -> Any:
+def build_subset(options: SubsetOptions, rows: SamplerRows) -> samplers.ArraySampler:
     wanted = options.share if options.indices is None else options.indices
     if not isinstance(wanted, int | float):
         return samplers.SubsetRandomSampler(training_positions(f"{rows.key}.indices", wanted, rows))
@@ -72,9 +74,9 @@ def build_subset(options: SubsetOptions, rows: SplitRows) -> Any:
     return samplers.SubsetRandomSampler(np.sort(chosen))
 
 
-def build_mixture(options: MixtureOptions, rows: SplitRows) -> Any:
+def build_mixture(options: MixtureOptions, rows: SamplerRows) -> samplers.ArraySampler:
     if rows.built.members:
-        return mix(options, rows, rows.built)
+        return mix(options, rows)
     dataset = rows.built.parts["train"]
     if not isinstance(dataset, data.ConcatDataset):
         clash = (
@@ -87,7 +89,9 @@ def build_mixture(options: MixtureOptions, rows: SplitRows) -> Any:
     return samplers.MixtureSampler(sizes.tolist(), shares, options.num_samples)
 
 
-def weighted_sampler(key: str, weights: np.ndarray, draws: int | None, replacement: bool) -> Any:
+def weighted_sampler(
+    key: str, weights: np.ndarray, draws: int | None, replacement: bool
+) -> samplers.ArraySampler:
     drawable = int(np.count_nonzero(weights))
     if draws is None:
         draws = len(weights) if replacement else drawable
@@ -100,8 +104,8 @@ def weighted_sampler(key: str, weights: np.ndarray, draws: int | None, replaceme
     return samplers.WeightedRandomSampler(weights, draws, replacement)
 
 
-def training_positions(key: str, listed: Any, rows: SplitRows) -> Indices:
-    """The positions of those of the source's rows `listed` that are not held out."""
+def training_positions(key: str, listed: object, rows: SplitRows) -> Indices:
+    """The positions among `rows` of the row numbers `listed`. Warns of held-out ones."""
     numbers = row_numbers(key, listed)
     if faults := index_faults(key, numbers, len(rows.positions)):
         raise ConfigError(*faults)
@@ -122,7 +126,8 @@ def training_positions(key: str, listed: Any, rows: SplitRows) -> Indices:
     return kept
 
 
-def _weights(options: WeightedOptions, rows: SplitRows) -> np.ndarray:
+def _weights(options: WeightedOptions, rows: SamplerRows) -> np.ndarray:
+    """Each training row's weight: given by row, column or class, or else balancing the classes."""
     given: Any = options.weights
     name, total = f"{rows.key}.weights", rows.data.own_size
     if isinstance(given, str | int):
@@ -149,7 +154,9 @@ def _weights(options: WeightedOptions, rows: SplitRows) -> np.ndarray:
     return np.where(weights > 0, (weights / weights.max()) ** options.power, 0)
 
 
-def _by_class_name(given: Mapping[Any, float], by: Any, rows: SplitRows) -> np.ndarray:
+def _by_class_name(
+    given: Mapping[Cell, float], by: ColumnRef | None, rows: SamplerRows
+) -> np.ndarray:
     key = f"{rows.key}.weights"
     classes = rows.all_classes(f"{key}={show(given)}", by)
     names = [str(value) for value in classes.values]

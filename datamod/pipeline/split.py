@@ -1,13 +1,19 @@
-"""The split group: from an option and the data to each part's rows."""
+"""The split group: dividing a dataset's rows into train, val and test.
+
+Each `build_` function is the builder of the option that it names. It is given the training part
+alone, and returns the row numbers of each split. The arithmetic is in `epoch/splits.py`.
+"""
 
 import datetime
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any, Protocol, cast, runtime_checkable
 
 import numpy as np
 
+from datamod.aliases import Cell
 from datamod.config.registry import builder_of, built_in_options
+from datamod.config.schema.base import ColumnRef, Options
 from datamod.config.schema.splits import (
     DEFAULT_VAL_SHARE,
     GivenOptions,
@@ -21,6 +27,7 @@ from datamod.datasets.column_names import PART_NAMES, bare_number, loosely
 from datamod.datasets.index_files import load_split, row_numbers
 from datamod.datasets.ready.labels import Classes, quantity_fault
 from datamod.datasets.shards.blocks import Placement, cut_for_split
+from datamod.datasets.shards.index import ShardIndex
 from datamod.datasets.sizes import require_memory
 from datamod.epoch import margins, splits
 from datamod.epoch.block_splits import FEWEST_BLOCKS, hold_out_blocks
@@ -36,20 +43,22 @@ _ROW_BYTES = 24  # at least, while a split is made
 
 @runtime_checkable
 class HashesKeys(Protocol):
-    """Rows that are too many to hold a whole column of keys, and have a key of their own."""
+    """Rows that split themselves by a hash, as they are too many to hold a column of keys."""
 
-    def hash_split(self, rows: Any, by: Any, shares: Mapping[str, float], seed: int) -> Parts: ...
+    def hash_split(
+        self, rows: Indices, by: ColumnRef | None, shares: Mapping[str, float], seed: int
+    ) -> Parts: ...
 
 
 @runtime_checkable
 class HasBlocks(Protocol):
     """The rows of shards."""
 
-    index: Any
+    index: ShardIndex
     placement: Placement
 
 
-def make_split(options: Any, data: Source) -> Parts:
+def make_split(options: Options, data: Source) -> Parts:
     """The usable rows of each split; none for a stream."""
     if data.is_stream:
         return {}
@@ -63,24 +72,23 @@ def make_split(options: Any, data: Source) -> Parts:
 
 
 def _divided(options: Any, data: Source) -> Parts:
-    """A builder gives the source's row numbers of the parts that it holds out.
-
-    It is given the training part alone. Its rest is trained on, and other parts stay as they are.
-    """
+    """Runs the split's builder, and checks the result of one that another package registered."""
     own, builder = data.own_rows, builder_of("split", options.name)
     if options.name == "holdout" and (parts := _in_blocks(options, data)):
         return parts
     if options.name == "hash":  # it needs no array of the rows either
-        return _apart(builder(options, SplitRows(own["train"], "split", data)), options, data)
+        return _without_overlap(
+            builder(options, SplitRows(own["train"], "split", data)), options, data
+        )
     require_memory(_ROW_BYTES * data.size, f"split={options.name}", "Use split=hash.")
     chosen = builder(options, SplitRows(np.asarray(own["train"]), "split", data))
     if options.name not in built_in_options("split"):
         chosen = _completed(options.name, chosen, data)
-    return _apart({part: np.sort(chosen[part]) for part in PARTS}, options, data)
+    return _without_overlap({part: np.sort(chosen[part]) for part in PARTS}, options, data)
 
 
 def _in_blocks(options: HoldoutOptions, data: Source) -> Parts | None:
-    """split=holdout on large shards. None where it takes single rows."""
+    """A holdout of whole blocks, as large shards have by default. None if it does not apply."""
     if not isinstance(store := data.store, HasBlocks):
         if options.blocks:
             clash = "split.blocks=true holds out the blocks of shards, and this dataset has none"
@@ -94,19 +102,16 @@ def _in_blocks(options: HoldoutOptions, data: Source) -> Parts | None:
     bounds = blocks.bounds
     if blocks.streams is not None:  # a block of a compressed file costs all those before it
         of_files = np.r_[bounds[np.unique(blocks.streams)], bounds[-1]]
-        bounds = of_files if _filled(rows, of_files) >= FEWEST_BLOCKS else bounds
+        filled = np.count_nonzero(np.diff(count_below(rows, of_files)))
+        bounds = of_files if filled >= FEWEST_BLOCKS else bounds
     counts = splits.held_counts(len(rows), **sizes)
     labels = _labels(options.stratify, data) if any(sizes.values()) else None
     held = hold_out_blocks(rows, bounds, counts, options.seed, labels)
     return data.own_rows | cast(Parts, held)  # a RowSet stands in for its array
 
 
-def _filled(rows: Any, bounds: Indices) -> int:
-    """How many of the blocks have some of the rows."""
-    return int(np.count_nonzero(np.diff(count_below(rows, bounds))))
-
-
-def _apart(parts: Parts, options: Any, data: Source) -> Parts:
+def _without_overlap(parts: Parts, options: Options, data: Source) -> Parts:
+    """The parts without the windows of a series that overlap those of another split."""
     if (timeline := data.reader.timeline) is None:
         return parts
     is_random = options.name in ("holdout", "kfold") and getattr(options, "by", None) is None
@@ -180,7 +185,7 @@ def build_hash(options: HashOptions, rows: SplitRows) -> Parts:
     return data.own_rows | by_hash(rows.numbers, lambda a, b: hashes[a:b], shares, options.seed)
 
 
-def _sizes(options: Any, data: Source) -> dict[str, Any]:
+def _sizes(options: Options, data: Source) -> dict[str, Any]:
     """The share or count to cut for val and test."""
     sizes, own = {}, data.own_rows
     for part, default in (("val", DEFAULT_VAL_SHARE), ("test", 0)):
@@ -205,8 +210,8 @@ def _hold_out(rows: SplitRows, sizes: dict[str, Any], cut: splits.Cut) -> Parts:
     return rows.data.own_rows | {part: taken for part, taken in parts.items() if len(taken)}
 
 
-def _completed(name: str, chosen: Mapping[str, Any], data: Source) -> Parts:
-    """A registered split is checked like rows that a user has given."""
+def _completed(name: str, chosen: Mapping[str, Sized], data: Source) -> Parts:
+    """The result of a registered split, with the missing parts filled in, and checked."""
     own = data.own_rows
     for part in chosen:
         if part not in PARTS:
@@ -226,7 +231,7 @@ def _with_the_rest(own: Parts, listed: Parts) -> Parts:
     return parts
 
 
-def _groups(data: Source, by: Any) -> Indices:
+def _groups(data: Source, by: ColumnRef) -> Indices:
     """Each row's group. Names that differ only in their spelling, as P07 and p07 do, are one."""
     if means_near_copies(by, data):
         return data.clusters
@@ -240,10 +245,12 @@ def _groups(data: Source, by: Any) -> Indices:
 
 
 def group_name(text: str) -> str:
+    """A group's name without the differences of spelling that do not count."""
     return bare_number(loosely(text))
 
 
 def _labels(stratify: bool | None, data: Source) -> Indices | None:
+    """The class numbers to stratify by, or None for no stratification."""
     if stratify and data.is_quantity:
         raise quantity_fault("split.stratify=true", "Remove split.stratify")
     if stratify is not False and data.multilabel:
@@ -292,11 +299,12 @@ def _from_column(column: np.ndarray) -> Parts:
     return {part: np.flatnonzero(np.array(names)[found.codes] == part) for part in PARTS}
 
 
-def _cutoff(options: Any, part: str) -> Any:
+def _cutoff(options: Options, part: str) -> object:
     return getattr(options, "cutoff" if part == "val" else "test_cutoff", None)
 
 
-def _cutoff_like(times: np.ndarray, options: Any, part: str) -> Any:
+def _cutoff_like(times: np.ndarray, options: Options, part: str) -> np.generic | None:
+    """The part's cut-off as a value that can be compared with `times`, or None."""
     if (cutoff := _cutoff(options, part)) is None:
         return None
     key = "split.cutoff" if part == "val" else "split.test_cutoff"
@@ -310,6 +318,7 @@ def _cutoff_like(times: np.ndarray, options: Any, part: str) -> Any:
 
 
 def as_times(key: str, column: np.ndarray) -> np.ndarray:
+    """The column as numbers or datetime64. Refuses gaps, and texts that are not ISO dates."""
     if column.dtype.kind in "OUS":
         column = np.array(
             [_moment(key, row, value) for row, value in enumerate(column.tolist())], "M8[us]"
@@ -320,7 +329,7 @@ def as_times(key: str, column: np.ndarray) -> np.ndarray:
     return column
 
 
-def _moment(key: str, row: int, value: Any) -> Any:
+def _moment(key: str, row: int, value: Cell) -> datetime.date | None:
     if isinstance(value, str):
         try:
             value = datetime.datetime.fromisoformat(value.strip())

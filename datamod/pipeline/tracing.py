@@ -1,12 +1,12 @@
-"""Any training batch and its rows, worked out again from its place in the run."""
+"""Recomputing any training batch, or its rows, from its step and epoch."""
 
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
+from datamod.aliases import Batch
 from datamod.engine.dataset_epoch import epoch_aware
 from datamod.engine.fetch.samples import MapFetcher
 from datamod.engine.loader import fetch_spec
@@ -24,10 +24,10 @@ NO_PLAN = (
 
 
 class Tracer:
-    """One rank's training batches. Asking for them leaves the samplers and the run as they were.
+    """Recomputes one rank's training batches, without disturbing the samplers or the run.
 
-    `known` is a place that the run has reached. A sampler whose order cannot be computed is run
-    again from the first epoch, and has to lead there. `resumed` is where the run took up an epoch.
+    `known` is a position that the run has reached. A sampler whose order cannot be computed is
+    replayed from the first epoch, and must arrive there. `resumed` is where the run last resumed.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class Tracer:
         self.plan = plan.for_rank(rank)
 
     def start_of(self, step: int, epoch: int) -> Bookmark:
-        """The place before a step. In the resumed epoch, batches are cut from that place on."""
+        """The position before a step. After a resume, that epoch's batches are cut from there."""
         plan, resumed = self.plan, self._resumed
         position = step * plan.width
         if resumed and resumed.epoch == epoch and resumed.position % plan.width:
@@ -87,7 +87,7 @@ class Tracer:
         return task
 
     def drawn(self, task: Task) -> Indices:
-        """Its rows among those that the loader draws, which may be packs."""
+        """The batch's rows among those that the loader draws, which may be packs."""
         keys = task[0]
         if self._factory.settings.loader.on_error == "skip":  # only reading tells which are left
             report = self._fetched(task)[1]
@@ -98,14 +98,14 @@ class Tracer:
         return np.asarray(self._factory.numbers("train")[indices])
 
     def rows(self, task: Task) -> Indices:
-        """Its rows in the source. A pack stands for those of its samples."""
+        """The batch's rows in the dataset. A pack stands for the rows of its samples."""
         drawn = self.drawn(task)
         if (groups := self._factory.drawn("train").groups) is None:
             return drawn
         return np.concatenate([groups.rows_in(row) for row in drawn.tolist()])
 
-    def batch(self, task: Task) -> Any:
-        """Its batch, with the random draws that the run made for it."""
+    def batch(self, task: Task) -> Batch:
+        """The batch itself, with the random draws that the run made for it."""
         return self._fetched(task)[0]
 
     def _fetched(self, task: Task) -> Fetched:

@@ -1,6 +1,6 @@
 """Keeping a sampler that was made for the whole dataset away from the held-out rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -64,7 +64,7 @@ class TrainingRowsOnly:
     def _one_pass(self) -> Iterator[Any]:
         return self._kept(self.source)
 
-    def _kept(self, rows: Any) -> Iterator[int]:
+    def _kept(self, rows: Iterable[int]) -> Iterator[int]:
         positions = self._positions
         for row in rows:
             if not 0 <= row < len(positions):
@@ -77,5 +77,7 @@ class TrainingRowsOnly:
 
 
 class TrainingBatchesOnly(TrainingRowsOnly):
-    def _one_pass(self) -> Iterator[Any]:
+    """The same for a batch sampler. A batch that has no training row is left out."""
+
+    def _one_pass(self) -> Iterator[list[int]]:
         return filter(None, (list(self._kept(batch)) for batch in self.source))

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from itertools import groupby, takewhile
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from datamod import transforms
+from datamod.aliases import Sample
 from datamod.config.parse import read_option
 from datamod.config.registry import builder_of
-from datamod.config.schema.transform import CifarOptions, ImageNetOptions
+from datamod.config.schema.transform import CifarOptions, ImageNetOptions, TransformOptions
 from datamod.config.targets import build_callable, is_spec
 from datamod.datasets.column_names import listed
 from datamod.datasets.reader import FieldSpec, ReadContext
@@ -21,47 +22,61 @@ from datamod.transforms.base import ImageTransform
 from datamod.transforms.steps import GreyToColour
 from datamod.transforms.together import OnScene, SceneFields
 
-Step = Callable[[Any], Any]
+Step = Callable[[Sample], Sample]  # a transform of one sample, or of a batch
 
 
 class Stages(NamedTuple):
+    """A transform in two stages: one for each sample, and one for the collated batch."""
+
     sample: Step | None
     batch: Step | None
 
 
-class Transforming:
-    """`reads_files` says that the samples are ours: dicts of arrays, not of what a step expects."""
+class TransformPlan:
+    """The steps of the transform group, and the choice of where each one runs.
 
-    def __init__(self, option: Any, reads_files: bool, aspects: Aspects | None = None) -> None:
+    Steps of `datamod.transforms` ("ours") run on the whole batch where they can, as that is faster.
+    `reads_files` says that the samples are dicts of arrays from a reader, which other libraries'
+    steps need converted. A `kind` is "train" or "eval".
+    """
+
+    def __init__(
+        self, option: TransformOptions, reads_files: bool, aspects: Aspects | None = None
+    ) -> None:
         self._option, self._reads_files, self.aspects = option, reads_files, aspects
         self._steps = {kind: _steps(option, kind) for kind in ("train", "eval")}
-        self._own = {n: Transforming(own, reads_files, aspects) for n, own in _own_options(option)}
+        self._own = {n: TransformPlan(own, reads_files, aspects) for n, own in _own_options(option)}
 
     def context(self, predicts: bool, skips: bool = False) -> ReadContext:
-        """For a reader, with what the steps do to its images."""
+        """The context for a reader, which tells it how the steps will resize its images."""
+        chosen, others = dict(self._own), {}
+        if isinstance(self._option.field, str):
+            chosen = {self._option.field: self} | chosen
+            others = {"*": dict.fromkeys(self.resizing, False)}
+        by_field = others | {name: plan.resizing for name, plan in chosen.items()}
         return ReadContext(
-            skips=skips,
-            resizes=self.resizes,
-            resamples=self.resamples,
-            predicts=predicts,
-            resized_side=self.resized_side,
-            detail_pixels=self.detail_pixels,
-            by_field=self.by_field,
-            aspects=self.aspects,
+            skips=skips, predicts=predicts, by_field=by_field, aspects=self.aspects, **self.resizing
         )
 
     @property
-    def by_field(self) -> dict[str, dict[str, Any]]:
-        """`ReadContext.by_field`."""
-        keys = ("resizes", "resamples", "resized_side", "detail_pixels")
-        chosen, others = dict(self._own), {}
-        if isinstance(self._option.field, str):
-            chosen, others = {self._option.field: self} | chosen, {"*": dict.fromkeys(keys, False)}
-        return others | {n: {key: getattr(each, key) for key in keys} for n, each in chosen.items()}
+    def resizing(self) -> dict[str, Any]:
+        """The attributes of `ReadContext` that describe the resizing.
+
+        The sizes are 0 unless both training and evaluation begin with a resize. Only then do
+        images with fewer pixels give the same crops.
+        """
+        firsts = [_first_resize(steps) for steps in self._steps.values()]
+        firsts = firsts if all(firsts) else []
+        return {
+            "resizes": self._resizes,
+            "resamples": all(map(_begins_with_resize, self._steps.values())),
+            "resized_side": max((max(listed(step.size)) for step in firsts), default=0),
+            "detail_pixels": max(map(_detail_pixels, firsts), default=0),
+        }
 
     @property
-    def resizes(self) -> bool:
-        """Whether images may come in any size. Others' transforms are trusted to see to that."""
+    def _resizes(self) -> bool:
+        """Whether images come out in one size. Other libraries' steps are trusted to see to it."""
         if self.aspects:  # only ours find the group, from an image that no other step has changed
             firsts = (list(takewhile(_is_ours, steps)) for steps in self._steps.values())
             return self._option.per != "batch" and all(map(_sizing_steps, firsts))
@@ -70,49 +85,27 @@ class Transforming:
             for steps in self._steps.values()
         )
 
-    @property
-    def resamples(self) -> bool:
-        return all(map(_begins_with_resize, self._steps.values()))
-
-    @property
-    def resized_side(self) -> int:
-        """The largest side that the first steps resize to; 0 unless both begin with a resize.
-
-        Only then do images with fewer pixels give the same crops.
-        """
-        return max((max(listed(step.size)) for step in self._first_resizes), default=0)
-
-    @property
-    def detail_pixels(self) -> float:
-        """How many an image needs so that those steps do not enlarge even their smallest crop."""
-        return max(map(_detail_pixels, self._first_resizes), default=0)
-
-    @property
-    def _first_resizes(self) -> list[Any]:
-        firsts = [_first_resize(steps) for steps in self._steps.values()]
-        return firsts if all(firsts) else []
-
     def moves(self, kind: str) -> bool:
         return any(map(moves_pixels, self._steps[kind]))
 
     def stages(
         self, kind: str, batched: bool, one_size: bool, fields: Mapping[str, FieldSpec]
     ) -> Stages:
-        """`one_size` says whether the first input has one size before any step."""
+        """The stages for samples with these `fields`. `one_size` is about the input as stored."""
         own, shared = self._by_image(fields)
         parts: list[Sequence[Step | None]] = []
-        for name, transforming in own.items():
+        for name, plan in own.items():
             seen = _with_overlays(name, fields)
-            if transforming.moves(kind):  # so that a target which it leaves behind is noticed
+            if plan.moves(kind):  # so that a target which it leaves behind is noticed
                 seen |= {n: spec for n, spec in _targets(fields).items() if spec.kind == "label"}
-            pair = transforming.of_steps(kind, batched, _has_one_size(fields[name]), seen)
+            pair = plan.of_steps(kind, batched, fields[name].has_one_size, seen)
             parts.append([stage and apply.OnFields(list(seen), stage) for stage in pair])
         if shared:
             parts.append(self.of_steps(kind, batched, one_size, fields))
-        return Stages(*(_chained([part[n] for part in parts if part[n]]) for n in range(2)))
+        return Stages(*(_chained([step for part in parts if (step := part[n])]) for n in range(2)))
 
-    def _by_image(self, fields: Mapping[str, FieldSpec]) -> tuple[dict[str, "Transforming"], bool]:
-        """The fields that have steps of their own, and whether the whole sample gets these."""
+    def _by_image(self, fields: Mapping[str, FieldSpec]) -> tuple[dict[str, "TransformPlan"], bool]:
+        """The plan of each field that has its own, and whether this one applies to the sample."""
         for name in self._own:
             if name not in fields or fields[name].kind in ("mask", "boxes"):
                 known = [each for each in fields if each != name]
@@ -136,19 +129,19 @@ class Transforming:
             )
         own = dict(self._own)
         for name in others:
-            own[name] = Transforming(option := copy(self._option), self._reads_files, self.aspects)
+            own[name] = TransformPlan(option := copy(self._option), self._reads_files, self.aspects)
             option.field = name
         return own, False
 
     def of_steps(
         self, kind: str, batched: bool, one_size: bool, fields: Mapping[str, FieldSpec]
     ) -> Stages:
-        """As `stages`, without the fields' own transforms."""
+        """Like `stages`, but for this plan's steps alone, without transform.fields."""
         steps, per, scene = self._steps[kind], self._option.per, scene_fields(fields)
         images = [name for name, spec in fields.items() if spec.kind == "image"]
         image = images[0] if len(images) == 1 else None
         if image is not None and image != next(iter(fields)):
-            one_size = _has_one_size(fields[image])
+            one_size = fields[image].has_one_size
         if scene is not None:
             steps = [inner for step in steps for inner in _flat(step, every_v2=True)]
             if per == "batch" and (scene.boxes or not all(map(_is_ours, steps))):
@@ -171,29 +164,30 @@ class Transforming:
         return Stages(each, self._joined(steps[cut:], scene, image, targets))
 
     def _unread(self, kind: str, scene: SceneFields | None, image: str | None) -> list[str]:
-        """The image that nothing sees before a resize of ours, so that it can be read for that."""
+        """The image field, if any, that goes straight into our resize, so is decoded in part."""
         name = self._option.field or (scene.image if scene else image)
         is_first = _begins_with_resize(self._steps[kind]) and name not in self._own
-        return [name] if name and is_first else []
+        return [name] if isinstance(name, str) and is_first else []
 
     def _joined(
         self,
-        steps: list[Any],
+        steps: list[Step],
         scene: SceneFields | None,
         image: str | None,
         targets: tuple[str, ...],
     ) -> Step | None:
-        runs: list[Any] = []
+        runs: list[Step] = []
         for step in steps:  # ours are composed again, since Compose fuses them
-            if _is_ours(step) and runs and _is_ours(runs[-1]):
-                step = transforms.Compose([runs.pop(), step])
-            runs.append(step)
+            if _is_ours(step) and runs and _is_ours(last := runs[-1]):
+                runs[-1] = transforms.Compose([last, step])
+            else:
+                runs.append(step)
         return _chained([self._placed(step, scene, image, targets) for step in runs])
 
     def _placed(
-        self, step: Any, scene: SceneFields | None, image: str | None, targets: tuple[str, ...]
+        self, step: Step, scene: SceneFields | None, image: str | None, targets: tuple[str, ...]
     ) -> Step:
-        """`image` is the reader's only image field, if it has one."""
+        """The step, wrapped so that it gets what it expects: the image, a field or the sample."""
         field, library = self._option.field, apply.library_of(step)
         if scene is not None and field in (None, scene.image):
             return OnScene(scene, field, step)
@@ -209,12 +203,11 @@ class Transforming:
         if takes_sample and field is None and moves_pixels(step) and not apply.mixes_samples(step):
             # A generator is seeded from its path, which a wrapper would change.
             return step if HeldGenerators(step=step).by_path else apply.OnSample(step)
-        is_whole = field is None or apply.mixes_samples(step)
-        return step if is_whole else apply.OnField(field, step)  # type: ignore[no-any-return]
+        return step if field is None or apply.mixes_samples(step) else apply.OnField(field, step)
 
 
 def scene_fields(fields: Mapping[str, FieldSpec]) -> SceneFields | None:
-    """None unless the reader declares an image with masks or boxes."""
+    """The image with the masks and boxes that move with it, or None if there are none."""
 
     def named(kind: str) -> list[str]:
         return [name for name, spec in fields.items() if spec.kind == kind]
@@ -227,9 +220,9 @@ def scene_fields(fields: Mapping[str, FieldSpec]) -> SceneFields | None:
     return SceneFields(image, masks, next(iter(named("boxes")), None), (*named("per_box"),))
 
 
-def _in_group_shapes(steps: list[Any], aspects: Aspects) -> list[Any]:
+def _in_group_shapes(steps: list[Any], aspects: Aspects) -> list[Step]:
     """The steps, changed so that images end in the shape of their group and not in one size."""
-    changed: list[Any] = []
+    changed: list[Step] = []
     for are_ours, each in groupby(steps, _is_ours):
         run = list(each)
         if are_ours and _sizing_steps(run):
@@ -246,7 +239,7 @@ def _in_group_shapes(steps: list[Any], aspects: Aspects) -> list[Any]:
     return changed
 
 
-def _forcing_one_size(step: Any) -> str | None:
+def _forcing_one_size(step: object) -> str | None:
     """The name of another library's crop or resize to one size, if the step is or holds one."""
     name = type(step).__name__
     if type(step).__module__.partition(".")[0] not in ("torchvision", "albumentations", "timm"):
@@ -270,7 +263,7 @@ def _targets(fields: Mapping[str, FieldSpec]) -> dict[str, FieldSpec]:
     return {name: spec for name, spec in fields.items() if spec.role == "target"}
 
 
-def _own_options(option: Any) -> list[tuple[str, Any]]:
+def _own_options(option: TransformOptions) -> list[tuple[str, TransformOptions]]:
     """Each entry of transform.fields, as a transform of that field."""
     faults, options = Faults(), []
     for name, given in (option.fields or {}).items():
@@ -281,19 +274,15 @@ def _own_options(option: Any) -> list[tuple[str, Any]]:
     return options
 
 
-def _has_one_size(spec: FieldSpec) -> bool:
-    return spec.shape is not None and None not in spec.shape
-
-
-def _takes_image(step: Any) -> bool:
+def _takes_image(step: Step) -> bool:
     return _is_ours(step) or (bool(apply.library_of(step)) and not apply.mixes_samples(step))
 
 
-def _chained(steps: list[Any]) -> Step | None:
+def _chained(steps: list[Step]) -> Step | None:
     return apply.Chain(steps) if len(steps) > 1 else next(iter(steps), None)
 
 
-def given_steps(option: Any) -> dict[str, str]:
+def given_steps(option: TransformOptions) -> dict[str, str]:
     """The names of what transform.train and transform.eval are set to."""
 
     def name(step: Any) -> str:
@@ -305,7 +294,7 @@ def given_steps(option: Any) -> dict[str, str]:
     return {kind: name(steps) for kind, steps in given.items() if steps is not None}
 
 
-def _steps(option: Any, kind: str) -> list[Any]:
+def _steps(option: TransformOptions, kind: str) -> list[Step]:
     given = getattr(option, kind)
     if given is None:
         given = builder_of("transform", option.name)(option, kind == "train")
@@ -313,26 +302,27 @@ def _steps(option: Any, kind: str) -> list[Any]:
     return [step for each in listed for step in _flat(build_callable(f"transform.{kind}", each))]
 
 
-def build_none(options: Any, training: bool) -> list[Any]:
+def build_none(options: TransformOptions, training: bool) -> list[Step]:
     return []
 
 
-def build_imagenet(options: ImageNetOptions, training: bool) -> list[Any]:
+def build_imagenet(options: ImageNetOptions, training: bool) -> list[Step]:
     size, colours = options.size, [GreyToColour(), transforms.Normalize(options.mean, options.std)]
     if training:
         return [transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip(), *colours]
     return [transforms.Resize(round(size * 256 / 224)), transforms.CenterCrop(size), *colours]
 
 
-def build_cifar(options: CifarOptions, training: bool) -> list[Any]:
+def build_cifar(options: CifarOptions, training: bool) -> list[Step]:
     size = options.size
-    steps: list[Any] = [transforms.Resize(size), transforms.CenterCrop(size)]
+    steps: list[Step] = [transforms.Resize(size), transforms.CenterCrop(size)]
     if training:
         steps += [transforms.RandomCrop(size, padding=size // 8), transforms.RandomHorizontalFlip()]
     return [*steps, transforms.Normalize(options.mean, options.std)]
 
 
-def _flat(step: Any, every_v2: bool = False) -> list[Any]:
+def _flat(step: Any, every_v2: bool = False) -> list[Step]:
+    """The steps within a Compose of ours, or of one that mixes samples; or else the step alone."""
     if type(step) is transforms.Compose:
         return list(step.steps)
     is_wanted = every_v2 and apply.library_of(step) == "torchvision v2"
@@ -341,8 +331,8 @@ def _flat(step: Any, every_v2: bool = False) -> list[Any]:
     return [step]
 
 
-def _begins_with_resize(steps: list[Any]) -> bool:
-    """One of ours, and no subclass of it."""
+def _begins_with_resize(steps: list[Step]) -> bool:
+    """Whether the first step is exactly our Resize or RandomResizedCrop, and no subclass."""
     return bool(steps) and type(steps[0]) in (transforms.Resize, transforms.RandomResizedCrop)
 
 
@@ -358,15 +348,16 @@ def _first_resize(steps: list[Any]) -> Any:
 
 
 def _detail_pixels(resize: Any) -> float:
+    """How many pixels an image needs so that not even this step's smallest crop is enlarged."""
     narrowest, widest = getattr(resize, "ratio", (1, 1))
     least_area = max(getattr(resize, "scale", [1])[0], 1e-9)  # torchvision allows 0
     return float(max(listed(resize.size)) ** 2 * max(widest, 1 / narrowest) / least_area)
 
 
-def _is_ours(step: Any) -> bool:
+def _is_ours(step: object) -> TypeGuard[ImageTransform]:
     return isinstance(step, ImageTransform)
 
 
-def _sizing_steps(steps: Sequence[Any]) -> int:
+def _sizing_steps(steps: Sequence[Step]) -> int:
     """How many of the first steps it takes to bring any image to one size; 0 if ours never do."""
     return next((n for n, step in enumerate(steps, 1) if _is_ours(step) and step.resizes), 0)

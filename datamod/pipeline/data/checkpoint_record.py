@@ -1,4 +1,4 @@
-"""What a checkpoint keeps about a dataset of files, and how it binds a later run."""
+"""What a checkpoint records about a dataset of files, so that a later run reads it alike."""
 
 import copy
 import json
@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
+from datamod.aliases import State
 from datamod.compat.lightning import unsharded_part
 from datamod.config import registry
+from datamod.config.schema.base import DatasetOptions, Location
 from datamod.config.schema.files.tables import is_frame
 from datamod.datasets.column_names import folded, listed
 from datamod.datasets.composed import ComposedReader
@@ -33,13 +35,16 @@ _INPUTS = ("input", "text")
 
 
 class CheckpointRecord:
-    """What was fitted to which data. `saved` is the `content` of an earlier run's record."""
+    """A dataset's entry in a checkpoint: its settings, its digest, and what was fitted to it.
 
-    content: dict[str, Any]  # JSON values, there once `keep` has been called
+    `saved` is the `content` of an earlier run's record. By default it comes from dataset.fitted.
+    """
+
+    content: State  # JSON values, there once `keep` has been called
     is_training_data: bool  # whether the record was made for these very rows
     _is_outdated = False  # a correction has changed the rows since, so they cannot be compared
 
-    def __init__(self, option: Any, saved: Mapping[str, Any] | None) -> None:
+    def __init__(self, option: Any, saved: State | None) -> None:
         if saved is None and option.fitted is not None:
             saved = record_in(option.fitted)
         if saved is not None:
@@ -49,16 +54,16 @@ class CheckpointRecord:
         self.option = option if saved is None else _as_recorded(option, saved)  # to read with
 
     def keep(self, reader: DatasetReader, fitted: Fitted | None = None) -> None:
-        """Note the reader's data, and what was `fitted` unless that was saved."""
+        """Fills in `content`, with the reader's data and what was `fitted` or else saved."""
         content = self.saved or _new_record(self.option, reader, fitted or {})
         self._reader = reader
         self.content = {**content, "version": VERSION, "data": _identity(self.option, reader)}
-        self._trained_on = content.get("data", self.content["data"])
+        self._trained_on: State = content.get("data", self.content["data"])
         self.is_training_data = self._trained_on["digest"] == self.content["data"]["digest"]
         if is_old(content):
             self.is_training_data = is_data_of_version_1(content, reader)
 
-    def equals(self, saved: Mapping[str, Any]) -> bool:
+    def equals(self, saved: State) -> bool:
         """Whether a checkpoint's record is for the same data, and says to read it the same way."""
         if not is_old(saved):
             return self.content == saved
@@ -67,15 +72,16 @@ class CheckpointRecord:
         )
 
     def confirm(self) -> None:
-        """A checkpoint has turned out to hold this very record."""
+        """Notes that a checkpoint which was loaded later holds this very record."""
         self._trained_on = self.content["data"]
         self.is_restored = self.is_training_data = True
 
     def accept_corrections(self) -> None:
-        """A reader's correction has changed the checkpoint's rows, and it may still resume."""
+        """Lets an old checkpoint resume, although a corrected reader now gives other rows."""
         self._is_outdated = True
 
     def require_training_data(self) -> None:
+        """Refuses to resume on other data than the checkpoint was trained on."""
         if not (self.is_training_data or self._is_outdated):
             then, now = self._trained_on, self.content["data"]
             raise StateError(
@@ -86,7 +92,7 @@ class CheckpointRecord:
             )
 
     def doubt(self, split: str, reader: DatasetReader) -> str | None:
-        """Why a model that was not trained with this record may be misled by the split."""
+        """A warning if results on the split may mislead, as the data or its fit is another one."""
         if self.is_restored:
             name = self.content["data"]["name"]
             if split == "predict" or self.is_training_data or name != self._trained_on["name"]:
@@ -107,7 +113,7 @@ class CheckpointRecord:
         )
 
 
-def _new_record(option: Any, reader: DatasetReader, fitted: Fitted) -> dict[str, Any]:
+def _new_record(option: DatasetOptions, reader: DatasetReader, fitted: Fitted) -> State:
     try:
         fitted = json.loads(json.dumps(fitted))  # as a later run will find it
     except TypeError as error:
@@ -129,7 +135,7 @@ def _new_record(option: Any, reader: DatasetReader, fitted: Fitted) -> dict[str,
     }
 
 
-def _identity(option: Any, reader: DatasetReader) -> dict[str, Any]:
+def _identity(option: DatasetOptions, reader: DatasetReader) -> State:
     """The data's name, and a digest that is the same for a copy of it."""
     path = "the table" if is_frame(option.path) else option.path
     paths = path.values() if isinstance(path, Mapping) else listed(path)
@@ -137,8 +143,8 @@ def _identity(option: Any, reader: DatasetReader) -> dict[str, Any]:
     return {"name": name, "rows": reader.size or 0, "digest": data_digest(reader)}
 
 
-def _as_recorded(option: Any, record: Mapping[str, Any]) -> Any:
-    """The option to read the files with. Refuses keys that the record would overrule."""
+def _as_recorded(option: Any, record: State) -> Any:
+    """The dataset's options with those that the record hands on. Refuses conflicting ones."""
     if record["dataset"] != option.name:
         raise StateError(
             f"The checkpoint was trained on dataset={record['dataset']}, but now "
@@ -170,7 +176,7 @@ def _as_recorded(option: Any, record: Mapping[str, Any]) -> Any:
     return option
 
 
-def label_in(fitted: Fitted) -> Any:
+def label_in(fitted: Fitted) -> object:
     """The column or columns that were the label."""
     for name, field in fitted.get("fields", {}).items():
         if (keys := field["keys"])["kind"] == "label":
@@ -178,23 +184,24 @@ def label_in(fitted: Fitted) -> Any:
     return fitted.get("label", "label")
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
     return str(value) if isinstance(value, float | os.PathLike) else value  # JSON has no NaN
 
 
-def _meant(value: Any) -> set[str]:
+def _meant(value: object) -> set[str]:
+    """A setting's names in a form that ignores their order, case and spacing."""
     return {folded(each) if isinstance(each, str) else str(each) for each in listed(value)}
 
 
-def record_in(path: Any) -> Mapping[str, Any]:
-    return state_in(path)["dataset"]  # type: ignore[no-any-return]
+def record_in(path: Location) -> State:
+    return state_in(path)["dataset"]
 
 
-def state_in(path: Any) -> Mapping[str, Any]:
+def state_in(path: Location) -> State:
     """The DataModule's state in the checkpoint that dataset.fitted names."""
-    found: Any = None
+    found: State | None = None
     try:
         file = unsharded_part(Path(path).expanduser())
         checkpoint = torch.load(file, "cpu", weights_only=True, mmap=True)
@@ -212,8 +219,8 @@ def state_in(path: Any) -> Mapping[str, Any]:
             f"dataset.fitted={path} holds nothing that datamod has fitted.\n"
             "Give the checkpoint of a run on one of the built-in datasets."
         )
-    return found  # type: ignore[no-any-return]
+    return found
 
 
-def _is_state(value: Any) -> bool:
+def _is_state(value: object) -> bool:
     return isinstance(value, dict) and {"version", "train", "dataset"} <= value.keys()

@@ -1,4 +1,4 @@
-"""The digest by which a checkpoint knows its data."""
+"""The digest by which a checkpoint recognises the data that it was trained on."""
 
 import hashlib
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ _AT_ONCE = 1 << 18  # values
 
 
 def data_digest(reader: DatasetReader) -> str:
-    """Of the number of rows, the files' identity and all labels. It is the same for a copy."""
+    """A hash of the row count, the files' checksums and all labels. A copy has the same one."""
     digest = hashlib.sha256(b"%d:" % (reader.size or 0))
     for piece in reader.fingerprint():
         digest.update(piece)
@@ -21,7 +21,7 @@ def data_digest(reader: DatasetReader) -> str:
 
 
 def label_blocks(reader: DatasetReader) -> Iterator[np.ndarray]:
-    """The labels, which may be mapped from a large file, a stretch of rows at a time."""
+    """The labels in blocks of rows, as they may be mapped from a large file."""
     if reader.labels is not None:
         values = reader.labels.values
         step = max(_AT_ONCE // max(values[:1].size, 1), 1)

@@ -1,4 +1,4 @@
-"""The last steps: data with its split and its samples, and the packs that those may make."""
+"""`SplitData` and its kinds: a dataset with its split and its samples, ready for loaders."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -7,6 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
+from datamod.config.schema.base import FieldOptions, Options
 from datamod.config.schema.files.packing import PackingOptions
 from datamod.datasets.column_use import HasColumns
 from datamod.datasets.composed import ComposedReader
@@ -31,15 +32,15 @@ class CountsTokens(Protocol):
 
 
 class SplitData:
-    """What the loaders are made from.
+    """A dataset, the rows of each split, and what is known of its samples.
 
-    `split` gives each split's rows. It is not called until they are needed, since data that is
-    only predicted on may not be fit to split.
+    `split` works out those rows. It is called only when they are needed, since data that is only
+    predicted on may be impossible to split.
     """
 
     fields: dict[str, FieldSpec] = {}  # noqa: RUF012  (empty if the samples are only looked at)
     members: Mapping[str, "SplitData"] = {}  # a mixture's parts
-    member_samplers: Mapping[str, Any] = {}  # the option of each one's own sampler
+    member_samplers: Mapping[str, Options] = {}  # the settings of each part's own sampler
     record: CheckpointRecord | None = None  # None if nothing is fitted
     parts: dict[str, Any]  # datasets, as the reader gave them
     dataset: Any  # all parts in one; of streams, the training stream
@@ -54,18 +55,18 @@ class SplitData:
 
     @property
     def rows(self) -> Parts:
-        """Of each split; empty for streams."""
+        """The row numbers of train, val and test. Empty for streams."""
         if self._rows is None:
             self._rows = self._split()
         return self._rows
 
     def assign(self, split: str, rows: Indices) -> None:
-        """Put these rows in place of the whole split. They also stand in for the training rows."""
+        """Replaces the split, so that these rows are both `split` and the training rows."""
         self._rows = {"train": rows, "val": rows[:0], "test": rows[:0], split: rows}
         self._regrouped = None
 
     def rows_of(self, split: str) -> Indices:
-        """Of a split, or of one of its sets, such as "val/web"."""
+        """The row numbers of a split, or of one of its sets, such as "val/web"."""
         rows = self.rows[split.partition("/")[0]]
         if (span := self.reader.sets.get(split)) is None:
             return rows
@@ -107,13 +108,13 @@ class SplitData:
         return next(iter(fields.values()))["state"] if fields else self.fitted
 
     @property
-    def declared(self) -> Mapping[str, Any]:
+    def declared(self) -> Mapping[str, FieldOptions]:
         """The options of each field, if the samples are made of declared ones."""
         return self.reader.declared if isinstance(self.reader, ComposedReader) else {}
 
     @property
     def input(self) -> FieldSpec:
-        """With nothing declared, an array that is padded with 0."""
+        """The spec of the first input. If none is declared, that of an array padded with 0."""
         return self.fields.get(self.field_name("input") or "", FieldSpec("input"))
 
     def field_name(self, role: str) -> str | None:
@@ -124,6 +125,11 @@ class SplitData:
         with suppress(NotArrays):
             return columns_of(self.dataset) is not None
         return False
+
+    @property
+    def has_one_size(self) -> bool:
+        """Whether the input has the same shape in all samples, before any transform."""
+        return self.input.has_one_size or self.has_arrays
 
     @property
     def is_restored(self) -> bool:
@@ -168,7 +174,7 @@ class SplitData:
             )
 
     def _build(self) -> None:
-        """Have the reader make its fields and samples, as what was fitted says."""
+        """Has the reader make its fields and its dataset, using what was fitted."""
         reader = self.reader
         self.fields = reader.fields(self.fitted)
         if self.record and self.field_name("input") is None:
@@ -188,7 +194,7 @@ class SplitData:
 
 
 class ReadyData(SplitData):
-    """A dataset that came ready-made."""
+    """A dataset object that the user gave. Nothing is fitted to it."""
 
     source: ReadySource
 
@@ -242,7 +248,7 @@ class FileData(SplitData):
 
 
 class RegroupedData(SplitData):
-    """Rows that a `reader` has made of each split of `data`, such as packs."""
+    """The packs or windows that `reader` has made of each split of `data`."""
 
     def __init__(self, reader: DatasetReader, data: FileData) -> None:
         source = Source(reader, data.option, data.source.context, data.source.scanning)

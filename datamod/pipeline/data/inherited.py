@@ -1,10 +1,12 @@
-"""Reading new data so that an earlier run's weights understand it. The labels stay its own."""
+"""init_from: encoding new data's inputs as an earlier run did, so that its weights apply.
+
+The scaling, categories and vocabulary are taken over. The labels are those of the new data.
+"""
 
 import copy
 import warnings
-from collections.abc import Mapping
-from typing import Any
 
+from datamod.aliases import State
 from datamod.config.registry import built_in_options
 from datamod.datasets.column_names import folded
 from datamod.errors import ConfigError, DataWarning
@@ -12,11 +14,10 @@ from datamod.pipeline.data.checkpoint_record import label_in
 from datamod.pipeline.migrations import in_todays_form
 
 _NO_INPUTS = ("label", "mask", "boxes", "number", "raw")
-RecordContent = Mapping[str, Any]  # a `CheckpointRecord.content`; empty for a user's own dataset
 
 
-def with_inputs_of(earlier: RecordContent, record: RecordContent) -> dict[str, Any]:
-    """`record`, with the scaling, categories, column order and vocabulary of the earlier one."""
+def with_inputs_of(earlier: State, record: State) -> State:
+    """A `CheckpointRecord.content`, with what the earlier one has fitted to the inputs."""
     earlier, merged = in_todays_form(earlier), copy.deepcopy(dict(record))
     for each in [merged, *merged.get("parts", {}).values()]:
         names = {each.get("dataset"), earlier.get("dataset")}
@@ -35,20 +36,20 @@ def with_inputs_of(earlier: RecordContent, record: RecordContent) -> dict[str, A
     return merged
 
 
-def label_of(record: RecordContent) -> Any:
-    """The column or columns that were learnt."""
+def label_of(record: State) -> object:
+    """The column or columns that were the label in a record."""
     return label_in(in_todays_form(record).get("fitted", {}))
 
 
-def _inputs(record: RecordContent) -> dict[str, Any]:
-    """The `keys` and the `state` of each. A reader without fields has one state."""
+def _inputs(record: State) -> State:
+    """The `keys` and `state` of each input field. A reader without fields counts as one input."""
     fitted = record.get("fitted", {})
     fields = fitted.get("fields", {}).items()
     inputs = {name: field for name, field in fields if field["keys"]["kind"] not in _NO_INPUTS}
     return inputs or {"one": {"keys": {}, "state": fitted}}
 
 
-def _inherit(earlier: Mapping[str, Any], field: Mapping[str, Any]) -> None:
+def _inherit(earlier: State, field: State) -> None:
     then, now = earlier["state"], field["state"]
     if differing := _columns(then) ^ _columns(now):
         raise _misfit(
@@ -64,11 +65,11 @@ def _inherit(earlier: Mapping[str, Any], field: Mapping[str, Any]) -> None:
         _inherit_tokens(then, now)
 
 
-def _columns(state: Mapping[str, Any]) -> set[str]:
+def _columns(state: State) -> set[str]:
     return {f"{folded(fit['name'])} ({fit['kind']})" for fit in state.get("columns", ())}
 
 
-def _inherit_tokens(then: Mapping[str, Any], now: dict[str, Any]) -> None:
+def _inherit_tokens(then: State, now: State) -> None:
     digests = {each.get("fingerprint") for each in (then, now)}
     if ("vocabulary" in then) != ("vocabulary" in now) or len(digests - {None}) > 1:
         way_out = f"Use {then.get('tokenizer') or 'a field of words without a tokenizer'} as it did"
@@ -86,6 +87,7 @@ def _inherit_tokens(then: Mapping[str, Any], now: dict[str, Any]) -> None:
 
 
 def warn_of_run(text: str) -> None:
+    """Warns about the run that init_from names. `text` completes the sentence."""
     warnings.warn(f"The run of init_from {text}.", DataWarning, stacklevel=2)
 
 

@@ -1,16 +1,15 @@
-"""Telling the user how the labels were understood."""
-
-from typing import Any
+"""The notes that tell the user how the labels were understood."""
 
 import numpy as np
 
 from datamod.datasets.file_labels import Labels, MultiLabelInfo
+from datamod.indices import Indices
 
 _AT_ONCE = 1 << 18  # rows
 
 
-def distinct_values(values: np.ndarray, rows: Any) -> np.ndarray:
-    """A stretch at a time, as the rows may be too many to list."""
+def distinct_values(values: np.ndarray, rows: Indices) -> np.ndarray:
+    """The values in these rows, with few repeats. The rows may be too many to index at once."""
     starts = range(0, max(len(rows), 1), _AT_ONCE)
     return np.concatenate([np.unique(values[rows[at : at + _AT_ONCE]]) for at in starts])
 
@@ -27,7 +26,7 @@ def _several_note(several: MultiLabelInfo, values: np.ndarray) -> str:
 
 
 def notes_on_kind(labels: Labels, is_usable: np.ndarray | None) -> list[str]:
-    """Whole numbers may be classes or a quantity."""
+    """Notes on what was guessed: whether the label is classes, a quantity or multi-label."""
     labelled = slice(None) if is_usable is None else is_usable
     if labels.several:
         return [_several_note(labels.several, labels.values[labelled])]

@@ -1,4 +1,7 @@
-"""The transform in a checkpoint, which dataset.fitted brings along. No code is taken from there."""
+"""Saving the transform's settings in a checkpoint, and restoring them under dataset.fitted.
+
+No code is ever taken from a checkpoint.
+"""
 
 import json
 from collections.abc import Mapping
@@ -7,7 +10,9 @@ from typing import Any
 
 import yaml
 
+from datamod.aliases import State
 from datamod.config.parse import given_keys, read_option
+from datamod.config.schema.base import Location
 from datamod.config.schema.transform import TransformOptions
 from datamod.errors import ConfigError, Faults
 from datamod.pipeline.data.checkpoint_record import state_in
@@ -18,14 +23,14 @@ def is_unset(option: TransformOptions) -> bool:
     return option.name == "none" and option == TransformOptions()
 
 
-def as_saved(option: TransformOptions) -> dict[str, Any]:
-    """Its keys as JSON values. Of an object, only the name of its class is kept."""
+def as_saved(option: TransformOptions) -> State:
+    """The transform's keys as JSON values. Of a step, only the name of its class is kept."""
     text = json.dumps(given_keys(option), default=lambda step: {"_target_": type(step).__name__})
     return dict(json.loads(text))
 
 
-def fitted_transform(path: Any, state: Mapping[str, Any] | None = None) -> TransformOptions:
-    """That of the state, or else of the checkpoint at `path`."""
+def fitted_transform(path: Location, state: Mapping[str, Any] | None = None) -> TransformOptions:
+    """The transform saved in `state`, or else in the checkpoint at `path`."""
     saved = state or state_in(path)
     keys, config = saved.get("transform"), Path(path).expanduser().parent / ".." / "config.yaml"
     if state is None and is_old(saved["dataset"]) and config.is_file():
@@ -36,7 +41,8 @@ def fitted_transform(path: Any, state: Mapping[str, Any] | None = None) -> Trans
     return option  # type: ignore[no-any-return]
 
 
-def _without_code(keys: Any, path: Any) -> Any:
+def _without_code(keys: object, path: Location) -> object:
+    """The saved keys without the training steps. Refuses evaluation steps of the user's own."""
     if isinstance(keys, str):
         return keys
     if not isinstance(keys, Mapping) or keys.get("eval") or "_target_" in keys:

@@ -1,8 +1,8 @@
-"""The first step: a dataset that is open, with its labels and columns but no split yet."""
+"""`Source`: a dataset that is open, with its labels and columns, but not yet split."""
 
 import copy
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -10,6 +10,7 @@ import numpy as np
 from torch.utils.data import ConcatDataset
 
 from datamod.config.registry import builder_of
+from datamod.config.schema.base import ColumnRef, Options
 from datamod.datasets.column_names import Names
 from datamod.datasets.composed import ComposedReader
 from datamod.datasets.file_labels import Labels
@@ -32,16 +33,16 @@ log = logging.getLogger(__name__)
 
 
 class Source:
-    """A reader's rows, as a split or a sampler may ask about them.
+    """A reader, wrapped to answer what splits and samplers ask about its rows.
 
     Args:
         option: the dataset's settings.
-        scanning: the loader arguments with which samples are read for a column.
+        scanning: the loader arguments for a pass over the samples, if a column needs one.
         takes_any_row: whether the split may take its rows from any of the dataset's own parts.
     """
 
     samples: FieldScanner | None = None  # once they can be read
-    has_found_classes = False  # by a look at the samples
+    has_found_classes = False  # `classes` has been worked out from the samples
     clusters: Indices  # each row's cluster of near copies, once split.by=similar has asked
 
     def __init__(
@@ -57,17 +58,17 @@ class Source:
         self.size = reader.size or 0
         self.is_stream = reader.size is None
         self.is_usable = self._find_usable()  # None if every row is
-        self.excused: dict[str | int, np.ndarray] = {}  # by column, gaps that a filter leaves out
+        self.excused: dict[str | int, np.ndarray] = {}  # by column, rows that may lack a value
         self.split_notes: list[str] = []
 
     @property
     def store(self) -> Any:
-        """What knows where the rows lie, and may have quicker ways to go through them."""
+        """The reader's `Rows`, or else the reader. It may offer quicker ways through the rows."""
         return self.reader.rows if isinstance(self.reader, ComposedReader) else self.reader
 
     @property
     def own_rows(self) -> Parts:
-        """The usable rows of each part that the data comes in."""
+        """The usable rows of train, val and test as the files give them, before any split."""
         none = np.arange(0)
         parts = {"val": none, "test": none, **(self.reader.parts or {})}
         if "train" not in parts:  # held-out parts alone lend their rows, so they can be described
@@ -76,14 +77,14 @@ class Source:
 
     @cached_property
     def own_size(self) -> int:
-        """The rows that per-row settings are about: the training part, where it comes first."""
+        """How many values a per-row setting needs: those of a leading train part, or of all."""
         train = rows_as_given((self.reader.parts or {}).get("train", ()))
         ends = train[-1:] if isinstance(train, RowSet) else train
         is_first = len(train) > 0 and ends.max() == len(train) - 1
         return len(train) if is_first and not self.takes_any_row else self.size
 
     def only_usable(self, parts: Parts) -> Parts:
-        """Without the rows that have no label, or that the reader has dropped."""
+        """The parts without the rows that have no label, or that the reader has dropped."""
         if (is_usable := self.is_usable) is None:
             return parts
         return {part: rows_where(rows, lambda a, b: is_usable[a:b]) for part, rows in parts.items()}
@@ -101,14 +102,14 @@ class Source:
 
     @property
     def is_quantity(self) -> bool:
-        """Whether the label is known to be one, and so not classes."""
+        """Whether the label is known to be a regression target, and not classes."""
         if (labels := self.reader.labels) is None:
             return False
         is_named = labels.values.ndim == 1 or labels.several is not None
         return not labels.classes and is_named and not labels.is_multilabel
 
-    def column(self, key: str, field: Any, whole: bool = False) -> np.ndarray:
-        """A value for each of `own_size` rows, or all. `field` names them, or is the values."""
+    def column(self, key: str, field: ColumnRef, whole: bool = False) -> np.ndarray:
+        """The column that `field` names or is, for the first `own_size` rows, or all if `whole`."""
         size = self.size if whole else self.own_size
         if not isinstance(field, str | int):
             return given_column(key, field, size)
@@ -121,13 +122,13 @@ class Source:
         is_usable = is_usable[:size]
         return values[np.where(is_usable, np.arange(size), is_usable.argmax())]
 
-    def column_with_gaps(self, key: str, field: Any, whole: bool = True) -> np.ndarray:
-        """As `column`, but a column of the reader's comes as it is, for all rows."""
+    def column_with_gaps(self, key: str, field: ColumnRef, whole: bool = True) -> np.ndarray:
+        """Like `column`, but missing values stay missing, and a named column has all rows."""
         if isinstance(field, str | int) and field != "label":
             return self._named_column(key, field)
         return self.column(key, field, whole)
 
-    def scanner(self, dataset: Any, ragged: Any = ()) -> FieldScanner:
+    def scanner(self, dataset: object, ragged: Sequence[str] = ()) -> FieldScanner:
         return FieldScanner(dataset, ragged, **self.scanning)
 
     def with_samples(self, samples: FieldScanner) -> Self:
@@ -168,7 +169,7 @@ class Source:
 
 
 class ReadySource(Source):
-    """A dataset that comes ready-made. It declares nothing, so its samples are looked at."""
+    """A dataset object that the user gave. Its labels and columns are found in its samples."""
 
     samples: FieldScanner
 
@@ -196,14 +197,14 @@ class ReadySource(Source):
     def is_quantity(self) -> bool:
         return bool(self.option.num_classes == 0)
 
-    def column(self, key: str, field: Any, whole: bool = False) -> np.ndarray:
+    def column(self, key: str, field: ColumnRef, whole: bool = False) -> np.ndarray:
         return (self.samples if whole else self._own_samples).column(key, field)
 
-    def column_with_gaps(self, key: str, field: Any, whole: bool = True) -> np.ndarray:
+    def column_with_gaps(self, key: str, field: ColumnRef, whole: bool = True) -> np.ndarray:
         return self.column(key, field, whole)
 
     def notes(self) -> list[str]:
-        """No samples are read for these, so some wait until the classes are needed anyway."""
+        """Notes on classes that the parts do not share. Those that need a scan are logged later."""
         if self.option.num_classes == 0:
             return []
         notes, label = renumbered_classes(self.parts), self.option.label
@@ -239,8 +240,8 @@ class ReadySource(Source):
         return self.samples if self.own_size == self.size else self.scanner(self.parts["train"])
 
 
-def open_reader(option: Any, context: ReadContext) -> DatasetReader:
-    """The reader of the dataset's option, on local copies of any URLs that it cannot read."""
+def open_reader(option: Options, context: ReadContext) -> DatasetReader:
+    """Builds the dataset's reader. If that cannot read URLs, it is given local copies."""
     builder = builder_of("dataset", option.name)
     misread: list[str] = []  # URLs of which release 0.1 took other files
     reads_urls = getattr(builder, "reads_urls", False)  # a builder may be a plain function
@@ -258,7 +259,7 @@ def open_reader(option: Any, context: ReadContext) -> DatasetReader:
 
 
 def datasets_of(source: Source, given: Any) -> tuple[dict[str, Any], Any]:
-    """What a reader's `dataset` gave: by part, and all in one. Of streams that is the first."""
+    """The result of `reader.dataset` by part, and joined. Of streams, the second is train's."""
     parts = dict(given) if isinstance(given, Mapping) else {"train": given}
     if source.is_stream:
         return parts, parts["train"]

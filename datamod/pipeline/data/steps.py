@@ -1,13 +1,15 @@
 """The steps from a dataset's settings to its data: open, split, fit and build."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from datamod.aliases import Cell, State
 from datamod.config import rules
 from datamod.config.parse import Settings
+from datamod.config.schema.base import Options
 from datamod.datasets.reader import ReadContext
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError
@@ -22,6 +24,8 @@ Split = Callable[[], Parts]
 
 
 class Opened(NamedTuple):
+    """A dataset that is open, and its record for checkpoints."""
+
     source: Source
     record: CheckpointRecord | None  # None for a dataset that comes ready-made
 
@@ -34,9 +38,9 @@ class Opener:
     scanning: dict[str, Any]
 
     def __call__(
-        self, settings: Settings, saved: Mapping[str, Any] | None, classes: list[Any] | None = None
+        self, settings: Settings, saved: State | None, classes: list[Cell] | None = None
     ) -> Opened:
-        """`saved` is an earlier run's record. A mixture may give its part the `classes` of all."""
+        """Opens one. `saved` is a checkpoint's record, and `classes` are those of a mixture."""
         record = CheckpointRecord(settings.dataset, saved) if settings.reads_files else None
         option, saved = (record.option, record.saved) if record else (settings.dataset, None)
         context = replace(
@@ -60,9 +64,9 @@ class Opener:
 
 
 class LazySplit:
-    """Gives each split's rows, which it works out at the first call."""
+    """A function that returns each split's rows. It makes the split once, at its first call."""
 
-    def __init__(self, options: Any, opened: Opened) -> None:
+    def __init__(self, options: Options, opened: Opened) -> None:
         self._options, self._opened = options, opened
         self._rows: Parts | None = None
 
@@ -80,7 +84,7 @@ class LazySplit:
 
 
 def fit(opened: Opened, split: Split) -> None:
-    """Have the record keep what the reader learns from the training rows, unless it has that."""
+    """Fits the reader to the training rows, unless a checkpoint has its fit, and records that."""
     source, record = opened
     if record is not None and record.saved is not None:
         record.keep(source.reader)
@@ -96,7 +100,8 @@ def build(opened: Opened, split: Split) -> SplitData:
     return FileData(source, split, record)
 
 
-def read_data(settings: Settings, saved: Mapping[str, Any] | None, open_data: Opener) -> SplitData:
+def read_data(settings: Settings, saved: State | None, open_data: Opener) -> SplitData:
+    """Takes one dataset through all the steps."""
     opened = open_data(settings, saved)
     split = LazySplit(settings.split, opened)
     fit(opened, split)
@@ -104,12 +109,14 @@ def read_data(settings: Settings, saved: Mapping[str, Any] | None, open_data: Op
 
 
 def _consulted_columns(settings: Settings) -> tuple[str | int, ...]:
+    """The columns that the split or a sampler will read."""
     options = settings.split, settings.batch_sampler, *rules.samplers_of(settings).values()
     named = (getattr(option, "by", None) for option in options)
     return tuple(name for name in named if isinstance(name, str | int))
 
 
 def _reserved_columns(settings: Settings) -> tuple[str | int, ...]:
+    """The columns that decide the split or the weights, and so must not become inputs."""
     named = [getattr(option, "weights", None) for option in rules.samplers_of(settings).values()]
     if settings.split.name != "time":
         named.append(getattr(settings.split, "by", None))

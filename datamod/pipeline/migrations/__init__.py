@@ -1,4 +1,4 @@
-"""All that knows the record of a dataset as version 1 stored it.
+"""Reading the dataset's record in a checkpoint of release 0.1, which has version 1.
 
 Version 2 has another digest, which covers every file. An old record is checked by the old digest
 where that can still be worked out, and else by its number of rows.
@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from datamod.aliases import State
 from datamod.config.registry import built_in_options
 from datamod.datasets.images.walking import spelling
 from datamod.datasets.reader import DatasetReader
@@ -21,13 +22,13 @@ _OF_WHOLE_FILES = ("table", "text", "chat", "series", "arrays")
 _PIECE = 16 << 10
 
 
-def is_old(state: Any) -> bool:
+def is_old(state: object) -> bool:
     """Whether release 0.1 wrote this record or loader state."""
     return isinstance(state, Mapping) and state.get("version") == 1
 
 
-def in_todays_form(record: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Version 1 had keys of its own for each option, where there is now a state for each field."""
+def in_todays_form(record: State) -> State:
+    """The record in version 2's form, which has a state for each field."""
     if not is_old(record) or "fields" in record["fitted"]:
         return record
     from datamod.pipeline.migrations.fitted import MIGRATIONS  # it brings the readers
@@ -36,21 +37,21 @@ def in_todays_form(record: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**record, "fitted": migrate(record)} if migrate else record
 
 
-def has_fit_of_version_1(record: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    """Whether today's record has all that such a record has fitted. It may have more keys."""
+def has_fit_of_version_1(record: State, now: State) -> bool:
+    """Whether the record `now` has all that the old `record` has fitted. It may have more."""
     record = in_todays_form(record)
     is_alike = all(record[key] == now[key] for key in ("dataset", "classes"))
     return is_alike and _holds(now["fitted"], record["fitted"])
 
 
-def _holds(now: Any, then: Any) -> bool:
+def _holds(now: object, then: object) -> bool:
     if isinstance(then, Mapping) and isinstance(now, Mapping):
         return all(_holds(now.get(key), value) for key, value in then.items())
     return bool(now == then)
 
 
-def is_data_of_version_1(record: Mapping[str, Any], reader: DatasetReader) -> bool:
-    """Whether the reader has the data that such a record was made for."""
+def is_data_of_version_1(record: State, reader: DatasetReader) -> bool:
+    """Whether the reader has the data that a record of version 1 was made for."""
     if record["data"]["rows"] != (reader.size or 0):
         return False
     if (pieces := _fingerprint(record["dataset"], reader)) is None:
@@ -65,6 +66,7 @@ def is_data_of_version_1(record: Mapping[str, Any], reader: DatasetReader) -> bo
 
 
 def _fingerprint(dataset: str, reader: Any) -> Iterable[bytes] | None:
+    """What version 1 hashed of such a dataset, or None if that cannot be worked out any more."""
     if dataset == "shards":
         return [reader.rows.first_digest()]
     if dataset in ("image_folder", "audio_folder"):

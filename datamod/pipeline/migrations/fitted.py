@@ -1,9 +1,9 @@
-"""What version 1 fitted, where each option had keys of its own, as a state for each field."""
+"""Converting what version 1 fitted, with other keys for each dataset, to a state for each field."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
+from datamod.aliases import State
 from datamod.config.fields import as_keys
 from datamod.config.schema.files.texts import TextKeys
 from datamod.datasets.presets.shards import stored_keys, terse
@@ -14,7 +14,7 @@ _OF_CHAT = ("tokenizer", "template", "template_args", "train_on", "max_length")
 _OF_TOKENS = ("vocab_size", "pad_id", "unknown_id", "fingerprint", "tokenizer", "end_id")
 
 
-def _label_field(record: Mapping[str, Any]) -> dict[str, Any]:
+def _label_field(record: State) -> State:
     """The field `label` in today's form, or nothing if there was no label."""
     fitted = record["fitted"]
     if (column := fitted.get("label")) is None:
@@ -28,7 +28,7 @@ def _label_field(record: Mapping[str, Any]) -> dict[str, Any]:
     return {"label": {"keys": keys, "state": {"classes": record["classes"], "several": several}}}
 
 
-def _table(record: Mapping[str, Any]) -> Fitted:
+def _table(record: State) -> Fitted:
     fits = record["fitted"]["columns"]
     keys = {"kind": "features", "columns": [fit["name"] for fit in fits]}
     return {
@@ -37,7 +37,7 @@ def _table(record: Mapping[str, Any]) -> Fitted:
     }
 
 
-def _text(record: Mapping[str, Any]) -> Fitted:
+def _text(record: State) -> Fitted:
     fitted, settings = record["fitted"], record["settings"]
     if fitted["form"] not in ("words", "pretrained", "ids"):
         return dict(fitted)  # documents and token files have no fields
@@ -59,7 +59,7 @@ def _text(record: Mapping[str, Any]) -> Fitted:
     }
 
 
-def _chat(record: Mapping[str, Any]) -> Fitted:
+def _chat(record: State) -> Fitted:
     old = record["fitted"]
     keys = {key: old[key] for key in _OF_CHAT if old[key] not in (None, "answers")}
     state = {key: old[key] for key in ("vocab_size", "pad_id")}
@@ -69,29 +69,29 @@ def _chat(record: Mapping[str, Any]) -> Fitted:
     return {"rows": {}, "fields": {"chat": {"keys": {"kind": "chat", **keys}, "state": state}}}
 
 
-def _listed_files(record: Mapping[str, Any], kind: str = "image", key: str = "size") -> Fitted:
-    """The file's field is of that `kind`, and has fitted that `key` and its channels."""
+def _listed_files(record: State, kind: str = "image", key: str = "size") -> Fitted:
+    """For a folder of images or clips, whose field of that `kind` has fitted `key`."""
     fitted = record["fitted"]
     state = {key: fitted[key], "channels": fitted["channels"]}
     fields = {kind: {"keys": {"kind": kind}, "state": state}} | _label_field(record)
     return {"rows": {"styles": fitted.get("styles", {})}, "fields": fields}
 
 
-def _segmentation(record: Mapping[str, Any]) -> Fitted:
+def _segmentation(record: State) -> Fitted:
     fitted = _listed_files(record)
     fitted["fields"]["image"]["keys"]["stretch"] = True
     fitted["fields"]["mask"] = {"keys": {"kind": "mask"}, "state": record["fitted"]["masks"]}
     return fitted
 
 
-def _coco(record: Mapping[str, Any]) -> Fitted:
+def _coco(record: State) -> Fitted:
     fitted = _listed_files(record)
     sizing = {"stretch": True} if record["fitted"]["size"] else {"size": "own"}
     fitted["fields"]["image"]["keys"] |= sizing
     return fitted
 
 
-def _arrays(record: Mapping[str, Any]) -> Fitted:
+def _arrays(record: State) -> Fitted:
     fitted = record["fitted"]
     fields = {fitted["input"]: {"keys": {"kind": "array"}, "state": {}}}
     for label in _label_field(record).values():
@@ -101,10 +101,10 @@ def _arrays(record: Mapping[str, Any]) -> Fitted:
     return {"rows": {"forms": {fitted["input"]: form}}, "fields": fields}
 
 
-def _huggingface(record: Mapping[str, Any]) -> Fitted:
-    """Only what has a state. The preset finds the other columns anew, as version 1 did."""
+def _huggingface(record: State) -> Fitted:
+    """Converts the fields that have a state. The preset finds the other columns anew."""
     old = record["fitted"]
-    fields: dict[str, Any] = {
+    fields: State = {
         name: {"keys": {"kind": "image"}, "state": {"size": None, "channels": channels}}
         for name, channels in old["channels"].items()
     }
@@ -116,11 +116,11 @@ def _huggingface(record: Mapping[str, Any]) -> Fitted:
     return {"rows": {"input": old["input"], "label": old["label"]}, "fields": fields}
 
 
-def _shards(record: Mapping[str, Any]) -> Fitted:
-    """`chosen` was a form, the input's name, and the fields."""
+def _shards(record: State) -> Fitted:
+    """Version 1's `chosen` is a list of the data's form, the input's name, and the fields."""
     fitted = record["fitted"]
     form, input, chosen = fitted["chosen"]
-    keys: dict[str, Any]
+    keys: State
     if form == "table":
         keys = {"kind": "features", "columns": list(chosen)}
         fields = {input: {"keys": keys, "state": {"columns": fitted["columns"]}}}
@@ -136,14 +136,14 @@ def _shards(record: Mapping[str, Any]) -> Fitted:
     return {"rows": {"order": order}, "fields": fields | _label_field(record)}
 
 
-def _as_stored(name: str, kind: str, fitted: Fitted) -> dict[str, Any]:
+def _as_stored(name: str, kind: str, fitted: Fitted) -> State:
     keys = stored_keys("integer" if kind == "code" else kind, {})
     state = {key: fitted[key] for key in ("size", "channels") if kind == "image"}
     return {"keys": terse(keys), "state": state}
 
 
-# The other options store what they did.
-MIGRATIONS: dict[str, Callable[[Mapping[str, Any]], Fitted]] = {
+# The records of other datasets have not changed.
+MIGRATIONS: dict[str, Callable[[State], Fitted]] = {
     "table": _table,
     "text": _text,
     "chat": _chat,

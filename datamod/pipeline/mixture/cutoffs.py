@@ -2,13 +2,12 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from datamod.config.mixtures import naming_the_part
 from datamod.config.parse import Settings
-from datamod.config.schema.splits import DEFAULT_VAL_SHARE
+from datamod.config.schema.splits import DEFAULT_VAL_SHARE, TimeOptions
 from datamod.epoch import splits
 from datamod.pipeline.data.source import Source
 from datamod.pipeline.split import as_times
@@ -16,8 +15,8 @@ from datamod.pipeline.split import as_times
 _CUTOFF_KEYS = {"test": "test_cutoff", "val": "cutoff"}  # in the order in which they are cut
 
 
-def with_one_cutoff(settings: Settings, parts: Mapping[str, Source]) -> dict[str, Any]:
-    """The split of each part that the mixture's split=time cuts, with the cut-offs of all."""
+def with_one_cutoff(settings: Settings, parts: Mapping[str, Source]) -> dict[str, TimeOptions]:
+    """New split options for the parts that split=time cuts, all with the same cut-offs."""
     times = _times(settings, parts)
     if len(times) < 2 or len({own.dtype.kind == "M" for own in times.values()}) > 1:
         return {}
@@ -36,7 +35,7 @@ def with_one_cutoff(settings: Settings, parts: Mapping[str, Source]) -> dict[str
 
 
 def _times(settings: Settings, parts: Mapping[str, Source]) -> dict[str, np.ndarray]:
-    """Of the parts that have no split and no held-out files of their own."""
+    """The training rows' times in each part that has no split or held-out files of its own."""
     option, times = settings.split, {}
     if option.name != "time" or option.cutoff is not None or option.test_cutoff is not None:
         return {}

@@ -1,13 +1,15 @@
-"""A mixture as the rest of the pipeline sees it."""
+"""`Mixture`, the `SplitData` of several datasets that are joined end to end."""
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
+from datamod.aliases import Cell
 from datamod.config.mixtures import naming_the_part
 from datamod.config.parse import Settings
+from datamod.datasets.reader import Fitted
 from datamod.datasets.ready.labels import Classes
 from datamod.datasets.ready.part_classes import renumbered_classes
 from datamod.epoch.splits import PARTS, Parts
@@ -20,11 +22,12 @@ from datamod.pipeline.mixture.joined import Joined, join
 from datamod.pipeline.mixture.record import MixtureRecord
 from datamod.pipeline.mixture.splits import JointSplit
 
+Part = TypeVar("Part")
 T = TypeVar("T")
 
 
 class Mixture(SplitData):
-    """Its rows are those of its `members`, end to end, and so are its packs."""
+    """The rows of its `members` end to end. If they are packed, each is packed by itself."""
 
     record: MixtureRecord | None
 
@@ -54,7 +57,7 @@ class Mixture(SplitData):
         return any(part.is_corrected for part in self.members.values()) or bool(self._splits.moved)
 
     @property
-    def input_state(self) -> dict[str, Any]:
+    def input_state(self) -> Fitted:
         return next(iter(self.members.values())).input_state
 
     @property
@@ -89,11 +92,13 @@ class Mixture(SplitData):
 
 
 class _ReadyParts(ReadySource):
+    """The source of a mixture of dataset objects that the user gave."""
+
     reader: Joined
 
     @cached_property
     def classes(self) -> Classes | None:
-        """Each part knows its own, perhaps without a scan."""
+        """The union of the parts' classes, which each part may know without a scan."""
         found = of_each(self.reader.members, lambda part: part.source.classes).values()
         if len(own := list(filter(None, found))) < len(found):
             return None
@@ -107,8 +112,8 @@ class _ReadyParts(ReadySource):
         return Classes(codes, values)
 
 
-def of_each(parts: Mapping[str, Any], ask: Callable[[Any], T]) -> dict[str, T]:
-    """Each part's answer. An error names its part."""
+def of_each(parts: Mapping[str, Part], ask: Callable[[Part], T]) -> dict[str, T]:
+    """Calls `ask` on each part. An error that it raises names the part."""
     answers = {}
     for name, part in parts.items():
         with naming_the_part(name):
@@ -116,8 +121,8 @@ def of_each(parts: Mapping[str, Any], ask: Callable[[Any], T]) -> dict[str, T]:
     return answers
 
 
-def require_comparable_classes(own: Mapping[str, list[Any]]) -> None:
-    """`own` are each part's classes. Nothing says which name a number stands for."""
+def require_comparable_classes(own: Mapping[str, list[Cell]]) -> None:
+    """Refuses parts of which one names its classes and another numbers them."""
     by_kind = {isinstance(classes[0], str): name for name, classes in own.items()}
     if len(by_kind) > 1:
         named, numbered = by_kind[True], by_kind[False]
@@ -128,7 +133,8 @@ def require_comparable_classes(own: Mapping[str, list[Any]]) -> None:
         raise ConfigError(conflict(clash, "Write the labels of all parts alike"))
 
 
-def all_classes(own: list[list[Any]]) -> list[Any]:
+def all_classes(own: list[list[Cell]]) -> list[Cell]:
+    """The union of the parts' classes. It is sorted, unless all parts have the same list."""
     if all(each == own[0] for each in own):
         return own[0]
     return sorted(set().union(*own), key=lambda value: (isinstance(value, str), value))

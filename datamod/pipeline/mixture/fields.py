@@ -1,8 +1,9 @@
-"""Whether the parts are of one kind, and the fields that they then have together."""
+"""Checks that a mixture's parts give samples of one kind, and the fields that they share."""
 
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import NoReturn
 
+from datamod.aliases import Sample
 from datamod.datasets.reader import FieldSpec
 from datamod.errors import ConfigError, conflict, show
 from datamod.pipeline.data.dataset import SplitData
@@ -11,7 +12,7 @@ _ALIKE = "Give them the same settings: a key of dataset itself, such as dataset.
 
 
 def require_one_input(fields: Mapping[str, Mapping[str, FieldSpec]]) -> None:
-    """`fields` are those of each part."""
+    """Refuses parts whose first inputs differ in name or kind."""
 
     def described(own: Mapping[str, FieldSpec]) -> str:
         inputs = (f"{name} ({spec.kind})" for name, spec in own.items() if spec.role == "input")
@@ -21,20 +22,20 @@ def require_one_input(fields: Mapping[str, Mapping[str, FieldSpec]]) -> None:
 
 
 def shared_fields(parts: Mapping[str, SplitData]) -> dict[str, FieldSpec]:
-    """Before packing, a corpus has no labels where a chat has."""
+    """The fields that all parts have. Before packing, a chat has labels that a corpus lacks."""
     first, *others = (part.fields for part in parts.values())
     names = [name for name in first if all(name in fields for fields in others)]
     return {name: _joined([fields[name] for fields in (first, *others)]) for name in names}
 
 
 def require_one_kind(parts: Mapping[str, SplitData], resizes: bool) -> None:
-    """Of the rows that are drawn. `resizes` says that images may come in any size."""
+    """Refuses parts whose samples differ in fields or shapes. With `resizes`, images may."""
     forms = {name: _form(part, resizes) for name, part in parts.items()}
     _require_equal(forms, _ALIKE)
 
 
 def require_one_meaning(parts: Mapping[str, SplitData]) -> None:
-    """Of the labels and the token ids."""
+    """Refuses parts in which the same label or token id would mean different things."""
     kinds = {
         name: "classes as labels" if labels.classes else "quantities as labels"
         for name, part in parts.items()
@@ -66,7 +67,9 @@ def require_one_meaning(parts: Mapping[str, SplitData]) -> None:
 
 
 def _form(part: SplitData, resizes: bool) -> str:
-    def described(name: str, value: Any) -> str:
+    """The part's fields and their shapes, in words that can be compared and shown."""
+
+    def described(name: str, value: Sample) -> str:
         spec = part.fields.get(name, FieldSpec("other"))
         shape = list(getattr(value, "shape", ()))
         if name in part.samples.ragged:

@@ -1,4 +1,4 @@
-"""The reader of several parts' rows, end to end."""
+"""The reader of a mixture, which joins its parts' readers end to end."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset
 
+from datamod.aliases import Cell, Sample
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, RowPlace
 from datamod.datasets.regrouping.groups import Groups
 from datamod.epoch.splits import PARTS, Parts
@@ -19,6 +20,8 @@ from datamod.sources.views import Transformed
 
 
 class Joined(DatasetReader):
+    """A reader of the rows of all `members`. `spans` has the range of rows of each."""
+
     size: int
     uses_cache = True  # each part sees to that
 
@@ -41,7 +44,7 @@ class Joined(DatasetReader):
             self.truncation = _totals(cuts) | {"max_length": max(c["max_length"] for c in cuts)}
 
     def dataset(self, fitted: Fitted) -> Any:
-        """Before packing, a corpus has no labels, so a chat beside it comes without its own."""
+        """All samples. Beside a corpus, which has no labels until packed, a chat drops its own."""
         parts = self.members.values()
         has_corpus = any(part.fields.keys() == {"input_ids"} for part in parts)
         return ConcatDataset(
@@ -67,7 +70,7 @@ class Joined(DatasetReader):
         name, span = next((name, span) for name, span in self.spans.items() if row < span.stop)
         return {"part": name, **self.members[name].reader.readable(row - span.start)}
 
-    def places(self) -> dict[str, Sequence[Any]]:
+    def places(self) -> dict[str, Sequence[Cell]]:
         own = [reader.places() for reader in self._readers]
         sizes = list(map(len, self.spans.values()))
         return {"part": np.repeat(list(self.spans), sizes).tolist()} | {
@@ -103,7 +106,7 @@ class Joined(DatasetReader):
 
 
 class JoinedGroups(Joined, Groups):
-    """Of parts that are all packs, or all windows."""
+    """The reader of parts that are all packs, or all windows."""
 
     def __init__(self, members: Mapping[str, SplitData], groups: Sequence[Groups]) -> None:
         Joined.__init__(self, members)
@@ -129,7 +132,7 @@ def join(members: Mapping[str, SplitData]) -> Joined:
     return JoinedGroups(members, groups) if len(groups) == len(members) else Joined(members)
 
 
-def _only_ids(sample: Mapping[str, Any]) -> dict[str, Any]:
+def _only_ids(sample: Sample) -> Sample:
     return {"input_ids": sample["input_ids"]}
 
 

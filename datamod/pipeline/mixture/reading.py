@@ -1,11 +1,12 @@
-"""Taking the parts through their steps together, so that a value means the same in all."""
+"""Opening and fitting a mixture's parts together, so that classes and ids mean the same in all."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, Protocol, runtime_checkable
 
+from datamod.aliases import Cell, State
 from datamod.config.mixtures import naming_the_part
 from datamod.config.parse import Settings
 from datamod.datasets.reader import DatasetReader, Fitted
@@ -27,7 +28,7 @@ class FitsTogether(Protocol):
         """What is fitted to each of some such readers, from the training rows of all."""
 
 
-def read_mixture(settings: Settings, saved: Mapping[str, Any] | None, open_data: Opener) -> Mixture:
+def read_mixture(settings: Settings, saved: State | None, open_data: Opener) -> Mixture:
     if saved is None and settings.dataset.fitted is not None:
         saved = record_in(settings.dataset.fitted)
     opened = _open_parts(settings, saved, open_data)
@@ -46,12 +47,10 @@ def read_mixture(settings: Settings, saved: Mapping[str, Any] | None, open_data:
     return Mixture(settings, parts, splits, record)
 
 
-def _open_parts(
-    settings: Settings, saved: Mapping[str, Any] | None, open_data: Opener
-) -> dict[str, Opened]:
-    """Each with the classes of all."""
+def _open_parts(settings: Settings, saved: State | None, open_data: Opener) -> dict[str, Opened]:
+    """Opens the parts. One whose classes are not those of all is opened again with those."""
 
-    def open_part(name: str, classes: list[Any] | None = None) -> Opened:
+    def open_part(name: str, classes: list[Cell] | None = None) -> Opened:
         with naming_the_part(name):
             part = open_data(settings.parts[name], saved and record_of_part(saved, name), classes)
             if part.source.is_stream:
@@ -69,16 +68,16 @@ def _open_parts(
     return opened
 
 
-def _classes(reader: DatasetReader) -> list[Any] | None:
-    """Those of the labels, the tags, or the masks or boxes."""
-    if (labels := reader.labels) is None:
-        return reader.target_classes
-    return labels.several.names if labels.several and labels.is_multilabel else labels.classes
+def _classes(reader: DatasetReader) -> list[Cell] | None:
+    """The class names of the reader's labels, or else of its tags, masks or boxes."""
+    return reader.target_classes if reader.labels is None else reader.labels.names
 
 
 def _fit_parts(opened: Mapping[str, Opened], splits: JointSplit) -> None:
-    """To the training rows of all."""
-    alike: dict[Any, dict[str, Any]] = defaultdict(dict)
+    """Fits the parts to the training rows of all, and records the result in each."""
+    alike: dict[Callable[..., list[Fitted]], dict[str, tuple[DatasetReader, Indices]]] = (
+        defaultdict(dict)
+    )
     for name, (source, _) in opened.items():
         reader = source.reader
         together = reader.fit_together if isinstance(reader, FitsTogether) else _fit_in_turn
@@ -91,7 +90,7 @@ def _fit_parts(opened: Mapping[str, Opened], splits: JointSplit) -> None:
 
 
 def _fit_in_turn(parts: Sequence[tuple[DatasetReader, Indices]]) -> list[Fitted]:
-    """What another package's reader learns cannot be pooled, so later parts follow the first."""
+    """Fits readers that cannot pool their rows. Later ones of a class take the first's fit."""
     firsts: dict[type, Fitted] = {}
     fitted = []
     for reader, train in parts:

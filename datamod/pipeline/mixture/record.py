@@ -1,25 +1,29 @@
 """What a checkpoint keeps about the parts of a mixture."""
 
 from collections.abc import Mapping
-from typing import Any
 
+from datamod.aliases import State
 from datamod.config.mixtures import in_part
+from datamod.config.schema.base import Options
 from datamod.datasets.reader import DatasetReader
 from datamod.errors import StateError
 from datamod.pipeline.data.checkpoint_record import CheckpointRecord
 from datamod.pipeline.data.dataset import SplitData
 
 
-def record_of_part(saved: Mapping[str, Any], name: str) -> Mapping[str, Any]:
-    """A part that the checkpoint does not know is read as its first part was."""
+def record_of_part(saved: State, name: str) -> State:
+    """A part's record within a mixture's. An unknown part gets the first part's."""
     return saved.get("parts", {}).get(name, saved)  # type: ignore[no-any-return]
 
 
 class MixtureRecord(CheckpointRecord):
-    """The first part's record, so that it also serves to read a plain dataset, with all in it."""
+    """The records of all parts, under "parts".
+
+    At the top it repeats the first part's, so that a checkpoint can also read a plain dataset.
+    """
 
     def __init__(
-        self, option: Any, saved: Mapping[str, Any] | None, parts: Mapping[str, SplitData]
+        self, option: Options, saved: State | None, parts: Mapping[str, SplitData]
     ) -> None:
         self.option, self.saved, self.is_restored = option, saved, saved is not None
         self._parts = {
@@ -33,7 +37,7 @@ class MixtureRecord(CheckpointRecord):
         records = [record for record, _ in self._parts.values()]
         self.is_training_data = self._has_its_parts and all(r.is_training_data for r in records)
 
-    def equals(self, saved: Mapping[str, Any]) -> bool:
+    def equals(self, saved: State) -> bool:
         then = saved.get("parts", {})
         is_alike = list(then) == list(self._parts)
         return is_alike and all(own.equals(then[name]) for name, (own, _) in self._parts.items())

@@ -1,4 +1,4 @@
-"""The sampler of a mixture, from its shares."""
+"""Building the sampler of a mixture from its shares and their schedule."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,16 +12,17 @@ from datamod.epoch.mixing import MixedPart, PartsSampler, Phase
 from datamod.errors import ConfigError, conflict
 from datamod.pipeline.blocks import placement_of
 from datamod.pipeline.data.dataset import SplitData
-from datamod.pipeline.rows import SplitRows
+from datamod.pipeline.rows import SamplerRows
 from datamod.samplers import ArraySampler, as_array_sampler
 from datamod.sources.views import split_view
 
 
-def mix(options: MixtureOptions, rows: SplitRows, data: SplitData) -> PartsSampler:
-    sources, first_row = {}, 0
+def mix(options: MixtureOptions, rows: SamplerRows) -> PartsSampler:
+    """The sampler that draws from each part's own sampler, in the given shares."""
+    data, sources, first_row = rows.built, {}, 0
     for name, part in data.members.items():
         with naming_the_part(name):
-            sampler = _own_sampler(name, rows, data)
+            sampler = _own_sampler(name, rows)
         placement = placement_of(part.dataset)
         is_far = placement is not None and placement.prefers_blocks
         sources[name] = MixedPart(first_row, sampler, getattr(sampler, "lanes", 1) if is_far else 1)
@@ -42,7 +43,7 @@ def mix(options: MixtureOptions, rows: SplitRows, data: SplitData) -> PartsSampl
 
 
 def units_in_a_row(key: str, unit: str | None, data: SplitData) -> list[Fraction]:
-    """For each part, on average. The shares count these units."""
+    """For each part, the mean tokens in a row if the shares count tokens, and otherwise 1."""
     is_text = data.input.kind == "tokens"
     if unit == "tokens" and not is_text:
         raise ConfigError(conflict(f"{key}.unit=tokens, but the parts have none", "Remove it"))
@@ -52,9 +53,9 @@ def units_in_a_row(key: str, unit: str | None, data: SplitData) -> list[Fraction
     return [Fraction(max(int(each.sum()), 1), len(each)) for each in counted if each is not None]
 
 
-def _own_sampler(name: str, rows: SplitRows, data: SplitData) -> ArraySampler:
-    """The one that the part would have alone."""
-    part, option = data.members[name], data.member_samplers[name]
+def _own_sampler(name: str, rows: SamplerRows) -> ArraySampler:
+    """The sampler that the part would have if it were trained on alone."""
+    part, option = rows.built.members[name], rows.built.member_samplers[name]
     numbers = part.rows["train"]
     if not len(numbers):
         raise ConfigError("The split leaves it no training rows.\nHold out fewer.")

@@ -20,7 +20,7 @@ _COMPARED = 1 << 16  # bytes
 
 
 def rows_of_shared_files(readers: Mapping[str, DatasetReader]) -> Iterator[dict[str, Indices]]:
-    """For each such file, its rows in the parts that read it. They pair off in their order."""
+    """For each file that several parts read, its row numbers in each, in matching order."""
     paths = {name: reader.row_files() for name, reader in readers.items()}
     yield from _of_row_files({name: own for name, own in paths.items() if own is not None})
 
@@ -39,7 +39,7 @@ def rows_of_shared_files(readers: Mapping[str, DatasetReader]) -> Iterator[dict[
 
 
 def _of_row_files(paths: Mapping[str, Sequence[str]]) -> Iterator[dict[str, Indices]]:
-    """Of readers that have a file for each row, such as an image."""
+    """The same for readers that have a file for each row, such as an image."""
     holders: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     real_folder = cache(os.path.realpath)
     for name, own in paths.items() if len(paths) > 1 else ():
@@ -52,7 +52,7 @@ def _of_row_files(paths: Mapping[str, Sequence[str]]) -> Iterator[dict[str, Indi
 
 
 def _shared_tables(readers: Mapping[str, DatasetReader]) -> Iterator[dict[str, str]]:
-    """Of files that hold many rows: what each part calls a file that it shares.
+    """For each shared file of many rows, its name in each part that reads it.
 
     Local files are compared by content, since each part has its own copy of what a URL names.
     """
@@ -89,7 +89,7 @@ def _local_copy(url: str, namesakes: Mapping[str, list[str]]) -> str:
 
 
 def _rows_by_file(reader: DatasetReader) -> dict[str, Indices]:
-    """Empty if the reader does not say which file each row is from."""
+    """The row numbers of each of the reader's files. Empty if the reader does not tell them."""
     files = list(map(str, reader.files))
     if len(files) == 1:
         return {files[0]: np.arange(reader.size or 0)}

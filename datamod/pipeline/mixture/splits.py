@@ -9,6 +9,7 @@ import numpy as np
 
 from datamod.config.mixtures import naming_the_part
 from datamod.config.parse import Settings
+from datamod.config.schema.base import ColumnRef
 from datamod.datasets.index_files import load_split
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError, conflict
@@ -27,10 +28,12 @@ _NOWHERE = -1  # the side of a row that is in no split
 
 
 class JointSplit:
-    """Each part is split by itself. Then the rows of a shared unit follow one part's choice.
+    """The splits of all parts, made to agree so that no part trains on what another holds out.
 
-    That is a part whose files or settings declare the unit's side, or else the first that splits
-    by a column, or else the first.
+    Each part is split by itself first. A *unit* is something that must stay on one side: a group, a
+    cluster of near copies, or a row of a shared file. One part decides its side, and the others'
+    rows follow. That is a part whose files or settings declare the side, or else the first that
+    splits by a column, or else the first.
     """
 
     def __init__(self, settings: Settings, opened: Mapping[str, Opened]) -> None:
@@ -78,14 +81,14 @@ class JointSplit:
         return self._filtered(rows)
 
     def _clusters(self, names: list[str]) -> Units:
-        """Of near copies, but not those that the files hold out, since no row may join these."""
+        """Clusters of near copies as units, without those that have a row in a held-out file."""
         parts = self._parts.values() if names else ()
         held = np.concatenate([[], *(part.clusters[_held_out_by_files(part)] for part in parts)])
         free = {n: np.flatnonzero(~np.isin(self._parts[n].clusters, held)) for n in names}
         return {name: (own, self._parts[name].clusters[own]) for name, own in free.items()}
 
     def _filtered(self, rows: Mapping[str, Parts]) -> dict[str, Parts]:
-        """The mixture's own dataset.exclude numbers the rows of all parts."""
+        """Applies each part's filters, and the mixture's dataset.exclude, which spans them all."""
         spans = end_to_end({name: part.size for name, part in self._parts.items()})
         given, kept = self._settings.dataset.exclude, {}
         excluded = None if given is None else excluded_rows(given, self._parts.values())
@@ -106,7 +109,7 @@ class JointSplit:
         own = {split: rows - first_row for split, rows in load_split(option.path, total).items()}
         return part.only_usable({s: r[(r >= 0) & (r < part.size)] for s, r in own.items()})
 
-    def _shared_keys(self, keys: Mapping[str, Any]) -> Units:
+    def _shared_keys(self, keys: Mapping[str, ColumnRef | None]) -> Units:
         from datamod.datasets.shards.keys import as_text  # it brings pyarrow
 
         keyed = {name: self._parts[name] for name, key in keys.items() if key is not None}
@@ -121,7 +124,7 @@ class JointSplit:
         return units
 
     def _hash_alike(self, parts: Mapping[str, Source]) -> bool:
-        """Then a key's side follows from the key, and no column of a large part need be held."""
+        """Whether all use split=hash alike, so that equal keys already fall on one side."""
         options = [self._options[name] for name in parts]
         if any(option.name != "hash" for option in options):
             return False
@@ -129,7 +132,7 @@ class JointSplit:
         return len({(each.seed, each.val, each.test) for each in options}) == 1 and not has_own
 
     def _shared_files(self, rows: Mapping[str, Parts]) -> Units:
-        """Each row of such a file is a unit."""
+        """The rows of files that several parts read, each as a unit."""
         if not any(len(own["val"]) or len(own["test"]) for own in rows.values()):
             return {}
         numbers, units = defaultdict(list), defaultdict(list)
@@ -141,6 +144,7 @@ class JointSplit:
         return {n: (np.concatenate(numbers[n]), np.concatenate(units[n])) for n in numbers}
 
     def _reconciled(self, units: Units, rows: Mapping[str, Parts]) -> dict[str, Parts]:
+        """The new splits of the parts in which rows must follow their unit to another side."""
         sides = {name: _sides(rows[name], self._parts[name].size) for name in units}
         now = np.concatenate([sides[name][own] for name, (own, _) in units.items()])
         is_fixed = np.concatenate([self._is_declared(n, own) for n, (own, _) in units.items()])
@@ -186,14 +190,14 @@ def _agreed(units: Indices, owners: Indices, sides: np.ndarray, is_fixed: np.nda
 
 
 def _sides(rows: Parts, size: int) -> np.ndarray:
-    """Each row's place in PARTS."""
+    """For each row, the index of its split in PARTS."""
     sides = np.full(size, _NOWHERE, np.int8)
     for side, split in enumerate(PARTS):
         sides[np.asarray(rows[split])] = side
     return sides
 
 
-def _key_of(option: Any) -> Any:
+def _key_of(option: Any) -> ColumnRef | None:
     """The column whose values a split keeps together."""
     return option.by if option.name in ("group", "kfold", "hash") else None
 
