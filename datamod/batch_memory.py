@@ -1,11 +1,14 @@
-"""The memory that batches are built in. In a worker it is the slot that is handed over."""
+"""The memory that batches are built in.
+
+Collates, gathers and transforms ask `reserve` for it. In a worker it is the shared memory that is
+handed over, and in the consumer's process a block from a `Recycler`.
+"""
 
 import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +16,7 @@ import torch
 RECYCLED_BYTES = 1 << 20  # below this, malloc reuses memory by itself
 _BLOCKS = 8
 ALIGNMENT = 64
+_NUMPY_DTYPES = {torch.from_numpy(np.empty(0, code)).dtype: np.dtype(code) for code in "?bBhiqefd"}
 
 
 class _Destination(threading.local):
@@ -32,10 +36,10 @@ class Recycler:
     """
 
     def __init__(self) -> None:
-        self._blocks: list[tuple[np.ndarray, Callable[[], Any]]] = []  # the latest first
+        self._blocks: list[tuple[np.ndarray, weakref.ref[np.ndarray]]] = []  # the latest first
         self._lock = threading.Lock()  # threads may each have a pass over one loader
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["Recycler"], tuple[()]]:
         return Recycler, ()
 
     def release(self) -> None:
@@ -44,6 +48,7 @@ class Recycler:
             self._blocks = []
 
     def allocate(self, nbytes: int) -> np.ndarray | None:
+        """A block of `nbytes`, or None if so few are not worth recycling."""
         if nbytes < RECYCLED_BYTES:
             return None
         with self._lock:
@@ -67,11 +72,12 @@ class Recycler:
 
 
 def reserve(nbytes: int) -> np.ndarray | None:
+    """`nbytes` of the current destination, or None if the caller should allocate them itself."""
     return destination.allocate(nbytes) if destination.allocate else None
 
 
 def large_bytes(nbytes: int) -> np.ndarray:
-    """Empty, in the memory that is handed over or else from NumPy.
+    """Uninitialised bytes, from the current destination or else from NumPy.
 
     NumPy asks for huge pages, which are several times as fast to fill for the first time.
     """
@@ -80,16 +86,24 @@ def large_bytes(nbytes: int) -> np.ndarray:
 
 
 def large_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """An uninitialised CPU tensor, in the memory that `large_bytes` would give."""
     nbytes = math.prod(shape) * dtype.itemsize
     if (room := reserve(nbytes)) is None:
         if nbytes < RECYCLED_BYTES:  # in fewer steps than by way of NumPy
             return torch.empty(shape, dtype=dtype, device="cpu")
         room = _aligned_bytes(nbytes)
+    return tensor_in(room, shape, dtype)
+
+
+def tensor_in(room: np.ndarray, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """A tensor that views these bytes."""
+    if dtype in _NUMPY_DTYPES:  # in a quarter of the time of torch's views
+        return torch.from_numpy(np.ndarray(shape, _NUMPY_DTYPES[dtype], room))
     return torch.from_numpy(room).view(dtype).view(*shape)
 
 
 def _aligned_bytes(nbytes: int) -> np.ndarray:
-    """Aligned as torch's memory is.
+    """Uninitialised bytes, aligned as torch's memory is.
 
     NumPy's large arrays begin 16 bytes into a page. Copying whole pages there, as from a mapped
     file, takes six times as long on AMD's CPUs.
@@ -101,6 +115,7 @@ def _aligned_bytes(nbytes: int) -> np.ndarray:
 
 @contextmanager
 def built_in(memory: Callable[[int], np.ndarray | None]) -> Iterator[None]:
+    """Make `memory` the destination of batches inside the block."""
     allocate, destination.allocate = destination.allocate, memory
     try:
         yield

@@ -4,16 +4,18 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, MutableSequence, Sequence
 from types import NoneType
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
+from datamod.aliases import Batch, Sample
 from datamod.errors import ConfigError, suggest
 
-Path = tuple[Any, ...]
+Key: TypeAlias = Any  # a position, an attribute's name, or any key of a user's mapping
+Path = tuple[Key, ...]  # the keys that lead to a field
 E = TypeVar("E", bound=BaseException)
 _PLAIN = {str, bytes, int, float, bool, NoneType}
 
 
-def keys_of(container: Any) -> Sequence[Any] | None:
+def keys_of(container: Sample) -> Sequence[Key] | None:
     """The keys of a mapping, dataclass or sequence, and None for anything else."""
     if isinstance(container, tuple):
         return getattr(container, "_fields", None) or range(len(container))
@@ -26,12 +28,13 @@ def keys_of(container: Any) -> Sequence[Any] | None:
     return None
 
 
-def part_of(container: Any, key: Any) -> Any:
+def part_of(container: Sample, key: Key) -> Sample:
+    """The item or attribute for one of the keys that `keys_of` gave."""
     by_name = isinstance(key, str) and not isinstance(container, Mapping)
     return getattr(container, key) if by_name else container[key]
 
 
-def rebuild(like: Any, keys: Sequence[Any], parts: list[Any]) -> Any:
+def rebuild(like: Sample, keys: Sequence[Key], parts: list[Sample]) -> Sample:
     """A container like `like` that holds `parts`; a plain one if its type cannot be rebuilt."""
     kind = type(like)
     if kind is tuple or kind is list:
@@ -60,7 +63,7 @@ def rebuild(like: Any, keys: Sequence[Any], parts: list[Any]) -> Any:
         return plain
 
 
-def map_leaves(batch: Any, method: str, change: Callable[[Any], Any]) -> Any:
+def map_leaves(batch: Batch, method: str, change: Callable[[Batch], Batch]) -> Batch:
     """`batch` in the same containers, with `change` applied to whatever has `method`."""
     if callable(getattr(batch, method, None)):
         return change(batch)
@@ -72,31 +75,34 @@ def map_leaves(batch: Any, method: str, change: Callable[[Any], Any]) -> Any:
     return rebuild(batch, keys, [map_leaves(part, method, change) for part in parts])
 
 
-def is_dataclass_instance(value: Any) -> bool:
+def is_dataclass_instance(value: object) -> bool:
     return hasattr(type(value), "__dataclass_fields__")
 
 
 def dotted(path: Path) -> str:
+    """The path as users write it, such as "inputs.0"."""
     return ".".join(map(str, path))
 
 
 def name(path: Path) -> str:
+    """The field at `path`, in the words of an error message."""
     return f"field {dotted(path)!r}" if path else "the sample"
 
 
-def blame(error: E, values: Sequence[Any], trait: Callable[[Any], Any]) -> E:
+def blame(error: E, values: Sequence[Sample], trait: Callable[[Sample], object]) -> E:
     """Record which two samples differ in `trait`, for the loader to name by their indices."""
     if (other := odd_one(values, trait)) is not None:
         error.batch_positions = (0, other)  # type: ignore[attr-defined]
     return error
 
 
-def odd_one(values: Sequence[Any], trait: Callable[[Any], Any]) -> int | None:
+def odd_one(values: Sequence[Sample], trait: Callable[[Sample], object]) -> int | None:
+    """The position of the first value whose `trait` differs from that of `values[0]`, if any."""
     usual = trait(values[0])
     return next((at for at, value in enumerate(values) if trait(value) != usual), None)
 
 
-def selection(fields: Any) -> tuple[str, ...] | None:
+def selection(fields: Iterable[str | int] | str | int | None) -> tuple[str, ...] | None:
     """Field names or positions, one or many, as dotted paths."""
     if fields is None:
         return None
@@ -104,6 +110,7 @@ def selection(fields: Any) -> tuple[str, ...] | None:
 
 
 def require_fields(wanted: Iterable[str], paths: Iterable[Path]) -> None:
+    """Raise a `ConfigError` if one of the `wanted` names is not among `paths`."""
     known = [dotted(path) for path in paths]
     for field in wanted:
         if field not in known:

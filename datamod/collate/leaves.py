@@ -1,12 +1,15 @@
 """Stacking the values of one field, with torch's results."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from array import array
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 import numpy as np
 import torch
+from torch.overrides import has_torch_function_unary
 
-from datamod.batch_memory import reserve
+from datamod.aliases import Batch, Sample
+from datamod.batch_memory import reserve, tensor_in
 from datamod.compat.torch import COLLATE_REGISTRY, collate_arrays, collate_ints, collate_tensors
 from datamod.errors import annotate
 from datamod.nested import Path, blame, name, odd_one
@@ -15,23 +18,28 @@ from datamod.nested import Path, blame, name, odd_one
 _BATCHABLE = "batch must contain tensors, numpy arrays, numbers, dicts or lists"
 _EQUAL_TENSORS = "stack expects each tensor to be equal size"
 _EQUAL_LISTS = "each element in list of batch should be of equal size"
+_dtype_of = attrgetter("dtype")
 
 
-def stack_tensors(values: Sequence[Any], **_: Any) -> torch.Tensor:
-    first, out = values[0], None
-    if first.is_nested or first.layout != torch.strided:
+def stack_tensors(values: Sequence[torch.Tensor], collate_fn_map: object = None) -> torch.Tensor:
+    """`torch.stack`, into the batch's memory if there is any. The signature is torch's."""
+    first = values[0]
+    if first.is_nested or first.layout is not torch.strided:
         raise RuntimeError(
             f"Batches of {'nested' if first.is_nested else 'sparse'} tensors are not currently "
             "supported by the default collate_fn.\nKeep them as a list with collate.AsList."
         )
     is_plain = first.is_cpu and not (first.is_quantized or first.requires_grad)
-    room, dtype = reserve(first.nbytes * len(values)) if is_plain else None, first.dtype
-    if room is not None and all(type(v) is torch.Tensor and v.dtype is dtype for v in values):
-        out = torch.from_numpy(room).view(dtype).view(len(values), *first.shape)
-    return torch.stack(tuple(values), out=out)
+    room = reserve(first.nbytes * len(values)) if is_plain else None
+    if room is None or set(map(type, values)) != {torch.Tensor}:
+        return torch.stack(tuple(values))
+    if len(set(map(_dtype_of, values))) > 1:  # torch promotes them, but not with `out`
+        return torch.stack(tuple(values))
+    return torch.stack(tuple(values), out=tensor_in(room, (len(values), *first.shape), first.dtype))
 
 
-def stack_arrays(values: Sequence[Any], **_: Any) -> torch.Tensor:
+def stack_arrays(values: Sequence[np.ndarray], collate_fn_map: object = None) -> torch.Tensor:
+    """Stack NumPy arrays into a tensor, with one copy."""
     dtype, shape = values[0].dtype, values[0].shape
     if dtype.kind in "OSU":
         raise TypeError(f"The {_BATCHABLE}; found {dtype}.\nKeep it with collate.AsList.")
@@ -45,17 +53,19 @@ def stack_arrays(values: Sequence[Any], **_: Any) -> torch.Tensor:
     return torch.from_numpy(out.reshape(len(values), *shape))
 
 
-def stack_ints(values: Sequence[Any], **_: Any) -> torch.Tensor:
-    # NumPy is five times as fast at this, but knows of no default device.
-    if set(map(type, values)) == {int} and not torch.overrides.has_torch_function_unary(0):
+def stack_ints(values: Sequence[int], collate_fn_map: object = None) -> torch.Tensor:
+    """`torch.tensor(values)`, in a third of the time unless a default device is set."""
+    if type(values[0]) is int and not has_torch_function_unary(0):
         try:
-            return torch.from_numpy(np.array(values, np.int64))
-        except OverflowError:
+            return torch.frombuffer(array("q", values), dtype=torch.int64)
+        except (OverflowError, TypeError):
             pass
     return torch.tensor(values)
 
 
-_OURS: dict[Any, Callable[..., Any]] = {
+Stacker = Callable[..., Batch]
+# Our replacement for each of torch's functions.
+OURS: dict[Stacker | None, Stacker] = {
     collate_ints: stack_ints,
     collate_tensors: stack_tensors,
     stack_tensors: stack_tensors,  # which workers register
@@ -63,19 +73,13 @@ _OURS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def stacker(kind: type) -> Callable[..., Any] | None:
-    """What stacks values of this type, or None if it is a container or unknown."""
+def stacker(kind: type) -> Stacker | None:
+    """The function that stacks values of this type, or None if it is a container or unknown."""
     found = COLLATE_REGISTRY.get(kind)
     if found is None and kind not in (tuple, dict, list):
         registered = COLLATE_REGISTRY.items()
         found = next((each for base, each in registered if issubclass(kind, base)), None)
-    return _OURS.get(found, found)
-
-
-def own_stackers(fields: Iterable[Any]) -> list[Any] | None:
-    """Our function for each of a sample's fields, if we have one for all of them."""
-    found = [_OURS.get(COLLATE_REGISTRY.get(type(field))) for field in fields]
-    return None if None in found else found
+    return OURS.get(found, found)
 
 
 def stacks_as_usual() -> bool:
@@ -89,7 +93,7 @@ def stacks_as_usual() -> bool:
     )
 
 
-def stack(values: Sequence[Any], path: Path) -> Any:
+def stack(values: Sequence[Sample], path: Path) -> Batch:
     """Stack one field. A failure keeps torch's exception type, and names the field."""
     if (function := stacker(type(values[0]))) is None:
         error = TypeError(
@@ -108,8 +112,9 @@ def stack(values: Sequence[Any], path: Path) -> Any:
 
 
 def mismatch(
-    values: Sequence[Any], path: Path, other: int, size: Callable[[Any], Any]
+    values: Sequence[Sample], path: Path, other: int, size: Callable[[Sample], object]
 ) -> Exception:
+    """The error for a field whose `size` in sample number `other` differs from the first one's."""
     rule = _EQUAL_LISTS if size is len else _EQUAL_TENSORS
     error = RuntimeError(
         f"Cannot stack {name(path)}: its size is {size(values[0])} in one sample and "
@@ -119,9 +124,6 @@ def mismatch(
     return blame(error, values, size)
 
 
-def _shape(value: Any) -> list[int] | None:
-    return list(value.shape) if not _is_nested(value) and hasattr(value, "shape") else None
-
-
-def _is_nested(value: Any) -> bool:
-    return getattr(value, "is_nested", False)
+def _shape(value: Sample) -> list[int] | None:
+    has_shape = not getattr(value, "is_nested", False) and hasattr(value, "shape")
+    return list(value.shape) if has_shape else None

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import NoneType
-from typing import Any
 
 import numpy as np
 import torch
 
+from datamod.aliases import Batch, Sample
 from datamod.collate import leaves
 from datamod.compat.torch import COLLATE_REGISTRY
 from datamod.errors import ConfigError, annotate
 from datamod.nested import (
+    Key,
     Path,
     blame,
     dotted,
@@ -24,8 +25,8 @@ from datamod.nested import (
     selection,
 )
 
-FieldValues = tuple[Path, Any]
-Assemble = Callable[[Iterator[Any]], Any]
+FieldValues = tuple[Path, Sample]  # a field, and its value in each sample
+Assemble = Callable[[Iterator[Batch]], Batch]  # nests the combined fields as the samples were
 
 
 class Collate:
@@ -45,7 +46,7 @@ class Collate:
     listed: Collection[str] = ()  # the fields that stay lists, such as boxes and raw cells
     lists_uneven: Collection[str] = ()  # those that do so in a batch where their shapes differ
 
-    def combine(self, fields: list[FieldValues]) -> list[Any]:
+    def combine(self, fields: list[FieldValues]) -> list[Batch]:
         """One result for each `(path, values)`, in the same order. This one stacks them.
 
         `path` holds the keys that lead to the field, such as `("image",)` or `(0,)`, and `values`
@@ -57,11 +58,11 @@ class Collate:
         """Whether `combine` takes this field as sequences. If gathered, they come as a `Flat`."""
         return False
 
-    def __init_subclass__(cls, **keywords: Any) -> None:
+    def __init_subclass__(cls, **keywords: object) -> None:
         super().__init_subclass__(**keywords)
         cls.takes_gathered = vars(cls).get("takes_gathered", False)
 
-    def __call__(self, samples: Sequence[Any]) -> Any:
+    def __call__(self, samples: Sequence[Sample]) -> Batch:
         fields: list[FieldValues] = []
         assemble = self._take_apart(samples, (), fields)
         results = list(self.combine(fields))
@@ -72,11 +73,11 @@ class Collate:
             )
         return assemble(iter(results))
 
-    def _is_whole(self, path: Path, values: Sequence[Any]) -> bool:
+    def _is_whole(self, path: Path, values: Sequence[Sample]) -> bool:
         """Whether this field is combined as it is, although it may be a container."""
         return False
 
-    def _stack(self, values: Sequence[Any], path: Path) -> Any:
+    def _stack(self, values: Sequence[Sample], path: Path) -> Batch:
         if not self._like_torch and NoneType in map(type, values):
             if all(value is None for value in values):
                 return None
@@ -87,7 +88,10 @@ class Collate:
             raise blame(error, values, lambda value: value is None)
         return leaves.stack(values, path)
 
-    def _take_apart(self, values: Sequence[Any], path: Path, fields: list[FieldValues]) -> Assemble:
+    def _take_apart(
+        self, values: Sequence[Sample], path: Path, fields: list[FieldValues]
+    ) -> Assemble:
+        """Append the fields under `path` to `fields`, and return the function that nests them."""
         if (self.listed or self.lists_uneven) and self._stays_a_list(dotted(path), values):
             items = [torch.from_numpy(v) if isinstance(v, np.ndarray) else v for v in values]
             return lambda combined: items
@@ -106,12 +110,15 @@ class Collate:
             return lambda combined: self.tuple_type([part(combined) for part in parts])
         return lambda combined: rebuild(first, keys, [part(combined) for part in parts])
 
-    def _stays_a_list(self, field: str, values: Sequence[Any]) -> bool:
+    def _stays_a_list(self, field: str, values: Sequence[Sample]) -> bool:
         if field in self.lists_uneven:
             return len({tuple(getattr(value, "shape", ())) for value in values}) > 1
         return field in self.listed
 
-    def _columns(self, values: Sequence[Any], keys: Sequence[Any], path: Path) -> Sequence[Any]:
+    def _columns(
+        self, values: Sequence[Sample], keys: Sequence[Key], path: Path
+    ) -> Sequence[Sample]:
+        """For each key of a container, its value in every sample."""
         first = values[0]
         try:
             if isinstance(first, Mapping):
@@ -142,36 +149,53 @@ class _LikeTorch(Collate):
 _DEFAULT, _AUTO = _LikeTorch(), Collate()
 
 
-def _flat_records(samples: Sequence[Any]) -> Any:
-    """Tuples, lists or dicts of tensors, arrays and ints, in half the time. Otherwise None."""
+def _stack_quickly(samples: Sequence[Sample], collate: Collate) -> Batch:
+    """What `collate` returns, in half the time, but with errors that name no field."""
     first = samples[0]
-    if (kind := type(first)) not in (tuple, list, dict) or kind in COLLATE_REGISTRY:
-        return None
-    stackers = leaves.own_stackers(first.values() if kind is dict else first)
+    kind = type(first)
+    registered = COLLATE_REGISTRY.get(kind)
+    if ours := leaves.OURS.get(registered):
+        return ours(samples)
+    if registered is None and (kind is tuple or kind is list):
+        return [_stack_quickly(values, collate) for values in zip(*samples, strict=True)]
+    if registered is None and kind is dict and len(set(map(len, samples))) == 1:
+        return {key: _stack_quickly([each[key] for each in samples], collate) for key in first}
+    if leaves.stacker(kind) is None or NoneType in map(type, samples):
+        return collate(samples)
+    return leaves.stack(samples, ())
+
+
+def default(samples: Sequence[Sample]) -> Batch:
+    """What `torch.utils.data.default_collate` returns, with errors that name the field.
+
+    Args:
+        samples: the samples of one batch.
+    """
     try:
-        if not stackers or len(set(map(len, samples))) > 1:
-            return None
-        if kind is not dict:
-            return [stack(values) for stack, values in zip(stackers, zip(*samples))]
-        return {key: stack([each[key] for each in samples]) for key, stack in zip(first, stackers)}
+        return _stack_quickly(samples, _DEFAULT)
     except Exception:
-        return None  # `Collate` names the field and the samples at fault
+        pass  # the slow way names the field and the samples at fault
+    return _DEFAULT(samples)
 
 
-def default(samples: Sequence[Any]) -> Any:
-    """What `torch.utils.data.default_collate` returns, with errors that name the field."""
-    return _flat_records(samples) or _DEFAULT(samples)
+def auto(samples: Sequence[Sample]) -> Batch:
+    """Like `default`, but it also batches dataclasses and None, and refuses differing keys.
 
-
-def auto(samples: Sequence[Any]) -> Any:
-    """Like `default`, but it also batches dataclasses and None, and refuses differing keys."""
-    return _flat_records(samples) or _AUTO(samples)
+    Args:
+        samples: the samples of one batch.
+    """
+    try:
+        return _stack_quickly(samples, _AUTO)
+    except Exception:
+        pass
+    return _AUTO(samples)
 
 
 class AsList(Collate):
-    """Keeps `fields` as lists with one entry for each sample, and stacks the others.
+    """A collate that keeps `fields` as lists with one entry for each sample, and stacks the others.
 
-    With no `fields`, every top-level field is kept as a list.
+    Args:
+        fields: the names or positions of those fields. By default, every top-level field.
     """
 
     tuple_type = tuple
@@ -179,12 +203,12 @@ class AsList(Collate):
     def __init__(self, fields: Sequence[str | int] | str | int | None = None) -> None:
         self.fields = selection(fields)
 
-    def _is_whole(self, path: Path, values: Sequence[Any]) -> bool:
+    def _is_whole(self, path: Path, values: Sequence[Sample]) -> bool:
         if self.fields is None:
             return bool(path) or isinstance(values[0], list)
         return dotted(path) in self.fields
 
-    def combine(self, fields: list[FieldValues]) -> list[Any]:
+    def combine(self, fields: list[FieldValues]) -> list[Batch]:
         require_fields(self.fields or (), (path for path, _ in fields))
         return [
             list(values)

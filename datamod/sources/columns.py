@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from datamod.aliases import Sample
 from datamod.batch_memory import destination, reserve
 from datamod.indices import Indices, as_indices
 from datamod.nested import Path, keys_of
@@ -112,14 +113,19 @@ def columns_and_rows(dataset: Any, guards: list[Guard]) -> tuple[Tree, Indices |
     """The columns under a Subset and its rows, so that those are looked up once for all columns."""
     if not reads_like(dataset, data.Subset) or (rows := as_indices(dataset.indices)) is None:
         return columns_of(dataset, guards), None
-    inner, indices = dataset.dataset, dataset.indices
-    guards.append(lambda: dataset.dataset is inner and dataset.indices is indices)
-    tree, outer = columns_and_rows(inner, guards)
+    guards.append(subset_guard(dataset))
+    tree, outer = columns_and_rows(dataset.dataset, guards)
     if outer is None:
         return tree, rows
     with suppress(IndexError):
         return tree, outer[rows]
     return columns_of(dataset, guards), None
+
+
+def subset_guard(subset: data.Subset[Sample]) -> Guard:
+    """A guard that holds until the Subset is given another dataset or other indices."""
+    dataset, indices = subset.dataset, subset.indices
+    return lambda: subset.dataset is dataset and subset.indices is indices
 
 
 def flat_columns(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Column]]:

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -13,6 +13,8 @@ from datamod.errors import ConfigError
 from datamod.indices import Indices, RowSet
 from datamod.sources.containers import own_copy
 
+# Whatever a loader is given to read. It need not derive from torch's Dataset.
+UserDataset: TypeAlias = Any
 _MAX_FIELDS = 16  # a longer list is a sequence of values
 
 

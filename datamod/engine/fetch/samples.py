@@ -1,16 +1,22 @@
-"""Reading and collating one batch of a map-style dataset."""
+"""Reading and collating one batch of a map-style dataset.
+
+Every executor and worker has a `Fetcher`. The path from `MapFetcher.collated` on runs for each
+batch, and a small batch takes only 50 µs, so whatever can be is looked up once for the epoch.
+"""
 
 from collections.abc import Iterator, MutableSequence, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import groupby
 from operator import call
-from typing import Any
+from typing import Literal
 
 import numpy as np
+import torch
 from torch.utils import data
 
 from datamod import batch_memory
 from datamod import collate as collates
+from datamod.aliases import Batch, Sample
 from datamod.batch_memory import RECYCLED_BYTES
 from datamod.collate import leaves
 from datamod.engine.fetch.gather import compile_gather, only_stacks
@@ -23,19 +29,19 @@ from datamod.engine.messages import (
     FetchSpec,
     Nothing,
 )
-from datamod.epoch.position import Task
+from datamod.epoch.position import Keys, Task
 from datamod.errors import ConfigError, SkipLimitError, StorageError, annotate
 from datamod.indices import as_indices
 from datamod.randomness.held_generators import HeldGenerators
-from datamod.randomness.seeding import derive
-from datamod.sources.columns import Guard, NotArrays
+from datamod.randomness.seeding import derive, derive_each
+from datamod.sources.columns import Guard, NotArrays, subset_guard
+from datamod.sources.views import UserDataset
 from datamod.sources.wrappers import name_of, reads_like
 
 NO_SAMPLE = -1
 _LISTED = 64  # the most keys that an error message lists
 _INT64 = np.dtype(np.int64)
-# The keys that gave a sample, their samples, and the stage that holds any large fields.
-_Loaded = tuple[Sequence[Any], Any, Stage | None]
+Place = Literal["inline", "thread", "process"]  # where batches are made
 
 
 class BatchTransform:
@@ -44,7 +50,9 @@ class BatchTransform:
     The seed is separate from the dataset's, so the draws are the same in a worker and on a device.
     """
 
-    def __init__(self, spec: FetchSpec, place: str, epoch: int, generator: Any = None) -> None:
+    def __init__(
+        self, spec: FetchSpec, place: Place, epoch: int, generator: torch.Generator | None = None
+    ) -> None:
         """`generator` is the global generator of the device on which the transform runs."""
         self._spec, self._place, self._epoch = spec, place, epoch
         is_seeded = spec.transform is not None and spec.seed is not None and place != "thread"
@@ -52,7 +60,7 @@ class BatchTransform:
         if self._generators and generator is not None:
             self._generators.by_path["device"] = generator
 
-    def __call__(self, batch: Any, position: int, report: BatchReport | None) -> Any:
+    def __call__(self, batch: Batch, position: int, report: BatchReport | None) -> Batch:
         spec = self._spec
         if spec.transform is None or isinstance(batch, Nothing):
             return batch
@@ -70,12 +78,12 @@ class BatchTransform:
 class Fetcher:
     """The base of the classes that read, collate and transform one batch at a time.
 
-    `place` is "inline", "thread" or "process". `note[0]` holds the index, within the batch, of the
-    sample being read, so that the parent can name it after a crash or a stall.
+    `note[0]` holds the index, within the batch, of the sample being read, so that the parent can
+    name it after a crash or a stall.
     """
 
     def __init__(
-        self, spec: FetchSpec, place: str, note: MutableSequence[int] | None = None
+        self, spec: FetchSpec, place: Place, note: MutableSequence[int] | None = None
     ) -> None:
         self.spec, self.place = spec, place
         self.note = [NO_SAMPLE] if note is None else note
@@ -86,15 +94,16 @@ class Fetcher:
         """Prepare for an epoch."""
         self.setup = setup
         self.transform = BatchTransform(self.spec, self.place, setup.epoch)
+        self._epoch_key = self.spec.seed or 0, "batch", setup.epoch, self.spec.seed_rank
         self.generators = None
         if self.spec.seed is not None and self.place != "thread":  # threads share the generators
             self.generators = HeldGenerators(dataset=self._augmenter(), collate_fn=self.collate)
 
-    def _augmenter(self) -> Any:
+    def _augmenter(self) -> object:
         """The part of the dataset whose generators are seeded for each batch."""
         return self.spec.dataset
 
-    def fetch(self, indices: Any, position: int) -> Fetched:
+    def fetch(self, indices: Keys, position: int) -> Fetched:
         """The transformed batch and its report. The plan's `position` seeds the random draws."""
         if self.spec.transform is None:
             return self.collated(indices, position)
@@ -102,15 +111,15 @@ class Fetcher:
             batch, report = self.collated(indices, position)
         return self.transform(batch, position, report), report
 
-    def collated(self, indices: Any, position: int) -> Fetched:
+    def collated(self, indices: Keys, position: int) -> Fetched:
         """The batch before the batch transform, and its report."""
         raise NotImplementedError
 
     def randomness(self, *place: int) -> AbstractContextManager[None]:
-        """A context in which generators are seeded for this `place` in the epoch, given a seed."""
+        """A context in which generators are seeded for this place in the epoch, given a seed."""
         if self.generators is None:
             return nullcontext()
-        key = derive(self.spec.seed or 0, "batch", self.setup.epoch, self.spec.seed_rank, *place)
+        key = derive(*self._epoch_key, *place)
         return self.generators.seeded(key, restore=self.place == "inline")
 
 
@@ -119,13 +128,24 @@ class MapFetcher(Fetcher):
 
     def begin(self, setup: EpochSetup) -> None:
         super().begin(setup)
+        self._key_at, self._restores = derive_each(*self._epoch_key), self.place == "inline"
         self._compile()
         stacks = only_stacks(self.collate)
         self._may_stage = stacks and self.spec.batched and leaves.stacks_as_usual()
 
     def _compile(self) -> None:
+        """Decide how to read the dataset. The decision holds while all `guards` are true."""
+        dataset = self.spec.dataset
+        # Without batching, a Subset reads a list as one key in its own way.
+        self._source, self._subsets = (
+            unwrap_subsets(dataset) if self.spec.batched else (dataset, [])
+        )
+        self._reads_many = self.spec.batched and bool(getattr(self._source, "__getitems__", None))
         self.gather = self._run = None
         self.guards: list[Guard] = []
+        for _ in self._subsets:
+            self.guards.append(subset_guard(dataset))
+            dataset = dataset.dataset
         with suppress(NotArrays, ConfigError):  # the collate will say what is wrong with it
             resident = self.spec.resident
             is_current = resident and all(map(call, resident.guards))
@@ -154,7 +174,7 @@ class MapFetcher(Fetcher):
                 # Measured: this takes half the time of Delivery(...).
                 yield tuple.__new__(Delivery, (mark, next(batches), None))
 
-    def collated(self, indices: Any, position: int) -> Fetched:
+    def collated(self, indices: Keys, position: int) -> Fetched:
         for holds in self.guards:
             if not holds():
                 self._compile()
@@ -167,103 +187,75 @@ class MapFetcher(Fetcher):
                     return self.gather(rows), None
                 except Exception:
                     pass  # reading them one by one finds the sample at fault, and names it
-        with self.randomness(position):
-            report = BatchReport() if self.spec.skips else None
-            batch = self._load(indices, report)
-            if report and batch is Nothing.EMPTIED and self.setup.spares:
-                batch = self._stand_in(position, report)
-            return batch, report
+        if self.generators is None:
+            return self._load_or_replace(indices, position)
+        with self.generators.seeded(self._key_at(position), self._restores):
+            return self._load_or_replace(indices, position)
 
-    def _load(self, indices: Any, report: BatchReport | None) -> Any:
-        keys: Sequence[Any]
-        if not self.spec.batched:
+    def _load_or_replace(self, indices: Keys, position: int) -> Fetched:
+        if not self.spec.skips:
+            return self._load(indices, None), None
+        report = BatchReport()
+        batch = self._load(indices, report)
+        if batch is Nothing.EMPTIED and self.setup.spares:
+            batch = self._stand_in(position, report)
+        return batch, report
+
+    def _load(self, indices: Keys, report: BatchReport | None) -> Batch:
+        """Read and collate a batch. With a `report`, bad samples are skipped and listed in it."""
+        spec = self.spec
+        if not spec.batched:
             keys = [indices]
-        elif type(indices) is np.ndarray and self.spec.plain_keys:
+        elif type(indices) is np.ndarray and spec.plain_keys:
             keys = indices.tolist()
         else:
             keys = indices if hasattr(indices, "__len__") else list(indices)
         try:
-            keys, samples, stage = self._read(keys, report)
+            if report is not None:
+                keys, samples, stage = self._read_skipping(keys, report)
+                if not len(keys):
+                    return Nothing.EMPTIED
+            elif self._reads_many:
+                samples, stage = self._read_many(keys), None
+            else:
+                samples, stage = self._read_each(keys)
         finally:
             self.note[0] = NO_SAMPLE
-        if report and report.skipped:
-            report.kept = keys
-        if report and not len(keys):
-            return Nothing.EMPTIED
         try:
             if stage is not None:
                 return stage.collate(samples, self.collate)
-            return self.collate(samples if self.spec.batched else samples[0])
+            return self.collate(samples if spec.batched else samples[0])
         except Exception as error:
             # A user's collate may have reordered the samples before it passed them to ours.
             if hasattr(error, "batch_positions") and _is_our_collate(self.collate):
                 keys = [keys[at] for at in error.batch_positions]
-            annotate(error, f"Raised while collating {describe(self.spec.dataset, keys)}.")
+            annotate(error, f"Raised while collating {describe(spec.dataset, keys)}.")
             raise
 
-    def _read(self, keys: Sequence[Any], report: BatchReport | None) -> _Loaded:
-        if report:
-            report.tried += len(keys)
-        source, subsets = unwrap_subsets(self.spec.dataset)
-        read_many = getattr(source, "__getitems__", None) if self.spec.batched else None
-        if read_many:
-            try:
-                samples = self.spec.dataset.__getitems__(keys)
-                if not (report and isinstance(samples, list) and any(s is None for s in samples)):
-                    return keys, samples, None
-            except Exception as error:
-                if not report:
-                    annotate(error, f"Raised while loading {describe(self.spec.dataset, keys)}.")
-                    raise
-        if not self.spec.batched:
-            source, subsets = self.spec.dataset, []  # a Subset reads a list as one key its own way
-        if not (report or read_many):
-            rows = keys
-            try:
-                for indices in subsets:
-                    rows = [indices[row] for row in rows]
-            except (IndexError, TypeError):
-                pass  # the loop below names the key at fault
-            else:
-                return self._read_plainly(source, rows, keys)
-        one_by_one = read_many and not _has_getitem(source)
-        kept: list[Any] = []
-        samples, stage, note = [], None, self.note
-        for place, key in enumerate(keys):
-            note[0] = place
-            try:
-                row = key
-                for indices in subsets:
-                    row = indices[row]
-                sample = read_many([row])[0] if read_many and one_by_one else source[row]
-            except Exception as error:
-                where = describe(self.spec.dataset, [key])
-                if not report or isinstance(error, StorageError):
-                    annotate(error, f"Raised while loading {where}.")
-                    raise
-                report.skipped.append(f"{where}: {type(error).__name__}: {error}")
-                continue
-            if report and sample is None:
-                report.skipped.append(f"{describe(self.spec.dataset, [key])}: it is None")
-            else:
-                if self._may_stage and not kept:
-                    stage = stage_for(sample, len(keys))
-                if stage:
-                    sample = stage.put(sample)  # which frees it for the next one
-                kept.append(key)
-                samples.append(sample)
-        return kept, samples, stage
+    def _read_many(self, keys: Keys) -> Sample:
+        """What the dataset's `__getitems__` returns, which need not be a list."""
+        try:
+            return self.spec.dataset.__getitems__(keys)
+        except Exception as error:
+            annotate(error, f"Raised while loading {describe(self.spec.dataset, keys)}.")
+            raise
 
-    def _read_plainly(self, source: Any, rows: Sequence[Any], keys: Sequence[Any]) -> _Loaded:
-        """Read the rows when none may be skipped. The loop is minimal, for small samples' sake."""
-        samples: list[Any] = []
+    def _read_each(self, keys: Keys) -> tuple[list[Sample], Stage | None]:
+        """The samples, and the stage that holds any large fields of theirs."""
+        source, rows = self._source, keys
+        try:
+            for indices in self._subsets:
+                rows = [indices[row] for row in rows]
+        except (IndexError, TypeError):
+            source, rows = self.spec.dataset, keys  # which raises again, at the key at fault
+        samples: list[Sample] = []
         note, stage, unread = self.note, None, enumerate(rows)
         try:
             if self._may_stage and len(rows):
                 note[0], row = next(unread)
                 samples.append(source[row])
                 stage = stage_for(samples[0], len(rows))
-            if stage:
+            if stage is not None:
                 samples[0] = stage.put(samples[0])
                 for note[0], row in unread:
                     samples.append(stage.put(source[row]))
@@ -274,9 +266,47 @@ class MapFetcher(Fetcher):
             where = describe(self.spec.dataset, [list(keys)[note[0]]])
             annotate(error, f"Raised while loading {where}.")
             raise
-        return keys, samples, stage
+        return samples, stage
 
-    def _stand_in(self, position: int, report: BatchReport) -> Any:
+    def _read_skipping(self, keys: Keys, report: BatchReport) -> tuple[Keys, Sample, Stage | None]:
+        """The keys that gave a sample, their samples, and the stage that holds any large fields."""
+        report.tried += len(keys)
+        dataset, source = self.spec.dataset, self._source
+        if self._reads_many:
+            with suppress(Exception):
+                samples = dataset.__getitems__(keys)
+                if not (isinstance(samples, list) and any(each is None for each in samples)):
+                    return keys, samples, None
+        has_only_many = self._reads_many and not _has_getitem(source)
+        kept: list[Keys] = []
+        samples, stage = [], None
+        for self.note[0], key in enumerate(keys):
+            try:
+                row = key
+                for indices in self._subsets:
+                    row = indices[row]
+                sample = source.__getitems__([row])[0] if has_only_many else source[row]
+            except StorageError as error:
+                annotate(error, f"Raised while loading {describe(dataset, [key])}.")
+                raise
+            except Exception as error:
+                where = describe(dataset, [key])
+                report.skipped.append(f"{where}: {type(error).__name__}: {error}")
+                continue
+            if sample is None:
+                report.skipped.append(f"{describe(dataset, [key])}: it is None")
+                continue
+            if self._may_stage and not kept:
+                stage = stage_for(sample, len(keys))
+            if stage is not None:
+                sample = stage.put(sample)  # which frees its memory for the next one
+            kept.append(key)
+            samples.append(sample)
+        if report.skipped:
+            report.kept = kept
+        return kept, samples, stage
+
+    def _stand_in(self, position: int, report: BatchReport) -> Batch:
         """A spare batch, in place of one whose samples were all skipped."""
         spares = self.setup.spares
         first = derive("spare", self.setup.epoch, self.spec.seed_rank, position)
@@ -294,15 +324,15 @@ class MapFetcher(Fetcher):
         )
 
 
-def _is_our_collate(collate: Any) -> bool:
+def _is_our_collate(collate: object) -> bool:
     return getattr(collate, "__module__", "").startswith(collates.__name__)
 
 
-def _has_getitem(dataset: Any) -> bool:
+def _has_getitem(dataset: object) -> bool:
     return getattr(type(dataset), "__getitem__", None) not in (None, data.Dataset.__getitem__)
 
 
-def unwrap_subsets(dataset: Any) -> tuple[Any, list[Any]]:
+def unwrap_subsets(dataset: UserDataset) -> tuple[UserDataset, list[Keys]]:
     """The dataset under any Subsets, and their indices, outermost first."""
     subsets = []
     while reads_like(dataset, data.Subset):
@@ -311,7 +341,7 @@ def unwrap_subsets(dataset: Any) -> tuple[Any, list[Any]]:
     return dataset, subsets
 
 
-def describe(dataset: Any, keys: Sequence[Any]) -> str:
+def describe(dataset: UserDataset, keys: Sequence[Keys]) -> str:
     """Name samples for a message, by their indices in the dataset under any Subsets."""
     source, subsets = unwrap_subsets(dataset)
     shown = list(keys)[:_LISTED]
@@ -327,5 +357,5 @@ def describe(dataset: Any, keys: Sequence[Any]) -> str:
     return f"{text} (at {_spell(shown)}{more} in its subset)" if subsets else text
 
 
-def _spell(keys: list[Any]) -> str:
+def _spell(keys: list[Keys]) -> str:
     return ", ".join(repr(key.tolist() if hasattr(key, "tolist") else key) for key in keys)

@@ -7,102 +7,113 @@ cold for Python, so as much as possible is computed beforehand.
 
 from collections.abc import Callable
 from ctypes import memmove
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from datamod import batch_memory
+from datamod.aliases import Batch, Sample
+from datamod.nested import Key
 
 _LARGE = 64 * 1024
 _MAX_FIELDS = 16
-_ONE_THREAD = 32_768  # torch copies up to this many elements on one thread
-_COPIED = 0  # a placeholder for a field that has been copied; it is quick to collate
+_ONE_THREAD = 512 * 1024  # up to so many bytes, memmove is faster than torch's threads
+_COPIED = ()  # the placeholder for a field that has been copied; nothing is quicker to collate
 
 
 class Stage:
     """Collects the samples of one batch, and moves their large fields into it as they come."""
 
-    def __init__(self, first: Any, keys: list[Any], count: int) -> None:
-        self._is_bare = type(first) in _ROWS  # such a sample is kept in a list of one
-        parts = [first] if self._is_bare else first
-        self._fields = [(key, _ROWS[type(parts[key])](parts[key], count)) for key in keys]
-        self._count, self._copied = count, 0
+    def __init__(self, fields: list["_TensorRows | _ArrayRows"], is_bare: bool) -> None:
+        self._fields = fields
+        self._is_bare = is_bare  # the sample is the field itself, and is kept in a list of one
 
-    def put(self, sample: Any) -> Any:
+    def put(self, sample: Sample) -> Sample:
         """Copy the sample's large fields into the batch, and return the rest for `collate`."""
         kind = type(sample)
         if self._is_bare:
-            parts = [sample]
+            parts: Sample = [sample]
         elif kind is tuple or kind is list:
-            parts = list(sample)
+            parts = [*sample]
         elif kind is dict:
             parts = sample.copy()
         else:
             return sample
-        for key, rows in self._fields:
+        for rows in self._fields:
             try:
-                value = parts[key]
+                value = parts[rows.key]
             except (LookupError, TypeError):  # the collate will say how the samples differ
                 continue
-            if rows.copy_in(value, len(rows.owners)):
+            if rows.copy_in(value):
                 rows.owners.append(parts)
-                parts[key] = _COPIED
-                self._copied += 1
-            # it does not fit, so copy it: the dataset may reuse its buffer
-            elif type(value) in _ROWS:
-                parts[key] = value.copy() if type(value) is np.ndarray else value.clone()
+                parts[rows.key] = _COPIED
+            # It does not fit the batch, but the dataset may still reuse its buffer.
+            elif type(value) is Tensor:
+                parts[rows.key] = value.clone()
+            elif type(value) is np.ndarray:
+                parts[rows.key] = value.copy()
         return parts
 
-    def collate(self, samples: list[Any], collate: Callable[[Any], Any]) -> Any:
+    def collate(self, samples: list[Sample], collate: Callable[[list[Sample]], Batch]) -> Batch:
         """The finished batch. `samples` are the results of `put`."""
-        if self._copied == self._count * len(self._fields):
-            batch = [None] if self._is_bare else collate(samples)
-            for key, rows in self._fields:
-                is_tensor = type(rows) is _TensorRows
-                batch[key] = rows.batch if is_tensor else torch.from_numpy(rows.batch)
-            return batch[0] if self._is_bare else batch
-        for key, rows in self._fields:  # some sample was skipped, or is unlike the first
+        for rows in self._fields:
+            if len(rows.owners) < rows.count:
+                return self._collate_anew(samples, collate)
+        batch: Batch = [None] if self._is_bare else collate(samples)
+        for rows in self._fields:
+            batch[rows.key] = rows.tensor
+        return batch[0] if self._is_bare else batch
+
+    def _collate_anew(
+        self, samples: list[Sample], collate: Callable[[list[Sample]], Batch]
+    ) -> Batch:
+        """The batch from the copies, if some sample was skipped or is unlike the first."""
+        for rows in self._fields:
             for parts, row in zip(rows.owners, rows.batch):
-                parts[key] = row
+                parts[rows.key] = row
         return collate([parts[0] for parts in samples] if self._is_bare else samples)
 
 
-def stage_for(first: Any, count: int) -> Stage | None:
+def stage_for(first: Sample, count: int) -> Stage | None:
     """A stage for the batch that begins with this sample, or None if it has no large field."""
-    kind = type(first)
-    if kind is dict:
-        fields = first.items()
-    elif (kind is tuple or kind is list) and len(first) <= _MAX_FIELDS:
-        fields = enumerate(first)
+    kind, is_bare = type(first), False
+    if (kind is tuple or kind is list) and len(first) <= _MAX_FIELDS:
+        items = enumerate(first)
+    elif kind is dict:
+        items = first.items()
     else:
-        fields = [(0, first)]
-    keys = []
-    for key, value in fields:
-        if type(value) in _ROWS and _is_large(value):
-            keys.append(key)
-    return Stage(first, keys, count) if keys else None
+        items, is_bare = enumerate([first]), True
+    fields: list[_TensorRows | _ArrayRows] = []
+    for key, value in items:
+        if type(value) is Tensor:
+            if value.numel() * value.itemsize >= _LARGE and _is_plain(value):
+                fields.append(_TensorRows(key, value, count))
+        elif type(value) is np.ndarray and value.nbytes >= _LARGE and _holds_numbers(value):
+            fields.append(_ArrayRows(key, value, count))
+    return Stage(fields, is_bare) if fields else None
 
 
 class _TensorRows:
     """One field of a batch. `owners` has the sample that each filled row came from."""
 
-    def __init__(self, like: Tensor, count: int) -> None:
+    def __init__(self, key: Key, like: Tensor, count: int) -> None:
+        self.key, self.count = key, count
+        self.owners: list[Sample] = []
         self._dtype, self._shape, self._nbytes = like.dtype, like.shape, like.nbytes
-        self.batch = batch_memory.large_tensor((count, *like.shape), like.dtype)
-        self.owners: list[Any] = []
-        # memmove saves over 1 µs a sample, but would miss a complex one's pending conj().
-        self._moves_bytes = like.numel() <= _ONE_THREAD and not like.is_complex()
-        start = self.batch.data_ptr()
-        self._addresses = range(start, start + count * self._nbytes, self._nbytes)
+        self.batch = self.tensor = batch_memory.large_tensor((count, *self._shape), self._dtype)
+        self._address = self.batch.data_ptr()
+        # memmove saves 3 µs a sample, but would miss a complex one's pending conj().
+        self._moves_bytes = self._nbytes <= _ONE_THREAD and not self._dtype.is_complex
 
-    def copy_in(self, value: Any, row: int) -> bool:
-        if type(value) is not Tensor or value.dtype is not self._dtype or value.requires_grad:
+    def copy_in(self, value: Sample) -> bool:
+        """Copy `value` into the next row, or return False if it is unlike the first."""
+        row = len(self.owners)
+        if type(value) is not Tensor or value.dtype is not self._dtype or row == self.count:
             return False
         if self._moves_bytes and value.is_cpu and value.is_contiguous():
-            if fits := value.shape == self._shape:
-                memmove(self._addresses[row], value.data_ptr(), self._nbytes)
+            if fits := value.shape == self._shape and not value.requires_grad:
+                memmove(self._address + row * self._nbytes, value.data_ptr(), self._nbytes)
         elif fits := _is_plain(value) and value.shape == self._shape:
             self.batch[row].copy_(value)
         return fits
@@ -111,29 +122,29 @@ class _TensorRows:
 class _ArrayRows:
     """Like `_TensorRows`, for NumPy arrays."""
 
-    def __init__(self, like: np.ndarray, count: int) -> None:
+    def __init__(self, key: Key, like: np.ndarray, count: int) -> None:
+        self.key, self.count = key, count
+        self.owners: list[Sample] = []
         self._form, shape = (like.dtype, like.shape), (count, *like.shape)
         self.batch = np.ndarray(shape, like.dtype, batch_memory.large_bytes(like.nbytes * count))
-        self.owners: list[Any] = []
 
-    def copy_in(self, value: Any, row: int) -> bool:
+    @property
+    def tensor(self) -> Tensor:
+        return torch.from_numpy(self.batch)
+
+    def copy_in(self, value: Sample) -> bool:
         if type(value) is not np.ndarray or (value.dtype, value.shape) != self._form:
             return False
-        self.batch[row] = value
+        self.batch[len(self.owners)] = value
         return True
 
 
-_ROWS: dict[type, Any] = {Tensor: _TensorRows, np.ndarray: _ArrayRows}
+def _holds_numbers(value: np.ndarray) -> bool:
+    return value.dtype.kind in "biufc" and value.dtype.isnative
 
 
-def _is_large(value: Any) -> bool:
-    if type(value) is np.ndarray:
-        return value.nbytes >= _LARGE and value.dtype.kind in "biufc" and value.dtype.isnative
-    return value.numel() * value.itemsize >= _LARGE and _is_plain(value) and not value.is_quantized
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) is not Tensor or value.layout is not torch.strided or value.is_nested:
+def _is_plain(value: Tensor) -> bool:
+    if value.layout is not torch.strided or value.is_nested or value.is_quantized:
         return False
     # Stacking keeps a 4-D sample's channels-last order, which a row of the batch would lose.
     return value.is_cpu and not value.requires_grad and (value.ndim < 4 or value.is_contiguous())
