@@ -16,6 +16,7 @@ import torch
 RECYCLED_BYTES = 1 << 20  # below this, malloc reuses memory by itself
 _BLOCKS = 8
 ALIGNMENT = 64
+_CPU = torch.device("cpu")
 _NUMPY_DTYPES = {torch.from_numpy(np.empty(0, code)).dtype: np.dtype(code) for code in "?bBhiqefd"}
 
 
@@ -90,7 +91,7 @@ def large_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     nbytes = math.prod(shape) * dtype.itemsize
     if (room := reserve(nbytes)) is None:
         if nbytes < RECYCLED_BYTES:  # in fewer steps than by way of NumPy
-            return torch.empty(shape, dtype=dtype, device="cpu")
+            return torch.empty(shape, dtype=dtype, device=_CPU)
         room = _aligned_bytes(nbytes)
     return tensor_in(room, shape, dtype)
 

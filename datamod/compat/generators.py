@@ -1,13 +1,14 @@
 """Seeding the three global generators, and putting them back. Use `randomness/seeding.py`.
 
 This happens for every batch. Python's and NumPy's own ways to save and restore take 13 and 60 µs,
-as long as reading a small batch, so their bytes are copied instead. Both are Mersenne Twisters in C
-structs, whose layout is checked against the public state before it is relied on.
+as long as reading a small batch, so their bytes are copied instead. Those lie in C structs, whose
+layout is checked against the public state before it is relied on.
 """
 
 import ctypes
 import functools
 import random
+import struct
 import sys
 from typing import Any
 
@@ -15,11 +16,13 @@ import numpy as np
 import torch
 
 _WORDS = 624 + 1  # the key, and the position in it
+_SPARE = struct.Struct("id")  # whether there is a spare normal draw, and its value
+_MT19937 = np.random.MT19937
 _PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
 _NUMPY: Any = np.random  # its stubs lack the two functions for the bit generator
 _TORCH = torch.default_generator
 _seed_python = super(random.Random, _PYTHON).seed  # what `random.seed` calls for an int
-_get_bits, _set_bits = _NUMPY.get_bit_generator, _NUMPY.set_bit_generator
+_get_bits, _seed_numpy = _NUMPY.get_bit_generator, _NUMPY.seed
 
 
 def seed_globals(key: int) -> None:
@@ -27,66 +30,71 @@ def seed_globals(key: int) -> None:
     _seed_python(key)
     _PYTHON.gauss_next = None
     # NumPy and torch both seed a Mersenne Twister from 32 bits, so equal bits give equal streams.
-    _NUMPY.seed(key >> 31 & 0xFFFFFFFF)
-    _set_bits(_get_bits())  # drops a spare normal draw, which `seed` does only for an MT19937
+    _seed_numpy(key >> 31 & 0xFFFFFFFF)
+    if type(bits := _get_bits()) is not _MT19937:
+        _NUMPY.set_bit_generator(bits)  # drops a spare normal draw, as `seed` does for an MT19937
     _TORCH.manual_seed(key)
 
 
 class private_globals:
     """Seeds the global generators inside the block, and puts them back as they were after it."""
 
-    __slots__ = ("_copied", "_key", "_states", "_torch")
+    __slots__ = ("_bits", "_key", "_memories", "_saved", "_torch")
 
     def __init__(self, key: int) -> None:
         self._key = key
 
     def __enter__(self) -> None:
-        bits = _get_bits()
-        python, numpy = _python_memory(), _numpy_memory(bits)
-        if python is None or numpy is None:
-            self._copied = None
-            self._states = random.getstate(), _NUMPY.get_state(legacy=False)
+        self._bits = bits = _get_bits()
+        self._memories = memories = _state_memories(bits)
+        self._saved: tuple[Any, ...]
+        if memories is None:
+            self._saved = random.getstate(), _NUMPY.get_state(legacy=False)
         else:
-            numpy_bytes, spare = numpy.tobytes(), _NUMPY.standard_normal()
-            # Normal draws come in pairs. One that leaves the bits alone was the spare of a pair.
-            if numpy.tobytes() != numpy_bytes:
-                spare = None
-            python_copy = python, python.tobytes(), _PYTHON.gauss_next
-            self._copied = python_copy, (numpy, numpy_bytes, spare), bits
+            python, numpy, spare = memories
+            self._saved = python.tobytes(), _PYTHON.gauss_next, numpy.tobytes(), spare.tobytes()
         self._torch = _TORCH.get_state()
         seed_globals(self._key)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if _get_bits() is not self._bits:
+            _NUMPY.set_bit_generator(self._bits)
+        if self._memories is None:
+            random.setstate(self._saved[0])
+            _NUMPY.set_state(self._saved[1])
+        else:
+            python, numpy, spare = self._memories
+            python[:], _PYTHON.gauss_next, numpy[:], spare[:] = self._saved
         _TORCH.set_state(self._torch)
-        if self._copied is None:
-            random.setstate(self._states[0])
-            _NUMPY.set_state(self._states[1])
-            return
-        (python, python_bytes, python_spare), (numpy, numpy_bytes, spare), bits = self._copied
-        python[:], _PYTHON.gauss_next = python_bytes, python_spare
-        _set_bits(bits)  # which drops any spare
-        numpy[:] = numpy_bytes
-        if spare is not None:
-            *key, position = numpy.cast("I").tolist()
-            _NUMPY.set_state(("MT19937", key, position, 1, spare))
-
-
-@functools.cache
-def _python_memory() -> memoryview | None:
-    if sys.implementation.name != "cpython":
-        return None
-    *key, position = random.getstate()[1]
-    return _memory_holding([position, *key], id(_PYTHON) + object.__basicsize__)
 
 
 @functools.lru_cache(maxsize=1)
-def _numpy_memory(bits: np.random.BitGenerator) -> memoryview | None:
-    if type(bits) is not np.random.MT19937:
+def _state_memories(bits: np.random.BitGenerator) -> tuple[memoryview, ...] | None:
+    """The bytes of Python's twister, NumPy's twister and its spare normal draw, if found."""
+    if sys.implementation.name != "cpython" or type(bits) is not _MT19937:
         return None
+    *key, position = random.getstate()[1]
+    python = _memory_holding([position, *key], id(_PYTHON) + object.__basicsize__)
     state = bits.state["state"]
-    return _memory_holding([*state["key"], state["pos"]], bits.ctypes.state_address)
+    numpy = _memory_holding([*state["key"], state["pos"]], bits.ctypes.state_address)
+    spare = _spare_memory()
+    return None if python is None or numpy is None or spare is None else (python, numpy, spare)
 
 
 def _memory_holding(expected: list[int], address: int) -> memoryview | None:
     words = (ctypes.c_uint32 * _WORDS).from_address(address)
     return memoryview(words).cast("B") if words[:] == expected else None
+
+
+def _spare_memory() -> memoryview | None:
+    """Where the global RandomState keeps the second of a pair of normal draws, and its flag."""
+    shared = _NUMPY.rand.__self__
+    probe, size = type(shared)(0), type(shared).__basicsize__
+    twister = probe.get_state()[:3]
+    offsets = set()
+    for has_spare, spare in (1, 0.123), (0, 4.567):
+        probe.set_state((*twister, has_spare, spare))
+        offsets.add(ctypes.string_at(id(probe), size).find(_SPARE.pack(has_spare, spare)))
+    if len(offsets) > 1 or (offset := offsets.pop()) < 0:
+        return None
+    return memoryview((ctypes.c_char * _SPARE.size).from_address(id(shared) + offset)).cast("B")

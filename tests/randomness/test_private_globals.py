@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from datamod.compat import generators
-from datamod.randomness.seeding import private_globals
+from datamod.randomness.seeding import derive, derive_each, private_globals
 
 
 def draws(count):
@@ -42,5 +42,16 @@ def test_the_callers_draws_go_on_as_if_nothing_had_happened(start, before, insid
 
 
 def test_the_quick_way_is_taken_with_these_versions():
-    assert generators._python_memory() is not None
-    assert generators._numpy_memory(np.random.get_bit_generator()) is not None
+    assert generators._state_memories(np.random.get_bit_generator()) is not None
+
+
+def test_the_draws_inside_are_those_of_the_public_ways_to_seed():
+    key = derive_each(3, "batch", 1)(40)
+    assert key == derive(3, "batch", 1, 40)
+    draws(1)  # which leaves spare normal draws
+    with private_globals(key):
+        own = draws(3)
+    random.seed(key)
+    np.random.seed(key >> 31 & 0xFFFFFFFF)
+    torch.manual_seed(key)
+    assert own == draws(3)

@@ -6,7 +6,8 @@ cold for Python, so as much as possible is computed beforehand.
 """
 
 from collections.abc import Callable
-from ctypes import memmove
+from ctypes import Array, c_char
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from datamod.nested import Key
 
 _LARGE = 64 * 1024
 _MAX_FIELDS = 16
-_ONE_THREAD = 512 * 1024  # up to so many bytes, memmove is faster than torch's threads
+_ONE_THREAD = 512 * 1024  # up to so many bytes, memcpy is faster than torch's threads
 _COPIED = ()  # the placeholder for a field that has been copied; nothing is quicker to collate
 
 
@@ -103,8 +104,9 @@ class _TensorRows:
         self._dtype, self._shape, self._nbytes = like.dtype, like.shape, like.nbytes
         self.batch = self.tensor = batch_memory.large_tensor((count, *self._shape), self._dtype)
         self._address = self.batch.data_ptr()
-        # memmove saves 3 µs a sample, but would miss a complex one's pending conj().
+        # Copying the bytes saves 3 µs a sample, but would miss a complex one's pending conj().
         self._moves_bytes = self._nbytes <= _ONE_THREAD and not self._dtype.is_complex
+        self._row_at = _bytes_type(self._nbytes).from_address
 
     def copy_in(self, value: Sample) -> bool:
         """Copy `value` into the next row, or return False if it is unlike the first."""
@@ -113,7 +115,8 @@ class _TensorRows:
             return False
         if self._moves_bytes and value.is_cpu and value.is_contiguous():
             if fits := value.shape == self._shape and not value.requires_grad:
-                memmove(self._address + row * self._nbytes, value.data_ptr(), self._nbytes)
+                row_at = self._row_at
+                row_at(self._address + row * self._nbytes).raw = row_at(value.data_ptr())
         elif fits := _is_plain(value) and value.shape == self._shape:
             self.batch[row].copy_(value)
         return fits
@@ -137,6 +140,11 @@ class _ArrayRows:
             return False
         self.batch[len(self.owners)] = value
         return True
+
+
+@lru_cache(maxsize=64)  # ctypes itself keeps a type only until the next garbage collection
+def _bytes_type(nbytes: int) -> type[Array[c_char]]:
+    return c_char * nbytes
 
 
 def _holds_numbers(value: np.ndarray) -> bool:
