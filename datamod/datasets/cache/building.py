@@ -22,16 +22,24 @@ from datamod.config.urls import is_url
 from datamod.datasets.cache.entries import (
     MANIFEST,
     VERSION,
+    Build,
     Draft,
     Entry,
     open_entry,
     read_manifest,
 )
-from datamod.datasets.cache.places import ID_LENGTH, Place, cache_folder, places, show_size
+from datamod.datasets.cache.places import (
+    DISK_FULL,
+    ID_LENGTH,
+    Place,
+    cache_folder,
+    places,
+    show_size,
+)
 from datamod.errors import ConfigError
 
 Files = Sequence[str | os.PathLike[str]]
-_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
 _ELSEWHERE = "or set DATAMOD_CACHE to another folder."
 _MAKE_ROOM = f"Free some space (`datamod cache clear` may), {_ELSEWHERE}"
 _QUIET_WAIT = 2.0  # seconds
@@ -45,16 +53,22 @@ def cached(
     kind: str,
     label: str | os.PathLike[str],
     files: Files,
-    settings: Mapping[str, Any],
-    build: Callable[[Draft], dict[str, Any]],
+    settings: Mapping[str, object],
+    build: Build,
     nbytes: int = 0,
     is_optional: bool = True,
 ) -> Entry:
-    """The entry for these files and settings. `label` is its source in listings.
+    """The entry for these files and settings, which is built if the cache does not have it.
 
-    `build` must read the files itself: only a change from this call onwards can be noticed.
-    `nbytes` is about the room that it needs. `is_optional` says that dataset.cache=false does
-    without the entry, which errors then offer.
+    Args:
+        kind: what the entry holds, for `datamod cache` and as a part of its key.
+        label: its source, for messages and `datamod cache`.
+        files: the files that it is made from. If one changes, it is built again.
+        settings: JSON values that differ if the entry would.
+        build: writes the arrays to the draft and returns the metadata. It must read the files
+            itself, as only a change from this call onwards can be noticed.
+        nbytes: about the room that it needs.
+        is_optional: whether errors may offer dataset.cache=false as a way out.
     """
     try:
         return _entry(kind, label, files, settings, build, nbytes)
@@ -67,8 +81,8 @@ def _entry(
     kind: str,
     label: str | os.PathLike[str],
     files: Files,
-    settings: Mapping[str, Any],
-    build: Callable[[Draft], dict[str, Any]],
+    settings: Mapping[str, object],
+    build: Build,
     nbytes: int,
 ) -> Entry:
     stamp, changed_ns = _stamp(files)
@@ -99,7 +113,7 @@ def _entry(
                 )
             draft.seal(kind, str(label) if is_url(label) else os.path.abspath(label), meta)
         except OSError as error:
-            if error.errno in _FULL:
+            if error.errno in DISK_FULL:
                 raise _refusal(label, error) from None
             if not folder.exists():
                 raise ConfigError(
@@ -114,13 +128,13 @@ def arrays_of(
     kind: str,
     label: str | os.PathLike[str],
     files: Files,
-    settings: Mapping[str, Any],
+    settings: Mapping[str, object],
     read: Callable[[], tuple[dict[str, np.ndarray], dict[str, Any]]],
     nbytes: int = 0,
 ) -> Entry:
-    """The arrays and metadata that `read` makes in memory: through the cache, if it is `wanted`."""
+    """The arrays and metadata that `read` returns, through the cache only if that is `wanted`."""
 
-    def build(draft: Draft) -> dict[str, Any]:
+    def build(draft: Draft) -> dict[str, object]:
         arrays, meta = read()
         for name, array in arrays.items():
             draft.save(name, array)
@@ -161,7 +175,7 @@ def _stamp(files: Files) -> tuple[str, int]:
             status, target = os.lstat(file), ""
             if stat.S_ISLNK(status.st_mode):
                 status, target = os.stat(file), os.path.realpath(file)
-            state: Any = (target, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            state: object = (target, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
             newest = max(newest, status.st_ctime_ns)
         except OSError as error:  # for `build` to report or skip
             state = error.errno
@@ -170,7 +184,7 @@ def _stamp(files: Files) -> tuple[str, int]:
 
 
 def _outwait_clock(changed_ns: int) -> None:
-    """File times move in ticks. A write within the tick of the last one would leave no trace."""
+    """Sleeps until file times have ticked on, as a write within the same tick leaves no trace."""
     tick = 0.02 if changed_ns % 10**9 else 2.0
     if 0 < (left := changed_ns / 1e9 + tick - time.time()) <= 2 * tick:
         time.sleep(left)
@@ -186,7 +200,7 @@ def _take_lock(place: Place, label: object) -> None:
 
 
 def _drop_abandoned_drafts(locked: Place) -> None:
-    """What killed builds have left, of any entry."""
+    """Deletes what killed builds have left, of any entry."""
     locked.drop_abandoned_drafts()
     for other in places():
         if other.id != locked.id and other.draft.exists():
@@ -204,6 +218,7 @@ def _require_room(folder: Path, label: object, nbytes: int) -> None:
 
 
 def _publish(folder: Path, place: Place, label: object) -> Entry:
+    """Renames a finished draft to its entry, and opens that."""
     with _refusing(label):
         try:
             folder.rename(place.entry)
@@ -224,7 +239,7 @@ def _refusing(label: object) -> Iterator[None]:
 
 
 def _refusal(label: object, error: OSError) -> _NoCache:
-    if error.errno in _FULL:
+    if error.errno in DISK_FULL:
         way_out = _MAKE_ROOM
     elif error.errno == errno.ENOLCK:
         way_out = f"Mount it with file locks, {_ELSEWHERE}"

@@ -7,13 +7,14 @@ import math
 import os
 import time
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 VERSION = 1
 MANIFEST = "entry.json"
@@ -23,13 +24,15 @@ _BLOCK = 1 << 20
 
 @dataclass(frozen=True)
 class Entry:
+    """Named arrays with JSON metadata: an entry of the cache, or the same in memory."""
+
     arrays: dict[str, np.ndarray]  # read-only, and mapped unless they are empty
     meta: dict[str, Any]
     folder: Path | None = None  # for any files of its own; None if it is in memory
 
 
 class Draft:
-    """An entry that is being built."""
+    """An entry that is being built, in a folder of its own."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -45,7 +48,7 @@ class Draft:
         self._files.append(name)
         return path
 
-    def array(self, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    def array(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         """A writable memory map, filled with zeros."""
         path, nbytes = self._add(name, shape, dtype), math.prod(shape) * np.dtype(dtype).itemsize
         with path.open("wb") as file:
@@ -56,12 +59,13 @@ class Draft:
         return self._maps[-1]
 
     def save(self, name: str, array: np.ndarray) -> None:
+        """Adds a whole array."""
         # Not tofile(), whose errors do not say that the disk is full.
         content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         self._add(name, array.shape, array.dtype).write_bytes(content.data)
 
     def append(self, name: str, rows: np.ndarray) -> None:
-        """Add to an array whose length is not known in advance."""
+        """Adds rows to an array whose length is not known in advance."""
         if name not in self._arrays:
             self.save(name, rows)
             return
@@ -72,7 +76,7 @@ class Draft:
         with (self.folder / array["file"]).open("ab") as file:
             file.write(rows.tobytes())
 
-    def _add(self, name: str, shape: tuple[int, ...], dtype: Any) -> Path:
+    def _add(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> Path:
         if name in self._arrays or np.dtype(dtype).kind in "OVT":
             raise ValueError(f"Cannot cache {name!r} of {dtype}: it needs a new name and numbers.")
         file = f"{len(self._arrays)}.bin"
@@ -84,7 +88,7 @@ class Draft:
         return self.folder / file
 
     def seal(self, kind: str, source: str, meta: dict[str, Any]) -> None:
-        """Put everything on the disk, the manifest last."""
+        """Flushes the files to the disk, and then writes the manifest that makes them an entry."""
         while self._maps:
             self._maps.pop().flush()
         for array in self._arrays.values():
@@ -104,8 +108,11 @@ class Draft:
             os.fsync(out.fileno())
 
 
+Build = Callable[[Draft], dict[str, Any]]  # writes an entry's arrays, and returns its metadata
+
+
 def read_manifest(folder: Path) -> dict[str, Any] | None:
-    """None if it is absent, damaged, or of another version."""
+    """What an entry's manifest says. None if it is absent, damaged, or of another version."""
     with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["version"] == VERSION and manifest["crc"] == _json_crc(manifest["content"]):
@@ -114,7 +121,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
 
 
 def open_entry(folder: Path) -> Entry | None:
-    """None unless the entry is whole."""
+    """The entry in a folder, or None if it is missing or damaged."""
     if (content := read_manifest(folder)) is None:
         return None
     try:
@@ -144,7 +151,7 @@ def _checksums(content: dict[str, Any]) -> dict[str, int]:
 
 
 def _is_intact(folder: Path, checksums: dict[str, int]) -> bool:
-    """The files are read through only if they were written to or copied since they last were."""
+    """Whether the checksums hold, which is computed only if a size or a time has changed."""
     stamp = _stamp(folder, checksums)
     with suppress(OSError):
         if (folder / _CHECKED).read_bytes() == stamp:
@@ -175,7 +182,7 @@ def _settle(path: Path) -> int:
 
 
 def _reserve(file: BinaryIO, nbytes: int) -> None:
-    """Take the blocks now. Writing to a map's hole on a full disk kills with a bus error."""
+    """Allocates a file's blocks now, as writing to a map's hole on a full disk is a bus error."""
     if nbytes and hasattr(os, "posix_fallocate"):
         try:
             os.posix_fallocate(file.fileno(), 0, nbytes)
@@ -195,5 +202,5 @@ def _crc(path: Path) -> int:
     return crc
 
 
-def _json_crc(content: Any) -> int:
+def _json_crc(content: object) -> int:
     return zlib.crc32(json.dumps(content).encode())

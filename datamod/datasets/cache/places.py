@@ -1,5 +1,9 @@
-"""Where the cache keeps things. Its folder may hold other files too, so names are strict."""
+"""The cache's folder, and the paths and lock of each entry in it.
 
+The folder may hold the user's files too, so only names of our exact pattern are ever touched.
+"""
+
+import errno
 import os
 import re
 import shutil
@@ -15,18 +19,20 @@ import platformdirs
 from filelock import FileLock, Timeout
 
 ID_LENGTH = 24
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _OURS = re.compile(rf"([0-9a-f]{{{ID_LENGTH}}})\.(?:entry|draft)")
 _BUILDER = re.compile(r"(?P<machine>[0-9a-f]{8})-(?P<process>[0-9]{1,9})-[0-9a-f]{32}")
 _LONGEST_PAUSE = 24 * 3600  # seconds, between the writes of a build that is still running
 
 
 def cache_folder() -> Path:
+    """`DATAMOD_CACHE`, or else the user's cache folder for this platform."""
     folder = os.environ.get("DATAMOD_CACHE") or platformdirs.user_cache_dir("datamod", False)
     return Path(folder).expanduser().absolute()
 
 
 class Place:
-    """One key's entry, and its draft, which has a folder for each builder.
+    """The paths of one key: its entry, its lock, and its draft with a folder for each builder.
 
     The lock only spares work. Without it each builder finishes its own folder, and the first to
     rename it has made the entry.
@@ -71,12 +77,12 @@ class Place:
         return size
 
     def drop_entry(self) -> None:
-        """It goes in one step, so that no reader sees half of it."""
+        """Deletes the entry by way of a rename, so that no reader sees half of it."""
         with self.own_draft() as folder, suppress(FileNotFoundError):
             self.entry.rename(folder / "dropped")
 
     def drop_abandoned_drafts(self) -> None:
-        """Needs the lock."""
+        """Deletes the folders of dead builders. The caller holds the lock."""
         if self.draft.is_dir() and not self.draft.is_symlink():
             for folder in filter(_is_abandoned, self.draft.iterdir()):
                 _remove(folder)
@@ -86,7 +92,7 @@ class Place:
             _remove(self.draft)
 
     def empty(self) -> None:
-        """Needs the lock."""
+        """Deletes the entry and all drafts. The caller holds the lock."""
         _remove(self.draft)
         self.drop_entry()
 
@@ -96,7 +102,7 @@ def _machine() -> str:
 
 
 def _is_abandoned(folder: Path) -> bool:
-    """A free lock does not show it, as some file systems keep each machine's locks apart."""
+    """Whether a draft's builder is dead. A free lock is no proof, as locks may be per machine."""
     if not (builder := _BUILDER.fullmatch(folder.name)):
         return True
     if builder["machine"] == _machine() and has_ended(int(builder["process"])):
@@ -109,6 +115,7 @@ def _is_abandoned(folder: Path) -> bool:
 
 
 def has_ended(process: int) -> bool:
+    """Whether no process has this id. Always True on Windows."""
     if os.name != "posix":  # os.kill would end it; and there, locks hold on every machine
         return True
     try:
@@ -127,7 +134,7 @@ def _remove(path: Path) -> None:
 
 
 def places() -> list[Place]:
-    """Those that hold an entry or a draft."""
+    """All that hold an entry or a draft."""
     matches = (_OURS.fullmatch(path.name) for path in (cache_folder() / "entries").glob("*"))
     return [Place(id) for id in sorted({match[1] for match in matches if match})]
 

@@ -1,4 +1,4 @@
-"""Running tasks on processes of this machine, one for each core."""
+"""The engine of `prepare.engine=local`: it runs tasks on processes of this machine."""
 
 import multiprocessing
 import os
@@ -7,7 +7,6 @@ import threading
 from collections.abc import Generator
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
-from typing import Any
 
 from datamod.datasets.tasks import FileTask, TaskOutcome, Work, attempt, on_threads
 from datamod.errors import ConfigError
@@ -16,15 +15,15 @@ ONE_CORE = {"TOKENIZERS_PARALLELISM": "false"}  # the environment of a worker
 
 
 def on_cores(work: Work, cores: int) -> Generator[TaskOutcome, None, None]:
-    """Few files would leave most cores idle, so those get threads and the tokenizer's own pool."""
+    """Runs the tasks on a process for each core. A few run on threads, to leave no core idle."""
     return on_threads(work) if 2 * len(work.tasks) <= cores else on_processes(work, cores)
 
 
 def on_processes(work: Work, count: int) -> Generator[TaskOutcome, None, None]:
-    """A worker that dies fails its own task alone, where a pool of Python's would fail all."""
+    """Runs the tasks on `count` processes. Unlike in Python's pools, a death fails one task."""
     waiting = sorted(work.tasks, key=lambda task: task.size)  # taken from the end, largest first
-    workers: dict[Any, multiprocessing.Process] = {}
-    running: dict[Any, FileTask] = {}
+    workers: dict[Connection, multiprocessing.Process] = {}
+    running: dict[Connection, FileTask] = {}
     try:
         while waiting or running:
             while waiting and len(running) < count:
@@ -38,7 +37,8 @@ def on_processes(work: Work, count: int) -> Generator[TaskOutcome, None, None]:
                 running[pipe] = waiting.pop()
                 with suppress(OSError):  # if it has died, reading will show that
                     pipe.send(running[pipe])
-            for ready in wait(running):
+            answered = wait(running)
+            for ready in [pipe for pipe in running if pipe in answered]:
                 yield running.pop(ready), _answer(ready, workers)
     finally:
         for worker in workers.values():
@@ -46,7 +46,9 @@ def on_processes(work: Work, count: int) -> Generator[TaskOutcome, None, None]:
             worker.join()
 
 
-def _answer(pipe: Any, workers: dict[Any, multiprocessing.Process]) -> ConfigError | None:
+def _answer(
+    pipe: Connection, workers: dict[Connection, multiprocessing.Process]
+) -> ConfigError | None:
     try:
         return pipe.recv()
     except (EOFError, OSError):

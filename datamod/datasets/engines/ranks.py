@@ -85,7 +85,7 @@ def reading_together() -> Iterator[None]:
 
 
 def _job() -> tuple[dist.Store, int, int] | None:
-    """The store, this rank and the number of ranks, if there are several."""
+    """The store, this rank and the number of ranks; None unless there are several."""
     if _met or not dist.is_available():
         return _met[0] if _met else None
     size = int(os.environ.get("WORLD_SIZE", 1))
@@ -105,6 +105,7 @@ def _torchruns_store(process: int) -> dist.Store:
 def _shared(
     store: dist.Store, rank: int, size: int, engine: Engine, work: Work
 ) -> Generator[TaskOutcome, None, None]:
+    """The engine that runs the groups that this rank claims, and receives the others' results."""
     # A task's group does not depend on the others, as ranks may lack different results.
     groups, count = defaultdict(list), _GROUPS * size
     for task in work.tasks:
@@ -140,6 +141,7 @@ def _shared(
 
 
 def _claim(store: dist.Store, key: str, me: str, pulses: "_Pulses") -> bool:
+    """Whether this rank now owns the group, which was free or whose owner has died."""
     owner = store.compare_set(key, "", me).decode()
     if owner != me and not pulses.is_alive(owner):
         owner = store.compare_set(key, owner, me).decode()
@@ -147,7 +149,7 @@ def _claim(store: dist.Store, key: str, me: str, pulses: "_Pulses") -> bool:
 
 
 def _key(task: FileTask) -> str:
-    """What names a result on every machine, wherever each keeps it."""
+    """A result's name, which is the same on every machine."""
     return ascii(os.path.basename(task.output))
 
 
@@ -181,6 +183,7 @@ def _receive(store: dist.Store, task: FileTask, made: dict[str, int]) -> bool:
 
 @contextmanager
 def _beating(store: dist.Store, key: str) -> Iterator[None]:
+    """Counts up the store's `key` on a thread, to show other ranks that this one is alive."""
     is_over = threading.Event()
 
     def beat() -> None:
@@ -198,7 +201,7 @@ def _beating(store: dist.Store, key: str) -> Iterator[None]:
 
 
 class _Pulses:
-    """Watches heartbeats by this machine's clock alone."""
+    """Tells whether a heartbeat has moved lately, by this machine's clock alone."""
 
     def __init__(self, store: dist.Store) -> None:
         self._store = store

@@ -1,14 +1,16 @@
-"""Running tasks on Ray: on the user's cluster, or on a local one that keeps to this machine."""
+"""The engine of `prepare.engine=ray`: the user's cluster, or one that keeps to this machine."""
 
 import logging
 import os
 import sys
 import tempfile
 from collections.abc import Generator, Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
 from queue import SimpleQueue
+from types import ModuleType
 from typing import Any
 
 from datamod.config.schema.prepare import PrepareOptions
@@ -36,8 +38,9 @@ class OnRay(ExitStack):
 
     def __call__(self, work: Work) -> Generator[TaskOutcome, None, None]:
         remote = self._remote = self._remote or self._connect()
-        ended: SimpleQueue[Any] = SimpleQueue()
-        running: dict[Any, tuple[FileTask, Any]] = {}  # Ray drops a result whose reference is gone
+        ended: SimpleQueue[Future[ConfigError | None]] = SimpleQueue()
+        # With each task its reference, as Ray drops a result whose reference is gone.
+        running: dict[Future[ConfigError | None], tuple[FileTask, object]] = {}
         waiting = iter(sorted(work.tasks, key=lambda task: -task.size))
         # A local cluster has just the workers' cores, and so limits the tasks by itself.
         most = self._workers if self._workers and self._address != "local" else _MOST_SUBMITTED
@@ -66,7 +69,7 @@ class OnRay(ExitStack):
         self.callback(ray.shutdown)
         return ray.remote(num_cpus=1)(_run)  # Ray tries a task again if its worker or node dies
 
-    def _start(self) -> Any:
+    def _start(self) -> ModuleType:
         if "ray" in sys.modules and not _QUIET.items() <= os.environ.items():
             raise ConfigError(
                 "Ray has been imported already, so a cluster that is started now would contact "

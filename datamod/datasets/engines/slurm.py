@@ -1,4 +1,4 @@
-"""Running tasks as one Slurm job array, through submitit."""
+"""The engine of `prepare.engine=slurm`: it runs tasks as one job array, through submitit."""
 
 import logging
 import math
@@ -9,6 +9,7 @@ from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from datamod.config.schema.prepare import PrepareOptions
@@ -50,12 +51,13 @@ class _ArrayJob:
         lines = self.journal.read_text().split("\n")[:-1]  # the last may be half written
         return {int(line) for line in lines if line.isdigit()}
 
-    def checkpoint(self) -> Any:
+    def checkpoint(self) -> object:
         """With this method, submitit requeues a job that is preempted or runs out of time."""
         return _submitit().helpers.DelayedSubmission(self)
 
 
 def on_slurm(work: Work, option: PrepareOptions) -> Generator[TaskOutcome, None, None]:
+    """Deals the tasks to the jobs of an array, and yields each outcome as it becomes known."""
     keys: dict[str, Any] = _DEFAULTS | (option.slurm or {})
     parent = Path(keys.pop("folder", "outputs/prepare")).expanduser().absolute()
     parent.mkdir(parents=True, exist_ok=True)
@@ -70,9 +72,7 @@ def on_slurm(work: Work, option: PrepareOptions) -> Generator[TaskOutcome, None,
         share.journal.touch()
     jobs = _submit(shares, folder, {"array_parallelism": count} | keys)
     log.info("Submitted an array of %d to Slurm. Its logs are in %s.", count, folder)
-    running: dict[Any, tuple[_ArrayJob, set[int]]] = {
-        job: (share, set()) for job, share in zip(jobs, shares)
-    }
+    running = {job: (share, set[int]()) for job, share in zip(jobs, shares)}
     has_failed = False
     try:
         while running:
@@ -95,7 +95,7 @@ def on_slurm(work: Work, option: PrepareOptions) -> Generator[TaskOutcome, None,
 
 
 def _last_outcomes(job: Any, share: _ArrayJob, reported: set[int]) -> list[TaskOutcome]:
-    """Those of an ended job's other tasks."""
+    """The outcomes of an ended job's tasks that have not been `reported` yet."""
     rest = [task for number, task in enumerate(share.work.tasks) if number not in reported]
     if rest and job.exception():
         lost = ConfigError(f"Slurm job {job.job_id} ended early. See {job.paths.stderr}.")
@@ -119,5 +119,5 @@ def _submit(shares: list[_ArrayJob], folder: Path, keys: dict[str, Any]) -> list
         ) from None
 
 
-def _submitit() -> Any:
+def _submitit() -> ModuleType:
     return import_extra("submitit", "prepare.engine=slurm")

@@ -1,42 +1,38 @@
-"""One face for pyarrow's file systems and fsspec's, and a client for each process."""
+"""One interface, `Client`, over the file systems of pyarrow and fsspec, for use by `Storage`."""
 
 import os
 import re
 import shutil
 import threading
-import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 from urllib.parse import parse_qsl, unquote
 
 from datamod.config.urls import is_url, is_web, split_query, with_secrets, without_secrets
 from datamod.datasets.remote.web import as_sent, linked_names
 from datamod.errors import ConfigError, suggest
+from datamod.system.atomic_write import replacing
+
+if TYPE_CHECKING:
+    from pyarrow import fs
 
 T = TypeVar("T")
 _OPEN_FILES = 4096  # a remote one holds no descriptor, and spares a request for each read
 _DEEPEST_PAGE = 32
 _COPIED = 8 << 20
-_VERSION_KEYS = (
-    "ETag",
-    "etag",
-    "generation",
-    "sha",
-    "blob_id",
-    "Last-Modified",
-    "last_modified",
-    "mtime",
-)
+_VERSION_KEYS = "ETag etag generation sha blob_id Last-Modified last_modified mtime".split()
 _QUERY_KEYS = ("endpoint_override", "scheme", "region", "anonymous")
 _WRONG_REGION = re.compile(r"status 30[17]|status 400|Redirect|AuthorizationHeaderMalformed")
 _RIGHT_REGION = re.compile(r"bucket is located in '([a-z0-9-]+)'")
 
 
 class StoredFile(NamedTuple):
+    """One version of a file, as a listing describes it."""
+
     url: str  # or a local path
     size: int | None  # None if a web server does not say
     version: str  # changes when it is written; empty if the store does not say
@@ -50,25 +46,26 @@ Listing = dict[str, StoredFile | None]
 
 class Client(Protocol):
     def stat(self, url: str) -> StoredFile | None:
-        """None for a folder. Raises FileNotFoundError."""
+        """The file, or None for a folder. Raises FileNotFoundError."""
 
-    def below(self, folder: str, depth: int | None) -> Listing: ...
+    def below(self, folder: str, depth: int | None) -> Listing:
+        """What a folder holds, down to `depth` levels, or to all for None."""
 
     def read(self, url: str, start: int, stop: int) -> bytes: ...
 
     def download(self, url: str, target: Path) -> None: ...
 
     def upload(self, source: Path, url: str) -> None:
-        """A reader finds the whole file or none. Raises PermissionError if none can be written."""
+        """Writes a file atomically. Raises PermissionError if the place is read-only."""
 
     def forget(self) -> None:
         """Drops what it remembers of files, as they may have been written again."""
 
 
 class ArrowClient:
-    """For local paths and s3://."""
+    """The client for local paths and s3://."""
 
-    def __init__(self, system: Any, is_local: bool) -> None:
+    def __init__(self, system: "fs.FileSystem", is_local: bool) -> None:
         self._system, self._is_local = system, is_local
         self._open = lru_cache(0 if is_local else _OPEN_FILES)(system.open_input_file)
 
@@ -101,7 +98,7 @@ class ArrowClient:
 
     def read(self, url: str, start: int, stop: int) -> bytes:
         try:
-            return self._open(self._path(url)).read_at(stop - start, start)  # type: ignore[no-any-return]
+            return self._open(self._path(url)).read_at(stop - start, start)
         except Exception:
             self._open.cache_clear()  # an open file remembers its size
             raise
@@ -139,7 +136,7 @@ class ArrowClient:
         bucket, slash, name = split_query(url)[0].partition("://")[2].partition("/")
         return (bucket.rpartition("@")[2] + slash + name).rstrip("/")
 
-    def _described(self, url: str, info: Any) -> StoredFile:
+    def _described(self, url: str, info: "fs.FileInfo") -> StoredFile:
         if self._is_local:
             return StoredFile(url, info.size, str(info.mtime_ns))
         seconds = (info.mtime_ns or 0) // 10**9  # a listing may be finer than a file's own headers
@@ -147,7 +144,9 @@ class ArrowClient:
 
 
 class FsspecClient:
-    def __init__(self, url: str, **keywords: Any) -> None:
+    """The client for any other scheme that fsspec knows."""
+
+    def __init__(self, url: str, **keywords: object) -> None:
         from fsspec.core import url_to_fs
 
         self._system = url_to_fs(with_secrets(url), skip_instance_cache=True, **keywords)[0]
@@ -169,7 +168,7 @@ class FsspecClient:
         return found
 
     def read(self, url: str, start: int, stop: int) -> bytes:
-        return self._system.cat_file(self._path(url), start=start, end=stop)  # type: ignore[no-any-return]
+        return self._system.cat_file(self._path(url), start=start, end=stop)
 
     def download(self, url: str, target: Path) -> None:
         self._system.get_file(self._path(url), str(target))
@@ -194,7 +193,7 @@ class FsspecClient:
 
 
 class WebClient(FsspecClient):
-    """For http:// and https://. URLs are sent as they are spelt, since a signature covers that."""
+    """The client for http(s)://. URLs are sent as they are spelt, as a signature covers that."""
 
     def __init__(self, url: str, timeout: float) -> None:
         from aiohttp import ClientTimeout
@@ -245,7 +244,7 @@ class WebClient(FsspecClient):
 
 
 class HubClient(FsspecClient):
-    """For repositories at hf://, each of which is read at one commit.
+    """The client for repositories at hf://, each of which is read at one commit.
 
     A commit never changes, so a folder is listed once. The Hub allows few such requests.
     """
@@ -263,7 +262,7 @@ class HubClient(FsspecClient):
     def read(self, url: str, start: int, stop: int) -> bytes:
         self.stat(url)
         path = self._path(url)
-        return self._system.cat_file(path, start, stop, cache_type="none")  # type: ignore[no-any-return]
+        return self._system.cat_file(path, start, stop, cache_type="none")
 
     def forget(self) -> None:
         self._commit.cache_clear()
@@ -287,18 +286,6 @@ class HubClient(FsspecClient):
         return str(api.repo_info(repository, repo_type=kind, revision=revision).sha)
 
 
-@contextmanager
-def replacing(path: str | Path) -> Iterator[Path]:
-    """A file to write, which then takes the place of this one in one step."""
-    (path := Path(path)).parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 def _described(url: str, info: dict[str, Any]) -> StoredFile | None:
     if info["type"] == "directory":
         return None
@@ -312,7 +299,7 @@ def _described(url: str, info: dict[str, Any]) -> StoredFile | None:
 
 # A forked process that used its parent's client would share its connections, and could be given
 # the parent's bytes. Nor may it close them, so the parent's clients stay in here.
-_clients: dict[tuple[Any, ...], Client] = {}
+_clients: dict[tuple[object, ...], Client] = {}
 _locks: dict[int, threading.Lock] = {}
 
 
@@ -341,14 +328,14 @@ def send(url: str, timeout: float, request: Callable[[Client], T]) -> T:
 
 
 def forget_files() -> None:
-    """Before files are looked for, as they may have been written again."""
+    """Clears this process's cached listings and handles, as files may have been rewritten."""
     for key, client in list(_clients.items()):
         if key[0] == os.getpid():
             client.forget()
 
 
 def s3_endpoint() -> str | None:
-    """The one that the environment gives in place of Amazon's."""
+    """The endpoint that the environment gives in place of Amazon's, if any."""
     return os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL") or None
 
 
@@ -372,7 +359,7 @@ def _new_client(scheme: str, url: str, timeout: float) -> Client:
         raise ConfigError(f"Cannot open {url}: {without_secrets(str(error), url)}") from None
 
 
-def _s3(url: str, timeout: float, region: str | None = None) -> Any:
+def _s3(url: str, timeout: float, region: str | None = None) -> "fs.S3FileSystem":
     from pyarrow import fs
 
     keys, variable = _query_keys(url), os.environ.get
@@ -398,6 +385,6 @@ def _s3(url: str, timeout: float, region: str | None = None) -> Any:
 
 def _query_keys(url: str) -> dict[str, Any]:
     keys: dict[str, Any] = dict(parse_qsl(split_query(with_secrets(url))[1][1:]))
-    for key in keys.keys() - set(_QUERY_KEYS):
+    if key := next((key for key in keys if key not in _QUERY_KEYS), None):
         raise ConfigError(f"{url} has the unknown option {key}.\n{suggest(key, _QUERY_KEYS)}")
     return keys | {"anonymous": keys.get("anonymous", "").lower() in ("true", "1")}

@@ -17,20 +17,17 @@ _COMMIT = re.compile(r"(\d{20})\.json")
 _CHECKPOINT = re.compile(r"(\d{20})\.checkpoint\.parquet")
 # Features that a table may allow. Those that change its rows are refused where they are used.
 _KNOWN_FEATURES = {
-    "columnMapping",
-    "deletionVectors",
-    "timestampNtz",
-    "v2Checkpoint",
-    "vacuumProtocolCheck",
-}
+    "columnMapping", "deletionVectors", "timestampNtz", "v2Checkpoint", "vacuumProtocolCheck",
+}  # fmt: skip
 _DAMAGE = (OSError, LookupError, TypeError, AttributeError, RecursionError, pa.ArrowException)
 
-Action = dict[str, Any]  # one key, such as "add", and its details
+Action = dict[str, Any]  # a line of the log, or the details under its one key, such as "add"
 
 
 def current_files(tree: FileTree, table: PurePath) -> set[PurePath]:
+    """The files of a table's latest version. Refuses features that change their rows."""
     try:
-        added: dict[str, Any] = {}
+        added: dict[str, Action] = {}
         for actions in _versions(tree, table / LOG):
             for action in actions:
                 _require_support(action)
@@ -74,7 +71,7 @@ def _versions(tree: FileTree, log: PurePath) -> Iterator[list[Action]]:
         yield [json.loads(line) for line in lines if line.strip()]
 
 
-def _details(actions: list[Action], kind: str) -> list[Any]:
+def _details(actions: list[Action], kind: str) -> list[Action]:
     return [action[kind] for action in actions if action.get(kind)]
 
 
@@ -89,7 +86,7 @@ def _require_support(action: Action) -> None:
         raise ValueError("its checkpoint is in several files")
 
 
-def _require_plain_file(tree: FileTree, table: PurePath, name: str, details: Any) -> None:
+def _require_plain_file(tree: FileTree, table: PurePath, name: str, details: Action) -> None:
     if details.get("deletionVector"):
         raise ValueError(f"a deletion vector removes some rows of {name}")
     path = PurePath(name)

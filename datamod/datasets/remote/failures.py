@@ -1,4 +1,4 @@
-"""What a client's error says about its request. Each library has errors of its own."""
+"""Classifies the errors of pyarrow, fsspec and aiohttp, so that `Storage` knows what to retry."""
 
 import re
 import time

@@ -61,7 +61,7 @@ def live_check(tree: FileTree, root: PurePath) -> Callable[[PurePath], bool]:
 
 
 def _highest_folder(folder: PurePath) -> PurePath:
-    """A table's records lie above its partitions, and above Iceberg's folder `data`."""
+    """The highest folder that may hold the log: above partitions, and Iceberg's `data`."""
     while "=" in folder.name or folder.name == "data":
         folder = folder.parent
     return folder

@@ -1,4 +1,4 @@
-"""From a file, a folder, a glob or a brace list to its files, on a disk or at a URL."""
+"""Expands a file, a folder, a glob or a brace list to its files, on a disk or at a URL."""
 
 import os
 import re
@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from itertools import chain
 from pathlib import Path, PurePath
-from typing import Any
 
+from datamod.config.schema.base import Location
 from datamod.config.urls import decoded, is_url, split_query
 from datamod.datasets.remote.clients import StoredFile, forget_files
 from datamod.datasets.remote.lakes import live_check
@@ -24,14 +24,16 @@ _BRACE = re.compile(r"\{(-?\d+|[A-Za-z])\.\.(-?\d+|[A-Za-z])(?:\.\.-?(\d+))?\}|[
 
 def find_files(
     key: str,
-    path: Any,
+    path: Location,
     storage: Storage,
     wanted: Callable[[str], bool] | None = None,
     dead: list[str] | None = None,
 ) -> list[StoredFile]:
-    """A list keeps its order, and the rest is sorted. `wanted` narrows a folder's files.
+    """The files that `path`, the value of the setting `key`, names. Refuses a path without any.
 
-    A folder or a glob leaves out what a table's log has deleted, and adds it to `dead`.
+    A brace list keeps its order, and the rest is sorted naturally. `wanted` filters a folder's
+    files by their names. A folder or a glob leaves out what a table's log has deleted, and adds
+    that to `dead`.
     """
     forget_files()
     dead = [] if dead is None else dead
@@ -65,15 +67,16 @@ def folder_of(pattern: str) -> str:
 
 
 def outwait_clock(files: list[StoredFile]) -> None:
-    """A store's times move by seconds. A second write within one would leave no trace."""
+    """Sleeps until the files are a second old, as a rewrite within that leaves no trace."""
     if 0 < (left := max(file.modified for file in files) + 1 - time.time()) <= 1:
         time.sleep(left)
 
 
-def _spelled_out(key: str, path: Any) -> list[str]:
+def _spelled_out(key: str, path: Location) -> list[str]:
+    """The absolute paths or URLs that a path stands for once its braces are expanded."""
     from braceexpand import braceexpand
 
-    if is_url(path) and not path.startswith("file://"):
+    if isinstance(path, str) and is_url(path) and not path.startswith("file://"):
         base, query = split_query(path)
     else:
         local = stored_path(os.fspath(path).removeprefix("file://"))
@@ -123,7 +126,7 @@ def _listed(
     folder: str,
     query: str,
     depth: int | None,
-    wanted: Callable[[str], Any] | None,
+    wanted: Callable[[str], object] | None,
     storage: Storage,
     dead: list[str],
 ) -> list[StoredFile]:
@@ -164,7 +167,7 @@ def is_hidden(name: str) -> bool:
     return any(part.startswith((".", "~$", "__MACOSX")) for part in name.split("/"))
 
 
-def _natural(name: str) -> tuple[list[Any], str]:
-    """Puts part-2 before part-10."""
+def _natural(name: str) -> tuple[list[int | str], str]:
+    """A sort key that puts part-2 before part-10."""
     pieces = re.split("([0-9]+)", name)
     return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], name

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from braceexpand import braceexpand
 
@@ -39,14 +39,14 @@ def with_local_files(option: T, corrected: list[str] | None = None) -> T:
     `corrected` receives the URLs of which release 0.1 read other files.
     """
 
-    def localised(key: str, value: Any) -> Any:
+    def localised(key: str, value: object) -> object:
         if is_frame(value):  # URLs in its cells are data
             return value
         if isinstance(value, Mapping):
             return {name: localised(f"{key}.{name}", each) for name, each in value.items()}
         if isinstance(value, list):
             return [localised(key, each) for each in value]
-        return mirrored(key, value, Storage(), corrected) if is_url(value) else value
+        return mirrored(key, str(value), Storage(), corrected) if is_url(value) else value
 
     given = {key: getattr(option, key, None) for key in _PATH_KEYS}
     local = {key: localised(f"dataset.{key}", value) for key, value in given.items()}
@@ -62,7 +62,7 @@ def local_path(key: str, given: str | Path) -> Path:
 
 
 def mirrored(key: str, url: str, storage: Storage, corrected: list[str] | None = None) -> str:
-    """A local file, folder or glob with the same names. It is fetched again if it has changed."""
+    """The local copy of a URL: a file, folder or glob. It is fetched again if it has changed."""
     if url.startswith("file://"):
         return url.removeprefix("file://")
     files = None
@@ -84,17 +84,20 @@ def mirrored(key: str, url: str, storage: Storage, corrected: list[str] | None =
 
 
 def _was_misread(pattern: str, files: list[StoredFile], dead: list[str]) -> bool:
-    """Release 0.1 kept a glob's deleted files, and lost a brace list's deeper ones."""
+    """Whether release 0.1 kept this glob's deleted files, or lost this list's deeper ones."""
     depths = {split_query(file.url)[0].count("/") for file in files}
     return ("*" in pattern and bool(dead)) or ("{" in pattern and len(depths) > 1)
 
 
 def _copy(key: str, url: str, files: list[StoredFile], storage: Storage) -> Entry:
-    """The entry for the files' versions; or for their bytes, where versions tell nothing."""
+    """The cache entry with these files, keyed by their versions, or by their bytes if need be."""
     pattern = split_query(url)[0].rstrip("/")
     root = folder_of(pattern)
     names = [_local_name(file, root) for file in files]
-    meta = {"path": _local_pattern(key, url, pattern[len(root) :], names), "store": _store_of(url)}
+    meta: dict[str, object] = {
+        "path": _local_pattern(key, url, pattern[len(root) :], names),
+        "store": _store_of(url),
+    }
     settings = {"names": names, **meta}
     nbytes = sum(file.size or 0 for file in files)
 
@@ -106,7 +109,7 @@ def _copy(key: str, url: str, files: list[StoredFile], storage: Storage) -> Entr
                 advance(file.size or 0)
         return targets
 
-    def build(draft: Draft) -> dict[str, Any]:
+    def build(draft: Draft) -> dict[str, object]:
         outwait_clock(files)
         download(draft)
         if not set(files) <= set(find_files(key, url, storage)):
@@ -119,7 +122,7 @@ def _copy(key: str, url: str, files: list[StoredFile], storage: Storage) -> Entr
     with scratch_draft(url) as scratch:
         fetched = download(scratch)
 
-        def move(draft: Draft) -> dict[str, Any]:
+        def move(draft: Draft) -> dict[str, object]:
             for path, name in zip(fetched, names):
                 path.replace(_new_file(draft, url, name))
             return meta
@@ -129,7 +132,7 @@ def _copy(key: str, url: str, files: list[StoredFile], storage: Storage) -> Entr
 
 
 def _store_of(url: str) -> str:
-    """What tells apart buckets of one name."""
+    """The S3 endpoint, which tells apart buckets of one name."""
     endpoint = s3_endpoint() if url.startswith("s3://") else None
     return without_secrets(endpoint or "")
 

@@ -1,4 +1,4 @@
-"""Requests with bounded retries, and errors that name the file and range."""
+"""`Storage` reads and writes files on a disk or at a URL, with retries and clear errors."""
 
 import errno
 import random
@@ -16,6 +16,7 @@ from tempfile import TemporaryDirectory
 from typing import Generic, TypeVar
 
 from datamod.config.urls import is_url
+from datamod.datasets.cache.places import DISK_FULL
 from datamod.datasets.remote.clients import Client, Listing, StoredFile, send
 from datamod.datasets.remote.failures import failure_of
 from datamod.errors import ConfigError, StorageError
@@ -23,7 +24,7 @@ from datamod.errors import ConfigError, StorageError
 T = TypeVar("T")
 Item = TypeVar("Item")
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 10.0  # seconds
-DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
 _jitter = random.SystemRandom()  # the seeded generators are the samples'
 _bans: dict[str, float] = {}  # until when each host has asked to be left alone
 
@@ -42,19 +43,21 @@ class UnreachableError(StorageError):
 
 @dataclass(frozen=True)
 class Storage:
+    """The settings of requests. It holds no connection, so it can be sent to any process."""
+
     timeout: float = 30.0  # seconds without a byte
     retries: int = 6
     longest_wait: float = 600.0  # seconds, where a server asks for one
 
     def stat(self, url: str) -> StoredFile | None:
-        """None for a folder. Raises FileNotFoundError."""
+        """The file, or None for a folder. Raises FileNotFoundError."""
         return self._ask(url, f"look up {url}", lambda client: client.stat(url))
 
     def below(self, folder: str, depth: int | None = None) -> Listing:
         return self._ask(folder, f"list {folder}", lambda client: client.below(folder, depth))
 
     def read(self, file: StoredFile, start: int, stop: int) -> bytes:
-        """Exactly these bytes."""
+        """The bytes from `start` to `stop`. A shorter answer counts as a failed request."""
 
         def request(client: Client) -> bytes:
             content = client.read(file.url, start, stop)
@@ -112,6 +115,10 @@ class Storage:
     def _ask(
         self, url: str, what: str, request: Callable[[Client], T], file: StoredFile | None = None
     ) -> T:
+        """Sends a request, and retries it with backoff. `what` completes "Cannot ..." in the error.
+
+        With a `file`, a failure is first checked for the cause that the file has changed or gone.
+        """
         attempts = 1 + self.retries if is_url(url) else 1
         host = url.partition("://")[2].partition("/")[0]
         for attempt in range(1, attempts + 1):
@@ -154,6 +161,7 @@ class Storage:
 
 
 def changed(url: str, how: str = "has changed") -> StorageError:
+    """The error for a file that differs from the one that was indexed."""
     return StorageError(
         f"{url} {how} since it was indexed.\nRestore it, or start a new run. While a run reads a "
         "file, save new data under another name."
@@ -173,7 +181,7 @@ def _compare(client: Client, file: StoredFile) -> None:
 
 
 def _fault_of(file: StoredFile, timeout: float) -> StorageError | None:
-    """What no retry would mend."""
+    """The error for a file that has changed or gone, which no retry would mend; or None."""
     try:
         send(file.url, timeout, partial(_compare, file=file))
     except Exception as error:
@@ -213,9 +221,9 @@ def _pause(seconds: float) -> None:
 
 
 def in_parallel(work: Callable[[Item], T], items: Iterable[Item], threads: int) -> Iterator[T]:
-    """The results in order, with few of them waiting.
+    """Yields `work(item)` for each item in order, with at most `threads` running or waiting.
 
-    The threads end with it. Only after Ctrl-C are they left to finish their requests.
+    The threads end with the iteration. Only after Ctrl-C are they left to finish their requests.
     """
     running: deque[_PendingCall[T]] = deque()
     is_interrupted = False

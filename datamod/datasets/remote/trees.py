@@ -1,4 +1,4 @@
-"""Folders on a disk or at a URL, for code that looks around in them. Each is listed once."""
+"""A read-only view of folders on a disk or at a URL, in which `lakes` looks for a table's log."""
 
 import os
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from datamod.datasets.remote.storage import DeniedError, Storage
 
 class FileTree(Protocol):
     def names(self, folder: PurePath) -> set[str]:
-        """Those of its files and folders; none if it is absent, or closed to us."""
+        """The names in a folder, which is listed once. Empty if it is absent or forbidden."""
 
     def read(self, file: PurePath) -> bytes: ...
 
@@ -40,7 +40,7 @@ class LocalTree:
 
 
 class RemoteTree:
-    """A bucket or a host. `listed` is what lies in the folder `url`, down to `depth`."""
+    """The tree of a bucket or a host. `listed` is what the folder `url` holds, to `depth`."""
 
     def __init__(
         self, storage: Storage, url: str, listed: Iterable[str], depth: int | None

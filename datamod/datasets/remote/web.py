@@ -1,4 +1,4 @@
-"""URLs as a web server is sent them, and the names in its page of a folder."""
+"""Helpers of the HTTP client: escaping a URL, and reading the links on a folder's page."""
 
 import re
 from html.parser import HTMLParser
@@ -9,7 +9,7 @@ _RESERVED = "%/:?#[]@!$&'()*+,;="
 
 
 def as_sent(url: str) -> str:
-    """With what a request cannot hold escaped, such as spaces. The rest keeps its spelling."""
+    """The URL with spaces and the like escaped. The rest keeps its spelling."""
     from yarl import URL
 
     origin, rest = re.split(r"(?<![:/])(?=[/?]|$)", url, maxsplit=1)

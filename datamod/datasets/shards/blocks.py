@@ -1,4 +1,9 @@
-"""Cutting the rows into blocks, and how many of those a shuffle may keep open."""
+"""Cuts the rows of shards into blocks, and decides how many blocks a shuffle may keep open.
+
+A block is a run of consecutive rows of one file, fetched and cached as a whole. The shuffle deals
+the blocks to lanes, which the ranks share out, and each lane mixes the rows of a window of blocks.
+The constants here decide the default order of rows, so changing one changes seeded runs.
+"""
 
 import math
 from collections.abc import Sequence
@@ -26,31 +31,34 @@ _SMALLEST, _LARGEST, _MOST_BLOCKS = 4 << 10, 2 << 20, 1 << 20
 
 
 class Blocks(NamedTuple):
-    bounds: Indices  # each one's first row, and the end of the last
+    """The blocks of a dataset, as arrays with one item for each."""
+
+    bounds: Indices  # the first row of each, and then the end of the last
     fetched: Indices  # the bytes that come from the storage
     stored: Indices  # the bytes in the cache; an estimate where they are decoded
-    groups: Indices | None = None  # of Parquet, each one's row group in its file
-    # If a compressed file has several: the block that each one's stream starts with, or itself.
+    groups: Indices | None = None  # for Parquet, the number of the row group in its file
+    # The first block of the same compressed file, or the block itself. None if no such file is cut.
     streams: Indices | None = None
 
     def of(self, rows: Indices) -> Indices:
+        """The number of the block that holds each row."""
         return self.bounds.searchsorted(rows, "right") - 1
 
     def taken(self, sources: Indices, counts: Indices) -> "Blocks":
-        """Those of the rows, such as packs, of which each of the `sources` makes so many."""
+        """The blocks of regrouped rows, such as packs: block `sources[i]` makes `counts[i]`."""
         streams = None if self.streams is None else self.streams[sources]
         bounds = np.r_[0, counts.cumsum()]
         return Blocks(bounds, self.fetched[sources], self.stored[sources], streams=streams)
 
 
 class Placement(NamedTuple):
-    """Where a dataset's rows lie, for whatever chooses their order."""
+    """A dataset's blocks and the cache's size, from which the pipeline chooses a sampler."""
 
     blocks: Blocks
-    limit: int | None  # of the cache; None if rows are read where they lie
-    planned_limit: int  # that of the run's start, which the order goes by
+    limit: int | None  # the cache's size in bytes; None if rows are read without the cache
+    planned_limit: int  # the limit when the run began, which decides the order
     prefers_blocks: bool  # the data is remote, or exceeds that limit
-    is_large: bool  # wherever the data lies, and whatever the limit; never in a run of release 0.1
+    is_large: bool  # it exceeds `LARGE`, so whole blocks are held out; never in a run of 0.1
 
     @property
     def exceeds_cache(self) -> bool:
@@ -58,6 +66,7 @@ class Placement(NamedTuple):
 
     @property
     def limit_for_all(self) -> str:
+        """A value for `dataset.cache_limit` that holds all blocks."""
         return _as_limit(self.blocks.stored.sum())
 
 
@@ -67,12 +76,13 @@ class Mixing(NamedTuple):
 
 
 def block_size_for(limit: int, total: int) -> int:
-    """Small enough that the cache, and half of the data, hold a few hundred."""
+    """The default block size in bytes, so that the cache and half the data hold a few hundred."""
     fitting = min(max(min(limit, total // 2) // _BLOCKS_IN_ROOM, _SMALLEST), _LARGEST)
     return max(1 << fitting.bit_length() - 1, total // _MOST_BLOCKS)
 
 
 def is_large(index: "ShardIndex") -> bool:
+    """Whether the unpacked data exceeds `LARGE`."""
     is_parquet = index.shards.format == "parquet"
     sizes = np.asarray(index.arrays["group_decoded"]).clip(0) if is_parquet else index.sizes
     return int(sizes.sum()) > LARGE
@@ -84,13 +94,16 @@ def cut_for_split(index: "ShardIndex") -> Blocks:
 
 
 def cut(index: "ShardIndex", needed: Sequence[str], size: int) -> Blocks:
-    """`needed` are the columns that are read, and `size` is that of a block but for Parquet."""
+    """The blocks for reading the `needed` columns: row groups, or else about `size` bytes each."""
     is_parquet = index.shards.format == "parquet"
     return cut_row_groups(index, needed) if is_parquet else cut_streams(index, size)
 
 
 def cut_streams(index: "ShardIndex", size: int, whole_up_to: float = 0) -> Blocks:
-    """Between rows, about every `size` bytes. Compressed files `whole_up_to` a size are not cut."""
+    """Blocks of about `size` bytes of tar or JSON Lines files.
+
+    A compressed file stays one block if it unpacks to at most `whole_up_to` bytes.
+    """
     is_compressed, (bounds, stored) = np.array(index.shards.are_compressed), index.cuts(size)
     is_whole = is_compressed & (index.sizes <= whole_up_to)
     shards = index.shard_of(bounds[:-1])
@@ -106,13 +119,15 @@ def cut_streams(index: "ShardIndex", size: int, whole_up_to: float = 0) -> Block
 
 
 def cut_row_groups(index: "ShardIndex", needed: Sequence[str]) -> Blocks:
+    """A block for each row group of Parquet files, with the size of its `needed` columns."""
     arrays = {name: np.asarray(array) for name, array in index.arrays.items()}
     needed = [name for name in needed if name not in index.layout.partitions]
     rows, counts = arrays["group_rows"], arrays["group_counts"]
     places, filled = [index.meta["every"].index(name) for name in needed], rows > 0
     fetched, decoded = (arrays[f"group_{n}"][filled][:, places] for n in ("fetched", "decoded"))
     bounds = np.r_[0, rows[filled].cumsum()]
-    for block, place in np.argwhere(fetched < 0)[:1]:
+    if len(absent := np.argwhere(fetched < 0)):
+        block, place = absent[0]
         raise ConfigError(
             f"{index.shards.files[index.shard_of(bounds[block])].url} lacks the column "
             f"{needed[place]}, which another shard has.\nAdd it, or use dataset.drop."
@@ -128,7 +143,10 @@ def mixing_for(
     window: int | None = None,
     streams: Indices | None = None,
 ) -> Mixing:
-    """As many open blocks as leave room to fetch ahead. An epoch starts without most of them."""
+    """The most lanes and the widest window that leave the cache room to fetch ahead.
+
+    `stored` and `streams` are as in `Blocks`. A given `lanes` or `window` is kept.
+    """
     total, typical = int(stored.sum()), _typical(stored)
     fitting = [n for n in LANES if total <= limit or n * typical <= _OPEN_SHARE * limit]
     if streams is not None:  # lanes have whole files, and borrow little if they get about as many
@@ -156,11 +174,11 @@ def require_room(stored: Indices, mixing: Mixing, limit: int) -> None:
 
 
 def _as_limit(size: float) -> str:
-    """Rounded up, and as it is typed."""
+    """A size as it is typed in a setting, rounded up, such as 12GB."""
     unit, factor = next((u, f) for u, f in _UNITS if size >= 10 * f or u == "kB")
     return f"{math.ceil(size / factor)}{unit}"
 
 
 def _typical(stored: Indices) -> float:
-    """The size of the block that a byte lies in, on average."""
+    """The mean size of a block, weighted by size."""
     return float(np.average(stored, weights=stored))

@@ -1,15 +1,19 @@
-"""A column's cells as Arrow arrays of one type in all blocks, and as hashes for a split."""
+"""Turns the cells of shards into Arrow columns for the fields, and into hashes for split=hash.
+
+A column gets the same Arrow type in every block, whatever that block holds.
+"""
 
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import ArrayLike
 
-from datamod.datasets.shards.formats.base import CellKind
+from datamod.aliases import Cell
+from datamod.datasets.shards.formats.base import CellColumn, CellKind
 from datamod.datasets.shards.index import ShardIndex
 from datamod.datasets.shards.keys import as_text, hash_texts
 from datamod.datasets.tables.infer.arrow_types import plain, without_extension
@@ -29,15 +33,15 @@ _TYPES: dict[CellKind, pa.DataType] = {
 
 
 def from_texts(texts: pa.Array, kind: CellKind) -> pa.Array:
-    """The values of an indexed column. What cannot all be read as its kind stays text."""
+    """A column that the index keeps as text, cast to its kind. It stays text if the cast fails."""
     texts = pc.if_else(pc.equal(texts, ""), pa.scalar(None, texts.type), texts)
     with suppress(pa.ArrowInvalid):
         return texts.cast(_TYPES[kind])
     return texts
 
 
-def from_cells(cells: Any, kind: CellKind) -> pa.Array | pa.ChunkedArray:
-    """The values of a block's column, which comes as Arrow's or as a list."""
+def from_cells(cells: CellColumn, kind: CellKind) -> pa.Array | pa.ChunkedArray:
+    """One block's column, cast to its kind where that is possible."""
     if not isinstance(cells, list):
         with suppress(pa.ArrowInvalid, KeyError):
             return plain(without_extension(cells)).cast(_TYPES[kind], safe=kind == "integer")
@@ -56,11 +60,11 @@ def from_cells(cells: Any, kind: CellKind) -> pa.Array | pa.ChunkedArray:
 
 def sheet_of(
     names: list[str],
-    values: list[Any],
+    values: list[pa.Array],
     classes: Mapping[str, list[str]],
     where: Callable[[int], str],
 ) -> Sheet:
-    """These columns as a field parses them. `classes` name the numbers of some."""
+    """The columns as the `Sheet` that a field parses. `classes` has the names of class numbers."""
     fields = [
         class_field(name, classes[name], each.type)
         if name in classes
@@ -70,14 +74,17 @@ def sheet_of(
     return Sheet.of(pa.Table.from_arrays(values, schema=pa.schema(fields)), where)
 
 
-def _has_records(cell: Any) -> bool:
+def _has_records(cell: Cell) -> bool:
     return isinstance(cell, dict) or (isinstance(cell, list) and dict in map(type, cell))
 
 
 def value_hashes(
-    index: ShardIndex, key: str, name: str, unused: Any, tidy: Callable[[pa.Array], pa.Array]
+    index: ShardIndex, key: str, name: str, unused: ArrayLike, tidy: Callable[[pa.Array], pa.Array]
 ) -> RowHashes:
-    """A gap is refused, unless its row is among the `unused`."""
+    """Hashes of the column `name`, which the setting `key` names, after `tidy`.
+
+    An empty cell is refused unless its row is among the `unused`.
+    """
 
     def hashes(start: int, stop: int) -> np.ndarray:
         texts = index.texts(name, start, stop)
@@ -90,7 +97,10 @@ def value_hashes(
 
 
 def place_hashes(index: ShardIndex, by_file: bool) -> RowHashes:
-    """Without a file's folder, which depends on the other files. Namesakes are then on one side."""
+    """Hashes of each row's file name and, unless `by_file`, of its number in that file.
+
+    The folder is left out, as its spelling depends on which other files there are.
+    """
     names = [name.rpartition("/")[2] for name in index.shards.names]
     of_files = hash_texts(pa.array(names, pa.large_string()))
 

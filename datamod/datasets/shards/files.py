@@ -1,12 +1,13 @@
-"""Which files are the shards, and which part of the data each belongs to."""
+"""Lists the files that `dataset.path` names as shards, and whether each is train, val or test."""
 
 import os
 import re
 from collections import Counter
 from collections.abc import Mapping
 from os.path import commonprefix
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from datamod.config.schema.base import Location
 from datamod.config.urls import decoded, is_url, split_query
 from datamod.datasets.column_names import listed, parts_are_corrected, parts_of_files
 from datamod.datasets.remote.clients import StoredFile
@@ -29,10 +30,12 @@ _THREADS = 16
 
 
 class ShardFiles(NamedTuple):
+    """The shards. Each list has an item for each file."""
+
     format: str
-    files: list[StoredFile]  # part after part
-    names: list[str]  # from the folder that holds them all
-    homes: list[str]  # each one's part
+    files: list[StoredFile]  # those of train, then val, then test
+    names: list[str]  # the paths from the folder that holds them all
+    part_names: list[str]  # train, val or test
     partitions: list[ShardRecord]  # the cells that each one's folders give, as year=2024/ does
     corrected: bool  # release 0.1 found other files or parts
     root: str  # the folder of the first path, before any wildcard
@@ -61,13 +64,14 @@ class ShardFiles(NamedTuple):
 
 
 def find_shards(option: "ShardsOptions", storage: Storage, notes: list[str]) -> ShardFiles:
+    """Lists the shards of `dataset.path`, and adds to `notes` what it leaves out."""
     paths = option.path if isinstance(option.path, Mapping) else {"": option.path}
-    files, homes, partitions, corrected = [], [], [], False
+    files, part_names, partitions, corrected = [], [], [], False
     for part, given in paths.items():
         for path in listed(given):
             found, is_corrected = _files(path, option.format, storage, notes)
             files += found
-            homes += [part] * len(found)
+            part_names += [part] * len(found)
             partitions += _partitions(path, found)
             corrected |= is_corrected
     places = [split_query(file.url)[0] for file in files]
@@ -75,12 +79,12 @@ def find_shards(option: "ShardsOptions", storage: Storage, notes: list[str]) -> 
     names = [place[root:] for place in places]
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise ConfigError(f"dataset.path names {twice[0]} more than once.\nName each file once.")
-    if not any(homes):
+    if not any(part_names):
         plain = list(map(decoded, places, names))  # a web page may list split=test as split%3Dtest
-        homes = parts_of_files(plain, notes) or ["train"] * len(names)
+        part_names = parts_of_files(plain, notes) or ["train"] * len(names)
         corrected |= parts_are_corrected(plain)
-    kept = [n for part in PARTS for n, home in enumerate(homes) if home == part]
-    names, homes = ([each[n] for n in kept] for each in (names, homes))
+    kept = [n for part in PARTS for n, own in enumerate(part_names) if own == part]
+    names, part_names = ([each[n] for n in kept] for each in (names, part_names))
     files, partitions = [files[n] for n in kept], [partitions[n] for n in kept]
     if unsized := [file.url for file in files if file.size is None]:
         raise ConfigError(
@@ -88,11 +92,11 @@ def find_shards(option: "ShardsOptions", storage: Storage, notes: list[str]) -> 
             "are stored, with a Content-Length."
         )
     format, first = option.format or _format(files), listed(next(iter(paths.values())))[0]
-    return ShardFiles(format, files, names, homes, partitions, corrected, _root(first, ""))
+    return ShardFiles(format, files, names, part_names, partitions, corrected, _root(first, ""))
 
 
 def _files(
-    path: Any, format: str | None, storage: Storage, notes: list[str]
+    path: Location, format: str | None, storage: Storage, notes: list[str]
 ) -> tuple[list[StoredFile], bool]:
     """The shards that one path names, and whether release 0.1 found others."""
     private: list[str] = []
@@ -152,14 +156,14 @@ def _is_json(file: StoredFile) -> bool:
     return split_query(file.url)[0].endswith(".json")
 
 
-def _root(path: Any, end: str) -> str:
+def _root(path: Location, end: str) -> str:
     """The last folder that the path, with this `end`, names before any wildcard."""
     given = os.fspath(path).removeprefix("file://")
     base = split_query(given)[0] if is_url(given) else stored_path(given).absolute().as_posix()
     return folder_of(base.rstrip("/") + end)
 
 
-def _partitions(path: Any, files: list[StoredFile]) -> list[ShardRecord]:
+def _partitions(path: Location, files: list[StoredFile]) -> list[ShardRecord]:
     """From the folders below the one that `path` names, or below its first wildcard."""
     root = _root(path, "/")
     places = [split_query(file.url)[0] for file in files]

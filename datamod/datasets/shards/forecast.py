@@ -1,4 +1,4 @@
-"""What an order of rows will fetch, worked out without fetching."""
+"""Estimates what an order of rows would download, for the choice of a sampler and `inspect`."""
 
 from collections import OrderedDict
 from typing import NamedTuple
@@ -17,6 +17,7 @@ class Traffic(NamedTuple):
 
 
 def each_block_once(blocks: Blocks, rows: Indices) -> Traffic:
+    """The traffic if each block that holds one of the rows is fetched just once."""
     needed = np.flatnonzero(np.bincount(blocks.of(rows)))
     if (streams := blocks.streams) is not None:  # a compressed file is read up to the last of them
         last = np.full(streams.max() + 1, -1)
@@ -26,7 +27,10 @@ def each_block_once(blocks: Blocks, rows: Indices) -> Traffic:
 
 
 def simulated(blocks: Blocks, first_rows: Indices, draws: int, limit: int) -> Traffic:
-    """Of `draws` that start with these rows, and go on as the second half of those does."""
+    """The traffic of `draws` rows through an LRU cache of `limit` bytes.
+
+    It is simulated for `first_rows`, and extrapolated from the second half of those.
+    """
     order = blocks.of(first_rows[:SIMULATED_DRAWS])
     is_fetched, used = np.zeros(len(order), bool), 0
     held: OrderedDict[int, int] = OrderedDict()

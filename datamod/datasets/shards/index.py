@@ -1,22 +1,22 @@
-"""Where each row lies, and its value in the columns that the settings name.
+"""The index of all shards: where each row lies, and its cells in the columns that settings name.
 
-A run starts from a summary of all files. A file's own rows are looked up when they are read.
+A run loads only a summary of the files. A row's offset is looked up when the row is read.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from datamod.datasets.cache import Draft, Entry
+from datamod.datasets.cache import Build, Draft, Entry
 from datamod.datasets.remote.storage import changed
 from datamod.datasets.shards.files import ShardFiles
 from datamod.datasets.shards.formats import streamed
 from datamod.datasets.shards.keys import as_text
 from datamod.datasets.shards.layout import ShardLayout
-from datamod.datasets.shards.prepared.place import Build, FileJob, IndexPlace, key_of
+from datamod.datasets.shards.prepared.folder import FileJob, IndexFolder, key_of
 from datamod.errors import ConfigError
 from datamod.indices import Indices
 
@@ -24,13 +24,20 @@ ROWS_AT_ONCE = 1 << 16
 
 
 class ShardIndex:
-    """`scan_of` gives the job that scans a file again, if its result has gone from the `home`."""
+    """The merged scans of all files, as `IndexWriter` stored them. Rows are numbered throughout.
+
+    `scan_of(shard)` gives the job that scans a file again, if its result has gone from `folder`.
+    """
 
     def __init__(
-        self, shards: ShardFiles, entry: Entry, home: IndexPlace, scan_of: Callable[[int], FileJob]
+        self,
+        shards: ShardFiles,
+        entry: Entry,
+        folder: IndexFolder,
+        scan_of: Callable[[int], FileJob],
     ) -> None:
         self.shards, self.arrays, self.meta = shards, entry.arrays, entry.meta
-        self.home, self._scan_of = home, scan_of
+        self.folder, self._scan_of = folder, scan_of
         self.starts: Indices = np.r_[0, np.cumsum(np.asarray(entry.arrays["counts"]))]
         # The bytes of each tar or JSON Lines file's rows, without its compression.
         self.sizes: Indices = np.array(entry.arrays["sizes"])
@@ -46,7 +53,7 @@ class ShardIndex:
         return ShardLayout.of(self.shards, [schemas[n] if rows else None for n, rows in own])
 
     def lacking(self, columns: Sequence[str]) -> list[str]:
-        """Those of the columns that `texts` cannot give."""
+        """Those of the columns whose cells the index does not keep."""
         whole = {*self.meta["columns"]} - {*self.meta["partial"]}
         return sorted({*columns} - whole - {*self.layout.partitions})
 
@@ -55,21 +62,18 @@ class ShardIndex:
         numbers = (n for n, name in enumerate(self.meta["columns"]) if name in columns)
         return sum(len(self.arrays[f"{n}/bytes"]) for n in numbers) / len(self)
 
-    def path_cells(self, shard: int) -> dict[str, Any]:
-        return self.shards.path_cells(shard)
-
     def content(self, shard: int) -> str:
         """A digest of what a file holds."""
-        return self._contents.item(shard).decode()  # type: ignore[no-any-return]
+        return self._contents.item(shard).decode()
 
-    def remember(self, kind: str, settings: dict[str, Any], build: Build) -> Entry:
+    def remember(self, kind: str, settings: Mapping[str, object], build: Build) -> Entry:
         """What `build` makes of all rows. It is made once for all machines that share the index."""
-        return self.home.entry(kind, key_of(self._key, settings), build)
+        return self.folder.entry(kind, key_of(self._key, settings), build)
 
     @cached_property
     def _key(self) -> str:
         shards = self.shards
-        return key_of(self.meta["content"], shards.names, shards.homes, shards.partitions)
+        return key_of(self.meta["content"], shards.names, shards.part_names, shards.partitions)
 
     def mixed_fault(self, name: str) -> ConfigError:
         found = sorted(self.layout.kinds_by_file(name).items(), key=lambda each: each[1])
@@ -89,14 +93,15 @@ class ShardIndex:
                 )
 
     def shard_of(self, rows: Any) -> Any:
+        """The number of the file that holds a row, or an array of them for an array of rows."""
         return self.starts.searchsorted(rows, "right") - 1
 
     def cuts(self, size: int) -> tuple[Indices, Indices]:
-        """Each file's rows in stretches of about `size` bytes: their bounds, and their bytes."""
+        """Cuts each file about every `size` bytes. Returns the pieces' row bounds and sizes."""
 
-        def build(draft: Draft) -> dict[str, Any]:
+        def build(draft: Draft) -> dict[str, object]:
             filled = np.flatnonzero(np.diff(self.starts)).tolist()
-            for scan in self.home.map(self._scan, filled):
+            for scan in self.folder.map(self._scan, filled):
                 offsets = np.r_[0, scan.arrays["lengths"].cumsum(dtype=np.int64)]
                 count = max(round(offsets[-1] / size), 1)
                 marks = (offsets[-1] / count * np.arange(count)).astype(np.int64)
@@ -108,10 +113,10 @@ class ShardIndex:
         return np.r_[0, rows.cumsum()], np.ascontiguousarray(sizes)
 
     def extents(self, first: int, end: int) -> tuple[list[int], list[int]]:
-        """Of some rows of one file: where each starts there and the last ends; their checksums."""
+        """The byte bounds and the checksums of some consecutive rows of one file."""
         shard = int(self.shard_of(first))
         own, make = first - self.starts.item(shard), partial(self._extents, shard)
-        found = self.home.numbers(self.content(shard), make, 2 * own, 2 * (own + end - first) + 1)
+        found = self.folder.numbers(self.content(shard), make, 2 * own, 2 * (own + end - first) + 1)
         return (numbers := found.tolist())[::2], numbers[1::2]
 
     def _extents(self, shard: int) -> Indices:
@@ -121,13 +126,14 @@ class ShardIndex:
         return np.r_[0, np.stack([arrays["checksums"], ends], axis=1).ravel()]
 
     def _scan(self, shard: int) -> Entry:
-        scan = self.home.read(f"files/{self.arrays['scans'].item(shard).decode()}")
-        scan = scan or self.home.result(self._scan_of(shard))
+        scan = self.folder.read(f"files/{self.arrays['scans'].item(shard).decode()}")
+        scan = scan or self.folder.result(self._scan_of(shard))
         if scan.meta["content"] != self.content(shard):
             raise changed(self.shards.files[shard].url)
         return scan
 
     def place(self, row: int, key: str | None = None) -> str:
+        """A row's name in messages."""
         shard = self.shard_of(row)
         url, own = self.shards.files[shard].url, row - int(self.starts[shard])
         return streamed.place(url, own, key if self.shards.format == "tar" else None)
@@ -135,7 +141,8 @@ class ShardIndex:
     def texts(self, name: str, start: int, stop: int) -> pa.Array:
         """An indexed column's values in these rows."""
         if name in self.layout.partitions:
-            cells = [as_text(self.path_cells(n).get(name)) for n in range(len(self.shards.files))]
+            of_files = map(self.shards.path_cells, range(len(self.shards.files)))
+            cells = [as_text(each.get(name)) for each in of_files]
             return pa.array(cells, pa.large_string()).take(self.shard_of(np.arange(start, stop)))
         number = self.meta["columns"].index(name)
         content, ends = self.arrays[f"{number}/bytes"], self.arrays[f"{number}/ends"]
@@ -144,13 +151,14 @@ class ShardIndex:
         buffers = pa.py_buffer(bounds), pa.py_buffer(_read(content, first, first + bounds[-1]))
         return pa.LargeStringArray.from_buffers(stop - start, *buffers)
 
-    def spans(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, int]]:
-        stop = len(self) if stop is None else stop
-        return ((at, min(at + ROWS_AT_ONCE, stop)) for at in range(start, stop, ROWS_AT_ONCE))
+    def spans(self) -> Iterator[tuple[int, int]]:
+        """The start and stop of chunks that cover all rows."""
+        stop = len(self)
+        return ((at, min(at + ROWS_AT_ONCE, stop)) for at in range(0, stop, ROWS_AT_ONCE))
 
 
 def _read(mapped: Any, start: int, stop: int) -> np.ndarray:
-    """Past the map, whose pages would add up in a pass over all rows."""
+    """A slice of a memory map, read from its file so that a pass leaves no pages resident."""
     try:
         return np.fromfile(
             mapped.filename, mapped.dtype, stop - start, offset=start * mapped.itemsize

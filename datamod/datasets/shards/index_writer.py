@@ -1,10 +1,9 @@
-"""Joining what the scans of the shards have found into one index."""
+"""Merges the scans of the single shards into the arrays and metadata of a `ShardIndex`."""
 
 import hashlib
 import json
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +20,7 @@ from datamod.errors import ConfigError
 
 
 class IndexWriter:
-    """Takes the shards in their order. Row numbers count on from shard to shard."""
+    """Writes an index to a cache entry: `add` each file's scan in order, and then `finish`."""
 
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
@@ -75,7 +74,7 @@ class IndexWriter:
         self._digest.update(extent + arrays.get("footers", checksums).tobytes())
         self._identity.update(extent + checksums.tobytes())
 
-    def finish(self, label: str) -> dict[str, Any]:
+    def finish(self, label: str) -> dict[str, object]:
         """The index's metadata. `label` is what messages call the shards."""
         if not self._rows:
             raise ConfigError(f"dataset.path={label} has no rows.\nCheck how it was written.")
@@ -123,7 +122,7 @@ class IndexWriter:
 
 
 def _renumbered(texts: pa.Array, numbers: list[int], name: str, file: StoredFile) -> pa.Array:
-    """Gaps, and the -1 that hides a label, stay as they are."""
+    """A file's class numbers mapped to the common `numbers`. Gaps and the -1 of no label stay."""
     old, new = (["", "-1", *map(str, each)] for each in (range(len(numbers)), numbers))
     places = pc.index_in(texts, pa.array(old, texts.type))
     if places.null_count:

@@ -1,4 +1,7 @@
-"""split=hash: a row's side follows from its key alone, in any file format and any release."""
+"""Hashes the keys of rows for split=hash, so that a row's split follows from its key alone.
+
+Keys are spelt as text first, so the hash is the same in any file format and any release.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from datamod.aliases import Cell
 from datamod.datasets.tables.infer.arrow_types import plain
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError
@@ -19,8 +23,8 @@ _TEXT = pa.large_string()
 _AT_ONCE = 1 << 16  # rows
 
 
-def as_text(value: Any) -> str:
-    """One spelling for a value, whichever way its file has it."""
+def as_text(value: Cell) -> str:
+    """A value's canonical text: 7.0 is 7, True is true, and None and NaN are empty."""
     if type(value) is str:
         return value if value.isascii() else value.encode(errors="replace").decode()
     if value is None or value != value:
@@ -36,7 +40,7 @@ def gaps(count: int) -> pa.Array:
 
 
 def column_as_text(column: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """A gap is empty, and 7.0 is 7."""
+    """A column as large strings, spelt as `as_text` does."""
     column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
@@ -54,14 +58,14 @@ def column_as_text(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def text_buffers(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Of large strings: all their bytes, and where each starts and the last ends."""
+    """The bytes of a large_string array, and the bounds of each string in them."""
     _, offsets, content = texts.buffers()
     bounds = np.frombuffer(offsets, np.int64)[texts.offset :][: len(texts) + 1]
     return np.frombuffer(content or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
 
 
 def hash_texts(texts: pa.Array) -> NDArray[np.uint64]:
-    """The sum of a random number for each byte in its place."""
+    """A 64-bit hash of each text: the sum of a random number for each byte and its position."""
     content, bounds = text_buffers(texts)
     places = np.arange(len(content)) - bounds[:-1].repeat(np.diff(bounds))
     sums = np.zeros(len(content) + 1, np.uint64)
@@ -70,6 +74,7 @@ def hash_texts(texts: pa.Array) -> NDArray[np.uint64]:
 
 
 def column_hashes(key: str, column: np.ndarray) -> NDArray[np.uint64]:
+    """The hash of each value of a column in memory. `key` is the setting that names it."""
     if column.ndim != 1:
         raise ConfigError(f"{key} must have one value for each row, not shape {column.shape}.")
     hashes = np.empty(len(column), np.uint64)
@@ -87,11 +92,14 @@ def column_hashes(key: str, column: np.ndarray) -> NDArray[np.uint64]:
 def by_hash(
     rows: Any, hashes: Callable[[int, int], np.ndarray], shares: Mapping[str, float], seed: int
 ) -> Parts:
-    """Test and val take opposite ends of the hashes, so either stays when the other is changed."""
+    """Splits the rows by their `hashes(start, stop)`, in these shares of val and test.
+
+    Test and val take opposite ends of the hashes, so either stays when the other is changed.
+    """
     low, high, key = shares["test"], 1 - shares["val"], derive(seed, "split", "hash")
 
     def between(least: float, most: float) -> Any:
-        def keeps(start: int, stop: int) -> Any:
+        def keeps(start: int, stop: int) -> NDArray[np.bool_]:
             chances = uniform(key, hashes(start, stop))
             return (chances >= least) & (chances < most)
 
@@ -99,7 +107,7 @@ def by_hash(
 
     spans = {"train": (low, high), "val": (high, 1.0), "test": (0.0, low)}
     parts = {part: between(*span) for part, span in spans.items() if shares.get(part, 1)}
-    for part in (part for part, taken in parts.items() if not len(taken)):
+    if part := next((part for part, taken in parts.items() if not len(taken)), None):
         raise ConfigError(
             f"split=hash leaves the {part} split empty: the {len(rows):,} rows have too few keys.\n"
             "Choose another split.by or split.seed, or other shares."

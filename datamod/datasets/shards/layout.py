@@ -1,8 +1,9 @@
 """The shards' columns and their kinds, from all rows of all files."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Self, cast
+from typing import NamedTuple, Self, cast
 
+from datamod.aliases import Cell
 from datamod.datasets.column_names import Names
 from datamod.datasets.shards.files import SHARD, ShardFiles
 from datamod.datasets.shards.formats import lines, tar
@@ -10,13 +11,15 @@ from datamod.datasets.shards.formats.base import SCALARS, CellKind, Schema
 
 
 class ShardLayout(NamedTuple):
+    """The columns of the dataset, and the kind of cell that each holds."""
+
     kinds: dict[str, CellKind]  # of the columns that any training file has
     partitions: list[str]  # those among them that a file's path gives: its folders', and `SHARD`
     schemas: list[Schema | None]  # each file's own columns; None if it has no rows
 
     @classmethod
     def of(cls, shards: ShardFiles, schemas: list[Schema | None]) -> Self:
-        training = [s for s, home in zip(schemas, shards.homes) if s and home == "train"]
+        training = [s for s, part in zip(schemas, shards.part_names) if s and part == "train"]
         every = joined(filter(None, schemas))
         found = {name: every[name] for name in joined(training) or every}
         if shards.format == "tar":
@@ -42,7 +45,7 @@ class ShardLayout(NamedTuple):
 
 
 class ShardNames(Names):
-    """In a tar, a field of the .json goes by its own name too, and the only image by `image`."""
+    """Finds columns by name. In a tar, json.label is also `label`, and the only image `image`."""
 
     def __init__(self, kinds: Mapping[str, CellKind], format: str) -> None:
         inner = [name for name in kinds if format == "tar" and name.startswith("json.")]
@@ -55,7 +58,7 @@ class ShardNames(Names):
             {"image": images[0]} if format == "tar" and len(images) == 1 else {}
         )
 
-    def get(self, name: Any) -> str | None:
+    def get(self, name: Cell) -> str | None:
         return self._others.get(name) or super().get(name)
 
     def stored(self, name: str) -> str:
@@ -64,7 +67,7 @@ class ShardNames(Names):
 
 
 def joined(schemas: Iterable[Schema]) -> Schema:
-    """The columns of all, in the order in which they first appear."""
+    """The union of some schemas, with the columns in the order in which they first appear."""
     found: dict[str, set[str]] = {}
     for schema in {id(each): each for each in schemas}.values():  # most files share theirs
         for name, kinds in schema.items():
@@ -73,6 +76,7 @@ def joined(schemas: Iterable[Schema]) -> Schema:
 
 
 def _common_kind(found: Sequence[str]) -> CellKind:
+    """The kind that can hold values of all these kinds; mixed if there is none."""
     kinds = set(found)
     if "list" in kinds:  # an empty one fits any other
         kinds.remove("list")

@@ -1,14 +1,20 @@
-"""`dataset.pack` on shards. A pack's samples come from one block, so packs lie in blocks too."""
+"""`dataset.pack` on shards: joins tokenised rows into packs of a fixed length.
+
+A pack's rows come from one block, so packs can be shuffled and fetched by blocks too. A pack is a
+list of pieces, each a row with the start and length of its tokens that the pack takes.
+"""
 
 import hashlib
 import zlib
 from collections import Counter
+from collections.abc import Mapping
 from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from datamod.aliases import Sample
 from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.reader import FieldSpec
 from datamod.datasets.regrouping import packs
@@ -16,10 +22,10 @@ from datamod.datasets.regrouping.groups import Groups
 from datamod.datasets.regrouping.packs import Packs, Pieces
 from datamod.datasets.shards.fetch.prefetch import BlockPrefetcher
 from datamod.datasets.shards.fetch.store import ShardStore
+from datamod.datasets.shards.prepared.folder import key_of
 from datamod.datasets.shards.prepared.indexer import Indexer
 from datamod.datasets.shards.prepared.outlines import Outliner
 from datamod.datasets.shards.prepared.packing import PackJob, PackRules
-from datamod.datasets.shards.prepared.place import key_of
 from datamod.datasets.shards.samples import ShardSamples
 from datamod.epoch.splits import PARTS, Parts
 from datamod.indices import Indices, RowSet, count_below, rows_digest
@@ -31,17 +37,13 @@ _AT_ONCE = 1 << 20  # packs
 
 
 class Packer:
-    """Has each file packed by a job of its own, and joins what a run needs to know of all."""
+    """Runs a `PackJob` for each file, merges the results, and looks up the pieces of a pack."""
 
     def __init__(
         self, indexer: Indexer, store: ShardStore, outliner: Outliner, rows: Parts, rules: PackRules
     ) -> None:
-        self.index, self.rules, self._indexer, self._outliner = (
-            store.index,
-            rules,
-            indexer,
-            outliner,
-        )
+        self.index, self.rules = store.index, rules
+        self._indexer, self._outliner = indexer, outliner
         self._rows = {part: rows[part] for part in PARTS if len(rows.get(part, ()))}
         self._bounds, starts = store.blocks.bounds, store.index.starts
         self._first_blocks = self._bounds.searchsorted(starts)
@@ -52,18 +54,19 @@ class Packer:
         }
 
     def summary(self) -> Entry:
-        """It has the key of each file's job, and no array with a value for each row or pack.
+        """The merged results, without any array that grows with the rows or the packs.
 
-        `blocks` come part after part, with their number, first pack in the file, and count.
+        `jobs` has the key of each file's job. `blocks` has, for one split after another, each
+        block's number, its first pack within its file, and its count of packs.
         """
         return self.index.remember("packs", self._settings, self._merged)
 
     def tokens(self) -> Indices:
-        """The real tokens in each pack."""
+        """The number of tokens in each pack, without padding."""
 
-        def build(draft: Draft) -> dict[str, Any]:
+        def build(draft: Draft) -> dict[str, object]:
             for part in self._rows:
-                for result in self.index.home.map(self._result, self._files_of(part)):
+                for result in self.index.folder.map(self._result, self._files_of(part)):
                     pieces, members = _of_part(result, part)[:2]
                     if len(members):
                         firsts = members.cumsum() - members
@@ -78,12 +81,12 @@ class Packer:
         """The row, start and length of each piece of one of a file's packs."""
 
         def make() -> Indices:
-            """Where each pack's numbers start and the last one's end, and then those."""
-            result = self.index.home.read(f"files/{key}") or self._result(shard)
+            """A flat array: the bounds of each pack's numbers in it, and then those numbers."""
+            result = self.index.folder.read(f"files/{key}") or self._result(shard)
             ends = np.r_[0, result.arrays["members"].cumsum(dtype=np.int64)]
             return np.r_[len(ends) + 3 * ends, result.arrays["pieces"].ravel()]
 
-        numbers = partial(self.index.home.numbers, key, make)
+        numbers = partial(self.index.folder.numbers, key, make)
         pieces = numbers(*numbers(pack, pack + 2).tolist()).reshape(-1, 3)
         return pieces + np.array([self.index.starts[shard], 0, 0])
 
@@ -100,38 +103,38 @@ class Packer:
             sides[own] = PARTS.index(part)
         bounds = self._bounds[self._first_blocks[shard] : self._first_blocks[shard + 1] + 1] - first
         tokens = key_of(self._outliner.key, scan.path_cells)
+        file, content, zipped = scan.file, index.content(shard), zlib.compress(sides.tobytes(), 1)
         return PackJob(
-            *(scan.file, index.content(shard), tokens, scan.key, bounds.tolist()),
-            *(zlib.compress(sides.tobytes(), 1), self.rules, index.home),
+            file, content, tokens, scan.key, bounds.tolist(), zipped, self.rules, index.folder
         )
 
     def _result(self, shard: int) -> Entry:
         """A file's packs. If they have been lost, its outlines may have been too."""
-        home, job = self.index.home, self._job(shard)
-        if result := home.read(f"files/{job.key}"):
+        folder, job = self.index.folder, self._job(shard)
+        if result := folder.read(f"files/{job.key}"):
             return result
-        home.result(self._indexer.job(shard, self._outliner))
-        return home.result(job)
+        folder.result(self._indexer.job(shard, self._outliner))
+        return folder.result(job)
 
-    def _merged(self, draft: Draft) -> dict[str, Any]:
-        home, option = self.index.home, self.rules.option
+    def _merged(self, draft: Draft) -> dict[str, object]:
+        folder, option = self.index.folder, self.rules.option
         shards = sorted({shard for part in self._rows for shard in self._files_of(part)})
         jobs = {shard: self._job(shard) for shard in shards}
-        missing = home.missing(jobs.values())
+        missing = folder.missing(jobs.values())
         keys = {job.key for job in missing}
         unpacked = [self._indexer.job(n, self._outliner) for n in shards if jobs[n].key in keys]
         self._indexer.require("Tokenising", unpacked)
-        home.run("Packing", missing)
+        folder.run("Packing", missing)
         every = (jobs[n].key if n in jobs else "" for n in range(len(self.index.shards.files)))
         draft.save("jobs", np.array(list(every), "S"))
 
         def result_of(shard: int) -> Entry:
-            return home.read(f"files/{jobs[shard].key}") or self._result(shard)
+            return folder.read(f"files/{jobs[shard].key}") or self._result(shard)
 
         counts, digest, corrected = {}, hashlib.sha256(), False
         for part, own in self._rows.items():
             total, shards = Counter[str](), self._files_of(part)
-            for shard, result in zip(shards, home.map(result_of, shards)):
+            for shard, result in zip(shards, folder.map(result_of, shards)):
                 total.update(result.meta[part])
                 pieces, members, blocks = _of_part(result, part)
                 draft.append("blocks", blocks + np.array([self._first_blocks[shard], 0, 0]))
@@ -157,7 +160,7 @@ class Packer:
 
 
 def _of_part(result: Entry, part: str) -> tuple[Indices, Indices, Indices]:
-    """A file's pieces and members; and its blocks with their first packs and counts."""
+    """One split's share of the `pieces`, `members` and `blocks` of a `PackJob`'s result."""
     sides, numbers, counts = result.arrays["blocks"].T
     members, is_own = result.arrays["members"], sides == PARTS.index(part)
     first = counts[sides < PARTS.index(part)].sum()
@@ -166,13 +169,14 @@ def _of_part(result: Entry, part: str) -> tuple[Indices, Indices, Indices]:
     return pieces, own, np.stack([numbers, counts.cumsum() - counts, counts], axis=1)[is_own]
 
 
-def _ranges(counts: dict[str, Any]) -> dict[str, RowSet]:
-    ends = accumulate(each["packs"] for each in counts.values())
-    return {part: RowSet(end - counts[part]["packs"], end) for part, end in zip(counts, ends)}
+def _ranges(counts: Mapping[str, Mapping[str, float]]) -> dict[str, RowSet]:
+    """The numbers of each split's packs."""
+    ends = accumulate(int(each["packs"]) for each in counts.values())
+    return {part: RowSet(end - int(counts[part]["packs"]), end) for part, end in zip(counts, ends)}
 
 
 def _digest_as_array(rows: RowSet) -> str:
-    """Saved state knows a split of packs by this."""
+    """The digest that these rows would have as an array. Checkpoints hold it."""
     digest = hashlib.sha256()
     for start in range(rows.start, rows.stop, _AT_ONCE):
         digest.update(np.arange(start, min(start + _AT_ONCE, rows.stop), dtype="<i8").data)
@@ -180,7 +184,7 @@ def _digest_as_array(rows: RowSet) -> str:
 
 
 class ShardPacks(Regrouped, FarRows):
-    """`summary` is the packer's. Which samples a pack has is looked up when it is read."""
+    """The dataset of packs. Which rows a pack has is looked up when it is read."""
 
     def __init__(
         self, documents: ShardSamples, packer: Packer, summary: Entry, pad_id: int
@@ -193,7 +197,7 @@ class ShardPacks(Regrouped, FarRows):
         blocks = documents.placement.blocks.taken(self._sources, counts)
         self.placement = documents.placement._replace(blocks=blocks)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> dict[str, Sample]:
         pieces = self._pieces_of(index)
         cut = [(self._documents[row], slice(at, at + n)) for row, at, n in pieces.tolist()]
         lengths = pieces[:, 2]
@@ -216,7 +220,7 @@ class ShardPacks(Regrouped, FarRows):
         return BlockPrefetcher(self._documents.store, share, self._first_documents)
 
     def _first_documents(self, rows: Any) -> Any:
-        """Of the block that each of these packs is made from."""
+        """The first row of the block that each of these packs is made from."""
         return self._documents.placement.blocks.bounds[
             self._sources[self.placement.blocks.of(rows)]
         ]
@@ -230,7 +234,7 @@ class ShardPacks(Regrouped, FarRows):
 
 
 class _PackTokens:
-    """Stands for the array of each pack's tokens, which is made only if it is looked into."""
+    """A lazy array of the number of tokens in each pack."""
 
     def __init__(self, packer: Packer, size: int) -> None:
         self._packer, self._size = packer, size
@@ -250,11 +254,10 @@ class _PackTokens:
 
 
 def pack_shards(packer: Packer, documents: ShardSamples, spec: FieldSpec) -> Groups:
+    """The packs of all splits, as a reader whose rows are packs."""
     summary = packer.summary()
-    dataset, counts = (
-        ShardPacks(documents, packer, summary, int(spec.pad or 0)),
-        summary.meta["counts"],
-    )
+    counts = summary.meta["counts"]
+    dataset = ShardPacks(documents, packer, summary, int(spec.pad or 0))
     fields, notes = packs.pack_fields(spec, dataset.width), packs.pack_notes(counts, dataset.width)
     parts: dict[str, Any] = dict.fromkeys(PARTS, np.arange(0)) | _ranges(counts)
     for part, digest in summary.meta["ranges"].items():

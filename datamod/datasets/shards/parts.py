@@ -31,18 +31,21 @@ def part_column(index: ShardIndex, taken: Collection[str | None]) -> str | None:
 
 
 def parts_by_file(index: ShardIndex) -> dict[str, Any]:
+    """The rows of each split, by the files that they lie in."""
     counts = np.diff(index.starts)
-    sizes = [int(counts[np.equal(index.shards.homes, part)].sum()) for part in PARTS]
+    sizes = [int(counts[np.equal(index.shards.part_names, part)].sum()) for part in PARTS]
     spans = pairwise(np.cumsum([0, *sizes]).tolist())
-    return {part: RowSet(*span) for part, span in zip(PARTS, spans) if part in index.shards.homes}
+    return {
+        part: RowSet(*span) for part, span in zip(PARTS, spans) if part in index.shards.part_names
+    }
 
 
 def parts_by_column(index: ShardIndex, name: str) -> dict[str, Any] | None:
-    """None if the column says only what the files' names do."""
-    homes = np.array(list(map(PARTS.index, index.shards.homes)), np.int8)
+    """The rows of each split, by the column `name`. None if the files' names say the same."""
+    of_shards = np.array(list(map(PARTS.index, index.shards.part_names)), np.int8)
     places, moves = np.empty(len(index), np.int8), False
     for start, stop in index.spans():
-        of_files = homes[index.shard_of(np.arange(start, stop))]
+        of_files = of_shards[index.shard_of(np.arange(start, stop))]
         encoded = index.texts(name, start, stop).dictionary_encode()
         places[start:stop] = parts_of_rows(
             name,

@@ -1,11 +1,12 @@
-"""Deciding the blocks, and whether they go through the cache."""
+"""Chooses the block size of shards, and whether their blocks go through the cache."""
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from datamod.aliases import State
 from datamod.config.schema.files.shards import as_bytes
 from datamod.datasets.shards import blocks
 from datamod.datasets.shards.index import ShardIndex
@@ -24,13 +25,18 @@ def place(
     is_parsed: bool,
     is_table: bool,
     option: "ShardsOptions",
-    saved: Any,
-) -> tuple[blocks.Placement, dict[str, Any]]:
-    """Also what decides the order, which is `saved` so that a resume may have another limit."""
+    saved: State | None,
+) -> tuple[blocks.Placement, State]:
+    """The placement for reading these columns, and the choices that decide the order of rows.
+
+    A checkpoint keeps those choices and gives them back as `saved`, so that a run resumed with
+    another cache limit keeps its order. `is_parsed` says that the cache holds parsed values, and
+    `is_table` that those are a few bytes for each column.
+    """
     shards, limit = index.shards, as_bytes(option.cache_limit)
     total = sum(file.size or 0 for file in shards.files)
     # None marks what release 0.1 did otherwise. Its runs go on so, also with other data.
-    order: dict[str, Any] = {key: None for key, value in (saved or {}).items() if value is None}
+    order: State = {key: None for key, value in (saved or {}).items() if value is None}
     order |= saved if saved and saved["bytes"] == total else {"bytes": total, "limit": limit}
     row_bytes = 8 + sum(28 if index.layout.kinds[name] == "date" else 4 for name in columns)
     if shards.format == "parquet":

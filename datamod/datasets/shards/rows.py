@@ -1,4 +1,4 @@
-"""Rows that lie in tar, Parquet or JSON Lines files, and are read a block at a time."""
+"""`ShardRows`: the `Rows` of `dataset=shards`, on which `presets/shards.py` opens the fields."""
 
 import hashlib
 import json
@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike
 
-from datamod.aliases import State
+from datamod.aliases import Cell, State
 from datamod.config.schema.files.packing import PackingOptions
-from datamod.datasets.cache import Draft, Entry
+from datamod.datasets.cache import Build, Draft, Entry
 from datamod.datasets.column_names import listed
 from datamod.datasets.fields.traits import HasTokens
 from datamod.datasets.reader import DatasetReader, FieldSpec, ReadContext, RowPlace
@@ -43,10 +44,10 @@ from datamod.datasets.shards.columns import (
     value_hashes,
 )
 from datamod.datasets.shards.fetch.block_cache import BlockCache
-from datamod.datasets.shards.fetch.records import Cells, RowCodec
+from datamod.datasets.shards.fetch.records import RowCodec
 from datamod.datasets.shards.fetch.store import ShardStore
 from datamod.datasets.shards.files import SHARD, find_shards
-from datamod.datasets.shards.formats.base import SCALARS, SKIPPING, CellKind
+from datamod.datasets.shards.formats.base import SCALARS, SKIPPING, CellKind, Cells
 from datamod.datasets.shards.index import ShardIndex
 from datamod.datasets.shards.keys import by_hash
 from datamod.datasets.shards.layout import ShardNames
@@ -76,14 +77,15 @@ _SHORT_CELL = 256  # bytes, on average; a pass takes longer ones from the files,
 
 
 class ShardRows(Rows):
-    """`wanted` tells the columns that the index should keep, and `saved` is a checkpoint's state.
+    """Rows in tar, Parquet or JSON Lines files. Making them lists and indexes the files.
 
+    `wanted` tells the columns that the index should keep, and `saved` is a checkpoint's state.
     `try_on` opens any fields of tokens on the first rows, to learn what the scans should parse.
-    Call `settle` once the fields are open.
+    Call `settle` once the fields are open. The methods without a docstring are described in `Rows`.
     """
 
     names: ShardNames
-    unused: Any = ()  # the rows that are in no split, and so need no key
+    unused: ArrayLike = ()  # the rows that are in no split, and so need no key
 
     def __init__(
         self,
@@ -169,9 +171,9 @@ class ShardRows(Rows):
                 scan = self._indexer.job(shard, outliner)
                 own = zlib.compress(marks(start, stop).data, 1)
                 jobs[start] = TallyJob(scan, index.content(shard), outliner, kind, own)
-        index.home.run("Fitting to", index.home.missing(jobs.values()))
+        index.folder.run("Fitting to", index.folder.missing(jobs.values()))
         tally = kind()
-        for start, result in zip(jobs, index.home.map(index.home.result, jobs.values())):
+        for start, result in zip(jobs, index.folder.map(index.folder.result, jobs.values())):
             tally.join(start, result)
             if tally.is_full:
                 break
@@ -212,19 +214,15 @@ class ShardRows(Rows):
         return ShardColumn(self.size, read, column)  # type: ignore[return-value]
 
     def probes(self, rows: Indices | range, count: int) -> list[int]:
-        chosen, store = (
-            np.array(super().probes(rows, min(count, _MOST_PROBES))),
-            self._reader.cell_store,
-        )
+        store = self._reader.cell_store
+        chosen = np.array(super().probes(rows, min(count, _MOST_PROBES)))
         if store.cache is not None and len(chosen):
             found = np.unique(of_rows := store.blocks.of(chosen))
             most = max(int(_PROBED_BYTES / store.blocks.stored.mean()), 2)
             chosen = chosen[np.isin(of_rows, found[spread(len(found), most)])]
-        return chosen.tolist()  # type: ignore[no-any-return]
+        return chosen.tolist()
 
-    def remember(
-        self, kind: str, settings: dict[str, Any], build: Callable[[Draft], dict[str, Any]]
-    ) -> Entry:
+    def remember(self, kind: str, settings: Mapping[str, object], build: Build) -> Entry:
         return self.index.remember(kind, settings, build)
 
     def holds_numbers(self, name: str) -> bool:
@@ -267,7 +265,7 @@ class ShardRows(Rows):
 
     def fingerprint(self) -> Iterator[bytes]:
         yield self.index.meta["identity"].encode()
-        yield json.dumps([self.index.shards.homes, self.index.shards.partitions]).encode()
+        yield json.dumps([self.index.shards.part_names, self.index.shards.partitions]).encode()
 
     def first_digest(self) -> bytes:
         """The fingerprint that release 0.1 gave these files."""
@@ -288,15 +286,17 @@ class ShardRows(Rows):
         return typed_stretches(name, cells, self.size, self.where)
 
     def _cells(self, index: ShardIndex, name: str, start: int, stop: int) -> pa.Array:
-        """Of an indexed column. Classes come by their names."""
+        """Some rows of an indexed column, with class numbers as their names."""
         values = from_texts(index.texts(name, start, stop), index.layout.kinds[name])
         if not (classes := index.meta["classes"].get(name)):
             return values
         codes = values.fill_null(-1).to_numpy()
         return pa.array(classes).take(pa.array(codes, mask=codes < 0))
 
-    def hash_split(self, rows: RowSet, by: Any, shares: Mapping[str, float], seed: int) -> Parts:
-        """By default a row's key is its file's name and its place there. The index keeps those."""
+    def hash_split(
+        self, rows: RowSet, by: str | None, shares: Mapping[str, float], seed: int
+    ) -> Parts:
+        """The splits by the hash of the column `by`, or else of the file's name and row number."""
         if by is not None:
             index, by = self._having("split.by", by)
             if by != SHARD or by not in index.layout.partitions:
@@ -304,7 +304,7 @@ class ShardRows(Rows):
                 hashes = value_hashes(index, "split.by", by, self.unused, tidy)
                 return by_hash(rows, hashes, shares, seed)
 
-        def build(draft: Draft) -> dict[str, Any]:
+        def build(draft: Draft) -> dict[str, object]:
             hashes = place_hashes(self.index, by_file=by is not None)
             parts: dict[str, Any] = by_hash(rows, hashes, shares, seed)
             for part, own in parts.items():
@@ -314,20 +314,20 @@ class ShardRows(Rows):
         settings = {"rows": rows.digest, "by": by, "shares": dict(shares), "seed": seed}
         found = self.remember("split", settings, build).arrays.items()
         sets: Any = {part: RowSet(rows.start, rows.stop, np.asarray(bits)) for part, bits in found}
-        return sets  # type: ignore[no-any-return]
+        return sets
 
     def readable(self, row: int) -> dict[str, str]:
         cells = {n: str(self.index.texts(n, row, row + 1)[0]) for n in self.index.meta["columns"]}
         return {"place": self.where(row)} | cells
 
-    def places(self) -> dict[str, Sequence[Any]]:
+    def places(self) -> dict[str, Sequence[Cell]]:
         index, counts = self.index, np.diff(self.index.starts)
         files = np.array(index.shards.names, object).repeat(counts).tolist()
         own = np.arange(self.size) - index.starts[:-1].repeat(counts)
         return {"file": files, "file_row": (own + 1).tolist()}
 
     def places_of(self, rows: Indices) -> list[RowPlace]:
-        """With a tar's keys, unless blocks would have to be fetched for them."""
+        """Each row's file and number, and its key in a tar unless that needs a fetch."""
         index, store, places = self.index, self._reader.cell_store, []
         for row in rows.tolist():
             shard = int(index.shard_of(row))
@@ -351,6 +351,7 @@ class ShardRows(Rows):
         return self._indexer.with_columns(self.index, [stored]), stored
 
     def _obey_part_column(self, context: ReadContext) -> str | None:
+        """Takes the splits from a column such as `split` if there is one, and returns its name."""
         option = self._option
         taken = map(self.names.get, (option.label, *listed(option.drop), *context.reserved))
         name = part_column(self.index, {self.names.stored(each) for each in taken if each})
@@ -360,19 +361,20 @@ class ShardRows(Rows):
         return name
 
     def _of_one_kind(self, columns: list[str]) -> list[str]:
-        """Their names in the index. Refuses a column that no one Arrow type would hold."""
+        """The columns' names in the index. Refuses one that no single Arrow type would hold."""
         stored = list(map(self.names.stored, columns))
         if mixed := [name for name in stored if self.kind(name) == "mixed"]:
             raise self.index.mixed_fault(mixed[0])
         return stored
 
     def _keep(self, name: str) -> str:
+        """Has a column's cells kept unparsed in the cache, and returns its name in the index."""
         if (column := self.names.stored(name)) not in self._kept:
             self._kept.append(column)
         return column
 
     def _index_with(self, stored: list[str]) -> ShardIndex | None:
-        """One that has these columns, unless a pass should take them from the files."""
+        """An index that has these columns, or None if a pass should read them from the files."""
         index, first = self.index, stored[0]
         if len(stored) == 1 and first in index.meta["classes"] and self.kind(first) == "integer":
             return self._indexer.with_columns(index, stored)
@@ -412,7 +414,7 @@ class ShardRows(Rows):
             for shard, job in enumerate(self._indexer.jobs(outliner)):
                 if job.key in left:
                     own = store.blocks.bounds[firsts[shard] : firsts[shard + 1] + 1] - starts[shard]
-                    outlines = outlines_in(self.index.home.result(job))
+                    outlines = outlines_in(self.index.folder.result(job))
                     values = spare_blocks(spare, job.key, outlines, own.tolist(), *self._sole)
                     for block, each in enumerate(values, firsts[shard]):
                         store.keep(block, each)
@@ -422,7 +424,7 @@ class ShardRows(Rows):
         values = [from_cells(cells[self.names.stored(n)], self.kind(n)) for n in parser.columns]
         return parser.parse(self._sheet(parser.columns, values, first))
 
-    def _sheet(self, names: list[str], values: list[Any], first: int) -> Sheet:
+    def _sheet(self, names: list[str], values: list[pa.Array], first: int) -> Sheet:
         classes = self.index.meta["classes"]
         return sheet_of(names, values, classes, lambda row: self.where(first + row))
 
@@ -435,7 +437,7 @@ class ShardRows(Rows):
         return values
 
     def _store(self, columns: Iterable[str], cut: blocks.Blocks) -> ShardStore:
-        """One that reads these columns past the cache."""
+        """A store that reads these columns without the cache."""
         names = list(dict.fromkeys(map(self.names.stored, columns)))
         self.index.require_one_meaning(names)
         return ShardStore(self.index, cut, self._storage, names)
@@ -446,7 +448,7 @@ class ShardRows(Rows):
         parsers: list[tuple[Parser, State]],
         placement: blocks.Placement | None,
     ) -> ShardStore:
-        """One that gives rows. Without a `placement`, it uses the cache only where it must."""
+        """A store that serves rows. Without a `placement`, it uses the cache only where it must."""
         shards, order = self.index.shards, self._order or {}
         if is_probing := placement is None:
             placement, order = place(self.index, kept, False, False, self._option, order)
@@ -473,7 +475,7 @@ class ShardRows(Rows):
 
 
 class _FirstRows(ShardRows):
-    """Rows that have only their columns. A field that asks for a pass ends with `Foreseen`."""
+    """The rows of the trial in `pilot.py`. A field that asks for a pass raises `Foreseen`."""
 
     def __init__(self, index: ShardIndex, indexer: Indexer, made: dict[str, Any]) -> None:
         self.index, self._indexer, self.size, self.part_column = index, indexer, 1, None
@@ -484,7 +486,7 @@ class _FirstRows(ShardRows):
         self._made[key] = made = super().once(key, make)
         return made
 
-    def remember(self, kind: str, settings: dict[str, Any], build: Any) -> Entry:
+    def remember(self, kind: str, settings: Mapping[str, object], build: Any) -> Entry:
         return Entry({}, build(None))
 
     def outlined(self, parser: Parser) -> Iterator[Block]:

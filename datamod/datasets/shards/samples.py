@@ -1,12 +1,12 @@
-"""The samples of shards, whose values are read a row at a time."""
+"""The dataset that shards give to the loader. It reads each sample when it is asked for."""
 
 import os
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 
+from datamod.aliases import Cell, Sample
 from datamod.datasets.fields.traits import HasTokens
 from datamod.datasets.rows.base import Media, NamedBytes
 from datamod.datasets.samples import Lazy, SampleColumn, Samples
@@ -20,21 +20,25 @@ from datamod.sources.containers import own_copy
 from datamod.sources.views import FarRows
 
 _NUMBERS = {"integer": int, "float": float}
-# What is left of the row that a thread read last. In the dataset, it would count as a change of it.
+# The unused cells of each thread's last row. Kept in the dataset, they would restart the workers.
 _last = threading.local()
 
 
 class RowReader:
-    """Hands out a row's cells and values one by one, from one read of its record."""
+    """Serves a row's cells to the fields one by one, and reads the row's record only once."""
 
     store: ShardStore  # of the parsed values
     cell_store: ShardStore  # the same one, unless the cells are read where they lie
 
-    def value(self, row: int, name: str) -> Any:
+    def value(self, row: int, name: str) -> Sample:
+        """One parsed value of a row."""
         values = _left(self.store, row).get(VALUES, ())
         return (values if name in values else _read(self.store, row)[VALUES]).pop(name)
 
-    def converted(self, convert: Callable[[Any], Any], kind: str, row: int, name: str) -> Any:
+    def converted(
+        self, convert: Callable[[Cell], Sample], kind: str, row: int, name: str
+    ) -> Sample:
+        """One cell of a row, after `convert`."""
         cell = self._cell(row, name)
         try:
             is_spelled = isinstance(cell, str) and kind in _NUMBERS  # as in a tar's .cls
@@ -44,6 +48,7 @@ class RowReader:
             raise self.cell_store.bad_row(row, f"its {name} {found}".rstrip(".")) from None
 
     def media(self, root: str | None, row: int, name: str) -> Media:
+        """The file in a cell: its bytes, or its path from `root` or from the shard's folder."""
         cell, index = self._cell(row, name), self.cell_store.index
         if isinstance(cell, bytes):
             key = _last.record.get("key")
@@ -53,7 +58,7 @@ class RowReader:
         beside = os.path.dirname(index.shards.files[index.shard_of(row)].url)
         return os.path.join(beside if root is None else stored_path(root), cell)
 
-    def _cell(self, row: int, name: str) -> Any:
+    def _cell(self, row: int, name: str) -> Cell:
         record = _left(self.cell_store, row)
         return (record if name in record else _read(self.cell_store, row)).pop(name)
 
@@ -69,26 +74,32 @@ def _read(store: ShardStore, row: int) -> ShardRecord:
 
 
 class ShardColumn(Lazy):
-    """`read` gives the value that has this name in a row. `tokens` is a field of tokens."""
+    """A lazy column whose item is `read(row, name)`. `tokens` is its field, if that has tokens."""
 
     def __init__(
-        self, size: int, read: Callable[[int, str], Any], name: str, tokens: HasTokens | None = None
+        self,
+        size: int,
+        read: Callable[[int, str], Sample],
+        name: str,
+        tokens: HasTokens | None = None,
     ) -> None:
         self._size, self._read, self._name, self._tokens = size, read, name, tokens
 
     @property
     def lengths(self) -> np.ndarray | None:  # type: ignore[override]
-        """The first call may take a pass over the data."""
+        """The number of tokens in each row. The first call may take a pass over the data."""
         return self._tokens.lengths() if self._tokens else None
 
     def __len__(self) -> int:
         return self._size
 
-    def __getitem__(self, row: int) -> Any:
+    def __getitem__(self, row: int) -> Sample:
         return self._read(row, self._name)
 
 
 class ShardSamples(Samples, FarRows):
+    """The samples of shards, with the blocks and the prefetcher that the loader asks for."""
+
     worker_safe = True
 
     def __init__(
@@ -97,7 +108,7 @@ class ShardSamples(Samples, FarRows):
         super().__init__(columns)
         self.store, self.placement = store, placement
 
-    def value(self, name: str, row: int) -> Any:
+    def value(self, name: str, row: int) -> Sample:
         column = self.columns[name]
         if isinstance(column, Lazy):
             return super().value(name, row)

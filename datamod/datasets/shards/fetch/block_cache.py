@@ -18,12 +18,11 @@ from typing import BinaryIO, NamedTuple
 
 from filelock import FileLock
 
-from datamod.datasets.cache.places import has_ended, show_size
-from datamod.datasets.remote.storage import DISK_FULL
+from datamod.datasets.cache.places import DISK_FULL, has_ended, show_size
 from datamod.datasets.shards.fetch import framing
 from datamod.errors import StorageError
 
-_STRIPES = 512  # of the blocks' locks
+_STRIPES = 512  # lock files, which the blocks share by a hash
 _POLL = 0.002  # seconds
 _FREED_SHARE = 1 / 16  # of the limit, so that the folder is seldom looked through
 _LATEST = 2**30  # seconds, and before any file's own time
@@ -31,26 +30,32 @@ _STALE = 3600  # seconds after which a reader's claims are taken for those of a 
 
 
 class BlockContent(NamedTuple):
+    """The bytes of a block that is about to be cached, and their total size."""
+
     size: int
     chunks: Iterable[bytes | memoryview]
 
     @classmethod
     def of(cls, records: list[bytes]) -> "BlockContent":
-        """The records behind a table that finds and checks them."""
+        """The block of these records, preceded by the table that locates and checks them."""
         table = framing.table_of(records)
         return cls(len(table) + sum(map(len, records)), [table, *records])
 
 
 @dataclass(frozen=True)
 class BlockCache:
-    """`variant` tells apart blocks of the same data that are cut or decoded in other ways."""
+    """One dataset's blocks in a shared folder of at most `limit` bytes.
+
+    `variant` starts the file names, and tells apart blocks of the same data that are cut or decoded
+    in other ways.
+    """
 
     folder: Path
     limit: int
     variant: str
 
     def open(self, block: int, fetch: Callable[[], BlockContent]) -> BinaryIO:
-        """Of the processes that ask for a missing block, one fetches it and the others wait."""
+        """Opens a block. If it is missing, one process calls `fetch` while the others wait."""
         try:
             return self.open_cached(block)
         except FileNotFoundError:
@@ -68,7 +73,7 @@ class BlockCache:
 
     @contextmanager
     def writing(self, group: int) -> Iterator[Callable[[int, BlockContent], None]]:
-        """Gives one thread of the machine at a time a way to add the blocks of a group."""
+        """Locks a group of blocks for this thread, and yields a function that caches one."""
         lock = f"group-{zlib.crc32(self._name(group).encode()) % _STRIPES}"
         draft = self.folder / f"{lock}.draft"
         with self._refusing(), self._locked(lock):
@@ -82,22 +87,23 @@ class BlockCache:
             os.unlink(self._path(block))
 
     def trim(self) -> None:
-        """The limit may be lower than in the last run."""
+        """Evicts blocks down to the limit, which may be lower than in the last run."""
         with self._refusing(), self._locked("count"):
             self._note_used(self._evict(0))
 
     def claim(self, reader: Path, blocks: Sequence[int]) -> None:
-        """Blocks that a reader still needs go last; of those, the ones that it lists first."""
+        """Records the blocks that a reader still needs. They are evicted last, in this order."""
         with suppress(OSError):  # without it, a block may be fetched twice
             names = "\n".join(map(self._name, blocks))
             (draft := reader.with_suffix(".claiming")).write_text(names)
             draft.replace(reader)
 
     def new_reader(self) -> Path:
+        """A path for the file of one reader's claims."""
         return self.folder / f"{os.getpid()}-{uuid.uuid4().hex[:8]}.claims"
 
     def release(self, block: int) -> None:
-        """An epoch reads a block once, so the one that was finished last is needed last."""
+        """Marks a block to be evicted first: an epoch reads it once, so it is needed last."""
         with suppress(OSError):
             os.utime(self._path(block), (0, _LATEST - time.time() % _LATEST))
 
@@ -108,7 +114,7 @@ class BlockCache:
         return f"{self.folder}{os.sep}{self._name(block)}"
 
     def _write(self, block: int, draft: Path, content: BlockContent) -> BinaryIO:
-        """The draft is that of the lock which is held."""
+        """Writes a block by way of `draft`, whose lock the caller holds, and opens it."""
         draft.unlink(missing_ok=True)
         try:
             with self._reserved(draft, content.size) as file:
@@ -121,6 +127,7 @@ class BlockCache:
             raise
 
     def _reserved(self, draft: Path, size: int) -> BinaryIO:
+        """Opens `draft` for writing, once the cache has room for `size` more bytes."""
         if size > self.limit:
             raise StorageError(
                 f"dataset.cache_limit={show_size(self.limit)} is less than one block, of "
@@ -174,6 +181,7 @@ class BlockCache:
         return used
 
     def _size_unless_abandoned(self, draft: Path) -> int:
+        """A draft's size; or 0 if nobody holds its lock, in which case it is deleted."""
         try:
             with self._locked(draft.stem, waits=False):
                 draft.unlink()
@@ -214,6 +222,7 @@ class BlockCache:
 
 
 def _claims(reader: Path) -> list[str]:
+    """The names in a reader's file of claims. A dead reader's file is deleted."""
     process = int(reader.name.partition("-")[0])
     has_gone = process != os.getpid() and os.name == "posix" and has_ended(process)
     if has_gone or time.time() - reader.stat().st_mtime > _STALE:

@@ -19,18 +19,19 @@ _ENTRIES = struct.Struct("<2Q")
 
 
 def table_of(records: list[bytes]) -> bytes:
+    """The table of a block of these records."""
     sums = [zlib.crc32(record, _SEED) for record in records]
     return table_for(np.cumsum([0, *map(len, records)]), sums)
 
 
 def table_for(bounds: np.ndarray, sums: list[int]) -> bytes:
-    """Of records that lie end to end between these bounds, and have these checksums."""
+    """The table for records that lie end to end between `bounds` and have the checksums `sums`."""
     entries = (bounds - bounds[0] + 8 * len(bounds)) << _SUM_BITS | np.array([*sums, 0]) & _SUM_MASK
     return entries.astype("<u8").tobytes()
 
 
 def read_at(file: BinaryIO, size: int, start: int) -> bytes:
-    """In one call to the system, where it has such a call."""
+    """Reads `size` bytes at `start`, in one system call where there is `pread`."""
     if sys.platform != "win32":
         return os.pread(file.fileno(), size, start)
     file.seek(start)
@@ -38,7 +39,10 @@ def read_at(file: BinaryIO, size: int, start: int) -> bytes:
 
 
 def read_record(file: BinaryIO, number: int, limit: int, seed: int = _SEED) -> bytes | None:
-    """`limit` is a size that no block exceeds, and `seed` is where the checksums began."""
+    """One record of a block, or None if it is damaged.
+
+    `limit` is a size that no block exceeds, and `seed` is the checksums' initial value.
+    """
     if len(entries := read_at(file, _ENTRIES.size, 8 * number)) < _ENTRIES.size:
         return None
     own, following = _ENTRIES.unpack(entries)

@@ -23,7 +23,7 @@ _STREAMED_SHARE = 0.6  # of compressed files, where blocks that a stream has pas
 
 
 class ForkGate:
-    """A fork waits for the fetches under way, or a worker could inherit a library's held lock."""
+    """Makes a fork wait for running fetches, so that no worker inherits a library's held lock."""
 
     def __init__(self) -> None:
         self.reset()
@@ -59,15 +59,16 @@ if hasattr(os, "register_at_fork"):
 
 
 class Fetches:
-    """Blocks wait here and not in the pool, whose whole queue Python would work off at its exit."""
+    """A queue of blocks, and the threads that fetch them into the cache.
+
+    Blocks wait here and not in the pool, whose whole queue Python would work off at its exit.
+    """
 
     def __init__(self, store: ShardStore) -> None:
         # A fetch that fails here is made again, with all its retries, by the batch that needs it.
         storage = replace(store.storage, retries=min(store.storage.retries, 1), longest_wait=0)
-        self._store, self._idle = (
-            replace(store, storage=storage),
-            threading.Semaphore(store.threads),
-        )
+        self._store = replace(store, storage=storage)
+        self._idle = threading.Semaphore(store.threads)
         self._pool = ThreadPoolExecutor(store.threads, "datamod-prefetch")
         self._waiting: deque[int] = deque()
 
@@ -79,6 +80,7 @@ class Fetches:
             self._submit()
 
     def finish(self, block: int) -> None:
+        """Fetches a block now. A failure is left for the batch that needs the block to report."""
         with suppress(Exception):
             self._store.open(block).close()
 
@@ -101,9 +103,11 @@ class Fetches:
 
 
 class BlockPrefetcher:
-    """Serves one pass of one rank, which may claim `share` of the cache.
+    """Fetches the blocks of the coming batches, for one pass of one rank.
 
-    `to_rows` leads from the rows that are drawn to one of the store's in each one's block.
+    The loader calls `want` for coming steps, `release` for finished ones, and then `fetch`. The
+    rank may claim `share` of the cache. `to_rows` maps the drawn rows, which may be packs, to rows
+    of the store in the same blocks.
     """
 
     def __init__(
@@ -124,6 +128,10 @@ class BlockPrefetcher:
         self._finalizer = weakref.finalize(self, _end, os.getpid(), self._fetches, self._reader)
 
     def want(self, step: int, rows: Indices, is_due: bool) -> bool:
+        """Claims the blocks of a step's rows, and returns whether all had room.
+
+        Due ones always do.
+        """
         is_whole, self._due = True, step if self._due is None else self._due
         for block in dict.fromkeys(self._store.blocks.of(self._to_rows(rows)).tolist()):
             if block not in self._last_use:
@@ -140,6 +148,7 @@ class BlockPrefetcher:
         return is_whole
 
     def release(self, step: int) -> None:
+        """Gives up the blocks that no step after this one has wanted."""
         while self._last_use and next(iter(self._last_use.values())) <= step:
             block, _ = self._last_use.popitem(last=False)
             self._claimed -= self._sizes.item(block)
@@ -147,6 +156,7 @@ class BlockPrefetcher:
             self._has_news = True
 
     def fetch(self) -> None:
+        """Publishes the claims, and starts to fetch the newly wanted blocks."""
         if self._has_news or self._to_fetch:
             self._cache.claim(self._reader, list(self._last_use))
         self._fetches.add(block for block in self._to_fetch if not self._cache.has(block))

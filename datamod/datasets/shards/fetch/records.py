@@ -1,4 +1,7 @@
-"""Rows as the cache keeps them once they are decoded, so that one is read without the others."""
+"""The format of parsed rows in a cached block: a header, then one record of bytes for each row.
+
+So a worker can read one row without decoding the others.
+"""
 
 import json
 import math
@@ -11,12 +14,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from datamod.aliases import Sample
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.shards.fetch.cells import cell_bytes, cell_of
-from datamod.datasets.shards.formats.base import CellKind, ShardRecord
+from datamod.datasets.shards.formats.base import CellKind, Cells, ShardRecord
 from datamod.sources import ArrayDataset, Ragged
 
-Cells = Mapping[str, Any]  # a block's columns: Arrow's arrays, or lists
 VALUES = ""  # the key of the parsed fields' values in a record, which no column can have
 
 
@@ -32,13 +35,14 @@ class Part(NamedTuple):
 
 
 class BlockHeader(NamedTuple):
-    """What a block's records are made of. Each starts with the sizes that vary; -1 is a gap."""
+    """The parts of a block's records. A record starts with the sizes that vary; -1 is a gap."""
 
     parts: list[Part]
     sizes: struct.Struct
 
     def decode(self, record: bytes) -> ShardRecord:
-        values: dict[str, Any] = {}
+        """A record's cells by their columns, and its fields' values under the key `VALUES`."""
+        values: dict[str, Sample] = {}
         found: ShardRecord = {VALUES: values}
         sizes, at = iter(self.sizes.unpack_from(record)), self.sizes.size
         for outer, name, size, kind, stored, shape in self.parts:
@@ -55,6 +59,7 @@ class BlockHeader(NamedTuple):
 
 @lru_cache(1024)
 def header_of(content: bytes) -> BlockHeader:
+    """Parses the first record of a block."""
     parts = [Part(*each) for each in json.loads(content)]
     for place, part in enumerate(parts):
         if part.stored is not None:  # or NumPy would parse their names for every row
@@ -74,7 +79,7 @@ class RowCodec:
 
     kept: Mapping[str, CellKind]
     parse: Callable[[Cells, int], Mapping[str, SampleColumn]]
-    identity: Any
+    identity: object
 
     def encode(self, cells: Cells, values: Mapping[str, SampleColumn]) -> list[bytes]:
         """The header, and then a record for each row. `values` are what `parse` gives."""
@@ -91,7 +96,9 @@ class RowCodec:
         return records
 
 
-def _arrays(outer: str | None, columns: Mapping[str, Any]) -> Iterator[tuple[Part, list[Any]]]:
+def _arrays(
+    outer: str | None, columns: Mapping[str, Any]
+) -> Iterator[tuple[Part, Sequence[bytes | None]]]:
     """Each array's description, and its bytes in each row."""
     for name, column in columns.items():
         if isinstance(column, ArrayDataset):

@@ -1,4 +1,4 @@
-"""Reading one row: from its shard if that is on a disk, or else from its block in the cache."""
+"""Reads one row of shards: from its file if that is plain and local, or else from the cache."""
 
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,13 +16,14 @@ from datamod.datasets.samples import SampleColumn
 from datamod.datasets.shards.blocks import Blocks
 from datamod.datasets.shards.fetch import framing
 from datamod.datasets.shards.fetch.block_cache import BlockCache, BlockContent
-from datamod.datasets.shards.fetch.records import BlockHeader, Cells, RowCodec, header_of
+from datamod.datasets.shards.fetch.records import BlockHeader, RowCodec, header_of
 from datamod.datasets.shards.fetch.streams import unpack_block
 from datamod.datasets.shards.formats import parquet
 from datamod.datasets.shards.formats.base import (
     READ_AT_ONCE,
     SKIPPING,
     BadShardRow,
+    Cells,
     ShardRecord,
     codec_of,
     unpacked,
@@ -30,30 +31,23 @@ from datamod.datasets.shards.formats.base import (
 from datamod.datasets.shards.formats.streamed import STREAMED
 from datamod.datasets.shards.index import ShardIndex
 from datamod.errors import ConfigError, StorageError
-from datamod.indices import Indices
 from datamod.system.cpus import usable_cpus
 from datamod.system.progress import progress_bar
 
 T = TypeVar("T")
 _THREADS, _IN_FLIGHT_BYTES = 32, 128 << 20
-# Of the blocks that this process has read from. Most are one object.
+# The header of each block that this process has read from. Equal headers are one object.
 _headers: "WeakKeyDictionary[ShardStore, dict[int, BlockHeader]]" = WeakKeyDictionary()
-
-
-def _place_in(starts: Indices, row: int) -> tuple[int, int]:
-    """The shard or block that has the row, and the row's number within it."""
-    found = int(starts.searchsorted(row, "right")) - 1
-    return found, row - starts.item(found)
 
 
 @dataclass(frozen=True, eq=False)
 class ShardStore:
-    """It holds no file and no client, so any process or thread may use it.
+    """Reads rows and blocks. It holds no open file or client, so any process may use it.
 
     Attributes:
         names: the columns that are read.
-        codec: how blocks are decoded for the cache. Without one, they are kept as they come.
-        cache: None if every row can be read where it lies.
+        codec: how blocks are parsed for the cache. Without one, they are cached as they come.
+        cache: None if every row can be read straight from its file.
     """
 
     index: ShardIndex
@@ -64,18 +58,19 @@ class ShardStore:
     cache: BlockCache | None = None
 
     def record(self, row: int) -> ShardRecord:
+        """One row's cells and, with a codec, its parsed values."""
         if self.codec is None:
             cells = self._parsed(row, self.raw(row))
             return cells | self._folder_cells(row) if self._from_folders else cells
-        block, number = _place_in(self.blocks.bounds, row)
+        block, number = self._locate(row)
         if block not in (headers := _headers.setdefault(self, {})):
             headers[block] = header_of(self._record_in(block, 0))
         return headers[block].decode(self._record_in(block, 1 + number))
 
     def raw(self, row: int) -> bytes:
-        """Of a tar or JSON Lines file, and always the bytes that were indexed."""
+        """The bytes of one row of a tar or JSON Lines file, checked against the index."""
         if (cache := self.cache) is not None:
-            block, number = _place_in(self.blocks.bounds, row)
+            block, number = self._locate(row)
             # The table has the index's checksums. No row is empty, so an empty one is damage.
             return self._checked(
                 block, lambda file: framing.read_record(file, number, cache.limit, seed=0) or None
@@ -92,17 +87,18 @@ class ShardStore:
         return raw
 
     def open(self, block: int) -> BinaryIO:
+        """Opens a block in the cache, and fetches it first if it is missing."""
         assert self.cache is not None
         return self.cache.open(block, partial(self._fetch, block))
 
     def keep(self, block: int, values: Mapping[str, SampleColumn]) -> None:
-        """Caches a block that is only these values, which a pass has made anyway."""
+        """Caches a block of values that are at hand already, so that it need not be fetched."""
         cache, codec = self.cache, self.codec
         if cache is not None and codec is not None:
             cache.open(block, lambda: BlockContent.of(codec.encode({}, values))).close()
 
     def cells(self, block: int) -> Cells:
-        """A block's columns, past the cache."""
+        """A block's columns, read from its file and not from the cache."""
         index, (first, end) = self.index, self.blocks.bounds[block : block + 2].tolist()
         shard = index.shard_of(first)
         folders = {name: [cell] * (end - first) for name, cell in self._folder_cells(first).items()}
@@ -120,13 +116,13 @@ class ShardStore:
         return {name: [record.get(name) for record in records] for name in self.names} | folders
 
     def pass_over(self, title: str, work: Callable[[int], T], blocks: list[int]) -> Iterator[T]:
-        """`work` on each of the blocks, in parallel and with a progress bar."""
+        """Yields `work(block)` for each block in order, computed on threads with a progress bar."""
 
         def named(block: int) -> T:
             with self._blaming(block):
                 return work(block)
 
-        threads = self.threads if self.blocks.streams is None else 1  # so a stream has no way back
+        threads = self.threads if self.blocks.streams is None else 1  # streams only go forward
         with progress_bar(title, len(blocks)) as advance:
             for result in in_parallel(named, blocks, threads):
                 advance(1)
@@ -134,13 +130,13 @@ class ShardStore:
 
     @property
     def threads(self) -> int:
-        """For fetching. Each holds a block in memory."""
+        """How many blocks to fetch at once, as each is held in memory meanwhile."""
         useful = _THREADS if self.index.shards.is_remote else usable_cpus()
         copies = 1 if self.codec is None and self.blocks.groups is None else 8
         return max(min(useful, int(_IN_FLIGHT_BYTES / copies / self.blocks.stored.mean())), 2)
 
     def key(self, row: int) -> str | None:
-        """Of a tar's sample, unless the cache has only its decoded values."""
+        """The name of a tar's sample. None for other formats, and for parsed blocks."""
         if self.index.shards.format != "tar" or self.codec is not None:
             return None
         return str(STREAMED["tar"].parse(self.raw(row), ["key"])["key"])
@@ -148,6 +144,11 @@ class ShardStore:
     def bad_row(self, row: int, fault: object) -> BadShardRow:
         place = self.index.place(row, self.key(row))
         return BadShardRow(f"Cannot read {place}: {fault}.\n{SKIPPING}")
+
+    def _locate(self, row: int) -> tuple[int, int]:
+        """The block that has the row, and the row's number within it."""
+        block = int(self.blocks.bounds.searchsorted(row, "right")) - 1
+        return block, row - self.blocks.bounds.item(block)
 
     def _record_in(self, block: int, number: int) -> bytes:
         limit = self.cache.limit if self.cache else 0
@@ -165,21 +166,21 @@ class ShardStore:
 
     @property
     def _from_folders(self) -> list[str]:
-        """Not cached: a store that changes as it is read would dismiss the workers."""
+        """The columns that paths give. Not cached, as a changed dataset restarts the workers."""
         return [name for name in self.index.layout.partitions if name in self.names]
 
     def _folder_cells(self, row: int) -> ShardRecord:
-        cells = self.index.path_cells(self.index.shard_of(row))
+        cells = self.index.shards.path_cells(self.index.shard_of(row))
         return {name: cells.get(name) for name in self._from_folders}
 
     def _parsed(self, row: int, raw: bytes) -> ShardRecord:
         try:
-            return STREAMED[self.index.shards.format].parse(raw, self.names)  # type: ignore[no-any-return]
+            return STREAMED[self.index.shards.format].parse(raw, self.names)
         except ValueError as error:
             raise self.bad_row(row, error) from None
 
     def _parsed_or_gap(self, row: int, raw: bytes) -> ShardRecord:
-        """A line that is not JSON is in no split, as the index has met it."""
+        """A row's cells; or none for a bad row, which the index has kept out of every split."""
         try:
             return self._parsed(row, raw)
         except BadShardRow as error:
@@ -192,10 +193,8 @@ class ShardStore:
         if self.codec is None:
             offsets, crcs = self.index.extents(first, end)
             table = framing.table_for(np.array(offsets), crcs)
-            size, chunks = (
-                len(table) + offsets[-1] - offsets[0],
-                chain([table], self._chunks(block)),
-            )
+            size = len(table) + offsets[-1] - offsets[0]
+            chunks = chain([table], self._chunks(block))
             # Room is taken once it is here, unless it is too large to wait in memory.
             return BlockContent(size, list(chunks) if size <= 2 * READ_AT_ONCE else chunks)
         with self._blaming(block):
@@ -204,7 +203,7 @@ class ShardStore:
 
     @contextmanager
     def _blaming(self, block: int) -> Iterator[None]:
-        """Such a fault is never skipped, as it would take all the block's rows with it."""
+        """Names the block in an error, as a `StorageError`: skipping it would lose many rows."""
         try:
             yield
         except StorageError:
@@ -215,6 +214,7 @@ class ShardStore:
             raise StorageError(f"Cannot read the block from {place} on: {error}{way_out}") from None
 
     def _chunks(self, block: int) -> Iterator[bytes]:
+        """The unpacked bytes of a block of a tar or JSON Lines file."""
         first, end = self.blocks.bounds[block : block + 2].tolist()
         shard = self.index.shard_of(first)
         file, offsets = self.index.shards.files[shard], self.index.extents(first, end)[0]
@@ -236,7 +236,7 @@ class ShardStore:
     def _changed(self, shard: int) -> StorageError:
         file = self.index.shards.files[shard]
         self.storage.require_unchanged(file)  # which can say more
-        if self.index.home.url:
+        if self.index.folder.url:
             return StorageError(
                 f"{file.url} has changed since dataset.index was written.\nRestore it; or delete "
                 "the index, and start a new run."

@@ -8,7 +8,6 @@ import io
 import os
 import threading
 from dataclasses import replace
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -27,7 +26,7 @@ _SMALLEST_REQUEST = 1 << 16
 
 
 class _Stream:
-    """`at` counts the unpacked bytes behind it, and `ahead` is the size of its requests."""
+    """An open compressed file. `at` is its unpacked position, and `ahead` the size of a request."""
 
     def __init__(self, storage: Storage, file: StoredFile, ahead: int) -> None:
         self.file, self.at, self.packed = file, 0, RangedFile(storage, file)
@@ -39,12 +38,12 @@ class _Stream:
             for at in range(self.at, start, READ_AT_ONCE):
                 self._unpacked.read(min(READ_AT_ONCE, start - at))
             self.at = stop
-            return self._unpacked.read(stop - start)  # type: ignore[no-any-return]
+            return self._unpacked.read(stop - start)
         except OSError as error:
             raise damaged(self.file.url, str(error)) from None
 
 
-class _Resting:
+class _IdleStreams:
     """The streams that no thread is reading, by their dataset."""
 
     def __init__(self) -> None:
@@ -52,10 +51,10 @@ class _Resting:
 
     def reset(self) -> None:
         self._lock = threading.Lock()
-        self._streams: WeakKeyDictionary[Any, list[_Stream]] = WeakKeyDictionary()
+        self._streams: WeakKeyDictionary[ShardIndex, list[_Stream]] = WeakKeyDictionary()
 
     def take(self, index: ShardIndex, file: StoredFile, start: int) -> _Stream | None:
-        """The one that has the least to skip."""
+        """Removes and returns the file's stream that is nearest before `start`, if any."""
         with self._lock:
             own = self._streams.get(index, [])
             if not (behind := [each for each in own if each.file == file and each.at <= start]):
@@ -68,25 +67,23 @@ class _Resting:
             self._streams[index] = [*self._streams.get(index, []), stream][-_MOST_OPEN:]
 
 
-_resting = _Resting()
+_idle = _IdleStreams()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_resting.reset)
+    os.register_at_fork(after_in_child=_idle.reset)
 
 
 def unpack_block(
     index: ShardIndex, blocks: Blocks, block: int, storage: Storage, cache: BlockCache | None
 ) -> bytes:
-    """The block's bytes. Without a `cache`, ask for those of a file in ascending order."""
+    """The unpacked bytes of a block. Without a `cache`, ask for a file's blocks in order."""
     assert blocks.streams is not None
-    head, file = (
-        int(blocks.streams[block]),
-        index.shards.files[index.shard_of(blocks.bounds[block])],
-    )
+    head = int(blocks.streams[block])
+    file = index.shards.files[index.shard_of(blocks.bounds[block])]
     end = int(blocks.streams.searchsorted(head, "right"))
     starts = np.r_[0, blocks.stored[head:end].cumsum()]
 
     def resumed() -> _Stream:
-        stream = _resting.take(index, file, starts[block - head])
+        stream = _idle.take(index, file, starts[block - head])
         stream = stream or _Stream(storage, file, int(blocks.fetched[block]))
         stream.packed.storage = storage  # fetching ahead has fewer retries
         return stream
@@ -94,9 +91,14 @@ def unpack_block(
     def read(number: int) -> bytes:
         return stream.between(*starts[number - head :][:2].tolist())
 
+    def put_back() -> None:
+        if stream.at < starts[-1]:
+            _idle.put(index, stream)
+
     if cache is None:
         stream = resumed()
         content = read(block)
+        put_back()
     else:
         passed = replace(cache, variant=f"{cache.variant}-raw")
         with passed.writing(head) as write:
@@ -109,11 +111,8 @@ def unpack_block(
                     content = read(block)
                 elif not (cache.has(number) or passed.has(number)):
                     write(number, BlockContent.of([read(number)]))
-            if stream.at < starts[-1]:  # before the next thread looks for it
-                _resting.put(index, stream)
-            return content
-    if stream.at < starts[-1]:
-        _resting.put(index, stream)
+            put_back()  # inside the lock, before the next thread looks for it
+
     return content
 
 

@@ -1,14 +1,16 @@
-"""What the formats share."""
+"""The types and helpers that the tar, Parquet and JSON Lines formats share."""
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, BinaryIO, Literal, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
+from datamod.aliases import Cell
 from datamod.config.urls import split_query
+from datamod.datasets.cache import Entry
 from datamod.datasets.remote.clients import StoredFile
 from datamod.datasets.remote.storage import Storage
 from datamod.errors import ConfigError
@@ -20,7 +22,11 @@ CellKind = Literal[
     "array", "other", "mixed",
 ]  # fmt: skip
 SCALARS = ("text", "integer", "float", "boolean", "date")
-ShardRecord = dict[str, Any]  # one row's cells
+ShardRecord = dict[str, Cell]  # one row's cells
+CellColumn: TypeAlias = (
+    "pa.ChunkedArray | list[Cell]"  # a column of some rows; Arrow's from Parquet
+)
+Cells = Mapping[str, CellColumn]
 Wanted = Callable[[str], bool]  # whether the index keeps the values of the column of this name
 # The kinds of each column's values. It has none if all are gaps, and "list" stands for empty lists.
 Schema = dict[str, list[str]]
@@ -40,15 +46,17 @@ class BadShardRow(ConfigError):
 
 
 class Parsing(NamedTuple):
-    """What a scan does with the cells of some columns, as it has them at hand."""
+    """A request to parse some columns during a scan, so that the file is read only once."""
 
     names: list[str]
-    parse: Callable[[int, int, Any], Any]  # is given the first row's number, the count, the cells
+    parse: Callable[
+        [int, int, Cells], Entry
+    ]  # is given the first row's number, the count, the cells
     threads: int
 
 
 class Scanned(NamedTuple):
-    """One shard's share of the index."""
+    """What the scan of one shard has found."""
 
     rows: int
     arrays: dict[str, np.ndarray]
@@ -57,20 +65,22 @@ class Scanned(NamedTuple):
     checksums: np.ndarray  # one for each row, or for each row group
     classes: dict[str, list[str]]  # the names of a column's numbers
     faults: dict[str, str]  # of the first row that cannot be read: by its member, or else by ""
-    parsed: list[Any]  # what a `Parsing` has given for each stretch of rows
+    parsed: list[Entry]  # what a `Parsing` has given for each stretch of rows
 
 
 def format_of(url: str) -> str | None:
+    """The format that a file's extension names: tar, parquet, jsonl or None."""
     *_, inner, last = ["", *split_query(url)[0].lower().split(".")]
     return _FORMATS.get(last) or (_FORMATS.get(inner) if last in _CODECS else None)
 
 
 def codec_of(url: str) -> str | None:
+    """Arrow's name for the compression that a file's extension names, or None."""
     return _CODECS.get(split_query(url)[0].lower().rpartition(".")[2])
 
 
 class RangedFile(io.RawIOBase):
-    """Each read is a request, unless its bytes are among those that are `held` by their start."""
+    """A seekable file whose reads are range requests. `held` has fetched bytes by their start."""
 
     def __init__(self, storage: Storage, file: StoredFile, held: dict[int, bytes] | None = None):
         self.storage, self._file, self._held, self._at = storage, file, held or {}, 0
@@ -108,8 +118,10 @@ class RangedFile(io.RawIOBase):
 
 @contextmanager
 def unpacked(storage: Storage, file: StoredFile, ahead: int = READ_AT_ONCE) -> Iterator[BinaryIO]:
-    """The whole file from its start, without its compression."""
-    stream: Any = io.BufferedReader(RangedFile(storage, file), max(min(ahead, file.size or 0), 1))
+    """Opens a file for reading from its start, decompressed, `ahead` bytes to a request."""
+    stream: BinaryIO = io.BufferedReader(
+        RangedFile(storage, file), max(min(ahead, file.size or 0), 1)
+    )
     if codec := codec_of(file.url):
         stream = io.BufferedReader(pa.CompressedInputStream(stream, codec), 1 << 16)
     try:

@@ -1,15 +1,16 @@
-"""JSON Lines: an object on each line."""
+"""JSON Lines as a format of shards: each line is a JSON object, and one row."""
 
 import codecs
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import pyarrow as pa
 
+from datamod.aliases import Cell
 from datamod.datasets.shards.formats.base import MAX_ROW_BYTES, CellKind, ShardRecord, damaged
 from datamod.errors import ConfigError
 
@@ -19,7 +20,7 @@ _SPACE = b" \t\r\n\x1a"
 
 
 def rows(stream: BinaryIO, url: str) -> Iterator[bytes]:
-    """Each row's stretch of the file. Blank lines belong to the row after them."""
+    """The bytes of each row, with any blank lines before it."""
     blank, number = bytearray(), 0
     while line := stream.readline(MAX_ROW_BYTES):
         if not number:
@@ -41,13 +42,14 @@ def rows(stream: BinaryIO, url: str) -> Iterator[bytes]:
         blank.clear()
 
 
-def parse(raw: bytes, names: Iterable[str]) -> ShardRecord:
+def parse(raw: bytes, names: Sequence[str]) -> ShardRecord:
+    """The named cells of one row. Raises ValueError if it is not a JSON object."""
     record = _record(raw)
     return {name: record.get(name) for name in names}
 
 
 def survey(raw: bytes) -> tuple[ShardRecord, dict[str, str]]:
-    """All of a row's cells; or else why it cannot be read, under the key ""."""
+    """All of a row's cells, and its faults: why it cannot be read, under the empty key."""
     try:
         return _record(raw), {}
     except ValueError as error:
@@ -63,7 +65,7 @@ def kinds(records: Sequence[ShardRecord]) -> dict[str, set[str]]:
     return {name: _kinds(values) for name, values in columns.items()}
 
 
-def _kinds(values: list[Any]) -> set[str]:
+def _kinds(values: list[Cell]) -> set[str]:
     types = set(map(type, values)) - {type(None)}
     found: set[str] = {_KINDS.get(each, "other") for each in types - {list, str}}
     if list in types:

@@ -1,4 +1,7 @@
-"""Parquet: the footer says where everything is, and a row group's wanted columns are a block."""
+"""Parquet as a format of shards. A block is the wanted columns of one row group.
+
+Only the footer and the needed column chunks are requested from the storage.
+"""
 
 import json
 import zlib
@@ -12,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from datamod.config.urls import is_url
+from datamod.datasets.cache import Entry
 from datamod.datasets.fields.tokens.ids import is_list
 from datamod.datasets.remote.clients import StoredFile
 from datamod.datasets.remote.storage import Storage, changed, in_parallel
@@ -41,7 +45,10 @@ _THREADS = 8  # for the row groups of a remote file
 def scan(
     storage: Storage, file: StoredFile, wanted: Wanted, sums_all: bool, parsing: Parsing | None
 ) -> Scanned:
-    """A row group's checksum is of all or a little of it. Sizes are by row group and column."""
+    """Reads a file's footer and `wanted` columns, and a checksum of each row group.
+
+    The checksum covers all of the group if `sums_all`, and else a few kB of it.
+    """
     footer = _footer(storage, file)
     with _blaming(file):
         metadata = _metadata(footer)
@@ -62,14 +69,14 @@ def scan(
     firsts = np.cumsum([0, *(group.num_rows for group in groups)]).tolist()
     read = list(dict.fromkeys([*names, *(parsing.names if parsing else ())]))
 
-    def look(number: int) -> tuple[int, list[pa.Array], Any]:
+    def look(number: int) -> tuple[int, list[pa.Array], Entry | None]:
         start, stop = _summed(groups[number], sums_all)
         with _blaming(file):
             held = {start: storage.read(file, start, stop)}
             table = _read(storage, file, metadata, number, read, held) if read else {}
             texts = [column_as_text(table[name]) for name in names]
         cells = {name: table[name] for name in read}
-        parsed = parsing and parsing.parse(firsts[number], groups[number].num_rows, cells)
+        parsed = parsing.parse(firsts[number], groups[number].num_rows, cells) if parsing else None
         return zlib.crc32(held[start]), texts, parsed
 
     filled = [number for number, group in enumerate(groups) if group.num_rows]
@@ -89,7 +96,7 @@ def scan(
 
 
 def columns_of(storage: Storage, file: StoredFile) -> tuple[Schema, dict[str, list[str]]]:
-    """From the footer alone, as `_columns` gives them."""
+    """The kinds of a file's columns and any class names, read from its footer."""
     with _blaming(file):
         return _columns(_metadata(_footer(storage, file)).schema.to_arrow_schema())
 
@@ -110,8 +117,8 @@ def _columns(schema: pa.Schema) -> tuple[Schema, dict[str, list[str]]]:
     }
 
 
-def _summed(group: Any, is_whole: bool) -> tuple[int, int]:
-    """The bytes of a row group's checksum: one range, around the middle of its largest column."""
+def _summed(group: pq.RowGroupMetaData, is_whole: bool) -> tuple[int, int]:
+    """The byte range of a row group's checksum, around the middle of its largest column."""
     spans = [_span(group.column(leaf)) for leaf in range(group.num_columns)]
     first, end = min(spans)[0], max(spans)[1]
     size = end - first if is_whole else min(_LEAST_SUMMED, end - first)
@@ -120,7 +127,7 @@ def _summed(group: Any, is_whole: bool) -> tuple[int, int]:
     return start, start + size
 
 
-def _span(chunk: Any) -> tuple[int, int]:
+def _span(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
     start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
     return start, start + chunk.total_compressed_size
 
@@ -128,7 +135,7 @@ def _span(chunk: Any) -> tuple[int, int]:
 def read_group(
     storage: Storage, file: StoredFile, footer: Sequence[int], group: int, names: Sequence[str]
 ) -> pa.Table:
-    """`footer` is the length and the checksum that the index has for it."""
+    """The named columns of a row group. `footer` is the footer's indexed length and checksum."""
     try:
         with _blaming(file):
             return _read(storage, file, _known_metadata(storage, file, *footer), group, names, {})
@@ -137,7 +144,7 @@ def read_group(
 
 
 @lru_cache(_FOOTERS)
-def _known_metadata(storage: Storage, file: StoredFile, length: int, crc: int) -> Any:
+def _known_metadata(storage: Storage, file: StoredFile, length: int, crc: int) -> pq.FileMetaData:
     footer = storage.read(file, (file.size or 0) - length, file.size or 0)
     if zlib.crc32(footer) != crc:
         raise changed(file.url)
@@ -153,12 +160,12 @@ def _footer(storage: Storage, file: StoredFile) -> bytes:
     return storage.read(file, size - length, size)
 
 
-def _metadata(footer: bytes) -> Any:
+def _metadata(footer: bytes) -> pq.FileMetaData:
     return pq.read_metadata(pa.BufferReader(_MAGIC + footer))
 
 
-def _leaves(metadata: Any) -> dict[str, range]:
-    """Each column's own among those that are stored, of which a nested one has several."""
+def _leaves(metadata: pq.FileMetaData) -> dict[str, range]:
+    """The numbers of each column's chunks in a row group. A nested column has several."""
 
     def count(kind: pa.DataType) -> int:
         kind = getattr(kind, "storage_type", kind)
@@ -170,20 +177,20 @@ def _leaves(metadata: Any) -> dict[str, range]:
     return leaves
 
 
-def _decoded_size(chunk: Any) -> int:
-    """An estimate, as a dictionary hides how long its values are."""
+def _decoded_size(chunk: pq.ColumnChunkMetaData) -> int:
+    """An estimate of a chunk's decoded bytes, as a dictionary hides how long its values are."""
     return int(max(chunk.total_uncompressed_size, 4 * chunk.num_values))
 
 
 def _read(
     storage: Storage,
     file: StoredFile,
-    metadata: Any,
+    metadata: pq.FileMetaData,
     group: int,
     names: Sequence[str],
     held: dict[int, bytes],
 ) -> pa.Table:
-    """A column that the file lacks is all gaps. `held` are bytes that need not be fetched."""
+    """Reads columns of a row group, all null if the file lacks them. `held` is fetched already."""
     leaves, chunks = _leaves(metadata), metadata.row_group(group)
     present = [name for name in names if name in leaves]
     spans: list[list[int]] = []

@@ -1,15 +1,17 @@
-"""Indexing the formats that must be read through: where each row ends, and its checksum."""
+"""Scans the formats that have no footer, tar and JSON Lines, for each row's size and checksum."""
 
 import zlib
 from array import array
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from datamod.aliases import Cell
+from datamod.datasets.cache import Entry
 from datamod.datasets.remote.clients import StoredFile
 from datamod.datasets.remote.storage import Storage, in_parallel
 from datamod.datasets.shards.formats import lines, tar
@@ -23,7 +25,7 @@ from datamod.datasets.shards.formats.base import (
 from datamod.datasets.shards.keys import as_text, gaps
 from datamod.errors import StorageError
 
-STREAMED: dict[str, Any] = {"tar": tar, "jsonl": lines}
+STREAMED = {"tar": tar, "jsonl": lines}  # each has rows(), parse(), survey() and kinds()
 _ROWS_AT_ONCE = 1 << 9  # with more, the garbage collector takes longer than the parser
 _BYTES_AT_ONCE, _FIRST_BYTES = 4 << 20, 16 << 10
 
@@ -31,7 +33,7 @@ _BYTES_AT_ONCE, _FIRST_BYTES = 4 << 20, 16 << 10
 def scan(
     name: str, storage: Storage, file: StoredFile, wanted: Wanted, parsing: Parsing | None = None
 ) -> Scanned:
-    """Reads the file once, in bounded memory."""
+    """Reads a file of the format `name` once, in bounded memory."""
     reading, survey = STREAMED[name], _Survey(name, file.url, wanted)
     parsed = []
     with unpacked(storage, file) as stream:
@@ -45,7 +47,7 @@ def scan(
 
 
 def first_rows(name: str, storage: Storage, file: StoredFile) -> Scanned:
-    """Of a few rows only."""
+    """The scan of a file's first few kB."""
     survey = _Survey(name, file.url, lambda column: False)
     with unpacked(storage, file, _FIRST_BYTES) as stream:
         survey.add(next(_stretches(STREAMED[name].rows(stream, file.url), _FIRST_BYTES // 2), []))
@@ -59,7 +61,7 @@ class _SurveyedRows(NamedTuple):
 
 
 class _Survey:
-    """What a file's rows have shown so far."""
+    """Collects the sizes, checksums, kinds and wanted cells of a file's rows as they are read."""
 
     def __init__(self, format: str, url: str, wanted: Wanted) -> None:
         self._format, self._url, self._wanted = format, url, wanted
@@ -87,7 +89,7 @@ class _Survey:
             own.append(pa.array([_text(each.get(column)) for each in records], pa.large_string()))
         return _SurveyedRows(first, raws, records)
 
-    def scanned(self, parsed: list[Any]) -> Scanned:
+    def scanned(self, parsed: list[Entry]) -> Scanned:
         lengths, bad_rows = np.array(self._lengths, "<u4"), np.array(self._bad_rows, "<i8")
         arrays, checksums = {"lengths": lengths, "bad_rows": bad_rows}, np.array(self._crcs, "<u4")
         columns = {column: pa.concat_arrays(each) for column, each in self._chunks.items()}
@@ -97,6 +99,7 @@ class _Survey:
 
 
 def _stretches(rows: Iterator[bytes], most_bytes: int = _BYTES_AT_ONCE) -> Iterator[list[bytes]]:
+    """The rows in lists that are small enough to parse at once."""
     raws, size = [], 0
     for raw in rows:
         raws.append(raw)
@@ -107,8 +110,8 @@ def _stretches(rows: Iterator[bytes], most_bytes: int = _BYTES_AT_ONCE) -> Itera
         yield raws
 
 
-def _parsed(format: str, url: str, parsing: Parsing, stretch: _SurveyedRows) -> Any:
-    """A survey has all the cells of JSON Lines. A row that it could not read is all gaps."""
+def _parsed(format: str, url: str, parsing: Parsing, stretch: _SurveyedRows) -> Entry:
+    """Gives some rows to `parsing`. A tar's are decoded again, as the survey skips arrays."""
     first, raws, records = stretch
     for number, raw in enumerate(raws if format == "tar" else ()):
         try:
@@ -122,10 +125,10 @@ def _parsed(format: str, url: str, parsing: Parsing, stretch: _SurveyedRows) -> 
     return parsing.parse(first, len(records), cells)
 
 
-def _text(cell: Any) -> str:
+def _text(cell: Cell) -> str:
     return "" if isinstance(cell, list | dict | bytes) else as_text(cell)
 
 
 def place(url: str, row: int, key: str | None) -> str:
-    """A row as the user finds it: by its `key` in a tar, or by its number in its file."""
+    """A row's name in messages: its `key` in a tar, or else its number in its file."""
     return f"sample {key} of {url}" if key else f"record {row + 1:,} of {url}"

@@ -10,10 +10,11 @@ import posixpath
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from datamod.aliases import Cell
 from datamod.datasets.images.formats import SUFFIXES
 from datamod.datasets.shards.formats import lines
 from datamod.datasets.shards.formats.base import (
@@ -48,7 +49,7 @@ class Member(NamedTuple):
 
 
 def rows(stream: BinaryIO, url: str) -> Iterator[bytes]:
-    """Each sample's stretch of the file. Whatever lies before a sample belongs to it."""
+    """The bytes of each sample, with any other members before it."""
     taken: list[bytes] = []
     own = 0  # of `taken`, those that end with the sample's last member
     key, keys, extensions = "", set[str](), set[str]()
@@ -83,7 +84,7 @@ def rows(stream: BinaryIO, url: str) -> Iterator[bytes]:
 
 
 def parse(raw: bytes, names: Sequence[str]) -> ShardRecord:
-    """A name is an extension, one of `NAMING`, json.FIELD, or image for the only image."""
+    """The named cells of a sample: an extension, one of `NAMING`, json.FIELD, or `image`."""
     members = list(_members(io.BytesIO(raw).read))
     contents = {member.extension: member.content for member in members}
     inner = {name: name.removeprefix("json.") for name in names if name.startswith("json.")}
@@ -128,7 +129,7 @@ def _spelled(code: str) -> str:
 
 
 def with_one_image(schema: Schema) -> Schema:
-    """Images of several extensions are one column, if no sample has more than one."""
+    """The schema with its .jpg, .png and so on as one column `image`, if no sample has two."""
     images = {name for name, found in schema.items() if found == ["image"]}
     if len(images) < 2 or PAIRED in schema:
         return schema
@@ -139,7 +140,7 @@ def _kind(extension: str) -> str:
     return _KINDS.get(extension.rpartition(".")[2], "bytes")
 
 
-def _cell(name: str, key: str, contents: dict[str, bytes]) -> Any:
+def _cell(name: str, key: str, contents: dict[str, bytes]) -> Cell:
     if name in contents:
         return _decoded(name, contents[name])
     if name in NAMING:
@@ -149,8 +150,8 @@ def _cell(name: str, key: str, contents: dict[str, bytes]) -> Any:
     return None
 
 
-def _decoded(extension: str, content: bytes) -> Any:
-    """Anything else, pickles included, stays bytes."""
+def _decoded(extension: str, content: bytes) -> Cell:
+    """A member as text, JSON or an array, by its extension. Others, pickles too, stay bytes."""
     kind = _kind(extension)
     try:
         if kind in ("code", "text"):
@@ -164,7 +165,7 @@ def _decoded(extension: str, content: bytes) -> Any:
 
 
 def _members(read: Callable[[int], bytes], checks: bool = False) -> Iterator[Member]:
-    """Blank blocks are passed over, so that archives which were joined by `cat` are whole."""
+    """The files of a tar stream. Blank blocks are skipped, as `cat` leaves them between tars."""
     long_name = None
     while header := read(_UNIT):
         if header == _BLANK:

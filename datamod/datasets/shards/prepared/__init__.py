@@ -1,1 +1,1 @@
-"""What is worked out once for each file of shards, and where it is kept."""
+"""The jobs that run once for each shard (scan, fit, pack), and the folder of their results."""

@@ -1,6 +1,7 @@
-"""An entry as one file, which any machine can read.
+"""Saves a cache entry as one portable file, for the folder of `dataset.index`.
 
-It is a gzip stream: a line of JSON with the metadata and the arrays' shapes, and then their bytes.
+The file is a gzip stream: a line of JSON with the metadata and the arrays' shapes, and then their
+bytes.
 """
 
 import gzip

@@ -1,4 +1,4 @@
-"""From the files of shards to their index, by a scan of each file that has had none."""
+"""Builds the `ShardIndex`: scans the files that have no stored scan, and merges all scans."""
 
 import os
 import uuid
@@ -21,7 +21,7 @@ from datamod.datasets.shards.files import ShardFiles
 from datamod.datasets.shards.formats import parquet
 from datamod.datasets.shards.index import ShardIndex
 from datamod.datasets.shards.index_writer import IndexWriter
-from datamod.datasets.shards.prepared.place import IndexPlace, key_of
+from datamod.datasets.shards.prepared.folder import IndexFolder, key_of
 from datamod.datasets.shards.prepared.scanning import Outlining, ScanJob, WantedColumns, WrongGuess
 from datamod.errors import show
 
@@ -33,7 +33,7 @@ _SPARE_BYTES = 4  # of ids, about the most for each byte of a file
 
 
 class Indexer:
-    """`wanted` are the columns that a scan keeps."""
+    """Makes and runs the scan jobs of some shards. A scan keeps the cells of `wanted` columns."""
 
     def __init__(
         self,
@@ -50,23 +50,27 @@ class Indexer:
                 f"dataset.index={option.index} is not used, as the server does not say when the "
                 "shards were written."
             )
-        self.place = place = IndexPlace(given, label, shards.root, storage, notes)
+        self.folder = IndexFolder(given, label, shards.root, storage, notes)
         self.shards, self._wanted = shards, wanted
-        self._stamps = [_stamp(file, place.url is not None) for file in shards.files]
+        self._stamps = [_stamp(file, self.folder.url is not None) for file in shards.files]
         total = sum(file.size or 0 for file in shards.files)
         self._sums_all = shards.format == "parquet" and total <= parquet.SUMMED_IN_ALL
         self._key = key_of(VERSION, shards.format, self._stamps)
         self._has_room = _SPARE_BYTES * total <= as_bytes(option.cache_limit)
 
     def index(self, foresee: Callable[[], Outlining | None]) -> ShardIndex:
-        """`foresee` tells what else the scans should do. It is called only if they are needed."""
+        """The index, which is built if it is not stored.
+
+        `foresee` guesses the field of tokens, so that the scans tokenise in the same pass. It is
+        called only if the index must be built.
+        """
         copies = self._name_of_copies()
 
         @cache
         def guessed() -> list[ScanJob]:
             jobs = [replace(job, is_guess=True) for job in self.jobs(foresee())]
             # Copies must be read to be known as such. Their tokens are then found by their content.
-            return self._plain_if_missing(jobs) if copies and self.place.has(copies) else jobs
+            return self._plain_if_missing(jobs) if copies and self.folder.has(copies) else jobs
 
         try:
             index = self._merged(self._key, guessed)
@@ -74,7 +78,7 @@ class Indexer:
             jobs = self._plain_if_missing(guessed())
             index = self._merged(self._key, lambda: jobs)
         if copies and guessed.cache_info().currsize:
-            self.place.share(copies, Entry({}, {}))
+            self.folder.share(copies, Entry({}, {}))
         return index
 
     def with_columns(self, index: ShardIndex, columns: Sequence[str]) -> ShardIndex:
@@ -87,20 +91,21 @@ class Indexer:
             lambda: [replace(job, wanted=wanted, are_required=True) for job in self.jobs(None)],
         )
         if other.meta["identity"] != index.meta["identity"]:
-            raise changed(self.place.label)
+            raise changed(self.folder.label)
         return other
 
     def jobs(self, outlining: Outlining | None) -> list[ScanJob]:
         return [self.job(shard, outlining) for shard in range(len(self._stamps))]
 
     def job(self, shard: int, outlining: Outlining | None = None) -> ScanJob:
+        """The job that scans one file, and tokenises it if there is an `outlining`."""
         shards, names = self.shards, outlining.from_paths if outlining else ()
         cells = {name: shards.path_cells(shard).get(name) for name in names}
         return ScanJob(
             file=shards.files[shard],
             stamp=self._stamps[shard],
             format=shards.format,
-            storage=self.place.storage,
+            storage=self.folder.storage,
             sums_all=self._sums_all,
             wanted=self._wanted,
             are_required=False,
@@ -109,26 +114,28 @@ class Indexer:
         )
 
     def scans(self, title: str, jobs: list[ScanJob]) -> Iterator[Entry]:
-        """Their results, for a build of the place."""
+        """The results of the jobs, in order. Call it inside a build, as for `require`."""
         self.require(title, jobs)
-        return self.place.map(self.place.result, jobs)
+        return self.folder.map(self.folder.result, jobs)
 
     def require(self, title: str, jobs: list[ScanJob]) -> None:
-        if missing := self.place.missing(jobs):
+        """Has the jobs without a result run. Call it inside a build of `IndexFolder.entry`."""
+        if missing := self.folder.missing(jobs):
             outwait_clock(self.shards.files)
             if spare := jobs[0].outlining and jobs[0].outlining.spare:
                 spare.mkdir(parents=True, exist_ok=True)
-            self.place.run(title, missing)
+            self.folder.run(title, missing)
 
-    def spare(self, parser: Any) -> Path | None:
+    def spare(self, parser: object) -> Path | None:
         """The folder where scans may leave the ids that they count, if the data is that small."""
         if self._has_room and getattr(parser, "form", None) == "pretrained":
-            return Path(self.place.folder, f"spare-{self._key}")
+            return Path(self.folder.local, f"spare-{self._key}")
         return None
 
     def folder_of_blocks(self) -> Path:
+        """The folder in the cache for these shards' fetched blocks."""
         settings = {"shards": key_of(self._key, self.shards.names, self.shards.partitions)}
-        return cached("blocks", self.place.label, [], settings, lambda draft: {}).folder or Path()
+        return cached("blocks", self.folder.label, [], settings, lambda draft: {}).folder or Path()
 
     def _merged(self, key: str, jobs: Callable[[], list[ScanJob]]) -> ShardIndex:
         def build(draft: Draft) -> dict[str, Any]:
@@ -136,21 +143,21 @@ class Indexer:
             for job, result in zip(every, self.scans("Indexing", every)):
                 writer.add(job.file, result)
             draft.save("scans", np.array([job.key for job in every], "S"))
-            return writer.finish(self.place.label)
+            return writer.finish(self.folder.label)
 
         local = [file.url for file in self.shards.files if not is_url(file.url)]
-        entry = self.place.entry("index", key, build, local)
-        return ShardIndex(self.shards, entry, self.place, self.job)
+        entry = self.folder.entry("index", key, build, local)
+        return ShardIndex(self.shards, entry, self.folder, self.job)
 
     def _plain_if_missing(self, jobs: list[ScanJob]) -> list[ScanJob]:
         """These jobs, of which those without a result only index their files."""
-        missing = {job.key for job in self.place.missing(jobs)}
+        missing = {job.key for job in self.folder.missing(jobs)}
         return [self.job(n) if job.key in missing else job for n, job in enumerate(jobs)]
 
     def _name_of_copies(self) -> str | None:
-        """A mark in the place, that it has seen files of these names and sizes."""
+        """The name of a marker that says the folder has seen files of these names and sizes."""
         shards = self.shards
-        if self.place.url is None or shards.format == "parquet":  # which is not summed whole
+        if self.folder.url is None or shards.format == "parquet":  # which is not summed whole
             return None
         sizes = [file.size for file in shards.files]
         return f"merged/copies-{key_of(VERSION, shards.format, shards.names, sizes)}"

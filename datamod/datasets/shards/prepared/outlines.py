@@ -1,4 +1,7 @@
-"""What the index keeps of a field of tokens: enough to count and to pack them, but not the ids."""
+"""Outlines: what the index keeps of tokenised rows, which is enough to count and pack them.
+
+That is their lengths, the breaks within them and which tokens are trained on, but not the ids.
+"""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -14,21 +17,24 @@ import numpy as np
 from datamod.aliases import State
 from datamod.collate.padding_values import IGNORED
 from datamod.datasets.cache import Entry
-from datamod.datasets.remote.clients import replacing
 from datamod.datasets.rows.base import Parser
+from datamod.datasets.samples import SampleColumn
 from datamod.datasets.shards.columns import from_cells, sheet_of
+from datamod.datasets.shards.formats.base import Cells
 from datamod.datasets.shards.formats.streamed import place
 from datamod.datasets.shards.index import ShardIndex
-from datamod.datasets.shards.prepared.place import key_of
+from datamod.datasets.shards.prepared.folder import key_of
 from datamod.datasets.shards.prepared.scanning import ScanJob
+from datamod.system.atomic_write import replacing
 
 _KEPT = ("lengths", "breaks", "untrained", "reasons")
 
 
 class Outliner:
-    """Parses a field's cells in any process. `stored` are its columns' names in the index.
+    """Tokenises a field's cells in any process, and reduces the result to an outline.
 
-    If the folder `spare` is on that machine, the ids of plain texts are left there for its cache.
+    `stored` are the names of the field's columns in the index. If the folder `spare` exists on that
+    machine, the ids of plain texts are left there, to be cached by `spare_blocks`.
     """
 
     def __init__(
@@ -40,8 +46,8 @@ class Outliner:
         self._classes = {n: each for n, each in index.meta["classes"].items() if n in stored}
         self.key = key_of(parser.identity, parser.columns, stored, self._kinds, self._classes)
 
-    def parse(self, job: ScanJob, first: int, count: int, cells: Mapping[str, Any]) -> Entry:
-        """Of `count` rows of the job's file, from its row `first` on."""
+    def parse(self, job: ScanJob, first: int, count: int, cells: Cells) -> Entry:
+        """What the field parses from `count` rows of the job's file, from its row `first` on."""
         cells = {**cells, **{name: [cell] * count for name, cell in job.path_cells.items()}}
         values = [from_cells(cells[name], kind) for name, kind in zip(self.stored, self._kinds)]
 
@@ -50,7 +56,8 @@ class Outliner:
 
         return self._parser.parse(sheet_of(self._parser.columns, values, self._classes, where))
 
-    def outline(self, job: ScanJob, first: int, count: int, cells: Mapping[str, Any]) -> Entry:
+    def outline(self, job: ScanJob, first: int, count: int, cells: Cells) -> Entry:
+        """As `parse`, but of the ids only the lowest and the highest are kept."""
         parsed = self.parse(job, first, count, cells)
         arrays = {name: np.asarray(parsed.arrays[name]) for name in _KEPT if name in parsed.arrays}
         for name, ids in parsed.arrays.items():
@@ -66,7 +73,7 @@ class Outliner:
 
 def spare_blocks(
     spare: Path, key: str, outlines: list[Entry], bounds: list[int], parser: Parser, state: State
-) -> Iterator[Mapping[str, Any]]:
+) -> Iterator[Mapping[str, SampleColumn]]:
     """The values of one file's blocks, for as long as its job has left their ids in `spare`."""
     lengths = np.concatenate([each.arrays["lengths"] for each in outlines])
     stretches, row, ids = iter(outlines), 0, np.empty(0, np.int32)
@@ -86,11 +93,11 @@ def spare_blocks(
 
 
 def _without_rows(field: Any) -> Parser:
-    """A copy that can only parse. The rows and what was found in them are too large to send."""
+    """A copy of a field that can only parse, and so is small enough to send with a job."""
     if not hasattr(field, "rows"):
-        return field  # type: ignore[no-any-return]
+        return field
     bare, rows = copy.copy(field), SimpleNamespace(is_held=False)
     bare.rows, bare.context = rows, replace(field.context, rows=rows, earlier={})
     for name in ("_scan", "_lengths", "unusable"):
         vars(bare).pop(name, None)
-    return bare  # type: ignore[no-any-return]
+    return bare

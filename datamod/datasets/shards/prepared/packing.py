@@ -17,7 +17,7 @@ from datamod.datasets.regrouping.packs import Pieces, pack_samples, samples_in
 from datamod.datasets.remote.clients import StoredFile
 from datamod.datasets.remote.storage import changed
 from datamod.datasets.shards.formats.streamed import place
-from datamod.datasets.shards.prepared.place import IndexPlace, key_of
+from datamod.datasets.shards.prepared.folder import IndexFolder, key_of
 from datamod.datasets.shards.prepared.scanning import outlines_in
 from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError
@@ -28,7 +28,7 @@ VERSION = 1  # of its result
 
 @dataclass(frozen=True)
 class PackRules:
-    """What is alike for all files."""
+    """The settings of packing, which are the same for all files."""
 
     option: PackingOptions
     has_breaks: bool
@@ -43,15 +43,18 @@ class PackRules:
 
 @dataclass(frozen=True)
 class PackJob:
-    """Rows and blocks are numbered within the file, and packs lie part after part.
+    """Packs the rows of one file, block by block. Rows and blocks are numbered within the file.
 
-    Its result has the row, start and length of all `pieces`, the number of `members` of each pack,
-    and for `blocks` their part, their number and their count of packs.
+    Its result has, for one split after another: in `pieces` the row, start and length of each
+    piece, in `members` the number of pieces of each pack, and in `blocks` each block's split,
+    number and count of packs.
 
     Attributes:
-        content: the key of the file's content, and `tokens` that of what makes tokens of it.
-        scan: the key of the result that has its outlines.
-        sides: compressed, a byte for each row with the number of its part, or -1.
+        content: the digest of the file's content.
+        tokens: the digest of the settings that tokenise it.
+        scan: the key of the scan that has its outlines.
+        bounds: the first row of each block, and the end of the last.
+        sides: zlib-compressed, a byte for each row with the number of its split, or -1.
     """
 
     file: StoredFile
@@ -61,7 +64,7 @@ class PackJob:
     bounds: list[int]
     sides: bytes
     rules: PackRules
-    place: IndexPlace
+    folder: IndexFolder
 
     @cached_property
     def key(self) -> str:
@@ -70,10 +73,8 @@ class PackJob:
 
     def run(self, threads: int) -> Entry:
         lengths, breaks, labels = self._outline()
-        offsets, sides = (
-            np.r_[0, lengths.cumsum()],
-            np.frombuffer(zlib.decompress(self.sides), "i1"),
-        )
+        offsets = np.r_[0, lengths.cumsum()]
+        sides = np.frombuffer(zlib.decompress(self.sides), "i1")
         pieces, members, blocks = [np.empty((0, 3), "<i4")], [np.empty(0, "<i4")], []
         counts: dict[str, Counter[str]] = defaultdict(Counter)
         for side, part in enumerate(PARTS):
@@ -105,10 +106,10 @@ class PackJob:
 
     def _outline(self) -> tuple[Indices, Indices, np.ndarray | None]:
         """Each row's length, where further samples begin, and a stand-in for each token's label."""
-        if (result := self.place.read(f"files/{self.scan}")) is None:
+        if (result := self.folder.read(f"files/{self.scan}")) is None:
             raise ConfigError(
                 f"The token counts of {self.file.url} are damaged or out of reach.\nDelete "
-                f"files/{self.scan} in {self.place.url or self.place.folder}, and run again."
+                f"files/{self.scan} in {self.folder.url or self.folder.local}, and run again."
             )
         if result.meta["content"] != self.content:
             raise changed(self.file.url)

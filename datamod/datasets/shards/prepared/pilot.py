@@ -1,4 +1,4 @@
-"""A look at the first rows, so that a scan can tokenise as it reads.
+"""A trial on the first rows, which guesses the field of tokens so that a scan can tokenise.
 
 Fields are chosen by the columns of all files, which only the scans can tell. So they are first
 opened on a few rows. Where that guess is wrong, the files are read a second time.
@@ -18,14 +18,14 @@ from datamod.datasets.shards.prepared.outlines import Outliner
 
 
 class Foreseen(Exception):
-    """Ends the look, once a field asks for a pass. The `outliner` does that, if it is of tokens."""
+    """Ends the trial when a field asks for all rows. `outliner` is None unless it wants tokens."""
 
     def __init__(self, outliner: Outliner | None) -> None:
         self.outliner = outliner
 
 
 def first_index(shards: ShardFiles, storage: Storage) -> ShardIndex | None:
-    """It has the columns of the first rows, and cannot read any. None if there are no rows."""
+    """A stand-in index that knows only the columns of the first rows. None if there are none."""
     for number, file in enumerate(shards.files):
         if not file.size:
             continue
@@ -45,7 +45,7 @@ def _index_of(
     first = shards._replace(
         files=shards.files[own],
         names=shards.names[own],
-        homes=shards.homes[own],
+        part_names=shards.part_names[own],
         partitions=shards.partitions[own],
     )
     arrays = {"counts": np.ones(1, int)} | dict.fromkeys(

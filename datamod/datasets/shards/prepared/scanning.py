@@ -1,11 +1,11 @@
-"""The one pass over a file: where its rows lie, their labels, and what a field makes of them."""
+"""The job that reads one shard: it finds the rows, keeps the wanted cells, and may tokenise."""
 
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -15,9 +15,9 @@ from datamod.datasets.column_names import folded, is_part_column
 from datamod.datasets.remote.clients import StoredFile
 from datamod.datasets.remote.storage import Storage
 from datamod.datasets.shards.formats import parquet, streamed
-from datamod.datasets.shards.formats.base import Parsing, Scanned, ShardRecord
+from datamod.datasets.shards.formats.base import Cells, Parsing, Scanned, ShardRecord
 from datamod.datasets.shards.keys import text_buffers
-from datamod.datasets.shards.prepared.place import key_of
+from datamod.datasets.shards.prepared.folder import key_of
 from datamod.errors import ConfigError
 
 VERSION = 1  # of a scan's result
@@ -25,7 +25,7 @@ VERSION = 1  # of a scan's result
 
 @dataclass(frozen=True)
 class WantedColumns:
-    """Those whose values the index keeps, by their folded names; and any that may name parts."""
+    """Tells whether the index keeps a column: one of the folded `names`, or one like `split`."""
 
     names: frozenset[str] = frozenset()
 
@@ -35,32 +35,33 @@ class WantedColumns:
 
 
 class Outlining(Protocol):
-    """Parses some columns, and keeps little of the result. Its `key` differs if that would."""
+    """What a scan needs of an `Outliner`. Its `key` differs if the outlines would."""
 
     key: str
     stored: list[str]
     from_paths: list[str]  # those of the `stored` columns that a file's path gives
     spare: Path | None  # a folder that it may leave more in
 
-    def outline(self, job: "ScanJob", first: int, count: int, cells: Any) -> Entry: ...
+    def outline(self, job: "ScanJob", first: int, count: int, cells: Cells) -> Entry: ...
 
 
 class WrongGuess(ConfigError):
-    """A file has rows that cannot be parsed as the first rows of all have suggested."""
+    """A file has rows that the field guessed from the first rows cannot parse."""
 
 
 @dataclass(frozen=True)
 class ScanJob:
-    """`stamp` is the file's identity, and `path_cells` are the outlined ones that its path gives.
+    """Scans one file. `stamp` identifies its version; `path_cells` are cells that its path gives.
 
-    The `wanted` columns are those of the run that comes first, unless they `are_required`.
+    The `wanted` columns are part of the key only if they `are_required`. Otherwise a scan by an
+    earlier run is reused, with the columns that that run wanted.
     """
 
     file: StoredFile
     stamp: str
     format: str
     storage: Storage
-    sums_all: bool  # of Parquet
+    sums_all: bool  # for Parquet: checksums cover whole row groups
     wanted: WantedColumns
     are_required: bool
     outlining: Outlining | None
@@ -76,15 +77,15 @@ class ScanJob:
     def run(self, threads: int) -> Entry:
         return self.read(self._outline, threads)
 
-    def _outline(self, *rows: Any) -> Entry:
+    def _outline(self, job: "ScanJob", first: int, count: int, cells: Cells) -> Entry:
         assert self.outlining is not None
         try:
-            return self.outlining.outline(*rows)
+            return self.outlining.outline(job, first, count, cells)
         except ConfigError as error:
             raise WrongGuess(str(error)) if self.is_guess else error from error.__cause__
 
     def read(self, outline: Callable[..., Entry], threads: int) -> Entry:
-        """`outline` is called as that of the `outlining` would be, on its columns."""
+        """Scans the file, and calls `outline(job, first, count, cells)` on the outlined columns."""
         parsing = None
         if self.outlining is not None:
             names = [name for name in self.outlining.stored if name not in self.path_cells]
@@ -97,7 +98,7 @@ class ScanJob:
         return self._stored(scanned)
 
     def _stored(self, scanned: Scanned) -> Entry:
-        """The outlines' arrays of one name lie end to end."""
+        """The scan as an entry, with the outlines' arrays of each name joined."""
         arrays = scanned.arrays | {"checksums": scanned.checksums}
         for number, texts in enumerate(scanned.columns.values()):
             content, bounds = text_buffers(texts)
@@ -122,7 +123,7 @@ class ScanJob:
 
 
 def columns_in(result: Entry) -> dict[str, pa.Array]:
-    """The texts of the wanted columns."""
+    """The cells that a scan has kept, as text."""
     columns = {}
     for number, name in enumerate(result.meta["columns"]):
         bounds = np.r_[0, result.arrays[f"{number}/lengths"].cumsum()]
@@ -132,7 +133,7 @@ def columns_in(result: Entry) -> dict[str, pa.Array]:
 
 
 def outlines_in(result: Entry) -> list[Entry]:
-    """One for each stretch of rows that was parsed at once."""
+    """A scan's outlines: one for each stretch of rows that was parsed at once."""
     outlines, taken = [], dict[str, int]()
     for meta, sizes in result.meta["outlines"]:
         arrays = {}

@@ -1,12 +1,10 @@
-"""Fitting to one file: what a field learns from that file's training rows."""
+"""The job that collects a field's statistics, such as a vocabulary, from one shard."""
 
 import hashlib
 import threading
 import zlib
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -14,14 +12,18 @@ from datamod.datasets.cache import Entry
 from datamod.datasets.remote.clients import StoredFile
 from datamod.datasets.remote.storage import changed
 from datamod.datasets.rows.base import Block, FitTally
+from datamod.datasets.shards.formats.base import Cells
+from datamod.datasets.shards.prepared.folder import key_of
 from datamod.datasets.shards.prepared.outlines import Outliner
-from datamod.datasets.shards.prepared.place import key_of
 from datamod.datasets.shards.prepared.scanning import ScanJob, WantedColumns
 
 
 @dataclass(frozen=True)
 class TallyJob:
-    """`content` is the key of the file's content, and `marks` are its rows' marks, compressed."""
+    """Fills a tally of this `kind` from one file, whose digest must still be `content`.
+
+    `marks` is zlib-compressed, and has a byte for each row that is 0 unless it is trained on.
+    """
 
     scan: ScanJob
     content: str
@@ -42,7 +44,7 @@ class TallyJob:
         tally, lock = self.kind(), threading.Lock()
         marks = np.frombuffer(zlib.decompress(self.marks), np.int8)
 
-        def add(job: ScanJob, first: int, count: int, cells: Mapping[str, Any]) -> Entry:
+        def add(job: ScanJob, first: int, count: int, cells: Cells) -> Entry:
             if first + count > len(marks):
                 raise changed(self.file.url)
             if not tally.is_full:

@@ -1,4 +1,4 @@
-"""The index's place: the folder that `dataset.index` names, or else one in the cache.
+"""The folder that stores an index: the one that `dataset.index` names, or else one in the cache.
 
 It has a result for each file under files/, and under merged/ what a run needs to know of all of
 them. Each is named by a digest of what it was made from, so none is ever out of date.
@@ -15,13 +15,14 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 
+from datamod.config.schema.base import Location
 from datamod.config.urls import is_url, is_web, split_query
-from datamod.datasets.cache import Draft, Entry, cached
-from datamod.datasets.remote.clients import StoredFile, replacing
+from datamod.datasets.cache import Build, Draft, Entry, cached
+from datamod.datasets.remote.clients import StoredFile
 from datamod.datasets.remote.storage import DeniedError, Storage, in_parallel
 from datamod.datasets.shards.fetch.framing import read_at
 from datamod.datasets.shards.prepared import archive
@@ -29,24 +30,25 @@ from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tasks import run_tasks
 from datamod.errors import ConfigError
 from datamod.indices import Indices
+from datamod.system.atomic_write import replacing
 from datamod.system.cpus import usable_cpus
 
 T = TypeVar("T")
 Item = TypeVar("Item")
 AnyJob = TypeVar("AnyJob", bound="FileJob")
-Build = Callable[[Draft], dict[str, Any]]
+
 VERSION = 1  # of the folder
 _MARKER = "datamod-index.json"
 _THREADS = 16
 
 
-def key_of(*settings: Any) -> str:
+def key_of(*settings: object) -> str:
     """A digest of some JSON values."""
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:24]
 
 
 class FileJob(Protocol):
-    """What is to be worked out for one file. Jobs with one `key` have one result."""
+    """Work on one file that gives an `Entry`. Jobs with the same `key` give the same result."""
 
     @property
     def file(self) -> StoredFile: ...
@@ -59,7 +61,7 @@ class FileJob(Protocol):
 
 @dataclass(frozen=True)
 class JobTask:
-    """A job as the engines take it."""
+    """A job as a `FileTask` for an engine: it saves its result to `output`."""
 
     job: FileJob
     output: str
@@ -80,20 +82,21 @@ class JobTask:
 
 
 class _Unprepared(Exception):
-    """Leaves a build, and so its lock, so that the machine's other ranks can help with the jobs."""
+    """Aborts a build that lacks these jobs' results, freeing its lock so that other ranks help."""
 
     def __init__(self, title: str, jobs: Sequence[FileJob]) -> None:
         self.title, self.jobs = title, jobs
 
 
-class IndexPlace:
-    """`label` is what messages call the shards. Those below one `root` share a folder in the cache.
+class IndexFolder:
+    """Stores and finds the results of jobs, at the path or URL that is `given` if there is one.
 
-    That folder holds copies of what lies at a URL, and all that cannot be written to the place.
+    `local` is a folder in the cache, shared by all shards below one `root`. It holds copies of what
+    lies at the URL, and all that cannot be written there. `label` is what messages call the shards.
     """
 
     def __init__(
-        self, given: Any, label: str, root: str, storage: Storage, notes: list[str]
+        self, given: Location | None, label: str, root: str, storage: Storage, notes: list[str]
     ) -> None:
         self.label, self.storage, self._notes, self._given = label, storage, notes, given
         self.url: str | None = None
@@ -104,21 +107,21 @@ class IndexPlace:
             self.url = path if is_url(path) else stored_path(path).absolute().as_posix()
             self._open()
         entry = cached("files", label, [], {"root": root, "place": self._id}, lambda draft: {})
-        self.folder = str(entry.folder)
+        self.local = str(entry.folder)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A task is sent with its place, and must not grow with the number of files."""
+    def __getstate__(self) -> dict[str, object]:
+        """Leaves out what grows with the number of files, as tasks are pickled with the folder."""
         return vars(self) | {"_attempted": set()}
 
     def entry(self, kind: str, key: str, build: Build, files: Sequence[str] = ()) -> Entry:
-        """What `build` makes: from the cache, or else from the place, which is given a copy.
+        """The merged entry that `build` makes: from the cache, else from the folder, else built.
 
         `build` may call `run`. `files` are those on a disk that must not change meanwhile.
         """
         name, attempted = f"merged/{kind}-{key}", set[str]()
         is_sound = True
 
-        def fetch_or_build(draft: Draft) -> dict[str, Any]:
+        def fetch_or_build(draft: Draft) -> dict[str, object]:
             nonlocal is_sound
             with TemporaryDirectory() as folder:
                 if path := self._fetched(name, Path(folder, "copy")):
@@ -147,50 +150,51 @@ class IndexPlace:
         return entry
 
     def share(self, name: str, entry: Entry) -> None:
+        """Saves an entry to the folder, if that is writable."""
         if self._is_writable:
             archive.save(entry, self._address(name), self.storage)
 
     def has(self, name: str) -> bool:
-        """A copy in the cache counts only if the place cannot be given one."""
+        """Whether a result is stored. A local copy counts only if the folder is read-only."""
         if self._stat(name):
             return True
-        return os.path.exists(f"{self.folder}/{name}") and not self._is_writable
+        return os.path.exists(f"{self.local}/{name}") and not self._is_writable
 
     def missing(self, jobs: Iterable[AnyJob]) -> list[AnyJob]:
-        """One for each result that is not there."""
+        """The jobs whose results are not stored, one for each key."""
         distinct = {job.key: job for job in jobs if job.key not in self._attempted}
         found = self.map(self.has, (f"files/{key}" for key in distinct))
         return [job for job, is_there in zip(distinct.values(), found) if not is_there]
 
     def run(self, title: str, jobs: Sequence[FileJob]) -> None:
-        """Has any jobs run as tasks. The build that calls it then starts again."""
+        """Has `entry` run any jobs as tasks, and then restart the build that called this."""
         if jobs:
             raise _Unprepared(f"{title} {self.label}", jobs)
 
     def result(self, job: FileJob) -> Entry:
-        """It is made again here if it has been lost or damaged."""
+        """A job's stored result. The job is run here if that is missing or damaged."""
         return self.read(f"files/{job.key}") or self._task(job, 1)()
 
     def read(self, name: str) -> Entry | None:
-        """None if it is missing or damaged."""
-        copy = Path(self.folder, name)
+        """A stored entry, or None if it is missing or damaged."""
+        copy = Path(self.local, name)
         if entry := archive.load(copy):
             return entry
-        if name.startswith("files/") and os.path.isdir(self.folder):  # not on a cluster's worker
+        if name.startswith("files/") and os.path.isdir(self.local):  # not on a cluster's worker
             return archive.load(self._fetched(name, copy) or copy)
         with TemporaryDirectory() as folder:
             return archive.load(self._fetched(name, Path(folder, "copy")) or copy)
 
     def map(self, work: Callable[[Item], T], items: Iterable[Item]) -> Iterator[T]:
-        """For work that waits for the place."""
+        """Like the built-in `map`, but on threads if the folder is remote."""
         return in_parallel(work, items, _THREADS) if is_url(self.url) else map(work, items)
 
     def numbers(self, key: str, make: Callable[[], Indices], start: int, stop: int) -> Indices:
-        """A stretch of the numbers that `make` gives, which are kept unpacked in the cache.
+        """`make()[start:stop]`, read from an uncompressed file that the first call writes.
 
         So any process looks up a row of any file at once, with nothing in its memory.
         """
-        path, size = f"{self.folder}/unpacked/{key}", 8 * (stop - start)
+        path, size = f"{self.local}/unpacked/{key}", 8 * (stop - start)
         with suppress(OSError), open(path, "rb", buffering=0) as file:
             _require_intact(path)
             if len(content := read_at(file, size, 8 * start)) == size:
@@ -201,6 +205,10 @@ class IndexPlace:
         return numbers[start:stop]
 
     def _open(self) -> None:
+        """Reads the folder's marker, or writes one.
+
+        Sets `url` to None if the folder is unusable.
+        """
         assert self.url is not None
         if self._stat(_MARKER):
             try:
@@ -222,11 +230,11 @@ class IndexPlace:
                 self.url, self._id = None, ""
 
     def _is_old_index(self, file: StoredFile) -> bool:
-        """Release 0.1 wrote one zip archive. A web server may answer with a folder's page."""
+        """Whether this is the zip archive that release 0.1 wrote. Refuses any other file."""
         with suppress(ConfigError):
             if self.storage.read(file, 0, 2) == b"PK":
                 return True
-        if is_web(file.url):
+        if is_web(file.url):  # a server may answer with the folder's page
             return False
         raise self._fault("is a file, and no index.\nName a folder, which need not be there yet")
 
@@ -235,7 +243,7 @@ class IndexPlace:
 
     @cached_property
     def _is_writable(self) -> bool:
-        """Found out by writing the marker, and only once there is something to write."""
+        """Whether writing the marker succeeds. It is tried once there is something to write."""
         if self.url is None:
             return False
         try:
@@ -253,7 +261,7 @@ class IndexPlace:
 
     def _task(self, job: FileJob, threads: int) -> JobTask:
         name = f"files/{job.key}"
-        output = self._address(name) if self._is_writable else f"{self.folder}/{name}"
+        output = self._address(name) if self._is_writable else f"{self.local}/{name}"
         return JobTask(job, output, self.storage, max(threads, 1))
 
     def _address(self, name: str) -> str:
@@ -261,13 +269,13 @@ class IndexPlace:
         return (f"{base.rstrip('/')}/{name}" if name else base) + query
 
     def _stat(self, name: str) -> StoredFile | None:
-        """A store that may not be listed denies access to what is missing."""
+        """The folder's file, or None. A store that may not be listed denies what is missing."""
         with suppress(FileNotFoundError, DeniedError):
             return self.storage.stat(self._address(name)) if self.url else None
         return None
 
     def _fetched(self, name: str, copy: Path) -> Path | None:
-        """The place's file on a disk. One at a URL is downloaded to `copy`."""
+        """The local path of the folder's file, or None. A remote one is downloaded to `copy`."""
         if (file := self._stat(name)) is None or not is_url(file.url):
             return file and Path(file.url)
         with replacing(copy) as draft:
