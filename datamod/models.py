@@ -242,6 +242,13 @@ def _embedding(count: int, width: int) -> nn.Embedding:
 
 
 def _as_floats(model: str, inputs: Any, dtype: Any) -> torch.Tensor:
+    if isinstance(inputs, list | tuple) and all(isinstance(each, str) for each in inputs):
+        raise ConfigError(
+            f"The {model} takes numbers, but the batch's input is text.\nFor files, set "
+            "dataset.tokenizer; or learn a vocabulary with 'dataset.fields={TEXT:text,LABEL:label}'"
+            ", giving your columns' names; or leave the text out with dataset.drop. A dataset of "
+            "your own must return token ids."
+        )
     if not isinstance(inputs, torch.Tensor):
         raise ConfigError(
             f"The {model} takes one tensor, but the batch's input is a {type(inputs).__name__}.\n"

@@ -18,6 +18,7 @@ from datamod.config import registry
 from datamod.config.parse import given_keys, to_plain, with_defaults
 from datamod.config.rules import check_data_config, check_run_config
 from datamod.errors import ConfigError
+from datamod.training.checkpoints.paths import default_checkpoint
 
 _LAYOUT_KEYS = ("skip_rows", "skip_footer", "encoding", "quoted")  # they describe one file
 _RUN_FILES = (
@@ -70,7 +71,7 @@ class SavedRun:
 
     def checkpoint(self, choice: str | None) -> Path:
         last, best = (self.folder / "checkpoints" / f"{name}.ckpt" for name in ("last", "best"))
-        usual = best if self.trained["early_stopping"] and best.exists() else last
+        usual = default_checkpoint(self.trained, self.folder)
         path = {None: usual, "last": last, "best": best}.get(choice) or Path(str(choice))
         if path.is_dir():
             raise ConfigError(

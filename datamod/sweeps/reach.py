@@ -48,7 +48,7 @@ def _module_of(model: dict[str, Any]) -> tuple[str | None, bool]:
     """Its name if it builds its own optimizer, and whether it is a task with its own rate."""
     if str(model.get("_target_", "datamod.models.")).startswith("datamod.models."):
         return None, False  # known without importing torch
-    from datamod.training.optimization import TaskModule, has_own_optimizer
+    from datamod.training.tasks.base import TaskModule, has_own_optimizer
 
     if not inspect.isclass(kind := locate("model._target_", model["_target_"])):
         return None, False

@@ -3,25 +3,30 @@
 import shutil
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from datamod.aliases import Batch, Config
 from datamod.collate.padding_values import IGNORED
 from datamod.config.info import Info
 from datamod.datasets.column_names import is_hub_name
 from datamod.datasets.stored_paths import stored_path
 from datamod.errors import ConfigError, import_extra, require_count
-from datamod.integrations.lightning.datamodule import DataModule
+from datamod.integrations.lightning.datamodule import datamodule_of
+from datamod.integrations.lightning.ranks import is_sharded_model
 from datamod.integrations.packed_models import require_samples_apart
 from datamod.pipeline.collate import require_known_padding
-from datamod.training.metrics import set_names
-from datamod.training.optimization import TaskModule
+from datamod.training.metrics import loader_names
 from datamod.training.row_losses.scores import mean_scores
+from datamod.training.tasks.base import TaskModule
 from datamod.training.token_batches import TokenBatch, has_images, require_tokens, token_batch
 from datamod.training.tokenizer_export import save_tokenizer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _WAY_OUT = "Give the name of a model on the Hugging Face Hub, or a folder from save_pretrained."
 
@@ -42,19 +47,20 @@ class CausalLM(TaskModule):
 
     def __init__(
         self,
-        pretrained: Any,
+        pretrained: "str | Path | PreTrainedModel",
         info: Info,
         lr: float,
         tokens_at_once: int | None = 2048,
-        **loading: Any,
+        **loading: object,
     ) -> None:
         super().__init__()
         require_tokens(info)
         if tokens_at_once is not None:
             require_count("model.tokens_at_once", tokens_at_once)
-        is_ready = isinstance(pretrained, nn.Module)
-        network = pretrained if is_ready else _load(pretrained, loading, has_images(info))
-        self.network: Any = network.train()
+        if not isinstance(pretrained, nn.Module):
+            pretrained = _load(pretrained, loading, has_images(info))
+        self.network: PreTrainedModel = pretrained
+        self.network.train()
         known = self.network.get_input_embeddings().num_embeddings
         if (info.vocab_size or 0) > known:
             raise ConfigError(
@@ -66,29 +72,32 @@ class CausalLM(TaskModule):
         # Loss sum and token count, for each loader.
         self._sums: dict[int, list[float]] = defaultdict(lambda: [0.0, 0])
 
-    def forward(self, **arguments: Any) -> Any:
+    def forward(self, **arguments: Batch) -> Any:
         return self.network(**arguments)
 
     def setup(self, stage: str) -> None:
-        if self._data:
-            require_known_padding(self._data.pipeline.settings.collate)
+        if data := datamodule_of(self.trainer):
+            require_known_padding(data.pipeline.settings.collate)
 
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, loader_index: int) -> Any:
+    def transfer_batch_to_device(
+        self, batch: Batch, device: torch.device, loader_index: int
+    ) -> Batch:
         """Moves the batch, but leaves `position_ids` on the CPU, where `token_batch` needs them."""
         moved = super().transfer_batch_to_device(batch, device, loader_index)
         if "position_ids" in batch and not has_images(self.info):
             return {**moved, "position_ids": batch["position_ids"]}
         return moved
 
-    def training_step(self, batch: Any, batch_index: int) -> torch.Tensor:
+    def training_step(self, batch: Batch, batch_index: int) -> torch.Tensor:
         total, count = self._score(batch)
         loss = total / count.clamp(min=1)
         self.log("train/loss", loss, prog_bar=True, batch_size=1)
         return self.weighted(loss, count, batch_index)
 
-    def validation_step(self, batch: Any, batch_index: int, dataloader_idx: int = 0) -> None:
+    def validation_step(self, batch: Batch, batch_index: int, dataloader_idx: int = 0) -> None:
         total, count = self._score(batch)
-        if not (self._data and self._data.is_filler(batch_index, dataloader_idx)):
+        data = datamodule_of(self.trainer)
+        if not (data and data.is_filler(batch_index, dataloader_idx)):
             self._sums[dataloader_idx][0] += total.item()
             self._sums[dataloader_idx][1] += count.item()
 
@@ -106,22 +115,17 @@ class CausalLM(TaskModule):
     def export(self) -> None:
         """Saves the model and its tokenizer in the run's model/ folder, for `from_pretrained`."""
         trainer = self.trainer
-        if trainer.is_global_zero and trainer.checkpoint_callback and self.is_whole:
+        if trainer.is_global_zero and trainer.checkpoint_callback and not is_sharded_model(trainer):
             folder = Path(trainer.default_root_dir, "model")
             draft = folder.with_name(".model")
             shutil.rmtree(draft, ignore_errors=True)
             self.network.save_pretrained(draft)
-            if self._data:
-                save_tokenizer(self._data.pipeline, self.network.config.name_or_path, draft)
+            if data := datamodule_of(trainer):
+                save_tokenizer(data.pipeline, self.network.config.name_or_path, draft)
             shutil.rmtree(folder, ignore_errors=True)
             draft.rename(folder)
 
-    @property
-    def _data(self) -> DataModule | None:
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
-        return data if isinstance(data, DataModule) else None
-
-    def _score(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    def _score(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the summed loss, and the number of tokens that it covers."""
         tokens = token_batch(batch, self.info)
         self._require_positions_for(tokens)
@@ -129,7 +133,9 @@ class CausalLM(TaskModule):
             name = type(self.network).__name__
             require_samples_apart(self.network, self.device, name, batch.get("position_ids"))
             self._keeps_samples_apart = True
-        *early, last = tokens.slices(self._tokens_at_once if self.is_whole else None)
+        *early, last = tokens.slices(
+            None if is_sharded_model(self.trainer) else self._tokens_at_once
+        )
         # Activation checkpointing: the backward pass recomputes all slices but the last.
         losses = [checkpoint(self._loss, each, use_reentrant=False) for each in early]
         of_tokens, is_trained = torch.cat([*losses, self._loss(last)]), tokens.targets != IGNORED
@@ -157,7 +163,7 @@ class CausalLM(TaskModule):
                 )
 
     def _report(self, split: str) -> None:
-        names = set_names(self.trainer)
+        names = loader_names(self.trainer)
         count = len(names) or 1
         sums = torch.tensor([self._sums[number] for number in range(count)], device=self.device)
         sums = self.trainer.strategy.reduce(sums, reduce_op="sum")
@@ -168,7 +174,7 @@ class CausalLM(TaskModule):
             self.log(name, total / tokens, prog_bar=True, sync_dist=True, reduce_fx="max")
 
 
-def _load(name: Any, loading: dict[str, Any], sees_images: bool) -> Any:
+def _load(name: object, loading: Config, sees_images: bool) -> "PreTrainedModel":
     if name is None:
         raise ConfigError(f"model=causal_lm needs model.pretrained.\n{_WAY_OUT}")
     transformers = import_extra("transformers", "model=causal_lm")

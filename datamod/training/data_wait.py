@@ -2,19 +2,19 @@
 
 import logging
 import time
-from typing import Any
 
-import lightning
+from lightning import Callback, LightningModule, Trainer
 
 from datamod.engine.loader import DataLoader
 from datamod.inspection.speed_advice import speed_advice
+from datamod.integrations.lightning.datamodule import pipeline_of
 
 log = logging.getLogger("datamod")
 
-_HIGH = 0.2
+_HIGH = 0.2  # the share of waiting above which advice is given
 
 
-class DataWait(lightning.Callback):
+class DataWait(Callback):
     """Logs the share of the training time that is spent waiting for data.
 
     The total is wall time without validation and saving. Timing the steps themselves would be wrong
@@ -27,24 +27,24 @@ class DataWait(lightning.Callback):
         self._validated = self._validation_began = 0.0
         self._has_advised = False
 
-    def _clock(self, trainer: Any) -> float:
+    def _clock(self, trainer: Trainer) -> float:
         """Returns the seconds on a clock that stops during validation and saving."""
         return time.perf_counter() - self._validated - getattr(trainer, "seconds_saving", 0.0)
 
-    def on_validation_start(self, trainer: Any, module: Any) -> None:
+    def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._validation_began = self._clock(trainer)
 
-    def on_validation_end(self, trainer: Any, module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._validated += self._clock(trainer) - self._validation_began
 
-    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._waited_before = _seconds_waited(trainer.train_dataloader)
         self._epoch_began = self._clock(trainer)
 
-    def on_train_start(self, trainer: Any, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self.on_train_epoch_start(trainer, module)  # Lightning skips it on a mid-epoch resume
 
-    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         waited = _seconds_waited(trainer.train_dataloader) - self._waited_before
         elapsed = self._clock(trainer) - self._epoch_began
         self._waited += waited
@@ -56,7 +56,7 @@ class DataWait(lightning.Callback):
         if self._waited > 60:  # advise a long run before it ends
             self._advise(trainer)
 
-    def on_train_end(self, trainer: Any, module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         if self._elapsed and trainer.is_global_zero:
             log.info("waited:  %.0f%% of the training time for data", 100 * self._share)
             self._advise(trainer)
@@ -65,14 +65,13 @@ class DataWait(lightning.Callback):
     def _share(self) -> float:
         return self._waited / self._elapsed
 
-    def _advise(self, trainer: Any) -> None:
-        if self._share > _HIGH and not self._has_advised:
+    def _advise(self, trainer: Trainer) -> None:
+        loader = trainer.train_dataloader
+        if self._share > _HIGH and not self._has_advised and loader is not None:
             self._has_advised = True
-            for line in speed_advice(
-                trainer.datamodule.pipeline.factory(), trainer.train_dataloader
-            ):
+            for line in speed_advice(pipeline_of(trainer).factory(), loader):
                 log.warning("faster:  %s", line)
 
 
-def _seconds_waited(loader: Any) -> float:
+def _seconds_waited(loader: object) -> float:
     return loader.stats().waited if isinstance(loader, DataLoader) else 0.0

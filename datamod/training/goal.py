@@ -4,8 +4,10 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
+from omegaconf import DictConfig
+
+from datamod.aliases import Config
 from datamod.errors import ConfigError, conflict
 
 _SCORES = dict.fromkeys(("loss", "rmse"), "minimize")
@@ -25,7 +27,7 @@ class Goal:
     is_required: bool  # whether a run must log it; a grid may hold runs without validation
 
     @classmethod
-    def of(cls, config: Mapping[Any, Any], is_search: bool) -> "Goal":
+    def of(cls, config: Config | DictConfig, is_search: bool) -> "Goal":
         """Returns the goal that the config's `metric` and `direction` name, by default val/loss."""
         metric, given = str(config.get("metric") or "val/loss"), config.get("direction")
         overall = re.sub("/.+/", "/", metric)  # val/web/loss has the direction of val/loss

@@ -1,13 +1,15 @@
 """Evaluation metrics from sums over rows, so that they are the same on any number of ranks."""
 
-from collections.abc import Mapping
+import json
+import math
+from collections.abc import Iterable, Mapping
 
-import lightning
 import torch
 import torchmetrics
+from lightning import Trainer
 
 
-def set_names(trainer: lightning.Trainer) -> list[str]:
+def loader_names(trainer: Trainer) -> list[str]:
     """Returns the names of the loaders being evaluated, by `dataloader_idx`; [] for a lone one."""
     loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
     if isinstance(loaders, list | tuple):
@@ -62,10 +64,21 @@ class Scores(torchmetrics.Metric):
 
 
 class MeanLoss(Scores):
-    """The loss alone, for labels that are tokens."""
+    """The mean loss alone: for labels that are tokens, and as a base for other scores."""
 
     def __init__(self) -> None:
         super().__init__(0)
 
     def compute(self) -> dict[str, torch.Tensor]:
         return {"loss": self.loss_sum / self.rows.sum()}
+
+
+def merged_results(results: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Returns as one dict the metrics that `Trainer.validate` or `test` gives for each loader."""
+    return {name: value for of_loader in results for name, value in of_loader.items()}
+
+
+def metrics_json(metrics: Mapping[str, float]) -> bytes:
+    """Returns the metrics as JSON, with null for NaN and infinity, which strict readers refuse."""
+    finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+    return (json.dumps(finite, indent=2) + "\n").encode()

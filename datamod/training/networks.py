@@ -8,27 +8,29 @@ from typing import Any
 import torch
 from torch import nn
 
+from datamod.aliases import Batch, Config
 from datamod.collate import Packed, Padded
-from datamod.config.info import Info
+from datamod.config.info import Info, Shape
 from datamod.config.targets import locate
 from datamod.errors import ConfigError, annotate
 from datamod.nested import keys_of, part_of
 
+MAX_GENERATED_TOKENS = 256  # unless the model's generation_config has a limit
 _FACTS_OF_OUTPUTS = {"num_classes", "out_features", "info"}
 _ONE_INPUT = ("segmentation", "detection", "windows")  # never called as network(**batch)
 
 
-class Arguments(dict[str, Any]):
+class Arguments(dict[str, Batch]):
     """A batch's fields, to be passed to a network as keyword arguments."""
 
 
-def factory_sizes(spec: Mapping[str, Any], info: Info) -> dict[str, int]:
+def factory_sizes(spec: Config, info: Info) -> dict[str, int]:
     """Returns the size arguments, such as num_classes, to pass in a model factory's `**kwargs`.
 
     This serves functions such as timm.create_model, whose signature does not name them.
     """
-    label_shape: Any = info.shapes.get(info.label or "", (None,))
-    outputs = info.num_classes or (None if None in label_shape else math.prod(label_shape))
+    label_shape = info.shapes.get(info.label or "", (None,))
+    outputs = info.num_classes or element_count(label_shape)
     if info.label == "labels" and info.kind == "text" and not info.classes and label_shape:
         outputs = len(info.targets or ()) or None  # a text's length is no output count
     target = locate("model._target_", spec["_target_"])
@@ -46,6 +48,11 @@ def factory_sizes(spec: Mapping[str, Any], info: Info) -> dict[str, int]:
     return {name: size for name, size in sizes.items() if name not in spec}
 
 
+def element_count(shape: Shape | None) -> int | None:
+    """Returns how many values a shape holds, or None if it is unknown or an axis varies."""
+    return None if shape is None or None in shape else math.prod(size or 0 for size in shape)
+
+
 def has_tags(info: Info) -> bool:
     """Returns whether the label has a class for each token."""
     target = (info.fields or {}).get(info.label or "")
@@ -58,7 +65,7 @@ def has_target_text(info: Info) -> bool:
     return target is not None and (target.role, target.kind) == ("target", "tokens")
 
 
-def field_of(batch: Any, name: str | None) -> Any:
+def field_of(batch: Batch, name: str | None) -> Batch:
     """Returns the batch's field with this dotted name, or the whole batch for None."""
     for key in str(name).split(".") if name else ():
         keys = {str(each): each for each in keys_of(batch) or ()}
@@ -102,7 +109,7 @@ def ignored_inputs(network: nn.Module, info: Info, inputs: list[str]) -> list[st
     return [name for name in inputs if name not in _parameters(network)]
 
 
-def model_arguments(network: nn.Module, batch: Mapping[str, Any], info: Info) -> Arguments:
+def model_arguments(network: nn.Module, batch: Mapping[str, Batch], info: Info) -> Arguments:
     """Returns the network's keyword arguments for a batch, as plain tensors.
 
     Extra fields, such as kept columns, are left out unless `forward` names them. An attention mask
@@ -134,7 +141,7 @@ def model_arguments(network: nn.Module, batch: Mapping[str, Any], info: Info) ->
     return arguments
 
 
-def _require_positions(network: Any, ids: torch.Tensor) -> None:
+def _require_positions(network: nn.Module, ids: torch.Tensor) -> None:
     """Refuses rows longer than a BERT-like model's position table.
 
     RoBERTa's positions begin after its padding id.
@@ -154,7 +161,7 @@ def _parameters(network: Any) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(base.forward).parameters
 
 
-def real_tokens(batch: Any, info: Info) -> Any:
+def real_tokens(batch: Batch, info: Info) -> torch.Tensor:
     """Returns a mask of the input's tokens that are not padding."""
     ids = field_of(batch, info.input)
     if isinstance(batch, Mapping) and "attention_mask" in batch:
@@ -172,7 +179,7 @@ def is_causal(network: Any) -> bool:
     return generates and not network.config.is_encoder_decoder
 
 
-def call_network(network: nn.Module, inputs: Any, info: Info) -> Any:
+def call_network(network: nn.Module, inputs: Batch, info: Info) -> torch.Tensor:
     """Calls the network on `Arguments` or on a single input, and returns its logits."""
     if isinstance(inputs, Arguments):
         return logits_of(network(**inputs))

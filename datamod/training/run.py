@@ -2,20 +2,20 @@
 
 import json
 import logging
-import math
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import lightning
 import torch
+from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 from omegaconf import DictConfig, OmegaConf
 
+from datamod.aliases import Config, State
 from datamod.compat.lightning import load_no_checkpoint
 from datamod.config.parse import to_plain, with_defaults
 from datamod.config.urls import is_url
@@ -36,9 +36,10 @@ from datamod.training.checkpoints.resuming import (
     run_record,
 )
 from datamod.training.checkpoints.warm_start import WarmStart, freeze
+from datamod.training.metrics import merged_results, metrics_json
 from datamod.training.networks import factory_sizes
-from datamod.training.optimization import optimize
 from datamod.training.step_keeping import KeepSteps
+from datamod.training.tasks.base import attach_optimizer
 from datamod.training.tasks.building import build_model, choose_loss
 from datamod.training.trainers import as_config_errors, build_trainer, quiet_lightning
 
@@ -47,8 +48,8 @@ _MOST_LISTED = 1 << 20  # above this many rows, a split computed from the config
 
 
 def fit(
-    config: DictConfig | dict[str, Any], folder: Path, jobs: int = 1, swept: Sequence[str] = ()
-) -> dict[str, Any]:
+    config: DictConfig | Config, folder: Path, jobs: int = 1, swept: Sequence[str] = ()
+) -> dict[str, float | None]:
     """Trains as `config` says, and returns the metrics that it writes to metrics.json.
 
     Args:
@@ -79,10 +80,15 @@ def fit(
             read = data.pipeline.factory().data
             if read.record and not read.is_corrected:  # report changed data before a model mismatch
                 read.record.require_training_data()
-        model, sizes = _starting_model(plain, data, saved)
+        is_warm = plain["init_from"] is not None and checkpoint is None  # a resume has its weights
+        start = WarmStart(plain, data) if is_warm else None
+        model, sizes = _sized_model(plain, data, saved)
+        new_head = start.load_into(model, sizes) if start else set()
+        if plain["freeze"]:
+            freeze(model, plain["freeze"], new_head)
         choose_loss(model, plain, data)
         goal = follower.goal if follower else None
-        record.keep(sizes, data.info, optimize(model, plain, goal, swept))
+        record.keep(sizes, data.info, attach_optimizer(model, plain, goal, swept))
         _describe(data)
         if checkpoint is None:
             keep_earlier_checkpoint(folder)
@@ -95,43 +101,24 @@ def fit(
         if in_place:
             _record_setup(plain, data, folder)
         metrics, steps = _final_metrics(trainer, model, data, plain, follower)
-    # JSON has no NaN, and a diverged run must not leave a file that strict readers refuse.
-    finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-    text = json.dumps(finite, indent=2) + "\n"
-    rank_zero_only(write_atomically)(folder / "metrics.json", text.encode())
+    content = metrics_json(metrics)
+    rank_zero_only(write_atomically)(folder / "metrics.json", content)
     _log_results(metrics, steps, folder)
-    return finite
-
-
-def _starting_model(
-    config: dict[str, Any], data: DataModule, saved: dict[str, Any] | None
-) -> tuple[lightning.LightningModule, dict[str, int]]:
-    """Returns `_sized_model`'s result with init_from and freeze applied.
-
-    A resume ignores init_from, as its checkpoint has the weights.
-    """
-    is_warm = config["init_from"] is not None and config["ckpt_path"] is None
-    start = WarmStart(config, data) if is_warm else None
-    model, sizes = _sized_model(config, data, saved)
-    new_head = start.load_into(model, sizes) if start else set()
-    if config["freeze"]:
-        freeze(model, config["freeze"], new_head)
-    return model, sizes
+    return dict(json.loads(content))
 
 
 def _sized_model(
-    config: dict[str, Any], data: DataModule, saved: dict[str, Any] | None
-) -> tuple[lightning.LightningModule, dict[str, int]]:
+    config: Config, data: DataModule, saved: State | None
+) -> tuple[LightningModule, dict[str, int]]:
     """Returns the model, and the size arguments that its factory accepted."""
 
-    def build(sizes: dict[str, int]) -> tuple[lightning.LightningModule, dict[str, int]]:
+    def build(sizes: dict[str, int]) -> tuple[LightningModule, dict[str, int]]:
         seed_globals(derive(config["seed"], "weights"))
         return build_model(sizes | config["model"], data, config["lr"]), sizes
 
-    info = data.info
     if saved is not None:
         return build(run_record(saved)["sizes"])
-    sizes = factory_sizes(config["model"], info)
+    sizes = factory_sizes(config["model"], data.info)
     try:
         return build(sizes)
     except (TypeError, ValueError) as error:
@@ -142,10 +129,10 @@ def _sized_model(
 
 
 def _final_metrics(
-    trainer: lightning.Trainer,
-    model: Any,
+    trainer: Trainer,
+    model: LightningModule,
     data: DataModule,
-    config: dict[str, Any],
+    config: Config,
     follower: FollowMetric | None,
 ) -> tuple[dict[str, float], int]:
     """Returns the metrics of the final weights, and the number of steps.
@@ -162,7 +149,7 @@ def _final_metrics(
         metrics |= _evaluate(trainer.validate, model, "validation_step", data)
         if follower:
             follower.offer_last(trainer, metrics, steps)
-    if best := follower.result(trainer, steps) if follower else None:
+    if best := follower.switch_to_best(trainer, steps) if follower else None:
         warnings.filterwarnings("ignore", "`trainer.ckpt_path =")
         metrics |= _evaluate(trainer.validate, model, "validation_step", data, best)
     if data.info.sizes["test"] != 0:
@@ -184,26 +171,31 @@ def _share_cpus(processes: int) -> None:
 
 
 def _evaluate(
-    run: Any, model: Any, step: str, data: DataModule, checkpoint: str | None = None
+    run: Callable[..., list[Mapping[str, float]]],
+    model: LightningModule,
+    step: str,
+    data: DataModule,
+    checkpoint: str | None = None,
 ) -> dict[str, float]:
     if not has_step(model, step):
         return {}
-    results = run(model, data, ckpt_path=checkpoint, verbose=False, weights_only=True)
-    return {name: value for of_set in results for name, value in of_set.items()}
+    return merged_results(run(model, data, ckpt_path=checkpoint, verbose=False, weights_only=True))
 
 
-def has_step(model: Any, step: str) -> bool:
+def has_step(model: LightningModule, step: str) -> bool:
     """Returns whether the model's class overrides LightningModule's method named `step`."""
-    return getattr(type(model), step) is not getattr(lightning.LightningModule, step)
+    return getattr(type(model), step) is not getattr(LightningModule, step)
 
 
-def _record_config(config: dict[str, Any], folder: Path, trainer: Any = None, *_: Any) -> None:
+def _record_config(
+    config: Config, folder: Path, trainer: Trainer | None = None, *_: object
+) -> None:
     if trainer is None or trainer.is_global_zero:
         write_atomically(folder / "config.yaml", OmegaConf.to_yaml(config).encode())
 
 
 @rank_zero_only
-def _record_setup(config: dict[str, Any], data: DataModule, folder: Path) -> None:
+def _record_setup(config: Config, data: DataModule, folder: Path) -> None:
     _record_config(config, folder)
     read = data.pipeline.factory().data
     is_computed = isinstance(read.rows.get("train"), RowSet) and read.size > _MOST_LISTED

@@ -8,12 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import lightning
+from lightning import Callback, LightningModule, Trainer
 from omegaconf import OmegaConf
 
+from datamod.aliases import Batch, Config, State
 from datamod.compat.lightning import FitLoop
 from datamod.config.parse import data_groups
+from datamod.engine.resume.cursor import Progress
 from datamod.errors import ConfigError
+from datamod.integrations.lightning.datamodule import datamodule_of, pipeline_of
 from datamod.pipeline.tracing import NO_PLAN
 from datamod.state_codec import require_version
 from datamod.training.checkpoints.saving import read_checkpoint
@@ -26,37 +29,37 @@ _UNKNOWN_BATCHES = (
 )
 
 
-class KeepSteps(lightning.Callback):
+class KeepSteps(Callback):
     """Writes steps.jsonl for `datamod trace`, and skips the steps in `skip_steps`.
 
     Steps count from 0, as in the logs. A skipped step still uses up its number and its rows.
     """
 
-    def __init__(self, config: dict[str, Any], folder: Path) -> None:
+    def __init__(self, config: Config, folder: Path) -> None:
         self._config, self._folder = config, folder
         self._skipped: list[list[int]] = []  # the first and the last step of each range
         self._leg: str | None = None
         self._has_begun = False  # until then, `_leg` is the checkpoint's
-        self._stretch: EpochSteps | None = None
+        self._epoch_steps: EpochSteps | None = None
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {"version": VERSION, "leg": self._leg, "skip_steps": self._skipped}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: State) -> None:
         require_version(state_dict, VERSION, "step record")
         self._leg, self._skipped = state_dict["leg"], state_dict["skip_steps"]
 
-    def on_train_start(self, trainer: Any, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._take_skip_steps(trainer)
         for first, last in self._skipped:
-            if last >= _step(trainer) and trainer.is_global_zero:
+            if last >= _current_step(trainer) and trainer.is_global_zero:
                 log.info("skip:    steps %d to %d", first, last)
 
-    def on_fit_end(self, trainer: Any, module: Any) -> None:
+    def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._take_skip_steps(trainer)  # a run that had ended never gets to on_train_start
 
-    def _take_skip_steps(self, trainer: Any) -> None:
-        step, wanted = _step(trainer), self._config["skip_steps"]
+    def _take_skip_steps(self, trainer: Trainer) -> None:
+        step, wanted = _current_step(trainer), self._config["skip_steps"]
         for first, last in wanted or ():
             if first < step and not any(a <= first and last <= b for a, b in self._skipped):
                 raise ConfigError(
@@ -66,43 +69,47 @@ class KeepSteps(lightning.Callback):
         if wanted is not None:
             self._skipped = [list(each) for each in wanted]
 
-    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, number: int) -> None:
-        if self._stretch is None and trainer.is_global_zero:
-            self._begin_stretch(trainer, number)
-        loop, step = FitLoop(trainer.fit_loop), _step(trainer)
+    def on_train_batch_start(
+        self, trainer: Trainer, module: LightningModule, batch: Batch, number: int
+    ) -> None:
+        if self._epoch_steps is None and trainer.is_global_zero:
+            self._begin_epoch_steps(trainer, number)
+        loop, step = FitLoop(trainer.fit_loop), _current_step(trainer)
         loop.log_as(step)
         if any(first <= step <= last for first, last in self._skipped):
             loop.skip_batch()
 
-    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-        if self._stretch is not None:
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if self._epoch_steps is not None:
             end = FitLoop(trainer.fit_loop).trained_in_epoch
-            ended = replace(self._stretch, end=end, known=_known(trainer), has_ended=True)
+            ended = replace(self._epoch_steps, end=end, known=_loader_mark(trainer), has_ended=True)
             append(self._folder, ended)
-        self._stretch = None
+        self._epoch_steps = None
 
-    def _begin_stretch(self, trainer: Any, batch: int) -> None:
+    def _begin_epoch_steps(self, trainer: Trainer, batch: int) -> None:
         if not self._has_begun:
             append(self._folder, leg := self._new_leg(trainer))
             self._leg, self._has_begun = leg.id, True
-        start, end = trainer.datamodule.pipeline.cursor.progress.start, trainer.num_training_batches
-        self._stretch = EpochSteps(
+        start, end = _progress(trainer).start, trainer.num_training_batches
+        self._epoch_steps = EpochSteps(
             leg=str(self._leg),
-            step=_step(trainer),
+            step=_current_step(trainer),
             epoch=start.epoch,
             position=start.position,
             batch=batch,
-            end=end if math.isfinite(end) else None,
+            end=int(end) if math.isfinite(end) else None,
             accumulation=trainer.accumulate_grad_batches,
-            known=_known(trainer),
+            known=_loader_mark(trainer),
         )
-        append(self._folder, self._stretch)
+        append(self._folder, self._epoch_steps)
 
-    def _new_leg(self, trainer: Any) -> Leg:
+    def _new_leg(self, trainer: Trainer) -> Leg:
+        assert trainer.train_dataloader is not None
         loop, plan = FitLoop(trainer.fit_loop), trainer.train_dataloader.plan()
         obstacle = None if plan is not None else NO_PLAN
         if loop.overfits or loop.hands_over_iterator:
             obstacle = _UNKNOWN_BATCHES
+        data = datamodule_of(trainer)
         return Leg(
             id=uuid.uuid4().hex,
             after=self._leg,
@@ -110,7 +117,7 @@ class KeepSteps(lightning.Callback):
             config=OmegaConf.to_yaml(data_groups(self._config)),
             world_size=1 if plan is None else plan.replicas,
             skip_steps=self._skipped,
-            state=None if obstacle else trainer.datamodule.state_dict(),
+            state=data.state_dict() if data and not obstacle else None,
             obstacle=obstacle,
         )
 
@@ -131,7 +138,7 @@ def _way_back(folder: Path, step: int) -> str:
     )
 
 
-def _step(trainer: Any) -> int:
+def _current_step(trainer: Trainer) -> int:
     """Returns the number of the current step.
 
     Under manual optimization it counts batches, as the module may step any number of times in each.
@@ -141,6 +148,12 @@ def _step(trainer: Any) -> int:
     return FitLoop(trainer.fit_loop).trained_in_all
 
 
-def _known(trainer: Any) -> list[Any]:
+def _loader_mark(trainer: Trainer) -> list[Any]:
     """Returns the loader's latest `Bookmark` as a list, without a sampler's own state."""
-    return list(trainer.datamodule.pipeline.cursor.progress.last.without_state())
+    return list(_progress(trainer).last.without_state())
+
+
+def _progress(trainer: Trainer) -> Progress:
+    progress = pipeline_of(trainer).cursor.progress
+    assert progress is not None  # a pass has begun
+    return progress

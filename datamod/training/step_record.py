@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from datamod.aliases import State
 from datamod.errors import ConfigError
 from datamod.state_codec import require_version
 
@@ -25,7 +26,7 @@ class Leg:
     config: str  # the seed and the data's groups, as YAML
     world_size: int
     skip_steps: list[list[int]]
-    state: dict[str, Any] | None  # the pipeline's state before the first batch
+    state: State | None  # the pipeline's state before the first batch
     obstacle: str | None  # why its steps cannot be traced
 
 

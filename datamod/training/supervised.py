@@ -8,16 +8,19 @@ from typing import Any, Self
 
 import torch
 from torch import nn
+from torchmetrics import Metric
 
+from datamod.aliases import Batch, State
 from datamod.collate import Padded
 from datamod.collate.padding_values import IGNORED
 from datamod.config.info import Info
 from datamod.config.schema.run import LossOptions
+from datamod.datasets.ready.scan import unchanged
 from datamod.errors import ConfigError, DataWarning
-from datamod.integrations.lightning.datamodule import DataModule
+from datamod.integrations.lightning.datamodule import datamodule_of
 from datamod.nested import map_leaves
 from datamod.pipeline.factory import Factory
-from datamod.training.metrics import Scores, set_names
+from datamod.training.metrics import Scores, loader_names
 from datamod.training.networks import (
     Arguments,
     call_network,
@@ -28,7 +31,6 @@ from datamod.training.networks import (
     takes_batch,
     widened,
 )
-from datamod.training.optimization import TaskModule
 from datamod.training.row_losses.scores import (
     class_scores,
     multilabel_scores,
@@ -36,9 +38,10 @@ from datamod.training.row_losses.scores import (
     quantity_scores,
     token_scores,
 )
+from datamod.training.tasks.base import TaskModule
 from datamod.training.tasks.loss import Loss
 from datamod.training.tasks.segmentation import PixelScores, pixel_logits, pixel_loss
-from datamod.training.tasks.several_labels import SeveralScores
+from datamod.training.tasks.several_labels import MultiLabelScores, MultiTargetScores
 
 INFO_KEY = "datamod_info"
 
@@ -84,13 +87,15 @@ class Supervised(TaskModule):
         self._has_spare_outputs = False
         self._takes_batch = takes_batch(network, info)
         mean = None if quantities is None else quantities.mean(0).flatten().float()
-        self.scores: Any = Scores(self._classes, mean)
+        self.scores: Metric = Scores(self._classes, mean)
         if info.ignore_index is not None:
             self.scores = PixelScores(self._classes, info.ignore_index)
-        if names := info.classes if info.multilabel else info.targets:
-            self.scores = SeveralScores(names, info.multilabel, mean)
+        if info.multilabel and info.classes:
+            self.scores = MultiLabelScores(len(info.classes))
+        elif info.targets:
+            self.scores = MultiTargetScores(info.targets, mean)
         self.loss: Loss | None = None  # replaces the plain loss, in training only
-        self._scores_by_set: dict[str, Scores] = {}
+        self._scores_by_set: dict[str, Metric] = {}
         self._rescales = self.learns_quantities and info.kind is not None and not self._classes
         if self._rescales:  # so that prices and minutes are learnt as fast as labels near 0
             size = math.prod(info.shapes[info.label])  # type: ignore[arg-type]
@@ -115,27 +120,30 @@ class Supervised(TaskModule):
     def setup(self, stage: str) -> None:
         # Lightning would cast the labels along with the input, so `_input_of` casts instead.
         precision: Any = self.trainer.precision_plugin
-        precision.convert_input = _unchanged
+        precision.convert_input = unchanged
 
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, loader_index: int) -> Any:
+    def transfer_batch_to_device(
+        self, batch: Batch, device: torch.device, loader_index: int
+    ) -> Batch:
         if device.type == "mps":  # which has no float64
             batch = map_leaves(
                 batch, "float", lambda t: t.float() if t.dtype == torch.double else t
             )
         return super().transfer_batch_to_device(batch, device, loader_index)
 
-    def _input_of(self, batch: Any) -> Any:
+    def _input_of(self, batch: Batch) -> Batch:
+        """Returns what the network is called with: the input field, or all its `Arguments`."""
         inputs = field_of(batch, self.info.input)
         if not self._takes_batch:
-            return self._converted(inputs)
+            return self._cast(inputs)
         unlabelled = {name: value for name, value in batch.items() if name != self.info.label}
-        return Arguments(self._converted(model_arguments(self.network, unlabelled, self.info)))
+        return Arguments(self._cast(model_arguments(self.network, unlabelled, self.info)))
 
-    def _converted(self, inputs: Any) -> Any:
+    def _cast(self, inputs: Batch) -> Batch:
         precision = self.trainer.precision_plugin
         return type(precision).convert_input(precision, inputs)
 
-    def forward(self, inputs: Any) -> Any:
+    def forward(self, inputs: Batch) -> torch.Tensor:
         if self.info.kind == "segmentation":
             return pixel_logits(self.network, inputs, self._classes)[0]
         outputs = widened(call_network(self.network, inputs, self.info))
@@ -143,19 +151,19 @@ class Supervised(TaskModule):
             outputs = self._one_for_each_class(outputs)
         return outputs * self.label_std + self.label_mean if self._rescales else outputs
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, checkpoint: State) -> None:
         checkpoint[INFO_KEY] = asdict(self.info)
 
-    def predict_step(self, batch: Any, batch_index: int) -> Any:
+    def predict_step(self, batch: Batch, batch_index: int) -> torch.Tensor | list[list[int]]:
         outputs = self(self._input_of(batch))
         if not has_tags(self.info):
             return outputs
         is_real = real_tokens(batch, self.info)
         return [row[real.bool()].tolist() for row, real in zip(outputs.argmax(-1), is_real)]
 
-    def training_step(self, batch: Any, batch_index: int) -> torch.Tensor:
+    def training_step(self, batch: Batch, batch_index: int) -> torch.Tensor:
         if self.loss is not None:
-            heads, targets = self._compared(batch)
+            heads, targets = self._outputs_and_targets(batch)
             loss, count = self.loss([*map(self._scaled, heads)], self._scaled(targets), batch)
         else:
             loss, _, targets = self._score(batch)
@@ -167,14 +175,14 @@ class Supervised(TaskModule):
         return self.weighted(loss, count, batch_index)
 
     def on_validation_epoch_start(self) -> None:
-        self._scores_by_set = {name: self.scores.clone() for name in set_names(self.trainer)}
+        self._scores_by_set = {name: self.scores.clone() for name in loader_names(self.trainer)}
 
     on_test_epoch_start = on_validation_epoch_start
 
-    def validation_step(self, batch: Any, batch_index: int, dataloader_idx: int = 0) -> None:
+    def validation_step(self, batch: Batch, batch_index: int, dataloader_idx: int = 0) -> None:
         loss, outputs, targets = self._score(batch)
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
-        if isinstance(data, DataModule) and data.is_filler(batch_index, dataloader_idx):
+        data = datamodule_of(self.trainer)
+        if data and data.is_filler(batch_index, dataloader_idx):
             loss, outputs, targets = torch.zeros_like(loss), outputs[:0], targets[:0]
         self.scores.update(loss, outputs, targets)
         if by_set := list(self._scores_by_set.values()):
@@ -201,9 +209,9 @@ class Supervised(TaskModule):
             warnings.warn(message, DataWarning, stacklevel=2)
         return outputs[..., : self._classes]
 
-    def _score(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def _score(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Returns the plain loss (without the `loss` group), the outputs and the targets."""
-        heads, targets = self._compared(batch)
+        heads, targets = self._outputs_and_targets(batch)
         outputs = heads[0]
         if self.info.ignore_index is not None:
             loss = pixel_loss(heads, targets, self.info.ignore_index)
@@ -215,7 +223,7 @@ class Supervised(TaskModule):
             loss = nn.functional.cross_entropy(outputs, targets) if len(targets) else outputs.sum()
         return loss, outputs, targets
 
-    def _compared(self, batch: Any) -> tuple[list[torch.Tensor], torch.Tensor]:
+    def _outputs_and_targets(self, batch: Batch) -> tuple[list[torch.Tensor], torch.Tensor]:
         """Returns a list of the main and any auxiliary outputs, and the targets, for a loss."""
         inputs, targets = self._input_of(batch), field_of(batch, self.info.label)
         if self.info.ignore_index is not None:
@@ -236,7 +244,7 @@ class Supervised(TaskModule):
             labels = targets.flatten().tolist() if torch.is_tensor(targets) else targets
             targets = torch.tensor([self._codes[label] for label in labels], device=self.device)
         if has_tags(self.info) and outputs.shape[:-1] != targets.shape:
-            raise one_output_a_row()
+            raise no_token_outputs_error()
         may_be_padded = targets.ndim > 1 and self.info.kind != "windows"
         targets = targets.flatten().long()
         self.score_rows(token_scores if outputs.ndim > 2 else class_scores, outputs, targets)
@@ -270,11 +278,7 @@ class Supervised(TaskModule):
         self.scores.reset()
 
 
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
-def one_output_a_row() -> ConfigError:
+def no_token_outputs_error() -> ConfigError:
     """Returns the error for a model with one output per row where each token needs one."""
     return ConfigError(
         "The tags need an output for each token, but the model gives one for each row.\n"

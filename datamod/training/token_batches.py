@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.nn.functional import pad
 
+from datamod.aliases import Batch
 from datamod.collate import Packed, Padded
 from datamod.collate.packs import sample_bounds
 from datamod.collate.padding_values import IGNORED
@@ -25,9 +26,9 @@ class TokenBatch(NamedTuple):
     # Position ids of packed rows. They stay on the CPU, so finding sample bounds stalls no GPU.
     positions: torch.Tensor | None = None
     # A processor's other model arguments, such as pixels. Such a batch is never sliced.
-    processed: Mapping[str, Any] | None = None
+    processed: Mapping[str, Batch] | None = None
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, Batch]:
         """Returns the model's keyword arguments.
 
         The key-value cache is off, as it would make the model ignore where packed samples start.
@@ -51,9 +52,9 @@ class TokenBatch(NamedTuple):
             return
         step = max(tokens // self.ids.shape[1], 1)
         for start in range(0, len(self.ids), step):
-            fields: tuple[Any, ...] = self
-            cut: list[Any] = [None if t is None else t[start : start + step] for t in fields]
-            yield TokenBatch(*cut)
+            rows = slice(start, start + step)
+            mask, positions = (t if t is None else t[rows] for t in (self.mask, self.positions))
+            yield TokenBatch(self.ids[rows], self.targets[rows], mask, positions)
 
 
 def require_tokens(info: Info) -> None:
@@ -72,7 +73,7 @@ def has_images(info: Info) -> bool:
     return any(field.kind == Kind.CHAT_IMAGES for field in (info.fields or {}).values())
 
 
-def token_batch(batch: Mapping[str, Any], info: Info) -> TokenBatch:
+def token_batch(batch: Mapping[str, Batch], info: Info) -> TokenBatch:
     """Returns a loader's batch as a `TokenBatch`, with the labels shifted by one token."""
     if "labels" not in batch:  # windows, whose label is shifted already
         return TokenBatch(_values(batch[str(info.input)]), _values(batch[str(info.label)]))
@@ -98,7 +99,7 @@ def token_batch(batch: Mapping[str, Any], info: Info) -> TokenBatch:
     return TokenBatch(_values(ids), targets, mask, positions, processed)
 
 
-def _values(field: Any) -> torch.Tensor:
+def _values(field: torch.Tensor | Padded | Packed) -> torch.Tensor:
     if isinstance(field, Packed):
         return field.values[None].long()
     return (field.values if isinstance(field, Padded) else field).long()

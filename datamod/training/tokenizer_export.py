@@ -6,6 +6,7 @@ from copy import copy
 from pathlib import Path
 from typing import Any
 
+from datamod.aliases import Config
 from datamod.datasets.fields.chat.templates import template_sources
 from datamod.datasets.stored_paths import stored_path
 from datamod.pipeline.pipeline import DataPipeline
@@ -46,7 +47,7 @@ def _save_named(dataset: Any, folder: Path, processor: Any = None) -> None:
         log.warning("dataset.tokenizer=%s is not saved in model/: %s", dataset.tokenizer, error)
 
 
-def _load(name: Any) -> Any:
+def _load(name: str) -> Any:
     import transformers
 
     path = stored_path(name)
@@ -56,7 +57,7 @@ def _load(name: Any) -> Any:
     return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
 
 
-def _defaults(arguments: dict[str, Any]) -> str:
+def _defaults(arguments: Config) -> str:
     """Returns Jinja code that makes `arguments` the defaults of a chat template."""
     return "".join(
         f"{{% set {name} = {name} if {name} is defined else {value!r} %}}\n"

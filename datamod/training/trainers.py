@@ -9,11 +9,12 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-import lightning
+from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
+from datamod.aliases import Config
 from datamod.config.schema.run import DEFAULT_EPOCHS
 from datamod.config.targets import build
 from datamod.errors import ConfigError
@@ -26,7 +27,7 @@ from datamod.training.logged import EpochLoss, LogSettings
 from datamod.training.row_losses.keeping import KeepRowLosses
 from datamod.training.steps import FinalStep, RequireSteps, SeedEachStep
 
-_NO_NEWS = (
+_HIDDEN_LINES = (
     "Tip:",
     "available: False",
     "`Trainer.fit` stopped",
@@ -36,7 +37,7 @@ _NO_NEWS = (
 
 
 @contextmanager
-def as_config_errors(config: dict[str, Any]) -> Iterator[None]:
+def as_config_errors(config: Config) -> Iterator[None]:
     """Turns Lightning's errors about settings and checkpoints into ConfigErrors.
 
     Errors in users' code keep their tracebacks.
@@ -75,8 +76,8 @@ def _is_refusal(error: Exception) -> bool:
 
 
 def build_trainer(
-    config: dict[str, Any], folder: Path, *ours: lightning.Callback
-) -> tuple[lightning.Trainer, FollowMetric | None]:
+    config: Config, folder: Path, *ours: Callback
+) -> tuple[Trainer, FollowMetric | None]:
     """Returns the Trainer, and its callback that follows `metric`, if any.
 
     `ours` are added to datamod's standard callbacks, ahead of the user's.
@@ -112,9 +113,9 @@ def build_trainer(
     ]
     if saves:
         # Left to itself it would save only after validating, and so might miss the final weights.
-        options: dict[str, Any] = {"enable_version_counter": False, "save_on_train_epoch_end": True}
+        options: Config = {"enable_version_counter": False, "save_on_train_epoch_end": True}
         callbacks.append(ModelCheckpoint(folder / "checkpoints", "last", **options))
-    defaults: dict[str, Any] = {
+    defaults: Config = {
         "default_root_dir": folder,
         "logger": CSVLogger(
             folder, name="", version=_log_folder(folder, is_resumed=config["ckpt_path"] is not None)
@@ -137,7 +138,7 @@ def _log_folder(folder: Path, is_resumed: bool) -> str:
     )
 
 
-def _built(key: str, value: Any) -> Any:
+def _built(key: str, value: object) -> Any:
     return [build(key, item) for item in value] if isinstance(value, list) else build(key, value)
 
 
@@ -165,11 +166,11 @@ def quiet_lightning() -> ExitStack:
         undo.callback(setattr, logger, "propagate", logger.propagate)
         logger.handlers, logger.propagate = [], True
     banner = logging.getLogger("lightning.pytorch.utilities.rank_zero")
-    banner.addFilter(_is_news)
-    undo.callback(banner.removeFilter, _is_news)
+    banner.addFilter(_is_shown)
+    undo.callback(banner.removeFilter, _is_shown)
     return undo
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_shown(record: logging.LogRecord) -> bool:
     text = record.getMessage()
-    return not any(words in text for words in _NO_NEWS)
+    return not any(words in text for words in _HIDDEN_LINES)

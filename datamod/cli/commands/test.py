@@ -1,8 +1,5 @@
 """`datamod test`: score a run's model on one of its splits, or on new files."""
 
-import json
-import math
-
 from datamod.cli.outputs import save_output
 from datamod.cli.saved_runs import SavedRun, add_choices, parser_for
 from datamod.config.hydra.overrides import output_file
@@ -20,6 +17,7 @@ def main(arguments: list[str]) -> None:
         run.protect(out, config, is_output=False)
 
     from datamod.training.applying.restored import RestoredRun
+    from datamod.training.metrics import metrics_json
 
     restored = RestoredRun(config, run.trained, checkpoint)
     metrics, rows = restored.score(given.split or ("all" if is_other else None))
@@ -28,5 +26,4 @@ def main(arguments: list[str]) -> None:
     shown = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
     print(f"result:  {shown or 'no metrics'}")
     if out:
-        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        save_output("--out", out, (json.dumps(finite, indent=2) + "\n").encode())
+        save_output("--out", out, metrics_json(metrics))

@@ -208,3 +208,15 @@ class DataModule(ConvertsHyperparameters, lightning.LightningDataModule):
             return
         if doubt := data.record.doubt(split, data.reader):
             warnings.warn(doubt, DataWarning, stacklevel=4)
+
+
+def datamodule_of(trainer: lightning.Trainer) -> DataModule | None:
+    """Returns the Trainer's DataModule, or None if it reads other data."""
+    data = getattr(trainer, "datamodule", None)
+    return data if isinstance(data, DataModule) else None
+
+
+def pipeline_of(trainer: lightning.Trainer) -> DataPipeline:
+    """Returns the pipeline of a Trainer that is known to read our DataModule."""
+    data: DataModule = vars(trainer)["datamodule"]  # Lightning sets it, but does not declare it
+    return data.pipeline

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from lightning import Trainer
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from datamod.compat.lightning import (
     lets_loaders_be_sharded,
@@ -61,7 +61,7 @@ def loader_for(trainer: Trainer, pipeline: DataPipeline, split: str) -> DataLoad
         return loader
     use_exact_means(trainer.strategy)
     steps = _steps_of_ranks(trainer, pipeline, split) if split == "predict" else []
-    if len(set(steps)) > 1 and _is_sharded_model(trainer):
+    if len(set(steps)) > 1 and is_sharded_model(trainer):
         counts = " and ".join(map(str, dict.fromkeys(steps)))
         raise ConfigError(
             f"The ranks would predict {counts} batches, but a sharded model "
@@ -85,7 +85,7 @@ def _step_rule(trainer: Trainer, pipeline: DataPipeline, split: str) -> StepRule
     option = pipeline.settings.loader
     if option.equal_steps is False or split == "predict" or trainer.world_size == 1:
         return None
-    if option.equal_steps or split == "train" or _is_sharded_model(trainer):
+    if option.equal_steps or split == "train" or is_sharded_model(trainer):
         return StepRule(trainer_only=True)
     if 0 in _steps_of_ranks(trainer, pipeline, split):
         # One small set among several must not end the run. A whole split is refused, unless it is
@@ -96,10 +96,10 @@ def _step_rule(trainer: Trainer, pipeline: DataPipeline, split: str) -> StepRule
     return StepRule(first_step_only=True, trainer_only=True) if may_be_empty else None
 
 
-def _is_sharded_model(trainer: Trainer) -> bool:
-    """Whether the ranks may need each other in every forward pass."""
-    strategy = trainer.strategy
-    return not isinstance(strategy, DDPStrategy) or getattr(strategy, "zero_stage_3", False)
+def is_sharded_model(trainer: Trainer) -> bool:
+    """Returns whether the weights are sharded, so that all ranks must make every forward pass."""
+    is_plain = isinstance(trainer.strategy, SingleDeviceStrategy | DDPStrategy)
+    return not is_plain or getattr(trainer.strategy, "zero_stage_3", False)
 
 
 def _shards_itself(loader: DataLoader[Any], pipeline: DataPipeline) -> bool:

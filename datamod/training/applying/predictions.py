@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from datamod.aliases import Batch, Cell
 from datamod.config.info import Info
 from datamod.datasets.file_labels import Labels
 from datamod.errors import ConfigError
@@ -17,12 +18,12 @@ from datamod.training.applying.texts import predicted_tags, predicted_texts
 from datamod.training.networks import has_tags, has_target_text, logits_of, widened
 from datamod.training.row_losses.scores import class_scores, multilabel_scores
 
-OutputColumns = dict[str, Any]
+OutputColumns = dict[str, list[Cell]]
 _BETWEEN_CLASSES = "|"
 
 
 def prediction_columns(
-    batches: list[Any],
+    batches: list[Batch],
     info: Info,
     data: SplitData,
     rows: np.ndarray | None,
@@ -51,8 +52,8 @@ def prediction_columns(
     }
     if not are_lists:
         _require_numbers(outputs, columns)
-    chances = None if are_lists else _chances(outputs, info, are_logits)
-    if every_class and chances is None:
+    probabilities = None if are_lists else _probabilities(outputs, info, are_logits)
+    if every_class and probabilities is None:
         raise ConfigError(
             "--probabilities needs an output for each class, and this model has none.\nRemove it."
         )
@@ -60,27 +61,27 @@ def prediction_columns(
         return columns | {"prediction": predicted_tags(outputs, rows, info, data)}, None
     if are_lists:
         return columns | {"prediction": predicted_texts(outputs, data)}, None
-    if chances is not None and info.multilabel:
-        predicted = (chances > 0.5).numpy()
-    elif chances is not None:
-        predicted = chances.argmax(1).numpy()
+    if probabilities is not None and info.multilabel:
+        predicted = (probabilities > 0.5).numpy()
+    elif probabilities is not None:
+        predicted = probabilities.argmax(1).numpy()
     else:
         predicted = _class_numbers(outputs, info)
     columns |= cells("prediction", predicted, info)
-    if chances is not None and not info.multilabel:
-        columns["probability"] = chances.amax(1).tolist()
-    if chances is not None and every_class:
-        for name, column in zip(info.classes or (), chances.T.tolist()):
+    if probabilities is not None and not info.multilabel:
+        columns["probability"] = probabilities.amax(1).tolist()
+    if probabilities is not None and every_class:
+        for name, column in zip(info.classes or (), probabilities.T.tolist()):
             columns[f"probability_{name}"] = column
-    losses = partial(_losses, outputs, chances, info)
-    labelled, score = _compared(predicted, _labels(data, rows, info), rows, info, losses)
+    losses = partial(_losses, outputs, probabilities, info)
+    labelled, score = _label_columns(predicted, _labels(data, rows, info), rows, info, losses)
     return columns | labelled, score
 
 
 def as_written(columns: OutputColumns, info: Info) -> OutputColumns:
     """Returns the columns with lists, floats and None formatted as the cells of a file."""
 
-    def text(name: str, value: Any) -> Any:
+    def text(name: str, value: Cell) -> Cell:
         if isinstance(value, list) and info.multilabel:
             return _BETWEEN_CLASSES.join(value)
         if isinstance(value, list):
@@ -95,7 +96,7 @@ def as_written(columns: OutputColumns, info: Info) -> OutputColumns:
     return {name: [text(name, value) for value in each] for name, each in columns.items()}
 
 
-def _joined(batches: list[Any]) -> torch.Tensor:
+def _joined(batches: list[Batch]) -> torch.Tensor:
     """Concatenates the batches' outputs into one tensor of [rows, outputs]."""
     outputs = [logits_of(batch) for batch in batches or [None]]
     if not all(torch.is_tensor(each) and each.ndim for each in outputs):
@@ -118,7 +119,7 @@ def _require_numbers(outputs: torch.Tensor, places: OutputColumns) -> None:
         )
 
 
-def _chances(outputs: torch.Tensor, info: Info, are_logits: bool) -> torch.Tensor | None:
+def _probabilities(outputs: torch.Tensor, info: Info, are_logits: bool) -> torch.Tensor | None:
     """Returns the class probabilities, or None unless there is one float for each class."""
     if outputs.shape[1] != info.num_classes or not outputs.is_floating_point():
         return None
@@ -148,7 +149,7 @@ def cells(name: str, values: np.ndarray, info: Info) -> OutputColumns:
     if values.dtype == bool:
         return {name: [[classes[code] for code in row.nonzero()[0]] for row in values]}
     count = values.shape[1]
-    ends: Any = info.targets if len(info.targets or ()) == count else range(count)
+    ends = info.targets if info.targets and len(info.targets) == count else range(count)
     return {
         name if count == 1 else f"{name}_{end}": column
         for end, column in zip(ends, values.T.tolist())
@@ -166,7 +167,7 @@ def _labels(data: SplitData, rows: np.ndarray, info: Info) -> Labels | None:
     return Labels(found.codes, info.classes) if is_usable else None
 
 
-def _compared(
+def _label_columns(
     predicted: np.ndarray,
     labels: Labels | None,
     rows: np.ndarray,
@@ -189,19 +190,19 @@ def _compared(
 
 
 def _losses(
-    outputs: torch.Tensor, chances: torch.Tensor | None, info: Info, true: np.ndarray
+    outputs: torch.Tensor, probabilities: torch.Tensor | None, info: Info, true: np.ndarray
 ) -> OutputColumns:
     """Returns each row's cross-entropy or mean squared error; none for ready-chosen classes."""
-    targets, are_chances = torch.tensor(true), chances is outputs
+    targets, are_probabilities = torch.tensor(true), probabilities is outputs
     if not info.classes:
         losses = (outputs.double() - targets).square().mean(1)
-    elif chances is None:
+    elif probabilities is None:
         return {}
     elif info.multilabel:
-        logits = outputs.double().logit(1e-12) if are_chances else outputs
+        logits = outputs.double().logit(1e-12) if are_probabilities else outputs
         losses = multilabel_scores(logits, targets).loss
     else:
-        logits = outputs.clamp(min=1e-12).log() if are_chances else outputs
+        logits = outputs.clamp(min=1e-12).log() if are_probabilities else outputs
         losses = class_scores(logits, targets.long()).loss
     return {"loss": losses.abs().tolist()}  # abs turns -0.0 into 0.0
 

@@ -6,13 +6,15 @@ from functools import cached_property, partial, reduce
 from pathlib import Path
 from typing import Any
 
-import lightning
 import numpy as np
+from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities import move_data_to_device
 
+from datamod.aliases import Batch, Config, State
 from datamod.config.info import Info
 from datamod.errors import ConfigError, DataWarning, annotate
+from datamod.indices import Indices
 from datamod.integrations.lightning.datamodule import DataModule
 from datamod.pipeline.data.dataset import SplitData
 from datamod.pipeline.data.filters import matching
@@ -22,6 +24,7 @@ from datamod.training.applying.predictions import OutputColumns, prediction_colu
 from datamod.training.applying.texts import on_device
 from datamod.training.checkpoints.resuming import run_record
 from datamod.training.checkpoints.saving import read_checkpoint
+from datamod.training.metrics import merged_results
 from datamod.training.networks import field_of, has_target_text, is_causal
 from datamod.training.run import has_step
 from datamod.training.supervised import INFO_KEY
@@ -42,7 +45,7 @@ class RestoredRun:
     `config` says what to read now, and `trained` is the config that the run was trained with.
     """
 
-    def __init__(self, config: dict[str, Any], trained: dict[str, Any], checkpoint: Path) -> None:
+    def __init__(self, config: Config, trained: Config, checkpoint: Path) -> None:
         self._config, self._checkpoint = config, checkpoint
         self._saved = saved = read_checkpoint(checkpoint)
         self.state = saved[DataModule.__name__]
@@ -50,7 +53,7 @@ class RestoredRun:
         self.info = Info(**saved[INFO_KEY]) if INFO_KEY in saved else self._data(trained).info
         with private_globals(derive(config["seed"], "weights")):
             model = build_network(run_record(saved)["sizes"] | config["model"], self.info)
-        is_module = isinstance(model, lightning.LightningModule)
+        is_module = isinstance(model, LightningModule)
         self.gives_logits = not is_module
         self.model: Any = model if is_module else task_for(model, self.info, config["lr"])
 
@@ -63,11 +66,8 @@ class RestoredRun:
         factory = self.data.pipeline.factory()
         has_labels = factory.data.field_name("target") or not factory.data.record
         has_labels = has_labels or "position_ids" in self.info.shapes  # packs make their own
-        if (
-            self.info.label in ("label", "labels")
-            and not has_labels
-            and self.info.kind != "windows"
-        ):
+        has_labels = has_labels or self.info.kind == "windows"
+        if self.info.label in ("label", "labels") and not has_labels:
             raise _no_labels()
         split = split or ("test" if factory.has("test") else "val")
         stages = [stage for stage, step in _STEPS.items() if has_step(self.model, step)]
@@ -88,8 +88,7 @@ class RestoredRun:
             rows = f"{len(numbers):,} {'labelled' if split == 'all' else split} rows"
             if split == "all" and factory.data.record and factory.data.record.is_training_data:
                 rows += ", the training rows among them"
-        results = self._run("test" if stage == "test" else "validate")
-        return {name: value for of_set in results for name, value in of_set.items()}, rows
+        return merged_results(self._run("test" if stage == "test" else "validate")), rows
 
     def require_one_prediction(self, way_out: str) -> None:
         """Refuses a model whose outputs for a row would not fit in a table."""
@@ -117,13 +116,13 @@ class RestoredRun:
             warnings.warn(doubt, DataWarning, stacklevel=2)
         return factory
 
-    def predict(self) -> list[Any]:
+    def predict(self) -> list[Batch]:
         """Returns the model's output for each batch."""
         self.require_predict_step()
         return self._run("predict")
 
     def columns(
-        self, outputs: list[Any], data: SplitData, rows: Any, every_class: bool
+        self, outputs: list[Batch], data: SplitData, rows: Indices | None, every_class: bool
     ) -> tuple[OutputColumns, str | None]:
         """Returns `prediction_columns` for this run's model."""
         return prediction_columns(outputs, self.info, data, rows, every_class, self.gives_logits)
@@ -132,20 +131,21 @@ class RestoredRun:
         """Loads the weights so that `step` can be called, and returns the unread DataModule."""
         model = self.model
         trainer = self._attached = self._trainer()
-        model.trainer, trainer.datamodule = trainer, self._data(self._config)  # type: ignore[attr-defined]
+        data = self._data(self._config)
+        model.trainer, trainer.datamodule = trainer, data  # type: ignore[attr-defined]
         model.setup("predict")
         model.configure_model()
         trainer.precision_plugin.convert_module(model)
         _LoadWeights(self._saved, self._checkpoint).on_predict_start(trainer, model)
         model.to(trainer.strategy.root_device).eval()
         model.on_predict_start()
-        return trainer.datamodule  # type: ignore[attr-defined,no-any-return]
+        return data
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
         self.model.trainer = attributes.get("_attached")  # a module is pickled without it
 
-    def step(self, batch: Any) -> Any:
+    def step(self, batch: Batch) -> Batch:
         """Returns the output for one batch, on the CPU. Call `prepare` first."""
         model = self.model
         self.require_predict_step()
@@ -167,7 +167,7 @@ class RestoredRun:
                 )
             self.model.predict_step = partial(_forward, self.model, self.info.input)
 
-    def _data(self, config: dict[str, Any]) -> DataModule:
+    def _data(self, config: Config) -> DataModule:
         data = DataModule.from_config(config)
         data.pipeline.load_fitted(self.state)
         return data
@@ -180,12 +180,12 @@ class RestoredRun:
                 "files with dataset.path."
             )
 
-    def _rows(self, factory: Factory, split: str) -> Any:
+    def _rows(self, factory: Factory, split: str) -> Indices:
         self._require(factory, split)
         self.data.pipeline.warn_of_another_split(self.state)
         return factory.rows(split)
 
-    def _labelled(self, factory: Factory) -> Any:
+    def _labelled(self, factory: Factory) -> Indices:
         source = factory.data.source
         if not len(rows := reduce(np.union1d, source.own_rows.values())):
             raise _no_labels()
@@ -198,10 +198,10 @@ class RestoredRun:
             quietly = {} if method == "predict" else {"verbose": False}
             return getattr(trainer, method)(self.model, datamodule=self.data, **quietly)
 
-    def _trainer(self) -> lightning.Trainer:
+    def _trainer(self) -> Trainer:
         given = self._config["trainer"]
         with quiet_lightning(), as_config_errors(self._config | {"ckpt_path": self._checkpoint}):
-            return lightning.Trainer(
+            return Trainer(
                 accelerator=given.get("accelerator", "auto"),
                 precision=given.get("precision"),
                 devices=1,
@@ -213,13 +213,13 @@ class RestoredRun:
             )
 
 
-class _LoadWeights(lightning.Callback):
+class _LoadWeights(Callback):
     """Loads the weights as a loop starts, after `setup` and `configure_model` may add layers."""
 
-    def __init__(self, saved: dict[str, Any], file: Path) -> None:
+    def __init__(self, saved: State, file: Path) -> None:
         self._saved, self._file = saved, file
 
-    def on_test_start(self, trainer: Any, module: Any) -> None:
+    def on_test_start(self, trainer: Trainer, module: LightningModule) -> None:
         module.on_load_checkpoint(self._saved)
         try:
             module.load_state_dict(self._saved["state_dict"], strict=module.strict_loading)
@@ -238,7 +238,7 @@ def _no_labels() -> ConfigError:
     )
 
 
-def _forward(module: Any, name: str | None, batch: Any, *_: Any) -> Any:
+def _forward(module: LightningModule, name: str | None, batch: Batch, *_: object) -> Batch:
     """Calls the module on the input field alone, where Lightning would pass the whole batch."""
     inputs = field_of(batch, name)
     try:

@@ -1,7 +1,6 @@
 """`datamod trace`: finds the batches of a run's step again from steps.jsonl."""
 
-from typing import Any
-
+from datamod.aliases import Config
 from datamod.epoch.position import Bookmark, Task
 from datamod.errors import ConfigError, StateError
 from datamod.inspection.inspected import Inspected
@@ -21,7 +20,7 @@ class TracedStep:
     """
 
     def __init__(
-        self, leg: Leg, stretch: EpochSteps, config: dict[str, Any], step: int, rank: int | None
+        self, leg: Leg, steps: EpochSteps, config: Config, step: int, rank: int | None
     ) -> None:
         if rank is not None and rank not in range(leg.world_size):
             raise ConfigError(
@@ -31,15 +30,15 @@ class TracedStep:
         self._step, self._pipeline = step, _pipeline_of(leg, config)
         self._batches: dict[str, tuple[Tracer, Task]] = {}
         known, began = (
-            Bookmark(*stretch.known),
-            Bookmark(stretch.epoch, stretch.batch, stretch.position),
+            Bookmark(*steps.known),
+            Bookmark(steps.epoch, steps.batch, steps.position),
         )
         lines = []
         for each in range(leg.world_size) if rank is None else [rank]:
             tracer = Tracer(self._pipeline.factory(), each, leg.world_size, known, began)
-            for batch in stretch.batches_of(step):
-                position = stretch.position + (batch - stretch.batch) * tracer.plan.width
-                task = tracer.task(Bookmark(stretch.epoch, batch, position))
+            for batch in steps.batches_of(step):
+                position = steps.position + (batch - steps.batch) * tracer.plan.width
+                task = tracer.task(Bookmark(steps.epoch, batch, position))
                 self._batches[f"Rank {each}, batch {batch}"] = tracer, task
                 rows = tracer.rows(task)
                 for row, place in zip(rows.tolist(), self._pipeline.places(rows)):
@@ -48,10 +47,10 @@ class TracedStep:
                 if task[1].over:
                     break
         self.table = as_table(lines)
-        self.summary = f"epoch {stretch.epoch}, world size {leg.world_size}, {len(lines):,} rows"
+        self.summary = f"epoch {steps.epoch}, world size {leg.world_size}, {len(lines):,} rows"
         if self._pipeline.settings.loader.on_error == "skip":
             self.summary += ", read again to see which on_error=skip leaves"
-        if not stretch.has_ended:
+        if not steps.has_ended:
             self.summary += "; the run has not ended this epoch, and may not have come so far"
         if any(first <= step <= last for first, last in leg.skip_steps):
             self.summary += "; skip_steps left the step out"
@@ -67,7 +66,7 @@ class TracedStep:
         return samples_page(f"Step {self._step}", subtitle, shown, {"Rows": [self.table]})
 
 
-def _pipeline_of(leg: Leg, config: dict[str, Any]) -> DataPipeline:
+def _pipeline_of(leg: Leg, config: Config) -> DataPipeline:
     """Returns the pipeline as it was when the leg began, and refuses data that has changed."""
     assert leg.state is not None
     pipeline, ranks = DataPipeline.from_config(config), {"rank": 0, "world_size": leg.world_size}

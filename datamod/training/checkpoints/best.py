@@ -3,21 +3,24 @@
 import json
 import logging
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
 
-import lightning
+from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 
+from datamod.aliases import Config, State
 from datamod.errors import ConfigError
+from datamod.integrations.lightning.datamodule import pipeline_of
 from datamod.state_codec import require_version
 from datamod.system.atomic_write import write_atomically
 from datamod.training.checkpoints.saving import copy_checkpoint
 from datamod.training.goal import Goal
-from datamod.training.optimization import TaskModule, plateau_schedulers
+from datamod.training.optimization import plateau_schedulers
+from datamod.training.tasks.base import TaskModule
 
 VERSION = 1
 log = logging.getLogger("datamod")
@@ -29,15 +32,16 @@ class BestCheckpoint:
     def __init__(self, folder: Path, goal: Goal) -> None:
         self.path, self._note, self._goal = folder / "best.ckpt", folder / "best.json", goal
 
-    def read(self) -> dict[str, Any] | None:
+    def read(self) -> State | None:
         """Returns best.json's content, or None if there is no best checkpoint for this metric."""
         with suppress(OSError, ValueError, KeyError, TypeError):
-            note: dict[str, Any] = json.loads(self._note.read_bytes())
+            note: State = json.loads(self._note.read_bytes())
             is_alike = (note["version"], note["metric"]) == (VERSION, self._goal.metric)
             return note if is_alike and self.path.exists() else None
         return None
 
     def is_beaten_by(self, value: float) -> bool:
+        """Returns whether `value` is better than the best checkpoint's score."""
         return self._goal.prefers(value, (self.read() or {}).get("value"))
 
     def note(self, value: float, step: int) -> None:
@@ -69,7 +73,7 @@ class BestCheckpoint:
             self.take(earlier.path, note["value"], note["step"])
 
 
-class FollowMetric(lightning.Callback):
+class FollowMetric(Callback):
     """After each validation: saves the best, steps a plateau scheduler, and may stop the run.
 
     Lightning's own callbacks forget the best when a run's folder moves, and train on for an epoch
@@ -79,34 +83,38 @@ class FollowMetric(lightning.Callback):
     def __init__(self, goal: Goal, patience: int | None, best: BestCheckpoint | None) -> None:
         self.goal, self.patience, self.best = goal, patience, best
         self._value: float | None = None  # the best so far
-        self._waited, self._has_begun, self._has_warned, self._exports = 0, False, False, False
+        self._waited = 0  # validations since then
+        self._has_begun = self._has_warned = self._exports = False
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         state = {"metric": self.goal.metric, "value": self._value, "waited": self._waited}
         return {"version": VERSION, **state}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: State) -> None:
         require_version(state_dict, VERSION, "early stopping")
         if state_dict["metric"] == self.goal.metric:
             self._value, self._waited = state_dict["value"], state_dict["waited"]
 
-    def on_fit_start(self, trainer: Any, module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         trainer.should_stop |= self._is_out_of_patience
-        validates = trainer.enable_validation and trainer.datamodule.pipeline.has("val")
+        validates = trainer.enable_validation and pipeline_of(trainer).has("val")
         if (user := self._needed_by(trainer)) and not validates:
-            raise _needs_validation(user)
+            raise ConfigError(
+                f"{user} needs validation, and this run has none.\nGive it validation rows with "
+                "split.val, and a LightningModule of your own a validation_step."
+            )
 
-    def on_train_start(self, trainer: Any, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         # Files may move only now: the resume is accepted, and any that the config names are read.
         if self.best and trainer.is_global_zero and not self._has_begun:
             resumed = Path(trainer.ckpt_path) if trainer.ckpt_path else None
             self.best.continue_from(resumed, trainer.global_step)
         self._has_begun = True
 
-    def on_fit_end(self, trainer: Any, module: Any) -> None:
+    def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
         self.on_train_start(trainer, module)  # Lightning skips it if no step is left
 
-    def on_validation_end(self, trainer: Any, module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         if self._exports and isinstance(module, TaskModule):
             module.export()
         if trainer.sanity_checking or trainer.state.fn != TrainerFn.FITTING:
@@ -127,15 +135,15 @@ class FollowMetric(lightning.Callback):
             if trainer.is_global_zero:
                 self.best.note(value, trainer.global_step)
 
-    def offer_last(self, trainer: Any, metrics: dict[str, Any], step: int) -> None:
+    def offer_last(self, trainer: Trainer, metrics: Mapping[str, float], step: int) -> None:
         """Makes last.ckpt the best if it scored better in a validation after the fit."""
         value = float(metrics.get(self.goal.metric, math.nan))
         if self.best and trainer.is_global_zero and self.best.is_beaten_by(value):
             with suppress(FileNotFoundError):  # no step was taken
                 self.best.take(self.best.path.with_name("last.ckpt"), value, step)
 
-    def result(self, trainer: Any, step: int) -> str | None:
-        """Returns the path of best.ckpt if early stopping makes it replace the final weights.
+    def switch_to_best(self, trainer: Trainer, step: int) -> str | None:
+        """Makes best.ckpt the run's result if early stopping asks for it, and returns its path.
 
         The module is then exported again at the end of the next validation.
         """
@@ -145,7 +153,7 @@ class FollowMetric(lightning.Callback):
         self._exports = note is not None and note["step"] != step
         return str(self.best.path) if self._exports else None
 
-    def report(self, trainer: Any) -> None:
+    def report(self, trainer: Trainer) -> None:
         """Logs the best checkpoint's score and step."""
         if trainer.is_global_zero and self.best and (note := self.best.read()):
             role = ", which the result is of" if self.patience else ""
@@ -156,13 +164,13 @@ class FollowMetric(lightning.Callback):
     def _is_out_of_patience(self) -> bool:
         return self.patience is not None and self._waited >= self.patience
 
-    def _needed_by(self, trainer: Any) -> str | None:
+    def _needed_by(self, trainer: Trainer) -> str | None:
         """Returns the setting that cannot work without the metric, if any."""
         if self.patience:
             return f"early_stopping={self.patience}"
         return "ReduceLROnPlateau" if plateau_schedulers(trainer) else None
 
-    def _measured(self, trainer: Any) -> float | None:
+    def _measured(self, trainer: Trainer) -> float | None:
         """Returns rank 0's value of the metric, so that all ranks decide alike."""
         logged = trainer.callback_metrics
         if self.goal.metric in logged:
@@ -177,7 +185,7 @@ class FollowMetric(lightning.Callback):
         return None
 
 
-def follow_metric(config: dict[str, Any], folder: Path, saves: bool) -> FollowMetric | None:
+def follow_metric(config: Config, folder: Path, saves: bool) -> FollowMetric | None:
     """Returns the `FollowMetric` callback for a config.
 
     It is None if the metric's direction is unknown and neither early stopping nor a scheduler is
@@ -192,10 +200,3 @@ def follow_metric(config: dict[str, Any], folder: Path, saves: bool) -> FollowMe
         return None
     best = BestCheckpoint(folder / "checkpoints", goal) if saves else None
     return FollowMetric(goal, config["early_stopping"], best)
-
-
-def _needs_validation(wish: str) -> ConfigError:
-    return ConfigError(
-        f"{wish} needs validation, and this run has none.\nGive it validation rows with split.val, "
-        "and a LightningModule of your own a validation_step."
-    )

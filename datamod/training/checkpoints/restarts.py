@@ -3,38 +3,35 @@
 import logging
 import os
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
-import lightning
 import torch
+from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 
+from datamod.aliases import Config
 from datamod.errors import ConfigError
 from datamod.system import torchrun
-from datamod.training.checkpoints.saving import surviving
+from datamod.training.checkpoints.paths import newest_saved, requeue_checkpoints, saved_at
 
 log = logging.getLogger("datamod")
 
 
-def checkpoint_to_resume(config: dict[str, Any], folder: Path) -> str | None:
+def checkpoint_to_resume(config: Config, folder: Path) -> str | None:
     """Returns the newest checkpoint of an interrupted job, or else the config's `ckpt_path`."""
     given: str | None = config["ckpt_path"]
     if (job := _job()) is None:
         return given
-    root = Path(config["trainer"].get("default_root_dir") or folder)
-    at_signals = list(root.glob("hpc_ckpt_*.ckpt"))
-    newest = max([*at_signals, surviving(folder / "checkpoints" / "last.ckpt")], key=_saved_at)
-
+    at_signals, newest = requeue_checkpoints(config, folder), newest_saved(config, folder)
     began = folder / f".{job}"  # its time tells this job's checkpoints from older ones
     is_restarted = torchrun.is_restarted() or os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
-    is_own = is_restarted and 0 < _saved_at(began) < _saved_at(newest)
+    is_own = is_restarted and 0 < saved_at(began) < saved_at(newest)
     if not (is_restarted and began.exists()):
         folder.mkdir(parents=True, exist_ok=True)
         rank_zero_only(began.touch)()
     # As in Lightning, any Slurm job resumes a requeue checkpoint, but not once its run has ended.
-    is_left = any(_saved_at(each) > _saved_at(folder / "metrics.json") for each in at_signals)
+    is_left = any(saved_at(each) > saved_at(folder / "metrics.json") for each in at_signals)
     if is_own or (is_left and given is None and SLURMEnvironment.detect()):
         rank_zero_only(log.info)("resume:  %s, as this run was interrupted", newest)
         return str(newest)
@@ -56,14 +53,10 @@ def _job() -> str | None:
     return None
 
 
-def _saved_at(path: Path) -> int:
-    return path.stat().st_mtime_ns if path.exists() else 0
-
-
-class RequireOneStart(lightning.Callback):
+class RequireOneStart(Callback):
     """Refuses ranks that start at different steps, as each node finds its own checkpoint."""
 
-    def on_train_start(self, trainer: Any, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         own = torch.tensor(trainer.global_step, device=module.device)
         steps = trainer.strategy.all_gather(own).unique().tolist()
         if len(steps) > 1:

@@ -8,13 +8,13 @@ from contextlib import suppress
 from dataclasses import asdict
 from itertools import count
 from pathlib import Path
-from typing import Any
 
-import lightning
 import torch
 import yaml
+from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 
+from datamod.aliases import Config, State
 from datamod.compat.lightning import unsharded_part
 from datamod.config.info import Info
 from datamod.config.registry import GROUPS
@@ -22,7 +22,8 @@ from datamod.config.schema.run import CosineOptions, OptimizerOptions
 from datamod.errors import ConfigError, show
 from datamod.integrations.lightning.datamodule import DataModule
 from datamod.state_codec import require_version
-from datamod.training.checkpoints.saving import copy_checkpoint, surviving
+from datamod.training.checkpoints.paths import last_checkpoint, newest_saved, saved_at, surviving
+from datamod.training.checkpoints.saving import copy_checkpoint
 from datamod.training.optimization import Optimization
 from datamod.training.supervised import INFO_KEY
 
@@ -33,11 +34,11 @@ _COMPARED = [group for group in GROUPS if group not in ("loader", "trainer", "pr
 RUN_KEY, RUN_VERSION = "datamod_run", 1
 
 
-class RunRecord(lightning.Callback):
+class RunRecord(Callback):
     """Stores in each checkpoint what is needed to rebuild its model and check its optimizer."""
 
     def __init__(self) -> None:
-        self._entries: dict[str, Any] = {}
+        self._entries: State = {}
 
     def keep(self, sizes: dict[str, int], info: Info, optimization: Optimization | None) -> None:
         """Sets what is stored.
@@ -53,11 +54,13 @@ class RunRecord(lightning.Callback):
         if info.kind is not None:  # a user's own classes may be objects that would not load
             self._entries[INFO_KEY] = asdict(info)
 
-    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(
+        self, trainer: Trainer, module: LightningModule, checkpoint: State
+    ) -> None:
         checkpoint.update(self._entries)
 
 
-def run_record(saved: dict[str, Any]) -> dict[str, Any]:
+def run_record(saved: State) -> State:
     """Returns what `RunRecord` stored in a checkpoint.
 
     Earlier releases stored nothing; they passed no sizes, and used AdamW without a scheduler.
@@ -68,29 +71,25 @@ def run_record(saved: dict[str, Any]) -> dict[str, Any]:
     return record  # type: ignore[no-any-return]
 
 
-def newest_checkpoint(config: dict[str, Any], folder: Path) -> str | None:
+def newest_checkpoint(config: Config, folder: Path) -> str | None:
     """Returns the newest checkpoint of the folder's latest run, or None if that has saved none.
 
     Until it saves, last.ckpt may belong to an earlier run.
     """
-    last = surviving(folder / "checkpoints" / "last.ckpt")
-    root = Path(config["trainer"].get("default_root_dir") or folder)
-    saved = {p: p.stat().st_mtime_ns for p in [last, *root.glob("hpc_ckpt_*.ckpt")] if p.exists()}
-    newest = max(saved, key=saved.__getitem__, default=None)
-    if newest is None or (newest == last and _is_copied(last)):
-        return None
-    return str(newest)
+    newest = newest_saved(config, folder)
+    is_earlier = newest == last_checkpoint(folder) and newest.exists() and _is_copied(newest)
+    return str(newest) if newest.exists() and not is_earlier else None
 
 
 def _is_copied(last: Path) -> bool:
     """Returns whether `keep_earlier_checkpoint` has copied this very last.ckpt."""
     copies = last.parent.glob("earlier_[0-9]*")
     # Compare the times too, since a repeated run may save the very same bytes.
-    twins = (each for each in copies if each.stat().st_mtime_ns == last.stat().st_mtime_ns)
+    twins = (each for each in copies if saved_at(each) == saved_at(last))
     return any(last.is_dir() or filecmp.cmp(last, each, shallow=False) for each in twins)
 
 
-def check_checkpoint(config: dict[str, Any]) -> dict[str, Any] | None:
+def check_checkpoint(config: Config) -> State | None:
     """Checks that `ckpt_path` can be resumed, and returns datamod's entries in it.
 
     Lightning would fail only after the data is read. Returns None if there is no checkpoint, or it
@@ -124,9 +123,7 @@ def check_checkpoint(config: dict[str, Any]) -> dict[str, Any] | None:
     return {key: copy.deepcopy(saved[key]) for key in ours}
 
 
-def _check_optimization(
-    config: dict[str, Any], then: dict[str, Any], groups: list[dict[str, Any]]
-) -> None:
+def _check_optimization(config: Config, then: State, groups: list[State]) -> None:
     """Refuses a changed optimizer or scheduler, and warns of a changed lr or weight decay.
 
     A resume takes those values from the checkpoint.
@@ -151,7 +148,7 @@ def _check_optimization(
 
 
 @rank_zero_only
-def _warn_of_changes(file: Path, config: dict[str, Any]) -> None:
+def _warn_of_changes(file: Path, config: Config) -> None:
     """Warns of settings that differ from the resumed run's, as an override is easily forgotten."""
     with suppress(OSError, ValueError, yaml.YAMLError):
         then = yaml.safe_load(file.read_bytes())
@@ -164,7 +161,7 @@ def _warn_of_changes(file: Path, config: dict[str, Any]) -> None:
             )
 
 
-def _changes(then: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+def _changes(then: Config, now: Config) -> Iterator[str]:
     if then.get("freeze") != now["freeze"]:
         yield f"freeze={show(then.get('freeze'))}, now {show(now['freeze'])}"
     for group in _COMPARED:
@@ -185,7 +182,7 @@ def keep_earlier_checkpoint(folder: Path) -> None:
 
     It is not moved, as the new run may yet read it.
     """
-    if (last := surviving(folder / "checkpoints" / "last.ckpt")).exists():
+    if (last := last_checkpoint(folder)).exists():
         names = (last.with_name(f"earlier_{number}.ckpt") for number in count(1))
         kept = next(name for name in names if not name.exists())
         copy_checkpoint(last, kept)

@@ -6,15 +6,17 @@ import time
 from pathlib import Path
 from typing import Any
 
-import lightning
 import torch
+from lightning import Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 
+from datamod.aliases import State
 from datamod.errors import ConfigError
 from datamod.integrations.lightning.datamodule import DataModule
+from datamod.training.checkpoints.paths import beside
 
 
-class SafeTrainer(lightning.Trainer):
+class SafeTrainer(Trainer):
     """A Trainer that writes each checkpoint under a temporary name, and then renames it.
 
     Lightning copies a file over the old one if TMPDIR is on another file system, and rewrites a
@@ -23,27 +25,27 @@ class SafeTrainer(lightning.Trainer):
 
     seconds_saving = 0.0
 
-    def save_checkpoint(self, filepath: Any, *arguments: Any, **keywords: Any) -> None:
+    def save_checkpoint(self, filepath: str | Path, *arguments: Any, **keywords: Any) -> None:
         began = time.perf_counter()
         self._save(filepath, *arguments, **keywords)
         self.seconds_saving += time.perf_counter() - began
 
-    def _save(self, filepath: Any, *arguments: Any, **keywords: Any) -> None:
+    def _save(self, filepath: str | Path, *arguments: Any, **keywords: Any) -> None:
         # Another plugin may write later, or elsewhere.
         if "://" in str(filepath) or type(self.strategy.checkpoint_io) is not TorchCheckpointIO:
             super().save_checkpoint(filepath, *arguments, **keywords)
             return
         path = Path(filepath)
         if self.is_global_zero:
-            _remove(_beside(path, "draft"))  # what a kill has left
+            _remove(beside(path, "draft"))  # what a kill has left
         self.strategy.barrier()
-        super().save_checkpoint(_beside(path, "draft"), *arguments, **keywords)
+        super().save_checkpoint(beside(path, "draft"), *arguments, **keywords)
         if self.is_global_zero:
             _put_in_place(path)
         self.strategy.barrier()
 
 
-def read_checkpoint(checkpoint: Path) -> dict[str, Any]:
+def read_checkpoint(checkpoint: Path) -> State:
     """Loads a checkpoint on the CPU, and refuses one without weights or the data's state."""
     try:
         saved = dict(torch.load(checkpoint, "cpu", weights_only=True, mmap=True))
@@ -62,23 +64,13 @@ def read_checkpoint(checkpoint: Path) -> dict[str, Any]:
 
 def copy_checkpoint(source: Path, path: Path) -> None:
     """Copies a checkpoint file or folder, replacing `path` only once the copy is complete."""
-    _remove(draft := _beside(path, "draft"))
+    _remove(draft := beside(path, "draft"))
     (shutil.copytree if source.is_dir() else shutil.copy2)(source, draft)
     _put_in_place(path)
 
 
-def surviving(path: Path) -> Path:
-    """Returns `path`, or its previous version if a kill came while a folder was being replaced."""
-    return _beside(path, "old") if not path.exists() and _beside(path, "old").exists() else path
-
-
-def _beside(path: Path, role: str) -> Path:
-    # Lightning takes any name that contains "ckpt_" for a requeue's checkpoint.
-    return path.parent / f".{path.name.replace('ckpt_', 'ckpt-')}.{role}"
-
-
 def _put_in_place(path: Path) -> None:
-    draft, old = _beside(path, "draft"), _beside(path, "old")
+    draft, old = beside(path, "draft"), beside(path, "old")
     for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
         with file.open("r+b") as opened:
             os.fsync(opened.fileno())

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 from glob import glob
-from typing import Any
 
 import numpy as np
 
+from datamod.aliases import Config, Sample, State
 from datamod.errors import ConfigError
-from datamod.indices import spread
+from datamod.indices import Indices, spread
 from datamod.inspection.hashing import hash_value
 from datamod.pipeline.data.dataset import SplitData
 from datamod.pipeline.data.inherited import warn_of_run
@@ -21,9 +21,7 @@ _MOST_ROWS = 10_000_000  # of earlier data that is opened again
 _COMPARED_ROWS, _COMPARED_FILES = 20_000, 2_000  # of each split
 
 
-def require_unseen_rows(
-    pipeline: DataPipeline, state: Mapping[str, Any], trained: Mapping[str, Any]
-) -> None:
+def require_unseen_rows(pipeline: DataPipeline, state: State, trained: Config) -> None:
     """Checks that the val and test rows were not among the earlier run's training rows.
 
     An overlap is an error if the split was drawn at random, and otherwise a warning. `state` is the
@@ -46,8 +44,10 @@ def require_unseen_rows(
         if is_same:
             seen = [part for part, rows in held.items() if np.isin(rows, train).any()]
         else:
-            known = _counted(earlier, train)
-            seen = [part for part in held if any(map(_overlap, _counted(data, held[part]), known))]
+            known = _hash_counts(earlier, train)
+            seen = [
+                part for part in held if any(map(_overlap, _hash_counts(data, held[part]), known))
+            ]
         fault = f"was trained on rows that are now in {' and '.join(seen)}"
     elif is_same or then.get("name") == now["name"]:
         seen = list(held)
@@ -64,7 +64,7 @@ def require_unseen_rows(
     return warn_of_run(fault) if seen else None
 
 
-def _reopened(state: Mapping[str, Any], trained: Mapping[str, Any]) -> SplitData | None:
+def _reopened(state: State, trained: Config) -> SplitData | None:
     """Returns the earlier run's data, or None unless it is local, unchanged and not too large."""
     if not trained or state["dataset"].get("data", {}).get("rows", 0) > _MOST_ROWS:
         return None
@@ -79,14 +79,14 @@ def _reopened(state: Mapping[str, Any], trained: Mapping[str, Any]) -> SplitData
     return data if data.record and data.record.is_training_data else None
 
 
-def _is_local(path: Any) -> bool:
+def _is_local(path: object) -> bool:
     if isinstance(path, Mapping | list):
         return all(map(_is_local, path.values() if isinstance(path, Mapping) else path))
     place = os.path.expanduser(str(path))
     return os.path.exists(place) or bool(glob(place))
 
 
-def _counted(data: SplitData, rows: Any) -> list[Counter[int]]:
+def _hash_counts(data: SplitData, rows: Indices) -> list[Counter[int]]:
     """Counts the hashes of evenly spaced rows: of their inputs, and of inputs with targets.
 
     The second kind repeats less often by chance.
@@ -101,7 +101,7 @@ def _counted(data: SplitData, rows: Any) -> list[Counter[int]]:
     return list(map(Counter, zip(*found.values())))
 
 
-def _hashed(inputs: list[str], targets: list[str], sample: Any) -> tuple[int, int]:
+def _hashed(inputs: list[str], targets: list[str], sample: Sample) -> tuple[int, int]:
     alone = hash_value([*map(sample.get, inputs)])
     return alone, hash_value([alone, *map(sample.get, targets)])
 

@@ -6,23 +6,24 @@ from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
-import lightning
+from lightning import LightningModule
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 from omegaconf import OmegaConf
 from torch import nn
 
+from datamod.aliases import Config
 from datamod.config.info import Info
 from datamod.config.parse import to_plain
 from datamod.datasets.column_names import listed
 from datamod.errors import ConfigError, suggest
 from datamod.integrations.lightning.datamodule import DataModule
 from datamod.pipeline.data.inherited import label_of, warn_of_run, with_inputs_of
+from datamod.training.checkpoints.paths import default_checkpoint
 from datamod.training.checkpoints.saving import read_checkpoint
 from datamod.training.checkpoints.seen_rows import require_unseen_rows
-from datamod.training.optimization import TaskModule
 from datamod.training.supervised import INFO_KEY
+from datamod.training.tasks.base import TaskModule
 from datamod.training.tasks.building import build_network
 
 log = logging.getLogger("datamod")
@@ -36,7 +37,7 @@ class WarmStart:
     Creating it makes `data` read its inputs as that run did, so create it before the model.
     """
 
-    def __init__(self, config: dict[str, Any], data: DataModule) -> None:
+    def __init__(self, config: Config, data: DataModule) -> None:
         self._config, self._data = config, data
         self._file, trained = _find(Path(config["init_from"]).expanduser())
         self._saved = read_checkpoint(self._file)
@@ -47,10 +48,10 @@ class WarmStart:
         self._has_same_label = label_of(then) == label_of(now)
         self._classes = then.get("classes")
         require_unseen_rows(data.pipeline, state, trained)
-        for file, before in _forerunners(trained):
+        for file, before in _earlier_runs(trained):
             require_unseen_rows(data.pipeline, read_checkpoint(file)[DataModule.__name__], before)
 
-    def load_into(self, model: lightning.LightningModule, sizes: dict[str, int]) -> set[str]:
+    def load_into(self, model: LightningModule, sizes: dict[str, int]) -> set[str]:
         """Loads the weights, and returns the names of those left out because the head is new."""
         weights, own = self._saved["state_dict"], model.state_dict()
         head: set[str] = set()
@@ -74,7 +75,7 @@ class WarmStart:
         then, now = Info(**self._saved[INFO_KEY]), self._data.info
         return self._has_same_label and _outputs(then) == _outputs(now)
 
-    def _head(self, model: lightning.LightningModule, sizes: dict[str, int]) -> set[str]:
+    def _head(self, model: LightningModule, sizes: dict[str, int]) -> set[str]:
         """Returns the names of the weights whose shape changes with one more output."""
         info, spec = self._data.info, sizes | self._config["model"]
         spec |= {key: spec[key] + 1 for key in _OUTPUT_COUNTS if spec.get(key)}
@@ -84,7 +85,7 @@ class WarmStart:
             wider = (*shape[:-1], (shape or (1,))[-1] + 1)  # type: ignore[operator]
             info = replace(info, shapes=info.shapes | {str(info.label): wider})
         network, own = build_network(spec, info), model.state_dict()
-        prefix = "" if isinstance(network, lightning.LightningModule) else "network."
+        prefix = "" if isinstance(network, LightningModule) else "network."
         wide = network.state_dict(prefix=prefix)
         if head := {
             name for name in own if name in wide and _shape(own[name]) != _shape(wide[name])
@@ -96,7 +97,7 @@ class WarmStart:
         )
 
 
-def freeze(model: lightning.LightningModule, patterns: Any, new_head: set[str]) -> None:
+def freeze(model: LightningModule, patterns: str | list[str], new_head: set[str]) -> None:
     """Stops training the parameters that match. A layer's name matches all of its parameters."""
     prefix = "network." if isinstance(model, TaskModule) else ""
     named: dict[str, nn.Parameter] = {
@@ -121,15 +122,14 @@ def freeze(model: lightning.LightningModule, patterns: Any, new_head: set[str]) 
     rank_zero_only(log.info)(f"frozen:  {total - sum(counts):,} of {total:,} weights")
 
 
-def _find(path: Path) -> tuple[Path, Any]:
+def _find(path: Path) -> tuple[Path, Config]:
     """Returns the checkpoint that `path` names, and its run's config if there is one.
 
     For a run's folder, it is the checkpoint that `datamod test` would take.
     """
     file = (path.absolute().parent.parent if path.is_file() else path) / "config.yaml"
     trained = to_plain(OmegaConf.load(file)) if file.is_file() else {}
-    last, best = (path / "checkpoints" / f"{name}.ckpt" for name in ("last", "best"))
-    usual = best if trained.get("early_stopping") and best.exists() else last
+    usual = default_checkpoint(trained, path)
     if not (path.is_file() or usual.is_file()):
         raise ConfigError(
             f"init_from={path} is no file, and has no file checkpoints/last.ckpt.\nGive a run's "
@@ -138,9 +138,9 @@ def _find(path: Path) -> tuple[Path, Any]:
     return path if path.is_file() else usual, trained
 
 
-def _forerunners(trained: Any) -> Iterable[tuple[Path, Any]]:
+def _earlier_runs(trained: Config) -> Iterable[tuple[Path, Config]]:
     """Returns the checkpoint and config of each earlier init_from run that still exists."""
-    found: dict[Path, Any] = {}
+    found: dict[Path, Config] = {}
     with suppress(ConfigError):
         while trained.get("init_from"):
             file, trained = _find(Path(trained["init_from"]).expanduser())
@@ -150,19 +150,19 @@ def _forerunners(trained: Any) -> Iterable[tuple[Path, Any]]:
     return found.items()
 
 
-def _outputs(info: Info) -> tuple[Any, ...]:
+def _outputs(info: Info) -> tuple[object, ...]:
     """Returns what a model's outputs mean, for comparing two runs."""
     is_sized = info.kind not in ("windows", "text", "segmentation") and not info.classes
     shape = info.shapes.get(info.label or "") if is_sized else None
     return info.classes, info.multilabel, info.targets, shape
 
 
-def _compare_transforms(then: dict[str, Any], config: dict[str, Any]) -> None:
+def _compare_transforms(then: Config, config: Config) -> None:
     """Warns if the evaluation transform differs from the earlier run's, and refuses a lost one.
 
     A different transform may be intended, but a missing one is an oversight.
     """
-    before, now = (_evaluation(each) for each in (then, config["transform"]))
+    before, now = (_evaluation_keys(each) for each in (then, config["transform"]))
     if before and not now and config["transform"].get("eval") is None:
         keys = ", ".join(f"{key}={value}" for key, value in before.items())
         raise ConfigError(
@@ -173,10 +173,10 @@ def _compare_transforms(then: dict[str, Any], config: dict[str, Any]) -> None:
         warn_of_run("had another transform, so its weights may expect other values")
 
 
-def _evaluation(transform: dict[str, Any]) -> dict[str, Any]:
+def _evaluation_keys(transform: Config) -> Config:
     keys = ("name", "eval", "mean", "std", "fields")
     return {key: transform[key] for key in keys if transform.get(key) not in (None, "none", [])}
 
 
-def _shape(weight: Any) -> Any:
+def _shape(weight: object) -> list[int] | str:
     return "absent" if weight is None else list(getattr(weight, "shape", ()))

@@ -6,18 +6,20 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-import lightning
 import numpy as np
 import torch
+from lightning import Callback, LightningModule, Trainer
 
+from datamod.aliases import State
 from datamod.compat.lightning import is_emergency
 from datamod.engine.equal_steps import from_all_ranks
 from datamod.indices import as_indices
+from datamod.integrations.lightning.datamodule import pipeline_of
 from datamod.pipeline.factory import Factory
 from datamod.state_codec import require_version
 from datamod.system.atomic_write import write_atomically
-from datamod.training.optimization import TaskModule
 from datamod.training.row_losses.scores import RowScores, Unscored, all_scored
+from datamod.training.tasks.base import TaskModule
 
 FILE, KEY, VERSION = "row_losses.npz", "datamod_row_losses", 1
 MOST_ROWS = 1 << 21  # of a larger dataset, only so many of the worst are kept
@@ -36,7 +38,7 @@ _OTHER_ROWS = (
 )
 
 
-class KeepRowLosses(lightning.Callback):
+class KeepRowLosses(Callback):
     """Accumulates each row's loss, and saves the sums in checkpoints and in row_losses.npz.
 
     Scores are copied from the device in blocks, and a block is read only when the next is sent, so
@@ -49,28 +51,29 @@ class KeepRowLosses(lightning.Callback):
         self._all = np.empty(0, RECORD)  # the collected sums, on rank 0
         self._own = [np.empty(0, RECORD)]  # not yet collected: the sums, then newer blocks
         self._latest: deque[RowScores | Unscored] = deque(maxlen=1)  # filled by `score_rows`
-        self._steps: list[tuple[Any, RowScores | Unscored]] = []  # with their batches' keys
-        self._sent: tuple[np.ndarray, torch.Tensor, Any, bool] | None = None
+        self._steps: list[tuple[object, RowScores | Unscored]] = []  # with their batches' keys
+        self._sent: tuple[np.ndarray, torch.Tensor, torch.cuda.Event | None, bool] | None = None
         self._obstacle: str | None = None  # why the rows have no losses
 
-    def on_fit_start(self, trainer: Any, module: Any) -> None:
-        pipeline = trainer.datamodule.pipeline
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        pipeline = pipeline_of(trainer)
         self._cursor, factory = pipeline.cursor, pipeline.factory()
         self._data, self._ranks = factory.data, trainer.world_size
         self._obstacle = _obstacle(factory)
         self._cursor.keeps_keys = self._obstacle is None
-        is_ours = isinstance(module, TaskModule)
-        if is_ours and self._obstacle is None:
+        if isinstance(module, TaskModule) and self._obstacle is None:
             module.row_scores = self._latest
         # A user's module is trusted to keep the rows' order. For ours, the labels must confirm it.
-        self._is_checked = is_ours and _may_reorder(factory)
+        self._is_checked = isinstance(module, TaskModule) and _may_reorder(factory)
 
-    def on_train_start(self, trainer: Any, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._is_training = True
         self._save(trainer)  # the folder may hold an earlier run's
 
-    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
-        if not self._cursor.keeps_keys:
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, outputs: Any, *_: object
+    ) -> None:
+        if not self._cursor.keeps_keys or self._cursor.progress is None:
             return
         delivered = self._cursor.progress.keys
         keys = delivered.popleft() if delivered else None
@@ -89,15 +92,17 @@ class KeepRowLosses(lightning.Callback):
         if len(self._steps) == _STEPS_AT_ONCE:
             self._send()
 
-    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._collect(trainer)
 
-    def on_train_end(self, trainer: Any, module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._collect(trainer)
         self._save(trainer)
         self._is_training = False
 
-    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(
+        self, trainer: Trainer, module: LightningModule, checkpoint: State
+    ) -> None:
         if self._is_training and not is_emergency():
             self._collect(trainer)
             if self._saved_step != trainer.global_step:  # best and last may share a step
@@ -105,7 +110,9 @@ class KeepRowLosses(lightning.Callback):
         columns = {name: torch.from_numpy(self._all[name].copy()) for name in RECORD.names or ()}
         checkpoint[KEY] = {"version": VERSION, **columns}
 
-    def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(
+        self, trainer: Trainer, module: LightningModule, checkpoint: State
+    ) -> None:
         if KEY in checkpoint and trainer.is_global_zero:
             require_version(saved := checkpoint[KEY], VERSION, "row losses")
             self._all = np.empty(len(saved["row"]), RECORD)
@@ -156,14 +163,14 @@ class KeepRowLosses(lightning.Callback):
         if sum(map(len, self._own[1:])) > len(self._own[0]):  # keeps the total work near linear
             self._own = [self._summed(self._own, MOST_ROWS // self._ranks)]
 
-    def _labels_of(self, rows: np.ndarray) -> Any:
+    def _labels_of(self, rows: np.ndarray) -> np.ndarray | float:
         """Returns the rows' labels, or NaN unless each has a single one that is already known."""
         source, labels = self._data.source, self._data.reader.labels
         if source.classes:
             return source.classes.codes[rows]
         return labels.values[rows] if labels and labels.values.ndim == 1 else np.nan
 
-    def _collect(self, trainer: Any) -> None:
+    def _collect(self, trainer: Trainer) -> None:
         """Merges all ranks' records on rank 0. Every rank must call it."""
         self._send()
         self._receive()
@@ -189,7 +196,7 @@ class KeepRowLosses(lightning.Callback):
             return records[np.sort(np.argpartition(-mean_losses(records), most)[:most])]
         return records
 
-    def _save(self, trainer: Any) -> None:
+    def _save(self, trainer: Trainer) -> None:
         self._saved_step = trainer.global_step
         if trainer.is_global_zero:
             record = self._data.record

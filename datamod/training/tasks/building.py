@@ -3,10 +3,11 @@
 import math
 from typing import Any
 
-import lightning
 import torch
+from lightning import LightningModule
 from torch import nn
 
+from datamod.aliases import Config
 from datamod.config.info import Info
 from datamod.config.parse import defaults_of, fill
 from datamod.config.schema.run import LossOptions
@@ -14,31 +15,29 @@ from datamod.config.targets import build, open_parameters
 from datamod.errors import ConfigError, Faults
 from datamod.integrations.lightning.datamodule import DataModule
 from datamod.pipeline.data.dataset import SplitData
-from datamod.training.networks import ignored_inputs, takes_batch
+from datamod.training.networks import element_count, ignored_inputs, takes_batch
 from datamod.training.supervised import Supervised
 from datamod.training.tasks.own_loss import OwnLoss
 
 _MAX_OUTPUTS, _MAX_COPIED = 1000, 1 << 24
 
 
-def build_model(spec: dict[str, Any], data: DataModule, lr: float) -> lightning.LightningModule:
+def build_model(spec: Config, data: DataModule, lr: float) -> LightningModule:
     """Returns the LightningModule that `spec` names, or its plain network wrapped in one."""
     model = build_network(spec, data.info)
-    if isinstance(model, lightning.LightningModule):
+    if isinstance(model, LightningModule):
         return model
-    if (
-        data.pipeline.factory().data.is_stream
-        and data.pipeline.settings.dataset.num_classes is None
-    ):
+    read = data.pipeline.factory().data
+    if read.is_stream and data.pipeline.settings.dataset.num_classes is None:
         raise ConfigError(
             "A stream cannot be scanned for its classes.\nSet dataset.num_classes, or to 0 for "
             "regression."
         )
-    _require_all_inputs(model, data.info, data.pipeline.factory().data)
-    return task_for(model, data.info, lr, _quantities(data))
+    _require_all_inputs(model, data.info, read)
+    return task_for(model, data.info, lr, _regression_labels(data))
 
 
-def choose_loss(model: lightning.LightningModule, config: dict[str, Any], data: DataModule) -> None:
+def choose_loss(model: LightningModule, config: Config, data: DataModule) -> None:
     """Applies the config's `loss` group to the module, if any of its keys is set."""
     given, usual = config.get("loss") or {}, defaults_of("loss", "default")
     if not (changed := [key for key, value in given.items() if value != usual.get(key)]):
@@ -88,7 +87,7 @@ def _require_all_inputs(network: nn.Module, info: Info, data: SplitData) -> None
             )
 
 
-def _quantities(data: DataModule) -> torch.Tensor | None:
+def _regression_labels(data: DataModule) -> torch.Tensor | None:
     """Returns a regression's training labels, if they are known without reading every sample."""
     info, factory = data.info, data.pipeline.factory()
     if info.classes or info.label is None or info.kind == "windows" or factory.data.is_stream:
@@ -105,27 +104,27 @@ def _quantities(data: DataModule) -> torch.Tensor | None:
     return torch.from_numpy(labels[rows].astype(float))
 
 
-def _facts(info: Info) -> dict[str, Any]:
+def _facts(info: Info) -> dict[str, object]:
     """Returns the facts about the data that a model's constructor may ask for by name."""
-    shape: Any = info.shapes[f"{info.input}.numeric"] if info.kind == "table" else info.input_shape
-    label_shape: Any = info.shapes.get(info.label or "", ())
+    shape = info.shapes[f"{info.input}.numeric"] if info.kind == "table" else info.input_shape
+    is_image = info.kind in ("image", "segmentation", "detection")
     outputs = info.vocab_size if info.kind == "windows" else info.num_classes
     return {
         "info": info,
         "input_shape": info.input_shape,
         "num_classes": info.num_classes,
-        "in_features": None if shape is None or None in shape else math.prod(shape),
-        "out_features": outputs or (None if None in label_shape else math.prod(label_shape)),
+        "in_features": element_count(shape),
+        "out_features": outputs or element_count(info.shapes.get(info.label or "", ())),
     } | ({} if info.kind is None else {
         "categories": info.categories,
-        "channels": shape[0] if info.kind in ("image", "segmentation", "detection") else None,
+        "channels": shape[0] if shape and is_image else None,
         "ignore_index": info.ignore_index,
         "vocab_size": info.vocab_size,
         "pad_id": info.pad_id,
     })  # fmt: skip
 
 
-def build_network(spec: dict[str, Any], info: Info) -> nn.Module:
+def build_network(spec: Config, info: Info) -> nn.Module:
     """Builds `model._target_`, passing it the facts about the data that its constructor names."""
     wanted, facts = open_parameters("model", spec), _facts(info)
     for name, parameter in wanted.items():

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from datamod.aliases import Batch
 from datamod.collate import Padded
 from datamod.collate.padding_values import IGNORED
 from datamod.config.info import Info
@@ -39,7 +40,7 @@ class Loss:
         spec = {"_target_": target, **options.extras}
         usually_ignored = IGNORED if info.ignore_index is None else info.ignore_index
         self._ignored = options.extras.get("ignore_index", usually_ignored)
-        offered: dict[str, Any] = {"ignore_index": info.ignore_index}
+        offered: dict[str, object] = {"ignore_index": info.ignore_index}
         if options.row_weights is not None or options.class_weights is not None:
             offered["reduction"] = "none"
         taken = open_parameters("loss", spec)
@@ -63,7 +64,7 @@ class Loss:
             )
 
     def __call__(
-        self, heads: list[torch.Tensor], targets: torch.Tensor, batch: Any
+        self, heads: list[torch.Tensor], targets: torch.Tensor, batch: Batch
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the mean loss and its total weight. `heads` after the first are auxiliary."""
         if not len(targets):  # the mean of nothing is NaN
@@ -104,7 +105,7 @@ class Loss:
             return counted.float()
         return self._class_weights[labels * counted] * counted
 
-    def _rows(self, batch: Any, targets: torch.Tensor) -> torch.Tensor | int:
+    def _rows(self, batch: Batch, targets: torch.Tensor) -> torch.Tensor | int:
         """Returns the row weight of each target, or 1 without `row_weights`."""
         if self._row_weights is None:
             return 1

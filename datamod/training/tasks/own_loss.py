@@ -5,14 +5,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from datamod.aliases import Batch
 from datamod.collate.padding_values import IGNORED
 from datamod.config.info import Info
 from datamod.errors import ConfigError
-from datamod.integrations.lightning.datamodule import DataModule
+from datamod.integrations.lightning.datamodule import datamodule_of
 from datamod.integrations.packed_models import require_samples_apart
 from datamod.pipeline.collate import require_known_padding
 from datamod.training.metrics import MeanLoss
 from datamod.training.networks import (
+    MAX_GENERATED_TOKENS,
     field_of,
     has_tags,
     has_target_text,
@@ -22,9 +24,7 @@ from datamod.training.networks import (
     widened,
 )
 from datamod.training.row_losses.scores import class_scores, token_scores
-from datamod.training.supervised import Supervised, one_output_a_row
-
-_NEW_TOKENS = 256  # the most that are predicted, unless the model's generation_config has a limit
+from datamod.training.supervised import Supervised, no_token_outputs_error
 
 
 class OwnLoss(Supervised):
@@ -45,7 +45,7 @@ class OwnLoss(Supervised):
         self._keeps_samples_apart = False  # True once a packed batch has been checked
         self._require_outputs(self._classes)
         if has_tags(info) and name.endswith("ForSequenceClassification"):
-            raise one_output_a_row()
+            raise no_token_outputs_error()
         if config is not None and has_target_text(info) and not self._translates:
             raise ConfigError(
                 f"The labels are a text of their own, but {name} has no encoder and decoder.\nName "
@@ -62,23 +62,29 @@ class OwnLoss(Supervised):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        data = datamodule_of(self.trainer)
         lacks_mask = self._is_causal and "attention_mask" not in self.info.shapes
-        if lacks_mask and isinstance(data, DataModule):
+        if lacks_mask and data:
             require_known_padding(data.pipeline.settings.collate)
 
-    def predict_step(self, batch: Any, batch_index: int) -> Any:
+    def predict_step(self, batch: Batch, batch_index: int) -> torch.Tensor | list[list[int]]:
         if not self._translates:
             return super().predict_step(batch, batch_index)
         network: Any = self.network
         limits = network.generation_config
-        limit = {} if limits.max_length or limits.max_new_tokens else {"max_length": _NEW_TOKENS}
+        limit = (
+            {}
+            if limits.max_length or limits.max_new_tokens
+            else {"max_length": MAX_GENERATED_TOKENS}
+        )
         return network.generate(**self._input_of(batch), **limit).tolist()
 
-    def _score(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        if self._codes is not None or _is_mixed(field_of(batch, "labels")):
+    def _score(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        labels = field_of(batch, "labels")
+        are_soft = torch.is_tensor(labels) and labels.is_floating_point()  # as from MixUp
+        if self._codes is not None or are_soft:
             return super()._score(batch)
-        arguments = self._converted(model_arguments(self.network, batch, self.info))
+        arguments = self._cast(model_arguments(self.network, batch, self.info))
         if "cu_seq_lens_q" in arguments and not self._keeps_samples_apart:
             name, positions = type(self.network).__name__, arguments.get("position_ids")
             require_samples_apart(self.network, self.device, name, positions)
@@ -108,8 +114,3 @@ class OwnLoss(Supervised):
         if not self._classes:
             return widened(loss), targets, targets
         return widened(loss), self._one_for_each_class(logits[has_label]), targets
-
-
-def _is_mixed(labels: Any) -> bool:
-    """Returns whether the labels are soft, as MixUp makes them."""
-    return torch.is_tensor(labels) and labels.is_floating_point()

@@ -1,7 +1,6 @@
 """The loss and metrics of semantic segmentation."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 import torchmetrics
@@ -63,7 +62,7 @@ class PixelScores(torchmetrics.Metric):
         self.counts = self.counts + torch.stack([p.bincount(minlength=self.classes) for p in each])
         self.loss_sum = self.loss_sum + mean_loss * len(true)
 
-    def compute(self) -> dict[str, Any]:
+    def compute(self) -> dict[str, torch.Tensor]:
         true, predicted, both = self.counts
         either = true + predicted - both
         # A class that is neither there nor predicted has no IoU, and nor has an ignored one.

@@ -1,48 +1,56 @@
 """The metrics of multi-label classification, and of regression with several targets."""
 
 import torch
-import torchmetrics
+
+from datamod.training.metrics import MeanLoss
 
 
-class SeveralScores(torchmetrics.Metric):
-    """The loss with F1 and exact-match accuracy, or for regression with each target's RMSE.
+class MultiLabelScores(MeanLoss):
+    """The loss, exact-match accuracy and F1 of multi-label classification."""
 
-    `names` are the classes or targets. `mean` is the mean training label, for the baseline RMSE.
-    """
+    matches: torch.Tensor  # the rows whose classes are all right
+    counts: torch.Tensor  # [3, classes]: the true rows, the predicted ones, and those in both
 
-    totals: torch.Tensor  # the row count, the loss sum, and the count of exact matches
-    sums: torch.Tensor  # [3, labels]: true, predicted, both; or model and baseline squared error
-
-    def __init__(self, names: list[str], multilabel: bool, mean: torch.Tensor | None) -> None:
+    def __init__(self, classes: int) -> None:
         super().__init__()
-        self.names, self.multilabel, self.mean = names, multilabel, mean
-        self.add_state("totals", torch.zeros(3), dist_reduce_fx="sum")
-        self.add_state("sums", torch.zeros(3, len(names)), dist_reduce_fx="sum")
+        self.add_state("matches", torch.tensor(0), dist_reduce_fx="sum")
+        self.add_state("counts", torch.zeros(3, classes, dtype=torch.long), dist_reduce_fx="sum")
 
     def update(self, mean_loss: torch.Tensor, outputs: torch.Tensor, targets: torch.Tensor) -> None:
+        super().update(mean_loss, outputs, targets)
         true, predicted = targets > 0.5, outputs > 0
-        each = [true, predicted, true & predicted]
-        if not self.multilabel:
-            mean = 0 if self.mean is None else self.mean.to(targets.device)
-            errors = outputs.float() - targets, targets.float() - mean
-            each = [*map(torch.square, errors), torch.zeros_like(targets)]
-        right = (true == predicted).all(1).sum()
-        totals = [right.new_tensor(len(targets)), mean_loss.float() * len(targets), right]
-        # Not in place: under ddp_spawn these start out in memory that all ranks share.
-        self.totals = self.totals + torch.stack(totals)
-        self.sums = self.sums + torch.stack([part.float().sum(0) for part in each])
+        self.matches = self.matches + (true == predicted).all(1).sum()
+        self.counts = self.counts + torch.stack([true, predicted, true & predicted]).sum(1)
 
     def compute(self) -> dict[str, torch.Tensor]:
-        rows, loss, right = self.totals
-        scores = {"loss": loss / rows}
-        if self.multilabel:
-            either, both = self.sums[:2].sum(0), self.sums[2]
-            # A class that is neither there nor predicted has no F1.
-            macro = (2 * both / either.clamp(min=1)).sum() / (either > 0).sum().clamp(min=1)
-            micro = 2 * both.sum() / either.sum().clamp(min=1)
-            return scores | {"acc": right / rows, "f1": micro, "macro_f1": macro}
-        for name, (error, baseline, _) in zip(self.names, (self.sums / rows).sqrt().T):
+        either, both = self.counts[:2].sum(0), self.counts[2]
+        # A class that is neither there nor predicted has no F1.
+        macro = (2 * both / either.clamp(min=1)).sum() / (either > 0).sum().clamp(min=1)
+        micro = 2 * both.sum() / either.sum().clamp(min=1)
+        accuracy = self.matches / self.rows.sum()
+        return super().compute() | {"acc": accuracy, "f1": micro, "macro_f1": macro}
+
+
+class MultiTargetScores(MeanLoss):
+    """The loss and each named target's RMSE, beside that of always predicting `baseline`."""
+
+    squares: torch.Tensor  # [2, targets]: the summed squared errors of the model and the baseline
+
+    def __init__(self, names: list[str], baseline: torch.Tensor | None) -> None:
+        super().__init__()
+        self.names, self.baseline = names, baseline
+        self.add_state("squares", torch.zeros(2, len(names)), dist_reduce_fx="sum")
+
+    def update(self, mean_loss: torch.Tensor, outputs: torch.Tensor, targets: torch.Tensor) -> None:
+        super().update(mean_loss, outputs, targets)
+        baseline = 0 if self.baseline is None else self.baseline.to(targets.device)
+        errors = torch.stack([outputs - targets, targets - baseline])
+        self.squares = self.squares + errors.square().float().sum(1)
+
+    def compute(self) -> dict[str, torch.Tensor]:
+        scores = super().compute()
+        for name, (error, baseline) in zip(self.names, (self.squares / self.rows).sqrt().T):
             scores[f"{name}/rmse"] = error
-            if self.mean is not None:
+            if self.baseline is not None:
                 scores[f"{name}/baseline_rmse"] = baseline
         return scores

@@ -11,7 +11,7 @@ from sklearn.metrics import accuracy_score, f1_score
 
 from datamod import DataModule
 from datamod.errors import ConfigError
-from datamod.training.tasks.several_labels import SeveralScores
+from datamod.training.tasks.several_labels import MultiLabelScores
 from tests.runs import predictions, train
 
 X = np.random.default_rng(0).normal(size=(200, 2))
@@ -95,7 +95,7 @@ def test_faults_and_doubts_name_the_way_out():
 
 
 def test_multilabel_scores_are_scikit_learns():
-    outputs, scores = torch.tensor(X @ [[0.2, 1, 1], [1, 0.5, 0]]), SeveralScores(NAMES, True, None)
+    outputs, scores = torch.tensor(X @ [[0.2, 1, 1], [1, 0.5, 0]]), MultiLabelScores(len(NAMES))
     for rows in (slice(0, 7), slice(7, None)):
         scores.update(torch.tensor(1.0), outputs[rows], torch.tensor(HAS[rows]).float())
     assert {name: float(value) for name, value in scores.compute().items()} == pytest.approx(
@@ -106,6 +106,14 @@ def test_multilabel_scores_are_scikit_learns():
             "macro_f1": f1_score(HAS, outputs > 0, average="macro"),
         }
     )
+
+
+def test_multilabel_scores_count_every_row_of_a_large_split():
+    scores, one = MultiLabelScores(1), torch.ones(1, 1)
+    scores.matches += 2**24  # where float32 stops counting
+    scores.counts += 2**24
+    scores.update(torch.tensor(1.0), one, one)
+    assert [scores.matches.item(), *scores.counts.flatten().tolist()] == [2**24 + 1] * 4
 
 
 @pytest.mark.slow
