@@ -57,10 +57,10 @@ class CausalLM(TaskModule):
         require_tokens(info)
         if tokens_at_once is not None:
             require_count("model.tokens_at_once", tokens_at_once)
+        network: PreTrainedModel = pretrained
         if not isinstance(pretrained, nn.Module):
-            pretrained = _load(pretrained, loading, has_images(info))
-        self.network: PreTrainedModel = pretrained
-        self.network.train()
+            network = _load(pretrained, loading, has_images(info))
+        self.network = network.train()
         known = self.network.get_input_embeddings().num_embeddings
         if (info.vocab_size or 0) > known:
             raise ConfigError(
