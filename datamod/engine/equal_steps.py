@@ -9,11 +9,12 @@ import functools
 import logging
 import warnings
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
 import torch.distributed as dist
 
+from datamod.aliases import Batch
 from datamod.compat.lightning import trainer_is_fetching
 from datamod.compat.torch import timeout_of
 from datamod.epoch.position import process_rank
@@ -64,7 +65,9 @@ class Fillers:
 class Pass(Protocol):
     """The part of `LoaderIterator` that `InStep` uses."""
 
-    def __next__(self) -> Any: ...
+    def __iter__(self) -> Self: ...
+
+    def __next__(self) -> Batch: ...
 
     def __len__(self) -> int: ...
 

@@ -13,11 +13,13 @@ from datamod.engine.device.copy import CopiedAhead, OnDevice
 from datamod.engine.diagnostics.stale_dataset import Snapshot
 from datamod.engine.messages import Executor, FetchSpec
 from datamod.engine.options import PassOptions
-from datamod.engine.workers.executors import Gathering, Inline, Pool, PoolWorker
-from datamod.engine.workers.main import Identity
+from datamod.engine.workers.executors import ENDED_WORKERS, Gathering, Inline, Pool, PoolWorker
+from datamod.engine.workers.main import Identity, base_seed_for
 from datamod.engine.workers.process import ProcessWorker
 from datamod.engine.workers.thread import ThreadWorker
 from datamod.epoch.position import process_rank
+from datamod.errors import WorkerError
+from datamod.randomness.seeding import draw_seed
 
 
 class WorkerSet:
@@ -35,14 +37,24 @@ class WorkerSet:
     def is_closed(self) -> bool:
         return self._closed or (self._pool is not None and not self._pool.close.alive)
 
+    def require_open(self) -> None:
+        """Raise WorkerError if the workers have been ended."""
+        if self.is_closed:
+            raise WorkerError(ENDED_WORKERS)
+
     def close(self) -> None:
+        """End the workers for good."""
         self._closed, self.serves = True, None
         if self._pool is not None:
             self._pool.close()
 
-    def executor(self, options: PassOptions) -> Executor:
-        """The executor for a pass, including any copy to a device."""
+    def executor(self, options: PassOptions, epoch: int) -> Executor:
+        """Return the executor for a pass, including any copy to a device."""
         spec, device = options.spec, options.device
+        if self.base_seed is None and spec.seed is None:
+            self.base_seed = draw_seed(options.generator)
+        elif self.base_seed is None:
+            self.base_seed = base_seed_for(spec, epoch)
         if device is None:
             return self._reader(options, spec)
         reader = self._reader(options, replace(spec, transform=None))

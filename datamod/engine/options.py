@@ -1,8 +1,8 @@
-"""What a loader hands to its iterators."""
+"""What a loader hands to its iterators: its settings, and the state that outlasts a pass."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from multiprocessing.context import BaseContext
 
 import torch
 
@@ -25,16 +25,22 @@ class LoaderMemory:
 
     cursor: Cursor
     dataset_epochs: DatasetEpochs
-    skips: Skips
-    diagnostics: Diagnostics
-    sampler_epochs: list[Any]  # as last seen, to notice the user's own set_epoch calls
+    sampler_epochs: list[object]  # as last seen, for `follow_samplers`
+    skips: Skips = field(default_factory=Skips)
+    diagnostics: Diagnostics = field(default_factory=Diagnostics)
     choice: Choice = field(default_factory=Choice)  # of num_workers="auto"
     fillers: Fillers = field(default_factory=Fillers)
     recycler: Recycler = field(default_factory=Recycler)  # for batches made without workers
     resident: Gather | None = None
     waited: float = 0  # seconds that the consumer has spent in next()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def follow_samplers(self, plan: Plan) -> None:
+        """Tell the cursor if the user has called `set_epoch` on their own sampler."""
+        for was, now in zip(self.sampler_epochs, plan.sampler_epochs()):
+            if now != was and isinstance(now, int):
+                self.cursor.announce(now)
+
+    def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "resident": None}
 
 
@@ -58,7 +64,7 @@ class PassOptions:
     device: torch.device | None
     evaluates: bool
     init: Callable[[int], None] | None
-    context: Any
+    context: BaseContext | None
     generator: torch.Generator | None
     length: Callable[[], int]
     find_undeclared: Callable[[], Undeclared | None]

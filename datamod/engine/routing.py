@@ -2,18 +2,21 @@
 
 import multiprocessing
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
 from torch.utils import data
 
+from datamod.aliases import Batch, State
 from datamod.engine.arguments import ExtraArguments
 from datamod.engine.autotune.timing import Auto, remedy
 from datamod.engine.autotune.worker_safety import Undeclared, find_undeclared
 from datamod.engine.backend import Backend, choose_backend, tuned_backend
+from datamod.engine.device.copy import resolve_device
 from datamod.engine.device.pinning import can_pin
 from datamod.engine.device.resident import compile_resident
 from datamod.engine.equal_steps import InStep, Pass, StepRule
@@ -39,9 +42,7 @@ class Routing:
         extras: ExtraArguments,
         memory: LoaderMemory,
         plan: Plan | None,
-        device: Callable[[], torch.device | None],
     ) -> None:
-        self._device = device  # called only when needed, since that may start CUDA
         self._loader, self._extras, self._memory, self.plan = loader, extras, memory, plan
         self._is_auto = isinstance(loader.num_workers, Auto)
         batch_size = getattr(loader.batch_sampler, "batch_size", None)
@@ -66,6 +67,10 @@ class Routing:
             in_blocks=in_blocks,
         )
 
+    def _device(self) -> torch.device | None:
+        """The device to deliver on. It is resolved only when needed, as that may start CUDA."""
+        return resolve_device(self._extras.device)
+
     @property
     def _read_spec(self) -> FetchSpec:
         """The spec without the batch transform, if that runs on a device."""
@@ -76,7 +81,7 @@ class Routing:
     def __len__(self) -> int:
         return _count_batches(self.spec, self.plan, self._extras.step_rule)
 
-    def in_step(self, batches: Pass) -> Any:
+    def in_step(self, batches: Pass) -> Iterator[Batch]:
         """Wrap `batches` in `InStep` if `equal_steps` is set and the ranks could differ."""
         rule, spec, plan = self._extras.step_rule, self.spec, self.plan
         shards_itself = self._extras.world_size is None if plan is None else plan.presharded
@@ -88,14 +93,17 @@ class Routing:
         """Whether the backend is "process". Tuned workers are for unchanging datasets only."""
         return self._backend().name == "process"
 
-    def identity(self) -> tuple[dict[str, Any], dict[str, int]]:
-        """The fingerprint and the layout that a saved state must match."""
+    def fingerprint(self) -> State:
+        """Return the settings that a saved state must match."""
+        return state.fingerprint(self.spec, self.plan)
+
+    def layout(self) -> dict[str, int]:
+        """Return the process counts that a state from mid-epoch must match as well."""
         is_inline = self._extras.backend == "inline" or self._is_auto
-        workers = 0 if is_inline else self._loader.num_workers
-        spec, plan = self.spec, self.plan
-        return state.fingerprint(spec, plan), state.layout(spec, plan, workers)
+        return state.layout(self.spec, self.plan, 0 if is_inline else self._loader.num_workers)
 
     def pass_options(self) -> PassOptions:
+        """Return the settings for a pass that starts now."""
         loader, extras, plan = self._loader, self._extras, self.plan
         backend, device = self._backend(), self._device()
         spec = self.spec
@@ -129,6 +137,7 @@ class Routing:
         )
 
     def route(self) -> Route:
+        """Return the result of `DataLoader.route()`."""
         backend, choice = self._backend(), self._memory.choice
         name, why, undeclared = backend.name, backend.why, None
         workers = self._workers(backend)
@@ -157,6 +166,7 @@ class Routing:
         )
 
     def stats(self) -> Stats:
+        """Return the result of `DataLoader.stats()`."""
         backend, memory = self._backend(), self._memory
         is_tuning = backend.name == "tuned" and memory.choice.why is None
         workers, skips = self._workers(backend), memory.skips
@@ -178,7 +188,7 @@ class Routing:
             return fixed
         return tuned_backend(fixed, can_start=self._tuned_context() is not None)
 
-    def _tuned_context(self) -> Any:
+    def _tuned_context(self) -> BaseContext | None:
         """The user's multiprocessing context, else fork on Linux, else None.
 
         Other start methods are never chosen, since they run the main script again in each worker.
@@ -221,5 +231,5 @@ def _count_batches(spec: FetchSpec, plan: Plan | None, rule: StepRule | None) ->
     return count_steps(len(spec.dataset), spec.stream_width, spec.drop_last, first)
 
 
-def _undeclared(extras: ExtraArguments, spec: FetchSpec, init: Any) -> Undeclared | None:
+def _undeclared(extras: ExtraArguments, spec: FetchSpec, init: object) -> Undeclared | None:
     return None if extras.worker_safe else find_undeclared(spec, init)

@@ -111,12 +111,12 @@ class Plan(Sampling):
             return tasks, [spare.tolist()[0] for spare in spares]
         return tasks, spares
 
-    def settle(self, left: Bookmark) -> None:
-        """Restore a sampler that cannot seek to `left`, where the last epoch stopped."""
-        if left.detail and not (self.seeks or self.regroups):
+    def restore_sampler(self, end: Bookmark) -> None:
+        """Restore a sampler that cannot seek to `end`, where the previous epoch stopped."""
+        if end.detail and not (self.seeks or self.regroups):
             if self.seed is not None:
-                self.tell_epoch(left.epoch)
-            Replay(self, left).settle()
+                self.tell_epoch(end.epoch)
+            Replay(self, end).restore_sampler()
 
     def order(self, epoch: int) -> Order:
         """The global draws of an epoch, for a plan that seeks or regroups."""

@@ -45,6 +45,15 @@ class Bookmark(NamedTuple):
         """Return the bookmark in a loader's saved state."""
         return cls(*(state[name] for name in cls._fields))
 
+    @property
+    def is_alone(self) -> bool:
+        """Whether one rank saved it in an emergency, without the other ranks' bookmarks."""
+        return "alone" in (self.detail or ())
+
+    def is_another_ranks(self, world_size: int) -> bool:
+        """Whether its detail was saved by another rank. `world_size` is as in `detail_rank`."""
+        return bool(self.detail and self.detail["rank"] != detail_rank(world_size))
+
     def without_state(self) -> "Bookmark":
         """Return it with only the detail that checks a replay, and no sampler's own state."""
         detail, kept = self.detail or {}, ResumeDetail()

@@ -11,14 +11,14 @@ from array import array
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain, islice, repeat
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from datamod import state_codec
 from datamod.epoch.checksums import checksum
-from datamod.epoch.position import Bookmark, Group, detail_rank
+from datamod.epoch.position import Bookmark, Group, ResumeDetail, detail_rank
 from datamod.epoch.sampling import Sampling
 from datamod.errors import DataWarning, StateError
 from datamod.randomness.held_generators import HeldGenerators
@@ -45,8 +45,11 @@ class Replay:
         self.head: list[Any] = []  # the epoch's first draws, if a resume will find them again
         rank = detail_rank(sampling.world_size)
         # A host may hand rank 0's state to every rank, where its details may not apply.
-        self.saved = start.detail if start.detail and start.detail["rank"] == rank else {}
-        self.detail = {"rank": rank} | {k: v for k, v in self.saved.items() if k != "alone"}
+        self.saved: ResumeDetail = {}
+        if start.detail and start.detail["rank"] == rank:
+            self.saved = start.detail
+        self.detail: ResumeDetail = {"rank": rank, **self.saved}
+        self.detail.pop("alone", None)
         self.owner = sampling.stateful_sampler()
         # The first release left keys that are not ints out of its checksums.
         self.checks_any_key = not self.saved or "any_key" in self.saved
@@ -78,7 +81,7 @@ class Replay:
             if sampling.seed is None and self.owner is None and _is_rows(group):
                 yield from reader.plain_groups(detail)
 
-    def settle(self) -> None:
+    def restore_sampler(self) -> None:
         """Restore the sampler to its state at `start`, where an earlier epoch stopped."""
         if not self.start.over:
             self._load("own")
@@ -137,7 +140,7 @@ class Replay:
             sampling.tell_epoch(epoch)
             yield self._from_the_top(), False
 
-    def _load(self, key: str) -> None:
+    def _load(self, key: Literal["first", "own"]) -> None:
         if self.owner is not None and self.saved.get(key) is not None:
             self.owner.load_state_dict(state_codec.decode(self.saved[key]))
 
@@ -149,7 +152,7 @@ class Replay:
         sampling = self.sampling
         if sampling.differs_by_rank and (self.owner is not None or not sampling.wants_epoch):
             name, is_seeded = type(sampling.source).__name__, sampling.seed is not None
-            only_another_ranks(name, self.start, self.owner is not None, is_seeded)
+            report_unchecked_replay(name, self.start, self.owner is not None, is_seeded)
 
     def _complain(self) -> None:
         problem = (
@@ -172,7 +175,7 @@ class _Draws:
     def __init__(self, replay: Replay, epoch: int, position: int) -> None:
         self._replay, self._epoch, sampling = replay, epoch, replay.sampling
         self.position, self.check, self._peeked = position, 0, _UNREAD
-        self._draws_batches = sampling.batched and sampling.batch_size is None
+        self._draws_batches = sampling.draws_batches
         if sampling.seed is not None:
             HeldGenerators(sampler=sampling.source).seed(derive(sampling.seed, "sampler", epoch))
         self._groups: Iterator[Any]
@@ -219,7 +222,7 @@ class _Draws:
             self.check = self.checksum(group, self.check)
         return group
 
-    def plain_groups(self, detail: dict[str, Any]) -> Iterator[Group]:
+    def plain_groups(self, detail: ResumeDetail) -> Iterator[Group]:
         """Yield the remaining groups of our own stateless sampler, in half the time of `read`."""
         for group in self._groups:
             self.check = zlib.crc32(group.tobytes(), self.check)
@@ -262,13 +265,14 @@ class _Draws:
         return _NOTHING
 
 
-def only_another_ranks(name: str, saved: Bookmark, has_state: bool, is_seeded: bool) -> None:
+def report_unchecked_replay(name: str, saved: Bookmark, has_state: bool, is_seeded: bool) -> None:
     """Warn that a self-sharding source must be replayed unchecked, as another rank saved its state.
 
     It raises instead if the source has state and the loader has a seed. A stateless source whose
     mark is "alone" passes silently: the rank that saved it checks the same replay.
     """
-    if "alone" in saved.detail and not has_state:
+    assert saved.detail is not None
+    if saved.is_alone and not has_state:
         return
     problem = (
         f"The checkpoint has the place of rank {saved.detail['rank']}'s {name} only, so rank "

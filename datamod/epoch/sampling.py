@@ -33,6 +33,7 @@ class Sampling:
         source: what gives the draws: the sampler, or a batch sampler that makes its own batches.
         samplers: the source, and the sampler inside it if it has one.
         ours: the innermost sampler as an `ArraySampler`, or None if it cannot be read as one.
+        draws_batches: whether each draw is a whole batch, as a batch sampler makes its own.
         batch_size: None if each draw is a whole batch, or batching is off.
         width: the number of draws in one step, over all ranks.
         seeks: whether any position in an epoch can be computed from the seed.
@@ -58,7 +59,7 @@ class Sampling:
         self.drop_last = batched and getattr(index_sampler, "drop_last", False) is True
         if batched and is_plain_batching(index_sampler):
             self.source, self.batch_size = index_sampler.sampler, index_sampler.batch_size
-        draws_batches = batched and self.batch_size is None
+        self.draws_batches = draws_batches = batched and self.batch_size is None
         # The source and the sampler inside it: either may want the epoch, or be sharded already.
         inner = getattr(self.source, "sampler", None) if draws_batches else None
         self.samplers = [self.source] if inner is None else [self.source, inner]

@@ -115,6 +115,16 @@ class Diagnostics:
                 "persistent_workers=False.",
             )
 
+    def check_stop(self, stop: StopIteration, spec: FetchSpec) -> None:
+        """Handle a map-style dataset's StopIteration: raise with a seed, and else only warn."""
+        where = " ".join(getattr(stop, "__notes__", []))
+        if spec.seed is not None:
+            raise RuntimeError(
+                f"StopIteration from the dataset would lose the rest of the epoch. {where}\n"
+                "Let __len__ count only the rows that it has, or use an IterableDataset."
+            ) from stop
+        self.warn("stop", f"StopIteration from the dataset ended the epoch early. {where}")
+
     def begin_epoch(self, workers: int, stream_length: int | None) -> None:
         self._workers, self._stream_length = workers, stream_length
         self._digests: list[bytes] = []

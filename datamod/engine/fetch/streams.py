@@ -1,6 +1,8 @@
-"""Reading an IterableDataset, and keeping track of how far each worker's copy has come."""
+"""Reading batches from an IterableDataset, and finding its place again at a resume.
 
-import logging
+Each worker has a `StreamFetcher`, and so has the inline executor.
+"""
+
 import weakref
 from collections.abc import Iterator, MutableSequence
 from itertools import islice
@@ -23,19 +25,13 @@ from datamod.engine.messages import (
 )
 from datamod.engine.resume import dataset_state
 from datamod.epoch.plan import even_out, share_of_step
-from datamod.epoch.position import Bookmark, detail_rank
-from datamod.epoch.replay import ALONE, only_another_ranks, opened
+from datamod.epoch.replay import ALONE, opened
 from datamod.errors import StateError, annotate
 from datamod.randomness.held_generators import HeldGenerators
 from datamod.randomness.seeding import derive
 from datamod.sources.views import Transformed, untransformed
 from datamod.sources.wrappers import name_of
 
-log = logging.getLogger("datamod")
-
-_SAVED_FIELDS = StreamOffset._fields.index(
-    "trail"
-)  # a saved offset has the first release's fields only
 # resumed Hugging Face streams, until their next pass
 _RESUMED: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -143,7 +139,7 @@ class StreamFetcher(Fetcher):
 
     def _read_again(self, may_give_up: bool) -> Likeness:
         """Replay the stream up to `target`, and compare its samples with the saved trail."""
-        saved = self.target.trail and Trail(*self.target.trail)
+        saved = self.target.trail
         while self.offset.batches < self.target.batches and not self.offset.ended:
             with self.randomness(self.worker, self.offset.batches):
                 self._read(BatchReport())
@@ -204,76 +200,3 @@ class StreamFetcher(Fetcher):
 
     def _where(self, batch: int) -> str:
         return f"batch {batch} of the stream {name_of(self._stream)}"
-
-
-class StreamTracker:
-    """Turns the workers' reports into marks, and a mark back into a position for each worker.
-
-    `left` is where the previous epoch stopped, if the workers go on with the same copies.
-    """
-
-    def __init__(
-        self, spec: FetchSpec, workers: int, start: Bookmark, left: Bookmark | None
-    ) -> None:
-        self.rank = detail_rank(spec.world_size)
-        self._left: list[Any] | None = None
-        left = self.left_before(start) or left
-        if left and left.detail and any(offset.own is not None for offset in self.offsets_at(left)):
-            detail = {key: value for key, value in left.detail.items() if key != "left"}
-            self._left = [*left._replace(detail=detail)]
-        self.mark, self.offsets, self.turn = start, [StreamOffset()] * max(workers, 1), 0
-        self.to_discard = 0  # batches to read and drop in order to resume
-        self.has_had_rows = False  # on any rank, in this pass
-        if start.step and start.detail["rank"] == self.rank:
-            self.offsets, self.turn = self.offsets_at(start), start.detail["turn"]
-        elif start.step:
-            # The state is another rank's, so only its count of batches applies here.
-            self.mark, self.to_discard = Bookmark(start.epoch), start.step
-            self._require_replay_to_fit(spec, start)
-        if replayed := self.to_discard or sum(
-            offset.batches - offset.at for offset in self.offsets
-        ):
-            log.log(
-                logging.WARNING if replayed > len(self.offsets) else logging.DEBUG,
-                "Resuming by reading %d batches of %s again, as it has no state_dict that holds "
-                "its exact place.",
-                replayed,
-                name_of(spec.dataset),
-            )
-
-    def _require_replay_to_fit(self, spec: FetchSpec, start: Bookmark) -> None:
-        stream = untransformed(spec.dataset)
-        if huggingface.is_stream(stream):
-            return  # its order follows from the epoch
-        has_state = any(offset.own is not None for offset in self.offsets_at(start))
-        only_another_ranks(name_of(stream), start, has_state, spec.seed is not None)
-
-    @staticmethod
-    def offsets_at(mark: Bookmark) -> list[StreamOffset]:
-        """Each worker's position, as saved in `mark`."""
-        offsets = mark.detail["lanes"]
-        trails = mark.detail.get("trails", [None] * len(offsets))
-        return [
-            StreamOffset(*offset)._replace(trail=trail) for offset, trail in zip(offsets, trails)
-        ]
-
-    @staticmethod
-    def left_before(mark: Bookmark) -> Bookmark | None:
-        """The end of the previous epoch, which `mark` keeps until all workers report a state."""
-        return Bookmark(*mark.detail["left"]) if mark.detail and "left" in mark.detail else None
-
-    def advance(self, report: BatchReport, delivered: bool) -> Bookmark:
-        """Record a worker's report, and return the current position."""
-        assert report.offset is not None
-        self.offsets[report.worker] = report.offset
-        self.has_had_rows |= report.tried > len(report.skipped)
-        if delivered:
-            step, turn = self.mark.step + 1, (report.worker + 1) % len(self.offsets)
-            offsets = [[*offset[:_SAVED_FIELDS]] for offset in self.offsets]
-            detail = {"rank": self.rank, "turn": turn, "lanes": offsets}
-            if any(trails := [offset.trail and [*offset.trail] for offset in self.offsets]):
-                detail["trails"] = trails
-            if self._left and any(offset.own is None for offset in self.offsets):
-                detail["left"] = self._left
-            self.mark = Bookmark(self.mark.epoch, step, step, False, detail)
-        return self.mark

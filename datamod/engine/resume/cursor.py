@@ -5,43 +5,66 @@ when a callback peeks at a batch.
 """
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from datamod.engine.hosts.base import Host, PassStart
 from datamod.engine.resume.state import warn_of_lost_rest
-from datamod.epoch.position import Bookmark
+from datamod.epoch.position import Bookmark, Keys, Task
 from datamod.errors import StateError
 
 
 class Progress:
-    """The start of one pass, and the resume positions after its latest batches.
+    """The start of one pass, and the bookmarks after its latest batches.
 
     Several are kept because the host may have read two batches ahead, and a checkpoint may go back
     further, to the optimizer's last step.
+
+    Attributes:
+        before: what is saved until the first batch: `start`, or the end of the previous epoch if
+            that holds a stream's state.
+        samples: how many all ranks together took from a stream for the latest batch.
+        keys: the keys of each delivered batch, if `Cursor.keeps_keys` is set.
+        drawn: in that case, the keys of the batches that are not delivered yet, by their step.
     """
 
     def __init__(
-        self, start: Bookmark, left: Bookmark | None = None, accumulation: int = 1
+        self, start: Bookmark, previous_end: Bookmark | None = None, accumulation: int = 1
     ) -> None:
-        self.start, self.marks = start, deque([start], maxlen=2 + accumulation)
-        self.keys: deque[Any] = deque()  # each batch's keys, if `Cursor.keeps_keys` is set
-        self.samples = 0  # how many all ranks together took from a stream for the last batch
-        # Before the first batch, save the end of the previous epoch if that holds a stream's state.
-        follows_on = left is not None and left.over and left.epoch + 1 == start.epoch
-        self.before = left if left and follows_on and "lanes" in (left.detail or ()) else start
+        self.start = self.before = start
+        self.marks = deque([start], maxlen=2 + accumulation)
+        self.samples = 0
+        self.keys: deque[Keys] = deque()
+        self.drawn: dict[int, Keys] | None = None
+        end = previous_end
+        if end and end.over and end.epoch + 1 == start.epoch and "lanes" in (end.detail or ()):
+            self.before = end
+
+    def noting_keys(self, tasks: Iterator[Task]) -> Iterator[Task]:
+        """Yield the tasks, and note the keys of each in `drawn`."""
+        self.drawn = drawn = {}
+        for keys, mark in tasks:
+            drawn[mark.step] = keys
+            yield keys, mark
+
+    def keep_keys(self, step: int, kept: Keys | None) -> None:
+        """Add a delivered batch to `keys`. `kept` are its keys, if some samples were skipped."""
+        assert self.drawn is not None
+        drawn = self.drawn.pop(step)
+        self.keys.append(drawn if kept is None else kept)
 
     @property
     def last(self) -> Bookmark:
+        """The position after the latest batch."""
         return self.marks[-1]
 
 
-class Opening(NamedTuple):
+class NewPass(NamedTuple):
     """How a pass starts, as decided by `Cursor.begin`."""
 
     progress: Progress
-    left: Bookmark | None = None  # where the epoch before this one stopped
-    is_restored: bool = False  # `left` or the start comes from saved state
+    previous_end: Bookmark | None = None  # where the epoch before this one stopped
+    is_restored: bool = False  # `previous_end` or the start comes from saved state
     may_move_on: bool = True  # to the next epoch, if the restored one has nothing left
     is_a_look: bool = False  # a callback's pass, which must not move the training position
     must_be_full: bool = False  # a fully skipped batch must be replaced
@@ -125,8 +148,8 @@ class Cursor:
             return self._announced + self._offset
         return self._progress.start.epoch + 1 if self._progress else 0
 
-    def begin(self) -> Opening | None:
-        """Start a pass and return how it opens, or None if the host wants an empty one."""
+    def begin(self) -> NewPass | None:
+        """Start a pass and return how it starts, or None if the host wants an empty one."""
         if self.refusal is not None:
             raise StateError(self.refusal)
         used = self._last_used()  # before the host starts to count anew
@@ -138,13 +161,13 @@ class Cursor:
         if start.kind == "train":
             return self._begin_training(start, used)
         if start.kind == "look" and (self._host_trains or (self.loaded and self._awaits_training)):
-            opening = Opening(Progress(Bookmark(self.upcoming())), is_a_look=True)
+            new_pass = NewPass(Progress(Bookmark(self.upcoming())), is_a_look=True)
         else:
             self._host_trains = False
-            opening = self._open(self.upcoming(), self._last_used())
+            new_pass = self._open(self.upcoming(), self._last_used())
         if start.kind == "look" and self._latest_look() is None:
-            self._look = opening.progress, self._last_fetched()
-        return opening
+            self._look = new_pass.progress, self._last_fetched()
+        return new_pass
 
     def move_on(self, progress: Progress) -> Progress:
         """Go on to the next epoch, as the restored one had nothing left."""
@@ -192,20 +215,20 @@ class Cursor:
         """The first look since training last fetched a batch."""
         return self._look[0] if self._look and self._look[1] is self._last_fetched() else None
 
-    def _open(self, epoch: int, used: Bookmark | None) -> Opening:
+    def _open(self, epoch: int, used: Bookmark | None) -> NewPass:
         loaded, is_exact = self.loaded, self._asked is not None
         continues = loaded is not None and epoch == loaded.epoch
         if loaded is not None and is_exact and not continues:
             warn_of_lost_rest(loaded, epoch)
         if self._announced is not None:
             self._offset = epoch - self._announced
-        left = None if continues else loaded or used
+        previous_end = None if continues else loaded or used
         start = loaded if loaded and continues else Bookmark(epoch)
-        self._progress = Progress(start, left, self._accumulation)
+        self._progress = Progress(start, previous_end, self._accumulation)
         self.loaded = self._asked = self._announced = None
-        return Opening(self._progress, left, loaded is not None, may_move_on=not is_exact)
+        return NewPass(self._progress, previous_end, loaded is not None, may_move_on=not is_exact)
 
-    def _begin_training(self, start: PassStart, used: Bookmark | None) -> Opening:
+    def _begin_training(self, start: PassStart, used: Bookmark | None) -> NewPass:
         look, origin = self._latest_look(), self.loaded
         self._accumulation = start.accumulation
         if start.epoch is not None:
@@ -214,13 +237,13 @@ class Cursor:
             epoch = self._progress.start.epoch + (0 if start.replaces_last else 1)
         else:
             epoch = self.upcoming()
-        opening = self._open(epoch if self._asked is None else self._asked, used)
-        opening = opening._replace(
+        new_pass = self._open(epoch if self._asked is None else self._asked, used)
+        new_pass = new_pass._replace(
             must_be_full=self.host.needs_full_epoch, repeats_batches=start.repeats_batches
         )
         self._host_trains, self._origin, self._look = True, origin, None
         # A look has advanced a stateful sampler, so rewind it for training.
         if origin is None and look and "first" in (detail := look.last.detail or {}):
             before_the_look = Bookmark(epoch, detail=detail | {"own": detail["first"]})
-            return opening._replace(left=before_the_look, is_restored=True)
-        return opening
+            return new_pass._replace(previous_end=before_the_look, is_restored=True)
+        return new_pass

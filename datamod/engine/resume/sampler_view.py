@@ -56,7 +56,7 @@ class SamplerHandle(data.Sampler[Any]):
         plan = self._make_plan()
         if plan is None:
             return len(self.sampler)
-        if plan.batched and plan.batch_size is None:
+        if plan.draws_batches:
             return sum(1 for _ in self)
         draws = len(plan.source)
         if plan.drop_last:

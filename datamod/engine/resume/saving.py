@@ -3,9 +3,9 @@
 import logging
 from typing import Any, Protocol, runtime_checkable
 
-from datamod.engine.fetch.streams import StreamTracker
 from datamod.engine.resume import dataset_state, state
 from datamod.engine.resume.cursor import Cursor
+from datamod.engine.resume.stream_tracker import offsets_at
 from datamod.engine.routing import Routing
 from datamod.epoch.plan import Plan
 from datamod.epoch.position import Bookmark, detail_rank, process_rank
@@ -29,7 +29,7 @@ def save(routing: Routing, cursor: Cursor) -> dict[str, Any]:
     """The loader's state: its position, and any state of its mixture, datasets and other ranks."""
     redo = cursor.batches_to_redo()
     spec, plan, mark = routing.spec, routing.plan, cursor.mark(less=redo)
-    saved = state.dump(mark, *routing.identity())
+    saved = state.dump(mark, routing.fingerprint(), routing.layout())
     if plan is not None and isinstance(mixing := plan.samplers[-1], HasHistory):
         saved["mixture"] = mixing.history()
     if datasets := _dataset_states(routing, cursor, mark):
@@ -56,11 +56,11 @@ def load(stored: Any, routing: Routing, cursor: Cursor) -> None:
     if cursor.is_outdated(stored):
         _restart_epoch(Bookmark.from_state(saved), routing, cursor)
         return
-    identity, layout = routing.identity()
-    parsed = mark = state.parse(saved, identity, layout, routing.spec, routing.plan)
+    fingerprint = routing.fingerprint()
+    parsed = mark = state.parse(saved, fingerprint, routing.layout(), routing.spec, routing.plan)
     if routing.plan is not None:
         _continue_mixture(saved, routing.plan, mark)
-    is_recut = state.has_other_batching(saved["fingerprint"], identity)
+    is_recut = state.has_other_batching(saved["fingerprint"], fingerprint)
     if mark.position and (is_recut or (routing.plan is not None and routing.plan.seeks)):
         mark = _in_todays_steps(mark, routing)
     _restore_datasets(saved, routing, mark)
@@ -81,7 +81,7 @@ def _continue_mixture(saved: dict[str, Any], plan: Plan, mark: Bookmark) -> None
     if not isinstance(mixing := plan.samplers[-1], HasHistory):
         return
     # A batch sampler has made its batches from the whole of the epoch.
-    waits = plan.batched and plan.batch_size is None and mark.position > 0 and not mark.over
+    waits = plan.draws_batches and mark.position > 0 and not mark.over
     behind = len(mixing) if mark.over or waits else mark.position
     if mixing.continue_from(saved.get("mixture"), mark.epoch * len(mixing) + behind) and waits:
         log.warning("The new shares begin with epoch %d, as this one is batched.", mark.epoch + 1)
@@ -94,9 +94,9 @@ def _in_todays_steps(mark: Bookmark, routing: Routing) -> Bookmark:
         return mark
     if mark.over or plan is None:
         return mark._replace(step=steps)
-    left = len(plan.source) - mark.position
-    is_over = plan.seeks and not plan.for_rank(0).steps_in(left)  # rank 0 runs out last
-    return mark._replace(step=max(len(plan) - plan.steps_in(left), 0), over=is_over)
+    remaining = len(plan.source) - mark.position
+    is_over = plan.seeks and not plan.for_rank(0).steps_in(remaining)  # rank 0 runs out last
+    return mark._replace(step=max(len(plan) - plan.steps_in(remaining), 0), over=is_over)
 
 
 def _dataset_rank(routing: Routing) -> int:
@@ -113,7 +113,7 @@ def _dataset_states(routing: Routing, cursor: Cursor, mark: Bookmark) -> list[An
     if routing.plan is not None or (cursor.unread_stream is None and not mark.position):
         return dataset_state.snapshots(routing.spec.dataset)
     epoch, states = cursor.unread_stream or (None, [])
-    offsets = StreamTracker.offsets_at(mark) if mark.detail else []
+    offsets = offsets_at(mark)
     begins_at_the_top = not offsets or any(offset.own is None for offset in offsets)
     return states if mark.epoch == epoch and not mark.over and begins_at_the_top else []
 

@@ -33,7 +33,7 @@ def fingerprint(spec: FetchSpec, plan: Plan | None) -> dict[str, Any]:
     if plan is not None:
         sampler = plan.ours.describe() if plan.ours is not None else _custom(plan.samplers[-1])
         batching = f"batch_size={plan.batch_size}, drop_last={plan.drop_last}"
-        if plan.batched and plan.batch_size is None:
+        if plan.draws_batches:
             batching = plan.source.describe() if plan.regroups else _custom(plan.source)
     return {
         "dataset length": length_of(source),

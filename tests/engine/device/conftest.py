@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from datamod.engine import loader
+from datamod.engine import routing
 from datamod.engine.device import cuda
 
 
@@ -54,7 +54,7 @@ class LateGpu:
 @pytest.fixture
 def gpu(monkeypatch):
     late = LateGpu()
-    monkeypatch.setattr(loader, "resolve_device", lambda name: name and torch.device(name))
+    monkeypatch.setattr(routing, "resolve_device", lambda name: name and torch.device(name))
     monkeypatch.setattr(cuda, "has_streams", lambda device: True)
     monkeypatch.setattr(cuda, "on_stream", nullcontext)
     monkeypatch.setattr(cuda, "pinned_bytes", lambda n: torch.empty(n, dtype=torch.uint8))

@@ -88,7 +88,9 @@ class AccelerateHost(Host):
         if self._has_trained or not self.any_has_trained or self.parts.cursor.loaded is not None:
             return state.packed(saved)
         if self._was_left:  # an evaluation that stopped early, or a look at a batch
-            saved |= state.dump(Bookmark(saved["epoch"] + 1), *routing.identity())
+            saved |= state.dump(
+                Bookmark(saved["epoch"] + 1), routing.fingerprint(), routing.layout()
+            )
         return state.packed(saved | {"trains": self._is_for_training})
 
     def load(self, saved: dict[str, Any]) -> None:
@@ -126,7 +128,7 @@ class AccelerateHost(Host):
             yield batch
 
     def _with_progress(self) -> Iterator[tuple[Any, Progress]]:
-        loader, extras, cursor, *_ = self.parts
+        loader, extras, cursor = self.parts.loader, self.parts.extras, self.parts.cursor
         progress = earlier = cursor.progress
         self._is_opening = True
         for count, batch in enumerate(loader, 1):
