@@ -5,11 +5,11 @@ import numbers
 import pickle
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import torch
 
+from datamod.aliases import Sample
 from datamod.inspection.findings import CannotTell
 from datamod.nested import keys_of, part_of
 from datamod.sources.ragged import Flat, spans
@@ -17,7 +17,7 @@ from datamod.sources.ragged import Flat, spans
 _ODD = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9)
 
 
-def hash_value(value: Any) -> int:
+def hash_value(value: Sample) -> int:
     """Returns a hash of a sample or batch, by the values nested in it."""
     digest = hashlib.blake2b(digest_size=8)
     for piece in _pieces(value):
@@ -31,7 +31,7 @@ def hash_file(path: str) -> int:
         return int.from_bytes(hashlib.file_digest(file, "sha1").digest()[:8])
 
 
-def hash_rows(taken: Any) -> np.ndarray:
+def hash_rows(taken: torch.Tensor | Flat) -> np.ndarray:
     """Returns a hash for each row of a `Column.take` result, without a Python loop."""
     if not isinstance(taken, Flat):
         return _hash_array(as_array(taken))
@@ -52,7 +52,7 @@ def mix(words: np.ndarray) -> np.ndarray:
     return words
 
 
-def as_array(value: Any) -> np.ndarray:
+def as_array(value: Sample) -> np.ndarray:
     """Returns a value as a NumPy array, including sparse, nested, quantized and GPU tensors."""
     if not isinstance(value, torch.Tensor):
         return np.asarray(value)
@@ -74,7 +74,7 @@ def _hash_array(array: np.ndarray) -> np.ndarray:
     return mix(words).sum(axis=1, dtype=np.uint64)  # type: ignore[no-any-return]
 
 
-def _pieces(value: Any) -> Iterator[bytes]:
+def _pieces(value: Sample) -> Iterator[bytes]:
     if value is None or isinstance(value, str | bytes | numbers.Number):
         yield ascii(value).encode()
     elif isinstance(value, torch.Tensor | np.ndarray) or hasattr(value, "getbands"):
@@ -95,7 +95,7 @@ def _pieces(value: Any) -> Iterator[bytes]:
             raise CannotTell(f"a {type(value).__name__} cannot be compared") from None
 
 
-def _attributes(value: Any) -> list[str] | None:
+def _attributes(value: object) -> list[str] | None:
     """Returns a plain object's attribute names, or None.
 
     Such objects are hashed by attribute, as their pickles differ with the addresses of tensors.

@@ -7,7 +7,9 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from datamod.aliases import Batch, Sample
 from datamod.datasets.column_names import LABEL_NAMES
 from datamod.datasets.ready.labels import Classes, class_names
 from datamod.datasets.ready.scan import Numbered, unchanged
@@ -23,6 +25,7 @@ from datamod.randomness.permutations import permutation
 from datamod.randomness.rewinder import Rewinder
 from datamod.sources.columns import Column, NotArrays, columns_of, flat_columns
 
+ColumnKey = str | int | ArrayLike | None  # --group or --time: a name, or a value for each row
 READ_SAMPLES = 20_000  # of each split, where they must be read one by one
 SCANNED_BYTES = 2 << 30  # of arrays or files, for each check that goes through them
 _BLOCK_BYTES = 1 << 19  # stays in the CPU's cache
@@ -73,7 +76,7 @@ class Inspected:
             self.rewind()
 
     @contextmanager
-    def loader(self, split: str, tunes: bool = False) -> Iterator[DataLoader[Any]]:
+    def loader(self, split: str, tunes: bool = False) -> Iterator[DataLoader[Batch]]:
         """A context with the split's loader. `tunes` lets num_workers=auto start workers."""
         # Otherwise num_workers=auto would start workers, for a few equal batches.
         arguments: dict[str, Any] = {} if tunes else {"worker_safe": False}
@@ -86,10 +89,10 @@ class Inspected:
                     "Run with loader.on_error=raise to see why.",
                 )
 
-    def batch_of(self, positions: Indices, split: str = "train") -> Any:
+    def batch_of(self, positions: Indices, split: str = "train") -> Batch:
         """Returns the rows at these positions of the split as one batch, as the model gets it."""
         with self.loader(split) as real:
-            loader = DataLoader[Any](
+            loader = DataLoader[Batch](
                 real.dataset,
                 batch_sampler=[positions.tolist()],
                 collate_fn=real.collate_fn,
@@ -101,13 +104,13 @@ class Inspected:
 
     def samples(
         self, dataset: Any, rows: Indices | None, most: int, seconds: float
-    ) -> Iterator[tuple[int, Any]]:
+    ) -> Iterator[tuple[int, Sample]]:
         """Yields (row, sample) pairs until `most` are read or `seconds` have passed.
 
         With `rows=None` it reads a stream from its start.
         """
         with self.borrowed():
-            loader = DataLoader[Any](
+            loader = DataLoader[Batch](
                 dataset if rows is None else Numbered(dataset, unchanged),
                 16,
                 sampler=None if rows is None else rows[:most].tolist(),
@@ -176,6 +179,7 @@ class Inspected:
 
     @cached_property
     def class_names(self) -> list[str]:
+        """The classes' names as text; empty without classes."""
         if (classes := self.classes) is None:
             return []
         return [str(name) for name in class_names(self.data.parts["train"], classes)]
@@ -221,7 +225,7 @@ def blocks(rows: Indices, row_bytes: float) -> Iterable[Indices]:
     return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
-def normalisers(holder: Any) -> list[Any]:
+def normalisers(holder: object) -> list[Any]:
     """Returns the steps named Normalize in `holder`: ours, torchvision's or Albumentations'."""
     named = (value for _, value in walk(holder, "") if type(value).__name__ == "Normalize")
     return [s for s in named if all(getattr(s, key, None) is not None for key in ("mean", "std"))]

@@ -21,14 +21,15 @@ from datamod.inspection.checks.fields import describe_fields
 from datamod.inspection.checks.mixture import describe_mixture
 from datamod.inspection.checks.padding import describe_padding
 from datamod.inspection.checks.ranks import describe_ranks
-from datamod.inspection.checks.repeatability import run_checks
+from datamod.inspection.checks.repeatability import check_repeatability
 from datamod.inspection.checks.sampling import describe_sampling
 from datamod.inspection.checks.speed import describe_engine
 from datamod.inspection.checks.tokens import Excerpt, decode_a_row, describe_tokens
-from datamod.inspection.findings import CannotTell, Finding
-from datamod.inspection.inspected import Inspected
+from datamod.inspection.findings import CannotTell, Facts, Finding
+from datamod.inspection.inspected import ColumnKey, Inspected
 from datamod.inspection.render import html, terminal
-from datamod.inspection.render.examples import Examples, gather_examples
+from datamod.inspection.render.examples import gather_examples
+from datamod.inspection.render.shown import Examples
 from datamod.pipeline.factory import Factory
 from datamod.pipeline.transforms import given_steps
 from datamod.randomness.seeding import derive, private_globals
@@ -41,7 +42,7 @@ class Report:
     """The result of an inspection. It prints as tables, and shows as a page in a notebook."""
 
     def __init__(
-        self, facts: dict[str, Any], examples: Examples | None, excerpt: Excerpt | None = None
+        self, facts: Facts, examples: Examples | None, excerpt: Excerpt | None = None
     ) -> None:
         self._facts, self._examples, self._excerpt = facts, examples, excerpt
 
@@ -82,8 +83,8 @@ def inspect_data(
     factory: Factory,
     world_size: int = 1,
     *,
-    group: Any = None,
-    time: Any = None,
+    group: ColumnKey = None,
+    time: ColumnKey = None,
     examples: bool = True,
 ) -> Report:
     """Runs all checks on the factory's data, and returns the report.
@@ -114,30 +115,31 @@ def inspect_data(
         finally:
             inspected.rewind()
     log = inspected.log
-    for each in caught:
+    for each in {(w.category, str(w.message)): w for w in caught}.values():
         if issubclass(each.category, DataWarning):
             message, _, way_out = str(each.message).partition("\n")
             log.finding("loader_warning", message, way_out or "Mend the dataset.")
+        else:  # such as one of the user's dataset, which training would show too
+            warnings.showwarning(each.message, each.category, each.filename, each.lineno)
     for note in factory.data.notes:
         log.remark("files", note)
-    said: dict[str, Any] = {
-        "findings": log.findings,
-        "remarks": log.remarks,
-        "incomplete": log.gaps,
+    entries = {
+        "findings": [each._asdict() for each in log.findings],
+        "remarks": [each._asdict() for each in log.remarks],
+        "incomplete": [each._asdict() for each in log.gaps],
     }
-    entries = {key: [each._asdict() for each in listed] for key, listed in said.items()}
     return Report(_as_json({"version": VERSION, **entries, **facts}), shown, excerpt)
 
 
 def _inspect(
-    inspected: Inspected, world_size: int, group: Any, time: Any, examples: bool
-) -> tuple[dict[str, Any], Examples | None]:
-    def attempt(what: str, look: Callable[..., T], *arguments: Any) -> T | None:
+    inspected: Inspected, world_size: int, group: ColumnKey, time: ColumnKey, examples: bool
+) -> tuple[Facts, Examples | None]:
+    def attempt(what: str, look: Callable[..., T], *arguments: object) -> T | None:
         with inspected.log.reading(what):
             return look(inspected, *arguments)
         return None
 
-    def by_column(what: str, look: Callable[..., list[T]], column: Any) -> list[T]:
+    def by_column(what: str, look: Callable[..., list[T]], column: ColumnKey) -> list[T]:
         try:  # a wrong name is a fault in the arguments, and not a finding
             return look(inspected, column)
         except CannotTell as reason:
@@ -177,13 +179,13 @@ def _inspect(
         "fetching": epoch and attempt("fetching", describe_fetching, epoch, world_size),
         "ranks": describe_ranks(inspected, world_size, epoch),
         "columns": columns,
-        "checks": run_checks(inspected),
+        "checks": check_repeatability(inspected),
         "engine": attempt("speed", describe_engine, epoch),
     }
     return facts, attempt("samples", gather_examples, epoch) if examples else None
 
 
-def _as_json(value: Any) -> Any:
+def _as_json(value: object) -> Any:
     """Converts to JSON values, with None for NaN and infinity."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()

@@ -1,26 +1,24 @@
 """The settings that would make a loader faster."""
 
-from typing import Any
-
 import torch
 
+from datamod.aliases import Batch
 from datamod.engine.loader import DataLoader
 from datamod.pipeline.factory import Factory
 from datamod.system.cpus import usable_cpus
 
 _SMALL_BATCH = 64
+_DECODED = {"image_folder": "image", "segmentation": "image", "audio_folder": "clip"}
 
 
-def speed_advice(factory: Factory, loader: DataLoader[Any]) -> list[str]:
+def speed_advice(factory: Factory, loader: DataLoader[Batch]) -> list[str]:
     """Returns lines of advice, the likeliest to help first. Each starts with an override."""
     settings, route = factory.settings, loader.route()
     option, cpus, advice = settings.loader, usable_cpus(), []
     gathers, is_inline = route.obstacle is None, route.backend == "inline"
     transforms = factory.stages("train")
-    if settings.dataset.name in ("image_folder", "segmentation") and not settings.dataset.cache:
-        advice.append("dataset.cache=true decodes each image once, and not in every epoch.")
-    if settings.dataset.name == "audio_folder" and not settings.dataset.cache:
-        advice.append("dataset.cache=true decodes each clip once, and not in every epoch.")
+    if (what := _DECODED.get(settings.dataset.name)) and not settings.dataset.cache:
+        advice.append(f"dataset.cache=true decodes each {what} once, and not in every epoch.")
     if not gathers or transforms.batch:
         if option.backend == "inline":
             advice.append("loader.backend=auto lets workers read ahead.")

@@ -18,6 +18,7 @@ from datamod.aliases import Config
 from datamod.config.schema.run import DEFAULT_EPOCHS
 from datamod.config.targets import build
 from datamod.errors import ConfigError
+from datamod.system.logs import hiding_log_lines
 from datamod.training.checkpoints.best import FollowMetric, follow_metric
 from datamod.training.checkpoints.between_steps import TERMINATED, SaveBetweenSteps
 from datamod.training.checkpoints.restarts import RequireOneStart
@@ -165,12 +166,5 @@ def quiet_lightning() -> ExitStack:
         undo.callback(setattr, logger, "handlers", logger.handlers)
         undo.callback(setattr, logger, "propagate", logger.propagate)
         logger.handlers, logger.propagate = [], True
-    banner = logging.getLogger("lightning.pytorch.utilities.rank_zero")
-    banner.addFilter(_is_shown)
-    undo.callback(banner.removeFilter, _is_shown)
+    undo.enter_context(hiding_log_lines("lightning.pytorch.utilities.rank_zero", *_HIDDEN_LINES))
     return undo
-
-
-def _is_shown(record: logging.LogRecord) -> bool:
-    text = record.getMessage()
-    return not any(words in text for words in _HIDDEN_LINES)

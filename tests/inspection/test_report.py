@@ -4,6 +4,7 @@ import gc
 import json
 import multiprocessing
 import random
+import warnings
 from collections import Counter
 from itertools import count
 
@@ -16,6 +17,7 @@ from PIL import Image
 
 import datamod
 from datamod.inspection.checks import epochs
+from datamod.inspection.findings import Log
 from datamod.inspection.hashing import hash_rows
 from datamod.inspection.inspected import Inspected
 from datamod.inspection.report import inspect_data
@@ -294,3 +296,30 @@ def test_arrays_are_not_read_row_by_row(monkeypatch):
     monkeypatch.setattr(ArrayDataset, "__getitem__", counted)
     report = inspect(arrays(features(100_000)), 4, batch_size=1000)
     assert not report.findings and "identical samples" not in gaps(report) and len(reads) < 100
+
+
+def test_the_warnings_of_a_dataset_reach_the_user():
+    class Noisy(Opaque):
+        def __getitem__(self, row):
+            warnings.warn("corrupt EXIF", UserWarning, stacklevel=1)
+            return self.inner[row]
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        factory = datamod.DataModule(Noisy(arrays(features(20))), num_workers=0).pipeline.factory()
+        factory.data.samples.sample  # noqa: B018
+        caught.clear()
+        inspect_data(factory, examples=False)
+    assert "corrupt EXIF" in [str(each.message) for each in caught]
+
+
+def test_each_read_error_keeps_its_message():
+    log = Log()
+    for what, cause in {"batches": "bad row", "speed": "bad row", "samples": "bad collate"}.items():
+        with log.reading(what):
+            raise ValueError(cause)
+    assert [each.message for each in log.findings] == ["Reading raised ValueError: bad row"]
+    assert [each.why for each in log.gaps] == [
+        *["Skipped: reading raised ValueError."] * 2,
+        "Skipped: reading raised ValueError: bad collate",
+    ]

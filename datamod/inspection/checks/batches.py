@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
 
 import numpy as np
 import torch
 
+from datamod.aliases import Batch
 from datamod.epoch.plan import Epoch
-from datamod.inspection.findings import CannotTell, some
+from datamod.inspection.findings import CannotTell, Facts, abbreviate
 from datamod.inspection.hashing import as_array
 from datamod.inspection.inspected import Inspected, normalisers
 from datamod.nested import Path, dotted, keys_of, part_of
@@ -19,7 +19,7 @@ FILL_IN = "Fill those values in, or leave their rows out."
 _MAX_FIELDS = 16  # a longer list is a sequence of values
 
 
-def leaves(value: Any, path: Path = ()) -> Iterator[tuple[str, Any]]:
+def leaves(value: Batch, path: Path = ()) -> Iterator[tuple[str, Batch]]:
     """Yields the dotted name and the value of each field in a nested batch."""
     keys = keys_of(value)
     is_listed = isinstance(value, list | tuple) and not hasattr(value, "_fields")
@@ -31,7 +31,7 @@ def leaves(value: Any, path: Path = ()) -> Iterator[tuple[str, Any]]:
             yield from leaves(part_of(value, key), (*path, key))
 
 
-def describe_structure(inspected: Inspected) -> dict[str, Any]:
+def describe_structure(inspected: Inspected) -> Facts:
     """Returns the fields of each split's first batches.
 
     `varies` lists the axes whose sizes differ between those batches.
@@ -43,7 +43,7 @@ def describe_structure(inspected: Inspected) -> dict[str, Any]:
         if not batches:
             inspected.log.finding("no_batches", f"{split} gives no batch.", "Check its source.")
             continue
-        fields: dict[str, list[Any]] = {}
+        fields: dict[str, list[Batch]] = {}
         for name, value in (leaf for batch in batches for leaf in leaves(batch)):
             fields.setdefault(name, []).append(value)
         found[split] = {
@@ -57,7 +57,7 @@ def describe_structure(inspected: Inspected) -> dict[str, Any]:
     return found
 
 
-def _field(name: str, values: list[Any]) -> dict[str, Any]:
+def _field(name: str, values: list[Batch]) -> Facts:
     first = values[0]
     is_array = isinstance(first, torch.Tensor | np.ndarray)
     shapes = [_shape(value) for value in values]
@@ -82,16 +82,16 @@ def _report_not_finite(inspected: Inspected, fields: dict[str, list[str]]) -> No
         fields = {split: [n for n in names if n in others] for split, names in fields.items()}
     if splits := [split for split in fields if fields[split]]:
         names = list(dict.fromkeys(name or "the sample" for s in splits for name in fields[s]))
-        message = f"Batches of {' and '.join(splits)} hold NaN or infinity in {some(names)}."
+        message = f"Batches of {' and '.join(splits)} hold NaN or infinity in {abbreviate(names)}."
         inspected.log.finding("not_finite", message, FILL_IN)
 
 
-def is_not_finite(name: str, array: np.ndarray) -> Any:
+def is_not_finite(name: str, array: np.ndarray) -> np.ndarray:
     """Returns where the array is NaN or infinite. A field named as a mask may hold infinity."""
     return np.isnan(array) if "mask" in name.lower() else ~np.isfinite(array)
 
 
-def holds_not_finite(name: str, value: Any) -> bool:
+def holds_not_finite(name: str, value: Batch) -> bool:
     """Returns whether `is_not_finite` holds anywhere in a nested value."""
     if isinstance(value, torch.Tensor | np.ndarray | np.floating | float):
         array = as_array(value)
@@ -100,13 +100,13 @@ def holds_not_finite(name: str, value: Any) -> bool:
     return any(holds_not_finite(f"{name}.{key}", part_of(value, key)) for key in keys)
 
 
-def _shape(value: Any) -> list[int]:
+def _shape(value: Batch) -> list[int]:
     if isinstance(value, torch.Tensor | np.ndarray):
         return list(as_array(value).shape if getattr(value, "is_nested", 0) else value.shape)
     return [len(value)] if isinstance(value, list | tuple) else []
 
 
-def _compare_dtypes(inspected: Inspected, found: dict[str, Any]) -> None:
+def _compare_dtypes(inspected: Inspected, found: Facts) -> None:
     """Reports dtypes that differ from train's, as when only training has a transform."""
     dtypes = {s: {field["name"]: field["dtype"] for field in found[s]["fields"]} for s in found}
     trained = dtypes.pop("train", {})
@@ -116,21 +116,22 @@ def _compare_dtypes(inspected: Inspected, found: dict[str, Any]) -> None:
             if trained.get(name, dtype) != dtype and not inspected.is_label(name):
                 differing.setdefault((trained[name], dtype, split), []).append(name)
     for (own, other, split), names in differing.items():
+        subject = f"{abbreviate(names)} {'are' if names[1:] else 'is'}"
         inspected.log.finding(
             "dtype_differs",
-            f"{some(names)} {'are' if names[1:] else 'is'} {own} in train, but {other} in {split}.",
+            f"{subject} {own} in train, but {other} in {split}.",
             "Give transform.eval the conversion and scaling that transform.train has.",
         )
 
 
 def _compare_scaling(inspected: Inspected) -> None:
-    def figures(holder: Any) -> list[Any]:
+    def figures(holder: object) -> list[tuple[tuple[float, ...], ...]]:
         return [
             tuple(tuple(as_array(v).astype(float).ravel().round(4)) for v in (s.mean, s.std))
             for s in normalisers(holder)
         ]
 
-    def scaling(split: str) -> list[Any]:
+    def scaling(split: str) -> list[tuple[tuple[float, ...], ...]]:
         parts = inspected.data.parts
         # A dataset may hold one step under several names, as torchvision's do.
         own = sorted(set(figures(parts.get(split, parts["train"]))))
@@ -144,9 +145,7 @@ def _compare_scaling(inspected: Inspected) -> None:
         )
 
 
-def describe_largest(
-    inspected: Inspected, epoch: Epoch | None, place: int | None
-) -> dict[str, Any]:
+def describe_largest(inspected: Inspected, epoch: Epoch | None, place: int | None) -> Facts:
     """Builds the epoch's largest batch, and returns its rows, bytes and shapes.
 
     `place` is its index in the epoch; None takes the batch with the most rows.
@@ -168,7 +167,7 @@ def describe_largest(
     }
 
 
-def _arrays(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def _arrays(value: Batch, path: Path = ()) -> Iterator[tuple[Path, Batch]]:
     if isinstance(value, torch.Tensor | np.ndarray):
         yield path, value
     for key in keys_of(value) or ():

@@ -1,12 +1,10 @@
 """Checks each column for missing values, and for values that training has not seen."""
 
-from typing import Any
-
 import numpy as np
 
 from datamod.indices import Indices
 from datamod.inspection.checks.batches import FILL_IN, holds_not_finite, is_not_finite, leaves
-from datamod.inspection.findings import CannotTell, override
+from datamod.inspection.findings import CannotTell, Facts, override
 from datamod.inspection.hashing import as_array
 from datamod.inspection.inspected import Inspected, blocks
 from datamod.sources.columns import Column
@@ -17,7 +15,7 @@ _GAPPY = 0.2
 _TRIED_ROWS = 8
 
 
-def describe_columns(inspected: Inspected) -> list[dict[str, Any]]:
+def describe_columns(inspected: Inspected) -> list[Facts]:
     """Returns a summary of each column.
 
     `unseen` is each held-out split's share of rows, or for text of tokens, with a value that was
@@ -36,7 +34,7 @@ def describe_columns(inspected: Inspected) -> list[dict[str, Any]]:
     return lines
 
 
-def _judge(inspected: Inspected, line: dict[str, Any], size: int, is_alone: bool) -> None:
+def _judge(inspected: Inspected, line: Facts, size: int, is_alone: bool) -> None:
     name, is_text = line["name"], line["kind"] == "text"
     drop = f"Leave it out with {override('dataset.drop', name)}."
     if is_alone and line["kind"] == "categorical":
@@ -54,7 +52,7 @@ def _judge(inspected: Inspected, line: dict[str, Any], size: int, is_alone: bool
             inspected.log.remark("unseen_values", message, way_out)
 
 
-def _array_columns(inspected: Inspected) -> list[dict[str, Any]]:
+def _array_columns(inspected: Inspected) -> list[Facts]:
     if not inspected.columns:
         data = inspected.data
         if data.reader.row_files() is not None and data.input.kind in ("image", "audio"):

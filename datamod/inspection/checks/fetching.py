@@ -1,7 +1,5 @@
 """Checks shards: how well the order mixes the classes, and how much an epoch will fetch."""
 
-from typing import Any
-
 import numpy as np
 
 from datamod.datasets.cache.places import show_size
@@ -10,6 +8,7 @@ from datamod.datasets.shards.forecast import Traffic, each_block_once, simulated
 from datamod.engine.fetch.ahead import far_sources
 from datamod.epoch.plan import Epoch
 from datamod.indices import Indices
+from datamod.inspection.findings import Facts
 from datamod.inspection.inspected import Inspected
 from datamod.pipeline.blocks import keeps_to_blocks, placement_of
 from datamod.sources.ragged import spans
@@ -20,7 +19,7 @@ _POOR, _WASTEFUL = 3.0, 1.5
 _SIMULATED_RANKS = 4
 
 
-def describe_fetching(inspected: Inspected, epoch: Epoch, world_size: int) -> dict[str, Any] | None:
+def describe_fetching(inspected: Inspected, epoch: Epoch, world_size: int) -> Facts | None:
     """Returns each split's traffic and the mixing of classes; None unless rows are in blocks."""
     loader = inspected.factory.loader("train", 0, world_size)
     if not any(far_sources(loader.dataset)):
@@ -51,7 +50,7 @@ def describe_fetching(inspected: Inspected, epoch: Epoch, world_size: int) -> di
     }
 
 
-def _traffic(dataset: Any, rows: Indices, is_local: bool, scale: float) -> np.ndarray:
+def _traffic(dataset: object, rows: Indices, is_local: bool, scale: float) -> np.ndarray:
     """Returns the bytes and requests of an epoch of `scale` times `rows`, from an empty cache."""
     total = np.zeros(2)
     for source, narrow in far_sources(dataset):
@@ -96,7 +95,7 @@ def _judge_traffic(
 
 def _mixing(
     inspected: Inspected, epoch: Epoch, of_one_rank: Indices, world_size: int
-) -> list[dict[str, Any]]:
+) -> list[Facts]:
     """Returns how far the class mix in spans of draws is from the epoch's; a full shuffle has 1."""
     numbers = inspected.factory.numbers("train")
     codes = inspected.classes_of(numbers[epoch.rows])
@@ -108,7 +107,7 @@ def _mixing(
         wanted["a step on all ranks"] = codes, size * world_size
     wanted |= {f"{steps} steps": (codes, steps * size * world_size) for steps in _LONG_SPANS}
     shares = np.bincount(codes) / len(codes)
-    found: list[dict[str, Any]] = [
+    found: list[Facts] = [
         {"span": name, "draws": span, "stray": _stray(drawn, span, shares, len(codes))}
         for name, (drawn, span) in wanted.items()
         if drawn is not None and 4 * span <= len(drawn)

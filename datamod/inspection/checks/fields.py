@@ -3,14 +3,14 @@
 import re
 import shlex
 from collections.abc import Mapping
-from typing import Any
 
 from datamod.config.fields import as_keys
 from datamod.datasets.tables.io.overrides import hydra_value
+from datamod.inspection.findings import Facts
 from datamod.inspection.inspected import Inspected
 
 
-def describe_fields(inspected: Inspected) -> dict[str, Any] | None:
+def describe_fields(inspected: Inspected) -> Facts | None:
     """Returns the `declared` fields and their `override`; None without dataset.fields support."""
     if not (declared := inspected.data.declared):
         return None
@@ -19,7 +19,7 @@ def describe_fields(inspected: Inspected) -> dict[str, Any] | None:
     return {"declared": short, "override": shlex.quote(f"dataset.fields={_written(short)}")}
 
 
-def _written(value: Any) -> str:
+def _written(value: object) -> str:
     if isinstance(value, Mapping):
         # Hydra takes no quotes around a key, but backslashes in it.
         names = (re.sub(r"([\\()\[\]{}:=, \t])", r"\\\1", str(name)) for name in value)

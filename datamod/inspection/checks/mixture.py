@@ -1,17 +1,16 @@
 """Checks each part's share of a mixture's epoch, and how often the part is repeated."""
 
-from typing import Any
-
 import numpy as np
 
 from datamod.epoch.mixing import PartsSampler
 from datamod.epoch.plan import Epoch
+from datamod.inspection.findings import Facts
 from datamod.inspection.inspected import Inspected
 
 _MANY_PASSES = 4
 
 
-def describe_mixture(inspected: Inspected, epoch: Epoch) -> dict[str, Any] | None:
+def describe_mixture(inspected: Inspected, epoch: Epoch) -> Facts | None:
     """Returns the parts' shares, or None unless the data is a mixture.
 
     `parts` is counted in the first epoch, and `schedule` has the expected shares in each phase.
@@ -32,7 +31,7 @@ def describe_mixture(inspected: Inspected, epoch: Epoch) -> dict[str, Any] | Non
     if isinstance(sampler, PartsSampler) and not epoch.is_whole:
         draws = np.rint(draws * (len(sampler) / draws.sum())).astype(np.int64)
 
-    def mixes(draws: np.ndarray, tokens: np.ndarray | None) -> list[dict[str, Any]]:
+    def mixes(draws: np.ndarray, tokens: np.ndarray | None) -> list[Facts]:
         return [
             {
                 "name": name,
@@ -43,7 +42,7 @@ def describe_mixture(inspected: Inspected, epoch: Epoch) -> dict[str, Any] | Non
             for n, name in enumerate(names)
         ]
 
-    parts: list[dict[str, Any]] = [
+    parts: list[Facts] = [
         mix | {"rows": sizes[n], "tokens": None if held is None else held[n], "draws": draws[n]}
         for n, mix in enumerate(mixes(draws, tokens))
     ]

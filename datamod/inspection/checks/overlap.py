@@ -10,18 +10,18 @@ from torch.utils import data
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError
 from datamod.indices import Indices, as_indices, length_of
-from datamod.inspection.findings import CannotTell, override, some
-from datamod.inspection.inspected import Inspected
+from datamod.inspection.findings import CannotTell, Facts, abbreviate, override
+from datamod.inspection.inspected import ColumnKey, Inspected
 from datamod.pipeline.near_copies import means_near_copies
 from datamod.pipeline.split import as_times
 from datamod.randomness.object_walk import walk
 from datamod.sources.wrappers import reads_like
 
-Overlap = dict[str, Any]  # `of`, `by`, `between`, and how many `rows` of the later split
+Overlap = Facts  # `of`, `by`, `between`, and how many `rows` of the later split
 Bases = dict[int, tuple[int, Any]]  # by id: the number of a dataset's first row, and the dataset
 
 
-def describe_splits(inspected: Inspected) -> dict[str, Any]:
+def describe_splits(inspected: Inspected) -> Facts:
     """Returns each split's size and class counts, and reports classes that a split lacks."""
     counts = {split: inspected.class_counts(rows) for split, rows in inspected.rows.items()}
     if (trained := counts.get("train")) is not None:
@@ -47,13 +47,13 @@ def _compare_classes(inspected: Inspected, split: str, trained: Indices, held: I
             way_out += f" If field {inspected.label!r} is not the label, set dataset.label."
         inspected.log.finding(
             "class_not_in_train",
-            f"{split} has classes that no training row has: {some(unknown)}.",
+            f"{split} has classes that no training row has: {abbreviate(unknown)}.",
             way_out,
         )
     if untested := names[(trained > 0) & (held == 0)].tolist():
         inspected.log.remark(
             "class_not_evaluated",
-            f"{split} has no rows of the classes {some(untested)}.",
+            f"{split} has no rows of the classes {abbreviate(untested)}.",
             f"Raise split.{split}, or stratify the split.",
         )
 
@@ -102,7 +102,7 @@ def _origins(dataset: Any, bases: Bases) -> Indices:
     return bases[id(dataset)][0] + np.arange(len(dataset))
 
 
-def _related(datasets: list[Any]) -> list[set[int]]:
+def _related(datasets: list[object]) -> list[set[int]]:
     """Returns the sets of indices into `datasets` that are, or wrap, the same dataset."""
     holders: dict[int, set[int]] = {}
     for place, dataset in enumerate(datasets):
@@ -113,13 +113,13 @@ def _related(datasets: list[Any]) -> list[set[int]]:
     return [places for places in holders.values() if len(places) > 1]
 
 
-def names_near_copies(inspected: Inspected, named: Any) -> bool:
+def names_near_copies(inspected: Inspected, named: ColumnKey) -> bool:
     """Returns whether the group `named` stands for clusters of near copies, and not a column."""
     parts = inspected.data.members.values() or [inspected.data]
     return any(means_near_copies(named, part.source) for part in parts)
 
 
-def shared_groups(inspected: Inspected, named: Any) -> list[Overlap]:
+def shared_groups(inspected: Inspected, named: ColumnKey) -> list[Overlap]:
     """Returns, for each pair of splits, how many of the second's rows have a group of the first."""
     by = getattr(inspected.settings.split, "by", None) if named is None else named
     if names_near_copies(inspected, by):  # they have a check of their own
@@ -140,7 +140,7 @@ def shared_groups(inspected: Inspected, named: Any) -> list[Overlap]:
     return found
 
 
-def shared_time(inspected: Inspected, named: Any) -> list[Overlap]:
+def shared_time(inspected: Inspected, named: ColumnKey) -> list[Overlap]:
     """Returns how many rows of each held-out split are earlier than the latest training row."""
     name, values, parts = _column(inspected, "time", named, ("time",))
     known = np.concatenate(list(parts.values()))
@@ -163,7 +163,7 @@ def shared_time(inspected: Inspected, named: Any) -> list[Overlap]:
 
 
 def _column(
-    inspected: Inspected, kind: str, named: Any, splitters: tuple[str, ...]
+    inspected: Inspected, kind: str, named: ColumnKey, splitters: tuple[str, ...]
 ) -> tuple[str, np.ndarray, Parts]:
     """Returns the column's name and values, and each split's rows that have a value."""
     split, key = inspected.settings.split, f"--{kind}"
@@ -199,6 +199,5 @@ def _codes(values: np.ndarray) -> Indices:
     return np.asarray(texts.dictionary_encode().indices.fill_null(-1))
 
 
-def _moment(value: Any) -> str:
-    is_date = isinstance(value, np.datetime64)
-    return str(np.datetime_as_string(value, "auto") if is_date else value)
+def _moment(value: np.generic) -> str:
+    return str(np.datetime_as_string(value, "auto") if isinstance(value, np.datetime64) else value)

@@ -1,7 +1,5 @@
 """Checks the lengths of the training rows, and how much of their batches is padding."""
 
-from typing import Any
-
 import numpy as np
 
 from datamod.collate import Pack, Pad
@@ -9,7 +7,7 @@ from datamod.collate.axes import axis_of, length_along
 from datamod.datasets.ready.scan import named_values
 from datamod.epoch.plan import Epoch
 from datamod.indices import Indices
-from datamod.inspection.findings import CannotTell
+from datamod.inspection.findings import CannotTell, Facts
 from datamod.inspection.inspected import Inspected
 from datamod.pipeline.factory import batch_size_of
 
@@ -18,7 +16,7 @@ _WASTEFUL = 0.4
 _BINS = 40
 
 
-def describe_padding(inspected: Inspected, epoch: Epoch | None) -> dict[str, Any] | None:
+def describe_padding(inspected: Inspected, epoch: Epoch | None) -> Facts | None:
     """Returns the length and padding figures, or None if no field varies in length.
 
     `largest` is the index in the epoch of the batch with the most tokens, padding included.
@@ -73,7 +71,9 @@ def describe_padding(inspected: Inspected, epoch: Epoch | None) -> dict[str, Any
     }
 
 
-def _lengths(inspected: Inspected, fields: list[str], epoch: Epoch | None) -> tuple[Any, Indices]:
+def _lengths(
+    inspected: Inspected, fields: list[str], epoch: Epoch | None
+) -> tuple[np.ndarray, Indices]:
     """Returns the lengths as [field, draw], and the batch sizes.
 
     They cover the whole epoch, or only its start if samples must be read.

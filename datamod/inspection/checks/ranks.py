@@ -1,18 +1,17 @@
 """Checks how the steps and rows are divided among the ranks."""
 
-from typing import Any
-
 from datamod.epoch.plan import Epoch
 from datamod.errors import ConfigError
 from datamod.indices import length_of
+from datamod.inspection.findings import Facts
 from datamod.inspection.inspected import Inspected
 
 _NOTABLE_SHARE = 0.05
 
 
-def describe_ranks(inspected: Inspected, world_size: int, epoch: Epoch | None) -> dict[str, Any]:
+def describe_ranks(inspected: Inspected, world_size: int, epoch: Epoch | None) -> Facts:
     """Returns each split's steps on each rank, and its numbers of dropped and repeated rows."""
-    splits: dict[str, dict[str, Any]] = {}
+    splits: dict[str, Facts] = {}
     for split in inspected.splits:
         at_first = None if inspected.data.is_stream else 0
         steps = _steps(inspected, split, world_size)
@@ -31,7 +30,7 @@ def describe_ranks(inspected: Inspected, world_size: int, epoch: Epoch | None) -
     return {"world_size": world_size, "splits": splits}
 
 
-def _steps(inspected: Inspected, split: str, world_size: int) -> Any:
+def _steps(inspected: Inspected, split: str, world_size: int) -> list[int] | None:
     try:
         loader = inspected.factory.loader(split, 0, world_size)
     except ConfigError as error:
@@ -58,9 +57,7 @@ def _steps(inspected: Inspected, split: str, world_size: int) -> Any:
     return [plan.for_rank(rank % plan.world_size).steps_in(draws) for rank in range(world_size)]
 
 
-def _add_epoch(
-    inspected: Inspected, entry: dict[str, Any], epoch: Epoch | None, ranks: int
-) -> None:
+def _add_epoch(inspected: Inspected, entry: Facts, epoch: Epoch | None, ranks: int) -> None:
     if epoch is None or not epoch.is_whole:
         entry.update(dropped=None, repeated=None)
         return

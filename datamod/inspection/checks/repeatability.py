@@ -1,23 +1,24 @@
 """Reads batches to check that validation repeats, epochs differ and a resume is exact."""
 
 import copy
-import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from datamod import state_codec
+from datamod.aliases import Batch
 from datamod.epoch.plan import NotRows
 from datamod.errors import StateError
 from datamod.inspection.checks.batches import LOOKED_AT
 from datamod.inspection.checks.epochs import DRAWING_SECONDS
-from datamod.inspection.findings import CannotTell
+from datamod.inspection.findings import CannotTell, Facts
 from datamod.inspection.hashing import hash_value
 from datamod.inspection.inspected import Inspected
+from datamod.system.logs import hiding_log_lines
 
 _COMPARED_DRAWS = 100_000
 _FEWEST_TO_SHUFFLE = 10  # fewer may come in the same order by chance
@@ -29,11 +30,13 @@ _BUILD_ANEW = "If the dataset changes itself as it is read, build it anew before
 
 
 class Outcome(NamedTuple):
+    """The result of one check, and what it was tried on."""
+
     status: str  # "passed", "failed" or "skipped"
     detail: str
 
 
-def run_checks(inspected: Inspected) -> dict[str, Any]:
+def check_repeatability(inspected: Inspected) -> Facts:
     """Returns the `status` and `detail` of each of the three checks."""
     checks: dict[str, Callable[[Inspected], Outcome]] = {
         "validation_repeats": _validation_repeats,
@@ -52,7 +55,7 @@ def run_checks(inspected: Inspected) -> dict[str, Any]:
     return outcomes
 
 
-def _hashes(batches: Iterable[Any], count: int = LOOKED_AT) -> list[int]:
+def _hashes(batches: Iterable[Batch], count: int = LOOKED_AT) -> list[int]:
     return [hash_value(batch) for batch in islice(batches, count)]
 
 
@@ -148,7 +151,8 @@ def _stop_and_resume(inspected: Inspected, epoch: int) -> Outcome:
         state = copy.deepcopy(loader.state_dict())
         expected = _hashes(chain(batches, loader))
     problem = "A resumed loader gave other batches than one that never stopped."
-    with inspected.loader("train") as loader, _without_resume_notes():
+    # The loader's line on resuming would read as if a run had begun.
+    with inspected.loader("train") as loader, hiding_log_lines("datamod", "Resuming"):
         try:
             loader.load_state_dict(state)
             is_exact = _hashes(chain(loader, loader), len(expected)) == expected
@@ -161,18 +165,3 @@ def _stop_and_resume(inspected: Inspected, epoch: int) -> Outcome:
     if epoch:
         detail += " of the second epoch" if is_whole else " of a second pass, after a short first"
     return Outcome("passed" if is_exact else "failed", detail)
-
-
-@contextmanager
-def _without_resume_notes() -> Iterator[None]:
-    """Hides the loader's "Resuming" messages, which would read as if a run had begun."""
-
-    def keeps(record: logging.LogRecord) -> bool:
-        return not str(record.msg).startswith("Resuming")
-
-    log = logging.getLogger("datamod")
-    log.addFilter(keeps)
-    try:
-        yield
-    finally:
-        log.removeFilter(keeps)

@@ -1,13 +1,11 @@
 """Checks which training rows and classes the sampler draws."""
 
-from typing import Any
-
 import numpy as np
 
 from datamod import state_codec
 from datamod.epoch.plan import Epoch
 from datamod.indices import Indices, length_of
-from datamod.inspection.findings import some
+from datamod.inspection.findings import Facts, abbreviate
 from datamod.inspection.inspected import Inspected
 
 _SURE_DRAWS = 20  # a class expected this often is not missed by chance
@@ -16,7 +14,7 @@ _DOMINANT_SHARE, _MANY_REPEATS = 0.1, 20
 _MIXED_BATCH = 8
 
 
-def describe_sampling(inspected: Inspected, epoch: Epoch) -> dict[str, Any]:
+def describe_sampling(inspected: Inspected, epoch: Epoch) -> Facts:
     """Returns an epoch's draws and repeats, and the class counts before and after sampling."""
     train, log = inspected.factory.numbers("train"), inspected.log
     drawn = train[epoch.rows]
@@ -47,7 +45,7 @@ def describe_sampling(inspected: Inspected, epoch: Epoch) -> dict[str, Any]:
     }
 
 
-def _describe_groups(inspected: Inspected, epoch: Epoch) -> list[dict[str, Any]] | None:
+def _describe_groups(inspected: Inspected, epoch: Epoch) -> list[Facts] | None:
     """Returns the counts of each group under batch_sampler=grouped, the most drawn first."""
     if (groups := inspected.batch_groups) is None:
         return None
@@ -81,7 +79,7 @@ def _check_mix(inspected: Inspected, before: Indices, after: Indices, is_whole: 
     if is_whole and (lost := names[(after == 0) & (due >= _SURE_DRAWS)].tolist()):
         inspected.log.finding(
             "class_not_drawn",
-            f"The sampler draws no row of the classes {some(lost)}.",
+            f"The sampler draws no row of the classes {abbreviate(lost)}.",
             "Give them a weight above zero, or include them in sampler.indices.",
         )
     rarest = np.where(after > 0, after, after.max()).argmin()

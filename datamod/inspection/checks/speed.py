@@ -1,12 +1,12 @@
 """Measures how fast the training loader delivers batches without a model."""
 
-from collections.abc import Iterator
+from itertools import chain, repeat
 from time import perf_counter
-from typing import Any
 
+from datamod.aliases import Batch
 from datamod.epoch.plan import Epoch
 from datamod.inspection.checks.batches import leaves
-from datamod.inspection.findings import CannotTell
+from datamod.inspection.findings import CannotTell, Facts
 from datamod.inspection.inspected import Inspected
 from datamod.inspection.speed_advice import speed_advice
 from datamod.pipeline.factory import batch_size_of
@@ -14,17 +14,16 @@ from datamod.pipeline.factory import batch_size_of
 _SECONDS = 1.0
 _SETTLING_SECONDS = 4.0
 _EPOCHS = 3
+_NO_BATCH = object()
 
 
-def describe_engine(inspected: Inspected, epoch: Epoch | None) -> dict[str, Any]:
+def describe_engine(inspected: Inspected, epoch: Epoch | None) -> Facts:
     """Returns the loader's route, its measured speed, and advice on making it faster."""
     with inspected.loader("train", tunes=True) as loader:
         is_tuned, began = loader.route().is_tuned, perf_counter()
-        batches = _epochs_of(loader)
-        try:
-            first = next(batches)
-        except StopIteration:
-            raise CannotTell("training has no batch") from None
+        batches = chain.from_iterable(repeat(loader, _EPOCHS))
+        if (first := next(batches, _NO_BATCH)) is _NO_BATCH:
+            raise CannotTell("training has no batch")
         start = now = perf_counter()
         waited, steps, is_settling = start - began, 0, is_tuned
         rate = 1 / waited
@@ -50,12 +49,7 @@ def describe_engine(inspected: Inspected, epoch: Epoch | None) -> dict[str, Any]
         }
 
 
-def _epochs_of(loader: Any) -> Iterator[Any]:
-    for _ in range(_EPOCHS):
-        yield from loader
-
-
-def _rows_in(inspected: Inspected, epoch: Epoch | None, batch: Any) -> float:
+def _rows_in(inspected: Inspected, epoch: Epoch | None, batch: Batch) -> float:
     if epoch is not None and len(epoch.sizes):
         return float(epoch.sizes.mean())
     if (size := batch_size_of(inspected.settings)) is None:

@@ -2,11 +2,13 @@
 
 import re
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from datamod.aliases import Sample
 from datamod.collate.padding_values import IGNORED
+from datamod.inspection.findings import Facts
 from datamod.inspection.hashing import as_array
 from datamod.inspection.inspected import READ_SAMPLES, Inspected, blocks
 from datamod.pipeline.data.dataset import SplitData
@@ -24,7 +26,7 @@ class Excerpt(NamedTuple):
     runs: list[tuple[str, bool]]  # each with whether it is trained on
 
 
-def describe_tokens(inspected: Inspected) -> dict[str, Any] | None:
+def describe_tokens(inspected: Inspected) -> Facts | None:
     """Returns the token counts, or None unless the labels are tokens.
 
     `trained` is the share of the tokens, without padding, that are trained on.
@@ -67,7 +69,7 @@ def _token_labels(data: SplitData) -> str | None:
     return name if name and data.fields[name].kind == "token_labels" else None
 
 
-def _count(inspected: Inspected, split: str, label: str) -> dict[str, Any]:
+def _count(inspected: Inspected, split: str, label: str) -> Facts:
     drawn, rows = inspected.data.regrouped, inspected.factory.numbers(split)
     column = inspected.columns.get(label) if drawn is inspected.data else None
     if column is not None and column.lengths and inspected.factory.stages(split).sample is None:
@@ -87,7 +89,7 @@ def _count(inspected: Inspected, split: str, label: str) -> dict[str, Any]:
     return {"tokens": total, "trained": _share(trained.sum(), lengths.sum())}
 
 
-def _trained(labels: Any) -> int:
+def _trained(labels: Sample) -> int:
     return int(np.sum(as_array(labels) != IGNORED))
 
 
@@ -116,7 +118,7 @@ def decode_a_row(inspected: Inspected) -> Excerpt | None:
     return Excerpt(f"Sample {row:,}" + (name and f" of {name}"), runs)
 
 
-def decoded_runs(data: SplitData, tokens: Any, labels: Any) -> list[tuple[str, bool]]:
+def decoded_runs(data: SplitData, tokens: Sample, labels: Sample) -> list[tuple[str, bool]]:
     """Decodes the tokens as runs of text, each with whether it is trained on."""
     ids, is_trained = as_array(tokens).tolist(), as_array(labels) != IGNORED
     cuts = [0, *(np.flatnonzero(np.diff(is_trained)) + 1).tolist(), len(ids)]

@@ -1,61 +1,54 @@
 """Waveforms and windows of series, as lines for the page."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
+from datamod.aliases import Sample
+from datamod.datasets.reader import Fitted
 from datamod.datasets.ready.scan import named_values
 from datamod.indices import Indices
 from datamod.inspection.hashing import as_array
 from datamod.inspection.inspected import Inspected
+from datamod.inspection.render.shown import Curves, Examples
 
 _SHOWN, _SECONDS = 12, 3.0
 _WIDTH, _HEIGHT = 320, 100  # as in page.html
 _MOST_LINES = 4  # for one field
+_Drawing = tuple[list[tuple[str, str]], str]  # the lines of `Curves`, and words on their scale
 
 
-class Curves(NamedTuple):
-    """One sample's lines and caption."""
-
-    lines: list[tuple[str, str]]  # the class in page.css that gives its colour, and its points
-    caption: list[str]
-
-
-def gather_curves(inspected: Inspected, positions: Indices | None) -> tuple[list[Curves], str]:
-    """Returns the curves of the training samples at `positions`, and a note on them.
-
-    There are none unless the samples are still audio or series after their transforms.
-    """
+def gather_curves(inspected: Inspected, positions: Indices | None) -> Examples | None:
+    """Returns the transformed training samples at `positions`; None unless audio or series."""
     if positions is None:
-        return [], ""
+        return None
     rows = inspected.factory.numbers("train")
     read = inspected.samples(inspected.factory.view("train"), positions, _SHOWN, _SECONDS)
     return curves_of(inspected, ((int(rows[at]), named_values(sample)) for at, sample in read))
 
 
 def curves_of(
-    inspected: Inspected, samples: Iterable[tuple[int, Mapping[str, Any]]]
-) -> tuple[list[Curves], str]:
-    """Returns curves and a note as `gather_curves` does, for (row, fields) pairs already read."""
+    inspected: Inspected, samples: Iterable[tuple[int, Mapping[str, Sample]]]
+) -> Examples | None:
+    """Returns curves as `gather_curves` does, for (row, fields) pairs already read."""
     data, found = inspected.data, []
     if data.input.kind not in _KINDS:
-        return [], ""
+        return None
     (draw, note), names = _KINDS[data.input.kind], map(data.field_name, ("input", "target"))
     fields = [name for name in names if name is not None]
     for row, values in samples:
         arrays = [as_array(values[name]) for name in fields if hasattr(values.get(name), "shape")]
         if not arrays or arrays[0].ndim != 2 or not arrays[0].size:
-            return [], ""
+            return None
         lines, about = draw(data.input_state, *arrays)
         if (code := inspected.classes_of(np.array([row]))) is not None:
             about = f"{inspected.class_names[code[0]]}; {about}"
         place = ", ".join(data.reader.readable(row).values())
         found.append(Curves(lines, [about, place or f"row {row}"]))
-    return found, note
+    return Examples(note=note, curves=found) if found else None
 
 
-def _waveform(fitted: dict[str, Any], audio: np.ndarray, *_: Any) -> tuple[list[Any], str]:
+def _waveform(fitted: Fitted, audio: np.ndarray, *_: object) -> _Drawing:
     channels = np.nan_to_num(audio[:_MOST_LINES].astype(float), posinf=0, neginf=0)
     peak, length = np.abs(channels).max(), audio.shape[1]
     lanes = channels / (2.2 * peak or 1) - np.arange(len(channels))[:, None]
@@ -64,9 +57,7 @@ def _waveform(fitted: dict[str, Any], audio: np.ndarray, *_: Any) -> tuple[list[
     return lines, f"{f'{length / rate:.3g} s' if rate else f'{length:,} steps'}, peak {peak:.2g}"
 
 
-def _window(
-    fitted: dict[str, Any], past: np.ndarray, label: np.ndarray | None = None
-) -> tuple[list[Any], str]:
+def _window(fitted: Fitted, past: np.ndarray, label: np.ndarray | None = None) -> _Drawing:
     """Returns the lines and value range of a window's past and forecast, in the label's units.
 
     The past of each label is the input column at the same index, with its scaling undone.
@@ -98,7 +89,7 @@ def _points(values: np.ndarray, first: int, total: int, low: float, high: float)
     return " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(xs, ys))
 
 
-_KINDS: dict[str, tuple[Any, str]] = {
+_KINDS: dict[str, tuple[Callable[..., _Drawing], str]] = {
     "audio": (_waveform, "Training clips after their transforms, each scaled to its peak."),
     "series": (
         _window,

@@ -1,36 +1,24 @@
 """Gathers a few training samples for the HTML page."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from datamod.aliases import Sample
 from datamod.datasets.ready.scan import named_values
 from datamod.epoch.plan import Epoch
 from datamod.indices import Indices
 from datamod.inspection.hashing import as_array
 from datamod.inspection.inspected import Inspected
-from datamod.inspection.render.curves import Curves, gather_curves
-from datamod.inspection.render.panels import Card, gather_cards, gather_pairs, in_short
-from datamod.inspection.render.pictures import PICTURES, Picture, gather_pictures
+from datamod.inspection.render.curves import gather_curves
+from datamod.inspection.render.panels import gather_cards, gather_pairs, in_short
+from datamod.inspection.render.pictures import PICTURES, gather_pictures
+from datamod.inspection.render.shown import Examples
 from datamod.pipeline.data.dataset import SplitData
 from datamod.sources.ragged import spans
 
 _ROWS, _GROUPS = 10, 4
 _CELL = 300  # characters
-
-
-class Examples(NamedTuple):
-    """The samples that a page shows, as pictures, table rows, curves or cards."""
-
-    pictures: list[Picture]
-    rows: list[dict[str, str]]
-    note: str
-    legend: Mapping[str, str] = {}
-    curves: Sequence[Curves] = ()
-    cards: Sequence[Card] = ()
-    card_note: str = "Training samples before any transform."
-    pairs: Sequence[Card] = ()  # near copies across the splits
 
 
 def gather_examples(inspected: Inspected, epoch: Epoch | None) -> Examples:
@@ -47,13 +35,11 @@ def _first_samples(inspected: Inspected, epoch: Epoch | None) -> Examples:
             positions = _of_several_groups(inspected.batch_groups.codes, epoch)
     cards = gather_cards(inspected, positions)
     if cards and inspected.data.input.kind != "image":
-        return Examples([], [], "", cards=cards)
-    if gallery := gather_pictures(inspected, positions):
-        return Examples(gallery.pictures, [], gallery.note, gallery.legend, cards=cards)
-    curves, note = gather_curves(inspected, positions)
-    if curves:
-        return Examples([], [], note, curves=curves)
-    return Examples([], _rows(inspected, positions), "The first training samples of an epoch.")
+        return Examples(cards=cards)
+    if pictures := gather_pictures(inspected, positions):
+        return pictures._replace(cards=cards)
+    note = "The first training samples of an epoch."
+    return gather_curves(inspected, positions) or Examples((), _rows(inspected, positions), note)
 
 
 def _of_several_groups(codes: Indices, epoch: Epoch) -> Indices:
@@ -74,7 +60,7 @@ def _rows(inspected: Inspected, positions: Indices | None) -> list[dict[str, str
 
 
 def rows_as_text(
-    data: SplitData, samples: Iterable[tuple[int, Mapping[str, Any]]]
+    data: SplitData, samples: Iterable[tuple[int, Mapping[str, Sample]]]
 ) -> list[dict[str, str]]:
     """Returns a line of table cells for each (row, fields) pair."""
     vocabulary = data.input_state.get("vocabulary") if data.declared else None

@@ -5,49 +5,41 @@ from functools import cache
 from html import escape
 from typing import TYPE_CHECKING
 
-from datamod.inspection.render import plots
-from datamod.inspection.render.tables import (
-    FactList,
-    Table,
-    headline,
-    printable,
-    printable_lines,
-    sections,
-    verdict,
-)
+from datamod.inspection.checks.tokens import Excerpt
+from datamod.inspection.findings import Facts
+from datamod.inspection.render import plots, tables
+from datamod.inspection.render.shown import Examples
+from datamod.inspection.render.tables import Table
 
 if TYPE_CHECKING:
     from jinja2 import Template
 
-    from datamod.inspection.checks.tokens import Excerpt
-    from datamod.inspection.render.examples import Examples
-
 _SMALL_WIDTH = 100  # a narrower picture is enlarged without smoothing
 
 
-def render(facts: FactList, examples: "Examples | None", excerpt: "Excerpt | None" = None) -> str:
+def render(facts: Facts, examples: Examples | None, excerpt: Excerpt | None = None) -> str:
     """Returns the page of an inspection's report."""
     return _template().render(
         title="datamod inspect",
-        headline=headline(facts),
-        verdict=verdict(facts),
+        headline=tables.headline(facts),
+        verdict=tables.verdict(facts),
         findings=facts["findings"],
         remarks=facts["remarks"],
         fields=facts["fields"],
         galleries={"Samples": examples} if examples else {},
         excerpt=excerpt,
-        sections=sections(facts),
+        sections=tables.sections(facts),
         plots={"Sampling": plots.class_mix(facts), "Batches": plots.lengths(facts)},
     )
 
 
 def samples_page(
-    title: str, subtitle: str, galleries: "dict[str, Examples]", tables: dict[str, list[Table]]
+    title: str, subtitle: str, galleries: dict[str, Examples], sections: dict[str, list[Table]]
 ) -> str:
     """Returns a page of samples and then tables, each under its heading."""
     unused = dict.fromkeys(("verdict", "remarks", "fields", "excerpt"))
     return _template().render(
-        unused, title=title, headline=subtitle, galleries=galleries, sections=tables, plots={}
+        unused, title=title, headline=subtitle, galleries=galleries, sections=sections, plots={}
     )
 
 
@@ -73,8 +65,8 @@ def _template() -> "Template":
     )
     # `printable` gives a plain str, so text of a class that claims to be safe markup is escaped
     # too.
-    environment.filters["printable"] = printable
-    environment.filters["printable_lines"] = printable_lines
+    environment.filters["printable"] = tables.printable
+    environment.filters["printable_lines"] = tables.printable_lines
     environment.filters["base64"] = lambda raw: b64encode(raw).decode()
     environment.filters["as_table"] = as_table
     environment.tests["small"] = _is_small
@@ -88,5 +80,4 @@ def as_table(rows: list[dict[str, str]]) -> Table:
 
 
 def _is_small(png: bytes) -> bool:
-    width = int.from_bytes(png[16:20])
-    return width < _SMALL_WIDTH
+    return int.from_bytes(png[16:20]) < _SMALL_WIDTH  # where a PNG's header has its width

@@ -3,12 +3,12 @@
 import io
 import reprlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 
+from datamod.aliases import Sample
 from datamod.datasets.composed import ComposedReader
 from datamod.datasets.fields.traits import Panels, Piece, ShowsSamples
 from datamod.datasets.ready.scan import named_values
@@ -17,27 +17,12 @@ from datamod.indices import Indices
 from datamod.inspection.checks.tokens import shortened
 from datamod.inspection.hashing import as_array
 from datamod.inspection.inspected import Inspected
+from datamod.inspection.render.shown import Card, Drawn
 from datamod.pipeline.data.dataset import SplitData
 from datamod.pipeline.near_copies import compared_input
 
 _CARDS = 8
 _SIDE, _PIECES = 256, 200  # the most pixels on a picture's side, and pieces in a panel
-
-
-class Drawn(NamedTuple):
-    """A `Piece` that is ready for the page: shortened text, or a PNG."""
-
-    text: str
-    png: bytes | None
-    note: str
-    is_trained: bool
-
-
-class Card(NamedTuple):
-    """One sample, or a pair of near copies, as titled panels."""
-
-    title: str
-    panels: dict[str, list[Drawn]]
 
 
 def gather_cards(inspected: Inspected, positions: Indices | None) -> list[Card]:
@@ -81,7 +66,7 @@ def gather_pairs(inspected: Inspected) -> list[Card]:
     return cards
 
 
-def _spelled(data: SplitData, value: Any) -> str:
+def _spelled(data: SplitData, value: Sample) -> str:
     """Returns token ids as text where they can be decoded, and any other value in short."""
     if not (data.fields and isinstance(value, np.ndarray | torch.Tensor)):
         return in_short(value)
@@ -90,7 +75,7 @@ def _spelled(data: SplitData, value: Any) -> str:
     return data.reader.decode(value.tolist()) or in_short(value)
 
 
-def _panels(data: SplitData, row: int, sample: Mapping[str, Any]) -> Panels:
+def _panels(data: SplitData, row: int, sample: Mapping[str, Sample]) -> Panels:
     """Returns the panels of all the sample's fields, or none unless some field draws its own."""
     assert isinstance(data.reader, ComposedReader)
     panels, has_own = Panels(), False
@@ -121,7 +106,7 @@ def _drawn(pieces: list[Piece]) -> list[Drawn]:
     return drawn + [Drawn(" …", None, "", False)] * (len(pieces) > _PIECES)
 
 
-def in_short(value: Any) -> str:
+def in_short(value: Sample) -> str:
     """Returns a value as text, with arrays and containers abbreviated."""
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
         flat = as_array(value).reshape(-1)

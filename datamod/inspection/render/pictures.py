@@ -2,17 +2,20 @@
 
 import colorsys
 import io
+from collections.abc import Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
+from datamod.aliases import Batch
 from datamod.indices import Indices
 from datamod.inspection.checks.batches import leaves
 from datamod.inspection.hashing import as_array
 from datamod.inspection.inspected import Inspected, normalisers
+from datamod.inspection.render.shown import Examples, Picture
 from datamod.pipeline.factory import aspects_of, batch_size_of
 from datamod.pipeline.transforms import scene_fields
 
@@ -23,40 +26,25 @@ _OPACITY, _STRIPE = 0.45, 4
 _GOLDEN = 0.618034  # steps of this share of the colour wheel keep any number of hues apart
 
 
-class Picture(NamedTuple):
-    """An image for the page, with the lines of its caption."""
-
-    png: bytes
-    caption: list[str]
-
-
-class Gallery(NamedTuple):
-    """Pictures, with a note on how they are shown and a legend."""
-
-    pictures: list[Picture]
-    note: str
-    legend: dict[str, str]  # each class that is drawn, with its colour in CSS
-
-
 class _Shown(NamedTuple):
     image: np.ndarray  # [H, W, C]
-    fields: dict[str, Any]  # this sample's values in the batch
+    fields: dict[str, Batch]  # this sample's values in the batch
 
 
-def gather_pictures(inspected: Inspected, positions: Indices | None) -> Gallery | None:
+def gather_pictures(inspected: Inspected, positions: Indices | None) -> Examples | None:
     """Returns pictures of the training samples at `positions`, or None if they are not images."""
     rows = None if positions is None else inspected.factory.numbers("train")[positions]
     return pictures_in(inspected, _batches(inspected, positions), rows, PICTURES)
 
 
 def pictures_in(
-    inspected: Inspected, batches: list[dict[str, Any]], numbers: Indices | None, most: int
-) -> Gallery | None:
+    inspected: Inspected, batches: list[dict[str, Batch]], numbers: Indices | None, most: int
+) -> Examples | None:
     """Returns the first `most` images in the batches, or None. `numbers` are their rows."""
     if inspected.data.input.kind not in _KINDS or not (shown := _samples(batches, most)):
         return None
     images, how = _displayable(inspected, [each.image for each in shown])
-    rows: list[Any] = [None] * len(shown)
+    rows: list[int | None] = [None] * len(shown)
     if numbers is not None and len(numbers) == len(shown):  # else some were skipped
         rows = numbers.tolist()
     names, pictures, drawn = inspected.data.reader.target_classes or [], [], set()
@@ -81,10 +69,10 @@ def pictures_in(
     note = f"Training samples after their transforms{how}."
     if any(spec.kind == "mask" for spec in inspected.data.fields.values()):
         note += " Striped pixels are ignored."
-    return Gallery(pictures, note, legend)
+    return Examples(pictures, note=note, legend=legend)
 
 
-def _batches(inspected: Inspected, positions: Indices | None) -> list[dict[str, Any]]:
+def _batches(inspected: Inspected, positions: Indices | None) -> list[dict[str, Batch]]:
     if inspected.data.input.kind not in _KINDS:
         return []
     if batch_size_of(inspected.settings) is None:
@@ -95,12 +83,14 @@ def _batches(inspected: Inspected, positions: Indices | None) -> list[dict[str, 
             batches = [dict(leaves(each)) for each in islice(loader, 1)]
     else:
         groups = inspected.batch_groups  # each needs a batch of its own
-        cuts: Any = [] if groups is None else np.flatnonzero(np.diff(groups.codes[positions])) + 1
+        cuts: Indices | list[int] = (
+            [] if groups is None else np.flatnonzero(np.diff(groups.codes[positions])) + 1
+        )
         batches = [dict(leaves(inspected.batch_of(each))) for each in np.split(positions, cuts)]
     return batches
 
 
-def _samples(batches: list[dict[str, Any]], most: int) -> list[_Shown]:
+def _samples(batches: list[dict[str, Batch]], most: int) -> list[_Shown]:
     shown = []
     for batch in batches:
         images = next(filter(None, (_as_images(field, most) for field in batch.values())), [])
@@ -110,7 +100,7 @@ def _samples(batches: list[dict[str, Any]], most: int) -> list[_Shown]:
     return shown[:most]
 
 
-def _as_images(field: Any, most: int) -> list[np.ndarray]:
+def _as_images(field: Batch, most: int) -> list[np.ndarray]:
     if not isinstance(field, list | tuple) and getattr(field, "ndim", 0) < 3:
         return []
     images = []
@@ -147,7 +137,7 @@ def _displayable(inspected: Inspected, images: list[np.ndarray]) -> tuple[list[n
     return [(image.clip(0, 1) * 255).round().astype(np.uint8) for image in images], how
 
 
-def _classes(inspected: Inspected, fields: dict[str, Any], row: int | None) -> list[str]:
+def _classes(inspected: Inspected, fields: dict[str, Batch], row: int | None) -> list[str]:
     """Returns the row's class, or the two largest shares if MixUp or the like has mixed rows."""
     names, label = inspected.class_names, fields.get(inspected.label or "")
     if isinstance(label, torch.Tensor) and label.is_floating_point() and len(names) > 1:
@@ -160,7 +150,7 @@ def _classes(inspected: Inspected, fields: dict[str, Any], row: int | None) -> l
 
 
 def _marked(
-    inspected: Inspected, image: Image.Image, fields: dict[str, Any]
+    inspected: Inspected, image: Image.Image, fields: dict[str, Batch]
 ) -> tuple[Image.Image, list[int]]:
     """Returns the picture with its masks and boxes drawn on it, and their classes."""
     scene, scale = scene_fields(inspected.data.fields), _MARKED_SIDE / max(image.size)
@@ -200,5 +190,5 @@ def _colour(code: int) -> tuple[int, ...]:
     )
 
 
-def _name(names: list[Any], code: int) -> str:
+def _name(names: Sequence[object], code: int) -> str:
     return str(names[code] if 0 <= code < len(names) else code)

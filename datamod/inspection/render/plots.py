@@ -3,7 +3,8 @@
 import math
 from typing import NamedTuple
 
-from datamod.inspection.render.tables import FactList, shown_classes
+from datamod.inspection.findings import Facts
+from datamod.inspection.render.tables import shown_classes
 
 _WIDTH, _NAMES, _ROW = 480, 120, 24
 _NAME_LENGTH = 17
@@ -11,6 +12,8 @@ _MOST_TICKS = 8
 
 
 class Bar(NamedTuple):
+    """A rectangle of a plot."""
+
     kind: str  # the class in page.css that gives its colour
     x: float
     y: float
@@ -21,6 +24,8 @@ class Bar(NamedTuple):
 
 
 class Caption(NamedTuple):
+    """A piece of text in a plot."""
+
     text: str
     x: float
     y: int
@@ -28,6 +33,8 @@ class Caption(NamedTuple):
 
 
 class Plot(NamedTuple):
+    """A bar chart, in the units of its SVG."""
+
     title: str
     bars: list[Bar]
     captions: list[Caption]
@@ -35,7 +42,7 @@ class Plot(NamedTuple):
     width: int = _WIDTH
 
 
-def class_mix(facts: FactList) -> Plot | None:
+def class_mix(facts: Facts) -> Plot | None:
     """Returns the plot of the classes' shares before and after sampling; None without classes."""
     before = facts["splits"]["train"]["classes"]
     if not before:
@@ -63,7 +70,7 @@ def class_mix(facts: FactList) -> Plot | None:
     return Plot("The class mix before and after sampling", bars, captions, height)
 
 
-def lengths(facts: FactList) -> Plot | None:
+def lengths(facts: Facts) -> Plot | None:
     """Returns the histogram of the training rows' lengths; None if no field varies in length."""
     if not (padding := facts["batches"]["padding"]):
         return None

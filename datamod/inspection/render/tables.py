@@ -1,11 +1,12 @@
 """A report's figures as titled tables of text, which the terminal and the page both show."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-FactList = dict[str, Any]
+from datamod.inspection.findings import Facts
+
 SHOWN_CLASSES, _SHOWN_ROWS = 20, 60
 # Control codes, marks that reorder text, and the surrogates that stand for a path's odd bytes.
 _UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -30,7 +31,7 @@ def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
 
 
-def headline(facts: FactList) -> str:
+def headline(facts: Facts) -> str:
     """Returns the inspected settings as one line of overrides."""
     chosen = [f"{group}={name}" for group, name in facts["settings"].items()]
     if facts["transforms"] and "transform=none" in chosen:
@@ -41,13 +42,13 @@ def headline(facts: FactList) -> str:
     return "  ".join(chosen)
 
 
-def verdict(facts: FactList) -> str:
+def verdict(facts: Facts) -> str:
     """Returns the number of findings in words."""
     count = len(facts["findings"])
     return {0: "No findings", 1: "1 finding"}.get(count, f"{count} findings")
 
 
-def sections(facts: FactList) -> dict[str, list[Table]]:
+def sections(facts: Facts) -> dict[str, list[Table]]:
     """Returns the report's tables by section title, without the empty ones."""
     makers = {
         "Splits": _splits,
@@ -66,7 +67,7 @@ def sections(facts: FactList) -> dict[str, list[Table]]:
     return {title: tables for title, tables in made.items() if tables}
 
 
-def shown_classes(facts: FactList) -> list[int]:
+def shown_classes(facts: Facts) -> list[int]:
     """Returns the classes to show: all, or of many the most and least frequent in training."""
     counts = facts["splits"]["train"]["classes"] or []
     if len(counts) <= SHOWN_CLASSES:
@@ -76,6 +77,7 @@ def shown_classes(facts: FactList) -> list[int]:
 
 
 def number(value: float | None) -> str:
+    """Formats a count or a measure for a cell; None is a question mark."""
     if value is None:
         return "?"
     return f"{value:,.0f}" if value == int(value) or abs(value) >= 100 else f"{value:.3g}"
@@ -95,7 +97,7 @@ def _share(part: float, whole: float) -> str:
     return f"{part / whole:.1%}" if whole else "-"
 
 
-def _splits(facts: FactList) -> Iterator[Table]:
+def _splits(facts: Facts) -> Iterator[Table]:
     splits = facts["splits"]
     sizes = [each["rows"] for each in splits.values()]
     total = 0 if None in sizes else sum(sizes)
@@ -108,7 +110,7 @@ def _splits(facts: FactList) -> Iterator[Table]:
     yield Table(["overlap of", "by", "between", "rows"], rows, (3,))
 
 
-def _sampling(facts: FactList) -> Iterator[Table]:
+def _sampling(facts: Facts) -> Iterator[Table]:
     drawn = facts["sampling"] or {}
     if drawn:
         distinct = drawn["distinct_rows"]
@@ -142,13 +144,13 @@ def _sampling(facts: FactList) -> Iterator[Table]:
     yield Table(head, rows, tuple(range(1, len(head))))
 
 
-def _mixture(facts: FactList) -> Iterator[Table]:
+def _mixture(facts: Facts) -> Iterator[Table]:
     if not (mixture := facts.get("mixture")):
         return
     has_tokens = mixture["parts"][0]["tokens"] is not None
     head = ["of the draws", *(["of the tokens"] if has_tokens else []), "times read in an epoch"]
 
-    def cells(mix: FactList) -> list[str]:
+    def cells(mix: Facts) -> list[str]:
         shares = (mix[key] for key in ("draw_share", "token_share"))
         return [*(f"{n:.1%}" for n in shares if n is not None), f"{mix['passes']:,.2f}"]
 
@@ -163,7 +165,7 @@ def _mixture(facts: FactList) -> Iterator[Table]:
     yield Table(["after draws", "part", *head], rows, (0, *range(2, 2 + len(head))))
 
 
-def _batches(facts: FactList) -> Iterator[Table]:
+def _batches(facts: Facts) -> Iterator[Table]:
     structure, padding, largest = (facts["batches"][k] for k in ("structure", "padding", "largest"))
     rows = [
         [
@@ -191,7 +193,7 @@ def _batches(facts: FactList) -> Iterator[Table]:
     yield Table([], pairs)
 
 
-def _tokens(facts: FactList) -> Iterator[Table]:
+def _tokens(facts: Facts) -> Iterator[Table]:
     if not (tokens := facts.get("tokens")):
         return
     packing, rows, pairs = tokens["packing"] or {}, [], []
@@ -225,7 +227,7 @@ def _of(part: int, whole: int) -> str:
     return f"{part:,} of {whole:,} ({_share(part, whole)})"
 
 
-def _shape(shape: list[int], varies: Any = ()) -> str:
+def _shape(shape: list[int], varies: Container[int] = ()) -> str:
     sizes = (f"~{size}" if axis in varies else str(size) for axis, size in enumerate(shape))
     return f"[{', '.join(sizes)}]"
 
@@ -238,7 +240,7 @@ def _bytes(count: float) -> str:
     return f"{number(count)} GiB"
 
 
-def _ranks(facts: FactList) -> Iterator[Table]:
+def _ranks(facts: Facts) -> Iterator[Table]:
     rows = []
     for split, each in facts["ranks"]["splits"].items():
         steps = each["steps"] or [None] * facts["ranks"]["world_size"]
@@ -253,7 +255,7 @@ def _ranks(facts: FactList) -> Iterator[Table]:
     yield Table(["split", "rank", "steps", "rows dropped", "rows repeated"], rows, (2, 3, 4))
 
 
-def _fetching(facts: FactList) -> Iterator[Table]:
+def _fetching(facts: Facts) -> Iterator[Table]:
     if not (fetching := facts.get("fetching")):
         return
     rows = [[e["span"], number(e["draws"]), f"{e['stray']:.2f}"] for e in fetching["mixing"]]
@@ -263,7 +265,7 @@ def _fetching(facts: FactList) -> Iterator[Table]:
     yield Table(["an epoch from an empty cache", "fetches", "blocks"], rows, (1, 2))
 
 
-def _columns(facts: FactList) -> Iterator[Table]:
+def _columns(facts: Facts) -> Iterator[Table]:
     rows = [
         [
             each["name"] or "(the sample)",
@@ -279,7 +281,7 @@ def _columns(facts: FactList) -> Iterator[Table]:
     yield Table(head[:width], [row[:width] for row in rows], (2,))
 
 
-def _engine(facts: FactList) -> Iterator[Table]:
+def _engine(facts: Facts) -> Iterator[Table]:
     if engine := facts["engine"]:
         speed = (
             f"{number(engine['samples_per_second'])} samples/s with no model; the first batch "
@@ -291,7 +293,7 @@ def _engine(facts: FactList) -> Iterator[Table]:
         yield Table([], rows)
 
 
-def _checks(facts: FactList) -> Iterator[Table]:
+def _checks(facts: Facts) -> Iterator[Table]:
     rows = [
         [name.replace("_", " "), each["status"], each["detail"]]
         for name, each in facts["checks"].items()
@@ -299,5 +301,5 @@ def _checks(facts: FactList) -> Iterator[Table]:
     yield Table(["check", "result", "on"], rows, status=1)
 
 
-def _gaps(facts: FactList) -> Iterator[Table]:
+def _gaps(facts: Facts) -> Iterator[Table]:
     yield Table([], [[each["what"], each["why"]] for each in facts["incomplete"]])

@@ -10,20 +10,14 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from datamod.inspection.checks.tokens import Excerpt
-from datamod.inspection.render.tables import (
-    FactList,
-    Table,
-    headline,
-    printable,
-    printable_lines,
-    sections,
-    verdict,
-)
+from datamod.inspection.findings import Facts
+from datamod.inspection.render import tables
+from datamod.inspection.render.tables import Table, printable, printable_lines
 
 _INDENT = (0, 0, 1, 2)
 
 
-def render(facts: FactList, colour: bool = False, excerpt: Excerpt | None = None) -> str:
+def render(facts: Facts, colour: bool = False, excerpt: Excerpt | None = None) -> str:
     """Returns the report as text, wrapped to the terminal's width."""
     text = io.StringIO()
     console = Console(
@@ -33,14 +27,14 @@ def render(facts: FactList, colour: bool = False, excerpt: Excerpt | None = None
         force_jupyter=False,
         color_system="standard" if colour else None,
     )
-    console.print(_text(headline(facts), "dim"), end="\n\n")
+    console.print(_text(tables.headline(facts), "dim"), end="\n\n")
     if facts["fields"]:
         console.print(_text("Fields", "bold"))
         # On one line, however long, so that it can be pasted.
         console.print(_text(f"  {facts['fields']['override']}"), soft_wrap=True, end="\n\n")
-    for title, tables in sections(facts).items():
+    for title, section in tables.sections(facts).items():
         console.print(_text(title, "bold"))
-        for table in tables:
+        for table in section:
             console.print(Padding(_table(table), _INDENT, expand=False))
         if title == "Tokens" and excerpt:
             console.print(_text(f"{excerpt.title}, with what is trained on in ⟦ ⟧", "bold"))
@@ -48,7 +42,7 @@ def render(facts: FactList, colour: bool = False, excerpt: Excerpt | None = None
     if facts["remarks"]:
         console.print(_text("Remarks", "bold yellow"))
         console.print(_entries(facts["remarks"], "yellow"))
-    console.print(_text(verdict(facts), "bold red" if facts["findings"] else "bold green"))
+    console.print(_text(tables.verdict(facts), "bold red" if facts["findings"] else "bold green"))
     if facts["findings"]:
         console.print(_entries(facts["findings"], "red"))
     return "\n".join(map(str.rstrip, text.getvalue().split("\n"))).rstrip()

@@ -3,11 +3,11 @@
 import json
 import math
 from pathlib import Path
-from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
 
+from datamod.aliases import Config, State
 from datamod.config.parse import data_groups
 from datamod.config.rules import check_data_config
 from datamod.errors import ConfigError
@@ -15,7 +15,7 @@ from datamod.indices import count_below
 from datamod.inspection.inspected import Inspected
 from datamod.inspection.render import html
 from datamod.inspection.render.batch import batch_examples
-from datamod.inspection.render.examples import Examples
+from datamod.inspection.render.shown import Examples
 from datamod.pipeline.data.exclusions import data_checksum, excluded_rows
 from datamod.pipeline.describe import describe_data
 from datamod.pipeline.factory import Factory
@@ -44,7 +44,7 @@ class Suspects:
     the run's dataset.exclude are appended, so that the table can replace that list.
     """
 
-    def __init__(self, folder: Path, config: dict[str, Any], top: int | float | None) -> None:
+    def __init__(self, folder: Path, config: Config, top: int | float | None) -> None:
         about, records = _read(folder / FILE)
         seed_globals(derive(config["seed"], "weights"))  # as in training, for a random dataset
         self._factory = _Unaugmented(check_data_config(data_groups(config)), about["dataset"])
@@ -133,7 +133,7 @@ def _captioned(sample: Examples, line: dict[str, str]) -> Examples:
     )
 
 
-def _read(file: Path) -> tuple[dict[str, Any], np.ndarray]:
+def _read(file: Path) -> tuple[State, np.ndarray]:
     try:
         with file.open("rb") as opened, np.load(opened) as saved:
             about, records = json.loads(saved["about"].item()), saved.get("records", np.empty(0))

@@ -1,12 +1,13 @@
 """Judges whether samples are equal by chance, and not because they were copied."""
 
 from collections import Counter
+from collections.abc import Hashable
 from itertools import zip_longest
-from typing import Any
 
 import numpy as np
 import torch
 
+from datamod.aliases import Sample
 from datamod.inspection.checks.duplicates.compared import is_text, probe
 from datamod.inspection.hashing import as_array, hash_value
 from datamod.inspection.inspected import Inspected
@@ -32,7 +33,7 @@ def excuse(
     return ""
 
 
-def _traits(value: Any) -> list[Any]:
+def _traits(value: Sample) -> list[Hashable]:
     if isinstance(value, torch.Tensor | np.ndarray) or hasattr(value, "getbands"):
         flat = as_array(value).reshape(-1)
         return list(map(repr, flat[:: len(flat) // _PROBED_VALUES + 1].tolist()))
@@ -40,7 +41,7 @@ def _traits(value: Any) -> list[Any]:
     return list(map(hash_value, items[:_PROBED_VALUES] if isinstance(items, list) else [items]))
 
 
-def _are_combinations(places: list[Counter[Any]], samples: int) -> bool:
+def _are_combinations(places: list[Counter[Hashable]], samples: int) -> bool:
     """Returns whether the samples only combine a few values at a few positions.
 
     Real measurements have about as many values as there are samples.
@@ -55,7 +56,7 @@ def _repeat_often(hashes: np.ndarray) -> bool:
     return _MANY_REPEATS * len(np.unique(hashes)) <= len(hashes)
 
 
-def _chance_of_a_match(places: list[Counter[Any]], samples: int) -> float:
+def _chance_of_a_match(places: list[Counter[Hashable]], samples: int) -> float:
     """Estimates the chance that two unrelated samples are equal, from each position's values."""
     if samples < 2:
         return 0.0

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Generator
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from datamod.aliases import Sample
 from datamod.datasets.ready.scan import named_values
-from datamod.inspection.findings import CannotTell, some
+from datamod.inspection.findings import CannotTell, abbreviate
 from datamod.inspection.hashing import as_array, hash_value
 from datamod.inspection.inspected import Inspected
 
@@ -26,6 +27,7 @@ class Compared(NamedTuple):
 
     @property
     def fields(self) -> list[str]:
+        """All the compared fields."""
         return self.contents + self.floats
 
 
@@ -47,12 +49,12 @@ def compared_fields(inspected: Inspected) -> Compared:
     if not _varies(inspected, contents) and _varies(inspected, list(sample)):
         inspected.log.remark(
             "constant_input",
-            f"The first samples of train do not differ in {some(contents)}.",
+            f"The first samples of train do not differ in {abbreviate(contents)}.",
             "Unless that is a mask or the like, check how the dataset reads its rows.",
         )
         contents, floats = [name for name in sample if name in inputs or name in arrays], []
         if not _varies(inspected, contents):
-            raise CannotTell(f"{some(contents)} would make all samples equal")
+            raise CannotTell(f"{abbreviate(contents)} would make all samples equal")
     ids = [] if chosen else _ids(inspected, contents + floats, sample)
     rest = [name for name in contents if name not in ids]
     if ids and _is_telling([sample[name] for name in rest]) and _varies(inspected, rest):
@@ -62,13 +64,13 @@ def compared_fields(inspected: Inspected) -> Compared:
 
 def probe(
     inspected: Inspected, fields: list[str], split: str = "train"
-) -> Generator[Any, None, None]:
+) -> Generator[list[Sample], None, None]:
     """Yields the values of `fields` in a few random samples of the split, or a stream's first."""
     read = inspected.samples(*inspected.untransformed(split), _PROBED_ROWS, _PROBE_SECONDS)
     return ([*map(named_values(sample).get, fields)] for _, sample in read)
 
 
-def is_text(inspected: Inspected, name: str, value: Any) -> bool:
+def is_text(inspected: Inspected, name: str, value: Sample) -> bool:
     """Returns whether the field is a string, a list, or of varying length."""
     return isinstance(value, str | list) or name in inspected.data.samples.ragged
 
@@ -79,7 +81,7 @@ def _varies(inspected: Inspected, fields: list[str]) -> bool:
         return any(hash_value(values) != first for values in read)
 
 
-def _ids(inspected: Inspected, fields: list[str], sample: dict[str, Any]) -> list[str]:
+def _ids(inspected: Inspected, fields: list[str], sample: dict[str, Sample]) -> list[str]:
     """Returns the fields that look like row ids: unique scalars, whole or named as an id."""
     fixed = [name for name in fields if name not in inspected.data.samples.ragged]
     if not (suspects := [name for name in fixed if _may_be_id(name, sample[name])]):
@@ -92,7 +94,7 @@ def _ids(inspected: Inspected, fields: list[str], sample: dict[str, Any]) -> lis
     ]
 
 
-def _may_be_id(name: str, value: Any) -> bool:
+def _may_be_id(name: str, value: Sample) -> bool:
     is_named = bool(_ID_NAME.search(name))
     if not isinstance(value, int | float | np.generic | np.ndarray | torch.Tensor):
         return is_named and isinstance(value, str)
@@ -101,13 +103,13 @@ def _may_be_id(name: str, value: Any) -> bool:
     return is_named or (array.dtype.kind in "iuf" and float(array.item()).is_integer())
 
 
-def _is_telling(values: list[Any]) -> bool:
+def _is_telling(values: list[Sample]) -> bool:
     """Returns whether the values identify a sample without its ids.
 
     In (user, item, rating) they do not, as the ids are the data.
     """
 
-    def tells_alone(value: Any) -> bool:
+    def tells_alone(value: Sample) -> bool:
         if isinstance(value, np.ndarray | torch.Tensor):
             return as_array(value).size > 1 or (value.ndim > 0 and _is_float(value))
         if isinstance(value, str):
@@ -117,6 +119,6 @@ def _is_telling(values: list[Any]) -> bool:
     return any(map(tells_alone, values)) or sum(map(_is_float, values)) >= _TELLING_FLOATS
 
 
-def _is_float(value: Any) -> bool:
+def _is_float(value: Sample) -> bool:
     is_numeric = isinstance(value, float | np.generic | np.ndarray | torch.Tensor)
     return is_numeric and as_array(value).dtype.kind == "f"

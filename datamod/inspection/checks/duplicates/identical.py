@@ -1,6 +1,7 @@
 """Finds identical samples in different splits."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -14,10 +15,10 @@ from datamod.indices import Indices
 from datamod.inspection.checks.duplicates.chance import excuse
 from datamod.inspection.checks.duplicates.compared import Compared, compared_fields
 from datamod.inspection.checks.overlap import Overlap
-from datamod.inspection.findings import CannotTell, some
+from datamod.inspection.findings import CannotTell, abbreviate
 from datamod.inspection.hashing import hash_file, hash_rows, hash_value, mix
 from datamod.inspection.inspected import READ_SAMPLES, SCANNED_BYTES, Inspected, blocks
-from datamod.sources.columns import columns_of
+from datamod.sources.columns import Column, columns_of, flat_columns
 
 WHAT = "identical samples"
 _READ_SECONDS = 3.0
@@ -81,7 +82,7 @@ def _compare_contents(
         inspected.log.remark(
             "equal_samples",
             f"{count:,} samples of {second} differ from one in {first} only in "
-            f"{some(compared.floats)}.",
+            f"{abbreviate(compared.floats)}.",
             f"If the model does not read that, they are copies. {_WAY_OUT}",
         )
 
@@ -97,13 +98,13 @@ def _by_split(inspected: Inspected, hashes: Hashes) -> dict[str, Hashes]:
 
 
 def _of_arrays(inspected: Inspected, compared: Compared) -> dict[str, Hashes]:
-    contents: list[Any] = [inspected.columns[name] for name in compared.contents]
+    contents = [inspected.columns[name] for name in compared.contents]
     floats = [inspected.columns[name] for name in compared.floats]
     if (raw := inspected.data.reader.raw_inputs()) is not None:
-        contents = [columns_of(raw)]
+        contents = [column for _, column in flat_columns(columns_of(raw))]
     rows = inspected.scanned_rows(WHAT, sum(column.row_bytes for column in contents + floats))
 
-    def hashes(columns: list[Any]) -> np.ndarray:
+    def hashes(columns: list[Column]) -> np.ndarray:
         values = np.zeros(len(rows), np.uint64)
         for column in columns:
             hashed = [hash_rows(column.take(block)) for block in blocks(rows, column.row_bytes)]
@@ -114,7 +115,7 @@ def _of_arrays(inspected: Inspected, compared: Compared) -> dict[str, Hashes]:
     return _by_split(inspected, Hashes(rows, of_contents, of_contents + mix(hashes(floats))))
 
 
-def _of_files(inspected: Inspected, paths: Any) -> Hashes:
+def _of_files(inspected: Inspected, paths: Sequence[str]) -> Hashes:
     """Hashes the files whose size also occurs in another split, as only those can be copies."""
     sizes = np.full(len(paths), -1)
     for row, path in enumerate(paths):

@@ -2,7 +2,6 @@
 
 import os
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from datamod.datasets.similar.inputs import Input, RandomSamples, find_clusters
 from datamod.indices import spread
 from datamod.inspection.checks.overlap import Overlap, names_near_copies
 from datamod.inspection.findings import CannotTell
-from datamod.inspection.inspected import Inspected
+from datamod.inspection.inspected import ColumnKey, Inspected
 from datamod.pipeline.data.dataset import SplitData
 from datamod.pipeline.near_copies import compared_input
 
@@ -21,7 +20,7 @@ _MOST_ROWS, _MOST_IMAGE_BYTES, _MOST_TEXT_BYTES = 200_000, 256 << 20, 64 << 20
 _SHOWN = 8  # pairs, for each two splits
 
 
-def similar_samples(inspected: Inspected, group: Any) -> list[Overlap]:
+def similar_samples(inspected: Inspected, group: ColumnKey) -> list[Overlap]:
     """Returns, for each pair of splits, how many of the second's samples have a near copy.
 
     Those that `identical_samples` has found are left out. `group` is the value of --group.
@@ -88,6 +87,6 @@ def _bytes(part: SplitData, compared: Input) -> float:
         if any(map(is_url, files)):
             return np.inf
         return sum(os.path.getsize(file) for file in set(files) if os.path.isfile(file))
-    value: Any = part.samples.sample.get(compared.name, "")
+    value = part.samples.sample.get(compared.name, "")
     image = as_image(value)
     return part.size * (len(image.tobytes()) if image else len(value))
