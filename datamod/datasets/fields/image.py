@@ -69,7 +69,9 @@ class Images(Decoded):
         varies = form.shorter_side or form.shapes
         size = form.size_for(decoding.read_size(file)) if varies else form.size
         if form.stretch and size:
-            whole = decoding.decode(file, form.channels, None, True, form.value_range)
+            whole = decoding.decode_unless_large(file, form.channels, form.value_range)
+            if isinstance(whole, Unread):
+                return np.ascontiguousarray(whole.read((0, 0, *whole.shape[1:]), size))
             return decoding.resized(whole, size)
         return decoding.decode(file, form.channels, size, self._any_layout, form.value_range)
 
@@ -126,7 +128,9 @@ class ImageField(MediaField[ImageKeys]):
     def values(self, state: State) -> dict[str, SampleColumn]:
         images = self._images(state)
         self.learns_inputs = "range" in state and not state.get("range_declared")
-        if (stored := self.cached(images, self.form.key)) is None:
+        # Earlier entries hold stretched photos that were decoded whole, and so differ slightly.
+        key = (*self.form.key, "shrunk") if self.form.stretch else self.form.key
+        if (stored := self.cached(images, key)) is None:
             return {self.name: images}
         # Release 0.1 dropped bad files before the split.
         self.corrected = self.context.run.skips and bool(stored.is_bad.any())

@@ -215,3 +215,10 @@ def test_a_loaded_run_agrees_with_the_command(widths):
     assert [each[key] for each in served] == pytest.approx(
         [float(each[key]) for each in written], abs=6e-5
     )
+
+
+def test_a_stretched_photo_is_decoded_for_its_size(monkeypatch, widths):
+    Path("rows.csv").write_text("\n".join(["file", *photos()]))
+    field = {"kind": "image", "size": [20, 24], "stretch": True}
+    dataset = {"name": "table", "path": "rows.csv", "fields": {"file": field}, "cache": False}
+    assert_as_if_whole(monkeypatch, widths, lambda: batches(dataset, None))
