@@ -1,4 +1,7 @@
-"""What the usual names of fields and parts mean, and the settings that overrule them."""
+"""Finding columns by the names that users type, and telling train, val and test by their names.
+
+A *part* is one of train, val and test, as the files themselves give it.
+"""
 
 import os
 import re
@@ -47,7 +50,7 @@ def part_named(name: str) -> str:
 
 
 def split_part(name: str) -> tuple[str, str]:
-    """The part that x_train, train-01 and the like name, or else ""; and the rest of the name."""
+    """The part in a name such as x_train or train-01, or else "", and the rest of the name."""
     if not (match := _TAGGED.fullmatch(name)):
         return "", name
     return PART_NAMES[match[2].lower()], "_".join(filter(None, match.group(1, 3)))
@@ -104,9 +107,10 @@ def parts_of_rows(
     of_files: Parts | None,
     where: Callable[[int], str] = "Row {}".format,
 ) -> np.ndarray:
-    """Each row's place in PARTS, by a column whose value in a row is `words[codes[row]]`.
+    """For each row the index of its part in PARTS, from a column such as split.
 
-    The rows of a val or test file stay in that part.
+    The column's value in a row is `words[codes[row]]`. `of_files` are the parts that the files'
+    names give: the rows of a val or test file stay in that part.
     """
     places = [PARTS.index(part) if part else -1 for part in map(part_named, words)]
     parts = np.array(places, np.int8)[codes]
@@ -124,29 +128,29 @@ def parts_of_rows(
 
 
 def rows_of_parts(parts: np.ndarray) -> Parts:
-    """The rows of each part, from each row's place in PARTS."""
+    """The rows of each part, given each row's index in PARTS."""
     return {part: np.flatnonzero(parts == place) for place, part in enumerate(PARTS)}
 
 
 def rows_by_part(homes: Sequence[str], counts: Sequence[int]) -> Parts | None:
-    """Of runs of rows end to end, each with its part and its length. None if none has a part."""
+    """Each part's rows, for consecutive runs with these parts and lengths. None if no parts."""
     if not any(homes):
         return None
     return {part: np.flatnonzero(np.repeat(np.equal(homes, part), counts)) for part in PARTS}
 
 
 def folded(name: object) -> str:
-    """What stays of a name whatever its letter case and spacing."""
+    """A column's name without case, spaces, hyphens and underscores, for comparing."""
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", str(name)).casefold())
 
 
 def loosely(word: str) -> str:
-    """What stays of a cell's text however it was typed."""
+    """A cell's text without case, extra spaces and a final full stop, for comparing."""
     return " ".join(unicodedata.normalize("NFKC", word).casefold().rstrip(".").split())
 
 
 def bare_number(word: str) -> str:
-    """7 for 007 and 7.0, as spreadsheets and pandas turn one into the other."""
+    """The text "7" for "007" and "7.0", as spreadsheets turn one into the other."""
     return match[1] + match[2] if (match := re.fullmatch(r"(-?)0*(\d+)(?:\.0+)?", word)) else word
 
 
@@ -163,7 +167,7 @@ class Names:
             self._alike.setdefault(folded(name), []).append(name)
 
     def get(self, name: Any) -> str | None:
-        """The real name. A number that is no column's name is a position."""
+        """The stored name that matches, ignoring case and spacing. A number may be a position."""
         if str(name) in self._exact:
             return str(name)
         if is_integer(name):
@@ -172,10 +176,11 @@ class Names:
         return alike[0] if len(alike) == 1 else None
 
     def first(self, *wanted: str | None) -> str | None:
+        """The stored name of the first of these that is there."""
         return next(filter(None, map(self.get, filter(None, wanted))), None)
 
-    def find(self, key: str, name: Any) -> str:
-        """As `get`, for a setting that must name one."""
+    def find(self, key: str, name: object) -> str:
+        """Like `get`, but raises an error that names the setting `key` if nothing matches."""
         if (found := self.get(name)) is not None:
             return found
         if alike := self._alike.get(folded(name)):
@@ -185,19 +190,23 @@ class Names:
         advice = f"Did you mean {lowered[near]}?" if near in lowered else suggest("", self.names)
         raise ConfigError(f"{key}={name} is not {self._what}.\n{advice}")
 
-    def find_all(self, key: str, value: Any, context: ReadContext) -> list[str]:
-        """For a setting that lists names. A file to try a checkpoint on may lack some."""
+    def find_all(self, key: str, value: object, context: ReadContext) -> list[str]:
+        """`find` for a setting that lists names. Under a checkpoint, missing ones are skipped."""
         if context.fitted is not None:
             return list(filter(None, map(self.get, listed(value))))
         return [self.find(key, name) for name in listed(value)]
 
 
 def choose_label(
-    names: Names, wish: Any, context: ReadContext, unless: Any = None, also: Iterable[str] = ()
+    names: Names,
+    wish: object,
+    context: ReadContext,
+    unless: object = None,
+    also: Iterable[str] = (),
 ) -> str | None:
-    """The checkpoint's label, or dataset.label, or the one with a usual name.
+    """The label's column: the checkpoint's, or else `wish`, or else one with a usual name.
 
-    `unless` is the input, and `also` are names to try after the usual ones.
+    `wish` is dataset.label, `unless` is the input, and `also` are further names to try.
     """
     if context.fitted is not None:
         return names.first(context.fitted.get("label"))
@@ -219,12 +228,12 @@ def only_label(found: list[Any]) -> str | None:
 
 
 def listed(value: Any) -> list[Any]:
-    """A setting that takes one name, several or none."""
+    """A setting as a list: empty for None, and of one item for a single value."""
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
 def is_hub_name(name: object) -> bool:
-    """Such as org/name, if no file is called so. A mistyped path should not go to the network."""
+    """Whether this looks like org/name on the Hugging Face Hub, and is no local path."""
     return (
         isinstance(name, str)
         and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)", name) is not None

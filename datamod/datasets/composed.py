@@ -1,4 +1,4 @@
-"""The reader that joins some rows to the fields that are declared on them."""
+"""`ComposedReader`, the base of most built-in readers, which joins `Rows` to `Field`s."""
 
 import re
 from collections import defaultdict
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from datamod.aliases import State
+from datamod.aliases import Cell, State
 from datamod.config.fields import Declaration, as_keys, declared_fields, field_class
 from datamod.config.schema.base import FieldOptions
 from datamod.datasets.column_names import listed
@@ -29,17 +29,20 @@ from datamod.datasets.samples import SampleColumn
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError, show
 from datamod.indices import Indices
+from datamod.sources.ragged import Ragged
 
 Trait = TypeVar("Trait")
 _EXTRAS = ("number", "raw")  # kinds that come along, such as a weight or an id
-# Keys that may change under a checkpoint.
-_LOCATING = ("column", "root", "tokenizer", "processor", "template")
+# A field's keys that only say where something is, and so may differ from a checkpoint's.
+LOCATING_KEYS = ("column", "root", "tokenizer", "processor", "template")
 
 
 class ComposedReader(DatasetReader):
-    """The base of the presets, which open the rows and propose fields for `dataset.fields`.
+    """A reader whose samples are made by fields from the columns of some `Rows`.
 
-    What is fitted has the `rows`' state, and for each of the `fields` its `keys` and its `state`.
+    A subclass, called a preset, opens the rows and proposes fields in case dataset.fields declares
+    none. `declared` has each field's options, and `opened` the field itself. What is fitted has the
+    form `{"rows": state, "fields": {name: {"keys": options, "state": state}}}`.
     """
 
     size: int
@@ -48,7 +51,7 @@ class ComposedReader(DatasetReader):
     _is_corrected = False
 
     def open_rows(self, saved: State | None) -> Rows:
-        """`saved` is what `Rows.fit` gave a checkpoint."""
+        """Opens the dataset's rows. `saved` is what `Rows.fit` returned for a checkpoint."""
         raise NotImplementedError
 
     def propose(self) -> Declaration:
@@ -56,7 +59,7 @@ class ComposedReader(DatasetReader):
         raise NotImplementedError
 
     def revise(self, trained: Declaration) -> Declaration:
-        """A checkpoint's fields, with what the dataset's keys may change, such as a column."""
+        """A checkpoint's fields, adjusted to the present files, such as to a renamed column."""
         return trained
 
     def __init__(self, option: Any, context: ReadContext) -> None:
@@ -89,12 +92,12 @@ class ComposedReader(DatasetReader):
         return declared | self._kept(declared)
 
     def _kept(self, declared: Declaration) -> Declaration:
-        """The fields of dataset.keep: numbers as they are, and anything else in lists."""
+        """The fields that dataset.keep adds: `number` for numbers, and otherwise `raw`."""
         if not (names := self.rows.names.find_all("dataset.keep", self.option.keep, self.context)):
             return {}
         from datamod.datasets.fields.kept import LONG_NUMBERS, kept_keys  # it brings pyarrow
 
-        kept: dict[str, Any] = {}
+        kept: dict[str, object] = {}
         for name in names:
             field = declared.get(name)
             if field and (
@@ -124,7 +127,7 @@ class ComposedReader(DatasetReader):
         kind = field_class(options)
         is_extra = options.kind in _EXTRAS and bool(self.opened)
         may_be_absent = options.is_target or is_extra  # in files to predict on
-        with context.own_keys({"root": "root"}), self.own_ways_out(name, options):
+        with context.own_keys({"root": "root"}), self.rewording_errors(name, options):
             if saved is None or not may_be_absent:
                 self.opened[name] = kind(options, context)
             elif all(self.rows.names.get(column) for column in options.wanted(name)):
@@ -132,8 +135,8 @@ class ComposedReader(DatasetReader):
                     self.opened[name] = kind(options, context)
 
     @contextmanager
-    def own_ways_out(self, name: str, options: FieldOptions) -> Iterator[None]:
-        """Where the dataset lacks a table's keys, errors offer the declared field's instead."""
+    def rewording_errors(self, name: str, options: FieldOptions) -> Iterator[None]:
+        """Makes errors suggest the field's keys in place of a table's, which the dataset lacks."""
         try:
             yield
         except ConfigError as error:
@@ -158,7 +161,7 @@ class ComposedReader(DatasetReader):
                 )
 
     def error_of(self, unusable: Unusable, row: int) -> ConfigError:
-        """For one of those rows, if no filter leaves it out."""
+        """The error for one of the unusable rows, which no filter leaves out."""
         return ConfigError(
             unusable.fault
             if row == unusable.rows[0]
@@ -180,7 +183,7 @@ class ComposedReader(DatasetReader):
         self.files = self.rows.files
 
     def first(self, trait: type[Trait] | Any) -> Trait | None:
-        """The first field that has the trait."""
+        """The first field that satisfies a protocol of `fields.traits`, or None."""
         return next((each for each in self.opened.values() if isinstance(each, trait)), None)
 
     def _unusable(self) -> list[Unusable]:
@@ -189,7 +192,7 @@ class ComposedReader(DatasetReader):
 
     @property
     def corrected(self) -> bool:
-        """The rows may find that they are only when the split is made."""
+        """As in the base class, but the rows may find it out as late as the split."""
         return self._is_corrected or self.rows.corrected
 
     @corrected.setter
@@ -211,17 +214,17 @@ class ComposedReader(DatasetReader):
 
     @staticmethod
     def fit_together(parts: Sequence[tuple["ComposedReader", Indices]]) -> list[Fitted]:
-        """What is fitted to each of some readers, if fields of one name and kind share a state.
+        """Fits several readers, each given with its training rows.
 
-        Each comes with its training rows.
+        Fields of the same name and kind get one state, from the training rows of all.
         """
-        alike: dict[tuple[str, str], list[tuple[Field[Any], Any]]] = defaultdict(list)
+        alike: dict[tuple[str, str], list[tuple[Field[Any], object]]] = defaultdict(list)
         for reader, train in parts:
             for name, field in reader.opened.items():
                 alike[name, field.options.kind].append((field, field.observe(train)))
         states = {}
         for key, fields in alike.items():
-            with parts[0][0].own_ways_out(key[0], (first := fields[0][0]).options):
+            with parts[0][0].rewording_errors(key[0], (first := fields[0][0]).options):
                 states[key] = first.fit([observed for _, observed in fields])
         return [
             {
@@ -238,7 +241,7 @@ class ComposedReader(DatasetReader):
         ]
 
     def _states(self, fitted: Fitted) -> Iterator[tuple[Field[Any], State]]:
-        """A column that is kept only now has nothing fitted."""
+        """Each field with its state, which is empty for a column that only this run keeps."""
         for name, field in self.opened.items():
             yield field, fitted["fields"].get(name, {}).get("state", {})
 
@@ -309,7 +312,7 @@ class ComposedReader(DatasetReader):
 
     @property
     def tokens(self) -> Indices | None:
-        """In each row, for the shares of a mixture."""
+        """The number of tokens in each row, or None if no field has tokens."""
         return field.lengths() if (field := self.first(HasTokens)) else None
 
     def release(self) -> None:
@@ -318,7 +321,7 @@ class ComposedReader(DatasetReader):
     def readable(self, row: int) -> dict[str, str]:
         return self.rows.readable(row)
 
-    def places(self) -> dict[str, Sequence[Any]]:
+    def places(self) -> dict[str, Sequence[Cell]]:
         return self.rows.places()
 
     def places_of(self, rows: Indices) -> list[RowPlace]:
@@ -337,7 +340,7 @@ class ComposedReader(DatasetReader):
         field = next(iter(self.opened.values()))
         return field.paths if isinstance(field, HasFiles) else None
 
-    def raw_inputs(self) -> Any:
+    def raw_inputs(self) -> np.ndarray | Ragged | None:
         field = next(iter(self.opened.values()))
         return field.raw_values() if isinstance(field, HasRawValues) else None
 
@@ -349,7 +352,7 @@ class ComposedReader(DatasetReader):
 def _require_as_trained(given: Declaration, trained: Declaration) -> None:
     for name, options in given.items():
         now, then = (
-            {key: value for key, value in as_keys(each).items() if key not in _LOCATING}
+            {key: value for key, value in as_keys(each).items() if key not in LOCATING_KEYS}
             for each in (options, trained.get(name, options))
         )
         if now != then or (name not in trained and options.kind not in _EXTRAS):

@@ -1,10 +1,11 @@
 """The labels of a dataset of files: classes or quantities, and the rows that have none."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from datamod.aliases import Cell
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError, suggest
 from datamod.indices import Indices
@@ -14,7 +15,7 @@ _MAX_CLASSES = 1_000_000
 
 
 class MultiLabelInfo(NamedTuple):
-    """What the columns of labels are that have several values for each row."""
+    """Describes a label that has several values in each row: tags, or quantities."""
 
     names: list[str]
     multilabel: bool  # each is 0 or 1, and not a quantity
@@ -23,8 +24,10 @@ class MultiLabelInfo(NamedTuple):
 
 @dataclass(frozen=True)
 class Labels:
+    """Every row's label, and which rows have none."""
+
     values: np.ndarray  # for each row its class's number, or else its quantity; 0 if it has none
-    classes: list[Any] | None  # their names
+    classes: list[Cell] | None  # their names; None for quantities and for several values
     missing: Indices = field(default_factory=lambda: np.empty(0, np.int64))
     several: MultiLabelInfo | None = None
 
@@ -33,12 +36,12 @@ class Labels:
         return self.several is not None and self.several.multilabel
 
     @property
-    def names(self) -> list[Any] | None:
-        """Of its classes, also if a row has several."""
+    def names(self) -> list[Cell] | None:
+        """The names of its classes, also for a multi-label. None for quantities."""
         return self.several.names if self.several and self.is_multilabel else self.classes
 
-    def renumbered(self, names: list[Any]) -> "Labels":
-        """The same labels among these classes, which include its own."""
+    def renumbered(self, names: list[Cell]) -> "Labels":
+        """The same labels, numbered by a list of classes that includes its own."""
         places = {str(name): place for place, name in enumerate(names)}
         codes = np.array([places[str(name)] for name in self.names or ()])
         if self.several is None:
@@ -50,9 +53,10 @@ class Labels:
         return Labels(values, None, self.missing, self.several._replace(names=names))
 
     def rarest(self, rows: Indices) -> Indices:
-        """Of a multi-label: each row's class that is rarest among `rows`; after the last, for none.
+        """For a multi-label, the class of each row that is rarest among `rows`.
 
-        Balancing these, in a split or a sampler, looks after the classes that need it most.
+        A row without any gets the number of classes. A split or a sampler that balances these looks
+        after the classes that need it most.
         """
         count = self.values.shape[1]
         codes = np.full(len(self.values), count)
@@ -66,7 +70,7 @@ class Labels:
         cls,
         column: np.ndarray,
         count: int | None = None,
-        known: list[Any] | None = None,
+        known: list[Cell] | None = None,
         absent: np.ndarray | None = None,
         parts: Parts | None = None,
     ) -> "Labels":
@@ -91,8 +95,8 @@ class Labels:
         return cls(values, classes, missing)
 
 
-def _hidden(column: np.ndarray, known: list[Any] | None, parts: Parts | None) -> np.ndarray:
-    """-1 or an empty text stands for a hidden label, unless training has it, as in -1 and 1."""
+def _hidden(column: np.ndarray, known: list[Cell] | None, parts: Parts | None) -> np.ndarray:
+    """Marks the labels that are withheld as -1 or "", unless training has that value too."""
     trained = known or (column[parts["train"]] if parts and "train" in parts else column)
     hidden = np.zeros(len(column), bool)
     if column.dtype.kind in "ifOU" and column.ndim == 1:
@@ -113,7 +117,8 @@ def _require_float32(column: np.ndarray, absent: np.ndarray) -> None:
         )
 
 
-def _classes(labels: np.ndarray, count: int | None) -> list[Any] | None:
+def _classes(labels: np.ndarray, count: int | None) -> list[Cell] | None:
+    """The sorted classes, or None if the labels are quantities. `count` is dataset.num_classes."""
     is_text = labels.dtype.kind in "OUST"
     if is_text and count == 0:
         raise ConfigError(
@@ -145,7 +150,7 @@ def _classes(labels: np.ndarray, count: int | None) -> list[Any] | None:
 
 
 def _look_like_classes(distinct: list[int], labels: np.ndarray) -> bool:
-    """Few values, or an unbroken numbering from 0 or 1. Minutes and prices are neither."""
+    """Whether whole numbers are few, or run from 0 or 1 without a gap, unlike prices."""
     repeats = len(distinct) <= max(2, len(labels) // 2)
     is_numbering = bool(distinct) and (
         distinct[0] in (0, 1) and distinct[-1] - distinct[0] + 1 == len(distinct)
@@ -155,7 +160,7 @@ def _look_like_classes(distinct: list[int], labels: np.ndarray) -> bool:
     )
 
 
-def _codes(labels: np.ndarray, classes: list[Any]) -> Indices:
+def _codes(labels: np.ndarray, classes: list[Cell]) -> Indices:
     places = {value: place for place, value in enumerate(classes)}
     try:
         return np.fromiter(map(places.__getitem__, labels.tolist()), np.int64, len(labels))

@@ -1,19 +1,21 @@
-"""The identity of data: what a faithful copy keeps, and what a change does not.
+"""Checksums of a dataset's files, by which a checkpoint tells whether the data has changed.
 
-It is every file's size, and checksums of its bytes. Places and times do not count. Checkpoints
+They cover each file's size and bytes, but not its path or time, so a copy has the same. Checkpoints
 hold the result, so what goes into it must never change.
 """
 
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from datamod.datasets.cache import arrays_of
 from datamod.datasets.cache.building import Files
+
+Item = TypeVar("Item")
 
 MOST_BYTES, MOST_FILES = 256 << 20, 100_000  # that are read through only for their checksums
 _BLOCKS, _PROBE = 4096, 16 << 10  # larger data is cut into blocks, and each one's start is read
@@ -22,7 +24,7 @@ _THREADS, _FILES_IN_A_TASK = 8, 1024  # on a network's disk, each call is a roun
 
 
 def checksums(files: Files) -> Iterator[bytes]:
-    """The identity of files that are read bit by bit, at a cost that is bounded for any size."""
+    """The files' sizes and checksums. Of large data, only evenly spread pieces are read."""
     sizes = _of_each(_size, files)
     yield sizes.tobytes()
     if sizes.sum() <= MOST_BYTES and len(files) <= MOST_FILES:
@@ -33,9 +35,9 @@ def checksums(files: Files) -> Iterator[bytes]:
 
 
 def whole_checksums(files: Files, caches: bool) -> Iterator[bytes]:
-    """The identity of files that are read whole anyway. With `caches`, that is done once."""
+    """The sizes and checksums of whole files. With `caches`, large ones are read only once."""
 
-    def read() -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    def read() -> tuple[dict[str, np.ndarray], dict[str, object]]:
         return {"checksums": _of_each(_checksum, files)}, {}
 
     sizes = _of_each(_size, files)
@@ -44,7 +46,7 @@ def whole_checksums(files: Files, caches: bool) -> Iterator[bytes]:
     yield arrays_of(is_kept, "checksums", files[0], files, {}, read).arrays["checksums"].tobytes()
 
 
-def buffer_checksums(buffers: Iterable[Any]) -> Iterator[bytes]:
+def buffer_checksums(buffers: Iterable[np.ndarray | memoryview | bytes]) -> Iterator[bytes]:
     """As `checksums`, of contiguous arrays or other buffers in memory."""
     views = [np.frombuffer(buffer, np.uint8) for buffer in buffers]
     sizes = np.array([len(view) for view in views], "<i8")
@@ -55,14 +57,14 @@ def buffer_checksums(buffers: Iterable[Any]) -> Iterator[bytes]:
 
 
 def _probes(sizes: np.ndarray) -> Iterator[tuple[int, int]]:
-    """Where each block starts if the files lie end to end: a file's number, and a place in it."""
+    """The file and the offset of each piece to read, spread evenly over all the bytes."""
     ends = sizes.cumsum()
     starts = np.arange(_BLOCKS if ends[-1] else 0) * (ends[-1] // _BLOCKS)
     numbers = ends.searchsorted(starts, "right")
     return zip(numbers.tolist(), (starts - (ends - sizes)[numbers]).tolist())
 
 
-def _of_each(measure: Any, items: Sequence[Any]) -> np.ndarray:
+def _of_each(measure: Callable[[Item], int], items: Sequence[Item]) -> np.ndarray:
     def task(start: int) -> list[int]:
         stop = min(start + _FILES_IN_A_TASK, len(items))
         return [measure(items[number]) for number in range(start, stop)]

@@ -6,7 +6,6 @@ import re
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -34,8 +33,8 @@ _UNREADABLE = (
 )
 
 
-def row_numbers(key: str, value: Any) -> Indices:
-    """`value` is a list of row numbers, or the path of a .npy, .json or text file of them."""
+def row_numbers(key: str, value: object) -> Indices:
+    """The row numbers in a list, or in the .npy, .json or text file that `value` names."""
     listed = value
     if isinstance(value, str | Path):
         path = local_path(key, value)
@@ -51,7 +50,7 @@ def row_numbers(key: str, value: Any) -> Indices:
     return rows
 
 
-def _read(path: Path) -> Any:
+def _read(path: Path) -> object:
     require_memory(path.stat().st_size, "it", "Check that it is the right file.")
     raw = path.read_bytes()
     if raw.startswith(b"\x93NUMPY"):
@@ -84,6 +83,7 @@ def save_split(path: Path, parts: Parts, total: int) -> None:
 
 
 def load_split(path: str | Path, total: int | None) -> Parts:
+    """Reads a split.npz. `total` is the number of rows that it must have been made for."""
     file = local_path("split.path", path)
     try:
         with zipfile.ZipFile(file) as archive, np.load(file) as saved:

@@ -1,4 +1,7 @@
-"""The contract by which every dataset comes in. `datamod.register` adds one."""
+"""`DatasetReader`, the contract between any kind of dataset and the pipeline, and its records.
+
+Users add a reader with `datamod.register`.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -7,56 +10,74 @@ from pathlib import Path
 from typing import Any, Final, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from datamod.aliases import Cell
 from datamod.datasets.file_labels import Labels, MultiLabelInfo
 from datamod.datasets.identity import checksums
 from datamod.epoch.margins import Timeline
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError, suggest
 from datamod.indices import Indices
+from datamod.sources.ragged import Ragged
 from datamod.transforms.aspects import Aspects
 
 Fitted = dict[str, Any]  # JSON values only, as it goes into checkpoints
 RowPlace = dict[str, Any]  # how the user finds a row, such as by its file and line
-SEVERAL = "several_labels"  # the key in it that the pipeline adds for such labels
+SEVERAL = "several_labels"  # the key in `Fitted` for a label's `MultiLabelInfo`
 
 
 @dataclass(frozen=True)
 class ReadContext:
-    """What the rest of the run means for the dataset."""
+    """What a reader is told about the rest of the run.
 
-    fitted: Fitted | None = None  # from a checkpoint; the files may then lack the label
-    classes: list[Any] | None = None  # from that checkpoint
-    skips: bool = False  # loader.on_error=skip
-    resizes: bool = False  # the transform brings images to one size
-    resamples: bool = False  # and begins with a resize of ours, which takes any memory layout
-    reserved: tuple[str | int, ...] = ()  # columns that assign rows to splits or weigh them
-    predicts: bool = False  # the files are read only for a checkpoint's predictions
-    consulted: tuple[str | int, ...] = ()  # other columns that the split or a sampler will ask for
-    resized_side: int = 0  # the side that the transform's first step resizes to; 0 if it does not
-    # `resizes`, `resamples` and the two sizes of fields that have a transform of their own; under
-    # "*", those of all other fields.
+    Attributes:
+        fitted: what `fit` returned, if a checkpoint has it. The files may then lack the label.
+        classes: the classes of that checkpoint, or of all the parts of a mixture.
+        skips: whether loader.on_error is "skip".
+        resizes: whether the transform brings images to one size.
+        resamples: whether it begins with one of datamod's resizes, which takes any memory layout.
+        reserved: columns that decide the split or weigh the rows, and so are no inputs.
+        predicts: whether the files are read only for a checkpoint's predictions.
+        consulted: other columns that the split, a sampler or a filter will ask for.
+        resized_side: the side that the transform's first step resizes to; 0 if it does not.
+        by_field: the resizing of fields with a transform of their own. "*" is for all others.
+        aspects: set if images are batched by their aspect ratio.
+        detail_pixels: how many pixels an image needs so that the first step enlarges no crop.
+    """
+
+    fitted: Fitted | None = None
+    classes: list[Cell] | None = None
+    skips: bool = False
+    resizes: bool = False
+    resamples: bool = False
+    reserved: tuple[str | int, ...] = ()
+    predicts: bool = False
+    consulted: tuple[str | int, ...] = ()
+    resized_side: int = 0
     by_field: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    aspects: Aspects | None = None  # images are batched by their proportions
-    detail_pixels: float = 0  # that an image needs for that first step to enlarge no crop
+    aspects: Aspects | None = None
+    detail_pixels: float = 0
 
     def of_field(self, name: str) -> "ReadContext":
-        """With what the transform of that field does."""
+        """This context, with the resizing that the transform of the field `name` does."""
         return replace(self, **self.by_field.get(name, self.by_field.get("*", {})))
 
     @property
     def several(self) -> MultiLabelInfo | None:
-        """What the checkpoint's labels are, if a row has several."""
+        """The checkpoint's description of its label, if that has several values in each row."""
         return MultiLabelInfo(**kept) if (kept := (self.fitted or {}).get(SEVERAL)) else None
 
     def class_count(self, given: int | None) -> int | None:
-        """dataset.num_classes, or 0 if the checkpoint was trained on quantities."""
+        """The `given` dataset.num_classes, or 0 if the checkpoint was trained on quantities."""
         return 0 if self.fitted is not None and self.classes is None else given
 
-    def labels(self, column: Any, num_classes: int | None = None) -> Labels:
-        """Classes or quantities from a value for each row, numbered as in any checkpoint.
+    def labels(self, column: ArrayLike, num_classes: int | None = None) -> Labels:
+        """The value for a reader's `labels`: classes, numbered as in any checkpoint, or quantities.
 
-        A row whose value is None or NaN has no label, and is in no split.
+        Args:
+            column: a value for each row. A row with None or NaN has no label, and is in no split.
+            num_classes: dataset.num_classes. 0 means quantities, and None decides by the values.
         """
         values = np.asarray(column)
         absent = np.zeros(len(values), bool)
@@ -69,7 +90,7 @@ class ReadContext:
 
     @contextmanager
     def reading_labels(self, notes: list[str]) -> Iterator[None]:
-        """Predictions need no labels, so for them a fault in the labels only ends the block."""
+        """A block for reading labels. When only predicting, its error goes to `notes` instead."""
         try:
             yield
         except ConfigError as error:
@@ -130,7 +151,7 @@ class FieldSpec(NamedTuple):
 
     @property
     def padded_axis(self) -> int | None:
-        """0, or counted from the end, so that it holds if a transform adds an axis in front."""
+        """The axis that varies and is padded: 0, or else counted from the end. None if none is."""
         if self.shape and not self.shape[0]:
             return 0
         if self.shape and self.shape.count(None) == 1:
@@ -139,49 +160,56 @@ class FieldSpec(NamedTuple):
 
 
 class DatasetReader:
-    """Reads one kind of dataset. It works in steps, because what is fitted must await the split:
+    """The base class of whatever reads one kind of dataset.
 
-        reader = MyReader(options, context)   find the rows; the split can use labels and columns
-        fitted = reader.fit(training_rows)    left out if a checkpoint has given `context.fitted`
+    It works in steps, because fitting must wait for the split:
+
+        reader = MyReader(options, context)   # finds the rows, their labels and their columns
+        fitted = reader.fit(training_rows)    # skipped if a checkpoint gave `context.fitted`
         dataset = reader.dataset(fitted)
 
     A reader must set `size` and `files`, and define `dataset` and `fields`. Rows keep the numbers
-    that they have in the files, also where some have no label.
+    that they have in the files, even if some have no label.
+
+    Args:
+        options: the dataset's keys, as an instance of the options class that was registered.
+        context: what the reader needs to know about the rest of the run.
     """
 
     size: int | None  # the number of rows; None for a stream
-    files: Sequence[str | Path] = ()  # all that it reads, by which a change of the data is noticed
+    files: Sequence[str | Path] = ()  # all files that it reads, so that a change is noticed
     labels: Labels | None = None  # from `context.labels`; the target field must hold its `values`
-    target_classes: list[Any] | None = None  # their names, if a row has many, as a mask has
-    columns: Mapping[str, Any] = {}  # a value for each row, for keys such as split.by
+    target_classes: list[Cell] | None = None  # class names, if a row has many, as a mask has
+    columns: Mapping[str, ArrayLike] = {}  # a value for each row, for keys such as split.by
     parts: Parts | None = None  # the rows of train, val and test, if the files come in those
     dropped: Sequence[int] | Indices = ()  # rows that are in no split; a note should say why
     sets: Mapping[str, range] = {}  # the rows of each set that is scored apart, such as "val/web"
     timeline: Timeline | None = None  # if rows overlap in time, so that splits need a margin
     notes: Sequence[str] = ()  # what the user should know about how the files were read
-    settled: tuple[str, ...] = ()  # keys beside the label's that must stay as in a checkpoint
+    settled: tuple[str, ...] = ()  # keys that must equal a checkpoint's, as label does
     version: int = 1  # raise it when the same files give other samples, to renew their cache
-    uses_cache = False  # it obeys dataset.cache itself; otherwise its samples are cached for it
-    reads_urls = False  # otherwise it is given a copy in the cache of what a URL names
-    guesses_classes = True  # whole numbers might be classes or quantities
-    corrected = False  # release 0.1 made other rows, labels, splits or packs from these very files
+    uses_cache = False  # it obeys dataset.cache itself; otherwise the pipeline caches its samples
+    reads_urls = False  # it opens URLs itself; otherwise it is given local copies
+    guesses_classes = True  # it guesses if whole numbers are classes, so the user is told
+    corrected = False  # release 0.1 misread these files, so its checkpoints restart their epoch
 
     def __init__(self, options: Any, context: ReadContext) -> None:
         raise NotImplementedError(f"{type(self).__name__} must define __init__(options, context).")
 
     def fit(self, train: Indices) -> Fitted:
-        """Whatever is learnt from the training rows, such as a scaling. Checkpoints keep it."""
+        """Learns from the rows `train`, such as a scaling, and returns that as JSON values."""
         return {}
 
     def dataset(self, fitted: Fitted) -> Any:
-        """A map-style dataset of `size` dicts, or a stream; or a dict of either by part.
+        """The samples, given what `fit` returned.
 
-        A sample must not be random: that is for transforms. A `sources.ArrayDataset` is fastest.
+        That is a map-style dataset of `size` dicts, or a stream, or a dict of either by part. A
+        sample must not be random: that is for transforms. A `sources.ArrayDataset` is fastest.
         """
         raise NotImplementedError(f"{type(self).__name__} must define dataset(fitted).")
 
     def fields(self, fitted: Fitted) -> dict[str, FieldSpec]:
-        """The samples' fields by name. Those that are left out have the role "other"."""
+        """A spec for each field of the samples. Those that are left out have the role "other"."""
         raise NotImplementedError(f"{type(self).__name__} must define fields(fitted).")
 
     def regrouped(self, fitted: Fitted, rows: Parts) -> "DatasetReader | None":
@@ -197,7 +225,7 @@ class DatasetReader:
         return type(self).fit is not DatasetReader.fit
 
     def fingerprint(self) -> Iterable[bytes]:
-        """Enough to tell these rows from others, and the same for a copy on any machine."""
+        """Bytes that tell this data from other data, and are the same for a copy of it."""
         return checksums(self.files)
 
     # For a reader that reads its columns only when they are asked for.
@@ -205,14 +233,17 @@ class DatasetReader:
     column_names: Sequence[str] = ()
 
     def column(self, key: str, name: str) -> np.ndarray:
-        """Numbers, text or datetime64 for the setting `key`. Gaps are NaN, NaT or None."""
+        """The column `name` as numbers, text or datetime64. Errors name the setting `key`.
+
+        Missing values are NaN, NaT or None.
+        """
         if name not in self.columns:
             known = [*self.columns, *self.column_names]
             raise ConfigError(f"{key}={name} is not a column.\n{suggest(name, known)}")
         return np.asarray(self.columns[name])
 
     def release(self) -> None:
-        """Let go of what was read for `column` or `readable` alone."""
+        """Frees whatever was read only for `column` or `readable`."""
 
     # For `datamod inspect` and `datamod predict`, which also work without them.
 
@@ -220,7 +251,7 @@ class DatasetReader:
         """A row as the user knows it: its text, its cells or its file's name."""
         return {}
 
-    def places(self) -> dict[str, Sequence[Any]]:
+    def places(self) -> dict[str, Sequence[Cell]]:
         """Columns by which the user finds each row in the files."""
         return {}
 
@@ -232,7 +263,7 @@ class DatasetReader:
         return [file | {name: each[row] for name, each in columns.items()} for row in rows.tolist()]
 
     def summary(self, fitted: Fitted, parts: Parts) -> list[dict[str, Any]]:
-        """For each column: `name`, `kind`, `missing`, `unseen` by part, and `fitted` in words."""
+        """A dict for each column: `name`, `kind`, `missing`, `unseen` by part, and `fitted`."""
         return []
 
     truncation: Mapping[str, int] | None = None  # what a limit on the tokens in a row has cut
@@ -247,14 +278,9 @@ class DatasetReader:
 
     cuts_files = False  # a row is a part of its file, which other rows may share
 
-    def raw_inputs(self) -> Any:
-        """Each row's input as an array or `Ragged`, if what is fitted makes unequal ones equal."""
+    def raw_inputs(self) -> np.ndarray | Ragged | None:
+        """Each row's input before it is encoded, if encoding can make different inputs equal."""
         return None
 
     def require_every_row(self) -> None:
-        """Raises if a row that no split has could not be read, as prediction takes them all."""
-
-
-def input_and_label(name: str, spec: FieldSpec, label: str | None) -> dict[str, FieldSpec]:
-    """The fields of most datasets."""
-    return {name: spec} if label is None else {name: spec, label: FieldSpec("target", "label")}
+        """Raises if any row was dropped as unreadable, since prediction needs them all."""

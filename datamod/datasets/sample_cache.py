@@ -1,13 +1,15 @@
-"""`dataset.cache=true` for a reader that has no cache of its own: its samples, as arrays."""
+"""dataset.cache=true for a reader without a cache of its own: storing its samples as arrays."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
 
 import numpy as np
 
+from datamod.aliases import Batch, Sample
+from datamod.config.schema.base import DatasetOptions
 from datamod.datasets.cache import Draft, cached
 from datamod.datasets.reader import DatasetReader, Fitted
+from datamod.datasets.samples import MapDataset
 from datamod.engine.loader import DataLoader
 from datamod.errors import ConfigError
 from datamod.sources import ArrayDataset, Ragged
@@ -19,18 +21,22 @@ _NO_EFFECT = ("path", "cache", "fitted")  # on the samples, given the files and 
 
 
 def cached_samples(
-    reader: DatasetReader, options: Any, fitted: Fitted, dataset: Any, ragged: Sequence[str]
-) -> Any:
+    reader: DatasetReader,
+    options: DatasetOptions,
+    fitted: Fitted,
+    dataset: MapDataset,
+    ragged: Sequence[str],
+) -> MapDataset:
     """The same samples, from the cache. `ragged` are the fields whose first axis varies."""
     refusal = f"dataset={options.name} cannot be cached"
     if reader.size is None or not reader.files:
         cause = "it is a stream" if reader.size is None else "its reader lists no files"
         raise ConfigError(f"{refusal}: {cause}.\nUse dataset.cache=false.")
 
-    def build(draft: Draft) -> dict[str, Any]:
+    def build(draft: Draft) -> dict[str, object]:
         names: list[str] = []
         attempts = _Attempts(dataset)
-        loader = DataLoader[Any](attempts, _ROWS_AT_ONCE, collate_fn=list, seed=0, training=False)
+        loader = DataLoader[Batch](attempts, _ROWS_AT_ONCE, collate_fn=list, seed=0, training=False)
         with progress_bar(f"Caching {options.path}", len(dataset)) as advance:
             for number, samples in enumerate(loader):
                 draft.append("is_read", np.array([each is not None for each in samples]))
@@ -56,11 +62,15 @@ def cached_samples(
         "labels": reader.labels and digest(reader.labels.values),
     }
     entry = cached(options.name, str(options.path), reader.files, settings, build)
-    columns: dict[str, Any] = {name: entry.arrays[f"values/{name}"] for name in entry.meta["names"]}
+    columns: dict[str, np.ndarray | Ragged] = {
+        name: entry.arrays[f"values/{name}"] for name in entry.meta["names"]
+    }
     if not columns:
         return dataset
     for name in ragged:
-        columns[name] = Ragged.from_flat(columns[name], entry.arrays[f"lengths/{name}"])
+        columns[name] = Ragged.from_flat(
+            entry.arrays[f"values/{name}"], entry.arrays[f"lengths/{name}"]
+        )
     stored = ArrayDataset(**columns)
     is_read = entry.arrays["is_read"]
     return stored if is_read.all() else _PartlyCached(stored, dataset, np.flatnonzero(~is_read))
@@ -69,13 +79,13 @@ def cached_samples(
 class _Attempts:
     """Gives None for a sample that cannot be read."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: MapDataset) -> None:
         self._dataset = dataset
 
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def __getitem__(self, row: int) -> Any:
+    def __getitem__(self, row: int) -> Sample:
         try:
             return self._dataset[row]
         except Exception:
@@ -83,27 +93,27 @@ class _Attempts:
 
 
 class _PartlyCached:
-    """Asks the dataset for the rows that failed, so that they fail as they do without a cache."""
+    """The cached samples. Rows that failed are asked of the dataset, so that they fail again."""
 
-    def __init__(self, stored: ArrayDataset, dataset: Any, failed: np.ndarray) -> None:
+    def __init__(self, stored: ArrayDataset, dataset: MapDataset, failed: np.ndarray) -> None:
         self._stored, self._dataset, self._failed = stored, dataset, failed
 
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def __getitem__(self, row: int) -> Any:
+    def __getitem__(self, row: int) -> Sample:
         earlier = int(np.searchsorted(self._failed, row))
         has_failed = row in self._failed[earlier : earlier + 1]
         return self._dataset[row] if has_failed else self._stored[row - earlier]
 
 
-def _names_in(sample: Any) -> list[str]:
+def _names_in(sample: Sample) -> list[str]:
     if not isinstance(sample, Mapping):
         raise TypeError(f"a sample is a {type(sample).__name__}")
     return list(sample)
 
 
-def _append(draft: Draft, samples: list[Any], names: list[str], ragged: Sequence[str]) -> None:
+def _append(draft: Draft, samples: list[Sample], names: list[str], ragged: Sequence[str]) -> None:
     if any(set(_names_in(sample)) != set(names) for sample in samples):
         raise ValueError("the samples differ in their keys")
     for name in names:

@@ -1,8 +1,8 @@
-"""Samples as dicts, from a column of values for each field."""
+"""The dataset that a `ComposedReader` builds: dicts, from a column of values for each field."""
 
 from collections.abc import Collection, Mapping
 from copy import copy
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from torch.utils.data import Dataset
@@ -23,18 +23,18 @@ class MapDataset(Protocol):
 
 
 class Lazy:
-    """A column whose values are made when they are asked for, in a worker. Each is a new array."""
+    """A column whose values are computed on demand, in a worker. Each is a new array."""
 
     lengths: np.ndarray | None = None  # along the axis that varies, if known without decoding
-    least_seconds = 0.0  # for one value, so that num_workers=auto need not time it
+    least_seconds = 0.0  # a value takes at least this long, which num_workers=auto goes by
 
     def __len__(self) -> int:
         raise NotImplementedError
 
-    def __getitem__(self, row: int) -> Any:
+    def __getitem__(self, row: int) -> Sample:
         raise NotImplementedError
 
-    def unread(self, row: int) -> Any:
+    def unread(self, row: int) -> Sample:
         """The value, or an `Unread` in place of an image that is cheaper to read in part."""
         return self[row]
 
@@ -42,7 +42,7 @@ class Lazy:
 SampleColumn = np.ndarray | Ragged | Cast | PackedList | ArrayDataset | Lazy
 
 
-class Samples(Dataset[dict[str, Any]]):
+class Samples(Dataset[dict[str, Sample]]):
     """Like an `ArrayDataset`, for columns of which some are lazy."""
 
     gives_copies = True  # so a transform need not be given another
@@ -55,11 +55,11 @@ class Samples(Dataset[dict[str, Any]]):
     def __len__(self) -> int:
         return self._size
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> dict[str, Sample]:
         row = row_number(index, self._size)
         return {name: self.value(name, row) for name in self.columns}
 
-    def value(self, name: str, row: int) -> Any:
+    def value(self, name: str, row: int) -> Sample:
         column = self.columns[name]
         if not isinstance(column, Lazy):
             return own_copy(column[row])
@@ -73,7 +73,7 @@ class Samples(Dataset[dict[str, Any]]):
 
     @property
     def lengths(self) -> np.ndarray | None:
-        """Of the first field that varies, for batch samplers."""
+        """Each row's length in the first field that varies, if known. Batch samplers use it."""
         known = (getattr(column, "lengths", None) for column in self.columns.values())
         return next((each for each in known if each is not None), None)
 

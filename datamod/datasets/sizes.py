@@ -1,4 +1,4 @@
-"""Refusing what could not be held in memory, before any of it is."""
+"""Refusing work that could not fit in this machine's memory, before it starts."""
 
 import os
 

@@ -10,7 +10,7 @@ from unicodedata import normalize
 
 
 class StoredNames:
-    """Lists each folder once, however many paths lead through it."""
+    """Finds the stored spelling of many paths, and lists each folder only once."""
 
     def __init__(self) -> None:
         self._listings: dict[str, dict[str, list[str]]] = {}

@@ -1,4 +1,4 @@
-"""Work that is done once for each file, on whichever engine is in force."""
+"""Running a task for each file: on threads, or on the engine that `datamod prepare` has chosen."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -40,9 +40,7 @@ class Work(NamedTuple):
 
 
 TaskOutcome = tuple[FileTask, ConfigError | None]  # with the reason, if it has failed
-Engine = Callable[
-    [Work], Generator[TaskOutcome, None, None]
-]  # an outcome for each task, in any order
+Engine = Callable[[Work], Generator[TaskOutcome, None, None]]  # yields outcomes in any order
 
 
 def on_threads(work: Work) -> Generator[TaskOutcome, None, None]:

@@ -11,7 +11,7 @@ from datamod.datasets.cache import arrays_of, cache_folder
 from datamod.datasets.file_labels import Labels
 from datamod.datasets.identity import buffer_checksums
 from datamod.datasets.mnist.download import DownloadError, download
-from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext, input_and_label
+from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables.io.content import read_bytes
 from datamod.errors import ConfigError
@@ -99,7 +99,7 @@ class MnistReader(DatasetReader):
         return ArrayDataset(image=self._images, label=self.labels.values)
 
     def fields(self, fitted: Fitted) -> dict[str, FieldSpec]:
-        return input_and_label("image", FieldSpec("input", "image"), "label")
+        return {"image": FieldSpec("input", "image"), "label": FieldSpec("target", "label")}
 
     def fingerprint(self) -> list[bytes]:
         return list(buffer_checksums([self._images]))  # whether gzipped or not

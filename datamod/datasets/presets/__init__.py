@@ -1,1 +1,1 @@
-"""The options of the dataset group. Each opens its rows, and guesses their fields."""
+"""The built-in options of the dataset group. Each opens its rows, and guesses their fields."""

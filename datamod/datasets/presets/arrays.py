@@ -56,16 +56,16 @@ class ArraysPreset(ComposedReader):
         if label is not None:
             self._require_usable_label(label)
         column = self._input(label)
-        return self._around(column, column, label, label)
+        return self._fields_with(column, column, label, label)
 
     def revise(self, trained: Declaration) -> Declaration:
-        """The input and the label get the names that they had, whichever arrays they are now."""
+        """Keeps the checkpoint's names for the input and the label, whichever arrays they are."""
         if not self._is_guessed:
             return trained
         name = _inputs(trained)[0]
         label = next((each for each, keys in trained.items() if keys.is_target), None)
         label_column = label and self.rows.names.get(trained[label].wanted(label)[0])
-        fields = self._around(name, self._input(label_column, name), label, label_column)
+        fields = self._fields_with(name, self._input(label_column, name), label, label_column)
         kept = {each: keys for each, keys in trained.items() if keys.kind in ("number", "raw")}
         return fields | kept
 
@@ -80,10 +80,10 @@ class ArraysPreset(ComposedReader):
         names = [*self.column_names, *self.rows.unread]
         return ColumnUse.of(names, inputs[:1] if self._is_guessed else inputs, targets)
 
-    def _around(
+    def _fields_with(
         self, name: str, column: str, label: str | None, label_column: str | None
     ) -> Declaration:
-        """The input of that name and column, the label, and each other array of numbers."""
+        """The fields: the input `name` from `column`, the label, and all other numeric arrays."""
         fields: Declaration = {}
         for each in self.rows.names.names:
             if each == column:

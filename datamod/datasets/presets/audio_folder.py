@@ -1,9 +1,9 @@
-"""The dataset `audio_folder`."""
+"""dataset=audio_folder: a clip and its label for each row, from folders or a manifest."""
 
 import re
 from typing import Any
 
-from datamod.config.schema.files.audio import AudioKeys
+from datamod.config.schema.files.audio import AudioFolderOptions, AudioKeys
 from datamod.datasets.audio.times import Times
 from datamod.datasets.column_names import folded, listed
 from datamod.datasets.fields.audio import AudioField
@@ -25,7 +25,7 @@ class AudioFolderPreset(ListedPreset):
     medium = CLIPS
     _lone_duration: str | None = None  # a column that seems only to describe the files
 
-    def __init__(self, option: Any, context: ReadContext) -> None:
+    def __init__(self, option: AudioFolderOptions, context: ReadContext) -> None:
         super().__init__(option, context)
         if self._lone_duration and isinstance(field := self.opened["audio"], AudioField):
             self._require_whole_files(self._lone_duration, field)
@@ -36,6 +36,7 @@ class AudioFolderPreset(ListedPreset):
         return AudioKeys(self.rows.listing.path_column, **keys, **self._columns_of_times())
 
     def _columns_of_times(self) -> dict[str, Any]:
+        """The manifest's columns for each clip's `start`, `end` and `duration` within its file."""
         option, names = self.option, self.rows.names
         if option.start == "none" or self.rows.listing.sheet is None:
             return {}
@@ -61,6 +62,7 @@ class AudioFolderPreset(ListedPreset):
         return {key: columns[0] for key, columns in found.items() if columns}
 
     def _require_whole_files(self, name: str, field: AudioField) -> None:
+        """Refuses a duration column that is shorter than the files, as it may mean to cut them."""
         durations = Times.of("dataset.duration", name, self.rows.column("dataset.duration", name))
         for row, (frames, rate, _) in field.headers.items():
             if 0 < durations.seconds(row, rate) < frames / rate - _SLACK:

@@ -23,7 +23,7 @@ class ChatPreset(ComposedReader):
         return {"chat": ChatKeys(**self._given())}
 
     def revise(self, trained: Declaration) -> Declaration:
-        """The columns are found anew, as other files may have another form."""
+        """Forgets the checkpoint's columns, as other files may hold conversations differently."""
         if "chat" not in trained:
             return trained
         columns = ("messages", "prompt", "completion", "chosen", "rejected")
@@ -31,6 +31,7 @@ class ChatPreset(ComposedReader):
         return trained | {"chat": replace(trained["chat"], **keys)}
 
     def _given(self) -> dict[str, Any]:
+        """The chat's keys that the user has set on the dataset."""
         unset = ChatOptions()
         keys = {key: getattr(self.option, key) for key in unset.proposing}
         keys |= {key: portable(keys[key]) for key in ("tokenizer", "processor", "template")}

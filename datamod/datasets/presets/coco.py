@@ -1,13 +1,15 @@
-"""The dataset `coco`."""
+"""dataset=coco: images with their boxes, from annotation files in COCO's format."""
 
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
 
 import numpy as np
 
+from datamod.aliases import Cell, Sample
 from datamod.config.schema.files.images import ImageKeys
+from datamod.config.schema.files.scenes import CocoOptions
 from datamod.datasets.coco.annotations import Annotations, read_annotations
 from datamod.datasets.coco.locating import annotation_files, image_paths
 from datamod.datasets.column_names import is_part_column, names_parts, parts_of_rows, rows_of_parts
@@ -22,19 +24,16 @@ from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError, suggest
 from datamod.sources import PackedList, Ragged
 
-if TYPE_CHECKING:
-    from datamod.config.schema.files.scenes import CocoOptions
-
 _BACKGROUND = "__background__"
 _SLACK = 2  # pixels by which tools' rounding takes a box over the edge
 
 
 class CocoPreset(image_folder.ImageFolderPreset):
-    """The boxes are no field that can be declared, so it adds them to the samples itself."""
+    """Declares the image as a field. Boxes are no kind of field, so it adds them itself."""
 
     settled = ("background",)
 
-    def __init__(self, option: "CocoOptions", context: ReadContext) -> None:
+    def __init__(self, option: CocoOptions, context: ReadContext) -> None:
         super().__init__(option, context)
         read = self._read
         self._sizes = np.concatenate([each.sizes for each in read.values()])
@@ -115,7 +114,7 @@ class CocoPreset(image_folder.ImageFolderPreset):
 
 
 class BoxedImages(Samples):
-    """`sizes` are those of the images that the boxes were drawn on."""
+    """Images with their boxes, scaled alike. `sizes` are those that the annotations state."""
 
     def __init__(
         self,
@@ -127,7 +126,7 @@ class BoxedImages(Samples):
         super().__init__(columns)
         self._paths, self._sizes, self._per_box = paths, sizes, per_box
 
-    def __getitem__(self, row: int) -> dict[str, Any]:
+    def __getitem__(self, row: int) -> dict[str, Sample]:
         sample, stated = super().__getitem__(row), self._sizes[row].tolist()
         image, (height, width) = sample["image"], read_size(self._paths[row])
         if all(stated) and stated != [height, width]:
@@ -148,7 +147,7 @@ class BoxedImages(Samples):
 
 
 def _parts_by_key(columns: Mapping[str, np.ndarray], context: ReadContext) -> Parts | None:
-    """By a key such as split that every image has, unless the split is made by it."""
+    """The parts that a key such as split gives the images, unless split.by names that key."""
     for key, values in columns.items():
         if is_part_column(key) and values.dtype == object and key not in context.reserved:
             words, codes = np.unique(values, return_inverse=True)
@@ -158,8 +157,8 @@ def _parts_by_key(columns: Mapping[str, np.ndarray], context: ReadContext) -> Pa
     return None
 
 
-def _only_annotated(read: dict[Any, Annotations], notes: list[str]) -> dict[Any, Annotations]:
-    """A file without the list of annotations does not say that its images are empty."""
+def _only_annotated(read: dict[Path, Annotations], notes: list[str]) -> dict[Path, Annotations]:
+    """Leaves out files with no list of annotations, whose images are not known to be empty."""
     annotated = {file: each for file, each in read.items() if each.is_annotated}
     if not annotated:
         raise ConfigError(
@@ -171,8 +170,8 @@ def _only_annotated(read: dict[Any, Annotations], notes: list[str]) -> dict[Any,
     return annotated
 
 
-def _classes(read: dict[Any, Annotations], option: "CocoOptions") -> list[Any]:
-    """By name, as the parts' files may number them differently."""
+def _classes(read: dict[Path, Annotations], option: CocoOptions) -> list[Cell]:
+    """The names of all files' categories. Their ids are not used, as the files may differ."""
     names = list(dict.fromkeys(name for each in read.values() for name in each.categories))
     if not names:
         raise ConfigError(f"{next(iter(read))} lists no categories.\nList each one's id and name.")
@@ -185,7 +184,7 @@ def _classes(read: dict[Any, Annotations], option: "CocoOptions") -> list[Any]:
     return classes
 
 
-def _labels(annotations: Annotations, classes: list[Any]) -> np.ndarray:
+def _labels(annotations: Annotations, classes: list[Cell]) -> np.ndarray:
     numbers = {name: number for number, name in enumerate(classes)}
     labels = np.array([numbers.get(name, -1) for name in annotations.categories], np.int64)
     if len(unknown := annotations.classes[labels[annotations.classes] < 0]):
@@ -197,8 +196,8 @@ def _labels(annotations: Annotations, classes: list[Any]) -> np.ndarray:
     return labels[annotations.classes]
 
 
-def _columns(images: list[dict[str, Any]]) -> dict[str, np.ndarray]:
-    """Whatever every image has, such as a video's id to split by."""
+def _columns(images: list[dict[str, Cell]]) -> dict[str, np.ndarray]:
+    """A column for each key that every image has, such as a video's id to split by."""
     columns = {}
     for key in images[0]:
         values = [image.get(key) for image in images]

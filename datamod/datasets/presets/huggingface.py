@@ -142,7 +142,7 @@ class HuggingFacePreset(ComposedReader):
         return name
 
     def _refuse_lost_content(self, column: str, label: str | None) -> None:
-        """An input that was only guessed must not hide that texts or media are in no sample."""
+        """Refuses a guessed input if that would silently leave out a column of texts or media."""
         are_tokenised = Names(filter(self._dtype, self._columns)).first(*TOKEN_NAMES) is not None
         for name in self._columns:
             if name == label or name in self._reserved or self._is_image(name):
@@ -164,7 +164,7 @@ class HuggingFacePreset(ComposedReader):
         )
 
     def _array(self, name: str, is_needed: bool) -> ArrayKeys | None:
-        """None for a column with gaps that the samples can do without."""
+        """The keys of an array field. None for a column with gaps, unless it `is_needed`."""
         if not (cells := self.rows.arrow(name)).null_count:
             return ArrayKeys(column=name, dtype=self._dtype(name))
         row = pc.index(cells.is_null(), True).as_py()
@@ -176,7 +176,7 @@ class HuggingFacePreset(ComposedReader):
         return None
 
     def _marks(self, column: str, label: str | None) -> list[str]:
-        """The columns that mark these ids, which labels such as a translation do not."""
+        """The masks and labels that go with these ids token by token, unlike a translation."""
         if not Names([column]).first(*TOKEN_NAMES):  # the marks may be of other ids
             return []
         lists = [name for name in mark_names(self._columns) if is_list(self.rows.arrow(name).type)]
@@ -197,7 +197,7 @@ class HuggingFacePreset(ComposedReader):
         return pa.types.is_integer(self.rows.arrow(name).type) and _ID.fullmatch(name) is not None
 
     def _dtype(self, name: str) -> Dtype | None:
-        """In which the samples hold a column's numbers; None if it has none."""
+        """The dtype that samples give the column's numbers, or None if it holds no numbers."""
         kind = self.rows.arrow(name).type
         while is_list(kind):
             kind = kind.value_type
@@ -218,7 +218,7 @@ class HuggingFacePreset(ComposedReader):
         return bool(is_named or np.ptp(self._lengths(name)))
 
     def _is_token_labels(self, name: str, label: str | None, column: str) -> bool:
-        """Lists of class numbers, but not a row of fixed width, such as one flag for each class."""
+        """Whether the column has a class for each token, and not a fixed row of flags."""
         has_names = hasattr(getattr(self.rows.features[name], "feature", None), "names")
         if not (self.rows.holds_ids(name) and (has_names or name in (label, "labels"))):
             return False

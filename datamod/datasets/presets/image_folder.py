@@ -1,4 +1,4 @@
-"""The dataset `image_folder`."""
+"""dataset=image_folder: an image and its label for each row, from folders or a manifest."""
 
 from datamod.config.schema.files.images import ImageKeys
 from datamod.datasets.presets.listed import ListedPreset

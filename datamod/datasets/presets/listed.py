@@ -1,7 +1,7 @@
-"""What the presets share whose rows are files on the disk."""
+"""The base of the presets that have a file for each row: images, clips, masks and COCO."""
 
 import os
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from datamod.aliases import State
 from datamod.config.fields import Declaration, as_keys, declared_fields
@@ -27,7 +27,7 @@ _OF_THE_FILES = ("column", "start", "end", "duration")  # keys that are proposed
 
 
 class ListedPreset(ComposedReader):
-    """A file of the `medium` for each row, and its label. The file's field is named as its kind."""
+    """Lists a folder or a manifest. A subclass proposes the field that decodes each file."""
 
     rows: FolderRows
     medium = IMAGES
@@ -71,8 +71,8 @@ class ListedPreset(ComposedReader):
         return {self.medium.key: self.propose_input()} | self._propose_label()
 
     def revise(self, trained: Declaration) -> Declaration:
-        """A run on a manifest may go on to a folder, or to a manifest with other columns."""
-        fields: dict[str, Any] = {name: as_keys(keys) for name, keys in trained.items()}
+        """Finds the columns anew, as a run on a manifest may go on to a folder or another one."""
+        fields = {name: as_keys(keys) for name, keys in trained.items()}
         if (name := self.medium.key) in fields:
             kept = {key: value for key, value in fields[name].items() if key not in _OF_THE_FILES}
             fields[name] = kept | as_keys(self.propose_input())
@@ -100,7 +100,7 @@ class ListedPreset(ComposedReader):
         return {}
 
     def column_use(self, fitted: Fitted) -> ColumnUse:
-        """`path` and `folder` are not the user's, so it is no loss if they are left out."""
+        """Does not report `path` and `folder` as left out, since the user's files lack them."""
         use = super().column_use(fitted)
         ours = {"path", "folder"} & {*self.rows.own_names}
         return use._replace(left_out=[name for name in use.left_out if name not in ours])

@@ -1,4 +1,4 @@
-"""A checkpoint's fields on the records of a request, wherever the training rows lay."""
+"""The reader of a request to a loaded model: the checkpoint's fields, on records in memory."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -9,19 +9,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from datamod.aliases import State
+from datamod.aliases import Cell, State
 from datamod.config.fields import Declaration, as_keys, declared_fields
-from datamod.config.schema.base import FieldOptions
+from datamod.config.schema.base import FieldOptions, Options
 from datamod.config.schema.files.arrays import ArrayKeys
 from datamod.config.schema.files.chat import ChatKeys
-from datamod.datasets.composed import ComposedReader
+from datamod.config.schema.files.tables import TableOptions
+from datamod.datasets.composed import LOCATING_KEYS, ComposedReader
 from datamod.datasets.fields.label import LabelField
 from datamod.datasets.presets.arrays import require_form
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.rows.records import RecordRows
 from datamod.errors import ConfigError
 
-# For each kind of field, the keys of a preset that hold also under a checkpoint.
+# For each kind of field, the dataset's keys that overrule those of a checkpoint.
 _REVISED = {
     "image": ("size", "range", "root"),
     "audio": ("max_seconds", "root"),
@@ -29,13 +30,12 @@ _REVISED = {
     "text": ("tokenizer", "max_length"),
     "chat": ("tokenizer", "processor", "template"),
 }
-_LOCATING = ("column", "root", "tokenizer", "processor", "template")
 _TIMES = ("start", "end", "duration")
 _ANSWERS = ("completion", "output", "response", "answer", "chosen")
 
 
 class RecordsReader(ComposedReader):
-    """A record is a dict of columns, or the first input alone.
+    """Reads records. Each is a dict of columns, or the first input alone.
 
     Args:
         option: a table's keys, which say how the cells are spelt.
@@ -47,9 +47,9 @@ class RecordsReader(ComposedReader):
 
     def __init__(
         self,
-        records: Sequence[Any],
-        option: Any,
-        preset: Any,
+        records: Sequence[Cell],
+        option: TableOptions,
+        preset: Options,
         context: ReadContext,
         kept: dict[str, Any],
     ) -> None:
@@ -72,13 +72,13 @@ class RecordsReader(ComposedReader):
                 rows.put(str(answers[0]), [""] * rows.size)  # a prompt has no answer yet
         return rows
 
-    def places(self) -> dict[str, Sequence[Any]]:
+    def places(self) -> dict[str, Sequence[Cell]]:
         media = getattr(self.opened[self._input], "media", [None])
         is_listed = self._preset.name.endswith("_folder") or self._preset.name == "segmentation"
         return {"path": media} if is_listed and all(type(m) is str for m in media) else {}
 
     def _take_traits(self) -> None:
-        """Only the labels are of use, and looking for a trait takes time."""
+        """Takes only the labels. Nothing else is used, and checking protocols is slow."""
         self.labels = next((f.labels for f in self.opened.values() if type(f) is LabelField), None)
 
     def _trained(self) -> Declaration:
@@ -92,10 +92,10 @@ class RecordsReader(ComposedReader):
             fields[name] = keys
         for name, options in declared_fields(self.option.fields).items():  # they may have moved
             given = as_keys(options)
-            fields.get(name, {}).update({key: given[key] for key in _LOCATING if key in given})
+            fields.get(name, {}).update({key: given[key] for key in LOCATING_KEYS if key in given})
         return declared_fields(fields)
 
-    def _as_record(self, given: Any) -> Mapping[Any, Any]:
+    def _as_record(self, given: Cell) -> Mapping[Cell, Cell]:
         if isinstance(given, Mapping):
             return given
         keys = self._fields[self._input]
@@ -113,7 +113,7 @@ class RecordsReader(ComposedReader):
         return {columns[0]: os.path.abspath(os.path.expanduser(given)) if is_path else given}
 
     def _declaration(self) -> Declaration:
-        """Of a preset's fields only the input is needed, and it may go by its name in the batch."""
+        """The fields that the records have. The input may also go by its name in the batch."""
         names, is_preset, declared = self.rows.names, self.option.fields is None, {}
         for name, keys in self._fields.items():
             is_input = name == self._input
@@ -138,7 +138,7 @@ class RecordsReader(ComposedReader):
         return replace(keys, **changes)
 
     def _store_array(self, name: str, keys: ArrayKeys, column: str) -> bool:
-        """Whether the column's cells are arrays of one shape, which then keep their dtype."""
+        """Stores a column of equally shaped arrays as one array, and returns whether it did."""
         cells, saved = self.rows.cells(column), (self.context.fitted or {})["rows"]
         form = saved.get("forms", {}).get(keys.wanted(name)[0])
         are_arrays = cells and all(isinstance(each, np.ndarray | torch.Tensor) for each in cells)
@@ -166,7 +166,7 @@ class RecordsReader(ComposedReader):
         return True
 
 
-def with_fields(record: Mapping[str, Any]) -> dict[str, Any]:
+def with_fields(record: State) -> State:
     """A checkpoint's record, with a field for the input of a built-in reader that has none."""
     fitted, dataset = record["fitted"], record["dataset"]
     fields, rows = deepcopy(fitted.get("fields", {})), fitted.get("rows", {})

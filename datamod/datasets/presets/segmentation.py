@@ -1,4 +1,4 @@
-"""The dataset `segmentation`."""
+"""dataset=segmentation: an image and its mask for each row, paired by name or in a manifest."""
 
 from dataclasses import replace
 

@@ -10,6 +10,7 @@ import numpy as np
 from datamod.aliases import State
 from datamod.config.fields import Declaration, declared_fields, label_columns
 from datamod.config.schema.files.shards import ShardsOptions
+from datamod.datasets.cache import Draft
 from datamod.datasets.column_names import (
     INPUT_NAMES,
     LABEL_NAMES,
@@ -86,7 +87,7 @@ class ShardsPreset(ComposedReader):
         return ShardRows(option, self.context, saved, self._worth_indexing(known), try_on)
 
     def try_on(self, rows: ShardRows) -> None:
-        """Opens the fields of tokens on these rows, as far as the pass that they would ask for."""
+        """Opens the token fields on these rows, so that the first scan can do their work too."""
         self.rows, self.own_notes, self.opened = rows, [], {}
         for name, options in self._declaration().items():
             if options.kind in _OF_TOKENS:
@@ -109,7 +110,7 @@ class ShardsPreset(ComposedReader):
         return declared_fields({name: terse(keys) for name, keys in fields.items()})
 
     def revise(self, trained: Declaration) -> Declaration:
-        """Files to try a model on need only its input."""
+        """Leaves out fields whose columns are missing, as files to evaluate need only the input."""
         revised: Declaration = {}
         for name, keys in trained.items():
             if not revised or all(map(self.rows.names.get, keys.wanted(name))):
@@ -130,12 +131,6 @@ class ShardsPreset(ComposedReader):
         use, format = super().column_use(fitted), self.rows.index.shards.format
         unstored = (SHARD, *(NAMING if format == "tar" else ()))
         return use._replace(left_out=[name for name in use.left_out if name not in unstored])
-
-    @property
-    def tokens(self) -> np.ndarray | None:
-        """In each row, for the shares of a mixture."""
-        field = self.first(HasTokens)
-        return field and field.lengths()
 
     def _worth_indexing(self, known: Declaration) -> WantedColumns:
         """The columns that may turn out to be a label, or to decide the split."""
@@ -239,7 +234,7 @@ class Proposal:
         return [name for name, kind in self.kept.items() if kind in kinds]
 
     def _is_stored(self, name: str) -> bool:
-        """Whether the column comes neither from a name, nor from within a tar's member."""
+        """Whether the column is stored as such, and not derived from a path or a tar's JSON."""
         is_derived = self.is_tar and (name in NAMING or name.startswith("json."))
         return not is_derived and name not in self.rows.index.layout.partitions
 
@@ -263,7 +258,7 @@ class Proposal:
         return {"kind": "features", "columns": names, "categorical": categorical or None}
 
     def _is_id(self, name: str) -> bool:
-        def look(_: Any) -> dict[str, bool]:
+        def look(_: Draft) -> dict[str, bool]:
             return {"is_id": is_id(name, self.rows.head(name, _LOOKED_AT))}
 
         if name in self.declared or not ID_NAME.search(name):
@@ -271,7 +266,7 @@ class Proposal:
         return bool(self.rows.remember("ids", {"column": name}, look).meta["is_id"])
 
     def _token_column(self) -> str | None:
-        """That of the texts for a tokenizer, or of ready ids."""
+        """The column of texts for a tokenizer, or of ready token ids; or None."""
         option, wish, lists = self.option, self.wish, self._of("integers")
         if option.tokenizer is not None:
             return wish
@@ -305,7 +300,7 @@ class Proposal:
         return {name: {"kind": "text", "column": column, **keys}}
 
     def _text_column(self) -> str:
-        """As under dataset=text: the one that is asked for, or has a usual name, or is alone."""
+        """The column to tokenise: the one that is named, has a usual name, or is the only one."""
         column = self.wish
         if column is None:
             texts = [name for name in self.offered if self.kinds[name] in ("text", "mixed")]
@@ -356,7 +351,7 @@ class Proposal:
         )
 
 
-def stored_keys(kind: str, settings: Mapping[str, Any]) -> GivenKeys:
+def stored_keys(kind: str, settings: Mapping[str, object]) -> GivenKeys:
     """The field that gives a column of this kind as it is. `settings` are the dataset's keys."""
     if kind == "image":
         return {"kind": "image"} | {key: settings.get(key) for key in _FOR_IMAGES}
@@ -366,5 +361,5 @@ def stored_keys(kind: str, settings: Mapping[str, Any]) -> GivenKeys:
 
 
 def terse(keys: GivenKeys) -> GivenKeys:
-    """Without the keys that are not set."""
+    """The keys without those that are None."""
     return {key: value for key, value in keys.items() if value is not None}

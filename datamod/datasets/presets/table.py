@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from datamod.aliases import State
 from datamod.config.fields import Declaration, declared_fields, label_columns
@@ -34,7 +33,7 @@ class TablePreset(ComposedReader):
             self._refuse_unread_columns()
 
     def _refuse_unread_columns(self) -> None:
-        """Among those whose kind the dataset's keys declare."""
+        """Refuses a key such as dataset.categorical that names a column which nothing reads."""
         read = [column for field in self.opened.values() for column in field.columns]
         found = set(
             map(self.rows.names.get, (*read, *self.context.reserved, *self.context.consulted))
@@ -63,7 +62,9 @@ class TablePreset(ComposedReader):
                 f"dataset.label is not set, and {self.rows.source} has no column label, target, "
                 f"class or y.\nSet it to the column to predict. {suggest('', names.names)}"
             )
-        left_out: set[Any] = {names.find("dataset.drop", name) for name in listed(option.drop)}
+        left_out: set[str | int | None] = {
+            names.find("dataset.drop", name) for name in listed(option.drop)
+        }
         left_out.update(label_columns(label))
         if option.columns is None:
             left_out |= {self.rows.part_column, *map(names.get, self.context.reserved)}
@@ -82,7 +83,7 @@ class TablePreset(ComposedReader):
         return {"features": keys, **label}
 
     def _ids(self, columns: list[str]) -> set[str]:
-        """The columns that only tell the rows apart."""
+        """Those of the columns that only identify the rows, and so are no features."""
 
         def look(sheet: Sheet) -> Entry:
             ids = []
@@ -104,7 +105,7 @@ class TablePreset(ComposedReader):
         return set(self.rows.from_sheet(["ids", named], look).meta["ids"] if named else ())
 
     def _with_those_of_the_label(self, error: StrayWords) -> StrayWords:
-        """One message for all columns, so that one setting mends them."""
+        """Adds the label's stray words to the error, so that one setting mends all columns."""
         strays = {stray.column: stray for stray in error.strays}
         for name in filter(None, map(self.rows.names.get, label_columns(self.declared))):
             try:

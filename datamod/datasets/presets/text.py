@@ -40,6 +40,8 @@ class TextRows(TableRows):
 
 
 class TextPreset(ComposedReader):
+    """Reads texts in rows. For documents and token files, `__new__` returns another reader."""
+
     option: TextOptions
     rows: TextRows
     settled = ("vocab_size", "min_count", "lowercase")
@@ -97,7 +99,7 @@ class TextPreset(ComposedReader):
         return {name: self.rows.sheet.cell(name, row) for name in used}
 
     def _columns(self, trained: Fitted | None) -> tuple[str, str | None]:
-        """Those of the text and the label. `trained` has a checkpoint's."""
+        """The columns of the text and of the label. `trained` has those of a checkpoint."""
         option, context = self.option, replace(self.context, fitted=trained)
 
         def choose(sheet: Sheet) -> Entry:
@@ -108,7 +110,7 @@ class TextPreset(ComposedReader):
 
 
 def _form_of_texts(option: TextOptions, fitted: Fitted) -> str:
-    """With a window or a pack, the rows are documents for a language model."""
+    """The key in `_FORMS`. With a window or a pack, the rows are a language model's documents."""
     is_declared = option.fields is not None or "fields" in fitted
     is_corpus = option.pack or fitted.get("form") in ("documents", "id_documents")
     if not (option.window or (is_corpus and not is_declared)):

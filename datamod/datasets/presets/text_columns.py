@@ -27,7 +27,7 @@ _PAIRS = [
 
 
 def refuse_text_pair(columns: Iterable[str], text: str | None) -> None:
-    """For a `text` column that was found by its name, or None if none was."""
+    """Refuses columns such as premise and hypothesis, of which a guess would keep only one."""
     names = Names(columns)
     for first, second in ([*map(names.get, pair)] for pair in _PAIRS):
         if first and second and text in (None, first, second):

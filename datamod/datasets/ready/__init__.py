@@ -1,1 +1,1 @@
-"""Datasets that come ready-made, and finding their labels and columns."""
+"""Dataset objects that users give, which declare nothing, and finding their labels and columns."""

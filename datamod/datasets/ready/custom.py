@@ -1,4 +1,4 @@
-"""Datasets that come ready-made. They declare no fields, so their samples are looked at."""
+"""The readers of dataset=custom and dataset=digits, which wrap dataset objects."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +15,8 @@ from datamod.indices import end_to_end, length_of
 
 
 class CustomReader(DatasetReader):
+    """Builds the user's datasets for train, val and test. It declares no fields."""
+
     def __init__(self, options: CustomDatasetOptions, context: ReadContext) -> None:
         train = build("dataset.source", options.source)
         is_stream = isinstance(train, data.IterableDataset)
@@ -52,8 +54,8 @@ class DigitsReader(CustomReader):
         super().__init__(CustomDatasetOptions(source=load_digits()), context)
 
 
-def _named_sets(given: Any, train: Any) -> dict[str, Any] | None:
-    """None for one dataset. A list is one too, of samples, unless it plainly holds datasets."""
+def _named_sets(given: Any, train: object) -> dict[str, Any] | None:
+    """The datasets of a val or test source by name, or None if it is one dataset."""
     if isinstance(given, Mapping):
         return None if is_spec(given) else {str(name): each for name, each in given.items()}
     if _lists_datasets(given) and not _lists_datasets(train):
@@ -61,8 +63,8 @@ def _named_sets(given: Any, train: Any) -> dict[str, Any] | None:
     return None
 
 
-def _lists_datasets(given: Any) -> bool:
-    def is_dataset(item: Any) -> bool:
+def _lists_datasets(given: object) -> bool:
+    def is_dataset(item: object) -> bool:
         is_from_hugging_face = type(item).__module__.startswith("datasets.")
         return isinstance(item, data.Dataset) or is_spec(item) or is_from_hugging_face
 

@@ -1,11 +1,12 @@
-"""Deciding whether labels are classes, and numbering them."""
+"""Deciding whether the labels of a user's own dataset are classes, and numbering them."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 
+from datamod.aliases import Cell, Sample
+from datamod.config.schema.base import ColumnRef
 from datamod.datasets.ready.scan import FieldScanner
 from datamod.errors import ConfigError
 from datamod.indices import Indices
@@ -14,8 +15,10 @@ from datamod.sources.wrappers import wrapped
 
 @dataclass(frozen=True)
 class Classes:
+    """The distinct `values` of a column, and which of them each row has."""
+
     codes: Indices  # for each row, its class's place in `values`
-    values: list[Any]
+    values: list[Cell]
 
     @classmethod
     def of(cls, key: str, column: np.ndarray) -> "Classes":
@@ -33,7 +36,9 @@ class Classes:
         return cls(codes.astype(np.int64), values.tolist())
 
 
-def find_classes(fields: FieldScanner, label: Any, count: int | None) -> Classes | None:
+def find_classes(
+    fields: FieldScanner, label: ColumnRef | None, count: int | None
+) -> Classes | None:
     """The dataset's classes; None if it has no label, or one that is a quantity or an id.
 
     `count` overrules the guess: 0 for none, or the number of classes.
@@ -70,7 +75,9 @@ def find_classes(fields: FieldScanner, label: Any, count: int | None) -> Classes
     return classes
 
 
-def _label_column(fields: FieldScanner, label: Any, is_guess: bool) -> np.ndarray | None:
+def _label_column(
+    fields: FieldScanner, label: ColumnRef | None, is_guess: bool
+) -> np.ndarray | None:
     if label is None and (offered := fields.offered_labels()) is not None:
         return offered
     if label is None and not fields.has(label := fields.label):  # type: ignore[arg-type]
@@ -96,13 +103,14 @@ def lists_other_labels(fields: FieldScanner) -> bool:
 
 
 def quantity_fault(wish: str, way_out: str) -> ConfigError:
+    """The error for a setting `wish` that needs classes, when the label is a quantity."""
     return ConfigError(
         f"{wish} needs class labels, but the label was read as a quantity.\n{way_out}; or if the "
         "label's values are classes, set dataset.num_classes to their number."
     )
 
 
-def class_names(dataset: Any, classes: Classes) -> list[Any]:
+def class_names(dataset: object, classes: Classes) -> list[Cell]:
     """The names in the dataset's `classes`, as torchvision's have them, or else the labels."""
     while not hasattr(dataset, "classes") and (inner := wrapped(dataset)):
         dataset = inner[0]
@@ -112,7 +120,7 @@ def class_names(dataset: Any, classes: Classes) -> list[Any]:
     return list(names) if fits and names else classes.values
 
 
-def _may_be_class(value: Any) -> bool:
+def _may_be_class(value: Sample) -> bool:
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
         value = value.item() if np.prod(value.shape) == 1 else None
     return isinstance(value, int | str) or (isinstance(value, float) and value in (0, 1))

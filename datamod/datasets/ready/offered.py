@@ -1,4 +1,8 @@
-"""What a dataset shows of all its rows without being read: its arrays and its attributes."""
+"""Getting a value for every row of a user's dataset without reading its samples.
+
+That works if it holds arrays, or lists them in an attribute, also under a Subset or ConcatDataset.
+Otherwise these functions return None.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,22 +13,23 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from datamod.aliases import Cell
 from datamod.indices import as_indices, length_of
 from datamod.sources.columns import COLUMN_HOLDERS
 from datamod.sources.ragged import Ragged
 from datamod.sources.wrappers import reads_like
 
 
-def column(dataset: Any, name: str) -> np.ndarray | None:
+def column(dataset: object, name: str) -> np.ndarray | None:
     return _in_row_order(dataset, partial(_named_column, name))
 
 
-def attribute(dataset: Any, name: str) -> np.ndarray | None:
+def attribute(dataset: object, name: str) -> np.ndarray | None:
     return _in_row_order(dataset, lambda inner: getattr(inner, name, None))
 
 
-def labels(dataset: Any) -> np.ndarray | None:
-    """If the dataset lists them, as torchvision's do in `targets`."""
+def labels(dataset: object) -> np.ndarray | None:
+    """Every row's label, if the dataset lists them, as torchvision's do in `targets`."""
     return _in_row_order(dataset, _targets)
 
 
@@ -39,7 +44,8 @@ def ragged_fields(dataset: Any) -> set[str]:
     return {f"{key}.{rest}".rstrip(".") for key, part in held for rest in ragged_fields(part)}
 
 
-def to_array(values: Any) -> np.ndarray:
+def to_array(values: Cell) -> np.ndarray:
+    """A tensor, list or pandas column as an array, without the extra axes of single values."""
     if isinstance(values, torch.Tensor):
         values = values.clone()  # numpy() would stop the user's tensor from being resized
         values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
@@ -49,7 +55,7 @@ def to_array(values: Any) -> np.ndarray:
     return array.reshape(len(array)) if array.ndim > 1 and array.size == len(array) else array
 
 
-def _in_row_order(dataset: Any, read: Callable[[Any], Any]) -> np.ndarray | None:
+def _in_row_order(dataset: Any, read: Callable[[object], Cell]) -> np.ndarray | None:
     """What `read` finds on the datasets under any Subset and ConcatDataset, in row order."""
     if reads_like(dataset, data.Subset):
         values, rows = _in_row_order(dataset.dataset, read), as_indices(dataset.indices)
@@ -65,14 +71,14 @@ def _in_row_order(dataset: Any, read: Callable[[Any], Any]) -> np.ndarray | None
     return None
 
 
-def _targets(dataset: Any) -> Any:
+def _targets(dataset: object) -> Cell:
     if getattr(dataset, "target_transform", None) is not None:
         return None
     listed = getattr(dataset, "targets", None)
     return getattr(dataset, "labels", None) if listed is None else listed
 
 
-def _named_column(name: str, dataset: Any) -> Any:
+def _named_column(name: str, dataset: Any) -> Cell:
     if name in (getattr(dataset, "column_names", None) or ()):  # Hugging Face's
         return dataset[name][:]
     if not name and isinstance(dataset, np.ndarray | torch.Tensor):
@@ -83,7 +89,7 @@ def _named_column(name: str, dataset: Any) -> Any:
     return held.get(name)
 
 
-def _held(dataset: Any) -> dict[str, Any]:
+def _held(dataset: object) -> dict[str, Cell]:
     """The columns of an ArrayDataset, TensorDataset or StackDataset, by name or position."""
     for kind, holder in COLUMN_HOLDERS:
         if reads_like(dataset, kind):

@@ -1,10 +1,10 @@
 """Finding parts of a dataset that disagree about their classes."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
+from datamod.aliases import Cell
 from datamod.datasets.images.listing import some
 from datamod.datasets.ready import offered
 from datamod.datasets.ready.scan import LABEL_NAMES
@@ -12,8 +12,11 @@ from datamod.errors import ConfigError
 from datamod.sources.wrappers import wrapped
 
 
-def unshared_classes(labels: Mapping[str, np.ndarray], names: Sequence[Any] = ()) -> list[str]:
-    """`labels` are those of each part's rows. With `names`, they are places in that list."""
+def unshared_classes(labels: Mapping[str, np.ndarray], names: Sequence[Cell] = ()) -> list[str]:
+    """Notes on classes that only train, or only val or test, has.
+
+    `labels` are those of each part's rows. With `names`, they are indices into that list.
+    """
     present = {
         part: set(np.unique(values).tolist()) for part, values in labels.items() if len(values)
     }
@@ -28,7 +31,7 @@ def unshared_classes(labels: Mapping[str, np.ndarray], names: Sequence[Any] = ()
     return notes
 
 
-def renumbered_classes(parts: Mapping[str, Any]) -> list[str]:
+def renumbered_classes(parts: Mapping[str, object]) -> list[str]:
     """Refuses datasets that number the same classes differently, as torchvision's ImageFolder may.
 
     Lists that have no name in common cannot be compared, and get a note.
@@ -51,7 +54,7 @@ def renumbered_classes(parts: Mapping[str, Any]) -> list[str]:
     return list(notes.values())
 
 
-def labels_at_hand(dataset: Any, label: str | int | None) -> np.ndarray | None:
+def labels_at_hand(dataset: object, label: str | int | None) -> np.ndarray | None:
     """Every row's label, if no sample need be read for that."""
     if label is None and (listed := offered.labels(dataset)) is not None:
         return listed
@@ -60,7 +63,7 @@ def labels_at_hand(dataset: Any, label: str | int | None) -> np.ndarray | None:
 
 
 def comparable_labels(labels: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Without quantities, ids, and a test part that has one stand-in for every label."""
+    """The labels that can be compared as classes: no quantities, ids or placeholders."""
     train = labels["train"]
     if train.dtype.kind not in "biuUS" or len(np.unique(train)) > max(20, len(train) // 2):
         return {}
@@ -73,7 +76,7 @@ def comparable_labels(labels: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]
     }
 
 
-def _class_lists(dataset: Any) -> Iterator[list[Any]]:
+def _class_lists(dataset: object) -> Iterator[list[Cell]]:
     names, features = getattr(dataset, "classes", None), getattr(dataset, "features", None)
     if names is None and isinstance(features, dict):  # Hugging Face's
         names = next((each.names for each in features.values() if hasattr(each, "names")), None)

@@ -1,16 +1,18 @@
-"""A field's value in every row: from arrays or attributes where possible, else by one scan."""
+"""`FieldScanner`, which finds out what the samples of any dataset hold, for the pipeline."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch.utils import data
 
+from datamod.aliases import Batch, Sample
 from datamod.collate.axes import Axes, axis_of, length_along
+from datamod.config.schema.base import ColumnRef
 from datamod.datasets.ready import offered
 from datamod.engine.loader import DataLoader
 from datamod.errors import ConfigError, suggest
@@ -22,28 +24,33 @@ from datamod.sources.views import Transformed
 from datamod.system.progress import progress_bar
 
 LABEL_NAMES = ("label", "labels", "target", "targets", "y")  # the first that a sample has
-_COMPARED = 64
+_COMPARED = 64  # samples, to tell without a pass which fields vary
+Measure = TypeVar("Measure")
 
 
 class FieldScanner:
-    """`ragged` are fields that are declared to vary. `reading` are a scan's loader arguments."""
+    """Gives a field's value or length in every row: from arrays if it can, else by one pass.
+
+    `ragged` are the fields that are declared to vary in length. `reading` are the loader's
+    arguments for a pass.
+    """
 
     def __init__(self, dataset: Any, ragged: Sequence[str] = (), **reading: Any) -> None:
         self.dataset, self._declared_ragged, self._reading = dataset, ragged, reading
-        self._scans: dict[tuple[Any, ...], np.ndarray] = {}
+        self._scans: dict[tuple[object, ...], np.ndarray] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_columns"}  # closures
 
-    def first_of(self, dataset: Any) -> Any:
+    def first_of(self, dataset: Any) -> Sample:
         for sample in self._read(dataset, 1):
             return sample
         raise ConfigError("The dataset has no usable samples.\nCheck its path and its arguments.")
 
-    def _read(self, dataset: Any, count: int, rows: list[int] | None = None) -> list[Any]:
+    def _read(self, dataset: Any, count: int, rows: list[int] | None = None) -> list[Sample]:
         """A few samples, read without touching anyone's generators."""
         on_error = self._reading.get("on_error", "raise")
-        loader = DataLoader[Any](
+        loader = DataLoader[Batch](
             dataset,
             None,
             sampler=rows,
@@ -55,11 +62,11 @@ class FieldScanner:
         return list(islice(loader, count))
 
     @cached_property
-    def _first(self) -> Any:
+    def _first(self) -> Sample:
         return self.first_of(self.dataset)
 
     @property
-    def sample(self) -> dict[str, Any]:
+    def sample(self) -> dict[str, Sample]:
         """The first sample's values by dotted name."""
         return named_values(self._first)
 
@@ -73,7 +80,7 @@ class FieldScanner:
         return [name for name, v in values if isinstance(v, list) or getattr(v, "shape", None)]
 
     def varying(self, key: str, scans: bool, axes: Axes = 0) -> list[str]:
-        """The ragged columns, or else the sequences whose length differs: in all rows, or a few."""
+        """The fields whose length varies. Unless `scans`, only a few samples are compared."""
         if self.ragged or not self.sequences or self._columns:
             return self.ragged
         if scans:
@@ -93,8 +100,8 @@ class FieldScanner:
     def label(self) -> str | None:
         return label_field(self._first)
 
-    def values_at(self, field: str, rows: list[int]) -> list[Any]:
-        """Fewer than `rows`, if samples are skipped."""
+    def values_at(self, field: str, rows: list[int]) -> list[Sample]:
+        """The field's value in these rows, leaving out samples that are skipped."""
         return [
             _scalar(named_values(each)[field]) for each in self._read(self.dataset, len(rows), rows)
         ]
@@ -109,8 +116,8 @@ class FieldScanner:
         """The field's value in every row, if it is held in an array."""
         return offered.column(self.dataset, field)
 
-    def column(self, key: str, field: Any) -> np.ndarray:
-        """`field` names a field or an attribute of the dataset, or is itself the values."""
+    def column(self, key: str, field: ColumnRef) -> np.ndarray:
+        """Every row's value. `field` names a field or an attribute, or is itself the values."""
         if not isinstance(field, str | int):
             return given_column(key, field, len(self.dataset))
         found = self.at_hand(name := str(field))
@@ -119,6 +126,7 @@ class FieldScanner:
         return self._scan(key, (name,)) if found is None else found
 
     def longest(self, key: str, names: Sequence[str], axes: Axes = 0) -> Indices:
+        """For each row, the greatest length among these fields."""
         if not names:
             raise ConfigError(
                 "The samples have no list, array or tensor field to take a length from.\n"
@@ -146,13 +154,13 @@ class FieldScanner:
         return field in self.sample
 
     def measured(
-        self, measure: Callable[[Any], Any], title: str, rows: list[int] | None = None
-    ) -> dict[int, Any]:
+        self, measure: Callable[[Sample], Measure], title: str, rows: list[int] | None = None
+    ) -> dict[int, Measure]:
         """By row, what `measure` gives for each sample that is not skipped."""
         probe, found = Numbered(self.dataset, measure), {}
         reading: dict[str, Any] = self._reading | {"sampler": rows, "collate_fn": unchanged}
         with (
-            DataLoader[Any](probe, 64, seed=0, training=False, **reading) as loader,
+            DataLoader[Batch](probe, 64, seed=0, training=False, **reading) as loader,
             progress_bar(title, len(rows or probe)) as advance,
         ):
             for batch in loader:
@@ -180,7 +188,7 @@ class FieldScanner:
         return self._scans[names, axes]
 
 
-def given_column(key: str, values: Any, rows: int) -> np.ndarray:
+def given_column(key: str, values: object, rows: int) -> np.ndarray:
     column = offered.to_array(values)
     if len(column) != rows:
         raise ConfigError(
@@ -191,21 +199,21 @@ def given_column(key: str, values: Any, rows: int) -> np.ndarray:
 
 
 class Numbered(Transformed):
-    """Each value comes with its row, as skipped samples leave no gap in a batch."""
+    """Gives each value with its row number, since a batch does not show what was skipped."""
 
     __getitems__ = None
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int) -> Sample:
         value = super().__getitem__(index)
         return None if value is None else (index, value)
 
 
-def _measure_fields(names: Sequence[str], axes: Sequence[int], sample: Any) -> list[Any]:
+def _measure_fields(names: Sequence[str], axes: Sequence[int], sample: Sample) -> list[Sample]:
     values = map(named_values(sample).__getitem__, names)
     return list(map(length_along, axes, values) if axes else map(_scalar, values))
 
 
-def label_field(sample: Any) -> str | None:
+def label_field(sample: Sample) -> str | None:
     """The field that is the label unless the user names another."""
     names = [str(key) for key in keys_of(sample) or ()] if "" not in named_values(sample) else []
     lowered = {name.lower(): name for name in names}
@@ -213,11 +221,12 @@ def label_field(sample: Any) -> str | None:
     return by_name or (names[1] if isinstance(sample, tuple | list) and len(names) > 1 else None)
 
 
-def named_values(sample: Any) -> dict[str, Any]:
+def named_values(sample: Sample) -> dict[str, Sample]:
+    """A sample's values by dotted name, such as "0" or "features.numeric"."""
     return {dotted(path): value for path, value in _leaves(sample, ())}
 
 
-def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+def _leaves(value: Sample, path: Path) -> Iterator[tuple[Path, Sample]]:
     keys = keys_of(value)
     if keys is None or (isinstance(value, list) and (path or all(map(np.isscalar, value)))):
         yield path, value
@@ -226,11 +235,11 @@ def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
             yield from _leaves(part_of(value, key), (*path, key))
 
 
-def _scalar(value: Any) -> Any:
+def _scalar(value: Sample) -> Sample:
     if isinstance(value, torch.Tensor | np.ndarray):
         return value.item() if np.prod(value.shape) == 1 else value.tolist()
     return value
 
 
-def unchanged(value: Any) -> Any:
+def unchanged(value: Sample) -> Sample:
     return value

@@ -1,4 +1,4 @@
-"""Packing, from lengths alone. Saved state relies on its exact result."""
+"""The bin packing behind dataset.pack. Checkpoints rely on its exact result."""
 
 from array import array
 from bisect import bisect_left, bisect_right, insort
@@ -35,7 +35,7 @@ def best_fit(lengths: Indices, size: int, pool_packs: int = POOL_PACKS) -> tuple
 
 
 def _tightest(lengths: Indices, size: int) -> Indices:
-    """Each item's pack."""
+    """The pack of each item, by whichever of the two methods needs fewer packs."""
     packs = _longest_first(lengths, size)
     if packs.max() + 1 <= -(-lengths.sum() // size) * _GOOD_ENOUGH:
         return packs
@@ -63,7 +63,7 @@ def _longest_first(lengths: Indices, size: int) -> Indices:
 
 
 def _by_swapping(lengths: Indices, size: int) -> Indices:
-    """For lengths so alike that no item is short enough for the gaps that best fit leaves.
+    """Packs items so alike in length that none fits the gaps which best fit leaves.
 
     A pack takes the items as they come, and then closes its gap by trading some for longer ones.
     """

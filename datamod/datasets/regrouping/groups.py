@@ -1,4 +1,4 @@
-"""The reader of rows that were made after the split."""
+"""`Groups`, the reader of the packs or windows that are made once the rows are split."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,13 +14,13 @@ from datamod.sources.regrouped import Regrouped
 
 
 class Groups(DatasetReader):
-    """Its rows are numbered split after split, and each is made of one split's rows only.
+    """A reader of packs or windows. Those of train come first, then val's and test's.
 
     Args:
         what: "packs" or "windows".
         tokens: the real tokens in each row. It is also the column `length`.
-        counts: JSON values for each split that has rows, with its number of new rows under `what`.
-        parts: those rows, where they are too many for arrays.
+        counts: figures for each split that has rows, with its number of new rows under `what`.
+        parts: each split's new rows, if they are too many for arrays.
     """
 
     size: int
@@ -58,7 +58,7 @@ class Groups(DatasetReader):
         return self.tokens
 
     def rows_in(self, row: int) -> Indices:
-        """The numbers of the source's rows that it is made of."""
+        """The dataset's row numbers that went into this pack or window."""
         return self._rows.members(row)
 
     def readable(self, row: int) -> dict[str, str]:

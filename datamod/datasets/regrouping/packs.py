@@ -1,12 +1,14 @@
 """`dataset.pack`: whole samples, fitted into rows of one length."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from datamod import state_codec
+from datamod.aliases import Sample
 from datamod.collate.padding_values import IGNORED
+from datamod.config.schema.files.packing import PackingOptions
 from datamod.datasets.cache import arrays_of
 from datamod.datasets.reader import FieldSpec, Kind
 from datamod.datasets.regrouping.best_fit import best_fit
@@ -18,14 +20,11 @@ from datamod.indices import Indices
 from datamod.sources.ragged import Ragged, row_number, spans
 from datamod.sources.regrouped import Regrouped
 
-if TYPE_CHECKING:
-    from datamod.config.schema.files.packing import PackingOptions
-
 _CACHED_FROM = 200_000  # pieces; fewer are packed in about the time that an entry takes to write
 
 
 class Pieces(NamedTuple):
-    """Samples, or the parts of those that are split, by their places among all tokens."""
+    """Samples, or pieces of long ones, as ranges of the dataset's tokens laid end to end."""
 
     starts: Indices
     lengths: Indices
@@ -55,7 +54,7 @@ class Packs(Regrouped):
         self._ids, self._labels, self._pieces, self._pad_id = ids, labels, pieces, pad_id
         self._firsts, self._images = np.r_[0, counts.cumsum()], images
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> dict[str, Sample]:
         starts, lengths = self._pieces_of(index)
         places = spans(starts, lengths)
         real, padding = len(places), self.width - len(places)
@@ -64,7 +63,7 @@ class Packs(Regrouped):
         labels[:real] = ids[:real] if self._labels is None else self._labels.values[places]
         positions = np.concatenate([places - starts.repeat(lengths), np.arange(padding)])
         labels[positions == 0] = IGNORED
-        row: dict[str, Any] = {"input_ids": ids, "labels": labels, "position_ids": positions}
+        row: dict[str, Sample] = {"input_ids": ids, "labels": labels, "position_ids": positions}
         if self._images is not None:
             row["images"] = [each for n in self.members(index).tolist() for each in self._images[n]]
         return row
@@ -82,7 +81,7 @@ class Packs(Regrouped):
 
 
 class Packing(NamedTuple):
-    """How some samples are packed."""
+    """The result of packing some samples."""
 
     pieces: Pieces  # pack after pack
     members: Indices  # the number of pieces in each pack
@@ -93,7 +92,7 @@ def pack(
     dataset: Any,
     spec: FieldSpec,
     rows: Parts,
-    option: "PackingOptions",
+    option: PackingOptions,
     where: Callable[[int], str] = "row {}".format,
     breaks: Indices | None = None,
     are_conversations: bool = False,
@@ -143,13 +142,14 @@ def samples_in(rows: Pieces, breaks: Indices | None) -> Pieces:
 def pack_samples(
     samples: Pieces,
     labels: np.ndarray | None,
-    option: "PackingOptions",
+    option: PackingOptions,
     where: Callable[[int], str],
     are_conversations: bool = False,
 ) -> Packing:
-    """`labels` has one for each of all tokens, and `where` names the row that has a token.
+    """Packs one split's samples, after cutting or refusing those that are too long.
 
-    What has no token to train on is left out, since a pack of such would have a loss of NaN.
+    `labels` are those of all tokens end to end, and `where` names the row that has a token. What
+    has no token to train on is left out, since a pack of only that would have a loss of NaN.
     """
     size = option.pack or 0
     is_long = samples.lengths > size
@@ -191,7 +191,7 @@ def pack_samples(
     return Packing(pieces, members, counts)
 
 
-def require_packs(counts: Mapping[str, Any], part: str, option: "PackingOptions") -> None:
+def require_packs(counts: Mapping[str, Any], part: str, option: PackingOptions) -> None:
     if counts["empty"] == counts["samples"]:
         raise ConfigError(
             f"All {counts['samples']:,} rows of the {part} split are empty, so there is nothing to "
@@ -204,7 +204,7 @@ def require_packs(counts: Mapping[str, Any], part: str, option: "PackingOptions"
         )
 
 
-def is_corrected(counts: Mapping[str, Any], option: "PackingOptions") -> bool:
+def is_corrected(counts: Mapping[str, Any], option: PackingOptions) -> bool:
     """Whether release 0.1 made other packs, by splitting conversations or keeping idle pieces."""
     if option.overlong == "truncate":
         return bool(counts["pieces_without_target"] > counts["truncated"])
@@ -220,7 +220,7 @@ def pack_fields(spec: FieldSpec, size: int) -> dict[str, FieldSpec]:
     }
 
 
-def _token_columns(dataset: Any) -> tuple[Ragged, Ragged | None]:
+def _token_columns(dataset: object) -> tuple[Ragged, Ragged | None]:
     columns = getattr(dataset, "columns", None)
     ids, labels = map((columns if isinstance(columns, dict) else {}).get, ("input_ids", "labels"))
     if not isinstance(ids, Ragged) or not isinstance(labels, Ragged | None):
@@ -238,7 +238,7 @@ def _token_columns(dataset: Any) -> tuple[Ragged, Ragged | None]:
 
 
 def cut_pieces(samples: Pieces, size: int, splits: bool | np.ndarray) -> Pieces:
-    """Pieces of 1 to `size` tokens: all of each sample that `splits`, and else its first."""
+    """Cuts the samples to at most `size` tokens. One that `splits` keeps its further pieces."""
     if np.all((samples.lengths > 0) & (samples.lengths <= size)):
         return samples
     counts = np.where(splits, -(-samples.lengths // size), np.minimum(samples.lengths, 1))
@@ -261,7 +261,7 @@ def _prompts_and_late_targets(
 
 
 def _have_targets(pieces: Pieces, labels: np.ndarray) -> np.ndarray:
-    """For each piece of two tokens or more. Its first token is none."""
+    """Whether each piece has a token to train on after its first."""
     order = pieces.starts.argsort()  # reduceat also runs over the gaps between the pieces
     starts, lengths = pieces.only(order)
     bounds = np.column_stack([starts + 1, starts + lengths]).ravel()
@@ -270,9 +270,11 @@ def _have_targets(pieces: Pieces, labels: np.ndarray) -> np.ndarray:
     return found
 
 
-def _arranged(lengths: Indices, option: Any) -> tuple[Indices, Indices]:
-    def arrange() -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-        return dict(zip(("order", "members"), best_fit(lengths, option.pack))), {}
+def _arranged(lengths: Indices, option: PackingOptions) -> tuple[Indices, Indices]:
+    """`best_fit`, through the cache if the pieces are many."""
+
+    def arrange() -> tuple[dict[str, np.ndarray], dict[str, object]]:
+        return dict(zip(("order", "members"), best_fit(lengths, option.pack or 0))), {}
 
     is_cached = getattr(option, "cache", False) and len(lengths) >= _CACHED_FROM
     settings = {"layout": 1, "size": option.pack, "lengths": state_codec.digest(lengths)}

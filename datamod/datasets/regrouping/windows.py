@@ -12,7 +12,7 @@ from datamod.sources.regrouped import Regrouped
 
 
 class Windows(Regrouped):
-    """Rows of `tokens`, and `label`, which is the same moved on by one. No token is copied.
+    """Samples of `tokens`, and a `label` that is the same shifted by one. No token is copied.
 
     `starts` and `lengths` are stretches of the documents' tokens, which make one run end to end.
     `firsts` are the windows' places in that run.

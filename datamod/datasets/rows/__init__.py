@@ -1,1 +1,1 @@
-"""Where rows lie. Nothing here knows of images, tokens or labels."""
+"""Where a dataset's rows are stored. Nothing here knows of images, tokens or labels."""

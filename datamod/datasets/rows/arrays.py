@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 from torch.utils.data import ConcatDataset
 
-from datamod.aliases import State
+from datamod.aliases import Cell, State
+from datamod.config.schema.base import FieldName
 from datamod.config.schema.files.arrays import ArraysOptions
 from datamod.datasets.arrays.columns import JoinedArrays, common_dtype, has_numbers, in_numpy
 from datamod.datasets.arrays.parts import array_files, read_parts, row_count
@@ -23,22 +24,27 @@ from datamod.datasets.column_names import (
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.rows.base import Block, Media, Parser
 from datamod.datasets.rows.held import HeldRows
-from datamod.datasets.samples import SampleColumn, samples_of
+from datamod.datasets.samples import MapDataset, SampleColumn, samples_of
 from datamod.datasets.tables.infer.numbers import TEXT
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.errors import ConfigError
 
 
 class StoredArrays(HeldRows):
-    """The arrays stay in their files. The sheet has only those whose cells a field has asked for.
+    """Rows whose columns are arrays, which stay in their files.
 
-    An array among `labels` gives no parts, even if it is named split.
+    Only those whose cells a field asks for are copied into the sheet. An array among `labels` never
+    decides the parts, even if it is named split.
     """
 
     order: Sequence[str] = ()  # of the samples' fields, if that is not the declared one
 
     def __init__(
-        self, option: ArraysOptions, context: ReadContext, saved: State | None, labels: list[Any]
+        self,
+        option: ArraysOptions,
+        context: ReadContext,
+        saved: State | None,
+        labels: list[FieldName],
     ) -> None:
         notes: list[str] = []
         self._by_part, self.unread = read_parts(option, context, notes)
@@ -53,11 +59,11 @@ class StoredArrays(HeldRows):
         if not context.predicts:
             self._read_part_array(set(map(self.names.get, [*labels, *context.reserved])))
 
-    def arrays(self, name: str) -> list[Any]:
-        """Those of this name, in the parts that have one."""
+    def arrays(self, name: str) -> list[Cell]:
+        """The array of this name in each part that has one."""
         return [arrays[name] for arrays in self._by_part.values() if name in arrays]
 
-    def stored(self, name: str) -> Sequence[Any]:
+    def stored(self, name: str) -> Sequence[Cell]:
         self.require_in_all_parts(name)
         return arrays if has_numbers((arrays := self.arrays(name))[0]) else ()
 
@@ -108,7 +114,7 @@ class StoredArrays(HeldRows):
         column[np.repeat([name in each for each in self._by_part.values()], self._sizes)] = values
         return column
 
-    def dataset(self, columns: Mapping[str, SampleColumn]) -> Any:
+    def dataset(self, columns: Mapping[str, SampleColumn]) -> MapDataset:
         """A dataset for each part, end to end, since the engine gathers whole batches from that."""
         columns = {name: columns[name] for name in self.order or columns}
         has_parts = any(isinstance(each, JoinedArrays) for each in columns.values())
@@ -133,11 +139,11 @@ class StoredArrays(HeldRows):
         raise IndexError(row)
 
     def _values(self, name: str) -> list[np.ndarray]:
-        """Each part's, in memory. A single value for each row loses its axis."""
+        """The array of each part, read into memory. A column of shape [N, 1] becomes [N]."""
         pieces = map(in_numpy, self.arrays(name))
         return [piece[:, 0] if piece.shape[1:] == (1,) else piece for piece in pieces]
 
-    def _require_alike(self, name: str, pieces: list[Any]) -> None:
+    def _require_alike(self, name: str, pieces: list[Cell]) -> None:
         parts = (part for part, arrays in self._by_part.items() if name in arrays)
         forms = [
             f"{'numbers' if has_numbers(piece) else 'text'} of shape {tuple(piece.shape[1:])}"
@@ -153,7 +159,7 @@ class StoredArrays(HeldRows):
             self.release()
 
     def _cells(self, name: str) -> pa.ChunkedArray:
-        """With gaps for a part that lacks the array."""
+        """The array as an Arrow column, with nulls for a part that lacks it."""
         self._require_alike(name, pieces := self._values(name))
         dtype = common_dtype(pieces)
         found = [_as_cells(name, piece.astype(dtype, copy=False)) for piece in pieces]
@@ -180,7 +186,7 @@ def _cut(column: Any, part: int, rows: slice) -> Any:
 
 
 def _as_cells(name: str, values: np.ndarray) -> pa.Array:
-    """Each further axis becomes a list of one length."""
+    """The array as Arrow cells, in which each further axis becomes a list of fixed size."""
     if values.dtype.kind == "c" or 0 in values.shape[1:]:
         raise ConfigError(
             f"{name} holds {values.dtype} of shape {values.shape}.\nOnly a field of the kind array "

@@ -1,4 +1,4 @@
-"""The contract between the place where rows lie and the fields that are made of their columns."""
+"""`Rows`, the contract between the place where rows are stored and the fields that read them."""
 
 import io
 import os
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar, 
 
 import numpy as np
 
-from datamod.aliases import State
+from datamod.aliases import Cell, Sample, State
 from datamod.config.schema.files.packing import PackingOptions
 from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.column_names import Names
@@ -46,18 +46,18 @@ class Unusable(NamedTuple):
 
     rows: Indices
     reason: str  # it completes "3 of 90 rows", as "have no answer to train on" does
-    fault: str | None = None  # the first one's error, if only loader.on_error=skip drops them
+    fault: str | None = None  # the first one's error, raised unless loader.on_error=skip
 
 
 class Parser(Protocol):
-    """A field that is worked out for many rows at once, from their cells."""
+    """What turns the cells of many rows at once into arrays. Most are a `ParsedField`."""
 
     @property
     def columns(self) -> list[str]: ...
 
     @property
-    def identity(self) -> Any:
-        """JSON values that differ if `parse` would give something else for the same cells."""
+    def identity(self) -> object:
+        """JSON values for the cache's key. They change whenever `parse` would give other arrays."""
 
     def parse(self, cells: "Sheet") -> Entry:
         """Arrays that do not depend on the split, so that a cache can keep them."""
@@ -73,7 +73,7 @@ class Parser(Protocol):
 class ConvertsCells(Protocol):
     """A parser that can also take one row at a time, so that files on a disk are read in place."""
 
-    def convert(self, cell: Any) -> Any:
+    def convert(self, cell: Cell) -> Sample:
         """The sample's value for a Python value or an array. Raises ValueError for a bad cell."""
 
 
@@ -85,13 +85,13 @@ class Block(NamedTuple):
     parsed: Entry
 
     def among(self, rows: Indices) -> Indices:
-        """The places in this block of those of the ascending `rows` that lie in it."""
+        """Those of the ascending `rows` that lie in this block, counted from its start."""
         first, end = count_below(rows, np.array([self.start, self.stop]))
         return np.asarray(rows[first:end]) - self.start
 
 
 class FitTally(Protocol):
-    """What a field has learnt from some rows. It starts empty, and grows slower than they do."""
+    """Running statistics of the training rows, such as word counts, added up block by block."""
 
     name: ClassVar[str]  # with a version, as shards store a tally for each file
 
@@ -113,14 +113,14 @@ Marks = Callable[[int, int], np.ndarray]  # for `FitTally.add`, of the rows from
 
 
 def marks_of(train: Indices, start: int, stop: int) -> np.ndarray:
-    """1 for those that are among the ascending `train`, and else 0."""
+    """For each row from `start` to `stop`, 1 if it is among the ascending `train`, else 0."""
     marks = np.zeros(stop - start, np.int8)
     marks[Block(start, stop, Entry({}, {})).among(train)] = 1
     return marks
 
 
 class Rows(ABC):
-    """Numbered rows with named columns."""
+    """Numbered rows with named columns, such as a table, a folder of images or shards."""
 
     size: int
     names: Names  # of the columns
@@ -128,15 +128,15 @@ class Rows(ABC):
     files: Sequence[str | Path] = ()
     unusable: Sequence[Unusable] = ()
     notes: Sequence[str] = ()
-    is_held = False  # `parsed` gives one block, which `encoded` needs anyway
-    is_request = False  # they are given to a trained model, and nobody reads their notes
+    is_held = False  # all rows are in memory, so `parsed` gives one block and costs no extra pass
+    is_request = False  # they are records for a loaded model, so nobody reads their notes
     corrected = False  # as `DatasetReader.corrected`
 
     # For fields.
 
     @abstractmethod
     def parsed(self, parser: Parser) -> Iterable[Block]:
-        """All rows, in order. It may take a pass over the data, so ask only if you must."""
+        """The parser's result for all rows, in blocks and in order. It may take a whole pass."""
 
     @abstractmethod
     def encoded(self, parser: Parser, state: State) -> Mapping[str, SampleColumn]:
@@ -154,7 +154,7 @@ class Rows(ABC):
     def remember(
         self, kind: str, settings: dict[str, Any], build: Callable[[Draft], dict[str, Any]]
     ) -> Entry:
-        """What `build` makes of these rows, through the cache if they have one."""
+        """The entry that `build` computes from these rows, from the cache if they have one."""
 
     @abstractmethod
     def holds_numbers(self, name: str) -> bool:
@@ -162,10 +162,10 @@ class Rows(ABC):
 
     @abstractmethod
     def where(self, row: int) -> str:
-        """The file and line, for users."""
+        """A row's file and line, for messages."""
 
     def once(self, key: str, make: Callable[[], Made]) -> Made:
-        """What `make` gives, such as a tokenizer. The requests to one model share it."""
+        """Calls `make`, such as to load a tokenizer. The requests to one model share the result."""
         return make()
 
     def root(self) -> str:
@@ -176,10 +176,10 @@ class Rows(ABC):
         return folder
 
     def outlined(self, parser: Parser) -> Iterable[Block]:
-        """As `parsed`, for tokens, but of their ids there may be only the lowest and the highest.
+        """A cheaper `parsed` for tokens, in which only the lowest and highest id may be left.
 
-        It also has the metadata, `lengths`, `breaks`, `untrained` and `reasons`. Shards keep that
-        much for each file. Call it inside `remember`.
+        The blocks keep their metadata, `lengths`, `breaks`, `untrained` and `reasons`, which shards
+        store for each file. Call it inside `remember`.
         """
         return self.parsed(parser)
 
@@ -192,7 +192,7 @@ class Rows(ABC):
                 break
         return tally
 
-    def stored(self, name: str) -> Sequence[Any]:
+    def stored(self, name: str) -> Sequence[Cell]:
         """The arrays, end to end, that hold a column of numbers as it is in the files, if any."""
         return ()
 
@@ -212,7 +212,7 @@ class Rows(ABC):
     def packed(
         self, field: Any, state: State, spec: FieldSpec, parts: Parts, option: PackingOptions
     ) -> DatasetReader:
-        """The packs of a parser that `HasTokens`. This serves rows that are one block."""
+        """The packs of a field that `HasTokens`. This default is for rows that are held."""
         (block,) = self.parsed(field)
         values = dict(field.values(state))
         dataset = samples_of({"input_ids": values.pop(next(iter(values))), **values})
@@ -229,11 +229,11 @@ class Rows(ABC):
     def readable(self, row: int) -> dict[str, str]:
         return {}
 
-    def places(self) -> dict[str, Sequence[Any]]:
+    def places(self) -> dict[str, Sequence[Cell]]:
         return {}
 
     def places_of(self, rows: Indices) -> list[RowPlace] | None:
-        """None if `places` tells them."""
+        """As in `DatasetReader`, or None to have that work them out from `places`."""
         return None
 
     def release(self) -> None:  # noqa: B027  (most hold nothing)

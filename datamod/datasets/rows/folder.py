@@ -2,12 +2,11 @@
 
 import posixpath
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from datamod.aliases import State
+from datamod.aliases import Cell, State
 from datamod.datasets.identity import whole_checksums
 from datamod.datasets.images.listing import FileListing
 from datamod.datasets.rows.base import Media
@@ -16,7 +15,7 @@ from datamod.datasets.tables.io.sheet import Sheet, class_field
 
 
 class FolderRows(HeldRows):
-    """Their columns are a manifest's or the listing's, `path` from the root, and `folder`."""
+    """A row for each file of a listing. Beside any manifest's columns it has path and folder."""
 
     def __init__(self, listing: FileListing, saved: State | None = None) -> None:
         self.listing = listing
@@ -74,11 +73,11 @@ class FolderRows(HeldRows):
     def readable(self, row: int) -> dict[str, str]:
         return {"path": self.listing.names[row]}
 
-    def places(self) -> dict[str, Sequence[Any]]:
+    def places(self) -> dict[str, Sequence[Cell]]:
         return {"path": self.listing.names}
 
     def fingerprint(self) -> Iterator[bytes]:
-        """The fields add that of the rows' own files."""
+        """The checksums of the manifest. The fields add those of the rows' own files."""
         return whole_checksums(self.files, False) if self.files else iter(())
 
 

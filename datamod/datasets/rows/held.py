@@ -1,4 +1,4 @@
-"""Rows whose cells are held in memory as one sheet."""
+"""`HeldRows`, the base of all rows whose cells fit in memory as one `Sheet`."""
 
 import os
 from abc import abstractmethod
@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import DTypeLike
 
-from datamod.aliases import State
+from datamod.aliases import Cell, State
 from datamod.datasets.cache import Draft, Entry, arrays_of, cached
 from datamod.datasets.column_names import Names
 from datamod.datasets.rows.base import Block, Media, NamedBytes, Parser, Rows, Unusable
@@ -29,7 +30,7 @@ _BYTES = ".bytes"  # a table has the Hub's cells of files as the columns NAME.by
 
 
 class HeldRows(Rows):
-    """With a cache, the sheet is read only if something is asked for that no run has kept.
+    """Rows in one sheet. With a cache, that is read only for results that are not cached yet.
 
     A subclass defines `read_sheet`, and may set `size`, `parts` and `files` after this constructor.
 
@@ -48,12 +49,12 @@ class HeldRows(Rows):
         kind: str,
         source: str | os.PathLike[str],
         files: Sequence[str | Path],
-        settings: Mapping[str, Any],
+        settings: Mapping[str, object],
         caches: bool,
         saved: State | None = None,
     ) -> None:
         self.files, self._stamped, self.source, self._caches = files, files, source, caches
-        self._styles: dict[str, Any] = dict((saved or {}).get("styles", {}))
+        self._styles: State = dict((saved or {}).get("styles", {}))
         self._parsed: dict[str, Entry] = {}
         settings = {**settings, "styles": self._styles}
         index = arrays_of(caches, kind, source, files, settings, self._index)
@@ -89,7 +90,7 @@ class HeldRows(Rows):
     def release(self) -> None:
         vars(self).pop("sheet", None)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "sheet"}
 
     def _index(self) -> Contents:
@@ -107,11 +108,12 @@ class HeldRows(Rows):
         }
 
     def from_sheet(
-        self, settings: Any, read: Callable[[Sheet], Entry], columns: Sequence[str] = ()
+        self, settings: object, read: Callable[[Sheet], Entry], columns: Sequence[str] = ()
     ) -> Entry:
-        """What `read` makes of the sheet, through the cache.
+        """The entry that `read` makes of the sheet, cached under `settings`.
 
-        The notes that it gives are kept too, and so is how the `columns` are written.
+        The cache also keeps the notes that it gave, and the number and date styles of the
+        `columns`.
         """
 
         def contents() -> Contents:
@@ -191,7 +193,7 @@ class HeldRows(Rows):
             values = sheet.column(key, name)
             if values.dtype != object or not self._caches:
                 return Entry({"values": values}, {})
-            places: dict[Any, int] = {}
+            places: dict[Cell, int] = {}
             codes = np.array([places.setdefault(each, len(places)) for each in values.tolist()])
             return Entry({"values": codes}, {"words": list(places)})
 
@@ -210,14 +212,14 @@ class HeldRows(Rows):
 
 
 class _SheetNames(Names):
-    """A column of the Hub's files also goes by its own name."""
+    """Also finds NAME.bytes under NAME, which is how a table holds Hugging Face's files."""
 
-    def get(self, name: Any) -> str | None:
+    def get(self, name: object) -> str | None:
         return super().get(name) or super().get(f"{name}{_BYTES}")
 
 
 class _Contents(Sequence[Media]):
-    """The files that lie in the cells of a column. An empty one may be among `paths` instead."""
+    """The files whose bytes are in a column's cells. An empty cell falls back on `paths`."""
 
     def __init__(
         self, cells: pa.Array, column: str, paths: pa.Array | None = None, root: str = ""
@@ -237,12 +239,12 @@ class _Contents(Sequence[Media]):
 
 
 class _InMemory(Draft):
-    """A draft for rows that have no cache."""
+    """A cache draft that stays in memory, for rows that have no cache."""
 
     def __init__(self) -> None:
         self._pieces: dict[str, list[np.ndarray]] = {}
 
-    def array(self, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    def array(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         self.save(name, array := np.zeros(shape, dtype))
         return array
 

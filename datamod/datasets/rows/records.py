@@ -1,4 +1,4 @@
-"""The rows of a request to a trained model: dicts of Python's values, arrays and images."""
+"""The records that a model from `datamod.load` is given, as `Rows`: dicts of values and images."""
 
 import io
 import os
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from datamod.aliases import State
+from datamod.aliases import Cell, State
 from datamod.config.schema.files.tables import TabularOptions
 from datamod.datasets.column_names import Names, folded
 from datamod.datasets.reader import ReadContext
@@ -28,13 +28,13 @@ _AS_THEY_ARE = (str, int, float, bytes, date, Decimal, type(None))
 
 
 class RecordRows(HeldRows):
-    """`kept` outlasts the request, and holds what `once` has made."""
+    """One request's records. `kept` outlasts the request, and holds what `once` has made."""
 
     is_request = True
 
     def __init__(
         self,
-        records: Sequence[Mapping[Any, Any]],
+        records: Sequence[Mapping[Cell, Cell]],
         option: TabularOptions,
         context: ReadContext,
         saved: State | None,
@@ -53,7 +53,7 @@ class RecordRows(HeldRows):
         super().__init__("table", "the records", (), {}, False, saved)
 
     def _index(self) -> Contents:
-        """Without a sheet, unless a nested record has to be made into columns."""
+        """As in the base class, but it builds a sheet only if a record is nested."""
         is_nested = any(type(cell) is dict for cells in self.plain.values() for cell in cells)
         names = self.sheet.names if is_nested else list(self.plain)
         meta = {"names": names, "files": [["", "", len(self._records)]], "notes": []}
@@ -64,7 +64,7 @@ class RecordRows(HeldRows):
         return self.sheet_of(list(self.plain))
 
     def sheet_of(self, names: Sequence[str]) -> Sheet:
-        """With at least these columns."""
+        """A sheet that has at least these columns."""
         plain = self.plain
         columns = {name: plain[name] for name in names} if {*names} <= {*plain} else plain
         records = [dict(zip(columns, cells)) for cells in zip(*columns.values())]
@@ -89,17 +89,17 @@ class RecordRows(HeldRows):
             self._kept[key] = make()
         return self._kept[key]  # type: ignore[no-any-return]
 
-    def cells(self, name: str) -> list[Any]:
+    def cells(self, name: str) -> list[Cell]:
         """A column as it was given. Empty for one that is made of a nested record."""
         keys = (key for each in self._records for key in each if self.names.get(str(key)) == name)
         return [] if (key := next(keys, None)) is None else [r.get(key) for r in self._records]
 
-    def put(self, name: str, cells: list[Any]) -> None:
+    def put(self, name: str, cells: list[Cell]) -> None:
         """Add or replace a column."""
         self.plain[name], self.names = cells, Names(dict.fromkeys([*self.names.names, name]))
         self.release()
 
-    def stored(self, name: str) -> Sequence[Any]:
+    def stored(self, name: str) -> Sequence[Cell]:
         return [self.arrays[name]] if name in self.arrays else ()
 
     def media(self, name: str, root: str | None = None) -> Sequence[Media]:
@@ -115,8 +115,8 @@ class RecordRows(HeldRows):
         return f"record {row}"
 
 
-def _spelt_alike(records: Sequence[Mapping[Any, Any]]) -> Sequence[Mapping[Any, Any]]:
-    """With one spelling for keys such as Size and size, unless a record has both."""
+def _spelt_alike(records: Sequence[Mapping[Cell, Cell]]) -> Sequence[Mapping[Cell, Cell]]:
+    """The records with one spelling for keys such as Size and size, unless one has both."""
     forms = dict.fromkeys(map(tuple, records))
     if len(forms) < 2:
         return records
@@ -126,7 +126,7 @@ def _spelt_alike(records: Sequence[Mapping[Any, Any]]) -> Sequence[Mapping[Any, 
     return [{usual.get(names[key], key): cell for key, cell in each.items()} for each in records]
 
 
-def as_cell(value: Any, in_chat: bool = False) -> Any:
+def as_cell(value: Cell, in_chat: bool = False) -> Cell:
     """The value as a JSON or Parquet file would hold it. Only a chat's images go into cells."""
     if type(value) in (str, int):  # most are
         return value
@@ -148,14 +148,14 @@ def as_cell(value: Any, in_chat: bool = False) -> Any:
     return None if type(value).__name__ == "NAType" else str(value)
 
 
-def _file(cell: Any, name: str, root: str) -> Media:
+def _file(cell: Cell, name: str, root: str) -> Media:
     if isinstance(cell, str | os.PathLike) and (path := os.fspath(cell).strip()):
         return os.path.join(root, os.path.expanduser(path))
     return NamedBytes(_content(cell, name), f"given as the {name}")
 
 
-def _content(cell: Any, name: str) -> bytes:
-    """Pixels become a file that loses nothing, so that they take the same way as in training."""
+def _content(cell: Cell, name: str) -> bytes:
+    """A file's bytes. Pixels are saved losslessly, so that they are decoded as in training."""
     if isinstance(cell, np.ndarray | torch.Tensor):
         cell = _picture(np.asarray(cell), name)
     if isinstance(cell, Image.Image):
@@ -168,7 +168,7 @@ def _content(cell: Any, name: str) -> bytes:
 
 
 def _picture(pixels: np.ndarray, name: str) -> Image.Image:
-    """Of [H, W], [H, W, C] or [C, H, W]."""
+    """The image of an array of shape [H, W], [H, W, C] or [C, H, W]."""
     shape = pixels.shape
     if pixels.ndim == 3 and shape[0] <= 4 < shape[2]:
         pixels = pixels.transpose(1, 2, 0)

@@ -1,7 +1,6 @@
-"""Reading a column a stretch at a time, and yet as a whole table would read it."""
+"""Reading a large column one range of rows at a time, with the types that all of it would get."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +14,8 @@ from datamod.errors import ConfigError
 _AT_ONCE = 1 << 16  # rows, and the different texts that decide a column's kind
 
 
-def without_spaces(rows: Rows, cells: Any) -> Any:
-    """A split's or a sampler's column, in which "p1 " is p1 as in a table. Release 0.1 had two."""
+def without_spaces(rows: Rows, cells: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """Trims a column of texts, so that "p1 " and "p1" are one group, as they are in a table."""
     if cells.type not in (TEXT, pa.string()):
         return cells
     cells = cells.cast(TEXT)
@@ -29,7 +28,7 @@ def without_spaces(rows: Rows, cells: Any) -> Any:
 def typed_stretches(
     name: str, cells: Callable[[int, int], pa.Array], size: int, where: Callable[[int], str]
 ) -> Callable[[int, int], np.ndarray]:
-    """As `Sheet.column`, from one row to another. `cells` gives those rows as they are stored."""
+    """A function like `Sheet.column` for a range of rows. `cells` gives them as stored."""
 
     def sheet(start: int, stop: int) -> Sheet:
         return Sheet.of(pa.table({name: cells(start, stop)}), lambda row: where(start + row))

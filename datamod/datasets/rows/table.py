@@ -4,12 +4,11 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from datamod.aliases import State
+from datamod.aliases import Cell, State
 from datamod.config.schema.files.tables import TabularOptions
 from datamod.datasets.identity import buffer_checksums, whole_checksums
 from datamod.datasets.reader import ReadContext
@@ -56,7 +55,7 @@ class TableRows(HeldRows):
     def where(self, row: int) -> str:
         return self.origins.where(row)
 
-    def places(self) -> dict[str, Sequence[Any]]:
+    def places(self) -> dict[str, Sequence[Cell]]:
         return self.origins.places()
 
     def fingerprint(self) -> Iterator[bytes]:
@@ -80,7 +79,7 @@ class FrameRows(HeldRows):
         return Sheet([frame_page(self.option.path, self._keeps_json)], self.option, self.context)
 
     def fingerprint(self) -> Iterator[bytes]:
-        """Of each column with one buffer and no spare bytes, however the table was sliced."""
+        """Checksums of the columns, each copied first, so that slicing makes no difference."""
         for name in self.names.names:
             cells = self.sheet.raw(name)
             batch = pa.record_batch({name: cells.take(np.arange(len(cells)))})

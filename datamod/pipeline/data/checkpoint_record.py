@@ -58,7 +58,7 @@ class CheckpointRecord:
         content = self.saved or _new_record(self.option, reader, fitted or {})
         self._reader = reader
         self.content = {**content, "version": VERSION, "data": _identity(self.option, reader)}
-        self._trained_on: State = content.get("data", self.content["data"])
+        self._trained_on: State = (self.saved or self.content)["data"]
         self.is_training_data = self._trained_on["digest"] == self.content["data"]["digest"]
         if is_old(content):
             self.is_training_data = is_data_of_version_1(content, reader)

@@ -5,12 +5,13 @@ A list names rows by their numbers, which mean other rows once the data has chan
 """
 
 import hashlib
+import os
 import re
 from collections.abc import Collection
-from pathlib import Path
 
 import numpy as np
 
+from datamod.config.schema.base import Location
 from datamod.config.schema.files.tables import TabularOptions
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.remote.mirror import local_path
@@ -22,7 +23,7 @@ from datamod.pipeline.data.source import ReadySource, Source
 
 
 def excluded_rows(
-    given: list[int] | tuple[int, ...] | str | Path, sources: Collection[Source]
+    given: list[int] | tuple[int, ...] | Location, sources: Collection[Source]
 ) -> Indices:
     """Return the ascending rows that a list names, or the column `row` of a file.
 
@@ -47,7 +48,7 @@ def data_checksum(sources: Collection[Source]) -> str:
     return f"v1-{digest.hexdigest()[:10]}"  # the version also keeps it text in a spreadsheet
 
 
-def _checked_rows(file: str | Path, sources: Collection[Source]) -> Indices:
+def _checked_rows(file: Location, sources: Collection[Source]) -> Indices:
     columns = _read_columns(file)
     rows = columns["row"]
     if rows.dtype.kind not in "iuf" or (rows != np.round(rows)).any():
@@ -69,13 +70,13 @@ def _checked_rows(file: str | Path, sources: Collection[Source]) -> Indices:
     return rows
 
 
-def _read_columns(file: str | Path) -> dict[str, np.ndarray]:
+def _read_columns(file: Location) -> dict[str, np.ndarray]:
     """Return the file's column `row`, and `path` and `checksum` if it has them."""
     from datamod.datasets.tables.io.read import read_page  # it brings pyarrow
     from datamod.datasets.tables.io.sheet import Sheet
 
     option = TabularOptions(header=True)
-    page = read_page(local_path("dataset.exclude", file), option)
+    page = read_page(local_path("dataset.exclude", os.fspath(file)), option)
     sheet = Sheet([page], option, ReadContext(predicts=True))
     if sheet.get("row") is None:
         raise ConfigError(
@@ -94,7 +95,7 @@ def _require_in_range(rows: Indices, sources: Collection[Source]) -> None:
 
 
 def _require_same_files(
-    file: str | Path, rows: Indices, paths: np.ndarray, sources: Collection[Source]
+    file: Location, rows: Indices, paths: np.ndarray, sources: Collection[Source]
 ) -> None:
     """Raise unless each row still is the image or clip that the list names."""
     first = 0

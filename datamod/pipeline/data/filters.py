@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from datamod.config.schema.base import FilterOptions
+from datamod.aliases import Cell
+from datamod.config.schema.base import FilterOptions, Options
 from datamod.datasets.column_names import bare_number, listed
 from datamod.datasets.composed import ComposedReader
 from datamod.epoch.splits import Parts
@@ -17,25 +18,28 @@ from datamod.pipeline.data.exclusions import excluded_rows
 from datamod.pipeline.data.source import Source
 from datamod.pipeline.split import as_times
 
-Stretch = Callable[[int, int], np.ndarray]  # a value for each row from one number to another
+Stretch = Callable[[int, int], np.ndarray]  # (start, stop) -> a value for each of those rows
 _AT_ONCE = 1 << 16  # rows
 
 
 @runtime_checkable
 class ReadsStretches(Protocol):
-    """Rows that are too many to hold a whole column of."""
+    """Rows that give a column a range at a time, as they are too many to hold all of it."""
 
     def stretches(self, key: str, name: str) -> Stretch: ...
 
 
-def filtered_columns(option: Any) -> list[str]:
+def filtered_columns(option: Options) -> list[str]:
     if not isinstance(option, FilterOptions):
         return []
     return [*(option.where or ()), *(option.train_where or ())]
 
 
 def filtered(parts: Parts, source: Source, record: CheckpointRecord | None) -> Parts:
-    """No row changes sides. On other data than a checkpoint's, only dataset.where applies."""
+    """The splits without the rows that the filters leave out. No row changes its split.
+
+    On other data than a checkpoint was trained on, dataset.exclude does not apply.
+    """
     option = source.option
     if not isinstance(option, FilterOptions):
         return parts
@@ -57,7 +61,7 @@ def filtered(parts: Parts, source: Source, record: CheckpointRecord | None) -> P
 
 
 def excuse_gaps(source: Source, columns: Iterable[str | int]) -> None:
-    """A split or a sampler needs no value in its column for rows that dataset.where leaves out."""
+    """Allows missing values in these columns, in the rows that dataset.where leaves out."""
     where = source.option.where if isinstance(source.option, FilterOptions) else None
     for name in {*columns}.intersection(() if source.is_stream else where or ()):
         is_gap = _condition(source, "dataset.where", str(name), None)
@@ -68,13 +72,13 @@ def excuse_gaps(source: Source, columns: Iterable[str | int]) -> None:
 
 
 def matching(parts: Parts, source: Source) -> Parts:
-    """The rows that dataset.where keeps, of any data."""
+    """The rows that dataset.where keeps, without the check that its values occur."""
     conditions = source.option.where if isinstance(source.option, FilterOptions) else None
     return _matching(parts, source, "dataset.where", conditions, is_own=False)
 
 
 def is_own_data(record: CheckpointRecord | None) -> bool:
-    """False for other data than a checkpoint was trained on."""
+    """Whether this is the data that the run trains on, or that its checkpoint was trained on."""
     return record is None or record.saved is None or record.is_training_data
 
 
@@ -90,7 +94,7 @@ def without(parts: Parts, rows: Indices) -> Parts:
 
 
 def _matching(
-    parts: Parts, source: Source, key: str, conditions: Mapping[str, Any] | None, is_own: bool
+    parts: Parts, source: Source, key: str, conditions: Mapping[str, object] | None, is_own: bool
 ) -> Parts:
     for name, condition in (conditions or {}).items():
         test = _condition(source, key, name, condition)
@@ -100,7 +104,7 @@ def _matching(
     return parts
 
 
-def _condition(source: Source, key: str, name: str, condition: Any) -> "_Condition":
+def _condition(source: Source, key: str, name: str, condition: object) -> "_Condition":
     # The name "label" also stands for the label's column, whatever that is called.
     is_label = name == "label" and name not in source.reader.column_names
     if isinstance(source.store, ReadsStretches) and not is_label:
@@ -110,7 +114,7 @@ def _condition(source: Source, key: str, name: str, condition: Any) -> "_Conditi
 
 
 def _require_faults_left_out(source: Source, excluded: Indices) -> None:
-    """A row that its reader cannot use is a fault only if it would be in a split."""
+    """Raises for a row that the reader cannot use, unless a filter leaves it out."""
     if not isinstance(reader := source.reader, ComposedReader):
         return
     for unusable in reader.faulty:
@@ -142,9 +146,9 @@ def _kept(parts: Parts, keeps: Stretch, wish: str) -> Parts:
 
 
 class _Condition:
-    """Says which rows have a value or one of a list, or meet `min`, `max` and `not`."""
+    """One column's condition. Called with a range of rows, it says which of them meet it."""
 
-    def __init__(self, key: str, condition: Any, stretch: Stretch) -> None:
+    def __init__(self, key: str, condition: object, stretch: Stretch) -> None:
         self._key, self._stretch = key, stretch
         self._tests = dict(condition) if isinstance(condition, Mapping) else {"is": condition}
 
@@ -162,7 +166,7 @@ class _Condition:
         return holds
 
     def require_known_values(self, size: int) -> None:
-        """A value that no row has is mostly misspelt, and would keep or lose the wrong rows."""
+        """Refuses a value that no row has, as it is most likely misspelt."""
         named = [*listed(self._tests.get("is")), *listed(self._tests.get("not"))]
         unseen = [value for value in named if value is not None]
         for span in _spans(size):
@@ -174,21 +178,21 @@ class _Condition:
             hint = suggest(unseen[0], sorted({*map(str, column.tolist())}))
             raise ConfigError(f"{self._key} names {show(unseen[0])}, which no row has.\n{hint}")
 
-    def _equals(self, column: np.ndarray, value: Any) -> np.ndarray:
-        """None stands for a gap."""
+    def _equals(self, column: np.ndarray, value: Cell) -> np.ndarray:
+        """Which cells equal the value. None matches the missing ones."""
         if value is None:
-            return (column != column) | (column == None)  # type: ignore[no-any-return]  # noqa: E711
+            return (column != column) | (column == None)  # noqa: E711
         if column.dtype.kind not in "OUS":
             values, wanted = self._ordered(column, value)
-            return values == wanted  # type: ignore[no-any-return]
+            return values == wanted
         if isinstance(value, str):
-            return column == value  # type: ignore[no-any-return]
+            return column == value
         # YAML has made a number or a truth of what the file has as text, such as 007 or True.
         spelled = bare_number(str(value).lower())
         words = {word for word in set(column.tolist()) if bare_number(str(word).lower()) == spelled}
         return np.fromiter(map(words.__contains__, column.tolist()), bool, len(column))
 
-    def _ordered(self, column: np.ndarray, value: Any) -> tuple[np.ndarray, Any]:
+    def _ordered(self, column: np.ndarray, value: Cell) -> tuple[np.ndarray, Cell]:
         """The column as numbers or times, and the value as one of those."""
         if column.dtype.kind in "OUS":
             raise ConfigError(
@@ -206,8 +210,8 @@ class _Condition:
         raise ConfigError(f"{self._key} cannot be compared with {show(value)}.\nGive {kind}.")
 
 
-def _as_number(text: str) -> Any:
-    """What a cell with this text, such as yes, would be among numbers or truths; or None."""
+def _as_number(text: str) -> float | None:
+    """The number or boolean that a cell with this text, such as "yes", would be; or None."""
     import pyarrow as pa
 
     from datamod.datasets.tables.io.sheet import Sheet

@@ -2,10 +2,12 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import pyarrow.parquet as pq
 
+from datamod.config.schema.files.arrays import HuggingFaceOptions
 from datamod.datasets.column_names import PART_NAMES, is_hub_name, part_named, rows_by_part
 from datamod.datasets.images.listing import some
 from datamod.datasets.stored_paths import stored_path
@@ -16,12 +18,13 @@ from datamod.indices import spread
 from datamod.sources.mapped import WatchedFile
 
 if TYPE_CHECKING:
-    from datamod.config.schema.files.arrays import HuggingFaceOptions
+    from datasets import Dataset, Features
 
 _WATCHED = 8
 
 
-def load_splits(library: Any, option: "HuggingFaceOptions") -> dict[str, Any]:
+def load_splits(library: ModuleType, option: HuggingFaceOptions) -> dict[str, "Dataset"]:
+    """The dataset's splits that have rows, by name. `library` is the module `datasets`."""
     path = stored_path(option.path or "")
     is_name = is_hub_name(option.path) and not path.exists()
     is_saved = any((path / name).is_file() for name in ("state.json", "dataset_dict.json"))
@@ -61,7 +64,7 @@ def load_splits(library: Any, option: "HuggingFaceOptions") -> dict[str, Any]:
 
 
 def _refuse_job_folder(folder: Path) -> None:
-    """load_dataset takes every file that it finds."""
+    """Refuses a folder with unfinished or deleted files, which load_dataset would read too."""
     if needless := [file for file in left_out_tables(folder) if file.suffix == ".parquet"]:
         raise ConfigError(
             f"{folder} has files that are private, unfinished or deleted, such as {needless[0]}.\n"
@@ -69,8 +72,8 @@ def _refuse_job_folder(folder: Path) -> None:
         )
 
 
-def _refuse_misread_files(library: Any, folder: Path, files: dict[str, list[str]]) -> None:
-    """load_dataset passes over folders such as split=test, and takes the first file's classes."""
+def _refuse_misread_files(library: ModuleType, folder: Path, files: dict[str, list[str]]) -> None:
+    """Refuses files whose split=test folder, or whose own classes, load_dataset ignores."""
     way_out = "Use dataset=shards, which obeys what each file says."
     features = {}
     for split, file in ((split, Path(file)) for split, own in files.items() for file in own):
@@ -84,13 +87,15 @@ def _refuse_misread_files(library: Any, folder: Path, files: dict[str, list[str]
         _require_same_classes(features, "files", way_out)
 
 
-def watched_shards(rows: Any) -> list[WatchedFile]:
-    """A few are enough, as saving a dataset again writes all of its files, the first one first."""
+def watched_shards(rows: "Dataset") -> list[WatchedFile]:
+    """A few of the dataset's files, to notice if it is saved anew, which rewrites them all."""
     paths = [shard["filename"] for shard in rows.cache_files]
     return [WatchedFile(paths[place]) for place in spread(len(paths), _WATCHED)]
 
 
-def join_splits(library: Any, splits: dict[str, Any], notes: list[str]) -> tuple[Any, Parts | None]:
+def join_splits(
+    library: ModuleType, splits: dict[str, "Dataset"], notes: list[str]
+) -> tuple["Dataset", Parts | None]:
     """Train, val and test end to end, still memory-mapped; and each one's rows."""
     if len(splits) == 1:
         return next(iter(splits.values())).with_format(None), None
@@ -117,8 +122,8 @@ def join_splits(library: Any, splits: dict[str, Any], notes: list[str]) -> tuple
     return rows, rows_by_part(list(chosen), [len(splits[name]) for name in chosen.values()])
 
 
-def _require_same_classes(features: dict[str, Any], what: str, way_out: str) -> None:
-    """cast() would keep the numbers, and so give rows another class."""
+def _require_same_classes(features: dict[str, "Features"], what: str, way_out: str) -> None:
+    """Refuses columns whose classes differ, as joining them would keep only the numbers."""
     (first, expected), *others = features.items()
     for split, own in others:
         for column in (name for name in expected if name in own):

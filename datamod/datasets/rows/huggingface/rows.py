@@ -1,4 +1,4 @@
-"""A Hugging Face Dataset or DatasetDict, by name or from disk."""
+"""The `Rows` of a Hugging Face Dataset or DatasetDict, loaded by name or from disk."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -30,12 +30,12 @@ from datamod.datasets.rows.held import HeldRows
 from datamod.datasets.rows.huggingface.loading import join_splits, load_splits, watched_shards
 from datamod.datasets.rows.huggingface.on_disk import (
     FileCells,
-    MappedColumn,
+    MappedTable,
     OnDisk,
     SamplesInBatches,
 )
 from datamod.datasets.rows.stretches import typed_stretches, without_spaces
-from datamod.datasets.samples import SampleColumn, Samples
+from datamod.datasets.samples import MapDataset, SampleColumn, Samples
 from datamod.datasets.tables.infer.arrow_types import without_extension
 from datamod.datasets.tables.io.sheet import Sheet, class_field
 from datamod.epoch.splits import Parts
@@ -47,7 +47,7 @@ _BLOCK_BYTES = 1 << 24
 
 
 class HuggingFaceRows(HeldRows):
-    """Train, val and test end to end. Small ones are held, and others are read batch by batch."""
+    """Train, val and test end to end. A small dataset is held, and a large one read by batch."""
 
     def __init__(
         self, option: HuggingFaceOptions, context: ReadContext, saved: State | None
@@ -58,7 +58,7 @@ class HuggingFaceRows(HeldRows):
         self.features, self._is_corrected = dataset.features, False
         self.worker_safe = True  # it reads the Arrow files itself, past any code of the dataset's
         self.guessed: State = {}  # the preset's input and label, for a checkpoint
-        self._mapped = MappedColumn(dataset, watched_shards(dataset))
+        self._mapped = MappedTable(dataset, watched_shards(dataset))
         used = [*listed(option.label), *listed(option.drop), *context.reserved]
         if not context.predicts and not any(is_part_column(str(name)) for name in used):
             self._find_parts()
@@ -85,9 +85,9 @@ class HuggingFaceRows(HeldRows):
         return self._sheet_of(self._mapped.table, self.where, self._parts)
 
     def from_sheet(
-        self, settings: Any, read: Callable[[Sheet], Entry], columns: Sequence[str] = ()
+        self, settings: object, read: Callable[[Sheet], Entry], columns: Sequence[str] = ()
     ) -> Entry:
-        """With arrays of its own, which outlast any change of the files."""
+        """As in the base class, but it copies the arrays, so they outlast a change of the files."""
 
         def copied(sheet: Sheet) -> Entry:
             entry = read(sheet)
@@ -114,7 +114,7 @@ class HuggingFaceRows(HeldRows):
     def packed(
         self, field: Any, state: State, spec: FieldSpec, parts: Parts, option: PackingOptions
     ) -> DatasetReader:
-        """Of conversations with files in their cells, only the tokens are held."""
+        """As in the base class. Of conversations with images, only the tokens are held."""
         if self._holds(field):
             return super().packed(field, state, spec, parts, option)
         names = ("input_ids", "labels")
@@ -129,7 +129,7 @@ class HuggingFaceRows(HeldRows):
         return self.is_held and not self._has_files(parser)
 
     def _has_files(self, parser: Parser) -> bool:
-        """Whether it makes tokens of cells that hold images."""
+        """Whether the parser makes tokens of cells that hold images."""
         kinds = (str(self.arrow(name).type) for name in parser.columns)
         return isinstance(parser, HasTokens) and any("binary" in kind for kind in kinds)
 
@@ -138,7 +138,7 @@ class HuggingFaceRows(HeldRows):
         kind = self.arrow(name).type
         return is_list(kind) and bool(pa.types.is_integer(kind.value_type))
 
-    def dataset(self, columns: Mapping[str, SampleColumn]) -> Any:
+    def dataset(self, columns: Mapping[str, SampleColumn]) -> MapDataset:
         is_on_disk = any(isinstance(column, OnDisk) for column in columns.values())
         return SamplesInBatches(columns) if is_on_disk else super().dataset(columns)
 
@@ -224,7 +224,7 @@ class HuggingFaceRows(HeldRows):
         return parser.parse(self._sheet_of(cells, lambda place: self.where(rows[place])))
 
     def _find_parts(self) -> None:
-        """From a column such as split."""
+        """Takes the parts from a column such as split, if there is one."""
         for name in filter(is_part_column, self.features):
             if self.arrow(name).type not in (pa.string(), pa.large_string()):
                 continue
@@ -238,6 +238,6 @@ class HuggingFaceRows(HeldRows):
                     )
 
 
-def _class_names(feature: Any) -> list[str] | None:
-    """Of a ClassLabel, or of a list of them."""
+def _class_names(feature: object) -> list[str] | None:
+    """The names of a ClassLabel, or of a list of them. None for other features."""
     return getattr(getattr(feature, "feature", feature), "names", None)
