@@ -57,7 +57,27 @@ class Report:
         return [Finding(**each) for each in self._facts["remarks"]]
 
     def to_dict(self) -> dict[str, Any]:
-        """Returns the report as JSON values, without the example samples."""
+        """Returns the report as JSON values, without the example samples.
+
+        Beside `version`, `findings` and `remarks`, it has these keys. A skipped part is None.
+
+        - `incomplete`: `what` was partial or skipped, and `why`.
+        - `settings`, `path`, `classes`: each group's option, `dataset.path`, and the class names
+          that all class counts follow.
+        - `splits`: rows and class counts.
+        - `overlap`: for each pair of splits, how many rows of the second share a row, group, time
+          or sample with the first, or are near copies.
+        - `sampling`: the draws, distinct rows, repeats and class counts of epoch 0 on all ranks,
+          or on one if the sampler shards itself.
+        - `batches`: the first batches' fields, dtypes, shapes, value ranges and padding.
+        - `tokens`: each split's real and trained tokens, with any `truncation` and `packing`.
+        - `fetching`: for shards, each split's `traffic`, and the `mixing` of the classes.
+        - `ranks`: each rank's steps, and the rows that are dropped or repeated.
+        - `columns`: missing values, the share of unseen ones, and what was fitted.
+        - `engine`: how the loader reads and why, its speed, and overrides that would raise that.
+        - `checks`: `validation_repeats`, `epochs_differ` and `resume_is_exact`, each as "passed",
+          "failed" or "skipped".
+        """
         return copy.deepcopy(self._facts)
 
     def to_html(self) -> str:

@@ -61,7 +61,10 @@ def resize_batch(images: torch.Tensor, size: Size) -> torch.Tensor:
 
 
 def resize_boxes(images: torch.Tensor, boxes: torch.Tensor, size: Size) -> torch.Tensor:
-    """Cropping and resizing are linear, so each image has a matrix for either direction."""
+    """Cropping and resizing are linear, so each image has a matrix for either direction.
+
+    Unlike in interpolation, one NaN therefore spreads over its whole channel.
+    """
     exact = _widened(images)
     top, left, height, width = boxes.T.to(exact.dtype)[..., None, None]
     down = _weights(top, height, images.shape[2], size[0])
