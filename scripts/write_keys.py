@@ -11,8 +11,8 @@ from pathlib import Path
 from datamod.config import registry
 from datamod.config.descriptions import as_override, class_description, key_descriptions
 from datamod.config.fields import KINDS
-from datamod.config.parse import keys_of
 from datamod.config.schema import base, collate, datasets, run, samplers
+from datamod.config.schema.base import keys_of
 from datamod.config.schema.files import images, packing, tables
 
 Homes = dict[tuple[type, str], str]  # a heading for each class and key that it describes
@@ -77,7 +77,7 @@ OPTIONS = {
 
 def find_homes() -> Homes:
     """Where each description is printed."""
-    homes = {}
+    homes: Homes = {}
     for sections in SHARED.values():
         for heading, shared in sections.items():
             homes |= {(shared, key): heading for key in own_keys(shared)}

@@ -10,7 +10,8 @@ from omegaconf import OmegaConf
 from datamod.cli.saved_runs import SavedRun, read_yaml
 from datamod.config import registry
 from datamod.config.hydra.compose import Composer
-from datamod.config.parse import defaults_of, infer_option, keys_of
+from datamod.config.parse import defaults_of, infer_option
+from datamod.config.schema.base import keys_of
 from datamod.errors import Faults
 
 

@@ -4,7 +4,6 @@ An option is described by its class's docstring, and a key by the string on the 
 """
 
 import ast
-import dataclasses
 import functools
 import inspect
 import json
@@ -12,12 +11,14 @@ import textwrap
 from itertools import pairwise
 from typing import NamedTuple
 
-from datamod.config.schema.base import Options
+from datamod.config.schema.base import Options, keys_of
 
 
 class Description(NamedTuple):
+    """What a key means."""
+
     text: str
-    owner: type[Options]  # the class in which it is written
+    owner: type  # the class in which it is written
 
 
 def class_description(options: type[Options]) -> str:
@@ -28,15 +29,16 @@ def class_description(options: type[Options]) -> str:
 
 def key_descriptions(options: type[Options]) -> dict[str, Description]:
     """Each key's description, from the class, its bases or its `described_in`, if there is one."""
-    keys = [field.name for field in dataclasses.fields(options)]  # type: ignore[arg-type]
-    owners = [base for each in (options, *options.described_in) for base in each.__mro__]
+    owners: list[type] = [
+        base for each in (options, *options.described_in) for base in each.__mro__
+    ]
     found = {
         key: Description(text, owner)
         for owner in reversed(owners)  # so that the first one wins
-        if dataclasses.is_dataclass(owner) and issubclass(owner, Options)
+        if "__dataclass_fields__" in vars(owner)
         for key, text in _attribute_docstrings(owner).items()
     }
-    return {key: found[key] for key in keys if key in found}
+    return {key: found[key] for key in keys_of(options) if key in found}
 
 
 def as_override(key: str, value: object) -> str:

@@ -1,4 +1,4 @@
-"""dataset.fields: the kinds of field, and reading a declaration."""
+"""The kinds in `dataset.fields`, and reading and checking a declaration, for readers and rules."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from datamod.config.parse import fill, given_keys
-from datamod.config.schema.base import ComposedOptions, FieldOptions
+from datamod.config.schema.base import ComposedOptions, FieldName, FieldOptions, Options
 from datamod.config.schema.files import arrays, audio, chat, images, scenes, tables, texts
 from datamod.errors import Faults, conflict, show, suggest
 
@@ -43,7 +43,7 @@ _CLASSES = {
 
 
 def field_class(options: FieldOptions) -> Any:
-    """It is imported only now, so that checking a config stays quick."""
+    """The `Field` class for these keys. It is imported only now, so that checks stay quick."""
     if getattr(options, "processor", None) is not None:
         return resolve_name("datamod.datasets.fields.chat.images.field:ImageChatField")
     has_tags = getattr(options, "tags", None) is not None
@@ -51,8 +51,8 @@ def field_class(options: FieldOptions) -> Any:
     return resolve_name(f"datamod.datasets.fields.{name}")
 
 
-def declared_fields(given: Mapping[str, Any] | None) -> Declaration:
-    """Each entry is a kind, or a mapping of `kind` and that kind's keys."""
+def declared_fields(given: Mapping[str, object] | None) -> Declaration:
+    """Each field's options. An entry is a kind, or a mapping of `kind` and that kind's keys."""
     faults, declared = Faults(), {}
     for name, entry in (given or {}).items():
         key = f"dataset.fields.{name}"
@@ -69,8 +69,8 @@ def declared_fields(given: Mapping[str, Any] | None) -> Declaration:
     return declared
 
 
-def label_columns(declared: Declaration) -> list[Any]:
-    """As the user has named them."""
+def label_columns(declared: Declaration) -> list[FieldName]:
+    """The columns that the label fields read, as the user has named them."""
     labels = (keys.wanted(name) for name, keys in declared.items() if keys.kind == "label")
     return [column for columns in labels for column in columns]
 
@@ -79,10 +79,10 @@ def as_keys(options: FieldOptions) -> dict[str, Any]:
     """What a user would write for this field, as JSON values."""
     unset = asdict(type(options)())
     keys = {key: value for key, value in asdict(options).items() if value != unset[key]}
-    return {"kind": options.kind} | json.loads(json.dumps(keys, default=os.fspath))  # type: ignore[no-any-return]
+    return {"kind": options.kind} | json.loads(json.dumps(keys, default=os.fspath))
 
 
-def field_faults(option: Any) -> Faults:
+def field_faults(option: Options) -> Faults:
     """What is wrong with dataset.fields, or with the dataset's keys beside it."""
     faults = Faults()
     if not isinstance(option, ComposedOptions) or option.fields is None:
@@ -103,8 +103,8 @@ def field_faults(option: Any) -> Faults:
     return faults
 
 
-def _idle_keys(name: str, keys: Mapping[str, Any]) -> Iterator[str]:
-    """Only in what a user has written, as a checkpoint's fields may have them."""
+def _idle_keys(name: str, keys: Mapping[str, object]) -> Iterator[str]:
+    """The faults of keys that have no effect. A checkpoint's fields are not checked for these."""
     key = f"dataset.fields.{name}"
     if keys.get("stretch") and keys.get("size") == "own":
         yield f"{key}.stretch has no effect with size=own.\nRemove one of them."

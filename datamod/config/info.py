@@ -1,10 +1,10 @@
-"""What a model needs to know about the data."""
+"""What a model needs to know about the data: the `info` of a DataModule or a DataPipeline."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
+from datamod.aliases import Cell
 from datamod.errors import ConfigError
 
 Shape = tuple[int | None, ...]
@@ -12,11 +12,21 @@ Shape = tuple[int | None, ...]
 
 @dataclass
 class FieldInfo:
-    """One field of a dataset of files."""
+    """One field of a dataset of files.
 
-    kind: str  # such as "image", "tokens", "table" or "label"
-    role: str  # "input", "target" or "other"
-    shape: Shape | None  # of one training sample; None if it has parts, as a table's features do
+    Attributes:
+        kind: Such as "image", "tokens", "table" or "label".
+        role: "input", "target" or "other".
+        shape: Of one training sample; None if it has parts, as a table's features do.
+        vocab_size: The number of token ids.
+        pad_id: What the field is padded with.
+        categories: The number of codes in each categorical column.
+        num_classes: The number of a label's classes.
+    """
+
+    kind: str
+    role: str
+    shape: Shape | None
     vocab_size: int | None = None
     pad_id: int | None = None
     categories: tuple[int, ...] = ()
@@ -25,37 +35,58 @@ class FieldInfo:
 
 @dataclass
 class Info:
-    """Fields go by their keys, or in a tuple by their positions: "0", "1", ..."""
+    """What a model needs to know about the data.
 
-    sizes: dict[str, int | None]  # rows in train, val and test; None for a stream of unknown length
-    shapes: dict[str, Shape]  # of one training sample; None for an axis that varies
+    Fields go by their keys, or in a tuple by their positions: "0", "1" and so on. From `kind` on,
+    the attributes are known only for the datasets that datamod reads.
+
+    Attributes:
+        sizes: The rows in train, val and test; None for a stream of unknown length.
+        shapes: Each field's shape in one training sample, with None for an axis that varies.
+        input: The field that the model gets.
+        label: The field that it learns.
+        classes: The classes' names, or else their labels; None for quantities.
+        labels: What each class is in the samples.
+        kind: Such as "image", "segmentation", "audio", "text" or "table".
+        categories: The number of codes in each categorical column.
+        vocab_size: The number of token ids in the first input.
+        pad_id: What its texts are padded with.
+        ignore_index: What a mask holds where a pixel has no class.
+        multilabel: Whether the label has a 0 or 1 for each of `classes`.
+        targets: The names of the label's quantities, if it has several.
+        fields: Each field by its name, for a model with several inputs.
+    """
+
+    sizes: dict[str, int | None]
+    shapes: dict[str, Shape]
     input: str | None
     label: str | None
-    classes: list[Any] | None  # their names, or else their labels
-    labels: list[Any] | None  # what each class is in the samples
-    # The rest is known for built-in datasets only.
-    kind: str | None = None  # such as "image", "segmentation", "audio", "text" or "table"
-    categories: tuple[int, ...] = ()  # the number of codes in each categorical column
+    classes: list[Cell] | None
+    labels: list[Cell] | None
+    kind: str | None = None
+    categories: tuple[int, ...] = ()
     vocab_size: int | None = None
-    pad_id: int | None = None  # what texts are padded with
+    pad_id: int | None = None
     version: int = field(default=1, repr=False)  # checkpoints may hold it, under this module's name
-    ignore_index: int | None = None  # what a mask holds where a pixel has no class
-    multilabel: bool = False  # the label has a 0 or 1 for each of `classes`
-    targets: list[str] | None = None  # the names of the label's quantities, if it has several
-    # Each field by its name, where `input`, `kind` and `vocab_size` describe only the first input.
+    ignore_index: int | None = None
+    multilabel: bool = False
+    targets: list[str] | None = None
     fields: dict[str, FieldInfo] | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        for name, each in (self.fields or {}).items():
+        fields = self.fields or {}
+        for name, each in fields.items():
             if isinstance(each, dict):  # as `asdict` has left it in a checkpoint
-                self.fields[name] = FieldInfo(**each)  # type: ignore[index]
+                fields[name] = FieldInfo(**each)
 
     @property
     def num_classes(self) -> int | None:
+        """The number of classes; None for quantities."""
         return None if self.classes is None else len(self.classes)
 
     @property
     def input_shape(self) -> Shape | None:
+        """The shape of one sample's input."""
         return self.shapes.get(self.input) if self.input is not None else None
 
     @property
@@ -64,6 +95,7 @@ class Info:
         return {"chosen_labels", "rejected_labels"} <= self.shapes.keys()
 
     def refuse_pairs(self, learner: str) -> None:
+        """Raises a ConfigError if the samples are pairs, which `learner` cannot train on."""
         if self.has_pairs:
             raise ConfigError(
                 f"The samples are preference pairs, and {learner} does not compare answers.\n"

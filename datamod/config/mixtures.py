@@ -5,20 +5,23 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from datamod.config.parse import Settings, given_keys, keys_of, read_option, with_time_column
+from datamod.config.parse import Settings, given_keys, read_option, with_time_column
+from datamod.config.schema.base import Options, keys_of
+from datamod.config.schema.samplers import MixtureOptions, Shares
 from datamod.errors import ConfigError, Faults, StateError, conflict, show, suggest
 
-_NOT_SHARED = ("name", "parts", "fitted", "exclude")
+_NOT_SHARED = ("name", "parts", "fitted", "exclude")  # a mixture's keys that no part inherits
 _IN_PART = "In dataset.parts."
 
 
 def in_part(name: str, message: str) -> str:
-    """A part's own messages speak of `dataset` and `split`, as if it were alone."""
+    """The message with the part's name, as it speaks of `dataset` and `split` as if alone."""
     return message if message.startswith(_IN_PART) else f"{_IN_PART}{name}: {message}"
 
 
 @contextmanager
 def naming_the_part(name: str) -> Iterator[None]:
+    """Adds the part's name to the errors that are raised within it."""
     try:
         yield
     except (ConfigError, StateError) as error:
@@ -34,8 +37,9 @@ def drawing_sampler(settings: Settings) -> tuple[str, Any]:
 def read_parts(
     settings: Settings, faults: Faults, check: Callable[[Settings, Faults], None]
 ) -> dict[str, Settings]:
-    """Each part as a run of its own would have it. `check` finds the faults in such settings."""
-    option, parts, taken = settings.dataset, {}, set()
+    """Each part's settings, as a run of its own would have them. `check` adds their faults."""
+    option, parts = settings.dataset, {}
+    taken: set[str] = set()  # the mixture's keys that some part takes
     shared = {k: v for k, v in given_keys(option).items() if k not in _NOT_SHARED and v is not None}
     for name, given in (option.parts or {}).items():
         found = Faults()
@@ -59,7 +63,10 @@ def read_parts(
     return parts
 
 
-def _read_part(settings: Settings, given: Any, shared: dict[str, Any], faults: Faults) -> Settings:
+def _read_part(
+    settings: Settings, given: object, shared: dict[str, object], faults: Faults
+) -> Settings:
+    """One part's settings: its own keys, the mixture's `shared` ones, and the run's groups."""
     own: dict[str, Any] = {}
     if isinstance(given, Mapping) and "_target_" not in given:
         given = dict(given)
@@ -78,7 +85,7 @@ def _read_part(settings: Settings, given: Any, shared: dict[str, Any], faults: F
     return replace(settings, dataset=dataset, **groups | own)
 
 
-def _left_open(option: Any, given: Any) -> set[str]:
+def _left_open(option: Options, given: object) -> set[str]:
     """The keys that the part takes from the mixture."""
     typed = given if isinstance(given, Mapping) and "_target_" not in given else ()
     return set(keys_of(type(option))) - set(typed)
@@ -104,8 +111,8 @@ def _part_conflicts(settings: Settings, parts: dict[str, Settings]) -> Iterator[
             )
 
 
-def sampler_conflicts(settings: Settings, key: str, option: Any) -> Iterator[str]:
-    """Of sampler=mixture, which also serves a ConcatDataset."""
+def sampler_conflicts(settings: Settings, key: str, option: MixtureOptions) -> Iterator[str]:
+    """The faults of sampler=mixture at `key`, on a mixture or on a ConcatDataset."""
     if settings.dataset.name != "mixture":
         yield from _without_parts(settings, key, option)
         return
@@ -126,7 +133,8 @@ def sampler_conflicts(settings: Settings, key: str, option: Any) -> Iterator[str
         )
 
 
-def _without_parts(settings: Settings, key: str, option: Any) -> Iterator[str]:
+def _without_parts(settings: Settings, key: str, option: MixtureOptions) -> Iterator[str]:
+    """The faults of sampler=mixture where the dataset is no mixture."""
     if settings.reads_files:
         yield conflict(
             f"{key}=mixture mixes several datasets, but dataset={settings.dataset.name} is one",
@@ -141,7 +149,7 @@ def _without_parts(settings: Settings, key: str, option: Any) -> Iterator[str]:
         )
 
 
-def _share_faults(key: str, shares: Any, names: list[str]) -> Iterator[str]:
+def _share_faults(key: str, shares: Shares, names: list[str]) -> Iterator[str]:
     if isinstance(shares, Mapping):
         given = list(map(str, shares))
         for name in (name for name in given if name not in names):

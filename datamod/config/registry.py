@@ -40,9 +40,11 @@ log = logging.getLogger("datamod")
 
 
 class Registration(NamedTuple):
+    """One option of a group."""
+
     options: type[Options]
-    builder: str | Callable[..., Any] = ""  # "module:name", which is imported when it is needed
-    preset: Mapping[str, Any] = {}  # defaults that differ from those of `options`
+    builder: str | Callable[..., object] = ""  # "module:name", which is imported when it is needed
+    preset: Mapping[str, object] = {}  # defaults that differ from those of `options`
     description: str = ""  # if it is not the docstring of `options`
 
 
@@ -195,7 +197,7 @@ _added: dict[str, dict[str, Registration]] = {group: {} for group in GROUPS}
 
 
 def register(
-    group: str, name: str, options: type[Options], builder: str | Callable[..., Any]
+    group: str, name: str, options: type[Options], builder: str | Callable[..., object]
 ) -> None:
     """Add the option `group=name`, for config and for Python. It needs no YAML file.
 
@@ -225,6 +227,7 @@ def register(
 
 
 def built_in_options(group: str) -> dict[str, type[Options]]:
+    """The group's own options by name, the default first."""
     return {name: each.options for name, each in _BUILT_IN[group].items()}
 
 
@@ -233,7 +236,8 @@ def options_of(group: str) -> dict[str, type[Options]]:
     return {name: each.options for name, each in _registrations(group).items()}
 
 
-def preset_of(group: str, name: str) -> dict[str, Any]:
+def preset_of(group: str, name: str) -> dict[str, object]:
+    """The option's defaults that differ from those of its class."""
     return dict(_registrations(group)[name].preset)
 
 
@@ -244,6 +248,7 @@ def description_of(group: str, name: str) -> str:
 
 
 def builder_of(group: str, name: str) -> Any:
+    """The function or class that builds the option, imported if it was given by its path."""
     builder = _registrations(group)[name].builder
     if callable(builder):
         return builder
@@ -263,6 +268,7 @@ def _registrations(group: str) -> dict[str, Registration]:
 
 @functools.cache
 def _load_installed() -> None:
+    """Imports the packages that add options through the entry points "datamod.options"."""
     for entry in entry_points(group=ENTRY_POINTS):
         try:
             if callable(loaded := entry.load()):
@@ -271,7 +277,7 @@ def _load_installed() -> None:
             log.warning("The options of %s are left out, as it raised %r.", entry.value, error)
 
 
-def _check_options(choice: str, options: Any, base: type[Options]) -> None:
+def _check_options(choice: str, options: type[Options], base: type[Options]) -> None:
     is_subclass = isinstance(options, type) and issubclass(options, base)
     if not is_subclass or "__dataclass_fields__" not in vars(options):
         raise ConfigError(

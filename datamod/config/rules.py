@@ -1,7 +1,9 @@
-"""The checks that need no data. All faults are reported together."""
+"""The checks of a config that need no data, for the pipeline and the commands.
+
+All faults are gathered, and raised together.
+"""
 
 import difflib
-import inspect
 import typing
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,22 +16,40 @@ from datamod.config.parse import (
     given_keys,
     read_option,
     read_settings,
-    types_of,
-    wrong_value,
 )
-from datamod.config.schema.run import CosineOptions, ModelOptions, RootOptions
-from datamod.config.targets import is_spec, locate, targets_in
+from datamod.config.schema.base import Options, types_of
+from datamod.config.schema.run import (
+    CosineOptions,
+    LossOptions,
+    ModelOptions,
+    OptimizerOptions,
+    RootOptions,
+    SchedulerOptions,
+)
+from datamod.config.schema.samplers import MixtureOptions
+from datamod.config.targets import argument_faults, is_spec, locate, targets_in
 from datamod.config.urls import require_no_secrets
-from datamod.config.value_types import Callback, fits
-from datamod.errors import Faults, conflict, show, suggest
+from datamod.config.value_types import Callback
+from datamod.errors import Faults, conflict, show
+
+# These groups have no key `name`, so each is checked as its first option.
+_TRAINING_GROUPS: dict[str, type[LossOptions | OptimizerOptions | SchedulerOptions]] = {
+    "loss": LossOptions,
+    "optimizer": OptimizerOptions,
+    "scheduler": SchedulerOptions,
+}
 
 
 def check_data_config(
-    config: Mapping[str, Any],
+    config: Mapping[str, object],
     faults: Faults | None = None,
-    dataset_keys: Mapping[str, Any] | None = None,
+    dataset_keys: Mapping[str, object] | None = None,
 ) -> Settings:
-    """Root keys that are not ours are passed over."""
+    """The settings of the data groups, or else a ConfigError with all their faults.
+
+    Root keys that are not ours are passed over. `faults` are those found so far, and
+    `dataset_keys` replace keys of the dataset.
+    """
     faults = Faults() if faults is None else faults
     settings = read_settings(config, faults)
     if dataset_keys:
@@ -42,8 +62,8 @@ def check_data_config(
     return settings
 
 
-def misspelt_groups(config: Mapping[str, Any]) -> Faults:
-    """Other root keys may be the user's own, so only near misses of ours are faults."""
+def misspelt_groups(config: Mapping[str, object]) -> Faults:
+    """The faults of root keys that are near misses of our groups. Others may be the user's own."""
     faults, unknown = Faults(), [key for key in config if key not in registry.GROUPS]
     near = [
         k for k in unknown if difflib.get_close_matches(str(k), registry.DATA_GROUPS, cutoff=0.9)
@@ -53,7 +73,7 @@ def misspelt_groups(config: Mapping[str, Any]) -> Faults:
 
 
 def check_run_config(
-    config: Mapping[str, Any], faults: Faults | None = None, imports: bool = True
+    config: Mapping[str, object], faults: Faults | None = None, imports: bool = True
 ) -> None:
     """Check a whole config of train.py, in which every key must be known.
 
@@ -66,39 +86,40 @@ def check_run_config(
     if model._target_ != ModelOptions._target_ or model.extras:
         with faults.collect():
             target = locate("model._target_", model._target_)
-            faults.extend(_argument_faults("model", target, model.extras))
-    for group in ("loss", "optimizer", "scheduler"):
+            faults.extend(argument_faults("model", target, model.extras))
+    for group, usual in _TRAINING_GROUPS.items():
         keys = config.get(group) or {}
         if not isinstance(keys, Mapping):
             faults.append(f"{group}={show(keys)} is a value.\nChoose it in the defaults list.")
             continue
         is_cosine = keys.get("_target_") == CosineOptions._target_
-        kind = CosineOptions if is_cosine else next(iter(registry.options_of(group).values()))
-        option = fill(kind, group, keys, faults)
+        option = fill(CosineOptions if is_cosine else usual, group, keys, faults)
         faults.extend(option.faults(group))
         is_usual = option._target_ == type(option)._target_ and not option.extras
         if imports and option._target_ and not is_usual:
             with faults.collect():
                 target = locate(f"{group}._target_", option._target_)
-                faults.extend(_argument_faults(group, target, option.extras))
+                faults.extend(argument_faults(group, target, option.extras))
     faults.extend(read_option("prepare", config.get("prepare"), faults).faults("prepare"))
     trainer = read_option("trainer", config.get("trainer"), faults)
     if trainer.extras:
         target = locate("trainer", "lightning.Trainer")
-        faults.extend(_argument_faults("trainer", target, trainer.extras))
+        faults.extend(argument_faults("trainer", target, trainer.extras))
     check_data_config(config, faults)
 
 
 def _check(settings: Settings, faults: Faults) -> None:
+    """Adds the faults of one dataset's settings: a run's, or those of a mixture's part."""
     if settings.reads_files and settings.dataset.name in registry.built_in_options("dataset"):
         require_no_secrets({"dataset": vars(settings.dataset)})
     require_no_secrets({"split": vars(settings.split)})
     faults.extend(_order_conflicts(settings))
     faults.extend(field_faults(settings.dataset))
     for key, option in _chosen(settings).items():
+        # A mixture's split=time is checked with each part, which may have a time of its own.
         if (key, option.name, settings.dataset.name) != ("split", "time", "mixture"):
-            faults.extend(option.faults(key))  # that one is checked with each part's own time
-        if key.endswith("sampler") and option.name == "mixture":
+            faults.extend(option.faults(key))
+        if isinstance(option, MixtureOptions) and option.name == "mixture":
             faults.extend(mixtures.sampler_conflicts(settings, key, option))
     for key, path in _imports(settings):
         with faults.collect():
@@ -107,25 +128,26 @@ def _check(settings: Settings, faults: Faults) -> None:
         if is_spec(spec):
             with faults.collect():
                 target = locate(f"dataset.{key}._target_", spec["_target_"])
-                faults.extend(_argument_faults(f"dataset.{key}", target, spec, checks_types=False))
+                faults.extend(argument_faults(f"dataset.{key}", target, spec, checks_types=False))
     with faults.collect():
         if _is_stream(settings.dataset):
             faults.extend(stream_conflicts(settings))
 
 
 def samplers_of(settings: Settings) -> dict[str, Any]:
+    """The sampler's option, and a batch sampler's inner one, by their keys."""
     inner = getattr(settings.batch_sampler, "sampler", None)
     return {"sampler": settings.sampler} | ({"batch_sampler.sampler": inner} if inner else {})
 
 
-def _chosen(settings: Settings) -> dict[str, Any]:
+def _chosen(settings: Settings) -> dict[str, Options]:
     """Each option by its key, with a batch sampler's inner sampler."""
-    return {group: getattr(settings, group) for group in registry.DATA_GROUPS} | samplers_of(
-        settings
-    )
+    groups = {group: getattr(settings, group) for group in registry.DATA_GROUPS}
+    return groups | samplers_of(settings)
 
 
 def _order_conflicts(settings: Settings) -> Iterator[str]:
+    """The conflicts between the sampler, the batch sampler and the loader's keys."""
     loader, sampler, batching = settings.loader, settings.sampler.name, settings.batch_sampler.name
     if sampler != "auto" and loader.shuffle:
         yield conflict(
@@ -146,6 +168,7 @@ def _order_conflicts(settings: Settings) -> Iterator[str]:
                 "Remove collate, or set a loader.batch_size",
             )
         return
+    # Each key that a batch sampler replaces: what it asks for, and the key and value to use.
     moves = {
         "loader.batch_size": (loader.batch_size, "batch_size", loader.batch_size),
         "loader.shuffle": (loader.shuffle, "sampler", "random"),
@@ -164,6 +187,7 @@ def _order_conflicts(settings: Settings) -> Iterator[str]:
 
 
 def stream_conflicts(settings: Settings) -> Iterator[str]:
+    """The faults of settings that an IterableDataset cannot obey."""
     loader, split = settings.loader, settings.split
     wishes = {
         "sampler": settings.sampler.name != "auto" and settings.sampler.name,
@@ -195,16 +219,17 @@ def stream_conflicts(settings: Settings) -> Iterator[str]:
         )
 
 
-def _is_stream(dataset: Any) -> bool:
-    """As far as can be told without building it."""
-    source: Any = getattr(dataset, "source", None)
+def _is_stream(dataset: Options) -> bool:
+    """Whether the source is an IterableDataset, as far as can be told without building it."""
+    source = getattr(dataset, "source", None)
     kind = (
         locate("dataset.source._target_", source["_target_"]) if is_spec(source) else type(source)
     )
     return any(base.__name__ == "IterableDataset" for base in getattr(kind, "__mro__", ()))
 
 
-def _imports(settings: Settings) -> Iterator[tuple[str, Any]]:
+def _imports(settings: Settings) -> Iterator[tuple[str, object]]:
+    """Each import path in the settings, with its key."""
     for group, option in _chosen(settings).items():
         types = types_of(type(option))
         for name, value in vars(option).items():
@@ -214,24 +239,3 @@ def _imports(settings: Settings) -> Iterator[tuple[str, Any]]:
                 yield from targets_in(f"{group}.{name}", each)
                 if is_callback and isinstance(each, str):
                     yield f"{group}.{name}", each
-
-
-def _argument_faults(
-    group: str, target: Any, arguments: Mapping[str, Any], checks_types: bool = True
-) -> Iterator[str]:
-    try:
-        parameters = inspect.signature(target).parameters
-    except (TypeError, ValueError):
-        return
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    for name, value in arguments.items():
-        if name not in parameters and not takes_any and not name.startswith("_"):
-            yield (
-                f"Unknown key: {group}.{name}={show(value)}.\n"
-                f"{suggest(name, parameters, f'{group}.')}"
-            )
-        elif checks_types and name in parameters and isinstance(value, str | float):
-            kind = parameters[name].annotation
-            plain = set(typing.get_args(kind) or [kind]) <= {int, float, bool, type(None)}
-            if plain and not fits(value, kind):
-                yield wrong_value(f"{group}.{name}", value, kind)

@@ -1,16 +1,22 @@
-"""Users' own classes and functions, named in config by `_target_`."""
+"""Importing and building users' classes and functions, which config names by `_target_`."""
 
 import inspect
-from collections.abc import Iterator, Mapping
-from typing import Any
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeGuard
 
 from hydra.errors import InstantiationException
 
 from datamod.compat.hydra import import_object, instantiate_partial, picklable
-from datamod.errors import ConfigError
+from datamod.config.hints import wrong_value
+from datamod.config.value_types import fits
+from datamod.errors import ConfigError, show, suggest
+
+Spec = Mapping[str, Any]  # a `_target_`, and the arguments to call it with
 
 
-def locate(key: str, path: Any) -> Any:
+def locate(key: str, path: object) -> Any:
+    """What an import path names; anything else as it is. `key` is its place in the config."""
     if not isinstance(path, str):
         return path
     try:
@@ -23,7 +29,8 @@ def locate(key: str, path: Any) -> Any:
         ) from error
 
 
-def targets_in(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+def targets_in(key: str, value: object) -> Iterator[tuple[str, object]]:
+    """Each `_target_` in the value, nested ones too, with its key."""
     if is_spec(value):
         yield f"{key}._target_", value["_target_"]
         for name, item in value.items():
@@ -31,11 +38,11 @@ def targets_in(key: str, value: Any) -> Iterator[tuple[str, Any]]:
                 yield from targets_in(f"{key}.{name}", each)
 
 
-def is_spec(value: Any) -> bool:
+def is_spec(value: object) -> TypeGuard[Spec]:
     return isinstance(value, Mapping) and "_target_" in value
 
 
-def open_parameters(key: str, spec: Mapping[str, Any]) -> dict[str, inspect.Parameter]:
+def open_parameters(key: str, spec: Spec) -> dict[str, inspect.Parameter]:
     """The parameters of a spec's target that the spec does not fill."""
     target = locate(f"{key}._target_", spec["_target_"])
     try:
@@ -46,11 +53,12 @@ def open_parameters(key: str, spec: Mapping[str, Any]) -> dict[str, inspect.Para
     return {p.name: p for p in named[len(spec.get("_args_", ())) :] if p.name not in spec}
 
 
-def required(key: str, spec: Mapping[str, Any]) -> list[str]:
+def required(key: str, spec: Spec) -> list[str]:
+    """The names of the open parameters that have no default."""
     return [name for name, p in open_parameters(key, spec).items() if p.default is p.empty]
 
 
-def build(key: str, value: Any, **arguments: Any) -> Any:
+def build(key: str, value: object, **arguments: object) -> Any:
     """The object that a spec describes; anything else as it is. `arguments` reach it untouched."""
     if not is_spec(value):
         return value
@@ -75,7 +83,7 @@ def build(key: str, value: Any, **arguments: Any) -> Any:
     return picklable(make(**arguments))
 
 
-def build_callable(key: str, value: Any) -> Any:
+def build_callable(key: str, value: object) -> Any:
     """As `build`, but a function that still needs an argument is the callable itself."""
     if is_spec(value):
         is_class = inspect.isclass(locate(f"{key}._target_", value["_target_"]))
@@ -86,3 +94,27 @@ def build_callable(key: str, value: Any) -> Any:
     if value is not None and not callable(value):
         raise ConfigError(f"{key} gives a {type(value).__name__}, which cannot be called.")
     return value
+
+
+def argument_faults(
+    key: str,
+    target: Callable[..., object],
+    arguments: Mapping[str, object],
+    checks_types: bool = True,
+) -> Iterator[str]:
+    """The arguments that the target does not take, or takes as another plain type."""
+    try:
+        parameters = inspect.signature(target).parameters
+    except (TypeError, ValueError):
+        return
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    for name, value in arguments.items():
+        if name not in parameters and not takes_any and not name.startswith("_"):
+            yield (
+                f"Unknown key: {key}.{name}={show(value)}.\n{suggest(name, parameters, f'{key}.')}"
+            )
+        elif checks_types and name in parameters and isinstance(value, str | float):
+            kind = parameters[name].annotation
+            plain = set(typing.get_args(kind) or [kind]) <= {int, float, bool, type(None)}
+            if plain and not fits(value, kind):
+                yield wrong_value(f"{key}.{name}", value, kind)

@@ -1,4 +1,7 @@
-"""URLs in the settings. These are saved and logged, so a secret is named there as $VARIABLE."""
+"""URLs in the settings, and keeping secrets out of what a run saves, logs or publishes.
+
+A secret is named in a URL as $VARIABLE, and filled in only for the request.
+"""
 
 import os
 import re
@@ -59,7 +62,7 @@ def split_query(url: str) -> tuple[str, str]:
 
 
 def with_secrets(url: str) -> str:
-    """For a client only: the variables in its user, password and query are filled in."""
+    """The URL with the variables in its user, password and query filled in, for a client only."""
 
     def value(variable: re.Match[str]) -> str:
         if variable[1] not in os.environ:
@@ -72,20 +75,20 @@ def with_secrets(url: str) -> str:
 
 
 def without_secrets(text: str, url: str = "") -> str:
-    """For a client's error about `url`, which may quote what it was given."""
+    """The text without the secrets of `url`, or any URL's user and query, as for an error."""
     for name in _VARIABLE.findall(url):
         if secret := os.environ.get(name):
             text = text.replace(secret, f"${name}")
     return _ANY_QUERY.sub(r"\1", _USER.sub("", text))
 
 
-def shown(value: Any) -> str:
+def shown(value: object) -> str:
     """As `show`, unless the value holds a secret."""
     return "..." if any(_secret_keys("value", value)) else show(value)
 
 
 def publishable(value: Any, key: str = "") -> Any:
-    """Settings for a service that others read: without anything that may be a secret."""
+    """The settings without anything that may be a secret, for a service that others read."""
     if isinstance(value, Mapping):
         return {name: publishable(item, str(name)) for name, item in value.items()}
     if isinstance(value, list):
@@ -100,7 +103,7 @@ def publishable(value: Any, key: str = "") -> Any:
     return without_secrets(value)
 
 
-def require_no_secrets(settings: Mapping[str, Any]) -> None:
+def require_no_secrets(settings: Mapping[str, object]) -> None:
     """Refuses a secret at any depth. It comes before other checks, as they quote the values."""
     keys = dict.fromkeys(without_secrets(key) for key in _secret_keys("", settings))
     if keys:
@@ -111,7 +114,7 @@ def require_no_secrets(settings: Mapping[str, Any]) -> None:
 
 
 def require_no_typed_secrets(arguments: Iterable[str]) -> None:
-    """For a command line. Hydra saves all of it, even a value that a later one overrules."""
+    """Refuses a secret on a command line. Hydra saves all of it, even an overruled value."""
     for argument in arguments:
         key, _, value = argument.replace("\\", "").lstrip("+~").partition("=")
         if "://" in key:
@@ -120,7 +123,8 @@ def require_no_typed_secrets(arguments: Iterable[str]) -> None:
         require_no_secrets({key: value.strip("'\""), **inner})
 
 
-def _secret_keys(key: str, value: Any) -> Iterator[str]:
+def _secret_keys(key: str, value: object) -> Iterator[str]:
+    """The keys, from `key` down, whose values spell out a secret."""
     if isinstance(value, Mapping):
         for name, item in value.items():
             if _has_secret(str(name)):

@@ -1,30 +1,38 @@
-"""Checking a value against an annotation of the schema, and saying what was expected."""
+"""The schema's annotations: checking a value against one, and converting to and from YAML."""
 
 import numbers
 import types
 import typing
 from collections.abc import Callable, Mapping
 from os import PathLike
-from typing import Annotated, Any, Literal, NamedTuple
+from pathlib import Path, PurePath
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 from datamod.errors import is_integer
 
+Annotation: TypeAlias = Any  # such as `Count | None`; Python has no type for these
+
 
 class Rule(NamedTuple):
+    """A condition on a value, as in `Annotated[int, Rule(...)]`, and how an error words it."""
+
     holds: Callable[[Any], bool]
     text: str
 
 
-def _is_values(value: Any) -> bool:
+def _is_values(value: object) -> bool:
     return hasattr(value, "__len__") and not isinstance(value, str | bytes | Mapping)
 
 
-def _is_target(value: Any) -> bool:
-    return (
-        "_target_" in value
-        if isinstance(value, Mapping)
-        else not isinstance(value, str | float | int)
-    )
+def _is_target(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return "_target_" in value
+    return not isinstance(value, str | float | int)
+
+
+def _is_callback(value: object) -> bool:
+    is_spec = isinstance(value, Mapping) and "_target_" in value
+    return value is None or callable(value) or isinstance(value, str) or is_spec
 
 
 Values = Annotated[Any, Rule(_is_values, "a list")]
@@ -36,16 +44,7 @@ RowList = Annotated[
 ]
 Target = Annotated[Any, Rule(_is_target, "an object, given in config by its _target_")]
 Callback = Annotated[
-    Any,
-    Rule(
-        lambda v: (
-            v is None
-            or callable(v)
-            or isinstance(v, str)
-            or (isinstance(v, Mapping) and _is_target(v))
-        ),
-        "a callable, given in config by its import path or its _target_",
-    ),
+    Any, Rule(_is_callback, "a callable, given in config by its import path or its _target_")
 ]
 
 _WORDS = {
@@ -60,7 +59,8 @@ _WORDS = {
 }
 
 
-def fits(value: Any, kind: Any) -> bool:
+def fits(value: object, kind: Annotation) -> bool:
+    """Whether the value has that type, and meets its rules."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is Annotated:
         return fits(value, arguments[0]) and bool(arguments[1].holds(value))
@@ -79,7 +79,8 @@ def fits(value: Any, kind: Any) -> bool:
     return kind is Any or isinstance(value, origin or kind)
 
 
-def expected(kind: Any) -> str:
+def expected(kind: Annotation) -> str:
+    """What fits that type, in words for an error."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is Annotated:
         text = arguments[1].text
@@ -91,3 +92,42 @@ def expected(kind: Any) -> str:
     if origin is list:
         return f"a list with each item {expected(arguments[0])}"
     return _WORDS.get(origin or kind) or f"a {getattr(kind, '__name__', 'value')}"
+
+
+def as_yaml(value: object) -> object:
+    """The value in YAML's own types. Raises TypeError if it has no such form."""
+    if isinstance(value, PurePath):
+        return str(value)
+    if type(value) in (list, tuple):
+        return [as_yaml(item) for item in value]
+    if type(value) is dict and all(type(key) in (str, int) for key in value):
+        return {key: as_yaml(item) for key, item in value.items()}
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    raise TypeError(f"YAML cannot hold a {type(value).__name__}")
+
+
+def as_declared(value: object, kind: Annotation) -> object:
+    """The value with text turned into paths, and lists into tuples, where `kind` has those."""
+    origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
+    if origin is typing.Annotated:
+        return as_declared(value, arguments[0])
+    if fits(value, kind):
+        return value
+    if origin in (typing.Union, types.UnionType):
+        readings = (as_declared(value, each) for each in arguments)
+        return next((each for each in readings if fits(each, kind)), value)
+    if origin is Path and isinstance(value, str):
+        return Path(value)
+    if origin is dict and isinstance(value, dict):
+        return {key: as_declared(item, arguments[1]) for key, item in value.items()}
+    if origin is list and isinstance(value, list):
+        return [as_declared(item, arguments[0]) for item in value]
+    if origin is tuple and isinstance(value, list):
+        if not arguments:
+            return tuple(value)
+        kinds = [arguments[0]] * len(value) if arguments[-1] is ... else arguments
+        items = tuple(map(as_declared, value, kinds))
+        if len(kinds) == len(value) and all(map(fits, items, kinds)):
+            return items
+    return value

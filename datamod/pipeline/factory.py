@@ -11,8 +11,9 @@ import torch
 from datamod.aliases import Batch, State
 from datamod.config import rules
 from datamod.config.mixtures import drawing_sampler
-from datamod.config.parse import Settings, keys_of
+from datamod.config.parse import Settings
 from datamod.config.registry import builder_of
+from datamod.config.schema.base import keys_of
 from datamod.config.schema.loader import LoaderOptions
 from datamod.config.schema.samplers import DEFAULT_BATCH_SIZE
 from datamod.config.targets import build_callable

@@ -15,8 +15,9 @@ import numpy as np
 from datamod.aliases import Batch, State
 from datamod.config import registry
 from datamod.config.info import Info
-from datamod.config.parse import data_groups, keys_of, to_plain
+from datamod.config.parse import data_groups, to_plain
 from datamod.config.rules import check_data_config, misspelt_groups
+from datamod.config.schema.base import keys_of
 from datamod.config.schema.loader import LoaderOptions
 from datamod.datasets.engines.ranks import reading_together
 from datamod.datasets.index_files import save_split

@@ -11,7 +11,7 @@ from datamod.cli.help import help_text
 from datamod.config import registry
 from datamod.config.descriptions import class_description, key_descriptions
 from datamod.config.hydra.compose import Composer
-from datamod.config.parse import keys_of, types_of
+from datamod.config.schema.base import keys_of, types_of
 from datamod.config.schema.run import RootOptions
 from datamod.errors import Faults
 from scripts import write_keys

@@ -13,10 +13,12 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from datamod.compat.hydra import add_search_path, expand_grid, group_options, new_loader
 from datamod.config import registry
+from datamod.config.hints import unknown_option
 from datamod.config.hydra.overrides import parse_override
 from datamod.config.hydra.sources import offering_options
-from datamod.config.parse import keys_of, to_plain, unknown_option
+from datamod.config.parse import to_plain
 from datamod.config.rules import check_run_config
+from datamod.config.schema.base import keys_of
 from datamod.config.schema.run import RootOptions
 from datamod.config.urls import require_no_secrets, require_no_typed_secrets
 from datamod.errors import ConfigError, Faults, conflict

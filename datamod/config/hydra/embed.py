@@ -15,7 +15,8 @@ from omegaconf import DictConfig, OmegaConf
 from datamod.compat.hydra import ConfigLoaderImpl, add_search_path, remove_search_paths
 from datamod.config import registry
 from datamod.config.hydra.sources import MadeSource
-from datamod.config.parse import defaults_of, infer_option, keys_of
+from datamod.config.parse import defaults_of, infer_option
+from datamod.config.schema.base import keys_of
 from datamod.config.schema.loader import LoaderOptions
 from datamod.errors import Faults
 

@@ -8,8 +8,9 @@ from hydra.core.utils import configure_log, setup_globals
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from datamod.config.hydra.compose import Composer
-from datamod.config.parse import keys_of, to_plain
+from datamod.config.parse import to_plain
 from datamod.config.rules import check_run_config
+from datamod.config.schema.base import keys_of
 from datamod.config.schema.run import TrainerOptions
 from datamod.errors import Faults
 

@@ -1,11 +1,13 @@
-"""The types that all options share."""
+"""The base classes of all options, and the types that their keys share."""
 
+import dataclasses
+import typing
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from typing import Annotated, Any, ClassVar
 
-from datamod.config.value_types import Rule, Target, Values, fits
+from datamod.config.value_types import Annotation, Rule, Target, Values, fits
 from datamod.errors import conflict, show
 from datamod.system.durations import duration
 
@@ -23,7 +25,7 @@ Location = str | PathLike
 _Value = str | float | bool | None
 
 
-def _is_condition(given: Any) -> bool:
+def _is_condition(given: object) -> bool:
     if not isinstance(given, Mapping):
         return fits(given, _Value | list[_Value]) and given not in ([], ())
     kinds = {"min": str | float, "max": str | float, "not": _Value | list[_Value]}
@@ -46,6 +48,7 @@ class Options:
     `--help` shows the class's docstring, and for each key the string on the line below it.
     """
 
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[object]]]
     name: str  # the option's, such as "weighted"
     # Classes whose keys of the same names mean the same, so that those are described only there.
     described_in: ClassVar[tuple[type["Options"], ...]] = ()
@@ -86,7 +89,7 @@ class DatasetOptions(Options):
             yield f"{key}={self.name} needs its files.\nSay where they are with {key}.path."
 
     def time_column(self) -> FieldName | None:
-        """What split=time goes by, unless split.by is set."""
+        """The column that split=time goes by, unless split.by is set."""
         return None
 
 
@@ -100,7 +103,7 @@ class FieldOptions(Options):
     """The column that it reads. Unset, the field's name."""
 
     def wanted(self, name: str) -> list[FieldName]:
-        """The columns that it names. `name` is the field's."""
+        """The columns that the field reads. `name` is the field's."""
         return [name if self.column is None else self.column]
 
     @property
@@ -147,7 +150,19 @@ class CustomOptions(Options):
             yield f"{key}=custom needs its source.\nAdd {key}.source._target_=my_module.MyClass."
 
 
+def keys_of(options: type[Options]) -> list[str]:
+    """The names of its keys."""
+    return [field.name for field in dataclasses.fields(options)]
+
+
+def types_of(options: type[Options]) -> dict[str, Annotation]:
+    """Each key's type, also where a module's annotations are strings."""
+    hints = typing.get_type_hints(options, include_extras=True)
+    return {key: hints[key] for key in keys_of(options)}
+
+
 def both_choose_rows(option: Options, key: str, first: str, second: str) -> Iterator[str]:
+    """The fault, if two keys are set that each say which rows to take."""
     values = [getattr(option, name) for name in (first, second)]
     if all(value is not None for value in values):
         clash = f"{key}.{first}={show(values[0])} and {key}.{second}={show(values[1])}"

@@ -17,6 +17,7 @@ StepRange = Annotated[
 
 
 def reaches_nothing(key: str, module: str) -> str:
+    """The message for an optimizer's key that a module with its own optimizer never sees."""
     name = key.rpartition(".")[2]
     return (
         f"{key} reaches nothing, as {module} builds its own optimizer.\nPass it on as an argument, "

@@ -18,7 +18,7 @@ DEFAULT_BATCH_SIZE = 32
 Shares = list[NonNegative] | dict[str, NonNegative]
 
 
-def _is_schedule(value: Any) -> bool:
+def _is_schedule(value: object) -> bool:
     return isinstance(value, list | tuple) and all(
         isinstance(entry, Mapping)
         and set(entry) == {"after", "shares"}

@@ -157,7 +157,7 @@ class GivenOptions(Options):
         yield from both_choose_rows(self, key, "by", "path")
 
 
-def _needs_a_column(name: str, by: Any) -> Iterator[str]:
+def _needs_a_column(name: str, by: object) -> Iterator[str]:
     if by is None:
         yield f"split={name} needs a column.\nName the one with the {name}s in split.by."
 

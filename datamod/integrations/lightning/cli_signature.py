@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch.utils.data import Dataset
 
 from datamod.config import registry
-from datamod.config.parse import keys_of
+from datamod.config.schema.base import keys_of
 from datamod.config.schema.loader import LoaderOptions
 
 Constructor = TypeVar("Constructor", bound=Callable[..., None])

@@ -22,7 +22,7 @@ ImageRange = Annotated[
 
 @dataclass
 class MediaKeys(FieldOptions):
-    """For a column of files, or of their paths."""
+    """The keys of a field whose column holds files, or their paths."""
 
     root: Location | None = None
     """Where relative paths start, if not beside the table."""

@@ -12,9 +12,9 @@ PackSize = Annotated[int, Rule(lambda n: 2 <= n <= 1 << 24, "from 2 to 16,777,21
 
 @dataclass
 class PackingOptions(Options):
-    """List it first among an option's bases, and the pipeline packs what its reader gives.
+    """The keys with which the pipeline packs a reader's samples. List it first among the bases.
 
-    That must be an `ArrayDataset` with a `Ragged` column `input_ids`, and may have `labels` too.
+    The reader must give an `ArrayDataset` with a `Ragged` column `input_ids`, and any `labels`.
     """
 
     pack: PackSize | None = None

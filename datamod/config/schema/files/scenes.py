@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from datamod.config.schema.base import (
     Channels,
@@ -75,7 +75,7 @@ class SegmentationOptions(ImageFolderOptions):
         yield from _class_faults(key, self.classes, self.num_classes)
 
 
-def _class_faults(key: str, classes: Any, num_classes: int | None) -> Iterable[str]:
+def _class_faults(key: str, classes: MaskClasses, num_classes: int | None) -> Iterable[str]:
     count = num_classes if classes is None else len(classes)
     if count is not None and not 2 <= count <= MAX_MASK_CLASSES:
         yield (

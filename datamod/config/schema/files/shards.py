@@ -26,7 +26,7 @@ _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?)b?|b)?", re.IGNORECASE
 
 
 def as_bytes(size: Any) -> int:
-    """Of a number, or of text such as 200MB or 1.5GiB. 0 if it is neither."""
+    """The bytes in a number, or in text such as 200MB or 1.5GiB; 0 if it is neither."""
     if is_integer(size) or isinstance(size, float):
         return int(size) if 0 < size < 2**62 else 0
     if not isinstance(size, str) or not (match := _SIZE.fullmatch(size.strip())):

@@ -123,7 +123,7 @@ class RawKeys(FieldOptions):
 
 
 def _tag_faults(key: str, separator: str, columns: str, keys: object) -> Iterable[str]:
-    """`separator` and `columns` are what those keys are called."""
+    """The conflicts of a label's separator. `separator` and `columns` are those keys' names."""
     values = vars(keys)
     if values[separator] and isinstance(values[columns], list | tuple) and len(values[columns]) > 1:
         clash = f"{key}.{separator} divides one column, but {key}.{columns} lists several"
@@ -173,7 +173,7 @@ class TabularOptions(DatasetOptions):
 
 @dataclass
 class SeveralLabelsOptions(TabularOptions):
-    """For a table whose label may be several columns, or one column of tags."""
+    """The keys of a table whose label may be several columns, or one column of tags."""
 
     label: FieldList = None  # type: ignore[assignment]
     """The column to predict, a list of several, or `none`. Unset, a usual name such as `label` or
