@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from datamod.aliases import Batch
 from datamod.collate import Packed, Padded
 from datamod.errors import ConfigError, require_count
 
@@ -23,7 +24,15 @@ def auto(
     hidden: int = 256,
     dropout: float = 0.1,
 ) -> nn.Module:
-    """For built-in datasets a CNN, the U-Net or the bag of tokens, and otherwise the MLP."""
+    """Returns a CNN, a U-Net or a bag of tokens if the data suits one, and otherwise an MLP.
+
+    Args:
+        info: the description of the data.
+        in_features: the number of values in a sample, for the MLP.
+        out_features: the number of outputs.
+        hidden: the width of the hidden layer.
+        dropout: the dropout probability.
+    """
     kind = getattr(info, "kind", None)
     if kind == "image":
         return CNN(info.input_shape[0], out_features, hidden, dropout)
@@ -53,9 +62,14 @@ def auto(
 
 
 class MLP(nn.Module):
-    """Flattens each sample, and passes it through one hidden layer. uint8 is read as 0 to 1.
+    """A network with one hidden layer, for flattened samples or tables. uint8 is read as 0 to 1.
 
-    It also takes a table's features. `categories` counts the codes of each categorical column.
+    Args:
+        in_features: the number of values in a sample, or of a table's numeric columns.
+        out_features: the number of outputs.
+        hidden: the width of the hidden layer.
+        dropout: the dropout probability.
+        categories: the number of codes in each categorical column.
     """
 
     def __init__(
@@ -71,7 +85,7 @@ class MLP(nn.Module):
         width = in_features + _CATEGORY_WIDTH * len(categories)
         self.layers = _head(width, hidden, dropout, out_features)
 
-    def forward(self, inputs: Any) -> torch.Tensor:
+    def forward(self, inputs: Batch) -> torch.Tensor:
         dtype = self.layers[0].weight.dtype
         if isinstance(inputs, Mapping) and inputs.keys() == {"numeric", "categorical"}:
             codes = inputs["categorical"].unbind(1)
@@ -81,7 +95,14 @@ class MLP(nn.Module):
 
 
 class CNN(nn.Module):
-    """Two convolutions and one hidden layer, for images of any size. uint8 is read as 0 to 1."""
+    """Two convolutions and one hidden layer, for images of any size. uint8 is read as 0 to 1.
+
+    Args:
+        channels: the images' channels.
+        out_features: the number of outputs.
+        hidden: the width of the hidden layer.
+        dropout: the dropout probability.
+    """
 
     def __init__(
         self, channels: int, out_features: int, hidden: int = 256, dropout: float = 0.1
@@ -123,8 +144,14 @@ class _AveragePool(nn.Module):
 
 
 class AudioCNN(nn.Module):
-    """Takes waveforms [batch, channels, time]: a convolution over their spectrogram, its peaks
-    over time, and one hidden layer. Silence gives no peak, so zeros at the end change nothing.
+    """A convolution over spectrograms of audio [batch, channels, time], and one hidden layer.
+
+    It pools the peaks over time. Silence has no peak, so zeros at the end change nothing.
+
+    Args:
+        out_features: the number of outputs.
+        hidden: the width of the hidden layer.
+        dropout: the dropout probability.
     """
 
     def __init__(self, out_features: int, hidden: int = 256, dropout: float = 0.1) -> None:
@@ -132,7 +159,7 @@ class AudioCNN(nn.Module):
         self.convolution = nn.Conv1d(_FRAME // 2 + 1, 64, 5, padding=4, bias=False)
         self.layers = _head(64, hidden, dropout, out_features)
 
-    def forward(self, audio: Any) -> torch.Tensor:
+    def forward(self, audio: torch.Tensor | Padded) -> torch.Tensor:
         audio = audio.values if isinstance(audio, Padded) else audio
         if (audio := _as_floats("AudioCNN", audio, torch.float32)).ndim != 3:
             raise ConfigError(
@@ -148,9 +175,13 @@ class AudioCNN(nn.Module):
 
 
 class UNet(nn.Module):
-    """Gives each pixel of an image of any size its outputs. uint8 is read as 0 to 1.
+    """A U-Net that gives outputs for each pixel of an image of any size. uint8 is read as 0 to 1.
 
-    It halves the image three times, and has `hidden` / 4 channels at the coarsest level.
+    Args:
+        channels: the images' channels.
+        out_features: the number of outputs.
+        hidden: four times the channels at the coarsest of its three levels.
+        dropout: the dropout probability.
     """
 
     def __init__(
@@ -188,10 +219,15 @@ def _as_large(features: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
 
 
 class BagOfTokens(nn.Module):
-    """Averages each text's token vectors, and passes the mean through one hidden layer.
+    """One hidden layer on the mean of each text's token vectors, without the padding.
 
-    Padding on either side is left out: by the mask or the offsets if the batch has them, and
-    otherwise by `pad_id`. Without `pools` each token gives an output, as a language model needs.
+    Args:
+        vocab_size: the number of token ids.
+        out_features: the number of outputs.
+        hidden: the width of the hidden layer.
+        dropout: the dropout probability.
+        pad_id: the padding's id, for a batch that has neither a mask nor offsets.
+        pools: False gives outputs for each token, as a language model needs.
     """
 
     def __init__(
@@ -208,7 +244,7 @@ class BagOfTokens(nn.Module):
         self.embedding = _embedding(vocab_size, width)
         self.layers = _head(width, hidden, dropout, out_features)
 
-    def forward(self, tokens: Any) -> torch.Tensor:
+    def forward(self, tokens: Batch) -> torch.Tensor:
         if not self.pools:
             ids = tokens.values if isinstance(tokens, Padded) else tokens
             return self.layers(self.embedding(ids.long()))
@@ -241,7 +277,7 @@ def _embedding(count: int, width: int) -> nn.Embedding:
     return nn.Embedding.from_pretrained(torch.randn(count, width) * 0.02, freeze=False)
 
 
-def _as_floats(model: str, inputs: Any, dtype: Any) -> torch.Tensor:
+def _as_floats(model: str, inputs: Batch, dtype: torch.dtype) -> torch.Tensor:
     if isinstance(inputs, list | tuple) and all(isinstance(each, str) for each in inputs):
         raise ConfigError(
             f"The {model} takes numbers, but the batch's input is text.\nFor files, set "

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from omegaconf import DictConfig, OmegaConf
 
+from datamod.aliases import Cell, Sample
 from datamod.cli.commands.predict import config_to_predict
 from datamod.cli.saved_runs import SavedRun
 from datamod.config.info import Info
@@ -63,7 +64,7 @@ class LoadedRun:
         if settings.batch_sampler.name == "grouped" or restored.writes_text:
             self._size = 1  # groups differ in shape, and padding would end a prompt
 
-    def batch(self, records: Any) -> Any:
+    def batch(self, records: Sample) -> Any:
         """Returns all the records as one batch on the CPU, preprocessed as in validation.
 
         Args:
@@ -72,7 +73,7 @@ class LoadedRun:
         data = self._read(records)
         return next(self._requests.batches(data, data.size))
 
-    def predict(self, records: Any, probabilities: bool = False) -> list[dict[str, Any]]:
+    def predict(self, records: Sample, probabilities: bool = False) -> list[dict[str, Cell]]:
         """Returns a dict for each record, with the columns of the predictions file.
 
         Args:
@@ -97,7 +98,7 @@ class LoadedRun:
                 return [dict(zip(columns, values)) for values in zip(*columns.values())]
         return [{"row": row, "prediction": cell} for row, cell in enumerate(cells)]
 
-    def _read(self, records: Any) -> SplitData:
+    def _read(self, records: Sample) -> SplitData:
         if self._names_rows(records):
             path = f"dataset.path={json.dumps(os.fspath(records), ensure_ascii=False)}"
             pipeline = DataPipeline.from_config(
@@ -111,7 +112,7 @@ class LoadedRun:
             raise ConfigError("There are no records.\nGive at least one.")
         return self._requests.read(listed)
 
-    def _names_rows(self, records: Any) -> bool:
+    def _names_rows(self, records: Sample) -> bool:
         """Returns whether `records` is the path of a dataset, not a text or one row's file."""
         kind = self._requests.input_kind
         if kind in ("text", "chat"):
@@ -122,7 +123,7 @@ class LoadedRun:
         return not is_own_file or os.path.isdir(records) or is_table(os.fspath(records))
 
 
-def _listed(records: Any, info: Info) -> list[Any]:
+def _listed(records: Sample, info: Info) -> list[Sample]:
     """Returns the records as a list, whichever form they came in."""
     if hasattr(records, "iloc"):
         if records.ndim == 2:
@@ -141,7 +142,7 @@ def _listed(records: Any, info: Info) -> list[Any]:
     return [records] if is_one else list(records)
 
 
-def _is_stack(array: Any, info: Info) -> bool:
+def _is_stack(array: np.ndarray | torch.Tensor, info: Info) -> bool:
     """Returns whether the first axis counts records. Up to four planes are one image's channels."""
     if getattr(array.dtype, "kind", "") in ("O", "U"):
         return True

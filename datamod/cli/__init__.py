@@ -2,6 +2,8 @@
 
 import os
 import pkgutil
+import re
+import select
 import shlex
 import sys
 from collections.abc import Iterator
@@ -24,31 +26,25 @@ _USAGE = """usage: datamod COMMAND [--help]
   suspects   list a run's training rows whose labels may be wrong
   cache      list or clear what dataset.cache=true has stored
 """
-_COMMANDS = {
-    "train": "datamod.cli.commands.train:main",
-    "inspect": "datamod.cli.commands.inspect:main",
-    "prepare": "datamod.cli.commands.prepare:main",
-    "resume": "datamod.cli.commands.resume:main",
-    "test": "datamod.cli.commands.test:main",
-    "predict": "datamod.cli.commands.predict:main",
-    "trace": "datamod.cli.commands.trace:main",
-    "suspects": "datamod.cli.commands.suspects:main",
-    "cache": "datamod.cli.commands.cache:main",
-}
+_COMMANDS = re.findall(r"^  (\w+)", _USAGE, re.MULTILINE)  # each is a module in commands/
+_BROKEN_PIPE = 141  # the status that a shell gives a command that SIGPIPE has ended
 _MEANT = {"fit": "train", "eval": "test", "evaluate": "test", "validate": "test"}
 
 
 def main() -> None:
+    """Runs the command that sys.argv names."""
     with _as_a_command():
         require_no_typed_secrets(sys.argv[1:])
-    command = sys.argv[1] if len(sys.argv) > 1 else "--help"
+        _dispatch(sys.argv[1] if len(sys.argv) > 1 else "--help")
+
+
+def _dispatch(command: str) -> None:
     if command in ("-h", "--help"):
         print(_USAGE)
     elif command == "--version":
         print(f"datamod {__version__}")
     elif command in _COMMANDS:
-        with _as_a_command():
-            pkgutil.resolve_name(_COMMANDS[command])(sys.argv[2:])
+        pkgutil.resolve_name(f"datamod.cli.commands.{command}:main")(sys.argv[2:])
     else:
         advice = suggest(_MEANT.get(command, command), _COMMANDS)
         if "=" in command or command == "-m":
@@ -59,22 +55,34 @@ def main() -> None:
 
 @contextmanager
 def _as_a_command() -> Iterator[None]:
-    """A fault in the settings ends it with a message and status 2."""
+    """Ends a fault in the settings with its message and status 2, and a closed stdout quietly."""
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # for users' own modules
     try:
         yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        if not _has_lost_its_reader():  # then it is another pipe, such as a worker's
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it at exit
+        sys.exit(_BROKEN_PIPE)
     except (ConfigError, StateError) as error:
         print(error, *getattr(error, "__notes__", []), sep="\n", file=sys.stderr)
         sys.exit(2)
 
 
+def _has_lost_its_reader() -> bool:
+    """Returns whether stdout is a pipe whose other end is closed, as after `| head`."""
+    if sys.platform == "win32":
+        return False
+    (poll := select.poll()).register(1, select.POLLERR)
+    return bool(poll.poll(0))
+
+
 def train(arguments: list[str]) -> None:
-    """What train.py runs."""
+    """Runs `datamod train` for train.py."""
     with _as_a_command():
         require_no_typed_secrets(arguments)
-    if arguments and arguments[0] in _COMMANDS:
-        print(f"train.py only trains.\nRun: datamod {shlex.join(arguments)}", file=sys.stderr)
-        sys.exit(2)
-    with _as_a_command():
-        pkgutil.resolve_name(_COMMANDS["train"])(arguments)
+        if arguments and arguments[0] in _COMMANDS:
+            raise ConfigError(f"train.py only trains.\nRun: datamod {shlex.join(arguments)}")
+        pkgutil.resolve_name("datamod.cli.commands.train:main")(arguments)

@@ -9,6 +9,7 @@ from datamod.errors import ConfigError
 
 
 def add_config_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds --from, and Hydra's flags for finding configs."""
     add = add_from_flag(parser).add_argument
     add("--config-dir", "-cd", metavar="FOLDER", help="a further folder of configs")
     add("--config-path", "-cp", type=Path, metavar="FOLDER", help="in place of datamod's conf/")
@@ -17,7 +18,7 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def composer_for(command: str, parsed: argparse.Namespace) -> Composer:
-    """The composer that the flags describe. It adds --from to the overrides; a sweep is refused."""
+    """Returns the flags' composer, adds --from to `parsed.overrides`, and refuses a sweep."""
     if parsed.config_dir is not None and not Path(parsed.config_dir).is_dir():
         raise ConfigError(f"--config-dir {parsed.config_dir} is not a folder.\nCheck its path.")
     folder = parsed.config_path.resolve() if parsed.config_path else None

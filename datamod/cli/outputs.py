@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from datamod.errors import ConfigError
 from datamod.system.atomic_write import write_atomically
@@ -15,7 +14,7 @@ _SEARCHED = ("path", "root")  # these keys may name a folder or a pattern
 
 
 def is_among(out: Path, files: Iterable[str | Path]) -> bool:
-    """Under any name, as through a link."""
+    """Returns whether `out` is one of the files, under any name, as through a link."""
     if out.exists():
         for file in files:
             with suppress(OSError, ValueError):
@@ -24,8 +23,8 @@ def is_among(out: Path, files: Iterable[str | Path]) -> bool:
     return False
 
 
-def is_data(out: Path, config: Any, is_output: bool, start: Path = Path()) -> bool:
-    """Whether the settings name this file, from the folder `start`.
+def is_data(out: Path, config: object, is_output: bool, start: Path = Path()) -> bool:
+    """Returns whether the settings name this file, from the folder `start`.
 
     So does a folder or pattern that holds it, unless it `is_output` of an earlier command.
     """
@@ -43,7 +42,7 @@ def is_data(out: Path, config: Any, is_output: bool, start: Path = Path()) -> bo
     return False
 
 
-def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+def _texts(value: object, key: str = "") -> Iterator[tuple[str, str]]:
     if isinstance(value, dict):
         for name, part in value.items():
             yield from _texts(part, key if key in _SEARCHED else name)
@@ -55,6 +54,7 @@ def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
 
 
 def save_output(flag: str, out: Path, content: bytes) -> None:
+    """Writes the file that `flag` names, atomically."""
     try:
         write_atomically(out, content)
     except OSError as error:
@@ -64,7 +64,7 @@ def save_output(flag: str, out: Path, content: bytes) -> None:
 
 
 def has_header(path: Path, header: re.Pattern[bytes]) -> bool:
-    """Whether the file exists and begins so, which marks it as a command's earlier output."""
+    """Returns whether the file exists and begins so, as a command's earlier output does."""
     if not path.is_file():
         return False
     with path.open("rb") as file:

@@ -11,7 +11,7 @@ from datamod.system.torchrun import from_first_attempt
 
 
 def claim_folder(config: DictConfig, key: str) -> tuple[Path, list[str]]:
-    """The folder for `key`, such as hydra.run.dir, and the overrides that make Hydra use it.
+    """Returns the folder for `key`, such as hydra.run.dir, and overrides that make Hydra use it.
 
     A folder that is not named after the time is the user's choice, and may be used again. Under
     torchrun, a node's ranks and their restarts share one.

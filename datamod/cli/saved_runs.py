@@ -13,6 +13,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from datamod.aliases import Config
 from datamod.cli.outputs import is_among, is_data
 from datamod.config import registry
 from datamod.config.parse import given_keys, to_plain, with_defaults
@@ -34,6 +35,7 @@ _NAMES_FILES = re.compile("path|root|fitted|tokenizer|pretrained|indices|init_fr
 
 
 def parser_for(command: str, description: str | None, example: str) -> argparse.ArgumentParser:
+    """Returns the parser of a command that takes a run's folder and overrides."""
     summary = (description or "").partition(": ")[2]
     parser = argparse.ArgumentParser(f"datamod {command}", description=summary)
     parser.add_argument("run", type=Path, help="the run's folder; its config.yaml can run any code")
@@ -42,6 +44,7 @@ def parser_for(command: str, description: str | None, example: str) -> argparse.
 
 
 def add_choices(parser: argparse.ArgumentParser, default_rows: str) -> None:
+    """Adds --checkpoint and --split."""
     parser.add_argument(
         "--checkpoint",
         help="best, last or a file; default: best if the run has early_stopping, otherwise last",
@@ -52,7 +55,7 @@ def add_choices(parser: argparse.ArgumentParser, default_rows: str) -> None:
 
 
 class SavedRun:
-    """`trained` is the config as the run had it, with paths that hold from the current folder."""
+    """A run's folder. `trained` is its config, with paths that work from the current folder."""
 
     def __init__(self, folder: Path) -> None:
         if not (folder / "config.yaml").is_file():
@@ -67,9 +70,12 @@ class SavedRun:
             self._start = Path(read_yaml(folder / ".hydra" / "hydra.yaml").hydra.runtime.cwd)
             sys.path.append(str(self._start))  # for users' own modules
         self._recorded = with_defaults(to_plain(read_yaml(folder / "config.yaml")))
-        self.trained = {key: self._found(value) for key, value in self._recorded.items()}
+        self.trained = {
+            key: self._with_working_paths(value) for key, value in self._recorded.items()
+        }
 
     def checkpoint(self, choice: str | None) -> Path:
+        """Returns the file for --checkpoint: "best", "last", a path, or None for the default."""
         last, best = (self.folder / "checkpoints" / f"{name}.ckpt" for name in ("last", "best"))
         usual = default_checkpoint(self.trained, self.folder)
         path = {None: usual, "last": last, "best": best}.get(choice) or Path(str(choice))
@@ -88,21 +94,24 @@ class SavedRun:
             raise ConfigError(f"{lack}.\nSet --checkpoint to best, last or a checkpoint's file.")
         return path
 
-    def config_with(self, overrides: list[str]) -> dict[str, Any]:
+    def config_with(self, overrides: list[str]) -> Config:
+        """Returns the run's config with these overrides."""
         return _merged(self.trained, _changes(overrides))
 
-    def earlier_config(self, text: str, overrides: list[str]) -> dict[str, Any]:
-        """From the YAML of settings that the run once had. The overrides say where files went."""
+    def earlier_config(self, text: str, overrides: list[str]) -> Config:
+        """Returns the config in the YAML `text`. The overrides may only say where files went."""
         for override in overrides:
             if not _NAMES_FILES.search(override.partition("=")[0]):
                 raise ConfigError(
                     f"{override} is not what the run had.\nSet only the places of files that have "
                     "moved, as in dataset.path=moved.csv."
                 )
-        return _merged(self._found(to_plain(OmegaConf.create(text))), _changes(overrides))
+        return _merged(
+            self._with_working_paths(to_plain(OmegaConf.create(text))), _changes(overrides)
+        )
 
-    def config_to_apply(self, overrides: list[str]) -> tuple[dict[str, Any], bool]:
-        """For one process that reads and does not train; and whether the files are other ones."""
+    def config_to_apply(self, overrides: list[str]) -> tuple[Config, bool]:
+        """Returns a config for one process that only evaluates, and whether its files are new."""
         config, changes = _merged(self.trained, {}), _changes(overrides)
         path = OmegaConf.select(changes, "dataset.path")
         is_mixture = config.get("dataset", {}).get("name") == "mixture"
@@ -111,7 +120,7 @@ class SavedRun:
             config |= {"dataset": given_keys(first.dataset), "sampler": None}
             if "sampler" in config["batch_sampler"]:
                 config["batch_sampler"]["sampler"] = None
-        is_other = path is not None and (_leave_the_file(config["dataset"], path) or is_mixture)
+        is_other = path is not None and (_switch_file(config["dataset"], path) or is_mixture)
         config["trainer"] = {"precision": (config.get("trainer") or {}).get("precision")}
         config = _merged(config, changes)
         config["loader"] |= {"rank": None, "world_size": None, "device": None, "resident": False}
@@ -123,8 +132,8 @@ class SavedRun:
             require_files(name, path)  # a download would be read in place of the user's files
         return config, is_other
 
-    def protect(self, out: Path, config: dict[str, Any], is_output: bool) -> None:
-        """`is_output` says that the file looks like one that the command has written before."""
+    def protect(self, out: Path, config: Config, is_output: bool) -> None:
+        """Refuses an `out` that is an input. `is_output` says that it looks like earlier output."""
         if out.is_dir():
             raise ConfigError(f"--out {out} is a folder.\nName a file.")
         if is_data(out, config, is_output):
@@ -134,21 +143,24 @@ class SavedRun:
         if is_among(out, (file for pattern in _RUN_FILES for file in self.folder.glob(pattern))):
             raise taken(out, "one of the run's own files")
 
-    def _found(self, value: Any, names_files: bool = False) -> Any:
-        """A relative path that leads nowhere from here starts where the run was started."""
+    def _with_working_paths(self, value: Any, names_files: bool = False) -> Any:
+        """Resolves relative paths that lead nowhere from here against the run's starting folder."""
         if isinstance(value, dict):
             return {
-                key: self._found(item, names_files or bool(_NAMES_FILES.search(str(key))))
+                key: self._with_working_paths(
+                    item, names_files or bool(_NAMES_FILES.search(str(key)))
+                )
                 for key, item in value.items()
             }
         if isinstance(value, list):
-            return [self._found(item, names_files) for item in value]
+            return [self._with_working_paths(item, names_files) for item in value]
         if names_files and isinstance(value, str) and not _leads_somewhere(value, Path()):
             return str(self._start / value) if _leads_somewhere(value, self._start) else value
         return value
 
 
 def taken(out: Path, role: str) -> ConfigError:
+    """Returns the error for an --out that would overwrite an input."""
     return ConfigError(f"--out {out} is {role}.\nChoose another name.")
 
 
@@ -158,6 +170,7 @@ def _leads_somewhere(path: str, start: Path) -> bool:
 
 
 def read_yaml(file: Path) -> DictConfig:
+    """Returns the settings in a YAML file."""
     try:
         if isinstance(content := OmegaConf.load(file), DictConfig):
             return content
@@ -182,7 +195,7 @@ def _changes(overrides: list[str]) -> DictConfig:
     return changes
 
 
-def _merged(config: dict[str, Any], changes: Any) -> dict[str, Any]:
+def _merged(config: Config, changes: Config | DictConfig) -> Config:
     try:
         return to_plain(OmegaConf.merge(config, changes))  # type: ignore[no-any-return]
     except (OmegaConfBaseException, TypeError) as error:
@@ -190,8 +203,8 @@ def _merged(config: dict[str, Any], changes: Any) -> dict[str, Any]:
         raise ConfigError(f"The overrides do not fit the run's config.yaml: {cause}") from None
 
 
-def _leave_the_file(dataset: dict[str, Any], path: Any) -> bool:
-    """Whether `path` is not the run's own file. What was said about that file is then unset."""
+def _switch_file(dataset: Config, path: object) -> bool:
+    """Returns whether `path` is another file, and if so unsets the keys that describe the old."""
     old, new = (Path(str(each)).expanduser().resolve() for each in (dataset.get("path"), path))
     if old != new:
         keys = ["path", *_LAYOUT_KEYS]

@@ -1,11 +1,11 @@
-"""Trying whether a transformers model can be given packs."""
+"""Tests whether a transformers model keeps the samples of a pack apart, before it trains on any."""
 
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 from torch import nn
 
+from datamod.aliases import Batch
 from datamod.collate.packs import sample_bounds
 from datamod.errors import ConfigError
 
@@ -15,9 +15,9 @@ _UNPACKED = list(range(len(_PACKED)))
 
 
 def require_samples_apart(
-    network: Any, device: torch.device, name: str, positions: Any = None
+    network: nn.Module, device: torch.device, name: str, positions: torch.Tensor | None = None
 ) -> None:
-    """Some models take position_ids, and still let a sample see those before it.
+    """Refuses a model that takes position_ids, but lets a sample see those before it.
 
     `positions` are a batch's. The model is tried with as many axes as they have before [B, T].
     """
@@ -46,21 +46,21 @@ def require_samples_apart(
 
 
 def _is_sharded(network: nn.Module) -> bool:
-    homes = {kind.__module__ for module in network.modules() for kind in type(module).__mro__}
-    is_wrapped = any(home.startswith(("torch.distributed.fsdp", "deepspeed")) for home in homes)
+    packages = {kind.__module__ for module in network.modules() for kind in type(module).__mro__}
+    is_wrapped = any(name.startswith(("torch.distributed.fsdp", "deepspeed")) for name in packages)
     return is_wrapped or any(hasattr(weights, "ds_id") for weights in network.parameters())
 
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def _gradient_crosses(network: Any, positions: torch.Tensor) -> bool:
-    """Whether the second sample's logits have a gradient at the first one's embeddings.
+def _gradient_crosses(network: nn.Module, positions: torch.Tensor) -> bool:
+    """Returns whether the second sample's logits have a gradient at the first one's embeddings.
 
     With no path between them it is exactly zero, in any precision and with any kernel.
     """
     probes = []
 
-    def add_probe(module: nn.Module, inputs: Any, embeddings: torch.Tensor) -> torch.Tensor:
+    def add_probe(module: nn.Module, inputs: object, embeddings: torch.Tensor) -> torch.Tensor:
         if embeddings.shape[:2] != (1, len(_PACKED)):
             return embeddings
         probes.append(torch.zeros_like(embeddings, requires_grad=True))
@@ -78,15 +78,15 @@ def _gradient_crosses(network: Any, positions: torch.Tensor) -> bool:
 
 
 @torch.no_grad()
-def _effect(network: Any, positions: torch.Tensor) -> float:
-    """How much the second sample's logits change when the first sample is another.
+def _effect(network: nn.Module, positions: torch.Tensor) -> float:
+    """Returns how much the second sample's logits change when the first sample is replaced.
 
     Experts round differently when other tokens take other routes. So both times, they are given
     the same inputs in the first sample's place.
     """
-    first_inputs: dict[nn.Module, tuple[Any, ...]] = {}
+    first_inputs: dict[nn.Module, tuple[Batch, ...]] = {}
 
-    def pin(experts: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    def pin(experts: nn.Module, inputs: tuple[Batch, ...]) -> tuple[Batch, ...]:
         return tuple(
             torch.cat([then[: len(_FIRST)], now[len(_FIRST) :]])
             if isinstance(now, torch.Tensor) and now.shape[:1] == (len(_PACKED),)
@@ -102,7 +102,7 @@ def _effect(network: Any, positions: torch.Tensor) -> float:
     return float((one - other).abs().max())
 
 
-def _second_logits(network: Any, first: list[int], positions: torch.Tensor) -> torch.Tensor:
+def _second_logits(network: nn.Module, first: list[int], positions: torch.Tensor) -> torch.Tensor:
     ids = torch.tensor([first + _SECOND], device=positions.device)
     bounds = sample_bounds(positions.flatten()[: ids.shape[1]])
     output = network(input_ids=ids, position_ids=positions, use_cache=False, **bounds)

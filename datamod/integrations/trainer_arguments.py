@@ -1,12 +1,15 @@
-"""Squaring a Trainer's arguments with the settings of its pipeline."""
+"""Checks transformers' TrainingArguments against a pipeline's settings, for `TrainerMixin`."""
 
 import inspect
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from datamod.errors import ConfigError, DataWarning, conflict
 from datamod.pipeline.pipeline import DataPipeline
+
+if TYPE_CHECKING:
+    from transformers import TrainingArguments
 
 # The arguments of TRL's own data path, each with what does its job in a pipeline.
 _OF_TRL = {
@@ -26,7 +29,7 @@ _OF_TRL = {
 
 
 def positional_names(bases: Sequence[Any]) -> list[str]:
-    """The parameters of the first base's constructor. Its `*args` stand for those of the next."""
+    """Returns the first base's constructor parameters, with the next base's for its `*args`."""
     names: list[str] = []
     for base in bases:
         spec = inspect.getfullargspec(inspect.unwrap(base.__init__))
@@ -36,8 +39,8 @@ def positional_names(bases: Sequence[Any]) -> list[str]:
     return names
 
 
-def check_data_arguments(pipeline: DataPipeline, args: Any, is_trl: bool) -> None:
-    """Those that are set, and that the pipeline does not follow, would have no effect."""
+def check_data_arguments(pipeline: DataPipeline, args: "TrainingArguments", is_trl: bool) -> None:
+    """Reports the Trainer's data arguments that are set, but have no effect on a pipeline."""
     instead = {"train_sampling_strategy": "the pipeline's sampler and batch_sampler order the rows"}
     if args.data_seed != pipeline.factory().seed:
         instead["data_seed"] = "the pipeline's seed orders the rows"
@@ -57,8 +60,8 @@ def check_data_arguments(pipeline: DataPipeline, args: Any, is_trl: bool) -> Non
         warnings.warn(fault, DataWarning, stacklevel=4)
 
 
-def take_batch_sizes(pipeline: DataPipeline, args: Any) -> bool:
-    """Put those that the pipeline names into the Trainer's arguments. False if it names none."""
+def take_batch_sizes(pipeline: DataPipeline, args: "TrainingArguments") -> bool:
+    """Copies the pipeline's batch sizes to `args`, and returns whether it sets training's."""
     settings, size = pipeline.settings, pipeline.batch_size
     is_named = settings.batch_sampler.name != "none" or settings.loader.batch_size is not None
     sizes = {"eval": settings.loader.eval_batch_size}

@@ -1,16 +1,19 @@
-"""transformers' Trainer on datamod's loaders."""
+"""`TrainerMixin`, which makes transformers' Trainer read its data with datamod's loaders."""
 
 import inspect
 import io
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 
+from datamod.aliases import Batch, State
 from datamod.collate import Packed, Padded
 from datamod.compat import accelerate
 from datamod.config.info import Info
@@ -34,14 +37,15 @@ from datamod.system.atomic_write import write_atomically
 __all__ = ["TrainerMixin"]
 
 STATE_FILE = "datamod_state.pt"
+_FROM_PIPELINE = ("data_collator", "train_dataset")
 _TrainerBase: Any = object  # whichever Trainer follows the mixin among the bases
 
 
 class TrainerMixin(accelerate.ChoosesTrainersPlace, _TrainerBase):
-    """`class MyTrainer(TrainerMixin, transformers.Trainer)` reads its data with datamod's engine.
+    """A mixin that makes transformers' Trainer, or TRL's SFTTrainer or DPOTrainer, use our loaders.
 
-    It takes its base's arguments, and each checkpoint also holds the loader's place. The base may
-    also be TRL's SFTTrainer or DPOTrainer.
+    Put it first, as in `class MyTrainer(TrainerMixin, transformers.Trainer)`. It takes its base's
+    arguments, and each checkpoint also holds the loader's position.
 
     Args:
         pipeline: gives the training and validation data, in place of `train_dataset`,
@@ -50,11 +54,13 @@ class TrainerMixin(accelerate.ChoosesTrainersPlace, _TrainerBase):
 
     def __init__(self, *given: Any, pipeline: DataPipeline | None = None, **keys: Any) -> None:
         self.pipeline = pipeline
-        self._resumed: dict[str, Any] | None = None
+        self._resumed: State | None = None
         self._training_loader: PreparedLoader | None = None
         self._split_loaders: dict[str, PreparedLoader] = {}
         self._keeps_samples_apart = False  # as far as has been tried
-        self._finishes: tuple[Any, ...] = ()  # what the base needs done to a pipeline's batches
+        self._finishes: tuple[
+            Callable[[Batch], Batch], ...
+        ] = ()  # what the base needs done to a pipeline's batches
         if pipeline is None:
             super().__init__(*given, **keys)
         else:
@@ -93,7 +99,9 @@ class TrainerMixin(accelerate.ChoosesTrainersPlace, _TrainerBase):
         batches = trl.TrlBatches(pipeline, self.args)
         self._finishes = (batches.pairs if base == trl.DPO else batches.conversations,)
 
-    def train(self, resume_from_checkpoint: Any = None, *more: Any, **keys: Any) -> Any:
+    def train(
+        self, resume_from_checkpoint: str | bool | None = None, *more: object, **keys: object
+    ) -> Any:
         folder = resume_from_checkpoint
         if folder is True:
             folder = _transformers().trainer_utils.get_last_checkpoint(self.args.output_dir)
@@ -103,8 +111,8 @@ class TrainerMixin(accelerate.ChoosesTrainersPlace, _TrainerBase):
             self.train_dataset, self._split_loaders = self.pipeline.factory().view("train"), {}
         return super().train(resume_from_checkpoint, *more, **keys)
 
-    def save_model(self, output_dir: str | None = None, *more: Any, **keys: Any) -> None:
-        """Trainer calls this first for a checkpoint, so one that can be resumed has our file."""
+    def save_model(self, output_dir: str | None = None, *more: object, **keys: object) -> None:
+        """Also saves the loader's state. Trainer calls this first when it saves a checkpoint."""
         super().save_model(output_dir, *more, **keys)
         if self._training_loader is None or not self.args.should_save:
             return
@@ -115,7 +123,7 @@ class TrainerMixin(accelerate.ChoosesTrainersPlace, _TrainerBase):
         torch.save(saved, content := io.BytesIO())
         write_atomically(Path(output_dir or self.args.output_dir, STATE_FILE), content.getvalue())
 
-    def get_train_dataloader(self) -> Any:
+    def get_train_dataloader(self) -> PreparedLoader:
         if self.pipeline is None:
             with self._building(training=True):
                 loader = super().get_train_dataloader()
@@ -131,7 +139,9 @@ class TrainerMixin(accelerate.ChoosesTrainersPlace, _TrainerBase):
             self._resume(loader, self._resumed)
         return loader
 
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+    def get_resumed_dataloader(
+        self, dataloader: Iterable[Batch], num_batches: int
+    ) -> Iterable[Batch]:
         if dataloader is not self._training_loader:
             return super().get_resumed_dataloader(dataloader, num_batches)
         if self._resumed is None:
@@ -142,7 +152,7 @@ class TrainerMixin(accelerate.ChoosesTrainersPlace, _TrainerBase):
             )
         return dataloader
 
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+    def get_eval_dataloader(self, eval_dataset: object = None) -> Iterable[Batch]:
         chosen = self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(chosen, str) and isinstance(self.eval_dataset, dict):
             chosen = self.eval_dataset.get(chosen, chosen)
@@ -151,29 +161,33 @@ class TrainerMixin(accelerate.ChoosesTrainersPlace, _TrainerBase):
         with self._building(training=False):
             return super().get_eval_dataloader(eval_dataset)
 
-    def get_test_dataloader(self, test_dataset: Any) -> Any:
+    def get_test_dataloader(self, test_dataset: object) -> Iterable[Batch]:
         if self.pipeline is not None and isinstance(test_dataset, str):
             return self._split_loader(self.pipeline, test_dataset)
         with self._building(training=False):
             return super().get_test_dataloader(test_dataset)
 
-    def training_step(self, model: Any, inputs: Any, *more: Any, **keys: Any) -> Any:
+    def training_step(
+        self, model: torch.nn.Module, inputs: Batch, *more: object, **keys: object
+    ) -> torch.Tensor:
         self._try_on_first_packs(model, inputs)
         return super().training_step(model, inputs, *more, **keys)
 
-    def prediction_step(self, model: Any, inputs: Any, *more: Any, **keys: Any) -> Any:
+    def prediction_step(
+        self, model: torch.nn.Module, inputs: Batch, *more: object, **keys: object
+    ) -> tuple[Batch, ...]:
         self._try_on_first_packs(model, inputs)
         return super().prediction_step(model, inputs, *more, **keys)
 
-    def _try_on_first_packs(self, model: Any, inputs: Any) -> None:
-        """Only here is a sharded model ready to be called."""
+    def _try_on_first_packs(self, model: torch.nn.Module, inputs: Batch) -> None:
+        """Checks that the model keeps packed samples apart. Only now can a sharded one run."""
         if self.pipeline and not self._keeps_samples_apart and "cu_seq_lens_q" in inputs:
             whole = model.module if isinstance(model, torch.nn.DataParallel) else model
             name, positions = type(self.model).__name__, inputs.get("position_ids")
             require_samples_apart(whole, self.args.device, name, positions)
             self._keeps_samples_apart = True
 
-    def _building(self, training: bool) -> Any:
+    def _building(self, training: bool) -> AbstractContextManager[None]:
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
         return accelerate.trainer_building_with(_trainers_loader, seed=seed, training=training)
 
@@ -182,7 +196,7 @@ class TrainerMixin(accelerate.ChoosesTrainersPlace, _TrainerBase):
         processes = Processes.of(host.process_index, host.num_processes, mesh)
         return {"rank": processes.rank, "world_size": processes.world_size, "device": host.device}
 
-    def _pipelines_loader(self, pipeline: DataPipeline) -> DataLoader[Any]:
+    def _pipelines_loader(self, pipeline: DataPipeline) -> DataLoader[Batch]:
         if not self._sets_batch_size:
             return pipeline.loader("train", **self._place())
         pipeline.batch_size = accelerate.train_batch_size(self)
@@ -192,13 +206,13 @@ class TrainerMixin(accelerate.ChoosesTrainersPlace, _TrainerBase):
             # Another Trainer would take it for a wish.
             pipeline.settings.loader.batch_size = None
 
-    def _prepared(self, pipeline: DataPipeline, loader: DataLoader[Any]) -> Any:
+    def _prepared(self, pipeline: DataPipeline, loader: DataLoader[Batch]) -> PreparedLoader:
         prepared = self.accelerator.prepare(loader)
         prepared.finishes += (partial(_model_arguments, info=pipeline.info), *self._finishes)
         return prepared
 
     def _split_loader(self, pipeline: DataPipeline, split: str) -> PreparedLoader:
-        """Trainer weights each batch's loss by its own batch size, so no batch sampler is used."""
+        """Returns a split's loader, without a batch sampler: Trainer assumes one batch size."""
         if split not in self._split_loaders:
             if split == "train" or not pipeline.has(split):
                 raise ConfigError(
@@ -210,15 +224,15 @@ class TrainerMixin(accelerate.ChoosesTrainersPlace, _TrainerBase):
             self._split_loaders[split] = self._prepared(pipeline, loader)
         return self._split_loaders[split]
 
-    def _read_state(self, folder: Path) -> dict[str, Any] | None:
+    def _read_state(self, folder: Path) -> State | None:
         if (folder / STATE_FILE).exists():
-            saved: dict[str, Any] = torch.load(folder / STATE_FILE, weights_only=True)
+            saved: State = torch.load(folder / STATE_FILE, weights_only=True)
             require_version(saved, STATE_VERSION, "Trainer's loader")
             return saved
         return None
 
-    def _resume(self, loader: PreparedLoader, saved: dict[str, Any]) -> None:
-        """Trainer works its place out from its count of steps, which must lead to ours."""
+    def _resume(self, loader: PreparedLoader, saved: State) -> None:
+        """Restores the loader, and checks that Trainer's count of steps leads to its position."""
         if self.pipeline and (record := self.pipeline.factory().data.record) is not None:
             record.require_training_data()
         loader.load_state_dict(saved["train"])
@@ -243,14 +257,11 @@ class TrainerMixin(accelerate.ChoosesTrainersPlace, _TrainerBase):
             )
 
 
-_FROM_PIPELINE = ("data_collator", "train_dataset")
-
-
-def _transformers() -> Any:
+def _transformers() -> ModuleType:
     return import_extra("transformers", "TrainerMixin")
 
 
-def _trainers_loader(dataset: Any, **arguments: Any) -> DataLoader[Any]:
+def _trainers_loader(dataset: Any, **arguments: Any) -> DataLoader[Batch]:
     if hasattr(batching := arguments.get("batch_sampler"), "dp_size"):
         batching.num_replicas = batching.dp_size  # type: ignore[union-attr]  # it shards itself
     return DataLoader(dataset, **arguments)
@@ -262,8 +273,8 @@ def _default_arguments(trl_base: str | None) -> Any:
     return getattr(import_module("trl"), trl_base.replace("Trainer", "Config"))("tmp_trainer")
 
 
-def _model_arguments(batch: Any, info: Info) -> dict[str, Any]:
-    """A pipeline's batch, under the names and in the layout that transformers' models take."""
+def _model_arguments(batch: Batch, info: Info) -> dict[str, Batch]:
+    """Returns a pipeline's batch with the names and the layout that transformers' models take."""
     if not isinstance(batch, Mapping) or any(isinstance(v, Packed) for v in batch.values()):
         raise ConfigError(
             "Trainer needs batches that are dicts of tensors.\nLet the samples be dicts of the "

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch.nn.functional import pad
 
+from datamod.aliases import Batch
 from datamod.collate import Padded
 from datamod.collate.padding_values import IGNORED
 from datamod.errors import ConfigError, conflict
@@ -14,11 +15,15 @@ from datamod.pipeline.collate import require_known_padding
 from datamod.pipeline.data.dataset import CountsTokens
 from datamod.pipeline.pipeline import DataPipeline
 
+if TYPE_CHECKING:
+    import datasets
+    from transformers import TrainingArguments
+
 SFT, DPO = "SFTTrainer", "DPOTrainer"
 
 
-def trl_base(trainer: Any) -> str | None:
-    """SFT or DPO, or None if the trainer is not one of TRL's."""
+def trl_base(trainer: object) -> str | None:
+    """Returns SFT or DPO for a trainer of TRL's, and None for any other."""
     names = [kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")]
     if names and names[0] not in (SFT, DPO):
         raise ConfigError(
@@ -29,6 +34,7 @@ def trl_base(trainer: Any) -> str | None:
 
 
 def require_suitable(base: str, pipeline: DataPipeline) -> None:
+    """Refuses a pipeline whose samples the TRL trainer named `base` cannot learn from."""
     info = pipeline.info
     if base == DPO and not info.has_pairs:
         raise ConfigError(
@@ -47,11 +53,11 @@ def require_suitable(base: str, pipeline: DataPipeline) -> None:
 
 
 @contextmanager
-def stand_in(base: str, pipeline: DataPipeline) -> Iterator[Any]:
-    """A Dataset of one row, since TRL's constructors take no other kind of dataset."""
+def stand_in(base: str, pipeline: DataPipeline) -> Iterator["datasets.Dataset"]:
+    """Yields a Dataset of one row, since TRL's constructors take no other kind of dataset."""
     import datasets
 
-    row: dict[str, Any] = {"prompt": "a", "chosen": " b", "rejected": " c"}
+    row: dict[str, Batch] = {"prompt": "a", "chosen": " b", "rejected": " c"}
     if base == SFT:
         row = {"input_ids": [0, 0], "labels": [0, 0]}
         if _has_conversations(pipeline):  # then TRL has the model stop at the end of a turn
@@ -75,7 +81,7 @@ def _has_conversations(pipeline: DataPipeline) -> bool:
 class TrlBatches:
     """Lays a pipeline's batches out as TRL's collators do, under the trainer's arguments."""
 
-    def __init__(self, pipeline: DataPipeline, args: Any) -> None:
+    def __init__(self, pipeline: DataPipeline, args: "TrainingArguments") -> None:
         self._pad_id, self._max_length = pipeline.info.pad_id or 0, args.max_length
         self._multiple = args.pad_to_multiple_of or 1
         self._keeps_others = not args.remove_unused_columns
@@ -84,8 +90,8 @@ class TrlBatches:
             for rows in data.rows.values():  # now, rather than hours into the run
                 self._require_within(int(tokens[rows].max(initial=0)))
 
-    def conversations(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """For SFTTrainer, from the model's arguments."""
+    def conversations(self, arguments: dict[str, Batch]) -> dict[str, Batch]:
+        """Returns SFTTrainer's batch, given the model's arguments."""
         ids = arguments["input_ids"]
         if "cu_seq_lens_q" in arguments:  # packs take no mask, and no padding outside their bounds
             if ids.shape[1] % self._multiple:
@@ -96,8 +102,8 @@ class TrlBatches:
             arguments = arguments | {"attention_mask": self._mask(ids, arguments["labels"])}
         return self._padded(arguments, ids.shape[1])
 
-    def pairs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """For DPOTrainer, which takes all the chosen rows, and then all the rejected ones."""
+    def pairs(self, batch: Mapping[str, Batch]) -> dict[str, Batch]:
+        """Returns DPOTrainer's batch: all the chosen rows, and then all the rejected ones."""
         others, sides = dict(batch), []
         for name in ("chosen", "rejected"):
             ids, labels = others.pop(f"{name}_input_ids"), others.pop(f"{name}_labels")
@@ -112,11 +118,11 @@ class TrlBatches:
         return joined | others if self._keeps_others else joined
 
     def _mask(self, ids: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        """1 up to each row's last real token. The padding's id may also be the end token's."""
+        """Returns 1 up to each row's last real token. The padding id may be the end token's."""
         is_real = (ids != self._pad_id) | (labels != IGNORED)
         return (is_real.flip(1).cumsum(1) > 0).flip(1).long()
 
-    def _padded(self, arguments: dict[str, Any], width: int) -> dict[str, Any]:
+    def _padded(self, arguments: dict[str, Batch], width: int) -> dict[str, Batch]:
         if "attention_mask" in arguments:
             self._require_within(int(arguments["attention_mask"].sum(1).max()))
         shape = arguments["input_ids"].shape

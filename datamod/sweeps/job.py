@@ -34,11 +34,13 @@ _PRELOADED = [
 
 
 class TrialFailed(RuntimeError):
-    """Makes Optuna mark the trial as failed. A NaN would end the study."""
+    """Raised to make Optuna mark a trial as failed. Returning NaN would end the study."""
 
 
 @dataclass(frozen=True)
 class SweepJob:
+    """Hydra's task function: trains one job in a child process, and returns its metric."""
+
     plan: SweepPlan
     records: Records
     import_path: list[str]  # the command's, where users' modules are
@@ -113,7 +115,7 @@ class SweepJob:
 
 
 def _is_first_task() -> bool:
-    """Slurm calls the job once for each rank."""
+    """Returns whether this call keeps the records, as Slurm calls the job once for each rank."""
     return os.environ.get("SLURM_PROCID", "0") == "0"
 
 

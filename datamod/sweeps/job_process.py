@@ -16,6 +16,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
+from datamod.aliases import Config
 from datamod.compat.exiting import run_exit_functions
 from datamod.config import registry
 from datamod.config.hydra.jobs import enter_hydra
@@ -29,7 +30,7 @@ log = logging.getLogger("datamod")
 
 
 def registering_script() -> dict[str, str]:
-    """The program's main module, as multiprocessing names it, if it may have registered options.
+    """Returns multiprocessing's name for the main module, if that may have registered options.
 
     A launcher's processes and a job's other ranks would not import it by themselves.
     """
@@ -47,17 +48,15 @@ def registering_script() -> dict[str, str]:
     return {"init_main_from_path": os.path.abspath(file)} if file else {}
 
 
-def describe_job(
-    file: Path, config: dict[str, Any], plan: SweepPlan, script: dict[str, str]
-) -> None:
-    """Write down the job that Hydra has just begun, so that all its ranks get the same settings."""
+def describe_job(file: Path, config: Config, plan: SweepPlan, script: dict[str, str]) -> None:
+    """Saves the job that Hydra has just begun, so that all its ranks get the same settings."""
     job = {"config": config, "hydra": HydraConfig.get(), "cwd": os.getcwd(), "script": script}
     job |= {"jobs": plan.jobs_at_once, "swept": list(plan.optimizer_keys)}
     write_atomically(file, OmegaConf.to_yaml(job).encode())
 
 
 def lead(file: Path, environment: dict[str, str]) -> None:
-    """A job's first process. Its group holds the ranks and workers, so that all can be ended."""
+    """Runs a job's first process, in a new process group so that all its children can be ended."""
     if sys.platform != "win32":
         os.setpgid(0, 0)
         threading.Thread(target=_end_with_parent, daemon=True).start()
@@ -71,7 +70,7 @@ def lead(file: Path, environment: dict[str, str]) -> None:
 
 @contextmanager
 def _as_the_command(file: Path) -> Iterator[None]:
-    """Lightning starts ranks by repeating the command. The user's would repeat the whole sweep."""
+    """Makes this module the command that Lightning repeats for ranks, in place of the sweep."""
     main = sys.modules["__main__"]
     before = main.__spec__, sys.argv
     main.__spec__, sys.argv = __spec__, [__file__, str(file)]
@@ -82,7 +81,7 @@ def _as_the_command(file: Path) -> Iterator[None]:
 
 
 def _own_import_path() -> list[str]:
-    """What a new Python would not find by itself."""
+    """Returns the folders in sys.path that a new Python would not find by itself."""
     known = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
     folders = [Path(each).absolute() for each in sys.path if Path(each).is_dir()]
     return [str(folder) for folder in folders if not any(map(folder.is_relative_to, known))]

@@ -13,6 +13,8 @@ from datamod.training.goal import Goal
 
 @dataclass(frozen=True)
 class SweepPlan:
+    """A sweep whose settings have been checked."""
+
     overrides: list[str]  # for Hydra
     keys: list[str]  # those that are swept
     grid: list[list[str]]  # each job's overrides; empty for a search
@@ -22,17 +24,18 @@ class SweepPlan:
 
     @property
     def is_search(self) -> bool:
+        """Whether a sweeper chooses the points as it goes."""
         return not self.grid
 
     def settings_in(self, overrides: list[str]) -> dict[str, str]:
-        """A job's values of the swept keys, and of any that the sweeper has added."""
+        """Returns a job's values of the swept keys, and of any that the sweeper has added."""
         fixed = {space.key_of(line) for line in self.overrides} - {*self.keys}
         lines = {space.key_of(line): line for line in overrides}
         return {key: space.value_of(line) for key, line in lines.items() if key not in fixed}
 
 
 def plan_sweep(composer: Composer, typed: list[str], faults: Faults) -> SweepPlan:
-    """`faults` are those found so far. All are raised together."""
+    """Checks every job, and returns the plan. Its faults are raised with the given ones."""
     with faults.collect():
         overrides = _with_params(composer, typed, faults)
         config = shared_config(composer, overrides)

@@ -1,20 +1,24 @@
 """What Hydra's launchers and sweepers need, and what they do with the machine."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from importlib import metadata
-from typing import Any
 
+from omegaconf import DictConfig
+
+from datamod.aliases import Config
 from datamod.errors import ConfigError, conflict, show
 from datamod.system.cpus import usable_cpus
 from datamod.training.goal import Goal
 
 
-def kind_of(plugin: Any) -> str:
+def kind_of(plugin: DictConfig) -> str:
+    """Returns the class name of a Hydra launcher or sweeper."""
     return str(plugin._target_).rpartition(".")[2]
 
 
-def is_search(sweeper: Any) -> bool:
+def is_search(sweeper: DictConfig) -> bool:
+    """Returns whether the sweeper is Optuna's rather than a grid, and refuses any other."""
     if kind_of(sweeper) not in ("BasicSweeper", "OptunaSweeper"):
         raise ConfigError(
             f"hydra.sweeper._target_={sweeper._target_} cannot be told which way the metric is "
@@ -23,8 +27,8 @@ def is_search(sweeper: Any) -> bool:
     return kind_of(sweeper) == "OptunaSweeper"
 
 
-def optuna_overrides(sweeper: Any, goal: Goal, typed: set[str]) -> list[str]:
-    """`typed` are the keys on the command line, where even a default value is a wish."""
+def optuna_overrides(sweeper: DictConfig, goal: Goal, typed: set[str]) -> list[str]:
+    """Returns the overrides that set Optuna up. Keys in `typed` were on the command line."""
     direction = getattr(sweeper.direction, "name", sweeper.direction)
     is_chosen = direction != "minimize" or "hydra.sweeper.direction" in typed
     if is_chosen and direction != goal.direction:
@@ -51,8 +55,8 @@ def _major_version(package: str) -> int:
     return int(metadata.version(package).partition(".")[0])
 
 
-def jobs_at_once(hydra: Any, points: int) -> int:
-    """How many jobs share this machine."""
+def jobs_at_once(hydra: DictConfig, points: int) -> int:
+    """Returns how many jobs share this machine."""
     sweeper, launcher = hydra.sweeper, hydra.launcher
     if is_search(sweeper):
         batch = min(sweeper.n_jobs, sweeper.n_trials)
@@ -66,7 +70,8 @@ def jobs_at_once(hydra: Any, points: int) -> int:
     return max(batch, 1) if kind_of(launcher) == "LocalLauncher" else 1
 
 
-def launcher_faults(launcher: Any) -> Iterator[str]:
+def launcher_faults(launcher: DictConfig) -> Iterator[str]:
+    """Yields the faults of a set-up that would run each job several times."""
     for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"):
         if (count := os.environ.get(name, "")).isdigit() and int(count) > 1:
             yield (
@@ -81,8 +86,8 @@ def launcher_faults(launcher: Any) -> Iterator[str]:
         )
 
 
-def rank_faults(launcher: Any, trainer: Mapping[str, Any]) -> Iterator[str]:
-    """Ranks that nobody would start, and that the others would wait for."""
+def rank_faults(launcher: DictConfig, trainer: Config) -> Iterator[str]:
+    """Yields the faults of a set-up whose ranks would wait for others that nobody starts."""
     nodes, devices = trainer.get("num_nodes", 1), trainer.get("devices", 1)
     if kind_of(launcher) != "SlurmLauncher":
         if nodes != 1 and kind_of(launcher) in ("BasicLauncher", "JoblibLauncher", "LocalLauncher"):

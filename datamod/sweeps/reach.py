@@ -3,20 +3,20 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
+from datamod.aliases import Config
 from datamod.config.schema.run import OPTIMIZER_KEYS, reaches_nothing
 from datamod.config.targets import locate
 from datamod.sweeps import space
 from datamod.sweeps.records import Run
 
-Job = tuple[list[str], dict[str, Any]]  # its overrides, and its config
+Job = tuple[list[str], Config]  # its overrides, and its config
 
 
 def optimizer_keys(keys: list[str], jobs: list[Job]) -> list[str]:
-    """The swept keys that change nothing but what datamod's own optimizer reads."""
+    """Returns the swept keys that change nothing but what datamod's own optimizer reads."""
 
-    def rest(config: dict[str, Any]) -> dict[str, Any]:
+    def rest(config: Config) -> Config:
         return {key: value for key, value in config.items() if key not in OPTIMIZER_KEYS}
 
     ours = [key for key in keys if key.partition(".")[0] in OPTIMIZER_KEYS]
@@ -24,7 +24,7 @@ def optimizer_keys(keys: list[str], jobs: list[Job]) -> list[str]:
 
 
 def unreached(keys: list[str], jobs: list[Job]) -> Iterator[str]:
-    """`keys` are from `optimizer_keys`. A factory's module is known only once a job builds it."""
+    """Yields a fault for each of `optimizer_keys` that the model is known to ignore."""
     modules = [_module_of(config["model"]) for _, config in jobs] if keys else []
     if modules and all(own for own, _ in modules):
         yield from (reaches_nothing(key, str(modules[0][0])) for key in keys)
@@ -36,7 +36,7 @@ def unreached(keys: list[str], jobs: list[Job]) -> Iterator[str]:
 
 
 def keys_without_effect(runs: list[Run]) -> list[str]:
-    """A module may take an argument and still ignore it, which only the results can show."""
+    """Returns the swept keys that changed no metric, as when a module ignores an argument."""
     scored = [run for run in runs if run.status == "done" and run.metrics]
     jobs = [([f"{k}={v}" for k, v in run.settings.items()], run.metrics) for run in scored]
     keys = dict.fromkeys(key for run in scored for key in run.settings)
@@ -44,8 +44,8 @@ def keys_without_effect(runs: list[Run]) -> list[str]:
     return [key for key in of_model if _is_idle(key, jobs)]
 
 
-def _module_of(model: dict[str, Any]) -> tuple[str | None, bool]:
-    """Its name if it builds its own optimizer, and whether it is a task with its own rate."""
+def _module_of(model: Config) -> tuple[str | None, bool]:
+    """Returns the class's name if it has its own optimizer, and whether it is a TaskModule."""
     if str(model.get("_target_", "datamod.models.")).startswith("datamod.models."):
         return None, False  # known without importing torch
     from datamod.training.tasks.base import TaskModule, has_own_optimizer
@@ -56,7 +56,7 @@ def _module_of(model: dict[str, Any]) -> tuple[str | None, bool]:
 
 
 def _is_idle(key: str, jobs: list[Job]) -> bool:
-    """Whether jobs that differ in this key alone have the same config, and there are such jobs."""
+    """Returns whether some jobs differ in this key alone, and all those have equal configs."""
     alike = defaultdict(list)
     for lines, config in {tuple(lines): config for lines, config in jobs}.items():
         others = tuple(line for line in lines if space.key_of(line) != key)

@@ -11,18 +11,22 @@ REPEATING_KEYS = ("split.fold", "split.seed", "seed", "loader.seed")
 
 @dataclass
 class Configuration:
+    """The runs that share all swept settings but their fold or seed."""
+
     settings: dict[str, str]  # the swept ones that its runs share
     runs: list[Run]
 
     @property
     def done(self) -> list[Run]:
+        """The runs that have ended well."""
         return [run for run in self.runs if run.status == "done"]
 
     def mean(self, metric: str) -> float | None:
+        """Returns the metric's mean over the runs that are done."""
         return statistics.fmean(values) if (values := self._values(metric)) else None
 
     def spread(self, metric: str) -> float | None:
-        """The sample's standard deviation."""
+        """Returns the metric's sample standard deviation over the runs that are done."""
         return statistics.stdev(values) if len(values := self._values(metric)) > 1 else None
 
     def _values(self, metric: str) -> list[float]:
@@ -30,7 +34,7 @@ class Configuration:
 
 
 def configurations(runs: list[Run], goal: Goal) -> list[Configuration]:
-    """Best mean first; none unless a fold or seed is swept.
+    """Groups the runs, with the best mean first; [] unless a fold or seed is swept.
 
     One that lacks a run comes after the whole ones, as it may lack the hardest fold.
     """

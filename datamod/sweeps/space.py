@@ -17,6 +17,7 @@ _MAX_PROBES = 100
 
 
 def parse(line: str) -> Override:
+    """Parses one override with Hydra's grammar."""
     try:
         return OverridesParser.create().parse_overrides([line])[0]
     except HydraException as error:
@@ -27,20 +28,23 @@ def parse(line: str) -> Override:
 
 
 def key_of(line: str) -> str:
+    """Returns an override's key, without a leading + or ~."""
     return line.partition("=")[0].lstrip("+~")
 
 
 def value_of(line: str) -> str:
-    """As it was typed, but without quotes."""
+    """Returns an override's value as it was typed, but without quotes."""
     value = parse(line).value()
     return value.text if isinstance(value, QuotedString) else line.partition("=")[2]
 
 
 def swept(lines: Iterable[str]) -> list[str]:
+    """Returns the overrides that have several values or a range."""
     return [line for line in lines if parse(line).is_sweep_override()]
 
 
 def grid_points(composer: Composer, lines: list[str]) -> list[list[str]]:
+    """Returns the overrides of each job in a grid."""
     for line in swept(lines):
         if not parse(line).is_discrete_sweep():
             raise ConfigError(
@@ -51,15 +55,15 @@ def grid_points(composer: Composer, lines: list[str]) -> list[list[str]]:
 
 
 def probes(composer: Composer, lines: list[str]) -> list[list[str]]:
-    """Points that stand for a search: its choices, and the ends of its ranges."""
-    axes = [_landmarks(composer, line) for line in lines]
+    """Returns points to check in place of a search: its choices, and the ends of its ranges."""
+    axes = [_probed_values(composer, line) for line in lines]
     if math.prod(map(len, axes)) <= _MAX_PROBES:
         return [list(point) for point in product(*axes)]
     draws = random.Random(0)
     return [[draws.choice(axis) for axis in axes] for _ in range(_MAX_PROBES)]
 
 
-def _landmarks(composer: Composer, line: str) -> list[str]:
+def _probed_values(composer: Composer, line: str) -> list[str]:
     override, key = parse(line), line.partition("=")[0]
     if not override.is_sweep_override():
         return [line]

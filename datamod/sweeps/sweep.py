@@ -21,7 +21,7 @@ _INTERRUPTED = 130
 
 
 def run_sweep(plan: SweepPlan, folder: Path, launch: Callable[[SweepJob], None]) -> int:
-    """`launch` hands the job to Hydra. Returns the exit status."""
+    """Runs the sweep and reports on it, and returns the exit status. `launch` starts Hydra."""
     # Named at random, so that an earlier sweep's jobs in the same folder are never counted.
     records = Records(folder.resolve() / ".jobs" / uuid.uuid4().hex[:12])
     job = SweepJob(plan, records, list(sys.path), registering_script())

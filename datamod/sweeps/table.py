@@ -2,7 +2,6 @@
 
 import csv
 import io
-from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -19,15 +18,16 @@ _MAX_CAUSE = 300  # characters in the terminal
 
 
 def ranked(runs: list[Run], goal: Goal) -> list[Run]:
-    """Best first, and failures last."""
+    """Returns the runs with the best first, and failures last."""
     return sorted(
         runs, key=lambda r: (_STATUSES.index(r.status), goal.badness(r.metrics), r.number)
     )
 
 
 def as_csv(runs: list[Run], goal: Goal) -> bytes:
+    """Returns results.csv, with a line for each run."""
     keys, metrics = _columns(runs, goal)
-    rows: list[list[Any]] = [["job", "status", *keys, *metrics, "seconds", "folder", "cause"]]
+    rows: list[list[object]] = [["job", "status", *keys, *metrics, "seconds", "folder", "cause"]]
     for run in runs:
         values = [*map(run.settings.get, keys), *map(run.metrics.get, metrics)]
         seconds = None if run.seconds is None else round(run.seconds, 1)
@@ -36,9 +36,10 @@ def as_csv(runs: list[Run], goal: Goal) -> bytes:
 
 
 def means_as_csv(means: list[Configuration], goal: Goal) -> bytes:
+    """Returns summary.csv, with each configuration's mean and standard deviation."""
     keys, metrics = _mean_columns(means, goal)
     names = [f"{name} {what}" for name in metrics for what in ("mean", "std")]
-    rows: list[list[Any]] = [[*keys, *names, "done", "runs", "jobs"]]
+    rows: list[list[object]] = [[*keys, *names, "done", "runs", "jobs"]]
     for each in means:
         scores = [score for name in metrics for score in (each.mean(name), each.spread(name))]
         jobs = " ".join(str(run.number) for run in each.runs)
@@ -47,6 +48,7 @@ def means_as_csv(means: list[Configuration], goal: Goal) -> bytes:
 
 
 def show_means(means: list[Configuration], goal: Goal, console: Console) -> None:
+    """Prints a table of the configurations' mean scores."""
     keys, metrics = _mean_columns(means, goal)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for name in (*keys, *(f"{metric}: mean ± std" for metric in _shown(metrics)), "done"):
@@ -70,7 +72,7 @@ def _shown(metrics: list[str]) -> list[str]:
     return [metrics[0], *[name for name in metrics[1:] if name.startswith("val/")][:2]]
 
 
-def _written(rows: list[list[Any]]) -> bytes:
+def _written(rows: list[list[object]]) -> bytes:
     text = io.StringIO()
     # With every text in quotes, a ";" cannot start a cell where that is the separator.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
@@ -79,6 +81,7 @@ def _written(rows: list[list[Any]]) -> bytes:
 
 
 def show_table(runs: list[Run], goal: Goal, console: Console) -> None:
+    """Prints a table of the runs, and why any have failed."""
     keys, metrics = _columns(runs, goal)
     metrics = _shown(metrics)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
@@ -86,13 +89,9 @@ def show_table(runs: list[Run], goal: Goal, console: Console) -> None:
         is_number = name == "job" or name in metrics
         table.add_column(_text(name), justify="right" if is_number else "left", overflow="fold")
     for run in runs:
-        scores = [run.metrics.get(name) for name in metrics]
-        cells = [
-            str(run.number),
-            *(_short(run.settings.get(key, "")) for key in keys),
-            *("" if score is None else f"{score:.5g}" for score in scores),
-            run.status,
-        ]
+        scores = ("" if s is None else f"{s:.5g}" for s in map(run.metrics.get, metrics))
+        settings = (_short(run.settings.get(key, "")) for key in keys)
+        cells = [str(run.number), *settings, *scores, run.status]
         table.add_row(*map(_text, cells), style="red" if run.status == "failed" else None)
     console.print(table)
     for run in runs:
@@ -110,11 +109,11 @@ def _columns(runs: list[Run], goal: Goal) -> tuple[list[str], list[str]]:
 
 
 def _short(value: str) -> str:
-    """Optuna draws numbers with 17 digits."""
+    """Shortens a long number, as Optuna draws them with 17 digits."""
     is_long = len(value) > 12 and "." in value and NUMBER.fullmatch(value)
     return f"{float(value):.5g}" if is_long else value
 
 
 def _text(value: str) -> Text:
-    """Neither rich's markup nor the terminal's escape codes."""
+    """Returns text that holds neither rich's markup nor the terminal's escape codes."""
     return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in value))

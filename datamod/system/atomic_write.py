@@ -21,7 +21,7 @@ def replacing(path: str | Path) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Writes the file and flushes it to the disk. Readers see the old content or the new."""
+    """Writes a file under a temporary name, and renames it once it is on the disk."""
     with replacing(path) as draft, draft.open("wb") as file:
         file.write(content)
         file.flush()

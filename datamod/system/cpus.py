@@ -10,14 +10,14 @@ _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def usable_cpus() -> int:
-    """The least of the affinity mask and any container's quota."""
+    """Returns the number of CPUs that the affinity mask and any container's quota allow."""
     affinity = getattr(os, "sched_getaffinity", None)
     count = len(affinity(0)) if affinity else os.cpu_count() or 1
     return max(1, min([count, *(math.ceil(quota) for quota in _quotas())]))
 
 
 def cpus_per_rank(local_ranks: int | None = None) -> int:
-    """This process's share, if `local_ranks` run on the machine; by default, as torchrun says."""
+    """Returns this process's share of the CPUs. torchrun's count of `local_ranks` comes first."""
     usable, under_torchrun = usable_cpus(), _count_in("LOCAL_WORLD_SIZE")
     ranks = under_torchrun or local_ranks or 1
     # Slurm may have bound this task to its share already, so only its own totals are divided.
@@ -29,26 +29,26 @@ def cpus_per_rank(local_ranks: int | None = None) -> int:
 
 
 def ranks_on_node(world_size: int) -> int:
-    """As the launcher says. If it says nothing, all are here, which takes the fewest CPUs."""
+    """Returns the number of ranks on this machine; all of them unless the launcher says so."""
     nodes = _count_in("SLURM_NNODES", "GROUP_WORLD_SIZE", "NNODES") or 1
     under_mpi = _count_in("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
     return under_mpi or math.ceil(world_size / nodes)
 
 
 def _count_in(*variables: str) -> int:
-    """The first of these that holds a number, or 0."""
+    """Returns the number in the first of these environment variables that holds one, or 0."""
     values = (os.environ.get(name, "") for name in variables)
     return next((int(value) for value in values if value.isdigit()), 0)
 
 
 def foreign_start_method() -> str | None:
-    """joblib makes "loky" the start method in its jobs, under which no ordinary child starts."""
+    """Returns a start method under which no ordinary child starts, such as joblib's "loky"."""
     method = multiprocessing.get_start_method(allow_none=True)
     return None if method in ("fork", "spawn", "forkserver") else method
 
 
 def _quotas() -> list[float]:
-    """Those of this process's cgroups and of all that are above them, in either version."""
+    """Returns the CPU quotas of this process's cgroups and their parents, of either version."""
     own = ["/"]
     with suppress(OSError):
         own += [line.split(":", 2)[-1] for line in _OWN_CGROUPS.read_text().splitlines()]

@@ -8,13 +8,13 @@ _DURATION = re.compile(rf"(\d{{1,6}}(?:\.\d+)?) ?({'|'.join(_UNITS)})", re.IGNOR
 
 
 def duration(text: str) -> timedelta | None:
-    """None for text that is not like 30min, 12h or 7d."""
+    """Parses text such as 30min, 12h or 7d, and returns None for any other."""
     match = _DURATION.fullmatch(text.strip())
     return timedelta(seconds=float(match[1]) * _UNITS[match[2].lower()]) if match else None
 
 
 def spelled(length: timedelta) -> str:
-    """In the largest unit that divides it."""
+    """Returns a duration as text, in the largest unit that divides it."""
     seconds = length.total_seconds()
     unit = next((name for name, size in _UNITS.items() if seconds % size == 0), "s")
     return f"{seconds / _UNITS[unit]:.10g}{unit}"

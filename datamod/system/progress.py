@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def progress_bar(text: str, total: float | None) -> Iterator[Callable[[float], None]]:
-    """Gives a function that moves the bar on by an amount."""
+    """Shows a bar, and yields a function that moves it on by an amount."""
     from rich.console import Console
     from rich.markup import escape
     from rich.progress import Progress

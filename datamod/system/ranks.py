@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 
 def is_first_process() -> bool:
+    """Returns whether this is rank 0, or a process outside any distributed job."""
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank() == 0
     names = ("RANK", "LOCAL_RANK", "SLURM_PROCID")

@@ -13,7 +13,7 @@ _AHEAD = 8  # items for each thread, to keep it busy while more are being read
 def in_order(
     work: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> Generator[tuple[Item, Result], None, None]:
-    """Each item with what `work` makes of it, in memory that does not grow with their number.
+    """Yields each item with `work(item)`, in memory that does not grow with their number.
 
     The threads end with the iteration, and so before any worker is forked.
     """

@@ -10,7 +10,7 @@ from filelock import FileLock
 
 
 def from_first_attempt(name: str, make: Callable[[], str]) -> str:
-    """What `make` returned when this command first asked for `name` on this node, in any rank."""
+    """Returns what `make` gave when any rank of this node and command first asked for `name`."""
     if not (error_file := os.environ.get("TORCHELASTIC_ERROR_FILE")):
         return make()
     agent_folder = Path(error_file).parents[2]  # holds attempt_N/RANK/error.json
@@ -23,7 +23,7 @@ def from_first_attempt(name: str, make: Callable[[], str]) -> str:
 
 
 def is_restarted() -> bool:
-    """Whether torchrun has started this rank before.
+    """Returns whether torchrun has started this rank before.
 
     TORCHELASTIC_RESTART_COUNT stays 0 on a node that restarts because another one has failed.
     """

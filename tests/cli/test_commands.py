@@ -1,5 +1,6 @@
 import json
 import logging
+import os
 import shutil
 import subprocess
 import sys
@@ -271,3 +272,13 @@ def test_the_installed_package_works_from_any_folder(how, tmp_path):
     command = ["site/bin/datamod"] if how == "wheel" else ["-m", "datamod"]
     run(*command, "train", "sampler=weighted", "trainer.max_epochs=2", "hydra.run.dir=run", env=env)
     assert metrics("run")["val/acc"] > 0.8
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a closed pipe raises another error there")
+def test_a_command_ends_quietly_when_its_reader_has_gone():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb") as pipe:
+        command = [sys.executable, "-m", "datamod", "--help"]
+        ended = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, env=environment())
+    assert (ended.returncode, ended.stderr) == (141, b"")

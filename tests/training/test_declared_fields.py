@@ -66,3 +66,14 @@ def test_a_plain_network_is_not_left_to_ignore_declared_inputs():
     visits()
     with pytest.raises(ConfigError, match="has the inputs file, report, patient, but a plain"):
         runs.train(f"dataset=table dataset.path=visits.csv {FIELDS}")
+
+
+@pytest.mark.slow
+def test_shards_of_raw_text_get_a_way_out_that_trains(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lines = (f'{{"body": "word {n % 2}", "score": {n / 2}, "label": {n % 2}}}\n' for n in range(20))
+    Path("texts.jsonl").write_text("".join(lines))
+    shards = "dataset=shards dataset.path=texts.jsonl trainer.max_epochs=1"
+    with pytest.raises(ConfigError, match=r"(?s)input is text.*dataset.fields=\{TEXT:text,LABEL"):
+        runs.train(f"{shards} dataset.text=body")
+    assert "val/acc" in runs.train(f"{shards} dataset.fields={{body:text,label:label}}")

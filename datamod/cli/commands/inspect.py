@@ -8,8 +8,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from datamod.aliases import Config
 from datamod.cli.arguments import add_config_flags, composer_for
 from datamod.cli.outputs import is_data, save_output
 from datamod.config.hydra.jobs import check_job
@@ -67,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _settings(parsed: argparse.Namespace) -> tuple[Settings, int]:
-    """And the number of ranks."""
+    """Returns the data's settings, and the number of ranks to plan for."""
     composer, faults = composer_for("inspect", parsed), Faults()
     overrides = composer.accept(parsed.overrides, faults)
     config = check_job(composer, overrides, faults) or {}
@@ -79,10 +80,10 @@ def _settings(parsed: argparse.Namespace) -> tuple[Settings, int]:
     return settings, parsed.world_size or _ranks_of(config.get("trainer") or {})
 
 
-def _ranks_of(trainer: dict[str, Any]) -> int:
-    """`auto` and -1 depend on the machine that trains, and count as one."""
+def _ranks_of(trainer: Config) -> int:
+    """Returns the trainer's ranks. `auto` and -1 depend on the machine, and count as one."""
 
-    def count(value: Any) -> int:
+    def count(value: object) -> int:
         value = len(value) if isinstance(value, list) else value
         return max(value, 1) if isinstance(value, int) else 1
 
@@ -103,7 +104,7 @@ def _inspect(settings: Settings, world_size: int, parsed: argparse.Namespace) ->
 
 @contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """Also the file descriptor, which workers and compiled libraries write to."""
+    """Redirects stdout, with the file descriptor that workers and compiled libraries write to."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)

@@ -1,8 +1,8 @@
 """`datamod predict`: a finished run's model on other rows, as a CSV file."""
 
 import re
-from typing import Any
 
+from datamod.aliases import Config
 from datamod.cli.outputs import has_header, is_among, save_output
 from datamod.cli.saved_runs import SavedRun, add_choices, parser_for, taken
 from datamod.config.hydra.overrides import output_file
@@ -45,8 +45,8 @@ def main(arguments: list[str]) -> None:
     print(f"saved:   {len(columns['row']):,} predictions of {checkpoint.name} in {out}")
 
 
-def config_to_predict(run: SavedRun, overrides: list[str]) -> dict[str, Any]:
-    """At full precision and on the CPU, unless an override says otherwise."""
+def config_to_predict(run: SavedRun, overrides: list[str]) -> Config:
+    """Returns the config to predict with: by default at full precision, on the CPU."""
     run.trained["trainer"] = {}
     config, _ = run.config_to_apply(overrides)
     config["trainer"].setdefault("accelerator", "cpu")

@@ -11,8 +11,9 @@ from collections.abc import Generator
 from contextlib import ExitStack, closing, suppress
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from datamod.aliases import Config
 from datamod.cli.arguments import add_config_flags, composer_for
 from datamod.config.hydra.jobs import check_without_lightning
 from datamod.config.parse import Settings, data_groups, read_option
@@ -69,7 +70,7 @@ def _require_no_engine(option: PrepareOptions) -> None:
         )
 
 
-def _prepare(config: dict[str, Any], option: PrepareOptions, stack: ExitStack) -> None:
+def _prepare(config: Config, option: PrepareOptions, stack: ExitStack) -> None:
     began, used_before = time.monotonic(), _last_uses()
     gc.disable()  # looking through what the imports make would take a second, here and at the exit
     from datamod.datasets.engines.ranks import meet_ranks
@@ -120,7 +121,7 @@ def _engine(option: PrepareOptions, ranks: int, stack: ExitStack) -> "Engine":
 
 
 def _last_uses() -> dict[str, int]:
-    """When each entry of the cache was last opened, by its ID."""
+    """Returns when each entry of the cache was last opened, by its ID."""
     uses = {}
     for place in places():
         with suppress(OSError):
@@ -129,7 +130,7 @@ def _last_uses() -> dict[str, int]:
 
 
 def _appears(path: str) -> bool:
-    """A network file system may take a minute to show what another machine has written."""
+    """Waits for a file, as a network file system may take a minute to show a new one."""
     deadline = time.monotonic() + _LONGEST_LAG
     while not os.path.exists(path) and time.monotonic() < deadline:
         time.sleep(0.5)
@@ -162,6 +163,7 @@ class _Metered:
         self._seconds[work.title] += time.monotonic() - began
 
     def summary(self) -> list[str]:
+        """Returns a line for each kind of work that was done."""
         lines = []
         for title, sizes in self._sizes.items():
             files = f"{len(sizes):,} {'file' if len(sizes) == 1 else 'files'}"

@@ -7,6 +7,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
+from datamod.aliases import Config
 from datamod.cli.saved_runs import SavedRun, parser_for
 from datamod.config.hydra.compose import Composer
 from datamod.config.hydra.jobs import enter_hydra
@@ -37,8 +38,8 @@ def main(arguments: list[str]) -> None:
     fit(config, run.folder)
 
 
-def _hydra_in(folder: Path) -> Any:
-    """Hydra's own settings, so that the log goes on in the run's train.log."""
+def _hydra_in(folder: Path) -> Config:
+    """Returns Hydra's own settings, such that the log goes on in the run's train.log."""
     Composer().compose([], as_a_job=True)
     own: Any = OmegaConf.to_container(HydraConfig.get())
     own["runtime"]["output_dir"] = str(folder.absolute())

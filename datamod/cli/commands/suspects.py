@@ -47,7 +47,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _top(text: str) -> int | float:
-    """A number of rows, or as a float a share of them."""
+    """Parses --top as a number of rows, or as a float for a share of them."""
     if re.fullmatch(r"\d*\.?\d+%", text) and 0 < float(text[:-1]) <= 100:
         return float(text[:-1]) / 100
     if text.isdecimal() and int(text):

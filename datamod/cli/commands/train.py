@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
@@ -62,7 +61,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _sweep(composer: Composer, overrides: list[str], flags: list[str], faults: Faults) -> int:
-    """Returns the exit status."""
+    """Plans and runs a sweep, and returns the exit status."""
     from datamod.sweeps.plan import plan_sweep
     from datamod.sweeps.sweep import run_sweep
 
@@ -74,7 +73,7 @@ def _sweep(composer: Composer, overrides: list[str], flags: list[str], faults: F
     return run_sweep(plan, folder, lambda job: _start_hydra(arguments, job))
 
 
-def _start_hydra(arguments: list[str], job: Callable[[DictConfig], Any] | None = None) -> None:
+def _start_hydra(arguments: list[str], job: Callable[[DictConfig], object] | None = None) -> None:
     with ExitStack() as undo:
 
         def single_run(config: DictConfig) -> None:

@@ -1,7 +1,6 @@
-"""`datamod.DataModule`."""
+"""`datamod.DataModule`, which gives Lightning's Trainer the loaders of a `DataPipeline`."""
 
 import warnings
-from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -10,6 +9,7 @@ import lightning
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import CombinedLoader
 
+from datamod.aliases import Batch, Config, State
 from datamod.compat.lightning import (
     ConvertsHyperparameters,
     has_forked_a_fit,
@@ -33,10 +33,10 @@ if TYPE_CHECKING:
 
 
 class DataModule(ConvertsHyperparameters, lightning.LightningDataModule):
-    """A `DataPipeline` under Lightning's Trainer. It takes the pipeline's arguments.
+    """A LightningDataModule that wraps a `DataPipeline`, and adds the Trainer's rank and device.
 
-    Each group takes an option's name, a mapping of its keys, or an object. Settings are checked
-    here; the data is read in `setup`, or at first use.
+    It takes the arguments of `DataPipeline`. Settings are checked here; the data is read in
+    `setup`, or at first use.
     """
 
     _as_stored = staticmethod(to_plain)  # config objects would not load weights-only
@@ -76,22 +76,23 @@ class DataModule(ConvertsHyperparameters, lightning.LightningDataModule):
         self._has_trained = False
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> Self:
-        """From a config with the root key `seed` and our groups, as `datamod.compose` gives."""
+    def from_config(cls, config: Config) -> Self:
+        """Returns the DataModule of a `config` with `seed` and our groups, as `compose` gives."""
         return built_from_config(cls, config)  # type: ignore[no-any-return]
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         attributes = dict(self.__dict__)
         self._has_trained = True  # spawned ranks train on copies, and send no word of it back
         return attributes
 
     @cached_property  # unlike a property, it lets a subclass have the name for its own use
     def pipeline(self) -> DataPipeline:
+        """The `DataPipeline` that it wraps."""
         return self._pipeline
 
     @property
     def info(self) -> Info:
-        """Sizes, shapes and classes."""
+        """The data's sizes, shapes and classes."""
         return self._pipeline.info
 
     @property
@@ -104,19 +105,19 @@ class DataModule(ConvertsHyperparameters, lightning.LightningDataModule):
         self._pipeline.batch_size = size
 
     def sets(self, split: str) -> list[str]:
-        """The names of the sets of "val" or "test", in the order of `dataloader_idx`."""
+        """Returns the names of the sets in `split` ("val" or "test"), by `dataloader_idx`."""
         return self._pipeline.sets(split)
 
     def indices(self, split: str) -> Indices:
-        """The source's row numbers in "train", "val", "test" or "predict", in ascending order."""
+        """Returns the sorted row numbers in `split`: "train", "val", "test" or "predict"."""
         return self._pipeline.indices(split)
 
     def save_split(self, path: str | Path) -> None:
-        """Write the split to a file that `split=given split.path=...` reads."""
+        """Writes the split to the file `path`, which `split=given split.path=...` reads."""
         self._pipeline.save_split(path)
 
     def inspect(self, world_size: int = 1, **columns: Any) -> "Report":
-        """What this config will feed the model, found without training.
+        """Returns a report on what this config will feed the model, without training.
 
         Args:
             world_size: the number of ranks to report on.
@@ -140,24 +141,26 @@ class DataModule(ConvertsHyperparameters, lightning.LightningDataModule):
     def on_exception(self, exception: BaseException) -> None:
         self.teardown()
 
-    def train_dataloader(self) -> DataLoader[Any]:
+    def train_dataloader(self) -> DataLoader[Batch]:
+        """Returns the training loader."""
         loader = self._loader("train")
         self._has_trained = True
         return loader
 
     def val_dataloader(self) -> Any:
-        """A loader, or one for each set. An empty list makes Lightning skip validation."""
+        """Returns a loader, one for each set, or [] to make Lightning skip validation."""
         return self._loaders("val") if self._pipeline.has("val") else []
 
     def test_dataloader(self) -> Any:
+        """Returns the test loader, or one for each set."""
         return self._loaders("test")
 
-    def predict_dataloader(self) -> DataLoader[Any]:
-        """Every row of the dataset, in order, so that prediction i belongs to row i."""
+    def predict_dataloader(self) -> DataLoader[Batch]:
+        """Returns a loader of all rows in order, so that prediction i belongs to row i."""
         return self._loader("predict")
 
     def is_filler(self, batch_idx: int, dataloader_idx: int = 0) -> bool:
-        """Whether this validation or test batch only keeps the rank in step with the others.
+        """Returns whether a validation or test batch only keeps this rank in step with others.
 
         Run the model on it, as the other ranks need that, but leave it out of the metrics.
         """
@@ -167,10 +170,12 @@ class DataModule(ConvertsHyperparameters, lightning.LightningDataModule):
         loader = CombinedLoader(loaders).flattened[dataloader_idx]
         return isinstance(loader, DataLoader) and loader.is_filler(batch_idx)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
+        """Returns what was fitted to the data, and the training loader's position."""
         return self._pipeline.state_dict(**self._ranks())
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: State) -> None:
+        """Restores what was fitted and, unless the Trainer only evaluates, the position."""
         pipeline, running = self._pipeline, self.trainer.state if self.trainer else None
         task = running.fn if running else None
         if pipeline.load_fitted(state_dict):
@@ -190,7 +195,7 @@ class DataModule(ConvertsHyperparameters, lightning.LightningDataModule):
         is_list = list(loaders) == [str(number) for number in range(len(loaders))]
         return (list(loaders.values()) if is_list else loaders) or self._loader(split)
 
-    def _loader(self, split: str) -> DataLoader[Any]:
+    def _loader(self, split: str) -> DataLoader[Batch]:
         if (trainer := self.trainer) is None:
             return self._pipeline.loader(split)
         loader = loader_for(trainer, self._pipeline, split)

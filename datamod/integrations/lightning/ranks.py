@@ -8,6 +8,7 @@ from typing import Any
 from lightning import Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
+from datamod.aliases import Batch
 from datamod.compat.lightning import (
     lets_loaders_be_sharded,
     trainer_is_asking_for_loaders,
@@ -24,7 +25,7 @@ from datamod.system.cpus import cpus_per_rank
 
 
 def data_ranks(trainer: Trainer | None, pipeline: DataPipeline, split: str) -> dict[str, Any]:
-    """`rank` and `world_size` among those that get different data; tensor-parallel peers do not.
+    """Returns `rank` and `world_size` among ranks with different data (not tensor peers).
 
     Under a distributed strategy they are given even for one rank, or Lightning would replace the
     sampler with its own. As in Lightning, use_distributed_sampler says nothing of streams.
@@ -37,7 +38,8 @@ def data_ranks(trainer: Trainer | None, pipeline: DataPipeline, split: str) -> d
     return {"rank": None, "world_size": None}
 
 
-def loader_for(trainer: Trainer, pipeline: DataPipeline, split: str) -> DataLoader[Any]:
+def loader_for(trainer: Trainer, pipeline: DataPipeline, split: str) -> DataLoader[Batch]:
+    """Returns the split's loader for this rank and device, kept in step with the other ranks."""
     ranks, rule = data_ranks(trainer, pipeline, split), _step_rule(trainer, pipeline, split)
     make = partial(pipeline.loader, split, **ranks, device=trainer.strategy.root_device)
     loader = make(equal_steps=rule or False)
@@ -71,7 +73,7 @@ def loader_for(trainer: Trainer, pipeline: DataPipeline, split: str) -> DataLoad
 
 
 def require_a_batch_for_each_rank(trainer: Trainer, pipeline: DataPipeline, split: str) -> None:
-    """Lightning would raise on the empty rank alone, and leave the others waiting."""
+    """Refuses a split that leaves a rank empty. Lightning would leave the others waiting."""
     rule = _step_rule(trainer, pipeline, split)
     is_filled = rule is not None and not rule.first_step_only
     if not is_filled and 0 in _steps_of_ranks(trainer, pipeline, split):
@@ -82,6 +84,7 @@ def require_a_batch_for_each_rank(trainer: Trainer, pipeline: DataPipeline, spli
 
 
 def _step_rule(trainer: Trainer, pipeline: DataPipeline, split: str) -> StepRule | None:
+    """Returns how the ranks are made to take equal steps, or None if they need not."""
     option = pipeline.settings.loader
     if option.equal_steps is False or split == "predict" or trainer.world_size == 1:
         return None
@@ -102,19 +105,19 @@ def is_sharded_model(trainer: Trainer) -> bool:
     return not is_plain or getattr(trainer.strategy, "zero_stage_3", False)
 
 
-def _shards_itself(loader: DataLoader[Any], pipeline: DataPipeline) -> bool:
+def _shards_itself(loader: DataLoader[Batch], pipeline: DataPipeline) -> bool:
     if (plan := loader.plan()) is not None:
         return plan.presharded
     return getattr(pipeline.settings.dataset, "shard", True) is False
 
 
 def _can_agree() -> bool:
-    """Whether all ranks are here, so that they can tell each other their lengths."""
+    """Returns whether all ranks are here, so that they can tell each other their lengths."""
     return process_rank()[1] > 1 and trainer_is_asking_for_loaders()
 
 
 def _steps_of_ranks(trainer: Trainer, pipeline: DataPipeline, split: str) -> list[int | None]:
-    """Those of the first and the last rank, or of all where only each knows its own."""
+    """Returns the steps of the first and the last rank, or of all if each knows only its own."""
     count = data_ranks(trainer, pipeline, split)["world_size"] or 1
     make = partial(pipeline.loader, split, world_size=count, equal_steps=False)
     if count == 1:
