@@ -7,6 +7,7 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
+from datamod.aliases import Config
 from datamod.cli.saved_runs import SavedRun, read_yaml
 from datamod.config import registry
 from datamod.config.hydra.compose import Composer
@@ -16,13 +17,14 @@ from datamod.errors import Faults
 
 
 def add_from_flag(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Adds --from, and returns the parser."""
     words = "start from the settings of a YAML file, or of a run"
     parser.add_argument("--from", dest="experiment", type=Path, metavar="FILE", help=words)
     return parser
 
 
 def with_experiment(path: Path | None, typed: list[str], composer: Composer) -> list[str]:
-    """The overrides that apply the file's settings, and then the typed ones."""
+    """Returns the overrides that apply the file's settings, and then the typed ones."""
     if path is None:
         return typed
     settings = _settings(path.expanduser())
@@ -44,7 +46,7 @@ def with_experiment(path: Path | None, typed: list[str], composer: Composer) -> 
     return [*overrides, *typed]
 
 
-def _settings(path: Path) -> dict[str, Any]:
+def _settings(path: Path) -> Config:
     if path.name == "config.yaml" and (path.parent / "checkpoints").is_dir():
         path = path.parent
     settings: Any = (
@@ -55,15 +57,15 @@ def _settings(path: Path) -> dict[str, Any]:
     return dict(settings)
 
 
-def _option(group: str, keys: dict[str, Any]) -> str:
-    """The one that has these keys. A group without names starts from its first."""
+def _option(group: str, keys: Config) -> str:
+    """Returns the option that has these keys, or the first of a group without names."""
     if group not in registry.DATA_GROUPS:
         return next(iter(registry.options_of(group)))
     return str(keys.get("name") or infer_option(group, group, keys, Faults()))
 
 
-def _kept(group: str, keys: dict[str, Any], option: str) -> dict[str, Any]:
-    """The keys that the file has changed, and that this option takes too."""
+def _kept(group: str, keys: Config, option: str) -> Config:
+    """Returns the keys that the file has changed, and that this option takes too."""
     options, own = registry.options_of(group), _option(group, keys)
     if not {own, option} <= options.keys():  # one from the user's own config files
         return {}

@@ -15,7 +15,7 @@ Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
 
 class OptionName(str):
-    """Such as "weighted"."""
+    """The name of a group's option, such as "weighted"."""
 
 
 def spelt_out(constructor: Constructor) -> Constructor:
@@ -37,13 +37,13 @@ def spelt_out(constructor: Constructor) -> Constructor:
     return constructor
 
 
-def _kind_of(group: str) -> Any:
+def _kind_of(group: str) -> object:
     kind = OptionName | dict[str, Any] | None
     return Dataset | kind if group == "dataset" else kind
 
 
-def _as_mapping(name: Any) -> dict[str, str]:
-    """`--data.split.test=0.1` adds to an earlier mapping, but would erase an earlier text."""
+def _as_mapping(name: object) -> dict[str, str]:
+    """Returns a name as a mapping, to which a later `--data.split.test=0.1` can add."""
     if not isinstance(name, str):
         raise ValueError("Expected an option's name")
     return {"name": name}
