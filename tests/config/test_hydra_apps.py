@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import hydra
+import lightning
 import pytest
 import torch
 import yaml
@@ -21,6 +22,7 @@ from datamod.config import registry
 from datamod.config.hydra.compose import Composer
 from datamod.config.parse import keys_of
 from datamod.config.schema.loader import LoaderOptions
+from tests import samples
 from tests.support import ROOT, environment, run
 
 pytestmark = pytest.mark.slow
@@ -227,6 +229,44 @@ def test_the_docs_examples_run():
     examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert examples
     exec("\n".join(examples), {})
+
+
+class Unpacking(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.seen = torch.nn.Linear(28 * 28, 10), []
+
+    def training_step(self, batch):
+        x, y = batch
+        self.seen.append(x)
+        return torch.nn.functional.cross_entropy(self.layer(x.flatten(1)), y)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def test_the_page_for_lightning_hydra_template_works_in_an_app_of_its_shape():
+    page = (ROOT / "docs/lightning-hydra-template.md").read_text("utf-8")
+    for text in re.findall(r"```yaml\n(.*?)```", page, re.DOTALL):
+        write({re.search(r"# configs/(\S+)\.yaml", text)[1]: text})
+    train = "defaults: [_self_, data: mnist, experiment: null]\nseed: null\npaths: {data_dir: idx}"
+    write({"train": train, "wrong": train.replace("data: mnist", "data/datamod")})
+    samples.mnist()
+    commands = [line.split() for line in re.findall(r"python src/train.py (.*)", page)]
+    with app():
+        configs = [hydra.compose("train", [*each, "data.split.val=12"]) for each in commands]
+        with pytest.raises(ConfigCompositionException, match="Could not override 'data'"):
+            hydra.compose("wrong", ["experiment=balanced"])
+    chosen = [(each.data.sampler.name, each.data.batch_size, each.data.seed) for each in configs]
+    assert chosen == [("weighted", 64, 12345), ("weighted", 128, None), ("auto", 32, None)]
+    first, _, data = (instantiate(each.data) for each in configs)
+    assert list(first.indices("val")) == list(data.indices("val"))
+    model = Unpacking()
+    lightning.Trainer(max_epochs=1, barebones=True, limit_val_batches=0).fit(model, data)
+    assert [x.shape for x in model.seen] == [(32, 1, 28, 28), (16, 1, 28, 28)]
+    ((tested, _), _) = data.test_dataloader()
+    black = pytest.approx(-0.1307 / 0.3081)
+    assert model.seen[0].min().item() == black and tested.min().item() == black
 
 
 def from_flags(*flags):
