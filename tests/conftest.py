@@ -1,6 +1,8 @@
+import gc
 import multiprocessing
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -35,6 +37,21 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
 collect_ignore = ["gpu"]
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or it asks the network when it is imported
+# Spawned workers and ranks find sitecustomize.py there.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).with_name("startup"))])
+)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Spares Python's collector all that the test modules import, which lives to the end."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)

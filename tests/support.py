@@ -176,7 +176,9 @@ def kill_once(marker):
 
 
 def environment(**extra):
-    return os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"} | extra
+    """The variables for a new Python. It imports this checkout, unless PYTHONPATH is given."""
+    path = os.pathsep.join([extra.pop("PYTHONPATH", str(ROOT)), str(ROOT / "tests/startup")])
+    return os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"} | extra
 
 
 def run(*arguments, status=0, env=None):

@@ -1,0 +1,18 @@
+"""Shortens the start and exit of each Python that the tests start with this folder on its path.
+
+Importing torch and Lightning makes about a million objects that live to the end. Python's collector
+would look through them again and again. So they are frozen as they come; later ones are not.
+"""
+
+import gc
+from importlib import _bootstrap
+
+LIBRARIES = {"torch", "torch._dynamo", "lightning", "sklearn", "transformers"}
+
+
+def freeze_while_a_library_loads(phase, _):
+    if phase == "stop" and not LIBRARIES.isdisjoint(_bootstrap._module_locks):
+        gc.freeze()
+
+
+gc.callbacks.append(freeze_while_a_library_loads)
