@@ -3,7 +3,7 @@
     python benchmarks/shards.py --photos FOLDER --fashion-mnist FOLDER [--weed PROGRAM] [ROW ...]
 
 The rows from mixture on start SeaweedFS (`weed`, from conda-forge) on loopback, behind a relay
-that delays each request. The peers come with `pip install "datamod[bench]"`. Linux only.
+that delays each request. The peers come with `pip install -e ".[bench]"`. Linux only.
 """
 
 import argparse

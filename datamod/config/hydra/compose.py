@@ -1,4 +1,7 @@
-"""Composing the config with Hydra, from the files in conf/ and the schema's defaults."""
+"""Composing the config with Hydra, from the files in conf/ and the schema's defaults.
+
+Our commands and `datamod.compose` use this. Users' own Hydra apps go through embed.py.
+"""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -33,7 +36,7 @@ _PLUGIN_PACKAGES = {
 
 
 def conf_dir() -> Path:
-    """conf/ is inside an installed package, and beside it in a checkout."""
+    """The folder conf/, which is inside an installed package, and beside it in a checkout."""
     package = Path(__file__).resolve().parents[2]
     return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
 
@@ -57,7 +60,7 @@ def compose(overrides: Iterable[str] = ()) -> DictConfig:
 
 
 def _require_the_chosen_options(config: DictConfig, overrides: list[str]) -> None:
-    """A file that sets a group's `name` would overrule a choice in silence."""
+    """Refuse a file that sets a group's `name`, and so overrules the option that was typed."""
     typed = [line.lstrip("+").partition("=")[0] for line in overrides]
     for group in registry.DATA_GROUPS:
         options = registry.options_of(group)
@@ -70,6 +73,7 @@ def _require_the_chosen_options(config: DictConfig, overrides: list[str]) -> Non
 
 
 def _explain(error: HydraException) -> str:
+    """Hydra's message without its search path, or how to install the plugin that it lacks."""
     for option, package in _PLUGIN_PACKAGES.items():
         if f"Could not find '{option}'" in str(error):
             group, _, name = option.rpartition("/")
@@ -79,7 +83,11 @@ def _explain(error: HydraException) -> str:
 
 
 class Composer:
-    """It leaves Hydra's global instance alone, so it also works inside a user's Hydra app."""
+    """Checks overrides, and composes the config `name` of `folder` (conf/ by default) with them.
+
+    `extra_folder` is that of --config-dir. Hydra's global instance is left alone, so this also
+    works inside a user's Hydra app.
+    """
 
     def __init__(
         self, name: str = "config", folder: Path | None = None, extra_folder: str | None = None
@@ -92,7 +100,10 @@ class Composer:
             add_search_path(self._loader, "user", f"file://{Path(extra_folder).resolve()}")
 
     def compose(self, overrides: list[str], as_a_job: bool = False) -> DictConfig:
-        """`as_a_job` lets `${hydra:...}` resolve before there is a job, with stand-in values."""
+        """The config with these overrides, without its `hydra` node.
+
+        `as_a_job` lets `${hydra:...}` resolve before there is a job, with stand-in values.
+        """
         try:
             config = self._loader.load_configuration(self._name, overrides, RunMode.RUN)
         except HydraException as error:
@@ -127,6 +138,7 @@ class Composer:
         return expand_grid(grid)
 
     def parse(self, overrides: list[str]) -> list[Override]:
+        """The overrides as Hydra's objects. One error names all those that cannot be read."""
         require_no_typed_secrets(overrides)
         parser, parsed, faults = OverridesParser.create(self._loader), [], Faults()
         for line in overrides:
@@ -136,14 +148,16 @@ class Composer:
         return parsed
 
     def options(self, group: str) -> list[str]:
-        """Also those from users' own files."""
+        """The names of a group's options, also of those in users' own files."""
         return group_options(self._loader, group)
 
     def is_group(self, override: Override) -> bool:
+        """Whether the override chooses a group's option, as opposed to setting a value."""
         is_mapping = isinstance(override.value(), dict)
         return not is_mapping and bool(self.options(override.key_or_group))
 
     def _is_known(self, override: Override, faults: Faults) -> bool:
+        """False if the override chooses an option that does not exist, which joins `faults`."""
         group = override.key_or_group
         if group not in registry.GROUPS or override.is_delete() or not self.is_group(override):
             return True
@@ -155,6 +169,7 @@ class Composer:
         return not unknown
 
     def _forced(self, override: Override, bases: list[DictConfig]) -> str:
+        """The override's text, with `++` unless the config of every job already has its key."""
         line, key = str(override.input_line), override.key_or_group
         if override.is_delete() or self.is_group(override) or key.split(".")[0] == "hydra":
             return line

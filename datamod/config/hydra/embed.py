@@ -4,7 +4,7 @@ hydra_plugins/datamod_groups.py calls this for the apps that ask. It must not im
 """
 
 import re
-from typing import Any
+from typing import Any, TypeVar
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
@@ -21,6 +21,7 @@ from datamod.config.schema.loader import LoaderOptions
 from datamod.errors import Faults
 
 _NAME = "datamod"
+_Composed = TypeVar("_Composed")
 
 
 class Mounts:
@@ -31,15 +32,20 @@ class Mounts:
         self._loader = loader
 
     def add(self, folder: str) -> None:
+        """Let the loader find the groups in `folder`."""
         Plugins.instance().register(GroupSource)
         self.folders.append(folder)
         add_search_path(self._loader, _NAME, f"{_NAME}://{folder}")
 
     def remove(self) -> None:
+        """Take the groups out of the loader's search path, in every folder."""
         remove_search_paths(self._loader, _NAME)
 
     def respell(self, overrides: list[str]) -> list[str]:
-        """Hydra would store `data.split=kfold` as text, which the next `data.split.` key erases."""
+        """The overrides with choices such as `data.split=kfold` written as `data/split=kfold`.
+
+        Hydra would store the first as text, which the next `data.split.` key erases.
+        """
         spellings = {}
         for folder in self.folders:
             if folder:
@@ -65,8 +71,8 @@ class Mounts:
         lines = self.respell([str(each.input_line) for each in overrides])
         return OverridesParser.create().parse_overrides(lines)
 
-    def checked(self, composed: Any) -> Any:
-        """Refuses a config in which a group does not hold the option that was chosen for it."""
+    def checked(self, composed: _Composed) -> _Composed:
+        """What Hydra composed. A config is refused if it overrules a choice or a typed key."""
         if isinstance(composed, DictConfig):
             for folder in self.folders:
                 for group in registry.DATA_GROUPS:
@@ -78,6 +84,7 @@ class Mounts:
 
 
 def _fault_in(config: DictConfig, folder: str, group: str) -> str | None:
+    """Why the group does not hold the option that was chosen for it, or None if it does."""
     path, key, choices = _path(folder, group), _key(folder, group), config.hydra.runtime.choices
     if path not in choices:
         moved = [each for each in choices if re.fullmatch(rf"{re.escape(path)}@.*{group}", each)]
@@ -113,7 +120,7 @@ def _fault_in(config: DictConfig, folder: str, group: str) -> str | None:
 
 
 def _hidden_loader_key(config: DictConfig, folder: str) -> str | None:
-    """The DataModule's short keys win over the loader's, also over one on the command line."""
+    """The fault of a typed `loader.KEY` that the DataModule's short `KEY` would hide, or None."""
     lines: Any = OmegaConf.to_container(config.hydra.overrides.task)  # unresolved
     typed = {key.lstrip("+"): value for key, _, value in (line.partition("=") for line in lines)}
     for name in keys_of(LoaderOptions):
@@ -128,7 +135,7 @@ def _hidden_loader_key(config: DictConfig, folder: str) -> str | None:
 
 
 class GroupSource(MadeSource):
-    """`datamod://FOLDER` holds FOLDER/datamod and FOLDER/GROUP/OPTION."""
+    """The source `datamod://FOLDER`, with the configs FOLDER/datamod and FOLDER/GROUP/OPTION."""
 
     @staticmethod
     def scheme() -> str:
@@ -143,7 +150,7 @@ class GroupSource(MadeSource):
 
 
 def _entry(is_root: bool) -> dict[str, Any]:
-    """The config that a defaults list names."""
+    """The config `datamod`: each group's first option, and the `_target_` of the DataModule."""
     defaults = [{group: next(iter(registry.options_of(group)))} for group in registry.DATA_GROUPS]
     call = {
         "_target_": "datamod.DataModule",

@@ -19,7 +19,7 @@ _SET_BY_SWEEPS = {"enable_progress_bar": bool, "num_nodes": int}
 
 
 def shared_config(composer: Composer, overrides: list[str]) -> DictConfig:
-    """The config without what is swept, and with Hydra's own part."""
+    """The config that all jobs share: without the swept overrides, and with the `hydra` node."""
     parsed = composer.parse(overrides)
     fixed = [line for line, each in zip(overrides, parsed) if not each.is_sweep_override()]
     config = composer.compose(fixed, as_a_job=True)
@@ -29,7 +29,10 @@ def shared_config(composer: Composer, overrides: list[str]) -> DictConfig:
 
 
 def enter_hydra(config: dict[str, Any], own: dict[str, Any]) -> Any:
-    """Logging and `HydraConfig.get()` for a job that Hydra has not started. `own` is its part."""
+    """Set up logging and `HydraConfig.get()` for a job that Hydra has not started.
+
+    `own` is the content of the config's `hydra` node. Returns that node, with Hydra's defaults.
+    """
     setup_globals()
     hydra = OmegaConf.structured(HydraConf)
     with open_dict(hydra):
@@ -65,7 +68,10 @@ def check_without_lightning(
 
 
 def check_with_lightning(configs: list[dict[str, Any]], faults: Faults) -> None:
-    """The rest of the checks. Their import takes seconds, so faults found so far do not wait."""
+    """Check the arguments of the Trainer, the optimizer and our models, and add to `faults`.
+
+    That imports Lightning, which takes seconds, so it is skipped if there are faults already.
+    """
     if faults:
         return
     for config in configs:

@@ -1,4 +1,4 @@
-"""Slips in typing overrides: a value that lacks its quotes, and a flag that swallows one."""
+"""Errors for two slips on the command line: missing quotes, and a flag that takes an override."""
 
 import re
 import shlex
@@ -17,6 +17,7 @@ _ASSIGNMENT = re.compile(r"\+{0,2}(?P<key>\w+(\.\w+)*)=(?P<value>.*)", re.ASCII)
 
 
 def parse_override(parser: OverridesParser, line: str) -> Override:
+    """One override, parsed. The error for a bad one shows how to quote it."""
     try:
         return parser.parse_overrides([line])[0]
     except HydraException as error:
@@ -29,7 +30,7 @@ def parse_override(parser: OverridesParser, line: str) -> Override:
 
 
 def _quoted(line: str) -> str | None:
-    """None unless the value is plainly one text, or a list of texts."""
+    """The override with its value quoted, if that is plainly a text or a list of them."""
     if not (match := _ASSIGNMENT.fullmatch(line)):
         return None
     value = match["value"]
@@ -44,7 +45,10 @@ def _quoted(line: str) -> str | None:
 
 
 def output_file(flag: str, typed: str, suffixes: tuple[str, ...]) -> Path:
-    """A flag whose file name was forgotten takes the next override, which would be lost."""
+    """The path that was `typed` after `flag`, which writes files with these suffixes.
+
+    An override is refused: a flag whose file name was forgotten takes the next argument.
+    """
     path, match = Path(typed), _ASSIGNMENT.fullmatch(typed)
     known = (*registry.GROUPS, *keys_of(RootOptions))
     if not match or match["key"].split(".")[0] not in known:

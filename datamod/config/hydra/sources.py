@@ -19,7 +19,10 @@ from datamod.config.schema.run import RootOptions
 
 
 class MadeSource(ConfigSource):
-    """Configs of plain values. With typed ones, Hydra would stop at the first fault."""
+    """A source of Hydra configs that are made in memory.
+
+    They hold plain values, since with typed ones Hydra would stop at the first fault.
+    """
 
     def __init__(self, provider: str, path: str) -> None:
         super().__init__(provider, path)
@@ -52,7 +55,7 @@ class MadeSource(ConfigSource):
 
 
 class CommandSource(MadeSource):
-    """What the files in conf/ and users' copies of them include, and the options without a file."""
+    """The source for our commands: the defaults that conf/ includes, and the registered options."""
 
     @staticmethod
     def scheme() -> str:
@@ -70,7 +73,7 @@ class CommandSource(MadeSource):
 
 @contextmanager
 def offering_options() -> Iterator[None]:
-    """For our own commands. Other Hydra apps of this process do not get the options."""
+    """A context in which new loaders get `CommandSource`. The process's other apps do not."""
     Plugins.instance().register(CommandSource)
     with searching_last(f"{CommandSource.scheme()}://"):
         yield
