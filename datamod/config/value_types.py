@@ -76,7 +76,7 @@ def fits(value: object, kind: Annotation) -> bool:
         return is_integer(value)
     if kind is float:
         return isinstance(value, numbers.Real) and not isinstance(value, bool)
-    return kind is Any or isinstance(value, origin or kind)
+    return kind is Any or isinstance(value, _class_of(kind))
 
 
 def expected(kind: Annotation) -> str:
@@ -91,14 +91,20 @@ def expected(kind: Annotation) -> str:
         return " or ".join(arguments)
     if origin is list:
         return f"a list with each item {expected(arguments[0])}"
-    return _WORDS.get(origin or kind) or f"a {getattr(kind, '__name__', 'value')}"
+    return _WORDS.get(_class_of(kind)) or f"a {getattr(kind, '__name__', 'value')}"
+
+
+def _class_of(kind: Annotation) -> type:
+    """`tuple` for `tuple[int, int]`."""
+    origin: Annotation = typing.get_origin(kind)
+    return origin or kind
 
 
 def as_yaml(value: object) -> object:
     """The value in YAML's own types. Raises TypeError if it has no such form."""
     if isinstance(value, PurePath):
         return str(value)
-    if type(value) in (list, tuple):
+    if type(value) is list or type(value) is tuple:
         return [as_yaml(item) for item in value]
     if type(value) is dict and all(type(key) in (str, int) for key in value):
         return {key: as_yaml(item) for key, item in value.items()}
