@@ -23,7 +23,7 @@ validation:
   anchors: warn
 
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight: {pygments_lang_class: true}
   - pymdownx.superfences
   - toc: {permalink: true, toc_depth: 3}
 

@@ -26,11 +26,11 @@ INTRODUCTION = """\
 The first option is the default. A key is shown with its default, or alone if it
 is unset. `datamod train sampler=weighted --help` prints the same descriptions.
 
-A *field* is a key of a sample or a position in a tuple, with dots for nesting. A *column* is one of
-the files', a field, an attribute of the dataset with a value for each row, or in Python the values.
+A *field* is a sample's key or position, with dots for nesting. A *column* is a column of the files,
+a field, a dataset's attribute with a value for each row, or those values.
 """
 GROUPS = {
-    "dataset": "Where the samples come from.",
+    "dataset": "Where samples come from.",
     "fields": "The kinds in `dataset.fields`, as in `{photo:{kind:image,size:64}}`.",
     "split": "Which rows are held out. Parts that the data brings are kept.",
     "sampler": "Which training rows are drawn, and in what order.",
@@ -48,7 +48,7 @@ SHARED: dict[str, dict[str, type[base.Options]]] = {
     "dataset": {
         "Files": base.DatasetOptions,
         "Filters": base.FilterOptions,
-        "Sample": base.ComposedOptions,
+        "Declarations": base.ComposedOptions,
         "Table layout": tables.TabularOptions,
         "Labels": tables.SeveralLabelsOptions,
         "Packing": packing.PackingOptions,
@@ -98,7 +98,7 @@ def link(heading: str) -> str:
 
 def key_list(options: type[base.Options], keys: list[str], defaults: dict[str, object]) -> str:
     described = key_descriptions(options)
-    return "\n".join(f"- `{as_override(k, defaults[k])}`: {described[k].text}" for k in keys)
+    return "\n".join(f"- **`{as_override(k, defaults[k])}`**: {described[k].text}" for k in keys)
 
 
 def option_section(heading: str, options: type[base.Options], homes: Homes) -> Iterator[str]:
@@ -115,7 +115,8 @@ def option_section(heading: str, options: type[base.Options], homes: Homes) -> I
     yield class_description(options) if is_kind else registry.description_of(group, name)
     yield key_list(options, own, defaults)
     links, changed = [], {key for key in preset if key not in own and preset[key] is not None}
-    for home, keys in keys_under.items():
+    for home in sorted(keys_under, key=OPTIONS.__contains__):  # the shared sections first
+        keys = keys_under[home]
         if home not in OPTIONS:
             links.append(link(home))
             continue

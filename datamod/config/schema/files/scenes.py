@@ -109,7 +109,7 @@ class CocoOptions(ComposedOptions, DatasetOptions):
     crowd: bool = False
     """Keep boxes that are flagged `iscrowd` or `ignore`, and mark them in the field `iscrowd`."""
     background: bool = False
-    """Reserve class 0 for it, as torchvision's detectors need."""
+    """Make class 0 the background, for torchvision's detectors."""
 
     def faults(self, key: str) -> Iterable[str]:
         yield from super().faults(key)
