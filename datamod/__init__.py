@@ -6,6 +6,8 @@ Public names load on first use, so that `import datamod` does not import torch.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from datamod.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from datamod import batch_samplers, collate, errors, models, samplers, sources, transforms
     from datamod.config.hydra.compose import compose
@@ -20,8 +22,6 @@ if TYPE_CHECKING:
     from datamod.pipeline.pipeline import DataPipeline
     from datamod.pipeline.rows import SplitRows
     from datamod.serving import load
-
-__version__ = "0.2.0"
 
 __all__ = [
     "BatchingOptions",

@@ -9,9 +9,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from datamod import __version__
 from datamod.config.urls import require_no_typed_secrets
 from datamod.errors import ConfigError, StateError, suggest
+from datamod.version import __version__
 
 _USAGE = """usage: datamod COMMAND [--help]
        datamod --version
