@@ -17,8 +17,7 @@ class CollateOptions(Options):
     """The keys of every built-in collate."""
 
     as_tuple: bool | list[str] = False
-    """`true` gives `(input, target)` in place of a dict, and a list gives those fields in that
-    order."""
+    """`true` gives `(input, target)` in place of a dict; a list gives those fields."""
 
 
 @dataclass

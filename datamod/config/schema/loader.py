@@ -21,10 +21,10 @@ class LoaderOptions(Options):
     drop_last: bool | None = None
     """Leave out a short last batch in training."""
     num_workers: Whole | Literal["auto"] = "auto"
-    """A number, or `auto` to time the first batches and start workers if they help."""
+    """A number, or `auto` to start workers if they help."""
     worker_safe: bool | None = None
     """`true` promises that your dataset, transforms and collate may be copied into the workers of
-    `auto`. Unset, each one's `worker_safe` attribute decides."""
+    `auto`; `false` starts none. Unset, each one's `worker_safe` attribute decides."""
     prefetch_factor: Count | None = None
     """The batches that each worker reads ahead."""
     persistent_workers: bool = True

@@ -65,7 +65,7 @@ class OptimizerOptions(OpenOptions):
     _target_: str = "torch.optim.AdamW"
     """Any optimizer. Other keys are its arguments."""
     weight_decay: NonNegative | None = None
-    """Unset, the optimizer's own: 0.01 for AdamW, and 0 for SGD."""
+    """Unset, the optimizer's: 0.01 for AdamW, and 0 for SGD."""
 
 
 @dataclass

@@ -16,8 +16,8 @@ class TransformOptions(Options):
     """Samples as they are, unless `train` or `eval` is set."""
 
     train: Callback | list[Callback] = None
-    """A callable for training, by its import path or `_target_`, or a list of them. It replaces
-    that half of a ready option."""
+    """A callable for training, by import path or `_target_`, or a list. It replaces that half of a
+    ready option."""
     eval: Callback | list[Callback] = None
     """The same for all other splits."""
     field: FieldName | None = None

@@ -100,4 +100,5 @@ class HuggingFaceOptions(ComposedOptions, PackingOptions, DatasetOptions):
     channels: Channels | None = None
     """1 or 3. Unset, 1 if a sample of the images are all grey."""
     size: Count | None = None
+    """As an image's `size`, but only one number."""
     range: ImageRange | None = None

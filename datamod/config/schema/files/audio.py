@@ -17,7 +17,7 @@ class AudioKeys(MediaKeys):
     sample_rate: Count | None = None
     """Other rates are resampled to it. Unset, the commonest."""
     channels: Count | None = None
-    """A clip with another number is averaged, and the mean goes to each channel. Unset, 1."""
+    """A clip with another number gets its mean in each. Unset, 1."""
     max_seconds: Positive | None = None
     """Read only so much of each clip's start."""
     start: FieldName | None = None

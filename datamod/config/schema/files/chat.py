@@ -26,7 +26,7 @@ class _Conversations(Options):
     """The keys that the field and the dataset share."""
 
     tokenizer: Location | None = None
-    """A model's name on the Hugging Face Hub, or a folder from `save_pretrained`."""
+    """A model's name on the Hugging Face Hub, or its folder."""
     processor: Location | None = None
     """The same, in place of `tokenizer`, for conversations with images."""
     processor_args: dict[str, Any] | None = None
@@ -36,8 +36,8 @@ class _Conversations(Options):
     root: Location | None = None
     """Where the images' relative paths start, if not beside the table."""
     template: Location | None = None
-    """A Jinja file, the name of one of the tokenizer's templates, or `none`. Unset, the tokenizer's
-    own."""
+    """A Jinja file, the name of one of the tokenizer's templates, or `none`. Unset, the
+    tokenizer's."""
     template_args: dict[str, Any] | None = None
     """Variables for the template, such as `{enable_thinking:false}`."""
     train_on: Literal["answers", "last", "all"] = "answers"

@@ -36,7 +36,7 @@ class ImageKeys(MediaKeys):
 
     size: Count | list[Count] | Literal["own"] | None = None
     """A number for a square, `[height,width]`, or in a field `own` to resize none. Unset, the
-    transform decides, or else the size that the images share, or else 256."""
+    transform's, or else the images' shared size, or 256."""
     stretch: bool = False
     """Resize the whole image, and not its largest middle part of that shape."""
     channels: Channels | Literal["auto"] | None = None

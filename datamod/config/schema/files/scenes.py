@@ -39,8 +39,8 @@ class MaskKeys(MediaKeys):
     num_classes: Count | None = None
     """From 2 to 65,536. Unset, the largest number + 1."""
     ignore: Ignored = None
-    """The pixels that have no class: a number, a list of numbers and colours, or `none`. Unset, 255
-    unless that is a class, -1 and 65535."""
+    """The pixels that have no class: a number, a list of numbers and colours, or `none`. Unset, -1,
+    65535, and 255 unless that is a class."""
 
     def faults(self, key: str) -> Iterable[str]:
         return _class_faults(key, self.classes, self.num_classes)

@@ -41,7 +41,8 @@ ShardPaths = Location | list[Location]
 
 @dataclass
 class ShardsOptions(ComposedOptions, PackingOptions, DatasetOptions):
-    """Tar, Parquet or JSON Lines files, local or remote, read a block at a time."""
+    """Tar, Parquet or JSON Lines files, local or remote, read a block at a time. Blocks are always
+    cached."""
 
     proposing: ClassVar[tuple[str, ...]] = (
         *("input", "columns", "drop", "categorical", "size", "channels", "range"),
@@ -58,7 +59,7 @@ class ShardsOptions(ComposedOptions, PackingOptions, DatasetOptions):
     """The most that this dataset's blocks take on the disk. Its index comes on top."""
     block_size: ByteSize | None = None
     """For tar and JSON Lines, such as `1MB`. Smaller blocks mix better, and take more requests.
-    Unset, `cache_limit` and the data's size decide."""
+    Unset, from `cache_limit` and the data's size."""
     index: Location | None = None
     """A folder or URL that keeps the index, so that only one machine scans the files."""
     input: FieldName | None = None
@@ -74,6 +75,7 @@ class ShardsOptions(ComposedOptions, PackingOptions, DatasetOptions):
     text: FieldName | None = None
     """The column to tokenise. Unset, a usual name, or the only one."""
     tokenizer: Location | None = None
+    """As a text's. A vocabulary of words needs `fields`."""
     vocab_size: Count | None = None
     max_length: Count | None = None
     end_token: str | None = None
