@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from omegaconf import DictConfig, OmegaConf
 
-from datamod.aliases import Cell, Sample
+from datamod.aliases import Batch, Cell, Sample
 from datamod.cli.commands.predict import config_to_predict
 from datamod.cli.saved_runs import SavedRun
 from datamod.config.info import Info
@@ -64,7 +64,7 @@ class LoadedRun:
         if settings.batch_sampler.name == "grouped" or restored.writes_text:
             self._size = 1  # groups differ in shape, and padding would end a prompt
 
-    def batch(self, records: Sample) -> Any:
+    def batch(self, records: Sample) -> Batch:
         """Returns all the records as one batch on the CPU, preprocessed as in validation.
 
         Args:

@@ -1,4 +1,4 @@
-"""Writing a command's output, and never over one of its inputs."""
+"""Writes a command's output files, and tells whether one would replace an input."""
 
 import glob
 import os

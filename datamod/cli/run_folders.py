@@ -1,4 +1,4 @@
-"""A folder of its own for each run and sweep, even if several start in one second."""
+"""Gives each run and sweep a folder of its own, even if several start in one second."""
 
 import itertools
 from pathlib import Path

@@ -9,9 +9,15 @@ Facts = dict[str, Any]  # what a check has measured, as it appears in the report
 
 
 class Finding(NamedTuple):
-    """A fault or remark: its `code`, a `message`, and a suggested fix in `way_out`."""
+    """A fault or a remark.
 
-    code: str  # stable, for scripts to match
+    Attributes:
+        code: a stable name, for scripts to match.
+        message: what was found.
+        way_out: a suggested fix.
+    """
+
+    code: str
     message: str
     way_out: str
 

@@ -1,4 +1,4 @@
-"""The settings that would make a loader faster."""
+"""Advises on settings that would make a loader faster, for `inspect` and for training's log."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""What TRL's SFTTrainer and DPOTrainer need to train on a pipeline."""
+"""Adapts a pipeline to TRL's SFTTrainer and DPOTrainer, for `TrainerMixin`."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""What Hydra's launchers and sweepers need, and what they do with the machine."""
+"""Checks and sets up Hydra's launchers and sweepers, for `plan_sweep`."""
 
 import os
 from collections.abc import Iterator

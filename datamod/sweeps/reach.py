@@ -1,4 +1,4 @@
-"""Finding swept keys that would leave every job the same."""
+"""Finds swept keys that have no effect: before a sweep, and from its results."""
 
 import inspect
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""What has become of each job. It is kept in files, which outlast any launcher's failure."""
+"""Each job's status and metrics, in files that outlast a launcher's failure."""
 
 import json
 from contextlib import suppress

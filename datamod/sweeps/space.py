@@ -1,4 +1,4 @@
-"""The overrides of a sweep, and the points that they span."""
+"""Parses a sweep's overrides, and lists the points that `plan_sweep` checks."""
 
 import math
 import random

@@ -1,4 +1,4 @@
-"""Running a planned sweep to its table, however it ends."""
+"""Runs a planned sweep for `datamod train`, and writes its tables however it ends."""
 
 import signal
 import sys

@@ -1,4 +1,4 @@
-"""Helpers that size and call networks from other libraries, such as timm and transformers."""
+"""Sizes and calls a user's network, such as one of timm or transformers, for the task modules."""
 
 import inspect
 import math

@@ -41,9 +41,7 @@ class EpochSteps:
     batch: int  # the Trainer's number for that batch
     end: int | None  # the Trainer's number for the batch after the last, if known
     accumulation: int
-    known: list[
-        Any
-    ]  # a `Bookmark` that the loader has reached, with the checksum of a user's sampler
+    known: list[Any]  # the loader's latest `Bookmark`, with the checksum of a user's sampler
     has_ended: bool = False  # until then, `end` is only where the epoch would end
 
     def batches_of(self, step: int) -> range:

@@ -31,13 +31,7 @@ from datamod.training.networks import (
     takes_batch,
     widened,
 )
-from datamod.training.row_losses.scores import (
-    class_scores,
-    multilabel_scores,
-    pixel_scores,
-    quantity_scores,
-    token_scores,
-)
+from datamod.training.row_losses import scores
 from datamod.training.tasks.base import TaskModule
 from datamod.training.tasks.loss import Loss
 from datamod.training.tasks.segmentation import PixelScores, pixel_logits, pixel_loss
@@ -228,17 +222,19 @@ class Supervised(TaskModule):
         inputs, targets = self._input_of(batch), field_of(batch, self.info.label)
         if self.info.ignore_index is not None:
             heads = pixel_logits(self.network, inputs, self._classes)
-            self.score_rows(partial(pixel_scores, ignore=self.info.ignore_index), heads[0], targets)
+            self.score_rows(
+                partial(scores.pixel_scores, ignore=self.info.ignore_index), heads[0], targets
+            )
             return [*map(widened, heads if self.training else heads[:1])], targets
         outputs = self(inputs)
         targets = targets.values if isinstance(targets, Padded) else targets
         if self.info.multilabel or not self._classes:
             targets = targets.to(outputs.dtype).reshape(outputs.shape)
-            score = multilabel_scores if self.info.multilabel else quantity_scores
+            score = scores.multilabel_scores if self.info.multilabel else scores.quantity_scores
             self.score_rows(score, self._scaled(outputs), self._scaled(targets))
             return [outputs], targets
         if self.training and getattr(targets, "shape", None) == outputs.shape and self._classes > 1:
-            self.score_rows(class_scores, outputs, targets)
+            self.score_rows(scores.class_scores, outputs, targets)
             return [outputs], targets  # soft labels, as from MixUp
         if self._codes is not None:
             labels = targets.flatten().tolist() if torch.is_tensor(targets) else targets
@@ -247,7 +243,9 @@ class Supervised(TaskModule):
             raise no_token_outputs_error()
         may_be_padded = targets.ndim > 1 and self.info.kind != "windows"
         targets = targets.flatten().long()
-        self.score_rows(token_scores if outputs.ndim > 2 else class_scores, outputs, targets)
+        self.score_rows(
+            scores.token_scores if outputs.ndim > 2 else scores.class_scores, outputs, targets
+        )
         outputs = outputs.flatten(0, -2)
         if may_be_padded:
             has_label = targets != IGNORED
@@ -264,9 +262,9 @@ class Supervised(TaskModule):
         return values / torch.where(self.label_std > 0, self.label_std, 1)
 
     def _report(self, split: str) -> None:
-        of_sets = {f"{split}/{name}": scores for name, scores in self._scores_by_set.items()}
-        for prefix, scores in {split: self.scores, **of_sets}.items():
-            for name, value in scores.compute().items():
+        of_sets = {f"{split}/{name}": each for name, each in self._scores_by_set.items()}
+        for prefix, metric in {split: self.scores, **of_sets}.items():
+            for name, value in metric.compute().items():
                 # The value is already equal on all ranks, so "max" syncs it without rounding.
                 self.log(
                     f"{prefix}/{name}",

@@ -1,4 +1,4 @@
-"""Converts padded, packed or windowed batches of tokens to a causal model's arguments."""
+"""Converts padded, packed or windowed batches of tokens to `CausalLM`'s model arguments."""
 
 from collections.abc import Iterator, Mapping
 from functools import partial

@@ -1,4 +1,4 @@
-"""What a Trainer's strategy means for the data of each rank."""
+"""Builds each rank's loaders for the DataModule, as the Trainer's strategy requires."""
 
 import warnings
 from dataclasses import replace

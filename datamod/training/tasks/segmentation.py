@@ -1,4 +1,4 @@
-"""The loss and metrics of semantic segmentation."""
+"""The loss and metrics that `Supervised` uses for semantic segmentation."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""The metrics of multi-label classification, and of regression with several targets."""
+"""The metrics that `Supervised` reports for multi-label classes and for several targets."""
 
 import torch
 
