@@ -83,6 +83,12 @@ def suggest(word: object, known: Iterable[object], prefix: str = "") -> str:
     return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}."
 
 
+def abbreviate(names: Iterable[str]) -> str:
+    """The first five names for a message, and a count of the rest."""
+    listed = list(names)
+    return ", ".join(listed[:5]) + (f" and {len(listed) - 5:,} more" if len(listed) > 5 else "")
+
+
 def show(value: object) -> str:
     """A value as the user would type it on the command line, kept short."""
     if value is None:

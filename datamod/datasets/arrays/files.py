@@ -12,12 +12,13 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import torch
 
-from datamod.datasets.arrays.hdf5 import HDF5_SUFFIXES, array_keys, open_column, open_hdf5
+from datamod.aliases import Cell
+from datamod.datasets.arrays.hdf5 import HDF5_SUFFIXES, Chunked, array_keys, open_column, open_hdf5
 from datamod.datasets.cache import arrays_of
 from datamod.datasets.images.formats import OTHER_FORMATS
 from datamod.datasets.sizes import require_memory
@@ -26,8 +27,9 @@ from datamod.sources.mapped import WatchedFile, map_file, watched
 
 SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth", *HDF5_SUFFIXES)
 MAX_ARRAYS = 1000  # in one file
+StoredArray = np.ndarray | Chunked | torch.Tensor  # a tensor only if NumPy lacks its dtype
 # An array is opened only when it is asked for, so that one that is dropped cannot be a fault.
-Openers = dict[str, Callable[[], Any]]
+Openers = dict[str, Callable[[], StoredArray]]
 _UNREADABLE = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 _SAVE_AGAIN = "Check that it is whole and of the format that its name says, or save it again."
 _SAFETENSORS = {"BOOL": "?", "F16": "<f2", "F32": "<f4", "F64": "<f8"} | {
@@ -36,7 +38,7 @@ _SAFETENSORS = {"BOOL": "?", "F16": "<f2", "F32": "<f4", "F64": "<f8"} | {
 
 
 def open_arrays(path: Path, cache: bool) -> Openers:
-    """By key; the key is empty if the file is one bare array. They give arrays or tensors."""
+    """A function that opens each array of a file, by its key. A bare array's key is empty."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise ConfigError(
@@ -72,7 +74,7 @@ def open_npy(path: Path) -> np.ndarray:
         return map_file(path, dtype, shape, file.tell(), order)
 
 
-def _npy_header(file: IO[bytes], size: int, what: object) -> tuple[Any, tuple[int, ...], str]:
+def _npy_header(file: IO[bytes], size: int, what: object) -> tuple[np.dtype, tuple[int, ...], str]:
     npy = np.lib.format
     is_first_version = npy.read_magic(file) == (1, 0)
     read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
@@ -93,9 +95,10 @@ def _npy_header(file: IO[bytes], size: int, what: object) -> tuple[Any, tuple[in
 
 
 def _open_member(path: Path, member: zipfile.ZipInfo, cache: bool) -> np.ndarray:
+    """An array of a .npz file: mapped in place, or unpacked (into the cache) if compressed."""
     what = f"{member.filename[:-4]} in {path}"
 
-    def unpack() -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    def unpack() -> tuple[dict[str, np.ndarray], dict[str, object]]:
         require_memory(member.file_size, what, "Unzip the file: a .npy is read in place.")
         with zipfile.ZipFile(path) as archive, archive.open(member.filename) as file:
             return {"array": np.lib.format.read_array(file, allow_pickle=False)}, {}
@@ -116,9 +119,9 @@ def _open_member(path: Path, member: zipfile.ZipInfo, cache: bool) -> np.ndarray
 
 
 def _hdf5_file(path: Path, cache: bool) -> Openers:
-    """The array train/x is named train_x."""
+    """The openers of an HDF5 file, in which the array train/x is named train_x."""
 
-    def open_array(key: str) -> Any:
+    def open_array(key: str) -> StoredArray:
         with _reading(f"{key} in {path}", "Save it again, or leave it out with dataset.drop."):
             return open_column(path, key, cache)
 
@@ -146,7 +149,7 @@ def _safetensors(path: Path) -> Openers:
         start = file.tell()
     header.pop("__metadata__", None)
 
-    def open_tensor(key: str) -> Any:
+    def open_tensor(key: str) -> StoredArray:
         if (dtype := _SAFETENSORS.get(header[key]["dtype"])) is None:  # such as bfloat16
             return watched(checked.get_tensor(key), WatchedFile(path))
         offset = start + header[key]["data_offsets"][0]
@@ -192,7 +195,7 @@ def _has_old_format(path: Path) -> bool:
 
 
 def _can_be_mapped(path: Path) -> bool:
-    """Of a .pt file that has been zipped again, torch would map the packed bytes."""
+    """Whether a .pt file is an uncompressed zip. Of others, torch would map the packed bytes."""
     if not zipfile.is_zipfile(path):
         return False
     with zipfile.ZipFile(path) as archive:
@@ -201,7 +204,8 @@ def _can_be_mapped(path: Path) -> bool:
     return not packed
 
 
-def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+def _leaves(value: Cell, name: str) -> Iterator[tuple[str, Cell]]:
+    """The values in nested dicts and tuples, named by their keys joined with _."""
     is_group = isinstance(value, list | tuple) and any(
         isinstance(item, torch.Tensor | Mapping | tuple) for item in value[:1]
     )
@@ -214,7 +218,7 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-def _as_array(value: Any, what: str, file: WatchedFile | None) -> Any:
+def _as_array(value: Cell, what: str, file: WatchedFile | None) -> StoredArray:
     if isinstance(value, torch.Tensor):
         if value.layout == torch.strided and not (value.is_nested or value.is_quantized):
             with suppress(TypeError):  # NumPy has no bfloat16

@@ -1,33 +1,37 @@
-"""The arrays in an HDF5 file."""
+"""Opens the arrays of an HDF5 file: memory-mapped if they are contiguous, or else through h5py."""
 
 import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from datamod.datasets.cache import Draft, cached
 from datamod.errors import StorageError, import_extra
 from datamod.sources.mapped import WatchedFile, map_file
 
+if TYPE_CHECKING:
+    import h5py
+
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
 _HELD_BYTES = 64 << 20  # a chunked array of up to this size is read whole; so is a piece to cache
 _WASTEFUL_ROWS = 8  # in one chunk
 # The h5py.Dataset of each. A worker opens its own, so they are neither pickled nor inherited.
-_handles: WeakKeyDictionary["Chunked", Any] = WeakKeyDictionary()
+_handles: WeakKeyDictionary["Chunked", "h5py.Dataset"] = WeakKeyDictionary()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_handles.clear)
 
 
-def open_hdf5(file: Any) -> Any:
-    """The h5py.File of a path, or of an open binary file."""
+def open_hdf5(file: str | Path | BinaryIO) -> "h5py.File":
+    """Opens a path or a binary file for reading."""
     return import_extra("h5py", "Reading HDF5").File(file, "r")
 
 
-def array_keys(file: Any) -> list[str]:
-    """Those in all its groups. Links to other files are among them, for `array_at` to refuse."""
+def array_keys(file: "h5py.File") -> list[str]:
+    """The keys of all arrays, with any links to other files, which `array_at` refuses."""
     import h5py
 
     keys: list[str] = []
@@ -37,10 +41,8 @@ def array_keys(file: Any) -> list[str]:
     ]
 
 
-def array_at(file: Any, key: str) -> Any:
-    """The h5py.Dataset. One whose values lie in other files is refused, since those could change
-    without a change to this file, by which the cache and checkpoints know the data.
-    """
+def array_at(file: "h5py.File", key: str) -> "h5py.Dataset":
+    """The array of a key. One in other files is refused, as those could change unnoticed."""
     array = _own(file, key)
     if array is not None and not hasattr(array, "is_virtual"):
         raise ValueError(f"{key} is a group; set the key to one of {', '.join(array_keys(file))}")
@@ -52,13 +54,13 @@ def array_at(file: Any, key: str) -> Any:
     return array
 
 
-def _own(file: Any, key: str) -> Any:
+def _own(file: "h5py.File", key: str) -> "h5py.HLObject | None":
     """What the key names. None for a link that leads nowhere, or to another file."""
     found = file.get(key)
     return found if found is not None and found.id.fileno == file.id.fileno else None
 
 
-def open_column(path: Path, key: str, cache: bool) -> Any:
+def open_column(path: Path, key: str, cache: bool) -> "np.ndarray | Chunked":
     """An array of the file, which is mapped if its values lie end to end there."""
     with open_hdf5(path) as file:
         import h5py
@@ -94,10 +96,10 @@ class Chunked:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Any) -> np.ndarray:
         self.file.check()
         if not np.ndim(index):  # a row or a slice
             return self._read(index)
@@ -119,7 +121,7 @@ class Chunked:
         step = max(_HELD_BYTES // row_bytes, 1)
         step = step // self._chunk_rows * self._chunk_rows or step  # whole chunks, if they fit
 
-        def build(draft: Draft) -> dict[str, Any]:
+        def build(draft: Draft) -> dict[str, object]:
             for start in range(0, len(self), step):
                 draft.append("array", self[start : start + step].view(self.dtype))
             return {}
@@ -128,7 +130,7 @@ class Chunked:
         entry = cached("arrays", path, [path], settings, build, len(self) * row_bytes)
         return entry.arrays["array"]
 
-    def _read(self, index: Any) -> np.ndarray:
+    def _read(self, index: int | slice | np.ndarray) -> np.ndarray:
         try:
             if self not in _handles:
                 self.file.check_path()

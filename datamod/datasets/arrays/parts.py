@@ -19,7 +19,7 @@ from datamod.errors import ConfigError
 if TYPE_CHECKING:
     from datamod.config.schema.files.arrays import ArraysOptions
 
-NamedArrays = dict[str, Any]  # ndarrays, `Chunked` ones, or tensors of a dtype that NumPy lacks
+NamedArrays = dict[str, Any]  # each a `StoredArray`
 
 
 def read_parts(
@@ -126,6 +126,7 @@ def _by_part(arrays: NamedArrays) -> dict[str, NamedArrays]:
 
 
 def row_count(fields: NamedArrays) -> int:
+    """The number of rows, which must be the same in all arrays."""
     if len(counts := set(map(len, fields.values()))) > 1:
         found = ", ".join(f"{name} has {len(array):,}" for name, array in fields.items())
         raise ConfigError(

@@ -5,7 +5,7 @@ import io
 import zipfile
 import zlib
 from collections.abc import Sequence
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
@@ -65,11 +65,11 @@ def _read(file: BinaryIO, key: str | None, dtype: str | None) -> np.ndarray:
 
 
 def _volume(file: BinaryIO, kind: str, dtype: str | None) -> np.ndarray:
-    """Scaled as its header says, with its axes as they are stored.
+    """A NIfTI volume, scaled as its header says, with its axes as they are stored.
 
     It is float32 by default, since one collection's files differ in their dtype and scaling.
     """
-    nibabel: Any = import_extra("nibabel", "Reading NIfTI")
+    nibabel = import_extra("nibabel", "Reading NIfTI")
     image_class = getattr(nibabel, kind)
     try:
         image = image_class.from_file_map(image_class.make_file_map({"image": file}), mmap=False)

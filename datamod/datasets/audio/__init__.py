@@ -1,1 +1,1 @@
-"""Audio clips in class folders, or listed in a manifest."""
+"""Decoding for the audio field: a clip's samples, and the part of its file that a row names."""

@@ -2,10 +2,13 @@
 
 import re
 import struct
-from typing import Any
+from typing import TYPE_CHECKING
 
 from datamod.datasets.images.decoding import as_file
 from datamod.datasets.rows.base import Media
+
+if TYPE_CHECKING:
+    from soundfile import SoundFile
 
 # What libsndfile logs for a chunk of samples that is larger or smaller than its header says.
 _SIZES = re.compile(
@@ -17,11 +20,8 @@ _NO_LAST_PAGE = "Last page lacks an end-of-stream bit"
 _HAS_FRAMES, _HAS_BYTES = 1, 2  # flags of an MP3's Xing header
 
 
-def is_cut(path: Media, size: int, sound: Any) -> bool:
-    """`size` is the file's in bytes, and `sound` is its open SoundFile.
-
-    A cut FLAC file needs no check, as its decoder raises.
-    """
+def is_cut(path: Media, size: int, sound: "SoundFile") -> bool:
+    """Whether a file of `size` bytes is cut short. For FLAC, the decoder notices by itself."""
     kind, log = sound.format, sound.extra_info
     if kind == "OGG":
         return _NO_LAST_PAGE in log
@@ -38,7 +38,7 @@ def is_cut(path: Media, size: int, sound: Any) -> bool:
 
 
 def _stated_mp3_bytes(path: Media) -> int:
-    """By the Xing header in its first frame; 0 if it has none."""
+    """The size that the Xing header in an MP3's first frame states; 0 if it has none."""
     with as_file(path) as file:
         tag = file.read(10)
         # An ID3 tag states its size in four bytes of seven bits.

@@ -4,13 +4,16 @@ import io
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from datamod.datasets.audio.completeness import is_cut
 from datamod.datasets.rows.base import Media
 from datamod.errors import ConfigError, import_extra
+
+if TYPE_CHECKING:
+    from soundfile import SoundFile
 
 MAX_VALUES = 1 << 28  # of one clip, before and after resampling: 1 GiB
 _NO_LENGTH = 1 << 62  # libsndfile states the largest number that it has
@@ -39,14 +42,14 @@ class Header(NamedTuple):
 
 
 class Sound(NamedTuple):
-    """What every clip is brought to."""
+    """The sample rate, channel count and longest duration that every clip is converted to."""
 
     rate: int
     channels: int
     max_seconds: float | None
 
     def measure(self, path: Media, header: Header) -> tuple[int, int]:
-        """How many frames are read, and how many that gives."""
+        """The number of frames to read from a file, and their number after resampling."""
         frames = header.frames
         if self.max_seconds is not None:
             frames = min(frames, max(round(self.max_seconds * header.rate), 1))
@@ -70,7 +73,7 @@ def read_header(path: Media) -> Header:
 
 
 def decode(path: Media, sound: Sound, span: Sequence[int] | None = None) -> np.ndarray:
-    """float32 [channels, time], never longer than `sound.measure` says.
+    """A clip as float32 [channels, time], never longer than `sound.measure` says.
 
     `span` is the first frame to read, and the number of frames.
     """
@@ -99,7 +102,7 @@ def decode(path: Media, sound: Sound, span: Sequence[int] | None = None) -> np.n
 
 
 @contextmanager
-def _opened(path: Media) -> Iterator[tuple[Any, Header]]:
+def _opened(path: Media) -> Iterator[tuple["SoundFile", Header]]:
     import soundfile
 
     if isinstance(path, str) and not os.path.isfile(path):
@@ -120,7 +123,7 @@ def _opened(path: Media) -> Iterator[tuple[Any, Header]]:
         raise _bad(path, "it has no header") from None
 
 
-def _source(path: Media) -> Any:
+def _source(path: Media) -> str | bytes | io.BytesIO:
     if not isinstance(path, str):
         return io.BytesIO(path.getvalue())  # with a position of its own
     # As bytes, a name need not be valid UTF-8. Windows takes only text.

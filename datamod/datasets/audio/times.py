@@ -1,9 +1,9 @@
-"""The part of its recording that each row stands for."""
+"""Reads a manifest's start, end and duration columns, which choose a part of each recording."""
 
 import math
 import re
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -24,7 +24,7 @@ class Times(NamedTuple):
 
     @classmethod
     def of(cls, key: str, name: str, values: np.ndarray) -> Self:
-        """The unit is seconds, unless the column's name ends in another."""
+        """The times of a column, in seconds unless its name ends in ms, sample or frame."""
         if values.dtype.kind not in "iuf" and (cells := [v for v in values if v is not None]):
             raise ConfigError(
                 f"The column {name} holds times such as {str(cells[0])!r}, which are not numbers.\n"
@@ -46,7 +46,7 @@ class ClipTimes:
     end: Times | None = None
     duration: Times | None = None
 
-    def identity(self) -> list[Any]:
+    def identity(self) -> list[object]:
         columns = (self.start, self.end, self.duration)
         return [each and [each.name, digest(each.values)] for each in columns]
 

@@ -4,10 +4,11 @@ import json
 import math
 import reprlib
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from datamod.aliases import Cell
 from datamod.datasets.tables.io.content import read_bytes
 from datamod.errors import ConfigError
 
@@ -17,8 +18,11 @@ _CORNERS, _SIDES = 0, 1  # Detectron2's bbox_mode: XYXY_ABS and XYWH_ABS
 _SHAPE = "Give an object with the lists images, annotations and categories, as COCO's are."
 
 
+CocoRecord = dict[str, Cell]  # an object of the user's JSON
+
+
 class Annotations(NamedTuple):
-    images: list[dict[str, Any]]  # as in the file
+    images: list[CocoRecord]  # as in the file
     sizes: np.ndarray  # [images, 2]: the height and width that it states, or 0
     categories: list[str]  # in the order of their ids
     is_annotated: bool
@@ -27,10 +31,11 @@ class Annotations(NamedTuple):
     corners: np.ndarray  # [boxes, 4]: left, top, right, bottom
     classes: np.ndarray  # places in `categories`
     is_crowd: np.ndarray  # or marked to be ignored
-    corrected: bool  # as in a reader
+    corrected: bool  # as `DatasetReader.corrected`
 
 
 def read_annotations(path: Path) -> Annotations:
+    """The images, categories and boxes of one file. A bad entry is refused by its number."""
     content = _load(path)
     images, categories, boxes = (
         _records(path, content, key) for key in ("images", "categories", "annotations")
@@ -81,19 +86,19 @@ def read_annotations(path: Path) -> Annotations:
     )
 
 
-def _attributes(box: dict[str, Any]) -> dict[str, Any]:
+def _attributes(box: CocoRecord) -> CocoRecord:
     return attributes if isinstance(attributes := box.get("attributes"), dict) else {}
 
 
-def _is_on(flag: Any) -> bool:
+def _is_on(flag: Cell) -> bool:
     return flag is not None and str(flag).lower() in ("1", "1.0", "true")
 
 
-def _is_flagged(box: dict[str, Any]) -> bool:
+def _is_flagged(box: CocoRecord) -> bool:
     return any(_is_on(each.get(key)) for each in (box, _attributes(box)) for key in _FLAGS)
 
 
-def _load(path: Path) -> dict[str, Any]:
+def _load(path: Path) -> CocoRecord:
     try:
         content = json.loads(read_bytes(path)[0], object_hook=_without_outlines)
     except (ValueError, RecursionError) as error:
@@ -107,26 +112,27 @@ def _load(path: Path) -> dict[str, Any]:
     return content
 
 
-def _without_outlines(record: dict[str, Any]) -> dict[str, Any]:
-    """They would take most of the memory."""
+def _without_outlines(record: CocoRecord) -> CocoRecord:
+    """An object without its `segmentation`, as those would take most of the memory."""
     record.pop("segmentation", None)
     return record
 
 
-def _records(path: Path, content: dict[str, Any], key: str) -> list[dict[str, Any]]:
+def _records(path: Path, content: CocoRecord, key: str) -> list[CocoRecord]:
     records = content.get(key) or []
     if not isinstance(records, list) or not all(isinstance(each, dict) for each in records):
         raise ConfigError(f"{path}: {key} is not a list of objects.\n{_SHAPE}")
     return records
 
 
-def _value(path: Path, kind: str, records: list[dict[str, Any]], at: int, key: str) -> Any:
+def _value(path: Path, kind: str, records: list[CocoRecord], at: int, key: str) -> Cell:
     if (value := records[at].get(key)) in (None, ""):
         raise ConfigError(f"{path}: {kind}[{at}] has no {key}.\nAdd it, or remove that entry.")
     return value
 
 
-def _places(path: Path, kind: str, records: list[dict[str, Any]]) -> dict[str, int]:
+def _places(path: Path, kind: str, records: list[CocoRecord]) -> dict[str, int]:
+    """The position of each record, by its id."""
     places: dict[str, int] = {}
     for at in range(len(records)):
         id = _id(_value(path, kind, records, at, "id"))
@@ -138,20 +144,20 @@ def _places(path: Path, kind: str, records: list[dict[str, Any]]) -> dict[str, i
     return places
 
 
-def _id(value: Any) -> str:
-    """Tools write the same id as 7, 7.0 and "7"."""
+def _id(value: Cell) -> str:
+    """An id as text, since tools write the same one as 7, 7.0 or a string."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def _side(value: Any) -> int:
+def _side(value: Cell) -> int:
     try:
         return int(side) if 0 < (side := float(value)) < _LARGEST else 0
     except (TypeError, ValueError, OverflowError):
         return 0
 
 
-def _corners(path: Path, boxes: list[dict[str, Any]], at: int) -> tuple[float, ...]:
-    """Of a turned box, those of the upright one around it."""
+def _corners(path: Path, boxes: list[CocoRecord], at: int) -> tuple[float, ...]:
+    """A box's left, top, right and bottom. A rotated one gives the upright box around it."""
     box, mode = _value(path, "annotations", boxes, at, "bbox"), boxes[at].get("bbox_mode", _SIDES)
     has_angle = isinstance(box, list) and len(box) == 5
     if has_angle or boxes[at].get("rotation") or boxes[at].get("angle"):

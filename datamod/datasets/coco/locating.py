@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING
 
 from datamod.datasets.column_names import PART_NAMES
 from datamod.datasets.images.formats import IMAGES
-from datamod.datasets.images.listing import some
 from datamod.datasets.images.names import relocated
 from datamod.datasets.stored_paths import StoredNames, stored_path
 from datamod.datasets.tables.io.origins import short_names
 from datamod.epoch.splits import PARTS
-from datamod.errors import ConfigError
+from datamod.errors import ConfigError, abbreviate
 from datamod.indices import spread
 
 if TYPE_CHECKING:
@@ -23,7 +22,7 @@ _LOOKED_AT = 100  # images
 
 
 def annotation_files(option: "CocoOptions") -> dict[Path, str]:
-    """Each with its part, in the parts' order. A file by itself has the part ""."""
+    """The files of `dataset.path`, each with its split; which is empty for a single file."""
     path = stored_path(option.path)
     if path.is_file():
         return {path: ""}
@@ -40,14 +39,14 @@ def annotation_files(option: "CocoOptions") -> dict[Path, str]:
         )
     if len(files) == 1:
         return {files[0]: ""}
-    homes = [_part_of(name) for name in short_names(files)]
-    if "" in homes or len(set(homes)) < len(homes):
+    part_names = [_part_of(name) for name in short_names(files)]
+    if "" in part_names or len(set(part_names)) < len(part_names):
         raise ConfigError(
             f"dataset.path={option.path} has {len(files)} files, which are not one each for train, "
-            f"val and test: {some(short_names(files))}.\nName one, or give a glob such as "
+            f"val and test: {abbreviate(short_names(files))}.\nName one, or give a glob such as "
             "'dataset.path=\"annotations/instances_*.json\"'."
         )
-    return {files[homes.index(part)]: part for part in PARTS if part in homes}
+    return {files[part_names.index(part)]: part for part in PARTS if part in part_names}
 
 
 def _part_of(name: str) -> str:
@@ -56,7 +55,7 @@ def _part_of(name: str) -> str:
 
 
 def image_paths(names: dict[Path, list[str]], option: "CocoOptions", notes: list[str]) -> list[str]:
-    """In full, for the names in each file of annotations."""
+    """The full path of each image, from the names that each file of annotations has."""
     paths: list[str] = []
     first: dict[str, Path] = {}  # the file that names each image
     for file in names:
@@ -71,7 +70,7 @@ def image_paths(names: dict[Path, list[str]], option: "CocoOptions", notes: list
 
 
 def _paths_of(file: Path, names: list[str], option: "CocoOptions", notes: list[str]) -> list[str]:
-    """From the first of the usual folders that holds any of them, or else from anywhere below."""
+    """The images' paths, in the first usual folder that has any, or else anywhere below."""
     tag = file.name.partition(".")[0].rpartition("_")[2]  # train2017, of instances_train2017.json
     home = Path(os.path.abspath(file)).parent
     bases = [home, home.parent] if option.root is None else [stored_path(option.root)]

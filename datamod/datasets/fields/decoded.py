@@ -15,10 +15,9 @@ from datamod.config.schema.files.images import MediaKeys
 from datamod.datasets.cache import Draft, Entry, arrays_of, cached, fill_in_order
 from datamod.datasets.cache.places import show_size
 from datamod.datasets.fields.base import Field, FieldContext
-from datamod.datasets.images.listing import some
 from datamod.datasets.rows.base import Media
 from datamod.datasets.samples import Lazy
-from datamod.errors import ConfigError, StorageError
+from datamod.errors import ConfigError, StorageError, abbreviate
 from datamod.indices import Indices, spread
 from datamod.sources import PackedList
 from datamod.system.cpus import usable_cpus
@@ -189,7 +188,7 @@ class MediaField(Field[Keys]):
         stored = Cached(column, entry, dtype or column.dtype)
         unusable = [row for each in self.unusable for row in each.rows]
         if len(bad := np.setdiff1d(np.flatnonzero(stored.is_bad), unusable)):
-            names = some(os.path.relpath(self.paths[row], label) for row in bad)
+            names = abbreviate(os.path.relpath(self.paths[row], label) for row in bad)
             self.notes.append(f"{len(bad):,} files {column.uncached}, so the cache lacks: {names}.")
         return stored
 

@@ -18,7 +18,8 @@ from datamod.datasets.samples import SampleColumn
 from datamod.datasets.tables import features
 from datamod.datasets.tables.features import Parsed
 from datamod.datasets.tables.infer.plain_cells import store_plain, with_comma
-from datamod.datasets.tables.io.sheet import DECLARING, Sheet, abridged
+from datamod.datasets.tables.io.raw_sheet import abridged
+from datamod.datasets.tables.io.sheet import DECLARING, Sheet
 from datamod.datasets.tables.select import FeatureParser, Kinds, columns_in
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError, conflict

@@ -1,4 +1,4 @@
-"""From a file to uint8 [C, H, W]."""
+"""Decodes an image to upright uint8 [C, H, W], or raises a `BadImage` that names the file."""
 
 import errno
 import math
@@ -52,7 +52,7 @@ def decode(
     any_layout: bool = False,
     value_range: ValueRange | None = None,
 ) -> np.ndarray:
-    """With a `size`, the largest middle part of that shape is resized to it.
+    """The image with 1 or 3 `channels`. With a `size`, it is centre-cropped and resized to that.
 
     `any_layout` is for a caller that resizes it next, and so does not need it contiguous.
     `value_range` is the dataset's scale for images of more than 8 bits.
@@ -130,8 +130,9 @@ def grey_square(path: Media, side: int) -> Image.Image:
 
 def resized(planes: np.ndarray, size: Size | None) -> np.ndarray:
     """The whole image at `size`, whatever its proportions, and contiguous."""
-    is_right = size is None or planes.shape[1:] == size
-    return np.ascontiguousarray(planes if is_right else resize_image(planes, size))  # type: ignore[arg-type]
+    if size is not None and planes.shape[1:] != size:
+        planes = resize_image(planes, size)
+    return np.ascontiguousarray(planes)
 
 
 def extremes(path: Media) -> list[float]:
@@ -179,6 +180,7 @@ def _upright(image: Image.Image, loaded: Image.Image) -> Image.Image:
 
 
 def read_size(path: Media) -> Size:
+    """The height and width of the upright image, from its header."""
     with _opened(path) as image:
         return _upright_size(image)
 
@@ -189,7 +191,7 @@ def is_grey(path: Media) -> bool:
 
 
 def _by_quick_jpeg(path: Media, max_pixels: int = MAX_PIXELS) -> np.ndarray | None:
-    """None leaves the file to Pillow, which also names any fault."""
+    """The pixels of an ordinary JPEG; or None, which leaves it to Pillow."""
     raw = quick_jpeg.read(path, min(max_pixels, MAX_PIXELS, Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
     if raw is not None and quick_jpeg.may_be_turned(raw):
         with _opened(path) as image:
@@ -199,7 +201,7 @@ def _by_quick_jpeg(path: Media, max_pixels: int = MAX_PIXELS) -> np.ndarray | No
 
 
 def open_image(file: BinaryIO) -> ImageFile.ImageFile:
-    """Not from a path, with which Pillow maps the file and scrambles a TIFF that is turned."""
+    """Opens with Pillow. Given a path instead, Pillow would scramble a rotated TIFF."""
     return Image.open(without_large_metadata(file), formats=readable_formats())
 
 
@@ -226,7 +228,7 @@ def _opened(path: Media) -> Iterator[ImageFile.ImageFile]:
 
 
 def as_file(path: Media) -> AbstractContextManager[BinaryIO]:
-    """Open at its start."""
+    """A path or a cell's bytes as a binary file, open at its start."""
     if isinstance(path, str | os.PathLike):
         return open(path, "rb")
     path.seek(0)
@@ -275,7 +277,7 @@ def _in_mode(image: Image.Image, mode: str) -> Image.Image:
 
 
 def _planes(image: Image.Image) -> np.ndarray:
-    """Band by band, which is faster than taking whole pixels and moving the channels after."""
+    """Contiguous [C, H, W], copied band by band, which is faster than moving the channels."""
     bands = bytearray().join(image.tobytes("raw", band) for band in image.getbands())
     return np.frombuffer(bands, np.uint8).reshape(-1, image.height, image.width)
 

@@ -49,6 +49,7 @@ class ValueRange(NamedTuple):
 
 
 def to_8_bits(values: np.ndarray, scale: ValueRange | None) -> np.ndarray:
+    """The values scaled to uint8. Raises `OutOfRange` if many lie far outside a fitted scale."""
     least, most = float(values.min()), float(values.max())
     if not math.isfinite(most - least):
         raise ValueError("it holds NaN or infinity")
@@ -68,7 +69,7 @@ class OutOfRange(ValueError):
 
 
 def _usual_range(least: float, most: float, is_float: bool) -> ValueRange:
-    """For a dataset that has no range, as it was fitted to images of 8 bits."""
+    """The range to assume in a dataset that has none, as it was fitted to images of 8 bits."""
     # Floats that end a little above 1 could be on either scale, and are refused.
     white = 65535 if not is_float else 1 if most < 2 else 255
     if least < 0 or most > white:
@@ -91,7 +92,7 @@ def is_deep_colour(unloaded: ImageFile.ImageFile) -> bool:
 
 
 def low_bytes(unloaded: ImageFile.ImageFile) -> np.ndarray:
-    """[H, W, C] of deep colour. Pillow loads them if it is told the other byte order."""
+    """The low bytes of 16-bit colour, which Pillow loads if it is told the other byte order."""
 
     def swapped(args: Any) -> Any:
         mode = _raw_mode(args)[:-1] + _OTHER_BYTE[_raw_mode(args)[-1]]
@@ -101,5 +102,5 @@ def low_bytes(unloaded: ImageFile.ImageFile) -> np.ndarray:
     return np.asarray(unloaded)
 
 
-def _raw_mode(args: Any) -> str:
+def _raw_mode(args: object) -> str:
     return str(args[0] if isinstance(args, tuple) and args else args)

@@ -8,11 +8,11 @@ import numpy as np
 
 from datamod.datasets.images.formats import IMAGES, OTHER_FORMATS, Medium
 from datamod.datasets.images.held_out import are_corrected, folder_parts, ready_parts
-from datamod.datasets.images.listing import FileListing, FolderClasses, some
+from datamod.datasets.images.listing import FileListing, FolderClasses
 from datamod.datasets.images.walking import Folder, spelling, walk
 from datamod.datasets.reader import ReadContext
 from datamod.epoch.splits import PARTS
-from datamod.errors import ConfigError, conflict, show
+from datamod.errors import ConfigError, abbreviate, conflict, show
 from datamod.sources import PackedList
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 def list_folder(
     root: str, option: "ImageFolderOptions", context: ReadContext, medium: Medium
 ) -> FileListing:
+    """The files below `root`, with their classes and splits from their folders' names."""
     if context.fitted is None:  # a run on a manifest may go on to predict a folder
         _refuse_manifest_keys(option, medium)
     found, notes = walk(root, medium)
@@ -35,19 +36,19 @@ def list_folder(
     part_of = _part_folders(root, found, notes)
     if part_of and (outside := [each for each in found if not each or each[0] not in part_of]):
         count = sum(len(found[folder]) for folder in outside)
-        found = {
-            folder: files for folder, files in found.items() if folder and folder[0] in part_of
-        }
-        places = some(dict.fromkeys(folder[0] if folder else "." for folder in outside))
-        notes.append(f"Left out {count:,} {medium.plural} outside {some(part_of)}, in: {places}.")
+        found = {path: files for path, files in found.items() if path and path[0] in part_of}
+        places = abbreviate(dict.fromkeys(folder[0] if folder else "." for folder in outside))
+        notes.append(
+            f"Left out {count:,} {medium.plural} outside {abbreviate(part_of)}, in: {places}."
+        )
     depth = 1 if part_of else 0
     classes = [spelling(folder[depth]) if len(folder) > depth else "" for folder in found]
     counts = [len(files) for files in found.values()]
     parts = None
     if part_of:
-        homes = [part_of[folder[0]] for folder in found]
-        classes = _across_parts(classes, homes, notes)
-        parts = ready_parts(homes, counts)
+        part_names = [part_of[folder[0]] for folder in found]
+        classes = _across_parts(classes, part_names, notes)
+        parts = ready_parts(part_names, counts)
     names = PackedList("/".join((*folder, file)) for folder in found for file in found[folder])
     labels = None
     with context.reading_labels(notes):
@@ -78,7 +79,7 @@ def _refuse_manifest_keys(option: "ImageFolderOptions", medium: Medium) -> None:
 
 
 def _refuse_masks(found: Collection[Folder], option: "ImageFolderOptions") -> None:
-    """They would be read as two classes, which any model tells apart."""
+    """Refuses the folders images and masks, which would else be read as two classes."""
     places = {"/".join(folder[:depth]).lower() for folder in found for depth in (1, 2)}
     for place in places:
         above, slash, name = place.rpartition("/")
@@ -110,9 +111,9 @@ def _part_folders(root: str, found: Collection[Folder], notes: list[str]) -> dic
     return part_of
 
 
-def _across_parts(classes: list[str], homes: list[str], notes: list[str]) -> list[str]:
+def _across_parts(classes: list[str], part_names: list[str], notes: list[str]) -> list[str]:
     """Each folder's class, once the other parts have been compared with the training part."""
-    held = {part: {c for c, home in zip(classes, homes) if c and home == part} for part in PARTS}
+    held = {part: {c for c, own in zip(classes, part_names) if c and own == part} for part in PARTS}
     trained = {name.casefold(): name for name in held["train"]}
     for part in ("val", "test") if trained else ():
         new = sorted(held[part] - held["train"])
@@ -123,9 +124,11 @@ def _across_parts(classes: list[str], homes: list[str], notes: list[str]) -> lis
             )
         if len(new) == len(held[part]) == 1:  # such as test/unknown or test/images
             notes.append(f"The {part} part is read as unlabelled: {new[0]} is no class in train.")
-            classes = ["" if home == part else name for name, home in zip(classes, homes)]
+            classes = ["" if own == part else name for name, own in zip(classes, part_names)]
         elif new:
-            notes.append(f"The {part} part has classes that the train part lacks: {some(new)}.")
+            notes.append(
+                f"The {part} part has classes that the train part lacks: {abbreviate(new)}."
+            )
     return classes
 
 
@@ -137,7 +140,7 @@ def _labels(
     medium: Medium,
     notes: list[str],
 ) -> FolderClasses | None:
-    """`classes` and `counts` have an entry for each folder; "" is no class."""
+    """Each file's class, or None. `classes` (empty for none) and `counts` go by folder."""
     distinct = sorted(set(classes) - {""})
     if not distinct:
         if context.fitted is None and option.fields is None:
@@ -149,12 +152,15 @@ def _labels(
     known = context.classes
     spelled = [str(name) for name in known or ()]  # a manifest's classes may be numbers
     if context.fitted is not None and set(spelled).isdisjoint(distinct):
-        notes.append(f"The folders are not read as labels; none is a class: {some(distinct)}.")
+        notes.append(
+            f"The folders are not read as labels; none is a class: {abbreviate(distinct)}."
+        )
         return None
     if option.num_classes not in (None, len(known or distinct)):
         raise ConfigError(
             f"dataset.num_classes={option.num_classes}, but there are {len(known or distinct)} "
-            f"classes: {some(spelled or distinct)}.\nRemove it. For quantities, use a manifest."
+            f"classes: {abbreviate(spelled or distinct)}.\nRemove it. For quantities, use a "
+            "manifest."
         )
     numbers = {name: number for number, name in enumerate(distinct)}
     return FolderClasses(distinct, np.repeat([numbers.get(name, -1) for name in classes], counts))

@@ -1,4 +1,4 @@
-"""The parts that a dataset of files declares, by its folders' names or in lists of its files."""
+"""Finds the train, val and test files that a dataset declares, by folder names or in lists."""
 
 import os
 import posixpath
@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from datamod.datasets.column_names import PART_NAMES, part_named, rows_by_part, split_part
-from datamod.datasets.images.listing import FileListing, some
+from datamod.datasets.images.listing import FileListing
 from datamod.datasets.images.names import FileNames
 from datamod.epoch.splits import PARTS, Parts
-from datamod.errors import ConfigError
+from datamod.errors import ConfigError, abbreviate
 
 _TRAINVAL = "trainval"  # it stands for train, less what a list of val holds out
 _ITEMS = "(?:list|files?|images?|clips|set|split|ids|names)"
@@ -46,10 +46,10 @@ def are_corrected(part_folders: Iterable[str]) -> bool:
     return any(name.lower() not in PART_NAMES for name in part_folders)
 
 
-def ready_parts(homes: list[str], counts: list[int] | None = None) -> Parts | None:
+def ready_parts(part_names: list[str], counts: list[int] | None = None) -> Parts | None:
     """As `rows_by_part`. Without a train part, the others can still be evaluated."""
-    parts = rows_by_part(homes, counts or [1] * len(homes))
-    if parts and "train" not in homes:
+    parts = rows_by_part(part_names, counts or [1] * len(part_names))
+    if parts and "train" not in part_names:
         del parts["train"]
     return parts
 
@@ -77,19 +77,19 @@ def with_declared_parts(listing: FileListing, voc_task: str) -> FileListing:
 
 
 def _by_inner_folders(listing: FileListing) -> Parts | None:
-    """Such as cat/train and cat/test, if every file lies in one."""
+    """The splits from folders such as cat/train and cat/test, if every file lies in one."""
     folders = list(map(posixpath.dirname, listing.names))
     ways = {folder: folder.split("/") for folder in set(folders)}
     shared = len(list(takewhile(lambda names: len(set(names)) == 1, zip(*ways.values()))))
     part_of = folder_parts({name for way in ways.values() for name in way[shared:]})
-    homes = {
+    declared = {
         folder: next((part_of[name] for name in way[shared:] if name in part_of), "")
         for folder, way in ways.items()
     }
-    found = set(homes.values())
+    found = set(declared.values())
     if "" in found or not found > {"train"}:
         return None
-    return ready_parts([homes[folder] for folder in folders])
+    return ready_parts([declared[folder] for folder in folders])
 
 
 def _list_folders(listing: FileListing, voc_task: str) -> Iterator[Path]:
@@ -100,7 +100,7 @@ def _list_folders(listing: FileListing, voc_task: str) -> Iterator[Path]:
 
 
 def _lists_in(folder: Path, listing: FileListing) -> dict[Path, str]:
-    """Each with its part, or trainval. A table beside a manifest is another manifest."""
+    """The lists in a folder, each with its split or trainval. A CSV beside a manifest is none."""
     lists, numbers = {}, {}
     for file in sorted(folder.glob("*.*")):
         if (match := _LIST.fullmatch(file.name)) and file.is_file():
@@ -124,7 +124,7 @@ def _training_names(listing: FileListing) -> Iterable[str]:
 
 
 def _files_in(file: Path, names: FileNames) -> set[str]:
-    """A line is a name, which a label or a mask's name may follow."""
+    """The known files that a list names. A label or a mask's name may follow on a line."""
     try:
         lines = file.read_text("utf-8-sig").splitlines()
     except (OSError, UnicodeError) as error:
@@ -144,6 +144,7 @@ def _files_in(file: Path, names: FileNames) -> set[str]:
 def _with_lists(
     listing: FileListing, lists: dict[Path, str], named: dict[Path, set[str]]
 ) -> FileListing:
+    """The listing with its training rows divided by the `lists`, which name the files `named`."""
     lists = {file: part for file, part in lists.items() if named[file]}
     source: dict[str, Path] = {}  # each file's list
     for file in (file for file, part in lists.items() if part != _TRAINVAL):
@@ -153,13 +154,13 @@ def _with_lists(
                     f"{name} is listed both in {other} and in {file}.\nList each file in one "
                     "part, or move the lists away to split the files anew."
                 )
-    homes = {name: lists[file] for name, file in source.items()}
+    declared = {name: lists[file] for name, file in source.items()}
     for file in (file for file, part in lists.items() if part == _TRAINVAL):
-        homes = dict.fromkeys(named[file], "train") | homes
+        declared = dict.fromkeys(named[file], "train") | declared
     rest = "" if {"train", _TRAINVAL} & set(lists.values()) else "train"
     parts = dict(listing.parts or {"train": np.arange(len(listing.names))})
     rows = parts.pop("train")
-    found = np.array([homes.get(listing.names[row], rest) for row in rows])
+    found = np.array([declared.get(listing.names[row], rest) for row in rows])
     files = [*listing.files, *map(str, lists)]
     if (found == "train").all():
         return replace(listing, files=files)
@@ -167,9 +168,9 @@ def _with_lists(
         parts[part] = np.union1d(parts.get(part, rows[:0]), rows[found == part])
     if not len(parts["train"]):
         del parts["train"]
-    shown = some(os.path.relpath(file, listing.root) for file in lists)
+    shown = abbreviate(os.path.relpath(file, listing.root) for file in lists)
     listing.notes.append(f"The parts are those that the dataset lists, in {shown}.")
     if len(unlisted := rows[found == ""]):
-        names = some(listing.names[row] for row in unlisted)
+        names = abbreviate(listing.names[row] for row in unlisted)
         listing.notes.append(f"Left out {len(unlisted):,} files that are in no list: {names}.")
     return replace(listing, parts=parts, files=files, corrected=True)

@@ -19,6 +19,8 @@ class FolderClasses(NamedTuple):
 
 @dataclass
 class FileListing:
+    """The images or clips of a dataset, one for each row, with what is known of them unopened."""
+
     root: str
     names: PackedList  # paths from `root`, with forward slashes
     notes: list[str] = field(default_factory=list)
@@ -30,12 +32,7 @@ class FileListing:
     path_column: str = "path"
     mask_column: str = "mask"
     files: list[str] = field(default_factory=list)  # that say what the rows are, such as a manifest
-    corrected: bool = False  # as in a reader
+    corrected: bool = False  # as `DatasetReader.corrected`
 
     def paths(self, names: Iterable[str]) -> PackedList:
         return PackedList(os.path.join(self.root, name) for name in names)
-
-
-def some(names: Iterable[str]) -> str:
-    listed = list(names)
-    return ", ".join(listed[:5]) + (f" and {len(listed) - 5:,} more" if len(listed) > 5 else "")

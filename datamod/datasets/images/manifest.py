@@ -1,20 +1,21 @@
-"""A table with a row for each image or clip."""
+"""Lists the files of a manifest: a table with a row for each image or clip."""
 
 import os
 import re
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from datamod.datasets.images.formats import ANY_MEDIUM, IMAGES, OTHER_FORMATS, Medium, suffix
-from datamod.datasets.images.listing import FileListing, some
+from datamod.datasets.images.listing import FileListing
 from datamod.datasets.images.names import relocated
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.stored_paths import StoredNames, stored_path
 from datamod.datasets.tables import Sheet, read_sheet, table_files
-from datamod.errors import ConfigError
+from datamod.errors import ConfigError, abbreviate
 from datamod.sources import PackedList
 
 if TYPE_CHECKING:
+    from datamod.config.schema.base import FieldName
     from datamod.config.schema.files.images import ImageFolderOptions
 
 _LOOKED_AT = 100  # rows
@@ -22,9 +23,13 @@ _BOX_COLUMN = re.compile(r"(.*[-_. ])?(b?box|x[-_ ]?min|x[-_ ]?center|x1|left)",
 
 
 def list_manifest(
-    path: str, option: "ImageFolderOptions", context: ReadContext, medium: Medium, declared: Any
+    path: str,
+    option: "ImageFolderOptions",
+    context: ReadContext,
+    medium: Medium,
+    declared: "FieldName | None",
 ) -> FileListing:
-    """`declared` is the column of the first such field of dataset.fields, if there is one."""
+    """The listing of a manifest. `declared` is the column that `dataset.fields` names, if any."""
     sheet = read_sheet(path, option, context)
     column = (declared is not None and sheet.get(declared)) or _path_column(sheet, option, medium)
     listing = manifest_listing(path, sheet, column, option)
@@ -36,7 +41,7 @@ def list_manifest(
 def manifest_listing(
     path: str, sheet: Sheet, column: str, option: "ImageFolderOptions"
 ) -> FileListing:
-    """Of the manifest at `path`, which has the rows' files in that `column`."""
+    """The listing of the manifest at `path`, whose `column` has the rows' files."""
     root = _manifest_root(path, option)
     return FileListing(
         root,
@@ -51,7 +56,7 @@ def manifest_listing(
 
 
 def _refuse_boxes(sheet: Sheet, names: PackedList, option: "ImageFolderOptions") -> None:
-    """A table of boxes would give the same whole image once for each box, with each one's label."""
+    """Refuses a table of boxes, which would give the whole image once with each box's label."""
     if column := next(filter(_BOX_COLUMN.fullmatch, sheet.names), None):
         ((name, count),) = Counter(names).most_common(1)
         if count > 1:
@@ -64,7 +69,7 @@ def _refuse_boxes(sheet: Sheet, names: PackedList, option: "ImageFolderOptions")
 
 
 def paths_in(sheet: Sheet, column: str, root: str) -> list[str]:
-    """From `root`, as the disk spells them."""
+    """A column's paths from `root`, as the disk spells them."""
     names = [(name or "").strip().replace("\\", "/") for name in sheet.text(column).to_pylist()]
     if not (stand_in := next(filter(None, names), None)):
         raise ConfigError(f"The column {column} has no path in any row.\nChoose another column.")
@@ -87,7 +92,7 @@ def _manifest_root(path: str, option: "ImageFolderOptions") -> str:
     folders = sorted({os.path.dirname(os.path.abspath(file)) for file in table_files(path)})
     if len(folders) > 1:
         raise ConfigError(
-            f"dataset.path={option.path} has manifests in several folders: {some(folders)}.\n"
+            f"dataset.path={option.path} has manifests in several folders: {abbreviate(folders)}.\n"
             "Set dataset.root to the folder that their paths start from."
         )
     return folders[0]
@@ -101,13 +106,15 @@ def _path_column(sheet: Sheet, option: "ImageFolderOptions", medium: Medium) -> 
         has_masks = fitting and medium is IMAGES
         raise ConfigError(
             f"dataset.path={option.path} has {len(fitting) or 'no'} columns of {medium.key} "
-            f"paths.\nName one with dataset.{medium.key}, out of: {some(fitting or sheet.names)}."
+            f"paths.\nName one with dataset.{medium.key}, out of: "
+            f"{abbreviate(fitting or sheet.names)}."
             + (" For images with masks, use dataset=segmentation." if has_masks else "")
         )
     return fitting[0]
 
 
 def holds_paths(sheet: Sheet, name: str, medium: Medium = IMAGES) -> bool:
+    """Whether any of a column's first cells has an extension of the medium."""
     try:
         cells = sheet.text(name)[:_LOOKED_AT].drop_null().to_pylist()
     except ConfigError:  # such as a column of lists

@@ -7,9 +7,8 @@ from collections.abc import Iterable
 
 from datamod.datasets.column_names import part_in_path
 from datamod.datasets.images.formats import Medium
-from datamod.datasets.images.listing import some
 from datamod.datasets.images.walking import spelling, walk
-from datamod.errors import ConfigError
+from datamod.errors import ConfigError, abbreviate
 from datamod.indices import spread
 
 _LOOKED_AT = 100  # names
@@ -43,7 +42,7 @@ class FileNames:
                 whole = [path for path in found if end in (path, posixpath.splitext(path)[0])]
                 if start or len(whole) != 1:
                     raise ConfigError(
-                        f"{source} names {name}, which could be any of: {some(found)}.\n"
+                        f"{source} names {name}, which could be any of: {abbreviate(found)}.\n"
                         "Write the names with their folders."
                     )
                 return whole[0]
@@ -75,8 +74,8 @@ def relocated(
     for path, count in Counter(moved.values()).items():
         if count > 1:
             raise ConfigError(
-                f"{source} names {some(name for name in moved if moved[name] == path)}, but the "
-                f"only such file is {path}.\nRestore the others, or remove their entries."
+                f"{source} names {abbreviate(name for name in moved if moved[name] == path)}, "
+                f"but the only such file is {path}.\nRestore the others, or remove their entries."
             )
     for name, path in moved.items():
         if len({part_in_path(posixpath.dirname(each)) for each in (name, path)} - {""}) > 1:

@@ -15,7 +15,7 @@ _SMALL = 1000  # bytes, which cannot unpack to 1 MiB
 
 
 def without_large_metadata(file: BinaryIO) -> BinaryIO:
-    """The file itself, unless it is a PNG that has some."""
+    """The file; or for a PNG with large metadata, a copy in memory without that."""
     file.seek(0)
     if file.read(len(_SIGNATURE)) != _SIGNATURE:
         return file
@@ -32,7 +32,7 @@ def without_large_metadata(file: BinaryIO) -> BinaryIO:
 
 
 def _needless_chunks(file: BinaryIO) -> Iterator[tuple[int, int]]:
-    """Where each begins and ends."""
+    """The start and end of each large chunk of metadata."""
     start = file.tell()
     while len(head := file.read(8)) == 8:
         length, kind = struct.unpack(">I4s", head)

@@ -6,8 +6,7 @@ from pathlib import Path
 from unicodedata import normalize
 
 from datamod.datasets.images.formats import IMAGES, Medium, suffix
-from datamod.datasets.images.listing import some
-from datamod.errors import ConfigError
+from datamod.errors import ConfigError, abbreviate
 
 _STRAY = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "icon\r"})
 _MAX_VISITS = 100  # links between folders can make the ways to one of them grow exponentially
@@ -45,20 +44,23 @@ def walk(root: str, medium: Medium = IMAGES) -> tuple[dict[Folder, list[str]], l
 
 
 def spelling(name: str) -> str:
-    """macOS may store an accented letter as two characters."""
+    """A name with its accents composed, as macOS may store them as separate characters."""
     return normalize("NFC", name)
+
+
+def entries_of(path: str) -> list[os.DirEntry[str]]:
+    try:
+        return list(os.scandir(path))
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot list the folder {path}: {error.strerror}.\nMake it readable, or move it away."
+        ) from None
 
 
 def _contents(path: str, medium: Medium, others: Counter[str]) -> tuple[list[str], list[str]]:
     """A folder's files of the medium, and its subfolders. Others are counted by their suffix."""
     files, inner = [], []
-    try:
-        entries = sorted(os.scandir(path), key=lambda entry: (spelling(entry.name), entry.name))
-    except OSError as error:
-        raise ConfigError(
-            f"Cannot list the folder {path}: {error.strerror}.\nMake it readable, or move it away."
-        ) from None
-    for entry in entries:
+    for entry in sorted(entries_of(path), key=lambda entry: (spelling(entry.name), entry.name)):
         name, is_link = entry.name, entry.is_symlink()
         is_wanted = suffix(name) in medium.suffixes
         if name.lower() in _STRAY or name.startswith("._") or (name[0] == "." and not is_wanted):
@@ -86,4 +88,4 @@ def _notes(medium: Medium, others: Counter[str], loops: list[str], empty: list[s
         "links that lead back to a folder above them": loops,
         f"folders without {medium.plural}": empty,
     }
-    return [f"Left out {what}: {some(names)}." for what, names in left_out.items() if names]
+    return [f"Left out {what}: {abbreviate(names)}." for what, names in left_out.items() if names]

@@ -16,7 +16,7 @@ MAX_BYTES = 100_000_000  # of one file
 
 
 class DownloadError(Exception):
-    """The message names the address or the folder, and the cause."""
+    """A failed download. The message names the address or the folder, and the cause."""
 
 
 def download(url: str, checksums: Mapping[str, str], folder: Path) -> None:
@@ -30,9 +30,8 @@ def download(url: str, checksums: Mapping[str, str], folder: Path) -> None:
         ):
             for name, md5 in checksums.items():
                 if not (folder / name).exists():
-                    write_atomically(
-                        folder / name, _fetch(f"{base.rstrip('/')}/{name}{query}", md5)
-                    )
+                    content = _fetch(f"{base.rstrip('/')}/{name}{query}", md5)
+                    write_atomically(folder / name, content)
                 advance(1)
     except OSError as error:
         raise DownloadError(f"cannot write to {folder}: {error.strerror}") from None

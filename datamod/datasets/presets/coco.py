@@ -15,13 +15,13 @@ from datamod.datasets.coco.locating import annotation_files, image_paths
 from datamod.datasets.column_names import is_part_column, names_parts, parts_of_rows, rows_of_parts
 from datamod.datasets.images.decoding import BadImage, read_size
 from datamod.datasets.images.held_out import ready_parts
-from datamod.datasets.images.listing import FileListing, some
+from datamod.datasets.images.listing import FileListing
 from datamod.datasets.presets import image_folder
 from datamod.datasets.reader import FieldSpec, Fitted, ReadContext
 from datamod.datasets.rows.base import Media
 from datamod.datasets.samples import SampleColumn, Samples
 from datamod.epoch.splits import Parts
-from datamod.errors import ConfigError, suggest
+from datamod.errors import ConfigError, abbreviate, suggest
 from datamod.sources import PackedList, Ragged
 
 _BACKGROUND = "__background__"
@@ -103,7 +103,7 @@ class CocoPreset(image_folder.ImageFolderPreset):
             ),
         ):
             if chosen.any():
-                where = some(self.rows.where(row) for row in np.unique(owners[chosen]))
+                where = abbreviate(self.rows.where(row) for row in np.unique(owners[chosen]))
                 self.own_notes.append(f"{chosen.sum():,} {text}, in: {where}.")
         order = np.flatnonzero(kept)[np.argsort(owners[kept], kind="stable")]
         lengths = np.bincount(owners[order], minlength=self.size)
@@ -179,7 +179,7 @@ def _classes(read: dict[Path, Annotations], option: CocoOptions) -> list[Cell]:
     if option.num_classes not in (None, len(classes)):
         raise ConfigError(
             f"dataset.num_classes={option.num_classes}, but there are {len(classes)} classes: "
-            f"{some(classes)}.\nRemove it."
+            f"{abbreviate(classes)}.\nRemove it."
         )
     return classes
 

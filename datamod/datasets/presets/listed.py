@@ -12,7 +12,7 @@ from datamod.datasets.composed import ComposedReader
 from datamod.datasets.images.folders import list_folder
 from datamod.datasets.images.formats import IMAGES, suffix
 from datamod.datasets.images.held_out import with_declared_parts
-from datamod.datasets.images.listing import FileListing, some
+from datamod.datasets.images.listing import FileListing
 from datamod.datasets.images.manifest import list_manifest
 from datamod.datasets.presets.labels import proposed_label
 from datamod.datasets.reader import Fitted
@@ -20,7 +20,7 @@ from datamod.datasets.rows.folder import FolderRows
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables import is_table
 from datamod.datasets.tables.io.names import UNNAMED
-from datamod.errors import ConfigError
+from datamod.errors import ConfigError, abbreviate
 from datamod.sources import PackedList
 
 _OF_THE_FILES = ("column", "start", "end", "duration")  # keys that are proposed anew for each run
@@ -94,7 +94,7 @@ class ListedPreset(ComposedReader):
         if others := [n for n in rows.names.names if n not in taken and not n.startswith(UNNAMED)]:
             raise ConfigError(
                 f"No column of dataset.path={option.path} is named like a label.\nSet "
-                f"dataset.label=none, or name one with dataset.label, out of: {some(others)}."
+                f"dataset.label=none, or name one with dataset.label, out of: {abbreviate(others)}."
             )
         self.own_notes.append("There is no label column.")
         return {}

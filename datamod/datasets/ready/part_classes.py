@@ -5,10 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from datamod.aliases import Cell
-from datamod.datasets.images.listing import some
 from datamod.datasets.ready import offered
 from datamod.datasets.ready.scan import LABEL_NAMES
-from datamod.errors import ConfigError
+from datamod.errors import ConfigError, abbreviate
 from datamod.sources.wrappers import wrapped
 
 
@@ -26,7 +25,7 @@ def unshared_classes(labels: Mapping[str, np.ndarray], names: Sequence[Cell] = (
             if has not in present or lacks not in present:
                 continue
             if only := sorted(present[has] - present[lacks]):
-                listed = some([str(names[each] if names else each) for each in only])
+                listed = abbreviate([str(names[each] if names else each) for each in only])
                 notes.append(f"The {has} part has classes that the {lacks} part lacks: {listed}.")
     return notes
 

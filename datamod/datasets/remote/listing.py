@@ -140,7 +140,7 @@ def _listed(
         root = Path(os.path.abspath(folder))
         is_live = live_check(LocalTree(), root)
     names = []
-    for name in sorted(found, key=_natural):
+    for name in sorted(found, key=natural):
         plain = decoded(folder, name)
         if name.endswith("/") or (wanted and (is_hidden(plain) or not wanted(plain))):
             continue
@@ -167,7 +167,8 @@ def is_hidden(name: str) -> bool:
     return any(part.startswith((".", "~$", "__MACOSX")) for part in name.split("/"))
 
 
-def _natural(name: str) -> tuple[list[int | str], str]:
+def natural(path: str | Path) -> tuple[list[int | str], str]:
     """A sort key that puts part-2 before part-10."""
+    name = path if isinstance(path, str) else path.as_posix()
     pieces = re.split("([0-9]+)", name)
     return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], name

@@ -15,8 +15,8 @@ from datamod.datasets.reader import ReadContext
 from datamod.datasets.rows.held import HeldRows
 from datamod.datasets.tables.io.files import search_root, table_files
 from datamod.datasets.tables.io.frames import frame_page
-from datamod.datasets.tables.io.lakes.partitions import partition_names
 from datamod.datasets.tables.io.origins import sort_into_parts
+from datamod.datasets.tables.io.partitions import partition_names
 from datamod.datasets.tables.io.read import read_sheet
 from datamod.datasets.tables.io.sheet import DECLARING, Sheet
 

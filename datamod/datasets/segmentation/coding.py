@@ -1,11 +1,11 @@
-"""Which stored value stands for which class, and which for none."""
+"""Maps the values in mask files to class numbers, and infers that map where it is not given."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from datamod.datasets.images.listing import some
+from datamod.aliases import Cell, State
 from datamod.datasets.rows.base import Media
 from datamod.datasets.segmentation.masks import (
     count_levels,
@@ -14,7 +14,7 @@ from datamod.datasets.segmentation.masks import (
     spelled,
     stored_value,
 )
-from datamod.errors import ConfigError
+from datamod.errors import ConfigError, abbreviate
 
 if TYPE_CHECKING:
     from datamod.config.schema.files.scenes import MaskKeys
@@ -27,25 +27,24 @@ _THIN = 0.2  # less than this share of an edge's pixels have only their own valu
 
 
 class MaskCoding(NamedTuple):
-    """JSON values, for checkpoints."""
+    """The map from stored values to classes. It holds JSON values, as checkpoints keep it."""
 
-    names: list[Any]
+    names: list[Cell]
     values: list[Any]  # what the files store for each class; None for one that they lack
     ignored: list[int]  # what they store for pixels without one
     ignore: int  # what such pixels are in the samples
     by_colour: bool = False  # a palette's colours count, and not its numbers
     is_soft: bool = False  # black and white with greys between, which go to the nearer
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> State:
         return {key: v for key, v in self._asdict().items() if key != "is_soft" or v}
 
-    def renumbered(self, classes: list[Any]) -> "MaskCoding":
-        """The same files as some of these `classes`, which are those of all a mixture's parts."""
+    def renumbered(self, classes: list[Cell]) -> "MaskCoding":
+        """The coding of the same files among `classes`, those of all a mixture's parts."""
         stored = dict(zip(self.names, self.values))
         coding = self._replace(names=classes, values=list(map(stored.get, classes)))
-        if classes[: len(self.names)] == self.names and not len(self.names) <= self.ignore < len(
-            classes
-        ):
+        is_ignore_a_class = len(self.names) <= self.ignore < len(classes)
+        if classes[: len(self.names)] == self.names and not is_ignore_a_class:
             return coding
         return coding._replace(ignore=_WHITE if len(classes) <= _WHITE else _TORCHS_IGNORE)
 
@@ -55,6 +54,7 @@ class MaskCoding(NamedTuple):
         return np.result_type(*map(np.min_scalar_type, (len(self.names) - 1, self.ignore)))
 
     def read(self, path: Media) -> np.ndarray:
+        """A mask's file as class numbers, [H, W]. An unknown value is refused."""
         meanings = {value: number for number, value in enumerate(self.values) if value is not None}
         meanings |= dict.fromkeys(self.ignored, self.ignore)  # it may be a class's, as 0 often is
         if self.is_soft:
@@ -70,13 +70,14 @@ class MaskCoding(NamedTuple):
         if wanted is not mask:
             classes, is_known = classes.take(mask), is_known.take(mask)
         if not is_known.all():
+            unknown = np.unique(mask[~is_known]).tolist()
             own = [value for value in self.values if value is not None]
             raise ConfigError(
-                f"The mask {path} holds {some(map(spelled, np.unique(mask[~is_known]).tolist()))}, "
-                f"but the {len(own):,} classes are {some(map(spelled, own))}.\n"
+                f"The mask {path} holds {abbreviate(map(spelled, unknown))}, "
+                f"but the {len(own):,} classes are {abbreviate(map(spelled, own))}.\n"
                 "Mend the mask, add the value to the key classes or ignore, or raise num_classes."
             )
-        return classes  # type: ignore[no-any-return]
+        return classes
 
 
 def choose_coding(
@@ -86,12 +87,13 @@ def choose_coding(
     notes: list[str],
     key: Callable[[str], str],
 ) -> MaskCoding:
-    """The masks are counted, and a `sample` is looked at, only for what the keys leave open.
+    """The coding that the settings give, or else the one that the masks suggest.
 
-    `key` spells one of those for messages.
+    `count_values` and the `sample` of masks are used only for what the settings leave open. `key`
+    gives a setting's full name, for messages.
     """
     classes = option.classes
-    names: list[Any] | None = None if classes is None else list(map(str, classes))
+    names: list[Cell] | None = None if classes is None else list(map(str, classes))
     if names is None and option.num_classes:
         names = list(range(option.num_classes))
     ignored = None
@@ -119,36 +121,37 @@ def choose_coding(
     if names is None:
         if max(present, default=0) < 1:
             raise ConfigError(
-                f"The masks hold only {some(map(str, counts)) or 'unreadable files'}, which gives "
-                f"fewer than two classes.\nCheck them and {key('ignore')}, or set "
+                f"The masks hold only {abbreviate(map(str, counts)) or 'unreadable files'}, "
+                f"which gives fewer than two classes.\nCheck them and {key('ignore')}, or set "
                 f"{key('num_classes')}."
             )
         names = list(range(max(present) + 1))
         if len(present) <= len(names) // 2:
             notes.append(
-                f"The masks hold only {some(map(str, present))}, which count as {len(names):,} "
-                f"classes. A mapping such as '{key('classes')}={{road:0,car:128}}' renumbers them."
+                f"The masks hold only {abbreviate(map(str, present))}, which count as "
+                f"{len(names):,} classes. A mapping such as '{key('classes')}={{road:0,car:128}}' "
+                "renumbers them."
             )
     if pixels := sum(counts.get(value, 0) for value in ignored if option.ignore is None):
         notes.append(
             f"{pixels / sum(counts.values()):.1%} of the masks' pixels hold "
-            f"{some(str(value) for value in ignored if value in counts)}, and are ignored. "
+            f"{abbreviate(str(value) for value in ignored if value in counts)}, and are ignored. "
             f"{key('ignore')} changes that."
         )
     return _coding(names, None, ignored)
 
 
 def _of_greys(
-    names: list[Any] | None, counts: dict[int, int], sample: Iterable[np.ndarray], notes: list[str]
+    names: list[Cell] | None, counts: dict[int, int], sample: Iterable[np.ndarray], notes: list[str]
 ) -> MaskCoding | None:
-    """For masks that are drawn in greys up to white, and do not hold the classes' numbers."""
+    """The coding of masks that are drawn in greys up to white; None if these are not."""
     levels = list(counts)
     if len(levels) < 3 or levels[0] < 0 or levels[-1] != _WHITE or levels[-2] < _WHITE // 2:
         return None
     is_even = np.abs(np.linspace(0, _WHITE, len(levels)) - levels).max() <= 2
     if is_even and len(levels) <= _MANY_LEVELS and len(names or levels) == len(levels):
         notes.append(
-            f"The masks' greys {some(map(str, levels))} are read as classes in that order."
+            f"The masks' greys {abbreviate(map(str, levels))} are read as classes in that order."
         )
         return _coding(names or list(range(len(levels))), levels, [])
     pixels, inner = count_levels(sample)
@@ -161,15 +164,15 @@ def _of_greys(
     areas = np.flatnonzero(inner > _THIN * pixels)
     if names is None and len(areas) and blended > max(_MANY_LEVELS, 4 * len(areas)):
         raise ConfigError(
-            f"The masks have areas of {some(map(str, areas))}, and {blended} other values at their "
-            "edges, so their classes were blended.\nExport them again, and resize them only by the "
-            "nearest pixel. If all are classes, set num_classes."
+            f"The masks have areas of {abbreviate(map(str, areas))}, and {blended} other values "
+            "at their edges, so their classes were blended.\nExport them again, and resize them "
+            "only by the nearest pixel. If all are classes, set num_classes."
         )
     return None
 
 
-def _coding(names: list[Any], values: list[int] | None, ignored: list[int] | None) -> MaskCoding:
-    """Without `values` the files hold the classes' numbers, and an ignored number stays too."""
+def _coding(names: list[Cell], values: list[int] | None, ignored: list[int] | None) -> MaskCoding:
+    """A coding. Without `values`, the files hold class numbers, and an ignored number is kept."""
     ignore = _WHITE if len(names) <= _WHITE else _TORCHS_IGNORE
     if values is None:
         values = list(range(len(names)))

@@ -5,10 +5,11 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from datamod.config.schema.base import FieldName
+from datamod.config.schema.files.scenes import MaskClasses
 from datamod.datasets.images.decoding import BadImage
 from datamod.datasets.rows.base import Media
 from datamod.datasets.segmentation.masks import is_colour, read_mask, stored_value
@@ -24,17 +25,20 @@ _LINES = (
     re.compile(r"(?P<value>\d+),(?P<name>[^,]+)"),  # Roboflow: 1, road
 )
 _PROBED, _IGNORED = 32, 255
-LabelMap = dict[str, int | list[int]]
+LabelMap = dict[FieldName, int | list[int]]
 
 
 def find_label_map(root: str) -> str | None:
-    """In the dataset's folder, or in that of its training part."""
+    """The path of a label map in the dataset's folder or in its train/, if there is one."""
     paths = (os.path.join(root, folder, name) for folder in ("", "train") for name in _NAMES)
     return next(filter(os.path.isfile, paths), None)
 
 
-def classes_in(path: str, masks: Sequence[Media]) -> Any:
-    """The label map; its names, if the masks number the classes in its order; or None."""
+def classes_in(path: str, masks: Sequence[Media]) -> MaskClasses:
+    """A value for `dataset.classes` from a label map, or None if the masks do not fit it.
+
+    That is the map itself, or only its names if the masks number the classes in its order.
+    """
 
     def values_seen(by_colour: bool) -> set[int]:
         values: set[int] = set()
@@ -55,7 +59,7 @@ def classes_in(path: str, masks: Sequence[Media]) -> Any:
 
 
 def _read_label_map(path: str) -> LabelMap:
-    """As dataset.classes would give it. Empty if no line has one of the known forms."""
+    """The classes in a file, as `dataset.classes` would give them; none if no line is known."""
     classes: LabelMap = {}
     for line in map(str.strip, Path(path).read_text("utf-8-sig", "replace").splitlines()):
         match = next(filter(None, (form.fullmatch(line) for form in _LINES)), None)

@@ -1,8 +1,8 @@
 """From a mask's file to the numbers that it stores."""
 
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -15,16 +15,16 @@ from datamod.errors import ConfigError
 _COLOUR = 1 << 24  # and red, green and blue in the bytes below it
 
 
-def stored_value(given: Any) -> int:
+def stored_value(given: int | Sequence[int]) -> int:
     """One number for a number or a colour. A grey is its level, as files store it either way."""
-    if not isinstance(given, list | tuple):
+    if not isinstance(given, Sequence):
         return int(given)
     red, green, blue = map(int, given)
     return red if red == green == blue else _COLOUR | red << 16 | green << 8 | blue
 
 
 def spelled(value: int) -> str:
-    """As it is typed in dataset.classes."""
+    """A stored value as it is typed in `dataset.classes`."""
     return f"[{','.join(map(str, value.to_bytes(4)[1:]))}]" if is_colour(value) else str(value)
 
 
@@ -33,7 +33,7 @@ def is_colour(value: int) -> bool:
 
 
 def read_mask(path: Media, by_colour: bool = False) -> np.ndarray:
-    """[H, W]. A palette's colours are looked at only `by_colour`; otherwise its numbers stay."""
+    """A mask's stored values, [H, W]. A palette gives its indices, or its colours `by_colour`."""
     return _values(path, *load_upright(path), by_colour)
 
 
@@ -69,7 +69,7 @@ def _colours(path: Media, image: Image.Image) -> np.ndarray:
 
 
 def count_levels(masks: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """Of each value below 256 in the masks: its pixels, and those with only it around them."""
+    """For each value below 256: how many pixels have it, and how many have only it around them."""
     pixels, inner = np.zeros((2, 256), np.int64)
     for mask in masks:
         if mask.dtype == np.uint8:
@@ -91,7 +91,7 @@ class MaskCounts(NamedTuple):
 
 
 def tally(path: Media, key: str) -> MaskCounts:
-    """`key` is the one that declares the classes, for messages."""
+    """Counts the values of one mask. `key` is the setting of the classes, for messages."""
     image, kind = load_upright(path)
     counts = _counts_in(path, _values(path, image, kind, False), key)
     return MaskCounts(str(path), counts, (image.getpalette() or []) if image.mode == "P" else [])
@@ -111,7 +111,7 @@ def total(tallies: Iterable[MaskCounts], key: str) -> dict[int, int]:
 
 
 def _require_one_numbering(palettes: dict[tuple[int, int], str], key: str) -> None:
-    """Programs that shrink files number each one's colours anew."""
+    """Refuses palettes that number a colour differently, as PNG optimisers leave them."""
     if len({value for value, _ in palettes}) == len(palettes):  # a number keeps its colour
         return
     first: dict[int, tuple[int, str]] = {}

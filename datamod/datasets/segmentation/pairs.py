@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from datamod.datasets.images.held_out import are_corrected, folder_parts, ready_parts
-from datamod.datasets.images.listing import FileListing, some
+from datamod.datasets.images.listing import FileListing
 from datamod.datasets.images.manifest import holds_paths, manifest_listing, paths_in
-from datamod.datasets.images.walking import spelling, walk
+from datamod.datasets.images.walking import entries_of, spelling, walk
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.tables import Sheet, read_sheet
-from datamod.errors import ConfigError
+from datamod.errors import ConfigError, abbreviate
 from datamod.sources import PackedList
 
 if TYPE_CHECKING:
@@ -27,7 +27,10 @@ _MASK_ENDINGS = ("_mask", "-mask", ".mask", "_seg", "_segmentation", "_label", "
 
 
 def pairs_by_name(root: str, option: "SegmentationOptions", context: ReadContext) -> FileListing:
-    """It has no masks if the images are only to be predicted, and some lack one."""
+    """The images below `root`, each with the mask of its name.
+
+    It has no masks if the images are only to be predicted, and some lack one.
+    """
     notes: list[str] = []
     places = [""]
     if not _subfolder(root, "", "image", option):  # as in train/images and val/images
@@ -61,17 +64,21 @@ def pairs_by_name(root: str, option: "SegmentationOptions", context: ReadContext
         ("masks that have no image", [name for name in masks.values() if name not in taken]),
     ):
         if names:
-            notes.append(f"Left out {len(names):,} {what}: {some(names)}.")
+            notes.append(f"Left out {len(names):,} {what}: {abbreviate(names)}.")
     tops = [posixpath.dirname(key).split("/")[0] for key in paired]
     part_of = folder_parts(set(tops))
-    homes = [part_of.get(top, "") for top in tops]
-    if any(homes) and (outside := [images[key] for key, home in zip(paired, homes) if not home]):
-        notes.append(f"{len(outside):,} images are in no part, and not used: {some(outside)}.")
+    part_names = [part_of.get(top, "") for top in tops]
+    if any(part_names) and (
+        outside := [images[key] for key, part in zip(paired, part_names) if not part]
+    ):
+        notes.append(
+            f"{len(outside):,} images are in no part, and not used: {abbreviate(outside)}."
+        )
     return FileListing(
         root,
         PackedList(images[key] for key in paired),
         notes,
-        ready_parts(homes),
+        ready_parts(part_names),
         masks=PackedList(paired.values()),
         columns={"mask": np.fromiter(paired.values(), object)},
         corrected=are_corrected(part_of),
@@ -79,12 +86,7 @@ def pairs_by_name(root: str, option: "SegmentationOptions", context: ReadContext
 
 
 def _folders(path: str) -> list[str]:
-    try:
-        return sorted(entry.name for entry in os.scandir(path) if entry.is_dir())
-    except OSError as error:
-        raise ConfigError(
-            f"Cannot list the folder {path}: {error.strerror}.\nMake it readable, or move it away."
-        ) from None
+    return sorted(entry.name for entry in entries_of(path) if entry.is_dir())
 
 
 def _subfolder(root: str, place: str, key: str, option: "SegmentationOptions") -> str | None:
@@ -99,8 +101,9 @@ def _subfolder(root: str, place: str, key: str, option: "SegmentationOptions") -
 def _no_folder(root: str, key: str, option: "SegmentationOptions") -> ConfigError:
     return ConfigError(
         f"dataset.path={option.path} has no folder {getattr(option, key) or key + 's'} with {key}s "
-        f"in it. Its folders are: {some(_folders(root)) or 'none'}.\nPoint it at the folder that "
-        "holds images/ and masks/, or name those two with dataset.image and dataset.mask."
+        f"in it. Its folders are: {abbreviate(_folders(root)) or 'none'}.\nPoint it at the "
+        "folder that holds images/ and masks/, or name those two with dataset.image and "
+        "dataset.mask."
     )
 
 
@@ -134,6 +137,7 @@ def _mask_of(key: str, image: str, masks: dict[str, str]) -> str | None:
 def pairs_in_manifest(
     path: str, option: "SegmentationOptions", context: ReadContext
 ) -> FileListing:
+    """The images and masks that two columns of a manifest name."""
     sheet = read_sheet(path, option, context)
     fitting = [name for name in sheet.names if holds_paths(sheet, name)]
     image, mask = (_column(sheet, key, fitting, option, context) for key in ("image", "mask"))
@@ -142,7 +146,7 @@ def pairs_in_manifest(
     if image is None or image == mask or (mask is None and not context.predicts):
         raise ConfigError(
             f"dataset.path={option.path} needs a column of images and one of masks.\nName them "
-            f"with dataset.image and dataset.mask, out of: {some(sheet.names)}."
+            f"with dataset.image and dataset.mask, out of: {abbreviate(sheet.names)}."
         )
     listing = manifest_listing(path, sheet, image, option)
     names = listing.names

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from datamod.aliases import Cell
 from datamod.config.schema.files.tables import SeriesOptions, is_frame
 from datamod.datasets.column_names import listed
 from datamod.datasets.column_use import ColumnUse
 from datamod.datasets.file_labels import Labels
 from datamod.datasets.identity import whole_checksums
-from datamod.datasets.images.listing import some
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext
 from datamod.datasets.series.steps import order_steps
 from datamod.datasets.series.times import time_columns
@@ -21,16 +21,21 @@ from datamod.datasets.tables.infer.columns import kind_of
 from datamod.datasets.tables.io.frames import frame_page
 from datamod.datasets.tables.io.names import UNNAMED
 from datamod.datasets.tables.io.origins import sort_into_parts
+from datamod.datasets.tables.several_labels import require_float32_labels
 from datamod.epoch.margins import Timeline
 from datamod.epoch.splits import Parts
-from datamod.errors import ConfigError
+from datamod.errors import ConfigError, abbreviate
 from datamod.indices import Indices
 from datamod.sources import ArrayDataset
 from datamod.sources.sliding import Sliding
 
 
 class SeriesReader(DatasetReader):
-    """Windows are numbered by series and time. Those at a stretch's end have no label yet."""
+    """Cuts a table of series into windows, numbered by series and then by time.
+
+    A sample has `past`, the scaled columns of `window` steps, and `label`, the targets of the next
+    `horizon` steps. The windows at the end of a stretch have no label, and serve only to predict.
+    """
 
     size: int
     timeline: Timeline
@@ -56,25 +61,26 @@ class SeriesReader(DatasetReader):
             Parsed(name, "numeric", sheet.numbers("dataset.columns", name))
             for name in self._inputs(option, context)
         ]
-        targets = _targets(sheet, self._columns[: len(self._targets)])
-        self._steps = order_steps(sheet, option, ~np.isnan(targets).any(1), fitted)
-        self._targets_by_step = (targets if targets.shape[1] > 1 else targets[:, 0])[
-            self._steps.rows
-        ]
+        for column in (predicted := self._columns[: len(self._targets)]):
+            require_float32_labels(sheet, column.name, column.stored)
+        targets = np.stack([column.stored for column in predicted], 1, dtype=np.float32)
+        self._steps = order_steps(sheet, option, np.asarray(~np.isnan(targets).any(1)), fitted)
+        targets = targets if targets.shape[1] > 1 else targets[:, 0]
+        self._targets_by_step = targets[self._steps.rows]
         self.corrected = sheet.corrected
         self._cut(context)
         if parts := sheet.origins().parts():
             self.parts = {p: np.flatnonzero(np.isin(self._rows, r)) for p, r in parts.items()}
 
     def _inputs(self, option: SeriesOptions, context: ReadContext) -> list[str]:
-        """The labels, and then the other columns of `past`."""
+        """The names of the columns of `past`: the labels, and then the others."""
         sheet = self._sheet
         if context.fitted:
             names = [column["name"] for column in context.fitted["columns"]]
             if lacking := [name for name in names if sheet.get(name) is None]:
                 raise ConfigError(
-                    f"The checkpoint was trained on the columns {some(lacking)}, which the file "
-                    f"lacks.\nAdd them. It has: {some(sheet.names)}."
+                    f"The checkpoint was trained on the columns {abbreviate(lacking)}, which the "
+                    f"file lacks.\nAdd them. It has: {abbreviate(sheet.names)}."
                 )
             return [sheet.find("dataset.columns", name) for name in names]
         dropped = {sheet.find("dataset.drop", name) for name in listed(option.drop)}
@@ -88,10 +94,11 @@ class SeriesReader(DatasetReader):
             ]
             others = [n for n in free if kind_of(sheet.values(n)) in ("numeric", "boolean")]
             if left := [name for name in free if name not in others]:
-                self.notes.append(f"Left out columns that are not numbers: {some(left)}.")
+                self.notes.append(f"Left out columns that are not numbers: {abbreviate(left)}.")
         return list(dict.fromkeys([*self._targets, *(n for n in others if n not in dropped)]))
 
     def _cut(self, context: ReadContext) -> None:
+        """Finds the windows that cross no hole, and sets `size`, `timeline` and `dropped`."""
         steps, window, horizon = self._steps, self._window, self._horizon
         need = window if context.predicts else window + horizon
         if (longest := int(steps.behind.max(initial=-1)) + 1) < need:
@@ -121,19 +128,19 @@ class SeriesReader(DatasetReader):
 
     @property
     def labels(self) -> Labels:  # type: ignore[override]
-        """A view: the next window's first target is this one's second, if this one has a label."""
+        """Each window's targets, as a view in which neighbouring windows overlap."""
         places = np.pad(self.timeline.places, (0, self._horizon - 1), "edge")
         firsts = self._padded_targets()[places]
         values = np.moveaxis(sliding_window_view(firsts, self._horizon, axis=0), -1, 1)
         return Labels(values, None, np.asarray(self.dropped))
 
     def _padded_targets(self) -> np.ndarray:
-        """With zeros at the end, for the windows that have no label."""
+        """The targets by step, with zeros at the end for the windows that have no label."""
         targets = self._targets_by_step
         return np.concatenate([targets, np.zeros((self._horizon, *targets.shape[1:]), np.float32)])
 
     def column(self, key: str, name: str) -> np.ndarray:
-        """At each window's first target."""
+        """A column's value at each window's first target."""
         if name == self._time_name or [self._sheet.get(name)] == self._time:
             return self.timeline.starts
         return self._sheet.column(key, name)[self._rows]
@@ -177,7 +184,7 @@ class SeriesReader(DatasetReader):
         }
 
     def _paired(self, fitted: Fitted) -> list[tuple[Parsed, features.ColumnFit]]:
-        """In the fitted order, which in a mixture is the first part's."""
+        """Each column with its fit, in the fitted order, which in a mixture is the first part's."""
         by_name = {column.name: column for column in self._columns}
         return [(by_name[self._sheet.find("", fit["name"])], fit) for fit in fitted["columns"]]
 
@@ -198,8 +205,8 @@ class SeriesReader(DatasetReader):
             "label": FieldSpec("target", "label"),
         }
 
-    def places(self) -> dict[str, Sequence[Any]]:
-        """A forecast is for the steps after its window's last row."""
+    def places(self) -> dict[str, Sequence[Cell]]:
+        """Each window's last row, series and time. Its forecast is for the steps after that."""
         rows, sheet = self._steps.rows[self.timeline.places - 1], self._sheet
         in_files = sheet.origins().places() if self.files else {}
         found = {name: np.array(each, object)[rows] for name, each in in_files.items()}
@@ -220,15 +227,3 @@ class SeriesReader(DatasetReader):
             | {"unseen": {}, "fitted": features.in_words(fit)}
             for column, fit in self._paired(fitted)
         ]
-
-
-def _targets(sheet: Sheet, columns: list[Parsed]) -> np.ndarray:
-    """In their own units, with NaN for gaps."""
-    for column in columns:
-        if (wild := np.abs(column.stored) > np.finfo(np.float32).max).any():
-            row = int(wild.argmax())
-            raise ConfigError(
-                f"{sheet.where(row)}: the label {sheet.cell(column.name, row)} is infinite or too "
-                "large.\nMend the cell, or list it in dataset.missing."
-            )
-    return np.stack([column.stored for column in columns], 1, dtype=np.float32)

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from datamod.aliases import State
 from datamod.datasets.column_names import listed
 from datamod.datasets.series.times import filled, read_times, require_plain_numbers, time_columns
 from datamod.datasets.tables import Sheet
@@ -14,6 +15,7 @@ from datamod.indices import Indices
 from datamod.system.durations import duration, spelled
 
 if TYPE_CHECKING:
+    from datamod.config.schema.base import FieldList
     from datamod.config.schema.files.tables import SeriesOptions
 
 _MICROSECOND = timedelta(microseconds=1)
@@ -39,7 +41,7 @@ class Steps:
         return self.times.dtype.kind == "M"
 
     @property
-    def step(self) -> Any:
+    def step(self) -> float | np.timedelta64:
         return np.timedelta64(max(round(self.mean), 1), "us") if self.has_dates else self.mean
 
     def in_words(self) -> str:
@@ -53,9 +55,9 @@ class Steps:
 
 
 def order_steps(
-    sheet: Sheet, option: "SeriesOptions", usable: np.ndarray, fitted: dict[str, Any] | None
+    sheet: Sheet, option: "SeriesOptions", usable: np.ndarray, fitted: State | None
 ) -> Steps:
-    """A row that is not `usable` counts as missing."""
+    """The rows sorted by series and time. A row that is not `usable` counts as a hole."""
     series = _series(sheet, option.by)
     times = read_times(sheet, option, series, fitted)
     if fitted and fitted["dates"] != (times.dtype.kind == "M"):
@@ -81,8 +83,8 @@ def order_steps(
     return Steps(rows, times, behind, spacing, mean, series[rows], holes)
 
 
-def _series(sheet: Sheet, by: Any) -> Indices:
-    """A number for each row."""
+def _series(sheet: Sheet, by: "FieldList") -> Indices:
+    """The number of each row's series."""
     codes = np.zeros(len(sheet), np.int64)
     for name in (sheet.find("dataset.by", each) for each in listed(by)):
         encoded = filled(sheet, "dataset.by", name, "categorical").dictionary_encode()
@@ -93,8 +95,9 @@ def _series(sheet: Sheet, by: Any) -> Indices:
 
 
 def _spacing(
-    option: "SeriesOptions", distances: np.ndarray, has_dates: bool, fitted: dict[str, Any] | None
+    option: "SeriesOptions", distances: np.ndarray, has_dates: bool, fitted: State | None
 ) -> list[float]:
+    """The shortest and the longest distance between two rows that is one step, and no hole."""
     if (given := option.max_step) is not None:
         length = duration(given) if isinstance(given, str) else None
         if has_dates != (length is not None):

@@ -23,7 +23,7 @@ _DIGIT_FORMATS = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M"}  # b
 
 
 def time_columns(sheet: Sheet, wish: "FieldList") -> list[str]:
-    """One column, a day and a clock, or none."""
+    """The columns that `dataset.time` names: one, a day and a clock, or none."""
     if wish == "none" and not sheet.get(wish):
         return []
     return [sheet.find(_KEY, name) for name in listed(wish)]
@@ -44,7 +44,7 @@ def filled(sheet: Sheet, key: str, name: str, kind: ColumnKind | None = None) ->
 def read_times(
     sheet: Sheet, option: "SeriesOptions", series: Indices, fitted: Fitted | None
 ) -> np.ndarray:
-    """Numbers or datetime64."""
+    """Each row's time, as a number or datetime64. Without a column, its place in its series."""
     names = time_columns(sheet, option.time)
     if not names:
         rows = np.argsort(series, kind="stable")

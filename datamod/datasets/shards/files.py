@@ -16,7 +16,7 @@ from datamod.datasets.remote.storage import Storage, in_parallel
 from datamod.datasets.shards.formats import lines
 from datamod.datasets.shards.formats.base import ShardRecord, codec_of, format_of, unpacked
 from datamod.datasets.stored_paths import stored_path
-from datamod.datasets.tables.io.lakes.partitions import partition_cells
+from datamod.datasets.tables.io.partitions import partition_cells
 from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError
 

@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 
 from datamod.datasets.column_names import is_part_column, names_parts, parts_of_rows
 from datamod.datasets.shards.index import ShardIndex
+from datamod.datasets.tables.io.origins import only_part_column
 from datamod.epoch.splits import PARTS
-from datamod.errors import ConfigError
 from datamod.indices import RowSet
 
 _MOST_WORDS = 1000  # a column with more is about something else
@@ -20,14 +20,7 @@ def part_column(index: ShardIndex, taken: Collection[str | None]) -> str | None:
     """The column that says which part each row is in, unless it is `taken` for another use."""
     texts = [name for name, kind in index.layout.kinds.items() if kind == "text"]
     found = [name for name in filter(is_part_column, texts) if _names_parts(index, name)]
-    if any(name in taken for name in found):
-        return None
-    if len(found) > 1:
-        raise ConfigError(
-            f"The columns {' and '.join(found)} each divide the rows into parts.\n"
-            f"Choose one, as with split=given split.by={found[0]}."
-        )
-    return found[0] if found else None
+    return only_part_column(found, taken)
 
 
 def parts_by_file(index: ShardIndex) -> dict[str, Any]:

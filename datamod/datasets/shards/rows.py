@@ -62,7 +62,8 @@ from datamod.datasets.shards.prepared.scanning import WantedColumns, outlines_in
 from datamod.datasets.shards.prepared.tallying import TallyJob
 from datamod.datasets.shards.samples import RowReader, ShardColumn, ShardSamples
 from datamod.datasets.sizes import require_memory
-from datamod.datasets.tables.io.sheet import Sheet, abridged
+from datamod.datasets.tables.io.raw_sheet import abridged
+from datamod.datasets.tables.io.sheet import Sheet
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError
 from datamod.indices import Indices, RowSet, spread

@@ -1,1 +1,1 @@
-"""Finding rows that are near copies of each other."""
+"""Finds clusters of near copies, for `inspect` and for splits that keep a cluster together."""

@@ -3,12 +3,11 @@
 Sums of products of edges stay below 2**24, so float32 gives them exactly on any machine.
 """
 
-from typing import Any
-
 import numpy as np
 import torch
 from PIL import Image
 
+from datamod.aliases import Sample
 from datamod.datasets.similar.search import COLUMNS, Clusters, near_pairs
 from datamod.indices import Indices, spread
 from datamod.randomness.permutations import random_bits
@@ -22,7 +21,7 @@ _FAINT, _FEWEST_EDGES = 4, 24  # an edge of one grey level, and how many must be
 _AT_ONCE = 1 << 11  # images
 
 
-def as_image(value: Any) -> Image.Image | None:
+def as_image(value: Sample) -> Image.Image | None:
     """A sample's value as a picture, if it has the shape of one and is no smaller than `SIDE`."""
     if isinstance(value, Image.Image):
         return as_image(np.asarray(value if value.mode[0] in "IF" else value.convert("RGB")))
@@ -54,6 +53,8 @@ def thumbnail(image: Image.Image | None) -> np.ndarray:
 
 
 def cluster_images(thumbnails: np.ndarray) -> Clusters:
+    """The clusters of images, from their `thumbnail`s."""
+
     def link(rows: Indices) -> tuple[Indices, Indices]:
         edges = np.concatenate([_edges(thumbnails[each]) for each in _chunks(rows)])
         telling = np.flatnonzero(edges.any(1))
@@ -67,13 +68,8 @@ def cluster_images(thumbnails: np.ndarray) -> Clusters:
 
 def _edges(thumbnails: np.ndarray) -> np.ndarray:
     """int8 [N, _EDGES]: the steps down, then those across. All are 0 for a nearly flat image."""
-    steps = np.stack(
-        [
-            np.diff(thumbnails.astype(np.int32), axis=axis).reshape(len(thumbnails), -1)
-            for axis in (1, 2)
-        ],
-        1,
-    )
+    down, across = (np.diff(thumbnails.astype(np.int32), axis=axis) for axis in (1, 2))
+    steps = np.stack([each.reshape(len(thumbnails), -1) for each in (down, across)], 1)
     # Without the mean slope, in which all smooth images agree.
     slopes = np.rint(steps.sum(2, keepdims=True) / steps.shape[2]).astype(np.int32)
     steps = (steps - slopes).reshape(len(steps), -1)
@@ -91,7 +87,10 @@ def _mirrored(edges: np.ndarray) -> np.ndarray:
 
 
 def _near(edges: np.ndarray) -> Indices:
-    """Each image has two signatures, of which the second is its mirror's."""
+    """Pairs of near images. Candidates share most bits of a random-projection signature.
+
+    Each image has two signatures, of which the second is its mirror's.
+    """
     norms = np.sqrt(np.concatenate([_dot(each, each) for each in _chunks(edges)]))
     reach = _reach(edges, norms)
     signs = random_bits(1, np.arange(_EDGES * 8 * COLUMNS)) % 2
@@ -133,7 +132,7 @@ def _dot(ones: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 def _share_most_bits(ones: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """It counts them as np.bitwise_count would, which NumPy 1 lacks."""
+    """Whether each pair of signatures differs in few bits. NumPy 1 has no `bitwise_count`."""
     bits = ones ^ others
     bits -= bits >> 1 & 0x55
     bits = (bits & 0x33) + (bits >> 2 & 0x33)

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from datamod.aliases import Sample
 from datamod.datasets.cache import Entry
 from datamod.datasets.composed import ComposedReader
 from datamod.datasets.fields.array import ArrayField
-from datamod.datasets.fields.chat.field import ChatField
 from datamod.datasets.fields.chat.screen import cells_of
 from datamod.datasets.fields.decoded import attempt
 from datamod.datasets.fields.image import ImageField
-from datamod.datasets.fields.text import TextField
 from datamod.datasets.images.decoding import grey_square
 from datamod.datasets.reader import DatasetReader
 from datamod.datasets.ready.scan import FieldScanner, named_values
@@ -45,7 +44,7 @@ class Input(NamedTuple):
 
 
 def find_clusters(inputs: Sequence[Input]) -> Clusters:
-    """Of the rows of some datasets, end to end. All must have images, or all texts."""
+    """The clusters among the rows of some datasets, end to end. All have images, or all texts."""
     if inputs[0].is_image:
         return cluster_images(np.concatenate([each.read() for each in inputs]))
     return cluster_texts(joined(each.read() for each in inputs))
@@ -63,15 +62,8 @@ def input_of(
         return None if samples is None else _in_samples(samples)
     for name, field in reader.opened.items():
         if isinstance(field, ImageField):
-            return Input(name, True, partial(_of_files, field))
-        if isinstance(field, ChatField):
-            return Input(name, False, partial(_of_cells, field, field.spoken_columns))
-        if field.options.is_target:
-            continue
-        if isinstance(field, TextField):
-            return Input(
-                name, False, partial(_of_cells, field, field.columns[: len(field.wanted())])
-            )
+            texts = field.columns[: len(field.wanted())]
+            return Input(name, False, partial(_of_cells, field, texts))
         is_array = isinstance(field, ArrayField) and reader.rows.is_held
         if is_array and (found := _in_samples(scanner(samples_of(field.values({}))))):
             return found
@@ -134,6 +126,6 @@ def _of_samples(samples: FieldScanner, name: str, is_image: bool) -> Any:
     return read(list(range(len(samples.dataset))))
 
 
-def _reduced(name: str, is_image: bool, sample: Any) -> Any:
+def _reduced(name: str, is_image: bool, sample: Sample) -> Sample:
     value = named_values(sample).get(name)
     return thumbnail(as_image(value)) if is_image else value

@@ -24,9 +24,10 @@ class Clusters(NamedTuple):
     def of(
         cls, hashes: np.ndarray, link: Callable[[Indices], tuple[Indices, Indices]]
     ) -> "Clusters":
-        """Rows with equal `hashes` are joined, and `link` is given the first of each.
+        """The clusters of rows with these content `hashes`. Equal ones are joined at once.
 
-        It returns the places of those that are telling, and pairs of places among these.
+        `link` gets one row for each distinct hash. It returns the positions of those that are
+        telling, and near pairs as positions among these.
         """
         _, firsts, places = np.unique(hashes, return_index=True, return_inverse=True)
         telling, links = link(firsts)
@@ -63,7 +64,7 @@ def near_pairs(signatures: np.ndarray, size: int, may_be_near: Test, are_near: T
 
 
 def _components(links: Indices, size: int) -> Indices:
-    """For each row, the first one that links lead to."""
+    """For each row, the first row of its connected component."""
     from scipy.sparse import coo_array, csgraph
 
     graph = coo_array((np.ones(links.shape[1], bool), tuple(links)), (size, size))

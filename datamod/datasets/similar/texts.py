@@ -4,17 +4,21 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
+from datamod.aliases import Cell
 from datamod.datasets.fields.tokens.words import split_words
 from datamod.datasets.similar.search import COLUMNS, Clusters, near_pairs
 from datamod.indices import Indices
 from datamod.randomness.permutations import random_bits
 from datamod.randomness.seeding import derive
 from datamod.sources.ragged import Ragged
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 _WORD_RUN, _LETTER_RUN = 3, 16
 # Ids that are all below this are bytes, characters or bases. Unrelated rows share their short runs.
@@ -28,7 +32,7 @@ _AT_ONCE = 1 << 12  # texts
 _INSTRUCTING = ("system", "developer")
 
 
-def word_runs(cells: Iterable[Any]) -> Ragged:
+def word_runs(cells: Iterable[Cell]) -> Ragged:
     """For each text, conversation or list of ids, a hash of the run that starts at each word."""
     remaining = iter(cells)
     return joined(map(_runs, iter(lambda: list(islice(remaining, _AT_ONCE)), [])))
@@ -39,7 +43,7 @@ def joined(pieces: Iterable[Ragged]) -> Ragged:
     return Ragged.from_flat(np.concatenate(values), np.concatenate(lengths))
 
 
-def _runs(cells: list[Any]) -> Ragged:
+def _runs(cells: list[Cell]) -> Ragged:
     texts = pa.array([" ".join(_strings(cell)) for cell in cells], pa.large_string())
     codes, lengths, words = split_words(texts, True, None, on_all_cores=False)
     is_word = np.array([any(map(str.isalnum, word)) for word in words])[codes]
@@ -56,7 +60,8 @@ def _runs(cells: list[Any]) -> Ragged:
     return Ragged.from_flat((runs >> 2).astype(np.int64), np.bincount(owners, minlength=len(cells)))
 
 
-def _strings(cell: Any) -> Iterator[str]:
+def _strings(cell: Cell) -> Iterator[str]:
+    """The texts and ids in a cell, without a conversation's roles and system prompts."""
     if isinstance(cell, str) and cell.startswith("[{"):  # messages, as a CSV file has them
         with suppress(ValueError, RecursionError):
             cell = json.loads(cell)
@@ -73,6 +78,7 @@ def _strings(cell: Any) -> Iterator[str]:
 
 
 def cluster_texts(runs: Ragged) -> Clusters:
+    """The clusters of texts, from their `word_runs`."""
     from scipy.sparse import csr_array
 
     starts = np.r_[0, runs.lengths.cumsum()]
@@ -91,8 +97,8 @@ def cluster_texts(runs: Ragged) -> Clusters:
     return Clusters.of(np.diff(sums[starts]), link)
 
 
-def _is_boilerplate(texts: Any) -> np.ndarray:
-    """For each entry of the sparse matrix, whose rows hold their runs in the order of the words.
+def _is_boilerplate(texts: "csr_array") -> np.ndarray:
+    """Whether each entry is boilerplate. A row has its runs in the order of its words.
 
     A prompt's runs are common, and so are those of a text in many versions. But a prompt stands
     beside passages of rarer runs, whereas versions differ by a word here and there.
@@ -125,8 +131,8 @@ def _has_passage(is_rare: np.ndarray, bounds: Indices) -> np.ndarray:
     return np.bincount(bounds.searchsorted(starts, "right") - 1, votes, len(bounds) - 1) > 0
 
 
-def _near(texts: Any) -> Indices:
-    """`texts` is a sparse matrix."""
+def _near(texts: "csr_array") -> Indices:
+    """Pairs of near texts: candidates by MinHash, confirmed by their exact Jaccard similarity."""
     from rensa import RMinHash
 
     sizes = np.diff(texts.indptr)

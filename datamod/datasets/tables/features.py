@@ -20,17 +20,17 @@ _HUGE = 1e300  # differences of such numbers are still finite
 
 
 class Parsed(NamedTuple):
-    """One column of the file."""
+    """One feature column, before it is scaled or coded."""
 
     name: str
     kind: str
-    stored: np.ndarray
+    stored: np.ndarray  # the bits of float64 numbers, microseconds, or places in `words` or -1
     is_whole: bool = False
     words: list[str] = []  # noqa: RUF012  (never changed)
 
     @property
     def numbers(self) -> np.ndarray:
-        """NaN for gaps. Dates are microseconds."""
+        """The values as float64, with NaN for gaps. Dates are microseconds."""
         if self.kind == "date":
             return np.where(np.isnat(self.stored.view("datetime64[us]")), np.nan, self.stored)
         values = self.stored.view(np.float64)
@@ -42,6 +42,7 @@ class Parsed(NamedTuple):
 
 
 def fit(column: Parsed) -> ColumnFit:
+    """What encodes a column, from its training rows: its categories, scaling or span of dates."""
     fitted: ColumnFit = {"name": column.name, "kind": column.kind}
     if column.kind == "categorical":
         seen = np.unique(column.stored)
@@ -97,12 +98,12 @@ def _scaling(values: np.ndarray) -> ColumnFit:
 
 
 def _category(word: str) -> str:
-    """pandas writes 3 as 3.0 once its column has a gap."""
+    """A category without the .0 that pandas adds to whole numbers in a column with a gap."""
     return word[:-2] if word.endswith(".0") and re.fullmatch(r"-?\d+", word[:-2]) else word
 
 
 class Codes:
-    """Gives a column's codes. 0 is for a gap, and for a category that training has not seen."""
+    """Maps a column to its categories' codes. 0 is a gap, or one that training has not seen."""
 
     def __init__(self, fitted: ColumnFit) -> None:
         self._known = {word: code for code, word in enumerate(fitted["categories"], 1)}
@@ -116,7 +117,7 @@ class Codes:
 
     @cached_property
     def _bare(self) -> dict[str, int]:
-        """7 is 007, unless training has 07 too."""
+        """The codes by the bare numbers, so that 7 finds 007, unless training has 07 too."""
         bare = list(map(bare_number, self._known))
         spellings = Counter(bare)
         return {word: code for code, word in enumerate(bare, 1) if spellings[word] == 1}
@@ -128,6 +129,7 @@ def width(fitted: ColumnFit) -> int:
 
 
 def numbers(column: Parsed, fitted: ColumnFit) -> list[np.ndarray]:
+    """A column's features: its scaled values, or a date's trend and each cycle's two waves."""
     values = column.numbers
     if column.kind == "date":
         first, last = fitted["first"], fitted["last"]
@@ -161,6 +163,7 @@ def far_values(column: Parsed, fitted: ColumnFit) -> list[str]:
 
 
 def in_words(fitted: ColumnFit) -> str:
+    """What was fitted to a column, for `inspect`."""
     if fitted["kind"] == "categorical":
         return f"{len(fitted['categories']):,} categories"
     if fitted["kind"] == "boolean":

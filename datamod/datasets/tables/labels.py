@@ -1,12 +1,12 @@
-"""A sheet's columns as labels."""
+"""Reads a sheet's label columns as classes, quantities or sets of tags, for the label field."""
 
 from dataclasses import replace
 from itertools import product
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from datamod.aliases import Cell, State
 from datamod.config.schema.files.tables import LabelKeys
 from datamod.datasets.file_labels import Labels, MultiLabelInfo
 from datamod.datasets.tables.infer.columns import as_numpy, kind_of
@@ -19,7 +19,7 @@ from datamod.errors import ConfigError
 _MARKS = {"|": "pipe", ";": "semicolon", ",": "comma"}
 
 
-def state_of(labels: Labels) -> dict[str, Any]:
+def state_of(labels: Labels) -> State:
     """What makes `labels_in` read other rows alike."""
     return {"classes": labels.classes, "several": labels.several and labels.several._asdict()}
 
@@ -28,10 +28,14 @@ def labels_in(
     sheet: Sheet,
     columns: list[str],
     keys: LabelKeys,
-    known: dict[str, Any] | None = None,
+    known: State | None = None,
     is_whole: bool = True,
 ) -> Labels:
-    """`known` is the `state_of` earlier labels. Unless `is_whole`, the sheet is a block of rows."""
+    """The labels in these columns.
+
+    `known` is the `state_of` earlier labels, whose classes are then kept. Unless `is_whole`, the
+    sheet is one block of a larger dataset.
+    """
     classes = known["classes"] if known else None
     several = MultiLabelInfo(**known["several"]) if known and known["several"] else None
     count = 0 if known and classes is None else keys.num_classes
@@ -64,16 +68,16 @@ def labels_in(
     return Labels.of(column, count, classes, absent, sheet.origins().parts())
 
 
-def _were_numbers(known: list[Any] | None, names: list[Any]) -> bool:
+def _were_numbers(known: list[Cell] | None, names: list[Cell]) -> bool:
     """Whether a checkpoint knows the classes by their numbers, as its files did not name them."""
     is_numbered = known is not None and all(type(each) is int for each in known)
     return is_numbered and set(map(str, known or ())).isdisjoint(map(str, names))
 
 
 def _from_class_numbers(
-    sheet: Sheet, name: str, count: int | None, known: list[Any] | None
+    sheet: Sheet, name: str, count: int | None, known: list[Cell] | None
 ) -> Labels:
-    """A negative number is a hidden label. A checkpoint's classes are matched by their names."""
+    """Labels from numbered, named classes. A checkpoint's are matched by name; -1 is no label."""
     names, codes = sheet.class_names[name], np.array(sheet.raw(name).fill_null(-1), np.int64)
     if known is None and count not in (None, len(names)):
         raise ConfigError(
@@ -90,7 +94,7 @@ def _from_class_numbers(
     return replace(Labels.of(texts, None, list(map(str, known or ())), codes < 0), classes=known)
 
 
-def _from_vectors(sheet: Sheet, name: str, count: int | None, known: list[Any] | None) -> Labels:
+def _from_vectors(sheet: Sheet, name: str, count: int | None, known: list[Cell] | None) -> Labels:
     """Lists of one length: one-hot rows are class numbers, and others are quantities."""
     lists = sheet.raw(name)
     absent, numbers = mask(lists.is_null()), lists.flatten().to_numpy(zero_copy_only=False)
@@ -108,7 +112,7 @@ def _from_vectors(sheet: Sheet, name: str, count: int | None, known: list[Any] |
     return Labels.of(values, count, known, absent, sheet.origins().parts())
 
 
-def _typed(sheet: Sheet, name: str, count: int | None, known: list[Any] | None) -> pa.Array:
+def _typed(sheet: Sheet, name: str, count: int | None, known: list[Cell] | None) -> pa.Array:
     is_named = bool(known) and all(isinstance(each, str) for each in known or ())
     values = sheet.single("dataset.label", name, "categorical" if is_named else None)
     if values.null_count == len(values):

@@ -1,4 +1,7 @@
-"""Putting a table's feature columns in arrays. Nothing is fitted here."""
+"""Parses a table's feature columns into one array, for `features` to fit and encode.
+
+It also writes the notes on columns that look like ids, dates or free text.
+"""
 
 import re
 from dataclasses import dataclass, replace
@@ -8,8 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from datamod.aliases import State
 from datamod.datasets.cache import Entry
 from datamod.datasets.reader import FieldSpec
+from datamod.datasets.samples import SampleColumn
 from datamod.datasets.sizes import require_memory
 from datamod.datasets.tables.features import Parsed
 from datamod.datasets.tables.infer.columns import (
@@ -21,7 +26,8 @@ from datamod.datasets.tables.infer.columns import (
 from datamod.datasets.tables.infer.numbers import TEXT, mask
 from datamod.datasets.tables.io.names import UNNAMED
 from datamod.datasets.tables.io.overrides import list_override
-from datamod.datasets.tables.io.sheet import Sheet, abridged
+from datamod.datasets.tables.io.raw_sheet import abridged
+from datamod.datasets.tables.io.sheet import Sheet
 from datamod.datasets.tables.io.stray_words import Stray, StrayWords
 from datamod.errors import ConfigError, Faults
 
@@ -35,10 +41,14 @@ _MEASURE = re.compile(r"[$€£]\s?[\d.,]+\w?|[\d.,]+ [^\d\s]{1,4}")
 
 @dataclass(frozen=True)
 class FeatureParser:
-    """Its array `cells` has a row for each column: float64, or int64 codes or microseconds."""
+    """The `Parser` of feature columns.
+
+    Its result has one int64 array, `cells`, with a row for each column. That holds the bits of
+    float64 numbers, the codes of categories, or the microseconds of dates.
+    """
 
     kinds: Kinds
-    styles: dict[str, Any]  # how the columns are written, where the sheet is not to find out
+    styles: State  # how the columns are written, where the sheet is not to find out
     way_out: str | None = None  # for columns that cannot be features, if not dataset.drop
     keeps_text: bool = False  # text of no declared kind is categories, whatever it spells
 
@@ -47,11 +57,11 @@ class FeatureParser:
         return list(self.kinds)
 
     @property
-    def identity(self) -> Any:
+    def identity(self) -> object:
         return [1, [*map(list, self.kinds.items())], self.styles, self.keeps_text]
 
-    def fixed(self, kinds: Kinds, styles: dict[str, Any]) -> Self:
-        """One that infers nothing."""
+    def fixed(self, kinds: Kinds, styles: State) -> Self:
+        """A copy that reads the columns as these kinds and styles, and infers nothing."""
         way_out = "Write such columns as they were in training."
         return replace(self, kinds=kinds, styles=styles, way_out=way_out)
 
@@ -98,14 +108,15 @@ class FeatureParser:
             return cells.read(name, "categorical")
         return values
 
-    def encode(self, parsed: Entry, state: dict[str, Any]) -> dict[str, Any]:
+    def encode(self, parsed: Entry, state: State) -> dict[str, SampleColumn]:
         return {}
 
-    def specs(self, state: dict[str, Any]) -> dict[str, FieldSpec]:
+    def specs(self, state: State) -> dict[str, FieldSpec]:
         return {}
 
 
 def columns_in(parsed: Entry) -> list[Parsed]:
+    """The columns in a result of `FeatureParser.parse`."""
     pairs = zip(parsed.meta["columns"], np.asarray(parsed.arrays["cells"]))
     return [Parsed(stored=stored, **column) for column, stored in pairs]
 
@@ -119,19 +130,20 @@ def require_few_categories(name: str, count: int) -> None:
 
 
 def is_index(name: str, values: pa.Array) -> bool:
-    """What pandas and R write beside the data."""
+    """Whether a column is the row index that pandas and R write beside the data."""
     is_countable = pa.types.is_integer(values.type) and name.startswith(UNNAMED)
     return is_countable and (name == f"{UNNAMED}0" or len(values.unique()) == len(values))
 
 
 def is_id(name: str, values: pa.Array) -> bool:
-    """Named so, and different in each row. In a sorted file it would give the label away."""
+    """Whether a column is named like an id and differs in each row. It could leak the label."""
     is_whole_or_text = pa.types.is_integer(values.type) or kind_of(values) == "categorical"
     is_named = is_whole_or_text and ID_NAME.search(name) is not None
     return is_named and len(values.unique()) == len(values) > _FEW_ROWS
 
 
 def _store(name: str, values: pa.Array, into: np.ndarray) -> dict[str, Any]:
+    """Writes a column into its row of `cells`, and returns the other fields of its `Parsed`."""
     column = {"name": name, "kind": kind_of(values), "is_whole": pa.types.is_integer(values.type)}
     if column["kind"] == "date":
         into[:] = values.to_numpy(zero_copy_only=False).view(np.int64)
@@ -147,6 +159,7 @@ def _store(name: str, values: pa.Array, into: np.ndarray) -> dict[str, Any]:
 
 
 def _remarks(column: dict[str, Any], values: pa.Array, is_new: bool, is_alone: bool) -> list[str]:
+    """A note if a column is likely no good feature. `is_new` says that its kind was inferred."""
     name, count = column["name"], len(values) - values.null_count
     drop = f"{list_override('dataset.drop', [name])} leaves it out"
     if pa.types.is_floating(values.type) and (wild := mask(pc.is_inf(values)).sum()):

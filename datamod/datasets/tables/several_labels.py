@@ -8,18 +8,21 @@ from datamod.datasets.file_labels import Labels, MultiLabelInfo
 from datamod.datasets.sizes import require_memory
 from datamod.datasets.tables.infer.columns import kind_of
 from datamod.datasets.tables.infer.numbers import TEXT, mask
+from datamod.datasets.tables.io.csv.layout import DELIMITERS
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.errors import ConfigError, suggest
 from datamod.indices import Indices
 
 MAX_TAGS = 100_000
-_SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " "}
 
 
 def from_columns(
     sheet: Sheet, names: list[str], count: int | None, known: MultiLabelInfo | None
 ) -> Labels:
-    """Multi-label if all values are 0 or 1, and otherwise quantities. A gap drops its row."""
+    """Labels from several columns: multi-label if all are 0 or 1, and else quantities.
+
+    A row with a gap has no label.
+    """
     values = np.stack([_numbers(sheet, name) for name in names], 1)
     absent = np.isnan(values).any(1)
     for part, rows in (sheet.origins().parts() or {}).items():
@@ -39,7 +42,11 @@ def from_columns(
 def from_tags(
     sheet: Sheet, name: str, separator: str | None, known: MultiLabelInfo | None, is_whole: bool
 ) -> Labels:
-    """An empty cell or list has no tag. A word for a gap, or a part with no cell, has no label."""
+    """Multi-hot labels from a column of lists or of separated tags.
+
+    An empty cell or list is a row without tags. A row has no label at all if its cell is a word for
+    a gap, or if all cells of its split are empty.
+    """
     tags, rows, absent = tags_in(sheet, name, separator)
     if is_whole and not sheet.holds_lists(name):
         is_empty = mask(sheet.text(name).is_null())
@@ -83,9 +90,8 @@ def tags_in(sheet: Sheet, name: str, separator: str | None) -> tuple[pa.Array, I
     else:
         texts = sheet.text(name)
         absent &= mask(texts.is_valid())
-        lists = pc.split_pattern(
-            texts.fill_null(""), _SEPARATORS.get(separator or "comma", separator)
-        )
+        mark = DELIMITERS.get(separator or "comma", separator)
+        lists = pc.split_pattern(texts.fill_null(""), mark)
     tags = pc.utf8_trim_whitespace(pc.list_flatten(lists).cast(TEXT)).fill_null("")
     rows = pc.list_parent_indices(lists).to_numpy()
     is_tag = ~mask(pc.equal(tags, "")) & ~absent[rows]
@@ -93,7 +99,7 @@ def tags_in(sheet: Sheet, name: str, separator: str | None) -> tuple[pa.Array, I
 
 
 def _require_tags(sheet: Sheet, name: str, lists: pa.Array) -> None:
-    """Lists such as [0, 1, 0] or [0.5, 2.5] have a value for each place, and are no tags."""
+    """Refuses lists such as [0, 1, 0] or [0.5, 2.5], which are vectors and not tags."""
     kind = getattr(lists.type, "value_type", None)
     is_text = kind in (pa.string(), pa.large_string(), pa.null())
     if kind is not None and pa.types.is_integer(kind):

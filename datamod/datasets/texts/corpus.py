@@ -1,6 +1,6 @@
 """Documents for a language model, tokenised into the cache and regrouped after the split."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from functools import cached_property, partial
 from pathlib import Path
@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from datamod.aliases import Cell
 from datamod.config.schema.files.tables import TabularOptions
-from datamod.datasets.cache import Draft, Entry, cached, fill_in_order
+from datamod.datasets.cache import Build, Draft, Entry, cached, fill_in_order
 from datamod.datasets.column_names import Names, is_part_column, parts_are_corrected
 from datamod.datasets.column_use import ColumnUse
 from datamod.datasets.fields.tokens import ids
@@ -21,9 +22,9 @@ from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContex
 from datamod.datasets.regrouping.packs import pack
 from datamod.datasets.regrouping.windows import cut_windows
 from datamod.datasets.tables.io.files import left_out_notes, search_root
-from datamod.datasets.tables.io.lakes.partitions import partition_names
 from datamod.datasets.tables.io.origins import Origins, short_names, sort_into_parts
-from datamod.datasets.tables.io.sheet import abridged
+from datamod.datasets.tables.io.partitions import partition_names
+from datamod.datasets.tables.io.raw_sheet import abridged
 from datamod.datasets.texts.documents import DocumentRun, Documents
 from datamod.datasets.texts.reading import text_files
 from datamod.epoch.splits import Parts
@@ -40,7 +41,10 @@ _NOT_FOR_READING = ("path", "cache", "fitted", "label", "categorical")
 
 
 class CorpusReader(DatasetReader):
-    """Its rows are the documents, so that no document is on both sides of a split."""
+    """Tokenises documents into the cache, and cuts them into windows or packs after the split.
+
+    Its rows are the documents, so that no document is on both sides of a split.
+    """
 
     size: int
     uses_cache = True
@@ -52,8 +56,8 @@ class CorpusReader(DatasetReader):
         self._window = None if option.pack else option.window or fitted.get("window")
         self._field = "tokens" if self._window else "input_ids"
         self.notes: list[str] = left_out_notes(option.path)
-        self._homes = sort_into_parts(files := text_files(option.path), self.notes)
-        self.files = list(self._homes)
+        self._file_parts = sort_into_parts(files := text_files(option.path), self.notes)
+        self.files = list(self._file_parts)
         self._tokenizer_name = option.tokenizer or fitted.get("tokenizer")
         self._end_token = option.end_token or fitted.get("end_token")
         tokenizer = end_id = None
@@ -65,7 +69,9 @@ class CorpusReader(DatasetReader):
         entry = self._cached("corpus", settings, partial(self._tokenise, tokenizer, end_id))
         self._meta = meta = entry.meta
         self._tokens = Ragged.from_flat(entry.arrays["ids"], np.asarray(entry.arrays["lengths"]))
-        counted = zip(short_names(list(self._homes)), self._homes.values(), meta["counts"])
+        counted = zip(
+            short_names(list(self._file_parts)), self._file_parts.values(), meta["counts"]
+        )
         self._breaks = entry.arrays.get("breaks")
         self.corrected = meta["corrected"] or parts_are_corrected(short_names(files))
         self._origins = Origins(entry.arrays["rows"], list(counted), self._row_parts(settings))
@@ -79,7 +85,7 @@ class CorpusReader(DatasetReader):
             self._facts = ids.id_facts(meta["lowest"], meta["highest"], size)
             ids.require_within(meta["highest"], self._facts["vocab_size"], bool(fitted))
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_decoder"}
 
     def fit(self, train: Indices) -> Fitted:
@@ -118,9 +124,9 @@ class CorpusReader(DatasetReader):
             return self._documents().sheet_of(found).column(key, found)
         if found == "length":
             return self._tokens.lengths
-        return np.array(list(map(str, self._homes)), object).repeat(self._meta["counts"])
+        return np.array(list(map(str, self._file_parts)), object).repeat(self._meta["counts"])
 
-    def documents(self) -> Iterator[Any]:
+    def documents(self) -> Iterator[Cell]:
         """Each row's text, or its ready ids. The files are read again."""
         for run, _, _ in self._documents():
             if isinstance(run, Tokens):
@@ -132,7 +138,7 @@ class CorpusReader(DatasetReader):
         file = int(np.searchsorted(np.cumsum(self._meta["counts"]), row, "right"))
         return {"file": self._origins.files[file][0], "file_row": str(self._origins.rows[row])}
 
-    def places(self) -> dict[str, Sequence[Any]]:
+    def places(self) -> dict[str, Sequence[Cell]]:
         return self._origins.places()
 
     def decode(self, ids: list[int]) -> str | None:
@@ -147,19 +153,19 @@ class CorpusReader(DatasetReader):
     def _decoder(self) -> TextTokenizer:
         return TextTokenizer(self._tokenizer_name or "", None)
 
-    def _cached(self, kind: str, settings: dict[str, Any], build: Callable[[Draft], Any]) -> Entry:
-        nbytes = sum(file.stat().st_size for file in self._homes)
+    def _cached(self, kind: str, settings: dict[str, object], build: Build) -> Entry:
+        nbytes = sum(file.stat().st_size for file in self._file_parts)
         path = self._option.path or ""
         return cached(kind, path, self.files, settings, build, nbytes=nbytes, is_optional=False)
 
-    def _row_parts(self, settings: dict[str, Any]) -> np.ndarray | None:
-        """If a column such as split gives them. The tokens' entry does not depend on that."""
+    def _row_parts(self, settings: dict[str, object]) -> np.ndarray | None:
+        """Each row's split, if a column gives them. It is cached apart from the tokens."""
         names, context = Names(self._meta["names"]), self._context
         found = list(filter(is_part_column, names.names))
         if not found or context.predicts or set(found) & set(map(names.get, context.reserved)):
             return None
 
-        def build(draft: Draft) -> dict[str, Any]:
+        def build(draft: Draft) -> dict[str, object]:
             for sheet in map(self._documents().sheet_of, found):
                 if (parts := sheet.origins().row_parts) is not None:
                     draft.save("parts", parts)
@@ -177,14 +183,17 @@ class CorpusReader(DatasetReader):
         return "file {file}, file row {file_row}".format_map(self.readable(row))
 
     def _documents(self) -> Documents:
-        return Documents(self._homes, self._option, self._context, bool(self._tokenizer_name))
+        return Documents(self._file_parts, self._option, self._context, bool(self._tokenizer_name))
 
-    def _settings(self, tokenizer: TextTokenizer | None, end_id: int | None) -> dict[str, Any]:
-        """Not the size of a window or pack, so that one entry serves them all."""
+    def _settings(self, tokenizer: TextTokenizer | None, end_id: int | None) -> dict[str, object]:
+        """The cache key of the tokens.
+
+        It lacks the window or pack size, so one entry serves all.
+        """
         reading = [key.name for key in fields(TabularOptions) if key.name not in _NOT_FOR_READING]
         return {key: getattr(self._option, key) for key in [*reading, "text", "document"]} | {
             "layout": LAYOUT,
-            "partitions": partition_names(list(self._homes), search_root(self._option.path)),
+            "partitions": partition_names(list(self._file_parts), search_root(self._option.path)),
             "tokenizer": tokenizer and tokenizer.digest,
             "end_id": end_id,
             "ignores_labels": tokenizer is None and self._option.label == "none",
@@ -193,7 +202,7 @@ class CorpusReader(DatasetReader):
 
     def _tokenise(
         self, tokenizer: TextTokenizer | None, end_id: int | None, draft: Draft
-    ) -> dict[str, Any]:
+    ) -> dict[str, object]:
         documents, total = self._documents(), sum(Path(f).stat().st_size for f in self.files)
         found: dict[str, Any] = {"lowest": 1, "highest": 0, "empty": 0, "corrected": False}
         if tokenizer is None:
@@ -217,13 +226,13 @@ class CorpusReader(DatasetReader):
             "corrected": found["corrected"] or documents.corrected,
             "marks": list(documents.marks),
             "names": list(documents.names),
-            "counts": [documents.counts[file] for file in self._homes],
+            "counts": [documents.counts[file] for file in self._file_parts],
             "notes": notes + ([f"{empty:,} of {count:,} texts are empty."] if empty else []),
         }
 
 
 def _short_runs(documents: Documents, found: dict[str, Any]) -> Iterator[tuple[DocumentRun, float]]:
-    """Texts for the tokenizer. It counts the `empty` ones in `found`."""
+    """Yields texts in runs for the tokenizer, and counts the `empty` ones in `found`."""
     for texts, rows, progress in documents:
         found["empty"] += int(np.sum(~are_filled(texts)))
         for run, share in text_runs(texts):

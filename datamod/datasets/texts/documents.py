@@ -22,8 +22,8 @@ from datamod.datasets.reader import ReadContext
 from datamod.datasets.tables import Sheet
 from datamod.datasets.tables.io.content import MAX_ROW_BYTES
 from datamod.datasets.tables.io.files import search_root
-from datamod.datasets.tables.io.lakes.partitions import add_partition_columns
 from datamod.datasets.tables.io.page import Page
+from datamod.datasets.tables.io.partitions import add_partition_columns
 from datamod.datasets.tables.io.runs import page_runs
 from datamod.datasets.texts.reading import are_lines, filled_lines, wanted_lines
 from datamod.errors import ConfigError
@@ -40,12 +40,19 @@ class DocumentRun(NamedTuple):
 
 
 class Documents:
-    """What it finds out is whole once it has been iterated over. Without `as_text`, ids."""
+    """Iterates over the documents of some files: their texts if `as_text`, or else their ids.
+
+    Its public attributes are complete only once it has been iterated over.
+    """
 
     def __init__(
-        self, homes: dict[Path, str], option: "TextOptions", context: ReadContext, as_text: bool
+        self,
+        file_parts: dict[Path, str],
+        option: "TextOptions",
+        context: ReadContext,
+        as_text: bool,
     ) -> None:
-        self._homes, self._files = homes, list(homes)
+        self._file_parts, self._files = file_parts, list(file_parts)
         self._context, self._as_text = context, as_text
         self._option = replace(option, label="none")
         self._ignores_labels = option.label == "none"
@@ -78,7 +85,7 @@ class Documents:
     def sheet_of(self, name: str) -> Sheet:
         """One column of a table. The files are read again, and only that is kept."""
         pages = []
-        for file, part in self._homes.items():
+        for file, part in self._file_parts.items():
             for page, _ in page_runs(file, self._option):
                 found = Names(page.names).get(name)
                 kept = [] if found is None else [page.columns[page.names.index(found)]]
@@ -114,9 +121,8 @@ class Documents:
             add_partition_columns([page], search_root(self._option.path))
             sheet = Sheet([page], replace(self._option, categorical=None), self._context)
             self.names |= dict.fromkeys(sheet.names)
-            self.text = (
-                self.text or choose_columns(self._files, sheet, self._option, self._context)[0]
-            )
+            if not self.text:
+                self.text = choose_columns(self._files, sheet, self._option, self._context)[0]
             name = sheet.get(self.text)
             is_found = is_found or name is not None
             yield DocumentRun(self._contents(sheet, page, name), page.rows, progress)

@@ -1,4 +1,4 @@
-"""Finding the texts and the labels in a table, or in files of lines."""
+"""Finds the files of `dataset=text`, and reads those with one text on each line."""
 
 import os
 from collections.abc import Iterator
@@ -10,12 +10,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from datamod.config.schema.base import Location
 from datamod.datasets.fields.tokens.tokenising import are_filled
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables import Sheet, is_table, read_sheet, table_files
 from datamod.datasets.tables.io.files import is_workbook, suffix
 from datamod.datasets.tables.io.page import Page
+from datamod.datasets.tables.io.partitions import repeated
 from datamod.datasets.tables.io.read import read_pages
 from datamod.datasets.tables.io.runs import line_runs
 from datamod.errors import ConfigError
@@ -27,8 +29,8 @@ if TYPE_CHECKING:
 Lines = tuple[pa.Array, Indices, float]  # some lines, their numbers, and their bytes on the disk
 
 
-def text_files(path: object) -> list[Path]:
-    """As for tables; and a folder that has no table means the .txt files directly in it."""
+def text_files(path: Location | None) -> list[Path]:
+    """The table's files; or the .txt files directly in a folder that has no table."""
     if (folder := stored_path(path)).is_dir():
         inside = sorted(f for f in folder.iterdir() if f.is_file() and not f.name.startswith("."))
         if not any(map(is_text_table, inside)) and (lines := list(filter(_is_txt, inside))):
@@ -42,6 +44,7 @@ def is_text_table(path: Path) -> bool:
 
 
 def are_lines(files: list[Path], option: "TextOptions") -> bool:
+    """Whether the files hold a text on each line, and are not tables."""
     return option.delimiter is None and all(map(_is_txt, files))
 
 
@@ -50,6 +53,7 @@ def _is_txt(path: Path) -> bool:
 
 
 def read_texts(files: list[Path], option: "TextOptions", context: ReadContext) -> Sheet:
+    """The files as a sheet. Files of lines give the columns `text` and `file`."""
     if not are_lines(files, option):
         return read_sheet(files, option, context)
     if not (pages := read_pages(files, option.path, lambda file: _lines(file, option))):
@@ -64,10 +68,8 @@ def _lines(path: Path, option: "TextOptions") -> Page:
     rows = np.concatenate([np.empty(0, np.int64), *(numbers for _, numbers, _ in runs)])
     if len(texts) > 1 and pc.all(pc.match_substring_regex(texts, r"\S *\t *\S")).as_py():
         notes.append(f"{path.name} has a tab in each line. For a table, set dataset.delimiter=tab.")
-    name = os.fsencode(path).decode(errors="replace")
-    names = pa.DictionaryArray.from_arrays(np.zeros(len(texts), np.int8), [name])
-    columns = [texts, pa.chunked_array([names])]
-    return Page(path, ["text", "file"], columns, rows, notes)
+    names = repeated(os.fsencode(path).decode(errors="replace"), len(texts))
+    return Page(path, ["text", "file"], [texts, names], rows, notes)
 
 
 def filled_lines(file: Path, option: "TextOptions", notes: list[str]) -> Iterator[Lines]:
@@ -82,7 +84,7 @@ def filled_lines(file: Path, option: "TextOptions", notes: list[str]) -> Iterato
 
 
 def wanted_lines(file: Path, option: "TextOptions", notes: list[str]) -> Iterator[Lines]:
-    """Those that skip_rows and skip_footer leave, a few megabytes at a time."""
+    """Yields the lines that skip_rows and skip_footer leave, a few megabytes at a time."""
     held, before = pa.array([], pa.large_string()), 0
     for run in line_runs(file, option.encoding, notes):
         lines = pa.concat_arrays([held, run.read(partial(_split_lines, path=file))])

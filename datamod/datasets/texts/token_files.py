@@ -3,7 +3,7 @@
 import glob
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from torch.utils.data import Dataset
@@ -14,8 +14,9 @@ from datamod.datasets.column_names import parts_are_corrected, rows_by_part
 from datamod.datasets.fields.tokens.ids import MAX_ID, require_within
 from datamod.datasets.reader import DatasetReader, FieldSpec, Fitted, ReadContext, RowPlace
 from datamod.datasets.regrouping.windows import window_fields
+from datamod.datasets.remote.listing import natural
 from datamod.datasets.stored_paths import stored_path
-from datamod.datasets.tables.io.files import is_hidden, natural, suffix, table_files
+from datamod.datasets.tables.io.files import is_hidden, suffix, table_files
 from datamod.datasets.tables.io.origins import short_names, sort_into_parts
 from datamod.datasets.texts.reading import is_text_table
 from datamod.datasets.texts.token_headers import TokenHeader, index_beside, token_header
@@ -36,7 +37,7 @@ _MAX_FOUND_ID = 1 << 24  # far above any tokenizer's; two uint16 read as one uin
 
 
 def token_files(option: "TextOptions") -> list[Path]:
-    """Those that dataset.path means, or none if it means texts."""
+    """The .bin and .npy files that `dataset.path` names, or none if it names texts."""
     path = stored_path(option.path or "")
     if not path.is_dir():
         if path.suffix.lower() not in SUFFIXES:
@@ -76,7 +77,7 @@ class FileWindows(Dataset[dict[str, np.ndarray]]):
 
 
 class WindowReader(DatasetReader):
-    """Window i of a file is its tokens from i × window on; the label is that moved on by one."""
+    """Reads flat files of ids. Window i starts at token i × window, and its label one later."""
 
     size: int
     uses_cache = True
@@ -89,33 +90,33 @@ class WindowReader(DatasetReader):
         self._window = window = option.window or fitted.get("window", DEFAULT_WINDOW)
         self._dtype = option.dtype or fitted.get("dtype")
         self.notes = []
-        homes = sort_into_parts(files, self.notes)
-        indexes = () if self._dtype else filter(None, map(index_beside, homes))  # these give it
-        self.files = [*homes, *indexes]
-        self._names = short_names(list(homes))
+        file_parts = sort_into_parts(files, self.notes)
+        indexes = (
+            () if self._dtype else filter(None, map(index_beside, file_parts))
+        )  # these give it
+        self.files = [*file_parts, *indexes]
+        self._names = short_names(list(file_parts))
         self.corrected = parts_are_corrected(short_names(files))
         self._held, highest = [], 0
         stated = fitted.get("vocab_size") or option.vocab_size
-        for path in homes:
+        for path in file_parts:
             tokens, header = _open(path, option.dtype, self._dtype)
             self.corrected |= header is not None and header.offset > 0
             offset = path.stat().st_size - tokens.nbytes
             self._held.append(TokenFile(WatchedFile(path), tokens.dtype, offset, len(tokens)))
             highest = max(highest, self._highest(path, tokens, is_stated=bool(stated)))
-        self._mapped = tokens if len(homes) == 1 else None
+        self._mapped = tokens if len(file_parts) == 1 else None
         lengths = np.array([each.tokens for each in self._held])
         self._counts = (lengths - 1).clip(0) // window
-        self._firsts, self._tokens_before = (
-            np.r_[0, self._counts.cumsum()],
-            lengths.cumsum() - lengths,
-        )
+        self._firsts = np.r_[0, self._counts.cumsum()]
+        self._tokens_before = lengths.cumsum() - lengths
         self.size = int(self._firsts[-1])
-        self.parts = rows_by_part(list(homes.values()), self._counts)
-        self._require_windows(list(homes.values()), lengths)
+        self.parts = rows_by_part(list(file_parts.values()), self._counts)
+        self._require_windows(list(file_parts.values()), lengths)
         self._vocab_size = stated or highest + 1
         require_within(highest, self._vocab_size, bool(fitted))
         if left := int((lengths - 1).clip(0).sum()) - self.size * window:
-            where = f" of the {len(homes):,} files" if len(homes) > 1 else ""
+            where = f" of the {len(file_parts):,} files" if len(file_parts) > 1 else ""
             self.notes.append(f"The last {left:,} tokens{where} fill no window and are left out.")
 
     def column(self, key: str, name: str) -> np.ndarray:
@@ -144,17 +145,16 @@ class WindowReader(DatasetReader):
 
     def readable(self, row: int) -> dict[str, str]:
         number, start = _locate(self._firsts, row, self._window)
-        return ({"file": self._names[number]} if self._mapped is None else {}) | {
-            "start": str(start)
-        }
+        file = {"file": self._names[number]} if self._mapped is None else {}
+        return file | {"start": str(start)}
 
     def places_of(self, rows: Indices) -> list[RowPlace]:
         found = (_locate(self._firsts, row, self._window) for row in rows.tolist())
         return [{"file": self._names[number], "start": start} for number, start in found]
 
-    def _require_windows(self, homes: list[str], lengths: Indices) -> None:
-        for part in dict.fromkeys(homes):
-            longest = int(np.where(np.equal(homes, part), lengths, -1).argmax())
+    def _require_windows(self, part_names: list[str], lengths: Indices) -> None:
+        for part in dict.fromkeys(part_names):
+            longest = int(np.where(np.equal(part_names, part), lengths, -1).argmax())
             if not self._counts[longest]:
                 raise ConfigError(
                     f"{self.files[longest]} has {lengths[longest]:,} tokens, and dataset.window="
@@ -185,7 +185,7 @@ def _locate(firsts: Indices, row: int, window: int) -> tuple[int, int]:
     return number, int(row - firsts[number]) * window
 
 
-def _scan(path: Path, tokens: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+def _scan(path: Path, tokens: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, object]]:
     lowest = highest = 0
     with progress_bar(f"Finding the highest token id in {path.name}", len(tokens)) as advance:
         for start in range(0, len(tokens), _BLOCK):
@@ -196,7 +196,7 @@ def _scan(path: Path, tokens: np.ndarray) -> tuple[dict[str, np.ndarray], dict[s
 
 
 def _open(path: Path, wish: str | None, dtype: str | None) -> tuple[np.ndarray, TokenHeader | None]:
-    """`wish` is dataset.dtype, and `dtype` is that or the checkpoint's."""
+    """A file's ids, mapped, and any header. `wish` is dataset.dtype; `dtype` may be restored."""
     if not path.is_file():
         raise ConfigError(f"dataset.path={path} is not a file.\nGive .bin or .npy files of ids.")
     with path.open("rb") as file:

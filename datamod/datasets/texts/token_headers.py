@@ -21,7 +21,7 @@ class TokenHeader(NamedTuple):
 
 
 def token_header(path: Path) -> TokenHeader | None:
-    """None for a file of bare ids."""
+    """The dtype and offset that a file's header or index gives; None for a file of bare ids."""
     start = _start_of(path)
     if start.startswith(b"PK\3\4"):
         raise ConfigError(f"{path} is a zip archive, as torch.save writes, not token ids.\n{_BARE}")

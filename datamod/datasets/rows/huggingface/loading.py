@@ -9,11 +9,10 @@ import pyarrow.parquet as pq
 
 from datamod.config.schema.files.arrays import HuggingFaceOptions
 from datamod.datasets.column_names import PART_NAMES, is_hub_name, part_named, rows_by_part
-from datamod.datasets.images.listing import some
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables.io.files import left_out_tables
 from datamod.epoch.splits import PARTS, Parts
-from datamod.errors import ConfigError
+from datamod.errors import ConfigError, abbreviate
 from datamod.indices import spread
 from datamod.sources.mapped import WatchedFile
 
@@ -131,6 +130,6 @@ def _require_same_classes(features: dict[str, "Features"], what: str, way_out: s
             ours, theirs = (getattr(kind, "names", None) for kind in kinds)
             if ours and theirs and ours != theirs:
                 raise ConfigError(
-                    f"The {what} differ in the classes of {column}: {first} has {some(ours)}, and "
-                    f"{split} has {some(theirs)}.\n{way_out}"
+                    f"The {what} differ in the classes of {column}: {first} has "
+                    f"{abbreviate(ours)}, and {split} has {abbreviate(theirs)}.\n{way_out}"
                 )

@@ -3,12 +3,10 @@
 Only the footer and the needed column chunks are requested from the storage.
 """
 
-import json
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -29,7 +27,7 @@ from datamod.datasets.shards.formats.base import (
     damaged,
 )
 from datamod.datasets.shards.keys import column_as_text
-from datamod.datasets.tables.io.page import hub_tag_names
+from datamod.datasets.tables.io.page import hub_features, hub_tag_names
 from datamod.errors import ConfigError
 
 _MAGIC = b"PAR1"
@@ -103,10 +101,7 @@ def columns_of(storage: Storage, file: StoredFile) -> tuple[Schema, dict[str, li
 
 def _columns(schema: pa.Schema) -> tuple[Schema, dict[str, list[str]]]:
     """The columns, and the names of the classes of those that Hugging Face has named."""
-    features: dict[str, Any] = {}
-    with suppress(KeyError, TypeError, ValueError):
-        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-    features = {n: each for n, each in features.items() if isinstance(each, dict)}
+    features = {n: each for n, each in hub_features(schema).items() if isinstance(each, dict)}
     kinds: Schema = {}
     for field in schema:
         if not field.name.startswith("__index_level_"):

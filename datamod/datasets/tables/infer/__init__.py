@@ -1,1 +1,1 @@
-"""Giving a column of text its type."""
+"""Reads columns of text as numbers, booleans or dates, and refuses what is ambiguous."""

@@ -1,4 +1,4 @@
-"""One type for each kind of value, whichever of Arrow's many a file has."""
+"""Reduces Arrow's many types to one each for text, bytes, floats and dates."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,7 +14,7 @@ BYTES = pa.large_binary()
 
 
 def without_extension(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """UUIDs as text; JSON, tensors and the like as what they are stored in."""
+    """The column without its extension type: UUIDs as text, others as their storage."""
     kind = column.type
     if not isinstance(kind, pa.BaseExtensionType):
         return column
@@ -27,6 +27,7 @@ def without_extension(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """The column decoded, as large_string, large_binary, float64 or timestamp where it can be."""
     given, types = column.type, pa.types
     if types.is_dictionary(given):
         return plain(column.cast(given.value_type))

@@ -1,4 +1,4 @@
-"""Giving one column its type."""
+"""Infers one column's kind and converts it, for `Sheet.values`."""
 
 import math
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from datamod.datasets.tables.infer.dates import STAMP, dates
 from datamod.datasets.tables.infer.numbers import TEXT, Style, Unclear, among, blanked
 
 ColumnKind = Literal["numeric", "boolean", "date", "categorical"]
+_KINDS: dict[pa.DataType, ColumnKind] = {pa.bool_(): "boolean", STAMP: "date", TEXT: "categorical"}
 
 
 @dataclass(frozen=True)
@@ -27,21 +28,17 @@ class Spelling:
 
 
 def kind_of(values: pa.Array) -> ColumnKind | None:
-    """None for lists, bytes and the like."""
+    """The kind of a typed column, or None for lists, bytes and the like."""
     if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
         return "numeric"
-    kinds: dict[pa.DataType, ColumnKind] = {
-        pa.bool_(): "boolean",
-        STAMP: "date",
-        TEXT: "categorical",
-    }
-    return kinds.get(values.type)
+    return _KINDS.get(values.type)
 
 
 def typed(column: pa.Array, kind: ColumnKind | None, spelling: Spelling, style: Style) -> pa.Array:
-    """The column as `kind`, or else as what it looks like. `Unclear.place` is a row.
+    """The column as `kind`, or else as what it looks like. Lists and bytes stay as they are.
 
-    Lists and bytes stay as they are.
+    Raises `Unclear`, with a row as its `place`. What it finds out about the format goes into
+    `style`.
     """
     if pa.types.is_null(column.type):
         column = column.cast(TEXT)
@@ -65,6 +62,8 @@ def typed(column: pa.Array, kind: ColumnKind | None, spelling: Spelling, style: 
 
 
 def codes_for_missing(spelling: Spelling) -> list[float]:
+    """The numbers among `dataset.missing`, such as -999, and NaN for its words."""
+
     def number(text: str) -> float:
         try:
             return float(text)
@@ -77,6 +76,7 @@ def codes_for_missing(spelling: Spelling) -> list[float]:
 def _read(
     texts: pa.Array, counts: np.ndarray, kind: ColumnKind | None, spelling: Spelling, style: Style
 ) -> pa.Array:
+    """Converts a column's distinct `texts`, which occur `counts` times each."""
     texts = cells.trimmed(texts)
     missing = cells.MISSING if spelling.missing is None else ["", *spelling.missing]
     words = blanked(texts, among(texts, missing))
@@ -102,7 +102,7 @@ def _read(
 
 
 def as_numpy(values: pa.Array) -> np.ndarray:
-    """Gaps are NaN, NaT, or None in an array of objects."""
+    """A typed column in NumPy. Gaps are NaN, NaT, or None in an array of objects."""
     if values.type == TEXT:  # equal texts share one object
         encoded = values.dictionary_encode()
         words = np.array([*encoded.dictionary.to_pylist(), None], object)
@@ -115,7 +115,7 @@ def as_numpy(values: pa.Array) -> np.ndarray:
 
 
 def has_long_numbers(values: pa.Array) -> bool:
-    """Whole numbers that floats would round, such as ids."""
+    """Whether the column has whole numbers that floats would round, such as ids."""
     if not pa.types.is_integer(values.type):
         return False
     return any(abs(end.as_py() or 0) >= 2**53 for end in pc.min_max(values).values())

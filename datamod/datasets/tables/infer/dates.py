@@ -32,7 +32,11 @@ _ORDERS = {"dmy": "%d/%m/%Y", "mdy": "%m/%d/%Y", "ymd": "%Y/%m/%d"}
 def dates(
     texts: pa.Array, counts: np.ndarray, form: str | None, declared: bool, style: Style
 ) -> pa.Array | None:
-    """None for a column of something else. `form` is dataset.date_format."""
+    """The texts as timestamps, or None if they are mostly something else and not `declared`.
+
+    `counts` says how often each text occurs, and `form` is dataset.date_format. Raises `Unclear`
+    for a stray text, and where day and month could be either way round.
+    """
     present = mask(texts.is_valid())
     if form and any(parse_date(text, form) for text in texts.drop_null()[:5].to_pylist()):
         found = pa.array([parse_date(text, form) for text in texts.to_pylist()], STAMP)
@@ -128,7 +132,7 @@ def parse_date(text: str | None, form: str) -> datetime | None:
 
 
 def _orders(form: str | None) -> list[str]:
-    """A format also settles the order for columns that it does not fit letter by letter."""
+    """The orders of day, month and year to try: that of `form` if it has one, or else all."""
     order = "".join(re.findall("%([dmyY])", form or "")).lower()
     return [order] if order in _ORDERS else list(_ORDERS)
 
@@ -139,13 +143,13 @@ def _fields(texts: pa.Array) -> dict[str, pa.Array]:
 
 
 def _digits(texts: pa.Array) -> np.ndarray:
-    """0 for a piece that is absent or a word."""
+    """The pieces as numbers, with 0 for one that is absent or a word."""
     only = pc.if_else(pc.match_substring_regex(texts, r"^\d"), texts, pa.scalar("0", TEXT))
     return np.array(pc.replace_substring(only, ",", ".").cast(pa.float64()).fill_null(0))
 
 
 def _days(fields: dict[str, pa.Array], order: str) -> np.ndarray:
-    """NaT where there is no such day. `order` counts only where the text leaves it open."""
+    """The dates, or NaT where there is no such day. `order` counts only where the text is open."""
     a, b, c = (_digits(fields[name]).astype(np.int64) for name in "abc")
     name_a, name_b = (
         np.array(pc.index_in(fields[name], pa.array(_NAMES, TEXT)).fill_null(-1)) // 3 + 1

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -25,9 +26,10 @@ _TIGHT_UNIT = r"^(?P<before>)(?P<number>[+-]?[\d.,]*\d)(?P<after>[kcm]?[gml]|lbs
 
 
 class Unclear(Exception):
-    """A text that cannot be read, or can be read in two ways. The sheet adds its row.
+    """A text that cannot be read, or can be read in two ways. `Sheet` makes the message.
 
-    `strays` marks the texts that are nothing like the column's kind, if it is one of them.
+    `place` is its index, and `fault` completes "The cell ...". If it is nothing like the column's
+    kind, `strays` marks all such texts.
     """
 
     def __init__(
@@ -51,6 +53,7 @@ class Style:
 
 
 def mask(flags: pa.Array) -> np.ndarray:
+    """Arrow's booleans as NumPy's, with False for null."""
     return np.array(pc.fill_null(flags, False), bool)
 
 
@@ -63,26 +66,28 @@ def among(texts: pa.Array, words: Collection[str]) -> np.ndarray:
 
 
 def blanked(values: pa.Array, where: np.ndarray) -> pa.Array:
+    """The values, with null `where` the mask is True."""
     return pc.if_else(where, pa.scalar(None, values.type), values) if where.any() else values
 
 
 def trimmed(texts: pa.Array) -> pa.Array:
-    """Without the spaces and marks around them, and with accents composed."""
+    """The texts without spaces and invisible marks around them, and with accents composed."""
     return normalised(pc.utf8_trim_whitespace(pc.utf8_trim(texts, "\0\ufeff\u200b")), "NFC")
 
 
-def normalised(texts: pa.Array, form: str) -> pa.Array:
-    """Through Python, as Arrow's own function does not compose accents in every release."""
+def normalised(texts: pa.Array, form: Literal["NFC", "NFKC"]) -> pa.Array:
+    """The texts in a Unicode normal form. Arrow's own function does not always compose accents."""
     if not (foreign := mask(pc.invert(pc.string_is_ascii(texts)))).any():
         return texts
     mended = [
-        unicodedata.normalize(form, text).replace("\xa0", " ")  # type: ignore[arg-type]
+        unicodedata.normalize(form, text).replace("\xa0", " ")
         for text in texts.filter(foreign).to_pylist()
     ]
     return pc.replace_with_mask(texts, pa.array(foreign), pa.array(mended, TEXT))
 
 
 def booleans(texts: pa.Array, declared: bool) -> pa.Array | None:
+    """The texts as booleans, or None if they are something else and not `declared`."""
     words = pc.utf8_lower(texts)
     true = among(words, [*_TRUE, "t", "y", "1", "1.0", "on"])
     false = among(words, [*_FALSE, "f", "n", "0", "0.0", "off"])
@@ -98,6 +103,7 @@ def booleans(texts: pa.Array, declared: bool) -> pa.Array | None:
 
 
 def _number(mark: str) -> str:
+    """The pattern of a number with this decimal mark, and any separators of thousands."""
     group = "[,' ’]" if mark == "." else "[.' ’]"
     whole = rf"\d+|[1-9]\d{{0,2}}(?:{group}\d{{3}})+|[1-9]\d?(?:{group}\d\d)+{group}\d{{3}}"
     return rf"[+-]?(?:(?:(?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?|{_INFINITY})"
@@ -111,7 +117,11 @@ def numbers(
     declared: bool,
     style: Style,
 ) -> pa.Array | None:
-    """None for a column of something else. `counts` says how often each text occurs."""
+    """The texts as int64 or float64, or None if they are something else and not `declared`.
+
+    `counts` says how often each text occurs. `decimal` is the mark that the settings give, and
+    `hints` are those seen elsewhere in the file. Raises `Unclear` for a stray or ambiguous text.
+    """
     texts = pc.replace_substring_regex(pc.replace_substring(texts, "−", "-"), _DEBIT, r"-\1\2")
     texts, unit = _without_unit(texts)
     present = mask(texts.is_valid())

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from datamod.aliases import Cell
 from datamod.datasets.tables.infer.columns import Spelling, codes_for_missing
 from datamod.datasets.tables.infer.numbers import MISSING
 
@@ -21,7 +22,7 @@ _ISO = re.compile(r"[12]\d{3}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d)?(Z|[+-]\d\d:[0-5]\d
 
 
 def store_plain(
-    cells: Sequence[Any], kind: str, spelling: Spelling, has_comma: bool, into: np.ndarray
+    cells: Sequence[Cell], kind: str, spelling: Spelling, has_comma: bool, into: np.ndarray
 ) -> dict[str, Any] | None:
     """Fills `into` as `FeatureParser` does, and describes the column. None if a cell is not plain.
 
@@ -53,12 +54,12 @@ def store_plain(
     return {"kind": kind}
 
 
-def with_comma(cell: Any) -> Any:
-    """Among texts a number becomes one too, and must not then have a point read as thousands."""
+def with_comma(cell: Cell) -> Cell:
+    """A number as text with a decimal comma, whose point would else be read as thousands."""
     return str(cell).replace(".", ",") if isinstance(cell, float | Decimal) else cell
 
 
-def _number(cell: Any, takes_text: bool, codes: list[float]) -> float:
+def _number(cell: Cell, takes_text: bool, codes: list[float]) -> float:
     if cell is None:
         return np.nan
     if type(cell) in (int, float) or (takes_text and type(cell) is str and _NUMBER.fullmatch(cell)):
@@ -66,7 +67,7 @@ def _number(cell: Any, takes_text: bool, codes: list[float]) -> float:
     raise ValueError
 
 
-def _date(cell: Any, spelling: Spelling) -> date | None:
+def _date(cell: Cell, spelling: Spelling) -> date | None:
     if type(cell) is str and spelling.date_format is None and _ISO.fullmatch(cell):
         cell = datetime.fromisoformat(cell)
     if isinstance(cell, datetime) and cell.tzinfo:

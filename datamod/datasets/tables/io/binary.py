@@ -1,10 +1,10 @@
-"""Parquet and Arrow files."""
+"""Reads Parquet and Arrow files, and refuses those that would unpack to a huge size."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,9 @@ from datamod.datasets.sizes import require_memory
 from datamod.datasets.tables.io.content import FEWER_ROWS
 from datamod.datasets.tables.io.page import Page, page_of
 from datamod.errors import ConfigError
+
+if TYPE_CHECKING:
+    from pyarrow.parquet import ColumnChunkMetaData
 
 STARTS = (b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff")
 MAX_RATIO = 5000  # bytes in memory to bytes in the file, for a table of more than _ANY_RATIO
@@ -36,7 +39,10 @@ def read_binary(data: bytes, path: Path) -> Page:
 
 
 def read_in_batches(path: Path, nbytes: int) -> Iterator[tuple[pa.Table, float]]:
-    """Parquet in runs of about `nbytes`, or Arrow as it was written; each with its file's bytes."""
+    """Yields a file as small tables, each with its share of the file's bytes, for progress.
+
+    Parquet comes in tables of about `nbytes`, and Arrow in the batches that it was written in.
+    """
     with _reading(path), path.open("rb") as file:
         for batch, share in _batches(file, nbytes):
             table = pa.table(batch)
@@ -44,7 +50,7 @@ def read_in_batches(path: Path, nbytes: int) -> Iterator[tuple[pa.Table, float]]
             yield pa.table(columns, table.column_names), share * path.stat().st_size
 
 
-def _batches(file: Any, nbytes: int) -> Iterator[tuple[pa.RecordBatch, float]]:
+def _batches(file: BinaryIO, nbytes: int) -> Iterator[tuple[pa.RecordBatch, float]]:
     from pyarrow import parquet
 
     start, size = file.read(6), file.seek(0, 2)
@@ -96,8 +102,8 @@ def _read_parquet(data: bytes, path: Path) -> pa.Table:
     return parquet.ParquetFile(pa.BufferReader(data)).read()
 
 
-def _stated_bytes(chunk: Any) -> int:
-    """Each row's cell is widened to a feature. The items of a list may be as small as a byte."""
+def _stated_bytes(chunk: "ColumnChunkMetaData") -> int:
+    """The least that a chunk takes in memory: 8 bytes for a cell, or 1 for an item of a list."""
     is_list = ".list." in chunk.path_in_schema
     return chunk.num_values if is_list else chunk.num_values * _CELL_BYTES
 
@@ -112,7 +118,7 @@ def _read_arrow(data: bytes, path: Path) -> pa.Table:
 
 
 def _validated(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Text that is not UTF-8 becomes bytes, which are a fault only if the column is used."""
+    """The checked column. Text that is not UTF-8 becomes bytes, a fault only if it is used."""
     try:
         column.validate(full=True)
     except pa.ArrowInvalid:

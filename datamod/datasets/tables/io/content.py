@@ -1,4 +1,4 @@
-"""Getting at a file's bytes and its text."""
+"""Opens a file that may be compressed, within limits on its size, and decodes its text."""
 
 import bz2
 import gzip
@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
@@ -48,7 +48,7 @@ def read_bytes(path: Path) -> tuple[bytes, str]:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[tuple[Any, str, Any]]:
+def opened(path: Path) -> Iterator[tuple[BinaryIO, str, BinaryIO]]:
     """A stream of the unpacked content, the name that tells its format, and the file itself."""
     try:
         with path.open("rb") as raw, _unpacked(raw, path) as (file, name):
@@ -60,7 +60,7 @@ def opened(path: Path) -> Iterator[tuple[Any, str, Any]]:
 
 
 @contextmanager
-def _unpacked(file: Any, path: Path) -> Iterator[tuple[Any, str]]:
+def _unpacked(file: Any, path: Path) -> Iterator[tuple[BinaryIO, str]]:
     """A stream of the content, and the name that tells its format."""
     with ExitStack() as stack:
         start, name = file.peek(10)[:10], path.name
@@ -95,6 +95,7 @@ def _only_member(archive: zipfile.ZipFile, path: Path) -> str:
 
 
 def _measure(path: Path) -> None:
+    """Unpacks a file without keeping it, and refuses one that is too large."""
     size = 0
     with path.open("rb") as raw, _unpacked(raw, path) as (file, _):
         while block := file.read(_BLOCK):
@@ -113,7 +114,7 @@ def check_unpacked_size(size: int, packed: int, path: Path) -> None:
 
 
 def as_utf8(data: bytes, path: Path, encoding: str | None, notes: list[str]) -> bytes:
-    """Text without a byte-order mark."""
+    """The text as UTF-8 without a byte-order mark. Western text may be in Windows-1252."""
     chosen = encoding or json.detect_encoding(data)  # tells the Unicode encodings apart
     try:
         if chosen == "utf-8" and data.isascii():

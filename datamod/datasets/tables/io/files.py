@@ -1,13 +1,14 @@
-"""Finding a table's files."""
+"""Finds the local files of a table, without those that a job left unfinished or a log deleted."""
 
 import glob
 import re
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
 from unicodedata import normalize
 
+from datamod.config.schema.base import Location
 from datamod.datasets.remote.lakes import live_files
+from datamod.datasets.remote.listing import natural
 from datamod.datasets.stored_paths import stored_path
 from datamod.errors import ConfigError
 
@@ -22,21 +23,21 @@ _JOB_NAME = re.compile(
 )
 
 
-def suffix(path: Any) -> str:
+def suffix(path: Location | None) -> str:
     """The extension that tells the format: .csv for a.CSV.gz."""
     path = Path(str(path).lower())
     return Path(path.stem).suffix if path.suffix in _PACKED else path.suffix
 
 
-def is_table(path: Any) -> bool:
+def is_table(path: Location | None) -> bool:
     return suffix(path) in SUFFIXES
 
 
-def is_workbook(path: Any) -> bool:
+def is_workbook(path: Location | None) -> bool:
     return suffix(path) in WORKBOOK_SUFFIXES
 
 
-def table_files(path: Any) -> list[Path]:
+def table_files(path: Location | None) -> list[Path]:
     """One file, the files that a glob matches, or the tables in a folder and below it."""
     given = stored_path(path)
     found, left_out = _search(given)
@@ -57,12 +58,12 @@ def table_files(path: Any) -> list[Path]:
     )
 
 
-def left_out_tables(path: Any) -> list[Path]:
-    """Those that `table_files` passes over as private, unfinished or deleted."""
+def left_out_tables(path: Location | None) -> list[Path]:
+    """The files that `table_files` passes over as private, unfinished or deleted."""
     return list(filter(is_table, _search(stored_path(path))[1]))
 
 
-def left_out_notes(path: Any) -> list[str]:
+def left_out_notes(path: Location | None) -> list[str]:
     left_out = left_out_tables(path)
     kinds = {
         "files that are private (marked by a leading _), unfinished or deleted": [
@@ -77,7 +78,7 @@ def left_out_notes(path: Any) -> list[str]:
     ]
 
 
-def search_root(path: Any) -> Path:
+def search_root(path: Location | None) -> Path:
     """The folder that a search starts from: of a glob, the one before its first wildcard."""
     given = stored_path(path)
     if given.is_dir():
@@ -131,9 +132,3 @@ def is_private(name: str, file: Path) -> bool:
 
 def is_hidden(path: Path) -> bool:
     return any(part.startswith((".", "~$", "__MACOSX", "_delta_log")) for part in path.parts)
-
-
-def natural(path: Path) -> tuple[list[Any], str]:
-    """Puts part-2 before part-10."""
-    pieces = re.split("([0-9]+)", path.as_posix())
-    return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], str(path)

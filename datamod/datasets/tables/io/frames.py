@@ -15,7 +15,7 @@ _NAME = Path("the table")
 
 
 def frame_page(frame: Any, keeps_json: bool) -> Page:
-    """The columns that the same rows have in a Parquet or JSON file."""
+    """The page of a table in memory, with the columns that it would have as a file."""
     if not len(frame):
         raise ConfigError("dataset.path is a table with no rows.\nGive it some.")
     rows = np.arange(len(frame))

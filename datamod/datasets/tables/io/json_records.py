@@ -1,16 +1,16 @@
-"""JSON Lines, and arrays of records."""
+"""Reads JSON Lines, or a JSON array of records, into columns. Nested keys become a.b."""
 
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
+from datamod.aliases import Cell
 from datamod.datasets.tables.io.content import MAX_ROW_BYTES, check_row_lengths
 from datamod.datasets.tables.io.page import Page, page_of
 from datamod.errors import ConfigError
@@ -23,6 +23,7 @@ _HALF_CHARACTER = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIG
 
 
 def read_json(data: bytes, path: Path, notes: list[str], keeps_json: bool = False) -> Page:
+    """The page of UTF-8 `data`. With `keeps_json`, lists of records stay JSON text."""
     _check_nesting(data, path)
     _check_keys(data, path)
     data = _with_whole_characters(data, path, notes)
@@ -49,7 +50,7 @@ def read_json(data: bytes, path: Path, notes: list[str], keeps_json: bool = Fals
 
 
 def _with_whole_characters(data: bytes, path: Path, notes: list[str]) -> bytes:
-    """JSON writes an emoji as two escapes, and a text that was shortened may end between them."""
+    """The data with U+FFFD for each lone surrogate, as where a text was cut inside an emoji."""
     escapes = data.replace(b"\\\\", b"  ")  # an escaped backslash begins none
     halves = [found.span() for found in _HALF_CHARACTER.finditer(escapes)]
     if not halves:
@@ -66,7 +67,7 @@ def _with_whole_characters(data: bytes, path: Path, notes: list[str]) -> bytes:
 
 
 def _through_arrow(data: bytes, longest: int) -> pa.Table | None:
-    """None where Python has to look: at mixed types, very long numbers and faults."""
+    """The table, or None where Python must parse: for mixed types, long numbers and faults."""
     if re.search(rb"\n\s{0,8}null", b"\n" + data):  # in place of a record, this can crash Arrow
         return None
     reading = pyarrow.json.ReadOptions(block_size=min(max(1 << 22, 2 * longest), 2 * MAX_ROW_BYTES))
@@ -87,8 +88,8 @@ def _through_arrow(data: bytes, longest: int) -> pa.Table | None:
     return None if may_be_rounded else table
 
 
-def _parse(text: bytes, path: Path, line: int) -> Any:
-    def record(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _parse(text: bytes, path: Path, line: int) -> Cell:
+    def record(pairs: list[tuple[str, Cell]]) -> dict[str, Cell]:
         if len(found := dict(pairs)) < len(pairs):
             raise ValueError("a record has the same key twice")
         return found
@@ -103,7 +104,8 @@ def _parse(text: bytes, path: Path, line: int) -> Any:
         ) from None
 
 
-def from_records(records: list[Any], rows: np.ndarray, path: Path, keeps_json: bool) -> pa.Table:
+def from_records(records: list[Cell], rows: np.ndarray, path: Path, keeps_json: bool) -> pa.Table:
+    """A table of parsed records. `rows` are their numbers in messages."""
     for row, record in zip(rows, records):
         if not isinstance(record, dict):
             raise ConfigError(
@@ -120,11 +122,11 @@ def from_records(records: list[Any], rows: np.ndarray, path: Path, keeps_json: b
     return pa.table([values for _, values in columns], [name for name, _ in columns])
 
 
-def _lists_records(value: Any) -> bool:
+def _lists_records(value: Cell) -> bool:
     return isinstance(value, list) and dict in set(map(type, value))
 
 
-def _columns(records: list[dict[str, Any]], prefix: str) -> Iterator[tuple[str, pa.Array]]:
+def _columns(records: list[dict[str, Cell]], prefix: str) -> Iterator[tuple[str, pa.Array]]:
     for name in dict.fromkeys(name for record in records for name in record):
         values = [record.get(name) for record in records]
         kinds = {type(value) for value in values if value is not None}
@@ -141,15 +143,15 @@ def _columns(records: list[dict[str, Any]], prefix: str) -> Iterator[tuple[str, 
         yield prefix + name, pa.array(map(_as_text, values), pa.large_string())
 
 
-def _as_text(value: Any) -> str | None:
-    """Records in memory may also hold dates and decimals."""
+def _as_text(value: Cell) -> str | None:
+    """A cell of a mixed column as text. Records in memory may also hold dates and decimals."""
     if isinstance(value, bool | int | float | list | dict):
         return json.dumps(value, default=str)
     return None if value is None else str(value)
 
 
 def _check_nesting(data: bytes, path: Path) -> None:
-    """Before any parser runs, as deep nesting overflows their stacks."""
+    """Refuses deep nesting before any parser runs, as it would overflow their stacks."""
     bare = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NO_STRUCTURE)
     marks = np.frombuffer(bare, np.uint8)
     steps = np.zeros(len(marks), np.int8)
@@ -166,7 +168,7 @@ def _check_nesting(data: bytes, path: Path) -> None:
 
 
 def _check_keys(data: bytes, path: Path) -> None:
-    """Records that each bring keys of their own would take rows × rows of memory."""
+    """Refuses records that each have their own keys, which would take rows × rows of memory."""
     start = data[: 1 << 20]
     keys = len(set(re.findall(rb'[{,]\s*"([^"\\]{1,200})"\s*:', start)))
     if keys * data.count(b"{") > max(_MAX_SPARSE_CELLS, 64 * len(data)):

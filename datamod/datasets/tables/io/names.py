@@ -14,6 +14,7 @@ UNNAMED = "unnamed_"
 
 
 def with_own_names(page: Page) -> Page:
+    """The page with tidy, distinct column names, less its copied and blank unnamed columns."""
     columns: dict[str, pa.ChunkedArray] = {}
     written = set(page.names)
     for place, (name, column) in enumerate(zip(page.names, page.columns)):

@@ -8,10 +8,12 @@ _NOT_TEXT = ("true", "false", "null", "nan", "inf")  # to Hydra, unless they are
 
 
 def list_override(key: str, items: Iterable[object]) -> str:
+    """The argument `key=[items]`, quoted for a shell."""
     return shlex.quote(f"{key}=[{','.join(dict.fromkeys(map(hydra_value, items)))}]")
 
 
 def hydra_value(value: object) -> str:
+    """A value as Hydra's override grammar must be given it."""
     if not isinstance(value, str):
         return str(value)
     if re.fullmatch(r"[A-Za-z]\w*", value, re.ASCII) and value.lower() not in _NOT_TEXT:

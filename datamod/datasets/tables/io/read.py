@@ -1,4 +1,4 @@
-"""From files to a sheet, whatever their formats."""
+"""Reads a table's files into a `Sheet`, and tells each file's format by its content and name."""
 
 import re
 from collections.abc import Callable
@@ -6,15 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from datamod.config.schema.base import Location
 from datamod.datasets.column_names import parts_are_corrected
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.tables.io import binary, content, files, workbooks
 from datamod.datasets.tables.io.csv.read import read_delimited
 from datamod.datasets.tables.io.json_records import read_json
-from datamod.datasets.tables.io.lakes.partitions import add_partition_columns
 from datamod.datasets.tables.io.names import with_own_names
 from datamod.datasets.tables.io.origins import short_names, sort_into_parts
 from datamod.datasets.tables.io.page import Page
+from datamod.datasets.tables.io.partitions import add_partition_columns
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.errors import ConfigError
 
@@ -23,12 +24,12 @@ if TYPE_CHECKING:
 
 
 def read_sheet(
-    path: Any,
+    path: Location | list[Path],
     option: "TabularOptions",
     context: ReadContext | None = None,
     keeps_json: bool = False,
 ) -> Sheet:
-    """`path` is a file, a glob or a folder, or the files of `option.path`.
+    """The sheet of `path`: a file, a glob or a folder, or the listed files of `option.path`.
 
     With `keeps_json`, JSON's lists of records stay text. One type for all of them would reorder
     their keys, and change numbers and dates.
@@ -48,7 +49,7 @@ def read_sheet(
 
 
 def read_pages(found: list[Path], searched: Any, read: Callable[[Path], Page]) -> list[Page]:
-    """Those that have rows, part after part. `searched` is the setting that led to the files."""
+    """The pages that have rows, from train to test. `searched` is the path that led to them."""
     notes: list[str] = []
     pages = [replace(read(file), part=part) for file, part in sort_into_parts(found, notes).items()]
     if pages := [page for page in pages if len(page.rows)]:
@@ -59,6 +60,7 @@ def read_pages(found: list[Path], searched: Any, read: Callable[[Path], Page]) -
 
 
 def read_page(path: Path, option: "TabularOptions", keeps_json: bool = False) -> Page:
+    """One file's columns, whatever its format."""
     data, suffix = content.read_bytes(path)
     if data.startswith(binary.STARTS) or suffix in files.BINARY_SUFFIXES:
         return binary.read_binary(data, path)

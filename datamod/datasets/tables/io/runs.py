@@ -1,4 +1,4 @@
-"""Reading a file a run of rows at a time, in memory that does not grow with it."""
+"""Reads a large file a few megabytes (a run) at a time, for corpora that do not fit in memory."""
 
 import io
 import json
@@ -41,7 +41,7 @@ class LineRun(NamedTuple):
 
 
 def line_runs(path: Path, encoding: str | None, notes: list[str]) -> Iterator[LineRun]:
-    """As UTF-8. A file in UTF-16 or UTF-32 is decoded whole first."""
+    """Yields a file's lines in runs of UTF-8. One in UTF-16 or UTF-32 is decoded whole first."""
     if not _has_plain_line_ends(encoding or json.detect_encoding(_start(path)[0])):
         data = content.as_utf8(content.read_bytes(path)[0], path, encoding, notes)
         scale, text = path.stat().st_size / max(len(data), 1), io.BytesIO(data)
@@ -54,7 +54,7 @@ def line_runs(path: Path, encoding: str | None, notes: list[str]) -> Iterator[Li
 
 
 def page_runs(path: Path, option: "TabularOptions") -> Iterator[tuple[Page, float]]:
-    """Each with its bytes on the disk. A CSV file or a JSON array comes in one piece."""
+    """Yields a table as pages, each with its bytes on the disk. CSV or a JSON array is one."""
     start, suffix = _start(path)
     size, is_packed = path.stat().st_size, suffix != path.suffix.lower()
     is_json = suffix in files.JSON_SUFFIXES or re.match(rb'\s*\{\s*"', start)

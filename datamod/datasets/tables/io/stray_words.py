@@ -1,7 +1,7 @@
 """Words among numbers or dates: one message for all such columns, with the settings that help."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from datamod.datasets.tables.io.overrides import list_override
 from datamod.errors import ConfigError
@@ -23,9 +23,9 @@ class StrayWords(ConfigError):
 
 
 def stray_words_error(
-    strays: Sequence[Stray], missing: list[Any], categorical: list[str]
+    strays: Sequence[Stray], missing: list[str], categorical: list[str]
 ) -> StrayWords:
-    """`missing` and `categorical` are what those keys must go on listing."""
+    """One error for all `strays`. The settings that it offers keep `missing` and `categorical`."""
     lines = [stray.first for stray in strays[:_MAX_COLUMNS]]
     if len(strays) > _MAX_COLUMNS:
         lines.append(f"{len(strays) - _MAX_COLUMNS:,} more columns have such cells.")

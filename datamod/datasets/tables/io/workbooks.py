@@ -90,7 +90,7 @@ def _choose_sheet(book: "CalamineWorkbook", path: Path, wish: str | int | None) 
 
 
 def _as_csv(sheet: "CalamineSheet", merges: list[_CellRange], has_decimal_commas: bool) -> bytes:
-    """A cell that is merged downwards gives its value to each of its rows."""
+    """The sheet as CSV. A cell that is merged downwards gives its value to each of its rows."""
     rows = sheet.to_python()
     first_row, first_column = sheet.start or (0, 0)
     for (top, left), (bottom, _) in merges:

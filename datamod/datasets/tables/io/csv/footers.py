@@ -1,4 +1,4 @@
-"""Telling totals and remarks from the rows above them."""
+"""Finds the totals and remarks that spreadsheets put below or among the rows of a CSV file."""
 
 import re
 from contextlib import suppress
@@ -64,6 +64,7 @@ def _is_sum(table: pa.Table, place: int) -> bool:
 
 
 def _footer_word(table: pa.Table, rows: np.ndarray, place: int) -> str | None:
+    """The first cell of the row at `place`, if that row is a total or a remark."""
     cells = [column[place].as_py().strip() for column in table.columns]
     at, word = next(((at, cell) for at, cell in enumerate(cells) if cell), (0, ""))
     rest, is_wide = list(filter(None, cells[at + 1 :])), len(cells) > 2

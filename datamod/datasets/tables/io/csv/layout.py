@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from itertools import accumulate, islice, pairwise, zip_longest
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -33,14 +32,14 @@ def first_lines(data: bytes, skip: int) -> str:
 
 
 def first_rows(head: str, delimiter: str, quoted: bool | None, skip: int = 0) -> CellRows:
-    quoting: Any = csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL
-    lines = io.StringIO(head, newline="")
-    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True)
+    """The first rows of the text `head` as stripped cells, after `skip` rows."""
+    lines, quote = io.StringIO(head, newline=""), None if quoted is False else '"'
+    reader = csv.reader(lines, delimiter=delimiter, quotechar=quote, skipinitialspace=True)
     return [[cell.strip() for cell in row] for row in islice(reader, skip, skip + _HEAD_ROWS)]
 
 
 def find_delimiter(head: str, suffix: str, skip: int) -> str:
-    """The one that cuts the most rows into the same number of cells."""
+    """The delimiter that cuts the most rows into the same number of cells."""
 
     def evenness(delimiter: str) -> float:
         widths = [len(row) for row in first_rows(head, delimiter, None, skip) if any(row)]
@@ -64,7 +63,7 @@ def find_delimiter(head: str, suffix: str, skip: int) -> str:
 
 
 def _splits_quotes(head: str, delimiter: str) -> bool:
-    """With the wrong delimiter, a quoted cell is followed by more text."""
+    """Whether more text follows a quoted cell, as it does with the wrong delimiter."""
     try:
         rows = csv.reader(io.StringIO(head, newline=""), delimiter=delimiter, strict=True)
         list(islice(rows, _HEAD_ROWS))
@@ -112,6 +111,7 @@ def _figure_columns(rows: CellRows) -> list[int]:
 
 
 def _has_names(row: list[str], figures: list[int]) -> bool:
+    """Whether the row has words in all the columns of `figures`, as a header does."""
     cells = [row[place] if place < len(row) else "" for place in figures if place or row[0]]
     return bool(cells) and not any(c.lower() in NO_VALUE or _FIGURE.fullmatch(c) for c in cells)
 
@@ -203,7 +203,7 @@ def second_header_word(table: pa.Table) -> str | None:
 
 
 def decimal_marks(rows: CellRows, delimiter: str) -> frozenset[str]:
-    """The marks in cells that can be read in one way only; else those usual with the delimiter."""
+    """The decimal marks of unambiguous cells; or else both, if the delimiter is a semicolon."""
     cells = "\n".join(cell for row in rows for cell in row[:1000] if len(cell) < 30)
     seen = frozenset(
         mark

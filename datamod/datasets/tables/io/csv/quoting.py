@@ -10,7 +10,7 @@ from datamod.errors import ConfigError
 
 
 def is_quoted(data: bytes, delimiter: str, path: Path) -> bool:
-    """Many TSV files know no quoting, and their cells may start with a quotation mark."""
+    """Whether quotes enclose cells. In many TSV files they are just a part of the text."""
     if delimiter != "\t" or b'"' not in data:
         return True
     if not quotes_pair_up(data, delimiter, padded=True):

@@ -1,10 +1,11 @@
-"""CSV and its relatives, read as columns of text."""
+"""Reads CSV and TSV into columns of text, without the titles, units and totals around the rows."""
 
 import csv
 import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,6 +30,7 @@ _REMARK = re.compile(r"#|```|\x1a|\(\d+ rows?( affected)?\)")
 
 
 def read_delimited(data: bytes, path: Path, suffix: str, option: "TabularOptions") -> Page:
+    """The page of UTF-8 `data`. The layout is guessed where `option` does not give it."""
     check_row_lengths(data, path)
     with _long_cells():
         return _Reader(data, path, suffix, option).page()
@@ -44,6 +46,8 @@ def _long_cells() -> Iterator[None]:
 
 
 class _Reader:
+    """One reading of a file. Arrow parses a regular file, and Python's `csv` any other."""
+
     def __init__(self, data: bytes, path: Path, suffix: str, option: "TabularOptions") -> None:
         self.data, self.path, self.option = data, path, option
         self.notes: list[str] = []
@@ -56,9 +60,9 @@ class _Reader:
         if hint := re.match(r'"?sep=([ -~\t])"?[,;\t]*[\r\n]', head):
             self.delimiter, self.start = self.delimiter or hint[1], max(self.start, 1)
         self.delimiter = self.delimiter or layout.find_delimiter(head, suffix, self.start)
-        self.quoted = (
-            is_quoted(data, self.delimiter, path) if option.quoted is None else option.quoted
-        )
+        self.quoted = option.quoted
+        if self.quoted is None:
+            self.quoted = is_quoted(data, self.delimiter, path)
         self.head = layout.first_rows(head, self.delimiter, self.quoted, self.start)
 
     def page(self) -> Page:
@@ -90,8 +94,7 @@ class _Reader:
             )
         marks = layout.decimal_marks(self.head, self.delimiter)
         page = Page(self.path, names, table.columns, rows, self.notes, decimals=marks)
-        page.corrected = self.corrected
-        return page
+        return replace(page, corrected=self.corrected)
 
     def _note(self, text: str) -> None:
         self.notes.append(f"{self.path.name}: {text}.")
@@ -103,7 +106,7 @@ class _Reader:
             self._note(f"left out {count:,} empty {'row' if count == 1 else 'rows'}")
 
     def _header(self) -> list[str]:
-        """The names. Moves `start` to the row after them."""
+        """The columns' names. Moves `start` to the row after them."""
         if not any(map(any, self.head)):
             return []
         place = next(place for place, row in enumerate(self.head) if any(row))
@@ -133,7 +136,7 @@ class _Reader:
         return self.head[0]
 
     def _through_arrow(self, width: int) -> pa.Table | None:
-        """None unless the file is regular, as Arrow passes over faults in the quoting."""
+        """The rows, or None unless the file is regular, as Arrow passes over faults in quoting."""
         has_quotes = self.quoted and b'"' in self.data
         if has_quotes and not quotes_pair_up(self.data, self.delimiter, padded=False):
             return None

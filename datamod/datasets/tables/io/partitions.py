@@ -19,7 +19,7 @@ def partition_names(files: list[Path], root: Path) -> list[str]:
 
 
 def add_partition_columns(pages: list[Page], root: Path) -> None:
-    """From the folders below `root`. A column that a file has itself is left as it is."""
+    """Adds to each page the columns of its folders below `root`, unless it has them itself."""
     names = partition_names([page.path for page in pages], root)
     if not names:
         return
@@ -28,7 +28,7 @@ def add_partition_columns(pages: list[Page], root: Path) -> None:
         page.partition_names = [name for name in names if own.get(name) is None]
         page.names = page.names + page.partition_names
         page.columns = page.columns + [
-            _repeated(found.get(name), len(page.rows)) for name in page.partition_names
+            repeated(found.get(name), len(page.rows)) for name in page.partition_names
         ]
     if added := pages[0].partition_names:
         pages[0].notes.append(f"The names of folders give the columns {', '.join(added)}.")
@@ -44,7 +44,8 @@ def partition_cells(file: str | Path) -> dict[str, str | None]:
     return cells
 
 
-def _repeated(text: str | None, count: int) -> pa.ChunkedArray:
+def repeated(text: str | None, count: int) -> pa.ChunkedArray:
+    """A column with the same text in each of `count` rows."""
     if text is None:
         return pa.chunked_array([pa.nulls(count)])
     return pa.chunked_array([pa.DictionaryArray.from_arrays(np.zeros(count, np.int8), [text])])

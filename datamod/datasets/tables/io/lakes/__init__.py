@@ -1,1 +1,0 @@
-"""Folders that Spark, Hive, Delta Lake and their like have written."""
