@@ -10,6 +10,7 @@ import functools
 import random
 import struct
 import sys
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,23 +18,32 @@ import torch
 
 _WORDS = 624 + 1  # the key, and the position in it
 _SPARE = struct.Struct("id")  # whether there is a spare normal draw, and its value
-_MT19937 = np.random.MT19937
+_NO_SPARE = _SPARE.pack(0, 0.0)
 _PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
 _NUMPY: Any = np.random  # its stubs lack the two functions for the bit generator
 _TORCH = torch.default_generator
 _seed_python = super(random.Random, _PYTHON).seed  # what `random.seed` calls for an int
-_get_bits, _seed_numpy = _NUMPY.get_bit_generator, _NUMPY.seed
+_get_bits = _NUMPY.get_bit_generator
 
 
 def seed_globals(key: int) -> None:
     """Seed Python's, NumPy's and torch's CPU generators, at a tenth of `manual_seed`'s cost."""
+    bits = _get_bits()
+    _seed(key, bits, _state_memories(bits))
+
+
+def _seed(key: int, bits: Any, memories: tuple[memoryview, ...] | None) -> None:
     _seed_python(key)
     _PYTHON.gauss_next = None
-    # NumPy and torch both seed a Mersenne Twister from 32 bits, so equal bits give equal streams.
-    _seed_numpy(key >> 31 & 0xFFFFFFFF)
-    if type(bits := _get_bits()) is not _MT19937:
-        _NUMPY.set_bit_generator(bits)  # drops a spare normal draw, as `seed` does for an MT19937
     _TORCH.manual_seed(key)
+    # NumPy and torch both seed a Mersenne Twister from 32 bits, so equal bits give equal streams.
+    numpy_key = key >> 31 & 0xFFFFFFFF
+    if memories is None:
+        _NUMPY.seed(numpy_key)
+        _NUMPY.set_bit_generator(bits)  # drops a spare normal draw; `seed` may not
+    else:
+        bits._legacy_seeding(numpy_key)
+        memories[2][:] = _NO_SPARE
 
 
 class private_globals:
@@ -54,7 +64,7 @@ class private_globals:
             python, numpy, spare = memories
             self._saved = python.tobytes(), _PYTHON.gauss_next, numpy.tobytes(), spare.tobytes()
         self._torch = _TORCH.get_state()
-        seed_globals(self._key)
+        _seed(self._key, bits, memories)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if _get_bits() is not self._bits:
@@ -71,7 +81,9 @@ class private_globals:
 @functools.lru_cache(maxsize=1)
 def _state_memories(bits: np.random.BitGenerator) -> tuple[memoryview, ...] | None:
     """The bytes of Python's twister, NumPy's twister and its spare normal draw, if found."""
-    if sys.implementation.name != "cpython" or type(bits) is not _MT19937:
+    if sys.implementation.name != "cpython" or type(bits) is not np.random.MT19937:
+        return None
+    if not _seeds_like_numpy(np.random.MT19937(0)):
         return None
     *key, position = random.getstate()[1]
     python = _memory_holding([position, *key], id(_PYTHON) + object.__basicsize__)
@@ -79,6 +91,15 @@ def _state_memories(bits: np.random.BitGenerator) -> tuple[memoryview, ...] | No
     numpy = _memory_holding([*state["key"], state["pos"]], bits.ctypes.state_address)
     spare = _spare_memory()
     return None if python is None or numpy is None or spare is None else (python, numpy, spare)
+
+
+def _seeds_like_numpy(probe: Any) -> bool:
+    """Whether this twister's private way to seed gives the state that `np.random.seed` does."""
+    with suppress(AttributeError, TypeError):
+        probe._legacy_seeding(7)
+        public = np.random.RandomState(7).randint(1 << 30, size=_WORDS)
+        return np.array_equal(public, np.random.RandomState(probe).randint(1 << 30, size=_WORDS))
+    return False
 
 
 def _memory_holding(expected: list[int], address: int) -> memoryview | None:
