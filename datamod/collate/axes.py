@@ -1,11 +1,11 @@
-"""Sequences that run along another axis than their first."""
+"""Sequences that run along another axis than their first, for `Pad`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
+from datamod.aliases import Sample
 from datamod.errors import ConfigError
 from datamod.nested import Path, name
 
@@ -13,10 +13,12 @@ Axes = int | Mapping[str, int]  # one for all fields, or by field with 0 for the
 
 
 def axis_of(axes: Axes, field: str) -> int:
+    """The axis along which this field varies."""
     return axes.get(field, 0) if isinstance(axes, Mapping) else axes
 
 
-def length_along(axis: int, value: Any) -> int:
+def length_along(axis: int, value: Sample) -> int:
+    """The length of one sample's value along `axis`."""
     if not axis:
         return len(value)
     shape = np.shape(value)
@@ -24,6 +26,7 @@ def length_along(axis: int, value: Any) -> int:
 
 
 def from_the_front(axis: int, ndim: int, what: str) -> int:
+    """`axis` as a number from 0 up. `what` names the field if it has no such axis."""
     if not -ndim <= axis < ndim:
         raise ConfigError(
             f"axis={axis} does not exist in {what}, which has {ndim} in each sample.\nUse -1 for "
@@ -32,7 +35,7 @@ def from_the_front(axis: int, ndim: int, what: str) -> int:
     return axis % ndim
 
 
-def turned(values: Sequence[Any], axis: int, path: Path) -> tuple[Sequence[Any], int]:
+def turned(values: Sequence[Sample], axis: int, path: Path) -> tuple[Sequence[Sample], int]:
     """Each sample's value with that axis first, and the axis as counted from the front."""
     axis = from_the_front(axis, max(np.ndim(values[0]), 1), name(path))
     if not axis:

@@ -1,14 +1,14 @@
-"""Batches of rows that each hold several samples."""
+"""The collate for packed rows, which each hold several samples."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
+from datamod.aliases import Batch, Sample
 from datamod.collate.stacking import auto
 
 
-def stack_packs(rows: Sequence[Any]) -> dict[str, Any]:
+def stack_packs(rows: Sequence[Sample]) -> dict[str, Batch]:
     """Stacks the rows, and adds what a transformers model needs to keep their samples apart.
 
     It finds them by `position_ids`, but only with no attention mask and no cache, and most models
@@ -19,7 +19,8 @@ def stack_packs(rows: Sequence[Any]) -> dict[str, Any]:
     return {**batch, **sample_bounds(batch["position_ids"]), "use_cache": False}
 
 
-def sample_bounds(position_ids: torch.Tensor) -> dict[str, Any]:
+def sample_bounds(position_ids: torch.Tensor) -> dict[str, Batch]:
+    """FlashAttention's arguments that say where each sample begins and ends."""
     positions = position_ids.flatten()
     starts = torch.nonzero(positions == 0).flatten()
     bounds = torch.cat([starts, starts.new_tensor([len(positions)])]).int()

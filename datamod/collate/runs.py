@@ -1,7 +1,6 @@
 """Padding a ragged column for a run of batches, with the arithmetic done once for all of them."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ _ITEMS = 1 << 15  # at a time, so that the index arrays stay in the CPU's cache
 
 def padded_run(
     pad: Pad, path: Path, values: np.ndarray, locate: Locate, rows: Indices
-) -> Iterator[Any]:
+) -> Iterator[Padded | torch.Tensor]:
     """What `pad` gives for each batch. `rows` is [batches, batch size]."""
     fill, (starts, lengths) = pad.fill_value(path, values), locate(rows)
     lengths = np.minimum(lengths, pad.max_length) if pad.max_length else lengths

@@ -2,36 +2,50 @@
 
 import numbers
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 
+from datamod.aliases import Batch, Sample
 from datamod.collate.axes import Axes, axis_of, turned
 from datamod.collate.padding_values import safe_fill
 from datamod.collate.stacking import Collate, FieldValues
 from datamod.errors import ConfigError, is_integer, require_count
 from datamod.indices import Indices
-from datamod.nested import Path, blame, dotted, name, require_fields, selection
-from datamod.sources.ragged import Flat, flatten, prefer_numpy, spans
+from datamod.nested import Key, Path, blame, dotted, name, require_fields, selection
+from datamod.sources.ragged import Flat, Values, flatten, prefer_numpy, spans
 
 FieldNames = Sequence[str | int] | str | int | None
 
 
 class Padded(NamedTuple):
-    """Stands in a padded field's place when a mask or lengths were asked for."""
+    """A padded field of a batch, when `Pad` is asked for a mask or lengths.
 
-    values: torch.Tensor  # [batch, width, ...], or with the width at the padded axis
-    mask: torch.Tensor | None  # [batch, width], True on real items
-    lengths: torch.Tensor | None  # [batch]
+    Attributes:
+        values: [batch, width, ...], or with the width at the padded axis.
+        mask: [batch, width], True on real items.
+        lengths: [batch], without the padding.
+    """
+
+    values: torch.Tensor
+    mask: torch.Tensor | None
+    lengths: torch.Tensor | None
 
 
 class Packed(NamedTuple):
-    """A field's sequences end to end, as variable-length attention takes them."""
+    """A field's sequences end to end, as variable-length attention takes them.
 
-    values: torch.Tensor  # [total, ...]
-    offsets: torch.Tensor  # [batch + 1], int32: sample i is values[offsets[i]:offsets[i + 1]]
-    position_ids: torch.Tensor  # [total], from 0 in each sample
+    Attributes:
+        values: [total, ...].
+        offsets: [batch + 1] of int32. Sample i is `values[offsets[i]:offsets[i + 1]]`.
+        position_ids: [total], from 0 in each sample.
+        max_length: the length of the longest sequence.
+    """
+
+    values: torch.Tensor
+    offsets: torch.Tensor
+    position_ids: torch.Tensor
     max_length: int
 
 
@@ -48,14 +62,14 @@ class SequenceCollate(Collate):
         self.fields = selection(fields)
         self.max_length = None if max_length is None else require_count("max_length", max_length)
 
-    def _lay_out(self, sequences: dict[Path, Flat], axes: dict[Path, int]) -> dict[Path, Any]:
-        """`axes` says where a field's first axis belongs, if it has been moved."""
+    def _lay_out(self, sequences: dict[Path, Flat], axes: dict[Path, int]) -> dict[Path, Batch]:
+        """Each field's part of the batch. `axes` has the axes that were moved to the front."""
         raise NotImplementedError
 
     def chooses(self, path: Path) -> bool:
         return self.fields is None or dotted(path) in self.fields
 
-    def _is_whole(self, path: Path, values: Sequence[Any]) -> bool:
+    def _is_whole(self, path: Path, values: Sequence[Sample]) -> bool:
         first = values[0]
         if not isinstance(first, list | tuple | range) or hasattr(first, "_fields"):
             return False
@@ -66,10 +80,10 @@ class SequenceCollate(Collate):
             return self.chooses(path) and set(map(type, first)) <= {int, float, bool}
         return isinstance(item, str | bytes) or (self.chooses(path) and _holds_numbers(item))
 
-    def combine(self, fields: list[FieldValues]) -> list[Any]:
+    def combine(self, fields: list[FieldValues]) -> list[Batch]:
         require_fields(self.fields or (), (path for path, _ in fields))
         sequences: dict[Path, Flat] = {}
-        others: dict[Path, Any] = {}
+        others: dict[Path, Batch] = {}
         axes: dict[Path, int] = {}
         for path, values in fields:
             axis = self.axis and axis_of(self.axis, dotted(path))
@@ -112,7 +126,8 @@ class Pad(SequenceCollate):
         shared: one width for all sequence fields.
         multiple_of: round the width up to a multiple of this.
         max_length: cut longer sequences at their end. The width never exceeds it.
-        mask, lengths: with either, each padded field becomes a `Padded`.
+        mask: each padded field becomes a `Padded` that has a mask.
+        lengths: each padded field becomes a `Padded` that has the lengths.
         fields: the names or positions of the fields to pad. By default, all that have an axis.
         axis: the one of a sample that varies, such as -1 for [channels, time]; or a mapping from
             field to axis, with 0 for the rest.
@@ -125,7 +140,7 @@ class Pad(SequenceCollate):
     def __init__(
         self,
         side: Literal["left", "right"] = "right",
-        value: float | Mapping[Any, float] = 0,
+        value: float | Mapping[Key, float] = 0,
         *,
         shared: bool = False,
         multiple_of: int = 1,
@@ -133,7 +148,7 @@ class Pad(SequenceCollate):
         mask: bool = False,
         lengths: bool = False,
         fields: FieldNames = None,
-        axis: int | Mapping[Any, int] = 0,
+        axis: int | Mapping[Key, int] = 0,
     ) -> None:
         super().__init__(fields, max_length)
         if side not in ("left", "right"):
@@ -147,7 +162,7 @@ class Pad(SequenceCollate):
                 f"axis={axis} must be a whole number, or a mapping of fields to such."
             )
 
-    def _lay_out(self, sequences: dict[Path, Flat], axes: dict[Path, int]) -> dict[Path, Any]:
+    def _lay_out(self, sequences: dict[Path, Flat], axes: dict[Path, int]) -> dict[Path, Batch]:
         for by_field in (self.value, self.axis):
             if isinstance(by_field, dict):
                 require_fields(by_field, sequences)
@@ -163,7 +178,7 @@ class Pad(SequenceCollate):
         width = longest + -longest % self.multiple_of
         return min(width, self.max_length) if self.max_length else width
 
-    def _pad(self, path: Path, flat: Flat, longest: int, axis: int) -> Any:
+    def _pad(self, path: Path, flat: Flat, longest: int, axis: int) -> Padded | torch.Tensor:
         values, lengths = flat
         width = self.width_for(longest)
         places = np.arange(width) if self.side == "right" else np.arange(width - 1, -1, -1)
@@ -187,7 +202,7 @@ class Pad(SequenceCollate):
         )
 
     def _pad_within(self, flat: Flat, width: int, fill: float, axis: int) -> torch.Tensor:
-        """Row by row, as such rows are long, and a mask would copy them an item at a time."""
+        """Pad an axis other than the first, row by row: a mask would copy an item at a time."""
         values, lengths = torch.as_tensor(flat.values), flat.lengths.tolist()
         rest = values.shape[1:]
         padded = values.new_full((len(lengths), *rest[:axis], width, *rest[axis:]), fill)
@@ -200,11 +215,13 @@ class Pad(SequenceCollate):
         return self.mask and dotted(path) not in self.unmasked
 
     def value_for(self, field: str) -> float:
+        """The padding value that was given or declared for this field."""
         if isinstance(self.value, dict):
             return self.value.get(field, self.declared.get(field, 0))
         return self.declared.get(field, self.value)  # type: ignore[arg-type]
 
-    def fill_value(self, path: Path, values: Any) -> float:
+    def fill_value(self, path: Path, values: Values) -> float:
+        """What this field is padded with: `value_for`, unless that would spoil a mask or labels."""
         fill = self.value_for(field := dotted(path))
         is_named = isinstance(self.value, dict) and field in self.value
         # A reader that says nothing declares 0. A mask or lengths tell padding from real items.
@@ -214,7 +231,7 @@ class Pad(SequenceCollate):
         self.check_padding(path, values)
         return fill
 
-    def check_padding(self, path: Path, values: Any) -> None:
+    def check_padding(self, path: Path, values: Values) -> None:
         """Refuse a padding value that the field's dtype cannot hold."""
         fill = self.value_for(dotted(path))
         dtype = _dtype(values) if fill else None
@@ -231,7 +248,9 @@ class Pad(SequenceCollate):
 class Pack(SequenceCollate):
     """Joins each sequence field end to end into a `Packed`, with no padding.
 
-    `max_length` and `fields` mean what they do for `Pad`.
+    Args:
+        max_length: cut longer sequences at their end.
+        fields: the names or positions of the fields to join. By default, all that have an axis.
     """
 
     takes_gathered = True
@@ -239,50 +258,50 @@ class Pack(SequenceCollate):
     def __init__(self, *, max_length: int | None = None, fields: FieldNames = None) -> None:
         super().__init__(fields, max_length)
 
-    def _lay_out(self, sequences: dict[Path, Flat], axes: dict[Path, int]) -> dict[Path, Any]:
+    def _lay_out(self, sequences: dict[Path, Flat], axes: dict[Path, int]) -> dict[Path, Batch]:
         return {path: _pack(*flat) for path, flat in sequences.items()}
 
 
-def _pack(values: Any, lengths: Indices) -> Packed:
+def _pack(values: Values, lengths: Indices) -> Packed:
     offsets = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
     positions = torch.from_numpy(spans(np.zeros_like(lengths), lengths))
     return Packed(torch.as_tensor(values), torch.from_numpy(offsets), positions, int(lengths.max()))
 
 
-def _dtype(values: np.ndarray | torch.Tensor) -> torch.dtype:
-    """Of a new array, since torch warns of one that is read-only, as a cached column is."""
+def _dtype(values: Values) -> torch.dtype:
+    """torch's dtype for these values, without its warning about read-only arrays."""
     is_array = isinstance(values, np.ndarray)
     return torch.as_tensor(np.empty_like(values[:0]) if is_array else values).dtype
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Number | np.bool_)
 
 
-def _holds_numbers(item: Any) -> bool:
+def _holds_numbers(item: object) -> bool:
     if isinstance(item, list | tuple):
         return not item or _holds_numbers(item[0])
     return _is_number(item) or isinstance(item, np.ndarray | torch.Tensor)
 
 
-def _is_sequence(value: Any) -> bool:
+def _is_sequence(value: object) -> bool:
     return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
 
 
-def _is_words(values: Sequence[Any]) -> bool:
+def _is_words(values: Sequence[Sample]) -> bool:
     return isinstance(values[0], list) and any(
         isinstance(value[0], str | bytes) for value in values if value
     )
 
 
-def _each_sequence(values: Any) -> Sequence[Any]:
+def _each_sequence(values: Sample) -> Sequence[Sample]:
     """A field's value in each sample, also if it is gathered. Empty unless they are sequences."""
     if isinstance(values, Flat):
         return np.split(values.values, values.lengths.cumsum()[:-1])
     return list(values) if _is_sequence(values[0]) and not _is_words(values) else []
 
 
-def _flatten(values: Sequence[Any], path: Path, axis: int = 0) -> Flat:
+def _flatten(values: Sequence[Sample], path: Path, axis: int = 0) -> Flat:
     try:
         flat = flatten(values)
         if isinstance(flat.values, np.ndarray) and flat.values.dtype.kind not in "biufc":
@@ -298,5 +317,5 @@ def _flatten(values: Sequence[Any], path: Path, axis: int = 0) -> Flat:
         raise blame(error, values, _trailing_shape) from None
 
 
-def _trailing_shape(value: Any) -> Any:
+def _trailing_shape(value: Sample) -> object:
     return tuple(value.shape[1:]) if hasattr(value, "shape") else type(value)

@@ -47,10 +47,11 @@ class Collate:
     lists_uneven: Collection[str] = ()  # those that do so in a batch where their shapes differ
 
     def combine(self, fields: list[FieldValues]) -> list[Batch]:
-        """One result for each `(path, values)`, in the same order. This one stacks them.
+        """One result for each field, in the same order. This one stacks them.
 
-        `path` holds the keys that lead to the field, such as `("image",)` or `(0,)`, and `values`
-        has an entry for each sample.
+        Args:
+            fields: pairs of `(path, values)`. `path` holds the keys that lead to the field, such as
+                `("image",)` or `(0,)`, and `values` has an entry for each sample.
         """
         return [self._stack(values, path) for path, values in fields]
 

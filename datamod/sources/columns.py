@@ -1,4 +1,4 @@
-"""Seeing through known dataset classes to the arrays inside them."""
+"""Seeing through known dataset classes to the arrays inside them, for `engine/fetch/gather.py`."""
 
 import math
 import mmap
@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from datamod.aliases import Sample
+from datamod.aliases import Batch, Sample
 from datamod.batch_memory import destination, reserve
 from datamod.indices import Indices, as_indices
-from datamod.nested import Path, keys_of
+from datamod.nested import Key, Path, keys_of
 from datamod.sources.containers import ArrayDataset, PackedList
 from datamod.sources.mapped import Cast, Mapped, file_of
 from datamod.sources.ragged import Flat, Ragged, prefer_numpy, spans
 from datamod.sources.sliding import Sliding
-from datamod.sources.views import Transformed
+from datamod.sources.views import Transformed, UserDataset
 from datamod.sources.wrappers import is_internal, reads_like
 
 _NUMBERS = frozenset(map(np.dtype, "?bhilqBHIefdFD"))  # whose scalars torch's collate can stack
@@ -30,8 +30,8 @@ _NUMBERS = frozenset(map(np.dtype, "?bhilqBHIefdFD"))  # whose scalars torch's c
 class Column:
     """One field of every sample. `take` gives a new tensor, or a `Flat` if the field is ragged."""
 
-    take: Callable[[Indices], Any]
-    kind: tuple[Any, ...]  # equal for columns whose rows can share a batch
+    take: Callable[[Indices], Batch]
+    kind: tuple[Any, ...]  # dtype, shape and more: equal for columns that can share a batch
     row_bytes: float
     on_disk: bool = False
     lengths: Callable[[], Indices] | None = None  # of all rows, if ragged
@@ -39,14 +39,14 @@ class Column:
     buffer: np.ndarray | None = None
     locate: Callable[[Indices], tuple[Indices, Indices]] | None = None
     # `take` for each of [batches, batch size] rows, if that can be quicker than one by one.
-    take_each: Callable[[Indices], Iterator[Any]] | None = None
+    take_each: Callable[[Indices], Iterator[torch.Tensor]] | None = None
 
     @property
     def is_scalar(self) -> bool:
         return self.lengths is None and not len(self.kind[1])
 
 
-Tree = Column | tuple["Tree", ...] | dict[Any, "Tree"]
+Tree = Column | tuple["Tree", ...] | dict[Key, "Tree"]
 Guard = Callable[[], bool]
 COLUMN_HOLDERS = (
     (ArrayDataset, "columns"),
@@ -59,16 +59,16 @@ class NotArrays(Exception):
     """The dataset must be read a sample at a time. The message says why."""
 
 
-def columns_of(dataset: Any, guards: list[Guard] | None = None) -> Tree:
+def columns_of(dataset: UserDataset, guards: list[Guard] | None = None) -> Tree:
     """The dataset's columns, nested as its samples are. They hold while all `guards` are true."""
     checks = [] if guards is None else guards
 
-    def watched(name: str) -> Any:
+    def watched(name: str) -> UserDataset:
         value = getattr(dataset, name)
         checks.append(lambda: getattr(dataset, name) is value)
         return value
 
-    def watch_file(array: Any) -> None:
+    def watch_file(array: object) -> None:
         if (file := file_of(array)) and file.holds not in checks:
             checks.append(file.holds)
 
@@ -109,7 +109,7 @@ def columns_of(dataset: Any, guards: list[Guard] | None = None) -> Tree:
     raise NotArrays(f"{type(dataset).__name__} has its own __getitem__")
 
 
-def columns_and_rows(dataset: Any, guards: list[Guard]) -> tuple[Tree, Indices | None]:
+def columns_and_rows(dataset: UserDataset, guards: list[Guard]) -> tuple[Tree, Indices | None]:
     """The columns under a Subset and its rows, so that those are looked up once for all columns."""
     if not reads_like(dataset, data.Subset) or (rows := as_indices(dataset.indices)) is None:
         return columns_of(dataset, guards), None
@@ -129,6 +129,7 @@ def subset_guard(subset: data.Subset[Sample]) -> Guard:
 
 
 def flat_columns(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Column]]:
+    """Yield each column of the tree with its path."""
     if isinstance(tree, Column):
         yield path, tree
     else:
@@ -137,6 +138,7 @@ def flat_columns(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Column]]:
 
 
 def _zip(trees: list[Any], join: Callable[[list[Column]], Column]) -> Tree:
+    """One tree, in which each column is the `join` of the same column of all `trees`."""
     first = trees[0]
     if any(type(tree) is not type(first) for tree in trees):
         raise NotArrays("the concatenated datasets differ in their fields")
@@ -254,7 +256,7 @@ def _concat_column(parts: list[Column], starts: Indices) -> Column:
     if len({part.kind for part in parts}) > 1:
         raise NotArrays("the concatenated datasets differ in dtype or shape")
 
-    def take(rows: Indices) -> Any:
+    def take(rows: Indices) -> Batch:
         rows = np.where(rows < 0, rows + starts[-1], rows)
         if rows.min() < 0 or rows.max() >= starts[-1]:
             raise IndexError
@@ -278,7 +280,7 @@ def _concat_column(parts: list[Column], starts: Indices) -> Column:
     )
 
 
-def _is_mapped(array: Any) -> bool:
+def _is_mapped(array: object) -> bool:
     while isinstance(array, np.ndarray):
         array = array.base
     return isinstance(array, mmap.mmap)

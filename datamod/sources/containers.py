@@ -5,30 +5,36 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, count, islice
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
+from datamod.aliases import Cell, Sample
 from datamod.compat.torch import no_worker_info
 from datamod.errors import ConfigError
+from datamod.nested import Key
 from datamod.randomness.seeding import derive, private_globals
 from datamod.sources.mapped import Cast, file_of
 from datamod.sources.ragged import Ragged, row_number
 from datamod.sources.sliding import Sliding
 
+UserColumn: TypeAlias = Any  # an array, a tensor, a list, or whatever else has rows to index
 _SAMPLES_PER_SEED = 8
 
 
-class PackedList(Sequence[Any]):
+class PackedList(Sequence[Cell]):
     """A read-only list kept in one buffer, which forked workers share instead of copying.
 
     Reading a Python object changes its reference count, so a worker ends up with its own copy
     of every page of a plain list's items.
+
+    Args:
+        items: strings, or any objects that can be pickled.
     """
 
-    def __init__(self, items: Iterable[Any]) -> None:
+    def __init__(self, items: Iterable[Cell]) -> None:
         self._bytes, self._ends = bytearray(), array("q", [0])
         for item in items:
             if type(item) is str:
@@ -40,7 +46,7 @@ class PackedList(Sequence[Any]):
     def __len__(self) -> int:
         return len(self._ends) - 1
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Key) -> Sample:
         if isinstance(index, slice):
             return [self[row] for row in range(len(self))[index]]
         row = row_number(index, len(self))
@@ -50,27 +56,34 @@ class PackedList(Sequence[Any]):
         return raw.decode("utf-8", "surrogatepass") if is_text else pickle.loads(raw)
 
 
-class ArrayDataset(Dataset[Any]):
+class ArrayDataset(Dataset[Sample]):
     """Columns of equal length. Samples are tuples, or dicts if the columns are named.
 
     Arrays, memmaps, tensors and `Ragged` columns are used as they are. A list becomes an array,
     a `Ragged` or a `PackedList`, whichever holds it.
+
+    Args:
+        *columns: the columns by position.
+        **named: or else the columns by name.
     """
 
-    _mapped_tensors: Sequence[Any] = ()  # unlike a mapped array, they do not check their own files
+    # Unlike a mapped array, these do not check their own files.
+    _mapped_tensors: Sequence[torch.Tensor] = ()
 
-    def __init__(self, /, *columns: Any, **named: Any) -> None:
+    def __init__(self, /, *columns: UserColumn, **named: UserColumn) -> None:
         if bool(columns) == bool(named):
             raise ConfigError(
                 "ArrayDataset takes at least one column: either all by position, as in "
                 "ArrayDataset(x, y), or all by name, as in ArrayDataset(image=x, label=y)."
             )
-        given: Any = named.items() or enumerate(columns)
+        given: Iterable[tuple[str | int, UserColumn]] = named.items() or enumerate(columns)
         held = {key: _as_column(key, column) for key, column in given}
         lengths = {key: len(column) for key, column in held.items()}
         if len(set(lengths.values())) > 1:
             raise ConfigError(f"The columns of an ArrayDataset must be equally long: {lengths}.")
-        self.columns: tuple[Any, ...] | dict[str, Any] = held if named else tuple(held.values())
+        self.columns: tuple[UserColumn, ...] | dict[Key, UserColumn] = (
+            held if named else tuple(held.values())
+        )
         if mapped := [each for each in held.values() if torch.is_tensor(each) and file_of(each)]:
             self._mapped_tensors = mapped
 
@@ -78,7 +91,7 @@ class ArrayDataset(Dataset[Any]):
         columns = self.columns
         return len(next(iter(columns.values())) if isinstance(columns, dict) else columns[0])
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Key) -> Sample:
         for tensor in self._mapped_tensors:
             if file := file_of(tensor):  # one that was sent to another process is a copy
                 file.check()
@@ -87,7 +100,7 @@ class ArrayDataset(Dataset[Any]):
         return tuple(own_copy(column[index]) for column in self.columns)
 
 
-def _as_column(key: Any, column: Any) -> Any:
+def _as_column(key: str | int, column: UserColumn) -> UserColumn:
     if not hasattr(column, "__len__") or getattr(column, "ndim", 1) == 0:
         raise ConfigError(f"Column {key!r} is a {type(column).__name__} with no rows to index.")
     ours = Ragged | PackedList | Cast | Sliding | ArrayDataset
@@ -102,7 +115,7 @@ def _as_column(key: Any, column: Any) -> Any:
     return PackedList(column) if values.dtype.kind in "OUS" else values
 
 
-def own_copy(value: Any) -> Any:
+def own_copy(value: Sample) -> Sample:
     """A copy, so that a transform that works in place cannot change the dataset."""
     if isinstance(value, torch.Tensor):
         return value.clone()
@@ -111,21 +124,24 @@ def own_copy(value: Any) -> Any:
     return str(value) if isinstance(value, np.str_) else value
 
 
-class ShardedStream(IterableDataset[Any]):
+class ShardedStream(IterableDataset[Sample]):
     """Gives each worker every n-th sample of `stream`, so that each sample arrives once.
 
     Every worker still reads the whole stream. It reads it with the same global generators as the
     others and without worker info, so a stream that shuffles or shards itself is still right.
+
+    Args:
+        stream: the samples. It is iterated once in each epoch.
     """
 
-    def __init__(self, stream: Iterable[Any]) -> None:
+    def __init__(self, stream: Iterable[Sample]) -> None:
         self.dataset = stream
         self._passes: Counter[int] = Counter()  # persistent workers may keep one seed for all
 
     def __len__(self) -> int:
         return len(self.dataset)  # type: ignore[arg-type]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Sample]:
         if (info := get_worker_info()) is None:
             yield from self.dataset
             return

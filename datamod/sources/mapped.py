@@ -1,18 +1,21 @@
-"""Columns that stay in their files."""
+"""Columns that stay in their files, and the check that those files have not changed."""
 
 import os
 from contextlib import suppress
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from datamod.aliases import Cell
 from datamod.errors import StorageError
+from datamod.nested import Key
 
 
 class WatchedFile:
     """A file as it was when it was mapped. A map shows whatever is written over it later."""
 
-    def __init__(self, path: Any) -> None:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.path.abspath(path)
         status = os.stat(self.path)
         self._inode, self.version = status.st_ino, (status.st_size, status.st_mtime_ns)
@@ -35,15 +38,15 @@ class WatchedFile:
         self.check()
         return True
 
-    def read(self, dtype: Any, count: int, offset: int) -> np.ndarray:
-        """Without a map, each of which would keep a file descriptor."""
+    def read(self, dtype: DTypeLike, count: int, offset: int) -> np.ndarray:
+        """Read some values without a map, as each map would keep a file descriptor."""
         with suppress(FileNotFoundError), open(self.path, "rb", buffering=0) as file:
             values, status = np.fromfile(file, dtype, count, offset=offset), os.fstat(file.fileno())
             if (status.st_size, status.st_mtime_ns) == self.version:
                 return values
         raise _changed(self.path)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         """Another process opens the path again, so there a replaced file is a changed one too."""
         self.check_path()  # in a worker, the error would only end the process
         return _watch_again, (self.path, self.version)
@@ -75,12 +78,12 @@ class Mapped(np.memmap):
         is_view = isinstance(source, Mapped) and np.may_share_memory(self, source)
         self.file = source.file if is_view else None
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Key) -> Cell:
         if self.file is not None:
             self.file.check()  # before the read, which would kill the process if the file is cut
         return super().__getitem__(index)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         if self.file is None or self.filename is None or not self.size or not self.flags.forc:
             return np.array(self[...]).__reduce_ex__(protocol)
         whole: Any = self
@@ -92,8 +95,13 @@ class Mapped(np.memmap):
 
 
 def map_file(
-    path: Any, dtype: Any, shape: tuple[int, ...], offset: int = 0, order: Any = "C"
+    path: str | os.PathLike[str],
+    dtype: DTypeLike,
+    shape: tuple[int, ...],
+    offset: int = 0,
+    order: Any = "C",
 ) -> np.ndarray:
+    """A read-only array that maps the file, and checks on each read that it is unchanged."""
     if 0 in shape:  # no bytes cannot be mapped
         return np.empty(shape, dtype)
     file = WatchedFile(path)
@@ -107,13 +115,14 @@ def _map_again(file: WatchedFile, *layout: Any) -> np.ndarray:
 
 
 def watched(array: Any, file: WatchedFile) -> Any:
-    """For an array or a tensor that another library has mapped. It is pickled as its bytes."""
+    """A view with `file`, of an array or tensor that another library has mapped."""
     view: Any = array.view(Mapped) if isinstance(array, np.ndarray) else array.detach()
     view.file = file
     return view
 
 
-def file_of(array: Any) -> WatchedFile | None:
+def file_of(array: object) -> WatchedFile | None:
+    """The file that this array or tensor maps, if it is watched."""
     file = getattr(array, "file", None)
     return file if isinstance(file, WatchedFile) else None
 
@@ -124,11 +133,11 @@ class Cast:
     `stored` is an array, or reads like one from a file.
     """
 
-    def __init__(self, stored: Any, dtype: Any) -> None:
+    def __init__(self, stored: Any, dtype: DTypeLike) -> None:
         self.stored, self.dtype = stored, np.dtype(dtype)
 
     def __len__(self) -> int:
         return len(self.stored)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Key) -> Cell:
         return np.array(self.stored[index], self.dtype)[()]

@@ -4,13 +4,16 @@ import operator
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 import torch
 
+from datamod.aliases import Sample
 from datamod.errors import ConfigError
 from datamod.indices import Indices
+
+Values = np.ndarray | torch.Tensor
 
 
 class Flat(NamedTuple):
@@ -20,7 +23,7 @@ class Flat(NamedTuple):
     lengths: Indices
 
 
-def flatten(rows: Sequence[Any]) -> Flat:
+def flatten(rows: Sequence[Sample]) -> Flat:
     """Join lists, arrays or tensors. Lists get the dtype that `torch.tensor` would give them."""
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
     kinds = set(map(type, rows))
@@ -39,8 +42,8 @@ def flatten(rows: Sequence[Any]) -> Flat:
     return Flat(torch.cat([torch.as_tensor(row) for row in filled]), lengths)
 
 
-def prefer_numpy(values: Any) -> Any:
-    """NumPy indexes small arrays faster than torch, and knows uint16, the usual type of tokens."""
+def prefer_numpy(values: Values) -> Values:
+    """A NumPy view if one can be had: NumPy indexes faster, and knows the uint16 of tokens."""
     if type(values) is torch.Tensor and values.is_cpu and not values.requires_grad:
         with suppress(TypeError, RuntimeError):
             return values.numpy()
@@ -53,7 +56,8 @@ def spans(starts: Indices, lengths: Indices) -> Indices:
     return (starts - ends + lengths).repeat(lengths) + np.arange(ends[-1] if len(ends) else 0)
 
 
-def row_number(index: Any, count: int) -> int:
+def row_number(index: SupportsIndex, count: int) -> int:
+    """`index` as a row from 0 up. Raises IndexError if it is out of range."""
     row = operator.index(index)
     if not -count <= row < count:
         raise IndexError(f"index {row} is out of range for {count} rows")
@@ -63,13 +67,14 @@ def row_number(index: Any, count: int) -> int:
 class Ragged:
     """A column of variable-length rows. Row i is `values[offsets[i]:offsets[i + 1]]`.
 
-    Rows are lists, arrays or tensors of numbers that differ in their first axis only.
+    Args:
+        rows: lists, arrays or tensors of numbers that differ in their first axis only.
     """
 
     values: np.ndarray
     offsets: Indices
 
-    def __init__(self, rows: Iterable[Any]) -> None:
+    def __init__(self, rows: Iterable[Sample]) -> None:
         try:
             values, lengths = flatten(list(rows))
             values = values.numpy(force=True) if isinstance(values, torch.Tensor) else values
@@ -81,7 +86,12 @@ class Ragged:
 
     @classmethod
     def from_flat(cls, values: np.ndarray, lengths: Sequence[int] | np.ndarray) -> "Ragged":
-        """Use `values`, which may be memory-mapped, without a copy."""
+        """A column that uses `values` without a copy.
+
+        Args:
+            values: all rows end to end. It may be memory-mapped.
+            lengths: the length of each row.
+        """
         column = cls.__new__(cls)
         column.values = np.asanyarray(values)
         column.offsets = _offsets(column.values, np.asarray(lengths, np.int64))
@@ -89,6 +99,7 @@ class Ragged:
 
     @property
     def lengths(self) -> Indices:
+        """The length of each row."""
         return np.diff(self.offsets)
 
     def __len__(self) -> int:

@@ -1,7 +1,6 @@
 """Datasets whose rows are each made of several rows of tokens."""
 
 import hashlib
-from typing import Any
 
 import numpy as np
 from torch.utils.data import Dataset
@@ -11,7 +10,7 @@ from datamod.sources.wrappers import wrapped
 
 
 class Regrouped(Dataset[dict[str, np.ndarray]]):
-    """`layout` are the numbers that decide which tokens each row has."""
+    """The base of packed and chunked datasets. `layout` decides which tokens each row has."""
 
     def __init__(self, size: int, width: int, *layout: np.ndarray) -> None:
         self._size, self.width = size, width
@@ -26,7 +25,7 @@ class Regrouped(Dataset[dict[str, np.ndarray]]):
 
     @property
     def lengths(self) -> Indices:
-        """With their padding, as batch samplers need them."""
+        """The rows' lengths with their padding, as batch samplers need them."""
         return np.full(self._size, self.width)
 
     def members(self, row: int) -> Indices:
@@ -34,8 +33,8 @@ class Regrouped(Dataset[dict[str, np.ndarray]]):
         raise NotImplementedError
 
 
-def regroupings(dataset: Any) -> list[str]:
-    """The identities of those inside any wrappers."""
+def regroupings(dataset: object) -> list[str]:
+    """The `identity` of each regrouped dataset inside any wrappers."""
     if isinstance(dataset, Regrouped):
         return [dataset.identity]
     return [identity for inner in wrapped(dataset) for identity in regroupings(inner)]

@@ -1,7 +1,5 @@
 """Rows that overlap in one array."""
 
-from typing import Any
-
 import numpy as np
 
 from datamod.indices import Indices
@@ -16,7 +14,7 @@ class Sliding:
     def __len__(self) -> int:
         return len(self.starts)
 
-    def __getitem__(self, index: Any) -> np.ndarray:
+    def __getitem__(self, index: int) -> np.ndarray:
         start = self.starts[index]
         return self.steps[start : start + self.length].copy()
 

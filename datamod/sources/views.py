@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from datamod.aliases import Sample
 from datamod.errors import ConfigError
 from datamod.indices import Indices, RowSet
+from datamod.nested import Key
 from datamod.sources.containers import own_copy
 
 # Whatever a loader is given to read. It need not derive from torch's Dataset.
@@ -18,33 +20,33 @@ UserDataset: TypeAlias = Any
 _MAX_FIELDS = 16  # a longer list is a sequence of values
 
 
-class Transformed(data.Dataset[Any]):
+class Transformed(data.Dataset[Sample]):
     """One split's view of a shared dataset: its samples, passed through `transform`."""
 
-    def __init__(self, dataset: Any, transform: Callable[[Any], Any]) -> None:
+    def __init__(self, dataset: UserDataset, transform: Callable[[Sample], Sample]) -> None:
         self.dataset, self.transform = dataset, transform
 
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Key) -> Sample:
         return self._apply(self.dataset[index])
 
     @property
-    def __getitems__(self) -> Callable[[list[Any]], list[Any]] | None:
+    def __getitems__(self) -> Callable[[list[Key]], list[Sample]] | None:
         if read := getattr(self.dataset, "__getitems__", None):
             return lambda indices: [self._apply(sample) for sample in read(indices)]
         return None
 
-    def _apply(self, sample: Any) -> Any:
+    def _apply(self, sample: Sample) -> Sample:
         if sample is None:
             return None
         is_own = getattr(type(self.dataset), "gives_copies", False)
         return self.transform(sample if is_own else _copied(sample))
 
 
-def _copied(sample: Any) -> Any:
-    """Datasets often give out their own memory, which a transform may go on to change in place."""
+def _copied(sample: Sample) -> Sample:
+    """A copy of the sample: a dataset may give out its own memory, and a transform change it."""
     if type(sample) in (tuple, list) and len(sample) <= _MAX_FIELDS:
         return type(sample)(map(_copied, sample))
     if type(sample) is dict:
@@ -52,8 +54,10 @@ def _copied(sample: Any) -> Any:
     return sample.copy() if type(sample) in (list, np.ndarray) else own_copy(sample)
 
 
-class TransformedStream(Transformed, data.IterableDataset[Any]):
-    def __iter__(self) -> Iterator[Any]:
+class TransformedStream(Transformed, data.IterableDataset[Sample]):
+    """A `Transformed` of an iterable dataset."""
+
+    def __iter__(self) -> Iterator[Sample]:
         return map(self._apply, self.dataset)
 
 
@@ -63,27 +67,27 @@ class TransformedUnread(Transformed):
     `dataset` still gives whole images, to anyone else who looks.
     """
 
-    def __init__(self, dataset: Any, transform: Any) -> None:
+    def __init__(self, dataset: UserDataset, transform: Any) -> None:
         super().__init__(dataset, transform)
         self._view = Transformed(_leaving_unread(dataset, transform.takes_unread), transform)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Key) -> Sample:
         return _drawing_only_if_read(self._view.__getitem__, index)
 
     @property
-    def __getitems__(self) -> Callable[[list[Any]], list[Any]] | None:
+    def __getitems__(self) -> Callable[[list[Key]], list[Sample]] | None:
         read = self._view.__getitems__
         return read and partial(_drawing_only_if_read, read)
 
 
-def _leaving_unread(dataset: Any, names: list[str]) -> Any:
+def _leaving_unread(dataset: UserDataset, names: list[str]) -> UserDataset:
     if type(dataset) is data.ConcatDataset:
         return data.ConcatDataset(_leaving_unread(part, names) for part in dataset.datasets)
     return dataset.leaving_unread(names) if hasattr(dataset, "leaving_unread") else dataset
 
 
-def _drawing_only_if_read(read: Callable[[Any], Any], index: Any) -> Any:
-    """A damaged file shows after its crop is drawn. If it is skipped, the next gets that draw."""
+def _drawing_only_if_read(read: Callable[[Key], Sample], index: Key) -> Sample:
+    """`read(index)`. If the file is damaged, the next sample gets the draws of its crop."""
     before = torch.get_rng_state()
     try:
         return read(index)
@@ -92,7 +96,7 @@ def _drawing_only_if_read(read: Callable[[Any], Any], index: Any) -> Any:
         raise
 
 
-class FarRows(data.Dataset[Any]):
+class FarRows(data.Dataset[Sample]):
     """A dataset whose rows are worth fetching before they are read."""
 
     def prefetcher(self, share: float) -> Any:
@@ -100,12 +104,18 @@ class FarRows(data.Dataset[Any]):
         raise NotImplementedError
 
 
-def untransformed(dataset: Any) -> Any:
+def untransformed(dataset: UserDataset) -> UserDataset:
+    """The dataset under a `Transformed`, or the dataset itself."""
     return dataset.dataset if isinstance(dataset, Transformed) else dataset
 
 
-def split_view(dataset: Any, rows: Indices | None, transform: Callable[[Any], Any] | None) -> Any:
-    """A view, not a subset sampler, so even a sampler that Lightning swaps in stays inside."""
+def split_view(
+    dataset: UserDataset, rows: Indices | None, transform: Callable[[Sample], Sample] | None
+) -> UserDataset:
+    """The dataset of one split: its `rows`, or all, through `transform`.
+
+    It is a view and not a sampler, so even a sampler that Lightning swaps in stays inside it.
+    """
     if rows is None:
         kind = TransformedStream if isinstance(dataset, data.IterableDataset) else Transformed
         if kind is Transformed and getattr(transform, "takes_unread", None):

@@ -5,16 +5,16 @@ that changes its samples is never bypassed.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from torch.utils import data
 
 from datamod.sources.containers import ArrayDataset, PackedList, ShardedStream
 from datamod.sources.ragged import Ragged
-from datamod.sources.views import Transformed
+from datamod.sources.views import Transformed, UserDataset
 
 
-def reads_like(dataset: Any, kind: type) -> bool:
+def reads_like(dataset: object, kind: type) -> bool:
+    """Whether `dataset` is a `kind` that still has that class's own methods for reading."""
     if not isinstance(dataset, kind) or "__getitems__" in getattr(dataset, "__dict__", ()):
         return False
     for name in ("__getitem__", "__getitems__"):
@@ -25,7 +25,7 @@ def reads_like(dataset: Any, kind: type) -> bool:
     return True
 
 
-def wrapped(dataset: Any) -> list[Any]:
+def wrapped(dataset: object) -> list[UserDataset]:
     """The datasets directly inside one of torch's or our wrappers."""
     if isinstance(dataset, data.Subset | Transformed | ShardedStream):
         return [dataset.dataset]
@@ -36,19 +36,20 @@ def wrapped(dataset: Any) -> list[Any]:
     return []
 
 
-def name_of(dataset: Any) -> str:
-    """For messages: the user's own class, and never one of ours that wraps it or reads files."""
+def name_of(dataset: object) -> str:
+    """The dataset's name for messages: the user's own class, and never a wrapper of ours."""
     while isinstance(dataset, Transformed | ShardedStream):
         dataset = dataset.dataset
     return "the dataset" if is_internal(dataset) else type(dataset).__name__
 
 
-def is_internal(dataset: Any) -> bool:
+def is_internal(dataset: object) -> bool:
+    """Whether it is of a class of ours that users never name."""
     is_public = isinstance(dataset, ArrayDataset | PackedList | Ragged)
     return type(dataset).__module__.startswith("datamod.") and not is_public
 
 
-def outermost(dataset: Any, is_wanted: Callable[[Any], bool]) -> Iterator[Any]:
+def outermost(dataset: object, is_wanted: Callable[[UserDataset], bool]) -> Iterator[UserDataset]:
     """The wanted datasets in `dataset`, without any that lie inside another."""
     if is_wanted(dataset):
         yield dataset

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Collection, Iterator
-from typing import Any
 
+from datamod.aliases import Sample
 from datamod.errors import ConfigError
 from datamod.nested import keys_of, part_of
 from datamod.transforms.base import Compose, ImageTransform
@@ -17,10 +17,10 @@ _TARGETS = re.compile(r"mask|seg|depth|heatmap|(^|\.)(labels?|targets?|y)(\.|$)"
 _COORDINATES = re.compile(r"(^|[._])(b?box(es)?|keypoints|landmarks)$", re.IGNORECASE)
 
 
-def moves_pixels(step: Any) -> bool:
-    """A plain resize does not: each pixel keeps its place as a share of the sides.
+def moves_pixels(step: object) -> bool:
+    """Whether a step crops, flips or otherwise moves pixels. A plain resize does not.
 
-    Others' steps are told by name. What a user's own function does is not known.
+    Libraries' steps are told by name. What a user's own function does is not known.
     """
     if isinstance(step, Compose):
         return any(map(moves_pixels, step.steps))
@@ -37,7 +37,7 @@ def moves_pixels(step: Any) -> bool:
     return is_dual and not _IN_PLACE.search(name)
 
 
-def companions(sample: Any, field: str, targets: Collection[str] = ()) -> dict[str, Any]:
+def companions(sample: Sample, field: str, targets: Collection[str] = ()) -> dict[str, Sample]:
     """The fields that lie over the image in `field`: masks, other dense targets, and boxes.
 
     Another image with as many channels may be a second view, unless it is named as a target,
@@ -64,14 +64,15 @@ def companions(sample: Any, field: str, targets: Collection[str] = ()) -> dict[s
 
 
 def require_no_companions(
-    sample: Any, field: str, step: Any, targets: Collection[str] = ()
+    sample: Sample, field: str, step: object, targets: Collection[str] = ()
 ) -> None:
+    """Raise a `ConfigError` if `step` would move the image and leave a mask or boxes behind."""
     if left := companions(sample, field, targets):
         raise _left_behind(step, field, next(iter(left)))
 
 
-def require_typed_companions(sample: Any, step: Any) -> None:
-    """torchvision's v2 moves its own types and Pillow's images, but just one plain tensor."""
+def require_typed_companions(sample: Sample, step: object) -> None:
+    """The same for torchvision's v2, which moves its own types and just one plain tensor."""
     images = [(name, value) for name, value in _leaves(sample, "") if _layout(value)]
     if not images:
         return
@@ -82,7 +83,7 @@ def require_typed_companions(sample: Any, step: Any) -> None:
             raise _left_behind(step, field, name)
 
 
-def _left_behind(step: Any, field: str, other: str) -> ConfigError:
+def _left_behind(step: object, field: str, other: str) -> ConfigError:
     return ConfigError(
         f"{type(step).__name__} would move the image in the field {field!r} and leave {other!r} "
         "where it is, so they would no longer match.\nRemove transform.field, and give a function "
@@ -91,7 +92,7 @@ def _left_behind(step: Any, field: str, other: str) -> ConfigError:
     )
 
 
-def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+def _leaves(value: Sample, name: str) -> Iterator[tuple[str, Sample]]:
     keys = None if name and isinstance(value, list) else keys_of(value)
     if keys is None:
         yield name, value
@@ -99,7 +100,7 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
         yield from _leaves(part_of(value, key), f"{name}.{key}" if name else str(key))
 
 
-def _layout(value: Any, is_batch: bool = False) -> tuple[Size, int] | None:
+def _layout(value: Sample, is_batch: bool = False) -> tuple[Size, int] | None:
     """An image's size and its channels, which are 0 if it has no axis for them."""
     if hasattr(value, "getbands"):
         return (value.height, value.width), len(value.getbands())

@@ -1,14 +1,18 @@
-"""Handing a step the part of a sample or batch that it expects, in the form that it expects."""
+"""Wrappers that hand a step the part of a sample or batch that it expects, in its own form.
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+`pipeline/transforms.py` chooses one for each step of the config.
+"""
+
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
 
+from datamod.aliases import Sample
 from datamod.errors import ConfigError, suggest
-from datamod.nested import keys_of, part_of, rebuild
+from datamod.nested import Key, keys_of, part_of, rebuild
 from datamod.transforms import alignment
+from datamod.transforms.base import Step
 from datamod.transforms.edit import MAX_COLOURS, Unread
 
 _FROM_PILLOW = ("ToTensor", "PILToTensor", "MaybeToTensor", "MaybePILToTensor", "ToNumpy")
@@ -18,16 +22,16 @@ _TIMM = ("timm.data.transforms", "timm.data.auto_augment", "timm.data.random_era
 class OnField:
     """Applies `transform` to one field of a sample."""
 
-    def __init__(self, field: str | int, transform: Callable[[Any], Any]) -> None:
+    def __init__(self, field: str | int, transform: Step) -> None:
         self.field, self.transform = str(field), transform
         self._moves = alignment.moves_pixels(transform)
 
-    def __call__(self, sample: Any) -> Any:
+    def __call__(self, sample: Sample) -> Sample:
         if self._moves:
             alignment.require_no_companions(sample, self.field, self.transform)
         return self._within(sample, self.field)
 
-    def _within(self, value: Any, field: str) -> Any:
+    def _within(self, value: Sample, field: str) -> Sample:
         keys = keys_of(value) or []
         names = [str(key) for key in keys]
         if field in names:  # a name may have a dot in it
@@ -53,7 +57,7 @@ class OnImage:
     def __init__(
         self,
         field: str | int | None,
-        transform: Callable[..., Any],
+        transform: Step,
         declared: str | None = None,
         targets: tuple[str, ...] = (),
     ) -> None:
@@ -62,7 +66,7 @@ class OnImage:
         self._wants_pillow = wants_pillow(transform)
         self._moves = alignment.moves_pixels(transform)
 
-    def __call__(self, sample: Any) -> Any:
+    def __call__(self, sample: Sample) -> Sample:
         if self._is_among_scalars(sample):
             return sample | {self._declared: self._apply(sample[self._declared])}
         if keys_of(sample) is None:
@@ -74,7 +78,7 @@ class OnImage:
             alignment.require_no_companions(sample, str(field), self.transform, self._targets)
         return OnField(str(field), self._apply)(sample)
 
-    def _is_among_scalars(self, sample: Any) -> bool:
+    def _is_among_scalars(self, sample: Sample) -> bool:
         """Whether it is the declared image and a label or the like, which need no searching."""
         if type(sample) is not dict or self.field is not None:
             return False
@@ -82,7 +86,7 @@ class OnImage:
         is_there = _axes(sample.get(self._declared)) >= 3
         return is_there and all(isinstance(value, np.integer) for value in others)
 
-    def _apply(self, image: Any) -> Any:
+    def _apply(self, image: Sample) -> Sample:
         if self._library == "albumentations":
             return _through_albumentations(self.transform, image)
         if self._wants_pillow and getattr(image, "dtype", None) == torch.uint8 and image.ndim == 3:
@@ -95,10 +99,10 @@ class OnImage:
 class OnSample:
     """Gives the whole sample to a step of torchvision's v2 that moves pixels."""
 
-    def __init__(self, transform: Callable[[Any], Any]) -> None:
+    def __init__(self, transform: Step) -> None:
         self.transform = transform
 
-    def __call__(self, sample: Any) -> Any:
+    def __call__(self, sample: Sample) -> Sample:
         alignment.require_typed_companions(sample, self.transform)
         return self.transform(sample)
 
@@ -106,37 +110,38 @@ class OnSample:
 class OnFields:
     """Shows `transform` only some fields of a sample or a batch."""
 
-    def __init__(self, names: list[str], transform: Callable[[Any], Any]) -> None:
+    def __init__(self, names: list[str], transform: Step) -> None:
         self.names, self.transform = names, transform
         self.takes_unread: list[str] = getattr(transform, "takes_unread", [])
 
-    def __call__(self, sample: dict[str, Any]) -> Any:
+    def __call__(self, sample: dict[str, Sample]) -> Sample:
         return sample | self.transform({name: sample[name] for name in self.names})
 
 
 class Chain:
     """Steps in order. `takes_unread` names the images that they may be given as `Unread`."""
 
-    def __init__(self, steps: list[Callable[[Any], Any]], takes_unread: Iterable[str] = ()) -> None:
+    def __init__(self, steps: list[Step], takes_unread: Iterable[str] = ()) -> None:
         self.steps, self.takes_unread = steps, [*takes_unread]
         for step in steps:
             if isinstance(step, Chain | OnFields):
                 self.takes_unread += step.takes_unread
 
-    def __call__(self, value: Any) -> Any:
+    def __call__(self, value: Sample) -> Sample:
         for step in self.steps:
             value = step(value)
         return value
 
 
-def as_tensors(value: Any) -> Any:
+def as_tensors(value: Sample) -> Sample:
+    """The value, with each array in it as a tensor."""
     if type(value) is dict:
         return {key: as_tensors(part) for key, part in value.items()}
     return torch.from_numpy(value) if isinstance(value, np.ndarray) and value.ndim else value
 
 
-def only_image(sample: Any, transform: Any) -> Any:
-    """A guess among several could move a mask and leave its image, so that is refused."""
+def only_image(sample: Sample, transform: Step) -> Key:
+    """The key of the one field that is an image. A guess among several might move a mask alone."""
     keys = keys_of(sample) or ()
     axes = {key: _axes(part_of(sample, key)) for key in keys}
     # A mask may lack the image's axis of channels. A batch's labels have two axes fewer at least.
@@ -151,8 +156,8 @@ def only_image(sample: Any, transform: Any) -> Any:
     return images[0]
 
 
-def library_of(transform: Any) -> str | None:
-    """Told by name, since none of the libraries need be installed."""
+def library_of(transform: object) -> str | None:
+    """The library that a transform is from, told by name since none need be installed."""
     module = type(transform).__module__
     if module.startswith("torchvision.transforms"):
         return "torchvision v2" if ".v2" in module else "torchvision v1"
@@ -161,19 +166,20 @@ def library_of(transform: Any) -> str | None:
     return "albumentations" if module.startswith("albumentations") else None
 
 
-def mixes_samples(transform: Any) -> bool:
+def mixes_samples(transform: Step) -> bool:
+    """Whether it blends the samples of a batch."""
     return not {"MixUp", "CutMix"}.isdisjoint(step_names(transform))
 
 
-def wants_pillow(transform: Any) -> bool:
-    """Given a tensor, such a pipeline raises, or leaves it from 0 to 255."""
+def wants_pillow(transform: Step) -> bool:
+    """Whether it needs a Pillow image. Given a tensor, it would raise or skip its scaling."""
     for name in step_names(transform):
         if name in (*_FROM_PILLOW, "ToPILImage"):
             return name != "ToPILImage"
     return type(transform).__module__ == "timm.data.auto_augment"
 
 
-def step_names(transform: Any) -> Iterator[str]:
+def step_names(transform: Step) -> Iterator[str]:
     """The names of torchvision's and timm's steps in it, and "" for each of anyone else's."""
     if (library_of(transform) or "").startswith(("torchvision", "timm")):
         yield type(transform).__name__
@@ -183,23 +189,23 @@ def step_names(transform: Any) -> Iterator[str]:
         yield ""
 
 
-def _axes(value: Any) -> int:
+def _axes(value: Sample) -> int:
     return 3 if hasattr(value, "getbands") else int(getattr(value, "ndim", 0))
 
 
-def _has_channels_last(image: Any) -> bool:
-    shape: Any = getattr(image, "shape", ())
+def _has_channels_last(image: Sample) -> bool:
+    shape: tuple[int, ...] = getattr(image, "shape", ())
     return len(shape) != 3 or shape[2] <= MAX_COLOURS < shape[0]
 
 
-def channels_first(image: Any) -> torch.Tensor:
-    """From Pillow's image, or an array or tensor in either layout."""
+def channels_first(image: Sample) -> torch.Tensor:
+    """A tensor [C, H, W], from a Pillow image or from an array or tensor in either layout."""
     pixels = image if isinstance(image, torch.Tensor) else torch.from_numpy(np.array(image))
     return torch.atleast_3d(pixels).permute(2, 0, 1) if _has_channels_last(image) else pixels
 
 
-def _through_pillow(transform: Any, image: torch.Tensor) -> Any:
-    """A grey image becomes RGB for a pipeline that normalises three channels, as timm's does."""
+def _through_pillow(transform: Step, image: torch.Tensor) -> Sample:
+    """Apply `transform` to a Pillow copy. Grey becomes RGB if it normalises three channels."""
     from PIL import Image
 
     picture = Image.fromarray(channels_first(image).permute(1, 2, 0).squeeze(2).numpy())
@@ -210,8 +216,8 @@ def _through_pillow(transform: Any, image: torch.Tensor) -> Any:
     return channels_first(result) if isinstance(result, Image.Image) else result
 
 
-def _through_albumentations(transform: Any, image: Any) -> Any:
-    """It takes arrays with the channels last, and by keyword."""
+def _through_albumentations(transform: Step, image: Sample) -> Sample:
+    """Apply `transform`, which takes arrays with the channels last, and by keyword."""
     if getattr(image, "ndim", 3) == 4:
         each = [_through_albumentations(transform, one) for one in image]
         return torch.stack(each).to(getattr(image, "device", "cpu"))
@@ -219,7 +225,8 @@ def _through_albumentations(transform: Any, image: Any) -> Any:
     return from_albumentations(transform(image=np.ascontiguousarray(pixels))["image"])
 
 
-def from_albumentations(result: Any) -> torch.Tensor:
+def from_albumentations(result: Sample) -> torch.Tensor:
+    """albumentations' image as a tensor [C, H, W]."""
     if isinstance(result, torch.Tensor):
         return result
     return torch.from_numpy(np.ascontiguousarray(np.atleast_3d(result).transpose(2, 0, 1)))

@@ -53,13 +53,14 @@ class InGroupShape(Compose):
         return self._by_group[aspect_group(*edit.size)].extend(edit)
 
     def _for_group(self, group: int, aspects: Aspects) -> Compose:
-        steps: list[Any] = list(map(copy.copy, self.steps))
+        steps: list[ImageTransform] = list(map(copy.copy, self.steps))
         side, shape = 1, (1, 1)  # of the next step that has a size: as given, and for this group
         for place, step in reversed(list(enumerate(steps))):
             if isinstance(step, Resize) and isinstance(step.size, int):
                 steps[place] = _Cover(shape[0] * step.size / side, shape[1] * step.size / side)
             elif isinstance(step, (Resize, *_CROPS)):
-                size: Any = step.size
+                size = step.size
+                assert isinstance(size, tuple)
                 side, shape = min(size), aspects.shapes(size)[group]
                 step.size = shape
                 if isinstance(step, RandomResizedCrop):

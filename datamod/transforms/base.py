@@ -1,21 +1,26 @@
 """What all image transforms share."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
 
+from datamod.aliases import Sample
 from datamod.errors import ConfigError, show
 from datamod.transforms.edit import MAX_COLOURS, Edit, Unread
 from datamod.transforms.render import render
 
+Step = Callable[..., Sample]  # any transform: ours, a library's or a user's function
+
 
 class ImageTransform:
-    """Takes a batch [B, C, H, W] or one image [C, H, W], and gives a new contiguous tensor."""
+    """The base of our transforms. It takes [B, C, H, W] or [C, H, W], and gives a new tensor.
+
+    A subclass only adds to an `Edit` in `extend`, and `render` then carries that out.
+    """
 
     worker_safe = True
-    moves = False  # pixels to other places, so that a mask would have to follow
+    moves = False  # whether it moves pixels, so that a mask would have to follow
 
     @property
     def resizes(self) -> bool:
@@ -41,7 +46,11 @@ class ImageTransform:
 
 
 class Compose(ImageTransform):
-    """Steps in order. A crop or resize, a flip and Normalize that follow each other are fused."""
+    """Steps in order. A crop or resize, a flip and Normalize that follow each other are fused.
+
+    Args:
+        steps: instances of the classes in `datamod.transforms`.
+    """
 
     def __init__(self, steps: Iterable[ImageTransform]) -> None:
         if not isinstance(steps, Iterable) or isinstance(steps, str):
@@ -67,7 +76,8 @@ class Compose(ImageTransform):
         return edit
 
 
-def checked_images(who: str, images: Any) -> torch.Tensor | Unread:
+def checked_images(who: str, images: object) -> torch.Tensor | Unread:
+    """`images` as a tensor. Raises a `ConfigError` that names `who` if they are no images."""
     if isinstance(images, Unread):
         return images
     if isinstance(images, np.ndarray) and images.dtype.kind in "biuf":

@@ -26,7 +26,7 @@ class Unread:
 
 
 class Edit(NamedTuple):
-    """In this order: cut out `boxes`, resize them to `size`, flip, then multiply and add."""
+    """Pending work, in this order: cut out `boxes`, resize to `size`, flip, multiply and add."""
 
     images: torch.Tensor  # [B, C, H, W]
     size: Size
@@ -38,7 +38,7 @@ class Edit(NamedTuple):
 
     @classmethod
     def of(cls, images: torch.Tensor | Unread) -> "Edit":
-        """Of a batch, or of one image as a batch of one."""
+        """The edit that leaves a batch as it is. One image counts as a batch of one."""
         size = images.shape[-2], images.shape[-1]
         if isinstance(images, Unread):
             blank = torch.empty(1, *images.shape, dtype=torch.uint8, device="meta")

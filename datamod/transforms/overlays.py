@@ -11,6 +11,8 @@ from torch.nn import functional
 
 
 class Masks(NamedTuple):
+    """A class for each pixel of a batch of images."""
+
     values: torch.Tensor  # [B, H, W]
     ignore: float  # for pixels from outside the image
 
@@ -34,7 +36,7 @@ class Masks(NamedTuple):
 
 
 class Boxes(NamedTuple):
-    """Those of a single image. One that is cropped away is left with no area."""
+    """The boxes of a single image. One that is cropped away is left with no area."""
 
     values: torch.Tensor  # [N, 4]: left, top, right, bottom
 

@@ -46,11 +46,12 @@ def settled(edit: Edit) -> Edit:
 
 
 def rendered(edit: Edit) -> Edit:
-    """As `settled`, and an unread image is read."""
+    """Like `settled`, but it also reads an `Unread` image."""
     return Edit.of(render(edit))._replace(overlays=moved_overlays(edit))
 
 
 def moved_overlays(edit: Edit) -> tuple[Overlay, ...]:
+    """The edit's masks and boxes, cut and flipped as its images are."""
     overlays = edit.overlays
     if edit.boxes is not None:
         overlays = tuple(each.cut(edit.boxes, edit.size) for each in overlays)

@@ -9,7 +9,7 @@ from datamod.transforms.edit import Size
 
 
 def resize_image(image: np.ndarray, size: Size) -> np.ndarray:
-    """One uint8 or float32 array [C, H, W], in any memory layout."""
+    """Resize one uint8 or float32 array [C, H, W], in any memory layout."""
     channels = len(image)
     if image.dtype != np.uint8 or channels > 4 or 1 in (*image.shape[1:], *size):
         return resize_batch(torch.from_numpy(image.copy())[None], size).numpy()[0]
@@ -28,7 +28,7 @@ def resize_image(image: np.ndarray, size: Size) -> np.ndarray:
 
 
 def resize_packed(pixels: np.ndarray, channels: int, size: Size) -> np.ndarray:
-    """[C, H, W] from contiguous uint8 [H, W, 4]. No side may be of one pixel."""
+    """Resize contiguous uint8 [H, W, 4] to [C, *size]. No side may be of one pixel."""
     pixels = _resize_pixels(pixels, size)
     planes = np.empty((channels, *size), np.uint8)
     flat = planes.reshape(channels, -1)
@@ -61,10 +61,7 @@ def resize_batch(images: torch.Tensor, size: Size) -> torch.Tensor:
 
 
 def resize_boxes(images: torch.Tensor, boxes: torch.Tensor, size: Size) -> torch.Tensor:
-    """Cropping and resizing are linear, so each image has a matrix for either direction.
-
-    Unlike in interpolation, one NaN therefore spreads over its whole channel.
-    """
+    """Cut a box out of each image and resize it, with a matrix for either direction."""
     exact = _widened(images)
     top, left, height, width = boxes.T.to(exact.dtype)[..., None, None]
     down = _weights(top, height, images.shape[2], size[0])

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterable, Sequence
 from numbers import Real
-from typing import Any
 
 import numpy as np
 import torch
 from torch.nn import functional
 
+from datamod.aliases import Cell
 from datamod.errors import ConfigError, is_integer, show
 from datamod.transforms.base import ImageTransform
 from datamod.transforms.edit import Edit, Size, Unread
@@ -21,7 +21,11 @@ _MAX_PIXELS = 2**28
 
 
 class Resize(ImageTransform):
-    """Bilinear with antialiasing. A number is the shorter side; a pair is [height, width]."""
+    """Resizes bilinearly, with antialiasing.
+
+    Args:
+        size: the shorter side, or [height, width].
+    """
 
     def __init__(self, size: int | Sequence[int]) -> None:
         pair = _size(self, size)
@@ -58,7 +62,11 @@ class _Crop(ImageTransform):
 
 
 class CenterCrop(_Crop):
-    """The middle of each image. One that is too small is padded with zeros."""
+    """Cuts out the middle of each image. One that is too small is padded with zeros.
+
+    Args:
+        size: the side of a square, or [height, width].
+    """
 
     def extend(self, edit: Edit) -> Edit:
         rows, columns = (max(0, wanted - has) for wanted, has in zip(self.size, edit.size))
@@ -68,7 +76,12 @@ class CenterCrop(_Crop):
 
 
 class RandomCrop(_Crop):
-    """A crop at a random place, after `padding` zeros are added on every side."""
+    """Cuts out a part of each image at a random place.
+
+    Args:
+        size: the side of a square, or [height, width].
+        padding: the zeros that are first added on every side.
+    """
 
     def __init__(self, size: int | Sequence[int], padding: int = 0) -> None:
         super().__init__(size)
@@ -88,7 +101,13 @@ class RandomCrop(_Crop):
 
 
 class RandomResizedCrop(_Crop):
-    """A crop with a share of the area in `scale` and width / height in `ratio`, resized."""
+    """Cuts out a random part of each image, and resizes it.
+
+    Args:
+        size: the side of a square, or [height, width].
+        scale: the lowest and highest share of the image's area.
+        ratio: the lowest and highest width / height of the part.
+    """
 
     def __init__(
         self,
@@ -107,7 +126,7 @@ class RandomResizedCrop(_Crop):
         return settled(edit)._replace(size=self.size, boxes=boxes.reshape(-1, 4))
 
     def _of_one(self, image: torch.Tensor | Unread) -> torch.Tensor:
-        """Photos of mixed sizes come singly, and a batch of one would cost a quarter more."""
+        """The crop of a single photo, in four fifths of the time of a batch of one."""
         is_single = isinstance(image, Unread) or goes_one_by_one(image, self.size)
         if type(self) is not RandomResizedCrop or not is_single:
             return super()._of_one(image)
@@ -120,7 +139,7 @@ class RandomResizedCrop(_Crop):
         return torch.from_numpy(crop if crop.base is None else crop.copy())
 
     def _box(self, height: int, width: int, draws: list[float]) -> tuple[float, float, int, int]:
-        """Without NumPy, whose calls would cost a tenth of a JPEG's time when they come singly."""
+        """Top, left, height and width. NumPy's calls would cost a tenth of a JPEG's time."""
         (least, most), (narrowest, widest) = self.scale, self.ratio
         for attempt in range(_ATTEMPTS):
             area = height * width * (least + (most - least) * draws[attempt])
@@ -135,7 +154,11 @@ class RandomResizedCrop(_Crop):
 
 
 class RandomHorizontalFlip(ImageTransform):
-    """Mirrors each image with probability `p`."""
+    """Mirrors images at random.
+
+    Args:
+        p: the probability for each image.
+    """
 
     moves = True
 
@@ -150,7 +173,7 @@ class RandomHorizontalFlip(ImageTransform):
 
 
 class GreyToColour(ImageTransform):
-    """For recipes whose statistics are of three channels."""
+    """Repeats a single channel three times, for recipes whose statistics are of colour."""
 
     def extend(self, edit: Edit) -> Edit:
         if edit.images.shape[1] != 1:
@@ -160,7 +183,12 @@ class GreyToColour(ImageTransform):
 
 
 class Normalize(ImageTransform):
-    """(x - mean) / std in float32, with one value or one for each channel. uint8 is 0 to 1."""
+    """Gives (x - mean) / std in float32. uint8 is first read as 0 to 1.
+
+    Args:
+        mean: one value, or one for each channel.
+        std: one value, or one for each channel.
+    """
 
     def __init__(self, mean: float | Sequence[float], std: float | Sequence[float]) -> None:
         means, stds = _listed(mean), _listed(std)
@@ -193,12 +221,12 @@ class Normalize(ImageTransform):
 
 
 def _draw(edit: Edit, count: int) -> np.ndarray:
-    """[B, count] from 0 to below 1. Drawn on the CPU, they are the same for every device."""
+    """[B, count] uniform draws below 1. Made on the CPU, they are the same for every device."""
     return torch.rand(len(edit.images), count, dtype=torch.float64, device="cpu").numpy()
 
 
-def _cut(edit: Edit, size: Size, *box: Any) -> Edit:
-    """Each part of `box` is one number or one for each image, and is rounded down."""
+def _cut(edit: Edit, size: Size, *box: float | np.ndarray) -> Edit:
+    """`edit`, then this box at `size`. Each part of `box` is one number or one for each image."""
     boxes = np.empty((len(edit.images), 4), np.int64)
     boxes[:, 0], boxes[:, 1], boxes[:, 2], boxes[:, 3] = box
     return settled(edit)._replace(size=size, boxes=boxes)
@@ -212,16 +240,16 @@ def _padded(edit: Edit, *sides: int) -> Edit:
     return Edit.of(functional.pad(edit.images, sides))._replace(overlays=overlays)
 
 
-def _listed(value: Any) -> list[Any]:
+def _listed(value: object) -> list[Cell]:
     value = value.tolist() if isinstance(value, np.ndarray | torch.Tensor) else value
     return list(value) if isinstance(value, Iterable) else [value]
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def _size(step: ImageTransform, size: Any) -> Size:
+def _size(step: ImageTransform, size: object) -> Size:
     sides = _listed(size)
     if len(sides) not in (1, 2) or not all(is_integer(side) and side > 0 for side in sides):
         raise _bad(step, "size", size, "a whole number of 1 or more, or [height, width]")
@@ -230,12 +258,12 @@ def _size(step: ImageTransform, size: Any) -> Size:
     return int(sides[0]), int(sides[-1])
 
 
-def _span(step: ImageTransform, key: str, span: Any) -> tuple[float, float]:
+def _span(step: ImageTransform, key: str, span: object) -> tuple[float, float]:
     ends = _listed(span)
     if len(ends) != 2 or not all(map(_is_number, ends)) or not 0 < ends[0] <= ends[1]:
         raise _bad(step, key, span, "[lowest, highest], both above 0")
     return float(ends[0]), float(ends[1])
 
 
-def _bad(step: ImageTransform, key: str, value: Any, wanted: str) -> ConfigError:
+def _bad(step: ImageTransform, key: str, value: object, wanted: str) -> ConfigError:
     return ConfigError(f"{type(step).__name__} cannot take {key}={show(value)}.\nGive {wanted}.")

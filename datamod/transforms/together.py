@@ -2,24 +2,27 @@
 
 from collections.abc import Callable
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from datamod.aliases import Sample
 from datamod.errors import ConfigError
 from datamod.transforms import apply
 from datamod.transforms.alignment import moves_pixels
-from datamod.transforms.base import ImageTransform, checked_images
+from datamod.transforms.base import ImageTransform, Step, checked_images
 from datamod.transforms.edit import Edit, Size, Unread
 from datamod.transforms.overlays import Boxes, Masks, Overlay
 from datamod.transforms.render import moved_overlays, render
 
-Scene = dict[str, Any]  # a sample or a batch, with an image and what lies over it
+Scene = dict[str, Sample]  # a sample or a batch, with an image and what lies over it
 _ABOVE_FILLS = 1 << 20  # float32, through which masks may pass, is exact up to 16 times this
 
 
 class SceneFields(NamedTuple):
+    """The names of an image and of the masks and boxes that lie over it."""
+
     image: str
     masks: dict[str, float]  # each with the value that it ignores
     boxes: str | None
@@ -31,13 +34,13 @@ class SceneFields(NamedTuple):
 
 
 class OnScene:
-    """Whatever the step, masks stay as large as their image, and boxes without area are dropped."""
+    """Applies a step to a scene. Masks must stay as large as the image; empty boxes are dropped."""
 
-    def __init__(self, fields: SceneFields, field: str | int | None, transform: Any) -> None:
+    def __init__(self, fields: SceneFields, field: str | int | None, transform: Step) -> None:
         self.fields, self.transform = fields, transform
         self._way = _way_for(transform, fields, field)
 
-    def __call__(self, scene: Scene) -> Any:
+    def __call__(self, scene: Scene) -> Sample:
         result = self._way(self.transform, self.fields, scene)
         if self._way is _by_user:  # it may give the sample any form
             return result
@@ -53,7 +56,8 @@ class OnScene:
         return _without_empty_boxes(self.transform, self.fields, result)
 
 
-def _way_for(step: Any, fields: SceneFields, field: str | int | None) -> Callable[..., Any]:
+def _way_for(step: Step, fields: SceneFields, field: str | int | None) -> Callable[..., Sample]:
+    """The function below that applies this kind of step to a scene."""
     library = apply.library_of(step)
     if isinstance(step, ImageTransform):
         return _by_ours
@@ -74,7 +78,7 @@ def _way_for(step: Any, fields: SceneFields, field: str | int | None) -> Callabl
 
 
 def _by_ours(step: ImageTransform, fields: SceneFields, scene: Scene) -> Scene:
-    """The step draws as it would for the image alone."""
+    """Apply one of our steps, which draws as it would for the image alone."""
     image, name = scene[fields.image], type(step).__name__
     is_ready = isinstance(image, torch.Tensor | Unread)
     images = checked_images(name, image if is_ready else apply.channels_first(image))
@@ -106,7 +110,7 @@ def _by_ours(step: ImageTransform, fields: SceneFields, scene: Scene) -> Scene:
     return scene | result
 
 
-def _by_torchvision(step: Any, fields: SceneFields, scene: Scene) -> Scene:
+def _by_torchvision(step: Step, fields: SceneFields, scene: Scene) -> Scene:
     masks = {name: ignore for name, ignore in fields.masks.items() if name in scene}
     if not moves_pixels(step) or {"Lambda", "ToDtype", ""} & set(apply.step_names(step)):
         return _plain(step(_typed(fields, scene)))
@@ -119,8 +123,8 @@ def _by_torchvision(step: Any, fields: SceneFields, scene: Scene) -> Scene:
     return result
 
 
-def _by_user(step: Any, fields: SceneFields, scene: Scene) -> Any:
-    """It may pass the sample on to torchvision, which moves only what has its types."""
+def _by_user(step: Step, fields: SceneFields, scene: Scene) -> Sample:
+    """Apply a user's function, with torchvision's types in case it passes the sample on."""
     if not find_spec("torchvision"):
         return step(scene)
     result = step(_typed(fields, scene))
@@ -130,7 +134,7 @@ def _by_user(step: Any, fields: SceneFields, scene: Scene) -> Any:
     return _without_empty_boxes(step, fields, _plain(result)) if has_typed_boxes else _plain(result)
 
 
-def _by_albumentations(step: Any, fields: SceneFields, scene: Scene) -> Scene:
+def _by_albumentations(step: Step, fields: SceneFields, scene: Scene) -> Scene:
     if not (names := [name for name in fields.masks if name in scene]):
         return apply.OnImage(fields.image, step)(scene)  # type: ignore[no-any-return]
     pixels = apply.channels_first(scene[fields.image]).permute(1, 2, 0).numpy()
@@ -143,7 +147,7 @@ def _by_albumentations(step: Any, fields: SceneFields, scene: Scene) -> Scene:
     }
 
 
-def _on_image_alone(step: Any, fields: SceneFields, scene: Scene) -> Any:
+def _on_image_alone(step: Step, fields: SceneFields, scene: Scene) -> Sample:
     placed = apply.OnImage if apply.library_of(step) else apply.OnField
     result = placed(fields.image, step)(scene)
     if _size_of(result[fields.image]) != _size_of(scene[fields.image]):
@@ -151,7 +155,7 @@ def _on_image_alone(step: Any, fields: SceneFields, scene: Scene) -> Any:
     return result
 
 
-def _without_empty_boxes(step: Any, fields: SceneFields, scene: Scene) -> Scene:
+def _without_empty_boxes(step: Step, fields: SceneFields, scene: Scene) -> Scene:
     boxes = scene[str(fields.boxes)]
     names = [name for name in fields.box_values if name in scene]
     for name in names:
@@ -166,11 +170,11 @@ def _without_empty_boxes(step: Any, fields: SceneFields, scene: Scene) -> Scene:
     return scene | {name: scene[name][kept] for name in (str(fields.boxes), *names)}
 
 
-def _name(step: Any) -> str:
+def _name(step: Step) -> str:
     return str(getattr(step, "__name__", type(step).__name__))
 
 
-def _left_behind(step: Any, fields: SceneFields) -> ConfigError:
+def _left_behind(step: Step, fields: SceneFields) -> ConfigError:
     return ConfigError(
         f"{_name(step)} would move or resize the image and "
         f"leave {fields.overlays[0]!r} as it is, so they would no longer match.\nUse the steps of "
@@ -192,7 +196,7 @@ def _typed(fields: SceneFields, scene: Scene) -> Scene:
 
 
 def _plain(scene: Scene) -> Scene:
-    """Boxes in another format keep their type, which is all that tells it."""
+    """The scene in plain tensors. Boxes that are not corners keep the type that says so."""
     from torchvision.tv_tensors import TVTensor
 
     return {
@@ -203,11 +207,11 @@ def _plain(scene: Scene) -> Scene:
     }
 
 
-def _has_corners(boxes: Any) -> bool:
+def _has_corners(boxes: Sample) -> bool:
     return not hasattr(boxes, "format") or boxes.format.name == "XYXY"
 
 
-def _size_of(image: Any) -> Size:
+def _size_of(image: Sample) -> Size:
     if hasattr(image, "getbands"):
         return image.height, image.width
     return image.shape[-2], image.shape[-1]

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import NoReturn
 
 import numpy as np
 import torch
 
 from datamod import batch_memory
+from datamod.aliases import Batch
 from datamod.engine.device import cuda
 from datamod.engine.fetch.samples import BatchTransform
 from datamod.engine.messages import Delivery, EpochSetup, Executor, FetchSpec, Nothing
@@ -17,18 +18,18 @@ from datamod.nested import map_leaves
 Due = Callable[[], Delivery | None]  # finishes what was started, and gives the result
 
 
-def resolve_device(device: Any) -> torch.device | None:
+def resolve_device(device: str | int | torch.device | None) -> torch.device | None:
     """The device that a `device` argument names, or None for the CPU, which needs no copy."""
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else None
-    if device is None or (device := torch.device(device)).type == "cpu":
+    if device is None or (named := torch.device(device)).type == "cpu":
         return None
-    if device.type == "cuda" and device.index is None:
+    if named.type == "cuda" and named.index is None:
         return torch.device("cuda", torch.cuda.current_device())
-    return device  # type: ignore[no-any-return]
+    return named
 
 
-def narrowed(leaf: Any, device: torch.device) -> Any:
+def narrowed(leaf: Batch, device: torch.device) -> Batch:
     """`leaf` in a dtype that the device supports. Apple's MPS has no float64."""
     is_too_wide = device.type == "mps" and torch.is_tensor(leaf) and leaf.dtype == torch.float64
     return leaf.float() if is_too_wide else leaf
@@ -58,10 +59,10 @@ class OnDevice(Executor):
             return delivery
         return Delivery(mark, self._transform(batch, mark.position, report), report)
 
-    def _moved(self, leaf: Any) -> Any:
+    def _moved(self, leaf: Batch) -> Batch:
         return narrowed(leaf, self._device).to(self._device)
 
-    def _has_arrived(self, batch: Any) -> bool:
+    def _has_arrived(self, batch: Batch) -> bool:
         """Whether a flat batch is on the device. A general walk costs as much as a gather."""
         parts = batch.values() if type(batch) is dict else batch if type(batch) is list else [batch]
         for part in parts:
@@ -120,7 +121,7 @@ class CopiedAhead(Executor):
         copied = Delivery(delivery.mark, batch, delivery.report)
         return partial(_hand_over, self._device, self._stream.record_event(), copies, copied)
 
-    def _copy(self, copies: list[torch.Tensor], leaf: Any) -> Any:
+    def _copy(self, copies: list[torch.Tensor], leaf: Batch) -> Batch:
         # Anything but a plain tensor is left to `OnDevice`, which uses the consumer's stream.
         if type(leaf) is not torch.Tensor or leaf.layout != torch.strided or leaf.is_nested:
             return leaf
@@ -138,12 +139,12 @@ class CopiedAhead(Executor):
         return cuda.start_copy(source, self._device)
 
 
-def _raise(error: Exception) -> Any:
+def _raise(error: Exception) -> NoReturn:
     raise error
 
 
 def _hand_over(
-    device: torch.device, arrived: Any, copies: list[torch.Tensor], delivery: Delivery
+    device: torch.device, arrived: torch.cuda.Event, copies: list[torch.Tensor], delivery: Delivery
 ) -> Delivery:
     stream = cuda.current_stream(device)
     stream.wait_event(arrived)

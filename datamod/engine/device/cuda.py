@@ -3,7 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import cache
-from typing import Any
 
 import torch
 
@@ -14,16 +13,16 @@ def has_streams(device: torch.device) -> bool:
 
 
 @cache
-def side_stream(device: torch.device) -> Any:
+def side_stream(device: torch.device) -> torch.cuda.Stream:
     """The stream for copies. All passes share it, as the allocator keeps a pool for each stream."""
     return torch.cuda.Stream(device)
 
 
-def current_stream(device: torch.device) -> Any:
+def current_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.current_stream(device)
 
 
-def on_stream(stream: Any) -> AbstractContextManager[Any]:
+def on_stream(stream: torch.cuda.Stream) -> AbstractContextManager[object]:
     return torch.cuda.stream(stream)
 
 
@@ -42,7 +41,7 @@ def start_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device, non_blocking=True)
 
 
-def used_on(tensor: torch.Tensor, stream: Any) -> None:
+def used_on(tensor: torch.Tensor, stream: torch.cuda.Stream) -> None:
     """Keep the tensor's memory from being reused until the stream's queued work is done."""
     tensor.record_stream(stream)
 

@@ -3,13 +3,12 @@
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
 
 import torch
 
 from datamod.engine.device import cuda
 from datamod.engine.messages import Fetched
-from datamod.engine.transport.exceptions import Failure
+from datamod.engine.transport.exceptions import Answer, Failure
 from datamod.nested import map_leaves
 
 
@@ -29,12 +28,14 @@ def can_pin(pin_memory_device: str) -> bool:
     return False
 
 
-def pinned(answer: Fetched | Failure) -> Any:
-    """A worker's answer, with `pin_memory()` called on each part of the batch that has it."""
-    if isinstance(answer, Failure):
-        return answer
-    batch, report = answer
+def pinned(fetched: Fetched) -> Fetched:
+    """The same, with `pin_memory()` called on each part of the batch that has it."""
+    batch, report = fetched
     return map_leaves(batch, "pin_memory", lambda leaf: leaf.pin_memory()), report
+
+
+def pinned_answer(answer: Answer) -> Answer:
+    return answer if isinstance(answer, Failure) else pinned(answer)
 
 
 class PinningThread:
@@ -43,11 +44,11 @@ class PinningThread:
     def __init__(self) -> None:
         self._thread = cuda.copying_thread()
 
-    def start(self, answer: Callable[[], Any]) -> Callable[[], Any]:
+    def start(self, answer: Callable[[], Answer]) -> Callable[[], Answer]:
         """Start pinning, and return a function that gives the pinned answer or raises its error."""
-        outcome: Future[Any] = Future()
+        outcome: Future[Answer] = Future()
         try:  # only this thread may open an answer, as that leases the worker's slot
-            outcome = self._thread.submit(pinned, answer())
+            outcome = self._thread.submit(pinned_answer, answer())
         except Exception as error:
             outcome.set_exception(error)
         return outcome.result

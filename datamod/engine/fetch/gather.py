@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from torch.utils import data
 
 from datamod import collate as collates
+from datamod.aliases import Batch
 from datamod.collate.leaves import stacks_as_usual
 from datamod.collate.runs import padded_run
 from datamod.collate.tuples import AsTuple
@@ -16,17 +16,19 @@ from datamod.indices import Indices
 from datamod.nested import Path, dotted, keys_of
 from datamod.sources.columns import Column, Guard, NotArrays, Tree, columns_and_rows, flat_columns
 
+Reader = Callable[..., Batch]  # from rows, or from the combined fields, to a part of a batch
+
 
 @dataclass(frozen=True)
 class Gather:
     """A compiled reader of whole batches from arrays."""
 
-    batch: Callable[[Indices], Any]  # from rows to their collated batch
+    batch: Callable[[Indices], Batch]  # from rows to their collated batch
     row_bytes: float
     on_disk: bool
     guards: list[Guard]  # it is valid only while all of these return True
     # From a [batches, batch size] array of rows to their batches, each read only when asked for.
-    run: Callable[[Indices], Iterator[Any]] | None = None
+    run: Callable[[Indices], Iterator[Batch]] | None = None
 
 
 def compile_gather(spec: FetchSpec) -> Gather:
@@ -36,7 +38,7 @@ def compile_gather(spec: FetchSpec) -> Gather:
     guards: list[Guard] = []
     tree, chosen = gatherable_columns(spec, guards)
     collate, columns = spec.collate, dict(flat_columns(tree))
-    run: Callable[[Indices], Iterator[Any]] | None = None
+    run: Callable[[Indices], Iterator[Batch]] | None = None
     if only_stacks(collate):
         read = tree_reader(tree, list, lambda path, column: column.take)
         run = _tree_runner(tree, list, lambda path, each: each.take_each or partial(map, each.take))
@@ -44,11 +46,12 @@ def compile_gather(spec: FetchSpec) -> Gather:
         assert isinstance(collate, collates.Collate)
         assemble = tree_reader(tree, collate.tuple_type, lambda path, column: next)
 
-        def read(rows: Indices) -> Any:
+        def read(rows: Indices) -> Batch:
             fields = [(path, column.take(rows)) for path, column in columns.items()]
             return assemble(iter(collate.combine(fields)))
 
-        if _pads_each_alone(collate, columns):
+        # `padded_run` stands in for Pad's own `combine`, and so for no subclass's.
+        if type(collate) is collates.Pad and _pads_each_alone(collate, columns):
             run = _tree_runner(tree, tuple, partial(_padder, collate))
     return Gather(
         _through(chosen, read),
@@ -59,13 +62,15 @@ def compile_gather(spec: FetchSpec) -> Gather:
     )
 
 
-def _picking(gather: Gather, pick: Callable[[Any], Any]) -> Gather:
+def _picking(gather: Gather, pick: Callable[[Batch], Batch]) -> Gather:
     batch, run = gather.batch, gather.run
     picked_run = None if run is None else lambda rows: map(pick, run(rows))
     return replace(gather, batch=lambda rows: pick(batch(rows)), run=picked_run)
 
 
-def _through(chosen: Indices | None, read: Callable[[Indices], Any]) -> Callable[[Indices], Any]:
+def _through(
+    chosen: Indices | None, read: Callable[[Indices], Batch]
+) -> Callable[[Indices], Batch]:
     return read if chosen is None else lambda rows: read(chosen.take(rows))
 
 
@@ -90,15 +95,14 @@ def gatherable_columns(spec: FetchSpec, guards: list[Guard]) -> tuple[Tree, Indi
     return tree, chosen
 
 
-def only_stacks(collate: Any) -> bool:
+def only_stacks(collate: object) -> bool:
     """Whether `collate` is a default one, which stacks samples without padding them."""
     return any(collate is each for each in (data.default_collate, collates.default, collates.auto))
 
 
-def _pads_each_alone(collate: Any, columns: dict[Path, Column]) -> bool:
+def _pads_each_alone(collate: collates.Pad, columns: dict[Path, Column]) -> bool:
     """Whether each field is either left as it is, or is ragged and padded to its own width."""
-    # `padded_run` stands in for Pad's own `combine`, and so for no subclass's.
-    if type(collate) is not collates.Pad or collate.shared or collate.axis not in (0, -1):
+    if collate.shared or collate.axis not in (0, -1):
         return False
     padded = {p: c for p, c in columns.items() if collate.chooses(p) and not c.is_scalar}
     named = set(collate.fields or ())
@@ -109,15 +113,15 @@ def _pads_each_alone(collate: Any, columns: dict[Path, Column]) -> bool:
     )
 
 
-def _padder(pad: Any, path: Path, column: Column) -> Callable[[Indices], Any]:
+def _padder(pad: collates.Pad, path: Path, column: Column) -> Callable[[Indices], Batch]:
     if column.buffer is None or column.locate is None:
         return partial(map, column.take)
     return partial(padded_run, pad, path, column.buffer, column.locate)
 
 
 def tree_reader(
-    tree: Tree, tuples: type, leaf: Callable[[Path, Column], Any], path: Path = ()
-) -> Callable[[Any], Any]:
+    tree: Tree, tuples: type, leaf: Callable[[Path, Column], Reader], path: Path = ()
+) -> Reader:
     """A function that passes its argument to every leaf, and nests the results like `tree`."""
     if isinstance(tree, Column):
         return leaf(path, tree)
@@ -129,11 +133,11 @@ def tree_reader(
 
 
 def _tree_runner(
-    tree: Tree, tuples: type, leaf: Callable[[Path, Column], Any], path: Path = ()
-) -> Callable[[Indices], Iterator[Any]]:
+    tree: Tree, tuples: type, leaf: Callable[[Path, Column], Reader], path: Path = ()
+) -> Callable[[Indices], Iterator[Batch]]:
     """Like `tree_reader`, for leaves that return an iterator of batches."""
     if isinstance(tree, Column):
-        return leaf(path, tree)  # type: ignore[no-any-return]
+        return leaf(path, tree)
     keys = keys_of(tree) or ()
     runs = [_tree_runner(tree[key], tuples, leaf, (*path, key)) for key in keys]
     nest = (lambda parts: dict(zip(keys, parts))) if isinstance(tree, dict) else tuples

@@ -8,6 +8,7 @@ cold for Python, so as much as possible is computed beforehand.
 from collections.abc import Callable
 from ctypes import Array, c_char
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -106,7 +107,7 @@ class _TensorRows:
         self._address = self.batch.data_ptr()
         # Copying the bytes saves 3 µs a sample, but would miss a complex one's pending conj().
         self._moves_bytes = self._nbytes <= _ONE_THREAD and not self._dtype.is_complex
-        self._row_at = _bytes_type(self._nbytes).from_address
+        self._row_at: Callable[[int], Any] = _bytes_type(self._nbytes).from_address
 
     def copy_in(self, value: Sample) -> bool:
         """Copy `value` into the next row, or return False if it is unlike the first."""

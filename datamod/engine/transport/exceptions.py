@@ -5,6 +5,8 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
+from datamod.engine.messages import Fetched
+
 
 class WorkerTraceback(Exception):
     """Shown as the cause of an exception that was raised in a worker."""
@@ -49,6 +51,9 @@ class Failure:
         return RuntimeError(self.text)
 
 
+Answer = Fetched | Failure  # what a worker sends for a task
+
+
 def _text(error: BaseException) -> str:
     try:
         return str(error)
@@ -56,7 +61,7 @@ def _text(error: BaseException) -> str:
         return type(error).__name__
 
 
-def _pickled(value: Any) -> bytes:
+def _pickled(value: object) -> bytes:
     try:
         return pickle.dumps(value)
     except Exception:

@@ -4,21 +4,26 @@ import copyreg
 import io
 import pickle
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
+from datamod.aliases import Batch
 from datamod.compat.python import MULTIPROCESSING_REDUCERS
 from datamod.compat.torch import typed_storage, untyped_storage
+from datamod.engine.messages import EpochSetup
+from datamod.epoch.position import Keys
 
 # The container's type name or a dict's keys; then each tensor's bytes (if small), dtype and shape.
-FlatBatch = tuple[str | list[str], list[Any]]
+_Field = tuple[pickle.PickleBuffer | None, str, tuple[int, ...]]
+FlatBatch = tuple[str | list[str], list[_Field]]
+Buffer: TypeAlias = Any  # bytes of any type; Python 3.11 has no name for that
 _FIELD_BYTES = 64  # at most, for a tensor's dtype and shape
 
 
-def dump_request(setup: Any, indices: Any, position: int, free: list[int]) -> bytes:
+def dump_request(setup: EpochSetup | None, indices: Keys, position: int, free: list[int]) -> bytes:
     """Pickle a task for a worker. `free` lists the slots that the parent has released."""
     is_packed = type(indices) is np.ndarray and indices.dtype == np.int64 and indices.ndim == 1
     if is_packed and setup is None:  # the usual case; NumPy's pickling takes ten times as long
@@ -26,13 +31,13 @@ def dump_request(setup: Any, indices: Any, position: int, free: list[int]) -> by
     return dumps((False, setup, indices, position, free), keep_inside=lambda _: True)
 
 
-def load_request(raw: bytes) -> tuple[Any, Any, int, list[int]]:
+def load_request(raw: bytes) -> tuple[EpochSetup | None, Keys, int, list[int]]:
     """The arguments that were given to `dump_request`."""
     is_packed, setup, indices, position, free = pickle.loads(raw)
     return setup, np.frombuffer(indices, np.int64) if is_packed else indices, position, free
 
 
-def dumps(value: Any, keep_inside: Callable[[pickle.PickleBuffer], bool]) -> bytes:
+def dumps(value: object, keep_inside: Callable[[pickle.PickleBuffer], bool]) -> bytes:
     """Pickle `value`, leaving out each buffer for which `keep_inside` returns False."""
     file = io.BytesIO()
     pickler = _Pickler(file, protocol=5, buffer_callback=keep_inside)
@@ -43,7 +48,7 @@ def dumps(value: Any, keep_inside: Callable[[pickle.PickleBuffer], bool]) -> byt
 
 
 class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if isinstance(value, torch.Tensor):
             return _reduce_tensor(value)
         if type(value) is np.ndarray and not value.flags.writeable:
@@ -56,7 +61,7 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def flatten(batch: Any, small: int) -> tuple[FlatBatch, list[np.ndarray]] | None:
+def flatten(batch: Batch, small: int) -> tuple[FlatBatch, list[np.ndarray]] | None:
     """The layout and large buffers of a tensor, or of a flat list, tuple or dict of tensors.
 
     Most batches are of that kind, and this takes a third of the pickler's time. It returns None for
@@ -67,7 +72,7 @@ def flatten(batch: Any, small: int) -> tuple[FlatBatch, list[np.ndarray]] | None
         container, tensors = list(batch), list(batch.values())
     else:
         tensors = list(batch) if type(batch) in (list, tuple) else [batch]
-    fields: list[Any] = []
+    fields: list[_Field] = []
     large, inside = [], 0
     for tensor in tensors:
         if (array := _usual_array(tensor)) is None or inside > small:
@@ -82,7 +87,7 @@ def flatten(batch: Any, small: int) -> tuple[FlatBatch, list[np.ndarray]] | None
     return ((container, fields), large) if len(set(map(id, tensors))) == len(fields) else None
 
 
-def unflatten(layout: FlatBatch, large: list[Any]) -> Any:
+def unflatten(layout: FlatBatch, large: list[Buffer]) -> Batch:
     """Rebuild the batch from the results of `flatten`."""
     container, fields = layout
     tensors = [_usual_tensor(raw or large.pop(0), dtype, shape) for raw, dtype, shape in fields]
@@ -93,7 +98,7 @@ def unflatten(layout: FlatBatch, large: list[Any]) -> Any:
     return tuple(tensors) if container == "tuple" else dict(zip(container, tensors))
 
 
-def _usual_array(tensor: Any) -> np.ndarray | None:
+def _usual_array(tensor: object) -> np.ndarray | None:
     """A NumPy view of a plain, contiguous, non-empty CPU tensor, or None for any other value."""
     if type(tensor) is not torch.Tensor or tensor.__dict__:
         return None
@@ -104,7 +109,7 @@ def _usual_array(tensor: Any) -> np.ndarray | None:
     return array if array.size and array.flags.c_contiguous else None
 
 
-def _reduce_tensor(tensor: torch.Tensor) -> Any:
+def _reduce_tensor(tensor: torch.Tensor) -> object:
     if (array := _usual_array(tensor)) is not None:
         return _usual_tensor, (pickle.PickleBuffer(array.data), array.dtype.char, array.shape)
     if tensor.requires_grad and not tensor.is_leaf:
@@ -138,11 +143,18 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
     return _tensor, arguments, tensor.__dict__ or None, None, None, _set_attributes
 
 
-def _usual_tensor(raw: Any, dtype: str, shape: Any) -> torch.Tensor:
+def _usual_tensor(raw: Buffer, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
     return torch.from_numpy(np.ndarray(shape, dtype, raw))
 
 
-def _tensor(raw: Any, dtype: str, shape: Any, axes: Any, device: Any, grad: bool) -> torch.Tensor:
+def _tensor(
+    raw: Buffer,
+    dtype: str,
+    shape: tuple[int, ...],
+    axes: list[int] | None,
+    device: torch.device | None,
+    grad: bool,
+) -> torch.Tensor:
     if len(raw):
         tensor = torch.frombuffer(raw, dtype=getattr(torch, dtype)).view(shape)
     else:
@@ -154,7 +166,7 @@ def _tensor(raw: Any, dtype: str, shape: Any, axes: Any, device: Any, grad: bool
     return tensor.detach().requires_grad_(grad)  # detached, or it would count as a view
 
 
-def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
+def _set_attributes(tensor: torch.Tensor, attributes: dict[str, object]) -> None:
     tensor.__dict__.update(attributes)
 
 

@@ -13,7 +13,8 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from multiprocessing.connection import Connection
+from typing import Any, BinaryIO
 
 _MFD_CLOEXEC = 1
 
@@ -31,7 +32,7 @@ class Segment:
             self.handle = _anonymous_file(size)
             self.memory = mmap.mmap(self.handle.fileno(), size)
 
-    def send(self, connection: Any) -> None:
+    def send(self, connection: Connection) -> None:
         """Give the parent access to it, once. The parent calls `receive_segment`."""
         if sys.platform == "win32":
             connection.send(self.handle)
@@ -43,7 +44,7 @@ class Segment:
         self.handle = None
 
 
-def receive_segment(connection: Any, size: int) -> mmap.mmap:
+def receive_segment(connection: Connection, size: int) -> mmap.mmap:
     """Map the memory that a worker has sent with `Segment.send`."""
     if sys.platform == "win32":
         return mmap.mmap(-1, size, tagname=connection.recv())
@@ -64,7 +65,7 @@ def receive_segment(connection: Any, size: int) -> mmap.mmap:
 
 
 @contextmanager
-def _as_socket(connection: Any) -> Iterator[socket.socket]:
+def _as_socket(connection: Connection) -> Iterator[socket.socket]:
     channel = socket.socket(fileno=connection.fileno())
     try:
         channel.setblocking(True)  # socket.setdefaulttimeout() would leave the pipe non-blocking
@@ -73,8 +74,8 @@ def _as_socket(connection: Any) -> Iterator[socket.socket]:
         channel.detach()
 
 
-def _anonymous_file(size: int) -> Any:
-    file: Any
+def _anonymous_file(size: int) -> BinaryIO:
+    file: BinaryIO
     try:
         file = open(_memfd(), "r+b", buffering=0)  # noqa: SIM115
     except (AttributeError, OSError):

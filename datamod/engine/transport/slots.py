@@ -15,17 +15,21 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from multiprocessing.connection import Connection
 
 import numpy as np
 
 from datamod.batch_memory import ALIGNMENT
 from datamod.engine.messages import Fetched
 from datamod.engine.transport import pickling
+from datamod.engine.transport.exceptions import Answer
 from datamod.engine.transport.shared_memory import Segment, receive_segment
 from datamod.errors import DataWarning
 
 Prepared = tuple[bytes | pickling.FlatBatch, list[np.ndarray]]
+# The payload, or None if it is the last buffer; the slot, or -1; the size of a new slot, or the
+# bytes that were lacking; and the buffers' ranges in the slot, or else the buffers themselves.
+Message = tuple[bytes | pickling.FlatBatch | None, int, int, list[pickling.Buffer]]
 # Smaller things go through the pipe, so that keeping a batch's labels does not hold its slot.
 _SMALL = 16 * 1024
 _LARGE = 8 << 20
@@ -64,7 +68,7 @@ class _Slot:
     def __init__(self, number: int, size: int) -> None:
         self.number, self.segment = number, Segment(size)
         self.address = _address(self.segment.memory)
-        self.owner: Callable[[], Any] = lambda: None
+        self.owner: Callable[[], np.ndarray | None] = lambda: None
 
     def open(self) -> np.ndarray:
         owner = np.frombuffer(self.segment.memory, np.uint8)
@@ -75,7 +79,7 @@ class _Slot:
 class Outbox:
     """The worker's end of the transport, which owns the slots and sends batches in them."""
 
-    def __init__(self, connection: Any) -> None:
+    def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._slots: dict[int, _Slot] = {}
         self._free: list[int] = []
@@ -110,7 +114,7 @@ class Outbox:
         batch, report = fetched
         return (report is None and pickling.flatten(batch, _SMALL)) or self.prepare(fetched)
 
-    def prepare(self, value: Any) -> tuple[bytes, list[np.ndarray]]:
+    def prepare(self, value: object) -> tuple[bytes, list[np.ndarray]]:
         """The pickle of `value`, and the large buffers that were left out of it."""
         large: list[np.ndarray] = []
 
@@ -122,20 +126,21 @@ class Outbox:
 
         return pickling.dumps(value, keep_inside), large
 
-    def digest(self, value: Any) -> bytes:
+    def digest(self, value: object) -> bytes:
         """The SHA-256 of the pickled `value`."""
         payload, large = self.prepare(value)
         return hashlib.sha256(b"".join([payload, *map(bytes, large)])).digest()
 
     def send(self, payload: bytes | pickling.FlatBatch, large: list[np.ndarray]) -> None:
         """Send a prepared value. Its large buffers go in a slot, or by pipe if there is none."""
-        inside: Any = payload
+        inside: bytes | pickling.FlatBatch | None = payload
         # A full pipe would stop the worker from running ahead.
         if type(payload) is bytes and len(payload) >= 4 * _SMALL:
             inside, large = None, [*large, np.frombuffer(payload, np.uint8)]
         places = self._place(large) if large else []
         slot = self._slot if places else None
-        if slot is not None:
+        message: Message
+        if slot is not None and places:
             size = slot.segment.size if slot.segment.handle else 0
             message = inside, slot.number, size, places
         else:
@@ -148,7 +153,7 @@ class Outbox:
         if slot is not None and slot.segment.handle:
             slot.segment.send(self._connection)
 
-    def _place(self, buffers: list[np.ndarray]) -> list[Any] | None:
+    def _place(self, buffers: list[np.ndarray]) -> list[tuple[int, int]] | None:
         """Put the buffers in the slot and return their ranges, or None if memory is lacking."""
         starts = list(map(self._offset, buffers))
         if None in starts:  # some were not built in the slot
@@ -203,7 +208,7 @@ class Outbox:
 class Inbox:
     """The parent's end of the transport, which rebuilds batches and tracks the slots they hold."""
 
-    def __init__(self, connection: Any) -> None:
+    def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._memories: dict[int, mmap.mmap] = {}
         # For each slot that was sent here, the array that its batch's views keep alive, if any.
@@ -222,7 +227,7 @@ class Inbox:
     def _held(self) -> list[int]:
         return [slot for slot, owner in self._owners.copy().items() if owner() is not None]
 
-    def read(self) -> Any:
+    def read(self) -> Message:
         """Take one message off the pipe. It raises only if the pipe is broken."""
         message = pickle.loads(self._connection.recv_bytes())
         _, slot, size, _ = message
@@ -233,7 +238,7 @@ class Inbox:
             self._owners[slot] = lambda: None
         return message
 
-    def open(self, message: Any) -> Any:
+    def open(self, message: Message) -> Answer:
         """The value in a message from `read`. Its tensors hold their slot until they are freed."""
         payload, slot, size, buffers = message
         if slot >= 0:
@@ -246,9 +251,9 @@ class Inbox:
                 buffers = [buffer.copy() for buffer in buffers]
         elif buffers:
             _warn_of_no_memory(size)
-        if type(payload) is tuple:
+        if isinstance(payload, tuple):
             return pickling.unflatten(payload, buffers), None
-        return pickle.loads(buffers.pop() if payload is None else payload, buffers=buffers)
+        return pickle.loads(payload or buffers.pop(), buffers=buffers)
 
     def _may_keep(self) -> bool:
         """Whether one more batch may stay in its slot. Live ones are counted only near a limit."""
@@ -285,7 +290,7 @@ def _warn_of_no_memory(nbytes: int) -> None:
         )
 
 
-def _address(buffer: Any) -> int:
+def _address(buffer: pickling.Buffer) -> int:
     if getattr(buffer, "flags", None) and not buffer.flags.writeable:
         return int(buffer.ctypes.data)
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))  # a fifth of the time

@@ -8,20 +8,20 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 import torch
 
 from datamod.batch_memory import Recycler, destination
-from datamod.engine.device.pinning import PinningThread, pinned
+from datamod.engine.device.pinning import PinningThread, pinned, pinned_answer
 from datamod.engine.fetch import datapipes
 from datamod.engine.fetch.samples import NO_SAMPLE, MapFetcher, describe
 from datamod.engine.fetch.streams import StreamFetcher
 from datamod.engine.messages import Delivery, EpochSetup, Executor, FetchSpec, Nothing
-from datamod.engine.transport.exceptions import Failure
+from datamod.engine.transport.exceptions import Answer, Failure
 from datamod.engine.workers.main import Identity
 from datamod.engine.workers.process import Died
-from datamod.epoch.position import Task, process_rank
+from datamod.epoch.position import Keys, Task, process_rank
 from datamod.errors import DataWarning, WorkerError
 from datamod.randomness.seeding import derive
 from datamod.sources.wrappers import name_of
@@ -30,6 +30,7 @@ log = logging.getLogger("datamod")
 
 ENDED_WORKERS = "This iterator's workers have ended. Call iter() on the loader."
 STALL_SECONDS = 60.0
+_ENDED = Nothing.ENDED  # an enum's members are slow to look up
 _ATTEMPTS = 3
 _RUN = 64
 _POLL_SECONDS = 1.0
@@ -51,12 +52,12 @@ class PoolWorker(Protocol):
     def has_deferred(self) -> bool:
         """Whether it is holding tasks back. Only then must it have a `flush()` that sends them."""
 
-    def submit(self, setup: EpochSetup | None, indices: Any, position: int) -> None: ...
+    def submit(self, setup: EpochSetup | None, indices: Keys, position: int) -> None: ...
 
     def ready(self, workers: Sequence[Self], seconds: float) -> Self | None:
         """One of `workers` that has an answer or has died, or None after `seconds`."""
 
-    def receive(self) -> Callable[[], Any]:
+    def receive(self) -> Callable[[], Answer]:
         """A function that returns the oldest answer, or raises its error. Raises `Died` if dead."""
 
     def sample_position(self) -> int: ...
@@ -94,7 +95,7 @@ class Inline(Executor):
         if task is None:
             return None
         delivery = self.run(task)
-        if delivery.batch is Nothing.ENDED:
+        if delivery.batch is _ENDED:
             self._tasks = iter(())
             self._drawn.clear()
         return delivery
@@ -153,7 +154,7 @@ class Pool(Executor):
         self._deaths = [0] * len(identities)  # since each worker's last answer
         self._hired = 0
         self._pinner = PinningThread() if spec.pins and torch.cuda.is_available() else None
-        self._early: Callable[[], Any] | None = None  # the oldest task's answer, being pinned
+        self._early: Callable[[], Answer] | None = None  # the oldest task's answer, being pinned
         self.patience = float("inf")  # seconds until `Stalled`, if the user has set no timeout
         self.close = weakref.finalize(self, _stop, self._workers)
         for identity in identities:
@@ -177,20 +178,20 @@ class Pool(Executor):
         self._deaths[number] = 0
         _, mark = self._take_oldest(number)
         try:
-            fetched = pinned(answer()) if self._spec.pins and not early else answer()
+            fetched = pinned_answer(answer()) if self._spec.pins and not early else answer()
             if isinstance(fetched, Failure):
                 raise fetched.rebuild()
         except Exception:
             self._assign(number)  # as with torch, the consumer may catch it and go on
             raise
         batch, report = fetched
-        if batch is not Nothing.ENDED:
+        if batch is not _ENDED:
             self._assign(number)
         if self._pinner and self._pending:
             self._pin_ahead(self._pinner)
         return tuple.__new__(Delivery, (mark, batch, report))
 
-    def _receive(self) -> tuple[int, Callable[[], Any]]:
+    def _receive(self) -> tuple[int, Callable[[], Answer]]:
         while True:
             number = self._wait()
             try:

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,7 @@ from datamod.engine.transport.exceptions import Failure
 from datamod.engine.transport.shared_memory import Segment
 from datamod.engine.transport.slots import Outbox, Prepared
 from datamod.engine.workers.signals import leave_to_parent
+from datamod.epoch.position import Keys
 from datamod.errors import annotate
 from datamod.randomness.seeding import derive
 
@@ -50,7 +52,11 @@ def base_seed_for(spec: FetchSpec, epoch: int) -> int:
 
 
 def serve(
-    connection: Any, lifeline: Any, spec: FetchSpec, identity: Identity, signals: set[int]
+    connection: Connection,
+    lifeline: Connection,
+    spec: FetchSpec,
+    identity: Identity,
+    signals: set[int],
 ) -> None:
     """Answer each request with one message, in order, until the parent closes the pipe."""
     leave_to_parent(signals)
@@ -63,7 +69,7 @@ def serve(
             worker.answer(*pickling.load_request(connection.recv_bytes()))
 
 
-def _follow_parent(lifeline: Any) -> None:
+def _follow_parent(lifeline: Connection) -> None:
     """Send the main thread's stack whenever the parent asks, and exit when the parent dies."""
     with suppress(EOFError, OSError):
         while True:
@@ -82,7 +88,9 @@ def stack_of(thread: threading.Thread) -> str:
 
 
 class _Worker:
-    def __init__(self, connection: Any, spec: FetchSpec, identity: Identity) -> None:
+    """The state of a worker process: it fetches batches and sends them, or their errors."""
+
+    def __init__(self, connection: Connection, spec: FetchSpec, identity: Identity) -> None:
         self.spec, self.identity = spec, identity
         self.outbox = Outbox(connection)
         note = _share_note(connection)
@@ -101,7 +109,7 @@ class _Worker:
         self.failure_at_start = self._attempt(self._start)
 
     def answer(
-        self, setup: EpochSetup | None, indices: Any, position: int, free: list[int]
+        self, setup: EpochSetup | None, indices: Keys, position: int, free: list[int]
     ) -> None:
         self.outbox.release(free)
         if setup is not None:
@@ -148,7 +156,7 @@ class _Worker:
         me = self.identity
         torch_compat.set_worker_info(me.id, me.workers, base_seed + me.id, self.spec.dataset)
 
-    def _fetch(self, indices: Any, position: int) -> Fetched:
+    def _fetch(self, indices: Keys, position: int) -> Fetched:
         batch, report = self.fetcher.fetch(indices, position)
         if cloned := self.clones.after_batch():
             report = report or BatchReport()
@@ -161,7 +169,7 @@ class _Worker:
             self.is_first_batch = False
         return batch, report
 
-    def _prepare(self, fetched: Fetched, indices: Any) -> Prepared:
+    def _prepare(self, fetched: Fetched, indices: Keys) -> Prepared:
         try:
             return self.outbox.prepare_batch(fetched)
         except Exception as error:
@@ -175,7 +183,7 @@ class _Worker:
             raise
 
 
-def _share_note(connection: Any) -> Any:
+def _share_note(connection: Connection) -> Any:
     """Create `Fetcher.note` in shared memory, and send it to the parent as the first message."""
     try:
         segment = Segment(mmap.PAGESIZE)

@@ -12,10 +12,11 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
+from multiprocessing.context import BaseContext
 from multiprocessing.util import Finalize
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,13 +24,16 @@ from datamod.compat.python import forkserver_preloads
 from datamod.engine.fetch.samples import NO_SAMPLE
 from datamod.engine.messages import EpochSetup, FetchSpec
 from datamod.engine.transport import pickling
+from datamod.engine.transport.exceptions import Answer
 from datamod.engine.transport.shared_memory import receive_segment
 from datamod.engine.transport.slots import Inbox, forking_a_worker
 from datamod.engine.workers.main import Identity, serve
 from datamod.engine.workers.signals import handled_signals, held_back
+from datamod.epoch.position import Keys
 from datamod.errors import annotate
 from datamod.system.cpus import foreign_start_method
 
+T = TypeVar("T")
 # Unanswered requests must fit in the pipe's buffer, or a stuck worker would block the parent too.
 _PIPE_BYTES = 96 * 1024 if sys.platform == "linux" else 6 * 1024
 _MESSAGE_OVERHEAD = 1024
@@ -47,7 +51,7 @@ _SLOW_IMPORTS = {
 
 # A worker learns that its parent is gone when the parent's pipe ends close, so no other child
 # may keep them open.
-_parent_ends: weakref.WeakSet[Any] = weakref.WeakSet()
+_parent_ends: weakref.WeakSet[Connection] = weakref.WeakSet()
 
 
 def _close_parent_ends() -> None:
@@ -100,7 +104,7 @@ class ProcessWorker:
         self.poll, self._is_readable = _poller(self.connection), False
         self._note: Sequence[int] | None = None
         self._unsent: deque[bytes] = deque()
-        self._deferred: deque[tuple[EpochSetup | None, Any, int]] = deque()
+        self._deferred: deque[tuple[EpochSetup | None, Keys, int]] = deque()
         self._unanswered: deque[int] = deque()
 
     @property
@@ -111,7 +115,7 @@ class ProcessWorker:
     def has_deferred(self) -> bool:
         return bool(self._deferred)
 
-    def submit(self, setup: EpochSetup | None, indices: Any, position: int) -> None:
+    def submit(self, setup: EpochSetup | None, indices: Keys, position: int) -> None:
         self._deferred.append((setup, indices, position))
         self.flush()
 
@@ -138,7 +142,9 @@ class ProcessWorker:
     def ready(workers: Sequence["ProcessWorker"], seconds: float) -> "ProcessWorker | None":
         """A worker that has an answer or has died, if one does in time."""
         if len(workers) == 1 and (poll := workers[0].poll):  # a fifth of the cost of `wait`
-            readable: Any = [workers[0].connection] if poll(max(seconds, 0) * 1000) else []
+            readable: Sequence[object] = (
+                [workers[0].connection] if poll(max(seconds, 0) * 1000) else []
+            )
         else:
             readable = wait([worker.connection for worker in workers], seconds)
         for worker in workers:
@@ -146,7 +152,7 @@ class ProcessWorker:
                 return worker
         return None
 
-    def has_answered_or_died(self, readable: list[Any]) -> bool:
+    def has_answered_or_died(self, readable: Sequence[object]) -> bool:
         self._is_readable = self.connection in readable
         if self._is_readable:
             return self._note is not None or not self._greet()
@@ -161,7 +167,7 @@ class ProcessWorker:
             self._note = [NO_SAMPLE] if page is None else np.frombuffer(page, np.int64)  # type: ignore[assignment]
         return self._note is not None
 
-    def receive(self) -> Any:
+    def receive(self) -> Callable[[], Answer]:
         """The answer to the oldest request. Call it only on a worker that is ready."""
         try:
             if self._note is None or not (self._is_readable or self.connection.poll()):
@@ -173,7 +179,7 @@ class ProcessWorker:
         self._send()  # not flush(): until the message is opened, its slot looks free
         return lambda: self._inbox.open(message)
 
-    def _whole_or_killed(self, transfer: Callable[..., Any], *arguments: Any) -> Any:
+    def _whole_or_killed(self, transfer: Callable[..., T], *arguments: object) -> T:
         """Run `transfer`, and kill the worker if that is interrupted, as by Ctrl-C.
 
         Half a message makes the pipe useless. A new worker then redoes the tasks.
@@ -237,7 +243,7 @@ class ProcessWorker:
         del self._inbox
 
 
-def _poller(connection: Any) -> Any:
+def _poller(connection: Connection) -> Callable[[float], object] | None:
     if sys.platform != "linux":
         return None
     poller = select.poll()
@@ -245,7 +251,7 @@ def _poller(connection: Any) -> Any:
     return poller.poll
 
 
-def _preload(context: Any) -> None:
+def _preload(context: BaseContext) -> None:
     """Have a fork server that has not started yet preload the modules that workers need."""
     if sys.platform != "linux" or context.get_start_method(allow_none=False) != "forkserver":
         return
@@ -268,7 +274,7 @@ def _imported_by_users() -> set[str]:
     return names | {name.partition(".")[0] for name in names}
 
 
-def _is_users(module_globals: dict[str, Any]) -> bool:
+def _is_users(module_globals: dict[str, object]) -> bool:
     name, path = module_globals.get("__name__"), module_globals.get("__file__")
     if not isinstance(path, str):  # a notebook's, or built in
         return name == "__main__"

@@ -4,12 +4,13 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from datamod.engine.fetch.samples import MapFetcher
-from datamod.engine.messages import EpochSetup, FetchSpec
+from datamod.engine.messages import EpochSetup, Fetched, FetchSpec
 from datamod.engine.workers.main import Identity, stack_of
+from datamod.epoch.position import Keys
 
+_Request = tuple[EpochSetup | None, Keys, int]
 _GRACE_SECONDS = 1.0
 
 
@@ -21,8 +22,8 @@ class ThreadWorker:
     def __init__(self, spec: FetchSpec, identity: Identity, answered: threading.Condition) -> None:
         self.identity, self.answered = identity, answered
         self._fetcher = MapFetcher(spec, "thread")
-        self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self.answers: deque[Callable[[], Any]] = deque()
+        self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
+        self.answers: deque[Callable[[], Fetched]] = deque()
         self._stopped = False
         name = f"datamod-worker-{identity.id}"
         self.thread = threading.Thread(target=self._serve, name=name, daemon=True)
@@ -45,12 +46,12 @@ class ThreadWorker:
             except BaseException as error:
                 self._answer(_raiser([error]))
 
-    def _answer(self, answer: Callable[[], Any]) -> None:
+    def _answer(self, answer: Callable[[], Fetched]) -> None:
         with self.answered:
             self.answers.append(answer)
             self.answered.notify_all()
 
-    def submit(self, setup: EpochSetup | None, indices: Any, position: int) -> None:
+    def submit(self, setup: EpochSetup | None, indices: Keys, position: int) -> None:
         self._requests.put((setup, indices, position))
 
     @staticmethod
@@ -61,7 +62,7 @@ class ThreadWorker:
         with workers[0].answered:
             return workers[0].answered.wait_for(first_to_answer, seconds)
 
-    def receive(self) -> Callable[[], Any]:
+    def receive(self) -> Callable[[], Fetched]:
         return self.answers.popleft()
 
     def sample_position(self) -> int:
@@ -84,8 +85,8 @@ class ThreadWorker:
         self._requests.put(None)
 
 
-def _raiser(held: list[BaseException]) -> Callable[[], Any]:
-    def answer() -> Any:
+def _raiser(held: list[BaseException]) -> Callable[[], Fetched]:
+    def answer() -> Fetched:
         raise held.pop()  # popped, so that the traceback's frames do not keep it in a cycle
 
     return answer
