@@ -3,12 +3,12 @@
     python benchmarks/batch_sizes.py [row ...]
 
 Each contender has a process of its own. Their warm epochs alternate, and the median counts.
-`loaders.py` checks that they give equivalent batches, and has the other peers.
+`loaders.py` checks that they give equivalent batches, and has the other peers. The output is the
+Markdown of the tables in docs/benchmarks.md.
 """
 
 import argparse
 import json
-import math
 import os
 import tempfile
 from pathlib import Path
@@ -39,12 +39,17 @@ def parse() -> argparse.Namespace:
     return arguments
 
 
-def show(name: str, sizes: list[int], cells: list[dict[str, float]]) -> None:
-    print(f"\n{name:<44}" + "".join(f"{size:>9}" for size in sizes))
-    for figure in max(cells, key=len):
-        values = (cell.get(figure, math.nan) for cell in cells)
-        shown = (f"{value:9.2f}" if value < 100 else f"{value:9.0f}" for value in values)
-        print(f"  {figure:<42}" + "".join(shown).replace("nan", "  -"), flush=True)
+def show(name: str, cells: list[dict[str, float | list[float]]]) -> None:
+    """Print a line for each of a row's figures. The second of a pair goes in brackets."""
+    for line, figure in enumerate(max(cells, key=len)):
+        values = " | ".join(spell(cell[figure]) if figure in cell else "" for cell in cells)
+        print(f"| {'' if line else f'`{name}` '}| {figure} | {values} |", flush=True)
+
+
+def spell(value: float | list[float]) -> str:
+    if isinstance(value, list):
+        return f"{spell(value[0])} ({spell(value[1])})"
+    return f"{value:,.{0 if value >= 9.95 else 1 if value >= 1.995 else 2}f}"
 
 
 def main() -> None:
@@ -59,14 +64,16 @@ def main() -> None:
         if set(CAMERA) & set(names) and not arguments.camera:
             in_fresh_process("workloads.generated.write_camera_photos", folder=large)
         given = {"sizes": arguments.sizes, "scale": scale, "rounds": arguments.rounds}
+        print("| Row | Figure |", *(f"{size} |" for size in arguments.sizes))
+        print("|---" * (2 + len(arguments.sizes)) + "|")
         for name in names:
             photos = large if name in CAMERA else small
             figures[name] = in_fresh_process(
                 "rows.sizes.measure", name=name, photos=photos, **given
             )
-            show(name, arguments.sizes, figures[name])
+            show(name, figures[name])
             if arguments.json:
-                saved = {"version": 1, "sizes": arguments.sizes, "rows": figures}
+                saved = {"version": 2, "sizes": arguments.sizes, "rows": figures}
                 arguments.json.write_text(json.dumps(saved, indent=1))
 
 

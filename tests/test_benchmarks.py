@@ -99,7 +99,7 @@ def test_a_quick_sweep_of_batch_sizes(tmp_path):
     command = [sys.executable, BENCHMARKS / "batch_sizes.py", "arrays", "--quick", "--rounds", "1"]
     subprocess.run([*command, "--sizes", "8", "--json", tmp_path / "sweep.json"], check=True)
     [cell] = json.loads((tmp_path / "sweep.json").read_text())["rows"]["arrays"]
-    assert "against an index_select loop" in cell and all(value > 0 for value in cell.values())
+    assert cell["against `index_select`"] > 0 and min(cell["against torch"]) > 0
 
 
 @pytest.mark.slow

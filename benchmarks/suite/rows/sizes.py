@@ -1,4 +1,4 @@
-"""One row over several batch sizes. Each size gives some named figures."""
+"""One row over several batch sizes. Each size gives some named figures, or pairs of them."""
 
 import math
 import time
@@ -26,6 +26,7 @@ from suite.workloads import catalog, in_memory, limits
 from suite.workloads.workload import Workload
 
 Starts = dict[str, Callable[[], Feed]]
+Figures = dict[str, float | tuple[float, float]]
 _TURN = 0.2  # seconds: shorter epochs are repeated within a turn
 _BATCHES = 6  # in an epoch at least, or its first and last would count for too much
 _SOURCES = {"large_inline": "large", "auto": "jpeg", "step": "jpeg"}
@@ -58,7 +59,7 @@ def measure(name: str, sizes: list[int], scale: float, photos: str, rounds: int)
     return found
 
 
-def _speeds(load: Workload, rounds: int) -> dict[str, float]:
+def _speeds(load: Workload, rounds: int) -> Figures:
     """Ours is the slower of `DataLoader` and the seeded DataModule."""
     counts = {load.workers} if load.module else {0, load.workers}
     theirs: Starts = {
@@ -79,26 +80,21 @@ def _speeds(load: Workload, rounds: int) -> dict[str, float]:
     rates = {name: median(each) for name, each in turns.items()}
     slower = min(rates[name] for name in ours)
     peer = rates[f"torch {load.workers}"]
-    figures = {
-        "datamod, samples a second": slower,
-        f"against torch with {load.workers} workers": slower / peer,
-        "the bare loop, against the same": rates["limit"] / peer,
-    }
+    figures: Figures = {"against torch": (slower / peer, rates["limit"] / peer)}
     if "seeded limit" in rates:
+        figures["without a seed"] = rates["bare"] / peer
         figures["the bare loop with a seed"] = rates["seeded limit"] / peer
     if "hand-over" in rates:
         figures["the bare loop with a hand-over"] = rates["hand-over"] / peer
-    if "bare" in rates and not load.workers:
-        figures["without a seed, against the same"] = rates["bare"] / peer
     if len(theirs) > 1:
-        figures["against torch at its best"] = slower / max(rates[name] for name in theirs)
+        figures["against torch's best worker count"] = slower / max(rates[name] for name in theirs)
     if "loop" in rates:
-        figures["against an index_select loop"] = slower / rates["loop"]
-        figures["against that loop on one thread"] = slower / rates["one thread"]
+        figures["against `index_select`"] = slower / rates["loop"]
+        figures["the same on one thread"] = slower / rates["one thread"]
     return figures
 
 
-def _camera(photos: str, size: int, scale: float, rounds: int, cache: bool) -> dict[str, float]:
+def _camera(photos: str, size: int, scale: float, rounds: int, cache: bool) -> Figures:
     from suite.workloads.photos import camera  # it needs torchvision
 
     load = replace(camera(photos, max(size, round(_CAMERA_PHOTOS * scale)), cache), batch_size=size)
@@ -109,16 +105,12 @@ def _camera(photos: str, size: int, scale: float, rounds: int, cache: bool) -> d
     }
     turns = _in_turns(starts, rounds, partial(Feed.rate, seconds=_TURN), _LONG_TURN)
     peer, ours, limit = map(median, turns.values())
-    return {
-        "datamod, samples a second": ours,
-        "against torch with 0 workers": ours / peer,
-        "the bare loop, against the same": limit / peer,
-    }
+    return {"against torch": (ours / peer, limit / peer)}
 
 
-def _sample_sizes(batch_size: int, scale: float, rounds: int, as_numpy: bool) -> dict[str, float]:
+def _sample_sizes(batch_size: int, scale: float, rounds: int, as_numpy: bool) -> Figures:
     """Against torch with no workers: the slower of a seeded `DataLoader` and the DataModule."""
-    figures, ratios = {}, []
+    figures: Figures = {}
     for kilobytes in _KILOBYTES:
         if kilobytes * batch_size > _LARGEST_BATCH * scale:
             break
@@ -134,10 +126,8 @@ def _sample_sizes(batch_size: int, scale: float, rounds: int, as_numpy: bool) ->
         }
         turns = _in_turns(starts, rounds, partial(Feed.rate, seconds=_SWEEP_TURN))
         peer, loader, module, limit = map(median, turns.values())
-        ratios.append(min(loader, module) / peer)
-        figures[f"{kilobytes} KiB, against torch"] = ratios[-1]
-        figures[f"  the bare loop with a seed, {kilobytes} KiB"] = limit / peer
-    return figures | {"the worst, against torch": min(ratios, default=math.nan)}
+        figures[f"{kilobytes:,} KiB"] = min(loader, module) / peer, limit / peer
+    return figures
 
 
 def _seeded_limit(load: Workload) -> Callable[[], Feed]:
@@ -149,7 +139,7 @@ def _on_one_thread(start: Callable[[], Feed]) -> Feed:
     return start()
 
 
-def _auto(load: Workload, rounds: int) -> dict[str, float]:
+def _auto(load: Workload, rounds: int) -> Figures:
     """First epochs, so each turn has a new loader."""
     turns: dict[Any, list[float]] = {AUTO: [], usable_cpus(): []}
     for _ in range(rounds):
@@ -157,18 +147,18 @@ def _auto(load: Workload, rounds: int) -> dict[str, float]:
             with closing(IsolatedFeed(partial(basic.module, load, workers))) as feed:
                 rates.append(feed.rate())
     auto, fixed = map(median, turns.values())
-    return {"first epoch, against a worker for each CPU": auto / fixed}
+    return {"against a worker for each CPU": auto / fixed}
 
 
-def _step(load: Workload, rounds: int) -> dict[str, float]:
+def _step(load: Workload, rounds: int) -> Figures:
     starts: Starts = {
         "torch": partial(basic.like_torch, load, data.DataLoader, load.workers),
         "datamod": partial(basic.module, load, load.workers),
     }
-    figures = {}
+    figures: Figures = {}
     for name, turns in _in_turns(starts, rounds, _train).items():
         step, waited = map(median, zip(*turns))
-        figures |= {f"{name}, ms a step": step, f"{name}, ms of it inside next()": waited}
+        figures[name] = step, waited
     return figures
 
 
