@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch.utils import data
 
 from datamod.errors import ConfigError, require_count, require_flag
@@ -35,7 +36,10 @@ _MIXING_ROUNDS = 4
 
 
 class ArrayBatchSampler(data.BatchSampler):
-    """Lightning can rebuild only subclasses of torch's BatchSampler that take `sampler`."""
+    """The base of batch samplers whose epoch a seeded loader computes, and so can seek in.
+
+    It subclasses torch's and has a `sampler`, as Lightning can rebuild no other kind.
+    """
 
     sampler: Any
 
@@ -47,7 +51,7 @@ class ArrayBatchSampler(data.BatchSampler):
         """The epoch that belongs to `key`, a row for each batch."""
         return self._regroup(self._draws(key), derive(key, "batches"))
 
-    def over(self, rows: Indices, sampler: Any) -> Self:
+    def over(self, rows: Indices, sampler: Iterable[int]) -> Self:
         """The same batching for a view of `rows`, in which `sampler` draws."""
         narrowed = copy.copy(self)
         vars(narrowed).pop("_steps", None)
@@ -79,10 +83,17 @@ class ArrayBatchSampler(data.BatchSampler):
 
 
 class BucketBatchSampler(ArrayBatchSampler):
-    """Batches of `batch_size` rows of similar length, sorted within pools of 100 batches."""
+    """Batches of rows of similar length, sorted within pools of 100 batches.
+
+    Args:
+        sampler: draws the rows.
+        lengths: one for each row of the dataset.
+        batch_size: the rows in a batch.
+        drop_last: leave out the rows that would make a short batch.
+    """
 
     def __init__(
-        self, sampler: Iterable[int], lengths: Any, batch_size: int, drop_last: bool = False
+        self, sampler: Iterable[int], lengths: ArrayLike, batch_size: int, drop_last: bool = False
     ) -> None:
         self.sampler, self.lengths = sampler, _as_lengths(lengths)
         self.batch_size = require_count("batch_size", batch_size)
@@ -101,17 +112,20 @@ class BucketBatchSampler(ArrayBatchSampler):
 
 
 class TokenBudgetBatchSampler(ArrayBatchSampler):
-    """Batches of similar length whose rows × longest row stay within `max_tokens`.
+    """Batches of rows of similar length, as many as fit a budget of tokens.
 
-    `lengths` are what the collate will pad to, so apply its truncation and rounding to them.
-    With `shuffle=False` the draws are cut as they come, which suits evaluation. `drop_last`
-    matters on several ranks only, where it drops batches instead of repeating some.
+    Args:
+        sampler: draws the rows.
+        lengths: what the collate will pad each row to, so apply its truncation and rounding.
+        max_tokens: the limit on a batch's rows times its longest row.
+        drop_last: on several ranks, drop the batches of a short last step instead of padding it.
+        shuffle: False cuts the draws as they come, which suits evaluation.
     """
 
     def __init__(
         self,
         sampler: Iterable[int],
-        lengths: Any,
+        lengths: ArrayLike,
         max_tokens: int,
         drop_last: bool = False,
         shuffle: bool = True,
@@ -155,19 +169,30 @@ class TokenBudgetBatchSampler(ArrayBatchSampler):
 
 
 class PerClassBatchSampler(ArrayBatchSampler):
-    """Batches of `classes` different classes with `rows` rows each, for metric learning.
+    """Batches with a fixed number of classes and of rows from each, for metric learning.
 
     Rows of small classes repeat as far as it takes to fill the batches around the large ones.
-    `drop_last` matters on several ranks only, where it drops batches instead of repeating some.
+
+    Args:
+        sampler: draws the rows.
+        labels: the class of each row of the dataset.
+        classes: the different classes in a batch.
+        rows: the rows of each of them.
+        drop_last: on several ranks, drop the batches of a short last step instead of padding it.
     """
 
     def __init__(
-        self, sampler: Iterable[int], labels: Any, classes: int, rows: int, drop_last: bool = False
+        self,
+        sampler: Iterable[int],
+        labels: ArrayLike,
+        classes: int,
+        rows: int,
+        drop_last: bool = False,
     ) -> None:
         self.sampler, self.drop_last = sampler, require_flag("drop_last", drop_last)
         self.classes, self.rows = require_count("classes", classes), require_count("rows", rows)
         self.batch_size = self.classes * self.rows
-        self._codes = np.unique(np.asarray(labels), return_inverse=True)[1].astype(np.int64)
+        self._codes = _as_codes(labels)
         self._refuse_sharded_draws()
         self._require_classes(self._codes.max(initial=-1) + 1)
 
@@ -232,24 +257,28 @@ class PerClassBatchSampler(ArrayBatchSampler):
 
 
 class GroupedBatchSampler(ArrayBatchSampler):
-    """Batches of up to `batch_size` rows that have the same value in `groups`.
+    """Batches whose rows all belong to one group.
 
     Each group's draws are cut as they come, and the batches keep about the order of the draws. So
-    a sampler's shares stay as they are, and so does its keeping to a few blocks of shards.
+    a sampler's shares stay as they are, and so does its keeping to a few blocks of shards. If the
+    sampler's rows may vary, an epoch has as many steps as any draws could need, and a few batches
+    are halved to make up that number.
 
-    If the sampler's rows may vary, an epoch has as many steps as any draws could need, and a few
-    batches are halved to make up that number. With `drop_last` all batches are full, and an epoch
-    has as many as any draws are sure to fill.
+    Args:
+        sampler: draws the rows.
+        groups: a number or name for each row of the dataset.
+        batch_size: the most rows in a batch.
+        drop_last: keep only full batches, as many as any draws are sure to fill.
     """
 
     def __init__(
-        self, sampler: Iterable[int], groups: Any, batch_size: int, drop_last: bool = False
+        self, sampler: Iterable[int], groups: ArrayLike, batch_size: int, drop_last: bool = False
     ) -> None:
         self.sampler, self.drop_last = sampler, require_flag("drop_last", drop_last)
         self.batch_size = require_count("batch_size", batch_size)
         if np.ndim(groups) != 1:
             raise ConfigError("groups must be one number or name for each row.")
-        self._codes = np.unique(np.asarray(groups), return_inverse=True)[1].astype(np.int64)
+        self._codes = _as_codes(groups)
 
     def __len__(self) -> int:
         return self._steps
@@ -289,7 +318,7 @@ class GroupedBatchSampler(ArrayBatchSampler):
         return f"grouped({self.batch_size}, {self.drop_last}, groups {digest(self._codes)})"
 
 
-def _has_same_rows(sampler: Any) -> bool:
+def _has_same_rows(sampler: object) -> bool:
     """Whether it is known to give the same rows in every epoch."""
     ours = as_array_sampler(sampler)
     if type(ours) is RandomSampler:
@@ -300,6 +329,7 @@ def _has_same_rows(sampler: Any) -> bool:
 
 
 def check_budget(lengths: Indices, max_tokens: int) -> None:
+    """Raise a ConfigError if a row is longer than `max_tokens`."""
     if len(long := np.flatnonzero(lengths > max_tokens)):
         raise ConfigError(
             f"Row {long[0]} is {lengths[long[0]]} long, which is over max_tokens={max_tokens} "
@@ -309,11 +339,15 @@ def check_budget(lengths: Indices, max_tokens: int) -> None:
         )
 
 
-def _as_lengths(lengths: Any) -> Indices:
+def _as_lengths(lengths: ArrayLike) -> Indices:
     values = np.asarray(lengths)
     if values.ndim != 1 or values.dtype.kind not in "iu" or values.min(initial=0) < 0:
         raise ConfigError("lengths must be one whole number of 0 or more for each row.")
     return values.astype(np.int64, copy=False)
+
+
+def _as_codes(values: ArrayLike) -> Indices:
+    return np.unique(np.asarray(values), return_inverse=True)[1].astype(np.int64)
 
 
 def _look_up(values: Indices, draws: Indices, name: str) -> Indices:

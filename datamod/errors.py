@@ -13,10 +13,11 @@ __all__ = ["ConfigError", "DataWarning", "SkipLimitError", "StateError", "Worker
 
 
 class ConfigError(ValueError):
-    """Settings that are wrong, conflict, or do not fit the data. `faults` lists every one."""
+    """Settings that are wrong, conflict, or do not fit the data."""
 
     @property
     def faults(self) -> list[str]:
+        """The message for each mistake, as all are reported together."""
         return list(self.args)
 
     def __str__(self) -> str:
@@ -65,11 +66,12 @@ class Faults(list[str]):
 
 
 def annotate(error: BaseException, note: str) -> None:
-    """`add_note`, also for exceptions that are frozen dataclasses."""
+    """Add a note to an exception, even to one that is a frozen dataclass."""
     vars(error).setdefault("__notes__", []).append(note)
 
 
 def conflict(clash: str, way_out: str) -> str:
+    """Return the message for two settings that contradict each other."""
     return f"Conflicting settings: {clash}.\n{way_out}."
 
 
@@ -103,7 +105,7 @@ def show(value: object) -> str:
 
 
 def import_extra(module: str, wish: str) -> Any:
-    """A module of an optional dependency. `wish` is the setting that needs it."""
+    """Import a module of an optional dependency. `wish` is the setting that needs it."""
     try:
         return import_module(module)
     except ModuleNotFoundError as error:

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
 Floats = NDArray[np.float64]
-_WORD, _AT_ONCE = 256, 1 << 16  # rows
+_WORD = 256  # rows whose bits are counted together
+_AT_ONCE = 1 << 16  # rows
 
 
 class RowSet:
@@ -28,7 +29,7 @@ class RowSet:
         digest.update(b"" if bits is None else bits.reshape(-1).data)
         self.digest = digest.hexdigest()[:12]
         if bits is not None:
-            self._before = np.zeros(len(bits) + 1, np.int64)  # each word
+            self._before = np.zeros(len(bits) + 1, np.int64)  # the rows before each word
             for at in range(0, len(bits), _WORD):
                 self._before[at + 1 :][:_WORD] = np.unpackbits(bits[at : at + _WORD], 1).sum(1)
             self._length = int(self._before.cumsum(out=self._before)[-1])
@@ -62,11 +63,11 @@ class RowSet:
         for start in range(0, len(self), _AT_ONCE):
             yield from self[start : start + _AT_ONCE].tolist()
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Indices:
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> Indices:
         return self[:]  # type: ignore[no-any-return]
 
     def where(self, keeps: Callable[[int, int], NDArray[np.bool_]]) -> "RowSet":
-        """`keeps(start, stop)` has a truth for each row between those."""
+        """Return the rows that pass a test. `keeps(start, stop)` is its mask for that range."""
         bits = np.zeros((-(-(self.stop - self.start) // _WORD), _WORD // 8), np.uint8)
         for at in range(self.start, self.stop, _AT_ONCE):
             packed = np.packbits(keeps(at, min(at + _AT_ONCE, self.stop)))
@@ -76,7 +77,7 @@ class RowSet:
         return RowSet(self.start, self.stop, bits)
 
     def within(self, edges: Indices) -> "RowSet":
-        """Those in the runs that the ascending `edges` start and stop in turn."""
+        """Return the rows inside some runs, which the ascending `edges` start and stop in turn."""
         if self._bits is not None:
             return self.where(lambda start, stop: _is_within(edges, np.arange(start, stop)))
         points = np.union1d(edges, self._edges)
@@ -84,6 +85,7 @@ class RowSet:
         return RowRuns(points[np.diff(is_kept, prepend=False)])
 
     def count_below(self, rows: Indices) -> Indices:
+        """Return how many of the set come before each of `rows`."""
         offsets = rows.clip(self.start, self.stop) - self.start
         if self._bits is None or not len(self):
             return np.minimum(offsets, len(self))
@@ -137,6 +139,7 @@ def _is_within(edges: Indices, rows: Indices) -> NDArray[np.bool_]:
 
 
 def rows_as_given(rows: Any) -> Any:
+    """Return `rows` as an array, unless they are a `RowSet`."""
     return rows if isinstance(rows, RowSet) else np.asarray(rows)
 
 
@@ -148,6 +151,7 @@ def rows_where(rows: Any, keeps: Callable[[int, int], NDArray[np.bool_]]) -> Any
 
 
 def rows_digest(rows: Indices | RowSet) -> str:
+    """Return a short hash of the rows, for a fingerprint."""
     if isinstance(rows, RowSet):
         return rows.digest
     return hashlib.sha256(np.ascontiguousarray(rows, "<i8").data).hexdigest()[:12]
@@ -158,7 +162,7 @@ def count_below(rows: Indices | RowSet, bounds: Indices) -> Indices:
     return rows.count_below(bounds) if isinstance(rows, RowSet) else rows.searchsorted(bounds)
 
 
-def as_indices(keys: Any) -> Indices | None:
+def as_indices(keys: object) -> Indices | None:
     """`keys` as a flat int64 array, or None if they are anything but integers."""
     if isinstance(keys, RowSet):  # it is never made one unasked
         return None
@@ -180,6 +184,7 @@ def end_to_end(sizes: Mapping[str, int]) -> dict[str, range]:
 
 
 def length_of(sized: Any) -> int | None:
+    """Return `len(sized)`, or None if it has no length."""
     with suppress(TypeError, NotImplementedError):
         return len(sized)
     return None

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch.utils import data
 
 from datamod.compat.torch import given_num_samples
@@ -48,20 +49,21 @@ class ArraySampler(data.Sampler[int]):
         raise NotImplementedError(_lacks(self, "__len__()", "the number of draws in an epoch"))
 
     def order(self, key: int) -> Order | Indices:
-        """The epoch's `len(self)` row numbers, as an integer array or an `Order`.
+        """Return the epoch's `len(self)` row numbers, as an integer array or an `Order`.
 
-        `key` stands for the seed and the epoch, and all randomness must come from it, as in
-        `np.random.default_rng(key)`: each rank, and a resumed run, computes the order anew.
+        Args:
+            key: stands for the seed and the epoch. All randomness must come from it, as in
+                `np.random.default_rng(key)`: each rank, and a resumed run, computes the order anew.
         """
         raise NotImplementedError(_lacks(self, "order(key)", "the row numbers of an epoch"))
 
     def describe(self) -> str:
-        """Everything but the key that decides the order. A resume is refused if it has changed."""
+        """Return all but the key that decides the order. A resume is refused if it has changed."""
         raise NotImplementedError(_lacks(self, "describe()", "a text that names its settings"))
 
     # What follows is for the loader.
 
-    def __init_subclass__(cls, **keywords: Any) -> None:
+    def __init_subclass__(cls, **keywords: object) -> None:
         super().__init_subclass__(**keywords)
         if _own_order(cls) and "unseeded_blocks" not in vars(cls):  # torch's draws would skip it
             cls.unseeded_blocks = ArraySampler.unseeded_blocks  # type: ignore[method-assign]
@@ -75,6 +77,7 @@ class ArraySampler(data.Sampler[int]):
         yield from self.checked_order(draw_seed(self.generator)).blocks()
 
     def checked_order(self, key: int) -> Order:
+        """Return `order(key)` as an `Order`, and raise if it does not fit `len(self)`."""
         kind = type(self)
         order = next(filter(None, map(_own_order, kind.__mro__))).__get__(self, kind)(key)
         if not isinstance(order, Order):
@@ -105,7 +108,11 @@ def _lacks(sampler: ArraySampler, method: str, result: str) -> str:
 
 
 class SequentialSampler(ArraySampler, data.SequentialSampler):
-    """Every row once, in order."""
+    """Every row once, in order.
+
+    Args:
+        data_source: the dataset, of which only the length is used.
+    """
 
     def __init__(self, data_source: Sized) -> None:
         self.data_source = data_source
@@ -124,7 +131,14 @@ class SequentialSampler(ArraySampler, data.SequentialSampler):
 
 
 class RandomSampler(ArraySampler, data.RandomSampler):
-    """Rows in a new shuffle each epoch, or drawn independently if `replacement` is set."""
+    """Rows in a new shuffle each epoch.
+
+    Args:
+        data_source: the dataset, of which only the length is used.
+        replacement: draw each row independently, so that some repeat and others are missed.
+        num_samples: the draws in an epoch, by default as many as there are rows.
+        generator: draws the order wherever there is no loader's seed.
+    """
 
     def __init__(
         self,
@@ -178,7 +192,12 @@ class RandomSampler(ArraySampler, data.RandomSampler):
 
 
 class SubsetRandomSampler(ArraySampler, data.SubsetRandomSampler):
-    """The given indices, in a new shuffle each epoch."""
+    """Some of the rows, in a new shuffle each epoch.
+
+    Args:
+        indices: the row numbers, or other keys of the dataset.
+        generator: draws the order wherever there is no loader's seed.
+    """
 
     def __init__(self, indices: Any, generator: torch.Generator | None = None) -> None:
         self.indices, self.generator = indices, generator
@@ -207,7 +226,14 @@ class SubsetRandomSampler(ArraySampler, data.SubsetRandomSampler):
 
 
 class WeightedRandomSampler(ArraySampler, data.WeightedRandomSampler):
-    """Row i is drawn in proportion to `weights[i]`. A zero weight is never drawn."""
+    """Rows drawn in proportion to their weights.
+
+    Args:
+        weights: one for each row. A row with weight zero is never drawn.
+        num_samples: the draws in an epoch.
+        replacement: whether a row may come more than once in an epoch.
+        generator: draws the order wherever there is no loader's seed.
+    """
 
     def __init__(
         self,
@@ -262,10 +288,15 @@ class WeightedRandomSampler(ArraySampler, data.WeightedRandomSampler):
 
 
 class MixtureSampler(ArraySampler):
-    """Mixes the datasets of a ConcatDataset, giving each its share of the epoch by weight.
+    """A mixture of the datasets of a ConcatDataset, each with its share of the epoch.
 
-    `datasets` is the ConcatDataset, or the sizes of its parts. Within an epoch, a dataset gives
-    all of its rows before it gives one twice.
+    Within an epoch, a dataset gives all of its rows before it gives one twice.
+
+    Args:
+        datasets: the ConcatDataset, or the sizes of its parts.
+        weights: one for each dataset, in proportion to its share.
+        num_samples: the draws in an epoch, by default as many as there are rows.
+        generator: draws the order wherever there is no loader's seed.
     """
 
     def __init__(
@@ -319,7 +350,13 @@ class MixtureSampler(ArraySampler):
 
 
 class BatchSampler(data.BatchSampler):
-    """Cuts any iterable of indices into lists of `batch_size`."""
+    """Batches of one size, cut from a sampler's draws as they come.
+
+    Args:
+        sampler: any iterable of indices.
+        batch_size: the indices in a batch.
+        drop_last: leave out the last batch if it is short.
+    """
 
     def __init__(self, sampler: Iterable[Any], batch_size: int, drop_last: bool) -> None:
         self.sampler = sampler
@@ -333,7 +370,7 @@ class BatchSampler(data.BatchSampler):
                 yield batch
 
 
-def _as_floats(weights: Any) -> Floats:
+def _as_floats(weights: ArrayLike | torch.Tensor) -> Floats:
     if isinstance(weights, torch.Tensor):
         weights = weights.detach().to("cpu", torch.float64).numpy()
     try:
@@ -342,7 +379,8 @@ def _as_floats(weights: Any) -> Floats:
         raise ConfigError(f"weights must be a flat list of numbers ({error}).") from None
 
 
-def check_weights(weights: Any, name: str = "weights") -> Floats:
+def check_weights(weights: ArrayLike | torch.Tensor, name: str = "weights") -> Floats:
+    """Return the weights as floats, or raise a ConfigError that calls them `name`."""
     values = _as_floats(weights)
     if values.ndim != 1 or not len(values):
         raise ConfigError(

@@ -3,8 +3,8 @@
 import base64
 import hashlib
 import inspect
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 import torch
@@ -14,12 +14,21 @@ from datamod.errors import StateError
 _TAG = "__datamod__"
 
 
+class Stateful(Protocol):
+    """A user's sampler or dataset that saves its own place."""
+
+    def state_dict(self) -> object: ...
+
+    def load_state_dict(self, state: object, /) -> object: ...
+
+
 def digest(values: np.ndarray) -> str:
+    """Return a short hash of an array, for a fingerprint."""
     raw = repr(values.tolist()).encode() if values.dtype == object else np.ascontiguousarray(values)
     return hashlib.sha256(raw).hexdigest()[:12]  # type: ignore[arg-type]
 
 
-def encode(value: Any) -> Any:
+def encode(value: object) -> object:
     """A deep copy made of dicts, lists and scalars, which `decode` turns back."""
     if isinstance(value, np.generic):
         value = value.item()
@@ -31,7 +40,7 @@ def encode(value: Any) -> Any:
         if all(type(key) is str for key in value) and _TAG not in value:
             return {key: encode(item) for key, item in value.items()}
         return {_TAG: "dict", "items": [[encode(k), encode(v)] for k, v in value.items()]}
-    if type(value) in (tuple, set):
+    if type(value) is tuple or type(value) is set:
         return {_TAG: type(value).__name__, "items": [encode(item) for item in value]}
     if isinstance(value, bytes):
         return {_TAG: "bytes", "items": base64.b64encode(value).decode()}
@@ -42,7 +51,8 @@ def encode(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} is not plain data")
 
 
-def decode(value: Any) -> Any:
+def decode(value: object) -> Any:
+    """Return the value from which `encode` made this."""
     if isinstance(value, list):
         return [decode(item) for item in value]
     if not isinstance(value, dict):
@@ -52,7 +62,7 @@ def decode(value: Any) -> Any:
     return _DECODERS[value[_TAG]](decode(value["items"]))
 
 
-_DECODERS: dict[str, Any] = {
+_DECODERS: dict[str, Callable[..., object]] = {
     "dict": dict,
     "tuple": tuple,
     "set": set,
@@ -62,7 +72,7 @@ _DECODERS: dict[str, Any] = {
 }
 
 
-def is_stateful(owner: Any) -> bool:
+def is_stateful(owner: Any) -> TypeGuard[Stateful]:
     """Whether `owner` has `load_state_dict`, and a `state_dict` that needs no arguments."""
     if getattr(type(owner), "state_dict", None) is torch.nn.Module.state_dict:
         return False  # those are weights, not a place
@@ -73,7 +83,7 @@ def is_stateful(owner: Any) -> bool:
     return hasattr(owner, "load_state_dict")
 
 
-def snapshot(owner: Any) -> Any:
+def snapshot(owner: Stateful) -> object:
     """`owner.state_dict()` as plain data, or None if there is none, so that a resume replays."""
     try:
         return encode(owner.state_dict())
@@ -81,7 +91,8 @@ def snapshot(owner: Any) -> Any:
         return None
 
 
-def require_version(state: Any, newest: int, what: str) -> None:
+def require_version(state: object, newest: int, what: str) -> None:
+    """Raise StateError unless `state` is ours, with a version up to `newest`."""
     version = state.get("version") if isinstance(state, Mapping) else None
     if not isinstance(version, int):
         raise StateError(f"This is not datamod {what} state: pass what state_dict() returned.")

@@ -16,7 +16,7 @@ from typing import Any
 class NotPrepared:
     """A loader's `_is_accelerate_prepared`, which `prepare` reads before it does anything else."""
 
-    def __get__(self, loader: Any, owner: type) -> bool:
+    def __get__(self, loader: object, owner: type) -> bool:
         connect()
         return False
 
@@ -32,13 +32,13 @@ def connect() -> None:
     _divert(accelerator.gather_for_metrics, "gather", _loader_of_gathering)
 
 
-def _loader_of_gathering(given: dict[str, Any]) -> Any:
-    """On one process, the loader's `remainder` tells Accelerate all that it needs."""
+def _loader_of_gathering(given: dict[str, Any]) -> object:
+    """Return the active loader, or None on one process, where Accelerate's own way is right."""
     accelerator = given["self"]
     return accelerator.gradient_state.active_dataloader if accelerator.num_processes > 1 else None
 
 
-def _divert(function: Any, method: str, loader_among: Callable[[dict[str, Any]], Any]) -> None:
+def _divert(function: Any, method: str, loader_among: Callable[[dict[str, Any]], object]) -> None:
     """Send its calls to that method of our loader's `Handover`, with the arguments by name.
 
     The function object itself is changed, since programs import it by name, and may have already.
@@ -47,14 +47,14 @@ def _divert(function: Any, method: str, loader_among: Callable[[dict[str, Any]],
     original.__defaults__, original.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
     signature = inspect.signature(function)
 
-    def choose(*args: Any, **kwargs: Any) -> Any:
+    def choose(*args: object, **kwargs: object) -> object:
         given = signature.bind(*args, **kwargs)
         given.apply_defaults()
         if (handover := getattr(loader_among(given.arguments), "_datamod_handover", None)) is None:
             return original(*args, **kwargs)
         return getattr(handover(), method)(types.SimpleNamespace(**given.arguments))
 
-    def relay(*args: Any, _datamod: Any, **kwargs: Any) -> Any:
+    def relay(*args: object, _datamod: Callable[..., object], **kwargs: object) -> object:
         return _datamod(*args, **kwargs)
 
     function.__signature__, function.__kwdefaults__ = signature, {"_datamod": choose}
@@ -62,8 +62,8 @@ def _divert(function: Any, method: str, loader_among: Callable[[dict[str, Any]],
 
 
 @contextmanager
-def as_active_loader(loader: Any) -> Iterator[None]:
-    """`accumulate` and `gather_for_metrics` ask the active loader whether it is at its end."""
+def as_active_loader(loader: object) -> Iterator[None]:
+    """Make `loader` the one that `accumulate` and `gather_for_metrics` ask, inside the block."""
     from accelerate.state import GradientState
 
     GradientState()._add_dataloader(loader)
@@ -75,13 +75,15 @@ def as_active_loader(loader: Any) -> Iterator[None]:
 
 
 def device_mesh(accelerator: Any) -> Any:
-    """DeepSpeed has one of its own."""
+    """Return the accelerator's device mesh, which under DeepSpeed is DeepSpeed's."""
     return accelerator._prepare_device_mesh()
 
 
 @contextmanager
-def trainer_building_with(make_loader: Callable[..., Any], **arguments: Any) -> Iterator[None]:
-    """In the block, transformers' Trainer calls that with its own choice of sampler and collate."""
+def trainer_building_with(
+    make_loader: Callable[..., object], **arguments: object
+) -> Iterator[None]:
+    """Make transformers' Trainer build its loaders with `make_loader`, inside the block."""
     module: Any = sys.modules["transformers.trainer"]
     stock, module.DataLoader = module.DataLoader, functools.partial(make_loader, **arguments)
     try:
@@ -91,15 +93,15 @@ def trainer_building_with(make_loader: Callable[..., Any], **arguments: Any) -> 
 
 
 def train_batch_size(trainer: Any) -> int:
-    """Unlike the one in its arguments, this follows `auto_find_batch_size`."""
+    """Return the Trainer's batch size, as `auto_find_batch_size` may have lowered it."""
     return int(trainer._train_batch_size)
 
 
 class ChoosesTrainersPlace:
-    """For transformers' Trainer, which otherwise works its place out from its count of steps."""
+    """A mixin that tells transformers' Trainer where to resume, in place of its own count."""
 
     _own_place: tuple[int, int] | None = None  # the epoch to go on with, and its batches behind
 
-    def _init_training_state(self, *more: Any, **keys: Any) -> Any:
+    def _init_training_state(self, *more: object, **keys: object) -> object:
         counted = super()._init_training_state(*more, **keys)  # type: ignore[misc]
         return self._own_place or counted

@@ -4,5 +4,5 @@ import atexit
 
 
 def run_exit_functions() -> None:
-    """A forked process would end without them, and loggers upload their files in them."""
+    """Run the `atexit` functions, which a forked process skips. Loggers upload files in them."""
     atexit._run_exitfuncs()

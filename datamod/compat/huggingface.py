@@ -27,7 +27,7 @@ def is_imported() -> bool:
     return "datasets.iterable_dataset" in sys.modules
 
 
-def is_stream(value: Any) -> bool:
+def is_stream(value: object) -> bool:
     """Whether it is a `datasets.IterableDataset`, whose state is only a place within one pass."""
     return is_imported() and isinstance(value, sys.modules["datasets"].IterableDataset)
 
@@ -44,5 +44,5 @@ def _is_exact(stage: Any) -> bool:
 
 
 def forget_loaded_state(stream: Any) -> None:
-    """It would start every pass of the same epoch number from there."""
+    """Clear a stream's loaded state, from which each pass of the same epoch would start."""
     stream.load_state_dict({})

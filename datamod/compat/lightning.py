@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from datamod.aliases import State
 from datamod.errors import DataWarning
 
 TESTED_VERSIONS = ("2.6",)
@@ -67,7 +68,7 @@ class FitLoop:
 
     @property
     def hands_over_iterator(self) -> bool:
-        """To `training_step(dataloader_iter)`, which takes as many batches as it likes."""
+        """Whether the module has `training_step(dataloader_iter)`, and takes batches itself."""
         return type(self._loop._data_fetcher).__name__ == "_DataLoaderIterDataFetcher"
 
     @property
@@ -89,12 +90,12 @@ class FitLoop:
         return self.trained_in_epoch % self.accumulation
 
     def skip_batch(self) -> None:
-        """Have it count the batch that is starting, and any step, but neither run nor log it."""
+        """Make Lightning count the batch that is starting, but neither run nor log it."""
         loop = self._loop.epoch_loop
         is_automatic = loop.trainer.lightning_module.automatic_optimization
         optimization = loop.automatic_optimization if is_automatic else loop.manual_optimization
 
-        def skip(*_: Any) -> dict[str, Any]:
+        def skip(*_: object) -> dict[str, object]:
             del optimization.run
             if is_automatic and not loop._should_accumulate():
                 optimization.optim_progress.optimizer.step.increment_ready()
@@ -137,14 +138,14 @@ class FitLoop:
         self._loop._load_combined_loader_states()
 
     @property
-    def saved_states(self) -> list[Any]:
-        """Those of a checkpoint's training loaders, until Lightning hands them over."""
+    def saved_states(self) -> list[object]:
+        """The states of a checkpoint's training loaders, until Lightning hands them over."""
         return self._loop._combined_loader_states_to_load if self._loop.is_resuming else []
 
     def set_up_again_when_restored(self, prepare: Callable[["FitLoop"], object]) -> None:
-        """For loaders that were opened early, as by `estimated_stepping_batches`.
+        """Make Lightning open its loaders again once the loop is restored, after `prepare(loop)`.
 
-        Lightning would never give them their states. `prepare` gets the restored loop first.
+        Loaders that were opened early, as by `estimated_stepping_batches`, would get no state.
         """
         self._loop.load_state_dict = functools.partial(_restore_and_reset, self._loop, prepare)
 
@@ -166,14 +167,14 @@ class FitLoop:
             batches.current.increment_by(-batches.current.processed)
             batches.is_last_batch = False
 
-    def withheld_states(self) -> list[tuple[Any, Any]]:
+    def withheld_states(self) -> list[tuple[object, Any]]:
         """Loaders with states that Lightning never hands over, as they are from an epoch's end."""
         loaders = self._loop._combined_loader.flattened
         stateful = [each for each in loaders if hasattr(each, "state_dict")]
         return list(zip(stateful, self.saved_states))
 
 
-def _restore_and_reset(loop: Any, prepare: Callable[[FitLoop], object], state: Any) -> None:
+def _restore_and_reset(loop: Any, prepare: Callable[[FitLoop], object], state: State) -> None:
     del loop.load_state_dict
     loop.load_state_dict(state)
     prepare(FitLoop(loop))
@@ -191,6 +192,7 @@ class SetUp(NamedTuple):
 
 
 def find_set_up() -> SetUp:
+    """Return the loop whose `setup_data` is on the call stack, if any."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name != "setup_data":
             continue
@@ -204,6 +206,8 @@ def find_set_up() -> SetUp:
 
 
 class Caller(NamedTuple):
+    """The framework code that is on the call stack."""
+
     in_trainer: bool = False
     in_fabric: bool = False
     loop: FitLoop | None = None  # None also while it validates
@@ -212,7 +216,7 @@ class Caller(NamedTuple):
 
 
 def find_caller() -> Caller:
-    """Lightning has no public answer to which Trainer reads a loader, or why. The stack has."""
+    """Return which Trainer reads a loader, and why. Only the call stack can tell."""
     frame: FrameType | None = sys._getframe(1)
     in_trainer = in_fabric = is_validating = is_fetching = False
     while frame is not None:
@@ -231,7 +235,7 @@ def find_caller() -> Caller:
 
 
 def trainer_is_fetching() -> bool:
-    """For any of its loops, so all ranks are doing the same."""
+    """Whether one of a Trainer's loops is reading, so that all ranks are doing the same."""
     return _is_called_from("utilities.combined_loader")
 
 
@@ -244,7 +248,7 @@ def trainer_is_saving() -> bool:
 
 
 def is_emergency() -> bool:
-    """After an exception or a signal, the other ranks may never get as far as saving."""
+    """Whether this save follows an exception or a signal, so other ranks may never reach it."""
     return sys.exception() is not None or _is_called_from("connectors.signal_connector")
 
 
@@ -271,7 +275,7 @@ def _warn_if_untested(package: str) -> None:
 
 
 def batches_trained(trainer: Any) -> int:
-    """In the whole run, before and since any resume."""
+    """Return the training batches of the whole run, before and since any resume."""
     return FitLoop(trainer.fit_loop).trained_in_all
 
 
@@ -280,18 +284,18 @@ def has_forked_a_fit(trainer: Any) -> bool:
 
 
 def requeue_signal(trainer: Any) -> int | None:
-    """The signal at which it saves, and has Slurm requeue the job."""
+    """Return the signal at which the Trainer saves and has Slurm requeue the job, if any."""
     cluster = trainer._accelerator_connector.cluster_environment
     return cluster.requeue_signal if getattr(cluster, "auto_requeue", False) else None
 
 
-def replace_sigterm_handler(trainer: Any, handler: Any) -> None:
-    """Lightning's own starts a broadcast wherever the rank is, which the others do not expect."""
+def replace_sigterm_handler(trainer: Any, handler: Callable[..., object]) -> None:
+    """Replace Lightning's handler, which starts a broadcast that the other ranks do not expect."""
     trainer._signal_connector._sigterm_notifier_fn = handler
 
 
 def let_ranks_end(trainer: Any) -> None:
-    """The first rank would kill itself on seeing one that it has started end with a status."""
+    """Stop the first rank from killing itself when a rank that it started ends with a status."""
     getattr(trainer.strategy.launcher, "procs", []).clear()  # a thread watches this very list
 
 
@@ -309,30 +313,30 @@ def resume_with_validation(trainer: Any) -> None:
 
 
 def load_no_checkpoint(trainer: Any) -> None:
-    """Under Slurm, `ckpt_path=None` would mean a requeue's checkpoint, even in `test`."""
+    """Make `ckpt_path=None` load nothing. Under Slurm it would mean a requeue's checkpoint."""
     connector = trainer._checkpoint_connector
     connector._ckpt_path, connector._user_managed = None, True
 
 
 def unsharded_part(checkpoint: Path) -> Path:
-    """The checkpoint, or of a folder the file with all but the weights and the optimizers."""
+    """Return the checkpoint's file, or a sharded one's with all but weights and optimizers."""
     return checkpoint / "meta.pt" if checkpoint.is_dir() else checkpoint
 
 
-def only_seeds(worker_init_fn: Any) -> bool:
-    """Whether it is the function that Lightning gives to loaders that have none."""
+def only_seeds(worker_init_fn: object) -> bool:
+    """Whether `worker_init_fn` is Lightning's own, which only seeds the generators."""
     function = getattr(worker_init_fn, "func", worker_init_fn)
     return getattr(function, "__name__", "") == "pl_worker_init_function"
 
 
 class ConvertsHyperparameters:
-    """For a LightningDataModule. `save_hyperparameters` has no hook for what it stores."""
+    """A LightningDataModule mixin that converts what `save_hyperparameters` stores."""
 
     @staticmethod
     def _as_stored(value: Any) -> Any:
         raise NotImplementedError
 
-    def _set_hparams(self, hp: Any) -> None:
+    def _set_hparams(self, hp: object) -> None:
         super()._set_hparams(self._as_stored(hp))  # type: ignore[misc]
 
 
@@ -340,7 +344,9 @@ class _FloatMeans:
     def __init__(self, strategy: Any) -> None:
         self.reduce, self.was_own = strategy.reduce, "reduce" in vars(strategy)
 
-    def __call__(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+    def __call__(
+        self, tensor: torch.Tensor, group: object = None, reduce_op: object = "mean"
+    ) -> object:
         is_count = torch.is_tensor(tensor) and tensor.dtype == torch.int64 and not tensor.ndim
         if is_count and reduce_op in ("mean", "avg"):
             tensor = tensor.float()
@@ -359,6 +365,7 @@ def use_exact_means(strategy: Any) -> None:
 
 
 def restore_means(strategy: Any) -> None:
+    """Undo `use_exact_means`."""
     if isinstance(patch := strategy.reduce, _FloatMeans):
         del strategy.reduce
         if patch.was_own:
@@ -366,8 +373,8 @@ def restore_means(strategy: Any) -> None:
         _update_logged(strategy, patch)
 
 
-def _update_logged(strategy: Any, former_reduce: Any) -> None:
-    """A Trainer keeps each logged name's `reduce` for good, and refuses the name with another."""
+def _update_logged(strategy: Any, former_reduce: object) -> None:
+    """Give the logged names the new `reduce`, as a Trainer refuses a name whose one has changed."""
     if (trainer := getattr(strategy.lightning_module, "_trainer", None)) is None:
         return
     epoch_loop = trainer.fit_loop.epoch_loop

@@ -1,4 +1,4 @@
-"""Keeping fillers out of the metrics of any LightningModule."""
+"""Keeping fillers, the batches that a rank repeats to stay in step, out of logged metrics."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -8,15 +8,19 @@ from typing import Any
 
 import torch
 
-IsFiller = Callable[[Any, int], bool]  # of a loader, and a step of its latest pass
+from datamod.aliases import Batch
+
+IsFiller = Callable[[object, int], bool]  # of a loader, and a step of its latest pass
 
 
 def discount_fillers(loop: Any, is_filler: IsFiller) -> None:
-    """From now on, what the evaluation loop's module logs or measures on a filler is left out."""
+    """Patch an evaluation loop to leave out what its module logs or measures on a filler."""
     loop._evaluation_step = partial(_step, loop, is_filler)
 
 
-def _step(loop: Any, is_filler: IsFiller, batch: Any, step: int, loader: int, *more: Any) -> None:
+def _step(
+    loop: Any, is_filler: IsFiller, batch: Batch, step: int, loader: int, *more: object
+) -> None:
     run = partial(type(loop)._evaluation_step, loop, batch, step, loader, *more)
     if not (loop._is_sequential and is_filler(loop._combined_loader.flattened[loader], step)):
         run()
@@ -27,9 +31,9 @@ def _step(loop: Any, is_filler: IsFiller, batch: Any, step: int, loader: int, *m
 
 @contextmanager
 def _without_weight(results: Any) -> Iterator[None]:
-    """The names are still logged, as every rank must take part in reducing them."""
+    """Log with weight zero in the block. Every rank must still log, to take part in reducing."""
 
-    def update(key: str, value: Any, batch_size: int) -> None:
+    def update(key: str, value: torch.Tensor, batch_size: int) -> None:
         meta = results[key].meta
         if torch.is_tensor(value) and (meta.is_mean_reduction or meta.is_sum_reduction):
             value = torch.zeros_like(value)

@@ -9,6 +9,8 @@ import torch
 from torch.utils import data
 from torch.utils.data._utils import collate, worker
 
+from datamod.aliases import Sample
+
 # Users extend torch's collate through this registry, so ours obeys it too.
 COLLATE_REGISTRY = collate.default_collate_fn_map
 collate_ints = collate.collate_int_fn
@@ -16,18 +18,18 @@ collate_tensors = collate.collate_tensor_fn
 collate_arrays = collate.collate_numpy_array_fn
 
 
-def set_past_guard(loader: data.DataLoader[Any], name: str, value: Any) -> None:
+def set_past_guard(loader: data.DataLoader[Sample], name: str, value: object) -> None:
     """Set an attribute, such as `sampler`, that a built DataLoader refuses to have changed."""
     object.__setattr__(loader, name, value)
 
 
 def given_num_samples(sampler: data.RandomSampler) -> int | None:
-    """None if the sampler follows the length of its dataset."""
+    """Return the `num_samples` that the sampler was given, or None if it follows the dataset."""
     return sampler._num_samples
 
 
 class WatchedWorkerInfo(worker.WorkerInfo):
-    """Notes whether anyone asked for the id: a stream that never did cannot have sharded itself."""
+    """A `WorkerInfo` that notes whether its id was read, as a stream that shards itself must."""
 
     id_was_read = False
 
@@ -37,7 +39,7 @@ class WatchedWorkerInfo(worker.WorkerInfo):
         return super().__getattribute__(name)
 
 
-def set_worker_info(number: int, workers: int, seed: int, dataset: Any) -> None:
+def set_worker_info(number: int, workers: int, seed: int, dataset: data.Dataset[Sample]) -> None:
     """Set what `get_worker_info()` returns in this process."""
     worker._worker_info = WatchedWorkerInfo(
         id=number, num_workers=workers, seed=seed, dataset=dataset
@@ -66,7 +68,7 @@ def timeout_of(group: Any) -> timedelta | None:
     return None
 
 
-def default_store() -> Any:
+def default_store() -> torch.distributed.Store:
     """The key-value store through which the default process group was set up."""
     return torch.distributed.distributed_c10d._get_default_store()
 

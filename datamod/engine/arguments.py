@@ -7,12 +7,14 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch.utils import data
 
+from datamod.aliases import Batch
 from datamod.engine.equal_steps import StepRule
 from datamod.errors import ConfigError, Faults, conflict, is_integer, show, suggest
 from datamod.samplers import WeightedRandomSampler
 
 BACKENDS = ("auto", "inline", "thread", "process")
 ON_ERROR = ("raise", "skip")
+Given = dict[str, Any]  # a loader's arguments by name, not yet checked
 _LIMITS = {"num_workers": 4096, "world_size": 1 << 20}
 # Programs match on torch's key phrases, so the messages here contain them.
 _NEED_FOR_WORKERS = {
@@ -33,15 +35,15 @@ class ExtraArguments:
     rank: int | None
     world_size: int | None
     training: bool | None
-    batch_transform: Callable[[Any], Any] | None
-    device: Any
+    batch_transform: Callable[[Batch], Batch] | None
+    device: torch.device | str | int | None
     resident: bool
     worker_safe: bool | None
     equal_steps: bool | StepRule | None
     in_blocks: bool = False  # see `Sampling`; only Accelerate's `prepare` sets it
 
     @classmethod
-    def among(cls, given: dict[str, Any]) -> Self:
+    def among(cls, given: Given) -> Self:
         """Pick them from the loader's arguments. A `world_size` without a seed implies seed 0."""
         extras = {field.name: given[field.name] for field in fields(cls) if field.name in given}
         if given["seed"] is not None or given["world_size"] is not None:
@@ -68,7 +70,7 @@ class WrongTypeError(ConfigError, TypeError):
     """A bad argument for which torch raises TypeError."""
 
 
-def check_arguments(given: dict[str, Any]) -> None:
+def check_arguments(given: Given) -> None:
     """Raise a ConfigError if the loader's arguments are invalid or contradict each other."""
     if isinstance(workers := given["num_workers"], str):
         if workers != "auto":
@@ -84,7 +86,7 @@ def check_arguments(given: dict[str, Any]) -> None:
     faults.raise_if_any()
 
 
-def _order_faults(given: dict[str, Any]) -> list[str]:
+def _order_faults(given: Given) -> list[str]:
     dataset, batch_size, faults = given["dataset"], given["batch_size"], []
     wishes = {
         name: f"{name}={show(given[name])}"
@@ -136,7 +138,7 @@ def _order_faults(given: dict[str, Any]) -> list[str]:
     return faults
 
 
-def _worker_faults(given: dict[str, Any]) -> list[str]:
+def _worker_faults(given: Given) -> list[str]:
     faults = [
         f"The {name} option should be non-negative, but got {name}={given[name]}."
         for name in ("num_workers", "timeout", "prefetch_factor")
@@ -158,14 +160,14 @@ def _worker_faults(given: dict[str, Any]) -> list[str]:
     return faults
 
 
-def needs_workers(name: str, value: Any) -> str:
+def needs_workers(name: str, value: object) -> str:
     """The error message for an argument that needs workers, given with num_workers=0."""
     clash = f"{name}={show(value)} is about workers, but num_workers=0 starts none"
     rule = _NEED_FOR_WORKERS.get(name, "it needs num_workers > 0")
     return conflict(clash, f"Remove {name}, or raise num_workers: {rule}")
 
 
-def _extra_faults(given: dict[str, Any]) -> list[str]:
+def _extra_faults(given: Given) -> list[str]:
     faults = [
         f"{name}={show(given[name])} is not known.\n{suggest(given[name], known)}"
         for name, known in (("backend", BACKENDS), ("on_error", ON_ERROR))
@@ -194,7 +196,7 @@ def _extra_faults(given: dict[str, Any]) -> list[str]:
     return faults
 
 
-def _device_faults(device: Any) -> list[str]:
+def _device_faults(device: torch.device | str | int | None) -> list[str]:
     if device is None or device == "auto":
         return []
     way_out = "Use device=auto, which takes a GPU only if there is one."

@@ -1,7 +1,7 @@
 """Choosing where and how batches are made."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from datamod.compat.lightning import only_seeds
 from datamod.engine.fetch.gather import compile_gather
@@ -23,7 +23,7 @@ class Backend(NamedTuple):
 
 
 def choose_backend(
-    spec: FetchSpec, backend: str, workers: int, init: Callable[[int], Any] | None
+    spec: FetchSpec, backend: str, workers: int, init: Callable[[int], object] | None
 ) -> Backend:
     """Resolve the `backend` argument for a fixed number of workers. `init` is worker_init_fn."""
     try:

@@ -11,7 +11,7 @@ EPOCH_NAMES = ("epoch", "_epoch", "current_epoch", "_current_epoch", "cur_epoch"
 Told = tuple[int, int | None]  # the argument for set_epoch, and the epoch stored after it
 
 
-def epoch_aware(dataset: Any) -> Iterator[Any]:
+def epoch_aware(dataset: object) -> Iterator[Any]:
     """The outermost datasets in `dataset` that have `set_epoch`."""
     return outermost(dataset, lambda each: callable(getattr(type(each), "set_epoch", None)))
 
@@ -19,7 +19,7 @@ def epoch_aware(dataset: Any) -> Iterator[Any]:
 class DatasetEpochs:
     """Gives datasets the loader's epoch, unless the user has given them one since the last pass."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: object) -> None:
         self._dataset = dataset
         self._seen = [_stored_epoch(each) for each in epoch_aware(dataset)]
         self._latest: list[Told | None] = [None] * len(self._seen)
@@ -45,7 +45,7 @@ class DatasetEpochs:
         return list(self._latest)
 
 
-def pass_on_epochs(dataset: Any, epochs: Sequence[Told | None]) -> None:
+def pass_on_epochs(dataset: object, epochs: Sequence[Told | None]) -> None:
     """In a worker, give its copies of the datasets the epochs from `DatasetEpochs.advance`."""
     for each, told in zip(epoch_aware(dataset), epochs):
         if told is not None:
@@ -56,7 +56,7 @@ def pass_on_epochs(dataset: Any, epochs: Sequence[Told | None]) -> None:
                 each.set_epoch(epoch + expected - stored)  # it stores the epoch with an offset
 
 
-def _stored_epoch(dataset: Any) -> int | None:
+def _stored_epoch(dataset: object) -> int | None:
     for name in EPOCH_NAMES:
         value: Any = getattr(dataset, name, None)
         with suppress(TypeError):

@@ -7,9 +7,8 @@ none. Evaluation goes on until none has, and a rank that has run out delivers a 
 import copy
 import functools
 import logging
-import warnings
-from dataclasses import dataclass, field
-from typing import Any, Protocol, Self
+from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,14 +16,16 @@ import torch.distributed as dist
 from datamod.aliases import Batch
 from datamod.compat.lightning import trainer_is_fetching
 from datamod.compat.torch import timeout_of
+from datamod.engine.iterator import LoaderIterator
+from datamod.engine.options import Fillers
 from datamod.epoch.position import process_rank
-from datamod.errors import DataWarning
 from datamod.nested import map_leaves
 
 log = logging.getLogger("datamod")
 
 _COUNTED = 100  # the most left-over batches to count, as a stream may be endless
-_NONE: Any = object()
+_NONE = object()  # in place of a batch
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -36,54 +37,20 @@ class StepRule:
     length: int | None = None  # the agreed number of steps, where the ranks' lengths differ
 
     def applies(self) -> bool:
+        """Whether the rule holds for the pass that is starting."""
         return process_rank()[1] > 1 and (not self.trainer_only or trainer_is_fetching())
-
-
-@dataclass
-class Fillers:
-    """The steps of the latest pass at which this rank repeated a batch to stay in step."""
-
-    steps: set[int] = field(default_factory=set)
-    was_asked: bool = False
-
-    def has(self, step: int) -> bool:
-        self.was_asked = True
-        return step in self.steps
-
-    def warn_if_unasked(self) -> None:
-        if self.steps and not self.was_asked:
-            self.was_asked = True
-            warnings.warn(
-                f"Rank {process_rank()[0]} repeated a batch to keep in step with the others. "
-                "Lightning's self.log and a module's torchmetrics leave it out.\nIf you collect "
-                "results yourself, ask is_filler(batch_idx) of the DataModule or the loader.",
-                DataWarning,
-                stacklevel=2,
-            )
-
-
-class Pass(Protocol):
-    """The part of `LoaderIterator` that `InStep` uses."""
-
-    def __iter__(self) -> Self: ...
-
-    def __next__(self) -> Batch: ...
-
-    def __len__(self) -> int: ...
-
-    @property
-    def epoch(self) -> int: ...
-
-    def end_before_last_batch(self, count_up_to: int) -> int: ...
-
-    def leave_resumed_epoch(self, count_up_to: int) -> bool: ...
 
 
 class InStep:
     """An iterator that ends at the same step on all ranks. All ranks must iterate it together."""
 
     def __init__(
-        self, batches: Pass, rule: StepRule, training: bool, fillers: Fillers, device: Any
+        self,
+        batches: LoaderIterator,
+        rule: StepRule,
+        training: bool,
+        fillers: Fillers,
+        device: torch.device | None,
     ) -> None:
         self._batches, self._rule, self._training = batches, rule, training
         self._fillers, self._device = fillers, device
@@ -95,7 +62,7 @@ class InStep:
     def __len__(self) -> int:
         return len(self._batches)
 
-    def __next__(self) -> Any:
+    def __next__(self) -> Batch:
         if self._is_over:
             raise StopIteration
         if self._step and self._rule.first_step_only:
@@ -114,7 +81,7 @@ class InStep:
         self._step += 1
         return batch
 
-    def _in_the_same_epoch(self, batch: Any) -> Any:
+    def _in_the_same_epoch(self, batch: Batch) -> Batch:
         """The first batch of a pass, from the next epoch if another rank has moved on.
 
         After a resume from the last common step, only the ranks that had run out start a new epoch.
@@ -131,10 +98,10 @@ class InStep:
         return next(self._batches, _NONE)
 
     def _leave_the_rest(self, empty_rank: int) -> None:
-        left = self._batches.end_before_last_batch(_COUNTED)
-        _log_the_rest(self._step, empty_rank, f"{left} or more" if left == _COUNTED else left)
+        count = self._batches.end_before_last_batch(_COUNTED)
+        _log_the_rest(self._step, empty_rank, f"{count} or more" if count == _COUNTED else count)
 
-    def _or_filler(self, batch: Any, having: list[int]) -> Any:
+    def _or_filler(self, batch: Batch, having: list[int]) -> Batch:
         if not self._step:
             self._fillers.warn_if_unasked()
             self._fillers.steps = set()
@@ -148,7 +115,7 @@ class InStep:
         self._fillers.steps.add(self._step)
         return copy.deepcopy(self._filler)
 
-    def _lent(self, batch: Any, lender: int) -> Any:
+    def _lent(self, batch: Batch, lender: int) -> Batch:
         """Broadcast the batch of rank `lender`, as a filler for ranks that have no batch at all."""
         held = [_moved(batch, "cpu") if process_rank()[0] == lender else None]
         dist.broadcast_object_list(held, lender, _cpu_group(dist.group.WORLD), torch.device("cpu"))
@@ -164,20 +131,20 @@ def agreed_length(own: int, training: bool) -> int:
     return steps
 
 
-def _log_the_rest(steps: int, empty_rank: int, left: int | str) -> None:
+def _log_the_rest(steps: int, empty_rank: int, left_out: int | str) -> None:
     log.warning(
         "The epoch ends after %d steps, when rank %d runs out. Rank %d leaves out %s batches. "
         "Give the ranks equal shares, or let the loader shard: dataset.shard=true.",
         steps,
         empty_rank,
         process_rank()[0],
-        left,
+        left_out,
     )
 
 
-def from_all_ranks(value: Any) -> list[Any]:
+def from_all_ranks(value: T) -> list[T]:
     """Every rank's `value`. All ranks must call it, at a point where the host synchronises them."""
-    values: list[Any] = [None] * process_rank()[1]
+    values = [value] * process_rank()[1]
     dist.all_gather_object(values, value)
     return values
 
@@ -192,10 +159,10 @@ def _numbers_of_all_ranks(number: int) -> list[int]:
 
 
 @functools.lru_cache(maxsize=1)
-def _cpu_group(world: Any) -> Any:
+def _cpu_group(world: dist.ProcessGroup) -> dist.ProcessGroup:
     """Our own gloo group, whose messages neither wait for a GPU nor mix with the model's."""
     return dist.new_group(backend="gloo", timeout=timeout_of(world))
 
 
-def _moved(batch: Any, device: Any) -> Any:
+def _moved(batch: Batch, device: torch.device | str) -> Batch:
     return map_leaves(batch, "to", lambda leaf: leaf.to(device))

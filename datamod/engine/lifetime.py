@@ -1,4 +1,4 @@
-"""Starting, keeping and ending the workers behind an iterator."""
+"""Choosing the executor for a `LoaderIterator`, and starting, keeping and ending its workers."""
 
 import threading
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from datamod.engine.autotune.holdings import Holdings
 from datamod.engine.dataset_epoch import Told
 from datamod.engine.device import cuda
 from datamod.engine.device.copy import CopiedAhead, OnDevice
-from datamod.engine.diagnostics.stale_dataset import Snapshot
+from datamod.engine.diagnostics.stale_dataset import PublicAttributes
 from datamod.engine.messages import Executor, FetchSpec
 from datamod.engine.options import PassOptions
 from datamod.engine.workers.executors import ENDED_WORKERS, Gathering, Inline, Pool, PoolWorker
@@ -29,7 +29,7 @@ class WorkerSet:
         self.base_seed: int | None = None
         self.serves: object = None  # the `Progress` of the pass that the workers are busy with
         self._pool: Pool | None = None
-        self._snapshot: Snapshot | None = None
+        self._attributes: PublicAttributes | None = None
         self._holdings: Holdings | None = None  # what the pool's workers copied when they started
         self._closed = False
 
@@ -106,11 +106,13 @@ class WorkerSet:
         dataset, transform, memory = options.spec.dataset, options.spec.transform, options.memory
         if not options.persistent or options.backend != "process":
             return memory.dataset_epochs.advance(epoch)
-        before, self._snapshot = self._snapshot, Snapshot(dataset, transform)
-        changes = before.changes(self._snapshot) if before else []
+        before, self._attributes = self._attributes, PublicAttributes(dataset, transform)
+        changes = before.changes(self._attributes) if before else []
         user_may_have_set = memory.dataset_epochs.user_may_have_set()
         if any(epochs := memory.dataset_epochs.advance(epoch)):
-            self._snapshot = Snapshot(dataset, transform)  # workers make these changes too
+            self._attributes = PublicAttributes(
+                dataset, transform
+            )  # workers make these changes too
             if user_may_have_set:
                 return epochs  # any of the changes may be set_epoch's, which workers repeat
         memory.diagnostics.check_changes(changes)

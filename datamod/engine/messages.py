@@ -5,7 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from datamod.epoch.position import Bookmark, Task
+from datamod.aliases import Batch, Sample
+from datamod.engine.dataset_epoch import Told
+from datamod.engine.fetch.trail import Trail
+from datamod.epoch.position import Bookmark, Keys, Task
 
 
 @dataclass(frozen=True)
@@ -13,8 +16,8 @@ class FetchSpec:
     """How to turn indices into batches. Workers get it once, when they start."""
 
     dataset: Any
-    collate: Callable[[Any], Any]
-    transform: Callable[[Any], Any] | None  # applied to each batch, after the collate
+    collate: Callable[[Sample], Batch]
+    transform: Callable[[Batch], Batch] | None  # applied to each batch, after the collate
     batched: bool  # False with batch_size=None
     plain_keys: bool  # the plan made the index arrays, so the dataset gets Python ints
     skips: bool  # on_error="skip"
@@ -42,18 +45,18 @@ class StreamOffset(NamedTuple):
 
     batches: int = 0
     ended: bool = False
-    own: Any = None  # the stream's encoded state_dict(), if it has one
+    own: object = None  # the stream's encoded state_dict(), if it has one
     at: int = 0  # the value of `batches` when `own` was taken
-    generators: Any = None  # the state of the stream's random generators at that time
-    trail: Any = None  # a `Trail` of the samples so far, kept while `own` is None
+    generators: object = None  # the state of the stream's random generators at that time
+    trail: Trail | None = None  # checksums of the samples so far, kept while `own` is None
 
 
 class EpochSetup(NamedTuple):
     """What a worker needs to begin an epoch."""
 
     epoch: int
-    dataset_epochs: Sequence[Any] = ()  # for `pass_on_epochs`
-    spares: Sequence[Any] = ()  # keys of batches that can replace a fully skipped one
+    dataset_epochs: Sequence[Told | None] = ()  # for `pass_on_epochs`
+    spares: Sequence[Keys] = ()  # keys of batches that can replace a fully skipped one
     offsets: Sequence[StreamOffset] = ()  # where each worker resumes a stream
     pipe_seed: int | None = None  # for a DataPipe's shuffling
     is_alone: bool = False  # only one rank's position was saved, so a stream is not reopened
@@ -73,7 +76,7 @@ class BatchReport:
     tried: int = 0  # samples read, including skipped ones
     skipped: list[str] = field(default_factory=list)  # a message for each
     replaced: int = 0  # rows delivered in place of a fully skipped batch
-    kept: Sequence[Any] | None = None  # the keys in the batch, if they are not all those asked for
+    kept: Keys | None = None  # the keys in the batch, if they are not all those asked for
     cloned_generators: list[str] = field(default_factory=list)
     worker: int = 0
     offset: StreamOffset | None = None
@@ -82,14 +85,14 @@ class BatchReport:
     doubt: str | None = None  # a warning that a replayed stream gave different samples
 
 
-Fetched = tuple[Any, BatchReport | None]
+Fetched = tuple[Batch, BatchReport | None]
 
 
 class Delivery(NamedTuple):
     """An executor's result for one task."""
 
     mark: Bookmark  # the resume position after this batch
-    batch: Any  # or a `Nothing`
+    batch: Batch  # or a `Nothing`
     report: BatchReport | None
 
 

@@ -1,5 +1,6 @@
 """What a loader hands to its iterators: its settings, and the state that outlasts a pass."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from multiprocessing.context import BaseContext
@@ -11,12 +12,36 @@ from datamod.engine.autotune.timing import Choice
 from datamod.engine.autotune.worker_safety import Undeclared
 from datamod.engine.dataset_epoch import DatasetEpochs
 from datamod.engine.diagnostics.warnings import Diagnostics
-from datamod.engine.equal_steps import Fillers
 from datamod.engine.fetch.gather import Gather
 from datamod.engine.fetch.skipping import Skips
 from datamod.engine.messages import FetchSpec
 from datamod.engine.resume.cursor import Cursor
 from datamod.epoch.plan import Plan
+from datamod.epoch.position import process_rank
+from datamod.errors import DataWarning
+
+
+@dataclass
+class Fillers:
+    """The steps of the latest pass at which this rank repeated a batch to stay in step."""
+
+    steps: set[int] = field(default_factory=set)
+    was_asked: bool = False
+
+    def has(self, step: int) -> bool:
+        self.was_asked = True
+        return step in self.steps
+
+    def warn_if_unasked(self) -> None:
+        if self.steps and not self.was_asked:
+            self.was_asked = True
+            warnings.warn(
+                f"Rank {process_rank()[0]} repeated a batch to keep in step with the others. "
+                "Lightning's self.log and a module's torchmetrics leave it out.\nIf you collect "
+                "results yourself, ask is_filler(batch_idx) of the DataModule or the loader.",
+                DataWarning,
+                stacklevel=2,
+            )
 
 
 @dataclass

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from multiprocessing.context import BaseContext
-from typing import Any
 
 import torch
 from torch.utils import data
 
-from datamod.aliases import Batch, State
+from datamod.aliases import Batch, Sample, State
 from datamod.engine.arguments import ExtraArguments
 from datamod.engine.autotune.timing import Auto, remedy
 from datamod.engine.autotune.worker_safety import Undeclared, find_undeclared
@@ -19,7 +18,8 @@ from datamod.engine.backend import Backend, choose_backend, tuned_backend
 from datamod.engine.device.copy import resolve_device
 from datamod.engine.device.pinning import can_pin
 from datamod.engine.device.resident import compile_resident
-from datamod.engine.equal_steps import InStep, Pass, StepRule
+from datamod.engine.equal_steps import InStep, StepRule
+from datamod.engine.iterator import LoaderIterator
 from datamod.engine.messages import FetchSpec
 from datamod.engine.options import LoaderMemory, PassOptions
 from datamod.engine.resume import state
@@ -38,7 +38,7 @@ class Routing:
 
     def __init__(
         self,
-        loader: data.DataLoader[Any],
+        loader: data.DataLoader[Sample],
         extras: ExtraArguments,
         memory: LoaderMemory,
         plan: Plan | None,
@@ -81,7 +81,7 @@ class Routing:
     def __len__(self) -> int:
         return _count_batches(self.spec, self.plan, self._extras.step_rule)
 
-    def in_step(self, batches: Pass) -> Iterator[Batch]:
+    def in_step(self, batches: LoaderIterator) -> Iterator[Batch]:
         """Wrap `batches` in `InStep` if `equal_steps` is set and the ranks could differ."""
         rule, spec, plan = self._extras.step_rule, self.spec, self.plan
         shards_itself = self._extras.world_size is None if plan is None else plan.presharded

@@ -34,10 +34,18 @@ class Route(NamedTuple):
 
 
 class Stats(NamedTuple):
-    """A loader's statistics on this rank, over all its passes."""
+    """A loader's statistics on this rank, over all its passes.
 
-    waited: float  # seconds that the consumer has spent in next()
-    workers: int  # in use now
-    is_tuning: bool  # num_workers="auto" has yet to settle on that number
-    skipped: int  # samples that on_error="skip" has left out
-    replaced: int  # rows delivered in place of batches whose samples were all skipped
+    Attributes:
+        waited: the seconds that the consumer has spent waiting for batches.
+        workers: the number in use now.
+        is_tuning: whether `num_workers="auto"` has yet to decide on that number.
+        skipped: the samples that `on_error="skip"` has left out.
+        replaced: the rows delivered in place of batches whose samples were all skipped.
+    """
+
+    waited: float
+    workers: int
+    is_tuning: bool
+    skipped: int
+    replaced: int

@@ -73,6 +73,8 @@ class StreamIterator(LoaderIterator):
         seed = self._pipe_seed if spec.seed is None else derive(spec.seed, "pipes", start.epoch)
         offsets = list(tracker.offsets) if tracker.mark.step else []
         setup = setup._replace(offsets=offsets, pipe_seed=seed, is_alone=start.is_alone)
+        if start.step and not start.detail:  # the epoch was finished, by other workers
+            return setup, iter(()), 0
         return setup, repeat((None, start)), tracker.turn
 
     def _apply_report(self, report: BatchReport, mark: Bookmark, batch: Batch) -> Bookmark | None:

@@ -5,11 +5,11 @@ import re
 import zlib
 from array import array
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import torch
 
+from datamod.aliases import Sample
 from datamod.nested import keys_of, part_of
 
 _ITEMS = 256  # sampled at even distances from a larger array
@@ -20,7 +20,7 @@ _SCALARS = {int, float, bool, str, type(None)}
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
 
 
-def checksum(value: Any, running: int = 0, most: int = _PARTS, depth: int = _DEPTH) -> int:
+def checksum(value: Sample, running: int = 0, most: int = _PARTS, depth: int = _DEPTH) -> int:
     """A CRC of about `most` parts of `value`, continuing from the CRC `running`.
 
     A value that cannot be read contributes only the name of its type.
@@ -45,7 +45,7 @@ def checksum(value: Any, running: int = 0, most: int = _PARTS, depth: int = _DEP
     return checksum(type(value).__name__, running)
 
 
-def parts_of(value: Any, most: int = _PARTS) -> list[Any] | None:
+def parts_of(value: Sample, most: int = _PARTS) -> list[Sample] | None:
     """Up to `most` evenly spaced parts of a container or plain object, or None for other values."""
     if isinstance(value, set | frozenset):
         value = sorted(map(repr, value))
@@ -56,7 +56,7 @@ def parts_of(value: Any, most: int = _PARTS) -> list[Any] | None:
     return [part_of(value, key) for key in keys[:: math.ceil(len(keys) / most) or 1]]
 
 
-def _items_of(value: Any) -> np.ndarray | None:
+def _items_of(value: Sample) -> np.ndarray | None:
     if isinstance(value, torch.Tensor):  # thinned out before it is converted or leaves its device
         items = value.reshape(-1)[:: _stride(value.numel())]
         return (items.float() if items.dtype is torch.bfloat16 else items).numpy(force=True)

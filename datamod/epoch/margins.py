@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 
+from datamod.aliases import Cell
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError, conflict, show
 from datamod.indices import Indices
@@ -25,7 +25,7 @@ class Timeline:
     after: int
     starts: np.ndarray  # the time of each row's first target
     ends: np.ndarray  # the time of each row's last target
-    step: Any  # the mean time from one step to the next
+    step: np.timedelta64 | float  # the mean time from one step to the next
 
 
 def kept_apart(parts: Parts, timeline: Timeline) -> Parts:
@@ -47,7 +47,7 @@ def kept_apart(parts: Parts, timeline: Timeline) -> Parts:
 def with_gap(
     parts: Parts,
     times: np.ndarray,
-    cutoffs: dict[str, Any],
+    cutoffs: dict[str, Cell],
     gap: int | str,
     timeline: Timeline | None,
 ) -> Parts:

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from datamod.aliases import State
 from datamod.errors import StateError
 from datamod.indices import Indices
 from datamod.randomness.permutations import BLOCK, Order
@@ -118,7 +119,7 @@ class PartsSampler(ArraySampler):
 
         return Order(len(self), at)
 
-    def history(self) -> dict[str, Any]:
+    def history(self) -> State:
         """The phases as plain data, for a checkpoint."""
         phases = [[phase.start, list(phase.widths)] for phase in self.phases]
         return {"version": VERSION if self._has_lanes else 1, "phases": phases}

@@ -10,19 +10,20 @@ import copy
 import math
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain, cycle, islice, repeat
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from datamod.epoch.position import Bookmark, Group, Task
+from datamod.epoch.position import Bookmark, Group, Keys, Task
 from datamod.epoch.replay import Replay
 from datamod.epoch.sampling import Sampling
 from datamod.indices import Indices
 from datamod.randomness.permutations import Order, regroup
-from datamod.randomness.seeding import derive
+from datamod.randomness.rewinder import Rewinder
+from datamod.randomness.seeding import derive, private_globals
 from datamod.sources.ragged import Ragged, spans
 
 _SPARES = 32
@@ -51,7 +52,7 @@ class Epoch:
 
 
 class Plan(Sampling):
-    """What a loader will read, worked out without reading a sample. Treat it as read-only.
+    """What a loader will read, worked out without reading a sample.
 
     `len(plan)` is this rank's steps in an epoch. `whole_epoch` gives the rows of every batch, and
     `for_rank` another rank's plan. `Sampling` lists the attributes.
@@ -98,7 +99,7 @@ class Plan(Sampling):
         replay = Replay(self, start)
         return self._share(replay.groups(), start, replay.head)
 
-    def with_spares(self, start: Bookmark) -> tuple[Iterator[Task], list[Any]]:
+    def with_spares(self, start: Bookmark) -> tuple[Iterator[Task], list[Keys]]:
         """The tasks, and the keys of some batches that can replace a fully skipped one."""
         tasks = self.tasks(start)
         if not self.seeks:
@@ -129,11 +130,31 @@ class Plan(Sampling):
     def draws(
         self, epoch: int, most: float = math.inf, seconds: float = math.inf
     ) -> tuple[Ragged, bool]:
-        """The rows of each global draw of `epoch`, and whether they are the whole epoch.
+        """Return the rows of each global draw of `epoch`, and whether they are the whole epoch.
 
-        Drawing may stop early after `most` draws or `seconds`. It calls the sampler's `set_epoch`,
-        and iterates a sampler that cannot seek, which advances that sampler's state.
+        Drawing may stop early after `most` draws or `seconds`. The sampler is put back afterwards,
+        so one that counts its own passes shows the next of them.
         """
+        with self.borrowed():
+            return self.run_sampler(epoch, most, seconds)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """A block in which the sampler may be run. It and the global generators are then reset."""
+        if self.seeks and not self.wants_epoch:  # its order is a pure function
+            yield
+            return
+        rewinder = Rewinder(sampler=self.source)
+        if rewinder.obstacle and not self.seeks:
+            raise TypeError(f"{rewinder.obstacle} is an iterator, which drawing would use up.")
+        try:
+            with private_globals(self._key(0)):
+                yield
+        finally:
+            rewinder.rewind()
+
+    def run_sampler(self, epoch: int, most: float, seconds: float) -> tuple[Ragged, bool]:
+        """Like `draws`, but it leaves the sampler advanced, as a real pass would."""
         self.tell_epoch(epoch)
         if self.regroups:
             return self.source.epoch_batches(self._key(epoch)), True
@@ -143,7 +164,7 @@ class Plan(Sampling):
             return Ragged.from_flat(rows, np.ones(len(rows), np.int64)), len(rows) == len(order)
         in_bulk = copy.copy(self)
         in_bulk.width, in_bulk.drop_last = _DRAWN_AT_ONCE, False
-        drawn: list[Any] = []
+        drawn: list[Keys] = []
         deadline = time.monotonic() + seconds
         for group, is_last, _ in Replay(in_bulk, Bookmark(epoch)).groups():
             drawn.extend(group)
@@ -152,7 +173,7 @@ class Plan(Sampling):
         return _as_rows(drawn), True
 
     def whole_epoch(self, epoch: int, most: float = math.inf, seconds: float = math.inf) -> Epoch:
-        """The batches of all ranks in `epoch`. The limits and side effects are those of `draws`."""
+        """The batches of all ranks in `epoch`. The limits are those of `draws`."""
         draws, is_whole = self.draws(epoch, most, seconds)
         count, lengths, ranks = len(draws), draws.lengths, self.world_size
         in_full_steps = count - count % self.width
@@ -189,7 +210,7 @@ class Plan(Sampling):
         are_last = chain(repeat(False, before_last), repeat(True))
         return zip(regroup(order.blocks(position), self.width), are_last, repeat(None))
 
-    def _share(self, groups: Iterator[Group], start: Bookmark, head: list[Any]) -> Iterator[Task]:
+    def _share(self, groups: Iterator[Group], start: Bookmark, head: list[Keys]) -> Iterator[Task]:
         """Yield this rank's task from each group. Draws from `head` pad a short last group."""
         epoch, step, position = start[:3]
         world_size, size, width = self.world_size, self.batch_size, self.width
@@ -221,7 +242,7 @@ def share_of_step(rank: int, world_size: int, width: int, in_blocks: bool) -> sl
     return slice(rank * each, (rank + 1) * each) if in_blocks else slice(rank, None, world_size)
 
 
-def even_out(group: Any, head: list[Any], multiple: int) -> Any:
+def even_out(group: Keys, head: list[Keys], multiple: int) -> Keys:
     """`group` padded to a multiple of `multiple`, with draws from `head` or else from itself."""
     if not (missing := -len(group) % multiple):
         return group
@@ -229,7 +250,7 @@ def even_out(group: Any, head: list[Any], multiple: int) -> Any:
     return draws + list(islice(cycle(head or draws), missing))
 
 
-def _as_rows(drawn: list[Any]) -> Ragged:
+def _as_rows(drawn: list[Keys]) -> Ragged:
     with suppress(TypeError, ValueError):
         if drawn and np.ndim(drawn[0]):
             rows, lengths = np.concatenate(drawn), np.fromiter(map(len, drawn), np.int64)

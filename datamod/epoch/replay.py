@@ -8,17 +8,18 @@ import copy
 import warnings
 import zlib
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain, islice, repeat
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
 
 from datamod import state_codec
+from datamod.aliases import Sample
 from datamod.epoch.checksums import checksum
-from datamod.epoch.position import Bookmark, Group, ResumeDetail, detail_rank
+from datamod.epoch.position import Bookmark, Group, Keys, ResumeDetail, detail_rank
 from datamod.epoch.sampling import Sampling
 from datamod.errors import DataWarning, StateError
 from datamod.randomness.held_generators import HeldGenerators
@@ -27,7 +28,7 @@ from datamod.randomness.seeding import derive, private_globals
 from datamod.samplers import SequentialSampler
 
 _NOTHING = nullcontext()
-_UNREAD: Any = object()
+_UNREAD: Keys = object()
 ALONE = (
     "The checkpoint was saved after an exception or a signal, and lacks the other ranks' places, "
     "so an earlier one may still resume. "
@@ -42,7 +43,7 @@ class Replay:
 
     def __init__(self, sampling: Sampling, start: Bookmark) -> None:
         self.sampling, self.start = sampling, start
-        self.head: list[Any] = []  # the epoch's first draws, if a resume will find them again
+        self.head: list[Keys] = []  # the epoch's first draws, if a resume will find them again
         rank = detail_rank(sampling.world_size)
         # A host may hand rank 0's state to every rank, where its details may not apply.
         self.saved: ResumeDetail = {}
@@ -178,12 +179,12 @@ class _Draws:
         self._draws_batches = sampling.draws_batches
         if sampling.seed is not None:
             HeldGenerators(sampler=sampling.source).seed(derive(sampling.seed, "sampler", epoch))
-        self._groups: Iterator[Any]
+        self._groups: Iterator[Keys]
         if sampling.ours is not None and sampling.batch_size:
             self._groups = regroup(sampling.ours.unseeded_blocks(), sampling.width)
             return
         # torch opens a sampler at the first batch, or at once if it does no batching itself.
-        draws: Iterator[Any]
+        draws: Iterator[Keys]
         if sampling.batch_size or sampling.seed is not None or replay.start.position:
             draws = chain.from_iterable([sampling.source])
         else:
@@ -203,7 +204,7 @@ class _Draws:
                     self._groups = regroup(chain([rest], self._groups), self._replay.sampling.width)
             self.read()
 
-    def peek(self) -> Any:
+    def peek(self) -> Keys:
         if self._peeked is not _UNREAD:
             return self._peeked
         if self.position and self._replay.sampling.seed is None:
@@ -213,7 +214,7 @@ class _Draws:
                 self._peeked = next(self._groups, None)
         return self._peeked
 
-    def read(self) -> Any:
+    def read(self) -> Keys:
         group, self._peeked = self.peek(), _UNREAD
         if group is not None:
             if not self.position and self._replay.owner is None:
@@ -228,7 +229,7 @@ class _Draws:
             self.check = zlib.crc32(group.tobytes(), self.check)
             yield group, False, {**detail, "check": self.check}
 
-    def checksum(self, group: Any, running: int = 0) -> int:
+    def checksum(self, group: Keys, running: int = 0) -> int:
         if group is None:
             return -1
         if _is_rows(group):
@@ -246,7 +247,7 @@ class _Draws:
                     running = checksum(key, running)
         return running
 
-    def _randomness(self) -> AbstractContextManager[Any]:
+    def _randomness(self) -> AbstractContextManager[None]:
         """The context to draw in, which seeds or restores the generators that the sampler uses."""
         replay, sampling = self._replay, self._replay.sampling
         if sampling.seed is not None:
@@ -284,21 +285,21 @@ def report_unchecked_replay(name: str, saved: Bookmark, has_state: bool, is_seed
     warnings.warn(problem, DataWarning, stacklevel=3)
 
 
-def opened(iterable: Any) -> Iterator[Any]:
+def opened(iterable: Iterable[Sample]) -> Iterator[Sample]:
     """An iterator that hides `iterable`'s own from later iter() calls, at which some restart."""
     return map(next, repeat(iter(iterable)))
 
 
-def _is_rows(group: Any) -> bool:
+def _is_rows(group: Keys) -> bool:
     return isinstance(group, np.ndarray) and group.dtype != object
 
 
-def _detached(value: Any) -> Any:
+def _detached(value: object) -> object:
     """A copy of a container that the sampler may go on to change."""
     return copy.copy(value) if isinstance(value, list | dict | np.ndarray) else value
 
 
-def _attributes(sampler: Any) -> dict[str, Any]:
+def _attributes(sampler: object) -> dict[str, object]:
     return {name: _detached(value) for name, value in getattr(sampler, "__dict__", {}).items()}
 
 

@@ -17,7 +17,7 @@ def is_plain_batching(batch_sampler: Any) -> bool:
     return kind.__len__ is data.BatchSampler.__len__
 
 
-def replicas_of(sampler: Any) -> int:
+def replicas_of(sampler: object) -> int:
     """The number of ranks that a sampler shards itself over, or 0 if it does not."""
     if isinstance(sampler, data.DistributedSampler):
         return getattr(sampler, "num_replicas", 1)
@@ -83,7 +83,7 @@ class Sampling:
         self.training = training or self.in_blocks
         self.width = (self.batch_size or 1) * self.world_size
 
-    def stateful_sampler(self) -> Any:
+    def stateful_sampler(self) -> state_codec.Stateful | None:
         """The sampler that saves its own state, or None."""
         return next(filter(state_codec.is_stateful, self.samplers), None)
 
@@ -106,6 +106,6 @@ class Sampling:
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
 
-    def sampler_epochs(self) -> list[Any]:
+    def sampler_epochs(self) -> list[object]:
         """Each sampler's `epoch` attribute, or None where it has none."""
         return [getattr(sampler, "epoch", None) for sampler in self.samplers]

@@ -7,10 +7,10 @@ validation size or the fold changes.
 import warnings
 from collections.abc import Callable
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
+from datamod.aliases import Cell
 from datamod.epoch.group_folds import stratified_group_folds
 from datamod.errors import ConfigError, Faults, show
 from datamod.indices import Indices
@@ -120,7 +120,7 @@ def by_group(seed: int, groups: Indices) -> Cut:
     return cut
 
 
-def by_time(times: np.ndarray, cutoffs: dict[str, Any]) -> Cut:
+def by_time(times: np.ndarray, cutoffs: dict[str, Cell]) -> Cut:
     """A cut of the latest rows, or those from the part's cut-off on. Equal times stay together."""
 
     def cut(rows: Indices, count: int, part: str) -> Indices:

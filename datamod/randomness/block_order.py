@@ -23,7 +23,7 @@ _ONE = np.uint64(1)
 
 
 def block_order(bounds: Indices, lanes: int, window: int, key: int) -> Order:
-    """Each of `bounds[-1]` rows once. Block b has the rows from `bounds[b]` to `bounds[b + 1]`."""
+    """Return an order with each row once. Block b has rows `bounds[b]` up to `bounds[b + 1]`."""
     total, filled = int(bounds[-1]), np.flatnonzero(np.diff(bounds))
     blocks = filled[evenly(len(filled), derive(key, "blocks"))]
     sizes = np.diff(bounds)[blocks]
@@ -61,10 +61,10 @@ def block_order(bounds: Indices, lanes: int, window: int, key: int) -> Order:
 def streamed_order(
     bounds: Indices, lanes: int, window: int, key: int, *, streams: Indices, fits: bool
 ) -> Order:
-    """As `block_order`, where blocks with one number in `streams` are a file that has no seek.
+    """Like `block_order`, for files that can only be read from their start, such as gzipped ones.
 
-    A lane has whole files, and goes through a few at a time from their start. If the data `fits`
-    the cache, it only begins so, and then takes its blocks evenly.
+    `streams` has the file of each block. A lane has whole files, and goes through a few at a time.
+    If the data `fits` the cache, it only begins so, and then takes its blocks evenly.
     """
     total, together = int(bounds[-1]), max(OPEN_FILES // lanes, 1)
     due = (total - np.arange(lanes) + lanes - 1) // lanes
@@ -171,7 +171,7 @@ def weighted_block_order(
 
 
 def evenly(count: int, key: int) -> Indices:
-    """A shuffle of which any stretch is spread evenly: halves take turns, as do their halves."""
+    """Return a shuffle of `range(count)` in which any stretch is spread evenly over the range."""
     turns = np.zeros(1, np.int64)
     while (nodes := len(turns)) < count:
         flips = (random_bits(key, np.arange(nodes, 2 * nodes)) >> np.uint64(63)).view(np.int64)

@@ -5,16 +5,18 @@ import pickle
 import random
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
 
+from datamod.aliases import State
 from datamod.compat.python import bit_generator
 from datamod.randomness.search import Search
 from datamod.randomness.seeding import derive, private_globals, seed_globals
 
-_KINDS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+Rng = np.random.Generator | np.random.RandomState | random.Random | torch.Generator
+_KINDS = get_args(Rng)
 _GLOBALS = (np.random.rand.__self__, random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
 _SEARCH_WORDS = 1 << 20
 
@@ -22,15 +24,16 @@ _SEARCH_WORDS = 1 << 20
 class HeldGenerators:
     """The generators inside some objects, by path, to be seeded along with the global ones."""
 
-    def __init__(self, **owners: Any) -> None:
+    def __init__(self, **owners: object) -> None:
         self._search = Search(_KINDS, _is_private_generator, owners)
-        self.by_path = self._search.by_path
+        self.by_path: dict[str, Rng] = self._search.by_path
 
     def missed(self) -> str | None:
-        """The path of something that holds further generators. This reads all the owners' data."""
+        """Return the path of something that holds further generators. It reads all the data."""
         return self._search.missed()
 
     def seed(self, key: int) -> None:
+        """Seed each generator from `key` and its path."""
         for path, generator in self.by_path.items():
             _reseed(generator, derive(key, path))
 
@@ -52,40 +55,41 @@ class HeldGenerators:
         finally:
             self.restore(saved)
 
-    def states(self) -> dict[str, Any]:
+    def states(self) -> State:
         return {path: _state(generator) for path, generator in self.by_path.items()}
 
-    def restore(self, states: dict[str, Any]) -> None:
+    def restore(self, states: State) -> None:
         for path in states.keys() & self.by_path.keys():
             _set_state(self.by_path[path], states[path])
 
-    def copies(self) -> dict[str, Any]:
+    def copies(self) -> dict[str, Rng]:
         return {path: _clone(generator) for path, generator in self.by_path.items()}
 
-    def keep_unchanged(self, copies: dict[str, Any]) -> None:
+    def keep_unchanged(self, copies: dict[str, Rng]) -> None:
+        """Forget the generators that have been used or seeded since `copies()` returned these."""
         self.by_path = {p: now for p, now in self.by_path.items() if not _moved(copies[p], now)}
 
-    def any_moved(self, copies: dict[str, Any]) -> bool:
+    def any_moved(self, copies: dict[str, Rng]) -> bool:
         return any(_moved(copies[path], now) for path, now in self.by_path.items())
 
-    def drawn_on_from(self, copies: dict[str, Any]) -> list[str]:
+    def drawn_on_from(self, copies: dict[str, Rng]) -> list[str]:
         """Paths of the generators that were used since `copies`, and not seeded anew."""
         return [path for path, now in self.by_path.items() if _continues(copies[path], now)]
 
 
-def _is_private_generator(value: Any) -> bool:
+def _is_private_generator(value: object) -> bool:
     if not issubclass(type(value), _KINDS) or isinstance(value, random.SystemRandom):
         return False
     return not any(value is shared for shared in _GLOBALS)
 
 
-def _clone(generator: Any) -> Any:
+def _clone(generator: Rng) -> Rng:
     if isinstance(generator, torch.Generator):
         return torch.Generator(generator.device).set_state(generator.get_state())
     return copy.deepcopy(generator)
 
 
-def _state(generator: Any) -> Any:
+def _state(generator: Rng) -> object:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if isinstance(generator, np.random.RandomState):
@@ -93,7 +97,7 @@ def _state(generator: Any) -> Any:
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
-def _set_state(generator: Any, state: Any) -> None:
+def _set_state(generator: Rng, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, random.Random):
@@ -102,7 +106,7 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def _reseed(generator: Any, key: int) -> None:
+def _reseed(generator: Rng, key: int) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(key).state
     elif isinstance(generator, np.random.RandomState):
@@ -113,21 +117,22 @@ def _reseed(generator: Any, key: int) -> None:
         generator.manual_seed(key)
 
 
-def _moved(before: Any, now: Any) -> bool:
-    if isinstance(now, torch.Generator):
+def _moved(before: Rng, now: Rng) -> bool:
+    if isinstance(before, torch.Generator) and isinstance(now, torch.Generator):
         return not torch.equal(before.get_state(), now.get_state())
     return pickle.dumps(_state(before)) != pickle.dumps(_state(now))
 
 
-def _continues(before: Any, now: Any) -> bool:
+def _continues(before: Rng, now: Rng) -> bool:
     if not _moved(before, now):
         return False
-    if isinstance(now, torch.Generator):
+    if isinstance(before, torch.Generator) and isinstance(now, torch.Generator):
         return bool(before.initial_seed() == now.initial_seed())
     return _next_words(_clone(now), 4) in _next_words(_clone(before), _SEARCH_WORDS)
 
 
-def _next_words(generator: Any, count: int) -> bytes:
+def _next_words(generator: Rng, count: int) -> bytes:
     if isinstance(generator, random.Random):
         return generator.randbytes(4 * count)
+    assert not isinstance(generator, torch.Generator)
     return bytes(bit_generator(generator).random_raw(count))

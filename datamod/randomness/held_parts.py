@@ -1,4 +1,4 @@
-"""What an object holds directly, for code that must look at all of it."""
+"""Listing the attributes and items of any object, for the code that searches users' objects."""
 
 import enum
 from collections import defaultdict, deque
@@ -19,20 +19,21 @@ CONSTANTS = (enum.Enum, PurePath, np.generic, np.dtype, torch.dtype, torch.devic
 _ALBUMENTATIONS_NOTES = ("params", "processors")  # of its last call
 
 
-def is_constant(value: Any) -> bool:
-    """Whether it is plain data that cannot change."""
+def is_constant(value: object) -> bool:
+    """Whether `value` is plain data that cannot change."""
     kind = type(value)
-    if kind is tuple:
+    if type(value) is tuple:
         return ATOMS.issuperset(map(type, value))
     return kind in ATOMS or issubclass(kind, CONSTANTS)
 
 
-def parts_of(value: Any) -> Iterable[tuple[Any, Any]]:
-    """What it holds, by attribute or by key."""
+def parts_of(value: object) -> Iterable[tuple[object, object]]:
+    """Return the attributes and items of `value`, each with its name or key."""
     return chain(attributes_of(value).items(), items_of(value))
 
 
-def items_of(value: Any) -> Iterable[tuple[Any, Any]]:
+def items_of(value: Any) -> Iterable[tuple[object, object]]:
+    """Return the keys and items of a container or an object array, and none for other values."""
     kind = type(value)
     if issubclass(kind, np.ndarray):
         return enumerate(value.flat) if value.dtype.hasobject else ()
@@ -41,7 +42,8 @@ def items_of(value: Any) -> Iterable[tuple[Any, Any]]:
     return enumerate(value) if issubclass(kind, CONTAINERS) else ()
 
 
-def attributes_of(value: Any) -> dict[str, Any]:
+def attributes_of(value: Any) -> dict[str, object]:
+    """Return what `value` holds in its `__dict__`, its slots or its closure, by name."""
     kind, parts = type(value), {}
     if kind in CONTAINERS or issubclass(kind, type | np.ndarray):
         return {}

@@ -1,4 +1,4 @@
-"""A bounded look at what a user's object holds.
+"""A walk through the attributes of a user's object, with limits on its depth and size.
 
 The generators that it finds are seeded from these paths, so its order and limits must stay.
 """
@@ -21,7 +21,7 @@ _OPAQUE = (type, types.ModuleType, logging.Logger, np.ndarray, torch.Tensor, str
 _OUTSIDE = ("lightning.", "pytorch_lightning.", "omegaconf.", "datamod.engine.", "multiprocessing.")
 
 
-def walk(root: Any, name: str) -> Iterator[tuple[str, Any]]:
+def walk(root: object, name: str) -> Iterator[tuple[str, Any]]:
     """Yield `root` and what it holds, nearest first, with paths such as `dataset.steps[0].rng`."""
     queue, seen = deque([(name, root, 0)]), {}
     for _ in range(_MAX_VALUES):
@@ -34,7 +34,7 @@ def walk(root: Any, name: str) -> Iterator[tuple[str, Any]]:
             queue.extend((path + step, part, depth + 1) for step, part in _parts(value))
 
 
-def _parts(value: Any) -> list[tuple[str, Any]]:
+def _parts(value: object) -> list[tuple[str, object]]:
     if isinstance(value, _OPAQUE) or is_outside(type(value).__mro__):
         return []
     if isinstance(value, list | tuple | dict):
@@ -55,4 +55,5 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
 
 @functools.lru_cache(maxsize=512)
 def is_outside(bases: tuple[type, ...]) -> bool:
+    """Whether a class with these bases belongs to a trainer or a loader, and is not looked into."""
     return any(str(base.__module__).startswith(_OUTSIDE) for base in bases)

@@ -23,8 +23,10 @@ _FEISTEL_ROUNDS = 6
 class Order:
     """An epoch's draws, for orders that are computed only where they are read.
 
-    `at(positions)` takes an int64 array of places in the epoch, each below `length`, and returns
-    an int64 array of the rows drawn there. It is called in any order, and must always agree.
+    Args:
+        length: the number of draws in the epoch.
+        at: takes an int64 array of places in the epoch, and returns an int64 array of the rows
+            drawn there. It is called in any order, and must always agree.
     """
 
     length: int
@@ -32,6 +34,7 @@ class Order:
 
     @classmethod
     def of(cls, rows: Indices) -> "Order":
+        """Return the order that draws the int64 array `rows` from first to last."""
         return cls(len(rows), rows.take)
 
     def __len__(self) -> int:
@@ -45,6 +48,7 @@ class Order:
 
 
 def random_bits(key: int, positions: NDArray[np.integer]) -> NDArray[np.uint64]:
+    """Return 64 random bits for each position, by SplitMix64."""
     bits = positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     bits += np.uint64(key)
     bits ^= bits >> np.uint64(30)
@@ -61,6 +65,7 @@ def uniform(key: int, positions: Indices) -> Floats:
 
 
 def permutation(count: int, key: int) -> Order:
+    """Return a shuffle of the numbers below `count`."""
     if count > 1 << _SORTED_BITS:
         return computed_permutation(count, key)
     # Each row rides in the low bits of its random number, so a plain sort does an argsort's work.
@@ -74,7 +79,7 @@ def permutation(count: int, key: int) -> Order:
 
 
 def computed_permutation(count: int, key: int) -> Order:
-    """A Feistel network over the next power of two; results past `count` go through it again."""
+    """Return a shuffle that takes no memory: a Feistel network over the next power of two."""
     bits = (count - 1).bit_length()
     low_bits = np.uint64(bits // 2)
     masks = np.uint64((1 << bits // 2) - 1), np.uint64((1 << bits - bits // 2) - 1)
@@ -123,7 +128,7 @@ def cycled_permutations(count: int, draws: int, key: int) -> Order:
 
 
 def weighted_draws(weights: Floats, draws: int, chances: Callable[[Indices], Floats]) -> Order:
-    """With replacement: each chance in [0, 1) picks the row whose stretch of the total holds it."""
+    """Return draws with replacement. Each chance in [0, 1) picks a row by cumulative weight."""
     ends = weights / weights.max()  # scaled first, so that huge weights cannot overflow the sum
     np.cumsum(ends, out=ends)
     ends /= ends[-1]
@@ -132,7 +137,7 @@ def weighted_draws(weights: Floats, draws: int, chances: Callable[[Indices], Flo
 
 
 def weighted_race(weights: Floats, draws: int, waits: Floats) -> Order:
-    """Without replacement: rows in order of exponential wait / weight. Overwrites `waits`."""
+    """Return draws without replacement, in order of wait / weight. It overwrites `waits`."""
     # Positive floats sort as their bits do, so each row rides in the last bits of its wait, and
     # the order takes no memory of its own.
     largest, tagged = weights.max(), waits.view(np.int64)
@@ -160,6 +165,7 @@ def weighted_race(weights: Floats, draws: int, waits: Floats) -> Order:
 
 
 def exponential(key: int, count: int) -> Floats:
+    """Return `count` exponentially distributed waits, for `weighted_race`."""
     waits = np.empty(count)
     for first in range(0, count, BLOCK):
         positions = np.arange(first, min(first + BLOCK, count))

@@ -1,9 +1,12 @@
-"""Putting users' datasets, samplers and transforms back as they were before they were read."""
+"""Putting users' datasets, samplers and transforms back as they were before they were read.
+
+Inspecting, tracing and asking a `Plan` use this, so that they leave the run unchanged.
+"""
 
 import io
 import operator
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
 from types import ModuleType
@@ -21,14 +24,17 @@ _LIVE = ("threading", "queue", "concurrent", "asyncio")  # they change without b
 
 
 class Rewinder:
-    """Works in place, since a copy would double the data, and fail on open files."""
+    """A record of what `owners` hold now, which `rewind` restores.
 
-    def __init__(self, **owners: Any) -> None:
+    It works in place, since a copy would double the data, and fail on open files.
+    """
+
+    def __init__(self, **owners: object) -> None:
         self._generators = HeldGenerators(**owners)
         self._states = self._generators.states()
         self.obstacle: str | None = None  # the path of something that cannot be put back
         held = {id(v): (path, v) for name, each in owners.items() for path, v in walk(each, name)}
-        self._steps: list[Callable[[], Any]] = []
+        self._steps: list[Callable[[], object]] = []
         room = _ALL_ARRAYS_BYTES
         for path, value in held.values():
             if _may_be_state(value) and value.nbytes <= room:
@@ -45,7 +51,7 @@ class Rewinder:
         self._generators.restore(self._states)
 
 
-def _ways_back(value: Any) -> Iterator[Callable[[], Any]]:
+def _ways_back(value: Any) -> Iterator[Callable[[], object]]:
     kind = type(value)
     if issubclass(kind, io.IOBase):
         with suppress(OSError, ValueError):
@@ -63,8 +69,8 @@ def _ways_back(value: Any) -> Iterator[Callable[[], Any]]:
                 yield partial(_refill_mapping, held, dict(held))
 
 
-def _runs_out(value: Any) -> bool:
-    """Generators and built-in iterators keep their place where it cannot be set."""
+def _runs_out(value: object) -> bool:
+    """Whether it is a generator or a built-in iterator, whose place cannot be set."""
     if not issubclass(type(value), Iterator) or hasattr(value, "__dict__"):
         return False
     return getattr(value, "gi_frame", True) is not None
@@ -82,7 +88,7 @@ def _may_be_state(array: Any) -> bool:
 
 
 def _refill_array(array: Any, saved: Any) -> None:
-    """Only if it has changed. NaN that is still NaN has not."""
+    """Restore an array if it has changed. NaN that is still NaN has not."""
     if (
         array.shape == saved.shape
         and ((array != saved) & ((array == array) | (saved == saved))).any()
@@ -90,23 +96,23 @@ def _refill_array(array: Any, saved: Any) -> None:
         array[...] = saved
 
 
-def _refill_mapping(mapping: dict[Any, Any], saved: dict[Any, Any]) -> None:
+def _refill_mapping(mapping: dict[object, object], saved: dict[object, object]) -> None:
     if not (_same(mapping, saved) and _same(mapping.values(), saved.values())):
         mapping.clear()
         mapping.update(saved)
 
 
-def _refill(container: Any, saved: list[Any]) -> None:
+def _refill(container: Any, saved: list[object]) -> None:
     if not _same(container, saved):
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(saved)
 
 
-def _same(now: Any, saved: Any) -> bool:
+def _same(now: Collection[object], saved: Collection[object]) -> bool:
     return len(now) == len(saved) and all(map(operator.is_, now, saved))
 
 
-def _seek(file: Any, position: int) -> None:
+def _seek(file: io.IOBase, position: int) -> None:
     with suppress(OSError, ValueError):
         if not file.writable():  # a log keeps what was written to it
             file.seek(position)

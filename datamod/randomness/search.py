@@ -31,15 +31,21 @@ _CLOSED = (*_CODE, *_DESCRIPTORS, *ATOMS, *CONSTANTS, torch.Tensor, logging.Logg
 
 
 class Search:
-    """What `is_wanted` accepts, by path. Objects of `kinds` are not looked into."""
+    """A search of `owners` for the objects that `is_wanted` accepts, which end up in `by_path`.
+
+    All of those must be instances of `kinds`, which are not looked into.
+    """
 
     def __init__(
-        self, kinds: tuple[type, ...], is_wanted: Callable[[Any], bool], owners: Mapping[str, Any]
+        self,
+        kinds: tuple[type, ...],
+        is_wanted: Callable[[object], bool],
+        owners: Mapping[str, object],
     ) -> None:
         self._kinds, self._is_wanted = kinds, is_wanted
         self._found: dict[int, tuple[str, Any]] = {}
-        self._seen: dict[int, Any] = {}  # kept, so that no id is given to another object
-        self._passed_over: list[tuple[str, Any]] = []
+        self._seen: dict[int, object] = {}  # kept, so that no id is given to another object
+        self._passed_over: list[tuple[str, object]] = []
         # Something that is held twice keeps the path that the short walk gives it.
         for path, value in chain(*(walk(owner, name) for name, owner in owners.items())):
             if is_wanted(value):
@@ -48,14 +54,14 @@ class Search:
         self.by_path = dict(self._found.values())
 
     def missed(self) -> str | None:
-        """The path of something that was passed over, though it holds what is wanted."""
+        """Return the path of something that was passed over although it holds a wanted object."""
         seen = {*self._seen, *self._found} - {id(value) for _, value in self._passed_over}
         for path, value in self._passed_over:
             if any(map(self._is_wanted, _all_within(value, self._kinds, seen))):
                 return path
         return None
 
-    def _look_further(self, owners: Mapping[str, Any]) -> None:
+    def _look_further(self, owners: Mapping[str, object]) -> None:
         queue, room = deque(owners.items()), _MAX_VALUES
         while queue:
             path, value = queue.popleft()
@@ -72,7 +78,7 @@ class Search:
             elif self._is_wanted(value):
                 self._found[id(value)] = path, value
 
-    def _parts(self, path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    def _parts(self, path: str, value: object) -> Iterator[tuple[str, object]]:
         yield from ((f".{name}", part) for name, part in attributes_of(value).items())
         if type(value) is types.BuiltinMethodType:
             yield ".__self__", value.__self__
@@ -95,14 +101,14 @@ def _length(container: Any) -> int:
     return container.size if isinstance(container, np.ndarray) else len(container)
 
 
-def _is_data(value: Any, depth: int = 3) -> bool:
+def _is_data(value: object, depth: int = 3) -> bool:
     if type(value) in CONTAINERS:
         head = islice(items_of(value), 10)
         return depth > 0 and all(_is_data(item, depth - 1) for _, item in head)
     return issubclass(type(value), np.ndarray) or not _may_hold(value)
 
 
-def _may_hold(value: Any) -> bool:
+def _may_hold(value: object) -> bool:
     kind: type = type(value)
     return _is_open(kind)
 
@@ -112,8 +118,8 @@ def _is_open(kind: type) -> bool:
     return not (issubclass(kind, _CLOSED) or is_outside(kind.__mro__))
 
 
-def _all_within(root: Any, kinds: tuple[type, ...], seen: set[int]) -> Iterator[Any]:
-    """Those of `kinds`. The collector lists parts many times faster than Python, without names."""
+def _all_within(root: Any, kinds: tuple[type, ...], seen: set[int]) -> Iterator[object]:
+    """Yield the instances of `kinds` in `root`. The garbage collector lists parts fastest."""
     pending = [iter([root])]
     while pending:
         if not (chunk := list(islice(pending[-1], _CHUNK))):

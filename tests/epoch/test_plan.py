@@ -1,11 +1,15 @@
+import random
 from itertools import zip_longest
 
 import numpy as np
 import pytest
+import torch
+from torch.utils import data
 
 from datamod import DataLoader
+from datamod.engine.hosts.accelerate.parts import LoaderParts
 from datamod.epoch.plan import NotRows
-from tests.orders import ORDERS, ROWS
+from tests.orders import ORDERS, ROWS, Styled
 
 
 @pytest.mark.slow
@@ -42,3 +46,49 @@ def test_keys_that_are_not_rows_and_ranks_that_do_not_exist_are_refused():
         plan.whole_epoch(0)
     with pytest.raises(ValueError, match="rank=1"):
         plan.for_rank(1)
+
+
+@pytest.mark.parametrize("seed", [0, None])
+@pytest.mark.parametrize("style", ["distributed", "in place", "pass count", "global generator"])
+def test_asking_a_plan_leaves_the_run_as_it_was(style, seed):
+    def run(ask):
+        torch.manual_seed(0)
+        random.seed(0)
+        is_distributed = style == "distributed"
+        sampler = data.DistributedSampler(range(ROWS), 1, 0) if is_distributed else Styled(style)
+        loader, batches = DataLoader(range(ROWS), 4, sampler=sampler, seed=seed), []
+        for _ in range(3):
+            for batch in loader:
+                batches.append(batch.tolist())
+                ask(loader)
+        return batches
+
+    assert run(lambda loader: loader.plan().whole_epoch(0)) == run(lambda loader: None)
+
+
+def test_a_plan_does_not_use_up_a_sampler_that_is_an_iterator():
+    loader = DataLoader(range(4), 4, sampler=iter(range(4)), seed=0)
+    with pytest.raises(TypeError, match="would use up"):
+        loader.plan().draws(0)
+    assert [batch.tolist() for batch in loader] == [[0, 1, 2, 3]]
+
+
+@pytest.mark.parametrize("in_blocks", [False, True])
+@pytest.mark.parametrize("order", ["sequential", "shuffled", "drop_last", "unbatched", "bucket"])
+def test_the_length_of_a_loaders_sampler_is_what_it_yields(order, in_blocks):
+    parts = LoaderParts(DataLoader(range(ROWS), seed=0, **ORDERS[order]()))
+    for rank in range(3):
+        sampler = parts.changed(rank=rank, world_size=3, in_blocks=in_blocks).loader.sampler
+        assert len(sampler) == sum(1 for _ in sampler)
+
+
+def test_counting_a_batch_samplers_rows_does_not_advance_it():
+    class Passes:
+        count = 0
+
+        def __iter__(self):
+            self.count += 1
+            yield [self.count]
+
+    loader = DataLoader(range(4), batch_sampler=Passes(), seed=0)
+    assert len(loader.sampler) == 1 and [batch.item() for batch in loader] == [1]

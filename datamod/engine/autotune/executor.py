@@ -122,7 +122,7 @@ class Tuned(Executor):
                 self._choice.hold_back(undeclared)
                 self._dismiss()
                 return
-            self._choice.workers, self._holdings = count, self._look()
+            self._choice.workers, self._holdings = count, self._take_holdings()
             self._pool = self._keeper.fresh_pool(self._holdings, lambda: self._hire(count))
             self._pool.patience = self._choice.patience
             self._pool.start(self._setup, self._tasks)
@@ -130,7 +130,9 @@ class Tuned(Executor):
 
     def _from_workers(self, pool: Pool) -> Delivery | None:
         with self._or_inline(WorkerError):
-            if time.perf_counter() > self._next_look and not self._look().matches(self._holdings):
+            if time.perf_counter() > self._next_check and not self._take_holdings().matches(
+                self._holdings
+            ):
                 warnings.warn(
                     "The dataset changed in mid-epoch, and the last batches came from workers "
                     "with the old one.\nSet num_workers=0 if each change must show at once.",
@@ -160,7 +162,7 @@ class Tuned(Executor):
             if not isinstance(error, _Doubt | Stalled):
                 doubt = f"they raised {type(error).__name__}: {doubt}"
             self._choice.has_doubts = True
-            self._choice.settle(0, f"the dataset may not suit workers: {doubt}")
+            self._choice.decide(0, f"the dataset may not suit workers: {doubt}")
             self._dismiss()
 
     def _dismiss(self) -> None:
@@ -168,9 +170,9 @@ class Tuned(Executor):
         self._tasks.take_back()
         self._pool = None
 
-    def _look(self) -> Holdings:
+    def _take_holdings(self) -> Holdings:
         began, spec = time.perf_counter(), self._spec
         holdings = Holdings(spec.dataset, spec.collate, spec.transform)
         ended = time.perf_counter()
-        self._next_look = ended + max(_WATCH_SECONDS, 100 * (ended - began))
+        self._next_check = ended + max(_WATCH_SECONDS, 100 * (ended - began))
         return holdings

@@ -20,9 +20,9 @@ _NOT_OWNED = (ModuleType, logging.Logger)
 class Holdings:
     """A snapshot of the attributes, items and array checksums that `roots` hold, at any depth."""
 
-    def __init__(self, *roots: Any) -> None:
+    def __init__(self, *roots: object) -> None:
         self.is_complete = True  # False if some were too large to look into
-        self.entries: list[Any] = list(roots)  # keys, parts and checksums
+        self.entries: list[object] = list(roots)  # keys, parts and checksums
         self._bytes_left = _MAX_BYTES
         queue, seen = deque(roots), set()
         while queue:
@@ -38,10 +38,11 @@ class Holdings:
                     queue.append(part)
 
     def matches(self, other: "Holdings") -> bool:
+        """Whether nothing differs from the snapshot `other`."""
         mine, theirs = self.entries, other.entries
         return len(mine) == len(theirs) and all(map(_is_same, mine, theirs))
 
-    def _has_room_for(self, value: Any) -> bool:
+    def _has_room_for(self, value: object) -> bool:
         count = len(value) if isinstance(value, CONTAINERS) else 0
         if isinstance(value, np.ndarray) and value.dtype.hasobject:
             count = value.size
@@ -72,5 +73,5 @@ def _is_dense_on_cpu(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and is_strided and not tensor.is_nested and not tensor.is_quantized
 
 
-def _is_same(old: Any, new: Any) -> bool:
+def _is_same(old: object, new: object) -> bool:
     return old is new or (type(old) is type(new) and is_constant(old) and bool(old == new))

@@ -25,7 +25,7 @@ _MAX_WORKERS = 32
 _FIRST_WORKERS = 8  # for data that is known to be slow, until the consumer has been timed
 
 # Undeclared parts that were logged, by name, so that a run's loaders log each only once.
-_logged: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+_logged: weakref.WeakValueDictionary[str, object] = weakref.WeakValueDictionary()
 
 
 class Auto(int):
@@ -42,6 +42,7 @@ class Timings:
     rested: float = 0
 
     def add(self, wait: float, rest: float | None) -> None:
+        """Record one batch. The first of a pass has no `rest`."""
         self.waits.append(wait)
         self.waited += wait
         if rest is not None:
@@ -59,7 +60,7 @@ class Choice:
     """The decision of `num_workers="auto"` and its timings, kept from pass to pass."""
 
     workers: int = 0
-    why: str | None = None  # None until it is settled
+    why: str | None = None  # None until it is decided
     has_doubts: bool = False  # it is inline because workers failed
     undeclared: str | None = None  # it is inline because this part lacks `worker_safe`
     inline: Timings = field(default_factory=Timings)
@@ -69,6 +70,7 @@ class Choice:
 
     @property
     def is_inline(self) -> bool:
+        """Whether it has decided on no workers."""
         return self.why is not None and not self.workers
 
     @property
@@ -88,7 +90,7 @@ class Choice:
         if timings.waited < _TIMED_SECONDS or len(timings.waits) < _TIMED_BATCHES:
             return 0
         if self.reading_share <= _NOTICEABLE:
-            self.settle(0, f"reading takes {self.reading_share:.1%} of each step")
+            self.decide(0, f"reading takes {self.reading_share:.1%} of each step")
             return 0
         return _to_keep_up(median(timings.waits), timings.rest, most)
 
@@ -114,13 +116,14 @@ class Choice:
         if not self.inline.waits:  # they were started at once
             is_starved = fmean(trial.waits) > _NOTICEABLE * step
             needed = _to_keep_up(step * self.workers, trial.rest, most) if is_starved else 0
-            self.settle(max(self.workers, needed), "this data is known to be slow to read")
+            self.decide(max(self.workers, needed), "this data is known to be slow to read")
         elif (gain := (fmean(sorted(self.inline.waits)[:-1]) + self.inline.rest) / step) >= _SLOWER:
-            self.settle(self.workers, f"{gain:.1f} times as fast as none")
+            self.decide(self.workers, f"{gain:.1f} times as fast as none")
         else:
-            self.settle(0, f"workers were {1 - gain:.0%} slower")
+            self.decide(0, f"workers were {1 - gain:.0%} slower")
 
-    def settle(self, workers: int, why: str) -> None:
+    def decide(self, workers: int, why: str) -> None:
+        """Fix the number of workers, and log the reason."""
         self.workers, self.why, self.trial = workers, why, Timings()
         log.info("num_workers=auto takes %s: %s", workers or "none", why)
 

@@ -59,25 +59,30 @@ class Undeclared(NamedTuple):
     """An object that is not known or declared to be safe in workers, and its attribute path."""
 
     path: str
-    part: Any
+    part: object
 
     @property
     def name(self) -> str:
-        is_code = isinstance(self.part, type | FunctionType | MethodType)
-        return str((self.part if is_code else type(self.part)).__name__)
+        part = self.part
+        return (part if isinstance(part, type | FunctionType | MethodType) else type(part)).__name__
 
     def __str__(self) -> str:
         return f"{self.path} ({self.name})"
 
 
-def find_undeclared(spec: FetchSpec, init: Any) -> Undeclared | None:
+def find_undeclared(spec: FetchSpec, init: object) -> Undeclared | None:
     """The outermost object that is not safe for workers, or None if all are.
 
     `init`, the worker_init_fn, is checked too, since it affects only batches made in workers.
     """
-    roots = {"dataset": spec.dataset, "collate_fn": spec.collate, "batch_transform": spec.transform}
+    roots = {
+        "dataset": spec.dataset,
+        "collate_fn": spec.collate,
+        "batch_transform": spec.transform,
+    }
     # A generator that the loader seeds for each batch is safe. Any other is an unknown object.
-    passed = {id(each): each for each in HeldGenerators(**roots).by_path.values()}
+    generators = HeldGenerators(**roots).by_path.values()
+    passed: dict[int, object] = {id(each): each for each in generators}
     if init is not None and not only_seeds(init):
         roots["worker_init_fn"] = init
     queue = deque(roots.items())
@@ -98,7 +103,7 @@ def find_undeclared(spec: FetchSpec, init: Any) -> Undeclared | None:
     return None
 
 
-def _declaration(value: Any) -> Any:
+def _declaration(value: Any) -> object:
     """Its own `worker_safe`, ignoring one from `__getattr__` or from our base classes."""
     if "worker_safe" in getattr(value, "__dict__", ()):
         return value.worker_safe
@@ -108,7 +113,7 @@ def _declaration(value: Any) -> Any:
     return None
 
 
-def _is_known(value: Any) -> bool:
+def _is_known(value: object) -> bool:
     if isinstance(value, torch.Tensor) and not value.is_cpu:
         return False  # a forked process cannot use its parent's device
     if id(value) in _KNOWN_IDS or id(type(value)) in _KNOWN_IDS or isinstance(value, MethodType):
@@ -117,8 +122,7 @@ def _is_known(value: Any) -> bool:
     return _full_name(code).startswith(_KNOWN_NAMES)
 
 
-def _full_name(code: Any) -> str:
+def _full_name(code: type | FunctionType) -> str:
     # functools.wraps gives a user's function the `__module__` of the one that it wraps.
-    is_function = isinstance(code, FunctionType)
-    module = code.__globals__.get("__name__") if is_function else code.__module__
+    module = code.__globals__.get("__name__") if isinstance(code, FunctionType) else code.__module__
     return f"{module}.{code.__qualname__}."

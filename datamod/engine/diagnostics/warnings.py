@@ -3,7 +3,6 @@
 import sys
 import warnings
 from itertools import islice
-from typing import Any
 
 from torch.utils.data import IterDataPipe
 
@@ -29,7 +28,7 @@ class CloneWatch:
             repeats = workers > 1 and not isinstance(spec.dataset, IterDataPipe)
         else:
             repeats = spec.seed is None and (workers > 1 or not persistent)
-        owners: dict[str, Any]
+        owners: dict[str, object]
         if not repeats or worker != 0:
             owners = {}
         elif spec.seed is None:
@@ -68,13 +67,13 @@ class Diagnostics:
         self._given: set[str] = set()
         self.begin_epoch(0, None)
 
-    def warn(self, trap: str, message: str) -> None:
-        """Warn, unless a warning of the kind `trap` has been given."""
-        if trap not in self._given:
-            self._given.add(trap)
+    def warn(self, kind: str, message: str) -> None:
+        """Warn, unless a warning of this `kind` has been given."""
+        if kind not in self._given:
+            self._given.add(kind)
             warnings.warn(message, DataWarning, stacklevel=4)
 
-    def check_size(self, dataset: Any) -> None:
+    def check_size(self, dataset: object) -> None:
         """Warn of a large container of Python objects, which each worker would copy."""
         if "size" in self._given:
             return
@@ -86,6 +85,7 @@ class Diagnostics:
                     "each worker ends up with its own copy of those it reads.\nKeep them in "
                     "datamod.sources.PackedList or a NumPy array.",
                 )
+        self._given.add("size")  # or each epoch's new workers would have it searched again
 
     def check_generators(self, spec: FetchSpec) -> None:
         """Warn of a random generator that the loader's seed does not reach."""
@@ -126,6 +126,7 @@ class Diagnostics:
         self.warn("stop", f"StopIteration from the dataset ended the epoch early. {where}")
 
     def begin_epoch(self, workers: int, stream_length: int | None) -> None:
+        """Start to watch a pass over a stream, for samples that its workers duplicate."""
         self._workers, self._stream_length = workers, stream_length
         self._digests: list[bytes] = []
         self._streamed = 0
@@ -158,7 +159,7 @@ class Diagnostics:
             self._digests.append(report.digest)
 
 
-def _object_bytes(value: Any) -> int:
+def _object_bytes(value: object) -> int:
     """Roughly what the items of a container take, judged from the first few."""
     if not isinstance(value, list | tuple | dict | set) or len(value) < 10_000:
         return 0

@@ -34,7 +34,7 @@ class Prefetcher(Protocol):
     def close(self) -> None: ...
 
 
-def far_sources(dataset: Any, narrow: Narrow = np.asarray) -> Iterator[tuple[FarRows, Narrow]]:
+def far_sources(dataset: object, narrow: Narrow = np.asarray) -> Iterator[tuple[FarRows, Narrow]]:
     """Yield each remote source in `dataset`, with the map from the dataset's rows to its own."""
     if isinstance(dataset, FarRows):
         yield dataset, narrow
@@ -77,7 +77,7 @@ class TasksAhead:
 
     @classmethod
     def of(
-        cls, dataset: Any, plan: Plan, tasks: Iterator[Task], delivered: Sequence[Bookmark]
+        cls, dataset: object, plan: Plan, tasks: Iterator[Task], delivered: Sequence[Bookmark]
     ) -> "TasksAhead | None":
         """Wrap `tasks`, or return None if no source prefetches or the plan cannot seek."""
         if not plan.seeks:

@@ -1,7 +1,5 @@
 """The seeding and sharding that torch's DataPipes expect from a loader."""
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
 from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
@@ -25,7 +23,7 @@ def seed(pipe: IterDataPipe, value: int) -> None:
     graph_settings.apply_random_seed(pipe, torch.Generator().manual_seed(value))
 
 
-def shard(dataset: Any, ranks: tuple[int, int], worker: int = 0, workers: int = 1) -> None:
+def shard(dataset: object, ranks: tuple[int, int], worker: int = 0, workers: int = 1) -> None:
     """Shard a DataPipe over ranks and workers. `ranks` is (rank, world size)."""
     if isinstance(dataset, IterDataPipe | MapDataPipe):
         rank, world_size = ranks

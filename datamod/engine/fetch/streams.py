@@ -11,9 +11,10 @@ from typing import Any
 from torch.utils.data import IterDataPipe
 
 from datamod import state_codec
+from datamod.aliases import Sample
 from datamod.compat import huggingface
 from datamod.engine.fetch import datapipes
-from datamod.engine.fetch.samples import Fetcher
+from datamod.engine.fetch.samples import Fetcher, Place
 from datamod.engine.fetch.trail import EARLY_BATCHES, Likeness, Trail
 from datamod.engine.messages import (
     BatchReport,
@@ -33,7 +34,7 @@ from datamod.sources.views import Transformed, untransformed
 from datamod.sources.wrappers import name_of
 
 # resumed Hugging Face streams, until their next pass
-_RESUMED: weakref.WeakSet[Any] = weakref.WeakSet()
+_RESUMED: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 class StreamFetcher(Fetcher):
@@ -43,15 +44,17 @@ class StreamFetcher(Fetcher):
     """
 
     def __init__(
-        self, spec: FetchSpec, place: str, note: MutableSequence[int] | None = None, worker: int = 0
+        self,
+        spec: FetchSpec,
+        place: Place,
+        note: MutableSequence[int] | None = None,
+        worker: int = 0,
     ) -> None:
         super().__init__(spec, place, note)
         self.worker, self.width = worker, spec.stream_width
         self._stream = untransformed(spec.dataset)
         self._held = HeldGenerators(dataset=self._stream)
-        self._before_init: dict[str, Any] | None = (
-            self._held.copies() if spec.seed is not None else None
-        )
+        self._before_init = self._held.copies() if spec.seed is not None else None
 
     def _augmenter(self) -> Any:
         return self.spec.dataset.transform if isinstance(self.spec.dataset, Transformed) else None
@@ -89,9 +92,9 @@ class StreamFetcher(Fetcher):
         if self.target.own is not None:
             self._stream.load_state_dict(state_codec.decode(self.target.own))
         with self.randomness(self.worker):
-            self.samples: Iterator[Any] = opened(dataset)
+            self.samples: Iterator[Sample] = opened(dataset)
 
-    def collated(self, indices: Any, position: int) -> Fetched:
+    def collated(self, indices: None, position: int) -> Fetched:
         report = BatchReport(worker=self.worker)
         if self.offset.batches < self.target.batches and not self.offset.ended:
             report.doubt = self._find_the_place()
@@ -143,18 +146,15 @@ class StreamFetcher(Fetcher):
         while self.offset.batches < self.target.batches and not self.offset.ended:
             with self.randomness(self.worker, self.offset.batches):
                 self._read(BatchReport())
-            is_due = may_give_up and saved and self.offset.batches == EARLY_BATCHES
-            if (
-                is_due
-                and self.offset.trail
-                and self.offset.trail.likeness(saved, early=True) == "other"
-            ):
+            trail = self.offset.trail
+            is_due = may_give_up and self.offset.batches == EARLY_BATCHES
+            if is_due and saved and trail and trail.likeness(saved, early=True) == "other":
                 return "other"
         if self.offset.batches < self.target.batches and self.target.own is None:
             return "other"
         return self.offset.trail.likeness(saved) if saved and self.offset.trail else "same"
 
-    def _read(self, report: BatchReport) -> list[Any]:
+    def _read(self, report: BatchReport) -> list[Sample]:
         """This rank's samples for the next batch. Each rank reads the whole step, so all agree."""
         spec, offset = self.spec, self.offset
         if offset.ended:
@@ -190,7 +190,7 @@ class StreamFetcher(Fetcher):
         if self.target.own is not None:
             _RESUMED.update(dataset_state.hugging_face_streams(self._stream))
 
-    def _usable(self, report: BatchReport) -> Iterator[Any]:
+    def _usable(self, report: BatchReport) -> Iterator[Sample]:
         # Only None can be skipped: a generator that has raised cannot go on.
         for sample in self.samples:
             if sample is None:

@@ -1,8 +1,9 @@
 """Checksums of a stream's samples so far, against which a replay is checked."""
 
 from contextlib import suppress
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
+from datamod.aliases import Sample
 from datamod.epoch.checksums import checksum, parts_of
 
 EARLY_BATCHES = 8
@@ -24,11 +25,11 @@ class Trail(NamedTuple):
     early: list[int]  # `running` after `EARLY_BATCHES`, to abandon a wrong replay early
 
     @classmethod
-    def beginning_with(cls, sample: Any) -> "Trail":
+    def beginning_with(cls, sample: Sample) -> "Trail":
         first = _by_field(sample)
         return cls(first, [0] * len(first), [0] * len(first))
 
-    def after(self, sample: Any, batches: int) -> "Trail":
+    def after(self, sample: Sample, batches: int) -> "Trail":
         """The trail after batch number `batches`, whose last sample is `sample`."""
         # A checksum may cost more than a batch, so checks thin out to an eighth of the batches so
         # far.
@@ -49,7 +50,7 @@ class Trail(NamedTuple):
         return "partly" if any(a == b != 0 for a, b in zip(now, then)) else "other"
 
 
-def _by_field(sample: Any) -> list[int]:
+def _by_field(sample: Sample) -> list[int]:
     fields = None
     if not isinstance(sample, tuple | list) or len(sample) <= _FIELDS:
         with suppress(Exception):  # users' objects may refuse

@@ -1,7 +1,8 @@
 """The contract between a loader and the framework that trains on it."""
 
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
+from datamod.aliases import State
 from datamod.epoch.position import Bookmark
 
 
@@ -34,7 +35,11 @@ class Host(Protocol):
     needs_full_epoch: bool = False  # if True, a fully skipped training batch is replaced
 
     def begin_pass(self, saved: Bookmark | None) -> PassStart:
-        """Called as a pass begins. `saved` is loaded state that no pass has used yet."""
+        """Return what the pass that is beginning is for.
+
+        Args:
+            saved: a loaded position that no pass has used yet, with `epoch`, `step` and `over`.
+        """
         return PassStart("plain")
 
     def batches_used(self) -> int | None:
@@ -49,16 +54,19 @@ class Host(Protocol):
         return 0
 
     def state_loaded(self, saved: Bookmark, step_change: int) -> bool:
-        """Called when state is loaded. True reserves it for training, so a look cannot use it up.
+        """Return whether loaded state is reserved for training, so that a look cannot use it up.
 
-        `step_change` is how far a new world size or batch size has moved `saved.step`.
+        Args:
+            saved: the position that was loaded.
+            step_change: how far a new world size or batch size has moved `saved.step`.
         """
         return False
 
-    def gather_states(self, own: dict[str, Any]) -> list[dict[str, Any]] | None:
-        """Every rank's state if the host saves only one, or None if it does not gather them.
+    def gather_states(self, own: State) -> list[State] | None:
+        """Return every rank's state if the host saves only one, or None if it does not.
 
-        It returns just `[own]` if the other ranks cannot answer.
+        Args:
+            own: this rank's state. Return just `[own]` if the other ranks cannot answer.
         """
         return None
 

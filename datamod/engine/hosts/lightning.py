@@ -6,8 +6,8 @@ restores. The tests check this file by resuming a real Trainer from every kind o
 """
 
 from dataclasses import dataclass
-from typing import Any
 
+from datamod.aliases import State
 from datamod.compat.lightning import (
     FitLoop,
     find_caller,
@@ -48,7 +48,7 @@ class LightningHost(Host):
         )
         self._has_read_too_early = False  # Lightning holds a pass from before the resume
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_fit": None}
 
     def begin_pass(self, saved: Bookmark | None) -> PassStart:
@@ -76,7 +76,7 @@ class LightningHost(Host):
         self._fit, self._loaded = None, (saved, step_change)
         return self._expects_trainer or find_caller().loop is not None
 
-    def gather_states(self, own: dict[str, Any]) -> list[dict[str, Any]] | None:
+    def gather_states(self, own: State) -> list[State] | None:
         if not trainer_is_saving():
             return None
         return [own] if is_emergency() else from_all_ranks(own)
@@ -138,7 +138,7 @@ class LightningHost(Host):
         _, state = withheld[0]
         return Bookmark.from_state(state).epoch + 1
 
-    def _withheld_states(self, loop: FitLoop) -> list[tuple[Any, Any]]:
+    def _withheld_states(self, loop: FitLoop) -> list[tuple[object, State]]:
         # Only a seeded loader has `datamod_host`, and only its order follows from the epoch.
         return [
             (loader, state)

@@ -5,9 +5,10 @@ when a callback peeks at a batch.
 """
 
 from collections import deque
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
+from datamod.aliases import State
 from datamod.engine.hosts.base import Host, PassStart
 from datamod.engine.resume.state import warn_of_lost_rest
 from datamod.epoch.position import Bookmark, Keys, Task
@@ -84,9 +85,11 @@ class Cursor:
         self.resumed: Bookmark | None = (
             None  # the position loaded last, even after a pass has used it
         )
-        self.unread_stream: tuple[int, list[Any]] | None = None  # epoch, and states before reading
+        self.unread_stream: tuple[int, list[object]] | None = (
+            None  # epoch, and states before reading
+        )
         # A state saved before a correction changed the rows. Loading it restarts its epoch.
-        self.outdated: Mapping[str, Any] | None = None
+        self.outdated: State | None = None
         self.refusal: str | None = None  # if set, starting a pass raises this message
         self.keeps_keys = False  # record keys in `progress.keys`, which the caller must drain
         self._awaits_training = False  # `loaded` is reserved for the host's training pass
@@ -100,7 +103,7 @@ class Cursor:
         self._accumulation = 1  # batches in a step of the host's optimizer
         self._offset = 0  # our epoch minus the announced one
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_host_trains": False}  # no host trains on a copy
 
     @property
@@ -114,6 +117,7 @@ class Cursor:
         return self._progress
 
     def set_epoch(self, epoch: int) -> None:
+        """Fix the epoch of the next pass, over any that a host or a sampler announces."""
         self._asked, self._offset = epoch, 0
 
     def announce(self, epoch: int) -> None:
@@ -125,7 +129,7 @@ class Cursor:
         if self.host.epoch_announced() and self.loaded and self.loaded.epoch == epoch:
             self.set_epoch(epoch)
 
-    def is_outdated(self, state: Mapping[str, Any]) -> bool:
+    def is_outdated(self, state: State) -> bool:
         """Whether `state` matches `outdated` by value, as a host may load its own copy."""
         known = self.outdated
         names = ("epoch", "position", "fingerprint")

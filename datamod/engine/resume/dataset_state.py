@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 from torch.utils.data import IterableDataset
 
@@ -13,34 +12,34 @@ from datamod.randomness.object_walk import walk
 from datamod.sources.wrappers import outermost
 
 
-def stateful_parts(dataset: Any) -> Iterator[Any]:
+def stateful_parts(dataset: object) -> Iterator[state_codec.Stateful]:
     """The outermost datasets in `dataset` that have `state_dict` and `load_state_dict`."""
     return outermost(dataset, state_codec.is_stateful)
 
 
-def hugging_face_streams(dataset: Any) -> list[Any]:
+def hugging_face_streams(dataset: object) -> list[object]:
     """The Hugging Face streams in an IterableDataset, including the dataset itself."""
     if not (huggingface.is_imported() and isinstance(dataset, IterableDataset)):
         return []
     return [value for _, value in walk(dataset, "dataset") if huggingface.is_stream(value)]
 
 
-def is_exact(dataset: Any) -> bool:
+def is_exact(dataset: object) -> bool:
     """Whether its state resumes without losing rows. If not, a resume must replay the stream."""
     return all(map(huggingface.has_exact_state, hugging_face_streams(dataset)))
 
 
-def outlasts_a_pass(part: Any) -> bool:
+def outlasts_a_pass(part: object) -> bool:
     """Whether a dataset's state carries over between passes, rather than only tracking one pass."""
     return not huggingface.is_stream(part) and is_exact(part)
 
 
-def snapshots(dataset: Any) -> list[Any]:
+def snapshots(dataset: object) -> list[object]:
     """The encoded state of each stateful part of `dataset`."""
     return [state_codec.snapshot(part) for part in stateful_parts(dataset)]
 
 
-def restore(dataset: Any, saved: list[Any], is_this_ranks: bool, is_shared: bool) -> None:
+def restore(dataset: object, saved: list[object], is_this_ranks: bool, is_shared: bool) -> None:
     """Load the result of `snapshots` into `dataset`, and warn of any state that cannot be loaded.
 
     `is_this_ranks` says that this rank saved it. `is_shared` says that all ranks began with the
@@ -67,7 +66,7 @@ def restore(dataset: Any, saved: list[Any], is_this_ranks: bool, is_shared: bool
             warn_of_lost_state(part, "only another rank's was saved")
 
 
-def warn_of_lost_state(owner: Any, reason: str) -> None:
+def warn_of_lost_state(owner: object, reason: str) -> None:
     """Warn that the state of `owner` is not restored."""
     warnings.warn(
         f"The state of {type(owner).__name__} is not restored, because {reason}.\nIf what it gives "

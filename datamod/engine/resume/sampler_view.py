@@ -12,14 +12,14 @@ from torch.utils import data
 from datamod.engine.hosts.base import Host
 from datamod.engine.resume.cursor import Cursor
 from datamod.epoch.plan import Plan
-from datamod.epoch.position import Bookmark
+from datamod.epoch.position import Bookmark, Keys
 
 
 def no_plan() -> None:
     """The plan factory of a stream. It is a named function so that its loader can be pickled."""
 
 
-class SamplerHandle(data.Sampler[Any]):
+class SamplerHandle(data.Sampler[Keys]):
     """A proxy for the sampler that yields this rank's indices for the loader's next pass.
 
     Iterating it does not advance the loader's epoch. Public attributes are the sampler's.
@@ -34,6 +34,7 @@ class SamplerHandle(data.Sampler[Any]):
         return self._cursor.host
 
     def set_epoch(self, epoch: int) -> None:
+        """Take the epoch that a framework or the user announces."""
         self._cursor.announce(epoch)
         if self._make_plan is no_plan and hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch)
@@ -42,7 +43,7 @@ class SamplerHandle(data.Sampler[Any]):
         """Yield the sampler's own indices from now on, as another sampler has wrapped this one."""
         self._make_plan = no_plan
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Keys]:
         if (plan := self._make_plan()) is None:
             yield from self.sampler
             return
@@ -57,11 +58,11 @@ class SamplerHandle(data.Sampler[Any]):
         if plan is None:
             return len(self.sampler)
         if plan.draws_batches:
-            return sum(1 for _ in self)
-        draws = len(plan.source)
-        if plan.drop_last:
+            with plan.borrowed():
+                return sum(1 for _ in self)
+        if plan.drop_last or plan.in_blocks:  # every step is full
             return len(plan) * (plan.batch_size or 1)
-        return len(range(0 if plan.training else plan.rank, draws, plan.world_size))
+        return len(range(0 if plan.training else plan.rank, len(plan.source), plan.world_size))
 
     def __getattr__(self, name: str) -> Any:
         # Not the state methods: the sampler's state says nothing of the handle's order.
@@ -69,14 +70,14 @@ class SamplerHandle(data.Sampler[Any]):
             raise AttributeError(name)
         return getattr(self.sampler, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name.startswith("_"):
             super().__setattr__(name, value)
         else:
             setattr(self.sampler, name, value)
 
 
-class ShardHandle(SamplerHandle, data.DistributedSampler[Any]):
+class ShardHandle(SamplerHandle, data.DistributedSampler[Keys]):
     """A handle that is a DistributedSampler, so that frameworks do not shard the loader again."""
 
     def __init__(self, sampler: Any, make_plan: Callable[[], Any], cursor: Cursor) -> None:

@@ -1,8 +1,9 @@
 """The work of a loader's `state_dict` and `load_state_dict`. `state.py` has the stored format."""
 
 import logging
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
+from datamod.aliases import State
 from datamod.engine.resume import dataset_state, state
 from datamod.engine.resume.cursor import Cursor
 from datamod.engine.resume.stream_tracker import offsets_at
@@ -20,12 +21,12 @@ class HasHistory(Protocol):
 
     def __len__(self) -> int: ...
 
-    def history(self) -> dict[str, Any]: ...
+    def history(self) -> State: ...
 
-    def continue_from(self, history: Any, draw: int) -> bool: ...
+    def continue_from(self, history: State | None, draw: int) -> bool: ...
 
 
-def save(routing: Routing, cursor: Cursor) -> dict[str, Any]:
+def save(routing: Routing, cursor: Cursor) -> State:
     """The loader's state: its position, and any state of its mixture, datasets and other ranks."""
     redo = cursor.batches_to_redo()
     spec, plan, mark = routing.spec, routing.plan, cursor.mark(less=redo)
@@ -50,7 +51,7 @@ def save(routing: Routing, cursor: Cursor) -> dict[str, Any]:
     return state.packed(saved, {rank: saved})
 
 
-def load(stored: Any, routing: Routing, cursor: Cursor) -> None:
+def load(stored: State, routing: Routing, cursor: Cursor) -> None:
     """Check that `stored` fits the loader, restore its datasets, and move the cursor there."""
     saved = state.unpacked(stored)
     if cursor.is_outdated(stored):
@@ -76,7 +77,7 @@ def _restart_epoch(saved: Bookmark, routing: Routing, cursor: Cursor) -> None:
     cursor.load(mark, mark.step - saved.step)
 
 
-def _continue_mixture(saved: dict[str, Any], plan: Plan, mark: Bookmark) -> None:
+def _continue_mixture(saved: State, plan: Plan, mark: Bookmark) -> None:
     """Resume a mixture, whose shares may have changed, keeping the draws before `mark`."""
     if not isinstance(mixing := plan.samplers[-1], HasHistory):
         return
@@ -104,7 +105,7 @@ def _dataset_rank(routing: Routing) -> int:
     return detail_rank(routing.spec.world_size if routing.plan is None else 1)
 
 
-def _dataset_states(routing: Routing, cursor: Cursor, mark: Bookmark) -> list[Any]:
+def _dataset_states(routing: Routing, cursor: Cursor, mark: Bookmark) -> list[object]:
     """The dataset states to save.
 
     A stream's is its state before the epoch was read, and is saved only until every worker has
@@ -118,7 +119,7 @@ def _dataset_states(routing: Routing, cursor: Cursor, mark: Bookmark) -> list[An
     return states if mark.epoch == epoch and not mark.over and begins_at_the_top else []
 
 
-def _restore_datasets(saved: dict[str, Any], routing: Routing, mark: Bookmark) -> None:
+def _restore_datasets(saved: State, routing: Routing, mark: Bookmark) -> None:
     spec, datasets = routing.spec, saved.get("datasets")
     if datasets is not None:
         is_this_ranks = datasets["rank"] == _dataset_rank(routing)

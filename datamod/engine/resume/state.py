@@ -4,14 +4,15 @@ import copy
 import json
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from datamod import state_codec
+from datamod.aliases import State
 from datamod.engine.fetch.samples import unwrap_subsets
 from datamod.engine.messages import FetchSpec
 from datamod.epoch.plan import Plan
-from datamod.epoch.position import Bookmark, detail_rank, process_rank
+from datamod.epoch.position import Bookmark, process_rank
 from datamod.errors import DataWarning, StateError
 from datamod.indices import RowSet, as_indices, length_of
 from datamod.sources.regrouped import regroupings
@@ -22,7 +23,7 @@ _BATCH_SIZE = re.compile(r"^(batch_size=|bucket\(|token_budget\()\d+")
 _LENGTH = re.compile(r"(?<=\()\d+(?=\)$)")  # of a user's sampler
 
 
-def fingerprint(spec: FetchSpec, plan: Plan | None) -> dict[str, Any]:
+def fingerprint(spec: FetchSpec, plan: Plan | None) -> State:
     """The settings that must match for a saved position to mean the same rows."""
     source, subsets = unwrap_subsets(spec.dataset)
     split = [state_codec.digest(rows) for rows in map(as_indices, subsets) if rows is not None]
@@ -48,17 +49,17 @@ def layout(spec: FetchSpec, plan: Plan | None, workers: int) -> dict[str, int]:
     """The process counts that must also match in mid-epoch, unless the plan can seek."""
     if plan is not None and plan.seeks:
         return {}
-    shape = {"world_size": max(spec.world_size, process_rank()[1])}
-    return shape | {"num_workers": max(workers, 1)} if spec.stream else shape
+    counts = {"world_size": max(spec.world_size, process_rank()[1])}
+    return counts | {"num_workers": max(workers, 1)} if spec.stream else counts
 
 
-def dump(mark: Bookmark, identity: dict[str, Any], shape: dict[str, int]) -> dict[str, Any]:
+def dump(mark: Bookmark, fingerprint: State, layout: dict[str, int]) -> State:
     """A mark, a fingerprint and a layout as one dict of plain data."""
     place = mark._replace(detail=_converted(mark.detail, state_codec.encode))._asdict()
-    return {"version": VERSION, **place, "fingerprint": identity, "layout": shape}
+    return {"version": VERSION, **place, "fingerprint": fingerprint, "layout": layout}
 
 
-def packed(state: dict[str, Any], of_ranks: dict[int, Any] | None = None) -> dict[str, Any]:
+def packed(state: State, of_ranks: Mapping[int, State | None] | None = None) -> State:
     """`state` in the stored format, whose keys are the same throughout a run.
 
     torch.distributed.checkpoint flattens a state, loads only the keys that a fresh loader's has,
@@ -73,7 +74,7 @@ def packed(state: dict[str, Any], of_ranks: dict[int, Any] | None = None) -> dic
     return fixed | {"detail": json.dumps(varying)}
 
 
-def unpacked(stored: Any) -> dict[str, Any]:
+def unpacked(stored: State) -> State:
     """This rank's state, from the stored form of any version."""
     state_codec.require_version(stored, VERSION, "loader")
     rank, world_size = process_rank()
@@ -90,30 +91,30 @@ def unpacked(stored: Any) -> dict[str, Any]:
 
 
 def parse(
-    state: Any, identity: dict[str, Any], shape: dict[str, int], spec: FetchSpec, plan: Plan | None
+    state: State, fingerprint: State, layout: dict[str, int], spec: FetchSpec, plan: Plan | None
 ) -> Bookmark:
     """The position in `state`. Raises StateError if it is damaged or is another loader's.
 
-    `identity` and `shape` are this loader's `fingerprint` and `layout`.
+    `fingerprint` and `layout` are those of the loader that is to resume.
     """
     try:
         mark = Bookmark.from_state(state)
-        saved, here = dict(state["fingerprint"]), dict(identity)
+        saved, here = dict(state["fingerprint"]), dict(fingerprint)
         if not all(type(count) is int and count >= 0 for count in mark[:3]):
             raise ValueError(f"epoch, step and position are {mark[:3]}")
         is_in_mid_epoch = mark.position and not mark.over
         counts_rows = plan is not None and plan.batch_size is not None
         if (counts_rows or not is_in_mid_epoch) and _differ_in_size_only(saved, here):
             del here["batching"]
-        if spec.stream and mark.detail and mark.detail["rank"] != detail_rank(spec.world_size):
+        if spec.stream and mark.is_another_ranks(spec.world_size):
             del here["dataset length"]  # the saved length is that of another rank's share
         is_share = plan is not None and plan.presharded
-        if is_share and mark.detail and mark.detail["rank"] != detail_rank(1):
+        if is_share and mark.is_another_ranks(1):
             for name in {"sampler", "batching"} & set(here):  # the saved lengths are another rank's
                 saved[name], here[name] = (_LENGTH.sub("", each[name]) for each in (saved, here))
         if is_in_mid_epoch:
-            saved, here = saved | state["layout"], here | shape
-        elif state["layout"] != shape:
+            saved, here = saved | state["layout"], here | layout
+        elif state["layout"] != layout:
             mark = mark._replace(detail=None)
         mark = mark._replace(detail=_converted(mark.detail, state_codec.decode))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -143,7 +144,7 @@ def warn_of_lost_rest(saved: Bookmark, epoch: int) -> None:
         )
 
 
-def has_other_batching(*fingerprints: dict[str, Any]) -> bool:
+def has_other_batching(*fingerprints: State) -> bool:
     """Whether the fingerprints differ in their batching, apart from a sampler's length."""
     return len({_LENGTH.sub("", str(each.get("batching"))) for each in fingerprints}) > 1
 
@@ -152,7 +153,7 @@ def _damaged(error: Exception) -> StateError:
     return StateError(f"This loader state is damaged ({error!r}).")
 
 
-def _differ_in_size_only(*fingerprints: dict[str, Any]) -> bool:
+def _differ_in_size_only(*fingerprints: State) -> bool:
     return len({_BATCH_SIZE.sub(r"\1", each["batching"]) for each in fingerprints}) == 1
 
 
@@ -164,7 +165,7 @@ def _converted(detail: Any, convert: Callable[[Any], Any]) -> Any:
     }
 
 
-def _custom(sampler: Any) -> str:
+def _custom(sampler: object) -> str:
     # A stateful sampler's length may count only what is left of its epoch.
     length = "" if state_codec.is_stateful(sampler) else length_of(sampler)
     return f"{type(sampler).__name__}({length})"

@@ -47,8 +47,7 @@ class StreamTracker:
             if not huggingface.is_stream(stream):  # whose order follows from the epoch
                 has_state = any(offset.own is not None for offset in offsets_at(start))
                 report_unchecked_replay(name_of(stream), start, has_state, spec.seed is not None)
-        elif start.step:
-            assert start.detail is not None
+        elif start.step and start.detail:
             self.offsets, self.turn = offsets_at(start), start.detail["turn"]
         if replayed := self._to_discard or sum(each.batches - each.at for each in self.offsets):
             log.log(

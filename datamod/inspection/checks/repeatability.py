@@ -126,7 +126,8 @@ def _orders_differ(inspected: Inspected, otherwise: bool) -> tuple[bool, float]:
         plan = loader.plan()
         assert plan is not None
         try:
-            one, two = (plan.draws(n, _COMPARED_DRAWS, DRAWING_SECONDS)[0].values for n in (0, 1))
+            epochs = [plan.run_sampler(n, _COMPARED_DRAWS, DRAWING_SECONDS) for n in (0, 1)]
+            one, two = (draws.values for draws, _ in epochs)
         except NotRows:
             return otherwise, np.inf
     count = min(len(one), len(two))

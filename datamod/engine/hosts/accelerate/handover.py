@@ -1,7 +1,7 @@
 """Preparing a loader for Accelerate, and refusing the settings that cannot work."""
 
 from functools import partial
-from typing import Any
+from types import SimpleNamespace
 
 import torch
 
@@ -20,11 +20,11 @@ class Handover:
     def __init__(self, parts: LoaderParts) -> None:
         self._parts, self._routing = parts, parts.routing()
 
-    def skip(self, given: Any) -> PreparedLoader:
+    def skip(self, given: SimpleNamespace) -> PreparedLoader:
         """`skip_first_batches`, for a loader that was not prepared."""
         return PreparedLoader(AccelerateHost(self._parts)).skipping(given.num_batches)
 
-    def prepare(self, given: Any) -> PreparedLoader:
+    def prepare(self, given: SimpleNamespace) -> PreparedLoader:
         """`prepare_data_loader`. It shards a copy, as scripts go on using the original."""
         from accelerate import PartialState
         from accelerate.utils import send_to_device
@@ -87,7 +87,7 @@ class Handover:
             return []
         return [conflict(f"{part} is for rank {own[0]} of {own[1]}, but {place}", way_out)]
 
-    def _option_faults(self, given: Any, processes: Processes) -> list[str]:
+    def _option_faults(self, given: SimpleNamespace, processes: Processes) -> list[str]:
         plan, faults, ranks = self._routing.plan, [], processes.world_size
         if given.dispatch_batches and processes.total > 1:
             clash = "dispatch_batches=True reads in one process, but datamod's loader reads in all"

@@ -5,10 +5,11 @@ import warnings
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from datamod.aliases import Batch, State
 from datamod.engine.hosts.accelerate.parts import LoaderParts
 from datamod.engine.hosts.base import Host, PassStart
 from datamod.engine.resume import state
@@ -63,12 +64,12 @@ class AccelerateHost(Host):
     def batches_used(self) -> int | None:
         return self._used
 
-    def plain_batches(self, skip: int) -> Iterator[Any]:
+    def plain_batches(self, skip: int) -> Iterator[Batch]:
         """One pass over a loader that was not prepared."""
         unread = self._seek(skip)
         return islice(self.parts.loader, unread, None)
 
-    def batches(self, skip: int | None) -> Generator[Any, None, None]:
+    def batches(self, skip: int | None) -> Generator[Batch, None, None]:
         """One pass, without its first `skip` batches. `step` describes the latest batch."""
         if skip is None:
             self._tell_of_continuing()
@@ -80,7 +81,7 @@ class AccelerateHost(Host):
             finally:
                 self._was_left = not self.step.is_last
 
-    def save(self) -> dict[str, Any]:
+    def save(self) -> State:
         """The loader's state, made equal in all processes because they write it to one file."""
         routing, saved = self.parts.routing(), state.unpacked(self.parts.loader.state_dict())
         if routing.plan is not None and routing.plan.presharded and routing.plan.replicas > 1:
@@ -93,7 +94,7 @@ class AccelerateHost(Host):
             )
         return state.packed(saved | {"trains": self._is_for_training})
 
-    def load(self, saved: dict[str, Any]) -> None:
+    def load(self, saved: State) -> None:
         """Load the result of `save`, taking over its seed if the loader has none of its own."""
         if self.parts.extras.training is False:
             return  # all of its passes are the same
@@ -106,10 +107,10 @@ class AccelerateHost(Host):
         with suppress(*(() if saved.get("trains", True) else (StateError,))):
             self.parts.loader.load_state_dict(saved)
 
-    def _note_training(self, *_: Any) -> None:
+    def _note_training(self, *_: object) -> None:
         self._has_trained = self._is_for_training = AccelerateHost.any_has_trained = True
 
-    def _described(self) -> Iterator[Any]:
+    def _described(self) -> Iterator[Batch]:
         """Yield the batches, and set `step` for each."""
         batches = self._with_progress()
         if not self._is_stream:
@@ -127,7 +128,7 @@ class AccelerateHost(Host):
             self.step, self._used = DealtStep(drawn, ahead is None), used
             yield batch
 
-    def _with_progress(self) -> Iterator[tuple[Any, Progress]]:
+    def _with_progress(self) -> Iterator[tuple[Batch, Progress]]:
         loader, extras, cursor = self.parts.loader, self.parts.extras, self.parts.cursor
         progress = earlier = cursor.progress
         self._is_opening = True
@@ -190,7 +191,7 @@ class AccelerateHost(Host):
             )
 
 
-def _out_of_pace(loader: Any) -> ConfigError:
+def _out_of_pace(loader: object) -> ConfigError:
     return ConfigError(
         f"{type(loader).__name__}.__iter__ does not pass the batches of its base class on one by "
         "one, so their place in the epoch is unknown.\nPrepare a plain DataLoader, and wrap that."

@@ -3,8 +3,10 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from types import SimpleNamespace
 from typing import Any, Self
 
+from datamod.aliases import Batch, State
 from datamod.compat.accelerate import as_active_loader
 from datamod.engine.hosts.accelerate.host import AccelerateHost
 from datamod.engine.hosts.accelerate.processes import Processes
@@ -29,7 +31,7 @@ class PreparedLoader:
         self,
         host: AccelerateHost,
         processes: Processes | None = None,
-        finishes: tuple[Callable[[Any], Any], ...] = (),
+        finishes: tuple[Callable[[Batch], Batch], ...] = (),
     ) -> None:
         self.host, self.processes, self.finishes = host, processes, finishes
         self.first_epoch = 0
@@ -45,7 +47,7 @@ class PreparedLoader:
             raise AttributeError(name)
         return getattr(self.host.parts.loader, name)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return PreparedLoader, (self.host,), vars(self)
 
     def __enter__(self) -> Self:
@@ -57,7 +59,7 @@ class PreparedLoader:
     def __len__(self) -> int:
         return max(len(self.host.parts.loader) - (self._skip or 0), 0)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Batch]:
         if self.processes is None:
             yield from self.host.plain_batches(self._skip or 0)
             return
@@ -89,10 +91,10 @@ class PreparedLoader:
     def set_epoch(self, epoch: int) -> None:
         self.host.parts.loader.set_epoch(self.first_epoch + epoch)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return self.host.save()
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: State) -> None:
         self.host.load(state_dict)
 
     def skipping(self, count: int) -> Self:
@@ -107,15 +109,15 @@ class PreparedLoader:
     def _datamod_handover(self) -> Self:
         return self
 
-    def prepare(self, given: Any) -> Self:
+    def prepare(self, given: SimpleNamespace) -> Self:
         if self.processes is None:
             raise ConfigError("Prepare the loader first, and then call skip_first_batches.")
         return self
 
-    def skip(self, given: Any) -> Self:
+    def skip(self, given: SimpleNamespace) -> Self:
         return self.skipping(given.num_batches)
 
-    def gather(self, given: Any) -> Any:
+    def gather(self, given: SimpleNamespace) -> Batch:
         """`gather_for_metrics`, which leaves out the rows that only pad the last step."""
         assert self.processes is not None
         if obstacle := self._obstacle_to_gathering():

@@ -1,8 +1,13 @@
 """Mapping Accelerate's processes to data-parallel ranks, and gathering their results."""
 
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
+from datamod.aliases import Batch
 from datamod.errors import ConfigError
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+    from torch.distributed.device_mesh import DeviceMesh
 
 
 class Processes(NamedTuple):
@@ -17,8 +22,8 @@ class Processes(NamedTuple):
     sequence_parts: int = 1
 
     @classmethod
-    def of(cls, own: int, total: int, mesh: Any) -> Self:
-        sizes = {} if mesh is None else dict(zip(mesh.mesh_dim_names, mesh.shape))
+    def of(cls, own: int, total: int, mesh: "DeviceMesh | None") -> Self:
+        sizes = {} if mesh is None else dict(zip(mesh.mesh_dim_names or (), mesh.shape))
         if sizes.get("sp", 1) > 1:
             raise ConfigError(
                 f"sp_size={sizes['sp']} has DeepSpeed deal the batches out again, so datamod could "
@@ -40,8 +45,13 @@ class Processes(NamedTuple):
         return self.total // self.peers
 
     def gather(
-        self, accelerator: Any, values: Any, as_objects: bool, ranks: int, rows: int | None
-    ) -> Any:
+        self,
+        accelerator: "Accelerator",
+        values: Batch,
+        as_objects: bool,
+        ranks: int,
+        rows: int | None,
+    ) -> Batch:
         """Concatenate the `values` of the first `ranks` ranks, and keep the first `rows`."""
         from accelerate.utils import gather_object, recursively_apply
 
