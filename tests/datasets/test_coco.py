@@ -47,6 +47,16 @@ def whole(data):
     return next(iter(data.predict_dataloader()))
 
 
+def test_a_category_is_one_class_whatever_its_spaces_and_accents():
+    given = content()
+    for category, name in zip(given["categories"], [" e\u0301meu ", "\u00e9meu", "bird"]):
+        category["name"] = name
+    write(given)
+    data = read()
+    assert data.info.classes == ["\u00e9meu", "bird"]
+    assert data.predict_dataloader().dataset[2]["labels"].tolist() == [0, 0]
+
+
 def test_boxes_are_corners_and_labels_have_no_gaps():
     write(content())
     data = read()

@@ -240,11 +240,13 @@ CVAT = "# label:color_rgb:parts:actions\nsky:0,0,0::\ncar:255,0,0::\nsea:0,0,255
         ("label_colors.txt", "0 0 0\tsky\n255 0 0\t\tcar\n0 0 255 sea", COLOURED),
         ("class_dict.csv", "name,r,g,b\r\nsky, 0,0,0\r\ncar,255,0,0\r\nsea,0,0,255", COLOURED),
         ("_classes.csv", "Pixel Value, Class\n0, sky\n1, car\n2, sea", GRID),
+        ("_classes.csv", '"0";"sky"\n"1";"car"\n"2";"sea"'.encode("utf-16"), GRID),
+        ("class_dict.csv", "name;r;g;b\nsky;0;0;0\ncar;255;0;0\nsea;0;0;255", COLOURED),
     ],
 )
 def test_a_label_map_says_what_the_masks_hold(name, text, mask):
     pairs(mask, count=3)
-    Path("set", name).write_text(text)
+    Path("set", name).write_bytes(text if isinstance(text, bytes) else text.encode())
     data = read()
     assert data.info.classes == ["sky", "car", "sea"]
     assert whole(data)["mask"][0].tolist() == GRID.tolist()

@@ -3,10 +3,11 @@
 import math
 import struct
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from datamod.aliases import Cell
 from datamod.datasets.cache import arrays_of, cache_folder
 from datamod.datasets.file_labels import Labels
 from datamod.datasets.identity import buffer_checksums
@@ -34,7 +35,7 @@ class Edition(NamedTuple):
     folder: str  # torchvision's name for it
     url: str
     checksums: tuple[str, ...]  # the MD5s of FILES, gzipped as they are published
-    classes: list[Any]
+    classes: list[Cell]
     first_labels: list[int]  # the two have the same file names, and this tells them apart
 
 
@@ -109,7 +110,7 @@ class MnistReader(DatasetReader):
 
 
 def require_files(name: str, path: str) -> None:
-    """For a `path` that nothing may be downloaded to."""
+    """Refuses a `path` that lacks any of the IDX files, where nothing may be downloaded."""
     folder = _folder_in(stored_path(path), EDITIONS[name])
     if absent := [file for file in FILES if not _find(folder, file)]:
         raise ConfigError(
@@ -120,6 +121,7 @@ def require_files(name: str, path: str) -> None:
 
 
 def _obtain(option: "MnistOptions") -> list[Path]:
+    """The paths of the four IDX files, of which the missing ones are downloaded."""
     edition = EDITIONS[option.name]
     root = cache_folder() / "downloads" if option.path is None else stored_path(option.path)
     if root.is_file():
@@ -152,7 +154,7 @@ def _find(folder: Path, name: str) -> Path | None:
     return next(filter(Path.is_file, paths), None)
 
 
-def _read(files: list[Path]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+def _read(files: list[Path]) -> tuple[dict[str, np.ndarray], dict[str, object]]:
     images, labels = [], []
     for image_file, label_file in (files[:2], files[2:]):
         images.append(_read_idx(image_file, (_SIDE, _SIDE)))

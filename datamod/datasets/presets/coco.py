@@ -16,6 +16,7 @@ from datamod.datasets.column_names import is_part_column, names_parts, parts_of_
 from datamod.datasets.images.decoding import BadImage, read_size
 from datamod.datasets.images.held_out import ready_parts
 from datamod.datasets.images.listing import FileListing
+from datamod.datasets.images.walking import spelling
 from datamod.datasets.presets import image_folder
 from datamod.datasets.reader import FieldSpec, Fitted, ReadContext
 from datamod.datasets.rows.base import Media
@@ -172,7 +173,7 @@ def _only_annotated(read: dict[Path, Annotations], notes: list[str]) -> dict[Pat
 
 def _classes(read: dict[Path, Annotations], option: CocoOptions) -> list[Cell]:
     """The names of all files' categories. Their ids are not used, as the files may differ."""
-    names = list(dict.fromkeys(name for each in read.values() for name in each.categories))
+    names = list(dict.fromkeys(_tidy(name) for each in read.values() for name in each.categories))
     if not names:
         raise ConfigError(f"{next(iter(read))} lists no categories.\nList each one's id and name.")
     classes = list(dict.fromkeys([_BACKGROUND, *names])) if option.background else names
@@ -184,9 +185,16 @@ def _classes(read: dict[Path, Annotations], option: CocoOptions) -> list[Cell]:
     return classes
 
 
+def _tidy(name: str) -> str:
+    """A category's name without spaces around it, and with its accents composed."""
+    return spelling(name.strip())
+
+
 def _labels(annotations: Annotations, classes: list[Cell]) -> np.ndarray:
-    numbers = {name: number for number, name in enumerate(classes)}
-    labels = np.array([numbers.get(name, -1) for name in annotations.categories], np.int64)
+    exact = {name: number for number, name in enumerate(classes)}  # a checkpoint's may be untidy
+    tidy = {_tidy(str(name)): number for name, number in exact.items()}
+    numbers = [exact.get(name, tidy.get(_tidy(name), -1)) for name in annotations.categories]
+    labels = np.array(numbers, np.int64)
     if len(unknown := annotations.classes[labels[annotations.classes] < 0]):
         name = annotations.categories[unknown[0]]
         raise ConfigError(

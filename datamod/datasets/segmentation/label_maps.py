@@ -1,5 +1,6 @@
 """A labelling tool's list of the classes, with the colour or number that masks have for each."""
 
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -11,18 +12,19 @@ import numpy as np
 from datamod.config.schema.base import FieldName
 from datamod.config.schema.files.scenes import MaskClasses
 from datamod.datasets.images.decoding import BadImage
+from datamod.datasets.images.walking import spelling
 from datamod.datasets.rows.base import Media
 from datamod.datasets.segmentation.masks import is_colour, read_mask, stored_value
 from datamod.errors import ConfigError
 from datamod.indices import spread
 
 _NAMES = ("labelmap.txt", "label_colors.txt", "class_dict.csv", "_classes.csv")
-_COLOUR = r"(?P<value>\d+[,\s]+\d+[,\s]+\d+)"
+_COLOUR = r"(?P<value>\d+[,;\s]+\d+[,;\s]+\d+)"
 _LINES = (
     re.compile(rf"(?P<name>[^:]+):\s*{_COLOUR}(:.*)?"),  # CVAT: road:128,64,128::
     re.compile(rf"{_COLOUR}\s+(?P<name>.+)"),  # CamVid: 128 64 128 road
-    re.compile(rf"(?P<name>[^,]+),\s*{_COLOUR}"),  # road,128,64,128
-    re.compile(r"(?P<value>\d+),(?P<name>[^,]+)"),  # Roboflow: 1, road
+    re.compile(rf"(?P<name>[^,]+)[,;\t]\s*{_COLOUR}"),  # road,128,64,128
+    re.compile(r"(?P<value>\d+)[,;\t](?P<name>[^,]+)"),  # Roboflow: 1, road
 )
 _PROBED, _IGNORED = 32, 255
 LabelMap = dict[FieldName, int | list[int]]
@@ -61,12 +63,14 @@ def classes_in(path: str, masks: Sequence[Media]) -> MaskClasses:
 def _read_label_map(path: str) -> LabelMap:
     """The classes in a file, as `dataset.classes` would give them; none if no line is known."""
     classes: LabelMap = {}
-    for line in map(str.strip, Path(path).read_text("utf-8-sig", "replace").splitlines()):
+    content = Path(path).read_bytes()
+    text = spelling(content.decode(json.detect_encoding(content), "replace"))
+    for line in map(str.strip, text.replace('"', "").splitlines()):
         match = next(filter(None, (form.fullmatch(line) for form in _LINES)), None)
         if match is None or line.startswith("#"):  # such as a header
             continue
         numbers = list(map(int, re.findall(r"\d+", match["value"])))
-        name, value = match["name"].strip('" \t'), numbers if len(numbers) == 3 else numbers[0]
+        name, value = match["name"].strip(), numbers if len(numbers) == 3 else numbers[0]
         if name in classes or stored_value(value) in map(stored_value, classes.values()):
             raise ConfigError(
                 f"{path} repeats a class or a value in the line {line!r}.\nGive each class its "

@@ -152,6 +152,13 @@ def test_a_second_header_row_is_refused(first, is_refused):
         assert sum(module().info.sizes.values()) == 21
 
 
+@pytest.mark.parametrize("first", ["\u00e9meu ", "e\u0301meu"])
+def test_a_category_with_a_space_or_a_loose_accent_is_no_second_header(first):
+    rows = [["xy"[n % 2], ["\u00e9meu", "dog", "dog"][n % 3]] for n in range(20)]
+    write_csv("t.csv", ["town", "label"], [["", first], *rows])
+    assert module().info.classes == ["dog", "\u00e9meu"]
+
+
 def test_a_second_header_over_numbers_is_suggested():
     Path("t.csv").write_text("a,b,label\nAge?,Size?,Pet?\n" + "1,2,x\n3,4,y\n" * 2)
     assert "If that row is a second header, set dataset.header_rows=2." in refusal()

@@ -8,9 +8,8 @@ from itertools import accumulate, islice, pairwise, zip_longest
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from datamod.datasets.tables.infer.numbers import NO_VALUE
+from datamod.datasets.tables.infer.numbers import NO_VALUE, TEXT, among, trimmed
 from datamod.errors import ConfigError
 
 CellRows = list[list[str]]
@@ -196,7 +195,8 @@ def second_header_word(table: pa.Table) -> str | None:
             return None
         has_categories = 2 * len({row[place] for row in rows[1:]}) < len(rows)
         if has_categories and place not in figures:
-            if pc.index(table.column(place), head[place][0], start=1).as_py() >= 0:
+            below = trimmed(table.column(place)[1:].unique().cast(TEXT))
+            if among(below, trimmed(pa.array([cell], TEXT)).to_pylist()).any():
                 return None
             words.append(cell)
     return words[0] if words else None
